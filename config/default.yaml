@@ -1,0 +1,67 @@
+# Every setting, at its default. All are optional.
+#
+# Put your own under the key config.yaml of the ConfigMap plimsoll-config, or in a file for --config.
+# Edits apply without a restart. Durations read like 90s, 12h or 8d; quantities as in Kubernetes.
+
+# true: recommend and report, but patch, evict and scale nothing.
+dryRun: false
+
+recommender:
+  # How often usage is sampled and each VPA's status is refreshed.
+  interval: 1m
+  # classic gives the Vertical Pod Autoscaler's numbers. It is the only model in this version.
+  model: classic
+  # With less history than this a VPA reports LowConfidence, and its pods grow but do not shrink.
+  minHistory: 1h
+  # The name that a VPA gives in spec.recommenders to choose plimsoll. A VPA that names none means "default".
+  name: default
+  # Added to every estimate, as a fraction of it.
+  marginFraction: 0.15
+  # Each container contributes one memory peak per window of this length.
+  memoryWindow: 24h
+  cpu:
+    # The percentiles of usage behind lowerBound, target and upperBound.
+    lowerPercentile: 0.5
+    targetPercentile: 0.9
+    upperPercentile: 0.95
+    # The least that a pod is recommended, shared equally among its containers.
+    podMinimum: 25m
+    # A sample counts half as much as one that is this much newer.
+    halfLife: 24h
+    # With this much history the upper bound is twice its percentile; it narrows as history grows.
+    confidenceInterval: 24h
+  memory:
+    lowerPercentile: 0.5
+    targetPercentile: 0.9
+    upperPercentile: 0.95
+    podMinimum: 250Mi
+    halfLife: 24h
+    confidenceInterval: 24h
+
+updater:
+  # How often running pods are compared with their recommendation.
+  interval: 1m
+  # A workload with fewer live pods is never evicted. A VPA's updatePolicy.minReplicas overrides it.
+  minReplicas: 2
+  # The fraction of a workload's replicas that may be unavailable at once. One always may, if all are Ready.
+  evictionTolerance: 0.5
+  # A pod within its bounds is replaced only when it has run for minPodAge and its requests would
+  # change by changeThreshold, a fraction summed over CPU and memory.
+  minPodAge: 12h
+  changeThreshold: 0.1
+
+nodes:
+  # How often pending pods are reviewed. A newly unschedulable pod also wakes the scaler at once.
+  interval: 10s
+  # No node is added beyond this many in the cluster, counting those on their way. 0 is no limit.
+  maxNodesTotal: 0
+  # Grow the Cluster API MachineDeployments that carry cluster-autoscaler's size annotations.
+  clusterApi:
+    enabled: false
+  # These three are not available in this version, and must stay false.
+  aws:
+    enabled: false
+  externalGrpc:
+    enabled: false
+  scaleDown:
+    enabled: false

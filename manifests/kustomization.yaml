@@ -1,0 +1,15 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+resources:
+  - crds/verticalpodautoscalers.yaml
+  - crds/verticalpodautoscalercheckpoints.yaml
+  - daemon.yaml
+  - rbac.yaml
+  - webhooks.yaml
+
+# No image is published. Build the Dockerfile, push it where your cluster can pull, and name it here.
+images:
+  - name: plimsoll
+    newName: plimsoll
+    newTag: 0.1.0

@@ -1,0 +1,84 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: plimsoll
+  namespace: plimsoll
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: plimsoll
+rules:
+  # The cache: pods, nodes, the controllers that own pods, and the VPAs themselves.
+  - apiGroups: [""]
+    resources: [pods, nodes, replicationcontrollers]
+    verbs: [list, watch]
+  - apiGroups: [apps]
+    resources: [deployments, replicasets, statefulsets, daemonsets]
+    verbs: [list, watch]
+  - apiGroups: [batch]
+    resources: [jobs, cronjobs]
+    verbs: [list, watch]
+  - apiGroups: [autoscaling.k8s.io]
+    resources: [verticalpodautoscalers]
+    verbs: [list, watch]
+  # The recommender reads usage and publishes its result.
+  - apiGroups: [metrics.k8s.io]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [autoscaling.k8s.io]
+    resources: [verticalpodautoscalers/status]
+    verbs: [patch]
+  # The webhook keeps its own two registrations trusting its certificate.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [plimsoll]
+    verbs: [get, patch]
+  # The updater evicts, so PodDisruptionBudgets apply. It cannot delete or create a pod.
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  # The scaler reads Cluster API's groups and changes their size, nothing else.
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [machinedeployments, machinesets, machines]
+    verbs: [list, watch]
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [machinedeployments/scale]
+    verbs: [patch]
+  # Every actor gives its reasons.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: plimsoll
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: plimsoll}
+subjects:
+  - {kind: ServiceAccount, name: plimsoll, namespace: plimsoll}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: plimsoll
+  namespace: plimsoll
+rules:
+  # The settings.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list, watch]
+  # The webhook's certificate, and no other Secret.
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [plimsoll-webhook-tls]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: plimsoll
+  namespace: plimsoll
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: plimsoll}
+subjects:
+  - {kind: ServiceAccount, name: plimsoll, namespace: plimsoll}

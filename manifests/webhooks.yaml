@@ -1,0 +1,40 @@
+# Both webhooks fail open: while plimsoll is down or slow, objects are admitted as they are.
+# The daemon fills in caBundle. `url: null` clears the address that `--webhook-url` registers.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: plimsoll
+webhooks:
+  - name: pods.plimsoll.dev
+    clientConfig:
+      service: {namespace: plimsoll, name: plimsoll, path: /mutate}
+      url: null
+    rules:
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+    # The daemon's own pods must never wait for the daemon.
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [plimsoll]}
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    sideEffects: None
+    admissionReviewVersions: [v1]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: plimsoll
+webhooks:
+  - name: verticalpodautoscalers.plimsoll.dev
+    clientConfig:
+      service: {namespace: plimsoll, name: plimsoll, path: /validate}
+      url: null
+    rules:
+      - operations: [CREATE, UPDATE]
+        apiGroups: [autoscaling.k8s.io]
+        apiVersions: [v1]
+        resources: [verticalpodautoscalers]
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    sideEffects: None
+    admissionReviewVersions: [v1]

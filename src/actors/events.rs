@@ -1,0 +1,152 @@
+//! Kubernetes events: queued without waiting, and not repeated while they say the same.
+
+use std::{collections::HashMap, time::Duration};
+
+use jiff::Timestamp;
+use kube::{Client, core::Request};
+use serde_json::json;
+use tokio::{sync::mpsc, time::Instant};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    api::Vpa,
+    cluster::Kind,
+    feed::Failure,
+    model::{Key, Name, Pod},
+};
+
+#[derive(Clone)]
+pub struct Events(mpsc::Sender<Event>);
+
+pub struct Queue(mpsc::Receiver<Event>);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Subject {
+    pub kind: Kind,
+    pub key: Key,
+    pub uid: Name,
+}
+
+struct Event {
+    subject: Subject,
+    severity: &'static str,
+    reason: &'static str,
+    message: String,
+}
+
+impl Events {
+    pub fn new() -> (Self, Queue) {
+        let (sender, receiver) = mpsc::channel(QUEUE_LENGTH);
+        (Self(sender), Queue(receiver))
+    }
+
+    pub fn normal(&self, subject: impl Into<Subject>, reason: &'static str, message: impl ToString) {
+        self.send(Event {
+            subject: subject.into(),
+            severity: "Normal",
+            reason,
+            message: message.to_string(),
+        });
+    }
+
+    pub fn warning(&self, subject: impl Into<Subject>, reason: &'static str, message: impl ToString) {
+        self.send(Event {
+            subject: subject.into(),
+            severity: "Warning",
+            reason,
+            message: message.to_string(),
+        });
+    }
+
+    fn send(&self, event: Event) {
+        if self.0.try_send(event).is_err() {
+            metrics::counter!("plimsoll_events_dropped_total").increment(1);
+        }
+    }
+}
+
+impl Queue {
+    /// Writes events until `flush` is cancelled and the queue is empty.
+    pub async fn run(mut self, client: Client, flush: CancellationToken) {
+        let mut said: HashMap<(Subject, &str), (String, Instant)> = HashMap::new();
+        let mut swept = Instant::now();
+        loop {
+            let event = tokio::select! {
+                biased;
+                Some(event) = self.0.recv() => event,
+                () = flush.cancelled() => return,
+            };
+            if swept.elapsed() > REPEAT_AFTER || said.len() >= MOST_REMEMBERED {
+                let keep_any = said.len() < MOST_REMEMBERED;
+                said.retain(|_, (_, at)| keep_any && at.elapsed() < REPEAT_AFTER);
+                swept = Instant::now();
+            }
+            let topic = (event.subject.clone(), event.reason);
+            if said
+                .get(&topic)
+                .is_some_and(|(message, at)| *message == event.message && at.elapsed() < REPEAT_AFTER)
+            {
+                continue;
+            }
+            match write(&client, &event).await {
+                Ok(()) => drop(said.insert(topic, (event.message, Instant::now()))),
+                Err(error) => {
+                    metrics::counter!("plimsoll_events_dropped_total").increment(1);
+                    tracing::warn!(object = %event.subject.key, reason = event.reason, %error, "cannot write an event");
+                }
+            }
+        }
+    }
+}
+
+async fn write(client: &Client, Event { subject, severity, reason, message }: &Event) -> Result<(), Failure> {
+    let Subject { kind, key, uid } = subject;
+    let address = kind.address();
+    let api_version = format!("{}/{}", address.group, address.version.unwrap_or_default());
+    let now = Timestamp::now();
+    let body = json!({
+        "metadata": {"generateName": format!("{}-", key.name)},
+        "involvedObject": {
+            "apiVersion": api_version.trim_start_matches('/'),
+            "kind": address.kind,
+            "namespace": key.namespace,
+            "name": key.name,
+            "uid": uid,
+        },
+        "type": severity,
+        "reason": reason,
+        "message": shortened(message),
+        "source": {"component": "plimsoll"},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    });
+    let collection = Request::new(format!("/api/v1/namespaces/{}/events", key.namespace));
+    client.request_text(collection.create(&Default::default(), body.to_string().into_bytes())?).await?;
+    Ok(())
+}
+
+fn shortened(message: &str) -> String {
+    if message.len() <= LONGEST_MESSAGE {
+        return message.into();
+    }
+    format!("{}...", &message[..message.floor_char_boundary(LONGEST_MESSAGE - 3)])
+}
+
+impl From<&Pod> for Subject {
+    fn from(pod: &Pod) -> Self {
+        Self { kind: Kind::Pod, key: pod.key.clone(), uid: pod.uid.clone() }
+    }
+}
+
+impl From<&Vpa> for Subject {
+    fn from(vpa: &Vpa) -> Self {
+        Self { kind: Kind::Vpa, key: vpa.key.clone(), uid: vpa.uid.clone() }
+    }
+}
+
+const QUEUE_LENGTH: usize = 32_768;
+const MOST_REMEMBERED: usize = 200_000;
+const LONGEST_MESSAGE: usize = 1024;
+/// The API server forgets an event after an hour, and a lasting reason should stay visible.
+const REPEAT_AFTER: Duration = Duration::from_mins(30);

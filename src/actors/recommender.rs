@@ -1,0 +1,85 @@
+//! Samples usage, and writes each VPA's status when it changes.
+
+use std::{future, sync::Arc};
+
+use futures_util::{StreamExt, stream};
+use jiff::Timestamp;
+use kube::{
+    api::{Patch, PatchParams},
+    core::Request,
+};
+use serde_json::json;
+use tokio::{task::block_in_place, time::Instant};
+
+use super::{Context, record_pass};
+use crate::{
+    api::{Vpa, VpaStatus},
+    config::RecommenderSettings,
+    feed::Failure,
+    recommend::Histories,
+    usage::metrics_api,
+};
+
+pub async fn run(context: Context) {
+    let mut histories = Histories::default();
+    let mut last = None;
+    while let Some(settings) =
+        context.next_pass(last, |settings| settings.recommender.interval, future::pending()).await
+    {
+        let began = *last.insert(Instant::now());
+        context.stopping.run_until_cancelled(pass(&context, &settings.recommender, &mut histories)).await;
+        record_pass("recommender", began.elapsed());
+    }
+}
+
+async fn pass(context: &Context, settings: &RecommenderSettings, histories: &mut Histories) {
+    let (usage, failure) = match metrics_api::pod_usage(&context.client).await {
+        Ok(usage) => (usage, None),
+        Err(error) => (Vec::new(), Some(Failure::from(error).to_string())),
+    };
+    metrics::gauge!("plimsoll_metrics_api_up").set(u8::from(failure.is_none()));
+    if let Some(error) = &failure {
+        tracing::warn!(error, "cannot read metrics.k8s.io; check that metrics-server runs");
+    }
+
+    let (cluster, now) = (context.store.snapshot(), Timestamp::now());
+    let changed: Vec<(Arc<Vpa>, VpaStatus)> = block_in_place(|| {
+        histories.observe(&cluster, settings, &usage, now);
+        let served = cluster.vpas().filter(|vpa| vpa.is_served_by(&settings.name));
+        let statuses = served
+            .map(|vpa| (vpa.clone(), histories.status(&cluster, settings, vpa, failure.as_deref(), now)));
+        statuses.filter(|(vpa, status)| vpa.status != *status).collect()
+    });
+    drop((cluster, usage));
+
+    let writes = stream::iter(changed).for_each_concurrent(CONCURRENT_WRITES, |(vpa, status)| async move {
+        let result = match write_status(context, &vpa, &status).await {
+            Ok(()) => "written",
+            // The VPA was edited or deleted meanwhile, and the next pass starts from that.
+            Err(failure) if failure.is(409) || failure.is(404) => "superseded",
+            Err(error) => {
+                tracing::warn!(vpa = %vpa.key, %error, "cannot write the status");
+                "failed"
+            }
+        };
+        metrics::counter!("plimsoll_status_writes_total", "result" => result).increment(1);
+    });
+    writes.await;
+}
+
+async fn write_status(context: &Context, vpa: &Vpa, status: &VpaStatus) -> Result<(), Failure> {
+    let patch =
+        Patch::Merge(json!({"metadata": {"resourceVersion": vpa.resource_version}, "status": status}));
+    let collection =
+        format!("/apis/autoscaling.k8s.io/v1/namespaces/{}/verticalpodautoscalers", vpa.key.namespace);
+    let request = Request::new(collection).patch_subresource(
+        "status",
+        &vpa.key.name,
+        &PatchParams::default(),
+        &patch,
+    )?;
+    context.client.request_text(request).await?;
+    Ok(())
+}
+
+const CONCURRENT_WRITES: usize = 8;

@@ -1,0 +1,91 @@
+//! Applies edits of the settings as they happen, and keeps the last good ones through a bad edit.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use super::{Context, events::Subject};
+use crate::{
+    cluster::Kind,
+    config::{CONFIG_MAP_NAME, Settings, SettingsError},
+    feed::files,
+    model::printable,
+};
+
+pub async fn run(context: Context, file: Option<PathBuf>) {
+    let following = async {
+        match file {
+            Some(path) => follow_file(&context, &path).await,
+            None => follow_config_map(&context).await,
+        }
+    };
+    context.stopping.run_until_cancelled(following).await;
+}
+
+pub fn read_file(path: &Path) -> Result<Settings, SettingsError> {
+    let text = files::read_text(path, LARGEST_FILE).map_err(SettingsError::new)?;
+    Settings::parse(&text).map_err(|error| SettingsError::new(format!("{}: {error}", path.display())))
+}
+
+async fn follow_config_map(context: &Context) {
+    context.store.until_synced(&[Kind::ConfigMap]).await;
+    let mut current = context.store.snapshot().config_map(CONFIG_MAP_NAME).cloned();
+    loop {
+        let subject = current.as_ref().map(|map| Subject {
+            kind: Kind::ConfigMap,
+            key: map.key.clone(),
+            uid: map.uid.clone(),
+        });
+        apply(context, Settings::from_config_map(current.as_deref()), subject);
+        let edited =
+            context.store.when(|cluster| cluster.config_map(CONFIG_MAP_NAME) != current.as_ref()).await;
+        current = edited.config_map(CONFIG_MAP_NAME).cloned();
+    }
+}
+
+/// Polling sees every way of saving a file, a mounted ConfigMap's swap of links included.
+async fn follow_file(context: &Context, path: &Path) {
+    let read = || tokio::task::block_in_place(|| read_file(path));
+    let mut applied = read();
+    apply(context, applied.clone(), None);
+    let mut previous = applied.clone();
+    loop {
+        tokio::time::sleep(POLL_INTERVAL).await;
+        let latest = read();
+        // An editor empties the file before it writes, and an empty file means the defaults.
+        if latest == previous && latest != applied {
+            applied = latest.clone();
+            apply(context, latest.clone(), None);
+        }
+        previous = latest;
+    }
+}
+
+fn apply(context: &Context, read: Result<Settings, SettingsError>, subject: Option<Subject>) {
+    metrics::gauge!("plimsoll_settings_valid").set(u8::from(read.is_ok()));
+    let result = if read.is_ok() { "applied" } else { "rejected" };
+    match read {
+        Ok(settings) => {
+            tracing::info!(dry_run = settings.dry_run, "settings applied");
+            context.settings.send_replace(Some(Arc::new(settings)));
+        }
+        Err(error) => {
+            let meanwhile = match context.settings() {
+                Some(_) => "The last good settings stay in force",
+                None => "Until this is mended, pods pass untouched and nothing acts",
+            };
+            let message = format!("invalid settings: {error} ({meanwhile}.)");
+            tracing::error!("{}", printable(&message));
+            subject
+                .into_iter()
+                .for_each(|subject| context.events.warning(subject, "InvalidSettings", &message));
+        }
+    }
+    metrics::counter!("plimsoll_settings_loads_total", "result" => result).increment(1);
+}
+
+const POLL_INTERVAL: Duration = Duration::from_millis(400);
+/// The limit of a ConfigMap.
+const LARGEST_FILE: u64 = 1 << 20;

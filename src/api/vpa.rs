@@ -1,0 +1,197 @@
+//! The spec of an `autoscaling.k8s.io/v1` VerticalPodAutoscaler.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use super::VpaStatus;
+use crate::model::{Annotations, Key, Name, Object, Owner, OwnerKind, Resource, ResourceList};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Object<WireSpec, VpaStatus>")]
+pub struct Vpa {
+    pub key: Key,
+    pub uid: Name,
+    pub resource_version: Name,
+    pub generation: i64,
+    pub created: Option<Timestamp>,
+    pub annotations: Annotations,
+    pub target: Owner,
+    pub update_policy: UpdatePolicy,
+    pub container_policies: Vec<ContainerPolicy>,
+    pub recommenders: Vec<Name>,
+    pub status: VpaStatus,
+}
+
+impl Vpa {
+    pub fn mode(&self) -> UpdateMode {
+        self.update_policy.update_mode
+    }
+
+    /// The first policy with the container's name, or else the last `*`. They are never merged.
+    pub fn policy(&self, container: &str) -> &ContainerPolicy {
+        static UNRESTRICTED: std::sync::LazyLock<ContainerPolicy> =
+            std::sync::LazyLock::new(Default::default);
+        let policies = || self.container_policies.iter();
+        policies()
+            .find(|policy| &*policy.container_name == container)
+            .or_else(|| policies().rfind(|policy| &*policy.container_name == "*"))
+            .unwrap_or(&UNRESTRICTED)
+    }
+
+    pub fn is_served_by(&self, recommender: &str) -> bool {
+        match &self.recommenders[..] {
+            [] => recommender == "default",
+            named => named.iter().any(|name| &**name == recommender),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct UpdatePolicy {
+    pub update_mode: UpdateMode,
+    pub min_replicas: Option<i32>,
+    pub eviction_requirements: Vec<EvictionRequirement>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub enum UpdateMode {
+    Off,
+    Initial,
+    #[default]
+    Recreate,
+    /// Deprecated; acts as `Recreate`.
+    Auto,
+    InPlaceOrRecreate,
+    InPlace,
+}
+
+impl fmt::Display for UpdateMode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EvictionRequirement {
+    pub resources: Vec<Name>,
+    pub change_requirement: ChangeRequirement,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum ChangeRequirement {
+    TargetHigherThanRequests,
+    TargetLowerThanRequests,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ContainerPolicy {
+    pub container_name: Name,
+    pub mode: ScalingMode,
+    pub min_allowed: ResourceList,
+    pub max_allowed: ResourceList,
+    pub controlled_resources: Option<Vec<Name>>,
+    pub controlled_values: Option<ControlledValues>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub enum ScalingMode {
+    #[default]
+    Auto,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum ControlledValues {
+    RequestsAndLimits,
+    RequestsOnly,
+}
+
+impl ContainerPolicy {
+    pub fn is_off(&self) -> bool {
+        self.mode == ScalingMode::Off
+    }
+
+    pub fn controls(&self, resource: Resource) -> bool {
+        let listed = |names: &Vec<Name>| names.iter().any(|name| &**name == resource.name());
+        !self.is_off() && self.controlled_resources.as_ref().is_none_or(listed)
+    }
+
+    pub fn controls_limits(&self) -> bool {
+        self.controlled_values != Some(ControlledValues::RequestsOnly)
+    }
+
+    /// `minAllowed`, rounded up. Zero is no bound.
+    pub fn min(&self, resource: Resource) -> Option<i64> {
+        self.min_allowed.amount(resource).filter(|min| *min > 0)
+    }
+
+    /// `maxAllowed`, rounded down. Zero is no bound.
+    pub fn max(&self, resource: Resource) -> Option<i64> {
+        self.max_allowed.get(resource).map(|max| resource.amount_down(max)).filter(|max| *max > 0)
+    }
+
+    /// Brings an amount within the policy's bounds. Where they cross, the maximum wins.
+    pub fn bound(&self, resource: Resource, amount: i64) -> i64 {
+        amount.max(self.min(resource).unwrap_or(0)).min(self.max(resource).unwrap_or(i64::MAX))
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct WireSpec {
+    target_ref: Option<TargetRef>,
+    update_policy: UpdatePolicy,
+    resource_policy: ResourcePolicy,
+    recommenders: Vec<Recommender>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct TargetRef {
+    #[serde(default)]
+    api_version: String,
+    kind: String,
+    name: Name,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ResourcePolicy {
+    container_policies: Vec<ContainerPolicy>,
+}
+
+#[derive(Deserialize)]
+struct Recommender {
+    name: Name,
+}
+
+impl TryFrom<Object<WireSpec, VpaStatus>> for Vpa {
+    type Error = &'static str;
+
+    fn try_from(
+        Object { metadata, spec, status, .. }: Object<WireSpec, VpaStatus>,
+    ) -> Result<Self, Self::Error> {
+        let target = spec.target_ref.ok_or("spec.targetRef is missing; name the workload to size")?;
+        Ok(Self {
+            key: metadata.key(),
+            target: Owner {
+                kind: OwnerKind::new(&target.api_version, &target.kind),
+                key: Key::new(metadata.namespace, target.name),
+            },
+            uid: metadata.uid,
+            resource_version: metadata.resource_version,
+            generation: metadata.generation,
+            created: metadata.creation_timestamp,
+            annotations: metadata.annotations,
+            update_policy: spec.update_policy,
+            container_policies: spec.resource_policy.container_policies,
+            recommenders: spec.recommenders.into_iter().map(|recommender| recommender.name).collect(),
+            status,
+        })
+    }
+}

@@ -1,0 +1,91 @@
+//! YAML as people save it, read into JSON values. No other module touches a YAML crate.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+#[derive(Debug, thiserror::Error)]
+pub enum YamlError {
+    #[error("not UTF-8 or UTF-16 text")]
+    Encoding,
+    #[error("not valid YAML or JSON: {0}")]
+    Syntax(String),
+}
+
+/// Decodes UTF-8, or the UTF-16 that PowerShell writes, with or without a byte order mark.
+pub fn decode_text(bytes: &[u8]) -> Result<String, YamlError> {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let (pairs, rest) = bytes.as_chunks();
+        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok().filter(|_| rest.is_empty())
+    };
+    let text = match bytes {
+        [0xFF, 0xFE, ..] | [_, 0, ..] => utf16(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] | [0, _, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8(bytes.to_vec()).ok(),
+    };
+    Ok(text.ok_or(YamlError::Encoding)?.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// Every document of a YAML or JSON stream, with merge keys applied. Empty documents are left out,
+/// and so are keys without a value, as they are by the API server.
+pub fn documents(text: &str) -> Result<Vec<Value>, YamlError> {
+    // JSON is YAML too, but its own parser is many times faster on a cluster dump.
+    let as_json: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
+    let mut documents = match as_json {
+        Ok(documents) => documents,
+        Err(_) => serde_yaml::Deserializer::from_str(text).map(yaml_document).collect::<Result<_, _>>()?,
+    };
+    documents.retain(|document| !document.is_null());
+    documents.iter_mut().for_each(drop_null_members);
+    Ok(documents)
+}
+
+fn yaml_document(document: serde_yaml::Deserializer<'_>) -> Result<Value, YamlError> {
+    let syntax = |error: &dyn std::error::Error| YamlError::Syntax(error.to_string());
+    let mut value = serde_yaml::Value::deserialize(document).map_err(|error| syntax(&error))?;
+    value.apply_merge().map_err(|error| syntax(&error))?;
+    serde_json::to_value(value).map_err(|error| syntax(&error))
+}
+
+fn drop_null_members(value: &mut Value) {
+    match value {
+        Value::Object(members) => {
+            members.retain(|_, member| !member.is_null());
+            members.values_mut().for_each(drop_null_members);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_null_members),
+        _ => {}
+    }
+}
+
+/// Writes YAML that kubectl reads back the same: `Off`, for one, is quoted.
+pub fn to_string(value: &impl Serialize) -> Result<String, YamlError> {
+    serde_saphyr::to_string(value).map_err(|error| YamlError::Syntax(error.to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn reads_text_as_windows_saves_it() {
+        let utf16: Vec<u8> = "\u{feff}a: é\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [&utf16[..], &utf16[2..], "\u{feff}a: é\r\n".as_bytes()] {
+            assert_eq!(documents(&decode_text(bytes).unwrap()).unwrap(), [json!({"a": "é"})]);
+        }
+    }
+
+    #[test]
+    fn applies_merge_keys_and_drops_what_is_empty() {
+        let text = "---\n# nothing\n---\na: &base {x: 1}\nb: {<<: *base, mode: Off}\nc:\n";
+        assert_eq!(documents(text).unwrap(), [json!({"a": {"x": 1}, "b": {"x": 1, "mode": "Off"}})]);
+    }
+
+    #[test]
+    fn a_syntax_error_names_its_line() {
+        let error = documents("a: 1\n---\nb: 1\n  c: 2\n").unwrap_err().to_string();
+        assert!(error.contains("line 4"), "{error}");
+    }
+}

@@ -1,0 +1,116 @@
+//! The command line. Results go to stdout and everything else to stderr.
+
+mod config;
+mod logging;
+mod plan;
+mod run;
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::model::{Name, printable};
+
+/// Sizes Kubernetes pods and adds the nodes they need.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon
+    Run(run::Arguments),
+    /// Print what the daemon would do now and why, changing nothing
+    Plan(plan::Arguments),
+    /// Print or check settings
+    #[command(subcommand)]
+    Config(config::Command),
+}
+
+#[derive(Args)]
+struct ClusterArguments {
+    /// The kubeconfig to use [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
+    #[arg(long, env = "PLIMSOLL_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context to use
+    #[arg(long, env = "PLIMSOLL_CONTEXT", value_name = "NAME")]
+    context: Option<String>,
+}
+
+/// How a command failed, which decides the exit code.
+enum Failed {
+    AtRunTime(String),
+    BadInput(String),
+}
+
+impl Failed {
+    fn at_run_time(cause: impl Display) -> Self {
+        Self::AtRunTime(cause.to_string())
+    }
+
+    fn bad_input(cause: impl Display) -> Self {
+        Self::BadInput(cause.to_string())
+    }
+}
+
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let log_format = if let Command::Run(arguments) = &command { Some(arguments.log_format) } else { None };
+    logging::init(log_format);
+    let (code, cause) = match execute(command) {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failed::AtRunTime(cause)) => (1, cause),
+        Err(Failed::BadInput(cause)) => (2, cause),
+    };
+    match log_format {
+        Some(_) => tracing::error!("{}", printable(&cause)),
+        None => complain("error", cause),
+    }
+    ExitCode::from(code)
+}
+
+fn execute(command: Command) -> Result<(), Failed> {
+    // Fails only if a provider is installed already, and then that one serves.
+    let _ = crate::daemon::crypto_provider().install_default();
+    let runtime = tokio::runtime::Runtime::new().map_err(Failed::at_run_time)?;
+    let outcome = match command {
+        Command::Run(arguments) => runtime.block_on(run::execute(arguments)),
+        Command::Plan(arguments) => runtime.block_on(plan::execute(arguments)),
+        Command::Config(command) => config::execute(command),
+    };
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// A reader that stops early, such as `head`, is no failure.
+fn print(text: &str) -> Result<(), Failed> {
+    match writeln!(io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failed::at_run_time(error)),
+        _ => Ok(()),
+    }
+}
+
+fn complain(severity: &str, message: impl Display) {
+    let _ = writeln!(io::stderr(), "{severity}: {}", printable(&message.to_string()));
+}
+
+/// Namespaces go into request paths, so only a DNS label will do.
+fn namespace(text: &str) -> Result<Name, &'static str> {
+    let is_label = (1..=63).contains(&text.len())
+        && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+        && text.trim_matches('-') == text;
+    if is_label {
+        Ok(text.into())
+    } else {
+        Err("a namespace has up to 63 lower-case letters, digits and inner dashes")
+    }
+}

@@ -1,0 +1,131 @@
+//! `plimsoll plan`: fills a cache once, from files or a cluster, and prints the decisions.
+
+use std::{collections::BTreeSet, path::PathBuf};
+
+use clap::{Args, ValueEnum};
+use futures_util::future::try_join_all;
+use jiff::Timestamp;
+
+use super::{ClusterArguments, Failed, complain, print};
+use crate::{
+    actors,
+    api::{Vpa, yaml},
+    cluster::{Cluster, Kind, Record},
+    config::{CONFIG_MAP_NAME, Settings},
+    feed::{self, Connection, Failure, FeedState, Store, files},
+    model::{Name, PodUsage, counted, joined},
+    recommend::Histories,
+    report::Plan,
+    usage::metrics_api,
+};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Read manifests or `kubectl get -o yaml|json` dumps instead of a cluster: a file, a folder, or - for stdin
+    #[arg(short, long = "filename", value_name = "PATH")]
+    files: Vec<PathBuf>,
+    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+    output: Output,
+    /// Plan with these settings instead of the ConfigMap's
+    #[arg(long, env = "PLIMSOLL_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    cluster: ClusterArguments,
+    /// The daemon's namespace, which holds its ConfigMap
+    #[arg(long, env = "PLIMSOLL_NAMESPACE", value_name = "NAMESPACE", default_value = "plimsoll", value_parser = super::namespace)]
+    plimsoll_namespace: Name,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Output {
+    Table,
+    Json,
+    Yaml,
+}
+
+struct Input {
+    cluster: Cluster,
+    settings: Settings,
+    usage: Result<Vec<PodUsage>, String>,
+    /// Faulty objects in files. The plan is printed without them, and the command then fails.
+    rejected: Vec<String>,
+}
+
+pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
+    let mut input =
+        if arguments.files.is_empty() { from_cluster(&arguments).await? } else { from_files(&arguments)? };
+    let now = Timestamp::now();
+    recommend_where_nobody_has(&mut input, now);
+    let plan = Plan::new(&input.cluster, &input.settings, now);
+    print(&match arguments.output {
+        Output::Table => plan.to_string(),
+        Output::Json => serde_json::to_string_pretty(&plan).map_err(Failed::at_run_time)?,
+        Output::Yaml => yaml::to_string(&plan).map_err(Failed::at_run_time)?,
+    })?;
+
+    input.rejected.iter().for_each(|rejection| complain("error", rejection));
+    match input.rejected.len() {
+        0 => Ok(()),
+        count => Err(Failed::BadInput(format!("the plan leaves out {}", counted(count, "faulty object")))),
+    }
+}
+
+fn from_files(arguments: &Arguments) -> Result<Input, Failed> {
+    let files::Loaded { cluster, usage, rejected } =
+        files::load(&arguments.files, arguments.plimsoll_namespace.clone()).map_err(Failed::bad_input)?;
+    let missing: BTreeSet<_> = cluster.pods().filter_map(|pod| cluster.missing_controller(pod)).collect();
+    if !missing.is_empty() {
+        let examples = joined(missing.iter().take(3), ", ");
+        complain(
+            "warning",
+            format!("some pods belong to controllers that the files lack, such as {examples}; add those"),
+        );
+    }
+    Ok(Input { settings: settings(arguments, &cluster)?, cluster, usage: Ok(usage), rejected })
+}
+
+async fn from_cluster(arguments: &Arguments) -> Result<Input, Failed> {
+    let ClusterArguments { kubeconfig, context } = &arguments.cluster;
+    let connection =
+        Connection::open(kubeconfig.as_deref(), context.as_deref()).await.map_err(Failed::at_run_time)?;
+    let store = Store::new(arguments.plimsoll_namespace.clone());
+    let list = async |kind: &Kind| {
+        let listed = feed::list_into(&store, &connection.client, *kind).await;
+        listed.map_err(|failure| Failed::at_run_time(FeedState::Failing(*kind, failure)))
+    };
+    try_join_all(Kind::CORE.iter().map(list)).await?;
+    let settings = settings(arguments, &store.snapshot())?;
+    if settings.nodes.cluster_api.enabled {
+        try_join_all(Kind::CLUSTER_API.iter().map(list)).await?;
+    }
+    let usage =
+        metrics_api::pod_usage(&connection.client).await.map_err(|error| Failure::from(error).to_string());
+
+    let cluster = store.snapshot();
+    for (kind, key, error) in cluster.unreadable() {
+        complain("warning", format!("ignoring {kind} {key}: {error}"));
+    }
+    Ok(Input { cluster, settings, usage, rejected: Vec::new() })
+}
+
+fn settings(arguments: &Arguments, cluster: &Cluster) -> Result<Settings, Failed> {
+    match &arguments.config {
+        Some(path) => actors::settings::read_file(path).map_err(Failed::bad_input),
+        None => Settings::from_config_map(cluster.config_map(CONFIG_MAP_NAME).map(|map| &**map))
+            .map_err(|error| Failed::BadInput(format!("ConfigMap {CONFIG_MAP_NAME}: {error}"))),
+    }
+}
+
+/// A VPA without a recommendation gets, in this copy of the cache only, the status that the
+/// daemon's first pass would write.
+fn recommend_where_nobody_has(Input { cluster, settings, usage, .. }: &mut Input, now: Timestamp) {
+    let (before, settings) = (cluster.clone(), &settings.recommender);
+    let mut histories = Histories::default();
+    histories.observe(&before, settings, usage.as_deref().unwrap_or_default(), now);
+    for vpa in
+        before.vpas().filter(|vpa| vpa.is_served_by(&settings.name) && vpa.status.containers().is_empty())
+    {
+        let status = histories.status(&before, settings, vpa, usage.as_ref().err().map(String::as_str), now);
+        cluster.apply(Kind::Vpa, Record::Vpa(Vpa { status, ..Vpa::clone(vpa) }));
+    }
+}

@@ -1,0 +1,71 @@
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::{ClusterArguments, Failed, logging::LogFormat};
+use crate::{
+    actors,
+    daemon::{self, ListenAddress, Options, WebhookUrl},
+    model::Name,
+};
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    cluster: ClusterArguments,
+    /// The daemon's own namespace, which holds its ConfigMap and Secret
+    #[arg(long, env = "PLIMSOLL_NAMESPACE", default_value = "plimsoll", value_parser = super::namespace)]
+    namespace: Name,
+    /// Read settings from this file instead of the ConfigMap; edits apply without a restart
+    #[arg(long, env = "PLIMSOLL_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where to serve /mutate and /validate over TLS [default: :8443, or the port of --webhook-url]
+    #[arg(long, env = "PLIMSOLL_WEBHOOK_LISTEN", value_name = "ADDR")]
+    webhook_listen: Option<ListenAddress>,
+    /// Outside the cluster: register the webhooks at this base URL, such as https://127.0.0.1:8443
+    #[arg(long, env = "PLIMSOLL_WEBHOOK_URL", value_name = "URL")]
+    webhook_url: Option<WebhookUrl>,
+    /// Where to serve /metrics, /healthz and /readyz
+    #[arg(long, env = "PLIMSOLL_HTTP_LISTEN", value_name = "ADDR", default_value = ":8080")]
+    http_listen: ListenAddress,
+    /// Where to serve the current plan, read-only and without authentication
+    #[arg(long, env = "PLIMSOLL_DASHBOARD_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:8081")]
+    dashboard_listen: ListenAddress,
+    /// The form of the log on stderr; PLIMSOLL_LOG=debug gives more of it
+    #[arg(long, env = "PLIMSOLL_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+}
+
+pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
+    let Arguments {
+        cluster,
+        namespace,
+        config,
+        webhook_listen,
+        webhook_url,
+        http_listen,
+        dashboard_listen,
+        ..
+    } = arguments;
+    if let Some(path) = &config {
+        if !path.is_file() {
+            return Err(Failed::BadInput(format!(
+                "--config {}: there is no such regular file",
+                path.display()
+            )));
+        }
+        actors::settings::read_file(path).map_err(Failed::bad_input)?;
+    }
+    let webhook_listen = webhook_listen.or(webhook_url.as_ref().map(WebhookUrl::listen_address));
+    let options = Options {
+        kubeconfig: cluster.kubeconfig,
+        context: cluster.context,
+        namespace,
+        config,
+        webhook_listen: webhook_listen.unwrap_or_else(|| ListenAddress::new("", 8443)),
+        webhook_url,
+        http_listen,
+        dashboard_listen,
+    };
+    daemon::run(options).await.map_err(Failed::at_run_time)
+}

@@ -1,0 +1,148 @@
+//! The kinds that the cache holds, where the API serves them, and how each decodes.
+
+use std::fmt;
+
+use crate::{
+    api::{self, DecodeError, Vpa},
+    model::{ConfigMap, Key, Machine, MachineGroup, Node, OwnerKind, Pod, Workload},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    Pod,
+    Node,
+    Deployment,
+    ReplicaSet,
+    StatefulSet,
+    DaemonSet,
+    ReplicationController,
+    Job,
+    CronJob,
+    Vpa,
+    ConfigMap,
+    MachineDeployment,
+    MachineSet,
+    Machine,
+}
+
+/// Where the API server keeps a kind.
+pub struct Address {
+    pub kind: &'static str,
+    pub group: &'static str,
+    /// `None` is whichever version the server prefers.
+    pub version: Option<&'static str>,
+    pub plural: &'static str,
+}
+
+/// One decoded object.
+#[derive(Debug)]
+pub enum Record {
+    Pod(Pod),
+    Node(Node),
+    Workload(Workload),
+    Vpa(Vpa),
+    ConfigMap(ConfigMap),
+    MachineDeployment(MachineGroup),
+    MachineSet(MachineGroup),
+    Machine(Machine),
+}
+
+impl Kind {
+    /// Watched at all times.
+    pub const CORE: &[Self] = &[
+        Self::Pod,
+        Self::Node,
+        Self::Deployment,
+        Self::ReplicaSet,
+        Self::StatefulSet,
+        Self::DaemonSet,
+        Self::ReplicationController,
+        Self::Job,
+        Self::CronJob,
+        Self::Vpa,
+        Self::ConfigMap,
+    ];
+
+    /// Watched while that provider is enabled.
+    pub const CLUSTER_API: &[Self] = &[Self::MachineDeployment, Self::MachineSet, Self::Machine];
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::CORE.iter().chain(Self::CLUSTER_API).copied()
+    }
+
+    pub fn address(self) -> Address {
+        const V1: Option<&str> = Some("v1");
+        let (kind, group, version, plural) = match self {
+            Self::Pod => ("Pod", "", V1, "pods"),
+            Self::Node => ("Node", "", V1, "nodes"),
+            Self::Deployment => ("Deployment", "apps", V1, "deployments"),
+            Self::ReplicaSet => ("ReplicaSet", "apps", V1, "replicasets"),
+            Self::StatefulSet => ("StatefulSet", "apps", V1, "statefulsets"),
+            Self::DaemonSet => ("DaemonSet", "apps", V1, "daemonsets"),
+            Self::ReplicationController => ("ReplicationController", "", V1, "replicationcontrollers"),
+            Self::Job => ("Job", "batch", V1, "jobs"),
+            Self::CronJob => ("CronJob", "batch", V1, "cronjobs"),
+            Self::Vpa => ("VerticalPodAutoscaler", "autoscaling.k8s.io", V1, "verticalpodautoscalers"),
+            Self::ConfigMap => ("ConfigMap", "", V1, "configmaps"),
+            Self::MachineDeployment => ("MachineDeployment", "cluster.x-k8s.io", None, "machinedeployments"),
+            Self::MachineSet => ("MachineSet", "cluster.x-k8s.io", None, "machinesets"),
+            Self::Machine => ("Machine", "cluster.x-k8s.io", None, "machines"),
+        };
+        Address { kind, group, version, plural }
+    }
+
+    /// The kind that an object's `apiVersion` and `kind` name, at any version.
+    pub fn named(api_version: &str, kind: &str) -> Option<Self> {
+        let group = api_version.split_once('/').map_or("", |(group, _)| group);
+        Self::all().find(|known| known.address().kind == kind && known.address().group == group)
+    }
+
+    pub fn is_namespaced(self) -> bool {
+        self != Self::Node
+    }
+
+    /// Only the daemon's own namespace is watched for this kind.
+    pub fn is_private(self) -> bool {
+        self == Self::ConfigMap
+    }
+
+    pub fn decode(self, json: &str) -> Result<Record, DecodeError> {
+        Ok(match self {
+            Self::Pod => Record::Pod(api::from_json(json)?),
+            Self::Node => Record::Node(api::from_json(json)?),
+            Self::Vpa => Record::Vpa(api::from_json(json)?),
+            Self::ConfigMap => Record::ConfigMap(api::from_json(json)?),
+            Self::MachineDeployment => Record::MachineDeployment(api::from_json(json)?),
+            Self::MachineSet => Record::MachineSet(api::from_json(json)?),
+            Self::Machine => Record::Machine(api::from_json(json)?),
+            _ => Record::Workload(Workload::new(self.owner_kind(), api::from_json(json)?)),
+        })
+    }
+
+    /// How an owner reference names this kind.
+    pub fn owner_kind(self) -> OwnerKind {
+        let Address { group, kind, .. } = self.address();
+        OwnerKind::new(&format!("{group}/"), kind)
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.address().kind)
+    }
+}
+
+impl Record {
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Node(node) => Key::new("", node.name.clone()),
+            Self::Workload(workload) => workload.id.key.clone(),
+            Self::Pod(Pod { key, .. })
+            | Self::Vpa(Vpa { key, .. })
+            | Self::ConfigMap(ConfigMap { key, .. })
+            | Self::MachineDeployment(MachineGroup { key, .. })
+            | Self::MachineSet(MachineGroup { key, .. })
+            | Self::Machine(Machine { key, .. }) => key.clone(),
+        }
+    }
+}

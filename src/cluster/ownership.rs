@@ -1,0 +1,103 @@
+//! The one ownership rule: a pod belongs to every controller above it.
+//!
+//! Labels play no part, so workloads with overlapping selectors never mix. A built-in controller
+//! counts only while it exists; a custom one is known from the references to it.
+
+use std::{iter, sync::Arc};
+
+use super::Cluster;
+use crate::{
+    api::{UpdateMode, Vpa},
+    model::{Owner, Pod},
+};
+
+impl Cluster {
+    /// The pod's controllers, nearest first.
+    pub fn controllers<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Owner> {
+        self.references(pod).take_while(|owner| self.has(owner))
+    }
+
+    /// The first controller above the pod that the cache has not seen, or that is gone.
+    pub fn missing_controller<'a>(&'a self, pod: &'a Pod) -> Option<&'a Owner> {
+        self.references(pod).find(|owner| !self.has(owner))
+    }
+
+    pub fn has(&self, owner: &Owner) -> bool {
+        !owner.kind.is_built_in() || self.workloads.contains_key(owner)
+    }
+
+    /// Every pod that has `target` among its controllers, live or not.
+    pub fn pods_of(&self, target: &Owner) -> Vec<&Arc<Pod>> {
+        let mut pods = Vec::new();
+        let mut generation = if self.has(target) { vec![target] } else { Vec::new() };
+        for _ in 0..DEEPEST_CHAIN {
+            pods.extend(generation.iter().flat_map(|owner| self.pods_by_controller.get(owner)));
+            let children = generation.iter().flat_map(|owner| self.workloads_by_controller.get(owner));
+            // Each object has one controller, so a cycle can only lead back to the target.
+            generation = children.map(|child| &child.id).filter(|child| *child != target).collect();
+        }
+        pods
+    }
+
+    /// The one VPA that governs a pod: the oldest, except that one in mode `Off` only watches and
+    /// so never displaces one that acts.
+    pub fn vpa_for(&self, pod: &Pod) -> Option<&Arc<Vpa>> {
+        self.controllers(pod)
+            .flat_map(|owner| self.vpas_by_target.get(owner))
+            .min_by_key(|vpa| (vpa.mode() == UpdateMode::Off, vpa.created, &vpa.key))
+    }
+
+    fn references<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Owner> {
+        iter::successors(pod.controller.as_deref(), |owner| self.workloads.get(*owner)?.controller.as_ref())
+            .take(DEEPEST_CHAIN)
+    }
+}
+
+const DEEPEST_CHAIN: usize = 8;
+
+#[cfg(test)]
+mod tests {
+    use crate::cluster::fixture::{World, object, pod, vpa};
+
+    #[test]
+    fn a_pod_belongs_to_the_controllers_above_it_and_not_to_a_matching_selector() {
+        let mut world = World::default();
+        world.deployment("web", 2, "100m", "50Mi").add(vpa("web"));
+        world.add(pod("stray").with("metadata.labels.app", "web"));
+        assert_eq!(world.cluster.pods_of(&world.vpa("web").target).len(), 2);
+        assert!(world.cluster.vpa_for(&world.pod("web-0")).is_some());
+        assert!(world.cluster.vpa_for(&world.pod("stray")).is_none());
+    }
+
+    #[test]
+    fn a_custom_kind_is_not_taken_for_the_built_in_one_of_its_name() {
+        let mut world = World::default();
+        world
+            .deployment("web", 1, "100m", "50Mi")
+            .add(vpa("web").with("spec.targetRef.apiVersion", "example.com/v1"));
+        assert!(world.cluster.vpa_for(&world.pod("web-0")).is_none());
+    }
+
+    #[test]
+    fn the_oldest_vpa_that_acts_wins() {
+        let rival = |name: &str, year: u32| {
+            vpa("web")
+                .with("metadata.name", name)
+                .with("metadata.creationTimestamp", format!("{year}-01-01T00:00:00Z"))
+        };
+        let mut world = World::default();
+        world.deployment("web", 1, "100m", "50Mi");
+        world.add(rival("a", 2022)).add(rival("b", 2021)).add(rival("watcher", 2020).mode("Off"));
+        assert_eq!(&*world.cluster.vpa_for(&world.pod("web-0")).unwrap().key.name, "b");
+    }
+
+    #[test]
+    fn a_cycle_of_owners_ends() {
+        let mut world = World::default();
+        world.add(object("apps/v1", "Deployment", "web").owned_by("ReplicaSet", "web-1"));
+        world.add(object("apps/v1", "ReplicaSet", "web-1").owned_by("Deployment", "web"));
+        world.add(pod("p").owned_by("ReplicaSet", "web-1")).add(vpa("web"));
+        assert_eq!(world.cluster.pods_of(&world.vpa("web").target).len(), 1);
+        assert!(world.cluster.vpa_for(&world.pod("p")).is_some());
+    }
+}

@@ -1,0 +1,135 @@
+//! Settings. `config/default.yaml` is their one source of keys, defaults and documentation.
+
+mod parse;
+mod values;
+
+use serde::Deserialize;
+
+pub use parse::SettingsError;
+pub use values::{Fraction, Interval, Period};
+
+use crate::model::{Name, Quantity, Resource};
+
+pub const CONFIG_MAP_NAME: &str = "plimsoll-config";
+pub const CONFIG_MAP_KEY: &str = "config.yaml";
+pub const DEFAULTS: &str = include_str!("../../config/default.yaml");
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Settings {
+    pub dry_run: bool,
+    pub recommender: RecommenderSettings,
+    pub updater: UpdaterSettings,
+    pub nodes: NodeSettings,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct RecommenderSettings {
+    pub interval: Interval,
+    pub model: Model,
+    pub min_history: Period,
+    pub name: Name,
+    pub margin_fraction: f64,
+    pub memory_window: Interval,
+    pub cpu: EstimateSettings,
+    pub memory: EstimateSettings,
+}
+
+impl RecommenderSettings {
+    pub fn of(&self, resource: Resource) -> &EstimateSettings {
+        match resource {
+            Resource::Cpu => &self.cpu,
+            Resource::Memory => &self.memory,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Model {
+    Classic,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct EstimateSettings {
+    pub lower_percentile: Fraction,
+    pub target_percentile: Fraction,
+    pub upper_percentile: Fraction,
+    pub pod_minimum: Quantity,
+    pub half_life: Interval,
+    pub confidence_interval: Interval,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct UpdaterSettings {
+    pub interval: Interval,
+    pub min_replicas: u32,
+    pub eviction_tolerance: Fraction,
+    pub min_pod_age: Period,
+    pub change_threshold: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct NodeSettings {
+    pub interval: Interval,
+    pub max_nodes_total: u32,
+    pub cluster_api: Switch,
+    pub aws: Switch,
+    pub external_grpc: Switch,
+    pub scale_down: Switch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Switch {
+    pub enabled: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::parse("").expect("a test parses the embedded defaults")
+    }
+}
+
+impl Settings {
+    /// What the types alone cannot rule out, as `key: problem`.
+    fn contradictions(&self) -> Vec<String> {
+        let mut problems = Vec::new();
+        let mut require = |holds: bool, key: &str, rule: &str| {
+            if !holds {
+                problems.push(format!("{key}: {rule}"));
+            }
+        };
+        let Self { recommender, updater, nodes, .. } = self;
+        require(!recommender.name.is_empty(), "recommender.name", "must not be empty");
+        require(
+            (0.0..=10.0).contains(&recommender.margin_fraction),
+            "recommender.marginFraction",
+            "must be from 0 to 10; 0.15 adds 15%",
+        );
+        for resource in Resource::ALL {
+            let estimate = recommender.of(resource);
+            require(
+                (estimate.lower_percentile..=estimate.upper_percentile).contains(&estimate.target_percentile),
+                &format!("recommender.{resource}.targetPercentile"),
+                "must lie between lowerPercentile and upperPercentile",
+            );
+            let minimum = format!("recommender.{resource}.podMinimum");
+            require(estimate.pod_minimum >= Quantity::ZERO, &minimum, "must not be negative");
+        }
+        require(updater.min_replicas >= 1, "updater.minReplicas", "must be at least 1");
+        require(updater.change_threshold >= 0.0, "updater.changeThreshold", "must not be negative");
+        for (key, switch) in [
+            ("nodes.aws.enabled", nodes.aws),
+            ("nodes.externalGrpc.enabled", nodes.external_grpc),
+            ("nodes.scaleDown.enabled", nodes.scale_down),
+        ] {
+            require(!switch.enabled, key, "is not available in this version; set it to false");
+        }
+        problems
+    }
+}

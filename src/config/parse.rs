@@ -1,0 +1,199 @@
+//! Lays a user's settings over the defaults, and says exactly what is wrong with them.
+
+use serde_json::Value;
+
+use super::{CONFIG_MAP_KEY, DEFAULTS, Settings};
+use crate::{
+    api::{self, yaml},
+    model::{ConfigMap, joined},
+};
+
+/// The problems found, each starting with its key where it has one.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{}", .0.join("; "))]
+pub struct SettingsError(Vec<String>);
+
+impl SettingsError {
+    pub fn new(problem: impl ToString) -> Self {
+        Self(vec![problem.to_string()])
+    }
+}
+
+impl Settings {
+    pub fn parse(text: &str) -> Result<Self, SettingsError> {
+        let defaults = single_document(DEFAULTS)?;
+        let mut merged = defaults.clone();
+        let mut problems = Vec::new();
+        overlay(&mut merged, single_document(text)?, "", &defaults, &mut problems);
+        match api::from_json::<Self>(&merged.to_string()) {
+            Ok(settings) => {
+                problems.extend(settings.contradictions());
+                if problems.is_empty() {
+                    return Ok(settings);
+                }
+            }
+            Err(error) => problems.push(in_plain_words(&error.to_string())),
+        }
+        problems.truncate(MOST_PROBLEMS);
+        Err(SettingsError(problems))
+    }
+
+    /// A missing or empty ConfigMap means the defaults. Data under some other key is a mistake
+    /// that would otherwise go unnoticed.
+    pub fn from_config_map(config_map: Option<&ConfigMap>) -> Result<Self, SettingsError> {
+        let Some(ConfigMap { data, .. }) = config_map else { return Ok(Self::default()) };
+        match (data.get(CONFIG_MAP_KEY), joined(data.iter().map(|(key, _)| key), ", ")) {
+            (Some(text), _) => Self::parse(text),
+            (None, others) if others.is_empty() => Ok(Self::default()),
+            (None, others) => Err(SettingsError::new(format!(
+                "settings belong under the data key {CONFIG_MAP_KEY}, not {others}"
+            ))),
+        }
+    }
+}
+
+fn single_document(text: &str) -> Result<Value, SettingsError> {
+    let mut documents = yaml::documents(text).map_err(SettingsError::new)?;
+    match (documents.pop(), documents.len()) {
+        (None, _) => Ok(Value::Object(Default::default())),
+        (Some(document), 0) => Ok(document),
+        (Some(_), more) => {
+            Err(SettingsError::new(format!("settings are one YAML document, not {}", more + 1)))
+        }
+    }
+}
+
+fn overlay(base: &mut Value, written: Value, path: &str, defaults: &Value, problems: &mut Vec<String>) {
+    match (base, written) {
+        (Value::Object(known), Value::Object(written)) => {
+            for (key, value) in written {
+                let path = child_path(path, &key);
+                match known.get_mut(&key) {
+                    Some(base) => overlay(base, value, &path, defaults, problems),
+                    None if problems.len() < MOST_PROBLEMS => problems.push(unknown_key(&path, defaults)),
+                    None => {}
+                }
+            }
+        }
+        (Value::Object(known), _) => {
+            let place = if path.is_empty() { "settings" } else { path };
+            problems.push(format!("{place}: must be a map, with keys among {}", joined(known.keys(), ", ")));
+        }
+        (base @ Value::Bool(_), Value::String(word)) => *base = yaml_1_1_boolean(word),
+        (base, written) => *base = written,
+    }
+}
+
+/// kubectl reads these words as booleans, so its users write them.
+fn yaml_1_1_boolean(word: String) -> Value {
+    match &*word.to_lowercase() {
+        "yes" | "on" | "true" => true.into(),
+        "no" | "off" | "false" => false.into(),
+        _ => word.into(),
+    }
+}
+
+fn unknown_key(path: &str, defaults: &Value) -> String {
+    let path: String = path.chars().take(100).collect();
+    let mut known = Vec::new();
+    collect_paths(defaults, "", &mut known);
+    if known.contains(&path) {
+        return format!("{path}: unknown key; nest its parts instead of joining them with dots");
+    }
+    // The last part weighs most, so that a key in the wrong section is found too.
+    let distance = |a: &str, b: &str| strsim::osa_distance(&a.to_lowercase(), &b.to_lowercase());
+    let leaf = |path: &str| path.rsplit('.').next().unwrap_or_default().to_owned();
+    let nearest =
+        known.iter().min_by_key(|known| 4 * distance(&leaf(known), &leaf(&path)) + distance(known, &path));
+    format!("{path}: unknown key; did you mean {}?", nearest.map_or("", String::as_str))
+}
+
+fn collect_paths(value: &Value, path: &str, paths: &mut Vec<String>) {
+    for (key, value) in value.as_object().into_iter().flatten() {
+        let path = child_path(path, key);
+        collect_paths(value, &path, paths);
+        paths.push(path);
+    }
+}
+
+fn child_path(parent: &str, key: &str) -> String {
+    if parent.is_empty() { key.to_owned() } else { format!("{parent}.{key}") }
+}
+
+/// serde names Rust's types.
+fn in_plain_words(message: &str) -> String {
+    message
+        .replace("expected u32", "expected a whole number, 0 or more")
+        .replace("expected f64", "expected a number")
+        .replace("unknown variant", "unknown value")
+}
+
+/// Keeps the message within an event.
+const MOST_PROBLEMS: usize = 8;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn problem(text: &str) -> String {
+        Settings::parse(text).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn the_documented_defaults_are_the_defaults() {
+        assert_eq!(Settings::parse(DEFAULTS), Ok(Settings::default()));
+        assert_eq!(Settings::parse("# nothing\nupdater:\n"), Ok(Settings::default()));
+    }
+
+    #[test]
+    fn a_written_key_leaves_its_neighbours_at_their_defaults() {
+        let settings =
+            Settings::parse("dryRun: yes\nrecommender: {minHistory: 8d, memory: {halfLife: 1h30m}}").unwrap();
+        assert!(settings.dry_run);
+        assert_eq!(settings.recommender.min_history.0.as_hours(), 192);
+        assert_eq!(settings.recommender.memory.half_life.seconds(), 5400);
+        assert_eq!(settings.recommender.memory.pod_minimum.to_string(), "250Mi");
+    }
+
+    #[test]
+    fn an_unknown_key_suggests_the_nearest() {
+        for (text, suggestion) in [
+            (
+                "updater: {minReplica: 1}",
+                "updater.minReplica: unknown key; did you mean updater.minReplicas?",
+            ),
+            ("dry_run: true", "did you mean dryRun?"),
+            ("nodes: {intervall: 1s}", "did you mean nodes.interval?"),
+            ("minHistory: 1h", "did you mean recommender.minHistory?"),
+            ("updater.interval: 5s", "nest its parts"),
+        ] {
+            assert!(problem(text).contains(suggestion), "{}", problem(text));
+        }
+    }
+
+    #[test]
+    fn a_bad_value_is_named_by_its_key() {
+        for (text, expected) in [
+            ("updater: {interval: 60}", "updater.interval: 60 is not a duration"),
+            ("updater: {interval: 0s}", "updater.interval: must be at least 1s"),
+            ("recommender: {minHistory: -1h}", "recommender.minHistory: \"-1h\" must be from 0s"),
+            ("updater: {minReplicas: -1}", "expected a whole number"),
+            ("updater: {evictionTolerance: 50}", "updater.evictionTolerance: 50 must be from 0 to 1"),
+            (
+                "recommender: {cpu: {targetPercentile: 0.99}}",
+                "recommender.cpu.targetPercentile: must lie between",
+            ),
+            ("nodes: {clusterApi: true}", "nodes.clusterApi: must be a map, with keys among enabled"),
+            ("nodes: {aws: {enabled: true}}", "nodes.aws.enabled: is not available"),
+        ] {
+            assert!(problem(text).contains(expected), "{}", problem(text));
+        }
+    }
+
+    #[test]
+    fn settings_under_another_data_key_are_not_silently_ignored() {
+        let config_map: ConfigMap = api::from_json(r#"{"data": {"config.yml": "dryRun: true"}}"#).unwrap();
+        let error = Settings::from_config_map(Some(&config_map)).unwrap_err().to_string();
+        assert_eq!(error, "settings belong under the data key config.yaml, not config.yml");
+    }
+}

@@ -1,0 +1,130 @@
+//! The routes of the daemon's three servers.
+
+use std::time::Duration;
+
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::{
+    Method, Request, StatusCode,
+    body::{Body, Incoming},
+    header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS},
+};
+use jiff::Timestamp;
+use metrics_exporter_prometheus::PrometheusHandle;
+use tokio::{
+    sync::watch,
+    task::block_in_place,
+    time::{Instant, timeout},
+};
+
+use super::{server::Reply, telemetry};
+use crate::{
+    actors::{Context, webhook},
+    cluster::Kind,
+    report::Plan,
+};
+
+#[derive(Clone)]
+pub struct Endpoints {
+    pub context: Context,
+    pub metrics: PrometheusHandle,
+    pub registration: watch::Receiver<Result<(), String>>,
+}
+
+impl Endpoints {
+    pub async fn operations(self, request: Request<Incoming>) -> Reply {
+        match request.uri().path() {
+            "/healthz" => text(StatusCode::OK, "ok"),
+            "/readyz" => match self.readiness() {
+                Ok(()) => text(StatusCode::OK, "ok"),
+                Err(cause) => text(StatusCode::SERVICE_UNAVAILABLE, cause),
+            },
+            "/metrics" => {
+                let page = block_in_place(|| telemetry::render(&self.metrics, &self.context.store));
+                reply(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", page)
+            }
+            _ => text(StatusCode::NOT_FOUND, "this port serves /metrics, /healthz and /readyz"),
+        }
+    }
+
+    pub async fn webhook(self, request: Request<Incoming>) -> Reply {
+        let began = Instant::now();
+        let route = match (request.method(), request.uri().path()) {
+            (&Method::POST, "/mutate") => "mutate",
+            (&Method::POST, "/validate") => "validate",
+            (_, "/mutate" | "/validate") => {
+                return text(StatusCode::METHOD_NOT_ALLOWED, "POST an AdmissionReview");
+            }
+            _ => return text(StatusCode::NOT_FOUND, "this port serves /mutate and /validate"),
+        };
+        let body = match read_body(request.into_body()).await {
+            Ok(body) => body,
+            Err((status, cause)) => return text(status, cause),
+        };
+        let review = if route == "mutate" {
+            webhook::mutate(&self.context, &body).await
+        } else {
+            webhook::validate(&body)
+        };
+        metrics::histogram!("plimsoll_admission_duration_seconds", "route" => route).record(began.elapsed());
+        match review {
+            Ok(review) => reply(StatusCode::OK, "application/json", review.to_string()),
+            Err(error) => text(StatusCode::BAD_REQUEST, format!("not an AdmissionReview: {error}")),
+        }
+    }
+
+    /// What `plimsoll plan` would print, from the daemon's own cache.
+    pub async fn dashboard(self, request: Request<Incoming>) -> Reply {
+        if request.uri().path() != "/" {
+            return text(StatusCode::NOT_FOUND, "this port serves /");
+        }
+        match (self.context.store.synced(Kind::CORE), self.context.settings()) {
+            (Ok(()), Some(settings)) => {
+                let cluster = self.context.store.snapshot();
+                text(
+                    StatusCode::OK,
+                    block_in_place(|| Plan::new(&cluster, &settings, Timestamp::now()).to_string()),
+                )
+            }
+            _ => text(StatusCode::SERVICE_UNAVAILABLE, self.readiness().err().unwrap_or_default()),
+        }
+    }
+
+    fn readiness(&self) -> Result<(), String> {
+        self.context.store.synced(Kind::CORE).map_err(|state| state.to_string())?;
+        self.context.settings().ok_or("there are no valid settings; see the log")?;
+        self.registration.borrow().clone()
+    }
+}
+
+async fn read_body(body: Incoming) -> Result<String, (StatusCode, String)> {
+    let too_large =
+        || (StatusCode::PAYLOAD_TOO_LARGE, format!("a review may be at most {} MiB", LARGEST_REVIEW >> 20));
+    if body.size_hint().lower() > LARGEST_REVIEW as u64 {
+        return Err(too_large());
+    }
+    match timeout(BODY_DEADLINE, Limited::new(body, LARGEST_REVIEW).collect()).await {
+        Ok(Ok(body)) => String::from_utf8(body.to_bytes().into())
+            .map_err(|_| (StatusCode::BAD_REQUEST, "the body is not UTF-8 text".into())),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
+        Ok(Err(error)) => Err((StatusCode::BAD_REQUEST, format!("cannot read the body: {error}"))),
+        Err(_) => {
+            Err((StatusCode::REQUEST_TIMEOUT, format!("the body took over {}s", BODY_DEADLINE.as_secs())))
+        }
+    }
+}
+
+fn text(status: StatusCode, message: impl AsRef<str>) -> Reply {
+    reply(status, "text/plain; charset=utf-8", format!("{}\n", message.as_ref().trim_end()))
+}
+
+fn reply(status: StatusCode, content_type: &'static str, body: String) -> Reply {
+    let mut reply = Reply::new(body.into());
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    reply.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    reply
+}
+
+/// The API server takes objects of up to 3 MiB, and a review of an update holds two.
+const LARGEST_REVIEW: usize = 7 << 20;
+const BODY_DEADLINE: Duration = Duration::from_secs(5);

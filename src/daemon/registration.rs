@@ -1,0 +1,139 @@
+//! Keeps the two webhook configurations pointing at this daemon and trusting its certificate.
+
+use std::{net::IpAddr, str::FromStr, time::Duration};
+
+use base64::prelude::*;
+use hyper::Uri;
+use kube::{
+    api::{Patch, PatchParams},
+    core::Request,
+};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::ListenAddress;
+use crate::{actors::Context, api::yaml, feed::Failure};
+
+/// The name of both configurations.
+pub const NAME: &str = "plimsoll";
+
+/// Where the API server reaches a daemon that runs outside the cluster.
+#[derive(Clone, Debug)]
+pub struct WebhookUrl(Uri);
+
+impl WebhookUrl {
+    pub fn host(&self) -> &str {
+        self.0.host().unwrap_or_default().trim_matches(['[', ']'])
+    }
+
+    /// The URL's port: on loopback alone if that is where the URL points.
+    pub fn listen_address(&self) -> ListenAddress {
+        let is_loopback =
+            self.host().parse::<IpAddr>().map_or(self.host() == "localhost", |ip| ip.is_loopback());
+        ListenAddress::new(
+            self.0.host().filter(|_| is_loopback).unwrap_or_default(),
+            self.0.port_u16().unwrap_or(443),
+        )
+    }
+}
+
+impl FromStr for WebhookUrl {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_base = |uri: &Uri| {
+            uri.scheme_str() == Some("https") && uri.path_and_query().is_none_or(|path| path == "/")
+        };
+        let uri = text.parse().ok().filter(|uri| is_base(uri) && !text.contains('@'));
+        uri.map(Self).ok_or("write it as https://HOST:PORT, without a path")
+    }
+}
+
+pub struct Registration {
+    pub ca_bundle: Vec<u8>,
+    pub url: Option<WebhookUrl>,
+}
+
+impl Registration {
+    /// Publishes in `state` what, if anything, keeps the API server from calling the webhook.
+    pub async fn maintain(self, context: Context, state: watch::Sender<Result<(), String>>) {
+        let maintaining = async {
+            loop {
+                let latest = self.ensure_all(&context).await;
+                if latest != *state.borrow() {
+                    match &latest {
+                        Ok(()) => tracing::info!("the webhooks are registered"),
+                        Err(cause) => tracing::error!("{cause}"),
+                    }
+                }
+                let pause = if latest.is_ok() { CHECK_INTERVAL } else { RETRY_INTERVAL };
+                drop(state.send_replace(latest));
+                tokio::time::sleep(pause).await;
+            }
+        };
+        context.stopping.run_until_cancelled(maintaining).await;
+    }
+
+    async fn ensure_all(&self, context: &Context) -> Result<(), String> {
+        for shipped in yaml::documents(SHIPPED).map_err(|error| error.to_string())? {
+            let kind = shipped["kind"].as_str().unwrap_or_default().to_owned();
+            self.ensure(context, &kind, shipped).await.map_err(|failure| match failure.is(404) {
+                true => format!(
+                    "the {kind} {NAME} does not exist, so no pod is sized or evicted. \
+                     Run `kubectl apply -k manifests`, or from outside the cluster pass --webhook-url"
+                ),
+                false => format!("cannot register the {kind} {NAME}: {failure}"),
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Only `clientConfig` is ever changed, so that an operator's own selectors stay.
+    async fn ensure(&self, context: &Context, kind: &str, mut shipped: Value) -> Result<(), Failure> {
+        let collection =
+            Request::new(format!("/apis/admissionregistration.k8s.io/v1/{}s", kind.to_lowercase()));
+        let found = context.client.request::<Value>(collection.get(NAME, &Default::default())?).await;
+        let request = match found.map_err(Failure::from) {
+            Ok(found) => {
+                let mut wanted = found.clone();
+                self.point_at_us(&mut wanted, &shipped);
+                if wanted == found {
+                    return Ok(());
+                }
+                let version = &found["metadata"]["resourceVersion"];
+                let patch = json!({"metadata": {"resourceVersion": version}, "webhooks": wanted["webhooks"]});
+                collection.patch(NAME, &PatchParams::default(), &Patch::Merge(patch))?
+            }
+            Err(failure) if failure.is(404) && self.url.is_some() => {
+                if let Some(skipped) =
+                    shipped.pointer_mut("/webhooks/0/namespaceSelector/matchExpressions/0/values")
+                {
+                    *skipped = json!([context.store.snapshot().own_namespace()]);
+                }
+                let mut created = shipped.clone();
+                self.point_at_us(&mut created, &shipped);
+                collection.create(&Default::default(), created.to_string().into_bytes())?
+            }
+            Err(failure) => return Err(failure),
+        };
+        context.client.request_text(request).await?;
+        Ok(())
+    }
+
+    fn point_at_us(&self, configuration: &mut Value, shipped: &Value) {
+        let path = shipped["webhooks"][0]["clientConfig"]["service"]["path"].as_str().unwrap_or_default();
+        let webhooks = configuration.get_mut("webhooks").and_then(Value::as_array_mut).into_iter().flatten();
+        for client_config in webhooks.filter_map(|webhook| webhook.get_mut("clientConfig")?.as_object_mut()) {
+            client_config.insert("caBundle".into(), BASE64_STANDARD.encode(&self.ca_bundle).into());
+            if let Some(WebhookUrl(url)) = &self.url {
+                client_config.remove("service");
+                client_config
+                    .insert("url".into(), format!("{}{path}", url.to_string().trim_end_matches('/')).into());
+            }
+        }
+    }
+}
+
+const SHIPPED: &str = include_str!("../../manifests/webhooks.yaml");
+const CHECK_INTERVAL: Duration = Duration::from_secs(15);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);

@@ -1,0 +1,93 @@
+//! An HTTP/1.1 server, with or without TLS, that bounds what any client can hold.
+
+use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
+
+use http_body_util::Full;
+use hyper::{
+    Request, Response,
+    body::{Bytes, Incoming},
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpListener,
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use super::endpoints::Endpoints;
+
+pub type Reply = Response<Full<Bytes>>;
+
+/// Serves until the daemon stops, then lets the requests in flight finish.
+pub async fn serve<F>(
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    endpoints: Endpoints,
+    route: fn(Endpoints, Request<Incoming>) -> F,
+) where
+    F: Future<Output = Reply> + Send + 'static,
+{
+    let slots = Arc::new(Semaphore::new(MOST_CONNECTIONS as usize));
+    let accepting = async {
+        while let Ok(slot) = slots.clone().acquire_owned().await {
+            let stream = match listener.accept().await {
+                Ok((stream, _)) => stream,
+                Err(error) => {
+                    // Out of descriptors, most likely, and that takes a moment to pass.
+                    tracing::warn!(%error, "cannot accept a connection");
+                    sleep(Duration::from_millis(100)).await;
+                    continue;
+                }
+            };
+            let _ = stream.set_nodelay(true);
+            let (tls, endpoints) = (tls.clone(), endpoints.clone());
+            tokio::spawn(async move {
+                match tls {
+                    None => converse(stream, endpoints, route).await,
+                    Some(tls) => match timeout(FIRST_REQUEST, tls.accept(stream)).await {
+                        Ok(Ok(stream)) => converse(stream, endpoints, route).await,
+                        failed => tracing::debug!(error = ?failed.map(Result::err), "TLS handshake failed"),
+                    },
+                }
+                drop(slot);
+            });
+        }
+    };
+    endpoints.context.stopping.run_until_cancelled(accepting).await;
+    drop(listener);
+    let _all_closed = slots.acquire_many(MOST_CONNECTIONS).await;
+}
+
+async fn converse<F>(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    endpoints: Endpoints,
+    route: fn(Endpoints, Request<Incoming>) -> F,
+) where
+    F: Future<Output = Reply>,
+{
+    let asked = CancellationToken::new();
+    let service = service_fn(|request| {
+        asked.cancel();
+        let reply = route(endpoints.clone(), request);
+        async { Ok::<_, Infallible>(reply.await) }
+    });
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(64 << 10);
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+    tokio::select! {
+        _ = connection.as_mut() => return,
+        Err(_) = timeout(FIRST_REQUEST, asked.cancelled()) => return,
+        () = endpoints.context.stopping.cancelled() => connection.as_mut().graceful_shutdown(),
+    }
+    let _ = connection.await;
+}
+
+const MOST_CONNECTIONS: u32 = 1024;
+const FIRST_REQUEST: Duration = Duration::from_secs(5);
+/// Longer than the API server's 90 s, so that it closes first and never sends into a closing socket.
+const IDLE: Duration = Duration::from_secs(120);

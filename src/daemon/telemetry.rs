@@ -1,0 +1,75 @@
+//! The Prometheus recorder, and the meaning of every series.
+
+use std::time::Duration;
+
+use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
+use tokio_util::sync::CancellationToken;
+
+use crate::{cluster::Kind, feed::Store};
+
+/// The suffix gives the type: `_total` is a counter, `_seconds` a histogram, the rest are gauges.
+const SERIES: &[(&str, &str)] = &[
+    ("plimsoll_admission_duration_seconds", "Time to answer an admission review."),
+    ("plimsoll_admissions_total", "Pod creations reviewed, by what was done or why nothing was."),
+    ("plimsoll_build_info", "Always 1; the label holds the version."),
+    ("plimsoll_cache_objects", "Objects in the cache."),
+    ("plimsoll_cache_unreadable_objects", "Objects that are ignored because they cannot be decoded."),
+    ("plimsoll_events_dropped_total", "Kubernetes events that could not be written."),
+    ("plimsoll_evictions_total", "Evictions requested, by outcome and motive."),
+    ("plimsoll_lists_total", "Complete lists: one at start, and one more whenever a watch cannot resume."),
+    ("plimsoll_metrics_api_up", "1 if the last read of metrics.k8s.io succeeded."),
+    ("plimsoll_nodes_added_total", "Nodes ordered from a group."),
+    ("plimsoll_pass_duration_seconds", "Time that one pass of an actor takes, its API calls included."),
+    ("plimsoll_pending_pods", "Unschedulable pods, by the scaler's answer."),
+    ("plimsoll_scale_up_failures_total", "Resizes of a group that failed."),
+    ("plimsoll_settings_loads_total", "Readings of new settings, applied or rejected."),
+    ("plimsoll_settings_valid", "0 while the latest settings are invalid and so not in force."),
+    ("plimsoll_status_writes_total", "Writes of a VPA's status, by outcome."),
+    ("plimsoll_updater_pods", "Pods under a VPA, by the updater's verdict."),
+    ("plimsoll_watch_errors_total", "Lists and watches that failed or expired."),
+];
+
+pub fn install() -> Result<PrometheusHandle, BuildError> {
+    let buckets = [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0];
+    let handle = PrometheusBuilder::new().set_buckets(&buckets)?.install_recorder()?;
+    for &(name, help) in SERIES {
+        match name.rsplit('_').next() {
+            Some("total") => metrics::describe_counter!(name, help),
+            Some("seconds") => metrics::describe_histogram!(name, help),
+            _ => metrics::describe_gauge!(name, help),
+        }
+    }
+    metrics::gauge!("plimsoll_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
+    Ok(handle)
+}
+
+/// Gauges of the cache are read at scrape time, so they cannot drift from it.
+pub fn render(handle: &PrometheusHandle, store: &Store) -> String {
+    let cluster = store.snapshot();
+    for kind in Kind::all() {
+        let unreadable = cluster.unreadable().filter(|(of, ..)| *of == kind).count();
+        metrics::gauge!("plimsoll_cache_objects", "kind" => kind.to_string())
+            .set(cluster.keys(kind).count() as f64);
+        metrics::gauge!("plimsoll_cache_unreadable_objects", "kind" => kind.to_string())
+            .set(unreadable as f64);
+    }
+    handle.render()
+}
+
+/// Histogram samples pile up until they are drained, which must not depend on being scraped.
+pub async fn upkeep(handle: PrometheusHandle, stopping: CancellationToken) {
+    while stopping.run_until_cancelled(tokio::time::sleep(Duration::from_secs(10))).await.is_some() {
+        handle.run_upkeep();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_manual_lists_exactly_these_series() {
+        let rows =
+            include_str!("../../docs/operations.md").lines().filter(|line| line.starts_with("| `plimsoll_"));
+        let documented: Vec<_> = rows.filter_map(|row| row.split('`').nth(1)).collect();
+        assert_eq!(documented, super::SERIES.iter().map(|(name, _)| *name).collect::<Vec<_>>());
+    }
+}

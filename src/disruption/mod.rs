@@ -1,0 +1,82 @@
+//! Which running pods to evict so that they come back at a better size, and why the rest stay.
+//!
+//! A pod goes only if it has a [`Motive`], its workload's budget has room, and its replacement has
+//! a place.
+
+mod budget;
+mod motive;
+mod places;
+mod reason;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+
+pub use reason::{Hold, Motive};
+
+use self::{budget::Budget, motive::Candidate, places::Places};
+use crate::{
+    api::Vpa,
+    cluster::Cluster,
+    config::Settings,
+    model::{Name, Pod},
+    sizing::Change,
+};
+
+pub struct Verdict {
+    pub pod: Arc<Pod>,
+    pub vpa: Arc<Vpa>,
+    pub decision: Result<Eviction, Hold>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Eviction {
+    pub motive: Motive,
+    /// How the replacement will differ.
+    pub changes: Vec<Change>,
+}
+
+/// A verdict on every live pod that a VPA governs. `evicted` holds the UIDs of pods that have been
+/// evicted although the cache may not show it yet.
+pub fn plan(
+    cluster: &Cluster,
+    settings: &Settings,
+    evicted: &BTreeSet<Name>,
+    now: Timestamp,
+) -> Vec<Verdict> {
+    let mut verdicts = Vec::new();
+    let mut candidates = Vec::new();
+    for vpa in cluster.vpas() {
+        for pod in cluster.pods_of(&vpa.target) {
+            let governs = cluster.vpa_for(pod).is_some_and(|winner| winner.key == vpa.key);
+            if governs && pod.is_live() && !evicted.contains(&pod.uid) {
+                match motive::assess(cluster, settings, vpa, pod, now) {
+                    Ok(candidate) => candidates.push((pod, vpa, candidate)),
+                    Err(hold) => {
+                        verdicts.push(Verdict { pod: pod.clone(), vpa: vpa.clone(), decision: Err(hold) })
+                    }
+                }
+            }
+        }
+    }
+    candidates.sort_by(|(.., a), (.., b)| b.grows.cmp(&a.grows).then(b.difference.total_cmp(&a.difference)));
+
+    let mut budgets = BTreeMap::new();
+    let mut places = Places::new(cluster);
+    for (pod, vpa, Candidate { eviction, replacement, .. }) in candidates {
+        let workload = Budget::workload_of(cluster, pod).unwrap_or(&vpa.target);
+        let budget =
+            budgets.entry(workload).or_insert_with(|| Budget::new(cluster, settings, workload, evicted));
+        let decision = budget.check(pod, vpa).and_then(|()| places.reserve(pod, replacement)).map(|()| {
+            budget.spend(pod);
+            eviction
+        });
+        verdicts.push(Verdict { pod: pod.clone(), vpa: vpa.clone(), decision });
+    }
+    verdicts
+}

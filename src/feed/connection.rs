@@ -1,0 +1,106 @@
+//! The way to the API server.
+
+use std::{path::Path, time::Duration};
+
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::{Request, Response};
+use kube::{
+    Client, Config,
+    client::Body,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use tower::BoxError;
+
+use super::{Failure, failure::root_cause};
+
+#[derive(Clone)]
+pub struct Connection {
+    /// Every call has a deadline and a limit on its reply, and none is retried.
+    pub client: Client,
+    /// Without those bounds, for watches, which set their own.
+    pub(super) streaming: Client,
+    pub server: String,
+    pub version: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    #[error(
+        "no cluster is configured: there is no kubeconfig, and this is not a pod. \
+         Pass --kubeconfig FILE or set KUBECONFIG"
+    )]
+    NoCluster,
+    #[error("the kubeconfig cannot be used: {0}. Check --kubeconfig and --context")]
+    Kubeconfig(String),
+    #[error(
+        "the API server at {server} refuses these credentials. Log in again, or check the kubeconfig's user"
+    )]
+    Unauthorized { server: String },
+    #[error(
+        "cannot reach the API server at {server}: {cause}. Check that `kubectl version` works with this kubeconfig"
+    )]
+    Unreachable { server: String, cause: Failure },
+}
+
+impl Connection {
+    /// Finds the cluster as kubectl would, or else as a pod would, and checks that it answers.
+    pub async fn open(kubeconfig: Option<&Path>, context: Option<&str>) -> Result<Self, ConnectError> {
+        let mut config = configuration(kubeconfig, context).await?;
+        // kube would retry a 429 for minutes, and 429 is how a PodDisruptionBudget says no.
+        config.default_retry = false;
+        config.connect_timeout = Some(CONNECT_DEADLINE);
+        config.headers.push((hyper::header::USER_AGENT, hyper::header::HeaderValue::from_static(USER_AGENT)));
+        let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
+        let streaming =
+            Client::try_from(config).map_err(|error| ConnectError::Kubeconfig(root_cause(&error)))?;
+        let client = bounded(streaming.clone());
+
+        let answer = tokio::time::timeout(CONNECT_DEADLINE, client.apiserver_version()).await;
+        match answer.map_err(|_| Failure::no_answer(CONNECT_DEADLINE)).and_then(|answer| Ok(answer?)) {
+            Ok(info) => Ok(Self { client, streaming, server, version: info.git_version }),
+            Err(failure) if failure.is(401) => Err(ConnectError::Unauthorized { server }),
+            Err(cause) => Err(ConnectError::Unreachable { server, cause }),
+        }
+    }
+}
+
+async fn configuration(kubeconfig: Option<&Path>, context: Option<&str>) -> Result<Config, ConnectError> {
+    let unusable =
+        |error: kube::config::KubeconfigError| ConnectError::Kubeconfig(kubeconfig_problem(&error));
+    let in_home = || std::env::home_dir().is_some_and(|home| home.join(".kube/config").exists());
+    let in_variable = || std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty());
+    let file = match kubeconfig {
+        Some(path) => Kubeconfig::read_from(path),
+        None if context.is_some() || in_variable() || in_home() => Kubeconfig::read(),
+        None => return Config::incluster().map_err(|_| ConnectError::NoCluster),
+    };
+    let options = KubeConfigOptions { context: context.map(Into::into), ..Default::default() };
+    Config::from_custom_kubeconfig(file.map_err(unusable)?, &options).await.map_err(unusable)
+}
+
+/// A parser's message quotes the lines around the fault, and a kubeconfig holds credentials.
+fn kubeconfig_problem(error: &kube::config::KubeconfigError) -> String {
+    error.to_string().lines().next().unwrap_or_default().to_owned()
+}
+
+fn bounded(inner: Client) -> Client {
+    let namespace = inner.default_namespace().to_owned();
+    let service = tower::service_fn(move |request: Request<Body>| {
+        let inner = inner.clone();
+        let call = async move {
+            let (head, body) = inner.send(request).await?.into_parts();
+            let body = Limited::new(body, LARGEST_REPLY).collect().await?.to_bytes();
+            Ok::<_, BoxError>(Response::from_parts(head, Full::new(body)))
+        };
+        async move {
+            tokio::time::timeout(CALL_DEADLINE, call).await.map_err(|_| Failure::no_answer(CALL_DEADLINE))?
+        }
+    });
+    Client::new(service, namespace)
+}
+
+const USER_AGENT: &str = concat!("plimsoll/", env!("CARGO_PKG_VERSION"));
+const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+pub(super) const CALL_DEADLINE: Duration = Duration::from_secs(30);
+/// The metrics API does not page, and answers for 150,000 pods in about 100 MiB.
+const LARGEST_REPLY: usize = 256 << 20;

@@ -1,0 +1,57 @@
+use std::{error::Error, iter, time::Duration};
+
+/// Why a call to the API server failed, in words for a person.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Failure {
+    #[error("{message}")]
+    Refused { code: u16, message: String },
+    #[error("{0}")]
+    Transport(String),
+    #[error("the reply makes no sense: {0}")]
+    Malformed(String),
+}
+
+impl Failure {
+    /// Whether the server answered with this HTTP status.
+    pub fn is(&self, status: u16) -> bool {
+        matches!(self, Self::Refused { code, .. } if *code == status)
+    }
+
+    pub(super) fn no_answer(deadline: Duration) -> Self {
+        Self::Transport(format!("no answer within {}s", deadline.as_secs()))
+    }
+}
+
+impl From<kube::Error> for Failure {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => {
+                let causes =
+                    status.details.iter().flat_map(|details| &details.causes).map(|cause| &cause.message);
+                let parts = iter::once(&status.message)
+                    .chain(causes.filter(|cause| !status.message.contains(*cause)));
+                let message = crate::model::joined(parts, " ").chars().take(500).collect();
+                Self::Refused { code: status.code, message }
+            }
+            kube::Error::SerdeError(error) => error.into(),
+            other => Self::Transport(root_cause(&other)),
+        }
+    }
+}
+
+impl From<kube::core::request::Error> for Failure {
+    fn from(error: kube::core::request::Error) -> Self {
+        kube::Error::BuildRequest(error).into()
+    }
+}
+
+impl From<serde_json::Error> for Failure {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Malformed(error.to_string().chars().take(300).collect())
+    }
+}
+
+/// The innermost cause: the layers above it say only that something failed.
+pub(super) fn root_cause(error: &(dyn Error + 'static)) -> String {
+    iter::successors(Some(error), |&error| error.source()).take(16).last().unwrap_or(error).to_string()
+}

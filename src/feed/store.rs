@@ -1,0 +1,152 @@
+//! The shared home of the cache, and of what is known about each watch behind it.
+
+use std::collections::{BTreeMap, HashSet};
+
+use tokio::sync::watch;
+
+use super::Failure;
+use crate::{
+    cluster::{Cluster, Kind},
+    model::{Key, Name},
+};
+
+/// The lock inside is held for one record's update or one snapshot's clone, never longer.
+#[derive(Clone)]
+pub struct Store {
+    cluster: watch::Sender<Cluster>,
+    feeds: watch::Sender<BTreeMap<Kind, Feed>>,
+}
+
+#[derive(Default)]
+struct Feed {
+    listed: bool,
+    failure: Option<Failure>,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum FeedState {
+    #[error("still listing {0} objects")]
+    Listing(Kind),
+    #[error("{}", advice(*.0, .1))]
+    Failing(Kind, Failure),
+}
+
+impl Store {
+    pub fn new(own_namespace: Name) -> Self {
+        Self { cluster: watch::Sender::new(Cluster::new(own_namespace)), feeds: watch::Sender::default() }
+    }
+
+    pub fn snapshot(&self) -> Cluster {
+        self.cluster.borrow().clone()
+    }
+
+    /// Waits until `test`, which runs under the lock and must be quick, holds.
+    pub async fn when(&self, test: impl FnMut(&Cluster) -> bool) -> Cluster {
+        self.cluster.subscribe().wait_for(test).await.expect("the store holds the sender").clone()
+    }
+
+    /// Whether each kind has been listed whole at least once.
+    pub fn synced(&self, kinds: &[Kind]) -> Result<(), FeedState> {
+        check(&self.feeds.borrow(), kinds, |feed| feed.listed)
+    }
+
+    pub async fn until_synced(&self, kinds: &[Kind]) {
+        let mut feeds = self.feeds.subscribe();
+        let _ = feeds.wait_for(|feeds| check(feeds, kinds, |feed| feed.listed).is_ok()).await;
+    }
+
+    /// Whether each kind is being followed right now, so that the cache is fit to disrupt by.
+    pub fn live(&self, kinds: &[Kind]) -> Result<(), FeedState> {
+        check(&self.feeds.borrow(), kinds, |feed| feed.listed && feed.failure.is_none())
+    }
+
+    /// Empties a kind that is no longer watched.
+    pub fn forget(&self, kind: Kind) {
+        self.feeds.send_modify(|feeds| drop(feeds.remove(&kind)));
+        self.retain(kind, &HashSet::new());
+    }
+
+    /// Decodes and stores one object. One that does not decode is set aside, and costs nothing else.
+    pub(super) fn ingest(&self, kind: Kind, json: &str) -> Option<Key> {
+        match kind.decode(json) {
+            Ok(record) => {
+                let key = record.key();
+                self.cluster.send_modify(|cluster| cluster.apply(kind, record));
+                Some(key)
+            }
+            Err(error) => {
+                let key = Identity::of(json).ok()?.key();
+                tracing::warn!(%kind, object = %key, %error, "ignoring an object that cannot be decoded");
+                self.cluster.send_modify(|cluster| cluster.set_aside(kind, key.clone(), error));
+                Some(key)
+            }
+        }
+    }
+
+    pub(super) fn remove(&self, kind: Kind, key: &Key) {
+        self.cluster.send_modify(|cluster| cluster.remove(kind, key));
+    }
+
+    pub(super) fn retain(&self, kind: Kind, present: &HashSet<Key>) {
+        let cluster = self.snapshot();
+        let unreadable = cluster.unreadable().filter(|(of, ..)| *of == kind).map(|(_, key, _)| key.clone());
+        cluster
+            .keys(kind)
+            .chain(unreadable)
+            .filter(|key| !present.contains(key))
+            .for_each(|key| self.remove(kind, &key));
+    }
+
+    /// Records how a kind's feed is doing, and returns whether that is news.
+    pub(super) fn report(&self, kind: Kind, failure: Option<Failure>) -> bool {
+        self.feeds.send_if_modified(|feeds| {
+            let feed = feeds.entry(kind).or_default();
+            let next = Feed { listed: feed.listed || failure.is_none(), failure };
+            let before = std::mem::replace(feed, next);
+            before.listed != feed.listed || before.failure != feed.failure
+        })
+    }
+}
+
+fn check(feeds: &BTreeMap<Kind, Feed>, kinds: &[Kind], is_good: fn(&Feed) -> bool) -> Result<(), FeedState> {
+    let Some(&kind) = kinds.iter().find(|kind| !feeds.get(kind).is_some_and(is_good)) else { return Ok(()) };
+    let failure = feeds.get(&kind).and_then(|feed| feed.failure.clone());
+    Err(failure.map_or(FeedState::Listing(kind), |failure| FeedState::Failing(kind, failure)))
+}
+
+fn advice(kind: Kind, failure: &Failure) -> String {
+    if failure.is(404) && Kind::CLUSTER_API.contains(&kind) {
+        format!(
+            "Cluster API's {kind} CRD is not installed; install Cluster API, or set nodes.clusterApi.enabled to false"
+        )
+    } else if failure.is(404) {
+        format!("the {kind} CRD is not installed; run `kubectl apply -f manifests/crds/`")
+    } else if failure.is(403) {
+        format!("no permission to read {kind} objects ({failure}); grant what manifests/rbac.yaml grants")
+    } else {
+        format!("cannot follow {kind} objects: {failure}")
+    }
+}
+
+/// What can be read of any object, however odd the rest of it is.
+#[derive(Default, serde::Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Identity {
+    namespace: Name,
+    name: Name,
+    pub resource_version: String,
+}
+
+impl Identity {
+    pub fn of(json: &str) -> Result<Self, serde_json::Error> {
+        #[derive(serde::Deserialize)]
+        struct Outline {
+            metadata: Identity,
+        }
+        serde_json::from_str::<Outline>(json).map(|outline| outline.metadata)
+    }
+
+    pub fn key(&self) -> Key {
+        Key::new(self.namespace.clone(), self.name.clone())
+    }
+}

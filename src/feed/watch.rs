@@ -1,0 +1,120 @@
+//! Follows one kind for ever: list, watch, and list again when the watch cannot resume.
+//!
+//! kube's own watcher starts its whole list again at one undecodable object, keeps retrying an
+//! expired version, and puts no bound on a line. This one does none of those.
+
+use std::{pin::pin, time::Duration};
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+use futures_util::{AsyncBufReadExt, AsyncReadExt};
+use hyper::header::{ACCEPT_ENCODING, HeaderValue};
+use kube::api::WatchParams;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    Connection, Failure, FeedState, Store,
+    connection::CALL_DEADLINE,
+    list::{Cursor, list_into},
+    store::Identity,
+};
+use crate::cluster::Kind;
+
+pub async fn follow(store: Store, connection: Connection, kind: Kind) {
+    let backoff = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(100))
+        .with_max_delay(LONGEST_PAUSE)
+        .with_jitter()
+        .without_max_times();
+    let mut pauses = backoff.build();
+    let mut cursor = None;
+    loop {
+        let began = Instant::now();
+        if let Err(failure) = step(&store, &connection, kind, &mut cursor).await {
+            // A broken connection can resume. A refusal, 410 above all, calls for a fresh list.
+            if !matches!(failure, Failure::Transport(_)) && !failure.is(429) {
+                cursor = None;
+            }
+            metrics::counter!("plimsoll_watch_errors_total", "kind" => kind.to_string()).increment(1);
+            if store.report(kind, Some(failure.clone())) && !failure.is(410) {
+                tracing::error!("{}. Retrying", FeedState::Failing(kind, failure));
+            }
+        }
+        if began.elapsed() > LONGEST_PAUSE {
+            pauses = backoff.build();
+        }
+        sleep(pauses.next().unwrap_or(LONGEST_PAUSE)).await;
+    }
+}
+
+/// Lists if there is no cursor, then watches until the server ends the stream.
+async fn step(
+    store: &Store,
+    connection: &Connection,
+    kind: Kind,
+    cursor: &mut Option<Cursor>,
+) -> Result<(), Failure> {
+    let cursor = match cursor {
+        Some(cursor) => cursor,
+        None => {
+            let listed = list_into(store, &connection.client, kind).await?;
+            metrics::counter!("plimsoll_lists_total", "kind" => kind.to_string()).increment(1);
+            cursor.insert(listed)
+        }
+    };
+    let mut request =
+        cursor.collection.watch(&WatchParams::default().timeout(WATCH_SECONDS), &cursor.version)?;
+    // Newer servers compress each event separately, which kube cannot read.
+    request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    let opened = timeout(CALL_DEADLINE, connection.streaming.request_stream(request)).await;
+    let mut stream = pin!(opened.map_err(|_| Failure::no_answer(CALL_DEADLINE))??);
+    if store.report(kind, None) {
+        tracing::debug!(%kind, "watching");
+    }
+
+    let deadline = Duration::from_secs(WATCH_SECONDS.into()) + CALL_DEADLINE;
+    let events = async {
+        loop {
+            let mut line = Vec::new();
+            let read = stream.as_mut().take(LONGEST_EVENT).read_until(b'\n', &mut line).await;
+            match read.map_err(|error| Failure::Transport(error.to_string()))? {
+                _ if line.ends_with(b"\n") => cursor.version = handle(store, kind, &line)?,
+                length if length as u64 == LONGEST_EVENT => {
+                    return Err(Failure::Malformed("an endless event".into()));
+                }
+                _ => return Ok(()),
+            }
+        }
+    };
+    timeout(deadline, events).await.map_err(|_| Failure::no_answer(deadline))?
+}
+
+#[derive(Deserialize)]
+struct Event<'a> {
+    #[serde(rename = "type")]
+    kind: &'a str,
+    #[serde(borrow)]
+    object: &'a RawValue,
+}
+
+/// Applies one event, and returns the version that it brings the cache to.
+fn handle(store: &Store, kind: Kind, line: &[u8]) -> Result<String, Failure> {
+    let event: Event = serde_json::from_slice(line)?;
+    let json = event.object.get();
+    if event.kind == "ERROR" {
+        return Err(kube::Error::Api(serde_json::from_str(json)?).into());
+    }
+    let identity = Identity::of(json)?;
+    match event.kind {
+        "ADDED" | "MODIFIED" => drop(store.ingest(kind, json)),
+        "DELETED" => store.remove(kind, &identity.key()),
+        _ => {}
+    }
+    Ok(identity.resource_version)
+}
+
+const WATCH_SECONDS: u32 = 290;
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+/// etcd stores at most 1.5 MiB, which JSON's escapes can multiply.
+const LONGEST_EVENT: u64 = 16 << 20;

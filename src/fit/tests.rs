@@ -1,0 +1,113 @@
+use super::*;
+use crate::cluster::fixture::{Draft, World, node, pod};
+
+/// What keeps `candidate` off `host`, a node named `a` that runs `residents`.
+fn obstacles(host: Draft, residents: &[Draft], candidate: Draft) -> Vec<String> {
+    let mut world = World::default();
+    world.add(host).add(candidate.named("candidate"));
+    for resident in residents {
+        world.add(resident.clone().running_on("a"));
+    }
+    let host = Host::occupied(&world.cluster, world.cluster.node("a").unwrap());
+    let guest = Guest::new(&world.pod("candidate"));
+    host.obstacles(&guest).map(|obstacle| obstacle.describe("other pods").to_string()).collect()
+}
+
+fn fits(host: Draft, candidate: Draft) -> bool {
+    obstacles(host, &[], candidate).is_empty()
+}
+
+#[test]
+fn every_obstacle_is_reported_with_its_numbers() {
+    let host =
+        node("a", "2", "4Gi").with_yaml("spec.taints", "[{key: gpu, value: 'yes', effect: NoSchedule}]");
+    let candidate = pod("").requests("1500m", "5Gi").with("spec.nodeSelector.pool", "big");
+    assert_eq!(
+        obstacles(host, &[pod("r").requests("501m", "0")], candidate),
+        [
+            "the pod does not tolerate its taint gpu=yes:NoSchedule",
+            "it lacks the nodeSelector label pool=big",
+            "the pod requests cpu 1500m, and it has 2 allocatable of which other pods take 501m",
+            "the pod requests memory 5Gi, and it has 4Gi allocatable",
+        ]
+    );
+}
+
+#[test]
+fn init_containers_peak_and_sidecars_and_overhead_add() {
+    let candidate = pod("").requests("1", "0").with("spec.overhead.cpu", "10m").with_yaml(
+        "spec.initContainers",
+        "[{name: early, resources: {requests: {cpu: 2100m}}},
+          {name: proxy, restartPolicy: Always, resources: {requests: {cpu: 200m}}},
+          {name: late, resources: {limits: {cpu: 2}}}]",
+    );
+    assert!(fits(node("a", "2210m", "1Gi"), candidate.clone()));
+    assert!(!fits(node("a", "2209m", "1Gi"), candidate.clone()));
+    assert!(!fits(node("a", "3", "1Gi"), candidate.with("spec.resources.requests.cpu", "3")));
+}
+
+#[test]
+fn a_request_of_zero_passes_on_an_overcommitted_node() {
+    assert!(
+        obstacles(node("a", "1", "1Gi"), &[pod("r").requests("2", "0")], pod("").requests("0", "1Mi"))
+            .is_empty()
+    );
+}
+
+#[test]
+fn pod_slots_and_extended_resources_run_out() {
+    let host = node("a", "1", "1Gi").with("status.allocatable.pods", 1);
+    let candidate = pod("").with_yaml("spec.containers.0.resources.limits", "{example.com/gpu: 1}");
+    assert_eq!(
+        obstacles(host, &[pod("r")], candidate),
+        ["other pods fill its 1 pod slots", "the pod requests example.com/gpu 1, and it has 0 allocatable"]
+    );
+}
+
+#[test]
+fn node_affinity_needs_one_whole_term() {
+    let host = node("a", "1", "1Gi").with_yaml("metadata.labels", "{zone: b, generation: '5'}");
+    for (terms, expected) in [
+        ("[{matchExpressions: [{key: zone, operator: In, values: [a, b]}]}]", true),
+        ("[{matchExpressions: [{key: disk, operator: NotIn, values: [hdd]}]}]", true),
+        ("[{matchExpressions: [{key: generation, operator: Gt, values: ['4']}]}]", true),
+        ("[{matchExpressions: [{key: zone, operator: Lt, values: ['4']}]}]", false),
+        ("[{matchExpressions: [{key: zone, operator: Exists}, {key: disk, operator: Exists}]}]", false),
+        ("[{}, {matchFields: [{key: metadata.name, operator: In, values: [a]}]}]", true),
+        ("[{}]", false),
+        ("[]", false),
+    ] {
+        let path =
+            "spec.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms";
+        assert_eq!(fits(host.clone(), pod("").with_yaml(path, terms)), expected, "{terms}");
+    }
+}
+
+#[test]
+fn tolerations_match_key_value_and_effect() {
+    let host = node("a", "1", "1Gi").with_yaml(
+        "spec.taints",
+        "[{key: k, value: v, effect: NoExecute}, {key: soft, effect: PreferNoSchedule}]",
+    );
+    for (toleration, expected) in [
+        ("[{operator: Exists}]", true),
+        ("[{key: k, value: v}]", true),
+        ("[{key: k, value: w}]", false),
+        ("[{key: k, operator: Exists, effect: NoSchedule}]", false),
+    ] {
+        assert_eq!(
+            fits(host.clone(), pod("").with_yaml("spec.tolerations", toleration)),
+            expected,
+            "{toleration}"
+        );
+    }
+}
+
+#[test]
+fn host_ports_clash_on_a_shared_address() {
+    let listening = |name, port| pod(name).with_yaml("spec.containers.0.ports", port);
+    let resident = [listening("r", "[{hostPort: 80, hostIP: 127.0.0.2}]").owned_by("DaemonSet", "ingress")];
+    let clashes = |port| obstacles(node("a", "1", "1Gi"), &resident, listening("", port));
+    assert_eq!(clashes("[{hostPort: 80}]"), ["DaemonSet ingress holds host port 80/TCP"]);
+    assert!(clashes("[{hostPort: 80, hostIP: 127.0.0.3}, {hostPort: 80, protocol: UDP}]").is_empty());
+}

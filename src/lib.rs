@@ -1,0 +1,35 @@
+//! plimsoll sizes Kubernetes pods and adds the nodes they need.
+//!
+//! This library exists for the `plimsoll` binary. It is an internal detail, not a supported API.
+//! The modules below are listed in layer order: each may import only from earlier layers
+//! (`docs/architecture.md`), which `tests/layers.rs` enforces.
+
+// Values
+mod api;
+mod config;
+mod model;
+
+// Cache
+mod cluster;
+
+// Decisions
+mod disruption;
+mod fit;
+mod nodes;
+mod recommend;
+mod sizing;
+
+// Edges
+mod feed;
+mod providers;
+mod usage;
+
+// Actors
+mod actors;
+
+// Shell
+mod cli;
+mod daemon;
+mod report;
+
+pub use cli::main;

@@ -1,0 +1,39 @@
+//! Resources in the scheduler's units.
+
+use super::{ResourceList, ResourceName};
+
+/// Millicores of CPU and whole units of everything else. What is not listed is zero, and
+/// arithmetic saturates.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Amounts(Vec<(ResourceName, i64)>);
+
+impl Amounts {
+    pub fn get(&self, name: &ResourceName) -> i64 {
+        self.0.iter().find(|(listed, _)| listed == name).map_or(0, |(_, amount)| *amount)
+    }
+
+    pub fn add_amount(&mut self, name: &ResourceName, amount: i64) {
+        match self.0.binary_search_by(|(listed, _)| listed.cmp(name)) {
+            Ok(at) => self.0[at].1 = self.0[at].1.saturating_add(amount),
+            Err(at) => self.0.insert(at, (name.clone(), amount)),
+        }
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        other.iter().for_each(|(name, amount)| self.add_amount(name, amount));
+    }
+
+    pub fn subtract(&mut self, other: &Self) {
+        other.iter().for_each(|(name, amount)| self.add_amount(name, amount.saturating_neg()));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&ResourceName, i64)> {
+        self.0.iter().map(|(name, amount)| (name, *amount))
+    }
+}
+
+impl From<&ResourceList> for Amounts {
+    fn from(list: &ResourceList) -> Self {
+        Self(list.iter().map(|(name, quantity)| (name.clone(), name.amount(quantity))).collect())
+    }
+}

@@ -1,0 +1,78 @@
+//! Labels and annotations: small sorted maps that replicas can share.
+
+use std::{collections::BTreeMap, fmt, ops::Deref, sync::Arc};
+
+use serde::{Deserialize, Deserializer, de};
+
+use super::Name;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(from = "BTreeMap<Name, Name>")]
+pub struct Labels(Arc<[(Name, Name)]>);
+
+impl Labels {
+    pub fn get(&self, key: &str) -> Option<&str> {
+        let at = self.0.binary_search_by(|(listed, _)| (**listed).cmp(key)).ok()?;
+        Some(&self.0[at].1)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Name, &Name)> {
+        self.0.iter().map(|(key, value)| (key, value))
+    }
+}
+
+impl From<BTreeMap<Name, Name>> for Labels {
+    fn from(map: BTreeMap<Name, Name>) -> Self {
+        if map.is_empty() { Self::default() } else { Self(map.into_iter().collect()) }
+    }
+}
+
+/// Of two entries with one key, the later wins.
+impl<K: Into<Name>, V: Into<Name>> FromIterator<(K, V)> for Labels {
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(entries: I) -> Self {
+        entries.into_iter().map(|(key, value)| (key.into(), value.into())).collect::<BTreeMap<_, _>>().into()
+    }
+}
+
+/// The annotations that plimsoll reads. The rest, which can be as large as the object, are skipped.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Annotations(Labels);
+
+const READ_PREFIXES: [&str; 3] =
+    ["plimsoll.dev/", "cluster.x-k8s.io/", "capacity.cluster-autoscaler.kubernetes.io/"];
+
+impl Deref for Annotations {
+    type Target = Labels;
+
+    fn deref(&self) -> &Labels {
+        &self.0
+    }
+}
+
+impl<'de> Deserialize<'de> for Annotations {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(AnnotationsVisitor)
+    }
+}
+
+struct AnnotationsVisitor;
+
+impl<'de> de::Visitor<'de> for AnnotationsVisitor {
+    type Value = Annotations;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a map of annotations")
+    }
+
+    fn visit_map<M: de::MapAccess<'de>>(self, mut map: M) -> Result<Annotations, M::Error> {
+        let mut kept = BTreeMap::new();
+        while let Some(key) = map.next_key::<String>()? {
+            if READ_PREFIXES.iter().any(|prefix| key.starts_with(prefix)) {
+                kept.insert(key.into(), map.next_value()?);
+            } else {
+                map.next_value::<de::IgnoredAny>()?;
+            }
+        }
+        Ok(Annotations(kept.into()))
+    }
+}

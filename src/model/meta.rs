@@ -1,0 +1,160 @@
+//! What every object has: a name, and perhaps a controller.
+
+use std::{fmt, sync::Arc};
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use super::{Annotations, Labels};
+
+/// A string that many records can share.
+pub type Name = Arc<str>;
+
+/// Names an object within its kind. The namespace is empty for a cluster-scoped one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key {
+    pub namespace: Name,
+    pub name: Name,
+}
+
+impl Key {
+    pub fn new(namespace: impl Into<Name>, name: impl Into<Name>) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.namespace.is_empty() {
+            f.write_str(&self.name)
+        } else {
+            write!(f, "{}/{}", self.namespace, self.name)
+        }
+    }
+}
+
+/// Names an object that can control others, whether or not it exists.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Owner {
+    pub kind: OwnerKind,
+    pub key: Key,
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind.name(), self.key.name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum OwnerKind {
+    Deployment,
+    ReplicaSet,
+    StatefulSet,
+    DaemonSet,
+    ReplicationController,
+    Job,
+    CronJob,
+    Custom { group: Name, kind: Name },
+}
+
+impl OwnerKind {
+    const BUILT_IN: [Self; 7] = [
+        Self::Deployment,
+        Self::ReplicaSet,
+        Self::StatefulSet,
+        Self::DaemonSet,
+        Self::ReplicationController,
+        Self::Job,
+        Self::CronJob,
+    ];
+
+    /// A custom resource's group always holds a dot. Any other `apiVersion`, even a missing or
+    /// outdated one, means the built-in kind, as it does upstream.
+    pub fn new(api_version: &str, kind: &str) -> Self {
+        let group = api_version.split_once('/').map_or("", |(group, _)| group);
+        let built_in = Self::BUILT_IN.into_iter().find(|known| known.name() == kind && !group.contains('.'));
+        built_in.unwrap_or_else(|| Self::Custom { group: group.into(), kind: kind.into() })
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Deployment => "Deployment",
+            Self::ReplicaSet => "ReplicaSet",
+            Self::StatefulSet => "StatefulSet",
+            Self::DaemonSet => "DaemonSet",
+            Self::ReplicationController => "ReplicationController",
+            Self::Job => "Job",
+            Self::CronJob => "CronJob",
+            Self::Custom { kind, .. } => kind,
+        }
+    }
+
+    pub fn is_built_in(&self) -> bool {
+        !matches!(self, Self::Custom { .. })
+    }
+}
+
+/// The outline of an object on the wire, from which a slim record is made.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Object<Spec: Default, Status: Default> {
+    pub api_version: Name,
+    pub metadata: Metadata,
+    pub spec: Spec,
+    pub status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub namespace: Name,
+    pub name: Name,
+    pub uid: Name,
+    pub resource_version: Name,
+    pub generation: i64,
+    pub creation_timestamp: Option<Timestamp>,
+    pub deletion_timestamp: Option<Timestamp>,
+    pub labels: Labels,
+    pub annotations: Annotations,
+    owner_references: Vec<OwnerReference>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct OwnerReference {
+    api_version: String,
+    kind: String,
+    name: Name,
+    controller: bool,
+}
+
+impl Metadata {
+    pub fn key(&self) -> Key {
+        Key::new(self.namespace.clone(), self.name.clone())
+    }
+
+    pub fn controller(&self) -> Option<Owner> {
+        let reference = self.owner_references.iter().find(|reference| reference.controller)?;
+        Some(Owner {
+            kind: OwnerKind::new(&reference.api_version, &reference.kind),
+            key: Key::new(self.namespace.clone(), reference.name.clone()),
+        })
+    }
+}
+
+/// One entry of a pod's or a node's `status.conditions`.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct StatusCondition {
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub status: String,
+    pub reason: String,
+}
+
+impl StatusCondition {
+    pub fn is(&self, kind: &str, status: &str) -> bool {
+        self.kind == kind && self.status == status
+    }
+}

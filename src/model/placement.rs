@@ -1,0 +1,183 @@
+//! The rules, other than size, by which pods and nodes choose each other.
+
+use std::fmt;
+
+use serde::Deserialize;
+
+use super::{Labels, Name, Node, joined};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Placement {
+    pub node_selector: Labels,
+    /// Required node affinity, of which one term must match. An empty list matches no node.
+    pub node_terms: Option<Vec<NodeTerm>>,
+    pub tolerations: Vec<Toleration>,
+    pub host_ports: Vec<HostPort>,
+    pub unmodelled: Vec<UnmodelledRule>,
+}
+
+impl Placement {
+    pub fn tolerates(&self, taint: &Taint) -> bool {
+        self.tolerations.iter().any(|toleration| toleration.matches(taint))
+    }
+}
+
+/// A scheduling rule that a pod uses and `fit` cannot judge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UnmodelledRule {
+    PodAffinity,
+    TopologySpread,
+    Volumes,
+    ResourceClaims,
+}
+
+impl fmt::Display for UnmodelledRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::PodAffinity => "required pod affinity or anti-affinity",
+            Self::TopologySpread => "topology spread constraints",
+            Self::Volumes => "persistent volumes",
+            Self::ResourceClaims => "dynamic resource claims",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Taint {
+    pub key: Name,
+    #[serde(default)]
+    pub value: Name,
+    pub effect: TaintEffect,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum TaintEffect {
+    NoSchedule,
+    PreferNoSchedule,
+    NoExecute,
+}
+
+impl TaintEffect {
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::NoSchedule, Self::PreferNoSchedule, Self::NoExecute]
+            .into_iter()
+            .find(|effect| effect.name() == name)
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::NoSchedule => "NoSchedule",
+            Self::PreferNoSchedule => "PreferNoSchedule",
+            Self::NoExecute => "NoExecute",
+        }
+    }
+}
+
+impl fmt::Display for Taint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let equals = if self.value.is_empty() { "" } else { "=" };
+        write!(f, "{}{equals}{}:{}", self.key, self.value, self.effect.name())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub struct Toleration {
+    key: Name,
+    operator: Name,
+    value: Name,
+    effect: Name,
+}
+
+impl Toleration {
+    fn matches(&self, taint: &Taint) -> bool {
+        (self.effect.is_empty() || &*self.effect == taint.effect.name())
+            && (self.key.is_empty() || self.key == taint.key)
+            && match &*self.operator {
+                "Exists" => true,
+                "" | "Equal" => self.value == taint.value,
+                operator => compares(operator, &taint.value, &self.value),
+            }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeTerm {
+    match_expressions: Vec<Expression>,
+    match_fields: Vec<Expression>,
+}
+
+impl NodeTerm {
+    pub fn matches(&self, node: &Node) -> bool {
+        let field = |key: &str| (key == "metadata.name").then_some(&*node.name);
+        !(self.match_expressions.is_empty() && self.match_fields.is_empty())
+            && self.match_expressions.iter().all(|rule| rule.matches(node.labels.get(&rule.key)))
+            && self.match_fields.iter().all(|rule| rule.matches(field(&rule.key)))
+    }
+}
+
+impl fmt::Display for NodeTerm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&joined(self.match_expressions.iter().chain(&self.match_fields), " and "))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+struct Expression {
+    key: Name,
+    operator: Name,
+    values: Vec<Name>,
+}
+
+impl Expression {
+    fn matches(&self, value: Option<&str>) -> bool {
+        let listed = || value.is_some_and(|value| self.values.iter().any(|listed| &**listed == value));
+        match (&*self.operator, value, &self.values[..]) {
+            ("In", ..) => listed(),
+            ("NotIn", ..) => !listed(),
+            ("Exists", ..) => value.is_some(),
+            ("DoesNotExist", ..) => value.is_none(),
+            (operator, Some(value), [bound]) => compares(operator, value, bound),
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Display for Expression {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.key, self.operator)?;
+        if self.values.is_empty() { Ok(()) } else { write!(f, " ({})", joined(&self.values, ", ")) }
+    }
+}
+
+/// The operators `Gt` and `Lt`, which hold only between integers.
+fn compares(operator: &str, value: &str, bound: &str) -> bool {
+    match (operator, value.parse::<i64>(), bound.parse::<i64>()) {
+        ("Gt", Ok(value), Ok(bound)) => value > bound,
+        ("Lt", Ok(value), Ok(bound)) => value < bound,
+        _ => false,
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostPort {
+    pub number: i32,
+    pub protocol: Name,
+    /// `None` is every address.
+    pub address: Option<Name>,
+}
+
+impl HostPort {
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        (self.number, &self.protocol) == (other.number, &other.protocol)
+            && (self.address.is_none() || other.address.is_none() || self.address == other.address)
+    }
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.number, self.protocol)
+    }
+}

@@ -1,0 +1,108 @@
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use super::{
+    Annotations, Key, Labels, Name, Object, Owner, PodSpec, meta::StatusCondition, pod_spec::WirePodSpec,
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(from = "Object<WirePodSpec, WireStatus>")]
+pub struct Pod {
+    pub key: Key,
+    pub uid: Name,
+    pub labels: Labels,
+    pub annotations: Annotations,
+    pub controller: Option<Arc<Owner>>,
+    pub spec: Arc<PodSpec>,
+    pub node: Option<Name>,
+    /// The node on which the scheduler is preempting others to make room.
+    pub nominated_node: Option<Name>,
+    pub phase: Phase,
+    pub started: Option<Timestamp>,
+    pub terminating: bool,
+    pub ready: bool,
+    /// The scheduler has tried the pod and found no node.
+    pub unschedulable: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub enum Phase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+    #[serde(other)]
+    Unknown,
+}
+
+impl Pod {
+    pub fn is_finished(&self) -> bool {
+        matches!(self.phase, Phase::Succeeded | Phase::Failed)
+    }
+
+    /// Neither finished nor on its way out.
+    pub fn is_live(&self) -> bool {
+        !self.is_finished() && !self.terminating
+    }
+
+    pub fn needs_a_node(&self) -> bool {
+        self.unschedulable && self.node.is_none() && self.is_live()
+    }
+
+    /// The node whose room the pod takes, as it does until it is gone or finished.
+    pub fn occupied_node(&self) -> Option<&Name> {
+        self.node.as_ref().or(self.nominated_node.as_ref()).filter(|_| !self.is_finished())
+    }
+
+    /// Drops this pod's copy of whatever `other` holds too.
+    pub fn share_with(&mut self, other: &Self) {
+        fn share<T: Clone + PartialEq>(mine: &mut T, theirs: &T) {
+            if mine == theirs {
+                mine.clone_from(theirs);
+            }
+        }
+        share(&mut self.key.namespace, &other.key.namespace);
+        share(&mut self.key.name, &other.key.name);
+        share(&mut self.labels, &other.labels);
+        share(&mut self.annotations, &other.annotations);
+        share(&mut self.controller, &other.controller);
+        share(&mut self.spec, &other.spec);
+        share(&mut self.node, &other.node);
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct WireStatus {
+    phase: Phase,
+    start_time: Option<Timestamp>,
+    nominated_node_name: Name,
+    conditions: Vec<StatusCondition>,
+}
+
+impl From<Object<WirePodSpec, WireStatus>> for Pod {
+    fn from(Object { metadata, spec, status, .. }: Object<WirePodSpec, WireStatus>) -> Self {
+        let present = |name: &Name| (!name.is_empty()).then(|| name.clone());
+        let conditions = || status.conditions.iter();
+        Self {
+            key: metadata.key(),
+            controller: metadata.controller().map(Arc::new),
+            terminating: metadata.deletion_timestamp.is_some(),
+            uid: metadata.uid,
+            labels: metadata.labels,
+            annotations: metadata.annotations,
+            node: present(&spec.node_name),
+            spec: Arc::new(spec.into()),
+            nominated_node: present(&status.nominated_node_name),
+            phase: status.phase,
+            started: status.start_time,
+            ready: conditions().any(|condition| condition.is("Ready", "True")),
+            unschedulable: conditions().any(|condition| {
+                condition.is("PodScheduled", "False") && condition.reason == "Unschedulable"
+            }),
+        }
+    }
+}

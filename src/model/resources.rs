@@ -1,0 +1,209 @@
+//! Resource names, and lists of quantities as they stand in a spec.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    ops::{Index, IndexMut},
+};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{Name, Quantity, quantity::saturate};
+
+/// A resource that plimsoll sizes. Its *amounts* are whole millicores or bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Resource {
+    Cpu,
+    Memory,
+}
+
+impl Resource {
+    pub const ALL: [Self; 2] = [Self::Cpu, Self::Memory];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::Memory => "memory",
+        }
+    }
+
+    /// The smallest amount that is not below `quantity`.
+    pub fn amount(self, quantity: Quantity) -> i64 {
+        ResourceName::from(self).amount(quantity)
+    }
+
+    /// The largest amount that is not above `quantity`.
+    pub fn amount_down(self, quantity: Quantity) -> i64 {
+        saturate(match self {
+            Self::Cpu => quantity.millis_down(),
+            Self::Memory => quantity.millis_down().div_euclid(1000),
+        })
+    }
+
+    pub fn quantity(self, amount: i64) -> Quantity {
+        ResourceName::from(self).quantity(amount)
+    }
+}
+
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PerResource<T> {
+    pub cpu: T,
+    pub memory: T,
+}
+
+impl<T> PerResource<T> {
+    pub fn from_fn(mut value: impl FnMut(Resource) -> T) -> Self {
+        Self { cpu: value(Resource::Cpu), memory: value(Resource::Memory) }
+    }
+}
+
+impl<T> Index<Resource> for PerResource<T> {
+    type Output = T;
+
+    fn index(&self, resource: Resource) -> &T {
+        match resource {
+            Resource::Cpu => &self.cpu,
+            Resource::Memory => &self.memory,
+        }
+    }
+}
+
+impl<T> IndexMut<Resource> for PerResource<T> {
+    fn index_mut(&mut self, resource: Resource) -> &mut T {
+        match resource {
+            Resource::Cpu => &mut self.cpu,
+            Resource::Memory => &mut self.memory,
+        }
+    }
+}
+
+/// Any resource that a pod can request or a node can offer.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ResourceName {
+    Pods,
+    Cpu,
+    Memory,
+    Other(Name),
+}
+
+impl ResourceName {
+    pub fn named(name: &str) -> Self {
+        let known = [Self::Pods, Self::Cpu, Self::Memory].into_iter().find(|known| known.as_str() == name);
+        known.unwrap_or_else(|| Self::Other(name.into()))
+    }
+
+    pub fn as_str(&self) -> &str {
+        match self {
+            Self::Pods => "pods",
+            Self::Cpu => "cpu",
+            Self::Memory => "memory",
+            Self::Other(name) => name,
+        }
+    }
+
+    /// Rounds up as the scheduler does: to millicores for CPU, and to whole units for the rest.
+    pub fn amount(&self, quantity: Quantity) -> i64 {
+        if *self == Self::Cpu { saturate(quantity.millis()) } else { quantity.units() }
+    }
+
+    pub fn quantity(&self, amount: i64) -> Quantity {
+        match self.as_str() {
+            "cpu" => Quantity::from_millis(amount),
+            "memory" | "ephemeral-storage" => Quantity::from_bytes(amount),
+            name if name.starts_with("hugepages-") => Quantity::from_bytes(amount),
+            _ => Quantity::from_count(amount),
+        }
+    }
+}
+
+impl From<Resource> for ResourceName {
+    fn from(resource: Resource) -> Self {
+        match resource {
+            Resource::Cpu => Self::Cpu,
+            Resource::Memory => Self::Memory,
+        }
+    }
+}
+
+impl fmt::Display for ResourceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// Quantities by resource name. Absent and zero are different things.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ResourceList(Vec<(ResourceName, Quantity)>);
+
+impl ResourceList {
+    pub fn get(&self, name: impl Into<ResourceName>) -> Option<Quantity> {
+        let name = name.into();
+        self.0.iter().find(|(listed, _)| *listed == name).map(|(_, quantity)| *quantity)
+    }
+
+    /// The listed quantity in millicores or bytes, rounded up.
+    pub fn amount(&self, resource: Resource) -> Option<i64> {
+        self.get(resource).map(|quantity| resource.amount(quantity))
+    }
+
+    /// Lists `quantity` under `name`, or with `None` removes the entry.
+    pub fn set(&mut self, name: impl Into<ResourceName>, quantity: impl Into<Option<Quantity>>) {
+        let name = name.into();
+        match (self.0.binary_search_by(|(listed, _)| listed.cmp(&name)), quantity.into()) {
+            (Ok(at), Some(quantity)) => self.0[at].1 = quantity,
+            (Err(at), Some(quantity)) => self.0.insert(at, (name, quantity)),
+            (Ok(at), None) => drop(self.0.remove(at)),
+            (Err(_), None) => {}
+        }
+    }
+
+    /// Takes from `defaults` the entries that this list lacks.
+    pub fn fill_from(&mut self, defaults: &Self) {
+        for (name, quantity) in defaults.iter() {
+            if self.get(name.clone()).is_none() {
+                self.set(name.clone(), quantity);
+            }
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&ResourceName, Quantity)> {
+        self.0.iter().map(|(name, quantity)| (name, *quantity))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl Serialize for ResourceList {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter().map(|(name, quantity)| (name.as_str(), quantity)))
+    }
+}
+
+impl<'de> Deserialize<'de> for ResourceList {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let listed = BTreeMap::<String, Quantity>::deserialize(deserializer)?;
+        let mut entries: Vec<_> =
+            listed.into_iter().map(|(name, quantity)| (ResourceName::named(&name), quantity)).collect();
+        entries.sort();
+        entries.shrink_to_fit();
+        Ok(Self(entries))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Requirements {
+    #[serde(skip_serializing_if = "ResourceList::is_empty")]
+    pub requests: ResourceList,
+    #[serde(skip_serializing_if = "ResourceList::is_empty")]
+    pub limits: ResourceList,
+}

@@ -1,0 +1,3 @@
+//! Sources of node groups.
+
+pub mod cluster_api;

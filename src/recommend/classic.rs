@@ -1,0 +1,77 @@
+//! The `classic` model: upstream's percentiles, margin and confidence, with its truncations.
+
+use super::history::ContainerHistory;
+use crate::{
+    config::{Fraction, RecommenderSettings},
+    model::Resource,
+};
+
+/// Millicores or bytes, before any policy.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Estimate {
+    pub lower: i64,
+    pub target: i64,
+    pub upper: i64,
+}
+
+/// `None` without samples. The pod minimum is shared among `containers`.
+pub fn estimate(
+    history: &ContainerHistory,
+    resource: Resource,
+    containers: usize,
+    settings: &RecommenderSettings,
+) -> Option<Estimate> {
+    let tuning = settings.of(resource);
+    let with_margin = |percentile: Fraction| {
+        let base = history.histograms[resource].percentile(percentile.get())?;
+        Some(base + scale(base, settings.margin_fraction))
+    };
+    // History is measured in confidence intervals, at no more than a minute per sample.
+    let interval = tuning.confidence_interval.duration().as_secs_f64();
+    let confidence =
+        (history.span().as_secs_f64() / interval).min(history.cpu_samples as f64 / (interval / 60.0));
+    let narrowing = 1.0 + 0.001 / confidence;
+
+    let floor = scale(resource.amount(tuning.pod_minimum), 1.0 / containers as f64);
+    Some(Estimate {
+        lower: scale(with_margin(tuning.lower_percentile)?, 1.0 / (narrowing * narrowing)).max(floor),
+        target: with_margin(tuning.target_percentile)?.max(floor),
+        upper: scale(with_margin(tuning.upper_percentile)?, 1.0 + 1.0 / confidence).max(floor),
+    })
+}
+
+fn scale(amount: i64, factor: f64) -> i64 {
+    (amount as f64 * factor).clamp(0.0, 1e14) as i64
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::{SignedDuration, Timestamp};
+
+    use super::*;
+    use crate::config::Settings;
+
+    #[test]
+    fn steady_usage_gives_upstreams_integers() {
+        let settings = Settings::default().recommender;
+        let usage = serde_json::from_str(r#"{"cpu": "500m", "memory": "1Gi"}"#).unwrap();
+        let start = Timestamp::from_second(1_704_100_620).unwrap();
+        for (samples, cpu, memory) in [
+            (1, [25, 587, 100_000_000_000_000], [262_144_000, 1_238_659_775, 100_000_000_000_000]),
+            (2, [98, 587, 845_867], [262_144_000, 1_238_659_775, 1_784_908_735_775]),
+            (61, [559, 587, 14_675], [1_181_278_014, 1_238_659_775, 30_966_494_375]),
+            (1441, [585, 587, 1174], [1_236_186_166, 1_238_659_775, 2_477_319_550]),
+        ] {
+            let mut history = ContainerHistory::default();
+            for minute in 0..samples {
+                history.observe(&"pod".into(), start + SignedDuration::from_mins(minute), &usage, &settings);
+            }
+            for (resource, [lower, target, upper]) in [(Resource::Cpu, cpu), (Resource::Memory, memory)] {
+                assert_eq!(
+                    estimate(&history, resource, 1, &settings),
+                    Some(Estimate { lower, target, upper })
+                );
+            }
+        }
+    }
+}

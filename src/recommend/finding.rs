@@ -1,0 +1,118 @@
+//! What the recommender has to say about a VPA, and how that becomes its conditions.
+
+use std::fmt;
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{
+    api::Condition,
+    config::Period,
+    model::{Owner, rough_duration},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Finding {
+    TargetMissing(Owner),
+    NoPods(Owner),
+    NothingControlled,
+    NoSamples,
+    MetricsUnavailable(String),
+    ShortHistory { have: SignedDuration, need: Period },
+}
+
+impl Finding {
+    fn reason(&self) -> &'static str {
+        match self {
+            Self::TargetMissing(_) => "TargetMissing",
+            Self::NoPods(_) => "NoPodsMatched",
+            Self::NothingControlled => "NothingControlled",
+            Self::NoSamples => "NoSamples",
+            Self::MetricsUnavailable(_) => "MetricsUnavailable",
+            Self::ShortHistory { .. } => "ShortHistory",
+        }
+    }
+
+    /// The condition that this finding makes true, if it has one of its own.
+    fn condition(&self) -> Option<&'static str> {
+        match self {
+            Self::TargetMissing(_) => Some(Condition::CONFIG_UNSUPPORTED),
+            Self::NoPods(_) => Some(Condition::NO_PODS_MATCHED),
+            Self::ShortHistory { .. } => Some(Condition::LOW_CONFIDENCE),
+            Self::MetricsUnavailable(_) => Some(METRICS_UNAVAILABLE),
+            Self::NothingControlled | Self::NoSamples => None,
+        }
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TargetMissing(target) => {
+                write!(
+                    f,
+                    "{target} does not exist in namespace {}; check spec.targetRef",
+                    target.key.namespace
+                )
+            }
+            Self::NoPods(target) => write!(f, "{target} has no live pod"),
+            Self::NothingControlled => {
+                f.write_str("spec.resourcePolicy leaves no container's cpu or memory to size")
+            }
+            Self::NoSamples => f.write_str("the metrics API has no usage for these pods yet"),
+            Self::MetricsUnavailable(cause) => {
+                write!(
+                    f,
+                    "usage cannot be read from metrics.k8s.io ({cause}); check that `kubectl top pod` works"
+                )
+            }
+            Self::ShortHistory { have, need } => write!(
+                f,
+                "{} of history, less than recommender.minHistory ({need}); until then pods grow but do not shrink",
+                rough_duration(*have)
+            ),
+        }
+    }
+}
+
+/// The conditions after a pass, sorted by type. Without a recommendation, the first finding is the
+/// cause. Conditions that others wrote are kept.
+pub fn conditions(
+    provided: bool,
+    findings: &[Finding],
+    before: &[Condition],
+    now: Timestamp,
+) -> Vec<Condition> {
+    let condition = |kind: &str, holds: bool, finding: Option<&Finding>| {
+        let status = if holds { "True" } else { "False" };
+        let unchanged = before.iter().find(|old| old.kind == kind && old.status == status);
+        Condition {
+            kind: kind.into(),
+            status: status.into(),
+            last_transition_time: unchanged
+                .and_then(|old| old.last_transition_time)
+                .or(Timestamp::from_second(now.as_second()).ok()),
+            reason: finding.map_or("", Finding::reason).into(),
+            message: finding.map(Finding::to_string).unwrap_or_default(),
+        }
+    };
+    let mut conditions: Vec<_> = before.iter().filter(|old| !OURS.contains(&&*old.kind)).cloned().collect();
+    conditions.push(condition(
+        Condition::RECOMMENDATION_PROVIDED,
+        provided,
+        findings.first().filter(|_| !provided),
+    ));
+    conditions.extend(
+        findings.iter().filter_map(|finding| Some(condition(finding.condition()?, true, Some(finding)))),
+    );
+    conditions.sort_by(|a, b| a.kind.cmp(&b.kind));
+    conditions
+}
+
+const METRICS_UNAVAILABLE: &str = "MetricsUnavailable";
+const OURS: [&str; 5] = [
+    Condition::RECOMMENDATION_PROVIDED,
+    Condition::NO_PODS_MATCHED,
+    Condition::CONFIG_UNSUPPORTED,
+    Condition::LOW_CONFIDENCE,
+    METRICS_UNAVAILABLE,
+];

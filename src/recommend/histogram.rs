@@ -1,0 +1,150 @@
+//! A histogram whose buckets grow by 5% and whose samples fade with a half-life.
+//!
+//! The floating-point steps are in upstream's order, because its results must be met to the byte.
+
+use std::collections::BTreeMap;
+
+use crate::model::Resource;
+
+/// Times are Unix seconds, and the half-life is in seconds.
+///
+/// Old samples are never touched: a new one is given more weight instead, relative to a reference
+/// time that moves forward before the weights could overflow.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Histogram {
+    resource: Resource,
+    weights: BTreeMap<u8, f64>,
+    total: f64,
+    reference: i64,
+}
+
+impl Histogram {
+    pub fn new(resource: Resource) -> Self {
+        Self { resource, weights: BTreeMap::new(), total: 0.0, reference: YEAR_ONE }
+    }
+
+    pub fn add(&mut self, amount: i64, weight: f64, time: i64, half_life: i64) {
+        let weight = weight * self.growth(time, half_life);
+        *self.weights.entry(self.bucket_of(amount)).or_default() += weight;
+        self.total += weight;
+    }
+
+    /// Takes back an earlier `add` with the same arguments.
+    pub fn subtract(&mut self, amount: i64, weight: f64, time: i64, half_life: i64) {
+        let weight = weight * self.growth(time, half_life);
+        let less = |before: f64| Some(before - weight).filter(|left| *left >= NEGLIGIBLE);
+        let bucket = self.bucket_of(amount);
+        if let Some(left) = self.weights.remove(&bucket).and_then(less) {
+            self.weights.insert(bucket, left);
+        }
+        self.total = less(self.total).unwrap_or(0.0);
+    }
+
+    /// The end of the bucket that holds the percentile, or `None` without samples.
+    pub fn percentile(&self, fraction: f64) -> Option<i64> {
+        let mut significant = self.weights.iter().filter(|(_, weight)| **weight >= NEGLIGIBLE);
+        let lowest = *significant.next()?.0;
+        let highest = significant.next_back().map_or(lowest, |(bucket, _)| *bucket);
+        let mut sum = 0.0;
+        let reached = self.weights.range(lowest..highest).find(|(_, weight)| {
+            sum += **weight;
+            sum >= fraction * self.total
+        });
+        let bucket = reached.map_or(highest, |(bucket, _)| *bucket);
+        Some(self.bucket_start((bucket + 1).min(LAST_BUCKET)))
+    }
+
+    /// The factor by which a sample at `time` outweighs one at the reference time.
+    fn growth(&mut self, time: i64, half_life: i64) -> f64 {
+        if time > self.reference + 100 * half_life {
+            let nearest = YEAR_ONE + (time - YEAR_ONE + half_life / 2).div_euclid(half_life) * half_life;
+            let shrink = ((self.reference - nearest) as f64 / half_life as f64).round().exp2();
+            self.weights.retain(|_, weight| {
+                *weight *= shrink;
+                *weight > 0.0
+            });
+            self.total *= shrink;
+            self.reference = nearest;
+        }
+        ((time - self.reference) as f64 / half_life as f64).exp2()
+    }
+
+    fn bucket_of(&self, amount: i64) -> u8 {
+        let (first_size, per_unit) = self.scale();
+        let value = amount as f64 / per_unit;
+        if value < first_size {
+            return 0;
+        }
+        (((value * (RATIO - 1.0) / first_size + 1.0).ln() / RATIO.ln()) as u8).min(LAST_BUCKET)
+    }
+
+    fn bucket_start(&self, bucket: u8) -> i64 {
+        // Square and multiply, as Go does: `powf` differs in the last bit, and so by one byte.
+        let (mut power, mut square) = (1.0, RATIO);
+        for bit in 0..u8::BITS {
+            if bucket >> bit & 1 == 1 {
+                power *= square;
+            }
+            square *= square;
+        }
+        let (first_size, per_unit) = self.scale();
+        (first_size * (power - 1.0) / (RATIO - 1.0) * per_unit) as i64
+    }
+
+    /// The first bucket's size in cores or bytes, and the amounts in one of those.
+    fn scale(&self) -> (f64, f64) {
+        match self.resource {
+            Resource::Cpu => (0.01, 1000.0),
+            Resource::Memory => (1e7, 1.0),
+        }
+    }
+}
+
+const RATIO: f64 = 1.05;
+const LAST_BUCKET: u8 = 175;
+const NEGLIGIBLE: f64 = 1e-4;
+/// Go's zero time, from which upstream counts half-lives.
+const YEAR_ONE: i64 = -62_135_596_800;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DAY: i64 = 86_400;
+    const START: i64 = 1_704_100_620;
+
+    #[test]
+    fn bucket_boundaries_are_upstreams() {
+        let memory = Histogram::new(Resource::Memory);
+        assert_eq!(
+            [1, 4, 38].map(|bucket| memory.bucket_start(bucket)),
+            [10_000_000, 43_101_249, 1_077_095_457]
+        );
+        assert_eq!(Histogram::new(Resource::Cpu).bucket_start(26), 511);
+    }
+
+    #[test]
+    fn newer_samples_outweigh_older_ones() {
+        let mut cpu = Histogram::new(Resource::Cpu);
+        (0..3).for_each(|_| cpu.add(2000, 1.0, START, DAY));
+        cpu.add(500, 1.0, START + 2 * DAY, DAY);
+        assert_eq!(cpu.percentile(0.5), Some(511));
+        assert!(cpu.percentile(0.6) > Some(2000));
+    }
+
+    #[test]
+    fn years_of_samples_do_not_overflow() {
+        let mut cpu = Histogram::new(Resource::Cpu);
+        (0..3000)
+            .for_each(|day| cpu.add(if day < 2900 { i64::MAX } else { 500 }, 0.1, START + day * DAY, DAY));
+        assert_eq!(cpu.percentile(0.95), Some(511));
+    }
+
+    #[test]
+    fn taking_back_the_only_sample_leaves_nothing() {
+        let mut memory = Histogram::new(Resource::Memory);
+        memory.add(1 << 30, 1.0, START, DAY);
+        memory.subtract(1 << 30, 1.0, START, DAY);
+        assert_eq!(memory.percentile(0.9), None);
+    }
+}

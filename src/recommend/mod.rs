@@ -1,0 +1,89 @@
+//! From usage samples to a VPA's status.
+//!
+//! [`Histories`] is the only state. Everything in a status is derived from it and from the
+//! cluster as it is now.
+
+mod classic;
+mod finding;
+mod histogram;
+mod history;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use jiff::{SignedDuration, Timestamp};
+
+use self::history::ContainerHistory;
+use crate::{
+    api::Vpa,
+    cluster::Cluster,
+    config::RecommenderSettings,
+    model::{Key, Name, Owner, PodUsage},
+};
+
+/// The usage history behind every VPA that this recommender serves.
+#[derive(Default)]
+pub struct Histories(BTreeMap<Key, VpaHistory>);
+
+struct VpaHistory {
+    target: Owner,
+    containers: BTreeMap<Name, ContainerHistory>,
+    /// When the VPA was last seen to exist.
+    seen: Timestamp,
+}
+
+impl Histories {
+    /// Takes in one round of samples.
+    pub fn observe(
+        &mut self,
+        cluster: &Cluster,
+        settings: &RecommenderSettings,
+        usage: &[PodUsage],
+        now: Timestamp,
+    ) {
+        // One sample from the far future would outweigh all others, and shut out every later one.
+        let plausible = usage.iter().filter(|sample| sample.time.duration_since(now) < CLOCK_SKEW);
+        let by_pod: BTreeMap<&Key, &PodUsage> = plausible.map(|sample| (&sample.pod, sample)).collect();
+
+        for vpa in cluster.vpas().filter(|vpa| vpa.is_served_by(&settings.name)) {
+            let history = self.entry(vpa, now);
+            for pod in cluster.pods_of(&vpa.target) {
+                let Some(sample) = by_pod.get(&pod.key) else { continue };
+                for container in pod.spec.running() {
+                    if let Some(measured) =
+                        sample.containers.iter().find(|measured| measured.name == container.name)
+                    {
+                        let history = history.containers.entry(container.name.clone()).or_default();
+                        history.observe(&pod.key.name, sample.time, &measured.usage, settings);
+                    }
+                }
+            }
+            for container in history.containers.values_mut() {
+                container.retain_pods(|pod| {
+                    cluster.pod(&Key::new(vpa.key.namespace.clone(), pod.clone())).is_some()
+                });
+            }
+        }
+        self.0.retain(|_, history| now.duration_since(history.seen) < KEPT_AFTER_DELETION);
+    }
+
+    fn entry(&mut self, vpa: &Vpa, now: Timestamp) -> &mut VpaHistory {
+        let fresh = || VpaHistory { target: vpa.target.clone(), containers: BTreeMap::new(), seen: now };
+        let history = self.0.entry(vpa.key.clone()).or_insert_with(fresh);
+        if history.target != vpa.target {
+            *history = fresh();
+        }
+        history.seen = now;
+        history
+    }
+
+    fn container(&self, vpa: &Vpa, name: &str) -> Option<&ContainerHistory> {
+        self.0.get(&vpa.key)?.containers.get(name)
+    }
+}
+
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
+/// Deployment tools delete and recreate objects, which should not cost the history.
+const KEPT_AFTER_DELETION: SignedDuration = SignedDuration::from_hours(1);

@@ -1,0 +1,109 @@
+//! Derives a VPA's whole status afresh.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use super::{
+    Histories,
+    classic::{self, Estimate},
+    finding::{self, Finding},
+};
+use crate::{
+    api::{ContainerPolicy, ContainerRecommendation, Recommendation, Vpa, VpaStatus},
+    cluster::Cluster,
+    config::{Model, RecommenderSettings},
+    model::{Name, PerResource, Pod, Resource},
+};
+
+impl Histories {
+    /// The status that `vpa` should have. `metrics_failure` is why the last round of samples failed.
+    pub fn status(
+        &self,
+        cluster: &Cluster,
+        settings: &RecommenderSettings,
+        vpa: &Vpa,
+        metrics_failure: Option<&str>,
+        now: Timestamp,
+    ) -> VpaStatus {
+        let live: Vec<&Pod> =
+            cluster.pods_of(&vpa.target).into_iter().map(|pod| &**pod).filter(|pod| pod.is_live()).collect();
+        let template = cluster.workload(&vpa.target).map(|workload| &workload.template);
+        let mut containers = largest_requests(live.iter().copied().chain(template));
+        containers.retain(|name, _| !vpa.policy(name).is_off());
+
+        let known: Vec<_> =
+            containers.keys().filter_map(|name| Some((name, self.container(vpa, name)?))).collect();
+        let mut recommendations = Vec::new();
+        for (name, history) in &known {
+            let estimates = PerResource::from_fn(|resource| match settings.model {
+                Model::Classic => classic::estimate(history, resource, known.len(), settings),
+            });
+            recommendations.extend(publishable(name, estimates, vpa.policy(name), containers[*name]));
+        }
+
+        let mut findings = Vec::new();
+        if !cluster.has(&vpa.target) {
+            findings.push(Finding::TargetMissing(vpa.target.clone()));
+        }
+        if live.is_empty() {
+            findings.push(Finding::NoPods(vpa.target.clone()));
+        }
+        if !containers
+            .keys()
+            .any(|name| Resource::ALL.iter().any(|resource| vpa.policy(name).controls(*resource)))
+        {
+            findings.push(Finding::NothingControlled);
+        }
+        findings.extend(metrics_failure.map(|cause| Finding::MetricsUnavailable(cause.into())));
+        let spans = recommendations.iter().filter_map(|listed| self.container(vpa, &listed.container_name));
+        match spans.map(|history| history.span()).min() {
+            None => findings.push(Finding::NoSamples),
+            Some(have) if have < settings.min_history.0 => {
+                findings.push(Finding::ShortHistory { have, need: settings.min_history });
+            }
+            Some(_) => {}
+        }
+
+        let provided = !recommendations.is_empty();
+        VpaStatus {
+            recommendation: provided.then_some(Recommendation { container_recommendations: recommendations }),
+            conditions: finding::conditions(provided, &findings, &vpa.status.conditions, now),
+            observed_generation: Some(vpa.generation),
+        }
+    }
+}
+
+/// The containers that exist, each with the largest request that it has in any of the pods.
+fn largest_requests<'a>(pods: impl Iterator<Item = &'a Pod>) -> BTreeMap<&'a Name, PerResource<i64>> {
+    let mut containers = BTreeMap::<_, PerResource<i64>>::new();
+    for container in pods.flat_map(|pod| pod.spec.running()) {
+        let largest = containers.entry(&container.name).or_default();
+        for resource in Resource::ALL {
+            largest[resource] =
+                largest[resource].max(container.resources.requests.amount(resource).unwrap_or(0));
+        }
+    }
+    containers
+}
+
+fn publishable(
+    name: &Name,
+    estimates: PerResource<Option<Estimate>>,
+    policy: &ContainerPolicy,
+    largest_request: PerResource<i64>,
+) -> Option<ContainerRecommendation> {
+    let mut entry = ContainerRecommendation { container_name: name.clone(), ..Default::default() };
+    for resource in Resource::ALL.into_iter().filter(|resource| policy.controls(*resource)) {
+        let Some(Estimate { lower, target, upper }) = estimates[resource] else { continue };
+        // With little history the model's upper bound is astronomical. No current request lies
+        // above this cap, so it changes no eviction.
+        let upper = upper.min(target.saturating_mul(10).max(largest_request[resource]));
+        let bounded = |amount| resource.quantity(policy.bound(resource, amount));
+        entry.lower_bound.set(resource, bounded(lower));
+        entry.target.set(resource, bounded(target));
+        entry.upper_bound.set(resource, bounded(upper));
+        entry.uncapped_target.set(resource, resource.quantity(target));
+    }
+    (!entry.target.is_empty()).then_some(entry)
+}

@@ -1,0 +1,149 @@
+use serde_json::json;
+
+use super::*;
+use crate::{
+    api::{Condition, VpaStatus},
+    cluster::{
+        Kind,
+        fixture::{World, vpa},
+    },
+    model::Resource,
+};
+
+struct Rig {
+    world: World,
+    histories: Histories,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let mut world = World::default();
+        world.deployment("web", 1, "100m", "50Mi").add(vpa("web"));
+        Self { world, histories: Histories::default() }
+    }
+
+    fn sample_at(&mut self, time: Timestamp, cpu: &str, memory: &str) {
+        let sample = json!({
+            "metadata": {"namespace": "shop", "name": "web-0"},
+            "timestamp": time,
+            "containers": [{"name": "app", "usage": {"cpu": cpu, "memory": memory}}],
+        });
+        let World { cluster, settings, now } = &self.world;
+        self.histories.observe(
+            cluster,
+            &settings.recommender,
+            &[serde_json::from_value(sample).unwrap()],
+            *now,
+        );
+    }
+
+    /// One sample a minute.
+    fn run(&mut self, minutes: u32, cpu: &str, memory: &str) {
+        for _ in 0..minutes {
+            self.world.advance("1m");
+            self.sample_at(self.world.now, cpu, memory);
+        }
+    }
+
+    fn status(&self) -> VpaStatus {
+        let World { cluster, settings, now } = &self.world;
+        self.histories.status(cluster, &settings.recommender, &self.world.vpa("web"), None, *now)
+    }
+
+    /// Lower bound, target and upper bound.
+    fn range(&self, resource: Resource) -> [String; 3] {
+        let status = self.status();
+        let app = status.container("app").unwrap();
+        [&app.lower_bound, &app.target, &app.upper_bound].map(|list| list.get(resource).unwrap().to_string())
+    }
+}
+
+#[test]
+fn no_samples_means_no_recommendation() {
+    let status = Rig::new().status();
+    assert_eq!(status.recommendation, None);
+    let provided = status.condition(Condition::RECOMMENDATION_PROVIDED).unwrap();
+    assert_eq!((&*provided.status, &*provided.reason), ("False", "NoSamples"));
+}
+
+#[test]
+fn one_sample_gives_bounds_that_a_person_can_use() {
+    let mut rig = Rig::new();
+    rig.run(1, "500m", "130Mi");
+    assert_eq!(rig.range(Resource::Cpu), ["25m", "587m", "5870m"]);
+    assert_eq!(rig.range(Resource::Memory), ["250Mi", "250Mi", "2500Mi"]);
+}
+
+#[test]
+fn confidence_is_low_until_there_is_an_hour_of_history() {
+    let mut rig = Rig::new();
+    rig.run(60, "500m", "130Mi");
+    let status = rig.status();
+    assert!(status.condition(Condition::LOW_CONFIDENCE).unwrap().message.starts_with("59m of history"));
+    rig.run(1, "500m", "130Mi");
+    assert!(!rig.status().holds(Condition::LOW_CONFIDENCE));
+}
+
+#[test]
+fn a_repeated_sample_counts_once() {
+    let mut rig = Rig::new();
+    rig.run(30, "500m", "130Mi");
+    (0..100).for_each(|_| rig.sample_at(rig.world.now, "4", "4Gi"));
+    assert_eq!(rig.range(Resource::Cpu)[1], "587m");
+}
+
+#[test]
+fn a_sample_from_the_future_is_ignored() {
+    let mut rig = Rig::new();
+    rig.sample_at("2099-01-01T00:00:00Z".parse().unwrap(), "40", "40Gi");
+    rig.run(1, "500m", "130Mi");
+    assert_eq!(rig.range(Resource::Cpu)[1], "587m");
+}
+
+#[test]
+fn any_peak_replaces_a_first_memory_sample_of_zero() {
+    let mut rig = Rig::new();
+    rig.run(1, "500m", "0");
+    rig.run(1, "500m", "1Gi");
+    assert_eq!(rig.range(Resource::Memory)[1], "1238659775");
+}
+
+#[test]
+fn the_policy_bounds_all_but_the_uncapped_target() {
+    let mut rig = Rig::new();
+    rig.world.add(
+        vpa("web").policy("controlledResources: [cpu], minAllowed: {cpu: 50m}, maxAllowed: {cpu: 300m}"),
+    );
+    rig.run(1, "500m", "1Gi");
+    assert_eq!(rig.range(Resource::Cpu), ["50m", "300m", "300m"]);
+    assert_eq!(json!(rig.status().container("app").unwrap().uncapped_target), json!({"cpu": "587m"}));
+}
+
+#[test]
+fn history_outlasts_a_missing_target() {
+    let mut rig = Rig::new();
+    rig.run(5, "500m", "130Mi");
+    rig.world.cluster.remove(Kind::Deployment, &Key::new("shop", "web"));
+    rig.run(120, "1m", "1Mi");
+    let status = rig.status();
+    assert!(status.holds(Condition::CONFIG_UNSUPPORTED) && status.holds(Condition::NO_PODS_MATCHED));
+
+    rig.world.deployment("web", 1, "100m", "50Mi");
+    assert!(!rig.status().holds(Condition::NO_PODS_MATCHED));
+    assert_eq!(rig.range(Resource::Cpu)[1], "587m");
+}
+
+#[test]
+fn foreign_conditions_and_unchanged_transition_times_are_kept() {
+    let mut rig = Rig::new();
+    rig.world.add(vpa("web").with_yaml(
+        "status.conditions",
+        "[{type: Audited, status: 'True'}, {type: NoPodsMatched, status: 'True'},
+          {type: RecommendationProvided, status: 'True', lastTransitionTime: '2020-01-01T00:00:00Z'}]",
+    ));
+    rig.run(1, "500m", "130Mi");
+    let status = rig.status();
+    assert!(status.holds("Audited") && !status.holds(Condition::NO_PODS_MATCHED));
+    let since = status.condition(Condition::RECOMMENDATION_PROVIDED).unwrap().last_transition_time;
+    assert_eq!(since, "2020-01-01T00:00:00Z".parse().ok());
+}

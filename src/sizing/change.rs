@@ -1,0 +1,74 @@
+//! The difference between two sizes of one pod.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::model::{Name, PodSpec, Quantity, Requirements, Resource, ResourceList};
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Change {
+    pub container: Name,
+    /// The container's place in [`PodSpec::containers`].
+    #[serde(skip)]
+    pub index: usize,
+    pub resource: Resource,
+    pub field: Field,
+    pub from: Option<Quantity>,
+    pub to: Option<Quantity>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Field {
+    Request,
+    Limit,
+}
+
+impl Field {
+    pub fn of(self, resources: &Requirements) -> &ResourceList {
+        match self {
+            Self::Request => &resources.requests,
+            Self::Limit => &resources.limits,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Request => "request",
+            Self::Limit => "limit",
+        }
+    }
+}
+
+/// By container, then requests before limits. The two specs must have the same containers.
+pub fn changes(from: &PodSpec, to: &PodSpec) -> Vec<Change> {
+    let mut changes = Vec::new();
+    for (index, (before, after)) in from.containers.iter().zip(&to.containers).enumerate() {
+        for field in [Field::Request, Field::Limit] {
+            for resource in Resource::ALL {
+                let [from, to] =
+                    [before, after].map(|container| field.of(&container.resources).get(resource));
+                if from != to {
+                    changes.push(Change { container: before.name.clone(), index, resource, field, from, to });
+                }
+            }
+        }
+    }
+    changes
+}
+
+impl Change {
+    /// Such as `100m -> 587m`.
+    pub fn step(&self) -> String {
+        let [from, to] =
+            [self.from, self.to].map(|value| value.map_or("none".into(), |value| value.to_string()));
+        format!("{from} -> {to}")
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} {} {}", self.container, self.resource, self.field.name(), self.step())
+    }
+}

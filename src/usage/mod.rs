@@ -1,0 +1,3 @@
+//! Where usage samples come from.
+
+pub mod metrics_api;
