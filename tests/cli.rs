@@ -1,0 +1,122 @@
+//! The commands that need no cluster, through the real binary.
+
+use std::{fs, net::TcpListener, path::Path, process::Command};
+
+use serde_json::{Value, json};
+
+const EXAMPLE: &str = "config/example-cluster.yaml";
+
+struct Outcome {
+    code: i32,
+    stdout: String,
+    stderr: String,
+}
+
+fn plimsoll(arguments: &[&str]) -> Outcome {
+    let home = tempfile::tempdir().unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_plimsoll"));
+    let output = command
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .env_clear()
+        .env("HOME", home.path())
+        .args(arguments)
+        .output()
+        .unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    Outcome { code: output.status.code().unwrap(), stdout, stderr }
+}
+
+/// Runs with the path of a file that holds `content` as the last argument.
+fn with_file(arguments: &[&str], content: &str) -> Outcome {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, content).unwrap();
+    plimsoll(&[arguments, &[file.path().to_str().unwrap()]].concat())
+}
+
+fn read(path: &str) -> String {
+    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(path)).unwrap()
+}
+
+#[test]
+fn the_example_cluster_gives_the_plan_that_the_manual_shows() {
+    let table = plimsoll(&["plan", "-f", EXAMPLE]);
+    assert_eq!((table.code, &*table.stderr), (0, ""));
+    assert!(read("docs/plan.md").contains(&table.stdout), "docs/plan.md should show:\n{}", table.stdout);
+    assert_eq!(plimsoll(&["plan", "-f", "config"]).stdout, table.stdout, "a folder may hold other YAML too");
+
+    let plan: Value = serde_json::from_str(&plimsoll(&["plan", "-f", EXAMPLE, "-o", "json"]).stdout).unwrap();
+    assert_eq!(
+        plan["scaleUps"],
+        json!([{"group": "MachineDeployment/default/workers", "from": 0, "to": 2, "max": 5}])
+    );
+    assert_eq!(
+        serde_yaml::from_str::<Value>(&plimsoll(&["plan", "-f", EXAMPLE, "-o", "yaml"]).stdout).unwrap(),
+        plan
+    );
+}
+
+#[test]
+fn a_faulty_object_is_named_and_the_rest_are_planned() {
+    let faulty =
+        "apiVersion: v1\nkind: Node\nmetadata: {name: \"bad\\e[2J\"}\nstatus: {allocatable: {memory: 4GB}}";
+    let outcome = with_file(&["plan", "-f", EXAMPLE, "-f"], faulty);
+    assert_eq!((outcome.code, outcome.stdout), (2, plimsoll(&["plan", "-f", EXAMPLE]).stdout));
+    let cause = r#"Node bad\u{1b}[2J: status.allocatable.memory: "4GB" is not a quantity"#;
+    assert!(outcome.stderr.contains(cause), "{}", outcome.stderr);
+}
+
+#[test]
+fn bad_input_exits_with_2_and_names_the_cause() {
+    for (outcome, cause) in [
+        (plimsoll(&["plan", "-f", "absent.yaml"]), "absent.yaml: No such file"),
+        (with_file(&["plan", "-f"], "a: 1\n b: 2"), "line 2"),
+        (with_file(&["plan", "-f"], "just words"), "holds no Kubernetes object"),
+        (with_file(&["config", "check"], "updater: {intervl: 1m}"), "did you mean updater.interval?"),
+        (with_file(&["run", "--config"], "dryRun: 3"), "dryRun: invalid type"),
+        (plimsoll(&["run", "--webhook-url", "http://127.0.0.1:1"]), "https://HOST:PORT"),
+        (plimsoll(&["run", "--namespace", "../x"]), "lower-case letters"),
+    ] {
+        assert!(outcome.code == 2 && outcome.stderr.contains(cause), "{}: {}", outcome.code, outcome.stderr);
+    }
+}
+
+#[test]
+fn the_printed_defaults_are_valid_settings() {
+    let defaults = plimsoll(&["config", "defaults"]).stdout;
+    assert!(defaults.contains("minHistory: 1h"));
+    assert_eq!(with_file(&["config", "check"], &defaults).code, 0);
+}
+
+#[test]
+fn without_a_cluster_it_says_so_and_what_to_do() {
+    // Accepts and at once hangs up, as no API server does.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let server = format!("https://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || listener.incoming().for_each(drop));
+    let kubeconfig = json!({
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+        "clusters": [{"name": "c", "cluster": {"server": server, "insecure-skip-tls-verify": true}}],
+    });
+    for command in ["run", "plan"] {
+        for (outcome, cause) in [
+            (plimsoll(&[command]), "Pass --kubeconfig FILE or set KUBECONFIG".to_owned()),
+            (
+                with_file(&[command, "--kubeconfig"], &kubeconfig.to_string()),
+                format!("cannot reach the API server at {server}"),
+            ),
+            (
+                with_file(&[command, "--kubeconfig"], "users: [{user: {token: s3cret}\n  oops"),
+                "kubeconfig cannot be used".into(),
+            ),
+        ] {
+            assert!(
+                outcome.code == 1 && outcome.stderr.contains(&cause),
+                "{}: {}",
+                outcome.code,
+                outcome.stderr
+            );
+            assert!(!outcome.stderr.contains("s3cret"));
+        }
+    }
+}

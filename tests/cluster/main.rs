@@ -1,0 +1,21 @@
+//! The real binary, under its shipped RBAC, against a real control plane. Each test has its own.
+
+#[path = "../testbed/mod.rs"]
+mod testbed;
+
+mod cache;
+mod harness;
+mod lifecycle;
+mod plan;
+mod scaling;
+mod settings;
+mod vertical;
+mod webhook;
+
+/// Every loop at its fastest.
+const FAST: &str = "recommender: {interval: 1s}\nupdater: {interval: 1s}\n";
+
+#[test]
+fn the_sandbox_story_happens() {
+    testbed::story::tell();
+}

@@ -1,0 +1,86 @@
+use std::{fs, time::Duration};
+
+use crate::{
+    FAST,
+    testbed::{
+        Testbed,
+        objects::{deployment, machine_deployment, vpa},
+        wait_until,
+    },
+};
+
+#[test]
+fn an_edit_applies_without_a_restart_and_a_bad_one_keeps_the_last_good() {
+    let bed = Testbed::new();
+    bed.configure("recommender: {interval: 1h}");
+    let daemon = bed.start_daemon();
+    wait_until("the first pass", 1.0, || {
+        daemon.metric("plimsoll_pass_duration_seconds_count{actor=\"recommender\"}")
+    });
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("500m", "40Mi"));
+    bed.create(&vpa("web", "Off"));
+    let target =
+        || bed.vpa("web")["status"]["recommendation"]["containerRecommendations"][0]["target"]["cpu"].clone();
+
+    bed.configure("recommender: {interval: 1s, marginFraction: 1}");
+    wait_until("the target", "1022m", target);
+
+    bed.configure("recommender: {interval: 1s, marginFractoin: 0}");
+    let warning = bed.wait_for_event("InvalidSettings", "recommender.marginFractoin");
+    assert!(warning.contains("did you mean recommender.marginFraction?"), "{warning}");
+    assert_eq!(
+        bed.api.list("/api/v1/namespaces/plimsoll/events?fieldSelector=reason%3DInvalidSettings")[0]["type"],
+        "Warning"
+    );
+    assert_eq!(daemon.metric("plimsoll_settings_valid"), 0.0);
+    daemon.wait_for_passes("recommender", 1);
+    assert_eq!(target(), "1022m");
+
+    bed.configure(FAST);
+    wait_until("the target", "587m", target);
+    assert_eq!(daemon.metric("plimsoll_settings_valid"), 1.0);
+}
+
+#[test]
+fn invalid_settings_at_start_stop_everything_but_a_file_takes_their_place() {
+    let bed = Testbed::new();
+    bed.configure("dryrun: true");
+    let account = bed.kubeconfig_of("plimsoll", "plimsoll");
+    let daemon = bed.launch(&account, &[]);
+    bed.wait_for_event("InvalidSettings", "nothing acts");
+    let unready = Some((503, "there are no valid settings; see the log\n".to_owned()));
+    wait_until("/readyz", unready, || daemon.get(daemon.http_port, "/readyz"));
+    drop(daemon);
+
+    let file = bed.scratch().join("settings.yaml");
+    fs::write(&file, "dryRun: false").unwrap();
+    let daemon = bed.launch(&account, &["--config", file.to_str().unwrap()]);
+    daemon.wait_until_ready();
+    fs::write(&file, "dryRun: true").unwrap();
+    daemon.wait_for_log("dry_run=true");
+}
+
+#[test]
+fn a_dry_run_reports_every_action_and_takes_none() {
+    let bed = Testbed::new();
+    bed.install_cluster_api(Duration::ZERO);
+    bed.configure(&format!("{FAST}dryRun: true\nnodes: {{interval: 1s, clusterApi: {{enabled: true}}}}"));
+    let daemon = bed.start_daemon();
+    let (web, workers) = (
+        deployment("web", 2, "100m", "50Mi").using("500m", "40Mi"),
+        machine_deployment("workers", 3, "16", "64Gi"),
+    );
+    for object in [&web, &vpa("web", "Recreate"), &workers, &deployment("big", 1, "12", "1Gi")] {
+        bed.create(object);
+    }
+    bed.wait_for_event("DryRunEviction", "app cpu request 100m -> 587m");
+    bed.wait_for_event("NotTriggerScaleUp", "should grow from 0 to 1, but dryRun is on");
+
+    bed.api.patch(&web.path(), serde_json::json!({"spec": {"replicas": 3}}));
+    for pod in bed.wait_until_ready("web", 3) {
+        assert_eq!(pod["spec"]["containers"][0]["resources"]["requests"]["cpu"], "100m");
+    }
+    assert_eq!(daemon.metric("plimsoll_admissions_total{result=\"DryRun\"}"), 1.0);
+    assert_eq!(bed.kubelets.fewest_ready("web", 2), Some(2));
+    assert_eq!(bed.api.get(&workers.path())["spec"]["replicas"], 0);
+}

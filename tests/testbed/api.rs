@@ -1,0 +1,112 @@
+//! The API server in plain JSON.
+
+use std::{path::Path, pin::pin, time::Duration};
+
+use futures_util::{AsyncBufReadExt, StreamExt};
+use hyper::Request;
+use kube::{Client, Config, config::Kubeconfig};
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+
+use super::{items, text, wait_for};
+
+#[derive(Clone)]
+pub struct Api {
+    pub(super) client: Client,
+    pub(super) runtime: Handle,
+}
+
+/// A code of 0 means that there was no answer.
+#[derive(Debug)]
+pub struct Refusal {
+    pub code: u16,
+    pub message: String,
+}
+
+impl Api {
+    pub(super) fn new(kubeconfig: &Path, runtime: &Handle) -> Self {
+        let client = runtime.block_on(async {
+            let file = Kubeconfig::read_from(kubeconfig).unwrap();
+            let mut config = Config::from_custom_kubeconfig(file, &Default::default()).await.unwrap();
+            (config.default_retry, config.proxy_url) = (false, None);
+            Client::try_from(config).unwrap()
+        });
+        Self { client, runtime: runtime.clone() }
+    }
+
+    pub fn get(&self, path: &str) -> Value {
+        self.try_get(path).unwrap_or_else(|refusal| panic!("GET {path}: {refusal:?}"))
+    }
+
+    pub fn try_get(&self, path: &str) -> Result<Value, Refusal> {
+        self.runtime.block_on(self.call("GET", path, &Value::Null))
+    }
+
+    pub fn list(&self, path: &str) -> Vec<Value> {
+        items(&self.get(path)["items"]).to_vec()
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> Result<Value, Refusal> {
+        self.runtime.block_on(self.call("POST", path, body))
+    }
+
+    /// A JSON merge patch.
+    pub fn patch(&self, path: &str, patch: Value) -> Value {
+        self.try_patch(path, patch).unwrap_or_else(|refusal| panic!("PATCH {path}: {refusal:?}"))
+    }
+
+    pub fn try_patch(&self, path: &str, patch: Value) -> Result<Value, Refusal> {
+        self.runtime.block_on(self.call("PATCH", path, &patch))
+    }
+
+    pub fn delete(&self, path: &str) {
+        self.runtime.block_on(self.call("DELETE", path, &Value::Null)).unwrap();
+    }
+
+    pub(super) fn add_namespace(&self, name: &str) {
+        self.post("/api/v1/namespaces", &json!({"metadata": {"name": name}})).unwrap();
+        self.wait_for_service_account(name);
+    }
+
+    /// Pods are refused until their namespace has one.
+    pub(super) fn wait_for_service_account(&self, namespace: &str) {
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/default");
+        wait_for("the default ServiceAccount", || self.try_get(&path));
+    }
+
+    pub async fn call(&self, method: &str, path: &str, body: &Value) -> Result<Value, Refusal> {
+        let content_type =
+            if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
+        let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
+        let request =
+            Request::builder().method(method).uri(path).header("content-type", content_type).body(body);
+        match tokio::time::timeout(Duration::from_secs(60), self.client.request_text(request.unwrap())).await
+        {
+            Ok(Ok(reply)) => Ok(serde_json::from_str(&reply).unwrap_or(Value::String(reply))),
+            Ok(Err(kube::Error::Api(status))) => Err(Refusal { code: status.code, message: status.message }),
+            failed => Err(Refusal { code: 0, message: format!("{failed:?}") }),
+        }
+    }
+
+    /// Calls `observe` for ever with each version of each object, and whether it has been deleted.
+    pub(super) fn follow(&self, collection: &str, mut observe: impl FnMut(Value, bool) + Send + 'static) {
+        let (client, path) = (self.client.clone(), format!("{collection}?watch=1&resourceVersion=0"));
+        self.runtime.spawn(async move {
+            loop {
+                if let Ok(stream) = client.request_stream(Request::get(&path).body(Vec::new()).unwrap()).await
+                {
+                    let mut lines = pin!(stream.lines());
+                    while let Some(Ok(line)) = lines.next().await {
+                        let Ok(mut event) = serde_json::from_str::<Value>(&line) else { break };
+                        match text(&event["type"]) {
+                            "ADDED" | "MODIFIED" => observe(event["object"].take(), false),
+                            "DELETED" => observe(event["object"].take(), true),
+                            _ => {}
+                        }
+                    }
+                }
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        });
+    }
+}

@@ -1,0 +1,111 @@
+//! etcd and the three Kubernetes servers, as child processes.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use serde_json::json;
+use tokio::runtime::Handle;
+
+use super::{Api, pki::Authority, processes::Processes, wait_for};
+
+pub struct ControlPlane {
+    pub authority: Authority,
+    pub admin_kubeconfig: PathBuf,
+    url: String,
+}
+
+impl ControlPlane {
+    pub fn start(programs: &Path, processes: &Processes, runtime: &Handle) -> (Self, Api) {
+        let folder = processes.folder();
+        let write = |name: &str, content: &str| fs::write(folder.join(name), content).unwrap();
+        let run = |program: &str, flags: &str| {
+            let mut command = Command::new(programs.join(program));
+            processes.keep(
+                command.current_dir(folder).env_clear().args(flags.split_whitespace()),
+                &format!("{program}.log"),
+            );
+        };
+
+        let [clients, peers] = [(); 2].map(|()| format!("http://127.0.0.1:{}", processes.port()));
+        run(
+            "etcd",
+            &format!(
+                "--name=t --data-dir=etcd --listen-client-urls={clients} --advertise-client-urls={clients}
+             --listen-peer-urls={peers} --initial-advertise-peer-urls={peers} --initial-cluster=t={peers}
+             --heartbeat-interval=20 --election-timeout=200 --unsafe-no-fsync"
+            ),
+        );
+
+        let port = processes.port();
+        let this = Self {
+            authority: Authority::new(),
+            admin_kubeconfig: folder.join("admin.kubeconfig"),
+            url: format!("https://127.0.0.1:{port}"),
+        };
+        let (certificate, key) = this.authority.issue("127.0.0.1");
+        // Other users of the machine can reach loopback too, so the token must not be guessable.
+        let token = super::programs::sha256(&rcgen::KeyPair::generate().unwrap().serialize_der());
+        write("server.crt", &certificate.pem());
+        write("server.key", &key.serialize_pem());
+        write("tokens.csv", &format!("{token},admin,admin,system:masters\n"));
+        write("admin.kubeconfig", &this.kubeconfig(&token));
+        run("kube-apiserver", &format!(
+            "--etcd-servers={clients} --secure-port={port} --bind-address=127.0.0.1 --advertise-address=127.0.0.1
+             --endpoint-reconciler-type=none --service-cluster-ip-range=127.77.0.0/16
+             --tls-cert-file=server.crt --tls-private-key-file=server.key
+             --service-account-key-file=server.crt --service-account-signing-key-file=server.key
+             --service-account-issuer=https://localhost --token-auth-file=tokens.csv --authorization-mode=Node,RBAC"
+        ));
+        let api = Api::new(&this.admin_kubeconfig, runtime);
+        wait_for("the API server", || {
+            processes.assert_all_running();
+            api.try_get("/readyz").and_then(|_| api.try_get("/api/v1/namespaces/default"))
+        });
+
+        // Without --secure-port=0 these two listen on a fixed port of every interface.
+        let common = "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=400 --kube-api-burst=800";
+        run("kube-scheduler", common);
+        run(
+            "kube-controller-manager",
+            &format!("{common} --flex-volume-plugin-dir=flex --controllers={}", CONTROLLERS.join(",")),
+        );
+        api.wait_for_service_account("default");
+        (this, api)
+    }
+
+    pub fn kubeconfig(&self, token: &str) -> String {
+        kubeconfig(json!({"server": self.url, "certificate-authority-data": self.authority.bundle()}), token)
+    }
+}
+
+pub fn kubeconfig(cluster: serde_json::Value, token: &str) -> String {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "sandbox",
+        "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": "sandbox"}}],
+        "clusters": [{"name": "sandbox", "cluster": cluster}],
+        "users": [{"name": "sandbox", "user": {"token": token}}],
+    })
+    .to_string()
+}
+
+/// Without `nodelifecycle`, simulated nodes need no heartbeat.
+const CONTROLLERS: [&str; 13] = [
+    "deployment",
+    "replicaset",
+    "replicationcontroller",
+    "statefulset",
+    "daemonset",
+    "job",
+    "cronjob",
+    "garbagecollector",
+    "podgc",
+    "namespace",
+    "serviceaccount",
+    "resourcequota",
+    "disruption",
+];

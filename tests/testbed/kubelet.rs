@@ -1,0 +1,149 @@
+//! Plays every node's kubelet: starts the pods that are bound, and finishes those that are deleted.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::{Api, Refusal, Shared, items, text};
+
+#[derive(Clone, Default)]
+pub struct Kubelets {
+    pods: Shared<BTreeMap<String, Value>>,
+    history: Shared<VecDeque<Transition>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PodState {
+    Unscheduled,
+    Starting,
+    Ready,
+    Terminating,
+    Gone,
+}
+
+/// A pod entering a state, in the order that the API server saw it.
+#[derive(Clone, Debug)]
+pub struct Transition {
+    pub pod: Value,
+    pub state: PodState,
+}
+
+impl PodState {
+    pub fn of(pod: &Value) -> Self {
+        if !pod["metadata"]["deletionTimestamp"].is_null() {
+            Self::Terminating
+        } else if pod["spec"]["nodeName"].is_null() {
+            Self::Unscheduled
+        } else if pod["status"]["phase"] == "Pending" {
+            Self::Starting
+        } else {
+            Self::Ready
+        }
+    }
+}
+
+impl Kubelets {
+    pub(super) fn start(api: &Api) -> Self {
+        let (kubelets, api) = (Self::default(), api.clone());
+        let this = kubelets.clone();
+        api.clone().follow("/api/v1/pods", move |pod, deleted| {
+            let uid = text(&pod["metadata"]["uid"]).to_owned();
+            let state = if deleted { PodState::Gone } else { PodState::of(&pod) };
+            let before = if deleted {
+                this.pods.lock().remove(&uid)
+            } else {
+                this.pods.lock().insert(uid, pod.clone())
+            };
+            if before.is_none_or(|before| PodState::of(&before) != state) {
+                let mut history = this.history.lock();
+                history.push_back(Transition { pod: pod.clone(), state });
+                let excess = history.len().saturating_sub(LONGEST_HISTORY);
+                history.drain(..excess);
+                tokio::spawn(react(api.clone(), pod, state));
+            }
+        });
+        kubelets
+    }
+
+    pub fn history(&self, app: &str) -> Vec<Transition> {
+        self.history.lock().iter().filter(|it| it.pod["metadata"]["labels"]["app"] == app).cloned().collect()
+    }
+
+    /// The fewest Ready pods that an app has had since it first had `replicas` of them.
+    pub fn fewest_ready(&self, app: &str, replicas: usize) -> Option<usize> {
+        let mut states = BTreeMap::new();
+        let counts = self.history(app).into_iter().map(|Transition { pod, state }| {
+            states.insert(text(&pod["metadata"]["uid"]).to_owned(), state);
+            states.values().filter(|state| **state == PodState::Ready).count()
+        });
+        counts.skip_while(|ready| *ready < replicas).min()
+    }
+
+    pub(super) fn running(&self) -> Vec<Value> {
+        self.pods.lock().values().filter(|pod| pod["status"]["phase"] == "Running").cloned().collect()
+    }
+}
+
+/// A 404 or a 409 only means that the pod has moved on.
+async fn react(api: Api, pod: Value, state: PodState) {
+    let metadata = &pod["metadata"];
+    let path =
+        format!("/api/v1/namespaces/{}/pods/{}", text(&metadata["namespace"]), text(&metadata["name"]));
+    let (method, path, body) = match state {
+        PodState::Starting => (
+            "PATCH",
+            format!("{path}/status"),
+            json!({"metadata": {"uid": metadata["uid"]}, "status": running(&pod)}),
+        ),
+        PodState::Terminating => {
+            ("DELETE", path, json!({"gracePeriodSeconds": 0, "preconditions": {"uid": metadata["uid"]}}))
+        }
+        _ => return,
+    };
+    tokio::time::sleep(START_OR_STOP_TIME).await;
+    while let Err(Refusal { code: 0 | 429 | 500.., .. }) = api.call(method, &path, &body).await {
+        tokio::time::sleep(START_OR_STOP_TIME).await;
+    }
+}
+
+fn running(pod: &Value) -> Value {
+    let now = Timestamp::now();
+    let statuses = |containers: &Value, is_main: bool| -> Vec<Value> {
+        let status = |container: &Value| {
+            let runs = is_main || container["restartPolicy"] == "Always";
+            let state = if runs {
+                json!({"running": {"startedAt": now}})
+            } else {
+                json!({"terminated": {"exitCode": 0}})
+            };
+            json!({
+                "name": container["name"], "image": container["image"], "imageID": "", "restartCount": 0,
+                "ready": true, "started": runs, "state": state, "resources": container["resources"],
+            })
+        };
+        items(containers).iter().map(status).collect()
+    };
+    let conditions = ["PodScheduled", "Initialized", "ContainersReady", "Ready"];
+    json!({
+        "phase": "Running",
+        "startTime": now,
+        "podIP": format!("127.88.{}.{}", fastrand::u8(..), fastrand::u8(1..255)),
+        "conditions": conditions.map(|kind| json!({"type": kind, "status": "True", "lastTransitionTime": now})),
+        "initContainerStatuses": statuses(&pod["spec"]["initContainers"], false),
+        "containerStatuses": statuses(&pod["spec"]["containers"], true),
+    })
+}
+
+/// Creates a node, then lifts the `not-ready` taint that admission gives it.
+pub(super) async fn register_node(api: &Api, node: Value) -> Result<Value, Refusal> {
+    api.call("POST", "/api/v1/nodes", &node).await?;
+    let path = format!("/api/v1/nodes/{}", text(&node["metadata"]["name"]));
+    api.call("PATCH", &path, &json!({"spec": {"taints": node["spec"]["taints"]}})).await
+}
+
+const START_OR_STOP_TIME: Duration = Duration::from_millis(400);
+const LONGEST_HISTORY: usize = 10_000;

@@ -1,0 +1,223 @@
+//! A Kubernetes cluster on loopback, for the cluster tests and for `cargo sandbox`.
+//!
+//! etcd, kube-apiserver, kube-controller-manager and kube-scheduler are real. Kubelets, the metrics
+//! API's numbers and the machines behind a node group are simulated. The interface is blocking, and
+//! panics with a description of whatever went wrong.
+
+mod api;
+mod control_plane;
+mod daemon;
+mod kubelet;
+mod machines;
+mod metrics;
+pub mod objects;
+mod pki;
+pub mod processes;
+pub mod programs;
+pub mod proxy;
+mod server;
+pub mod story;
+
+use std::{
+    fmt::Debug,
+    fs,
+    path::{Path, PathBuf},
+    process::{Command, Output},
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+
+pub use self::{
+    api::{Api, Refusal},
+    daemon::Daemon,
+    kubelet::{Kubelets, PodState},
+};
+use self::{control_plane::ControlPlane, metrics::Metrics, objects::Object, processes::Processes};
+
+pub struct Testbed {
+    pub api: Api,
+    pub kubelets: Kubelets,
+    pub metrics: Metrics,
+    control_plane: ControlPlane,
+    // Dropped in this order, so that the simulations stop before their cluster does.
+    runtime: Runtime,
+    processes: Processes,
+}
+
+impl Testbed {
+    /// A cluster with the shipped manifests applied, and one node of 8 cores and 32Gi.
+    pub fn new() -> Self {
+        let bed = Self::empty();
+        bed.install();
+        bed.add_node("node-1", "8", "32Gi");
+        bed
+    }
+
+    /// A cluster without plimsoll and without nodes.
+    pub fn empty() -> Self {
+        let programs = programs::locate();
+        let processes = Processes::new();
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
+        let (control_plane, api) = ControlPlane::start(programs, &processes, runtime.handle());
+        let kubelets = Kubelets::start(&api);
+        let metrics = Metrics::start(&api, &control_plane.authority, &kubelets);
+        Self { api, kubelets, metrics, control_plane, runtime, processes }
+    }
+
+    /// Applies the shipped manifests. The daemon's pod is scaled away, because the real binary
+    /// stands in for it.
+    pub fn install(&self) {
+        self.kubectl(&["apply", "-k", "manifests"]);
+        self.api.patch(
+            "/apis/apps/v1/namespaces/plimsoll/deployments/plimsoll",
+            json!({"spec": {"replicas": 0}}),
+        );
+        wait_for("the VPA CRD to be served", || {
+            self.api.try_get("/apis/autoscaling.k8s.io/v1/verticalpodautoscalers")
+        });
+    }
+
+    /// Installs Cluster API's CRDs, and from then on gives each MachineDeployment its nodes.
+    pub fn install_cluster_api(&self, boot_time: Duration) {
+        machines::start(&self.api, boot_time);
+    }
+
+    pub fn configure(&self, settings: &str) {
+        let path = "/api/v1/namespaces/plimsoll/configmaps/plimsoll-config";
+        self.api.patch(path, json!({"data": {"config.yaml": settings}}));
+    }
+
+    pub fn create(&self, object: &Object) -> Value {
+        self.api
+            .post(&object.collection(), &object.0)
+            .unwrap_or_else(|refusal| panic!("creating {}: {refusal:?}", object.0))
+    }
+
+    pub fn add_namespace(&self, name: &str) {
+        self.api.add_namespace(name);
+    }
+
+    pub fn add_node(&self, name: &str, cpu: &str, memory: &str) {
+        self.runtime.block_on(kubelet::register_node(&self.api, objects::node(name, cpu, memory).0)).unwrap();
+    }
+
+    /// The pods of an app in the namespace `default` that are not being deleted.
+    pub fn pods(&self, app: &str) -> Vec<Value> {
+        let mut pods = self.api.list(&format!("/api/v1/namespaces/default/pods?labelSelector=app%3D{app}"));
+        pods.retain(|pod| pod["metadata"]["deletionTimestamp"].is_null());
+        pods
+    }
+
+    pub fn wait_until_ready(&self, app: &str, replicas: usize) -> Vec<Value> {
+        wait_for(&format!("{replicas} Ready pods of {app}"), || {
+            let pods = self.pods(app);
+            let states: Vec<_> = pods.iter().map(PodState::of).collect();
+            if states == vec![PodState::Ready; replicas] { Ok(pods) } else { Err(states) }
+        })
+    }
+
+    /// The messages of all events with this reason.
+    pub fn events(&self, reason: &str) -> Vec<String> {
+        let events = self.api.list(&format!("/api/v1/events?fieldSelector=reason%3D{reason}"));
+        events.iter().map(|event| text(&event["message"]).to_owned()).collect()
+    }
+
+    pub fn wait_for_event(&self, reason: &str, containing: &str) -> String {
+        wait_for(&format!("a {reason} event containing {containing:?}"), || {
+            let events = self.events(reason);
+            events.iter().find(|message| message.contains(containing)).cloned().ok_or(events)
+        })
+    }
+
+    pub fn vpa(&self, name: &str) -> Value {
+        self.api.get(&format!("/apis/autoscaling.k8s.io/v1/namespaces/default/verticalpodautoscalers/{name}"))
+    }
+
+    /// Waits for a condition of a VPA to have a status, and returns its message.
+    pub fn wait_for_condition(&self, vpa: &str, kind: &str, status: &str) -> String {
+        wait_for(&format!("{kind}={status} on {vpa}"), || {
+            let conditions = self.vpa(vpa)["status"]["conditions"].take();
+            let found = items(&conditions).iter().find(|it| it["type"] == kind && it["status"] == status);
+            found.map(|it| text(&it["message"]).to_owned()).ok_or(conditions.to_string())
+        })
+    }
+
+    /// Runs kubectl as an administrator from the repository's root, and returns what it prints.
+    pub fn kubectl(&self, arguments: &[&str]) -> String {
+        let output = Command::new(self.kubectl_path())
+            .current_dir(env!("CARGO_MANIFEST_DIR"))
+            .env("KUBECONFIG", self.kubeconfig())
+            .env("KUBECACHEDIR", self.scratch().join("kubectl-cache"))
+            .args(arguments)
+            .output();
+        let Output { status, stdout, stderr } = output.unwrap();
+        assert!(status.success(), "kubectl {arguments:?}: {}", String::from_utf8_lossy(&stderr));
+        String::from_utf8(stdout).unwrap()
+    }
+
+    pub fn kubectl_path(&self) -> PathBuf {
+        programs::locate().join("kubectl")
+    }
+
+    /// An administrator's kubeconfig.
+    pub fn kubeconfig(&self) -> &Path {
+        &self.control_plane.admin_kubeconfig
+    }
+
+    /// A kubeconfig for a ServiceAccount, with only the rights that RBAC gives it.
+    pub fn kubeconfig_of(&self, namespace: &str, account: &str) -> PathBuf {
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
+        let issued = self.api.post(&path, &json!({"spec": {"expirationSeconds": 365 * 86_400}})).unwrap();
+        let file = self.scratch().join(format!("{namespace}-{account}.kubeconfig"));
+        fs::write(&file, self.control_plane.kubeconfig(text(&issued["status"]["token"]))).unwrap();
+        file
+    }
+
+    /// A folder that is removed with the cluster.
+    pub fn scratch(&self) -> &Path {
+        self.processes.folder()
+    }
+}
+
+/// Polls until `probe` succeeds. On a timeout the panic shows what it saw last.
+pub fn wait_for<T, Seen: Debug>(what: &str, mut probe: impl FnMut() -> Result<T, Seen>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(90);
+    let mut pause = Duration::from_millis(10);
+    loop {
+        match probe() {
+            Ok(value) => return value,
+            Err(seen) if Instant::now() > deadline => {
+                panic!("timed out waiting for {what}; last saw {seen:?}")
+            }
+            Err(_) => thread::sleep(pause),
+        }
+        pause = (pause * 2).min(Duration::from_millis(100));
+    }
+}
+
+/// Polls until `observe` gives `expected`.
+pub fn wait_until<T: Debug + PartialEq<E>, E: Debug>(
+    what: &str,
+    expected: E,
+    mut observe: impl FnMut() -> T,
+) {
+    wait_for(&format!("{what} to be {expected:?}"), || {
+        let seen = observe();
+        if seen == expected { Ok(()) } else { Err(seen) }
+    });
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+type Shared<T> = Arc<parking_lot::Mutex<T>>;

@@ -1,0 +1,92 @@
+//! Objects with sound defaults, so that a test states only what matters to it.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::text;
+
+#[derive(Clone)]
+pub struct Object(pub Value);
+
+pub const CAPACITY: &str = "capacity.cluster-autoscaler.kubernetes.io/";
+
+/// An object in the namespace `default`.
+pub fn object(api_version: &str, kind: &str, name: &str) -> Object {
+    Object(
+        json!({"apiVersion": api_version, "kind": kind, "metadata": {"namespace": "default", "name": name}}),
+    )
+}
+
+/// Its pods have the label `app=NAME` and one container, `app`.
+pub fn deployment(name: &str, replicas: u32, cpu: &str, memory: &str) -> Object {
+    let container =
+        json!({"name": "app", "image": "app", "resources": {"requests": {"cpu": cpu, "memory": memory}}});
+    object("apps/v1", "Deployment", name)
+        .with("spec.replicas", replicas)
+        .with("spec.selector.matchLabels.app", name)
+        .with("spec.template.metadata.labels.app", name)
+        .with("spec.template.spec.containers", [container])
+}
+
+/// For the Deployment of the same name.
+pub fn vpa(name: &str, mode: &str) -> Object {
+    object("autoscaling.k8s.io/v1", "VerticalPodAutoscaler", name)
+        .with("spec.targetRef", json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": name}))
+        .with("spec.updatePolicy.updateMode", mode)
+}
+
+/// A node group at zero.
+pub fn machine_deployment(name: &str, max: u32, cpu: &str, memory: &str) -> Object {
+    object("cluster.x-k8s.io/v1beta1", "MachineDeployment", name)
+        .with("spec.replicas", 0)
+        .annotated("cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size", "0")
+        .annotated("cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size", &max.to_string())
+        .annotated(&format!("{CAPACITY}cpu"), cpu)
+        .annotated(&format!("{CAPACITY}memory"), memory)
+}
+
+pub fn node(name: &str, cpu: &str, memory: &str) -> Object {
+    let size = json!({"cpu": cpu, "memory": memory, "pods": "110"});
+    let labels =
+        json!({"kubernetes.io/hostname": name, "kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"});
+    object("v1", "Node", name).with("metadata", json!({"name": name, "labels": labels})).with(
+        "status",
+        json!({"capacity": size, "allocatable": size, "conditions": [{"type": "Ready", "status": "True"}]}),
+    )
+}
+
+impl Object {
+    /// Sets the value at a dotted path, in which a number indexes a list.
+    pub fn with(mut self, path: &str, value: impl Serialize) -> Self {
+        let pointer = path.split('.').fold(&mut self.0, |place, step| match step.parse::<usize>() {
+            Ok(index) => &mut place[index],
+            Err(_) => &mut place[step],
+        });
+        *pointer = json!(value);
+        self
+    }
+
+    pub fn annotated(mut self, key: &str, value: &str) -> Self {
+        self.0["metadata"]["annotations"][key] = value.into();
+        self
+    }
+
+    /// What the metrics API will report for each container of a workload's pods.
+    pub fn using(self, cpu: &str, memory: &str) -> Self {
+        self.with("spec.template.metadata.annotations", json!({"sandbox/cpu": cpu, "sandbox/memory": memory}))
+    }
+
+    pub fn collection(&self) -> String {
+        let version = text(&self.0["apiVersion"]);
+        let root = if version == "v1" { "api" } else { "apis" };
+        let scope = self.0["metadata"]["namespace"]
+            .as_str()
+            .map(|it| format!("/namespaces/{it}"))
+            .unwrap_or_default();
+        format!("/{root}/{version}{scope}/{}s", text(&self.0["kind"]).to_lowercase())
+    }
+
+    pub fn path(&self) -> String {
+        format!("{}/{}", self.collection(), text(&self.0["metadata"]["name"]))
+    }
+}

@@ -1,0 +1,44 @@
+use std::sync::Arc;
+
+use base64::prelude::*;
+use rcgen::{BasicConstraints, Certificate, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::{ServerConfig, crypto::CryptoProvider, pki_types::PrivatePkcs8KeyDer};
+use tokio_rustls::TlsAcceptor;
+
+/// Signs the certificates of the API server and of the simulated services.
+pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+impl Authority {
+    pub fn new() -> Self {
+        let mut parameters = CertificateParams::default();
+        parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        parameters.distinguished_name.push(DnType::CommonName, "testbed");
+        Self(CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap())
+    }
+
+    /// PEM in base64, as kubeconfigs and `caBundle` fields hold it.
+    pub fn bundle(&self) -> String {
+        BASE64_STANDARD.encode(self.0.pem())
+    }
+
+    pub fn issue(&self, name: &str) -> (Certificate, KeyPair) {
+        let key = KeyPair::generate().unwrap();
+        (CertificateParams::new([name.into()]).unwrap().signed_by(&key, &self.0).unwrap(), key)
+    }
+
+    pub fn acceptor(&self, name: &str) -> TlsAcceptor {
+        let (certificate, key) = self.issue(name);
+        let builder =
+            ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().unwrap();
+        let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
+        Arc::new(
+            builder.with_no_client_auth().with_single_cert(vec![certificate.der().clone()], key).unwrap(),
+        )
+        .into()
+    }
+}
+
+#[allow(deprecated, reason = "ring is the one provider in the build")]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}

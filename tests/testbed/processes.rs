@@ -1,0 +1,106 @@
+//! Child processes, ports and a scratch folder that cannot outlive their owner.
+
+use std::{
+    fs::{self, File},
+    net::{TcpListener, UdpSocket},
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+};
+
+use parking_lot::{Condvar, Mutex};
+
+/// Every child joins the process group of a keeper: a shell that waits for its standard input to
+/// close, then removes the folder and kills the group. The kernel closes that pipe however the
+/// owner ends, SIGKILL included.
+pub struct Processes {
+    folder: PathBuf,
+    keeper: Child,
+    children: Mutex<Vec<Child>>,
+    ports: Mutex<Vec<UdpSocket>>,
+}
+
+static RUNNING: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
+/// A control plane takes half a gigabyte, and a machine may run many tests at once.
+const MOST_AT_ONCE: usize = 4;
+
+impl Processes {
+    pub(super) fn new() -> Self {
+        let mut running = RUNNING.0.lock();
+        RUNNING.1.wait_while(&mut running, |running| *running >= MOST_AT_ONCE);
+        *running += 1;
+
+        let folder = tempfile::Builder::new().prefix("plimsoll-").tempdir().unwrap().keep();
+        let keeper = Command::new("sh")
+            .args(["-c", r#"read -r _; rm -rf "$1"; kill -s KILL 0"#, "keeper"])
+            .arg(&folder)
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn();
+        Self { folder, keeper: keeper.unwrap(), children: Mutex::default(), ports: Mutex::default() }
+    }
+
+    pub(super) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Starts a child whose output goes to `log` in the folder. The caller must reap it.
+    pub(super) fn spawn(&self, command: &mut Command, log: &str) -> Child {
+        let log = File::create(self.folder.join(log)).unwrap();
+        command
+            .process_group(self.keeper.id() as i32)
+            .stdin(Stdio::null())
+            .stdout(log.try_clone().unwrap())
+            .stderr(log);
+        command.spawn().unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()))
+    }
+
+    /// Starts a child that runs to the end.
+    pub(super) fn keep(&self, command: &mut Command, log: &str) {
+        self.children.lock().push(self.spawn(command, log));
+    }
+
+    pub(super) fn assert_all_running(&self) {
+        let died = self.children.lock().iter_mut().any(|child| child.try_wait().unwrap().is_some());
+        let logs = || fs::read_dir(&self.folder).unwrap().map(|entry| entry.unwrap().path());
+        let tails =
+            || logs().filter(|path| path.extension() == Some("log".as_ref())).map(|path| tail(&path, 8));
+        assert!(!died, "a process of the control plane ended:\n{}", tails().collect::<String>());
+    }
+
+    /// A free TCP port. It lies below the range that outgoing connections take theirs from, and the
+    /// UDP port of the same number is held as a lock against other test processes.
+    pub(super) fn port(&self) -> u16 {
+        let reserve = |port| {
+            UdpSocket::bind(("127.0.0.1", port))
+                .ok()
+                .filter(|_| TcpListener::bind(("127.0.0.1", port)).is_ok())
+        };
+        let lock = (0..1000).find_map(|_| reserve(fastrand::u16(20_000..32_000))).expect("a free port");
+        let port = lock.local_addr().unwrap().port();
+        self.ports.lock().push(lock);
+        port
+    }
+}
+
+impl Drop for Processes {
+    fn drop(&mut self) {
+        for mut child in self.children.get_mut().drain(..) {
+            // With watches open, the API server takes long to heed SIGTERM.
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+        // Waiting closes its standard input.
+        let _ = self.keeper.wait();
+        *RUNNING.0.lock() -= 1;
+        RUNNING.1.notify_one();
+    }
+}
+
+pub fn tail(log: &Path, lines: usize) -> String {
+    let text = fs::read_to_string(log).unwrap_or_default();
+    let all: Vec<_> = text.lines().collect();
+    format!("--- {}\n{}\n", log.display(), all[all.len().saturating_sub(lines)..].join("\n"))
+}

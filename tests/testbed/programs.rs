@@ -1,0 +1,161 @@
+//! Finds the control plane's programs, and installs them on first use.
+
+use std::{
+    env,
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::OnceLock,
+};
+
+pub const KUBERNETES: &str = "1.34.3";
+/// conda-forge's newest.
+const ETCD_FROM_CONDA: &str = "3.4.16";
+pub const ETCD_FROM_RELEASES: &str = "3.6.4";
+pub const KUBERNETES_PROGRAMS: [&str; 4] =
+    ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl"];
+
+/// The folder named by `PLIMSOLL_TEST_BIN_DIR`, or else the one in the user's cache.
+pub fn locate() -> &'static Path {
+    static FOLDER: OnceLock<Result<PathBuf, String>> = OnceLock::new();
+    let found = FOLDER.get_or_init(|| {
+        let folder = match env::var_os("PLIMSOLL_TEST_BIN_DIR") {
+            Some(folder) => {
+                std::path::absolute(folder).map_err(|error| format!("PLIMSOLL_TEST_BIN_DIR: {error}"))?
+            }
+            None => cached(&format!("kubernetes-{KUBERNETES}"), install)?,
+        };
+        match KUBERNETES_PROGRAMS.iter().chain(&["etcd"]).find(|program| !folder.join(program).is_file()) {
+            Some(missing) => Err(format!("{} holds no {missing}", folder.display())),
+            None => Ok(folder),
+        }
+    });
+    found.as_deref().unwrap_or_else(|error| panic!("the test cluster's programs are not available: {error}"))
+}
+
+/// The `bin` folder of a prefix in the cache, which `install` fills unless an earlier run finished.
+fn cached(name: &str, install: impl Fn(&Path) -> Result<(), String>) -> Result<PathBuf, String> {
+    let cache =
+        env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or(env::home_dir().map(|home| home.join(".cache")));
+    let cache = cache.ok_or("neither XDG_CACHE_HOME nor HOME is set")?.join("plimsoll");
+    let in_cache = |error: io::Error| format!("{}: {error}", cache.display());
+    fs::create_dir_all(&cache).map_err(in_cache)?;
+    let lock = File::create(cache.join("lock")).map_err(in_cache)?;
+    lock.lock().map_err(in_cache)?;
+
+    let prefix = cache.join(name);
+    if !prefix.join("complete").exists() {
+        // Past the test harness's capture, so that the wait is explained.
+        let _ = writeln!(io::stderr(), "installing {name} into {}, once", cache.display());
+        let _ = fs::remove_dir_all(&prefix);
+        install(&prefix)?;
+        fs::write(prefix.join("complete"), "").map_err(in_cache)?;
+    }
+    Ok(prefix.join("bin"))
+}
+
+fn install(prefix: &Path) -> Result<(), String> {
+    let is_on_path = |tool: &&str| {
+        env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(tool).is_file())
+    };
+    match ["micromamba", "mamba", "conda"].into_iter().find(is_on_path) {
+        Some(tool) => run(Command::new(tool)
+            .args([
+                "create",
+                "--yes",
+                "--quiet",
+                "--override-channels",
+                "--channel",
+                "conda-forge",
+                "--prefix",
+            ])
+            .arg(prefix)
+            .args(["kubernetes-server", "kubernetes-client"].map(|package| format!("{package}={KUBERNETES}")))
+            .arg(format!("etcd={ETCD_FROM_CONDA}"))),
+        None => {
+            download(prefix, "https://dl.k8s.io/release", "https://github.com/etcd-io/etcd/releases/download")
+        }
+    }
+}
+
+/// Fetches the projects' own releases, and checks each file against its published checksum.
+pub fn download(prefix: &Path, kubernetes_releases: &str, etcd_releases: &str) -> Result<(), String> {
+    let platform = release_platform()?;
+    let bin = prefix.join("bin");
+    fs::create_dir_all(&bin).map_err(|error| error.to_string())?;
+    for program in KUBERNETES_PROGRAMS {
+        let url = format!("{kubernetes_releases}/v{KUBERNETES}/bin/linux/{platform}/{program}");
+        fetch_verified(&url, &format!("{url}.sha256"), &bin.join(program))?;
+        fs::set_permissions(bin.join(program), fs::Permissions::from_mode(0o755))
+            .map_err(|error| error.to_string())?;
+    }
+    let (release, name) = (
+        format!("{etcd_releases}/v{ETCD_FROM_RELEASES}"),
+        format!("etcd-v{ETCD_FROM_RELEASES}-linux-{platform}"),
+    );
+    let archive = prefix.join(format!("{name}.tar.gz"));
+    fetch_verified(&format!("{release}/{name}.tar.gz"), &format!("{release}/SHA256SUMS"), &archive)?;
+    run(Command::new("tar")
+        .arg("-xzf")
+        .arg(&archive)
+        .arg("-C")
+        .arg(&bin)
+        .args(["--strip-components=1", &format!("{name}/etcd")]))
+}
+
+pub fn release_platform() -> Result<&'static str, String> {
+    match (env::consts::OS, env::consts::ARCH) {
+        ("linux", "x86_64") => Ok("amd64"),
+        ("linux", "aarch64") => Ok("arm64"),
+        (os, arch) => {
+            Err(format!("Kubernetes has no server release for {os} on {arch}; set PLIMSOLL_TEST_BIN_DIR"))
+        }
+    }
+}
+
+/// The checksum file holds either one bare digest, or lines of a digest and a file name.
+fn fetch_verified(url: &str, checksums_url: &str, file: &Path) -> Result<(), String> {
+    let fetch = |url: &str| {
+        let curl = [
+            "--fail",
+            "--silent",
+            "--show-error",
+            "--location",
+            "--retry",
+            "3",
+            "--max-time",
+            "900",
+            url,
+            "--output",
+        ];
+        run(Command::new("curl").args(curl).arg(file))?;
+        fs::read(file).map_err(|error| error.to_string())
+    };
+    let checksums = String::from_utf8_lossy(&fetch(checksums_url)?).into_owned();
+    let is_ours = |name: &str| url.ends_with(&format!("/{}", name.trim_start_matches('*')));
+    let mut entries = checksums.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let published = entries.find(|entry| !entry.is_empty() && entry.get(1).is_none_or(|name| is_ours(name)));
+    let published = published.ok_or(format!("{checksums_url} has no entry for {url}"))?[0];
+    match sha256(&fetch(url)?) {
+        actual if actual == published => Ok(()),
+        actual => Err(format!("{url} has the checksum {actual}, not the published {published}")),
+    }
+}
+
+pub fn sha256(bytes: &[u8]) -> String {
+    ring::digest::digest(&ring::digest::SHA256, bytes)
+        .as_ref()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
+}
+
+fn run(command: &mut Command) -> Result<(), String> {
+    match command.output() {
+        Ok(output) if output.status.success() => Ok(()),
+        Ok(output) => Err(format!("{command:?} failed: {}", String::from_utf8_lossy(&output.stderr))),
+        Err(error) => Err(format!("cannot run {:?}: {error}", command.get_program())),
+    }
+}

@@ -1,0 +1,89 @@
+//! Sits between the daemon and the API server, to inject faults and to see what is asked.
+
+use std::{fs, path::PathBuf, sync::Arc};
+
+use http_body_util::BodyExt;
+use hyper::{Request, Response, body::Incoming};
+use kube::client::Body;
+use parking_lot::Mutex;
+use serde_json::json;
+
+use super::{
+    Api, Shared, Testbed, control_plane,
+    server::{Server, json_response},
+};
+
+pub struct Proxy {
+    /// Leads through the proxy, as the shipped ServiceAccount.
+    pub kubeconfig: PathBuf,
+    rule: Shared<Rule>,
+    requests: Shared<Vec<String>>,
+    server: Server,
+}
+
+/// Chooses by the request's path and query.
+type Rule = Box<dyn FnMut(&str) -> Handling + Send>;
+
+pub enum Handling {
+    Forward,
+    ForwardAs(String),
+    /// Answer with a `Status` of this code.
+    Refuse(u16),
+    /// Accept the watch, and then send an error event of this code.
+    EndWatch(u16),
+}
+
+impl Testbed {
+    pub fn proxy(&self) -> Proxy {
+        let upstream = Api::new(&self.kubeconfig_of("plimsoll", "plimsoll"), &self.api.runtime);
+        let rule: Shared<Rule> = Arc::new(Mutex::new(Box::new(|_| Handling::Forward)));
+        let requests = Shared::<Vec<String>>::default();
+        let (choose, seen) = (rule.clone(), requests.clone());
+        let server = Server::start(&self.api.runtime, None, move |request| {
+            let target = request.uri().to_string();
+            seen.lock().push(format!("{} {target}", request.method()));
+            let handling = choose.lock()(&target);
+            handle(upstream.clone(), request, handling)
+        });
+        let kubeconfig = self.scratch().join(format!("proxy-{}.kubeconfig", server.port));
+        let cluster = json!({"server": format!("http://127.0.0.1:{}", server.port)});
+        fs::write(&kubeconfig, control_plane::kubeconfig(cluster, "unused")).unwrap();
+        Proxy { kubeconfig, rule, requests, server }
+    }
+}
+
+impl Proxy {
+    pub fn set_rule(&self, rule: impl FnMut(&str) -> Handling + Send + 'static) {
+        *self.rule.lock() = Box::new(rule);
+    }
+
+    /// Breaks every open connection, watches included.
+    pub fn cut(&self) {
+        self.server.cut();
+    }
+
+    /// How many requests so far, as `METHOD /path?query`, hold `text`.
+    pub fn count(&self, text: &str) -> usize {
+        self.requests.lock().iter().filter(|request| request.contains(text)).count()
+    }
+}
+
+async fn handle(upstream: Api, request: Request<Incoming>, handling: Handling) -> Response<Body> {
+    let status =
+        |code: u16| json!({"kind": "Status", "status": "Failure", "code": code, "message": "injected fault"});
+    let (mut head, body) = request.into_parts();
+    match handling {
+        Handling::Forward => {}
+        Handling::ForwardAs(target) => head.uri = target.parse().unwrap(),
+        Handling::Refuse(code) => return json_response(code, status(code)),
+        Handling::EndWatch(code) => {
+            return json_response(200, format!("{}\n", json!({"type": "ERROR", "object": status(code)})));
+        }
+    }
+    for header in ["authorization", "host"] {
+        head.headers.remove(header);
+    }
+    let body = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+    let forwarded = upstream.client.send(Request::from_parts(head, body.into())).await;
+    forwarded.unwrap_or_else(|_| json_response(502, status(502)))
+}

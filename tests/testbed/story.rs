@@ -1,0 +1,113 @@
+//! What `cargo sandbox` shows. Every line reports something that was read from the cluster, and
+//! the story panics if it does not happen.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Daemon, PodState, Testbed,
+    objects::{deployment, machine_deployment, vpa},
+    text, wait_for, wait_until,
+};
+
+const SETTINGS: &str = "\
+recommender: {interval: 2s}
+updater: {interval: 2s}
+nodes: {interval: 2s, clusterApi: {enabled: true}}
+";
+
+struct Narrator(Instant);
+
+impl Narrator {
+    fn say(&self, line: impl AsRef<str>) {
+        println!("{:>5.1}s  {}", self.0.elapsed().as_secs_f32(), line.as_ref());
+    }
+}
+
+/// The daemon comes first in the pair so that it is dropped first.
+pub fn tell() -> (Daemon, Testbed) {
+    let narrator = Narrator(Instant::now());
+    let bed = Testbed::empty();
+    narrator.say(format!(
+        "Kubernetes {} is up on loopback; kubelets, usage and machines are simulated.",
+        text(&bed.api.get("/version")["gitVersion"])
+    ));
+    bed.install();
+    bed.install_cluster_api(Duration::from_secs(2));
+    bed.add_node("node-1", "2", "4Gi");
+    bed.configure(SETTINGS);
+    let daemon = bed.start_daemon();
+    narrator.say(
+        "Applied manifests/. plimsoll runs as its ServiceAccount, with 2s intervals, beside one 2-core node.",
+    );
+
+    right_size(&bed, &narrator);
+    add_nodes(&bed, &daemon, &narrator);
+    (daemon, bed)
+}
+
+fn right_size(bed: &Testbed, narrator: &Narrator) {
+    println!("\nPods that ask for too little");
+    bed.create(&deployment("hamster", 2, "100m", "50Mi").using("500m", "40Mi"));
+    bed.wait_until_ready("hamster", 2);
+    let mut told = 0;
+    let mut narrate_pods = || {
+        let history = bed.kubelets.history("hamster");
+        for transition in &history[told..] {
+            let (name, requests) = (
+                text(&transition.pod["metadata"]["name"]),
+                &transition.pod["spec"]["containers"][0]["resources"]["requests"],
+            );
+            match transition.state {
+                PodState::Ready => narrator.say(format!(
+                    "{name} is Ready, requesting {} and {}.",
+                    text(&requests["cpu"]),
+                    text(&requests["memory"])
+                )),
+                PodState::Terminating => narrator.say(format!("{name} is evicted.")),
+                _ => {}
+            }
+        }
+        told = history.len();
+        let is_resized =
+            |pod: &serde_json::Value| pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] == "587m";
+        history.iter().filter(|it| it.state == PodState::Ready && is_resized(&it.pod)).count()
+    };
+    narrate_pods();
+
+    bed.create(&vpa("hamster", "Recreate"));
+    narrator.say("Each uses 500m. Created a VerticalPodAutoscaler for them.");
+    bed.wait_for_condition("hamster", "RecommendationProvided", "True");
+    let target = &bed.vpa("hamster")["status"]["recommendation"]["containerRecommendations"][0]["target"];
+    narrator.say(format!("Its target is {} and {}.", text(&target["cpu"]), text(&target["memory"])));
+    assert_eq!(target["cpu"], "587m");
+
+    wait_until("the number of resized pods", 2, narrate_pods);
+    narrator.say(format!("Event: {}", bed.wait_for_event("EvictedByVPA", "")));
+    assert_eq!(bed.kubelets.fewest_ready("hamster", 2), Some(1), "the pods must be replaced one at a time");
+    narrator.say("Both were replaced, one at a time: one was always Ready.");
+}
+
+fn add_nodes(bed: &Testbed, daemon: &Daemon, narrator: &Narrator) {
+    println!("\nPods that fit nowhere");
+    let workers = machine_deployment("workers", 10, "4", "16Gi");
+    bed.create(&workers);
+    bed.create(&deployment("elephant", 5, "1500m", "1Gi"));
+    narrator.say("Created 5 elephant pods of 1500m, and a MachineDeployment of 4-core nodes at size 0.");
+    narrator.say(format!("Event: {}", bed.wait_for_event("TriggeredScaleUp", "")));
+
+    let pods = bed.wait_until_ready("elephant", 5);
+    let nodes = wait_for("the new nodes", || {
+        Some(bed.api.list("/api/v1/nodes")).filter(|nodes| nodes.len() > 3).ok_or(())
+    });
+    for name in nodes.iter().map(|node| text(&node["metadata"]["name"])).filter(|name| *name != "node-1") {
+        let hosted = pods.iter().filter(|pod| pod["spec"]["nodeName"] == name).count();
+        narrator.say(format!("Node {name} has joined and runs {hosted} of them."));
+    }
+    daemon.wait_for_passes("scaler", 1);
+    assert_eq!(
+        bed.api.get(&workers.path())["spec"]["replicas"],
+        3,
+        "two pods fit a node, so five need three"
+    );
+    narrator.say("All 5 run, on exactly the 3 nodes that they need.");
+}
