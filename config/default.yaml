@@ -11,7 +11,8 @@ recommender:
   interval: 1m
   # classic gives the Vertical Pod Autoscaler's numbers. It is the only model in this version.
   model: classic
-  # With less history than this a VPA reports LowConfidence, and its pods grow but do not shrink.
+  # With less history than this a VPA reports LowConfidence, and none of its pods gets less than is
+  # written or is evicted to shrink.
   minHistory: 1h
   # The name that a VPA gives in spec.recommenders to choose plimsoll. A VPA that names none means "default".
   name: default
@@ -38,6 +39,19 @@ recommender:
     halfLife: 24h
     confidenceInterval: 24h
 
+sizing:
+  # How a limit follows its request. The annotations plimsoll.dev/cpu-limit-policy and
+  # plimsoll.dev/memory-limit-policy on a VPA override these.
+  #   ratio     keep the written ratio of limit to request
+  #   floor     the ratio, but never below the written limit
+  #   cap       the ratio, but never above the written limit
+  #   cap=8Gi   the ratio, but never above this quantity
+  limitPolicy:
+    cpu: ratio
+    memory: ratio
+  # The highest CPU request that a start-up boost may give. 0 is no limit.
+  maxCpuBoost: 0
+
 updater:
   # How often running pods are compared with their recommendation.
   interval: 1m
@@ -58,6 +72,13 @@ nodes:
   # Grow the Cluster API MachineDeployments that carry cluster-autoscaler's size annotations.
   clusterApi:
     enabled: false
+  # No pod grows past the largest node that exists or that plimsoll can add. If something else adds
+  # nodes, such as Karpenter, enable this and give the room on its largest, after DaemonSets.
+  otherAutoscaler:
+    enabled: false
+    largestNode:
+      cpu: 0
+      memory: 0
   # These three are not available in this version, and must stay false.
   aws:
     enabled: false

@@ -13,7 +13,13 @@ metadata:
   name: plimsoll-config
   namespace: plimsoll
 ---
-# The daemon fills this in. It ships empty because RBAC cannot limit `create` to one name.
+# The daemon fills in this and the Secret. They ship empty because RBAC cannot limit `create` to one name.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: plimsoll-state
+  namespace: plimsoll
+---
 apiVersion: v1
 kind: Secret
 metadata:

@@ -22,6 +22,10 @@ rules:
   - apiGroups: [autoscaling.k8s.io]
     resources: [verticalpodautoscalers]
     verbs: [list, watch]
+  # Sizing keeps within these.
+  - apiGroups: [""]
+    resources: [limitranges, resourcequotas]
+    verbs: [list, watch]
   # The recommender reads usage and publishes its result.
   - apiGroups: [metrics.k8s.io]
     resources: [pods]
@@ -68,6 +72,11 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch]
+  # The scaler publishes the nodes that it can add.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [plimsoll-state]
+    verbs: [patch]
   # The webhook's certificate, and no other Secret.
   - apiGroups: [""]
     resources: [secrets]

@@ -15,6 +15,8 @@ webhooks:
     namespaceSelector:
       matchExpressions:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: [plimsoll]}
+    # Called again if a later webhook changes the pod, so that injected sidecars are sized and counted.
+    reinvocationPolicy: IfNeeded
     failurePolicy: Ignore
     timeoutSeconds: 3
     sideEffects: None

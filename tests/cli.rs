@@ -71,6 +71,7 @@ fn bad_input_exits_with_2_and_names_the_cause() {
         (plimsoll(&["plan", "-f", "absent.yaml"]), "absent.yaml: No such file"),
         (with_file(&["plan", "-f"], "a: 1\n b: 2"), "line 2"),
         (with_file(&["plan", "-f"], "just words"), "holds no Kubernetes object"),
+        (with_file(&["plan", "-f"], "{apiVersion: v1, kind: pod}"), "the kind is spelt Pod"),
         (with_file(&["config", "check"], "updater: {intervl: 1m}"), "did you mean updater.interval?"),
         (with_file(&["run", "--config"], "dryRun: 3"), "dryRun: invalid type"),
         (plimsoll(&["run", "--webhook-url", "http://127.0.0.1:1"]), "https://HOST:PORT"),

@@ -5,6 +5,7 @@ pub mod feeds;
 pub mod recommender;
 pub mod scaler;
 pub mod settings;
+mod state;
 pub mod updater;
 pub mod webhook;
 

@@ -13,10 +13,11 @@ use tokio::{task::block_in_place, time::Instant};
 
 use super::{Context, record_pass};
 use crate::{
-    api::{Vpa, VpaStatus},
-    config::RecommenderSettings,
+    api::{Condition, Vpa, VpaStatus},
+    config::Settings,
     feed::Failure,
     recommend::Histories,
+    sizing::{Capped, Sizer},
     usage::metrics_api,
 };
 
@@ -27,12 +28,12 @@ pub async fn run(context: Context) {
         context.next_pass(last, |settings| settings.recommender.interval, future::pending()).await
     {
         let began = *last.insert(Instant::now());
-        context.stopping.run_until_cancelled(pass(&context, &settings.recommender, &mut histories)).await;
+        context.stopping.run_until_cancelled(pass(&context, &settings, &mut histories)).await;
         record_pass("recommender", began.elapsed());
     }
 }
 
-async fn pass(context: &Context, settings: &RecommenderSettings, histories: &mut Histories) {
+async fn pass(context: &Context, settings: &Settings, histories: &mut Histories) {
     let (usage, failure) = match metrics_api::pod_usage(&context.client).await {
         Ok(usage) => (usage, None),
         Err(error) => (Vec::new(), Some(Failure::from(error).to_string())),
@@ -44,11 +45,32 @@ async fn pass(context: &Context, settings: &RecommenderSettings, histories: &mut
 
     let (cluster, now) = (context.store.snapshot(), Timestamp::now());
     let changed: Vec<(Arc<Vpa>, VpaStatus)> = block_in_place(|| {
-        histories.observe(&cluster, settings, &usage, now);
-        let served = cluster.vpas().filter(|vpa| vpa.is_served_by(&settings.name));
-        let statuses = served
-            .map(|vpa| (vpa.clone(), histories.status(&cluster, settings, vpa, failure.as_deref(), now)));
-        statuses.filter(|(vpa, status)| vpa.status != *status).collect()
+        histories.observe(&cluster, &settings.recommender, &usage, now);
+        let sizer = Sizer::new(&cluster, settings);
+        let mut changed = Vec::new();
+        for vpa in cluster.vpas() {
+            if !vpa.is_served_by(&settings.recommender.name) {
+                // Its status is another recommender's.
+                sizer
+                    .capped(vpa)
+                    .into_iter()
+                    .for_each(|it| context.events.normal(&**vpa, Condition::CAPPED, it.message));
+                continue;
+            }
+            let status = histories.status(&cluster, &settings.recommender, vpa, failure.as_deref(), now);
+            let mut next = Vpa { status, ..Vpa::clone(vpa) };
+            if let Some(Capped { reason, message }) = sizer.capped(&next) {
+                next.status.add(Condition::new(
+                    Condition::CAPPED,
+                    true,
+                    (reason, message),
+                    &vpa.status.conditions,
+                    now,
+                ));
+            }
+            changed.extend((next.status != vpa.status).then(|| (vpa.clone(), next.status)));
+        }
+        changed
     });
     drop((cluster, usage));
 

@@ -8,7 +8,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{Census, Context, record_pass};
+use super::{Census, Context, record_pass, state};
 use crate::{
     cluster::{Cluster, Kind},
     config::Settings,
@@ -86,7 +86,12 @@ impl Scaler {
             return Pass::Done;
         }
         let groups = match (core, provider) {
-            (Ok(()), Ok(())) => self.with_own_writes(cluster_api::groups(&cluster)),
+            (Ok(()), Ok(())) => {
+                let groups = self.with_own_writes(cluster_api::groups(&cluster));
+                let state = block_in_place(|| nodes::state(&cluster, settings, &groups, Timestamp::now()));
+                state::publish(&self.context, &cluster, &state).await;
+                groups
+            }
             (Ok(()), Err(FeedState::Failing(kind, failure))) if !failure.is(410) => {
                 let problem = FeedState::Failing(kind, failure).to_string();
                 NodeGroups {

@@ -1,6 +1,6 @@
 //! Evicts the pods that `disruption` chooses, through the Eviction API.
 
-use std::{collections::BTreeMap, future};
+use std::future;
 
 use jiff::Timestamp;
 use kube::core::Request;
@@ -10,17 +10,16 @@ use tokio::{sync::watch, task::block_in_place, time::Instant};
 use super::{Census, Context, record_pass};
 use crate::{
     api::Vpa,
-    cluster::Kind,
+    cluster::{Cluster, Kind},
     config::Settings,
-    disruption::{self, Eviction, Hold, Verdict},
+    disruption::{self, Eviction, Hold, Recent, Verdict},
     feed::Failure,
-    model::{Key, Name, Pod, joined},
+    model::{Key, Pod, joined},
 };
 
 struct Updater {
     context: Context,
-    /// Pods that were evicted, by UID, until the watch shows them going.
-    evicted: BTreeMap<Name, Key>,
+    recent: Recent,
     census: Census,
 }
 
@@ -28,7 +27,7 @@ struct Updater {
 pub async fn run(context: Context, webhook: watch::Receiver<Result<(), String>>) {
     let mut updater = Updater {
         context: context.clone(),
-        evicted: BTreeMap::new(),
+        recent: Recent::default(),
         census: Census::new("plimsoll_updater_pods"),
     };
     // The first interval gives the API server time to take up the webhook's registration.
@@ -50,9 +49,9 @@ pub async fn run(context: Context, webhook: watch::Receiver<Result<(), String>>)
 impl Updater {
     async fn pass(&mut self, settings: &Settings) {
         let cluster = self.context.store.snapshot();
-        self.evicted.retain(|uid, key| cluster.pod(key).is_some_and(|pod| pod.uid == *uid && pod.is_live()));
-        let evicted = self.evicted.keys().cloned().collect();
-        let verdicts = block_in_place(|| disruption::plan(&cluster, settings, &evicted, Timestamp::now()));
+        let now = Timestamp::now();
+        self.recent.forget_what_has_passed(&cluster, now);
+        let verdicts = block_in_place(|| disruption::plan(&cluster, settings, &self.recent, now));
         self.census.publish(
             verdicts.iter().map(|verdict| verdict.decision.as_ref().map_or_else(Hold::label, |_| "Evict")),
         );
@@ -65,7 +64,7 @@ impl Updater {
                         format!("would be evicted but for dryRun: {motive}; {}", joined(changes, ", "));
                     self.context.events.normal(&**pod, "DryRunEviction", message);
                 }
-                Ok(eviction) => self.evict(pod, vpa, eviction).await,
+                Ok(eviction) => self.evict(&cluster, pod, vpa, eviction).await,
                 Err(hold) if hold.is_stuck() => {
                     self.context.events.normal(&**pod, "NotEvicted", format!("Pod keeps its size: {hold}."));
                 }
@@ -74,13 +73,19 @@ impl Updater {
         }
     }
 
-    async fn evict(&mut self, pod: &Pod, vpa: &Vpa, Eviction { motive, changes }: &Eviction) {
+    async fn evict(
+        &mut self,
+        cluster: &Cluster,
+        pod: &Pod,
+        vpa: &Vpa,
+        Eviction { motive, changes }: &Eviction,
+    ) {
         let events = &self.context.events;
         let result = match request_eviction(&self.context, pod).await {
             Ok(()) => {
-                self.evicted.insert(pod.uid.clone(), pod.key.clone());
+                self.recent.note_eviction(cluster, pod, Timestamp::now());
                 let why = format!(
-                    "to apply resource recommendation: {motive}. Its replacement gets {}.",
+                    "to apply resource recommendation: {motive}. Its replacement should get {}.",
                     joined(changes, ", ")
                 );
                 tracing::info!(pod = %pod.key, vpa = %vpa.key.name, "evicted {why}");

@@ -1,34 +1,37 @@
 //! Wire formats: the VerticalPodAutoscaler API, admission reviews, and YAML.
 
 pub mod admission;
+mod limit_policy;
 mod status;
+pub mod validation;
 mod vpa;
 pub mod yaml;
 
+pub use limit_policy::LimitPolicy;
 pub use status::{Condition, ContainerRecommendation, Recommendation, VpaStatus};
-pub use vpa::{ChangeRequirement, ContainerPolicy, UpdateMode, Vpa};
+pub use vpa::{ChangeRequirement, ContainerPolicy, CpuBoost, UpdateMode, Vpa};
 
 /// Decodes JSON, and on failure names the field at fault.
-pub fn from_json<'a, T: serde::Deserialize<'a>>(json: &'a str) -> Result<T, DecodeError> {
+pub fn from_json<'a, T: serde::Deserialize<'a>>(json: &'a str) -> Result<T, FieldError> {
     // Tracking the path is slow, so it is left to a second try.
     serde_json::from_str(json).or_else(|_| {
         serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json)).map_err(|error| {
             let problem = error.inner().to_string();
             // The position is within JSON that the user never sees.
             let problem = problem.rsplit_once(" at line ").map_or(&*problem, |(cause, _)| cause);
-            DecodeError { field: error.path().to_string(), problem: problem.chars().take(300).collect() }
+            FieldError { field: error.path().to_string(), problem: problem.chars().take(300).collect() }
         })
     })
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub struct DecodeError {
+pub struct FieldError {
     /// A path such as `spec.containers[0].name`, or `.` for the whole document.
     pub field: String,
     pub problem: String,
 }
 
-impl std::fmt::Display for DecodeError {
+impl std::fmt::Display for FieldError {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match &*self.field {
             "." | "?" => f.write_str(&self.problem),

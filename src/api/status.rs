@@ -27,6 +27,11 @@ impl VpaStatus {
         self.conditions.iter().find(|condition| condition.kind == kind)
     }
 
+    /// Adds a condition, keeping the list sorted by type.
+    pub fn add(&mut self, condition: Condition) {
+        self.conditions.insert(self.conditions.partition_point(|it| it.kind < condition.kind), condition);
+    }
+
     pub fn holds(&self, kind: &str) -> bool {
         self.condition(kind).is_some_and(|condition| condition.status == "True")
     }
@@ -63,6 +68,29 @@ pub struct Condition {
 }
 
 impl Condition {
+    /// The transition time is taken from `before` unless the status has flipped.
+    pub fn new(
+        kind: &str,
+        holds: bool,
+        (reason, message): (&str, String),
+        before: &[Self],
+        now: Timestamp,
+    ) -> Self {
+        let status = if holds { "True" } else { "False" };
+        let unchanged = before.iter().find(|old| old.kind == kind && old.status == status);
+        let since = unchanged
+            .and_then(|old| old.last_transition_time)
+            .or(Timestamp::from_second(now.as_second()).ok());
+        Self {
+            kind: kind.into(),
+            status: status.into(),
+            last_transition_time: since,
+            reason: reason.into(),
+            message,
+        }
+    }
+
+    pub const CAPPED: &str = "Capped";
     pub const RECOMMENDATION_PROVIDED: &str = "RecommendationProvided";
     pub const NO_PODS_MATCHED: &str = "NoPodsMatched";
     pub const CONFIG_UNSUPPORTED: &str = "ConfigUnsupported";

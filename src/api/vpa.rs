@@ -5,8 +5,8 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::VpaStatus;
-use crate::model::{Annotations, Key, Name, Object, Owner, OwnerKind, Resource, ResourceList};
+use super::{LimitPolicy, VpaStatus};
+use crate::model::{Annotations, Key, Name, Object, Owner, OwnerKind, Quantity, Resource, ResourceList};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Object<WireSpec, VpaStatus>")]
@@ -18,7 +18,8 @@ pub struct Vpa {
     pub created: Option<Timestamp>,
     pub annotations: Annotations,
     pub target: Owner,
-    pub update_policy: UpdatePolicy,
+    pub update_policy: Option<UpdatePolicy>,
+    pub startup_boost: StartupBoost,
     pub container_policies: Vec<ContainerPolicy>,
     pub recommenders: Vec<Name>,
     pub status: VpaStatus,
@@ -26,7 +27,24 @@ pub struct Vpa {
 
 impl Vpa {
     pub fn mode(&self) -> UpdateMode {
-        self.update_policy.update_mode
+        self.update_policy.as_ref().and_then(|policy| policy.update_mode).unwrap_or(UpdateMode::Recreate)
+    }
+
+    /// Whether it changes new pods. In mode `Off` it still applies a start-up boost.
+    pub fn acts(&self) -> bool {
+        let mut boosts = self.container_policies.iter().filter_map(|policy| policy.startup_boost.as_ref());
+        self.mode() != UpdateMode::Off
+            || self.startup_boost.cpu.is_some()
+            || boosts.any(|boost| boost.cpu.is_some())
+    }
+
+    /// A container policy's boost, even an empty one, replaces the one in `spec`.
+    pub fn boost(&self, container: &str) -> Option<&CpuBoost> {
+        self.policy(container).startup_boost.as_ref().unwrap_or(&self.startup_boost).cpu.as_ref()
+    }
+
+    pub fn limit_policy(&self, resource: Resource) -> Option<LimitPolicy> {
+        self.annotations.get(LimitPolicy::annotation(resource))?.parse().ok()
     }
 
     /// The first policy with the container's name, or else the last `*`. They are never merged.
@@ -51,16 +69,17 @@ impl Vpa {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct UpdatePolicy {
-    pub update_mode: UpdateMode,
+    pub update_mode: Option<UpdateMode>,
     pub min_replicas: Option<i32>,
+    #[serde(rename = "evictAfterOOMSeconds")]
+    pub evict_after_oom_seconds: Option<i32>,
     pub eviction_requirements: Vec<EvictionRequirement>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub enum UpdateMode {
     Off,
     Initial,
-    #[default]
     Recreate,
     /// Deprecated; acts as `Recreate`.
     Auto,
@@ -81,6 +100,44 @@ pub struct EvictionRequirement {
     pub change_requirement: ChangeRequirement,
 }
 
+impl EvictionRequirement {
+    pub fn lists(&self, resource: Resource) -> bool {
+        self.resources.iter().any(|name| &**name == resource.name())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub struct StartupBoost {
+    pub cpu: Option<CpuBoost>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct CpuBoost {
+    #[serde(rename = "type")]
+    pub kind: Option<BoostKind>,
+    pub factor: Option<i32>,
+    pub quantity: Option<Quantity>,
+    pub duration_seconds: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum BoostKind {
+    Factor,
+    Quantity,
+}
+
+impl CpuBoost {
+    /// The boosted request in millicores, never below `base`. A quantity is added, as upstream does.
+    pub fn apply(&self, base: i64) -> i64 {
+        base.max(match (self.kind, self.factor, self.quantity) {
+            (Some(BoostKind::Factor), Some(factor), _) => base.saturating_mul(factor.into()),
+            (Some(BoostKind::Quantity), _, Some(extra)) => base.saturating_add(Resource::Cpu.amount(extra)),
+            _ => base,
+        })
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub enum ChangeRequirement {
     TargetHigherThanRequests,
@@ -96,6 +153,11 @@ pub struct ContainerPolicy {
     pub max_allowed: ResourceList,
     pub controlled_resources: Option<Vec<Name>>,
     pub controlled_values: Option<ControlledValues>,
+    pub startup_boost: Option<StartupBoost>,
+    pub oom_bump_up_ratio: Option<Quantity>,
+    pub oom_min_bump_up: Option<Quantity>,
+    pub memory_aggregation_interval_seconds: Option<i64>,
+    pub memory_aggregation_interval_count: Option<i64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -145,7 +207,8 @@ impl ContainerPolicy {
 #[serde(default, rename_all = "camelCase")]
 struct WireSpec {
     target_ref: Option<TargetRef>,
-    update_policy: UpdatePolicy,
+    update_policy: Option<UpdatePolicy>,
+    startup_boost: StartupBoost,
     resource_policy: ResourcePolicy,
     recommenders: Vec<Recommender>,
 }
@@ -189,6 +252,7 @@ impl TryFrom<Object<WireSpec, VpaStatus>> for Vpa {
             created: metadata.creation_timestamp,
             annotations: metadata.annotations,
             update_policy: spec.update_policy,
+            startup_boost: spec.startup_boost,
             container_policies: spec.resource_policy.container_policies,
             recommenders: spec.recommenders.into_iter().map(|recommender| recommender.name).collect(),
             status,

@@ -7,7 +7,7 @@ use serde_json::Value;
 pub enum YamlError {
     #[error("not UTF-8 or UTF-16 text")]
     Encoding,
-    #[error("not valid YAML or JSON: {0}")]
+    #[error("cannot be read as YAML or JSON: {0}")]
     Syntax(String),
 }
 

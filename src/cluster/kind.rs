@@ -3,8 +3,10 @@
 use std::fmt;
 
 use crate::{
-    api::{self, DecodeError, Vpa},
-    model::{ConfigMap, Key, Machine, MachineGroup, Node, OwnerKind, Pod, Workload},
+    api::{self, FieldError, Vpa},
+    model::{
+        ConfigMap, Key, LimitRange, Machine, MachineGroup, Node, OwnerKind, Pod, ResourceQuota, Workload,
+    },
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -18,6 +20,8 @@ pub enum Kind {
     ReplicationController,
     Job,
     CronJob,
+    LimitRange,
+    ResourceQuota,
     Vpa,
     ConfigMap,
     MachineDeployment,
@@ -40,6 +44,8 @@ pub enum Record {
     Pod(Pod),
     Node(Node),
     Workload(Workload),
+    LimitRange(LimitRange),
+    ResourceQuota(ResourceQuota),
     Vpa(Vpa),
     ConfigMap(ConfigMap),
     MachineDeployment(MachineGroup),
@@ -59,6 +65,8 @@ impl Kind {
         Self::ReplicationController,
         Self::Job,
         Self::CronJob,
+        Self::LimitRange,
+        Self::ResourceQuota,
         Self::Vpa,
         Self::ConfigMap,
     ];
@@ -82,6 +90,8 @@ impl Kind {
             Self::ReplicationController => ("ReplicationController", "", V1, "replicationcontrollers"),
             Self::Job => ("Job", "batch", V1, "jobs"),
             Self::CronJob => ("CronJob", "batch", V1, "cronjobs"),
+            Self::LimitRange => ("LimitRange", "", V1, "limitranges"),
+            Self::ResourceQuota => ("ResourceQuota", "", V1, "resourcequotas"),
             Self::Vpa => ("VerticalPodAutoscaler", "autoscaling.k8s.io", V1, "verticalpodautoscalers"),
             Self::ConfigMap => ("ConfigMap", "", V1, "configmaps"),
             Self::MachineDeployment => ("MachineDeployment", "cluster.x-k8s.io", None, "machinedeployments"),
@@ -106,10 +116,12 @@ impl Kind {
         self == Self::ConfigMap
     }
 
-    pub fn decode(self, json: &str) -> Result<Record, DecodeError> {
+    pub fn decode(self, json: &str) -> Result<Record, FieldError> {
         Ok(match self {
             Self::Pod => Record::Pod(api::from_json(json)?),
             Self::Node => Record::Node(api::from_json(json)?),
+            Self::LimitRange => Record::LimitRange(api::from_json(json)?),
+            Self::ResourceQuota => Record::ResourceQuota(api::from_json(json)?),
             Self::Vpa => Record::Vpa(api::from_json(json)?),
             Self::ConfigMap => Record::ConfigMap(api::from_json(json)?),
             Self::MachineDeployment => Record::MachineDeployment(api::from_json(json)?),
@@ -138,6 +150,8 @@ impl Record {
             Self::Node(node) => Key::new("", node.name.clone()),
             Self::Workload(workload) => workload.id.key.clone(),
             Self::Pod(Pod { key, .. })
+            | Self::LimitRange(LimitRange { key, .. })
+            | Self::ResourceQuota(ResourceQuota { key, .. })
             | Self::Vpa(Vpa { key, .. })
             | Self::ConfigMap(ConfigMap { key, .. })
             | Self::MachineDeployment(MachineGroup { key, .. })

@@ -18,8 +18,11 @@ pub use kind::{Address, Kind, Record};
 
 use self::table::{Index, Table, in_namespace};
 use crate::{
-    api::{DecodeError, Vpa},
-    model::{ConfigMap, Key, Machine, MachineGroup, Name, Node, Owner, OwnerKind, Pod, Workload},
+    api::{FieldError, Vpa},
+    model::{
+        ConfigMap, Key, LimitRange, Machine, MachineGroup, Name, Node, Owner, OwnerKind, Pod, ResourceQuota,
+        State, Workload,
+    },
 };
 
 #[derive(Clone, Default)]
@@ -33,13 +36,16 @@ pub struct Cluster {
     nodes: Table<Node, Name>,
     workloads: Table<Workload, Owner>,
     workloads_by_controller: Index<Owner, Workload, Owner>,
+    limit_ranges: Table<LimitRange>,
+    quotas: Table<ResourceQuota>,
     vpas: Table<Vpa>,
     vpas_by_target: Index<Owner, Vpa>,
     config_maps: Table<ConfigMap>,
+    state: Arc<State>,
     machine_deployments: Table<MachineGroup>,
     machine_sets: Table<MachineGroup>,
     machines: Table<Machine>,
-    unreadable: OrdMap<(Kind, Key), DecodeError>,
+    unreadable: OrdMap<(Kind, Key), FieldError>,
 }
 
 impl Cluster {
@@ -58,6 +64,10 @@ impl Cluster {
 
     pub fn pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
         self.pods.values()
+    }
+
+    pub fn pods_in<'a>(&'a self, namespace: &Name) -> impl Iterator<Item = &'a Arc<Pod>> + use<'a> {
+        in_namespace(&self.pods, namespace)
     }
 
     /// The pods that take room on a node.
@@ -91,6 +101,38 @@ impl Cluster {
         from_the_first.take_while(move |(id, _)| id.kind == kind).map(|(_, workload)| workload)
     }
 
+    pub fn workloads_in<'a>(&'a self, namespace: &'a Name) -> impl Iterator<Item = &'a Arc<Workload>> {
+        OwnerKind::BUILT_IN.into_iter().flat_map(move |kind| {
+            let first = Owner { kind: kind.clone(), key: Key::new(namespace.clone(), Name::default()) };
+            let from_the_first = self.workloads.range(first..).map(|(_, workload)| workload);
+            from_the_first.take_while(move |it| it.id.kind == kind && it.id.key.namespace == *namespace)
+        })
+    }
+
+    pub fn limit_ranges_in<'a>(
+        &'a self,
+        namespace: &Name,
+    ) -> impl Iterator<Item = &'a Arc<LimitRange>> + use<'a> {
+        in_namespace(&self.limit_ranges, namespace)
+    }
+
+    pub fn quotas_in<'a>(
+        &'a self,
+        namespace: &Name,
+    ) -> impl Iterator<Item = &'a Arc<ResourceQuota>> + use<'a> {
+        in_namespace(&self.quotas, namespace)
+    }
+
+    /// What the state ConfigMap holds.
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// This cache as it will be once `state` is published.
+    pub fn with_state(&self, state: State) -> Self {
+        Self { state: Arc::new(state), ..self.clone() }
+    }
+
     #[cfg(test)]
     pub fn vpa(&self, key: &Key) -> Option<&Arc<Vpa>> {
         self.vpas.get(key)
@@ -122,7 +164,7 @@ impl Cluster {
     }
 
     /// The objects that exist but could not be decoded, and so are in no table.
-    pub fn unreadable(&self) -> impl Iterator<Item = (Kind, &Key, &DecodeError)> {
+    pub fn unreadable(&self) -> impl Iterator<Item = (Kind, &Key, &FieldError)> {
         self.unreadable.iter().map(|((kind, key), error)| (*kind, key, error))
     }
 
@@ -131,6 +173,8 @@ impl Cluster {
         match kind {
             Kind::Pod => Box::new(self.pods.keys().cloned()),
             Kind::Node => Box::new(self.nodes.keys().map(|name| Key::new(Name::default(), name.clone()))),
+            Kind::LimitRange => Box::new(self.limit_ranges.keys().cloned()),
+            Kind::ResourceQuota => Box::new(self.quotas.keys().cloned()),
             Kind::Vpa => Box::new(self.vpas.keys().cloned()),
             Kind::ConfigMap => Box::new(self.config_maps.keys().cloned()),
             Kind::MachineDeployment => Box::new(self.machine_deployments.keys().cloned()),

@@ -7,7 +7,7 @@ use std::{iter, sync::Arc};
 
 use super::Cluster;
 use crate::{
-    api::{UpdateMode, Vpa},
+    api::Vpa,
     model::{Owner, Pod},
 };
 
@@ -20,6 +20,19 @@ impl Cluster {
     /// The first controller above the pod that the cache has not seen, or that is gone.
     pub fn missing_controller<'a>(&'a self, pod: &'a Pod) -> Option<&'a Owner> {
         self.references(pod).find(|owner| !self.has(owner))
+    }
+
+    /// The workload that a pod is a replica of: its highest built-in controller, or else its own.
+    pub fn replicating_controller<'a>(&'a self, pod: &'a Pod) -> Option<&'a Owner> {
+        self.controllers(pod).filter(|owner| owner.kind.is_built_in()).last().or(pod.controller.as_deref())
+    }
+
+    /// A pod to stand for the target's next one. A live pod shows what admission adds to the
+    /// template, such as injected sidecars, so the newest of those is preferred.
+    pub fn example_pod(&self, target: &Owner) -> Option<&Pod> {
+        let live = self.pods_of(target).into_iter().filter(|pod| pod.is_live());
+        let newest = live.max_by_key(|pod| (pod.started.is_none(), pod.started)).map(|pod| &**pod);
+        newest.or(self.workload(target).map(|workload| &workload.template))
     }
 
     pub fn has(&self, owner: &Owner) -> bool {
@@ -39,12 +52,12 @@ impl Cluster {
         pods
     }
 
-    /// The one VPA that governs a pod: the oldest, except that one in mode `Off` only watches and
-    /// so never displaces one that acts.
+    /// The one VPA that governs a pod: the oldest, except that one that only watches never
+    /// displaces one that acts.
     pub fn vpa_for(&self, pod: &Pod) -> Option<&Arc<Vpa>> {
         self.controllers(pod)
             .flat_map(|owner| self.vpas_by_target.get(owner))
-            .min_by_key(|vpa| (vpa.mode() == UpdateMode::Off, vpa.created, &vpa.key))
+            .min_by_key(|vpa| (!vpa.acts(), vpa.created, &vpa.key))
     }
 
     fn references<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Owner> {

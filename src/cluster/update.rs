@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{Cluster, Kind, Record};
 use crate::{
-    api::DecodeError,
-    model::{Key, Owner, Pod},
+    api::FieldError,
+    model::{Key, Owner, Pod, State},
 };
 
 impl Cluster {
@@ -42,7 +42,14 @@ impl Cluster {
                 self.vpas.insert(key, vpa);
             }
             Record::Node(node) => drop(self.nodes.insert(key.name, Arc::new(node))),
-            Record::ConfigMap(map) => drop(self.config_maps.insert(key, Arc::new(map))),
+            Record::LimitRange(range) => drop(self.limit_ranges.insert(key, Arc::new(range))),
+            Record::ResourceQuota(quota) => drop(self.quotas.insert(key, Arc::new(quota))),
+            Record::ConfigMap(map) => {
+                if &*key.name == State::CONFIG_MAP {
+                    self.state = Arc::new(State::read(&map));
+                }
+                self.config_maps.insert(key, Arc::new(map));
+            }
             Record::MachineDeployment(group) => drop(self.machine_deployments.insert(key, Arc::new(group))),
             Record::MachineSet(set) => drop(self.machine_sets.insert(key, Arc::new(set))),
             Record::Machine(machine) => drop(self.machines.insert(key, Arc::new(machine))),
@@ -50,7 +57,7 @@ impl Cluster {
     }
 
     /// Notes an object that does not decode. Its earlier version is no longer true, so it goes.
-    pub fn set_aside(&mut self, kind: Kind, key: Key, error: DecodeError) {
+    pub fn set_aside(&mut self, kind: Kind, key: Key, error: FieldError) {
         self.remove(kind, &key);
         self.unreadable.insert((kind, key), error);
     }
@@ -69,7 +76,14 @@ impl Cluster {
                 self.vpas_by_target.remove(Some(&vpa.target), key);
             }
             Kind::Node => drop(self.nodes.remove(&key.name)),
-            Kind::ConfigMap => drop(self.config_maps.remove(key)),
+            Kind::LimitRange => drop(self.limit_ranges.remove(key)),
+            Kind::ResourceQuota => drop(self.quotas.remove(key)),
+            Kind::ConfigMap => {
+                if &*key.name == State::CONFIG_MAP {
+                    self.state = Arc::default();
+                }
+                self.config_maps.remove(key);
+            }
             Kind::MachineDeployment => drop(self.machine_deployments.remove(key)),
             Kind::MachineSet => drop(self.machine_sets.remove(key)),
             Kind::Machine => drop(self.machines.remove(key)),

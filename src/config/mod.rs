@@ -8,7 +8,10 @@ use serde::Deserialize;
 pub use parse::SettingsError;
 pub use values::{Fraction, Interval, Period};
 
-use crate::model::{Name, Quantity, Resource};
+use crate::{
+    api::LimitPolicy,
+    model::{Name, PerResource, Quantity, Resource},
+};
 
 pub const CONFIG_MAP_NAME: &str = "plimsoll-config";
 pub const CONFIG_MAP_KEY: &str = "config.yaml";
@@ -19,6 +22,7 @@ pub const DEFAULTS: &str = include_str!("../../config/default.yaml");
 pub struct Settings {
     pub dry_run: bool,
     pub recommender: RecommenderSettings,
+    pub sizing: SizingSettings,
     pub updater: UpdaterSettings,
     pub nodes: NodeSettings,
 }
@@ -64,6 +68,13 @@ pub struct EstimateSettings {
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct SizingSettings {
+    pub limit_policy: PerResource<LimitPolicy>,
+    pub max_cpu_boost: Quantity,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct UpdaterSettings {
     pub interval: Interval,
     pub min_replicas: u32,
@@ -81,6 +92,14 @@ pub struct NodeSettings {
     pub aws: Switch,
     pub external_grpc: Switch,
     pub scale_down: Switch,
+    pub other_autoscaler: OtherAutoscaler,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct OtherAutoscaler {
+    pub enabled: bool,
+    pub largest_node: PerResource<Quantity>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -104,7 +123,7 @@ impl Settings {
                 problems.push(format!("{key}: {rule}"));
             }
         };
-        let Self { recommender, updater, nodes, .. } = self;
+        let Self { recommender, sizing, updater, nodes, .. } = self;
         require(!recommender.name.is_empty(), "recommender.name", "must not be empty");
         require(
             (0.0..=10.0).contains(&recommender.margin_fraction),
@@ -118,9 +137,16 @@ impl Settings {
                 &format!("recommender.{resource}.targetPercentile"),
                 "must lie between lowerPercentile and upperPercentile",
             );
+            require(
+                !nodes.other_autoscaler.enabled
+                    || nodes.other_autoscaler.largest_node[resource].is_positive(),
+                &format!("nodes.otherAutoscaler.largestNode.{resource}"),
+                "must be given when nodes.otherAutoscaler is enabled",
+            );
             let minimum = format!("recommender.{resource}.podMinimum");
             require(estimate.pod_minimum >= Quantity::ZERO, &minimum, "must not be negative");
         }
+        require(sizing.max_cpu_boost >= Quantity::ZERO, "sizing.maxCpuBoost", "must not be negative");
         require(updater.min_replicas >= 1, "updater.minReplicas", "must be at least 1");
         require(updater.change_threshold >= 0.0, "updater.changeThreshold", "must not be negative");
         for (key, switch) in [

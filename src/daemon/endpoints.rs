@@ -11,7 +11,7 @@ use hyper::{
 use jiff::Timestamp;
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::{
-    sync::watch,
+    sync::{Semaphore, watch},
     task::block_in_place,
     time::{Instant, timeout},
 };
@@ -102,7 +102,13 @@ async fn read_body(body: Incoming) -> Result<String, (StatusCode, String)> {
     if body.size_hint().lower() > LARGEST_REVIEW as u64 {
         return Err(too_large());
     }
-    match timeout(BODY_DEADLINE, Limited::new(body, LARGEST_REVIEW).collect()).await {
+    let length = body.size_hint().upper().unwrap_or(LARGEST_REVIEW as u64);
+    let reading = async {
+        // Ordinary reviews are bounded by the number of connections, and never queue behind these.
+        let _turn = if length > ORDINARY_REVIEW { LARGE_REVIEWS.acquire().await.ok() } else { None };
+        Limited::new(body, LARGEST_REVIEW).collect().await
+    };
+    match timeout(BODY_DEADLINE, reading).await {
         Ok(Ok(body)) => String::from_utf8(body.to_bytes().into())
             .map_err(|_| (StatusCode::BAD_REQUEST, "the body is not UTF-8 text".into())),
         Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
@@ -128,3 +134,5 @@ fn reply(status: StatusCode, content_type: &'static str, body: String) -> Reply 
 /// The API server takes objects of up to 3 MiB, and a review of an update holds two.
 const LARGEST_REVIEW: usize = 7 << 20;
 const BODY_DEADLINE: Duration = Duration::from_secs(5);
+const ORDINARY_REVIEW: u64 = 128 << 10;
+static LARGE_REVIEWS: Semaphore = Semaphore::const_new(8);

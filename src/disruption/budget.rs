@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::Hold;
+use super::{Hold, Recent};
 use crate::{
     api::Vpa,
     cluster::Cluster,
     config::Settings,
-    model::{Name, Owner, OwnerKind, Pod},
+    model::{Owner, OwnerKind, Pod},
 };
 
 pub struct Budget {
@@ -16,40 +16,37 @@ pub struct Budget {
     ready: u32,
     tolerated: u32,
     default_min_replicas: u32,
-    rolling_out: bool,
+    /// What rules out every eviction from this workload.
+    closed: Result<(), Hold>,
 }
 
 impl Budget {
-    /// The workload whose budget a pod spends: its highest controller with a known replica count,
-    /// or else its own.
-    pub fn workload_of<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Option<&'a Owner> {
-        cluster.controllers(pod).filter(|owner| owner.kind.is_built_in()).last().or(pod.controller.as_deref())
-    }
-
-    pub fn new(cluster: &Cluster, settings: &Settings, workload: &Owner, evicted: &BTreeSet<Name>) -> Self {
+    pub fn new(cluster: &Cluster, settings: &Settings, workload: &Owner, recent: &Recent) -> Self {
         let pods = cluster.pods_of(workload);
         let unfinished = || pods.iter().filter(|pod| !pod.is_finished());
-        let live = || unfinished().filter(|pod| !pod.terminating && !evicted.contains(&pod.uid));
+        let live = || unfinished().filter(|pod| !pod.terminating && !recent.is_going(pod));
         let replicas =
             cluster.workload(workload).map_or(unfinished().count() as u32, |workload| workload.replicas);
         let revisions: BTreeSet<_> = live().map(|pod| &pod.controller).collect();
+        let rolling_out = cluster.workload(workload).is_some_and(|it| it.has_outdated_pods)
+            || (workload.kind == OwnerKind::Deployment && revisions.len() > 1);
+        let available = cluster.workload(workload).and_then(|it| it.available).unwrap_or(u32::MAX);
         Self {
             replicas,
             live: live().count() as u32,
-            ready: live().filter(|pod| pod.ready).count() as u32,
+            ready: available.min(live().filter(|pod| pod.ready).count() as u32),
             tolerated: ((f64::from(replicas) * settings.updater.eviction_tolerance.get()) as u32).max(1),
             default_min_replicas: settings.updater.min_replicas,
-            rolling_out: workload.kind == OwnerKind::Deployment && revisions.len() > 1,
+            closed: if rolling_out { Err(Hold::Rollout) } else { recent.check_outcome(cluster, workload) },
         }
     }
 
     pub fn check(&self, pod: &Pod, vpa: &Vpa) -> Result<(), Hold> {
         let Self { replicas, ready, tolerated, .. } = *self;
-        let min_replicas =
-            vpa.update_policy.min_replicas.map_or(self.default_min_replicas, |min| min.max(1) as u32);
-        if self.rolling_out {
-            Err(Hold::Rollout)
-        } else if replicas.saturating_sub(ready.saturating_sub(u32::from(pod.ready))) > tolerated {
+        let written = vpa.update_policy.as_ref().and_then(|policy| policy.min_replicas);
+        let min_replicas = written.map_or(self.default_min_replicas, |min| min.max(1) as u32);
+        self.closed.clone()?;
+        if replicas.saturating_sub(ready.saturating_sub(u32::from(pod.ready))) > tolerated {
             Err(Hold::Budget { ready, replicas, tolerated })
         } else if self.live.min(replicas) < min_replicas {
             Err(Hold::TooFewReplicas { live: self.live.min(replicas), min_replicas })
@@ -59,6 +56,6 @@ impl Budget {
     }
 
     pub fn spend(&mut self, pod: &Pod) {
-        self.ready -= u32::from(pod.ready);
+        self.ready = self.ready.saturating_sub(pod.ready.into());
     }
 }

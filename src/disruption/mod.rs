@@ -7,25 +7,24 @@ mod budget;
 mod motive;
 mod places;
 mod reason;
+mod recent;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 
 pub use reason::{Hold, Motive};
+pub use recent::Recent;
 
 use self::{budget::Budget, motive::Candidate, places::Places};
 use crate::{
     api::Vpa,
     cluster::Cluster,
     config::Settings,
-    model::{Name, Pod},
-    sizing::Change,
+    model::Pod,
+    sizing::{Change, Sizer},
 };
 
 pub struct Verdict {
@@ -41,21 +40,17 @@ pub struct Eviction {
     pub changes: Vec<Change>,
 }
 
-/// A verdict on every live pod that a VPA governs. `evicted` holds the UIDs of pods that have been
-/// evicted although the cache may not show it yet.
-pub fn plan(
-    cluster: &Cluster,
-    settings: &Settings,
-    evicted: &BTreeSet<Name>,
-    now: Timestamp,
-) -> Vec<Verdict> {
+/// A verdict on every live pod that a VPA governs.
+pub fn plan(cluster: &Cluster, settings: &Settings, recent: &Recent, now: Timestamp) -> Vec<Verdict> {
+    let (at_admission, once_started) =
+        (Sizer::new(cluster, settings), Sizer::new(cluster, settings).without_boosts());
     let mut verdicts = Vec::new();
     let mut candidates = Vec::new();
     for vpa in cluster.vpas() {
         for pod in cluster.pods_of(&vpa.target) {
             let governs = cluster.vpa_for(pod).is_some_and(|winner| winner.key == vpa.key);
-            if governs && pod.is_live() && !evicted.contains(&pod.uid) {
-                match motive::assess(cluster, settings, vpa, pod, now) {
+            if governs && pod.is_live() && !recent.is_going(pod) {
+                match motive::assess(cluster, settings, &once_started, vpa, pod, now) {
                     Ok(candidate) => candidates.push((pod, vpa, candidate)),
                     Err(hold) => {
                         verdicts.push(Verdict { pod: pod.clone(), vpa: vpa.clone(), decision: Err(hold) })
@@ -68,14 +63,17 @@ pub fn plan(
 
     let mut budgets = BTreeMap::new();
     let mut places = Places::new(cluster);
-    for (pod, vpa, Candidate { eviction, replacement, .. }) in candidates {
-        let workload = Budget::workload_of(cluster, pod).unwrap_or(&vpa.target);
+    for (pod, vpa, Candidate { eviction, .. }) in candidates {
+        let workload = cluster.replicating_controller(pod).unwrap_or(&vpa.target);
         let budget =
-            budgets.entry(workload).or_insert_with(|| Budget::new(cluster, settings, workload, evicted));
-        let decision = budget.check(pod, vpa).and_then(|()| places.reserve(pod, replacement)).map(|()| {
-            budget.spend(pod);
-            eviction
-        });
+            budgets.entry(workload).or_insert_with(|| Budget::new(cluster, settings, workload, recent));
+        let decision = budget
+            .check(pod, vpa)
+            .and_then(|()| places.reserve(pod, at_admission.admitted_spec(pod)))
+            .map(|()| {
+                budget.spend(pod);
+                eviction
+            });
         verdicts.push(Verdict { pod: pod.clone(), vpa: vpa.clone(), decision });
     }
     verdicts

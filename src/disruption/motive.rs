@@ -1,7 +1,5 @@
 //! Whether replacing one pod would do any good.
 
-use std::sync::Arc;
-
 use jiff::Timestamp;
 
 use super::{Eviction, Hold, Motive};
@@ -9,13 +7,12 @@ use crate::{
     api::{ChangeRequirement, Condition, UpdateMode, Vpa},
     cluster::Cluster,
     config::Settings,
-    model::{OwnerKind, Pod, PodSpec, Quantity, Resource},
-    sizing::{self, Change, Field},
+    model::{Field, OwnerKind, Pod, Quantity, Resource},
+    sizing::{self, BOOST_ANNOTATION, Change, Sizer},
 };
 
 pub struct Candidate {
     pub eviction: Eviction,
-    pub replacement: Arc<PodSpec>,
     /// Starved pods go before wasteful ones, and then the larger `difference` first.
     pub grows: bool,
     pub difference: f64,
@@ -24,6 +21,7 @@ pub struct Candidate {
 pub fn assess(
     cluster: &Cluster,
     settings: &Settings,
+    sizer: &Sizer,
     vpa: &Vpa,
     pod: &Pod,
     now: Timestamp,
@@ -31,17 +29,39 @@ pub fn assess(
     if matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial | UpdateMode::InPlace) {
         return Err(Hold::Mode(vpa.mode()));
     }
-    let replacement = sizing::size(cluster, pod).map_err(Hold::Untouched)?.spec;
-    let changes = sizing::changes(&pod.spec, &replacement);
+    if pod.annotations.iter().any(|(key, _)| key.starts_with(BOOST_ANNOTATION)) {
+        return Err(Hold::Boosted);
+    }
+    let replacement = sizer.size(pod).map_err(Hold::Untouched)?;
+    let changes = sizing::changes(&pod.spec, &replacement.spec);
     let requests: Vec<&Change> = changes.iter().filter(|change| change.field == Field::Request).collect();
-    if requests.is_empty() {
+    // A cap can make the replacement worse, as when a quota has filled up since the pod was created.
+    let target = |change: &Change| {
+        let published = vpa.status.container(&change.container)?.target.amount(change.resource)?;
+        let policy = Some(vpa.policy(&change.container)).filter(|policy| policy.controls(change.resource))?;
+        Some(change.resource.quantity(policy.bound(change.resource, published)))
+    };
+    if let Some(change) = requests.iter().find(|change| change.to < change.from.min(target(change))) {
+        let is_its_cap = |cap: &&sizing::Cap| {
+            (&cap.container, cap.resource, cap.field) == (&change.container, change.resource, change.field)
+        };
+        return Err(Hold::WouldStarve {
+            change: (*change).clone(),
+            cause: replacement.caps.iter().rfind(is_its_cap).map(|cap| cap.source.clone()),
+        });
+    }
+    let is_toward_target = |change: &&Change| {
+        target(change).is_none_or(|target| (change.to > change.from) == (Some(target) > change.from))
+    };
+    let helpful: Vec<&Change> = requests.iter().copied().filter(is_toward_target).collect();
+    if helpful.is_empty() {
         return Err(Hold::RightSize);
     }
 
-    let difference = difference(pod, &requests);
+    let difference = difference(pod, &helpful);
     let threshold = settings.updater.change_threshold;
     let age = pod.started.map(|started| now.duration_since(started)).unwrap_or_default();
-    let motive = match requests.iter().find_map(|change| out_of_bounds(vpa, change, threshold)) {
+    let motive = match helpful.iter().find_map(|change| out_of_bounds(vpa, change, threshold)) {
         Some(motive) => motive,
         None if difference < threshold => return Err(Hold::SmallChange { difference, threshold }),
         None if age < settings.updater.min_pod_age.0 => {
@@ -56,14 +76,15 @@ pub fn assess(
     if cluster.controllers(pod).any(|owner| owner.kind == OwnerKind::Job) {
         return Err(Hold::Job);
     }
-    if vpa.status.holds(Condition::LOW_CONFIDENCE) && requests.iter().any(|change| change.to < change.from) {
+    let is_thin = vpa.is_served_by(&settings.recommender.name) && vpa.status.holds(Condition::LOW_CONFIDENCE);
+    if is_thin && requests.iter().any(|change| change.to < change.from) {
         return Err(Hold::LowConfidence);
     }
     if !meets_eviction_requirements(vpa, &requests) {
         return Err(Hold::EvictionRequirements);
     }
     let grows = requests.iter().any(|change| change.to > change.from);
-    Ok(Candidate { eviction: Eviction { motive, changes }, replacement, grows, difference })
+    Ok(Candidate { eviction: Eviction { motive, changes }, grows, difference })
 }
 
 /// A request outside its bounds is a motive if the replacement comes within them, or at least
@@ -115,12 +136,11 @@ fn moved(change: &Change) -> f64 {
 /// One container must meet every requirement, each through any of the resources that it lists.
 fn meets_eviction_requirements(vpa: &Vpa, requests: &[&Change]) -> bool {
     requests.chunk_by(|a, b| a.index == b.index).any(|of_one_container| {
-        vpa.update_policy.eviction_requirements.iter().all(|requirement| {
+        vpa.update_policy.iter().flat_map(|policy| &policy.eviction_requirements).all(|requirement| {
             let wants_growth = requirement.change_requirement == ChangeRequirement::TargetHigherThanRequests;
-            of_one_container.iter().any(|change| {
-                requirement.resources.iter().any(|name| &**name == change.resource.name())
-                    && (change.to > change.from) == wants_growth
-            })
+            of_one_container
+                .iter()
+                .any(|change| requirement.lists(change.resource) && (change.to > change.from) == wants_growth)
         })
     })
 }

@@ -2,12 +2,14 @@
 
 use std::fmt;
 
+use jiff::Timestamp;
+
 use crate::{
     api::UpdateMode,
     config::Period,
     fit::Obstacle,
     model::{Name, Quantity, Resource, UnmodelledRule, counted, joined},
-    sizing::Untouched,
+    sizing::{Change, Source, Untouched},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +24,8 @@ pub enum Motive {
 pub enum Hold {
     Mode(UpdateMode),
     Untouched(Untouched),
+    Boosted,
+    WouldStarve { change: Change, cause: Option<Source> },
     RightSize,
     SmallChange { difference: f64, threshold: f64 },
     Young { difference: f64, min_age: Period },
@@ -30,6 +34,7 @@ pub enum Hold {
     LowConfidence,
     EvictionRequirements,
     Rollout,
+    CameBackUnchanged { pod: Name, until: Timestamp },
     Budget { ready: u32, replicas: u32, tolerated: u32 },
     TooFewReplicas { live: u32, min_replicas: u32 },
     NoPlace { node: Name, obstacles: Vec<Obstacle>, unmodelled: Option<UnmodelledRule> },
@@ -51,6 +56,8 @@ impl Hold {
         match self {
             Self::Mode(_) => "UpdateMode",
             Self::Untouched(cause) => cause.label(),
+            Self::Boosted => "Boosted",
+            Self::WouldStarve { .. } => "WouldStarve",
             Self::RightSize => "RightSize",
             Self::SmallChange { .. } => "SmallChange",
             Self::Young { .. } => "Young",
@@ -58,6 +65,7 @@ impl Hold {
             Self::Job => "Job",
             Self::LowConfidence => "LowConfidence",
             Self::EvictionRequirements => "EvictionRequirements",
+            Self::CameBackUnchanged { .. } => "CameBackUnchanged",
             Self::Rollout => "Rollout",
             Self::Budget { .. } => "Budget",
             Self::TooFewReplicas { .. } => "TooFewReplicas",
@@ -67,7 +75,13 @@ impl Hold {
 
     /// Whether the pod is at the wrong size and will stay so until someone steps in.
     pub fn is_stuck(&self) -> bool {
-        matches!(self, Self::EvictionRequirements | Self::TooFewReplicas { .. } | Self::NoPlace { .. })
+        matches!(
+            self,
+            Self::EvictionRequirements
+                | Self::CameBackUnchanged { .. }
+                | Self::TooFewReplicas { .. }
+                | Self::NoPlace { .. }
+        )
     }
 }
 
@@ -96,7 +110,12 @@ impl fmt::Display for Hold {
             }
             Self::Mode(mode) => write!(f, "updateMode is {mode}"),
             Self::Untouched(cause) => cause.fmt(f),
-            Self::RightSize => f.write_str("a replacement would request the same"),
+            Self::Boosted => f.write_str("it holds a start-up boost"),
+            Self::WouldStarve { change, cause } => {
+                write!(f, "a replacement would fall further below the target ({change})")?;
+                cause.iter().try_for_each(|cause| write!(f, ": {cause}"))
+            }
+            Self::RightSize => f.write_str("a replacement would be no closer to the target"),
             Self::SmallChange { difference, threshold } => write!(
                 f,
                 "its requests would change by {}, less than updater.changeThreshold ({})",
@@ -117,6 +136,12 @@ impl fmt::Display for Hold {
                 f.write_str("the change does not meet updatePolicy.evictionRequirements")
             }
             Self::Rollout => f.write_str("its workload is rolling out"),
+            Self::CameBackUnchanged { pod, until } => write!(
+                f,
+                "after the last eviction, {pod} was created at the old size, so no other is evicted before {until:.0}; \
+                 check that the API server can reach plimsoll's webhook, that its selectors include this pod, \
+                 and that no later webhook resets resources"
+            ),
             Self::Budget { ready, replicas, tolerated } => write!(
                 f,
                 "it waits its turn: {ready} of {replicas} replicas are left Ready, and only {tolerated} may be down"

@@ -14,15 +14,20 @@ fn starved() -> Draft {
     vpa("web").recommends("app", "587m", "250Mi")
 }
 
-fn outcomes_after(world: &World, evicted: &[&str]) -> Vec<&'static str> {
-    let evicted = evicted.iter().map(|name| world.pod(name).uid.clone()).collect();
-    let mut verdicts = plan(&world.cluster, &world.settings, &evicted, world.now);
+fn after_evicting(world: &World, pod: &str) -> Recent {
+    let mut recent = Recent::default();
+    recent.note_eviction(&world.cluster, &world.pod(pod), world.now);
+    recent
+}
+
+fn outcomes_after(world: &World, recent: &Recent) -> Vec<&'static str> {
+    let mut verdicts = plan(&world.cluster, &world.settings, recent, world.now);
     verdicts.sort_by_key(|verdict| verdict.pod.key.clone());
     verdicts.iter().map(|verdict| verdict.decision.as_ref().map_or_else(Hold::label, |_| "evict")).collect()
 }
 
 fn outcomes(world: &World) -> Vec<&'static str> {
-    outcomes_after(world, &[])
+    outcomes_after(world, &Recent::default())
 }
 
 #[test]
@@ -37,7 +42,8 @@ fn evicts_within_the_tolerance() {
 
 #[test]
 fn an_eviction_that_the_cache_does_not_show_yet_is_charged() {
-    assert_eq!(outcomes_after(&web(2, starved()), &["web-0"]), ["Budget"]);
+    let world = web(2, starved());
+    assert_eq!(outcomes_after(&world, &after_evicting(&world, "web-0")), ["Budget"]);
 }
 
 #[test]
@@ -111,4 +117,54 @@ fn a_rollout_is_left_to_finish() {
     world.add(object("apps/v1", "ReplicaSet", "web-2").owned_by("Deployment", "web"));
     world.add(pod("web-new").requests("587m", "250Mi").owned_by("ReplicaSet", "web-2").running_on("a"));
     assert_eq!(outcomes(&world), ["Rollout", "Rollout", "RightSize"]);
+}
+
+#[test]
+fn a_replacement_at_the_old_size_stops_evictions_for_an_hour() {
+    let mut world = web(2, starved());
+    let mut recent = after_evicting(&world, "web-0");
+    let unchanged = pod("web-0").with("metadata.uid", "new").requests("100m", "250Mi");
+    world.add(unchanged.owned_by("ReplicaSet", "web-1").running_on("a"));
+    for (wait, expected) in [("59m", ["CameBackUnchanged"; 2]), ("1m", ["evict", "Budget"])] {
+        world.advance(wait);
+        recent.forget_what_has_passed(&world.cluster, world.now);
+        assert_eq!(outcomes_after(&world, &recent), expected);
+    }
+}
+
+#[test]
+fn a_stateful_sets_rollout_and_min_ready_seconds_are_respected() {
+    let with_status = |status| {
+        let mut world = web(0, starved().with("spec.targetRef.kind", "StatefulSet"));
+        let set =
+            object("apps/v1", "StatefulSet", "web").with_yaml("spec", "{replicas: 2, minReadySeconds: 60}");
+        world.add(set.with_yaml("status", status));
+        for name in ["web-0", "web-1"] {
+            world.add(pod(name).requests("100m", "250Mi").owned_by("StatefulSet", "web").running_on("a"));
+        }
+        outcomes(&world)
+    };
+    assert_eq!(with_status("{replicas: 2, updatedReplicas: 1, availableReplicas: 2}"), ["Rollout"; 2]);
+    assert_eq!(with_status("{replicas: 2, updatedReplicas: 2, availableReplicas: 1}"), ["Budget"; 2]);
+    assert_eq!(with_status("{replicas: 2, updatedReplicas: 2, availableReplicas: 2}"), ["evict", "Budget"]);
+}
+
+#[test]
+fn a_well_sized_pod_is_not_evicted_into_a_full_quota() {
+    let mut world = web(2, starved());
+    let originals = r#"{"app": {"requests": {"cpu": "100m"}}}"#;
+    let sized = pod("").requests("587m", "250Mi").annotated("plimsoll.dev/original-resources", originals);
+    world.deployment_of("web", 2, &sized).advance("100h");
+    world.add(
+        object("v1", "ResourceQuota", "q").with_yaml("status", "{hard: {cpu: 1300m}, used: {cpu: 1174m}}"),
+    );
+    assert_eq!(outcomes(&world), ["WouldStarve"; 2]);
+}
+
+#[test]
+fn a_boost_is_no_motive() {
+    let boost = "{cpu: {type: Factor, factor: 3}}";
+    let mut world =
+        web(2, vpa("web").recommends("app", "100m", "250Mi").with_yaml("spec.startupBoost", boost));
+    assert_eq!(outcomes(world.advance("100h")), ["RightSize"; 2]);
 }

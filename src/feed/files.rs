@@ -9,7 +9,7 @@ use std::{
 use serde_json::Value;
 
 use crate::{
-    api::{self, DecodeError, yaml},
+    api::{self, FieldError, yaml},
     cluster::{Cluster, Kind},
     model::{Key, Name, PodUsage},
 };
@@ -113,16 +113,8 @@ impl Loaded {
 
         let known = Kind::named(&api_version, &kind);
         if known.is_none() && kind != "PodMetrics" {
-            if let Some(meant) =
-                Kind::all().find(|known| known.address().kind == kind && !api_version.contains('.'))
-            {
-                let group = Some(meant.address().group).filter(|group| !group.is_empty()).unwrap_or("core");
-                self.reject(
-                    file,
-                    &kind,
-                    &document,
-                    format!("apiVersion {api_version} is not in the {group} group"),
-                );
+            if let Some(problem) = misnaming(&api_version, &kind) {
+                self.reject(file, &kind, &document, problem);
             }
         } else if let Err(error) = self.store(known, &mut document) {
             self.reject(file, &kind, &document, error);
@@ -131,10 +123,10 @@ impl Loaded {
     }
 
     /// Stores an object of a cached kind, or with `None` a PodMetrics.
-    fn store(&mut self, kind: Option<Kind>, object: &mut Value) -> Result<(), DecodeError> {
+    fn store(&mut self, kind: Option<Kind>, object: &mut Value) -> Result<(), FieldError> {
         let metadata = &object["metadata"];
         let Some(name) = metadata["name"].as_str().or(metadata["generateName"].as_str()) else {
-            return Err(DecodeError {
+            return Err(FieldError {
                 field: "metadata.name".into(),
                 problem: "a name in quotes is required".into(),
             });
@@ -165,6 +157,18 @@ impl Loaded {
         let name = object["metadata"]["name"].as_str().unwrap_or("without a name");
         self.rejected.push(format!("{}: {kind} {name}: {cause}", file.display()));
     }
+}
+
+/// Unknown kinds are skipped, so a slip in a known one would silently change the plan.
+fn misnaming(api_version: &str, kind: &str) -> Option<String> {
+    if !kind.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        return Some("a kind has only ASCII letters and digits".into());
+    }
+    let meant = Kind::all().map(Kind::address).find(|known| known.kind.eq_ignore_ascii_case(kind))?;
+    let is_another_api = api_version.contains('.') && !api_version.starts_with(&format!("{}/", meant.group));
+    let group = if meant.group.is_empty() { "core" } else { meant.group };
+    (!is_another_api)
+        .then(|| format!("the kind is spelt {}, and its apiVersion is in the {group} group", meant.kind))
 }
 
 const LARGEST_DUMP: u64 = 1 << 30;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, ops::Deref, sync::Arc};
 
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::Name;
 
@@ -27,6 +27,12 @@ impl From<BTreeMap<Name, Name>> for Labels {
     }
 }
 
+impl Serialize for Labels {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter())
+    }
+}
+
 /// Of two entries with one key, the later wins.
 impl<K: Into<Name>, V: Into<Name>> FromIterator<(K, V)> for Labels {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(entries: I) -> Self {
@@ -38,8 +44,12 @@ impl<K: Into<Name>, V: Into<Name>> FromIterator<(K, V)> for Labels {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations(Labels);
 
-const READ_PREFIXES: [&str; 3] =
-    ["plimsoll.dev/", "cluster.x-k8s.io/", "capacity.cluster-autoscaler.kubernetes.io/"];
+const READ_PREFIXES: [&str; 4] = [
+    "plimsoll.dev/",
+    "vpaCpuStartupBoost/",
+    "cluster.x-k8s.io/",
+    "capacity.cluster-autoscaler.kubernetes.io/",
+];
 
 impl Deref for Annotations {
     type Target = Labels;

@@ -14,11 +14,13 @@ pub struct MachineGroup {
     pub annotations: Annotations,
     pub controller: Option<Owner>,
     pub replicas: u32,
+    pub paused: bool,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct GroupSpec {
+    paused: bool,
     replicas: u32,
 }
 
@@ -31,6 +33,7 @@ impl From<Object<GroupSpec, IgnoredAny>> for MachineGroup {
             resource_version: metadata.resource_version,
             annotations: metadata.annotations,
             replicas: spec.replicas,
+            paused: spec.paused,
         }
     }
 }

@@ -59,7 +59,7 @@ pub enum OwnerKind {
 }
 
 impl OwnerKind {
-    const BUILT_IN: [Self; 7] = [
+    pub const BUILT_IN: [Self; 7] = [
         Self::Deployment,
         Self::ReplicaSet,
         Self::StatefulSet,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Labels, Name, Node, joined};
 
@@ -17,6 +17,13 @@ pub struct Placement {
 }
 
 impl Placement {
+    /// The node that the affinity names, if it allows no other, as that of a DaemonSet's pod does.
+    pub fn only_node(&self) -> Option<&Name> {
+        let mut named = self.node_terms.iter().flatten().map(NodeTerm::named_node);
+        let first = named.next()??;
+        named.all(|other| other == Some(first)).then_some(first)
+    }
+
     pub fn tolerates(&self, taint: &Taint) -> bool {
         self.tolerations.iter().any(|toleration| toleration.matches(taint))
     }
@@ -42,7 +49,7 @@ impl fmt::Display for UnmodelledRule {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Taint {
     pub key: Name,
     #[serde(default)]
@@ -50,7 +57,7 @@ pub struct Taint {
     pub effect: TaintEffect,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TaintEffect {
     NoSchedule,
     PreferNoSchedule,
@@ -109,6 +116,13 @@ pub struct NodeTerm {
 }
 
 impl NodeTerm {
+    fn named_node(&self) -> Option<&Name> {
+        self.match_fields.iter().find_map(|rule| match (&*rule.key, &*rule.operator, &rule.values[..]) {
+            ("metadata.name", "In", [name]) => Some(name),
+            _ => None,
+        })
+    }
+
     pub fn matches(&self, node: &Node) -> bool {
         let field = |key: &str| (key == "metadata.name").then_some(&*node.name);
         !(self.match_expressions.is_empty() && self.match_fields.is_empty())

@@ -4,7 +4,8 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{
-    Annotations, Key, Labels, Name, Object, Owner, PodSpec, meta::StatusCondition, pod_spec::WirePodSpec,
+    Annotations, Key, Labels, Name, Object, Owner, OwnerKind, PodSpec, meta::StatusCondition,
+    pod_wire::WirePodSpec,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -46,6 +47,13 @@ impl Pod {
     /// Neither finished nor on its way out.
     pub fn is_live(&self) -> bool {
         !self.is_finished() && !self.terminating
+    }
+
+    /// A DaemonSet's pod, or a static pod, whose controller is its node.
+    pub fn is_per_node(&self) -> bool {
+        self.controller
+            .as_ref()
+            .is_some_and(|owner| owner.kind == OwnerKind::DaemonSet || owner.kind.name() == "Node")
     }
 
     pub fn needs_a_node(&self) -> bool {

@@ -2,12 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use serde::{Deserialize, de::IgnoredAny};
-
-use super::{
-    Amounts, HostPort, Labels, Name, NodeTerm, Placement, Quantity, Requirements, ResourceList, ResourceName,
-    UnmodelledRule, placement::Toleration,
-};
+use super::{Amounts, Field, Name, Placement, Quantity, Requirements, Resource, ResourceList, ResourceName};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PodSpec {
@@ -18,6 +13,10 @@ pub struct PodSpec {
     pub overhead: ResourceList,
     pub placement: Placement,
     pub priority: i32,
+    pub priority_class: Name,
+    /// These two matter only to the scopes of quotas.
+    pub has_deadline: bool,
+    pub has_cross_namespace_affinity: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,23 +35,77 @@ pub enum Role {
     Main,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Qos {
+    BestEffort,
+    Burstable,
+    Guaranteed,
+}
+
+impl Container {
+    pub fn is_main(&self) -> bool {
+        self.role == Role::Main
+    }
+}
+
 impl PodSpec {
     /// The containers that run for the pod's whole life.
     pub fn running(&self) -> impl Iterator<Item = &Container> {
         self.containers.iter().filter(|container| container.role != Role::Init)
     }
 
-    /// The most that the containers need at any one moment, given what each needs.
-    pub fn peak(&self, need: impl Fn(&Container) -> Option<Quantity>) -> Quantity {
-        let (mut running, mut peak) = (Quantity::ZERO, Quantity::ZERO);
+    /// The most that the containers state at any one moment, if any of them states a value.
+    pub fn containers_total(&self, field: Field, name: impl Into<ResourceName>) -> Option<Quantity> {
+        let name = name.into();
+        let (mut running, mut peak) = (Quantity::ZERO, None);
         for container in &self.containers {
-            let with_this_one = running + need(container).unwrap_or_default();
-            peak = peak.max(with_this_one);
+            let Some(value) = container.resources[field].get(name.clone()) else { continue };
+            peak = peak.max(Some(running + value));
             if container.role != Role::Init {
-                running = with_this_one;
+                running = running + value;
             }
         }
         peak
+    }
+
+    /// The pod-level value, or else the containers' total. Overhead is not included.
+    pub fn total(&self, field: Field, name: impl Into<ResourceName> + Clone) -> Option<Quantity> {
+        self.resources[field].get(name.clone()).or_else(|| self.containers_total(field, name))
+    }
+
+    pub fn has_pod_level_resources(&self) -> bool {
+        self.resources != Requirements::default()
+    }
+
+    pub fn qos(&self) -> Qos {
+        let of_containers = self.containers.iter().map(|container| &container.resources);
+        let counted: Vec<_> =
+            if self.has_pod_level_resources() { vec![&self.resources] } else { of_containers.collect() };
+        let pairs = || {
+            counted.iter().flat_map(|resources| {
+                Resource::ALL.map(|resource| {
+                    Field::ALL.map(|field| resources[field].get(resource).filter(|it| it.is_positive()))
+                })
+            })
+        };
+        if pairs().all(|pair| pair == [None, None]) {
+            Qos::BestEffort
+        } else if pairs().all(|[request, limit]| limit.is_some() && request == limit) {
+            Qos::Guaranteed
+        } else {
+            Qos::Burstable
+        }
+    }
+
+    /// Fills in pod-level requests as the API server does for a pod that has pod-level limits.
+    pub(super) fn with_pod_level_defaults(mut self) -> Self {
+        for resource in
+            Resource::ALL.into_iter().filter(|_| !self.resources.limits.is_empty()).collect::<Vec<_>>()
+        {
+            let request = self.total(Field::Request, resource).or(self.resources.limits.get(resource));
+            self.resources.requests.set(resource, request);
+        }
+        self
     }
 
     /// What the scheduler charges a node for this pod, its place in the pod count included.
@@ -64,147 +117,10 @@ impl PodSpec {
         let mut demand = Amounts::default();
         demand.add_amount(&ResourceName::Pods, 1);
         for name in names {
-            let containers = || self.peak(|container| container.resources.requests.get(name.clone()));
-            let request = self.resources.requests.get(name.clone()).unwrap_or_else(containers);
+            let request = self.total(Field::Request, name.clone()).unwrap_or_default();
             demand
                 .add_amount(name, name.amount(request + self.overhead.get(name.clone()).unwrap_or_default()));
         }
         demand
     }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct WirePodSpec {
-    pub(super) node_name: Name,
-    containers: Vec<WireContainer>,
-    init_containers: Vec<WireContainer>,
-    resources: Requirements,
-    overhead: ResourceList,
-    priority: i32,
-    host_network: bool,
-    node_selector: Labels,
-    affinity: Affinity,
-    tolerations: Vec<Toleration>,
-    topology_spread_constraints: Vec<Spread>,
-    volumes: Vec<Volume>,
-    resource_claims: Vec<IgnoredAny>,
-}
-
-impl From<WirePodSpec> for PodSpec {
-    fn from(wire: WirePodSpec) -> Self {
-        let unmodelled = wire.unmodelled_rules();
-        let init = wire.init_containers.into_iter().map(|container| {
-            (if container.restart_policy == "Always" { Role::Sidecar } else { Role::Init }, container)
-        });
-        let main = wire.containers.into_iter().map(|container| (Role::Main, container));
-
-        let mut host_ports = Vec::new();
-        let containers = init.chain(main).map(|(role, WireContainer { name, mut resources, ports, .. })| {
-            if role != Role::Init {
-                host_ports.extend(ports.into_iter().filter_map(|port| port.on_host(wire.host_network)));
-            }
-            // The API server does this to pods, but not to templates or to files.
-            resources.requests.fill_from(&resources.limits);
-            Container { name, role, resources }
-        });
-        Self {
-            containers: containers.collect(),
-            resources: wire.resources,
-            overhead: wire.overhead,
-            priority: wire.priority,
-            placement: Placement {
-                node_selector: wire.node_selector,
-                node_terms: wire.affinity.node_affinity.required.map(|required| required.node_selector_terms),
-                tolerations: wire.tolerations,
-                host_ports,
-                unmodelled,
-            },
-        }
-    }
-}
-
-impl WirePodSpec {
-    fn unmodelled_rules(&self) -> Vec<UnmodelledRule> {
-        let Affinity { pod_affinity, pod_anti_affinity, .. } = &self.affinity;
-        let is_hard = |spread: &Spread| spread.when_unsatisfiable == "DoNotSchedule";
-        let is_claim =
-            |volume: &Volume| volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some();
-        [
-            (
-                UnmodelledRule::PodAffinity,
-                !pod_affinity.required.is_empty() || !pod_anti_affinity.required.is_empty(),
-            ),
-            (UnmodelledRule::TopologySpread, self.topology_spread_constraints.iter().any(is_hard)),
-            (UnmodelledRule::Volumes, self.volumes.iter().any(is_claim)),
-            (UnmodelledRule::ResourceClaims, !self.resource_claims.is_empty()),
-        ]
-        .into_iter()
-        .filter_map(|(rule, used)| used.then_some(rule))
-        .collect()
-    }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct WireContainer {
-    name: Name,
-    restart_policy: String,
-    resources: Requirements,
-    ports: Vec<Port>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Port {
-    container_port: i32,
-    host_port: i32,
-    #[serde(rename = "hostIP")]
-    host_ip: Name,
-    protocol: Option<Name>,
-}
-
-impl Port {
-    fn on_host(self, host_network: bool) -> Option<HostPort> {
-        let number = if host_network { self.container_port } else { self.host_port };
-        (number > 0).then(|| HostPort {
-            number,
-            protocol: self.protocol.unwrap_or_else(|| "TCP".into()),
-            address: Some(self.host_ip).filter(|address| !matches!(&**address, "" | "0.0.0.0")),
-        })
-    }
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Affinity {
-    node_affinity: Required<Option<NodeSelector>>,
-    pod_affinity: Required<Vec<IgnoredAny>>,
-    pod_anti_affinity: Required<Vec<IgnoredAny>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Required<T: Default> {
-    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
-    required: T,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct NodeSelector {
-    node_selector_terms: Vec<NodeTerm>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spread {
-    when_unsatisfiable: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Volume {
-    persistent_volume_claim: Option<IgnoredAny>,
-    ephemeral: Option<IgnoredAny>,
 }

@@ -207,3 +207,42 @@ pub struct Requirements {
     #[serde(skip_serializing_if = "ResourceList::is_empty")]
     pub limits: ResourceList,
 }
+
+/// One of the two lists in [`Requirements`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Field {
+    Request,
+    Limit,
+}
+
+impl Field {
+    pub const ALL: [Self; 2] = [Self::Request, Self::Limit];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Request => "request",
+            Self::Limit => "limit",
+        }
+    }
+}
+
+impl Index<Field> for Requirements {
+    type Output = ResourceList;
+
+    fn index(&self, field: Field) -> &ResourceList {
+        match field {
+            Field::Request => &self.requests,
+            Field::Limit => &self.limits,
+        }
+    }
+}
+
+impl IndexMut<Field> for Requirements {
+    fn index_mut(&mut self, field: Field) -> &mut ResourceList {
+        match field {
+            Field::Request => &mut self.requests,
+            Field::Limit => &mut self.limits,
+        }
+    }
+}

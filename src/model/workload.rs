@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use serde::Deserialize;
+use serde_json::Value;
 
-use super::{Key, Metadata, Object, Owner, OwnerKind, Pod, pod_spec::WirePodSpec};
+use super::{
+    Key, Metadata, Object, Owner, OwnerKind, Pod, PodSpec, meta::StatusCondition, pod_wire::WirePodSpec,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Workload {
@@ -12,6 +15,12 @@ pub struct Workload {
     pub controller: Option<Owner>,
     /// How many pods it wants at once.
     pub replicas: u32,
+    /// How many more a rollout may add.
+    pub surge: u32,
+    /// Some pods are of an earlier template, so evicting them would roll them forward.
+    pub has_outdated_pods: bool,
+    /// The pods that have been Ready for `minReadySeconds`, if that is set.
+    pub available: Option<u32>,
     /// The pod that it would create now, before admission.
     pub template: Pod,
 }
@@ -24,17 +33,44 @@ impl Workload {
         };
         let replicas = match kind {
             OwnerKind::DaemonSet => status.desired_number_scheduled,
+            OwnerKind::Job
+                if status
+                    .conditions
+                    .iter()
+                    .flatten()
+                    .any(|it| it.is("Complete", "True") || it.is("Failed", "True")) =>
+            {
+                0
+            }
             _ => spec.replicas.or(spec.parallelism).unwrap_or(1),
         };
+        let surge = match kind {
+            OwnerKind::Deployment => spec.strategy.surge(replicas, "25%"),
+            OwnerKind::DaemonSet => spec.update_strategy.surge(replicas, "0%"),
+            _ => 0,
+        };
+        let rolls_out = matches!(kind, OwnerKind::Deployment | OwnerKind::StatefulSet | OwnerKind::DaemonSet);
+        let has_outdated_pods = rolls_out && status.updated_replicas < status.replicas;
+        let available = (spec.min_ready_seconds > 0).then_some(status.available_replicas);
         let id = Owner { kind, key: metadata.key() };
         let template = Pod {
             key: Key::new(metadata.namespace.clone(), ""),
             labels: spec.template.metadata.labels,
             controller: Some(Arc::new(id.clone())),
-            spec: Arc::new(spec.template.spec.into()),
+            annotations: spec.template.metadata.annotations,
+            node: Some(spec.template.spec.node_name.clone()).filter(|name| !name.is_empty()),
+            spec: Arc::new(PodSpec::from(spec.template.spec).with_pod_level_defaults()),
             ..Pod::default()
         };
-        Self { id, controller: metadata.controller(), replicas, template }
+        Self {
+            id,
+            controller: metadata.controller(),
+            replicas,
+            surge,
+            has_outdated_pods,
+            available,
+            template,
+        }
     }
 }
 
@@ -43,6 +79,9 @@ impl Workload {
 pub struct WireSpec {
     replicas: Option<u32>,
     parallelism: Option<u32>,
+    min_ready_seconds: u32,
+    strategy: Strategy,
+    update_strategy: Strategy,
     template: Template<WirePodSpec>,
     job_template: Option<Box<Template<Self>>>,
 }
@@ -58,4 +97,40 @@ struct Template<Spec: Default> {
 #[serde(default, rename_all = "camelCase")]
 pub struct WireStatus {
     desired_number_scheduled: u32,
+    #[serde(alias = "currentNumberScheduled")]
+    replicas: u32,
+    #[serde(alias = "updatedNumberScheduled")]
+    updated_replicas: u32,
+    #[serde(alias = "numberAvailable")]
+    available_replicas: u32,
+    conditions: Option<Vec<StatusCondition>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Strategy {
+    #[serde(rename = "type")]
+    kind: String,
+    rolling_update: RollingUpdate,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct RollingUpdate {
+    /// A count, or a percentage as a string.
+    max_surge: Value,
+}
+
+impl Strategy {
+    fn surge(&self, replicas: u32, default: &str) -> u32 {
+        let written = &self.rolling_update.max_surge;
+        let by_percentage = || {
+            let percent: u32 = written.as_str().unwrap_or(default).strip_suffix('%')?.parse().ok()?;
+            Some((u64::from(replicas) * u64::from(percent)).div_ceil(100))
+        };
+        let is_rolling = matches!(&*self.kind, "" | "RollingUpdate");
+        // A rollout never has more new pods than there are replicas.
+        written.as_u64().or_else(by_percentage).filter(|_| is_rolling).unwrap_or(0).min(replicas.into())
+            as u32
+    }
 }

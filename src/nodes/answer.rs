@@ -30,6 +30,8 @@ pub enum Refusal {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Closest {
     pub group: Name,
+    /// The member by which a new node was judged.
+    pub model: Option<Name>,
     pub obstacles: Vec<Obstacle>,
     pub limits: Vec<Limit>,
 }
@@ -134,7 +136,7 @@ impl fmt::Display for Refusal {
 
 impl fmt::Display for Closest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { group, obstacles, limits } = self;
+        let Self { group, model, obstacles, limits } = self;
         if obstacles.is_empty() {
             return write!(
                 f,
@@ -143,7 +145,8 @@ impl fmt::Display for Closest {
             );
         }
         let obstacles = joined(obstacles.iter().map(|obstacle| obstacle.describe("DaemonSets")), "; ");
-        write!(f, "a new node of group {group} could not take it: {obstacles}.")?;
+        let like = model.as_ref().map(|node| format!(", judged by its member {node},")).unwrap_or_default();
+        write!(f, "a new node of group {group}{like} could not take it: {obstacles}.")?;
         if limits.is_empty() {
             return Ok(());
         }

@@ -23,7 +23,8 @@ use crate::{
     cluster::Cluster,
     config::Settings,
     fit::{Guest, Host},
-    model::{Name, NodeGroups, OwnerKind, Pod, ResourceName},
+    model::{Name, NodeGroups, Pod, ResourceName, State},
+    sizing::Sizer,
 };
 
 #[derive(Default)]
@@ -66,12 +67,10 @@ pub fn plan(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Ti
         ))
     });
 
-    let mut supplies: Vec<_> = groups.usable.iter().map(|group| Supply::new(cluster, group, now)).collect();
+    let mut supplies = supplies(cluster, settings, groups, now);
     place_on_present_and_upcoming_nodes(cluster, &supplies, &mut waiting, &mut plan);
 
-    let total = cluster.nodes().len() as u32 + supplies.iter().map(|supply| supply.unregistered).sum::<u32>();
-    let most = settings.nodes.max_nodes_total;
-    let mut cluster_room = if most == 0 { u32::MAX } else { most.saturating_sub(total) };
+    let mut cluster_room = cluster_room(cluster, settings, &supplies);
     while let Some((index, packing)) = best_packing(&supplies, &waiting, cluster_room) {
         let supply = &mut supplies[index];
         let scale_up = supply.order(packing.nodes());
@@ -82,18 +81,48 @@ pub fn plan(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Ti
         plan.scale_ups.push(scale_up);
     }
 
-    let cluster_limit = (cluster_room == 0).then_some(Limit::MaxNodesTotal(most));
+    let cluster_limit = (cluster_room == 0).then_some(Limit::MaxNodesTotal(settings.nodes.max_nodes_total));
     for Waiting { pod, guest } in waiting {
         plan.answers.push((pod.clone(), Answer::Refused(refusal(&guest, &supplies, groups, cluster_limit))));
     }
     plan
 }
 
+/// What sizing needs to know about the groups. It is published rather than passed, because every
+/// replica sizes pods and only one talks to the providers.
+pub fn state(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Timestamp) -> State {
+    let supplies = supplies(cluster, settings, groups, now);
+    let room = cluster_room(cluster, settings, &supplies);
+    State { addable_nodes: supplies.iter().filter_map(|supply| supply.addable(room)).collect() }
+}
+
+fn supplies<'a>(
+    cluster: &Cluster,
+    settings: &Settings,
+    groups: &'a NodeGroups,
+    now: Timestamp,
+) -> Vec<Supply<'a>> {
+    let sizer = Sizer::new(cluster, settings);
+    groups.usable.iter().map(|group| Supply::new(cluster, &sizer, group, now)).collect()
+}
+
+/// How many more nodes `nodes.maxNodesTotal` allows.
+fn cluster_room(cluster: &Cluster, settings: &Settings, supplies: &[Supply]) -> u32 {
+    let total = supplies
+        .iter()
+        .map(|supply| supply.unregistered)
+        .fold(cluster.nodes().len() as u32, u32::saturating_add);
+    match settings.nodes.max_nodes_total {
+        0 => u32::MAX,
+        most => most.saturating_sub(total),
+    }
+}
+
 fn answer_without_packing(pod: &Pod) -> Option<Answer> {
     let unmodelled = &pod.spec.placement.unmodelled;
     if let Some(node) = &pod.nominated_node {
         Some(Answer::Nominated(node.clone()))
-    } else if pod.controller.as_ref().is_some_and(|owner| owner.kind == OwnerKind::DaemonSet) {
+    } else if pod.is_per_node() {
         Some(Answer::Refused(Refusal::DaemonSetPod))
     } else if pod.spec.priority < answer::EXPENDABLE_BELOW {
         Some(Answer::Refused(Refusal::Expendable(pod.spec.priority)))
@@ -142,6 +171,7 @@ fn refusal(guest: &Guest, supplies: &[Supply], groups: &NodeGroups, cluster_limi
         let full = (supply.room() == 0).then_some(Limit::GroupMaximum(supply.group.max));
         Some(Closest {
             group: supply.group.id.clone(),
+            model: supply.model.clone(),
             obstacles: supply.template.as_ref()?.obstacles(guest).collect(),
             limits: full.into_iter().chain(cluster_limit).collect(),
         })

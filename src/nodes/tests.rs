@@ -135,3 +135,21 @@ fn pods_that_a_node_would_not_or_might_not_help_get_none_and_are_told_why() {
         assert!(plan.scale_ups.is_empty() && last_answer(&plan).contains(cause), "{}", last_answer(&plan));
     }
 }
+
+#[test]
+fn a_ready_node_is_on_its_way_until_it_advertises_its_gpu() {
+    let mut world = pending(1, pod("").with_yaml("spec.containers.0.resources.limits", "{gpu: 1}"));
+    world.add(node("n", "4", "16Gi"));
+    let gpus = group("gpu", 1, 6, node("", "4", "16Gi").with("status.allocatable.gpu", 1));
+    let plan = planned(&world, vec![NodeGroup { nodes: vec!["n".into()], ..gpus }]);
+    assert_eq!(plan.answers[0].1, Answer::AwaitsNode("gpu".into()));
+}
+
+#[test]
+fn a_taint_on_one_member_says_nothing_about_the_next() {
+    let mut world = pending(1, pod("").requests("3", "1Gi"));
+    world.add(node("a", "4", "16Gi")).add(pod("resident").requests("3", "1Gi").running_on("a"));
+    world.add(node("b", "4", "16Gi").with_yaml("spec.taints", "[{key: debug, effect: NoSchedule}]"));
+    let members = NodeGroup { nodes: vec!["a".into(), "b".into()], ..four_cores(2) };
+    assert_eq!(growth(&planned(&world, vec![members])), ["small 2->3"]);
+}

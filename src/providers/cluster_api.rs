@@ -81,6 +81,9 @@ fn group(deployment: &MachineGroup, nodes: Vec<Name>) -> Result<Option<NodeGroup
     if max < min {
         return Err(format!("its maximum size ({max}) is below its minimum ({min})"));
     }
+    if deployment.paused {
+        return Err("its spec.paused is true".into());
+    }
     if annotations.get(PAUSED).is_some() {
         return Err(format!("it has the annotation {PAUSED}"));
     }
@@ -192,8 +195,9 @@ mod tests {
         world
             .add(capi("MachineDeployment", "good").annotated(MAX_SIZE, "10"))
             .add(capi("MachineDeployment", "fixed"));
+        world.add(capi("MachineDeployment", "paused").annotated(MAX_SIZE, "10").with("spec.paused", true));
         let NodeGroups { usable, broken } = groups(&world.cluster);
-        assert_eq!((usable.len(), broken.len()), (1, 1));
+        assert_eq!((usable.len(), broken.len()), (1, 2));
         assert_eq!(broken[0].problem, format!("its annotation {MAX_SIZE}, \"ten\", is not a whole number"));
     }
 }

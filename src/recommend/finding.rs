@@ -7,11 +7,12 @@ use jiff::{SignedDuration, Timestamp};
 use crate::{
     api::Condition,
     config::Period,
-    model::{Owner, rough_duration},
+    model::{Owner, OwnerKind, joined, rough_duration},
 };
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finding {
+    UnknownKind(Owner),
     TargetMissing(Owner),
     NoPods(Owner),
     NothingControlled,
@@ -23,6 +24,7 @@ pub enum Finding {
 impl Finding {
     fn reason(&self) -> &'static str {
         match self {
+            Self::UnknownKind(_) => "UnknownKind",
             Self::TargetMissing(_) => "TargetMissing",
             Self::NoPods(_) => "NoPodsMatched",
             Self::NothingControlled => "NothingControlled",
@@ -35,7 +37,7 @@ impl Finding {
     /// The condition that this finding makes true, if it has one of its own.
     fn condition(&self) -> Option<&'static str> {
         match self {
-            Self::TargetMissing(_) => Some(Condition::CONFIG_UNSUPPORTED),
+            Self::UnknownKind(_) | Self::TargetMissing(_) => Some(Condition::CONFIG_UNSUPPORTED),
             Self::NoPods(_) => Some(Condition::NO_PODS_MATCHED),
             Self::ShortHistory { .. } => Some(Condition::LOW_CONFIDENCE),
             Self::MetricsUnavailable(_) => Some(METRICS_UNAVAILABLE),
@@ -47,6 +49,12 @@ impl Finding {
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::UnknownKind(target) => write!(
+                f,
+                "spec.targetRef.kind is {:?}; write one of {}, or give a custom resource's apiVersion",
+                target.kind.name(),
+                joined(OwnerKind::BUILT_IN.iter().map(OwnerKind::name), ", ")
+            ),
             Self::TargetMissing(target) => {
                 write!(
                     f,
@@ -67,7 +75,7 @@ impl fmt::Display for Finding {
             }
             Self::ShortHistory { have, need } => write!(
                 f,
-                "{} of history, less than recommender.minHistory ({need}); until then pods grow but do not shrink",
+                "{} of history, less than recommender.minHistory ({need}); until then no pod gets less than is written, or is evicted to shrink",
                 rough_duration(*have)
             ),
         }
@@ -83,17 +91,8 @@ pub fn conditions(
     now: Timestamp,
 ) -> Vec<Condition> {
     let condition = |kind: &str, holds: bool, finding: Option<&Finding>| {
-        let status = if holds { "True" } else { "False" };
-        let unchanged = before.iter().find(|old| old.kind == kind && old.status == status);
-        Condition {
-            kind: kind.into(),
-            status: status.into(),
-            last_transition_time: unchanged
-                .and_then(|old| old.last_transition_time)
-                .or(Timestamp::from_second(now.as_second()).ok()),
-            reason: finding.map_or("", Finding::reason).into(),
-            message: finding.map(Finding::to_string).unwrap_or_default(),
-        }
+        let why = (finding.map_or("", Finding::reason), finding.map(Finding::to_string).unwrap_or_default());
+        Condition::new(kind, holds, why, before, now)
     };
     let mut conditions: Vec<_> = before.iter().filter(|old| !OURS.contains(&&*old.kind)).cloned().collect();
     conditions.push(condition(
@@ -109,7 +108,8 @@ pub fn conditions(
 }
 
 const METRICS_UNAVAILABLE: &str = "MetricsUnavailable";
-const OURS: [&str; 5] = [
+const OURS: [&str; 6] = [
+    Condition::CAPPED,
     Condition::RECOMMENDATION_PROVIDED,
     Condition::NO_PODS_MATCHED,
     Condition::CONFIG_UNSUPPORTED,

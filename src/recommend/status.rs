@@ -13,7 +13,7 @@ use crate::{
     api::{ContainerPolicy, ContainerRecommendation, Recommendation, Vpa, VpaStatus},
     cluster::Cluster,
     config::{Model, RecommenderSettings},
-    model::{Name, PerResource, Pod, Resource},
+    model::{Name, OwnerKind, PerResource, Pod, Resource},
 };
 
 impl Histories {
@@ -43,7 +43,9 @@ impl Histories {
         }
 
         let mut findings = Vec::new();
-        if !cluster.has(&vpa.target) {
+        if matches!(&vpa.target.kind, OwnerKind::Custom { group, .. } if !group.contains('.')) {
+            findings.push(Finding::UnknownKind(vpa.target.clone()));
+        } else if !cluster.has(&vpa.target) {
             findings.push(Finding::TargetMissing(vpa.target.clone()));
         }
         if live.is_empty() {

@@ -147,3 +147,10 @@ fn foreign_conditions_and_unchanged_transition_times_are_kept() {
     let since = status.condition(Condition::RECOMMENDATION_PROVIDED).unwrap().last_transition_time;
     assert_eq!(since, "2020-01-01T00:00:00Z".parse().ok());
 }
+
+#[test]
+fn a_misspelt_kind_is_blamed_rather_than_the_pods() {
+    let mut rig = Rig::new();
+    rig.world.add(vpa("web").with("spec.targetRef.kind", "deployment"));
+    assert_eq!(rig.status().condition(Condition::RECOMMENDATION_PROVIDED).unwrap().reason, "UnknownKind");
+}

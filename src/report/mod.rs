@@ -2,7 +2,7 @@
 
 mod table;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -15,7 +15,7 @@ use crate::{
     model::{Key, Name, Pod},
     nodes::{self, ScaleUp},
     providers::cluster_api,
-    sizing::{self, Change},
+    sizing::{self, Change, Sizer},
 };
 
 /// What the daemon would do now, and why.
@@ -79,12 +79,18 @@ struct Reason {
 
 impl Plan {
     pub fn new(cluster: &Cluster, settings: &Settings, now: Timestamp) -> Self {
+        let groups = settings.nodes.cluster_api.enabled.then(|| cluster_api::groups(cluster));
+        let cluster = &cluster.with_state(
+            groups.as_ref().map(|it| nodes::state(cluster, settings, it, now)).unwrap_or_default(),
+        );
+        let sizer = Sizer::new(cluster, settings);
         let mut pods = BTreeMap::<Key, Vec<RunningPod>>::new();
-        for verdict in disruption::plan(cluster, settings, &BTreeSet::new(), now) {
+        for verdict in disruption::plan(cluster, settings, &Default::default(), now) {
             pods.entry(verdict.vpa.key.clone()).or_default().push(verdict.into());
         }
-        let workloads =
-            cluster.vpas().map(|vpa| Workload::new(cluster, vpa, pods.remove(&vpa.key).unwrap_or_default()));
+        let workloads = cluster
+            .vpas()
+            .map(|vpa| Workload::new(cluster, &sizer, vpa, pods.remove(&vpa.key).unwrap_or_default()));
         let mut plan = Self {
             dry_run: settings.dry_run,
             workloads: workloads.collect(),
@@ -92,8 +98,7 @@ impl Plan {
             pending_pods: Vec::new(),
             unusable_groups: Vec::new(),
         };
-        if settings.nodes.cluster_api.enabled {
-            let groups = cluster_api::groups(cluster);
+        if let Some(groups) = groups {
             let nodes::Plan { scale_ups, answers } = nodes::plan(cluster, settings, &groups, now);
             plan.scale_ups = scale_ups;
             plan.pending_pods.extend(
@@ -113,27 +118,33 @@ impl Plan {
 }
 
 impl Workload {
-    fn new(cluster: &Cluster, vpa: &Vpa, mut pods: Vec<RunningPod>) -> Self {
+    fn new(cluster: &Cluster, sizer: &Sizer, vpa: &Vpa, mut pods: Vec<RunningPod>) -> Self {
         pods.sort_by(|a, b| a.name.cmp(&b.name));
         let is_notable =
             |it: &&Condition| (it.status == "True") != (it.kind == Condition::RECOMMENDATION_PROVIDED);
-        let conditions = vpa.status.conditions.iter().filter(is_notable).filter(|it| !it.message.is_empty());
+        let conditions = vpa
+            .status
+            .conditions
+            .iter()
+            .filter(is_notable)
+            .filter(|it| !it.message.is_empty() && it.kind != Condition::CAPPED);
         let mut notes: Vec<_> = conditions.map(|it| Reason::new(&it.kind, &it.message)).collect();
         notes.sort_by(|a, b| a.message.cmp(&b.message));
         notes.dedup_by(|a, b| a.message == b.message);
 
-        // A live pod shows what admission adds to the template, such as injected sidecars.
-        let live = cluster.pods_of(&vpa.target).into_iter().find(|pod| pod.is_live()).map(|pod| &**pod);
-        let example = live.or(cluster.workload(&vpa.target).map(|workload| &workload.template));
+        let example = cluster.example_pod(&vpa.target);
         let mut changes = Vec::new();
-        match (example.and_then(|pod| cluster.vpa_for(pod)), example.map(|pod| sizing::size(cluster, pod))) {
+        match (example.and_then(|pod| cluster.vpa_for(pod)), example.map(|pod| sizer.size(pod))) {
             (Some(winner), _) if winner.key != vpa.key => {
                 notes.push(Reason::new(
                     "Overlap",
                     format!("the VPA {} governs these pods instead", winner.key.name),
                 ));
             }
-            (_, Some(Ok(sized))) => changes = sizing::changes(&sized.written, &sized.spec),
+            (_, Some(Ok(sized))) => {
+                changes = sizing::changes(&sized.written, &sized.spec);
+                notes.extend(sized.caps.iter().map(|cap| Reason::new(cap.source.label(), cap)));
+            }
             (_, Some(Err(untouched))) => notes.push(Reason::new(untouched.label(), untouched)),
             (_, None) if notes.is_empty() => {
                 notes.push(Reason::new("NoPods", format!("{} was not found", vpa.target)))

@@ -6,8 +6,8 @@ use comfy_table::{ContentArrangement, Table, presets};
 
 use super::{Action, Plan, Workload};
 use crate::{
-    model::{Resource, counted, printable},
-    sizing::{Change, Field},
+    model::{Field, Resource, counted, printable},
+    sizing::Change,
 };
 
 impl fmt::Display for Plan {

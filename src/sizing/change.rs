@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::model::{Name, PodSpec, Quantity, Requirements, Resource, ResourceList};
+use crate::model::{Field, Name, PodSpec, Quantity, Resource};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Change {
@@ -18,37 +18,13 @@ pub struct Change {
     pub to: Option<Quantity>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Field {
-    Request,
-    Limit,
-}
-
-impl Field {
-    pub fn of(self, resources: &Requirements) -> &ResourceList {
-        match self {
-            Self::Request => &resources.requests,
-            Self::Limit => &resources.limits,
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Request => "request",
-            Self::Limit => "limit",
-        }
-    }
-}
-
 /// By container, then requests before limits. The two specs must have the same containers.
 pub fn changes(from: &PodSpec, to: &PodSpec) -> Vec<Change> {
     let mut changes = Vec::new();
     for (index, (before, after)) in from.containers.iter().zip(&to.containers).enumerate() {
-        for field in [Field::Request, Field::Limit] {
+        for field in Field::ALL {
             for resource in Resource::ALL {
-                let [from, to] =
-                    [before, after].map(|container| field.of(&container.resources).get(resource));
+                let [from, to] = [before, after].map(|container| container.resources[field].get(resource));
                 if from != to {
                     changes.push(Change { container: before.name.clone(), index, resource, field, from, to });
                 }

@@ -2,119 +2,266 @@
 //!
 //! The webhook, the updater, the scaler and `plan` all ask here, so they cannot disagree. It reads
 //! only watched objects, so every replica gives the same answer.
+//!
+//! `wish` says what the VPA asks for. `limit_range`, `quota` and `ceiling` turn everything else
+//! into `rules`, and `solver` meets those together. The result is then tested as the API server
+//! will test it, and a resource that fails stays as it was written.
 
+mod cap;
+mod capped;
+mod ceiling;
 mod change;
+mod limit_range;
 mod originals;
+mod quota;
+mod rules;
+mod search;
+mod share;
+mod solver;
 #[cfg(test)]
 mod tests;
+mod untouched;
+mod wish;
 
-use std::{fmt, sync::Arc};
+use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
 
-pub use change::{Change, Field, changes};
+pub use cap::{Cap, Source};
+pub use capped::Capped;
+pub use change::{Change, changes};
 pub use originals::Originals;
+pub use untouched::Untouched;
 
+use self::{
+    quota::Meter,
+    rules::{Bound, Rules},
+    share::{Applicant, Ledger},
+    wish::Wish,
+};
 use crate::{
-    api::{Condition, ContainerPolicy, UpdateMode, Vpa},
-    cluster::Cluster,
-    model::{Pod, PodSpec, Requirements, Resource, Role},
+    api::{UpdateMode, Vpa},
+    cluster::{Cluster, Kind},
+    config::Settings,
+    model::{Field, LimitRange, Name, PerResource, Pod, PodSpec, Resource},
 };
 
-#[derive(Clone, Debug)]
+/// Sizes pods against one snapshot. Keep it for a whole pass: it remembers each namespace's ledger.
+pub struct Sizer<'a> {
+    cluster: &'a Cluster,
+    settings: &'a Settings,
+    boosts: bool,
+    ledgers: RefCell<BTreeMap<Name, Ledger>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Sized {
-    pub vpa: Arc<Vpa>,
-    /// The pod's spec as its author wrote it.
+    /// The pod's spec as it would be admitted without plimsoll.
     pub written: PodSpec,
     pub spec: Arc<PodSpec>,
+    pub caps: Vec<Cap>,
+    /// The containers, by index, whose CPU includes a start-up boost.
+    pub boosted: Vec<usize>,
 }
 
-/// Why a pod keeps the size that it was written with.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Untouched {
-    NoVpa,
-    OwnNamespace,
-    ModeOff,
-    NoRecommendation,
-    PodLevelResources,
+/// Upstream's annotation, followed by a container's name, on a pod whose CPU is boosted.
+pub const BOOST_ANNOTATION: &str = "vpaCpuStartupBoost/";
+
+/// One resource of one pod, on its way to a size.
+struct Case {
+    wishes: Vec<Wish>,
+    policy_caps: Vec<Cap>,
+    rules: Rules,
 }
 
-/// Sizes a pod that is being created, or predicts the replacement of one that exists.
-pub fn size(cluster: &Cluster, pod: &Pod) -> Result<Sized, Untouched> {
-    let vpa = cluster.vpa_for(pod).ok_or(Untouched::NoVpa)?;
-    if pod.key.namespace == *cluster.own_namespace() {
-        return Err(Untouched::OwnNamespace);
-    }
-    if vpa.mode() == UpdateMode::Off {
-        return Err(Untouched::ModeOff);
-    }
-    if !pod.spec.running().any(|container| vpa.status.container(&container.name).is_some()) {
-        return Err(Untouched::NoRecommendation);
-    }
-    if pod.spec.resources != Requirements::default() {
-        return Err(Untouched::PodLevelResources);
+impl<'a> Sizer<'a> {
+    pub fn new(cluster: &'a Cluster, settings: &'a Settings) -> Self {
+        Self { cluster, settings, boosts: true, ledgers: RefCell::default() }
     }
 
-    let written = Originals::of(pod).restore(&pod.spec);
-    let may_shrink = !vpa.status.holds(Condition::LOW_CONFIDENCE);
-    let mut spec = written.clone();
-    for container in spec.containers.iter_mut().filter(|container| container.role != Role::Init) {
-        let Some(recommendation) = vpa.status.container(&container.name) else { continue };
-        let policy = vpa.policy(&container.name);
-        for resource in Resource::ALL.into_iter().filter(|resource| policy.controls(*resource)) {
-            if let Some(target) = recommendation.target.amount(resource).filter(|target| *target > 0) {
-                apply(&mut container.resources, resource, target, policy, may_shrink);
+    /// Gives the sizes that pods should have once they have started.
+    pub fn without_boosts(self) -> Self {
+        Self { boosts: false, ..self }
+    }
+
+    /// Sizes a pod that is being created, or predicts the replacement of one that exists.
+    pub fn size(&self, pod: &Pod) -> Result<Sized, Untouched> {
+        self.size_under(self.cluster.vpa_for(pod).ok_or(Untouched::NoVpa)?, pod)
+    }
+
+    /// The spec that a pod would be admitted with, sized or not.
+    pub fn admitted_spec(&self, pod: &Pod) -> Arc<PodSpec> {
+        self.size(pod).map_or_else(|_| Arc::new(self.written(pod)), |sized| sized.spec)
+    }
+
+    /// As [`Self::size`], under a VPA whose status the cache may not hold yet.
+    pub fn size_under(&self, vpa: &Vpa, pod: &Pod) -> Result<Sized, Untouched> {
+        self.check_preconditions(vpa, pod)?;
+        let written = self.written(pod);
+        let mut cases = self.cases(vpa, pod, &written);
+        if Resource::ALL.iter().all(|it| cases[*it].wishes.is_empty() && cases[*it].policy_caps.is_empty()) {
+            return Err(if vpa.mode() == UpdateMode::Off {
+                Untouched::ModeOff
+            } else {
+                Untouched::NoRecommendation
+            });
+        }
+
+        // Quotas and nodes limit growth only, so it takes a first size to see whether they matter.
+        let (wanted, _) = solve(&written, &cases);
+        let allowances = self.allowances(pod, &written, &wanted);
+        for (meter, allowance) in &allowances {
+            cases[meter.resource].bound_whole_pod(&written, meter.field, meter.resource, allowance);
+        }
+        if let Some(ceiling) = self.node_ceiling(pod, &written, &solve(&written, &cases).0) {
+            Resource::ALL
+                .into_iter()
+                .for_each(|it| cases[it].bound_whole_pod(&written, Field::Request, it, &ceiling[it]));
+        }
+        let (mut spec, mut caps) = solve(&written, &cases);
+
+        let ranges = self.limit_ranges(pod);
+        let refusal = |spec: &PodSpec, resource| {
+            let mut own = allowances.iter().filter(|(meter, _)| meter.resource == resource);
+            let exceeded = own.find(|(meter, allowance)| meter.charge(spec) > allowance.millis);
+            limit_range::violation(spec, resource, &ranges)
+                .or(exceeded.map(|(_, allowance)| allowance.source.clone()))
+        };
+        for resource in Resource::ALL {
+            if let Some(source) = refusal(&spec, resource) {
+                caps[resource] = take_back(&mut spec, &written, resource, &cases[resource], &source);
             }
         }
-    }
-    Ok(Sized { vpa: vpa.clone(), written, spec: Arc::new(spec) })
-}
-
-/// The spec that a pod would be admitted with, sized or not.
-pub fn admitted_spec(cluster: &Cluster, pod: &Pod) -> Arc<PodSpec> {
-    size(cluster, pod).map_or_else(|_| pod.spec.clone(), |sized| sized.spec)
-}
-
-fn apply(
-    resources: &mut Requirements,
-    resource: Resource,
-    target: i64,
-    policy: &ContainerPolicy,
-    may_shrink: bool,
-) {
-    let written = resources.requests.amount(resource).unwrap_or(0);
-    let mut request = policy.bound(resource, if may_shrink { target } else { target.max(written) });
-    match resources.limits.get(resource) {
-        Some(limit) if policy.controls_limits() && limit.is_positive() => {
-            let scaled =
-                i128::from(resource.amount(limit)) * i128::from(request) / i128::from(written.max(1));
-            let limit = if written == 0 { request } else { i64::try_from(scaled).unwrap_or(i64::MAX) };
-            resources.limits.set(resource, resource.quantity(limit));
+        let mut quotas = self.cluster.quotas_in(&pod.key.namespace);
+        let out_of_scope = quotas.find_map(|quota| quota::refusal_on_entering_scope(quota, &written, &spec));
+        if let Some(source) =
+            out_of_scope.or_else(|| Resource::ALL.into_iter().find_map(|it| refusal(&spec, it)))
+        {
+            if Resource::ALL.into_iter().any(|resource| refusal(&written, resource).is_some()) {
+                return Err(Untouched::NoValidSize(source));
+            }
+            caps = PerResource::from_fn(|resource| {
+                take_back(&mut spec, &written, resource, &cases[resource], &source)
+            });
         }
-        Some(limit) => request = request.min(resource.amount_down(limit)),
-        None => {}
-    }
-    resources.requests.set(resource, resource.quantity(request));
-}
 
-impl Untouched {
-    pub fn label(&self) -> &'static str {
-        match self {
-            Self::NoVpa => "NoVpa",
-            Self::OwnNamespace => "OwnNamespace",
-            Self::ModeOff => "ModeOff",
-            Self::NoRecommendation => "NoRecommendation",
-            Self::PodLevelResources => "PodLevelResources",
+        let cpu = |wish: &Wish| spec.containers[wish.index].resources.requests.amount(Resource::Cpu);
+        let boosted = cases
+            .cpu
+            .wishes
+            .iter()
+            .filter(|wish| wish.request > wish.target && cpu(wish) > Some(wish.target));
+        let boosted = boosted.map(|wish| wish.index).collect();
+        let mut caps = [caps.cpu, caps.memory].concat();
+        caps.sort_by(|a, b| a.container.cmp(&b.container));
+        Ok(Sized { written, spec: Arc::new(spec), caps, boosted })
+    }
+
+    fn check_preconditions(&self, vpa: &Vpa, pod: &Pod) -> Result<(), Untouched> {
+        let namespace = &pod.key.namespace;
+        let is_a_rule = |kind| matches!(kind, Kind::LimitRange | Kind::ResourceQuota);
+        let mut unreadable = self
+            .cluster
+            .unreadable()
+            .filter(|(kind, key, _)| is_a_rule(*kind) && key.namespace == *namespace);
+        if namespace == self.cluster.own_namespace() {
+            Err(Untouched::OwnNamespace)
+        } else if !vpa.acts() {
+            Err(Untouched::ModeOff)
+        } else if let Some((kind, key, _)) = unreadable.next() {
+            Err(Untouched::UnreadableRule(kind, key.name.clone()))
+        } else {
+            Ok(())
         }
     }
-}
 
-impl fmt::Display for Untouched {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::NoVpa => "no VPA targets a controller of the pod",
-            Self::OwnNamespace => "pods in plimsoll's own namespace are never sized",
-            Self::ModeOff => "updateMode is Off",
-            Self::NoRecommendation => "the VPA has no recommendation for its containers",
-            Self::PodLevelResources => "the pod sets pod-level spec.resources",
+    fn written(&self, pod: &Pod) -> PodSpec {
+        let mut written = Originals::of(self.cluster, pod).restore(&pod.spec);
+        limit_range::apply_defaults(&mut written, &self.limit_ranges(pod));
+        written
+    }
+
+    /// The pod's spec as written, and as it would be with no quota and no node to fit.
+    fn written_and_wanted(&self, vpa: &Vpa, pod: &Pod) -> (PodSpec, PodSpec) {
+        let written = self.written(pod);
+        let (wanted, _) = solve(&written, &self.cases(vpa, pod, &written));
+        (written, wanted)
+    }
+
+    fn cases(&self, vpa: &Vpa, pod: &Pod, written: &PodSpec) -> PerResource<Case> {
+        let ranges = self.limit_ranges(pod);
+        PerResource::from_fn(|resource| {
+            let (wishes, policy_caps) = self.wishes(vpa, written, resource);
+            Case { wishes, policy_caps, rules: limit_range::rules(written, resource, &ranges) }
         })
     }
+
+    fn limit_ranges(&self, pod: &Pod) -> Vec<&'a LimitRange> {
+        self.cluster.limit_ranges_in(&pod.key.namespace).map(|range| &**range).collect()
+    }
+
+    /// Empty if the pod would be charged no more than as written.
+    fn allowances(&self, pod: &Pod, written: &PodSpec, wanted: &PodSpec) -> Vec<(Meter<'a>, Bound)> {
+        let namespace = &pod.key.namespace;
+        let quotas = self.cluster.quotas_in(namespace).filter(|quota| quota.covers(wanted));
+        let meters: Vec<_> = quotas.flat_map(|quota| Meter::all(quota)).collect();
+        if meters.iter().all(|meter| meter.charge(wanted) <= meter.charge(written)) {
+            return Vec::new();
+        }
+        let mut ledgers = self.ledgers.borrow_mut();
+        let ledger = ledgers.entry(namespace.clone()).or_insert_with(|| Ledger::new(self, namespace));
+        let is_new = !self.cluster.pod(&pod.key).is_some_and(|known| known.is_live());
+        let applicant =
+            Applicant { workload: self.cluster.replicating_controller(pod), written, wanted, is_new };
+        meters.into_iter().map(|meter| (meter, meter.allowance(ledger, &applicant))).collect()
+    }
+}
+
+impl Case {
+    /// Adds a bound on what the whole pod is charged, unless a pod-level value fixes that.
+    fn bound_whole_pod(&mut self, written: &PodSpec, field: Field, resource: Resource, bound: &Bound) {
+        if written.resources[field].get(resource).is_none() {
+            let has_overhead =
+                field == Field::Request || written.total(field, resource).is_some_and(|it| it.is_positive());
+            let overhead = written.overhead.get(resource).filter(|_| has_overhead).unwrap_or_default();
+            self.rules
+                .totals
+                .push((field, Bound { millis: bound.millis - overhead.millis(), ..bound.clone() }));
+            // The tightest goes first, so that it alone is named.
+            self.rules.totals.sort_by_key(|(_, bound)| bound.millis);
+        }
+    }
+}
+
+fn solve(written: &PodSpec, cases: &PerResource<Case>) -> (PodSpec, PerResource<Vec<Cap>>) {
+    let mut spec = written.clone();
+    let caps = PerResource::from_fn(|resource| {
+        let Case { wishes, policy_caps, rules } = &cases[resource];
+        [policy_caps.clone(), solver::solve(&mut spec, resource, wishes, rules)].concat()
+    });
+    (spec, caps)
+}
+
+/// Puts one resource back as it was written, and returns the caps that say why.
+fn take_back(
+    spec: &mut PodSpec,
+    written: &PodSpec,
+    resource: Resource,
+    case: &Case,
+    source: &Source,
+) -> Vec<Cap> {
+    let mut caps = case.policy_caps.clone();
+    for wish in &case.wishes {
+        let container = &written.containers[wish.index];
+        for field in Field::ALL {
+            spec.containers[wish.index].resources[field]
+                .set(resource, container.resources[field].get(resource));
+        }
+        caps.extend(Cap::between(
+            container,
+            resource,
+            Field::Request,
+            (wish.request, wish.written_request),
+            source.clone(),
+        ));
+    }
+    caps
 }

@@ -1,48 +1,50 @@
 //! The record, on a sized pod, of the values that its author wrote.
 //!
-//! Sizing always starts from these, so limit ratios never drift and sizing twice changes nothing.
+//! Sizing always starts from these, so limit ratios never drift, sizing twice changes nothing, and
+//! a size can be taken back.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::changes;
-use crate::model::{Name, Pod, PodSpec, Quantity, Resource};
+use super::Change;
+use crate::{
+    cluster::Cluster,
+    model::{Field, Name, Pod, PodSpec, Quantity, Resource},
+};
 
-/// By container and resource. Only the resources that were changed are listed.
+/// By container. Only what was changed is listed, and `null` is a value that was not written.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Originals(BTreeMap<Name, BTreeMap<Resource, Written>>);
+pub struct Originals(BTreeMap<Name, Written>);
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 struct Written {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    request: Option<Quantity>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    limit: Option<Quantity>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    requests: BTreeMap<Resource, Option<Quantity>>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    limits: BTreeMap<Resource, Option<Quantity>>,
 }
 
 impl Originals {
     pub const ANNOTATION: &str = "plimsoll.dev/original-resources";
 
-    /// A damaged record counts as none: the pod's present size is then the best that is known.
-    pub fn of(pod: &Pod) -> Self {
-        pod.annotations
-            .get(Self::ANNOTATION)
-            .and_then(|json| serde_json::from_str(json).ok())
-            .unwrap_or_default()
+    /// A record that is damaged, or was pasted into the template with some other pod's metadata,
+    /// counts as none.
+    pub fn of(cluster: &Cluster, pod: &Pod) -> Self {
+        let in_template =
+            || cluster.workload(pod.controller.as_ref()?)?.template.annotations.get(Self::ANNOTATION);
+        let record = pod.annotations.get(Self::ANNOTATION).filter(|record| Some(*record) != in_template());
+        record.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
     }
 
-    pub fn between(written: &PodSpec, sized: &PodSpec) -> Self {
+    pub fn before(changes: &[Change]) -> Self {
         let mut originals = Self::default();
-        for change in changes(written, sized) {
-            let resources = &written.containers[change.index].resources;
-            let (request, limit) =
-                (resources.requests.get(change.resource), resources.limits.get(change.resource));
-            originals
-                .0
-                .entry(change.container)
-                .or_default()
-                .insert(change.resource, Written { request, limit });
+        for change in changes {
+            let written = originals.0.entry(change.container.clone()).or_default();
+            let list =
+                if change.field == Field::Request { &mut written.requests } else { &mut written.limits };
+            list.insert(change.resource, change.from);
         }
         originals
     }
@@ -50,9 +52,13 @@ impl Originals {
     pub fn restore(&self, spec: &PodSpec) -> PodSpec {
         let mut spec = spec.clone();
         for container in &mut spec.containers {
-            for (resource, written) in self.0.get(&container.name).into_iter().flatten() {
-                container.resources.requests.set(*resource, written.request);
-                container.resources.limits.set(*resource, written.limit);
+            let Some(Written { requests, limits }) = self.0.get(&container.name) else { continue };
+            for (list, written) in
+                [(&mut container.resources.requests, requests), (&mut container.resources.limits, limits)]
+            {
+                written.iter().for_each(|(resource, value)| {
+                    list.set(*resource, value.map(|it| it.max(Quantity::ZERO)))
+                });
             }
         }
         spec

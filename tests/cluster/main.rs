@@ -3,12 +3,18 @@
 #[path = "../testbed/mod.rs"]
 mod testbed;
 
+#[path = "../generators/sizing.rs"]
+mod generator;
+
 mod cache;
+mod differential;
 mod harness;
 mod lifecycle;
 mod plan;
 mod scaling;
 mod settings;
+mod sizing;
+mod validation;
 mod vertical;
 mod webhook;
 

@@ -46,7 +46,7 @@ fn a_live_cluster_and_its_dump_give_the_same_plan_and_nothing_is_written() {
         json!([{"group": "MachineDeployment/default/big", "from": 0, "to": 2, "max": 5}])
     );
 
-    let kinds = "nodes,pods,deployments,replicasets,vpa,configmaps,machinedeployments,pods.metrics.k8s.io";
+    let kinds = "nodes,pods,deployments,replicasets,vpa,limitranges,resourcequotas,configmaps,machinedeployments,pods.metrics.k8s.io";
     for format in ["yaml", "json"] {
         let dump = bed.scratch().join("dump");
         fs::write(&dump, bed.kubectl(&["get", kinds, "--all-namespaces", "-o", format])).unwrap();

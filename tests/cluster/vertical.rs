@@ -64,3 +64,20 @@ fn evictions_heed_a_disruption_budget_and_then_the_tolerance() {
     assert_eq!(bed.kubelets.fewest_ready("web", 4), Some(2));
     assert_eq!((bed.events("EvictedByVPA").len(), bed.events("NotEvicted").len()), (4, 1));
 }
+
+#[test]
+fn when_admission_misses_a_workload_one_eviction_is_the_last() {
+    let bed = Testbed::new();
+    bed.configure(FAST);
+    bed.create(&deployment("web", 2, "100m", "50Mi").using("500m", "40Mi"));
+    bed.wait_until_ready("web", 2);
+    // Registered, but at a port that does not serve the webhook.
+    let daemon = bed
+        .launch(&bed.kubeconfig_of("plimsoll", "plimsoll"), &["--webhook-url=https://127.0.0.1:{dashboard}"]);
+    daemon.wait_until_ready();
+    bed.create(&vpa("web", "Recreate"));
+    bed.wait_for_event("NotEvicted", "was created at the old size");
+    bed.wait_until_ready("web", 2);
+    daemon.wait_for_passes("updater", 2);
+    assert_eq!(daemon.metric("plimsoll_evictions_total"), 1.0);
+}

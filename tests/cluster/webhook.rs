@@ -1,10 +1,12 @@
+use std::{thread, time::Duration};
+
 use serde_json::json;
 
 use crate::{
     FAST,
     testbed::{
         Daemon, Testbed,
-        objects::{deployment, vpa},
+        objects::{deployment, object, vpa},
         wait_until,
     },
 };
@@ -37,7 +39,7 @@ fn new_pods_are_sized_and_annotated_even_the_first_of_a_new_replica_set() {
     assert_eq!(annotations["vpaObservedContainers"], "app");
     assert_eq!(
         annotations["plimsoll.dev/original-resources"],
-        r#"{"app":{"cpu":{"limit":"1","request":"100m"},"memory":{"request":"50Mi"}}}"#
+        r#"{"app":{"limits":{"cpu":"1"},"requests":{"cpu":"100m","memory":"50Mi"}}}"#
     );
 }
 
@@ -65,4 +67,49 @@ fn bad_requests_get_a_clear_answer_and_an_unreadable_pod_is_allowed() {
     let (status, reply) = post(review.len(), &review);
     let reply: serde_json::Value = serde_json::from_str(&reply).unwrap();
     assert_eq!((status, &reply["response"]), (200, &json!({"uid": "7", "allowed": true})));
+}
+
+#[test]
+fn a_burst_of_pods_costs_no_api_call_and_a_hung_webhook_stops_no_pod() {
+    let bed = Testbed::new();
+    bed.install_cluster_api(Duration::ZERO);
+    bed.configure("recommender: {interval: 1h}");
+    // Any custom resource with /scale will do.
+    let owner = bed.create(&object("cluster.x-k8s.io/v1beta1", "MachineSet", "web"));
+    let target = json!({"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": "web"});
+    bed.recommend(vpa("web", "Initial").with("spec.targetRef", &target), "{app: {cpu: 587m}}");
+    let proxy = bed.proxy();
+    let daemon = bed.launch(&proxy.kubeconfig, &[]);
+    bed.connect(&daemon);
+    wait_until("the first pass", 1.0, || {
+        daemon.metric("plimsoll_pass_duration_seconds_count{actor=\"recommender\"}")
+    });
+
+    let pod = object("v1", "Pod", "")
+        .with("metadata.generateName", "web-")
+        .with("metadata.ownerReferences", [&target])
+        .with("metadata.ownerReferences.0.uid", &owner["metadata"]["uid"])
+        .with("metadata.ownerReferences.0.controller", true)
+        .with("spec", json!({"schedulerName": "none", "containers": [{"name": "app", "image": "app"}]}));
+    let created_cpu = || bed.create(&pod)["spec"]["containers"][0]["resources"]["requests"]["cpu"].clone();
+    // The check of the registration runs on a timer of its own.
+    let calls = || proxy.count("") - proxy.count("webhookconfigurations");
+    let before = calls();
+    thread::scope(|scope| {
+        for _ in 0..50 {
+            scope.spawn(|| (0..10).for_each(|_| assert_eq!(created_cpu(), "587m")));
+        }
+    });
+    assert_eq!(calls(), before);
+    assert_eq!(bed.dry_run(&pod).unwrap()["spec"]["containers"][0]["resources"]["requests"]["cpu"], "587m");
+    assert_eq!(
+        daemon.metric("plimsoll_admissions_total{result=\"Patched\"}"),
+        500.0,
+        "a dry run leaves no trace"
+    );
+
+    // The kernel goes on accepting connections for a stopped process.
+    daemon.signal("STOP");
+    wait_until("the request", json!(null), created_cpu);
+    bed.create(&vpa("faulty", "Off").with("spec.updatePolicy.minReplicas", 0));
 }

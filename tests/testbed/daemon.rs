@@ -36,7 +36,7 @@ impl Testbed {
         daemon
     }
 
-    /// Starts the daemon and waits for nothing. `{webhook}` in an argument is the webhook's port.
+    /// Starts the daemon and waits for nothing. `{webhook}` and `{dashboard}` in an argument are those ports.
     pub fn launch(&self, kubeconfig: &Path, arguments: &[&str]) -> Daemon {
         let [http_port, webhook_port, dashboard_port] = [(); 3].map(|()| self.processes.port());
         let mut command = Command::new(env!("CARGO_BIN_EXE_plimsoll"));
@@ -44,8 +44,11 @@ impl Testbed {
         for (flag, port) in [("http", http_port), ("webhook", webhook_port), ("dashboard", dashboard_port)] {
             command.arg(format!("--{flag}-listen=127.0.0.1:{port}"));
         }
-        command
-            .args(arguments.iter().map(|argument| argument.replace("{webhook}", &webhook_port.to_string())));
+        command.args(arguments.iter().map(|argument| {
+            argument
+                .replace("{webhook}", &webhook_port.to_string())
+                .replace("{dashboard}", &dashboard_port.to_string())
+        }));
         let log = format!("plimsoll-{http_port}.log");
         let child = self.processes.spawn(&mut command, &log);
         Daemon { child, log: self.scratch().join(log), http_port, webhook_port, dashboard_port }
@@ -71,7 +74,7 @@ impl Testbed {
             .with("spec.containers", [json!({"name": "app", "image": "app"})]);
         for (route, object) in [("mutate", pod), ("validate", objects::vpa("probe", "Off"))] {
             wait_until("the API server's use of the webhook", true, || {
-                let _ = self.api.post(&format!("{}?dryRun=All", object.collection()), &object.0);
+                let _ = self.dry_run(&object);
                 daemon.metric(&format!("plimsoll_admission_duration_seconds_count{{route=\"{route}\"}}"))
                     > 0.0
             });

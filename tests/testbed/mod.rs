@@ -7,6 +7,7 @@
 mod api;
 mod control_plane;
 mod daemon;
+mod injector;
 mod kubelet;
 mod machines;
 mod metrics;
@@ -96,6 +97,26 @@ impl Testbed {
         self.api
             .post(&object.collection(), &object.0)
             .unwrap_or_else(|refusal| panic!("creating {}: {refusal:?}", object.0))
+    }
+
+    /// The object as the API server would store it.
+    pub fn dry_run(&self, object: &Object) -> Result<Value, Refusal> {
+        self.api.post(&format!("{}?dryRun=All", object.collection()), &object.0)
+    }
+
+    /// Creates a VPA of another recommender, and plays that one: `targets` is YAML, by container.
+    pub fn recommend(&self, vpa: Object, targets: &str) {
+        let vpa = vpa.with("spec.recommenders", [json!({"name": "test"})]);
+        self.create(&vpa);
+        let targets = objects::yaml(targets);
+        let entries = targets
+            .as_object()
+            .unwrap()
+            .iter()
+            .map(|(name, target)| json!({"containerName": name, "target": target}));
+        let status =
+            json!({"status": {"recommendation": {"containerRecommendations": entries.collect::<Value>()}}});
+        self.api.patch(&format!("{}/status", vpa.path()), status);
     }
 
     pub fn add_namespace(&self, name: &str) {

@@ -10,6 +10,10 @@ pub struct Object(pub Value);
 
 pub const CAPACITY: &str = "capacity.cluster-autoscaler.kubernetes.io/";
 
+pub fn yaml(text: &str) -> Value {
+    serde_yaml::from_str(text).unwrap()
+}
+
 /// An object in the namespace `default`.
 pub fn object(api_version: &str, kind: &str, name: &str) -> Object {
     Object(

@@ -9,16 +9,17 @@ use serde_json::Value;
 use super::Context;
 use crate::{
     api::{
-        self, DecodeError, Vpa,
+        self, FieldError,
         admission::{Request, Response, Review},
+        validation,
     },
     cluster::{Cluster, Kind},
     model::Pod,
-    sizing,
+    sizing::{Sizer, Untouched},
 };
 
 /// Sizes a pod that is being created.
-pub async fn mutate(context: &Context, body: &str) -> Result<Value, DecodeError> {
+pub async fn mutate(context: &Context, body: &str) -> Result<Value, FieldError> {
     let Review { request } = api::from_json(body)?;
     let (response, result) = match size(context, &request).await {
         Ok(response) => (response, "Patched"),
@@ -30,11 +31,12 @@ pub async fn mutate(context: &Context, body: &str) -> Result<Value, DecodeError>
     Ok(response.into_review(&request.uid))
 }
 
-/// Refuses a VPA that plimsoll could not read.
-pub fn validate(body: &str) -> Result<Value, DecodeError> {
+/// Judges a VPA that is being created or updated.
+pub fn validate(body: &str) -> Result<Value, FieldError> {
     let Review { request } = api::from_json(body)?;
-    let error = object_of(&request, Kind::Vpa).and_then(|json| api::from_json::<Vpa>(json).err());
-    Ok(error.map_or(Response::Allow, |error| Response::Deny(vec![error])).into_review(&request.uid))
+    let old = request.old_object.map(|object| object.get());
+    let findings = object_of(&request, Kind::Vpa).map(|new| validation::validate(new, old));
+    Ok(findings.map_or(Response::Allow, Response::Judge).into_review(&request.uid))
 }
 
 /// The patch, or the label of the reason that there is none.
@@ -43,14 +45,16 @@ async fn size(context: &Context, request: &Request<'_>) -> Result<Response, &'st
         object_of(request, Kind::Pod).filter(|_| request.operation == "CREATE").ok_or("NotAPodCreation")?;
     let settings =
         context.settings().filter(|_| context.store.synced(Kind::CORE).is_ok()).ok_or("NotReady")?;
-    let unreadable = |error: DecodeError| {
+    let unreadable = |error: FieldError| {
         tracing::warn!(%error, "passing a pod that cannot be decoded");
         "Unreadable"
     };
     let pod: Pod = api::from_json(json).map_err(unreadable)?;
     let cluster = cache_with_controllers(context, &pod).await;
-    let sized = sizing::size(&cluster, &pod).map_err(|untouched| untouched.label())?;
-    let patch = patch::build(&pod, &api::from_json(json).map_err(unreadable)?, &sized);
+    let vpa = cluster.vpa_for(&pod).ok_or(Untouched::NoVpa.label())?;
+    let sized =
+        Sizer::new(&cluster, &settings).size_under(vpa, &pod).map_err(|untouched| untouched.label())?;
+    let patch = patch::build(&pod, &api::from_json(json).map_err(unreadable)?, &vpa.key.name, &sized);
     match patch.is_empty() {
         true => Err("RightSize"),
         false if settings.dry_run => Err("DryRun"),

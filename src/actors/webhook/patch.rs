@@ -1,15 +1,23 @@
-//! Turns a size into a JSON patch that touches only what differs.
+//! Turns a size into a JSON patch that touches only what differs, so that a second call is empty.
+
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, de::IgnoredAny};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
-    api::admission::Add,
-    model::{Pod, Role, joined},
-    sizing::{self, Change, Field, Originals, Sized},
+    api::admission::Operation,
+    model::{Field, Pod, joined},
+    sizing::{self, BOOST_ANNOTATION, Change, Originals, Sized},
 };
 
-/// Which parents exist in the submitted pod. A patch can add only beneath one that does.
+const UPDATES: &str = "vpaUpdates";
+const OBSERVED_CONTAINERS: &str = "vpaObservedContainers";
+const CAPS: &str = "plimsoll.dev/caps";
+/// A pod's annotations may total 256 KiB, and ours must never be why it is refused.
+const ROOM_FOR_ANNOTATIONS: usize = 256 << 10;
+
+/// What a patch must know of the submitted pod: it can add only beneath a parent that exists.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Outline {
@@ -19,7 +27,7 @@ pub struct Outline {
 
 #[derive(Default, Deserialize)]
 struct MetadataOutline {
-    annotations: Option<IgnoredAny>,
+    annotations: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -31,77 +39,105 @@ struct SpecOutline {
 
 #[derive(Deserialize)]
 struct ContainerOutline {
-    resources: Option<ResourcesOutline>,
+    resources: Option<BTreeMap<String, Option<IgnoredAny>>>,
 }
 
-#[derive(Deserialize)]
-struct ResourcesOutline {
-    requests: Option<IgnoredAny>,
-    limits: Option<IgnoredAny>,
-}
-
-/// Empty if the pod already has the size.
-pub fn build(pod: &Pod, outline: &Outline, sized: &Sized) -> Vec<Add> {
+/// Empty if the pod has the size and its annotations already, or has no room for them.
+pub fn build(pod: &Pod, outline: &Outline, vpa: &str, sized: &Sized) -> Vec<Operation> {
+    let ours = sizing::changes(&sized.written, &sized.spec);
     let mut patch = Patch::default();
-    let init_containers = outline.spec.init_containers.len();
-    let outlines: Vec<_> = outline.spec.init_containers.iter().chain(&outline.spec.containers).collect();
-    for Change { index, resource, field, to, .. } in sizing::changes(&pod.spec, &sized.spec) {
-        let (Some(to), Some(container)) = (to, outlines.get(index)) else { continue };
-        let resources = match index.checked_sub(init_containers) {
-            Some(index) => format!("/spec/containers/{index}/resources"),
-            None => format!("/spec/initContainers/{index}/resources"),
+    for change in sizing::changes(&pod.spec, &sized.spec) {
+        // LimitRange defaults are the API server's to fill in. But it would first copy a limit of
+        // ours into a missing request, so that request is written too.
+        let is_ours = |it: &Change| {
+            (it.index, it.resource) == (change.index, change.resource)
+                && (it.field == change.field || it.field == Field::Limit)
         };
-        let list = format!("{resources}/{}s", field.name());
-        let has_list = container.resources.as_ref().is_some_and(|present| match field {
-            Field::Request => present.requests.is_some(),
-            Field::Limit => present.limits.is_some(),
-        });
-        patch.ensure_object(&resources, container.resources.is_some());
-        patch.ensure_object(&list, has_list);
-        patch.0.push(Add { path: format!("{list}/{resource}"), value: json!(to) });
-    }
-    if !patch.0.is_empty() {
-        patch.ensure_object("/metadata/annotations", outline.metadata.annotations.is_some());
-        for (key, value) in annotations(sized) {
-            patch.0.push(Add {
-                path: format!("/metadata/annotations/{}", key.replace('/', "~1")),
-                value: value.into(),
-            });
+        if change.from.is_some() || ours.iter().any(is_ours) {
+            patch.resize(&outline.spec, &change);
         }
     }
+
+    let before = outline.metadata.annotations.clone().unwrap_or_default();
+    let mut after = before.clone();
+    after.retain(|key, _| {
+        ![UPDATES, CAPS, Originals::ANNOTATION].contains(&&**key) && !key.starts_with(BOOST_ANNOTATION)
+    });
+    after.extend(annotations(vpa, sized, &ours));
+    if after.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > ROOM_FOR_ANNOTATIONS {
+        return Vec::new();
+    }
+    let path = |key: &str| format!("/metadata/annotations/{}", key.replace('/', "~1"));
+    for (key, value) in after.iter().filter(|(key, value)| before.get(*key) != Some(value)) {
+        patch.ensure_object("/metadata/annotations", outline.metadata.annotations.is_some());
+        patch.set(path(key), Some(json!(value)));
+    }
+    before.keys().filter(|key| !after.contains_key(*key)).for_each(|key| patch.set(path(key), None));
     patch.0
 }
 
 #[derive(Default)]
-struct Patch(Vec<Add>);
+struct Patch(Vec<Operation>);
 
 impl Patch {
+    fn resize(&mut self, spec: &SpecOutline, change: &Change) {
+        let (list, containers, index) = match change.index.checked_sub(spec.init_containers.len()) {
+            Some(index) => ("containers", &spec.containers, index),
+            None => ("initContainers", &spec.init_containers, change.index),
+        };
+        let present = containers.get(index).and_then(|container| container.resources.as_ref());
+        let (resources, values) =
+            (format!("/spec/{list}/{index}/resources"), format!("{}s", change.field.name()));
+        self.ensure_object(&resources, present.is_some());
+        self.ensure_object(
+            &format!("{resources}/{values}"),
+            present.and_then(|it| it.get(&values)).is_some_and(Option::is_some),
+        );
+        self.set(format!("{resources}/{values}/{}", change.resource), change.to.map(|to| json!(to)));
+    }
+
     fn ensure_object(&mut self, path: &str, exists: bool) {
-        if !exists && !self.0.iter().any(|added| added.path == path) {
-            self.0.push(Add { path: path.into(), value: json!({}) });
+        let creation = Operation::Add { path: path.into(), value: json!({}) };
+        if !exists && !self.0.contains(&creation) {
+            self.0.push(creation);
         }
+    }
+
+    fn set(&mut self, path: String, value: Option<Value>) {
+        self.0.push(match value {
+            Some(value) => Operation::Add { path, value },
+            None => Operation::Remove { path },
+        });
     }
 }
 
-/// The first two are upstream's, which its updater and people's scripts read.
-fn annotations(sized: &Sized) -> [(&'static str, String); 3] {
-    let containers = &sized.spec.containers;
-    let init_containers = containers.iter().filter(|container| container.role != Role::Main).count();
-    let changes = sizing::changes(&sized.written, &sized.spec);
-    let updates = changes.chunk_by(|a, b| a.index == b.index).map(|changes| {
-        let fields =
-            joined(changes.iter().map(|change| format!("{} {}", change.resource, change.field.name())), ", ");
-        match changes[0].index.checked_sub(init_containers) {
-            Some(index) => format!("container {index}: {fields}"),
-            None => format!("init container {}: {fields}", changes[0].index),
-        }
-    });
-    [
-        ("vpaUpdates", format!("Pod resources updated by {}: {}", sized.vpa.key.name, joined(updates, "; "))),
-        (
-            "vpaObservedContainers",
-            joined(containers[init_containers..].iter().map(|container| &container.name), ", "),
-        ),
-        (Originals::ANNOTATION, json!(Originals::between(&sized.written, &sized.spec)).to_string()),
-    ]
+/// Those without a `plimsoll.dev` prefix are upstream's, which its updater and people's scripts read.
+fn annotations(vpa: &str, sized: &Sized, changes: &[Change]) -> Vec<(String, String)> {
+    let containers = &sized.written.containers;
+    let init_containers = containers.iter().filter(|container| !container.is_main()).count();
+    let main_names = containers[init_containers..].iter().map(|container| &container.name);
+    let mut annotations = vec![(OBSERVED_CONTAINERS.into(), joined(main_names, ", "))];
+    if !changes.is_empty() {
+        let updates = changes.chunk_by(|a, b| a.index == b.index).map(|changes| {
+            let fields = joined(
+                changes.iter().map(|change| format!("{} {}", change.resource, change.field.name())),
+                ", ",
+            );
+            match changes[0].index.checked_sub(init_containers) {
+                Some(index) => format!("container {index}: {fields}"),
+                None => format!("init container {}: {fields}", changes[0].index),
+            }
+        });
+        annotations
+            .push((UPDATES.into(), format!("Pod resources updated by {vpa}: {}", joined(updates, "; "))));
+        annotations.push((Originals::ANNOTATION.into(), json!(Originals::before(changes)).to_string()));
+    }
+    if !sized.caps.is_empty() {
+        annotations.push((CAPS.into(), joined(&sized.caps, "; ")));
+    }
+    for container in sized.boosted.iter().map(|index| &containers[*index]) {
+        annotations
+            .push((format!("{BOOST_ANNOTATION}{}", container.name), json!(container.resources).to_string()));
+    }
+    annotations
 }

@@ -1,0 +1,65 @@
+//! How a limit follows its request: plimsoll's own option, in settings and in a VPA's annotations.
+
+use std::{fmt, str::FromStr};
+
+use serde::Deserialize;
+
+use crate::model::{Quantity, Resource};
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum LimitPolicy {
+    /// Keep the written ratio of limit to request.
+    Ratio,
+    /// The ratio, but never below the written limit.
+    Floor,
+    /// The ratio, but never above this quantity, or without one the written limit.
+    Cap(Option<Quantity>),
+}
+
+impl LimitPolicy {
+    pub fn annotation(resource: Resource) -> &'static str {
+        match resource {
+            Resource::Cpu => "plimsoll.dev/cpu-limit-policy",
+            Resource::Memory => "plimsoll.dev/memory-limit-policy",
+        }
+    }
+}
+
+impl FromStr for LimitPolicy {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let ceiling =
+            |text: &str| text.strip_prefix("cap=")?.parse().ok().filter(|it: &Quantity| it.is_positive());
+        match text.trim() {
+            "ratio" => Ok(Self::Ratio),
+            "floor" => Ok(Self::Floor),
+            "cap" => Ok(Self::Cap(None)),
+            other => ceiling(other).map(|ceiling| Self::Cap(Some(ceiling))).ok_or_else(|| {
+                format!(
+                    "{other:?} is not a limit policy; write ratio, floor, cap, or cap=QUANTITY as in cap=8Gi"
+                )
+            }),
+        }
+    }
+}
+
+impl TryFrom<String> for LimitPolicy {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for LimitPolicy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ratio => f.write_str("ratio"),
+            Self::Floor => f.write_str("floor"),
+            Self::Cap(None) => f.write_str("cap"),
+            Self::Cap(Some(ceiling)) => write!(f, "cap={ceiling}"),
+        }
+    }
+}

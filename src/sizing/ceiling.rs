@@ -1,0 +1,124 @@
+//! How far a pod may grow and still fit some node.
+
+use super::{
+    Sizer,
+    cap::{Place, Source},
+    rules::Bound,
+};
+use crate::{
+    fit,
+    model::{Amounts, Name, Node, PerResource, Pod, PodSpec, Resource, ResourceName},
+};
+
+impl Sizer<'_> {
+    /// The most that the whole pod may request, overhead included, or `None` if `wanted` has a
+    /// place. Never less than was written: a pod that fits nowhere is not ours to starve.
+    pub(super) fn node_ceiling(
+        &self,
+        pod: &Pod,
+        written: &PodSpec,
+        wanted: &PodSpec,
+    ) -> Option<PerResource<Bound>> {
+        let (written, wanted) = (written.demand(), wanted.demand());
+        let amount = |amounts: &Amounts, resource: Resource| amounts.get(&resource.into());
+        let granted = |room: &Amounts, resource| {
+            amount(room, resource).max(amount(&written, resource)).min(amount(&wanted, resource))
+        };
+        let suffices =
+            |room: &Amounts| Resource::ALL.into_iter().all(|it| granted(room, it) == amount(&wanted, it));
+        if suffices(&Amounts::default()) {
+            return None;
+        }
+
+        let mut best: Option<(_, Place, Amounts)> = None;
+        for (place, room) in self.places(pod, &wanted)? {
+            // Growth is no use on a node that is too small for the rest of the pod.
+            let holds_the_rest =
+                wanted.iter().all(|(name, amount)| amount.min(written.get(name)) <= room.get(name).max(0));
+            if holds_the_rest && suffices(&room) {
+                return None;
+            }
+            let shares = Resource::ALL
+                .map(|it| (i128::from(granted(&room, it)) << 40) / i128::from(amount(&wanted, it).max(1)));
+            let score = (holds_the_rest, shares[0].min(shares[1]), shares[0] + shares[1]);
+            if best.as_ref().is_none_or(|(best, ..)| score > *best) {
+                best = Some((score, place, room));
+            }
+        }
+        Some(PerResource::from_fn(|resource| {
+            let Some((_, place, room)) = &best else {
+                return Bound::new(resource.quantity(amount(&written, resource)), Source::NoNode);
+            };
+            let source =
+                Source::Node { place: place.clone(), room: resource.quantity(amount(room, resource).max(0)) };
+            Bound::new(resource.quantity(amount(room, resource).max(amount(&written, resource))), source)
+        }))
+    }
+
+    /// Where the pod is allowed, with the room there. `None` if no node can be a ceiling.
+    fn places<'a>(
+        &'a self,
+        pod: &'a Pod,
+        wanted: &Amounts,
+    ) -> Option<Box<dyn Iterator<Item = (Place, Amounts)> + 'a>> {
+        let (cluster, nodes) = (self.cluster, &self.settings.nodes);
+        if let Some(name) = self.tied_node(pod) {
+            let is_leaving = |other: &Pod| {
+                other.key == pod.key || (other.terminating && other.controller == pod.controller)
+            };
+            let free = cluster.node(name).map(|node| self.room(node, |other| !is_leaving(other)));
+            return Some(Box::new(free.into_iter().map(|room| (Place::OwnNode(name.clone()), room))));
+        }
+        // A DaemonSet's template: the room on other nodes is what is left after its size.
+        if pod.is_per_node() {
+            return None;
+        }
+
+        let addable = if nodes.cluster_api.enabled { &cluster.state().addable_nodes[..] } else { &[] };
+        let elsewhere = nodes.other_autoscaler.enabled.then(|| {
+            let mut room = Amounts::default();
+            for (name, amount) in
+                wanted.iter().filter(|(name, _)| !matches!(name, ResourceName::Cpu | ResourceName::Memory))
+            {
+                room.add_amount(name, amount);
+            }
+            for resource in Resource::ALL {
+                room.add_amount(
+                    &resource.into(),
+                    resource.amount_down(nodes.other_autoscaler.largest_node[resource]),
+                );
+            }
+            (Place::OtherAutoscaler, room)
+        });
+        // Manifests alone say nothing about nodes.
+        if cluster.nodes().len() == 0 && addable.is_empty() && elsewhere.is_none() {
+            return None;
+        }
+
+        let is_allowed = |node: &Node| fit::exclusions(&pod.spec.placement, node).next().is_none();
+        let existing = cluster.nodes().filter(move |node| is_allowed(node));
+        let existing =
+            existing.map(|node| (Place::Node(node.name.clone()), self.room(node, Pod::is_per_node)));
+        let addable =
+            addable.iter().map(|next| (next, next.as_node())).filter(move |(_, node)| is_allowed(node));
+        let addable = addable.map(|(next, node)| (Place::Group(next.group.clone()), node.allocatable));
+        Some(Box::new(elsewhere.into_iter().chain(existing).chain(addable)))
+    }
+
+    /// A running pod always has a node, so only its template shows whether `nodeName` was written.
+    fn tied_node<'a>(&'a self, pod: &'a Pod) -> Option<&'a Name> {
+        let template =
+            pod.controller.as_ref().and_then(|owner| self.cluster.workload(owner)).map(|it| &it.template);
+        let written = if self.cluster.pod(&pod.key).is_none() { Some(pod) } else { template };
+        pod.spec.placement.only_node().or(written.and_then(|it| it.node.as_ref()))
+    }
+
+    fn room(&self, node: &Node, counts: impl Fn(&Pod) -> bool) -> Amounts {
+        let mut room = node.allocatable.clone();
+        self.cluster
+            .pods_on(&node.name)
+            .filter(|pod| counts(pod))
+            .for_each(|pod| room.subtract(&pod.spec.demand()));
+        room
+    }
+}

@@ -1,0 +1,105 @@
+//! LimitRanges and pod-level resources: the defaults that they give, the bounds that they set, and
+//! the API server's own test of a finished pod.
+
+use super::{
+    cap::{RangeRule, Scope, Source},
+    rules::{Bound, Range, Rules},
+};
+use crate::model::{Field, LimitRange, Limits, PodSpec, Quantity, Resource};
+
+/// A template, or a container that an earlier webhook injected, has not had its defaults yet.
+pub fn apply_defaults(spec: &mut PodSpec, ranges: &[&LimitRange]) {
+    for container in &mut spec.containers {
+        for range in ranges {
+            container.resources.limits.fill_from(&range.containers.default);
+            container.resources.requests.fill_from(&range.containers.default_request);
+        }
+    }
+}
+
+pub fn rules(spec: &PodSpec, resource: Resource, ranges: &[&LimitRange]) -> Rules {
+    let tightest = |scope| {
+        let all =
+            |rule| bounds(ranges, scope, resource).filter(move |(of, _)| *of == rule).map(|(_, bound)| bound);
+        Range {
+            min: all(RangeRule::Min).max_by_key(|bound| bound.millis),
+            max: all(RangeRule::Max).min_by_key(|bound| bound.millis),
+            ratio: all(RangeRule::Ratio).min_by_key(|bound| bound.millis),
+        }
+    };
+    let mut rules =
+        Rules { container: tightest(Scope::Container), pod: tightest(Scope::Pod), ..Rules::default() };
+    // A pod-level value stands in for the containers' total wherever that would count.
+    for field in Field::ALL {
+        match (field, pod_level(spec, field, resource)) {
+            (_, None) => rules.totals.extend(rules.pod.max.clone().map(|max| (field, max))),
+            (Field::Request, Some(bound)) => rules.totals.push((field, bound)),
+            (Field::Limit, bound) => rules.largest_limit = bound,
+        }
+    }
+    rules
+}
+
+/// The rule by which the API server would refuse the pod. This shares no arithmetic with the
+/// solver, whose answer it checks.
+pub fn violation(spec: &PodSpec, resource: Resource, ranges: &[&LimitRange]) -> Option<Source> {
+    let broken = |scope, request: Option<Quantity>, limit: Option<Quantity>| {
+        let (request, limit) = (request.map(Quantity::millis), limit.map(Quantity::millis));
+        let mut failing = bounds(ranges, scope, resource).filter(|(rule, bound)| match rule {
+            RangeRule::Min => {
+                request.is_none_or(|it| it < bound.millis) || limit.is_some_and(|it| it < bound.millis)
+            }
+            RangeRule::Max => {
+                limit.is_none_or(|it| it > bound.millis) || request.is_some_and(|it| it > bound.millis)
+            }
+            RangeRule::Ratio => !bound.allows_ratio(limit.unwrap_or(0), request.unwrap_or(0)),
+        });
+        failing.next().map(|(_, bound)| bound.source)
+    };
+    let above_pod_level = |field, value: Option<Quantity>| {
+        pod_level(spec, field, resource)
+            .filter(|bound| value.map(Quantity::millis) > Some(bound.millis))
+            .map(|it| it.source)
+    };
+    let in_a_container = spec.containers.iter().find_map(|container| {
+        let (request, limit) =
+            (container.resources.requests.get(resource), container.resources.limits.get(resource));
+        (limit.filter(|limit| request > Some(*limit)).map(Source::FixedLimit))
+            .or_else(|| broken(Scope::Container, request, limit))
+            .or_else(|| above_pod_level(Field::Limit, limit.filter(|_| container.is_main())))
+    });
+    in_a_container
+        .or_else(|| above_pod_level(Field::Request, spec.containers_total(Field::Request, resource)))
+        .or_else(|| {
+            broken(Scope::Pod, spec.total(Field::Request, resource), spec.total(Field::Limit, resource))
+        })
+}
+
+fn pod_level(spec: &PodSpec, field: Field, resource: Resource) -> Option<Bound> {
+    spec.resources[field].get(resource).map(|bound| Bound::new(bound, Source::PodLevel { field, bound }))
+}
+
+fn bounds<'a>(
+    ranges: &'a [&LimitRange],
+    scope: Scope,
+    resource: Resource,
+) -> impl Iterator<Item = (RangeRule, Bound)> + 'a {
+    ranges.iter().flat_map(move |range| {
+        let Limits { min, max, max_limit_request_ratio: ratio, .. } = match scope {
+            Scope::Container => &range.containers,
+            Scope::Pod => &range.pods,
+        };
+        [(RangeRule::Min, min), (RangeRule::Max, max), (RangeRule::Ratio, ratio)].into_iter().filter_map(
+            move |(rule, list)| {
+                let bound = list.get(resource)?;
+                Some((
+                    rule,
+                    Bound::new(
+                        bound,
+                        Source::LimitRange { name: range.key.name.clone(), scope, rule, bound },
+                    ),
+                ))
+            },
+        )
+    })
+}

@@ -1,0 +1,91 @@
+//! ResourceQuotas: what a pod is charged, and how far it may grow under them.
+
+use super::{
+    cap::Source,
+    rules::Bound,
+    share::{Applicant, Ledger},
+};
+use crate::model::{Field, PodSpec, Quantity, Resource, ResourceName, ResourceQuota};
+
+/// One entry of one quota that counts requests or limits of CPU or memory.
+#[derive(Clone, Copy)]
+pub struct Meter<'a> {
+    quota: &'a ResourceQuota,
+    entry: &'a ResourceName,
+    pub field: Field,
+    pub resource: Resource,
+    pub hard: Quantity,
+}
+
+impl<'a> Meter<'a> {
+    pub fn all(quota: &'a ResourceQuota) -> impl Iterator<Item = Self> {
+        quota.hard.iter().filter_map(move |(entry, hard)| {
+            let (field, name) = measured(entry);
+            let resource = Resource::ALL.into_iter().find(|resource| resource.name() == name)?;
+            Some(Self { quota, entry, field, resource, hard })
+        })
+    }
+
+    /// In thousandths; nothing for a pod outside the quota's scopes.
+    pub fn charge(&self, spec: &PodSpec) -> i128 {
+        if self.quota.covers(spec) { charge(spec, self.field, &self.resource.into()).millis() } else { 0 }
+    }
+
+    /// The most that the applicant may be charged. A quota limits growth only: a pod that it
+    /// refuses as written must wait for room, not be starved to get in.
+    pub fn allowance(&self, ledger: &Ledger, applicant: &Applicant) -> Bound {
+        let (name, entry, hard) = (self.quota.key.name.clone(), self.entry.clone(), self.hard);
+        let used = self.quota.used.get(entry.clone()).unwrap_or_default();
+        let free = hard.millis_down() - used.millis();
+        let (share, pods) = ledger.share(self, applicant);
+        let source = match free <= share {
+            true => Source::QuotaFree { name, entry, hard, used },
+            false => Source::QuotaShare { name, entry, hard, pods },
+        };
+        Bound { millis: free.min(share).max(self.charge(applicant.written)), source }
+    }
+}
+
+/// Giving a BestEffort pod requests can bring it under a quota that did not cover it. Beyond CPU
+/// and memory, that quota then counts the pod itself, and wants every container to state values.
+pub fn refusal_on_entering_scope(
+    quota: &ResourceQuota,
+    written: &PodSpec,
+    sized: &PodSpec,
+) -> Option<Source> {
+    if quota.covers(written) || !quota.covers(sized) {
+        return None;
+    }
+    let (entry, _) = quota.hard.iter().find(|&(entry, hard)| {
+        let (field, name) = measured(entry);
+        let name = ResourceName::named(name);
+        let amount = match name.as_str() {
+            "pods" | "count/pods" => Quantity::from_count(1),
+            _ => charge(sized, field, &name),
+        };
+        let is_unstated = matches!(name, ResourceName::Cpu | ResourceName::Memory)
+            && !sized.has_pod_level_resources()
+            && sized
+                .containers
+                .iter()
+                .any(|container| container.resources[field].get(name.clone()).is_none());
+        is_unstated
+            || quota.used.get(entry.clone()).is_none_or(|used| amount.is_positive() && used + amount > hard)
+    })?;
+    Some(Source::QuotaScope { name: quota.key.name.clone(), entry: entry.clone() })
+}
+
+fn measured(entry: &ResourceName) -> (Field, &str) {
+    match entry.as_str().split_once('.') {
+        Some(("limits", name)) => (Field::Limit, name),
+        Some(("requests", name)) => (Field::Request, name),
+        _ => (Field::Request, entry.as_str()),
+    }
+}
+
+fn charge(spec: &PodSpec, field: Field, name: &ResourceName) -> Quantity {
+    let total = spec.total(field, name.clone()).unwrap_or_default();
+    // No limit stays no limit, whatever the overhead.
+    let has_overhead = field == Field::Request || total.is_positive();
+    total + spec.overhead.get(name.clone()).filter(|_| has_overhead).unwrap_or_default()
+}

@@ -1,0 +1,43 @@
+//! Every bound on one resource of one pod, gathered from wherever it comes, for the solver.
+
+use super::cap::Source;
+use crate::model::{Field, Quantity};
+
+#[derive(Clone, Default)]
+pub struct Rules {
+    pub container: Range,
+    pub pod: Range,
+    /// The pod-level limit, which no container's may pass.
+    pub largest_limit: Option<Bound>,
+    /// The most that the containers' requests, or their limits, may add up to.
+    pub totals: Vec<(Field, Bound)>,
+}
+
+/// The tightest rules of one type among a namespace's LimitRanges.
+#[derive(Clone, Default)]
+pub struct Range {
+    pub min: Option<Bound>,
+    pub max: Option<Bound>,
+    pub ratio: Option<Bound>,
+}
+
+/// In thousandths: the precision at which the API server stores a pod's quantities.
+#[derive(Clone)]
+pub struct Bound {
+    pub millis: i128,
+    pub source: Source,
+}
+
+impl Bound {
+    pub fn new(quantity: Quantity, source: Source) -> Self {
+        Self { millis: quantity.millis(), source }
+    }
+
+    /// Reads the bound as a `maxLimitRequestRatio`. The API server divides in floating point, and
+    /// so refuses some ratios that are exactly at the bound, such as 1100m to 1 under 1.1.
+    pub fn allows_ratio(&self, limit_millis: i128, request_millis: i128) -> bool {
+        limit_millis > 0
+            && request_millis > 0
+            && limit_millis as f64 / request_millis as f64 * 1000.0 <= self.millis as f64
+    }
+}

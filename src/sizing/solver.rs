@@ -1,0 +1,302 @@
+//! Meets all the bounds on one resource together, giving way in a fixed order.
+//!
+//! Requests are settled first, against the least that their limits could be. Limits then take what
+//! is left. So under a total, every limit comes down to its request before any request falls short.
+
+use super::{
+    cap::{Cap, Source},
+    rules::{Bound, Rules},
+    search::{Pace, furthest, largest},
+    wish::{Limit, Wish},
+};
+use crate::{
+    api::LimitPolicy,
+    model::{Field, PodSpec, Quantity, Resource, Role},
+};
+
+/// Writes the sizes into `spec`, which holds the written values, and returns the caps that applied.
+/// Where the rules contradict each other the result breaks one, so the caller checks it.
+pub fn solve(spec: &mut PodSpec, resource: Resource, wishes: &[Wish], rules: &Rules) -> Vec<Cap> {
+    let mut by_name: Vec<usize> = (0..wishes.len()).collect();
+    by_name.sort_by_key(|at| &spec.containers[wishes[*at].index].name);
+    let unit = resource.quantity(1).millis();
+    let problem = Problem { written: spec, resource, unit, wishes, rules, by_name };
+
+    let mut caps = Vec::new();
+    let requests = problem.requests(&mut caps);
+    let limits = problem.limits(&requests, &mut caps);
+    for (at, wish) in wishes.iter().enumerate() {
+        let resources = &mut spec.containers[wish.index].resources;
+        resources.requests.set(resource, resource.quantity(requests[at]));
+        if wish.moves(Field::Limit) {
+            resources.limits.set(resource, resource.quantity(limits[at]));
+        }
+    }
+    caps
+}
+
+/// Lists of amounts here run parallel to `wishes`.
+struct Problem<'a> {
+    written: &'a PodSpec,
+    resource: Resource,
+    /// Thousandths in one amount.
+    unit: i128,
+    wishes: &'a [Wish],
+    rules: &'a Rules,
+    /// Breaks ties, so that the order of containers does not matter.
+    by_name: Vec<usize>,
+}
+
+/// A list of amounts that notes each move and its cause.
+struct Tracked<'a> {
+    problem: &'a Problem<'a>,
+    field: Field,
+    values: Vec<i64>,
+    caps: &'a mut Vec<Cap>,
+}
+
+impl Problem<'_> {
+    fn requests(&self, caps: &mut Vec<Cap>) -> Vec<i64> {
+        let mut requests =
+            Tracked { problem: self, field: Field::Request, values: self.each(|_, wish| wish.request), caps };
+        let (least, most) = self.bound_each_request(&mut requests);
+
+        // Boosts go first, then growth beyond minAllowed, then all growth, and only then what was written.
+        let kept = self.each(|at, wish| wish.target.min(wish.written_request).max(least[at]));
+        let assured = self.each(|at, wish| kept[at].max(wish.min_allowed.min(wish.target)));
+        let unboosted = self.each(|at, wish| assured[at].max(wish.target));
+        let of = |wanted| self.rules.totals.iter().filter(move |(field, _)| *field == wanted);
+        // A limit is at least its request, so a total of limits bounds those requests too.
+        for (field, bound) in of(Field::Limit).chain(of(Field::Request)) {
+            requests.shrink(*field, bound, &[&least, &kept, &assured, &unboosted], Pace::Level);
+        }
+
+        let polite = self.each(|at, wish| most[at].min(wish.max_allowed));
+        if let Some(min) = &self.rules.pod.min {
+            requests.grow(&[&most, &polite], &min.source, |requests| {
+                let limits = self.each(|at, wish| self.highest_limit(wish, requests[at]));
+                let reaches = |total: Option<i128>| total.is_none_or(|total| total >= min.millis);
+                reaches(self.total(Field::Request, requests)) && reaches(self.total(Field::Limit, &limits))
+            });
+        }
+        if let Some(ratio) = &self.rules.pod.ratio {
+            requests.grow(&[&most, &polite], &ratio.source, |requests| {
+                self.keeps_pod_ratio(ratio, requests, requests)
+            });
+        }
+        requests.values
+    }
+
+    /// Applies the rules that concern one container, and returns the range left for each request.
+    fn bound_each_request(&self, requests: &mut Tracked) -> (Vec<i64>, Vec<i64>) {
+        let Rules { container, largest_limit, .. } = self.rules;
+        let (mut least, mut most) = (self.each(|_, _| 1), self.each(|_, _| i64::MAX));
+        for (at, wish) in self.wishes.iter().enumerate() {
+            let fixed = if let Limit::Fixed(limit) = wish.limit {
+                Some(Bound::new(limit, Source::FixedLimit(limit)))
+            } else {
+                None
+            };
+            let mut floors: Vec<_> =
+                container.min.iter().map(|min| (self.up(min.millis), &min.source)).collect();
+            if let (Some(limit), Some(ratio)) = (&fixed, &container.ratio) {
+                let too_small = |request| !ratio.allows_ratio(limit.millis, self.millis(request));
+                floors.push((largest(0, self.up(limit.millis), too_small).saturating_add(1), &ratio.source));
+            }
+            for (floor, source) in floors {
+                least[at] = least[at].max(floor);
+                requests.set(at, requests.values[at].max(floor), source);
+            }
+            let through_limit = largest_limit.as_ref().filter(|_| wish.moves(Field::Limit));
+            for ceiling in container.max.iter().chain(&fixed).chain(through_limit) {
+                most[at] = most[at].min(self.down(ceiling.millis));
+                requests.set(at, requests.values[at].min(most[at]), &ceiling.source);
+            }
+        }
+        (least, most)
+    }
+
+    fn limits(&self, requests: &[i64], caps: &mut Vec<Cap>) -> Vec<i64> {
+        let by_ratio = self.each(|at, wish| wish.limit_by_ratio(requests[at]));
+        let mut limits = Tracked { problem: self, field: Field::Limit, values: by_ratio, caps };
+        let mut needs = requests.to_vec();
+        for (at, wish) in self.wishes.iter().enumerate() {
+            let Limit::Follows { written, policy, need } = wish.limit else { continue };
+            let chosen = match policy {
+                LimitPolicy::Ratio => limits.values[at],
+                LimitPolicy::Floor => limits.values[at].max(written),
+                LimitPolicy::Cap(ceiling) => {
+                    limits.values[at].min(ceiling.map_or(written, |it| self.resource.amount_down(it)))
+                }
+            };
+            needs[at] = requests[at].max(need);
+            limits.set(at, chosen.max(requests[at]), &Source::LimitPolicy(policy));
+            limits.set(at, limits.values[at].max(need), &Source::KnownNeed);
+            for (ceiling, source) in self.limit_ceilings(requests[at]) {
+                limits.set(at, limits.values[at].min(ceiling), source);
+            }
+        }
+
+        for (_, bound) in self.rules.totals.iter().filter(|(field, _)| *field == Field::Limit) {
+            limits.shrink(Field::Limit, bound, &[requests, &needs], Pace::Proportional);
+        }
+        if let Some(ratio) = &self.rules.pod.ratio {
+            let waypoints = limits.waypoints(&[requests, &needs], i64::min);
+            limits.travel(&waypoints, Pace::Proportional, &ratio.source, |limits| {
+                self.keeps_pod_ratio(ratio, limits, requests)
+            });
+        }
+        if let Some(min) = &self.rules.pod.min {
+            let highest = self.each(|at, wish| self.highest_limit(wish, requests[at]));
+            limits.grow(&[&highest], &min.source, |limits| {
+                self.total(Field::Limit, limits).is_none_or(|it| it >= min.millis)
+            });
+        }
+        limits.values
+    }
+
+    fn limit_ceilings(&self, request: i64) -> impl Iterator<Item = (i64, &Source)> {
+        let Rules { container, largest_limit, .. } = self.rules;
+        let by_ratio = container.ratio.iter().map(move |ratio| {
+            (
+                largest(request, i64::MAX, |limit| {
+                    ratio.allows_ratio(self.millis(limit), self.millis(request))
+                }),
+                &ratio.source,
+            )
+        });
+        container
+            .max
+            .iter()
+            .chain(largest_limit)
+            .map(|max| (self.down(max.millis), &max.source))
+            .chain(by_ratio)
+    }
+
+    fn highest_limit(&self, wish: &Wish, request: i64) -> i64 {
+        match wish.limit {
+            Limit::Follows { .. } => {
+                self.limit_ceilings(request).map(|(ceiling, _)| ceiling).min().unwrap_or(i64::MAX)
+            }
+            _ => request,
+        }
+    }
+
+    fn keeps_pod_ratio(&self, ratio: &Bound, limits: &[i64], requests: &[i64]) -> bool {
+        let totals = self.total(Field::Limit, limits).zip(self.total(Field::Request, requests));
+        totals.is_none_or(|(limit, request)| ratio.allows_ratio(limit, request))
+    }
+
+    /// The pod's total in thousandths, if anything in it has this field.
+    fn total(&self, field: Field, values: &[i64]) -> Option<i128> {
+        if let Some(pod_level) = self.written.resources[field].get(self.resource) {
+            return Some(pod_level.millis());
+        }
+        let exists = self.wishes.iter().any(|wish| wish.moves(field))
+            || self.written.containers_total(field, self.resource).is_some();
+        self.moments().map(|last| self.sum_at(last, field, values)).max().filter(|_| exists)
+    }
+
+    /// The containers at whose start the pod's total may peak: each init container, and the last.
+    fn moments(&self) -> impl Iterator<Item = usize> {
+        let containers = &self.written.containers;
+        (0..containers.len())
+            .filter(|index| containers[*index].role == Role::Init || index + 1 == containers.len())
+    }
+
+    /// The sum, in thousandths, over the containers that run while the one at `last` does.
+    fn sum_at(&self, last: usize, field: Field, values: &[i64]) -> i128 {
+        let mut sized = self.wishes.iter().zip(values).filter(|(wish, _)| wish.moves(field)).peekable();
+        let started = self.written.containers.iter().enumerate().take(last + 1);
+        let running = started.filter(|(index, container)| container.role != Role::Init || *index == last);
+        let each = running.map(|(index, container)| match sized.next_if(|(wish, _)| wish.index == index) {
+            Some((_, value)) => self.millis(*value),
+            None => container.resources[field].get(self.resource).map_or(0, Quantity::millis),
+        });
+        each.sum()
+    }
+
+    fn each(&self, value: impl Fn(usize, &Wish) -> i64) -> Vec<i64> {
+        self.wishes.iter().enumerate().map(|(at, wish)| value(at, wish)).collect()
+    }
+
+    fn millis(&self, amount: i64) -> i128 {
+        i128::from(amount) * self.unit
+    }
+
+    fn down(&self, millis: i128) -> i64 {
+        i64::try_from(millis.max(0) / self.unit).unwrap_or(i64::MAX)
+    }
+
+    fn up(&self, millis: i128) -> i64 {
+        self.down(millis + self.unit - 1)
+    }
+}
+
+impl Tracked<'_> {
+    fn set(&mut self, at: usize, value: i64, source: &Source) {
+        let Problem { written, wishes, resource, .. } = self.problem;
+        let wanted = std::mem::replace(&mut self.values[at], value);
+        if wanted != value {
+            let container = &written.containers[wishes[at].index];
+            self.caps.extend(Cap::between(container, *resource, self.field, (wanted, value), source.clone()));
+        }
+    }
+
+    /// Lowers the values, through `floors` from the last to the first, until the sum of `field` is
+    /// within the bound at every moment. Only the containers that count in a sum give way for it.
+    fn shrink(&mut self, field: Field, bound: &Bound, floors: &[&[i64]], pace: Pace) {
+        let problem = self.problem;
+        for last in problem.moments() {
+            let mut waypoints = self.waypoints(floors, i64::min);
+            for (at, _) in
+                problem.wishes.iter().enumerate().filter(|(_, wish)| wish.index > last || !wish.moves(field))
+            {
+                waypoints.iter_mut().for_each(|waypoint| waypoint[at] = self.values[at]);
+            }
+            self.travel(&waypoints, pace, &bound.source, |values| {
+                problem.sum_at(last, field, values) <= bound.millis
+            });
+        }
+    }
+
+    /// Raises the values, through `ceilings` from the last to the first, until they are `enough`.
+    fn grow(&mut self, ceilings: &[&[i64]], source: &Source, enough: impl Fn(&[i64]) -> bool) {
+        self.travel(&self.waypoints(ceilings, i64::max), Pace::Level, source, enough);
+    }
+
+    /// The stops, each kept to one side of the present values, and then those values.
+    fn waypoints(&self, stops: &[&[i64]], side: fn(i64, i64) -> i64) -> Vec<Vec<i64>> {
+        let kept = stops
+            .iter()
+            .map(|stop| stop.iter().zip(&self.values).map(|(stop, value)| side(*stop, *value)).collect());
+        kept.chain([self.values.clone()]).collect()
+    }
+
+    fn travel(
+        &mut self,
+        waypoints: &[Vec<i64>],
+        pace: Pace,
+        source: &Source,
+        allowed: impl Fn(&[i64]) -> bool,
+    ) {
+        let reached = furthest(waypoints, pace, &self.problem.by_name, allowed);
+        reached.into_iter().enumerate().for_each(|(at, value)| self.set(at, value, source));
+    }
+}
+
+impl Wish {
+    fn moves(&self, field: Field) -> bool {
+        field == Field::Request || matches!(self.limit, Limit::Locked | Limit::Follows { .. })
+    }
+
+    fn limit_by_ratio(&self, request: i64) -> i64 {
+        match self.limit {
+            Limit::Follows { written, .. } if self.written_request > 0 => {
+                let scaled = i128::from(written) * i128::from(request) / i128::from(self.written_request);
+                i64::try_from(scaled).unwrap_or(i64::MAX).max(request)
+            }
+            _ => request,
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! LimitRanges and pod-level resources, and the order of giving way.
+
+use super::*;
+
+/// Containers `a`, `b`… that each request 100m, with these limits and targets.
+fn with_cpu(each: &[(&str, &str)]) -> World {
+    let names = || ('a'..).map(String::from).zip(each);
+    let container = |(name, (limit, _)): (String, &(&str, &str))| {
+        format!("{{name: {name}, resources: {{requests: {{cpu: 100m}}, limits: {{cpu: {limit}}}}}}}")
+    };
+    let autoscaler = names()
+        .fold(vpa("web").policy("controlledResources: [cpu]"), |it, (name, (_, target))| {
+            it.recommends(&name, target, "0")
+        });
+    web(containers(&format!("[{}]", joined(names().map(container), ", "))), autoscaler)
+}
+
+#[test]
+fn limits_give_way_first_and_meet_a_total_exactly() {
+    let mut world = with_cpu(&[("125m", "171m"), ("175m", "381m"), ("125m", "274m")]);
+    world.add(limit_range("[{type: Pod, max: {cpu: 1}}]"));
+    assert_eq!(cpu(&world), ["171m/189m", "381m/507m", "274m/304m"]);
+    assert!(
+        caps(&world).starts_with("a cpu limit 189m instead of 213m: LimitRange bounds has a Pod max of 1;")
+    );
+}
+
+#[test]
+fn requests_then_share_fairly_and_a_modest_one_gets_all_that_it_asks() {
+    let mut world = with_cpu(&[("200m", "9"), ("200m", "150m"), ("200m", "2")]);
+    world.add(limit_range("[{type: Pod, max: {cpu: 1001m}}]"));
+    assert_eq!(cpu(&world), ["426m/426m", "150m/150m", "425m/425m"]);
+}
+
+#[test]
+fn a_boost_gives_way_before_another_containers_target() {
+    let mut world = with_cpu(&[("100m", "100m"), ("100m", "800m")]);
+    let boost = "[{containerName: a, startupBoost: {cpu: {type: Factor, factor: 9}}}]";
+    let autoscaler = vpa("web").with_yaml("spec.resourcePolicy.containerPolicies", boost);
+    world.add(autoscaler.recommends("a", "100m", "0").recommends("b", "800m", "0"));
+    world.add(limit_range("[{type: Pod, max: {cpu: 1}}]"));
+    assert_eq!(cpu(&world), ["200m/200m", "800m/800m"]);
+}
+
+#[test]
+fn a_container_maximum_lowers_the_limit_and_spares_the_request() {
+    let mut world = with_cpu(&[("1", "768m")]);
+    world.add(limit_range("[{type: Container, max: {cpu: 3}}]"));
+    world.add(limit_range("[{type: Container, max: {cpu: 2}}]").named("tighter"));
+    assert_eq!(
+        (cpu(&world), &*caps(&world)),
+        (
+            vec!["768m/2".into()],
+            "a cpu limit 2 instead of 7680m: LimitRange tighter has a Container max of 2"
+        )
+    );
+}
+
+#[test]
+fn a_minimum_outranks_max_allowed_and_is_met_by_rounding_up() {
+    let template = containers(
+        "[{name: a, resources: {requests: {memory: 1Gi}}}, {name: b, resources: {requests: {memory: 1Gi}}}]",
+    );
+    let autoscaler =
+        vpa("web").policy("maxAllowed: {memory: 10}").recommends("a", "0", "3").recommends("b", "0", "4");
+    let mut world = web(template, autoscaler);
+    world.add(limit_range("[{type: Pod, min: {memory: 100500m}}]"));
+    assert_eq!(memory(&world), ["50/-", "51/-"]);
+}
+
+#[test]
+fn a_ratio_is_judged_with_the_api_servers_rounding() {
+    let mut world = with_cpu(&[("201m", "1")]);
+    world.add(limit_range("[{type: Container, maxLimitRequestRatio: {cpu: 2.007}}]"));
+    assert_eq!(cpu(&world), ["1/2006m"], "2007.0 / 1000.0 * 1000.0 is more than 2007.0");
+}
+
+#[test]
+fn under_requests_only_a_ratio_holds_the_request_up() {
+    let mut world = web(
+        pod("").requests("500m", "1Gi").limits("1", "1Gi"),
+        vpa("web").policy("controlledValues: RequestsOnly").recommends("app", "25m", "1Gi"),
+    );
+    world.add(limit_range("[{type: Container, maxLimitRequestRatio: {cpu: 3}}]"));
+    assert_eq!(cpu(&world), ["334m/1"]);
+}
+
+#[test]
+fn only_the_sidecars_that_run_beside_a_large_init_container_give_way_for_it() {
+    let template = pod("").requests("100m", "0").with("spec.resources.requests.cpu", "1").with_yaml(
+        "spec.initContainers",
+        "[{name: early, restartPolicy: Always}, {name: migrate, resources: {requests: {cpu: 900m}}},
+          {name: late, restartPolicy: Always}]",
+    );
+    let autoscaler = ["early", "migrate", "late", "app"]
+        .iter()
+        .fold(vpa("web"), |it, name| it.recommends(name, "400m", "0"));
+    assert_eq!(cpu(&web(template, autoscaler)), ["100m/-", "900m/-", "400m/-", "400m/-"]);
+}
+
+#[test]
+fn a_pod_that_no_size_can_get_admitted_is_left_alone() {
+    let mut world = web(pod("").requests("1", "1Gi"), vpa("web").recommends("app", "2", "2Gi"));
+    world.add(limit_range("[{type: Pod, max: {cpu: 4}}]"));
+    let cause = Sizer::new(&world.cluster, &world.settings).size(&world.pod("web-0")).unwrap_err();
+    assert_eq!(
+        cause.to_string(),
+        "the API server would refuse the pod, sized or not: LimitRange bounds has a Pod max of 4"
+    );
+}
+
+#[test]
+fn the_largest_numbers_neither_wrap_nor_panic() {
+    let huge = "4611686018427387904m";
+    let container = |name| {
+        format!(
+            "{{name: {name}, resources: {{requests: {{cpu: {huge}, memory: 1}}, limits: {{cpu: 8Ei, memory: 8Ei}}}}}}"
+        )
+    };
+    let autoscaler = vpa("web")
+        .recommends("a", "8Ei", "8Ei")
+        .recommends("b", "587m", "8Ei")
+        .with_yaml("spec.startupBoost.cpu", "{type: Factor, factor: 9}");
+    let mut world = web(containers(&format!("[{}, {}]", container("a"), container("b"))), autoscaler);
+    world
+        .add(node("a", "4", "8Gi"))
+        .add(object("v1", "ResourceQuota", "q").with_yaml("spec.hard", "{cpu: 8Ei, limits.memory: 8Ei}"));
+    for container in &sized(&world).spec.containers {
+        let [request, limit] = Field::ALL.map(|field| container.resources[field].get(Resource::Cpu).unwrap());
+        assert!(request.is_positive() && request <= limit, "{container:?}");
+    }
+}

@@ -1,0 +1,72 @@
+//! What holds for every generated case. The API server's verdict on them is a cluster test.
+
+use serde_json::{Value, json};
+
+use super::{generator::*, *};
+use crate::model::Qos;
+
+/// Calls `check` with a function that sizes a pod, the pod, and its size.
+fn for_each_sized_pod(mut check: impl FnMut(&dyn Fn(&Value) -> Sized, &Value, Sized)) {
+    let mut changed = 0;
+    for seed in 0..300 {
+        let Namespace { rules, cases } = namespace(seed, 10);
+        let mut world = World::default();
+        world.add(
+            node("a", "", "")
+                .with("status.allocatable.cpu", quantity(0, NODE_STEPS * STEP[0]))
+                .with("status.allocatable.memory", NODE_STEPS * STEP[1]),
+        );
+        for object in rules.iter().chain(cases.iter().map(|case| &case.vpa)) {
+            world.add(Draft(object.clone()));
+        }
+        let size = |pod: &Value| {
+            Sizer::new(&world.cluster, &world.settings).size(&serde_json::from_value(pod.clone()).unwrap())
+        };
+        for generator::Case { pod, .. } in &cases {
+            let Ok(sized) = size(pod) else { continue };
+            changed += usize::from(*sized.spec != sized.written);
+            check(&|pod| size(pod).unwrap(), pod, sized);
+        }
+    }
+    assert!(changed > 1500, "only {changed} pods were sized");
+}
+
+#[test]
+fn sizing_a_sized_pod_changes_nothing() {
+    for_each_sized_pod(|size, pod, sized| {
+        let mut admitted = pod.clone();
+        let mut containers = sized.spec.containers.iter();
+        for list in ["initContainers", "containers"] {
+            for container in admitted["spec"][list].as_array_mut().unwrap() {
+                container["resources"] = json!(containers.next().unwrap().resources);
+            }
+        }
+        let record = json!(Originals::before(&changes(&sized.written, &sized.spec))).to_string();
+        admitted["metadata"]["annotations"][Originals::ANNOTATION] = record.into();
+        assert_eq!(size(&admitted), sized, "{pod}");
+    });
+}
+
+#[test]
+fn the_order_of_containers_does_not_matter() {
+    let by_name = |sized: &Sized| -> BTreeMap<_, _> {
+        sized.spec.containers.iter().map(|it| (it.name.clone(), it.resources.clone())).collect()
+    };
+    for_each_sized_pod(|size, pod, sized| {
+        let mut reordered = pod.clone();
+        reordered["spec"]["containers"].as_array_mut().unwrap().reverse();
+        let again = size(&reordered);
+        assert_eq!((by_name(&again), &again.caps), (by_name(&sized), &sized.caps), "{pod}");
+    });
+}
+
+#[test]
+fn only_whole_positive_units_are_written_and_guaranteed_is_kept() {
+    for_each_sized_pod(|_, pod, sized| {
+        for Change { resource, to, .. } in changes(&sized.written, &sized.spec) {
+            let to = to.unwrap();
+            assert!(to.is_positive() && resource.quantity(resource.amount(to)) == to, "{to} in {pod}");
+        }
+        assert!(sized.written.qos() != Qos::Guaranteed || sized.spec.qos() == Qos::Guaranteed, "{pod}");
+    });
+}

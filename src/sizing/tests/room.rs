@@ -1,0 +1,125 @@
+//! Quotas and nodes, which limit growth.
+
+use super::*;
+use crate::model::{AddableNode, State};
+
+fn quota(hard: &str, used: &str) -> Draft {
+    object("v1", "ResourceQuota", "team").with("status.hard.cpu", hard).with("status.used.cpu", used)
+}
+
+fn hungry() -> World {
+    web(pod("").requests("100m", "1Gi"), vpa("web").recommends("app", "9", "1Gi"))
+}
+
+#[test]
+fn growth_leaves_room_for_every_replica_the_surge_and_other_pods() {
+    let mut world = hungry();
+    world.deployment("web", 4, "100m", "1Gi").add(pod("bare").requests("1", "0")).add(quota("6", "1400m"));
+    assert_eq!(cpu(&world), ["1/-"]);
+    assert!(
+        caps(&world).contains("ResourceQuota team allows 6 cpu, which must also hold 5 pods"),
+        "{}",
+        caps(&world)
+    );
+
+    // However many of the replicas have that size already, the answer is the same.
+    let record = r#"{"app": {"requests": {"cpu": "100m"}}}"#;
+    let grown = |name| {
+        pod(name)
+            .requests("1", "1Gi")
+            .annotated(Originals::ANNOTATION, record)
+            .owned_by("ReplicaSet", "web-1")
+    };
+    world.add(grown("web-0")).add(grown("web-1")).add(grown("web-2")).add(quota("6", "4100m"));
+    assert_eq!(cpu(&world), ["1/-"]);
+}
+
+#[test]
+fn workloads_share_a_quota_and_what_one_does_not_want_goes_to_the_other() {
+    let mut world = hungry();
+    world.deployment("api", 1, "100m", "1Gi").add(quota("4", "200m"));
+    assert_eq!(cpu(world.add(vpa("api").recommends("app", "9", "1Gi"))), ["1/-"]);
+    assert_eq!(cpu(world.add(vpa("api").recommends("app", "200m", "1Gi"))), ["1800m/-"]);
+}
+
+#[test]
+fn growth_never_exceeds_what_is_free_now_and_a_full_quota_starves_nobody() {
+    assert_eq!(cpu(hungry().add(quota("10", "9700m"))), ["300m/-"]);
+    assert_eq!(cpu(hungry().add(quota("10", "10"))), ["100m/-"]);
+}
+
+#[test]
+fn a_quota_whose_scope_excludes_the_pod_has_no_say() {
+    assert_eq!(cpu(hungry().add(quota("1", "0").with("spec.scopes", ["Terminating"]))), ["9/-"]);
+}
+
+#[test]
+fn a_best_effort_pod_is_not_moved_under_a_quota_that_would_refuse_it() {
+    let mut world = web(pod(""), vpa("web").recommends("app", "1", "1Gi"));
+    let wants_limits = object("v1", "ResourceQuota", "team").with("spec.scopes", ["NotBestEffort"]);
+    world.add(wants_limits.with_yaml("status", "{hard: {limits.cpu: 9}, used: {limits.cpu: 0}}"));
+    assert_eq!([cpu(&world), memory(&world)], [["-/-"]; 2]);
+    assert!(caps(&world).contains("would refuse it over limits.cpu"));
+}
+
+#[test]
+fn the_whole_pod_fits_the_roomiest_allowed_node_after_daemon_sets() {
+    let template =
+        containers("[{name: a, resources: {requests: {memory: 1Gi}, limits: {memory: 1Gi}}}, {name: b}]");
+    let mut world = web(
+        template.with("spec.overhead.memory", "1Gi"),
+        vpa("web").recommends("a", "0", "5Gi").recommends("b", "0", "5Gi"),
+    );
+    world
+        .add(node("a", "4", "4Gi"))
+        .add(node("b", "4", "8Gi"))
+        .add(pod("busy").requests("1", "7Gi").running_on("b"));
+    world.add(node("tainted", "4", "64Gi").with_yaml("spec.taints", "[{key: gpu, effect: NoSchedule}]"));
+    world.add(pod("agent").requests("0", "1Gi").owned_by("DaemonSet", "agent").running_on("b"));
+    assert_eq!(memory(&world), ["3Gi/5Gi", "3Gi/-"], "a's limit stays at its need");
+    assert!(caps(&world).contains("the roomiest node that it may run on, b, has 7Gi after DaemonSets"));
+}
+
+#[test]
+fn both_resources_fit_the_same_node() {
+    let mut world = web(pod("").requests("1", "1Gi"), vpa("web").recommends("app", "8", "8Gi"));
+    world.add(node("a", "16", "2Gi")).add(node("b", "4", "64Gi"));
+    assert_eq!([cpu(&world), memory(&world)], [["4/-"], ["8Gi/-"]]);
+}
+
+#[test]
+fn a_node_cap_never_takes_a_pod_below_what_is_written() {
+    assert_eq!(cpu(hungry().add(node("a", "50m", "8Gi"))), ["100m/-"]);
+    let mut world = hungry();
+    world.add(node("a", "64", "8Gi").with("spec.unschedulable", true));
+    assert!(cpu(&world) == ["100m/-"] && caps(&world).contains("no node that it may run on"));
+}
+
+#[test]
+fn nodes_that_can_be_added_raise_the_ceiling() {
+    let mut world = hungry();
+    world.add(node("a", "2", "8Gi"));
+    let room = serde_json::from_str(r#"{"cpu": 6, "memory": "8Gi", "pods": 9}"#).unwrap();
+    world.cluster =
+        world.cluster.with_state(State { addable_nodes: vec![AddableNode { room, ..Default::default() }] });
+    assert_eq!(cpu(&world), ["2/-"], "state left by a provider that is now off");
+    assert_eq!(cpu(world.configure("nodes: {clusterApi: {enabled: true}}")), ["6/-"]);
+    assert_eq!(
+        cpu(world.configure("nodes: {otherAutoscaler: {enabled: true, largestNode: {cpu: 8, memory: 8Gi}}}")),
+        ["8/-"]
+    );
+}
+
+#[test]
+fn a_pod_tied_to_a_node_gets_that_nodes_free_room() {
+    let path = "spec.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms";
+    let tied = pod("")
+        .requests("100m", "1Gi")
+        .with_yaml(path, "[{matchFields: [{key: metadata.name, operator: In, values: [a]}]}]");
+    let mut world = web(tied, vpa("web").recommends("app", "9", "1Gi"));
+    world
+        .add(node("a", "4", "8Gi"))
+        .add(node("b", "64", "8Gi"))
+        .add(pod("busy").requests("3", "0").running_on("a"));
+    assert_eq!(cpu(&world), ["1/-"]);
+}

@@ -1,0 +1,47 @@
+use std::fmt;
+
+use super::Source;
+use crate::{cluster::Kind, model::Name};
+
+/// Why a pod goes through exactly as it was submitted.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Untouched {
+    NoVpa,
+    OwnNamespace,
+    ModeOff,
+    NoRecommendation,
+    UnreadableRule(Kind, Name),
+    NoValidSize(Source),
+}
+
+impl Untouched {
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::NoVpa => "NoVpa",
+            Self::OwnNamespace => "OwnNamespace",
+            Self::ModeOff => "ModeOff",
+            Self::NoRecommendation => "NoRecommendation",
+            Self::UnreadableRule(..) => "UnreadableRule",
+            Self::NoValidSize(_) => "NoValidSize",
+        }
+    }
+}
+
+impl fmt::Display for Untouched {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoVpa => f.write_str("no VPA targets a controller of the pod"),
+            Self::OwnNamespace => f.write_str("pods in plimsoll's own namespace are never sized"),
+            Self::ModeOff => f.write_str("updateMode is Off"),
+            Self::NoRecommendation => {
+                f.write_str("the VPA has no recommendation for anything that it controls in the pod")
+            }
+            Self::UnreadableRule(kind, name) => {
+                write!(f, "{kind} {name} cannot be read, so no size is sure to be admitted")
+            }
+            Self::NoValidSize(source) => {
+                write!(f, "the API server would refuse the pod, sized or not: {source}")
+            }
+        }
+    }
+}

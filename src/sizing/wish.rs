@@ -1,0 +1,154 @@
+//! What a VPA asks for one container, before anything outside the VPA has a say.
+
+use super::{
+    Sizer,
+    cap::{Cap, Source},
+};
+use crate::{
+    api::{Condition, ContainerPolicy, CpuBoost, LimitPolicy, UpdateMode, Vpa},
+    config::Settings,
+    model::{Container, Field, PodSpec, Qos, Quantity, Resource, Role},
+};
+
+/// For one resource. Amounts are millicores or bytes.
+#[derive(Clone)]
+pub struct Wish {
+    /// The container's place in [`PodSpec::containers`].
+    pub index: usize,
+    pub written_request: i64,
+    pub min_allowed: i64,
+    pub max_allowed: i64,
+    pub target: i64,
+    /// The target, or more with a start-up boost.
+    pub request: i64,
+    pub limit: Limit,
+}
+
+#[derive(Clone, Copy)]
+pub enum Limit {
+    Absent,
+    Fixed(Quantity),
+    /// Always equal to the request, so that the pod stays Guaranteed.
+    Locked,
+    /// `need` is the least that it should be, whatever becomes of the request.
+    Follows {
+        written: i64,
+        policy: LimitPolicy,
+        need: i64,
+    },
+}
+
+impl Sizer<'_> {
+    /// The wishes for one resource in container order, and the caps that shaped them.
+    pub(super) fn wishes(&self, vpa: &Vpa, written: &PodSpec, resource: Resource) -> (Vec<Wish>, Vec<Cap>) {
+        let is_guaranteed = written.qos() == Qos::Guaranteed && !written.has_pod_level_resources();
+        let mut caps = Vec::new();
+        let containers =
+            written.containers.iter().enumerate().filter(|(_, container)| container.role != Role::Init);
+        let wishes = containers.filter_map(|(index, container)| {
+            let policy = vpa.policy(&container.name);
+            let boost = vpa
+                .boost(&container.name)
+                .filter(|_| self.boosts && resource == Resource::Cpu && !policy.is_off());
+            Wisher { vpa, settings: self.settings, container, policy, boost, resource, caps: &mut caps }
+                .wish(index, is_guaranteed)
+        });
+        (wishes.collect(), caps)
+    }
+}
+
+struct Wisher<'a> {
+    vpa: &'a Vpa,
+    settings: &'a Settings,
+    container: &'a Container,
+    policy: &'a ContainerPolicy,
+    boost: Option<&'a CpuBoost>,
+    resource: Resource,
+    caps: &'a mut Vec<Cap>,
+}
+
+impl Wisher<'_> {
+    fn wish(mut self, index: usize, is_guaranteed: bool) -> Option<Wish> {
+        let Self { policy, resource, container, .. } = self;
+        let written_request = container.resources.requests.amount(resource).unwrap_or(0);
+        let recommended = self.recommended(written_request);
+        let (target, need) = recommended.unwrap_or((written_request, 0));
+        let request = self.boosted(target);
+        if recommended.is_none() && request == target {
+            return None;
+        }
+
+        let limit = match container.resources.limits.get(resource) {
+            None => Limit::Absent,
+            Some(limit) if !limit.is_positive() => return self.leave(request, Source::FixedLimit(limit)),
+            Some(limit) if is_guaranteed && !policy.controls_limits() => {
+                let is_above = target > written_request;
+                return self
+                    .leave(request, if is_above { Source::FixedLimit(limit) } else { Source::Guaranteed });
+            }
+            Some(limit) if !policy.controls_limits() => Limit::Fixed(limit),
+            Some(_) if is_guaranteed => Limit::Locked,
+            Some(limit) => {
+                let written = resource.amount(limit);
+                // Beyond maxAllowed, need keeps a limit from falling but does not raise it:
+                // maxAllowed is how people contain a leak.
+                let need = if resource == Resource::Memory { target.max(need.min(written)) } else { 0 };
+                let policy =
+                    self.vpa.limit_policy(resource).unwrap_or(self.settings.sizing.limit_policy[resource]);
+                Limit::Follows { written, policy, need }
+            }
+        };
+        let request = match limit {
+            // At its limit the pod could turn Guaranteed, and then the boost could not be taken back.
+            Limit::Fixed(limit) if request > target && request >= resource.amount(limit) => {
+                self.step(request, (resource.amount(limit) - 1).max(target), Source::FixedLimit(limit))
+            }
+            _ => request,
+        };
+        let (min_allowed, max_allowed) = (policy.bound(resource, 0), policy.bound(resource, i64::MAX));
+        Some(Wish { index, written_request, min_allowed, max_allowed, target, request, limit })
+    }
+
+    /// The target within the policy, whatever the status holds, and the need before any policy.
+    fn recommended(&mut self, written_request: i64) -> Option<(i64, i64)> {
+        let Self { vpa, policy, resource, .. } = *self;
+        let applies = policy.controls(resource) && vpa.mode() != UpdateMode::Off;
+        let recommendation = vpa.status.container(&self.container.name).filter(|_| applies)?;
+        let published = recommendation.target.amount(resource).filter(|target| *target > 0)?;
+        let uncapped = recommendation.uncapped_target.amount(resource).unwrap_or(published);
+
+        let target = policy.bound(resource, published);
+        let wanted = if policy.bound(resource, uncapped) == target { uncapped } else { published };
+        self.step(wanted, target, if wanted < target { Source::MinAllowed } else { Source::MaxAllowed });
+
+        let is_thin =
+            vpa.is_served_by(&self.settings.recommender.name) && vpa.status.holds(Condition::LOW_CONFIDENCE);
+        let least = if is_thin { policy.bound(resource, written_request) } else { 0 };
+        Some((self.step(target, target.max(least), Source::LowConfidence), uncapped.max(published)))
+    }
+
+    fn boosted(&mut self, base: i64) -> i64 {
+        let Some(boost) = self.boost else { return base };
+        let wanted = boost.apply(base);
+        match Resource::Cpu.amount_down(self.settings.sizing.max_cpu_boost) {
+            0 => wanted,
+            most => self.step(wanted, wanted.min(most).max(base), Source::MaxBoost),
+        }
+    }
+
+    fn leave(&mut self, wanted: i64, source: Source) -> Option<Wish> {
+        self.step(wanted, self.container.resources.requests.amount(self.resource).unwrap_or(0), source);
+        None
+    }
+
+    fn step(&mut self, wanted: i64, given: i64, source: Source) -> i64 {
+        self.caps.extend(Cap::between(
+            self.container,
+            self.resource,
+            Field::Request,
+            (wanted, given),
+            source,
+        ));
+        given
+    }
+}

@@ -1,0 +1,44 @@
+//! A service mesh's webhook, in miniature.
+
+use base64::prelude::*;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Bytes;
+use serde_json::{Value, json};
+
+use super::{
+    Testbed,
+    server::{Server, json_response},
+};
+
+impl Testbed {
+    /// Gives every pod this init container. Webhooks run in the order of their names, so this
+    /// happens after plimsoll's first turn.
+    pub fn inject_sidecar(&self, container: Value) {
+        let patch = BASE64_STANDARD
+            .encode(json!([{"op": "add", "path": "/spec/initContainers", "value": [container]}]).to_string());
+        let authority = &self.control_plane.authority;
+        let server = Server::start(
+            &self.api.runtime,
+            Some(authority.acceptor("127.0.0.1")),
+            move |request| {
+                let patch = patch.clone();
+                async move {
+                    let mut review: Value =
+                        serde_json::from_slice(&request.into_body().collect().await.unwrap().to_bytes())
+                            .unwrap();
+                    review["response"] = json!({"uid": review["request"]["uid"], "allowed": true, "patchType": "JSONPatch", "patch": patch});
+                    json_response::<Full<Bytes>>(200, review)
+                }
+            },
+        );
+        let webhook = json!({
+            "name": "inject.example.com", "sideEffects": "None", "admissionReviewVersions": ["v1"],
+            "clientConfig": {"url": format!("https://127.0.0.1:{}/", server.port), "caBundle": authority.bundle()},
+            "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}],
+        });
+        let configuration = json!({"metadata": {"name": "sidecar-injector"}, "webhooks": [webhook]});
+        self.api
+            .post("/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations", &configuration)
+            .unwrap();
+    }
+}
