@@ -46,8 +46,8 @@ pub fn assess(
             (&cap.container, cap.resource, cap.field) == (&change.container, change.resource, change.field)
         };
         return Err(Hold::WouldStarve {
-            change: (*change).clone(),
-            cause: replacement.caps.iter().rfind(is_its_cap).map(|cap| cap.source.clone()),
+            change: Box::new((*change).clone()),
+            cause: replacement.caps.iter().rfind(is_its_cap).map(|cap| Box::new(cap.source.clone())),
         });
     }
     let is_toward_target = |change: &&Change| {

@@ -25,7 +25,7 @@ pub enum Hold {
     Mode(UpdateMode),
     Untouched(Untouched),
     Boosted,
-    WouldStarve { change: Change, cause: Option<Source> },
+    WouldStarve { change: Box<Change>, cause: Option<Box<Source>> },
     RightSize,
     SmallChange { difference: f64, threshold: f64 },
     Young { difference: f64, min_age: Period },

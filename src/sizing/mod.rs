@@ -116,32 +116,7 @@ impl<'a> Sizer<'a> {
                 .into_iter()
                 .for_each(|it| cases[it].bound_whole_pod(&written, Field::Request, it, &ceiling[it]));
         }
-        let (mut spec, mut caps) = solve(&written, &cases);
-
-        let ranges = self.limit_ranges(pod);
-        let refusal = |spec: &PodSpec, resource| {
-            let mut own = allowances.iter().filter(|(meter, _)| meter.resource == resource);
-            let exceeded = own.find(|(meter, allowance)| meter.charge(spec) > allowance.millis);
-            limit_range::violation(spec, resource, &ranges)
-                .or(exceeded.map(|(_, allowance)| allowance.source.clone()))
-        };
-        for resource in Resource::ALL {
-            if let Some(source) = refusal(&spec, resource) {
-                caps[resource] = take_back(&mut spec, &written, resource, &cases[resource], &source);
-            }
-        }
-        let mut quotas = self.cluster.quotas_in(&pod.key.namespace);
-        let out_of_scope = quotas.find_map(|quota| quota::refusal_on_entering_scope(quota, &written, &spec));
-        if let Some(source) =
-            out_of_scope.or_else(|| Resource::ALL.into_iter().find_map(|it| refusal(&spec, it)))
-        {
-            if Resource::ALL.into_iter().any(|resource| refusal(&written, resource).is_some()) {
-                return Err(Untouched::NoValidSize(source));
-            }
-            caps = PerResource::from_fn(|resource| {
-                take_back(&mut spec, &written, resource, &cases[resource], &source)
-            });
-        }
+        let (spec, caps) = self.checked_solution(pod, &written, &cases, &allowances)?;
 
         let cpu = |wish: &Wish| spec.containers[wish.index].resources.requests.amount(Resource::Cpu);
         let boosted = cases
@@ -153,6 +128,40 @@ impl<'a> Sizer<'a> {
         let mut caps = [caps.cpu, caps.memory].concat();
         caps.sort_by(|a, b| a.container.cmp(&b.container));
         Ok(Sized { written, spec: Arc::new(spec), caps, boosted })
+    }
+
+    /// Solves, tests the answer as the API server will, and takes back whatever would be refused.
+    fn checked_solution(
+        &self,
+        pod: &Pod,
+        written: &PodSpec,
+        cases: &PerResource<Case>,
+        allowances: &[(Meter, Bound)],
+    ) -> Result<(PodSpec, PerResource<Vec<Cap>>), Untouched> {
+        let ranges = self.limit_ranges(pod);
+        let refusal = |spec: &PodSpec, resource| {
+            let mut own = allowances.iter().filter(|(meter, _)| meter.resource == resource);
+            let exceeded = own.find(|(meter, allowance)| meter.charge(spec) > allowance.millis);
+            limit_range::violation(spec, resource, &ranges)
+                .or(exceeded.map(|(_, allowance)| allowance.source.clone()))
+        };
+        let (mut spec, mut caps) = solve(written, cases);
+        for resource in Resource::ALL {
+            if let Some(source) = refusal(&spec, resource) {
+                if refusal(written, resource).is_some() {
+                    return Err(Untouched::NoValidSize(source));
+                }
+                caps[resource] = take_back(&mut spec, written, resource, &cases[resource], &source);
+            }
+        }
+        let mut quotas = self.cluster.quotas_in(&pod.key.namespace);
+        if let Some(source) = quotas.find_map(|quota| quota::refusal_on_entering_scope(quota, written, &spec))
+        {
+            caps = PerResource::from_fn(|resource| {
+                take_back(&mut spec, written, resource, &cases[resource], &source)
+            });
+        }
+        Ok((spec, caps))
     }
 
     fn check_preconditions(&self, vpa: &Vpa, pod: &Pod) -> Result<(), Untouched> {

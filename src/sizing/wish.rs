@@ -82,9 +82,9 @@ impl Wisher<'_> {
             None => Limit::Absent,
             Some(limit) if !limit.is_positive() => return self.leave(request, Source::FixedLimit(limit)),
             Some(limit) if is_guaranteed && !policy.controls_limits() => {
-                let is_above = target > written_request;
-                return self
-                    .leave(request, if is_above { Source::FixedLimit(limit) } else { Source::Guaranteed });
+                let source =
+                    if target > written_request { Source::FixedLimit(limit) } else { Source::Guaranteed };
+                return self.leave(if target == written_request { request } else { target }, source);
             }
             Some(limit) if !policy.controls_limits() => Limit::Fixed(limit),
             Some(_) if is_guaranteed => Limit::Locked,

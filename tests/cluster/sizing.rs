@@ -251,6 +251,13 @@ fn a_pod_grows_only_as_far_as_a_node_that_exists_or_can_be_added() {
     bed.create(&web);
     bed.create(&vpa("web", "Initial"));
     wait_for_cap(&bed, "web", "node-1, has 7500m after DaemonSets");
+    // Another recommender's status is not ours to write, so its caps come as events.
+    bed.recommend(
+        vpa("agent", "Initial").with("spec.targetRef.kind", "DaemonSet").with("metadata.name", "foreign"),
+        "{app: {memory: 1Ti}}",
+    );
+    bed.wait_for_event("Capped", "instead of 1Ti: its node node-1 has 32718Mi free");
+    bed.api.delete(&vpa("foreign", "").path());
 
     bed.create(&machine_deployment("large", 1, "16", "64Gi"));
     wait_for_cap(&bed, "web", "a new one of MachineDeployment/default/large, has 15500m after DaemonSets");

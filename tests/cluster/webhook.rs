@@ -7,6 +7,7 @@ use crate::{
     testbed::{
         Daemon, Testbed,
         objects::{deployment, object, vpa},
+        proxy::Handling,
         wait_until,
     },
 };
@@ -112,4 +113,37 @@ fn a_burst_of_pods_costs_no_api_call_and_a_hung_webhook_stops_no_pod() {
     daemon.signal("STOP");
     wait_until("the request", json!(null), created_cpu);
     bed.create(&vpa("faulty", "Off").with("spec.updatePolicy.minReplicas", 0));
+}
+
+#[test]
+fn a_pod_whose_owner_the_cache_never_hears_of_passes_untouched_and_so_do_our_own() {
+    let bed = Testbed::new();
+    bed.configure(FAST);
+    let web = deployment("web", 0, "100m", "50Mi");
+    bed.create(&web);
+    bed.recommend(vpa("web", "Initial"), "{app: {cpu: 587m}}");
+    let proxy = bed.proxy();
+    let daemon = bed.launch(&proxy.kubeconfig, &[]);
+    bed.connect(&daemon);
+    proxy.set_rule(
+        |target| if target.contains("/replicasets") { Handling::Refuse(503) } else { Handling::Forward },
+    );
+    proxy.cut();
+    daemon.wait_for_log("cannot follow ReplicaSet objects");
+
+    bed.api.patch(
+        &web.path(),
+        json!({"spec": {"replicas": 1, "template": {"metadata": {"labels": {"revision": "2"}}}}}),
+    );
+    assert_eq!(
+        bed.wait_until_ready("web", 1)[0]["spec"]["containers"][0]["resources"]["requests"]["cpu"],
+        "100m"
+    );
+    let admissions = || daemon.metric("plimsoll_admissions_total");
+    assert_eq!(daemon.metric("plimsoll_admissions_total{result=\"OwnerUnknown\"}"), admissions());
+
+    let before = admissions();
+    bed.kubectl(&["-n", "plimsoll", "scale", "deployment/plimsoll", "--replicas=1"]);
+    bed.kubectl(&["-n", "plimsoll", "rollout", "status", "deployment/plimsoll", "--timeout=90s"]);
+    assert!(before > 0.0 && admissions() == before);
 }

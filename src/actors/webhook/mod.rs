@@ -51,7 +51,9 @@ async fn size(context: &Context, request: &Request<'_>) -> Result<Response, &'st
     };
     let pod: Pod = api::from_json(json).map_err(unreadable)?;
     let cluster = cache_with_controllers(context, &pod).await;
-    let vpa = cluster.vpa_for(&pod).ok_or(Untouched::NoVpa.label())?;
+    let vpa = cluster.vpa_for(&pod).ok_or_else(|| {
+        if is_decidable(&cluster, &pod) { Untouched::NoVpa.label() } else { "OwnerUnknown" }
+    })?;
     let sized =
         Sizer::new(&cluster, &settings).size_under(vpa, &pod).map_err(|untouched| untouched.label())?;
     let patch = patch::build(&pod, &api::from_json(json).map_err(unreadable)?, &vpa.key.name, &sized);
@@ -70,11 +72,13 @@ fn object_of<'a>(request: &Request<'a>, kind: Kind) -> Option<&'a str> {
 
 /// A new ReplicaSet's first pods can get here before its own watch event does.
 async fn cache_with_controllers(context: &Context, pod: &Pod) -> Cluster {
-    let is_decidable = |cluster: &Cluster| {
-        cluster.missing_controller(pod).is_none() || cluster.vpas_in(&pod.key.namespace).next().is_none()
-    };
-    let waited = tokio::time::timeout(LONGEST_WAIT, context.store.when(is_decidable)).await;
+    let waited =
+        tokio::time::timeout(LONGEST_WAIT, context.store.when(|cluster| is_decidable(cluster, pod))).await;
     waited.unwrap_or_else(|_| context.store.snapshot())
+}
+
+fn is_decidable(cluster: &Cluster, pod: &Pod) -> bool {
+    cluster.missing_controller(pod).is_none() || cluster.vpas_in(&pod.key.namespace).next().is_none()
 }
 
 const LONGEST_WAIT: Duration = Duration::from_millis(500);

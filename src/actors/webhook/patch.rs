@@ -141,3 +141,54 @@ fn annotations(vpa: &str, sized: &Sized, changes: &[Change]) -> Vec<(String, Str
     }
     annotations
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        cluster::fixture::{Draft, World, object, pod, vpa},
+        sizing::Sizer,
+    };
+
+    /// The patch's steps on the pod's spec.
+    fn steps(submitted: Draft, limits: &str, policy: &str) -> Vec<String> {
+        let mut world = World::default();
+        world.deployment("web", 0, "1", "1").add(vpa("web").policy(policy).recommends("app", "2", "1Gi"));
+        world.add(object("v1", "LimitRange", "bounds").with_yaml("spec.limits", limits));
+        let json = submitted.owned_by("ReplicaSet", "web-1").0.to_string();
+        let pod = serde_json::from_str(&json).unwrap();
+        let sized = Sizer::new(&world.cluster, &world.settings).size(&pod).unwrap();
+        let describe = |operation| match operation {
+            Operation::Add { path, value } => format!("{path} = {value}"),
+            Operation::Remove { path } => format!("{path} removed"),
+        };
+        let patch =
+            build(&pod, &serde_json::from_str(&json).unwrap(), "web", &sized).into_iter().map(describe);
+        patch.filter_map(|step| Some(step.strip_prefix("/spec/containers/0/")?.to_owned())).collect()
+    }
+
+    #[test]
+    fn defaults_that_the_api_server_has_yet_to_fill_in_are_not_written() {
+        let defaults = "[{type: Container, default: {cpu: 4, memory: 1Gi}, defaultRequest: {cpu: 1}}]";
+        assert_eq!(
+            steps(pod(""), defaults, "controlledResources: [cpu], controlledValues: RequestsOnly"),
+            ["resources = {}", "resources/requests = {}", "resources/requests/cpu = \"2\""]
+        );
+    }
+
+    #[test]
+    fn a_second_call_can_take_back_what_the_first_added() {
+        let record = r#"{"app": {"requests": {"memory": null}}}"#;
+        let once_sized = pod("").requests("2", "1Gi").annotated(Originals::ANNOTATION, record);
+        assert_eq!(
+            steps(once_sized, "[]", "controlledResources: [cpu]"),
+            ["resources/requests/memory removed"]
+        );
+    }
+
+    #[test]
+    fn a_pod_with_no_room_for_annotations_is_left_alone() {
+        let crowded = pod("").annotated("notes", &"x".repeat(ROOM_FOR_ANNOTATIONS - 50));
+        assert!(steps(crowded, "[]", "").is_empty() && !steps(pod(""), "[]", "").is_empty());
+    }
+}
