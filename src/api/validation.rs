@@ -81,6 +81,11 @@ impl Findings {
                     self.warn(true, &field, format!("has no effect; known are {known:?}"))
                 }
                 Err(problem) => self.reject(true, &field, problem),
+                Ok(LimitPolicy::Cap(Some(ceiling)))
+                    if **key == *LimitPolicy::annotation(Resource::Memory) =>
+                {
+                    self.check_bound(&ResourceName::Memory, ceiling, &field);
+                }
                 Ok(_) => {}
             }
         }
@@ -178,6 +183,8 @@ impl Findings {
                     "{bound} is not a whole number of bytes; m means thousandths, so for megabytes write Mi"
                 );
                 self.reject(!is_whole && bound.units() < 1 << 20, field, problem);
+                let is_tiny = is_whole && (1..1 << 20).contains(&bound.units());
+                self.warn(is_tiny, field, format!("is only {} bytes; for megabytes write Mi", bound.units()));
             }
             _ => self.warn(true, field, "has no effect; only cpu and memory are sized"),
         }
@@ -283,8 +290,10 @@ mod tests {
             let findings = validate(&object, None);
             assert!(findings.errors.is_empty() && findings.warnings.is_empty(), "{object}: {findings:?}");
         }
-        let findings = validate(&vpa("updatePolicy: {updateMode: Auto}"), None);
-        assert_eq!((findings.errors.len(), findings.warnings.len()), (0, 1));
+        for object in [vpa("updatePolicy: {updateMode: Auto}"), policy("maxAllowed: {memory: 2000m}")] {
+            let findings = validate(&object, None);
+            assert_eq!((findings.errors.len(), findings.warnings.len()), (0, 1), "{object}");
+        }
     }
 
     #[test]

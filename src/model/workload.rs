@@ -15,7 +15,7 @@ pub struct Workload {
     pub controller: Option<Owner>,
     /// How many pods it wants at once.
     pub replicas: u32,
-    /// How many more a rollout may add.
+    /// How many more a rollout, or an overlapping run, may add.
     pub surge: u32,
     /// Some pods are of an earlier template, so evicting them would roll them forward.
     pub has_outdated_pods: bool,
@@ -27,6 +27,7 @@ pub struct Workload {
 
 impl Workload {
     pub fn new(kind: OwnerKind, Object { metadata, spec, status, .. }: Object<WireSpec, WireStatus>) -> Self {
+        let may_overlap = matches!(&*spec.concurrency_policy, "" | "Allow");
         let spec = match spec.job_template {
             Some(job) => job.spec,
             None => spec,
@@ -42,11 +43,13 @@ impl Workload {
             {
                 0
             }
-            _ => spec.replicas.or(spec.parallelism).unwrap_or(1),
+            _ => spec.replicas.or(spec.parallelism).unwrap_or(1).min(spec.completions.unwrap_or(u32::MAX)),
         };
         let surge = match kind {
             OwnerKind::Deployment => spec.strategy.surge(replicas, "25%"),
-            OwnerKind::DaemonSet => spec.update_strategy.surge(replicas, "0%"),
+            // Its first pods are created before its status counts them.
+            OwnerKind::DaemonSet => spec.update_strategy.surge(replicas.max(1), "0%"),
+            OwnerKind::CronJob if may_overlap => replicas,
             _ => 0,
         };
         let rolls_out = matches!(kind, OwnerKind::Deployment | OwnerKind::StatefulSet | OwnerKind::DaemonSet);
@@ -79,6 +82,8 @@ impl Workload {
 pub struct WireSpec {
     replicas: Option<u32>,
     parallelism: Option<u32>,
+    completions: Option<u32>,
+    concurrency_policy: String,
     min_ready_seconds: u32,
     strategy: Strategy,
     update_strategy: Strategy,

@@ -40,11 +40,13 @@ pub enum Source {
         field: Field,
         bound: Quantity,
     },
+    /// It is stale if `used` counts more than the pods that exist, as it does just after a deletion.
     QuotaFree {
         name: Name,
         entry: ResourceName,
         hard: Quantity,
         used: Quantity,
+        is_stale: bool,
     },
     QuotaShare {
         name: Name,
@@ -136,19 +138,23 @@ impl fmt::Display for Source {
                 };
                 write!(f, "LimitRange {name} has a {scope:?} {rule} of {bound}")
             }
+            Self::PodLevel { field: Field::Request, bound } => write!(
+                f,
+                "the pod-level spec.resources has a request of {bound} (if not written, it is filled in beside a pod-level limit)"
+            ),
             Self::PodLevel { field, bound } => write!(f, "the pod-level spec.resources has a {} of {bound}", field.name()),
-            Self::QuotaFree { name, entry, hard, used } => {
+            Self::QuotaFree { name, entry, hard, used, .. } => {
                 write!(f, "ResourceQuota {name} has {used} of its {hard} {entry} in use")
             }
             Self::QuotaShare { name, entry, hard, pods } => write!(
                 f,
-                "ResourceQuota {name} allows {hard} {entry}, which must also hold {} under VPAs, rollout surge included",
+                "ResourceQuota {name} allows {hard} {entry}, which must hold {}, rollout surge included",
                 counted(*pods, "pod")
             ),
             Self::QuotaScope { name, entry } => {
                 write!(f, "with requests the pod would come under ResourceQuota {name}, which would refuse it over {entry}")
             }
-            Self::Node { place: Place::OwnNode(node), room } => write!(f, "its node {node} has {room} free"),
+            Self::Node { place: Place::OwnNode(node), room } => write!(f, "its node {node} has {room} for it"),
             Self::Node { place: Place::Node(node), room } => {
                 write!(f, "the roomiest node that it may run on, {node}, has {room} after DaemonSets")
             }

@@ -63,10 +63,7 @@ impl Sizer<'_> {
     ) -> Option<Box<dyn Iterator<Item = (Place, Amounts)> + 'a>> {
         let (cluster, nodes) = (self.cluster, &self.settings.nodes);
         if let Some(name) = self.tied_node(pod) {
-            let is_leaving = |other: &Pod| {
-                other.key == pod.key || (other.terminating && other.controller == pod.controller)
-            };
-            let free = cluster.node(name).map(|node| self.room(node, |other| !is_leaving(other)));
+            let free = cluster.node(name).map(|node| self.room_on_own_node(pod, node));
             return Some(Box::new(free.into_iter().map(|room| (Place::OwnNode(name.clone()), room))));
         }
         // A DaemonSet's template: the room on other nodes is what is left after its size.
@@ -109,8 +106,23 @@ impl Sizer<'_> {
     fn tied_node<'a>(&'a self, pod: &'a Pod) -> Option<&'a Name> {
         let template =
             pod.controller.as_ref().and_then(|owner| self.cluster.workload(owner)).map(|it| &it.template);
-        let written = if self.cluster.pod(&pod.key).is_none() { Some(pod) } else { template };
+        let written = if self.is_cached(pod) { template } else { Some(pod) };
         pod.spec.placement.only_node().or(written.and_then(|it| it.node.as_ref()))
+    }
+
+    fn room_on_own_node(&self, pod: &Pod, node: &Node) -> Amounts {
+        let is_sibling = |other: &Pod| other.controller == pod.controller;
+        let mut room =
+            self.room(node, |other| other.key != pod.key && !(other.terminating && is_sibling(other)));
+        // A DaemonSet that surges runs two pods on the node during a rollout.
+        let workload = pod.controller.as_ref().and_then(|owner| self.cluster.workload(owner));
+        if pod.is_per_node() && workload.is_some_and(|workload| workload.surge > 0) {
+            let for_both = self.room(node, |other| !is_sibling(other));
+            for name in Resource::ALL.map(ResourceName::from) {
+                room.add_amount(&name, (for_both.get(&name) / 2).saturating_sub(room.get(&name)).min(0));
+            }
+        }
+        room
     }
 
     fn room(&self, node: &Node, counts: impl Fn(&Pod) -> bool) -> Amounts {

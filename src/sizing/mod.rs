@@ -34,7 +34,7 @@ pub use untouched::Untouched;
 use self::{
     quota::Meter,
     rules::{Bound, Rules},
-    share::{Applicant, Ledger},
+    share::{Applicant, Ledger, Shape},
     wish::Wish,
 };
 use crate::{
@@ -188,11 +188,13 @@ impl<'a> Sizer<'a> {
         written
     }
 
-    /// The pod's spec as written, and as it would be with no quota and no node to fit.
-    fn written_and_wanted(&self, vpa: &Vpa, pod: &Pod) -> (PodSpec, PodSpec) {
+    /// The pod as written, and as it would be with no quota and no node to fit.
+    fn shape(&self, pod: &Pod) -> Shape {
         let written = self.written(pod);
-        let (wanted, _) = solve(&written, &self.cases(vpa, pod, &written));
-        (written, wanted)
+        let vpa = self.cluster.vpa_for(pod).filter(|vpa| vpa.acts());
+        let wanted =
+            vpa.map_or_else(|| written.clone(), |vpa| solve(&written, &self.cases(vpa, pod, &written)).0);
+        Shape::new(written, wanted)
     }
 
     fn cases(&self, vpa: &Vpa, pod: &Pod, written: &PodSpec) -> PerResource<Case> {
@@ -201,6 +203,12 @@ impl<'a> Sizer<'a> {
             let (wishes, policy_caps) = self.wishes(vpa, written, resource);
             Case { wishes, policy_caps, rules: limit_range::rules(written, resource, &ranges) }
         })
+    }
+
+    /// Whether this is a pod that exists. One in admission has no UID yet, and may have the name of
+    /// a predecessor that the cache still holds.
+    fn is_cached(&self, pod: &Pod) -> bool {
+        self.cluster.pod(&pod.key).is_some_and(|known| known.uid == pod.uid)
     }
 
     fn limit_ranges(&self, pod: &Pod) -> Vec<&'a LimitRange> {
@@ -217,10 +225,19 @@ impl<'a> Sizer<'a> {
         }
         let mut ledgers = self.ledgers.borrow_mut();
         let ledger = ledgers.entry(namespace.clone()).or_insert_with(|| Ledger::new(self, namespace));
-        let is_new = !self.cluster.pod(&pod.key).is_some_and(|known| known.is_live());
-        let applicant =
-            Applicant { workload: self.cluster.replicating_controller(pod), written, wanted, is_new };
+        let applicant = Applicant {
+            workload: self.cluster.replicating_controller(pod),
+            shape: Shape::new(written.clone(), wanted.clone()),
+            replaces: self.is_cached(pod).then_some(pod),
+        };
         meters.into_iter().map(|meter| (meter, meter.allowance(ledger, &applicant))).collect()
+    }
+}
+
+impl Sized {
+    /// Whether a quota held it back that is about to report more room.
+    pub fn awaits_quota(&self) -> bool {
+        self.caps.iter().any(|cap| matches!(cap.source, Source::QuotaFree { is_stale: true, .. }))
     }
 }
 

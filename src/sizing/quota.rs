@@ -3,9 +3,9 @@
 use super::{
     cap::Source,
     rules::Bound,
-    share::{Applicant, Ledger},
+    share::{Applicant, Ledger, Share},
 };
-use crate::model::{Field, PodSpec, Quantity, Resource, ResourceName, ResourceQuota};
+use crate::model::{Field, OwnerKind, Pod, PodSpec, Quantity, Resource, ResourceName, ResourceQuota};
 
 /// One entry of one quota that counts requests or limits of CPU or memory.
 #[derive(Clone, Copy)]
@@ -36,13 +36,24 @@ impl<'a> Meter<'a> {
     pub fn allowance(&self, ledger: &Ledger, applicant: &Applicant) -> Bound {
         let (name, entry, hard) = (self.quota.key.name.clone(), self.entry.clone(), self.hard);
         let used = self.quota.used.get(entry.clone()).unwrap_or_default();
-        let free = hard.millis_down() - used.millis();
-        let (share, pods) = ledger.share(self, applicant);
+        let Share { each, pods, held, owed } = ledger.share(self, applicant);
+        let (written, most) = (self.charge(&applicant.shape.written), hard.millis_down());
+
+        // A ReplicaSet creates a replacement while the old pod is still charged, unless the quota
+        // refuses it until that pod is gone. Other controllers wait for that anyway.
+        let comes_after = |pod: &&Pod| {
+            let kind = pod.controller.as_ref().map(|owner| &owner.kind);
+            matches!(kind, Some(OwnerKind::StatefulSet | OwnerKind::DaemonSet))
+                || most - used.millis() < written
+        };
+        let returned = applicant.replaces.filter(comes_after).map_or(0, |pod| self.charge(&pod.spec));
+        let free = most - used.millis() + returned;
+        let share = each.min((most + returned).saturating_sub(held).saturating_sub(owed));
         let source = match free <= share {
-            true => Source::QuotaFree { name, entry, hard, used },
+            true => Source::QuotaFree { name, entry, hard, used, is_stale: used.millis() > held },
             false => Source::QuotaShare { name, entry, hard, pods },
         };
-        Bound { millis: free.min(share).max(self.charge(applicant.written)), source }
+        Bound { millis: free.min(share).max(written), source }
     }
 }
 

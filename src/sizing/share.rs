@@ -1,28 +1,49 @@
 //! Divides a quota among a namespace's workloads without reserving anything.
 //!
 //! Every pod under a VPA may grow by the same amount, up to what it wants: the largest amount at
-//! which all their replicas, and a rollout's surge, still fit beside the other pods. The answer
-//! does not depend on how many of those replicas exist yet, so simultaneous admissions agree.
+//! which every workload's replicas, and its rollout's surge, still fit. The answer does not depend
+//! on how many of those replicas exist yet, so simultaneous admissions agree.
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Sizer, quota::Meter, search::largest};
-use crate::model::{Name, Owner, Pod, PodSpec};
+use super::{Sizer, changes, quota::Meter, search::largest};
+use crate::model::{Field, Name, Owner, Pod, PodSpec};
 
 /// Who holds and who wants what in one namespace.
 #[derive(Default)]
 pub struct Ledger {
-    unmanaged: Specs,
+    without_controller: Specs,
+    /// Their successors have their places, so they count only against what is free now.
+    terminating: Specs,
     claims: BTreeMap<Owner, Claim>,
 }
 
 /// The pod that is being sized.
 pub struct Applicant<'a> {
     pub workload: Option<&'a Owner>,
-    pub written: &'a PodSpec,
-    pub wanted: &'a PodSpec,
-    /// It is being created, and so comes on top of the pods that exist.
-    pub is_new: bool,
+    pub shape: Shape,
+    /// The live pod whose replacement is being predicted. Without one, a pod is being created.
+    pub replaces: Option<&'a Pod>,
+}
+
+/// One pod's spec at three sizes.
+pub struct Shape {
+    pub written: PodSpec,
+    /// As wanted, but with each limit that would move brought down to its request.
+    needed: PodSpec,
+    wanted: PodSpec,
+}
+
+/// What a quota holds for the applicant, in thousandths.
+pub struct Share {
+    /// The most that each pod of its workload may be charged.
+    pub each: i128,
+    /// How many pods the quota was divided among.
+    pub pods: usize,
+    /// The charge for all the pods that exist.
+    pub held: i128,
+    /// The written size of the other replicas that have yet to be created.
+    pub owed: i128,
 }
 
 #[derive(Default)]
@@ -30,8 +51,8 @@ struct Claim {
     /// Replicas plus surge.
     places: usize,
     live: Specs,
-    /// Written and wanted specs: the template's, and a live pod's for what admission injects.
-    shapes: Vec<(PodSpec, PodSpec)>,
+    /// The template's, and a live pod's for what admission injects.
+    shapes: Vec<Shape>,
 }
 
 /// Specs with their counts. Replicas share theirs, so the list stays short.
@@ -39,88 +60,108 @@ struct Claim {
 struct Specs(Vec<(Arc<PodSpec>, usize)>);
 
 /// A claim as one meter sees it, in thousandths.
+#[derive(Default)]
 struct Demand {
     live: Vec<(i128, usize)>,
     vacant: usize,
-    written: i128,
-    wanted: i128,
+    /// Written, needed and wanted.
+    sizes: [i128; 3],
 }
 
 impl Ledger {
     pub fn new(sizer: &Sizer, namespace: &Name) -> Self {
         let cluster = sizer.cluster;
         let mut ledger = Self::default();
-        let governed =
-            |pod| cluster.vpa_for(pod).filter(|vpa| vpa.acts()).zip(cluster.replicating_controller(pod));
         for pod in cluster.pods_in(namespace).filter(|pod| !pod.is_finished()) {
-            match governed(pod) {
-                None => ledger.unmanaged.add(pod),
-                // Its successor has its place, and "free now" covers the overlap.
-                Some(_) if pod.terminating => {}
-                Some((vpa, workload)) => {
+            match cluster.replicating_controller(pod) {
+                _ if pod.terminating => ledger.terminating.add(pod),
+                None => ledger.without_controller.add(pod),
+                Some(workload) => {
                     let claim = ledger.claims.entry(workload.clone()).or_default();
-                    if claim.shapes.is_empty() {
-                        claim.shapes.push(sizer.written_and_wanted(vpa, pod));
+                    if claim.shapes.is_empty() && cluster.vpa_for(pod).is_some() {
+                        claim.shapes.push(sizer.shape(pod));
                     }
                     claim.live.add(pod);
                 }
             }
         }
         for workload in cluster.workloads_in(namespace) {
-            if let Some((vpa, _)) = governed(&workload.template).filter(|(_, top)| **top == workload.id) {
+            if cluster.replicating_controller(&workload.template) == Some(&workload.id) {
                 let claim = ledger.claims.entry(workload.id.clone()).or_default();
                 claim.places = workload.replicas as usize + workload.surge as usize;
-                claim.shapes.push(sizer.written_and_wanted(vpa, &workload.template));
+                claim.shapes.push(sizer.shape(&workload.template));
             }
         }
         ledger
     }
 
-    /// The most that each pod of the applicant's workload may be charged, and how many pods share.
-    pub fn share(&self, meter: &Meter, applicant: &Applicant) -> (i128, usize) {
-        let is_own = |workload: &Owner| Some(workload) == applicant.workload;
-        let mut own = self
-            .claims
-            .iter()
-            .find(|(workload, _)| is_own(workload))
-            .map_or_else(|| Claim::default().demand(meter), |(_, claim)| claim.demand(meter));
-        own.vacant = own.vacant.max(applicant.is_new.into());
-        (own.written, own.wanted) = (meter.charge(applicant.written), meter.charge(applicant.wanted));
-        let written = own.written;
+    pub fn share(&self, meter: &Meter, applicant: &Applicant) -> Share {
+        let own = applicant.workload.and_then(|workload| self.claims.get(workload));
+        let mut own = own.map(|claim| claim.demand(meter)).unwrap_or_default();
+        own.vacant = own.vacant.max(applicant.replaces.is_none().into());
+        own.sizes = applicant.shape.charges(meter);
+        let ([written, needed, _], own_place) = (own.sizes, own.vacant.min(1) as i128);
 
-        let others = self
-            .claims
-            .iter()
-            .filter(|(workload, _)| !is_own(workload))
-            .map(|(_, claim)| claim.demand(meter));
-        let demands: Vec<_> = others.chain([own]).collect();
-        let unmanaged = weighted(self.unmanaged.charges(meter));
-        let growth = largest(0, i64::MAX, |growth| {
-            let managed = demands.iter().map(|demand| demand.total(growth.into()));
-            managed.fold(unmanaged, i128::saturating_add) <= meter.hard.millis_down()
-        });
-        let sharing = demands.iter().filter(|demand| demand.wanted > 0);
-        let pods =
-            sharing.map(|demand| demand.vacant + demand.live.iter().map(|(_, count)| count).sum::<usize>());
-        (written + i128::from(growth), pods.sum())
+        let others = self.claims.iter().filter(|(workload, _)| Some(*workload) != applicant.workload);
+        let demands: Vec<_> = others.map(|(_, claim)| claim.demand(meter)).chain([own]).collect();
+        let fixed = weighted(self.without_controller.charges(meter));
+        let level = |stage: usize| {
+            largest(0, i64::MAX, |growth| {
+                let totals = demands.iter().map(|demand| demand.total(stage, growth.into()));
+                totals.fold(fixed, i128::saturating_add) <= meter.hard.millis_down()
+            })
+        };
+        // Every pod gets what it needs before any gets a limit beyond that.
+        let each = match level(0) {
+            i64::MAX => written.max(needed) + i128::from(level(1)),
+            growth => (written + i128::from(growth)).min(written.max(needed)),
+        };
+
+        let sharing = || demands.iter().filter(|demand| demand.sizes[2] > 0);
+        let live = demands.iter().flat_map(|demand| demand.live.iter().copied());
+        Share {
+            each,
+            pods: sharing().map(|it| it.vacant + it.live.iter().map(|(_, count)| count).sum::<usize>()).sum(),
+            held: weighted(live.chain(self.terminating.charges(meter))).saturating_add(fixed),
+            owed: weighted(sharing().map(|it| (it.sizes[0].min(it.sizes[2]), it.vacant)))
+                - own_place * written,
+        }
+    }
+}
+
+impl Shape {
+    pub fn new(written: PodSpec, wanted: PodSpec) -> Self {
+        let mut needed = wanted.clone();
+        for change in changes(&written, &wanted).into_iter().filter(|change| change.field == Field::Limit) {
+            let resources = &mut needed.containers[change.index].resources;
+            resources.limits.set(change.resource, resources.requests.get(change.resource));
+        }
+        Self { written, needed, wanted }
+    }
+
+    fn charges(&self, meter: &Meter) -> [i128; 3] {
+        [&self.written, &self.needed, &self.wanted].map(|spec| meter.charge(spec))
     }
 }
 
 impl Claim {
     fn demand(&self, meter: &Meter) -> Demand {
+        let charges: Vec<_> = self.shapes.iter().map(|shape| shape.charges(meter)).collect();
         Demand {
             live: self.live.charges(meter).collect(),
             vacant: self.places.saturating_sub(self.live.0.iter().map(|(_, count)| count).sum()),
-            written: self.shapes.iter().map(|(written, _)| meter.charge(written)).max().unwrap_or(0),
-            wanted: self.shapes.iter().map(|(_, wanted)| meter.charge(wanted)).max().unwrap_or(0),
+            sizes: [0, 1, 2].map(|size| charges.iter().map(|charges| charges[size]).max().unwrap_or(0)),
         }
     }
 }
 
 impl Demand {
-    /// A live pod may be replaced or may stay, so it counts at the larger of the two sizes.
-    fn total(&self, growth: i128) -> i128 {
-        let next = self.wanted.min(self.written + growth);
+    /// The charge after growing from written toward needed (stage 0), or from there toward wanted.
+    /// A live pod may be replaced or may stay, so it counts at the larger of its two sizes.
+    fn total(&self, stage: usize, growth: i128) -> i128 {
+        let [written, needed, wanted] = self.sizes;
+        let stops = [written, written.max(needed), wanted];
+        let next = (stops[stage] + growth).min(stops[stage + 1]).min(wanted);
         weighted(
             self.live.iter().map(|&(charge, count)| (charge.max(next), count)).chain([(next, self.vacant)]),
         )

@@ -93,7 +93,19 @@ fn set_up(bed: &Testbed, seed: u64) -> Namespace {
         bed.api.patch(&format!("{}/status", vpa.path()), json!({"status": vpa.0["status"]}));
     }
     for quota in rules.iter().filter(|rule| rule.0["kind"] == "ResourceQuota") {
-        wait_until("the quota's status", true, || bed.api.get(&quota.path())["status"]["used"].is_object());
+        let spec = &quota.0["spec"];
+        let scope =
+            spec["scopes"][0].as_str().or(spec["scopeSelector"]["matchExpressions"][0]["operator"].as_str());
+        let residents = if scope.is_none_or(|scope| scope.contains("Not")) { "1" } else { "0" };
+        wait_until("the pods that the quota counts", residents, || {
+            let counted = bed.api.get(&quota.path())["status"]["used"]["pods"].clone();
+            // The controller counts once, and may do so before it has heard of the resident.
+            if counted.is_string() && counted != residents {
+                bed.api.delete(&quota.path());
+                bed.create(quota);
+            }
+            counted
+        });
     }
     namespace
 }

@@ -256,7 +256,7 @@ fn a_pod_grows_only_as_far_as_a_node_that_exists_or_can_be_added() {
         vpa("agent", "Initial").with("spec.targetRef.kind", "DaemonSet").with("metadata.name", "foreign"),
         "{app: {memory: 1Ti}}",
     );
-    bed.wait_for_event("Capped", "instead of 1Ti: its node node-1 has 32718Mi free");
+    bed.wait_for_event("Capped", "instead of 1Ti: its node node-1 has 32718Mi for it");
     bed.api.delete(&vpa("foreign", "").path());
 
     bed.create(&machine_deployment("large", 1, "16", "64Gi"));
@@ -297,4 +297,19 @@ fn an_injected_sidecar_is_sized_and_counted_and_a_boost_keeps_within_the_rules()
     bed.api.patch(&autoscaler.path(), json!({"spec": {"resourcePolicy": {"containerPolicies": [boost]}}}));
     let pod = case.admit(app, |pod| pod["metadata"]["annotations"]["vpaCpuStartupBoost/app"].is_string());
     assert_eq!(cpu(&pod), [["800m", "800m"], ["200m", "200m"]]);
+}
+
+#[test]
+fn a_stateful_set_in_a_tight_quota_keeps_its_size_through_a_rollout() {
+    let bed = Testbed::new();
+    let quota = object("v1", "ResourceQuota", "team").with("spec.hard.cpu", "200m");
+    bed.create(&quota);
+    wait_until("the quota's status", true, || bed.api.get(&quota.path())["status"]["used"].is_object());
+    bed.recommend(vpa("db", "Initial").with("spec.targetRef.kind", "StatefulSet"), "{app: {cpu: 95m}}");
+    let _daemon = bed.start_daemon();
+    bed.create(&deployment("db", 2, "10m", "50Mi").with("kind", "StatefulSet"));
+    bed.wait_until_ready("db", 2);
+    bed.kubectl(&["rollout", "restart", "statefulset/db"]);
+    bed.kubectl(&["rollout", "status", "statefulset/db", "--timeout=90s"]);
+    assert_eq!(cpu_requests(&bed, "db"), ["95m"; 2]);
 }

@@ -5,6 +5,7 @@ mod patch;
 use std::time::Duration;
 
 use serde_json::Value;
+use tokio::time::{Instant, timeout_at};
 
 use super::Context;
 use crate::{
@@ -14,8 +15,9 @@ use crate::{
         validation,
     },
     cluster::{Cluster, Kind},
-    model::Pod,
-    sizing::{Sizer, Untouched},
+    config::Settings,
+    model::{Name, Pod},
+    sizing::{Sized, Sizer, Untouched},
 };
 
 /// Sizes a pod that is being created.
@@ -50,13 +52,8 @@ async fn size(context: &Context, request: &Request<'_>) -> Result<Response, &'st
         "Unreadable"
     };
     let pod: Pod = api::from_json(json).map_err(unreadable)?;
-    let cluster = cache_with_controllers(context, &pod).await;
-    let vpa = cluster.vpa_for(&pod).ok_or_else(|| {
-        if is_decidable(&cluster, &pod) { Untouched::NoVpa.label() } else { "OwnerUnknown" }
-    })?;
-    let sized =
-        Sizer::new(&cluster, &settings).size_under(vpa, &pod).map_err(|untouched| untouched.label())?;
-    let patch = patch::build(&pod, &api::from_json(json).map_err(unreadable)?, &vpa.key.name, &sized);
+    let (vpa, sized) = size_when_the_cache_has_caught_up(context, &settings, &pod).await?;
+    let patch = patch::build(&pod, &api::from_json(json).map_err(unreadable)?, &vpa, &sized);
     match patch.is_empty() {
         true => Err("RightSize"),
         false if settings.dry_run => Err("DryRun"),
@@ -70,11 +67,32 @@ fn object_of<'a>(request: &Request<'a>, kind: Kind) -> Option<&'a str> {
     request.object.filter(|_| is_of_kind).map(|object| object.get())
 }
 
-/// A new ReplicaSet's first pods can get here before its own watch event does.
-async fn cache_with_controllers(context: &Context, pod: &Pod) -> Cluster {
-    let waited =
-        tokio::time::timeout(LONGEST_WAIT, context.store.when(|cluster| is_decidable(cluster, pod))).await;
-    waited.unwrap_or_else(|_| context.store.snapshot())
+/// The VPA's name and the size. Two things can reach the webhook ahead of their watch event: a new
+/// ReplicaSet's first pods, and a pod whose deleted predecessor a quota still counts.
+async fn size_when_the_cache_has_caught_up(
+    context: &Context,
+    settings: &Settings,
+    pod: &Pod,
+) -> Result<(Name, Sized), &'static str> {
+    let (store, namespace) = (&context.store, &pod.key.namespace);
+    let deadline = Instant::now() + LONGEST_WAIT;
+    let mut cluster = timeout_at(deadline, store.when(|cluster| is_decidable(cluster, pod)))
+        .await
+        .unwrap_or_else(|_| store.snapshot());
+    loop {
+        let no_vpa = if is_decidable(&cluster, pod) { Untouched::NoVpa.label() } else { "OwnerUnknown" };
+        let vpa = cluster.vpa_for(pod).ok_or(no_vpa)?.clone();
+        let sized =
+            Sizer::new(&cluster, settings).size_under(&vpa, pod).map_err(|untouched| untouched.label())?;
+        if sized.awaits_quota() && Instant::now() < deadline {
+            let recounted = store.when(|later| later.quotas_in(namespace).ne(cluster.quotas_in(namespace)));
+            if let Ok(later) = timeout_at(deadline, recounted).await {
+                cluster = later;
+                continue;
+            }
+        }
+        return Ok((vpa.key.name.clone(), sized));
+    }
 }
 
 fn is_decidable(cluster: &Cluster, pod: &Pod) -> bool {

@@ -17,7 +17,7 @@ fn growth_leaves_room_for_every_replica_the_surge_and_other_pods() {
     world.deployment("web", 4, "100m", "1Gi").add(pod("bare").requests("1", "0")).add(quota("6", "1400m"));
     assert_eq!(cpu(&world), ["1/-"]);
     assert!(
-        caps(&world).contains("ResourceQuota team allows 6 cpu, which must also hold 5 pods"),
+        caps(&world).contains("ResourceQuota team allows 6 cpu, which must hold 5 pods"),
         "{}",
         caps(&world)
     );
@@ -45,7 +45,7 @@ fn workloads_share_a_quota_and_what_one_does_not_want_goes_to_the_other() {
 #[test]
 fn growth_never_exceeds_what_is_free_now_and_a_full_quota_starves_nobody() {
     assert_eq!(cpu(hungry().add(quota("10", "9700m"))), ["300m/-"]);
-    assert_eq!(cpu(hungry().add(quota("10", "10"))), ["100m/-"]);
+    assert_eq!(cpu(hungry().add(quota("10", "11"))), ["100m/-"]);
 }
 
 #[test]
@@ -122,4 +122,64 @@ fn a_pod_tied_to_a_node_gets_that_nodes_free_room() {
         .add(node("b", "64", "8Gi"))
         .add(pod("busy").requests("3", "0").running_on("a"));
     assert_eq!(cpu(&world), ["1/-"]);
+}
+
+#[test]
+fn a_workload_without_a_vpa_keeps_room_for_its_rollout() {
+    let mut world = hungry();
+    assert_eq!(cpu(world.deployment("plain", 1, "1", "1Gi").add(quota("4", "1100m"))), ["1/-"]);
+}
+
+#[test]
+fn a_neighbours_request_comes_before_our_limit() {
+    let mut world =
+        web(pod("").requests("1", "100Mi").limits("2", "100Mi"), vpa("web").recommends("app", "1", "1200Mi"));
+    world
+        .deployment_of("api", 1, &pod("").requests("1", "50Mi").limits("2", "500Mi"))
+        .add(vpa("api").recommends("app", "1", "200Mi"));
+    world.add(
+        object("v1", "ResourceQuota", "team")
+            .with_yaml("status", "{hard: {limits.memory: 3400Mi}, used: {limits.memory: 600Mi}}"),
+    );
+    assert_eq!(memory(&world), ["1200Mi/1200Mi"]);
+}
+
+#[test]
+fn while_old_pods_terminate_growth_leaves_the_missing_replicas_their_written_size() {
+    let mut world = hungry();
+    let leaving = pod("old")
+        .requests("1500m", "0")
+        .owned_by("ReplicaSet", "web-1")
+        .with("metadata.deletionTimestamp", world.now);
+    world.deployment("web", 4, "100m", "1Gi").add(leaving).add(quota("2", "1600m"));
+    (1..4).for_each(|index| world.cluster.remove(Kind::Pod, &world.pod(&format!("web-{index}")).key));
+    assert_eq!(cpu(&world), ["100m/-"]);
+}
+
+#[test]
+fn a_stateful_sets_replacement_gets_back_what_its_predecessor_holds() {
+    let mut world = World::default();
+    world.add(object("apps/v1", "StatefulSet", "web").with("spec.replicas", 2)).add(quota("200m", "140m"));
+    world.add(vpa("web").with("spec.targetRef.kind", "StatefulSet").recommends("app", "100m", "0"));
+    let sized = |name| {
+        pod(name)
+            .requests("70m", "0")
+            .annotated(Originals::ANNOTATION, r#"{"app": {"requests": {"cpu": "10m"}}}"#)
+    };
+    world
+        .add(sized("web-0").owned_by("StatefulSet", "web"))
+        .add(sized("web-1").owned_by("StatefulSet", "web"));
+    assert_eq!((cpu(&world), &*caps(&world)), (vec!["100m/-".into()], ""));
+}
+
+#[test]
+fn a_daemon_set_that_surges_leaves_half_the_room_for_its_next_pod() {
+    let mut world = World::default();
+    let surging = object("apps/v1", "DaemonSet", "web").with("spec.updateStrategy.rollingUpdate.maxSurge", 1);
+    world.add(surging.with("spec.template.spec.nodeName", "a")).add(node("a", "4", "8Gi"));
+    world.add(vpa("web").with("spec.targetRef.kind", "DaemonSet").recommends("app", "9", "0"));
+    world
+        .add(pod("busy").requests("1", "0").running_on("a"))
+        .add(pod("web-0").owned_by("DaemonSet", "web").running_on("a"));
+    assert_eq!(cpu(&world), ["1500m/-"]);
 }
