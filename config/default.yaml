@@ -14,6 +14,8 @@ recommender:
   # With less history than this a VPA reports LowConfidence, and none of its pods gets less than is
   # written or is evicted to shrink.
   minHistory: 1h
+  # History is saved at least this often, and on SIGTERM. A crash loses at most this much of it.
+  checkpointInterval: 10m
   # The name that a VPA gives in spec.recommenders to choose plimsoll. A VPA that names none means "default".
   name: default
   # Added to every estimate, as a fraction of it.

@@ -33,6 +33,10 @@ rules:
   - apiGroups: [autoscaling.k8s.io]
     resources: [verticalpodautoscalers/status]
     verbs: [patch]
+  # It keeps its history in checkpoints, and deletes those of VPAs that are gone.
+  - apiGroups: [autoscaling.k8s.io]
+    resources: [verticalpodautoscalercheckpoints]
+    verbs: [get, list, create, update, delete]
   # The webhook keeps its own two registrations trusting its certificate.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]

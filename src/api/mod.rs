@@ -1,12 +1,14 @@
 //! Wire formats: the VerticalPodAutoscaler API, admission reviews, and YAML.
 
 pub mod admission;
+mod checkpoint;
 mod limit_policy;
 mod status;
 pub mod validation;
 mod vpa;
 pub mod yaml;
 
+pub use checkpoint::{Checkpoint, CheckpointStatus, SavedHistogram, Subject};
 pub use limit_policy::LimitPolicy;
 pub use status::{Condition, ContainerRecommendation, Recommendation, VpaStatus};
 pub use vpa::{ChangeRequirement, ContainerPolicy, CpuBoost, UpdateMode, Vpa};

@@ -133,7 +133,6 @@ impl Cluster {
         Self { state: Arc::new(state), ..self.clone() }
     }
 
-    #[cfg(test)]
     pub fn vpa(&self, key: &Key) -> Option<&Arc<Vpa>> {
         self.vpas.get(key)
     }

@@ -33,6 +33,7 @@ pub struct RecommenderSettings {
     pub interval: Interval,
     pub model: Model,
     pub min_history: Period,
+    pub checkpoint_interval: Interval,
     pub name: Name,
     pub margin_fraction: f64,
     pub memory_window: Interval,

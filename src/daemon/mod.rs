@@ -176,11 +176,13 @@ impl Daemon {
         }
         tracing::info!("stopping");
         self.stopping.cancel();
-        let _ = timeout(GRACE, async { while self.tasks.join_next().await.is_some() {} }).await;
+        let _ = timeout(GRACE_FOR_TASKS, async { while self.tasks.join_next().await.is_some() {} }).await;
         self.flush_events.cancel();
-        let _ = timeout(GRACE, self.event_writer.join_next()).await;
+        let _ = timeout(GRACE_FOR_EVENTS, self.event_writer.join_next()).await;
         tracing::info!("stopped");
     }
 }
 
-const GRACE: Duration = Duration::from_secs(5);
+/// Mostly for saving checkpoints. Together these stay within the default 30 s.
+const GRACE_FOR_TASKS: Duration = Duration::from_secs(22);
+const GRACE_FOR_EVENTS: Duration = Duration::from_secs(5);

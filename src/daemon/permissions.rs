@@ -37,6 +37,7 @@ pub async fn check(client: &Client, namespace: &str) -> Result<(), PermissionErr
         |plural| need("patch", "admissionregistration.k8s.io", plural, None, Some(registration::NAME));
     let writes = [
         need("patch", "autoscaling.k8s.io", "verticalpodautoscalers/status", None, None),
+        need("update", "autoscaling.k8s.io", "verticalpodautoscalercheckpoints", None, None),
         need("create", "", "pods/eviction", None, None),
         need("create", "", "events", None, None),
         need("list", "metrics.k8s.io", "pods", None, None),

@@ -14,6 +14,7 @@ const SERIES: &[(&str, &str)] = &[
     ("plimsoll_build_info", "Always 1; the label holds the version."),
     ("plimsoll_cache_objects", "Objects in the cache."),
     ("plimsoll_cache_unreadable_objects", "Objects that are ignored because they cannot be decoded."),
+    ("plimsoll_checkpoint_writes_total", "Writes of a checkpoint, by outcome."),
     ("plimsoll_events_dropped_total", "Kubernetes events that could not be written."),
     ("plimsoll_evictions_total", "Evictions requested, by outcome and motive."),
     ("plimsoll_lists_total", "Complete lists: one at start, and one more whenever a watch cannot resume."),

@@ -4,7 +4,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::Resource;
+use jiff::Timestamp;
+
+use crate::{api::SavedHistogram, model::Resource};
 
 /// Times are Unix seconds, and the half-life is in seconds.
 ///
@@ -31,9 +33,11 @@ impl Histogram {
 
     /// Takes back an earlier `add` with the same arguments.
     pub fn subtract(&mut self, amount: i64, weight: f64, time: i64, half_life: i64) {
-        let weight = weight * self.growth(time, half_life);
-        let less = |before: f64| Some(before - weight).filter(|left| *left >= NEGLIGIBLE);
         let bucket = self.bucket_of(amount);
+        // A checkpoint rounds weights, so the bucket may hold a little less than was added.
+        let weight =
+            (weight * self.growth(time, half_life)).min(self.weights.get(&bucket).copied().unwrap_or(0.0));
+        let less = |before: f64| Some(before - weight).filter(|left| *left >= NEGLIGIBLE);
         if let Some(left) = self.weights.remove(&bucket).and_then(less) {
             self.weights.insert(bucket, left);
         }
@@ -54,19 +58,70 @@ impl Histogram {
         Some(self.bucket_start((bucket + 1).min(LAST_BUCKET)))
     }
 
+    pub fn merge(&mut self, other: &Self, half_life: i64) {
+        let (mut other, reference) = (other.clone(), self.reference.max(other.reference));
+        self.move_reference(reference, half_life);
+        other.move_reference(reference, half_life);
+        other
+            .weights
+            .into_iter()
+            .for_each(|(bucket, weight)| *self.weights.entry(bucket).or_default() += weight);
+        self.total += other.total;
+    }
+
+    pub fn save(&self) -> SavedHistogram {
+        let scale = 10_000.0 / self.weights.values().copied().fold(NEGLIGIBLE, f64::max);
+        let scaled = self.weights.iter().map(|(bucket, weight)| (*bucket, (weight * scale + 0.5) as u32));
+        SavedHistogram {
+            reference_timestamp: Timestamp::from_second(self.reference)
+                .ok()
+                .filter(|_| self.reference != YEAR_ONE),
+            bucket_weights: scaled.filter(|(_, weight)| *weight > 0).collect(),
+            total_weight: self.total,
+        }
+    }
+
+    /// Refuses a reference time after `latest`.
+    pub fn load(resource: Resource, saved: &SavedHistogram, latest: i64) -> Result<Self, &'static str> {
+        let reference = saved.reference_timestamp.map_or(YEAR_ONE, Timestamp::as_second);
+        if !(0.0..1e60).contains(&saved.total_weight) {
+            return Err("has a totalWeight that is negative or absurd");
+        }
+        if saved.bucket_weights.keys().any(|bucket| *bucket > LAST_BUCKET) {
+            return Err("has a bucket beyond 175");
+        }
+        if reference > latest {
+            return Err("has a referenceTimestamp in the future");
+        }
+        let stored = saved.bucket_weights.iter().filter(|(_, weight)| **weight > 0);
+        let scale = saved.total_weight / stored.clone().map(|(_, weight)| f64::from(*weight)).sum::<f64>();
+        let weights: BTreeMap<_, _> =
+            stored.map(|(bucket, weight)| (*bucket, f64::from(*weight) * scale)).collect();
+        Ok(Self {
+            resource,
+            total: if weights.is_empty() { 0.0 } else { saved.total_weight },
+            weights,
+            reference,
+        })
+    }
+
     /// The factor by which a sample at `time` outweighs one at the reference time.
     fn growth(&mut self, time: i64, half_life: i64) -> f64 {
         if time > self.reference + 100 * half_life {
             let nearest = YEAR_ONE + (time - YEAR_ONE + half_life / 2).div_euclid(half_life) * half_life;
-            let shrink = ((self.reference - nearest) as f64 / half_life as f64).round().exp2();
-            self.weights.retain(|_, weight| {
-                *weight *= shrink;
-                *weight > 0.0
-            });
-            self.total *= shrink;
-            self.reference = nearest;
+            self.move_reference(nearest, half_life);
         }
         ((time - self.reference) as f64 / half_life as f64).exp2()
+    }
+
+    fn move_reference(&mut self, reference: i64, half_life: i64) {
+        let shrink = ((self.reference - reference) as f64 / half_life as f64).round().exp2();
+        self.weights.retain(|_, weight| {
+            *weight *= shrink;
+            *weight > 0.0
+        });
+        self.total *= shrink;
+        self.reference = reference;
     }
 
     fn bucket_of(&self, amount: i64) -> u8 {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
 
 use super::histogram::Histogram;
 use crate::{
@@ -14,23 +15,32 @@ use crate::{
 pub struct ContainerHistory {
     pub(super) histograms: PerResource<Histogram>,
     /// The times of the first and the last CPU sample.
-    sampled: Option<(Timestamp, Timestamp)>,
+    pub(super) sampled: Option<(Timestamp, Timestamp)>,
     pub(super) cpu_samples: u64,
-    pods: BTreeMap<Name, Stream>,
+    pub(super) pods: BTreeMap<Name, Stream>,
+    pub(super) unsaved: Unsaved,
+}
+
+/// The most pressing thing that has changed since the last checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Unsaved {
+    Nothing,
+    Samples,
+    RaisedPeak,
 }
 
 /// The samples of one pod.
 #[derive(Clone, Debug, Default, PartialEq)]
-struct Stream {
-    last: Option<Timestamp>,
-    window: Option<MemoryWindow>,
+pub(super) struct Stream {
+    pub last: Option<Timestamp>,
+    pub window: Option<MemoryWindow>,
 }
 
 /// Memory enters the histogram as one peak per window, dated at the window's end.
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct MemoryWindow {
-    end: i64,
-    peak: i64,
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct MemoryWindow {
+    pub end: i64,
+    pub peak: i64,
 }
 
 impl Default for ContainerHistory {
@@ -40,6 +50,7 @@ impl Default for ContainerHistory {
             sampled: None,
             cpu_samples: 0,
             pods: BTreeMap::new(),
+            unsaved: Unsaved::Nothing,
         }
     }
 }
@@ -69,10 +80,13 @@ impl ContainerHistory {
             );
             self.sampled =
                 Some(self.sampled.map_or((time, time), |(first, last)| (first.min(time), last.max(time))));
-            self.cpu_samples += 1;
+            self.cpu_samples = self.cpu_samples.saturating_add(1);
+            self.unsaved = self.unsaved.max(Unsaved::Samples);
         }
-        if let Some(bytes) = measured(Resource::Memory) {
-            stream.raise_peak(bytes, time.as_second(), &mut self.histograms.memory, settings);
+        if let Some(bytes) = measured(Resource::Memory)
+            && stream.raise_peak(bytes, time.as_second(), &mut self.histograms.memory, settings)
+        {
+            self.unsaved = Unsaved::RaisedPeak;
         }
     }
 
@@ -85,16 +99,34 @@ impl ContainerHistory {
     pub fn retain_pods(&mut self, exists: impl Fn(&Name) -> bool) {
         self.pods.retain(|pod, _| exists(pod));
     }
+
+    /// Takes in a stored history of the same container. One that ended before this one began is
+    /// added to it. Otherwise they share samples, and the one with more of them stands.
+    pub fn reconcile(&mut self, stored: Self, settings: &RecommenderSettings) {
+        match (self.sampled, stored.sampled) {
+            (Some((first, last)), Some((stored_first, stored_last))) if stored_last < first => {
+                for resource in Resource::ALL {
+                    self.histograms[resource]
+                        .merge(&stored.histograms[resource], settings.of(resource).half_life.seconds());
+                }
+                self.sampled = Some((stored_first, last));
+                self.cpu_samples = self.cpu_samples.saturating_add(stored.cpu_samples);
+            }
+            _ if stored.cpu_samples > self.cpu_samples || *self == Self::default() => *self = stored,
+            _ => {}
+        }
+    }
 }
 
 impl Stream {
+    /// Returns whether the histogram changed.
     fn raise_peak(
         &mut self,
         bytes: i64,
         time: i64,
         histogram: &mut Histogram,
         settings: &RecommenderSettings,
-    ) {
+    ) -> bool {
         let (length, half_life) = (settings.memory_window.seconds(), settings.memory.half_life.seconds());
         let end = match self.window {
             None => time + length,
@@ -103,10 +135,11 @@ impl Stream {
                 histogram.subtract(window.peak, PEAK_WEIGHT, window.end, half_life);
                 window.end
             }
-            Some(_) => return,
+            Some(_) => return false,
         };
         histogram.add(bytes, PEAK_WEIGHT, end, half_life);
         self.window = Some(MemoryWindow { end, peak: bytes });
+        true
     }
 }
 

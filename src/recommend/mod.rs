@@ -3,6 +3,7 @@
 //! [`Histories`] is the only state. Everything in a status is derived from it and from the
 //! cluster as it is now.
 
+mod checkpoint;
 mod classic;
 mod finding;
 mod histogram;
@@ -10,6 +11,8 @@ mod history;
 mod status;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod vectors;
 
 use std::collections::BTreeMap;
 
@@ -17,18 +20,16 @@ use jiff::{SignedDuration, Timestamp};
 
 use self::history::ContainerHistory;
 use crate::{
-    api::Vpa,
-    cluster::Cluster,
+    cluster::{Cluster, Kind},
     config::RecommenderSettings,
-    model::{Key, Name, Owner, PodUsage},
+    model::{Key, Name, PodUsage},
 };
 
-/// The usage history behind every VPA that this recommender serves.
+/// The usage history behind every VPA, by its name, so that it survives a change of target.
 #[derive(Default)]
 pub struct Histories(BTreeMap<Key, VpaHistory>);
 
 struct VpaHistory {
-    target: Owner,
     containers: BTreeMap<Name, ContainerHistory>,
     /// When the VPA was last seen to exist.
     seen: Timestamp,
@@ -47,8 +48,14 @@ impl Histories {
         let plausible = usage.iter().filter(|sample| sample.time.duration_since(now) < CLOCK_SKEW);
         let by_pod: BTreeMap<&Key, &PodUsage> = plausible.map(|sample| (&sample.pod, sample)).collect();
 
-        for vpa in cluster.vpas().filter(|vpa| vpa.is_served_by(&settings.name)) {
-            let history = self.entry(vpa, now);
+        for (_, key, _) in cluster.unreadable().filter(|(kind, ..)| *kind == Kind::Vpa) {
+            self.entry(key, now);
+        }
+        for vpa in cluster.vpas() {
+            let history = self.entry(&vpa.key, now);
+            if !vpa.is_served_by(&settings.name) {
+                continue;
+            }
             for pod in cluster.pods_of(&vpa.target) {
                 let Some(sample) = by_pod.get(&pod.key) else { continue };
                 for container in pod.spec.running() {
@@ -60,6 +67,15 @@ impl Histories {
                     }
                 }
             }
+            // With its target missing, nothing is known about which containers exist.
+            if let Some(example) = cluster.example_pod(&vpa.target) {
+                history.containers.retain(|name, history| {
+                    example.spec.running().any(|container| container.name == *name)
+                        || history
+                            .sampled
+                            .is_none_or(|(_, last)| now.duration_since(last) < KEPT_AFTER_REMOVAL)
+                });
+            }
             for container in history.containers.values_mut() {
                 container.retain_pods(|pod| {
                     cluster.pod(&Key::new(vpa.key.namespace.clone(), pod.clone())).is_some()
@@ -69,21 +85,22 @@ impl Histories {
         self.0.retain(|_, history| now.duration_since(history.seen) < KEPT_AFTER_DELETION);
     }
 
-    fn entry(&mut self, vpa: &Vpa, now: Timestamp) -> &mut VpaHistory {
-        let fresh = || VpaHistory { target: vpa.target.clone(), containers: BTreeMap::new(), seen: now };
-        let history = self.0.entry(vpa.key.clone()).or_insert_with(fresh);
-        if history.target != vpa.target {
-            *history = fresh();
-        }
+    fn entry(&mut self, vpa: &Key, now: Timestamp) -> &mut VpaHistory {
+        let history = self
+            .0
+            .entry(vpa.clone())
+            .or_insert_with(|| VpaHistory { containers: BTreeMap::new(), seen: now });
         history.seen = now;
         history
     }
 
-    fn container(&self, vpa: &Vpa, name: &str) -> Option<&ContainerHistory> {
-        self.0.get(&vpa.key)?.containers.get(name)
+    fn container(&self, vpa: &Key, name: &str) -> Option<&ContainerHistory> {
+        self.0.get(vpa)?.containers.get(name)
     }
 }
 
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
 /// Deployment tools delete and recreate objects, which should not cost the history.
 const KEPT_AFTER_DELETION: SignedDuration = SignedDuration::from_hours(1);
+/// A container that has left the workload may return with a rollback.
+const KEPT_AFTER_REMOVAL: SignedDuration = SignedDuration::from_hours(8 * 24);

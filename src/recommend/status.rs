@@ -33,7 +33,7 @@ impl Histories {
         containers.retain(|name, _| !vpa.policy(name).is_off());
 
         let known: Vec<_> =
-            containers.keys().filter_map(|name| Some((name, self.container(vpa, name)?))).collect();
+            containers.keys().filter_map(|name| Some((name, self.container(&vpa.key, name)?))).collect();
         let mut recommendations = Vec::new();
         for (name, history) in &known {
             let estimates = PerResource::from_fn(|resource| match settings.model {
@@ -58,7 +58,8 @@ impl Histories {
             findings.push(Finding::NothingControlled);
         }
         findings.extend(metrics_failure.map(|cause| Finding::MetricsUnavailable(cause.into())));
-        let spans = recommendations.iter().filter_map(|listed| self.container(vpa, &listed.container_name));
+        let spans =
+            recommendations.iter().filter_map(|listed| self.container(&vpa.key, &listed.container_name));
         match spans.map(|history| history.span()).min() {
             None => findings.push(Finding::NoSamples),
             Some(have) if have < settings.min_history.0 => {

@@ -9,6 +9,7 @@ mod generator;
 mod cache;
 mod differential;
 mod harness;
+mod history;
 mod lifecycle;
 mod plan;
 mod scaling;

@@ -1,4 +1,6 @@
-//! Samples usage, and writes each VPA's status when it changes.
+//! Samples usage, writes each VPA's status when it changes, and keeps the history in checkpoints.
+
+mod checkpoints;
 
 use std::{future, sync::Arc};
 
@@ -11,6 +13,7 @@ use kube::{
 use serde_json::json;
 use tokio::{task::block_in_place, time::Instant};
 
+use self::checkpoints::{Checkpoints, RETRY_LOADING_AFTER};
 use super::{Context, record_pass};
 use crate::{
     api::{Condition, Vpa, VpaStatus},
@@ -22,14 +25,31 @@ use crate::{
 };
 
 pub async fn run(context: Context) {
-    let mut histories = Histories::default();
-    let mut last = None;
+    let (mut histories, mut checkpoints) = (Histories::default(), Checkpoints::default());
+    let (mut last, mut is_loaded) = (None, false);
     while let Some(settings) =
         context.next_pass(last, |settings| settings.recommender.interval, future::pending()).await
     {
-        let began = *last.insert(Instant::now());
-        context.stopping.run_until_cancelled(pass(&context, &settings, &mut histories)).await;
-        record_pass("recommender", began.elapsed());
+        let began = Instant::now();
+        let work = async {
+            // A status from less history than is stored would be false, so loading comes first.
+            if !is_loaded
+                && let Err(error) = checkpoints.load(&context, &settings.recommender, &mut histories).await
+            {
+                let mend = if error.is(404) { "; run `kubectl apply -f manifests/crds/`" } else { "" };
+                tracing::error!("recommending nothing until the checkpoints can be read: {error}{mend}");
+                return tokio::time::sleep(RETRY_LOADING_AFTER).await;
+            }
+            (is_loaded, last) = (true, Some(began));
+            pass(&context, &settings, &mut histories).await;
+            checkpoints.maintain(&context, &settings.recommender, &mut histories).await;
+            record_pass("recommender", began.elapsed());
+        };
+        context.stopping.run_until_cancelled(work).await;
+    }
+    if let Some(settings) = context.settings().filter(|_| is_loaded) {
+        let unsaved = histories.unsaved();
+        checkpoints.save(&context, &settings.recommender, &mut histories, unsaved).await;
     }
 }
 

@@ -1,0 +1,286 @@
+//! Keeps the histories in VerticalPodAutoscalerCheckpoints.
+//!
+//! They are listed once and not watched. Every write is conditional, and a conflict leads to
+//! reading what is there, so that nothing is overwritten unseen.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hash::{DefaultHasher, Hash, Hasher},
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use kube::{
+    api::{DeleteParams, ListParams, Preconditions},
+    core::Request,
+};
+use serde::{Deserialize, de::IgnoredAny};
+use serde_json::value::RawValue;
+use tokio::time::Instant;
+
+use super::super::Context;
+use crate::{
+    api::{self, Checkpoint, Subject},
+    cluster::{Cluster, Kind},
+    config::RecommenderSettings,
+    feed::Failure,
+    model::{Key, Metadata, Name, Object},
+    recommend::Histories,
+};
+
+#[derive(Default)]
+pub struct Checkpoints {
+    stored: BTreeMap<Subject, Stored>,
+    /// Names held by a damaged checkpoint or by another subject's. Those are never written.
+    taken: BTreeSet<Key>,
+    next_save: BTreeMap<Subject, Instant>,
+}
+
+#[derive(Clone)]
+struct Stored {
+    name: Name,
+    version: Name,
+}
+
+enum Written {
+    Saved(Stored),
+    /// Something else is under that name: this JSON.
+    Conflict(String),
+    Vanished,
+}
+
+impl Checkpoints {
+    /// One damaged checkpoint is reported and left as it is, and the rest load.
+    pub async fn load(
+        &mut self,
+        context: &Context,
+        settings: &RecommenderSettings,
+        histories: &mut Histories,
+    ) -> Result<(), Failure> {
+        #[derive(Deserialize)]
+        struct Page<'a> {
+            metadata: ListMeta,
+            #[serde(borrow)]
+            items: Vec<&'a RawValue>,
+        }
+        let mut parameters = ListParams::default().limit(500);
+        loop {
+            let text = context
+                .client
+                .request_text(Request::new(format!("{ROOT}/{PLURAL}")).list(&parameters)?)
+                .await?;
+            let page: Page = serde_json::from_str(&text)?;
+            page.items.iter().for_each(|item| self.take_in(context, settings, histories, item.get()));
+            parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if parameters.continue_token.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Saves what would otherwise be over a checkpoint interval old by the next pass, and collects
+    /// what is orphaned.
+    pub async fn maintain(
+        &mut self,
+        context: &Context,
+        settings: &RecommenderSettings,
+        histories: &mut Histories,
+    ) {
+        let (now, interval) = (Instant::now(), settings.checkpoint_interval.duration());
+        let mut due = histories.unsaved();
+        due.retain(|subject| {
+            // A first save comes at a point of its own in the interval, which spreads all later ones.
+            let first = || now + interval.mul_f64(fingerprint(subject) as f64 / f64::from(u32::MAX));
+            let next = self.next_save.entry(subject.clone()).or_insert_with(first);
+            *next = (*next).min(now + interval);
+            *next < now + settings.interval.duration()
+        });
+        self.save(context, settings, histories, due).await;
+        self.next_save.retain(|subject, _| histories.holds(subject));
+        if context.store.live(&[Kind::Vpa]).is_ok() {
+            self.collect(context, histories).await;
+        }
+    }
+
+    pub async fn save(
+        &mut self,
+        context: &Context,
+        settings: &RecommenderSettings,
+        histories: &mut Histories,
+        mut subjects: Vec<Subject>,
+    ) {
+        let cluster = context.store.snapshot();
+        subjects.retain(|subject| is_ours(&cluster, settings, subject));
+        for _ in 0..ATTEMPTS {
+            let now = Timestamp::now();
+            let attempts: Vec<_> =
+                subjects.drain(..).map(|subject| (self.place(&subject), subject)).collect();
+            let saved_state = &*histories;
+            let writes = stream::iter(attempts).map(|(place, subject)| async move {
+                let checkpoint = saved_state.checkpoint(&subject, now)?;
+                Some((subject, write(context, &checkpoint, place).await))
+            });
+            let outcomes: Vec<_> = writes.buffered(CONCURRENT_WRITES).collect().await;
+            for (subject, outcome) in outcomes.into_iter().flatten() {
+                let result = if matches!(outcome, Ok(Written::Saved(_))) {
+                    "written"
+                } else if outcome.is_ok() {
+                    "superseded"
+                } else {
+                    "failed"
+                };
+                metrics::counter!("plimsoll_checkpoint_writes_total", "result" => result).increment(1);
+                match outcome {
+                    Ok(Written::Saved(stored)) => {
+                        histories.mark_saved(&subject);
+                        self.next_save.insert(
+                            subject.clone(),
+                            Instant::now() + settings.checkpoint_interval.duration(),
+                        );
+                        self.stored.insert(subject, stored);
+                    }
+                    Ok(found) => {
+                        self.stored.remove(&subject);
+                        if let Written::Conflict(json) = found {
+                            self.take_in(context, settings, histories, &json);
+                        }
+                        subjects.push(subject);
+                    }
+                    Err(error) => tracing::warn!(vpa = %subject.vpa, %error, "cannot save a checkpoint"),
+                }
+            }
+        }
+    }
+
+    fn take_in(
+        &mut self,
+        context: &Context,
+        settings: &RecommenderSettings,
+        histories: &mut Histories,
+        json: &str,
+    ) {
+        let Ok(metadata) = metadata(json) else { return };
+        self.taken.insert(metadata.key());
+        let restored =
+            api::from_json::<Checkpoint>(json).map_err(|error| error.to_string()).and_then(|checkpoint| {
+                histories.restore(&checkpoint, settings, Timestamp::now()).map(|()| checkpoint.subject)
+            });
+        match restored {
+            Ok(subject) => drop(
+                self.stored
+                    .insert(subject, Stored { name: metadata.name, version: metadata.resource_version }),
+            ),
+            Err(problem) => {
+                tracing::warn!(checkpoint = %metadata.key(), problem, "setting a damaged checkpoint aside");
+                let spec = serde_json::from_str::<serde_json::Value>(json).unwrap_or_default()["spec"].take();
+                let vpa = Key::new(metadata.namespace, spec["vpaObjectName"].as_str().unwrap_or_default());
+                if let Some(vpa) = context.store.snapshot().vpa(&vpa) {
+                    let message =
+                        format!("Checkpoint {} is ignored and left as it is: {problem}.", metadata.name);
+                    context.events.warning(&**vpa, "CheckpointDamaged", message);
+                }
+            }
+        }
+    }
+
+    /// The name to write under, and the version that must be there. A new checkpoint gets
+    /// upstream's name if that is free and short enough.
+    fn place(&self, subject: &Subject) -> (Name, Option<Name>) {
+        if let Some(Stored { name, version }) = self.stored.get(subject) {
+            return (name.clone(), Some(version.clone()));
+        }
+        let usual = format!("{}-{}", subject.vpa.name, subject.container);
+        let stem = usual[..usual.floor_char_boundary(240)].trim_end_matches(['.', '-']);
+        let others = (0..).map(|attempt| format!("{stem}-{:08x}", fingerprint(&(subject, attempt))));
+        let is_free = |name: &String| {
+            name.len() <= 253 && !self.taken.contains(&Key::new(subject.vpa.namespace.clone(), &**name))
+        };
+        ([usual.clone()].into_iter().chain(others).find(is_free).unwrap_or_default().into(), None)
+    }
+
+    /// A history is dropped only once its VPA, or its container, has been gone for a long time.
+    async fn collect(&mut self, context: &Context, histories: &Histories) {
+        let orphans: Vec<_> = self
+            .stored
+            .iter()
+            .filter(|(subject, _)| !histories.holds(subject))
+            .take(MOST_DELETIONS)
+            .collect();
+        let mut done = Vec::new();
+        for (subject, stored) in orphans {
+            match delete(context, &subject.vpa.namespace, stored).await {
+                // A conflict means that someone else is writing it, so it is theirs.
+                Err(error) if !error.is(404) && !error.is(409) => {
+                    tracing::warn!(%error, "cannot delete an orphaned checkpoint")
+                }
+                _ => {
+                    done.push((subject.clone(), Key::new(subject.vpa.namespace.clone(), stored.name.clone())))
+                }
+            }
+        }
+        for (subject, name) in done {
+            self.stored.remove(&subject);
+            self.taken.remove(&name);
+        }
+    }
+}
+
+fn is_ours(cluster: &Cluster, settings: &RecommenderSettings, subject: &Subject) -> bool {
+    cluster.vpa(&subject.vpa).is_some_and(|vpa| vpa.is_served_by(&settings.name))
+}
+
+async fn write(
+    context: &Context,
+    checkpoint: &Checkpoint,
+    (name, version): (Name, Option<Name>),
+) -> Result<Written, Failure> {
+    let collection = collection(&checkpoint.subject.vpa.namespace);
+    let body = checkpoint.to_object(&name, version.as_deref()).to_string().into_bytes();
+    let request = match version {
+        Some(_) => collection.replace(&name, &Default::default(), body)?,
+        None => collection.create(&Default::default(), body)?,
+    };
+    match context.client.request_text(request).await.map_err(Failure::from) {
+        Ok(json) => Ok(Written::Saved(Stored { name, version: metadata(&json)?.resource_version })),
+        Err(failure) if failure.is(409) => Ok(Written::Conflict(
+            context.client.request_text(collection.get(&name, &Default::default())?).await?,
+        )),
+        Err(failure) if failure.is(404) && version.is_some() => Ok(Written::Vanished),
+        Err(failure) => Err(failure),
+    }
+}
+
+async fn delete(
+    context: &Context,
+    namespace: &str,
+    Stored { name, version }: &Stored,
+) -> Result<(), Failure> {
+    let preconditions = Some(Preconditions { resource_version: Some(version.to_string()), uid: None });
+    let request =
+        collection(namespace).delete(name, &DeleteParams { preconditions, ..Default::default() })?;
+    context.client.request_text(request).await?;
+    Ok(())
+}
+
+fn collection(namespace: &str) -> Request {
+    Request::new(format!("{ROOT}/namespaces/{namespace}/{PLURAL}"))
+}
+
+fn metadata(json: &str) -> Result<Metadata, Failure> {
+    Ok(serde_json::from_str::<Object<IgnoredAny, IgnoredAny>>(json)?.metadata)
+}
+
+fn fingerprint(value: &impl Hash) -> u32 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish() as u32
+}
+
+const ROOT: &str = "/apis/autoscaling.k8s.io/v1";
+const PLURAL: &str = "verticalpodautoscalercheckpoints";
+const CONCURRENT_WRITES: usize = 16;
+const ATTEMPTS: u32 = 3;
+const MOST_DELETIONS: usize = 200;
+pub const RETRY_LOADING_AFTER: Duration = Duration::from_secs(2);

@@ -1,0 +1,85 @@
+//! A VerticalPodAutoscalerCheckpoint, in upstream's format v3.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::model::{Key, Name, Object};
+
+/// The saved history of one container of one VPA.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "Object<Spec, CheckpointStatus>")]
+pub struct Checkpoint {
+    pub subject: Subject,
+    pub status: CheckpointStatus,
+    /// JSON that says which memory peaks are still open. Upstream has no use for it.
+    pub open_windows: Option<String>,
+}
+
+/// Whose history a checkpoint holds. Its name does not tell: `a-b` with `c` is `a` with `b-c`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Subject {
+    pub vpa: Key,
+    pub container: Name,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct CheckpointStatus {
+    pub version: String,
+    pub last_update_time: Option<Timestamp>,
+    pub first_sample_start: Option<Timestamp>,
+    pub last_sample_start: Option<Timestamp>,
+    pub total_samples_count: u64,
+    pub cpu_histogram: SavedHistogram,
+    pub memory_histogram: SavedHistogram,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SavedHistogram {
+    pub reference_timestamp: Option<Timestamp>,
+    /// By bucket, scaled so that the heaviest is 10,000.
+    pub bucket_weights: BTreeMap<u8, u32>,
+    pub total_weight: f64,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    vpa_object_name: Name,
+    container_name: Name,
+}
+
+impl Checkpoint {
+    pub const VERSION: &str = "v3";
+    const OPEN_WINDOWS: &str = "plimsoll.dev/open-windows";
+
+    /// The whole object. With a `version`, writing it succeeds only over that one.
+    pub fn to_object(&self, name: &str, version: Option<&str>) -> Value {
+        let annotations: BTreeMap<_, _> =
+            self.open_windows.iter().map(|json| (Self::OPEN_WINDOWS, json)).collect();
+        json!({
+            "apiVersion": "autoscaling.k8s.io/v1",
+            "kind": "VerticalPodAutoscalerCheckpoint",
+            "metadata": {"name": name, "resourceVersion": version, "annotations": annotations},
+            "spec": {"vpaObjectName": self.subject.vpa.name, "containerName": self.subject.container},
+            "status": self.status,
+        })
+    }
+}
+
+impl From<Object<Spec, CheckpointStatus>> for Checkpoint {
+    fn from(Object { metadata, spec, status, .. }: Object<Spec, CheckpointStatus>) -> Self {
+        Self {
+            open_windows: metadata.annotations.get(Self::OPEN_WINDOWS).map(Into::into),
+            subject: Subject {
+                vpa: Key::new(metadata.namespace, spec.vpa_object_name),
+                container: spec.container_name,
+            },
+            status,
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Histories to checkpoints and back.
+//!
+//! Upstream leaves out the memory peaks whose windows are still open, and so forgets up to a day
+//! of them at each restart. Here they are included, and an annotation says which they are, so that
+//! after a restart a pod goes on raising its peak instead of adding a second one.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    CLOCK_SKEW, Histories,
+    histogram::Histogram,
+    history::{ContainerHistory, MemoryWindow, Stream, Unsaved},
+};
+use crate::{
+    api::{Checkpoint, CheckpointStatus, Subject},
+    config::RecommenderSettings,
+    model::{Name, PerResource, Resource},
+};
+
+#[derive(Serialize, Deserialize)]
+struct OpenWindows {
+    /// Upstream replaces the status and keeps the annotations, which then describe an older one.
+    of: Option<Timestamp>,
+    pods: BTreeMap<Name, MemoryWindow>,
+}
+
+impl Histories {
+    /// Takes in a checkpoint, or says what is wrong with it. History is never lost by this.
+    pub fn restore(
+        &mut self,
+        checkpoint: &Checkpoint,
+        settings: &RecommenderSettings,
+        now: Timestamp,
+    ) -> Result<(), String> {
+        let stored = ContainerHistory::from_checkpoint(checkpoint, settings, now)?;
+        let Subject { vpa, container } = &checkpoint.subject;
+        self.entry(vpa, now).containers.entry(container.clone()).or_default().reconcile(stored, settings);
+        Ok(())
+    }
+
+    pub fn holds(&self, subject: &Subject) -> bool {
+        self.container(&subject.vpa, &subject.container).is_some()
+    }
+
+    /// The histories that have changed since they were saved, the most pressing first.
+    pub fn unsaved(&self) -> Vec<Subject> {
+        let all =
+            self.0.iter().flat_map(|(vpa, history)| history.containers.iter().map(move |entry| (vpa, entry)));
+        let mut changed: Vec<_> =
+            all.filter(|(_, (_, history))| history.unsaved != Unsaved::Nothing).collect();
+        changed.sort_by_key(|(_, (_, history))| Reverse(history.unsaved));
+        changed
+            .into_iter()
+            .map(|(vpa, (container, _))| Subject { vpa: vpa.clone(), container: container.clone() })
+            .collect()
+    }
+
+    pub fn checkpoint(&self, subject: &Subject, now: Timestamp) -> Option<Checkpoint> {
+        Some(self.container(&subject.vpa, &subject.container)?.to_checkpoint(subject.clone(), now))
+    }
+
+    pub fn mark_saved(&mut self, subject: &Subject) {
+        if let Some(history) =
+            self.0.get_mut(&subject.vpa).and_then(|it| it.containers.get_mut(&subject.container))
+        {
+            history.unsaved = Unsaved::Nothing;
+        }
+    }
+}
+
+impl ContainerHistory {
+    pub(super) fn to_checkpoint(&self, subject: Subject, now: Timestamp) -> Checkpoint {
+        let updated = Timestamp::from_second(now.as_second()).ok();
+        let mut open: Vec<_> =
+            self.pods.iter().filter_map(|(pod, stream)| Some((pod.clone(), stream.window?))).collect();
+        // Annotations are bounded. A peak left unlisted is counted twice, so the highest are listed.
+        open.sort_by_key(|(_, window)| Reverse(window.peak));
+        let mut room = ROOM_FOR_WINDOWS;
+        let listed = open
+            .into_iter()
+            .take_while(|(pod, _)| room.checked_sub(pod.len() + 56).map(|left| room = left).is_some());
+        Checkpoint {
+            subject,
+            open_windows: serde_json::to_string(&OpenWindows { of: updated, pods: listed.collect() }).ok(),
+            status: CheckpointStatus {
+                version: Checkpoint::VERSION.into(),
+                last_update_time: updated,
+                first_sample_start: self.sampled.map(|(first, _)| first),
+                last_sample_start: self.sampled.map(|(_, last)| last),
+                total_samples_count: self.cpu_samples,
+                cpu_histogram: self.histograms.cpu.save(),
+                memory_histogram: self.histograms.memory.save(),
+            },
+        }
+    }
+
+    pub(super) fn from_checkpoint(
+        checkpoint: &Checkpoint,
+        settings: &RecommenderSettings,
+        now: Timestamp,
+    ) -> Result<Self, String> {
+        let Checkpoint { subject, status, open_windows } = checkpoint;
+        if status.version != Checkpoint::VERSION {
+            return Err(format!("status.version is {:?}, not {}", status.version, Checkpoint::VERSION));
+        }
+        if subject.vpa.name.is_empty() || subject.container.is_empty() {
+            return Err("spec.vpaObjectName or spec.containerName is missing".into());
+        }
+        // Beside a time in the far future, no real sample would weigh anything or count as new.
+        let horizon = now + CLOCK_SKEW + SignedDuration::from_secs(settings.memory_window.seconds());
+        let load = |resource: Resource, saved| {
+            let latest = horizon.as_second() + settings.of(resource).half_life.seconds();
+            Histogram::load(resource, saved, latest)
+                .map_err(|problem| format!("status.{resource}Histogram {problem}"))
+        };
+        let histograms = PerResource {
+            cpu: load(Resource::Cpu, &status.cpu_histogram)?,
+            memory: load(Resource::Memory, &status.memory_histogram)?,
+        };
+        let sampled = status
+            .first_sample_start
+            .zip(status.last_sample_start)
+            .filter(|_| status.total_samples_count > 0);
+        if sampled.is_some_and(|(first, last)| first > last || last > horizon) {
+            return Err("status.lastSampleStart is before the first sample or in the future".into());
+        }
+
+        let open = open_windows.as_deref().and_then(|json| serde_json::from_str::<OpenWindows>(json).ok());
+        let open =
+            open.filter(|open| open.of == status.last_update_time).into_iter().flat_map(|open| open.pods);
+        let open = open.filter(|(_, window)| (0..=horizon.as_second()).contains(&window.end));
+        let pods = open
+            .map(|(pod, window)| (pod, Stream { last: sampled.map(|(_, last)| last), window: Some(window) }));
+        Ok(Self {
+            histograms,
+            sampled,
+            cpu_samples: status.total_samples_count,
+            pods: pods.collect(),
+            unsaved: Unsaved::Nothing,
+        })
+    }
+}
+
+const ROOM_FOR_WINDOWS: usize = 200 << 10;

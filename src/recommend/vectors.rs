@@ -1,0 +1,88 @@
+//! What the Vertical Pod Autoscaler 1.2.2 computed for synthetic series, in `tests/vectors/`.
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use super::{
+    classic::{Estimate, estimate},
+    history::ContainerHistory,
+};
+use crate::{
+    api::{Checkpoint, CheckpointStatus, Subject},
+    config::Settings,
+    model::{Key, Resource, ResourceList},
+};
+
+#[derive(Deserialize)]
+struct Series {
+    name: String,
+    /// Runs of count, first time, seconds apart, millicores and bytes.
+    samples: Vec<[i64; 5]>,
+    points: Vec<Point>,
+}
+
+/// Amounts are lower bound, target and upper bound, for CPU and then for memory.
+#[derive(Deserialize)]
+struct Point {
+    after: usize,
+    live: [[i64; 3]; 2],
+    checkpoint: CheckpointStatus,
+    restored: [[i64; 3]; 2],
+}
+
+#[test]
+fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
+    let series: Vec<Series> = serde_json::from_str(include_str!("../../tests/vectors/classic.json")).unwrap();
+    let settings = Settings::default().recommender;
+    let subject = Subject { vpa: Key::new("shop", "web"), container: "app".into() };
+    let amounts = |history: &ContainerHistory| {
+        Resource::ALL.map(|it| {
+            estimate(history, it, 1, &settings)
+                .map(|Estimate { lower, target, upper }| [lower, target, upper])
+        })
+    };
+    assert!(!series.is_empty());
+    for Series { name, samples, points } in series {
+        let mut samples = samples.iter().flat_map(|&[count, first, step, cpu, memory]| {
+            (0..count).map(move |at| (first + at * step, [cpu, memory]))
+        });
+        let (mut history, mut fed, mut now) = (ContainerHistory::default(), 0, Timestamp::MIN);
+        for Point { after, live, checkpoint, restored } in points {
+            for (time, measured) in samples.by_ref().take(after - fed) {
+                let mut usage = ResourceList::default();
+                Resource::ALL
+                    .into_iter()
+                    .zip(measured)
+                    .for_each(|(it, amount)| usage.set(it, it.quantity(amount)));
+                now = Timestamp::from_second(time).unwrap();
+                history.observe(&"pod".into(), now, &usage, &settings);
+            }
+            fed = after;
+            assert_eq!(amounts(&history), live.map(Some), "{name} after {after}");
+
+            // The memory histogram differs on purpose: ours includes the open window.
+            let ours = history.to_checkpoint(subject.clone(), now).status;
+            let mut comparable =
+                CheckpointStatus { memory_histogram: checkpoint.memory_histogram.clone(), ..ours };
+            let total = std::mem::replace(
+                &mut comparable.cpu_histogram.total_weight,
+                checkpoint.cpu_histogram.total_weight,
+            );
+            assert!(
+                (total / checkpoint.cpu_histogram.total_weight - 1.0).abs() < 1e-9,
+                "{name} after {after}"
+            );
+            assert_eq!(comparable, checkpoint, "{name} after {after}");
+
+            // Where upstream has no memory samples it recommends the minimum, and we nothing.
+            let has_memory = !checkpoint.memory_histogram.bucket_weights.is_empty();
+            let theirs = Checkpoint { subject: subject.clone(), status: checkpoint, open_windows: None };
+            let loaded = ContainerHistory::from_checkpoint(&theirs, &settings, now).unwrap();
+            assert_eq!(
+                amounts(&loaded),
+                [Some(restored[0]), has_memory.then_some(restored[1])],
+                "{name} after {after}"
+            );
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Checkpoints.
+
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use crate::{
+    FAST,
+    testbed::{
+        Testbed,
+        objects::{Object, deployment, object, vpa},
+        wait_for, wait_until,
+    },
+};
+
+/// As upstream writes it: 14 days at about 2 cores and 4Gi, ending a minute ago.
+fn checkpoint(vpa: &str) -> Object {
+    let ago = |minutes: i64| {
+        Timestamp::from_second(Timestamp::now().as_second()).unwrap() - SignedDuration::from_mins(minutes)
+    };
+    let histogram = |bucket: &str, total| json!({"referenceTimestamp": ago(0), "bucketWeights": {bucket: 10_000}, "totalWeight": total});
+    let status = json!({
+        "version": "v3", "lastUpdateTime": ago(1), "firstSampleStart": ago(14 * 1440), "lastSampleStart": ago(1),
+        "totalSamplesCount": 20_160, "cpuHistogram": histogram("49", 200), "memoryHistogram": histogram("63", 4),
+    });
+    object("autoscaling.k8s.io/v1", "VerticalPodAutoscalerCheckpoint", &format!("{vpa}-app"))
+        .with("spec", json!({"vpaObjectName": vpa, "containerName": "app"}))
+        .with("status", status)
+}
+
+fn target(bed: &Testbed, name: &str) -> Value {
+    bed.vpa(name)["status"]["recommendation"]["containerRecommendations"][0]["target"].clone()
+}
+
+#[test]
+fn upstreams_history_outlasts_a_missing_target_and_what_is_damaged_or_foreign_is_left_alone() {
+    let bed = Testbed::new();
+    bed.configure("recommender: {interval: 1s, checkpointInterval: 1s}");
+    let damaged = checkpoint("api").with("status.cpuHistogram.bucketWeights", json!({"x": 1}));
+    let untouchable =
+        [damaged, checkpoint("foreign"), checkpoint("orphan")].map(|it| (it.path(), bed.create(&it)));
+    bed.create(&checkpoint("web"));
+    bed.create(&vpa("web", "Off"));
+    bed.create(&vpa("api", "Off"));
+    bed.recommend(vpa("foreign", "Off"), "{}");
+    for name in ["api", "foreign"] {
+        bed.create(&deployment(name, 1, "100m", "50Mi").using("500m", "500Mi"));
+    }
+    let daemon = bed.start_daemon();
+    bed.wait_for_event("CheckpointDamaged", "api-app is ignored");
+    bed.wait_for_condition("web", "ConfigUnsupported", "True");
+    daemon.wait_for_passes("recommender", 2);
+
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("500m", "500Mi"));
+    wait_until("new samples", true, || {
+        bed.api.get(&checkpoint("web").path())["status"]["totalSamplesCount"].as_u64() > Some(20_160)
+    });
+    assert_eq!(target(&bed, "web"), json!({"cpu": "2406m", "memory": "4992073454"}));
+    assert!(!bed.vpa("web")["status"].to_string().contains("LowConfidence"));
+    wait_for("api's history under another name", || {
+        let all = bed.api.list(&checkpoint("").collection());
+        if all.iter().filter(|it| it["spec"]["vpaObjectName"] == "api").count() == 2 {
+            Ok(())
+        } else {
+            Err(all)
+        }
+    });
+    for (path, created) in untouchable {
+        assert_eq!(bed.api.get(&path), created);
+    }
+}
+
+#[test]
+fn sigterm_saves_everything_and_never_over_a_longer_history() {
+    let bed = Testbed::new();
+    bed.configure(&FAST.replace("recommender: {", "recommender: {checkpointInterval: 3000d, "));
+    let mut daemon = bed.start_daemon();
+    daemon.wait_for_passes("recommender", 1);
+    // Restored from a backup, say, after the daemon has read the checkpoints.
+    bed.create(&checkpoint("late"));
+    for name in ["web", "late"] {
+        bed.create(&deployment(name, 1, "100m", "50Mi").using("500m", "1Gi"));
+        bed.create(&vpa(name, "Off"));
+        bed.wait_for_condition(name, "RecommendationProvided", "True");
+    }
+    let before = target(&bed, "web");
+    daemon.signal("TERM");
+    assert!(daemon.wait_for_exit().success());
+    assert!(bed.api.get(&checkpoint("late").path())["status"]["totalSamplesCount"].as_u64() > Some(20_160));
+
+    bed.metrics.set_broken(true);
+    let _daemon = bed.start_daemon();
+    bed.wait_for_condition("web", "MetricsUnavailable", "True");
+    assert_eq!(target(&bed, "web"), before, "the open memory peak is there too");
+}
