@@ -22,6 +22,12 @@ recommender:
   marginFraction: 0.15
   # Each container contributes one memory peak per window of this length.
   memoryWindow: 24h
+  # For this many windows, an OOM kill holds the memory target up and a removed container's history is kept.
+  memoryWindowCount: 8
+  # An OOM kill counts as usage of this many times the request or the peak, and at least this much more.
+  # A VPA's container policy can override all four of these.
+  oomBumpUpRatio: 1.2
+  oomMinBumpUp: 100Mi
   cpu:
     # The percentiles of usage behind lowerBound, target and upperBound.
     lowerPercentile: 0.5

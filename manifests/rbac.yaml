@@ -33,6 +33,10 @@ rules:
   - apiGroups: [autoscaling.k8s.io]
     resources: [verticalpodautoscalers/status]
     verbs: [patch]
+  # It learns of node-pressure evictions from the kubelets' events.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, watch]
   # It keeps its history in checkpoints, and deletes those of VPAs that are gone.
   - apiGroups: [autoscaling.k8s.io]
     resources: [verticalpodautoscalercheckpoints]

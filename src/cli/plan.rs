@@ -121,6 +121,7 @@ fn settings(arguments: &Arguments, cluster: &Cluster) -> Result<Settings, Failed
 fn recommend_where_nobody_has(Input { cluster, settings, usage, .. }: &mut Input, now: Timestamp) {
     let (before, settings) = (cluster.clone(), &settings.recommender);
     let mut histories = Histories::default();
+    histories.observe_kills(&before, settings, 0, now);
     histories.observe(&before, settings, usage.as_deref().unwrap_or_default(), now);
     for vpa in
         before.vpas().filter(|vpa| vpa.is_served_by(&settings.name) && vpa.status.containers().is_empty())

@@ -5,7 +5,8 @@ use std::fmt;
 use crate::{
     api::{self, FieldError, Vpa},
     model::{
-        ConfigMap, Key, LimitRange, Machine, MachineGroup, Node, OwnerKind, Pod, ResourceQuota, Workload,
+        ConfigMap, Key, LimitRange, Machine, MachineGroup, Node, OwnerKind, Pod, PressureEviction,
+        ResourceQuota, Workload,
     },
 };
 
@@ -22,6 +23,8 @@ pub enum Kind {
     CronJob,
     LimitRange,
     ResourceQuota,
+    /// Only those that report a node-pressure eviction.
+    Event,
     Vpa,
     ConfigMap,
     MachineDeployment,
@@ -46,6 +49,7 @@ pub enum Record {
     Workload(Workload),
     LimitRange(LimitRange),
     ResourceQuota(ResourceQuota),
+    Event(PressureEviction),
     Vpa(Vpa),
     ConfigMap(ConfigMap),
     MachineDeployment(MachineGroup),
@@ -67,6 +71,7 @@ impl Kind {
         Self::CronJob,
         Self::LimitRange,
         Self::ResourceQuota,
+        Self::Event,
         Self::Vpa,
         Self::ConfigMap,
     ];
@@ -92,6 +97,7 @@ impl Kind {
             Self::CronJob => ("CronJob", "batch", V1, "cronjobs"),
             Self::LimitRange => ("LimitRange", "", V1, "limitranges"),
             Self::ResourceQuota => ("ResourceQuota", "", V1, "resourcequotas"),
+            Self::Event => ("Event", "", V1, "events"),
             Self::Vpa => ("VerticalPodAutoscaler", "autoscaling.k8s.io", V1, "verticalpodautoscalers"),
             Self::ConfigMap => ("ConfigMap", "", V1, "configmaps"),
             Self::MachineDeployment => ("MachineDeployment", "cluster.x-k8s.io", None, "machinedeployments"),
@@ -116,12 +122,17 @@ impl Kind {
         self == Self::ConfigMap
     }
 
+    pub fn field_selector(self) -> Option<String> {
+        (self == Self::Event).then(|| "reason=Evicted,involvedObject.kind=Pod".into())
+    }
+
     pub fn decode(self, json: &str) -> Result<Record, FieldError> {
         Ok(match self {
             Self::Pod => Record::Pod(api::from_json(json)?),
             Self::Node => Record::Node(api::from_json(json)?),
             Self::LimitRange => Record::LimitRange(api::from_json(json)?),
             Self::ResourceQuota => Record::ResourceQuota(api::from_json(json)?),
+            Self::Event => Record::Event(api::from_json(json)?),
             Self::Vpa => Record::Vpa(api::from_json(json)?),
             Self::ConfigMap => Record::ConfigMap(api::from_json(json)?),
             Self::MachineDeployment => Record::MachineDeployment(api::from_json(json)?),
@@ -152,6 +163,7 @@ impl Record {
             Self::Pod(Pod { key, .. })
             | Self::LimitRange(LimitRange { key, .. })
             | Self::ResourceQuota(ResourceQuota { key, .. })
+            | Self::Event(PressureEviction { key, .. })
             | Self::Vpa(Vpa { key, .. })
             | Self::ConfigMap(ConfigMap { key, .. })
             | Self::MachineDeployment(MachineGroup { key, .. })

@@ -5,6 +5,7 @@
 
 #[cfg(test)]
 pub mod fixture;
+mod kills;
 mod kind;
 mod ownership;
 mod table;
@@ -16,7 +17,10 @@ use imbl::OrdMap;
 
 pub use kind::{Address, Kind, Record};
 
-use self::table::{Index, Table, in_namespace};
+use self::{
+    kills::Kills,
+    table::{Index, Table, in_namespace},
+};
 use crate::{
     api::{FieldError, Vpa},
     model::{
@@ -33,6 +37,7 @@ pub struct Cluster {
     pods_by_node: Index<Name, Pod>,
     pods_needing_nodes: Table<Pod>,
     pods_turned_unschedulable: u64,
+    kills: Kills,
     nodes: Table<Node, Name>,
     workloads: Table<Workload, Owner>,
     workloads_by_controller: Index<Owner, Workload, Owner>,
@@ -82,6 +87,10 @@ impl Cluster {
     /// Rises each time a pod starts to need a node.
     pub fn pods_turned_unschedulable(&self) -> u64 {
         self.pods_turned_unschedulable
+    }
+
+    pub fn kills(&self) -> &Kills {
+        &self.kills
     }
 
     pub fn node(&self, name: &str) -> Option<&Arc<Node>> {
@@ -174,6 +183,7 @@ impl Cluster {
             Kind::Node => Box::new(self.nodes.keys().map(|name| Key::new(Name::default(), name.clone()))),
             Kind::LimitRange => Box::new(self.limit_ranges.keys().cloned()),
             Kind::ResourceQuota => Box::new(self.quotas.keys().cloned()),
+            Kind::Event => Box::new(std::iter::empty()),
             Kind::Vpa => Box::new(self.vpas.keys().cloned()),
             Kind::ConfigMap => Box::new(self.config_maps.keys().cloned()),
             Kind::MachineDeployment => Box::new(self.machine_deployments.keys().cloned()),

@@ -55,9 +55,11 @@ impl Cluster {
     /// The one VPA that governs a pod: the oldest, except that one that only watches never
     /// displaces one that acts.
     pub fn vpa_for(&self, pod: &Pod) -> Option<&Arc<Vpa>> {
-        self.controllers(pod)
-            .flat_map(|owner| self.vpas_by_target.get(owner))
-            .min_by_key(|vpa| (!vpa.acts(), vpa.created, &vpa.key))
+        self.vpas_claiming(pod).min_by_key(|vpa| (!vpa.acts(), vpa.created, &vpa.key))
+    }
+
+    pub fn vpas_claiming<'a: 'b, 'b>(&'a self, pod: &'b Pod) -> impl Iterator<Item = &'a Arc<Vpa>> + 'b {
+        self.controllers(pod).flat_map(|owner| self.vpas_by_target.get(owner))
     }
 
     fn references<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Owner> {

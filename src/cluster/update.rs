@@ -20,10 +20,18 @@ impl Cluster {
                 self.pods_turned_unschedulable += 1;
             }
         }
+        let earlier_pod = self.pods.get(&key).filter(|_| kind == Kind::Pod).cloned();
         self.remove(kind, &key);
         match record {
             Record::Pod(pod) => {
                 let pod = Arc::new(pod);
+                for kill in pod
+                    .kills
+                    .iter()
+                    .filter(|kill| earlier_pod.as_ref().is_none_or(|it| !it.kills.contains(kill)))
+                {
+                    self.kills.note(&pod, kill);
+                }
                 self.pods_by_controller.insert(pod.controller.as_deref(), &pod.key, &pod);
                 self.pods_by_node.insert(pod.occupied_node(), &pod.key, &pod);
                 if pod.needs_a_node() {
@@ -40,6 +48,15 @@ impl Cluster {
                 let vpa = Arc::new(vpa);
                 self.vpas_by_target.insert(Some(&vpa.target), &key, &vpa);
                 self.vpas.insert(key, vpa);
+            }
+            Record::Event(event) => {
+                let victim = self
+                    .pods
+                    .get(&event.pod)
+                    .filter(|pod| event.pod_uid.is_empty() || pod.uid == event.pod_uid);
+                victim
+                    .into_iter()
+                    .for_each(|pod| event.kills.iter().for_each(|kill| self.kills.note(pod, kill)));
             }
             Record::Node(node) => drop(self.nodes.insert(key.name, Arc::new(node))),
             Record::LimitRange(range) => drop(self.limit_ranges.insert(key, Arc::new(range))),
@@ -75,6 +92,7 @@ impl Cluster {
                 let Some(vpa) = self.vpas.remove(key) else { return };
                 self.vpas_by_target.remove(Some(&vpa.target), key);
             }
+            Kind::Event => {}
             Kind::Node => drop(self.nodes.remove(&key.name)),
             Kind::LimitRange => drop(self.limit_ranges.remove(key)),
             Kind::ResourceQuota => drop(self.quotas.remove(key)),

@@ -37,11 +37,19 @@ pub struct RecommenderSettings {
     pub name: Name,
     pub margin_fraction: f64,
     pub memory_window: Interval,
+    pub memory_window_count: u32,
+    pub oom_bump_up_ratio: f64,
+    pub oom_min_bump_up: Quantity,
     pub cpu: EstimateSettings,
     pub memory: EstimateSettings,
 }
 
 impl RecommenderSettings {
+    /// How long a removed container's history, or the mark of an OOM kill, is kept.
+    pub fn retention_seconds(&self) -> i64 {
+        self.memory_window.seconds().saturating_mul(self.memory_window_count.into())
+    }
+
     pub fn of(&self, resource: Resource) -> &EstimateSettings {
         match resource {
             Resource::Cpu => &self.cpu,
@@ -130,6 +138,13 @@ impl Settings {
             (0.0..=10.0).contains(&recommender.margin_fraction),
             "recommender.marginFraction",
             "must be from 0 to 10; 0.15 adds 15%",
+        );
+        require(recommender.memory_window_count >= 1, "recommender.memoryWindowCount", "must be at least 1");
+        require(recommender.oom_bump_up_ratio >= 1.0, "recommender.oomBumpUpRatio", "must be at least 1");
+        require(
+            recommender.oom_min_bump_up >= Quantity::ZERO,
+            "recommender.oomMinBumpUp",
+            "must not be negative",
         );
         for resource in Resource::ALL {
             let estimate = recommender.of(resource);

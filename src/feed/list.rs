@@ -20,7 +20,8 @@ pub struct Cursor {
 /// A list that breaks off therefore loses nothing.
 pub async fn list_into(store: &Store, client: &Client, kind: Kind) -> Result<Cursor, Failure> {
     let collection = collection(client, kind, store.snapshot().own_namespace()).await?;
-    let mut parameters = ListParams::default().limit(PAGE_SIZE);
+    let mut parameters =
+        ListParams { field_selector: kind.field_selector(), ..Default::default() }.limit(PAGE_SIZE);
     let mut present = HashSet::new();
     loop {
         let text = client.request_text(collection.list(&parameters)?).await?;

@@ -63,8 +63,9 @@ async fn step(
             cursor.insert(listed)
         }
     };
-    let mut request =
-        cursor.collection.watch(&WatchParams::default().timeout(WATCH_SECONDS), &cursor.version)?;
+    let parameters =
+        WatchParams { field_selector: kind.field_selector(), ..Default::default() }.timeout(WATCH_SECONDS);
+    let mut request = cursor.collection.watch(&parameters, &cursor.version)?;
     // Newer servers compress each event separately, which kube cannot read.
     request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     let opened = timeout(CALL_DEADLINE, connection.streaming.request_stream(request)).await;

@@ -5,6 +5,7 @@
 mod amounts;
 mod config_map;
 mod group;
+mod kill;
 mod labels;
 mod limit_range;
 mod machine;
@@ -25,6 +26,7 @@ mod workload;
 pub use amounts::Amounts;
 pub use config_map::ConfigMap;
 pub use group::{BrokenGroup, NodeGroup, NodeGroups};
+pub use kill::{Kill, PressureEviction};
 pub use labels::{Annotations, Labels};
 pub use limit_range::{LimitRange, Limits};
 pub use machine::{Machine, MachineGroup};

@@ -4,8 +4,8 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{
-    Annotations, Key, Labels, Name, Object, Owner, OwnerKind, PodSpec, meta::StatusCondition,
-    pod_wire::WirePodSpec,
+    Annotations, Key, Kill, Labels, Name, Object, Owner, OwnerKind, PodSpec, kill::ContainerStatus,
+    meta::StatusCondition, pod_wire::WirePodSpec,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -26,6 +26,8 @@ pub struct Pod {
     pub ready: bool,
     /// The scheduler has tried the pod and found no node.
     pub unschedulable: bool,
+    /// The OOM kills that its status shows.
+    pub kills: Box<[Kill]>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -89,6 +91,8 @@ struct WireStatus {
     start_time: Option<Timestamp>,
     nominated_node_name: Name,
     conditions: Vec<StatusCondition>,
+    init_container_statuses: Vec<ContainerStatus>,
+    container_statuses: Vec<ContainerStatus>,
 }
 
 impl From<Object<WirePodSpec, WireStatus>> for Pod {
@@ -105,6 +109,12 @@ impl From<Object<WirePodSpec, WireStatus>> for Pod {
             node: present(&spec.node_name),
             spec: Arc::new(spec.into()),
             nominated_node: present(&status.nominated_node_name),
+            kills: status
+                .init_container_statuses
+                .iter()
+                .chain(&status.container_statuses)
+                .flat_map(ContainerStatus::kills)
+                .collect(),
             phase: status.phase,
             started: status.start_time,
             ready: conditions().any(|condition| condition.is("Ready", "True")),

@@ -6,13 +6,13 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
     CLOCK_SKEW, Histories,
     histogram::Histogram,
-    history::{ContainerHistory, MemoryWindow, Stream, Unsaved},
+    history::{ContainerHistory, Floor, MemoryWindow, Stream, Unsaved},
 };
 use crate::{
     api::{Checkpoint, CheckpointStatus, Subject},
@@ -25,6 +25,8 @@ struct OpenWindows {
     /// Upstream replaces the status and keeps the annotations, which then describe an older one.
     of: Option<Timestamp>,
     pods: BTreeMap<Name, MemoryWindow>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    floor: Option<Floor>,
 }
 
 impl Histories {
@@ -58,6 +60,12 @@ impl Histories {
             .collect()
     }
 
+    /// A kill should not wait for the checkpoint interval.
+    pub fn has_unsaved_kill(&self, subject: &Subject) -> bool {
+        self.container(&subject.vpa, &subject.container)
+            .is_some_and(|history| history.unsaved == Unsaved::Kill)
+    }
+
     pub fn checkpoint(&self, subject: &Subject, now: Timestamp) -> Option<Checkpoint> {
         Some(self.container(&subject.vpa, &subject.container)?.to_checkpoint(subject.clone(), now))
     }
@@ -81,10 +89,15 @@ impl ContainerHistory {
         let mut room = ROOM_FOR_WINDOWS;
         let listed = open
             .into_iter()
-            .take_while(|(pod, _)| room.checked_sub(pod.len() + 56).map(|left| room = left).is_some());
+            .take_while(|(pod, _)| room.checked_sub(pod.len() + 110).map(|left| room = left).is_some());
         Checkpoint {
             subject,
-            open_windows: serde_json::to_string(&OpenWindows { of: updated, pods: listed.collect() }).ok(),
+            open_windows: serde_json::to_string(&OpenWindows {
+                of: updated,
+                pods: listed.collect(),
+                floor: self.floor,
+            })
+            .ok(),
             status: CheckpointStatus {
                 version: Checkpoint::VERSION.into(),
                 last_update_time: updated,
@@ -110,9 +123,11 @@ impl ContainerHistory {
             return Err("spec.vpaObjectName or spec.containerName is missing".into());
         }
         // Beside a time in the far future, no real sample would weigh anything or count as new.
-        let horizon = now + CLOCK_SKEW + SignedDuration::from_secs(settings.memory_window.seconds());
+        let horizon = now + CLOCK_SKEW;
+        // A memory peak is dated at the end of its window, which a VPA may have made long.
+        let latest_window_end = horizon.as_second() + settings.memory_window.seconds().max(LONGEST_WINDOW);
         let load = |resource: Resource, saved| {
-            let latest = horizon.as_second() + settings.of(resource).half_life.seconds();
+            let latest = latest_window_end + settings.of(resource).half_life.seconds();
             Histogram::load(resource, saved, latest)
                 .map_err(|problem| format!("status.{resource}Histogram {problem}"))
         };
@@ -129,9 +144,11 @@ impl ContainerHistory {
         }
 
         let open = open_windows.as_deref().and_then(|json| serde_json::from_str::<OpenWindows>(json).ok());
+        let floor =
+            open.as_ref().and_then(|open| open.floor).filter(|floor| floor.since <= horizon.as_second());
         let open =
             open.filter(|open| open.of == status.last_update_time).into_iter().flat_map(|open| open.pods);
-        let open = open.filter(|(_, window)| (0..=horizon.as_second()).contains(&window.end));
+        let open = open.filter(|(_, window)| (0..=latest_window_end).contains(&window.end));
         let pods = open
             .map(|(pod, window)| (pod, Stream { last: sampled.map(|(_, last)| last), window: Some(window) }));
         Ok(Self {
@@ -139,9 +156,11 @@ impl ContainerHistory {
             sampled,
             cpu_samples: status.total_samples_count,
             pods: pods.collect(),
+            floor,
             unsaved: Unsaved::Nothing,
         })
     }
 }
 
 const ROOM_FOR_WINDOWS: usize = 200 << 10;
+const LONGEST_WINDOW: i64 = 31 * 86_400;

@@ -40,7 +40,7 @@ pub fn estimate(
     })
 }
 
-fn scale(amount: i64, factor: f64) -> i64 {
+pub fn scale(amount: i64, factor: f64) -> i64 {
     (amount as f64 * factor).clamp(0.0, 1e14) as i64
 }
 

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::histogram::Histogram;
+use super::{classic::scale, histogram::Histogram};
 use crate::{
     config::RecommenderSettings,
-    model::{Name, PerResource, Resource, ResourceList},
+    model::{Kill, Name, PerResource, Requirements, Resource, ResourceList},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -18,6 +18,7 @@ pub struct ContainerHistory {
     pub(super) sampled: Option<(Timestamp, Timestamp)>,
     pub(super) cpu_samples: u64,
     pub(super) pods: BTreeMap<Name, Stream>,
+    pub(super) floor: Option<Floor>,
     pub(super) unsaved: Unsaved,
 }
 
@@ -27,6 +28,15 @@ pub enum Unsaved {
     Nothing,
     Samples,
     RaisedPeak,
+    Kill,
+}
+
+/// The least memory that a container which was killed at its limit is recommended. One kill among
+/// many replicas does not move a percentile, and the next pod would get the limit that killed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Floor {
+    pub bytes: i64,
+    pub since: i64,
 }
 
 /// The samples of one pod.
@@ -40,7 +50,13 @@ pub(super) struct Stream {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct MemoryWindow {
     pub end: i64,
+    /// What is in the histogram: `usage`, or more after a kill.
     pub peak: i64,
+    /// Kills are bumped from this and never from `peak`, so that they do not compound.
+    usage: i64,
+    /// The pod's latest kill. Its status goes on showing that, also to the next daemon.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    killed: Option<i64>,
 }
 
 impl Default for ContainerHistory {
@@ -50,6 +66,7 @@ impl Default for ContainerHistory {
             sampled: None,
             cpu_samples: 0,
             pods: BTreeMap::new(),
+            floor: None,
             unsaved: Unsaved::Nothing,
         }
     }
@@ -83,11 +100,49 @@ impl ContainerHistory {
             self.cpu_samples = self.cpu_samples.saturating_add(1);
             self.unsaved = self.unsaved.max(Unsaved::Samples);
         }
-        if let Some(bytes) = measured(Resource::Memory)
-            && stream.raise_peak(bytes, time.as_second(), &mut self.histograms.memory, settings)
-        {
-            self.unsaved = Unsaved::RaisedPeak;
+        if let Some(bytes) = measured(Resource::Memory) {
+            let before = stream.window;
+            let window = stream.raise_peak(bytes, time.as_second(), &mut self.histograms.memory, settings);
+            window.usage = window.usage.max(bytes);
+            if before != Some(*window) {
+                self.unsaved = self.unsaved.max(Unsaved::RaisedPeak);
+            }
         }
+    }
+
+    /// Counts a kill as usage above the greater of the request and the peak. Returns whether it was news.
+    pub fn observe_kill(
+        &mut self,
+        pod: &Name,
+        kill: &Kill,
+        resources: &Requirements,
+        settings: &RecommenderSettings,
+    ) -> bool {
+        let time = kill.at.as_second();
+        let latest = self.sampled.map_or(time, |(_, last)| last.as_second());
+        let stream = self.pods.entry(pod.clone()).or_default();
+        if time < latest - settings.memory_window.seconds()
+            || stream.window.is_some_and(|it| it.killed >= Some(time))
+        {
+            return false;
+        }
+        let request = resources.requests.amount(Resource::Memory).unwrap_or(0);
+        let used = kill.evicted_using.unwrap_or(request).max(stream.window.map_or(0, |window| window.usage));
+        let bumped = scale(used, settings.oom_bump_up_ratio)
+            .max(scale(used.saturating_add(settings.oom_min_bump_up.units()), 1.0));
+        stream.raise_peak(bumped, time, &mut self.histograms.memory, settings).killed = Some(time);
+
+        if kill.evicted_using.is_none() && resources.limits.get(Resource::Memory).is_some() {
+            self.floor = Some(Floor { bytes: bumped.max(self.floor_at(time, settings)), since: time });
+        }
+        self.unsaved = Unsaved::Kill;
+        true
+    }
+
+    pub fn floor_at(&self, time: i64, settings: &RecommenderSettings) -> i64 {
+        self.floor
+            .filter(|floor| time.saturating_sub(floor.since) < settings.retention_seconds())
+            .map_or(0, |floor| floor.bytes)
     }
 
     /// The time from the first sample to the last.
@@ -103,6 +158,7 @@ impl ContainerHistory {
     /// Takes in a stored history of the same container. One that ended before this one began is
     /// added to it. Otherwise they share samples, and the one with more of them stands.
     pub fn reconcile(&mut self, stored: Self, settings: &RecommenderSettings) {
+        let floor = [self.floor, stored.floor].into_iter().flatten().max_by_key(|floor| floor.since);
         match (self.sampled, stored.sampled) {
             (Some((first, last)), Some((stored_first, stored_last))) if stored_last < first => {
                 for resource in Resource::ALL {
@@ -115,31 +171,32 @@ impl ContainerHistory {
             _ if stored.cpu_samples > self.cpu_samples || *self == Self::default() => *self = stored,
             _ => {}
         }
+        self.floor = floor;
     }
 }
 
 impl Stream {
-    /// Returns whether the histogram changed.
+    /// Moves on to the window that holds `time` if that is a later one, and raises its peak.
     fn raise_peak(
         &mut self,
         bytes: i64,
         time: i64,
         histogram: &mut Histogram,
         settings: &RecommenderSettings,
-    ) -> bool {
+    ) -> &mut MemoryWindow {
         let (length, half_life) = (settings.memory_window.seconds(), settings.memory.half_life.seconds());
-        let end = match self.window {
-            None => time + length,
-            Some(window) if time >= window.end => window.end + ((time - window.end) / length + 1) * length,
-            Some(window) if bytes > window.peak => {
-                histogram.subtract(window.peak, PEAK_WEIGHT, window.end, half_life);
-                window.end
-            }
-            Some(_) => return false,
-        };
-        histogram.add(bytes, PEAK_WEIGHT, end, half_life);
-        self.window = Some(MemoryWindow { end, peak: bytes });
-        true
+        let window = self.window.get_or_insert(MemoryWindow { end: time, peak: 0, usage: 0, killed: None });
+        if time >= window.end {
+            window.end += ((time - window.end) / length + 1) * length;
+            window.usage = 0;
+        } else if bytes > window.peak {
+            histogram.subtract(window.peak, PEAK_WEIGHT, window.end, half_life);
+        } else {
+            return window;
+        }
+        window.peak = bytes;
+        histogram.add(bytes, PEAK_WEIGHT, window.end, half_life);
+        window
     }
 }
 

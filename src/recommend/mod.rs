@@ -11,14 +11,15 @@ mod history;
 mod status;
 #[cfg(test)]
 mod tests;
+mod tuning;
 #[cfg(test)]
 mod vectors;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 
-use self::history::ContainerHistory;
+use self::{history::ContainerHistory, tuning::tuned};
 use crate::{
     cluster::{Cluster, Kind},
     config::RecommenderSettings,
@@ -63,7 +64,12 @@ impl Histories {
                         sample.containers.iter().find(|measured| measured.name == container.name)
                     {
                         let history = history.containers.entry(container.name.clone()).or_default();
-                        history.observe(&pod.key.name, sample.time, &measured.usage, settings);
+                        history.observe(
+                            &pod.key.name,
+                            sample.time,
+                            &measured.usage,
+                            &tuned(settings, vpa.policy(&container.name)),
+                        );
                     }
                 }
             }
@@ -71,9 +77,10 @@ impl Histories {
             if let Some(example) = cluster.example_pod(&vpa.target) {
                 history.containers.retain(|name, history| {
                     example.spec.running().any(|container| container.name == *name)
-                        || history
-                            .sampled
-                            .is_none_or(|(_, last)| now.duration_since(last) < KEPT_AFTER_REMOVAL)
+                        || history.sampled.is_none_or(|(_, last)| {
+                            now.duration_since(last).as_secs()
+                                < tuned(settings, vpa.policy(name)).retention_seconds()
+                        })
                 });
             }
             for container in history.containers.values_mut() {
@@ -83,6 +90,33 @@ impl Histories {
             }
         }
         self.0.retain(|_, history| now.duration_since(history.seen) < KEPT_AFTER_DELETION);
+    }
+
+    /// Takes in the kills since the journal's count was `seen`, and returns the VPAs that they affect.
+    pub fn observe_kills(
+        &mut self,
+        cluster: &Cluster,
+        settings: &RecommenderSettings,
+        seen: u64,
+        now: Timestamp,
+    ) -> BTreeSet<Key> {
+        let mut affected = BTreeSet::new();
+        for (pod, kill) in
+            cluster.kills().since(seen).filter(|(_, kill)| kill.at.duration_since(now) < CLOCK_SKEW)
+        {
+            let Some(container) = pod.spec.running().find(|container| container.name == kill.container)
+            else {
+                continue;
+            };
+            for vpa in cluster.vpas_claiming(pod).filter(|vpa| vpa.is_served_by(&settings.name)) {
+                let history = self.entry(&vpa.key, now).containers.entry(kill.container.clone()).or_default();
+                let settings = tuned(settings, vpa.policy(&kill.container));
+                if history.observe_kill(&pod.key.name, kill, &container.resources, &settings) {
+                    affected.insert(vpa.key.clone());
+                }
+            }
+        }
+        affected
     }
 
     fn entry(&mut self, vpa: &Key, now: Timestamp) -> &mut VpaHistory {
@@ -102,5 +136,3 @@ impl Histories {
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
 /// Deployment tools delete and recreate objects, which should not cost the history.
 const KEPT_AFTER_DELETION: SignedDuration = SignedDuration::from_hours(1);
-/// A container that has left the workload may return with a rollback.
-const KEPT_AFTER_REMOVAL: SignedDuration = SignedDuration::from_hours(8 * 24);

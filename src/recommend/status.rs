@@ -8,6 +8,7 @@ use super::{
     Histories,
     classic::{self, Estimate},
     finding::{self, Finding},
+    tuning::tuned,
 };
 use crate::{
     api::{ContainerPolicy, ContainerRecommendation, Recommendation, Vpa, VpaStatus},
@@ -36,10 +37,17 @@ impl Histories {
             containers.keys().filter_map(|name| Some((name, self.container(&vpa.key, name)?))).collect();
         let mut recommendations = Vec::new();
         for (name, history) in &known {
-            let estimates = PerResource::from_fn(|resource| match settings.model {
+            let mut estimates = PerResource::from_fn(|resource| match settings.model {
                 Model::Classic => classic::estimate(history, resource, known.len(), settings),
             });
-            recommendations.extend(publishable(name, estimates, vpa.policy(name), containers[*name]));
+            let policy = vpa.policy(name);
+            if let Some(Estimate { lower, target, upper }) =
+                estimates.memory.as_mut().filter(|_| policy.controls_limits())
+            {
+                let floor = history.floor_at(now.as_second(), &tuned(settings, policy));
+                [lower, target, upper].into_iter().for_each(|amount| *amount = floor.max(*amount));
+            }
+            recommendations.extend(publishable(name, estimates, policy, containers[*name]));
         }
 
         let mut findings = Vec::new();

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     api::{Checkpoint, CheckpointStatus, Subject},
     config::Settings,
-    model::{Key, Resource, ResourceList},
+    model::{Key, Kill, Requirements, Resource, ResourceList},
 };
 
 #[derive(Deserialize)]
@@ -18,6 +18,9 @@ struct Series {
     name: String,
     /// Runs of count, first time, seconds apart, millicores and bytes.
     samples: Vec<[i64; 5]>,
+    /// The samples before each, its time, and the request.
+    #[serde(default)]
+    kills: Vec<(usize, i64, i64)>,
     points: Vec<Point>,
 }
 
@@ -42,7 +45,7 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
         })
     };
     assert!(!series.is_empty());
-    for Series { name, samples, points } in series {
+    for Series { name, samples, kills, points } in series {
         let mut samples = samples.iter().flat_map(|&[count, first, step, cpu, memory]| {
             (0..count).map(move |at| (first + at * step, [cpu, memory]))
         });
@@ -56,8 +59,18 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
                     .for_each(|(it, amount)| usage.set(it, it.quantity(amount)));
                 now = Timestamp::from_second(time).unwrap();
                 history.observe(&"pod".into(), now, &usage, &settings);
+                fed += 1;
+                for (_, time, request) in kills.iter().filter(|(after, ..)| *after == fed) {
+                    let kill = Kill {
+                        container: "app".into(),
+                        at: Timestamp::from_second(*time).unwrap(),
+                        evicted_using: None,
+                    };
+                    let mut resources = Requirements::default();
+                    resources.requests.set(Resource::Memory, Resource::Memory.quantity(*request));
+                    history.observe_kill(&"pod".into(), &kill, &resources, &settings);
+                }
             }
-            fed = after;
             assert_eq!(amounts(&history), live.map(Some), "{name} after {after}");
 
             // The memory histogram differs on purpose: ours includes the open window.

@@ -92,3 +92,37 @@ fn sigterm_saves_everything_and_never_over_a_longer_history() {
     bed.wait_for_condition("web", "MetricsUnavailable", "True");
     assert_eq!(target(&bed, "web"), before, "the open memory peak is there too");
 }
+
+#[test]
+fn a_kill_raises_the_target_and_is_saved_without_waiting_for_any_interval() {
+    let bed = Testbed::new();
+    bed.configure("recommender: {interval: 1h, checkpointInterval: 3000d}");
+    let limits = "spec.template.spec.containers.0.resources.limits.memory";
+    for name in ["killed", "evicted"] {
+        bed.create(&deployment(name, 1, "100m", "1Gi").with(limits, "1Gi"));
+        bed.create(&vpa(name, "Initial"));
+    }
+    let [killed, evicted] = ["killed", "evicted"].map(|name| bed.wait_until_ready(name, 1).remove(0));
+    let daemon = bed.start_daemon();
+    wait_until("the first pass", 2.0, || daemon.metric("plimsoll_status_writes_total"));
+
+    let mut status = killed["status"]["containerStatuses"][0].clone();
+    status["lastState"] =
+        json!({"terminated": {"reason": "OOMKilled", "exitCode": 137, "finishedAt": Timestamp::now()}});
+    let path = Object(killed).with("apiVersion", "v1").with("kind", "Pod").path();
+    bed.api.patch(&format!("{path}/status"), json!({"status": {"containerStatuses": [status]}}));
+    let victim = json!({"kind": "Pod", "namespace": "default", "name": evicted["metadata"]["name"], "uid": evicted["metadata"]["uid"]});
+    let event = object("v1", "Event", "pressure").with("reason", "Evicted").with("involvedObject", victim);
+    let event = event.annotated("offending_containers", "app").annotated("offending_containers_usage", "1Gi");
+    bed.create(&event.annotated("starved_resource", "memory"));
+
+    for name in ["killed", "evicted"] {
+        wait_until("the target", json!({"memory": "1555165137"}), || target(&bed, name));
+        wait_for("the checkpoint", || bed.api.try_get(&checkpoint(name).path()));
+    }
+    bed.api.delete(&path);
+    assert_eq!(
+        bed.wait_until_ready("killed", 1)[0]["spec"]["containers"][0]["resources"]["limits"]["memory"],
+        "1555165137"
+    );
+}

@@ -6,7 +6,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     hash::{DefaultHasher, Hash, Hasher},
-    time::Duration,
 };
 
 use futures_util::{StreamExt, stream};
@@ -20,8 +19,8 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
 use tokio::time::Instant;
 
-use super::super::Context;
 use crate::{
+    actors::Context,
     api::{self, Checkpoint, Subject},
     cluster::{Cluster, Kind},
     config::RecommenderSettings,
@@ -95,7 +94,7 @@ impl Checkpoints {
             let first = || now + interval.mul_f64(fingerprint(subject) as f64 / f64::from(u32::MAX));
             let next = self.next_save.entry(subject.clone()).or_insert_with(first);
             *next = (*next).min(now + interval);
-            *next < now + settings.interval.duration()
+            *next < now + settings.interval.duration() || histories.has_unsaved_kill(subject)
         });
         self.save(context, settings, histories, due).await;
         self.next_save.retain(|subject, _| histories.holds(subject));
@@ -283,4 +282,3 @@ const PLURAL: &str = "verticalpodautoscalercheckpoints";
 const CONCURRENT_WRITES: usize = 16;
 const ATTEMPTS: u32 = 3;
 const MOST_DELETIONS: usize = 200;
-pub const RETRY_LOADING_AFTER: Duration = Duration::from_secs(2);

@@ -1,127 +1,112 @@
 //! Samples usage, writes each VPA's status when it changes, and keeps the history in checkpoints.
 
 mod checkpoints;
+mod statuses;
 
-use std::{future, sync::Arc};
+use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
-use kube::{
-    api::{Patch, PatchParams},
-    core::Request,
+use tokio::{
+    task::block_in_place,
+    time::{Instant, sleep},
 };
-use serde_json::json;
-use tokio::{task::block_in_place, time::Instant};
 
-use self::checkpoints::{Checkpoints, RETRY_LOADING_AFTER};
+use self::checkpoints::Checkpoints;
 use super::{Context, record_pass};
-use crate::{
-    api::{Condition, Vpa, VpaStatus},
-    config::Settings,
-    feed::Failure,
-    recommend::Histories,
-    sizing::{Capped, Sizer},
-    usage::metrics_api,
-};
+use crate::{config::Settings, feed::Failure, model::PodUsage, recommend::Histories, usage::metrics_api};
+
+struct Recommender {
+    context: Context,
+    histories: Histories,
+    /// `None` until they have been read. A status from less history than is stored would be false.
+    checkpoints: Option<Checkpoints>,
+    last_sampled: Option<Instant>,
+    metrics_failure: Option<String>,
+    /// The count of the cache's journal of kills at the last pass.
+    kills_seen: u64,
+}
 
 pub async fn run(context: Context) {
-    let (mut histories, mut checkpoints) = (Histories::default(), Checkpoints::default());
-    let (mut last, mut is_loaded) = (None, false);
+    let mut this = Recommender {
+        context: context.clone(),
+        histories: Histories::default(),
+        checkpoints: None,
+        last_sampled: None,
+        metrics_failure: None,
+        kills_seen: 0,
+    };
     while let Some(settings) =
-        context.next_pass(last, |settings| settings.recommender.interval, future::pending()).await
+        context.next_pass(this.last_sampled, |it| it.recommender.interval, this.next_kill()).await
     {
-        let began = Instant::now();
-        let work = async {
-            // A status from less history than is stored would be false, so loading comes first.
-            if !is_loaded
-                && let Err(error) = checkpoints.load(&context, &settings.recommender, &mut histories).await
-            {
+        context.stopping.run_until_cancelled(this.pass(&settings)).await;
+    }
+    if let (Some(settings), Some(checkpoints)) = (context.settings(), &mut this.checkpoints) {
+        this.histories.observe_kills(
+            &context.store.snapshot(),
+            &settings.recommender,
+            this.kills_seen,
+            Timestamp::now(),
+        );
+        let unsaved = this.histories.unsaved();
+        checkpoints.save(&context, &settings.recommender, &mut this.histories, unsaved).await;
+    }
+}
+
+impl Recommender {
+    async fn next_kill(&self) {
+        self.context.store.when(|cluster| cluster.kills().count() > self.kills_seen).await;
+        // A storm of kills then costs a pass a second.
+        sleep(Duration::from_secs(1)).await;
+    }
+
+    /// Between intervals, a pass takes no samples and refreshes only the VPAs that had a kill.
+    async fn pass(&mut self, settings: &Settings) {
+        let (began, tuning) = (Instant::now(), &settings.recommender);
+        if self.checkpoints.is_none() {
+            return self.load(settings).await;
+        }
+        let is_due = self.last_sampled.is_none_or(|last| began >= last + tuning.interval.duration());
+        let usage = if is_due { Some(self.sample(began).await) } else { None };
+
+        let (cluster, now) = (self.context.store.snapshot(), Timestamp::now());
+        let changed = block_in_place(|| {
+            // Kills come first, while the peaks of pods that have just gone are still known.
+            let killed = self.histories.observe_kills(&cluster, tuning, self.kills_seen, now);
+            self.kills_seen = cluster.kills().count();
+            usage.into_iter().for_each(|usage| self.histories.observe(&cluster, tuning, &usage, now));
+            let vpas = cluster.vpas().filter(|vpa| is_due || killed.contains(&vpa.key));
+            let status_of =
+                |vpa: &_| self.histories.status(&cluster, tuning, vpa, self.metrics_failure.as_deref(), now);
+            statuses::changed(&self.context, &cluster, settings, vpas, status_of, now)
+        });
+        drop(cluster);
+        statuses::write_all(&self.context, changed).await;
+        if let Some(checkpoints) = &mut self.checkpoints {
+            checkpoints.maintain(&self.context, tuning, &mut self.histories).await;
+        }
+        record_pass("recommender", began.elapsed());
+    }
+
+    async fn load(&mut self, settings: &Settings) {
+        let mut checkpoints = Checkpoints::default();
+        match checkpoints.load(&self.context, &settings.recommender, &mut self.histories).await {
+            Ok(()) => self.checkpoints = Some(checkpoints),
+            Err(error) => {
                 let mend = if error.is(404) { "; run `kubectl apply -f manifests/crds/`" } else { "" };
                 tracing::error!("recommending nothing until the checkpoints can be read: {error}{mend}");
-                return tokio::time::sleep(RETRY_LOADING_AFTER).await;
+                sleep(Duration::from_secs(2)).await;
             }
-            (is_loaded, last) = (true, Some(began));
-            pass(&context, &settings, &mut histories).await;
-            checkpoints.maintain(&context, &settings.recommender, &mut histories).await;
-            record_pass("recommender", began.elapsed());
-        };
-        context.stopping.run_until_cancelled(work).await;
-    }
-    if let Some(settings) = context.settings().filter(|_| is_loaded) {
-        let unsaved = histories.unsaved();
-        checkpoints.save(&context, &settings.recommender, &mut histories, unsaved).await;
-    }
-}
-
-async fn pass(context: &Context, settings: &Settings, histories: &mut Histories) {
-    let (usage, failure) = match metrics_api::pod_usage(&context.client).await {
-        Ok(usage) => (usage, None),
-        Err(error) => (Vec::new(), Some(Failure::from(error).to_string())),
-    };
-    metrics::gauge!("plimsoll_metrics_api_up").set(u8::from(failure.is_none()));
-    if let Some(error) = &failure {
-        tracing::warn!(error, "cannot read metrics.k8s.io; check that metrics-server runs");
-    }
-
-    let (cluster, now) = (context.store.snapshot(), Timestamp::now());
-    let changed: Vec<(Arc<Vpa>, VpaStatus)> = block_in_place(|| {
-        histories.observe(&cluster, &settings.recommender, &usage, now);
-        let sizer = Sizer::new(&cluster, settings);
-        let mut changed = Vec::new();
-        for vpa in cluster.vpas() {
-            if !vpa.is_served_by(&settings.recommender.name) {
-                // Its status is another recommender's.
-                sizer
-                    .capped(vpa)
-                    .into_iter()
-                    .for_each(|it| context.events.normal(&**vpa, Condition::CAPPED, it.message));
-                continue;
-            }
-            let status = histories.status(&cluster, &settings.recommender, vpa, failure.as_deref(), now);
-            let mut next = Vpa { status, ..Vpa::clone(vpa) };
-            if let Some(Capped { reason, message }) = sizer.capped(&next) {
-                next.status.add(Condition::new(
-                    Condition::CAPPED,
-                    true,
-                    (reason, message),
-                    &vpa.status.conditions,
-                    now,
-                ));
-            }
-            changed.extend((next.status != vpa.status).then(|| (vpa.clone(), next.status)));
         }
-        changed
-    });
-    drop((cluster, usage));
+    }
 
-    let writes = stream::iter(changed).for_each_concurrent(CONCURRENT_WRITES, |(vpa, status)| async move {
-        let result = match write_status(context, &vpa, &status).await {
-            Ok(()) => "written",
-            // The VPA was edited or deleted meanwhile, and the next pass starts from that.
-            Err(failure) if failure.is(409) || failure.is(404) => "superseded",
-            Err(error) => {
-                tracing::warn!(vpa = %vpa.key, %error, "cannot write the status");
-                "failed"
-            }
-        };
-        metrics::counter!("plimsoll_status_writes_total", "result" => result).increment(1);
-    });
-    writes.await;
+    async fn sample(&mut self, now: Instant) -> Vec<PodUsage> {
+        self.last_sampled = Some(now);
+        let read = metrics_api::pod_usage(&self.context.client).await.map_err(Failure::from);
+        self.metrics_failure = read.as_ref().err().map(Failure::to_string);
+        metrics::gauge!("plimsoll_metrics_api_up").set(u8::from(read.is_ok()));
+        read.inspect_err(
+            |error| tracing::warn!(%error, "cannot read metrics.k8s.io; check that metrics-server runs"),
+        )
+        .unwrap_or_default()
+    }
 }
-
-async fn write_status(context: &Context, vpa: &Vpa, status: &VpaStatus) -> Result<(), Failure> {
-    let patch =
-        Patch::Merge(json!({"metadata": {"resourceVersion": vpa.resource_version}, "status": status}));
-    let collection =
-        format!("/apis/autoscaling.k8s.io/v1/namespaces/{}/verticalpodautoscalers", vpa.key.namespace);
-    let request = Request::new(collection).patch_subresource(
-        "status",
-        &vpa.key.name,
-        &PatchParams::default(),
-        &patch,
-    )?;
-    context.client.request_text(request).await?;
-    Ok(())
-}
-
-const CONCURRENT_WRITES: usize = 8;

@@ -1,0 +1,35 @@
+use std::borrow::Cow;
+
+use jiff::SignedDuration;
+
+use crate::{
+    api::ContainerPolicy,
+    config::{Interval, Period, RecommenderSettings},
+};
+
+/// The settings with a container policy's overrides. They are resolved at each use, so removing
+/// an override takes effect at once. One that is out of range is ignored.
+pub fn tuned<'a>(
+    settings: &'a RecommenderSettings,
+    policy: &ContainerPolicy,
+) -> Cow<'a, RecommenderSettings> {
+    let mut tuned = Cow::Borrowed(settings);
+    if let Some(ratio) = policy.oom_bump_up_ratio.filter(|ratio| ratio.millis() >= 1000) {
+        tuned.to_mut().oom_bump_up_ratio = ratio.millis() as f64 / 1000.0;
+    }
+    if let Some(bump) = policy.oom_min_bump_up.filter(|bump| bump.millis() >= 0) {
+        tuned.to_mut().oom_min_bump_up = bump;
+    }
+    let seconds = policy.memory_aggregation_interval_seconds.filter(|seconds| *seconds <= i32::MAX.into());
+    if let Some(window) =
+        seconds.and_then(|it| Interval::try_from(Period(SignedDuration::from_secs(it))).ok())
+    {
+        tuned.to_mut().memory_window = window;
+    }
+    if let Some(count) =
+        policy.memory_aggregation_interval_count.and_then(|it| u32::try_from(it).ok()).filter(|it| *it > 0)
+    {
+        tuned.to_mut().memory_window_count = count;
+    }
+    tuned
+}
