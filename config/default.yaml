@@ -16,6 +16,8 @@ recommender:
   minHistory: 1h
   # History is saved at least this often, and on SIGTERM. A crash loses at most this much of it.
   checkpointInterval: 10m
+  # The pace of status and checkpoint writes. The last checkpoints, on SIGTERM, are not held back.
+  writesPerSecond: 200
   # The name that a VPA gives in spec.recommenders to choose plimsoll. A VPA that names none means "default".
   name: default
   # Added to every estimate, as a fraction of it.
@@ -35,6 +37,10 @@ recommender:
     upperPercentile: 0.95
     # The least that a pod is recommended, shared equally among its containers.
     podMinimum: 25m
+    # The most that a container is recommended if its VPA has no maxAllowed. 0 is no limit.
+    containerMaximum: 0
+    # Recommendations are rounded up to a multiple of this. 0 leaves them as they are.
+    roundUpTo: 0
     # A sample counts half as much as one that is this much newer.
     halfLife: 24h
     # With this much history the upper bound is twice its percentile; it narrows as history grows.
@@ -44,6 +50,8 @@ recommender:
     targetPercentile: 0.9
     upperPercentile: 0.95
     podMinimum: 250Mi
+    containerMaximum: 0
+    roundUpTo: 0
     halfLife: 24h
     confidenceInterval: 24h
 

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Name, ResourceList};
+use crate::model::{Name, Resource, ResourceList};
 
 /// Absent fields are written as `null`, which in a merge patch removes them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,6 +25,26 @@ impl VpaStatus {
 
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.conditions.iter().find(|condition| condition.kind == kind)
+    }
+
+    /// Whether this is worth a write over `published`. Bounds narrow a little with every sample,
+    /// so a drift of up to 5% is not.
+    pub fn supersedes(&self, published: &Self) -> bool {
+        let is_near = |ours: &ResourceList, theirs: &ResourceList| {
+            Resource::ALL.into_iter().all(|resource| match (ours.amount(resource), theirs.amount(resource)) {
+                (Some(ours), Some(theirs)) => ours.abs_diff(theirs) <= theirs.unsigned_abs() / 20,
+                (ours, theirs) => ours == theirs,
+            })
+        };
+        let is_alike = |(ours, theirs): (&ContainerRecommendation, &ContainerRecommendation)| {
+            (&ours.container_name, &ours.target, &ours.uncapped_target)
+                == (&theirs.container_name, &theirs.target, &theirs.uncapped_target)
+                && is_near(&ours.lower_bound, &theirs.lower_bound)
+                && is_near(&ours.upper_bound, &theirs.upper_bound)
+        };
+        (&self.conditions, self.observed_generation) != (&published.conditions, published.observed_generation)
+            || self.containers().len() != published.containers().len()
+            || !self.containers().iter().zip(published.containers()).all(is_alike)
     }
 
     /// Adds a condition, keeping the list sorted by type.
@@ -90,6 +110,7 @@ impl Condition {
         }
     }
 
+    pub const OVERLAP: &str = "Overlap";
     pub const CAPPED: &str = "Capped";
     pub const RECOMMENDATION_PROVIDED: &str = "RecommendationProvided";
     pub const NO_PODS_MATCHED: &str = "NoPodsMatched";

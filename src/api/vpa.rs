@@ -43,6 +43,11 @@ impl Vpa {
         self.policy(container).startup_boost.as_ref().unwrap_or(&self.startup_boost).cpu.as_ref()
     }
 
+    pub fn wants_whole_cores(&self, container: &str) -> bool {
+        self.annotations.get(&format!("vpa-post-processor.kubernetes.io/{container}_integerCPU"))
+            == Some("true")
+    }
+
     pub fn limit_policy(&self, resource: Resource) -> Option<LimitPolicy> {
         self.annotations.get(LimitPolicy::annotation(resource))?.parse().ok()
     }

@@ -3,6 +3,8 @@
 mod parse;
 mod values;
 
+use std::num::NonZeroU32;
+
 use serde::Deserialize;
 
 pub use parse::SettingsError;
@@ -34,6 +36,7 @@ pub struct RecommenderSettings {
     pub model: Model,
     pub min_history: Period,
     pub checkpoint_interval: Interval,
+    pub writes_per_second: NonZeroU32,
     pub name: Name,
     pub margin_fraction: f64,
     pub memory_window: Interval,
@@ -71,6 +74,8 @@ pub struct EstimateSettings {
     pub target_percentile: Fraction,
     pub upper_percentile: Fraction,
     pub pod_minimum: Quantity,
+    pub container_maximum: Quantity,
+    pub round_up_to: Quantity,
     pub half_life: Interval,
     pub confidence_interval: Interval,
 }
@@ -159,8 +164,17 @@ impl Settings {
                 &format!("nodes.otherAutoscaler.largestNode.{resource}"),
                 "must be given when nodes.otherAutoscaler is enabled",
             );
-            let minimum = format!("recommender.{resource}.podMinimum");
-            require(estimate.pod_minimum >= Quantity::ZERO, &minimum, "must not be negative");
+            for (key, quantity) in [
+                ("podMinimum", estimate.pod_minimum),
+                ("containerMaximum", estimate.container_maximum),
+                ("roundUpTo", estimate.round_up_to),
+            ] {
+                require(
+                    quantity >= Quantity::ZERO,
+                    &format!("recommender.{resource}.{key}"),
+                    "must not be negative",
+                );
+            }
         }
         require(sizing.max_cpu_boost >= Quantity::ZERO, "sizing.maxCpuBoost", "must not be negative");
         require(updater.min_replicas >= 1, "updater.minReplicas", "must be at least 1");

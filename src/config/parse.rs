@@ -124,6 +124,7 @@ fn child_path(parent: &str, key: &str) -> String {
 fn in_plain_words(message: &str) -> String {
     message
         .replace("expected u32", "expected a whole number, 0 or more")
+        .replace("expected a nonzero u32", "expected a whole number, 1 or more")
         .replace("expected f64", "expected a number")
         .replace("unknown variant", "unknown value")
 }

@@ -44,7 +44,8 @@ impl<K: Into<Name>, V: Into<Name>> FromIterator<(K, V)> for Labels {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations(Labels);
 
-const READ_PREFIXES: [&str; 4] = [
+const READ_PREFIXES: [&str; 5] = [
+    "vpa-post-processor.kubernetes.io/",
     "plimsoll.dev/",
     "vpaCpuStartupBoost/",
     "cluster.x-k8s.io/",

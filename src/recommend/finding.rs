@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use crate::{
     api::Condition,
     config::Period,
-    model::{Owner, OwnerKind, joined, rough_duration},
+    model::{Name, Owner, OwnerKind, joined, rough_duration},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -17,8 +17,13 @@ pub enum Finding {
     NoPods(Owner),
     NothingControlled,
     NoSamples,
+    /// The VPA of this name governs some or all of the pods.
+    Overlap(Name),
     MetricsUnavailable(String),
-    ShortHistory { have: SignedDuration, need: Period },
+    ShortHistory {
+        have: SignedDuration,
+        need: Period,
+    },
 }
 
 impl Finding {
@@ -28,6 +33,7 @@ impl Finding {
             Self::TargetMissing(_) => "TargetMissing",
             Self::NoPods(_) => "NoPodsMatched",
             Self::NothingControlled => "NothingControlled",
+            Self::Overlap(_) => "AnotherVpaGoverns",
             Self::NoSamples => "NoSamples",
             Self::MetricsUnavailable(_) => "MetricsUnavailable",
             Self::ShortHistory { .. } => "ShortHistory",
@@ -41,6 +47,7 @@ impl Finding {
             Self::NoPods(_) => Some(Condition::NO_PODS_MATCHED),
             Self::ShortHistory { .. } => Some(Condition::LOW_CONFIDENCE),
             Self::MetricsUnavailable(_) => Some(METRICS_UNAVAILABLE),
+            Self::Overlap(_) => Some(Condition::OVERLAP),
             Self::NothingControlled | Self::NoSamples => None,
         }
     }
@@ -66,6 +73,10 @@ impl fmt::Display for Finding {
             Self::NothingControlled => {
                 f.write_str("spec.resourcePolicy leaves no container's cpu or memory to size")
             }
+            Self::Overlap(winner) => write!(
+                f,
+                "the VPA {winner} governs these pods, so this one only recommends; delete one of the two"
+            ),
             Self::NoSamples => f.write_str("the metrics API has no usage for these pods yet"),
             Self::MetricsUnavailable(cause) => {
                 write!(
@@ -108,7 +119,8 @@ pub fn conditions(
 }
 
 const METRICS_UNAVAILABLE: &str = "MetricsUnavailable";
-const OURS: [&str; 6] = [
+const OURS: [&str; 7] = [
+    Condition::OVERLAP,
     Condition::CAPPED,
     Condition::RECOMMENDATION_PROVIDED,
     Condition::NO_PODS_MATCHED,

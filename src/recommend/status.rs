@@ -11,7 +11,7 @@ use super::{
     tuning::tuned,
 };
 use crate::{
-    api::{ContainerPolicy, ContainerRecommendation, Recommendation, Vpa, VpaStatus},
+    api::{ContainerRecommendation, Recommendation, Vpa, VpaStatus},
     cluster::Cluster,
     config::{Model, RecommenderSettings},
     model::{Name, OwnerKind, PerResource, Pod, Resource},
@@ -47,7 +47,7 @@ impl Histories {
                 let floor = history.floor_at(now.as_second(), &tuned(settings, policy));
                 [lower, target, upper].into_iter().for_each(|amount| *amount = floor.max(*amount));
             }
-            recommendations.extend(publishable(name, estimates, policy, containers[*name]));
+            recommendations.extend(publishable(vpa, settings, name, estimates, containers[*name]));
         }
 
         let mut findings = Vec::new();
@@ -76,6 +76,13 @@ impl Histories {
             Some(_) => {}
         }
 
+        let mut winners = live.iter().copied().chain(template).filter_map(|pod| cluster.vpa_for(pod));
+        findings.extend(
+            winners
+                .find(|winner| winner.key != vpa.key)
+                .map(|winner| Finding::Overlap(winner.key.name.clone())),
+        );
+
         let provided = !recommendations.is_empty();
         VpaStatus {
             recommendation: provided.then_some(Recommendation { container_recommendations: recommendations }),
@@ -99,22 +106,34 @@ fn largest_requests<'a>(pods: impl Iterator<Item = &'a Pod>) -> BTreeMap<&'a Nam
 }
 
 fn publishable(
+    vpa: &Vpa,
+    settings: &RecommenderSettings,
     name: &Name,
     estimates: PerResource<Option<Estimate>>,
-    policy: &ContainerPolicy,
     largest_request: PerResource<i64>,
 ) -> Option<ContainerRecommendation> {
+    let policy = vpa.policy(name);
     let mut entry = ContainerRecommendation { container_name: name.clone(), ..Default::default() };
     for resource in Resource::ALL.into_iter().filter(|resource| policy.controls(*resource)) {
         let Some(Estimate { lower, target, upper }) = estimates[resource] else { continue };
+        let tuning = settings.of(resource);
+        let core = if resource == Resource::Cpu && vpa.wants_whole_cores(name) { 1000 } else { 1 };
+        let rounded = |amount| round_up(round_up(amount, resource.amount(tuning.round_up_to)), core);
+        let maximum = Some(resource.amount_down(tuning.container_maximum))
+            .filter(|it| *it > 0 && policy.max(resource).is_none());
+        let bounded = |amount| policy.bound(resource, rounded(amount)).min(maximum.unwrap_or(i64::MAX));
+
         // With little history the model's upper bound is astronomical. No current request lies
         // above this cap, so it changes no eviction.
-        let upper = upper.min(target.saturating_mul(10).max(largest_request[resource]));
-        let bounded = |amount| resource.quantity(policy.bound(resource, amount));
-        entry.lower_bound.set(resource, bounded(lower));
-        entry.target.set(resource, bounded(target));
-        entry.upper_bound.set(resource, bounded(upper));
-        entry.uncapped_target.set(resource, resource.quantity(target));
+        let plausible = bounded(target).saturating_mul(10).max(largest_request[resource]);
+        entry.lower_bound.set(resource, resource.quantity(bounded(lower)));
+        entry.target.set(resource, resource.quantity(bounded(target)));
+        entry.upper_bound.set(resource, resource.quantity(bounded(upper).min(plausible)));
+        entry.uncapped_target.set(resource, resource.quantity(rounded(target)));
     }
     (!entry.target.is_empty()).then_some(entry)
+}
+
+fn round_up(amount: i64, step: i64) -> i64 {
+    if step > 1 { amount.saturating_add((step - amount % step) % step) } else { amount }
 }

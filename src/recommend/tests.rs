@@ -299,3 +299,39 @@ fn a_node_pressure_eviction_counts_at_its_usage_with_the_vpas_own_bump() {
     );
     assert_eq!(rig.target_after_kills(), 2421);
 }
+
+#[test]
+fn rounding_whole_cores_and_the_global_maximum_apply_in_upstreams_order() {
+    let mut rig = Rig::new();
+    rig.world.configure(
+        "recommender: {cpu: {containerMaximum: 4}, memory: {roundUpTo: 256Mi, containerMaximum: 1Gi}}",
+    );
+    rig.world.add(
+        vpa("web")
+            .annotated("vpa-post-processor.kubernetes.io/app_integerCPU", "true")
+            .policy("maxAllowed: {memory: 2Gi}"),
+    );
+    rig.run(1, "500m", "1Gi");
+    assert_eq!(rig.range(Resource::Cpu), ["1", "1", "4"]);
+    assert_eq!(rig.range(Resource::Memory), ["256Mi", "1280Mi", "2Gi"]);
+}
+
+#[test]
+fn of_two_vpas_the_one_that_loses_says_so() {
+    let mut rig = Rig::new();
+    assert!(!rig.status().holds(Condition::OVERLAP));
+    rig.world.add(vpa("web").named("older").with("metadata.creationTimestamp", "2020-01-01T00:00:00Z"));
+    assert!(rig.status().condition(Condition::OVERLAP).unwrap().message.starts_with("the VPA older governs"));
+}
+
+#[test]
+fn drifting_bounds_are_not_worth_a_write_but_a_new_target_is() {
+    let mut rig = Rig::new();
+    rig.run(1440, "500m", "1Gi");
+    let published = rig.status();
+    rig.world.add(vpa("web").with("status", &published));
+    rig.run(60, "500m", "1Gi");
+    assert!(rig.status() != published && !rig.status().supersedes(&published));
+    rig.run(1, "500m", "1100Mi");
+    assert!(rig.status().supersedes(&published));
+}

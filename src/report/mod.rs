@@ -122,12 +122,9 @@ impl Workload {
         pods.sort_by(|a, b| a.name.cmp(&b.name));
         let is_notable =
             |it: &&Condition| (it.status == "True") != (it.kind == Condition::RECOMMENDATION_PROVIDED);
-        let conditions = vpa
-            .status
-            .conditions
-            .iter()
-            .filter(is_notable)
-            .filter(|it| !it.message.is_empty() && it.kind != Condition::CAPPED);
+        let conditions = vpa.status.conditions.iter().filter(is_notable).filter(|it| {
+            !it.message.is_empty() && ![Condition::CAPPED, Condition::OVERLAP].contains(&&*it.kind)
+        });
         let mut notes: Vec<_> = conditions.map(|it| Reason::new(&it.kind, &it.message)).collect();
         notes.sort_by(|a, b| a.message.cmp(&b.message));
         notes.dedup_by(|a, b| a.message == b.message);

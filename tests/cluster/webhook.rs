@@ -1,4 +1,4 @@
-use std::{thread, time::Duration};
+use std::{io::Write, thread, time::Duration};
 
 use serde_json::json;
 
@@ -146,4 +146,35 @@ fn a_pod_whose_owner_the_cache_never_hears_of_passes_untouched_and_so_do_our_own
     bed.kubectl(&["-n", "plimsoll", "scale", "deployment/plimsoll", "--replicas=1"]);
     bed.kubectl(&["-n", "plimsoll", "rollout", "status", "deployment/plimsoll", "--timeout=90s"]);
     assert!(before > 0.0 && admissions() == before);
+}
+
+#[test]
+fn a_review_that_arrives_before_its_owner_waits_for_the_watch() {
+    let bed = Testbed::new();
+    let web = bed.create(&deployment("web", 0, "100m", "50Mi").with("spec.paused", true));
+    bed.recommend(vpa("web", "Initial"), "{app: {cpu: 587m}}");
+    let daemon = bed.start_daemon();
+    let owned_by = |kind: &str, name: &str| json!([{"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": web["metadata"]["uid"], "controller": true}]);
+    // A busy machine can take longer than the webhook waits, so there may be several tries.
+    let mut names = (0..).map(|attempt| format!("web-{attempt}"));
+    wait_until("a patch", true, || {
+        let name = names.next().unwrap();
+        let pod = object("v1", "Pod", "p").with("metadata.ownerReferences", owned_by("ReplicaSet", &name));
+        let pod = pod.with("spec.containers", [json!({"name": "app"})]).0;
+        let review =
+            json!({"request": {"uid": "7", "kind": {"kind": "Pod"}, "operation": "CREATE", "object": pod}})
+                .to_string();
+        let mut connection = bed.dial_webhook(&daemon);
+        let head = format!(
+            "POST /mutate HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {}",
+            review.len()
+        );
+        write!(connection, "{head}\r\n\r\n{review}").and_then(|()| connection.flush()).unwrap();
+
+        let set = deployment(&name, 0, "100m", "50Mi").with("kind", "ReplicaSet");
+        let set =
+            set.with("spec.selector.matchLabels.app", "web").with("spec.template.metadata.labels.app", "web");
+        bed.create(&set.with("metadata.ownerReferences", owned_by("Deployment", "web")));
+        Daemon::exchange(connection, "").unwrap().1.contains("JSONPatch")
+    });
 }

@@ -8,7 +8,7 @@ use std::{
     hash::{DefaultHasher, Hash, Hasher},
 };
 
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::{
@@ -19,6 +19,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
 use tokio::time::Instant;
 
+use super::paced;
 use crate::{
     actors::Context,
     api::{self, Checkpoint, Subject},
@@ -117,7 +118,7 @@ impl Checkpoints {
             let attempts: Vec<_> =
                 subjects.drain(..).map(|subject| (self.place(&subject), subject)).collect();
             let saved_state = &*histories;
-            let writes = stream::iter(attempts).map(|(place, subject)| async move {
+            let writes = paced(context, settings, attempts).map(|(place, subject)| async move {
                 let checkpoint = saved_state.checkpoint(&subject, now)?;
                 Some((subject, write(context, &checkpoint, place).await))
             });

@@ -5,15 +5,22 @@ mod statuses;
 
 use std::time::Duration;
 
+use futures_util::{Stream, StreamExt, stream};
 use jiff::Timestamp;
 use tokio::{
     task::block_in_place,
-    time::{Instant, sleep},
+    time::{Instant, sleep, sleep_until},
 };
 
 use self::checkpoints::Checkpoints;
 use super::{Context, record_pass};
-use crate::{config::Settings, feed::Failure, model::PodUsage, recommend::Histories, usage::metrics_api};
+use crate::{
+    config::{RecommenderSettings, Settings},
+    feed::Failure,
+    model::PodUsage,
+    recommend::Histories,
+    usage::metrics_api,
+};
 
 struct Recommender {
     context: Context,
@@ -80,7 +87,7 @@ impl Recommender {
             statuses::changed(&self.context, &cluster, settings, vpas, status_of, now)
         });
         drop(cluster);
-        statuses::write_all(&self.context, changed).await;
+        statuses::write_all(&self.context, tuning, changed).await;
         if let Some(checkpoints) = &mut self.checkpoints {
             checkpoints.maintain(&self.context, tuning, &mut self.histories).await;
         }
@@ -109,4 +116,27 @@ impl Recommender {
         )
         .unwrap_or_default()
     }
+}
+
+/// Lets writes through at the set pace, except when the daemon is stopping.
+fn paced<T>(
+    context: &Context,
+    settings: &RecommenderSettings,
+    writes: Vec<T>,
+) -> impl Stream<Item = T> + use<T> {
+    let gap = if context.stopping.is_cancelled() {
+        Duration::ZERO
+    } else {
+        Duration::from_secs(1) / settings.writes_per_second.get()
+    };
+    let mut next = Instant::now();
+    stream::iter(writes).then(move |write| {
+        // A slow server earns no more than a second's burst afterwards.
+        let turn = next.max(Instant::now().checked_sub(Duration::from_secs(1)).unwrap_or(next));
+        next = turn + gap;
+        async move {
+            sleep_until(turn).await;
+            write
+        }
+    })
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures_util::{StreamExt, stream};
+use futures_util::StreamExt;
 use jiff::Timestamp;
 use kube::{
     api::{Patch, PatchParams},
@@ -10,11 +10,12 @@ use kube::{
 };
 use serde_json::json;
 
+use super::paced;
 use crate::{
     actors::Context,
     api::{Condition, Vpa, VpaStatus},
     cluster::Cluster,
-    config::Settings,
+    config::{RecommenderSettings, Settings},
     feed::Failure,
     sizing::{Capped, Sizer},
 };
@@ -49,13 +50,13 @@ pub fn changed<'a>(
                 now,
             ));
         }
-        changed.extend((next.status != vpa.status).then_some(next));
+        changed.extend(next.status.supersedes(&vpa.status).then_some(next));
     }
     changed
 }
 
-pub async fn write_all(context: &Context, vpas: Vec<Vpa>) {
-    let writes = stream::iter(vpas).for_each_concurrent(CONCURRENT_WRITES, |vpa| async move {
+pub async fn write_all(context: &Context, settings: &RecommenderSettings, vpas: Vec<Vpa>) {
+    let writes = paced(context, settings, vpas).for_each_concurrent(CONCURRENT_WRITES, |vpa| async move {
         let result = match write(context, &vpa).await {
             Ok(()) => "written",
             // The VPA was edited or deleted meanwhile, and the next pass starts from that.
