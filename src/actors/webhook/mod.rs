@@ -75,10 +75,13 @@ async fn size_when_the_cache_has_caught_up(
     pod: &Pod,
 ) -> Result<(Name, Sized), &'static str> {
     let (store, namespace) = (&context.store, &pod.key.namespace);
+    // A StatefulSet reuses a name only when its last bearer is gone.
+    let has_caught_up = |cluster: &Cluster| {
+        is_decidable(cluster, pod) && cluster.pod(&pod.key).is_none_or(|old| !old.terminating)
+    };
     let deadline = Instant::now() + LONGEST_WAIT;
-    let mut cluster = timeout_at(deadline, store.when(|cluster| is_decidable(cluster, pod)))
-        .await
-        .unwrap_or_else(|_| store.snapshot());
+    let mut cluster =
+        timeout_at(deadline, store.when(has_caught_up)).await.unwrap_or_else(|_| store.snapshot());
     loop {
         let no_vpa = if is_decidable(&cluster, pod) { Untouched::NoVpa.label() } else { "OwnerUnknown" };
         let vpa = cluster.vpa_for(pod).ok_or(no_vpa)?.clone();
