@@ -31,7 +31,12 @@ pub async fn follow(store: Store, connection: Connection, kind: Kind) {
     let mut cursor = None;
     loop {
         let began = Instant::now();
-        if let Err(failure) = step(&store, &connection, kind, &mut cursor).await {
+        let version = |cursor: &Option<Cursor>| cursor.as_ref().map(|cursor| cursor.version.clone());
+        let from = version(&cursor);
+        let outcome = step(&store, &connection, kind, &mut cursor).await;
+        // In a burst the server closes a watch that lags, and that is no time to back off.
+        let is_healthy = outcome.is_ok() && version(&cursor) != from;
+        if let Err(failure) = outcome {
             // A broken connection can resume. A refusal, 410 above all, calls for a fresh list.
             if !matches!(failure, Failure::Transport(_)) && !failure.is(429) {
                 cursor = None;
@@ -41,7 +46,7 @@ pub async fn follow(store: Store, connection: Connection, kind: Kind) {
                 tracing::error!("{}. Retrying", FeedState::Failing(kind, failure));
             }
         }
-        if began.elapsed() > LONGEST_PAUSE {
+        if is_healthy || began.elapsed() > LONGEST_PAUSE {
             pauses = backoff.build();
         }
         sleep(pauses.next().unwrap_or(LONGEST_PAUSE)).await;

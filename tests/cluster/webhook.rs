@@ -93,15 +93,17 @@ fn a_burst_of_pods_costs_no_api_call_and_a_hung_webhook_stops_no_pod() {
         .with("metadata.ownerReferences.0.controller", true)
         .with("spec", json!({"schedulerName": "none", "containers": [{"name": "app", "image": "app"}]}));
     let created_cpu = || bed.create(&pod)["spec"]["containers"][0]["resources"]["requests"]["cpu"].clone();
-    // The check of the registration runs on a timer of its own.
-    let calls = || proxy.count("") - proxy.count("webhookconfigurations");
-    let before = calls();
+    let before = proxy.requests().len();
     thread::scope(|scope| {
         for _ in 0..50 {
             scope.spawn(|| (0..10).for_each(|_| assert_eq!(created_cpu(), "587m")));
         }
     });
-    assert_eq!(calls(), before);
+    // The check of the registration runs on a timer of its own, and in a burst the API server may
+    // close the watch of pods, which is then resumed.
+    let mut calls = proxy.requests().split_off(before);
+    calls.retain(|call| !call.contains("webhookconfigurations") && !call.contains("watch=true"));
+    assert_eq!(calls, [""; 0]);
     assert_eq!(bed.dry_run(&pod).unwrap()["spec"]["containers"][0]["resources"]["requests"]["cpu"], "587m");
     assert_eq!(
         daemon.metric("plimsoll_admissions_total{result=\"Patched\"}"),

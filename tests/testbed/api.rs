@@ -90,14 +90,18 @@ impl Api {
 
     /// Calls `observe` for ever with each version of each object, and whether it has been deleted.
     pub(super) fn follow(&self, collection: &str, mut observe: impl FnMut(Value, bool) + Send + 'static) {
-        let (client, path) = (self.client.clone(), format!("{collection}?watch=1&resourceVersion=0"));
+        let (client, collection, mut version) = (self.client.clone(), collection.to_owned(), "0".to_owned());
         self.runtime.spawn(async move {
             loop {
+                let path = format!("{collection}?watch=1&resourceVersion={version}");
                 if let Ok(stream) = client.request_stream(Request::get(&path).body(Vec::new()).unwrap()).await
                 {
                     let mut lines = pin!(stream.lines());
                     while let Some(Ok(line)) = lines.next().await {
                         let Ok(mut event) = serde_json::from_str::<Value>(&line) else { break };
+                        // An error has no version, and then the next watch starts over.
+                        version =
+                            event["object"]["metadata"]["resourceVersion"].as_str().unwrap_or("0").into();
                         match text(&event["type"]) {
                             "ADDED" | "MODIFIED" => observe(event["object"].take(), false),
                             "DELETED" => observe(event["object"].take(), true),

@@ -62,7 +62,12 @@ impl Proxy {
         self.server.cut();
     }
 
-    /// How many requests so far, as `METHOD /path?query`, hold `text`.
+    /// Every request so far, as `METHOD /path?query`.
+    pub fn requests(&self) -> Vec<String> {
+        self.requests.lock().clone()
+    }
+
+    /// How many requests so far hold `text`.
     pub fn count(&self, text: &str) -> usize {
         self.requests.lock().iter().filter(|request| request.contains(text)).count()
     }
