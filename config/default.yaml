@@ -5,6 +5,12 @@
 
 # true: recommend and report, but patch, evict and scale nothing.
 dryRun: false
+# While the upstream VPA's programs run, write no status or checkpoint and evict nothing.
+yieldToUpstream: true
+# VPAs and pods are left alone outside these namespaces. An empty include means all.
+namespaces:
+  include: []
+  exclude: []
 
 recommender:
   # How often usage is sampled and each VPA's status is refreshed.
@@ -16,6 +22,8 @@ recommender:
   minHistory: 1h
   # History is saved at least this often, and on SIGTERM. A crash loses at most this much of it.
   checkpointInterval: 10m
+  # The checkpoints of a deleted VPA are kept this long, in case it is created again.
+  keepOrphansFor: 1h
   # The pace of status and checkpoint writes. The last checkpoints, on SIGTERM, are not held back.
   writesPerSecond: 200
   # The name that a VPA gives in spec.recommenders to choose plimsoll. A VPA that names none means "default".
@@ -30,6 +38,10 @@ recommender:
   # A VPA's container policy can override all four of these.
   oomBumpUpRatio: 1.2
   oomMinBumpUp: 100Mi
+  # Heed the annotation vpa-post-processor.kubernetes.io/CONTAINER_integerCPU, which asks for whole cores.
+  integerCpu: true
+  # Round memory to two decimals of its largest unit, as upstream's deprecated flag does. Prefer roundUpTo.
+  humanizeMemory: false
   cpu:
     # The percentiles of usage behind lowerBound, target and upperBound.
     lowerPercentile: 0.5
@@ -54,6 +66,45 @@ recommender:
     roundUpTo: 0
     halfLife: 24h
     confidenceInterval: 24h
+  # Usage that the checkpoints lack is loaded from here. The defaults suit kube-prometheus.
+  prometheus:
+    # Such as http://prometheus-k8s.monitoring:9090. Empty loads nothing.
+    url: ""
+    # How far back to look, and how finely.
+    length: 8d
+    step: 5m
+    # For each query.
+    timeout: 1m
+    # A counter of CPU seconds and a gauge of bytes.
+    series:
+      cpu: container_cpu_usage_seconds_total
+      memory: container_memory_working_set_bytes
+    # PromQL to narrow both, such as 'cluster="prod", job="kubelet"'.
+    matchers: ""
+    # The labels that say whose usage a series is.
+    labels:
+      namespace: namespace
+      pod: pod
+      container: container
+    # Files in plimsoll's pod, read afresh for each load.
+    bearerTokenFile: ""
+    username: ""
+    passwordFile: ""
+    # PEM certificates to trust instead of the system's.
+    caFile: ""
+    insecureSkipVerify: false
+    # For Mimir, Cortex or Thanos.
+    tenant: ""
+    tenantHeader: X-Scope-OrgID
+  # Take live samples from external.metrics.k8s.io instead of metrics.k8s.io.
+  externalMetrics:
+    enabled: false
+    # The metrics that give cores and bytes. One may be left empty.
+    series:
+      cpu: ""
+      memory: ""
+    # The label that names the container. The label pod names the pod.
+    containerLabel: name
 
 sizing:
   # How a limit follows its request. The annotations plimsoll.dev/cpu-limit-policy and

@@ -22,6 +22,19 @@ rules:
   - apiGroups: [autoscaling.k8s.io]
     resources: [verticalpodautoscalers]
     verbs: [list, watch]
+  # A VPA may target any custom resource that scales.
+  - apiGroups: ["*"]
+    resources: ["*/scale"]
+    verbs: [get]
+  # A request that an HPA scales on is left alone.
+  - apiGroups: [autoscaling]
+    resources: [horizontalpodautoscalers]
+    verbs: [list, watch]
+  # While the upstream VPA renews this, plimsoll only watches.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [vpa-admission-controller]
+    verbs: [list, watch]
   # Sizing keeps within these.
   - apiGroups: [""]
     resources: [limitranges, resourcequotas]
@@ -30,8 +43,12 @@ rules:
   - apiGroups: [metrics.k8s.io]
     resources: [pods]
     verbs: [list]
+  - apiGroups: [external.metrics.k8s.io]
+    resources: ["*"]
+    verbs: [list]
+  # Upstream's CRDs before 1.0 keep the status on the object itself.
   - apiGroups: [autoscaling.k8s.io]
-    resources: [verticalpodautoscalers/status]
+    resources: [verticalpodautoscalers/status, verticalpodautoscalers]
     verbs: [patch]
   # It learns of node-pressure evictions from the kubelets' events.
   - apiGroups: [""]

@@ -121,3 +121,25 @@ fn without_a_cluster_it_says_so_and_what_to_do() {
         }
     }
 }
+
+#[test]
+fn upstreams_flags_become_settings_that_pass_the_check() {
+    let flags = ["--recommendation-margin-fraction", "0.3", "--password=hunter2", "--v=4"];
+    let imported = plimsoll(&[&["config", "import"], &flags[..]].concat());
+    assert_eq!(
+        serde_yaml::from_str::<Value>(&imported.stdout).unwrap(),
+        json!({"recommender": {"marginFraction": 0.3}})
+    );
+    assert!(
+        imported.stderr.starts_with("warning: not carried over: --password: mount it"),
+        "{}",
+        imported.stderr
+    );
+    assert_eq!((imported.code, with_file(&["config", "check"], &imported.stdout).code), (0, 0));
+
+    let container = json!({"image": "registry.k8s.io/autoscaling/vpa-recommender:1.7.1", "args": flags});
+    let deployment =
+        json!({"kind": "Deployment", "spec": {"template": {"spec": {"containers": [container]}}}});
+    assert_eq!(with_file(&["config", "import"], &deployment.to_string()).stdout, imported.stdout);
+    assert_eq!(plimsoll(&["config", "import", EXAMPLE]).code, 2);
+}

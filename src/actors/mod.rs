@@ -78,6 +78,9 @@ impl Context {
 
 fn record_pass(actor: &'static str, took: Duration) {
     metrics::histogram!("plimsoll_pass_duration_seconds", "actor" => actor).record(took);
+    if matches!(actor, "recommender" | "updater") {
+        metrics::histogram!(format!("vpa_{actor}_execution_latency_seconds"), "step" => "total").record(took);
+    }
 }
 
 /// A gauge of things by reason. A reason that no longer occurs falls to zero.

@@ -106,6 +106,17 @@ impl Updater {
         };
         metrics::counter!("plimsoll_evictions_total", "result" => result, "reason" => motive.label())
             .increment(1);
+        let Key { namespace, name } = &vpa.key;
+        let labels = [
+            ("update_mode", vpa.mode().to_string()),
+            ("vpa_name", name.to_string()),
+            ("vpa_namespace", namespace.to_string()),
+        ];
+        match result {
+            "evicted" => metrics::counter!("vpa_updater_evicted_pods_total", &labels).increment(1),
+            "gone" => {}
+            _ => metrics::counter!("vpa_updater_failed_eviction_attempts_total", &labels).increment(1),
+        }
     }
 }
 

@@ -42,7 +42,9 @@ impl VpaStatus {
                 && is_near(&ours.lower_bound, &theirs.lower_bound)
                 && is_near(&ours.upper_bound, &theirs.upper_bound)
         };
-        (&self.conditions, self.observed_generation) != (&published.conditions, published.observed_generation)
+        // Older CRDs drop observedGeneration.
+        published.observed_generation.is_some_and(|generation| self.observed_generation != Some(generation))
+            || self.conditions != published.conditions
             || self.containers().len() != published.containers().len()
             || !self.containers().iter().zip(published.containers()).all(is_alike)
     }
@@ -110,6 +112,7 @@ impl Condition {
         }
     }
 
+    pub const FETCHING_HISTORY: &str = "FetchingHistory";
     pub const OVERLAP: &str = "Overlap";
     pub const CAPPED: &str = "Capped";
     pub const RECOMMENDATION_PROVIDED: &str = "RecommendationProvided";

@@ -75,8 +75,14 @@ impl Findings {
         }
         for (key, value) in vpa.annotations.iter().filter(|(key, _)| key.starts_with("plimsoll.dev/")) {
             let field = format!("metadata.annotations[{key}]");
-            let known = Resource::ALL.map(LimitPolicy::annotation);
+            let [cpu, memory] = Resource::ALL.map(LimitPolicy::annotation);
+            let known = [cpu, memory, Vpa::OVERRIDE_HPA];
             match value.parse::<LimitPolicy>() {
+                _ if &**key == Vpa::OVERRIDE_HPA => self.reject(
+                    !matches!(&**value, "true" | "false"),
+                    &field,
+                    "must be \"true\" or \"false\"",
+                ),
                 _ if !known.contains(&&**key) => {
                     self.warn(true, &field, format!("has no effect; known are {known:?}"))
                 }

@@ -26,6 +26,13 @@ pub struct Vpa {
 }
 
 impl Vpa {
+    /// With the value `true`, a resource is sized even if an HPA scales on its utilisation.
+    pub const OVERRIDE_HPA: &str = "plimsoll.dev/size-despite-hpa";
+
+    pub fn overrides_hpa(&self) -> bool {
+        self.annotations.get(Self::OVERRIDE_HPA) == Some("true")
+    }
+
     pub fn mode(&self) -> UpdateMode {
         self.update_policy.as_ref().and_then(|policy| policy.update_mode).unwrap_or(UpdateMode::Recreate)
     }
@@ -90,6 +97,11 @@ pub enum UpdateMode {
     Auto,
     InPlaceOrRecreate,
     InPlace,
+}
+
+impl UpdateMode {
+    pub const ALL: [Self; 6] =
+        [Self::Off, Self::Initial, Self::Recreate, Self::Auto, Self::InPlaceOrRecreate, Self::InPlace];
 }
 
 impl fmt::Display for UpdateMode {

@@ -1,9 +1,17 @@
-use std::path::PathBuf;
+use std::{
+    io::{self, IsTerminal},
+    path::{Path, PathBuf},
+};
 
 use clap::Subcommand;
 
-use super::{Failed, print};
-use crate::{actors, config, model::printable};
+use super::{Failed, complain, print};
+use crate::{
+    actors,
+    config::{self, import::Imported},
+    feed::files,
+    model::{Flag, printable},
+};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -11,6 +19,15 @@ pub enum Command {
     Defaults,
     /// Check a settings file, or with - standard input
     Check { file: PathBuf },
+    /// Turn the upstream VPA's Deployments or flags into settings, and list what cannot be carried over
+    #[command(
+        after_help = "Examples:\n  kubectl get deployments -A -o yaml | plimsoll config import -\n  plimsoll config import -- --recommendation-margin-fraction=0.2 --min-replicas=1"
+    )]
+    Import {
+        /// Manifests, dumps or text files of flags, with - for standard input; or else the flags themselves
+        #[arg(value_name = "FILE|FLAG", allow_hyphen_values = true)]
+        inputs: Vec<String>,
+    },
 }
 
 pub fn execute(command: Command) -> Result<(), Failed> {
@@ -20,5 +37,36 @@ pub fn execute(command: Command) -> Result<(), Failed> {
             actors::settings::read_file(&file).map_err(Failed::bad_input)?;
             print(&printable(&format!("{}: valid", file.display())))
         }
+        Command::Import { inputs } => import(inputs),
     }
 }
+
+fn import(mut inputs: Vec<String>) -> Result<(), Failed> {
+    if inputs.is_empty() && !io::stdin().is_terminal() {
+        inputs.push("-".into());
+    }
+    inputs.retain(|word| word != "-f" && word != "--filename");
+    let (paths, words) =
+        inputs.split_at(inputs.iter().take_while(|it| *it == "-" || !it.starts_with('-')).count());
+    let mut flags = Flag::parse_all(words);
+    for path in paths {
+        let text = files::read_text(Path::new(path), LARGEST_INPUT).map_err(Failed::bad_input)?;
+        let found = config::import::flags_in(&text)
+            .map_err(|problem| Failed::BadInput(format!("{path}: {problem}")))?;
+        flags.splice(..0, found);
+    }
+    if paths.is_empty() && flags.is_empty() {
+        return Err(Failed::bad_input(
+            "nothing to import; try `kubectl get deployments -A -o yaml | plimsoll config import -`",
+        ));
+    }
+    let imported = Imported::from_flags(&flags).map_err(Failed::bad_input)?;
+    print(&printable(&imported.to_string()))?;
+    // The list is in the output too, where it would go unseen if that is a file.
+    if !io::stdout().is_terminal() {
+        imported.left_behind.iter().for_each(|it| complain("warning", format!("not carried over: {it}")));
+    }
+    Ok(())
+}
+
+const LARGEST_INPUT: u64 = 256 << 20;

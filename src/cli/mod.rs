@@ -14,7 +14,7 @@ use std::{
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::model::{Name, printable};
+use crate::model::{Name, is_dns_label, printable};
 
 /// Sizes Kubernetes pods and adds the nodes they need.
 #[derive(Parser)]
@@ -30,7 +30,7 @@ enum Command {
     Run(run::Arguments),
     /// Print what the daemon would do now and why, changing nothing
     Plan(plan::Arguments),
-    /// Print or check settings
+    /// Print, check or import settings
     #[command(subcommand)]
     Config(config::Command),
 }
@@ -105,10 +105,7 @@ fn complain(severity: &str, message: impl Display) {
 
 /// Namespaces go into request paths, so only a DNS label will do.
 fn namespace(text: &str) -> Result<Name, &'static str> {
-    let is_label = (1..=63).contains(&text.len())
-        && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
-        && text.trim_matches('-') == text;
-    if is_label {
+    if is_dns_label(text) {
         Ok(text.into())
     } else {
         Err("a namespace has up to 63 lower-case letters, digits and inner dashes")

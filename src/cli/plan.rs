@@ -9,14 +9,15 @@ use jiff::Timestamp;
 use super::{ClusterArguments, Failed, complain, print};
 use crate::{
     actors,
-    api::{Vpa, yaml},
+    api::yaml,
     cluster::{Cluster, Kind, Record},
     config::{CONFIG_MAP_NAME, Settings},
-    feed::{self, Connection, Failure, FeedState, Store, files},
-    model::{Name, PodUsage, counted, joined},
+    feed::{self, Connection, FeedState, Store, files},
+    model::{Name, counted, joined},
     recommend::Histories,
     report::Plan,
-    usage::metrics_api,
+    sizing::Sizer,
+    usage::{self, Reading},
 };
 
 #[derive(Args)]
@@ -46,7 +47,7 @@ enum Output {
 struct Input {
     cluster: Cluster,
     settings: Settings,
-    usage: Result<Vec<PodUsage>, String>,
+    usage: Reading,
     /// Faulty objects in files. The plan is printed without them, and the command then fails.
     rejected: Vec<String>,
 }
@@ -56,6 +57,7 @@ pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
         if arguments.files.is_empty() { from_cluster(&arguments).await? } else { from_files(&arguments)? };
     let now = Timestamp::now();
     recommend_where_nobody_has(&mut input, now);
+    input.cluster.upstream(&input.settings, now).into_iter().for_each(|it| complain("warning", it));
     let plan = Plan::new(&input.cluster, &input.settings, now);
     print(&match arguments.output {
         Output::Table => plan.to_string(),
@@ -81,7 +83,7 @@ fn from_files(arguments: &Arguments) -> Result<Input, Failed> {
             format!("some pods belong to controllers that the files lack, such as {examples}; add those"),
         );
     }
-    Ok(Input { settings: settings(arguments, &cluster)?, cluster, usage: Ok(usage), rejected })
+    Ok(Input { settings: settings(arguments, &cluster)?, cluster, usage: Reading::of(usage), rejected })
 }
 
 async fn from_cluster(arguments: &Arguments) -> Result<Input, Failed> {
@@ -98,10 +100,10 @@ async fn from_cluster(arguments: &Arguments) -> Result<Input, Failed> {
     if settings.nodes.cluster_api.enabled {
         try_join_all(Kind::CLUSTER_API.iter().map(list)).await?;
     }
-    let usage =
-        metrics_api::pod_usage(&connection.client).await.map_err(|error| Failure::from(error).to_string());
-
+    let targets = store.snapshot().vpas().map(|vpa| vpa.target.clone()).collect();
+    feed::read_scales(&store, &connection.client, targets).await;
     let cluster = store.snapshot();
+    let usage = usage::read(&connection.client, &cluster, &settings, None).await;
     for (kind, key, error) in cluster.unreadable() {
         complain("warning", format!("ignoring {kind} {key}: {error}"));
     }
@@ -119,14 +121,13 @@ fn settings(arguments: &Arguments, cluster: &Cluster) -> Result<Settings, Failed
 /// A VPA without a recommendation gets, in this copy of the cache only, the status that the
 /// daemon's first pass would write.
 fn recommend_where_nobody_has(Input { cluster, settings, usage, .. }: &mut Input, now: Timestamp) {
-    let (before, settings) = (cluster.clone(), &settings.recommender);
-    let mut histories = Histories::default();
+    let before = cluster.clone();
+    let (mut histories, sizer) = (Histories::default(), Sizer::new(&before, settings));
     histories.observe_kills(&before, settings, 0, now);
-    histories.observe(&before, settings, usage.as_deref().unwrap_or_default(), now);
-    for vpa in
-        before.vpas().filter(|vpa| vpa.is_served_by(&settings.name) && vpa.status.containers().is_empty())
+    histories.observe(&before, settings, &usage.samples, now);
+    for vpa in before.vpas().filter(|vpa| settings.recommends_for(vpa) && vpa.status.containers().is_empty())
     {
-        let status = histories.status(&before, settings, vpa, usage.as_ref().err().map(String::as_str), now);
-        cluster.apply(Kind::Vpa, Record::Vpa(Vpa { status, ..Vpa::clone(vpa) }));
+        let status = histories.status(&before, settings, vpa, usage.failure_in(&vpa.key.namespace), now);
+        cluster.apply(Kind::Vpa, Record::Vpa(sizer.with_status(vpa, status, now)));
     }
 }

@@ -2,12 +2,10 @@
 
 use std::fmt;
 
+use super::plain::Plain;
 use crate::{
     api::{self, FieldError, Vpa},
-    model::{
-        ConfigMap, Key, LimitRange, Machine, MachineGroup, Node, OwnerKind, Pod, PressureEviction,
-        ResourceQuota, Workload,
-    },
+    model::{Hpa, Key, Lease, Node, OwnerKind, Pod, PressureEviction, Workload},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -26,6 +24,9 @@ pub enum Kind {
     /// Only those that report a node-pressure eviction.
     Event,
     Vpa,
+    Hpa,
+    /// Only that of upstream's admission controller.
+    Lease,
     ConfigMap,
     MachineDeployment,
     MachineSet,
@@ -47,14 +48,10 @@ pub enum Record {
     Pod(Pod),
     Node(Node),
     Workload(Workload),
-    LimitRange(LimitRange),
-    ResourceQuota(ResourceQuota),
     Event(PressureEviction),
     Vpa(Vpa),
-    ConfigMap(ConfigMap),
-    MachineDeployment(MachineGroup),
-    MachineSet(MachineGroup),
-    Machine(Machine),
+    Hpa(Hpa),
+    Plain(Plain),
 }
 
 impl Kind {
@@ -73,6 +70,8 @@ impl Kind {
         Self::ResourceQuota,
         Self::Event,
         Self::Vpa,
+        Self::Hpa,
+        Self::Lease,
         Self::ConfigMap,
     ];
 
@@ -99,6 +98,8 @@ impl Kind {
             Self::ResourceQuota => ("ResourceQuota", "", V1, "resourcequotas"),
             Self::Event => ("Event", "", V1, "events"),
             Self::Vpa => ("VerticalPodAutoscaler", "autoscaling.k8s.io", V1, "verticalpodautoscalers"),
+            Self::Hpa => ("HorizontalPodAutoscaler", "autoscaling", Some("v2"), "horizontalpodautoscalers"),
+            Self::Lease => ("Lease", "coordination.k8s.io", V1, "leases"),
             Self::ConfigMap => ("ConfigMap", "", V1, "configmaps"),
             Self::MachineDeployment => ("MachineDeployment", "cluster.x-k8s.io", None, "machinedeployments"),
             Self::MachineSet => ("MachineSet", "cluster.x-k8s.io", None, "machinesets"),
@@ -122,23 +123,31 @@ impl Kind {
         self == Self::ConfigMap
     }
 
+    /// Only the objects of this name are watched.
+    pub fn only_name(self) -> Option<&'static str> {
+        (self == Self::Lease).then_some(Lease::NAME)
+    }
+
     pub fn field_selector(self) -> Option<String> {
-        (self == Self::Event).then(|| "reason=Evicted,involvedObject.kind=Pod".into())
+        let evictions = (self == Self::Event).then(|| "reason=Evicted,involvedObject.kind=Pod".into());
+        evictions.or(self.only_name().map(|name| format!("metadata.name={name}")))
+    }
+
+    pub fn is_workload(self) -> bool {
+        OwnerKind::BUILT_IN.iter().any(|built_in| built_in.name() == self.address().kind)
     }
 
     pub fn decode(self, json: &str) -> Result<Record, FieldError> {
         Ok(match self {
             Self::Pod => Record::Pod(api::from_json(json)?),
             Self::Node => Record::Node(api::from_json(json)?),
-            Self::LimitRange => Record::LimitRange(api::from_json(json)?),
-            Self::ResourceQuota => Record::ResourceQuota(api::from_json(json)?),
             Self::Event => Record::Event(api::from_json(json)?),
             Self::Vpa => Record::Vpa(api::from_json(json)?),
-            Self::ConfigMap => Record::ConfigMap(api::from_json(json)?),
-            Self::MachineDeployment => Record::MachineDeployment(api::from_json(json)?),
-            Self::MachineSet => Record::MachineSet(api::from_json(json)?),
-            Self::Machine => Record::Machine(api::from_json(json)?),
-            _ => Record::Workload(Workload::new(self.owner_kind(), api::from_json(json)?)),
+            Self::Hpa => Record::Hpa(api::from_json(json)?),
+            _ if self.is_workload() => {
+                Record::Workload(Workload::new(self.owner_kind(), api::from_json(json)?))
+            }
+            _ => Record::Plain(Plain::decode(self, json)?),
         })
     }
 
@@ -160,15 +169,11 @@ impl Record {
         match self {
             Self::Node(node) => Key::new("", node.name.clone()),
             Self::Workload(workload) => workload.id.key.clone(),
+            Self::Plain(record) => record.key().clone(),
             Self::Pod(Pod { key, .. })
-            | Self::LimitRange(LimitRange { key, .. })
-            | Self::ResourceQuota(ResourceQuota { key, .. })
             | Self::Event(PressureEviction { key, .. })
             | Self::Vpa(Vpa { key, .. })
-            | Self::ConfigMap(ConfigMap { key, .. })
-            | Self::MachineDeployment(MachineGroup { key, .. })
-            | Self::MachineSet(MachineGroup { key, .. })
-            | Self::Machine(Machine { key, .. }) => key.clone(),
+            | Self::Hpa(Hpa { key, .. }) => key.clone(),
         }
     }
 }

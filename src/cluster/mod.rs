@@ -5,27 +5,32 @@
 
 #[cfg(test)]
 pub mod fixture;
-mod kills;
+mod journal;
 mod kind;
+mod originals;
 mod ownership;
+mod plain;
 mod table;
 mod update;
+mod upstream;
 
 use std::sync::Arc;
 
 use imbl::OrdMap;
 
 pub use kind::{Address, Kind, Record};
+pub use originals::Originals;
+pub use upstream::Upstream;
 
 use self::{
-    kills::Kills,
+    journal::Journal,
     table::{Index, Table, in_namespace},
 };
 use crate::{
     api::{FieldError, Vpa},
     model::{
-        ConfigMap, Key, LimitRange, Machine, MachineGroup, Name, Node, Owner, OwnerKind, Pod, ResourceQuota,
-        State, Workload,
+        ConfigMap, Hpa, Key, Kill, LimitRange, Machine, MachineGroup, Name, Node, Owner, OwnerKind, Pod,
+        ResourceQuota, Scale, State, Workload,
     },
 };
 
@@ -37,19 +42,19 @@ pub struct Cluster {
     pods_by_node: Index<Name, Pod>,
     pods_needing_nodes: Table<Pod>,
     pods_turned_unschedulable: u64,
-    kills: Kills,
+    upstream_pods: Table<Pod>,
+    kills: Journal<(Arc<Pod>, Kill)>,
+    stirred_vpas: Journal<Key>,
     nodes: Table<Node, Name>,
     workloads: Table<Workload, Owner>,
     workloads_by_controller: Index<Owner, Workload, Owner>,
-    limit_ranges: Table<LimitRange>,
-    quotas: Table<ResourceQuota>,
+    scales: OrdMap<Owner, Scale>,
     vpas: Table<Vpa>,
     vpas_by_target: Index<Owner, Vpa>,
-    config_maps: Table<ConfigMap>,
+    hpas: Table<Hpa>,
+    hpas_by_target: Index<Owner, Hpa>,
+    plain: plain::Tables,
     state: Arc<State>,
-    machine_deployments: Table<MachineGroup>,
-    machine_sets: Table<MachineGroup>,
-    machines: Table<Machine>,
     unreadable: OrdMap<(Kind, Key), FieldError>,
 }
 
@@ -75,6 +80,16 @@ impl Cluster {
         in_namespace(&self.pods, namespace)
     }
 
+    pub fn pods_named<'a>(
+        &'a self,
+        namespace: &'a Name,
+        prefix: &'a str,
+    ) -> impl Iterator<Item = &'a Arc<Pod>> {
+        let from_the_first = self.pods.range(Key::new(namespace.clone(), prefix)..).map(|(_, pod)| pod);
+        from_the_first
+            .take_while(move |pod| pod.key.namespace == *namespace && pod.key.name.starts_with(prefix))
+    }
+
     /// The pods that take room on a node.
     pub fn pods_on<'a>(&'a self, node: &Name) -> impl Iterator<Item = &'a Arc<Pod>> + use<'a> {
         self.pods_by_node.get(node)
@@ -89,8 +104,19 @@ impl Cluster {
         self.pods_turned_unschedulable
     }
 
-    pub fn kills(&self) -> &Kills {
+    /// Each holds its victim, so a kill counts even if the pod is gone by the time that it is read.
+    pub fn kills(&self) -> &Journal<(Arc<Pod>, Kill)> {
         &self.kills
+    }
+
+    /// The VPAs whose conditions may have changed: by an edit, or by what has come, gone or started.
+    pub fn stirred_vpas(&self) -> &Journal<Key> {
+        &self.stirred_vpas
+    }
+
+    /// The last answer about a custom resource that a VPA targets.
+    pub fn scale(&self, target: &Owner) -> Option<&Scale> {
+        self.scales.get(target)
     }
 
     pub fn node(&self, name: &str) -> Option<&Arc<Node>> {
@@ -122,14 +148,14 @@ impl Cluster {
         &'a self,
         namespace: &Name,
     ) -> impl Iterator<Item = &'a Arc<LimitRange>> + use<'a> {
-        in_namespace(&self.limit_ranges, namespace)
+        in_namespace(&self.plain.limit_ranges, namespace)
     }
 
     pub fn quotas_in<'a>(
         &'a self,
         namespace: &Name,
     ) -> impl Iterator<Item = &'a Arc<ResourceQuota>> + use<'a> {
-        in_namespace(&self.quotas, namespace)
+        in_namespace(&self.plain.quotas, namespace)
     }
 
     /// What the state ConfigMap holds.
@@ -156,19 +182,19 @@ impl Cluster {
 
     /// A ConfigMap in the daemon's own namespace.
     pub fn config_map(&self, name: &str) -> Option<&Arc<ConfigMap>> {
-        self.config_maps.get(&Key::new(self.own_namespace.clone(), name))
+        self.plain.config_maps.get(&Key::new(self.own_namespace.clone(), name))
     }
 
     pub fn machine_deployments(&self) -> impl Iterator<Item = &Arc<MachineGroup>> {
-        self.machine_deployments.values()
+        self.plain.machine_deployments.values()
     }
 
     pub fn machine_set(&self, key: &Key) -> Option<&Arc<MachineGroup>> {
-        self.machine_sets.get(key)
+        self.plain.machine_sets.get(key)
     }
 
     pub fn machines(&self) -> impl Iterator<Item = &Arc<Machine>> {
-        self.machines.values()
+        self.plain.machines.values()
     }
 
     /// The objects that exist but could not be decoded, and so are in no table.
@@ -181,15 +207,12 @@ impl Cluster {
         match kind {
             Kind::Pod => Box::new(self.pods.keys().cloned()),
             Kind::Node => Box::new(self.nodes.keys().map(|name| Key::new(Name::default(), name.clone()))),
-            Kind::LimitRange => Box::new(self.limit_ranges.keys().cloned()),
-            Kind::ResourceQuota => Box::new(self.quotas.keys().cloned()),
-            Kind::Event => Box::new(std::iter::empty()),
             Kind::Vpa => Box::new(self.vpas.keys().cloned()),
-            Kind::ConfigMap => Box::new(self.config_maps.keys().cloned()),
-            Kind::MachineDeployment => Box::new(self.machine_deployments.keys().cloned()),
-            Kind::MachineSet => Box::new(self.machine_sets.keys().cloned()),
-            Kind::Machine => Box::new(self.machines.keys().cloned()),
-            _ => Box::new(self.workloads(kind.owner_kind()).map(|workload| workload.id.key.clone())),
+            Kind::Hpa => Box::new(self.hpas.keys().cloned()),
+            _ if kind.is_workload() => {
+                Box::new(self.workloads(kind.owner_kind()).map(|workload| workload.id.key.clone()))
+            }
+            _ => self.plain.keys(kind),
         }
     }
 }

@@ -1,25 +1,28 @@
 //! The one ownership rule: a pod belongs to every controller above it.
 //!
-//! Labels play no part, so workloads with overlapping selectors never mix. A built-in controller
-//! counts only while it exists; a custom one is known from the references to it.
+//! A built-in controller counts only while it exists; a custom one is known from the references to
+//! it. Labels play no part, so workloads with overlapping selectors never mix. The exception is a
+//! custom resource that reaches its pods through another one. Reading the one between would take
+//! the right to read everything, so there the selector in the target's `/scale` stands in.
 
 use std::{iter, sync::Arc};
 
 use super::Cluster;
 use crate::{
     api::Vpa,
-    model::{Owner, Pod},
+    model::{Hpa, Name, Owner, OwnerKind, Pod, Resource, Scale, Selector, Workload},
 };
 
 impl Cluster {
     /// The pod's controllers, nearest first.
     pub fn controllers<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Owner> {
-        self.references(pod).take_while(|owner| self.has(owner))
+        let known = self.references(pod.controller.as_deref()).take_while(|owner| self.has(owner));
+        known.flat_map(|owner| iter::once(owner).chain(self.inferred_controller(owner, pod)))
     }
 
     /// The first controller above the pod that the cache has not seen, or that is gone.
     pub fn missing_controller<'a>(&'a self, pod: &'a Pod) -> Option<&'a Owner> {
-        self.references(pod).find(|owner| !self.has(owner))
+        self.references(pod.controller.as_deref()).find(|owner| !self.has(owner))
     }
 
     /// The workload that a pod is a replica of: its highest built-in controller, or else its own.
@@ -41,6 +44,18 @@ impl Cluster {
 
     /// Every pod that has `target` among its controllers, live or not.
     pub fn pods_of(&self, target: &Owner) -> Vec<&Arc<Pod>> {
+        if self.scale(target).and_then(|scale| self.standing_in(target, scale)).is_none() {
+            return self.descendants(target);
+        }
+        let in_namespace = self.pods_in(&target.key.namespace);
+        in_namespace.filter(|pod| self.controllers(pod).any(|owner| owner == target)).collect()
+    }
+
+    pub fn workloads_of<'a>(&'a self, owner: &Owner) -> impl Iterator<Item = &'a Arc<Workload>> + use<'a> {
+        self.workloads_by_controller.get(owner)
+    }
+
+    fn descendants(&self, target: &Owner) -> Vec<&Arc<Pod>> {
         let mut pods = Vec::new();
         let mut generation = if self.has(target) { vec![target] } else { Vec::new() };
         for _ in 0..DEEPEST_CHAIN {
@@ -62,9 +77,34 @@ impl Cluster {
         self.controllers(pod).flat_map(|owner| self.vpas_by_target.get(owner))
     }
 
-    fn references<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Owner> {
-        iter::successors(pod.controller.as_deref(), |owner| self.workloads.get(*owner)?.controller.as_ref())
-            .take(DEEPEST_CHAIN)
+    /// The HPA that scales a pod's workload by the utilisation of one of its requests.
+    pub fn hpa_depending_on(&self, pod: &Pod, container: &Name, resource: Resource) -> Option<&Arc<Hpa>> {
+        let mut hpas = self.controllers(pod).flat_map(|owner| self.hpas_by_target.get(owner));
+        hpas.find(|hpa| hpa.depends_on(container, resource))
+    }
+
+    pub(super) fn references<'a>(&'a self, first: Option<&'a Owner>) -> impl Iterator<Item = &'a Owner> {
+        iter::successors(first, |owner| self.workloads.get(*owner)?.controller.as_ref()).take(DEEPEST_CHAIN)
+    }
+
+    fn inferred_controller(&self, of: &Owner, pod: &Pod) -> Option<&Owner> {
+        // A static pod's controller is its Node, which is no custom resource.
+        if !matches!(&of.kind, OwnerKind::Custom { group, .. } if !group.is_empty()) {
+            return None;
+        }
+        let mut others =
+            self.scales.iter().filter(|(it, _)| it.key.namespace == of.key.namespace && it.kind != of.kind);
+        let selects =
+            |target, scale| self.standing_in(target, scale).is_some_and(|it| it.matches(&pod.labels));
+        others.find(|(target, scale)| selects(target, scale)).map(|(target, _)| target)
+    }
+
+    /// The selector of a target that no pod or workload names as its controller.
+    fn standing_in<'a>(&self, target: &Owner, scale: &'a Scale) -> Option<&'a Selector> {
+        let Scale::Found { selector, .. } = scale else { return None };
+        let is_named = self.pods_by_controller.get(target).next().is_some()
+            || self.workloads_of(target).next().is_some();
+        selector.as_ref().filter(|_| !is_named)
     }
 }
 

@@ -2,74 +2,65 @@
 
 use std::sync::Arc;
 
-use super::{Cluster, Kind, Record};
+use super::{Cluster, Kind, Record, plain::Plain};
 use crate::{
-    api::FieldError,
-    model::{Key, Owner, Pod, State},
+    api::{FieldError, Vpa},
+    model::{Key, Owner, Pod, Scale, State},
 };
 
 impl Cluster {
     /// Adds an object, or replaces its earlier version.
-    pub fn apply(&mut self, kind: Kind, mut record: Record) {
+    pub fn apply(&mut self, kind: Kind, record: Record) {
         let key = record.key();
-        if let Record::Pod(pod) = &mut record {
-            self.share_with_relatives(pod);
-            if pod.needs_a_node()
-                && self.pods_needing_nodes.get(&key).is_none_or(|known| known.uid != pod.uid)
-            {
-                self.pods_turned_unschedulable += 1;
-            }
-        }
-        let earlier_pod = self.pods.get(&key).filter(|_| kind == Kind::Pod).cloned();
-        self.remove(kind, &key);
+        self.unreadable.remove(&(kind, key.clone()));
         match record {
-            Record::Pod(pod) => {
-                let pod = Arc::new(pod);
-                for kill in pod
-                    .kills
-                    .iter()
-                    .filter(|kill| earlier_pod.as_ref().is_none_or(|it| !it.kills.contains(kill)))
-                {
-                    self.kills.note(&pod, kill);
-                }
-                self.pods_by_controller.insert(pod.controller.as_deref(), &pod.key, &pod);
-                self.pods_by_node.insert(pod.occupied_node(), &pod.key, &pod);
-                if pod.needs_a_node() {
-                    self.pods_needing_nodes.insert(pod.key.clone(), pod.clone());
-                }
-                self.pods.insert(pod.key.clone(), pod);
-            }
+            Record::Pod(pod) => self.apply_pod(pod),
             Record::Workload(workload) => {
-                let workload = Arc::new(workload);
-                self.workloads_by_controller.insert(workload.controller.as_ref(), &workload.id, &workload);
-                self.workloads.insert(workload.id.clone(), workload);
+                let (id, workload) = (workload.id.clone(), Arc::new(workload));
+                let earlier = self.workloads.insert(id.clone(), workload.clone());
+                self.workloads_by_controller
+                    .remove(earlier.as_ref().and_then(|it| it.controller.as_ref()), &id);
+                self.workloads_by_controller.insert(workload.controller.as_ref(), &id, &workload);
+                if earlier.is_none_or(|earlier| earlier.controller != workload.controller) {
+                    self.stir_above(&id);
+                }
             }
             Record::Vpa(vpa) => {
                 let vpa = Arc::new(vpa);
+                let earlier = self.vpas.insert(key.clone(), vpa.clone());
+                self.vpas_by_target.remove(earlier.as_ref().map(|earlier| &earlier.target), &key);
                 self.vpas_by_target.insert(Some(&vpa.target), &key, &vpa);
-                self.vpas.insert(key, vpa);
+                let is_edited = |earlier: Arc<Vpa>| {
+                    (&earlier.uid, earlier.generation, &earlier.annotations)
+                        != (&vpa.uid, vpa.generation, &vpa.annotations)
+                };
+                if earlier.is_none_or(is_edited) {
+                    self.stir_above(&vpa.target);
+                }
+            }
+            Record::Hpa(hpa) if self.hpas.get(&key).is_some_and(|earlier| **earlier == hpa) => {}
+            Record::Hpa(hpa) => {
+                self.remove(kind, &key);
+                let hpa = Arc::new(hpa);
+                self.hpas_by_target.insert(Some(&hpa.target), &key, &hpa);
+                self.stir_above(&hpa.target);
+                self.hpas.insert(key, hpa);
             }
             Record::Event(event) => {
-                let victim = self
-                    .pods
-                    .get(&event.pod)
-                    .filter(|pod| event.pod_uid.is_empty() || pod.uid == event.pod_uid);
-                victim
-                    .into_iter()
-                    .for_each(|pod| event.kills.iter().for_each(|kill| self.kills.note(pod, kill)));
+                let victim = self.pods.get(&event.pod);
+                if let Some(pod) = victim.filter(|pod| event.pod_uid.is_empty() || pod.uid == event.pod_uid) {
+                    event.kills.into_iter().for_each(|kill| self.kills.note((pod.clone(), kill)));
+                }
             }
             Record::Node(node) => drop(self.nodes.insert(key.name, Arc::new(node))),
-            Record::LimitRange(range) => drop(self.limit_ranges.insert(key, Arc::new(range))),
-            Record::ResourceQuota(quota) => drop(self.quotas.insert(key, Arc::new(quota))),
-            Record::ConfigMap(map) => {
-                if &*key.name == State::CONFIG_MAP {
-                    self.state = Arc::new(State::read(&map));
+            Record::Plain(record) => {
+                if let Plain::ConfigMap(map) = &record
+                    && &*key.name == State::CONFIG_MAP
+                {
+                    self.state = Arc::new(State::read(map));
                 }
-                self.config_maps.insert(key, Arc::new(map));
+                self.plain.insert(record);
             }
-            Record::MachineDeployment(group) => drop(self.machine_deployments.insert(key, Arc::new(group))),
-            Record::MachineSet(set) => drop(self.machine_sets.insert(key, Arc::new(set))),
-            Record::Machine(machine) => drop(self.machines.insert(key, Arc::new(machine))),
         }
     }
 
@@ -82,35 +73,85 @@ impl Cluster {
     pub fn remove(&mut self, kind: Kind, key: &Key) {
         self.unreadable.remove(&(kind, key.clone()));
         match kind {
-            Kind::Pod => {
-                let Some(pod) = self.pods.remove(key) else { return };
-                self.pods_by_controller.remove(pod.controller.as_deref(), key);
-                self.pods_by_node.remove(pod.occupied_node(), key);
-                self.pods_needing_nodes.remove(key);
-            }
+            Kind::Pod => self.take_pod(key).into_iter().for_each(|pod| self.stir_for(&pod)),
             Kind::Vpa => {
                 let Some(vpa) = self.vpas.remove(key) else { return };
                 self.vpas_by_target.remove(Some(&vpa.target), key);
-            }
-            Kind::Event => {}
-            Kind::Node => drop(self.nodes.remove(&key.name)),
-            Kind::LimitRange => drop(self.limit_ranges.remove(key)),
-            Kind::ResourceQuota => drop(self.quotas.remove(key)),
-            Kind::ConfigMap => {
-                if &*key.name == State::CONFIG_MAP {
-                    self.state = Arc::default();
+                self.stir_above(&vpa.target);
+                if self.vpas_by_target.get(&vpa.target).next().is_none() {
+                    self.scales.remove(&vpa.target);
                 }
-                self.config_maps.remove(key);
             }
-            Kind::MachineDeployment => drop(self.machine_deployments.remove(key)),
-            Kind::MachineSet => drop(self.machine_sets.remove(key)),
-            Kind::Machine => drop(self.machines.remove(key)),
-            _ => {
+            Kind::Hpa => {
+                let Some(hpa) = self.hpas.remove(key) else { return };
+                self.hpas_by_target.remove(Some(&hpa.target), key);
+                self.stir_above(&hpa.target);
+            }
+            Kind::Node => drop(self.nodes.remove(&key.name)),
+            _ if kind.is_workload() => {
                 let id = Owner { kind: kind.owner_kind(), key: key.clone() };
+                self.stir_above(&id);
                 let Some(workload) = self.workloads.remove(&id) else { return };
                 self.workloads_by_controller.remove(workload.controller.as_ref(), &id);
             }
+            _ => {
+                if kind == Kind::ConfigMap && &*key.name == State::CONFIG_MAP {
+                    self.state = Arc::default();
+                }
+                self.plain.remove(kind, key);
+            }
         }
+    }
+
+    pub fn set_scale(&mut self, target: &Owner, scale: Scale) {
+        if self.scales.get(target) != Some(&scale) && self.vpas_by_target.get(target).next().is_some() {
+            self.scales.insert(target.clone(), scale);
+            self.stir_above(target);
+        }
+    }
+
+    fn apply_pod(&mut self, mut pod: Pod) {
+        self.share_with_relatives(&mut pod);
+        let pod = Arc::new(pod);
+        let earlier = self.take_pod(&pod.key).filter(|earlier| earlier.uid == pod.uid);
+        let earlier = earlier.as_deref();
+        for kill in pod.kills.iter().filter(|kill| earlier.is_none_or(|it| !it.kills.contains(kill))) {
+            self.kills.note((pod.clone(), kill.clone()));
+        }
+        if earlier.is_none_or(|it| (it.phase, it.terminating) != (pod.phase, pod.terminating)) {
+            self.stir_for(&pod);
+        }
+        if pod.needs_a_node() {
+            self.pods_turned_unschedulable += u64::from(!earlier.is_some_and(Pod::needs_a_node));
+            self.pods_needing_nodes.insert(pod.key.clone(), pod.clone());
+        }
+        if pod.spec.upstream.is_some() && !pod.is_finished() {
+            self.upstream_pods.insert(pod.key.clone(), pod.clone());
+        }
+        self.pods_by_controller.insert(pod.controller.as_deref(), &pod.key, &pod);
+        self.pods_by_node.insert(pod.occupied_node(), &pod.key, &pod);
+        self.pods.insert(pod.key.clone(), pod);
+    }
+
+    fn take_pod(&mut self, key: &Key) -> Option<Arc<Pod>> {
+        let pod = self.pods.remove(key)?;
+        self.pods_by_controller.remove(pod.controller.as_deref(), key);
+        self.pods_by_node.remove(pod.occupied_node(), key);
+        self.pods_needing_nodes.remove(key);
+        self.upstream_pods.remove(key);
+        Some(pod)
+    }
+
+    fn stir_for(&mut self, pod: &Pod) {
+        let vpas: Vec<_> = self.vpas_claiming(pod).map(|vpa| vpa.key.clone()).collect();
+        vpas.into_iter().for_each(|vpa| self.stirred_vpas.note(vpa));
+    }
+
+    /// Stirs the VPAs of an object and of its controllers.
+    fn stir_above(&mut self, owner: &Owner) {
+        let above = self.references(Some(owner)).flat_map(|owner| self.vpas_by_target.get(owner));
+        let vpas: Vec<_> = above.map(|vpa| vpa.key.clone()).collect();
+        vpas.into_iter().for_each(|vpa| self.stirred_vpas.note(vpa));
     }
 
     /// Replicas end up with one copy of their spec, labels and strings, and no pool needs

@@ -1,6 +1,8 @@
 //! Settings. `config/default.yaml` is their one source of keys, defaults and documentation.
 
+pub mod import;
 mod parse;
+mod sources;
 mod values;
 
 use std::num::NonZeroU32;
@@ -8,11 +10,12 @@ use std::num::NonZeroU32;
 use serde::Deserialize;
 
 pub use parse::SettingsError;
+pub use sources::{ExternalMetrics, PrometheusSettings};
 pub use values::{Fraction, Interval, Period};
 
 use crate::{
-    api::LimitPolicy,
-    model::{Name, PerResource, Quantity, Resource},
+    api::{Condition, ContainerPolicy, LimitPolicy, Vpa},
+    model::{Name, PerResource, Quantity, Resource, is_dns_label},
 };
 
 pub const CONFIG_MAP_NAME: &str = "plimsoll-config";
@@ -23,10 +26,25 @@ pub const DEFAULTS: &str = include_str!("../../config/default.yaml");
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Settings {
     pub dry_run: bool,
+    pub yield_to_upstream: bool,
+    pub namespaces: Namespaces,
     pub recommender: RecommenderSettings,
     pub sizing: SizingSettings,
     pub updater: UpdaterSettings,
     pub nodes: NodeSettings,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Namespaces {
+    include: Vec<Name>,
+    exclude: Vec<Name>,
+}
+
+impl Namespaces {
+    pub fn covers(&self, namespace: &Name) -> bool {
+        (self.include.is_empty() || self.include.contains(namespace)) && !self.exclude.contains(namespace)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -36,6 +54,7 @@ pub struct RecommenderSettings {
     pub model: Model,
     pub min_history: Period,
     pub checkpoint_interval: Interval,
+    pub keep_orphans_for: Period,
     pub writes_per_second: NonZeroU32,
     pub name: Name,
     pub margin_fraction: f64,
@@ -45,12 +64,23 @@ pub struct RecommenderSettings {
     pub oom_min_bump_up: Quantity,
     pub cpu: EstimateSettings,
     pub memory: EstimateSettings,
+    pub integer_cpu: bool,
+    pub humanize_memory: bool,
+    pub prometheus: PrometheusSettings,
+    pub external_metrics: ExternalMetrics,
 }
 
 impl RecommenderSettings {
     /// How long a removed container's history, or the mark of an OOM kill, is kept.
     pub fn retention_seconds(&self) -> i64 {
         self.memory_window.seconds().saturating_mul(self.memory_window_count.into())
+    }
+
+    /// Brings an amount within a container's policy, or without a `maxAllowed` within the setting.
+    pub fn bound(&self, policy: &ContainerPolicy, resource: Resource, amount: i64) -> i64 {
+        let maximum = resource.amount_down(self.of(resource).container_maximum);
+        let applies = maximum > 0 && policy.max(resource).is_none();
+        policy.bound(resource, amount).min(if applies { maximum } else { i64::MAX })
     }
 
     pub fn of(&self, resource: Resource) -> &EstimateSettings {
@@ -129,6 +159,17 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// Whether a VPA's status and checkpoints are plimsoll's to write.
+    pub fn recommends_for(&self, vpa: &Vpa) -> bool {
+        vpa.is_served_by(&self.recommender.name) && self.namespaces.covers(&vpa.key.namespace)
+    }
+
+    /// Whether a VPA's recommendation rests on too little history for a pod to shrink by it.
+    pub fn forbids_shrinking(&self, vpa: &Vpa) -> bool {
+        let doubts = [Condition::LOW_CONFIDENCE, Condition::FETCHING_HISTORY];
+        self.recommends_for(vpa) && doubts.iter().any(|doubt| vpa.status.holds(doubt))
+    }
+
     /// What the types alone cannot rule out, as `key: problem`.
     fn contradictions(&self) -> Vec<String> {
         let mut problems = Vec::new();
@@ -137,7 +178,7 @@ impl Settings {
                 problems.push(format!("{key}: {rule}"));
             }
         };
-        let Self { recommender, sizing, updater, nodes, .. } = self;
+        let Self { namespaces, recommender, sizing, updater, nodes, .. } = self;
         require(!recommender.name.is_empty(), "recommender.name", "must not be empty");
         require(
             (0.0..=10.0).contains(&recommender.margin_fraction),
@@ -175,6 +216,19 @@ impl Settings {
                     "must not be negative",
                 );
             }
+        }
+        for (key, rule) in recommender.prometheus.contradictions() {
+            require(false, &format!("recommender.prometheus.{key}"), rule);
+        }
+        let ExternalMetrics { enabled, series, .. } = &recommender.external_metrics;
+        require(
+            !(*enabled && series.cpu.is_empty() && series.memory.is_empty()),
+            "recommender.externalMetrics.series",
+            "must name a metric for cpu or for memory",
+        );
+        for (key, list) in [("include", &namespaces.include), ("exclude", &namespaces.exclude)] {
+            let rule = "must list names of namespaces, one to an item, without wildcards";
+            require(list.iter().all(|name| is_dns_label(name)), &format!("namespaces.{key}"), rule);
         }
         require(sizing.max_cpu_boost >= Quantity::ZERO, "sizing.maxCpuBoost", "must not be negative");
         require(updater.min_replicas >= 1, "updater.minReplicas", "must be at least 1");

@@ -14,6 +14,10 @@ use crate::{
 pub struct SettingsError(Vec<String>);
 
 impl SettingsError {
+    pub(super) fn first(&self) -> &str {
+        self.0.first().map_or("", String::as_str)
+    }
+
     pub fn new(problem: impl ToString) -> Self {
         Self(vec![problem.to_string()])
     }
@@ -80,6 +84,7 @@ fn overlay(base: &mut Value, written: Value, path: &str, defaults: &Value, probl
             problems.push(format!("{place}: must be a map, with keys among {}", joined(known.keys(), ", ")));
         }
         (base @ Value::Bool(_), Value::String(word)) => *base = yaml_1_1_boolean(word),
+        (base @ Value::String(_), Value::Number(number)) if *base == "" => *base = number.to_string().into(),
         (base, written) => *base = written,
     }
 }
@@ -125,6 +130,7 @@ fn in_plain_words(message: &str) -> String {
     message
         .replace("expected u32", "expected a whole number, 0 or more")
         .replace("expected a nonzero u32", "expected a whole number, 1 or more")
+        .replace("expected a sequence", "expected a list, such as [a, b]")
         .replace("expected f64", "expected a number")
         .replace("unknown variant", "unknown value")
 }

@@ -141,6 +141,7 @@ impl Daemon {
 
         let webhooks = Registration { ca_bundle: certificate.authority, url: options.webhook_url };
         self.spawn_when_synced("registration", &context, webhooks.maintain(context.clone(), registered));
+        self.spawn_when_synced("custom targets", &context, actors::feeds::scales(context.clone()));
         self.spawn_when_synced("recommender", &context, actors::recommender::run(context.clone()));
         self.spawn_when_synced("updater", &context, actors::updater::run(context.clone(), registration));
         self.spawn_when_synced("scaler", &context, actors::scaler::run(context.clone()));

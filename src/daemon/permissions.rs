@@ -25,7 +25,7 @@ pub async fn check(client: &Client, namespace: &str) -> Result<(), PermissionErr
     let reads = Kind::CORE.iter().flat_map(|kind| {
         let address = kind.address();
         let scope = kind.is_private().then_some(namespace);
-        ["list", "watch"].map(|verb| need(verb, address.group, address.plural, scope, None))
+        ["list", "watch"].map(|verb| need(verb, address.group, address.plural, scope, kind.only_name()))
     });
     let secret = need("get", "", "secrets", Some(namespace), Some(certificate::SECRET_NAME));
     let missing = denied(client, reads.chain([secret])).await?;

@@ -7,7 +7,7 @@ use crate::{
     api::Vpa,
     cluster::Cluster,
     config::Settings,
-    model::{Owner, OwnerKind, Pod},
+    model::{Owner, OwnerKind, Pod, Scale},
 };
 
 pub struct Budget {
@@ -25,8 +25,11 @@ impl Budget {
         let pods = cluster.pods_of(workload);
         let unfinished = || pods.iter().filter(|pod| !pod.is_finished());
         let live = || unfinished().filter(|pod| !pod.terminating && !recent.is_going(pod));
-        let replicas =
-            cluster.workload(workload).map_or(unfinished().count() as u32, |workload| workload.replicas);
+        let replicas = match (cluster.workload(workload), cluster.scale(workload)) {
+            (Some(workload), _) => workload.replicas,
+            (None, Some(Scale::Found { replicas, .. })) => *replicas,
+            (None, _) => unfinished().count() as u32,
+        };
         let revisions: BTreeSet<_> = live().map(|pod| &pod.controller).collect();
         let rolling_out = cluster.workload(workload).is_some_and(|it| it.has_outdated_pods)
             || (workload.kind == OwnerKind::Deployment && revisions.len() > 1);

@@ -61,6 +61,7 @@ pub fn plan(cluster: &Cluster, settings: &Settings, recent: &Recent, now: Timest
     }
     candidates.sort_by(|(.., a), (.., b)| b.grows.cmp(&a.grows).then(b.difference.total_cmp(&a.difference)));
 
+    let upstream = cluster.upstream(settings, now);
     let mut budgets = BTreeMap::new();
     let mut places = Places::new(cluster);
     for (pod, vpa, Candidate { eviction, .. }) in candidates {
@@ -70,6 +71,7 @@ pub fn plan(cluster: &Cluster, settings: &Settings, recent: &Recent, now: Timest
         let decision = budget
             .check(pod, vpa)
             .and_then(|()| places.reserve(pod, at_admission.admitted_spec(pod)))
+            .and_then(|()| upstream.clone().map_or(Ok(()), |upstream| Err(Hold::Upstream(upstream))))
             .map(|()| {
                 budget.spend(pod);
                 eviction

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::{Eviction, Hold, Motive};
 use crate::{
-    api::{ChangeRequirement, Condition, UpdateMode, Vpa},
+    api::{ChangeRequirement, UpdateMode, Vpa},
     cluster::Cluster,
     config::Settings,
     model::{Field, OwnerKind, Pod, Quantity, Resource},
@@ -34,12 +34,14 @@ pub fn assess(
     }
     let replacement = sizer.size(pod).map_err(Hold::Untouched)?;
     let changes = sizing::changes(&pod.spec, &replacement.spec);
-    let requests: Vec<&Change> = changes.iter().filter(|change| change.field == Field::Request).collect();
+    let is_left_to_hpa = |change: &Change| {
+        !vpa.overrides_hpa() && cluster.hpa_depending_on(pod, &change.container, change.resource).is_some()
+    };
+    let requests: Vec<&Change> =
+        changes.iter().filter(|it| it.field == Field::Request && !is_left_to_hpa(it)).collect();
     // A cap can make the replacement worse, as when a quota has filled up since the pod was created.
     let target = |change: &Change| {
-        let published = vpa.status.container(&change.container)?.target.amount(change.resource)?;
-        let policy = Some(vpa.policy(&change.container)).filter(|policy| policy.controls(change.resource))?;
-        Some(change.resource.quantity(policy.bound(change.resource, published)))
+        sizer.target(vpa, &change.container, change.resource).map(|target| change.resource.quantity(target))
     };
     if let Some(change) = requests.iter().find(|change| change.to < change.from.min(target(change))) {
         let is_its_cap = |cap: &&sizing::Cap| {
@@ -76,8 +78,7 @@ pub fn assess(
     if cluster.controllers(pod).any(|owner| owner.kind == OwnerKind::Job) {
         return Err(Hold::Job);
     }
-    let is_thin = vpa.is_served_by(&settings.recommender.name) && vpa.status.holds(Condition::LOW_CONFIDENCE);
-    if is_thin && requests.iter().any(|change| change.to < change.from) {
+    if settings.forbids_shrinking(vpa) && requests.iter().any(|change| change.to < change.from) {
         return Err(Hold::LowConfidence);
     }
     if !meets_eviction_requirements(vpa, &requests) {

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use crate::{
     api::UpdateMode,
+    cluster::Upstream,
     config::Period,
     fit::Obstacle,
     model::{Name, Quantity, Resource, UnmodelledRule, counted, joined},
@@ -22,6 +23,7 @@ pub enum Motive {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Hold {
+    Upstream(Upstream),
     Mode(UpdateMode),
     Untouched(Untouched),
     Boosted,
@@ -54,6 +56,7 @@ impl Motive {
 impl Hold {
     pub fn label(&self) -> &'static str {
         match self {
+            Self::Upstream(_) => "UpstreamActive",
             Self::Mode(_) => "UpdateMode",
             Self::Untouched(cause) => cause.label(),
             Self::Boosted => "Boosted",
@@ -109,6 +112,7 @@ impl fmt::Display for Hold {
                 f.write_str("updateMode InPlace never evicts, and this version does not resize in place")
             }
             Self::Mode(mode) => write!(f, "updateMode is {mode}"),
+            Self::Upstream(upstream) => upstream.fmt(f),
             Self::Untouched(cause) => cause.fmt(f),
             Self::Boosted => f.write_str("it holds a start-up boost"),
             Self::WouldStarve { change, cause } => {
@@ -129,9 +133,9 @@ impl fmt::Display for Hold {
             ),
             Self::Unscheduled => f.write_str("it has no node yet"),
             Self::Job => f.write_str("evicting a Job's pod would lose its work"),
-            Self::LowConfidence => {
-                f.write_str("it would shrink, and there is less history than recommender.minHistory")
-            }
+            Self::LowConfidence => f.write_str(
+                "it would shrink, and history is shorter than recommender.minHistory or still loading",
+            ),
             Self::EvictionRequirements => {
                 f.write_str("the change does not meet updatePolicy.evictionRequirements")
             }

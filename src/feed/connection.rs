@@ -11,7 +11,8 @@ use kube::{
 };
 use tower::BoxError;
 
-use super::{Failure, failure::root_cause};
+use super::Failure;
+use crate::model::root_cause;
 
 #[derive(Clone)]
 pub struct Connection {

@@ -1,4 +1,6 @@
-use std::{error::Error, iter, time::Duration};
+use std::{iter, time::Duration};
+
+use crate::model::{joined, root_cause};
 
 /// Why a call to the API server failed, in words for a person.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -30,7 +32,7 @@ impl From<kube::Error> for Failure {
                     status.details.iter().flat_map(|details| &details.causes).map(|cause| &cause.message);
                 let parts = iter::once(&status.message)
                     .chain(causes.filter(|cause| !status.message.contains(*cause)));
-                let message = crate::model::joined(parts, " ").chars().take(500).collect();
+                let message = joined(parts, " ").chars().take(500).collect();
                 Self::Refused { code: status.code, message }
             }
             kube::Error::SerdeError(error) => error.into(),
@@ -49,9 +51,4 @@ impl From<serde_json::Error> for Failure {
     fn from(error: serde_json::Error) -> Self {
         Self::Malformed(error.to_string().chars().take(300).collect())
     }
-}
-
-/// The innermost cause: the layers above it say only that something failed.
-pub(super) fn root_cause(error: &(dyn Error + 'static)) -> String {
-    iter::successors(Some(error), |&error| error.source()).take(16).last().unwrap_or(error).to_string()
 }

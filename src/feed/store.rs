@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use super::Failure;
 use crate::{
     cluster::{Cluster, Kind},
-    model::{Key, Name},
+    model::{Key, Name, Owner, Scale},
 };
 
 /// The lock inside is held for one record's update or one snapshot's clone, never longer.
@@ -81,6 +81,10 @@ impl Store {
                 Some(key)
             }
         }
+    }
+
+    pub(super) fn set_scale(&self, target: &Owner, scale: Scale) {
+        self.cluster.send_modify(|cluster| cluster.set_scale(target, scale));
     }
 
     pub(super) fn remove(&self, kind: Kind, key: &Key) {

@@ -44,7 +44,8 @@ impl<K: Into<Name>, V: Into<Name>> FromIterator<(K, V)> for Labels {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations(Labels);
 
-const READ_PREFIXES: [&str; 5] = [
+const READ_PREFIXES: [&str; 6] = [
+    "vpaUpdates",
     "vpa-post-processor.kubernetes.io/",
     "plimsoll.dev/",
     "vpaCpuStartupBoost/",

@@ -4,7 +4,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Labels, Name, Node, joined};
+use super::{
+    Labels, Name, Node, joined,
+    selector::{Expression, compares},
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
@@ -134,44 +137,6 @@ impl NodeTerm {
 impl fmt::Display for NodeTerm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&joined(self.match_expressions.iter().chain(&self.match_fields), " and "))
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default)]
-struct Expression {
-    key: Name,
-    operator: Name,
-    values: Vec<Name>,
-}
-
-impl Expression {
-    fn matches(&self, value: Option<&str>) -> bool {
-        let listed = || value.is_some_and(|value| self.values.iter().any(|listed| &**listed == value));
-        match (&*self.operator, value, &self.values[..]) {
-            ("In", ..) => listed(),
-            ("NotIn", ..) => !listed(),
-            ("Exists", ..) => value.is_some(),
-            ("DoesNotExist", ..) => value.is_none(),
-            (operator, Some(value), [bound]) => compares(operator, value, bound),
-            _ => false,
-        }
-    }
-}
-
-impl fmt::Display for Expression {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.key, self.operator)?;
-        if self.values.is_empty() { Ok(()) } else { write!(f, " ({})", joined(&self.values, ", ")) }
-    }
-}
-
-/// The operators `Gt` and `Lt`, which hold only between integers.
-fn compares(operator: &str, value: &str, bound: &str) -> bool {
-    match (operator, value.parse::<i64>(), bound.parse::<i64>()) {
-        ("Gt", Ok(value), Ok(bound)) => value > bound,
-        ("Lt", Ok(value), Ok(bound)) => value < bound,
-        _ => false,
     }
 }
 

@@ -107,7 +107,7 @@ impl From<Object<WirePodSpec, WireStatus>> for Pod {
             labels: metadata.labels,
             annotations: metadata.annotations,
             node: present(&spec.node_name),
-            spec: Arc::new(spec.into()),
+            spec: Arc::new(PodSpec { upstream: spec.upstream(&metadata.name), ..spec.into() }),
             nominated_node: present(&status.nominated_node_name),
             kills: status
                 .init_container_statuses

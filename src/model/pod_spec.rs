@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::{Amounts, Field, Name, Placement, Quantity, Requirements, Resource, ResourceList, ResourceName};
+use super::{
+    Amounts, Component, Field, Name, Placement, Quantity, Requirements, Resource, ResourceList, ResourceName,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PodSpec {
@@ -17,6 +19,8 @@ pub struct PodSpec {
     /// These two matter only to the scopes of quotas.
     pub has_deadline: bool,
     pub has_cross_namespace_affinity: bool,
+    /// The program of the upstream VPA that it runs, if any.
+    pub upstream: Option<Component>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,10 +1,11 @@
 //! Decodes a pod's spec, keeping only what [`PodSpec`] holds.
 
 use serde::{Deserialize, de::IgnoredAny};
+use serde_json::value::RawValue;
 
 use super::{
-    Container, HostPort, Labels, Name, NodeTerm, Placement, PodSpec, Requirements, ResourceList, Role,
-    UnmodelledRule, placement::Toleration,
+    Component, Container, HostPort, Labels, Name, NodeTerm, Placement, PodSpec, Requirements, ResourceList,
+    Role, UnmodelledRule, placement::Toleration,
 };
 
 #[derive(Default, Deserialize)]
@@ -61,11 +62,25 @@ impl From<WirePodSpec> for PodSpec {
                 host_ports,
                 unmodelled,
             },
+            upstream: None,
         }
     }
 }
 
 impl WirePodSpec {
+    pub(super) fn upstream(&self, pod: &str) -> Option<Component> {
+        // The program comes first, and a sidecar in a pod of the stock name must not be taken for it.
+        let names = std::iter::once(pod).chain(std::iter::repeat(""));
+        self.containers.iter().zip(names).find_map(|(container, pod)| {
+            Component::recognise(&container.image, pod, || {
+                let lists = [&container.command, &container.args].into_iter().flatten();
+                lists
+                    .flat_map(|list| serde_json::from_str::<Vec<String>>(list.get()).unwrap_or_default())
+                    .collect()
+            })
+        })
+    }
+
     fn unmodelled_rules(&self) -> Vec<UnmodelledRule> {
         let Affinity { pod_affinity, pod_anti_affinity, .. } = &self.affinity;
         let is_hard = |spread: &Spread| spread.when_unsatisfiable == "DoNotSchedule";
@@ -90,6 +105,9 @@ impl WirePodSpec {
 #[serde(default, rename_all = "camelCase")]
 struct WireContainer {
     name: Name,
+    image: String,
+    command: Option<Box<RawValue>>,
+    args: Option<Box<RawValue>>,
     restart_policy: String,
     resources: Requirements,
     ports: Vec<Port>,

@@ -1,4 +1,4 @@
-//! Measured usage, in the shape of `metrics.k8s.io`'s PodMetrics.
+//! Measured usage: live, in the shape of `metrics.k8s.io`'s PodMetrics, and past.
 
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -18,6 +18,13 @@ pub struct ContainerUsage {
     pub name: Name,
     #[serde(default)]
     pub usage: ResourceList,
+}
+
+/// One pod's recorded use of one resource by one container, in millicores or bytes, in order of time.
+#[derive(Debug, PartialEq)]
+pub struct PastSeries {
+    pub pod: Name,
+    pub points: Vec<(Timestamp, i64)>,
 }
 
 #[derive(Deserialize)]

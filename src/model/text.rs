@@ -1,6 +1,6 @@
 //! Small pieces of wording that reasons share.
 
-use std::fmt::Display;
+use std::{error::Error, fmt::Display, iter};
 
 use jiff::SignedDuration;
 
@@ -34,4 +34,16 @@ pub fn printable(text: &str) -> String {
         }
         safe
     })
+}
+
+/// What a namespace may be called.
+pub fn is_dns_label(text: &str) -> bool {
+    (1..=63).contains(&text.len())
+        && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+        && text.trim_matches('-') == text
+}
+
+/// The innermost cause: the layers above it say only that something failed.
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+    iter::successors(Some(error), |&error| error.source()).take(16).last().unwrap_or(error).to_string()
 }

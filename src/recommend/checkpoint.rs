@@ -4,7 +4,7 @@
 //! of them at each restart. Here they are included, and an annotation says which they are, so that
 //! after a restart a pod goes on raising its peak instead of adding a second one.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{cmp::Reverse, collections::BTreeMap, ops::Range};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,8 @@ struct OpenWindows {
     pods: BTreeMap<Name, MemoryWindow>,
     #[serde(skip_serializing_if = "Option::is_none")]
     floor: Option<Floor>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    outage: Option<Range<i64>>,
 }
 
 impl Histories {
@@ -48,11 +50,10 @@ impl Histories {
     }
 
     /// The histories that have changed since they were saved, the most pressing first.
-    pub fn unsaved(&self) -> Vec<Subject> {
+    pub fn unsaved(&self, at_least: Unsaved) -> Vec<Subject> {
         let all =
             self.0.iter().flat_map(|(vpa, history)| history.containers.iter().map(move |entry| (vpa, entry)));
-        let mut changed: Vec<_> =
-            all.filter(|(_, (_, history))| history.unsaved != Unsaved::Nothing).collect();
+        let mut changed: Vec<_> = all.filter(|(_, (_, history))| history.unsaved >= at_least).collect();
         changed.sort_by_key(|(_, (_, history))| Reverse(history.unsaved));
         changed
             .into_iter()
@@ -96,6 +97,7 @@ impl ContainerHistory {
                 of: updated,
                 pods: listed.collect(),
                 floor: self.floor,
+                outage: self.outage.clone(),
             })
             .ok(),
             status: CheckpointStatus {
@@ -146,6 +148,11 @@ impl ContainerHistory {
         let open = open_windows.as_deref().and_then(|json| serde_json::from_str::<OpenWindows>(json).ok());
         let floor =
             open.as_ref().and_then(|open| open.floor).filter(|floor| floor.since <= horizon.as_second());
+        let outage = sampled.map(|(_, last)| last.as_second()..now.as_second());
+        let unfilled = open.as_ref().and_then(|open| open.outage.clone());
+        let outage = outage
+            .filter(|outage| outage.end - outage.start > SHORTEST_OUTAGE)
+            .or(unfilled.filter(|outage| (0..=horizon.as_second()).contains(&outage.end)));
         let open =
             open.filter(|open| open.of == status.last_update_time).into_iter().flat_map(|open| open.pods);
         let open = open.filter(|(_, window)| (0..=latest_window_end).contains(&window.end));
@@ -157,10 +164,13 @@ impl ContainerHistory {
             cpu_samples: status.total_samples_count,
             pods: pods.collect(),
             floor,
-            unsaved: Unsaved::Nothing,
+            outage,
+            ..Self::default()
         })
     }
 }
 
 const ROOM_FOR_WINDOWS: usize = 200 << 10;
 const LONGEST_WINDOW: i64 = 31 * 86_400;
+/// Less is not worth a search of Prometheus for every VPA.
+const SHORTEST_OUTAGE: i64 = 3600;

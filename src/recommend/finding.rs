@@ -5,14 +5,17 @@ use std::fmt;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    api::Condition,
+    api::{Condition, Vpa},
     config::Period,
-    model::{Name, Owner, OwnerKind, joined, rough_duration},
+    model::{Name, Owner, OwnerKind, Resource, joined, rough_duration},
 };
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finding {
     UnknownKind(Owner),
+    KindNotServed(Owner),
+    NotScalable(Owner),
+    ScaleUnreadable(Owner, String),
     TargetMissing(Owner),
     NoPods(Owner),
     NothingControlled,
@@ -22,14 +25,29 @@ pub enum Finding {
     MetricsUnavailable(String),
     ShortHistory {
         have: SignedDuration,
+        since: Option<Timestamp>,
         need: Period,
+        none_in_prometheus: bool,
+    },
+    FetchingHistory,
+    HistoryUnavailable(String),
+    HpaConflict {
+        hpa: Name,
+        resources: Vec<Resource>,
+        is_overridden: bool,
     },
 }
 
 impl Finding {
     fn reason(&self) -> &'static str {
         match self {
-            Self::UnknownKind(_) => "UnknownKind",
+            Self::UnknownKind(_) | Self::KindNotServed(_) => "UnknownKind",
+            Self::NotScalable(_) => "NotScalable",
+            Self::ScaleUnreadable(..) => "TargetUnreadable",
+            Self::FetchingHistory => "Loading",
+            Self::HistoryUnavailable(_) => "PrometheusUnavailable",
+            Self::HpaConflict { is_overridden: false, .. } => "LeftToHpa",
+            Self::HpaConflict { .. } => "SizedDespiteHpa",
             Self::TargetMissing(_) => "TargetMissing",
             Self::NoPods(_) => "NoPodsMatched",
             Self::NothingControlled => "NothingControlled",
@@ -43,7 +61,13 @@ impl Finding {
     /// The condition that this finding makes true, if it has one of its own.
     fn condition(&self) -> Option<&'static str> {
         match self {
-            Self::UnknownKind(_) | Self::TargetMissing(_) => Some(Condition::CONFIG_UNSUPPORTED),
+            Self::UnknownKind(_)
+            | Self::KindNotServed(_)
+            | Self::NotScalable(_)
+            | Self::ScaleUnreadable(..)
+            | Self::TargetMissing(_) => Some(Condition::CONFIG_UNSUPPORTED),
+            Self::FetchingHistory | Self::HistoryUnavailable(_) => Some(Condition::FETCHING_HISTORY),
+            Self::HpaConflict { .. } => Some(HPA_CONFLICT),
             Self::NoPods(_) => Some(Condition::NO_PODS_MATCHED),
             Self::ShortHistory { .. } => Some(Condition::LOW_CONFIDENCE),
             Self::MetricsUnavailable(_) => Some(METRICS_UNAVAILABLE),
@@ -62,6 +86,18 @@ impl fmt::Display for Finding {
                 target.kind.name(),
                 joined(OwnerKind::BUILT_IN.iter().map(OwnerKind::name), ", ")
             ),
+            Self::KindNotServed(target) => write!(
+                f,
+                "the cluster serves no kind {} in that API group; check spec.targetRef's apiVersion and kind",
+                target.kind.name()
+            ),
+            Self::NotScalable(target) => write!(
+                f,
+                "no pod has {target} among its controllers, and its kind has no /scale to find any by; target the workload that owns the pods"
+            ),
+            Self::ScaleUnreadable(target, cause) => {
+                write!(f, "the /scale of {target} cannot be read: {cause}")
+            }
             Self::TargetMissing(target) => {
                 write!(
                     f,
@@ -69,7 +105,7 @@ impl fmt::Display for Finding {
                     target.key.namespace
                 )
             }
-            Self::NoPods(target) => write!(f, "{target} has no live pod"),
+            Self::NoPods(target) => write!(f, "{target} has no live pod; if it should have, see its events"),
             Self::NothingControlled => {
                 f.write_str("spec.resourcePolicy leaves no container's cpu or memory to size")
             }
@@ -78,19 +114,55 @@ impl fmt::Display for Finding {
                 "the VPA {winner} governs these pods, so this one only recommends; delete one of the two"
             ),
             Self::NoSamples => f.write_str("the metrics API has no usage for these pods yet"),
-            Self::MetricsUnavailable(cause) => {
+            Self::MetricsUnavailable(cause) => f.write_str(cause),
+            Self::ShortHistory { have, since, need, none_in_prometheus } => {
+                write!(f, "{} of history", in_doublings(*have))?;
+                since.iter().try_for_each(|since| write!(f, " (since {since:.0})"))?;
                 write!(
                     f,
-                    "usage cannot be read from metrics.k8s.io ({cause}); check that `kubectl top pod` works"
-                )
+                    ", less than recommender.minHistory ({need}); until then pods grow but do not shrink"
+                )?;
+                if *none_in_prometheus {
+                    f.write_str(". Prometheus has nothing earlier; if these pods are not new, check recommender.prometheus")?;
+                }
+                Ok(())
             }
-            Self::ShortHistory { have, need } => write!(
+            Self::FetchingHistory => {
+                f.write_str("earlier usage is being loaded from Prometheus; until then nothing shrinks")
+            }
+            Self::HistoryUnavailable(cause) => write!(
                 f,
-                "{} of history, less than recommender.minHistory ({need}); until then no pod gets less than is written, or is evicted to shrink",
-                rough_duration(*have)
+                "earlier usage cannot be loaded from Prometheus ({cause}); it is tried again, and until then nothing shrinks. \
+                 Check recommender.prometheus, or empty its url"
             ),
+            Self::HpaConflict { hpa, resources, is_overridden } => {
+                let resources = joined(resources, " and ");
+                write!(f, "HorizontalPodAutoscaler {hpa} scales on {resources} as a share of the request, ")?;
+                if *is_overridden {
+                    write!(
+                        f,
+                        "so each new size changes the replicas too; the annotation {} allows that",
+                        Vpa::OVERRIDE_HPA
+                    )
+                } else {
+                    write!(
+                        f,
+                        "so that request is left as written; give the HPA an AverageValue target, drop {resources} from \
+                         controlledResources, or annotate this VPA {}=true",
+                        Vpa::OVERRIDE_HPA
+                    )
+                }
+            }
         }
     }
+}
+
+/// Coarse, so that a growing history is not a status write at every pass.
+fn in_doublings(duration: SignedDuration) -> String {
+    let steps =
+        [5, 15].into_iter().chain((0..18).map(|doublings| 30 << doublings)).map(SignedDuration::from_mins);
+    let reached = steps.take_while(|step| *step <= duration).last();
+    reached.map_or("under 5m".into(), |step| format!("over {}", rough_duration(step)))
 }
 
 /// The conditions after a pass, sorted by type. Without a recommendation, the first finding is the
@@ -119,7 +191,12 @@ pub fn conditions(
 }
 
 const METRICS_UNAVAILABLE: &str = "MetricsUnavailable";
-const OURS: [&str; 7] = [
+const HPA_CONFLICT: &str = "HpaConflict";
+const OURS: [&str; 10] = [
+    // Old releases of upstream leave it behind.
+    "ConfigDeprecated",
+    HPA_CONFLICT,
+    Condition::FETCHING_HISTORY,
     Condition::OVERLAP,
     Condition::CAPPED,
     Condition::RECOMMENDATION_PROVIDED,

@@ -1,11 +1,11 @@
 //! What has been learnt about one container name across a workload's pods.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{classic::scale, histogram::Histogram};
+use super::{backfill::Search, classic::scale, histogram::Histogram};
 use crate::{
     config::RecommenderSettings,
     model::{Kill, Name, PerResource, Requirements, Resource, ResourceList},
@@ -19,6 +19,9 @@ pub struct ContainerHistory {
     pub(super) cpu_samples: u64,
     pub(super) pods: BTreeMap<Name, Stream>,
     pub(super) floor: Option<Floor>,
+    /// Unix seconds during which no daemon took samples.
+    pub(super) outage: Option<Range<i64>>,
+    pub(super) search: Search,
     pub(super) unsaved: Unsaved,
 }
 
@@ -67,6 +70,8 @@ impl Default for ContainerHistory {
             cpu_samples: 0,
             pods: BTreeMap::new(),
             floor: None,
+            outage: None,
+            search: Search::Due,
             unsaved: Unsaved::Nothing,
         }
     }
@@ -95,19 +100,34 @@ impl ContainerHistory {
                 time.as_second(),
                 settings.cpu.half_life.seconds(),
             );
-            self.sampled =
-                Some(self.sampled.map_or((time, time), |(first, last)| (first.min(time), last.max(time))));
+            self.extend_to(time);
             self.cpu_samples = self.cpu_samples.saturating_add(1);
             self.unsaved = self.unsaved.max(Unsaved::Samples);
         }
         if let Some(bytes) = measured(Resource::Memory) {
-            let before = stream.window;
-            let window = stream.raise_peak(bytes, time.as_second(), &mut self.histograms.memory, settings);
-            window.usage = window.usage.max(bytes);
-            if before != Some(*window) {
-                self.unsaved = self.unsaved.max(Unsaved::RaisedPeak);
-            }
+            self.observe_memory(pod, time, bytes, settings);
         }
+    }
+
+    pub(super) fn observe_memory(
+        &mut self,
+        pod: &Name,
+        time: Timestamp,
+        bytes: i64,
+        settings: &RecommenderSettings,
+    ) {
+        let stream = self.pods.entry(pod.clone()).or_default();
+        let before = stream.window;
+        let window = stream.raise_peak(bytes, time.as_second(), &mut self.histograms.memory, settings);
+        window.usage = window.usage.max(bytes);
+        if before != Some(*window) {
+            self.unsaved = self.unsaved.max(Unsaved::RaisedPeak);
+        }
+    }
+
+    pub(super) fn extend_to(&mut self, time: Timestamp) {
+        self.sampled =
+            Some(self.sampled.map_or((time, time), |(first, last)| (first.min(time), last.max(time))));
     }
 
     /// Counts a kill as usage above the greater of the request and the peak. Returns whether it was news.
@@ -115,7 +135,7 @@ impl ContainerHistory {
         &mut self,
         pod: &Name,
         kill: &Kill,
-        resources: &Requirements,
+        [running, written]: [&Requirements; 2],
         settings: &RecommenderSettings,
     ) -> bool {
         let time = kill.at.as_second();
@@ -126,14 +146,23 @@ impl ContainerHistory {
         {
             return false;
         }
-        let request = resources.requests.amount(Resource::Memory).unwrap_or(0);
-        let used = kill.evicted_using.unwrap_or(request).max(stream.window.map_or(0, |window| window.usage));
-        let bumped = scale(used, settings.oom_bump_up_ratio)
-            .max(scale(used.saturating_add(settings.oom_min_bump_up.units()), 1.0));
+        let bump = |bytes: i64| {
+            scale(bytes, settings.oom_bump_up_ratio)
+                .max(scale(bytes.saturating_add(settings.oom_min_bump_up.units()), 1.0))
+        };
+        let memory = |list: &ResourceList| list.amount(Resource::Memory).filter(|bytes| *bytes > 0);
+        let request = memory(&running.requests).unwrap_or(0);
+        let bumped =
+            bump(kill.evicted_using.unwrap_or(request).max(stream.window.map_or(0, |window| window.usage)));
         stream.raise_peak(bumped, time, &mut self.histograms.memory, settings).killed = Some(time);
 
-        if kill.evicted_using.is_none() && resources.limits.get(Resource::Memory).is_some() {
-            self.floor = Some(Floor { bytes: bumped.max(self.floor_at(time, settings)), since: time });
+        if let Some(fatal) = memory(&running.limits).filter(|_| kill.evicted_using.is_none()) {
+            // The limit may have stood above its written ratio. This request's ratio clears it.
+            let share = memory(&written.requests).zip(memory(&written.limits));
+            let clearing =
+                share.map_or(0, |(request, limit)| scale(bump(fatal), request as f64 / limit as f64));
+            let bytes = bumped.max(clearing).max(self.floor_at(time, settings));
+            self.floor = Some(Floor { bytes, since: time });
         }
         self.unsaved = Unsaved::Kill;
         true
@@ -150,9 +179,8 @@ impl ContainerHistory {
         self.sampled.map_or(SignedDuration::ZERO, |(first, last)| last.duration_since(first))
     }
 
-    /// Frees what was kept for pods that are gone. Their samples stay.
-    pub fn retain_pods(&mut self, exists: impl Fn(&Name) -> bool) {
-        self.pods.retain(|pod, _| exists(pod));
+    pub fn is_empty(&self) -> bool {
+        Resource::ALL.into_iter().all(|resource| self.histograms[resource].percentile(1.0).is_none())
     }
 
     /// Takes in a stored history of the same container. One that ended before this one began is
@@ -168,10 +196,16 @@ impl ContainerHistory {
                 self.sampled = Some((stored_first, last));
                 self.cpu_samples = self.cpu_samples.saturating_add(stored.cpu_samples);
             }
-            _ if stored.cpu_samples > self.cpu_samples || *self == Self::default() => *self = stored,
+            _ if stored.cpu_samples > self.cpu_samples || self.is_empty() => *self = stored,
             _ => {}
         }
         self.floor = floor;
+    }
+}
+
+impl MemoryWindow {
+    pub(super) fn withdraw(&self, histogram: &mut Histogram, settings: &RecommenderSettings) {
+        histogram.subtract(self.peak, PEAK_WEIGHT, self.end, settings.memory.half_life.seconds());
     }
 }
 
@@ -190,7 +224,7 @@ impl Stream {
             window.end += ((time - window.end) / length + 1) * length;
             window.usage = 0;
         } else if bytes > window.peak {
-            histogram.subtract(window.peak, PEAK_WEIGHT, window.end, half_life);
+            window.withdraw(histogram, settings);
         } else {
             return window;
         }
@@ -200,5 +234,5 @@ impl Stream {
     }
 }
 
-const CPU_WEIGHT: f64 = 0.1;
+pub(super) const CPU_WEIGHT: f64 = 0.1;
 const PEAK_WEIGHT: f64 = 1.0;

@@ -3,6 +3,8 @@
 //! [`Histories`] is the only state. Everything in a status is derived from it and from the
 //! cluster as it is now.
 
+mod backfill;
+mod bounds;
 mod checkpoint;
 mod classic;
 mod finding;
@@ -19,11 +21,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
 
+pub use backfill::Backfill;
+pub use history::Unsaved;
+
 use self::{history::ContainerHistory, tuning::tuned};
 use crate::{
-    cluster::{Cluster, Kind},
-    config::RecommenderSettings,
-    model::{Key, Name, PodUsage},
+    api::Vpa,
+    cluster::{Cluster, Kind, Originals},
+    config::Settings,
+    model::{ContainerUsage, Key, Name, PodUsage},
 };
 
 /// The usage history behind every VPA, by its name, so that it survives a change of target.
@@ -37,66 +43,57 @@ struct VpaHistory {
 }
 
 impl Histories {
-    /// Takes in one round of samples.
-    pub fn observe(
-        &mut self,
-        cluster: &Cluster,
-        settings: &RecommenderSettings,
-        usage: &[PodUsage],
-        now: Timestamp,
-    ) {
+    /// Takes in samples, which may be those of only some pods.
+    pub fn observe(&mut self, cluster: &Cluster, settings: &Settings, usage: &[PodUsage], now: Timestamp) {
         // One sample from the far future would outweigh all others, and shut out every later one.
-        let plausible = usage.iter().filter(|sample| sample.time.duration_since(now) < CLOCK_SKEW);
-        let by_pod: BTreeMap<&Key, &PodUsage> = plausible.map(|sample| (&sample.pod, sample)).collect();
+        for sample in usage.iter().filter(|sample| sample.time.duration_since(now) < CLOCK_SKEW) {
+            let Some(pod) = cluster.pod(&sample.pod) else { continue };
+            for vpa in cluster.vpas_claiming(pod).filter(|vpa| settings.recommends_for(vpa)) {
+                let containers = &mut self.entry(&vpa.key, now).containers;
+                for ContainerUsage { name, usage } in &sample.containers {
+                    if let Some(container) = pod.spec.running().find(|container| container.name == *name) {
+                        let settings = tuned(&settings.recommender, vpa.policy(name));
+                        let history = containers.entry(container.name.clone()).or_default();
+                        history.observe(&pod.key.name, sample.time, usage, &settings);
+                    }
+                }
+            }
+        }
+    }
 
+    /// Frees what was kept for pods that are gone, and for containers and VPAs that are long gone.
+    pub fn expire(&mut self, cluster: &Cluster, settings: &Settings, now: Timestamp) {
         for (_, key, _) in cluster.unreadable().filter(|(kind, ..)| *kind == Kind::Vpa) {
             self.entry(key, now);
         }
         for vpa in cluster.vpas() {
-            let history = self.entry(&vpa.key, now);
-            if !vpa.is_served_by(&settings.name) {
-                continue;
-            }
-            for pod in cluster.pods_of(&vpa.target) {
-                let Some(sample) = by_pod.get(&pod.key) else { continue };
-                for container in pod.spec.running() {
-                    if let Some(measured) =
-                        sample.containers.iter().find(|measured| measured.name == container.name)
-                    {
-                        let history = history.containers.entry(container.name.clone()).or_default();
-                        history.observe(
-                            &pod.key.name,
-                            sample.time,
-                            &measured.usage,
-                            &tuned(settings, vpa.policy(&container.name)),
-                        );
-                    }
-                }
-            }
+            let containers = &mut self.entry(&vpa.key, now).containers;
             // With its target missing, nothing is known about which containers exist.
-            if let Some(example) = cluster.example_pod(&vpa.target) {
-                history.containers.retain(|name, history| {
+            if let Some(example) = cluster.example_pod(&vpa.target).filter(|_| settings.recommends_for(vpa)) {
+                containers.retain(|name, history| {
+                    let retention = tuned(&settings.recommender, vpa.policy(name)).retention_seconds();
                     example.spec.running().any(|container| container.name == *name)
-                        || history.sampled.is_none_or(|(_, last)| {
-                            now.duration_since(last).as_secs()
-                                < tuned(settings, vpa.policy(name)).retention_seconds()
-                        })
+                        || history
+                            .sampled
+                            .is_none_or(|(_, last)| now.duration_since(last).as_secs() < retention)
                 });
             }
-            for container in history.containers.values_mut() {
-                container.retain_pods(|pod| {
-                    cluster.pod(&Key::new(vpa.key.namespace.clone(), pod.clone())).is_some()
-                });
-            }
+            let exists =
+                |pod: &Name| cluster.pod(&Key::new(vpa.key.namespace.clone(), pod.clone())).is_some();
+            containers.values_mut().for_each(|history| history.pods.retain(|pod, _| exists(pod)));
         }
-        self.0.retain(|_, history| now.duration_since(history.seen) < KEPT_AFTER_DELETION);
+        self.0.retain(|vpa, history| {
+            history.seen == now
+                || now.duration_since(history.seen) < settings.recommender.keep_orphans_for.0
+                || !settings.namespaces.covers(&vpa.namespace)
+        });
     }
 
     /// Takes in the kills since the journal's count was `seen`, and returns the VPAs that they affect.
     pub fn observe_kills(
         &mut self,
         cluster: &Cluster,
-        settings: &RecommenderSettings,
+        settings: &Settings,
         seen: u64,
         now: Timestamp,
     ) -> BTreeSet<Key> {
@@ -104,19 +101,36 @@ impl Histories {
         for (pod, kill) in
             cluster.kills().since(seen).filter(|(_, kill)| kill.at.duration_since(now) < CLOCK_SKEW)
         {
-            let Some(container) = pod.spec.running().find(|container| container.name == kill.container)
-            else {
-                continue;
-            };
-            for vpa in cluster.vpas_claiming(pod).filter(|vpa| vpa.is_served_by(&settings.name)) {
+            let written = Originals::of(cluster, pod).restore(&pod.spec);
+            let mut pairs = pod.spec.running().zip(written.running());
+            let Some((running, written)) = pairs.find(|(it, _)| it.name == kill.container) else { continue };
+            for vpa in cluster.vpas_claiming(pod).filter(|vpa| settings.recommends_for(vpa)) {
                 let history = self.entry(&vpa.key, now).containers.entry(kill.container.clone()).or_default();
-                let settings = tuned(settings, vpa.policy(&kill.container));
-                if history.observe_kill(&pod.key.name, kill, &container.resources, &settings) {
+                let settings = tuned(&settings.recommender, vpa.policy(&kill.container));
+                if history.observe_kill(
+                    &pod.key.name,
+                    kill,
+                    [&running.resources, &written.resources],
+                    &settings,
+                ) {
                     affected.insert(vpa.key.clone());
                 }
             }
         }
         affected
+    }
+
+    /// Whether a pod has just started with a container of which there is no sample yet.
+    pub fn awaits_first_sample(&self, cluster: &Cluster, vpa: &Vpa, now: Timestamp) -> bool {
+        let is_unsampled =
+            |name| self.container(&vpa.key, name).is_none_or(|history| history.sampled.is_none());
+        cluster.pods_of(&vpa.target).into_iter().any(|pod| {
+            let since =
+                pod.started.map(|started| vpa.created.map_or(started, |created| created.max(started)));
+            pod.is_live()
+                && since.is_some_and(|since| now.duration_since(since) < FIRST_SAMPLE_PATIENCE)
+                && pod.spec.running().any(|container| is_unsampled(&container.name))
+        })
     }
 
     fn entry(&mut self, vpa: &Key, now: Timestamp) -> &mut VpaHistory {
@@ -134,5 +148,5 @@ impl Histories {
 }
 
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
-/// Deployment tools delete and recreate objects, which should not cost the history.
-const KEPT_AFTER_DELETION: SignedDuration = SignedDuration::from_hours(1);
+/// metrics-server needs two scrapes of a new pod, by default a minute apart.
+const FIRST_SAMPLE_PATIENCE: SignedDuration = SignedDuration::from_mins(3);

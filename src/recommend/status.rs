@@ -6,23 +6,28 @@ use jiff::Timestamp;
 
 use super::{
     Histories,
+    backfill::Search,
+    bounds,
     classic::{self, Estimate},
     finding::{self, Finding},
     tuning::tuned,
 };
 use crate::{
-    api::{ContainerRecommendation, Recommendation, Vpa, VpaStatus},
+    api::{ContainerRecommendation, Recommendation, UpdateMode, Vpa, VpaStatus},
     cluster::Cluster,
-    config::{Model, RecommenderSettings},
-    model::{Name, OwnerKind, PerResource, Pod, Resource},
+    config::{Model, RecommenderSettings, Settings},
+    model::{Name, Owner, OwnerKind, PerResource, Pod, Resource, Scale},
 };
+
+/// The containers that exist, each with the largest request that it has in any of the pods.
+type Containers<'a> = BTreeMap<&'a Name, PerResource<i64>>;
 
 impl Histories {
     /// The status that `vpa` should have. `metrics_failure` is why the last round of samples failed.
     pub fn status(
         &self,
         cluster: &Cluster,
-        settings: &RecommenderSettings,
+        settings: &Settings,
         vpa: &Vpa,
         metrics_failure: Option<&str>,
         now: Timestamp,
@@ -30,58 +35,27 @@ impl Histories {
         let live: Vec<&Pod> =
             cluster.pods_of(&vpa.target).into_iter().map(|pod| &**pod).filter(|pod| pod.is_live()).collect();
         let template = cluster.workload(&vpa.target).map(|workload| &workload.template);
-        let mut containers = largest_requests(live.iter().copied().chain(template));
+        let pods = || live.iter().copied().chain(template);
+        let mut containers = largest_requests(pods());
         containers.retain(|name, _| !vpa.policy(name).is_off());
+        let fetching = self.fetching(cluster, settings, vpa, now);
+        let recommendations =
+            self.recommend(&settings.recommender, vpa, &containers, fetching.is_some(), now);
 
-        let known: Vec<_> =
-            containers.keys().filter_map(|name| Some((name, self.container(&vpa.key, name)?))).collect();
-        let mut recommendations = Vec::new();
-        for (name, history) in &known {
-            let mut estimates = PerResource::from_fn(|resource| match settings.model {
-                Model::Classic => classic::estimate(history, resource, known.len(), settings),
-            });
-            let policy = vpa.policy(name);
-            if let Some(Estimate { lower, target, upper }) =
-                estimates.memory.as_mut().filter(|_| policy.controls_limits())
-            {
-                let floor = history.floor_at(now.as_second(), &tuned(settings, policy));
-                [lower, target, upper].into_iter().for_each(|amount| *amount = floor.max(*amount));
-            }
-            recommendations.extend(publishable(vpa, settings, name, estimates, containers[*name]));
-        }
-
-        let mut findings = Vec::new();
-        if matches!(&vpa.target.kind, OwnerKind::Custom { group, .. } if !group.contains('.')) {
-            findings.push(Finding::UnknownKind(vpa.target.clone()));
-        } else if !cluster.has(&vpa.target) {
-            findings.push(Finding::TargetMissing(vpa.target.clone()));
-        }
+        let mut findings = Vec::from_iter(target_problem(cluster, &vpa.target, !live.is_empty()));
         if live.is_empty() {
             findings.push(Finding::NoPods(vpa.target.clone()));
         }
-        if !containers
-            .keys()
-            .any(|name| Resource::ALL.iter().any(|resource| vpa.policy(name).controls(*resource)))
-        {
+        if !containers.keys().any(|name| Resource::ALL.iter().any(|it| vpa.policy(name).controls(*it))) {
             findings.push(Finding::NothingControlled);
         }
         findings.extend(metrics_failure.map(|cause| Finding::MetricsUnavailable(cause.into())));
-        let spans =
-            recommendations.iter().filter_map(|listed| self.container(&vpa.key, &listed.container_name));
-        match spans.map(|history| history.span()).min() {
-            None => findings.push(Finding::NoSamples),
-            Some(have) if have < settings.min_history.0 => {
-                findings.push(Finding::ShortHistory { have, need: settings.min_history });
-            }
-            Some(_) => {}
+        findings.extend(self.shortage(&settings.recommender, vpa, &recommendations));
+        findings.extend(fetching);
+        match pods().filter_map(|pod| cluster.vpa_for(pod)).find(|winner| winner.key != vpa.key) {
+            Some(winner) => findings.push(Finding::Overlap(winner.key.name.clone())),
+            None => findings.extend(pods().next().and_then(|pod| hpa_conflict(cluster, vpa, pod))),
         }
-
-        let mut winners = live.iter().copied().chain(template).filter_map(|pod| cluster.vpa_for(pod));
-        findings.extend(
-            winners
-                .find(|winner| winner.key != vpa.key)
-                .map(|winner| Finding::Overlap(winner.key.name.clone())),
-        );
 
         let provided = !recommendations.is_empty();
         VpaStatus {
@@ -90,11 +64,70 @@ impl Histories {
             observed_generation: Some(vpa.generation),
         }
     }
+
+    fn recommend(
+        &self,
+        settings: &RecommenderSettings,
+        vpa: &Vpa,
+        containers: &Containers,
+        is_fetching: bool,
+        now: Timestamp,
+    ) -> Vec<ContainerRecommendation> {
+        let history = |name| self.container(&vpa.key, name).filter(|history| !history.is_empty());
+        let sharing_the_minimum = containers.keys().filter(|name| history(name).is_some()).count();
+        let recommend = |(&name, largest_request): (&&Name, &PerResource<i64>)| {
+            let (policy, history) = (vpa.policy(name), self.container(&vpa.key, name));
+            let estimates = PerResource::from_fn(|resource| {
+                let mut estimate = history.and_then(|history| match settings.model {
+                    Model::Classic => classic::estimate(history, resource, sharing_the_minimum, settings),
+                });
+                if let (Some(Estimate { lower, target, upper }), Some(history)) = (&mut estimate, history)
+                    && resource == Resource::Memory
+                    && policy.controls_limits()
+                {
+                    let floor = history.floor_at(now.as_second(), &tuned(settings, policy));
+                    [lower, target, upper].into_iter().for_each(|amount| *amount = floor.max(*amount));
+                }
+                // What is published may rest on the very history that has not arrived yet.
+                bounds::no_lower_than(vpa.status.container(name).filter(|_| is_fetching), resource, estimate)
+            });
+            bounds::publishable(vpa, settings, name, estimates, *largest_request)
+        };
+        containers.iter().filter_map(recommend).collect()
+    }
+
+    fn shortage(
+        &self,
+        settings: &RecommenderSettings,
+        vpa: &Vpa,
+        recommendations: &[ContainerRecommendation],
+    ) -> Option<Finding> {
+        if recommendations.is_empty() {
+            return Some(Finding::NoSamples);
+        }
+        let histories = recommendations.iter().filter_map(|it| self.container(&vpa.key, &it.container_name));
+        let shortest = histories.min_by_key(|history| history.span())?;
+        (shortest.span() < settings.min_history.0).then(|| Finding::ShortHistory {
+            have: shortest.span(),
+            since: shortest.sampled.map(|(first, _)| first),
+            need: settings.min_history,
+            none_in_prometheus: shortest.search == Search::FoundNothing,
+        })
+    }
+
+    fn fetching(&self, cluster: &Cluster, settings: &Settings, vpa: &Vpa, now: Timestamp) -> Option<Finding> {
+        let backfills = self.backfills(cluster, settings, vpa, now);
+        let failure =
+            backfills.iter().find_map(|it| match &self.container(&vpa.key, &it.container)?.search {
+                Search::Failed(cause) => Some(Finding::HistoryUnavailable(cause.clone())),
+                _ => None,
+            });
+        failure.or((!backfills.is_empty()).then_some(Finding::FetchingHistory))
+    }
 }
 
-/// The containers that exist, each with the largest request that it has in any of the pods.
-fn largest_requests<'a>(pods: impl Iterator<Item = &'a Pod>) -> BTreeMap<&'a Name, PerResource<i64>> {
-    let mut containers = BTreeMap::<_, PerResource<i64>>::new();
+fn largest_requests<'a>(pods: impl Iterator<Item = &'a Pod>) -> Containers<'a> {
+    let mut containers = Containers::new();
     for container in pods.flat_map(|pod| pod.spec.running()) {
         let largest = containers.entry(&container.name).or_default();
         for resource in Resource::ALL {
@@ -105,35 +138,31 @@ fn largest_requests<'a>(pods: impl Iterator<Item = &'a Pod>) -> BTreeMap<&'a Nam
     containers
 }
 
-fn publishable(
-    vpa: &Vpa,
-    settings: &RecommenderSettings,
-    name: &Name,
-    estimates: PerResource<Option<Estimate>>,
-    largest_request: PerResource<i64>,
-) -> Option<ContainerRecommendation> {
-    let policy = vpa.policy(name);
-    let mut entry = ContainerRecommendation { container_name: name.clone(), ..Default::default() };
-    for resource in Resource::ALL.into_iter().filter(|resource| policy.controls(*resource)) {
-        let Some(Estimate { lower, target, upper }) = estimates[resource] else { continue };
-        let tuning = settings.of(resource);
-        let core = if resource == Resource::Cpu && vpa.wants_whole_cores(name) { 1000 } else { 1 };
-        let rounded = |amount| round_up(round_up(amount, resource.amount(tuning.round_up_to)), core);
-        let maximum = Some(resource.amount_down(tuning.container_maximum))
-            .filter(|it| *it > 0 && policy.max(resource).is_none());
-        let bounded = |amount| policy.bound(resource, rounded(amount)).min(maximum.unwrap_or(i64::MAX));
-
-        // With little history the model's upper bound is astronomical. No current request lies
-        // above this cap, so it changes no eviction.
-        let plausible = bounded(target).saturating_mul(10).max(largest_request[resource]);
-        entry.lower_bound.set(resource, resource.quantity(bounded(lower)));
-        entry.target.set(resource, resource.quantity(bounded(target)));
-        entry.upper_bound.set(resource, resource.quantity(bounded(upper).min(plausible)));
-        entry.uncapped_target.set(resource, resource.quantity(rounded(target)));
-    }
-    (!entry.target.is_empty()).then_some(entry)
+/// A custom resource that has pods works, whatever its `/scale` last said.
+fn target_problem(cluster: &Cluster, target: &Owner, has_pods: bool) -> Option<Finding> {
+    let finding = match (&target.kind, cluster.scale(target)) {
+        (OwnerKind::Custom { .. }, _) if has_pods => return None,
+        (OwnerKind::Custom { group, .. }, _) if !group.contains('.') => Finding::UnknownKind,
+        (_, Some(Scale::KindNotServed)) => Finding::KindNotServed,
+        (_, Some(Scale::NotScalable)) => Finding::NotScalable,
+        (_, Some(Scale::Unreadable(cause))) => {
+            return Some(Finding::ScaleUnreadable(target.clone(), cause.clone()));
+        }
+        (_, scale) if scale == Some(&Scale::Missing) || !cluster.has(target) => Finding::TargetMissing,
+        _ => return None,
+    };
+    Some(finding(target.clone()))
 }
 
-fn round_up(amount: i64, step: i64) -> i64 {
-    if step > 1 { amount.saturating_add((step - amount % step) % step) } else { amount }
+fn hpa_conflict(cluster: &Cluster, vpa: &Vpa, pod: &Pod) -> Option<Finding> {
+    let hpa_for = |resource| {
+        let mut sized = pod.spec.running().filter(|it| vpa.policy(&it.name).controls(resource));
+        sized.find_map(|container| cluster.hpa_depending_on(pod, &container.name, resource))
+    };
+    let hpa = Resource::ALL.into_iter().find_map(hpa_for).filter(|_| vpa.mode() != UpdateMode::Off)?;
+    Some(Finding::HpaConflict {
+        hpa: hpa.key.name.clone(),
+        resources: Resource::ALL.into_iter().filter(|resource| hpa_for(*resource).is_some()).collect(),
+        is_overridden: vpa.overrides_hpa(),
+    })
 }

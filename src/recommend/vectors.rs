@@ -21,6 +21,9 @@ struct Series {
     /// The samples before each, its time, and the request.
     #[serde(default)]
     kills: Vec<(usize, i64, i64)>,
+    /// A memory window opens with a sample of 0, after which upstream ignores the rest of it.
+    #[serde(default)]
+    frozen: bool,
     points: Vec<Point>,
 }
 
@@ -45,7 +48,7 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
         })
     };
     assert!(!series.is_empty());
-    for Series { name, samples, kills, points } in series {
+    for Series { name, samples, kills, frozen, points } in series {
         let mut samples = samples.iter().flat_map(|&[count, first, step, cpu, memory]| {
             (0..count).map(move |at| (first + at * step, [cpu, memory]))
         });
@@ -68,10 +71,16 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
                     };
                     let mut resources = Requirements::default();
                     resources.requests.set(Resource::Memory, Resource::Memory.quantity(*request));
-                    history.observe_kill(&"pod".into(), &kill, &resources, &settings);
+                    history.observe_kill(&"pod".into(), &kill, [&resources; 2], &settings);
                 }
             }
-            assert_eq!(amounts(&history), live.map(Some), "{name} after {after}");
+            let [cpu, memory] = amounts(&history).map(Option::unwrap);
+            assert_eq!(cpu, live[0], "{name} after {after}");
+            if frozen && after > 1 {
+                assert!(memory > live[1], "{name} after {after}: the ignored samples count here");
+            } else {
+                assert_eq!(memory, live[1], "{name} after {after}");
+            }
 
             // The memory histogram differs on purpose: ours includes the open window.
             let ours = history.to_checkpoint(subject.clone(), now).status;

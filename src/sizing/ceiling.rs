@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     fit,
-    model::{Amounts, Name, Node, PerResource, Pod, PodSpec, Resource, ResourceName},
+    model::{AddableNode, Amounts, Name, Node, PerResource, Pod, PodSpec, Resource, ResourceName},
 };
 
 impl Sizer<'_> {
@@ -55,6 +55,38 @@ impl Sizer<'_> {
         }))
     }
 
+    /// The most of a resource that any node which the pod may run on, present or addable, has for it.
+    pub(super) fn largest_room(&self, pod: &Pod, resource: Resource) -> Option<i64> {
+        let (name, nodes) = (resource.into(), &self.settings.nodes);
+        let is_allowed = |node: &Node| fit::exclusions(&pod.spec.placement, node).next().is_none();
+        let rooms = self.rooms[resource].get_or_init(|| {
+            let rooms =
+                self.cluster.nodes().map(|node| (self.room(node, Pod::is_per_node).get(&name), &**node));
+            let mut rooms: Vec<_> = rooms.collect();
+            rooms.sort_by_key(|(room, _)| std::cmp::Reverse(*room));
+            rooms
+        });
+        let roomiest = rooms.iter().find(|(_, node)| is_allowed(node));
+        // A DaemonSet's own pod is among what the room is left by.
+        let existing =
+            roomiest.map(|(room, node)| if pod.is_per_node() { node.allocatable.get(&name) } else { *room });
+        let addable = self.addable_nodes().iter().map(|next| next.as_node()).filter(is_allowed);
+        let elsewhere = nodes
+            .other_autoscaler
+            .enabled
+            .then(|| resource.amount_down(nodes.other_autoscaler.largest_node[resource]));
+        addable
+            .map(|node| node.allocatable.get(&name))
+            .chain(existing)
+            .chain(elsewhere)
+            .max()
+            .filter(|room| *room > 0)
+    }
+
+    fn addable_nodes(&self) -> &[AddableNode] {
+        if self.settings.nodes.cluster_api.enabled { &self.cluster.state().addable_nodes } else { &[] }
+    }
+
     /// Where the pod is allowed, with the room there. `None` if no node can be a ceiling.
     fn places<'a>(
         &'a self,
@@ -71,7 +103,7 @@ impl Sizer<'_> {
             return None;
         }
 
-        let addable = if nodes.cluster_api.enabled { &cluster.state().addable_nodes[..] } else { &[] };
+        let addable = self.addable_nodes();
         let elsewhere = nodes.other_autoscaler.enabled.then(|| {
             let mut room = Amounts::default();
             for (name, amount) in

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::cluster::Originals;
 use crate::model::{Field, Name, PodSpec, Quantity, Resource};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -47,4 +48,11 @@ impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {} {} {}", self.container, self.resource, self.field.name(), self.step())
     }
+}
+
+/// The record of what was there before these changes.
+pub fn originals(changes: &[Change]) -> Originals {
+    let mut originals = Originals::default();
+    changes.iter().for_each(|it| originals.record(&it.container, it.field, it.resource, it.from));
+    originals
 }

@@ -8,40 +8,41 @@
 //! will test it, and a resource that fails stays as it was written.
 
 mod cap;
-mod capped;
 mod ceiling;
 mod change;
 mod limit_range;
-mod originals;
 mod quota;
 mod rules;
 mod search;
 mod share;
 mod solver;
+mod status;
 #[cfg(test)]
 mod tests;
 mod untouched;
 mod wish;
 
-use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
+use std::{
+    cell::{OnceCell, RefCell},
+    collections::BTreeMap,
+    sync::Arc,
+};
 
 pub use cap::{Cap, Source};
-pub use capped::Capped;
-pub use change::{Change, changes};
-pub use originals::Originals;
+pub use change::{Change, changes, originals};
 pub use untouched::Untouched;
 
 use self::{
     quota::Meter,
     rules::{Bound, Rules},
     share::{Applicant, Ledger, Shape},
-    wish::Wish,
+    wish::{SizesGiven, Wish},
 };
 use crate::{
     api::{UpdateMode, Vpa},
-    cluster::{Cluster, Kind},
+    cluster::{Cluster, Kind, Originals},
     config::Settings,
-    model::{Field, LimitRange, Name, PerResource, Pod, PodSpec, Resource},
+    model::{Field, LimitRange, Name, Node, Owner, PerResource, Pod, PodSpec, Resource},
 };
 
 /// Sizes pods against one snapshot. Keep it for a whole pass: it remembers each namespace's ledger.
@@ -50,6 +51,9 @@ pub struct Sizer<'a> {
     settings: &'a Settings,
     boosts: bool,
     ledgers: RefCell<BTreeMap<Name, Ledger>>,
+    /// The nodes, with their room after DaemonSets, the roomiest first.
+    rooms: PerResource<OnceCell<Vec<(i64, &'a Node)>>>,
+    sizes_given: RefCell<BTreeMap<Owner, SizesGiven>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -65,6 +69,9 @@ pub struct Sized {
 /// Upstream's annotation, followed by a container's name, on a pod whose CPU is boosted.
 pub const BOOST_ANNOTATION: &str = "vpaCpuStartupBoost/";
 
+/// Upstream's annotation on a pod that admission has sized.
+pub const UPDATES_ANNOTATION: &str = "vpaUpdates";
+
 /// One resource of one pod, on its way to a size.
 struct Case {
     wishes: Vec<Wish>,
@@ -74,7 +81,14 @@ struct Case {
 
 impl<'a> Sizer<'a> {
     pub fn new(cluster: &'a Cluster, settings: &'a Settings) -> Self {
-        Self { cluster, settings, boosts: true, ledgers: RefCell::default() }
+        Self {
+            cluster,
+            settings,
+            boosts: true,
+            ledgers: RefCell::default(),
+            rooms: PerResource::default(),
+            sizes_given: RefCell::default(),
+        }
     }
 
     /// Gives the sizes that pods should have once they have started.
@@ -173,6 +187,8 @@ impl<'a> Sizer<'a> {
             .filter(|(kind, key, _)| is_a_rule(*kind) && key.namespace == *namespace);
         if namespace == self.cluster.own_namespace() {
             Err(Untouched::OwnNamespace)
+        } else if !self.settings.namespaces.covers(namespace) {
+            Err(Untouched::NamespaceExcluded)
         } else if !vpa.acts() {
             Err(Untouched::ModeOff)
         } else if let Some((kind, key, _)) = unreadable.next() {
@@ -200,7 +216,7 @@ impl<'a> Sizer<'a> {
     fn cases(&self, vpa: &Vpa, pod: &Pod, written: &PodSpec) -> PerResource<Case> {
         let ranges = self.limit_ranges(pod);
         PerResource::from_fn(|resource| {
-            let (wishes, policy_caps) = self.wishes(vpa, written, resource);
+            let (wishes, policy_caps) = self.wishes(vpa, pod, written, resource);
             Case { wishes, policy_caps, rules: limit_range::rules(written, resource, &ranges) }
         })
     }

@@ -8,6 +8,7 @@ use crate::{cluster::Kind, model::Name};
 pub enum Untouched {
     NoVpa,
     OwnNamespace,
+    NamespaceExcluded,
     ModeOff,
     NoRecommendation,
     UnreadableRule(Kind, Name),
@@ -19,6 +20,7 @@ impl Untouched {
         match self {
             Self::NoVpa => "NoVpa",
             Self::OwnNamespace => "OwnNamespace",
+            Self::NamespaceExcluded => "NamespaceExcluded",
             Self::ModeOff => "ModeOff",
             Self::NoRecommendation => "NoRecommendation",
             Self::UnreadableRule(..) => "UnreadableRule",
@@ -32,6 +34,7 @@ impl fmt::Display for Untouched {
         match self {
             Self::NoVpa => f.write_str("no VPA targets a controller of the pod"),
             Self::OwnNamespace => f.write_str("pods in plimsoll's own namespace are never sized"),
+            Self::NamespaceExcluded => f.write_str("the setting namespaces leaves this namespace out"),
             Self::ModeOff => f.write_str("updateMode is Off"),
             Self::NoRecommendation => {
                 f.write_str("the VPA has no recommendation for anything that it controls in the pod")

@@ -1,13 +1,14 @@
 //! What a VPA asks for one container, before anything outside the VPA has a say.
 
+use std::collections::BTreeMap;
+
 use super::{
-    Sizer,
+    BOOST_ANNOTATION, Sizer, UPDATES_ANNOTATION,
     cap::{Cap, Source},
 };
 use crate::{
     api::{Condition, ContainerPolicy, CpuBoost, LimitPolicy, UpdateMode, Vpa},
-    config::Settings,
-    model::{Container, Field, PodSpec, Qos, Quantity, Resource, Role},
+    model::{Container, Field, Name, PerResource, Pod, PodSpec, Qos, Quantity, Resource, Role},
 };
 
 /// For one resource. Amounts are millicores or bytes.
@@ -38,9 +39,18 @@ pub enum Limit {
     },
 }
 
+/// By container, the largest requests that a VPA has given to the pods of one controller.
+pub type SizesGiven = BTreeMap<Name, PerResource<i64>>;
+
 impl Sizer<'_> {
     /// The wishes for one resource in container order, and the caps that shaped them.
-    pub(super) fn wishes(&self, vpa: &Vpa, written: &PodSpec, resource: Resource) -> (Vec<Wish>, Vec<Cap>) {
+    pub(super) fn wishes(
+        &self,
+        vpa: &Vpa,
+        pod: &Pod,
+        written: &PodSpec,
+        resource: Resource,
+    ) -> (Vec<Wish>, Vec<Cap>) {
         let is_guaranteed = written.qos() == Qos::Guaranteed && !written.has_pod_level_resources();
         let mut caps = Vec::new();
         let containers =
@@ -50,16 +60,43 @@ impl Sizer<'_> {
             let boost = vpa
                 .boost(&container.name)
                 .filter(|_| self.boosts && resource == Resource::Cpu && !policy.is_off());
-            Wisher { vpa, settings: self.settings, container, policy, boost, resource, caps: &mut caps }
+            Wisher { sizer: self, vpa, pod, container, policy, boost, resource, caps: &mut caps }
                 .wish(index, is_guaranteed)
         });
         (wishes.collect(), caps)
     }
+
+    /// A pod on its way out counts: its replacement is the one that must not shrink.
+    fn largest_given(&self, pod: &Pod, container: &Name, resource: Resource) -> i64 {
+        let Some(controller) = pod.controller.as_deref() else { return 0 };
+        let mut known = self.sizes_given.borrow_mut();
+        let sizes = known.entry(controller.clone()).or_insert_with(|| {
+            let mut sizes = SizesGiven::new();
+            let siblings = self
+                .cluster
+                .pods_of(controller)
+                .into_iter()
+                .filter(|it| it.node.is_some() && !it.is_finished());
+            for sibling in siblings.filter(|it| it.annotations.get(UPDATES_ANNOTATION).is_some()) {
+                let is_boosted = sibling.annotations.iter().any(|(key, _)| key.starts_with(BOOST_ANNOTATION));
+                let resources = Resource::ALL.into_iter().filter(|it| !(is_boosted && *it == Resource::Cpu));
+                for (resource, container) in
+                    resources.flat_map(|it| std::iter::repeat(it).zip(sibling.spec.running()))
+                {
+                    let largest = &mut sizes.entry(container.name.clone()).or_default()[resource];
+                    *largest = container.resources.requests.amount(resource).unwrap_or(0).max(*largest);
+                }
+            }
+            sizes
+        });
+        sizes.get(container).map_or(0, |sizes| sizes[resource])
+    }
 }
 
-struct Wisher<'a> {
+struct Wisher<'a, 'cluster> {
+    sizer: &'a Sizer<'cluster>,
     vpa: &'a Vpa,
-    settings: &'a Settings,
+    pod: &'a Pod,
     container: &'a Container,
     policy: &'a ContainerPolicy,
     boost: Option<&'a CpuBoost>,
@@ -67,7 +104,7 @@ struct Wisher<'a> {
     caps: &'a mut Vec<Cap>,
 }
 
-impl Wisher<'_> {
+impl Wisher<'_, '_> {
     fn wish(mut self, index: usize, is_guaranteed: bool) -> Option<Wish> {
         let Self { policy, resource, container, .. } = self;
         let written_request = container.resources.requests.amount(resource).unwrap_or(0);
@@ -93,8 +130,10 @@ impl Wisher<'_> {
                 // Beyond maxAllowed, need keeps a limit from falling but does not raise it:
                 // maxAllowed is how people contain a leak.
                 let need = if resource == Resource::Memory { target.max(need.min(written)) } else { 0 };
-                let policy =
-                    self.vpa.limit_policy(resource).unwrap_or(self.settings.sizing.limit_policy[resource]);
+                let policy = self
+                    .vpa
+                    .limit_policy(resource)
+                    .unwrap_or(self.sizer.settings.sizing.limit_policy[resource]);
                 Limit::Follows { written, policy, need }
             }
         };
@@ -111,26 +150,39 @@ impl Wisher<'_> {
 
     /// The target within the policy, whatever the status holds, and the need before any policy.
     fn recommended(&mut self, written_request: i64) -> Option<(i64, i64)> {
-        let Self { vpa, policy, resource, .. } = *self;
-        let applies = policy.controls(resource) && vpa.mode() != UpdateMode::Off;
-        let recommendation = vpa.status.container(&self.container.name).filter(|_| applies)?;
-        let published = recommendation.target.amount(resource).filter(|target| *target > 0)?;
+        let Self { sizer, vpa, pod, policy, resource, container, .. } = *self;
+        let name = &container.name;
+        let target = sizer.target(vpa, name, resource).filter(|_| vpa.mode() != UpdateMode::Off)?;
+        if let Some(hpa) =
+            sizer.cluster.hpa_depending_on(pod, name, resource).filter(|_| !vpa.overrides_hpa())
+        {
+            self.step(target, written_request, Source::Hpa(hpa.key.name.clone()));
+            return None;
+        }
+        let recommendation = vpa.status.container(name)?;
+        let published = recommendation.target.amount(resource)?;
         let uncapped = recommendation.uncapped_target.amount(resource).unwrap_or(published);
-
-        let target = policy.bound(resource, published);
-        let wanted = if policy.bound(resource, uncapped) == target { uncapped } else { published };
+        let unbounded =
+            [uncapped, published].into_iter().find(|amount| policy.bound(resource, *amount) == target);
+        let wanted = unbounded.unwrap_or(target);
         self.step(wanted, target, if wanted < target { Source::MinAllowed } else { Source::MaxAllowed });
 
-        let is_thin =
-            vpa.is_served_by(&self.settings.recommender.name) && vpa.status.holds(Condition::LOW_CONFIDENCE);
-        let least = if is_thin { policy.bound(resource, written_request) } else { 0 };
-        Some((self.step(target, target.max(least), Source::LowConfidence), uncapped.max(published)))
+        let mut least = 0;
+        if sizer.settings.forbids_shrinking(vpa) {
+            least = policy.bound(resource, written_request.max(sizer.largest_given(pod, name, resource)));
+        }
+        let doubt = if vpa.status.holds(Condition::FETCHING_HISTORY) {
+            Source::FetchingHistory
+        } else {
+            Source::LowConfidence
+        };
+        Some((self.step(target, target.max(least), doubt), uncapped.max(published)))
     }
 
     fn boosted(&mut self, base: i64) -> i64 {
         let Some(boost) = self.boost else { return base };
         let wanted = boost.apply(base);
-        match Resource::Cpu.amount_down(self.settings.sizing.max_cpu_boost) {
+        match Resource::Cpu.amount_down(self.sizer.settings.sizing.max_cpu_boost) {
             0 => wanted,
             most => self.step(wanted, wanted.min(most).max(base), Source::MaxBoost),
         }

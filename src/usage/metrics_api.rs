@@ -4,11 +4,15 @@ use kube::{Client, core::Request};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::{api, model::PodUsage};
+use crate::{
+    api,
+    model::{Name, PodUsage},
+};
 
-/// The latest sample of every pod. An item that does not decode is left out.
-pub async fn pod_usage(client: &Client) -> kube::Result<Vec<PodUsage>> {
-    let request = Request::new("/apis/metrics.k8s.io/v1beta1/pods").list(&Default::default());
+/// The latest sample of every pod, or of those in a namespace. An item that does not decode is left out.
+pub async fn pod_usage(client: &Client, namespace: Option<&Name>) -> kube::Result<Vec<PodUsage>> {
+    let scope = namespace.map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
+    let request = Request::new(format!("/apis/metrics.k8s.io/v1beta1{scope}/pods")).list(&Default::default());
     let text = client.request_text(request.map_err(kube::Error::BuildRequest)?).await?;
     tokio::task::block_in_place(|| decode(&text))
 }

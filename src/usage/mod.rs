@@ -1,3 +1,75 @@
 //! Where usage samples come from.
 
-pub mod metrics_api;
+mod external_metrics;
+mod metrics_api;
+pub mod prometheus;
+
+use std::collections::BTreeSet;
+
+use futures_util::future::join_all;
+use kube::Client;
+
+use crate::{
+    cluster::Cluster,
+    config::Settings,
+    model::{Name, PodUsage},
+};
+
+/// The latest usage of the pods that could be measured.
+#[derive(Default)]
+pub struct Reading {
+    pub samples: Vec<PodUsage>,
+    /// The namespace that could not be read, or `None` for all of them, and why.
+    failures: Vec<(Option<Name>, String)>,
+}
+
+impl Reading {
+    pub fn of(samples: Vec<PodUsage>) -> Self {
+        Self { samples, failures: Vec::new() }
+    }
+
+    pub fn failure(&self) -> Option<&str> {
+        self.failures.first().map(|(_, cause)| &**cause)
+    }
+
+    pub fn failure_in(&self, namespace: &Name) -> Option<&str> {
+        let mut failures = self.failures.iter();
+        failures.find(|(scope, _)| scope.as_ref().is_none_or(|it| it == namespace)).map(|(_, cause)| &**cause)
+    }
+}
+
+/// Reads the source that the settings choose, for some namespaces or else for all.
+pub async fn read(
+    client: &Client,
+    cluster: &Cluster,
+    settings: &Settings,
+    only: Option<&BTreeSet<Name>>,
+) -> Reading {
+    if settings.recommender.external_metrics.enabled {
+        return external_metrics::read(client, cluster, settings, only).await;
+    }
+    let scopes = only.map_or(vec![None], |namespaces| namespaces.iter().map(Some).collect());
+    let answers = join_all(scopes.iter().map(|scope| metrics_api::pod_usage(client, *scope))).await;
+    let mut reading = Reading::default();
+    for (scope, answer) in scopes.into_iter().zip(answers) {
+        match answer {
+            Ok(samples) => reading.samples.extend(samples),
+            Err(error) => reading.failures.push((
+                scope.cloned(),
+                format!(
+                    "usage cannot be read from metrics.k8s.io ({}); check that `kubectl top pod` works",
+                    in_words(error)
+                ),
+            )),
+        }
+    }
+    reading
+}
+
+fn in_words(error: kube::Error) -> String {
+    let words = match error {
+        kube::Error::Api(status) => status.message,
+        other => crate::model::root_cause(&other),
+    };
+    words.chars().take(300).collect()
+}

@@ -1,7 +1,7 @@
 //! Checkpoints.
 
 use jiff::{SignedDuration, Timestamp};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
     FAST,
@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// As upstream writes it: 14 days at about 2 cores and 4Gi, ending a minute ago.
-fn checkpoint(vpa: &str) -> Object {
+pub fn checkpoint(vpa: &str) -> Object {
     let ago = |minutes: i64| {
         Timestamp::from_second(Timestamp::now().as_second()).unwrap() - SignedDuration::from_mins(minutes)
     };
@@ -25,10 +25,6 @@ fn checkpoint(vpa: &str) -> Object {
     object("autoscaling.k8s.io/v1", "VerticalPodAutoscalerCheckpoint", &format!("{vpa}-app"))
         .with("spec", json!({"vpaObjectName": vpa, "containerName": "app"}))
         .with("status", status)
-}
-
-fn target(bed: &Testbed, name: &str) -> Value {
-    bed.vpa(name)["status"]["recommendation"]["containerRecommendations"][0]["target"].clone()
 }
 
 #[test]
@@ -54,7 +50,7 @@ fn upstreams_history_outlasts_a_missing_target_and_what_is_damaged_or_foreign_is
     wait_until("new samples", true, || {
         bed.api.get(&checkpoint("web").path())["status"]["totalSamplesCount"].as_u64() > Some(20_160)
     });
-    assert_eq!(target(&bed, "web"), json!({"cpu": "2406m", "memory": "4992073454"}));
+    assert_eq!(bed.target("web"), json!({"cpu": "2406m", "memory": "4992073454"}));
     assert!(!bed.vpa("web")["status"].to_string().contains("LowConfidence"));
     wait_for("api's history under another name", || {
         let all = bed.api.list(&checkpoint("").collection());
@@ -82,7 +78,7 @@ fn sigterm_saves_everything_and_never_over_a_longer_history() {
         bed.create(&vpa(name, "Off"));
         bed.wait_for_condition(name, "RecommendationProvided", "True");
     }
-    let before = target(&bed, "web");
+    let before = bed.target("web");
     daemon.signal("TERM");
     assert!(daemon.wait_for_exit().success());
     assert!(bed.api.get(&checkpoint("late").path())["status"]["totalSamplesCount"].as_u64() > Some(20_160));
@@ -90,7 +86,7 @@ fn sigterm_saves_everything_and_never_over_a_longer_history() {
     bed.metrics.set_broken(true);
     let _daemon = bed.start_daemon();
     bed.wait_for_condition("web", "MetricsUnavailable", "True");
-    assert_eq!(target(&bed, "web"), before, "the open memory peak is there too");
+    assert_eq!(bed.target("web"), before, "the open memory peak is there too");
 }
 
 #[test]
@@ -117,7 +113,7 @@ fn a_kill_raises_the_target_and_is_saved_without_waiting_for_any_interval() {
     bed.create(&event.annotated("starved_resource", "memory"));
 
     for name in ["killed", "evicted"] {
-        wait_until("the target", json!({"memory": "1555165137"}), || target(&bed, name));
+        wait_until("the target", json!({"memory": "1555165137"}), || bed.target(name));
         wait_for("the checkpoint", || bed.api.try_get(&checkpoint(name).path()));
     }
     bed.api.delete(&path);
@@ -125,4 +121,54 @@ fn a_kill_raises_the_target_and_is_saved_without_waiting_for_any_interval() {
         bed.wait_until_ready("killed", 1)[0]["spec"]["containers"][0]["resources"]["limits"]["memory"],
         "1555165137"
     );
+}
+
+#[test]
+fn a_crash_loses_at_most_one_interval_and_only_an_orphan_is_collected() {
+    let bed = Testbed::new();
+    bed.configure("recommender: {interval: 1s, checkpointInterval: 4s, keepOrphansFor: 2s}\nnamespaces: {exclude: [kube-system]}");
+    let kept = [checkpoint("foreign"), checkpoint("excluded").with("metadata.namespace", "kube-system")];
+    bed.recommend(vpa("foreign", "Off"), "{}");
+    for object in kept.iter().chain(&[checkpoint("orphan"), vpa("web", "Off")]) {
+        bed.create(object);
+    }
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("500m", "1Gi"));
+    bed.wait_until_ready("web", 1);
+    let mut daemon = bed.start_daemon();
+    wait_until("the orphan", false, || bed.api.try_get(&checkpoint("orphan").path()).is_ok());
+    daemon.wait_for_passes("recommender", 6);
+    daemon.signal("KILL");
+    daemon.wait_for_exit();
+
+    // A sample a second, and the last one may have been on its way.
+    let (served, saved) = (bed.metrics.samples_served(), bed.samples_saved("web-app"));
+    assert!(served - saved <= 4 + 1, "{saved} of {served}");
+    kept.iter().for_each(|checkpoint| drop(bed.api.get(&checkpoint.path())));
+}
+
+#[test]
+fn one_pass_serves_a_thousand_vpas_and_sigterm_saves_them_all() {
+    const VPAS: usize = 1000;
+    let bed = Testbed::new();
+    bed.configure("recommender: {interval: 1h, checkpointInterval: 3000d}");
+    // Each VPA has a history of its own, even where they share a target.
+    let apps: Vec<_> = (0..VPAS / 50).map(|index| format!("app{index}")).collect();
+    for app in &apps {
+        bed.create(&deployment(app, 1, "10m", "50Mi").using("500m", "1Gi"));
+        (0..50).for_each(|index| {
+            drop(bed.create(&vpa(app, "Off").with("metadata.name", format!("{app}-{index}"))))
+        });
+    }
+    apps.iter().for_each(|app| drop(bed.wait_until_ready(app, 1)));
+    let mut daemon = bed.start_daemon();
+    wait_until("the first pass", 1.0, || daemon.metric("vpa_recommender_execution_latency_seconds_count"));
+    let recommended =
+        "vpa_recommender_vpa_objects_count{update_mode=\"Off\",api=\"v1\",has_recommendation=\"true\"";
+    wait_until("the VPAs with a recommendation", VPAS as f64, || daemon.metric(recommended));
+    assert_eq!(daemon.metric("plimsoll_status_writes_total"), VPAS as f64);
+
+    daemon.signal("TERM");
+    assert!(daemon.wait_for_exit().success());
+    let saved = bed.api.list(&checkpoint("").collection());
+    assert_eq!(saved.iter().filter(|it| it["status"]["totalSamplesCount"] == 1).count(), VPAS);
 }

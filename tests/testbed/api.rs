@@ -63,6 +63,30 @@ impl Api {
         self.runtime.block_on(self.call("DELETE", path, &Value::Null)).unwrap();
     }
 
+    /// Installs a CRD that takes any fields.
+    pub(super) fn define(&self, api_version: &str, kind: &str, scales: bool) {
+        let ((group, version), plural) =
+            (api_version.split_once('/').unwrap(), format!("{}s", kind.to_lowercase()));
+        let scale = json!({
+            "specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas", "labelSelectorPath": ".status.selector",
+        });
+        let replicas = json!([{"name": "Replicas", "type": "integer", "jsonPath": ".spec.replicas"}]);
+        let definition = json!({
+            "metadata": {"name": format!("{plural}.{group}")},
+            "spec": {
+                "group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
+                "versions": [{
+                    "name": version, "served": true, "storage": true,
+                    "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}},
+                    "subresources": {"status": {}, "scale": scales.then_some(scale)},
+                    "additionalPrinterColumns": scales.then_some(replicas),
+                }],
+            },
+        });
+        self.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &definition).unwrap();
+        wait_for(kind, || self.try_get(&format!("/apis/{api_version}/{plural}")));
+    }
+
     pub(super) fn add_namespace(&self, name: &str) {
         self.post("/api/v1/namespaces", &json!({"metadata": {"name": name}})).unwrap();
         self.wait_for_service_account(name);

@@ -5,14 +5,13 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{Api, Refusal, kubelet, objects, text, wait_for};
+use super::{Api, Refusal, kubelet, objects, text};
 
 const ROOT: &str = "/apis/cluster.x-k8s.io/v1beta1";
 
 pub fn start(api: &Api, boot_time: Duration) {
     for kind in ["MachineDeployment", "MachineSet", "Machine"] {
-        api.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &definition(kind)).unwrap();
-        wait_for("Cluster API's CRDs", || api.try_get(&format!("{ROOT}/{}s", kind.to_lowercase())));
+        api.define("cluster.x-k8s.io/v1beta1", kind, kind != "Machine");
     }
     let (api, mut started) = (api.clone(), BTreeMap::<String, u64>::new());
     api.clone().follow(&format!("{ROOT}/machinedeployments"), move |deployment, deleted| {
@@ -26,25 +25,6 @@ pub fn start(api: &Api, boot_time: Duration) {
             tokio::spawn(terminate(api.clone(), deployment.clone(), index));
         }
     });
-}
-
-fn definition(kind: &str) -> Value {
-    let plural = format!("{}s", kind.to_lowercase());
-    let scale = json!({"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"});
-    let replicas = json!([{"name": "Replicas", "type": "integer", "jsonPath": ".spec.replicas"}]);
-    let is_group = kind != "Machine";
-    json!({
-        "metadata": {"name": format!("{plural}.cluster.x-k8s.io")},
-        "spec": {
-            "group": "cluster.x-k8s.io", "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
-            "versions": [{
-                "name": "v1beta1", "served": true, "storage": true,
-                "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}},
-                "subresources": {"status": {}, "scale": is_group.then_some(scale)},
-                "additionalPrinterColumns": is_group.then_some(replicas),
-            }],
-        },
-    })
 }
 
 async fn boot(api: Api, deployment: Value, index: u64, boot_time: Duration) -> Result<(), Refusal> {

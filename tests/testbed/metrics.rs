@@ -1,40 +1,44 @@
-//! `metrics.k8s.io`, served through the API server's aggregation layer.
+//! `metrics.k8s.io` and `external.metrics.k8s.io`, served through the API server's aggregation layer.
 //!
 //! Each container of a running pod uses what the pod's annotations `sandbox/cpu` and
 //! `sandbox/memory` say. A pod with neither has no metrics.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
-};
+use std::{collections::BTreeSet, sync::Arc};
 
 use http_body_util::Full;
-use hyper::body::Bytes;
+use hyper::{Uri, body::Bytes};
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::{
-    Api, Kubelets, items,
+    Api, Kubelets, Shared, items,
     pki::Authority,
     server::{Server, json_response},
-    wait_for,
+    text, wait_for,
 };
 
 pub struct Metrics {
-    broken: Arc<AtomicBool>,
+    state: Shared<State>,
+    /// What an APIService needs to reach the server.
+    registration: Value,
 }
 
-const ROOT: &str = "/apis/metrics.k8s.io/v1beta1";
+#[derive(Default)]
+struct State {
+    is_broken: bool,
+    times_served: BTreeSet<String>,
+}
 
 impl Metrics {
     pub(super) fn start(api: &Api, authority: &Authority, kubelets: &Kubelets) -> Self {
-        let metrics = Self { broken: Arc::default() };
-        let (kubelets, broken) = (kubelets.clone(), metrics.broken.clone());
+        let state = Arc::new(Mutex::default());
+        let (kubelets, shared) = (kubelets.clone(), state.clone());
         let server = Server::start(
             &api.runtime,
             Some(authority.acceptor("metrics.kube-system.svc")),
             move |request| {
-                let (status, body) = answer(request.uri().path(), &kubelets, broken.load(Ordering::SeqCst));
+                let (status, body) = answer(request.uri(), &kubelets, &mut shared.lock());
                 async move { json_response::<Full<Bytes>>(status, body) }
             },
         );
@@ -43,52 +47,84 @@ impl Metrics {
         let service = json!({"metadata": {"name": "metrics"}, "spec": {"type": "ExternalName", "externalName": "127.0.0.1"}});
         api.post("/api/v1/namespaces/kube-system/services", &service).unwrap();
         let registration = json!({
-            "metadata": {"name": "v1beta1.metrics.k8s.io"},
-            "spec": {
-                "group": "metrics.k8s.io", "version": "v1beta1", "groupPriorityMinimum": 100, "versionPriority": 100,
-                "service": {"namespace": "kube-system", "name": "metrics", "port": server.port},
-                "caBundle": authority.bundle(),
-            },
+            "version": "v1beta1", "groupPriorityMinimum": 100, "versionPriority": 100, "caBundle": authority.bundle(),
+            "service": {"namespace": "kube-system", "name": "metrics", "port": server.port},
         });
-        api.post("/apis/apiregistration.k8s.io/v1/apiservices", &registration).unwrap();
-        wait_for("the metrics API", || api.try_get(ROOT));
+        let metrics = Self { state, registration };
+        metrics.register(api, "metrics.k8s.io");
         metrics
+    }
+
+    /// Its metric `cpu` says whose each value is. Its metric `memory` answers only about one pod.
+    pub fn serve_external(&self, api: &Api) {
+        self.register(api, "external.metrics.k8s.io");
     }
 
     /// While broken, every list of usage fails with 503.
     pub fn set_broken(&self, broken: bool) {
-        self.broken.store(broken, Ordering::SeqCst);
+        self.state.lock().is_broken = broken;
+    }
+
+    /// How many different samples a pod that ran throughout has had read.
+    pub fn samples_served(&self) -> usize {
+        self.state.lock().times_served.len()
+    }
+
+    fn register(&self, api: &Api, group: &str) {
+        let mut service =
+            json!({"metadata": {"name": format!("v1beta1.{group}")}, "spec": self.registration});
+        service["spec"]["group"] = group.into();
+        api.post("/apis/apiregistration.k8s.io/v1/apiservices", &service).unwrap();
+        wait_for(group, || api.try_get(&format!("/apis/{group}/v1beta1")));
     }
 }
 
-fn answer(path: &str, kubelets: &Kubelets, broken: bool) -> (u16, Value) {
-    let namespace = match path
-        .strip_prefix(ROOT)
-        .map(|rest| rest.split('/').skip(1).collect::<Vec<_>>())
-        .as_deref()
-    {
-        Some([]) => {
+fn answer(uri: &Uri, kubelets: &Kubelets, state: &mut State) -> (u16, Value) {
+    let not_found = (404, json!({"kind": "Status", "code": 404, "message": "there is no such metric"}));
+    let (group, namespace, resource) = match uri.path().split('/').skip(1).collect::<Vec<_>>()[..] {
+        ["apis", group, "v1beta1"] => {
             let pods = json!({"name": "pods", "singularName": "", "namespaced": true, "kind": "PodMetrics", "verbs": ["list"]});
+            let (version, resources) =
+                (format!("{group}/v1beta1"), Vec::from_iter((group == "metrics.k8s.io").then_some(pods)));
             return (
                 200,
-                json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": "metrics.k8s.io/v1beta1", "resources": [pods]}),
+                json!({"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": version, "resources": resources}),
             );
         }
-        Some(_) if broken => {
+        _ if state.is_broken => {
             return (503, json!({"kind": "Status", "code": 503, "message": "metrics-server is down"}));
         }
-        Some(["pods"]) => None,
-        Some(["namespaces", namespace, "pods"]) => Some((*namespace).to_owned()),
-        _ => return (404, json!({"kind": "Status", "code": 404})),
+        ["apis", group, _, resource] => (group, None, resource),
+        ["apis", group, _, "namespaces", namespace, resource] => (group, Some(namespace), resource),
+        _ => return not_found,
     };
     let pods = kubelets.running();
-    let in_scope =
-        pods.iter().filter(|pod| namespace.as_ref().is_none_or(|it| pod["metadata"]["namespace"] == **it));
-    let usage: Vec<_> = in_scope.filter_map(usage).collect();
-    (
-        200,
-        json!({"kind": "PodMetricsList", "apiVersion": "metrics.k8s.io/v1beta1", "metadata": {}, "items": usage}),
-    )
+    let in_scope = pods.iter().filter(|pod| namespace.is_none_or(|it| pod["metadata"]["namespace"] == it));
+    let mut usage: Vec<_> = in_scope.filter_map(usage).collect();
+    state.times_served.extend(usage.first().map(|pod| text(&pod["timestamp"]).to_owned()));
+    match (group, resource) {
+        ("metrics.k8s.io", "pods") => {
+            return (
+                200,
+                json!({"kind": "PodMetricsList", "apiVersion": "metrics.k8s.io/v1beta1", "metadata": {}, "items": usage}),
+            );
+        }
+        ("external.metrics.k8s.io", "cpu") => {}
+        ("external.metrics.k8s.io", "memory") => {
+            usage.retain(|pod| {
+                uri.to_string().ends_with(&format!("=pod%3D{}", text(&pod["metadata"]["name"])))
+            });
+        }
+        _ => return not_found,
+    }
+    let values = usage.iter().flat_map(|pod| {
+        items(&pod["containers"]).iter().map(move |container| {
+            let pod_label = if resource == "cpu" { "pod" } else { "unrelated" };
+            let labels = json!({"name": container["name"], pod_label: pod["metadata"]["name"]});
+            json!({"metricLabels": labels, "timestamp": pod["timestamp"], "value": container["usage"][resource]})
+        })
+    });
+    (200, json!({"kind": "ExternalMetricValueList", "items": values.collect::<Value>()}))
 }
 
 fn usage(pod: &Value) -> Option<Value> {

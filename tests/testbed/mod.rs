@@ -15,6 +15,7 @@ pub mod objects;
 mod pki;
 pub mod processes;
 pub mod programs;
+mod prometheus;
 pub mod proxy;
 mod server;
 pub mod story;
@@ -157,6 +158,22 @@ impl Testbed {
 
     pub fn vpa(&self, name: &str) -> Value {
         self.api.get(&format!("/apis/autoscaling.k8s.io/v1/namespaces/default/verticalpodautoscalers/{name}"))
+    }
+
+    /// The recommendation for a VPA's first container.
+    pub fn target(&self, vpa: &str) -> Value {
+        self.vpa(vpa)["status"]["recommendation"]["containerRecommendations"][0]["target"].clone()
+    }
+
+    pub fn samples_saved(&self, checkpoint: &str) -> usize {
+        let path =
+            objects::object("autoscaling.k8s.io/v1", "VerticalPodAutoscalerCheckpoint", checkpoint).path();
+        self.api.try_get(&path).unwrap_or_default()["status"]["totalSamplesCount"].as_u64().unwrap_or(0)
+            as usize
+    }
+
+    pub fn define(&self, api_version: &str, kind: &str, scales: bool) {
+        self.api.define(api_version, kind, scales);
     }
 
     /// Waits for a condition of a VPA to have a status, and returns its message.

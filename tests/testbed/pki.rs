@@ -18,7 +18,11 @@ impl Authority {
 
     /// PEM in base64, as kubeconfigs and `caBundle` fields hold it.
     pub fn bundle(&self) -> String {
-        BASE64_STANDARD.encode(self.0.pem())
+        BASE64_STANDARD.encode(self.pem())
+    }
+
+    pub fn pem(&self) -> String {
+        self.0.pem()
     }
 
     pub fn issue(&self, name: &str) -> (Certificate, KeyPair) {

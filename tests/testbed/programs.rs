@@ -14,6 +14,8 @@ pub const KUBERNETES: &str = "1.34.3";
 /// conda-forge's newest.
 const ETCD_FROM_CONDA: &str = "3.4.16";
 pub const ETCD_FROM_RELEASES: &str = "3.6.4";
+/// conda-forge's newest.
+const PROMETHEUS: &str = "2.34.0";
 pub const KUBERNETES_PROGRAMS: [&str; 4] =
     ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl"];
 
@@ -56,28 +58,36 @@ fn cached(name: &str, install: impl Fn(&Path) -> Result<(), String>) -> Result<P
     Ok(prefix.join("bin"))
 }
 
+pub fn prometheus() -> PathBuf {
+    let folder = match env::var_os("PLIMSOLL_TEST_BIN_DIR") {
+        Some(_) => Ok(locate().into()),
+        None => cached(&format!("prometheus-{PROMETHEUS}"), |prefix| {
+            from_conda(prefix, &[format!("prometheus={PROMETHEUS}")]).unwrap_or_else(|| {
+                let release =
+                    format!("https://github.com/prometheus/prometheus/releases/download/v{PROMETHEUS}");
+                let archive = format!("prometheus-{PROMETHEUS}.linux-{}", release_platform()?);
+                unpack(prefix, &release, "sha256sums.txt", &archive, "prometheus")
+            })
+        }),
+    };
+    folder.unwrap_or_else(|error| panic!("Prometheus is not available: {error}")).join("prometheus")
+}
+
 fn install(prefix: &Path) -> Result<(), String> {
+    let [server, client] = ["server", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES}"));
+    from_conda(prefix, &[server, client, format!("etcd={ETCD_FROM_CONDA}")]).unwrap_or_else(|| {
+        download(prefix, "https://dl.k8s.io/release", "https://github.com/etcd-io/etcd/releases/download")
+    })
+}
+
+/// `None` without a conda.
+fn from_conda(prefix: &Path, packages: &[String]) -> Option<Result<(), String>> {
     let is_on_path = |tool: &&str| {
         env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(tool).is_file())
     };
-    match ["micromamba", "mamba", "conda"].into_iter().find(is_on_path) {
-        Some(tool) => run(Command::new(tool)
-            .args([
-                "create",
-                "--yes",
-                "--quiet",
-                "--override-channels",
-                "--channel",
-                "conda-forge",
-                "--prefix",
-            ])
-            .arg(prefix)
-            .args(["kubernetes-server", "kubernetes-client"].map(|package| format!("{package}={KUBERNETES}")))
-            .arg(format!("etcd={ETCD_FROM_CONDA}"))),
-        None => {
-            download(prefix, "https://dl.k8s.io/release", "https://github.com/etcd-io/etcd/releases/download")
-        }
-    }
+    let tool = ["micromamba", "mamba", "conda"].into_iter().find(is_on_path)?;
+    let create = "create --yes --quiet --override-channels --channel conda-forge --prefix".split(' ');
+    Some(run(Command::new(tool).args(create).arg(prefix).args(packages)))
 }
 
 /// Fetches the projects' own releases, and checks each file against its published checksum.
@@ -91,18 +101,17 @@ pub fn download(prefix: &Path, kubernetes_releases: &str, etcd_releases: &str) -
         fs::set_permissions(bin.join(program), fs::Permissions::from_mode(0o755))
             .map_err(|error| error.to_string())?;
     }
-    let (release, name) = (
-        format!("{etcd_releases}/v{ETCD_FROM_RELEASES}"),
-        format!("etcd-v{ETCD_FROM_RELEASES}-linux-{platform}"),
-    );
-    let archive = prefix.join(format!("{name}.tar.gz"));
-    fetch_verified(&format!("{release}/{name}.tar.gz"), &format!("{release}/SHA256SUMS"), &archive)?;
-    run(Command::new("tar")
-        .arg("-xzf")
-        .arg(&archive)
-        .arg("-C")
-        .arg(&bin)
-        .args(["--strip-components=1", &format!("{name}/etcd")]))
+    let archive = format!("etcd-v{ETCD_FROM_RELEASES}-linux-{platform}");
+    unpack(prefix, &format!("{etcd_releases}/v{ETCD_FROM_RELEASES}"), "SHA256SUMS", &archive, "etcd")
+}
+
+/// Takes one program from a release's archive.
+fn unpack(prefix: &Path, release: &str, checksums: &str, name: &str, program: &str) -> Result<(), String> {
+    let (archive, bin) = (prefix.join(format!("{name}.tar.gz")), prefix.join("bin"));
+    fs::create_dir_all(&bin).map_err(|error| error.to_string())?;
+    fetch_verified(&format!("{release}/{name}.tar.gz"), &format!("{release}/{checksums}"), &archive)?;
+    let member = ["--strip-components=1", &format!("{name}/{program}")];
+    run(Command::new("tar").arg("-xzf").arg(&archive).arg("-C").arg(&bin).args(member))
 }
 
 pub fn release_platform() -> Result<&'static str, String> {

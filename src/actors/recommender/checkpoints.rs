@@ -23,11 +23,11 @@ use super::paced;
 use crate::{
     actors::Context,
     api::{self, Checkpoint, Subject},
-    cluster::{Cluster, Kind},
-    config::RecommenderSettings,
+    cluster::Kind,
+    config::{RecommenderSettings, Settings},
     feed::Failure,
     model::{Key, Metadata, Name, Object},
-    recommend::Histories,
+    recommend::{Histories, Unsaved},
 };
 
 #[derive(Default)]
@@ -80,22 +80,27 @@ impl Checkpoints {
         }
     }
 
-    /// Saves what would otherwise be over a checkpoint interval old by the next pass, and collects
-    /// what is orphaned.
+    /// Saves kills. A full pass also saves what would otherwise be over a checkpoint interval old by
+    /// the next, and collects what is orphaned.
     pub async fn maintain(
         &mut self,
         context: &Context,
-        settings: &RecommenderSettings,
+        settings: &Settings,
         histories: &mut Histories,
+        is_full: bool,
     ) {
-        let (now, interval) = (Instant::now(), settings.checkpoint_interval.duration());
-        let mut due = histories.unsaved();
+        let (now, interval) = (Instant::now(), settings.recommender.checkpoint_interval.duration());
+        if !is_full {
+            let killed = histories.unsaved(Unsaved::Kill);
+            return self.save(context, settings, histories, killed).await;
+        }
+        let mut due = histories.unsaved(Unsaved::Samples);
         due.retain(|subject| {
             // A first save comes at a point of its own in the interval, which spreads all later ones.
             let first = || now + interval.mul_f64(fingerprint(subject) as f64 / f64::from(u32::MAX));
             let next = self.next_save.entry(subject.clone()).or_insert_with(first);
             *next = (*next).min(now + interval);
-            *next < now + settings.interval.duration() || histories.has_unsaved_kill(subject)
+            *next < now + settings.recommender.interval.duration() || histories.has_unsaved_kill(subject)
         });
         self.save(context, settings, histories, due).await;
         self.next_save.retain(|subject, _| histories.holds(subject));
@@ -107,12 +112,13 @@ impl Checkpoints {
     pub async fn save(
         &mut self,
         context: &Context,
-        settings: &RecommenderSettings,
+        settings: &Settings,
         histories: &mut Histories,
         mut subjects: Vec<Subject>,
     ) {
         let cluster = context.store.snapshot();
-        subjects.retain(|subject| is_ours(&cluster, settings, subject));
+        subjects.retain(|subject| cluster.vpa(&subject.vpa).is_some_and(|vpa| settings.recommends_for(vpa)));
+        let settings = &settings.recommender;
         for _ in 0..ATTEMPTS {
             let now = Timestamp::now();
             let attempts: Vec<_> =
@@ -225,10 +231,6 @@ impl Checkpoints {
             self.taken.remove(&name);
         }
     }
-}
-
-fn is_ours(cluster: &Cluster, settings: &RecommenderSettings, subject: &Subject) -> bool {
-    cluster.vpa(&subject.vpa).is_some_and(|vpa| vpa.is_served_by(&settings.name))
 }
 
 async fn write(

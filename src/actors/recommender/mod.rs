@@ -1,9 +1,13 @@
 //! Samples usage, writes each VPA's status when it changes, and keeps the history in checkpoints.
+//!
+//! A full pass runs every interval. In between, a short one serves only the VPAs that have news:
+//! an edit, a pod that came or went, a kill, or history that has arrived.
 
+mod backfills;
 mod checkpoints;
 mod statuses;
 
-use std::time::Duration;
+use std::{collections::BTreeSet, future, mem, sync::Arc, time::Duration};
 
 use futures_util::{Stream, StreamExt, stream};
 use jiff::Timestamp;
@@ -12,14 +16,15 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use self::checkpoints::Checkpoints;
+use self::{backfills::Backfills, checkpoints::Checkpoints};
 use super::{Context, record_pass};
 use crate::{
+    api::Vpa,
+    cluster::Cluster,
     config::{RecommenderSettings, Settings},
-    feed::Failure,
-    model::PodUsage,
-    recommend::Histories,
-    usage::metrics_api,
+    model::Key,
+    recommend::{Histories, Unsaved},
+    usage::{self, Reading},
 };
 
 struct Recommender {
@@ -27,10 +32,17 @@ struct Recommender {
     histories: Histories,
     /// `None` until they have been read. A status from less history than is stored would be false.
     checkpoints: Option<Checkpoints>,
-    last_sampled: Option<Instant>,
-    metrics_failure: Option<String>,
-    /// The count of the cache's journal of kills at the last pass.
+    backfills: Backfills,
+    last_full_pass: Option<Instant>,
+    last_early_reading: Option<Instant>,
+    /// That of the last full pass, kept for its failures.
+    reading: Reading,
+    /// The counts of the cache's journals at the last pass.
     kills_seen: u64,
+    stirs_seen: u64,
+    /// VPAs to come back to soon: they await a first sample, or their status write was overtaken.
+    unsettled: BTreeSet<Key>,
+    is_standing_by: bool,
 }
 
 pub async fn run(context: Context) {
@@ -38,60 +50,133 @@ pub async fn run(context: Context) {
         context: context.clone(),
         histories: Histories::default(),
         checkpoints: None,
-        last_sampled: None,
-        metrics_failure: None,
+        backfills: Backfills::default(),
+        last_full_pass: None,
+        last_early_reading: None,
+        reading: Reading::default(),
         kills_seen: 0,
+        stirs_seen: 0,
+        unsettled: BTreeSet::new(),
+        is_standing_by: false,
     };
     while let Some(settings) =
-        context.next_pass(this.last_sampled, |it| it.recommender.interval, this.next_kill()).await
+        context.next_pass(this.last_full_pass, |it| it.recommender.interval, this.news()).await
     {
         context.stopping.run_until_cancelled(this.pass(&settings)).await;
     }
-    if let (Some(settings), Some(checkpoints)) = (context.settings(), &mut this.checkpoints) {
-        this.histories.observe_kills(
-            &context.store.snapshot(),
-            &settings.recommender,
-            this.kills_seen,
-            Timestamp::now(),
-        );
-        let unsaved = this.histories.unsaved();
-        checkpoints.save(&context, &settings.recommender, &mut this.histories, unsaved).await;
+    let (cluster, now) = (context.store.snapshot(), Timestamp::now());
+    if let (Some(settings), Some(checkpoints)) = (context.settings(), &mut this.checkpoints)
+        && cluster.upstream(&settings, now).is_none()
+    {
+        this.histories.observe_kills(&cluster, &settings, this.kills_seen, now);
+        let unsaved = this.histories.unsaved(Unsaved::Samples);
+        checkpoints.save(&context, &settings, &mut this.histories, unsaved).await;
     }
 }
 
 impl Recommender {
-    async fn next_kill(&self) {
-        self.context.store.when(|cluster| cluster.kills().count() > self.kills_seen).await;
-        // A storm of kills then costs a pass a second.
+    async fn news(&self) {
+        let has_news = |cluster: &Cluster| {
+            cluster.kills().count() > self.kills_seen || cluster.stirred_vpas().count() > self.stirs_seen
+        };
+        let second_look = async {
+            if self.unsettled.is_empty() && !self.is_standing_by {
+                future::pending().await
+            } else {
+                sleep(SECOND_LOOK).await
+            }
+        };
+        tokio::select! {
+            _ = self.context.store.when(has_news) => {}
+            () = self.backfills.until_one_finishes() => {}
+            () = second_look => {}
+        }
+        // A storm of news then costs a pass a second.
         sleep(Duration::from_secs(1)).await;
     }
 
-    /// Between intervals, a pass takes no samples and refreshes only the VPAs that had a kill.
-    async fn pass(&mut self, settings: &Settings) {
-        let (began, tuning) = (Instant::now(), &settings.recommender);
+    async fn pass(&mut self, settings: &Arc<Settings>) {
+        self.heed_upstream(settings);
         if self.checkpoints.is_none() {
             return self.load(settings).await;
         }
-        let is_due = self.last_sampled.is_none_or(|last| began >= last + tuning.interval.duration());
-        let usage = if is_due { Some(self.sample(began).await) } else { None };
+        let (began, interval) = (Instant::now(), settings.recommender.interval.duration());
+        let is_full = self.last_full_pass.is_none_or(|last| began >= last + interval);
+        let mut stirred = mem::take(&mut self.unsettled);
+        let cluster = self.context.store.snapshot();
+        stirred.extend(cluster.stirred_vpas().since(self.stirs_seen).cloned());
+        self.stirs_seen = cluster.stirred_vpas().count();
+        let samples = if is_full {
+            self.read_all(&cluster, settings, began).await;
+            mem::take(&mut self.reading.samples)
+        } else {
+            self.read_early(&cluster, settings, &stirred).await.samples
+        };
 
         let (cluster, now) = (self.context.store.snapshot(), Timestamp::now());
         let changed = block_in_place(|| {
             // Kills come first, while the peaks of pods that have just gone are still known.
-            let killed = self.histories.observe_kills(&cluster, tuning, self.kills_seen, now);
+            stirred.extend(self.histories.observe_kills(&cluster, settings, self.kills_seen, now));
             self.kills_seen = cluster.kills().count();
-            usage.into_iter().for_each(|usage| self.histories.observe(&cluster, tuning, &usage, now));
-            let vpas = cluster.vpas().filter(|vpa| is_due || killed.contains(&vpa.key));
-            let status_of =
-                |vpa: &_| self.histories.status(&cluster, tuning, vpa, self.metrics_failure.as_deref(), now);
-            statuses::changed(&self.context, &cluster, settings, vpas, status_of, now)
+            self.histories.observe(&cluster, settings, &samples, now);
+            stirred.extend(self.backfills.collect(settings, &mut self.histories, now));
+            let vpas: Vec<_> = if is_full {
+                self.histories.expire(&cluster, settings, now);
+                self.backfills.allow_retries();
+                cluster.vpas().collect()
+            } else {
+                stirred.iter().filter_map(|vpa| cluster.vpa(vpa)).collect()
+            };
+            self.review(&cluster, settings, &vpas, now)
         });
-        drop(cluster);
-        statuses::write_all(&self.context, tuning, changed).await;
-        if let Some(checkpoints) = &mut self.checkpoints {
-            checkpoints.maintain(&self.context, tuning, &mut self.histories).await;
+        drop((cluster, samples));
+        self.unsettled.extend(statuses::write_all(&self.context, &settings.recommender, changed).await);
+        if let Some(checkpoints) = self.checkpoints.as_mut().filter(|_| !self.is_standing_by) {
+            checkpoints.maintain(&self.context, settings, &mut self.histories, is_full).await;
         }
-        record_pass("recommender", began.elapsed());
+        if is_full {
+            record_pass("recommender", began.elapsed());
+        }
+    }
+
+    /// Returns the VPAs whose status should change, each with its new one.
+    fn review(
+        &mut self,
+        cluster: &Cluster,
+        settings: &Arc<Settings>,
+        vpas: &[&Arc<Vpa>],
+        now: Timestamp,
+    ) -> Vec<Vpa> {
+        if let Some(upstream) = cluster.upstream(settings, now) {
+            self.is_standing_by = true;
+            let ours = vpas.iter().filter(|vpa| settings.recommends_for(vpa));
+            ours.for_each(|vpa| self.context.events.normal(&***vpa, "UpstreamActive", &upstream));
+            return Vec::new();
+        }
+        for vpa in vpas.iter().filter(|vpa| settings.recommends_for(vpa)) {
+            self.backfills.start(cluster, settings, &self.histories, vpa, now);
+            if self.histories.awaits_first_sample(cluster, vpa, now) {
+                self.unsettled.insert(vpa.key.clone());
+            }
+        }
+        let status_of = |vpa: &Vpa| {
+            self.histories.status(cluster, settings, vpa, self.reading.failure_in(&vpa.key.namespace), now)
+        };
+        statuses::changed(&self.context, cluster, settings, vpas, status_of, now)
+    }
+
+    /// Samples are taken beside upstream too. When it goes, what it has saved meanwhile is read first.
+    fn heed_upstream(&mut self, settings: &Settings) {
+        let upstream = self.context.store.snapshot().upstream(settings, Timestamp::now());
+        metrics::gauge!("plimsoll_upstream_active").set(u8::from(upstream.is_some()));
+        match (mem::replace(&mut self.is_standing_by, upstream.is_some()), upstream) {
+            (false, Some(upstream)) => tracing::warn!("{upstream}"),
+            (true, None) => {
+                tracing::info!("the upstream VPA has gone; taking over");
+                (self.checkpoints, self.last_full_pass) = (None, None);
+            }
+            _ => {}
+        }
     }
 
     async fn load(&mut self, settings: &Settings) {
@@ -106,15 +191,43 @@ impl Recommender {
         }
     }
 
-    async fn sample(&mut self, now: Instant) -> Vec<PodUsage> {
-        self.last_sampled = Some(now);
-        let read = metrics_api::pod_usage(&self.context.client).await.map_err(Failure::from);
-        self.metrics_failure = read.as_ref().err().map(Failure::to_string);
-        metrics::gauge!("plimsoll_metrics_api_up").set(u8::from(read.is_ok()));
-        read.inspect_err(
-            |error| tracing::warn!(%error, "cannot read metrics.k8s.io; check that metrics-server runs"),
-        )
-        .unwrap_or_default()
+    async fn read_all(&mut self, cluster: &Cluster, settings: &Settings, now: Instant) {
+        self.last_full_pass = Some(now);
+        self.reading = usage::read(&self.context.client, cluster, settings, None).await;
+        let failure = self.reading.failure();
+        failure.inspect(|cause| tracing::warn!("{cause}"));
+        metrics::gauge!("plimsoll_metrics_api_up").set(u8::from(failure.is_none()));
+        let is_error = if failure.is_some() { "true" } else { "false" };
+        metrics::counter!("vpa_recommender_metric_server_responses", "is_error" => is_error).increment(1);
+    }
+
+    /// Samples only the VPAs that have none yet, so that all others keep their even pace.
+    async fn read_early(
+        &mut self,
+        cluster: &Cluster,
+        settings: &Settings,
+        stirred: &BTreeSet<Key>,
+    ) -> Reading {
+        let now = Timestamp::now();
+        let vpas =
+            stirred.iter().filter_map(|vpa| cluster.vpa(vpa)).filter(|vpa| settings.recommends_for(vpa));
+        let waiting: BTreeSet<_> = vpas
+            .filter(|vpa| self.histories.awaits_first_sample(cluster, vpa, now))
+            .map(|vpa| &vpa.key)
+            .collect();
+        if waiting.is_empty() || self.last_early_reading.is_some_and(|last| last.elapsed() < SECOND_LOOK) {
+            return Reading::default();
+        }
+        self.last_early_reading = Some(Instant::now());
+        let namespaces: BTreeSet<_> = waiting.iter().map(|vpa| vpa.namespace.clone()).collect();
+        let namespaces = namespaces.into_iter().take(MOST_EARLY_READS).collect();
+        let mut reading = usage::read(&self.context.client, cluster, settings, Some(&namespaces)).await;
+        reading.samples.retain(|sample| {
+            cluster
+                .pod(&sample.pod)
+                .is_some_and(|pod| cluster.vpas_claiming(pod).any(|vpa| waiting.contains(&vpa.key)))
+        });
+        reading
     }
 }
 
@@ -140,3 +253,7 @@ fn paced<T>(
         }
     })
 }
+
+const SECOND_LOOK: Duration = Duration::from_secs(4);
+/// Namespaces at a time. The rest wait for their turn or for the next full pass.
+const MOST_EARLY_READS: usize = 16;

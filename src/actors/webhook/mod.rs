@@ -4,6 +4,7 @@ mod patch;
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
@@ -23,12 +24,20 @@ use crate::{
 /// Sizes a pod that is being created.
 pub async fn mutate(context: &Context, body: &str) -> Result<Value, FieldError> {
     let Review { request } = api::from_json(body)?;
+    let began = Instant::now();
     let (response, result) = match size(context, &request).await {
         Ok(response) => (response, "Patched"),
         Err(reason) => (Response::Allow, reason),
     };
     if !request.dry_run {
         metrics::counter!("plimsoll_admissions_total", "result" => result).increment(1);
+        let (applied, status) = match result {
+            "Patched" => ("true", "applied"),
+            "Unreadable" | "NotReady" => ("false", "error"),
+            _ => ("false", "skipped"),
+        };
+        metrics::counter!("vpa_admission_controller_admission_pods_total", "applied" => applied).increment(1);
+        metrics::histogram!("vpa_admission_controller_admission_latency_seconds", "status" => status, "resource" => "Pod").record(began.elapsed());
     }
     Ok(response.into_review(&request.uid))
 }
@@ -47,6 +56,9 @@ async fn size(context: &Context, request: &Request<'_>) -> Result<Response, &'st
         object_of(request, Kind::Pod).filter(|_| request.operation == "CREATE").ok_or("NotAPodCreation")?;
     let settings =
         context.settings().filter(|_| context.store.synced(Kind::CORE).is_ok()).ok_or("NotReady")?;
+    if context.store.snapshot().upstream(&settings, Timestamp::now()).is_some_and(|it| it.admits_pods()) {
+        return Err("UpstreamActive");
+    }
     let unreadable = |error: FieldError| {
         tracing::warn!(%error, "passing a pod that cannot be decoded");
         "Unreadable"

@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 
 use crate::{
     api::admission::Operation,
+    cluster::Originals,
     model::{Field, Pod, joined},
-    sizing::{self, BOOST_ANNOTATION, Change, Originals, Sized},
+    sizing::{self, BOOST_ANNOTATION, Change, Sized, UPDATES_ANNOTATION as UPDATES},
 };
 
-const UPDATES: &str = "vpaUpdates";
 const OBSERVED_CONTAINERS: &str = "vpaObservedContainers";
 const CAPS: &str = "plimsoll.dev/caps";
 /// A pod's annotations may total 256 KiB, and ours must never be why it is refused.
@@ -130,7 +130,7 @@ fn annotations(vpa: &str, sized: &Sized, changes: &[Change]) -> Vec<(String, Str
         });
         annotations
             .push((UPDATES.into(), format!("Pod resources updated by {vpa}: {}", joined(updates, "; "))));
-        annotations.push((Originals::ANNOTATION.into(), json!(Originals::before(changes)).to_string()));
+        annotations.push((Originals::ANNOTATION.into(), json!(sizing::originals(changes)).to_string()));
     }
     if !sized.caps.is_empty() {
         annotations.push((CAPS.into(), joined(&sized.caps, "; ")));

@@ -106,3 +106,29 @@ fn a_record_of_originals_that_was_pasted_into_the_template_is_ignored() {
     );
     assert_eq!(cpu(&world), ["1/2"]);
 }
+
+#[test]
+fn on_thin_history_a_pod_keeps_the_size_that_its_siblings_were_given() {
+    let thin = vpa("web")
+        .recommends("app", "200m", "2Gi")
+        .with_yaml("status.conditions", "[{type: LowConfidence, status: 'True'}]");
+    let mut world = web(pod("").requests("100m", "1Gi"), thin);
+    let sibling = pod("web-1").requests("587m", "1Gi").owned_by("ReplicaSet", "web-1").running_on("a");
+    assert_eq!(cpu(world.add(sibling.clone())), ["200m/-"], "a size that its author wrote is no floor");
+    world.add(sibling.annotated(UPDATES_ANNOTATION, "sized"));
+    assert_eq!([cpu(&world), memory(&world)], [["587m/-"], ["2Gi/-"]]);
+}
+
+#[test]
+fn an_hpa_on_one_containers_utilisation_holds_only_that_request_unless_overridden() {
+    let autoscaler = vpa("web").recommends("app", "25m", "2Gi").recommends("proxy", "25m", "2Gi");
+    let mut world =
+        web(containers("[{name: app, resources: {requests: {cpu: 1}}}, {name: proxy}]"), autoscaler.clone());
+    world.add(object("autoscaling/v2", "HorizontalPodAutoscaler", "replicas").with_yaml(
+        "spec",
+        "{scaleTargetRef: {kind: Deployment, name: web}, \
+         metrics: [{containerResource: {name: cpu, container: app, target: {averageUtilization: 80}}}]}",
+    ));
+    assert_eq!([cpu(&world), memory(&world)], [["1/-", "25m/-"], ["2Gi/-", "2Gi/-"]]);
+    assert_eq!(cpu(world.add(autoscaler.annotated(Vpa::OVERRIDE_HPA, "true"))), ["25m/-", "25m/-"]);
+}

@@ -41,7 +41,7 @@ fn sizing_a_sized_pod_changes_nothing() {
                 container["resources"] = json!(containers.next().unwrap().resources);
             }
         }
-        let record = json!(Originals::before(&changes(&sized.written, &sized.spec))).to_string();
+        let record = json!(originals(&changes(&sized.written, &sized.spec))).to_string();
         admitted["metadata"]["annotations"][Originals::ANNOTATION] = record.into();
         assert_eq!(size(&admitted), sized, "{pod}");
     });

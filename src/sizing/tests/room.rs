@@ -183,3 +183,28 @@ fn a_daemon_set_that_surges_leaves_half_the_room_for_its_next_pod() {
         .add(pod("web-0").owned_by("DaemonSet", "web").running_on("a"));
     assert_eq!(cpu(&world), ["1500m/-"]);
 }
+
+#[test]
+fn a_status_stays_within_the_largest_node_and_sizing_still_knows_the_need() {
+    let mut world = web(pod("").requests("100m", "1Gi"), vpa("web"));
+    let tainted = node("big", "64", "256Gi").with_yaml("spec.taints", "[{key: gpu, effect: NoSchedule}]");
+    world.add(node("a", "4", "8Gi")).add(tainted);
+    let range = |cpu, memory| serde_json::json!({"cpu": cpu, "memory": memory});
+    let entry = serde_json::json!({
+        "containerName": "app", "lowerBound": range("1", "9Gi"), "target": range("2", "9Gi"),
+        "upperBound": range("20", "90Gi"), "uncappedTarget": range("2", "9Gi"),
+    });
+    let status = serde_json::json!({"recommendation": {"containerRecommendations": [entry]}});
+    let sizer = Sizer::new(&world.cluster, &world.settings);
+    let status =
+        sizer.with_status(&world.vpa("web"), serde_json::from_value(status).unwrap(), world.now).status;
+    let app = status.container("app").unwrap();
+    assert_eq!(
+        serde_json::json!([app.lower_bound, app.target, app.upper_bound, app.uncapped_target]),
+        serde_json::json!([range("1", "8Gi"), range("2", "8Gi"), range("4", "8Gi"), range("2", "9Gi")])
+    );
+    assert!(status.condition("Capped").unwrap().message.starts_with("app memory request 8Gi instead of 9Gi"));
+
+    world.add(vpa("web").with("status", status)).add(node("b", "4", "16Gi"));
+    assert_eq!(memory(&world), ["9Gi/-"]);
+}

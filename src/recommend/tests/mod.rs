@@ -1,3 +1,8 @@
+mod backfills;
+mod checkpoints;
+mod kills;
+mod orders;
+
 use serde_json::json;
 
 use super::*;
@@ -23,18 +28,18 @@ impl Rig {
     }
 
     fn sample_at(&mut self, time: Timestamp, cpu: &str, memory: &str) {
+        self.sample_of("app", time, cpu, memory);
+    }
+
+    fn sample_of(&mut self, container: &str, time: Timestamp, cpu: &str, memory: &str) {
         let sample = json!({
             "metadata": {"namespace": "shop", "name": "web-0"},
             "timestamp": time,
-            "containers": [{"name": "app", "usage": {"cpu": cpu, "memory": memory}}],
+            "containers": [{"name": container, "usage": {"cpu": cpu, "memory": memory}}],
         });
         let World { cluster, settings, now } = &self.world;
-        self.histories.observe(
-            cluster,
-            &settings.recommender,
-            &[serde_json::from_value(sample).unwrap()],
-            *now,
-        );
+        self.histories.observe(cluster, settings, &[serde_json::from_value(sample).unwrap()], *now);
+        self.histories.expire(cluster, settings, *now);
     }
 
     /// One sample a minute.
@@ -47,7 +52,7 @@ impl Rig {
 
     fn status(&self) -> VpaStatus {
         let World { cluster, settings, now } = &self.world;
-        self.histories.status(cluster, &settings.recommender, &self.world.vpa("web"), None, *now)
+        self.histories.status(cluster, settings, &self.world.vpa("web"), None, *now)
     }
 
     /// Lower bound, target and upper bound.
@@ -79,7 +84,13 @@ fn confidence_is_low_until_there_is_an_hour_of_history() {
     let mut rig = Rig::new();
     rig.run(60, "500m", "130Mi");
     let status = rig.status();
-    assert!(status.condition(Condition::LOW_CONFIDENCE).unwrap().message.starts_with("59m of history"));
+    assert!(
+        status
+            .condition(Condition::LOW_CONFIDENCE)
+            .unwrap()
+            .message
+            .starts_with("over 30m of history (since 2026-01-01T09:01:00Z)")
+    );
     rig.run(1, "500m", "130Mi");
     assert!(!rig.status().holds(Condition::LOW_CONFIDENCE));
 }
@@ -176,131 +187,6 @@ impl Rig {
 }
 
 #[test]
-fn an_open_memory_peak_survives_restarts_and_counts_once() {
-    let (mut steady, mut restarted) = (Rig::new(), Rig::new());
-    for memory in ["1Gi", "3Gi", "2Gi"] {
-        steady.run(30, "500m", memory);
-        restarted.run(30, "500m", memory);
-        restarted.restart();
-        assert_eq!(restarted.status().recommendation, steady.status().recommendation);
-    }
-    assert_eq!(restarted.checkpoint().status.memory_histogram, steady.checkpoint().status.memory_histogram);
-}
-
-#[test]
-fn a_checkpoint_found_late_adds_to_the_history_or_yields_to_a_longer_one() {
-    let mut rig = Rig::new();
-    rig.run(100, "2", "4Gi");
-    let old = rig.checkpoint();
-    rig.histories = Histories::default();
-    rig.run(5, "500m", "500Mi");
-    for _ in 0..2 {
-        rig.restore(&old).unwrap();
-        assert_eq!(rig.checkpoint().status.total_samples_count, 105);
-        assert_eq!(rig.range(Resource::Cpu)[1], "2406m");
-    }
-}
-
-#[test]
-fn a_checkpoint_that_would_poison_the_history_is_refused() {
-    let mut rig = Rig::new();
-    rig.run(5, "500m", "1Gi");
-    let damages: [fn(&mut CheckpointStatus); 5] = [
-        |it| it.version = "v2".into(),
-        |it| it.cpu_histogram.total_weight = -1.0,
-        |it| it.memory_histogram.bucket_weights = [(176, 1)].into(),
-        |it| it.cpu_histogram.reference_timestamp = Some(Timestamp::MAX),
-        |it| it.last_sample_start = Some(Timestamp::MAX),
-    ];
-    for damage in damages {
-        let mut checkpoint = rig.checkpoint();
-        damage(&mut checkpoint.status);
-        assert!(rig.restore(&checkpoint).is_err(), "{checkpoint:?}");
-    }
-}
-
-#[test]
-fn history_is_dropped_an_hour_after_its_vpa_and_not_before() {
-    let mut rig = Rig::new();
-    rig.run(5, "500m", "1Gi");
-    let subject = rig.checkpoint().subject;
-    rig.world.cluster.remove(Kind::Vpa, &subject.vpa);
-    rig.run(59, "500m", "1Gi");
-    assert!(rig.histories.holds(&subject));
-    rig.run(1, "500m", "1Gi");
-    assert!(!rig.histories.holds(&subject));
-}
-
-fn limited(name: &str, memory: &str) -> Draft {
-    pod(name).requests("100m", memory).limits("1", memory).owned_by("ReplicaSet", "web-1").running_on("a")
-}
-
-impl Rig {
-    /// `state` is `state` or `lastState`.
-    fn kill(&mut self, victim: Draft, state: &str) {
-        let end = json!({"terminated": {"reason": "OOMKilled", "finishedAt": self.world.now}});
-        self.world.add(victim.with("status.containerStatuses", [json!({"name": "app", state: end})]));
-    }
-
-    /// Reads the whole journal, as a new daemon does, and returns the memory target in MiB.
-    fn target_after_kills(&mut self) -> i64 {
-        let World { cluster, settings, now } = &self.world;
-        self.histories.observe_kills(cluster, &settings.recommender, 0, *now);
-        self.status().container("app").unwrap().target.amount(Resource::Memory).unwrap() >> 20
-    }
-}
-
-#[test]
-fn a_kill_counts_without_metrics_and_after_its_pod_is_gone() {
-    let mut rig = Rig::new();
-    rig.kill(limited("brief", "1Gi"), "state");
-    rig.world.cluster.remove(Kind::Pod, &Key::new("shop", "brief"));
-    assert_eq!(rig.target_after_kills(), 1483);
-}
-
-#[test]
-fn kills_at_one_size_do_not_compound_even_across_restarts() {
-    let mut rig = Rig::new();
-    rig.kill(limited("web-0", "995347778"), "lastState");
-    let first = rig.target_after_kills();
-    for _ in 0..250 {
-        rig.run(4, "10m", "900Mi");
-        rig.restart();
-        rig.kill(limited("web-0", "995347778"), "lastState");
-        assert_eq!(rig.target_after_kills(), first);
-    }
-}
-
-#[test]
-fn one_kill_that_moves_no_percentile_still_lifts_the_limit_for_eight_days() {
-    let mut rig = Rig::new();
-    rig.world.configure("recommender: {memory: {lowerPercentile: 0.1, targetPercentile: 0.1}}");
-    rig.run(2 * 1440, "10m", "300Mi");
-    rig.kill(limited("other", "1000Mi"), "lastState");
-    assert_eq!(rig.target_after_kills(), 1200);
-    rig.restart();
-    rig.world.advance("191h");
-    assert_eq!(rig.target_after_kills(), 1200);
-    rig.world.advance("1h");
-    assert!(rig.target_after_kills() < 400);
-}
-
-#[test]
-fn a_node_pressure_eviction_counts_at_its_usage_with_the_vpas_own_bump() {
-    let mut rig = Rig::new();
-    rig.world.add(vpa("web").policy("oomBumpUpRatio: 2"));
-    let event = object("v1", "Event", "e")
-        .with("involvedObject.name", "web-0")
-        .annotated("starved_resource", "memory");
-    rig.world.add(
-        event
-            .annotated("offending_containers", "proxy,app")
-            .annotated("offending_containers_usage", "9Gi,1048576Ki"),
-    );
-    assert_eq!(rig.target_after_kills(), 2421);
-}
-
-#[test]
 fn rounding_whole_cores_and_the_global_maximum_apply_in_upstreams_order() {
     let mut rig = Rig::new();
     rig.world.configure(
@@ -334,4 +220,39 @@ fn drifting_bounds_are_not_worth_a_write_but_a_new_target_is() {
     assert!(rig.status() != published && !rig.status().supersedes(&published));
     rig.run(1, "500m", "1100Mi");
     assert!(rig.status().supersedes(&published));
+}
+
+#[test]
+fn a_renamed_container_leaves_the_status_and_its_share_of_the_minimum() {
+    let mut rig = Rig::new();
+    let renamed = |name| pod("").with("spec.containers.0.name", name);
+    rig.world.deployment_of("web", 1, &renamed("old"));
+    rig.sample_of("old", rig.world.now, "1m", "1Mi");
+    assert!(rig.status().container("old").is_some());
+    rig.world.deployment_of("web", 1, &renamed("app"));
+    rig.run(1, "1m", "1Mi");
+    assert_eq!((rig.status().containers().len(), &*rig.range(Resource::Memory)[1]), (1, "250Mi"));
+}
+
+#[test]
+fn a_native_sidecar_is_recommended_for_and_an_init_container_is_not() {
+    let mut rig = Rig::new();
+    let containers = "[{name: setup}, {name: proxy, restartPolicy: Always}]";
+    rig.world.deployment_of("web", 1, &pod("").with_yaml("spec.initContainers", containers));
+    ["setup", "proxy"].into_iter().for_each(|name| rig.sample_of(name, rig.world.now, "200m", "1Mi"));
+    let listed = rig
+        .status()
+        .containers()
+        .iter()
+        .map(|it| (it.container_name.clone(), json!(it.target)["cpu"].take()))
+        .collect::<Vec<_>>();
+    assert_eq!(listed, [("proxy".into(), json!("247m"))]);
+}
+
+#[test]
+fn humanized_memory_has_two_decimals_of_its_unit() {
+    let mut rig = Rig::new();
+    rig.world.configure("recommender: {humanizeMemory: true}");
+    rig.run(1, "500m", "1Gi");
+    assert_eq!(rig.range(Resource::Memory)[1], "1234803098", "1.15Gi");
 }

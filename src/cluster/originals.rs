@@ -7,11 +7,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Change;
-use crate::{
-    cluster::Cluster,
-    model::{Field, Name, Pod, PodSpec, Quantity, Resource},
-};
+use super::Cluster;
+use crate::model::{Field, Name, Pod, PodSpec, Quantity, Resource};
 
 /// By container. Only what was changed is listed, and `null` is a value that was not written.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -38,15 +35,9 @@ impl Originals {
         record.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
     }
 
-    pub fn before(changes: &[Change]) -> Self {
-        let mut originals = Self::default();
-        for change in changes {
-            let written = originals.0.entry(change.container.clone()).or_default();
-            let list =
-                if change.field == Field::Request { &mut written.requests } else { &mut written.limits };
-            list.insert(change.resource, change.from);
-        }
-        originals
+    pub fn record(&mut self, container: &Name, field: Field, resource: Resource, value: Option<Quantity>) {
+        let Written { requests, limits } = self.0.entry(container.clone()).or_default();
+        if field == Field::Request { requests } else { limits }.insert(resource, value);
     }
 
     pub fn restore(&self, spec: &PodSpec) -> PodSpec {

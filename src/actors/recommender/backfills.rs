@@ -1,0 +1,125 @@
+//! Loads from Prometheus beside the recommender's passes, so that a slow one delays no status.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use jiff::Timestamp;
+use tokio::{
+    sync::{Notify, Semaphore},
+    task::JoinSet,
+};
+
+use crate::{
+    api::Vpa,
+    cluster::Cluster,
+    config::{PrometheusSettings, Settings},
+    model::{Key, Resource},
+    recommend::{Backfill, Histories},
+    usage::prometheus::{Archive, Lineage},
+};
+
+/// At most one load is under way, or waiting its turn, for each VPA.
+pub struct Backfills {
+    loads: JoinSet<(Key, Vec<Outcome>)>,
+    under_way: BTreeSet<Key>,
+    /// A failed load is tried again after the next full pass.
+    failed: BTreeSet<Key>,
+    turns: Arc<Semaphore>,
+    finished: Arc<Notify>,
+    source: Option<PrometheusSettings>,
+}
+
+type Outcome = (Backfill, Result<(), String>);
+
+impl Default for Backfills {
+    fn default() -> Self {
+        Self {
+            loads: JoinSet::new(),
+            under_way: BTreeSet::new(),
+            failed: BTreeSet::new(),
+            turns: Arc::new(Semaphore::new(CONCURRENT_LOADS)),
+            finished: Arc::default(),
+            source: None,
+        }
+    }
+}
+
+impl Backfills {
+    pub async fn until_one_finishes(&self) {
+        self.finished.notified().await;
+    }
+
+    pub fn allow_retries(&mut self) {
+        self.failed.clear();
+    }
+
+    /// Adds finished loads to the histories, and returns their VPAs.
+    pub fn collect(&mut self, settings: &Settings, histories: &mut Histories, now: Timestamp) -> Vec<Key> {
+        if self.source.as_ref() != Some(&settings.recommender.prometheus) {
+            *self = Self { source: Some(settings.recommender.prometheus.clone()), ..Self::default() };
+            histories.search_again();
+        }
+        let mut finished = Vec::new();
+        let mut failure = None;
+        while let Some(joined) = self.loads.try_join_next() {
+            let (vpa, outcomes) =
+                joined.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
+            for (backfill, outcome) in outcomes {
+                let result = if outcome.is_ok() { "loaded" } else { "failed" };
+                metrics::counter!("plimsoll_history_loads_total", "result" => result).increment(1);
+                if let Err(cause) = &outcome {
+                    self.failed.insert(vpa.clone());
+                    failure = Some(cause.clone());
+                }
+                histories.finish_backfill(&vpa, backfill, outcome, now);
+            }
+            self.under_way.remove(&vpa);
+            finished.push(vpa);
+        }
+        if let Some(cause) = failure {
+            tracing::warn!(cause, "cannot load history from Prometheus");
+        }
+        finished
+    }
+
+    pub fn start(
+        &mut self,
+        cluster: &Cluster,
+        settings: &Arc<Settings>,
+        histories: &Histories,
+        vpa: &Vpa,
+        now: Timestamp,
+    ) {
+        let backfills = histories.backfills(cluster, settings, vpa, now);
+        if backfills.is_empty() || self.failed.contains(&vpa.key) || !self.under_way.insert(vpa.key.clone()) {
+            return;
+        }
+        let (key, lineage) = (vpa.key.clone(), Lineage::of(cluster, &vpa.target));
+        let (settings, turns, finished) = (settings.clone(), self.turns.clone(), self.finished.clone());
+        self.loads.spawn(async move {
+            let _turn = turns.acquire().await;
+            let mut archive = Archive::open(&settings.recommender.prometheus, lineage, now).await;
+            let mut outcomes = Vec::new();
+            for mut backfill in backfills {
+                let outcome = match &mut archive {
+                    Ok(archive) => fill(archive, &mut backfill).await,
+                    Err(cause) => Err(cause.clone()),
+                };
+                outcomes.push((backfill, outcome));
+            }
+            finished.notify_one();
+            (key, outcomes)
+        });
+    }
+}
+
+async fn fill(archive: &mut Archive<'_>, backfill: &mut Backfill) -> Result<(), String> {
+    let container = backfill.container.clone();
+    for period in backfill.periods.clone() {
+        for resource in Resource::ALL {
+            archive.read(&container, resource, &period, |series| backfill.add(resource, series)).await?;
+        }
+    }
+    Ok(())
+}
+
+const CONCURRENT_LOADS: usize = 2;

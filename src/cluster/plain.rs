@@ -1,0 +1,70 @@
+//! The kinds that need a table and no index. Each is one line of the list at the end.
+
+use std::sync::Arc;
+
+use super::{Kind, table::Table};
+use crate::{
+    api::{self, FieldError},
+    model::{ConfigMap, Key, Lease, LimitRange, Machine, MachineGroup, ResourceQuota},
+};
+
+macro_rules! plain_tables {
+    ($($kind:ident => $table:ident: $record:ty,)*) => {
+        #[derive(Clone, Default)]
+        pub(super) struct Tables {
+            $(pub $table: Table<$record>,)*
+        }
+
+        #[derive(Debug)]
+        pub enum Plain {
+            $($kind(Arc<$record>),)*
+        }
+
+        impl Plain {
+            pub(super) fn decode(kind: Kind, json: &str) -> Result<Self, FieldError> {
+                match kind {
+                    $(Kind::$kind => api::from_json(json).map(Self::$kind),)*
+                    _ => Err(FieldError { field: "kind".into(), problem: format!("{kind} has no table") }),
+                }
+            }
+
+            pub(super) fn key(&self) -> &Key {
+                match self {
+                    $(Self::$kind(record) => &record.key,)*
+                }
+            }
+        }
+
+        impl Tables {
+            pub fn insert(&mut self, record: Plain) {
+                match record {
+                    $(Plain::$kind(record) => drop(self.$table.insert(record.key.clone(), record)),)*
+                }
+            }
+
+            pub fn remove(&mut self, kind: Kind, key: &Key) {
+                match kind {
+                    $(Kind::$kind => drop(self.$table.remove(key)),)*
+                    _ => {}
+                }
+            }
+
+            pub fn keys(&self, kind: Kind) -> Box<dyn Iterator<Item = Key> + '_> {
+                match kind {
+                    $(Kind::$kind => Box::new(self.$table.keys().cloned()),)*
+                    _ => Box::new(std::iter::empty()),
+                }
+            }
+        }
+    };
+}
+
+plain_tables! {
+    LimitRange => limit_ranges: LimitRange,
+    ResourceQuota => quotas: ResourceQuota,
+    ConfigMap => config_maps: ConfigMap,
+    Lease => leases: Lease,
+    MachineDeployment => machine_deployments: MachineGroup,
+    MachineSet => machine_sets: MachineGroup,
+    Machine => machines: Machine,
+}

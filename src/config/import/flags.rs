@@ -1,0 +1,121 @@
+//! What becomes of each of upstream's flags. `docs/migration.md` shows the same map, and a test compares them.
+
+pub enum Fate {
+    /// The value goes to this key.
+    Setting(&'static str, Form),
+    /// It changed nothing that plimsoll does differently, for this reason.
+    Needless(&'static str),
+    /// Someone must act, as this says.
+    Manual(&'static str),
+}
+
+#[derive(Clone, Copy)]
+pub enum Form {
+    Text,
+    Number,
+    Switch,
+    List,
+    /// A number, which takes this suffix to become a quantity.
+    Unit(&'static str),
+    /// The value of this label, as a PromQL matcher.
+    Matcher(&'static str),
+}
+
+use Fate::{Manual, Needless, Setting};
+use Form::{List, Matcher, Number, Switch, Text, Unit};
+
+/// A name that ends in `*` stands for all that begin so.
+#[rustfmt::skip]
+pub const FLAGS: &[(&[&str], Fate)] = &[
+    (&["vpa-object-namespace"], Setting("namespaces.include", List)),
+    (&["ignored-vpa-object-namespaces"], Setting("namespaces.exclude", List)),
+    (&["recommender-name"], Setting("recommender.name", Text)),
+    (&["recommender-interval"], Setting("recommender.interval", Text)),
+    (&["recommendation-margin-fraction"], Setting("recommender.marginFraction", Number)),
+    (&["pod-recommendation-min-cpu-millicores"], Setting("recommender.cpu.podMinimum", Unit("m"))),
+    (&["pod-recommendation-min-memory-mb"], Setting("recommender.memory.podMinimum", Unit("Mi"))),
+    (&["target-cpu-percentile"], Setting("recommender.cpu.targetPercentile", Number)),
+    (&["target-memory-percentile"], Setting("recommender.memory.targetPercentile", Number)),
+    (&["recommendation-lower-bound-cpu-percentile"], Setting("recommender.cpu.lowerPercentile", Number)),
+    (&["recommendation-lower-bound-memory-percentile"], Setting("recommender.memory.lowerPercentile", Number)),
+    (&["recommendation-upper-bound-cpu-percentile"], Setting("recommender.cpu.upperPercentile", Number)),
+    (&["recommendation-upper-bound-memory-percentile"], Setting("recommender.memory.upperPercentile", Number)),
+    (&["confidence-interval-cpu"], Setting("recommender.cpu.confidenceInterval", Text)),
+    (&["confidence-interval-memory"], Setting("recommender.memory.confidenceInterval", Text)),
+    (&["cpu-histogram-decay-half-life"], Setting("recommender.cpu.halfLife", Text)),
+    (&["memory-histogram-decay-half-life"], Setting("recommender.memory.halfLife", Text)),
+    (&["memory-aggregation-interval"], Setting("recommender.memoryWindow", Text)),
+    (&["memory-aggregation-interval-count"], Setting("recommender.memoryWindowCount", Number)),
+    (&["oom-bump-up-ratio"], Setting("recommender.oomBumpUpRatio", Number)),
+    (&["oom-min-bump-up-bytes"], Setting("recommender.oomMinBumpUp", Unit(""))),
+    (&["round-cpu-millicores"], Setting("recommender.cpu.roundUpTo", Unit("m"))),
+    (&["round-memory-bytes"], Setting("recommender.memory.roundUpTo", Unit(""))),
+    (&["humanize-memory"], Setting("recommender.humanizeMemory", Switch)),
+    (&["cpu-integer-post-processor-enabled"], Setting("recommender.integerCpu", Switch)),
+    (&["container-recommendation-max-allowed-cpu"], Setting("recommender.cpu.containerMaximum", Text)),
+    (&["container-recommendation-max-allowed-memory"], Setting("recommender.memory.containerMaximum", Text)),
+    (&["prometheus-address"], Setting("recommender.prometheus.url", Text)),
+    (&["prometheus-insecure"], Setting("recommender.prometheus.insecureSkipVerify", Switch)),
+    (&["prometheus-query-timeout"], Setting("recommender.prometheus.timeout", Text)),
+    (&["prometheus-cadvisor-job-name"], Setting("recommender.prometheus.matchers", Matcher("job"))),
+    (&["history-length"], Setting("recommender.prometheus.length", Text)),
+    (&["history-resolution"], Setting("recommender.prometheus.step", Text)),
+    (&["history-cpu-metric"], Setting("recommender.prometheus.series.cpu", Text)),
+    (&["history-memory-metric"], Setting("recommender.prometheus.series.memory", Text)),
+    (&["container-namespace-label"], Setting("recommender.prometheus.labels.namespace", Text)),
+    (&["container-pod-name-label"], Setting("recommender.prometheus.labels.pod", Text)),
+    (&["container-name-label"], Setting("recommender.prometheus.labels.container", Text)),
+    (&["username"], Setting("recommender.prometheus.username", Text)),
+    (&["prometheus-bearer-token-file"], Setting("recommender.prometheus.bearerTokenFile", Text)),
+    (&["use-external-metrics"], Setting("recommender.externalMetrics.enabled", Switch)),
+    (&["external-metrics-cpu-metric"], Setting("recommender.externalMetrics.series.cpu", Text)),
+    (&["external-metrics-memory-metric"], Setting("recommender.externalMetrics.series.memory", Text)),
+    (&["max-allowed-cpu-boost"], Setting("sizing.maxCpuBoost", Text)),
+    (&["updater-interval"], Setting("updater.interval", Text)),
+    (&["min-replicas"], Setting("updater.minReplicas", Number)),
+    (&["eviction-tolerance"], Setting("updater.evictionTolerance", Number)),
+    (&["pod-update-threshold"], Setting("updater.changeThreshold", Number)),
+    (&["in-recommendation-bounds-eviction-lifetime-threshold"], Setting("updater.minPodAge", Text)),
+    (&["password"], Manual("mount it from a Secret, and set recommender.prometheus.passwordFile")),
+    (&["prometheus-bearer-token"], Manual("mount it from a Secret, and set recommender.prometheus.bearerTokenFile")),
+    (&["eviction-rate-limit", "eviction-rate-burst", "evict-after-oom-threshold", "in-place-skip-disruption-budget"], Manual("this version has no such setting")),
+    (&["webhook-timeout-seconds", "webhook-failure-policy-fail", "webhook-labels"], Manual("edit manifests/webhooks.yaml")),
+    (&["min-tls-version", "tls-ciphers"], Manual("TLS is 1.2 or 1.3 with AEAD ciphers only, and cannot be narrowed")),
+    (&["kube-api-qps", "kube-api-burst", "update-worker-count"], Needless("writes are paced by recommender.writesPerSecond")),
+    (&["storage"], Needless("checkpoints are always kept, and Prometheus adds to them")),
+    (&["checkpoints-*", "min-checkpoints"], Needless("see recommender.checkpointInterval and recommender.keepOrphansFor")),
+    (&["metric-for-pod-labels", "pod-label-prefix", "pod-namespace-label", "pod-name-label"], Needless("past pods are found by owner, not by label")),
+    (&["memory-saver"], Needless("only pods under a VPA are tracked")),
+    (&["feature-gates"], Needless("no field of the API is gated")),
+    (&["use-admission-controller-status", "status-lease-*", "admission-controller-status-*", "leader-elect*"], Needless("the three programs are one")),
+    (&["client-ca-file", "tls-cert-file", "tls-private-key", "reload-cert", "register-*", "webhook-service", "webhook-address", "webhook-port"], Needless("plimsoll makes its certificate and keeps its registration")),
+    (&["address", "port", "kubeconfig", "profiling"], Needless("see the flags of plimsoll run")),
+    (&["v", "vmodule", "log*", "alsologtostderr*", "stderrthreshold", "legacy-stderr-*", "add-dir-header", "one-output", "skip-*"], Needless("see --log-format and PLIMSOLL_LOG")),
+];
+
+pub fn fate(flag: &str) -> &'static Fate {
+    let names =
+        |listed: &&str| listed.strip_suffix('*').map_or(*listed == flag, |start| flag.starts_with(start));
+    let found = FLAGS.iter().find(|(listed, _)| listed.iter().any(names));
+    found.map_or(&Manual("it is not a flag of the Vertical Pod Autoscaler 1.7"), |(_, fate)| fate)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::joined;
+
+    #[test]
+    fn the_manual_shows_this_map() {
+        let rows = FLAGS.iter().map(|(names, fate)| {
+            let outcome = match fate {
+                Setting(key, _) => format!("`{key}`"),
+                Needless(reason) => format!("Not needed: {reason}"),
+                Manual(advice) => format!("Not carried over: {advice}"),
+            };
+            format!("| {} | {outcome} |", joined(names.iter().map(|name| format!("`--{name}`")), ", "))
+        });
+        let table = joined(rows, "\n");
+        assert!(include_str!("../../../docs/migration.md").contains(&table), "it should hold:\n{table}");
+    }
+}

@@ -1,0 +1,108 @@
+//! Finds upstream's flags in manifests, dumps or plain text.
+
+use serde_json::Value;
+
+use crate::{
+    api::yaml,
+    model::{Component, Flag, joined},
+};
+
+pub fn flags_in(text: &str) -> Result<Vec<Flag>, String> {
+    let has_objects = ["apiVersion", "kind", "containers"]
+        .iter()
+        .any(|key| text.contains(&format!("{key}:")) || text.contains(&format!("\"{key}\"")));
+    if !has_objects {
+        let flags = Flag::parse_all(&words(text)?);
+        return if flags.is_empty() {
+            Err("holds neither Kubernetes objects nor flags".into())
+        } else {
+            Ok(flags)
+        };
+    }
+    let mut programs = Vec::new();
+    yaml::documents(text)
+        .map_err(|error| error.to_string())?
+        .iter()
+        .for_each(|it| collect(it, &mut programs));
+    let mut recommenders: Vec<_> = programs
+        .iter()
+        .filter_map(|(it, _)| if let Component::Recommender(name) = it { Some(name.clone()) } else { None })
+        .collect();
+    recommenders.sort();
+    recommenders.dedup();
+    match &recommenders[..] {
+        _ if programs.is_empty() => {
+            Err("holds no container of the upstream VPA, whose images are vpa-recommender, vpa-updater and vpa-admission-controller".into())
+        }
+        [_, _, ..] => Err(format!("holds the recommenders {}; give only the one that plimsoll replaces", joined(&recommenders, ", "))),
+        _ => Ok(programs.into_iter().flat_map(|(_, words)| Flag::parse_all(&words)).collect()),
+    }
+}
+
+fn collect(object: &Value, programs: &mut Vec<(Component, Vec<String>)>) {
+    items(object).iter().chain(items(&object["items"])).for_each(|item| collect(item, programs));
+    // Those of earlier rollouts hold earlier flags.
+    if object["kind"] == "ReplicaSet" {
+        return;
+    }
+    let containers = items(&object["spec"]["template"]["spec"]["containers"])
+        .iter()
+        .chain(items(&object["spec"]["containers"]));
+    let names = [text(&object["metadata"]["name"])].into_iter().chain(std::iter::repeat(String::new()));
+    for (container, name) in containers.zip(names) {
+        let variables = items(&container["env"]);
+        let expand = |word: &Value| {
+            let literals = variables.iter().filter(|variable| variable["valueFrom"].is_null());
+            literals.fold(text(word), |word, variable| {
+                let value = text(&variable["value"]);
+                if word.len().max(value.len()) > LONGEST_WORD {
+                    word
+                } else {
+                    word.replace(&format!("$({})", text(&variable["name"])), &value)
+                }
+            })
+        };
+        let from_variables = variables.iter().filter_map(|variable| match variable["name"].as_str()? {
+            "PROMETHEUS_USERNAME" => {
+                Some(format!("--username={}", variable["value"].as_str().unwrap_or("$(PROMETHEUS_USERNAME)")))
+            }
+            "PROMETHEUS_PASSWORD" => Some("--password=".into()),
+            _ => None,
+        });
+        let written = items(&container["command"]).iter().chain(items(&container["args"])).map(expand);
+        let mut arguments: Vec<_> = written.collect();
+        if let [_, option, script] = &arguments[..]
+            && option == "-c"
+        {
+            arguments = words(script).unwrap_or_default();
+        }
+        arguments.extend(from_variables);
+        let component = Component::recognise(&text(&container["image"]), &name, || arguments.clone());
+        programs.extend(component.map(|component| (component, arguments)));
+    }
+}
+
+/// As a shell splits them. That also reads a YAML list of arguments, whose dashes are no flags.
+fn words(text: &str) -> Result<Vec<String>, String> {
+    if let Ok(list) = serde_json::from_str(text) {
+        return Ok(list);
+    }
+    let mut words = shlex::split(&text.replace('\r', "\n").replace("\\\n", " "))
+        .ok_or("has a quote that is not closed")?;
+    words.retain(|word| word != "-");
+    Ok(words)
+}
+
+fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn text(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Null => String::new(),
+        other => other.to_string(),
+    }
+}
+
+const LONGEST_WORD: usize = 4096;

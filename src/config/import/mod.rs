@@ -1,0 +1,215 @@
+//! Turns upstream's flags into settings.
+
+mod flags;
+mod input;
+
+use std::{collections::BTreeMap, fmt};
+
+pub use input::flags_in;
+use serde_json::{Value, json};
+
+use self::flags::{Fate, Form};
+use super::Settings;
+use crate::{
+    api::yaml,
+    model::{Flag, Resource},
+};
+
+pub struct Imported {
+    yaml: String,
+    /// What has no setting and may matter, each with its cause. No secret is among them.
+    pub left_behind: Vec<String>,
+    needless: Vec<String>,
+}
+
+impl Imported {
+    /// As in Go, the last of a repeated flag counts.
+    pub fn from_flags(flags: &[Flag]) -> Result<Self, String> {
+        let mut given: BTreeMap<_, _> =
+            flags.iter().map(|flag| (&*flag.name, flag.value.as_deref())).collect();
+        let uses_prometheus = given.get("storage") == Some(&Some("prometheus"));
+        if uses_prometheus {
+            given.entry("prometheus-address").or_insert(Some("http://prometheus.monitoring.svc"));
+        }
+        let (mut settings, mut left_behind, mut needless) = (json!({}), Vec::new(), Vec::new());
+        let mut sources = Vec::new();
+        for (&name, &value) in &given {
+            let shown: String = name.chars().filter(|it| !it.is_control()).take(80).collect();
+            match flags::fate(name) {
+                Fate::Needless(reason) => needless.push(format!("--{shown}: {reason}")),
+                Fate::Manual(advice) => left_behind.push(format!("--{shown}: {advice}")),
+                Fate::Setting(key, form) => {
+                    let is_external =
+                        name == "container-name-label" && given.contains_key("use-external-metrics");
+                    let keys = [
+                        Some(*key).filter(|key| uses_prometheus || !key.starts_with(PROMETHEUS)),
+                        is_external.then_some("recommender.externalMetrics.containerLabel"),
+                    ];
+                    match convert(value, *form) {
+                        _ if keys == [None, None] => {
+                            needless.push(format!("--{name}: it had no effect without --storage=prometheus"))
+                        }
+                        Ok(value) => keys.into_iter().flatten().for_each(|key| {
+                            *place(&mut settings, key) = value.clone();
+                            sources.push((key, name));
+                        }),
+                        Err(problem) => left_behind.push(format!("--{name}: {problem}")),
+                    }
+                }
+            }
+        }
+        if settings["recommender"]["prometheus"]["bearerTokenFile"].is_string() {
+            left_behind.push(
+                "--prometheus-bearer-token-file: the path is kept; mount the file in plimsoll's pod".into(),
+            );
+        }
+        widen_bounds(&mut settings);
+        drop_invalid(&mut settings, sources, &mut left_behind)?;
+        let tidied = yaml::documents(&settings.to_string()).map_err(|error| error.to_string())?.pop();
+        Ok(Self { yaml: yaml::to_string(&tidied).map_err(|error| error.to_string())?, left_behind, needless })
+    }
+}
+
+/// Upstream lets the target's percentile pass a bound's. Here the bound's moves with it.
+fn widen_bounds(settings: &mut Value) {
+    let defaults = Settings::default().recommender;
+    for resource in Resource::ALL {
+        let given = |key: &str| settings["recommender"][resource.name()][key].as_f64();
+        let Some(target) = given("targetPercentile").filter(|it| (0.0..=1.0).contains(it)) else { continue };
+        let lower = given("lowerPercentile").unwrap_or(defaults.of(resource).lower_percentile.get());
+        let upper = given("upperPercentile").unwrap_or(defaults.of(resource).upper_percentile.get());
+        for (key, is_passed) in [("lowerPercentile", target < lower), ("upperPercentile", target > upper)] {
+            if is_passed {
+                settings["recommender"][resource.name()][key] = target.into();
+            }
+        }
+    }
+}
+
+/// Takes out the values that the settings refuse, so that what is printed always works.
+fn drop_invalid(
+    settings: &mut Value,
+    mut sources: Vec<(&str, &str)>,
+    left_behind: &mut Vec<String>,
+) -> Result<(), String> {
+    while let Err(error) = Settings::parse(&settings.to_string()) {
+        let problem = error.first();
+        // A rule about several keys names only one of them, which may be at its default.
+        let shared = |key: &str| key.bytes().zip(problem.bytes()).take_while(|(a, b)| a == b).count();
+        let is_named = |key: &str| key.rsplit('.').next().is_some_and(|leaf| problem.contains(leaf));
+        let culprit = (0..sources.len()).max_by_key(|at| (shared(sources[*at].0), is_named(sources[*at].0)));
+        let (key, flag) = sources.remove(culprit.ok_or(problem)?);
+        place(settings, key).take();
+        left_behind.push(format!("--{flag}: {problem}"));
+    }
+    Ok(())
+}
+
+fn place<'a>(settings: &'a mut Value, key: &str) -> &'a mut Value {
+    key.split('.').fold(settings, |section, part| &mut section[part])
+}
+
+fn convert(value: Option<&str>, form: Form) -> Result<Value, &'static str> {
+    let Some(text) = value.map(str::trim) else {
+        return if matches!(form, Form::Switch) { Ok(true.into()) } else { Err("it has no value") };
+    };
+    let number = || text.parse::<f64>().ok().filter(|it| it.is_finite()).ok_or("its value is not a number");
+    Ok(match form {
+        _ if text.contains("$(") => {
+            return Err("its value comes from a variable that the manifest does not hold");
+        }
+        Form::Text => text.into(),
+        Form::Number => text.parse::<i64>().map(Value::from).or_else(|_| number().map(Value::from))?,
+        Form::Unit(unit) => format!("{}{unit}", number()?.max(0.0)).into(),
+        Form::List => text.split(',').map(str::trim).filter(|name| !name.is_empty()).collect(),
+        Form::Matcher(_) if text.is_empty() => "".into(),
+        Form::Matcher(label) => format!("{label}={}", json!(text)).into(),
+        Form::Switch => match &*text.to_lowercase() {
+            "1" | "t" | "true" => true.into(),
+            "0" | "f" | "false" => false.into(),
+            _ => return Err("its value is neither true nor false"),
+        },
+    })
+}
+
+/// Settings, and then as comments the flags that are not in them.
+impl fmt::Display for Imported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}", self.yaml.trim_end())?;
+        for (heading, flags) in [("Not carried over", &self.left_behind), ("Not needed", &self.needless)] {
+            if !flags.is_empty() {
+                writeln!(f, "# {heading}:")?;
+            }
+            // YAML ends a comment at any of its line breaks.
+            let is_break = |it: char| it.is_control() || matches!(it, '\u{2028}' | '\u{2029}');
+            flags.iter().try_for_each(|flag| writeln!(f, "#   {}", flag.replace(is_break, " ")))?;
+        }
+        Ok(())
+    }
+}
+
+const PROMETHEUS: &str = "recommender.prometheus.";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn import(text: &str) -> (Settings, String) {
+        let printed = Imported::from_flags(&flags_in(text).unwrap()).unwrap().to_string();
+        (Settings::parse(&printed).unwrap(), printed)
+    }
+
+    #[test]
+    fn every_flag_with_a_setting_names_a_key_that_exists() {
+        let defaults = yaml::documents(crate::config::DEFAULTS).unwrap().remove(0);
+        for (_, fate) in flags::FLAGS {
+            if let Fate::Setting(key, _) = fate {
+                assert!(!place(&mut defaults.clone(), key).is_null(), "{key}");
+            }
+        }
+    }
+
+    #[test]
+    fn flags_are_read_in_each_of_gos_spellings_and_units() {
+        let (settings, _) = import(
+            "/recommender -target-cpu-percentile .99 --pod-recommendation-min-memory-mb=100.5 \\\r\n\
+             --oom-min-bump-up-bytes=1.048576e+08 --humanize-memory --memory-aggregation-interval=1h30m0s # a remark\n\
+             - --ignored-vpa-object-namespaces=a,b\n- --min-replicas\n- '1'",
+        );
+        let expected = "namespaces: {exclude: [a, b]}\nupdater: {minReplicas: 1}\nrecommender: {cpu: {targetPercentile: 0.99, upperPercentile: 0.99}, \
+                        memory: {podMinimum: 100.5Mi}, humanizeMemory: true, memoryWindow: 90m}";
+        assert_eq!(Ok(settings), Settings::parse(expected));
+    }
+
+    #[test]
+    fn what_cannot_be_carried_is_listed_without_its_secret_and_the_rest_still_is() {
+        let (settings, printed) = import(
+            "--storage=prometheus --password=hunter2 --prometheus-address=http://me:hunter2@prom --frobnicate=hunter2 \
+             --target-cpu-percentile=99 --eviction-tolerance=lots --min-replicas=3",
+        );
+        assert_eq!(Ok(settings), Settings::parse("updater: {minReplicas: 3}"));
+        for flag in
+            ["password", "prometheus-address", "frobnicate", "target-cpu-percentile", "eviction-tolerance"]
+        {
+            assert!(printed.contains(&format!("#   --{flag}: ")), "{printed}");
+        }
+        assert!(!printed.contains("hunter2"), "{printed}");
+    }
+
+    #[test]
+    fn only_upstreams_containers_are_read_and_prometheus_only_if_it_was_in_use() {
+        let manifests = |storage| {
+            format!(
+                "kind: List\nitems:\n\
+                 - {{kind: Deployment, spec: {{template: {{spec: {{containers: [{{image: shop, args: [--min-replicas=9]}}]}}}}}}}}\n\
+                 - {{kind: Deployment, spec: {{template: {{spec: {{containers: [{{image: 'k8s/vpa-recommender:1.7.1', env: [{{name: P, value: 'http://p'}}], \
+                    args: [--storage={storage}, '--prometheus-address=$(P)']}}]}}}}}}}}"
+            )
+        };
+        assert_eq!(import(&manifests("checkpoint")).0, Settings::default());
+        assert_eq!(
+            Ok(import(&manifests("prometheus")).0),
+            Settings::parse("recommender: {prometheus: {url: 'http://p'}}")
+        );
+    }
+}

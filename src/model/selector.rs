@@ -1,0 +1,104 @@
+//! Label selectors, in their structured form and as text.
+
+use std::{fmt, str::FromStr};
+
+use serde::Deserialize;
+
+use super::{Labels, Name, joined};
+
+/// Matches the labels that meet all of its expressions. An empty one matches any.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Selector(Vec<Expression>);
+
+impl Selector {
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.0.iter().all(|rule| rule.matches(labels.get(&rule.key)))
+    }
+}
+
+/// As kubectl's `-l` takes it: `app=web,tier in (a, b),!canary`.
+impl FromStr for Selector {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let mut is_in_list = false;
+        let terms = text.split(|character| {
+            is_in_list = (is_in_list || character == '(') && character != ')';
+            character == ',' && !is_in_list
+        });
+        terms.map(|term| Expression::parse(term.trim()).ok_or(())).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub(super) struct Expression {
+    pub key: Name,
+    pub operator: Name,
+    pub values: Vec<Name>,
+}
+
+impl Expression {
+    fn parse(term: &str) -> Option<Self> {
+        let (key, operator, values) = if let Some((head, list)) = term.split_once('(') {
+            let (key, operator) = match head.split_whitespace().collect::<Vec<_>>()[..] {
+                [key, "in"] => (key, "In"),
+                [key, "notin"] => (key, "NotIn"),
+                _ => return None,
+            };
+            (key, operator, list.strip_suffix(')')?.split(',').collect())
+        } else if let Some((key, value)) = term.split_once("!=") {
+            (key, "NotIn", vec![value])
+        } else if let Some((key, value)) = term.split_once('=') {
+            (key, "In", vec![value.trim_start_matches('=')])
+        } else {
+            term.strip_prefix('!').map_or((term, "Exists", vec![]), |key| (key, "DoesNotExist", vec![]))
+        };
+        let values = values.into_iter().map(|value| value.trim().into()).collect();
+        (!key.is_empty()).then(|| Self { key: key.trim().into(), operator: operator.into(), values })
+    }
+
+    pub fn matches(&self, value: Option<&str>) -> bool {
+        let listed = || value.is_some_and(|value| self.values.iter().any(|listed| &**listed == value));
+        match (&*self.operator, value, &self.values[..]) {
+            ("In", ..) => listed(),
+            ("NotIn", ..) => !listed(),
+            ("Exists", ..) => value.is_some(),
+            ("DoesNotExist", ..) => value.is_none(),
+            (operator, Some(value), [bound]) => compares(operator, value, bound),
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Display for Expression {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.key, self.operator)?;
+        if self.values.is_empty() { Ok(()) } else { write!(f, " ({})", joined(&self.values, ", ")) }
+    }
+}
+
+/// The operators `Gt` and `Lt`, which hold only between integers.
+pub(super) fn compares(operator: &str, value: &str, bound: &str) -> bool {
+    match (operator, value.parse::<i64>(), bound.parse::<i64>()) {
+        ("Gt", Ok(value), Ok(bound)) => value > bound,
+        ("Lt", Ok(value), Ok(bound)) => value < bound,
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_is_read_as_kubectl_reads_it() {
+        let labels = Labels::from_iter([("app", "web"), ("tier", "b")]);
+        let matches = |text: &str| text.parse::<Selector>().map(|selector| selector.matches(&labels));
+        assert_eq!(matches("app==web, tier in (a, b),!canary,tier,zone!=c,app notin (db)"), Ok(true));
+        assert_eq!(matches("app=web,tier in (a)"), Ok(false));
+        for nonsense in ["", "app=web,", "tier among (a)", "tier in (a"] {
+            assert_eq!(matches(nonsense), Err(()), "{nonsense}");
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! The Vertical Pod Autoscaler's own programs, and the signs that one is running.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, de::IgnoredAny};
+
+use super::{Key, Name, Object};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Component {
+    /// With the name that VPAs choose it by.
+    Recommender(Name),
+    Updater,
+    AdmissionController,
+}
+
+impl Component {
+    /// Recognises upstream's image in any registry, or else the name of a pod of its stock Deployments.
+    pub fn recognise(image: &str, pod: &str, arguments: impl FnOnce() -> Vec<String>) -> Option<Self> {
+        let repository = image.rsplit('/').next()?.split([':', '@']).next()?;
+        let role = [repository, pod]
+            .into_iter()
+            .filter_map(|name| name.strip_prefix("vpa-").or(name.strip_prefix("vertical-pod-autoscaler-")))
+            .find_map(|rest| ROLES.into_iter().find(|role| rest.starts_with(role)))?;
+        Some(match role {
+            "updater" => Self::Updater,
+            "recommender" => {
+                let named =
+                    Flag::parse_all(&arguments()).into_iter().rfind(|it| it.name == "recommender-name");
+                Self::Recommender(named.and_then(|flag| flag.value).map_or("default".into(), Into::into))
+            }
+            _ => Self::AdmissionController,
+        })
+    }
+}
+
+const ROLES: [&str; 3] = ["recommender", "updater", "admission-controller"];
+
+impl fmt::Display for Component {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Recommender(_) => "recommender",
+            Self::Updater => "updater",
+            Self::AdmissionController => "admission controller",
+        })
+    }
+}
+
+/// One command-line flag of a Go program.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Flag {
+    pub name: String,
+    pub value: Option<String>,
+}
+
+impl Flag {
+    /// A word that follows a flag without `=` is its value. Other words, such as the program, are skipped.
+    pub fn parse_all(words: &[String]) -> Vec<Self> {
+        let is_flag = |word: &str| {
+            word.starts_with('-') && word.trim_start_matches('-').starts_with(|it: char| it.is_alphabetic())
+        };
+        let mut words = words.iter().peekable();
+        let mut flags = Vec::new();
+        while let Some(word) = words.find(|word| is_flag(word)) {
+            let (name, value) = match word.split_once('=') {
+                Some((name, value)) => (name, Some(value.to_owned())),
+                None => (&**word, words.next_if(|next| !is_flag(next)).cloned()),
+            };
+            flags.push(Self { name: name.trim_start_matches('-').replace('_', "-"), value });
+        }
+        flags
+    }
+}
+
+/// The Lease that upstream's admission controller renews. It shows even where the pod does not,
+/// as on a managed control plane.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "Object<LeaseSpec, IgnoredAny>")]
+pub struct Lease {
+    pub key: Key,
+    pub renewed: Option<Timestamp>,
+}
+
+impl Lease {
+    pub const NAME: &str = "vpa-admission-controller";
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct LeaseSpec {
+    renew_time: Option<Timestamp>,
+}
+
+impl From<Object<LeaseSpec, IgnoredAny>> for Lease {
+    fn from(Object { metadata, spec, .. }: Object<LeaseSpec, IgnoredAny>) -> Self {
+        Self { key: metadata.key(), renewed: spec.renew_time.or(metadata.creation_timestamp) }
+    }
+}

@@ -1,0 +1,168 @@
+//! Usage from before a history began, or from an outage, added to it once.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use jiff::Timestamp;
+
+use super::{
+    CLOCK_SKEW, Histories,
+    history::{CPU_WEIGHT, ContainerHistory, Unsaved},
+    tuning::tuned,
+};
+use crate::{
+    api::Vpa,
+    cluster::Cluster,
+    config::{RecommenderSettings, Settings},
+    model::{Key, Name, PastSeries, Resource},
+};
+
+/// How the search for a container's earlier usage stands.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) enum Search {
+    #[default]
+    Due,
+    Failed(String),
+    FoundNothing,
+    Done,
+}
+
+/// One container's missing usage, gathered apart from its history so that a failure leaves no trace.
+pub struct Backfill {
+    pub container: Name,
+    /// Unix seconds, in order.
+    pub periods: Vec<Range<i64>>,
+    settings: RecommenderSettings,
+    found: ContainerHistory,
+    cpu_points: u64,
+}
+
+impl Backfill {
+    /// Each pod's points must arrive in order of time.
+    pub fn add(&mut self, resource: Resource, PastSeries { pod, points }: &PastSeries) {
+        let Self { found, settings, .. } = self;
+        // A point stands for as many live samples as would have been taken during its step.
+        let weight =
+            CPU_WEIGHT * settings.prometheus.step.seconds() as f64 / settings.interval.seconds() as f64;
+        for &(time, amount) in points {
+            match resource {
+                Resource::Cpu => {
+                    found.histograms.cpu.add(
+                        amount,
+                        weight,
+                        time.as_second(),
+                        settings.cpu.half_life.seconds(),
+                    );
+                    self.cpu_points += 1;
+                }
+                Resource::Memory => found.observe_memory(pod, time, amount, settings),
+            }
+            found.extend_to(time);
+        }
+    }
+}
+
+impl Histories {
+    /// What remains to be looked for on behalf of a VPA.
+    pub fn backfills(
+        &self,
+        cluster: &Cluster,
+        settings: &Settings,
+        vpa: &Vpa,
+        now: Timestamp,
+    ) -> Vec<Backfill> {
+        let recommender = &settings.recommender;
+        if !recommender.prometheus.is_enabled() || !settings.recommends_for(vpa) {
+            return Vec::new();
+        }
+        let containers = cluster.example_pod(&vpa.target).into_iter().flat_map(|pod| pod.spec.running());
+        let containers = containers.filter(|container| !vpa.policy(&container.name).is_off());
+        let backfills = containers.filter_map(|container| {
+            let periods = missing_periods(self.container(&vpa.key, &container.name), recommender, now);
+            (!periods.is_empty()).then(|| Backfill {
+                container: container.name.clone(),
+                periods,
+                settings: tuned(recommender, vpa.policy(&container.name)).into_owned(),
+                found: ContainerHistory::default(),
+                cpu_points: 0,
+            })
+        });
+        backfills.collect()
+    }
+
+    pub fn finish_backfill(
+        &mut self,
+        vpa: &Key,
+        backfill: Backfill,
+        outcome: Result<(), String>,
+        now: Timestamp,
+    ) {
+        let history = self.entry(vpa, now).containers.entry(backfill.container.clone()).or_default();
+        let still_missing = missing_periods(Some(history), &backfill.settings, now);
+        let is_still_missing = |period: &Range<i64>| {
+            still_missing
+                .iter()
+                .any(|missing| period.end <= missing.end + CLOCK_SKEW.as_secs() && missing.start < period.end)
+        };
+        match outcome {
+            Err(cause) => history.search = Search::Failed(cause),
+            // A checkpoint has turned up meanwhile, and the search starts again from that.
+            Ok(()) if !backfill.periods.iter().all(is_still_missing) => {}
+            Ok(()) => history.take_in(backfill),
+        }
+    }
+
+    /// After a change of settings there may be something to find where there was nothing.
+    pub fn search_again(&mut self) {
+        self.0
+            .values_mut()
+            .flat_map(|vpa| vpa.containers.values_mut())
+            .for_each(|it| it.search = Search::Due);
+    }
+}
+
+fn missing_periods(
+    history: Option<&ContainerHistory>,
+    settings: &RecommenderSettings,
+    now: Timestamp,
+) -> Vec<Range<i64>> {
+    if history.is_some_and(|history| matches!(history.search, Search::FoundNothing | Search::Done)) {
+        return Vec::new();
+    }
+    let earliest = now.as_second() - settings.prometheus.length.0.as_secs();
+    let first = history.and_then(|history| history.sampled).map_or(now, |(first, _)| first).as_second();
+    let outage = history.and_then(|history| history.outage.clone());
+    let periods = std::iter::once(earliest..first).chain(outage.map(|it| it.start.max(earliest)..it.end));
+    periods.filter(|period| period.end - period.start > settings.prometheus.step.seconds()).collect()
+}
+
+impl ContainerHistory {
+    fn take_in(&mut self, Backfill { mut found, settings, cpu_points, .. }: Backfill) {
+        self.outage = None;
+        let Some((first, last)) = found.sampled else {
+            self.search = Search::FoundNothing;
+            return;
+        };
+        // A pod whose last window is still open has one peak in it, not one from each source.
+        let mut open_peaks = BTreeMap::new();
+        for (pod, past) in std::mem::take(&mut found.pods) {
+            match (past.window, self.pods.get(&pod).and_then(|live| live.last)) {
+                (Some(window), Some(latest)) if window.end > latest.as_second() => {
+                    window.withdraw(&mut found.histograms.memory, &settings);
+                    open_peaks.insert(pod, (latest, window.peak));
+                }
+                _ => drop(self.pods.entry(pod).or_insert(past)),
+            }
+        }
+        for resource in Resource::ALL {
+            self.histograms[resource]
+                .merge(&found.histograms[resource], settings.of(resource).half_life.seconds());
+        }
+        open_peaks
+            .into_iter()
+            .for_each(|(pod, (time, peak))| self.observe_memory(&pod, time, peak, &settings));
+        [first, last].into_iter().for_each(|time| self.extend_to(time));
+        let minutes = cpu_points.saturating_mul(settings.prometheus.step.seconds().unsigned_abs()) / 60;
+        self.cpu_samples = self.cpu_samples.saturating_add(minutes.max(1));
+        (self.search, self.unsaved) = (Search::Done, self.unsaved.max(Unsaved::RaisedPeak));
+    }
+}

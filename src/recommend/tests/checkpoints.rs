@@ -1,0 +1,57 @@
+use super::*;
+
+#[test]
+fn an_open_memory_peak_survives_restarts_and_counts_once() {
+    let (mut steady, mut restarted) = (Rig::new(), Rig::new());
+    for memory in ["1Gi", "3Gi", "2Gi"] {
+        steady.run(30, "500m", memory);
+        restarted.run(30, "500m", memory);
+        restarted.restart();
+        assert_eq!(restarted.status().recommendation, steady.status().recommendation);
+    }
+    assert_eq!(restarted.checkpoint().status.memory_histogram, steady.checkpoint().status.memory_histogram);
+}
+
+#[test]
+fn a_checkpoint_found_late_adds_to_the_history_or_yields_to_a_longer_one() {
+    let mut rig = Rig::new();
+    rig.run(100, "2", "4Gi");
+    let old = rig.checkpoint();
+    rig.histories = Histories::default();
+    rig.run(5, "500m", "500Mi");
+    for _ in 0..2 {
+        rig.restore(&old).unwrap();
+        assert_eq!(rig.checkpoint().status.total_samples_count, 105);
+        assert_eq!(rig.range(Resource::Cpu)[1], "2406m");
+    }
+}
+
+#[test]
+fn a_checkpoint_that_would_poison_the_history_is_refused() {
+    let mut rig = Rig::new();
+    rig.run(5, "500m", "1Gi");
+    let damages: [fn(&mut CheckpointStatus); 5] = [
+        |it| it.version = "v2".into(),
+        |it| it.cpu_histogram.total_weight = -1.0,
+        |it| it.memory_histogram.bucket_weights = [(176, 1)].into(),
+        |it| it.cpu_histogram.reference_timestamp = Some(Timestamp::MAX),
+        |it| it.last_sample_start = Some(Timestamp::MAX),
+    ];
+    for damage in damages {
+        let mut checkpoint = rig.checkpoint();
+        damage(&mut checkpoint.status);
+        assert!(rig.restore(&checkpoint).is_err(), "{checkpoint:?}");
+    }
+}
+
+#[test]
+fn history_is_dropped_an_hour_after_its_vpa_and_not_before() {
+    let mut rig = Rig::new();
+    rig.run(5, "500m", "1Gi");
+    let subject = rig.checkpoint().subject;
+    rig.world.cluster.remove(Kind::Vpa, &subject.vpa);
+    rig.run(59, "500m", "1Gi");
+    assert!(rig.histories.holds(&subject));
+    rig.run(1, "500m", "1Gi");
+    assert!(!rig.histories.holds(&subject));
+}

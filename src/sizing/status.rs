@@ -1,0 +1,90 @@
+//! What sizing adds to a VPA's status: the size of nodes as a bound, and the caps on its next pod.
+
+use jiff::Timestamp;
+
+use super::{Sizer, Untouched};
+use crate::{
+    api::{Condition, Vpa, VpaStatus},
+    model::{Resource, joined},
+};
+
+pub struct Capped {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Sizer<'_> {
+    /// The VPA as it will be once the recommender's `status` is completed and published.
+    pub fn with_status(&self, vpa: &Vpa, status: VpaStatus, now: Timestamp) -> Vpa {
+        let mut next = Vpa { status, ..vpa.clone() };
+        self.keep_within_nodes(&mut next);
+        if let Some(Capped { reason, message }) = self.capped(&next) {
+            next.status.add(Condition::new(
+                Condition::CAPPED,
+                true,
+                (reason, message),
+                &vpa.status.conditions,
+                now,
+            ));
+        }
+        next
+    }
+
+    /// `None` if a new pod would get the plain target, or if another VPA governs it.
+    pub fn capped(&self, vpa: &Vpa) -> Option<Capped> {
+        let governs = |pod: &_| self.cluster.vpa_for(pod).is_some_and(|winner| winner.key == vpa.key);
+        let pod = self.cluster.example_pod(&vpa.target).filter(|pod| governs(pod))?;
+        match self.size_under(vpa, pod) {
+            // The last cap is the one that decided the value.
+            Ok(sized) => {
+                Some(Capped { reason: sized.caps.last()?.source.label(), message: joined(&sized.caps, "; ") })
+            }
+            Err(cause @ (Untouched::NoValidSize(_) | Untouched::UnreadableRule(..))) => {
+                Some(Capped { reason: cause.label(), message: cause.to_string() })
+            }
+            Err(_) => None,
+        }
+    }
+
+    /// The target within the VPA's policy, whatever the status holds. If plimsoll's own target was
+    /// cut to the size of a node, this is the one before that: sizing judges nodes afresh.
+    pub fn target(&self, vpa: &Vpa, container: &str, resource: Resource) -> Option<i64> {
+        let policy = Some(vpa.policy(container)).filter(|policy| policy.controls(resource))?;
+        let published = vpa.status.container(container)?;
+        let target = published.target.amount(resource).filter(|target| *target > 0)?;
+        let may_be_cut =
+            self.settings.recommends_for(vpa) && published.upper_bound.amount(resource) == Some(target);
+        let uncut = published.uncapped_target.amount(resource).filter(|_| may_be_cut);
+        let uncut = uncut.map(|uncapped| self.settings.recommender.bound(policy, resource, uncapped));
+        Some(policy.bound(resource, target).max(uncut.unwrap_or(0)))
+    }
+
+    /// No bound falls below what a pod with a node requests, so this changes no eviction.
+    fn keep_within_nodes(&self, vpa: &mut Vpa) {
+        let (Some(example), Some(recommendation)) =
+            (self.cluster.example_pod(&vpa.target), &mut vpa.status.recommendation)
+        else {
+            return;
+        };
+        let pods = self.cluster.pods_of(&vpa.target);
+        // A DaemonSet's pod is tied to one node, and its template is not.
+        let template = self.cluster.workload(&vpa.target).map(|workload| &workload.template);
+        let example = template.filter(|_| example.is_per_node()).unwrap_or(example);
+        for resource in Resource::ALL {
+            let Some(room) = self.largest_room(example, resource) else { continue };
+            for entry in &mut recommendation.container_recommendations {
+                let placed = pods.iter().filter(|pod| pod.node.is_some() && pod.is_live());
+                let containers =
+                    placed.flat_map(|pod| pod.spec.running()).filter(|it| it.name == entry.container_name);
+                let most =
+                    containers.filter_map(|it| it.resources.requests.amount(resource)).fold(room, i64::max);
+                for list in [&mut entry.lower_bound, &mut entry.target, &mut entry.upper_bound] {
+                    list.set(
+                        resource,
+                        list.amount(resource).map(|amount| resource.quantity(amount.min(most))),
+                    );
+                }
+            }
+        }
+    }
+}

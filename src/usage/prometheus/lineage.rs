@@ -1,0 +1,179 @@
+//! Which pod names in the record were a workload's, those of earlier rollouts included.
+//!
+//! A pod that still exists is judged by the ownership rule. One that is gone is judged by
+//! kube-state-metrics' record of owners, or without that by the names that its controller gives.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use regex::{Regex, escape};
+
+use super::quoted;
+use crate::{
+    cluster::Cluster,
+    model::{Labels, Name, Owner, OwnerKind, joined},
+};
+
+pub struct Lineage {
+    pub namespace: Name,
+    /// The target, and the built-in workloads beneath a custom one, by kind and name.
+    owners: BTreeSet<(String, Name)>,
+    /// Matches the names that those give to pods.
+    pattern: String,
+    /// Whether a pod was the workload's, where that is known.
+    verdicts: BTreeMap<Name, bool>,
+}
+
+impl Lineage {
+    pub fn of(cluster: &Cluster, target: &Owner) -> Self {
+        let pods = cluster.pods_of(target);
+        let beneath = cluster.workloads_of(target).map(|workload| &workload.id);
+        let beneath = beneath.chain(pods.iter().filter_map(|pod| cluster.replicating_controller(pod)));
+        let owners: BTreeSet<_> = beneath.filter(|_| !target.kind.is_built_in()).chain([target]).collect();
+        let stem = stem(&target.key.name);
+        let strangers =
+            cluster.pods_named(&target.key.namespace, stem).map(|pod| (pod.key.name.clone(), false));
+        Self {
+            namespace: target.key.namespace.clone(),
+            pattern: joined(owners.iter().filter_map(|owner| pod_names(owner)), "|"),
+            owners: owners.iter().map(|owner| (owner.kind.name().into(), owner.key.name.clone())).collect(),
+            verdicts: strangers.chain(pods.iter().map(|pod| (pod.key.name.clone(), true))).collect(),
+        }
+    }
+
+    /// Selectors for the series that record who owned what.
+    pub fn ownership_series(&self) -> impl Iterator<Item = String> {
+        let stems: BTreeSet<_> =
+            self.owners.iter().map(|(_, name)| format!("{}.*", escape(stem(name)))).collect();
+        let (namespace, names) = (quoted(&self.namespace), quoted(&joined(stems, "|")));
+        OWNERSHIP
+            .into_iter()
+            .map(move |(series, label, _)| format!("{series}{{namespace={namespace},{label}=~{names}}}"))
+    }
+
+    pub fn learn(&mut self, ownership: &[Labels]) {
+        let mut controllers = BTreeMap::new();
+        for labels in ownership.iter().filter(|labels| labels.get("owner_is_controller") != Some("false")) {
+            let Some((_, label, kind)) =
+                OWNERSHIP.iter().find(|(series, ..)| labels.get("__name__") == Some(series))
+            else {
+                continue;
+            };
+            if let [Some(name), Some(owner_kind), Some(owner)] =
+                [label, "owner_kind", "owner_name"].map(|it| labels.get(it))
+            {
+                controllers.insert((*kind, name), (owner_kind, owner));
+            }
+        }
+        for (&(_, pod), parent) in controllers.iter().filter(|((kind, _), _)| *kind == "Pod") {
+            let grandparent = controllers.get(parent);
+            let is_ours =
+                |(kind, name): &(&str, &str)| self.owners.contains(&((*kind).into(), (*name).into()));
+            let belongs = is_ours(parent) || grandparent.is_some_and(is_ours);
+            let record_breaks_off = grandparent.is_none() && matches!(parent.0, "ReplicaSet" | "Job");
+            if belongs || !record_breaks_off {
+                self.verdicts.entry(pod.into()).or_insert(belongs);
+            }
+        }
+    }
+
+    /// A regular expression for every pod that may be the workload's.
+    pub fn candidates(&self) -> String {
+        let usual = Regex::new(&format!("^(?:{})$", self.pattern)).ok();
+        let known = self.verdicts.iter().filter(|(_, belongs)| **belongs).map(|(pod, _)| pod);
+        let unusual = known.filter(|pod| !usual.as_ref().is_some_and(|usual| usual.is_match(pod)));
+        let alternatives = unusual.take(MOST_NAMES).map(|pod| escape(pod)).chain([self.pattern.clone()]);
+        joined(alternatives.filter(|alternative| !alternative.is_empty()), "|")
+    }
+
+    pub fn disowns(&self, candidate: &str) -> bool {
+        self.verdicts.get(candidate) == Some(&false)
+    }
+}
+
+/// What is left of a workload's name in a pod's, however long it is.
+fn stem(name: &str) -> &str {
+    &name[..name.floor_char_boundary(47)]
+}
+
+/// A generated name is cut to 58 characters before its five random ones. Where that would cut into
+/// what tells workloads apart, there is no pattern.
+fn pod_names(Owner { kind, key }: &Owner) -> Option<String> {
+    let (name, room) = (escape(&key.name), 57_usize.checked_sub(key.name.len()));
+    // Hashes have no vowels, which tells the pod of a Job web-migrate from a pod of web.
+    let (hash, random) = ("[b-df-hj-np-tv-z0-9]", "[a-z0-9]{5}");
+    Some(match kind {
+        OwnerKind::Custom { .. } => return None,
+        OwnerKind::StatefulSet => format!("{name}-[0-9]+"),
+        OwnerKind::Deployment if room? > 10 => format!("{name}-{hash}{{5,10}}-{random}"),
+        OwnerKind::Deployment => format!("{name}-({hash}{{5,10}}-|{hash}{{{}}}){random}", room?),
+        OwnerKind::CronJob => format!("{name}-[0-9]{{{},10}}(-[0-9]+)?-?{random}", room?.min(8)),
+        OwnerKind::Job => room.map(|_| format!("{name}-([0-9]{{1,5}}-)?{random}"))?,
+        _ => room.map(|_| format!("{name}-{random}"))?,
+    })
+}
+
+/// A series, its label for the owned object, and that object's kind.
+const OWNERSHIP: [(&str, &str, &str); 3] = [
+    ("kube_pod_owner", "pod", "Pod"),
+    ("kube_replicaset_owner", "replicaset", "ReplicaSet"),
+    ("kube_job_owner", "job_name", "Job"),
+];
+const MOST_NAMES: usize = 2000;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        cluster::fixture::{World, pod},
+        model::Key,
+    };
+
+    fn claims(lineage: &Lineage, pod: &str) -> bool {
+        Regex::new(&format!("^(?:{})$", lineage.candidates())).unwrap().is_match(pod) && !lineage.disowns(pod)
+    }
+
+    fn owner(kind: OwnerKind, name: &str) -> Owner {
+        Owner { kind, key: Key::new("shop", name) }
+    }
+
+    #[test]
+    fn without_a_record_a_pod_is_known_by_the_name_that_its_controller_would_give() {
+        let long = "w".repeat(52);
+        for (kind, name, ours, theirs) in [
+            (OwnerKind::Deployment, "web", "web-5d8f7c9b64-x7k2p", "web-api-5d8f7c9b64-x7k2p"),
+            (OwnerKind::Deployment, "web", "web-5d8f7c9b6-x7k2p", "web-migrate-x7k2p"),
+            (OwnerKind::Deployment, "a.b", "a.b-5d8f7c9b6-x7k2p", "axb-5d8f7c9b6-x7k2p"),
+            (OwnerKind::Deployment, &long, &format!("{long}-5d8f7x7k2p"), &format!("{long}-api-5x7k2p")),
+            (OwnerKind::StatefulSet, "db", "db-12", "db-replica-0"),
+            (OwnerKind::DaemonSet, "agent", "agent-x7k2p", "agent-gpu-x7k2p"),
+            (OwnerKind::Job, "load", "load-3-x7k2p", "load-29456789-x7k2p"),
+            (OwnerKind::CronJob, "load", "load-29456789-x7k2p", "load-x7k2p"),
+        ] {
+            let lineage = Lineage::of(&World::default().cluster, &owner(kind, name));
+            assert!(claims(&lineage, ours) && !claims(&lineage, theirs), "{ours} and {theirs}");
+        }
+    }
+
+    #[test]
+    fn the_cache_and_then_the_record_of_owners_outrank_the_name() {
+        let mut world = World::default();
+        world.deployment("web", 1, "1", "1Gi").add(pod("web-55555-alive"));
+        let mut lineage = Lineage::of(&world.cluster, &owner(OwnerKind::Deployment, "web"));
+        let owned = |series, label, name, kind, owner| {
+            Labels::from_iter([
+                ("__name__", series),
+                (label, name),
+                ("owner_kind", kind),
+                ("owner_name", owner),
+            ])
+        };
+        lineage.learn(&[
+            owned("kube_pod_owner", "pod", "web-odd", "ReplicaSet", "web-old"),
+            owned("kube_replicaset_owner", "replicaset", "web-old", "Deployment", "web"),
+            owned("kube_pod_owner", "pod", "web-55555-agent", "DaemonSet", "web-55555"),
+            owned("kube_pod_owner", "pod", "web-66666-x7k2p", "ReplicaSet", "web-66666"),
+        ]);
+        let pods = ["web-0", "web-odd", "web-66666-x7k2p", "web-55555-alive", "web-55555-agent"];
+        assert_eq!(pods.map(|pod| claims(&lineage, pod)), [true, true, true, false, false]);
+    }
+}

@@ -1,0 +1,139 @@
+//! Recorded usage, read from Prometheus a bounded piece at a time.
+
+mod client;
+mod lineage;
+
+use std::ops::Range;
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use self::client::{Client, Error};
+pub use self::lineage::Lineage;
+use crate::{
+    config::PrometheusSettings,
+    model::{Labels, PastSeries, Resource},
+};
+
+/// The record of one workload.
+pub struct Archive<'a> {
+    client: Client,
+    settings: &'a PrometheusSettings,
+    lineage: Lineage,
+    /// Halved whenever a query proves too large.
+    steps_per_query: i64,
+}
+
+impl<'a> Archive<'a> {
+    pub async fn open(
+        settings: &'a PrometheusSettings,
+        mut lineage: Lineage,
+        now: Timestamp,
+    ) -> Result<Self, String> {
+        let client = tokio::task::block_in_place(|| Client::new(settings))?;
+        let mut form: Vec<_> = lineage.ownership_series().map(|series| ("match[]", series)).collect();
+        form.push(("start", (now.as_second() - settings.length.0.as_secs()).max(0).to_string()));
+        form.push(("end", now.as_second().to_string()));
+        match client.call::<Vec<Labels>>("series", &form).await {
+            Ok(ownership) => lineage.learn(&ownership),
+            // So many pods are a CronJob's or a DaemonSet's, whose names suffice.
+            Err(Error::TooMuch(_)) => {}
+            Err(error) => return Err(error.to_string()),
+        }
+        Ok(Self { client, settings, lineage, steps_per_query: MOST_STEPS })
+    }
+
+    /// Gives `take` what a container used during a period, each pod's points in order of time.
+    pub async fn read(
+        &mut self,
+        container: &str,
+        resource: Resource,
+        period: &Range<i64>,
+        mut take: impl FnMut(&PastSeries),
+    ) -> Result<(), String> {
+        let (step, candidates) = (self.settings.step.seconds(), self.lineage.candidates());
+        let query = self.query(&candidates, container, resource);
+        // Each point looks back over its step. At round times, a cache in front can reuse answers.
+        let mut from = (period.start.max(0) + 2 * step - 1) / step * step;
+        while from <= period.end && !candidates.is_empty() {
+            let until = period.end.min(from + (self.steps_per_query - 1) * step);
+            let range =
+                [("start", from), ("end", until), ("step", step)].map(|(key, it)| (key, it.to_string()));
+            let form: Vec<_> = range.into_iter().chain([("query", query.clone())]).collect();
+            match self.client.call::<Matrix>("query_range", &form).await {
+                Ok(Matrix { result }) => {
+                    let decoded = result
+                        .into_iter()
+                        .filter_map(|series| self.decode(series, resource, from..until + 1));
+                    tokio::task::block_in_place(|| decoded.for_each(|series| take(&series)));
+                    from += self.steps_per_query * step;
+                }
+                Err(Error::TooMuch(_)) if until - from >= step => {
+                    self.steps_per_query = ((until - from) / step + 1) / 2
+                }
+                Err(error) => return Err(error.to_string()),
+            }
+        }
+        Ok(())
+    }
+
+    /// `max` folds restarts of a container, and a kubelet that is scraped twice, into one series.
+    fn query(&self, pods: &str, container: &str, resource: Resource) -> String {
+        let PrometheusSettings { series, labels, matchers, step, .. } = self.settings;
+        let selector = format!(
+            "{}{{{}={},{}=~{},{}={},{matchers}}}",
+            series[resource],
+            labels.namespace,
+            quoted(&self.lineage.namespace),
+            labels.pod,
+            quoted(pods),
+            labels.container,
+            quoted(container),
+        );
+        let (function, window) = match resource {
+            Resource::Cpu => ("rate", step.seconds().max(SHORTEST_RATE_WINDOW)),
+            Resource::Memory => ("max_over_time", step.seconds()),
+        };
+        format!("max by ({}) ({function}({selector}[{window}s]))", labels.pod)
+    }
+
+    fn decode(
+        &self,
+        Series { metric, values }: Series,
+        resource: Resource,
+        asked: Range<i64>,
+    ) -> Option<PastSeries> {
+        let pod = metric.get(&self.settings.labels.pod).filter(|pod| !self.lineage.disowns(pod))?;
+        let per_unit = if resource == Resource::Cpu { 1000.0 } else { 1.0 };
+        let points = values.into_iter().filter(|(time, _)| asked.contains(&(*time as i64))).filter_map(
+            |(time, value)| {
+                let amount =
+                    Some(value.parse::<f64>().ok()? * per_unit).filter(|it| (0.0..1e14).contains(it))?;
+                Some((Timestamp::from_second(time as i64).ok()?, amount.round() as i64))
+            },
+        );
+        Some(PastSeries { pod: pod.into(), points: points.collect() })
+    }
+}
+
+#[derive(Deserialize)]
+struct Matrix {
+    result: Vec<Series>,
+}
+
+#[derive(Deserialize)]
+struct Series {
+    metric: Labels,
+    #[serde(default)]
+    values: Vec<(f64, String)>,
+}
+
+/// A PromQL string. Every escape that JSON writes is one of Go's too.
+fn quoted(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
+
+/// Prometheus refuses more than 11,000 points a series.
+const MOST_STEPS: i64 = 2880;
+/// A rate needs two scrapes.
+const SHORTEST_RATE_WINDOW: i64 = 300;
