@@ -5,7 +5,7 @@
 
 # true: recommend and report, but patch, evict and scale nothing.
 dryRun: false
-# While the upstream VPA's programs run, write no status or checkpoint and evict nothing.
+# While the upstream VPA's programs run, write no status or checkpoint and change no pod.
 yieldToUpstream: true
 # VPAs and pods are left alone outside these namespaces. An empty include means all.
 namespaces:

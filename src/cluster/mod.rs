@@ -43,7 +43,7 @@ pub struct Cluster {
     pods_needing_nodes: Table<Pod>,
     pods_turned_unschedulable: u64,
     upstream_pods: Table<Pod>,
-    kills: Journal<(Arc<Pod>, Kill)>,
+    kills: Journal<Casualty>,
     stirred_vpas: Journal<Key>,
     nodes: Table<Node, Name>,
     workloads: Table<Workload, Owner>,
@@ -56,6 +56,14 @@ pub struct Cluster {
     plain: plain::Tables,
     state: Arc<State>,
     unreadable: OrdMap<(Kind, Key), FieldError>,
+}
+
+/// A kill with all that it takes to count it, though the pod and its controllers may since have gone.
+#[derive(Clone)]
+pub struct Casualty {
+    pub kill: Kill,
+    pub pod: Arc<Pod>,
+    pub vpas: Vec<Key>,
 }
 
 impl Cluster {
@@ -104,8 +112,7 @@ impl Cluster {
         self.pods_turned_unschedulable
     }
 
-    /// Each holds its victim, so a kill counts even if the pod is gone by the time that it is read.
-    pub fn kills(&self) -> &Journal<(Arc<Pod>, Kill)> {
+    pub fn kills(&self) -> &Journal<Casualty> {
         &self.kills
     }
 

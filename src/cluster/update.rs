@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Cluster, Kind, Record, plain::Plain};
+use super::{Casualty, Cluster, Kind, Record, plain::Plain};
 use crate::{
     api::{FieldError, Vpa},
-    model::{Key, Owner, Pod, Scale, State},
+    model::{Key, Kill, Owner, Pod, Scale, State},
 };
 
 impl Cluster {
@@ -47,9 +47,9 @@ impl Cluster {
                 self.hpas.insert(key, hpa);
             }
             Record::Event(event) => {
-                let victim = self.pods.get(&event.pod);
+                let victim = self.pods.get(&event.pod).cloned();
                 if let Some(pod) = victim.filter(|pod| event.pod_uid.is_empty() || pod.uid == event.pod_uid) {
-                    event.kills.into_iter().for_each(|kill| self.kills.note((pod.clone(), kill)));
+                    event.kills.into_iter().for_each(|kill| self.note_kill(&pod, kill));
                 }
             }
             Record::Node(node) => drop(self.nodes.insert(key.name, Arc::new(node))),
@@ -116,7 +116,7 @@ impl Cluster {
         let earlier = self.take_pod(&pod.key).filter(|earlier| earlier.uid == pod.uid);
         let earlier = earlier.as_deref();
         for kill in pod.kills.iter().filter(|kill| earlier.is_none_or(|it| !it.kills.contains(kill))) {
-            self.kills.note((pod.clone(), kill.clone()));
+            self.note_kill(&pod, kill.clone());
         }
         if earlier.is_none_or(|it| (it.phase, it.terminating) != (pod.phase, pod.terminating)) {
             self.stir_for(&pod);
@@ -140,6 +140,11 @@ impl Cluster {
         self.pods_needing_nodes.remove(key);
         self.upstream_pods.remove(key);
         Some(pod)
+    }
+
+    fn note_kill(&mut self, pod: &Arc<Pod>, kill: Kill) {
+        let vpas = self.vpas_claiming(pod).map(|vpa| vpa.key.clone()).collect();
+        self.kills.note(Casualty { kill, pod: pod.clone(), vpas });
     }
 
     fn stir_for(&mut self, pod: &Pod) {

@@ -36,14 +36,6 @@ impl Cluster {
     }
 }
 
-impl Upstream {
-    pub fn admits_pods(&self) -> bool {
-        self.0
-            .iter()
-            .any(|sign| matches!(sign, Sign::Pod(Component::AdmissionController, _) | Sign::Lease(_)))
-    }
-}
-
 impl fmt::Display for Upstream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let signs = self.0.iter().take(6).map(|sign| match sign {
@@ -52,7 +44,7 @@ impl fmt::Display for Upstream {
         });
         write!(
             f,
-            "the upstream VPA is active ({}), so plimsoll writes no status or checkpoint and evicts nothing; \
+            "the upstream VPA is active ({}), so plimsoll writes no status or checkpoint and changes no pod; \
              delete upstream's Deployments to hand over",
             joined(signs, ", ")
         )

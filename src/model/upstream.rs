@@ -65,7 +65,11 @@ impl Flag {
         while let Some(word) = words.find(|word| is_flag(word)) {
             let (name, value) = match word.split_once('=') {
                 Some((name, value)) => (name, Some(value.to_owned())),
-                None => (&**word, words.next_if(|next| !is_flag(next)).cloned()),
+                None => {
+                    // A secret may begin with a dash, and must not be taken for a flag's name.
+                    let is_secret = word.ends_with("password") || word.ends_with("token");
+                    (&**word, words.next_if(|next| is_secret || !is_flag(next)).cloned())
+                }
             };
             flags.push(Self { name: name.trim_start_matches('-').replace('_', "-"), value });
         }

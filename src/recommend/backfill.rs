@@ -13,7 +13,7 @@ use crate::{
     api::Vpa,
     cluster::Cluster,
     config::{RecommenderSettings, Settings},
-    model::{Key, Name, PastSeries, Resource},
+    model::{Key, Name, PastSeries, PerResource, Resource},
 };
 
 /// How the search for a container's earlier usage stands.
@@ -33,7 +33,7 @@ pub struct Backfill {
     pub periods: Vec<Range<i64>>,
     settings: RecommenderSettings,
     found: ContainerHistory,
-    cpu_points: u64,
+    points: PerResource<u64>,
 }
 
 impl Backfill {
@@ -52,11 +52,11 @@ impl Backfill {
                         time.as_second(),
                         settings.cpu.half_life.seconds(),
                     );
-                    self.cpu_points += 1;
                 }
                 Resource::Memory => found.observe_memory(pod, time, amount, settings),
             }
             found.extend_to(time);
+            self.points[resource] += 1;
         }
     }
 }
@@ -83,7 +83,7 @@ impl Histories {
                 periods,
                 settings: tuned(recommender, vpa.policy(&container.name)).into_owned(),
                 found: ContainerHistory::default(),
-                cpu_points: 0,
+                points: PerResource::default(),
             })
         });
         backfills.collect()
@@ -136,7 +136,7 @@ fn missing_periods(
 }
 
 impl ContainerHistory {
-    fn take_in(&mut self, Backfill { mut found, settings, cpu_points, .. }: Backfill) {
+    fn take_in(&mut self, Backfill { mut found, settings, points, .. }: Backfill) {
         self.outage = None;
         let Some((first, last)) = found.sampled else {
             self.search = Search::FoundNothing;
@@ -161,8 +161,10 @@ impl ContainerHistory {
             .into_iter()
             .for_each(|(pod, (time, peak))| self.observe_memory(&pod, time, peak, &settings));
         [first, last].into_iter().for_each(|time| self.extend_to(time));
-        let minutes = cpu_points.saturating_mul(settings.prometheus.step.seconds().unsigned_abs()) / 60;
-        self.cpu_samples = self.cpu_samples.saturating_add(minutes.max(1));
+        let minutes =
+            points.cpu.max(points.memory).saturating_mul(settings.prometheus.step.seconds().unsigned_abs())
+                / 60;
+        self.samples = self.samples.saturating_add(minutes.max(1));
         (self.search, self.unsaved) = (Search::Done, self.unsaved.max(Unsaved::RaisedPeak));
     }
 }

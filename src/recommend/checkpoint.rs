@@ -105,7 +105,7 @@ impl ContainerHistory {
                 last_update_time: updated,
                 first_sample_start: self.sampled.map(|(first, _)| first),
                 last_sample_start: self.sampled.map(|(_, last)| last),
-                total_samples_count: self.cpu_samples,
+                total_samples_count: self.samples,
                 cpu_histogram: self.histograms.cpu.save(),
                 memory_histogram: self.histograms.memory.save(),
             },
@@ -161,7 +161,7 @@ impl ContainerHistory {
         Ok(Self {
             histograms,
             sampled,
-            cpu_samples: status.total_samples_count,
+            samples: status.total_samples_count,
             pods: pods.collect(),
             floor,
             outage,

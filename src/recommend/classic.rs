@@ -29,7 +29,7 @@ pub fn estimate(
     // History is measured in confidence intervals, at no more than a minute per sample.
     let interval = tuning.confidence_interval.duration().as_secs_f64();
     let confidence =
-        (history.span().as_secs_f64() / interval).min(history.cpu_samples as f64 / (interval / 60.0));
+        (history.span().as_secs_f64() / interval).min(history.samples as f64 / (interval / 60.0));
     let narrowing = 1.0 + 0.001 / confidence;
 
     let floor = scale(resource.amount(tuning.pod_minimum), 1.0 / containers as f64);

@@ -14,9 +14,9 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 pub struct ContainerHistory {
     pub(super) histograms: PerResource<Histogram>,
-    /// The times of the first and the last CPU sample.
+    /// The times of the first and the last sample.
     pub(super) sampled: Option<(Timestamp, Timestamp)>,
-    pub(super) cpu_samples: u64,
+    pub(super) samples: u64,
     pub(super) pods: BTreeMap<Name, Stream>,
     pub(super) floor: Option<Floor>,
     /// Unix seconds during which no daemon took samples.
@@ -67,7 +67,7 @@ impl Default for ContainerHistory {
         Self {
             histograms: PerResource::from_fn(Histogram::new),
             sampled: None,
-            cpu_samples: 0,
+            samples: 0,
             pods: BTreeMap::new(),
             floor: None,
             outage: None,
@@ -100,8 +100,10 @@ impl ContainerHistory {
                 time.as_second(),
                 settings.cpu.half_life.seconds(),
             );
+        }
+        if Resource::ALL.into_iter().any(|resource| measured(resource).is_some()) {
             self.extend_to(time);
-            self.cpu_samples = self.cpu_samples.saturating_add(1);
+            self.samples = self.samples.saturating_add(1);
             self.unsaved = self.unsaved.max(Unsaved::Samples);
         }
         if let Some(bytes) = measured(Resource::Memory) {
@@ -194,12 +196,38 @@ impl ContainerHistory {
                         .merge(&stored.histograms[resource], settings.of(resource).half_life.seconds());
                 }
                 self.sampled = Some((stored_first, last));
-                self.cpu_samples = self.cpu_samples.saturating_add(stored.cpu_samples);
+                self.samples = self.samples.saturating_add(stored.samples);
             }
-            _ if stored.cpu_samples > self.cpu_samples || self.is_empty() => *self = stored,
+            _ if stored.samples > self.samples || self.is_empty() => {
+                let replaced = std::mem::replace(self, stored);
+                replaced
+                    .pods
+                    .into_iter()
+                    .for_each(|(pod, stream)| self.keep_open_peak(pod, stream, settings));
+            }
             _ => {}
         }
         self.floor = floor;
+    }
+
+    /// Upstream's checkpoints leave open windows out, so even a longer history lacks their peaks.
+    fn keep_open_peak(&mut self, pod: Name, seen: Stream, settings: &RecommenderSettings) {
+        let Some(window) = seen.window else { return };
+        let listed = self.pods.get(&pod).and_then(|listed| listed.window);
+        match listed {
+            Some(listed)
+                if listed.end > window.end || (listed.end == window.end && listed.peak >= window.peak) =>
+            {
+                return;
+            }
+            Some(listed) if listed.end == window.end => {
+                listed.withdraw(&mut self.histograms.memory, settings)
+            }
+            _ => {}
+        }
+        self.histograms.memory.add(window.peak, PEAK_WEIGHT, window.end, settings.memory.half_life.seconds());
+        self.pods.insert(pod, seen);
+        self.unsaved = self.unsaved.max(Unsaved::RaisedPeak);
     }
 }
 

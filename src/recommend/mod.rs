@@ -27,9 +27,9 @@ pub use history::Unsaved;
 use self::{history::ContainerHistory, tuning::tuned};
 use crate::{
     api::Vpa,
-    cluster::{Cluster, Kind, Originals},
+    cluster::{Casualty, Cluster, Kind, Originals},
     config::Settings,
-    model::{ContainerUsage, Key, Name, PodUsage},
+    model::{ContainerUsage, Key, Kill, Name, Pod, PodUsage},
 };
 
 /// The usage history behind every VPA, by its name, so that it survives a change of target.
@@ -98,26 +98,39 @@ impl Histories {
         now: Timestamp,
     ) -> BTreeSet<Key> {
         let mut affected = BTreeSet::new();
-        for (pod, kill) in
-            cluster.kills().since(seen).filter(|(_, kill)| kill.at.duration_since(now) < CLOCK_SKEW)
-        {
-            let written = Originals::of(cluster, pod).restore(&pod.spec);
-            let mut pairs = pod.spec.running().zip(written.running());
-            let Some((running, written)) = pairs.find(|(it, _)| it.name == kill.container) else { continue };
-            for vpa in cluster.vpas_claiming(pod).filter(|vpa| settings.recommends_for(vpa)) {
-                let history = self.entry(&vpa.key, now).containers.entry(kill.container.clone()).or_default();
-                let settings = tuned(&settings.recommender, vpa.policy(&kill.container));
-                if history.observe_kill(
-                    &pod.key.name,
-                    kill,
-                    [&running.resources, &written.resources],
-                    &settings,
-                ) {
+        for Casualty { kill, pod, vpas } in cluster.kills().since(seen) {
+            for vpa in vpas.iter().filter_map(|vpa| cluster.vpa(vpa)).chain(cluster.vpas_claiming(pod)) {
+                if self.observe_kill(cluster, settings, vpa, (pod, kill), now) {
                     affected.insert(vpa.key.clone());
                 }
             }
         }
         affected
+    }
+
+    /// Takes in the kills that a VPA's pods show, which may have come before the VPA did.
+    pub fn recall_kills(&mut self, cluster: &Cluster, settings: &Settings, vpa: &Vpa, now: Timestamp) {
+        for pod in cluster.pods_of(&vpa.target) {
+            pod.kills.iter().for_each(|kill| _ = self.observe_kill(cluster, settings, vpa, (pod, kill), now));
+        }
+    }
+
+    /// Returns whether it was news.
+    fn observe_kill(
+        &mut self,
+        cluster: &Cluster,
+        settings: &Settings,
+        vpa: &Vpa,
+        (pod, kill): (&Pod, &Kill),
+        now: Timestamp,
+    ) -> bool {
+        let written = Originals::of(cluster, pod).restore(&pod.spec);
+        let victim = pod.spec.running().zip(written.running()).find(|(it, _)| it.name == kill.container);
+        let counts = settings.recommends_for(vpa) && kill.at.duration_since(now) < CLOCK_SKEW;
+        let Some((running, written)) = victim.filter(|_| counts) else { return false };
+        let history = self.entry(&vpa.key, now).containers.entry(kill.container.clone()).or_default();
+        let settings = tuned(&settings.recommender, vpa.policy(&kill.container));
+        history.observe_kill(&pod.key.name, kill, [&running.resources, &written.resources], &settings)
     }
 
     /// Whether a pod has just started with a container of which there is no sample yet.

@@ -71,13 +71,15 @@ fn sigterm_saves_everything_and_never_over_a_longer_history() {
     bed.configure(&FAST.replace("recommender: {", "recommender: {checkpointInterval: 3000d, "));
     let mut daemon = bed.start_daemon();
     daemon.wait_for_passes("recommender", 1);
-    // Restored from a backup, say, after the daemon has read the checkpoints.
-    bed.create(&checkpoint("late"));
-    for name in ["web", "late"] {
+    bed.create(&checkpoint("early"));
+    for name in ["web", "early", "late"] {
         bed.create(&deployment(name, 1, "100m", "50Mi").using("500m", "1Gi"));
         bed.create(&vpa(name, "Off"));
         bed.wait_for_condition(name, "RecommendationProvided", "True");
     }
+    assert_eq!(bed.target("early")["cpu"], "2406m", "a new VPA's first status rests on its checkpoint");
+    // Restored from a backup, say, after the daemon has read the checkpoints.
+    bed.create(&checkpoint("late"));
     let before = bed.target("web");
     daemon.signal("TERM");
     assert!(daemon.wait_for_exit().success());

@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
+use crate::history::checkpoint;
 use crate::testbed::{
     Testbed,
     objects::{deployment, vpa},
@@ -37,7 +38,7 @@ fn eight_days_load_once_prometheus_is_back_and_nothing_shrinks_meanwhile() {
             prometheus.url
         ));
     };
-    configure(&format!("caFile: {:?}, bearerTokenFile: {secret:?}", prometheus.ca_file));
+    configure(&format!("caFile: {:?}, bearerTokenFile: {secret:?}, length: 9d", prometheus.ca_file));
     bed.create(&deployment("web", 2, "2406m", "2539377048").using("100m", "300Mi"));
     let autoscaler = vpa("web", "Recreate");
     bed.create(&autoscaler);
@@ -64,11 +65,13 @@ fn eight_days_load_once_prometheus_is_back_and_nothing_shrinks_meanwhile() {
     assert_eq!(daemon.metric("plimsoll_evictions_total"), 0.0);
 
     // New settings start another search, which adds nothing a second time.
+    let peaks = || bed.api.get(&checkpoint("web").path())["status"]["memoryHistogram"].take();
+    let before = peaks();
     prometheus.admit(&[("authorization", "Basic bWU6czNjcmV0")]);
-    configure(&format!("insecureSkipVerify: true, username: me, passwordFile: {secret:?}, length: 9d"));
+    configure(&format!("insecureSkipVerify: true, username: me, passwordFile: {secret:?}, length: 10d"));
     wait_until("another load", 2.0, || daemon.metric("plimsoll_history_loads_total{result=\"loaded\"}"));
     daemon.wait_for_passes("recommender", 2);
-    assert!(minutes() < 9 * 1440, "{}", minutes());
+    assert_eq!(peaks(), before);
     assert!(!daemon.logged().contains("s3cret"));
 }
 

@@ -1,6 +1,6 @@
 //! Keeps the histories in VerticalPodAutoscalerCheckpoints.
 //!
-//! They are listed once and not watched. Every write is conditional, and a conflict leads to
+//! They are listed at the start and for each new VPA, and not watched. Every write is conditional, and a conflict leads to
 //! reading what is there, so that nothing is overwritten unseen.
 
 use std::{
@@ -58,6 +58,7 @@ impl Checkpoints {
         context: &Context,
         settings: &RecommenderSettings,
         histories: &mut Histories,
+        namespace: Option<&Name>,
     ) -> Result<(), Failure> {
         #[derive(Deserialize)]
         struct Page<'a> {
@@ -65,12 +66,10 @@ impl Checkpoints {
             #[serde(borrow)]
             items: Vec<&'a RawValue>,
         }
+        let collection = namespace.map_or(Request::new(format!("{ROOT}/{PLURAL}")), |it| collection(it));
         let mut parameters = ListParams::default().limit(500);
         loop {
-            let text = context
-                .client
-                .request_text(Request::new(format!("{ROOT}/{PLURAL}")).list(&parameters)?)
-                .await?;
+            let text = context.client.request_text(collection.list(&parameters)?).await?;
             let page: Page = serde_json::from_str(&text)?;
             page.items.iter().for_each(|item| self.take_in(context, settings, histories, item.get()));
             parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
@@ -171,7 +170,16 @@ impl Checkpoints {
         self.taken.insert(metadata.key());
         let restored =
             api::from_json::<Checkpoint>(json).map_err(|error| error.to_string()).and_then(|checkpoint| {
-                histories.restore(&checkpoint, settings, Timestamp::now()).map(|()| checkpoint.subject)
+                // Reading an orphan again must not renew it.
+                let is_known = histories.holds(&checkpoint.subject)
+                    && self
+                        .stored
+                        .get(&checkpoint.subject)
+                        .is_some_and(|it| it.version == metadata.resource_version);
+                if !is_known {
+                    histories.restore(&checkpoint, settings, Timestamp::now())?;
+                }
+                Ok(checkpoint.subject)
             });
         match restored {
             Ok(subject) => drop(

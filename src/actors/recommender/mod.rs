@@ -32,6 +32,8 @@ struct Recommender {
     histories: Histories,
     /// `None` until they have been read. A status from less history than is stored would be false.
     checkpoints: Option<Checkpoints>,
+    /// The VPAs that were ours when their checkpoints were read, and have been since.
+    loaded_for: BTreeSet<Key>,
     backfills: Backfills,
     last_full_pass: Option<Instant>,
     last_early_reading: Option<Instant>,
@@ -50,6 +52,7 @@ pub async fn run(context: Context) {
         context: context.clone(),
         histories: Histories::default(),
         checkpoints: None,
+        loaded_for: BTreeSet::new(),
         backfills: Backfills::default(),
         last_full_pass: None,
         last_early_reading: None,
@@ -113,23 +116,27 @@ impl Recommender {
             self.read_early(&cluster, settings, &stirred).await.samples
         };
 
-        let (cluster, now) = (self.context.store.snapshot(), Timestamp::now());
+        let cluster = self.context.store.snapshot();
+        let unread = self.load_for_newcomers(&cluster, settings, (!is_full).then_some(&stirred)).await;
+        let now = Timestamp::now();
         let changed = block_in_place(|| {
             // Kills come first, while the peaks of pods that have just gone are still known.
             stirred.extend(self.histories.observe_kills(&cluster, settings, self.kills_seen, now));
             self.kills_seen = cluster.kills().count();
             self.histories.observe(&cluster, settings, &samples, now);
             stirred.extend(self.backfills.collect(settings, &mut self.histories, now));
-            let vpas: Vec<_> = if is_full {
+            let mut vpas: Vec<_> = if is_full {
                 self.histories.expire(&cluster, settings, now);
                 self.backfills.allow_retries();
                 cluster.vpas().collect()
             } else {
                 stirred.iter().filter_map(|vpa| cluster.vpa(vpa)).collect()
             };
+            vpas.retain(|vpa| !unread.contains(&vpa.key));
             self.review(&cluster, settings, &vpas, now)
         });
         drop((cluster, samples));
+        self.unsettled.extend(unread);
         self.unsettled.extend(statuses::write_all(&self.context, &settings.recommender, changed).await);
         if let Some(checkpoints) = self.checkpoints.as_mut().filter(|_| !self.is_standing_by) {
             checkpoints.maintain(&self.context, settings, &mut self.histories, is_full).await;
@@ -154,6 +161,7 @@ impl Recommender {
             return Vec::new();
         }
         for vpa in vpas.iter().filter(|vpa| settings.recommends_for(vpa)) {
+            self.histories.recall_kills(cluster, settings, vpa, now);
             self.backfills.start(cluster, settings, &self.histories, vpa, now);
             if self.histories.awaits_first_sample(cluster, vpa, now) {
                 self.unsettled.insert(vpa.key.clone());
@@ -181,14 +189,45 @@ impl Recommender {
 
     async fn load(&mut self, settings: &Settings) {
         let mut checkpoints = Checkpoints::default();
-        match checkpoints.load(&self.context, &settings.recommender, &mut self.histories).await {
-            Ok(()) => self.checkpoints = Some(checkpoints),
+        let present = ours(&self.context.store.snapshot(), settings);
+        match checkpoints.load(&self.context, &settings.recommender, &mut self.histories, None).await {
+            Ok(()) => (self.checkpoints, self.loaded_for) = (Some(checkpoints), present),
             Err(error) => {
                 let mend = if error.is(404) { "; run `kubectl apply -f manifests/crds/`" } else { "" };
                 tracing::error!("recommending nothing until the checkpoints can be read: {error}{mend}");
                 sleep(Duration::from_secs(2)).await;
             }
         }
+    }
+
+    /// A VPA that has just become ours may bring checkpoints, from a backup or another recommender.
+    /// Returns the VPAs, of those `among`, whose checkpoints could not be read.
+    async fn load_for_newcomers(
+        &mut self,
+        cluster: &Cluster,
+        settings: &Settings,
+        among: Option<&BTreeSet<Key>>,
+    ) -> BTreeSet<Key> {
+        let is_ours = |key: &Key| cluster.vpa(key).is_some_and(|vpa| settings.recommends_for(vpa));
+        let mut newcomers = match among {
+            Some(stirred) => stirred.iter().filter(|vpa| is_ours(vpa)).cloned().collect(),
+            None => ours(cluster, settings),
+        };
+        self.loaded_for.retain(is_ours);
+        newcomers.retain(|vpa| !self.loaded_for.contains(vpa));
+        if let (Some(checkpoints), Some(first), Some(last)) =
+            (&mut self.checkpoints, newcomers.first(), newcomers.last())
+        {
+            let namespace = (first.namespace == last.namespace).then_some(&first.namespace);
+            match checkpoints.load(&self.context, &settings.recommender, &mut self.histories, namespace).await
+            {
+                Ok(()) => self.loaded_for.append(&mut newcomers),
+                Err(error) => {
+                    tracing::warn!(%error, "new VPAs get no status until the checkpoints can be read")
+                }
+            }
+        }
+        newcomers
     }
 
     async fn read_all(&mut self, cluster: &Cluster, settings: &Settings, now: Instant) {
@@ -229,6 +268,10 @@ impl Recommender {
         });
         reading
     }
+}
+
+fn ours(cluster: &Cluster, settings: &Settings) -> BTreeSet<Key> {
+    cluster.vpas().filter(|vpa| settings.recommends_for(vpa)).map(|vpa| vpa.key.clone()).collect()
 }
 
 /// Lets writes through at the set pace, except when the daemon is stopping.

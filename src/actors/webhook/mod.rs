@@ -56,7 +56,7 @@ async fn size(context: &Context, request: &Request<'_>) -> Result<Response, &'st
         object_of(request, Kind::Pod).filter(|_| request.operation == "CREATE").ok_or("NotAPodCreation")?;
     let settings =
         context.settings().filter(|_| context.store.synced(Kind::CORE).is_ok()).ok_or("NotReady")?;
-    if context.store.snapshot().upstream(&settings, Timestamp::now()).is_some_and(|it| it.admits_pods()) {
+    if context.store.snapshot().upstream(&settings, Timestamp::now()).is_some() {
         return Err("UpstreamActive");
     }
     let unreadable = |error: FieldError| {

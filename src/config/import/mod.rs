@@ -12,7 +12,7 @@ use self::flags::{Fate, Form};
 use super::Settings;
 use crate::{
     api::yaml,
-    model::{Flag, Resource},
+    model::{Flag, Resource, joined},
 };
 
 pub struct Imported {
@@ -23,10 +23,14 @@ pub struct Imported {
 }
 
 impl Imported {
-    /// As in Go, the last of a repeated flag counts.
+    /// As in Go, the last of a repeated flag counts, but a namespace that any program ignored stays excluded.
     pub fn from_flags(flags: &[Flag]) -> Result<Self, String> {
         let mut given: BTreeMap<_, _> =
             flags.iter().map(|flag| (&*flag.name, flag.value.as_deref())).collect();
+        let values =
+            |name| flags.iter().filter(move |flag| flag.name == name).map(|flag| flag.value.as_deref());
+        let ignored = joined(values(IGNORED).flatten(), ",");
+        given.entry(IGNORED).and_modify(|value| *value = Some(&ignored));
         let uses_prometheus = given.get("storage") == Some(&Some("prometheus"));
         if uses_prometheus {
             given.entry("prometheus-address").or_insert(Some("http://prometheus.monitoring.svc"));
@@ -39,6 +43,11 @@ impl Imported {
                 Fate::Needless(reason) => needless.push(format!("--{shown}: {reason}")),
                 Fate::Manual(advice) => left_behind.push(format!("--{shown}: {advice}")),
                 Fate::Setting(key, form) => {
+                    if name != IGNORED && values(name).any(|other| other != value) {
+                        left_behind.push(format!(
+                            "--{name}: it is given different values, and only the last is kept"
+                        ));
+                    }
                     let is_external =
                         name == "container-name-label" && given.contains_key("use-external-metrics");
                     let keys = [
@@ -148,6 +157,7 @@ impl fmt::Display for Imported {
     }
 }
 
+const IGNORED: &str = "ignored-vpa-object-namespaces";
 const PROMETHEUS: &str = "recommender.prometheus.";
 
 #[cfg(test)]
@@ -174,7 +184,7 @@ mod tests {
         let (settings, _) = import(
             "/recommender -target-cpu-percentile .99 --pod-recommendation-min-memory-mb=100.5 \\\r\n\
              --oom-min-bump-up-bytes=1.048576e+08 --humanize-memory --memory-aggregation-interval=1h30m0s # a remark\n\
-             - --ignored-vpa-object-namespaces=a,b\n- --min-replicas\n- '1'",
+             - --ignored-vpa-object-namespaces=a\n--ignored-vpa-object-namespaces=b\n- --min-replicas\n- '1'",
         );
         let expected = "namespaces: {exclude: [a, b]}\nupdater: {minReplicas: 1}\nrecommender: {cpu: {targetPercentile: 0.99, upperPercentile: 0.99}, \
                         memory: {podMinimum: 100.5Mi}, humanizeMemory: true, memoryWindow: 90m}";
@@ -184,13 +194,18 @@ mod tests {
     #[test]
     fn what_cannot_be_carried_is_listed_without_its_secret_and_the_rest_still_is() {
         let (settings, printed) = import(
-            "--storage=prometheus --password=hunter2 --prometheus-address=http://me:hunter2@prom --frobnicate=hunter2 \
+            "--storage=prometheus --password -hunter2 --min-replicas=4 --prometheus-address=http://me:hunter2@prom --frobnicate=hunter2 \
              --target-cpu-percentile=99 --eviction-tolerance=lots --min-replicas=3",
         );
         assert_eq!(Ok(settings), Settings::parse("updater: {minReplicas: 3}"));
-        for flag in
-            ["password", "prometheus-address", "frobnicate", "target-cpu-percentile", "eviction-tolerance"]
-        {
+        for flag in [
+            "password",
+            "min-replicas",
+            "prometheus-address",
+            "frobnicate",
+            "target-cpu-percentile",
+            "eviction-tolerance",
+        ] {
             assert!(printed.contains(&format!("#   --{flag}: ")), "{printed}");
         }
         assert!(!printed.contains("hunter2"), "{printed}");

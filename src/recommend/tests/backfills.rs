@@ -14,7 +14,7 @@ impl Rig {
         let mut backfills = self.histories.backfills(cluster, settings, &self.world.vpa("web"), *now);
         for backfill in &mut backfills {
             let times =
-                backfill.periods.iter().flat_map(|period| (period.start + 3600..=period.end).step_by(3600));
+                backfill.periods.iter().flat_map(|period| (period.start + 3600..period.end).step_by(3600));
             let times: Vec<_> = times.map(|time| Timestamp::from_second(time).unwrap()).collect();
             for (resource, amount) in [(Resource::Cpu, 2000), (Resource::Memory, 2 << 30)] {
                 let points = times.iter().map(|time| (*time, amount)).collect();
@@ -45,7 +45,7 @@ fn an_hourly_point_weighs_an_hour_of_live_samples() {
     assert!(
         !rig.status().holds(Condition::FETCHING_HISTORY) && !rig.status().holds(Condition::LOW_CONFIDENCE)
     );
-    assert_eq!(rig.minutes(), 8 * 1440 + 60);
+    assert_eq!(rig.minutes(), 8 * 1440);
     assert_eq!([Resource::Cpu, Resource::Memory].map(|it| rig.range(it)[1].clone()), ["2406m", "2539377048"]);
 }
 
@@ -63,7 +63,7 @@ fn an_outage_is_filled_once_however_often_the_daemon_restarts() {
     for _ in 0..2 {
         rig.finish(rig.filled_backfills());
         rig.restart();
-        assert_eq!(rig.minutes(), before + 600 + 2);
+        assert_eq!(rig.minutes(), before + 540 + 2);
     }
 }
 

@@ -77,3 +77,16 @@ fn a_limit_that_stood_above_its_ratio_is_cleared_too() {
     rig.kill(victim.annotated(Originals::ANNOTATION, written), "lastState");
     assert_eq!(rig.target_after_kills(), 1200, "at the written ratio, a limit of 4800Mi");
 }
+
+#[test]
+fn a_kill_counts_after_its_controller_is_gone_and_for_a_vpa_that_came_later() {
+    let mut rig = Rig::new();
+    rig.kill(limited("web-0", "1Gi"), "state");
+    let World { cluster, settings, now } = &rig.world;
+    let mut latecomer = Histories::default();
+    latecomer.recall_kills(cluster, settings, &rig.world.vpa("web"), *now);
+    assert_eq!(latecomer.unsaved(Unsaved::Kill).len(), 1);
+
+    rig.world.cluster.remove(Kind::ReplicaSet, &Key::new("shop", "web-1"));
+    assert_eq!(rig.target_after_kills(), 1483);
+}

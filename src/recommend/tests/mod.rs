@@ -256,3 +256,11 @@ fn humanized_memory_has_two_decimals_of_its_unit() {
     rig.run(1, "500m", "1Gi");
     assert_eq!(rig.range(Resource::Memory)[1], "1234803098", "1.15Gi");
 }
+
+#[test]
+fn samples_of_memory_alone_build_confidence() {
+    let mut rig = Rig::new();
+    rig.run(61, "-1", "1Gi");
+    assert!(!rig.status().holds(Condition::LOW_CONFIDENCE));
+    assert_eq!(json!(rig.status().container("app").unwrap().target), json!({"memory": "1238659775"}));
+}

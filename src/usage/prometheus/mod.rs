@@ -55,8 +55,8 @@ impl<'a> Archive<'a> {
         let query = self.query(&candidates, container, resource);
         // Each point looks back over its step. At round times, a cache in front can reuse answers.
         let mut from = (period.start.max(0) + 2 * step - 1) / step * step;
-        while from <= period.end && !candidates.is_empty() {
-            let until = period.end.min(from + (self.steps_per_query - 1) * step);
+        while from < period.end && !candidates.is_empty() {
+            let until = (period.end - 1).min(from + (self.steps_per_query - 1) * step);
             let range =
                 [("start", from), ("end", until), ("step", step)].map(|(key, it)| (key, it.to_string()));
             let form: Vec<_> = range.into_iter().chain([("query", query.clone())]).collect();
