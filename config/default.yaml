@@ -132,13 +132,62 @@ updater:
   changeThreshold: 0.1
 
 nodes:
-  # How often pending pods are reviewed. A newly unschedulable pod also wakes the scaler at once.
+  # How often pending pods are reviewed. A newly unschedulable pod, or a change to a node or a group,
+  # also wakes the scaler at once.
   interval: 10s
-  # No node is added beyond this many in the cluster, counting those on their way. 0 is no limit.
+  # No node is added beyond these totals of the whole cluster, nodes on their way included. 0 is no limit.
   maxNodesTotal: 0
-  # Grow the Cluster API MachineDeployments that carry cluster-autoscaler's size annotations.
+  maxCoresTotal: 0
+  maxMemoryTotal: 0
+  # By resource, such as {nvidia.com/gpu: 16}. Here 0 allows none.
+  maxGpusTotal: {}
+  # How groups are ranked; each breaks the ties of the one before.
+  # priority, least-waste, most-pods, least-nodes or random.
+  expanders: [priority, least-waste]
+  # Regular expressions for the ids of groups, by priority, such as {50: [spot], 10: [".*"]}. The highest
+  # wins. If this is empty, the ConfigMap cluster-autoscaler-priority-expander is read.
+  priorities: {}
+  # Share new nodes among groups that differ only in their zone, and in these labels.
+  balanceSimilarGroups: true
+  balancingIgnoredLabels: []
+  # Raise a group to its minimum size even without pending pods.
+  enforceMinSize: false
+  # Pods below this priority get no node, and the room that they hold counts as free.
+  expendablePriorityCutoff: -10
+  # Pods younger than this get no node yet.
+  newPodDelay: 0s
+  # Schedulers that filter as the default one does. Pods of any other get no node.
+  otherSchedulers: []
+  # The least that a kubelet is taken to keep back, in a group of which no node has been seen.
+  reserved:
+    cpu: 0
+    memory: 0
+  # Keys, or their beginnings, beyond the well-known ones: of taints that a node has until it has
+  # started, and of taints that say nothing about a group's next node.
+  startupTaints: []
+  statusTaints: []
+  # How long a machine may take to register, and its node then to start.
+  maxProvisionTime: 15m
+  maxStartupTime: 15m
+  # After a failure a group rests for initial, doubling up to max, until it goes resetAfter without one.
+  backoff:
+    initial: 5m
+    max: 30m
+    resetAfter: 3h
+  # A group, or the cluster, does not grow while its unready nodes pass both of these.
+  unhealthyBeyond:
+    unreadyNodes: 3
+    unreadyFraction: 0.45
+  # Holds the ConfigMaps cluster-autoscaler-status and cluster-autoscaler-priority-expander.
+  configMapNamespace: kube-system
+  writeStatus: true
+  # Grow the MachineDeployments, MachineSets and MachinePools that carry cluster-autoscaler's size annotations.
   clusterApi:
     enabled: false
+    # A file in plimsoll's pod, for a separate management cluster.
+    kubeconfig: ""
+    # A group must match one of these, if there are any: [{namespace: fleet, clusterName: prod, labels: {a: b}}].
+    discovery: []
   # No pod grows past the largest node that exists or that plimsoll can add. If something else adds
   # nodes, such as Karpenter, enable this and give the room on its largest, after DaemonSets.
   otherAutoscaler:

@@ -67,13 +67,36 @@ rules:
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]
-  # The scaler reads Cluster API's groups and changes their size, nothing else.
-  - apiGroups: [cluster.x-k8s.io]
-    resources: [machinedeployments, machinesets, machines]
+  # Whether a pod fits a node depends on these too.
+  - apiGroups: [""]
+    resources: [namespaces, persistentvolumeclaims, persistentvolumes]
     verbs: [list, watch]
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments]
+    verbs: [list, watch]
+  # The scaler reads Cluster API's groups and their templates, and changes their size.
   - apiGroups: [cluster.x-k8s.io]
-    resources: [machinedeployments/scale]
+    resources: [machinedeployments, machinesets, machinepools, machines]
+    verbs: [list, watch]
+  - apiGroups: [infrastructure.cluster.x-k8s.io]
+    resources: ["*"]
+    verbs: [get]
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [machinedeployments/scale, machinesets/scale, machinepools/scale]
     verbs: [patch]
+  # It marks a machine that never registered as the one to remove.
+  - apiGroups: [cluster.x-k8s.io]
+    resources: [machines]
+    verbs: [patch]
+  # cluster-autoscaler's two ConfigMaps, in whichever namespace the settings name.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [cluster-autoscaler-priority-expander]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [cluster-autoscaler-status]
+    verbs: [create, patch]
   # Every actor gives its reasons.
   - apiGroups: [""]
     resources: [events]
@@ -97,7 +120,7 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch]
-  # The scaler publishes the nodes that it can add.
+  # The scaler publishes the nodes that it can add, and what it has learnt about each group.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [plimsoll-state]

@@ -33,3 +33,15 @@ mod daemon;
 mod report;
 
 pub use cli::main;
+
+/// What the benchmarks and the differential tests call directly.
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::{
+        cluster::{Cluster, Kind},
+        config::Settings,
+        fit::{Guest, Host, Layout, Search},
+        nodes::{Answer, plan},
+        providers::cluster_api::groups,
+    };
+}

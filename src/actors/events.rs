@@ -32,6 +32,7 @@ struct Event {
     severity: &'static str,
     reason: &'static str,
     message: String,
+    is_news: bool,
 }
 
 impl Events {
@@ -41,27 +42,32 @@ impl Events {
     }
 
     pub fn normal(&self, subject: impl Into<Subject>, reason: &'static str, message: impl ToString) {
-        self.send(Event {
-            subject: subject.into(),
-            severity: "Normal",
-            reason,
-            message: message.to_string(),
-        });
+        self.send(Event::new(subject.into(), "Normal", reason, message.to_string()));
     }
 
     pub fn warning(&self, subject: impl Into<Subject>, reason: &'static str, message: impl ToString) {
-        self.send(Event {
-            subject: subject.into(),
-            severity: "Warning",
-            reason,
-            message: message.to_string(),
-        });
+        self.send(Event::new(subject.into(), "Warning", reason, message.to_string()));
     }
 
-    fn send(&self, event: Event) {
-        if self.0.try_send(event).is_err() {
-            metrics::counter!("plimsoll_events_dropped_total").increment(1);
-        }
+    /// A Normal event that the caller knows to be news. Returns whether the queue had room for it.
+    pub fn once(&self, subject: impl Into<Subject>, reason: &'static str, message: impl ToString) -> bool {
+        self.send(Event {
+            is_news: true,
+            ..Event::new(subject.into(), "Normal", reason, message.to_string())
+        })
+    }
+
+    fn send(&self, event: Event) -> bool {
+        self.0
+            .try_send(event)
+            .inspect_err(|_| metrics::counter!("plimsoll_events_dropped_total").increment(1))
+            .is_ok()
+    }
+}
+
+impl Event {
+    fn new(subject: Subject, severity: &'static str, reason: &'static str, message: String) -> Self {
+        Self { subject, severity, reason, message, is_news: false }
     }
 }
 
@@ -82,13 +88,15 @@ impl Queue {
                 swept = Instant::now();
             }
             let topic = (event.subject.clone(), event.reason);
-            if said
-                .get(&topic)
-                .is_some_and(|(message, at)| *message == event.message && at.elapsed() < REPEAT_AFTER)
+            if !event.is_news
+                && said
+                    .get(&topic)
+                    .is_some_and(|(message, at)| *message == event.message && at.elapsed() < REPEAT_AFTER)
             {
                 continue;
             }
             match write(&client, &event).await {
+                Ok(()) if event.is_news => {}
                 Ok(()) => drop(said.insert(topic, (event.message, Instant::now()))),
                 Err(error) => {
                     metrics::counter!("plimsoll_events_dropped_total").increment(1);
@@ -99,7 +107,10 @@ impl Queue {
     }
 }
 
-async fn write(client: &Client, Event { subject, severity, reason, message }: &Event) -> Result<(), Failure> {
+async fn write(
+    client: &Client,
+    Event { subject, severity, reason, message, .. }: &Event,
+) -> Result<(), Failure> {
     let Subject { kind, key, uid } = subject;
     let address = kind.address();
     let api_version = format!("{}/{}", address.group, address.version.unwrap_or_default());
@@ -149,4 +160,4 @@ const QUEUE_LENGTH: usize = 32_768;
 const MOST_REMEMBERED: usize = 200_000;
 const LONGEST_MESSAGE: usize = 1024;
 /// The API server forgets an event after an hour, and a lasting reason should stay visible.
-const REPEAT_AFTER: Duration = Duration::from_mins(30);
+pub const REPEAT_AFTER: Duration = Duration::from_mins(30);

@@ -1,36 +1,74 @@
 //! Keeps one watch running per kind, for the kinds that the settings call for.
 
-use std::{sync::Arc, time::Duration};
+use std::{future, path::Path, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
-use tokio::time::{Instant, sleep};
+use kube::Client;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 
 use super::Context;
 use crate::{
     cluster::Kind,
     config::Settings,
-    feed::{self, Connection},
+    feed::{self, ConnectError, Connection, Failure},
 };
 
 pub async fn core(context: Context, connection: Connection) {
-    context.stopping.run_until_cancelled(follow_all(&context, &connection, Kind::CORE)).await;
+    let watches =
+        Kind::CORE.iter().map(|kind| feed::follow(context.store.clone(), connection.clone(), *kind, None));
+    context.stopping.run_until_cancelled(join_all(watches)).await;
 }
 
-/// Cluster API's kinds are watched only while that provider is enabled.
-pub async fn cluster_api(context: Context, connection: Connection) {
-    let enabled =
-        |settings: &Option<Arc<Settings>>| settings.as_ref().is_some_and(|it| it.nodes.cluster_api.enabled);
+/// Cluster API's kinds are watched only while that provider is enabled, in the cluster that its
+/// settings name. `management` is given a client for that cluster.
+pub async fn cluster_api(context: Context, own: Connection, management: watch::Sender<Option<Client>>) {
+    let source = |settings: &Option<Arc<Settings>>| {
+        let provider = settings.as_ref().map(|it| &it.nodes.cluster_api).filter(|it| it.enabled)?;
+        Some((provider.kubeconfig.clone(), provider.only_namespace().cloned()))
+    };
+    let kinds = || Kind::CLUSTER_API.iter().chain(Kind::OPTIONAL).copied();
     let mut edits = context.settings.subscribe();
     let toggling = async {
-        while edits.wait_for(enabled).await.is_ok() {
+        loop {
+            let current = source(&edits.borrow_and_update());
+            let following = async {
+                let Some((kubeconfig, namespace)) = &current else { return future::pending().await };
+                let connection =
+                    if kubeconfig.is_empty() { own.clone() } else { reach(&context, kubeconfig).await };
+                management.send_replace(Some(connection.client.clone()));
+                let watches = kinds().map(|kind| match kind.is_cluster_api() {
+                    true => feed::follow(context.store.clone(), connection.clone(), kind, namespace.clone()),
+                    false => feed::follow(context.store.clone(), own.clone(), kind, None),
+                });
+                join_all(watches).await;
+            };
             tokio::select! {
-                () = follow_all(&context, &connection, Kind::CLUSTER_API) => {}
-                _ = edits.wait_for(|settings| !enabled(settings)) => {}
+                () = following => {}
+                _ = edits.wait_for(|settings| source(settings) != current) => {}
             }
-            Kind::CLUSTER_API.iter().for_each(|kind| context.store.forget(*kind));
+            management.send_replace(None);
+            kinds().for_each(|kind| context.store.forget(kind));
         }
     };
     context.stopping.run_until_cancelled(toggling).await;
+}
+
+async fn reach(context: &Context, kubeconfig: &str) -> Connection {
+    loop {
+        let cause = match Connection::open(Some(Path::new(kubeconfig)), None).await {
+            Ok(connection) => return connection,
+            Err(ConnectError::Kubeconfig(problem)) => problem,
+            Err(error) => error.to_string(),
+        };
+        let failure = Failure::Transport(format!("nodes.clusterApi.kubeconfig: {cause}"));
+        if context.store.report(Kind::MachineDeployment, Some(failure.clone())) {
+            tracing::error!("{failure}. Retrying");
+        }
+        sleep(Duration::from_secs(3)).await;
+    }
 }
 
 /// Asks about a custom target as soon as a VPA names it, and again every recommender interval.
@@ -61,8 +99,4 @@ pub async fn scales(context: Context) {
             .run_until_cancelled(feed::read_scales(&context.store, &context.client, targets))
             .await;
     }
-}
-
-async fn follow_all(context: &Context, connection: &Connection, kinds: &[Kind]) {
-    join_all(kinds.iter().map(|kind| feed::follow(context.store.clone(), connection.clone(), *kind))).await;
 }

@@ -19,7 +19,7 @@ pub enum Command {
     Defaults,
     /// Check a settings file, or with - standard input
     Check { file: PathBuf },
-    /// Turn the upstream VPA's Deployments or flags into settings, and list what cannot be carried over
+    /// Turn the Deployments or flags of the upstream VPA and of cluster-autoscaler into settings, and list what cannot be carried over
     #[command(
         after_help = "Examples:\n  kubectl get deployments -A -o yaml | plimsoll config import -\n  plimsoll config import -- --recommendation-margin-fraction=0.2 --min-replicas=1"
     )]

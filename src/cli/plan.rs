@@ -1,6 +1,9 @@
 //! `plimsoll plan`: fills a cache once, from files or a cluster, and prints the decisions.
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use clap::{Args, ValueEnum};
 use futures_util::future::try_join_all;
@@ -11,9 +14,10 @@ use crate::{
     actors,
     api::yaml,
     cluster::{Cluster, Kind, Record},
-    config::{CONFIG_MAP_NAME, Settings},
+    config::{CONFIG_MAP_NAME, ClusterApiSettings, Settings},
     feed::{self, Connection, FeedState, Store, files},
     model::{Name, counted, joined},
+    providers::cluster_api,
     recommend::Histories,
     report::Plan,
     sizing::Sizer,
@@ -91,14 +95,10 @@ async fn from_cluster(arguments: &Arguments) -> Result<Input, Failed> {
     let connection =
         Connection::open(kubeconfig.as_deref(), context.as_deref()).await.map_err(Failed::at_run_time)?;
     let store = Store::new(arguments.plimsoll_namespace.clone());
-    let list = async |kind: &Kind| {
-        let listed = feed::list_into(&store, &connection.client, *kind).await;
-        listed.map_err(|failure| Failed::at_run_time(FeedState::Failing(*kind, failure)))
-    };
-    try_join_all(Kind::CORE.iter().map(list)).await?;
+    try_join_all(Kind::CORE.iter().map(|kind| list(&store, &connection, *kind, None))).await?;
     let settings = settings(arguments, &store.snapshot())?;
     if settings.nodes.cluster_api.enabled {
-        try_join_all(Kind::CLUSTER_API.iter().map(list)).await?;
+        read_groups(&store, &connection, &settings.nodes.cluster_api).await?;
     }
     let targets = store.snapshot().vpas().map(|vpa| vpa.target.clone()).collect();
     feed::read_scales(&store, &connection.client, targets).await;
@@ -108,6 +108,39 @@ async fn from_cluster(arguments: &Arguments) -> Result<Input, Failed> {
         complain("warning", format!("ignoring {kind} {key}: {error}"));
     }
     Ok(Input { cluster, settings, usage, rejected: Vec::new() })
+}
+
+async fn read_groups(store: &Store, own: &Connection, provider: &ClusterApiSettings) -> Result<(), Failed> {
+    let management = match &*provider.kubeconfig {
+        "" => own.clone(),
+        path => Connection::open(Some(Path::new(path)), None).await.map_err(|error| {
+            Failed::AtRunTime(format!(
+                "nodes.clusterApi.kubeconfig: {error}. With --config, the settings can name a file of yours"
+            ))
+        })?,
+    };
+    let lists = Kind::CLUSTER_API.iter().chain(Kind::OPTIONAL).map(|&kind| match kind.is_cluster_api() {
+        true => list(store, &management, kind, provider.only_namespace()),
+        false => list(store, own, kind, None),
+    });
+    try_join_all(lists).await?;
+    feed::read_infrastructure(store, &management.client, cluster_api::templates(&store.snapshot(), provider))
+        .await;
+    Ok(())
+}
+
+async fn list(
+    store: &Store,
+    connection: &Connection,
+    kind: Kind,
+    namespace: Option<&Name>,
+) -> Result<(), Failed> {
+    match feed::list_into(store, &connection.client, kind, namespace).await {
+        Err(failure) if !(failure.is(404) && Kind::OPTIONAL.contains(&kind)) => {
+            Err(Failed::at_run_time(FeedState::Failing(kind, failure)))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn settings(arguments: &Arguments, cluster: &Cluster) -> Result<Settings, Failed> {

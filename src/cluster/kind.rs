@@ -5,7 +5,7 @@ use std::fmt;
 use super::plain::Plain;
 use crate::{
     api::{self, FieldError, Vpa},
-    model::{Hpa, Key, Lease, Node, OwnerKind, Pod, PressureEviction, Workload},
+    model::{ConfigMap, Hpa, Key, Lease, Node, OwnerKind, Pod, PressureEviction, Workload},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -21,6 +21,14 @@ pub enum Kind {
     CronJob,
     LimitRange,
     ResourceQuota,
+    Namespace,
+    Claim,
+    PersistentVolume,
+    StorageClass,
+    CsiNode,
+    CsiDriver,
+    StorageCapacity,
+    VolumeAttachment,
     /// Only those that report a node-pressure eviction.
     Event,
     Vpa,
@@ -30,7 +38,10 @@ pub enum Kind {
     ConfigMap,
     MachineDeployment,
     MachineSet,
+    MachinePool,
     Machine,
+    /// The ConfigMap of cluster-autoscaler's priority expander.
+    Priorities,
 }
 
 /// Where the API server keeps a kind.
@@ -68,6 +79,14 @@ impl Kind {
         Self::CronJob,
         Self::LimitRange,
         Self::ResourceQuota,
+        Self::Namespace,
+        Self::Claim,
+        Self::PersistentVolume,
+        Self::StorageClass,
+        Self::CsiNode,
+        Self::CsiDriver,
+        Self::StorageCapacity,
+        Self::VolumeAttachment,
         Self::Event,
         Self::Vpa,
         Self::Hpa,
@@ -78,12 +97,16 @@ impl Kind {
     /// Watched while that provider is enabled.
     pub const CLUSTER_API: &[Self] = &[Self::MachineDeployment, Self::MachineSet, Self::Machine];
 
+    /// Watched with those, but the scaler can do without: not every installation has pools.
+    pub const OPTIONAL: &[Self] = &[Self::MachinePool, Self::Priorities];
+
     pub fn all() -> impl Iterator<Item = Self> {
-        Self::CORE.iter().chain(Self::CLUSTER_API).copied()
+        Self::CORE.iter().chain(Self::CLUSTER_API).chain(Self::OPTIONAL).copied()
     }
 
     pub fn address(self) -> Address {
         const V1: Option<&str> = Some("v1");
+        const STORAGE: &str = "storage.k8s.io";
         let (kind, group, version, plural) = match self {
             Self::Pod => ("Pod", "", V1, "pods"),
             Self::Node => ("Node", "", V1, "nodes"),
@@ -96,11 +119,20 @@ impl Kind {
             Self::CronJob => ("CronJob", "batch", V1, "cronjobs"),
             Self::LimitRange => ("LimitRange", "", V1, "limitranges"),
             Self::ResourceQuota => ("ResourceQuota", "", V1, "resourcequotas"),
+            Self::Namespace => ("Namespace", "", V1, "namespaces"),
+            Self::Claim => ("PersistentVolumeClaim", "", V1, "persistentvolumeclaims"),
+            Self::PersistentVolume => ("PersistentVolume", "", V1, "persistentvolumes"),
+            Self::StorageClass => ("StorageClass", STORAGE, V1, "storageclasses"),
+            Self::CsiNode => ("CSINode", STORAGE, V1, "csinodes"),
+            Self::CsiDriver => ("CSIDriver", STORAGE, V1, "csidrivers"),
+            Self::StorageCapacity => ("CSIStorageCapacity", STORAGE, V1, "csistoragecapacities"),
+            Self::VolumeAttachment => ("VolumeAttachment", STORAGE, V1, "volumeattachments"),
+            Self::MachinePool => ("MachinePool", "cluster.x-k8s.io", None, "machinepools"),
             Self::Event => ("Event", "", V1, "events"),
             Self::Vpa => ("VerticalPodAutoscaler", "autoscaling.k8s.io", V1, "verticalpodautoscalers"),
             Self::Hpa => ("HorizontalPodAutoscaler", "autoscaling", Some("v2"), "horizontalpodautoscalers"),
             Self::Lease => ("Lease", "coordination.k8s.io", V1, "leases"),
-            Self::ConfigMap => ("ConfigMap", "", V1, "configmaps"),
+            Self::ConfigMap | Self::Priorities => ("ConfigMap", "", V1, "configmaps"),
             Self::MachineDeployment => ("MachineDeployment", "cluster.x-k8s.io", None, "machinedeployments"),
             Self::MachineSet => ("MachineSet", "cluster.x-k8s.io", None, "machinesets"),
             Self::Machine => ("Machine", "cluster.x-k8s.io", None, "machines"),
@@ -115,7 +147,11 @@ impl Kind {
     }
 
     pub fn is_namespaced(self) -> bool {
-        self != Self::Node
+        use Kind::{CsiDriver, CsiNode, Namespace, Node, PersistentVolume, StorageClass, VolumeAttachment};
+        !matches!(
+            self,
+            Node | Namespace | PersistentVolume | StorageClass | CsiNode | CsiDriver | VolumeAttachment
+        )
     }
 
     /// Only the daemon's own namespace is watched for this kind.
@@ -125,12 +161,20 @@ impl Kind {
 
     /// Only the objects of this name are watched.
     pub fn only_name(self) -> Option<&'static str> {
-        (self == Self::Lease).then_some(Lease::NAME)
+        match self {
+            Self::Lease => Some(Lease::NAME),
+            Self::Priorities => Some(ConfigMap::PRIORITIES),
+            _ => None,
+        }
     }
 
     pub fn field_selector(self) -> Option<String> {
         let evictions = (self == Self::Event).then(|| "reason=Evicted,involvedObject.kind=Pod".into());
         evictions.or(self.only_name().map(|name| format!("metadata.name={name}")))
+    }
+
+    pub fn is_cluster_api(self) -> bool {
+        self.address().group == "cluster.x-k8s.io"
     }
 
     pub fn is_workload(self) -> bool {
@@ -160,7 +204,7 @@ impl Kind {
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.address().kind)
+        f.write_str(if *self == Self::Priorities { "PriorityConfigMap" } else { self.address().kind })
     }
 }
 

@@ -10,6 +10,7 @@ mod kind;
 mod originals;
 mod ownership;
 mod plain;
+mod storage;
 mod table;
 mod update;
 mod upstream;
@@ -29,8 +30,8 @@ use self::{
 use crate::{
     api::{FieldError, Vpa},
     model::{
-        ConfigMap, Hpa, Key, Kill, LimitRange, Machine, MachineGroup, Name, Node, Owner, OwnerKind, Pod,
-        ResourceQuota, Scale, State, Workload,
+        ConfigMap, Hpa, Infrastructure, Key, Kill, Labels, LimitRange, Machine, MachineGroup, Name, Node,
+        Owner, OwnerKind, Pod, ResourceQuota, Scale, State, Workload,
     },
 };
 
@@ -41,7 +42,7 @@ pub struct Cluster {
     pods_by_controller: Index<Owner, Pod>,
     pods_by_node: Index<Name, Pod>,
     pods_needing_nodes: Table<Pod>,
-    pods_turned_unschedulable: u64,
+    scaler_news: u64,
     upstream_pods: Table<Pod>,
     kills: Journal<Casualty>,
     stirred_vpas: Journal<Key>,
@@ -53,6 +54,7 @@ pub struct Cluster {
     vpas_by_target: Index<Owner, Vpa>,
     hpas: Table<Hpa>,
     hpas_by_target: Index<Owner, Hpa>,
+    infrastructure: OrdMap<Owner, Result<Infrastructure, String>>,
     plain: plain::Tables,
     state: Arc<State>,
     unreadable: OrdMap<(Kind, Key), FieldError>,
@@ -107,9 +109,9 @@ impl Cluster {
         self.pods_needing_nodes.values()
     }
 
-    /// Rises each time a pod starts to need a node.
-    pub fn pods_turned_unschedulable(&self) -> u64 {
-        self.pods_turned_unschedulable
+    /// Rises each time a pod starts to need a node, and with each change to a node or a group.
+    pub fn scaler_news(&self) -> u64 {
+        self.scaler_news
     }
 
     pub fn kills(&self) -> &Journal<Casualty> {
@@ -192,8 +194,16 @@ impl Cluster {
         self.plain.config_maps.get(&Key::new(self.own_namespace.clone(), name))
     }
 
-    pub fn machine_deployments(&self) -> impl Iterator<Item = &Arc<MachineGroup>> {
-        self.plain.machine_deployments.values()
+    /// The MachineDeployments, MachineSets and MachinePools.
+    pub fn machine_groups(&self) -> impl Iterator<Item = (Kind, &Arc<MachineGroup>)> {
+        let plain::Tables { machine_deployments, machine_sets, machine_pools, .. } = &self.plain;
+        [
+            (Kind::MachineDeployment, machine_deployments),
+            (Kind::MachineSet, machine_sets),
+            (Kind::MachinePool, machine_pools),
+        ]
+        .into_iter()
+        .flat_map(|(kind, table)| table.values().map(move |group| (kind, group)))
     }
 
     pub fn machine_set(&self, key: &Key) -> Option<&Arc<MachineGroup>> {
@@ -202,6 +212,23 @@ impl Cluster {
 
     pub fn machines(&self) -> impl Iterator<Item = &Arc<Machine>> {
         self.plain.machines.values()
+    }
+
+    /// The last answer about an infrastructure template, or why there is none.
+    pub fn infrastructure(&self, template: &Owner) -> Option<&Result<Infrastructure, String>> {
+        self.infrastructure.get(template)
+    }
+
+    pub fn infrastructure_templates(&self) -> impl Iterator<Item = &Owner> {
+        self.infrastructure.keys()
+    }
+
+    pub fn priorities(&self, namespace: &Name) -> Option<&Arc<ConfigMap>> {
+        self.plain.priorities.get(&Key::new(namespace.clone(), ConfigMap::PRIORITIES))
+    }
+
+    pub fn namespace_labels(&self, name: &Name) -> Option<&Labels> {
+        self.plain.namespaces.get(&Key::global(name)).map(|namespace| &namespace.labels)
     }
 
     /// The objects that exist but could not be decoded, and so are in no table.
@@ -213,7 +240,7 @@ impl Cluster {
     pub fn keys(&self, kind: Kind) -> Box<dyn Iterator<Item = Key> + '_> {
         match kind {
             Kind::Pod => Box::new(self.pods.keys().cloned()),
-            Kind::Node => Box::new(self.nodes.keys().map(|name| Key::new(Name::default(), name.clone()))),
+            Kind::Node => Box::new(self.nodes.keys().map(Key::global)),
             Kind::Vpa => Box::new(self.vpas.keys().cloned()),
             Kind::Hpa => Box::new(self.hpas.keys().cloned()),
             _ if kind.is_workload() => {

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use super::{Kind, table::Table};
 use crate::{
     api::{self, FieldError},
-    model::{ConfigMap, Key, Lease, LimitRange, Machine, MachineGroup, ResourceQuota},
+    model::{
+        Claim, ConfigMap, CsiDriver, CsiNode, Key, Lease, LimitRange, Machine, MachineGroup, Namespace,
+        PersistentVolume, ResourceQuota, StorageCapacity, StorageClass, VolumeAttachment,
+    },
 };
 
 macro_rules! plain_tables {
@@ -66,5 +69,15 @@ plain_tables! {
     Lease => leases: Lease,
     MachineDeployment => machine_deployments: MachineGroup,
     MachineSet => machine_sets: MachineGroup,
+    MachinePool => machine_pools: MachineGroup,
     Machine => machines: Machine,
+    Priorities => priorities: ConfigMap,
+    Namespace => namespaces: Namespace,
+    Claim => claims: Claim,
+    PersistentVolume => volumes: PersistentVolume,
+    StorageClass => storage_classes: StorageClass,
+    CsiNode => csi_nodes: CsiNode,
+    CsiDriver => csi_drivers: CsiDriver,
+    StorageCapacity => storage_capacities: StorageCapacity,
+    VolumeAttachment => attachments: VolumeAttachment,
 }

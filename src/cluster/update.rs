@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Casualty, Cluster, Kind, Record, plain::Plain};
 use crate::{
     api::{FieldError, Vpa},
-    model::{Key, Kill, Owner, Pod, Scale, State},
+    model::{Infrastructure, Key, Kill, Owner, Pod, Scale, State},
 };
 
 impl Cluster {
@@ -52,8 +52,13 @@ impl Cluster {
                     event.kills.into_iter().for_each(|kill| self.note_kill(&pod, kill));
                 }
             }
-            Record::Node(node) => drop(self.nodes.insert(key.name, Arc::new(node))),
+            Record::Node(node) if self.nodes.get(&key.name).is_some_and(|earlier| **earlier == node) => {}
+            Record::Node(node) => {
+                self.scaler_news += 1;
+                self.nodes.insert(key.name, Arc::new(node));
+            }
             Record::Plain(record) => {
+                self.scaler_news += u64::from(kind.is_cluster_api() || kind == Kind::CsiNode);
                 if let Plain::ConfigMap(map) = &record
                     && &*key.name == State::CONFIG_MAP
                 {
@@ -72,6 +77,7 @@ impl Cluster {
 
     pub fn remove(&mut self, kind: Kind, key: &Key) {
         self.unreadable.remove(&(kind, key.clone()));
+        self.scaler_news += u64::from(kind.is_cluster_api() || kind == Kind::Node);
         match kind {
             Kind::Pod => self.take_pod(key).into_iter().for_each(|pod| self.stir_for(&pod)),
             Kind::Vpa => {
@@ -110,6 +116,14 @@ impl Cluster {
         }
     }
 
+    /// With `None`, forgets the template.
+    pub fn set_infrastructure(&mut self, template: &Owner, answer: Option<Result<Infrastructure, String>>) {
+        if self.infrastructure.get(template) != answer.as_ref() {
+            self.infrastructure = self.infrastructure.alter(|_| answer, template.clone());
+            self.scaler_news += 1;
+        }
+    }
+
     fn apply_pod(&mut self, mut pod: Pod) {
         self.share_with_relatives(&mut pod);
         let pod = Arc::new(pod);
@@ -122,7 +136,9 @@ impl Cluster {
             self.stir_for(&pod);
         }
         if pod.needs_a_node() {
-            self.pods_turned_unschedulable += u64::from(!earlier.is_some_and(Pod::needs_a_node));
+            let was_refused = earlier
+                .is_some_and(|it| it.unschedulable.is_some() && it.nominated_node == pod.nominated_node);
+            self.scaler_news += u64::from(!was_refused);
             self.pods_needing_nodes.insert(pod.key.clone(), pod.clone());
         }
         if pod.spec.upstream.is_some() && !pod.is_finished() {
@@ -219,6 +235,6 @@ mod tests {
     fn only_a_newly_unschedulable_pod_counts_as_news() {
         let mut world = World::default();
         world.add(pod("p").unschedulable()).add(pod("p").unschedulable().with("metadata.labels.a", "b"));
-        assert_eq!(world.cluster.pods_turned_unschedulable(), 1);
+        assert_eq!(world.cluster.scaler_news(), 1);
     }
 }

@@ -1,6 +1,7 @@
 //! Settings. `config/default.yaml` is their one source of keys, defaults and documentation.
 
 pub mod import;
+mod nodes;
 mod parse;
 mod sources;
 mod values;
@@ -9,6 +10,7 @@ use std::num::NonZeroU32;
 
 use serde::Deserialize;
 
+pub use nodes::{ClusterApiSettings, Discovery, Expander, NodeSettings, Priorities};
 pub use parse::SettingsError;
 pub use sources::{ExternalMetrics, PrometheusSettings};
 pub use values::{Fraction, Interval, Period};
@@ -127,31 +129,6 @@ pub struct UpdaterSettings {
     pub change_threshold: f64,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct NodeSettings {
-    pub interval: Interval,
-    pub max_nodes_total: u32,
-    pub cluster_api: Switch,
-    pub aws: Switch,
-    pub external_grpc: Switch,
-    pub scale_down: Switch,
-    pub other_autoscaler: OtherAutoscaler,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct OtherAutoscaler {
-    pub enabled: bool,
-    pub largest_node: PerResource<Quantity>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Switch {
-    pub enabled: bool,
-}
-
 impl Default for Settings {
     fn default() -> Self {
         Self::parse("").expect("a test parses the embedded defaults")
@@ -199,12 +176,6 @@ impl Settings {
                 &format!("recommender.{resource}.targetPercentile"),
                 "must lie between lowerPercentile and upperPercentile",
             );
-            require(
-                !nodes.other_autoscaler.enabled
-                    || nodes.other_autoscaler.largest_node[resource].is_positive(),
-                &format!("nodes.otherAutoscaler.largestNode.{resource}"),
-                "must be given when nodes.otherAutoscaler is enabled",
-            );
             for (key, quantity) in [
                 ("podMinimum", estimate.pod_minimum),
                 ("containerMaximum", estimate.container_maximum),
@@ -233,12 +204,8 @@ impl Settings {
         require(sizing.max_cpu_boost >= Quantity::ZERO, "sizing.maxCpuBoost", "must not be negative");
         require(updater.min_replicas >= 1, "updater.minReplicas", "must be at least 1");
         require(updater.change_threshold >= 0.0, "updater.changeThreshold", "must not be negative");
-        for (key, switch) in [
-            ("nodes.aws.enabled", nodes.aws),
-            ("nodes.externalGrpc.enabled", nodes.external_grpc),
-            ("nodes.scaleDown.enabled", nodes.scale_down),
-        ] {
-            require(!switch.enabled, key, "is not available in this version; set it to false");
+        for (key, rule) in nodes.contradictions() {
+            require(false, &format!("nodes.{key}"), rule);
         }
         problems
     }

@@ -69,6 +69,8 @@ fn single_document(text: &str) -> Result<Value, SettingsError> {
 
 fn overlay(base: &mut Value, written: Value, path: &str, defaults: &Value, problems: &mut Vec<String>) {
     match (base, written) {
+        // A map that is empty by default takes keys of the user's own.
+        (base, written) if base.as_object().is_some_and(|known| known.is_empty()) => *base = written,
         (Value::Object(known), Value::Object(written)) => {
             for (key, value) in written {
                 let path = child_path(path, &key);
@@ -131,6 +133,8 @@ fn in_plain_words(message: &str) -> String {
         .replace("expected u32", "expected a whole number, 0 or more")
         .replace("expected a nonzero u32", "expected a whole number, 1 or more")
         .replace("expected a sequence", "expected a list, such as [a, b]")
+        .replace("expected usize", "expected a whole number, 0 or more")
+        .replace("expected i32", "expected a whole number")
         .replace("expected f64", "expected a number")
         .replace("unknown variant", "unknown value")
 }
@@ -190,7 +194,10 @@ mod tests {
                 "recommender: {cpu: {targetPercentile: 0.99}}",
                 "recommender.cpu.targetPercentile: must lie between",
             ),
-            ("nodes: {clusterApi: true}", "nodes.clusterApi: must be a map, with keys among enabled"),
+            (
+                "nodes: {clusterApi: true}",
+                "nodes.clusterApi: must be a map, with keys among discovery, enabled",
+            ),
             ("nodes: {aws: {enabled: true}}", "nodes.aws.enabled: is not available"),
         ] {
             assert!(problem(text).contains(expected), "{}", problem(text));

@@ -121,7 +121,8 @@ impl Daemon {
             stopping: self.stopping.clone(),
         };
         self.spawn("watches", actors::feeds::core(context.clone(), connection.clone()));
-        self.spawn("Cluster API watches", actors::feeds::cluster_api(context.clone(), connection));
+        let (reached, management) = watch::channel(None);
+        self.spawn("Cluster API watches", actors::feeds::cluster_api(context.clone(), connection, reached));
         self.spawn("settings", actors::settings::run(context.clone(), options.config));
         self.spawn("metrics upkeep", telemetry::upkeep(metrics.clone(), self.stopping.clone()));
 
@@ -144,7 +145,7 @@ impl Daemon {
         self.spawn_when_synced("custom targets", &context, actors::feeds::scales(context.clone()));
         self.spawn_when_synced("recommender", &context, actors::recommender::run(context.clone()));
         self.spawn_when_synced("updater", &context, actors::updater::run(context.clone(), registration));
-        self.spawn_when_synced("scaler", &context, actors::scaler::run(context.clone()));
+        self.spawn_when_synced("scaler", &context, actors::scaler::run(context.clone(), management));
         Ok(())
     }
 

@@ -24,10 +24,12 @@ const SERIES: &[(&str, &str)] = &[
     ("plimsoll_history_loads_total", "Loads of a container's earlier usage from Prometheus, by outcome."),
     ("plimsoll_lists_total", "Complete lists: one at start, and one more whenever a watch cannot resume."),
     ("plimsoll_metrics_api_up", "1 if the last read of live usage succeeded."),
+    ("plimsoll_node_group_backoff", "1 while a group rests after a failure."),
+    ("plimsoll_node_group_size", "A group's bounds and target, and its nodes by state."),
     ("plimsoll_nodes_added_total", "Nodes ordered from a group."),
     ("plimsoll_pass_duration_seconds", "Time that one pass of an actor takes, its API calls included."),
     ("plimsoll_pending_pods", "Unschedulable pods, by the scaler's answer."),
-    ("plimsoll_scale_up_failures_total", "Resizes of a group that failed."),
+    ("plimsoll_scale_up_failures_total", "Back-offs of a group, by their cause."),
     ("plimsoll_settings_loads_total", "Readings of new settings, applied or rejected."),
     ("plimsoll_settings_valid", "0 while the latest settings are invalid and so not in force."),
     ("plimsoll_status_writes_total", "Writes of a VPA's status, by outcome."),
@@ -38,6 +40,12 @@ const SERIES: &[(&str, &str)] = &[
 
 /// Upstream's series that alerts commonly rest on, under its names.
 const UPSTREAM_SERIES: &[(&str, &str)] = &[
+    ("cluster_autoscaler_cluster_safe_to_autoscale", "0 while too many nodes are unready."),
+    ("cluster_autoscaler_failed_scale_ups_total", "Back-offs of any group."),
+    ("cluster_autoscaler_last_activity", "When the scaler last finished a pass, in Unix seconds."),
+    ("cluster_autoscaler_nodes_count", "Nodes, by state."),
+    ("cluster_autoscaler_scaled_up_nodes_total", "Nodes ordered."),
+    ("cluster_autoscaler_unschedulable_pods_count", "Pods that the scheduler cannot place."),
     ("vpa_admission_controller_admission_latency_seconds", "Time to answer a review of a pod."),
     ("vpa_admission_controller_admission_pods_total", "Pod creations reviewed."),
     ("vpa_recommender_execution_latency_seconds", "Time that a full pass of the recommender takes."),

@@ -63,7 +63,7 @@ pub fn plan(cluster: &Cluster, settings: &Settings, recent: &Recent, now: Timest
 
     let upstream = cluster.upstream(settings, now);
     let mut budgets = BTreeMap::new();
-    let mut places = Places::new(cluster);
+    let mut places = Places::new(cluster, &settings.nodes);
     for (pod, vpa, Candidate { eviction, .. }) in candidates {
         let workload = cluster.replicating_controller(pod).unwrap_or(&vpa.target);
         let budget =

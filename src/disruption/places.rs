@@ -1,56 +1,48 @@
 //! Finds each replacement a node, and keeps that room from the next.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use super::Hold;
 use crate::{
     cluster::Cluster,
-    fit::{Guest, Host},
-    model::{Name, Node, Pod, PodSpec},
+    config::NodeSettings,
+    fit::{Guest, Layout, Search, Unmodelled},
+    model::{Pod, PodSpec},
 };
 
 pub struct Places<'a> {
     cluster: &'a Cluster,
-    /// Filled on demand: most replacements fit where their predecessor ran.
-    hosts: BTreeMap<Name, Host>,
+    settings: &'a NodeSettings,
+    /// Most passes evict nothing, and need none.
+    layout: Option<Layout<'a>>,
 }
 
 impl<'a> Places<'a> {
-    pub fn new(cluster: &'a Cluster) -> Self {
-        Self { cluster, hosts: BTreeMap::new() }
+    pub fn new(cluster: &'a Cluster, settings: &'a NodeSettings) -> Self {
+        Self { cluster, settings, layout: None }
     }
 
-    pub fn reserve(&mut self, pod: &Pod, replacement: Arc<PodSpec>) -> Result<(), Hold> {
-        let guest = Guest::with_spec(pod, replacement);
-        let cluster = self.cluster;
-        let own_node = pod.node.as_ref().and_then(|name| cluster.node(name));
+    pub fn reserve(&mut self, pod: &Arc<Pod>, replacement: Arc<PodSpec>) -> Result<(), Hold> {
+        let layout = self.layout.get_or_insert_with(|| Layout::whole(self.cluster));
+        let guest = Guest::like(self.cluster, pod, replacement);
+        let own = pod.node.as_ref().and_then(|name| layout.find(name));
+        let lifted = own.map(|own| (own, layout.lift(own, pod)));
 
-        let mut obstacles = Vec::new();
-        if let Some(node) = own_node {
-            let mut vacated = self.host(node).clone();
-            vacated.remove(&Guest::new(pod));
-            obstacles.extend(vacated.obstacles(&guest));
-            if obstacles.is_empty() {
-                vacated.add(&guest);
-                self.hosts.insert(node.name.clone(), vacated);
-                return Ok(());
-            }
-        }
+        let judge = layout.judge(&guest);
+        let obstacles = own.map(|own| judge.obstacles(own)).unwrap_or_default();
         // Rules that `fit` cannot judge are known to be met only where the pod already runs.
-        let unmodelled = guest.spec.placement.unmodelled.first().copied();
-        if unmodelled.is_none() {
-            for node in cluster.nodes().filter(|node| node.ready) {
-                let host = self.host(node);
-                if host.fits(&guest) {
-                    host.add(&guest);
-                    return Ok(());
-                }
-            }
-        }
-        Err(Hold::NoPlace { node: pod.node.clone().unwrap_or_default(), obstacles, unmodelled })
-    }
-
-    fn host(&mut self, node: &Arc<Node>) -> &mut Host {
-        self.hosts.entry(node.name.clone()).or_insert_with(|| Host::occupied(self.cluster, node))
+        let unmodelled = Unmodelled::of(&pod.spec.placement, self.settings);
+        let elsewhere = || unmodelled.is_none().then(|| judge.first_fit(&mut Search::default())).flatten();
+        let Some(place) = own.filter(|_| obstacles.is_empty()).or_else(elsewhere) else {
+            lifted.into_iter().for_each(|(own, resident)| layout.place(own, &resident));
+            return Err(Hold::NoPlace { node: pod.node.clone().unwrap_or_default(), obstacles, unmodelled });
+        };
+        layout.place(place, &guest);
+        // The pod holds its own room until it has gone, so that is not promised to another.
+        lifted
+            .into_iter()
+            .filter(|(own, _)| *own != place)
+            .for_each(|(own, resident)| layout.place(own, &resident));
+        Ok(())
     }
 }

@@ -8,8 +8,8 @@ use crate::{
     api::UpdateMode,
     cluster::Upstream,
     config::Period,
-    fit::Obstacle,
-    model::{Name, Quantity, Resource, UnmodelledRule, counted, joined},
+    fit::{Obstacle, Unmodelled},
+    model::{Name, Quantity, Resource, counted, joined},
     sizing::{Change, Source, Untouched},
 };
 
@@ -39,7 +39,7 @@ pub enum Hold {
     CameBackUnchanged { pod: Name, until: Timestamp },
     Budget { ready: u32, replicas: u32, tolerated: u32 },
     TooFewReplicas { live: u32, min_replicas: u32 },
-    NoPlace { node: Name, obstacles: Vec<Obstacle>, unmodelled: Option<UnmodelledRule> },
+    NoPlace { node: Name, obstacles: Vec<Obstacle>, unmodelled: Option<Unmodelled> },
 }
 
 impl Motive {

@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::{
     api::{self, FieldError, yaml},
     cluster::{Cluster, Kind},
-    model::{Key, Name, PodUsage},
+    model::{ConfigMap, Key, Name, Owner, OwnerKind, PodUsage},
 };
 
 pub struct Loaded {
@@ -111,8 +111,13 @@ impl Loaded {
             return items.into_iter().map(|item| self.add(file, item, implied)).sum::<usize>().max(1);
         }
 
-        let known = Kind::named(&api_version, &kind);
-        if known.is_none() && kind != "PodMetrics" {
+        let is_priorities =
+            |kind: &Kind| *kind == Kind::ConfigMap && document["metadata"]["name"] == ConfigMap::PRIORITIES;
+        let known = Kind::named(&api_version, &kind)
+            .map(|kind| if is_priorities(&kind) { Kind::Priorities } else { kind });
+        if api_version.starts_with("infrastructure.cluster.x-k8s.io/") {
+            self.add_infrastructure(OwnerKind::new(&api_version, &kind), &document);
+        } else if known.is_none() && kind != "PodMetrics" {
             if let Some(problem) = misnaming(&api_version, &kind) {
                 self.reject(file, &kind, &document, problem);
             }
@@ -151,6 +156,15 @@ impl Loaded {
             },
         }
         Ok(())
+    }
+
+    fn add_infrastructure(&mut self, kind: OwnerKind, object: &Value) {
+        let [namespace, name] = ["namespace", "name"].map(|field| object["metadata"][field].as_str());
+        let template =
+            Owner { kind, key: Key::new(namespace.unwrap_or("default"), name.unwrap_or_default()) };
+        let status =
+            object.get("status").map_or(Ok(Default::default()), |status| api::from_json(&status.to_string()));
+        self.cluster.set_infrastructure(&template, Some(status.map_err(|error| error.to_string())));
     }
 
     fn reject(&mut self, file: &Path, kind: &str, object: &Value, cause: impl std::fmt::Display) {

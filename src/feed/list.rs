@@ -8,7 +8,10 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{Failure, Store};
-use crate::cluster::{Address, Kind};
+use crate::{
+    cluster::{Address, Kind},
+    model::Name,
+};
 
 /// Where a finished list leaves off, for a watch to take up.
 pub struct Cursor {
@@ -18,8 +21,14 @@ pub struct Cursor {
 
 /// Objects are stored as they arrive, but what has vanished is removed only after the last page.
 /// A list that breaks off therefore loses nothing.
-pub async fn list_into(store: &Store, client: &Client, kind: Kind) -> Result<Cursor, Failure> {
-    let collection = collection(client, kind, store.snapshot().own_namespace()).await?;
+pub async fn list_into(
+    store: &Store,
+    client: &Client,
+    kind: Kind,
+    namespace: Option<&Name>,
+) -> Result<Cursor, Failure> {
+    let own = kind.is_private().then(|| store.snapshot().own_namespace().clone());
+    let collection = collection(client, kind, own.as_ref().or(namespace)).await?;
     let mut parameters =
         ListParams { field_selector: kind.field_selector(), ..Default::default() }.limit(PAGE_SIZE);
     let mut present = HashSet::new();
@@ -46,7 +55,7 @@ struct Page<'a> {
     items: Option<Vec<&'a RawValue>>,
 }
 
-async fn collection(client: &Client, kind: Kind, own_namespace: &str) -> Result<Request, Failure> {
+async fn collection(client: &Client, kind: Kind, namespace: Option<&Name>) -> Result<Request, Failure> {
     let Address { group, version, plural, .. } = kind.address();
     let root = match version {
         Some(version) if group.is_empty() => format!("/api/{version}"),
@@ -57,7 +66,7 @@ async fn collection(client: &Client, kind: Kind, own_namespace: &str) -> Result<
             format!("/apis/{}", served.preferred_version.unwrap_or_default().group_version)
         }
     };
-    let scope = if kind.is_private() { format!("/namespaces/{own_namespace}") } else { String::new() };
+    let scope = namespace.map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
     Ok(Request::new(format!("{root}{scope}/{plural}")))
 }
 

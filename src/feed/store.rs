@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use super::Failure;
 use crate::{
     cluster::{Cluster, Kind},
-    model::{Key, Name, Owner, Scale},
+    model::{Infrastructure, Key, Name, Owner, Scale},
 };
 
 /// The lock inside is held for one record's update or one snapshot's clone, never longer.
@@ -87,6 +87,10 @@ impl Store {
         self.cluster.send_modify(|cluster| cluster.set_scale(target, scale));
     }
 
+    pub fn set_infrastructure(&self, template: &Owner, answer: Option<Result<Infrastructure, String>>) {
+        self.cluster.send_modify(|cluster| cluster.set_infrastructure(template, answer));
+    }
+
     pub(super) fn remove(&self, kind: Kind, key: &Key) {
         self.cluster.send_modify(|cluster| cluster.remove(kind, key));
     }
@@ -102,7 +106,7 @@ impl Store {
     }
 
     /// Records how a kind's feed is doing, and returns whether that is news.
-    pub(super) fn report(&self, kind: Kind, failure: Option<Failure>) -> bool {
+    pub fn report(&self, kind: Kind, failure: Option<Failure>) -> bool {
         self.feeds.send_if_modified(|feeds| {
             let feed = feeds.entry(kind).or_default();
             let next = Feed { listed: feed.listed || failure.is_none(), failure };

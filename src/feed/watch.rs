@@ -19,9 +19,9 @@ use super::{
     list::{Cursor, list_into},
     store::Identity,
 };
-use crate::cluster::Kind;
+use crate::{cluster::Kind, model::Name};
 
-pub async fn follow(store: Store, connection: Connection, kind: Kind) {
+pub async fn follow(store: Store, connection: Connection, kind: Kind, namespace: Option<Name>) {
     let backoff = ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(100))
         .with_max_delay(LONGEST_PAUSE)
@@ -33,7 +33,14 @@ pub async fn follow(store: Store, connection: Connection, kind: Kind) {
         let began = Instant::now();
         let version = |cursor: &Option<Cursor>| cursor.as_ref().map(|cursor| cursor.version.clone());
         let from = version(&cursor);
-        let outcome = step(&store, &connection, kind, &mut cursor).await;
+        let outcome = step(&store, &connection, (kind, namespace.as_ref()), &mut cursor).await;
+        if Kind::OPTIONAL.contains(&kind) && outcome.as_ref().is_err_and(|failure| failure.is(404)) {
+            store.retain(kind, &Default::default());
+            store.report(kind, None);
+            cursor = None;
+            sleep(UNTIL_INSTALLED).await;
+            continue;
+        }
         // In a burst the server closes a watch that lags, and that is no time to back off.
         let is_healthy = outcome.is_ok() && version(&cursor) != from;
         if let Err(failure) = outcome {
@@ -57,13 +64,13 @@ pub async fn follow(store: Store, connection: Connection, kind: Kind) {
 async fn step(
     store: &Store,
     connection: &Connection,
-    kind: Kind,
+    (kind, namespace): (Kind, Option<&Name>),
     cursor: &mut Option<Cursor>,
 ) -> Result<(), Failure> {
     let cursor = match cursor {
         Some(cursor) => cursor,
         None => {
-            let listed = list_into(store, &connection.client, kind).await?;
+            let listed = list_into(store, &connection.client, kind, namespace).await?;
             metrics::counter!("plimsoll_lists_total", "kind" => kind.to_string()).increment(1);
             cursor.insert(listed)
         }
@@ -124,3 +131,5 @@ const WATCH_SECONDS: u32 = 290;
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// etcd stores at most 1.5 MiB, which JSON's escapes can multiply.
 const LONGEST_EVENT: u64 = 16 << 20;
+/// How often an optional kind without a CRD is looked for.
+const UNTIL_INSTALLED: Duration = Duration::from_secs(20);

@@ -8,9 +8,9 @@ fn obstacles(host: Draft, residents: &[Draft], candidate: Draft) -> Vec<String> 
     for resident in residents {
         world.add(resident.clone().running_on("a"));
     }
-    let host = Host::occupied(&world.cluster, world.cluster.node("a").unwrap());
-    let guest = Guest::new(&world.pod("candidate"));
-    host.obstacles(&guest).map(|obstacle| obstacle.describe("other pods").to_string()).collect()
+    let guest = Guest::new(&world.cluster, world.pod("candidate"));
+    let obstacles = Layout::whole(&world.cluster).judge(&guest).obstacles(0);
+    obstacles.iter().map(|obstacle| obstacle.describe("other pods").to_string()).collect()
 }
 
 fn fits(host: Draft, candidate: Draft) -> bool {

@@ -4,12 +4,16 @@ use super::{ResourceList, ResourceName};
 
 /// Millicores of CPU and whole units of everything else. What is not listed is zero, and
 /// arithmetic saturates.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Amounts(Vec<(ResourceName, i64)>);
 
 impl Amounts {
     pub fn get(&self, name: &ResourceName) -> i64 {
         self.0.iter().find(|(listed, _)| listed == name).map_or(0, |(_, amount)| *amount)
+    }
+
+    pub fn lists(&self, name: &ResourceName) -> bool {
+        self.0.iter().any(|(listed, _)| listed == name)
     }
 
     pub fn add_amount(&mut self, name: &ResourceName, amount: i64) {
@@ -35,5 +39,13 @@ impl Amounts {
 impl From<&ResourceList> for Amounts {
     fn from(list: &ResourceList) -> Self {
         Self(list.iter().map(|(name, quantity)| (name.clone(), name.amount(quantity))).collect())
+    }
+}
+
+impl From<&Amounts> for ResourceList {
+    fn from(amounts: &Amounts) -> Self {
+        let mut list = Self::default();
+        amounts.iter().for_each(|(name, amount)| list.set(name.clone(), name.quantity(amount)));
+        list
     }
 }

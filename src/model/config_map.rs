@@ -10,6 +10,11 @@ pub struct ConfigMap {
     pub data: Labels,
 }
 
+impl ConfigMap {
+    /// The name under which cluster-autoscaler keeps the priorities of groups.
+    pub const PRIORITIES: &str = "cluster-autoscaler-priority-expander";
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Wire {

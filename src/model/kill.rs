@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Key, Labels, Name, Quantity};
+use super::{Key, Labels, Name, Quantity, Requirements, ResourceList};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kill {
@@ -74,9 +74,11 @@ impl From<WireEvent> for PressureEviction {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct ContainerStatus {
-    name: Name,
+    pub name: Name,
     state: State,
     last_state: State,
+    pub resources: Option<Requirements>,
+    pub allocated_resources: ResourceList,
 }
 
 #[derive(Default, Deserialize)]

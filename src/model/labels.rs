@@ -6,14 +6,26 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::Name;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(from = "BTreeMap<Name, Name>")]
 pub struct Labels(Arc<[(Name, Name)]>);
 
 impl Labels {
     pub fn get(&self, key: &str) -> Option<&str> {
+        self.value(key).map(|value| &**value)
+    }
+
+    pub fn value(&self, key: &str) -> Option<&Name> {
         let at = self.0.binary_search_by(|(listed, _)| (**listed).cmp(key)).ok()?;
         Some(&self.0[at].1)
+    }
+
+    pub fn overlaid(&self, later: &Self) -> Self {
+        self.iter().chain(later.iter()).map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+
+    pub fn filtered(&self, keep: impl Fn(&Name, &Name) -> bool) -> Self {
+        Self(self.0.iter().filter(|(key, value)| keep(key, value)).cloned().collect())
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Name, &Name)> {
@@ -44,7 +56,12 @@ impl<K: Into<Name>, V: Into<Name>> FromIterator<(K, V)> for Labels {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations(Labels);
 
-const READ_PREFIXES: [&str; 6] = [
+const READ_PREFIXES: [&str; 11] = [
+    "cluster-autoscaler.kubernetes.io/",
+    "pv.kubernetes.io/bind-completed",
+    "volume.kubernetes.io/selected-node",
+    "volume.beta.kubernetes.io/storage-class",
+    "storage.alpha.kubernetes.io/migrated-plugins",
     "vpaUpdates",
     "vpa-post-processor.kubernetes.io/",
     "plimsoll.dev/",

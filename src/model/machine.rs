@@ -1,79 +1,228 @@
-//! Cluster API's objects. The fields read here are the same in v1beta1 and v1beta2.
+//! Cluster API's objects, in v1beta1 and v1beta2.
 
-use serde::{Deserialize, de::IgnoredAny};
+use std::iter;
 
-use super::{Annotations, Key, Name, Object, Owner};
+use jiff::Timestamp;
+use serde::Deserialize;
 
-/// A MachineDeployment or a MachineSet.
+use super::{
+    Annotations, Key, Labels, Name, Object, Owner, OwnerKind, ResourceList, Taint, TaintEffect,
+    meta::StatusCondition,
+};
+
+/// A MachineDeployment, a MachineSet or a MachinePool.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(from = "Object<GroupSpec, IgnoredAny>")]
+#[serde(from = "Object<GroupSpec, Status>")]
 pub struct MachineGroup {
     pub api_version: Name,
     pub key: Key,
     pub resource_version: Name,
+    pub labels: Labels,
     pub annotations: Annotations,
     pub controller: Option<Owner>,
+    pub cluster_name: Name,
     pub replicas: u32,
     pub paused: bool,
+    pub terminating: bool,
+    pub blueprint: Blueprint,
+    /// The labels and taints of the template of its Machines.
+    pub machine_labels: Labels,
+    pub taints: Vec<Taint>,
+    /// A pool's members.
+    pub provider_ids: Vec<Name>,
+    pub failure: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct GroupSpec {
-    paused: bool,
-    replicas: u32,
-}
-
-impl From<Object<GroupSpec, IgnoredAny>> for MachineGroup {
-    fn from(Object { api_version, metadata, spec, .. }: Object<GroupSpec, IgnoredAny>) -> Self {
-        Self {
-            key: metadata.key(),
-            api_version,
-            controller: metadata.controller(),
-            resource_version: metadata.resource_version,
-            annotations: metadata.annotations,
-            replicas: spec.replicas,
-            paused: spec.paused,
-        }
-    }
+/// What a Machine is made from. A change to it is rolled out by replacing machines.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Blueprint {
+    pub infrastructure: Option<Owner>,
+    pub bootstrap: Name,
+    pub failure_domains: Vec<Name>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(from = "Object<MachineSpec, MachineStatus>")]
+#[serde(from = "Object<MachineSpec, Status>")]
 pub struct Machine {
+    pub api_version: Name,
     pub key: Key,
     pub controller: Option<Owner>,
+    pub created: Option<Timestamp>,
     pub provider_id: Name,
     pub node: Option<Name>,
     pub terminating: bool,
+    pub failure: Option<String>,
+    pub progress: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct MachineSpec {
-    #[serde(rename = "providerID")]
-    provider_id: Name,
+/// What an infrastructure template's status says about the machines made from it.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Infrastructure {
+    pub capacity: ResourceList,
+    pub node_info: NodeInfo,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeInfo {
+    pub architecture: Name,
+    pub operating_system: Name,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct MachineStatus {
-    node_ref: Option<NodeRef>,
+struct GroupSpec {
+    cluster_name: Name,
+    paused: bool,
+    replicas: u32,
+    template: Template,
+    #[serde(rename = "providerIDList")]
+    provider_id_list: Vec<Name>,
+    failure_domains: Vec<Name>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Template {
+    metadata: TemplateMetadata,
+    spec: MachineSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct TemplateMetadata {
+    labels: Labels,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct MachineSpec {
+    #[serde(rename = "providerID")]
+    provider_id: Name,
+    metadata: TemplateMetadata,
+    infrastructure_ref: Option<Reference>,
+    bootstrap: Bootstrap,
+    failure_domain: Name,
+    taints: Vec<MachineTaint>,
 }
 
 #[derive(Deserialize)]
-struct NodeRef {
+struct MachineTaint {
+    key: Name,
+    #[serde(default)]
+    value: Name,
+    effect: TaintEffect,
+    #[serde(default)]
+    propagation: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Bootstrap {
+    config_ref: Reference,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Reference {
+    /// v1beta1 gives the first and v1beta2 the second.
+    api_version: String,
+    api_group: String,
+    kind: String,
     name: Name,
 }
 
-impl From<Object<MachineSpec, MachineStatus>> for Machine {
-    fn from(Object { metadata, spec, status, .. }: Object<MachineSpec, MachineStatus>) -> Self {
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    node_ref: Option<Reference>,
+    phase: String,
+    failure_reason: String,
+    failure_message: String,
+    conditions: Vec<StatusCondition>,
+    /// v1beta2 keeps the old fields under `deprecated.v1beta1`.
+    #[serde(alias = "v1beta1")]
+    deprecated: Option<Box<Self>>,
+}
+
+impl Status {
+    fn failure(&self) -> Option<String> {
+        let layers = iter::successors(Some(self), |status| status.deprecated.as_deref());
+        let words =
+            layers.flat_map(|it| [&it.failure_message, &it.failure_reason]).find(|words| !words.is_empty());
+        let has_failed = self.phase == "Failed";
+        words
+            .map(|words| shortened(words))
+            .or_else(|| has_failed.then(|| self.progress().unwrap_or("its phase is Failed".into())))
+    }
+
+    fn progress(&self) -> Option<String> {
+        let unmet = |kind| self.conditions.iter().find(|it| it.is(kind, "False") && !it.message.is_empty());
+        ["InfrastructureReady", "Ready"]
+            .into_iter()
+            .find_map(unmet)
+            .map(|condition| shortened(&condition.message))
+    }
+}
+
+fn shortened(words: &str) -> String {
+    words.trim().chars().take(400).collect()
+}
+
+impl From<Object<GroupSpec, Status>> for MachineGroup {
+    fn from(Object { api_version, metadata, spec, status }: Object<GroupSpec, Status>) -> Self {
+        let (template, machine) = (spec.template.metadata, spec.template.spec);
+        let infrastructure = machine.infrastructure_ref.map(|it| {
+            let version = if it.api_group.is_empty() { it.api_version } else { format!("{}/", it.api_group) };
+            Owner {
+                kind: OwnerKind::new(&version, &it.kind),
+                key: Key::new(metadata.namespace.clone(), it.name),
+            }
+        });
+        let failure_domains =
+            spec.failure_domains.into_iter().chain([machine.failure_domain]).filter(|it| !it.is_empty());
+        let labelled = metadata.labels.get("cluster.x-k8s.io/cluster-name").unwrap_or_default();
+        // A taint that is put on only at the start is there to be taken off.
+        let taints = machine.taints.into_iter().filter(|taint| taint.propagation != "OnInitialization");
         Self {
             key: metadata.key(),
+            api_version,
             controller: metadata.controller(),
-            provider_id: spec.provider_id,
-            node: status.node_ref.map(|node| node.name),
+            cluster_name: if spec.cluster_name.is_empty() { labelled.into() } else { spec.cluster_name },
             terminating: metadata.deletion_timestamp.is_some(),
+            resource_version: metadata.resource_version,
+            labels: metadata.labels,
+            annotations: metadata.annotations,
+            replicas: spec.replicas,
+            paused: spec.paused,
+            blueprint: Blueprint {
+                infrastructure,
+                bootstrap: machine.bootstrap.config_ref.name,
+                failure_domains: failure_domains.collect(),
+            },
+            machine_labels: template.labels.overlaid(&machine.metadata.labels),
+            taints: taints
+                .map(|MachineTaint { key, value, effect, .. }| Taint { key, value, effect })
+                .collect(),
+            provider_ids: spec.provider_id_list,
+            failure: status.failure(),
+        }
+    }
+}
+
+impl From<Object<MachineSpec, Status>> for Machine {
+    fn from(Object { api_version, metadata, spec, status }: Object<MachineSpec, Status>) -> Self {
+        Self {
+            api_version,
+            key: metadata.key(),
+            controller: metadata.controller(),
+            created: metadata.creation_timestamp,
+            provider_id: spec.provider_id,
+            terminating: metadata.deletion_timestamp.is_some(),
+            failure: status.failure(),
+            progress: status.progress(),
+            node: status.node_ref.map(|node| node.name).filter(|name| !name.is_empty()),
         }
     }
 }

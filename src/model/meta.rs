@@ -18,6 +18,11 @@ pub struct Key {
 }
 
 impl Key {
+    /// The key of an object that has no namespace.
+    pub fn global(name: &Name) -> Self {
+        Self::new(Name::default(), name.clone())
+    }
+
     pub fn new(namespace: impl Into<Name>, name: impl Into<Name>) -> Self {
         Self { namespace: namespace.into(), name: name.into() }
     }
@@ -151,6 +156,7 @@ pub(super) struct StatusCondition {
     pub kind: String,
     pub status: String,
     pub reason: String,
+    pub message: String,
 }
 
 impl StatusCondition {

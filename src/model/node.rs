@@ -1,7 +1,7 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Amounts, Labels, Name, Object, ResourceList, Taint, meta::StatusCondition};
+use super::{Amounts, Key, Labels, Name, Object, ResourceList, Taint, meta::StatusCondition};
 
 /// A node that exists, or one that a group could add.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -9,12 +9,22 @@ use super::{Amounts, Labels, Name, Object, ResourceList, Taint, meta::StatusCond
 pub struct Node {
     pub name: Name,
     pub provider_id: Name,
+    /// The Cluster API Machine that its annotations name.
+    pub machine: Option<Key>,
     pub created: Option<Timestamp>,
     pub labels: Labels,
     pub taints: Vec<Taint>,
+    pub capacity: Amounts,
     pub allocatable: Amounts,
     pub cordoned: bool,
     pub ready: bool,
+    /// Its kubelet has stopped reporting.
+    pub unreachable: bool,
+}
+
+impl Node {
+    pub const HOSTNAME: &str = "kubernetes.io/hostname";
+    pub const ZONE: &str = "topology.kubernetes.io/zone";
 }
 
 #[derive(Default, Deserialize)]
@@ -29,22 +39,29 @@ struct WireSpec {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct WireStatus {
-    capacity: ResourceList,
+    capacity: Option<ResourceList>,
     allocatable: Option<ResourceList>,
     conditions: Vec<StatusCondition>,
 }
 
 impl From<Object<WireSpec, WireStatus>> for Node {
     fn from(Object { metadata, spec, status, .. }: Object<WireSpec, WireStatus>) -> Self {
+        let is = |kind, state| status.conditions.iter().any(|condition| condition.is(kind, state));
+        let (capacity, allocatable) = (status.capacity.as_ref(), status.allocatable.as_ref());
+        let machine = ["cluster.x-k8s.io/cluster-namespace", "cluster.x-k8s.io/machine"]
+            .map(|key| metadata.annotations.get(key));
         Self {
+            machine: machine[0].zip(machine[1]).map(|(namespace, name)| Key::new(namespace, name)),
             name: metadata.name,
             provider_id: spec.provider_id,
             created: metadata.creation_timestamp,
             labels: metadata.labels,
             taints: spec.taints,
-            allocatable: status.allocatable.as_ref().unwrap_or(&status.capacity).into(),
+            capacity: capacity.or(allocatable).map(Into::into).unwrap_or_default(),
+            allocatable: allocatable.or(capacity).map(Into::into).unwrap_or_default(),
             cordoned: spec.unschedulable,
-            ready: status.conditions.iter().any(|condition| condition.is("Ready", "True")),
+            ready: is("Ready", "True") && !is("NetworkUnavailable", "True"),
+            unreachable: is("Ready", "Unknown"),
         }
     }
 }

@@ -5,18 +5,26 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Labels, Name, Node, joined,
+    Labels, Name, Node, PodTerm, Spread, joined,
     selector::{Expression, compares},
 };
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Placement {
     pub node_selector: Labels,
     /// Required node affinity, of which one term must match. An empty list matches no node.
     pub node_terms: Option<Vec<NodeTerm>>,
     pub tolerations: Vec<Toleration>,
     pub host_ports: Vec<HostPort>,
-    pub unmodelled: Vec<UnmodelledRule>,
+    pub pod_affinity: Vec<PodTerm>,
+    pub pod_anti_affinity: Vec<PodTerm>,
+    /// Only the constraints that filter.
+    pub spreads: Vec<Spread>,
+    /// `None` is the default one.
+    pub scheduler: Option<Name>,
+    pub gates: Vec<Name>,
+    pub has_resource_claims: bool,
+    pub never_preempts: bool,
 }
 
 impl Placement {
@@ -27,28 +35,18 @@ impl Placement {
         named.all(|other| other == Some(first)).then_some(first)
     }
 
+    pub fn selects(&self, node: &Node) -> bool {
+        self.node_selector.iter().all(|(key, value)| node.labels.value(key) == Some(value))
+            && self.node_terms.as_ref().is_none_or(|terms| terms.iter().any(|term| term.matches(node)))
+    }
+
+    /// The taints of a node that keep the pod off it.
+    pub fn repelled_by<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a Taint> {
+        node.taints.iter().filter(|taint| taint.repels() && !self.tolerates(taint))
+    }
+
     pub fn tolerates(&self, taint: &Taint) -> bool {
         self.tolerations.iter().any(|toleration| toleration.matches(taint))
-    }
-}
-
-/// A scheduling rule that a pod uses and `fit` cannot judge.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum UnmodelledRule {
-    PodAffinity,
-    TopologySpread,
-    Volumes,
-    ResourceClaims,
-}
-
-impl fmt::Display for UnmodelledRule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::PodAffinity => "required pod affinity or anti-affinity",
-            Self::TopologySpread => "topology spread constraints",
-            Self::Volumes => "persistent volumes",
-            Self::ResourceClaims => "dynamic resource claims",
-        })
     }
 }
 
@@ -65,6 +63,12 @@ pub enum TaintEffect {
     NoSchedule,
     PreferNoSchedule,
     NoExecute,
+}
+
+impl Taint {
+    pub fn repels(&self) -> bool {
+        self.effect != TaintEffect::PreferNoSchedule
+    }
 }
 
 impl TaintEffect {
@@ -90,7 +94,7 @@ impl fmt::Display for Taint {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(default)]
 pub struct Toleration {
     key: Name,
@@ -111,14 +115,58 @@ impl Toleration {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeTerm {
     match_expressions: Vec<Expression>,
     match_fields: Vec<Expression>,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct NodeSelector {
+    pub node_selector_terms: Vec<NodeTerm>,
+}
+
 impl NodeTerm {
+    pub fn of_labels<'a>(labels: impl Iterator<Item = (&'a Name, &'a [Name])>) -> Self {
+        let match_expressions = labels.map(|(key, values)| Expression::among(key, values)).collect();
+        Self { match_expressions, match_fields: Vec::new() }
+    }
+
+    /// The term with another key in place of `from`, or `None` if it does not mention that.
+    pub fn rekeyed(&self, from: &str, to: &str) -> Option<Self> {
+        let mut term = self.clone();
+        term.match_expressions
+            .iter_mut()
+            .filter(|rule| &*rule.key == from)
+            .for_each(|rule| rule.key = to.into());
+        (term != *self).then_some(term)
+    }
+
+    pub fn and(mut self, other: &Self) -> Self {
+        self.match_expressions.extend(other.match_expressions.iter().cloned());
+        self
+    }
+
+    /// The keys that the term needs a node to have, and that these labels lack.
+    pub fn missing_keys<'a>(&'a self, labels: &'a Labels) -> impl Iterator<Item = &'a Name> {
+        self.match_expressions
+            .iter()
+            .filter(|rule| !rule.matches(None) && labels.get(&rule.key).is_none())
+            .map(|rule| &rule.key)
+    }
+
+    pub fn names_a_node(&self) -> bool {
+        self.named_node().is_some()
+    }
+
+    /// As a volume's term is matched, without its fields.
+    pub fn matches_labels(&self, labels: &Labels) -> bool {
+        !(self.match_expressions.is_empty() && self.match_fields.is_empty())
+            && self.match_expressions.iter().all(|rule| rule.matches(labels.get(&rule.key)))
+    }
+
     fn named_node(&self) -> Option<&Name> {
         self.match_fields.iter().find_map(|rule| match (&*rule.key, &*rule.operator, &rule.values[..]) {
             ("metadata.name", "In", [name]) => Some(name),
@@ -128,8 +176,7 @@ impl NodeTerm {
 
     pub fn matches(&self, node: &Node) -> bool {
         let field = |key: &str| (key == "metadata.name").then_some(&*node.name);
-        !(self.match_expressions.is_empty() && self.match_fields.is_empty())
-            && self.match_expressions.iter().all(|rule| rule.matches(node.labels.get(&rule.key)))
+        self.matches_labels(&node.labels)
             && self.match_fields.iter().all(|rule| rule.matches(field(&rule.key)))
     }
 }
@@ -140,7 +187,7 @@ impl fmt::Display for NodeTerm {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HostPort {
     pub number: i32,
     pub protocol: Name,

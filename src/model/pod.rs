@@ -4,8 +4,8 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{
-    Annotations, Key, Kill, Labels, Name, Object, Owner, OwnerKind, PodSpec, kill::ContainerStatus,
-    meta::StatusCondition, pod_wire::WirePodSpec,
+    Amounts, Annotations, Key, Kill, Labels, Name, Object, Owner, OwnerKind, PodSpec, Volume,
+    kill::ContainerStatus, pod_status::WireStatus, pod_wire::WirePodSpec,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -17,15 +17,20 @@ pub struct Pod {
     pub annotations: Annotations,
     pub controller: Option<Arc<Owner>>,
     pub spec: Arc<PodSpec>,
+    /// Kept apart from the spec, which a StatefulSet's replicas could not share otherwise.
+    pub volumes: Box<[Volume]>,
     pub node: Option<Name>,
     /// The node on which the scheduler is preempting others to make room.
     pub nominated_node: Option<Name>,
     pub phase: Phase,
+    pub created: Option<Timestamp>,
     pub started: Option<Timestamp>,
     pub terminating: bool,
     pub ready: bool,
-    /// The scheduler has tried the pod and found no node.
-    pub unschedulable: bool,
+    /// The scheduler's words, if it has tried the pod and found no node.
+    pub unschedulable: Option<Name>,
+    /// What it holds on its node during a resize, if that is not what its spec asks for.
+    pub resizing_demand: Option<Box<Amounts>>,
     /// The OOM kills that its status shows.
     pub kills: Box<[Kill]>,
 }
@@ -51,15 +56,21 @@ impl Pod {
         !self.is_finished() && !self.terminating
     }
 
-    /// A DaemonSet's pod, or a static pod, whose controller is its node.
+    /// A DaemonSet's pod, one marked as such, or a static pod, whose controller is its node.
     pub fn is_per_node(&self) -> bool {
         self.controller
             .as_ref()
             .is_some_and(|owner| owner.kind == OwnerKind::DaemonSet || owner.kind.name() == "Node")
+            || self.annotations.get("cluster-autoscaler.kubernetes.io/daemonset-pod") == Some("true")
     }
 
     pub fn needs_a_node(&self) -> bool {
-        self.unschedulable && self.node.is_none() && self.is_live()
+        let is_stopped = self.unschedulable.is_some() || !self.spec.placement.gates.is_empty();
+        is_stopped && self.node.is_none() && self.is_live()
+    }
+
+    pub fn demand(&self) -> Amounts {
+        self.resizing_demand.as_deref().map_or_else(|| self.spec.demand(), Clone::clone)
     }
 
     /// The node whose room the pod takes, as it does until it is gone or finished.
@@ -81,46 +92,35 @@ impl Pod {
         share(&mut self.controller, &other.controller);
         share(&mut self.spec, &other.spec);
         share(&mut self.node, &other.node);
+        share(&mut self.unschedulable, &other.unschedulable);
     }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct WireStatus {
-    phase: Phase,
-    start_time: Option<Timestamp>,
-    nominated_node_name: Name,
-    conditions: Vec<StatusCondition>,
-    init_container_statuses: Vec<ContainerStatus>,
-    container_statuses: Vec<ContainerStatus>,
-}
-
 impl From<Object<WirePodSpec, WireStatus>> for Pod {
-    fn from(Object { metadata, spec, status, .. }: Object<WirePodSpec, WireStatus>) -> Self {
+    fn from(Object { metadata, mut spec, status, .. }: Object<WirePodSpec, WireStatus>) -> Self {
         let present = |name: &Name| (!name.is_empty()).then(|| name.clone());
         let conditions = || status.conditions.iter();
+        let refusal = conditions().find(|it| it.is("PodScheduled", "False") && it.reason == "Unschedulable");
+        let (node, volumes) = (present(&spec.node_name), spec.take_volumes());
+        let spec = Arc::new(PodSpec { upstream: spec.upstream(&metadata.name), ..spec.into() });
         Self {
             key: metadata.key(),
             controller: metadata.controller().map(Arc::new),
+            created: metadata.creation_timestamp,
             terminating: metadata.deletion_timestamp.is_some(),
             uid: metadata.uid,
             labels: metadata.labels,
             annotations: metadata.annotations,
-            node: present(&spec.node_name),
-            spec: Arc::new(PodSpec { upstream: spec.upstream(&metadata.name), ..spec.into() }),
+            resizing_demand: status.demand_while_resizing(&spec).map(Box::new),
+            node,
+            spec,
+            volumes,
             nominated_node: present(&status.nominated_node_name),
-            kills: status
-                .init_container_statuses
-                .iter()
-                .chain(&status.container_statuses)
-                .flat_map(ContainerStatus::kills)
-                .collect(),
+            kills: status.containers().flat_map(ContainerStatus::kills).collect(),
             phase: status.phase,
             started: status.start_time,
             ready: conditions().any(|condition| condition.is("Ready", "True")),
-            unschedulable: conditions().any(|condition| {
-                condition.is("PodScheduled", "False") && condition.reason == "Unschedulable"
-            }),
+            unschedulable: refusal.map(|it| it.message[..it.message.floor_char_boundary(500)].into()),
         }
     }
 }

@@ -4,8 +4,8 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
 
 use super::{
-    Component, Container, HostPort, Labels, Name, NodeTerm, Placement, PodSpec, Requirements, ResourceList,
-    Role, UnmodelledRule, placement::Toleration,
+    Component, Container, HostPort, Labels, Name, Placement, PodSpec, PodTerm, Requirements, ResourceList,
+    Role, Spread, Toleration, Volume, placement::NodeSelector, volume::WireVolume,
 };
 
 #[derive(Default, Deserialize)]
@@ -24,13 +24,18 @@ pub struct WirePodSpec {
     affinity: Affinity,
     tolerations: Vec<Toleration>,
     topology_spread_constraints: Vec<Spread>,
-    volumes: Vec<Volume>,
+    volumes: Vec<WireVolume>,
+    scheduler_name: String,
+    scheduling_gates: Vec<Gate>,
+    preemption_policy: String,
     resource_claims: Vec<IgnoredAny>,
 }
 
 impl From<WirePodSpec> for PodSpec {
     fn from(wire: WirePodSpec) -> Self {
-        let unmodelled = wire.unmodelled_rules();
+        let Affinity { node_affinity, pod_affinity, pod_anti_affinity } = wire.affinity;
+        let has_cross_namespace_affinity =
+            pod_affinity.crosses_namespaces() || pod_anti_affinity.crosses_namespaces();
         let init = wire.init_containers.into_iter().map(|container| {
             (if container.restart_policy == "Always" { Role::Sidecar } else { Role::Init }, container)
         });
@@ -52,15 +57,20 @@ impl From<WirePodSpec> for PodSpec {
             priority: wire.priority,
             priority_class: wire.priority_class_name,
             has_deadline: wire.active_deadline_seconds.is_some(),
-            has_cross_namespace_affinity: [wire.affinity.pod_affinity, wire.affinity.pod_anti_affinity]
-                .iter()
-                .any(PodAffinity::crosses_namespaces),
+            has_cross_namespace_affinity,
             placement: Placement {
                 node_selector: wire.node_selector,
-                node_terms: wire.affinity.node_affinity.required.map(|required| required.node_selector_terms),
+                node_terms: node_affinity.required.map(|required| required.node_selector_terms),
                 tolerations: wire.tolerations,
                 host_ports,
-                unmodelled,
+                pod_affinity: pod_affinity.required,
+                pod_anti_affinity: pod_anti_affinity.required,
+                spreads: wire.topology_spread_constraints.into_iter().filter(Spread::is_hard).collect(),
+                scheduler: (!matches!(&*wire.scheduler_name, "" | "default-scheduler"))
+                    .then(|| wire.scheduler_name.into()),
+                gates: wire.scheduling_gates.into_iter().map(|gate| gate.name).collect(),
+                has_resource_claims: !wire.resource_claims.is_empty(),
+                never_preempts: wire.preemption_policy == "Never",
             },
             upstream: None,
         }
@@ -81,23 +91,8 @@ impl WirePodSpec {
         })
     }
 
-    fn unmodelled_rules(&self) -> Vec<UnmodelledRule> {
-        let Affinity { pod_affinity, pod_anti_affinity, .. } = &self.affinity;
-        let is_hard = |spread: &Spread| spread.when_unsatisfiable == "DoNotSchedule";
-        let is_claim =
-            |volume: &Volume| volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some();
-        [
-            (
-                UnmodelledRule::PodAffinity,
-                !pod_affinity.required.is_empty() || !pod_anti_affinity.required.is_empty(),
-            ),
-            (UnmodelledRule::TopologySpread, self.topology_spread_constraints.iter().any(is_hard)),
-            (UnmodelledRule::Volumes, self.volumes.iter().any(is_claim)),
-            (UnmodelledRule::ResourceClaims, !self.resource_claims.is_empty()),
-        ]
-        .into_iter()
-        .filter_map(|(rule, used)| used.then_some(rule))
-        .collect()
+    pub(super) fn take_volumes(&mut self) -> Box<[Volume]> {
+        self.volumes.drain(..).filter_map(WireVolume::into_volume).collect()
     }
 }
 
@@ -161,7 +156,7 @@ struct PodAffinity {
 impl PodAffinity {
     fn crosses_namespaces(&self) -> bool {
         let mut terms = self.required.iter().chain(self.preferred.iter().map(|it| &it.pod_affinity_term));
-        terms.any(|term| !term.namespaces.is_empty() || term.namespace_selector.is_some())
+        terms.any(PodTerm::crosses_namespaces)
     }
 }
 
@@ -171,28 +166,7 @@ struct WeightedPodTerm {
     pod_affinity_term: PodTerm,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct PodTerm {
-    namespaces: Vec<IgnoredAny>,
-    namespace_selector: Option<IgnoredAny>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct NodeSelector {
-    node_selector_terms: Vec<NodeTerm>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spread {
-    when_unsatisfiable: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Volume {
-    persistent_volume_claim: Option<IgnoredAny>,
-    ephemeral: Option<IgnoredAny>,
+#[derive(Deserialize)]
+struct Gate {
+    name: Name,
 }

@@ -85,7 +85,7 @@ impl<T> IndexMut<Resource> for PerResource<T> {
 }
 
 /// Any resource that a pod can request or a node can offer.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum ResourceName {
     Pods,
     Cpu,
@@ -97,6 +97,11 @@ impl ResourceName {
     pub fn named(name: &str) -> Self {
         let known = [Self::Pods, Self::Cpu, Self::Memory].into_iter().find(|known| known.as_str() == name);
         known.unwrap_or_else(|| Self::Other(name.into()))
+    }
+
+    /// A device, such as a GPU, which a plugin advertises some time after the node has started.
+    pub fn is_extended(&self) -> bool {
+        self.as_str().contains('/')
     }
 
     pub fn as_str(&self) -> &str {

@@ -7,12 +7,55 @@ use serde::Deserialize;
 use super::{Labels, Name, joined};
 
 /// Matches the labels that meet all of its expressions. An empty one matches any.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(from = "WireSelector")]
 pub struct Selector(Vec<Expression>);
 
 impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0.iter().all(|rule| rule.matches(labels.get(&rule.key)))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The keys that every match has, each with the values that it may have there.
+    pub fn required_labels(&self) -> impl Iterator<Item = (&Name, &[Name])> {
+        self.0.iter().filter(|rule| &*rule.operator == "In").map(|rule| (&rule.key, &rule.values[..]))
+    }
+
+    /// Adds, for each of the keys that `labels` has, an expression about its value there.
+    pub(super) fn narrowed(mut self, operator: &str, keys: &[Name], labels: &Labels) -> Self {
+        for (key, value) in labels.iter().filter(|(key, _)| keys.contains(key)) {
+            self.0.push(Expression {
+                key: key.clone(),
+                operator: operator.into(),
+                values: vec![value.clone()],
+            });
+        }
+        self
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct WireSelector {
+    match_labels: Labels,
+    match_expressions: Vec<Expression>,
+}
+
+impl From<WireSelector> for Selector {
+    fn from(WireSelector { match_labels, match_expressions }: WireSelector) -> Self {
+        let equalities =
+            match_labels.iter().map(|(key, value)| Expression::among(key, std::slice::from_ref(value)));
+        Self(equalities.chain(match_expressions).collect())
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&joined(&self.0, ", "))
     }
 }
 
@@ -30,7 +73,7 @@ impl FromStr for Selector {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(default)]
 pub(super) struct Expression {
     pub key: Name,
@@ -39,6 +82,10 @@ pub(super) struct Expression {
 }
 
 impl Expression {
+    pub fn among(key: &Name, values: &[Name]) -> Self {
+        Self { key: key.clone(), operator: "In".into(), values: values.to_vec() }
+    }
+
     fn parse(term: &str) -> Option<Self> {
         let (key, operator, values) = if let Some((head, list)) = term.split_once('(') {
             let (key, operator) = match head.split_whitespace().collect::<Vec<_>>()[..] {
@@ -73,6 +120,9 @@ impl Expression {
 
 impl fmt::Display for Expression {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let ("In", [value]) = (&*self.operator, &self.values[..]) {
+            return write!(f, "{}={value}", self.key);
+        }
         write!(f, "{} {}", self.key, self.operator)?;
         if self.values.is_empty() { Ok(()) } else { write!(f, " ({})", joined(&self.values, ", ")) }
     }

@@ -1,14 +1,18 @@
 //! What the acting daemon learns and publishes in its state ConfigMap, so that admission, a
 //! successor and `plan` all decide from the same facts.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{ConfigMap, Labels, Name, Node, ResourceList, Taint};
+use super::{ConfigMap, Labels, Name, Node, NodeDrivers, ResourceList, Taint};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct State {
     pub addable_nodes: Vec<AddableNode>,
+    pub groups: BTreeMap<Name, GroupRecord>,
 }
 
 /// The next node of a group that is below its maximum.
@@ -20,6 +24,67 @@ pub struct AddableNode {
     pub taints: Vec<Taint>,
     /// Allocatable, less what DaemonSets will take.
     pub room: ResourceList,
+}
+
+/// What cannot be read off a group as it is now.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GroupRecord {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub learnt: Option<NodeTemplate>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub order: Option<Order>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backoff: Option<Backoff>,
+    /// The instances whose failure has been counted.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub blamed: BTreeSet<Name>,
+}
+
+/// A new member of a group, before any DaemonSet's pod is on it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeTemplate {
+    /// The group's shape when this was learnt.
+    pub shape: Name,
+    /// The fully started member that this was learnt from.
+    pub model: Option<Name>,
+    pub labels: Labels,
+    /// The keys whose value is each node's own name.
+    pub name_labels: Vec<Name>,
+    /// For a group that spans zones, the labels of each.
+    pub zones: Vec<Labels>,
+    pub taints: Vec<Taint>,
+    pub capacity: ResourceList,
+    pub allocatable: ResourceList,
+    pub drivers: Option<NodeDrivers>,
+    /// The requests of the pods that every member runs without a DaemonSet.
+    pub static_pods: Vec<ResourceList>,
+}
+
+/// A spell during which nodes are on their way.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Order {
+    pub opened: Timestamp,
+    /// When the target was last seen to rise, and to what.
+    pub raised: Timestamp,
+    pub target: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Backoff {
+    pub failed: Timestamp,
+    pub until: Timestamp,
+    pub setback: Setback,
+    /// In the provider's own words, where it gave any.
+    pub cause: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Setback {
+    ResizeRefused,
+    MachineFailed,
+    TimedOut,
 }
 
 impl State {
@@ -40,6 +105,16 @@ impl AddableNode {
             taints: self.taints.clone(),
             allocatable: (&self.room).into(),
             ..Node::default()
+        }
+    }
+}
+
+impl Setback {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::ResizeRefused => "ResizeRefused",
+            Self::MachineFailed => "MachineFailed",
+            Self::TimedOut => "TimedOut",
         }
     }
 }

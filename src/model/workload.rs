@@ -6,12 +6,13 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Key, Metadata, Object, Owner, OwnerKind, Pod, PodSpec, meta::StatusCondition, pod_wire::WirePodSpec,
+    Key, Metadata, Name, Object, Owner, OwnerKind, Pod, PodSpec, meta::StatusCondition, pod_wire::WirePodSpec,
 };
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Workload {
     pub id: Owner,
+    pub uid: Name,
     pub controller: Option<Owner>,
     /// How many pods it wants at once.
     pub replicas: u32,
@@ -21,6 +22,8 @@ pub struct Workload {
     pub has_outdated_pods: bool,
     /// The pods that have been Ready for `minReadySeconds`, if that is set.
     pub available: Option<u32>,
+    /// The API server's words, while it refuses the pods that this creates.
+    pub refusal: Option<Name>,
     /// The pod that it would create now, before admission.
     pub template: Pod,
 }
@@ -28,7 +31,7 @@ pub struct Workload {
 impl Workload {
     pub fn new(kind: OwnerKind, Object { metadata, spec, status, .. }: Object<WireSpec, WireStatus>) -> Self {
         let may_overlap = matches!(&*spec.concurrency_policy, "" | "Allow");
-        let spec = match spec.job_template {
+        let mut spec = match spec.job_template {
             Some(job) => job.spec,
             None => spec,
         };
@@ -62,12 +65,20 @@ impl Workload {
             controller: Some(Arc::new(id.clone())),
             annotations: spec.template.metadata.annotations,
             node: Some(spec.template.spec.node_name.clone()).filter(|name| !name.is_empty()),
+            volumes: spec.template.spec.take_volumes(),
             spec: Arc::new(PodSpec::from(spec.template.spec).with_pod_level_defaults()),
             ..Pod::default()
         };
         Self {
             id,
             controller: metadata.controller(),
+            uid: metadata.uid,
+            refusal: status
+                .conditions
+                .iter()
+                .flatten()
+                .find(|it| it.is("ReplicaFailure", "True") && it.reason == "FailedCreate")
+                .map(|it| it.message.as_str().into()),
             replicas,
             surge,
             has_outdated_pods,

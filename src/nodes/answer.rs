@@ -1,89 +1,83 @@
-//! What the scaler tells a pending pod.
+//! What the scaler tells a pending pod, and what else it has to report.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
-use super::ScaleUp;
+use jiff::Timestamp;
+
+use super::{
+    ScaleUp,
+    demand::DELAY_ANNOTATION,
+    verdict::{Others, Verdict},
+};
 use crate::{
-    fit::Obstacle,
-    model::{BrokenGroup, Name, UnmodelledRule, counted, joined},
+    fit::{Obstacle, Unmodelled},
+    model::{Backoff, BrokenGroup, ConfigMap, Name, NodeTerm, Pod, Workload, counted, joined},
 };
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Answer {
     Triggers(ScaleUp),
-    /// A node of this group is already on its way.
-    AwaitsNode(Name),
+    /// A node of this group is already on its way, and is given up at that time.
+    AwaitsNode {
+        group: Name,
+        deadline: Option<Timestamp>,
+    },
     Fits(Name),
+    /// It will fit this existing node once other pending pods, or the nodes for them, are there.
+    FitsAfterOthers(Name),
     Nominated(Name),
     Refused(Refusal),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Refusal {
+    Gated(Vec<Name>),
     DaemonSetPod,
-    Expendable(i32),
-    Unmodelled(Vec<UnmodelledRule>),
-    NoGroup { closest: Option<Closest>, others: usize, broken: Vec<BrokenGroup> },
+    Expendable { priority: i32, cutoff: i32 },
+    Delayed { until: Timestamp, by_annotation: bool },
+    Unmodelled(Unmodelled),
+    Pinned(Vec<NodeTerm>),
+    Claims(Vec<Obstacle>),
+    NoGroup { closest: Option<Box<Verdict>>, others: Vec<Others>, broken: Arc<[BrokenGroup]> },
 }
 
-/// The group that came nearest to helping, and all that stands in its way.
+/// Something amiss that is no one pod's answer.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Closest {
-    pub group: Name,
-    /// The member by which a new node was judged.
-    pub model: Option<Name>,
-    pub obstacles: Vec<Obstacle>,
-    pub limits: Vec<Limit>,
+pub enum Notice {
+    BackedOff(Name, Backoff),
+    BelowMinimum {
+        group: Name,
+        target: u32,
+        min: u32,
+    },
+    InvalidDelay(Arc<Pod>, String),
+    InvalidPriorities(Arc<ConfigMap>, String),
+    /// Its pods are refused at creation, so there is none to be pending.
+    PodsRefused(Arc<Workload>),
 }
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Limit {
-    GroupMaximum(u32),
-    MaxNodesTotal(u32),
-}
-
-/// Pods below this priority are fillers, as they are for cluster-autoscaler.
-pub const EXPENDABLE_BELOW: i32 = -10;
 
 impl Answer {
     pub fn label(&self) -> &'static str {
         match self {
             Self::Triggers(_) => "TriggersScaleUp",
-            Self::AwaitsNode(_) => "AwaitsNode",
+            Self::AwaitsNode { .. } => "AwaitsNode",
             Self::Fits(_) => "FitsExistingNode",
+            Self::FitsAfterOthers(_) => "FitsAfterOthers",
             Self::Nominated(_) => "Nominated",
-            Self::Refused(Refusal::DaemonSetPod) => "DaemonSetPod",
-            Self::Refused(Refusal::Expendable(_)) => "Expendable",
-            Self::Refused(Refusal::Unmodelled(_)) => "UnmodelledRule",
-            Self::Refused(Refusal::NoGroup { closest: None, .. }) => "NoUsableGroup",
-            Self::Refused(Refusal::NoGroup { closest: Some(closest), .. }) => {
-                match (&closest.obstacles[..], &closest.limits[..]) {
-                    ([], [Limit::GroupMaximum(_), ..]) => "GroupAtMaximum",
-                    ([], _) => "MaxNodesTotal",
-                    _ => "NoGroupFits",
-                }
-            }
+            Self::Refused(refusal) => match refusal {
+                Refusal::Gated(_) => "SchedulingGated",
+                Refusal::DaemonSetPod => "DaemonSetPod",
+                Refusal::Expendable { .. } => "Expendable",
+                Refusal::Delayed { .. } => "Delayed",
+                Refusal::Unmodelled(Unmodelled::ResourceClaims) => "ResourceClaims",
+                Refusal::Unmodelled(Unmodelled::Scheduler(_)) => "OtherScheduler",
+                Refusal::Pinned(_) => "PinnedToNode",
+                Refusal::Claims(obstacles) => obstacles.first().map_or("Claim", Obstacle::label),
+                Refusal::NoGroup { closest: Some(closest), .. } => closest.label(),
+                Refusal::NoGroup { broken, .. } if broken.is_empty() => "NoGroups",
+                Refusal::NoGroup { .. } => "NoUsableGroup",
+            },
         }
-    }
-}
-
-impl Closest {
-    /// A group that the pod is not meant for is further off than one that is too small.
-    pub fn distance(&self) -> (usize, usize, i64) {
-        let shortfalls = self.obstacles.iter().filter_map(|obstacle| match obstacle {
-            Obstacle::Insufficient { wanted, allocatable, taken, .. } => {
-                Some(wanted.saturating_sub(allocatable.saturating_sub(*taken)))
-            }
-            _ => None,
-        });
-        let is_mismatch = |obstacle: &&Obstacle| {
-            !matches!(obstacle, Obstacle::Insufficient { .. } | Obstacle::HostPort { .. })
-        };
-        (
-            self.obstacles.iter().filter(is_mismatch).count(),
-            self.obstacles.len(),
-            shortfalls.max().unwrap_or(0),
-        )
     }
 }
 
@@ -95,9 +89,15 @@ impl fmt::Display for Answer {
                 write!(f, "pod triggered scale-up: [{{{group} {from}->{to} (max: {max})}}]")
             }
             Self::Refused(refusal) => write!(f, "pod didn't trigger scale-up: {refusal}"),
-            Self::AwaitsNode(group) => write!(f, "pod will fit a node that group {group} is already adding"),
+            Self::AwaitsNode { group, deadline } => {
+                write!(f, "pod will fit a node that group {group} is already adding")?;
+                deadline.iter().try_for_each(|deadline| write!(f, ", which is awaited until {deadline:.0}"))
+            }
             Self::Fits(node) => {
                 write!(f, "pod fits the existing node {node}, so it is left to the scheduler")
+            }
+            Self::FitsAfterOthers(node) => {
+                write!(f, "pod will fit the existing node {node} once other pending pods have their places")
             }
             Self::Nominated(node) => write!(f, "the scheduler is making room for the pod on node {node}"),
         }
@@ -107,58 +107,93 @@ impl fmt::Display for Answer {
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Gated(gates) => write!(
+                f,
+                "it is not to be scheduled until its scheduling gate {} is removed.",
+                joined(gates, " and ")
+            ),
             Self::DaemonSetPod => {
                 f.write_str("a DaemonSet's pod is tied to its node, so another would not help.")
             }
-            Self::Expendable(priority) => {
-                write!(f, "its priority, {priority}, is below {EXPENDABLE_BELOW}, which makes it expendable.")
+            Self::Expendable { priority, cutoff } => write!(
+                f,
+                "its priority, {priority}, is below nodes.expendablePriorityCutoff ({cutoff}), which makes it expendable."
+            ),
+            Self::Delayed { until, by_annotation } => {
+                let source = if *by_annotation { DELAY_ANNOTATION } else { "nodes.newPodDelay" };
+                write!(f, "{source} delays that until {until:.0}.")
             }
-            Self::Unmodelled(rules) => {
-                write!(f, "it uses {}, which plimsoll cannot judge on a new node.", joined(rules, " and "))
+            Self::Unmodelled(rule) => {
+                write!(f, "it uses {rule}, whose rules plimsoll cannot judge on a new node")?;
+                let is_scheduler = matches!(rule, Unmodelled::Scheduler(_));
+                f.write_str(if is_scheduler {
+                    "; if they are the default scheduler's, list it in nodes.otherSchedulers."
+                } else {
+                    "."
+                })
+            }
+            Self::Pinned(terms) => write!(
+                f,
+                "its node affinity ({}) ties it to a node by name, so a new one would not help.",
+                joined(terms, " or ")
+            ),
+            Self::Claims(obstacles) => {
+                write!(
+                    f,
+                    "{}, so a new node would not help.",
+                    joined(obstacles.iter().map(|it| it.describe("")), "; ")
+                )
+            }
+            Self::NoGroup { closest: None, broken, .. } if broken.is_empty() => {
+                f.write_str("the enabled providers have no node group; give one a maximum size.")
             }
             Self::NoGroup { closest, others, broken } => {
-                let mut sentences: Vec<String> = closest.iter().map(Closest::to_string).collect();
-                if *others > 0 {
-                    sentences.push(format!("{} cannot help either.", counted(*others, "other group")));
-                }
+                let mut sentences: Vec<_> = closest.iter().map(ToString::to_string).collect();
+                sentences.extend(others.iter().take(NAMED).map(|others| format!("{others}.")));
+                let more: usize = others.iter().skip(NAMED).map(Others::count).sum();
                 sentences.extend(
-                    broken.iter().map(|group| format!("Group {} is unusable: {}.", group.id, group.problem)),
+                    (more > 0).then(|| format!("{} cannot help either.", counted(more, "more group"))),
                 );
-                if sentences.is_empty() {
-                    sentences
-                        .push("the enabled providers have no node group; give one a maximum size.".into());
-                }
+                sentences.extend(
+                    broken
+                        .iter()
+                        .take(NAMED)
+                        .map(|it| format!("Group {} is unusable: {}.", it.id, it.problem)),
+                );
+                sentences.extend(
+                    (broken.len() > NAMED).then(|| format!("{} groups are unusable in all.", broken.len())),
+                );
                 f.write_str(&sentences.join(" "))
             }
         }
     }
 }
 
-impl fmt::Display for Closest {
+impl fmt::Display for Notice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { group, model, obstacles, limits } = self;
-        if obstacles.is_empty() {
-            return write!(
+        match self {
+            Self::BackedOff(group, Backoff { cause, until, .. }) => {
+                write!(f, "Scale-up failed for group {group}: {cause}. Its next try is at {until:.0}")
+            }
+            Self::BelowMinimum { group, target, min } => {
+                write!(
+                    f,
+                    "group {group} has size {target}, below its minimum of {min}; nodes.enforceMinSize would raise it"
+                )
+            }
+            Self::InvalidDelay(_, problem) => {
+                write!(f, "the annotation {DELAY_ANNOTATION} is ignored: {problem}")
+            }
+            Self::InvalidPriorities(_, problem) => {
+                write!(f, "the priorities of groups are ignored: {problem}")
+            }
+            Self::PodsRefused(workload) => write!(
                 f,
-                "group {group} would fit it but {}; raise that limit.",
-                joined(limits, " and ")
-            );
+                "its missing pods cannot trigger scale-up, because they are refused at creation: {}",
+                workload.refusal.as_deref().unwrap_or_default()
+            ),
         }
-        let obstacles = joined(obstacles.iter().map(|obstacle| obstacle.describe("DaemonSets")), "; ");
-        let like = model.as_ref().map(|node| format!(", judged by its member {node},")).unwrap_or_default();
-        write!(f, "a new node of group {group}{like} could not take it: {obstacles}.")?;
-        if limits.is_empty() {
-            return Ok(());
-        }
-        write!(f, " The group also {}, but raising that would not help.", joined(limits, " and "))
     }
 }
 
-impl fmt::Display for Limit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::GroupMaximum(max) => write!(f, "is at its maximum size ({max})"),
-            Self::MaxNodesTotal(max) => write!(f, "is held back by nodes.maxNodesTotal ({max})"),
-        }
-    }
-}
+const NAMED: usize = 3;

@@ -1,36 +1,60 @@
 //! Which node groups to grow for the pods that the scheduler cannot place, and an answer for
 //! every one of those pods.
+//!
+//! `supply` says what each group has and could add, and `demand` which pods a node could help.
+//! `pack` places those, in the groups that `expanders` prefers and `limits` allows. `verdict`
+//! explains the pods that are left.
 
 mod answer;
+mod demand;
+mod estimate;
+mod expanders;
+mod health;
+mod limits;
 mod pack;
+mod similar;
 mod supply;
 #[cfg(test)]
 mod tests;
+mod verdict;
 
-use std::{cmp::Reverse, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use serde::Serialize;
 
-pub use answer::Answer;
-
 use self::{
-    answer::{Closest, Limit, Refusal},
-    pack::Packing,
-    supply::Supply,
+    answer::Refusal,
+    demand::Class,
+    expanders::Expanders,
+    limits::{Limit, Totals},
+    pack::Packer,
+    supply::{Origin, Supply},
+};
+pub use self::{
+    answer::{Answer, Notice},
+    health::{GroupHealth, Health},
+    supply::{back_off, note_order},
 };
 use crate::{
     cluster::Cluster,
-    config::Settings,
-    fit::{Guest, Host},
-    model::{Name, NodeGroups, Pod, ResourceName, State},
+    config::{NodeSettings, Settings},
+    fit::{Guest, Layout},
+    model::{BrokenGroup, GroupRecord, Name, NodeGroups, OwnerKind, Pod, PodSpec, State, Workload},
     sizing::Sizer,
 };
 
 #[derive(Default)]
 pub struct Plan {
     pub scale_ups: Vec<ScaleUp>,
-    pub answers: Vec<(Arc<Pod>, Answer)>,
+    pub withdrawals: Vec<Withdrawal>,
+    pub answers: Vec<(Arc<Pod>, Arc<Answer>)>,
+    pub notices: Vec<Notice>,
+    /// Before any of this is carried out. Every replica sizes pods by it, and the next pass starts from it.
+    pub state: State,
+    pub health: Health,
+    pub groups: Vec<GroupHealth>,
+    pub unusable: Arc<[BrokenGroup]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -41,146 +65,173 @@ pub struct ScaleUp {
     pub max: u32,
 }
 
-struct Waiting<'a> {
-    pod: &'a Arc<Pod>,
-    guest: Guest,
+/// Takes back the part of a target that will never be nodes, so that none turns up unneeded.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Withdrawal {
+    pub group: Name,
+    pub from: u32,
+    pub to: u32,
+    pub instances: Vec<Name>,
 }
 
 pub fn plan(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Timestamp) -> Plan {
-    let mut plan = Plan::default();
-    let mut waiting = Vec::new();
-    for pod in cluster.pods_needing_nodes() {
-        match answer_without_packing(pod) {
-            Some(answer) => plan.answers.push((pod.clone(), answer)),
-            None => waiting.push(Waiting { pod, guest: Guest::new(pod) }),
-        }
-    }
-    if waiting.is_empty() {
-        return plan;
-    }
-    // The scheduler's order, and within a priority the largest first, which packs best.
-    waiting.sort_by_key(|Waiting { guest, .. }| {
-        Reverse((
-            guest.spec.priority,
-            guest.demand.get(&ResourceName::Cpu),
-            guest.demand.get(&ResourceName::Memory),
-        ))
+    let (sizer, settings) = (Sizer::new(cluster, settings), &settings.nodes);
+    let daemon_sets = cluster.workloads(OwnerKind::DaemonSet);
+    let daemons: Vec<_> = daemon_sets.map(|daemon_set| next_pod(cluster, &sizer, daemon_set)).collect();
+    let mut supplies: Vec<_> =
+        groups.usable.iter().map(|group| Supply::new(cluster, settings, group, &daemons, now)).collect();
+    let health = Health::of_cluster(cluster, settings, &supplies, now);
+    let mut totals = totals(cluster, settings, &supplies, &health);
+
+    let shapeless = supplies.iter().filter(|supply| supply.template.is_none()).map(|supply| BrokenGroup {
+        id: supply.group.id.clone(),
+        problem: format!(
+            "no node of it has been seen, so its cpu and memory are unknown; {}",
+            supply.group.declared.advice
+        ),
     });
+    let mut plan = Plan {
+        withdrawals: supplies.iter().filter_map(Supply::withdrawal).collect(),
+        state: state(cluster, groups, &supplies, &totals),
+        groups: supplies.iter().map(|supply| GroupHealth::of(supply, settings, now)).collect(),
+        unusable: groups.broken.iter().cloned().chain(shapeless).collect(),
+        health,
+        ..Plan::default()
+    };
+    let classes = demand::classes(cluster, settings, now, &mut plan);
+    let expanders = Expanders::new(cluster, settings, &supplies, &mut plan.notices);
+    let places = place(cluster, settings, classes, (&mut supplies, &mut totals), &expanders, &mut plan);
 
-    let mut supplies = supplies(cluster, settings, groups, now);
-    place_on_present_and_upcoming_nodes(cluster, &supplies, &mut waiting, &mut plan);
-
-    let mut cluster_room = cluster_room(cluster, settings, &supplies);
-    while let Some((index, packing)) = best_packing(&supplies, &waiting, cluster_room) {
-        let supply = &mut supplies[index];
-        let scale_up = supply.order(packing.nodes());
-        cluster_room -= packing.nodes();
-        let mut placed = packing.placed.into_iter();
-        let helped = waiting.extract_if(.., |_| placed.next() == Some(true));
-        plan.answers.extend(helped.map(|helped| (helped.pod.clone(), Answer::Triggers(scale_up.clone()))));
-        plan.scale_ups.push(scale_up);
+    for supply in &mut supplies {
+        let group = supply.group;
+        if settings.enforce_min_size {
+            supply.order_up_to_minimum(&mut totals);
+        } else if supply.scale_up().map_or(group.target, |up| up.to) < group.min {
+            plan.notices.push(Notice::BelowMinimum {
+                group: group.id.clone(),
+                target: group.target,
+                min: group.min,
+            });
+        }
+        plan.notices
+            .extend(supply.new_backoff.clone().map(|backoff| Notice::BackedOff(group.id.clone(), backoff)));
     }
-
-    let cluster_limit = (cluster_room == 0).then_some(Limit::MaxNodesTotal(settings.nodes.max_nodes_total));
-    for Waiting { pod, guest } in waiting {
-        plan.answers.push((pod.clone(), Answer::Refused(refusal(&guest, &supplies, groups, cluster_limit))));
+    plan.scale_ups = supplies.iter().filter_map(Supply::scale_up).collect();
+    let mut shared = BTreeMap::new();
+    for (pod, supply, is_ordered) in places {
+        let answer = shared.entry((supply, is_ordered)).or_insert_with(|| {
+            let Supply { group, roster, .. } = &supplies[supply];
+            let awaits = Answer::AwaitsNode { group: group.id.clone(), deadline: roster.deadline };
+            Arc::new(supplies[supply].scale_up().filter(|_| is_ordered).map_or(awaits, Answer::Triggers))
+        });
+        plan.answers.push((pod.clone(), answer.clone()));
     }
+    let makers = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController]
+        .into_iter()
+        .flat_map(|kind| cluster.workloads(kind));
+    plan.notices.extend(makers.filter(|it| it.refusal.is_some()).cloned().map(Notice::PodsRefused));
     plan
 }
 
-/// What sizing needs to know about the groups. It is published rather than passed, because every
-/// replica sizes pods and only one talks to the providers.
-pub fn state(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Timestamp) -> State {
-    let supplies = supplies(cluster, settings, groups, now);
-    let room = cluster_room(cluster, settings, &supplies);
-    State { addable_nodes: supplies.iter().filter_map(|supply| supply.addable(room)).collect() }
-}
-
-fn supplies<'a>(
-    cluster: &Cluster,
-    settings: &Settings,
-    groups: &'a NodeGroups,
-    now: Timestamp,
-) -> Vec<Supply<'a>> {
-    let sizer = Sizer::new(cluster, settings);
-    groups.usable.iter().map(|group| Supply::new(cluster, &sizer, group, now)).collect()
-}
-
-/// How many more nodes `nodes.maxNodesTotal` allows.
-fn cluster_room(cluster: &Cluster, settings: &Settings, supplies: &[Supply]) -> u32 {
-    let total = supplies
-        .iter()
-        .map(|supply| supply.unregistered)
-        .fold(cluster.nodes().len() as u32, u32::saturating_add);
-    match settings.nodes.max_nodes_total {
-        0 => u32::MAX,
-        most => most.saturating_sub(total),
-    }
-}
-
-fn answer_without_packing(pod: &Pod) -> Option<Answer> {
-    let unmodelled = &pod.spec.placement.unmodelled;
-    if let Some(node) = &pod.nominated_node {
-        Some(Answer::Nominated(node.clone()))
-    } else if pod.is_per_node() {
-        Some(Answer::Refused(Refusal::DaemonSetPod))
-    } else if pod.spec.priority < answer::EXPENDABLE_BELOW {
-        Some(Answer::Refused(Refusal::Expendable(pod.spec.priority)))
-    } else if !unmodelled.is_empty() {
-        Some(Answer::Refused(Refusal::Unmodelled(unmodelled.clone())))
-    } else {
-        None
-    }
-}
-
-/// Room that exists or has been ordered is used first, so that nothing is ordered twice.
-fn place_on_present_and_upcoming_nodes(
-    cluster: &Cluster,
-    supplies: &[Supply],
-    waiting: &mut Vec<Waiting>,
+/// Answers the pods that need no new node or get none. Returns the others, each with the supply
+/// that has its node and whether this plan orders that.
+fn place<'a>(
+    cluster: &'a Cluster,
+    settings: &NodeSettings,
+    classes: Vec<Class<'a>>,
+    (supplies, totals): (&mut [Supply<'a>], &mut Totals),
+    expanders: &Expanders,
     plan: &mut Plan,
-) {
-    let is_starting = |name: &Name| supplies.iter().any(|supply| supply.starting.contains(name));
-    let present = cluster.nodes().filter(|node| node.ready && !is_starting(&node.name));
-    let present = present.map(|node| (Host::occupied(cluster, node), Answer::Fits(node.name.clone())));
-    let upcoming = supplies.iter().flat_map(|supply| {
-        supply.upcoming(waiting.len()).map(|host| (host, Answer::AwaitsNode(supply.group.id.clone())))
-    });
-    let mut hosts: Vec<_> = present.chain(upcoming).collect();
-    waiting.retain(|Waiting { pod, guest }| {
-        let Some((host, answer)) = hosts.iter_mut().find(|(host, _)| host.fits(guest)) else { return true };
-        host.add(guest);
-        plan.answers.push(((*pod).clone(), answer.clone()));
-        false
-    });
+) -> Vec<(&'a Arc<Pod>, usize, bool)> {
+    if classes.is_empty() {
+        return Vec::new();
+    }
+    let starting: BTreeMap<_, _> = supplies
+        .iter()
+        .enumerate()
+        .flat_map(|(at, it)| it.roster.starting.iter().map(move |it| (it.node.name.clone(), at)))
+        .collect();
+    // The scheduler clears expendable pods away, unless the pod that needs their room may not preempt.
+    let all_preempt = classes.iter().all(|class| !class.guest.pod.spec.placement.never_preempts);
+    let mut layout = Layout::of(
+        cluster,
+        |node| match starting.get(&node.name) {
+            None => Some(node.clone()),
+            Some(at) => (!supply::is_idle(cluster, node))
+                .then(|| Arc::new(supplies[*at].once_started(node, settings))),
+        },
+        |pod| !(all_preempt && pod.spec.priority < settings.expendable_priority_cutoff),
+    );
+    let origin =
+        |host: &crate::fit::Host| starting.get(&host.node.name).map(|at| (*at, Origin::Unregistered));
+    let mut origins = layout.hosts().iter().map(origin).collect();
+    let cohorts =
+        Packer { layout: &mut layout, supplies, totals, origins: &mut origins }.pack(classes, expanders);
+
+    let limits: Vec<_> = supplies.iter().map(|supply| supply.limits(totals)).collect();
+    let is_growing = origins.iter().any(Option::is_some);
+    let mut places = Vec::new();
+    for (class, hosts) in cohorts.iter().flat_map(|cohort| cohort.classes.iter().zip(&cohort.places)) {
+        let placement = &class.guest.pod.spec.placement;
+        let follows_others =
+            is_growing && !(placement.pod_affinity.is_empty() && placement.spreads.is_empty());
+        for (pod, host) in class.pods.iter().zip(hosts) {
+            let node = layout.hosts()[*host].node.name.clone();
+            match origins[*host] {
+                Some((supply, origin)) => places.push((*pod, supply, origin == Origin::ToOrder)),
+                None if follows_others => {
+                    plan.answers.push(((*pod).clone(), Arc::new(Answer::FitsAfterOthers(node))))
+                }
+                None => plan.answers.push(((*pod).clone(), Arc::new(Answer::Fits(node)))),
+            }
+        }
+        if class.waiting() > 0 {
+            let refusal = verdict::refusal(
+                &layout.judge(&class.guest),
+                &class.guest.pod,
+                supplies,
+                &limits,
+                &plan.unusable,
+            );
+            let answer = Arc::new(Answer::Refused(refusal));
+            plan.answers
+                .extend(class.pods[class.placed..].iter().map(|pod| ((*pod).clone(), answer.clone())));
+        }
+    }
+    places
 }
 
-/// The group that helps the most pods, and of those the one that wastes least.
-fn best_packing(supplies: &[Supply], waiting: &[Waiting], cluster_room: u32) -> Option<(usize, Packing)> {
-    let packings = supplies.iter().enumerate().filter_map(|(index, supply)| {
-        let guests = waiting.iter().map(|waiting| &waiting.guest);
-        Some((index, Packing::new(supply.template.as_ref()?, guests, supply.room().min(cluster_room))))
-    });
-    packings
-        .filter(|(_, packing)| packing.nodes() > 0)
-        .min_by_key(|(_, packing)| (Reverse(packing.pods()), packing.waste()))
+/// A DaemonSet's next pod, at the size that admission will give it. A running one shows what
+/// admission adds to the template, such as a sidecar or a runtime's overhead.
+fn next_pod(cluster: &Cluster, sizer: &Sizer, daemon_set: &Workload) -> Guest {
+    let template = &daemon_set.template;
+    let running =
+        cluster.example_pod(&daemon_set.id).filter(|_| !daemon_set.has_outdated_pods).unwrap_or(template);
+    let spec = PodSpec { placement: template.spec.placement.clone(), ..PodSpec::clone(&running.spec) };
+    let pod = Pod { spec: Arc::new(spec), annotations: running.annotations.clone(), ..template.clone() };
+    Guest::like(cluster, &pod, sizer.admitted_spec(&pod))
 }
 
-fn refusal(guest: &Guest, supplies: &[Supply], groups: &NodeGroups, cluster_limit: Option<Limit>) -> Refusal {
-    let judged = supplies.iter().filter_map(|supply| {
-        let full = (supply.room() == 0).then_some(Limit::GroupMaximum(supply.group.max));
-        Some(Closest {
-            group: supply.group.id.clone(),
-            model: supply.model.clone(),
-            obstacles: supply.template.as_ref()?.obstacles(guest).collect(),
-            limits: full.into_iter().chain(cluster_limit).collect(),
-        })
-    });
-    let judged: Vec<_> = judged.collect();
-    let shapeless = supplies.iter().filter(|supply| supply.template.is_none()).map(Supply::lack_of_template);
-    Refusal::NoGroup {
-        others: judged.len().saturating_sub(1),
-        closest: judged.into_iter().min_by_key(Closest::distance),
-        broken: groups.broken.iter().cloned().chain(shapeless).collect(),
+fn totals(cluster: &Cluster, settings: &NodeSettings, supplies: &[Supply], health: &Health) -> Totals {
+    let unhealthy = Limit::ClusterUnhealthy { unready: health.unready, nodes: health.registered() };
+    let mut totals = Totals::new(cluster, settings, (!health.is_healthy).then_some(unhealthy));
+    for supply in supplies {
+        let capacity = supply.next().map(|next| next.node.capacity.clone()).unwrap_or_default();
+        totals.add(&capacity, supply.roster.unregistered);
+        supply.roster.starting.iter().for_each(|member| totals.add_devices(&capacity, &member.node.capacity));
+    }
+    totals
+}
+
+/// A group that is broken for now keeps its record.
+fn state(cluster: &Cluster, groups: &NodeGroups, supplies: &[Supply], totals: &Totals) -> State {
+    let kept = groups.broken.iter().filter_map(|group| cluster.state().groups.get_key_value(&group.id));
+    let records = supplies.iter().map(|supply| (&supply.group.id, &supply.record)).chain(kept);
+    State {
+        addable_nodes: supplies.iter().flat_map(|supply| supply.addable(totals)).collect(),
+        groups: records
+            .filter(|(_, it)| **it != GroupRecord::default())
+            .map(|(id, it)| (id.clone(), it.clone()))
+            .collect(),
     }
 }

@@ -1,49 +1,152 @@
-//! First-fit packing of pods onto copies of one template.
+//! Gives every waiting pod a place: on a node that exists, on one that is coming, or on a new one.
+//!
+//! Pods that suit the same groups form a cohort, for which the expanders rank those groups. The
+//! cohorts with the fewest choices go first, so that the others fill the gaps on their nodes.
 
+use std::cmp::Reverse;
+
+use super::{
+    demand::Class,
+    expanders::{Expanders, Rank},
+    limits::Totals,
+    supply::{Origin, Supply},
+};
 use crate::{
-    fit::{Guest, Host},
-    model::Resource,
+    fit::{HostId, Judge, Layout},
+    model::ResourceName,
 };
 
-pub struct Packing {
-    hosts: Vec<Host>,
-    /// For each pod, in the order given, whether it got a place.
-    pub placed: Vec<bool>,
+pub struct Packer<'a, 'b> {
+    pub layout: &'b mut Layout<'a>,
+    pub supplies: &'b mut [Supply<'a>],
+    pub totals: &'b mut Totals,
+    /// By host, where it comes from, unless it is a node that can take pods now.
+    pub origins: &'b mut Vec<Option<(usize, Origin)>>,
 }
 
-impl Packing {
-    pub fn new<'a>(template: &Host, guests: impl Iterator<Item = &'a Guest>, most_nodes: u32) -> Self {
-        let mut hosts: Vec<Host> = Vec::new();
-        let placed = guests.map(|guest| {
-            if !template.fits(guest) {
-                return false;
-            }
-            let at = hosts.iter().position(|host| host.fits(guest)).unwrap_or(hosts.len());
-            if at == hosts.len() && hosts.len() < most_nodes as usize {
-                hosts.push(template.clone());
-            }
-            hosts.get_mut(at).map(|host| host.add(guest)).is_some()
-        });
-        Self { placed: placed.collect(), hosts }
-    }
+pub struct Cohort<'a> {
+    /// The supplies that could take these pods.
+    candidates: Vec<usize>,
+    pub classes: Vec<Class<'a>>,
+    /// The host of each placed pod, by class.
+    pub places: Vec<Vec<HostId>>,
+}
 
-    pub fn nodes(&self) -> u32 {
-        self.hosts.len() as u32
-    }
-
-    pub fn pods(&self) -> usize {
-        self.placed.iter().filter(|placed| **placed).count()
-    }
-
-    /// The unused share of CPU plus that of memory, in millionths.
-    pub fn waste(&self) -> i128 {
-        let unused_share = |resource: Resource| {
-            let total =
-                |amount: &dyn Fn(&Host) -> i64| self.hosts.iter().map(|host| i128::from(amount(host))).sum();
-            let bought: i128 = total(&|host| host.node.allocatable.get(&resource.into()));
-            let used: i128 = total(&|host| host.taken().get(&resource.into()));
-            (bought - used) * 1_000_000 / bought.max(1)
+impl<'a> Packer<'a, '_> {
+    pub fn pack(&mut self, classes: Vec<Class<'a>>, expanders: &Expanders) -> Vec<Cohort<'a>> {
+        let mut cohorts = self.cohorts(classes);
+        let mut served = vec![0; self.supplies.len()];
+        // A pod that seeks others, or spreads from them, may get a place once they have theirs.
+        let may_follow = |class: &Class| {
+            let placement = &class.guest.pod.spec.placement;
+            class.waiting() > 0 && !(placement.pod_affinity.is_empty() && placement.spreads.is_empty())
         };
-        Resource::ALL.into_iter().map(unused_share).sum()
+        for _ in 0..MOST_ROUNDS {
+            let placed: usize =
+                cohorts.iter_mut().map(|cohort| self.pack_cohort(cohort, expanders, &mut served)).sum();
+            if placed == 0 || !cohorts.iter().flat_map(|cohort| &cohort.classes).any(may_follow) {
+                break;
+            }
+        }
+        cohorts
+    }
+
+    fn cohorts(&mut self, classes: Vec<Class<'a>>) -> Vec<Cohort<'a>> {
+        let mut keyed: Vec<_> = classes
+            .into_iter()
+            .map(|class| {
+                let judge = self.layout.judge(&class.guest);
+                let suits = |at: &usize| self.supplies[*at].samples().any(|host| judge.suits_new(host));
+                let candidates: Vec<_> = (0..self.supplies.len()).filter(suits).collect();
+                ((Reverse(class.guest.pod.spec.priority), candidates.len(), candidates), class)
+            })
+            .collect();
+        // Within a cohort the largest go first, which packs best.
+        let size = |class: &Class| {
+            Reverse([ResourceName::Cpu, ResourceName::Memory].map(|it| class.guest.demand.get(&it)))
+        };
+        keyed.sort_by(|(a, first), (b, second)| a.cmp(b).then_with(|| size(first).cmp(&size(second))));
+
+        let mut cohorts = Vec::<Cohort>::new();
+        let mut last = None;
+        for (key, class) in keyed {
+            if last.as_ref() != Some(&key) {
+                cohorts.push(Cohort { candidates: key.2.clone(), classes: Vec::new(), places: Vec::new() });
+                last = Some(key);
+            }
+            if let Some(cohort) = cohorts.last_mut() {
+                cohort.classes.push(class);
+                cohort.places.push(Vec::new());
+            }
+        }
+        cohorts
+    }
+
+    /// Returns how many pods it placed.
+    fn pack_cohort(
+        &mut self,
+        Cohort { candidates, classes, places }: &mut Cohort,
+        expanders: &Expanders,
+        served: &mut [u64],
+    ) -> usize {
+        let (mut ranks, mut placed) = (None, 0);
+        for at in 0..classes.len() {
+            while classes[at].waiting() > 0 {
+                let mut search = std::mem::take(&mut classes[at].search);
+                let judge = self.layout.judge(&classes[at].guest);
+                let found = judge.first_fit(&mut search).ok_or_else(|| {
+                    let ranks = ranks.get_or_insert_with(|| {
+                        expanders.rank(&classes[at..], candidates, (self.supplies, self.totals), served)
+                    });
+                    best_offer(&judge, ranks, self.supplies, self.totals)
+                });
+                classes[at].search = search;
+                let host = match found {
+                    Ok(host) => host,
+                    Err(None) => break,
+                    Err(Some((supply, offer))) => {
+                        let (host, origin) = self.supplies[supply].take(offer, self.totals);
+                        self.origins.push(Some((supply, origin)));
+                        if self.supplies[supply].unused() + self.supplies[supply].room(self.totals).min(1)
+                            == 0
+                        {
+                            ranks = None;
+                        }
+                        self.layout.add_host(host)
+                    }
+                };
+                self.layout.place(host, &classes[at].guest);
+                self.origins[host].inspect(|(supply, _)| served[*supply] += 1);
+                places[at].push(host);
+                classes[at].placed += 1;
+                placed += 1;
+            }
+        }
+        placed
     }
 }
+
+/// A node that is coming anyway goes before any order. A pod that spreads takes its emptiest
+/// domain: opened later, that domain would undo the places given before it.
+fn best_offer(
+    judge: &Judge,
+    ranks: &[(usize, Rank)],
+    supplies: &[Supply],
+    totals: &Totals,
+) -> Option<(usize, usize)> {
+    let offers = ranks.iter().flat_map(|&(at, rank)| {
+        let supply = &supplies[at];
+        supply.offers.iter().enumerate().filter_map(move |(index, offer)| {
+            let is_an_order = offer.origin == Origin::ToOrder;
+            ((!is_an_order || supply.room(totals) > 0) && judge.fits_new(&offer.host)).then(|| {
+                (
+                    (is_an_order, rank.tier, judge.crowding(&offer.host), rank.place, supply.size_in_use()),
+                    (at, index),
+                )
+            })
+        })
+    });
+    offers.min().map(|(_, offer)| offer)
+}
+
+const MOST_ROUNDS: usize = 8;

@@ -13,7 +13,7 @@ use crate::{
     config::Settings,
     disruption::{self, Verdict},
     model::{Key, Name, Pod},
-    nodes::{self, ScaleUp},
+    nodes::{self, Notice, ScaleUp, Withdrawal},
     providers::cluster_api,
     sizing::{self, Change, Sizer},
 };
@@ -25,6 +25,8 @@ pub struct Plan {
     dry_run: bool,
     workloads: Vec<Workload>,
     scale_ups: Vec<ScaleUp>,
+    withdrawals: Vec<Withdrawal>,
+    node_notes: Vec<String>,
     pending_pods: Vec<PendingPod>,
     unusable_groups: Vec<UnusableGroup>,
 }
@@ -79,10 +81,11 @@ struct Reason {
 
 impl Plan {
     pub fn new(cluster: &Cluster, settings: &Settings, now: Timestamp) -> Self {
-        let groups = settings.nodes.cluster_api.enabled.then(|| cluster_api::groups(cluster));
-        let cluster = &cluster.with_state(
-            groups.as_ref().map(|it| nodes::state(cluster, settings, it, now)).unwrap_or_default(),
-        );
+        let provider = &settings.nodes.cluster_api;
+        let growth = provider
+            .enabled
+            .then(|| nodes::plan(cluster, settings, &cluster_api::groups(cluster, provider), now));
+        let cluster = &cluster.with_state(growth.as_ref().map(|it| it.state.clone()).unwrap_or_default());
         let sizer = Sizer::new(cluster, settings);
         let mut pods = BTreeMap::<Key, Vec<RunningPod>>::new();
         for verdict in disruption::plan(cluster, settings, &Default::default(), now) {
@@ -95,17 +98,25 @@ impl Plan {
             dry_run: settings.dry_run,
             workloads: workloads.collect(),
             scale_ups: Vec::new(),
+            withdrawals: Vec::new(),
+            node_notes: Vec::new(),
             pending_pods: Vec::new(),
             unusable_groups: Vec::new(),
         };
-        if let Some(groups) = groups {
-            let nodes::Plan { scale_ups, answers } = nodes::plan(cluster, settings, &groups, now);
-            plan.scale_ups = scale_ups;
+        if let Some(nodes::Plan { scale_ups, withdrawals, answers, notices, unusable, .. }) = growth {
+            (plan.scale_ups, plan.withdrawals) = (scale_ups, withdrawals);
+            plan.node_notes.extend(notices.iter().map(|notice| match notice {
+                Notice::InvalidDelay(pod, _) => format!("pod {}: {notice}", pod.key),
+                Notice::PodsRefused(workload) => {
+                    format!("{} {}: {notice}", workload.id.kind.name(), workload.id.key)
+                }
+                _ => notice.to_string(),
+            }));
             plan.pending_pods.extend(
                 answers.iter().map(|(pod, answer)| PendingPod::new(pod, Reason::new(answer.label(), answer))),
             );
             plan.unusable_groups.extend(
-                groups.broken.into_iter().map(|it| UnusableGroup { group: it.id, message: it.problem }),
+                unusable.iter().cloned().map(|it| UnusableGroup { group: it.id, message: it.problem }),
             );
         } else {
             let why =

@@ -29,6 +29,11 @@ impl fmt::Display for Plan {
             .map(|up| vec![up.group.to_string(), format!("{} -> {}", up.from, up.to), up.max.to_string()]);
         section(f, "Nodes to add", &["GROUP", "SIZE", "MAXIMUM"], scale_ups)?;
 
+        let withdrawals =
+            self.withdrawals.iter().map(|it| vec![it.group.to_string(), format!("{} -> {}", it.from, it.to)]);
+        section(f, "Orders to take back", &["GROUP", "SIZE"], withdrawals)?;
+        section(f, "Notes on nodes", &["NOTE"], self.node_notes.iter().map(|note| vec![note.clone()]))?;
+
         let pending =
             self.pending_pods.iter().map(|pod| (&pod.why.message, format!("{}/{}", pod.namespace, pod.name)));
         section(

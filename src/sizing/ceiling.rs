@@ -162,7 +162,7 @@ impl Sizer<'_> {
         self.cluster
             .pods_on(&node.name)
             .filter(|pod| counts(pod))
-            .for_each(|pod| room.subtract(&pod.spec.demand()));
+            .for_each(|pod| room.subtract(&pod.demand()));
         room
     }
 }

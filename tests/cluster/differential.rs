@@ -2,12 +2,13 @@
 //!
 //! `PLIMSOLL_TEST_CASES` sets how many, and `PLIMSOLL_TEST_SEED` the first namespace's seed.
 
-use std::{collections::BTreeMap, env, thread};
+use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
 use crate::{
     generator::{self, Case, NODE_STEPS, Namespace, RESOURCES, STEP, quantity},
+    in_parallel, test_setting,
     testbed::{
         Daemon, Testbed, items,
         objects::{Object, object, vpa},
@@ -20,8 +21,7 @@ const NAMESPACES_PER_BATCH: usize = 100;
 
 #[test]
 fn whatever_is_admitted_without_plimsoll_is_admitted_with_it_at_the_right_size() {
-    let setting = |name, default: u64| env::var(name).map_or(default, |value| value.parse().expect(name));
-    let (first, cases) = (setting("PLIMSOLL_TEST_SEED", 0), setting("PLIMSOLL_TEST_CASES", 2000));
+    let (first, cases) = (test_setting("PLIMSOLL_TEST_SEED", 0), test_setting("PLIMSOLL_TEST_CASES", 2000));
     let bed = Testbed::empty();
     bed.install();
     bed.add_node(
@@ -67,15 +67,6 @@ const KINDS_OF_CAP: [&str; 10] = [
     "after DaemonSets",
     "stays Guaranteed",
 ];
-
-fn in_parallel<T: Sync, R: Send>(inputs: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    thread::scope(|scope| {
-        let shares = inputs.chunks(inputs.len().div_ceil(4));
-        let threads: Vec<_> =
-            shares.map(|share| scope.spawn(|| share.iter().map(&work).collect::<Vec<_>>())).collect();
-        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
-    })
-}
 
 fn set_up(bed: &Testbed, seed: u64) -> Namespace {
     let (name, namespace) =

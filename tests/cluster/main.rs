@@ -6,8 +6,12 @@ mod testbed;
 #[path = "../generators/sizing.rs"]
 mod generator;
 
+#[path = "../generators/placement.rs"]
+mod placement;
+
 mod cache;
 mod differential;
+mod filters;
 mod harness;
 mod history;
 mod lifecycle;
@@ -24,6 +28,19 @@ mod webhook;
 
 /// Every loop at its fastest.
 const FAST: &str = "recommender: {interval: 1s}\nupdater: {interval: 1s}\n";
+
+fn test_setting(variable: &str, default: u64) -> u64 {
+    std::env::var(variable).map_or(default, |value| value.parse().expect(variable))
+}
+
+fn in_parallel<T: Sync, R: Send>(inputs: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let shares = inputs.chunks(inputs.len().div_ceil(4));
+        let threads: Vec<_> =
+            shares.map(|share| scope.spawn(|| share.iter().map(&work).collect::<Vec<_>>())).collect();
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    })
+}
 
 #[test]
 fn the_sandbox_story_happens() {

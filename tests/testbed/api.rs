@@ -87,7 +87,7 @@ impl Api {
         wait_for(kind, || self.try_get(&format!("/apis/{api_version}/{plural}")));
     }
 
-    pub(super) fn add_namespace(&self, name: &str) {
+    pub fn add_namespace(&self, name: &str) {
         self.post("/api/v1/namespaces", &json!({"metadata": {"name": name}})).unwrap();
         self.wait_for_service_account(name);
     }

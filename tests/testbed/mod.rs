@@ -8,6 +8,7 @@ mod api;
 mod control_plane;
 mod daemon;
 mod injector;
+pub mod jury;
 mod kubelet;
 mod machines;
 mod metrics;
@@ -37,6 +38,7 @@ pub use self::{
     api::{Api, Refusal},
     daemon::Daemon,
     kubelet::{Kubelets, PodState},
+    machines::Cloud,
 };
 use self::{control_plane::ControlPlane, metrics::Metrics, objects::Object, processes::Processes};
 
@@ -71,6 +73,13 @@ impl Testbed {
         Self { api, kubelets, metrics, control_plane, runtime, processes }
     }
 
+    /// Two empty clusters. Only one test waits for its second at a time, so that none waits for ever.
+    pub fn pair() -> (Self, Self) {
+        static TURN: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        let _turn = TURN.lock();
+        (Self::empty(), Self::empty())
+    }
+
     /// Applies the shipped manifests. The daemon's pod is scaled away, because the real binary
     /// stands in for it.
     pub fn install(&self) {
@@ -84,9 +93,10 @@ impl Testbed {
         });
     }
 
-    /// Installs Cluster API's CRDs, and from then on gives each MachineDeployment its nodes.
+    /// Installs Cluster API's CRDs, and from then on gives each group its nodes.
     pub fn install_cluster_api(&self, boot_time: Duration) {
-        machines::start(&self.api, boot_time);
+        Cloud { management: self.api.clone(), workload: self.api.clone(), version: "v1beta1", boot_time }
+            .start();
     }
 
     pub fn configure(&self, settings: &str) {

@@ -87,7 +87,10 @@ impl Object {
             .as_str()
             .map(|it| format!("/namespaces/{it}"))
             .unwrap_or_default();
-        format!("/{root}/{version}{scope}/{}s", text(&self.0["kind"]).to_lowercase())
+        let plural = format!("{}s", text(&self.0["kind"]).to_lowercase())
+            .replace("classs", "classes")
+            .replace("itys", "ities");
+        format!("/{root}/{version}{scope}/{plural}")
     }
 
     pub fn path(&self) -> String {

@@ -17,12 +17,15 @@ pub enum Form {
     List,
     /// A number, which takes this suffix to become a quantity.
     Unit(&'static str),
+    /// `min:max`, of which the second takes this suffix.
+    UpperEnd(&'static str),
+    Percent,
     /// The value of this label, as a PromQL matcher.
     Matcher(&'static str),
 }
 
 use Fate::{Manual, Needless, Setting};
-use Form::{List, Matcher, Number, Switch, Text, Unit};
+use Form::{List, Matcher, Number, Percent, Switch, Text, Unit, UpperEnd};
 
 /// A name that ends in `*` stands for all that begin so.
 #[rustfmt::skip]
@@ -76,6 +79,32 @@ pub const FLAGS: &[(&[&str], Fate)] = &[
     (&["eviction-tolerance"], Setting("updater.evictionTolerance", Number)),
     (&["pod-update-threshold"], Setting("updater.changeThreshold", Number)),
     (&["in-recommendation-bounds-eviction-lifetime-threshold"], Setting("updater.minPodAge", Text)),
+    (&["scan-interval"], Setting("nodes.interval", Text)),
+    (&["max-nodes-total"], Setting("nodes.maxNodesTotal", Number)),
+    (&["cores-total"], Setting("nodes.maxCoresTotal", UpperEnd(""))),
+    (&["memory-total"], Setting("nodes.maxMemoryTotal", UpperEnd("Gi"))),
+    (&["expander"], Setting("nodes.expanders", List)),
+    (&["balance-similar-node-groups"], Setting("nodes.balanceSimilarGroups", Switch)),
+    (&["balancing-ignore-label"], Setting("nodes.balancingIgnoredLabels", List)),
+    (&["enforce-node-group-min-size"], Setting("nodes.enforceMinSize", Switch)),
+    (&["expendable-pods-priority-cutoff"], Setting("nodes.expendablePriorityCutoff", Number)),
+    (&["new-pod-scale-up-delay"], Setting("nodes.newPodDelay", Text)),
+    (&["startup-taint", "startup-taint-prefix", "ignore-taint"], Setting("nodes.startupTaints", List)),
+    (&["status-taint"], Setting("nodes.statusTaints", List)),
+    (&["max-node-provision-time"], Setting("nodes.maxProvisionTime", Text)),
+    (&["max-node-startup-time"], Setting("nodes.maxStartupTime", Text)),
+    (&["initial-node-group-backoff-duration"], Setting("nodes.backoff.initial", Text)),
+    (&["max-node-group-backoff-duration"], Setting("nodes.backoff.max", Text)),
+    (&["node-group-backoff-reset-timeout"], Setting("nodes.backoff.resetAfter", Text)),
+    (&["ok-total-unready-count"], Setting("nodes.unhealthyBeyond.unreadyNodes", Number)),
+    (&["max-total-unready-percentage"], Setting("nodes.unhealthyBeyond.unreadyFraction", Percent)),
+    (&["namespace"], Setting("nodes.configMapNamespace", Text)),
+    (&["write-status-configmap"], Setting("nodes.writeStatus", Switch)),
+    (&["cloud-provider"], Manual("stop cluster-autoscaler, and then enable nodes.clusterApi; no other provider is in this version")),
+    (&["cloud-config", "clusterapi-cloud-config-authoritative"], Manual("mount a management cluster's kubeconfig, and set nodes.clusterApi.kubeconfig")),
+    (&["node-group-auto-discovery"], Manual("write it under nodes.clusterApi.discovery")),
+    (&["gpu-total"], Manual("set nodes.maxGpusTotal, which goes by resource name")),
+    (&["scale-down-*"], Manual("this version removes no node")),
     (&["password"], Manual("mount it from a Secret, and set recommender.prometheus.passwordFile")),
     (&["prometheus-bearer-token"], Manual("mount it from a Secret, and set recommender.prometheus.bearerTokenFile")),
     (&["eviction-rate-limit", "eviction-rate-burst", "evict-after-oom-threshold", "in-place-skip-disruption-budget"], Manual("this version has no such setting")),
@@ -87,7 +116,7 @@ pub const FLAGS: &[(&[&str], Fate)] = &[
     (&["metric-for-pod-labels", "pod-label-prefix", "pod-namespace-label", "pod-name-label"], Needless("past pods are found by owner, not by label")),
     (&["memory-saver"], Needless("only pods under a VPA are tracked")),
     (&["feature-gates"], Needless("no field of the API is gated")),
-    (&["use-admission-controller-status", "status-lease-*", "admission-controller-status-*", "leader-elect*"], Needless("the three programs are one")),
+    (&["use-admission-controller-status", "status-lease-*", "admission-controller-status-*", "leader-elect*"], Needless("the programs are one")),
     (&["client-ca-file", "tls-cert-file", "tls-private-key", "reload-cert", "register-*", "webhook-service", "webhook-address", "webhook-port"], Needless("plimsoll makes its certificate and keeps its registration")),
     (&["address", "port", "kubeconfig", "profiling"], Needless("see the flags of plimsoll run")),
     (&["v", "vmodule", "log*", "alsologtostderr*", "stderrthreshold", "legacy-stderr-*", "add-dir-header", "one-output", "skip-*"], Needless("see --log-format and PLIMSOLL_LOG")),
@@ -97,7 +126,7 @@ pub fn fate(flag: &str) -> &'static Fate {
     let names =
         |listed: &&str| listed.strip_suffix('*').map_or(*listed == flag, |start| flag.starts_with(start));
     let found = FLAGS.iter().find(|(listed, _)| listed.iter().any(names));
-    found.map_or(&Manual("it is not a flag of the Vertical Pod Autoscaler 1.7"), |(_, fate)| fate)
+    found.map_or(&Manual("plimsoll has no setting for it"), |(_, fate)| fate)
 }
 
 #[cfg(test)]

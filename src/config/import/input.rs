@@ -26,20 +26,23 @@ pub fn flags_in(text: &str) -> Result<Vec<Flag>, String> {
         .for_each(|it| collect(it, &mut programs));
     let mut recommenders: Vec<_> = programs
         .iter()
-        .filter_map(|(it, _)| if let Component::Recommender(name) = it { Some(name.clone()) } else { None })
+        .filter_map(
+            |(it, _)| if let Some(Component::Recommender(name)) = it { Some(name.clone()) } else { None },
+        )
         .collect();
     recommenders.sort();
     recommenders.dedup();
     match &recommenders[..] {
         _ if programs.is_empty() => {
-            Err("holds no container of the upstream VPA, whose images are vpa-recommender, vpa-updater and vpa-admission-controller".into())
+            Err("holds no container with the image vpa-recommender, vpa-updater, vpa-admission-controller or cluster-autoscaler".into())
         }
         [_, _, ..] => Err(format!("holds the recommenders {}; give only the one that plimsoll replaces", joined(&recommenders, ", "))),
         _ => Ok(programs.into_iter().flat_map(|(_, words)| Flag::parse_all(&words)).collect()),
     }
 }
 
-fn collect(object: &Value, programs: &mut Vec<(Component, Vec<String>)>) {
+/// A program that is no component of the VPA is cluster-autoscaler.
+fn collect(object: &Value, programs: &mut Vec<(Option<Component>, Vec<String>)>) {
     items(object).iter().chain(items(&object["items"])).for_each(|item| collect(item, programs));
     // Those of earlier rollouts hold earlier flags.
     if object["kind"] == "ReplicaSet" {
@@ -78,7 +81,14 @@ fn collect(object: &Value, programs: &mut Vec<(Component, Vec<String>)>) {
         }
         arguments.extend(from_variables);
         let component = Component::recognise(&text(&container["image"]), &name, || arguments.clone());
-        programs.extend(component.map(|component| (component, arguments)));
+        if component.is_some()
+            || text(&container["image"])
+                .rsplit('/')
+                .next()
+                .is_some_and(|it| it.starts_with("cluster-autoscaler"))
+        {
+            programs.push((component, arguments));
+        }
     }
 }
 

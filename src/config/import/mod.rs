@@ -23,14 +23,12 @@ pub struct Imported {
 }
 
 impl Imported {
-    /// As in Go, the last of a repeated flag counts, but a namespace that any program ignored stays excluded.
+    /// As in Go, the last of a repeated flag counts, except that lists add up: a namespace that any program ignored stays excluded.
     pub fn from_flags(flags: &[Flag]) -> Result<Self, String> {
         let mut given: BTreeMap<_, _> =
             flags.iter().map(|flag| (&*flag.name, flag.value.as_deref())).collect();
         let values =
             |name| flags.iter().filter(move |flag| flag.name == name).map(|flag| flag.value.as_deref());
-        let ignored = joined(values(IGNORED).flatten(), ",");
-        given.entry(IGNORED).and_modify(|value| *value = Some(&ignored));
         let uses_prometheus = given.get("storage") == Some(&Some("prometheus"));
         if uses_prometheus {
             given.entry("prometheus-address").or_insert(Some("http://prometheus.monitoring.svc"));
@@ -43,7 +41,10 @@ impl Imported {
                 Fate::Needless(reason) => needless.push(format!("--{shown}: {reason}")),
                 Fate::Manual(advice) => left_behind.push(format!("--{shown}: {advice}")),
                 Fate::Setting(key, form) => {
-                    if name != IGNORED && values(name).any(|other| other != value) {
+                    let is_list = matches!(form, Form::List) && name != "expander";
+                    let all = joined(values(name).flatten(), ",");
+                    let value = if is_list { Some(&*all) } else { value };
+                    if !is_list && values(name).any(|other| other != value) {
                         left_behind.push(format!(
                             "--{name}: it is given different values, and only the last is kept"
                         ));
@@ -59,7 +60,10 @@ impl Imported {
                             needless.push(format!("--{name}: it had no effect without --storage=prometheus"))
                         }
                         Ok(value) => keys.into_iter().flatten().for_each(|key| {
-                            *place(&mut settings, key) = value.clone();
+                            match (place(&mut settings, key), value.clone()) {
+                                (Value::Array(listed), Value::Array(more)) => listed.extend(more),
+                                (place, value) => *place = value,
+                            }
                             sources.push((key, name));
                         }),
                         Err(problem) => left_behind.push(format!("--{name}: {problem}")),
@@ -130,6 +134,8 @@ fn convert(value: Option<&str>, form: Form) -> Result<Value, &'static str> {
         Form::Text => text.into(),
         Form::Number => text.parse::<i64>().map(Value::from).or_else(|_| number().map(Value::from))?,
         Form::Unit(unit) => format!("{}{unit}", number()?.max(0.0)).into(),
+        Form::UpperEnd(unit) => convert(text.split_once(':').map(|(_, max)| max), Form::Unit(unit))?,
+        Form::Percent => (number()? / 100.0).into(),
         Form::List => text.split(',').map(str::trim).filter(|name| !name.is_empty()).collect(),
         Form::Matcher(_) if text.is_empty() => "".into(),
         Form::Matcher(label) => format!("{label}={}", json!(text)).into(),
@@ -157,7 +163,6 @@ impl fmt::Display for Imported {
     }
 }
 
-const IGNORED: &str = "ignored-vpa-object-namespaces";
 const PROMETHEUS: &str = "recommender.prometheus.";
 
 #[cfg(test)]
@@ -188,6 +193,16 @@ mod tests {
         );
         let expected = "namespaces: {exclude: [a, b]}\nupdater: {minReplicas: 1}\nrecommender: {cpu: {targetPercentile: 0.99, upperPercentile: 0.99}, \
                         memory: {podMinimum: 100.5Mi}, humanizeMemory: true, memoryWindow: 90m}";
+        assert_eq!(Ok(settings), Settings::parse(expected));
+    }
+
+    #[test]
+    fn cluster_autoscalers_ranges_and_repeated_flags_are_read() {
+        let arguments = "[./cluster-autoscaler, '--memory-total=0:64', --startup-taint=a, --startup-taint=b, --ignore-taint=c, --max-total-unready-percentage=30]";
+        let (settings, _) = import(&format!(
+            "kind: Pod\nspec: {{containers: [{{image: 'k8s/cluster-autoscaler:v1.36.0', command: {arguments}}}]}}"
+        ));
+        let expected = "nodes: {maxMemoryTotal: 64Gi, startupTaints: [c, a, b], unhealthyBeyond: {unreadyFraction: 0.3}}";
         assert_eq!(Ok(settings), Settings::parse(expected));
     }
 

@@ -100,8 +100,10 @@ fn nodes_that_can_be_added_raise_the_ceiling() {
     let mut world = hungry();
     world.add(node("a", "2", "8Gi"));
     let room = serde_json::from_str(r#"{"cpu": 6, "memory": "8Gi", "pods": 9}"#).unwrap();
-    world.cluster =
-        world.cluster.with_state(State { addable_nodes: vec![AddableNode { room, ..Default::default() }] });
+    world.cluster = world.cluster.with_state(State {
+        addable_nodes: vec![AddableNode { room, ..Default::default() }],
+        ..Default::default()
+    });
     assert_eq!(cpu(&world), ["2/-"], "state left by a provider that is now off");
     assert_eq!(cpu(world.configure("nodes: {clusterApi: {enabled: true}}")), ["6/-"]);
     assert_eq!(

@@ -1,0 +1,111 @@
+//! Turns answers into events on pods: a changed one at once, and an unchanged one not again.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use foldhash::HashMap;
+use tokio::time::Instant;
+
+use super::resizes::Outcome;
+use crate::{
+    actors::{Census, Context, events::REPEAT_AFTER},
+    model::{Name, Pod},
+    nodes::{Answer, ScaleUp},
+};
+
+pub struct Answers {
+    /// By the UID of each pending pod.
+    told: HashMap<Name, Told>,
+    census: Census,
+}
+
+struct Told {
+    label: &'static str,
+    since: Instant,
+    /// The last event, by its reason and message.
+    said: Option<(&'static str, Arc<str>, Instant)>,
+}
+
+impl Default for Answers {
+    fn default() -> Self {
+        Self { told: HashMap::default(), census: Census::new("plimsoll_pending_pods") }
+    }
+}
+
+impl Answers {
+    pub fn tell(
+        &mut self,
+        context: &Context,
+        answers: &[(Arc<Pod>, Arc<Answer>)],
+        outcomes: &BTreeMap<Name, Outcome>,
+    ) {
+        self.census.publish(answers.iter().map(|(_, answer)| answer.label()));
+        let (mut earlier, now) = (std::mem::take(&mut self.told), Instant::now());
+        let mut wordings = HashMap::<_, Arc<str>>::default();
+        for (pod, answer) in answers {
+            let label = answer.label();
+            let mut told = earlier.remove(&pod.uid).unwrap_or(Told { label, since: now, said: None });
+            if told.label != label {
+                (told.label, told.since) = (label, now);
+            }
+            let wording = wordings.entry(Arc::as_ptr(answer)).or_insert_with(|| answer.to_string().into());
+            if let Some((reason, message)) = event(pod, (answer, wording), &told, outcomes)
+                && told
+                    .said
+                    .as_ref()
+                    .is_none_or(|(_, said, at)| *said != message || now - *at >= REPEAT_AFTER)
+                && context.events.once(&**pod, reason, &message)
+            {
+                told.said = Some((reason, message, now));
+            }
+            self.told.insert(pod.uid.clone(), told);
+        }
+    }
+}
+
+/// `None` while there is nothing to say, or it is too early to say it.
+fn event(
+    pod: &Pod,
+    (answer, wording): (&Answer, &Arc<str>),
+    told: &Told,
+    outcomes: &BTreeMap<Name, Outcome>,
+) -> Option<(&'static str, Arc<str>)> {
+    let has_lasted = |patience| told.since.elapsed() >= patience;
+    let was_promised_a_node = told.said.as_ref().is_some_and(|(reason, ..)| *reason == TRIGGERED);
+    let (reason, message) = match answer {
+        Answer::Triggers(ScaleUp { group, from, to, .. }) => match outcomes.get(group)? {
+            Outcome::Done => return Some((TRIGGERED, wording.clone())),
+            Outcome::DryRun => (
+                REFUSED,
+                format!(
+                    "pod didn't trigger scale-up: group {group} should grow from {from} to {to}, but dryRun is on"
+                ),
+            ),
+            _ => return None,
+        },
+        Answer::Refused(_) => return Some((REFUSED, wording.clone())),
+        // The scheduler takes a moment to notice room. If it never does, it has a rule that we lack.
+        Answer::Fits(node) => {
+            let words = pod.unschedulable.as_deref().filter(|_| has_lasted(SCHEDULER_PATIENCE))?;
+            let cause = format!(
+                "by the default scheduler's filters it fits the existing node {node}, so another would not help"
+            );
+            (
+                REFUSED,
+                format!(
+                    "pod didn't trigger scale-up: {cause}. Check the scheduler's profile and extenders; it says: {words}"
+                ),
+            )
+        }
+        _ if was_promised_a_node && !has_lasted(NODE_PATIENCE) => return None,
+        Answer::AwaitsNode { .. } | Answer::FitsAfterOthers(_) | Answer::Nominated(_) => {
+            return Some(("WaitingForNode", wording.clone()));
+        }
+    };
+    Some((reason, message.into()))
+}
+
+const TRIGGERED: &str = "TriggeredScaleUp";
+const REFUSED: &str = "NotTriggerScaleUp";
+/// Its longest back-off is 10 s.
+const SCHEDULER_PATIENCE: Duration = Duration::from_secs(15);
+const NODE_PATIENCE: Duration = Duration::from_mins(3);

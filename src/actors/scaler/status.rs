@@ -1,0 +1,268 @@
+//! Publishes how the groups stand: in cluster-autoscaler's status ConfigMap, in events on that, and as metrics.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use kube::{
+    api::{Patch, PatchParams},
+    core::Request,
+};
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::resizes::Outcome;
+use crate::{
+    actors::{Context, events::Subject},
+    api::yaml,
+    cluster::Kind,
+    config::Settings,
+    feed::Failure,
+    model::{Key, Name, Setback, joined},
+    nodes::{GroupHealth, Health, Notice, Plan, ScaleUp, Withdrawal},
+};
+
+#[derive(Default)]
+pub struct Status {
+    /// What the ConfigMap last said, apart from its times, and when.
+    written: Option<((Health, Vec<GroupHealth>), Instant)>,
+    config_map: Option<Subject>,
+    /// By group and block, each status with the time that it began.
+    transitions: BTreeMap<(Name, &'static str), (&'static str, Timestamp)>,
+    measured: Vec<Name>,
+}
+
+impl Status {
+    pub async fn publish(
+        &mut self,
+        context: &Context,
+        settings: &Settings,
+        plan: &Plan,
+        outcomes: &BTreeMap<Name, Outcome>,
+    ) {
+        self.measure(plan);
+        let content = (plan.health.clone(), plan.groups.clone());
+        let is_current = |(written, at): &(_, Instant)| {
+            *written == content && at.elapsed() < settings.nodes.interval.duration()
+        };
+        if !settings.nodes.write_status || settings.dry_run {
+            self.config_map = None;
+        } else if !self.written.as_ref().is_some_and(is_current) {
+            self.written = Some((content, Instant::now()));
+            let key = Key::new(settings.nodes.config_map_namespace.clone(), NAME);
+            match self.write(context, &key, plan).await {
+                Ok(uid) => self.config_map = Some(Subject { kind: Kind::ConfigMap, key, uid }),
+                Err(error) => tracing::warn!(%error, "cannot write the ConfigMap {key}"),
+            }
+        }
+        plan.notices.iter().for_each(|notice| self.report(context, notice));
+        self.report_groups(context, plan, outcomes);
+    }
+
+    pub fn clear(&mut self) {
+        for group in self.measured.drain(..) {
+            sizes(&group, [0; 7]);
+            metrics::gauge!("plimsoll_node_group_backoff", "group" => group.to_string()).set(0);
+        }
+    }
+
+    fn report(&self, context: &Context, notice: &Notice) {
+        let events = &context.events;
+        match notice {
+            Notice::BackedOff(group, backoff) => {
+                tracing::warn!("{notice}");
+                let reason = backoff.setback.label();
+                metrics::counter!("plimsoll_scale_up_failures_total", "group" => group.to_string(), "reason" => reason).increment(1);
+                let (event, upstreams) = match backoff.setback {
+                    Setback::ResizeRefused => ("FailedToScaleUpGroup", "apiCallError"),
+                    Setback::MachineFailed => ("ScaleUpFailed", "cloudProviderError"),
+                    Setback::TimedOut => ("ScaleUpTimedOut", "timeout"),
+                };
+                metrics::counter!("cluster_autoscaler_failed_scale_ups_total", "reason" => upstreams)
+                    .increment(1);
+                self.warn(context, event, notice.to_string());
+            }
+            Notice::InvalidDelay(pod, _) => events.warning(&**pod, "InvalidScaleUpDelay", notice),
+            Notice::InvalidPriorities(map, _) => {
+                let subject = Subject { kind: Kind::ConfigMap, key: map.key.clone(), uid: map.uid.clone() };
+                events.warning(subject, "PriorityConfigMapInvalid", notice);
+            }
+            Notice::PodsRefused(workload) => {
+                let kind = Kind::all()
+                    .find(|kind| kind.owner_kind() == workload.id.kind)
+                    .unwrap_or(Kind::ReplicaSet);
+                events.normal(
+                    Subject { kind, key: workload.id.key.clone(), uid: workload.uid.clone() },
+                    "NotTriggerScaleUp",
+                    notice,
+                );
+            }
+            Notice::BelowMinimum { .. } => {}
+        }
+    }
+
+    /// What lasts is said of all groups in one event, which is then not repeated.
+    fn report_groups(&self, context: &Context, plan: &Plan, outcomes: &BTreeMap<Name, Outcome>) {
+        let below = plan.notices.iter().filter(|notice| matches!(notice, Notice::BelowMinimum { .. }));
+        self.warn(context, "GroupBelowMinimum", joined(below, ". "));
+        self.warn(
+            context,
+            "GroupUnusable",
+            joined(plan.unusable.iter().map(|it| format!("{}: {}", it.id, it.problem)), ". "),
+        );
+        if !plan.health.is_healthy {
+            let (unready, nodes) = (plan.health.unready, plan.health.registered());
+            self.warn(
+                context,
+                "ClusterUnhealthy",
+                format!("Cluster is unhealthy: {unready} of {nodes} nodes are unready, so none is added"),
+            );
+        }
+        if plan.answers.iter().any(|(_, answer)| answer.label() == "MaxNodesTotal") {
+            self.warn(
+                context,
+                "MaxNodesTotalReached",
+                "Max total nodes in cluster reached: see nodes.maxNodesTotal".into(),
+            );
+        }
+        let Some(subject) = &self.config_map else { return };
+        for ScaleUp { group, from, to, max } in
+            plan.scale_ups.iter().filter(|up| matches!(outcomes.get(&up.group), Some(Outcome::Done)))
+        {
+            context.events.once(
+                subject.clone(),
+                "ScaledUpGroup",
+                format!("Scale-up: group {group} size set to {to} instead of {from} (max: {max})"),
+            );
+        }
+        for Withdrawal { group, from, to, .. } in &plan.withdrawals {
+            match outcomes.get(group) {
+                Some(Outcome::Done) => {
+                    let message = format!(
+                        "Group {group} size set to {to} instead of {from}, to remove machines that will not register"
+                    );
+                    context.events.once(subject.clone(), "DeleteUnregistered", message);
+                }
+                Some(Outcome::WithdrawalFailed(error)) => {
+                    self.warn(
+                        context,
+                        "FailedToRevertScaleUp",
+                        format!("Failed to decrease target size for group {group}: {error}"),
+                    );
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn warn(&self, context: &Context, reason: &'static str, message: String) {
+        if let Some(subject) = self.config_map.clone().filter(|_| !message.is_empty()) {
+            context.events.warning(subject, reason, message);
+        }
+    }
+
+    fn measure(&mut self, Plan { health, groups, answers, .. }: &Plan) {
+        let present: Vec<_> = groups.iter().map(|group| group.id.clone()).collect();
+        self.measured.retain(|group| !present.contains(group));
+        self.clear();
+        self.measured = present;
+        for GroupHealth { id, min, max, target, health, backoff } in groups {
+            let [ready, starting, unready] =
+                [health.ready, health.not_started, health.unready].map(|count| count as u32);
+            sizes(id, [*min, *max, *target, ready, starting, unready, health.unregistered]);
+            metrics::gauge!("plimsoll_node_group_backoff", "group" => id.to_string())
+                .set(u8::from(backoff.is_some()));
+        }
+        let registered =
+            [("ready", health.ready), ("notStarted", health.not_started), ("unready", health.unready)];
+        let absent = [("unregistered", health.unregistered), ("longUnregistered", health.long_unregistered)];
+        for (state, count) in registered.map(|(state, count)| (state, count as u32)).into_iter().chain(absent)
+        {
+            metrics::gauge!("cluster_autoscaler_nodes_count", "state" => state).set(count);
+        }
+        let unschedulable = answers.iter().filter(|(pod, _)| pod.unschedulable.is_some()).count();
+        metrics::gauge!("cluster_autoscaler_unschedulable_pods_count", "type" => "unschedulable")
+            .set(unschedulable as f64);
+        metrics::gauge!("cluster_autoscaler_cluster_safe_to_autoscale").set(u8::from(health.is_healthy));
+        metrics::gauge!("cluster_autoscaler_last_activity", "activity" => "main")
+            .set(Timestamp::now().as_second() as f64);
+    }
+
+    /// Returns the ConfigMap's UID. Applying it needs a right to this one name only; creating it would not.
+    async fn write(&mut self, context: &Context, key: &Key, plan: &Plan) -> Result<Name, Failure> {
+        let now = Timestamp::now();
+        let time = now.strftime("%F %T.%9f +0000 UTC").to_string();
+        self.transitions
+            .retain(|(group, _), _| group.is_empty() || plan.groups.iter().any(|it| it.id == *group));
+        let groups: Vec<_> = plan.groups.iter().map(|group| self.group(group, now)).collect();
+        let growth = if plan.health.is_growing { "InProgress" } else { "NoActivity" };
+        let whole = self.blocks(&Name::default(), &plan.health, growth, now);
+        let status =
+            json!({"time": time, "autoscalerStatus": "Running", "clusterWide": whole, "nodeGroups": groups});
+        let object = json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": NAME, "annotations": {"cluster-autoscaler.kubernetes.io/last-updated": time}},
+            "data": {"status": yaml::to_string(&status).map_err(|error| Failure::Malformed(error.to_string()))?},
+        });
+        let config_maps = Request::new(format!("/api/v1/namespaces/{}/configmaps", key.namespace));
+        let request =
+            config_maps.patch(NAME, &PatchParams::apply("plimsoll").force(), &Patch::Apply(object))?;
+        let written: Value = context.client.request(request).await?;
+        Ok(written["metadata"]["uid"].as_str().unwrap_or_default().into())
+    }
+
+    fn group(
+        &mut self,
+        GroupHealth { id, min, max, target, health, backoff }: &GroupHealth,
+        now: Timestamp,
+    ) -> Value {
+        let states = [
+            (health.is_growing, "InProgress"),
+            (!health.is_healthy, "Unhealthy"),
+            (backoff.is_some(), "Backoff"),
+        ];
+        let growth = states.into_iter().find(|(holds, _)| *holds).map_or("NoActivity", |(_, state)| state);
+        let mut group = self.blocks(id, health, growth, now);
+        group["name"] = json!(id);
+        for (key, size) in [("cloudProviderTarget", target), ("minSize", min), ("maxSize", max)] {
+            group["health"][key] = json!(size);
+        }
+        if let Some(backoff) = backoff {
+            let code = if backoff.setback == Setback::TimedOut { "timeout" } else { backoff.setback.label() };
+            group["scaleUp"]["backoffInfo"] = json!({"errorCode": code, "errorMessage": backoff.cause});
+        }
+        group
+    }
+
+    fn blocks(&mut self, group: &Name, health: &Health, growth: &'static str, now: Timestamp) -> Value {
+        let mut blocks = json!({});
+        let standing = if health.is_healthy { "Healthy" } else { "Unhealthy" };
+        for (block, status) in [("health", standing), ("scaleUp", growth), ("scaleDown", "NoCandidates")] {
+            let (last, since) = self.transitions.entry((group.clone(), block)).or_insert((status, now));
+            if std::mem::replace(last, status) != status {
+                *since = now;
+            }
+            blocks[block] = json!({"status": status, "lastProbeTime": format!("{now:.0}"), "lastTransitionTime": format!("{since:.0}")});
+        }
+        blocks["health"]["nodeCounts"] = json!({
+            "registered": {
+                "total": health.registered(), "ready": health.ready, "notStarted": health.not_started, "suspended": 0,
+                "unready": {"total": health.unready, "resourceUnready": health.without_devices},
+            },
+            "longUnregistered": health.long_unregistered,
+            "unregistered": health.unregistered,
+        });
+        blocks
+    }
+}
+
+fn sizes(group: &Name, counts: [u32; 7]) {
+    for (state, count) in
+        ["min", "max", "target", "ready", "starting", "unready", "unregistered"].into_iter().zip(counts)
+    {
+        metrics::gauge!("plimsoll_node_group_size", "group" => group.to_string(), "state" => state)
+            .set(count);
+    }
+}
+
+const NAME: &str = "cluster-autoscaler-status";

@@ -1,0 +1,204 @@
+//! Settings for node groups.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::{Fraction, Interval, Period};
+use crate::model::{Labels, Name, PerResource, Quantity, Resource, ResourceList, is_dns_label};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct NodeSettings {
+    pub interval: Interval,
+    pub max_nodes_total: u32,
+    pub max_cores_total: Quantity,
+    pub max_memory_total: Quantity,
+    pub max_gpus_total: ResourceList,
+    pub expanders: Vec<Expander>,
+    pub priorities: Priorities,
+    pub balance_similar_groups: bool,
+    pub balancing_ignored_labels: Vec<Name>,
+    pub enforce_min_size: bool,
+    pub expendable_priority_cutoff: i32,
+    pub new_pod_delay: Period,
+    pub other_schedulers: Vec<Name>,
+    pub reserved: PerResource<Quantity>,
+    pub startup_taints: Vec<Name>,
+    pub status_taints: Vec<Name>,
+    pub max_provision_time: Period,
+    pub max_startup_time: Period,
+    pub backoff: BackoffSettings,
+    pub unhealthy_beyond: Unready,
+    pub config_map_namespace: Name,
+    pub write_status: bool,
+    pub cluster_api: ClusterApiSettings,
+    pub aws: Switch,
+    pub external_grpc: Switch,
+    pub scale_down: Switch,
+    pub other_autoscaler: OtherAutoscaler,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Expander {
+    Priority,
+    LeastWaste,
+    MostPods,
+    LeastNodes,
+    Random,
+}
+
+/// Patterns for the ids of groups, by priority.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub struct Priorities(BTreeMap<i64, Vec<Pattern>>);
+
+/// An unanchored regular expression, whose classes are ASCII as they are in RE2.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+struct Pattern(regex::bytes::Regex);
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct BackoffSettings {
+    pub initial: Interval,
+    pub max: Interval,
+    pub reset_after: Period,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Unready {
+    unready_nodes: usize,
+    unready_fraction: Fraction,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClusterApiSettings {
+    pub enabled: bool,
+    pub kubeconfig: String,
+    pub discovery: Vec<Discovery>,
+}
+
+/// What is left out matches anything.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Discovery {
+    pub namespace: Option<Name>,
+    pub cluster_name: Option<Name>,
+    pub labels: Labels,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct OtherAutoscaler {
+    pub enabled: bool,
+    pub largest_node: PerResource<Quantity>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Switch {
+    pub enabled: bool,
+}
+
+impl Priorities {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The highest that matches.
+    pub fn of(&self, group: &str) -> Option<i64> {
+        let matches = |patterns: &[Pattern]| patterns.iter().any(|it| it.0.is_match(group.as_bytes()));
+        self.0.iter().rfind(|(_, patterns)| matches(patterns)).map(|(priority, _)| *priority)
+    }
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let built = regex::bytes::RegexBuilder::new(&text).unicode(false).size_limit(1 << 20).build();
+        built.map(Self).map_err(|_| format!("{text:?} is not a regular expression; .* matches anything"))
+    }
+}
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_str() == other.0.as_str()
+    }
+}
+
+impl Unready {
+    pub fn is_passed(&self, unready: usize, nodes: usize) -> bool {
+        unready > self.unready_nodes && unready as f64 > nodes as f64 * self.unready_fraction.get()
+    }
+}
+
+impl ClusterApiSettings {
+    /// The one namespace that holds every group, so that no right to read the others is needed.
+    pub fn only_namespace(&self) -> Option<&Name> {
+        let first = self.discovery.first()?.namespace.as_ref();
+        first.filter(|_| self.discovery.iter().all(|filter| filter.namespace.as_ref() == first))
+    }
+}
+
+impl NodeSettings {
+    /// Each rule that is broken, with its key.
+    pub(super) fn contradictions(&self) -> Vec<(String, &'static str)> {
+        let mut problems = Vec::new();
+        let mut require =
+            |holds: bool, key: &str, rule| problems.extend((!holds).then(|| (key.to_owned(), rule)));
+        let (negative, namespace) = ("must not be negative", "must be the name of a namespace");
+        for resource in Resource::ALL {
+            require(
+                !self.other_autoscaler.enabled || self.other_autoscaler.largest_node[resource].is_positive(),
+                &format!("otherAutoscaler.largestNode.{resource}"),
+                "must be given when nodes.otherAutoscaler is enabled",
+            );
+            require(self.reserved[resource] >= Quantity::ZERO, &format!("reserved.{resource}"), negative);
+        }
+        require(self.max_cores_total >= Quantity::ZERO, "maxCoresTotal", negative);
+        require(
+            self.max_memory_total == Quantity::ZERO || self.max_memory_total >= Quantity::from_bytes(1 << 28),
+            "maxMemoryTotal",
+            "must be 0 or a quantity of memory with its unit, such as 4096Gi",
+        );
+        require(
+            self.max_gpus_total.iter().all(|(name, most)| name.is_extended() && most >= Quantity::ZERO),
+            "maxGpusTotal",
+            "must give counts by the name of a resource, such as {nvidia.com/gpu: 16}",
+        );
+        let is_repeated = |at: usize| self.expanders[..at].contains(&self.expanders[at]);
+        require(!(0..self.expanders.len()).any(is_repeated), "expanders", "must not name one twice");
+        for (key, time) in
+            [("maxProvisionTime", self.max_provision_time), ("maxStartupTime", self.max_startup_time)]
+        {
+            require(time.0.as_secs() >= 1, key, "must be at least 1s");
+        }
+        for (key, prefixes) in
+            [("startupTaints", &self.startup_taints), ("statusTaints", &self.status_taints)]
+        {
+            let is_key = |key: &Name| !key.is_empty() && !key.contains([':', '=', '*']);
+            require(
+                prefixes.iter().all(is_key),
+                key,
+                "must list keys, or their beginnings, without a value or an effect",
+            );
+        }
+        require(is_dns_label(&self.config_map_namespace), "configMapNamespace", namespace);
+        let mut namespaces = self.cluster_api.discovery.iter().flat_map(|filter| &filter.namespace);
+        require(namespaces.all(|name| is_dns_label(name)), "clusterApi.discovery[].namespace", namespace);
+        for (key, switch) in
+            [("aws", self.aws), ("externalGrpc", self.external_grpc), ("scaleDown", self.scale_down)]
+        {
+            require(
+                !switch.enabled,
+                &format!("{key}.enabled"),
+                "is not available in this version; set it to false",
+            );
+        }
+        problems
+    }
+}

@@ -1,0 +1,134 @@
+//! Asks about objects whose kinds are known only from references to them: the `/scale` of VPAs'
+//! custom targets, which cannot be watched, and Cluster API's infrastructure templates.
+//!
+//! A passing failure leaves the last answer in the cache.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_util::{StreamExt, stream};
+use k8s_openapi::{
+    api::autoscaling::v1,
+    apimachinery::pkg::apis::meta::v1::{APIGroup, APIResourceList},
+};
+use kube::{Client, core::Request};
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use super::{Failure, Store};
+use crate::model::{Infrastructure, Object, Owner, OwnerKind, Scale};
+
+/// Targets that are not custom resources are skipped.
+pub async fn read_scales(store: &Store, client: &Client, mut targets: BTreeSet<Owner>) {
+    targets.retain(|target| matches!(&target.kind, OwnerKind::Custom { group, .. } if group.contains('.')));
+    let reads =
+        locate(client, targets).await.for_each_concurrent(CONCURRENT_READS, |(target, home)| async move {
+            let answer = match home {
+                Ok(Some(Home { path, scales: true })) => read_scale(client, path).await,
+                Ok(Some(_)) => Ok(Scale::NotScalable),
+                Ok(None) => Ok(Scale::KindNotServed),
+                Err(failure) => Err(failure),
+            };
+            match answer {
+                Ok(scale) => store.set_scale(&target, scale),
+                Err(_) if matches!(store.snapshot().scale(&target), Some(Scale::Found { .. })) => {}
+                Err(failure) => store.set_scale(&target, Scale::Unreadable(failure.to_string())),
+            }
+        });
+    reads.await;
+}
+
+pub async fn read_infrastructure(store: &Store, client: &Client, templates: BTreeSet<Owner>) {
+    let reads = locate(client, templates).await.for_each_concurrent(
+        CONCURRENT_READS,
+        |(template, home)| async move {
+            let answer = match home {
+                Ok(Some(home)) => get::<Object<IgnoredAny, Infrastructure>>(client, home.path).await,
+                other => other.map(|_| None),
+            };
+            let answer = match answer {
+                Ok(found) => found.map(|it| it.status).ok_or("it does not exist".to_owned()),
+                Err(_) if store.snapshot().infrastructure(&template).is_some_and(Result::is_ok) => return,
+                Err(failure) => Err(failure.to_string()),
+            };
+            store.set_infrastructure(&template, Some(answer));
+        },
+    );
+    reads.await;
+}
+
+/// Where a kind or one of its objects is served.
+#[derive(Clone)]
+struct Home {
+    path: String,
+    scales: bool,
+}
+
+/// `None` for an object whose kind is not served.
+async fn locate(
+    client: &Client,
+    objects: BTreeSet<Owner>,
+) -> impl futures_util::Stream<Item = (Owner, Result<Option<Home>, Failure>)> {
+    let mut homes = BTreeMap::new();
+    for kind in objects.iter().map(|object| object.kind.clone()).collect::<BTreeSet<_>>() {
+        let home = discover(client, &kind).await;
+        homes.insert(kind, home);
+    }
+    stream::iter(objects).map(move |object| {
+        let of_object = |Home { path, scales }| Home {
+            path: format!("{}/{}", path.replace(NAMESPACE, &object.key.namespace), segment(&object.key.name)),
+            scales,
+        };
+        let home = homes[&object.kind].clone().map(|home| home.map(of_object));
+        (object, home)
+    })
+}
+
+/// A version that scales is preferred.
+async fn discover(client: &Client, kind: &OwnerKind) -> Result<Option<Home>, Failure> {
+    let OwnerKind::Custom { group, kind } = kind else { return Ok(None) };
+    let mut first = None;
+    let served = get::<APIGroup>(client, format!("/apis/{}", segment(group))).await?;
+    for version in served.into_iter().flat_map(|group| group.versions) {
+        let root = format!("/apis/{}", version.group_version);
+        let resources = get::<APIResourceList>(client, root.clone()).await?.unwrap_or_default().resources;
+        if let Some(found) = resources.iter().find(|it| it.kind == **kind && !it.name.contains('/')) {
+            let scales = resources.iter().any(|it| it.name == format!("{}/scale", found.name));
+            let home = Home { path: format!("{root}/namespaces/{NAMESPACE}/{}", found.name), scales };
+            if scales {
+                return Ok(Some(home));
+            }
+            first.get_or_insert(home);
+        }
+    }
+    Ok(first)
+}
+
+async fn read_scale(client: &Client, object: String) -> Result<Scale, Failure> {
+    let Some(v1::Scale { spec, status, .. }) = get(client, format!("{object}/scale")).await? else {
+        return Ok(Scale::Missing);
+    };
+    Ok(Scale::Found {
+        replicas: spec.and_then(|spec| spec.replicas).unwrap_or(0).max(0).unsigned_abs(),
+        selector: status.and_then(|status| status.selector?.parse().ok()),
+    })
+}
+
+async fn get<T: DeserializeOwned>(client: &Client, path: String) -> Result<Option<T>, Failure> {
+    match client.request_text(Request::new(path).list(&Default::default())?).await.map_err(Failure::from) {
+        Ok(json) => Ok(Some(serde_json::from_str(&json)?)),
+        Err(failure) if failure.is(404) => Ok(None),
+        Err(failure) => Err(failure),
+    }
+}
+
+/// A target's group and name are a user's text. What no name can hold becomes what none does.
+fn segment(text: &str) -> String {
+    let is_plain = |it: char| it.is_ascii_alphanumeric() || it == '-' || it == '.';
+    if text.starts_with(char::is_alphanumeric) && text.chars().all(is_plain) {
+        text.into()
+    } else {
+        "-".into()
+    }
+}
+
+const CONCURRENT_READS: usize = 8;
+const NAMESPACE: &str = "{namespace}";

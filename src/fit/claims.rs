@@ -1,0 +1,121 @@
+//! What a pod's volumes come to, whichever node it is tried on.
+
+use std::sync::Arc;
+
+use super::{ClaimProblem, Obstacle};
+use crate::{
+    cluster::Cluster,
+    model::{Claim, Key, Migration, Name, PersistentVolume, Pod, StorageClass, Volume},
+};
+
+#[derive(Default)]
+pub struct Needs {
+    /// These rule out every node.
+    pub blockers: Vec<Obstacle>,
+    pub bound: Vec<Bound>,
+    /// The claims that wait for their first pod, the smallest first.
+    pub delayed: Vec<(Arc<Claim>, Arc<StorageClass>)>,
+    /// The `ReadWriteOncePod` claims.
+    pub exclusive: Vec<Key>,
+    pub attachments: Vec<Attachment>,
+}
+
+pub struct Bound {
+    pub claim: Name,
+    pub volume: Arc<PersistentVolume>,
+    /// The scheduler does not read the zone labels of an ephemeral volume.
+    pub is_ephemeral: bool,
+}
+
+/// A volume that counts toward a driver's limit.
+#[derive(Clone, PartialEq)]
+pub struct Attachment {
+    pub driver: Name,
+    pub handle: Name,
+}
+
+impl Needs {
+    pub fn of(cluster: &Cluster, pod: &Pod) -> Self {
+        let mut needs = Self::default();
+        for volume in &pod.volumes {
+            let (name, is_ephemeral) = match volume {
+                Volume::Claim(name) => (name.clone(), false),
+                // A template has no name, and its claims do not exist yet.
+                Volume::Ephemeral(_) if pod.key.name.is_empty() => continue,
+                Volume::Ephemeral(volume) => (format!("{}-{volume}", pod.key.name).into(), true),
+                Volume::Inline(disk) => {
+                    needs.attach(disk.migration().map(|it| (it.driver.into(), disk.handle())));
+                    continue;
+                }
+            };
+            let claim = cluster.claim(&Key::new(pod.key.namespace.clone(), name.clone()));
+            if let Err(problem) =
+                claim.ok_or(ClaimProblem::Missing).and_then(|it| needs.add(cluster, pod, it, is_ephemeral))
+            {
+                needs.blockers.push(Obstacle::Claim { claim: name, problem });
+            }
+        }
+        needs.delayed.sort_by_key(|(claim, _)| claim.traits.size);
+        needs
+    }
+
+    fn add(
+        &mut self,
+        cluster: &Cluster,
+        pod: &Pod,
+        claim: &Arc<Claim>,
+        is_ephemeral: bool,
+    ) -> Result<(), ClaimProblem> {
+        let volume = claim.volume.as_ref().and_then(|name| cluster.volume(name));
+        let class = cluster.storage_class(&claim.traits.class);
+        self.attach(match volume {
+            Some(volume) => volume.csi.clone().or_else(|| {
+                let disk = volume.disk.as_ref()?;
+                Some((disk.migration()?.driver.into(), disk.handle()))
+            }),
+            None => class.map(|class| {
+                let migrated = Migration::ALL.into_iter().find(|it| it.plugin == &*class.provisioner);
+                (
+                    migrated.map_or(class.provisioner.clone(), |it| it.driver.into()),
+                    format!("claim {}", claim.key).into(),
+                )
+            }),
+        });
+        if !is_ephemeral && claim.traits.access_modes.iter().any(|mode| &**mode == "ReadWriteOncePod") {
+            self.exclusive.push(claim.key.clone());
+        }
+
+        let is_owned =
+            claim.controller.as_ref().is_some_and(|it| it.kind.name() == "Pod" && it.key == pod.key);
+        match (&claim.volume, volume, class) {
+            _ if claim.terminating => return Err(ClaimProblem::Terminating),
+            _ if is_ephemeral && !is_owned => return Err(ClaimProblem::Foreign),
+            (Some(name), ..) if claim.is_lost => return Err(ClaimProblem::VolumeMissing(name.clone())),
+            (Some(name), None, _) => return Err(ClaimProblem::VolumeMissing(name.clone())),
+            (_, Some(volume), _) if claim.is_bound => {
+                self.bound.push(Bound {
+                    claim: claim.key.name.clone(),
+                    volume: volume.clone(),
+                    is_ephemeral,
+                });
+            }
+            (None, _, Some(class)) if class.waits_for_a_pod() => {
+                self.delayed.push((claim.clone(), class.clone()))
+            }
+            (_, _, class) => {
+                return Err(ClaimProblem::Unbound {
+                    class: claim.traits.class.clone(),
+                    class_exists: class.is_some(),
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn attach(&mut self, volume: Option<(Name, Name)>) {
+        let attachment = volume.map(|(driver, handle)| Attachment { driver, handle });
+        if let Some(attachment) = attachment.filter(|it| !self.attachments.contains(it)) {
+            self.attachments.push(attachment);
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! One node with its pods, and the filters that need to see no more than that.
+
+use std::sync::{Arc, LazyLock};
+
+use super::{Guest, Obstacle, claims::Attachment};
+use crate::model::{Amounts, HostPort, Node, NodeDrivers, Owner, Placement, Pod, Taint, TaintEffect};
+
+#[derive(Clone)]
+pub struct Host {
+    pub node: Arc<Node>,
+    pub(super) drivers: Option<Arc<NodeDrivers>>,
+    pub(super) pods: Vec<Arc<Pod>>,
+    taken: Amounts,
+    ports: Vec<(HostPort, Option<Arc<Owner>>)>,
+    /// Once for each pod that uses it.
+    pub(super) attached: Vec<Attachment>,
+    /// Those of its VolumeAttachments, which outlast their pods.
+    pub(super) lingering: Vec<Attachment>,
+}
+
+impl Host {
+    pub fn new(node: Arc<Node>, drivers: Option<NodeDrivers>) -> Self {
+        Self {
+            node,
+            drivers: drivers.map(Arc::new),
+            pods: Vec::new(),
+            taken: Amounts::default(),
+            ports: Vec::new(),
+            attached: Vec::new(),
+            lingering: Vec::new(),
+        }
+    }
+
+    /// The same pods on another node.
+    pub fn moved_to(&self, node: Node) -> Self {
+        Self { node: Arc::new(node), ..self.clone() }
+    }
+
+    pub fn add(&mut self, guest: &Guest) {
+        let pod = &guest.pod;
+        self.taken.add(&guest.demand);
+        self.ports
+            .extend(pod.spec.placement.host_ports.iter().map(|port| (port.clone(), pod.controller.clone())));
+        self.attached.extend(guest.needs.attachments.iter().cloned());
+        self.pods.push(pod.clone());
+    }
+
+    /// Returns whether the guest was here.
+    pub(super) fn remove(&mut self, guest: &Guest) -> bool {
+        fn remove_one<T>(list: &mut Vec<T>, is_it: impl FnMut(&T) -> bool) -> bool {
+            list.iter().position(is_it).map(|at| list.swap_remove(at)).is_some()
+        }
+        if !remove_one(&mut self.pods, |pod| Arc::ptr_eq(pod, &guest.pod)) {
+            return false;
+        }
+        self.taken.subtract(&guest.demand);
+        for port in &guest.pod.spec.placement.host_ports {
+            remove_one(&mut self.ports, |(held, _)| held == port);
+        }
+        for attachment in &guest.needs.attachments {
+            remove_one(&mut self.attached, |it| it == attachment);
+            remove_one(&mut self.lingering, |it| it == attachment);
+        }
+        true
+    }
+
+    pub fn taken(&self) -> &Amounts {
+        &self.taken
+    }
+
+    pub fn pods(&self) -> &[Arc<Pod>] {
+        &self.pods
+    }
+
+    /// Whether there is no obstacle, without the cost of naming one.
+    pub(super) fn admits(&self, guest: &Guest) -> bool {
+        let placement = &guest.pod.spec.placement;
+        self.shortfalls(guest).next().is_none()
+            && !is_cordoned_for(placement, &self.node)
+            && placement.repelled_by(&self.node).next().is_none()
+            && placement.selects(&self.node)
+            && self.port_clashes(placement).next().is_none()
+    }
+
+    pub(super) fn obstacles<'a>(&'a self, guest: &'a Guest) -> impl Iterator<Item = Obstacle> + 'a {
+        let placement = &guest.pod.spec.placement;
+        exclusions(placement, &self.node).chain(self.port_clashes(placement)).chain(self.shortfalls(guest))
+    }
+
+    fn port_clashes<'a>(&'a self, placement: &'a Placement) -> impl Iterator<Item = Obstacle> + 'a {
+        placement.host_ports.iter().filter_map(|wanted| {
+            let (_, holder) = self.ports.iter().find(|(held, _)| held.conflicts_with(wanted))?;
+            Some(Obstacle::HostPort { port: wanted.clone(), holder: holder.clone() })
+        })
+    }
+
+    fn shortfalls<'a>(&'a self, guest: &'a Guest) -> impl Iterator<Item = Obstacle> + 'a {
+        guest.demand.iter().filter_map(|(resource, wanted)| {
+            let (allocatable, taken) = (self.node.allocatable.get(resource), self.taken.get(resource));
+            // A request of zero passes even on an overcommitted node.
+            (wanted > 0 && wanted > allocatable.saturating_sub(taken)).then(|| Obstacle::Insufficient {
+                resource: resource.clone(),
+                wanted,
+                allocatable,
+                taken,
+            })
+        })
+    }
+}
+
+/// What keeps a pod off a node however empty the node is.
+pub fn exclusions<'a>(placement: &'a Placement, node: &'a Node) -> impl Iterator<Item = Obstacle> + 'a {
+    let cordon = is_cordoned_for(placement, node).then_some(Obstacle::Cordoned);
+    let taints = placement.repelled_by(node).cloned().map(Obstacle::Taint);
+    let labels = placement.node_selector.iter().filter(|(key, value)| node.labels.value(key) != Some(value));
+    let labels = labels.map(|(key, value)| Obstacle::NodeSelector { key: key.clone(), value: value.clone() });
+    let terms = placement.node_terms.iter().filter(|terms| !terms.iter().any(|term| term.matches(node)));
+    cordon.into_iter().chain(taints).chain(labels).chain(terms.cloned().map(Obstacle::NodeAffinity))
+}
+
+fn is_cordoned_for(placement: &Placement, node: &Node) -> bool {
+    static CORDON: LazyLock<Taint> = LazyLock::new(|| Taint {
+        key: "node.kubernetes.io/unschedulable".into(),
+        value: "".into(),
+        effect: TaintEffect::NoSchedule,
+    });
+    node.cordoned && !placement.tolerates(&CORDON)
+}

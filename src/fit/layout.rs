@@ -1,0 +1,262 @@
+//! Every node with its pods, as a plan would leave them.
+
+use std::{cmp::Reverse, sync::Arc};
+
+use foldhash::HashMap;
+
+use super::{
+    Guest, Host, Obstacle,
+    claims::Attachment,
+    neighbours::{Neighbours, Rules, Site},
+    tallies::Tallies,
+    volumes::Storage,
+};
+use crate::{
+    cluster::Cluster,
+    model::{Amounts, Name, Node, Pod, ResourceName},
+};
+
+pub type HostId = usize;
+
+pub struct Layout<'a> {
+    cluster: &'a Cluster,
+    hosts: Vec<Host>,
+    /// By host, side by side, so that a search passes the full ones quickly.
+    vacancies: Vec<Vacancy>,
+    by_name: HashMap<Name, HostId>,
+    tallies: Tallies<'a>,
+    storage: Storage<'a>,
+}
+
+/// Pod slots, CPU and memory.
+#[derive(Clone, Copy)]
+struct Vacancy([i64; 3]);
+
+impl<'a> Layout<'a> {
+    /// The cluster's nodes, each as `view` shows it or not at all, with the pods that `counts`.
+    pub fn of(
+        cluster: &'a Cluster,
+        view: impl Fn(&Arc<Node>) -> Option<Arc<Node>>,
+        counts: impl Fn(&Pod) -> bool,
+    ) -> Self {
+        let mut layout = Self {
+            cluster,
+            hosts: Vec::new(),
+            vacancies: Vec::new(),
+            by_name: HashMap::default(),
+            tallies: Tallies::new(cluster),
+            storage: Storage::new(cluster),
+        };
+        for node in cluster.nodes().filter_map(view) {
+            let id = layout.add_host(Host::new(node.clone(), cluster.drivers_of(&node.name).cloned()));
+            for pod in cluster.pods_on(&node.name).filter(|pod| counts(pod)) {
+                layout.seat(id, &Guest::new(cluster, pod.clone()));
+            }
+        }
+        for attachment in cluster.attachments() {
+            let handle = cluster.volume(&attachment.volume).and_then(|volume| volume.csi.clone());
+            if let (Some(id), Some((_, handle))) = (layout.find(&attachment.node), handle) {
+                layout.hosts[id].lingering.push(Attachment { driver: attachment.driver.clone(), handle });
+            }
+        }
+        layout
+    }
+
+    pub fn whole(cluster: &'a Cluster) -> Self {
+        Self::of(cluster, |node| Some(node.clone()), |_| true)
+    }
+
+    pub fn hosts(&self) -> &[Host] {
+        &self.hosts
+    }
+
+    pub fn find(&self, node: &str) -> Option<HostId> {
+        self.by_name.get(node).copied()
+    }
+
+    pub fn add_host(&mut self, host: Host) -> HostId {
+        let id = self.hosts.len();
+        self.tallies.add_host(&host.node);
+        host.pods.iter().for_each(|pod| self.tallies.count((id, &host.node), pod, 1));
+        self.by_name.insert(host.node.name.clone(), id);
+        self.vacancies.push(Vacancy::of(&host));
+        self.hosts.push(host);
+        id
+    }
+
+    pub fn place(&mut self, id: HostId, guest: &Guest) {
+        self.storage.bind(guest, &self.hosts[id]);
+        self.seat(id, guest);
+    }
+
+    /// Takes a pod off its host, and returns it to be placed again.
+    pub fn lift(&mut self, id: HostId, pod: &Arc<Pod>) -> Guest {
+        let (guest, host) = (Guest::new(self.cluster, pod.clone()), &mut self.hosts[id]);
+        if host.remove(&guest) {
+            self.tallies.count((id, &host.node), pod, -1);
+            self.storage.forget_use(&guest);
+            self.vacancies[id] = Vacancy::of(host);
+        }
+        guest
+    }
+
+    pub fn judge<'b>(&'b mut self, guest: &'b Guest) -> Judge<'b> {
+        let rules = guest.rules.get_or_init(|| Rules::of(&guest.pod, &mut self.tallies, &self.hosts));
+        let neighbours = Neighbours {
+            tallies: &self.tallies,
+            pod: &guest.pod,
+            rules,
+            bans: self.tallies.bans_on(&guest.pod),
+        };
+        let blockers = self.storage.blockers(guest);
+        Judge {
+            hosts: &self.hosts,
+            vacancies: &self.vacancies,
+            storage: &self.storage,
+            guest,
+            neighbours,
+            blockers,
+        }
+    }
+
+    fn seat(&mut self, id: HostId, guest: &Guest) {
+        let host = &mut self.hosts[id];
+        host.add(guest);
+        self.tallies.count((id, &host.node), &guest.pod, 1);
+        self.storage.note_use(guest);
+        self.vacancies[id] = Vacancy::of(host);
+    }
+}
+
+/// Answers for one guest, against a layout as it is now.
+pub struct Judge<'a> {
+    hosts: &'a [Host],
+    vacancies: &'a [Vacancy],
+    storage: &'a dyn StorageRules,
+    guest: &'a Guest,
+    neighbours: Neighbours<'a>,
+    /// What rules out every node, present or new.
+    pub blockers: Vec<Obstacle>,
+}
+
+/// Hides the lifetime of [`Storage`], which its lazy indexes make invariant.
+trait StorageRules {
+    fn obstacles(&self, guest: &Guest, host: &Host) -> Vec<Obstacle>;
+}
+
+impl StorageRules for Storage<'_> {
+    fn obstacles(&self, guest: &Guest, host: &Host) -> Vec<Obstacle> {
+        Storage::obstacles(self, guest, host)
+    }
+}
+
+/// How far the search for pods that are all alike has come. It holds while pods are only added.
+#[derive(Default)]
+pub struct Search {
+    next_unseen: HostId,
+    /// Those seen so far that may take another such pod.
+    open: Vec<HostId>,
+    /// Those that affinity or a spread ruled out, and will until the balance changes.
+    blocked: Vec<HostId>,
+    balance: Vec<usize>,
+}
+
+impl Judge<'_> {
+    /// Every obstacle on a host of the layout.
+    pub fn obstacles(&self, id: HostId) -> Vec<Obstacle> {
+        self.obstacles_at(Site { host: &self.hosts[id], is_new: false })
+    }
+
+    /// Every obstacle on a host, were it added to the layout.
+    pub fn obstacles_on_new(&self, host: &Host) -> Vec<Obstacle> {
+        self.obstacles_at(Site { host, is_new: true })
+    }
+
+    pub fn fits_new(&self, host: &Host) -> bool {
+        self.suits_new(host) && self.neighbours.imbalances(Site { host, is_new: true }).next().is_none()
+    }
+
+    /// Whether a new host could take the guest, now or once other pods are placed.
+    pub fn suits_new(&self, host: &Host) -> bool {
+        self.blockers.is_empty() && self.suits(Site { host, is_new: true })
+    }
+
+    /// How many of the pods that the guest spreads from are in a new host's domains.
+    pub fn crowding(&self, host: &Host) -> u32 {
+        self.neighbours.crowding(Site { host, is_new: true })
+    }
+
+    /// The first Ready host that can take the guest.
+    pub fn first_fit(&self, search: &mut Search) -> Option<HostId> {
+        if !self.blockers.is_empty() {
+            return None;
+        }
+        let (needed, balance) = (Vacancy::for_demand(&self.guest.demand), self.neighbours.balance());
+        if search.balance != balance {
+            search.balance = balance;
+            search.open.append(&mut search.blocked);
+            search.open.sort_unstable_by_key(|id| Reverse(*id));
+        }
+        loop {
+            let id = search.open.pop().or_else(|| {
+                let skipped =
+                    self.vacancies[search.next_unseen..].iter().position(|vacancy| vacancy.holds(needed));
+                search.next_unseen =
+                    skipped.map_or(self.hosts.len(), |skipped| search.next_unseen + skipped + 1);
+                skipped.map(|_| search.next_unseen - 1)
+            })?;
+            let site = Site { host: &self.hosts[id], is_new: false };
+            if !(self.vacancies[id].holds(needed) && site.host.node.ready && self.suits(site)) {
+                continue;
+            }
+            if self.neighbours.imbalances(site).next().is_none() {
+                search.open.push(id);
+                return Some(id);
+            }
+            search.blocked.push(id);
+        }
+    }
+
+    fn suits(&self, site: Site) -> bool {
+        site.host.admits(self.guest)
+            && self.neighbours.repulsions(site).next().is_none()
+            && self.storage.obstacles(self.guest, site.host).is_empty()
+    }
+
+    fn obstacles_at(&self, site: Site) -> Vec<Obstacle> {
+        let clashes =
+            self.neighbours.repulsions(site).chain(self.neighbours.imbalances(site)).map(Obstacle::from);
+        let mut obstacles = self.blockers.clone();
+        obstacles
+            .extend(site.host.obstacles(self.guest).chain(self.storage.obstacles(self.guest, site.host)));
+        for clash in clashes {
+            // Replicas shun each other by the same term, which is one obstacle and not two.
+            let is_mutual = matches!(&clash, Obstacle::Shunned { term, .. } if obstacles.iter().any(|it| {
+                matches!(it, Obstacle::PodAntiAffinity { term: own, .. } if own == term)
+            }));
+            if !is_mutual {
+                obstacles.push(clash);
+            }
+        }
+        obstacles
+    }
+}
+
+impl Vacancy {
+    const RESOURCES: [ResourceName; 3] = [ResourceName::Pods, ResourceName::Cpu, ResourceName::Memory];
+
+    fn of(host: &Host) -> Self {
+        Self(
+            Self::RESOURCES
+                .map(|it| host.node.allocatable.get(&it).saturating_sub(host.taken().get(&it)).max(0)),
+        )
+    }
+
+    fn for_demand(demand: &Amounts) -> Self {
+        Self(Self::RESOURCES.map(|it| demand.get(&it)))
+    }
+
+    fn holds(self, Self(needed): Self) -> bool {
+        (self.0[0] >= needed[0]) & (self.0[1] >= needed[1]) & (self.0[2] >= needed[2])
+    }
+}

@@ -1,0 +1,289 @@
+//! Counts of pods by topology domain, kept up to date so that no check scans the pods.
+//!
+//! A tally is made when a rule first asks for it, from an index of pods by label. After that a pod
+//! that comes or goes touches only the tallies that its labels could match.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use foldhash::HashMap;
+
+use super::{Host, HostId};
+use crate::{
+    cluster::Cluster,
+    model::{Labels, Name, Node, Placement, Pod, PodFilter, PodTerm},
+};
+
+pub struct Tallies<'a> {
+    cluster: &'a Cluster,
+    counts: Vec<Tally>,
+    by_question: HashMap<Question, TallyId>,
+    /// Those that count the pods which match their filters.
+    of_matches: Watchers,
+    /// Those that count the pods which have an anti-affinity term, by the pods that it is against.
+    of_bans: Watchers,
+    scopes: Vec<Scope>,
+    by_eligibility: HashMap<Eligibility, ScopeId>,
+    /// Built with the first tally of matches.
+    pods_by_label: Option<HashMap<(Name, Name), Vec<Resident>>>,
+}
+
+pub type TallyId = usize;
+pub type ScopeId = usize;
+type Resident = (HostId, Arc<Pod>);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Question {
+    /// A pod must match all of them.
+    pub filters: Vec<PodFilter>,
+    pub key: Name,
+    pub subject: Subject,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Subject {
+    Matches,
+    /// Matches that are not terminating, on the nodes of a scope.
+    Spread(ScopeId),
+    /// The pods that shun the matches.
+    Bans,
+}
+
+pub struct Tally {
+    pub question: Question,
+    by_domain: HashMap<Name, u32>,
+    /// How many domains have each count above zero.
+    domains_by_count: BTreeMap<u32, usize>,
+    /// A pod that has this ban, with its term.
+    pub example: Option<(Arc<Pod>, PodTerm)>,
+}
+
+/// Which nodes a spread constraint looks at.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Eligibility {
+    pub key: Name,
+    pub required_keys: Vec<Name>,
+    /// Only its node selector, node affinity and tolerations are set.
+    pub placement: Placement,
+    pub honours_taints: bool,
+}
+
+pub struct Scope {
+    eligibility: Eligibility,
+    includes: Vec<bool>,
+    pub domains: foldhash::HashSet<Name>,
+}
+
+/// Tallies by a label that each of their matches must have.
+#[derive(Default)]
+struct Watchers {
+    by_label: HashMap<Name, HashMap<Name, Vec<TallyId>>>,
+    of_any_label: Vec<TallyId>,
+}
+
+impl<'a> Tallies<'a> {
+    pub fn new(cluster: &'a Cluster) -> Self {
+        Self {
+            cluster,
+            counts: Vec::new(),
+            by_question: HashMap::default(),
+            of_matches: Watchers::default(),
+            of_bans: Watchers::default(),
+            scopes: Vec::new(),
+            by_eligibility: HashMap::default(),
+            pods_by_label: None,
+        }
+    }
+
+    pub fn get(&self, id: TallyId) -> &Tally {
+        &self.counts[id]
+    }
+
+    pub fn scope(&self, id: ScopeId) -> &Scope {
+        &self.scopes[id]
+    }
+
+    pub fn matches(&self, filters: &[PodFilter], pod: &Pod) -> bool {
+        filters.iter().all(|PodFilter { selector, namespaces, namespace_selector }| {
+            let selects_namespace = |selector: &crate::model::Selector| {
+                selector
+                    .matches(self.cluster.namespace_labels(&pod.key.namespace).unwrap_or(&Labels::default()))
+            };
+            selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
+                && (namespaces.contains(&pod.key.namespace)
+                    || namespace_selector.as_ref().is_some_and(selects_namespace))
+        })
+    }
+
+    /// The tallies of the anti-affinity terms that are against a pod.
+    pub fn bans_on(&self, pod: &Pod) -> Vec<TallyId> {
+        self.of_bans
+            .candidates(&pod.labels)
+            .filter(|id| self.matches(&self.counts[*id].question.filters, pod))
+            .collect()
+    }
+
+    pub fn add_host(&mut self, node: &Node) {
+        self.scopes.iter_mut().for_each(|scope| scope.add(node));
+    }
+
+    pub fn count(&mut self, (host, node): (HostId, &Node), pod: &Arc<Pod>, change: i32) {
+        for id in self.of_matches.candidates(&pod.labels).collect::<Vec<_>>() {
+            self.count_if_it_matches(id, (host, node), pod, change);
+        }
+        for term in &pod.spec.placement.pod_anti_affinity {
+            let question = Question {
+                filters: vec![term.filter(pod)],
+                key: term.topology_key.clone(),
+                subject: Subject::Bans,
+            };
+            let id = self.tally(question, &[]);
+            self.counts[id].example.get_or_insert_with(|| (pod.clone(), term.clone()));
+            self.counts[id].change(node, change);
+        }
+        let Some(index) = &mut self.pods_by_label else { return };
+        for (key, value) in pod.labels.iter() {
+            let residents = index.entry((key.clone(), value.clone())).or_default();
+            if change > 0 {
+                residents.push((host, pod.clone()));
+            } else if let Some(at) = residents.iter().position(|(at, it)| *at == host && Arc::ptr_eq(it, pod))
+            {
+                residents.swap_remove(at);
+            }
+        }
+    }
+
+    pub fn scope_for(&mut self, eligibility: Eligibility, hosts: &[Host]) -> ScopeId {
+        *self.by_eligibility.entry(eligibility).or_insert_with_key(|eligibility| {
+            let mut scope =
+                Scope { eligibility: eligibility.clone(), includes: Vec::new(), domains: Default::default() };
+            hosts.iter().for_each(|host| scope.add(&host.node));
+            self.scopes.push(scope);
+            self.scopes.len() - 1
+        })
+    }
+
+    pub fn tally(&mut self, question: Question, hosts: &[Host]) -> TallyId {
+        if let Some(id) = self.by_question.get(&question) {
+            return *id;
+        }
+        let id = self.counts.len();
+        self.by_question.insert(question.clone(), id);
+        self.counts.push(Tally {
+            question: question.clone(),
+            by_domain: HashMap::default(),
+            domains_by_count: BTreeMap::new(),
+            example: None,
+        });
+        let selectors = question.filters.iter().flat_map(|filter| &filter.selector);
+        let mut required = selectors.flat_map(|selector| selector.required_labels());
+        if question.subject == Subject::Bans {
+            self.of_bans.add(id, required.next());
+            return id;
+        }
+
+        let everyone = || {
+            hosts.iter().enumerate().flat_map(|(at, host)| host.pods.iter().map(move |pod| (at, pod.clone())))
+        };
+        let index = self.pods_by_label.get_or_insert_with(|| {
+            let mut index = HashMap::<_, Vec<_>>::default();
+            for (host, pod) in everyone() {
+                pod.labels.iter().for_each(|(key, value)| {
+                    index.entry((key.clone(), value.clone())).or_default().push((host, pod.clone()))
+                });
+            }
+            index
+        });
+        let having = |(key, values): (&Name, &[Name])| -> Vec<&Vec<Resident>> {
+            distinct(values).filter_map(|value| index.get(&(key.clone(), value.clone()))).collect()
+        };
+        let rarest = required.min_by_key(|label| having(*label).iter().map(|pods| pods.len()).sum::<usize>());
+        let candidates: Vec<_> = rarest.map_or_else(
+            || everyone().collect(),
+            |label| having(label).into_iter().flatten().cloned().collect(),
+        );
+        self.of_matches.add(id, rarest);
+        candidates
+            .iter()
+            .for_each(|(host, pod)| self.count_if_it_matches(id, (*host, &hosts[*host].node), pod, 1));
+        id
+    }
+
+    /// Whether a tally would count a pod, were its node within the scope.
+    pub fn would_count(&self, id: TallyId, pod: &Pod) -> bool {
+        let Question { filters, subject, .. } = &self.counts[id].question;
+        // An empty selector matches every pod, and yet in a spread the scheduler counts none.
+        let is_blank = || filters.iter().flat_map(|it| &it.selector).all(|selector| selector.is_empty());
+        !(matches!(subject, Subject::Spread(_)) && (pod.terminating || is_blank()))
+            && self.matches(filters, pod)
+    }
+
+    fn count_if_it_matches(&mut self, id: TallyId, (host, node): (HostId, &Node), pod: &Pod, change: i32) {
+        let is_in_scope = !matches!(self.counts[id].question.subject, Subject::Spread(scope) if !self.scopes[scope].includes[host]);
+        if is_in_scope && self.would_count(id, pod) {
+            self.counts[id].change(node, change);
+        }
+    }
+}
+
+impl Tally {
+    pub fn in_domain(&self, domain: &str) -> u32 {
+        self.by_domain.get(domain).copied().unwrap_or(0)
+    }
+
+    /// How many domains hold a counted pod.
+    pub fn domains(&self) -> usize {
+        self.by_domain.len()
+    }
+
+    /// The smallest count among so many domains.
+    pub fn least(&self, domains: usize) -> u32 {
+        let least = self.domains_by_count.first_key_value().filter(|_| self.by_domain.len() >= domains);
+        least.map_or(0, |(count, _)| *count)
+    }
+
+    fn change(&mut self, node: &Node, change: i32) {
+        let Some(domain) = node.labels.value(&self.question.key) else { return };
+        let before = self.by_domain.remove(domain).unwrap_or(0);
+        if let Some(domains) = self.domains_by_count.remove(&before).filter(|domains| *domains > 1) {
+            self.domains_by_count.insert(before, domains - 1);
+        }
+        if let after @ 1.. = before.saturating_add_signed(change) {
+            self.by_domain.insert(domain.clone(), after);
+            *self.domains_by_count.entry(after).or_default() += 1;
+        }
+    }
+}
+
+impl Scope {
+    /// The node's domain, if the constraint looks at the node.
+    pub fn domain_of<'a>(&self, node: &'a Node) -> Option<&'a Name> {
+        let Eligibility { key, required_keys, placement, honours_taints } = &self.eligibility;
+        let is_eligible = required_keys.iter().all(|key| node.labels.get(key).is_some())
+            && placement.selects(node)
+            && !(*honours_taints && placement.repelled_by(node).next().is_some());
+        node.labels.value(key).filter(|_| is_eligible)
+    }
+
+    fn add(&mut self, node: &Node) {
+        let domain = self.domain_of(node);
+        self.includes.push(domain.is_some());
+        self.domains.extend(domain.cloned());
+    }
+}
+
+impl Watchers {
+    fn add(&mut self, id: TallyId, label: Option<(&Name, &[Name])>) {
+        let Some((key, values)) = label else { return self.of_any_label.push(id) };
+        let by_value = self.by_label.entry(key.clone()).or_default();
+        distinct(values).for_each(|value| by_value.entry(value.clone()).or_default().push(id));
+    }
+
+    fn candidates<'a>(&'a self, labels: &'a Labels) -> impl Iterator<Item = TallyId> + 'a {
+        let labelled = labels.iter().filter_map(|(key, value)| self.by_label.get(key)?.get(value)).flatten();
+        labelled.chain(&self.of_any_label).copied()
+    }
+}
+
+fn distinct(values: &[Name]) -> impl Iterator<Item = &Name> {
+    values.iter().enumerate().filter(|(at, value)| !values[..*at].contains(value)).map(|(_, value)| value)
+}

@@ -1,0 +1,271 @@
+//! The filters of storage: binding, zones, attach limits and volumes that cannot be shared.
+
+use std::{borrow::Cow, cell::OnceCell, collections::BTreeSet, sync::Arc};
+
+use foldhash::{HashMap, HashSet};
+
+use super::{
+    ClaimProblem, Guest, Host, Obstacle,
+    claims::{Attachment, Bound},
+};
+use crate::{
+    cluster::Cluster,
+    model::{
+        Claim, Key, Labels, Name, Node, NodeTerm, PersistentVolume, Pod, StorageCapacity, StorageClass,
+        Volume,
+    },
+};
+
+/// What pods have taken of the cluster's storage.
+pub struct Storage<'a> {
+    cluster: &'a Cluster,
+    /// The pod that uses each `ReadWriteOncePod` claim.
+    users: HashMap<Key, Vec<Name>>,
+    /// The volumes and nodes that placed pods' delayed claims have been given.
+    promised_volumes: HashSet<Name>,
+    promised_nodes: HashMap<Key, Name>,
+    /// By class, the smallest first.
+    unbound: OnceCell<HashMap<&'a Name, Vec<&'a PersistentVolume>>>,
+    capacities: OnceCell<HashMap<&'a Name, Vec<&'a StorageCapacity>>>,
+}
+
+impl<'a> Storage<'a> {
+    pub fn new(cluster: &'a Cluster) -> Self {
+        Self {
+            cluster,
+            users: HashMap::default(),
+            promised_volumes: HashSet::default(),
+            promised_nodes: HashMap::default(),
+            unbound: OnceCell::new(),
+            capacities: OnceCell::new(),
+        }
+    }
+
+    pub fn note_use(&mut self, guest: &Guest) {
+        for claim in &guest.needs.exclusive {
+            self.users.entry(claim.clone()).or_default().push(guest.pod.key.name.clone());
+        }
+    }
+
+    pub fn forget_use(&mut self, guest: &Guest) {
+        for claim in &guest.needs.exclusive {
+            self.users.entry(claim.clone()).or_default().retain(|pod| *pod != guest.pod.key.name);
+        }
+    }
+
+    /// Settles the guest's delayed claims as the scheduler would on this host.
+    pub fn bind(&mut self, guest: &Guest, host: &Host) {
+        for (claim, _) in &guest.needs.delayed {
+            if self.promised_nodes.insert(claim.key.clone(), host.node.name.clone()).is_none() {
+                self.promised_volumes
+                    .extend(self.matching_volume(claim, &host.node, &[]).map(|it| it.key.name.clone()));
+            }
+        }
+    }
+
+    /// What rules out every node.
+    pub fn blockers(&self, guest: &Guest) -> Vec<Obstacle> {
+        let in_use = guest.needs.exclusive.iter().filter_map(|claim| {
+            let user = self.users.get(claim)?.first()?.clone();
+            Some(Obstacle::Claim { claim: claim.name.clone(), problem: ClaimProblem::InUse(user) })
+        });
+        guest.needs.blockers.iter().cloned().chain(in_use).collect()
+    }
+
+    pub fn obstacles(&self, guest: &Guest, host: &Host) -> Vec<Obstacle> {
+        if guest.pod.volumes.is_empty() {
+            return Vec::new();
+        }
+        let mut obstacles: Vec<_> =
+            guest.needs.bound.iter().flat_map(|bound| out_of_reach(bound, host)).collect();
+        let mut chosen = Vec::new();
+        for (claim, class) in &guest.needs.delayed {
+            let selected = claim.selected_node.as_ref().or(self.promised_nodes.get(&claim.key));
+            let volume = self.matching_volume(claim, &host.node, &chosen).filter(|_| selected.is_none());
+            match (selected, volume) {
+                (Some(node), _) if *node != host.node.name => obstacles.push(Obstacle::Claim {
+                    claim: claim.key.name.clone(),
+                    problem: ClaimProblem::TiedToNode(node.clone()),
+                }),
+                (Some(_), _) if claim.selected_node.is_none() => {}
+                (_, Some(volume)) => chosen.push(&volume.key.name),
+                (_, None) => obstacles.extend(self.cannot_provision(claim, class, &host.node.labels)),
+            }
+        }
+        obstacles.extend(over_attach_limits(&guest.needs.attachments, host));
+        obstacles.extend(disk_clashes(&guest.pod, &host.pods));
+        obstacles
+    }
+
+    /// A volume that is reserved for the claim settles the search, in reach or not.
+    fn matching_volume(&self, claim: &Claim, node: &Node, chosen: &[&Name]) -> Option<&'a PersistentVolume> {
+        let unbound = self.unbound.get_or_init(|| {
+            let mut by_class = HashMap::<_, Vec<_>>::default();
+            let is_open = |volume: &PersistentVolume| match &volume.claim {
+                Some((claim, _)) => self.cluster.claim(claim).is_some_and(|claim| !claim.is_bound),
+                None => volume.is_available,
+            };
+            for volume in self.cluster.volumes().filter(|it| !it.terminating && is_open(it)) {
+                by_class.entry(&volume.traits.class).or_default().push(&**volume);
+            }
+            by_class
+                .values_mut()
+                .for_each(|volumes| volumes.sort_by_key(|it| (it.claim.is_none(), it.traits.size)));
+            by_class
+        });
+        let wanted = &claim.traits;
+        for volume in unbound.get(&wanted.class)? {
+            let (name, offered) = (&volume.key.name, &volume.traits);
+            if offered.size < wanted.size
+                || (offered.is_block, &offered.attributes_class)
+                    != (wanted.is_block, &wanted.attributes_class)
+                || chosen.contains(&name)
+                || self.promised_volumes.contains(name)
+            {
+                continue;
+            }
+            let is_in_reach = || reaches(volume.node_terms.as_deref(), &node.labels);
+            match &volume.claim {
+                Some((key, uid)) if *key == claim.key && (uid.is_empty() || *uid == claim.uid) => {
+                    return is_in_reach().then_some(volume);
+                }
+                None if claim.selector.as_ref().is_none_or(|it| it.matches(&volume.labels))
+                    && wanted.access_modes.iter().all(|mode| offered.access_modes.contains(mode))
+                    && is_in_reach() =>
+                {
+                    return Some(volume);
+                }
+                _ => {}
+            }
+        }
+        None
+    }
+
+    fn cannot_provision(
+        &self,
+        claim: &Claim,
+        class: &Arc<StorageClass>,
+        labels: &Labels,
+    ) -> Option<Obstacle> {
+        let (topologies, size) = (class.topologies(), claim.traits.size);
+        let (claim, name) = (claim.key.name.clone(), class.key.name.clone());
+        if !class.can_provision() {
+            return Some(Obstacle::NoVolume { claim, class: name });
+        }
+        if !topologies.is_empty() && !reaches(Some(&topologies), labels) {
+            return Some(Obstacle::ClassTopology { claim, class: name, terms: topologies });
+        }
+        self.cluster.csi_driver(&class.provisioner).filter(|driver| driver.tracks_capacity)?;
+        let capacities = self.capacities.get_or_init(|| {
+            let mut by_class = HashMap::<_, Vec<_>>::default();
+            self.cluster
+                .storage_capacities()
+                .for_each(|it| by_class.entry(&it.storage_class_name).or_default().push(&**it));
+            by_class
+        });
+        let in_reach = capacities.get(&name).into_iter().flatten();
+        let in_reach = in_reach.filter(|it| it.node_topology.as_ref().is_some_and(|it| it.matches(labels)));
+        let largest = in_reach.filter_map(|capacity| capacity.largest_volume()).max();
+        (largest < Some(size)).then_some(Obstacle::StorageCapacity { claim, class: name, size, largest })
+    }
+}
+
+fn reaches(terms: Option<&[NodeTerm]>, labels: &Labels) -> bool {
+    terms.is_none_or(|terms| terms.iter().any(|term| term.matches_labels(labels)))
+}
+
+fn out_of_reach(Bound { claim, volume, is_ephemeral }: &Bound, host: &Host) -> Vec<Obstacle> {
+    let labels = &host.node.labels;
+    let mut obstacles = Vec::new();
+    if let Some(terms) = node_terms(volume, host).filter(|terms| !reaches(Some(terms), labels)) {
+        obstacles.push(Obstacle::VolumeAffinity { claim: claim.clone(), terms: terms.into_owned() });
+    }
+    // A node without any of these labels is taken to be in every zone.
+    if !is_ephemeral && TOPOLOGY_LABELS.iter().any(|(key, _)| labels.get(key).is_some()) {
+        for (key, stable) in TOPOLOGY_LABELS {
+            let Some(listed) = volume.labels.value(key).filter(|it| !zones(it).any(str::is_empty)) else {
+                continue;
+            };
+            if !labels
+                .get(key)
+                .or(labels.get(stable))
+                .is_some_and(|own| zones(listed).any(|zone| zone == own))
+            {
+                obstacles.push(Obstacle::VolumeZone { claim: claim.clone(), key, value: listed.clone() });
+            }
+        }
+    }
+    obstacles
+}
+
+/// Where a node has migrated a volume's plugin, the volume's zone is sought under the driver's label.
+fn node_terms<'a>(volume: &'a PersistentVolume, host: &Host) -> Option<Cow<'a, [NodeTerm]>> {
+    let written = volume.node_terms.as_deref();
+    let is_migrated =
+        |plugin| host.drivers.iter().flat_map(|it| &it.migrated_plugins).any(|it| &**it == plugin);
+    let migration =
+        volume.disk.as_ref().and_then(|disk| disk.migration()).filter(|it| is_migrated(it.plugin));
+    let Some(driver_key) = migration.and_then(|it| it.zone_label) else { return written.map(Cow::Borrowed) };
+    let terms = written.unwrap_or_default();
+    if let Some(key) =
+        ZONE_LABELS.into_iter().find(|key| terms.iter().any(|it| it.rekeyed(key, driver_key).is_some()))
+    {
+        return Some(
+            terms.iter().map(|term| term.rekeyed(key, driver_key).unwrap_or(term.clone())).collect(),
+        );
+    }
+    let Some(listed) = ZONE_LABELS.into_iter().find_map(|key| volume.labels.get(key)) else {
+        return written.map(Cow::Borrowed);
+    };
+    let listed: Vec<Name> = zones(listed).map(Into::into).collect();
+    let zone = NodeTerm::of_labels([(&driver_key.into(), &listed[..])].into_iter());
+    Some(
+        if terms.is_empty() {
+            vec![zone]
+        } else {
+            terms.iter().map(|term| term.clone().and(&zone)).collect()
+        }
+        .into(),
+    )
+}
+
+fn zones(listed: &str) -> impl Iterator<Item = &str> {
+    listed.split("__").map(str::trim)
+}
+
+fn over_attach_limits<'a>(wanted: &'a [Attachment], host: &'a Host) -> impl Iterator<Item = Obstacle> + 'a {
+    let limits = host.drivers.iter().flat_map(|drivers| &drivers.limits);
+    limits.filter_map(|(driver, limit)| {
+        let wanted = wanted.iter().filter(|it| it.driver == *driver && !host.attached.contains(it)).count();
+        let limit = limit.filter(|_| wanted > 0)?;
+        let present = host.attached.iter().chain(&host.lingering).filter(|it| it.driver == *driver);
+        let attached = present.map(|it| &it.handle).collect::<BTreeSet<_>>().len();
+        (attached + wanted > limit as usize).then(|| Obstacle::AttachLimit {
+            driver: driver.clone(),
+            limit,
+            attached,
+            wanted,
+        })
+    })
+}
+
+fn disk_clashes<'a>(pod: &'a Pod, residents: &'a [Arc<Pod>]) -> impl Iterator<Item = Obstacle> + 'a {
+    fn disks(pod: &Pod) -> impl Iterator<Item = &crate::model::Disk> {
+        pod.volumes
+            .iter()
+            .filter_map(|volume| if let Volume::Inline(disk) = volume { Some(disk) } else { None })
+    }
+    disks(pod).filter_map(|disk| {
+        let holder = residents.iter().find(|other| disks(other).any(|held| held.conflicts_with(disk)))?;
+        Some(Obstacle::DiskInUse { disk: disk.id.clone(), pod: holder.key.clone() })
+    })
+}
+
+const ZONE_LABELS: [&str; 2] = [Node::ZONE, "failure-domain.beta.kubernetes.io/zone"];
+/// Each with the stable key that stands in for it on a node.
+const TOPOLOGY_LABELS: [(&str, &str); 4] = [
+    (ZONE_LABELS[0], Node::ZONE),
+    (ZONE_LABELS[1], Node::ZONE),
+    ("topology.kubernetes.io/region", "topology.kubernetes.io/region"),
+    ("failure-domain.beta.kubernetes.io/region", "topology.kubernetes.io/region"),
+];

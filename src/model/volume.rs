@@ -1,0 +1,156 @@
+//! What a pod mounts, as far as that limits where it can run.
+
+use serde::{Deserialize, de::IgnoredAny};
+
+use super::Name;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Volume {
+    Claim(Name),
+    /// The volume's name. Its claim is named after that and the pod.
+    Ephemeral(Name),
+    Inline(Disk),
+}
+
+/// A disk that is named directly, by one of the plugins that predate CSI.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Disk {
+    kind: DiskKind,
+    pub id: Name,
+    read_only: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum DiskKind {
+    Migrated(&'static Migration),
+    Iscsi,
+    /// With its monitors.
+    Rbd(Vec<Name>),
+}
+
+/// An in-tree plugin, and the CSI driver that now does its work.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Migration {
+    pub plugin: &'static str,
+    pub driver: &'static str,
+    /// The driver's own label for a node's zone, if volumes are translated to it.
+    pub zone_label: Option<&'static str>,
+}
+
+const EBS: Migration = Migration {
+    plugin: "kubernetes.io/aws-ebs",
+    driver: "ebs.csi.aws.com",
+    zone_label: Some("topology.ebs.csi.aws.com/zone"),
+};
+const GCE: Migration = Migration {
+    plugin: "kubernetes.io/gce-pd",
+    driver: "pd.csi.storage.gke.io",
+    zone_label: Some("topology.gke.io/zone"),
+};
+const CINDER: Migration = Migration {
+    plugin: "kubernetes.io/cinder",
+    driver: "cinder.csi.openstack.org",
+    zone_label: Some("topology.cinder.csi.openstack.org/zone"),
+};
+const AZURE: Migration =
+    Migration { plugin: "kubernetes.io/azure-disk", driver: "disk.csi.azure.com", zone_label: None };
+const PORTWORX: Migration =
+    Migration { plugin: "kubernetes.io/portworx-volume", driver: "pxd.portworx.com", zone_label: None };
+
+impl Migration {
+    pub const ALL: [&Self; 5] = [&EBS, &GCE, &CINDER, &AZURE, &PORTWORX];
+}
+
+impl Disk {
+    pub fn migration(&self) -> Option<&'static Migration> {
+        if let DiskKind::Migrated(migration) = self.kind { Some(migration) } else { None }
+    }
+
+    /// The id as the CSI driver knows it: `aws://zone/vol-1` is `vol-1`.
+    pub fn handle(&self) -> Name {
+        self.id
+            .rsplit('/')
+            .next()
+            .filter(|_| self.migration() == Some(&EBS))
+            .map_or(self.id.clone(), Into::into)
+    }
+
+    /// Whether two pods on one node cannot both mount these.
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        let is_written = !(self.read_only && other.read_only);
+        self.id == other.id
+            && match (&self.kind, &other.kind) {
+                (DiskKind::Rbd(ours), DiskKind::Rbd(theirs)) => {
+                    is_written && ours.iter().any(|it| theirs.contains(it))
+                }
+                (ours, theirs) if ours != theirs => false,
+                (DiskKind::Migrated(migration), _) => {
+                    **migration == EBS || (**migration == GCE && is_written)
+                }
+                _ => is_written,
+            }
+    }
+}
+
+/// A pod's volume, or the spec of a PersistentVolume, which names its disk in the same way.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct WireVolume {
+    name: String,
+    persistent_volume_claim: Option<Box<Source>>,
+    ephemeral: Option<IgnoredAny>,
+    aws_elastic_block_store: Option<Box<Source>>,
+    gce_persistent_disk: Option<Box<Source>>,
+    cinder: Option<Box<Source>>,
+    azure_disk: Option<Box<Source>>,
+    portworx_volume: Option<Box<Source>>,
+    iscsi: Option<Box<Source>>,
+    rbd: Option<Box<Source>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Source {
+    #[serde(
+        alias = "claimName",
+        alias = "volumeID",
+        alias = "pdName",
+        alias = "diskURI",
+        alias = "iqn",
+        alias = "image"
+    )]
+    id: Name,
+    pool: Option<String>,
+    monitors: Vec<Name>,
+    read_only: bool,
+}
+
+impl WireVolume {
+    pub fn into_volume(self) -> Option<Volume> {
+        match &self.persistent_volume_claim {
+            Some(claim) => Some(Volume::Claim(claim.id.clone())),
+            None if self.ephemeral.is_some() => Some(Volume::Ephemeral(self.name.into())),
+            None => self.into_disk().map(Volume::Inline),
+        }
+    }
+
+    pub fn into_disk(self) -> Option<Disk> {
+        if let Some(Source { id, pool, monitors, read_only }) = self.rbd.map(|source| *source) {
+            let id = format!("{}/{id}", pool.as_deref().unwrap_or("rbd")).into();
+            return Some(Disk { kind: DiskKind::Rbd(monitors), id, read_only });
+        }
+        let migrated = [
+            self.aws_elastic_block_store,
+            self.gce_persistent_disk,
+            self.cinder,
+            self.azure_disk,
+            self.portworx_volume,
+        ];
+        let mut sources = Migration::ALL
+            .map(DiskKind::Migrated)
+            .into_iter()
+            .zip(migrated)
+            .chain([(DiskKind::Iscsi, self.iscsi)]);
+        sources.find_map(|(kind, source)| source.map(|it| Disk { kind, id: it.id, read_only: it.read_only }))
+    }
+}

@@ -1,0 +1,110 @@
+//! Which pending pods a node could help, gathered into classes of pods that are alike.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Answer, Notice, Plan, Refusal};
+use crate::{
+    cluster::Cluster,
+    config::{NodeSettings, Period},
+    fit::{Guest, Search, Unmodelled},
+    model::{Pod, Volume},
+};
+
+/// Pods that every filter treats the same.
+pub struct Class<'a> {
+    pub guest: Guest,
+    /// The oldest first, so that the same ones are served from pass to pass.
+    pub pods: Vec<&'a Arc<Pod>>,
+    /// How many of them have a place.
+    pub placed: usize,
+    pub search: Search,
+}
+
+impl Class<'_> {
+    pub fn waiting(&self) -> usize {
+        self.pods.len() - self.placed
+    }
+}
+
+/// The pods that no packing concerns get their answer here.
+pub fn classes<'a>(
+    cluster: &'a Cluster,
+    settings: &NodeSettings,
+    now: Timestamp,
+    plan: &mut Plan,
+) -> Vec<Class<'a>> {
+    let mut classes = Vec::<Class>::new();
+    let mut by_traits = HashMap::default();
+    for pod in cluster.pods_needing_nodes() {
+        let delay = delay(pod, settings).unwrap_or_else(|problem| {
+            plan.notices.push(Notice::InvalidDelay(pod.clone(), problem));
+            settings.new_pod_delay.0
+        });
+        if let Some(answer) = answer_without_packing(cluster, settings, pod, delay, now) {
+            plan.answers.push((pod.clone(), Arc::new(answer)));
+            continue;
+        }
+        // The claim of an ephemeral volume is named after its pod.
+        let name = pod.volumes.iter().any(|it| matches!(it, Volume::Ephemeral(_))).then_some(&pod.key.name);
+        let traits = (
+            &pod.key.namespace,
+            &pod.labels,
+            &pod.spec.placement,
+            pod.spec.priority,
+            pod.demand(),
+            &pod.volumes,
+            name,
+        );
+        let at = *by_traits.entry(traits).or_insert_with(|| {
+            let guest = Guest::new(cluster, pod.clone());
+            classes.push(Class { guest, pods: Vec::new(), placed: 0, search: Search::default() });
+            classes.len() - 1
+        });
+        classes[at].pods.push(pod);
+    }
+    classes.iter_mut().for_each(|class| class.pods.sort_by_key(|pod| pod.created));
+    classes
+}
+
+fn answer_without_packing(
+    cluster: &Cluster,
+    settings: &NodeSettings,
+    pod: &Pod,
+    delay: SignedDuration,
+    now: Timestamp,
+) -> Option<Answer> {
+    let (placement, cutoff) = (&pod.spec.placement, settings.expendable_priority_cutoff);
+    let due = pod.created.and_then(|created| created.checked_add(delay).ok()).filter(|_| delay.is_positive());
+    let refusal = if !placement.gates.is_empty() {
+        Refusal::Gated(placement.gates.clone())
+    } else if let Some(node) = pod.nominated_node.clone().filter(|node| cluster.node(node).is_some()) {
+        return Some(Answer::Nominated(node));
+    } else if pod.is_per_node() {
+        Refusal::DaemonSetPod
+    } else if pod.spec.priority < cutoff {
+        Refusal::Expendable { priority: pod.spec.priority, cutoff }
+    } else if let Some(rule) = Unmodelled::of(placement, settings) {
+        Refusal::Unmodelled(rule)
+    } else {
+        Refusal::Delayed {
+            until: due.filter(|due| now < *due)?,
+            by_annotation: delay > settings.new_pod_delay.0,
+        }
+    };
+    Some(Answer::Refused(refusal))
+}
+
+/// The annotation can only lengthen the setting.
+fn delay(pod: &Pod, settings: &NodeSettings) -> Result<SignedDuration, String> {
+    let written = pod
+        .annotations
+        .get(DELAY_ANNOTATION)
+        .map(|text| Period::try_from(serde_json::Value::from(text)))
+        .transpose()?;
+    Ok(written.map_or(SignedDuration::ZERO, |period| period.0).max(settings.new_pod_delay.0))
+}
+
+pub const DELAY_ANNOTATION: &str = "cluster-autoscaler.kubernetes.io/pod-scale-up-delay";

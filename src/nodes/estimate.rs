@@ -1,0 +1,116 @@
+//! A quick packing by size alone, to compare groups by. The real one is in `pack`.
+
+use std::collections::BTreeSet;
+
+use super::{demand::Class, supply::free_on};
+use crate::{
+    fit::Host,
+    model::{Amounts, Name, Node, Pod, ResourceName},
+};
+
+#[derive(Default)]
+pub struct Estimate {
+    pub nodes: u64,
+    pub pods: u64,
+    /// The unused shares of CPU, memory and each kind of device, summed, in millionths.
+    pub waste: i128,
+}
+
+/// A fair sample of the waiting pods.
+pub struct Sample<'a> {
+    lots: Vec<Lot<'a>>,
+    /// One class in so many is in it.
+    stride: usize,
+}
+
+struct Lot<'a> {
+    demand: &'a Amounts,
+    count: i64,
+    most_per_node: i64,
+}
+
+impl<'a> Sample<'a> {
+    /// `candidates` are new nodes of the groups that are being compared.
+    pub fn of(classes: &'a [Class], candidates: &[&Host]) -> Self {
+        let waiting: Vec<_> = classes.iter().filter(|class| class.waiting() > 0).collect();
+        let stride = waiting.len().div_ceil(MOST_LOTS).max(1);
+        let domains =
+            |key: &Name| candidates.iter().map(|it| it.node.labels.get(key)).collect::<BTreeSet<_>>().len();
+        let lots = waiting.into_iter().step_by(stride).map(|class| {
+            let (count, most_per_node) = (class.waiting(), most_per_node(&class.guest.pod));
+            // A group in one zone takes only that zone's share of a spread.
+            let spreads = class
+                .guest
+                .pod
+                .spec
+                .placement
+                .spreads
+                .iter()
+                .filter(|it| &*it.topology_key != Node::HOSTNAME);
+            let count = count.div_ceil(spreads.map(|it| domains(&it.topology_key)).max().unwrap_or(1).max(1));
+            Lot { demand: &class.guest.demand, count: count as i64, most_per_node }
+        });
+        Self { lots: lots.collect(), stride }
+    }
+
+    /// First fit, onto at most `room` copies of a host.
+    pub fn on(&self, host: &Host, room: u32) -> Estimate {
+        let (names, empty): (Vec<_>, Vec<_>) =
+            free_on(host).iter().map(|(name, free)| (name.clone(), free)).unzip();
+        let most_nodes = (room as usize).div_ceil(self.stride);
+        let (mut nodes, mut pods) = (Vec::<Vec<i64>>::new(), 0);
+        for Lot { demand, count, most_per_node } in &self.lots {
+            let needs: Vec<_> = names.iter().map(|name| demand.get(name)).collect();
+            let (mut left, mut at) = (*count, 0);
+            let holds_one = |free: &[i64]| free.iter().zip(&needs).all(|(free, need)| free >= need);
+            while left > 0 && (at < nodes.len() || (at < most_nodes && holds_one(&empty))) {
+                if at == nodes.len() {
+                    nodes.push(empty.clone());
+                }
+                if holds_one(&nodes[at]) {
+                    let fitting = nodes[at]
+                        .iter()
+                        .zip(&needs)
+                        .filter_map(|(free, need)| free.checked_div(*need).filter(|_| *need > 0));
+                    let taken = fitting.fold(left.min(*most_per_node), i64::min);
+                    nodes[at]
+                        .iter_mut()
+                        .zip(&needs)
+                        .for_each(|(free, need)| *free = free.saturating_sub(need.saturating_mul(taken)));
+                    left -= taken;
+                }
+                at += 1;
+            }
+            pods += count - left;
+        }
+        let is_bought = |name: &ResourceName| {
+            matches!(name, ResourceName::Cpu | ResourceName::Memory) || name.is_extended()
+        };
+        let waste = names.iter().enumerate().filter(|(_, name)| is_bought(name)).map(|(at, name)| {
+            let used: i128 = nodes.iter().map(|free| i128::from(empty[at]) - i128::from(free[at])).sum();
+            let bought = i128::from(host.node.capacity.get(name).max(empty[at])) * nodes.len() as i128;
+            (bought - used) * 1_000_000 / bought.max(1)
+        });
+        Estimate {
+            waste: waste.sum(),
+            nodes: (nodes.len() * self.stride) as u64,
+            pods: pods as u64 * self.stride as u64,
+        }
+    }
+}
+
+fn most_per_node(pod: &Pod) -> i64 {
+    let placement = &pod.spec.placement;
+    let is_about_itself =
+        |selector: Option<crate::model::Selector>| selector.is_some_and(|it| it.matches(&pod.labels));
+    let shuns_its_like =
+        placement.pod_anti_affinity.iter().any(|term| is_about_itself(term.filter(pod).selector));
+    let by_host = placement
+        .spreads
+        .iter()
+        .filter(|it| &*it.topology_key == Node::HOSTNAME && is_about_itself(it.filter(pod).selector));
+    let skew = by_host.map(|spread| i64::from(spread.max_skew.max(1))).min();
+    if shuns_its_like || !placement.host_ports.is_empty() { 1 } else { skew.unwrap_or(i64::MAX) }
+}
+
+const MOST_LOTS: usize = 128;

@@ -1,0 +1,138 @@
+//! The order in which groups are preferred for a set of pods.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use jiff::Timestamp;
+
+use super::{Notice, demand::Class, estimate::Sample, limits::Totals, similar::is_similar, supply::Supply};
+use crate::{
+    api::{self, yaml},
+    cluster::Cluster,
+    config::{Expander, NodeSettings, Priorities},
+};
+
+pub struct Expanders<'a> {
+    settings: &'a NodeSettings,
+    /// By supply. A group that no pattern matches comes last.
+    priorities: Vec<Option<i64>>,
+    /// By supply, the first that it is similar to.
+    families: Vec<usize>,
+}
+
+/// A group's standing. Less is better.
+#[derive(Clone, Copy)]
+pub struct Rank {
+    /// When it last failed these pods, and then its priority if that is asked first. These come
+    /// before the balance of a spread.
+    pub tier: (Option<Timestamp>, i64),
+    /// Its place by the whole chain, which similar groups share.
+    pub place: usize,
+}
+
+impl<'a> Expanders<'a> {
+    pub fn new(
+        cluster: &Cluster,
+        settings: &'a NodeSettings,
+        supplies: &[Supply],
+        notices: &mut Vec<Notice>,
+    ) -> Self {
+        let priorities = priorities(cluster, settings).unwrap_or_else(|notice| {
+            notices.push(notice);
+            Priorities::default()
+        });
+        let priorities: Vec<_> = supplies.iter().map(|supply| priorities.of(&supply.group.id)).collect();
+        let mut families = Vec::new();
+        for (at, supply) in supplies.iter().enumerate() {
+            let is_kin = |other: &usize| {
+                let pair = supplies[*other].next().zip(supply.next());
+                families[*other] == *other
+                    && priorities[*other] == priorities[at]
+                    && pair.is_some_and(|(a, b)| is_similar(a, b, settings))
+            };
+            let kin = (0..at).filter(|_| settings.balance_similar_groups).find(is_kin);
+            families.push(kin.unwrap_or(at));
+        }
+        Self { settings, priorities, families }
+    }
+
+    /// The rank of each of `candidates` for the pods that still wait. `served` counts, by supply,
+    /// the pods that the plan has put on its new nodes so far.
+    pub fn rank(
+        &self,
+        classes: &[Class],
+        candidates: &[usize],
+        (supplies, totals): (&[Supply], &Totals),
+        served: &[u64],
+    ) -> Vec<(usize, Rank)> {
+        let room = |at: usize| supplies[at].unused().saturating_add(supplies[at].room(totals));
+        let open: Vec<_> = candidates
+            .iter()
+            .filter(|at| room(**at) > 0)
+            .filter_map(|at| Some((*at, supplies[*at].next()?)))
+            .collect();
+        let sample = Sample::of(classes, &open.iter().map(|(_, host)| *host).collect::<Vec<_>>());
+        let oldest =
+            classes.iter().filter_map(|class| class.pods.get(class.placed)).min_by_key(|pod| pod.created);
+        let priority = |at: usize| self.priorities[at].map_or(i64::MAX, i64::saturating_neg);
+
+        let mut scored: Vec<_> = open
+            .iter()
+            .map(|&(at, host)| {
+                let estimate = if open.len() > 1 { sample.on(host, room(at)) } else { Default::default() };
+                let scores = self.settings.expanders.iter().map(|expander| match expander {
+                    Expander::Priority => priority(at).into(),
+                    Expander::LeastWaste => estimate.waste,
+                    Expander::MostPods => -i128::from(estimate.pods + served[at]),
+                    Expander::LeastNodes => {
+                        (i128::from(estimate.nodes) << 32) / i128::from(estimate.pods.max(1))
+                    }
+                    // The same pods draw the same lot, so that the next pass agrees with this one.
+                    Expander::Random => lot(&(oldest.map(|pod| &pod.uid), &supplies[at].group.id)).into(),
+                });
+                (scores.collect::<Vec<i128>>(), at)
+            })
+            .collect();
+        scored.sort();
+
+        let ranks = scored.iter().map(|&(_, at)| {
+            // A stock-out can take longer to show than a back-off lasts. Without this, two groups
+            // that both have none could take turns for ever, and a third would never be tried.
+            let failed = supplies[at].record.backoff.as_ref().map(|backoff| backoff.failed);
+            let failed = failed.filter(|failed| oldest.is_some_and(|pod| pod.created <= Some(*failed)));
+            let leading =
+                if self.settings.expanders.first() == Some(&Expander::Priority) { priority(at) } else { 0 };
+            let place =
+                scored.iter().position(|(_, other)| self.families[*other] == self.families[at]).unwrap_or(0);
+            (at, Rank { tier: (failed, leading), place })
+        });
+        ranks.collect()
+    }
+}
+
+/// Those of the settings, or else of cluster-autoscaler's ConfigMap.
+fn priorities(cluster: &Cluster, settings: &NodeSettings) -> Result<Priorities, Notice> {
+    let config_map =
+        cluster.priorities(&settings.config_map_namespace).filter(|_| settings.priorities.is_empty());
+    match config_map {
+        _ if !settings.expanders.contains(&Expander::Priority) => Ok(Priorities::default()),
+        None => Ok(settings.priorities.clone()),
+        Some(config_map) => {
+            let read = || {
+                let text = config_map.data.get("priorities").ok_or("it has no data key priorities")?;
+                let document = yaml::documents(text)
+                    .map_err(|error| error.to_string())?
+                    .pop()
+                    .ok_or("priorities is empty")?;
+                api::from_json(&document.to_string())
+                    .map_err(|error| format!("{error}; write it like {{10: [\".*\"], 50: [\"spot\"]}}"))
+            };
+            read().map_err(|problem: String| Notice::InvalidPriorities(config_map.clone(), problem))
+        }
+    }
+}
+
+fn lot(seed: &impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    seed.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,44 @@
+//! Whether two groups differ only in where they are, by cluster-autoscaler's tolerances.
+
+use super::supply::free_on;
+use crate::{
+    config::NodeSettings,
+    fit::Host,
+    model::{Amounts, Name, ResourceName},
+};
+
+pub fn is_similar(a: &Host, b: &Host, settings: &NodeSettings) -> bool {
+    let labels = |host: &Host| {
+        host.node.labels.filtered(|key, value| {
+            *value != host.node.name
+                && !tells_of_place(key)
+                && !settings.balancing_ignored_labels.contains(key)
+        })
+    };
+    is_within(
+        &a.node.capacity,
+        &b.node.capacity,
+        |name| if *name == ResourceName::Memory { 0.015 } else { 0.0 },
+    ) && is_within(&a.node.allocatable, &b.node.allocatable, |_| 0.05)
+        && is_within(&free_on(a), &free_on(b), |_| 0.05)
+        && labels(a) == labels(b)
+}
+
+fn is_within(a: &Amounts, b: &Amounts, tolerance: impl Fn(&ResourceName) -> f64) -> bool {
+    a.iter().chain(b.iter()).all(|(name, _)| {
+        let (a, b) = (a.get(name), b.get(name));
+        a.abs_diff(b) as f64 <= a.max(b) as f64 * tolerance(name)
+    })
+}
+
+fn tells_of_place(key: &Name) -> bool {
+    let names_a_group = [
+        "beta.kubernetes.io/fluentd-ds-ready",
+        "kops.k8s.io/instancegroup",
+        "alpha.eksctl.io/instance-id",
+        "alpha.eksctl.io/nodegroup-name",
+        "eks.amazonaws.com/nodegroup",
+        "k8s.amazonaws.com/eniConfig",
+    ];
+    ["/zone", "/zone-id", "/region"].iter().any(|end| key.ends_with(end)) || names_a_group.contains(&&**key)
+}

@@ -1,0 +1,31 @@
+//! Keeps a group's record: its open order, and its back-off after a failure.
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{
+    config::NodeSettings,
+    model::{Backoff, GroupRecord, Order, Setback},
+};
+
+/// Notes that nodes are on their way toward this target.
+pub fn note_order(record: &mut GroupRecord, target: u32, now: Timestamp) {
+    let earlier = record.order.unwrap_or(Order { opened: now, raised: now, target });
+    record.order =
+        Some(Order { raised: if target > earlier.target { now } else { earlier.raised }, target, ..earlier });
+}
+
+/// The pause doubles with each failure, but not with one that comes during a pause.
+pub fn back_off(
+    record: &mut GroupRecord,
+    settings: &NodeSettings,
+    (setback, cause): (Setback, String),
+    now: Timestamp,
+) -> Backoff {
+    let [initial, most] =
+        [settings.backoff.initial, settings.backoff.max].map(|it| SignedDuration::from_secs(it.seconds()));
+    let pause = record.backoff.as_ref().map_or(initial, |earlier| {
+        earlier.until.duration_since(earlier.failed).saturating_mul(if now < earlier.until { 1 } else { 2 })
+    });
+    let until = now.checked_add(pause.min(most).max(initial)).unwrap_or(now);
+    record.backoff.insert(Backoff { failed: now, until, setback, cause }).clone()
+}

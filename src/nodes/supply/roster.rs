@@ -1,0 +1,218 @@
+//! Sorts a group's instances into those that work, those on their way and those that never will be.
+
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::taints;
+use crate::{
+    cluster::Cluster,
+    config::NodeSettings,
+    model::{
+        GroupRecord, Instance, Name, Node, NodeGroup, NodeTemplate, ResourceName, Setback, counted, joined,
+        rough_duration,
+    },
+};
+
+#[derive(Default)]
+pub struct Roster<'a> {
+    pub ready: Vec<Member<'a>>,
+    /// Registered, but not yet all that the template promises.
+    pub starting: Vec<Member<'a>>,
+    pub unready: Vec<Member<'a>>,
+    /// Asked for, and neither registered nor overdue.
+    pub unregistered: u32,
+    /// When the first of those on their way is given up.
+    pub deadline: Option<Timestamp>,
+    pub failures: Vec<Failure>,
+    /// How many of the target will never register, and the instances among them that can be removed.
+    pub hopeless: u32,
+    pub to_remove: Vec<Name>,
+    /// The target without what can be taken back of those.
+    pub honest_target: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Member<'a> {
+    pub node: &'a Arc<Node>,
+    pub is_outdated: bool,
+}
+
+pub struct Failure {
+    /// Each is counted against the group once.
+    pub id: Name,
+    pub setback: Setback,
+    pub cause: String,
+}
+
+pub struct Muster<'a, 'b> {
+    pub cluster: &'a Cluster,
+    pub settings: &'b NodeSettings,
+    pub group: &'b NodeGroup,
+    pub record: &'b GroupRecord,
+    pub expected: Option<&'b NodeTemplate>,
+    pub now: Timestamp,
+}
+
+impl<'a> Muster<'a, '_> {
+    pub fn roster(&self) -> Roster<'a> {
+        let Self { cluster, group, record, now, .. } = *self;
+        let raised =
+            record.order.filter(|order| order.target >= group.target).map_or(now, |order| order.raised);
+        let present: Vec<_> = group.instances.iter().filter(|instance| !instance.terminating).collect();
+        let mut roster = Roster::default();
+        for instance in &present {
+            match instance.node.as_ref().and_then(|name| cluster.node(name)) {
+                Some(node) => self.sort_member(&mut roster, instance, node),
+                None => self.sort_absentee(&mut roster, instance, instance.created.unwrap_or(raised)),
+            }
+        }
+
+        // The part of the target that has no instance yet. A replacement waits for its predecessor to go.
+        let unborn = group.target.saturating_sub(present.len() as u32);
+        let (id, deadline) =
+            (Name::from(format!("target {}", group.target)), self.after(raised, self.provision_time()));
+        let is_overdue =
+            (now >= deadline || record.blamed.contains(&id)) && present.len() == group.instances.len();
+        let mut given_up = 0;
+        if unborn > 0 && (is_overdue || group.failure.is_some()) {
+            let late = || {
+                (
+                    Setback::TimedOut,
+                    format!(
+                        "{} did not appear within {}",
+                        counted(unborn as usize, "machine"),
+                        rough_duration(self.provision_time())
+                    ),
+                )
+            };
+            let (setback, cause) =
+                group.failure.clone().map_or_else(late, |words| (Setback::MachineFailed, words));
+            roster.failures.push(Failure { id, setback, cause });
+            given_up = unborn;
+        } else if unborn > 0 {
+            roster.unregistered += unborn;
+            roster.expect_by(deadline);
+        }
+        roster.hopeless += given_up;
+        // Counting instances, and not lowering the target by a number, makes a second try harmless.
+        roster.honest_target =
+            group.target.min((present.len() - roster.to_remove.len()) as u32 + unborn - given_up);
+        // What a rollout surges adds no room.
+        roster.unregistered =
+            roster.unregistered.min(group.target.saturating_sub(roster.registered() as u32));
+        roster
+    }
+
+    fn sort_absentee(&self, roster: &mut Roster, instance: &Instance, since: Timestamp) {
+        let (id, deadline) = (&instance.id, self.after(since, self.provision_time()));
+        let (setback, cause) = match (&instance.failure, &instance.node) {
+            (Some(words), None) => (Setback::MachineFailed, format!("machine {id} failed: {words}")),
+            (None, _) if self.now < deadline && !self.record.blamed.contains(id) => {
+                roster.unregistered += 1;
+                return roster.expect_by(deadline);
+            }
+            // It had a node, so it is no failure to scale up, and it may be another cluster's.
+            (_, Some(_)) => return roster.hopeless += 1,
+            (None, None) => {
+                let words = instance.progress.as_ref().map(|words| format!(": {words}")).unwrap_or_default();
+                (
+                    Setback::TimedOut,
+                    format!(
+                        "machine {id} did not register within {}{words}",
+                        rough_duration(self.provision_time())
+                    ),
+                )
+            }
+        };
+        roster.failures.push(Failure { id: id.clone(), setback, cause });
+        roster.hopeless += 1;
+        roster.to_remove.extend(instance.is_removable.then(|| id.clone()));
+    }
+
+    fn sort_member(&self, roster: &mut Roster<'a>, instance: &Instance, node: &'a Arc<Node>) {
+        let member = Member { node, is_outdated: instance.is_outdated };
+        let startup_time = self.group.max_startup_time.unwrap_or(self.settings.max_startup_time.0);
+        let created = node.created.unwrap_or(Timestamp::UNIX_EPOCH);
+        let (deadline, lack) = (self.after(created, startup_time), self.lack(member));
+        let was_ordered =
+            self.record.order.is_some_and(|order| created.as_second() >= order.opened.as_second());
+        if self.now < deadline
+            && !node.unreachable
+            && (lack.is_some() || (was_ordered && self.falls_short(node)))
+        {
+            roster.starting.push(member);
+            return roster.expect_by(deadline);
+        }
+        let Some(lack) = lack else { return roster.ready.push(member) };
+        roster.unready.push(member);
+        if was_ordered && (deadline..self.after(deadline, JUST_OVERDUE)).contains(&self.now) {
+            let cause = format!("after {}, node {} still {lack}", rough_duration(startup_time), node.name);
+            roster.failures.push(Failure { id: instance.id.clone(), setback: Setback::TimedOut, cause });
+        }
+    }
+
+    /// What shows that a node has not started, however old it is.
+    fn lack(&self, Member { node, is_outdated }: Member) -> Option<String> {
+        let declared = self
+            .group
+            .declared
+            .capacity
+            .iter()
+            .filter(|(name, count)| name.is_extended() && count.is_positive());
+        let devices: Vec<_> = declared
+            .map(|(name, _)| name)
+            .filter(|name| !is_outdated && node.allocatable.get(name) == 0)
+            .collect();
+        let has_no_device = || !node.allocatable.iter().any(|(name, count)| name.is_extended() && count > 0);
+        match node.taints.iter().find(|taint| taints::is_start_up(taint, self.settings)) {
+            _ if !node.ready => Some("is not Ready".into()),
+            Some(taint) => Some(format!("has the taint {taint}")),
+            None if !devices.is_empty() => Some(format!("advertises no {}", joined(devices, " or "))),
+            None => (node.labels.get("cluster-api/accelerator").is_some() && has_no_device())
+                .then(|| "advertises no GPU".into()),
+        }
+    }
+
+    /// Plugins lift their taints and add their labels and drivers after a node turns Ready. Which
+    /// they are need not be known: a node that was just ordered is held to its template.
+    fn falls_short(&self, node: &Node) -> bool {
+        let Some(NodeTemplate { labels, taints: usual, allocatable, drivers, model, .. }) = self.expected
+        else {
+            return false;
+        };
+        let is_missing = |name: &ResourceName| name.is_extended() && node.allocatable.get(name) == 0;
+        let installed =
+            |driver| self.cluster.drivers_of(&node.name).is_some_and(|it| it.limits.contains_key(driver));
+        node.taints.iter().any(|taint| {
+            taint.repels() && !usual.contains(taint) && !taints::is_passing(taint, self.settings)
+        }) || labels.iter().any(|(key, _)| node.labels.get(key).is_none())
+            || allocatable.iter().any(|(name, count)| count.is_positive() && is_missing(name))
+            || (model.is_some() && !drivers.iter().flat_map(|it| it.limits.keys()).all(installed))
+    }
+
+    fn provision_time(&self) -> SignedDuration {
+        self.group.max_provision_time.unwrap_or(self.settings.max_provision_time.0)
+    }
+
+    fn after(&self, start: Timestamp, duration: SignedDuration) -> Timestamp {
+        start.checked_add(duration).unwrap_or(Timestamp::MAX)
+    }
+}
+
+impl Roster<'_> {
+    pub fn registered(&self) -> usize {
+        self.ready.len() + self.starting.len() + self.unready.len()
+    }
+
+    pub fn upcoming(&self) -> u32 {
+        self.unregistered + self.starting.len() as u32
+    }
+
+    fn expect_by(&mut self, deadline: Timestamp) {
+        self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
+    }
+}
+
+/// A node that is unready later than this has broken down, which is no failure to scale up.
+const JUST_OVERDUE: SignedDuration = SignedDuration::from_mins(5);

@@ -1,0 +1,146 @@
+mod choices;
+mod refusals;
+mod setbacks;
+mod templates;
+
+use super::*;
+use crate::{
+    cluster::{
+        Kind,
+        fixture::{Draft, World, node, object, pod, vpa},
+    },
+    model::{Declared, Instance, Key, Node, NodeGroup},
+};
+
+/// A cluster with groups, and the part of a scaler that remembers and resizes.
+struct Rig {
+    world: World,
+    groups: Vec<NodeGroup>,
+}
+
+/// A group at zero whose nodes are declared to be like this one.
+fn group(id: &str, like: Draft) -> NodeGroup {
+    let Node { labels, taints, capacity, .. } = serde_json::from_value(like.0).unwrap();
+    let declared = Declared {
+        capacity: (&capacity).into(),
+        labels,
+        taints,
+        advice: "declare it".into(),
+        ..Default::default()
+    };
+    NodeGroup { id: id.into(), max: 10, declared, ..Default::default() }
+}
+
+fn small() -> Draft {
+    node("", "4", "16Gi")
+}
+
+impl Draft {
+    fn labelled(mut self, key: &str, value: &str) -> Self {
+        self.0["metadata"]["labels"][key] = value.into();
+        self
+    }
+
+    fn in_zone(self, zone: &str) -> Self {
+        self.labelled(Node::ZONE, zone)
+    }
+
+    fn spread(self, key: &str) -> Self {
+        let constraint = format!(
+            "[{{maxSkew: 1, topologyKey: {key}, whenUnsatisfiable: DoNotSchedule, labelSelector: {{matchLabels: {{app: web}}}}}}]"
+        );
+        self.labelled("app", "web").with_yaml("spec.topologySpreadConstraints", &constraint)
+    }
+
+    /// `kind` is `podAffinity` or `podAntiAffinity`.
+    fn with_term(self, kind: &str, app: &str, key: &str) -> Self {
+        let term = format!("[{{topologyKey: {key}, labelSelector: {{matchLabels: {{app: {app}}}}}}}]");
+        self.with_yaml(&format!("spec.affinity.{kind}.requiredDuringSchedulingIgnoredDuringExecution"), &term)
+    }
+
+    fn mounting(self, claim: &str) -> Self {
+        self.with_yaml("spec.volumes", &format!("[{{persistentVolumeClaim: {{claimName: {claim}}}}}]"))
+    }
+}
+
+impl Rig {
+    fn new(groups: impl IntoIterator<Item = NodeGroup>) -> Self {
+        Self { world: World::default(), groups: groups.into_iter().collect() }
+    }
+
+    fn pending(&mut self, count: u32, template: Draft) -> &mut Self {
+        for _ in 0..count {
+            let name = format!("p{:04}", self.world.cluster.pods().count());
+            self.world.add(template.clone().named(&name).unschedulable());
+        }
+        self
+    }
+
+    /// Registers a node, as of now, for a part of the first group's target or else beyond it.
+    fn join(&mut self, name: &str, node: Draft) -> &mut Self {
+        self.world.add(
+            node.named(name)
+                .labelled(Node::HOSTNAME, name)
+                .with("metadata.creationTimestamp", self.world.now),
+        );
+        let group = &mut self.groups[0];
+        group.instances.push(Instance { id: name.into(), node: Some(name.into()), ..Default::default() });
+        group.target = group.target.max(group.instances.len() as u32);
+        self
+    }
+
+    fn fill(&mut self, node: &str) -> &mut Self {
+        self.world.add(pod(&format!("on-{node}")).requests("3900m", "1Gi").running_on(node));
+        self
+    }
+
+    fn bound_claim(&mut self, name: &str, volume: &str) -> &mut Self {
+        let claim =
+            object("v1", "PersistentVolumeClaim", name).annotated("pv.kubernetes.io/bind-completed", "yes");
+        let volume =
+            object("v1", "PersistentVolume", name).with("metadata.namespace", "").with_yaml("spec", volume);
+        self.world.add(claim.with("spec.volumeName", name)).add(volume);
+        self
+    }
+
+    /// One pass, carried out.
+    fn pass(&mut self) -> Plan {
+        let World { cluster, settings, now } = &mut self.world;
+        let mut plan =
+            plan(cluster, settings, &NodeGroups { usable: self.groups.clone(), broken: Vec::new() }, *now);
+        for group in &mut self.groups {
+            if let Some(up) = plan.scale_ups.iter().find(|up| up.group == group.id) {
+                group.target = up.to;
+                note_order(plan.state.groups.entry(group.id.clone()).or_default(), up.to, *now);
+            }
+            if let Some(back) = plan.withdrawals.iter().find(|it| it.group == group.id) {
+                group.target = back.to;
+                group.instances.retain(|instance| !back.instances.contains(&instance.id));
+            }
+        }
+        // As a successor would read it.
+        *cluster = cluster.with_state(serde_json::from_value(serde_json::json!(plan.state)).unwrap());
+        plan
+    }
+
+    /// The resizes of one pass. The pass after it must add nothing.
+    fn growth(&mut self) -> Vec<String> {
+        let plan = self.pass();
+        assert_eq!(self.pass().scale_ups, [], "ordered twice");
+        let withdrawals = plan.withdrawals.iter().map(|it| (&it.group, it.from, it.to));
+        let resizes = withdrawals.chain(plan.scale_ups.iter().map(|up| (&up.group, up.from, up.to)));
+        resizes.map(|(group, from, to)| format!("{group} {from}->{to}")).collect()
+    }
+
+    /// The label and the words of the last answer of one pass.
+    fn answer(&mut self) -> String {
+        let (_, answer) = self.pass().answers.pop().unwrap();
+        format!(
+            "{}: {}",
+            answer.label(),
+            answer.to_string().trim_start_matches("pod didn't trigger scale-up: ")
+        )
+    }
+}
+
+const NOTHING: [&str; 0] = [];

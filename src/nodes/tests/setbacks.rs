@@ -1,0 +1,110 @@
+//! Nodes that are slow to start, and those that never come.
+
+use super::*;
+
+fn one_large_pod(groups: impl IntoIterator<Item = NodeGroup>) -> Rig {
+    let mut rig = Rig::new(groups);
+    rig.pending(1, pod("").requests("3", "1Gi"));
+    rig
+}
+
+#[test]
+fn a_node_is_on_its_way_until_any_start_up_taint_is_gone() {
+    for key in ["node.kubernetes.io/not-ready", "node.cilium.io/agent-not-ready", "nobody.has/heard-of-this"]
+    {
+        let mut rig = one_large_pod([group("small", small())]);
+        assert_eq!(rig.growth(), ["small 0->1"]);
+        rig.world.advance("1m");
+        rig.join("n", small().with_yaml("spec.taints", &format!("[{{key: {key}, effect: NoSchedule}}]")))
+            .world
+            .advance("1m");
+        assert_eq!(rig.growth(), NOTHING);
+        assert!(rig.answer().starts_with("AwaitsNode"), "{key}");
+        assert_eq!(rig.pending(1, pod("").requests("3", "1Gi")).growth(), ["small 1->2"], "{key}");
+    }
+}
+
+#[test]
+fn a_node_that_never_advertises_its_gpu_is_awaited_and_then_rests_its_group() {
+    let mut rig = Rig::new([group("gpu", small().with("status.allocatable.nvidia/gpu", 1))]);
+    assert_eq!(
+        rig.pending(1, pod("").with("spec.containers.0.resources.limits.nvidia/gpu", 1)).growth(),
+        ["gpu 0->1"]
+    );
+    rig.join("n", small()).world.advance("14m");
+    assert!(rig.answer().starts_with("AwaitsNode"));
+    rig.world.advance("1m");
+    assert_eq!(
+        rig.answer(),
+        "TimedOut: group gpu would fit it but is in back-off until its next try at 2026-01-01T09:20:00Z \
+         (after 15m, node n still advertises no nvidia/gpu)."
+    );
+}
+
+#[test]
+fn a_failed_machine_is_taken_back_and_its_error_is_told_with_a_doubling_pause() {
+    let mut rig = one_large_pod([group("spot", small())]);
+    for (attempt, pause) in [5, 10, 20, 30, 30].into_iter().enumerate() {
+        assert_eq!(rig.growth(), ["spot 0->1"]);
+        let failure = Some("InsufficientInstanceCapacity".into());
+        rig.groups[0].instances.push(Instance {
+            id: format!("m{attempt}").into(),
+            failure,
+            is_removable: true,
+            ..Default::default()
+        });
+        assert_eq!(rig.growth(), ["spot 1->0"]);
+        rig.world.advance(&format!("{}m59s", pause - 1));
+        assert!(
+            rig.answer().ends_with(&format!("(machine m{attempt} failed: InsufficientInstanceCapacity)."))
+        );
+        rig.world.advance("1s");
+    }
+}
+
+#[test]
+fn each_spot_group_is_tried_once_even_if_only_a_timeout_shows_that_it_has_nothing() {
+    let mut rig = one_large_pod(["spot-a", "spot-b", "spot-c", "on-demand"].map(|id| group(id, small())));
+    rig.world.configure("nodes: {priorities: {50: [spot], 40: [on-demand]}}");
+    let mut history = rig.growth();
+    for _ in 0..3 {
+        rig.world.advance("14m");
+        assert_eq!(rig.growth(), NOTHING);
+        rig.world.advance("1m");
+        history.extend(rig.growth());
+    }
+    assert_eq!(
+        history,
+        [
+            "spot-a 0->1",
+            "spot-a 1->0",
+            "spot-b 0->1",
+            "spot-b 1->0",
+            "spot-c 0->1",
+            "spot-c 1->0",
+            "on-demand 0->1"
+        ]
+    );
+}
+
+#[test]
+fn taking_back_stops_at_the_minimum_and_never_costs_a_working_node() {
+    let failed = |id: &str| Instance {
+        id: id.into(),
+        failure: Some("quota".into()),
+        is_removable: true,
+        ..Default::default()
+    };
+    let mut rig = Rig::new([NodeGroup {
+        min: 2,
+        target: 4,
+        instances: ["x", "y", "z"].map(failed).into(),
+        ..group("small", small())
+    }]);
+    assert_eq!(rig.join("n", small()).growth(), ["small 4->2"]);
+
+    // The provider has not yet removed the machine that it was told to.
+    let mut rig = Rig::new([NodeGroup { instances: vec![failed("x")], ..group("small", small()) }]);
+    rig.join("n", small()).groups[0].target = 1;
+    assert_eq!(rig.growth(), NOTHING);
+}

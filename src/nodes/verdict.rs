@@ -1,0 +1,249 @@
+//! Why no group gives a pod a node: all about the one that came closest, and a count of the rest.
+
+use std::{fmt, sync::Arc};
+
+use super::{Refusal, limits::Limit, supply::Supply};
+use crate::{
+    fit::{Judge, Obstacle},
+    model::{BrokenGroup, Name, Node, Pod, ResourceName, joined},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Verdict {
+    pub group: Name,
+    pub obstacles: Vec<Obstacle>,
+    /// What the pod requests and nothing says whether the group has. That is not "insufficient".
+    pub unknown: Vec<ResourceName>,
+    pub limits: Vec<Limit>,
+    basis: Basis,
+}
+
+/// What a new node was judged by.
+#[derive(Clone, Debug, PartialEq)]
+enum Basis {
+    Member(Name),
+    /// The group spans zones, and its next node is expected in this one.
+    Zone(Name),
+    Declaration {
+        unknown_labels: Vec<Name>,
+        advice: String,
+    },
+}
+
+/// The first thing in the way of some other groups, and how many they are.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Others(Result<Obstacle, Option<Limit>>, usize);
+
+/// `limits` are each supply's, once the plan is complete.
+pub fn refusal(
+    judge: &Judge,
+    pod: &Pod,
+    supplies: &[Supply],
+    limits: &[Vec<Limit>],
+    broken: &Arc<[BrokenGroup]>,
+) -> Refusal {
+    if !judge.blockers.is_empty() {
+        return Refusal::Claims(judge.blockers.clone());
+    }
+    let terms = pod.spec.placement.node_terms.as_deref().unwrap_or_default();
+    if !terms.is_empty() && terms.iter().all(|term| term.names_a_node()) {
+        return Refusal::Pinned(terms.to_vec());
+    }
+    let judged = supplies.iter().zip(limits).filter_map(|(supply, limits)| {
+        let next = supply.next()?;
+        let mut obstacles = judge.obstacles_on_new(next);
+        let is_unseen = supply.record.learnt.is_none();
+        let is_unknown = |it: &mut Obstacle| {
+            is_unseen && matches!(it, Obstacle::Insufficient { resource, .. } if !next.node.allocatable.lists(resource))
+        };
+        let unknown = obstacles.extract_if(.., is_unknown).filter_map(|obstacle| match obstacle {
+            Obstacle::Insufficient { resource, .. } => Some(resource),
+            _ => None,
+        });
+        let unknown: Vec<_> = unknown.collect();
+        Some((supply, obstacles, unknown, limits))
+    });
+    let mut judged: Vec<_> = judged.collect();
+    let nearest = (0..judged.len()).min_by_key(|at| distance(&judged[*at].1, &judged[*at].2, judged[*at].3));
+    let Some((supply, obstacles, unknown, limits)) = nearest.map(|at| judged.remove(at)) else {
+        return Refusal::NoGroup { closest: None, others: Vec::new(), broken: broken.clone() };
+    };
+    if let Some(tie) = obstacles.iter().find(|it| matches!(it, Obstacle::Claim { .. })) {
+        return Refusal::Claims(vec![tie.clone()]);
+    }
+
+    let mut others = Vec::<Others>::new();
+    for (_, obstacles, unknown, limits) in judged {
+        let first = obstacles
+            .into_iter()
+            .next()
+            .ok_or_else(|| limits.first().filter(|_| unknown.is_empty()).cloned());
+        match others.iter_mut().find(|it| is_alike(&it.0, &first)) {
+            Some(alike) => alike.1 += 1,
+            None => others.push(Others(first, 1)),
+        }
+    }
+    others.sort_by_key(|Others(cause, count)| (cause.is_ok(), std::cmp::Reverse(*count)));
+    let basis = basis(supply, &obstacles);
+    let closest =
+        Verdict { group: supply.group.id.clone(), obstacles, unknown, limits: limits.clone(), basis };
+    Refusal::NoGroup { closest: Some(Box::new(closest)), others, broken: broken.clone() }
+}
+
+/// A group that the pod is not meant for is further off than one that is too small, and one that
+/// was tried and failed is the nearest of all.
+fn distance(obstacles: &[Obstacle], unknown: &[ResourceName], limits: &[Limit]) -> impl Ord + use<> {
+    let is_mismatch = |it: &&Obstacle| {
+        matches!(it, Obstacle::Taint(_) | Obstacle::NodeSelector { .. } | Obstacle::NodeAffinity(_))
+    };
+    let shortfalls = obstacles.iter().filter_map(|obstacle| match obstacle {
+        Obstacle::Insufficient { wanted, allocatable, taken, .. } => Some(
+            (i128::from(*wanted) - i128::from(*allocatable) + i128::from(*taken)) * 1000
+                / i128::from(*wanted).max(1),
+        ),
+        _ => None,
+    });
+    // Almost every node has some ephemeral storage, and almost none has a device that it does not declare.
+    let devices = unknown.iter().filter(|name| name.is_extended()).count();
+    let failed = limits
+        .iter()
+        .find_map(|limit| if let Limit::Backoff(backoff) = limit { Some(backoff.failed) } else { None });
+    let counts = (devices, obstacles.iter().filter(is_mismatch).count(), obstacles.len(), unknown.len());
+    (counts, shortfalls.max(), std::cmp::Reverse(failed))
+}
+
+fn is_alike(a: &Result<Obstacle, Option<Limit>>, b: &Result<Obstacle, Option<Limit>>) -> bool {
+    match (a, b) {
+        (Ok(a @ (Obstacle::NodeSelector { .. } | Obstacle::Taint(_))), Ok(b)) => a == b,
+        (Ok(Obstacle::Insufficient { resource: a, .. }), Ok(Obstacle::Insufficient { resource: b, .. })) => {
+            a == b
+        }
+        (Ok(a), Ok(b)) => a.label() == b.label(),
+        (Err(a), Err(b)) => a.as_ref().map(std::mem::discriminant) == b.as_ref().map(std::mem::discriminant),
+        _ => false,
+    }
+}
+
+fn basis(supply: &Supply, obstacles: &[Obstacle]) -> Basis {
+    let labels = supply.next().map(|next| next.node.labels.clone()).unwrap_or_default();
+    let zone =
+        labels.value(Node::ZONE).filter(|_| supply.template.as_ref().is_some_and(|it| !it.zones.is_empty()));
+    match (zone, supply.template.as_ref().and_then(|it| it.model.clone())) {
+        (Some(zone), _) => Basis::Zone(zone.clone()),
+        (None, Some(member)) => Basis::Member(member),
+        (None, None) => {
+            let mut unknown_labels: Vec<_> =
+                obstacles.iter().flat_map(|it| it.missing_labels(&labels)).collect();
+            unknown_labels.sort();
+            unknown_labels.dedup();
+            Basis::Declaration { unknown_labels, advice: supply.group.declared.advice.clone() }
+        }
+    }
+}
+
+impl Verdict {
+    pub fn label(&self) -> &'static str {
+        match (self.obstacles.first(), &self.basis, self.limits.first()) {
+            (Some(_), Basis::Declaration { unknown_labels, .. }, _) if !unknown_labels.is_empty() => {
+                "UnknownLabel"
+            }
+            (Some(obstacle), ..) => obstacle.label(),
+            _ if !self.unknown.is_empty() => "UnknownCapacity",
+            (None, _, limit) => limit.map_or("NextPass", Limit::label),
+        }
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { group, obstacles, unknown, limits, basis } = self;
+        if obstacles.is_empty() && unknown.is_empty() {
+            if limits.is_empty() {
+                return write!(f, "group {group} would fit it once other pending pods have their places.");
+            }
+            let advice: Vec<_> = limits.iter().filter_map(Limit::advice).collect();
+            let advice =
+                if advice.is_empty() { String::new() } else { format!("; {}", joined(advice, " and ")) };
+            return write!(f, "group {group} would fit it but {}{advice}.", joined(limits, " and "));
+        }
+
+        match basis {
+            _ if obstacles.is_empty() => write!(f, "group {group} might fit it"),
+            Basis::Member(member) => {
+                write!(f, "a new node of group {group}, judged by its member {member}, could not take it")
+            }
+            Basis::Zone(zone) => write!(
+                f,
+                "the next node of group {group}, which spans zones and should add it in {zone}, could not take it"
+            ),
+            Basis::Declaration { .. } => write!(f, "a new node of group {group} could not take it"),
+        }?;
+        // Every obstacle must fit in one event, however long a user's terms are.
+        let longest = ROOM_FOR_OBSTACLES / obstacles.len().max(1);
+        for (at, obstacle) in obstacles.iter().enumerate() {
+            let words = obstacle.describe("DaemonSets").to_string();
+            let (kept, cut) = words.split_at(words.floor_char_boundary(longest));
+            write!(
+                f,
+                "{} {kept}{}",
+                if at == 0 { ":" } else { ";" },
+                if cut.is_empty() { "" } else { "..." }
+            )?;
+        }
+        f.write_str(".")?;
+        match basis {
+            Basis::Declaration { unknown_labels, advice }
+                if !(unknown_labels.is_empty() && unknown.is_empty()) =>
+            {
+                let gaps = unknown
+                    .iter()
+                    .map(|name| format!("capacity of {name}"))
+                    .chain(unknown_labels.iter().map(|key| format!("label {key}")));
+                write!(
+                    f,
+                    " No node of the group has been seen, so its {} is unknown; {advice}.",
+                    joined(gaps, " and ")
+                )?;
+            }
+            _ if obstacles.iter().all(|it| matches!(it, Obstacle::Insufficient { .. })) => {
+                f.write_str(" Lower the request, or add a group of larger nodes.")?;
+            }
+            _ => f.write_str(" Change that, or add a group that suits the pod.")?,
+        }
+        match &limits[..] {
+            [] => Ok(()),
+            [Limit::GroupMaximum(_)] if !obstacles.is_empty() => {
+                write!(f, " The group also {}, but raising the maximum would not help.", limits[0])
+            }
+            _ => write!(f, " The group also {}.", joined(limits, " and ")),
+        }
+    }
+}
+
+impl Others {
+    pub fn count(&self) -> usize {
+        self.1
+    }
+}
+
+impl fmt::Display for Others {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(cause, count) = self;
+        let (groups, s, is, has) =
+            if *count == 1 { ("group", "s", "is", "has") } else { ("groups", "", "are", "have") };
+        write!(f, "{count} other {groups} ")?;
+        match cause {
+            Ok(Obstacle::NodeSelector { key, value }) => write!(f, "lack{s} label {key}={value}"),
+            Ok(Obstacle::Taint(taint)) => write!(f, "{has} the taint {taint}"),
+            Ok(Obstacle::Insufficient { resource, .. }) => write!(f, "{has} too little {resource}"),
+            Ok(obstacle) => write!(f, "{is} ruled out by {}", obstacle.rule()),
+            Err(Some(Limit::GroupMaximum(_))) => write!(f, "would fit it but {is} at the maximum"),
+            Err(Some(Limit::Backoff(_))) => write!(f, "would fit it but {is} in back-off"),
+            Err(Some(Limit::GroupUnhealthy { .. })) => write!(f, "would fit it but {is} unhealthy"),
+            Err(Some(_)) => f.write_str("would fit it but may not grow the cluster"),
+            Err(None) => write!(f, "{has} unknown capacity for it"),
+        }
+    }
+}
+
+const ROOM_FOR_OBSTACLES: usize = 600;

@@ -1,0 +1,96 @@
+//! What a group's annotations and templates say about its nodes.
+
+use crate::{
+    cluster::Cluster,
+    model::{
+        Annotations, Declared, Infrastructure, Labels, MachineGroup, Node, Quantity, ResourceName, Taint,
+        TaintEffect,
+    },
+};
+
+/// Annotations override the infrastructure template.
+pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, String> {
+    let (annotations, key) = (&group.annotations, |suffix: &str| format!("{CAPACITY}{suffix}"));
+    let template =
+        group.blueprint.infrastructure.as_ref().and_then(|it| Some((it, cluster.infrastructure(it)?)));
+    let Infrastructure { mut capacity, node_info } =
+        template.and_then(|(_, read)| read.clone().ok()).unwrap_or_default();
+
+    let gpus = annotations.get(&key("gpu-type")).map(|resource| ("gpu-count", resource.trim()));
+    let sources =
+        [("cpu", "cpu"), ("memory", "memory"), ("ephemeral-disk", "ephemeral-storage"), ("maxPods", "pods")];
+    for (suffix, resource) in sources.into_iter().chain(gpus) {
+        let read = |text: &str| {
+            text.parse::<Quantity>().ok().filter(|it| *it >= Quantity::ZERO).ok_or("is not a quantity".into())
+        };
+        if let Some(quantity) = parsed(annotations, &key(suffix), read)? {
+            capacity.set(ResourceName::named(resource), quantity);
+        }
+    }
+
+    let labels =
+        parsed(annotations, &key("labels"), |text| list(text, "key=value", |entry| entry.split_once('=')))?;
+    let machine =
+        [("kubernetes.io/os", &*node_info.operating_system), ("kubernetes.io/arch", &node_info.architecture)];
+    // Azure numbers its failure domains, and its zones have other names.
+    let zone = match &group.blueprint.failure_domains[..] {
+        [zone] if zone.parse::<u32>().is_err() => Some((Node::ZONE, &**zone)),
+        _ => None,
+    };
+    let assumed = [("kubernetes.io/os", "linux"), ("kubernetes.io/arch", "amd64")];
+    let inferred: Labels =
+        assumed.into_iter().chain(machine).chain(zone).filter(|(_, value)| !value.is_empty()).collect();
+    let labels = inferred
+        .overlaid(&group.machine_labels.filtered(|key, _| reaches_the_node(key)))
+        .overlaid(&labels.into_iter().flatten().collect());
+
+    let mut taints = parsed(annotations, &key("taints"), |text| list(text, "key=value:Effect", taint))?
+        .unwrap_or_default();
+    let is_new = |taint: &&Taint| !taints.iter().any(|it| (&it.key, it.effect) == (&taint.key, taint.effect));
+    taints.extend(group.taints.iter().filter(is_new).cloned().collect::<Vec<_>>());
+
+    let limit = |entry: &str| {
+        let (driver, limit) = entry.split_once('=')?;
+        Some((driver.trim().into(), Some(limit.trim().parse().ok()?).filter(|limit| *limit > 0)))
+    };
+    let limits = parsed(annotations, &key("csi-driver"), |text| list(text, "driver=limit", limit))?;
+    let mut advice = format!("declare it in the group's {CAPACITY}* annotations");
+    if let Some((template, Err(cause))) = template {
+        advice += &format!(" ({template} cannot be read: {cause})");
+    }
+    Ok(Declared { capacity, labels, taints, attach_limits: limits.into_iter().flatten().collect(), advice })
+}
+
+/// Cluster API copies only these of a Machine's labels.
+fn reaches_the_node(key: &str) -> bool {
+    let domain = key.split_once('/').map_or("", |(domain, _)| domain);
+    let is_under =
+        |parent: &str| domain.strip_suffix(parent).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
+    domain == "node-role.kubernetes.io"
+        || is_under("node-restriction.kubernetes.io")
+        || is_under("node.cluster.x-k8s.io")
+}
+
+pub fn parsed<'a, T>(
+    annotations: &'a Annotations,
+    key: &str,
+    parse: impl Fn(&'a str) -> Result<T, String>,
+) -> Result<Option<T>, String> {
+    let describe = |text: &str, problem| {
+        format!("its annotation {key}, {:?}, {problem}", &text[..text.floor_char_boundary(80)])
+    };
+    annotations.get(key).map(|text| parse(text.trim()).map_err(|problem| describe(text, problem))).transpose()
+}
+
+fn list<'a, T>(text: &'a str, form: &str, entry: impl Fn(&'a str) -> Option<T>) -> Result<Vec<T>, String> {
+    let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
+    entries.map(entry).collect::<Option<_>>().ok_or_else(|| format!("is not a list of {form}"))
+}
+
+fn taint(entry: &str) -> Option<Taint> {
+    let (pair, effect) = entry.rsplit_once(':')?;
+    let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+    Some(Taint { key: key.into(), value: value.into(), effect: TaintEffect::named(effect)? })
+}
+
+pub const CAPACITY: &str = "capacity.cluster-autoscaler.kubernetes.io/";

@@ -1,0 +1,119 @@
+use super::{declared::CAPACITY, *};
+use crate::{
+    cluster::fixture::{Draft, World, node, object},
+    model::{Node, ResourceName},
+};
+
+fn capi(kind: &str, name: &str) -> Draft {
+    object("cluster.x-k8s.io/v1beta1", kind, name)
+}
+
+fn sized(kind: &str, name: &str) -> Draft {
+    capi(kind, name).annotated(MAX_SIZE, "3")
+}
+
+fn found(world: &World) -> NodeGroups {
+    groups(&world.cluster, &world.settings.nodes.cluster_api)
+}
+
+fn ids(world: &World) -> Vec<String> {
+    found(world).usable.iter().map(|group| group.id.to_string()).collect()
+}
+
+#[test]
+fn annotations_are_laid_over_the_infrastructure_template_in_either_version() {
+    for reference in
+        ["apiVersion: infrastructure.cluster.x-k8s.io/v1beta2", "apiGroup: infrastructure.cluster.x-k8s.io"]
+    {
+        let template = format!(
+            "{{metadata: {{labels: {{node-role.kubernetes.io/gpu: '', team: ml}}}}, spec: {{failureDomain: eu-1b, \
+             infrastructureRef: {{{reference}, kind: AWSMachineTemplate, name: big}}, \
+             taints: [{{key: gpu, value: old, effect: NoSchedule}}, {{key: boot, effect: NoSchedule, propagation: OnInitialization}}]}}}}"
+        );
+        let annotations = [
+            ("cpu", "4"),
+            ("labels", "pool=gpu, a=b"),
+            ("taints", "gpu:NoSchedule"),
+            ("csi-driver", "ebs=25"),
+        ];
+        let group = sized("MachineDeployment", "gpu").with_yaml("spec.template", &template);
+        let mut world = World::default();
+        world.add(
+            annotations
+                .iter()
+                .fold(group, |it, (key, value)| it.annotated(&format!("{CAPACITY}{key}"), value)),
+        );
+        let status = r#"{"capacity": {"cpu": 8, "memory": "16Gi"}, "nodeInfo": {"architecture": "arm64"}}"#;
+        for template in templates(&world.cluster, &world.settings.nodes.cluster_api) {
+            world.cluster.set_infrastructure(&template, Some(Ok(serde_json::from_str(status).unwrap())));
+        }
+
+        let declared = found(&world).usable.remove(0).declared;
+        assert_eq!(json!(declared.capacity), json!({"cpu": "4", "memory": "16Gi"}));
+        let labels = json!({
+            "a": "b", "pool": "gpu", "kubernetes.io/arch": "arm64", "kubernetes.io/os": "linux",
+            "node-role.kubernetes.io/gpu": "", Node::ZONE: "eu-1b",
+        });
+        assert_eq!(json!(declared.labels), labels);
+        assert_eq!(
+            (joined(declared.taints, ","), declared.attach_limits["ebs"]),
+            ("gpu:NoSchedule".into(), Some(25))
+        );
+        assert_eq!(declared.capacity.get(ResourceName::Pods), None);
+    }
+}
+
+#[test]
+fn a_machine_set_is_a_group_unless_a_deployment_owns_it_and_filters_narrow_them_all() {
+    let mut world = World::default();
+    world
+        .add(sized("MachineDeployment", "md").with("spec.clusterName", "prod"))
+        .add(capi("MachineDeployment", "fixed"));
+    world
+        .add(sized("MachineSet", "owned").owned_by("MachineDeployment", "md"))
+        .add(sized("MachineSet", "alone"));
+    world.add(sized("MachinePool", "pool").with("metadata.labels.team", "ml"));
+    assert_eq!(ids(&world), ["MachineDeployment/shop/md", "MachineSet/shop/alone", "MachinePool/shop/pool"]);
+    world.configure(
+        "nodes: {clusterApi: {discovery: [{clusterName: prod}, {namespace: shop, labels: {team: ml}}]}}",
+    );
+    assert_eq!(ids(&world), ["MachineDeployment/shop/md", "MachinePool/shop/pool"]);
+}
+
+#[test]
+fn members_are_found_by_provider_id_and_failures_in_either_version() {
+    let mut world = World::default();
+    let machine = |name| capi("Machine", name).owned_by("MachineSet", "ms");
+    world
+        .add(sized("MachineDeployment", "md"))
+        .add(capi("MachineSet", "ms").owned_by("MachineDeployment", "md"));
+    world
+        .add(machine("a").with("spec.providerID", "aws:////i-1"))
+        .add(machine("b").with("status.failureMessage", "quota"));
+    world.add(machine("c").with("status.deprecated.v1beta1.failureMessage", "no capacity")).add(machine("d"));
+    world.add(sized("MachinePool", "pool").with("spec.providerIDList", ["azure:///one/0", "azure:///one/1"]));
+    for (name, id) in [("n", "aws:///eu-1b/i-1"), ("p", "azure:///one/0"), ("stranger", "azure:///two/1")] {
+        world.add(node(name, "1", "1Gi").with("spec.providerID", id));
+    }
+    let instances = found(&world).usable.into_iter().flat_map(|group| group.instances);
+    let states =
+        instances.map(|it| it.node.map(|node| node.to_string()).or(it.failure).unwrap_or("-".into()));
+    assert_eq!(joined(states, ","), "n,quota,no capacity,-,p,-");
+}
+
+#[test]
+fn a_broken_group_is_named_and_hides_no_other() {
+    let mut world = World::default();
+    world
+        .add(capi("MachineDeployment", "bad").annotated(MAX_SIZE, "ten"))
+        .add(sized("MachineDeployment", "good"));
+    world
+        .add(sized("MachineDeployment", "paused").with("spec.paused", true))
+        .add(sized("MachineSet", "foreign"));
+    for name in ["a", "b"] {
+        world.add(capi("Machine", name).owned_by("MachineSet", "foreign").with("status.nodeRef.name", name));
+    }
+    let NodeGroups { usable, broken } = found(&world);
+    assert_eq!((usable.len(), broken.len()), (1, 3));
+    assert_eq!(broken[0].problem, format!("its annotation {MAX_SIZE}, \"ten\", is not a whole number"));
+}

@@ -1,0 +1,107 @@
+//! Generated scale-ups, many at once: each scenario's pods select only its own groups.
+//!
+//! `PLIMSOLL_TEST_CASES` sets how many scenarios, and `PLIMSOLL_TEST_SEED` the first one's seed.
+
+use std::collections::BTreeSet;
+
+use fastrand::Rng;
+
+use super::*;
+use crate::{test_setting, testbed::PodState};
+
+const SCENARIOS_PER_CLUSTER: usize = 12;
+
+#[test]
+fn every_pod_that_is_promised_a_node_runs_and_no_added_node_stays_empty() {
+    let (first, cases) = (
+        test_setting("PLIMSOLL_TEST_SEED", 0),
+        test_setting("PLIMSOLL_TEST_CASES", SCENARIOS_PER_CLUSTER as u64),
+    );
+    let seeds: Vec<_> = (first..first + cases).collect();
+    let (mut totals, mut faults) = ([0; 3], Vec::new());
+    for batch in seeds.chunks(SCENARIOS_PER_CLUSTER) {
+        let bed = cluster();
+        let mut expected = 0;
+        for object in batch.iter().flat_map(|seed| scenario(*seed)) {
+            expected += bed.create(&object)["spec"]["replicas"].as_u64().unwrap_or(0) as usize;
+        }
+        let pods = || bed.api.list("/api/v1/namespaces/default/pods?labelSelector=generated");
+        wait_until("the pods that the scheduler has tried", expected, || {
+            pods().iter().filter(|pod| pod["status"]["conditions"].is_array()).count()
+        });
+        let daemon = bed.start_daemon();
+        daemon.wait_for_passes("scaler", 1);
+        wait_until("the pods and nodes still in motion", 0.0, || {
+            let awaited = ["TriggersScaleUp", "AwaitsNode", "Fits"]
+                .map(|it| format!("plimsoll_pending_pods{{reason=\"{it}"));
+            let booting = ["unregistered", "notStarted"]
+                .map(|it| format!("cluster_autoscaler_nodes_count{{state=\"{it}"));
+            daemon.wait_for_passes("scaler", 1);
+            awaited.iter().chain(&booting).map(|series| daemon.metric(series)).sum::<f64>()
+        });
+
+        let (pods, nodes) = (pods(), bed.api.list("/api/v1/nodes"));
+        let events = bed.api.list("/api/v1/events?fieldSelector=reason%3DTriggeredScaleUp");
+        let promised: BTreeSet<_> =
+            events.iter().map(|event| text(&event["involvedObject"]["name"])).collect();
+        let stranded = pods
+            .iter()
+            .filter(|pod| PodState::of(pod) == PodState::Unscheduled)
+            .map(|pod| text(&pod["metadata"]["name"]));
+        faults.extend(
+            stranded.filter(|pod| promised.contains(pod)).map(|pod| format!("{pod} was promised a node")),
+        );
+        let empty = nodes
+            .iter()
+            .map(|node| &node["metadata"]["name"])
+            .filter(|node| pods.iter().all(|pod| pod["spec"]["nodeName"] != **node));
+        faults.extend(empty.map(|node| format!("{node} is empty")));
+        totals
+            .iter_mut()
+            .zip([pods.len(), promised.len(), nodes.len()])
+            .for_each(|(total, more)| *total += more);
+    }
+    println!("{cases} scenarios: [pods, promised a node, nodes added] = {totals:?}");
+    assert!(faults.is_empty() && totals[1] * 2 > totals[0], "{faults:#?}");
+}
+
+fn scenario(seed: u64) -> Vec<Object> {
+    let (mut rng, name) = (Rng::with_seed(seed), format!("s{seed}"));
+    let mut objects = Vec::new();
+    for at in 0..rng.u8(1..=4) {
+        let labels = format!("scenario={name},{ZONE}={}", rng.choice(["a", "b", "c"]).unwrap());
+        let group =
+            machine_deployment(&format!("{name}-g{at}"), 40, rng.choice(["2", "4", "8"]).unwrap(), "16Gi")
+                .declaring("labels", &labels);
+        objects.push(match rng.u8(..6) {
+            0 => group.declaring("taints", "dedicated:NoSchedule"),
+            1 => group.declaring("gpu-type", "example.com/gpu").declaring("gpu-count", "2"),
+            _ => group,
+        });
+    }
+    let own_nodes = format!("{{scenario: {name}}}");
+    for at in 0..rng.u8(1..=3) {
+        let app = format!("{name}-w{at}");
+        let pods = deployment(
+            &app,
+            rng.u32(1..=6),
+            &format!("{}m", 250 * rng.u32(1..=12)),
+            &format!("{}Gi", rng.u8(1..=6)),
+        );
+        let pods =
+            pods.with("spec.template.metadata.labels.generated", "yes").whose("nodeSelector", &own_nodes);
+        objects.push(match rng.u8(..9) {
+            0 | 1 => pods.whose("topologySpreadConstraints", &spread(&app, ZONE)),
+            2 => pods.whose("topologySpreadConstraints", &spread(&app, "kubernetes.io/hostname")),
+            3 => pods.whose(
+                &format!("affinity.podAntiAffinity.{REQUIRED}"),
+                &term(&app, "kubernetes.io/hostname"),
+            ),
+            4 => pods.whose("containers.0.ports", "[{containerPort: 80, hostPort: 80}]"),
+            5 => pods.whose("containers.0.resources.limits", "{example.com/gpu: 1}"),
+            6 => pods.whose("tolerations", "[{key: dedicated, operator: Exists}]"),
+            _ => pods,
+        });
+    }
+    objects
+}
