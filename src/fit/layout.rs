@@ -186,6 +186,11 @@ impl Judge<'_> {
         self.neighbours.crowding(Site { host, is_new: true })
     }
 
+    /// The keys of the guest's spreads for which a new host would open a domain.
+    pub fn new_domains(&self, host: &Host) -> Vec<Name> {
+        self.neighbours.new_domains(Site { host, is_new: true })
+    }
+
     /// The first Ready host that can take the guest.
     pub fn first_fit(&self, search: &mut Search) -> Option<HostId> {
         if !self.blockers.is_empty() {

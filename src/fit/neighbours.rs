@@ -163,6 +163,19 @@ impl<'a> Neighbours<'a> {
             .collect()
     }
 
+    /// The keys of the spreads for which a site would be a domain that does not exist yet.
+    pub fn new_domains(&self, site: Site) -> Vec<Name> {
+        let spreads = self.pod.spec.placement.spreads.iter().zip(&self.rules.spreads);
+        let is_new = |scope| {
+            let scope = self.tallies.scope(scope);
+            scope.domain_of(&site.host.node).is_some_and(|domain| !scope.domains.contains(domain))
+        };
+        spreads
+            .filter(|(_, (_, scope, _))| is_new(*scope))
+            .map(|(spread, _)| spread.topology_key.clone())
+            .collect()
+    }
+
     /// How many of the pods that this one spreads from are in the domains of a site.
     pub fn crowding(&self, site: Site) -> u32 {
         let spreads = self.pod.spec.placement.spreads.iter().zip(&self.rules.spreads);

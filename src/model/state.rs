@@ -36,6 +36,15 @@ pub struct GroupRecord {
     pub order: Option<Order>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backoff: Option<Backoff>,
+    /// The size before plimsoll's resizes that are still under way. Nothing below it is taken back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grown_from: Option<u32>,
+    /// The instances that had failed by then, which are not plimsoll's to remove.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub failed_before: BTreeSet<Name>,
+    /// Since when each instance has named a node that is not there.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub missing: BTreeMap<Name, Timestamp>,
     /// The instances whose failure has been counted.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub blamed: BTreeSet<Name>,

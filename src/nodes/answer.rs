@@ -21,6 +21,7 @@ pub enum Answer {
     AwaitsNode {
         group: Name,
         deadline: Option<Timestamp>,
+        awaited: Option<String>,
     },
     Fits(Name),
     /// It will fit this existing node once other pending pods, or the nodes for them, are there.
@@ -57,6 +58,16 @@ pub enum Notice {
 }
 
 impl Answer {
+    /// What must change for the answer to be worth repeating.
+    pub fn gist(&self) -> String {
+        match self {
+            Self::Refused(Refusal::NoGroup { closest: Some(closest), .. }) => closest.gist(),
+            Self::AwaitsNode { group, awaited, .. } => format!("{group} {}", awaited.is_some()),
+            Self::Fits(_) | Self::FitsAfterOthers(_) => self.label().into(),
+            _ => self.to_string(),
+        }
+    }
+
     pub fn label(&self) -> &'static str {
         match self {
             Self::Triggers(_) => "TriggersScaleUp",
@@ -89,9 +100,12 @@ impl fmt::Display for Answer {
                 write!(f, "pod triggered scale-up: [{{{group} {from}->{to} (max: {max})}}]")
             }
             Self::Refused(refusal) => write!(f, "pod didn't trigger scale-up: {refusal}"),
-            Self::AwaitsNode { group, deadline } => {
+            Self::AwaitsNode { group, deadline, awaited } => {
                 write!(f, "pod will fit a node that group {group} is already adding")?;
-                deadline.iter().try_for_each(|deadline| write!(f, ", which is awaited until {deadline:.0}"))
+                deadline
+                    .iter()
+                    .try_for_each(|deadline| write!(f, ", which is awaited until {deadline:.0}"))?;
+                awaited.iter().try_for_each(|awaited| write!(f, "; {awaited}"))
             }
             Self::Fits(node) => {
                 write!(f, "pod fits the existing node {node}, so it is left to the scheduler")

@@ -34,7 +34,7 @@ use self::{
 pub use self::{
     answer::{Answer, Notice},
     health::{GroupHealth, Health},
-    supply::{back_off, note_order},
+    supply::{back_off, note_resize},
 };
 use crate::{
     cluster::Cluster,
@@ -121,7 +121,11 @@ pub fn plan(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Ti
     for (pod, supply, is_ordered) in places {
         let answer = shared.entry((supply, is_ordered)).or_insert_with(|| {
             let Supply { group, roster, .. } = &supplies[supply];
-            let awaits = Answer::AwaitsNode { group: group.id.clone(), deadline: roster.deadline };
+            let awaits = Answer::AwaitsNode {
+                group: group.id.clone(),
+                deadline: roster.deadline,
+                awaited: roster.awaited.clone(),
+            };
             Arc::new(supplies[supply].scale_up().filter(|_| is_ordered).map_or(awaits, Answer::Triggers))
         });
         plan.answers.push((pod.clone(), answer.clone()));
@@ -166,7 +170,8 @@ fn place<'a>(
         |host: &crate::fit::Host| starting.get(&host.node.name).map(|at| (*at, Origin::Unregistered));
     let mut origins = layout.hosts().iter().map(origin).collect();
     let cohorts =
-        Packer { layout: &mut layout, supplies, totals, origins: &mut origins }.pack(classes, expanders);
+        Packer { layout: &mut layout, supplies, totals, origins: &mut origins, spoilers: Default::default() }
+            .pack(classes, expanders);
 
     let limits: Vec<_> = supplies.iter().map(|supply| supply.limits(totals)).collect();
     let is_growing = origins.iter().any(Option::is_some);

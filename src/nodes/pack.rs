@@ -3,7 +3,7 @@
 //! Pods that suit the same groups form a cohort, for which the expanders rank those groups. The
 //! cohorts with the fewest choices go first, so that the others fill the gaps on their nodes.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::{
     demand::Class,
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     fit::{HostId, Judge, Layout},
-    model::ResourceName,
+    model::{Node, ResourceName},
 };
 
 pub struct Packer<'a, 'b> {
@@ -22,6 +22,9 @@ pub struct Packer<'a, 'b> {
     pub totals: &'b mut Totals,
     /// By host, where it comes from, unless it is a node that can take pods now.
     pub origins: &'b mut Vec<Option<(usize, Origin)>>,
+    /// The supplies whose node would open a domain in which some spreading pod can have no node.
+    /// That domain would stay empty, and hold all the pod's siblings back.
+    pub spoilers: BTreeSet<usize>,
 }
 
 pub struct Cohort<'a> {
@@ -58,9 +61,28 @@ impl<'a> Packer<'a, '_> {
                 let judge = self.layout.judge(&class.guest);
                 let suits = |at: &usize| self.supplies[*at].samples().any(|host| judge.suits_new(host));
                 let candidates: Vec<_> = (0..self.supplies.len()).filter(suits).collect();
-                ((Reverse(class.guest.pod.spec.priority), candidates.len(), candidates), class)
+                for (at, host) in
+                    self.supplies.iter().enumerate().filter_map(|(at, it)| Some((at, it.next()?)))
+                {
+                    let is_served = |key: &str| {
+                        let mut hosts = candidates.iter().flat_map(|at| self.supplies[*at].samples());
+                        key == Node::HOSTNAME
+                            || hosts.any(|it| it.node.labels.get(key) == host.node.labels.get(key))
+                    };
+                    if !candidates.is_empty()
+                        && !candidates.contains(&at)
+                        && !judge.new_domains(host).iter().all(|key| is_served(key))
+                    {
+                        self.spoilers.insert(at);
+                    }
+                }
+                ((Reverse(class.guest.pod.spec.priority), true, candidates.len(), candidates), class)
             })
             .collect();
+        // Pods that can only spoil go first, so that the others are promised nothing that would not hold.
+        keyed.iter_mut().for_each(|((_, may_wait, _, candidates), _)| {
+            *may_wait = !candidates.iter().all(|at| self.spoilers.contains(at))
+        });
         // Within a cohort the largest go first, which packs best.
         let size = |class: &Class| {
             Reverse([ResourceName::Cpu, ResourceName::Memory].map(|it| class.guest.demand.get(&it)))
@@ -71,7 +93,7 @@ impl<'a> Packer<'a, '_> {
         let mut last = None;
         for (key, class) in keyed {
             if last.as_ref() != Some(&key) {
-                cohorts.push(Cohort { candidates: key.2.clone(), classes: Vec::new(), places: Vec::new() });
+                cohorts.push(Cohort { candidates: key.3.clone(), classes: Vec::new(), places: Vec::new() });
                 last = Some(key);
             }
             if let Some(cohort) = cohorts.last_mut() {
@@ -98,7 +120,7 @@ impl<'a> Packer<'a, '_> {
                     let ranks = ranks.get_or_insert_with(|| {
                         expanders.rank(&classes[at..], candidates, (self.supplies, self.totals), served)
                     });
-                    best_offer(&judge, ranks, self.supplies, self.totals)
+                    best_offer(&judge, ranks, (self.supplies, self.totals), &self.spoilers)
                 });
                 classes[at].search = search;
                 let host = match found {
@@ -131,8 +153,8 @@ impl<'a> Packer<'a, '_> {
 fn best_offer(
     judge: &Judge,
     ranks: &[(usize, Rank)],
-    supplies: &[Supply],
-    totals: &Totals,
+    (supplies, totals): (&[Supply], &Totals),
+    spoilers: &BTreeSet<usize>,
 ) -> Option<(usize, usize)> {
     let offers = ranks.iter().flat_map(|&(at, rank)| {
         let supply = &supplies[at];
@@ -140,7 +162,14 @@ fn best_offer(
             let is_an_order = offer.origin == Origin::ToOrder;
             ((!is_an_order || supply.room(totals) > 0) && judge.fits_new(&offer.host)).then(|| {
                 (
-                    (is_an_order, rank.tier, judge.crowding(&offer.host), rank.place, supply.size_in_use()),
+                    (
+                        is_an_order,
+                        spoilers.contains(&at),
+                        rank.tier,
+                        judge.crowding(&offer.host),
+                        rank.place,
+                        supply.size_in_use(),
+                    ),
                     (at, index),
                 )
             })

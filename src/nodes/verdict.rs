@@ -91,11 +91,10 @@ pub fn refusal(
 }
 
 /// A group that the pod is not meant for is further off than one that is too small, and one that
-/// was tried and failed is the nearest of all.
+/// would fit it but has failed is the nearest of all.
 fn distance(obstacles: &[Obstacle], unknown: &[ResourceName], limits: &[Limit]) -> impl Ord + use<> {
-    let is_mismatch = |it: &&Obstacle| {
-        matches!(it, Obstacle::Taint(_) | Obstacle::NodeSelector { .. } | Obstacle::NodeAffinity(_))
-    };
+    let is_mismatch =
+        |it: &&Obstacle| matches!(it, Obstacle::NodeSelector { .. } | Obstacle::NodeAffinity(_));
     let shortfalls = obstacles.iter().filter_map(|obstacle| match obstacle {
         Obstacle::Insufficient { wanted, allocatable, taken, .. } => Some(
             (i128::from(*wanted) - i128::from(*allocatable) + i128::from(*taken)) * 1000
@@ -108,8 +107,10 @@ fn distance(obstacles: &[Obstacle], unknown: &[ResourceName], limits: &[Limit]) 
     let failed = limits
         .iter()
         .find_map(|limit| if let Limit::Backoff(backoff) = limit { Some(backoff.failed) } else { None });
-    let counts = (devices, obstacles.iter().filter(is_mismatch).count(), obstacles.len(), unknown.len());
-    (counts, shortfalls.max(), std::cmp::Reverse(failed))
+    let taints = obstacles.iter().filter(|it| matches!(it, Obstacle::Taint(_))).count();
+    let counts =
+        (devices, obstacles.iter().filter(is_mismatch).count(), taints, obstacles.len(), unknown.len());
+    (counts, shortfalls.max(), std::cmp::Reverse(failed.filter(|_| obstacles.is_empty())))
 }
 
 fn is_alike(a: &Result<Obstacle, Option<Limit>>, b: &Result<Obstacle, Option<Limit>>) -> bool {
@@ -142,6 +143,16 @@ fn basis(supply: &Supply, obstacles: &[Obstacle]) -> Basis {
 }
 
 impl Verdict {
+    /// The cause, without the figures that move while it stays the same.
+    pub fn gist(&self) -> String {
+        let limits = self.limits.iter().map(|limit| match limit {
+            Limit::Backoff(_) | Limit::GroupMaximum(_) => limit.to_string(),
+            Limit::Total { most, .. } => format!("{} {most}", limit.label()),
+            _ => limit.label().into(),
+        });
+        format!("{} {:?} {:?} {}", self.group, self.obstacles, self.unknown, joined(limits, " "))
+    }
+
     pub fn label(&self) -> &'static str {
         match (self.obstacles.first(), &self.basis, self.limits.first()) {
             (Some(_), Basis::Declaration { unknown_labels, .. }, _) if !unknown_labels.is_empty() => {
@@ -208,6 +219,7 @@ impl fmt::Display for Verdict {
             _ if obstacles.iter().all(|it| matches!(it, Obstacle::Insufficient { .. })) => {
                 f.write_str(" Lower the request, or add a group of larger nodes.")?;
             }
+            Basis::Zone(_) => f.write_str(" Only a group for each zone lets the zone be chosen.")?,
             _ => f.write_str(" Change that, or add a group that suits the pod.")?,
         }
         match &limits[..] {

@@ -21,7 +21,7 @@ pub struct Answers {
 struct Told {
     label: &'static str,
     since: Instant,
-    /// The last event, by its reason and message.
+    /// The last event, by its reason and gist.
     said: Option<(&'static str, Arc<str>, Instant)>,
 }
 
@@ -40,22 +40,24 @@ impl Answers {
     ) {
         self.census.publish(answers.iter().map(|(_, answer)| answer.label()));
         let (mut earlier, now) = (std::mem::take(&mut self.told), Instant::now());
-        let mut wordings = HashMap::<_, Arc<str>>::default();
+        let mut wordings = HashMap::<_, [Arc<str>; 2]>::default();
         for (pod, answer) in answers {
             let label = answer.label();
             let mut told = earlier.remove(&pod.uid).unwrap_or(Told { label, since: now, said: None });
             if told.label != label {
                 (told.label, told.since) = (label, now);
             }
-            let wording = wordings.entry(Arc::as_ptr(answer)).or_insert_with(|| answer.to_string().into());
+            let [wording, gist] = wordings
+                .entry(Arc::as_ptr(answer))
+                .or_insert_with(|| [answer.to_string(), answer.gist()].map(Into::into));
             if let Some((reason, message)) = event(pod, (answer, wording), &told, outcomes)
                 && told
                     .said
                     .as_ref()
-                    .is_none_or(|(_, said, at)| *said != message || now - *at >= REPEAT_AFTER)
+                    .is_none_or(|(was, said, at)| (*was, said) != (reason, gist) || now - *at >= REPEAT_AFTER)
                 && context.events.once(&**pod, reason, &message)
             {
-                told.said = Some((reason, message, now));
+                told.said = Some((reason, gist.clone(), now));
             }
             self.told.insert(pod.uid.clone(), told);
         }

@@ -9,9 +9,12 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use self::roster::{Muster, Roster};
+use self::{
+    record::note_order,
+    roster::{Muster, Roster},
+};
 pub use self::{
-    record::{back_off, note_order},
+    record::{back_off, note_resize},
     taints::is_start_up,
 };
 use super::{
@@ -71,6 +74,7 @@ impl<'a> Supply<'a> {
         now: Timestamp,
     ) -> Self {
         let mut record = cluster.state().groups.get(&group.id).cloned().unwrap_or_default();
+        let earlier = record.learnt.clone();
         record.learnt.take_if(|learnt| learnt.shape != group.shape);
         record
             .backoff
@@ -79,7 +83,8 @@ impl<'a> Supply<'a> {
         let roster =
             Muster { cluster, settings, group, record: &record, expected: expected.as_ref(), now }.roster();
         record.learnt =
-            template::learnt(cluster, settings, group, &roster, expected.as_ref()).or(record.learnt);
+            template::learnt(cluster, settings, group, &roster, expected.as_ref(), earlier.as_ref())
+                .or(record.learnt);
 
         let mut this = Self {
             template: record.learnt.clone().or(expected),
@@ -112,6 +117,9 @@ impl<'a> Supply<'a> {
                 Some(back_off(record, settings, (failure.setback, failure.cause.clone()), now));
         }
         record.blamed = roster.failures.iter().map(|failure| failure.id.clone()).collect();
+        record.missing.clone_from(&roster.missing);
+        record.grown_from.take_if(|_| roster.upcoming() == 0 && !must_withdraw);
+        record.failed_before.retain(|_| record.grown_from.is_some());
         match roster.upcoming() {
             0 => record.order = None,
             _ => note_order(record, self.group.target, now),
@@ -162,6 +170,19 @@ impl<'a> Supply<'a> {
             .collect();
         let idle = self.roster.starting.iter().filter(|it| is_idle(cluster, it.node));
         self.idle = idle.map(|it| furnished(self.once_started(it.node, settings))).collect();
+
+        // If the newest member did not go to the emptiest zone, the next will not either.
+        let newest = members()
+            .max_by_key(|it| (it.node.created, &it.node.name))
+            .and_then(|it| it.node.labels.get(Node::ZONE));
+        let fewest = self.variants.iter().map(|(_, members)| *members).min().unwrap_or(0);
+        if let Some(at) = self
+            .variants
+            .iter()
+            .position(|(host, members)| host.node.labels.get(Node::ZONE) == newest && *members > fewest + 1)
+        {
+            self.variants = vec![self.variants.swap_remove(at)];
+        }
     }
 
     /// A starting member as it will be.
@@ -279,7 +300,7 @@ impl<'a> Supply<'a> {
 
     pub fn withdrawal(&self) -> Option<Withdrawal> {
         let NodeGroup { id, target, min, .. } = self.group;
-        let to = self.roster.honest_target.max(*min);
+        let to = self.roster.honest_target.max(*min).max(self.record.grown_from?);
         (to < *target).then(|| Withdrawal {
             group: id.clone(),
             from: *target,

@@ -7,8 +7,16 @@ use crate::{
     model::{Backoff, GroupRecord, Order, Setback},
 };
 
-/// Notes that nodes are on their way toward this target.
-pub fn note_order(record: &mut GroupRecord, target: u32, now: Timestamp) {
+pub fn note_resize(record: &mut GroupRecord, from: u32, to: u32, now: Timestamp) {
+    if record.grown_from.is_none() {
+        record.failed_before.clone_from(&record.blamed);
+    }
+    record.grown_from = Some(record.grown_from.map_or(from, |earlier| earlier.min(from)));
+    note_order(record, to, now);
+}
+
+/// Notes that nodes are on their way toward this target, whoever asked for them.
+pub(super) fn note_order(record: &mut GroupRecord, target: u32, now: Timestamp) {
     let earlier = record.order.unwrap_or(Order { opened: now, raised: now, target });
     record.order =
         Some(Order { raised: if target > earlier.target { now } else { earlier.raised }, target, ..earlier });

@@ -1,6 +1,6 @@
 //! Sorts a group's instances into those that work, those on their way and those that never will be.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -9,7 +9,7 @@ use crate::{
     cluster::Cluster,
     config::NodeSettings,
     model::{
-        GroupRecord, Instance, Name, Node, NodeGroup, NodeTemplate, ResourceName, Setback, counted, joined,
+        GroupRecord, Instance, Name, Node, NodeGroup, NodeTemplate, Setback, Taint, counted, joined,
         rough_duration,
     },
 };
@@ -24,6 +24,9 @@ pub struct Roster<'a> {
     pub unregistered: u32,
     /// When the first of those on their way is given up.
     pub deadline: Option<Timestamp>,
+    /// What one of the starting members is waiting for.
+    pub awaited: Option<String>,
+    pub missing: BTreeMap<Name, Timestamp>,
     pub failures: Vec<Failure>,
     /// How many of the target will never register, and the instances among them that can be removed.
     pub hopeless: u32,
@@ -105,7 +108,13 @@ impl<'a> Muster<'a, '_> {
     }
 
     fn sort_absentee(&self, roster: &mut Roster, instance: &Instance, since: Timestamp) {
-        let (id, deadline) = (&instance.id, self.after(since, self.provision_time()));
+        let (id, mut deadline) = (&instance.id, self.after(since, self.provision_time()));
+        // The node may be a moment behind its machine in the cache, or it may have been deleted.
+        if instance.node.is_some() && self.now < deadline {
+            let noticed = self.record.missing.get(id).copied().unwrap_or(self.now);
+            roster.missing.insert(id.clone(), noticed);
+            deadline = self.after(noticed, CACHE_LAG);
+        }
         let (setback, cause) = match (&instance.failure, &instance.node) {
             (Some(words), None) => (Setback::MachineFailed, format!("machine {id} failed: {words}")),
             (None, _) if self.now < deadline && !self.record.blamed.contains(id) => {
@@ -127,7 +136,8 @@ impl<'a> Muster<'a, '_> {
         };
         roster.failures.push(Failure { id: id.clone(), setback, cause });
         roster.hopeless += 1;
-        roster.to_remove.extend(instance.is_removable.then(|| id.clone()));
+        let is_ours = instance.is_removable && !self.record.failed_before.contains(id);
+        roster.to_remove.extend(is_ours.then(|| id.clone()));
     }
 
     fn sort_member(&self, roster: &mut Roster<'a>, instance: &Instance, node: &'a Arc<Node>) {
@@ -137,10 +147,9 @@ impl<'a> Muster<'a, '_> {
         let (deadline, lack) = (self.after(created, startup_time), self.lack(member));
         let was_ordered =
             self.record.order.is_some_and(|order| created.as_second() >= order.opened.as_second());
-        if self.now < deadline
-            && !node.unreachable
-            && (lack.is_some() || (was_ordered && self.falls_short(node)))
-        {
+        let awaited = lack.clone().or_else(|| self.shortfall(node, created).filter(|_| was_ordered));
+        if let Some(awaited) = awaited.filter(|_| self.now < deadline && !node.unreachable) {
+            roster.awaited.get_or_insert(format!("node {} still {awaited}", node.name));
             roster.starting.push(member);
             return roster.expect_by(deadline);
         }
@@ -176,19 +185,33 @@ impl<'a> Muster<'a, '_> {
 
     /// Plugins lift their taints and add their labels and drivers after a node turns Ready. Which
     /// they are need not be known: a node that was just ordered is held to its template.
-    fn falls_short(&self, node: &Node) -> bool {
-        let Some(NodeTemplate { labels, taints: usual, allocatable, drivers, model, .. }) = self.expected
-        else {
-            return false;
+    fn shortfall(&self, node: &Node, created: Timestamp) -> Option<String> {
+        let NodeTemplate { labels, taints: usual, allocatable, drivers, model, .. } = self.expected?;
+        let is_odd = |taint: &&Taint| {
+            taint.repels() && !usual.contains(taint) && !taints::is_passing(taint, self.settings)
         };
-        let is_missing = |name: &ResourceName| name.is_extended() && node.allocatable.get(name) == 0;
+        let taint = node
+            .taints
+            .iter()
+            .find(is_odd)
+            .filter(|_| self.now < self.after(created, UNKNOWN_TAINT_PATIENCE));
+        let label = labels.iter().find(|(key, _)| node.labels.get(key).is_none());
+        let device = allocatable.iter().find(|(name, count)| {
+            count.is_positive() && name.is_extended() && node.allocatable.get(name) == 0
+        });
         let installed =
             |driver| self.cluster.drivers_of(&node.name).is_some_and(|it| it.limits.contains_key(driver));
-        node.taints.iter().any(|taint| {
-            taint.repels() && !usual.contains(taint) && !taints::is_passing(taint, self.settings)
-        }) || labels.iter().any(|(key, _)| node.labels.get(key).is_none())
-            || allocatable.iter().any(|(name, count)| count.is_positive() && is_missing(name))
-            || (model.is_some() && !drivers.iter().flat_map(|it| it.limits.keys()).all(installed))
+        let driver = drivers
+            .iter()
+            .flat_map(|it| it.limits.keys())
+            .find(|driver| model.is_some() && !installed(*driver));
+        let lacks = [
+            taint.map(|taint| format!("has the taint {taint}")),
+            device.map(|(name, _)| format!("advertises no {name}")),
+            label.map(|(key, _)| format!("lacks the label {key}")),
+            driver.map(|driver| format!("lacks the driver {driver}")),
+        ];
+        lacks.into_iter().flatten().next()
     }
 
     fn provision_time(&self) -> SignedDuration {
@@ -216,3 +239,6 @@ impl Roster<'_> {
 
 /// A node that is unready later than this has broken down, which is no failure to scale up.
 const JUST_OVERDUE: SignedDuration = SignedDuration::from_mins(5);
+/// After this, a taint that is not known to be for start-up is taken to be the group's own.
+const UNKNOWN_TAINT_PATIENCE: SignedDuration = SignedDuration::from_mins(5);
+const CACHE_LAG: SignedDuration = SignedDuration::from_secs(20);

@@ -69,13 +69,15 @@ fn zone_aliases(cluster: &Cluster, declared: &Labels, peer: Option<&Node>) -> La
         .collect()
 }
 
-/// `None` if no member has anything to teach. `expected` is what was thought until now.
+/// `None` if no member has anything to teach. `expected` is what was thought until now, and
+/// `earlier` what was last learnt, even under another shape.
 pub fn learnt(
     cluster: &Cluster,
     settings: &NodeSettings,
     group: &NodeGroup,
     roster: &Roster,
     expected: Option<&NodeTemplate>,
+    earlier: Option<&NodeTemplate>,
 ) -> Option<NodeTemplate> {
     let current = |members: &[Member<'_>]| -> Vec<_> {
         members.iter().filter(|it| it.node.ready && !it.is_outdated).map(|it| it.node.clone()).collect()
@@ -98,12 +100,25 @@ pub fn learnt(
         teachers.iter().all(|node| node.labels.value(key) == Some(value))
             && zones.iter().all(|zone| zone.get(key).is_none())
     };
-    // A taint that only some members have, or that a known one has gained, was put there by hand.
-    let known = expected.filter(|it| it.model.as_ref() == Some(&model.name));
-    let is_usual = |taint: &Taint| {
-        teachers.iter().all(|it| it.taints.contains(taint))
-            && known.is_none_or(|it| it.taints.contains(taint))
-    };
+    let mut labels = model.labels.filtered(|key, value| !is_name(value) && is_common(key, value));
+    let mut taints: Vec<_> = lasting(&model.taints, settings)
+        .filter(|taint| teachers.iter().all(|it| it.taints.contains(taint)))
+        .collect();
+    // A change to a member that is already known was made by hand, unless it is a driver's label.
+    if let Some(known) = earlier.filter(|it| it.model.as_ref() == Some(&model.name)) {
+        labels = known
+            .labels
+            .overlaid(&labels.filtered(|key, _| key.contains("topology") && known.labels.get(key).is_none()));
+        let has_changed = known.shape != group.shape;
+        let declared =
+            lasting(&group.declared.taints, settings).filter(|it| has_changed || known.taints.contains(it));
+        taints.retain(|taint| known.taints.contains(taint) && !group.declared.taints.contains(taint));
+        taints.extend(declared);
+        if has_changed {
+            let is_assumed = |key: &Name| key.starts_with("kubernetes.io/") && labels.get(key).is_some();
+            labels = labels.overlaid(&group.declared.labels.filtered(|key, _| !is_assumed(key)));
+        }
+    }
     let is_static = |pod: &&std::sync::Arc<crate::model::Pod>| {
         pod.is_per_node()
             && pod.is_live()
@@ -120,14 +135,14 @@ pub fn learnt(
     Some(NodeTemplate {
         shape: group.shape.clone(),
         model: Some(model.name.clone()),
-        labels: model.labels.filtered(|key, value| !is_name(value) && is_common(key, value)),
+        labels,
         name_labels: model
             .labels
             .iter()
             .filter(|(_, value)| is_name(value))
             .map(|(key, _)| key.clone())
             .collect(),
-        taints: lasting(&model.taints, settings).filter(is_usual).collect(),
+        taints,
         drivers: cluster
             .drivers_of(&model.name)
             .cloned()

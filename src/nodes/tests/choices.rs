@@ -145,3 +145,13 @@ proptest! {
         prop_assert_eq!(rig.pass().answers.len(), rig.world.cluster.pods().count());
     }
 }
+
+#[test]
+fn no_zone_is_opened_that_a_spreading_pod_could_never_use() {
+    let mut rig = Rig::new([
+        group("a", node("", "8", "16Gi").in_zone("a")),
+        group("b", node("", "2", "2Gi").in_zone("b")),
+    ]);
+    rig.pending(2, pod("").requests("4", "1Gi").spread(Node::ZONE)).pending(1, pod("").requests("2", "1Gi"));
+    assert_eq!(rig.growth(), ["a 0->2"]);
+}

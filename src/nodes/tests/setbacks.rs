@@ -88,23 +88,53 @@ fn each_spot_group_is_tried_once_even_if_only_a_timeout_shows_that_it_has_nothin
 }
 
 #[test]
-fn taking_back_stops_at_the_minimum_and_never_costs_a_working_node() {
+fn only_what_plimsoll_ordered_is_taken_back_and_only_once() {
     let failed = |id: &str| Instance {
         id: id.into(),
         failure: Some("quota".into()),
         is_removable: true,
         ..Default::default()
     };
-    let mut rig = Rig::new([NodeGroup {
-        min: 2,
-        target: 4,
-        instances: ["x", "y", "z"].map(failed).into(),
-        ..group("small", small())
-    }]);
-    assert_eq!(rig.join("n", small()).growth(), ["small 4->2"]);
+    let mut rig =
+        Rig::new([NodeGroup { instances: vec![failed("of-a-rollout")], ..group("small", small()) }]);
+    assert_eq!(rig.join("n", small()).fill("n").growth(), NOTHING);
 
-    // The provider has not yet removed the machine that it was told to.
-    let mut rig = Rig::new([NodeGroup { instances: vec![failed("x")], ..group("small", small()) }]);
-    rig.join("n", small()).groups[0].target = 1;
+    rig.world.advance("5m");
+    assert_eq!(rig.pending(2, pod("").requests("3", "1Gi")).growth(), ["small 2->4"]);
+    rig.groups[0].instances.extend(["x", "y"].map(failed));
+    assert_eq!(rig.growth(), ["small 4->2"]);
+    // The provider has not yet removed the machines that it was told to.
+    rig.groups[0].instances.extend(["x", "y"].map(failed));
     assert_eq!(rig.growth(), NOTHING);
+}
+
+#[test]
+fn an_unknown_taint_is_named_while_it_is_awaited_and_then_taken_to_be_the_groups() {
+    let mut rig = one_large_pod([group("small", small())]);
+    rig.growth();
+    rig.join("n", small().with_yaml("spec.taints", "[{key: dedicated, effect: NoSchedule}]"));
+    assert!(rig.answer().ends_with("node n still has the taint dedicated:NoSchedule"));
+    rig.world.advance("5m");
+    assert!(rig.answer().starts_with("Taint: "));
+}
+
+#[test]
+fn a_deleted_node_is_not_awaited() {
+    let mut rig = one_large_pod([group("small", small())]);
+    rig.join("n", small()).world.cluster.remove(Kind::Node, &Key::new("", "n"));
+    assert_eq!(rig.growth(), NOTHING);
+    rig.world.advance("20s");
+    assert_eq!(rig.growth(), ["small 1->2"]);
+}
+
+#[test]
+fn a_failed_group_is_not_blamed_for_a_pod_that_could_never_use_it() {
+    let tainted =
+        small().labelled("pool", "e").with_yaml("spec.taints", "[{key: debug, effect: NoSchedule}]");
+    let mut rig = Rig::new([
+        NodeGroup { target: 1, failure: Some("quota".into()), ..group("f", small()) },
+        group("e", tainted),
+    ]);
+    let answer = rig.pending(1, pod("").with("spec.nodeSelector.pool", "e")).answer();
+    assert!(answer.starts_with("Taint: a new node of group e") && !answer.contains("quota"), "{answer}");
 }

@@ -109,3 +109,34 @@ fn migrated_volumes_count_against_an_attach_limit_that_new_nodes_have_too() {
         assert_eq!(rig.growth(), expected.map(|(_, growth)| growth).collect::<Vec<_>>());
     }
 }
+
+#[test]
+fn hand_edits_of_a_known_member_teach_nothing_and_a_new_declaration_counts() {
+    let mut rig = Rig::new([group("small", small().labelled("pool", "c"))]);
+    rig.join("a", small().labelled("pool", "c")).pass();
+    let edited = small().named("a").labelled("pool", "quarantine").labelled("special", "yes");
+    rig.world.add(edited.with_yaml("spec.taints", "[{key: debug, effect: NoSchedule}]"));
+    assert_eq!(rig.pending(1, pod("").with("spec.nodeSelector.special", "yes")).growth(), NOTHING);
+
+    rig.groups[0].declared.labels = [("pool", "c"), ("team", "x")].into_iter().collect();
+    rig.groups[0].shape = "team=x".into();
+    assert_eq!(
+        rig.pending(1, pod("").with_yaml("spec.nodeSelector", "{pool: c, team: x}")).growth(),
+        ["small 1->2"]
+    );
+}
+
+#[test]
+fn a_group_that_does_not_even_out_its_zones_is_not_grown_in_the_hope() {
+    let mut rig = Rig::new([group("wide", small())]);
+    for (name, zone) in [("a1", "a"), ("b1", "b"), ("b2", "b"), ("b3", "b")] {
+        rig.join(name, small().in_zone(zone)).fill(name);
+    }
+    let answer = rig
+        .pending(
+            1,
+            pod("").requests("3", "1Gi").with_yaml("spec.nodeSelector", &format!("{{{}: a}}", Node::ZONE)),
+        )
+        .answer();
+    assert!(answer.contains("should add it in b") && answer.contains("a group for each zone"), "{answer}");
+}
