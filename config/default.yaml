@@ -3,7 +3,7 @@
 # Put your own under the key config.yaml of the ConfigMap plimsoll-config, or in a file for --config.
 # Edits apply without a restart. Durations read like 90s, 12h or 8d; quantities as in Kubernetes.
 
-# true: recommend and report, but patch, evict and scale nothing.
+# true: recommend and report, but patch, evict, resize and scale nothing.
 dryRun: false
 # While the upstream VPA's programs run, write no status or checkpoint and change no pod.
 yieldToUpstream: true
@@ -122,14 +122,34 @@ sizing:
 updater:
   # How often running pods are compared with their recommendation.
   interval: 1m
-  # A workload with fewer live pods is never evicted. A VPA's updatePolicy.minReplicas overrides it.
-  minReplicas: 2
-  # The fraction of a workload's replicas that may be unavailable at once. One always may, if all are Ready.
-  evictionTolerance: 0.5
-  # A pod within its bounds is replaced only when it has run for minPodAge and its requests would
+  # A pod within its bounds gets a new size only when it has run for minPodAge and its requests would
   # change by changeThreshold, a fraction summed over CPU and memory.
   minPodAge: 12h
   changeThreshold: 0.1
+  # A container that is OOM-killed this soon after its start gets more memory without that wait.
+  # A VPA's updatePolicy.evictAfterOOMSeconds overrides it.
+  quickOom: 10m
+  # The next six limit disruptions: evictions, and resizes that restart a container.
+  # A workload with fewer live pods is never disrupted. A VPA's updatePolicy.minReplicas overrides it.
+  minReplicas: 2
+  # The fraction of a workload's replicas that may be unavailable at once. One always may, if all are Ready.
+  evictionTolerance: 0.5
+  # How many disrupted pods the whole cluster may be waiting for. 0 is no limit.
+  maxDisruptions: 25
+  # A Job's pod loses its work when it is disrupted.
+  evictJobPods: false
+  # If there are any, only a rescue is allowed outside them: [{days: [Sat, Sun], from: "22:00", to: "04:00"}].
+  # Without days a window opens daily, and it may run past midnight.
+  windows: []
+  timeZone: UTC
+  # For evictions, and separately for resizes. 0 a second, or less, is no limit.
+  rateLimit:
+    perSecond: 0
+    burst: 1
+  # How long a resize may be deferred or failing, or else unfinished, before InPlaceOrRecreate evicts.
+  resizeTimeouts:
+    deferred: 5m
+    inProgress: 1h
 
 nodes:
   # How often pending pods are reviewed. A newly unschedulable pod, or a change to a node or a group,

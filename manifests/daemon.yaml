@@ -13,7 +13,7 @@ metadata:
   name: plimsoll-config
   namespace: plimsoll
 ---
-# The daemon fills in this and the Secret. They ship empty because RBAC cannot limit `create` to one name.
+# The daemon fills in this and the Secret. They ship empty, so that it needs no right to create others.
 apiVersion: v1
 kind: ConfigMap
 metadata:

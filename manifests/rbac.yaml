@@ -50,7 +50,7 @@ rules:
   - apiGroups: [autoscaling.k8s.io]
     resources: [verticalpodautoscalers/status, verticalpodautoscalers]
     verbs: [patch]
-  # It learns of node-pressure evictions from the kubelets' events.
+  # It learns of node-pressure evictions from the kubelets' events, and of refused pods from the controllers'.
   - apiGroups: [""]
     resources: [events]
     verbs: [list, watch]
@@ -67,6 +67,13 @@ rules:
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list, watch]
+  # It resizes pods in place, and records their written sizes in annotations.
+  - apiGroups: [""]
+    resources: [pods/resize, pods]
+    verbs: [patch]
   # Whether a pod fits a node depends on these too.
   - apiGroups: [""]
     resources: [namespaces, persistentvolumeclaims, persistentvolumes]
@@ -120,11 +127,11 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch]
-  # The scaler publishes the nodes that it can add, and what it has learnt about each group.
+  # The scaler and the updater publish what they have learnt. The webhook's probe is a dry run of this.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [plimsoll-state]
-    verbs: [patch]
+    verbs: [create, patch]
   # The webhook's certificate, and no other Secret.
   - apiGroups: [""]
     resources: [secrets]

@@ -1,4 +1,4 @@
-# Both webhooks fail open: while plimsoll is down or slow, objects are admitted as they are.
+# The webhooks fail open: while plimsoll is down or slow, objects are admitted as they are.
 # The daemon fills in caBundle. `url: null` clears the address that `--webhook-url` registers.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -17,6 +17,20 @@ webhooks:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: [plimsoll]}
     # Called again if a later webhook changes the pod, so that injected sidecars are sized and counted.
     reinvocationPolicy: IfNeeded
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    sideEffects: None
+    admissionReviewVersions: [v1]
+  # Before it evicts, the daemon sees by a dry run that the API server reaches it. It keeps this
+  # clientConfig the same as the one above.
+  - name: probe.plimsoll.dev
+    clientConfig:
+      service: {namespace: plimsoll, name: plimsoll, path: /mutate}
+      url: null
+    rules:
+      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [configmaps]}
+    objectSelector:
+      matchLabels: {plimsoll.dev/probe: asked}
     failurePolicy: Ignore
     timeoutSeconds: 3
     sideEffects: None

@@ -114,6 +114,7 @@ impl Condition {
 
     pub const FETCHING_HISTORY: &str = "FetchingHistory";
     pub const OVERLAP: &str = "Overlap";
+    pub const UPDATE_BLOCKED: &str = "UpdateBlocked";
     pub const CAPPED: &str = "Capped";
     pub const RECOMMENDATION_PROVIDED: &str = "RecommendationProvided";
     pub const NO_PODS_MATCHED: &str = "NoPodsMatched";

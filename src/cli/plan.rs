@@ -15,8 +15,9 @@ use crate::{
     api::yaml,
     cluster::{Cluster, Kind, Record},
     config::{CONFIG_MAP_NAME, ClusterApiSettings, Settings},
+    disruption::Facts,
     feed::{self, Connection, FeedState, Store, files},
-    model::{Name, counted, joined},
+    model::{Name, ResizeSupport, counted, joined},
     providers::cluster_api,
     recommend::Histories,
     report::Plan,
@@ -52,6 +53,7 @@ struct Input {
     cluster: Cluster,
     settings: Settings,
     usage: Reading,
+    resizing: ResizeSupport,
     /// Faulty objects in files. The plan is printed without them, and the command then fails.
     rejected: Vec<String>,
 }
@@ -62,7 +64,9 @@ pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
     let now = Timestamp::now();
     recommend_where_nobody_has(&mut input, now);
     input.cluster.upstream(&input.settings, now).into_iter().for_each(|it| complain("warning", it));
-    let plan = Plan::new(&input.cluster, &input.settings, now);
+    let mut facts = Facts { resizing: input.resizing, ..Facts::default() };
+    facts.measure(&input.usage.samples);
+    let plan = Plan::new(&input.cluster, &input.settings, &facts, now);
     print(&match arguments.output {
         Output::Table => plan.to_string(),
         Output::Json => serde_json::to_string_pretty(&plan).map_err(Failed::at_run_time)?,
@@ -87,7 +91,13 @@ fn from_files(arguments: &Arguments) -> Result<Input, Failed> {
             format!("some pods belong to controllers that the files lack, such as {examples}; add those"),
         );
     }
-    Ok(Input { settings: settings(arguments, &cluster)?, cluster, usage: Reading::of(usage), rejected })
+    Ok(Input {
+        settings: settings(arguments, &cluster)?,
+        cluster,
+        usage: Reading::of(usage),
+        resizing: ResizeSupport::Full,
+        rejected,
+    })
 }
 
 async fn from_cluster(arguments: &Arguments) -> Result<Input, Failed> {
@@ -107,7 +117,8 @@ async fn from_cluster(arguments: &Arguments) -> Result<Input, Failed> {
     for (kind, key, error) in cluster.unreadable() {
         complain("warning", format!("ignoring {kind} {key}: {error}"));
     }
-    Ok(Input { cluster, settings, usage, rejected: Vec::new() })
+    let resizing = feed::resize_support(&connection.client).await.map_err(Failed::at_run_time)?;
+    Ok(Input { cluster, settings, usage, resizing, rejected: Vec::new() })
 }
 
 async fn read_groups(store: &Store, own: &Connection, provider: &ClusterApiSettings) -> Result<(), Failed> {

@@ -31,6 +31,9 @@ pub enum Kind {
     VolumeAttachment,
     /// Only those that report a node-pressure eviction.
     Event,
+    /// The events of controllers that cannot create a pod.
+    FailedCreate,
+    Pdb,
     Vpa,
     Hpa,
     /// Only that of upstream's admission controller.
@@ -88,6 +91,8 @@ impl Kind {
         Self::StorageCapacity,
         Self::VolumeAttachment,
         Self::Event,
+        Self::FailedCreate,
+        Self::Pdb,
         Self::Vpa,
         Self::Hpa,
         Self::Lease,
@@ -128,7 +133,8 @@ impl Kind {
             Self::StorageCapacity => ("CSIStorageCapacity", STORAGE, V1, "csistoragecapacities"),
             Self::VolumeAttachment => ("VolumeAttachment", STORAGE, V1, "volumeattachments"),
             Self::MachinePool => ("MachinePool", "cluster.x-k8s.io", None, "machinepools"),
-            Self::Event => ("Event", "", V1, "events"),
+            Self::Event | Self::FailedCreate => ("Event", "", V1, "events"),
+            Self::Pdb => ("PodDisruptionBudget", "policy", V1, "poddisruptionbudgets"),
             Self::Vpa => ("VerticalPodAutoscaler", "autoscaling.k8s.io", V1, "verticalpodautoscalers"),
             Self::Hpa => ("HorizontalPodAutoscaler", "autoscaling", Some("v2"), "horizontalpodautoscalers"),
             Self::Lease => ("Lease", "coordination.k8s.io", V1, "leases"),
@@ -169,8 +175,11 @@ impl Kind {
     }
 
     pub fn field_selector(self) -> Option<String> {
-        let evictions = (self == Self::Event).then(|| "reason=Evicted,involvedObject.kind=Pod".into());
-        evictions.or(self.only_name().map(|name| format!("metadata.name={name}")))
+        match self {
+            Self::Event => Some("reason=Evicted,involvedObject.kind=Pod".into()),
+            Self::FailedCreate => Some("reason=FailedCreate".into()),
+            _ => self.only_name().map(|name| format!("metadata.name={name}")),
+        }
     }
 
     pub fn is_cluster_api(self) -> bool {
@@ -204,7 +213,11 @@ impl Kind {
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Priorities { "PriorityConfigMap" } else { self.address().kind })
+        f.write_str(match self {
+            Self::Priorities => "PriorityConfigMap",
+            Self::FailedCreate => "FailedCreateEvent",
+            _ => self.address().kind,
+        })
     }
 }
 

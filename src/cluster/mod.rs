@@ -10,17 +10,19 @@ mod kind;
 mod originals;
 mod ownership;
 mod plain;
+mod published;
 mod storage;
 mod table;
 mod update;
 mod upstream;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use imbl::OrdMap;
 
 pub use kind::{Address, Kind, Record};
 pub use originals::Originals;
+pub use published::Blockage;
 pub use upstream::Upstream;
 
 use self::{
@@ -30,8 +32,8 @@ use self::{
 use crate::{
     api::{FieldError, Vpa},
     model::{
-        ConfigMap, Hpa, Infrastructure, Key, Kill, Labels, LimitRange, Machine, MachineGroup, Name, Node,
-        Owner, OwnerKind, Pod, ResourceQuota, Scale, State, Workload,
+        ConfigMap, FailedCreate, Hpa, Infrastructure, Key, Kill, Labels, LimitRange, Machine, MachineGroup,
+        Name, Node, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, State, Updates, Workload,
     },
 };
 
@@ -57,6 +59,9 @@ pub struct Cluster {
     infrastructure: OrdMap<Owner, Result<Infrastructure, String>>,
     plain: plain::Tables,
     state: Arc<State>,
+    updates: Arc<Updates>,
+    updater_news: u64,
+    blockages: Option<Arc<BTreeMap<Key, Blockage>>>,
     unreadable: OrdMap<(Kind, Key), FieldError>,
 }
 
@@ -109,9 +114,15 @@ impl Cluster {
         self.pods_needing_nodes.values()
     }
 
-    /// Rises each time a pod starts to need a node, and with each change to a node or a group.
+    /// Rises each time a pod starts to need a node, and with each change to a node, a group or a demand.
     pub fn scaler_news(&self) -> u64 {
         self.scaler_news
+    }
+
+    /// Rises when the pods of a VPA are refused, and with each change to a node or a reply while the
+    /// updater waits for a node.
+    pub fn updater_news(&self) -> u64 {
+        self.updater_news
     }
 
     pub fn kills(&self) -> &Journal<Casualty> {
@@ -167,14 +178,12 @@ impl Cluster {
         in_namespace(&self.plain.quotas, namespace)
     }
 
-    /// What the state ConfigMap holds.
-    pub fn state(&self) -> &State {
-        &self.state
+    pub fn pdbs_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<Pdb>> {
+        in_namespace(&self.plain.pdbs, &pod.key.namespace).filter(|pdb| pdb.selects(pod))
     }
 
-    /// This cache as it will be once `state` is published.
-    pub fn with_state(&self, state: State) -> Self {
-        Self { state: Arc::new(state), ..self.clone() }
+    pub fn failed_creates(&self) -> impl Iterator<Item = &Arc<FailedCreate>> {
+        self.plain.failed_creates.values()
     }
 
     pub fn vpa(&self, key: &Key) -> Option<&Arc<Vpa>> {

@@ -11,10 +11,10 @@ use super::Cluster;
 use crate::model::{Field, Name, Pod, PodSpec, Quantity, Resource};
 
 /// By container. Only what was changed is listed, and `null` is a value that was not written.
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Originals(BTreeMap<Name, Written>);
 
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 struct Written {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]

@@ -77,6 +77,17 @@ impl Cluster {
         self.controllers(pod).flat_map(|owner| self.vpas_by_target.get(owner))
     }
 
+    /// The VPAs that target an object or one of its controllers.
+    pub fn vpas_above<'a>(&'a self, owner: &'a Owner) -> impl Iterator<Item = &'a Arc<Vpa>> {
+        self.references(Some(owner)).flat_map(|owner| self.vpas_by_target.get(owner))
+    }
+
+    /// The live pods that a VPA governs.
+    pub fn pods_under<'a>(&'a self, vpa: &'a Vpa) -> impl Iterator<Item = &'a Arc<Pod>> {
+        let is_governed = |pod: &Pod| self.vpa_for(pod).is_some_and(|winner| winner.key == vpa.key);
+        self.pods_of(&vpa.target).into_iter().filter(move |pod| pod.is_live() && is_governed(pod))
+    }
+
     /// The HPA that scales a pod's workload by the utilisation of one of its requests.
     pub fn hpa_depending_on(&self, pod: &Pod, container: &Name, resource: Resource) -> Option<&Arc<Hpa>> {
         let mut hpas = self.controllers(pod).flat_map(|owner| self.hpas_by_target.get(owner));

@@ -6,8 +6,8 @@ use super::{Kind, table::Table};
 use crate::{
     api::{self, FieldError},
     model::{
-        Claim, ConfigMap, CsiDriver, CsiNode, Key, Lease, LimitRange, Machine, MachineGroup, Namespace,
-        PersistentVolume, ResourceQuota, StorageCapacity, StorageClass, VolumeAttachment,
+        Claim, ConfigMap, CsiDriver, CsiNode, FailedCreate, Key, Lease, LimitRange, Machine, MachineGroup,
+        Namespace, Pdb, PersistentVolume, ResourceQuota, StorageCapacity, StorageClass, VolumeAttachment,
     },
 };
 
@@ -67,6 +67,8 @@ plain_tables! {
     ResourceQuota => quotas: ResourceQuota,
     ConfigMap => config_maps: ConfigMap,
     Lease => leases: Lease,
+    FailedCreate => failed_creates: FailedCreate,
+    Pdb => pdbs: Pdb,
     MachineDeployment => machine_deployments: MachineGroup,
     MachineSet => machine_sets: MachineGroup,
     MachinePool => machine_pools: MachineGroup,

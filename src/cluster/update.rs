@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Casualty, Cluster, Kind, Record, plain::Plain};
 use crate::{
     api::{FieldError, Vpa},
-    model::{Infrastructure, Key, Kill, Owner, Pod, Scale, State},
+    model::{Infrastructure, Key, Kill, Owner, Pod, Scale, State, may_concern_size},
 };
 
 impl Cluster {
@@ -21,6 +21,11 @@ impl Cluster {
                 self.workloads_by_controller
                     .remove(earlier.as_ref().and_then(|it| it.controller.as_ref()), &id);
                 self.workloads_by_controller.insert(workload.controller.as_ref(), &id, &workload);
+                if let Some(words) = &workload.refusal
+                    && earlier.as_ref().is_none_or(|it| it.refusal.is_none())
+                {
+                    self.note_refusal(&id, words);
+                }
                 if earlier.is_none_or(|earlier| earlier.controller != workload.controller) {
                     self.stir_above(&id);
                 }
@@ -55,14 +60,15 @@ impl Cluster {
             Record::Node(node) if self.nodes.get(&key.name).is_some_and(|earlier| **earlier == node) => {}
             Record::Node(node) => {
                 self.scaler_news += 1;
+                self.updater_news += u64::from(self.updates.demands().next().is_some());
                 self.nodes.insert(key.name, Arc::new(node));
             }
             Record::Plain(record) => {
                 self.scaler_news += u64::from(kind.is_cluster_api() || kind == Kind::CsiNode);
-                if let Plain::ConfigMap(map) = &record
-                    && &*key.name == State::CONFIG_MAP
-                {
-                    self.state = Arc::new(State::read(map));
+                match &record {
+                    Plain::ConfigMap(map) if &*key.name == State::CONFIG_MAP => self.read_state(Some(map)),
+                    Plain::FailedCreate(event) => self.note_refusal(&event.controller, &event.message),
+                    _ => {}
                 }
                 self.plain.insert(record);
             }
@@ -102,7 +108,7 @@ impl Cluster {
             }
             _ => {
                 if kind == Kind::ConfigMap && &*key.name == State::CONFIG_MAP {
-                    self.state = Arc::default();
+                    self.read_state(None);
                 }
                 self.plain.remove(kind, key);
             }
@@ -132,7 +138,7 @@ impl Cluster {
         for kill in pod.kills.iter().filter(|kill| earlier.is_none_or(|it| !it.kills.contains(kill))) {
             self.note_kill(&pod, kill.clone());
         }
-        if earlier.is_none_or(|it| (it.phase, it.terminating) != (pod.phase, pod.terminating)) {
+        if earlier.is_none_or(|it| (it.phase, it.is_terminating()) != (pod.phase, pod.is_terminating())) {
             self.stir_for(&pod);
         }
         if pod.needs_a_node() {
@@ -163,6 +169,11 @@ impl Cluster {
         self.kills.note(Casualty { kill, pod: pod.clone(), vpas });
     }
 
+    fn note_refusal(&mut self, controller: &Owner, words: &str) {
+        self.updater_news +=
+            u64::from(may_concern_size(words) && self.vpas_above(controller).next().is_some());
+    }
+
     fn stir_for(&mut self, pod: &Pod) {
         let vpas: Vec<_> = self.vpas_claiming(pod).map(|vpa| vpa.key.clone()).collect();
         vpas.into_iter().for_each(|vpa| self.stirred_vpas.note(vpa));
@@ -170,8 +181,7 @@ impl Cluster {
 
     /// Stirs the VPAs of an object and of its controllers.
     fn stir_above(&mut self, owner: &Owner) {
-        let above = self.references(Some(owner)).flat_map(|owner| self.vpas_by_target.get(owner));
-        let vpas: Vec<_> = above.map(|vpa| vpa.key.clone()).collect();
+        let vpas: Vec<_> = self.vpas_above(owner).map(|vpa| vpa.key.clone()).collect();
         vpas.into_iter().for_each(|vpa| self.stirred_vpas.note(vpa));
     }
 

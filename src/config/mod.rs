@@ -4,6 +4,7 @@ pub mod import;
 mod nodes;
 mod parse;
 mod sources;
+mod updater;
 mod values;
 
 use std::num::NonZeroU32;
@@ -13,6 +14,7 @@ use serde::Deserialize;
 pub use nodes::{ClusterApiSettings, Discovery, Expander, NodeSettings, Priorities};
 pub use parse::SettingsError;
 pub use sources::{ExternalMetrics, PrometheusSettings};
+pub use updater::{RateLimit, UpdaterSettings};
 pub use values::{Fraction, Interval, Period};
 
 use crate::{
@@ -119,16 +121,6 @@ pub struct SizingSettings {
     pub max_cpu_boost: Quantity,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct UpdaterSettings {
-    pub interval: Interval,
-    pub min_replicas: u32,
-    pub eviction_tolerance: Fraction,
-    pub min_pod_age: Period,
-    pub change_threshold: f64,
-}
-
 impl Default for Settings {
     fn default() -> Self {
         Self::parse("").expect("a test parses the embedded defaults")
@@ -202,8 +194,9 @@ impl Settings {
             require(list.iter().all(|name| is_dns_label(name)), &format!("namespaces.{key}"), rule);
         }
         require(sizing.max_cpu_boost >= Quantity::ZERO, "sizing.maxCpuBoost", "must not be negative");
-        require(updater.min_replicas >= 1, "updater.minReplicas", "must be at least 1");
-        require(updater.change_threshold >= 0.0, "updater.changeThreshold", "must not be negative");
+        for (key, rule) in updater.contradictions() {
+            require(false, &format!("updater.{key}"), rule);
+        }
         for (key, rule) in nodes.contradictions() {
             require(false, &format!("nodes.{key}"), rule);
         }

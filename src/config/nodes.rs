@@ -145,6 +145,10 @@ impl ClusterApiSettings {
 }
 
 impl NodeSettings {
+    pub fn has_provider(&self) -> bool {
+        self.cluster_api.enabled
+    }
+
     /// Each rule that is broken, with its key.
     pub(super) fn contradictions(&self) -> Vec<(String, &'static str)> {
         let mut problems = Vec::new();

@@ -82,7 +82,9 @@ impl Endpoints {
                 let cluster = self.context.store.snapshot();
                 text(
                     StatusCode::OK,
-                    block_in_place(|| Plan::new(&cluster, &settings, Timestamp::now()).to_string()),
+                    block_in_place(|| {
+                        Plan::new(&cluster, &settings, &Default::default(), Timestamp::now()).to_string()
+                    }),
                 )
             }
             _ => text(StatusCode::SERVICE_UNAVAILABLE, self.readiness().err().unwrap_or_default()),

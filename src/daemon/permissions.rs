@@ -39,6 +39,8 @@ pub async fn check(client: &Client, namespace: &str) -> Result<(), PermissionErr
         need("patch", "autoscaling.k8s.io", "verticalpodautoscalers/status", None, None),
         need("update", "autoscaling.k8s.io", "verticalpodautoscalercheckpoints", None, None),
         need("create", "", "pods/eviction", None, None),
+        need("patch", "", "pods/resize", None, None),
+        need("patch", "", "pods", None, None),
         need("create", "", "events", None, None),
         need("list", "metrics.k8s.io", "pods", None, None),
         webhooks("mutatingwebhookconfigurations"),
@@ -85,6 +87,7 @@ async fn denied(
         answers.into_iter().filter(|answer| !answer.status.as_ref().is_some_and(|status| status.allowed));
     let mut refused: Vec<_> = refused.filter_map(|answer| answer.spec.resource_attributes).collect();
     refused.sort_by(|a, b| a.verb.cmp(&b.verb));
+    refused.dedup();
     let by_verb = refused.chunk_by(|a, b| a.verb == b.verb).map(|needs| {
         format!(
             "{} {}",

@@ -131,9 +131,21 @@ impl Registration {
                     .insert("url".into(), format!("{}{path}", url.to_string().trim_end_matches('/')).into());
             }
         }
+        // The probe vouches for the pods' webhook, so it must take the same way, or none.
+        if let Some(webhooks) = configuration.get_mut("webhooks").and_then(Value::as_array_mut) {
+            let way = webhooks
+                .iter()
+                .find(|it| it["name"] == "pods.plimsoll.dev")
+                .map(|it| it["clientConfig"].clone());
+            webhooks.retain(|it| it["name"] != PROBE || way.is_some());
+            if let Some((probe, way)) = webhooks.iter_mut().find(|it| it["name"] == PROBE).zip(way) {
+                probe["clientConfig"] = way;
+            }
+        }
     }
 }
 
+const PROBE: &str = "probe.plimsoll.dev";
 const SHIPPED: &str = include_str!("../../manifests/webhooks.yaml");
 const CHECK_INTERVAL: Duration = Duration::from_secs(15);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);

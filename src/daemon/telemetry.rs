@@ -29,6 +29,7 @@ const SERIES: &[(&str, &str)] = &[
     ("plimsoll_nodes_added_total", "Nodes ordered from a group."),
     ("plimsoll_pass_duration_seconds", "Time that one pass of an actor takes, its API calls included."),
     ("plimsoll_pending_pods", "Unschedulable pods, by the scaler's answer."),
+    ("plimsoll_resizes_total", "In-place resizes requested, by outcome and motive."),
     ("plimsoll_scale_up_failures_total", "Back-offs of a group, by their cause."),
     ("plimsoll_settings_loads_total", "Readings of new settings, applied or rejected."),
     ("plimsoll_settings_valid", "0 while the latest settings are invalid and so not in force."),
@@ -54,6 +55,8 @@ const UPSTREAM_SERIES: &[(&str, &str)] = &[
     ("vpa_updater_evicted_pods_total", "Pods evicted."),
     ("vpa_updater_execution_latency_seconds", "Time that a pass of the updater takes."),
     ("vpa_updater_failed_eviction_attempts_total", "Evictions that were refused or failed."),
+    ("vpa_updater_failed_in_place_update_attempts_total", "Resizes that were refused or failed."),
+    ("vpa_updater_in_place_updated_pods_total", "Pods resized in place."),
 ];
 
 pub fn install() -> Result<PrometheusHandle, BuildError> {

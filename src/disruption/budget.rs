@@ -2,45 +2,67 @@
 
 use std::collections::BTreeSet;
 
-use super::{Hold, Recent};
+use super::Hold;
 use crate::{
     api::Vpa,
     cluster::Cluster,
     config::Settings,
-    model::{Owner, OwnerKind, Pod, Scale},
+    model::{Owner, OwnerKind, Pod, ResizeState, Scale},
 };
 
 pub struct Budget {
     replicas: u32,
     live: u32,
+    /// Not counting those that a resize is about to restart.
     ready: u32,
+    /// Ready for now, but about to restart.
+    restarting: u32,
     tolerated: u32,
     default_min_replicas: u32,
-    /// What rules out every eviction from this workload.
-    closed: Result<(), Hold>,
+    pub is_rolling_out: bool,
+}
+
+/// The workload whose budget a pod spends. A custom resource right above ReplicaSets plays a
+/// Deployment's part.
+pub fn holder<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Option<&'a Owner> {
+    let built_in = cluster.replicating_controller(pod)?;
+    let above = cluster.workload(built_in).and_then(|it| it.controller.as_ref());
+    Some(
+        above
+            .filter(|it| built_in.kind == OwnerKind::ReplicaSet && !it.kind.is_built_in())
+            .unwrap_or(built_in),
+    )
 }
 
 impl Budget {
-    pub fn new(cluster: &Cluster, settings: &Settings, workload: &Owner, recent: &Recent) -> Self {
-        let pods = cluster.pods_of(workload);
-        let unfinished = || pods.iter().filter(|pod| !pod.is_finished());
-        let live = || unfinished().filter(|pod| !pod.terminating && !recent.is_going(pod));
-        let replicas = match (cluster.workload(workload), cluster.scale(workload)) {
+    pub fn new(cluster: &Cluster, settings: &Settings, owner: &Owner) -> Self {
+        let (pods, workload) = (cluster.pods_of(owner), cluster.workload(owner));
+        let live = || pods.iter().filter(|pod| pod.is_live());
+        let of_its_sets = cluster.workloads_of(owner).map(|set| set.replicas).fold(0, u32::saturating_add);
+        let replicas = match (workload, cluster.scale(owner)) {
             (Some(workload), _) => workload.replicas,
             (None, Some(Scale::Found { replicas, .. })) => *replicas,
-            (None, _) => unfinished().count() as u32,
+            (None, _) => of_its_sets.max(pods.iter().filter(|pod| !pod.is_finished()).count() as u32),
         };
-        let revisions: BTreeSet<_> = live().map(|pod| &pod.controller).collect();
-        let rolling_out = cluster.workload(workload).is_some_and(|it| it.has_outdated_pods)
-            || (workload.kind == OwnerKind::Deployment && revisions.len() > 1);
-        let available = cluster.workload(workload).and_then(|it| it.available).unwrap_or(u32::MAX);
+        let sets =
+            live().filter_map(|pod| pod.controller.as_ref()).filter(|it| it.kind == OwnerKind::ReplicaSet);
+        let is_rolling_out =
+            workload.is_some_and(|it| it.is_rolling_out) || sets.collect::<BTreeSet<_>>().len() > 1;
+        let ready = live().filter(|pod| pod.ready).count() as u32;
+        let restarting = live().filter(|pod| pod.ready && will_restart(pod)).count() as u32;
+        // The status still counts the pods that were evicted a moment ago.
+        let going = pods.iter().filter(|pod| pod.ready && pod.is_terminating()).count() as u32;
+        let available = workload
+            .and_then(|it| it.available)
+            .map(|it| if it > ready { it.saturating_sub(going) } else { it });
         Self {
             replicas,
             live: live().count() as u32,
-            ready: available.min(live().filter(|pod| pod.ready).count() as u32),
+            ready: ready.min(available.unwrap_or(ready)).saturating_sub(restarting),
+            restarting,
             tolerated: ((f64::from(replicas) * settings.updater.eviction_tolerance.get()) as u32).max(1),
             default_min_replicas: settings.updater.min_replicas,
-            closed: if rolling_out { Err(Hold::Rollout) } else { recent.check_outcome(cluster, workload) },
+            is_rolling_out,
         }
     }
 
@@ -48,17 +70,35 @@ impl Budget {
         let Self { replicas, ready, tolerated, .. } = *self;
         let written = vpa.update_policy.as_ref().and_then(|policy| policy.min_replicas);
         let min_replicas = written.map_or(self.default_min_replicas, |min| min.max(1) as u32);
-        self.closed.clone()?;
-        if replicas.saturating_sub(ready.saturating_sub(u32::from(pod.ready))) > tolerated {
+        let left = match will_restart(pod) {
+            // It has spent its share. Were the others' restarts counted against it, none could ever go.
+            true => (ready + self.restarting).saturating_sub(pod.ready.into()),
+            false => ready.saturating_sub(pod.ready.into()),
+        };
+        let is_short = self.live.min(replicas) < min_replicas;
+        if replicas < min_replicas {
+            Err(Hold::TooFewReplicas { live: replicas, min_replicas })
+        } else if is_short || replicas.saturating_sub(left) > tolerated {
             Err(Hold::Budget { ready, replicas, tolerated })
-        } else if self.live.min(replicas) < min_replicas {
-            Err(Hold::TooFewReplicas { live: self.live.min(replicas), min_replicas })
         } else {
             Ok(())
         }
     }
 
     pub fn spend(&mut self, pod: &Pod) {
-        self.ready = self.ready.saturating_sub(pod.ready.into());
+        let count = if will_restart(pod) { &mut self.restarting } else { &mut self.ready };
+        *count = count.saturating_sub(pod.ready.into());
     }
+
+    /// How many replicas are not serving.
+    pub fn down(&self) -> u32 {
+        self.replicas.saturating_sub(self.ready)
+    }
+}
+
+/// Whether a resize that restarts it has been asked for.
+pub fn will_restart(pod: &Pod) -> bool {
+    pod.resize
+        .as_ref()
+        .is_some_and(|it| it.state != ResizeState::Infeasible && it.applied.restarts_to_become(&pod.spec))
 }

@@ -1,82 +1,129 @@
-//! Which running pods to evict so that they come back at a better size, and why the rest stay.
+//! Which pods to resize or evict so that they get a better size, and why the rest stay.
 //!
-//! A pod goes only if it has a [`Motive`], its workload's budget has room, and its replacement has
-//! a place.
+//! `choice` looks at one pod: whether it has a [`Motive`], and by which [`Means`] it can change.
+//! `controls` says what its operators forbid. `turns` then takes the pods in order, and gives each
+//! its share of the `budget` and the `pdbs`, room in its `quotas` and one of the `places`, or else a [`Hold`].
+//! [`Memory`] carries what was done, and the lessons of it, to the next pass.
 
+mod action;
+mod boost;
 mod budget;
+mod choice;
+mod controls;
+mod hold;
+mod in_place;
+mod lessons;
+mod memory;
 mod motive;
+mod pdbs;
 mod places;
-mod reason;
-mod recent;
+mod promise;
+mod quotas;
+#[cfg(test)]
+mod simulation;
 #[cfg(test)]
 mod tests;
+mod turns;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 
-pub use reason::{Hold, Motive};
-pub use recent::Recent;
-
-use self::{budget::Budget, motive::Candidate, places::Places};
+use self::turns::Turns;
+pub use self::{
+    action::{Action, Means, Motive, Patch},
+    hold::{Hold, Standing},
+    memory::Memory,
+};
 use crate::{
     api::Vpa,
     cluster::Cluster,
     config::Settings,
-    model::Pod,
-    sizing::{Change, Sizer},
+    model::{Key, Name, Pod, PodUsage, ResizeSupport, Resource},
+    sizing::Sizer,
 };
 
 pub struct Verdict {
     pub pod: Arc<Pod>,
     pub vpa: Arc<Vpa>,
-    pub decision: Result<Eviction, Hold>,
+    pub decision: Result<Action, Hold>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Eviction {
-    pub motive: Motive,
-    /// How the replacement will differ.
-    pub changes: Vec<Change>,
+/// What the cache does not hold. The default is the best case.
+pub struct Facts {
+    pub resizing: ResizeSupport,
+    /// What keeps the API server from calling the webhook.
+    pub webhook: Result<(), String>,
+    /// Bytes, by pod and container. `None` until [`Hold::Unmeasured`] has shown that it is needed.
+    pub memory_in_use: Option<BTreeMap<(Key, Name), i64>>,
+    /// How many the rate limit allows now.
+    pub evictions: usize,
+    pub resizes: usize,
 }
 
-/// A verdict on every live pod that a VPA governs.
-pub fn plan(cluster: &Cluster, settings: &Settings, recent: &Recent, now: Timestamp) -> Vec<Verdict> {
-    let (at_admission, once_started) =
-        (Sizer::new(cluster, settings), Sizer::new(cluster, settings).without_boosts());
-    let mut verdicts = Vec::new();
-    let mut candidates = Vec::new();
-    for vpa in cluster.vpas() {
-        for pod in cluster.pods_of(&vpa.target) {
-            let governs = cluster.vpa_for(pod).is_some_and(|winner| winner.key == vpa.key);
-            if governs && pod.is_live() && !recent.is_going(pod) {
-                match motive::assess(cluster, settings, &once_started, vpa, pod, now) {
-                    Ok(candidate) => candidates.push((pod, vpa, candidate)),
-                    Err(hold) => {
-                        verdicts.push(Verdict { pod: pod.clone(), vpa: vpa.clone(), decision: Err(hold) })
-                    }
-                }
-            }
+impl Default for Facts {
+    fn default() -> Self {
+        Self {
+            resizing: ResizeSupport::Full,
+            webhook: Ok(()),
+            memory_in_use: None,
+            evictions: usize::MAX,
+            resizes: usize::MAX,
         }
     }
-    candidates.sort_by(|(.., a), (.., b)| b.grows.cmp(&a.grows).then(b.difference.total_cmp(&a.difference)));
+}
 
-    let upstream = cluster.upstream(settings, now);
-    let mut budgets = BTreeMap::new();
-    let mut places = Places::new(cluster, &settings.nodes);
-    for (pod, vpa, Candidate { eviction, .. }) in candidates {
-        let workload = cluster.replicating_controller(pod).unwrap_or(&vpa.target);
-        let budget =
-            budgets.entry(workload).or_insert_with(|| Budget::new(cluster, settings, workload, recent));
-        let decision = budget
-            .check(pod, vpa)
-            .and_then(|()| places.reserve(pod, at_admission.admitted_spec(pod)))
-            .and_then(|()| upstream.clone().map_or(Ok(()), |upstream| Err(Hold::Upstream(upstream))))
-            .map(|()| {
-                budget.spend(pod);
-                eviction
-            });
-        verdicts.push(Verdict { pod: pod.clone(), vpa: vpa.clone(), decision });
+impl Facts {
+    pub fn measure(&mut self, samples: &[PodUsage]) {
+        let containers = samples.iter().flat_map(|pod| pod.containers.iter().map(move |it| (pod, it)));
+        let used = containers.filter_map(|(pod, it)| {
+            Some(((pod.pod.clone(), it.name.clone()), it.usage.amount(Resource::Memory)?))
+        });
+        self.memory_in_use = Some(used.collect());
+    }
+}
+
+/// All that one pass decides from.
+struct Scene<'a> {
+    cluster: &'a Cluster,
+    settings: &'a Settings,
+    facts: &'a Facts,
+    now: Timestamp,
+    at_admission: Sizer<'a>,
+    once_started: Sizer<'a>,
+    in_place: Sizer<'a>,
+}
+
+/// A verdict on every live pod that a VPA governs, with the actions in the order to take them.
+/// `cluster` is as [`Memory::review`] returns it.
+pub fn plan(cluster: &Cluster, settings: &Settings, facts: &Facts, now: Timestamp) -> Vec<Verdict> {
+    let sizer = || Sizer::new(cluster, settings);
+    let scene = Scene {
+        cluster,
+        settings,
+        facts,
+        now,
+        at_admission: sizer(),
+        once_started: sizer().without_boosts(),
+        in_place: sizer().in_place(),
+    };
+    let mut verdicts = Vec::new();
+    for vpa in cluster.vpas() {
+        for pod in cluster.pods_under(vpa) {
+            let decision = choice::choose(&scene, vpa, pod)
+                .and_then(|action| controls::check(&scene, vpa, pod, &action).map(|()| action));
+            verdicts.push(Verdict { pod: pod.clone(), vpa: vpa.clone(), decision });
+        }
+    }
+    verdicts.sort_by_cached_key(|verdict| verdict.decision.as_ref().ok().map(Action::turn));
+
+    let mut turns = None;
+    for Verdict { pod, vpa, decision } in &mut verdicts {
+        if let Ok(action) = decision
+            && let Err(hold) = turns.get_or_insert_with(|| Turns::new(&scene)).take(vpa, pod, action)
+        {
+            *decision = Err(hold);
+        }
     }
     verdicts
 }

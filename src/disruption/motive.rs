@@ -1,91 +1,85 @@
-//! Whether replacing one pod would do any good.
+//! Whether a new size would do one pod enough good.
 
-use jiff::Timestamp;
+use jiff::SignedDuration;
 
-use super::{Eviction, Hold, Motive};
+use super::{Action, Hold, Means, Motive, Scene};
 use crate::{
-    api::{ChangeRequirement, UpdateMode, Vpa},
-    cluster::Cluster,
-    config::Settings,
-    model::{Field, OwnerKind, Pod, Quantity, Resource},
-    sizing::{self, BOOST_ANNOTATION, Change, Sizer},
+    api::Vpa,
+    model::{Field, Kill, Pod, PodSpec, Quantity, Resource},
+    sizing::{self, Cap, Change},
 };
 
-pub struct Candidate {
-    pub eviction: Eviction,
-    /// Starved pods go before wasteful ones, and then the larger `difference` first.
-    pub grows: bool,
-    pub difference: f64,
-}
-
-pub fn assess(
-    cluster: &Cluster,
-    settings: &Settings,
-    sizer: &Sizer,
-    vpa: &Vpa,
-    pod: &Pod,
-    now: Timestamp,
-) -> Result<Candidate, Hold> {
-    if matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial | UpdateMode::InPlace) {
-        return Err(Hold::Mode(vpa.mode()));
-    }
-    if pod.annotations.iter().any(|(key, _)| key.starts_with(BOOST_ANNOTATION)) {
-        return Err(Hold::Boosted);
-    }
-    let replacement = sizer.size(pod).map_err(Hold::Untouched)?;
-    let changes = sizing::changes(&pod.spec, &replacement.spec);
+/// The eviction that would take the pod from the size that it has to `next`, if that is worth it.
+pub fn assess(scene: &Scene, vpa: &Vpa, pod: &Pod, next: &PodSpec, caps: &[Cap]) -> Result<Action, Hold> {
+    let Scene { cluster, settings, now, once_started: sizer, .. } = scene;
+    let changes = sizing::changes(pod.applied(), next);
     let is_left_to_hpa = |change: &Change| {
         !vpa.overrides_hpa() && cluster.hpa_depending_on(pod, &change.container, change.resource).is_some()
     };
     let requests: Vec<&Change> =
         changes.iter().filter(|it| it.field == Field::Request && !is_left_to_hpa(it)).collect();
-    // A cap can make the replacement worse, as when a quota has filled up since the pod was created.
+    // A cap can make the new size worse, as when a quota has filled up since the pod was created.
     let target = |change: &Change| {
         sizer.target(vpa, &change.container, change.resource).map(|target| change.resource.quantity(target))
     };
+    let request_caps = || caps.iter().filter(|cap| cap.field == Field::Request);
     if let Some(change) = requests.iter().find(|change| change.to < change.from.min(target(change))) {
-        let is_its_cap = |cap: &&sizing::Cap| {
-            (&cap.container, cap.resource, cap.field) == (&change.container, change.resource, change.field)
-        };
+        let cap = request_caps()
+            .rfind(|cap| (&cap.container, cap.resource) == (&change.container, change.resource));
         return Err(Hold::WouldStarve {
             change: Box::new((*change).clone()),
-            cause: replacement.caps.iter().rfind(is_its_cap).map(|cap| Box::new(cap.source.clone())),
+            cause: cap.map(|cap| Box::new(cap.source.clone())),
         });
     }
     let is_toward_target = |change: &&Change| {
         target(change).is_none_or(|target| (change.to > change.from) == (Some(target) > change.from))
     };
     let helpful: Vec<&Change> = requests.iter().copied().filter(is_toward_target).collect();
-    if helpful.is_empty() {
-        return Err(Hold::RightSize);
-    }
-
-    let difference = difference(pod, &helpful);
-    let threshold = settings.updater.change_threshold;
-    let age = pod.started.map(|started| now.duration_since(started)).unwrap_or_default();
-    let motive = match helpful.iter().find_map(|change| out_of_bounds(vpa, change, threshold)) {
-        Some(motive) => motive,
-        None if difference < threshold => return Err(Hold::SmallChange { difference, threshold }),
-        None if age < settings.updater.min_pod_age.0 => {
-            return Err(Hold::Young { difference, min_age: settings.updater.min_pod_age });
-        }
-        None => Motive::Drifted { difference, min_age: settings.updater.min_pod_age },
+    let share = |change: &&Change| difference(pod.applied(), &[change]).to_bits();
+    let Some(largest) = helpful.iter().copied().max_by_key(share) else {
+        return Err(request_caps()
+            .next_back()
+            .map_or(Hold::RightSize, |cap| Hold::Capped(Box::new(cap.clone()))));
     };
 
-    if pod.node.is_none() {
-        return Err(Hold::Unscheduled);
-    }
-    if cluster.controllers(pod).any(|owner| owner.kind == OwnerKind::Job) {
-        return Err(Hold::Job);
-    }
-    if settings.forbids_shrinking(vpa) && requests.iter().any(|change| change.to < change.from) {
+    let (difference, threshold) = (difference(pod.applied(), &helpful), settings.updater.change_threshold);
+    let (age, min_age) =
+        (pod.started.map(|it| now.duration_since(it)).unwrap_or_default(), settings.updater.min_pod_age);
+    let after_oom = quick_kills(scene, vpa, pod).find_map(|(kill, after)| {
+        let is_its_cure = |it: &&Change| {
+            (&it.container, it.resource) == (&kill.container, Resource::Memory) && it.to > it.from
+        };
+        let motive = Motive::QuickOom { container: kill.container.clone(), after, is_down: !pod.ready };
+        helpful.iter().copied().find(is_its_cure).map(|change| (motive, change))
+    });
+    let beyond_bounds = || helpful.iter().find_map(|it| Some((out_of_bounds(vpa, it, threshold)?, *it)));
+    let (motive, lead) = match after_oom.or_else(beyond_bounds) {
+        Some(found) => found,
+        None if difference < threshold => return Err(Hold::SmallChange { difference, threshold }),
+        None if age < min_age.0 => return Err(Hold::Young { difference, min_age }),
+        None => (Motive::Drifted { difference, min_age }, largest),
+    };
+    let is_oom = matches!(motive, Motive::QuickOom { .. });
+    if settings.forbids_shrinking(vpa) && !is_oom && requests.iter().any(|change| change.to < change.from) {
         return Err(Hold::LowConfidence);
     }
-    if !meets_eviction_requirements(vpa, &requests) {
-        return Err(Hold::EvictionRequirements);
-    }
-    let grows = requests.iter().any(|change| change.to > change.from);
-    Ok(Candidate { eviction: Eviction { motive, changes }, grows, difference })
+    Ok(Action { motive, lead: Some(lead.clone()), changes, difference, means: Means::Evict(None) })
+}
+
+/// The OOM kills that came soon after a start, with how soon. One that the container has long
+/// outlived is no emergency.
+pub fn quick_kills<'a>(
+    scene: &Scene,
+    vpa: &Vpa,
+    pod: &'a Pod,
+) -> impl Iterator<Item = (&'a Kill, SignedDuration)> {
+    let written = vpa.update_policy.as_ref().and_then(|policy| policy.evict_after_oom_seconds);
+    let soon = written.map_or(scene.settings.updater.quick_oom.0, |it| SignedDuration::from_secs(it.into()));
+    let now = scene.now;
+    let fresh = pod.kills.iter().filter(move |kill| now.duration_since(kill.at) < soon.max(STALE_KILL));
+    fresh.filter_map(move |kill| {
+        Some((kill, kill.at.duration_since(kill.started?))).filter(|(_, ran)| *ran < soon)
+    })
 }
 
 /// A request outside its bounds is a motive if the replacement comes within them, or at least
@@ -118,10 +112,10 @@ fn out_of_bounds(vpa: &Vpa, change: &Change, threshold: f64) -> Option<Motive> {
 
 /// The relative change in requests, summed over resources. Containers that move in opposite
 /// directions do not cancel.
-fn difference(pod: &Pod, requests: &[&Change]) -> f64 {
+pub fn difference(spec: &PodSpec, requests: &[&Change]) -> f64 {
     let of = |resource: Resource| {
         let requested: Quantity =
-            pod.spec.running().filter_map(|container| container.resources.requests.get(resource)).sum();
+            spec.running().filter_map(|container| container.resources.requests.get(resource)).sum();
         let moved: f64 =
             requests.iter().filter(|change| change.resource == resource).map(|change| moved(change)).sum();
         moved / resource.amount(requested).max(1) as f64
@@ -134,14 +128,4 @@ fn moved(change: &Change) -> f64 {
     from.abs_diff(to) as f64
 }
 
-/// One container must meet every requirement, each through any of the resources that it lists.
-fn meets_eviction_requirements(vpa: &Vpa, requests: &[&Change]) -> bool {
-    requests.chunk_by(|a, b| a.index == b.index).any(|of_one_container| {
-        vpa.update_policy.iter().flat_map(|policy| &policy.eviction_requirements).all(|requirement| {
-            let wants_growth = requirement.change_requirement == ChangeRequirement::TargetHigherThanRequests;
-            of_one_container
-                .iter()
-                .any(|change| requirement.lists(change.resource) && (change.to > change.from) == wants_growth)
-        })
-    })
-}
+const STALE_KILL: SignedDuration = SignedDuration::from_hours(1);

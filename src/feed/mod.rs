@@ -2,6 +2,7 @@
 
 mod connection;
 mod custom;
+mod discovery;
 mod failure;
 pub mod files;
 mod list;
@@ -10,6 +11,7 @@ mod watch;
 
 pub use connection::{ConnectError, Connection};
 pub use custom::{read_infrastructure, read_scales};
+pub use discovery::resize_support;
 pub use failure::Failure;
 pub use list::list_into;
 pub use store::{FeedState, Store};

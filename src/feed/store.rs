@@ -6,7 +6,7 @@ use tokio::sync::watch;
 
 use super::Failure;
 use crate::{
-    cluster::{Cluster, Kind},
+    cluster::{Blockage, Cluster, Kind},
     model::{Infrastructure, Key, Name, Owner, Scale},
 };
 
@@ -89,6 +89,10 @@ impl Store {
 
     pub fn set_infrastructure(&self, template: &Owner, answer: Option<Result<Infrastructure, String>>) {
         self.cluster.send_modify(|cluster| cluster.set_infrastructure(template, answer));
+    }
+
+    pub fn set_blockages(&self, blockages: BTreeMap<Key, Blockage>) {
+        self.cluster.send_modify(|cluster| cluster.set_blockages(blockages));
     }
 
     pub(super) fn remove(&self, kind: Kind, key: &Key) {

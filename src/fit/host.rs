@@ -68,6 +68,14 @@ impl Host {
         &self.taken
     }
 
+    pub fn free(&self) -> Amounts {
+        let mut free = Amounts::default();
+        for (name, amount) in self.node.allocatable.iter() {
+            free.add_amount(name, amount.saturating_sub(self.taken.get(name)).max(0));
+        }
+        free
+    }
+
     pub fn pods(&self) -> &[Arc<Pod>] {
         &self.pods
     }

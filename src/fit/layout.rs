@@ -222,6 +222,16 @@ impl Judge<'_> {
         }
     }
 
+    /// Every Ready host that can take the guest.
+    pub fn fitting(&self) -> impl Iterator<Item = (HostId, &Host)> {
+        let mut search = Search::default();
+        std::iter::from_fn(move || {
+            let id = self.first_fit(&mut search)?;
+            search.open.pop();
+            Some((id, &self.hosts[id]))
+        })
+    }
+
     fn suits(&self, site: Site) -> bool {
         site.host.admits(self.guest)
             && self.neighbours.repulsions(site).next().is_none()

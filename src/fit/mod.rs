@@ -44,6 +44,14 @@ impl Guest {
 
     /// A new pod like `pod`, with another spec.
     pub fn like(cluster: &Cluster, pod: &Pod, spec: Arc<PodSpec>) -> Self {
-        Self::new(cluster, Arc::new(Pod { spec, resizing_demand: None, terminating: false, ..pod.clone() }))
+        Self::new(
+            cluster,
+            Arc::new(Pod { spec, resizing_demand: None, resize: None, deleted: None, ..pod.clone() }),
+        )
+    }
+
+    /// Takes room, and plays no other part.
+    pub fn ballast(cluster: &Cluster, demand: Amounts) -> Self {
+        Self { demand, ..Self::new(cluster, Arc::default()) }
     }
 }

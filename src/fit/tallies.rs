@@ -213,7 +213,7 @@ impl<'a> Tallies<'a> {
         let Question { filters, subject, .. } = &self.counts[id].question;
         // An empty selector matches every pod, and yet in a spread the scheduler counts none.
         let is_blank = || filters.iter().flat_map(|it| &it.selector).all(|selector| selector.is_empty());
-        !(matches!(subject, Subject::Spread(_)) && (pod.terminating || is_blank()))
+        !(matches!(subject, Subject::Spread(_)) && (pod.is_terminating() || is_blank()))
             && self.matches(filters, pod)
     }
 

@@ -31,6 +31,17 @@ impl Amounts {
         other.iter().for_each(|(name, amount)| self.add_amount(name, amount.saturating_neg()));
     }
 
+    /// Whether there is room in this for all of `demand`.
+    pub fn holds(&self, demand: &Self) -> bool {
+        demand.iter().all(|(name, amount)| amount <= self.get(name).max(0))
+    }
+
+    /// By how much each of these is greater than the other's, where it is.
+    pub fn beyond(&self, other: &Self) -> Self {
+        let excess = self.iter().map(|(name, amount)| (name.clone(), amount.saturating_sub(other.get(name))));
+        Self(excess.filter(|(_, amount)| *amount > 0).collect())
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&ResourceName, i64)> {
         self.0.iter().map(|(name, amount)| (name, *amount))
     }

@@ -1,4 +1,4 @@
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{Key, Labels, Metadata, Name};
 
@@ -13,6 +13,11 @@ pub struct ConfigMap {
 impl ConfigMap {
     /// The name under which cluster-autoscaler keeps the priorities of groups.
     pub const PRIORITIES: &str = "cluster-autoscaler-priority-expander";
+
+    /// State that plimsoll wrote. If it is damaged it counts as none, and is written afresh.
+    pub fn state<T: DeserializeOwned + Default>(&self, key: &str) -> T {
+        self.data.get(key).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+    }
 }
 
 #[derive(Default, Deserialize)]

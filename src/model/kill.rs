@@ -1,7 +1,7 @@
 //! The ways in which a container is seen to have run out of memory.
 
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 
 use super::{Key, Labels, Name, Quantity, Requirements, ResourceList};
 
@@ -11,6 +11,7 @@ pub struct Kill {
     pub at: Timestamp,
     /// What it was using, if its node evicted it. Otherwise the kernel killed it.
     pub evicted_using: Option<i64>,
+    pub started: Option<Timestamp>,
 }
 
 /// A kubelet's `Evicted` event, which lists the containers that used more than they requested.
@@ -60,6 +61,7 @@ impl From<WireEvent> for PressureEviction {
                     container: container.into(),
                     at: metadata.creation_timestamp?,
                     evicted_using: Some(used),
+                    started: None,
                 })
             });
         Self {
@@ -83,6 +85,7 @@ pub(super) struct ContainerStatus {
 
 #[derive(Default, Deserialize)]
 struct State {
+    running: Option<IgnoredAny>,
     terminated: Option<Termination>,
 }
 
@@ -90,6 +93,7 @@ struct State {
 #[serde(default, rename_all = "camelCase")]
 struct Termination {
     reason: String,
+    started_at: Option<Timestamp>,
     finished_at: Option<Timestamp>,
 }
 
@@ -97,7 +101,17 @@ impl ContainerStatus {
     /// Whether the container is now running, waiting or dead for good makes no difference.
     pub fn kills(&self) -> impl Iterator<Item = Kill> {
         let ends = [&self.last_state, &self.state].into_iter().filter_map(|state| state.terminated.as_ref());
-        let times = ends.filter(|end| end.reason == "OOMKilled").filter_map(|end| end.finished_at);
-        times.map(|at| Kill { container: self.name.clone(), at, evicted_using: None })
+        ends.filter(|end| end.reason == "OOMKilled").filter_map(|end| {
+            Some(Kill {
+                container: self.name.clone(),
+                at: end.finished_at?,
+                evicted_using: None,
+                started: end.started_at,
+            })
+        })
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state.running.is_some()
     }
 }

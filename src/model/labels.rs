@@ -56,7 +56,8 @@ impl<K: Into<Name>, V: Into<Name>> FromIterator<(K, V)> for Labels {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations(Labels);
 
-const READ_PREFIXES: [&str; 11] = [
+const READ_PREFIXES: [&str; 12] = [
+    "deprecated.daemonset.template.generation",
     "cluster-autoscaler.kubernetes.io/",
     "pv.kubernetes.io/bind-completed",
     "volume.kubernetes.io/selected-node",

@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Annotations, Labels};
 
@@ -11,7 +11,8 @@ use super::{Annotations, Labels};
 pub type Name = Arc<str>;
 
 /// Names an object within its kind. The namespace is empty for a cluster-scoped one.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", from = "String")]
 pub struct Key {
     pub namespace: Name,
     pub name: Name,
@@ -25,6 +26,19 @@ impl Key {
 
     pub fn new(namespace: impl Into<Name>, name: impl Into<Name>) -> Self {
         Self { namespace: namespace.into(), name: name.into() }
+    }
+}
+
+impl From<Key> for String {
+    fn from(key: Key) -> Self {
+        key.to_string()
+    }
+}
+
+impl From<String> for Key {
+    fn from(text: String) -> Self {
+        let (namespace, name) = text.split_once('/').unwrap_or(("", &text));
+        Self::new(namespace, name)
     }
 }
 
@@ -150,13 +164,15 @@ impl Metadata {
 
 /// One entry of a pod's or a node's `status.conditions`.
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub(super) struct StatusCondition {
     #[serde(rename = "type")]
     pub kind: String,
     pub status: String,
     pub reason: String,
     pub message: String,
+    pub last_transition_time: Option<Timestamp>,
+    pub observed_generation: Option<i64>,
 }
 
 impl StatusCondition {

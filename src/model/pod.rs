@@ -1,10 +1,10 @@
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 
 use super::{
-    Amounts, Annotations, Key, Kill, Labels, Name, Object, Owner, OwnerKind, PodSpec, Volume,
+    Amounts, Annotations, Key, Kill, Labels, Name, Object, Owner, OwnerKind, PodSpec, Resize, Volume,
     kill::ContainerStatus, pod_status::WireStatus, pod_wire::WirePodSpec,
 };
 
@@ -25,12 +25,18 @@ pub struct Pod {
     pub phase: Phase,
     pub created: Option<Timestamp>,
     pub started: Option<Timestamp>,
-    pub terminating: bool,
+    /// When its grace period ends, once it is being deleted.
+    pub deleted: Option<Timestamp>,
     pub ready: bool,
+    /// When `ready` last changed.
+    pub ready_changed: Option<Timestamp>,
     /// The scheduler's words, if it has tried the pod and found no node.
     pub unschedulable: Option<Name>,
     /// What it holds on its node during a resize, if that is not what its spec asks for.
     pub resizing_demand: Option<Box<Amounts>>,
+    pub resize: Option<Box<Resize>>,
+    /// Its kubelet does not report the resources of containers, and so cannot resize them.
+    pub has_old_kubelet: bool,
     /// The OOM kills that its status shows.
     pub kills: Box<[Kill]>,
 }
@@ -53,7 +59,22 @@ impl Pod {
 
     /// Neither finished nor on its way out.
     pub fn is_live(&self) -> bool {
-        !self.is_finished() && !self.terminating
+        !self.is_finished() && !self.is_terminating()
+    }
+
+    pub fn is_terminating(&self) -> bool {
+        self.deleted.is_some()
+    }
+
+    /// Terminating, and not stuck at it, as on a lost node or behind a finalizer.
+    pub fn is_about_to_go(&self, now: Timestamp) -> bool {
+        !self.is_finished()
+            && self.deleted.is_some_and(|due| now.duration_since(due) < SignedDuration::from_mins(1))
+    }
+
+    /// The size that its containers really have.
+    pub fn applied(&self) -> &Arc<PodSpec> {
+        self.resize.as_ref().map_or(&self.spec, |resize| &resize.applied)
     }
 
     /// A DaemonSet's pod, one marked as such, or a static pod, whose controller is its node.
@@ -107,7 +128,10 @@ impl From<Object<WirePodSpec, WireStatus>> for Pod {
             key: metadata.key(),
             controller: metadata.controller().map(Arc::new),
             created: metadata.creation_timestamp,
-            terminating: metadata.deletion_timestamp.is_some(),
+            deleted: metadata.deletion_timestamp,
+            resize: status.resize(&spec, &metadata).map(Box::new),
+            has_old_kubelet: status.containers().any(|it| it.is_running() && it.resources.is_none()),
+            ready_changed: conditions().find(|it| it.kind == "Ready").and_then(|it| it.last_transition_time),
             uid: metadata.uid,
             labels: metadata.labels,
             annotations: metadata.annotations,

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::{
-    Amounts, Component, Field, Name, Placement, Quantity, Requirements, Resource, ResourceList, ResourceName,
+    Amounts, Component, Field, Name, PerResource, Placement, Quantity, Requirements, Resource, ResourceList,
+    ResourceName,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -19,6 +20,7 @@ pub struct PodSpec {
     /// These two matter only to the scopes of quotas.
     pub has_deadline: bool,
     pub has_cross_namespace_affinity: bool,
+    pub is_for_windows: bool,
     /// The program of the upstream VPA that it runs, if any.
     pub upstream: Option<Component>,
 }
@@ -28,6 +30,8 @@ pub struct Container {
     pub name: Name,
     pub role: Role,
     pub resources: Requirements,
+    /// Whether its `resizePolicy` has it restarted to change that resource.
+    pub restarts_for: PerResource<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +79,16 @@ impl PodSpec {
     /// The pod-level value, or else the containers' total. Overhead is not included.
     pub fn total(&self, field: Field, name: impl Into<ResourceName> + Clone) -> Option<Quantity> {
         self.resources[field].get(name.clone()).or_else(|| self.containers_total(field, name))
+    }
+
+    /// Whether resizing to `next` would restart a container.
+    pub fn restarts_to_become(&self, next: &Self) -> bool {
+        self.containers.iter().zip(&next.containers).any(|(from, to)| {
+            let differs = |it| {
+                Field::ALL.iter().any(|field| from.resources[*field].get(it) != to.resources[*field].get(it))
+            };
+            Resource::ALL.into_iter().any(|resource| from.restarts_for[resource] && differs(resource))
+        })
     }
 
     pub fn has_pod_level_resources(&self) -> bool {

@@ -4,8 +4,8 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::value::RawValue;
 
 use super::{
-    Component, Container, HostPort, Labels, Name, Placement, PodSpec, PodTerm, Requirements, ResourceList,
-    Role, Spread, Toleration, Volume, placement::NodeSelector, volume::WireVolume,
+    Component, Container, HostPort, Labels, Name, PerResource, Placement, PodSpec, PodTerm, Requirements,
+    ResourceList, Role, Spread, Toleration, Volume, placement::NodeSelector, volume::WireVolume,
 };
 
 #[derive(Default, Deserialize)]
@@ -20,13 +20,14 @@ pub struct WirePodSpec {
     priority_class_name: Name,
     active_deadline_seconds: Option<i64>,
     host_network: bool,
+    os: Option<Named>,
     node_selector: Labels,
     affinity: Affinity,
     tolerations: Vec<Toleration>,
     topology_spread_constraints: Vec<Spread>,
     volumes: Vec<WireVolume>,
     scheduler_name: String,
-    scheduling_gates: Vec<Gate>,
+    scheduling_gates: Vec<Named>,
     preemption_policy: String,
     resource_claims: Vec<IgnoredAny>,
 }
@@ -42,14 +43,21 @@ impl From<WirePodSpec> for PodSpec {
         let main = wire.containers.into_iter().map(|container| (Role::Main, container));
 
         let mut host_ports = Vec::new();
-        let containers = init.chain(main).map(|(role, WireContainer { name, mut resources, ports, .. })| {
-            if role != Role::Init {
-                host_ports.extend(ports.into_iter().filter_map(|port| port.on_host(wire.host_network)));
-            }
-            // The API server does this to pods, but not to templates or to files.
-            resources.requests.fill_from(&resources.limits);
-            Container { name, role, resources }
-        });
+        let containers = init.chain(main).map(
+            |(role, WireContainer { name, mut resources, ports, resize_policy, .. })| {
+                if role != Role::Init {
+                    host_ports.extend(ports.into_iter().filter_map(|port| port.on_host(wire.host_network)));
+                }
+                // The API server does this to pods, but not to templates or to files.
+                resources.requests.fill_from(&resources.limits);
+                let restarts_for = PerResource::from_fn(|resource| {
+                    resize_policy.iter().any(|it| {
+                        it.resource_name == resource.name() && it.restart_policy == "RestartContainer"
+                    })
+                });
+                Container { name, role, resources, restarts_for }
+            },
+        );
         Self {
             containers: containers.collect(),
             resources: wire.resources,
@@ -58,6 +66,7 @@ impl From<WirePodSpec> for PodSpec {
             priority_class: wire.priority_class_name,
             has_deadline: wire.active_deadline_seconds.is_some(),
             has_cross_namespace_affinity,
+            is_for_windows: wire.os.is_some_and(|os| &*os.name == "windows"),
             placement: Placement {
                 node_selector: wire.node_selector,
                 node_terms: node_affinity.required.map(|required| required.node_selector_terms),
@@ -106,6 +115,14 @@ struct WireContainer {
     restart_policy: String,
     resources: Requirements,
     ports: Vec<Port>,
+    resize_policy: Vec<ResizePolicy>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ResizePolicy {
+    resource_name: String,
+    restart_policy: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -167,6 +184,6 @@ struct WeightedPodTerm {
 }
 
 #[derive(Deserialize)]
-struct Gate {
+struct Named {
     name: Name,
 }

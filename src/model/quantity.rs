@@ -1,6 +1,12 @@
 //! Kubernetes quantities, held exactly.
 
-use std::{cmp::Ordering, fmt, iter::Sum, ops::Add, str::FromStr};
+use std::{
+    cmp::Ordering,
+    fmt,
+    iter::Sum,
+    ops::{Add, Sub},
+    str::FromStr,
+};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -185,6 +191,14 @@ impl Add for Quantity {
 
     fn add(self, other: Self) -> Self {
         Self::new(self.nanos + other.nanos, if self.nanos == 0 { other.notation } else { self.notation })
+    }
+}
+
+impl Sub for Quantity {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self::new(self.nanos - other.nanos, self.notation)
     }
 }
 

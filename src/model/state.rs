@@ -6,13 +6,33 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{ConfigMap, Labels, Name, Node, NodeDrivers, ResourceList, Taint};
+use super::{Demand, Key, Labels, Name, Node, NodeDrivers, ResourceList, Taint};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct State {
     pub addable_nodes: Vec<AddableNode>,
     pub groups: BTreeMap<Name, GroupRecord>,
+    /// By VPA, the answer to each of the updater's demands.
+    pub replies: BTreeMap<Key, Reply>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reply {
+    /// Tells which demand this answers.
+    pub since: Timestamp,
+    pub outlook: Outlook,
+    /// The group that was grown for it, and when. No other is, unless that one fails.
+    pub ordered: Option<(Name, Timestamp)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Outlook {
+    /// A node of this group is on its way, or is about to be.
+    Coming(Name),
+    Fits,
+    RoomTaken(Name),
+    Refused(Name),
 }
 
 /// The next node of a group that is below its maximum.
@@ -100,9 +120,8 @@ impl State {
     pub const CONFIG_MAP: &str = "plimsoll-state";
     pub const KEY: &str = "state.json";
 
-    /// Damaged state counts as none, and is written afresh by the scaler's next pass.
-    pub fn read(config_map: &ConfigMap) -> Self {
-        config_map.data.get(Self::KEY).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+    pub fn reply(&self, vpa: &Key, demand: &Demand) -> Option<&Reply> {
+        self.replies.get(vpa).filter(|reply| reply.since == demand.since)
     }
 }
 

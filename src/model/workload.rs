@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Key, Metadata, Name, Object, Owner, OwnerKind, Pod, PodSpec, meta::StatusCondition, pod_wire::WirePodSpec,
+    Annotations, Key, Metadata, Name, Object, Owner, OwnerKind, Pod, PodSpec, meta::StatusCondition,
+    pod_wire::WirePodSpec,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -18,8 +19,13 @@ pub struct Workload {
     pub replicas: u32,
     /// How many more a rollout, or an overlapping run, may add.
     pub surge: u32,
-    /// Some pods are of an earlier template, so evicting them would roll them forward.
+    pub annotations: Annotations,
+    /// Some pods are of an earlier template.
     pub has_outdated_pods: bool,
+    /// It is replacing those, or is about to. Under `OnDelete`, or below a partition, it is not.
+    pub is_rolling_out: bool,
+    /// The label that the pods of a StatefulSet's or a DaemonSet's current template carry.
+    revision: Option<(&'static str, Name)>,
     /// The pods that have been Ready for `minReadySeconds`, if that is set.
     pub available: Option<u32>,
     /// The API server's words, while it refuses the pods that this creates.
@@ -57,6 +63,14 @@ impl Workload {
         };
         let rolls_out = matches!(kind, OwnerKind::Deployment | OwnerKind::StatefulSet | OwnerKind::DaemonSet);
         let has_outdated_pods = rolls_out && status.updated_replicas < status.replicas;
+        let Strategy { kind: strategy, rolling_update } = &spec.update_strategy;
+        let is_behind = strategy != "OnDelete"
+            && status.updated_replicas < status.replicas.saturating_sub(rolling_update.partition);
+        let is_unseen = status.observed_generation.is_some_and(|seen| seen < metadata.generation);
+        let revision = match metadata.annotations.value("deprecated.daemonset.template.generation") {
+            Some(generation) => Some(("pod-template-generation", generation.clone())),
+            None => status.update_revision.clone().map(|revision| ("controller-revision-hash", revision)),
+        };
         let available = (spec.min_ready_seconds > 0).then_some(status.available_replicas);
         let id = Owner { kind, key: metadata.key() };
         let template = Pod {
@@ -81,10 +95,19 @@ impl Workload {
                 .map(|it| it.message.as_str().into()),
             replicas,
             surge,
+            annotations: metadata.annotations,
             has_outdated_pods,
+            is_rolling_out: rolls_out && (is_behind || is_unseen),
+            revision,
             available,
             template,
         }
+    }
+
+    /// Whether this pod's replacement would come from another template.
+    pub fn has_outgrown(&self, pod: &Pod) -> bool {
+        let differs = |(key, value): &(&str, Name)| pod.labels.value(key).is_some_and(|it| it != value);
+        self.has_outdated_pods && self.revision.as_ref().is_some_and(differs)
     }
 }
 
@@ -112,6 +135,8 @@ struct Template<Spec: Default> {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct WireStatus {
+    observed_generation: Option<i64>,
+    update_revision: Option<Name>,
     desired_number_scheduled: u32,
     #[serde(alias = "currentNumberScheduled")]
     replicas: u32,
@@ -135,6 +160,7 @@ struct Strategy {
 struct RollingUpdate {
     /// A count, or a percentage as a string.
     max_surge: Value,
+    partition: u32,
 }
 
 impl Strategy {

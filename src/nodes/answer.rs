@@ -26,6 +26,11 @@ pub enum Answer {
     Fits(Name),
     /// It will fit this existing node once other pending pods, or the nodes for them, are there.
     FitsAfterOthers(Name),
+    /// It will fit this node once a terminating pod has left it.
+    AwaitsPredecessor {
+        node: Name,
+        pod: Name,
+    },
     Nominated(Name),
     Refused(Refusal),
 }
@@ -74,6 +79,7 @@ impl Answer {
             Self::AwaitsNode { .. } => "AwaitsNode",
             Self::Fits(_) => "FitsExistingNode",
             Self::FitsAfterOthers(_) => "FitsAfterOthers",
+            Self::AwaitsPredecessor { .. } => "AwaitsPredecessor",
             Self::Nominated(_) => "Nominated",
             Self::Refused(refusal) => match refusal {
                 Refusal::Gated(_) => "SchedulingGated",
@@ -112,6 +118,9 @@ impl fmt::Display for Answer {
             }
             Self::FitsAfterOthers(node) => {
                 write!(f, "pod will fit the existing node {node} once other pending pods have their places")
+            }
+            Self::AwaitsPredecessor { node, pod } => {
+                write!(f, "pod will fit the existing node {node} once {pod} has terminated")
             }
             Self::Nominated(node) => write!(f, "the scheduler is making room for the pod on node {node}"),
         }

@@ -21,6 +21,8 @@ pub struct Class<'a> {
     /// How many of them have a place.
     pub placed: usize,
     pub search: Search,
+    /// Otherwise they may take only nodes that exist or are coming.
+    pub may_order: bool,
 }
 
 impl Class<'_> {
@@ -60,7 +62,13 @@ pub fn classes<'a>(
         );
         let at = *by_traits.entry(traits).or_insert_with(|| {
             let guest = Guest::new(cluster, pod.clone());
-            classes.push(Class { guest, pods: Vec::new(), placed: 0, search: Search::default() });
+            classes.push(Class {
+                guest,
+                pods: Vec::new(),
+                placed: 0,
+                search: Search::default(),
+                may_order: true,
+            });
             classes.len() - 1
         });
         classes[at].pods.push(pod);

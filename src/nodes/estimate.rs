@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{demand::Class, supply::free_on};
+use super::demand::Class;
 use crate::{
     fit::Host,
     model::{Amounts, Name, Node, Pod, ResourceName},
@@ -56,7 +56,7 @@ impl<'a> Sample<'a> {
     /// First fit, onto at most `room` copies of a host.
     pub fn on(&self, host: &Host, room: u32) -> Estimate {
         let (names, empty): (Vec<_>, Vec<_>) =
-            free_on(host).iter().map(|(name, free)| (name.clone(), free)).unzip();
+            host.free().iter().map(|(name, free)| (name.clone(), free)).unzip();
         let most_nodes = (room as usize).div_ceil(self.stride);
         let (mut nodes, mut pods) = (Vec::<Vec<i64>>::new(), 0);
         for Lot { demand, count, most_per_node } in &self.lots {

@@ -3,7 +3,7 @@
 //!
 //! `supply` says what each group has and could add, and `demand` which pods a node could help.
 //! `pack` places those, in the groups that `expanders` prefers and `limits` allows. `verdict`
-//! explains the pods that are left.
+//! explains the pods that are left. `replacements` does the same for the updater's demands.
 
 mod answer;
 mod demand;
@@ -12,13 +12,17 @@ mod expanders;
 mod health;
 mod limits;
 mod pack;
+mod replacements;
 mod similar;
 mod supply;
 #[cfg(test)]
 mod tests;
 mod verdict;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -76,8 +80,7 @@ pub struct Withdrawal {
 
 pub fn plan(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Timestamp) -> Plan {
     let (sizer, settings) = (Sizer::new(cluster, settings), &settings.nodes);
-    let daemon_sets = cluster.workloads(OwnerKind::DaemonSet);
-    let daemons: Vec<_> = daemon_sets.map(|daemon_set| next_pod(cluster, &sizer, daemon_set)).collect();
+    let daemons = daemon_pods(cluster, &sizer);
     let mut supplies: Vec<_> =
         groups.usable.iter().map(|group| Supply::new(cluster, settings, group, &daemons, now)).collect();
     let health = Health::of_cluster(cluster, settings, &supplies, now);
@@ -100,7 +103,8 @@ pub fn plan(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Ti
     };
     let classes = demand::classes(cluster, settings, now, &mut plan);
     let expanders = Expanders::new(cluster, settings, &supplies, &mut plan.notices);
-    let places = place(cluster, settings, classes, (&mut supplies, &mut totals), &expanders, &mut plan);
+    let places =
+        place((cluster, settings, &sizer, now), classes, (&mut supplies, &mut totals), &expanders, &mut plan);
 
     for supply in &mut supplies {
         let group = supply.group;
@@ -140,14 +144,13 @@ pub fn plan(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Ti
 /// Answers the pods that need no new node or get none. Returns the others, each with the supply
 /// that has its node and whether this plan orders that.
 fn place<'a>(
-    cluster: &'a Cluster,
-    settings: &NodeSettings,
+    (cluster, settings, sizer, now): (&'a Cluster, &NodeSettings, &Sizer, Timestamp),
     classes: Vec<Class<'a>>,
     (supplies, totals): (&mut [Supply<'a>], &mut Totals),
     expanders: &Expanders,
     plan: &mut Plan,
 ) -> Vec<(&'a Arc<Pod>, usize, bool)> {
-    if classes.is_empty() {
+    if classes.is_empty() && cluster.updates().demands().next().is_none() {
         return Vec::new();
     }
     let starting: BTreeMap<_, _> = supplies
@@ -157,6 +160,11 @@ fn place<'a>(
         .collect();
     // The scheduler clears expendable pods away, unless the pod that needs their room may not preempt.
     let all_preempt = classes.iter().all(|class| !class.guest.pod.spec.placement.never_preempts);
+    // No node is added for the room that a pending pod's predecessor is about to leave.
+    let waiting: BTreeSet<_> =
+        classes.iter().flat_map(|it| &it.pods).filter_map(|it| it.controller.as_ref()).collect();
+    let is_predecessor =
+        |pod: &Pod| pod.is_about_to_go(now) && pod.controller.as_ref().is_some_and(|it| waiting.contains(it));
     let mut layout = Layout::of(
         cluster,
         |node| match starting.get(&node.name) {
@@ -164,14 +172,17 @@ fn place<'a>(
             Some(at) => (!supply::is_idle(cluster, node))
                 .then(|| Arc::new(supplies[*at].once_started(node, settings))),
         },
-        |pod| !(all_preempt && pod.spec.priority < settings.expendable_priority_cutoff),
+        |pod| {
+            !(is_predecessor(pod) || all_preempt && pod.spec.priority < settings.expendable_priority_cutoff)
+        },
     );
     let origin =
         |host: &crate::fit::Host| starting.get(&host.node.name).map(|at| (*at, Origin::Unregistered));
     let mut origins = layout.hosts().iter().map(origin).collect();
-    let cohorts =
-        Packer { layout: &mut layout, supplies, totals, origins: &mut origins, spoilers: Default::default() }
-            .pack(classes, expanders);
+    let mut packer =
+        Packer { layout: &mut layout, supplies, totals, origins: &mut origins, spoilers: Default::default() };
+    let cohorts = packer.pack(classes, expanders);
+    let Packer { layout, supplies, totals, origins, .. } = &mut packer;
 
     let limits: Vec<_> = supplies.iter().map(|supply| supply.limits(totals)).collect();
     let is_growing = origins.iter().any(Option::is_some);
@@ -182,13 +193,16 @@ fn place<'a>(
             is_growing && !(placement.pod_affinity.is_empty() && placement.spreads.is_empty());
         for (pod, host) in class.pods.iter().zip(hosts) {
             let node = layout.hosts()[*host].node.name.clone();
-            match origins[*host] {
-                Some((supply, origin)) => places.push((*pod, supply, origin == Origin::ToOrder)),
-                None if follows_others => {
-                    plan.answers.push(((*pod).clone(), Arc::new(Answer::FitsAfterOthers(node))))
+            let answer = match (origins[*host], cluster.pods_on(&node).find(|it| is_predecessor(it))) {
+                (Some((supply, origin)), _) => {
+                    places.push((*pod, supply, origin == Origin::ToOrder));
+                    continue;
                 }
-                None => plan.answers.push(((*pod).clone(), Arc::new(Answer::Fits(node)))),
-            }
+                (None, Some(leaving)) => Answer::AwaitsPredecessor { node, pod: leaving.key.name.clone() },
+                (None, None) if follows_others => Answer::FitsAfterOthers(node),
+                (None, None) => Answer::Fits(node),
+            };
+            plan.answers.push(((*pod).clone(), Arc::new(answer)));
         }
         if class.waiting() > 0 {
             let refusal = verdict::refusal(
@@ -203,7 +217,13 @@ fn place<'a>(
                 .extend(class.pods[class.placed..].iter().map(|pod| ((*pod).clone(), answer.clone())));
         }
     }
+    plan.state.replies = packer.answer_demands(cluster, sizer, expanders, &plan.unusable);
     places
+}
+
+/// The next pod of each DaemonSet.
+pub fn daemon_pods(cluster: &Cluster, sizer: &Sizer) -> Vec<Guest> {
+    cluster.workloads(OwnerKind::DaemonSet).map(|daemon_set| next_pod(cluster, sizer, daemon_set)).collect()
 }
 
 /// A DaemonSet's next pod, at the size that admission will give it. A running one shows what
@@ -238,5 +258,6 @@ fn state(cluster: &Cluster, groups: &NodeGroups, supplies: &[Supply], totals: &T
             .filter(|(_, it)| **it != GroupRecord::default())
             .map(|(id, it)| (id.clone(), it.clone()))
             .collect(),
+        replies: BTreeMap::new(),
     }
 }

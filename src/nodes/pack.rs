@@ -120,7 +120,12 @@ impl<'a> Packer<'a, '_> {
                     let ranks = ranks.get_or_insert_with(|| {
                         expanders.rank(&classes[at..], candidates, (self.supplies, self.totals), served)
                     });
-                    best_offer(&judge, ranks, (self.supplies, self.totals), &self.spoilers)
+                    best_offer(&judge, ranks, (self.supplies, self.totals), &self.spoilers).filter(
+                        |(supply, offer)| {
+                            classes[at].may_order
+                                || self.supplies[*supply].offers[*offer].origin != Origin::ToOrder
+                        },
+                    )
                 });
                 classes[at].search = search;
                 let host = match found {

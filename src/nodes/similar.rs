@@ -1,6 +1,5 @@
 //! Whether two groups differ only in where they are, by cluster-autoscaler's tolerances.
 
-use super::supply::free_on;
 use crate::{
     config::NodeSettings,
     fit::Host,
@@ -20,7 +19,7 @@ pub fn is_similar(a: &Host, b: &Host, settings: &NodeSettings) -> bool {
         &b.node.capacity,
         |name| if *name == ResourceName::Memory { 0.015 } else { 0.0 },
     ) && is_within(&a.node.allocatable, &b.node.allocatable, |_| 0.05)
-        && is_within(&free_on(a), &free_on(b), |_| 0.05)
+        && is_within(&a.free(), &b.free(), |_| 0.05)
         && labels(a) == labels(b)
 }
 

@@ -6,6 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     api::{Condition, Vpa},
+    cluster::Blockage,
     config::Period,
     model::{Name, Owner, OwnerKind, Resource, joined, rough_duration},
 };
@@ -36,6 +37,7 @@ pub enum Finding {
         resources: Vec<Resource>,
         is_overridden: bool,
     },
+    UpdateBlocked(Blockage),
 }
 
 impl Finding {
@@ -53,6 +55,7 @@ impl Finding {
             Self::NothingControlled => "NothingControlled",
             Self::Overlap(_) => "AnotherVpaGoverns",
             Self::NoSamples => "NoSamples",
+            Self::UpdateBlocked(blockage) => blockage.reason,
             Self::MetricsUnavailable(_) => "MetricsUnavailable",
             Self::ShortHistory { .. } => "ShortHistory",
         }
@@ -72,6 +75,7 @@ impl Finding {
             Self::ShortHistory { .. } => Some(Condition::LOW_CONFIDENCE),
             Self::MetricsUnavailable(_) => Some(METRICS_UNAVAILABLE),
             Self::Overlap(_) => Some(Condition::OVERLAP),
+            Self::UpdateBlocked(_) => Some(Condition::UPDATE_BLOCKED),
             Self::NothingControlled | Self::NoSamples => None,
         }
     }
@@ -114,7 +118,9 @@ impl fmt::Display for Finding {
                 "the VPA {winner} governs these pods, so this one only recommends; delete one of the two"
             ),
             Self::NoSamples => f.write_str("the metrics API has no usage for these pods yet"),
-            Self::MetricsUnavailable(cause) => f.write_str(cause),
+            Self::MetricsUnavailable(cause) | Self::UpdateBlocked(Blockage { message: cause, .. }) => {
+                f.write_str(cause)
+            }
             Self::ShortHistory { have, since, need, none_in_prometheus } => {
                 write!(f, "{} of history", in_doublings(*have))?;
                 since.iter().try_for_each(|since| write!(f, " (since {since:.0})"))?;
@@ -192,13 +198,14 @@ pub fn conditions(
 
 const METRICS_UNAVAILABLE: &str = "MetricsUnavailable";
 const HPA_CONFLICT: &str = "HpaConflict";
-const OURS: [&str; 10] = [
+const OURS: [&str; 11] = [
     // Old releases of upstream leave it behind.
     "ConfigDeprecated",
     HPA_CONFLICT,
     Condition::FETCHING_HISTORY,
     Condition::OVERLAP,
     Condition::CAPPED,
+    Condition::UPDATE_BLOCKED,
     Condition::RECOMMENDATION_PROVIDED,
     Condition::NO_PODS_MATCHED,
     Condition::CONFIG_UNSUPPORTED,

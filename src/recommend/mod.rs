@@ -125,7 +125,7 @@ impl Histories {
         now: Timestamp,
     ) -> bool {
         let written = Originals::of(cluster, pod).restore(&pod.spec);
-        let victim = pod.spec.running().zip(written.running()).find(|(it, _)| it.name == kill.container);
+        let victim = pod.applied().running().zip(written.running()).find(|(it, _)| it.name == kill.container);
         let counts = settings.recommends_for(vpa) && kill.at.duration_since(now) < CLOCK_SKEW;
         let Some((running, written)) = victim.filter(|_| counts) else { return false };
         let history = self.entry(&vpa.key, now).containers.entry(kill.container.clone()).or_default();

@@ -13,7 +13,7 @@ use super::{
     tuning::tuned,
 };
 use crate::{
-    api::{ContainerRecommendation, Recommendation, UpdateMode, Vpa, VpaStatus},
+    api::{Condition, ContainerRecommendation, Recommendation, UpdateMode, Vpa, VpaStatus},
     cluster::Cluster,
     config::{Model, RecommenderSettings, Settings},
     model::{Name, Owner, OwnerKind, PerResource, Pod, Resource, Scale},
@@ -57,12 +57,21 @@ impl Histories {
             None => findings.extend(pods().next().and_then(|pod| hpa_conflict(cluster, vpa, pod))),
         }
 
+        findings.extend(
+            cluster.blockages().and_then(|all| all.get(&vpa.key)).cloned().map(Finding::UpdateBlocked),
+        );
+
         let provided = !recommendations.is_empty();
-        VpaStatus {
+        let mut status = VpaStatus {
             recommendation: provided.then_some(Recommendation { container_recommendations: recommendations }),
             conditions: finding::conditions(provided, &findings, &vpa.status.conditions, now),
             observed_generation: Some(vpa.generation),
-        }
+        };
+        // Until the updater's first pass, its predecessor's word stands.
+        let inherited =
+            vpa.status.condition(Condition::UPDATE_BLOCKED).filter(|_| cluster.blockages().is_none());
+        inherited.into_iter().for_each(|condition| status.add(condition.clone()));
+        status
     }
 
     fn recommend(

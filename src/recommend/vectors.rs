@@ -65,6 +65,7 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
                 fed += 1;
                 for (_, time, request) in kills.iter().filter(|(after, ..)| *after == fed) {
                     let kill = Kill {
+                        started: None,
                         container: "app".into(),
                         at: Timestamp::from_second(*time).unwrap(),
                         evicted_using: None,

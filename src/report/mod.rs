@@ -11,7 +11,7 @@ use crate::{
     api::{Condition, Vpa},
     cluster::Cluster,
     config::Settings,
-    disruption::{self, Verdict},
+    disruption::{self, Facts, Means, Memory, Verdict},
     model::{Key, Name, Pod},
     nodes::{self, Notice, ScaleUp, Withdrawal},
     providers::cluster_api,
@@ -52,10 +52,11 @@ struct RunningPod {
     why: Reason,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Action {
     Evict,
+    Resize,
     Keep,
 }
 
@@ -80,15 +81,27 @@ struct Reason {
 }
 
 impl Plan {
-    pub fn new(cluster: &Cluster, settings: &Settings, now: Timestamp) -> Self {
+    pub fn new(cluster: &Cluster, settings: &Settings, facts: &Facts, now: Timestamp) -> Self {
         let provider = &settings.nodes.cluster_api;
-        let growth = provider
-            .enabled
-            .then(|| nodes::plan(cluster, settings, &cluster_api::groups(cluster, provider), now));
-        let cluster = &cluster.with_state(growth.as_ref().map(|it| it.state.clone()).unwrap_or_default());
+        let grow = |cluster: &Cluster| {
+            let growth = provider
+                .enabled
+                .then(|| nodes::plan(cluster, settings, &cluster_api::groups(cluster, provider), now));
+            (cluster.with_state(growth.as_ref().map(|it| it.state.clone()).unwrap_or_default()), growth)
+        };
+        let mut memory = Memory::recall(cluster);
+        let (mut cluster, mut growth) = grow(&memory.review(cluster, settings, now));
+        let mut verdicts = disruption::plan(&cluster, settings, facts, now);
+        // The updater's demands go to the scaler, and its answers back.
+        memory.note_demands(&verdicts, now);
+        if memory.updates.demands().ne(cluster.updates().demands()) {
+            (cluster, growth) = grow(&cluster.with_updates(memory.updates));
+            verdicts = disruption::plan(&cluster, settings, facts, now);
+        }
+        let cluster = &cluster;
         let sizer = Sizer::new(cluster, settings);
         let mut pods = BTreeMap::<Key, Vec<RunningPod>>::new();
-        for verdict in disruption::plan(cluster, settings, &Default::default(), now) {
+        for verdict in verdicts {
             pods.entry(verdict.vpa.key.clone()).or_default().push(verdict.into());
         }
         let workloads = cluster
@@ -134,7 +147,8 @@ impl Workload {
         let is_notable =
             |it: &&Condition| (it.status == "True") != (it.kind == Condition::RECOMMENDATION_PROVIDED);
         let conditions = vpa.status.conditions.iter().filter(is_notable).filter(|it| {
-            !it.message.is_empty() && ![Condition::CAPPED, Condition::OVERLAP].contains(&&*it.kind)
+            !it.message.is_empty()
+                && ![Condition::CAPPED, Condition::OVERLAP, Condition::UPDATE_BLOCKED].contains(&&*it.kind)
         });
         let mut notes: Vec<_> = conditions.map(|it| Reason::new(&it.kind, &it.message)).collect();
         notes.sort_by(|a, b| a.message.cmp(&b.message));
@@ -174,7 +188,13 @@ impl Workload {
 impl From<Verdict> for RunningPod {
     fn from(Verdict { pod, decision, .. }: Verdict) -> Self {
         let (action, why) = match decision {
-            Ok(eviction) => (Action::Evict, Reason::new(eviction.motive.label(), &eviction.motive)),
+            Ok(disruption::Action { motive, means, .. }) => match means {
+                Means::Evict(None) => (Action::Evict, Reason::new(motive.label(), motive)),
+                Means::Evict(Some(cause)) => {
+                    (Action::Evict, Reason::new(motive.label(), format!("{motive}; {cause}")))
+                }
+                Means::Resize(_) => (Action::Resize, Reason::new(motive.label(), motive)),
+            },
             Err(hold) => (Action::Keep, Reason::new(hold.label(), &hold)),
         };
         Self { name: pod.key.name.clone(), action, why }

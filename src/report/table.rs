@@ -47,11 +47,16 @@ impl fmt::Display for Plan {
             self.unusable_groups.iter().map(|group| vec![group.group.to_string(), group.message.clone()]);
         section(f, "Unusable node groups", &["GROUP", "WHY"], unusable)?;
 
-        let evictions =
-            self.workloads.iter().flat_map(|it| &it.pods).filter(|pod| pod.action == Action::Evict).count();
+        let count =
+            |action| self.workloads.iter().flat_map(|it| &it.pods).filter(|pod| pod.action == action).count();
         let nodes: usize = self.scale_ups.iter().map(|up| (up.to - up.from) as usize).sum();
         let vpas = counted(self.workloads.len(), "VPA");
-        write!(f, "{vpas}; {} to evict; {} to add.", counted(evictions, "pod"), counted(nodes, "node"))?;
+        let (resizes, evictions) = (counted(count(Action::Resize), "pod"), count(Action::Evict));
+        write!(
+            f,
+            "{vpas}; {resizes} to resize and {evictions} to evict; {} to add.",
+            counted(nodes, "node")
+        )?;
         if self.dry_run {
             f.write_str(" dryRun is on, so the daemon would only report this.")
         } else {
@@ -102,9 +107,8 @@ fn pod_rows(workload: &Workload) -> impl Iterator<Item = Vec<String>> {
         .pods
         .iter()
         .map(|pod| ((pod.action, &pod.why.message), format!("{}/{}", workload.namespace, pod.name)));
-    alike(pods).map(|((action, message), pods)| {
-        vec![pods, if action == Action::Evict { "evict" } else { "keep" }.into(), message.clone()]
-    })
+    alike(pods)
+        .map(|((action, message), pods)| vec![pods, format!("{action:?}").to_lowercase(), message.clone()])
 }
 
 /// Pods with the same answer share a row.

@@ -6,6 +6,7 @@ use super::{
     rules::Bound,
 };
 use crate::{
+    api::UpdateMode,
     fit,
     model::{AddableNode, Amounts, Name, Node, PerResource, Pod, PodSpec, Resource, ResourceName},
 };
@@ -53,6 +54,12 @@ impl Sizer<'_> {
                 Source::Node { place: place.clone(), room: resource.quantity(amount(room, resource).max(0)) };
             Bound::new(resource.quantity(amount(room, resource).max(amount(&written, resource))), source)
         }))
+    }
+
+    /// Whether some node, present or addable, is large enough for the pod at this size.
+    pub fn has_node_for(&self, pod: &Pod, spec: &PodSpec) -> bool {
+        let demand = spec.demand();
+        self.places(pod, &demand).is_none_or(|mut places| places.any(|(_, room)| room.holds(&demand)))
     }
 
     /// The most of a resource that any node which the pod may run on, present or addable, has for it.
@@ -134,8 +141,13 @@ impl Sizer<'_> {
         Some(Box::new(elsewhere.into_iter().chain(existing).chain(addable)))
     }
 
-    /// A running pod always has a node, so only its template shows whether `nodeName` was written.
-    fn tied_node<'a>(&'a self, pod: &'a Pod) -> Option<&'a Name> {
+    /// The only node that the pod can have. A running pod always has a node, so only its template
+    /// shows whether `nodeName` was written.
+    pub fn tied_node<'a>(&'a self, pod: &'a Pod) -> Option<&'a Name> {
+        if self.is_in_place && self.cluster.vpa_for(pod).is_some_and(|vpa| vpa.mode() == UpdateMode::InPlace)
+        {
+            return pod.node.as_ref();
+        }
         let template =
             pod.controller.as_ref().and_then(|owner| self.cluster.workload(owner)).map(|it| &it.template);
         let written = if self.is_cached(pod) { template } else { Some(pod) };
@@ -145,7 +157,7 @@ impl Sizer<'_> {
     fn room_on_own_node(&self, pod: &Pod, node: &Node) -> Amounts {
         let is_sibling = |other: &Pod| other.controller == pod.controller;
         let mut room =
-            self.room(node, |other| other.key != pod.key && !(other.terminating && is_sibling(other)));
+            self.room(node, |other| other.key != pod.key && !(other.is_terminating() && is_sibling(other)));
         // A DaemonSet that surges runs two pods on the node during a rollout.
         let workload = pod.controller.as_ref().and_then(|owner| self.cluster.workload(owner));
         if pod.is_per_node() && workload.is_some_and(|workload| workload.surge > 0) {

@@ -30,6 +30,7 @@ use std::{
 
 pub use cap::{Cap, Source};
 pub use change::{Change, changes, originals};
+pub use quota::quota_charge;
 pub use untouched::Untouched;
 
 use self::{
@@ -42,7 +43,7 @@ use crate::{
     api::{UpdateMode, Vpa},
     cluster::{Cluster, Kind, Originals},
     config::Settings,
-    model::{Field, LimitRange, Name, Node, Owner, PerResource, Pod, PodSpec, Resource},
+    model::{Field, LimitRange, Mishap, Name, Node, Owner, PerResource, Pod, PodSpec, Resource},
 };
 
 /// Sizes pods against one snapshot. Keep it for a whole pass: it remembers each namespace's ledger.
@@ -50,6 +51,7 @@ pub struct Sizer<'a> {
     cluster: &'a Cluster,
     settings: &'a Settings,
     boosts: bool,
+    is_in_place: bool,
     ledgers: RefCell<BTreeMap<Name, Ledger>>,
     /// The nodes, with their room after DaemonSets, the roomiest first.
     rooms: PerResource<OnceCell<Vec<(i64, &'a Node)>>>,
@@ -72,6 +74,9 @@ pub const BOOST_ANNOTATION: &str = "vpaCpuStartupBoost/";
 /// Upstream's annotation on a pod that admission has sized.
 pub const UPDATES_ANNOTATION: &str = "vpaUpdates";
 
+/// On a sized pod, why it did not get the plain target.
+pub const CAPS_ANNOTATION: &str = "plimsoll.dev/caps";
+
 /// One resource of one pod, on its way to a size.
 struct Case {
     wishes: Vec<Wish>,
@@ -85,6 +90,7 @@ impl<'a> Sizer<'a> {
             cluster,
             settings,
             boosts: true,
+            is_in_place: false,
             ledgers: RefCell::default(),
             rooms: PerResource::default(),
             sizes_given: RefCell::default(),
@@ -94,6 +100,11 @@ impl<'a> Sizer<'a> {
     /// Gives the sizes that pods should have once they have started.
     pub fn without_boosts(self) -> Self {
         Self { boosts: false, ..self }
+    }
+
+    /// Gives the sizes that running pods could be resized to.
+    pub fn in_place(self) -> Self {
+        Self { is_in_place: true, ..self.without_boosts() }
     }
 
     /// Sizes a pod that is being created, or predicts the replacement of one that exists.
@@ -191,6 +202,8 @@ impl<'a> Sizer<'a> {
             Err(Untouched::NamespaceExcluded)
         } else if !vpa.acts() {
             Err(Untouched::ModeOff)
+        } else if let Some(pause) = self.cluster.updates().pause(&vpa.key, Mishap::PodsRefused) {
+            Err(Untouched::PodsRefused(pause.clone()))
         } else if let Some((kind, key, _)) = unreadable.next() {
             Err(Untouched::UnreadableRule(kind, key.name.clone()))
         } else {
@@ -198,7 +211,13 @@ impl<'a> Sizer<'a> {
         }
     }
 
-    fn written(&self, pod: &Pod) -> PodSpec {
+    /// The LimitRange that would refuse a pod at this size.
+    pub fn range_against(&self, pod: &Pod, spec: &PodSpec) -> Option<Source> {
+        Resource::ALL.into_iter().find_map(|it| limit_range::violation(spec, it, &self.limit_ranges(pod)))
+    }
+
+    /// The pod's spec as it would be admitted without plimsoll.
+    pub fn written(&self, pod: &Pod) -> PodSpec {
         let mut written = Originals::of(self.cluster, pod).restore(&pod.spec);
         limit_range::apply_defaults(&mut written, &self.limit_ranges(pod));
         written
@@ -245,6 +264,7 @@ impl<'a> Sizer<'a> {
             workload: self.cluster.replicating_controller(pod),
             shape: Shape::new(written.clone(), wanted.clone()),
             replaces: self.is_cached(pod).then_some(pod),
+            is_in_place: self.is_in_place,
         };
         meters.into_iter().map(|meter| (meter, meter.allowance(ledger, &applicant))).collect()
     }

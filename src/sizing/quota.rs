@@ -43,7 +43,8 @@ impl<'a> Meter<'a> {
         // refuses it until that pod is gone. Other controllers wait for that anyway.
         let comes_after = |pod: &&Pod| {
             let kind = pod.controller.as_ref().map(|owner| &owner.kind);
-            matches!(kind, Some(OwnerKind::StatefulSet | OwnerKind::DaemonSet))
+            applicant.is_in_place
+                || matches!(kind, Some(OwnerKind::StatefulSet | OwnerKind::DaemonSet))
                 || most - used.millis() < written
         };
         let returned = applicant.replaces.filter(comes_after).map_or(0, |pod| self.charge(&pod.spec));
@@ -70,10 +71,7 @@ pub fn refusal_on_entering_scope(
     let (entry, _) = quota.hard.iter().find(|&(entry, hard)| {
         let (field, name) = measured(entry);
         let name = ResourceName::named(name);
-        let amount = match name.as_str() {
-            "pods" | "count/pods" => Quantity::from_count(1),
-            _ => charge(sized, field, &name),
-        };
+        let amount = quota_charge(entry, sized);
         let is_unstated = matches!(name, ResourceName::Cpu | ResourceName::Memory)
             && !sized.has_pod_level_resources()
             && sized
@@ -84,6 +82,14 @@ pub fn refusal_on_entering_scope(
             || quota.used.get(entry.clone()).is_none_or(|used| amount.is_positive() && used + amount > hard)
     })?;
     Some(Source::QuotaScope { name: quota.key.name.clone(), entry: entry.clone() })
+}
+
+/// What one entry of a quota that covers the pod counts for it.
+pub fn quota_charge(entry: &ResourceName, spec: &PodSpec) -> Quantity {
+    match measured(entry) {
+        (_, "pods" | "count/pods") => Quantity::from_count(1),
+        (field, name) => charge(spec, field, &ResourceName::named(name)),
+    }
 }
 
 fn measured(entry: &ResourceName) -> (Field, &str) {

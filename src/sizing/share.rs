@@ -24,6 +24,8 @@ pub struct Applicant<'a> {
     pub shape: Shape,
     /// The live pod whose replacement is being predicted. Without one, a pod is being created.
     pub replaces: Option<&'a Pod>,
+    /// That pod is to be resized instead.
+    pub is_in_place: bool,
 }
 
 /// One pod's spec at three sizes.
@@ -74,7 +76,7 @@ impl Ledger {
         let mut ledger = Self::default();
         for pod in cluster.pods_in(namespace).filter(|pod| !pod.is_finished()) {
             match cluster.replicating_controller(pod) {
-                _ if pod.terminating => ledger.terminating.add(pod),
+                _ if pod.is_terminating() => ledger.terminating.add(pod),
                 None => ledger.without_controller.add(pod),
                 Some(workload) => {
                     let claim = ledger.claims.entry(workload.clone()).or_default();

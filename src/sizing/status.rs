@@ -39,9 +39,11 @@ impl Sizer<'_> {
             Ok(sized) => {
                 Some(Capped { reason: sized.caps.last()?.source.label(), message: joined(&sized.caps, "; ") })
             }
-            Err(cause @ (Untouched::NoValidSize(_) | Untouched::UnreadableRule(..))) => {
-                Some(Capped { reason: cause.label(), message: cause.to_string() })
-            }
+            Err(
+                cause @ (Untouched::NoValidSize(_)
+                | Untouched::UnreadableRule(..)
+                | Untouched::PodsRefused(_)),
+            ) => Some(Capped { reason: cause.label(), message: cause.to_string() }),
             Err(_) => None,
         }
     }

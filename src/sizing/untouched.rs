@@ -1,7 +1,10 @@
 use std::fmt;
 
 use super::Source;
-use crate::{cluster::Kind, model::Name};
+use crate::{
+    cluster::Kind,
+    model::{Name, Pause},
+};
 
 /// Why a pod goes through exactly as it was submitted.
 #[derive(Clone, Debug, PartialEq)]
@@ -13,6 +16,7 @@ pub enum Untouched {
     NoRecommendation,
     UnreadableRule(Kind, Name),
     NoValidSize(Source),
+    PodsRefused(Pause),
 }
 
 impl Untouched {
@@ -25,6 +29,7 @@ impl Untouched {
             Self::NoRecommendation => "NoRecommendation",
             Self::UnreadableRule(..) => "UnreadableRule",
             Self::NoValidSize(_) => "NoValidSize",
+            Self::PodsRefused(_) => "PodsRefused",
         }
     }
 }
@@ -42,6 +47,12 @@ impl fmt::Display for Untouched {
             Self::UnreadableRule(kind, name) => {
                 write!(f, "{kind} {name} cannot be read, so no size is sure to be admitted")
             }
+            Self::PodsRefused(Pause { until, evidence, .. }) => write!(
+                f,
+                "the API server refused the workload's pods after plimsoll had sized them, so they are left as \
+                 written until {until:.0} or an edit of the VPA's spec; keep the VPA within the policy by minAllowed \
+                 and maxAllowed. The refusal: {evidence}"
+            ),
             Self::NoValidSize(source) => {
                 write!(f, "the API server would refuse the pod, sized or not: {source}")
             }

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     api::{Condition, ContainerPolicy, CpuBoost, LimitPolicy, UpdateMode, Vpa},
+    cluster::Originals,
     model::{Container, Field, Name, PerResource, Pod, PodSpec, Qos, Quantity, Resource, Role},
 };
 
@@ -77,7 +78,8 @@ impl Sizer<'_> {
                 .pods_of(controller)
                 .into_iter()
                 .filter(|it| it.node.is_some() && !it.is_finished());
-            for sibling in siblings.filter(|it| it.annotations.get(UPDATES_ANNOTATION).is_some()) {
+            let marks = [UPDATES_ANNOTATION, Originals::ANNOTATION];
+            for sibling in siblings.filter(|it| marks.iter().any(|mark| it.annotations.get(mark).is_some())) {
                 let is_boosted = sibling.annotations.iter().any(|(key, _)| key.starts_with(BOOST_ANNOTATION));
                 let resources = Resource::ALL.into_iter().filter(|it| !(is_boosted && *it == Resource::Cpu));
                 for (resource, container) in

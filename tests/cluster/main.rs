@@ -22,6 +22,7 @@ mod settings;
 mod sizing;
 mod sources;
 mod targets;
+mod updates;
 mod validation;
 mod vertical;
 mod webhook;

@@ -1,4 +1,4 @@
-//! The recommender and the updater.
+//! The recommender.
 
 use serde_json::json;
 
@@ -6,8 +6,7 @@ use crate::{
     FAST,
     testbed::{
         Testbed,
-        objects::{deployment, object, vpa},
-        wait_until,
+        objects::{deployment, vpa},
     },
 };
 
@@ -36,48 +35,4 @@ fn without_metrics_there_is_no_recommendation_and_the_status_says_why() {
     assert_eq!(recommendation["target"], json!({"cpu": "587m", "memory": "1238659775"}));
     assert_eq!(recommendation["upperBound"]["cpu"], "5870m");
     assert!(bed.kubectl(&["get", "vpa"]).contains("Off    587m   1238659775   True"));
-}
-
-#[test]
-fn evictions_heed_a_disruption_budget_and_then_the_tolerance() {
-    let bed = Testbed::new();
-    bed.configure(FAST);
-    let budget = object("policy/v1", "PodDisruptionBudget", "web")
-        .with("spec", json!({"minAvailable": 4, "selector": {"matchLabels": {"app": "web"}}}));
-    bed.create(&budget);
-    bed.create(&deployment("web", 4, "100m", "50Mi").using("500m", "40Mi"));
-    bed.create(&deployment("single", 1, "100m", "50Mi").using("500m", "40Mi"));
-    bed.wait_until_ready("web", 4);
-    let daemon = bed.start_daemon();
-    bed.create(&vpa("web", "Recreate"));
-    bed.create(&vpa("single", "Recreate"));
-    bed.wait_for_event("EvictionFailed", "disruption budget");
-    bed.wait_for_event("NotEvicted", "1 replica, fewer than minReplicas (2)");
-    assert_eq!(bed.kubelets.fewest_ready("web", 4), Some(4));
-
-    bed.api.delete(&budget.path());
-    wait_until("the pods at the right size", 4.0, || {
-        daemon.metric("plimsoll_updater_pods{reason=\"RightSize\"}")
-    });
-    bed.wait_until_ready("web", 4);
-    daemon.wait_for_passes("updater", 2);
-    assert_eq!(bed.kubelets.fewest_ready("web", 4), Some(2));
-    assert_eq!((bed.events("EvictedByVPA").len(), bed.events("NotEvicted").len()), (4, 1));
-}
-
-#[test]
-fn when_admission_misses_a_workload_one_eviction_is_the_last() {
-    let bed = Testbed::new();
-    bed.configure(FAST);
-    bed.create(&deployment("web", 2, "100m", "50Mi").using("500m", "40Mi"));
-    bed.wait_until_ready("web", 2);
-    // Registered, but at a port that does not serve the webhook.
-    let daemon = bed
-        .launch(&bed.kubeconfig_of("plimsoll", "plimsoll"), &["--webhook-url=https://127.0.0.1:{dashboard}"]);
-    daemon.wait_until_ready();
-    bed.create(&vpa("web", "Recreate"));
-    bed.wait_for_event("NotEvicted", "was created at the old size");
-    bed.wait_until_ready("web", 2);
-    daemon.wait_for_passes("updater", 2);
-    assert_eq!(daemon.metric("plimsoll_evictions_total"), 1.0);
 }

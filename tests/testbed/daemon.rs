@@ -62,7 +62,9 @@ impl Testbed {
         for kind in ["mutating", "validating"] {
             let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations/plimsoll");
             let mut webhooks = self.api.get(&path)["webhooks"].take();
-            webhooks[0]["clientConfig"]["service"]["port"] = daemon.webhook_port.into();
+            for webhook in webhooks.as_array_mut().unwrap() {
+                webhook["clientConfig"]["service"]["port"] = daemon.webhook_port.into();
+            }
             self.api.patch(&path, json!({"webhooks": webhooks}));
         }
         self.wait_for_admission(daemon);

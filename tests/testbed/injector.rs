@@ -1,4 +1,4 @@
-//! A service mesh's webhook, in miniature.
+//! Other people's webhooks, in miniature.
 
 use base64::prelude::*;
 use http_body_util::{BodyExt, Full};
@@ -11,11 +11,14 @@ use super::{
 };
 
 impl Testbed {
-    /// Gives every pod this init container. Webhooks run in the order of their names, so this
-    /// happens after plimsoll's first turn.
+    /// Gives every pod this init container, as a service mesh would.
     pub fn inject_sidecar(&self, container: Value) {
-        let patch = BASE64_STANDARD
-            .encode(json!([{"op": "add", "path": "/spec/initContainers", "value": [container]}]).to_string());
+        self.patch_every_pod("/spec/initContainers", json!([container]));
+    }
+
+    /// Webhooks run in the order of their names, so this happens after each of plimsoll's turns.
+    pub fn patch_every_pod(&self, path: &str, value: Value) {
+        let patch = BASE64_STANDARD.encode(json!([{"op": "add", "path": path, "value": value}]).to_string());
         let authority = &self.control_plane.authority;
         let server = Server::start(
             &self.api.runtime,
@@ -32,7 +35,7 @@ impl Testbed {
             },
         );
         let webhook = json!({
-            "name": "inject.example.com", "sideEffects": "None", "admissionReviewVersions": ["v1"],
+            "name": "inject.example.com", "sideEffects": "None", "admissionReviewVersions": ["v1"], "reinvocationPolicy": "IfNeeded",
             "clientConfig": {"url": format!("https://127.0.0.1:{}/", server.port), "caBundle": authority.bundle()},
             "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}],
         });

@@ -1,11 +1,13 @@
 //! Plays every node's kubelet: starts the pods that are bound, and finishes those that are deleted.
+//!
+//! The annotation `sandbox/stops-in` on a pod, such as `3s`, makes it slow to terminate.
 
 use std::{
     collections::{BTreeMap, VecDeque},
     time::Duration,
 };
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use super::{Api, Refusal, Shared, items, text};
@@ -19,8 +21,11 @@ pub struct Kubelets {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PodState {
     Unscheduled,
+    /// The scheduler has tried it and found no node.
+    Unschedulable,
     Starting,
     Ready,
+    Unready,
     Terminating,
     Gone,
 }
@@ -34,14 +39,16 @@ pub struct Transition {
 
 impl PodState {
     pub fn of(pod: &Value) -> Self {
-        if !pod["metadata"]["deletionTimestamp"].is_null() {
-            Self::Terminating
-        } else if pod["spec"]["nodeName"].is_null() {
-            Self::Unscheduled
-        } else if pod["status"]["phase"] == "Pending" {
-            Self::Starting
-        } else {
-            Self::Ready
+        let fails = |kind| {
+            items(&pod["status"]["conditions"]).iter().any(|it| it["type"] == kind && it["status"] == "False")
+        };
+        match pod["spec"]["nodeName"].is_string() {
+            _ if !pod["metadata"]["deletionTimestamp"].is_null() => Self::Terminating,
+            false if fails("PodScheduled") => Self::Unschedulable,
+            false => Self::Unscheduled,
+            true if pod["status"]["phase"] == "Pending" => Self::Starting,
+            true if fails("Ready") => Self::Unready,
+            true => Self::Ready,
         }
     }
 }
@@ -50,6 +57,7 @@ impl Kubelets {
     pub(super) fn start(api: &Api) -> Self {
         let (kubelets, api) = (Self::default(), api.clone());
         let this = kubelets.clone();
+        api.runtime.spawn(super::runtime::run(api.clone(), kubelets.clone()));
         api.clone().follow("/api/v1/pods", move |pod, deleted| {
             let uid = text(&pod["metadata"]["uid"]).to_owned();
             let state = if deleted { PodState::Gone } else { PodState::of(&pod) };
@@ -83,8 +91,17 @@ impl Kubelets {
         counts.skip_while(|ready| *ready < replicas).min()
     }
 
-    pub(super) fn running(&self) -> Vec<Value> {
-        self.pods.lock().values().filter(|pod| pod["status"]["phase"] == "Running").cloned().collect()
+    pub fn was_ever(&self, app: &str, state: PodState) -> bool {
+        self.history(app).iter().any(|transition| transition.state == state)
+    }
+
+    pub(super) fn running_where(&self, test: impl Fn(&Value) -> bool) -> Vec<Value> {
+        self.pods
+            .lock()
+            .values()
+            .filter(|pod| pod["status"]["phase"] == "Running" && test(pod))
+            .cloned()
+            .collect()
     }
 }
 
@@ -104,7 +121,9 @@ async fn react(api: Api, pod: Value, state: PodState) {
         }
         _ => return,
     };
-    tokio::time::sleep(START_OR_STOP_TIME).await;
+    let stop_time = text(&metadata["annotations"]["sandbox/stops-in"]).parse::<SignedDuration>().ok();
+    let stop_time = stop_time.filter(|_| state == PodState::Terminating).map(SignedDuration::unsigned_abs);
+    tokio::time::sleep(stop_time.unwrap_or(START_OR_STOP_TIME)).await;
     while let Err(Refusal { code: 0 | 429 | 500.., .. }) = api.call(method, &path, &body).await {
         tokio::time::sleep(START_OR_STOP_TIME).await;
     }

@@ -98,7 +98,7 @@ fn answer(uri: &Uri, kubelets: &Kubelets, state: &mut State) -> (u16, Value) {
         ["apis", group, _, "namespaces", namespace, resource] => (group, Some(namespace), resource),
         _ => return not_found,
     };
-    let pods = kubelets.running();
+    let pods = kubelets.running_where(|_| true);
     let in_scope = pods.iter().filter(|pod| namespace.is_none_or(|it| pod["metadata"]["namespace"] == it));
     let mut usage: Vec<_> = in_scope.filter_map(usage).collect();
     state.times_served.extend(usage.first().map(|pod| text(&pod["timestamp"]).to_owned()));

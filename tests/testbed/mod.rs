@@ -18,6 +18,7 @@ pub mod processes;
 pub mod programs;
 mod prometheus;
 pub mod proxy;
+mod runtime;
 mod server;
 pub mod story;
 
@@ -119,12 +120,17 @@ impl Testbed {
     pub fn recommend(&self, vpa: Object, targets: &str) {
         let vpa = vpa.with("spec.recommenders", [json!({"name": "test"})]);
         self.create(&vpa);
+        self.retarget(&vpa, targets);
+    }
+
+    /// Its bounds are the target itself.
+    pub fn retarget(&self, vpa: &Object, targets: &str) {
         let targets = objects::yaml(targets);
         let entries = targets
             .as_object()
             .unwrap()
             .iter()
-            .map(|(name, target)| json!({"containerName": name, "target": target}));
+            .map(|(name, target)| json!({"containerName": name, "target": target, "lowerBound": target, "upperBound": target}));
         let status =
             json!({"status": {"recommendation": {"containerRecommendations": entries.collect::<Value>()}}});
         self.api.patch(&format!("{}/status", vpa.path()), status);

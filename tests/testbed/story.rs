@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{
     Daemon, PodState, Testbed,
+    kubelet::Transition,
     objects::{deployment, machine_deployment, vpa},
     text, wait_for, wait_until,
 };
@@ -32,7 +33,7 @@ pub fn tell() -> (Daemon, Testbed) {
         text(&bed.api.get("/version")["gitVersion"])
     ));
     bed.install();
-    bed.install_cluster_api(Duration::from_secs(2));
+    bed.install_cluster_api(Duration::from_secs(4));
     bed.add_node("node-1", "2", "4Gi");
     bed.configure(SETTINGS);
     let daemon = bed.start_daemon();
@@ -42,6 +43,7 @@ pub fn tell() -> (Daemon, Testbed) {
 
     right_size(&bed, &narrator);
     add_nodes(&bed, &daemon, &narrator);
+    node_first(&bed, &narrator);
     (daemon, bed)
 }
 
@@ -110,4 +112,38 @@ fn add_nodes(bed: &Testbed, daemon: &Daemon, narrator: &Narrator) {
         "two pods fit a node, so five need three"
     );
     narrator.say("All 5 run, on exactly the 3 nodes that they need.");
+}
+
+fn node_first(bed: &Testbed, narrator: &Narrator) {
+    println!("\nPods that outgrow full nodes");
+    bed.create(&deployment("giraffe", 2, "200m", "50Mi").using("2500m", "40Mi"));
+    bed.wait_until_ready("giraffe", 2);
+    bed.create(&vpa("giraffe", "Recreate"));
+    narrator.say(
+        "Created 2 giraffe pods that request 200m and use 2500m, and their VPA. No node has that much free.",
+    );
+
+    let (mut told, mut nodes_told, mut grown) = (bed.kubelets.history("giraffe").len(), 4, 0);
+    narrator.say(format!("Event: {}", bed.wait_for_event("WaitingForNode", "Pod keeps running")));
+    wait_until("the number of grown pods", 2, || {
+        let (history, nodes) = (bed.kubelets.history("giraffe"), bed.api.list("/api/v1/nodes"));
+        for node in &nodes[nodes_told..] {
+            narrator.say(format!("Node {} has joined.", text(&node["metadata"]["name"])));
+        }
+        for Transition { pod, state } in &history[told..] {
+            let (name, node) = (text(&pod["metadata"]["name"]), text(&pod["spec"]["nodeName"]));
+            let cpu = text(&pod["spec"]["containers"][0]["resources"]["requests"]["cpu"]);
+            match state {
+                PodState::Terminating => narrator.say(format!("Only now is {name} evicted.")),
+                PodState::Ready => narrator.say(format!("{name} is Ready on {node}, requesting {cpu}.")),
+                _ => {}
+            }
+            grown += usize::from(*state == PodState::Ready);
+        }
+        (told, nodes_told) = (history.len(), nodes.len());
+        grown
+    });
+    assert!(!bed.kubelets.was_ever("giraffe", PodState::Unschedulable), "each node must come first");
+    assert_eq!(nodes_told, 6, "each needs a node of its own, and only one");
+    narrator.say("Each node came first: no giraffe was ever unschedulable.");
 }

@@ -99,7 +99,10 @@ fn event(
             )
         }
         _ if was_promised_a_node && !has_lasted(NODE_PATIENCE) => return None,
-        Answer::AwaitsNode { .. } | Answer::FitsAfterOthers(_) | Answer::Nominated(_) => {
+        Answer::AwaitsNode { .. }
+        | Answer::FitsAfterOthers(_)
+        | Answer::AwaitsPredecessor { .. }
+        | Answer::Nominated(_) => {
             return Some(("WaitingForNode", wording.clone()));
         }
     };

@@ -117,7 +117,9 @@ impl Scaler {
         let outcomes = self.resizes.carry_out(client.as_ref(), &cluster, settings, &groups, &mut plan).await;
         if outage.is_none() {
             remembered.clone_from(&plan.state);
-            state::publish(&context, &cluster, remembered).await;
+            if cluster.state() != remembered {
+                state::publish(&context, cluster.own_namespace(), State::KEY, remembered).await;
+            }
         }
         block_in_place(|| self.answers.tell(&context, &plan.answers, &outcomes));
         self.status.publish(&context, settings, &plan, &outcomes).await;

@@ -90,12 +90,7 @@ impl Resizes {
         self.written.insert(group.id.clone(), (group.version.clone(), size));
         tracing::info!(group = %group.id, from = group.target, to = size, "resized");
         if let Some(added) = size.checked_sub(group.target) {
-            nodes::note_resize(
-                plan.state.groups.entry(group.id.clone()).or_default(),
-                group.target,
-                size,
-                began,
-            );
+            nodes::note_resize(&mut plan.state, &group.id, (group.target, size), began);
             metrics::counter!("plimsoll_nodes_added_total", "group" => group.id.to_string())
                 .increment(added.into());
             metrics::counter!("cluster_autoscaler_scaled_up_nodes_total").increment(added.into());

@@ -2,7 +2,7 @@
 
 mod patch;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde_json::Value;
@@ -12,7 +12,7 @@ use super::Context;
 use crate::{
     api::{
         self, FieldError,
-        admission::{Request, Response, Review},
+        admission::{Operation, Request, Response, Review},
         validation,
     },
     cluster::{Cluster, Kind},
@@ -21,9 +21,14 @@ use crate::{
     sizing::{Sized, Sizer, Untouched},
 };
 
+pub const PROBE_LABEL: &str = "plimsoll.dev/probe";
+
 /// Sizes a pod that is being created.
 pub async fn mutate(context: &Context, body: &str) -> Result<Value, FieldError> {
     let Review { request } = api::from_json(body)?;
+    if object_of(&request, Kind::ConfigMap).is_some() {
+        return Ok(answer_probe(context).into_review(&request.uid));
+    }
     let began = Instant::now();
     let (response, result) = match size(context, &request).await {
         Ok(response) => (response, "Patched"),
@@ -50,12 +55,24 @@ pub fn validate(body: &str) -> Result<Value, FieldError> {
     Ok(findings.map_or(Response::Allow, Response::Judge).into_review(&request.uid))
 }
 
+/// Only the updater's dry run has the label that brings a ConfigMap here.
+fn answer_probe(context: &Context) -> Response {
+    let path = format!("/metadata/labels/{}", PROBE_LABEL.replace('/', "~1"));
+    match settings_once_ready(context) {
+        Some(_) => Response::Patch(vec![Operation::Add { path, value: "answered".into() }]),
+        None => Response::Allow,
+    }
+}
+
+fn settings_once_ready(context: &Context) -> Option<Arc<Settings>> {
+    context.settings().filter(|_| context.store.synced(Kind::CORE).is_ok())
+}
+
 /// The patch, or the label of the reason that there is none.
 async fn size(context: &Context, request: &Request<'_>) -> Result<Response, &'static str> {
     let json =
         object_of(request, Kind::Pod).filter(|_| request.operation == "CREATE").ok_or("NotAPodCreation")?;
-    let settings =
-        context.settings().filter(|_| context.store.synced(Kind::CORE).is_ok()).ok_or("NotReady")?;
+    let settings = settings_once_ready(context).ok_or("NotReady")?;
     if context.store.snapshot().upstream(&settings, Timestamp::now()).is_some() {
         return Err("UpstreamActive");
     }
@@ -89,7 +106,7 @@ async fn size_when_the_cache_has_caught_up(
     let (store, namespace) = (&context.store, &pod.key.namespace);
     // A StatefulSet reuses a name only when its last bearer is gone.
     let has_caught_up = |cluster: &Cluster| {
-        is_decidable(cluster, pod) && cluster.pod(&pod.key).is_none_or(|old| !old.terminating)
+        is_decidable(cluster, pod) && cluster.pod(&pod.key).is_none_or(|old| !old.is_terminating())
     };
     let deadline = Instant::now() + LONGEST_WAIT;
     let mut cluster =

@@ -26,8 +26,8 @@ use crate::{
     config::NodeSettings,
     fit::{self, Guest, Host},
     model::{
-        AddableNode, Amounts, Backoff, Container, GroupRecord, Labels, Name, Node, NodeGroup, NodeTemplate,
-        Pod, PodSpec, Requirements, ResourceName, Role,
+        AddableNode, Backoff, Container, GroupRecord, Labels, Name, Node, NodeGroup, NodeTemplate, Pod,
+        PodSpec, Requirements, ResourceName, Role,
     },
 };
 
@@ -319,22 +319,13 @@ impl<'a> Supply<'a> {
             .filter(move |(host, _)| self.roster.upcoming() > 0 || is_allowed(&host.node));
         coming.map(|(host, _)| {
             let Node { labels, taints, .. } = Node::clone(&host.node);
-            AddableNode { group: self.group.id.clone(), labels, taints, room: (&free_on(host)).into() }
+            AddableNode { group: self.group.id.clone(), labels, taints, room: (&host.free()).into() }
         })
     }
 
     fn headroom(&self) -> u32 {
         self.group.max.saturating_sub(self.group.target).saturating_sub(self.ordered)
     }
-}
-
-pub fn free_on(host: &Host) -> Amounts {
-    let mut free = Amounts::default();
-    host.node
-        .allocatable
-        .iter()
-        .for_each(|(name, it)| free.add_amount(name, it.saturating_sub(host.taken().get(name)).max(0)));
-    free
 }
 
 pub fn is_idle(cluster: &Cluster, node: &Node) -> bool {
@@ -346,6 +337,7 @@ fn static_pod(mut requests: crate::model::ResourceList) -> Arc<Pod> {
     let container = Container {
         name: Name::default(),
         role: Role::Main,
+        restarts_for: Default::default(),
         resources: Requirements { requests, ..Default::default() },
     };
     Arc::new(Pod {

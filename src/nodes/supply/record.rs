@@ -4,10 +4,14 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     config::NodeSettings,
-    model::{Backoff, GroupRecord, Order, Setback},
+    model::{Backoff, GroupRecord, Name, Order, Outlook, Setback, State},
 };
 
-pub fn note_resize(record: &mut GroupRecord, from: u32, to: u32, now: Timestamp) {
+pub fn note_resize(state: &mut State, group: &Name, (from, to): (u32, u32), now: Timestamp) {
+    for reply in state.replies.values_mut().filter(|it| it.outlook == Outlook::Coming(group.clone())) {
+        reply.ordered.get_or_insert((group.clone(), now));
+    }
+    let record = state.groups.entry(group.clone()).or_default();
     if record.grown_from.is_none() {
         record.failed_before.clone_from(&record.blamed);
     }

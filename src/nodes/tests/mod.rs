@@ -111,7 +111,7 @@ impl Rig {
         for group in &mut self.groups {
             if let Some(up) = plan.scale_ups.iter().find(|up| up.group == group.id) {
                 group.target = up.to;
-                note_resize(plan.state.groups.entry(group.id.clone()).or_default(), up.from, up.to, *now);
+                note_resize(&mut plan.state, &group.id, (up.from, up.to), *now);
             }
             if let Some(back) = plan.withdrawals.iter().find(|it| it.group == group.id) {
                 group.target = back.to;

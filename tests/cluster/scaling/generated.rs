@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use fastrand::Rng;
 
 use super::*;
-use crate::{test_setting, testbed::PodState};
+use crate::test_setting;
 
 const SCENARIOS_PER_CLUSTER: usize = 12;
 
@@ -50,7 +50,7 @@ fn every_pod_that_is_promised_a_node_runs_and_no_added_node_stays_empty() {
             events.iter().map(|event| text(&event["involvedObject"]["name"])).collect();
         let stranded = pods
             .iter()
-            .filter(|pod| PodState::of(pod) == PodState::Unscheduled)
+            .filter(|pod| pod["spec"]["nodeName"].is_null())
             .map(|pod| text(&pod["metadata"]["name"]));
         faults.extend(
             stranded.filter(|pod| promised.contains(pod)).map(|pod| format!("{pod} was promised a node")),

@@ -1,0 +1,90 @@
+//! The writes to pods. Each is conditional on the UID, as a StatefulSet's next pod has the same name.
+
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use jiff::Timestamp;
+use kube::{
+    Client,
+    api::{Patch as Body, PatchParams},
+    core::Request,
+};
+use serde_json::{Map, Value, json};
+
+use crate::{
+    cluster::Originals,
+    disruption::{Action, Patch},
+    feed::Failure,
+    model::{Key, Pod, Resize, joined},
+    sizing::{BOOST_ANNOTATION, CAPS_ANNOTATION},
+};
+
+pub async fn evict(client: &Client, pod: &Pod) -> Result<(), Failure> {
+    let Key { namespace, name } = &pod.key;
+    let body = json!({
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"namespace": namespace, "name": name},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+    });
+    let request =
+        pods(pod).create_subresource("eviction", name, &Default::default(), body.to_string().into_bytes())?;
+    client.request_text(request).await?;
+    Ok(())
+}
+
+/// The written values are recorded first: without them, the next size would start from this one.
+pub async fn resize(client: &Client, pod: &Pod, action: &Action, patch: &Patch) -> Result<(), Failure> {
+    let mut marks = Map::new();
+    marks.extend(
+        patch.unboosted.iter().map(|container| (format!("{BOOST_ANNOTATION}{container}"), Value::Null)),
+    );
+    if action.changes.is_empty() {
+        return annotate(client, pod, marks.into()).await;
+    }
+    if let Some(originals) = &patch.originals {
+        annotate(client, pod, json!({Originals::ANNOTATION: json!(originals).to_string()})).await?;
+    }
+    let body = Body::Merge(operations(pod, action));
+    let mut request = pods(pod).patch_subresource("resize", &pod.key.name, &PatchParams::default(), &body)?;
+    request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json-patch+json"));
+    client.request_text(request).await?;
+
+    marks.insert("vpaInPlaceUpdated".into(), "true".into());
+    marks.insert(Resize::ANNOTATION.into(), format!("{:.0}", Timestamp::now()).into());
+    if let Some(caps) = &patch.caps {
+        marks.insert(CAPS_ANNOTATION.into(), (!caps.is_empty()).then(|| joined(caps, "; ")).into());
+    }
+    if let Err(error) = annotate(client, pod, marks.into()).await {
+        tracing::warn!(pod = %pod.key, %error, "cannot annotate a resized pod");
+    }
+    Ok(())
+}
+
+fn operations(pod: &Pod, action: &Action) -> Vec<Value> {
+    let containers = &pod.spec.containers;
+    let init_containers = containers.iter().filter(|container| !container.is_main()).count();
+    let mut operations = vec![json!({"op": "test", "path": "/metadata/uid", "value": pod.uid})];
+    for change in &action.changes {
+        let (list, index) = match change.index.checked_sub(init_containers) {
+            Some(index) => ("containers", index),
+            None => ("initContainers", change.index),
+        };
+        let values = format!("/spec/{list}/{index}/resources/{}s", change.field.name());
+        let creation = json!({"op": "add", "path": values, "value": {}});
+        if containers[change.index].resources[change.field].is_empty() && !operations.contains(&creation) {
+            operations.push(creation);
+        }
+        operations
+            .push(json!({"op": "add", "path": format!("{values}/{}", change.resource), "value": change.to}));
+    }
+    operations
+}
+
+async fn annotate(client: &Client, pod: &Pod, annotations: Value) -> Result<(), Failure> {
+    let body = Body::Merge(json!({"metadata": {"uid": pod.uid, "annotations": annotations}}));
+    client.request_text(pods(pod).patch(&pod.key.name, &PatchParams::default(), &body)?).await?;
+    Ok(())
+}
+
+fn pods(pod: &Pod) -> Request {
+    Request::new(format!("/api/v1/namespaces/{}/pods", pod.key.namespace))
+}

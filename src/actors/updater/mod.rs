@@ -1,0 +1,219 @@
+//! Resizes and evicts the pods that `disruption` chooses, and publishes what it learns.
+
+mod calls;
+mod findings;
+mod pace;
+mod reports;
+
+use std::{future, time::Duration};
+
+use jiff::Timestamp;
+use tokio::{
+    sync::watch,
+    task::block_in_place,
+    time::{Instant, sleep},
+};
+
+use self::{pace::Bucket, reports::Reports};
+use super::{Context, record_pass, state};
+use crate::{
+    cluster::{Cluster, Kind},
+    config::Settings,
+    disruption::{self, Action, Facts, Hold, Memory, Verdict},
+    feed::{self, Failure},
+    model::{ResizeSupport, Updates},
+};
+
+struct Updater {
+    context: Context,
+    /// What keeps the webhook from being registered.
+    registration: watch::Receiver<Result<(), String>>,
+    memory: Memory,
+    resizing: Option<(ResizeSupport, Instant)>,
+    evictions: Bucket,
+    resizes: Bucket,
+    reports: Reports,
+    news_seen: u64,
+    /// When the rate limit next lets a waiting pod go.
+    next_token: Option<Duration>,
+}
+
+pub async fn run(context: Context, registration: watch::Receiver<Result<(), String>>) {
+    let mut updater = Updater {
+        memory: Memory::recall(&context.store.snapshot()),
+        context: context.clone(),
+        registration,
+        resizing: None,
+        evictions: Bucket::default(),
+        resizes: Bucket::default(),
+        reports: Reports::new(context.clone()),
+        news_seen: 0,
+        next_token: None,
+    };
+    // The first interval gives the API server time to take up the webhook's registration.
+    let mut last = Instant::now();
+    while let Some(settings) = context.next_pass(Some(last), |it| it.updater.interval, updater.wake()).await {
+        let began = Instant::now();
+        let is_due = began >= last + settings.updater.interval.duration();
+        let is_waiting = updater.next_token.is_some() || updater.memory.updates.demands().next().is_some();
+        if is_due {
+            last = began;
+        }
+        updater.pass(&settings, is_due || is_waiting).await;
+        if is_due {
+            record_pass("updater", began.elapsed());
+        }
+    }
+}
+
+impl Updater {
+    async fn wake(&self) {
+        let token = async {
+            match self.next_token {
+                Some(wait) => sleep(wait).await,
+                None => future::pending().await,
+            }
+        };
+        let news = async {
+            self.context.store.when(|cluster| cluster.updater_news() > self.news_seen).await;
+            sleep(QUIET_SPELL).await;
+        };
+        tokio::select! {
+            () = token => {}
+            () = news => {}
+        }
+    }
+
+    /// Unless it `acts`, it only learns.
+    async fn pass(&mut self, settings: &Settings, acts: bool) {
+        let store = self.context.store.clone();
+        (self.news_seen, self.next_token) = (store.snapshot().updater_news(), None);
+        if let Err(state) = store.live(Kind::CORE) {
+            return tracing::warn!(cause = %state, "changing no pod");
+        }
+        if acts {
+            let (cluster, verdicts) = self.decide(settings).await;
+            self.memory.note_demands(&verdicts, Timestamp::now());
+            block_in_place(|| self.reports.publish(settings, &verdicts));
+            self.carry_out(&cluster, settings, &verdicts).await;
+        } else {
+            block_in_place(|| self.memory.review(&store.snapshot(), settings, Timestamp::now()));
+        }
+        let (cluster, updates) = (store.snapshot(), self.memory.updates.within(ROOM_FOR_STATE));
+        self.reports.announce_refusals(&cluster, &updates);
+        if *cluster.updates() != updates {
+            state::publish(&self.context, cluster.own_namespace(), Updates::KEY, &updates).await;
+        }
+    }
+
+    /// Plans for the best case, and again if the plan rests on something that turns out otherwise.
+    async fn decide(&mut self, settings: &Settings) -> (Cluster, Vec<Verdict>) {
+        let limit = settings.updater.rate_limit;
+        let mut facts = Facts {
+            resizing: self.resizing().await,
+            evictions: self.evictions.available(limit),
+            resizes: self.resizes.available(limit),
+            ..Facts::default()
+        };
+        let mut is_probed = false;
+        loop {
+            let (cluster, verdicts) = block_in_place(|| {
+                let now = Timestamp::now();
+                let cluster = self.memory.review(&self.context.store.snapshot(), settings, now);
+                let verdicts = disruption::plan(&cluster, settings, &facts, now);
+                (cluster, verdicts)
+            });
+            if facts.memory_in_use.is_none()
+                && let Some(samples) = findings::usage(&self.context, &cluster, settings, &verdicts).await
+            {
+                facts.measure(&samples);
+                continue;
+            }
+            let needs_webhook =
+                |it: &Verdict| it.decision.as_ref().map_or_else(Hold::is_demand, |it| it.patch().is_none());
+            if !is_probed && verdicts.iter().any(needs_webhook) {
+                let began = Instant::now();
+                let registration = self.registration.borrow().clone();
+                facts.webhook = findings::probe(&self.context, cluster.own_namespace())
+                    .await
+                    .map_err(|cause| registration.err().unwrap_or(cause));
+                is_probed = true;
+                if facts.webhook.is_err() || began.elapsed() > QUIET_SPELL {
+                    continue;
+                }
+            }
+            return (cluster, verdicts);
+        }
+    }
+
+    /// An upgrade can change the answer. If there is none the last stands, or else the best case:
+    /// a failed resize costs less than a needless eviction.
+    async fn resizing(&mut self) -> ResizeSupport {
+        if self.resizing.is_none_or(|(_, asked)| asked.elapsed() >= DISCOVERY_LIFE) {
+            match feed::resize_support(&self.context.client).await {
+                Ok(support) => self.resizing = Some((support, Instant::now())),
+                Err(error) => tracing::warn!(%error, "cannot discover whether pods can be resized"),
+            }
+        }
+        self.resizing.map(|(support, _)| support).unwrap_or_default()
+    }
+
+    /// Disruptions go first, while the plan is fresh. What is left when it has grown stale, or when
+    /// the API server is in trouble, waits for the next.
+    async fn carry_out(&mut self, cluster: &Cluster, settings: &Settings, verdicts: &[Verdict]) {
+        let mut actions: Vec<_> =
+            verdicts.iter().filter_map(|it| Some((it, it.decision.as_ref().ok()?))).collect();
+        actions.sort_by_key(|(_, action)| !action.disrupts());
+        let began = Instant::now();
+        for (verdict, action) in actions {
+            let shelf_life =
+                if action.disrupts() { FRESH } else { settings.updater.interval.duration().max(FRESH) };
+            if settings.dry_run {
+                self.reports.dry_run(verdict, action);
+            } else if began.elapsed() < shelf_life
+                && !self.context.stopping.is_cancelled()
+                && !self.memory.is_refused(&verdict.vpa, action)
+                && self.act(cluster, verdict, action).await.is_err()
+            {
+                break;
+            }
+        }
+        if !settings.dry_run && verdicts.iter().any(|it| matches!(it.decision, Err(Hold::RateLimit))) {
+            self.next_token = Some(pace::wait(settings.updater.rate_limit));
+        }
+    }
+
+    /// Fails if the fault is the API server's.
+    async fn act(&mut self, cluster: &Cluster, verdict: &Verdict, action: &Action) -> Result<(), ()> {
+        let Verdict { pod, vpa, .. } = verdict;
+        let result = match action.patch() {
+            Some(patch) => {
+                self.resizes.spend();
+                calls::resize(&self.context.client, pod, action, patch).await
+            }
+            None => {
+                self.evictions.spend();
+                calls::evict(&self.context.client, pod).await
+            }
+        };
+        self.reports.outcome(verdict, action, &result);
+        let now = Timestamp::now();
+        match &result {
+            Err(Failure::Refused { code: 404 | 409, .. }) => {}
+            Err(Failure::Refused { code: 400..500, message }) => {
+                self.memory.note_refusal(vpa, action, message, now)
+            }
+            Err(Failure::Refused { code: 500, .. }) => {}
+            Ok(()) | Err(_) => self.memory.note_done(cluster, vpa, pod, action, now),
+        }
+        result.or_else(|failure| {
+            matches!(failure, Failure::Refused { code: ..=500, .. }).then_some(()).ok_or(())
+        })
+    }
+}
+
+const QUIET_SPELL: Duration = Duration::from_millis(500);
+const FRESH: Duration = Duration::from_secs(10);
+const DISCOVERY_LIFE: Duration = Duration::from_mins(10);
+/// A ConfigMap holds 1 MiB, and the scaler needs its part.
+const ROOM_FOR_STATE: usize = 384 << 10;

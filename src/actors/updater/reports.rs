@@ -1,0 +1,130 @@
+//! Says what was done and what was not: in events, metrics, the log and each VPA's condition.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    actors::{Census, Context},
+    cluster::{Blockage, Cluster},
+    config::Settings,
+    disruption::{Action, Hold, Standing, Verdict},
+    feed::Failure,
+    model::{Key, Mishap, Updates, counted},
+    sizing::Untouched,
+};
+
+pub struct Reports {
+    context: Context,
+    census: Census,
+}
+
+impl Reports {
+    pub fn new(context: Context) -> Self {
+        Self { context, census: Census::new("plimsoll_updater_pods") }
+    }
+
+    pub fn publish(&mut self, settings: &Settings, verdicts: &[Verdict]) {
+        let means = |action: &Action| if action.patch().is_some() { "Resize" } else { "Evict" };
+        self.census.publish(verdicts.iter().map(|it| it.decision.as_ref().map_or_else(Hold::label, means)));
+
+        let (events, mut blocked) = (&self.context.events, BTreeMap::<_, Vec<_>>::new());
+        for verdict @ Verdict { pod, vpa, decision } in verdicts {
+            match decision {
+                Err(hold) if hold.standing() == Standing::Blocked => {
+                    blocked.entry(&vpa.key).or_default().push((verdict, hold));
+                }
+                Err(hold @ Hold::AwaitsNode(Some(_))) if !settings.dry_run => {
+                    events.normal(&**pod, "WaitingForNode", format!("Pod keeps running: {hold}."));
+                }
+                _ => {}
+            }
+        }
+        let mut blockages = BTreeMap::new();
+        for (key, mut pods) in blocked {
+            pods.sort_by_key(|(verdict, _)| &verdict.pod.key);
+            for (Verdict { pod, .. }, hold) in pods.iter().take(MOST_EVENTS_PER_VPA) {
+                events.normal(&**pod, "NotResized", format!("Pod keeps its size: {hold}."));
+            }
+            let (Verdict { pod, vpa, .. }, hold) = pods[0];
+            let others = match pods.len() - 1 {
+                0 => String::new(),
+                more => format!(" ({} too)", counted(more, "other pod")),
+            };
+            let message = format!("pod {} keeps its size{others}: {hold}", pod.key.name);
+            // The status of another recommender's VPA is not ours to write.
+            if !settings.recommends_for(vpa) {
+                events.normal(&**vpa, "UpdateBlocked", &message);
+            }
+            blockages.insert(key.clone(), Blockage { reason: hold.label(), message });
+        }
+        self.context.store.set_blockages(blockages);
+    }
+
+    pub fn announce_refusals(&self, cluster: &Cluster, updates: &Updates) {
+        for vpa in updates.vpas.keys().filter_map(|key| cluster.vpa(key)) {
+            if let Some(pause) = updates.pause(&vpa.key, Mishap::PodsRefused) {
+                self.context.events.warning(&**vpa, "PodsRefused", Untouched::PodsRefused(pause.clone()));
+            }
+        }
+    }
+
+    pub fn dry_run(&self, Verdict { pod, .. }: &Verdict, action: &Action) {
+        let (reason, verb) = if action.patch().is_some() {
+            ("DryRunResize", "resized in place")
+        } else {
+            ("DryRunEviction", "evicted")
+        };
+        self.context.events.normal(&**pod, reason, format!("Pod would be {verb} but for dryRun: {action}"));
+    }
+
+    pub fn outcome(&self, Verdict { pod, vpa, .. }: &Verdict, action: &Action, result: &Result<(), Failure>) {
+        let (events, is_resize) = (&self.context.events, action.patch().is_some());
+        let label = match result {
+            Ok(()) if action.changes.is_empty() => return,
+            Ok(()) if is_resize => {
+                tracing::info!(pod = %pod.key, vpa = %vpa.key.name, "resized: {action}");
+                events.once(
+                    &**pod,
+                    "InPlaceResizedByVPA",
+                    format!("Pod was resized in place by VPA Updater: {action}"),
+                );
+                "resized"
+            }
+            Ok(()) => {
+                tracing::info!(pod = %pod.key, vpa = %vpa.key.name, "evicted: {action}");
+                let why = format!("to apply resource recommendation: {action}");
+                events.once(&**pod, "EvictedByVPA", format!("Pod was evicted by VPA Updater {why}"));
+                events.once(&**vpa, "EvictedPod", format!("VPA Updater evicted Pod {} {why}", pod.key.name));
+                "evicted"
+            }
+            Err(Failure::Refused { code: 404 | 409, .. }) => "gone",
+            Err(error) => {
+                let (reason, verb) =
+                    if is_resize { ("ResizeFailed", "resized") } else { ("EvictionFailed", "evicted") };
+                tracing::warn!(pod = %pod.key, %error, "a pod could not be {verb}");
+                events.warning(
+                    &**pod,
+                    reason,
+                    format!("Pod could not be {verb} to change its size: {error}"),
+                );
+                if matches!(error, Failure::Refused { code: ..500, .. }) { "refused" } else { "failed" }
+            }
+        };
+        let own = if is_resize { "plimsoll_resizes_total" } else { "plimsoll_evictions_total" };
+        metrics::counter!(own, "result" => label, "reason" => action.motive.label()).increment(1);
+
+        let Key { namespace, name } = &vpa.key;
+        let mut labels = vec![("vpa_name", name.to_string()), ("vpa_namespace", namespace.to_string())];
+        labels.extend((!is_resize).then(|| ("update_mode", vpa.mode().to_string())));
+        let upstream = match (label, is_resize) {
+            ("gone", _) => return,
+            ("evicted", _) => "vpa_updater_evicted_pods_total",
+            ("resized", _) => "vpa_updater_in_place_updated_pods_total",
+            (_, false) => "vpa_updater_failed_eviction_attempts_total",
+            (_, true) => "vpa_updater_failed_in_place_update_attempts_total",
+        };
+        metrics::counter!(upstream, &labels).increment(1);
+    }
+}
+
+/// A paused DaemonSet of thousands must not crowd out all other events.
+const MOST_EVENTS_PER_VPA: usize = 50;

@@ -1,0 +1,59 @@
+//! What the actors tell each other through the cache.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::Cluster;
+use crate::model::{ConfigMap, Key, Mishap, State, Updates};
+
+/// Why a VPA's running pods keep the wrong size.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Blockage {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Cluster {
+    /// The scaler's part of the state ConfigMap.
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// The updater's part of it.
+    pub fn updates(&self) -> &Updates {
+        &self.updates
+    }
+
+    /// This cache as it will be once `state` is published.
+    pub fn with_state(&self, state: State) -> Self {
+        Self { state: Arc::new(state), ..self.clone() }
+    }
+
+    pub fn with_updates(&self, updates: Updates) -> Self {
+        Self { updates: Arc::new(updates), ..self.clone() }
+    }
+
+    /// By VPA, as of the updater's last pass. `None` before its first.
+    pub fn blockages(&self) -> Option<&BTreeMap<Key, Blockage>> {
+        self.blockages.as_deref()
+    }
+
+    pub fn set_blockages(&mut self, latest: BTreeMap<Key, Blockage>) {
+        let latest = Arc::new(latest);
+        let earlier = self.blockages.replace(latest.clone()).unwrap_or_default();
+        let changed = earlier.keys().chain(latest.keys()).filter(|vpa| earlier.get(vpa) != latest.get(vpa));
+        changed.for_each(|vpa| self.stirred_vpas.note(vpa.clone()));
+    }
+
+    pub(super) fn read_state(&mut self, config_map: Option<&ConfigMap>) {
+        let state: State = config_map.map(|it| it.state(State::KEY)).unwrap_or_default();
+        let updates: Updates = config_map.map(|it| it.state(Updates::KEY)).unwrap_or_default();
+        self.scaler_news += u64::from(updates.demands().ne(self.updates.demands()));
+        self.updater_news += u64::from(state.replies != self.state.replies);
+        for vpa in updates.vpas.keys().chain(self.updates.vpas.keys()) {
+            if updates.pause(vpa, Mishap::PodsRefused) != self.updates.pause(vpa, Mishap::PodsRefused) {
+                self.stirred_vpas.note(vpa.clone());
+            }
+        }
+        (self.state, self.updates) = (Arc::new(state), Arc::new(updates));
+    }
+}

@@ -1,0 +1,180 @@
+//! What is done to a pod, and why.
+
+use std::{cmp::Reverse, fmt, sync::Arc};
+
+use super::{budget::will_restart, in_place::NotInPlace};
+use crate::{
+    cluster::Originals,
+    config::Period,
+    model::{Field, Name, Pod, PodSpec, Quantity, Resource, joined, rough_duration},
+    sizing::{Cap, Change},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Action {
+    pub motive: Motive,
+    /// From the size that the pod has, or in a resize from the size in its spec.
+    pub changes: Vec<Change>,
+    /// The change of a request that the motive rests on.
+    pub lead: Option<Change>,
+    /// The relative change of the requests.
+    pub difference: f64,
+    pub means: Means,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Means {
+    /// With why a resize would not do, if the mode prefers one.
+    Evict(Option<NotInPlace>),
+    Resize(Box<Patch>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Patch {
+    pub spec: Arc<PodSpec>,
+    pub restarts: bool,
+    /// What must be recorded on the pod first, unless it is there.
+    pub originals: Option<Originals>,
+    /// `None` leaves the pod's account of its caps as it is.
+    pub caps: Option<Vec<Cap>>,
+    /// The containers whose boost ends with this.
+    pub unboosted: Vec<Name>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Motive {
+    NoRequest {
+        container: Name,
+        resource: Resource,
+    },
+    BelowLowerBound {
+        container: Name,
+        resource: Resource,
+        request: Quantity,
+        bound: Quantity,
+    },
+    AboveUpperBound {
+        container: Name,
+        resource: Resource,
+        request: Quantity,
+        bound: Quantity,
+    },
+    Drifted {
+        difference: f64,
+        min_age: Period,
+    },
+    QuickOom {
+        container: Name,
+        after: jiff::SignedDuration,
+        is_down: bool,
+    },
+    /// Unschedulable at a size that plimsoll gave it and would no longer give.
+    Stranded,
+    BoostOver,
+    /// A blocked resize is taken back.
+    ResizeNeedless,
+}
+
+impl Action {
+    /// Whether a container stops for it.
+    pub fn disrupts(&self) -> bool {
+        self.patch().is_none_or(|patch| patch.restarts)
+    }
+
+    pub fn patch(&self) -> Option<&Patch> {
+        match &self.means {
+            Means::Resize(patch) => Some(patch),
+            Means::Evict(_) => None,
+        }
+    }
+
+    /// The pod serves nobody because of its size, so there is nothing to lose.
+    pub fn is_rescue(&self) -> bool {
+        matches!(self.motive, Motive::Stranded | Motive::QuickOom { is_down: true, .. })
+    }
+
+    pub(super) fn costs_budget(&self) -> bool {
+        self.disrupts() && !self.is_rescue()
+    }
+
+    /// A pod that is waiting to be restarted is already counted.
+    pub(super) fn adds_a_disruption(&self, pod: &Pod) -> bool {
+        self.costs_budget() && !will_restart(pod)
+    }
+
+    fn grows(&self) -> bool {
+        self.changes.iter().any(|it| it.field == Field::Request && it.to > it.from)
+    }
+
+    /// Resizes that only free room go first, then rescues. After that starved pods go before
+    /// wasteful ones, and the larger difference first.
+    pub(super) fn turn(&self) -> impl Ord + use<> {
+        let frees_room = self.patch().is_some() && !self.disrupts() && !self.grows();
+        Reverse((frees_room, self.is_rescue(), self.grows(), self.difference.to_bits()))
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let changes = joined(&self.changes, ", ");
+        write!(f, "{}.", self.motive)?;
+        match &self.means {
+            Means::Evict(None) => write!(f, " Its replacement should get {changes}."),
+            Means::Evict(Some(cause)) => {
+                write!(f, " Its replacement should get {changes}. Not in place: {cause}.")
+            }
+            Means::Resize(_) if changes.is_empty() => Ok(()),
+            Means::Resize(patch) if patch.restarts => write!(f, " It gets {changes}, with a restart."),
+            Means::Resize(_) => write!(f, " It gets {changes}."),
+        }
+    }
+}
+
+impl Motive {
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::NoRequest { .. } => "NoRequest",
+            Self::BelowLowerBound { .. } => "BelowLowerBound",
+            Self::AboveUpperBound { .. } => "AboveUpperBound",
+            Self::Drifted { .. } => "Drifted",
+            Self::QuickOom { .. } => "QuickOom",
+            Self::Stranded => "Stranded",
+            Self::BoostOver => "BoostOver",
+            Self::ResizeNeedless => "ResizeNeedless",
+        }
+    }
+
+    /// It only undoes what plimsoll did.
+    pub(super) fn takes_back(&self) -> bool {
+        matches!(self, Self::BoostOver | Self::ResizeNeedless | Self::Stranded)
+    }
+}
+
+impl fmt::Display for Motive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoRequest { container, resource } => write!(f, "{container} has no {resource} request"),
+            Self::BelowLowerBound { container, resource, request, bound } => {
+                write!(f, "{container} requests {resource} {request}, below the lower bound of {bound}")
+            }
+            Self::AboveUpperBound { container, resource, request, bound } => {
+                write!(f, "{container} requests {resource} {request}, above the upper bound of {bound}")
+            }
+            Self::Drifted { difference, min_age } => {
+                write!(f, "it has run for over {min_age} and its requests are {} off", percent(*difference))
+            }
+            Self::QuickOom { container, after, .. } => {
+                write!(f, "{container} was OOM-killed {} after it started", rough_duration(*after))
+            }
+            Self::Stranded => {
+                f.write_str("it is unschedulable at a size that plimsoll would no longer give it")
+            }
+            Self::BoostOver => f.write_str("its start-up boost is over"),
+            Self::ResizeNeedless => f.write_str("its blocked resize is no longer needed"),
+        }
+    }
+}
+
+pub(super) fn percent(fraction: f64) -> String {
+    format!("{:.0}%", fraction * 100.0)
+}

@@ -1,0 +1,67 @@
+//! Takes a start-up boost back, in place and in every mode.
+
+use jiff::SignedDuration;
+
+use super::{Action, Hold, Motive, Scene, in_place};
+use crate::{
+    api::Vpa,
+    model::{Container, Field, Phase, Pod, PodSpec, Resource},
+    sizing::{BOOST_ANNOTATION, Untouched},
+};
+
+/// `None` if the pod holds no boost.
+pub fn take_back(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Option<Result<Action, Hold>> {
+    let boosted = || pod.spec.running().filter(|container| is_boosted(pod, &container.name));
+    boosted().next()?;
+    let over: Vec<_> =
+        boosted().filter(|it| is_over(scene, vpa, pod, it)).map(|it| it.name.clone()).collect();
+    if over.is_empty() || pod.phase == Phase::Pending || pod.resize.is_some() {
+        return Some(Err(Hold::Boosted));
+    }
+    let steady = match scene.in_place.size(pod) {
+        Ok(sized) => sized.spec,
+        Err(cause @ (Untouched::OwnNamespace | Untouched::NamespaceExcluded)) => {
+            return Some(Err(Hold::Untouched(cause)));
+        }
+        Err(_) => scene.in_place.written(pod).into(),
+    };
+    let mut next = PodSpec::clone(&pod.spec);
+    for (container, steady) in next.containers.iter_mut().zip(&steady.containers) {
+        let cpu = |it: &Container| it.resources.requests.get(Resource::Cpu);
+        if over.contains(&container.name) && cpu(steady) < cpu(container) {
+            copy(container, steady, Resource::Cpu);
+        }
+    }
+    let action = in_place::action(scene, pod, next, Motive::BoostOver, |patch| patch.unboosted = over);
+    Some(action.map_err(Hold::BoostStuck))
+}
+
+/// `next`, with the CPU of the containers that are still boosted as it is: a boost is no motive.
+pub fn kept(pod: &Pod, next: &PodSpec) -> PodSpec {
+    let mut next = next.clone();
+    for (container, now) in next.containers.iter_mut().zip(&pod.applied().containers) {
+        if is_boosted(pod, &container.name) {
+            copy(container, now, Resource::Cpu);
+        }
+    }
+    next
+}
+
+pub fn is_boosted(pod: &Pod, container: &str) -> bool {
+    pod.annotations.iter().any(|(key, _)| key.strip_prefix(BOOST_ANNOTATION) == Some(container))
+}
+
+pub fn copy(to: &mut Container, from: &Container, resource: Resource) {
+    Field::ALL.into_iter().for_each(|it| to.resources[it].set(resource, from.resources[it].get(resource)));
+}
+
+fn is_over(scene: &Scene, vpa: &Vpa, pod: &Pod, container: &Container) -> bool {
+    let length =
+        SignedDuration::from_secs(vpa.boost(&container.name).map_or(0, |it| it.duration_seconds.into()));
+    let since = |time: Option<_>| time.map(|time| scene.now.duration_since(time)).unwrap_or_default();
+    (pod.ready && (length.is_zero() || since(pod.ready_changed) >= length))
+        || since(pod.started) >= length + LONGEST_START
+}
+
+/// A pod that never turns Ready does not keep its boost for ever.
+const LONGEST_START: SignedDuration = SignedDuration::from_hours(1);

@@ -1,0 +1,83 @@
+//! What forbids an action whatever becomes of other pods: the operators' wishes, and past mishaps.
+
+use super::{Action, Hold, Means, Motive, Scene};
+use crate::{
+    api::{ChangeRequirement, Vpa},
+    model::{Annotations, Field, Mishap, OwnerKind, Pod},
+};
+
+/// On a VPA or on a workload.
+pub const PAUSED: &str = "plimsoll.dev/paused";
+pub const PROTECTED: &str = "plimsoll.dev/protected";
+pub const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+
+pub fn check(scene: &Scene, vpa: &Vpa, pod: &Pod, action: &Action) -> Result<(), Hold> {
+    let cluster = scene.cluster;
+    // Not a ReplicaSet's: it keeps the copy of an annotation that its Deployment has since lost.
+    let workload = cluster.replicating_controller(pod).and_then(|owner| cluster.workload(owner));
+    if is_set(&vpa.annotations, PAUSED) {
+        return Err(Hold::Paused(format!("the VPA {}", vpa.key.name)));
+    } else if let Some(workload) = workload.filter(|it| is_set(&it.annotations, PAUSED)) {
+        return Err(Hold::Paused(workload.id.to_string()));
+    } else if is_set(&pod.annotations, PROTECTED) {
+        return Err(Hold::Protected);
+    }
+    if action.disrupts() {
+        check_disruption(scene, vpa, pod, action)?;
+    }
+    let unless_paused = |mishap| match cluster.updates().pause(&vpa.key, mishap) {
+        Some(pause) => Err(Hold::BackedOff(mishap, pause.clone())),
+        None => Ok(()),
+    };
+    if let Means::Evict(_) = action.means {
+        unless_paused(Mishap::CameBackUnchanged)?;
+        unless_paused(Mishap::EvictionRefused)?;
+        return scene.facts.webhook.clone().map_err(Hold::WebhookUnreachable);
+    }
+    let node = pod.node.as_ref().and_then(|name| cluster.node(name));
+    match node.filter(|node| node.taints.iter().any(|taint| LEAVING.contains(&&*taint.key))) {
+        Some(node) => Err(Hold::NodeLeaving(node.name.clone())),
+        None => unless_paused(Mishap::ResizeRefused),
+    }
+}
+
+fn check_disruption(scene: &Scene, vpa: &Vpa, pod: &Pod, action: &Action) -> Result<(), Hold> {
+    let Scene { cluster, settings, now, .. } = scene;
+    let is_emergency = matches!(action.motive, Motive::QuickOom { .. } | Motive::Stranded);
+    let controller = pod.controller.as_ref().and_then(|owner| cluster.workload(owner));
+    if !settings.updater.evict_job_pods && cluster.controllers(pod).any(|owner| owner.kind == OwnerKind::Job)
+    {
+        Err(Hold::Job)
+    } else if pod.annotations.get(SAFE_TO_EVICT) == Some("false") && !action.is_rescue() {
+        Err(Hold::NotSafeToEvict)
+    } else if !action.motive.takes_back() && !meets_eviction_requirements(vpa, action) {
+        Err(Hold::EvictionRequirements)
+    } else if action.patch().is_none() && controller.is_some_and(|it| it.has_outgrown(pod)) {
+        Err(Hold::OutdatedRevision)
+    } else if let Some(opens) = settings.updater.closed_until(*now).filter(|_| !is_emergency) {
+        Err(Hold::OutsideWindow(Box::new(opens)))
+    } else {
+        Ok(())
+    }
+}
+
+/// Whoever writes anything but `false` there means to be careful.
+fn is_set(annotations: &Annotations, key: &str) -> bool {
+    annotations.get(key).is_some_and(|value| !value.trim().eq_ignore_ascii_case("false"))
+}
+
+/// One container must meet every requirement, each through any of the resources that it lists.
+fn meets_eviction_requirements(vpa: &Vpa, action: &Action) -> bool {
+    let requests: Vec<_> = action.changes.iter().filter(|change| change.field == Field::Request).collect();
+    requests.chunk_by(|a, b| a.index == b.index).any(|of_one_container| {
+        vpa.update_policy.iter().flat_map(|policy| &policy.eviction_requirements).all(|requirement| {
+            let wants_growth = requirement.change_requirement == ChangeRequirement::TargetHigherThanRequests;
+            of_one_container
+                .iter()
+                .any(|change| requirement.lists(change.resource) && (change.to > change.from) == wants_growth)
+        })
+    })
+}
+
+/// The taints of cluster-autoscaler and Karpenter on a node that they are draining.
+const LEAVING: [&str; 2] = ["ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"];

@@ -1,0 +1,223 @@
+//! Whether a pod can be resized where it runs, and to what.
+
+use std::{fmt, sync::Arc};
+
+use super::{Action, Hold, Means, Motive, Patch, Scene, boost, motive};
+use crate::{
+    api::Vpa,
+    cluster::Originals,
+    model::{
+        Field, Mishap, Name, Phase, Pod, PodSpec, Qos, Resize, ResizeState, ResizeSupport, Resource,
+        ResourceName, Role,
+    },
+    sizing::{self, Change, Source},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum NotInPlace {
+    NotServed,
+    OldKubelet,
+    Windows,
+    PodLevelResources,
+    Qos(Qos, Qos),
+    Removal(Box<Change>),
+    LimitCannotFall,
+    LimitRange(Box<Source>),
+    LargerThanNode { node: Name, resource: ResourceName, allocatable: i64 },
+    NoRoom(Name),
+    Blocked(ResizeState, Name),
+    Refused(Name),
+}
+
+pub enum Failure {
+    Hold(Hold),
+    /// Only a new pod could have the size.
+    Impossible(NotInPlace),
+}
+
+/// Any resize that the pod already has is a blocked one.
+pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Result<Action, Failure> {
+    let sized = scene.in_place.size(pod).map_err(Hold::Untouched)?;
+    let mut next = boost::kept(pod, &sized.spec);
+    for (container, now) in
+        next.containers.iter_mut().zip(&pod.spec.containers).filter(|it| it.1.role == Role::Init)
+    {
+        container.clone_from(now);
+    }
+    let need = match (motive::assess(scene, vpa, pod, &next, &sized.caps), &pod.resize) {
+        // What a resize asks for is held for it on the node, however long it stays blocked.
+        (Err(_), Some(resize)) => {
+            return Ok(action(scene, pod, PodSpec::clone(&resize.applied), Motive::ResizeNeedless, |_| {})?);
+        }
+        (need, _) => need?,
+    };
+    check(scene, pod, &next)?;
+    if pod.phase == Phase::Pending && !need.is_rescue() {
+        return Err(Hold::Starting.into());
+    }
+    let need = match keep_memory_in_use(scene, pod, &mut next)? {
+        Some(cause) => motive::assess(scene, vpa, pod, &next, &sized.caps).map_err(|_| cause)?,
+        None => need,
+    };
+    if let Some(resize) = &pod.resize {
+        check_second_try(scene, pod, resize, &next)?;
+    }
+    let refusals = scene.cluster.updates().pause(&vpa.key, Mishap::ResizeRefused);
+    if let Some(pause) = refusals.filter(|pause| pause.count > PASSING_REFUSALS) {
+        return Err(NotInPlace::Refused(pause.evidence.clone()).into());
+    }
+    let resize = action(scene, pod, next, need.motive, |patch| patch.caps = Some(sized.caps))?;
+    Ok(Action { lead: need.lead, difference: need.difference, ..resize })
+}
+
+/// The resize to `next`, unless the API server or the kubelet is bound to refuse it.
+pub fn action(
+    scene: &Scene,
+    pod: &Pod,
+    next: PodSpec,
+    motive: Motive,
+    complete: impl FnOnce(&mut Patch),
+) -> Result<Action, NotInPlace> {
+    let changes = sizing::changes(&pod.spec, &next);
+    if !changes.is_empty() {
+        check(scene, pod, &next)?;
+    }
+    // The resize may yet fail, so the record must serve the present size as well.
+    let written = scene.in_place.written(pod);
+    let originals = sizing::originals(&[&pod.spec, &next].map(|it| sizing::changes(&written, it)).concat());
+    let mut patch = Patch {
+        restarts: pod.applied().restarts_to_become(&next),
+        originals: Some(originals).filter(|it| *it != Originals::of(scene.cluster, pod)),
+        spec: Arc::new(next),
+        caps: None,
+        unboosted: Vec::new(),
+    };
+    complete(&mut patch);
+    Ok(Action { motive, changes, lead: None, difference: 0.0, means: Means::Resize(Box::new(patch)) })
+}
+
+fn check(scene: &Scene, pod: &Pod, next: &PodSpec) -> Result<(), NotInPlace> {
+    let removal = || sizing::changes(&pod.spec, next).into_iter().find(|change| change.to.is_none());
+    let too_large = || {
+        let node = scene.cluster.node(pod.node.as_ref()?)?;
+        let growth = next.demand().beyond(&pod.applied().demand());
+        let excess = next.demand().beyond(&node.allocatable);
+        let (resource, _) = excess.iter().find(|(name, _)| growth.lists(name))?;
+        let allocatable = node.allocatable.get(resource);
+        Some(NotInPlace::LargerThanNode { node: node.name.clone(), resource: resource.clone(), allocatable })
+    };
+    let cause = match () {
+        () if scene.facts.resizing == ResizeSupport::None => Some(NotInPlace::NotServed),
+        () if pod.has_old_kubelet => Some(NotInPlace::OldKubelet),
+        () if pod.spec.is_for_windows => Some(NotInPlace::Windows),
+        () if pod.spec.has_pod_level_resources() => Some(NotInPlace::PodLevelResources),
+        () if pod.spec.qos() != next.qos() => Some(NotInPlace::Qos(pod.spec.qos(), next.qos())),
+        () => removal().map(|change| NotInPlace::Removal(Box::new(change))),
+    };
+    let range = || scene.in_place.range_against(pod, next).map(|it| NotInPlace::LimitRange(Box::new(it)));
+    cause.or_else(range).or_else(too_large).map_or(Ok(()), Err)
+}
+
+/// Leaves a container's memory as it is where the new limit could kill it. Returns why it did.
+fn keep_memory_in_use(scene: &Scene, pod: &Pod, next: &mut PodSpec) -> Result<Option<Failure>, Failure> {
+    let mut cause = None;
+    for (container, now) in next.containers.iter_mut().zip(&pod.applied().containers) {
+        let [from, to] = [now, container].map(|it| it.resources.limits.amount(Resource::Memory));
+        let Some(limit) = to.filter(|to| from.is_none_or(|from| *to < from) && !now.restarts_for.memory)
+        else {
+            continue;
+        };
+        let name = now.name.clone();
+        let used = scene.facts.memory_in_use.as_ref().map(|all| all.get(&(pod.key.clone(), name.clone())));
+        cause = Some(match used {
+            _ if scene.facts.resizing == ResizeSupport::Limited => NotInPlace::LimitCannotFall.into(),
+            None => return Err(Hold::Unmeasured(name).into()),
+            Some(None) => Hold::Unmeasured(name).into(),
+            // The measurement is some seconds old.
+            Some(Some(used)) if used.saturating_add(used / 20) > limit => {
+                Hold::MemoryInUse { container: name, limit: Resource::Memory.quantity(limit) }.into()
+            }
+            Some(Some(_)) => continue,
+        });
+        boost::copy(container, now, Resource::Memory);
+    }
+    Ok(cause)
+}
+
+/// A blocked resize gives way only to one that is clearly different, and has room now.
+fn check_second_try(scene: &Scene, pod: &Pod, resize: &Resize, next: &PodSpec) -> Result<(), NotInPlace> {
+    let changes = sizing::changes(&pod.spec, next);
+    let requests: Vec<_> = changes.iter().filter(|change| change.field == Field::Request).collect();
+    let is_different = !requests.is_empty()
+        && motive::difference(&pod.spec, &requests) >= scene.settings.updater.change_threshold;
+    let has_room = |name: &Name| {
+        let mut room = scene.cluster.node(name).map(|node| node.allocatable.clone()).unwrap_or_default();
+        scene.cluster.pods_on(name).filter(|it| it.key != pod.key).for_each(|it| room.subtract(&it.demand()));
+        room.holds(&next.demand())
+    };
+    match is_different && pod.node.as_ref().is_some_and(has_room) {
+        true => Ok(()),
+        false => Err(NotInPlace::Blocked(resize.state, resize.message.clone())),
+    }
+}
+
+impl From<Hold> for Failure {
+    fn from(hold: Hold) -> Self {
+        Self::Hold(hold)
+    }
+}
+
+impl From<NotInPlace> for Failure {
+    fn from(cause: NotInPlace) -> Self {
+        Self::Impossible(cause)
+    }
+}
+
+impl NotInPlace {
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::LargerThanNode { .. } | Self::Blocked(ResizeState::Infeasible, _) => "ResizeInfeasible",
+            Self::NoRoom(_) | Self::Blocked(ResizeState::Deferred, _) => "ResizeDeferred",
+            Self::Blocked(..) => "ResizeUnfinished",
+            Self::Refused(_) => "ResizeRefused",
+            _ => "NotResizable",
+        }
+    }
+}
+
+impl fmt::Display for NotInPlace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotServed => f.write_str("this cluster does not serve pods/resize"),
+            Self::OldKubelet => f.write_str("its node's kubelet cannot resize pods"),
+            Self::Windows => f.write_str("a Windows pod cannot be resized"),
+            Self::PodLevelResources => f.write_str("a pod with pod-level resources cannot be resized"),
+            Self::Qos(from, to) => write!(f, "a resize cannot change its QoS class from {from:?} to {to:?}"),
+            Self::Removal(change) => write!(f, "a resize cannot remove a value ({change})"),
+            Self::LimitCannotFall => {
+                f.write_str("before Kubernetes 1.34 a resize cannot lower a memory limit")
+            }
+            Self::LimitRange(source) => write!(f, "the resize would be refused: {source}"),
+            Self::LargerThanNode { node, resource, allocatable } => {
+                let allocatable = resource.quantity(*allocatable);
+                write!(f, "it would request more {resource} than the {allocatable} that its node {node} has")
+            }
+            Self::NoRoom(node) => write!(f, "its node {node} has no room for the new size"),
+            Self::Blocked(state, words) => {
+                f.write_str(match state {
+                    ResizeState::Infeasible => "the kubelet finds its resize infeasible",
+                    ResizeState::Deferred => "the kubelet keeps deferring its resize",
+                    ResizeState::Failing => "its resize keeps failing",
+                    ResizeState::Asked | ResizeState::InProgress => {
+                        "its resize has not finished within updater.resizeTimeouts.inProgress"
+                    }
+                })?;
+                if words.is_empty() { Ok(()) } else { write!(f, " ({words})") }
+            }
+            Self::Refused(words) => write!(f, "the API server keeps refusing its resize ({words})"),
+        }
+    }
+}
+
+/// With pauses of 1, 2 and 4 minutes after these, the next has lasted too long to be passing.
+const PASSING_REFUSALS: u32 = 3;

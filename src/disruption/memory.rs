@@ -1,0 +1,139 @@
+//! What the updater carries from one pass to the next.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Action, Hold, Standing, Verdict, lessons};
+use crate::{
+    api::Vpa,
+    cluster::{Cluster, Kind, Record},
+    config::Settings,
+    model::{Demand, Key, Mishap, Pod, PodSpec, Resize, ResizeState, Trial, UnderWay, UpdateRecord, Updates},
+};
+
+pub struct Memory {
+    /// Read from the cluster once. After that this is the original, and the ConfigMap its copy.
+    pub updates: Updates,
+    /// Its own writes, until the cache shows them.
+    writes: BTreeMap<Key, Write>,
+}
+
+struct Write {
+    at: Timestamp,
+    before: Arc<Pod>,
+    /// The spec after a resize, or `None` after an eviction.
+    spec: Option<Arc<PodSpec>>,
+}
+
+impl Memory {
+    pub fn recall(cluster: &Cluster) -> Self {
+        Self { updates: cluster.updates().clone(), writes: BTreeMap::new() }
+    }
+
+    /// Learns from what has happened, and returns the cluster as it will be once the cache has caught up.
+    pub fn review(&mut self, cluster: &Cluster, settings: &Settings, now: Timestamp) -> Cluster {
+        let mut cluster = cluster.with_updates(self.updates.clone());
+        self.writes.retain(|key, Write { at, before, spec }| {
+            let is_unseen = |pod: &&Arc<Pod>| {
+                pod.uid == before.uid && pod.is_live() && (spec.is_none() || pod.spec == before.spec)
+            };
+            let unseen = cluster.pod(key).filter(is_unseen).filter(|_| now.duration_since(*at) < LONGEST_LAG);
+            let Some(mut pod) = unseen.map(|pod| Pod::clone(pod)) else { return false };
+            match spec {
+                None => pod.deleted = Some(now),
+                Some(spec) => {
+                    let mut demand = pod.demand();
+                    demand.add(&spec.demand().beyond(&demand));
+                    let (state, applied) = (ResizeState::Asked, pod.applied().clone());
+                    pod.resize =
+                        Some(Box::new(Resize { state, since: Some(*at), message: "".into(), applied }));
+                    (pod.spec, pod.resizing_demand) = (spec.clone(), Some(Box::new(demand)));
+                }
+            }
+            cluster.apply(Kind::Pod, Record::Pod(pod));
+            true
+        });
+        lessons::learn(&mut self.updates, &cluster, settings, now);
+        cluster.with_updates(self.updates.clone())
+    }
+
+    /// A demand lasts while its pod waits for a node, or only for its turn, so that it is served once.
+    pub fn note_demands(&mut self, verdicts: &[Verdict], now: Timestamp) {
+        let mut standing = BTreeMap::new();
+        for Verdict { pod, vpa, decision } in verdicts {
+            let Err(hold) = decision else { continue };
+            let earlier = self.updates.vpas.get(&vpa.key).and_then(|record| record.demand.as_ref());
+            let is_its_pod = earlier.is_some_and(|demand| demand.pod == pod.key.name);
+            let demand = Demand { pod: pod.key.name.clone(), since: earlier.map_or(now, |it| it.since) };
+            let keeps_it =
+                hold.is_demand() || (hold.standing() == Standing::Waiting && *hold != Hold::Rollout);
+            if is_its_pod && keeps_it {
+                standing.insert(&vpa.key, (vpa, demand));
+            } else if hold.is_demand() {
+                standing.entry(&vpa.key).or_insert((vpa, demand));
+            }
+        }
+        self.updates.vpas.values_mut().for_each(|record| record.demand = None);
+        standing
+            .into_values()
+            .for_each(|(vpa, demand)| record_of(&mut self.updates, vpa).demand = Some(demand));
+    }
+
+    /// Also for a call that got no answer, which may have landed. `cluster` is the one that was planned on.
+    pub fn note_done(
+        &mut self,
+        cluster: &Cluster,
+        vpa: &Vpa,
+        pod: &Arc<Pod>,
+        action: &Action,
+        now: Timestamp,
+    ) {
+        let spec = action.patch().map(|patch| patch.spec.clone());
+        if spec.as_ref() == Some(&pod.spec) {
+            return;
+        }
+        self.writes.insert(pod.key.clone(), Write { at: now, before: pod.clone(), spec });
+        let record = record_of(&mut self.updates, vpa);
+        if action.adds_a_disruption(pod) {
+            record.under_way = Some(UnderWay { at: now, pods: record.under_way.map_or(0, |it| it.pods) + 1 });
+        }
+        let Some(lead) = action.lead.as_ref().filter(|_| action.patch().is_none()) else {
+            record.pauses.remove(&Mishap::ResizeRefused);
+            return;
+        };
+        record.pauses.remove(&Mishap::EvictionRefused);
+        if record.demand.take().is_some() {
+            record.pauses.remove(&Mishap::RoomTaken);
+        }
+        let (container, resource, request) = (lead.container.clone(), lead.resource, lead.from);
+        let pods = cluster.pods_under(vpa).count().max(record.trial.as_ref().map_or(0, |trial| trial.pods));
+        let mut trial = Trial { at: now, container, resource, request, pods, alike: 0 };
+        let stays = |pod: &&Arc<Pod>| self.writes.get(&pod.key).is_none_or(|write| write.spec.is_some());
+        trial.alike =
+            cluster.pods_under(vpa).filter(stays).filter(|pod| lessons::is_alike(&trial, pod)).count();
+        record.trial = Some(trial);
+    }
+
+    /// Whether a call like this has just been refused for another pod of the VPA.
+    pub fn is_refused(&self, vpa: &Vpa, action: &Action) -> bool {
+        self.updates.pause(&vpa.key, refusal_of(action)).is_some()
+    }
+
+    pub fn note_refusal(&mut self, vpa: &Vpa, action: &Action, words: &str, now: Timestamp) {
+        lessons::pause(record_of(&mut self.updates, vpa), refusal_of(action), words.into(), now);
+    }
+}
+
+fn refusal_of(action: &Action) -> Mishap {
+    if action.patch().is_some() { Mishap::ResizeRefused } else { Mishap::EvictionRefused }
+}
+
+pub fn record_of<'a>(updates: &'a mut Updates, vpa: &Vpa) -> &'a mut UpdateRecord {
+    let blank =
+        || UpdateRecord { uid: vpa.uid.clone(), generation: vpa.generation, ..UpdateRecord::default() };
+    updates.vpas.entry(vpa.key.clone()).or_insert_with(blank)
+}
+
+/// A write that the cache has not shown by then did not land.
+const LONGEST_LAG: SignedDuration = SignedDuration::from_mins(1);

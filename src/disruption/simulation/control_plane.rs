@@ -1,0 +1,148 @@
+//! The model's machines, kubelets, controllers and scheduler.
+
+use super::{
+    Simulation,
+    model::{Machine, Pod, Size, held_for_the_kubelet, held_for_the_scheduler},
+};
+
+impl Simulation {
+    pub(super) fn run_machines(&mut self) {
+        for at in 0..self.model.groups.len() {
+            while let group = &mut self.model.groups[at]
+                && group.machines.len() < group.target as usize
+            {
+                self.model.names_given += 1;
+                let name = format!("{}-{}", group.id, self.model.names_given);
+                let ready_at = (self.now >= group.out_of_stock_until).then(|| self.now + self.rng.i64(1..=5));
+                group.machines.push(Machine { name: name.clone(), created: self.now, ready_at });
+                self.tell(if ready_at.is_some() { "machine" } else { "stock-out" }, name);
+            }
+        }
+    }
+
+    pub(super) fn run_kubelets(&mut self) {
+        let now = self.now;
+        self.model.pods.retain(|pod| pod.gone_at.is_none_or(|gone| gone > now));
+        for at in 0..self.model.pods.len() {
+            let (model, mut pod) = (&self.model, self.model.pods[at].clone());
+            let Some(node) = model.nodes(now).find(|(it, _)| Some(&it.name) == pod.node.as_ref()) else {
+                continue;
+            };
+            let mut restarts = false;
+            if pod.asked != pod.applied && model.fits(&pod, pod.asked, node, held_for_the_kubelet) {
+                restarts = model.restarts(&pod, pod.asked);
+                (pod.applied, pod.pending_resize) = (pod.asked, None);
+                pod.killed.take_if(|_| restarts);
+            } else if pod.asked != pod.applied {
+                let is_too_large = pod.asked.cpu > node.1.cpu || pod.asked.memory > node.1.memory();
+                pod.pending_resize.get_or_insert((if is_too_large { "Infeasible" } else { "Deferred" }, now));
+            }
+            let is_killed = pod.applied.memory_limit.is_some_and(|it| it < model.apps[pod.app].load.memory);
+            let is_first_kill = is_killed && (pod.is_ready || pod.killed.is_none());
+            if is_killed && pod.killed.is_none_or(|last| now - last >= 5) {
+                pod.killed = Some(now);
+            }
+            pod.is_ready = pod.started.is_some() && !restarts && !is_killed;
+            pod.started.get_or_insert(now);
+            if is_first_kill {
+                self.tell("OOM kill", &pod.name);
+            }
+            self.model.pods[at] = pod;
+        }
+    }
+
+    pub(super) fn run_controllers(&mut self) {
+        for at in 0..self.model.apps.len() {
+            let (app, model) = (&self.model.apps[at], &self.model);
+            // One pod at a time, the unready first, and in a rollout only while the rest are Ready.
+            let is_surplus = model.live_pods(at).count() > app.replicas;
+            let all_new_serve = model.live_pods(at).all(|pod| pod.revision != app.revision || pod.is_ready);
+            let may_roll = all_new_serve && model.live_pods(at).count() == app.replicas;
+            let doomed =
+                model.live_pods(at).filter(|pod| is_surplus || (may_roll && pod.revision != app.revision));
+            if let Some(name) = doomed.min_by_key(|pod| pod.is_ready).map(|pod| pod.name.clone()) {
+                self.delete(&name);
+                self.referee.excuse_promises();
+                self.tell("deletion", name);
+            }
+            let is_counted = |pod: &&Pod, model: &super::Model| {
+                pod.app == at && (pod.is_live() || model.apps[at].is_stateful)
+            };
+            while self.model.pods.iter().filter(|it| is_counted(it, &self.model)).count()
+                < self.model.apps[at].replicas
+                && self.create(at)
+            {}
+        }
+    }
+
+    pub(super) fn delete(&mut self, name: &str) {
+        let gone_at = self.now + self.rng.i64(1..=3);
+        self.model.pods.retain(|pod| pod.name != name || pod.node.is_some());
+        self.model.pods.iter_mut().filter(|pod| pod.name == name).for_each(|pod| pod.gone_at = Some(gone_at));
+    }
+
+    /// Returns whether the pod was admitted.
+    fn create(&mut self, app: usize) -> bool {
+        self.model.names_given += 1;
+        let spec = &self.model.apps[app];
+        let written = Size { cpu_limit: self.model.largest_cpu, ..spec.written };
+        let mut pod = Pod {
+            name: format!("{}-{:04}", spec.name, self.model.names_given),
+            app,
+            revision: spec.revision,
+            asked: written,
+            applied: written,
+            annotations: Default::default(),
+            created: self.now,
+            node: None,
+            started: None,
+            is_ready: false,
+            killed: None,
+            gone_at: None,
+            pending_resize: None,
+        };
+        self.admit(&mut pod);
+        let refusal = self.refusal(pod.asked, 0);
+        self.judge_creation(&pod, refusal, self.refusal(written, 0));
+        if refusal.is_none() {
+            self.tell("creation", format!("{} at {:?}", pod.name, pod.asked));
+            self.model.pods.push(pod);
+        }
+        refusal.is_none()
+    }
+
+    /// Why the API server would refuse a size, for a pod that is charged so much CPU already.
+    pub(super) fn refusal(&self, size: Size, charged: i64) -> Option<&'static str> {
+        let model = &self.model;
+        if size.cpu_limit.is_some_and(|it| it < size.cpu)
+            || size.memory_limit.is_some_and(|it| it < size.memory)
+        {
+            Some("a request above its limit")
+        } else if model.largest_cpu.is_some_and(|most| size.cpu_limit.is_none_or(|it| it > most)) {
+            Some("the LimitRange")
+        } else if size.cpu > charged
+            && model.cpu_quota.is_some_and(|it| model.cpu_charged() - charged + size.cpu > it)
+        {
+            Some("the quota")
+        } else {
+            None
+        }
+    }
+
+    /// In any order and on any node that fits, which is the worst that a scheduler may do.
+    pub(super) fn run_scheduler(&mut self) {
+        let mut queue: Vec<_> =
+            (0..self.model.pods.len()).filter(|at| self.model.pods[*at].node.is_none()).collect();
+        self.rng.shuffle(&mut queue);
+        for at in queue {
+            let (model, pod) = (&self.model, &self.model.pods[at]);
+            let fitting = model
+                .nodes(self.now)
+                .filter(|node| model.fits(pod, pod.asked, *node, held_for_the_scheduler));
+            if let Some(node) = self.rng.choice(fitting.map(|(it, _)| it.name.clone()).collect::<Vec<_>>()) {
+                self.tell("binding", format!("{} to {node}", self.model.pods[at].name));
+                self.model.pods[at].node = Some(node);
+            }
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! Shows the model to the cache, as the API server's JSON.
+
+use std::collections::BTreeMap;
+
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use super::{
+    Simulation,
+    model::{App, Model, Pod, Size},
+};
+use crate::{
+    cluster::{
+        Kind,
+        fixture::{Draft, World, node, object, pod, vpa},
+    },
+    model::{Declared, Instance, Key, NodeGroup, NodeGroups},
+};
+
+/// What was last shown of each object, cheap to compare.
+#[derive(Default)]
+pub struct Watch {
+    pods: BTreeMap<String, Pod>,
+    others: BTreeMap<(Kind, String), [i64; 4]>,
+}
+
+pub fn time(minutes: i64) -> Timestamp {
+    Timestamp::UNIX_EPOCH + SignedDuration::from_mins(29_000_000 + minutes)
+}
+
+impl Simulation {
+    pub(super) fn catch_up(&mut self) {
+        let (model, world, now) = (&self.model, &mut self.daemon.world, self.now);
+        world.now = time(now);
+        let mut earlier = std::mem::take(&mut self.watch.others);
+        let mut show = |kind, name: &str, gist, draft: &dyn Fn() -> Draft| {
+            if earlier.remove(&(kind, name.to_owned())) != Some(gist) {
+                world.add(draft());
+            }
+            self.watch.others.insert((kind, name.to_owned()), gist);
+        };
+        for (at, app) in model.apps.iter().enumerate() {
+            show_app(model, at, app, &mut show);
+        }
+        for (machine, group) in model.nodes(now) {
+            show(Kind::Node, &machine.name, [0; 4], &|| {
+                node(&machine.name, &format!("{}m", group.cpu), &group.memory().to_string())
+                    .with("metadata.labels", json!({"kubernetes.io/hostname": machine.name}))
+                    .with("metadata.creationTimestamp", time(now))
+            });
+        }
+        let (used, cpu) = (model.cpu_charged(), |millis: i64| json!({"cpu": format!("{millis}m")}));
+        if let Some(hard) = model.cpu_quota {
+            let status = json!({"hard": cpu(hard), "used": cpu(used)});
+            show(Kind::ResourceQuota, "q", [used; 4], &|| {
+                object("v1", "ResourceQuota", "q").with("status", &status)
+            });
+        }
+        if let Some(most) = model.largest_cpu {
+            let limits = json!([{"type": "Container", "max": cpu(most), "default": cpu(most)}]);
+            show(Kind::LimitRange, "r", [0; 4], &|| {
+                object("v1", "LimitRange", "r").with("spec.limits", &limits)
+            });
+        }
+        for (kind, name) in earlier.into_keys() {
+            world.cluster.remove(kind, &Key::new(if kind == Kind::Node { "" } else { "shop" }, name));
+        }
+        self.watch.show_pods(model, world);
+    }
+
+    pub(super) fn node_groups(&self) -> NodeGroups {
+        let usable = self.model.groups.iter().map(|group| {
+            let instances = group.machines.iter().map(|machine| Instance {
+                id: machine.name.as_str().into(),
+                node: machine
+                    .ready_at
+                    .filter(|ready| *ready <= self.now)
+                    .map(|_| machine.name.as_str().into()),
+                created: Some(time(machine.created)),
+                failure: machine.ready_at.is_none().then(|| "out of stock".into()),
+                is_removable: true,
+                ..Instance::default()
+            });
+            let capacity = json!({"cpu": format!("{}m", group.cpu), "memory": group.memory(), "pods": 110});
+            NodeGroup {
+                id: group.id.into(),
+                max: group.max,
+                target: group.target,
+                instances: instances.collect(),
+                declared: Declared {
+                    capacity: serde_json::from_value(capacity).unwrap(),
+                    ..Declared::default()
+                },
+                ..NodeGroup::default()
+            }
+        });
+        NodeGroups { usable: usable.collect(), broken: Vec::new() }
+    }
+}
+
+impl Watch {
+    fn show_pods(&mut self, model: &Model, world: &mut World) {
+        let mut earlier = std::mem::take(&mut self.pods);
+        for pod in &model.pods {
+            if earlier.remove(&pod.name).as_ref() != Some(pod) {
+                world.add(draft_of(&model.apps[pod.app], pod));
+            }
+            self.pods.insert(pod.name.clone(), pod.clone());
+        }
+        earlier.into_keys().for_each(|name| world.cluster.remove(Kind::Pod, &Key::new("shop", name)));
+    }
+}
+
+fn show_app(
+    model: &Model,
+    at: usize,
+    app: &App,
+    show: &mut impl FnMut(Kind, &str, [i64; 4], &dyn Fn() -> Draft),
+) {
+    let of_revision = |revision| model.live_pods(at).filter(|pod| pod.revision == revision).count() as i64;
+    let (live, updated, replicas) =
+        (model.live_pods(at).count() as i64, of_revision(app.revision), app.replicas as i64);
+    let kind = if app.is_stateful { Kind::StatefulSet } else { Kind::Deployment };
+    let workload = |kind: Kind, name: &str, replicas: i64| {
+        let template = template(app, app.written);
+        object("apps/v1", kind.address().kind, name).with("spec.replicas", replicas).with(
+            "spec.template",
+            json!({"metadata": {"labels": {"app": app.name}}, "spec": template.0["spec"]}),
+        )
+    };
+    show(kind, &app.name, [live, updated, replicas, app.revision.into()], &|| {
+        let status =
+            json!({"replicas": live, "updatedReplicas": updated, "updateRevision": app.revision.to_string()});
+        workload(kind, &app.name, replicas).with("status", status)
+    });
+    for revision in (1..=app.revision).filter(|_| !app.is_stateful) {
+        let name = format!("{}-r{revision}", app.name);
+        let wanted =
+            if revision == app.revision { (replicas - live + updated).max(0) } else { of_revision(revision) };
+        show(Kind::ReplicaSet, &name, [wanted; 4], &|| {
+            workload(Kind::ReplicaSet, &name, wanted).owned_by("Deployment", &app.name)
+        });
+    }
+    show(Kind::Vpa, &app.name, [0; 4], &|| {
+        vpa(&app.name).mode(app.mode).with("spec.targetRef.kind", kind.to_string())
+    });
+    if app.has_pdb {
+        let healthy = model.live_pods(at).filter(|pod| pod.is_ready).count() as i64;
+        let allowed = (healthy - replicas + 1).max(0);
+        let status =
+            json!({"currentHealthy": healthy, "desiredHealthy": replicas - 1, "disruptionsAllowed": allowed});
+        show(Kind::Pdb, &app.name, [healthy, replicas, 0, 0], &|| {
+            let budget = object("policy/v1", "PodDisruptionBudget", &app.name);
+            budget.with("spec.selector.matchLabels.app", &app.name).with("status", &status)
+        });
+    }
+}
+
+fn resources(size: Size) -> Value {
+    let mut resources = json!({"requests": {"cpu": format!("{}m", size.cpu), "memory": size.memory}});
+    size.cpu_limit.into_iter().for_each(|it| resources["limits"]["cpu"] = format!("{it}m").into());
+    size.memory_limit.into_iter().for_each(|it| resources["limits"]["memory"] = it.into());
+    resources
+}
+
+fn template(app: &App, size: Size) -> Draft {
+    let mut draft = pod("").with("spec.containers.0.resources", resources(size));
+    if app.restarts_for_memory {
+        let policy = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
+        draft = draft.with("spec.containers.0.resizePolicy", policy);
+    }
+    if app.one_per_node {
+        let terms = json!([{"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": app.name}}}]);
+        draft =
+            draft.with("spec.affinity.podAntiAffinity.requiredDuringSchedulingIgnoredDuringExecution", terms);
+    }
+    draft
+}
+
+pub fn draft_of(app: &App, pod: &Pod) -> Draft {
+    let draft = template(app, pod.asked)
+        .named(&pod.name)
+        .with(
+            "metadata.labels",
+            json!({"app": app.name, "controller-revision-hash": pod.revision.to_string()}),
+        )
+        .with("metadata.annotations", &pod.annotations)
+        .with("metadata.creationTimestamp", time(pod.created))
+        .with("metadata.deletionTimestamp", pod.gone_at.map(time));
+    let draft = match app.is_stateful {
+        true => draft.owned_by("StatefulSet", &app.name),
+        false => draft.owned_by("ReplicaSet", &format!("{}-r{}", app.name, pod.revision)),
+    };
+    let Some(node) = &pod.node else {
+        let refusal = json!([{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]);
+        return draft.with("status.conditions", refusal);
+    };
+    let draft = draft.with("spec.nodeName", node);
+    let Some(started) = pod.started else { return draft };
+    let mut conditions =
+        vec![json!({"type": "Ready", "status": if pod.is_ready { "True" } else { "False" }})];
+    conditions.extend(pod.pending_resize.map(|(reason, since)| {
+        json!({"type": "PodResizePending", "status": "True", "reason": reason, "lastTransitionTime": time(since)})
+    }));
+    let kill = pod
+        .killed
+        .map(|at| json!({"reason": "OOMKilled", "startedAt": time(at - 1), "finishedAt": time(at)}));
+    let container =
+        json!({"name": "app", "resources": resources(pod.applied), "lastState": {"terminated": kill}});
+    draft.with(
+        "status",
+        json!({"phase": "Running", "startTime": time(started), "conditions": conditions, "containerStatuses": [container]}),
+    )
+}

@@ -1,0 +1,157 @@
+use super::*;
+
+#[test]
+fn evicts_within_the_tolerance() {
+    assert_eq!(outcomes(&web(2, starved())), ["evict", "Budget"]);
+    assert_eq!(outcomes(&web(5, starved())), ["evict", "evict", "Budget", "Budget", "Budget"]);
+    assert_eq!(
+        outcomes(web(3, starved()).configure("updater: {evictionTolerance: 0}")),
+        ["evict", "Budget", "Budget"]
+    );
+}
+
+#[test]
+fn the_next_pod_waits_until_the_replacement_is_ready() {
+    let mut world = web(2, starved());
+    let replacement = pod("web-0").requests("587m", "250Mi").owned_by("ReplicaSet", "web-1").running_on("a");
+    world.add(replacement.clone().with("status.conditions.0.status", "False"));
+    assert_eq!(outcomes(&world), ["RightSize", "Budget"]);
+    world.add(replacement);
+    assert_eq!(outcomes(&world), ["RightSize", "evict"]);
+}
+
+#[test]
+fn spares_the_only_replica_unless_the_vpa_says_otherwise() {
+    assert_eq!(outcomes(&web(1, starved())), ["TooFewReplicas"]);
+    assert_eq!(outcomes(&web(1, starved().with("spec.updatePolicy.minReplicas", 1))), ["evict"]);
+}
+
+#[test]
+fn a_rollout_is_left_to_finish() {
+    let mut world = web(2, starved());
+    world.add(object("apps/v1", "ReplicaSet", "web-2").owned_by("Deployment", "web"));
+    world.add(pod("web-new").requests("587m", "250Mi").owned_by("ReplicaSet", "web-2").running_on("a"));
+    assert_eq!(outcomes(&world), ["Rollout", "Rollout", "RightSize"]);
+}
+
+#[test]
+fn a_stateful_sets_rollout_and_min_ready_seconds_are_respected() {
+    let with_status = |status| {
+        let mut world = web(0, starved().with("spec.targetRef.kind", "StatefulSet"));
+        let set =
+            object("apps/v1", "StatefulSet", "web").with_yaml("spec", "{replicas: 2, minReadySeconds: 60}");
+        world.add(set.with_yaml("status", status));
+        for name in ["web-0", "web-1"] {
+            world.add(pod(name).requests("100m", "250Mi").owned_by("StatefulSet", "web").running_on("a"));
+        }
+        outcomes(&world)
+    };
+    assert_eq!(with_status("{replicas: 2, updatedReplicas: 1, availableReplicas: 2}"), ["Rollout"; 2]);
+    assert_eq!(with_status("{replicas: 2, updatedReplicas: 2, availableReplicas: 1}"), ["Budget"; 2]);
+    assert_eq!(with_status("{replicas: 2, updatedReplicas: 2, availableReplicas: 2}"), ["evict", "Budget"]);
+}
+
+#[test]
+fn an_eviction_that_the_cache_does_not_show_yet_is_charged() {
+    let world = web(2, starved());
+    let memory = &mut seasoned(&world);
+    assert_eq!([next(&world, memory), next(&world, memory)], [&["evict", "Budget"][..], &["Budget"]]);
+}
+
+#[test]
+fn without_a_rollout_under_way_only_the_outdated_pods_are_spared() {
+    let mut world = web(0, starved().with("spec.targetRef.kind", "StatefulSet"));
+    let set = object("apps/v1", "StatefulSet", "web")
+        .with_yaml("spec", "{replicas: 2, updateStrategy: {type: OnDelete}}");
+    world.add(set.with_yaml("status", "{replicas: 2, updatedReplicas: 1, updateRevision: new}"));
+    for (name, revision) in [("web-0", "old"), ("web-1", "new")] {
+        let member = replica(name, "100m").owned_by("StatefulSet", "web");
+        world.add(member.with("metadata.labels.controller-revision-hash", revision));
+    }
+    assert_eq!(outcomes(&world), ["OutdatedRevision", "evict"]);
+}
+
+#[test]
+fn a_custom_resource_has_one_budget_across_its_replica_sets() {
+    let target = json!({"apiVersion": "example.com/v1", "kind": "Rollout", "name": "web"});
+    let mut world = web(2, starved().with("spec.targetRef", target));
+    let set = |name| {
+        let set = object("apps/v1", "ReplicaSet", name).with("spec.replicas", 2).owned_by("Rollout", "web");
+        set.with("metadata.ownerReferences.0.apiVersion", "example.com/v1")
+    };
+    assert_eq!(outcomes(world.add(set("web-1"))), ["evict", "Budget"]);
+    world.add(set("web-2")).add(replica("web-9", "100m").owned_by("ReplicaSet", "web-2"));
+    assert_eq!(outcomes(&world), ["Rollout"; 3]);
+}
+
+#[test]
+fn pods_that_are_down_for_want_of_memory_cost_nothing_even_in_a_stalled_rollout() {
+    let mut world = web(3, vpa("web").recommends("app", "100m", "500Mi"));
+    world.configure("updater: {windows: [{from: '01:00', to: '02:00'}], maxDisruptions: 1}");
+    world.add(object("apps/v1", "ReplicaSet", "web-2").owned_by("Deployment", "web"));
+    for name in ["web-1", "web-2"] {
+        world.add(replica(name, "100m").owned_by("ReplicaSet", "web-2").unready().killed_after(3));
+    }
+    assert_eq!(outcomes(&world), ["OutsideWindow", "evict", "evict"]);
+}
+
+#[test]
+fn a_disruption_budget_is_spent_before_its_status_shows_it() {
+    let budget = |name, allowed| {
+        let status =
+            json!({"disruptionsAllowed": allowed, "currentHealthy": 6, "desiredHealthy": 6 - allowed});
+        object("policy/v1", "PodDisruptionBudget", name)
+            .with("spec.selector", json!({}))
+            .with("status", status)
+    };
+    let mut world = web(6, starved());
+    let memory = &mut seasoned(world.add(budget("one", 1)));
+    assert_eq!(next(&world, memory)[..2], ["evict", "PodDisruptionBudget"]);
+    assert_eq!(next(&world, memory), ["PodDisruptionBudget"; 5]);
+    assert!(words(world.add(budget("one", 0)), &Facts::default()).ends_with("it needs 6 healthy and has 6"));
+    assert!(words(world.add(budget("two", 3)), &Facts::default()).contains("one, two all select it"));
+}
+
+#[test]
+fn the_cluster_waits_for_only_so_many_pods_even_across_a_restart() {
+    let mut world = web(2, starved());
+    world.configure("updater: {maxDisruptions: 1}").deployment("zoo", 2, "100m", "250Mi");
+    let memory = &mut seasoned(world.add(vpa("zoo").recommends("app", "500m", "250Mi")));
+    assert_eq!(next(&world, memory), ["evict", "Budget", "MaxDisruptions", "MaxDisruptions"]);
+
+    let replacement = replica("web-0", "587m").with("metadata.uid", "new");
+    world.add(replacement.clone().unready());
+    let memory = &mut Memory::recall(&world.cluster.with_updates(memory.updates.clone()));
+    assert_eq!(next(&world, memory), ["RightSize", "Budget", "MaxDisruptions", "MaxDisruptions"]);
+    assert_eq!(next(world.add(replacement), memory)[1], "evict");
+}
+
+#[test]
+fn evictions_and_resizes_have_a_rate_limit_each() {
+    let facts = Facts { evictions: 1, resizes: 2, ..Facts::default() };
+    let limited = |mode| {
+        let world = web(4, starved().mode(mode));
+        labels(&pass(&world, &mut seasoned(&world), &facts))
+    };
+    assert_eq!(limited("Recreate"), ["evict", "RateLimit", "RateLimit", "RateLimit"]);
+    assert_eq!(limited("InPlace"), ["resize", "resize", "RateLimit", "RateLimit"]);
+}
+
+#[test]
+fn a_replacement_must_fit_the_quota_beside_the_old_pod_but_a_resize_need_not() {
+    let full = |mode| {
+        let mut world = web(2, starved().mode(mode));
+        world.add(
+            object("v1", "ResourceQuota", "q").with_yaml("status", "{hard: {pods: 2}, used: {pods: 2}}"),
+        );
+        world
+    };
+    assert_eq!(
+        [outcomes(&full("Recreate")), outcomes(&full("InPlaceOrRecreate"))],
+        [["QuotaFull"; 2], ["resize"; 2]]
+    );
+    assert!(
+        words(&full("Recreate"), &Facts::default())
+            .contains("1 more of pods, and ResourceQuota q has 0 free")
+    );
+}

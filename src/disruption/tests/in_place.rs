@@ -1,0 +1,169 @@
+use super::*;
+
+/// A replica of 100m whose spec asks for more, with this condition since the world's start.
+fn resizing(asked: &str, condition: &str) -> Draft {
+    let mut condition = crate::api::yaml::documents(condition).unwrap().remove(0);
+    (condition["status"], condition["lastTransitionTime"]) = ("True".into(), json!(World::default().now));
+    let status = json!([{"name": "app", "resources": {"requests": {"cpu": "100m", "memory": "250Mi"}}}]);
+    let conditions = json!([{"type": "Ready", "status": "True"}, condition]);
+    replica("web-0", asked)
+        .sized_from("100m")
+        .with("status.containerStatuses", status)
+        .with("status.conditions", conditions)
+}
+
+fn restarting(pod: Draft) -> Draft {
+    pod.with_yaml("spec.containers.0.resizePolicy", "[{resourceName: cpu, restartPolicy: RestartContainer}]")
+}
+
+const DEFERRED: &str = "{type: PodResizePending, reason: Deferred}";
+
+#[test]
+fn a_resize_needs_a_second_replica_and_budget_only_if_it_restarts() {
+    let autoscaler = || starved().mode("InPlace");
+    assert_eq!(outcomes(&web(1, autoscaler())), ["resize"]);
+    let template = restarting(pod("").requests("100m", "250Mi"));
+    assert_eq!(outcomes(web(1, autoscaler()).deployment_of("web", 1, &template)), ["TooFewReplicas"]);
+
+    let mut world = web(2, autoscaler());
+    let memory = &mut seasoned(world.deployment_of("web", 2, &template));
+    assert_eq!([next(&world, memory), next(&world, memory)], [["resize", "Budget"], ["Resizing", "Budget"]]);
+    assert_eq!(outcomes(world.add(restarting(resizing("587m", DEFERRED)))), ["Resizing", "Budget"]);
+}
+
+#[test]
+fn no_call_is_made_that_must_fail() {
+    let plain = || pod("").requests("100m", "250Mi");
+    let old_kubelet = json!([{"name": "app", "state": {"running": {}}}]);
+    for (member, resizing, expected) in [
+        (pod("").running_on("a"), ResizeSupport::Full, "from BestEffort to Burstable"),
+        (plain().running_on("a"), ResizeSupport::None, "does not serve pods/resize"),
+        (plain().running_on("a").with("spec.os.name", "windows"), ResizeSupport::Full, "Windows"),
+        (plain().running_on("a").with("spec.resources.limits.cpu", 4), ResizeSupport::Full, "pod-level"),
+        (
+            plain().running_on("a").with("status.containerStatuses", old_kubelet),
+            ResizeSupport::Full,
+            "kubelet cannot",
+        ),
+    ] {
+        let said = |mode| {
+            let mut world = web(2, starved().mode(mode));
+            world
+                .add(replica("web-1", "587m"))
+                .add(member.clone().named("web-0").owned_by("ReplicaSet", "web-1"));
+            words(&world, &Facts { resizing, ..Facts::default() })
+        };
+        let [fallback, refusal] = ["InPlaceOrRecreate", "InPlace"].map(said);
+        assert!(fallback.contains("Its replacement should get") && fallback.contains(expected), "{fallback}");
+        assert!(refusal.ends_with("never evicts") && refusal.contains(expected), "{refusal}");
+    }
+}
+
+#[test]
+fn a_pod_too_large_for_its_node_moves_or_else_takes_what_is_there() {
+    let on_a_small_node = |mode| {
+        let mut world = web(2, starved().mode(mode));
+        words(world.add(node("a", "500m", "4Gi")).add(node("b", "4", "4Gi")), &Facts::default())
+    };
+    assert!(on_a_small_node("InPlaceOrRecreate").ends_with("more cpu than the 500m that its node a has."));
+    assert!(on_a_small_node("InPlace").ends_with("It gets app cpu request 100m -> 400m."));
+}
+
+#[test]
+fn each_state_of_a_resize_has_its_patience() {
+    for (condition, patience) in [
+        (DEFERRED, "5m"),
+        ("{type: PodResizeInProgress, reason: Error}", "5m"),
+        ("{type: PodResizeInProgress}", "1h"),
+        ("{type: PodResizePending, reason: Infeasible}", "0s"),
+    ] {
+        for (mode, expected) in [("InPlaceOrRecreate", true), ("Recreate", true), ("InPlace", false)] {
+            let mut world = web(2, starved().mode(mode));
+            world.add(replica("web-1", "587m")).add(resizing("587m", condition)).advance(patience);
+            let after = outcomes(&world)[0];
+            assert_eq!((after == "evict", after == "Resizing"), (expected, false), "{condition} {mode}");
+            assert!(
+                patience == "0s" || outcomes(world.advance("-1s"))[0] == "Resizing",
+                "{condition} {mode}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_condition_about_an_earlier_resize_is_not_held_against_the_next() {
+    let stale = resizing("587m", "{type: PodResizePending, reason: Infeasible, observedGeneration: 2}");
+    let mut world = web(2, starved().mode("InPlaceOrRecreate"));
+    assert_eq!(outcomes(world.add(stale.with("metadata.generation", 3)))[0], "Resizing");
+}
+
+#[test]
+fn a_blocked_resize_follows_a_target_that_has_fallen() {
+    let said = |target| {
+        let mut world = web(2, vpa("web").mode("InPlaceOrRecreate").recommends("app", target, "250Mi"));
+        words(world.add(resizing("8", DEFERRED)).advance("5m"), &Facts::default())
+    };
+    assert!(said("1").ends_with("It gets app cpu request 8 -> 1."));
+    assert_eq!(said("100m"), "its blocked resize is no longer needed. It gets app cpu request 8 -> 100m.");
+}
+
+#[test]
+fn a_memory_limit_is_not_lowered_below_what_is_in_use() {
+    let said = |cpu, used: Option<i64>, resizing| {
+        let mut world = web(0, vpa("web").mode("InPlaceOrRecreate").recommends("app", cpu, "500Mi"));
+        world.deployment_of("web", 2, &pod("").requests("1", "1Gi").limits("1", "1Gi"));
+        let in_use = used.map(|mebibytes| ((Key::new("shop", "web-0"), "app".into()), mebibytes << 20));
+        words(
+            &world,
+            &Facts { memory_in_use: Some(in_use.into_iter().collect()), resizing, ..Facts::default() },
+        )
+    };
+    let full = ResizeSupport::Full;
+    assert!(said("1", Some(400), full).ends_with("app memory limit 1Gi -> 500Mi."));
+    assert_eq!(
+        said("1", Some(490), full),
+        "app uses too much memory now for its limit to be lowered to 500Mi"
+    );
+    assert!(said("1", None, full).ends_with("while its use is unknown"));
+    assert!(said("2", Some(490), full).ends_with("It gets app cpu request 1 -> 2, app cpu limit 1 -> 2."));
+    assert!(said("1", Some(400), ResizeSupport::Limited).ends_with("cannot lower a memory limit."));
+}
+
+#[test]
+fn a_resize_is_credited_with_its_own_share_of_the_quota() {
+    let mut world = web(1, starved().mode("InPlace"));
+    world.add(object("apps/v1", "Deployment", "web").with("spec.strategy.type", "Recreate"));
+    world.add(
+        object("v1", "ResourceQuota", "q").with_yaml("status", "{hard: {cpu: 587m}, used: {cpu: 100m}}"),
+    );
+    assert!(words(&world, &Facts::default()).ends_with("100m -> 587m."));
+}
+
+#[test]
+fn a_boost_is_taken_back_in_every_mode_once_it_is_over() {
+    let boosted = |autoscaler: Draft, pod: fn(Draft) -> Draft| {
+        let boost = "{cpu: {type: Factor, factor: 3, durationSeconds: 30}}";
+        let mut world = web(1, autoscaler.with_yaml("spec.startupBoost", boost));
+        let member = replica("web-0", "1761m").sized_from("100m").annotated("vpaCpuStartupBoost/app", "{}");
+        world.add(pod(member.with("status.conditions.0.lastTransitionTime", world.now)));
+        world
+    };
+    let said = |world: &World| words(world, &Facts::default());
+    assert_eq!(outcomes(boosted(starved(), |it| it).advance("29s")), ["Boosted"]);
+    for (autoscaler, cpu) in [
+        (starved(), "587m"),
+        (starved().mode("Initial"), "587m"),
+        (starved().mode("Off"), "100m"),
+        (starved().policy("controlledResources: [memory]"), "100m"),
+    ] {
+        let expected = format!("its start-up boost is over. It gets app cpu request 1761m -> {cpu}.");
+        assert_eq!(said(boosted(autoscaler, |it| it).advance("30s")), expected);
+    }
+    let mut never_ready = boosted(starved(), Draft::unready);
+    assert_eq!(outcomes(never_ready.advance("1h")), ["Boosted"]);
+    assert_eq!(outcomes(never_ready.advance("30s")), ["resize"]);
+    let facts = Facts { resizing: ResizeSupport::None, ..Facts::default() };
+    assert!(
+        words(boosted(starved(), |it| it).advance("100h"), &facts).contains("boost cannot be taken back")
+    );
+}

@@ -1,0 +1,230 @@
+//! Shares out what pods compete for: budgets, the cluster's cap, quotas and room on nodes.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use super::{
+    Action, Hold, Motive, Scene,
+    budget::{self, Budget},
+    in_place::NotInPlace,
+    pdbs::Pdbs,
+    places::Places,
+    quotas::{Charges, Quotas},
+};
+use crate::{
+    api::{UpdateMode, Vpa},
+    cluster::Upstream,
+    model::{Key, Mishap, Outlook, Owner, Phase, Pod, PodSpec},
+};
+
+pub struct Turns<'a> {
+    scene: &'a Scene<'a>,
+    upstream: Option<Upstream>,
+    budgets: BTreeMap<Owner, Budget>,
+    pdbs: Pdbs,
+    under_way: u32,
+    evictions: usize,
+    resizes: usize,
+    /// The VPAs that have a pod evicted in this pass.
+    evicting: BTreeSet<Key>,
+    /// Those that ask for a node, with the answer that they have.
+    demanding: BTreeMap<Key, Hold>,
+    quotas: Quotas,
+    places: Places<'a>,
+}
+
+impl<'a> Turns<'a> {
+    pub fn new(scene: &'a Scene<'a>) -> Self {
+        let cluster = scene.cluster;
+        let (unborn, mut quotas) = (unborn(scene), Quotas::default());
+        unborn.iter().for_each(|(pod, spec)| quotas.promise(Charges::of_replacement(cluster, pod, spec)));
+        Self {
+            scene,
+            upstream: cluster.upstream(scene.settings, scene.now),
+            budgets: BTreeMap::new(),
+            pdbs: Pdbs::default(),
+            under_way: cluster
+                .updates()
+                .vpas
+                .values()
+                .filter_map(|it| it.under_way)
+                .map(|it| it.pods)
+                .fold(0, u32::saturating_add),
+            evictions: 0,
+            resizes: 0,
+            evicting: BTreeSet::new(),
+            demanding: BTreeMap::new(),
+            quotas,
+            places: Places::new(scene, &unborn),
+        }
+    }
+
+    /// Gives an action all that it needs, or nothing.
+    pub fn take(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), Hold> {
+        let cluster = self.scene.cluster;
+        let owner = budget::holder(cluster, pod).unwrap_or(&vpa.target);
+        let budget = self
+            .budgets
+            .entry(owner.clone())
+            .or_insert_with(|| Budget::new(cluster, self.scene.settings, owner));
+        if budget.is_rolling_out && !(action.is_rescue() || action.motive.takes_back()) {
+            return Err(Hold::Rollout);
+        }
+        let (costs_budget, down) = (action.costs_budget(), budget.down());
+        if costs_budget {
+            budget.check(pod, vpa)?;
+        }
+        // The API server asks a PodDisruptionBudget even about a rescue, but not about a Pending pod.
+        if costs_budget || (action.patch().is_none() && pod.phase != Phase::Pending) {
+            self.pdbs.check(cluster, pod, down > 0)?;
+        }
+        self.upstream.clone().map_or(Ok(()), |upstream| Err(Hold::Upstream(upstream)))?;
+        let most = self.scene.settings.updater.max_disruptions;
+        let is_one_more = action.adds_a_disruption(pod);
+        if is_one_more && most > 0 && self.under_way >= most {
+            return Err(Hold::MaxDisruptions(most));
+        }
+        match action.patch() {
+            Some(patch) => self.resize(vpa, pod, &patch.spec)?,
+            None => self.evict(vpa, pod, action, down)?,
+        }
+        if costs_budget {
+            self.budgets.entry(owner.clone()).and_modify(|budget| budget.spend(pod));
+            self.pdbs.spend(cluster, pod);
+            self.under_way += u32::from(is_one_more);
+        }
+        Ok(())
+    }
+
+    fn resize(&mut self, vpa: &Vpa, pod: &Arc<Pod>, next: &Arc<PodSpec>) -> Result<(), Hold> {
+        let charges = Charges::of_growth(self.scene.cluster, pod, next);
+        self.quotas.check(&charges)?;
+        if self.resizes >= self.scene.facts.resizes {
+            return Err(Hold::RateLimit);
+        }
+        // A resize that can never become an eviction would only wait, and hold room as it does.
+        if !self.places.resize(pod, next, vpa.mode() == UpdateMode::InPlace)? {
+            return Err(Hold::NotInPlace(NotInPlace::NoRoom(pod.node.clone().unwrap_or_default())));
+        }
+        self.quotas.promise(charges);
+        self.resizes += 1;
+        Ok(())
+    }
+
+    fn evict(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action, down: u32) -> Result<(), Hold> {
+        let Scene { cluster, at_admission: sizer, facts, .. } = self.scene;
+        let record = cluster.updates().vpas.get(&vpa.key);
+        let is_replacing = self.evicting.contains(&vpa.key) || record.is_some_and(|it| it.trial.is_some());
+        if is_replacing && record.is_none_or(|it| it.proven.is_none()) {
+            return Err(Hold::FirstOutcome);
+        }
+        let next = sizer.admitted_spec(pod);
+        // A rescued pod can as well wait for its own share of the quota as go on failing.
+        let charges = if action.is_rescue() { Charges::of_growth } else { Charges::of_replacement }(
+            cluster, pod, &next,
+        );
+        self.quotas.check(&charges)?;
+        if self.evictions >= facts.evictions {
+            return Err(Hold::RateLimit);
+        }
+        if action.motive == Motive::Stranded {
+            let gains_a_chance = || !sizer.has_node_for(pod, &pod.spec) && sizer.has_node_for(pod, &next);
+            if self.places.fits_as_it_is(pod) {
+                return Err(Hold::Unscheduled);
+            }
+            match self.places.reserve(pod, &next) {
+                Err(Hold::NoPlace { .. }) if gains_a_chance() => {}
+                Err(Hold::NoPlace { .. }) => return Err(Hold::Unscheduled),
+                reserved => reserved?,
+            }
+        } else {
+            self.find_place(vpa, pod, &next, is_replacing, down == 0 || action.is_rescue())?;
+        }
+        self.quotas.promise(charges);
+        self.evicting.insert(vpa.key.clone());
+        self.evictions += 1;
+        Ok(())
+    }
+
+    /// Node first: without a place, a node is asked for and the pod waits.
+    fn find_place(
+        &mut self,
+        vpa: &Vpa,
+        pod: &Arc<Pod>,
+        next: &Arc<PodSpec>,
+        is_replacing: bool,
+        may_risk_a_wait: bool,
+    ) -> Result<(), Hold> {
+        let Scene { cluster, settings, at_admission: sizer, .. } = self.scene;
+        let demand = cluster.updates().vpas.get(&vpa.key).and_then(|record| record.demand.as_ref());
+        let reply = demand
+            .and_then(|it| cluster.state().reply(&vpa.key, it))
+            .filter(|_| settings.nodes.has_provider());
+        let outlook = reply.map(|reply| &reply.outlook);
+        // Only the scaler can tell when its node has all that the group's others have.
+        if let Some(Outlook::Coming(group)) =
+            outlook.filter(|_| demand.is_some_and(|it| it.pod == pod.key.name))
+        {
+            return Err(self.demand(vpa, Hold::AwaitsNode(Some(group.clone()))));
+        }
+        let no_place = match self.places.reserve(pod, next) {
+            Err(_) if self.demanding.contains_key(&vpa.key) => return Err(self.demanding[&vpa.key].clone()),
+            Err(hold @ Hold::NoPlace { .. }) => hold,
+            reserved => return reserved,
+        };
+        let can_move = matches!(no_place, Hold::NoPlace { unmodelled: None, .. })
+            && !pod.is_per_node()
+            && sizer.tied_node(pod).is_none();
+        if is_replacing {
+            return Err(Hold::OthersFirst);
+        } else if self.places.is_room_being_freed(pod, next) {
+            return Err(Hold::RoomBeingFreed);
+        } else if !can_move {
+            return Err(no_place);
+        }
+        let is_refused = matches!(outlook, Some(Outlook::Refused(_))) || !settings.nodes.has_provider();
+        if is_refused
+            && settings.nodes.other_autoscaler.enabled
+            && self.places.fits_a_node_of_another_autoscaler(pod, next)
+        {
+            return if may_risk_a_wait { Ok(()) } else { Err(Hold::OthersFirst) };
+        }
+        if let Some(pause) = cluster.updates().pause(&vpa.key, Mishap::RoomTaken) {
+            return Err(Hold::BackedOff(Mishap::RoomTaken, pause.clone()));
+        }
+        Err(match outlook {
+            _ if !settings.nodes.has_provider() => no_place,
+            None if self.demanding.len() >= MOST_DEMANDS => Hold::OthersFirst,
+            Some(Outlook::Refused(words)) => self.demand(vpa, Hold::NoNodeCanCome(words.clone())),
+            Some(Outlook::Coming(group)) => self.demand(vpa, Hold::AwaitsNode(Some(group.clone()))),
+            _ => self.demand(vpa, Hold::AwaitsNode(None)),
+        })
+    }
+
+    fn demand(&mut self, vpa: &Vpa, hold: Hold) -> Hold {
+        self.demanding.entry(vpa.key.clone()).or_insert(hold).clone()
+    }
+}
+
+/// The terminating pods whose replacements are still to be created, with the specs of those.
+fn unborn<'a>(scene: &Scene<'a>) -> Vec<(&'a Arc<Pod>, Arc<PodSpec>)> {
+    let cluster = scene.cluster;
+    let mut vacancies = BTreeMap::new();
+    let leaving =
+        cluster.pods().filter(|pod| pod.is_about_to_go(scene.now) && cluster.vpa_for(pod).is_some());
+    let unreplaced = leaving.filter(|pod| {
+        let Some(controller) = pod.controller.as_deref() else { return false };
+        let left = vacancies.entry(controller).or_insert_with(|| {
+            let live = cluster.pods_of(controller).iter().filter(|pod| pod.is_live()).count() as i64;
+            cluster.workload(controller).map_or(i64::MAX, |it| i64::from(it.replicas) - live)
+        });
+        *left -= 1;
+        *left >= 0
+    });
+    unreplaced.map(|pod| (pod, scene.at_admission.admitted_spec(pod))).collect()
+}
+
+/// They and their answers must fit the state ConfigMap.
+const MOST_DEMANDS: usize = 200;

@@ -1,0 +1,15 @@
+//! What the API server can do.
+
+use kube::Client;
+
+use super::Failure;
+use crate::model::ResizeSupport;
+
+pub async fn resize_support(client: &Client) -> Result<ResizeSupport, Failure> {
+    if !client.list_core_api_resources("v1").await?.resources.iter().any(|it| it.name == "pods/resize") {
+        return Ok(ResizeSupport::None);
+    }
+    // Some providers write the minor version as `33+`.
+    let minor = client.apiserver_version().await?.minor.trim_end_matches('+').parse::<u32>();
+    Ok(if minor.is_ok_and(|minor| minor < 34) { ResizeSupport::Limited } else { ResizeSupport::Full })
+}

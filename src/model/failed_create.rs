@@ -1,0 +1,74 @@
+//! A controller's report that it could not create a pod.
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use super::{Key, Metadata, Name, Owner, OwnerKind};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "WireEvent")]
+pub struct FailedCreate {
+    pub key: Key,
+    pub controller: Owner,
+    pub at: Option<Timestamp>,
+    pub message: Name,
+}
+
+/// Whether the API server's words could be about a pod's size. A quota is left out because sizing
+/// keeps within it, and the rest of these have causes of their own.
+pub fn may_concern_size(refusal: &str) -> bool {
+    const VERDICTS: [&str; 3] = ["forbidden", "denied", "is invalid"];
+    const OTHER_CAUSES: [&str; 8] = [
+        "exceeded quota",
+        "status unknown for quota",
+        "error looking up service account",
+        "violates PodSecurity",
+        "is being terminated",
+        "no PriorityClass with name",
+        "pod rejected: RuntimeClass",
+        "failed to create PVC",
+    ];
+    let says = |words: &&str| refusal.contains(words);
+    VERDICTS.iter().any(says) && !OTHER_CAUSES.iter().any(says)
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct WireEvent {
+    metadata: Metadata,
+    involved_object: Involved,
+    last_timestamp: Option<Timestamp>,
+    series: Option<Series>,
+    message: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Involved {
+    api_version: String,
+    kind: String,
+    name: Name,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Series {
+    last_observed_time: Option<Timestamp>,
+}
+
+impl From<WireEvent> for FailedCreate {
+    fn from(WireEvent { metadata, involved_object: it, last_timestamp, series, message }: WireEvent) -> Self {
+        Self {
+            key: metadata.key(),
+            controller: Owner {
+                kind: OwnerKind::new(&it.api_version, &it.kind),
+                key: Key::new(metadata.namespace, it.name),
+            },
+            at: series
+                .and_then(|it| it.last_observed_time)
+                .or(last_timestamp)
+                .or(metadata.creation_timestamp),
+            message: message[..message.floor_char_boundary(500)].into(),
+        }
+    }
+}

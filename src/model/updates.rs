@@ -1,0 +1,115 @@
+//! What the updater has learnt and asked for. It is published in the state ConfigMap, where every
+//! replica's webhook, the scaler, a successor and `plan` read it.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Key, Name, Quantity, Resource};
+
+/// By VPA. Only those with something to remember are listed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Updates {
+    pub vpas: BTreeMap<Key, UpdateRecord>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct UpdateRecord {
+    /// The VPA that this is about. An edit ends its pauses.
+    pub uid: Name,
+    pub generation: i64,
+    /// One that is over stays for a while, so that the next is longer.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub pauses: BTreeMap<Mishap, Pause>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trial: Option<Trial>,
+    /// When a replacement was last seen to come back changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub proven: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub under_way: Option<UnderWay>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub demand: Option<Demand>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Mishap {
+    /// The API server refused pods that plimsoll had sized.
+    PodsRefused,
+    CameBackUnchanged,
+    EvictionRefused,
+    ResizeRefused,
+    /// Other pods took the room on a node that was added for a replacement.
+    RoomTaken,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Pause {
+    pub until: Timestamp,
+    /// Set by the updater, since sizing has no clock.
+    pub is_over: bool,
+    /// How many there have been in a row.
+    pub count: u32,
+    /// The API server's words, or the name of a pod or a group.
+    pub evidence: Name,
+}
+
+/// Evictions whose outcome is not known yet. They were meant to change this request.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trial {
+    pub at: Timestamp,
+    pub container: Name,
+    pub resource: Resource,
+    pub request: Option<Quantity>,
+    /// How many live pods there were before, and how many of the others had that request.
+    pub pods: usize,
+    pub alike: usize,
+}
+
+/// Disrupted pods that are not back yet.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UnderWay {
+    pub at: Timestamp,
+    pub pods: u32,
+}
+
+/// A request to the scaler for a node on which this pod's replacement would fit.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Demand {
+    pub pod: Name,
+    pub since: Timestamp,
+}
+
+impl Updates {
+    pub const KEY: &str = "updates.json";
+
+    /// The pause that is in force.
+    pub fn pause(&self, vpa: &Key, mishap: Mishap) -> Option<&Pause> {
+        self.vpas.get(vpa)?.pauses.get(&mishap).filter(|pause| !pause.is_over)
+    }
+
+    pub fn demands(&self) -> impl Iterator<Item = (&Key, &Demand)> {
+        self.vpas.iter().filter_map(|(vpa, record)| Some((vpa, record.demand.as_ref()?)))
+    }
+
+    /// As much as fits in about so many bytes, starting with what others act on.
+    pub fn within(&self, mut bytes: usize) -> Self {
+        let mut records: Vec<_> = self.vpas.iter().collect();
+        records.sort_by_key(|(vpa, record)| {
+            (
+                self.pause(vpa, Mishap::PodsRefused).is_none(),
+                record.demand.is_none(),
+                record.under_way.is_none(),
+            )
+        });
+        let fitting = records.into_iter().take_while(|record| {
+            bytes = bytes.saturating_sub(serde_json::to_string(record).map_or(0, |json| json.len()));
+            bytes > 0
+        });
+        Self { vpas: fitting.map(|(vpa, record)| (vpa.clone(), record.clone())).collect() }
+    }
+}
