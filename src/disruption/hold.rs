@@ -314,7 +314,7 @@ impl fmt::Display for Hold {
                 }
                 match joined(obstacles.iter().map(|obstacle| obstacle.describe("other pods")), "; ") {
                     none if none.is_empty() => {
-                        write!(f, " (node {node} is not Ready, or has no room to spare)")
+                        write!(f, " (node {node} is not Ready, or pending pods would take its room)")
                     }
                     obstacles => write!(f, " (node {node}: {obstacles})"),
                 }

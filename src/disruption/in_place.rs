@@ -44,6 +44,14 @@ pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Result<Action, Failure> {
     {
         container.clone_from(now);
     }
+    // Unlike a replacement, the pod can keep what it would lose by.
+    for change in sizing::changes(pod.applied(), &next).iter().filter(|it| motive::starves(scene, vpa, it)) {
+        boost::copy(
+            &mut next.containers[change.index],
+            &pod.applied().containers[change.index],
+            change.resource,
+        );
+    }
     let need = match (motive::assess(scene, vpa, pod, &next, &sized.caps), &pod.resize) {
         // What a resize asks for is held for it on the node, however long it stays blocked.
         (Err(_), Some(resize)) => {

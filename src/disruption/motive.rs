@@ -18,12 +18,20 @@ pub fn assess(scene: &Scene, vpa: &Vpa, pod: &Pod, next: &PodSpec, caps: &[Cap])
     };
     let requests: Vec<&Change> =
         changes.iter().filter(|it| it.field == Field::Request && !is_left_to_hpa(it)).collect();
-    // A cap can make the new size worse, as when a quota has filled up since the pod was created.
     let target = |change: &Change| {
         sizer.target(vpa, &change.container, change.resource).map(|target| change.resource.quantity(target))
     };
     let request_caps = || caps.iter().filter(|cap| cap.field == Field::Request);
-    if let Some(change) = requests.iter().find(|change| change.to < change.from.min(target(change))) {
+    let after_oom = quick_kills(scene, vpa, pod).find_map(|(kill, after)| {
+        let is_its_cure = |it: &&Change| {
+            (&it.container, it.resource) == (&kill.container, Resource::Memory) && it.to > it.from
+        };
+        let motive = Motive::QuickOom { container: kill.container.clone(), after, is_down: !pod.ready };
+        requests.iter().copied().find(is_its_cure).map(|change| (motive, change))
+    });
+    // A pod that is down gains more by memory than it can lose of CPU.
+    let matters = |change: &Change| change.resource == Resource::Memory || pod.ready || after_oom.is_none();
+    if let Some(change) = requests.iter().find(|change| starves(scene, vpa, change) && matters(change)) {
         let cap = request_caps()
             .rfind(|cap| (&cap.container, cap.resource) == (&change.container, change.resource));
         return Err(Hold::WouldStarve {
@@ -45,13 +53,6 @@ pub fn assess(scene: &Scene, vpa: &Vpa, pod: &Pod, next: &PodSpec, caps: &[Cap])
     let (difference, threshold) = (difference(pod.applied(), &helpful), settings.updater.change_threshold);
     let (age, min_age) =
         (pod.started.map(|it| now.duration_since(it)).unwrap_or_default(), settings.updater.min_pod_age);
-    let after_oom = quick_kills(scene, vpa, pod).find_map(|(kill, after)| {
-        let is_its_cure = |it: &&Change| {
-            (&it.container, it.resource) == (&kill.container, Resource::Memory) && it.to > it.from
-        };
-        let motive = Motive::QuickOom { container: kill.container.clone(), after, is_down: !pod.ready };
-        helpful.iter().copied().find(is_its_cure).map(|change| (motive, change))
-    });
     let beyond_bounds = || helpful.iter().find_map(|it| Some((out_of_bounds(vpa, it, threshold)?, *it)));
     let (motive, lead) = match after_oom.or_else(beyond_bounds) {
         Some(found) => found,
@@ -64,6 +65,13 @@ pub fn assess(scene: &Scene, vpa: &Vpa, pod: &Pod, next: &PodSpec, caps: &[Cap])
         return Err(Hold::LowConfidence);
     }
     Ok(Action { motive, lead: Some(lead.clone()), changes, difference, means: Means::Evict(None) })
+}
+
+/// A cap can make a new size worse, as when a quota has filled up since the pod was created.
+pub fn starves(scene: &Scene, vpa: &Vpa, change: &Change) -> bool {
+    let target = scene.once_started.target(vpa, &change.container, change.resource);
+    change.field == Field::Request
+        && change.to < change.from.min(target.map(|it| change.resource.quantity(it)))
 }
 
 /// The OOM kills that came soon after a start, with how soon. One that the container has long

@@ -6,7 +6,7 @@ use super::{Hold, hold::Shortage};
 use crate::{
     cluster::Cluster,
     model::{Key, OwnerKind, Pod, PodSpec, Quantity, ResourceName, ResourceQuota},
-    sizing::quota_charge,
+    sizing::{Sizer, quota_charge},
 };
 
 #[derive(Default)]
@@ -47,7 +47,7 @@ impl<'a> Charges<'a> {
 }
 
 impl Quotas {
-    pub fn check(&self, Charges { entries, overlaps }: &Charges) -> Result<(), Hold> {
+    pub fn check(&self, sizer: &Sizer, Charges { entries, overlaps }: &Charges) -> Result<(), Hold> {
         for &(quota, entry, needed) in entries {
             let [hard, used] =
                 [&quota.hard, &quota.used].map(|list| list.get(entry.clone()).unwrap_or_default());
@@ -56,7 +56,10 @@ impl Quotas {
                 let (name, free) = (quota.key.name.clone(), (hard - used).max(Quantity::ZERO));
                 let shortage = Shortage { name, entry: entry.clone(), needed, free, overlaps: *overlaps };
                 return Err(Hold::QuotaFull(Box::new(shortage)));
-            } else if used + promised + needed > hard {
+            } else if promised.is_positive()
+                && used + promised + needed + sizer.kept_free(quota, entry) > hard
+            {
+                // Each size was predicted as if it were the only change.
                 return Err(Hold::OthersFirst);
             }
         }

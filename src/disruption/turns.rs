@@ -16,7 +16,7 @@ use super::{
 use crate::{
     api::{UpdateMode, Vpa},
     cluster::Upstream,
-    model::{Key, Mishap, Outlook, Owner, Phase, Pod, PodSpec},
+    model::{Key, Mishap, Outlook, Owner, Phase, Pod, PodSpec, ResizeState},
 };
 
 pub struct Turns<'a> {
@@ -40,6 +40,13 @@ impl<'a> Turns<'a> {
         let cluster = scene.cluster;
         let (unborn, mut quotas) = (unborn(scene), Quotas::default());
         unborn.iter().for_each(|(pod, spec)| quotas.promise(Charges::of_replacement(cluster, pod, spec)));
+        // A quota's watch can be behind that of the pods.
+        for pod in
+            cluster.pods().filter(|pod| pod.resize.as_ref().is_some_and(|it| it.state == ResizeState::Asked))
+        {
+            let before = Pod { spec: pod.applied().clone(), ..Pod::clone(pod) };
+            quotas.promise(Charges::of_growth(cluster, &before, &pod.spec));
+        }
         Self {
             scene,
             upstream: cluster.upstream(scene.settings, scene.now),
@@ -100,7 +107,7 @@ impl<'a> Turns<'a> {
 
     fn resize(&mut self, vpa: &Vpa, pod: &Arc<Pod>, next: &Arc<PodSpec>) -> Result<(), Hold> {
         let charges = Charges::of_growth(self.scene.cluster, pod, next);
-        self.quotas.check(&charges)?;
+        self.quotas.check(&self.scene.at_admission, &charges)?;
         if self.resizes >= self.scene.facts.resizes {
             return Err(Hold::RateLimit);
         }
@@ -125,7 +132,7 @@ impl<'a> Turns<'a> {
         let charges = if action.is_rescue() { Charges::of_growth } else { Charges::of_replacement }(
             cluster, pod, &next,
         );
-        self.quotas.check(&charges)?;
+        self.quotas.check(&self.scene.at_admission, &charges)?;
         if self.evictions >= facts.evictions {
             return Err(Hold::RateLimit);
         }

@@ -43,7 +43,10 @@ use crate::{
     api::{UpdateMode, Vpa},
     cluster::{Cluster, Kind, Originals},
     config::Settings,
-    model::{Field, LimitRange, Mishap, Name, Node, Owner, PerResource, Pod, PodSpec, Resource},
+    model::{
+        Field, LimitRange, Mishap, Name, Node, Owner, PerResource, Pod, PodSpec, Quantity, Resource,
+        ResourceName, ResourceQuota,
+    },
 };
 
 /// Sizes pods against one snapshot. Keep it for a whole pass: it remembers each namespace's ledger.
@@ -209,6 +212,15 @@ impl<'a> Sizer<'a> {
         } else {
             Ok(())
         }
+    }
+
+    /// What sizing keeps free in an entry of a quota for the pods that are yet to come.
+    pub fn kept_free(&self, quota: &ResourceQuota, entry: &ResourceName) -> Quantity {
+        let Some(meter) = Meter::all(quota).find(|meter| meter.entry == entry) else { return Quantity::ZERO };
+        let (namespace, mut ledgers) = (&quota.key.namespace, self.ledgers.borrow_mut());
+        let owed =
+            ledgers.entry(namespace.clone()).or_insert_with(|| Ledger::new(self, namespace)).owed(&meter);
+        Quantity::from_millis(owed.try_into().unwrap_or(i64::MAX))
     }
 
     /// The LimitRange that would refuse a pod at this size.

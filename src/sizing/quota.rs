@@ -11,7 +11,7 @@ use crate::model::{Field, OwnerKind, Pod, PodSpec, Quantity, Resource, ResourceN
 #[derive(Clone, Copy)]
 pub struct Meter<'a> {
     quota: &'a ResourceQuota,
-    entry: &'a ResourceName,
+    pub entry: &'a ResourceName,
     pub field: Field,
     pub resource: Resource,
     pub hard: Quantity,

@@ -97,12 +97,25 @@ impl Ledger {
         ledger
     }
 
+    /// The written size of all the replicas that have yet to be created.
+    pub fn owed(&self, meter: &Meter) -> i128 {
+        weighted(
+            self.claims
+                .values()
+                .map(|claim| claim.demand(meter))
+                .map(|it| (it.sizes[0].min(it.sizes[2]), it.vacant)),
+        )
+    }
+
     pub fn share(&self, meter: &Meter, applicant: &Applicant) -> Share {
         let own = applicant.workload.and_then(|workload| self.claims.get(workload));
         let mut own = own.map(|claim| claim.demand(meter)).unwrap_or_default();
-        own.vacant = own.vacant.max(applicant.replaces.is_none().into());
+        // A prediction must see what admission will: the pod terminating, and its place vacant.
+        let leaving = applicant.replaces.filter(|pod| pod.is_live() && !applicant.is_in_place);
+        let leaving = leaving.and_then(|pod| own.remove(meter.charge(&pod.spec))).unwrap_or(0);
+        own.vacant = own.vacant.max((!applicant.is_in_place).into());
         own.sizes = applicant.shape.charges(meter);
-        let ([written, needed, _], own_place) = (own.sizes, own.vacant.min(1) as i128);
+        let ([written, needed, _], own_place) = (own.sizes, i128::from(!applicant.is_in_place));
 
         let others = self.claims.iter().filter(|(workload, _)| Some(*workload) != applicant.workload);
         let demands: Vec<_> = others.map(|(_, claim)| claim.demand(meter)).chain([own]).collect();
@@ -124,7 +137,7 @@ impl Ledger {
         Share {
             each,
             pods: sharing().map(|it| it.vacant + it.live.iter().map(|(_, count)| count).sum::<usize>()).sum(),
-            held: weighted(live.chain(self.terminating.charges(meter))).saturating_add(fixed),
+            held: weighted(live.chain(self.terminating.charges(meter))).saturating_add(fixed + leaving),
             owed: weighted(sharing().map(|it| (it.sizes[0].min(it.sizes[2]), it.vacant)))
                 - own_place * written,
         }
@@ -158,6 +171,12 @@ impl Claim {
 }
 
 impl Demand {
+    fn remove(&mut self, charge: i128) -> Option<i128> {
+        self.live.iter_mut().find(|(it, count)| *it == charge && *count > 0)?.1 -= 1;
+        self.vacant += 1;
+        Some(charge)
+    }
+
     /// The charge after growing from written toward needed (stage 0), or from there toward wanted.
     /// A live pod may be replaced or may stay, so it counts at the larger of its two sizes.
     fn total(&self, stage: usize, growth: i128) -> i128 {

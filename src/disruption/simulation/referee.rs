@@ -84,7 +84,7 @@ impl Simulation {
         }
         if is_disruption && !is_counted {
             let entry = self.referee.under_way.entry(pod.app).or_default();
-            *entry = (entry.0 + 1, self.now);
+            *entry = ((entry.0 + 1).min(down), self.now);
             let under_way: usize = self.referee.under_way.values().map(|(pods, _)| pods).sum();
             self.require(under_way <= MAX_DISRUPTIONS, || format!("{under_way} disruptions are under way"));
         }

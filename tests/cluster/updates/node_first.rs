@@ -19,24 +19,26 @@ fn full_cluster(nodes: &str) -> (Daemon, Testbed) {
 #[test]
 fn a_deferred_resize_gets_a_node_once_one_can_come_and_until_then_the_vpa_says_why() {
     let (daemon, bed) = full_cluster("{clusterApi: {enabled: true}}");
-    let group = machine_deployment("workers", 0, "8", "16Gi");
+    let group = machine_deployment("workers", 1, "8", "16Gi").with("spec.replicas", 1);
     bed.create(&group);
+    bed.create(&deployment("lodger", 1, "6", "1Gi"));
+    bed.wait_until_ready("lodger", 1);
     bed.create(&small("web", 2).using("2500m", "40Mi"));
     bed.wait_until_ready("web", 2);
     bed.create(&vpa("web", "InPlaceOrRecreate"));
     let blockage = bed.wait_for_condition("web", "UpdateBlocked", "True");
-    assert!(blockage.contains("none can be added") && blockage.contains("maximum size (0)"), "{blockage}");
+    assert!(blockage.contains("none can be added") && blockage.contains("maximum size (1)"), "{blockage}");
     assert_eq!(evictions(&bed, "web"), 0);
 
     let maximum = json!({"cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size": "5"});
     bed.api.patch(&group.path(), json!({"metadata": {"annotations": maximum}}));
-    wait_until("the group's size", 1, || bed.api.get(&group.path())["spec"]["replicas"].take());
+    wait_until("the group's size", 2, || bed.api.get(&group.path())["spec"]["replicas"].take());
     drop(daemon);
     let daemon = bed.start_daemon();
     wait_for_cpu(&bed, "web", &[text(&bed.target("web")["cpu"]); 2]);
     daemon.wait_for_passes("updater", 2);
     assert!(!bed.kubelets.was_ever("web", PodState::Unschedulable));
-    assert_eq!(bed.api.get(&group.path())["spec"]["replicas"], 1);
+    assert_eq!(bed.api.get(&group.path())["spec"]["replicas"], 2);
 }
 
 #[test]
