@@ -82,6 +82,7 @@ pub enum Hold {
     MaxDisruptions(u32),
     RateLimit,
     QuotaFull(Box<Shortage>),
+    QuotaClaimed(Name),
 
     OthersFirst,
     RoomBeingFreed,
@@ -99,8 +100,7 @@ pub enum Hold {
 pub struct Shortage {
     pub name: Name,
     pub entry: ResourceName,
-    pub needed: Quantity,
-    pub free: Quantity,
+    pub short: Quantity,
     pub overlaps: bool,
 }
 
@@ -174,6 +174,7 @@ impl Hold {
             Self::MaxDisruptions(_) => ("MaxDisruptions", Waiting),
             Self::RateLimit => ("RateLimit", Waiting),
             Self::QuotaFull(_) => ("QuotaFull", Blocked),
+            Self::QuotaClaimed(_) => ("QuotaClaimed", Waiting),
             Self::OthersFirst => ("OthersFirst", Waiting),
             Self::RoomBeingFreed => ("RoomBeingFreed", Waiting),
             Self::AwaitsNode(_) => ("AwaitsNode", Waiting),
@@ -277,16 +278,16 @@ impl fmt::Display for Hold {
             }
             Self::RateLimit => f.write_str("it waits its turn under updater.rateLimit"),
             Self::QuotaFull(shortage) => {
-                let Shortage { name, entry, needed, free, overlaps } = &**shortage;
-                write!(
-                    f,
-                    "the change needs {needed} more of {entry}, and ResourceQuota {name} has {free} free"
-                )?;
+                let Shortage { name, entry, short, overlaps } = &**shortage;
+                write!(f, "ResourceQuota {name} is {short} short of {entry} for the change")?;
                 f.write_str(if *overlaps {
                     "; a replacement is created while the old pod is still charged"
                 } else {
                     ""
                 })
+            }
+            Self::QuotaClaimed(name) => {
+                write!(f, "pods that are yet to be created need what ResourceQuota {name} has free")
             }
             Self::OthersFirst => {
                 f.write_str("it waits until other pods that need the same room have their nodes")

@@ -43,25 +43,22 @@ impl<'a> Places<'a> {
         for pod in cluster.pods().filter(|pod| !scene.is_expendable(pod)) {
             if pod.is_about_to_go(scene.now) {
                 this.free(pod, &pod.demand());
-                let is_replaced = unborn.iter().all(|(it, _)| it.key != pod.key);
-                leaving.entry(&pod.controller).or_default().extend(is_replaced.then_some(pod));
+                leaving.entry(&pod.controller).or_default().push(pod);
             } else if pod.is_live() && pod.occupied_node().is_none() && pod.spec.placement.gates.is_empty() {
                 unscheduled.entry((&pod.controller, Arc::as_ptr(&pod.spec))).or_default().push(pod);
             } else if pod.resize.as_deref().is_some_and(|resize| scene.is_being_applied(resize)) {
                 this.free(pod, &pod.demand().beyond(&pod.spec.demand()));
             }
         }
+        // Nothing says which pod replaces which, so each may count on the room of all its siblings.
+        let predecessors = |pod: &Pod| {
+            leaving.get(&pod.controller).filter(|_| pod.controller.is_some()).cloned().unwrap_or_default()
+        };
         for (pod, spec) in unborn {
-            this.expect(&Guest::like(cluster, pod, spec.clone()), Some(pod), 1);
+            this.expect(&Guest::like(cluster, pod, spec.clone()), &predecessors(pod), 1);
         }
-        for ((controller, _), pods) in unscheduled {
-            let (guest, mut count) = (Guest::new(cluster, pods[0].clone()), pods.len());
-            while let Some(predecessor) = leaving.get_mut(controller).filter(|_| count > 0).and_then(Vec::pop)
-            {
-                this.expect(&guest, Some(predecessor), 1);
-                count -= 1;
-            }
-            this.expect(&guest, None, count);
+        for pods in unscheduled.into_values() {
+            this.expect(&Guest::new(cluster, pods[0].clone()), &predecessors(pods[0]), pods.len());
         }
         this
     }
@@ -73,7 +70,7 @@ impl<'a> Places<'a> {
 
     pub fn reserve(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> Result<(), Hold> {
         let (promise, obstacles) =
-            self.rooms_for(&Guest::like(self.scene.cluster, pod, replacement.clone()), Some(pod));
+            self.rooms_for(&Guest::like(self.scene.cluster, pod, replacement.clone()), &[pod]);
         let (promise, node) = (Rc::new(promise), pod.node.clone().unwrap_or_default());
         let before = self.shifts.freed.get(&node).cloned().unwrap_or_default();
         self.free(pod, &pod.demand());
@@ -118,7 +115,7 @@ impl<'a> Places<'a> {
     /// Whether a replacement will have a place once other pods have shrunk or gone.
     pub fn is_room_being_freed(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> bool {
         let guest = Guest::like(self.scene.cluster, pod, replacement.clone());
-        self.without(Some(pod), |Self { layout, shifts, .. }, _| {
+        self.without(&[pod], |Self { layout, shifts, .. }, _| {
             let freeing = shifts.freed.iter().filter(|(_, freed)| **freed != Amounts::default());
             let hosts: Vec<_> =
                 freeing.filter_map(|(node, freed)| Some((layout.find(node)?, freed))).collect();
@@ -146,7 +143,7 @@ impl<'a> Places<'a> {
         }
         let host = Host::new(Arc::new(node), cluster.drivers_of(&own.name).cloned());
         let guest = Guest::like(cluster, pod, replacement.clone());
-        self.without(Some(pod), |this, _| this.layout.judge(&guest).fits_new(&host))
+        self.without(&[pod], |this, _| this.layout.judge(&guest).fits_new(&host))
     }
 
     /// Whether the promises that are `affected` by a change still hold.
@@ -163,11 +160,11 @@ impl<'a> Places<'a> {
         pod.node.iter().for_each(|node| self.shifts.freed.entry(node.clone()).or_default().add(amounts));
     }
 
-    fn expect(&mut self, guest: &Guest, predecessor: Option<&Arc<Pod>>, count: usize) {
+    fn expect(&mut self, guest: &Guest, predecessors: &[&Arc<Pod>], count: usize) {
         if count == 0 || self.promises.len() >= MOST_PROMISES {
             return;
         }
-        let (mut promise, _) = self.rooms_for(guest, predecessor);
+        let (mut promise, _) = self.rooms_for(guest, predecessors);
         if !promise.rooms.is_empty() {
             return self.promises.extend(iter::repeat_n(Rc::new(promise), count.min(MOST_PROMISES)));
         }
@@ -180,21 +177,19 @@ impl<'a> Places<'a> {
         }
     }
 
-    /// Where the guest would fit once its predecessor is gone, and what is in its way on that one's node.
-    fn rooms_for(&mut self, guest: &Guest, predecessor: Option<&Arc<Pod>>) -> (Promise, Vec<Obstacle>) {
+    /// Where the guest would fit once its predecessors are gone, and what is in its way on its own node.
+    fn rooms_for(&mut self, guest: &Guest, predecessors: &[&Arc<Pod>]) -> (Promise, Vec<Obstacle>) {
         let (scene, pod) = (self.scene, &guest.pod);
         // Rules that `fit` cannot judge are known to be met only where the pod already runs.
         let may_move = Unmodelled::of(&pod.spec.placement, &scene.settings.nodes).is_none()
-            && (predecessor.is_none() || scene.at_admission.tied_node(pod).is_none());
+            && (pod.node.is_none() || scene.at_admission.tied_node(pod).is_none());
         let preempts = !scene.is_expendable(pod) && !pod.spec.placement.never_preempts;
-        self.without(predecessor, |this, own| {
+        self.without(predecessors, |this, lifted| {
+            let own = pod.node.as_ref().and_then(|node| this.layout.find(node));
             let judge = this.layout.judge(guest);
             let rooms = judge.fitting().filter(|(id, _)| may_move || Some(*id) == own).map(|(id, host)| {
                 let (mut vacant, mut assured) = (host.free(), host.free());
-                predecessor
-                    .filter(|_| Some(id) == own)
-                    .into_iter()
-                    .for_each(|it| vacant.subtract(&it.demand()));
+                lifted.iter().filter(|(host, _)| *host == id).for_each(|(_, it)| vacant.subtract(&it.demand));
                 let others = scene.cluster.pods_on(&host.node.name).filter(|it| it.key != pod.key);
                 others
                     .filter(|it| !preempts && scene.is_expendable(it))
@@ -209,13 +204,15 @@ impl<'a> Places<'a> {
         })
     }
 
-    /// Looks at the layout with a pod taken off its host, which `look` is given.
-    fn without<T>(&mut self, pod: Option<&Arc<Pod>>, look: impl FnOnce(&mut Self, Option<HostId>) -> T) -> T {
-        let own = pod.and_then(|pod| self.layout.find(pod.node.as_ref()?));
-        let counted = own.zip(pod.filter(|pod| !self.scene.is_expendable(pod)));
-        let resident = counted.map(|(own, pod)| (own, self.layout.lift(own, pod)));
-        let seen = look(self, own);
-        resident.into_iter().for_each(|(own, resident)| self.layout.place(own, &resident));
+    /// Looks at the layout with some pods taken off their hosts.
+    fn without<T>(&mut self, pods: &[&Arc<Pod>], look: impl FnOnce(&mut Self, &[(HostId, Guest)]) -> T) -> T {
+        let mut lifted = Vec::new();
+        for pod in pods.iter().filter(|pod| !self.scene.is_expendable(pod)) {
+            let host = pod.node.as_ref().and_then(|node| self.layout.find(node));
+            lifted.extend(host.map(|host| (host, self.layout.lift(host, pod))));
+        }
+        let seen = look(self, &lifted);
+        lifted.iter().for_each(|(host, resident)| self.layout.place(*host, resident));
         seen
     }
 

@@ -1,18 +1,22 @@
-//! Whether the quotas would admit a change, after the others that have been promised.
+//! Whether the quotas would admit a change, after the pods that have an earlier claim on them.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Hold, hold::Shortage};
+use super::{Hold, Scene, hold::Shortage};
 use crate::{
     cluster::Cluster,
-    model::{Key, OwnerKind, Pod, PodSpec, Quantity, ResourceName, ResourceQuota},
-    sizing::{Sizer, quota_charge},
+    model::{Key, Name, OwnerKind, Pod, PodSpec, Quantity, ResizeState, ResourceName, ResourceQuota},
+    sizing::quota_charge,
 };
 
-#[derive(Default)]
-pub struct Quotas(BTreeMap<(Key, ResourceName), Quantity>);
+pub struct Quotas<'a> {
+    scene: &'a Scene<'a>,
+    /// What will be charged beyond each quota's `used`. A namespace is listed once it has been looked at.
+    claims: BTreeMap<Name, BTreeMap<(Key, ResourceName), Quantity>>,
+    unborn: Vec<(&'a Arc<Pod>, Arc<PodSpec>)>,
+}
 
-/// What one change adds to each entry of each quota.
+/// What one change adds to each entry of each quota that must admit it.
 pub struct Charges<'a> {
     entries: Vec<(&'a ResourceQuota, &'a ResourceName, Quantity)>,
     overlaps: bool,
@@ -22,54 +26,95 @@ impl<'a> Charges<'a> {
     /// A ReplicaSet creates the new pod while the old one is still charged.
     pub fn of_replacement(cluster: &'a Cluster, pod: &Pod, next: &PodSpec) -> Self {
         let kind = pod.controller.as_ref().map(|owner| &owner.kind);
-        let comes_after =
-            pod.node.is_none() || matches!(kind, Some(OwnerKind::StatefulSet | OwnerKind::DaemonSet));
-        Self::new(cluster, pod, next, !comes_after)
+        let comes_after = matches!(kind, Some(OwnerKind::StatefulSet | OwnerKind::DaemonSet));
+        Self::new(cluster, &pod.key.namespace, comes_after.then_some(&pod.spec), next)
     }
 
     /// What `next` is charged beyond the pod as it is.
     pub fn of_growth(cluster: &'a Cluster, pod: &Pod, next: &PodSpec) -> Self {
-        Self::new(cluster, pod, next, false)
+        let mut charges = Self::new(cluster, &pod.key.namespace, Some(&pod.spec), next);
+        charges.entries.retain(|(.., added)| added.is_positive());
+        charges
     }
 
-    fn new(cluster: &'a Cluster, pod: &Pod, next: &PodSpec, overlaps: bool) -> Self {
+    fn new(cluster: &'a Cluster, namespace: &Name, returned: Option<&PodSpec>, next: &PodSpec) -> Self {
         let mut entries = Vec::new();
-        for quota in cluster.quotas_in(&pod.key.namespace).filter(|quota| quota.covers(next)) {
+        for quota in cluster.quotas_in(namespace).filter(|quota| quota.covers(next)) {
             for (entry, _) in quota.hard.iter() {
-                let is_returned = !overlaps && quota.covers(&pod.spec);
-                let returned = if is_returned { quota_charge(entry, &pod.spec) } else { Quantity::ZERO };
-                let added = quota_charge(entry, next) - returned;
-                entries.extend(added.is_positive().then_some((&**quota, entry, added)));
+                let returned = returned.filter(|it| quota.covers(it)).map(|it| quota_charge(entry, it));
+                let charge = Some(quota_charge(entry, next)).filter(|charge| charge.is_positive());
+                entries.extend(charge.map(|charge| (&**quota, entry, charge - returned.unwrap_or_default())));
             }
         }
-        Self { entries, overlaps }
+        Self { entries, overlaps: returned.is_none() }
     }
 }
 
-impl Quotas {
-    pub fn check(&self, sizer: &Sizer, Charges { entries, overlaps }: &Charges) -> Result<(), Hold> {
+impl<'a> Quotas<'a> {
+    pub fn new(scene: &'a Scene<'a>, unborn: Vec<(&'a Arc<Pod>, Arc<PodSpec>)>) -> Self {
+        Self { scene, claims: BTreeMap::new(), unborn }
+    }
+
+    pub fn check(&mut self, Charges { entries, overlaps }: &Charges) -> Result<(), Hold> {
+        let sizer = &self.scene.at_admission;
         for &(quota, entry, needed) in entries {
             let [hard, used] =
                 [&quota.hard, &quota.used].map(|list| list.get(entry.clone()).unwrap_or_default());
-            let promised = self.0.get(&(quota.key.clone(), entry.clone())).copied().unwrap_or_default();
+            let claims = self.claims_in(&quota.key.namespace);
+            let claimed = claims.get(&(quota.key.clone(), entry.clone())).copied().unwrap_or_default();
+            // Each size was predicted as if it were the only change.
+            let kept_free =
+                || if needed.is_positive() { sizer.kept_free(quota, entry) } else { Quantity::ZERO };
             if used + needed > hard {
-                let (name, free) = (quota.key.name.clone(), (hard - used).max(Quantity::ZERO));
-                let shortage = Shortage { name, entry: entry.clone(), needed, free, overlaps: *overlaps };
+                let (name, entry) = (quota.key.name.clone(), entry.clone());
+                let shortage = Shortage { name, entry, short: used + needed - hard, overlaps: *overlaps };
                 return Err(Hold::QuotaFull(Box::new(shortage)));
-            } else if promised.is_positive()
-                && used + promised + needed + sizer.kept_free(quota, entry) > hard
-            {
-                // Each size was predicted as if it were the only change.
-                return Err(Hold::OthersFirst);
+            } else if claimed.is_positive() && used + claimed + needed + kept_free() > hard {
+                return Err(Hold::QuotaClaimed(quota.key.name.clone()));
             }
         }
         Ok(())
     }
 
-    pub fn promise(&mut self, charges: Charges) {
-        for (quota, entry, added) in charges.entries {
-            let promised = self.0.entry((quota.key.clone(), entry.clone())).or_default();
-            *promised = *promised + added;
+    pub fn claim(&mut self, charges: Charges) {
+        for (quota, entry, added) in charges.entries.into_iter().filter(|(.., added)| added.is_positive()) {
+            let claimed =
+                self.claims_in(&quota.key.namespace).entry((quota.key.clone(), entry.clone())).or_default();
+            *claimed = *claimed + added;
         }
     }
+
+    fn claims_in(&mut self, namespace: &Name) -> &mut BTreeMap<(Key, ResourceName), Quantity> {
+        if !self.claims.contains_key(namespace) {
+            self.claims.insert(namespace.clone(), BTreeMap::new());
+            self.earlier_claims(namespace).into_iter().for_each(|charges| self.claim(charges));
+        }
+        self.claims.entry(namespace.clone()).or_default()
+    }
+
+    /// Of replacements, of replicas that are missing, and of resizes that the quota's watch may not show yet.
+    fn earlier_claims(&self, namespace: &Name) -> Vec<Charges<'a>> {
+        let Scene { cluster, at_admission, .. } = self.scene;
+        let unborn = self.unborn.iter().filter(|(pod, _)| pod.key.namespace == *namespace);
+        let mut claims: Vec<_> =
+            unborn.map(|(pod, spec)| Charges::of_replacement(cluster, pod, spec)).collect();
+        for set in cluster
+            .workloads_in(namespace)
+            .filter(|it| matches!(it.id.kind, OwnerKind::ReplicaSet | OwnerKind::StatefulSet))
+        {
+            let present = cluster.pods_of(&set.id).iter().filter(|pod| !pod.is_finished()).count();
+            for _ in present..(set.replicas as usize).min(present + MOST_MISSING) {
+                claims.push(Charges::new(cluster, namespace, None, &at_admission.written(&set.template)));
+            }
+        }
+        for pod in cluster.pods_in(namespace) {
+            let asked = pod.resize.as_ref().filter(|resize| resize.state == ResizeState::Asked);
+            claims.extend(
+                asked.map(|resize| Charges::new(cluster, namespace, Some(&resize.applied), &pod.spec)),
+            );
+        }
+        claims
+    }
 }
+
+const MOST_MISSING: usize = 100;

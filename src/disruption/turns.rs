@@ -16,7 +16,7 @@ use super::{
 use crate::{
     api::{UpdateMode, Vpa},
     cluster::Upstream,
-    model::{Key, Mishap, Outlook, Owner, Phase, Pod, PodSpec, ResizeState},
+    model::{Key, Mishap, Outlook, Owner, Phase, Pod, PodSpec},
 };
 
 pub struct Turns<'a> {
@@ -31,22 +31,14 @@ pub struct Turns<'a> {
     evicting: BTreeSet<Key>,
     /// Those that ask for a node, with the answer that they have.
     demanding: BTreeMap<Key, Hold>,
-    quotas: Quotas,
+    quotas: Quotas<'a>,
     places: Places<'a>,
 }
 
 impl<'a> Turns<'a> {
     pub fn new(scene: &'a Scene<'a>) -> Self {
         let cluster = scene.cluster;
-        let (unborn, mut quotas) = (unborn(scene), Quotas::default());
-        unborn.iter().for_each(|(pod, spec)| quotas.promise(Charges::of_replacement(cluster, pod, spec)));
-        // A quota's watch can be behind that of the pods.
-        for pod in
-            cluster.pods().filter(|pod| pod.resize.as_ref().is_some_and(|it| it.state == ResizeState::Asked))
-        {
-            let before = Pod { spec: pod.applied().clone(), ..Pod::clone(pod) };
-            quotas.promise(Charges::of_growth(cluster, &before, &pod.spec));
-        }
+        let unborn = unborn(scene);
         Self {
             scene,
             upstream: cluster.upstream(scene.settings, scene.now),
@@ -63,8 +55,8 @@ impl<'a> Turns<'a> {
             resizes: 0,
             evicting: BTreeSet::new(),
             demanding: BTreeMap::new(),
-            quotas,
             places: Places::new(scene, &unborn),
+            quotas: Quotas::new(scene, unborn),
         }
     }
 
@@ -107,7 +99,7 @@ impl<'a> Turns<'a> {
 
     fn resize(&mut self, vpa: &Vpa, pod: &Arc<Pod>, next: &Arc<PodSpec>) -> Result<(), Hold> {
         let charges = Charges::of_growth(self.scene.cluster, pod, next);
-        self.quotas.check(&self.scene.at_admission, &charges)?;
+        self.quotas.check(&charges)?;
         if self.resizes >= self.scene.facts.resizes {
             return Err(Hold::RateLimit);
         }
@@ -115,7 +107,7 @@ impl<'a> Turns<'a> {
         if !self.places.resize(pod, next, vpa.mode() == UpdateMode::InPlace)? {
             return Err(Hold::NotInPlace(NotInPlace::NoRoom(pod.node.clone().unwrap_or_default())));
         }
-        self.quotas.promise(charges);
+        self.quotas.claim(charges);
         self.resizes += 1;
         Ok(())
     }
@@ -132,7 +124,7 @@ impl<'a> Turns<'a> {
         let charges = if action.is_rescue() { Charges::of_growth } else { Charges::of_replacement }(
             cluster, pod, &next,
         );
-        self.quotas.check(&self.scene.at_admission, &charges)?;
+        self.quotas.check(&charges)?;
         if self.evictions >= facts.evictions {
             return Err(Hold::RateLimit);
         }
@@ -149,7 +141,7 @@ impl<'a> Turns<'a> {
         } else {
             self.find_place(vpa, pod, &next, is_replacing, down == 0 || action.is_rescue())?;
         }
-        self.quotas.promise(charges);
+        self.quotas.claim(charges);
         self.evicting.insert(vpa.key.clone());
         self.evictions += 1;
         Ok(())

@@ -150,8 +150,5 @@ fn a_replacement_must_fit_the_quota_beside_the_old_pod_but_a_resize_need_not() {
         [outcomes(&full("Recreate")), outcomes(&full("InPlaceOrRecreate"))],
         [["QuotaFull"; 2], ["resize"; 2]]
     );
-    assert!(
-        words(&full("Recreate"), &Facts::default())
-            .contains("1 more of pods, and ResourceQuota q has 0 free")
-    );
+    assert!(words(&full("Recreate"), &Facts::default()).contains("ResourceQuota q is 1 short of pods"));
 }

@@ -87,7 +87,7 @@ fn a_fraction_of_a_byte_a_full_quota_and_a_job_cost_no_eviction() {
     bed.recommend(vpa("web", "Recreate"), "app: {cpu: 200m}");
 
     bed.wait_for_event("NotResized", "a Job's pod would lose its work");
-    bed.wait_for_event("NotResized", "1 more of pods, and ResourceQuota six has 0 free");
+    bed.wait_for_event("NotResized", "ResourceQuota six is 1 short of pods");
     bed.api.patch(&quota.path(), json!({"spec": {"hard": {"pods": "7"}}}));
     wait_for_cpu(&bed, "web", &["200m"; 2]);
     daemon.wait_for_passes("updater", 2);
