@@ -138,7 +138,8 @@ updater:
   maxDisruptions: 25
   # A Job's pod loses its work when it is disrupted.
   evictJobPods: false
-  # If there are any, only a rescue is allowed outside them: [{days: [Sat, Sun], from: "22:00", to: "04:00"}].
+  # Outside them, if any, only a quick OOM kill or a stranded pod is worth a disruption:
+  # [{days: [Sat, Sun], from: "22:00", to: "04:00"}].
   # Without days a window opens daily, and it may run past midnight.
   windows: []
   timeZone: UTC

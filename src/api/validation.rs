@@ -76,9 +76,9 @@ impl Findings {
         for (key, value) in vpa.annotations.iter().filter(|(key, _)| key.starts_with("plimsoll.dev/")) {
             let field = format!("metadata.annotations[{key}]");
             let [cpu, memory] = Resource::ALL.map(LimitPolicy::annotation);
-            let known = [cpu, memory, Vpa::OVERRIDE_HPA];
+            let known = [cpu, memory, Vpa::OVERRIDE_HPA, Vpa::PAUSED];
             match value.parse::<LimitPolicy>() {
-                _ if &**key == Vpa::OVERRIDE_HPA => self.reject(
+                _ if [Vpa::OVERRIDE_HPA, Vpa::PAUSED].contains(&&**key) => self.reject(
                     !matches!(&**value, "true" | "false"),
                     &field,
                     "must be \"true\" or \"false\"",

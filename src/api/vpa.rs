@@ -29,6 +29,9 @@ impl Vpa {
     /// With the value `true`, a resource is sized even if an HPA scales on its utilisation.
     pub const OVERRIDE_HPA: &str = "plimsoll.dev/size-despite-hpa";
 
+    /// Here or on the workload, it has the updater leave the running pods alone.
+    pub const PAUSED: &str = "plimsoll.dev/paused";
+
     pub fn overrides_hpa(&self) -> bool {
         self.annotations.get(Self::OVERRIDE_HPA) == Some("true")
     }

@@ -33,6 +33,8 @@ pub enum Means {
 pub struct Patch {
     pub spec: Arc<PodSpec>,
     pub restarts: bool,
+    /// It cannot become an eviction, so if it were deferred it would only hold room.
+    pub must_fit: bool,
     /// What must be recorded on the pod first, unless it is there.
     pub originals: Option<Originals>,
     /// `None` leaves the pod's account of its caps as it is.

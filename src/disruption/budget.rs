@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use jiff::Timestamp;
+
 use super::Hold;
 use crate::{
     api::Vpa,
     cluster::Cluster,
     config::Settings,
-    model::{Owner, OwnerKind, Pod, ResizeState, Scale},
+    model::{Key, Name, Owner, OwnerKind, Pod, ResizeState, Scale},
 };
 
 pub struct Budget {
@@ -18,8 +20,9 @@ pub struct Budget {
     /// Ready for now, but about to restart.
     restarting: u32,
     tolerated: u32,
-    default_min_replicas: u32,
     pub is_rolling_out: bool,
+    /// Why waiting for it to recover, or to finish its rollout, is unlikely to help.
+    pub stall: Option<String>,
 }
 
 /// The workload whose budget a pod spends. A custom resource right above ReplicaSets plays a
@@ -35,7 +38,7 @@ pub fn holder<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Option<&'a Owner> {
 }
 
 impl Budget {
-    pub fn new(cluster: &Cluster, settings: &Settings, owner: &Owner) -> Self {
+    pub fn new(cluster: &Cluster, settings: &Settings, owner: &Owner, now: Timestamp) -> Self {
         let (pods, workload) = (cluster.pods_of(owner), cluster.workload(owner));
         let live = || pods.iter().filter(|pod| pod.is_live());
         let of_its_sets = cluster.workloads_of(owner).map(|set| set.replicas).fold(0, u32::saturating_add);
@@ -55,21 +58,29 @@ impl Budget {
         let available = workload
             .and_then(|it| it.available)
             .map(|it| if it > ready { it.saturating_sub(going) } else { it });
+        let long_down = live().find(|pod| is_long_down(pod, now));
+        let stall = match (workload.filter(|it| it.is_stalled && is_rolling_out), long_down) {
+            (Some(_), _) => Some("that rollout is paused, or past its deadline".into()),
+            (None, Some(pod)) => Some(format!("{} has long been unready", pod.key.name)),
+            (None, None) => cluster
+                .workloads_of(owner)
+                .chain(workload)
+                .find_map(|it| it.refusal.as_ref())
+                .map(|_| "its missing pods are refused".into()),
+        };
         Self {
+            stall,
             replicas,
             live: live().count() as u32,
             ready: ready.min(available.unwrap_or(ready)).saturating_sub(restarting),
             restarting,
             tolerated: ((f64::from(replicas) * settings.updater.eviction_tolerance.get()) as u32).max(1),
-            default_min_replicas: settings.updater.min_replicas,
             is_rolling_out,
         }
     }
 
-    pub fn check(&self, pod: &Pod, vpa: &Vpa) -> Result<(), Hold> {
+    pub fn check(&self, pod: &Pod, min_replicas: u32) -> Result<(), Hold> {
         let Self { replicas, ready, tolerated, .. } = *self;
-        let written = vpa.update_policy.as_ref().and_then(|policy| policy.min_replicas);
-        let min_replicas = written.map_or(self.default_min_replicas, |min| min.max(1) as u32);
         let left = match will_restart(pod) {
             // It has spent its share. Were the others' restarts counted against it, none could ever go.
             true => (ready + self.restarting).saturating_sub(pod.ready.into()),
@@ -94,6 +105,25 @@ impl Budget {
     pub fn down(&self) -> u32 {
         self.replicas.saturating_sub(self.ready)
     }
+}
+
+/// Unready for longer than a start should take.
+pub fn is_long_down(pod: &Pod, now: Timestamp) -> bool {
+    !pod.ready
+        && pod.ready_changed.or(pod.created).is_some_and(|since| now.duration_since(since).as_mins() >= 10)
+}
+
+/// The pod before this one in its StatefulSet that is missing or unready, if that holds up a replacement.
+pub fn earlier_ordinal(cluster: &Cluster, pod: &Pod) -> Option<Name> {
+    let set = cluster.workload(pod.controller.as_ref()?)?;
+    let names = (set.ordered_from?..pod.ordinal()?).map(|ordinal| format!("{}-{ordinal}", set.id.key.name));
+    let mut keys = names.map(|name| Key::new(pod.key.namespace.clone(), name));
+    keys.find(|key| cluster.pod(key).is_none_or(|it| !(it.ready && it.is_live()))).map(|key| key.name)
+}
+
+pub fn min_replicas(settings: &Settings, vpa: &Vpa) -> u32 {
+    let written = vpa.update_policy.as_ref().and_then(|policy| policy.min_replicas);
+    written.map_or(settings.updater.min_replicas, |min| min.max(1) as u32)
 }
 
 /// Whether a resize that restarts it has been asked for.

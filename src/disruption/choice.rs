@@ -2,6 +2,8 @@
 
 use super::{
     Action, Hold, Means, Motive, Scene, Standing, boost,
+    budget::{self, Budget},
+    controls,
     in_place::{self, Failure, NotInPlace},
     motive,
 };
@@ -17,7 +19,15 @@ pub fn choose(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Result<Action, Hold> {
         return rescue(scene, vpa, pod);
     }
     match boost::take_back(scene, vpa, pod) {
-        None => change_size(scene, vpa, pod),
+        None => change_size(scene, vpa, pod).map_err(|hold| {
+            match (&hold, motive::quick_kills(scene, vpa, pod).next()) {
+                (Hold::Capped(_) | Hold::WouldStarve { .. }, Some((kill, _))) if !pod.ready => Hold::Lasting(
+                    Box::new(hold),
+                    format!("{} keeps being OOM-killed at this size", kill.container),
+                ),
+                _ => hold,
+            }
+        }),
         Some(Ok(action)) => Ok(action),
         Some(Err(Hold::Boosted)) if motive::quick_kills(scene, vpa, pod).next().is_none() => {
             Err(Hold::Boosted)
@@ -35,20 +45,44 @@ fn change_size(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Result<Action, Hold> {
     if let Some(resize) = pod.resize.as_deref().filter(|resize| !is_blocked(scene, vpa, pod, resize)) {
         return Err(Hold::Resizing(resize.state));
     }
-    let mut cause = None::<NotInPlace>;
-    if matches!(mode, UpdateMode::InPlace | UpdateMode::InPlaceOrRecreate) {
-        match in_place::resize(scene, vpa, pod) {
-            Ok(action) => return Ok(action),
-            Err(Failure::Hold(hold)) => return Err(hold),
-            Err(Failure::Impossible(why)) if mode == UpdateMode::InPlace => {
-                return Err(Hold::NotInPlace(why));
-            }
-            Err(Failure::Impossible(why)) => cause = Some(why),
-        }
+    let eviction = |cause| {
+        let replacement = scene.once_started.size(pod).map_err(Hold::Untouched)?;
+        let action =
+            motive::assess(scene, vpa, pod, &boost::kept(pod, &replacement.spec), &replacement.caps)?;
+        Ok(Action { means: Means::Evict(cause), ..action })
+    };
+    if !matches!(mode, UpdateMode::InPlace | UpdateMode::InPlaceOrRecreate) {
+        return eviction(None);
     }
-    let replacement = scene.once_started.size(pod).map_err(Hold::Untouched)?;
-    let action = motive::assess(scene, vpa, pod, &boost::kept(pod, &replacement.spec), &replacement.caps)?;
-    Ok(Action { means: Means::Evict(cause), ..action })
+    let cause = match in_place::resize(scene, vpa, pod, mode == UpdateMode::InPlace) {
+        Ok(action)
+            if action.patch().is_some_and(|it| it.must_fit || in_place::has_room(scene, pod, &it.spec)) =>
+        {
+            return Ok(action);
+        }
+        Ok(action) if eviction(None).is_ok_and(|it| is_allowed(scene, vpa, pod, &it)) => return Ok(action),
+        Ok(_) => NotInPlace::NoRoom(pod.node.clone().unwrap_or_default()),
+        Err(Failure::Hold(hold)) => return Err(hold),
+        Err(Failure::Impossible(cause)) if mode == UpdateMode::InPlace => {
+            return Err(Hold::NotInPlace(cause));
+        }
+        Err(Failure::Impossible(cause)) => cause,
+    };
+    // A pod that may not move does better with what its node has than with a resize that only waits.
+    match eviction(Some(cause)) {
+        Ok(action) if is_allowed(scene, vpa, pod, &action) => Ok(action),
+        forbidden => in_place::resize(scene, vpa, pod, true).or(forbidden),
+    }
+}
+
+/// Whether nothing lasting forbids an eviction.
+fn is_allowed(scene: &Scene, vpa: &Vpa, pod: &Pod, eviction: &Action) -> bool {
+    let Scene { cluster, settings, now, .. } = *scene;
+    let budget = || Budget::new(cluster, settings, budget::holder(cluster, pod).unwrap_or(&vpa.target), now);
+    let is_alone = || {
+        matches!(budget().check(pod, budget::min_replicas(settings, vpa)), Err(Hold::TooFewReplicas { .. }))
+    };
+    controls::check_disruption(scene, vpa, pod, eviction).is_ok() && (eviction.is_rescue() || !is_alone())
 }
 
 /// Whether waiting for the kubelet has lost its point.

@@ -6,8 +6,7 @@ use crate::{
     model::{Annotations, Field, Mishap, OwnerKind, Pod},
 };
 
-/// On a VPA or on a workload.
-pub const PAUSED: &str = "plimsoll.dev/paused";
+pub const PAUSED: &str = Vpa::PAUSED;
 pub const PROTECTED: &str = "plimsoll.dev/protected";
 pub const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 
@@ -15,7 +14,9 @@ pub fn check(scene: &Scene, vpa: &Vpa, pod: &Pod, action: &Action) -> Result<(),
     let cluster = scene.cluster;
     // Not a ReplicaSet's: it keeps the copy of an annotation that its Deployment has since lost.
     let workload = cluster.replicating_controller(pod).and_then(|owner| cluster.workload(owner));
-    if is_set(&vpa.annotations, PAUSED) {
+    if action.motive == Motive::BoostOver && !action.disrupts() {
+        // Admission goes on boosting, so this must go on too.
+    } else if is_set(&vpa.annotations, PAUSED) {
         return Err(Hold::Paused(format!("the VPA {}", vpa.key.name)));
     } else if let Some(workload) = workload.filter(|it| is_set(&it.annotations, PAUSED)) {
         return Err(Hold::Paused(workload.id.to_string()));
@@ -41,7 +42,7 @@ pub fn check(scene: &Scene, vpa: &Vpa, pod: &Pod, action: &Action) -> Result<(),
     }
 }
 
-fn check_disruption(scene: &Scene, vpa: &Vpa, pod: &Pod, action: &Action) -> Result<(), Hold> {
+pub fn check_disruption(scene: &Scene, vpa: &Vpa, pod: &Pod, action: &Action) -> Result<(), Hold> {
     let Scene { cluster, settings, now, .. } = scene;
     let is_emergency = matches!(action.motive, Motive::QuickOom { .. } | Motive::Stranded);
     let controller = pod.controller.as_ref().and_then(|owner| cluster.workload(owner));

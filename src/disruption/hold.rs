@@ -78,11 +78,16 @@ pub enum Hold {
         is_passing: bool,
     },
     SeveralPdbs(Vec<Name>),
+    /// Its StatefulSet would not recreate it before this pod is Ready.
+    EarlierOrdinal(Name),
     FirstOutcome,
     MaxDisruptions(u32),
     RateLimit,
     QuotaFull(Box<Shortage>),
     QuotaClaimed(Name),
+
+    /// A hold that would pass, or would not matter, but for this.
+    Lasting(Box<Self>, String),
 
     OthersFirst,
     RoomBeingFreed,
@@ -170,6 +175,8 @@ impl Hold {
                 ("PodDisruptionBudget", if *is_passing { Waiting } else { Blocked })
             }
             Self::SeveralPdbs(_) => ("PodDisruptionBudget", Blocked),
+            Self::EarlierOrdinal(_) => ("EarlierOrdinal", Waiting),
+            Self::Lasting(hold, _) => (hold.label(), Blocked),
             Self::FirstOutcome => ("FirstOutcome", Waiting),
             Self::MaxDisruptions(_) => ("MaxDisruptions", Waiting),
             Self::RateLimit => ("RateLimit", Waiting),
@@ -228,11 +235,11 @@ impl fmt::Display for Hold {
             Self::Paused(object) => write!(f, "{object} has the annotation {PAUSED}"),
             Self::Protected => write!(f, "it has the annotation {PROTECTED}"),
             Self::NotSafeToEvict => write!(f, "it has the annotation {SAFE_TO_EVICT}=false"),
-            Self::Job => f.write_str("a Job's pod would lose its work; updater.evictJobPods allows that"),
+            Self::Job => f.write_str("a Job's pod would lose its work, and count toward backoffLimit; updater.evictJobPods allows that"),
             Self::EvictionRequirements => {
                 f.write_str("the change does not meet updatePolicy.evictionRequirements")
             }
-            Self::OutdatedRevision => f.write_str("it is of an earlier template, and is left to its rollout"),
+            Self::OutdatedRevision => f.write_str("its replacement would be of a newer template, so it is left to its rollout"),
             Self::NodeLeaving(node) => write!(f, "its node {node} is being removed"),
             Self::OutsideWindow(opens) => {
                 write!(f, "the next of updater.windows opens on {}", opens.strftime("%a %F at %R %Z"))
@@ -270,6 +277,8 @@ impl fmt::Display for Hold {
                 "the PodDisruptionBudgets {} all select it, and the API server evicts no pod that has more than one",
                 joined(names, ", ")
             ),
+            Self::EarlierOrdinal(pod) => write!(f, "its StatefulSet would not recreate it before {pod} is Ready"),
+            Self::Lasting(hold, cause) => write!(f, "{hold}; {cause}"),
             Self::FirstOutcome => {
                 f.write_str("one pod goes first, to see that its replacement gets the new size")
             }
@@ -290,7 +299,7 @@ impl fmt::Display for Hold {
                 write!(f, "pods that are yet to be created need what ResourceQuota {name} has free")
             }
             Self::OthersFirst => {
-                f.write_str("it waits until other pods that need the same room have their nodes")
+                f.write_str("it waits until the pods ahead of it have their nodes")
             }
             Self::RoomBeingFreed => f.write_str("it waits for room that other pods are giving up"),
             Self::AwaitsNode(None) => {

@@ -35,9 +35,10 @@ pub enum Failure {
     Impossible(NotInPlace),
 }
 
-/// Any resize that the pod already has is a blocked one.
-pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Result<Action, Failure> {
-    let sized = scene.in_place.size(pod).map_err(Hold::Untouched)?;
+/// Any resize that the pod already has is a blocked one. A pod that `stays` takes what its node has free.
+pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action, Failure> {
+    let sized =
+        if stays { &scene.on_own_node } else { &scene.in_place }.size(pod).map_err(Hold::Untouched)?;
     let mut next = boost::kept(pod, &sized.spec);
     for (container, now) in
         next.containers.iter_mut().zip(&pod.spec.containers).filter(|it| it.1.role == Role::Init)
@@ -71,10 +72,14 @@ pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Result<Action, Failure> {
         check_second_try(scene, pod, resize, &next)?;
     }
     let refusals = scene.cluster.updates().pause(&vpa.key, Mishap::ResizeRefused);
-    if let Some(pause) = refusals.filter(|pause| pause.count > PASSING_REFUSALS) {
+    if let Some(pause) =
+        refusals.filter(|pause| pause.count > PASSING_REFUSALS && pause.pod.as_ref() == Some(&pod.key.name))
+    {
         return Err(NotInPlace::Refused(pause.evidence.clone()).into());
     }
-    let resize = action(scene, pod, next, need.motive, |patch| patch.caps = Some(sized.caps))?;
+    let resize = action(scene, pod, next, need.motive, |patch| {
+        (patch.caps, patch.must_fit) = (Some(sized.caps), stays)
+    })?;
     Ok(Action { lead: need.lead, difference: need.difference, ..resize })
 }
 
@@ -97,6 +102,7 @@ pub fn action(
         restarts: pod.applied().restarts_to_become(&next),
         originals: Some(originals).filter(|it| *it != Originals::of(scene.cluster, pod)),
         spec: Arc::new(next),
+        must_fit: false,
         caps: None,
         unboosted: Vec::new(),
     };
@@ -158,15 +164,20 @@ fn check_second_try(scene: &Scene, pod: &Pod, resize: &Resize, next: &PodSpec) -
     let requests: Vec<_> = changes.iter().filter(|change| change.field == Field::Request).collect();
     let is_different = !requests.is_empty()
         && motive::difference(&pod.spec, &requests) >= scene.settings.updater.change_threshold;
-    let has_room = |name: &Name| {
-        let mut room = scene.cluster.node(name).map(|node| node.allocatable.clone()).unwrap_or_default();
-        scene.cluster.pods_on(name).filter(|it| it.key != pod.key).for_each(|it| room.subtract(&it.demand()));
-        room.holds(&next.demand())
-    };
-    match is_different && pod.node.as_ref().is_some_and(has_room) {
+    match is_different && has_room(scene, pod, next) {
         true => Ok(()),
         false => Err(NotInPlace::Blocked(resize.state, resize.message.clone())),
     }
+}
+
+pub fn has_room(scene: &Scene, pod: &Pod, next: &PodSpec) -> bool {
+    let Some(node) = pod.node.as_ref().and_then(|name| scene.cluster.node(name)) else { return false };
+    let mut room = node.allocatable.clone();
+    scene.cluster.pods_on(&node.name).for_each(|it| room.subtract(&it.demand()));
+    room.add(&pod.demand());
+    // Only what grows needs room.
+    let (needed, growth) = (next.demand(), next.demand().beyond(&pod.applied().demand()));
+    growth.iter().all(|(name, _)| needed.get(name) <= room.get(name))
 }
 
 impl From<Hold> for Failure {

@@ -52,9 +52,10 @@ pub fn pause(record: &mut UpdateRecord, mishap: Mishap, evidence: Name, now: Tim
         let count = earlier.map_or(0, |pause| pause.count);
         let length = SignedDuration::from_mins((first << count.min(16)).min(longest));
         let until = now.checked_add(length).unwrap_or(now);
-        record
-            .pauses
-            .insert(mishap, Pause { until, is_over: false, count: count.saturating_add(1), evidence });
+        record.pauses.insert(
+            mishap,
+            Pause { until, is_over: false, count: count.saturating_add(1), evidence, pod: None },
+        );
     }
 }
 
@@ -112,8 +113,10 @@ fn still_under_way(
     let members = cluster.pods_of(&vpa.target);
     let mut holders: BTreeSet<_> = members.iter().filter_map(|pod| budget::holder(cluster, pod)).collect();
     holders.extend(holders.is_empty().then_some(&vpa.target));
-    let down =
-        holders.into_iter().map(|it| Budget::new(cluster, settings, it).down()).fold(0, u32::saturating_add);
+    let down = holders
+        .into_iter()
+        .map(|it| Budget::new(cluster, settings, it, now).down())
+        .fold(0, u32::saturating_add);
     (down > 0 && now.duration_since(at) < LONGEST_WAIT).then_some(UnderWay { at, pods: pods.min(down) })
 }
 

@@ -61,7 +61,7 @@ impl Memory {
     /// A demand lasts while its pod waits for a node, or only for its turn, so that it is served once.
     pub fn note_demands(&mut self, verdicts: &[Verdict], now: Timestamp) {
         let mut standing = BTreeMap::new();
-        for Verdict { pod, vpa, decision } in verdicts {
+        for Verdict { pod, vpa, decision, .. } in verdicts {
             let Err(hold) = decision else { continue };
             let earlier = self.updates.vpas.get(&vpa.key).and_then(|record| record.demand.as_ref());
             let is_its_pod = earlier.is_some_and(|demand| demand.pod == pod.key.name);
@@ -120,8 +120,20 @@ impl Memory {
         self.updates.pause(&vpa.key, refusal_of(action)).is_some()
     }
 
-    pub fn note_refusal(&mut self, vpa: &Vpa, action: &Action, words: &str, now: Timestamp) {
-        lessons::pause(record_of(&mut self.updates, vpa), refusal_of(action), words.into(), now);
+    pub fn note_refusal(
+        &mut self,
+        verdict: &Verdict,
+        action: &Action,
+        (code, words): (u16, &str),
+        now: Timestamp,
+    ) {
+        let (record, mishap) = (record_of(&mut self.updates, &verdict.vpa), refusal_of(action));
+        lessons::pause(record, mishap, words.into(), now);
+        let is_passing = action.patch().is_some() && matches!(code, 401 | 408 | 429);
+        record
+            .pauses
+            .entry(mishap)
+            .and_modify(|it| it.pod = (!is_passing).then(|| verdict.pod.key.name.clone()));
     }
 }
 

@@ -47,6 +47,8 @@ pub struct Verdict {
     pub pod: Arc<Pod>,
     pub vpa: Arc<Vpa>,
     pub decision: Result<Action, Hold>,
+    /// What will be done when its turn comes.
+    pub postponed: Option<Box<Action>>,
 }
 
 /// What the cache does not hold. The default is the best case.
@@ -92,6 +94,7 @@ struct Scene<'a> {
     at_admission: Sizer<'a>,
     once_started: Sizer<'a>,
     in_place: Sizer<'a>,
+    on_own_node: Sizer<'a>,
 }
 
 /// A verdict on every live pod that a VPA governs, with the actions in the order to take them.
@@ -106,23 +109,32 @@ pub fn plan(cluster: &Cluster, settings: &Settings, facts: &Facts, now: Timestam
         at_admission: sizer(),
         once_started: sizer().without_boosts(),
         in_place: sizer().in_place(),
+        on_own_node: sizer().on_own_node(),
     };
     let mut verdicts = Vec::new();
     for vpa in cluster.vpas() {
         for pod in cluster.pods_under(vpa) {
             let decision = choice::choose(&scene, vpa, pod)
                 .and_then(|action| controls::check(&scene, vpa, pod, &action).map(|()| action));
-            verdicts.push(Verdict { pod: pod.clone(), vpa: vpa.clone(), decision });
+            verdicts.push(Verdict { pod: pod.clone(), vpa: vpa.clone(), decision, postponed: None });
         }
     }
-    verdicts.sort_by_cached_key(|verdict| verdict.decision.as_ref().ok().map(Action::turn));
+    // A pod that the API server has refused must not stand in its siblings' way.
+    let was_refused = |Verdict { pod, vpa, .. }: &Verdict| {
+        let mut pauses = cluster.updates().vpas.get(&vpa.key).into_iter().flat_map(|it| it.pauses.values());
+        pauses.any(|pause| pause.pod.as_ref() == Some(&pod.key.name))
+    };
+    verdicts.sort_by_cached_key(|it| {
+        it.decision.as_ref().ok().map(|action| Box::new((was_refused(it), action.turn())))
+    });
 
     let mut turns = None;
-    for Verdict { pod, vpa, decision } in &mut verdicts {
+    for Verdict { pod, vpa, decision, postponed } in &mut verdicts {
         if let Ok(action) = decision
             && let Err(hold) = turns.get_or_insert_with(|| Turns::new(&scene)).take(vpa, pod, action)
         {
-            *decision = Err(hold);
+            let is_waiting = hold.standing() == Standing::Waiting;
+            *postponed = std::mem::replace(decision, Err(hold)).ok().filter(|_| is_waiting).map(Box::new);
         }
     }
     verdicts

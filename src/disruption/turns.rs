@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Action, Hold, Motive, Scene,
+    Action, Hold, Motive, Patch, Scene, Standing,
     budget::{self, Budget},
     in_place::NotInPlace,
     pdbs::Pdbs,
@@ -14,7 +14,7 @@ use super::{
     quotas::{Charges, Quotas},
 };
 use crate::{
-    api::{UpdateMode, Vpa},
+    api::Vpa,
     cluster::Upstream,
     model::{Key, Mishap, Outlook, Owner, Phase, Pod, PodSpec},
 };
@@ -27,7 +27,8 @@ pub struct Turns<'a> {
     under_way: u32,
     evictions: usize,
     resizes: usize,
-    /// The VPAs that have a pod evicted in this pass.
+    /// The VPAs that spend budget in this pass, and those that have a pod evicted.
+    disrupting: BTreeSet<Key>,
     evicting: BTreeSet<Key>,
     /// Those that ask for a node, with the answer that they have.
     demanding: BTreeMap<Key, Hold>,
@@ -53,6 +54,7 @@ impl<'a> Turns<'a> {
                 .fold(0, u32::saturating_add),
             evictions: 0,
             resizes: 0,
+            disrupting: BTreeSet::new(),
             evicting: BTreeSet::new(),
             demanding: BTreeMap::new(),
             places: Places::new(scene, &unborn),
@@ -62,22 +64,33 @@ impl<'a> Turns<'a> {
 
     /// Gives an action all that it needs, or nothing.
     pub fn take(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), Hold> {
-        let cluster = self.scene.cluster;
+        let Scene { cluster, settings, now, .. } = *self.scene;
         let owner = budget::holder(cluster, pod).unwrap_or(&vpa.target);
-        let budget = self
-            .budgets
-            .entry(owner.clone())
-            .or_insert_with(|| Budget::new(cluster, self.scene.settings, owner));
+        let budget =
+            self.budgets.entry(owner.clone()).or_insert_with(|| Budget::new(cluster, settings, owner, now));
+        let (costs_budget, down, stall) = (action.costs_budget(), budget.down(), budget.stall.clone());
+        let unless_stalled = |hold: Hold| match stall.clone().filter(|_| hold.standing() == Standing::Waiting)
+        {
+            Some(cause) => Hold::Lasting(Box::new(hold), cause),
+            None => hold,
+        };
         if budget.is_rolling_out && !(action.is_rescue() || action.motive.takes_back()) {
-            return Err(Hold::Rollout);
+            return Err(unless_stalled(Hold::Rollout));
         }
-        let (costs_budget, down) = (action.costs_budget(), budget.down());
-        if costs_budget {
-            budget.check(pod, vpa)?;
+        let is_busy = self.disrupting.contains(&vpa.key)
+            || cluster.updates().vpas.get(&vpa.key).is_some_and(|it| it.under_way.is_some());
+        match budget.check(pod, budget::min_replicas(settings, vpa)) {
+            // Its size may be why, and no turn would ever come. One such pod at a time costs nothing.
+            Err(Hold::Budget { .. }) if !is_busy && budget::is_long_down(pod, now) => {}
+            Err(hold) if costs_budget => return Err(unless_stalled(hold)),
+            _ => {}
+        }
+        if let Some(earlier) = budget::earlier_ordinal(cluster, pod).filter(|_| action.patch().is_none()) {
+            return Err(unless_stalled(Hold::EarlierOrdinal(earlier)));
         }
         // The API server asks a PodDisruptionBudget even about a rescue, but not about a Pending pod.
         if costs_budget || (action.patch().is_none() && pod.phase != Phase::Pending) {
-            self.pdbs.check(cluster, pod, down > 0)?;
+            self.pdbs.check(cluster, pod, down > 0).map_err(unless_stalled)?;
         }
         self.upstream.clone().map_or(Ok(()), |upstream| Err(Hold::Upstream(upstream)))?;
         let most = self.scene.settings.updater.max_disruptions;
@@ -86,25 +99,25 @@ impl<'a> Turns<'a> {
             return Err(Hold::MaxDisruptions(most));
         }
         match action.patch() {
-            Some(patch) => self.resize(vpa, pod, &patch.spec)?,
+            Some(patch) => self.resize(pod, patch)?,
             None => self.evict(vpa, pod, action, down)?,
         }
         if costs_budget {
             self.budgets.entry(owner.clone()).and_modify(|budget| budget.spend(pod));
+            self.disrupting.insert(vpa.key.clone());
             self.pdbs.spend(cluster, pod);
             self.under_way += u32::from(is_one_more);
         }
         Ok(())
     }
 
-    fn resize(&mut self, vpa: &Vpa, pod: &Arc<Pod>, next: &Arc<PodSpec>) -> Result<(), Hold> {
+    fn resize(&mut self, pod: &Arc<Pod>, Patch { spec: next, must_fit, .. }: &Patch) -> Result<(), Hold> {
         let charges = Charges::of_growth(self.scene.cluster, pod, next);
         self.quotas.check(&charges)?;
         if self.resizes >= self.scene.facts.resizes {
             return Err(Hold::RateLimit);
         }
-        // A resize that can never become an eviction would only wait, and hold room as it does.
-        if !self.places.resize(pod, next, vpa.mode() == UpdateMode::InPlace)? {
+        if !self.places.resize(pod, next, *must_fit)? {
             return Err(Hold::NotInPlace(NotInPlace::NoRoom(pod.node.clone().unwrap_or_default())));
         }
         self.quotas.claim(charges);
@@ -118,6 +131,10 @@ impl<'a> Turns<'a> {
         let is_replacing = self.evicting.contains(&vpa.key) || record.is_some_and(|it| it.trial.is_some());
         if is_replacing && record.is_none_or(|it| it.proven.is_none()) {
             return Err(Hold::FirstOutcome);
+        }
+        let set = pod.controller.as_ref().and_then(|owner| cluster.workload(owner));
+        if self.evicting.contains(&vpa.key) && set.is_some_and(|set| set.ordered_from.is_some()) {
+            return Err(Hold::OthersFirst);
         }
         let next = sizer.admitted_spec(pod);
         // A rescued pod can as well wait for its own share of the quota as go on failing.

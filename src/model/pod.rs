@@ -85,6 +85,11 @@ impl Pod {
             || self.annotations.get("cluster-autoscaler.kubernetes.io/daemonset-pod") == Some("true")
     }
 
+    /// Its place in a StatefulSet.
+    pub fn ordinal(&self) -> Option<u32> {
+        self.key.name.rsplit_once('-')?.1.parse().ok()
+    }
+
     pub fn needs_a_node(&self) -> bool {
         let is_stopped = self.unschedulable.is_some() || !self.spec.placement.gates.is_empty();
         is_stopped && self.node.is_none() && self.is_live()

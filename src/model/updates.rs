@@ -56,6 +56,8 @@ pub struct Pause {
     pub count: u32,
     /// The API server's words, or the name of a pod or a group.
     pub evidence: Name,
+    /// The pod for which a call was refused, unless that would have happened to any.
+    pub pod: Option<Name>,
 }
 
 /// Evictions whose outcome is not known yet. They were meant to change this request.

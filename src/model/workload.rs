@@ -26,6 +26,12 @@ pub struct Workload {
     pub is_rolling_out: bool,
     /// The label that the pods of a StatefulSet's or a DaemonSet's current template carry.
     revision: Option<(&'static str, Name)>,
+    /// A StatefulSet recreates the pods below this ordinal as they were.
+    partition: u32,
+    /// The first ordinal of a StatefulSet that creates a pod only when all before it are Ready.
+    pub ordered_from: Option<u32>,
+    /// Its rollout is paused, or past its deadline.
+    pub is_stalled: bool,
     /// The pods that have been Ready for `minReadySeconds`, if that is set.
     pub available: Option<u32>,
     /// The API server's words, while it refuses the pods that this creates.
@@ -72,6 +78,9 @@ impl Workload {
             None => status.update_revision.clone().map(|revision| ("controller-revision-hash", revision)),
         };
         let available = (spec.min_ready_seconds > 0).then_some(status.available_replicas);
+        let is_ordered = kind == OwnerKind::StatefulSet && spec.pod_management_policy != "Parallel";
+        let is_stalled =
+            spec.paused || status.conditions.iter().flatten().any(|it| it.is("Progressing", "False"));
         let id = Owner { kind, key: metadata.key() };
         let template = Pod {
             key: Key::new(metadata.namespace.clone(), ""),
@@ -99,6 +108,9 @@ impl Workload {
             has_outdated_pods,
             is_rolling_out: rolls_out && (is_behind || is_unseen),
             revision,
+            partition: spec.update_strategy.rolling_update.partition,
+            ordered_from: is_ordered.then_some(spec.ordinals.start),
+            is_stalled,
             available,
             template,
         }
@@ -107,7 +119,8 @@ impl Workload {
     /// Whether this pod's replacement would come from another template.
     pub fn has_outgrown(&self, pod: &Pod) -> bool {
         let differs = |(key, value): &(&str, Name)| pod.labels.value(key).is_some_and(|it| it != value);
-        self.has_outdated_pods && self.revision.as_ref().is_some_and(differs)
+        let is_held_back = pod.ordinal().is_some_and(|ordinal| ordinal < self.partition);
+        self.has_outdated_pods && !is_held_back && self.revision.as_ref().is_some_and(differs)
     }
 }
 
@@ -119,10 +132,19 @@ pub struct WireSpec {
     completions: Option<u32>,
     concurrency_policy: String,
     min_ready_seconds: u32,
+    paused: bool,
+    pod_management_policy: String,
+    ordinals: Ordinals,
     strategy: Strategy,
     update_strategy: Strategy,
     template: Template<WirePodSpec>,
     job_template: Option<Box<Template<Self>>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Ordinals {
+    start: u32,
 }
 
 #[derive(Default, Deserialize)]

@@ -26,6 +26,7 @@ pub enum Source {
     FetchingHistory,
     Hpa(Name),
     MaxBoost,
+    BoostRestarts,
     LimitPolicy(LimitPolicy),
     /// A memory limit is kept up to what the container is known to need.
     KnownNeed,
@@ -99,6 +100,7 @@ impl Source {
             Self::FetchingHistory => "FetchingHistory",
             Self::Hpa(_) => "HpaConflict",
             Self::MaxBoost => "MaxCpuBoost",
+            Self::BoostRestarts => "BoostRestarts",
             Self::LimitPolicy(_) => "LimitPolicy",
             Self::KnownNeed => "KnownNeed",
             Self::FixedLimit(_) => "FixedLimit",
@@ -126,6 +128,7 @@ impl fmt::Display for Source {
             Self::LowConfidence => f.write_str("there is less history than recommender.minHistory"),
             Self::FetchingHistory => f.write_str("history is still being loaded from Prometheus"),
             Self::Hpa(name) => write!(f, "HorizontalPodAutoscaler {name} scales on its utilisation"),
+            Self::BoostRestarts => f.write_str("by its resizePolicy, taking a boost back would restart it"),
             Self::MaxBoost => f.write_str("the setting sizing.maxCpuBoost"),
             Self::LimitPolicy(policy) => write!(f, "the limit policy {policy}"),
             Self::KnownNeed => f.write_str("a lower limit would be less than the container is known to need"),

@@ -6,7 +6,6 @@ use super::{
     rules::Bound,
 };
 use crate::{
-    api::UpdateMode,
     fit,
     model::{AddableNode, Amounts, Name, Node, PerResource, Pod, PodSpec, Resource, ResourceName},
 };
@@ -144,8 +143,7 @@ impl Sizer<'_> {
     /// The only node that the pod can have. A running pod always has a node, so only its template
     /// shows whether `nodeName` was written.
     pub fn tied_node<'a>(&'a self, pod: &'a Pod) -> Option<&'a Name> {
-        if self.is_in_place && self.cluster.vpa_for(pod).is_some_and(|vpa| vpa.mode() == UpdateMode::InPlace)
-        {
+        if self.stays {
             return pod.node.as_ref();
         }
         let template =

@@ -55,6 +55,7 @@ pub struct Sizer<'a> {
     settings: &'a Settings,
     boosts: bool,
     is_in_place: bool,
+    stays: bool,
     ledgers: RefCell<BTreeMap<Name, Ledger>>,
     /// The nodes, with their room after DaemonSets, the roomiest first.
     rooms: PerResource<OnceCell<Vec<(i64, &'a Node)>>>,
@@ -94,6 +95,7 @@ impl<'a> Sizer<'a> {
             settings,
             boosts: true,
             is_in_place: false,
+            stays: false,
             ledgers: RefCell::default(),
             rooms: PerResource::default(),
             sizes_given: RefCell::default(),
@@ -108,6 +110,11 @@ impl<'a> Sizer<'a> {
     /// Gives the sizes that running pods could be resized to.
     pub fn in_place(self) -> Self {
         Self { is_in_place: true, ..self.without_boosts() }
+    }
+
+    /// Gives those within what each pod's own node has free.
+    pub fn on_own_node(self) -> Self {
+        Self { stays: true, ..self.in_place() }
     }
 
     /// Sizes a pod that is being created, or predicts the replacement of one that exists.

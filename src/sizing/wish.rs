@@ -185,6 +185,7 @@ impl Wisher<'_, '_> {
         let Some(boost) = self.boost else { return base };
         let wanted = boost.apply(base);
         match Resource::Cpu.amount_down(self.sizer.settings.sizing.max_cpu_boost) {
+            _ if self.container.restarts_for.cpu => self.step(wanted, base, Source::BoostRestarts),
             0 => wanted,
             most => self.step(wanted, wanted.min(most).max(base), Source::MaxBoost),
         }

@@ -200,8 +200,8 @@ impl Updater {
         let now = Timestamp::now();
         match &result {
             Err(Failure::Refused { code: 404 | 409, .. }) => {}
-            Err(Failure::Refused { code: 400..500, message }) => {
-                self.memory.note_refusal(vpa, action, message, now)
+            Err(Failure::Refused { code: code @ 400..500, message }) => {
+                self.memory.note_refusal(verdict, action, (*code, message), now)
             }
             Err(Failure::Refused { code: 500, .. }) => {}
             Ok(()) | Err(_) => self.memory.note_done(cluster, vpa, pod, action, now),

@@ -27,7 +27,8 @@ impl Reports {
         self.census.publish(verdicts.iter().map(|it| it.decision.as_ref().map_or_else(Hold::label, means)));
 
         let (events, mut blocked) = (&self.context.events, BTreeMap::<_, Vec<_>>::new());
-        for verdict @ Verdict { pod, vpa, decision } in verdicts {
+        for verdict @ Verdict { pod, vpa, decision, postponed } in verdicts {
+            postponed.iter().filter(|_| settings.dry_run).for_each(|action| self.dry_run(verdict, action));
             match decision {
                 Err(hold) if hold.standing() == Standing::Blocked => {
                     blocked.entry(&vpa.key).or_default().push((verdict, hold));
@@ -67,13 +68,18 @@ impl Reports {
         }
     }
 
-    pub fn dry_run(&self, Verdict { pod, .. }: &Verdict, action: &Action) {
+    pub fn dry_run(&self, Verdict { pod, decision, .. }: &Verdict, action: &Action) {
         let (reason, verb) = if action.patch().is_some() {
             ("DryRunResize", "resized in place")
         } else {
             ("DryRunEviction", "evicted")
         };
-        self.context.events.normal(&**pod, reason, format!("Pod would be {verb} but for dryRun: {action}"));
+        let when = if decision.is_ok() { "" } else { " in its turn" };
+        self.context.events.normal(
+            &**pod,
+            reason,
+            format!("Pod would be {verb}{when} but for dryRun: {action}"),
+        );
     }
 
     pub fn outcome(&self, Verdict { pod, vpa, .. }: &Verdict, action: &Action, result: &Result<(), Failure>) {

@@ -159,7 +159,7 @@ impl Simulation {
     fn update(&mut self, usage: &[PodUsage]) {
         let ((cluster, verdicts), now) = (self.plan(usage), time(self.now));
         self.daemon.memory.note_demands(&verdicts, now);
-        for Verdict { pod, vpa, decision } in &verdicts {
+        for Verdict { pod, vpa, decision, .. } in &verdicts {
             let Ok(action) = decision else { continue };
             let at = self.model.pods.iter().position(|it| *it.name == *pod.key.name).unwrap();
             let predicted = size_of(&Sizer::new(&cluster, &self.daemon.world.settings).admitted_spec(pod));

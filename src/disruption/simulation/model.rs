@@ -25,7 +25,7 @@ pub struct Size {
 
 pub struct App {
     pub name: String,
-    /// A StatefulSet creates a replacement only when the old pod has gone.
+    /// A StatefulSet, here a `Parallel` one, creates a replacement only when the old pod has gone.
     pub is_stateful: bool,
     pub mode: &'static str,
     pub replicas: usize,

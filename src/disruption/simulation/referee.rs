@@ -152,7 +152,7 @@ impl Simulation {
 
     /// Each pod is near its target, unless the model shows what keeps it from that.
     pub(super) fn check_sizes(&mut self) {
-        for Verdict { pod, vpa, decision } in self.verdicts() {
+        for Verdict { pod, vpa, decision, .. } in self.verdicts() {
             let model = &self.model;
             let pod = model.pods.iter().find(|it| *it.name == *pod.key.name).unwrap();
             let app = &model.apps[pod.app];

@@ -131,7 +131,9 @@ fn show_app(
     show(kind, &app.name, [live, updated, replicas, app.revision.into()], &|| {
         let status =
             json!({"replicas": live, "updatedReplicas": updated, "updateRevision": app.revision.to_string()});
-        workload(kind, &app.name, replicas).with("status", status)
+        workload(kind, &app.name, replicas)
+            .with("spec.podManagementPolicy", "Parallel")
+            .with("status", status)
     });
     for revision in (1..=app.revision).filter(|_| !app.is_stateful) {
         let name = format!("{}-r{revision}", app.name);

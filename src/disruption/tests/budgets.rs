@@ -152,3 +152,56 @@ fn a_replacement_must_fit_the_quota_beside_the_old_pod_but_a_resize_need_not() {
     );
     assert!(words(&full("Recreate"), &Facts::default()).contains("ResourceQuota q is 1 short of pods"));
 }
+
+#[test]
+fn an_ordered_stateful_set_loses_no_pod_that_it_would_not_recreate() {
+    let set = |spec: &str, down: usize| {
+        let mut world =
+            web(0, vpa("web").recommends("app", "100m", "500Mi").with("spec.targetRef.kind", "StatefulSet"));
+        let set =
+            object("apps/v1", "StatefulSet", "web").with_yaml("spec", &format!("{{replicas: 4, {spec}}}"));
+        world.add(set.with_yaml("status", "{replicas: 4, updatedReplicas: 4}"));
+        for at in (0..4).rev() {
+            let member = replica(&format!("web-{at}"), "100m").owned_by("StatefulSet", "web");
+            let protected = member.clone().unready().annotated("plimsoll.dev/protected", "true");
+            world.add(if at < down {
+                member.unready().killed_after(1)
+            } else if at == 0 {
+                protected
+            } else {
+                member
+            });
+        }
+        outcomes(&world)
+    };
+    assert_eq!(set("", 0), ["Protected", "EarlierOrdinal", "EarlierOrdinal", "EarlierOrdinal"]);
+    assert_eq!(set("podManagementPolicy: Parallel", 0), ["Protected", "evict", "Budget", "Budget"]);
+    assert_eq!(set("", 4), ["evict", "EarlierOrdinal", "EarlierOrdinal", "EarlierOrdinal"]);
+}
+
+#[test]
+fn a_pod_below_a_partition_comes_back_as_it_was_and_so_may_go() {
+    let mut world = web(0, starved().with("spec.targetRef.kind", "StatefulSet"));
+    let spec = "{replicas: 2, updateStrategy: {rollingUpdate: {partition: 2}}}";
+    let set = object("apps/v1", "StatefulSet", "web").with_yaml("spec", spec);
+    world.add(set.with_yaml("status", "{replicas: 2, updateRevision: new}"));
+    for name in ["web-0", "web-1"] {
+        world.add(
+            replica(name, "100m")
+                .owned_by("StatefulSet", "web")
+                .with("metadata.labels.controller-revision-hash", "old"),
+        );
+    }
+    assert_eq!(outcomes(&world), ["evict", "Budget"]);
+}
+
+#[test]
+fn when_no_turn_can_come_one_unready_pod_goes_and_the_rest_are_reported() {
+    let mut world = web(2, starved());
+    world.add(replica("web-0", "100m").unready()).add(replica("web-1", "100m").unready());
+    assert_eq!(outcomes(world.advance("9m")), ["Budget"; 2]);
+    let verdicts = pass(world.advance("1m"), &mut seasoned(&web(2, starved())), &Facts::default());
+    let hold = verdicts[1].decision.as_ref().unwrap_err();
+    assert_eq!((labels(&verdicts), hold.standing()), (vec!["evict", "Budget"], Standing::Blocked));
+    assert!(hold.to_string().ends_with("web-0 has long been unready"), "{hold}");
+}

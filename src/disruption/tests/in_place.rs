@@ -152,7 +152,7 @@ fn a_boost_is_taken_back_in_every_mode_once_it_is_over() {
     assert_eq!(outcomes(boosted(starved(), |it| it).advance("29s")), ["Boosted"]);
     for (autoscaler, cpu) in [
         (starved(), "587m"),
-        (starved().mode("Initial"), "587m"),
+        (starved().mode("Initial").annotated(Vpa::PAUSED, "true"), "587m"),
         (starved().mode("Off"), "100m"),
         (starved().policy("controlledResources: [memory]"), "100m"),
     ] {
@@ -166,4 +166,16 @@ fn a_boost_is_taken_back_in_every_mode_once_it_is_over() {
     assert!(
         words(boosted(starved(), |it| it).advance("100h"), &facts).contains("boost cannot be taken back")
     );
+}
+
+#[test]
+fn a_pod_that_may_not_move_takes_what_its_node_has_and_gives_up_a_deferred_resize() {
+    let mut world = web(1, starved().mode("InPlaceOrRecreate"));
+    world.add(node("a", "1", "4Gi")).add(pod("hog").requests("600m", "1Gi").running_on("a"));
+    assert!(words(&world, &Facts::default()).ends_with("100m -> 400m."));
+    assert!(
+        words(world.add(resizing("587m", DEFERRED)).advance("5m"), &Facts::default())
+            .ends_with("587m -> 400m.")
+    );
+    assert_eq!(outcomes(world.add(replica("web-0", "400m").sized_from("100m"))), ["TooFewReplicas"]);
 }

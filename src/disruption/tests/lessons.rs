@@ -72,22 +72,37 @@ fn pods_that_a_policy_refuses_are_left_as_written_until_the_vpa_is_edited() {
     assert!(!is_left_alone("Internal error occurred: failed calling webhook", |it| it));
 }
 
-#[test]
-fn a_refused_resize_becomes_an_eviction_only_when_it_has_lasted() {
+/// Minute by minute, what happens to `web-0`, whose resizes alone are refused with this code.
+fn with_refusals(code: u16) -> Vec<&'static str> {
     let mut world = web(2, starved().mode("InPlaceOrRecreate"));
     let (mut memory, mut seen) = (seasoned(&world), Vec::new());
     for _ in 0..9 {
         let cluster = memory.review(&world.cluster, &world.settings, world.now);
-        let verdicts = plan(&cluster, &world.settings, &Facts::default(), world.now);
-        seen.push(labels(&verdicts)[0]);
-        if let Some(action) = verdicts[0].decision.as_ref().ok().filter(|action| action.patch().is_some()) {
-            memory.note_refusal(&verdicts[0].vpa, action, "denied", world.now);
+        for verdict in plan(&cluster, &world.settings, &Facts::default(), world.now) {
+            let is_first = &*verdict.pod.key.name == "web-0";
+            seen.extend(labels(std::slice::from_ref(&verdict)).into_iter().filter(|_| is_first));
+            match verdict.decision.as_ref().ok().filter(|it| !memory.is_refused(&verdict.vpa, it)) {
+                Some(action) if is_first => {
+                    memory.note_refusal(&verdict, action, (code, "denied"), world.now)
+                }
+                Some(action) => assert!(
+                    world.add(replica("web-1", "587m")).cluster.pods().count() == 2
+                        && action.patch().is_some()
+                ),
+                None => {}
+            }
         }
         world.advance("1m");
     }
+    assert!(code == 429 || world.pod("web-1").spec != world.pod("web-0").spec, "the sibling had its turn");
+    seen
+}
+
+#[test]
+fn a_refused_resize_becomes_an_eviction_only_when_it_has_lasted_and_only_for_that_pod() {
     let (tried, paused) = ("resize", "ResizeRefused");
-    assert_eq!(seen, [tried, tried, paused, tried, paused, paused, paused, tried, "evict"]);
-    assert!(memory.updates.pause(&world.vpa("web").key, Mishap::ResizeRefused).is_some());
+    assert_eq!(with_refusals(403), [tried, tried, paused, tried, paused, paused, paused, tried, "evict"]);
+    assert_eq!(with_refusals(429)[7..], [tried, paused]);
 }
 
 #[test]

@@ -71,7 +71,7 @@ fn pass(world: &World, memory: &mut Memory, facts: &Facts) -> Vec<Verdict> {
     let cluster = memory.review(&world.cluster, &world.settings, world.now);
     let mut verdicts = plan(&cluster, &world.settings, facts, world.now);
     memory.note_demands(&verdicts, world.now);
-    for Verdict { pod, vpa, decision } in &verdicts {
+    for Verdict { pod, vpa, decision, .. } in &verdicts {
         decision.iter().for_each(|action| memory.note_done(&cluster, vpa, pod, action, world.now));
     }
     verdicts.sort_by_key(|verdict| verdict.pod.key.clone());

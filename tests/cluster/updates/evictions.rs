@@ -43,7 +43,8 @@ fn each_control_holds_until_it_is_lifted_and_dry_run_only_reports() {
     let bigger = "{cpu: 200m}";
     run(&bed, &small("web", 2), vpa("web", "Recreate"), bigger);
     run(&bed, &small("still", 1), vpa("still", "InPlace"), bigger);
-    bed.wait_for_event("DryRunEviction", "100m -> 200m");
+    bed.wait_for_event("DryRunEviction", "evicted but for dryRun");
+    bed.wait_for_event("DryRunEviction", "in its turn but for dryRun");
     bed.wait_for_event("DryRunResize", "100m -> 200m");
     assert_eq!(daemon.metric("plimsoll_evictions_total") + daemon.metric("plimsoll_resizes_total"), 0.0);
 
@@ -162,4 +163,22 @@ fn pods_that_are_stranded_or_killed_by_their_size_are_rescued_in_a_stalled_rollo
             text(&pods[0]["spec"]["containers"][0]["resources"]["limits"]["memory"]).parse().unwrap_or(0);
         (limit >= 400_u64 << 20).then_some(()).ok_or(limit)
     });
+}
+
+#[test]
+fn an_ordered_stateful_set_is_rescued_from_its_first_pod_on() {
+    let (_daemon, bed) = start(FAST);
+    let set = deployment("db", 3, "100m", "50Mi").with("kind", "StatefulSet");
+    bed.create(&set.having("spec.containers.0.resources.limits", "{memory: 50Mi}"));
+    for pod in bed.wait_until_ready("db", 3) {
+        bed.api.patch(&path_of(&pod), json!({"metadata": {"annotations": {"sandbox/needs": "100Mi"}}}));
+    }
+    wait_for_cpu(&bed, "db", &["Unready"; 3]);
+    bed.recommend(vpa("db", "Recreate").with("spec.targetRef.kind", "StatefulSet"), "app: {memory: 200Mi}");
+    wait_for_cpu(&bed, "db", &["100m"; 3]);
+    let gone = bed.kubelets.history("db").into_iter().filter(|it| it.state == PodState::Gone);
+    assert_eq!(
+        gone.map(|it| it.pod["metadata"]["name"].clone()).collect::<Vec<_>>(),
+        ["db-0", "db-1", "db-2"]
+    );
 }
