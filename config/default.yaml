@@ -223,3 +223,7 @@ nodes:
     enabled: false
   scaleDown:
     enabled: false
+
+metrics:
+  # The series that name a VPA: about 15 for each container. Without them the totals remain.
+  perVpa: true

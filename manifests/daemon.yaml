@@ -13,19 +13,6 @@ metadata:
   name: plimsoll-config
   namespace: plimsoll
 ---
-# The daemon fills in this and the Secret. They ship empty, so that it needs no right to create others.
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  name: plimsoll-state
-  namespace: plimsoll
----
-apiVersion: v1
-kind: Secret
-metadata:
-  name: plimsoll-webhook-tls
-  namespace: plimsoll
----
 apiVersion: v1
 kind: Service
 metadata:
@@ -40,6 +27,25 @@ spec:
     - {name: webhook, port: 443, targetPort: webhook}
     - {name: http, port: 8080, targetPort: http}
 ---
+# Above every workload that it sizes, and below the cluster's own components.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: plimsoll
+value: 1000000000
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: plimsoll
+  namespace: plimsoll
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: plimsoll
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -48,10 +54,11 @@ metadata:
   labels:
     app.kubernetes.io/name: plimsoll
 spec:
-  # There is no leader election, so two daemons must never run at once.
-  replicas: 1
+  # Both serve the webhook. The Lease plimsoll picks the one that acts.
+  replicas: 2
+  minReadySeconds: 5
   strategy:
-    type: Recreate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels:
       app.kubernetes.io/name: plimsoll
@@ -59,8 +66,25 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: plimsoll
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8080"
     spec:
       serviceAccountName: plimsoll
+      priorityClassName: plimsoll
+      # The leader saves every checkpoint before it goes.
+      terminationGracePeriodSeconds: 60
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector: {matchLabels: {app.kubernetes.io/name: plimsoll}}
+          matchLabelKeys: [pod-template-hash]
+        - topologyKey: topology.kubernetes.io/zone
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector: {matchLabels: {app.kubernetes.io/name: plimsoll}}
+          matchLabelKeys: [pod-template-hash]
       nodeSelector:
         kubernetes.io/os: linux
       securityContext:
@@ -84,6 +108,7 @@ spec:
             periodSeconds: 2
           livenessProbe:
             httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
             failureThreshold: 6
           resources:
             requests: {cpu: 50m, memory: 128Mi}

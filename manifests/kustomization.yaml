@@ -7,6 +7,13 @@ resources:
   - daemon.yaml
   - rbac.yaml
   - webhooks.yaml
+  - keep-history.yaml
+
+# The first two need the Prometheus Operator, and the third a Grafana that loads labelled ConfigMaps.
+# components:
+#   - components/service-monitor
+#   - components/alerts
+#   - components/grafana
 
 # No image is published. Build the Dockerfile, push it where your cluster can pull, and name it here.
 images:

@@ -127,7 +127,7 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch]
-  # The scaler and the updater publish what they have learnt. The webhook's probe is a dry run of this.
+  # The leader publishes what it has learnt. The webhook's probe is a dry run of this.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [plimsoll-state]
@@ -136,7 +136,12 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [plimsoll-webhook-tls]
-    verbs: [get, update]
+    verbs: [get, create, patch, update]
+  # The election.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [plimsoll]
+    verbs: [get, create, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

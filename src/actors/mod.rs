@@ -2,6 +2,8 @@
 
 pub mod events;
 pub mod feeds;
+pub mod gauges;
+pub mod mandate;
 pub mod recommender;
 pub mod scaler;
 pub mod settings;
@@ -9,16 +11,21 @@ mod state;
 pub mod updater;
 pub mod webhook;
 
-use std::{collections::BTreeMap, future, sync::Arc, time::Duration};
+use std::{future, sync::Arc, time::Duration};
 
 use kube::Client;
 use tokio::{
     sync::watch,
+    task::block_in_place,
     time::{Instant, sleep_until},
 };
 use tokio_util::sync::CancellationToken;
 
-use self::events::Events;
+use self::{
+    events::Events,
+    gauges::{Census, Gauges},
+    mandate::{Mandate, Pulse},
+};
 use crate::{
     config::{Interval, Settings},
     feed::Store,
@@ -33,6 +40,23 @@ pub struct Context {
     pub settings: watch::Sender<Option<Arc<Settings>>>,
     pub events: Events,
     pub stopping: CancellationToken,
+    pub pulse: Pulse,
+}
+
+/// What an actor that only the leader runs is given. Its client writes only while the mandate holds.
+#[derive(Clone)]
+pub struct Term {
+    pub context: Context,
+    pub mandate: Mandate,
+    pub gauges: Gauges,
+}
+
+impl std::ops::Deref for Term {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.context
+    }
 }
 
 impl Context {
@@ -67,38 +91,29 @@ impl Context {
                 }
             }
         };
-        tokio::select! {
+        self.pulse.rest();
+        let settings = tokio::select! {
             biased;
             () = self.stopping.cancelled() => None,
             () = due => self.settings(),
             () = wake, if last.is_some() => self.settings(),
-        }
+        };
+        self.pulse.work();
+        settings
     }
+}
+
+/// Runs a pass's computing, during which the runtime's other tasks move to another thread.
+fn decide<T>(actor: &'static str, decision: impl FnOnce() -> T) -> T {
+    let began = Instant::now();
+    let decided = block_in_place(decision);
+    metrics::histogram!("plimsoll_decision_duration_seconds", "actor" => actor).record(began.elapsed());
+    decided
 }
 
 fn record_pass(actor: &'static str, took: Duration) {
     metrics::histogram!("plimsoll_pass_duration_seconds", "actor" => actor).record(took);
     if matches!(actor, "recommender" | "updater") {
         metrics::histogram!(format!("vpa_{actor}_execution_latency_seconds"), "step" => "total").record(took);
-    }
-}
-
-/// A gauge of things by reason. A reason that no longer occurs falls to zero.
-struct Census {
-    metric: &'static str,
-    counts: BTreeMap<&'static str, u32>,
-}
-
-impl Census {
-    fn new(metric: &'static str) -> Self {
-        Self { metric, counts: BTreeMap::new() }
-    }
-
-    fn publish(&mut self, reasons: impl Iterator<Item = &'static str>) {
-        self.counts.values_mut().for_each(|count| *count = 0);
-        reasons.for_each(|reason| *self.counts.entry(reason).or_default() += 1);
-        for (reason, count) in &self.counts {
-            metrics::gauge!(self.metric, "reason" => *reason).set(*count);
-        }
     }
 }

@@ -6,12 +6,12 @@ use std::{
     time::Duration,
 };
 
-use super::{Context, events::Subject};
+use super::{Context, Term, events::Subject, state};
 use crate::{
-    cluster::Kind,
-    config::{CONFIG_MAP_NAME, Settings, SettingsError},
+    cluster::{Cluster, Kind},
+    config::{CONFIG_MAP_KEY, CONFIG_MAP_NAME, Settings, SettingsError},
     feed::files,
-    model::printable,
+    model::{State, printable},
 };
 
 pub async fn run(context: Context, file: Option<PathBuf>) {
@@ -38,11 +38,48 @@ async fn follow_config_map(context: &Context) {
             key: map.key.clone(),
             uid: map.uid.clone(),
         });
-        apply(context, Settings::from_config_map(current.as_deref()), subject);
+        let read = Settings::from_config_map(current.as_deref());
+        if read.is_err() && context.settings().is_none() {
+            let cluster = context.store.snapshot();
+            let last_good = last_good(&cluster).and_then(|text| Settings::parse(text).ok());
+            context.settings.send_replace(last_good.map(Arc::new));
+        }
+        apply(context, read, subject);
         let edited =
             context.store.when(|cluster| cluster.config_map(CONFIG_MAP_NAME) != current.as_ref()).await;
         current = edited.config_map(CONFIG_MAP_NAME).cloned();
     }
+}
+
+/// Keeps a copy of the ConfigMap's settings while they are valid, for a start when they are not.
+pub async fn keep_last_good(context: Term) {
+    fn written(cluster: &Cluster) -> &str {
+        cluster.config_map(CONFIG_MAP_NAME).and_then(|it| it.data.get(CONFIG_MAP_KEY)).unwrap_or_default()
+    }
+    let keeping = async {
+        loop {
+            let cluster = context.store.snapshot();
+            let config_map = cluster.config_map(CONFIG_MAP_NAME);
+            // An older copy is worse than none, so one that is too large is stored as invalid.
+            let text = Some(written(&cluster))
+                .filter(|text| text.len() <= LARGEST_COPY)
+                .unwrap_or("too large to keep");
+            if last_good(&cluster) != Some(text)
+                && Settings::from_config_map(config_map.map(|it| &**it)).is_ok()
+            {
+                state::publish_text(&context, cluster.own_namespace(), LAST_GOOD, text).await;
+            }
+            let config_map = config_map.cloned();
+            drop(cluster);
+            let edited = context.store.when(|later| later.config_map(CONFIG_MAP_NAME) != config_map.as_ref());
+            let _ = tokio::time::timeout(Duration::from_secs(30), edited).await;
+        }
+    };
+    context.stopping.run_until_cancelled(keeping).await;
+}
+
+fn last_good(cluster: &Cluster) -> Option<&str> {
+    cluster.config_map(State::CONFIG_MAP)?.data.get(LAST_GOOD)
 }
 
 /// Polling sees every way of saving a file, a mounted ConfigMap's swap of links included.
@@ -86,6 +123,8 @@ fn apply(context: &Context, read: Result<Settings, SettingsError>, subject: Opti
     metrics::counter!("plimsoll_settings_loads_total", "result" => result).increment(1);
 }
 
+const LAST_GOOD: &str = "settings.yaml";
+const LARGEST_COPY: usize = 64 << 10;
 const POLL_INTERVAL: Duration = Duration::from_millis(400);
 /// The limit of a ConfigMap.
 const LARGEST_FILE: u64 = 1 << 20;

@@ -1,4 +1,4 @@
-//! Writes the state ConfigMap, in which the scaler and the updater each own one key.
+//! Writes the state ConfigMap, in which each of the leader's actors owns one key.
 
 use kube::{
     api::{Patch, PatchParams},
@@ -12,7 +12,11 @@ use crate::{feed::Failure, model::State};
 
 /// After a failure the next pass tries again.
 pub async fn publish(context: &Context, namespace: &str, key: &str, state: &impl Serialize) {
-    let data = json!({key: json!(state).to_string()});
+    publish_text(context, namespace, key, &json!(state).to_string()).await;
+}
+
+pub async fn publish_text(context: &Context, namespace: &str, key: &str, text: &str) {
+    let data = json!({key: text});
     let body = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": State::CONFIG_MAP}, "data": data});
     let write = async {
         let config_maps = Request::new(format!("/api/v1/namespaces/{namespace}/configmaps"));

@@ -245,6 +245,10 @@ impl Cluster {
         self.unreadable.iter().map(|((kind, key), error)| (*kind, key, error))
     }
 
+    pub fn count(&self, kind: Kind) -> usize {
+        if kind == Kind::Pod { self.pods.len() } else { self.keys(kind).count() }
+    }
+
     /// The keys of every decoded object of a kind.
     pub fn keys(&self, kind: Kind) -> Box<dyn Iterator<Item = Key> + '_> {
         match kind {

@@ -37,9 +37,9 @@ impl Cluster {
         self.blockages.as_deref()
     }
 
-    pub fn set_blockages(&mut self, latest: BTreeMap<Key, Blockage>) {
-        let latest = Arc::new(latest);
-        let earlier = self.blockages.replace(latest.clone()).unwrap_or_default();
+    pub fn set_blockages(&mut self, latest: Option<BTreeMap<Key, Blockage>>) {
+        let earlier = std::mem::replace(&mut self.blockages, latest.map(Arc::new)).unwrap_or_default();
+        let latest = self.blockages.clone().unwrap_or_default();
         let changed = earlier.keys().chain(latest.keys()).filter(|vpa| earlier.get(vpa) != latest.get(vpa));
         changed.for_each(|vpa| self.stirred_vpas.note(vpa.clone()));
     }

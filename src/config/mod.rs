@@ -36,6 +36,13 @@ pub struct Settings {
     pub sizing: SizingSettings,
     pub updater: UpdaterSettings,
     pub nodes: NodeSettings,
+    pub metrics: MetricsSettings,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct MetricsSettings {
+    pub per_vpa: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

@@ -1,12 +1,18 @@
 //! The routes of the daemon's three servers.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::{
     Method, Request, StatusCode,
     body::{Body, Incoming},
-    header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS},
+    header::{CONNECTION, CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS},
 };
 use jiff::Timestamp;
 use metrics_exporter_prometheus::PrometheusHandle;
@@ -15,38 +21,41 @@ use tokio::{
     task::block_in_place,
     time::{Instant, timeout},
 };
+use tokio_util::sync::CancellationToken;
 
-use super::{server::Reply, telemetry};
+use super::{leadership::Role, server::Reply, supervisor::Supervisor, telemetry};
 use crate::{
     actors::{Context, webhook},
     cluster::Kind,
     report::Plan,
 };
 
-#[derive(Clone)]
 pub struct Endpoints {
     pub context: Context,
     pub metrics: PrometheusHandle,
     pub registration: watch::Receiver<Result<(), String>>,
+    /// A check that fails later, as in an outage, must not take the webhook out of its Service.
+    pub was_registered: AtomicBool,
+    pub supervisor: Supervisor,
+    pub role: watch::Receiver<Role>,
+    pub draining: CancellationToken,
 }
 
 impl Endpoints {
-    pub async fn operations(self, request: Request<Incoming>) -> Reply {
+    pub async fn operations(self: Arc<Self>, request: Request<Incoming>) -> Reply {
         match request.uri().path() {
-            "/healthz" => text(StatusCode::OK, "ok"),
-            "/readyz" => match self.readiness() {
-                Ok(()) => text(StatusCode::OK, "ok"),
-                Err(cause) => text(StatusCode::SERVICE_UNAVAILABLE, cause),
-            },
+            "/healthz" => verdict(self.supervisor.health()),
+            "/readyz" => verdict(self.readiness()),
             "/metrics" => {
-                let page = block_in_place(|| telemetry::render(&self.metrics, &self.context.store));
+                let role = self.role.borrow().clone();
+                let page = block_in_place(|| telemetry::render(&self.metrics, &self.context, &role));
                 reply(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", page)
             }
             _ => text(StatusCode::NOT_FOUND, "this port serves /metrics, /healthz and /readyz"),
         }
     }
 
-    pub async fn webhook(self, request: Request<Incoming>) -> Reply {
+    pub async fn webhook(self: Arc<Self>, request: Request<Incoming>) -> Reply {
         let began = Instant::now();
         let route = match (request.method(), request.uri().path()) {
             (&Method::POST, "/mutate") => "mutate",
@@ -66,14 +75,19 @@ impl Endpoints {
             webhook::validate(&body)
         };
         metrics::histogram!("plimsoll_admission_duration_seconds", "route" => route).record(began.elapsed());
-        match review {
+        let mut answer = match review {
             Ok(review) => reply(StatusCode::OK, "application/json", review.to_string()),
             Err(error) => text(StatusCode::BAD_REQUEST, format!("not an AdmissionReview: {error}")),
+        };
+        // The API server then dials the Service again, and in time reaches only the other replica.
+        if self.draining.is_cancelled() {
+            answer.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
+        answer
     }
 
     /// What `plimsoll plan` would print, from the daemon's own cache.
-    pub async fn dashboard(self, request: Request<Incoming>) -> Reply {
+    pub async fn dashboard(self: Arc<Self>, request: Request<Incoming>) -> Reply {
         if request.uri().path() != "/" {
             return text(StatusCode::NOT_FOUND, "this port serves /");
         }
@@ -92,10 +106,22 @@ impl Endpoints {
     }
 
     fn readiness(&self) -> Result<(), String> {
+        if self.draining.is_cancelled() {
+            return Err("stopping".into());
+        }
         self.context.store.synced(Kind::CORE).map_err(|state| state.to_string())?;
         self.context.settings().ok_or("there are no valid settings; see the log")?;
-        self.registration.borrow().clone()
+        let registration = self.registration.borrow().clone();
+        if self.was_registered.fetch_or(registration.is_ok(), Ordering::Relaxed) {
+            Ok(())
+        } else {
+            registration
+        }
     }
+}
+
+fn verdict(state: Result<(), String>) -> Reply {
+    state.map_or_else(|cause| text(StatusCode::SERVICE_UNAVAILABLE, cause), |()| text(StatusCode::OK, "ok"))
 }
 
 async fn read_body(body: Incoming) -> Result<String, (StatusCode, String)> {

@@ -1,20 +1,23 @@
 //! `plimsoll run`: starts everything in order, watches over it, and stops it cleanly.
 
 mod certificate;
+mod election;
 mod endpoints;
+mod leadership;
 mod listen;
 mod permissions;
 mod registration;
 mod server;
+mod supervisor;
 mod telemetry;
 
-use std::{io, path::PathBuf, time::Duration};
+use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::watch,
     task::JoinSet,
-    time::timeout,
+    time::{Instant, sleep, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -22,7 +25,10 @@ pub use certificate::crypto_provider;
 pub use listen::ListenAddress;
 pub use registration::WebhookUrl;
 
-use self::{endpoints::Endpoints, registration::Registration};
+use self::{
+    certificate::Certificates, endpoints::Endpoints, leadership::Leadership, registration::Registration,
+    supervisor::Supervisor,
+};
 use crate::{
     actors::{self, Context, events::Events},
     cluster::Kind,
@@ -57,25 +63,29 @@ pub enum DaemonError {
     TaskEnded(String),
 }
 
-/// Runs until SIGTERM or SIGINT, or until a task dies, which ends the process so that it restarts.
+/// Runs until SIGTERM or SIGINT, or until a server or a watch dies, which ends the process so that
+/// it restarts.
 pub async fn run(options: Options) -> Result<(), DaemonError> {
     let listen_for =
         |kind| signal(kind).map_err(|error| DaemonError::SetUp(format!("signal handling: {error}")));
     let (mut terminate, mut interrupt) =
         (listen_for(SignalKind::terminate())?, listen_for(SignalKind::interrupt())?);
     let mut daemon = Daemon::default();
-    let outcome = tokio::select! {
-        Err(error) = daemon.start_and_supervise(options) => Err(error),
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
+    let (outcome, drain) = tokio::select! {
+        Err(error) = daemon.start_and_supervise(options) => (Err(error), Duration::ZERO),
+        _ = terminate.recv() => (Ok(()), DRAIN),
+        _ = interrupt.recv() => (Ok(()), Duration::ZERO),
     };
-    daemon.stop().await;
+    daemon.stop(drain).await;
     outcome
 }
 
 #[derive(Default)]
 struct Daemon {
     tasks: JoinSet<&'static str>,
+    /// Ends first, while the webhook still serves.
+    leadership: JoinSet<()>,
+    draining: CancellationToken,
     stopping: CancellationToken,
     /// Outlives the other tasks, to write their last events.
     event_writer: JoinSet<()>,
@@ -85,12 +95,11 @@ struct Daemon {
 impl Daemon {
     async fn start_and_supervise(&mut self, options: Options) -> Result<(), DaemonError> {
         self.start(options).await?;
-        let ended = self
-            .tasks
-            .join_next()
-            .await
-            .map(|ended| ended.map_or_else(|panic| panic.to_string(), Into::into));
-        Err(DaemonError::TaskEnded(ended.unwrap_or_default()))
+        let ended = tokio::select! {
+            Some(ended) = self.tasks.join_next() => ended,
+            Some(ended) = self.leadership.join_next() => ended.map(|()| "election"),
+        };
+        Err(DaemonError::TaskEnded(ended.map_or_else(|panic| panic.to_string(), Into::into)))
     }
 
     async fn start(&mut self, options: Options) -> Result<(), DaemonError> {
@@ -108,8 +117,8 @@ impl Daemon {
         permissions::check(&client, &options.namespace).await?;
         let http = options.http_listen.bind("--http-listen").await?;
         let webhook = options.webhook_listen.bind("--webhook-listen").await?;
-        let certificate =
-            certificate::obtain(&client, &options.namespace, options.webhook_url.as_ref()).await?;
+        let certificates =
+            Certificates::obtain(&client, &options.namespace, options.webhook_url.as_ref()).await?;
 
         let (events, queue) = Events::new();
         self.event_writer.spawn(queue.run(client.clone(), self.flush_events.clone()));
@@ -119,19 +128,29 @@ impl Daemon {
             settings: watch::Sender::default(),
             events,
             stopping: self.stopping.clone(),
+            pulse: Default::default(),
         };
         self.spawn("watches", actors::feeds::core(context.clone(), connection.clone()));
         let (reached, management) = watch::channel(None);
         self.spawn("Cluster API watches", actors::feeds::cluster_api(context.clone(), connection, reached));
-        self.spawn("settings", actors::settings::run(context.clone(), options.config));
+        self.spawn("settings", actors::settings::run(context.clone(), options.config.clone()));
         self.spawn("metrics upkeep", telemetry::upkeep(metrics.clone(), self.stopping.clone()));
 
         let (registered, registration) = watch::channel(Err("the webhook is not registered yet".to_owned()));
-        let endpoints = Endpoints { context: context.clone(), metrics, registration: registration.clone() };
+        let (supervisor, role) = (Supervisor::default(), watch::Sender::default());
+        let endpoints = Arc::new(Endpoints {
+            context: context.clone(),
+            metrics,
+            registration: registration.clone(),
+            was_registered: Default::default(),
+            supervisor: supervisor.clone(),
+            role: role.subscribe(),
+            draining: self.draining.clone(),
+        });
         self.spawn("HTTP server", server::serve(http, None, endpoints.clone(), Endpoints::operations));
         self.spawn(
             "webhook server",
-            server::serve(webhook, Some(certificate.acceptor), endpoints.clone(), Endpoints::webhook),
+            server::serve(webhook, Some(certificates.acceptor()?), endpoints.clone(), Endpoints::webhook),
         );
         match options.dashboard_listen.bind("--dashboard-listen").await {
             Ok(listener) => {
@@ -140,12 +159,23 @@ impl Daemon {
             Err(error) => tracing::warn!("running without the dashboard: {error}"),
         }
 
-        let webhooks = Registration { ca_bundle: certificate.authority, url: options.webhook_url };
+        let webhooks = Registration { certificates, url: options.webhook_url };
         self.spawn_when_synced("registration", &context, webhooks.maintain(context.clone(), registered));
         self.spawn_when_synced("custom targets", &context, actors::feeds::scales(context.clone()));
-        self.spawn_when_synced("recommender", &context, actors::recommender::run(context.clone()));
-        self.spawn_when_synced("updater", &context, actors::updater::run(context.clone(), registration));
-        self.spawn_when_synced("scaler", &context, actors::scaler::run(context.clone(), management));
+        let leadership =
+            Leadership { context, supervisor, role, registration, management, config_file: options.config };
+        let draining = self.draining.clone();
+        self.leadership.spawn(async move {
+            // A replica that could not act must not keep one that can from leading.
+            let Context { store, settings, .. } = &leadership.context;
+            let able = async {
+                store.until_synced(Kind::CORE).await;
+                let _ = settings.subscribe().wait_for(Option::is_some).await;
+            };
+            if draining.run_until_cancelled(able).await.is_some() {
+                leadership.run(draining).await;
+            }
+        });
         Ok(())
     }
 
@@ -171,20 +201,25 @@ impl Daemon {
         });
     }
 
-    /// Lets requests and writes in flight finish, within a pod's grace period.
-    async fn stop(mut self) {
+    /// Fails readiness, and serves on for `drain` while the Service's endpoints catch up and the
+    /// leader saves its history. Then lets the requests in flight finish.
+    async fn stop(mut self, drain: Duration) {
         if self.tasks.is_empty() {
             return;
         }
         tracing::info!("stopping");
+        let deadline = Instant::now() + GRACE;
+        self.draining.cancel();
+        let _ = tokio::join!(timeout_at(deadline - LAST_SECONDS, self.leadership.join_next()), sleep(drain));
         self.stopping.cancel();
-        let _ = timeout(GRACE_FOR_TASKS, async { while self.tasks.join_next().await.is_some() {} }).await;
+        let _ = timeout_at(deadline, async { while self.tasks.join_next().await.is_some() {} }).await;
         self.flush_events.cancel();
-        let _ = timeout(GRACE_FOR_EVENTS, self.event_writer.join_next()).await;
+        let _ = timeout_at(deadline.min(Instant::now() + LAST_SECONDS), self.event_writer.join_next()).await;
         tracing::info!("stopped");
     }
 }
 
-/// Mostly for saving checkpoints. Together these stay within the default 30 s.
-const GRACE_FOR_TASKS: Duration = Duration::from_secs(22);
-const GRACE_FOR_EVENTS: Duration = Duration::from_secs(5);
+/// Mostly for saving checkpoints, and within the pod's `terminationGracePeriodSeconds`.
+const GRACE: Duration = Duration::from_secs(57);
+const LAST_SECONDS: Duration = Duration::from_secs(5);
+const DRAIN: Duration = Duration::from_secs(5);

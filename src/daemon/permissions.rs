@@ -6,7 +6,7 @@ use k8s_openapi::api::authorization::v1::{
 };
 use kube::{Api, Client};
 
-use super::{certificate, registration};
+use super::{certificate, election::LEASE_NAME, registration};
 use crate::{cluster::Kind, feed::Failure, model::joined};
 
 #[derive(Debug, thiserror::Error)]
@@ -41,6 +41,7 @@ pub async fn check(client: &Client, namespace: &str) -> Result<(), PermissionErr
         need("create", "", "pods/eviction", None, None),
         need("patch", "", "pods/resize", None, None),
         need("patch", "", "pods", None, None),
+        need("update", "coordination.k8s.io", "leases", Some(namespace), Some(LEASE_NAME)),
         need("create", "", "events", None, None),
         need("list", "metrics.k8s.io", "pods", None, None),
         webhooks("mutatingwebhookconfigurations"),

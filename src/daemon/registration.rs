@@ -1,6 +1,6 @@
 //! Keeps the two webhook configurations pointing at this daemon and trusting its certificate.
 
-use std::{net::IpAddr, str::FromStr, time::Duration};
+use std::{net::IpAddr, str::FromStr, sync::LazyLock, time::Duration};
 
 use base64::prelude::*;
 use hyper::Uri;
@@ -11,7 +11,7 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::ListenAddress;
+use super::{ListenAddress, certificate::Certificates};
 use crate::{actors::Context, api::yaml, feed::Failure};
 
 /// The name of both configurations.
@@ -50,16 +50,24 @@ impl FromStr for WebhookUrl {
 }
 
 pub struct Registration {
-    pub ca_bundle: Vec<u8>,
+    pub certificates: Certificates,
     pub url: Option<WebhookUrl>,
 }
 
 impl Registration {
     /// Publishes in `state` what, if anything, keeps the API server from calling the webhook.
-    pub async fn maintain(self, context: Context, state: watch::Sender<Result<(), String>>) {
+    pub async fn maintain(mut self, context: Context, state: watch::Sender<Result<(), String>>) {
         let maintaining = async {
+            let mut trouble = None;
             loop {
+                let refreshed = self.certificates.refresh().await.err();
+                if let Some(error) = refreshed.as_ref().filter(|_| refreshed != trouble) {
+                    tracing::error!("{error}. The present certificate stays in use");
+                }
+                trouble = refreshed;
                 let latest = self.ensure_all(&context).await;
+                self.certificates.note_round(latest.is_ok());
+                metrics::gauge!("plimsoll_webhook_registered").set(u8::from(latest.is_ok()));
                 if latest != *state.borrow() {
                     match &latest {
                         Ok(()) => tracing::info!("the webhooks are registered"),
@@ -75,9 +83,14 @@ impl Registration {
     }
 
     async fn ensure_all(&self, context: &Context) -> Result<(), String> {
-        for shipped in yaml::documents(SHIPPED).map_err(|error| error.to_string())? {
+        for shipped in SHIPPED.iter().cloned() {
             let kind = shipped["kind"].as_str().unwrap_or_default().to_owned();
-            self.ensure(context, &kind, shipped).await.map_err(|failure| match failure.is(404) {
+            let mut outcome = self.ensure(context, &kind, shipped.clone()).await;
+            // The other replica was a moment ahead.
+            if outcome.as_ref().is_err_and(|failure| failure.is(409)) {
+                outcome = self.ensure(context, &kind, shipped).await;
+            }
+            outcome.map_err(|failure| match failure.is(404) {
                 true => format!(
                     "the {kind} {NAME} does not exist, so no pod is sized or evicted. \
                      Run `kubectl apply -k manifests`, or from outside the cluster pass --webhook-url"
@@ -122,9 +135,16 @@ impl Registration {
 
     fn point_at_us(&self, configuration: &mut Value, shipped: &Value) {
         let path = shipped["webhooks"][0]["clientConfig"]["service"]["path"].as_str().unwrap_or_default();
+        let mut annotations = configuration["metadata"]["annotations"].as_object().into_iter().flatten();
+        let is_injected = annotations.any(|(key, _)| key.starts_with("cert-manager.io/inject-"));
         let webhooks = configuration.get_mut("webhooks").and_then(Value::as_array_mut).into_iter().flatten();
         for client_config in webhooks.filter_map(|webhook| webhook.get_mut("clientConfig")?.as_object_mut()) {
-            client_config.insert("caBundle".into(), BASE64_STANDARD.encode(&self.ca_bundle).into());
+            let registered = client_config.get("caBundle").and_then(Value::as_str).unwrap_or_default();
+            if let Some(bundle) =
+                self.certificates.bundle(&BASE64_STANDARD.decode(registered).unwrap_or_default(), is_injected)
+            {
+                client_config.insert("caBundle".into(), BASE64_STANDARD.encode(bundle).into());
+            }
             if let Some(WebhookUrl(url)) = &self.url {
                 client_config.remove("service");
                 client_config
@@ -146,6 +166,7 @@ impl Registration {
 }
 
 const PROBE: &str = "probe.plimsoll.dev";
-const SHIPPED: &str = include_str!("../../manifests/webhooks.yaml");
-const CHECK_INTERVAL: Duration = Duration::from_secs(15);
+static SHIPPED: LazyLock<Vec<Value>> =
+    LazyLock::new(|| yaml::documents(include_str!("../../manifests/webhooks.yaml")).unwrap_or_default());
+const CHECK_INTERVAL: Duration = Duration::from_secs(4);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);

@@ -27,8 +27,8 @@ pub type Reply = Response<Full<Bytes>>;
 pub async fn serve<F>(
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
-    endpoints: Endpoints,
-    route: fn(Endpoints, Request<Incoming>) -> F,
+    endpoints: Arc<Endpoints>,
+    route: fn(Arc<Endpoints>, Request<Incoming>) -> F,
 ) where
     F: Future<Output = Reply> + Send + 'static,
 {
@@ -65,8 +65,8 @@ pub async fn serve<F>(
 
 async fn converse<F>(
     stream: impl AsyncRead + AsyncWrite + Unpin,
-    endpoints: Endpoints,
-    route: fn(Endpoints, Request<Incoming>) -> F,
+    endpoints: Arc<Endpoints>,
+    route: fn(Arc<Endpoints>, Request<Incoming>) -> F,
 ) where
     F: Future<Output = Reply>,
 {

@@ -6,7 +6,6 @@ use crate::{
     model::{Annotations, Field, Mishap, OwnerKind, Pod},
 };
 
-pub const PAUSED: &str = Vpa::PAUSED;
 pub const PROTECTED: &str = "plimsoll.dev/protected";
 pub const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 
@@ -16,9 +15,9 @@ pub fn check(scene: &Scene, vpa: &Vpa, pod: &Pod, action: &Action) -> Result<(),
     let workload = cluster.replicating_controller(pod).and_then(|owner| cluster.workload(owner));
     if action.motive == Motive::BoostOver && !action.disrupts() {
         // Admission goes on boosting, so this must go on too.
-    } else if is_set(&vpa.annotations, PAUSED) {
+    } else if is_set(&vpa.annotations, Vpa::PAUSED) {
         return Err(Hold::Paused(format!("the VPA {}", vpa.key.name)));
-    } else if let Some(workload) = workload.filter(|it| is_set(&it.annotations, PAUSED)) {
+    } else if let Some(workload) = workload.filter(|it| is_set(&it.annotations, Vpa::PAUSED)) {
         return Err(Hold::Paused(workload.id.to_string()));
     } else if is_set(&pod.annotations, PROTECTED) {
         return Err(Hold::Protected);

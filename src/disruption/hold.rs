@@ -6,11 +6,11 @@ use jiff::Zoned;
 
 use super::{
     action::percent,
-    controls::{PAUSED, PROTECTED, SAFE_TO_EVICT},
+    controls::{PROTECTED, SAFE_TO_EVICT},
     in_place::NotInPlace,
 };
 use crate::{
-    api::UpdateMode,
+    api::{UpdateMode, Vpa},
     cluster::Upstream,
     config::Period,
     fit::{Obstacle, Unmodelled},
@@ -232,7 +232,7 @@ impl fmt::Display for Hold {
             Self::MemoryInUse { container, limit } => {
                 write!(f, "{container} uses too much memory now for its limit to be lowered to {limit}")
             }
-            Self::Paused(object) => write!(f, "{object} has the annotation {PAUSED}"),
+            Self::Paused(object) => write!(f, "{object} has the annotation {}", Vpa::PAUSED),
             Self::Protected => write!(f, "it has the annotation {PROTECTED}"),
             Self::NotSafeToEvict => write!(f, "it has the annotation {SAFE_TO_EVICT}=false"),
             Self::Job => f.write_str("a Job's pod would lose its work, and count toward backoffLimit; updater.evictJobPods allows that"),

@@ -33,6 +33,7 @@ impl Memory {
 
     /// Learns from what has happened, and returns the cluster as it will be once the cache has caught up.
     pub fn review(&mut self, cluster: &Cluster, settings: &Settings, now: Timestamp) -> Cluster {
+        let published = cluster.updates();
         let mut cluster = cluster.with_updates(self.updates.clone());
         self.writes.retain(|key, Write { at, before, spec }| {
             let is_unseen = |pod: &&Arc<Pod>| {
@@ -55,7 +56,14 @@ impl Memory {
             true
         });
         lessons::learn(&mut self.updates, &cluster, settings, now);
-        cluster.with_updates(self.updates.clone())
+        // Admission goes by what is published, so until it hears that a refusal has lapsed, a
+        // replacement would come back as written.
+        let mut updates = self.updates.clone();
+        for (vpa, record) in &mut updates.vpas {
+            let standing = published.pause(vpa, Mishap::PodsRefused);
+            record.pauses.extend(standing.map(|pause| (Mishap::PodsRefused, pause.clone())));
+        }
+        cluster.with_updates(updates)
     }
 
     /// A demand lasts while its pod waits for a node, or only for its turn, so that it is served once.

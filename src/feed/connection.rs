@@ -54,6 +54,7 @@ impl Connection {
         let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
         let streaming =
             Client::try_from(config).map_err(|error| ConnectError::Kubeconfig(root_cause(&error)))?;
+        let streaming = counted(streaming);
         let client = bounded(streaming.clone());
 
         let answer = tokio::time::timeout(CONNECT_DEADLINE, client.apiserver_version()).await;
@@ -82,6 +83,17 @@ async fn configuration(kubeconfig: Option<&Path>, context: Option<&str>) -> Resu
 /// A parser's message quotes the lines around the fault, and a kubeconfig holds credentials.
 fn kubeconfig_problem(error: &kube::config::KubeconfigError) -> String {
     error.to_string().lines().next().unwrap_or_default().to_owned()
+}
+
+fn counted(inner: Client) -> Client {
+    let namespace = inner.default_namespace().to_owned();
+    let service = tower::service_fn(move |request: Request<Body>| {
+        metrics::counter!("plimsoll_api_requests_total", "method" => request.method().to_string())
+            .increment(1);
+        let inner = inner.clone();
+        async move { inner.send(request).await }
+    });
+    Client::new(service, namespace)
 }
 
 fn bounded(inner: Client) -> Client {

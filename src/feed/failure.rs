@@ -19,7 +19,7 @@ impl Failure {
         matches!(self, Self::Refused { code, .. } if *code == status)
     }
 
-    pub(super) fn no_answer(deadline: Duration) -> Self {
+    pub fn no_answer(deadline: Duration) -> Self {
         Self::Transport(format!("no answer within {}s", deadline.as_secs()))
     }
 }

@@ -1,8 +1,14 @@
 //! The shared home of the cache, and of what is known about each watch behind it.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::Duration,
+};
 
-use tokio::sync::watch;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
 
 use super::Failure;
 use crate::{
@@ -15,6 +21,10 @@ use crate::{
 pub struct Store {
     cluster: watch::Sender<Cluster>,
     feeds: watch::Sender<BTreeMap<Kind, Feed>>,
+    /// When each watch last showed that it is alive.
+    heard: watch::Sender<BTreeMap<Kind, Instant>>,
+    /// Asks the watches of these kinds to connect afresh.
+    pub(super) doubted: watch::Sender<Vec<Kind>>,
 }
 
 #[derive(Default)]
@@ -33,7 +43,12 @@ pub enum FeedState {
 
 impl Store {
     pub fn new(own_namespace: Name) -> Self {
-        Self { cluster: watch::Sender::new(Cluster::new(own_namespace)), feeds: watch::Sender::default() }
+        Self {
+            cluster: watch::Sender::new(Cluster::new(own_namespace)),
+            feeds: watch::Sender::default(),
+            heard: watch::Sender::default(),
+            doubted: watch::Sender::default(),
+        }
     }
 
     pub fn snapshot(&self) -> Cluster {
@@ -60,9 +75,38 @@ impl Store {
         check(&self.feeds.borrow(), kinds, |feed| feed.listed && feed.failure.is_none())
     }
 
+    /// How long each watch has been silent.
+    pub fn ages(&self) -> Vec<(Kind, Duration)> {
+        self.heard.borrow().iter().map(|(kind, heard)| (*kind, heard.elapsed())).collect()
+    }
+
+    /// A watch that hangs looks like a quiet cluster. So those that have been silent connect afresh,
+    /// which brings whatever they have missed. Returns whether any had to.
+    pub async fn rule_out_a_hang(&self, kinds: &[Kind]) -> Result<bool, FeedState> {
+        let (began, ages) = (Instant::now(), self.ages().into_iter());
+        let silent: Vec<_> = ages
+            .filter(|(kind, age)| kinds.contains(kind) && *age > TRUSTED_SILENCE)
+            .map(|it| it.0)
+            .collect();
+        let Some(&first) = silent.first() else { return Ok(false) };
+        self.doubted.send_replace(silent.clone());
+        let mut heard = self.heard.subscribe();
+        let answered = heard.wait_for(|heard| silent.iter().all(|kind| heard.get(kind) >= Some(&began)));
+        if timeout(TRUSTED_SILENCE, answered).await.is_err() {
+            return Err(FeedState::Failing(first, Failure::no_answer(TRUSTED_SILENCE)));
+        }
+        sleep(TIME_TO_CATCH_UP).await;
+        self.live(kinds).map(|()| true)
+    }
+
+    pub(super) fn note_heard(&self, kind: Kind) {
+        self.heard.send_modify(|heard| _ = heard.insert(kind, Instant::now()));
+    }
+
     /// Empties a kind that is no longer watched.
     pub fn forget(&self, kind: Kind) {
         self.feeds.send_modify(|feeds| drop(feeds.remove(&kind)));
+        self.heard.send_modify(|heard| _ = heard.remove(&kind));
         self.retain(kind, &HashSet::new());
     }
 
@@ -91,7 +135,7 @@ impl Store {
         self.cluster.send_modify(|cluster| cluster.set_infrastructure(template, answer));
     }
 
-    pub fn set_blockages(&self, blockages: BTreeMap<Key, Blockage>) {
+    pub fn set_blockages(&self, blockages: Option<BTreeMap<Key, Blockage>>) {
         self.cluster.send_modify(|cluster| cluster.set_blockages(blockages));
     }
 
@@ -119,6 +163,9 @@ impl Store {
         })
     }
 }
+
+const TRUSTED_SILENCE: Duration = Duration::from_secs(5);
+const TIME_TO_CATCH_UP: Duration = Duration::from_millis(300);
 
 fn check(feeds: &BTreeMap<Kind, Feed>, kinds: &[Kind], is_good: fn(&Feed) -> bool) -> Result<(), FeedState> {
     let Some(&kind) = kinds.iter().find(|kind| !feeds.get(kind).is_some_and(is_good)) else { return Ok(()) };

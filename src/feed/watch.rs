@@ -86,11 +86,15 @@ async fn step(
         tracing::debug!(%kind, "watching");
     }
 
-    let deadline = Duration::from_secs(WATCH_SECONDS.into()) + CALL_DEADLINE;
+    let mut doubted = store.doubted.subscribe();
+    let doubt = async { while doubted.changed().await.is_ok() && !doubted.borrow().contains(&kind) {} };
     let events = async {
         loop {
-            let mut line = Vec::new();
-            let read = stream.as_mut().take(LONGEST_EVENT).read_until(b'\n', &mut line).await;
+            store.note_heard(kind);
+            let (mut line, mut rest) = (Vec::new(), stream.as_mut().take(LONGEST_EVENT));
+            let Ok(read) = timeout(LONGEST_SILENCE, rest.read_until(b'\n', &mut line)).await else {
+                return Ok(());
+            };
             match read.map_err(|error| Failure::Transport(error.to_string()))? {
                 _ if line.ends_with(b"\n") => cursor.version = handle(store, kind, &line)?,
                 length if length as u64 == LONGEST_EVENT => {
@@ -100,7 +104,10 @@ async fn step(
             }
         }
     };
-    timeout(deadline, events).await.map_err(|_| Failure::no_answer(deadline))?
+    tokio::select! {
+        outcome = events => outcome,
+        () = doubt => Ok(()),
+    }
 }
 
 #[derive(Deserialize)]
@@ -128,6 +135,8 @@ fn handle(store: &Store, kind: Kind, line: &[u8]) -> Result<String, Failure> {
 }
 
 const WATCH_SECONDS: u32 = 290;
+/// The API server sends a bookmark every minute, so after this the connection may be dead.
+const LONGEST_SILENCE: Duration = Duration::from_secs(75);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// etcd stores at most 1.5 MiB, which JSON's escapes can multiply.
 const LONGEST_EVENT: u64 = 16 << 20;

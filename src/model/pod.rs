@@ -72,6 +72,13 @@ impl Pod {
             && self.deleted.is_some_and(|due| now.duration_since(due) < SignedDuration::from_mins(1))
     }
 
+    /// Whether the two are replicas with one size, and one account of how they came by it.
+    pub fn is_sized_like(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.spec, &other.spec)
+            && (&self.annotations, &self.controller, &self.resize)
+                == (&other.annotations, &other.controller, &other.resize)
+    }
+
     /// The size that its containers really have.
     pub fn applied(&self) -> &Arc<PodSpec> {
         self.resize.as_ref().map_or(&self.spec, |resize| &resize.applied)

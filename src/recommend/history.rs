@@ -62,6 +62,9 @@ pub(super) struct MemoryWindow {
     killed: Option<i64>,
 }
 
+/// No machine has more, so a larger sample is a fault of its source: a counter that wrapped, say.
+const LARGEST_SAMPLE: PerResource<i64> = PerResource { cpu: 10_000_000, memory: 1 << 48 };
+
 impl Default for ContainerHistory {
     fn default() -> Self {
         Self {
@@ -91,7 +94,8 @@ impl ContainerHistory {
             return;
         }
         stream.last = Some(time);
-        let measured = |resource| usage.amount(resource).filter(|amount| *amount >= 0);
+        let measured =
+            |resource| usage.amount(resource).filter(|it| (0..=LARGEST_SAMPLE[resource]).contains(it));
 
         if let Some(millicores) = measured(Resource::Cpu) {
             self.histograms.cpu.add(

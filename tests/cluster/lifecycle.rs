@@ -1,8 +1,14 @@
 //! Installing, starting and stopping.
 
+use std::{fs, os::unix::fs::PermissionsExt, process::Command};
+
 use serde_json::{Value, json};
 
-use crate::testbed::{Testbed, objects::vpa, text, wait_for, wait_until};
+use crate::testbed::{
+    Testbed,
+    objects::{deployment, vpa},
+    text, wait_for, wait_until,
+};
 
 const MUTATING: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/plimsoll";
 const SECRET: &str = "/api/v1/namespaces/plimsoll/secrets/plimsoll-webhook-tls";
@@ -14,6 +20,8 @@ fn one_apply_installs_everything_and_a_second_resets_nothing() {
     bed.kubectl(&["apply", "-k", "manifests"]);
     // The namespace enforces the restricted Pod Security level, so the pod has passed that too.
     bed.kubectl(&["-n", "plimsoll", "rollout", "status", "deployment/plimsoll", "--timeout=90s"]);
+
+    assert_eq!(bed.kubectl(&["-n", "plimsoll", "get", "deployment", "-o=jsonpath={..readyReplicas}"]), "2");
 
     bed.configure("dryRun: true");
     let mut daemon = bed.start_daemon();
@@ -35,12 +43,19 @@ fn one_apply_installs_everything_and_a_second_resets_nothing() {
     assert_eq!(bed.api.get(SECRET)["data"], certificate, "the certificate outlasts a restart");
     assert_eq!(bed.api.get(MUTATING)["webhooks"][0]["clientConfig"]["caBundle"], trust);
 
-    for forbidden in
-        ["create pods", "delete pods", "patch deployments", "list secrets", "get secret/other", "patch nodes"]
-    {
+    for forbidden in [
+        "create pods",
+        "delete pods",
+        "patch deployments",
+        "list secrets",
+        "get secret/other",
+        "patch nodes",
+        "create secrets",
+        "update lease/other",
+    ] {
         let review =
             format!("auth can-i {forbidden} -n plimsoll --as system:serviceaccount:plimsoll:plimsoll");
-        let mut kubectl = std::process::Command::new(bed.kubectl_path());
+        let mut kubectl = Command::new(bed.kubectl_path());
         let answer = kubectl
             .env("KUBECONFIG", bed.kubeconfig())
             .env("KUBECACHEDIR", bed.scratch())
@@ -94,4 +109,77 @@ fn from_a_laptop_it_says_what_is_missing_and_then_registers_itself() {
         bed.api.get(MUTATING)["webhooks"][0]["clientConfig"].get("url").cloned().map_or(Ok(()), Err)
     });
     assert!(daemon.get(daemon.dashboard_port, "/").unwrap().1.contains("0 VPAs"));
+}
+
+#[test]
+fn uninstalling_keeps_the_vpas_unless_it_is_done_twice() {
+    let bed = Testbed::new();
+    let web = vpa("web", "Off");
+    bed.create(&web);
+    let definition =
+        "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/verticalpodautoscalers.autoscaling.k8s.io";
+    let is_guarded = || bed.api.try_delete(&format!("{definition}?dryRun=All")).is_err();
+    wait_until("the guard", true, is_guarded);
+    let uninstall = || {
+        let mut kubectl = Command::new(bed.kubectl_path());
+        kubectl
+            .current_dir(env!("CARGO_MANIFEST_DIR"))
+            .env("KUBECONFIG", bed.kubeconfig())
+            .env("KUBECACHEDIR", bed.scratch());
+        String::from_utf8(
+            kubectl.args(["delete", "-k", "manifests", "--wait=false"]).output().unwrap().stderr,
+        )
+        .unwrap()
+    };
+    assert_eq!(uninstall().matches("this would delete every VPA").count(), 2);
+    assert!(bed.api.try_get(MUTATING).is_err() && bed.api.try_get(&web.path()).is_ok());
+
+    wait_until("the guard", false, is_guarded);
+    uninstall();
+    wait_until("the VPA", false, || bed.api.try_get(&web.path()).is_ok());
+}
+
+/// The image's last stage holds the binary and the C library, and the kubelet adds the ServiceAccount.
+#[test]
+#[ignore = "needs root, for chroot; .ci/run runs it where it can"]
+fn it_runs_as_the_image_would_without_root_and_with_nothing_to_write_to() {
+    let bed = Testbed::new();
+    let (root, binary) = (bed.scratch().join("image"), env!("CARGO_BIN_EXE_plimsoll"));
+    let put = |path: &str, content: &[u8]| {
+        let path = root.join(path.trim_start_matches('/'));
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, content)).unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(0o555)).unwrap();
+    };
+    put("plimsoll", &fs::read(binary).unwrap());
+    let linked = String::from_utf8(Command::new("ldd").arg(binary).output().unwrap().stdout).unwrap();
+    for library in linked.split_whitespace().filter(|word| word.starts_with('/')) {
+        assert!(
+            ["/libc.", "/libm.", "/libgcc_s.", "/ld-linux"].iter().any(|it| library.contains(it)),
+            "{library}"
+        );
+        put(library, &fs::read(library).unwrap());
+    }
+    let ((url, authority), account) = (bed.server(), "var/run/secrets/kubernetes.io/serviceaccount");
+    put(&format!("{account}/ca.crt"), authority.as_bytes());
+    put(
+        &format!("{account}/token"),
+        bed.kubectl(&["-n", "plimsoll", "create", "token", "plimsoll"]).trim().as_bytes(),
+    );
+    put(&format!("{account}/namespace"), b"plimsoll");
+
+    bed.configure("updater: {interval: 1s, timeZone: Europe/Berlin}");
+    let mut command = Command::new("/usr/sbin/chroot");
+    command
+        .env_clear()
+        .env("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+        .env("KUBERNETES_SERVICE_PORT", url.rsplit(':').next().unwrap());
+    command.arg("--userspec=65532:65532").arg(&root).args(["/plimsoll", "run"]);
+    let daemon = bed.launch_as(command, &[]);
+    bed.connect(&daemon);
+    assert!(
+        fs::read_to_string(format!("/proc/{}/status", daemon.child.id())).unwrap().contains("Uid:\t65532")
+    );
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("500m", "40Mi"));
+    bed.create(&vpa("web", "InPlace"));
+    bed.wait_for_event("InPlaceResizedByVPA", "100m -> 587m");
 }

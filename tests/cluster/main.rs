@@ -11,11 +11,13 @@ mod placement;
 
 mod cache;
 mod differential;
+mod faults;
 mod filters;
 mod harness;
 mod history;
 mod lifecycle;
 mod migration;
+mod monitoring;
 mod plan;
 mod scaling;
 mod settings;

@@ -25,6 +25,7 @@ fn a_live_cluster_and_its_dump_give_the_same_plan_and_nothing_is_written() {
             .count()
     });
     wait_until("the pods with usage", 2, || bed.api.list("/apis/metrics.k8s.io/v1beta1/pods").len());
+    bed.metrics.stop_the_clock();
 
     let plan = |source: &str, path: &std::path::Path| -> Value {
         let mut command = Command::new(env!("CARGO_BIN_EXE_plimsoll"));

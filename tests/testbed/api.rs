@@ -12,8 +12,8 @@ use super::{items, text, wait_for};
 
 #[derive(Clone)]
 pub struct Api {
-    pub(super) client: Client,
-    pub(super) runtime: Handle,
+    pub client: Client,
+    pub runtime: Handle,
 }
 
 /// A code of 0 means that there was no answer.
@@ -24,7 +24,7 @@ pub struct Refusal {
 }
 
 impl Api {
-    pub(super) fn new(kubeconfig: &Path, runtime: &Handle) -> Self {
+    pub fn new(kubeconfig: &Path, runtime: &Handle) -> Self {
         let client = runtime.block_on(async {
             let file = Kubeconfig::read_from(kubeconfig).unwrap();
             let mut config = Config::from_custom_kubeconfig(file, &Default::default()).await.unwrap();
@@ -60,7 +60,11 @@ impl Api {
     }
 
     pub fn delete(&self, path: &str) {
-        self.runtime.block_on(self.call("DELETE", path, &Value::Null)).unwrap();
+        self.try_delete(path).unwrap();
+    }
+
+    pub fn try_delete(&self, path: &str) -> Result<Value, Refusal> {
+        self.runtime.block_on(self.call("DELETE", path, &Value::Null))
     }
 
     /// Installs a CRD that takes any fields.
@@ -113,7 +117,7 @@ impl Api {
     }
 
     /// Calls `observe` for ever with each version of each object, and whether it has been deleted.
-    pub(super) fn follow(&self, collection: &str, mut observe: impl FnMut(Value, bool) + Send + 'static) {
+    pub fn follow(&self, collection: &str, mut observe: impl FnMut(Value, bool) + Send + 'static) {
         let (client, collection, mut version) = (self.client.clone(), collection.to_owned(), "0".to_owned());
         self.runtime.spawn(async move {
             loop {

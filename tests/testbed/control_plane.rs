@@ -6,6 +6,7 @@ use std::{
     process::Command,
 };
 
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::runtime::Handle;
 
@@ -14,7 +15,9 @@ use super::{Api, pki::Authority, processes::Processes, wait_for};
 pub struct ControlPlane {
     pub authority: Authority,
     pub admin_kubeconfig: PathBuf,
-    url: String,
+    pub url: String,
+    /// Its process, and how to start another.
+    api_server: Mutex<(u32, PathBuf, String)>,
 }
 
 impl ControlPlane {
@@ -22,11 +25,7 @@ impl ControlPlane {
         let folder = processes.folder();
         let write = |name: &str, content: &str| fs::write(folder.join(name), content).unwrap();
         let run = |program: &str, flags: &str| {
-            let mut command = Command::new(programs.join(program));
-            processes.keep(
-                command.current_dir(folder).env_clear().args(flags.split_whitespace()),
-                &format!("{program}.log"),
-            );
+            processes.keep(&mut command(&programs.join(program), folder, flags), &format!("{program}.log"))
         };
 
         let [clients, peers] = [(); 2].map(|()| format!("http://127.0.0.1:{}", processes.port()));
@@ -44,6 +43,7 @@ impl ControlPlane {
             authority: Authority::new(),
             admin_kubeconfig: folder.join("admin.kubeconfig"),
             url: format!("https://127.0.0.1:{port}"),
+            api_server: Mutex::default(),
         };
         let (certificate, key) = this.authority.issue("127.0.0.1");
         // Other users of the machine can reach loopback too, so the token must not be guessable.
@@ -52,13 +52,14 @@ impl ControlPlane {
         write("server.key", &key.serialize_pem());
         write("tokens.csv", &format!("{token},admin,admin,system:masters\n"));
         write("admin.kubeconfig", &this.kubeconfig(&token));
-        run("kube-apiserver", &format!(
+        let flags = format!(
             "--etcd-servers={clients} --secure-port={port} --bind-address=127.0.0.1 --advertise-address=127.0.0.1
              --endpoint-reconciler-type=none --service-cluster-ip-range=127.77.0.0/16
              --tls-cert-file=server.crt --tls-private-key-file=server.key
              --service-account-key-file=server.crt --service-account-signing-key-file=server.key
              --service-account-issuer=https://localhost --token-auth-file=tokens.csv --authorization-mode=Node,RBAC"
-        ));
+        );
+        *this.api_server.lock() = (run("kube-apiserver", &flags), programs.join("kube-apiserver"), flags);
         let api = Api::new(&this.admin_kubeconfig, runtime);
         wait_for("the API server", || {
             processes.assert_all_running();
@@ -76,9 +77,23 @@ impl ControlPlane {
         (this, api)
     }
 
+    pub fn restart_api_server(&self, processes: &Processes, api: &Api, meanwhile: impl FnOnce()) {
+        let (id, program, flags) = &mut *self.api_server.lock();
+        processes.end(*id);
+        meanwhile();
+        *id = processes.keep(&mut command(program, processes.folder(), flags), "kube-apiserver.log");
+        wait_for("the API server", || api.try_get("/readyz"));
+    }
+
     pub fn kubeconfig(&self, token: &str) -> String {
         kubeconfig(json!({"server": self.url, "certificate-authority-data": self.authority.bundle()}), token)
     }
+}
+
+fn command(program: &Path, folder: &Path, flags: &str) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(folder).env_clear().args(flags.split_whitespace());
+    command
 }
 
 pub fn kubeconfig(cluster: serde_json::Value, token: &str) -> String {

@@ -19,6 +19,8 @@ use serde_json::json;
 
 use super::{Testbed, objects, pki, processes, text, wait_for, wait_until};
 
+pub const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/plimsoll/leases/plimsoll";
+
 pub struct Daemon {
     pub child: Child,
     pub log: PathBuf,
@@ -36,11 +38,22 @@ impl Testbed {
         daemon
     }
 
-    /// Starts the daemon and waits for nothing. `{webhook}` and `{dashboard}` in an argument are those ports.
+    /// Starts the only daemon, which need not wait for a killed predecessor's Lease to expire, and
+    /// waits for nothing. `{webhook}` and `{dashboard}` in an argument are those ports.
     pub fn launch(&self, kubeconfig: &Path, arguments: &[&str]) -> Daemon {
-        let [http_port, webhook_port, dashboard_port] = [(); 3].map(|()| self.processes.port());
+        let _ = self.api.try_delete(LEASE);
+        self.launch_beside(kubeconfig, arguments)
+    }
+
+    pub fn launch_beside(&self, kubeconfig: &Path, arguments: &[&str]) -> Daemon {
         let mut command = Command::new(env!("CARGO_BIN_EXE_plimsoll"));
         command.env_clear().arg("run").arg("--kubeconfig").arg(kubeconfig);
+        self.launch_as(command, arguments)
+    }
+
+    /// `command` ends in `plimsoll run`.
+    pub fn launch_as(&self, mut command: Command, arguments: &[&str]) -> Daemon {
+        let [http_port, webhook_port, dashboard_port] = [(); 3].map(|()| self.processes.port());
         for (flag, port) in [("http", http_port), ("webhook", webhook_port), ("dashboard", dashboard_port)] {
             command.arg(format!("--{flag}-listen=127.0.0.1:{port}"));
         }
@@ -56,18 +69,22 @@ impl Testbed {
 
     /// Routes the shipped Service to a daemon, in place of kube-proxy.
     pub fn connect(&self, daemon: &Daemon) {
+        daemon.wait_until_ready();
+        self.route_service_to(daemon.webhook_port);
+        self.wait_for_admission(daemon);
+    }
+
+    pub(super) fn route_service_to(&self, port: u16) {
         let external = json!({"spec": {"type": "ExternalName", "externalName": "127.0.0.1"}});
         self.api.patch("/api/v1/namespaces/plimsoll/services/plimsoll", external);
-        daemon.wait_until_ready();
         for kind in ["mutating", "validating"] {
             let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations/plimsoll");
             let mut webhooks = self.api.get(&path)["webhooks"].take();
             for webhook in webhooks.as_array_mut().unwrap() {
-                webhook["clientConfig"]["service"]["port"] = daemon.webhook_port.into();
+                webhook["clientConfig"]["service"]["port"] = port.into();
             }
             self.api.patch(&path, json!({"webhooks": webhooks}));
         }
-        self.wait_for_admission(daemon);
     }
 
     /// A registration takes effect a moment after it is written.
@@ -90,7 +107,7 @@ impl Testbed {
         let bundle =
             BASE64_STANDARD.decode(text(&configuration["webhooks"][0]["clientConfig"]["caBundle"])).unwrap();
         let mut roots = RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_slice(&bundle).unwrap()).unwrap();
+        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&bundle).map(Result::unwrap));
         let builder = ClientConfig::builder_with_provider(pki::provider())
             .with_safe_default_protocol_versions()
             .unwrap();
@@ -123,11 +140,21 @@ impl Daemon {
         Some((head.split(' ').nth(1)?.parse().ok()?, body.to_owned()))
     }
 
+    /// In HTTP/1.0, which has no chunks.
+    pub fn scrape(&self) -> String {
+        let reply = Self::exchange(dial(self.http_port).unwrap(), "GET /metrics HTTP/1.0\r\n\r\n");
+        reply.expect("the daemon serves /metrics").1
+    }
+
     /// The sum of the series that start with `prefix`.
     pub fn metric(&self, prefix: &str) -> f64 {
-        let (_, page) = self.get(self.http_port, "/metrics").expect("the daemon serves /metrics");
+        let page = self.scrape();
         let series = page.lines().filter(|line| line.starts_with(prefix));
         series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+
+    pub fn leads(&self) -> bool {
+        self.metric("plimsoll_leader") == 1.0
     }
 
     /// Waits until an actor has begun and finished `count` more passes.
@@ -170,7 +197,7 @@ impl Drop for Daemon {
     }
 }
 
-fn dial(port: u16) -> io::Result<TcpStream> {
+pub(super) fn dial(port: u16) -> io::Result<TcpStream> {
     let stream = TcpStream::connect(("127.0.0.1", port))?;
     stream.set_read_timeout(Some(Duration::from_secs(60)))?;
     Ok(stream)

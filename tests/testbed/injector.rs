@@ -13,11 +13,15 @@ use super::{
 impl Testbed {
     /// Gives every pod this init container, as a service mesh would.
     pub fn inject_sidecar(&self, container: Value) {
-        self.patch_every_pod("/spec/initContainers", json!([container]));
+        self.add_webhook("/spec/initContainers", json!([container]), "Never");
     }
 
     /// Webhooks run in the order of their names, so this happens after each of plimsoll's turns.
     pub fn patch_every_pod(&self, path: &str, value: Value) {
+        self.add_webhook(path, value, "IfNeeded");
+    }
+
+    fn add_webhook(&self, path: &str, value: Value, reinvocation: &str) {
         let patch = BASE64_STANDARD.encode(json!([{"op": "add", "path": path, "value": value}]).to_string());
         let authority = &self.control_plane.authority;
         let server = Server::start(
@@ -35,7 +39,7 @@ impl Testbed {
             },
         );
         let webhook = json!({
-            "name": "inject.example.com", "sideEffects": "None", "admissionReviewVersions": ["v1"], "reinvocationPolicy": "IfNeeded",
+            "name": "inject.example.com", "sideEffects": "None", "admissionReviewVersions": ["v1"], "reinvocationPolicy": reinvocation,
             "clientConfig": {"url": format!("https://127.0.0.1:{}/", server.port), "caBundle": authority.bundle()},
             "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}],
         });

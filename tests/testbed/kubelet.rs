@@ -16,6 +16,8 @@ use super::{Api, Refusal, Shared, items, text};
 pub struct Kubelets {
     pods: Shared<BTreeMap<String, Value>>,
     history: Shared<VecDeque<Transition>>,
+    /// Those that are being resized or killed.
+    pub(super) restless: Shared<BTreeMap<String, Value>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,6 +63,12 @@ impl Kubelets {
         api.clone().follow("/api/v1/pods", move |pod, deleted| {
             let uid = text(&pod["metadata"]["uid"]).to_owned();
             let state = if deleted { PodState::Gone } else { PodState::of(&pod) };
+            match matches!(state, PodState::Ready | PodState::Unready)
+                && super::runtime::needs_attention(&pod)
+            {
+                true => drop(this.restless.lock().insert(uid.clone(), pod.clone())),
+                false => drop(this.restless.lock().remove(&uid)),
+            }
             let before = if deleted {
                 this.pods.lock().remove(&uid)
             } else {
@@ -96,12 +104,11 @@ impl Kubelets {
     }
 
     pub(super) fn running_where(&self, test: impl Fn(&Value) -> bool) -> Vec<Value> {
-        self.pods
-            .lock()
-            .values()
-            .filter(|pod| pod["status"]["phase"] == "Running" && test(pod))
-            .cloned()
-            .collect()
+        self.map_running(|pod| test(pod).then(|| pod.clone()))
+    }
+
+    pub fn map_running<T>(&self, map: impl Fn(&Value) -> Option<T>) -> Vec<T> {
+        self.pods.lock().values().filter(|pod| pod["status"]["phase"] == "Running").filter_map(map).collect()
     }
 }
 

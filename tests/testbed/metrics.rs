@@ -27,6 +27,8 @@ pub struct Metrics {
 #[derive(Default)]
 struct State {
     is_broken: bool,
+    stopped_at: Option<Timestamp>,
+    source: Option<fn(&Value, Timestamp) -> Option<Value>>,
     times_served: BTreeSet<String>,
 }
 
@@ -65,12 +67,23 @@ impl Metrics {
         self.state.lock().is_broken = broken;
     }
 
+    /// From now on every list has the same samples.
+    pub fn stop_the_clock(&self) {
+        self.state.lock().stopped_at = Some(Timestamp::now());
+    }
+
+    /// Takes each pod's item from this instead of from its annotations.
+    #[allow(dead_code, reason = "for the benchmark")]
+    pub fn use_source(&self, source: fn(&Value, Timestamp) -> Option<Value>) {
+        self.state.lock().source = Some(source);
+    }
+
     /// How many different samples a pod that ran throughout has had read.
     pub fn samples_served(&self) -> usize {
         self.state.lock().times_served.len()
     }
 
-    fn register(&self, api: &Api, group: &str) {
+    pub fn register(&self, api: &Api, group: &str) {
         let mut service =
             json!({"metadata": {"name": format!("v1beta1.{group}")}, "spec": self.registration});
         service["spec"]["group"] = group.into();
@@ -98,9 +111,10 @@ fn answer(uri: &Uri, kubelets: &Kubelets, state: &mut State) -> (u16, Value) {
         ["apis", group, _, "namespaces", namespace, resource] => (group, Some(namespace), resource),
         _ => return not_found,
     };
-    let pods = kubelets.running_where(|_| true);
-    let in_scope = pods.iter().filter(|pod| namespace.is_none_or(|it| pod["metadata"]["namespace"] == it));
-    let mut usage: Vec<_> = in_scope.filter_map(usage).collect();
+    let is_in_scope = |pod: &Value| namespace.is_none_or(|it| pod["metadata"]["namespace"] == it);
+    let now = state.stopped_at.unwrap_or_else(Timestamp::now);
+    let source = state.source.unwrap_or(usage);
+    let mut usage = kubelets.map_running(|pod| is_in_scope(pod).then(|| source(pod, now)).flatten());
     state.times_served.extend(usage.first().map(|pod| text(&pod["timestamp"]).to_owned()));
     match (group, resource) {
         ("metrics.k8s.io", "pods") => {
@@ -127,7 +141,7 @@ fn answer(uri: &Uri, kubelets: &Kubelets, state: &mut State) -> (u16, Value) {
     (200, json!({"kind": "ExternalMetricValueList", "items": values.collect::<Value>()}))
 }
 
-fn usage(pod: &Value) -> Option<Value> {
+fn usage(pod: &Value, now: Timestamp) -> Option<Value> {
     let metadata = &pod["metadata"];
     let stated = |resource: &str| {
         Some((resource.to_owned(), metadata["annotations"].get(format!("sandbox/{resource}"))?.clone()))
@@ -140,7 +154,7 @@ fn usage(pod: &Value) -> Option<Value> {
     (!usage.is_empty()).then(|| {
         json!({
             "metadata": {"namespace": metadata["namespace"], "name": metadata["name"], "labels": metadata["labels"]},
-            "timestamp": Timestamp::from_second(Timestamp::now().as_second()).unwrap(),
+            "timestamp": Timestamp::from_second(now.as_second()).unwrap(),
             "window": "15s",
             "containers": containers.collect::<Vec<_>>(),
         })

@@ -5,7 +5,7 @@
 //! panics with a description of whatever went wrong.
 
 mod api;
-mod control_plane;
+pub mod control_plane;
 mod daemon;
 mod injector;
 pub mod jury;
@@ -19,7 +19,8 @@ pub mod programs;
 mod prometheus;
 pub mod proxy;
 mod runtime;
-mod server;
+pub mod server;
+mod service;
 pub mod story;
 
 use std::{
@@ -37,9 +38,11 @@ use tokio::runtime::Runtime;
 
 pub use self::{
     api::{Api, Refusal},
-    daemon::Daemon,
+    daemon::{Daemon, LEASE},
     kubelet::{Kubelets, PodState},
     machines::Cloud,
+    pki::Authority,
+    service::Service,
 };
 use self::{control_plane::ControlPlane, metrics::Metrics, objects::Object, processes::Processes};
 
@@ -100,6 +103,17 @@ impl Testbed {
             .start();
     }
 
+    /// Kills the API server and starts it again, which also ends every watch for good.
+    pub fn restart_api_server(&self, meanwhile: impl FnOnce()) {
+        self.control_plane.restart_api_server(&self.processes, &self.api, meanwhile);
+    }
+
+    /// Gives the control plane the lowest priority, as if it had machines of its own.
+    #[allow(dead_code, reason = "for the benchmark")]
+    pub fn yield_the_processor(&self) {
+        self.processes.renice();
+    }
+
     pub fn configure(&self, settings: &str) {
         let path = "/api/v1/namespaces/plimsoll/configmaps/plimsoll-config";
         self.api.patch(path, json!({"data": {"config.yaml": settings}}));
@@ -141,7 +155,11 @@ impl Testbed {
     }
 
     pub fn add_node(&self, name: &str, cpu: &str, memory: &str) {
-        self.runtime.block_on(kubelet::register_node(&self.api, objects::node(name, cpu, memory).0)).unwrap();
+        self.register(objects::node(name, cpu, memory));
+    }
+
+    pub fn register(&self, node: Object) {
+        self.runtime.block_on(kubelet::register_node(&self.api, node.0)).unwrap();
     }
 
     /// The pods of an app in the namespace `default` that are not being deleted.
@@ -230,6 +248,11 @@ impl Testbed {
         let file = self.scratch().join(format!("{namespace}-{account}.kubeconfig"));
         fs::write(&file, self.control_plane.kubeconfig(text(&issued["status"]["token"]))).unwrap();
         file
+    }
+
+    /// The API server's URL, and the certificate that signs its own.
+    pub fn server(&self) -> (&str, String) {
+        (&self.control_plane.url, self.control_plane.authority.pem())
     }
 
     /// A folder that is removed with the cluster.

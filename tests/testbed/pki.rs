@@ -26,8 +26,12 @@ impl Authority {
     }
 
     pub fn issue(&self, name: &str) -> (Certificate, KeyPair) {
+        self.sign(CertificateParams::new([name.into()]).unwrap())
+    }
+
+    pub fn sign(&self, parameters: CertificateParams) -> (Certificate, KeyPair) {
         let key = KeyPair::generate().unwrap();
-        (CertificateParams::new([name.into()]).unwrap().signed_by(&key, &self.0).unwrap(), key)
+        (parameters.signed_by(&key, &self.0).unwrap(), key)
     }
 
     pub fn acceptor(&self, name: &str) -> TlsAcceptor {

@@ -57,9 +57,26 @@ impl Processes {
         command.spawn().unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()))
     }
 
-    /// Starts a child that runs to the end.
-    pub(super) fn keep(&self, command: &mut Command, log: &str) {
-        self.children.lock().push(self.spawn(command, log));
+    /// Starts a child that runs to the end, and returns its id.
+    pub(super) fn keep(&self, command: &mut Command, log: &str) -> u32 {
+        let child = self.spawn(command, log);
+        let id = child.id();
+        self.children.lock().push(child);
+        id
+    }
+
+    pub(super) fn end(&self, id: u32) {
+        for mut child in self.children.lock().extract_if(.., |child| child.id() == id) {
+            child.kill().and_then(|()| child.wait()).unwrap();
+        }
+    }
+
+    pub(super) fn renice(&self) {
+        let group = self.children.lock();
+        let threads =
+            group.iter().flat_map(|child| fs::read_dir(format!("/proc/{}/task", child.id())).unwrap());
+        let threads = threads.map(|thread| thread.unwrap().file_name());
+        Command::new("renice").args(["-n", "19", "-p"]).args(threads).output().unwrap();
     }
 
     pub(super) fn assert_all_running(&self) {

@@ -18,15 +18,20 @@ pub struct Prometheus {
     /// The gate, which serves Prometheus under a base path.
     pub url: String,
     pub ca_file: PathBuf,
-    api: Api,
+    /// Prometheus itself.
+    pub api: Api,
     demanded: Shared<Option<BTreeMap<String, String>>>,
 }
 
 impl Testbed {
     /// The gate answers 503 until [`Prometheus::admit`].
     pub fn start_prometheus(&self, flags: &[&str]) -> Prometheus {
+        self.start_prometheus_with("{}", flags)
+    }
+
+    pub fn start_prometheus_with(&self, configuration: &str, flags: &[&str]) -> Prometheus {
         let address = format!("127.0.0.1:{}", self.processes.port());
-        fs::write(self.scratch().join("prometheus.yml"), "{}").unwrap();
+        fs::write(self.scratch().join("prometheus.yml"), configuration).unwrap();
         let mut command = Command::new(programs::prometheus());
         command.current_dir(self.scratch()).env_clear().args(flags);
         command.args(["--web.enable-remote-write-receiver", &format!("--web.listen-address={address}")]);
@@ -78,6 +83,12 @@ impl Prometheus {
     pub fn admit(&self, headers: &[(&str, &str)]) {
         *self.demanded.lock() =
             Some(headers.iter().map(|(name, value)| ((*name).into(), (*value).into())).collect());
+    }
+
+    /// The series of an instant query, which must be valid.
+    pub fn query(&self, query: &str) -> Vec<serde_json::Value> {
+        let encoded = form_urlencoded::Serializer::new(String::new()).append_pair("query", query).finish();
+        super::items(&self.api.get(&format!("/api/v1/query?{encoded}"))["data"]["result"]).to_vec()
     }
 
     /// Records a steady container `app` as kube-prometheus would, between so many hours ago.

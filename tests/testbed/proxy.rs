@@ -31,6 +31,12 @@ pub enum Handling {
     Refuse(u16),
     /// Accept the watch, and then send an error event of this code.
     EndWatch(u16),
+    /// Neither forward nor answer.
+    Hang,
+    /// Forward, and never pass the answer on.
+    Swallow,
+    /// Answer with this text, as if all were well.
+    Answer(&'static str),
 }
 
 impl Testbed {
@@ -78,8 +84,10 @@ async fn handle(upstream: Api, request: Request<Incoming>, handling: Handling) -
         |code: u16| json!({"kind": "Status", "status": "Failure", "code": code, "message": "injected fault"});
     let (mut head, body) = request.into_parts();
     match handling {
-        Handling::Forward => {}
-        Handling::ForwardAs(target) => head.uri = target.parse().unwrap(),
+        Handling::Forward | Handling::Swallow => {}
+        Handling::Hang => return std::future::pending().await,
+        Handling::Answer(text) => return json_response(200, text),
+        Handling::ForwardAs(ref target) => head.uri = target.parse().unwrap(),
         Handling::Refuse(code) => return json_response(code, status(code)),
         Handling::EndWatch(code) => {
             return json_response(200, format!("{}\n", json!({"type": "ERROR", "object": status(code)})));
@@ -90,5 +98,8 @@ async fn handle(upstream: Api, request: Request<Incoming>, handling: Handling) -
     }
     let body = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
     let forwarded = upstream.client.send(Request::from_parts(head, body.into())).await;
+    if matches!(handling, Handling::Swallow) {
+        std::future::pending::<()>().await;
+    }
     forwarded.unwrap_or_else(|_| json_response(502, status(502)))
 }

@@ -17,7 +17,8 @@ use super::{Api, Kubelets, items, text};
 pub(super) async fn run(api: Api, kubelets: Kubelets) {
     loop {
         tokio::time::sleep(Duration::from_millis(200)).await;
-        for pod in kubelets.running_where(needs_attention) {
+        let restless = kubelets.restless.lock().clone();
+        for pod in restless.into_values() {
             let metadata = &pod["metadata"];
             let (namespace, name) = (text(&metadata["namespace"]), text(&metadata["name"]));
             let status = next_status(&pod, obstacle(&api, &kubelets, &pod).await);
@@ -50,7 +51,7 @@ fn is_resizing(pod: &Value) -> bool {
     })
 }
 
-fn needs_attention(pod: &Value) -> bool {
+pub(super) fn needs_attention(pod: &Value) -> bool {
     let is_resize = |condition: &Value| {
         text(&condition["type"]).starts_with("PodResize") || condition["reason"] == RESTARTING
     };

@@ -12,12 +12,12 @@ use std::{collections::BTreeSet, future, mem, sync::Arc, time::Duration};
 use futures_util::{Stream, StreamExt, stream};
 use jiff::Timestamp;
 use tokio::{
-    task::block_in_place,
+    sync::{Mutex, OwnedMutexGuard},
     time::{Instant, sleep, sleep_until},
 };
 
 use self::{backfills::Backfills, checkpoints::Checkpoints};
-use super::{Context, record_pass};
+use super::{Context, Term, decide, record_pass};
 use crate::{
     api::Vpa,
     cluster::Cluster,
@@ -28,8 +28,8 @@ use crate::{
 };
 
 struct Recommender {
-    context: Context,
-    histories: Histories,
+    context: Term,
+    histories: OwnedMutexGuard<Histories>,
     /// `None` until they have been read. A status from less history than is stored would be false.
     checkpoints: Option<Checkpoints>,
     /// The VPAs that were ours when their checkpoints were read, and have been since.
@@ -47,10 +47,11 @@ struct Recommender {
     is_standing_by: bool,
 }
 
-pub async fn run(context: Context) {
+/// `histories` outlast the term, for a leader that loses its Lease only to an outage.
+pub async fn run(context: Term, histories: Arc<Mutex<Histories>>) {
     let mut this = Recommender {
         context: context.clone(),
-        histories: Histories::default(),
+        histories: histories.lock_owned().await,
         checkpoints: None,
         loaded_for: BTreeSet::new(),
         backfills: Backfills::default(),
@@ -119,7 +120,7 @@ impl Recommender {
         let cluster = self.context.store.snapshot();
         let unread = self.load_for_newcomers(&cluster, settings, (!is_full).then_some(&stirred)).await;
         let now = Timestamp::now();
-        let changed = block_in_place(|| {
+        let changed = decide(if is_full { "recommender" } else { "recommender_news" }, || {
             // Kills come first, while the peaks of pods that have just gone are still known.
             stirred.extend(self.histories.observe_kills(&cluster, settings, self.kills_seen, now));
             self.kills_seen = cluster.kills().count();
@@ -176,7 +177,7 @@ impl Recommender {
     /// Samples are taken beside upstream too. When it goes, what it has saved meanwhile is read first.
     fn heed_upstream(&mut self, settings: &Settings) {
         let upstream = self.context.store.snapshot().upstream(settings, Timestamp::now());
-        metrics::gauge!("plimsoll_upstream_active").set(u8::from(upstream.is_some()));
+        self.context.gauges.set("plimsoll_upstream_active", upstream.is_some());
         match (mem::replace(&mut self.is_standing_by, upstream.is_some()), upstream) {
             (false, Some(upstream)) => tracing::warn!("{upstream}"),
             (true, None) => {
@@ -235,7 +236,7 @@ impl Recommender {
         self.reading = usage::read(&self.context.client, cluster, settings, None).await;
         let failure = self.reading.failure();
         failure.inspect(|cause| tracing::warn!("{cause}"));
-        metrics::gauge!("plimsoll_metrics_api_up").set(u8::from(failure.is_none()));
+        self.context.gauges.set("plimsoll_metrics_api_up", failure.is_none());
         let is_error = if failure.is_some() { "true" } else { "false" };
         metrics::counter!("vpa_recommender_metric_server_responses", "is_error" => is_error).increment(1);
     }

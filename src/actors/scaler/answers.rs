@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::resizes::Outcome;
 use crate::{
-    actors::{Census, Context, events::REPEAT_AFTER},
+    actors::{Census, Term, events::REPEAT_AFTER},
     model::{Name, Pod},
     nodes::{Answer, ScaleUp},
 };
@@ -34,11 +34,11 @@ impl Default for Answers {
 impl Answers {
     pub fn tell(
         &mut self,
-        context: &Context,
+        context: &Term,
         answers: &[(Arc<Pod>, Arc<Answer>)],
         outcomes: &BTreeMap<Name, Outcome>,
     ) {
-        self.census.publish(answers.iter().map(|(_, answer)| answer.label()));
+        self.census.publish(&context.gauges, answers.iter().map(|(_, answer)| answer.label()));
         let (mut earlier, now) = (std::mem::take(&mut self.told), Instant::now());
         let mut wordings = HashMap::<_, [Arc<str>; 2]>::default();
         for (pod, answer) in answers {

@@ -1,6 +1,7 @@
 //! Grows the node groups that `nodes` chooses, and tells each pending pod what was decided.
 
 mod answers;
+mod gauges;
 mod resizes;
 mod status;
 
@@ -15,7 +16,7 @@ use tokio::{
 };
 
 use self::{answers::Answers, resizes::Resizes, status::Status};
-use super::{Context, record_pass, state};
+use super::{Term, decide, record_pass, state};
 use crate::{
     cluster::{Cluster, Kind},
     config::{ClusterApiSettings, Settings},
@@ -26,7 +27,7 @@ use crate::{
 };
 
 struct Scaler {
-    context: Context,
+    context: Term,
     /// The client for the cluster that holds Cluster API's objects, once it has been reached.
     management: watch::Receiver<Option<Client>>,
     /// Read from the cluster once. After that this is the original, and the ConfigMap its copy.
@@ -46,7 +47,7 @@ enum Pass {
     RetrySoon,
 }
 
-pub async fn run(context: Context, management: watch::Receiver<Option<Client>>) {
+pub async fn run(context: Term, management: watch::Receiver<Option<Client>>) {
     let mut scaler = Scaler {
         context: context.clone(),
         management,
@@ -95,6 +96,7 @@ impl Scaler {
     async fn pass(&mut self, settings: &Settings) -> Pass {
         let (context, provider) = (self.context.clone(), &settings.nodes.cluster_api);
         let client = self.management.borrow().clone().filter(|_| provider.enabled);
+        let client = client.map(|client| context.mandate.guard(client, &context.pulse));
         if let Some(client) = &client {
             self.read_templates(client, provider).await;
         }
@@ -104,13 +106,13 @@ impl Scaler {
         // Without a provider the pending pods are another autoscaler's business.
         if !provider.enabled {
             self.answers.tell(&context, &[], &Default::default());
-            self.status.clear();
+            gauges::measure(&context.gauges, None);
             return Pass::Done;
         }
         let Ok(outage) = outage else { return Pass::RetrySoon };
         let groups = self.resizes.with_own_writes(self.groups(&cluster, provider, outage.as_ref()));
         let remembered = self.state.get_or_insert_with(|| cluster.state().clone());
-        let mut plan = block_in_place(|| {
+        let mut plan = decide("scaler", || {
             nodes::plan(&cluster.with_state(remembered.clone()), settings, &groups, Timestamp::now())
         });
 

@@ -1,4 +1,4 @@
-//! Publishes how the groups stand: in cluster-autoscaler's status ConfigMap, in events on that, and as metrics.
+//! Publishes how the groups stand: in cluster-autoscaler's status ConfigMap, and in events on that.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::resizes::Outcome;
 use crate::{
-    actors::{Context, events::Subject},
+    actors::{Context, Term, events::Subject},
     api::yaml,
     cluster::Kind,
     config::Settings,
@@ -28,18 +28,17 @@ pub struct Status {
     config_map: Option<Subject>,
     /// By group and block, each status with the time that it began.
     transitions: BTreeMap<(Name, &'static str), (&'static str, Timestamp)>,
-    measured: Vec<Name>,
 }
 
 impl Status {
     pub async fn publish(
         &mut self,
-        context: &Context,
+        context: &Term,
         settings: &Settings,
         plan: &Plan,
         outcomes: &BTreeMap<Name, Outcome>,
     ) {
-        self.measure(plan);
+        super::gauges::measure(&context.gauges, Some(plan));
         let content = (plan.health.clone(), plan.groups.clone());
         let is_current = |(written, at): &(_, Instant)| {
             *written == content && at.elapsed() < settings.nodes.interval.duration()
@@ -56,13 +55,6 @@ impl Status {
         }
         plan.notices.iter().for_each(|notice| self.report(context, notice));
         self.report_groups(context, plan, outcomes);
-    }
-
-    pub fn clear(&mut self) {
-        for group in self.measured.drain(..) {
-            sizes(&group, [0; 7]);
-            metrics::gauge!("plimsoll_node_group_backoff", "group" => group.to_string()).set(0);
-        }
     }
 
     fn report(&self, context: &Context, notice: &Notice) {
@@ -160,33 +152,6 @@ impl Status {
         }
     }
 
-    fn measure(&mut self, Plan { health, groups, answers, .. }: &Plan) {
-        let present: Vec<_> = groups.iter().map(|group| group.id.clone()).collect();
-        self.measured.retain(|group| !present.contains(group));
-        self.clear();
-        self.measured = present;
-        for GroupHealth { id, min, max, target, health, backoff } in groups {
-            let [ready, starting, unready] =
-                [health.ready, health.not_started, health.unready].map(|count| count as u32);
-            sizes(id, [*min, *max, *target, ready, starting, unready, health.unregistered]);
-            metrics::gauge!("plimsoll_node_group_backoff", "group" => id.to_string())
-                .set(u8::from(backoff.is_some()));
-        }
-        let registered =
-            [("ready", health.ready), ("notStarted", health.not_started), ("unready", health.unready)];
-        let absent = [("unregistered", health.unregistered), ("longUnregistered", health.long_unregistered)];
-        for (state, count) in registered.map(|(state, count)| (state, count as u32)).into_iter().chain(absent)
-        {
-            metrics::gauge!("cluster_autoscaler_nodes_count", "state" => state).set(count);
-        }
-        let unschedulable = answers.iter().filter(|(pod, _)| pod.unschedulable.is_some()).count();
-        metrics::gauge!("cluster_autoscaler_unschedulable_pods_count", "type" => "unschedulable")
-            .set(unschedulable as f64);
-        metrics::gauge!("cluster_autoscaler_cluster_safe_to_autoscale").set(u8::from(health.is_healthy));
-        metrics::gauge!("cluster_autoscaler_last_activity", "activity" => "main")
-            .set(Timestamp::now().as_second() as f64);
-    }
-
     /// Returns the ConfigMap's UID. Applying it needs a right to this one name only; creating it would not.
     async fn write(&mut self, context: &Context, key: &Key, plan: &Plan) -> Result<Name, Failure> {
         let now = Timestamp::now();
@@ -253,15 +218,6 @@ impl Status {
             "unregistered": health.unregistered,
         });
         blocks
-    }
-}
-
-fn sizes(group: &Name, counts: [u32; 7]) {
-    for (state, count) in
-        ["min", "max", "target", "ready", "starting", "unready", "unregistered"].into_iter().zip(counts)
-    {
-        metrics::gauge!("plimsoll_node_group_size", "group" => group.to_string(), "state" => state)
-            .set(count);
     }
 }
 

@@ -15,17 +15,17 @@ use tokio::{
 };
 
 use self::{pace::Bucket, reports::Reports};
-use super::{Context, record_pass, state};
+use super::{Term, decide, record_pass, state};
 use crate::{
     cluster::{Cluster, Kind},
     config::Settings,
     disruption::{self, Action, Facts, Hold, Memory, Verdict},
-    feed::{self, Failure},
+    feed::{self, Failure, FeedState},
     model::{ResizeSupport, Updates},
 };
 
 struct Updater {
-    context: Context,
+    context: Term,
     /// What keeps the webhook from being registered.
     registration: watch::Receiver<Result<(), String>>,
     memory: Memory,
@@ -38,7 +38,7 @@ struct Updater {
     next_token: Option<Duration>,
 }
 
-pub async fn run(context: Context, registration: watch::Receiver<Result<(), String>>) {
+pub async fn run(context: Term, registration: watch::Receiver<Result<(), String>>) {
     let mut updater = Updater {
         memory: Memory::recall(&context.store.snapshot()),
         context: context.clone(),
@@ -92,7 +92,10 @@ impl Updater {
             return tracing::warn!(cause = %state, "changing no pod");
         }
         if acts {
-            let (cluster, verdicts) = self.decide(settings).await;
+            let (cluster, verdicts) = match self.decide(settings).await {
+                Ok(decided) => decided,
+                Err(state) => return tracing::warn!(cause = %state, "changing no pod"),
+            };
             self.memory.note_demands(&verdicts, Timestamp::now());
             block_in_place(|| self.reports.publish(settings, &verdicts));
             self.carry_out(&cluster, settings, &verdicts).await;
@@ -100,6 +103,7 @@ impl Updater {
             block_in_place(|| self.memory.review(&store.snapshot(), settings, Timestamp::now()));
         }
         let (cluster, updates) = (store.snapshot(), self.memory.updates.within(ROOM_FOR_STATE));
+        self.reports.publish_counts(&cluster, settings);
         self.reports.announce_refusals(&cluster, &updates);
         if *cluster.updates() != updates {
             state::publish(&self.context, cluster.own_namespace(), Updates::KEY, &updates).await;
@@ -107,7 +111,7 @@ impl Updater {
     }
 
     /// Plans for the best case, and again if the plan rests on something that turns out otherwise.
-    async fn decide(&mut self, settings: &Settings) -> (Cluster, Vec<Verdict>) {
+    async fn decide(&mut self, settings: &Settings) -> Result<(Cluster, Vec<Verdict>), FeedState> {
         let limit = settings.updater.rate_limit;
         let mut facts = Facts {
             resizing: self.resizing().await,
@@ -115,9 +119,9 @@ impl Updater {
             resizes: self.resizes.available(limit),
             ..Facts::default()
         };
-        let mut is_probed = false;
+        let (mut is_probed, mut is_confirmed) = (false, false);
         loop {
-            let (cluster, verdicts) = block_in_place(|| {
+            let (cluster, verdicts) = decide("updater", || {
                 let now = Timestamp::now();
                 let cluster = self.memory.review(&self.context.store.snapshot(), settings, now);
                 let verdicts = disruption::plan(&cluster, settings, &facts, now);
@@ -128,6 +132,12 @@ impl Updater {
             {
                 facts.measure(&samples);
                 continue;
+            }
+            if !is_confirmed && verdicts.iter().any(|it| it.decision.as_ref().is_ok_and(Action::disrupts)) {
+                is_confirmed = true;
+                if self.context.store.rule_out_a_hang(&[Kind::Pod, Kind::Node]).await? {
+                    continue;
+                }
             }
             let needs_webhook =
                 |it: &Verdict| it.decision.as_ref().map_or_else(Hold::is_demand, |it| it.patch().is_none());
@@ -142,7 +152,7 @@ impl Updater {
                     continue;
                 }
             }
-            return (cluster, verdicts);
+            return Ok((cluster, verdicts));
         }
     }
 

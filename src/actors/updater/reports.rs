@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    actors::{Census, Context},
+    actors::{Census, Term, gauges::Labels},
     cluster::{Blockage, Cluster},
     config::Settings,
     disruption::{Action, Hold, Standing, Verdict},
@@ -13,18 +13,23 @@ use crate::{
 };
 
 pub struct Reports {
-    context: Context,
+    context: Term,
     census: Census,
+    /// Upstream's counters, which name a VPA and so must go when it does.
+    counts: BTreeMap<&'static str, BTreeMap<(Key, Labels), u32>>,
 }
 
 impl Reports {
-    pub fn new(context: Context) -> Self {
-        Self { context, census: Census::new("plimsoll_updater_pods") }
+    pub fn new(context: Term) -> Self {
+        Self { context, census: Census::new("plimsoll_updater_pods"), counts: BTreeMap::new() }
     }
 
     pub fn publish(&mut self, settings: &Settings, verdicts: &[Verdict]) {
         let means = |action: &Action| if action.patch().is_some() { "Resize" } else { "Evict" };
-        self.census.publish(verdicts.iter().map(|it| it.decision.as_ref().map_or_else(Hold::label, means)));
+        self.census.publish(
+            &self.context.gauges,
+            verdicts.iter().map(|it| it.decision.as_ref().map_or_else(Hold::label, means)),
+        );
 
         let (events, mut blocked) = (&self.context.events, BTreeMap::<_, Vec<_>>::new());
         for verdict @ Verdict { pod, vpa, decision, postponed } in verdicts {
@@ -57,7 +62,7 @@ impl Reports {
             }
             blockages.insert(key.clone(), Blockage { reason: hold.label(), message });
         }
-        self.context.store.set_blockages(blockages);
+        self.context.store.set_blockages(Some(blockages));
     }
 
     pub fn announce_refusals(&self, cluster: &Cluster, updates: &Updates) {
@@ -82,7 +87,12 @@ impl Reports {
         );
     }
 
-    pub fn outcome(&self, Verdict { pod, vpa, .. }: &Verdict, action: &Action, result: &Result<(), Failure>) {
+    pub fn outcome(
+        &mut self,
+        Verdict { pod, vpa, .. }: &Verdict,
+        action: &Action,
+        result: &Result<(), Failure>,
+    ) {
         let (events, is_resize) = (&self.context.events, action.patch().is_some());
         let label = match result {
             Ok(()) if action.changes.is_empty() => return,
@@ -128,7 +138,16 @@ impl Reports {
             (_, false) => "vpa_updater_failed_eviction_attempts_total",
             (_, true) => "vpa_updater_failed_in_place_update_attempts_total",
         };
-        metrics::counter!(upstream, &labels).increment(1);
+        *self.counts.entry(upstream).or_default().entry((vpa.key.clone(), labels)).or_default() += 1;
+    }
+
+    pub fn publish_counts(&mut self, cluster: &Cluster, settings: &Settings) {
+        for (name, counts) in &mut self.counts {
+            counts.retain(|(vpa, _), _| settings.metrics.per_vpa && cluster.vpa(vpa).is_some());
+            self.context
+                .gauges
+                .set_all(name, counts.iter().map(|((_, labels), count)| (labels.clone(), (*count).into())));
+        }
     }
 }
 

@@ -72,6 +72,18 @@ fn pods_that_a_policy_refuses_are_left_as_written_until_the_vpa_is_edited() {
     assert!(!is_left_alone("Internal error occurred: failed calling webhook", |it| it));
 }
 
+#[test]
+fn no_pod_is_evicted_before_admission_has_heard_that_a_refusal_has_lapsed() {
+    let mut world = web(2, starved());
+    let memory = &mut seasoned(&world);
+    let record = memory.updates.vpas.values_mut().next().unwrap();
+    crate::disruption::lessons::pause(record, Mishap::PodsRefused, "denied".into(), world.now);
+    world.cluster = world.cluster.with_updates(memory.updates.clone());
+    assert_eq!(next(world.advance("1h"), memory), ["PodsRefused"; 2]);
+    world.cluster = world.cluster.with_updates(memory.updates.clone());
+    assert_eq!(next(&world, memory), ["evict", "Budget"]);
+}
+
 /// Minute by minute, what happens to `web-0`, whose resizes alone are refused with this code.
 fn with_refusals(code: u16) -> Vec<&'static str> {
     let mut world = web(2, starved().mode("InPlaceOrRecreate"));

@@ -1,27 +1,22 @@
-//! The Prometheus recorder, and the meaning of every series.
+//! The name and meaning of every series.
 
-use std::{collections::BTreeMap, time::Duration};
-
-use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
-use tokio_util::sync::CancellationToken;
-
-use crate::{
-    api::{Condition, UpdateMode},
-    cluster::{Cluster, Kind},
-    feed::Store,
-};
-
-/// The suffix gives the type: `_total` is a counter, `_seconds` a histogram, the rest are gauges.
-const SERIES: &[(&str, &str)] = &[
+const OWN: &[(&str, &str)] = &[
+    ("plimsoll_actor_restarts_total", "Restarts of an actor after a panic."),
     ("plimsoll_admission_duration_seconds", "Time to answer an admission review."),
     ("plimsoll_admissions_total", "Pod creations reviewed, by what was done or why nothing was."),
+    ("plimsoll_api_requests_total", "Requests sent to an API server."),
     ("plimsoll_build_info", "Always 1; the label holds the version."),
+    ("plimsoll_cache_age_seconds", "Time since a watch last showed that it is alive."),
+    ("plimsoll_cache_live", "0 while a watch is failing, and nothing is disrupted or scaled."),
     ("plimsoll_cache_objects", "Objects in the cache."),
     ("plimsoll_cache_unreadable_objects", "Objects that are ignored because they cannot be decoded."),
+    ("plimsoll_certificate_expiry_timestamp_seconds", "When the webhook's certificate expires."),
     ("plimsoll_checkpoint_writes_total", "Writes of a checkpoint, by outcome."),
+    ("plimsoll_decision_duration_seconds", "The part of a pass that is computing."),
     ("plimsoll_events_dropped_total", "Kubernetes events that could not be written."),
     ("plimsoll_evictions_total", "Evictions requested, by outcome and motive."),
     ("plimsoll_history_loads_total", "Loads of a container's earlier usage from Prometheus, by outcome."),
+    ("plimsoll_leader", "1 on the replica that acts."),
     ("plimsoll_lists_total", "Complete lists: one at start, and one more whenever a watch cannot resume."),
     ("plimsoll_metrics_api_up", "1 if the last read of live usage succeeded."),
     ("plimsoll_node_group_backoff", "1 while a group rests after a failure."),
@@ -29,18 +24,39 @@ const SERIES: &[(&str, &str)] = &[
     ("plimsoll_nodes_added_total", "Nodes ordered from a group."),
     ("plimsoll_pass_duration_seconds", "Time that one pass of an actor takes, its API calls included."),
     ("plimsoll_pending_pods", "Unschedulable pods, by the scaler's answer."),
+    ("plimsoll_reclaimable_cpu_cores", "What those pods request, less their targets."),
+    ("plimsoll_reclaimable_memory_bytes", "What those pods request, less their targets."),
+    ("plimsoll_requested_cpu_cores", "What the pods under any VPA request."),
+    ("plimsoll_requested_memory_bytes", "What the pods under any VPA request."),
     ("plimsoll_resizes_total", "In-place resizes requested, by outcome and motive."),
+    ("plimsoll_saved_cpu_cores", "What those pods would request as written, less what they do."),
+    ("plimsoll_saved_memory_bytes", "What those pods would request as written, less what they do."),
     ("plimsoll_scale_up_failures_total", "Back-offs of a group, by their cause."),
     ("plimsoll_settings_loads_total", "Readings of new settings, applied or rejected."),
     ("plimsoll_settings_valid", "0 while the latest settings are invalid and so not in force."),
     ("plimsoll_status_writes_total", "Writes of a VPA's status, by outcome."),
     ("plimsoll_updater_pods", "Pods under a VPA, by the updater's verdict."),
     ("plimsoll_upstream_active", "1 while the upstream VPA runs, and plimsoll therefore only watches."),
+    ("plimsoll_vpa_condition", "1 for each of a VPA's conditions."),
+    ("plimsoll_vpa_pods", "The live pods that a VPA governs."),
+    ("plimsoll_vpa_reclaimable_cpu_cores", "What it requests, less its target."),
+    ("plimsoll_vpa_reclaimable_memory_bytes", "What it requests, less its target."),
+    ("plimsoll_vpa_recommendation_cpu_cores", "A container's target and bounds."),
+    ("plimsoll_vpa_recommendation_memory_bytes", "A container's target and bounds."),
+    ("plimsoll_vpa_requested_cpu_cores", "What a container requests, summed over the pods."),
+    ("plimsoll_vpa_requested_memory_bytes", "What a container requests, summed over the pods."),
+    ("plimsoll_vpa_saved_cpu_cores", "What it would request as written, less what it does."),
+    ("plimsoll_vpa_saved_memory_bytes", "What it would request as written, less what it does."),
+    ("plimsoll_vpas", "VPAs, by the status of each of their conditions."),
     ("plimsoll_watch_errors_total", "Lists and watches that failed or expired."),
+    (
+        "plimsoll_webhook_registered",
+        "1 if the webhook configurations were last found, or made, to trust this replica.",
+    ),
 ];
 
 /// Upstream's series that alerts commonly rest on, under its names.
-const UPSTREAM_SERIES: &[(&str, &str)] = &[
+const UPSTREAM: &[(&str, &str)] = &[
     ("cluster_autoscaler_cluster_safe_to_autoscale", "0 while too many nodes are unready."),
     ("cluster_autoscaler_failed_scale_ups_total", "Back-offs of any group."),
     ("cluster_autoscaler_last_activity", "When the scaler last finished a pass, in Unix seconds."),
@@ -59,59 +75,27 @@ const UPSTREAM_SERIES: &[(&str, &str)] = &[
     ("vpa_updater_in_place_updated_pods_total", "Pods resized in place."),
 ];
 
-pub fn install() -> Result<PrometheusHandle, BuildError> {
-    let buckets = [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0];
-    let handle = PrometheusBuilder::new().set_buckets(&buckets)?.install_recorder()?;
-    for &(name, help) in SERIES.iter().chain(UPSTREAM_SERIES) {
-        match name.rsplit('_').next() {
-            Some("total" | "responses") => metrics::describe_counter!(name, help),
-            Some("seconds") => metrics::describe_histogram!(name, help),
-            _ => metrics::describe_gauge!(name, help),
-        }
-    }
-    metrics::gauge!("plimsoll_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
-    Ok(handle)
+const PROCESS: &[(&str, &str)] = &[
+    ("process_cpu_seconds_total", "CPU time used."),
+    ("process_open_fds", "Open file descriptors."),
+    ("process_resident_memory_bytes", "Resident memory."),
+    ("process_start_time_seconds", "When the process started, in Unix seconds."),
+    ("process_threads", "Threads."),
+];
+
+pub fn all() -> impl Iterator<Item = (&'static str, &'static str)> {
+    OWN.iter().chain(UPSTREAM).chain(PROCESS).copied()
 }
 
-/// Gauges of the cache are read at scrape time, so they cannot drift from it.
-pub fn render(handle: &PrometheusHandle, store: &Store) -> String {
-    let cluster = store.snapshot();
-    for kind in Kind::all() {
-        let unreadable = cluster.unreadable().filter(|(of, ..)| *of == kind).count();
-        metrics::gauge!("plimsoll_cache_objects", "kind" => kind.to_string())
-            .set(cluster.keys(kind).count() as f64);
-        metrics::gauge!("plimsoll_cache_unreadable_objects", "kind" => kind.to_string())
-            .set(unreadable as f64);
-    }
-    count_vpas(&cluster);
-    handle.render()
-}
-
-fn count_vpas(cluster: &Cluster) {
-    let mut counts = BTreeMap::<_, u32>::new();
-    for vpa in cluster.vpas() {
-        let holds = |condition| vpa.status.holds(condition);
-        let traits = [
-            !vpa.status.containers().is_empty(),
-            !holds(Condition::NO_PODS_MATCHED),
-            holds(Condition::CONFIG_UNSUPPORTED),
-        ];
-        *counts.entry((vpa.mode() as u8, traits)).or_default() += 1;
-    }
-    for (mode, bits) in UpdateMode::ALL.into_iter().flat_map(|mode| (0..8).map(move |bits| (mode, bits))) {
-        let traits = [1, 2, 4].map(|bit| bits & bit != 0);
-        let names = ["has_recommendation", "matches_pods", "unsupported_config"];
-        let mut labels = vec![("update_mode", mode.to_string()), ("api", "v1".into())];
-        labels.extend(names.into_iter().zip(traits.map(|holds| holds.to_string())));
-        let count = counts.get(&(mode as u8, traits)).copied().unwrap_or(0);
-        metrics::gauge!("vpa_recommender_vpa_objects_count", &labels).set(count);
-    }
-}
-
-/// Histogram samples pile up until they are drained, which must not depend on being scraped.
-pub async fn upkeep(handle: PrometheusHandle, stopping: CancellationToken) {
-    while stopping.run_until_cancelled(tokio::time::sleep(Duration::from_secs(10))).await.is_some() {
-        handle.run_upkeep();
+/// The end of a name gives its type.
+pub fn kind(name: &str) -> &'static str {
+    match ["_total", "_responses", "_duration_seconds", "_latency_seconds"]
+        .iter()
+        .position(|end| name.ends_with(end))
+    {
+        Some(0 | 1) => "counter",
+        Some(_) => "histogram",
+        None => "gauge",
     }
 }
 
@@ -119,13 +103,17 @@ pub async fn upkeep(handle: PrometheusHandle, stopping: CancellationToken) {
 mod tests {
     #[test]
     fn the_manual_lists_exactly_these_series() {
-        let rows =
-            include_str!("../../docs/operations.md").lines().filter(|line| line.starts_with("| `plimsoll_"));
-        let documented: Vec<_> = rows.filter_map(|row| row.split('`').nth(1)).collect();
-        assert_eq!(documented, super::SERIES.iter().map(|(name, _)| *name).collect::<Vec<_>>());
-        for (name, _) in super::UPSTREAM_SERIES {
+        let rows = include_str!("../../../docs/monitoring.md")
+            .lines()
+            .filter(|line| line.starts_with("| `plimsoll_"));
+        let names =
+            rows.filter_map(|row| row.split('|').nth(1)).flat_map(|cell| cell.split('`').skip(1).step_by(2));
+        let mut documented: Vec<_> = names.collect();
+        documented.sort_unstable();
+        assert_eq!(documented, super::OWN.iter().map(|(name, _)| *name).collect::<Vec<_>>());
+        for (name, _) in super::UPSTREAM {
             assert!(
-                include_str!("../../docs/migration.md").contains(&format!("| `{name}` | the same")),
+                include_str!("../../../docs/migration.md").contains(&format!("| `{name}` | the same")),
                 "{name}"
             );
         }

@@ -1,0 +1,179 @@
+//! What the whole daemon costs: `cargo bench --bench daemon -- [real|synthetic|soak] [PODS]`.
+//!
+//! `docs/performance.md` has the method and the figures.
+
+mod meter;
+mod real;
+mod synthetic;
+#[allow(dead_code, unused_imports, reason = "the cluster tests use the rest")]
+#[path = "../../tests/testbed/mod.rs"]
+mod testbed;
+mod workload;
+
+use std::{
+    path::PathBuf,
+    process::ExitCode,
+    thread::{self, sleep},
+    time::{Duration, Instant},
+};
+
+use self::{
+    meter::{Caller, Page, cpu_seconds, latencies, mebibytes},
+    real::Real,
+    synthetic::Synthetic,
+    testbed::{Daemon, Testbed},
+    workload::{App, PODS_PER_NODE, POOLS, REPLICAS},
+};
+
+/// Where the daemon's cluster comes from.
+trait Source: Sync {
+    fn kubeconfig(&self) -> PathBuf;
+    /// How many VPAs have a recommendation.
+    fn recommended(&self) -> usize;
+    fn replica_set(&self, app: App) -> String;
+    fn expire_watches(&self);
+    /// Adds a pod that needs a node, and returns when it was marked unschedulable.
+    fn strand_a_pod(&self, at: usize) -> Instant;
+}
+
+const SETTINGS: &str = "nodes: {clusterApi: {enabled: true}}";
+const STEADY_MINUTES: u32 = 3;
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
+    let mode = arguments.first().map_or("real", String::as_str);
+    let pods = arguments.get(1).map_or(Ok(if mode == "real" { 12_000 } else { 150_000 }), |it| it.parse());
+    let (Ok(pods @ 600..), "real" | "synthetic" | "soak") = (pods, mode) else {
+        eprintln!("usage: cargo bench --bench daemon -- [real|synthetic|soak] [PODS, at least 600]");
+        return ExitCode::from(2);
+    };
+    let bed = Testbed::empty();
+    bed.install();
+    bed.configure(SETTINGS);
+    for kind in ["MachineDeployment", "MachineSet", "MachinePool", "Machine"] {
+        bed.define("cluster.x-k8s.io/v1beta1", kind, kind != "Machine");
+    }
+    (0..POOLS).for_each(|at| drop(bed.create(&workload::pool(at, pods / PODS_PER_NODE))));
+    match mode {
+        "real" => measure(&bed, &Real::new(&bed, pods), pods),
+        "synthetic" => measure(&bed, &Synthetic::new(&bed, pods), pods),
+        _ => soak(&bed, &Synthetic::new(&bed, pods), pods),
+    }
+    ExitCode::SUCCESS
+}
+
+fn start(bed: &Testbed, source: &impl Source, pods: usize) -> Daemon {
+    bed.yield_the_processor();
+    let (kubeconfig, began) = (source.kubeconfig(), Instant::now());
+    let daemon = bed.launch(&kubeconfig, &[]);
+    eprintln!("the daemon is process {}, and logs to {}", daemon.child.id(), daemon.log.display());
+    until(|| source.recommended() == pods / REPLICAS);
+    println!("start until every VPA has a recommendation: {:.1?}", began.elapsed());
+    bed.connect(&daemon);
+    daemon
+}
+
+fn measure(bed: &Testbed, source: &impl Source, pods: usize) {
+    let daemon = &start(bed, source, pods);
+    // The second pass settles what the first has left.
+    sleep(Duration::from_secs(75));
+
+    let (before, cpu, mut most) = (Page::of(daemon), cpu_seconds(daemon), 0.0_f64);
+    for second in 1..60 * STEADY_MINUTES + 1 {
+        sleep(Duration::from_secs(1));
+        most = most.max(mebibytes(daemon, "VmRSS"));
+        (second % 30 == 15).then(|| Page::of(daemon));
+    }
+    let (cpu, after) = (cpu_seconds(daemon) - cpu, Page::of(daemon));
+    let rate = |series| (after.sum(series) - before.sum(series)) / f64::from(STEADY_MINUTES);
+    println!("steady memory: at most {most:.0} MiB");
+    println!("steady CPU: {:.2} s a minute", cpu / f64::from(STEADY_MINUTES));
+    println!(
+        "steady API requests: {:.0} a minute ({:.0} checkpoints, {:.0} statuses, {:.0} evictions)",
+        rate("plimsoll_api_requests_total"),
+        rate("plimsoll_checkpoint_writes_total"),
+        rate("plimsoll_status_writes_total"),
+        rate("plimsoll_evictions_total")
+    );
+    println!("computing in a pass: {}", after.decisions(&before));
+
+    let pod = App(7).new_pod(&source.replica_set(App(7)), "", 3.0);
+    let mut caller = Caller::new(bed.dial_webhook(daemon), &pod);
+    let (cpu, count) = (cpu_seconds(daemon), 30_000);
+    let times = (0..count).map(|_| caller.review()).collect();
+    let each = 1000.0 * (cpu_seconds(daemon) - cpu) / f64::from(count);
+    println!("webhook, {} bytes: {each:.3} ms of CPU each; {}", caller.size(), latencies(times));
+
+    let mut while_calling = |work: &(dyn Fn() + Sync)| {
+        thread::scope(|scope| {
+            let (work, mut times) = (scope.spawn(work), Vec::new());
+            while !work.is_finished() {
+                times.push(caller.review());
+                sleep(Duration::from_millis(2));
+            }
+            latencies(times)
+        })
+    };
+    bed.configure(&format!("{SETTINGS}\nrecommender: {{interval: 1s}}\nupdater: {{interval: 1s}}"));
+    println!(
+        "webhook with a pass of each actor every second: {}",
+        while_calling(&|| sleep(Duration::from_secs(20)))
+    );
+    bed.configure(SETTINGS);
+
+    let lists = || Page::of(daemon).sum("plimsoll_lists_total{kind=\"Pod\"}");
+    let earlier = lists();
+    source.expire_watches();
+    let relist = || {
+        until(|| {
+            sleep(Duration::from_secs(2));
+            lists() > earlier
+        })
+    };
+    println!("webhook during a relist: {}", while_calling(&relist));
+    until(|| daemon.leads());
+    daemon.wait_for_passes("scaler", 1);
+    println!("peak memory, that relist included: {:.0} MiB", mebibytes(daemon, "VmHWM"));
+
+    let pool = workload::pool(0, 0).path();
+    let size = || bed.api.get(&pool)["spec"]["replicas"].take();
+    let delays = (0..5).map(|at| {
+        sleep(Duration::from_secs(3));
+        let (earlier, marked) = (size(), source.strand_a_pod(at));
+        until(|| size() != earlier);
+        marked.elapsed()
+    });
+    println!("unschedulable until resized: {:.2?}", delays.collect::<Vec<_>>());
+}
+
+fn soak(bed: &Testbed, source: &Synthetic, pods: usize) {
+    let daemon = &start(bed, source, pods);
+    for round in 1..=20 {
+        let (began, cpu) = (Instant::now(), cpu_seconds(daemon));
+        source.roll_out(synthetic::RIGHT);
+        println!(
+            "round {round}: {:.0} MiB; {:.1?}, {:.1} s of CPU",
+            mebibytes(daemon, "VmRSS"),
+            began.elapsed(),
+            cpu_seconds(daemon) - cpu
+        );
+    }
+    println!("peak memory: {:.0} MiB", mebibytes(daemon, "VmHWM"));
+
+    // The updater's hardest pass is the one after an install, when no pod has its size.
+    bed.configure(&format!("{SETTINGS}\ndryRun: true"));
+    daemon.wait_for_log("dry_run=true");
+    source.roll_out(0.5);
+    let before = Page::of(daemon);
+    sleep(Duration::from_secs(125));
+    println!("computing in a pass, with every pod too small: {}", Page::of(daemon).decisions(&before));
+    println!("peak memory: {:.0} MiB", mebibytes(daemon, "VmHWM"));
+}
+
+fn until(mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < Duration::from_mins(15), "the daemon has not got there");
+        sleep(Duration::from_millis(10));
+    }
+}

@@ -1,0 +1,100 @@
+//! The workload on the test cluster, made by the real controllers and placed by the real scheduler.
+
+use std::{
+    collections::BTreeSet,
+    path::PathBuf,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+
+use crate::{
+    Source,
+    testbed::{PodState, Testbed, text, wait_for, wait_until},
+    workload::{self, App, OLD_REVISIONS, PODS_PER_NODE, REPLICAS},
+};
+
+pub struct Real<'a> {
+    bed: &'a Testbed,
+    recommended: Arc<Mutex<BTreeSet<String>>>,
+}
+
+impl<'a> Real<'a> {
+    pub fn new(bed: &'a Testbed, pods: usize) -> Self {
+        let apps = || (0..pods / REPLICAS).map(App);
+        apps().map(App::namespace).collect::<BTreeSet<_>>().iter().for_each(|name| bed.add_namespace(name));
+        (0..pods / PODS_PER_NODE).for_each(|at| bed.register(workload::node(at)));
+        bed.metrics.use_source(|pod, now| {
+            let (name, labels) = (text(&pod["metadata"]["name"]), pod["metadata"]["labels"].to_string());
+            serde_json::from_str(&App::named(name)?.usage(name, &labels, now)).ok()
+        });
+        let running = || bed.kubelets.map_running(|_| Some(())).len();
+        for app in apps() {
+            let uid = &bed.create(&app.deployment(OLD_REVISIONS, 1.25))["metadata"]["uid"];
+            (0..OLD_REVISIONS).for_each(|old| drop(bed.create(&app.replica_set(old, 1.25, 0, uid))));
+            bed.create(&app.vpa());
+            if app.0 % 50 == 49 {
+                wait_until("the pods so far", true, || running() + 500 >= app.0 * REPLICAS);
+                eprint!("\r{} of {pods} pods run", running());
+            }
+        }
+        wait_until("the pods that run", pods, running);
+        apps().flat_map(|app| app.checkpoints(Timestamp::now())).for_each(|it| drop(bed.create(&it)));
+        let size = bed.kubelets.map_running(|pod| Some(pod.to_string().len())).iter().sum::<usize>() / pods;
+        eprintln!("\r{pods} pods of {size} bytes run");
+
+        let recommended = Arc::<Mutex<BTreeSet<_>>>::default();
+        let seen = recommended.clone();
+        bed.api.follow("/apis/autoscaling.k8s.io/v1/verticalpodautoscalers", move |vpa, _| {
+            let has_one = vpa["status"]["recommendation"].is_object();
+            seen.lock().extend(has_one.then(|| text(&vpa["metadata"]["name"]).to_owned()));
+        });
+        Self { bed, recommended }
+    }
+}
+
+impl Source for Real<'_> {
+    fn kubeconfig(&self) -> PathBuf {
+        self.bed.kubeconfig_of("plimsoll", "plimsoll")
+    }
+
+    fn recommended(&self) -> usize {
+        self.recommended.lock().len()
+    }
+
+    fn replica_set(&self, app: App) -> String {
+        let sets = self.bed.api.list(&format!("/apis/apps/v1/namespaces/{}/replicasets", app.namespace()));
+        let names = sets
+            .iter()
+            .filter(|it| it["spec"]["replicas"] == REPLICAS)
+            .map(|it| text(&it["metadata"]["name"]));
+        names.into_iter().find(|name| name.starts_with(&app.name())).unwrap().into()
+    }
+
+    /// A new API server serves no watch from before its start, provided that something has changed since.
+    fn expire_watches(&self) {
+        self.bed.add_namespace("newer");
+        self.bed.restart_api_server(|| {});
+        self.bed.yield_the_processor();
+    }
+
+    fn strand_a_pod(&self, at: usize) -> Instant {
+        let pod = workload::large_pod(at);
+        self.bed.create(&pod);
+        let mut last_not_marked = Instant::now();
+        wait_for("the scheduler's refusal", || {
+            for _ in 0..200 {
+                let asked = Instant::now();
+                if PodState::of(&self.bed.api.get(&pod.path())) == PodState::Unschedulable {
+                    return Ok(last_not_marked);
+                }
+                last_not_marked = asked;
+                thread::sleep(Duration::from_millis(5));
+            }
+            Err(())
+        })
+    }
+}

@@ -1,0 +1,46 @@
+//! The series that the leader's actors replace whole, so that each vanishes with its object, and
+//! all with the leadership.
+
+use std::collections::BTreeMap;
+
+use tokio::sync::watch;
+
+pub type Labels = Vec<(&'static str, String)>;
+
+#[derive(Clone, Default)]
+pub struct Gauges(watch::Sender<BTreeMap<&'static str, Vec<(Labels, f64)>>>);
+
+impl Gauges {
+    pub fn set(&self, name: &'static str, value: impl Into<f64>) {
+        self.set_all(name, [(Labels::new(), value.into())]);
+    }
+
+    pub fn set_all(&self, name: &'static str, series: impl IntoIterator<Item = (Labels, f64)>) {
+        let series = series.into_iter().collect();
+        self.0.send_modify(|all| drop(all.insert(name, series)));
+    }
+
+    pub fn read(&self) -> BTreeMap<&'static str, Vec<(Labels, f64)>> {
+        self.0.borrow().clone()
+    }
+}
+
+/// A gauge of things by reason. A reason that no longer occurs falls to zero.
+pub(super) struct Census {
+    metric: &'static str,
+    counts: BTreeMap<&'static str, u32>,
+}
+
+impl Census {
+    pub fn new(metric: &'static str) -> Self {
+        Self { metric, counts: BTreeMap::new() }
+    }
+
+    pub fn publish(&mut self, gauges: &Gauges, reasons: impl Iterator<Item = &'static str>) {
+        self.counts.values_mut().for_each(|count| *count = 0);
+        reasons.for_each(|reason| *self.counts.entry(reason).or_default() += 1);
+        let series =
+            self.counts.iter().map(|(reason, count)| (vec![("reason", (*reason).into())], (*count).into()));
+        gauges.set_all(self.metric, series);
+    }
+}

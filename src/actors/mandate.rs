@@ -1,0 +1,97 @@
+//! The leader's right to act, which runs out by itself.
+
+use std::sync::Arc;
+
+use hyper::{Method, Request};
+use kube::{Client, client::Body};
+use tokio::{sync::watch, time::Instant};
+use tower::BoxError;
+
+/// Good until a time on the monotonic clock. Once that has passed, nothing revives it.
+#[derive(Clone)]
+pub struct Mandate(watch::Sender<Instant>);
+
+/// Since when an actor has been at work without a sign of progress, unless it is waiting for work.
+#[derive(Clone, Default)]
+pub struct Pulse(Arc<watch::Sender<Option<Instant>>>);
+
+impl Mandate {
+    pub fn until(deadline: Instant) -> Self {
+        Self(watch::Sender::new(deadline))
+    }
+
+    pub fn deadline(&self) -> Instant {
+        *self.0.borrow()
+    }
+
+    pub fn is_valid(&self) -> bool {
+        Instant::now() < self.deadline()
+    }
+
+    pub fn extend(&self, deadline: Instant) {
+        self.0.send_modify(|old| *old = if Instant::now() < *old { deadline } else { *old });
+    }
+
+    pub fn revoke(&self) {
+        self.0.send_replace(Instant::now());
+    }
+
+    /// A client that checks the mandate as each write leaves, so that a process which was frozen
+    /// between deciding and acting does nothing when it wakes.
+    pub fn guard(&self, inner: Client, pulse: &Pulse) -> Client {
+        let (mandate, pulse, namespace) = (self.clone(), pulse.clone(), inner.default_namespace().to_owned());
+        let service = tower::service_fn(move |request: Request<Body>| {
+            let (inner, mandate) = (inner.clone(), mandate.clone());
+            pulse.progress();
+            async move {
+                if request.method() != Method::GET && !mandate.is_valid() {
+                    return Err(BoxError::from("this replica no longer leads"));
+                }
+                Ok(inner.send(request).await?)
+            }
+        });
+        Client::new(service, namespace)
+    }
+}
+
+impl Pulse {
+    pub fn rest(&self) {
+        self.0.send_replace(None);
+    }
+
+    pub fn work(&self) {
+        self.0.send_replace(Some(Instant::now()));
+    }
+
+    pub fn last_progress(&self) -> Option<Instant> {
+        *self.0.borrow()
+    }
+
+    fn progress(&self) {
+        self.0.send_modify(|last| *last = last.map(|_| Instant::now()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_mandate_that_has_run_out_stops_writes_for_good_and_not_reads() {
+        let server = tower::service_fn(async |_| Ok::<_, BoxError>(hyper::Response::new(Body::empty())));
+        let mandate = Mandate::until(Instant::now() + Duration::from_secs(10));
+        let client = mandate.guard(Client::new(server, ""), &Pulse::default());
+        let goes_out = async |method| {
+            client.send(Request::builder().method(method).body(Body::empty()).unwrap()).await.is_ok()
+        };
+        assert!(goes_out("POST").await);
+        tokio::time::advance(Duration::from_secs(10)).await;
+        mandate.extend(Instant::now() + Duration::from_secs(10));
+        assert_eq!(
+            [goes_out("POST").await, goes_out("PATCH").await, goes_out("GET").await],
+            [false, false, true]
+        );
+    }
+}

@@ -1,0 +1,230 @@
+//! The webhook's certificate: kept in a Secret, renewed in good time, and changed without a gap.
+//!
+//! A new one is served only after the API server has been trusting it for a round, and the old one
+//! stays trusted until every replica has had time to change.
+
+mod pem;
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::Secret;
+use kube::{
+    Api, Client,
+    api::{ObjectMeta, Patch, PatchParams},
+};
+use rustls::{
+    ServerConfig,
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
+};
+use tokio::{sync::watch, time::Instant};
+use tokio_rustls::TlsAcceptor;
+
+use self::pem::Certificate;
+pub use self::pem::crypto_provider;
+use super::WebhookUrl;
+use crate::feed::Failure;
+
+pub const SECRET_NAME: &str = "plimsoll-webhook-tls";
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum CertificateError {
+    #[error("the namespace {0} does not exist. Run `kubectl create namespace {0}`, or pass --namespace")]
+    NoNamespace(String),
+    #[error(
+        "cannot keep the webhook's certificate in the Secret {SECRET_NAME}: {0}. Run `kubectl apply -k manifests`"
+    )]
+    Secret(Failure),
+    #[error("the Secret {SECRET_NAME} is someone else's to fill, and its certificate cannot be used: {0}")]
+    External(String),
+    #[error("cannot make a certificate for the webhook: {0}")]
+    Issue(String),
+}
+
+pub struct Certificates {
+    store: Store,
+    served: Certificate,
+    resolver: Arc<Resolver>,
+    /// What the Secret holds, since when, and whether the last round left it trusted.
+    latest: Certificate,
+    changed: Instant,
+    is_trusted: bool,
+}
+
+struct Store {
+    secrets: Api<Secret>,
+    namespace: String,
+    names: Vec<String>,
+    /// The version of the Secret that was last checked, and what came of that.
+    checked: Option<(Option<String>, Certificate)>,
+}
+
+#[derive(Debug)]
+struct Resolver(watch::Sender<Arc<CertifiedKey>>);
+
+impl ResolvesServerCert for Resolver {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(self.0.borrow().clone())
+    }
+}
+
+impl Certificates {
+    pub async fn obtain(
+        client: &Client,
+        namespace: &str,
+        url: Option<&WebhookUrl>,
+    ) -> Result<Self, CertificateError> {
+        let names = [format!("plimsoll.{namespace}.svc")]
+            .into_iter()
+            .chain(url.map(|url| url.host().into()))
+            .collect();
+        let secrets = Api::namespaced(client.clone(), namespace);
+        let mut store = Store { secrets, namespace: namespace.into(), names, checked: None };
+        let latest = store.current().await?;
+        let resolver = Arc::new(Resolver(watch::Sender::new(latest.key.clone())));
+        let mut this = Self {
+            store,
+            served: latest.clone(),
+            resolver,
+            latest,
+            changed: Instant::now(),
+            is_trusted: false,
+        };
+        this.serve_latest();
+        Ok(this)
+    }
+
+    pub fn acceptor(&self) -> Result<TlsAcceptor, CertificateError> {
+        let builder = ServerConfig::builder_with_provider(Arc::new(crypto_provider()))
+            .with_safe_default_protocol_versions();
+        let builder = builder.map_err(|error| CertificateError::Issue(error.to_string()))?;
+        Ok(Arc::new(builder.with_no_client_auth().with_cert_resolver(self.resolver.clone())).into())
+    }
+
+    /// After a failure, the certificate that is being served stays.
+    pub async fn refresh(&mut self) -> Result<(), CertificateError> {
+        let stored = self.store.current().await?;
+        if stored.key.cert != self.latest.key.cert {
+            (self.changed, self.is_trusted) = (Instant::now(), false);
+        }
+        self.latest = stored;
+        Ok(())
+    }
+
+    /// What a `caBundle` should hold instead of `registered`, if anything. Unless another program
+    /// `shares` it, authorities that are no longer needed are dropped in the end.
+    pub fn bundle(&self, registered: &[u8], shares: bool) -> Option<String> {
+        let registered = pem::certificates(registered);
+        let keeps_others = shares || self.changed.elapsed() < OVERLAP;
+        let others = registered.iter().take(MOST_AUTHORITIES).filter(|_| keeps_others);
+        let mut wanted = Vec::new();
+        for authority in self.latest.authorities.iter().chain(&self.served.authorities).chain(others) {
+            wanted.extend((!wanted.contains(&authority)).then_some(authority));
+        }
+        let is_right = wanted.iter().all(|it| registered.contains(it))
+            && (keeps_others || wanted.len() == registered.len());
+        (!is_right).then(|| wanted.into_iter().map(pem::to_pem).collect())
+    }
+
+    /// Ends a round, which has or has not left every `caBundle` as it should be.
+    pub fn note_round(&mut self, is_trusted: bool) {
+        if std::mem::replace(&mut self.is_trusted, is_trusted)
+            && is_trusted
+            && self.served.key.cert != self.latest.key.cert
+        {
+            self.serve_latest();
+        }
+    }
+
+    fn serve_latest(&mut self) {
+        self.served = self.latest.clone();
+        self.resolver.0.send_replace(self.served.key.clone());
+        tracing::info!(expires = %self.served.expires, "serving a certificate");
+        metrics::gauge!("plimsoll_certificate_expiry_timestamp_seconds")
+            .set(self.served.expires.as_second() as f64);
+    }
+}
+
+impl Store {
+    /// Replaces a certificate of our own that is unusable or near its end. Writes are conditional,
+    /// so of two racing daemons one adopts the other's.
+    async fn current(&mut self) -> Result<Certificate, CertificateError> {
+        let mut attempts = 0;
+        loop {
+            let stored = self
+                .secrets
+                .get_opt(SECRET_NAME)
+                .await
+                .map_err(|error| CertificateError::Secret(error.into()))?;
+            let (version, now) =
+                (stored.as_ref().and_then(|it| it.metadata.resource_version.clone()), Timestamp::now());
+            let known = self.checked.clone().filter(|(checked, _)| *checked == version).map(|(_, it)| Ok(it));
+            let loaded = known.unwrap_or_else(|| {
+                pem::load(stored.as_ref().and_then(|it| it.data.as_ref()), &self.names, now)
+            });
+            let is_external = stored.as_ref().is_some_and(is_external);
+            let cause = match loaded {
+                Ok(it) if is_external || it.expires.duration_since(now) > LEAST_LIFE_LEFT => {
+                    self.checked = Some((version, it.clone()));
+                    return Ok(it);
+                }
+                Ok(it) => format!("it expires at {}", it.expires),
+                Err(cause) if is_external => return Err(CertificateError::External(cause)),
+                Err(cause) => cause,
+            };
+            attempts += 1;
+            if attempts > MOST_ATTEMPTS {
+                return Err(CertificateError::Issue(cause));
+            }
+            tracing::info!(cause, "issuing a certificate for the webhook");
+            match self.replace(stored, now).await? {
+                Err(failure) if failure.is(404) => {
+                    return Err(CertificateError::NoNamespace(self.namespace.clone()));
+                }
+                Err(failure) if !failure.is(409) => return Err(CertificateError::Secret(failure)),
+                _ => {}
+            }
+        }
+    }
+
+    async fn replace(
+        &self,
+        stored: Option<Secret>,
+        now: Timestamp,
+    ) -> Result<Result<(), Failure>, CertificateError> {
+        let data =
+            Some(pem::issue(&self.names, now).map_err(|error| CertificateError::Issue(error.to_string()))?);
+        let written = match stored {
+            Some(secret) => {
+                self.secrets.replace(SECRET_NAME, &Default::default(), &Secret { data, ..secret }).await
+            }
+            // RBAC can limit an apply to one name, and not a create. Under a manager of its own, it
+            // conflicts with one that came first.
+            None => {
+                let metadata = ObjectMeta { name: Some(SECRET_NAME.into()), ..Default::default() };
+                let options = PatchParams::apply(&format!("plimsoll-{}", now.as_nanosecond()));
+                self.secrets
+                    .patch(
+                        SECRET_NAME,
+                        &options,
+                        &Patch::Apply(Secret { metadata, data, ..Default::default() }),
+                    )
+                    .await
+            }
+        };
+        Ok(written.map(drop).map_err(Failure::from))
+    }
+}
+
+fn is_external(secret: &Secret) -> bool {
+    secret.type_.as_deref() == Some("kubernetes.io/tls")
+        || secret.metadata.owner_references.is_some()
+        || secret.metadata.annotations.iter().flatten().any(|(key, _)| key.starts_with("cert-manager.io/"))
+}
+
+const LEAST_LIFE_LEFT: SignedDuration = SignedDuration::from_hours(90 * 24);
+/// Far longer than the two rounds that a replica takes to change.
+const OVERLAP: Duration = Duration::from_mins(10);
+const MOST_AUTHORITIES: usize = 8;
+const MOST_ATTEMPTS: u32 = 3;

@@ -1,0 +1,175 @@
+//! Chooses the one replica that acts, by a Lease.
+//!
+//! Every write is conditional. No clock is compared with another's: a Lease has expired when this
+//! replica has seen it stand still for its duration, and the holder stops acting well before that.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::{Client, core::Request};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use crate::{actors::mandate::Mandate, feed::Failure};
+
+pub const LEASE_NAME: &str = "plimsoll";
+
+pub struct Election {
+    client: Client,
+    leases: Request,
+    identity: String,
+    /// As last read or written; null if there is none.
+    lease: Value,
+}
+
+impl Election {
+    pub fn new(client: Client, namespace: &str) -> Self {
+        let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "plimsoll".into());
+        let mut random = [0; 4];
+        let _ = super::crypto_provider().secure_random.fill(&mut random);
+        Self {
+            client,
+            leases: Request::new(format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases")),
+            identity: format!("{host}_{:08x}", u32::from_le_bytes(random)),
+            lease: Value::Null,
+        }
+    }
+
+    /// Waits for the Lease. `follow` is told of each other replica that is seen to hold it.
+    pub async fn campaign(&mut self, mut follow: impl FnMut(&str)) -> Mandate {
+        let (mut unchanged, mut was_held, mut trouble) = (None::<(Value, Instant)>, false, None);
+        loop {
+            let attempt = async {
+                self.read().await?;
+                let (version, holder) = (&self.lease["metadata"]["resourceVersion"], self.holder());
+                let since =
+                    unchanged.take().filter(|(seen, _)| seen == version).map_or_else(Instant::now, |it| it.1);
+                unchanged = Some((version.clone(), since));
+                let duration =
+                    self.lease["spec"]["leaseDurationSeconds"].as_u64().unwrap_or(0).clamp(DURATION, 600);
+                // A Lease that someone has deleted may still have its holder.
+                let is_free =
+                    holder == self.identity || (holder.is_empty() && !(was_held && self.lease.is_null()));
+                if !is_free && since.elapsed().as_secs() < duration {
+                    was_held = true;
+                    follow(holder);
+                    return Ok(None);
+                }
+                let began = Instant::now();
+                self.write(true).await.map(|()| Some(Mandate::until(began + MANDATE)))
+            };
+            match within_its_time(attempt).await {
+                Ok(Some(mandate)) => return mandate,
+                Ok(None) => trouble = None,
+                Err(failure) if failure.is(409) => {}
+                Err(failure) => {
+                    // After an outage the holder gets its whole time again, and so keeps its history.
+                    unchanged = None;
+                    if trouble.replace(failure.clone()).as_ref() != Some(&failure) {
+                        tracing::error!(
+                            "cannot take part in the election by the Lease {LEASE_NAME}: {failure}"
+                        );
+                    }
+                }
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    /// Renews until that fails for too long, or another has the Lease. Returns why.
+    pub async fn hold(&mut self, mandate: &Mandate) -> String {
+        let (mut pause, mut cause) = (RENEWAL, "this process did not run".to_owned());
+        loop {
+            let renewal = async {
+                sleep(pause).await;
+                let began = Instant::now();
+                within_its_time(self.renew()).await.map(|is_held| is_held.then_some(began + MANDATE))
+            };
+            match timeout_at(mandate.deadline(), renewal).await {
+                Ok(Ok(Some(deadline))) if mandate.is_valid() => {
+                    mandate.extend(deadline);
+                    pause = RENEWAL;
+                }
+                Ok(Ok(None)) => return format!("{} has taken the Lease", self.holder()),
+                Ok(Err(failure)) => (pause, cause) = (POLL, failure.to_string()),
+                _ => return format!("the Lease was not renewed within {}s: {cause}", MANDATE.as_secs()),
+            }
+        }
+    }
+
+    /// Lets a successor start at once. If this fails, it waits for the Lease to expire.
+    pub async fn resign(&mut self) {
+        let release = async {
+            self.read().await?;
+            if self.holder() == self.identity { self.write(false).await } else { Ok(()) }
+        };
+        match within_its_time(release).await {
+            Ok(()) => tracing::info!("handed the Lease over"),
+            Err(error) => tracing::warn!(%error, "cannot hand the Lease over"),
+        }
+    }
+
+    /// Returns whether the Lease is still ours. A conflict may be with our own write, whose answer was lost.
+    async fn renew(&mut self) -> Result<bool, Failure> {
+        match self.write(true).await {
+            Err(failure) if failure.is(409) || failure.is(404) => self.read().await?,
+            written => return written.map(|()| true),
+        }
+        if self.holder() == self.identity || self.lease.is_null() {
+            self.write(true).await.map(|()| true)
+        } else {
+            Ok(false)
+        }
+    }
+
+    fn holder(&self) -> &str {
+        self.lease["spec"]["holderIdentity"].as_str().unwrap_or_default()
+    }
+
+    async fn read(&mut self) -> Result<(), Failure> {
+        self.lease = match self
+            .client
+            .request(self.leases.get(LEASE_NAME, &Default::default())?)
+            .await
+            .map_err(Failure::from)
+        {
+            Err(failure) if failure.is(404) => Value::Null,
+            read => read?,
+        };
+        Ok(())
+    }
+
+    /// Without a version, an update of a Lease creates it, and fails if it exists.
+    async fn write(&mut self, holds: bool) -> Result<(), Failure> {
+        let (now, before) = (json!(format!("{:.6}", Timestamp::now())), &self.lease["spec"]);
+        let is_new = self.holder() != self.identity;
+        let transitions =
+            before["leaseTransitions"].as_i64().map_or(0, |count| count.saturating_add(is_new.into()));
+        let lease = json!({
+            "apiVersion": "coordination.k8s.io/v1",
+            "kind": "Lease",
+            "metadata": self.lease.get("metadata").cloned().unwrap_or(json!({"name": LEASE_NAME})),
+            "spec": {
+                "holderIdentity": holds.then_some(&self.identity),
+                "leaseDurationSeconds": DURATION,
+                "acquireTime": if is_new { &now } else { &before["acquireTime"] },
+                "renewTime": now,
+                "leaseTransitions": transitions % i64::from(i32::MAX),
+            },
+        });
+        let request = self.leases.replace(LEASE_NAME, &Default::default(), lease.to_string().into_bytes())?;
+        self.lease = self.client.request(request).await?;
+        Ok(())
+    }
+}
+
+async fn within_its_time<T>(call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    timeout(CALL, call).await.unwrap_or_else(|_| Err(Failure::no_answer(CALL)))
+}
+
+/// In seconds. What it has over the mandate is for writes that are still in flight.
+const DURATION: u64 = 15;
+const MANDATE: Duration = Duration::from_secs(10);
+const RENEWAL: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_secs(1);
+const CALL: Duration = Duration::from_secs(4);

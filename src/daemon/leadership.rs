@@ -1,0 +1,93 @@
+//! Runs the actors that change the cluster, for as long as this replica holds the Lease.
+
+use std::{path::PathBuf, pin::pin, sync::Arc};
+
+use kube::Client;
+use tokio::sync::{Mutex, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::{election::Election, supervisor::Supervisor};
+use crate::actors::{
+    self, Context, Term,
+    gauges::Gauges,
+    mandate::{Mandate, Pulse},
+};
+
+#[derive(Clone, Default)]
+pub enum Role {
+    #[default]
+    Candidate,
+    Follower(String),
+    Leader(Gauges),
+}
+
+pub struct Leadership {
+    pub context: Context,
+    pub supervisor: Supervisor,
+    pub role: watch::Sender<Role>,
+    pub registration: watch::Receiver<Result<(), String>>,
+    pub management: watch::Receiver<Option<Client>>,
+    pub config_file: Option<PathBuf>,
+}
+
+impl Leadership {
+    /// On `draining` the actors finish under the Lease, which is then handed over.
+    pub async fn run(self, draining: CancellationToken) {
+        let mut election =
+            Election::new(self.context.client.clone(), self.context.store.snapshot().own_namespace());
+        let mut histories = Arc::default();
+        loop {
+            let follow = |leader: &str| {
+                if !matches!(&*self.role.borrow(), Role::Follower(known) if known == leader) {
+                    tracing::info!(leader, "following");
+                    histories = Arc::default();
+                }
+                self.role.send_replace(Role::Follower(leader.into()));
+            };
+            let Some(mandate) = draining.run_until_cancelled(election.campaign(follow)).await else { return };
+            tracing::info!("leading");
+            let gauges = Gauges::default();
+            self.role.send_replace(Role::Leader(gauges.clone()));
+            let lost = {
+                let acting = pin!(self.act(&mandate, &gauges, &histories, &draining));
+                tokio::select! {
+                    biased;
+                    cause = election.hold(&mandate) => Some(cause),
+                    () = acting => None,
+                }
+            };
+            mandate.revoke();
+            self.role.send_replace(Role::Candidate);
+            self.context.store.set_blockages(None);
+            match lost {
+                Some(cause) => tracing::warn!(cause, "no longer leading"),
+                None => return election.resign().await,
+            }
+        }
+    }
+
+    async fn act(
+        &self,
+        mandate: &Mandate,
+        gauges: &Gauges,
+        histories: &Arc<Mutex<crate::recommend::Histories>>,
+        draining: &CancellationToken,
+    ) {
+        let term = |pulse: Pulse| {
+            let client = mandate.guard(self.context.client.clone(), &pulse);
+            let context = Context { client, pulse, stopping: draining.clone(), ..self.context.clone() };
+            Term { context, mandate: mandate.clone(), gauges: gauges.clone() }
+        };
+        let Self { supervisor, registration, management, .. } = self;
+        tokio::join!(
+            supervisor.run("recommender", |pulse| actors::recommender::run(term(pulse), histories.clone())),
+            supervisor.run("updater", |pulse| actors::updater::run(term(pulse), registration.clone())),
+            supervisor.run("scaler", |pulse| actors::scaler::run(term(pulse), management.clone())),
+            async {
+                if self.config_file.is_none() {
+                    supervisor.run("settings", |pulse| actors::settings::keep_last_good(term(pulse))).await;
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,127 @@
+//! Restarts an actor that panics, and reports one that stalls or keeps panicking.
+//!
+//! A restart in place keeps the webhook serving. What that cannot cure fails `/healthz`.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::actors::mandate::Pulse;
+
+#[derive(Clone, Default)]
+pub struct Supervisor(watch::Sender<BTreeMap<&'static str, Vitals>>);
+
+struct Vitals {
+    pulse: Pulse,
+    panics_in_a_row: u32,
+}
+
+/// Takes an actor off the list, however its run ends.
+struct Listing<'a>(&'a Supervisor, &'static str);
+
+impl Supervisor {
+    /// Runs an actor until it returns. Dropping this stops it.
+    pub async fn run<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        name: &'static str,
+        start: impl Fn(Pulse) -> F,
+    ) {
+        let (_listing, mut panics_in_a_row) = (Listing(self, name), 0);
+        loop {
+            let (pulse, began) = (Pulse::default(), Instant::now());
+            self.0
+                .send_modify(|all| drop(all.insert(name, Vitals { pulse: pulse.clone(), panics_in_a_row })));
+            let Err(panic) = AbortOnDropHandle::new(tokio::spawn(start(pulse))).await else { return };
+            panics_in_a_row = if began.elapsed() < LONGEST_STALL { panics_in_a_row + 1 } else { 1 };
+            metrics::counter!("plimsoll_actor_restarts_total", "actor" => name).increment(1);
+            tracing::error!(actor = name, %panic, "restarting an actor");
+            sleep(Duration::from_secs(1 << panics_in_a_row.min(5))).await;
+        }
+    }
+
+    pub fn health(&self) -> Result<(), String> {
+        self.0.borrow().iter().try_for_each(|(name, Vitals { pulse, panics_in_a_row })| {
+            match pulse.last_progress().map(|last| last.elapsed()) {
+                Some(stall) if stall >= LONGEST_STALL => {
+                    Err(format!("the {name} has made no progress for {}s", stall.as_secs()))
+                }
+                _ if *panics_in_a_row >= MOST_PANICS => {
+                    Err(format!("the {name} has panicked {panics_in_a_row} times in a row"))
+                }
+                _ => Ok(()),
+            }
+        })
+    }
+}
+
+impl Drop for Listing<'_> {
+    fn drop(&mut self) {
+        self.0.0.send_modify(|all| drop(all.remove(self.1)));
+    }
+}
+
+/// Every call has a deadline of 30 s, and counts as progress.
+const LONGEST_STALL: Duration = Duration::from_mins(5);
+const MOST_PANICS: u32 = 5;
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        future,
+        sync::atomic::{AtomicU32, Ordering},
+    };
+
+    use tokio::time::timeout;
+
+    use super::*;
+
+    /// The health after so many seconds of an actor, and after it has been stopped.
+    async fn health_after<F: Future<Output = ()> + Send + 'static>(
+        seconds: u64,
+        start: impl Fn(Pulse) -> F,
+    ) -> Result<(), String> {
+        let supervisor = Supervisor::default();
+        let mut running = Box::pin(supervisor.run("updater", start));
+        assert!(timeout(Duration::from_secs(seconds), &mut running).await.is_err());
+        let health = supervisor.health();
+        drop(running);
+        assert_eq!(supervisor.health(), Ok(()));
+        health
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_actor_that_panics_is_restarted_and_one_that_keeps_at_it_is_reported() {
+        for (panics, expected) in [(2, Ok(())), (5, Err("the updater has panicked 5 times in a row".into()))]
+        {
+            let starts = AtomicU32::new(0);
+            let start = |_| {
+                let is_sound = starts.fetch_add(1, Ordering::Relaxed) >= panics;
+                async move {
+                    assert!(is_sound, "a planted fault");
+                    future::pending().await
+                }
+            };
+            assert_eq!((health_after(100, start).await, starts.into_inner()), (expected, panics + 1));
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stall_is_reported_and_a_long_rest_is_not() {
+        let actor = |state: fn(&Pulse)| {
+            move |pulse| async move {
+                state(&pulse);
+                future::pending().await
+            }
+        };
+        assert_eq!(health_after(299, actor(Pulse::work)).await, Ok(()));
+        assert_eq!(
+            health_after(300, actor(Pulse::work)).await,
+            Err("the updater has made no progress for 300s".into())
+        );
+        assert_eq!(health_after(9999, actor(Pulse::rest)).await, Ok(()));
+    }
+}

@@ -1,0 +1,94 @@
+//! The page of metrics. What describes the cluster is read at scrape time, so it cannot drift from
+//! the cache or outlive its object.
+
+mod process;
+mod series;
+mod vpas;
+
+use std::{collections::BTreeMap, fmt::Write, time::Duration};
+
+use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
+use tokio_util::sync::CancellationToken;
+
+use super::leadership::Role;
+use crate::{actors::Context, cluster::Kind};
+
+pub fn install() -> Result<PrometheusHandle, BuildError> {
+    let buckets = [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0];
+    let handle = PrometheusBuilder::new().set_buckets(&buckets)?.install_recorder()?;
+    for (name, help) in series::all() {
+        match series::kind(name) {
+            "counter" => metrics::describe_counter!(name, help),
+            "histogram" => metrics::describe_histogram!(name, help),
+            _ => metrics::describe_gauge!(name, help),
+        }
+    }
+    metrics::gauge!("plimsoll_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
+    metrics::gauge!("process_start_time_seconds").set(jiff::Timestamp::now().as_second() as f64);
+    Ok(handle)
+}
+
+pub fn render(handle: &PrometheusHandle, context: &Context, role: &Role) -> String {
+    let (mut page, cluster) = (Page::default(), context.store.snapshot());
+    for kind in Kind::all() {
+        let unreadable = cluster.unreadable().filter(|(of, ..)| *of == kind).count();
+        page.add("plimsoll_cache_objects", &[("kind", &kind.to_string())], cluster.count(kind) as f64);
+        page.add("plimsoll_cache_unreadable_objects", &[("kind", &kind.to_string())], unreadable as f64);
+    }
+    for (kind, age) in context.store.ages() {
+        page.add("plimsoll_cache_age_seconds", &[("kind", &kind.to_string())], age.as_secs_f64());
+    }
+    page.add("plimsoll_cache_live", &[], context.store.live(Kind::CORE).is_ok().into());
+    page.add("plimsoll_leader", &[], matches!(role, Role::Leader(_)).into());
+    process::measure(&mut page);
+    if let Role::Leader(gauges) = role {
+        for (name, series) in gauges.read() {
+            for (labels, value) in series {
+                page.add(
+                    name,
+                    &labels.iter().map(|(key, value)| (*key, &**value)).collect::<Vec<_>>(),
+                    value,
+                );
+            }
+        }
+        vpas::measure(&mut page, &cluster, context.settings().is_some_and(|it| it.metrics.per_vpa));
+    }
+    page.after(handle.render())
+}
+
+/// Histogram samples pile up until they are drained, which must not depend on being scraped.
+pub async fn upkeep(handle: PrometheusHandle, stopping: CancellationToken) {
+    while stopping.run_until_cancelled(tokio::time::sleep(Duration::from_secs(10))).await.is_some() {
+        handle.run_upkeep();
+    }
+}
+
+/// The lines of each family, in Prometheus's text format.
+#[derive(Default)]
+struct Page(BTreeMap<&'static str, String>);
+
+impl Page {
+    fn add(&mut self, name: &'static str, labels: &[(&str, &str)], value: f64) {
+        let lines = self.0.entry(name).or_default();
+        lines.push_str(name);
+        for (at, (key, text)) in labels.iter().enumerate() {
+            lines.extend([if at == 0 { "{" } else { "," }, key, "=\""]);
+            match text.contains(['\\', '"', '\n']) {
+                true => lines.push_str(&text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")),
+                false => lines.push_str(text),
+            }
+            lines.push_str(if at + 1 == labels.len() { "\"}" } else { "\"" });
+        }
+        let _ = writeln!(lines, " {value}");
+    }
+
+    fn after(mut self, mut text: String) -> String {
+        text.reserve_exact(self.0.values().map(|lines| lines.len() + 256).sum());
+        for (name, help) in series::all() {
+            if let Some(lines) = self.0.remove(name) {
+                let _ = write!(text, "# HELP {name} {help}\n# TYPE {name} {}\n{lines}", series::kind(name));
+            }
+        }
+        text
+    }
+}

@@ -1,0 +1,114 @@
+//! An API server, and a metrics API, that fail.
+
+use super::*;
+
+#[test]
+fn a_restart_of_the_api_server_costs_no_history_and_no_leader() {
+    let bed = Testbed::new();
+    bed.configure(FAST);
+    let service = bed.service();
+    let mut leader = replica(&bed, &service);
+    wait_until("a leader", true, || leader.leads());
+    let follower = replica(&bed, &service);
+    starved(&bed);
+    bed.create(&vpa("web", "Off"));
+    leader.wait_for_passes("recommender", 4);
+
+    bed.restart_api_server(|| {
+        leader.wait_for_log("no longer leading");
+        for daemon in [&leader, &follower] {
+            assert_eq!(
+                ["/readyz", "/healthz"].map(|path| daemon.get(daemon.http_port, path).unwrap().0),
+                [200; 2]
+            );
+            assert_eq!(daemon.metric("plimsoll_cache_live"), 0.0);
+        }
+    });
+    wait_until("the same leader", true, || leader.leads());
+    wait_until("a list after the watch has expired", true, || {
+        leader.metric("plimsoll_lists_total{kind=\"Pod\"}") > 1.0
+    });
+    bed.api.patch(&vpa("web", "Off").path(), json!({"spec": {"updatePolicy": {"updateMode": "Initial"}}}));
+    leader.wait_for_passes("recommender", 2);
+    leader.signal("INT");
+    leader.wait_for_exit();
+    assert!(
+        bed.samples_saved("web-app") >= 4 * 6,
+        "the samples from before the outage are in the checkpoint"
+    );
+
+    bed.api.patch(&vpa("web", "Off").path(), json!({"spec": {"updatePolicy": {"updateMode": "Recreate"}}}));
+    assert_replaced_once(&bed, &follower);
+}
+
+#[test]
+fn throttling_a_hung_watch_and_a_partition_stop_evictions_and_not_admission() {
+    let bed = Testbed::new();
+    bed.configure(FAST);
+    let proxy = bed.proxy();
+    let daemon = bed.launch(&proxy.kubeconfig, &[]);
+    bed.connect(&daemon);
+    starved(&bed);
+    let (pod, paused) = (sizeable(&bed), vpa("web", "Recreate").annotated("plimsoll.dev/paused", "true"));
+    bed.create(&paused);
+    bed.wait_for_condition("web", "UpdateBlocked", "True");
+
+    // The connection that is open says nothing more, as nothing happens, and the next one hangs.
+    proxy.set_rule(|it| if it.starts_with("/api/v1/pods?") { Handling::Hang } else { Handling::Forward });
+    wait_until("a silent watch", true, || daemon.metric("plimsoll_cache_age_seconds{kind=\"Pod\"}") > 5.0);
+    bed.api.patch(&paused.path(), json!({"metadata": {"annotations": null}}));
+    assert!(daemon.wait_for_log("changing no pod").contains("Pod objects: no answer"));
+
+    for fault in [(|_| Handling::Refuse(429)) as fn(&str) -> Handling, |_| Handling::Hang] {
+        wait_until("a leader", true, || daemon.leads());
+        proxy.set_rule(fault);
+        proxy.cut();
+        wait_until("a leader", false, || daemon.leads());
+        assert!(is_sized(&bed, &pod) && daemon.get(daemon.http_port, "/readyz").unwrap().0 == 200);
+        proxy.set_rule(|it| {
+            if it.starts_with("/api/v1/pods?") { Handling::Refuse(503) } else { Handling::Forward }
+        });
+        proxy.cut();
+    }
+    assert_eq!(evictions(&bed), 0);
+    proxy.set_rule(|_| Handling::Forward);
+    assert_replaced_once(&bed, &daemon);
+}
+
+#[test]
+fn a_metrics_api_that_is_absent_or_talks_nonsense_changes_no_size() {
+    let bed = Testbed::new();
+    bed.configure(FAST);
+    bed.create(&deployment("web", 2, "587m", "250Mi").using("500m", "40Mi"));
+    bed.wait_until_ready("web", 2);
+    bed.create(&vpa("web", "Recreate"));
+    let proxy = bed.proxy();
+    let daemon = bed.launch(&proxy.kubeconfig, &[]);
+    bed.connect(&daemon);
+    let target = json!({"cpu": "587m", "memory": "250Mi"});
+    wait_until("the target", target.clone(), || bed.target("web"));
+
+    bed.api.delete("/apis/apiregistration.k8s.io/v1/apiservices/v1beta1.metrics.k8s.io");
+    bed.wait_for_condition("web", "MetricsUnavailable", "True");
+    bed.metrics.register(&bed.api, "metrics.k8s.io");
+    for (cpu, memory) in [("-5", "-1Gi"), ("NaN", "lots"), ("9e18", "8Ei"), ("18446744073709551615n", "16Pi")]
+    {
+        bed.kubectl(&[
+            "annotate",
+            "pods",
+            "--all",
+            "--overwrite",
+            &format!("sandbox/cpu={cpu}"),
+            &format!("sandbox/memory={memory}"),
+        ]);
+        daemon.wait_for_passes("recommender", 1);
+    }
+    for reply in ["<html>", r#"{"items": 7}"#, r#"{"items": [null, {}, {"containers": 1}]}"#] {
+        proxy.set_rule(move |it| {
+            if it.contains("metrics.k8s.io") { Handling::Answer(reply) } else { Handling::Forward }
+        });
+        daemon.wait_for_passes("recommender", 1);
+    }
+    assert_eq!((bed.target("web"), evictions(&bed)), (target, 0));
+    assert_eq!(daemon.metric("plimsoll_actor_restarts_total"), 0.0);
+}
