@@ -40,8 +40,12 @@ pub mod internals {
     pub use crate::{
         cluster::{Cluster, Kind},
         config::Settings,
+        disruption::plan as plan_updates,
         fit::{Guest, Host, Layout, Search},
+        model::{Pod, PodUsage},
         nodes::{Answer, plan},
         providers::cluster_api::groups,
+        recommend::Histories,
+        sizing::Sizer,
     };
 }

@@ -1,4 +1,4 @@
-//! What the whole daemon costs: `cargo bench --bench daemon -- [real|synthetic|soak] [PODS]`.
+//! What the whole daemon costs: `cargo bench --bench daemon -- [real|synthetic|soak|webhook] [PODS]`.
 //!
 //! `docs/performance.md` has the method and the figures.
 
@@ -11,6 +11,8 @@ mod testbed;
 mod workload;
 
 use std::{
+    collections::BTreeSet,
+    io::{Read, Write},
     path::PathBuf,
     process::ExitCode,
     thread::{self, sleep},
@@ -21,7 +23,7 @@ use self::{
     meter::{Caller, Page, cpu_seconds, latencies, mebibytes},
     real::Real,
     synthetic::Synthetic,
-    testbed::{Daemon, Testbed},
+    testbed::{Daemon, Testbed, objects},
     workload::{App, PODS_PER_NODE, POOLS, REPLICAS},
 };
 
@@ -42,9 +44,11 @@ const STEADY_MINUTES: u32 = 3;
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
     let mode = arguments.first().map_or("real", String::as_str);
-    let pods = arguments.get(1).map_or(Ok(if mode == "real" { 12_000 } else { 150_000 }), |it| it.parse());
-    let (Ok(pods @ 600..), "real" | "synthetic" | "soak") = (pods, mode) else {
-        eprintln!("usage: cargo bench --bench daemon -- [real|synthetic|soak] [PODS, at least 600]");
+    let pods = arguments
+        .get(1)
+        .map_or(Ok(if matches!(mode, "synthetic" | "soak") { 150_000 } else { 12_000 }), |it| it.parse());
+    let (Ok(pods @ 600..), "real" | "synthetic" | "soak" | "webhook") = (pods, mode) else {
+        eprintln!("usage: cargo bench --bench daemon -- [real|synthetic|soak|webhook] [PODS, at least 600]");
         return ExitCode::from(2);
     };
     let bed = Testbed::empty();
@@ -53,11 +57,17 @@ fn main() -> ExitCode {
     for kind in ["MachineDeployment", "MachineSet", "MachinePool", "Machine"] {
         bed.define("cluster.x-k8s.io/v1beta1", kind, kind != "Machine");
     }
+    let namespaces: BTreeSet<_> = (0..pods / REPLICAS).map(|at| App(at).namespace()).collect();
+    namespaces.iter().for_each(|name| bed.add_namespace(name));
     (0..POOLS).for_each(|at| drop(bed.create(&workload::pool(at, pods / PODS_PER_NODE))));
     match mode {
         "real" => measure(&bed, &Real::new(&bed, pods), pods),
         "synthetic" => measure(&bed, &Synthetic::new(&bed, pods), pods),
-        _ => soak(&bed, &Synthetic::new(&bed, pods), pods),
+        "soak" => soak(&bed, &Synthetic::new(&bed, pods), pods),
+        _ => {
+            let source = Synthetic::new(&bed, pods);
+            drop(call_flat_out(&bed, &source, &start(&bed, &source, pods)));
+        }
     }
     ExitCode::SUCCESS
 }
@@ -97,13 +107,7 @@ fn measure(bed: &Testbed, source: &impl Source, pods: usize) {
     );
     println!("computing in a pass: {}", after.decisions(&before));
 
-    let pod = App(7).new_pod(&source.replica_set(App(7)), "", 3.0);
-    let mut caller = Caller::new(bed.dial_webhook(daemon), &pod);
-    let (cpu, count) = (cpu_seconds(daemon), 30_000);
-    let times = (0..count).map(|_| caller.review()).collect();
-    let each = 1000.0 * (cpu_seconds(daemon) - cpu) / f64::from(count);
-    println!("webhook, {} bytes: {each:.3} ms of CPU each; {}", caller.size(), latencies(times));
-
+    let mut caller = call_flat_out(bed, source, daemon);
     let mut while_calling = |work: &(dyn Fn() + Sync)| {
         thread::scope(|scope| {
             let (work, mut times) = (scope.spawn(work), Vec::new());
@@ -146,11 +150,26 @@ fn measure(bed: &Testbed, source: &impl Source, pods: usize) {
     println!("unschedulable until resized: {:.2?}", delays.collect::<Vec<_>>());
 }
 
+fn call_flat_out<S: Source>(
+    bed: &Testbed,
+    source: &S,
+    daemon: &Daemon,
+) -> Caller<impl Read + Write + use<S>> {
+    let pod = App(7).new_pod(&source.replica_set(App(7)), "", workload::WRITTEN);
+    let mut caller = Caller::new(bed.dial_webhook(daemon), &pod);
+    let (cpu, count) = (cpu_seconds(daemon), 30_000);
+    let times = (0..count).map(|_| caller.review()).collect();
+    let each = 1000.0 * (cpu_seconds(daemon) - cpu) / f64::from(count);
+    println!("webhook, {} bytes: {each:.3} ms of CPU each; {}", caller.size(), latencies(times));
+
+    caller
+}
+
 fn soak(bed: &Testbed, source: &Synthetic, pods: usize) {
     let daemon = &start(bed, source, pods);
     for round in 1..=20 {
         let (began, cpu) = (Instant::now(), cpu_seconds(daemon));
-        source.roll_out(synthetic::RIGHT);
+        source.roll_out(workload::RIGHT);
         println!(
             "round {round}: {:.0} MiB; {:.1?}, {:.1} s of CPU",
             mebibytes(daemon, "VmRSS"),

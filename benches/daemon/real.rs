@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use crate::{
     Source,
     testbed::{PodState, Testbed, text, wait_for, wait_until},
-    workload::{self, App, OLD_REVISIONS, PODS_PER_NODE, REPLICAS},
+    workload::{self, App, OLD_REVISIONS, PODS_PER_NODE, REPLICAS, RIGHT},
 };
 
 pub struct Real<'a> {
@@ -25,7 +25,6 @@ pub struct Real<'a> {
 impl<'a> Real<'a> {
     pub fn new(bed: &'a Testbed, pods: usize) -> Self {
         let apps = || (0..pods / REPLICAS).map(App);
-        apps().map(App::namespace).collect::<BTreeSet<_>>().iter().for_each(|name| bed.add_namespace(name));
         (0..pods / PODS_PER_NODE).for_each(|at| bed.register(workload::node(at)));
         bed.metrics.use_source(|pod, now| {
             let (name, labels) = (text(&pod["metadata"]["name"]), pod["metadata"]["labels"].to_string());
@@ -33,8 +32,8 @@ impl<'a> Real<'a> {
         });
         let running = || bed.kubelets.map_running(|_| Some(())).len();
         for app in apps() {
-            let uid = &bed.create(&app.deployment(OLD_REVISIONS, 1.25))["metadata"]["uid"];
-            (0..OLD_REVISIONS).for_each(|old| drop(bed.create(&app.replica_set(old, 1.25, 0, uid))));
+            let uid = &bed.create(&app.deployment(OLD_REVISIONS, RIGHT))["metadata"]["uid"];
+            (0..OLD_REVISIONS).for_each(|old| drop(bed.create(&app.replica_set(old, RIGHT, 0, uid))));
             bed.create(&app.vpa());
             if app.0 % 50 == 49 {
                 wait_until("the pods so far", true, || running() + 500 >= app.0 * REPLICAS);

@@ -24,15 +24,11 @@ use tokio::sync::mpsc;
 
 use crate::{
     Source,
-    testbed::{Api, Testbed, control_plane::kubeconfig, items, objects::Object, server::Server},
-    workload::{self, App, OLD_REVISIONS, PODS_PER_NODE, REPLICAS, UID},
+    testbed::{Api, Testbed, control_plane::kubeconfig, objects::Object, server::Server},
+    workload::{self, App, OLD_REVISIONS, PODS_PER_NODE, REPLICAS, RIGHT, UID, WRITTEN},
 };
 
 type Body = UnsyncBoxBody<Bytes, kube::Error>;
-
-/// What the authors wrote, as a share of the peak usage.
-const WRITTEN: f64 = 3.0;
-pub const RIGHT: f64 = 1.25;
 
 pub struct Synthetic {
     state: Arc<State>,
@@ -225,36 +221,11 @@ impl State {
         stored(app.vpa().with("status", status))
     }
 
-    /// As they are once plimsoll has sized them and they run.
     fn pods(&self, app: App, (revision, share): (usize, f64)) -> Vec<String> {
-        let (hash, now) = (app.hash(revision), self.started);
-        let pod = app.new_pod(&format!("{}-{hash}", app.name()), &hash, share);
-        let status = |container: &Value| {
-            json!({
-                "name": container["name"], "image": container["image"], "ready": true, "restartCount": 0,
-                "containerID": format!("containerd://{UID}{UID}"), "resources": container["resources"],
-                "allocatedResources": container["resources"]["requests"], "state": {"running": {"startedAt": now}},
-            })
-        };
-        let conditions =
-            ["PodReadyToStartContainers", "PodScheduled", "Initialized", "ContainersReady", "Ready"];
-        let status = json!({
-            "phase": "Running", "startTime": now, "podIP": "127.88.0.1", "qosClass": "Burstable",
-            "conditions": conditions.map(|kind| json!({"type": kind, "status": "True", "lastProbeTime": null, "lastTransitionTime": now})),
-            "containerStatuses": items(&pod["spec"]["containers"]).iter().map(status).collect::<Value>(),
-        });
-        let originals = json!({"app": app.resources(WRITTEN), "proxy": app.resources(WRITTEN)}).to_string();
-        let managed = [
-            pod["metadata"]["managedFields"][0].clone(),
-            json!({"manager": "kubelet", "fieldsV1": workload::fields(&status["conditions"])}),
-        ];
-        let pod = Object(pod)
-            .annotated("plimsoll.dev/original-resources", &originals)
-            .annotated("vpaUpdates", &format!("Pod resources updated by {}: container 0: cpu request, memory request, memory limit; container 1: cpu request, memory request, memory limit", app.name()))
-            .with("metadata.managedFields", managed)
+        let pod = app
+            .running_pod(revision, share, self.started)
             .with("metadata.name", "@NAME")
-            .with("spec.nodeName", "@NODE")
-            .with("status", status);
+            .with("spec.nodeName", "@NODE");
         let text = stored(pod);
         let (head, rest) = text.split_once("@NAME").unwrap();
         let (middle, tail) = rest.split_once("@NODE").unwrap();

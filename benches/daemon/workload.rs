@@ -3,12 +3,16 @@
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use crate::testbed::objects::{self, Object, object};
+use crate::objects::{self, Object, object};
 
 pub const REPLICAS: usize = 10;
 pub const PODS_PER_NODE: usize = 30;
 pub const OLD_REVISIONS: usize = 3;
 pub const POOLS: usize = 20;
+/// The share of its peak usage at which the updater leaves a pod alone.
+pub const RIGHT: f64 = 1.3;
+/// The share that the authors wrote.
+pub const WRITTEN: f64 = 3.0;
 const APPS_PER_NAMESPACE: usize = 25;
 const CONTAINERS: [&str; 2] = ["app", "proxy"];
 
@@ -37,7 +41,7 @@ impl App {
         (100 + self.0 as u64 * 37 % 300, 150 + self.0 as u64 * 53 % 500)
     }
 
-    /// A share of the peak; at 1.25 the updater is content.
+    /// A share of the peak.
     pub fn resources(self, share: f64) -> Value {
         let (cpu, memory) = self.peak();
         let [cpu, memory] = [cpu, memory].map(|it| (it as f64 * share) as u64);
@@ -152,6 +156,37 @@ impl App {
         });
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
     }
+
+    /// As it is once plimsoll has sized it and it runs, but without a name and a node.
+    pub fn running_pod(self, revision: usize, share: f64, now: Timestamp) -> Object {
+        let hash = self.hash(revision);
+        let pod = self.new_pod(&format!("{}-{hash}", self.name()), &hash, share);
+        let status = |container: &Value| {
+            json!({
+                "name": container["name"], "image": container["image"], "ready": true, "restartCount": 0,
+                "containerID": format!("containerd://{UID}{UID}"), "resources": container["resources"],
+                "allocatedResources": container["resources"]["requests"], "state": {"running": {"startedAt": now}},
+            })
+        };
+        let conditions =
+            ["PodReadyToStartContainers", "PodScheduled", "Initialized", "ContainersReady", "Ready"];
+        let status = json!({
+            "phase": "Running", "startTime": now, "podIP": "127.88.0.1", "qosClass": "Burstable",
+            "conditions": conditions.map(|kind| json!({"type": kind, "status": "True", "lastProbeTime": null, "lastTransitionTime": now})),
+            "containerStatuses": pod["spec"]["containers"].as_array().unwrap().iter().map(status).collect::<Value>(),
+        });
+        let originals = json!({"app": self.resources(WRITTEN), "proxy": self.resources(WRITTEN)}).to_string();
+        let managed = [
+            pod["metadata"]["managedFields"][0].clone(),
+            json!({"manager": "kubelet", "fieldsV1": fields(&status["conditions"])}),
+        ];
+        Object(pod)
+            .annotated("plimsoll.dev/original-resources", &originals)
+            .annotated("vpaUpdates", &format!("Pod resources updated by {}: container 0: cpu request, memory request, memory limit; container 1: cpu request, memory request, memory limit", self.name()))
+            .with("metadata.managedFields", managed)
+
+            .with("status", status)
+    }
 }
 
 pub const UID: &str = "0b5d2a0e-7a53-4c1e-9d55-6a1f0c3e8b21";
@@ -161,7 +196,7 @@ fn controller(kind: &str, name: &str, uid: &Value) -> Value {
 }
 
 /// As `managedFields` would list them.
-pub fn fields(value: &Value) -> Value {
+fn fields(value: &Value) -> Value {
     match value {
         Value::Object(map) => map.iter().map(|(key, value)| (format!("f:{key}"), fields(value))).collect(),
         Value::Array(items) => {

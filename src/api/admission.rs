@@ -1,30 +1,27 @@
-//! `admission.k8s.io/v1` reviews. The objects inside stay raw until they are needed.
+//! `admission.k8s.io/v1` reviews.
 
 use base64::prelude::*;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json, value::RawValue};
+use serde_json::{Value, json};
 
 use super::{FieldError, validation::Findings};
 use crate::model::joined;
 
 #[derive(Deserialize)]
-pub struct Review<'a> {
-    #[serde(borrow)]
-    pub request: Request<'a>,
+pub struct Review<Object> {
+    pub request: Request<Object>,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Request<'a> {
+pub struct Request<Object> {
     pub uid: String,
     pub kind: RequestKind,
     pub operation: String,
     #[serde(default)]
     pub dry_run: bool,
-    #[serde(borrow)]
-    pub object: Option<&'a RawValue>,
-    #[serde(borrow)]
-    pub old_object: Option<&'a RawValue>,
+    pub object: Option<Object>,
+    pub old_object: Option<Object>,
 }
 
 #[derive(Deserialize)]
@@ -51,24 +48,33 @@ pub enum Response {
 
 impl Response {
     /// The review that answers the request with this `uid`.
-    pub fn into_review(self, uid: &str) -> Value {
-        let mut response = json!({"uid": uid, "allowed": true});
-        match self {
-            Self::Allow => {}
+    pub fn into_review(self, uid: &str) -> String {
+        let verdict = match self {
+            Self::Allow => r#""allowed":true"#.into(),
             Self::Patch(patch) => {
-                response["patchType"] = "JSONPatch".into();
-                response["patch"] = BASE64_STANDARD.encode(json!(patch).to_string()).into();
+                let mut verdict = r#""allowed":true,"patchType":"JSONPatch","patch":""#.to_owned();
+                let mut json = Vec::with_capacity(2048);
+                let _ = serde_json::to_writer(&mut json, &patch);
+                BASE64_STANDARD.encode_string(json, &mut verdict);
+                verdict + "\""
             }
-            Self::Judge(Findings { errors, warnings }) => {
-                response["warnings"] = warnings.iter().map(FieldError::to_string).collect();
-                if !errors.is_empty() {
-                    let cause = |it: &FieldError| json!({"reason": "FieldValueInvalid", "field": it.field, "message": it.problem});
-                    let details = json!({"kind": "VerticalPodAutoscaler", "causes": errors.iter().map(cause).collect::<Value>()});
-                    response["allowed"] = false.into();
-                    response["status"] = json!({"code": 422, "reason": "Invalid", "message": joined(&errors, "; "), "details": details});
-                }
-            }
-        }
-        json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
+            Self::Judge(findings) => judgement(&findings),
+        };
+        let head = r#""apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview""#;
+        format!(r#"{{{head},"response":{{"uid":{},{verdict}}}}}"#, Value::from(uid))
     }
+}
+
+fn judgement(Findings { errors, warnings }: &Findings) -> String {
+    let warnings: Value = warnings.iter().map(FieldError::to_string).collect();
+    if errors.is_empty() {
+        return format!(r#""allowed":true,"warnings":{warnings}"#);
+    }
+    let cause =
+        |it: &FieldError| json!({"reason": "FieldValueInvalid", "field": it.field, "message": it.problem});
+    let details =
+        json!({"kind": "VerticalPodAutoscaler", "causes": errors.iter().map(cause).collect::<Value>()});
+    let status =
+        json!({"code": 422, "reason": "Invalid", "message": joined(errors, "; "), "details": details});
+    format!(r#""allowed":false,"warnings":{warnings},"status":{status}"#)
 }

@@ -3,6 +3,7 @@
 pub mod admission;
 mod checkpoint;
 mod limit_policy;
+mod list;
 mod status;
 pub mod validation;
 mod vpa;
@@ -10,6 +11,7 @@ pub mod yaml;
 
 pub use checkpoint::{Checkpoint, CheckpointStatus, SavedHistogram, Subject};
 pub use limit_policy::LimitPolicy;
+pub use list::ListReader;
 pub use status::{Condition, ContainerRecommendation, Recommendation, VpaStatus};
 pub use vpa::{ChangeRequirement, ContainerPolicy, CpuBoost, UpdateMode, Vpa};
 

@@ -1,6 +1,8 @@
 //! The command line. Results go to stdout and everything else to stderr.
 
 mod config;
+#[cfg(test)]
+mod garbage;
 mod logging;
 mod plan;
 mod run;
@@ -13,6 +15,7 @@ use std::{
 };
 
 use clap::{Args, Parser, Subcommand};
+use tokio::runtime::Builder;
 
 use crate::model::{Name, is_dns_label, printable};
 
@@ -80,7 +83,9 @@ pub fn main() -> ExitCode {
 fn execute(command: Command) -> Result<(), Failed> {
     // Fails only if a provider is installed already, and then that one serves.
     let _ = crate::daemon::crypto_provider().install_default();
-    let runtime = tokio::runtime::Runtime::new().map_err(Failed::at_run_time)?;
+    // A thread for each core of a large node would cost memory, and gain nothing.
+    let runtime =
+        Builder::new_multi_thread().worker_threads(2).enable_all().build().map_err(Failed::at_run_time)?;
     let outcome = match command {
         Command::Run(arguments) => runtime.block_on(run::execute(arguments)),
         Command::Plan(arguments) => runtime.block_on(plan::execute(arguments)),

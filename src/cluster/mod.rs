@@ -11,6 +11,7 @@ mod originals;
 mod ownership;
 mod plain;
 mod published;
+mod sharing;
 mod storage;
 mod table;
 mod update;
@@ -43,6 +44,7 @@ pub struct Cluster {
     pods: Table<Pod>,
     pods_by_controller: Index<Owner, Pod>,
     pods_by_node: Index<Name, Pod>,
+    per_node_pods: Index<Name, Pod>,
     pods_needing_nodes: Table<Pod>,
     scaler_news: u64,
     upstream_pods: Table<Pod>,
@@ -50,7 +52,7 @@ pub struct Cluster {
     stirred_vpas: Journal<Key>,
     nodes: Table<Node, Name>,
     workloads: Table<Workload, Owner>,
-    workloads_by_controller: Index<Owner, Workload, Owner>,
+    workloads_by_controller: Index<Owner, Workload>,
     scales: OrdMap<Owner, Scale>,
     vpas: Table<Vpa>,
     vpas_by_target: Index<Owner, Vpa>,
@@ -108,6 +110,11 @@ impl Cluster {
     /// The pods that take room on a node.
     pub fn pods_on<'a>(&'a self, node: &Name) -> impl Iterator<Item = &'a Arc<Pod>> + use<'a> {
         self.pods_by_node.get(node)
+    }
+
+    /// Those of them that every node has.
+    pub fn per_node_pods_on<'a>(&'a self, node: &Name) -> impl Iterator<Item = &'a Arc<Pod>> + use<'a> {
+        self.per_node_pods.get(node)
     }
 
     pub fn pods_needing_nodes(&self) -> impl Iterator<Item = &Arc<Pod>> {

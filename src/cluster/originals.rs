@@ -18,9 +18,9 @@ pub struct Originals(BTreeMap<Name, Written>);
 #[serde(default)]
 struct Written {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    requests: BTreeMap<Resource, Option<Quantity>>,
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     limits: BTreeMap<Resource, Option<Quantity>>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    requests: BTreeMap<Resource, Option<Quantity>>,
 }
 
 impl Originals {
@@ -38,6 +38,10 @@ impl Originals {
     pub fn record(&mut self, container: &Name, field: Field, resource: Resource, value: Option<Quantity>) {
         let Written { requests, limits } = self.0.entry(container.clone()).or_default();
         if field == Field::Request { requests } else { limits }.insert(resource, value);
+    }
+
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
     }
 
     pub fn restore(&self, spec: &PodSpec) -> PodSpec {

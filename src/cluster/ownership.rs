@@ -7,7 +7,7 @@
 
 use std::{iter, sync::Arc};
 
-use super::Cluster;
+use super::{Cluster, table::in_namespace};
 use crate::{
     api::Vpa,
     model::{Hpa, Name, Owner, OwnerKind, Pod, Resource, Scale, Selector, Workload},
@@ -84,12 +84,16 @@ impl Cluster {
 
     /// The live pods that a VPA governs.
     pub fn pods_under<'a>(&'a self, vpa: &'a Vpa) -> impl Iterator<Item = &'a Arc<Pod>> {
-        let is_governed = |pod: &Pod| self.vpa_for(pod).is_some_and(|winner| winner.key == vpa.key);
-        self.pods_of(&vpa.target).into_iter().filter(move |pod| pod.is_live() && is_governed(pod))
+        let mut last = None::<(&Pod, bool)>;
+        self.pods_of(&vpa.target).into_iter().filter(|pod| pod.is_live()).filter(move |&pod| {
+            last.take_if(|(sibling, _)| !sibling.is_owned_like(pod));
+            last.get_or_insert_with(|| (pod, self.vpa_for(pod).is_some_and(|winner| winner.key == vpa.key))).1
+        })
     }
 
     /// The HPA that scales a pod's workload by the utilisation of one of its requests.
     pub fn hpa_depending_on(&self, pod: &Pod, container: &Name, resource: Resource) -> Option<&Arc<Hpa>> {
+        in_namespace(&self.hpas, &pod.key.namespace).next()?;
         let mut hpas = self.controllers(pod).flat_map(|owner| self.hpas_by_target.get(owner));
         hpas.find(|hpa| hpa.depends_on(container, resource))
     }

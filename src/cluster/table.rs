@@ -1,10 +1,14 @@
-//! Sorted persistent maps: a clone costs nothing, and a write copies only the path to its entry.
+//! Persistent maps: a clone costs nothing, and a write copies only the path to its entry.
 
-use std::sync::Arc;
+use std::{hash::Hash, slice, sync::Arc};
 
-use imbl::OrdMap;
+use foldhash::fast::RandomState;
+use imbl::{GenericHashMap, OrdMap, shared_ptr::DefaultSharedPtr};
 
-use crate::model::{Key, Name};
+use crate::{
+    api::Vpa,
+    model::{Hpa, Key, Name, Pod, Workload},
+};
 
 pub type Table<T, K = Key> = OrdMap<K, Arc<T>>;
 
@@ -18,30 +22,38 @@ pub fn in_namespace<'a, T>(
     from_the_first.take_while(move |(key, _)| key.namespace == namespace).map(|(_, record)| record)
 }
 
-/// Records grouped by something that they refer to.
-pub struct Index<Group, T, K = Key>(OrdMap<Group, Table<T, K>>);
+/// Records grouped by something that they refer to, each group in the order of its records' keys.
+///
+/// Groups are many and mostly small, so each is a plain list, which a write copies if a snapshot holds it.
+pub struct Index<Group, T>(GenericHashMap<Group, Arc<Vec<Arc<T>>>, RandomState, DefaultSharedPtr>);
 
-impl<Group: Ord + Clone, T, K: Ord + Clone> Index<Group, T, K> {
-    pub fn get<'a>(
-        &'a self,
-        group: &Group,
-    ) -> impl DoubleEndedIterator<Item = &'a Arc<T>> + use<'a, Group, T, K> {
-        self.0.get(group).into_iter().flat_map(OrdMap::values)
+pub trait Keyed {
+    fn key(&self) -> &impl Ord;
+}
+
+impl<Group: Hash + Eq + Clone, T: Keyed> Index<Group, T> {
+    pub fn get<'a>(&'a self, group: &Group) -> slice::Iter<'a, Arc<T>> {
+        self.0.get(group).map(|members| members.iter()).unwrap_or_default()
     }
 
-    pub fn insert(&mut self, group: Option<&Group>, key: &K, record: &Arc<T>) {
-        if let Some(group) = group {
-            self.0.entry(group.clone()).or_default().insert(key.clone(), record.clone());
+    pub fn insert(&mut self, group: Option<&Group>, record: &Arc<T>) {
+        let Some(group) = group else { return };
+        let members = Arc::make_mut(self.0.entry(group.clone()).or_default());
+        match members.binary_search_by(|it| it.key().cmp(record.key())) {
+            Ok(at) => members[at] = record.clone(),
+            Err(at) => members.insert(at, record.clone()),
         }
     }
 
-    pub fn remove(&mut self, group: Option<&Group>, key: &K) {
+    pub fn remove(&mut self, group: Option<&Group>, record: &T) {
         if let Some(group) = group
             && let Some(members) = self.0.get_mut(group)
-            && members.remove(key).is_some()
-            && members.is_empty()
+            && let Ok(at) = members.binary_search_by(|it| it.key().cmp(record.key()))
         {
-            self.0.remove(group);
+            Arc::make_mut(members).remove(at);
+            if members.is_empty() {
+                self.0.remove(group);
+            }
         }
     }
 
@@ -51,14 +63,38 @@ impl<Group: Ord + Clone, T, K: Ord + Clone> Index<Group, T, K> {
     }
 }
 
-impl<Group: Clone, T, K: Clone> Clone for Index<Group, T, K> {
+impl<Group: Clone, T> Clone for Index<Group, T> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
-impl<Group, T, K> Default for Index<Group, T, K> {
+impl<Group, T> Default for Index<Group, T> {
     fn default() -> Self {
-        Self(OrdMap::new())
+        Self(GenericHashMap::default())
+    }
+}
+
+impl Keyed for Pod {
+    fn key(&self) -> &impl Ord {
+        &self.key
+    }
+}
+
+impl Keyed for Workload {
+    fn key(&self) -> &impl Ord {
+        &self.id
+    }
+}
+
+impl Keyed for Vpa {
+    fn key(&self) -> &impl Ord {
+        &self.key
+    }
+}
+
+impl Keyed for Hpa {
+    fn key(&self) -> &impl Ord {
+        &self.key
     }
 }

@@ -10,7 +10,8 @@ use crate::{
 
 impl Cluster {
     /// Adds an object, or replaces its earlier version.
-    pub fn apply(&mut self, kind: Kind, record: Record) {
+    pub fn apply(&mut self, kind: Kind, mut record: Record) {
+        self.share_into(&mut record);
         let key = record.key();
         self.unreadable.remove(&(kind, key.clone()));
         match record {
@@ -19,8 +20,8 @@ impl Cluster {
                 let (id, workload) = (workload.id.clone(), Arc::new(workload));
                 let earlier = self.workloads.insert(id.clone(), workload.clone());
                 self.workloads_by_controller
-                    .remove(earlier.as_ref().and_then(|it| it.controller.as_ref()), &id);
-                self.workloads_by_controller.insert(workload.controller.as_ref(), &id, &workload);
+                    .remove(earlier.as_ref().and_then(|it| it.controller.as_ref()), &workload);
+                self.workloads_by_controller.insert(workload.controller.as_ref(), &workload);
                 if let Some(words) = &workload.refusal
                     && earlier.as_ref().is_none_or(|it| it.refusal.is_none())
                 {
@@ -33,8 +34,8 @@ impl Cluster {
             Record::Vpa(vpa) => {
                 let vpa = Arc::new(vpa);
                 let earlier = self.vpas.insert(key.clone(), vpa.clone());
-                self.vpas_by_target.remove(earlier.as_ref().map(|earlier| &earlier.target), &key);
-                self.vpas_by_target.insert(Some(&vpa.target), &key, &vpa);
+                self.vpas_by_target.remove(earlier.as_ref().map(|earlier| &earlier.target), &vpa);
+                self.vpas_by_target.insert(Some(&vpa.target), &vpa);
                 let is_edited = |earlier: Arc<Vpa>| {
                     (&earlier.uid, earlier.generation, &earlier.annotations)
                         != (&vpa.uid, vpa.generation, &vpa.annotations)
@@ -47,7 +48,7 @@ impl Cluster {
             Record::Hpa(hpa) => {
                 self.remove(kind, &key);
                 let hpa = Arc::new(hpa);
-                self.hpas_by_target.insert(Some(&hpa.target), &key, &hpa);
+                self.hpas_by_target.insert(Some(&hpa.target), &hpa);
                 self.stir_above(&hpa.target);
                 self.hpas.insert(key, hpa);
             }
@@ -88,7 +89,7 @@ impl Cluster {
             Kind::Pod => self.take_pod(key).into_iter().for_each(|pod| self.stir_for(&pod)),
             Kind::Vpa => {
                 let Some(vpa) = self.vpas.remove(key) else { return };
-                self.vpas_by_target.remove(Some(&vpa.target), key);
+                self.vpas_by_target.remove(Some(&vpa.target), &vpa);
                 self.stir_above(&vpa.target);
                 if self.vpas_by_target.get(&vpa.target).next().is_none() {
                     self.scales.remove(&vpa.target);
@@ -96,7 +97,7 @@ impl Cluster {
             }
             Kind::Hpa => {
                 let Some(hpa) = self.hpas.remove(key) else { return };
-                self.hpas_by_target.remove(Some(&hpa.target), key);
+                self.hpas_by_target.remove(Some(&hpa.target), &hpa);
                 self.stir_above(&hpa.target);
             }
             Kind::Node => drop(self.nodes.remove(&key.name)),
@@ -104,7 +105,7 @@ impl Cluster {
                 let id = Owner { kind: kind.owner_kind(), key: key.clone() };
                 self.stir_above(&id);
                 let Some(workload) = self.workloads.remove(&id) else { return };
-                self.workloads_by_controller.remove(workload.controller.as_ref(), &id);
+                self.workloads_by_controller.remove(workload.controller.as_ref(), &workload);
             }
             _ => {
                 if kind == Kind::ConfigMap && &*key.name == State::CONFIG_MAP {
@@ -130,8 +131,7 @@ impl Cluster {
         }
     }
 
-    fn apply_pod(&mut self, mut pod: Pod) {
-        self.share_with_relatives(&mut pod);
+    fn apply_pod(&mut self, pod: Pod) {
         let pod = Arc::new(pod);
         let earlier = self.take_pod(&pod.key).filter(|earlier| earlier.uid == pod.uid);
         let earlier = earlier.as_deref();
@@ -150,15 +150,17 @@ impl Cluster {
         if pod.spec.upstream.is_some() && !pod.is_finished() {
             self.upstream_pods.insert(pod.key.clone(), pod.clone());
         }
-        self.pods_by_controller.insert(pod.controller.as_deref(), &pod.key, &pod);
-        self.pods_by_node.insert(pod.occupied_node(), &pod.key, &pod);
+        self.pods_by_controller.insert(pod.controller.as_deref(), &pod);
+        self.per_node_pods.insert(pod.occupied_node().filter(|_| pod.is_per_node()), &pod);
+        self.pods_by_node.insert(pod.occupied_node(), &pod);
         self.pods.insert(pod.key.clone(), pod);
     }
 
     fn take_pod(&mut self, key: &Key) -> Option<Arc<Pod>> {
         let pod = self.pods.remove(key)?;
-        self.pods_by_controller.remove(pod.controller.as_deref(), key);
-        self.pods_by_node.remove(pod.occupied_node(), key);
+        self.pods_by_controller.remove(pod.controller.as_deref(), &pod);
+        self.pods_by_node.remove(pod.occupied_node(), &pod);
+        self.per_node_pods.remove(pod.occupied_node().filter(|_| pod.is_per_node()), &pod);
         self.pods_needing_nodes.remove(key);
         self.upstream_pods.remove(key);
         Some(pod)
@@ -183,17 +185,6 @@ impl Cluster {
     fn stir_above(&mut self, owner: &Owner) {
         let vpas: Vec<_> = self.vpas_above(owner).map(|vpa| vpa.key.clone()).collect();
         vpas.into_iter().for_each(|vpa| self.stirred_vpas.note(vpa));
-    }
-
-    /// Replicas end up with one copy of their spec, labels and strings, and no pool needs
-    /// collecting. Two siblings are enough to catch both sizes of a half-updated workload.
-    fn share_with_relatives(&self, pod: &mut Pod) {
-        let controller = pod.controller.clone();
-        let mut siblings = controller.iter().flat_map(|controller| self.pods_by_controller.get(controller));
-        let neighbour = pod.node.as_ref().and_then(|node| self.pods_by_node.get(node).next());
-        for relative in [self.pods.get(&pod.key), neighbour, siblings.next_back(), siblings.next()] {
-            relative.into_iter().for_each(|relative| pod.share_with(relative));
-        }
     }
 }
 

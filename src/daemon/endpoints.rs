@@ -1,6 +1,7 @@
 //! The routes of the daemon's three servers.
 
 use std::{
+    convert::Infallible,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -8,10 +9,11 @@ use std::{
     time::Duration,
 };
 
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use futures_util::stream;
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited, StreamBody};
 use hyper::{
     Method, Request, StatusCode,
-    body::{Body, Incoming},
+    body::{Body, Bytes, Frame, Incoming},
     header::{CONNECTION, CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS},
 };
 use jiff::Timestamp;
@@ -49,7 +51,8 @@ impl Endpoints {
             "/metrics" => {
                 let role = self.role.borrow().clone();
                 let page = block_in_place(|| telemetry::render(&self.metrics, &self.context, &role));
-                reply(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", page)
+                let pieces = StreamBody::new(stream::iter(page.map(|piece| Ok(Frame::data(piece.into())))));
+                reply(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", pieces)
             }
             _ => text(StatusCode::NOT_FOUND, "this port serves /metrics, /healthz and /readyz"),
         }
@@ -76,7 +79,7 @@ impl Endpoints {
         };
         metrics::histogram!("plimsoll_admission_duration_seconds", "route" => route).record(began.elapsed());
         let mut answer = match review {
-            Ok(review) => reply(StatusCode::OK, "application/json", review.to_string()),
+            Ok(review) => reply(StatusCode::OK, "application/json", Full::from(review)),
             Err(error) => text(StatusCode::BAD_REQUEST, format!("not an AdmissionReview: {error}")),
         };
         // The API server then dials the Service again, and in time reaches only the other replica.
@@ -148,11 +151,15 @@ async fn read_body(body: Incoming) -> Result<String, (StatusCode, String)> {
 }
 
 fn text(status: StatusCode, message: impl AsRef<str>) -> Reply {
-    reply(status, "text/plain; charset=utf-8", format!("{}\n", message.as_ref().trim_end()))
+    reply(status, "text/plain; charset=utf-8", Full::from(format!("{}\n", message.as_ref().trim_end())))
 }
 
-fn reply(status: StatusCode, content_type: &'static str, body: String) -> Reply {
-    let mut reply = Reply::new(body.into());
+fn reply(
+    status: StatusCode,
+    content_type: &'static str,
+    body: impl Body<Data = Bytes, Error = Infallible> + Send + 'static,
+) -> Reply {
+    let mut reply = Reply::new(body.boxed_unsync());
     *reply.status_mut() = status;
     reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     reply.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));

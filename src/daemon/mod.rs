@@ -13,6 +13,7 @@ mod telemetry;
 
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::watch,
@@ -148,10 +149,11 @@ impl Daemon {
             draining: self.draining.clone(),
         });
         self.spawn("HTTP server", server::serve(http, None, endpoints.clone(), Endpoints::operations));
-        self.spawn(
-            "webhook server",
-            server::serve(webhook, Some(certificates.acceptor()?), endpoints.clone(), Endpoints::webhook),
-        );
+        let (webhook, thread) = server::own_thread(webhook)
+            .map_err(|error| DaemonError::SetUp(format!("the webhook's thread: {error}")))?;
+        let admitting =
+            server::serve(webhook, Some(certificates.acceptor()?), endpoints.clone(), Endpoints::webhook);
+        self.tasks.spawn_on(admitting.map(|()| "webhook server"), &thread);
         match options.dashboard_listen.bind("--dashboard-listen").await {
             Ok(listener) => {
                 self.spawn("dashboard", server::serve(listener, None, endpoints, Endpoints::dashboard))
@@ -180,10 +182,7 @@ impl Daemon {
     }
 
     fn spawn(&mut self, name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
-        self.tasks.spawn(async move {
-            task.await;
-            name
-        });
+        self.tasks.spawn(task.map(move |()| name));
     }
 
     /// Nothing acts on a cache that is still filling.

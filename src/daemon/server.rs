@@ -1,8 +1,15 @@
 //! An HTTP/1.1 server, with or without TLS, that bounds what any client can hold.
 
-use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    future, io,
+    pin::pin,
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
 
-use http_body_util::Full;
+use http_body_util::combinators::UnsyncBoxBody;
 use hyper::{
     Request, Response,
     body::{Bytes, Incoming},
@@ -11,8 +18,9 @@ use hyper::{
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, BufReader},
     net::TcpListener,
+    runtime::{Builder, Handle},
     sync::Semaphore,
     time::{sleep, timeout},
 };
@@ -21,7 +29,22 @@ use tokio_util::sync::CancellationToken;
 
 use super::endpoints::Endpoints;
 
-pub type Reply = Response<Full<Bytes>>;
+pub type Reply = Response<UnsyncBoxBody<Bytes, Infallible>>;
+
+/// Moves a listener to a new thread, where its requests never queue behind a list or a pass.
+pub fn own_thread(listener: TcpListener) -> io::Result<(TcpListener, Handle)> {
+    let (listener, (send, started)) = (listener.into_std()?, mpsc::channel());
+    thread::Builder::new().name("admission".into()).spawn(move || {
+        match Builder::new_current_thread().enable_all().build() {
+            Ok(runtime) => runtime.block_on(async {
+                let _ = send.send(TcpListener::from_std(listener).map(|it| (it, Handle::current())));
+                future::pending().await
+            }),
+            Err(error) => drop(send.send(Err(error))),
+        }
+    })?;
+    started.recv().map_err(io::Error::other)?
+}
 
 /// Serves until the daemon stops, then lets the requests in flight finish.
 pub async fn serve<F>(
@@ -49,10 +72,17 @@ pub async fn serve<F>(
             tokio::spawn(async move {
                 match tls {
                     None => converse(stream, endpoints, route).await,
-                    Some(tls) => match timeout(FIRST_REQUEST, tls.accept(stream)).await {
-                        Ok(Ok(stream)) => converse(stream, endpoints, route).await,
-                        failed => tracing::debug!(error = ?failed.map(Result::err), "TLS handshake failed"),
-                    },
+                    // rustls reads 4 KiB at a time, and a review is longer.
+                    Some(tls) => {
+                        match timeout(FIRST_REQUEST, tls.accept(BufReader::with_capacity(16 << 10, stream)))
+                            .await
+                        {
+                            Ok(Ok(stream)) => converse(stream, endpoints, route).await,
+                            failed => {
+                                tracing::debug!(error = ?failed.map(Result::err), "TLS handshake failed")
+                            }
+                        }
+                    }
                 }
                 drop(slot);
             });

@@ -14,7 +14,7 @@ use crate::{
 pub struct Action {
     pub motive: Motive,
     /// From the size that the pod has, or in a resize from the size in its spec.
-    pub changes: Vec<Change>,
+    pub changes: Arc<[Change]>,
     /// The change of a request that the motive rests on.
     pub lead: Option<Change>,
     /// The relative change of the requests.
@@ -36,7 +36,7 @@ pub struct Patch {
     /// It cannot become an eviction, so if it were deferred it would only hold room.
     pub must_fit: bool,
     /// What must be recorded on the pod first, unless it is there.
-    pub originals: Option<Originals>,
+    pub originals: Option<Arc<Originals>>,
     /// `None` leaves the pod's account of its caps as it is.
     pub caps: Option<Vec<Cap>>,
     /// The containers whose boost ends with this.
@@ -118,7 +118,7 @@ impl Action {
 
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let changes = joined(&self.changes, ", ");
+        let changes = joined(self.changes.iter(), ", ");
         write!(f, "{}.", self.motive)?;
         match &self.means {
             Means::Evict(None) => write!(f, " Its replacement should get {changes}."),

@@ -1,5 +1,7 @@
 //! Takes a start-up boost back, in place and in every mode.
 
+use std::sync::Arc;
+
 use jiff::SignedDuration;
 
 use super::{Action, Hold, Motive, Scene, in_place};
@@ -32,17 +34,15 @@ pub fn take_back(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Option<Result<Action, H
             copy(container, steady, Resource::Cpu);
         }
     }
-    let action = in_place::action(scene, pod, next, Motive::BoostOver, |patch| patch.unboosted = over);
+    let action = in_place::action(scene, pod, next.into(), Motive::BoostOver, |patch| patch.unboosted = over);
     Some(action.map_err(Hold::BoostStuck))
 }
 
 /// `next`, with the CPU of the containers that are still boosted as it is: a boost is no motive.
-pub fn kept(pod: &Pod, next: &PodSpec) -> PodSpec {
+pub fn kept(pod: &Pod, next: &Arc<PodSpec>) -> Arc<PodSpec> {
     let mut next = next.clone();
-    for (container, now) in next.containers.iter_mut().zip(&pod.applied().containers) {
-        if is_boosted(pod, &container.name) {
-            copy(container, now, Resource::Cpu);
-        }
+    for (at, now) in pod.applied().containers.iter().enumerate().filter(|(_, it)| is_boosted(pod, &it.name)) {
+        copy(&mut Arc::make_mut(&mut next).containers[at], now, Resource::Cpu);
     }
     next
 }

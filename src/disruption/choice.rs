@@ -118,7 +118,7 @@ fn rescue(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Result<Action, Hold> {
     Ok(Action {
         motive: Motive::Stranded,
         lead: Some(lead.clone()),
-        changes,
+        changes: changes.into(),
         difference: 0.0,
         means: Means::Evict(None),
     })

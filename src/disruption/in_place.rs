@@ -2,13 +2,13 @@
 
 use std::{fmt, sync::Arc};
 
-use super::{Action, Hold, Means, Motive, Patch, Scene, boost, motive};
+use super::{Action, Hold, Means, Motive, Patch, Scene, boost, last::Last, motive};
 use crate::{
     api::Vpa,
     cluster::Originals,
     model::{
-        Field, Mishap, Name, Phase, Pod, PodSpec, Qos, Resize, ResizeState, ResizeSupport, Resource,
-        ResourceName, Role,
+        Annotations, Field, Mishap, Name, Owner, Phase, Pod, PodSpec, Qos, Resize, ResizeState,
+        ResizeSupport, Resource, ResourceName, Role,
     },
     sizing::{self, Change, Source},
 };
@@ -29,6 +29,10 @@ pub enum NotInPlace {
     Refused(Name),
 }
 
+/// From one size to another, for a pod with these annotations: the changes, and what to record.
+pub type Recorded =
+    Last<([Arc<PodSpec>; 2], Annotations, Option<Arc<Owner>>), (Arc<[Change]>, Option<Arc<Originals>>)>;
+
 pub enum Failure {
     Hold(Hold),
     /// Only a new pod could have the size.
@@ -40,15 +44,15 @@ pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action
     let sized =
         if stays { &scene.on_own_node } else { &scene.in_place }.size(pod).map_err(Hold::Untouched)?;
     let mut next = boost::kept(pod, &sized.spec);
-    for (container, now) in
-        next.containers.iter_mut().zip(&pod.spec.containers).filter(|it| it.1.role == Role::Init)
-    {
-        container.clone_from(now);
+    for (at, now) in pod.spec.containers.iter().enumerate().filter(|(_, it)| it.role == Role::Init) {
+        if next.containers[at] != *now {
+            Arc::make_mut(&mut next).containers[at].clone_from(now);
+        }
     }
     // Unlike a replacement, the pod can keep what it would lose by.
     for change in sizing::changes(pod.applied(), &next).iter().filter(|it| motive::starves(scene, vpa, it)) {
         boost::copy(
-            &mut next.containers[change.index],
+            &mut Arc::make_mut(&mut next).containers[change.index],
             &pod.applied().containers[change.index],
             change.resource,
         );
@@ -56,7 +60,7 @@ pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action
     let need = match (motive::assess(scene, vpa, pod, &next, &sized.caps), &pod.resize) {
         // What a resize asks for is held for it on the node, however long it stays blocked.
         (Err(_), Some(resize)) => {
-            return Ok(action(scene, pod, PodSpec::clone(&resize.applied), Motive::ResizeNeedless, |_| {})?);
+            return Ok(action(scene, pod, resize.applied.clone(), Motive::ResizeNeedless, |_| {})?);
         }
         (need, _) => need?,
     };
@@ -87,21 +91,26 @@ pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action
 pub fn action(
     scene: &Scene,
     pod: &Pod,
-    next: PodSpec,
+    next: Arc<PodSpec>,
     motive: Motive,
     complete: impl FnOnce(&mut Patch),
 ) -> Result<Action, NotInPlace> {
-    let changes = sizing::changes(&pod.spec, &next);
+    let question = ([pod.spec.clone(), next.clone()], pod.annotations.clone(), pod.controller.clone());
+    let (changes, originals) = scene.recorded.or(question, || {
+        // The resize may yet fail, so the record must serve the present size as well.
+        let written = scene.in_place.written(pod);
+        let originals =
+            sizing::originals(&[&pod.spec, &next].map(|it| sizing::changes(&written, it)).concat());
+        let is_news = originals != Originals::of(scene.cluster, pod);
+        (sizing::changes(&pod.spec, &next).into(), is_news.then(|| originals.into()))
+    });
     if !changes.is_empty() {
         check(scene, pod, &next)?;
     }
-    // The resize may yet fail, so the record must serve the present size as well.
-    let written = scene.in_place.written(pod);
-    let originals = sizing::originals(&[&pod.spec, &next].map(|it| sizing::changes(&written, it)).concat());
     let mut patch = Patch {
         restarts: pod.applied().restarts_to_become(&next),
-        originals: Some(originals).filter(|it| *it != Originals::of(scene.cluster, pod)),
-        spec: Arc::new(next),
+        originals,
+        spec: next,
         must_fit: false,
         caps: None,
         unboosted: Vec::new(),
@@ -114,9 +123,10 @@ fn check(scene: &Scene, pod: &Pod, next: &PodSpec) -> Result<(), NotInPlace> {
     let removal = || sizing::changes(&pod.spec, next).into_iter().find(|change| change.to.is_none());
     let too_large = || {
         let node = scene.cluster.node(pod.node.as_ref()?)?;
-        let growth = next.demand().beyond(&pod.applied().demand());
-        let excess = next.demand().beyond(&node.allocatable);
-        let (resource, _) = excess.iter().find(|(name, _)| growth.lists(name))?;
+        let needed = next.demand();
+        let excess = needed.beyond(&node.allocatable);
+        let (resource, _) =
+            excess.iter().find(|(name, _)| needed.get(name) > pod.applied().demand().get(name))?;
         let allocatable = node.allocatable.get(resource);
         Some(NotInPlace::LargerThanNode { node: node.name.clone(), resource: resource.clone(), allocatable })
     };
@@ -133,10 +143,10 @@ fn check(scene: &Scene, pod: &Pod, next: &PodSpec) -> Result<(), NotInPlace> {
 }
 
 /// Leaves a container's memory as it is where the new limit could kill it. Returns why it did.
-fn keep_memory_in_use(scene: &Scene, pod: &Pod, next: &mut PodSpec) -> Result<Option<Failure>, Failure> {
+fn keep_memory_in_use(scene: &Scene, pod: &Pod, next: &mut Arc<PodSpec>) -> Result<Option<Failure>, Failure> {
     let mut cause = None;
-    for (container, now) in next.containers.iter_mut().zip(&pod.applied().containers) {
-        let [from, to] = [now, container].map(|it| it.resources.limits.amount(Resource::Memory));
+    for (at, now) in pod.applied().containers.iter().enumerate() {
+        let [from, to] = [now, &next.containers[at]].map(|it| it.resources.limits.amount(Resource::Memory));
         let Some(limit) = to.filter(|to| from.is_none_or(|from| *to < from) && !now.restarts_for.memory)
         else {
             continue;
@@ -153,7 +163,7 @@ fn keep_memory_in_use(scene: &Scene, pod: &Pod, next: &mut PodSpec) -> Result<Op
             }
             Some(Some(_)) => continue,
         });
-        boost::copy(container, now, Resource::Memory);
+        boost::copy(&mut Arc::make_mut(next).containers[at], now, Resource::Memory);
     }
     Ok(cause)
 }
@@ -172,12 +182,16 @@ fn check_second_try(scene: &Scene, pod: &Pod, resize: &Resize, next: &PodSpec) -
 
 pub fn has_room(scene: &Scene, pod: &Pod, next: &PodSpec) -> bool {
     let Some(node) = pod.node.as_ref().and_then(|name| scene.cluster.node(name)) else { return false };
-    let mut room = node.allocatable.clone();
-    scene.cluster.pods_on(&node.name).for_each(|it| room.subtract(&it.demand()));
-    room.add(&pod.demand());
+    let mut free = scene.free.borrow_mut();
+    let free = free.entry(node.name.clone()).or_insert_with(|| {
+        let mut free = node.allocatable.clone();
+        scene.cluster.pods_on(&node.name).for_each(|it| free.subtract(&it.demand()));
+        free
+    });
     // Only what grows needs room.
-    let (needed, growth) = (next.demand(), next.demand().beyond(&pod.applied().demand()));
-    growth.iter().all(|(name, _)| needed.get(name) <= room.get(name))
+    let (needed, held) = (next.demand(), pod.demand());
+    let growth = needed.beyond(&pod.applied().demand());
+    growth.iter().all(|(name, _)| needed.get(name) <= free.get(name).saturating_add(held.get(name)))
 }
 
 impl From<Hold> for Failure {

@@ -12,6 +12,7 @@ mod choice;
 mod controls;
 mod hold;
 mod in_place;
+mod last;
 mod lessons;
 mod memory;
 mod motive;
@@ -25,28 +26,30 @@ mod simulation;
 mod tests;
 mod turns;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
 
+use foldhash::HashMap;
 use jiff::Timestamp;
 
-use self::turns::Turns;
 pub use self::{
     action::{Action, Means, Motive, Patch},
     hold::{Hold, Standing},
     memory::Memory,
 };
+use self::{last::Last, turns::Turns};
 use crate::{
     api::Vpa,
-    cluster::Cluster,
+    cluster::{Cluster, Kind},
     config::Settings,
-    model::{Key, Name, Pod, PodUsage, ResizeSupport, Resource},
+    model::{Amounts, Key, Name, Pod, PodUsage, ResizeSupport},
     sizing::Sizer,
 };
 
 pub struct Verdict {
     pub pod: Arc<Pod>,
     pub vpa: Arc<Vpa>,
-    pub decision: Result<Action, Hold>,
+    /// Boxed, since there is one of these for every pod and few have an action.
+    pub decision: Result<Box<Action>, Hold>,
     /// What will be done when its turn comes.
     pub postponed: Option<Box<Action>>,
 }
@@ -78,9 +81,8 @@ impl Default for Facts {
 impl Facts {
     pub fn measure(&mut self, samples: &[PodUsage]) {
         let containers = samples.iter().flat_map(|pod| pod.containers.iter().map(move |it| (pod, it)));
-        let used = containers.filter_map(|(pod, it)| {
-            Some(((pod.pod.clone(), it.name.clone()), it.usage.amount(Resource::Memory)?))
-        });
+        let used =
+            containers.filter_map(|(pod, it)| Some(((pod.pod.clone(), it.name.clone()), it.usage.memory?)));
         self.memory_in_use = Some(used.collect());
     }
 }
@@ -95,6 +97,10 @@ struct Scene<'a> {
     once_started: Sizer<'a>,
     in_place: Sizer<'a>,
     on_own_node: Sizer<'a>,
+    assessed: Last<motive::Question, Result<Action, Hold>>,
+    recorded: in_place::Recorded,
+    /// By node, as the pass found it.
+    free: RefCell<HashMap<Name, Amounts>>,
 }
 
 /// A verdict on every live pod that a VPA governs, with the actions in the order to take them.
@@ -110,12 +116,15 @@ pub fn plan(cluster: &Cluster, settings: &Settings, facts: &Facts, now: Timestam
         once_started: sizer().without_boosts(),
         in_place: sizer().in_place(),
         on_own_node: sizer().on_own_node(),
+        assessed: Last::default(),
+        recorded: Last::default(),
+        free: RefCell::default(),
     };
-    let mut verdicts = Vec::new();
+    let mut verdicts = Vec::with_capacity(cluster.count(Kind::Pod));
     for vpa in cluster.vpas() {
         for pod in cluster.pods_under(vpa) {
             let decision = choice::choose(&scene, vpa, pod)
-                .and_then(|action| controls::check(&scene, vpa, pod, &action).map(|()| action));
+                .and_then(|action| controls::check(&scene, vpa, pod, &action).map(|()| Box::new(action)));
             verdicts.push(Verdict { pod: pod.clone(), vpa: vpa.clone(), decision, postponed: None });
         }
     }
@@ -134,7 +143,7 @@ pub fn plan(cluster: &Cluster, settings: &Settings, facts: &Facts, now: Timestam
             && let Err(hold) = turns.get_or_insert_with(|| Turns::new(&scene)).take(vpa, pod, action)
         {
             let is_waiting = hold.standing() == Standing::Waiting;
-            *postponed = std::mem::replace(decision, Err(hold)).ok().filter(|_| is_waiting).map(Box::new);
+            *postponed = std::mem::replace(decision, Err(hold)).ok().filter(|_| is_waiting);
         }
     }
     verdicts

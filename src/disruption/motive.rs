@@ -1,17 +1,55 @@
 //! Whether a new size would do one pod enough good.
 
+use std::sync::Arc;
+
 use jiff::SignedDuration;
 
 use super::{Action, Hold, Means, Motive, Scene};
 use crate::{
     api::Vpa,
-    model::{Field, Kill, Pod, PodSpec, Quantity, Resource},
+    model::{Field, Kill, Labels, Owner, Pod, PodSpec, Quantity, Resource},
     sizing::{self, Cap, Change},
 };
 
 /// The eviction that would take the pod from the size that it has to `next`, if that is worth it.
-pub fn assess(scene: &Scene, vpa: &Vpa, pod: &Pod, next: &PodSpec, caps: &[Cap]) -> Result<Action, Hold> {
-    let Scene { cluster, settings, now, once_started: sizer, .. } = scene;
+pub fn assess(
+    scene: &Scene,
+    vpa: &Vpa,
+    pod: &Pod,
+    next: &Arc<PodSpec>,
+    caps: &[Cap],
+) -> Result<Action, Hold> {
+    let age = pod.started.map(|it| scene.now.duration_since(it)).unwrap_or_default();
+    let is_young = age < scene.settings.updater.min_pod_age.0;
+    let question = Question {
+        owners: (pod.controller.clone(), pod.labels.clone()),
+        sizes: [pod.applied().clone(), next.clone()],
+        caps: caps.into(),
+        kills: pod.kills.clone(),
+        is_ready: pod.ready,
+        is_young,
+    };
+    scene.assessed.or(question, || weigh(scene, vpa, pod, (next, caps), is_young))
+}
+
+#[derive(PartialEq)]
+pub struct Question {
+    owners: (Option<Arc<Owner>>, Labels),
+    sizes: [Arc<PodSpec>; 2],
+    caps: Vec<Cap>,
+    kills: Box<[Kill]>,
+    is_ready: bool,
+    is_young: bool,
+}
+
+fn weigh(
+    scene: &Scene,
+    vpa: &Vpa,
+    pod: &Pod,
+    (next, caps): (&PodSpec, &[Cap]),
+    is_young: bool,
+) -> Result<Action, Hold> {
+    let Scene { cluster, settings, once_started: sizer, .. } = scene;
     let changes = sizing::changes(pod.applied(), next);
     let is_left_to_hpa = |change: &Change| {
         !vpa.overrides_hpa() && cluster.hpa_depending_on(pod, &change.container, change.resource).is_some()
@@ -51,20 +89,25 @@ pub fn assess(scene: &Scene, vpa: &Vpa, pod: &Pod, next: &PodSpec, caps: &[Cap])
     };
 
     let (difference, threshold) = (difference(pod.applied(), &helpful), settings.updater.change_threshold);
-    let (age, min_age) =
-        (pod.started.map(|it| now.duration_since(it)).unwrap_or_default(), settings.updater.min_pod_age);
+    let min_age = settings.updater.min_pod_age;
     let beyond_bounds = || helpful.iter().find_map(|it| Some((out_of_bounds(vpa, it, threshold)?, *it)));
     let (motive, lead) = match after_oom.or_else(beyond_bounds) {
         Some(found) => found,
         None if difference < threshold => return Err(Hold::SmallChange { difference, threshold }),
-        None if age < min_age.0 => return Err(Hold::Young { difference, min_age }),
+        None if is_young => return Err(Hold::Young { difference, min_age }),
         None => (Motive::Drifted { difference, min_age }, largest),
     };
     let is_oom = matches!(motive, Motive::QuickOom { .. });
     if settings.forbids_shrinking(vpa) && !is_oom && requests.iter().any(|change| change.to < change.from) {
         return Err(Hold::LowConfidence);
     }
-    Ok(Action { motive, lead: Some(lead.clone()), changes, difference, means: Means::Evict(None) })
+    Ok(Action {
+        motive,
+        lead: Some(lead.clone()),
+        changes: changes.into(),
+        difference,
+        means: Means::Evict(None),
+    })
 }
 
 /// A cap can make a new size worse, as when a quota has filled up since the pod was created.

@@ -2,13 +2,15 @@
 
 use std::{path::Path, time::Duration};
 
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::{Request, Response};
+use futures_util::stream;
+use http_body_util::{BodyExt, Limited, StreamBody};
+use hyper::Request;
 use kube::{
     Client, Config,
     client::Body,
     config::{KubeConfigOptions, Kubeconfig},
 };
+use tokio::time::{Instant, timeout_at};
 use tower::BoxError;
 
 use super::Failure;
@@ -100,13 +102,18 @@ fn bounded(inner: Client) -> Client {
     let namespace = inner.default_namespace().to_owned();
     let service = tower::service_fn(move |request: Request<Body>| {
         let inner = inner.clone();
-        let call = async move {
-            let (head, body) = inner.send(request).await?.into_parts();
-            let body = Limited::new(body, LARGEST_REPLY).collect().await?.to_bytes();
-            Ok::<_, BoxError>(Response::from_parts(head, Full::new(body)))
-        };
         async move {
-            tokio::time::timeout(CALL_DEADLINE, call).await.map_err(|_| Failure::no_answer(CALL_DEADLINE))?
+            let (deadline, late) = (Instant::now() + CALL_DEADLINE, |_| Failure::no_answer(CALL_DEADLINE));
+            let reply = timeout_at(deadline, inner.send(request)).await.map_err(late)??;
+            Ok::<_, BoxError>(reply.map(|body| {
+                StreamBody::new(stream::try_unfold(
+                    Limited::new(body, LARGEST_REPLY),
+                    move |mut body| async move {
+                        let frame = timeout_at(deadline, body.frame()).await.map_err(late)?.transpose()?;
+                        Ok::<_, BoxError>(frame.map(|frame| (frame, body)))
+                    },
+                ))
+            }))
         }
     });
     Client::new(service, namespace)

@@ -1,13 +1,11 @@
-//! Lists one kind into the cache, a page at a time.
+//! Lists one kind into the cache.
 
 use std::collections::HashSet;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, ListMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIGroup;
 use kube::{Client, api::ListParams, core::Request};
-use serde::Deserialize;
-use serde_json::value::RawValue;
 
-use super::{Failure, Store};
+use super::{Failure, Store, read_items};
 use crate::{
     cluster::{Address, Kind},
     model::Name,
@@ -29,30 +27,13 @@ pub async fn list_into(
 ) -> Result<Cursor, Failure> {
     let own = kind.is_private().then(|| store.snapshot().own_namespace().clone());
     let collection = collection(client, kind, own.as_ref().or(namespace)).await?;
-    let mut parameters =
+    let parameters =
         ListParams { field_selector: kind.field_selector(), ..Default::default() }.limit(PAGE_SIZE);
     let mut present = HashSet::new();
-    loop {
-        let text = client.request_text(collection.list(&parameters)?).await?;
-        let metadata = tokio::task::block_in_place(|| {
-            let page: Page = serde_json::from_str(&text)?;
-            present
-                .extend(page.items.into_iter().flatten().filter_map(|item| store.ingest(kind, item.get())));
-            Ok::<_, Failure>(page.metadata)
-        })?;
-        parameters.continue_token = metadata.continue_.filter(|token| !token.is_empty());
-        if parameters.continue_token.is_none() {
-            tokio::task::block_in_place(|| store.retain(kind, &present));
-            return Ok(Cursor { collection, version: metadata.resource_version.unwrap_or_default() });
-        }
-    }
-}
-
-#[derive(Deserialize)]
-struct Page<'a> {
-    metadata: ListMeta,
-    #[serde(borrow)]
-    items: Option<Vec<&'a RawValue>>,
+    let version =
+        read_items(client, &collection, parameters, |item| present.extend(store.ingest(kind, item))).await?;
+    tokio::task::block_in_place(|| store.retain(kind, &present));
+    Ok(Cursor { collection, version })
 }
 
 async fn collection(client: &Client, kind: Kind, namespace: Option<&Name>) -> Result<Request, Failure> {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, ops::Deref, sync::Arc};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::Name;
+use super::{Name, share};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(from = "BTreeMap<Name, Name>")]
@@ -22,6 +22,17 @@ impl Labels {
 
     pub fn overlaid(&self, later: &Self) -> Self {
         self.iter().chain(later.iter()).map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+
+    /// Drops this copy of the whole, or else of each string, that `other` holds too.
+    pub fn share_with(&mut self, other: &Self) {
+        share(self, other);
+        for (key, value) in Arc::get_mut(&mut self.0).into_iter().flatten() {
+            if let Ok(at) = other.0.binary_search_by(|(listed, _)| listed.cmp(key)) {
+                share(key, &other.0[at].0);
+                share(value, &other.0[at].1);
+            }
+        }
     }
 
     pub fn filtered(&self, keep: impl Fn(&Name, &Name) -> bool) -> Self {

@@ -10,6 +10,13 @@ use super::{Annotations, Labels};
 /// A string that many records can share.
 pub type Name = Arc<str>;
 
+/// Drops a copy of what someone else holds too.
+pub fn share<T: Clone + PartialEq>(mine: &mut T, theirs: &T) {
+    if mine == theirs {
+        mine.clone_from(theirs);
+    }
+}
+
 /// Names an object within its kind. The namespace is empty for a cluster-scoped one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", from = "String")]

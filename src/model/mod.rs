@@ -45,7 +45,7 @@ pub use kill::{Kill, PressureEviction};
 pub use labels::{Annotations, Labels};
 pub use limit_range::{LimitRange, Limits};
 pub use machine::{Infrastructure, Machine, MachineGroup};
-pub use meta::{Key, Metadata, Name, Object, Owner, OwnerKind};
+pub use meta::{Key, Metadata, Name, Object, Owner, OwnerKind, share};
 pub use namespace::Namespace;
 pub use node::Node;
 pub use pdb::{Pdb, PdbStatus};

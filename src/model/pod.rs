@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::{
     Amounts, Annotations, Key, Kill, Labels, Name, Object, Owner, OwnerKind, PodSpec, Resize, Volume,
-    kill::ContainerStatus, pod_status::WireStatus, pod_wire::WirePodSpec,
+    kill::ContainerStatus, pod_status::WireStatus, pod_wire::WirePodSpec, share,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -72,6 +72,11 @@ impl Pod {
             && self.deleted.is_some_and(|due| now.duration_since(due) < SignedDuration::from_mins(1))
     }
 
+    /// Whether the two are sure to have the same controllers, and so the same VPAs.
+    pub fn is_owned_like(&self, other: &Self) -> bool {
+        self.controller == other.controller && self.labels == other.labels
+    }
+
     /// Whether the two are replicas with one size, and one account of how they came by it.
     pub fn is_sized_like(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.spec, &other.spec)
@@ -113,14 +118,9 @@ impl Pod {
 
     /// Drops this pod's copy of whatever `other` holds too.
     pub fn share_with(&mut self, other: &Self) {
-        fn share<T: Clone + PartialEq>(mine: &mut T, theirs: &T) {
-            if mine == theirs {
-                mine.clone_from(theirs);
-            }
-        }
         share(&mut self.key.namespace, &other.key.namespace);
         share(&mut self.key.name, &other.key.name);
-        share(&mut self.labels, &other.labels);
+        self.labels.share_with(&other.labels);
         share(&mut self.annotations, &other.annotations);
         share(&mut self.controller, &other.controller);
         share(&mut self.spec, &other.spec);

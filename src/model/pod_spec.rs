@@ -1,7 +1,5 @@
 //! The part of a pod that its replicas have in common.
 
-use std::collections::BTreeSet;
-
 use super::{
     Amounts, Component, Field, Name, PerResource, Placement, Quantity, Requirements, Resource, ResourceList,
     ResourceName,
@@ -130,15 +128,17 @@ impl PodSpec {
     pub fn demand(&self) -> Amounts {
         let lists = self.containers.iter().map(|container| &container.resources.requests);
         let lists = lists.chain([&self.resources.requests, &self.overhead]);
-        let names: BTreeSet<_> = lists.flat_map(ResourceList::iter).map(|(name, _)| name).collect();
-
         let mut demand = Amounts::default();
-        demand.add_amount(&ResourceName::Pods, 1);
-        for name in names {
-            let request = self.total(Field::Request, name.clone()).unwrap_or_default();
-            demand
-                .add_amount(name, name.amount(request + self.overhead.get(name.clone()).unwrap_or_default()));
+        for (name, _) in lists.flat_map(ResourceList::iter) {
+            if !demand.lists(name) {
+                let request = self.total(Field::Request, name.clone()).unwrap_or_default();
+                demand.add_amount(
+                    name,
+                    name.amount(request + self.overhead.get(name.clone()).unwrap_or_default()),
+                );
+            }
         }
+        demand.add_amount(&ResourceName::Pods, 1);
         demand
     }
 }

@@ -15,6 +15,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 /// As in Kubernetes, finer input rounds away from zero and magnitudes stop at 2⁶³ − 1. The
 /// notation is remembered for printing and ignored by comparisons.
 #[derive(Clone, Copy, Default)]
+// An i128 would otherwise pad every quantity in the cache to 32 bytes.
+#[repr(Rust, packed(8))]
 pub struct Quantity {
     nanos: i128,
     notation: Notation,
@@ -52,17 +54,17 @@ impl Quantity {
 
     /// Thousandths, rounded up. Never saturates.
     pub fn millis(self) -> i128 {
-        -(-self.nanos).div_euclid(NANOS_PER_MILLI)
+        -divide::<6>(-self.nanos)
     }
 
     /// Whole units, rounded up.
     pub fn units(self) -> i64 {
-        saturate(-(-self.nanos).div_euclid(NANOS_PER_UNIT))
+        saturate(-divide::<9>(-self.nanos))
     }
 
     /// Thousandths, rounded down. Never saturates.
     pub fn millis_down(self) -> i128 {
-        self.nanos.div_euclid(NANOS_PER_MILLI)
+        divide::<6>(self.nanos)
     }
 
     pub fn is_positive(self) -> bool {
@@ -72,6 +74,13 @@ impl Quantity {
     fn new(nanos: i128, notation: Notation) -> Self {
         Self { nanos: nanos.clamp(-MAX_NANOS, MAX_NANOS), notation }
     }
+}
+
+/// By a power of ten, rounding down. Dividing 128 bits is slow, and with the twos shifted out
+/// nearly every quantity fits in 64.
+fn divide<const POWER: u32>(number: i128) -> i128 {
+    let (shifted, fives) = (number >> POWER, const { 5_i64.pow(POWER) });
+    i64::try_from(shifted).map_or_else(|_| shifted.div_euclid(fives.into()), |it| it.div_euclid(fives).into())
 }
 
 impl FromStr for Quantity {
@@ -182,7 +191,7 @@ impl PartialOrd for Quantity {
 
 impl Ord for Quantity {
     fn cmp(&self, other: &Self) -> Ordering {
-        self.nanos.cmp(&other.nanos)
+        { self.nanos }.cmp(&{ other.nanos })
     }
 }
 

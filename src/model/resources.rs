@@ -1,12 +1,11 @@
 //! Resource names, and lists of quantities as they stand in a spec.
 
 use std::{
-    collections::BTreeMap,
     fmt,
     ops::{Index, IndexMut},
 };
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{Name, Quantity, quantity::saturate};
 
@@ -158,6 +157,10 @@ impl ResourceList {
         self.get(resource).map(|quantity| resource.amount(quantity))
     }
 
+    pub fn amounts(&self) -> PerResource<Option<i64>> {
+        PerResource::from_fn(|resource| self.amount(resource))
+    }
+
     /// Lists `quantity` under `name`, or with `None` removes the entry.
     pub fn set(&mut self, name: impl Into<ResourceName>, quantity: impl Into<Option<Quantity>>) {
         let name = name.into();
@@ -195,12 +198,26 @@ impl Serialize for ResourceList {
 
 impl<'de> Deserialize<'de> for ResourceList {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let listed = BTreeMap::<String, Quantity>::deserialize(deserializer)?;
-        let mut entries: Vec<_> =
-            listed.into_iter().map(|(name, quantity)| (ResourceName::named(&name), quantity)).collect();
-        entries.sort();
-        entries.shrink_to_fit();
-        Ok(Self(entries))
+        deserializer.deserialize_map(ListVisitor)
+    }
+}
+
+struct ListVisitor;
+
+impl<'de> de::Visitor<'de> for ListVisitor {
+    type Value = ResourceList;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a map")
+    }
+
+    fn visit_map<M: de::MapAccess<'de>>(self, mut map: M) -> Result<ResourceList, M::Error> {
+        let mut list = ResourceList(Vec::with_capacity(2));
+        while let Some((name, quantity)) = map.next_entry::<String, Quantity>()? {
+            list.set(ResourceName::named(&name), quantity);
+        }
+        list.0.shrink_to_fit();
+        Ok(list)
     }
 }
 

@@ -1,23 +1,40 @@
 //! Measured usage: live, in the shape of `metrics.k8s.io`'s PodMetrics, and past.
 
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
-use super::{Key, Metadata, Name, ResourceList};
+use super::{Key, Name, PerResource, Pod, Quantity, Resource};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Wire")]
 pub struct PodUsage {
     pub pod: Key,
     pub time: Timestamp,
-    pub containers: Vec<ContainerUsage>,
+    pub containers: Box<[ContainerUsage]>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct ContainerUsage {
     pub name: Name,
-    #[serde(default)]
-    pub usage: ResourceList,
+    /// Millicores and bytes.
+    #[serde(default, deserialize_with = "amounts")]
+    pub usage: PerResource<Option<i64>>,
+}
+
+impl PodUsage {
+    /// There is a sample for every pod, so none keeps strings of its own.
+    pub fn sharing_names_with(mut self, pod: &Pod) -> Self {
+        self.pod.clone_from(&pod.key);
+        for ContainerUsage { name, .. } in &mut self.containers {
+            pod.spec.running().for_each(|container| super::share(name, &container.name));
+        }
+        self
+    }
+}
+
+fn amounts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PerResource<Option<i64>>, D::Error> {
+    let usage = PerResource::<Option<Quantity>>::deserialize(deserializer)?;
+    Ok(PerResource::from_fn(|resource: Resource| usage[resource].map(|it| resource.amount(it))))
 }
 
 /// One pod's recorded use of one resource by one container, in millicores or bytes, in order of time.
@@ -29,17 +46,24 @@ pub struct PastSeries {
 
 #[derive(Deserialize)]
 struct Wire {
-    metadata: Metadata,
+    metadata: Names,
     timestamp: Timestamp,
     containers: Option<Vec<ContainerUsage>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Names {
+    namespace: Name,
+    name: Name,
 }
 
 impl From<Wire> for PodUsage {
     fn from(wire: Wire) -> Self {
         Self {
-            pod: wire.metadata.key(),
+            pod: Key::new(wire.metadata.namespace, wire.metadata.name),
             time: wire.timestamp,
-            containers: wire.containers.unwrap_or_default(),
+            containers: wire.containers.unwrap_or_default().into(),
         }
     }
 }

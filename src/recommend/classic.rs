@@ -54,7 +54,8 @@ mod tests {
     #[test]
     fn steady_usage_gives_upstreams_integers() {
         let settings = Settings::default().recommender;
-        let usage = serde_json::from_str(r#"{"cpu": "500m", "memory": "1Gi"}"#).unwrap();
+        let usage: crate::model::ResourceList =
+            serde_json::from_str(r#"{"cpu": "500m", "memory": "1Gi"}"#).unwrap();
         let start = Timestamp::from_second(1_704_100_620).unwrap();
         for (samples, cpu, memory) in [
             (1, [25, 587, 100_000_000_000_000], [262_144_000, 1_238_659_775, 100_000_000_000_000]),
@@ -64,7 +65,12 @@ mod tests {
         ] {
             let mut history = ContainerHistory::default();
             for minute in 0..samples {
-                history.observe(&"pod".into(), start + SignedDuration::from_mins(minute), &usage, &settings);
+                history.observe(
+                    &"pod".into(),
+                    start + SignedDuration::from_mins(minute),
+                    usage.amounts(),
+                    &settings,
+                );
             }
             for (resource, [lower, target, upper]) in [(Resource::Cpu, cpu), (Resource::Memory, memory)] {
                 assert_eq!(

@@ -86,7 +86,7 @@ impl ContainerHistory {
         &mut self,
         pod: &Name,
         time: Timestamp,
-        usage: &ResourceList,
+        usage: PerResource<Option<i64>>,
         settings: &RecommenderSettings,
     ) {
         let stream = self.pods.entry(pod.clone()).or_default();
@@ -95,7 +95,7 @@ impl ContainerHistory {
         }
         stream.last = Some(time);
         let measured =
-            |resource| usage.amount(resource).filter(|it| (0..=LARGEST_SAMPLE[resource]).contains(it));
+            |resource: Resource| usage[resource].filter(|it| (0..=LARGEST_SAMPLE[resource]).contains(it));
 
         if let Some(millicores) = measured(Resource::Cpu) {
             self.histograms.cpu.add(

@@ -37,7 +37,8 @@ use crate::{
 pub struct Histories(BTreeMap<Key, VpaHistory>);
 
 struct VpaHistory {
-    containers: BTreeMap<Name, ContainerHistory>,
+    /// Boxed, since a node of the map has room for eleven.
+    containers: BTreeMap<Name, Box<ContainerHistory>>,
     /// When the VPA was last seen to exist.
     seen: Timestamp,
 }
@@ -46,15 +47,19 @@ impl Histories {
     /// Takes in samples, which may be those of only some pods.
     pub fn observe(&mut self, cluster: &Cluster, settings: &Settings, usage: &[PodUsage], now: Timestamp) {
         // One sample from the far future would outweigh all others, and shut out every later one.
-        for sample in usage.iter().filter(|sample| sample.time.duration_since(now) < CLOCK_SKEW) {
-            let Some(pod) = cluster.pod(&sample.pod) else { continue };
-            for vpa in cluster.vpas_claiming(pod).filter(|vpa| settings.recommends_for(vpa)) {
+        let usage = usage.iter().filter(|sample| sample.time.duration_since(now) < CLOCK_SKEW);
+        let usage: Vec<_> = usage.filter_map(|sample| Some((cluster.pod(&sample.pod)?, sample))).collect();
+        for siblings in usage.chunk_by(|a, b| a.0.is_owned_like(b.0)) {
+            for vpa in cluster.vpas_claiming(siblings[0].0).filter(|vpa| settings.recommends_for(vpa)) {
                 let containers = &mut self.entry(&vpa.key, now).containers;
-                for ContainerUsage { name, usage } in &sample.containers {
-                    if let Some(container) = pod.spec.running().find(|container| container.name == *name) {
-                        let settings = tuned(&settings.recommender, vpa.policy(name));
-                        let history = containers.entry(container.name.clone()).or_default();
-                        history.observe(&pod.key.name, sample.time, usage, &settings);
+                for (pod, sample) in siblings {
+                    for ContainerUsage { name, usage } in &sample.containers {
+                        if let Some(container) = pod.spec.running().find(|container| container.name == *name)
+                        {
+                            let settings = tuned(&settings.recommender, vpa.policy(name));
+                            let history = containers.entry(container.name.clone()).or_default();
+                            history.observe(&pod.key.name, sample.time, *usage, &settings);
+                        }
                     }
                 }
             }
@@ -78,8 +83,11 @@ impl Histories {
                             .is_none_or(|(_, last)| now.duration_since(last).as_secs() < retention)
                 });
             }
-            let exists =
-                |pod: &Name| cluster.pod(&Key::new(vpa.key.namespace.clone(), pod.clone())).is_some();
+            let own: BTreeSet<_> =
+                cluster.pods_of(&vpa.target).into_iter().map(|pod| &pod.key.name).collect();
+            let exists = |pod: &Name| {
+                own.contains(pod) || cluster.pod(&Key::new(vpa.key.namespace.clone(), pod.clone())).is_some()
+            };
             containers.values_mut().for_each(|history| history.pods.retain(|pod, _| exists(pod)));
         }
         self.0.retain(|vpa, history| {
@@ -156,7 +164,7 @@ impl Histories {
     }
 
     fn container(&self, vpa: &Key, name: &str) -> Option<&ContainerHistory> {
-        self.0.get(vpa)?.containers.get(name)
+        self.0.get(vpa)?.containers.get(name).map(|history| &**history)
     }
 }
 

@@ -52,7 +52,8 @@ impl Histories {
         findings.extend(metrics_failure.map(|cause| Finding::MetricsUnavailable(cause.into())));
         findings.extend(self.shortage(&settings.recommender, vpa, &recommendations));
         findings.extend(fetching);
-        match pods().filter_map(|pod| cluster.vpa_for(pod)).find(|winner| winner.key != vpa.key) {
+        let of_each_owner = live.chunk_by(|a, b| a.is_owned_like(b)).map(|pods| pods[0]).chain(template);
+        match of_each_owner.filter_map(|pod| cluster.vpa_for(pod)).find(|winner| winner.key != vpa.key) {
             Some(winner) => findings.push(Finding::Overlap(winner.key.name.clone())),
             None => findings.extend(pods().next().and_then(|pod| hpa_conflict(cluster, vpa, pod))),
         }
@@ -137,7 +138,9 @@ impl Histories {
 
 fn largest_requests<'a>(pods: impl Iterator<Item = &'a Pod>) -> Containers<'a> {
     let mut containers = Containers::new();
-    for container in pods.flat_map(|pod| pod.spec.running()) {
+    let mut specs: Vec<_> = pods.map(|pod| &pod.spec).collect();
+    specs.dedup();
+    for container in specs.into_iter().flat_map(|spec| spec.running()) {
         let largest = containers.entry(&container.name).or_default();
         for resource in Resource::ALL {
             largest[resource] =

@@ -61,7 +61,7 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
                     .zip(measured)
                     .for_each(|(it, amount)| usage.set(it, it.quantity(amount)));
                 now = Timestamp::from_second(time).unwrap();
-                history.observe(&"pod".into(), now, &usage, &settings);
+                history.observe(&"pod".into(), now, usage.amounts(), &settings);
                 fed += 1;
                 for (_, time, request) in kills.iter().filter(|(after, ..)| *after == fed) {
                     let kill = Kill {

@@ -187,7 +187,7 @@ impl Workload {
 
 impl From<Verdict> for RunningPod {
     fn from(Verdict { pod, decision, .. }: Verdict) -> Self {
-        let (action, why) = match decision {
+        let (action, why) = match decision.map(|action| *action) {
             Ok(disruption::Action { motive, means, .. }) => match means {
                 Means::Evict(None) => (Action::Evict, Reason::new(motive.label(), motive)),
                 Means::Evict(Some(cause)) => {

@@ -65,17 +65,10 @@ impl Sizer<'_> {
     pub(super) fn largest_room(&self, pod: &Pod, resource: Resource) -> Option<i64> {
         let (name, nodes) = (resource.into(), &self.settings.nodes);
         let is_allowed = |node: &Node| fit::exclusions(&pod.spec.placement, node).next().is_none();
-        let rooms = self.rooms[resource].get_or_init(|| {
-            let rooms =
-                self.cluster.nodes().map(|node| (self.room(node, Pod::is_per_node).get(&name), &**node));
-            let mut rooms: Vec<_> = rooms.collect();
-            rooms.sort_by_key(|(room, _)| std::cmp::Reverse(*room));
-            rooms
-        });
-        let roomiest = rooms.iter().find(|(_, node)| is_allowed(node));
         // A DaemonSet's own pod is among what the room is left by.
+        let rooms = self.rooms.allowing(self.cluster, &pod.spec.placement);
         let existing =
-            roomiest.map(|(room, node)| if pod.is_per_node() { node.allocatable.get(&name) } else { *room });
+            rooms.map(|(node, room)| if pod.is_per_node() { &node.allocatable } else { &room }.get(&name));
         let addable = self.addable_nodes().iter().map(|next| next.as_node()).filter(is_allowed);
         let elsewhere = nodes
             .other_autoscaler
@@ -131,9 +124,8 @@ impl Sizer<'_> {
         }
 
         let is_allowed = |node: &Node| fit::exclusions(&pod.spec.placement, node).next().is_none();
-        let existing = cluster.nodes().filter(move |node| is_allowed(node));
-        let existing =
-            existing.map(|node| (Place::Node(node.name.clone()), self.room(node, Pod::is_per_node)));
+        let existing = self.rooms.allowing(cluster, &pod.spec.placement);
+        let existing = existing.map(|(node, room)| (Place::Node(node.name.clone()), room));
         let addable =
             addable.iter().map(|next| (next, next.as_node())).filter(move |(_, node)| is_allowed(node));
         let addable = addable.map(|(next, node)| (Place::Group(next.group.clone()), node.allocatable));

@@ -21,7 +21,7 @@ pub struct Change {
 
 /// By container, then requests before limits. The two specs must have the same containers.
 pub fn changes(from: &PodSpec, to: &PodSpec) -> Vec<Change> {
-    let mut changes = Vec::new();
+    let mut changes = Vec::with_capacity(4 * from.containers.len());
     for (index, (before, after)) in from.containers.iter().zip(&to.containers).enumerate() {
         for field in Field::ALL {
             for resource in Resource::ALL {

@@ -12,6 +12,7 @@ mod ceiling;
 mod change;
 mod limit_range;
 mod quota;
+mod rooms;
 mod rules;
 mod search;
 mod share;
@@ -22,11 +23,7 @@ mod tests;
 mod untouched;
 mod wish;
 
-use std::{
-    cell::{OnceCell, RefCell},
-    collections::BTreeMap,
-    sync::Arc,
-};
+use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
 
 pub use cap::{Cap, Source};
 pub use change::{Change, changes, originals};
@@ -35,6 +32,7 @@ pub use untouched::Untouched;
 
 use self::{
     quota::Meter,
+    rooms::Rooms,
     rules::{Bound, Rules},
     share::{Applicant, Ledger, Shape},
     wish::{SizesGiven, Wish},
@@ -44,8 +42,8 @@ use crate::{
     cluster::{Cluster, Kind, Originals},
     config::Settings,
     model::{
-        Field, LimitRange, Mishap, Name, Node, Owner, PerResource, Pod, PodSpec, Quantity, Resource,
-        ResourceName, ResourceQuota,
+        Field, LimitRange, Mishap, Name, Owner, PerResource, Pod, PodSpec, Quantity, Resource, ResourceName,
+        ResourceQuota,
     },
 };
 
@@ -57,15 +55,16 @@ pub struct Sizer<'a> {
     is_in_place: bool,
     stays: bool,
     ledgers: RefCell<BTreeMap<Name, Ledger>>,
-    /// The nodes, with their room after DaemonSets, the roomiest first.
-    rooms: PerResource<OnceCell<Vec<(i64, &'a Node)>>>,
+    rooms: Rooms<'a>,
+    /// The last running pod that was sized. Its replicas come next, and get the same.
+    last: RefCell<Option<(&'a Pod, Result<Sized, Untouched>)>>,
     sizes_given: RefCell<BTreeMap<Owner, SizesGiven>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sized {
     /// The pod's spec as it would be admitted without plimsoll.
-    pub written: PodSpec,
+    pub written: Arc<PodSpec>,
     pub spec: Arc<PodSpec>,
     pub caps: Vec<Cap>,
     /// The containers, by index, whose CPU includes a start-up boost.
@@ -97,7 +96,8 @@ impl<'a> Sizer<'a> {
             is_in_place: false,
             stays: false,
             ledgers: RefCell::default(),
-            rooms: PerResource::default(),
+            rooms: Rooms::default(),
+            last: RefCell::default(),
             sizes_given: RefCell::default(),
         }
     }
@@ -119,7 +119,18 @@ impl<'a> Sizer<'a> {
 
     /// Sizes a pod that is being created, or predicts the replacement of one that exists.
     pub fn size(&self, pod: &Pod) -> Result<Sized, Untouched> {
-        self.size_under(self.cluster.vpa_for(pod).ok_or(Untouched::NoVpa)?, pod)
+        let afresh = || self.size_under(self.cluster.vpa_for(pod).ok_or(Untouched::NoVpa)?, pod);
+        let cached = self.cluster.pod(&pod.key).filter(|cached| std::ptr::eq(&***cached, pod));
+        let Some(cached) = cached.filter(|_| pod.is_live() && !self.stays) else { return afresh() };
+        match &*self.last.borrow() {
+            Some((last, sized)) if last.is_sized_like(pod) && last.is_owned_like(pod) => {
+                return sized.clone();
+            }
+            _ => {}
+        }
+        let sized = afresh();
+        self.last.replace(self.tied_node(pod).is_none().then(|| (&**cached, sized.clone())));
+        sized
     }
 
     /// The spec that a pod would be admitted with, sized or not.
@@ -162,7 +173,7 @@ impl<'a> Sizer<'a> {
         let boosted = boosted.map(|wish| wish.index).collect();
         let mut caps = [caps.cpu, caps.memory].concat();
         caps.sort_by(|a, b| a.container.cmp(&b.container));
-        Ok(Sized { written, spec: Arc::new(spec), caps, boosted })
+        Ok(Sized { written: Arc::new(written), spec: Arc::new(spec), caps, boosted })
     }
 
     /// Solves, tests the answer as the API server will, and takes back whatever would be refused.

@@ -74,8 +74,10 @@ impl Ledger {
     pub fn new(sizer: &Sizer, namespace: &Name) -> Self {
         let cluster = sizer.cluster;
         let mut ledger = Self::default();
+        let mut last = None::<(&Pod, Option<&Owner>)>;
         for pod in cluster.pods_in(namespace).filter(|pod| !pod.is_finished()) {
-            match cluster.replicating_controller(pod) {
+            last.take_if(|(sibling, _)| !sibling.is_owned_like(pod));
+            match last.get_or_insert_with(|| (pod, cluster.replicating_controller(pod))).1 {
                 _ if pod.is_terminating() => ledger.terminating.add(pod),
                 None => ledger.without_controller.add(pod),
                 Some(workload) => {

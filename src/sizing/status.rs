@@ -68,16 +68,18 @@ impl Sizer<'_> {
         else {
             return;
         };
-        let pods = self.cluster.pods_of(&vpa.target);
+        let placed =
+            self.cluster.pods_of(&vpa.target).into_iter().filter(|pod| pod.node.is_some() && pod.is_live());
+        let mut specs: Vec<_> = placed.map(|pod| &pod.spec).collect();
+        specs.dedup();
         // A DaemonSet's pod is tied to one node, and its template is not.
         let template = self.cluster.workload(&vpa.target).map(|workload| &workload.template);
         let example = template.filter(|_| example.is_per_node()).unwrap_or(example);
         for resource in Resource::ALL {
             let Some(room) = self.largest_room(example, resource) else { continue };
             for entry in &mut recommendation.container_recommendations {
-                let placed = pods.iter().filter(|pod| pod.node.is_some() && pod.is_live());
                 let containers =
-                    placed.flat_map(|pod| pod.spec.running()).filter(|it| it.name == entry.container_name);
+                    specs.iter().flat_map(|spec| spec.running()).filter(|it| it.name == entry.container_name);
                 let most =
                     containers.filter_map(|it| it.resources.requests.amount(resource)).fold(room, i64::max);
                 for list in [&mut entry.lower_bound, &mut entry.target, &mut entry.upper_bound] {

@@ -67,10 +67,15 @@ pub async fn read(
             usage.set(resource, usage.get(resource).max(Some(value)));
         }
     }
-    reading.samples.extend(pods.into_iter().map(|(pod, (time, containers))| PodUsage {
-        pod,
-        time,
-        containers: containers.into_iter().map(|(name, usage)| ContainerUsage { name, usage }).collect(),
+    reading.samples.extend(pods.into_iter().map(|(pod, (time, containers))| {
+        PodUsage {
+            pod,
+            time,
+            containers: containers
+                .into_iter()
+                .map(|(name, usage)| ContainerUsage { name, usage: usage.amounts() })
+                .collect(),
+        }
     }));
     reading
 }

@@ -1,54 +1,77 @@
 //! The resource metrics API, which metrics-server provides.
 
-use kube::{Client, core::Request};
-use serde::Deserialize;
-use serde_json::value::RawValue;
+use std::pin::pin;
+
+use futures_util::AsyncReadExt;
+use kube::{Client, Error, core::Request};
 
 use crate::{
-    api,
+    api::{self, ListReader},
+    cluster::{Cluster, Kind},
     model::{Name, PodUsage},
 };
 
-/// The latest sample of every pod, or of those in a namespace. An item that does not decode is left out.
-pub async fn pod_usage(client: &Client, namespace: Option<&Name>) -> kube::Result<Vec<PodUsage>> {
+/// The latest sample of every pod that the cache holds, or of those in a namespace. An item that
+/// does not decode is left out.
+pub async fn pod_usage(
+    client: &Client,
+    cluster: &Cluster,
+    namespace: Option<&Name>,
+) -> kube::Result<Vec<PodUsage>> {
     let scope = namespace.map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
-    let request = Request::new(format!("/apis/metrics.k8s.io/v1beta1{scope}/pods")).list(&Default::default());
-    let text = client.request_text(request.map_err(kube::Error::BuildRequest)?).await?;
-    tokio::task::block_in_place(|| decode(&text))
-}
-
-fn decode(text: &str) -> kube::Result<Vec<PodUsage>> {
-    #[derive(Deserialize)]
-    struct List<'a> {
-        #[serde(borrow)]
-        items: Option<Vec<&'a RawValue>>,
-    }
-    let list: List = serde_json::from_str(text).map_err(kube::Error::SerdeError)?;
-    let mut usage = Vec::new();
-    let mut errors = Vec::new();
-    for item in list.items.into_iter().flatten() {
-        match api::from_json(item.get()) {
-            Ok(sample) => usage.push(sample),
-            Err(error) => errors.push(error),
+    let collection = Request::new(format!("/apis/metrics.k8s.io/v1beta1{scope}/pods"));
+    let (mut usage, mut damaged, mut first_error) = (Vec::new(), 0, None);
+    usage.reserve_exact(if namespace.is_none() { cluster.count(Kind::Pod) } else { 0 });
+    let mut take = |item: &str| match api::from_json::<PodUsage>(item) {
+        Ok(sample) => usage.extend(cluster.pod(&sample.pod).map(|pod| sample.sharing_names_with(pod))),
+        Err(error) => {
+            damaged += 1;
+            first_error.get_or_insert(error);
         }
+    };
+    let request = collection.list(&Default::default()).map_err(Error::BuildRequest)?;
+    let (mut reply, mut reader) = (pin!(client.request_stream(request).await?), ListReader::default());
+    let mut piece = vec![0; 64 << 10];
+    while let length @ 1.. = reply.read(&mut piece).await.map_err(Error::ReadEvents)? {
+        reader.feed(&piece[..length], &mut take).map_err(Error::SerdeError)?;
+        tokio::task::yield_now().await;
     }
-    if let Some(first) = errors.first() {
-        tracing::warn!(count = errors.len(), %first, "ignoring pod metrics that cannot be decoded");
+    reader.finish(&mut take).map_err(Error::SerdeError)?;
+    if let Some(first) = first_error {
+        tracing::warn!(count = damaged, %first, "ignoring pod metrics that cannot be decoded");
     }
     Ok(usage)
 }
 
 #[cfg(test)]
 mod tests {
-    #[test]
-    fn one_bad_item_does_not_cost_the_rest() {
-        let item = |cpu| {
+    use kube::client::Body;
+
+    use super::*;
+    use crate::cluster::fixture::{World, pod};
+
+    #[tokio::test]
+    async fn one_bad_item_does_not_cost_the_rest() {
+        let item = |name, cpu| {
             format!(
-                r#"{{"metadata": {{"name": "{cpu}"}}, "timestamp": "2026-01-01T00:00:00Z",
+                r#"{{"metadata": {{"namespace": "shop", "name": "{name}"}}, "timestamp": "2026-01-01T00:00:00Z",
                     "containers": [{{"name": "app", "usage": {{"cpu": "{cpu}"}}}}]}}"#
             )
         };
-        let usage = super::decode(&format!(r#"{{"items": [{}, 7, {}]}}"#, item("lots"), item("5n"))).unwrap();
-        assert_eq!(usage.iter().map(|sample| &*sample.pod.name).collect::<Vec<_>>(), ["5n"]);
+        let list = format!(
+            r#"{{"items": [{}, 7, {}, {}]}}"#,
+            item("a", "lots"),
+            item("b", "5n"),
+            item("unknown", "1")
+        );
+        let server = tower::service_fn(move |_| {
+            std::future::ready(Ok::<_, tower::BoxError>(hyper::Response::new(Body::from(
+                list.clone().into_bytes(),
+            ))))
+        });
+        let mut world = World::default();
+        world.add(pod("a")).add(pod("b"));
+        let usage = pod_usage(&Client::new(server, ""), &world.cluster, None).await.unwrap();
+        assert_eq!(usage.iter().map(|sample| &*sample.pod.name).collect::<Vec<_>>(), ["b"]);
     }
 }

@@ -49,10 +49,11 @@ pub async fn read(
         return external_metrics::read(client, cluster, settings, only).await;
     }
     let scopes = only.map_or(vec![None], |namespaces| namespaces.iter().map(Some).collect());
-    let answers = join_all(scopes.iter().map(|scope| metrics_api::pod_usage(client, *scope))).await;
+    let answers = join_all(scopes.iter().map(|scope| metrics_api::pod_usage(client, cluster, *scope))).await;
     let mut reading = Reading::default();
     for (scope, answer) in scopes.into_iter().zip(answers) {
         match answer {
+            Ok(samples) if reading.samples.is_empty() => reading.samples = samples,
             Ok(samples) => reading.samples.extend(samples),
             Err(error) => reading.failures.push((
                 scope.cloned(),

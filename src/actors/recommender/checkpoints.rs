@@ -10,13 +10,11 @@ use std::{
 
 use futures_util::StreamExt;
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::{
     api::{DeleteParams, ListParams, Preconditions},
     core::Request,
 };
-use serde::{Deserialize, de::IgnoredAny};
-use serde_json::value::RawValue;
+use serde::de::IgnoredAny;
 use tokio::time::Instant;
 
 use super::paced;
@@ -25,7 +23,7 @@ use crate::{
     api::{self, Checkpoint, Subject},
     cluster::Kind,
     config::{RecommenderSettings, Settings},
-    feed::Failure,
+    feed::{Failure, read_items},
     model::{Key, Metadata, Name, Object},
     recommend::{Histories, Unsaved},
 };
@@ -60,23 +58,9 @@ impl Checkpoints {
         histories: &mut Histories,
         namespace: Option<&Name>,
     ) -> Result<(), Failure> {
-        #[derive(Deserialize)]
-        struct Page<'a> {
-            metadata: ListMeta,
-            #[serde(borrow)]
-            items: Vec<&'a RawValue>,
-        }
         let collection = namespace.map_or(Request::new(format!("{ROOT}/{PLURAL}")), |it| collection(it));
-        let mut parameters = ListParams::default().limit(500);
-        loop {
-            let text = context.client.request_text(collection.list(&parameters)?).await?;
-            let page: Page = serde_json::from_str(&text)?;
-            page.items.iter().for_each(|item| self.take_in(context, settings, histories, item.get()));
-            parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if parameters.continue_token.is_none() {
-                return Ok(());
-            }
-        }
+        let take = |item: &str| self.take_in(context, settings, histories, item);
+        read_items(&context.client, &collection, ListParams::default().limit(500), take).await.map(drop)
     }
 
     /// Saves kills. A full pass also saves what would otherwise be over a checkpoint interval old by

@@ -147,14 +147,14 @@ impl Recommender {
         }
     }
 
-    /// Returns the VPAs whose status should change, each with its new one.
+    /// Returns the statuses that should change.
     fn review(
         &mut self,
         cluster: &Cluster,
         settings: &Arc<Settings>,
         vpas: &[&Arc<Vpa>],
         now: Timestamp,
-    ) -> Vec<Vpa> {
+    ) -> Vec<statuses::Write> {
         if let Some(upstream) = cluster.upstream(settings, now) {
             self.is_standing_by = true;
             let ours = vpas.iter().filter(|vpa| settings.recommends_for(vpa));

@@ -8,7 +8,10 @@ use kube::{
     api::{Patch, PatchParams},
     core::Request,
 };
-use serde_json::json;
+use serde_json::{
+    json,
+    value::{RawValue, to_raw_value},
+};
 
 use super::paced;
 use crate::{
@@ -21,7 +24,13 @@ use crate::{
     sizing::Sizer,
 };
 
-/// The VPAs whose status should change, each with its new one.
+/// As text, which is a third of the size: after an install there is one for every VPA.
+pub struct Write {
+    vpa: Key,
+    patch: Box<RawValue>,
+}
+
+/// The statuses that should change.
 pub fn changed(
     context: &Context,
     cluster: &Cluster,
@@ -29,7 +38,7 @@ pub fn changed(
     vpas: &[&Arc<Vpa>],
     status_of: impl Fn(&Vpa) -> VpaStatus,
     now: Timestamp,
-) -> Vec<Vpa> {
+) -> Vec<Write> {
     let sizer = Sizer::new(cluster, settings);
     let mut changed = Vec::new();
     for vpa in vpas {
@@ -42,30 +51,33 @@ pub fn changed(
             continue;
         }
         let next = sizer.with_status(vpa, status_of(vpa), now);
-        changed.extend(next.status.supersedes(&vpa.status).then_some(next));
+        if next.status.supersedes(&vpa.status) {
+            let patch = json!({"metadata": {"resourceVersion": vpa.resource_version}, "status": next.status});
+            changed.extend(to_raw_value(&patch).map(|patch| Write { vpa: next.key, patch }));
+        }
     }
     changed
 }
 
 /// Returns the VPAs that had changed meanwhile, and so need another look.
-pub async fn write_all(context: &Context, settings: &RecommenderSettings, vpas: Vec<Vpa>) -> Vec<Key> {
-    let writes = paced(context, settings, vpas).map(|vpa| async move {
-        let result = match write(context, &vpa).await {
+pub async fn write_all(context: &Context, settings: &RecommenderSettings, writes: Vec<Write>) -> Vec<Key> {
+    let writes = paced(context, settings, writes).map(|Write { vpa, patch }| async move {
+        let result = match write(context, &vpa, &patch).await {
             Ok(()) => "written",
             Err(failure) if failure.is(409) || failure.is(404) => SUPERSEDED,
             Err(error) => {
-                tracing::warn!(vpa = %vpa.key, %error, "cannot write the status");
+                tracing::warn!(%vpa, %error, "cannot write the status");
                 "failed"
             }
         };
         metrics::counter!("plimsoll_status_writes_total", "result" => result).increment(1);
-        (result == SUPERSEDED).then_some(vpa.key)
+        (result == SUPERSEDED).then_some(vpa)
     });
     writes.buffer_unordered(CONCURRENT_WRITES).filter_map(std::future::ready).collect().await
 }
 
-async fn write(context: &Context, Vpa { key, resource_version, status, .. }: &Vpa) -> Result<(), Failure> {
-    let patch = Patch::Merge(json!({"metadata": {"resourceVersion": resource_version}, "status": status}));
+async fn write(context: &Context, key: &Key, patch: &RawValue) -> Result<(), Failure> {
+    let patch = Patch::Merge(patch);
     let vpas = Request::new(format!(
         "/apis/autoscaling.k8s.io/v1/namespaces/{}/verticalpodautoscalers",
         key.namespace

@@ -41,7 +41,7 @@ pub async fn resize(client: &Client, pod: &Pod, action: &Action, patch: &Patch) 
         return annotate(client, pod, marks.into()).await;
     }
     if let Some(originals) = &patch.originals {
-        annotate(client, pod, json!({Originals::ANNOTATION: json!(originals).to_string()})).await?;
+        annotate(client, pod, json!({Originals::ANNOTATION: originals.to_json()})).await?;
     }
     let body = Body::Merge(operations(pod, action));
     let mut request = pods(pod).patch_subresource("resize", &pod.key.name, &PatchParams::default(), &body)?;
@@ -63,7 +63,7 @@ fn operations(pod: &Pod, action: &Action) -> Vec<Value> {
     let containers = &pod.spec.containers;
     let init_containers = containers.iter().filter(|container| !container.is_main()).count();
     let mut operations = vec![json!({"op": "test", "path": "/metadata/uid", "value": pod.uid})];
-    for change in &action.changes {
+    for change in action.changes.iter() {
         let (list, index) = match change.index.checked_sub(init_containers) {
             Some(index) => ("containers", index),
             None => ("initContainers", change.index),

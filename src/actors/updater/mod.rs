@@ -133,7 +133,7 @@ impl Updater {
                 facts.measure(&samples);
                 continue;
             }
-            if !is_confirmed && verdicts.iter().any(|it| it.decision.as_ref().is_ok_and(Action::disrupts)) {
+            if !is_confirmed && verdicts.iter().any(|it| it.decision.as_deref().is_ok_and(Action::disrupts)) {
                 is_confirmed = true;
                 if self.context.store.rule_out_a_hang(&[Kind::Pod, Kind::Node]).await? {
                     continue;

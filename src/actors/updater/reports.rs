@@ -28,7 +28,7 @@ impl Reports {
         let means = |action: &Action| if action.patch().is_some() { "Resize" } else { "Evict" };
         self.census.publish(
             &self.context.gauges,
-            verdicts.iter().map(|it| it.decision.as_ref().map_or_else(Hold::label, means)),
+            verdicts.iter().map(|it| it.decision.as_deref().map_or_else(Hold::label, means)),
         );
 
         let (events, mut blocked) = (&self.context.events, BTreeMap::<_, Vec<_>>::new());

@@ -1,13 +1,15 @@
 //! Answers admission reviews from the cache alone. A pod is never denied.
 
-mod patch;
+pub mod patch;
 
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use serde_json::Value;
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 use tokio::time::{Instant, timeout_at};
 
+use self::patch::Outline;
 use super::Context;
 use crate::{
     api::{
@@ -24,13 +26,25 @@ use crate::{
 pub const PROBE_LABEL: &str = "plimsoll.dev/probe";
 
 /// Sizes a pod that is being created.
-pub async fn mutate(context: &Context, body: &str) -> Result<Value, FieldError> {
-    let Review { request } = api::from_json(body)?;
+pub async fn mutate(context: &Context, body: &str) -> Result<String, FieldError> {
+    let began = Instant::now();
+    let request = match api::from_json::<Review<Pod>>(body) {
+        Ok(Review { request }) => request,
+        Err(error) => {
+            let Review::<IgnoredAny> { request } = api::from_json(body)?;
+            tracing::warn!(%error, "passing a pod that cannot be decoded");
+            return Ok(count(&request, began, Err("Unreadable")));
+        }
+    };
     if object_of(&request, Kind::ConfigMap).is_some() {
         return Ok(answer_probe(context).into_review(&request.uid));
     }
-    let began = Instant::now();
-    let (response, result) = match size(context, &request).await {
+    Ok(count(&request, began, size(context, &request, body).await))
+}
+
+/// Returns the answer.
+fn count<T>(request: &Request<T>, began: Instant, outcome: Result<Response, &'static str>) -> String {
+    let (response, result) = match outcome {
         Ok(response) => (response, "Patched"),
         Err(reason) => (Response::Allow, reason),
     };
@@ -44,14 +58,14 @@ pub async fn mutate(context: &Context, body: &str) -> Result<Value, FieldError> 
         metrics::counter!("vpa_admission_controller_admission_pods_total", "applied" => applied).increment(1);
         metrics::histogram!("vpa_admission_controller_admission_latency_seconds", "status" => status, "resource" => "Pod").record(began.elapsed());
     }
-    Ok(response.into_review(&request.uid))
+    response.into_review(&request.uid)
 }
 
 /// Judges a VPA that is being created or updated.
-pub fn validate(body: &str) -> Result<Value, FieldError> {
-    let Review { request } = api::from_json(body)?;
+pub fn validate(body: &str) -> Result<String, FieldError> {
+    let Review::<&RawValue> { request } = api::from_json(body)?;
     let old = request.old_object.map(|object| object.get());
-    let findings = object_of(&request, Kind::Vpa).map(|new| validation::validate(new, old));
+    let findings = object_of(&request, Kind::Vpa).map(|new| validation::validate(new.get(), old));
     Ok(findings.map_or(Response::Allow, Response::Judge).into_review(&request.uid))
 }
 
@@ -69,20 +83,17 @@ fn settings_once_ready(context: &Context) -> Option<Arc<Settings>> {
 }
 
 /// The patch, or the label of the reason that there is none.
-async fn size(context: &Context, request: &Request<'_>) -> Result<Response, &'static str> {
-    let json =
+async fn size(context: &Context, request: &Request<Pod>, body: &str) -> Result<Response, &'static str> {
+    let pod =
         object_of(request, Kind::Pod).filter(|_| request.operation == "CREATE").ok_or("NotAPodCreation")?;
     let settings = settings_once_ready(context).ok_or("NotReady")?;
-    if context.store.snapshot().upstream(&settings, Timestamp::now()).is_some() {
+    let cluster = context.store.snapshot();
+    if cluster.upstream(&settings, Timestamp::now()).is_some() {
         return Err("UpstreamActive");
     }
-    let unreadable = |error: FieldError| {
-        tracing::warn!(%error, "passing a pod that cannot be decoded");
-        "Unreadable"
-    };
-    let pod: Pod = api::from_json(json).map_err(unreadable)?;
-    let (vpa, sized) = size_when_the_cache_has_caught_up(context, &settings, &pod).await?;
-    let patch = patch::build(&pod, &api::from_json(json).map_err(unreadable)?, &vpa, &sized);
+    let (vpa, sized) = size_when_the_cache_has_caught_up(context, &settings, cluster, pod).await?;
+    let outline = serde_json::from_str::<Review<Outline>>(body).ok().and_then(|review| review.request.object);
+    let patch = patch::build(pod, &outline.ok_or("Unreadable")?, &vpa, &sized);
     match patch.is_empty() {
         true => Err("RightSize"),
         false if settings.dry_run => Err("DryRun"),
@@ -90,10 +101,10 @@ async fn size(context: &Context, request: &Request<'_>) -> Result<Response, &'st
     }
 }
 
-fn object_of<'a>(request: &Request<'a>, kind: Kind) -> Option<&'a str> {
+fn object_of<T>(request: &Request<T>, kind: Kind) -> Option<&T> {
     let address = kind.address();
     let is_of_kind = request.kind.group == address.group && request.kind.kind == address.kind;
-    request.object.filter(|_| is_of_kind).map(|object| object.get())
+    request.object.as_ref().filter(|_| is_of_kind)
 }
 
 /// The VPA's name and the size. Two things can reach the webhook ahead of their watch event: a new
@@ -101,6 +112,7 @@ fn object_of<'a>(request: &Request<'a>, kind: Kind) -> Option<&'a str> {
 async fn size_when_the_cache_has_caught_up(
     context: &Context,
     settings: &Settings,
+    mut cluster: Cluster,
     pod: &Pod,
 ) -> Result<(Name, Sized), &'static str> {
     let (store, namespace) = (&context.store, &pod.key.namespace);
@@ -109,8 +121,9 @@ async fn size_when_the_cache_has_caught_up(
         is_decidable(cluster, pod) && cluster.pod(&pod.key).is_none_or(|old| !old.is_terminating())
     };
     let deadline = Instant::now() + LONGEST_WAIT;
-    let mut cluster =
-        timeout_at(deadline, store.when(has_caught_up)).await.unwrap_or_else(|_| store.snapshot());
+    if !has_caught_up(&cluster) {
+        cluster = timeout_at(deadline, store.when(has_caught_up)).await.unwrap_or_else(|_| store.snapshot());
+    }
     loop {
         let no_vpa = if is_decidable(&cluster, pod) { Untouched::NoVpa.label() } else { "OwnerUnknown" };
         let vpa = cluster.vpa_for(pod).ok_or(no_vpa)?.clone();

@@ -38,13 +38,19 @@ struct SpecOutline {
 
 #[derive(Deserialize)]
 struct ContainerOutline {
-    resources: Option<BTreeMap<String, Option<IgnoredAny>>>,
+    resources: Option<ResourcesOutline>,
+}
+
+#[derive(Deserialize)]
+struct ResourcesOutline {
+    requests: Option<IgnoredAny>,
+    limits: Option<IgnoredAny>,
 }
 
 /// Empty if the pod has the size and its annotations already, or has no room for them.
 pub fn build(pod: &Pod, outline: &Outline, vpa: &str, sized: &Sized) -> Vec<Operation> {
     let ours = sizing::changes(&sized.written, &sized.spec);
-    let mut patch = Patch::default();
+    let mut patch = Patch(Vec::with_capacity(16));
     for change in sizing::changes(&pod.spec, &sized.spec) {
         // LimitRange defaults are the API server's to fill in. But it would first copy a limit of
         // ours into a missing request, so that request is written too.
@@ -57,25 +63,28 @@ pub fn build(pod: &Pod, outline: &Outline, vpa: &str, sized: &Sized) -> Vec<Oper
         }
     }
 
-    let before = outline.metadata.annotations.clone().unwrap_or_default();
-    let mut after = before.clone();
-    after.retain(|key, _| {
-        ![UPDATES, CAPS, Originals::ANNOTATION].contains(&&**key) && !key.starts_with(BOOST_ANNOTATION)
-    });
-    after.extend(annotations(vpa, sized, &ours));
-    if after.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > ROOM_FOR_ANNOTATIONS {
+    let (before, ours) = (outline.metadata.annotations.as_ref(), annotations(vpa, sized, &ours));
+    let is_renewed = |key: &str| ours.iter().any(|(it, _)| it == key);
+    let is_stale = |key: &str| {
+        [UPDATES, CAPS, Originals::ANNOTATION].contains(&key) || key.starts_with(BOOST_ANNOTATION)
+    };
+    let (stale, kept): (Vec<_>, Vec<_>) =
+        before.into_iter().flatten().filter(|(key, _)| !is_renewed(key)).partition(|(key, _)| is_stale(key));
+    let after = kept.into_iter().chain(ours.iter().map(|(key, value)| (key, value)));
+    if after.map(|(key, value)| key.len() + value.len()).sum::<usize>() > ROOM_FOR_ANNOTATIONS {
         return Vec::new();
     }
-    let path = |key: &str| format!("/metadata/annotations/{}", key.replace('/', "~1"));
-    for (key, value) in after.iter().filter(|(key, value)| before.get(*key) != Some(value)) {
-        patch.ensure_object("/metadata/annotations", outline.metadata.annotations.is_some());
-        patch.set(path(key), Some(json!(value)));
+    let path = |key: &str| ["/metadata/annotations/", &key.replace('/', "~1")].concat();
+    for (key, value) in
+        ours.into_iter().filter(|(key, value)| before.and_then(|it| it.get(key)) != Some(value))
+    {
+        patch.ensure_object(&["/metadata/annotations"], before.is_some());
+        patch.set(path(&key), Some(value.into()));
     }
-    before.keys().filter(|key| !after.contains_key(*key)).for_each(|key| patch.set(path(key), None));
+    stale.into_iter().for_each(|(key, _)| patch.set(path(key), None));
     patch.0
 }
 
-#[derive(Default)]
 struct Patch(Vec<Operation>);
 
 impl Patch {
@@ -85,21 +94,20 @@ impl Patch {
             None => ("initContainers", &spec.init_containers, change.index),
         };
         let present = containers.get(index).and_then(|container| container.resources.as_ref());
-        let (resources, values) =
-            (format!("/spec/{list}/{index}/resources"), format!("{}s", change.field.name()));
-        self.ensure_object(&resources, present.is_some());
-        self.ensure_object(
-            &format!("{resources}/{values}"),
-            present.and_then(|it| it.get(&values)).is_some_and(Option::is_some),
-        );
-        self.set(format!("{resources}/{values}/{}", change.resource), change.to.map(|to| json!(to)));
+        let (values, has_values) = match change.field {
+            Field::Request => ("/requests", present.is_some_and(|it| it.requests.is_some())),
+            Field::Limit => ("/limits", present.is_some_and(|it| it.limits.is_some())),
+        };
+        let path =
+            ["/spec/", list, "/", &index.to_string(), "/resources", values, "/", change.resource.name()];
+        self.ensure_object(&path[..5], present.is_some());
+        self.ensure_object(&path[..6], has_values);
+        self.set(path.concat(), change.to.map(|to| to.to_string().into()));
     }
 
-    fn ensure_object(&mut self, path: &str, exists: bool) {
-        let creation = Operation::Add { path: path.into(), value: json!({}) };
-        if !exists && !self.0.contains(&creation) {
-            self.0.push(creation);
-        }
+    fn ensure_object(&mut self, path: &[&str], exists: bool) {
+        let creation = (!exists).then(|| Operation::Add { path: path.concat(), value: json!({}) });
+        self.0.extend(creation.filter(|it| !self.0.contains(it)));
     }
 
     fn set(&mut self, path: String, value: Option<Value>) {
@@ -119,7 +127,7 @@ fn annotations(vpa: &str, sized: &Sized, changes: &[Change]) -> Vec<(String, Str
     if !changes.is_empty() {
         let updates = changes.chunk_by(|a, b| a.index == b.index).map(|changes| {
             let fields = joined(
-                changes.iter().map(|change| format!("{} {}", change.resource, change.field.name())),
+                changes.iter().map(|change| [change.resource.name(), change.field.name()].join(" ")),
                 ", ",
             );
             match changes[0].index.checked_sub(init_containers) {
@@ -129,7 +137,7 @@ fn annotations(vpa: &str, sized: &Sized, changes: &[Change]) -> Vec<(String, Str
         });
         annotations
             .push((UPDATES.into(), format!("Pod resources updated by {vpa}: {}", joined(updates, "; "))));
-        annotations.push((Originals::ANNOTATION.into(), json!(sizing::originals(changes)).to_string()));
+        annotations.push((Originals::ANNOTATION.into(), sizing::originals(changes).to_json()));
     }
     if !sized.caps.is_empty() {
         annotations.push((CAPS.into(), joined(&sized.caps, "; ")));

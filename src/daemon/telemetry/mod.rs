@@ -5,7 +5,7 @@ mod process;
 mod series;
 mod vpas;
 
-use std::{collections::BTreeMap, fmt::Write, time::Duration};
+use std::{collections::BTreeMap, fmt::Write, iter, time::Duration};
 
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
 use tokio_util::sync::CancellationToken;
@@ -28,7 +28,13 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
     Ok(handle)
 }
 
-pub fn render(handle: &PrometheusHandle, context: &Context, role: &Role) -> String {
+/// The page, in pieces.
+pub fn render(
+    handle: &PrometheusHandle,
+    context: &Context,
+    role: &Role,
+) -> impl Iterator<Item = String> + use<> {
+    let mut of_each_vpa = None;
     let (mut page, cluster) = (Page::default(), context.store.snapshot());
     for kind in Kind::all() {
         let unreadable = cluster.unreadable().filter(|(of, ..)| *of == kind).count();
@@ -51,9 +57,10 @@ pub fn render(handle: &PrometheusHandle, context: &Context, role: &Role) -> Stri
                 );
             }
         }
-        vpas::measure(&mut page, &cluster, context.settings().is_some_and(|it| it.metrics.per_vpa));
+        let accounts = vpas::measure(&mut page, &cluster);
+        of_each_vpa = context.settings().filter(|it| it.metrics.per_vpa).map(|_| vpas::one_by_one(accounts));
     }
-    page.after(handle.render())
+    iter::once(page.after(handle.render())).chain(of_each_vpa.into_iter().flatten())
 }
 
 /// Histogram samples pile up until they are drained, which must not depend on being scraped.
@@ -69,26 +76,31 @@ struct Page(BTreeMap<&'static str, String>);
 
 impl Page {
     fn add(&mut self, name: &'static str, labels: &[(&str, &str)], value: f64) {
-        let lines = self.0.entry(name).or_default();
-        lines.push_str(name);
-        for (at, (key, text)) in labels.iter().enumerate() {
-            lines.extend([if at == 0 { "{" } else { "," }, key, "=\""]);
-            match text.contains(['\\', '"', '\n']) {
-                true => lines.push_str(&text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")),
-                false => lines.push_str(text),
-            }
-            lines.push_str(if at + 1 == labels.len() { "\"}" } else { "\"" });
-        }
-        let _ = writeln!(lines, " {value}");
+        write_line(self.0.entry(name).or_default(), name, labels, value);
     }
 
-    fn after(mut self, mut text: String) -> String {
-        text.reserve_exact(self.0.values().map(|lines| lines.len() + 256).sum());
-        for (name, help) in series::all() {
-            if let Some(lines) = self.0.remove(name) {
-                let _ = write!(text, "# HELP {name} {help}\n# TYPE {name} {}\n{lines}", series::kind(name));
-            }
+    fn after(self, mut text: String) -> String {
+        for (name, lines) in self.0 {
+            text.extend([heading(name), lines]);
         }
         text
     }
+}
+
+fn heading(name: &str) -> String {
+    let help = series::all().find(|(known, _)| *known == name).map_or("", |(_, help)| help);
+    format!("# HELP {name} {help}\n# TYPE {name} {}\n", series::kind(name))
+}
+
+fn write_line(lines: &mut String, name: &str, labels: &[(&str, &str)], value: f64) {
+    lines.push_str(name);
+    for (at, (key, text)) in labels.iter().enumerate() {
+        lines.extend([if at == 0 { "{" } else { "," }, key, "=\""]);
+        match text.bytes().any(|byte| matches!(byte, b'\\' | b'"' | b'\n')) {
+            true => lines.push_str(&text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")),
+            false => lines.push_str(text),
+        }
+        lines.push_str(if at + 1 == labels.len() { "\"}" } else { "\"" });
+    }
+    let _ = writeln!(lines, " {value}");
 }

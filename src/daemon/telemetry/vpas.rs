@@ -1,12 +1,12 @@
 //! The series about VPAs: each one's, and the totals.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use super::Page;
+use super::{Page, heading, write_line};
 use crate::{
     api::{Condition, UpdateMode, Vpa},
     cluster::{Cluster, Originals},
-    model::{Name, PerResource, Pod, Resource},
+    model::{Name, PerResource, Resource},
 };
 
 /// For CPU and for memory, the names of what is requested, saved and reclaimable.
@@ -36,85 +36,127 @@ const RECOMMENDATION: PerResource<&str> = PerResource {
     cpu: "plimsoll_vpa_recommendation_cpu_cores",
     memory: "plimsoll_vpa_recommendation_memory_bytes",
 };
+const VPAS_IN_A_PIECE: usize = 100;
 const AMOUNTS_IN_A_UNIT: PerResource<f64> = PerResource { cpu: 1000.0, memory: 1.0 };
 
-pub fn measure(page: &mut Page, cluster: &Cluster, per_vpa: bool) {
-    let (mut totals, mut conditions) = (PerResource::<[f64; 3]>::default(), BTreeMap::<_, u32>::new());
-    for vpa in cluster.vpas() {
-        let pods: Vec<&Pod> = cluster.pods_under(vpa).map(|pod| &**pod).collect();
-        let sums = sums(cluster, vpa, &pods);
-        for (resource, sums) in sums.values().flat_map(|sums| Resource::ALL.map(|it| (it, sums[it]))) {
-            totals[resource].iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
-        }
-        vpa.status
-            .conditions
-            .iter()
-            .for_each(|it| *conditions.entry((&it.kind, &it.status)).or_default() += 1);
-        if per_vpa {
-            measure_one(page, vpa, pods.len(), &sums);
+/// One VPA's pods, and by container what they request, have saved and could give back.
+pub struct Account {
+    vpa: Arc<Vpa>,
+    pods: usize,
+    sums: Box<[(Name, Sums)]>,
+}
+
+type Sums = PerResource<[f64; 3]>;
+
+/// One of the series that each VPA has.
+#[derive(Clone, Copy)]
+enum Family {
+    Pods,
+    Conditions,
+    Recommendation(Resource),
+    Sum(Resource, usize),
+}
+
+/// Adds the totals, and returns what they are made of.
+pub fn measure(page: &mut Page, cluster: &Cluster) -> Vec<Account> {
+    let accounts: Vec<_> = cluster.vpas().map(|vpa| Account::new(cluster, vpa)).collect();
+    for resource in Resource::ALL {
+        for (at, name) in TOTALS[resource].into_iter().enumerate() {
+            let sums = accounts.iter().flat_map(|it| &it.sums).map(|(_, sums)| sums[resource][at]);
+            page.add(name, &[], sums.fold(0.0, |total, sum| total + sum) / AMOUNTS_IN_A_UNIT[resource]);
         }
     }
-    add_sums(page, &TOTALS, &[], &totals);
+    let mut conditions = BTreeMap::<_, u32>::new();
+    for it in cluster.vpas().flat_map(|vpa| &vpa.status.conditions) {
+        *conditions.entry((&it.kind, &it.status)).or_default() += 1;
+    }
     for ((kind, status), count) in conditions {
         page.add("plimsoll_vpas", &[("condition", kind), ("status", status)], count.into());
     }
     count_as_upstream_does(page, cluster);
+    accounts
 }
 
-fn measure_one(page: &mut Page, vpa: &Vpa, pods: usize, sums: &BTreeMap<&Name, PerResource<[f64; 3]>>) {
-    let [namespace, name] = [("vpa_namespace", &*vpa.key.namespace), ("vpa_name", &*vpa.key.name)];
-    page.add("plimsoll_vpa_pods", &[namespace, name, ("update_mode", &vpa.mode().to_string())], pods as f64);
-    for Condition { kind, status, reason, .. } in &vpa.status.conditions {
-        page.add(
-            "plimsoll_vpa_condition",
-            &[namespace, name, ("condition", kind), ("status", status), ("reason", reason)],
-            1.0,
-        );
+/// Each VPA's own series. At 15,000 VPAs they are 60 MB, so they are written only as they are sent.
+pub fn one_by_one(accounts: Vec<Account>) -> impl Iterator<Item = String> {
+    let of = |it| [Family::Recommendation(it), Family::Sum(it, 0), Family::Sum(it, 1), Family::Sum(it, 2)];
+    let families =
+        [Family::Pods, Family::Conditions].into_iter().chain(Resource::ALL.into_iter().flat_map(of));
+    let count = accounts.len();
+    let pieces =
+        families.flat_map(move |family| (0..count).step_by(VPAS_IN_A_PIECE).map(move |from| (family, from)));
+    pieces.map(move |(family, from)| {
+        let mut lines = if from == 0 { heading(family.name()) } else { String::new() };
+        accounts[from..].iter().take(VPAS_IN_A_PIECE).for_each(|account| account.write(family, &mut lines));
+        lines
+    })
+}
+
+impl Family {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Pods => "plimsoll_vpa_pods",
+            Self::Conditions => "plimsoll_vpa_condition",
+            Self::Recommendation(resource) => RECOMMENDATION[resource],
+            Self::Sum(resource, at) => OF_ONE[resource][at],
+        }
     }
-    for (container, sums) in sums {
-        add_sums(page, &OF_ONE, &[namespace, name, ("container", container)], sums);
+}
+
+impl Account {
+    fn new(cluster: &Cluster, vpa: &Arc<Vpa>) -> Self {
+        let (pods, mut sums) = (Vec::from_iter(cluster.pods_under(vpa)), BTreeMap::<_, Sums>::new());
+        for alike in pods.chunk_by(|a, b| a.is_sized_like(b)) {
+            let written = Originals::of(cluster, alike[0]).restore(&alike[0].spec);
+            for (container, written) in alike[0].applied().running().zip(written.running()) {
+                for resource in Resource::ALL {
+                    let [has, wrote] = [container, written]
+                        .map(|it| it.resources.requests.amount(resource).unwrap_or(0) as f64);
+                    let target =
+                        vpa.status.container(&container.name).and_then(|it| it.target.amount(resource));
+                    let each = [has, wrote - has, target.map_or(0.0, |target| has - target as f64)];
+                    let sums = &mut sums.entry(container.name.clone()).or_default()[resource];
+                    sums.iter_mut().zip(each).for_each(|(sum, each)| *sum += each * alike.len() as f64);
+                }
+            }
+        }
+        Self { vpa: vpa.clone(), pods: pods.len(), sums: sums.into_iter().collect() }
     }
-    for it in vpa.status.containers() {
-        for (bound, list) in [
-            ("lower", &it.lower_bound),
-            ("target", &it.target),
-            ("upper", &it.upper_bound),
-            ("uncapped", &it.uncapped_target),
-        ] {
-            for (resource, amount) in Resource::ALL.into_iter().filter_map(|it| Some((it, list.amount(it)?)))
-            {
-                let labels = [namespace, name, ("container", &it.container_name), ("bound", bound)];
-                page.add(RECOMMENDATION[resource], &labels, amount as f64 / AMOUNTS_IN_A_UNIT[resource]);
+
+    fn write(&self, family: Family, lines: &mut String) {
+        let Self { vpa, pods, sums } = self;
+        let [namespace, name] = [("vpa_namespace", &*vpa.key.namespace), ("vpa_name", &*vpa.key.name)];
+        let mut line = |labels: &[(&str, &str)], value| write_line(lines, family.name(), labels, value);
+        match family {
+            Family::Pods => line(&[namespace, name, ("update_mode", &vpa.mode().to_string())], *pods as f64),
+            Family::Conditions => {
+                for Condition { kind, status, reason, .. } in &vpa.status.conditions {
+                    line(
+                        &[namespace, name, ("condition", kind), ("status", status), ("reason", reason)],
+                        1.0,
+                    );
+                }
+            }
+            Family::Sum(resource, at) => {
+                for (container, sums) in sums {
+                    line(
+                        &[namespace, name, ("container", container)],
+                        sums[resource][at] / AMOUNTS_IN_A_UNIT[resource],
+                    );
+                }
+            }
+            Family::Recommendation(resource) => {
+                for it in vpa.status.containers() {
+                    let lists = [&it.lower_bound, &it.target, &it.upper_bound, &it.uncapped_target];
+                    for (bound, list) in ["lower", "target", "upper", "uncapped"].into_iter().zip(lists) {
+                        let Some(amount) = list.amount(resource) else { continue };
+                        let labels = [namespace, name, ("container", &it.container_name), ("bound", bound)];
+                        line(&labels, amount as f64 / AMOUNTS_IN_A_UNIT[resource]);
+                    }
+                }
             }
         }
     }
-}
-
-fn add_sums(page: &mut Page, names: &Names, labels: &[(&str, &str)], sums: &PerResource<[f64; 3]>) {
-    for resource in Resource::ALL {
-        for (name, sum) in names[resource].into_iter().zip(sums[resource]) {
-            page.add(name, labels, sum / AMOUNTS_IN_A_UNIT[resource]);
-        }
-    }
-}
-
-/// By container, what is requested, saved and reclaimable.
-fn sums<'a>(cluster: &Cluster, vpa: &Vpa, pods: &[&'a Pod]) -> BTreeMap<&'a Name, PerResource<[f64; 3]>> {
-    let mut sums = BTreeMap::<_, PerResource<[f64; 3]>>::new();
-    for alike in pods.chunk_by(|a, b| a.is_sized_like(b)) {
-        let written = Originals::of(cluster, alike[0]).restore(&alike[0].spec);
-        for (container, written) in alike[0].applied().running().zip(written.running()) {
-            for resource in Resource::ALL {
-                let [has, wrote] =
-                    [container, written].map(|it| it.resources.requests.amount(resource).unwrap_or(0) as f64);
-                let target = vpa.status.container(&container.name).and_then(|it| it.target.amount(resource));
-                let each = [has, wrote - has, target.map_or(0.0, |target| has - target as f64)];
-                let sums = &mut sums.entry(&container.name).or_default()[resource];
-                sums.iter_mut().zip(each).for_each(|(sum, each)| *sum += each * alike.len() as f64);
-            }
-        }
-    }
-    sums
 }
 
 fn count_as_upstream_does(page: &mut Page, cluster: &Cluster) {

@@ -101,7 +101,7 @@ impl Simulation {
             let (load, mut usage) = (self.model.apps[pod.app].load, ResourceList::default());
             usage.set(Resource::Cpu, Resource::Cpu.quantity(load.cpu));
             usage.set(Resource::Memory, Resource::Memory.quantity(load.memory));
-            let containers = vec![ContainerUsage { name: "app".into(), usage }];
+            let containers = [ContainerUsage { name: "app".into(), usage: usage.amounts() }].into();
             PodUsage { pod: Key::new("shop", pod.name.as_str()), time: time(self.now), containers }
         };
         self.model.pods.iter().filter(|pod| pod.is_ready).map(measure).collect()

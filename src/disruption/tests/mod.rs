@@ -80,7 +80,7 @@ fn pass(world: &World, memory: &mut Memory, facts: &Facts) -> Vec<Verdict> {
 
 fn labels(verdicts: &[Verdict]) -> Vec<&'static str> {
     let means = |action: &Action| if action.patch().is_some() { "resize" } else { "evict" };
-    verdicts.iter().map(|verdict| verdict.decision.as_ref().map_or_else(Hold::label, means)).collect()
+    verdicts.iter().map(|verdict| verdict.decision.as_deref().map_or_else(Hold::label, means)).collect()
 }
 
 fn next(world: &World, memory: &mut Memory) -> Vec<&'static str> {

@@ -24,7 +24,7 @@ fn for_each_sized_pod(mut check: impl FnMut(&dyn Fn(&Value) -> Sized, &Value, Si
         };
         for generator::Case { pod, .. } in &cases {
             let Ok(sized) = size(pod) else { continue };
-            changed += usize::from(*sized.spec != sized.written);
+            changed += usize::from(sized.spec != sized.written);
             check(&|pod| size(pod).unwrap(), pod, sized);
         }
     }

@@ -1,0 +1,191 @@
+//! Feeds seeded garbage to every parser, and whatever is accepted to every decision. None may
+//! panic, and with overflow checks on, none may overflow.
+
+mod damage;
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    str::FromStr,
+};
+
+use fastrand::Rng;
+use jiff::Timestamp;
+use serde_json::Value;
+
+use crate::{
+    actors::webhook::patch,
+    api::{self, Checkpoint, LimitPolicy, ListReader, validation, yaml},
+    cluster::{Cluster, Kind},
+    config::{self, Settings, import},
+    daemon::{ListenAddress, WebhookUrl},
+    model::{Pod, Quantity, Selector},
+    recommend::{Histories, Unsaved},
+    report::Plan,
+    sizing::Sizer,
+};
+
+const CLUSTER: &str = include_str!("cluster.yaml");
+const SETTINGS: &str = "
+nodes:
+  priorities: {10: ['.*']}
+  maxGpusTotal: {example.com/gpu: 9}
+  clusterApi: {enabled: true}
+updater:
+  windows: [{days: [Thu], from: '00:00', to: '06:00'}]
+  timeZone: Europe/London
+";
+
+/// `case` says whether its input was accepted. Both must happen often, or little was tested.
+fn try_seeds(usual_cases: u64, case: impl Fn(&mut Rng) -> bool) {
+    let number = |name| std::env::var(name).ok().map(|it| it.parse::<u64>().unwrap());
+    let (first, cases) =
+        (number("PLIMSOLL_TEST_SEED").unwrap_or(0), number("PLIMSOLL_TEST_CASES").unwrap_or(usual_cases));
+    let outcomes: Vec<_> = (first..first + cases)
+        .map(|seed| (seed, catch_unwind(AssertUnwindSafe(|| case(&mut Rng::with_seed(seed)))).ok()))
+        .collect();
+    let with = |outcome| outcomes.iter().filter(move |it| it.1 == outcome).map(|(seed, _)| *seed);
+    assert_eq!(with(None).take(20).collect::<Vec<_>>(), [0_u64; 0], "these seeds panic");
+    let accepted = with(Some(true)).count() as u64;
+    assert!((cases / 200..=cases - cases / 200).contains(&accepted), "{accepted} of {cases} were accepted");
+}
+
+fn objects() -> Vec<Value> {
+    let Value::Array(mut objects) = yaml::documents(CLUSTER).unwrap().remove(0) else { panic!("not a list") };
+    for object in objects.iter_mut().filter(|it| it["metadata"]["namespace"].is_null()) {
+        let is_namespaced = kind_of(object).is_none_or(Kind::is_namespaced);
+        object["metadata"]["namespace"] = if is_namespaced { "shop" } else { "" }.into();
+    }
+    objects
+}
+
+fn kind_of(object: &Value) -> Option<Kind> {
+    let kind = Kind::named(object["apiVersion"].as_str()?, object["kind"].as_str()?)?;
+    Some(if object["data"]["priorities"].is_string() { Kind::Priorities } else { kind })
+}
+
+/// Returns the plan, and whether every object could be read. `sound` gives each object's kind.
+fn decide(sound: &[Value], objects: &[Value], settings: &Settings) -> (String, bool) {
+    let now: Timestamp = "2026-01-01T00:05:00Z".parse().unwrap();
+    let (mut cluster, mut histories, mut usage) =
+        (Cluster::new("plimsoll".into()), Histories::default(), Vec::new());
+    let mut is_whole = true;
+    for (sound, json) in sound.iter().zip(objects.iter().map(Value::to_string)) {
+        is_whole &= match kind_of(sound) {
+            Some(kind) => kind.decode(&json).map(|record| cluster.apply(kind, record)).is_ok(),
+            None if sound["kind"] == "PodMetrics" => api::from_json(&json).map(|it| usage.push(it)).is_ok(),
+            None => api::from_json::<Checkpoint>(&json)
+                .is_ok_and(|it| histories.restore(&it, &settings.recommender, now).is_ok()),
+        };
+        if kind_of(sound) == Some(Kind::Vpa) {
+            validation::validate(&json, Some(&sound.to_string()));
+        }
+    }
+    histories.observe_kills(&cluster, settings, 0, now);
+    histories.observe(&cluster, settings, &usage, now);
+    histories.expire(&cluster, settings, now);
+    histories.unsaved(Unsaved::Samples).iter().for_each(|subject| drop(histories.checkpoint(subject, now)));
+    let sizer = Sizer::new(&cluster, settings);
+    for vpa in cluster.vpas() {
+        sizer.with_status(vpa, histories.status(&cluster, settings, vpa, None, now), now);
+    }
+    for json in objects.iter().filter(|it| it["kind"] == "Pod").map(Value::to_string) {
+        if let (Ok(pod), Ok(outline)) = (api::from_json::<Pod>(&json), api::from_json(&json))
+            && let Ok(sized) = sizer.size(&pod)
+        {
+            patch::build(&pod, &outline, "web", &sized);
+        }
+    }
+    let plan = Plan::new(&cluster, settings, &Default::default(), now).to_string();
+    assert!(!plan.contains(['\u{1b}', '\u{0}']), "a control character would reach the terminal");
+    (plan, is_whole)
+}
+
+#[test]
+fn objects_of_every_kind() {
+    let (sound, settings) = (objects(), Settings::parse(SETTINGS).unwrap());
+    let (plan, is_whole) = decide(&sound, &sound, &settings);
+    assert!(is_whole && plan.contains("web-1-a") && plan.contains("db-1"), "{plan}");
+    try_seeds(1500, |rng| {
+        let mut objects = Value::from(sound.clone());
+        (0..rng.u8(1..5)).for_each(|_| damage::value(rng, &mut objects));
+        decide(&sound, objects.as_array().map_or(&[], Vec::as_slice), &settings).1
+    });
+}
+
+#[test]
+fn settings() {
+    let (objects, mut sound) = (objects(), yaml::documents(config::DEFAULTS).unwrap().remove(0));
+    for (section, keys) in yaml::documents(SETTINGS).unwrap()[0].as_object().unwrap() {
+        keys.as_object().unwrap().iter().for_each(|(key, value)| sound[section][key] = value.clone());
+    }
+    try_seeds(1500, |rng| {
+        let mut settings = sound.clone();
+        damage::value(rng, &mut settings);
+        let text = if rng.u8(..8) == 0 { damage::text(rng, SETTINGS) } else { settings.to_string() };
+        Settings::parse(&text).map(|settings| decide(&objects, &objects, &settings)).is_ok()
+    });
+}
+
+#[test]
+fn yaml_and_its_encodings() {
+    let sound = "a: &a [1, {b: 'c'}]\n---\nd: {<<: {e: *a}, f: !!str 2}\ng: |\n  h\n";
+    try_seeds(3000, |rng| {
+        let text = damage::text(rng, &sound.replace("*a", "1"));
+        let wide = [0xfeff].into_iter().chain(text.encode_utf16()).flat_map(u16::to_le_bytes);
+        let mut bytes: Vec<u8> = if rng.bool() { wide.collect() } else { text.into() };
+        bytes.truncate(bytes.len().saturating_sub(rng.usize(..2)));
+        yaml::decode_text(&bytes).and_then(|text| yaml::documents(&text)).is_ok()
+    });
+}
+
+#[test]
+fn flags_of_upstream() {
+    let sound = [
+        "--recommendation-margin-fraction=0.2 --min-replicas 1 --pod-recommendation-min-cpu-millicores=25",
+        "--cores-total=0:64 --memory-total=0:512 --gpu-total=nvidia:0:8 --expander=priority,random",
+        "--storage=prometheus --prometheus-cadvisor-job-name='a b' --history-length=8d --max-total-unready-percentage=45",
+        "--node-group-auto-discovery=clusterapi:namespace=a,clusterName=b --cloud-provider=clusterapi",
+        "{kind: Deployment, spec: {template: {spec: {containers: [{image: vpa-updater:1, args: [--min-replicas=3]}]}}}}",
+    ];
+    try_seeds(1500, |rng| {
+        let flags = rng.choice(sound).unwrap();
+        let imported =
+            import::flags_in(&damage::text(rng, flags)).and_then(|it| import::Imported::from_flags(&it));
+        imported.map(|it| Settings::parse(&it.to_string()).expect("what is imported is valid")).is_ok()
+    });
+}
+
+#[test]
+fn lists_that_arrive_in_pieces() {
+    let sound =
+        r#"{"kind": "List", "items": [{"a": "]}\"", "b": [1]}, 17, null], "metadata": {"continue": "é"}}"#;
+    try_seeds(5000, |rng| {
+        let text = if rng.u8(..4) == 0 { sound.into() } else { damage::text(rng, sound) };
+        let (mut reader, mut items) = (ListReader::default(), Vec::new());
+        let mut take = |item: &str| items.push(item.to_owned());
+        let fed =
+            text.as_bytes().chunks(rng.usize(1..30)).try_for_each(|piece| reader.feed(piece, &mut take));
+        let is_read = fed.and_then(|()| reader.finish(&mut take)).is_ok();
+        match serde_json::from_str::<Value>(&text) {
+            Ok(whole) if is_read => {
+                let items: Vec<Value> = items.iter().map(|it| serde_json::from_str(it).unwrap()).collect();
+                assert_eq!(&items, whole["items"].as_array().unwrap_or(&Vec::new()), "{text}");
+            }
+            _ => assert!(text != sound && (!is_read || text.contains("e400")), "{text}"),
+        }
+        is_read
+    });
+}
+
+#[test]
+fn single_values() {
+    fn try_damaged<T: FromStr>(sound: &str, check: fn(T)) {
+        assert!(sound.parse::<T>().is_ok(), "{sound}");
+        try_seeds(3000, |rng| damage::text(rng, sound).parse().map(check).is_ok());
+    }
+    try_damaged("1.5Gi", |it: Quantity| assert_eq!(it.to_string().parse(), Ok(it)));
+    try_damaged("a=b,c!=d,e in (f,g),!h", |it: Selector| _ = it.matches(&Default::default()));
+    try_damaged::<LimitPolicy>("cap=8Gi", drop);
+    try_damaged::<ListenAddress>("127.0.0.1:8080", drop);
+    try_damaged::<WebhookUrl>("https://[::1]:8443", drop);
+}

@@ -1,0 +1,56 @@
+//! Lets a new record use the copies of specs, labels and strings that the cache already holds.
+//!
+//! It looks only at near relatives, so there is no pool that would need collecting.
+
+use std::sync::Arc;
+
+use super::{Cluster, Record};
+use crate::model::{Key, Owner, Pod, Workload, share};
+
+impl Cluster {
+    pub(super) fn share_into(&self, record: &mut Record) {
+        match record {
+            Record::Pod(pod) => self.share_into_pod(pod),
+            Record::Workload(workload) => self.share_into_workload(workload),
+            Record::Vpa(vpa) => self.share_namespace([&mut vpa.key, &mut vpa.target.key]),
+            _ => {}
+        }
+    }
+
+    /// Two siblings are enough to catch both sizes of a half-updated workload.
+    fn share_into_pod(&self, pod: &mut Pod) {
+        let controller = pod.controller.as_mut().and_then(Arc::get_mut).map(|it| &mut it.key);
+        self.share_namespace([&mut pod.key].into_iter().chain(controller));
+        let controller = pod.controller.clone();
+        let mut siblings = controller.iter().flat_map(|controller| self.pods_by_controller.get(controller));
+        let neighbour = pod.node.as_ref().and_then(|node| self.pods_by_node.get(node).next());
+        for relative in [self.pods.get(&pod.key), neighbour, siblings.next_back(), siblings.next()] {
+            relative.into_iter().for_each(|relative| pod.share_with(relative));
+        }
+    }
+
+    /// Most revisions differ only in an image, which the cache does not hold.
+    fn share_into_workload(&self, Workload { id, controller, template, .. }: &mut Workload) {
+        self.share_namespace(
+            [&mut id.key, &mut template.key].into_iter().chain(controller.iter_mut().map(|it| &mut it.key)),
+        );
+        template.controller = Some(Arc::new(Owner::clone(id)));
+        let parent = controller.as_ref().and_then(|it| self.workloads.get(it));
+        let sibling = controller.as_ref().and_then(|it| self.workloads_by_controller.get(it).next());
+        let child = self.workloads_by_controller.get(id).next();
+        for relative in [child, sibling, parent, self.workloads.get(id)].into_iter().flatten() {
+            template.share_with(&relative.template);
+            share(controller, &relative.controller);
+        }
+    }
+
+    /// The keys are all in one namespace.
+    fn share_namespace<'a>(&self, keys: impl IntoIterator<Item = &'a mut Key>) {
+        let mut keys = keys.into_iter().peekable();
+        if let Some(known) =
+            keys.peek().and_then(|key| self.plain.namespaces.get(&Key::global(&key.namespace)))
+        {
+            keys.for_each(|key| key.namespace = known.key.name.clone());
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! Fetches a list, and hands its items over as they arrive.
+
+use std::pin::pin;
+
+use futures_util::AsyncBufReadExt;
+use kube::{Client, api::ListParams, core::Request};
+
+use super::Failure;
+use crate::{api::ListReader, model::root_cause};
+
+/// Follows the list through its pages, and returns its resource version.
+pub async fn read_items(
+    client: &Client,
+    collection: &Request,
+    mut parameters: ListParams,
+    mut take: impl FnMut(&str),
+) -> Result<String, Failure> {
+    loop {
+        let mut reply = pin!(client.request_stream(collection.list(&parameters)?).await?);
+        let mut reader = ListReader::default();
+        loop {
+            let arrived = reply.fill_buf().await.map_err(|error| Failure::Transport(root_cause(&error)))?;
+            let piece = &arrived[..arrived.len().min(LARGEST_PIECE)];
+            let length @ 1.. = piece.len() else { break };
+            reader.feed(piece, &mut take)?;
+            reply.consume_unpin(length);
+            tokio::task::yield_now().await;
+        }
+        let metadata = reader.finish(&mut take)?;
+        parameters.continue_token = metadata.next_page.filter(|token| !token.is_empty());
+        if parameters.continue_token.is_none() || parameters.limit.is_none() {
+            return Ok(metadata.resource_version.unwrap_or_default());
+        }
+    }
+}
+
+/// About a millisecond's work, after which other tasks have their turn.
+const LARGEST_PIECE: usize = 128 << 10;

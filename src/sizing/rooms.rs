@@ -1,0 +1,51 @@
+//! What the nodes that a pod may run on have left after their DaemonSets.
+
+use std::{cell::RefCell, rc::Rc};
+
+use foldhash::{HashMap, HashSet};
+
+use crate::{
+    cluster::Cluster,
+    fit,
+    model::{Amounts, Node, Placement},
+};
+
+type Room<'a> = (&'a Node, Amounts);
+
+/// An admission asks once, and mostly stops at the first node. A pass asks for every workload, so
+/// from the second time on the nodes are read whole, once for each set of rules.
+#[derive(Default)]
+pub struct Rooms<'a>(RefCell<Option<HashMap<Placement, Rc<[Room<'a>]>>>>);
+
+impl<'a> Rooms<'a> {
+    /// In the order of their names. A node with the same room as an earlier one may be left out.
+    pub fn allowing(
+        &self,
+        cluster: &'a Cluster,
+        placement: &Placement,
+    ) -> Box<dyn Iterator<Item = Room<'a>> + 'a> {
+        let Placement { node_selector, node_terms, tolerations, .. } = placement;
+        let (node_selector, node_terms, tolerations) =
+            (node_selector.clone(), node_terms.clone(), tolerations.clone());
+        let rules = Placement { node_selector, node_terms, tolerations, ..Placement::default() };
+        let mut known = self.0.borrow_mut();
+        let Some(known) = known.as_mut() else {
+            *known = Some(HashMap::default());
+            return Box::new(scan(cluster, rules));
+        };
+        let rooms = known.entry(rules).or_insert_with_key(|rules| {
+            let mut seen = HashSet::default();
+            scan(cluster, rules.clone()).filter(|(_, room)| seen.insert(room.clone())).collect()
+        });
+        let rooms = rooms.clone();
+        Box::new((0..rooms.len()).map(move |at| rooms[at].clone()))
+    }
+}
+
+fn scan(cluster: &Cluster, rules: Placement) -> impl Iterator<Item = Room<'_>> {
+    cluster.nodes().filter(move |node| fit::exclusions(&rules, node).next().is_none()).map(|node| {
+        let mut room = node.allocatable.clone();
+        cluster.per_node_pods_on(&node.name).for_each(|pod| room.subtract(&pod.demand()));
+        (&**node, room)
+    })
+}
