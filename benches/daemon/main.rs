@@ -39,6 +39,7 @@ trait Source: Sync {
 }
 
 const SETTINGS: &str = "nodes: {clusterApi: {enabled: true}}";
+const REVIEWS: u32 = 40_000;
 const STEADY_MINUTES: u32 = 3;
 
 fn main() -> ExitCode {
@@ -156,13 +157,24 @@ fn call_flat_out<S: Source>(
     daemon: &Daemon,
 ) -> Caller<impl Read + Write + use<S>> {
     let pod = App(7).new_pod(&source.replica_set(App(7)), "", workload::WRITTEN);
-    let mut caller = Caller::new(bed.dial_webhook(daemon), &pod);
-    let (cpu, count) = (cpu_seconds(daemon), 30_000);
-    let times = (0..count).map(|_| caller.review()).collect();
-    let each = 1000.0 * (cpu_seconds(daemon) - cpu) / f64::from(count);
-    println!("webhook, {} bytes: {each:.3} ms of CPU each; {}", caller.size(), latencies(times));
-
-    caller
+    let dial = || Caller::new(bed.dial_webhook(daemon), &pod);
+    for connections in [1, 8] {
+        let (callers, cpu): (Vec<_>, _) = ((0..connections).map(|_| dial()).collect(), cpu_seconds(daemon));
+        let times: Vec<_> = thread::scope(|scope| {
+            let call = |mut caller: Caller<_>| {
+                (0..REVIEWS / connections).map(|_| caller.review()).collect::<Vec<_>>()
+            };
+            let threads: Vec<_> = callers.into_iter().map(|it| scope.spawn(move || call(it))).collect();
+            threads.into_iter().flat_map(|it| it.join().unwrap()).collect()
+        });
+        let each = 1000.0 * (cpu_seconds(daemon) - cpu) / f64::from(REVIEWS);
+        println!(
+            "webhook, {} bytes on {connections}: {each:.3} ms of CPU each; {}",
+            dial().size(),
+            latencies(times)
+        );
+    }
+    dial()
 }
 
 fn soak(bed: &Testbed, source: &Synthetic, pods: usize) {

@@ -83,9 +83,9 @@ pub fn main() -> ExitCode {
 fn execute(command: Command) -> Result<(), Failed> {
     // Fails only if a provider is installed already, and then that one serves.
     let _ = crate::daemon::crypto_provider().install_default();
-    // A thread for each core of a large node would cost memory, and gain nothing.
+    // Passes and the webhook have threads of their own. With one here, a relist leaves them a core.
     let runtime =
-        Builder::new_multi_thread().worker_threads(2).enable_all().build().map_err(Failed::at_run_time)?;
+        Builder::new_multi_thread().worker_threads(1).enable_all().build().map_err(Failed::at_run_time)?;
     let outcome = match command {
         Command::Run(arguments) => runtime.block_on(run::execute(arguments)),
         Command::Plan(arguments) => runtime.block_on(plan::execute(arguments)),
