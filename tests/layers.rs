@@ -75,6 +75,7 @@ fn the_check_sees_each_kind_of_breach() {
         ("sizing/mod.rs", "fn f() { let t = Timestamp::now(); }"),
         ("model/mod.rs", "use std::{fmt, fs};"),
         ("cluster/mod.rs", "use tokio::sync;"),
+        ("config/mod.rs", "struct A { metrics: B } fn f() { metrics::counter!() }"),
         ("stranger.rs", ""),
     ] {
         assert_eq!(faults(Path::new(file), source).len(), 1, "{file}: {source}");
@@ -97,6 +98,8 @@ fn faults(file: &Path, source: &str) -> Vec<String> {
         None => false,
     };
 
+    // The simulation's driver is a test, which takes its seeds from the environment.
+    let is_pure = LAYERS[row].pure && path != ["disruption", "simulation"];
     let tokens = tokens(source);
     // In a test module, `super` starts one level deeper.
     let tests_start = tokens.windows(3).position(|next| next == ["mod", "tests", "{"]).unwrap_or(usize::MAX);
@@ -110,7 +113,9 @@ fn faults(file: &Path, source: &str) -> Vec<String> {
         };
         let forbidden = first_segments(from_root).into_iter().filter(|module| !may_import(module));
         faults.extend(forbidden.map(|module| format!("{} imports {module}", file.display())));
-        if LAYERS[row].pure && (IMPURE.contains(&tokens[at]) || tokens[at..].starts_with(&["::", "now"])) {
+        let is_field = tokens.get(at + 1) == Some(&":");
+        if is_pure && (IMPURE.contains(&tokens[at]) && !is_field || tokens[at..].starts_with(&["::", "now"]))
+        {
             faults.push(format!(
                 "{} uses {}",
                 file.display(),

@@ -64,6 +64,11 @@ impl Context {
         self.settings.borrow().clone()
     }
 
+    /// A plan that was made under earlier settings is not carried out: the edit may be `dryRun`.
+    fn still_has(&self, settings: &Settings) -> bool {
+        self.settings.borrow().as_deref() == Some(settings)
+    }
+
     /// Waits until an interval has passed since `last`, or until `wake`, and returns the settings
     /// for the next pass. An edit of the interval takes effect at once. `None` means stop.
     async fn next_pass(

@@ -19,6 +19,11 @@ impl Failure {
         matches!(self, Self::Refused { code, .. } if *code == status)
     }
 
+    /// Whether the same call may well succeed in a moment.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Transport(_) | Self::Refused { code: 429 | 500.., .. })
+    }
+
     pub fn no_answer(deadline: Duration) -> Self {
         Self::Transport(format!("no answer within {}s", deadline.as_secs()))
     }

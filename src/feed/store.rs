@@ -7,7 +7,7 @@ use std::{
 
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep, timeout_at},
 };
 
 use super::Failure;
@@ -23,8 +23,8 @@ pub struct Store {
     feeds: watch::Sender<BTreeMap<Kind, Feed>>,
     /// When each watch last showed that it is alive.
     heard: watch::Sender<BTreeMap<Kind, Instant>>,
-    /// Asks the watches of these kinds to connect afresh.
-    pub(super) doubted: watch::Sender<Vec<Kind>>,
+    /// When each watch was last asked to connect afresh.
+    doubted: watch::Sender<BTreeMap<Kind, Instant>>,
 }
 
 #[derive(Default)]
@@ -88,15 +88,23 @@ impl Store {
             .filter(|(kind, age)| kinds.contains(kind) && *age > TRUSTED_SILENCE)
             .map(|it| it.0)
             .collect();
-        let Some(&first) = silent.first() else { return Ok(false) };
-        self.doubted.send_replace(silent.clone());
+        if silent.is_empty() {
+            return Ok(false);
+        }
+        self.doubted.send_modify(|doubted| doubted.extend(silent.iter().map(|kind| (*kind, began))));
         let mut heard = self.heard.subscribe();
-        let answered = heard.wait_for(|heard| silent.iter().all(|kind| heard.get(kind) >= Some(&began)));
-        if timeout(TRUSTED_SILENCE, answered).await.is_err() {
-            return Err(FeedState::Failing(first, Failure::no_answer(TRUSTED_SILENCE)));
+        for kind in silent {
+            let answered = heard.wait_for(|heard| heard.get(&kind) >= Some(&began));
+            if timeout_at(began + TRUSTED_SILENCE, answered).await.is_err() {
+                return Err(FeedState::Failing(kind, Failure::no_answer(TRUSTED_SILENCE)));
+            }
         }
         sleep(TIME_TO_CATCH_UP).await;
         self.live(kinds).map(|()| true)
+    }
+
+    pub(super) async fn until_doubted(&self, kind: Kind, since: Instant) {
+        let _ = self.doubted.subscribe().wait_for(|doubted| doubted.get(&kind) > Some(&since)).await;
     }
 
     pub(super) fn note_heard(&self, kind: Kind) {

@@ -86,8 +86,7 @@ async fn step(
         tracing::debug!(%kind, "watching");
     }
 
-    let mut doubted = store.doubted.subscribe();
-    let doubt = async { while doubted.changed().await.is_ok() && !doubted.borrow().contains(&kind) {} };
+    let doubt = store.until_doubted(kind, Instant::now());
     let events = async {
         loop {
             store.note_heard(kind);

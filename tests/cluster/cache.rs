@@ -31,7 +31,7 @@ fn nothing_acts_before_every_kind_is_listed() {
     let (status, cause) = daemon.get(daemon.http_port, "/readyz").unwrap();
     assert!(status == 503 && cause.contains("ReplicaSet"), "{status} {cause}");
     assert_eq!(daemon.get(daemon.http_port, "/healthz").unwrap().0, 200);
-    assert_eq!([proxy.count("metrics.k8s.io"), proxy.count("PATCH"), proxy.count("/eviction")], [0; 3]);
+    assert_eq!([proxy.count("metrics.k8s.io"), proxy.count("PATCH /apis"), proxy.count("/eviction")], [0; 3]);
 
     proxy.set_rule(|_| Handling::Forward);
     bed.wait_for_condition("web", "RecommendationProvided", "True");

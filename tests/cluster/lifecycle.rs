@@ -131,8 +131,12 @@ fn uninstalling_keeps_the_vpas_unless_it_is_done_twice() {
         )
         .unwrap()
     };
+    let parts = ["webhooks", "daemon", "rbac"]
+        .map(|it| format!("--filename={}/manifests/{it}.yaml", env!("CARGO_MANIFEST_DIR")));
+    bed.kubectl(&["delete", "--wait=false", &parts[0], &parts[1], &parts[2]]);
+    assert!(bed.api.try_get(MUTATING).is_err() && is_guarded());
     assert_eq!(uninstall().matches("this would delete every VPA").count(), 2);
-    assert!(bed.api.try_get(MUTATING).is_err() && bed.api.try_get(&web.path()).is_ok());
+    assert!(bed.api.try_get(&web.path()).is_ok());
 
     wait_until("the guard", false, is_guarded);
     uninstall();

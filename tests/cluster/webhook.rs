@@ -99,10 +99,13 @@ fn a_burst_of_pods_costs_no_api_call_and_a_hung_webhook_stops_no_pod() {
             scope.spawn(|| (0..10).for_each(|_| assert_eq!(created_cpu(), "587m")));
         }
     });
-    // The check of the registration runs on a timer of its own, and in a burst the API server may
-    // close the watch of pods, which is then resumed.
+    // The Lease, the certificate and the registration have timers of their own, and in a burst the
+    // API server may close the watch of pods, which is then resumed.
     let mut calls = proxy.requests().split_off(before);
-    calls.retain(|call| !call.contains("webhookconfigurations") && !call.contains("watch=true"));
+    let background =
+        ["/leases/plimsoll", "/secrets/plimsoll-webhook-tls", "webhookconfigurations", "watch=true"];
+    assert!(calls.len() < 250, "{} calls for 500 pods", calls.len());
+    calls.retain(|call| !background.iter().any(|it| call.contains(it)));
     assert_eq!(calls, [""; 0]);
     assert_eq!(bed.dry_run(&pod).unwrap()["spec"]["containers"][0]["resources"]["requests"]["cpu"], "587m");
     assert_eq!(

@@ -6,6 +6,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     hash::{DefaultHasher, Hash, Hasher},
+    time::Duration,
 };
 
 use futures_util::StreamExt;
@@ -15,11 +16,11 @@ use kube::{
     core::Request,
 };
 use serde::de::IgnoredAny;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::paced;
 use crate::{
-    actors::Context,
+    actors::{Context, Term},
     api::{self, Checkpoint, Subject},
     cluster::Kind,
     config::{RecommenderSettings, Settings},
@@ -75,7 +76,8 @@ impl Checkpoints {
         let (now, interval) = (Instant::now(), settings.recommender.checkpoint_interval.duration());
         if !is_full {
             let killed = histories.unsaved(Unsaved::Kill);
-            return self.save(context, settings, histories, killed).await;
+            self.save(context, settings, histories, killed).await;
+            return;
         }
         let mut due = histories.unsaved(Unsaved::Samples);
         due.retain(|subject| {
@@ -92,13 +94,27 @@ impl Checkpoints {
         }
     }
 
-    pub async fn save(
+    /// Saves everything before the process ends. No later pass can make up for a failure, so it insists.
+    pub async fn flush(&mut self, context: &Term, settings: &Settings, histories: &mut Histories) {
+        let (began, mut unsaved) = (Instant::now(), histories.unsaved(Unsaved::Samples));
+        loop {
+            unsaved = self.save(context, settings, histories, unsaved).await;
+            if unsaved.is_empty() || began.elapsed() >= LONGEST_FLUSH || !context.mandate.is_valid() {
+                return;
+            }
+            sleep(Duration::from_millis(500)).await;
+        }
+    }
+
+    /// Returns those whose failure may pass.
+    async fn save(
         &mut self,
         context: &Context,
         settings: &Settings,
         histories: &mut Histories,
         mut subjects: Vec<Subject>,
-    ) {
+    ) -> Vec<Subject> {
+        let mut failed = Vec::new();
         let cluster = context.store.snapshot();
         subjects.retain(|subject| cluster.vpa(&subject.vpa).is_some_and(|vpa| settings.recommends_for(vpa)));
         let settings = &settings.recommender;
@@ -137,10 +153,14 @@ impl Checkpoints {
                         }
                         subjects.push(subject);
                     }
-                    Err(error) => tracing::warn!(vpa = %subject.vpa, %error, "cannot save a checkpoint"),
+                    Err(error) => {
+                        tracing::warn!(vpa = %subject.vpa, %error, "cannot save a checkpoint");
+                        failed.extend(error.may_pass().then_some(subject));
+                    }
                 }
             }
         }
+        failed
     }
 
     fn take_in(
@@ -277,3 +297,4 @@ const PLURAL: &str = "verticalpodautoscalercheckpoints";
 const CONCURRENT_WRITES: usize = 16;
 const ATTEMPTS: u32 = 3;
 const MOST_DELETIONS: usize = 200;
+const LONGEST_FLUSH: Duration = Duration::from_secs(30);

@@ -23,7 +23,7 @@ use crate::{
     cluster::Cluster,
     config::{RecommenderSettings, Settings},
     model::Key,
-    recommend::{Histories, Unsaved},
+    recommend::Histories,
     usage::{self, Reading},
 };
 
@@ -73,8 +73,7 @@ pub async fn run(context: Term, histories: Arc<Mutex<Histories>>) {
         && cluster.upstream(&settings, now).is_none()
     {
         this.histories.observe_kills(&cluster, &settings, this.kills_seen, now);
-        let unsaved = this.histories.unsaved(Unsaved::Samples);
-        checkpoints.save(&context, &settings, &mut this.histories, unsaved).await;
+        checkpoints.flush(&context, &settings, &mut this.histories).await;
     }
 }
 

@@ -5,7 +5,7 @@ mod gauges;
 mod resizes;
 mod status;
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use jiff::Timestamp;
 use kube::Client;
@@ -100,25 +100,45 @@ impl Scaler {
         if let Some(client) = &client {
             self.read_templates(client, provider).await;
         }
-        let outage = self.outage();
-        let cluster = context.store.snapshot();
-        self.news_seen = cluster.scaler_news();
         // Without a provider the pending pods are another autoscaler's business.
         if !provider.enabled {
+            self.news_seen = context.store.snapshot().scaler_news();
             self.answers.tell(&context, &[], &Default::default());
             gauges::measure(&context.gauges, None);
             return Pass::Done;
         }
-        let Ok(outage) = outage else { return Pass::RetrySoon };
-        let groups = self.resizes.with_own_writes(self.groups(&cluster, provider, outage.as_ref()));
-        let remembered = self.state.get_or_insert_with(|| cluster.state().clone());
-        let mut plan = decide("scaler", || {
-            nodes::plan(&cluster.with_state(remembered.clone()), settings, &groups, Timestamp::now())
-        });
+        let mut is_confirmed = settings.dry_run;
+        let (cluster, outage, groups, mut plan) = loop {
+            let (outage, cluster) = (self.outage(), context.store.snapshot());
+            self.news_seen = cluster.scaler_news();
+            let Ok(outage) = outage else { return Pass::RetrySoon };
+            let groups = self.resizes.with_own_writes(self.groups(&cluster, provider, outage.as_ref()));
+            let remembered = self.state.get_or_insert_with(|| cluster.state().clone());
+            let plan = decide("scaler", || {
+                nodes::plan(&cluster.with_state(remembered.clone()), settings, &groups, Timestamp::now())
+            });
+            if mem::replace(&mut is_confirmed, true)
+                || plan.scale_ups.is_empty() && plan.withdrawals.is_empty()
+            {
+                break (cluster, outage, groups, plan);
+            }
+            // A group needs no such check, because its resize is conditional.
+            match context.store.rule_out_a_hang(&[Kind::Pod, Kind::Node, Kind::ConfigMap]).await {
+                Ok(false) => break (cluster, outage, groups, plan),
+                Ok(true) => {}
+                Err(state) => {
+                    tracing::warn!(cause = %state, "resizing no group");
+                    return Pass::RetrySoon;
+                }
+            }
+        };
+        if !context.still_has(settings) {
+            return Pass::RetrySoon;
+        }
 
         let outcomes = self.resizes.carry_out(client.as_ref(), &cluster, settings, &groups, &mut plan).await;
         if outage.is_none() {
-            remembered.clone_from(&plan.state);
+            let remembered = self.state.insert(plan.state.clone());
             if cluster.state() != remembered {
                 state::publish(&context, cluster.own_namespace(), State::KEY, remembered).await;
             }

@@ -119,7 +119,7 @@ impl Updater {
             resizes: self.resizes.available(limit),
             ..Facts::default()
         };
-        let (mut is_probed, mut is_confirmed) = (false, false);
+        let (mut is_probed, mut is_confirmed) = (false, settings.dry_run);
         loop {
             let (cluster, verdicts) = decide("updater", || {
                 let now = Timestamp::now();
@@ -133,9 +133,12 @@ impl Updater {
                 facts.measure(&samples);
                 continue;
             }
-            if !is_confirmed && verdicts.iter().any(|it| it.decision.as_deref().is_ok_and(Action::disrupts)) {
+            if !is_confirmed && verdicts.iter().any(|it| it.decision.is_ok()) {
                 is_confirmed = true;
-                if self.context.store.rule_out_a_hang(&[Kind::Pod, Kind::Node]).await? {
+                // Events only explain, and their watch cannot resume cheaply.
+                let mut kinds = Kind::CORE.to_vec();
+                kinds.retain(|kind| !matches!(kind, Kind::Event | Kind::FailedCreate));
+                if self.context.store.rule_out_a_hang(&kinds).await? {
                     continue;
                 }
             }
@@ -182,6 +185,7 @@ impl Updater {
                 self.reports.dry_run(verdict, action);
             } else if began.elapsed() < shelf_life
                 && !self.context.stopping.is_cancelled()
+                && self.context.still_has(settings)
                 && !self.memory.is_refused(&verdict.vpa, action)
                 && self.act(cluster, verdict, action).await.is_err()
             {
