@@ -15,7 +15,8 @@ namespaces:
 recommender:
   # How often usage is sampled and each VPA's status is refreshed.
   interval: 1m
-  # classic gives the Vertical Pod Autoscaler's numbers. It is the only model in this version.
+  # classic gives the Vertical Pod Autoscaler's numbers. adaptive leaves less idle; see docs/models.md.
+  # The annotation plimsoll.dev/model on a VPA overrides this.
   model: classic
   # With less history than this a VPA reports LowConfidence, and none of its pods gets less than is
   # written or is evicted to shrink.
@@ -28,7 +29,7 @@ recommender:
   writesPerSecond: 200
   # The name that a VPA gives in spec.recommenders to choose plimsoll. A VPA that names none means "default".
   name: default
-  # Added to every estimate, as a fraction of it.
+  # Added to every estimate of classic, as a fraction of it. Under adaptive, only memory limits get it.
   marginFraction: 0.15
   # Each container contributes one memory peak per window of this length.
   memoryWindow: 24h

@@ -140,6 +140,14 @@ fn measure(bed: &Testbed, source: &impl Source, pods: usize) {
     daemon.wait_for_passes("scaler", 1);
     println!("peak memory, that relist included: {:.0} MiB", mebibytes(daemon, "VmHWM"));
 
+    let page = format!("/explain?subject=deployment/{}/{}", App(7).namespace(), App(7).name());
+    let times = ["/", "/?sort=risk", &page].map(|path| {
+        let began = Instant::now();
+        assert_eq!(daemon.get(daemon.dashboard_port, path).unwrap().0, 200);
+        began.elapsed()
+    });
+    println!("dashboard: first page, sorted by risk, one workload: {times:.0?}");
+
     let pool = workload::pool(0, 0).path();
     let size = || bed.api.get(&pool)["spec"]["replicas"].take();
     let delays = (0..5).map(|at| {

@@ -1,11 +1,17 @@
 //! Kubernetes events: queued without waiting, and not repeated while they say the same.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use kube::{Client, core::Request};
 use serde_json::json;
-use tokio::{sync::mpsc, time::Instant};
+use tokio::{
+    sync::{mpsc, watch},
+    time::Instant,
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -16,9 +22,24 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub struct Events(mpsc::Sender<Event>);
+pub struct Events {
+    queue: mpsc::Sender<Event>,
+    actions: watch::Receiver<VecDeque<PastAction>>,
+}
 
-pub struct Queue(mpsc::Receiver<Event>);
+pub struct Queue {
+    events: mpsc::Receiver<Event>,
+    actions: watch::Sender<VecDeque<PastAction>>,
+}
+
+/// An event that tells of something done, or tried, to a pod or a group.
+#[derive(Clone)]
+pub struct PastAction {
+    pub at: Timestamp,
+    pub subject: Subject,
+    pub reason: &'static str,
+    pub message: String,
+}
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Subject {
@@ -37,8 +58,13 @@ struct Event {
 
 impl Events {
     pub fn new() -> (Self, Queue) {
-        let (sender, receiver) = mpsc::channel(QUEUE_LENGTH);
-        (Self(sender), Queue(receiver))
+        let ((queue, events), actions) = (mpsc::channel(QUEUE_LENGTH), watch::Sender::default());
+        (Self { queue, actions: actions.subscribe() }, Queue { events, actions })
+    }
+
+    /// The newest first.
+    pub fn recent_actions(&self) -> Vec<PastAction> {
+        self.actions.borrow().iter().cloned().collect()
     }
 
     pub fn normal(&self, subject: impl Into<Subject>, reason: &'static str, message: impl ToString) {
@@ -58,7 +84,7 @@ impl Events {
     }
 
     fn send(&self, event: Event) -> bool {
-        self.0
+        self.queue
             .try_send(event)
             .inspect_err(|_| metrics::counter!("plimsoll_events_dropped_total").increment(1))
             .is_ok()
@@ -79,7 +105,7 @@ impl Queue {
         loop {
             let event = tokio::select! {
                 biased;
-                Some(event) = self.0.recv() => event,
+                Some(event) = self.events.recv() => event,
                 () = flush.cancelled() => return,
             };
             if swept.elapsed() > REPEAT_AFTER || said.len() >= MOST_REMEMBERED {
@@ -95,6 +121,7 @@ impl Queue {
             {
                 continue;
             }
+            self.remember(&event);
             match write(&client, &event).await {
                 Ok(()) if event.is_news => {}
                 Ok(()) => drop(said.insert(topic, (event.message, Instant::now()))),
@@ -103,6 +130,21 @@ impl Queue {
                     tracing::warn!(object = %event.subject.key, reason = event.reason, %error, "cannot write an event");
                 }
             }
+        }
+    }
+
+    fn remember(&self, Event { subject, reason, message, .. }: &Event) {
+        if ACTIONS.contains(reason) {
+            let action = PastAction {
+                at: Timestamp::now(),
+                subject: subject.clone(),
+                reason,
+                message: shortened(message),
+            };
+            self.actions.send_modify(|actions| {
+                actions.truncate(MOST_ACTIONS - 1);
+                actions.push_front(action);
+            });
         }
     }
 }
@@ -156,6 +198,20 @@ impl From<&Vpa> for Subject {
     }
 }
 
+const ACTIONS: &[&str] = &[
+    "EvictedByVPA",
+    "InPlaceResizedByVPA",
+    "EvictionFailed",
+    "ResizeFailed",
+    "DryRunEviction",
+    "DryRunResize",
+    "ScaledUpGroup",
+    "FailedToScaleUpGroup",
+    "ScaleUpFailed",
+    "ScaleUpTimedOut",
+    "DeleteUnregistered",
+];
+const MOST_ACTIONS: usize = 200;
 const QUEUE_LENGTH: usize = 32_768;
 const MOST_REMEMBERED: usize = 200_000;
 const LONGEST_MESSAGE: usize = 1024;

@@ -26,7 +26,8 @@ pub async fn run(context: Context, file: Option<PathBuf>) {
 
 pub fn read_file(path: &Path) -> Result<Settings, SettingsError> {
     let text = files::read_text(path, LARGEST_FILE).map_err(SettingsError::new)?;
-    Settings::parse(&text).map_err(|error| SettingsError::new(format!("{}: {error}", path.display())))
+    Settings::parse(&text)
+        .map_err(|error| SettingsError::new(format!("{}: {}", path.display(), error.with_lines(&text))))
 }
 
 async fn follow_config_map(context: &Context) {

@@ -16,6 +16,8 @@ pub struct Checkpoint {
     pub status: CheckpointStatus,
     /// JSON that says which memory peaks are still open. Upstream has no use for it.
     pub open_windows: Option<String>,
+    /// JSON that only the `adaptive` model reads.
+    pub profile: Option<String>,
 }
 
 /// Whose history a checkpoint holds. Its name does not tell: `a-b` with `c` is `a` with `b-c`.
@@ -56,11 +58,13 @@ struct Spec {
 impl Checkpoint {
     pub const VERSION: &str = "v3";
     const OPEN_WINDOWS: &str = "plimsoll.dev/open-windows";
+    const PROFILE: &str = "plimsoll.dev/adaptive-profile";
 
     /// The whole object. With a `version`, writing it succeeds only over that one.
     pub fn to_object(&self, name: &str, version: Option<&str>) -> Value {
+        let annotations = [(Self::OPEN_WINDOWS, &self.open_windows), (Self::PROFILE, &self.profile)];
         let annotations: BTreeMap<_, _> =
-            self.open_windows.iter().map(|json| (Self::OPEN_WINDOWS, json)).collect();
+            annotations.into_iter().filter(|(_, json)| json.is_some()).collect();
         json!({
             "apiVersion": "autoscaling.k8s.io/v1",
             "kind": "VerticalPodAutoscalerCheckpoint",
@@ -75,6 +79,7 @@ impl From<Object<Spec, CheckpointStatus>> for Checkpoint {
     fn from(Object { metadata, spec, status, .. }: Object<Spec, CheckpointStatus>) -> Self {
         Self {
             open_windows: metadata.annotations.get(Self::OPEN_WINDOWS).map(Into::into),
+            profile: metadata.annotations.get(Self::PROFILE).map(Into::into),
             subject: Subject {
                 vpa: Key::new(metadata.namespace, spec.vpa_object_name),
                 container: spec.container_name,

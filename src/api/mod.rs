@@ -4,6 +4,7 @@ pub mod admission;
 mod checkpoint;
 mod limit_policy;
 mod list;
+mod model;
 mod status;
 pub mod validation;
 mod vpa;
@@ -12,6 +13,7 @@ pub mod yaml;
 pub use checkpoint::{Checkpoint, CheckpointStatus, SavedHistogram, Subject};
 pub use limit_policy::LimitPolicy;
 pub use list::ListReader;
+pub use model::Model;
 pub use status::{Condition, ContainerRecommendation, Recommendation, VpaStatus};
 pub use vpa::{ChangeRequirement, ContainerPolicy, CpuBoost, UpdateMode, Vpa};
 

@@ -1,7 +1,7 @@
 //! What is wrong with a VPA, beyond what its CRD's schema can say.
 
 use super::{
-    ChangeRequirement, ContainerPolicy, FieldError, LimitPolicy, UpdateMode, Vpa,
+    ChangeRequirement, ContainerPolicy, FieldError, LimitPolicy, Model, UpdateMode, Vpa,
     vpa::{BoostKind, ControlledValues, StartupBoost},
 };
 use crate::model::{Quantity, Resource, ResourceName};
@@ -76,8 +76,15 @@ impl Findings {
         for (key, value) in vpa.annotations.iter().filter(|(key, _)| key.starts_with("plimsoll.dev/")) {
             let field = format!("metadata.annotations[{key}]");
             let [cpu, memory] = Resource::ALL.map(LimitPolicy::annotation);
-            let known = [cpu, memory, Vpa::OVERRIDE_HPA, Vpa::PAUSED];
+            let known = [cpu, memory, Vpa::OVERRIDE_HPA, Vpa::PAUSED, Model::ANNOTATION];
             match value.parse::<LimitPolicy>() {
+                _ if **key == *Model::ANNOTATION => {
+                    value
+                        .parse::<Model>()
+                        .err()
+                        .into_iter()
+                        .for_each(|problem| self.reject(true, &field, problem));
+                }
                 _ if [Vpa::OVERRIDE_HPA, Vpa::PAUSED].contains(&&**key) => self.reject(
                     !matches!(&**value, "true" | "false"),
                     &field,

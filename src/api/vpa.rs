@@ -5,7 +5,7 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{LimitPolicy, VpaStatus};
+use super::{LimitPolicy, Model, VpaStatus};
 use crate::model::{Annotations, Key, Name, Object, Owner, OwnerKind, Quantity, Resource, ResourceList};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -32,8 +32,37 @@ impl Vpa {
     /// Here or on the workload, it has the updater leave the running pods alone.
     pub const PAUSED: &str = "plimsoll.dev/paused";
 
+    /// One that only recommends, for a report on a workload that has none. No real VPA has such a name.
+    pub fn stand_in(target: &Owner) -> Self {
+        Self {
+            key: Key::new(
+                target.key.namespace.clone(),
+                format!("{}/{}", target.kind.name(), target.key.name),
+            ),
+            uid: Name::default(),
+            resource_version: Name::default(),
+            generation: 0,
+            created: None,
+            annotations: Annotations::default(),
+            target: target.clone(),
+            update_policy: Some(UpdatePolicy { update_mode: Some(UpdateMode::Off), ..Default::default() }),
+            startup_boost: StartupBoost::default(),
+            container_policies: Vec::new(),
+            recommenders: Vec::new(),
+            status: VpaStatus::default(),
+        }
+    }
+
+    pub fn is_stand_in(&self) -> bool {
+        self.key.name.contains('/')
+    }
+
     pub fn overrides_hpa(&self) -> bool {
         self.annotations.get(Self::OVERRIDE_HPA) == Some("true")
+    }
+
+    pub fn model(&self) -> Option<Model> {
+        self.annotations.get(Model::ANNOTATION)?.parse().ok()
     }
 
     pub fn mode(&self) -> UpdateMode {
@@ -75,7 +104,7 @@ impl Vpa {
 
     pub fn is_served_by(&self, recommender: &str) -> bool {
         match &self.recommenders[..] {
-            [] => recommender == "default",
+            [] => recommender == "default" || self.is_stand_in(),
             named => named.iter().any(|name| &**name == recommender),
         }
     }

@@ -1,23 +1,31 @@
 //! The command line. Results go to stdout and everything else to stderr.
 
+mod backtest;
+mod completions;
 mod config;
+mod explain;
 #[cfg(test)]
 mod garbage;
 mod logging;
+mod output;
 mod plan;
 mod run;
+mod scene;
 
 use std::{
     fmt::Display,
     io::{self, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::ExitCode,
 };
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::runtime::Builder;
 
-use crate::model::{Name, is_dns_label, printable};
+use crate::{
+    config::{PrometheusSettings, Settings},
+    model::{Name, is_dns_label, printable},
+};
 
 /// Sizes Kubernetes pods and adds the nodes they need.
 #[derive(Parser)]
@@ -33,9 +41,15 @@ enum Command {
     Run(run::Arguments),
     /// Print what the daemon would do now and why, changing nothing
     Plan(plan::Arguments),
+    /// Tell one workload's, pod's or node's story: evidence, size, caps, and what happens next
+    Explain(explain::Arguments),
+    /// Replay recorded usage through the recommenders and score them
+    Backtest(backtest::Arguments),
     /// Print, check or import settings
     #[command(subcommand)]
     Config(config::Command),
+    /// Print the completion script for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -65,7 +79,18 @@ impl Failed {
 }
 
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
+    let mut words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
+    let definition = match words.next().as_deref().and_then(|path| Path::new(path).file_name()?.to_str()) {
+        Some("kubectl-plimsoll") => Cli::command().bin_name("kubectl plimsoll"),
+        Some("kubectl_complete-plimsoll") => {
+            return ExitCode::from(u8::from(
+                completions::for_kubectl(&Vec::from_iter(words), Cli::command()).is_err(),
+            ));
+        }
+        _ => Cli::command(),
+    };
+    let Cli { command } =
+        Cli::from_arg_matches(&definition.get_matches()).unwrap_or_else(|error| error.exit());
     let log_format = if let Command::Run(arguments) = &command { Some(arguments.log_format) } else { None };
     logging::init(log_format);
     let (code, cause) = match execute(command) {
@@ -89,7 +114,10 @@ fn execute(command: Command) -> Result<(), Failed> {
     let outcome = match command {
         Command::Run(arguments) => runtime.block_on(run::execute(arguments)),
         Command::Plan(arguments) => runtime.block_on(plan::execute(arguments)),
+        Command::Explain(arguments) => runtime.block_on(explain::execute(arguments)),
+        Command::Backtest(arguments) => runtime.block_on(backtest::execute(arguments)),
         Command::Config(command) => config::execute(command),
+        Command::Completions { shell } => completions::script(shell, Cli::command()),
     };
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
@@ -115,4 +143,23 @@ fn namespace(text: &str) -> Result<Name, &'static str> {
     } else {
         Err("a namespace has up to 63 lower-case letters, digits and inner dashes")
     }
+}
+
+/// The settings with the address of `--prometheus`, if that is given.
+fn prometheus_at(url: Option<&str>, mut settings: Settings) -> Result<Settings, Failed> {
+    let Some(url) = url else { return Ok(settings) };
+    settings.recommender.prometheus.url =
+        if url.contains("://") { url.into() } else { format!("http://{url}") };
+    match settings.recommender.prometheus.contradictions().pop_first() {
+        Some((key, rule)) => Err(Failed::BadInput(format!("--prometheus: its {key} {rule}"))),
+        None => Ok(settings),
+    }
+}
+
+fn prometheus_failed(source: &PrometheusSettings, cause: &str) -> Failed {
+    Failed::AtRunTime(format!(
+        "cannot read from Prometheus at {}: {cause}. From outside the cluster, use `kubectl port-forward` and \
+         --prometheus; credentials go under recommender.prometheus in --config",
+        source.url
+    ))
 }

@@ -1,177 +1,67 @@
-//! `plimsoll plan`: fills a cache once, from files or a cluster, and prints the decisions.
+//! `plimsoll plan`: prints the decisions that the daemon would make now.
 
-use std::{
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-};
+use clap::Args;
 
-use clap::{Args, ValueEnum};
-use futures_util::future::try_join_all;
-use jiff::Timestamp;
-
-use super::{ClusterArguments, Failed, complain, print};
+use super::{Failed, complain, output::Output, scene::Source};
 use crate::{
-    actors,
-    api::yaml,
-    cluster::{Cluster, Kind, Record},
-    config::{CONFIG_MAP_NAME, ClusterApiSettings, Settings},
-    disruption::Facts,
-    feed::{self, Connection, FeedState, Store, files},
-    model::{Name, ResizeSupport, counted, joined},
-    providers::cluster_api,
-    recommend::Histories,
+    cluster::Cluster,
+    model::{Name, Owner, OwnerKind, Workload},
     report::Plan,
-    sizing::Sizer,
-    usage::{self, Reading},
 };
 
 #[derive(Args)]
+#[command(after_help = "Examples:
+  plimsoll plan -n shop
+  plimsoll plan --all-workloads --prometheus http://127.0.0.1:9090
+  plimsoll plan -f dump.json -o json")]
 pub struct Arguments {
-    /// Read manifests or `kubectl get -o yaml|json` dumps instead of a cluster: a file, a folder, or - for stdin
-    #[arg(short, long = "filename", value_name = "PATH")]
-    files: Vec<PathBuf>,
+    /// Show only these namespaces [default: all]
+    #[arg(short, long = "namespace", value_name = "NAMESPACE", value_delimiter = ',', value_parser = super::namespace)]
+    namespaces: Vec<Name>,
+    /// Leave these namespaces out
+    #[arg(long = "exclude-namespace", value_name = "NAMESPACE", value_delimiter = ',', value_parser = super::namespace)]
+    excluded: Vec<Name>,
+    /// The default, and accepted out of habit
+    #[arg(short = 'A', long, hide = true, conflicts_with = "namespaces")]
+    all_namespaces: bool,
+    /// Also propose sizes for the workloads that have no VPA
+    #[arg(long)]
+    all_workloads: bool,
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: Output,
-    /// Plan with these settings instead of the ConfigMap's
-    #[arg(long, env = "PLIMSOLL_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
     #[command(flatten)]
-    cluster: ClusterArguments,
-    /// The daemon's namespace, which holds its ConfigMap
-    #[arg(long, env = "PLIMSOLL_NAMESPACE", value_name = "NAMESPACE", default_value = "plimsoll", value_parser = super::namespace)]
-    plimsoll_namespace: Name,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Output {
-    Table,
-    Json,
-    Yaml,
-}
-
-struct Input {
-    cluster: Cluster,
-    settings: Settings,
-    usage: Reading,
-    resizing: ResizeSupport,
-    /// Faulty objects in files. The plan is printed without them, and the command then fails.
-    rejected: Vec<String>,
+    source: Source,
 }
 
 pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
-    let mut input =
-        if arguments.files.is_empty() { from_cluster(&arguments).await? } else { from_files(&arguments)? };
-    let now = Timestamp::now();
-    recommend_where_nobody_has(&mut input, now);
-    input.cluster.upstream(&input.settings, now).into_iter().for_each(|it| complain("warning", it));
-    let mut facts = Facts { resizing: input.resizing, ..Facts::default() };
-    facts.measure(&input.usage.samples);
-    let plan = Plan::new(&input.cluster, &input.settings, &facts, now);
-    print(&match arguments.output {
-        Output::Table => plan.to_string(),
-        Output::Json => serde_json::to_string_pretty(&plan).map_err(Failed::at_run_time)?,
-        Output::Yaml => yaml::to_string(&plan).map_err(Failed::at_run_time)?,
-    })?;
-
-    input.rejected.iter().for_each(|rejection| complain("error", rejection));
-    match input.rejected.len() {
-        0 => Ok(()),
-        count => Err(Failed::BadInput(format!("the plan leaves out {}", counted(count, "faulty object")))),
+    let Arguments { namespaces, excluded, all_workloads, output, source, .. } = arguments;
+    let is_shown = |it: &Name| (namespaces.is_empty() || namespaces.contains(it)) && !excluded.contains(it);
+    let mut scene = source.read().await?;
+    for namespace in namespaces.iter().filter(|it| scene.cluster.pods_in(it).next().is_none()) {
+        complain("warning", format!("namespace {namespace} has no pod"));
     }
+    if all_workloads {
+        let mut targets = without_a_vpa(&scene.cluster);
+        targets
+            .retain(|it| is_shown(&it.key.namespace) && scene.settings.namespaces.covers(&it.key.namespace));
+        targets.iter().for_each(|target| scene.add_stand_in(target));
+    }
+    let vpas =
+        scene.cluster.vpas().filter(|vpa| is_shown(&vpa.key.namespace) && scene.wants_a_status(&source, vpa));
+    scene.recommend(&source, vpas.cloned().collect()).await?;
+    scene.cluster.upstream(&scene.settings, scene.now).into_iter().for_each(|it| complain("warning", it));
+    output.print(&Plan::new(&scene.forecast(), is_shown), Plan::document)?;
+    scene.report_faults()
 }
 
-fn from_files(arguments: &Arguments) -> Result<Input, Failed> {
-    let files::Loaded { cluster, usage, rejected } =
-        files::load(&arguments.files, arguments.plimsoll_namespace.clone()).map_err(Failed::bad_input)?;
-    let missing: BTreeSet<_> = cluster.pods().filter_map(|pod| cluster.missing_controller(pod)).collect();
-    if !missing.is_empty() {
-        let examples = joined(missing.iter().take(3), ", ");
-        complain(
-            "warning",
-            format!("some pods belong to controllers that the files lack, such as {examples}; add those"),
-        );
-    }
-    Ok(Input {
-        settings: settings(arguments, &cluster)?,
-        cluster,
-        usage: Reading::of(usage),
-        resizing: ResizeSupport::Full,
-        rejected,
-    })
-}
-
-async fn from_cluster(arguments: &Arguments) -> Result<Input, Failed> {
-    let ClusterArguments { kubeconfig, context } = &arguments.cluster;
-    let connection =
-        Connection::open(kubeconfig.as_deref(), context.as_deref()).await.map_err(Failed::at_run_time)?;
-    let store = Store::new(arguments.plimsoll_namespace.clone());
-    try_join_all(Kind::CORE.iter().map(|kind| list(&store, &connection, *kind, None))).await?;
-    let settings = settings(arguments, &store.snapshot())?;
-    if settings.nodes.cluster_api.enabled {
-        read_groups(&store, &connection, &settings.nodes.cluster_api).await?;
-    }
-    let targets = store.snapshot().vpas().map(|vpa| vpa.target.clone()).collect();
-    feed::read_scales(&store, &connection.client, targets).await;
-    let cluster = store.snapshot();
-    let usage = usage::read(&connection.client, &cluster, &settings, None).await;
-    for (kind, key, error) in cluster.unreadable() {
-        complain("warning", format!("ignoring {kind} {key}: {error}"));
-    }
-    let resizing = feed::resize_support(&connection.client).await.map_err(Failed::at_run_time)?;
-    Ok(Input { cluster, settings, usage, resizing, rejected: Vec::new() })
-}
-
-async fn read_groups(store: &Store, own: &Connection, provider: &ClusterApiSettings) -> Result<(), Failed> {
-    let management = match &*provider.kubeconfig {
-        "" => own.clone(),
-        path => Connection::open(Some(Path::new(path)), None).await.map_err(|error| {
-            Failed::AtRunTime(format!(
-                "nodes.clusterApi.kubeconfig: {error}. With --config, the settings can name a file of yours"
-            ))
-        })?,
+/// The workloads that a person would give a VPA: those at the top that are meant to have pods.
+fn without_a_vpa(cluster: &Cluster) -> Vec<Owner> {
+    let is_on_top = |it: &Workload| it.controller.as_ref().is_none_or(|above| !above.kind.is_built_in());
+    let has_vpa = |it: &Workload| {
+        cluster.vpas_above(&it.id).next().is_some()
+            || cluster.pods_of(&it.id).iter().any(|pod| cluster.vpa_for(pod).is_some())
     };
-    let lists = Kind::CLUSTER_API.iter().chain(Kind::OPTIONAL).map(|&kind| match kind.is_cluster_api() {
-        true => list(store, &management, kind, provider.only_namespace()),
-        false => list(store, own, kind, None),
-    });
-    try_join_all(lists).await?;
-    feed::read_infrastructure(store, &management.client, cluster_api::templates(&store.snapshot(), provider))
-        .await;
-    Ok(())
-}
-
-async fn list(
-    store: &Store,
-    connection: &Connection,
-    kind: Kind,
-    namespace: Option<&Name>,
-) -> Result<(), Failed> {
-    match feed::list_into(store, &connection.client, kind, namespace).await {
-        Err(failure) if !(failure.is(404) && Kind::OPTIONAL.contains(&kind)) => {
-            Err(Failed::at_run_time(FeedState::Failing(kind, failure)))
-        }
-        _ => Ok(()),
-    }
-}
-
-fn settings(arguments: &Arguments, cluster: &Cluster) -> Result<Settings, Failed> {
-    match &arguments.config {
-        Some(path) => actors::settings::read_file(path).map_err(Failed::bad_input),
-        None => Settings::from_config_map(cluster.config_map(CONFIG_MAP_NAME).map(|map| &**map))
-            .map_err(|error| Failed::BadInput(format!("ConfigMap {CONFIG_MAP_NAME}: {error}"))),
-    }
-}
-
-/// A VPA without a recommendation gets, in this copy of the cache only, the status that the
-/// daemon's first pass would write.
-fn recommend_where_nobody_has(Input { cluster, settings, usage, .. }: &mut Input, now: Timestamp) {
-    let before = cluster.clone();
-    let (mut histories, sizer) = (Histories::default(), Sizer::new(&before, settings));
-    histories.observe_kills(&before, settings, 0, now);
-    histories.observe(&before, settings, &usage.samples, now);
-    for vpa in before.vpas().filter(|vpa| settings.recommends_for(vpa) && vpa.status.containers().is_empty())
-    {
-        let status = histories.status(&before, settings, vpa, usage.failure_in(&vpa.key.namespace), now);
-        cluster.apply(Kind::Vpa, Record::Vpa(sizer.with_status(vpa, status, now)));
-    }
+    let workloads = OwnerKind::BUILT_IN.into_iter().flat_map(|kind| cluster.workloads(kind));
+    let wanted = workloads.filter(|it| is_on_top(it) && it.replicas > 0 && !has_vpa(it));
+    wanted.filter(|it| it.id.key.namespace != *cluster.own_namespace()).map(|it| it.id.clone()).collect()
 }

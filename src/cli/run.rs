@@ -28,7 +28,7 @@ pub struct Arguments {
     /// Where to serve /metrics, /healthz and /readyz
     #[arg(long, env = "PLIMSOLL_HTTP_LISTEN", value_name = "ADDR", default_value = ":8080")]
     http_listen: ListenAddress,
-    /// Where to serve the current plan, read-only and without authentication
+    /// Where to serve the dashboard, read-only and without authentication
     #[arg(long, env = "PLIMSOLL_DASHBOARD_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:8081")]
     dashboard_listen: ListenAddress,
     /// The form of the log on stderr; PLIMSOLL_LOG=debug gives more of it

@@ -11,6 +11,7 @@ use std::num::NonZeroU32;
 
 use serde::Deserialize;
 
+pub use crate::api::Model;
 pub use nodes::{ClusterApiSettings, Discovery, Expander, NodeSettings, Priorities};
 pub use parse::SettingsError;
 pub use sources::{ExternalMetrics, PrometheusSettings};
@@ -100,12 +101,6 @@ impl RecommenderSettings {
             Resource::Memory => &self.memory,
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Model {
-    Classic,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

@@ -21,6 +21,16 @@ impl SettingsError {
     pub fn new(problem: impl ToString) -> Self {
         Self(vec![problem.to_string()])
     }
+
+    /// Puts its line in `text` before each problem that starts with a key.
+    pub fn with_lines(self, text: &str) -> Self {
+        let locate = |problem: String| {
+            let key = problem.split_once(": ").map(|(key, _)| key).filter(|key| !key.contains(' '));
+            key.and_then(|key| yaml::line_of(text, 0, key))
+                .map_or(problem.clone(), |line| format!("line {line}: {problem}"))
+        };
+        Self(self.0.into_iter().map(locate).collect())
+    }
 }
 
 impl Settings {

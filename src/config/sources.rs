@@ -48,7 +48,7 @@ impl PrometheusSettings {
     }
 
     /// Each rule that is broken, by its key.
-    pub(super) fn contradictions(&self) -> BTreeMap<&'static str, &'static str> {
+    pub fn contradictions(&self) -> BTreeMap<&'static str, &'static str> {
         let is_made_of = |text: &str, others: &str| {
             !text.is_empty() && text.chars().all(|it| it.is_ascii_alphanumeric() || others.contains(it))
         };

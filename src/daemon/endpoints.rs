@@ -1,4 +1,4 @@
-//! The routes of the daemon's three servers.
+//! What the daemon's three servers share, and the routes of the probes, the metrics and the webhook.
 
 use std::{
     convert::Infallible,
@@ -16,7 +16,6 @@ use hyper::{
     body::{Body, Bytes, Frame, Incoming},
     header::{CONNECTION, CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS},
 };
-use jiff::Timestamp;
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::{
     sync::{Semaphore, watch},
@@ -25,11 +24,10 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{leadership::Role, server::Reply, supervisor::Supervisor, telemetry};
+use super::{dashboard::Views, leadership::Role, server::Reply, supervisor::Supervisor, telemetry};
 use crate::{
     actors::{Context, webhook},
     cluster::Kind,
-    report::Plan,
 };
 
 pub struct Endpoints {
@@ -41,6 +39,7 @@ pub struct Endpoints {
     pub supervisor: Supervisor,
     pub role: watch::Receiver<Role>,
     pub draining: CancellationToken,
+    pub views: Views,
 }
 
 impl Endpoints {
@@ -89,26 +88,7 @@ impl Endpoints {
         answer
     }
 
-    /// What `plimsoll plan` would print, from the daemon's own cache.
-    pub async fn dashboard(self: Arc<Self>, request: Request<Incoming>) -> Reply {
-        if request.uri().path() != "/" {
-            return text(StatusCode::NOT_FOUND, "this port serves /");
-        }
-        match (self.context.store.synced(Kind::CORE), self.context.settings()) {
-            (Ok(()), Some(settings)) => {
-                let cluster = self.context.store.snapshot();
-                text(
-                    StatusCode::OK,
-                    block_in_place(|| {
-                        Plan::new(&cluster, &settings, &Default::default(), Timestamp::now()).to_string()
-                    }),
-                )
-            }
-            _ => text(StatusCode::SERVICE_UNAVAILABLE, self.readiness().err().unwrap_or_default()),
-        }
-    }
-
-    fn readiness(&self) -> Result<(), String> {
+    pub(super) fn readiness(&self) -> Result<(), String> {
         if self.draining.is_cancelled() {
             return Err("stopping".into());
         }
@@ -150,11 +130,11 @@ async fn read_body(body: Incoming) -> Result<String, (StatusCode, String)> {
     }
 }
 
-fn text(status: StatusCode, message: impl AsRef<str>) -> Reply {
+pub(super) fn text(status: StatusCode, message: impl AsRef<str>) -> Reply {
     reply(status, "text/plain; charset=utf-8", Full::from(format!("{}\n", message.as_ref().trim_end())))
 }
 
-fn reply(
+pub(super) fn reply(
     status: StatusCode,
     content_type: &'static str,
     body: impl Body<Data = Bytes, Error = Infallible> + Send + 'static,

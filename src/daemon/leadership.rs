@@ -12,13 +12,17 @@ use crate::actors::{
     gauges::Gauges,
     mandate::{Mandate, Pulse},
 };
+use crate::recommend::Histories;
 
 #[derive(Clone, Default)]
 pub enum Role {
     #[default]
     Candidate,
     Follower(String),
-    Leader(Gauges),
+    Leader {
+        gauges: Gauges,
+        histories: Arc<Mutex<Histories>>,
+    },
 }
 
 pub struct Leadership {
@@ -47,7 +51,8 @@ impl Leadership {
             let Some(mandate) = draining.run_until_cancelled(election.campaign(follow)).await else { return };
             tracing::info!("leading");
             let gauges = Gauges::default();
-            self.role.send_replace(Role::Leader(gauges.clone()));
+            self.role
+                .send_replace(Role::Leader { gauges: gauges.clone(), histories: Arc::clone(&histories) });
             let lost = {
                 let acting = pin!(self.act(&mandate, &gauges, &histories, &draining));
                 tokio::select! {
@@ -70,7 +75,7 @@ impl Leadership {
         &self,
         mandate: &Mandate,
         gauges: &Gauges,
-        histories: &Arc<Mutex<crate::recommend::Histories>>,
+        histories: &Arc<Mutex<Histories>>,
         draining: &CancellationToken,
     ) {
         let term = |pulse: Pulse| {

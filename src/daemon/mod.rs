@@ -1,6 +1,7 @@
 //! `plimsoll run`: starts everything in order, watches over it, and stops it cleanly.
 
 mod certificate;
+mod dashboard;
 mod election;
 mod endpoints;
 mod leadership;
@@ -147,6 +148,7 @@ impl Daemon {
             supervisor: supervisor.clone(),
             role: role.subscribe(),
             draining: self.draining.clone(),
+            views: Default::default(),
         });
         self.spawn("HTTP server", server::serve(http, None, endpoints.clone(), Endpoints::operations));
         let (webhook, thread) = server::own_thread(webhook)
@@ -155,6 +157,10 @@ impl Daemon {
             server::serve(webhook, Some(certificates.acceptor()?), endpoints.clone(), Endpoints::webhook);
         self.tasks.spawn_on(admitting.map(|()| "webhook server"), &thread);
         match options.dashboard_listen.bind("--dashboard-listen").await {
+            Ok(listener) if listener.local_addr().is_ok_and(|it| it.ip().is_loopback()) => self.spawn(
+                "dashboard",
+                server::serve(listener, None, endpoints, Endpoints::dashboard_on_loopback),
+            ),
             Ok(listener) => {
                 self.spawn("dashboard", server::serve(listener, None, endpoints, Endpoints::dashboard))
             }

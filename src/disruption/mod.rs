@@ -16,6 +16,7 @@ mod last;
 mod lessons;
 mod memory;
 mod motive;
+mod outlook;
 mod pdbs;
 mod places;
 mod promise;

@@ -1,5 +1,6 @@
 //! Fills the cache: from the API server by list and watch, or from files.
 
+mod checkpoints;
 mod connection;
 mod custom;
 mod discovery;
@@ -7,9 +8,12 @@ mod failure;
 pub mod files;
 mod items;
 mod list;
+pub mod manifests;
 mod store;
+pub mod traces;
 mod watch;
 
+pub use checkpoints::{checkpoints_in, read_checkpoints};
 pub use connection::{ConnectError, Connection};
 pub use custom::{read_infrastructure, read_scales};
 pub use discovery::resize_support;

@@ -56,7 +56,7 @@ pub use quantity::Quantity;
 pub use quota::ResourceQuota;
 pub use resize::{Resize, ResizeState, ResizeSupport};
 pub use resources::{Field, PerResource, Requirements, Resource, ResourceList, ResourceName};
-pub use sample::{ContainerUsage, PastSeries, PodUsage};
+pub use sample::{ContainerUsage, PastSeries, PodUsage, TracePoint};
 pub use scale::Scale;
 pub use selector::Selector;
 pub use state::{AddableNode, Backoff, GroupRecord, NodeTemplate, Order, Outlook, Reply, Setback, State};

@@ -44,6 +44,13 @@ pub struct PastSeries {
     pub points: Vec<(Timestamp, i64)>,
 }
 
+/// What one container used at one time, in millicores and bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TracePoint {
+    pub time: Timestamp,
+    pub usage: PerResource<i64>,
+}
+
 #[derive(Deserialize)]
 struct Wire {
     metadata: Names,

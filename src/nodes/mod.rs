@@ -39,12 +39,13 @@ pub use self::{
     answer::{Answer, Notice},
     health::{GroupHealth, Health},
     supply::{back_off, note_resize},
+    verdict::Verdict,
 };
 use crate::{
     cluster::Cluster,
     config::{NodeSettings, Settings},
     fit::{Guest, Layout},
-    model::{BrokenGroup, GroupRecord, Name, NodeGroups, OwnerKind, Pod, PodSpec, State, Workload},
+    model::{BrokenGroup, GroupRecord, Key, Name, NodeGroups, OwnerKind, Pod, PodSpec, State, Workload},
     sizing::Sizer,
 };
 
@@ -59,6 +60,8 @@ pub struct Plan {
     pub health: Health,
     pub groups: Vec<GroupHealth>,
     pub unusable: Arc<[BrokenGroup]>,
+    /// The one pod that is being explained, with the verdict of every group on it.
+    survey: Option<(Key, Vec<Verdict>)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -79,6 +82,27 @@ pub struct Withdrawal {
 }
 
 pub fn plan(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Timestamp) -> Plan {
+    plan_and_survey(cluster, settings, groups, None, now)
+}
+
+/// Every group's verdict on a pending pod: as the plan finds them or, if it is left out, leaves them.
+pub fn survey(
+    cluster: &Cluster,
+    settings: &Settings,
+    groups: &NodeGroups,
+    pod: &Key,
+    now: Timestamp,
+) -> Vec<Verdict> {
+    plan_and_survey(cluster, settings, groups, Some(pod), now).survey.map(|(_, it)| it).unwrap_or_default()
+}
+
+fn plan_and_survey(
+    cluster: &Cluster,
+    settings: &Settings,
+    groups: &NodeGroups,
+    surveyed: Option<&Key>,
+    now: Timestamp,
+) -> Plan {
     let (sizer, settings) = (Sizer::new(cluster, settings), &settings.nodes);
     let daemons = daemon_pods(cluster, &sizer);
     let mut supplies: Vec<_> =
@@ -99,6 +123,7 @@ pub fn plan(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Ti
         groups: supplies.iter().map(|supply| GroupHealth::of(supply, settings, now)).collect(),
         unusable: groups.broken.iter().cloned().chain(shapeless).collect(),
         health,
+        survey: surveyed.map(|pod| (pod.clone(), Vec::new())),
         ..Plan::default()
     };
     let classes = demand::classes(cluster, settings, now, &mut plan);
@@ -179,6 +204,12 @@ fn place<'a>(
     let origin =
         |host: &crate::fit::Host| starting.get(&host.node.name).map(|at| (*at, Origin::Unregistered));
     let mut origins = layout.hosts().iter().map(origin).collect();
+    if let Some((pod, verdicts)) = &mut plan.survey
+        && let Some(class) = classes.iter().find(|class| class.pods.iter().any(|it| it.key == *pod))
+    {
+        let limits: Vec<_> = supplies.iter().map(|supply| supply.limits(totals)).collect();
+        *verdicts = verdict::survey(&layout.judge(&class.guest), supplies, &limits);
+    }
     let mut packer =
         Packer { layout: &mut layout, supplies, totals, origins: &mut origins, spoilers: Default::default() };
     let cohorts = packer.pack(classes, expanders);
@@ -205,13 +236,13 @@ fn place<'a>(
             plan.answers.push(((*pod).clone(), Arc::new(answer)));
         }
         if class.waiting() > 0 {
-            let refusal = verdict::refusal(
-                &layout.judge(&class.guest),
-                &class.guest.pod,
-                supplies,
-                &limits,
-                &plan.unusable,
-            );
+            let judge = layout.judge(&class.guest);
+            if let Some((pod, verdicts)) = &mut plan.survey
+                && class.pods[class.placed..].iter().any(|it| it.key == *pod)
+            {
+                *verdicts = verdict::survey(&judge, supplies, &limits);
+            }
+            let refusal = verdict::refusal(&judge, &class.guest.pod, supplies, &limits, &plan.unusable);
             let answer = Arc::new(Answer::Refused(refusal));
             plan.answers
                 .extend(class.pods[class.placed..].iter().map(|pod| ((*pod).clone(), answer.clone())));

@@ -49,26 +49,12 @@ pub fn refusal(
     if !terms.is_empty() && terms.iter().all(|term| term.names_a_node()) {
         return Refusal::Pinned(terms.to_vec());
     }
-    let judged = supplies.iter().zip(limits).filter_map(|(supply, limits)| {
-        let next = supply.next()?;
-        let mut obstacles = judge.obstacles_on_new(next);
-        let is_unseen = supply.record.learnt.is_none();
-        let is_unknown = |it: &mut Obstacle| {
-            is_unseen && matches!(it, Obstacle::Insufficient { resource, .. } if !next.node.allocatable.lists(resource))
-        };
-        let unknown = obstacles.extract_if(.., is_unknown).filter_map(|obstacle| match obstacle {
-            Obstacle::Insufficient { resource, .. } => Some(resource),
-            _ => None,
-        });
-        let unknown: Vec<_> = unknown.collect();
-        Some((supply, obstacles, unknown, limits))
-    });
-    let mut judged: Vec<_> = judged.collect();
+    let mut judged = judge_all(judge, supplies, limits);
     let nearest = (0..judged.len()).min_by_key(|at| distance(&judged[*at].1, &judged[*at].2, judged[*at].3));
-    let Some((supply, obstacles, unknown, limits)) = nearest.map(|at| judged.remove(at)) else {
+    let Some(closest) = nearest.map(|at| Verdict::new(judged.remove(at))) else {
         return Refusal::NoGroup { closest: None, others: Vec::new(), broken: broken.clone() };
     };
-    if let Some(tie) = obstacles.iter().find(|it| matches!(it, Obstacle::Claim { .. })) {
+    if let Some(tie) = closest.obstacles.iter().find(|it| matches!(it, Obstacle::Claim { .. })) {
         return Refusal::Claims(vec![tie.clone()]);
     }
 
@@ -84,10 +70,36 @@ pub fn refusal(
         }
     }
     others.sort_by_key(|Others(cause, count)| (cause.is_ok(), std::cmp::Reverse(*count)));
-    let basis = basis(supply, &obstacles);
-    let closest =
-        Verdict { group: supply.group.id.clone(), obstacles, unknown, limits: limits.clone(), basis };
     Refusal::NoGroup { closest: Some(Box::new(closest)), others, broken: broken.clone() }
+}
+
+/// A verdict on every group that has a next node.
+pub fn survey(judge: &Judge, supplies: &[Supply], limits: &[Vec<Limit>]) -> Vec<Verdict> {
+    judge_all(judge, supplies, limits).into_iter().map(Verdict::new).collect()
+}
+
+type Judged<'a, 'b> = (&'a Supply<'b>, Vec<Obstacle>, Vec<ResourceName>, &'a Vec<Limit>);
+
+fn judge_all<'a, 'b>(
+    judge: &Judge,
+    supplies: &'a [Supply<'b>],
+    limits: &'a [Vec<Limit>],
+) -> Vec<Judged<'a, 'b>> {
+    let judged = supplies.iter().zip(limits).filter_map(|(supply, limits)| {
+        let next = supply.next()?;
+        let mut obstacles = judge.obstacles_on_new(next);
+        let is_unseen = supply.record.learnt.is_none();
+        let is_unknown = |it: &mut Obstacle| {
+            is_unseen && matches!(it, Obstacle::Insufficient { resource, .. } if !next.node.allocatable.lists(resource))
+        };
+        let unknown = obstacles.extract_if(.., is_unknown).filter_map(|obstacle| match obstacle {
+            Obstacle::Insufficient { resource, .. } => Some(resource),
+            _ => None,
+        });
+        let unknown: Vec<_> = unknown.collect();
+        Some((supply, obstacles, unknown, limits))
+    });
+    judged.collect()
 }
 
 /// A group that the pod is not meant for is further off than one that is too small, and one that
@@ -143,6 +155,30 @@ fn basis(supply: &Supply, obstacles: &[Obstacle]) -> Basis {
 }
 
 impl Verdict {
+    fn new((supply, obstacles, unknown, limits): Judged) -> Self {
+        let basis = basis(supply, &obstacles);
+        Self { group: supply.group.id.clone(), obstacles, unknown, limits: limits.clone(), basis }
+    }
+
+    /// Everything in the way, each with its label, and nothing cut short.
+    pub fn causes(&self) -> Vec<(&'static str, String)> {
+        let obstacles = self.obstacles.iter().map(|it| (it.label(), it.describe("DaemonSets").to_string()));
+        let mut causes: Vec<_> = obstacles.collect();
+        if let Basis::Declaration { unknown_labels, advice } = &self.basis {
+            let unseen =
+                |what| format!("no node of the group has been seen, so its {what} is unknown; {advice}");
+            causes.extend(
+                self.unknown.iter().map(|it| ("UnknownCapacity", unseen(format!("capacity of {it}")))),
+            );
+            causes.extend(unknown_labels.iter().map(|it| ("UnknownLabel", unseen(format!("label {it}")))));
+        }
+        let limit = |it: &Limit| {
+            joined([format!("the group {it}")].into_iter().chain(it.advice().map(Into::into)), "; ")
+        };
+        causes.extend(self.limits.iter().map(|it| (it.label(), limit(it))));
+        causes
+    }
+
     /// The cause, without the figures that move while it stays the same.
     pub fn gist(&self) -> String {
         let limits = self.limits.iter().map(|limit| match limit {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::{
     CLOCK_SKEW, Histories,
-    history::{CPU_WEIGHT, ContainerHistory, Unsaved},
+    history::{ContainerHistory, Unsaved},
     tuning::tuned,
 };
 use crate::{
@@ -41,20 +41,9 @@ impl Backfill {
     pub fn add(&mut self, resource: Resource, PastSeries { pod, points }: &PastSeries) {
         let Self { found, settings, .. } = self;
         // A point stands for as many live samples as would have been taken during its step.
-        let weight =
-            CPU_WEIGHT * settings.prometheus.step.seconds() as f64 / settings.interval.seconds() as f64;
+        let weight = settings.prometheus.step.seconds() as f64 / settings.interval.seconds() as f64;
         for &(time, amount) in points {
-            match resource {
-                Resource::Cpu => {
-                    found.histograms.cpu.add(
-                        amount,
-                        weight,
-                        time.as_second(),
-                        settings.cpu.half_life.seconds(),
-                    );
-                }
-                Resource::Memory => found.observe_memory(pod, time, amount, settings),
-            }
+            found.add(pod, resource, (time, amount), weight, settings);
             found.extend_to(time);
             self.points[resource] += 1;
         }
@@ -81,7 +70,7 @@ impl Histories {
             (!periods.is_empty()).then(|| Backfill {
                 container: container.name.clone(),
                 periods,
-                settings: tuned(recommender, vpa.policy(&container.name)).into_owned(),
+                settings: tuned(recommender, vpa, &container.name).into_owned(),
                 found: ContainerHistory::default(),
                 points: PerResource::default(),
             })
@@ -153,10 +142,7 @@ impl ContainerHistory {
                 _ => drop(self.pods.entry(pod).or_insert(past)),
             }
         }
-        for resource in Resource::ALL {
-            self.histograms[resource]
-                .merge(&found.histograms[resource], settings.of(resource).half_life.seconds());
-        }
+        self.absorb(&found, &settings);
         open_peaks
             .into_iter()
             .for_each(|(pod, (time, peak))| self.observe_memory(&pod, time, peak, &settings));

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     CLOCK_SKEW, Histories,
+    adaptive::Profile,
     histogram::Histogram,
     history::{ContainerHistory, Floor, MemoryWindow, Stream, Unsaved},
 };
@@ -100,6 +101,7 @@ impl ContainerHistory {
                 outage: self.outage.clone(),
             })
             .ok(),
+            profile: self.profile.as_ref().and_then(|profile| serde_json::to_string(profile).ok()),
             status: CheckpointStatus {
                 version: Checkpoint::VERSION.into(),
                 last_update_time: updated,
@@ -117,7 +119,7 @@ impl ContainerHistory {
         settings: &RecommenderSettings,
         now: Timestamp,
     ) -> Result<Self, String> {
-        let Checkpoint { subject, status, open_windows } = checkpoint;
+        let Checkpoint { subject, status, open_windows, profile } = checkpoint;
         if status.version != Checkpoint::VERSION {
             return Err(format!("status.version is {:?}, not {}", status.version, Checkpoint::VERSION));
         }
@@ -158,8 +160,11 @@ impl ContainerHistory {
         let open = open.filter(|(_, window)| (0..=latest_window_end).contains(&window.end));
         let pods = open
             .map(|(pod, window)| (pod, Stream { last: sampled.map(|(_, last)| last), window: Some(window) }));
+        // Without it `adaptive` learns again, and the histograms serve meanwhile.
+        let profile = profile.as_deref().and_then(|json| serde_json::from_str::<Box<Profile>>(json).ok());
         Ok(Self {
             histograms,
+            profile: profile.filter(|it| it.is_sound(horizon.as_second())),
             sampled,
             samples: status.total_samples_count,
             pods: pods.collect(),

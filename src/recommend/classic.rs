@@ -1,42 +1,38 @@
 //! The `classic` model: upstream's percentiles, margin and confidence, with its truncations.
 
-use super::history::ContainerHistory;
+use super::{
+    estimate::Estimate,
+    evidence::{Step, Trail},
+    history::ContainerHistory,
+};
 use crate::{
     config::{Fraction, RecommenderSettings},
     model::Resource,
 };
 
-/// Millicores or bytes, before any policy.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Estimate {
-    pub lower: i64,
-    pub target: i64,
-    pub upper: i64,
-}
-
-/// `None` without samples. The pod minimum is shared among `containers`.
+/// `None` without samples.
 pub fn estimate(
     history: &ContainerHistory,
     resource: Resource,
-    containers: usize,
     settings: &RecommenderSettings,
+    trail: &mut Trail,
 ) -> Option<Estimate> {
     let tuning = settings.of(resource);
-    let with_margin = |percentile: Fraction| {
-        let base = history.histograms[resource].percentile(percentile.get())?;
-        Some(base + scale(base, settings.margin_fraction))
-    };
+    let percentile = |fraction: Fraction| history.histograms[resource].percentile(fraction.get());
+    let with_margin = |base: i64| base + scale(base, settings.margin_fraction);
     // History is measured in confidence intervals, at no more than a minute per sample.
     let interval = tuning.confidence_interval.duration().as_secs_f64();
     let confidence =
         (history.span().as_secs_f64() / interval).min(history.samples as f64 / (interval / 60.0));
     let narrowing = 1.0 + 0.001 / confidence;
 
-    let floor = scale(resource.amount(tuning.pod_minimum), 1.0 / containers as f64);
+    let base = percentile(tuning.target_percentile)?;
+    trail.note(resource, Step::Percentile(resource, tuning.target_percentile.get()), base);
+    trail.note(resource, Step::Margin(settings.margin_fraction), with_margin(base));
     Some(Estimate {
-        lower: scale(with_margin(tuning.lower_percentile)?, 1.0 / (narrowing * narrowing)).max(floor),
-        target: with_margin(tuning.target_percentile)?.max(floor),
-        upper: scale(with_margin(tuning.upper_percentile)?, 1.0 + 1.0 / confidence).max(floor),
+        lower: scale(with_margin(percentile(tuning.lower_percentile)?), 1.0 / (narrowing * narrowing)),
+        target: with_margin(base),
+        upper: scale(with_margin(percentile(tuning.upper_percentile)?), 1.0 + 1.0 / confidence),
     })
 }
 
@@ -74,7 +70,7 @@ mod tests {
             }
             for (resource, [lower, target, upper]) in [(Resource::Cpu, cpu), (Resource::Memory, memory)] {
                 assert_eq!(
-                    estimate(&history, resource, 1, &settings),
+                    history.estimates(&settings, &Default::default(), 0, &mut Trail::default())[resource],
                     Some(Estimate { lower, target, upper })
                 );
             }

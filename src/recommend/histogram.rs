@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
+use super::evidence::Bar;
 use crate::{api::SavedHistogram, model::Resource};
 
 /// Times are Unix seconds, and the half-life is in seconds.
@@ -56,6 +57,15 @@ impl Histogram {
         });
         let bucket = reached.map_or(highest, |(bucket, _)| *bucket);
         Some(self.bucket_start((bucket + 1).min(LAST_BUCKET)))
+    }
+
+    pub fn bars(&self) -> Vec<Bar> {
+        let bars = self.weights.iter().map(|(bucket, weight)| Bar {
+            from: self.bucket_start(*bucket),
+            to: self.bucket_start((bucket + 1).min(LAST_BUCKET)),
+            share: weight / self.total,
+        });
+        bars.filter(|bar| bar.share.is_finite() && bar.share >= NEGLIGIBLE).collect()
     }
 
     pub fn merge(&mut self, other: &Self, half_life: i64) {

@@ -5,15 +5,17 @@ use std::{collections::BTreeMap, ops::Range};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{backfill::Search, classic::scale, histogram::Histogram};
+use super::{adaptive::Profile, backfill::Search, classic::scale, histogram::Histogram};
 use crate::{
-    config::RecommenderSettings,
+    config::{Model, RecommenderSettings},
     model::{Kill, Name, PerResource, Requirements, Resource, ResourceList},
 };
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ContainerHistory {
     pub(super) histograms: PerResource<Histogram>,
+    /// Kept from the time that `adaptive` is first chosen.
+    pub(super) profile: Option<Box<Profile>>,
     /// The times of the first and the last sample.
     pub(super) sampled: Option<(Timestamp, Timestamp)>,
     pub(super) samples: u64,
@@ -69,6 +71,7 @@ impl Default for ContainerHistory {
     fn default() -> Self {
         Self {
             histograms: PerResource::from_fn(Histogram::new),
+            profile: None,
             sampled: None,
             samples: 0,
             pods: BTreeMap::new(),
@@ -97,21 +100,59 @@ impl ContainerHistory {
         let measured =
             |resource: Resource| usage[resource].filter(|it| (0..=LARGEST_SAMPLE[resource]).contains(it));
 
-        if let Some(millicores) = measured(Resource::Cpu) {
-            self.histograms.cpu.add(
-                millicores,
-                CPU_WEIGHT,
-                time.as_second(),
-                settings.cpu.half_life.seconds(),
-            );
+        for resource in Resource::ALL {
+            measured(resource).into_iter().for_each(|it| self.add(pod, resource, (time, it), 1.0, settings));
         }
         if Resource::ALL.into_iter().any(|resource| measured(resource).is_some()) {
             self.extend_to(time);
             self.samples = self.samples.saturating_add(1);
             self.unsaved = self.unsaved.max(Unsaved::Samples);
         }
-        if let Some(bytes) = measured(Resource::Memory) {
-            self.observe_memory(pod, time, bytes, settings);
+    }
+
+    /// `weight` is the number of live samples that the point stands for.
+    pub(super) fn add(
+        &mut self,
+        pod: &Name,
+        resource: Resource,
+        (time, amount): (Timestamp, i64),
+        weight: f64,
+        settings: &RecommenderSettings,
+    ) {
+        let second = time.as_second();
+        match resource {
+            Resource::Cpu => {
+                self.histograms.cpu.add(
+                    amount,
+                    CPU_WEIGHT * weight,
+                    second,
+                    settings.cpu.half_life.seconds(),
+                );
+            }
+            Resource::Memory => self.observe_memory(pod, time, amount, settings),
+        }
+        if let Some(profile) = self.profile(second, settings) {
+            profile.add(resource, amount, weight, second);
+        }
+    }
+
+    fn profile(&mut self, time: i64, settings: &RecommenderSettings) -> Option<&mut Profile> {
+        if settings.model == Model::Adaptive && self.profile.is_none() {
+            self.profile = Some(Box::new(Profile::starting(time)));
+        }
+        self.profile.as_deref_mut()
+    }
+
+    /// Adds the samples of another time.
+    pub(super) fn absorb(&mut self, other: &Self, settings: &RecommenderSettings) {
+        for resource in Resource::ALL {
+            self.histograms[resource]
+                .merge(&other.histograms[resource], settings.of(resource).half_life.seconds());
+        }
+        match (&mut self.profile, &other.profile) {
+            (Some(ours), Some(theirs)) => ours.merge(theirs),
+            (ours @ None, theirs) => ours.clone_from(theirs),
+            _ => {}
         }
     }
 
@@ -161,6 +202,9 @@ impl ContainerHistory {
         let bumped =
             bump(kill.evicted_using.unwrap_or(request).max(stream.window.map_or(0, |window| window.usage)));
         stream.raise_peak(bumped, time, &mut self.histograms.memory, settings).killed = Some(time);
+        if let Some(profile) = self.profile(time, settings) {
+            profile.memory.add(bumped, 0.0, time);
+        }
 
         if let Some(fatal) = memory(&running.limits).filter(|_| kill.evicted_using.is_none()) {
             // The limit may have stood above its written ratio. This request's ratio clears it.
@@ -195,21 +239,20 @@ impl ContainerHistory {
         let floor = [self.floor, stored.floor].into_iter().flatten().max_by_key(|floor| floor.since);
         match (self.sampled, stored.sampled) {
             (Some((first, last)), Some((stored_first, stored_last))) if stored_last < first => {
-                for resource in Resource::ALL {
-                    self.histograms[resource]
-                        .merge(&stored.histograms[resource], settings.of(resource).half_life.seconds());
-                }
+                self.absorb(&stored, settings);
                 self.sampled = Some((stored_first, last));
                 self.samples = self.samples.saturating_add(stored.samples);
             }
             _ if stored.samples > self.samples || self.is_empty() => {
                 let replaced = std::mem::replace(self, stored);
+                // Upstream's longer history leaves the profile as it was when upstream took over.
+                self.profile = Profile::longer([replaced.profile, self.profile.take()]);
                 replaced
                     .pods
                     .into_iter()
                     .for_each(|(pod, stream)| self.keep_open_peak(pod, stream, settings));
             }
-            _ => {}
+            _ => self.profile = self.profile.take().or(stored.profile),
         }
         self.floor = floor;
     }
@@ -266,5 +309,5 @@ impl Stream {
     }
 }
 
-pub(super) const CPU_WEIGHT: f64 = 0.1;
+const CPU_WEIGHT: f64 = 0.1;
 const PEAK_WEIGHT: f64 = 1.0;

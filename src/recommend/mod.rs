@@ -3,13 +3,18 @@
 //! [`Histories`] is the only state. Everything in a status is derived from it and from the
 //! cluster as it is now.
 
+mod adaptive;
 mod backfill;
 mod bounds;
 mod checkpoint;
 mod classic;
+mod containers;
+mod estimate;
+mod evidence;
 mod finding;
 mod histogram;
 mod history;
+pub mod replay;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -22,6 +27,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::{SignedDuration, Timestamp};
 
 pub use backfill::Backfill;
+pub use estimate::Estimate;
+pub use evidence::{Bar, Evidence};
 pub use history::Unsaved;
 
 use self::{history::ContainerHistory, tuning::tuned};
@@ -56,7 +63,7 @@ impl Histories {
                     for ContainerUsage { name, usage } in &sample.containers {
                         if let Some(container) = pod.spec.running().find(|container| container.name == *name)
                         {
-                            let settings = tuned(&settings.recommender, vpa.policy(name));
+                            let settings = tuned(&settings.recommender, vpa, name);
                             let history = containers.entry(container.name.clone()).or_default();
                             history.observe(&pod.key.name, sample.time, *usage, &settings);
                         }
@@ -76,7 +83,7 @@ impl Histories {
             // With its target missing, nothing is known about which containers exist.
             if let Some(example) = cluster.example_pod(&vpa.target).filter(|_| settings.recommends_for(vpa)) {
                 containers.retain(|name, history| {
-                    let retention = tuned(&settings.recommender, vpa.policy(name)).retention_seconds();
+                    let retention = tuned(&settings.recommender, vpa, name).retention_seconds();
                     example.spec.running().any(|container| container.name == *name)
                         || history
                             .sampled
@@ -137,7 +144,7 @@ impl Histories {
         let counts = settings.recommends_for(vpa) && kill.at.duration_since(now) < CLOCK_SKEW;
         let Some((running, written)) = victim.filter(|_| counts) else { return false };
         let history = self.entry(&vpa.key, now).containers.entry(kill.container.clone()).or_default();
-        let settings = tuned(&settings.recommender, vpa.policy(&kill.container));
+        let settings = tuned(&settings.recommender, vpa, &kill.container);
         history.observe_kill(&pod.key.name, kill, [&running.resources, &written.resources], &settings)
     }
 
@@ -152,6 +159,11 @@ impl Histories {
                 && since.is_some_and(|since| now.duration_since(since) < FIRST_SAMPLE_PATIENCE)
                 && pod.spec.running().any(|container| is_unsampled(&container.name))
         })
+    }
+
+    /// Whether there are samples of any of a VPA's containers.
+    pub fn knows(&self, vpa: &Key) -> bool {
+        self.0.get(vpa).is_some_and(|history| history.containers.values().any(|it| it.samples > 0))
     }
 
     fn entry(&mut self, vpa: &Key, now: Timestamp) -> &mut VpaHistory {

@@ -1,26 +1,19 @@
 //! Derives a VPA's whole status afresh.
 
-use std::collections::BTreeMap;
-
 use jiff::Timestamp;
 
 use super::{
     Histories,
     backfill::Search,
-    bounds,
-    classic::{self, Estimate},
+    containers::Containers,
     finding::{self, Finding},
-    tuning::tuned,
 };
 use crate::{
     api::{Condition, ContainerRecommendation, Recommendation, UpdateMode, Vpa, VpaStatus},
     cluster::Cluster,
-    config::{Model, RecommenderSettings, Settings},
-    model::{Name, Owner, OwnerKind, PerResource, Pod, Resource, Scale},
+    config::{RecommenderSettings, Settings},
+    model::{Owner, OwnerKind, Pod, Resource, Scale},
 };
-
-/// The containers that exist, each with the largest request that it has in any of the pods.
-type Containers<'a> = BTreeMap<&'a Name, PerResource<i64>>;
 
 impl Histories {
     /// The status that `vpa` should have. `metrics_failure` is why the last round of samples failed.
@@ -32,27 +25,23 @@ impl Histories {
         metrics_failure: Option<&str>,
         now: Timestamp,
     ) -> VpaStatus {
-        let live: Vec<&Pod> =
-            cluster.pods_of(&vpa.target).into_iter().map(|pod| &**pod).filter(|pod| pod.is_live()).collect();
-        let template = cluster.workload(&vpa.target).map(|workload| &workload.template);
-        let pods = || live.iter().copied().chain(template);
-        let mut containers = largest_requests(pods());
-        containers.retain(|name, _| !vpa.policy(name).is_off());
         let fetching = self.fetching(cluster, settings, vpa, now);
-        let recommendations =
-            self.recommend(&settings.recommender, vpa, &containers, fetching.is_some(), now);
+        let containers = Containers::new(cluster, vpa, self, fetching.is_some());
+        let Containers { live, template, .. } = &containers;
+        let pods = || live.iter().copied().chain(*template);
+        let recommendations = containers.recommend(&settings.recommender, now);
 
         let mut findings = Vec::from_iter(target_problem(cluster, &vpa.target, !live.is_empty()));
         if live.is_empty() {
             findings.push(Finding::NoPods(vpa.target.clone()));
         }
-        if !containers.keys().any(|name| Resource::ALL.iter().any(|it| vpa.policy(name).controls(*it))) {
+        if !containers.names().any(|name| Resource::ALL.iter().any(|it| vpa.policy(name).controls(*it))) {
             findings.push(Finding::NothingControlled);
         }
         findings.extend(metrics_failure.map(|cause| Finding::MetricsUnavailable(cause.into())));
         findings.extend(self.shortage(&settings.recommender, vpa, &recommendations));
         findings.extend(fetching);
-        let of_each_owner = live.chunk_by(|a, b| a.is_owned_like(b)).map(|pods| pods[0]).chain(template);
+        let of_each_owner = live.chunk_by(|a, b| a.is_owned_like(b)).map(|pods| pods[0]).chain(*template);
         match of_each_owner.filter_map(|pod| cluster.vpa_for(pod)).find(|winner| winner.key != vpa.key) {
             Some(winner) => findings.push(Finding::Overlap(winner.key.name.clone())),
             None => findings.extend(pods().next().and_then(|pod| hpa_conflict(cluster, vpa, pod))),
@@ -75,37 +64,6 @@ impl Histories {
         status
     }
 
-    fn recommend(
-        &self,
-        settings: &RecommenderSettings,
-        vpa: &Vpa,
-        containers: &Containers,
-        is_fetching: bool,
-        now: Timestamp,
-    ) -> Vec<ContainerRecommendation> {
-        let history = |name| self.container(&vpa.key, name).filter(|history| !history.is_empty());
-        let sharing_the_minimum = containers.keys().filter(|name| history(name).is_some()).count();
-        let recommend = |(&name, largest_request): (&&Name, &PerResource<i64>)| {
-            let (policy, history) = (vpa.policy(name), self.container(&vpa.key, name));
-            let estimates = PerResource::from_fn(|resource| {
-                let mut estimate = history.and_then(|history| match settings.model {
-                    Model::Classic => classic::estimate(history, resource, sharing_the_minimum, settings),
-                });
-                if let (Some(Estimate { lower, target, upper }), Some(history)) = (&mut estimate, history)
-                    && resource == Resource::Memory
-                    && policy.controls_limits()
-                {
-                    let floor = history.floor_at(now.as_second(), &tuned(settings, policy));
-                    [lower, target, upper].into_iter().for_each(|amount| *amount = floor.max(*amount));
-                }
-                // What is published may rest on the very history that has not arrived yet.
-                bounds::no_lower_than(vpa.status.container(name).filter(|_| is_fetching), resource, estimate)
-            });
-            bounds::publishable(vpa, settings, name, estimates, *largest_request)
-        };
-        containers.iter().filter_map(recommend).collect()
-    }
-
     fn shortage(
         &self,
         settings: &RecommenderSettings,
@@ -125,7 +83,13 @@ impl Histories {
         })
     }
 
-    fn fetching(&self, cluster: &Cluster, settings: &Settings, vpa: &Vpa, now: Timestamp) -> Option<Finding> {
+    pub(super) fn fetching(
+        &self,
+        cluster: &Cluster,
+        settings: &Settings,
+        vpa: &Vpa,
+        now: Timestamp,
+    ) -> Option<Finding> {
         let backfills = self.backfills(cluster, settings, vpa, now);
         let failure =
             backfills.iter().find_map(|it| match &self.container(&vpa.key, &it.container)?.search {
@@ -134,20 +98,6 @@ impl Histories {
             });
         failure.or((!backfills.is_empty()).then_some(Finding::FetchingHistory))
     }
-}
-
-fn largest_requests<'a>(pods: impl Iterator<Item = &'a Pod>) -> Containers<'a> {
-    let mut containers = Containers::new();
-    let mut specs: Vec<_> = pods.map(|pod| &pod.spec).collect();
-    specs.dedup();
-    for container in specs.into_iter().flat_map(|spec| spec.running()) {
-        let largest = containers.entry(&container.name).or_default();
-        for resource in Resource::ALL {
-            largest[resource] =
-                largest[resource].max(container.resources.requests.amount(resource).unwrap_or(0));
-        }
-    }
-    containers
 }
 
 /// A custom resource that has pods works, whatever its `/scale` last said.

@@ -3,17 +3,21 @@ use std::borrow::Cow;
 use jiff::SignedDuration;
 
 use crate::{
-    api::ContainerPolicy,
+    api::Vpa,
     config::{Interval, Period, RecommenderSettings},
 };
 
-/// The settings with a container policy's overrides. They are resolved at each use, so removing
+/// The settings with a VPA's overrides for one container. They are resolved at each use, so removing
 /// an override takes effect at once. One that is out of range is ignored.
 pub fn tuned<'a>(
     settings: &'a RecommenderSettings,
-    policy: &ContainerPolicy,
+    vpa: &Vpa,
+    container: &str,
 ) -> Cow<'a, RecommenderSettings> {
-    let mut tuned = Cow::Borrowed(settings);
+    let (mut tuned, policy) = (Cow::Borrowed(settings), vpa.policy(container));
+    if let Some(model) = vpa.model().filter(|model| *model != settings.model) {
+        tuned.to_mut().model = model;
+    }
     if let Some(ratio) = policy.oom_bump_up_ratio.filter(|ratio| ratio.millis() >= 1000) {
         tuned.to_mut().oom_bump_up_ratio = ratio.millis() as f64 / 1000.0;
     }

@@ -3,10 +3,7 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{
-    classic::{Estimate, estimate},
-    history::ContainerHistory,
-};
+use super::{estimate::Estimate, history::ContainerHistory};
 use crate::{
     api::{Checkpoint, CheckpointStatus, Subject},
     config::Settings,
@@ -43,7 +40,7 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
     let subject = Subject { vpa: Key::new("shop", "web"), container: "app".into() };
     let amounts = |history: &ContainerHistory| {
         Resource::ALL.map(|it| {
-            estimate(history, it, 1, &settings)
+            history.estimates(&settings, &Default::default(), 0, &mut Default::default())[it]
                 .map(|Estimate { lower, target, upper }| [lower, target, upper])
         })
     };
@@ -99,7 +96,12 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
 
             // Where upstream has no memory samples it recommends the minimum, and we nothing.
             let has_memory = !checkpoint.memory_histogram.bucket_weights.is_empty();
-            let theirs = Checkpoint { subject: subject.clone(), status: checkpoint, open_windows: None };
+            let theirs = Checkpoint {
+                subject: subject.clone(),
+                status: checkpoint,
+                open_windows: None,
+                profile: None,
+            };
             let loaded = ContainerHistory::from_checkpoint(&theirs, &settings, now).unwrap();
             assert_eq!(
                 amounts(&loaded),

@@ -30,11 +30,12 @@ The cluster stays up until Ctrl-C. In another terminal, paste that line and try:
   kubectl annotate pods -l app=hamster --overwrite sandbox/cpu=800m    # what they use
   kubectl -n plimsoll edit configmap plimsoll-config
   {plimsoll} plan
+  {plimsoll} explain deployment/hamster
 
-kubectl  {kubectl}
-plan     http://127.0.0.1:{dashboard}/
-metrics  http://127.0.0.1:{http}/metrics
-log      {log}",
+dashboard  http://127.0.0.1:{dashboard}/
+metrics    http://127.0.0.1:{http}/metrics
+kubectl    {kubectl}
+log        {log}",
         plimsoll = env!("CARGO_BIN_EXE_plimsoll"),
         kubectl = bed.kubectl_path().display(),
         dashboard = daemon.dashboard_port,

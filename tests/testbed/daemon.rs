@@ -55,7 +55,7 @@ impl Testbed {
     pub fn launch_as(&self, mut command: Command, arguments: &[&str]) -> Daemon {
         let [http_port, webhook_port, dashboard_port] = [(); 3].map(|()| self.processes.port());
         for (flag, port) in [("http", http_port), ("webhook", webhook_port), ("dashboard", dashboard_port)] {
-            command.arg(format!("--{flag}-listen=127.0.0.1:{port}"));
+            command.env(format!("PLIMSOLL_{}_LISTEN", flag.to_uppercase()), format!("127.0.0.1:{port}"));
         }
         command.args(arguments.iter().map(|argument| {
             argument

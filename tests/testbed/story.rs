@@ -44,6 +44,12 @@ pub fn tell() -> (Daemon, Testbed) {
     right_size(&bed, &narrator);
     add_nodes(&bed, &daemon, &narrator);
     node_first(&bed, &narrator);
+    let port = daemon.dashboard_port;
+    wait_until("the dashboard", true, || {
+        daemon.get(port, "/").is_some_and(|(_, page)| page.contains("giraffe"))
+    });
+    println!();
+    narrator.say(format!("The dashboard shows all this at http://127.0.0.1:{port}/"));
     (daemon, bed)
 }
 

@@ -97,19 +97,29 @@ impl Backfills {
         let (settings, turns, finished) = (settings.clone(), self.turns.clone(), self.finished.clone());
         self.loads.spawn(async move {
             let _turn = turns.acquire().await;
-            let mut archive = Archive::open(&settings.recommender.prometheus, lineage, now).await;
-            let mut outcomes = Vec::new();
-            for mut backfill in backfills {
-                let outcome = match &mut archive {
-                    Ok(archive) => fill(archive, &mut backfill).await,
-                    Err(cause) => Err(cause.clone()),
-                };
-                outcomes.push((backfill, outcome));
-            }
+            let outcomes = load(&settings.recommender.prometheus, lineage, backfills, now).await;
             finished.notify_one();
             (key, outcomes)
         });
     }
+}
+
+/// Fills one VPA's backfills.
+pub async fn load(
+    source: &PrometheusSettings,
+    lineage: Lineage,
+    backfills: Vec<Backfill>,
+    now: Timestamp,
+) -> Vec<Outcome> {
+    let (mut archive, mut outcomes) = (Archive::open(source, lineage, now).await, Vec::new());
+    for mut backfill in backfills {
+        let outcome = match &mut archive {
+            Ok(archive) => fill(archive, &mut backfill).await,
+            Err(cause) => Err(cause.clone()),
+        };
+        outcomes.push((backfill, outcome));
+    }
+    outcomes
 }
 
 async fn fill(archive: &mut Archive<'_>, backfill: &mut Backfill) -> Result<(), String> {

@@ -11,10 +11,7 @@ use std::{
 
 use futures_util::StreamExt;
 use jiff::Timestamp;
-use kube::{
-    api::{DeleteParams, ListParams, Preconditions},
-    core::Request,
-};
+use kube::api::{DeleteParams, Preconditions};
 use serde::de::IgnoredAny;
 use tokio::time::{Instant, sleep};
 
@@ -24,7 +21,7 @@ use crate::{
     api::{self, Checkpoint, Subject},
     cluster::Kind,
     config::{RecommenderSettings, Settings},
-    feed::{Failure, read_items},
+    feed::{Failure, checkpoints_in, read_checkpoints},
     model::{Key, Metadata, Name, Object},
     recommend::{Histories, Unsaved},
 };
@@ -59,9 +56,8 @@ impl Checkpoints {
         histories: &mut Histories,
         namespace: Option<&Name>,
     ) -> Result<(), Failure> {
-        let collection = namespace.map_or(Request::new(format!("{ROOT}/{PLURAL}")), |it| collection(it));
         let take = |item: &str| self.take_in(context, settings, histories, item);
-        read_items(&context.client, &collection, ListParams::default().limit(500), take).await.map(drop)
+        read_checkpoints(&context.client, namespace.map(|it| &**it), take).await
     }
 
     /// Saves kills. A full pass also saves what would otherwise be over a checkpoint interval old by
@@ -250,7 +246,7 @@ async fn write(
     checkpoint: &Checkpoint,
     (name, version): (Name, Option<Name>),
 ) -> Result<Written, Failure> {
-    let collection = collection(&checkpoint.subject.vpa.namespace);
+    let collection = checkpoints_in(Some(&checkpoint.subject.vpa.namespace));
     let body = checkpoint.to_object(&name, version.as_deref()).to_string().into_bytes();
     let request = match version {
         Some(_) => collection.replace(&name, &Default::default(), body)?,
@@ -272,14 +268,10 @@ async fn delete(
     Stored { name, version }: &Stored,
 ) -> Result<(), Failure> {
     let preconditions = Some(Preconditions { resource_version: Some(version.to_string()), uid: None });
-    let request =
-        collection(namespace).delete(name, &DeleteParams { preconditions, ..Default::default() })?;
+    let request = checkpoints_in(Some(namespace))
+        .delete(name, &DeleteParams { preconditions, ..Default::default() })?;
     context.client.request_text(request).await?;
     Ok(())
-}
-
-fn collection(namespace: &str) -> Request {
-    Request::new(format!("{ROOT}/namespaces/{namespace}/{PLURAL}"))
 }
 
 fn metadata(json: &str) -> Result<Metadata, Failure> {
@@ -292,8 +284,6 @@ fn fingerprint(value: &impl Hash) -> u32 {
     hasher.finish() as u32
 }
 
-const ROOT: &str = "/apis/autoscaling.k8s.io/v1";
-const PLURAL: &str = "verticalpodautoscalercheckpoints";
 const CONCURRENT_WRITES: usize = 16;
 const ATTEMPTS: u32 = 3;
 const MOST_DELETIONS: usize = 200;

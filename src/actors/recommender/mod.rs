@@ -3,7 +3,7 @@
 //! A full pass runs every interval. In between, a short one serves only the VPAs that have news:
 //! an edit, a pod that came or went, a kill, or history that has arrived.
 
-mod backfills;
+pub mod backfills;
 mod checkpoints;
 mod statuses;
 
@@ -12,7 +12,7 @@ use std::{collections::BTreeSet, future, mem, sync::Arc, time::Duration};
 use futures_util::{Stream, StreamExt, stream};
 use jiff::Timestamp;
 use tokio::{
-    sync::{Mutex, OwnedMutexGuard},
+    sync::Mutex,
     time::{Instant, sleep, sleep_until},
 };
 
@@ -29,7 +29,6 @@ use crate::{
 
 struct Recommender {
     context: Term,
-    histories: OwnedMutexGuard<Histories>,
     /// `None` until they have been read. A status from less history than is stored would be false.
     checkpoints: Option<Checkpoints>,
     /// The VPAs that were ours when their checkpoints were read, and have been since.
@@ -47,11 +46,11 @@ struct Recommender {
     is_standing_by: bool,
 }
 
-/// `histories` outlast the term, for a leader that loses its Lease only to an outage.
+/// `histories` outlast the term, for a leader that loses its Lease only to an outage. Between passes
+/// the dashboard may read them.
 pub async fn run(context: Term, histories: Arc<Mutex<Histories>>) {
     let mut this = Recommender {
         context: context.clone(),
-        histories: histories.lock_owned().await,
         checkpoints: None,
         loaded_for: BTreeSet::new(),
         backfills: Backfills::default(),
@@ -66,14 +65,15 @@ pub async fn run(context: Term, histories: Arc<Mutex<Histories>>) {
     while let Some(settings) =
         context.next_pass(this.last_full_pass, |it| it.recommender.interval, this.news()).await
     {
-        context.stopping.run_until_cancelled(this.pass(&settings)).await;
+        let histories = &mut histories.lock().await;
+        context.stopping.run_until_cancelled(this.pass(&settings, histories)).await;
     }
-    let (cluster, now) = (context.store.snapshot(), Timestamp::now());
+    let (histories, cluster, now) = (&mut histories.lock().await, context.store.snapshot(), Timestamp::now());
     if let (Some(settings), Some(checkpoints)) = (context.settings(), &mut this.checkpoints)
         && cluster.upstream(&settings, now).is_none()
     {
-        this.histories.observe_kills(&cluster, &settings, this.kills_seen, now);
-        checkpoints.flush(&context, &settings, &mut this.histories).await;
+        histories.observe_kills(&cluster, &settings, this.kills_seen, now);
+        checkpoints.flush(&context, &settings, histories).await;
     }
 }
 
@@ -98,10 +98,10 @@ impl Recommender {
         sleep(Duration::from_secs(1)).await;
     }
 
-    async fn pass(&mut self, settings: &Arc<Settings>) {
+    async fn pass(&mut self, settings: &Arc<Settings>, histories: &mut Histories) {
         self.heed_upstream(settings);
         if self.checkpoints.is_none() {
-            return self.load(settings).await;
+            return self.load(settings, histories).await;
         }
         let (began, interval) = (Instant::now(), settings.recommender.interval.duration());
         let is_full = self.last_full_pass.is_none_or(|last| began >= last + interval);
@@ -113,33 +113,34 @@ impl Recommender {
             self.read_all(&cluster, settings, began).await;
             mem::take(&mut self.reading.samples)
         } else {
-            self.read_early(&cluster, settings, &stirred).await.samples
+            self.read_early(&cluster, settings, histories, &stirred).await.samples
         };
 
         let cluster = self.context.store.snapshot();
-        let unread = self.load_for_newcomers(&cluster, settings, (!is_full).then_some(&stirred)).await;
+        let unread =
+            self.load_for_newcomers(&cluster, settings, histories, (!is_full).then_some(&stirred)).await;
         let now = Timestamp::now();
         let changed = decide(if is_full { "recommender" } else { "recommender_news" }, || {
             // Kills come first, while the peaks of pods that have just gone are still known.
-            stirred.extend(self.histories.observe_kills(&cluster, settings, self.kills_seen, now));
+            stirred.extend(histories.observe_kills(&cluster, settings, self.kills_seen, now));
             self.kills_seen = cluster.kills().count();
-            self.histories.observe(&cluster, settings, &samples, now);
-            stirred.extend(self.backfills.collect(settings, &mut self.histories, now));
+            histories.observe(&cluster, settings, &samples, now);
+            stirred.extend(self.backfills.collect(settings, histories, now));
             let mut vpas: Vec<_> = if is_full {
-                self.histories.expire(&cluster, settings, now);
+                histories.expire(&cluster, settings, now);
                 self.backfills.allow_retries();
                 cluster.vpas().collect()
             } else {
                 stirred.iter().filter_map(|vpa| cluster.vpa(vpa)).collect()
             };
             vpas.retain(|vpa| !unread.contains(&vpa.key));
-            self.review(&cluster, settings, &vpas, now)
+            self.review(&cluster, settings, histories, &vpas, now)
         });
         drop((cluster, samples));
         self.unsettled.extend(unread);
         self.unsettled.extend(statuses::write_all(&self.context, &settings.recommender, changed).await);
         if let Some(checkpoints) = self.checkpoints.as_mut().filter(|_| !self.is_standing_by) {
-            checkpoints.maintain(&self.context, settings, &mut self.histories, is_full).await;
+            checkpoints.maintain(&self.context, settings, histories, is_full).await;
         }
         if is_full {
             record_pass("recommender", began.elapsed());
@@ -151,6 +152,7 @@ impl Recommender {
         &mut self,
         cluster: &Cluster,
         settings: &Arc<Settings>,
+        histories: &mut Histories,
         vpas: &[&Arc<Vpa>],
         now: Timestamp,
     ) -> Vec<statuses::Write> {
@@ -161,14 +163,14 @@ impl Recommender {
             return Vec::new();
         }
         for vpa in vpas.iter().filter(|vpa| settings.recommends_for(vpa)) {
-            self.histories.recall_kills(cluster, settings, vpa, now);
-            self.backfills.start(cluster, settings, &self.histories, vpa, now);
-            if self.histories.awaits_first_sample(cluster, vpa, now) {
+            histories.recall_kills(cluster, settings, vpa, now);
+            self.backfills.start(cluster, settings, histories, vpa, now);
+            if histories.awaits_first_sample(cluster, vpa, now) {
                 self.unsettled.insert(vpa.key.clone());
             }
         }
         let status_of = |vpa: &Vpa| {
-            self.histories.status(cluster, settings, vpa, self.reading.failure_in(&vpa.key.namespace), now)
+            histories.status(cluster, settings, vpa, self.reading.failure_in(&vpa.key.namespace), now)
         };
         statuses::changed(&self.context, cluster, settings, vpas, status_of, now)
     }
@@ -187,10 +189,10 @@ impl Recommender {
         }
     }
 
-    async fn load(&mut self, settings: &Settings) {
+    async fn load(&mut self, settings: &Settings, histories: &mut Histories) {
         let mut checkpoints = Checkpoints::default();
         let present = ours(&self.context.store.snapshot(), settings);
-        match checkpoints.load(&self.context, &settings.recommender, &mut self.histories, None).await {
+        match checkpoints.load(&self.context, &settings.recommender, histories, None).await {
             Ok(()) => (self.checkpoints, self.loaded_for) = (Some(checkpoints), present),
             Err(error) => {
                 let mend = if error.is(404) { "; run `kubectl apply -f manifests/crds/`" } else { "" };
@@ -206,6 +208,7 @@ impl Recommender {
         &mut self,
         cluster: &Cluster,
         settings: &Settings,
+        histories: &mut Histories,
         among: Option<&BTreeSet<Key>>,
     ) -> BTreeSet<Key> {
         let is_ours = |key: &Key| cluster.vpa(key).is_some_and(|vpa| settings.recommends_for(vpa));
@@ -219,8 +222,7 @@ impl Recommender {
             (&mut self.checkpoints, newcomers.first(), newcomers.last())
         {
             let namespace = (first.namespace == last.namespace).then_some(&first.namespace);
-            match checkpoints.load(&self.context, &settings.recommender, &mut self.histories, namespace).await
-            {
+            match checkpoints.load(&self.context, &settings.recommender, histories, namespace).await {
                 Ok(()) => self.loaded_for.append(&mut newcomers),
                 Err(error) => {
                     tracing::warn!(%error, "new VPAs get no status until the checkpoints can be read")
@@ -245,15 +247,14 @@ impl Recommender {
         &mut self,
         cluster: &Cluster,
         settings: &Settings,
+        histories: &Histories,
         stirred: &BTreeSet<Key>,
     ) -> Reading {
         let now = Timestamp::now();
         let vpas =
             stirred.iter().filter_map(|vpa| cluster.vpa(vpa)).filter(|vpa| settings.recommends_for(vpa));
-        let waiting: BTreeSet<_> = vpas
-            .filter(|vpa| self.histories.awaits_first_sample(cluster, vpa, now))
-            .map(|vpa| &vpa.key)
-            .collect();
+        let waiting: BTreeSet<_> =
+            vpas.filter(|vpa| histories.awaits_first_sample(cluster, vpa, now)).map(|vpa| &vpa.key).collect();
         if waiting.is_empty() || self.last_early_reading.is_some_and(|last| last.elapsed() < SECOND_LOOK) {
             return Reading::default();
         }

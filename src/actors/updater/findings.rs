@@ -19,13 +19,13 @@ use crate::{
 };
 
 /// The present usage, if a memory limit is waiting to be lowered.
-pub async fn usage(
+pub async fn usage<'a>(
     context: &Context,
     cluster: &Cluster,
     settings: &Settings,
-    verdicts: &[Verdict],
+    verdicts: impl IntoIterator<Item = &'a Verdict>,
 ) -> Option<Vec<PodUsage>> {
-    let unmeasured = verdicts.iter().filter(|it| matches!(it.decision, Err(Hold::Unmeasured(_))));
+    let unmeasured = verdicts.into_iter().filter(|it| matches!(it.decision, Err(Hold::Unmeasured(_))));
     let namespaces: BTreeSet<_> = unmeasured.map(|it| it.pod.key.namespace.clone()).collect();
     namespaces.first()?;
     let only = Some(&namespaces).filter(|it| it.len() <= FEW_NAMESPACES);

@@ -1,7 +1,7 @@
 //! Resizes and evicts the pods that `disruption` chooses, and publishes what it learns.
 
 mod calls;
-mod findings;
+pub mod findings;
 mod pace;
 mod reports;
 

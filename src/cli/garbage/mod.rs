@@ -18,9 +18,10 @@ use crate::{
     cluster::{Cluster, Kind},
     config::{self, Settings, import},
     daemon::{ListenAddress, WebhookUrl},
+    feed::traces,
     model::{Pod, Quantity, Selector},
-    recommend::{Histories, Unsaved},
-    report::Plan,
+    recommend::{Histories, Unsaved, replay},
+    report::{Explanation, Forecast, Plan, Subject, Terminal},
     sizing::Sizer,
 };
 
@@ -95,7 +96,15 @@ fn decide(sound: &[Value], objects: &[Value], settings: &Settings) -> (String, b
             patch::build(&pod, &outline, "web", &sized);
         }
     }
-    let plan = Plan::new(&cluster, settings, &Default::default(), now).to_string();
+    let forecast = Forecast::new(&cluster, settings.clone().into(), &Default::default(), now);
+    let mut plan = Terminal::FILE.show(&Plan::new(&forecast, |_| true).document());
+    let subjects = cluster.vpas().map(|it| Subject::Vpa(it.key.clone()));
+    let subjects = subjects.chain(cluster.pods_needing_nodes().map(|it| Subject::Pod(it.key.clone())));
+    for subject in subjects.chain(cluster.nodes().take(1).map(|it| Subject::Node(it.name.clone()))) {
+        let evidence = subject.vpa(&cluster).map(|vpa| histories.evidence(&cluster, settings, vpa, now));
+        plan += &Terminal::FILE
+            .show(&Explanation::new(&forecast, &subject, &evidence.unwrap_or_default()).document());
+    }
     assert!(!plan.contains(['\u{1b}', '\u{0}']), "a control character would reach the terminal");
     (plan, is_whole)
 }
@@ -174,6 +183,21 @@ fn lists_that_arrive_in_pieces() {
             _ => assert!(text != sound && (!is_read || text.contains("e400")), "{text}"),
         }
         is_read
+    });
+}
+
+#[test]
+fn traces_and_their_replay() {
+    let sound = [
+        "timestamp,cpu_cores,memory_bytes\n0,0.5,1048576\n90000,2,9e9\n180000,0,0\n",
+        "Time;CPU (cores);Memory MiB\n30/01/2026 10:00;0,5;1.024,5\n2 Feb 2026 1:00 PM;250m;3\n",
+    ];
+    let settings = Settings::parse("recommender: {model: adaptive}").unwrap();
+    try_seeds(3000, |rng| {
+        let sound = rng.choice(sound).unwrap();
+        let score =
+            |points: Vec<_>| replay::score(&points, &replay::recommendations(&points, &settings), &settings);
+        traces::parse(&damage::text(rng, sound)).map(score).is_ok()
     });
 }
 

@@ -60,7 +60,7 @@ fn history_is_dropped_an_hour_after_its_vpa_and_not_before() {
 fn a_peak_seen_beside_upstream_survives_its_longer_checkpoint() {
     let mut rig = Rig::new();
     rig.run(3 * 1440, "500m", "100Mi");
-    let upstreams = Checkpoint { open_windows: None, ..rig.checkpoint() };
+    let upstreams = Checkpoint { open_windows: None, profile: None, ..rig.checkpoint() };
     rig.histories = Histories::default();
     rig.sample_at(rig.world.now, "500m", "3Gi");
     rig.restore(&upstreams).unwrap();

@@ -1,7 +1,9 @@
+mod adaptive;
 mod backfills;
 mod checkpoints;
 mod kills;
 mod orders;
+mod replays;
 
 use serde_json::json;
 

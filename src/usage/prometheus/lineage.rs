@@ -13,6 +13,7 @@ use crate::{
     model::{Labels, Name, Owner, OwnerKind, joined},
 };
 
+#[derive(Clone)]
 pub struct Lineage {
     pub namespace: Name,
     /// The target, and the built-in workloads beneath a custom one, by kind and name.
@@ -38,6 +39,35 @@ impl Lineage {
             owners: owners.iter().map(|owner| (owner.kind.name().into(), owner.key.name.clone())).collect(),
             verdicts: strangers.chain(pods.iter().map(|pod| (pod.key.name.clone(), true))).collect(),
         }
+    }
+
+    /// Sorts pods into workloads by their names alone, where there is no cluster to ask.
+    pub(super) fn by_name(namespace: &str, pods: &BTreeSet<Name>) -> BTreeMap<String, Self> {
+        let suffixes = [
+            format!("-{HASH}{{6,10}}-{HASH}{{5}}"),
+            format!("-[0-9]{{8,10}}-{HASH}{{5}}"),
+            "-[0-9]{1,4}".into(),
+            format!("-{HASH}{{5}}"),
+            String::new(),
+        ];
+        let forms: Vec<_> =
+            suffixes.iter().filter_map(|it| Some((it, Regex::new(&format!("^(.+){it}$")).ok()?))).collect();
+        let mut members = BTreeMap::<_, (BTreeSet<_>, Vec<_>)>::new();
+        for pod in pods {
+            let form =
+                forms.iter().find_map(|(suffix, form)| Some((form.captures(pod)?.get(1)?.as_str(), suffix)));
+            let Some((stem, suffix)) = form else { continue };
+            let (patterns, pods) = members.entry(stem).or_default();
+            patterns.insert(format!("{}{suffix}", escape(stem)));
+            pods.push(pod);
+        }
+        let lineages = members.into_iter().map(|(stem, (patterns, own))| {
+            let alike = pods.range(Name::from(stem)..).take_while(|pod| pod.starts_with(stem));
+            let verdicts = alike.map(|pod| (pod.clone(), own.binary_search(&pod).is_ok())).collect();
+            let (namespace, pattern) = (namespace.into(), joined(patterns, "|"));
+            (stem.into(), Self { namespace, owners: BTreeSet::new(), pattern, verdicts })
+        });
+        lineages.collect()
     }
 
     /// Selectors for the series that record who owned what.
@@ -99,8 +129,7 @@ fn stem(name: &str) -> &str {
 /// what tells workloads apart, there is no pattern.
 fn pod_names(Owner { kind, key }: &Owner) -> Option<String> {
     let (name, room) = (escape(&key.name), 57_usize.checked_sub(key.name.len()));
-    // Hashes have no vowels, which tells the pod of a Job web-migrate from a pod of web.
-    let (hash, random) = ("[b-df-hj-np-tv-z0-9]", "[a-z0-9]{5}");
+    let (hash, random) = (HASH, "[a-z0-9]{5}");
     Some(match kind {
         OwnerKind::Custom { .. } => return None,
         OwnerKind::StatefulSet => format!("{name}-[0-9]+"),
@@ -118,6 +147,8 @@ const OWNERSHIP: [(&str, &str, &str); 3] = [
     ("kube_replicaset_owner", "replicaset", "ReplicaSet"),
     ("kube_job_owner", "job_name", "Job"),
 ];
+/// Hashes have no vowels, which tells the pod of a Job web-migrate from a pod of web.
+const HASH: &str = "[b-df-hj-np-tv-z0-9]";
 const MOST_NAMES: usize = 2000;
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod client;
 mod lineage;
+pub mod traces;
 
 use std::ops::Range;
 

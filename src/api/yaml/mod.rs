@@ -1,7 +1,11 @@
 //! YAML as people save it, read into JSON values. No other module touches a YAML crate.
 
+mod lines;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+pub use self::lines::line_of;
 
 #[derive(Debug, thiserror::Error)]
 pub enum YamlError {

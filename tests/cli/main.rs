@@ -1,5 +1,8 @@
 //! The commands that need no cluster, through the real binary.
 
+mod backtest;
+mod explain;
+
 use std::{fs, net::TcpListener, path::Path, process::Command};
 
 use serde_json::{Value, json};
@@ -13,12 +16,16 @@ struct Outcome {
 }
 
 fn plimsoll(arguments: &[&str]) -> Outcome {
-    let home = tempfile::tempdir().unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_plimsoll"));
+    run(Path::new(env!("CARGO_BIN_EXE_plimsoll")), &[], arguments)
+}
+
+fn run(program: &Path, variables: &[(&str, &str)], arguments: &[&str]) -> Outcome {
+    let (home, mut command) = (tempfile::tempdir().unwrap(), Command::new(program));
     let output = command
         .current_dir(env!("CARGO_MANIFEST_DIR"))
         .env_clear()
         .env("HOME", home.path())
+        .envs(variables.iter().copied())
         .args(arguments)
         .output()
         .unwrap();
@@ -56,12 +63,38 @@ fn the_example_cluster_gives_the_plan_that_the_manual_shows() {
 }
 
 #[test]
+fn a_plan_fits_a_narrow_terminal_has_no_colour_in_a_pipe_and_heeds_namespace_filters() {
+    let program = Path::new(env!("CARGO_BIN_EXE_plimsoll"));
+    let narrow = run(program, &[("COLUMNS", "60"), ("CLICOLOR_FORCE", "1")], &["plan", "-f", EXAMPLE]).stdout;
+    assert!(narrow.lines().all(|line| line.len() <= 60) && !narrow.contains('\u{1b}'), "{narrow}");
+    for (filter, is_shown) in
+        [("-n=default,shop", true), ("-n=shop", false), ("--exclude-namespace=default", false)]
+    {
+        let plan = plimsoll(&["plan", "-f", EXAMPLE, filter]).stdout;
+        assert_eq!([plan.contains("hamster"), plan.contains("whale")], [is_shown; 2], "{filter}");
+    }
+}
+
+#[test]
+fn a_vpa_that_is_off_still_proposes_and_the_totals_count_every_pod() {
+    let off = read(EXAMPLE).replace("updateMode: Recreate", "updateMode: Off").replace("cpu: 100m", "cpu: 2");
+    let plan: Value = serde_json::from_str(&with_file(&["plan", "-o", "json", "-f"], &off).stdout).unwrap();
+    assert_eq!(plan["workloads"][0]["sizes"][1]["proposed"], json!({"request": "250Mi", "limit": "500Mi"}));
+    assert_eq!(
+        plan["totals"]["cpuMillicores"],
+        json!({"current": 4000, "proposed": 1174, "reclaimed": 2826, "needed": 0})
+    );
+    assert_eq!(plan["totals"]["memoryBytes"]["needed"], 400 << 20);
+    assert_eq!(plan["workloads"][0]["pods"][0]["action"], "keep");
+}
+
+#[test]
 fn a_faulty_object_is_named_and_the_rest_are_planned() {
     let faulty =
         "apiVersion: v1\nkind: Node\nmetadata: {name: \"bad\\e[2J\"}\nstatus: {allocatable: {memory: 4GB}}";
     let outcome = with_file(&["plan", "-f", EXAMPLE, "-f"], faulty);
     assert_eq!((outcome.code, outcome.stdout), (2, plimsoll(&["plan", "-f", EXAMPLE]).stdout));
-    let cause = r#"Node bad\u{1b}[2J: status.allocatable.memory: "4GB" is not a quantity"#;
+    let cause = r#"line 4: Node bad\u{1b}[2J: status.allocatable.memory: "4GB" is not a quantity"#;
     assert!(outcome.stderr.contains(cause), "{}", outcome.stderr);
 }
 
@@ -72,7 +105,10 @@ fn bad_input_exits_with_2_and_names_the_cause() {
         (with_file(&["plan", "-f"], "a: 1\n b: 2"), "line 2"),
         (with_file(&["plan", "-f"], "just words"), "holds no Kubernetes object"),
         (with_file(&["plan", "-f"], "{apiVersion: v1, kind: pod}"), "the kind is spelt Pod"),
-        (with_file(&["config", "check"], "updater: {intervl: 1m}"), "did you mean updater.interval?"),
+        (
+            with_file(&["config", "check"], "dryRun: true\nupdater: {intervl: 1m}"),
+            "line 2: updater.intervl: unknown key; did you mean updater.interval?",
+        ),
         (with_file(&["run", "--config"], "dryRun: 3"), "dryRun: invalid type"),
         (plimsoll(&["run", "--webhook-url", "http://127.0.0.1:1"]), "https://HOST:PORT"),
         (plimsoll(&["run", "--namespace", "../x"]), "lower-case letters"),

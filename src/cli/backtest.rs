@@ -1,0 +1,205 @@
+//! `plimsoll backtest`: replays recorded usage through the models, and scores them.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufWriter, Write},
+    path::{Path, PathBuf},
+};
+
+use clap::{
+    Args,
+    builder::{PossibleValuesParser, TypedValueParser},
+};
+use jiff::Timestamp;
+
+use super::{
+    Failed, complain,
+    output::{Output, progress},
+    prometheus_at, prometheus_failed,
+};
+use crate::{
+    actors,
+    api::Model,
+    config::{Period, Settings},
+    feed::traces,
+    model::{Name, PerResource, TracePoint, counted, joined, rough_duration},
+    recommend::{
+        Estimate,
+        replay::{self, Tally},
+    },
+    report::Backtest,
+    usage::prometheus,
+};
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  plimsoll backtest traces/
+  plimsoll backtest --prometheus http://127.0.0.1:9090 -n shop --since 14d
+  plimsoll backtest web.csv --model adaptive --emit out/")]
+pub struct Arguments {
+    /// CSV with the columns timestamp,cpu_cores,memory_bytes: a file, plain or gzipped, a folder, or - for stdin
+    #[arg(value_name = "PATH", required_unless_present = "prometheus")]
+    paths: Vec<PathBuf>,
+    /// Replay every container that this Prometheus has a record of
+    #[arg(long, value_name = "URL", conflicts_with = "paths")]
+    prometheus: Option<String>,
+    /// With --prometheus: only these namespaces [default: all]
+    #[arg(short, long = "namespace", value_name = "NAMESPACE", value_delimiter = ',', value_parser = super::namespace, conflicts_with = "paths")]
+    namespaces: Vec<Name>,
+    /// With --prometheus: how far back to look [default: recommender.prometheus.length, 8d]
+    #[arg(long, value_name = "DURATION", value_parser = period, conflicts_with = "paths")]
+    since: Option<Period>,
+    /// Replay only this model [default: all, side by side]
+    #[arg(long = "model", value_name = "NAME", value_delimiter = ',')]
+    #[arg(value_parser = PossibleValuesParser::new(Model::ALL.map(Model::name)).try_map(|it| it.parse::<Model>()))]
+    models: Vec<Model>,
+    /// Write DIR/NAME.csv for each trace, with the recommendation after each sample
+    #[arg(long, value_name = "DIR")]
+    emit: Option<PathBuf>,
+    /// Use these settings instead of the defaults
+    #[arg(long, env = "PLIMSOLL_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+    output: Output,
+}
+
+struct Replay {
+    /// For each model.
+    settings: Vec<Settings>,
+    emit: Option<PathBuf>,
+    tallies: Vec<(String, Model, Tally)>,
+    too_short: Vec<String>,
+}
+
+pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
+    let settings = arguments.config.as_deref().map_or(Ok(Settings::default()), actors::settings::read_file);
+    let mut settings = settings.map_err(Failed::bad_input)?;
+    settings.recommender.prometheus.length =
+        arguments.since.unwrap_or(settings.recommender.prometheus.length);
+    let settings = prometheus_at(arguments.prometheus.as_deref(), settings)?;
+    let mut replay = Replay::new(&arguments, &settings)?;
+    let faults = match arguments.prometheus {
+        Some(_) => replay.prometheus(&settings, &arguments.namespaces).await.map(|()| Vec::new())?,
+        None => replay.files(&arguments.paths)?,
+    };
+
+    let Replay { tallies, too_short, emit, .. } = replay;
+    let unscored = too_short.first().map(|first| {
+        let (count, warm_up) = (counted(too_short.len(), "trace"), rough_duration(replay::WARM_UP));
+        format!("no score for {count} within the warm-up of {warm_up}, such as {first}")
+    });
+    if !tallies.is_empty() {
+        arguments.output.print(&Backtest::new(&tallies), Backtest::document)?;
+    }
+    faults.iter().for_each(|fault| complain("error", fault));
+    match unscored {
+        Some(unscored) if tallies.is_empty() && emit.is_none() => return Err(Failed::BadInput(unscored)),
+        unscored => unscored.into_iter().for_each(|it| complain("warning", it)),
+    }
+    match faults.len() {
+        0 => Ok(()),
+        count => Err(Failed::BadInput(format!("{} could not be read", counted(count, "file")))),
+    }
+}
+
+impl Replay {
+    fn new(Arguments { models, emit, .. }: &Arguments, settings: &Settings) -> Result<Self, Failed> {
+        let usual = if emit.is_some() { vec![settings.recommender.model] } else { Model::ALL.into() };
+        let is_wanted =
+            |model: &Model| if models.is_empty() { usual.contains(model) } else { models.contains(model) };
+        let with = |model| {
+            let mut settings = settings.clone();
+            settings.recommender.model = model;
+            settings
+        };
+        let settings: Vec<_> = Model::ALL.into_iter().filter(is_wanted).map(with).collect();
+        if emit.is_some() && settings.len() > 1 {
+            return Err(Failed::bad_input("--emit writes one model's figures; give one --model"));
+        }
+        Ok(Self { settings, emit: emit.clone(), tallies: Vec::new(), too_short: Vec::new() })
+    }
+
+    /// Returns what is wrong with the files that it had to leave out.
+    fn files(&mut self, paths: &[PathBuf]) -> Result<Vec<String>, Failed> {
+        let (found, mut faults) = (traces::find(paths).map_err(Failed::bad_input)?, Vec::new());
+        for (name, path) in &found {
+            let emitted =
+                self.emit.as_ref().and_then(|folder| folder.join(format!("{name}.csv")).canonicalize().ok());
+            if emitted.is_some() && emitted == path.canonicalize().ok() {
+                return Err(Failed::BadInput(format!(
+                    "--emit would overwrite {}; name another folder",
+                    path.display()
+                )));
+            }
+        }
+        for (name, path) in progress("Replaying", found.len()).wrap_iter(found.into_iter()) {
+            match traces::read(&path) {
+                Ok(points) => self.add(name, &points)?,
+                Err(fault) => faults.push(fault.to_string()),
+            }
+        }
+        Ok(faults)
+    }
+
+    async fn prometheus(&mut self, settings: &Settings, namespaces: &[Name]) -> Result<(), Failed> {
+        let (source, now) = (&settings.recommender.prometheus, Timestamp::now().as_second());
+        let (period, failed) =
+            (now - source.length.0.as_secs().max(1)..now, |it: String| prometheus_failed(source, &it));
+        let found = prometheus::traces::find(source, namespaces, &period).await.map_err(failed)?;
+        if found.is_empty() {
+            return Err(Failed::AtRunTime(format!(
+                "Prometheus has no {} series there with {}; check recommender.prometheus in --config",
+                source.series.memory, source.matchers
+            )));
+        }
+        for recorded in progress("Replaying", found.len()).wrap_iter(found.into_iter()) {
+            let points = recorded.read(source, &period).await.map_err(failed)?;
+            self.add(recorded.name, &points)?;
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, name: String, points: &[TracePoint]) -> Result<(), Failed> {
+        for settings in &self.settings {
+            let advice = replay::recommendations(points, settings);
+            if let Some(folder) = &self.emit {
+                emit(folder, &name, points, &advice)
+                    .map_err(|error| Failed::AtRunTime(format!("--emit {}: {error}", folder.display())))?;
+            }
+            match replay::score(points, &advice, settings) {
+                Tally { traces: 0, .. } if self.too_short.last() == Some(&name) => {}
+                Tally { traces: 0, .. } => self.too_short.push(name.clone()),
+                tally => self.tallies.push((name.clone(), settings.recommender.model, tally)),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn emit(
+    folder: &Path,
+    name: &str,
+    points: &[TracePoint],
+    advice: &[PerResource<Estimate>],
+) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    let mut file = BufWriter::new(File::create(folder.join(format!("{name}.csv")))?);
+    writeln!(file, "timestamp,target_cpu,target_mem,lower_cpu,lower_mem,upper_cpu,upper_mem")?;
+    for (point, PerResource { cpu, memory }) in points.iter().zip(advice) {
+        let row = [
+            point.time.as_second(),
+            cpu.target,
+            memory.target,
+            cpu.lower,
+            memory.lower,
+            cpu.upper,
+            memory.upper,
+        ];
+        writeln!(file, "{}", joined(row, ","))?;
+    }
+    file.flush()
+}
+
+fn period(text: &str) -> Result<Period, String> {
+    serde_json::Value::from(text).try_into()
+}

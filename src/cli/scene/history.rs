@@ -1,0 +1,100 @@
+//! Gathers usage as the recommender would, and recommends where nobody has.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+
+use super::{Scene, Source};
+use crate::{
+    actors::recommender::backfills,
+    api::{self, Checkpoint, Vpa},
+    cli::{Failed, complain, output::progress, prometheus_failed},
+    cluster::{Kind, Record},
+    feed,
+    sizing::Sizer,
+    usage::prometheus::Lineage,
+};
+
+impl Scene {
+    /// Whether the status that a VPA has is no answer: there is none, or other settings are being tried.
+    pub fn wants_a_status(&self, source: &Source, vpa: &Vpa) -> bool {
+        vpa.status.containers().is_empty() || source.config.is_some()
+    }
+
+    /// Loads the history of these VPAs. Those that want a status get, in this copy of the cache only,
+    /// the one that the daemon's first pass would write.
+    pub async fn recommend(&mut self, source: &Source, mut vpas: Vec<Arc<Vpa>>) -> Result<(), Failed> {
+        vpas.retain(|vpa| self.settings.recommends_for(vpa));
+        self.read_checkpoints(&vpas).await;
+        // The ConfigMap's address is for the daemon, and is tried only where nothing else would do.
+        let has_stand_ins = vpas.iter().any(|vpa| vpa.is_stand_in());
+        if source.prometheus.is_some() || source.config.is_some() || has_stand_ins && self.client.is_some() {
+            self.backfill(&vpas).await?;
+        } else {
+            self.settings.recommender.prometheus.url.clear();
+        }
+        if has_stand_ins && !self.settings.recommender.prometheus.is_enabled() {
+            complain(
+                "warning",
+                "a workload without a VPA is judged by one sample, and cannot shrink; add --prometheus URL",
+            );
+        }
+        vpas.retain(|vpa| {
+            vpa.status.containers().is_empty()
+                || self.wants_a_status(source, vpa) && self.histories.knows(&vpa.key)
+        });
+        let Self { cluster, settings, histories, usage, now, .. } = self;
+        let before = cluster.clone();
+        histories.observe_kills(&before, settings, 0, *now);
+        // Beside a published status, a lone sample would pass for its evidence.
+        let counts = |vpa: &Arc<Vpa>| vpa.status.containers().is_empty() || histories.knows(&vpa.key);
+        let mut samples = usage.samples.clone();
+        samples.retain(|it| before.pod(&it.pod).is_some_and(|pod| before.vpas_claiming(pod).any(counts)));
+        histories.observe(&before, settings, &samples, *now);
+        let sizer = Sizer::new(&before, settings);
+        for vpa in vpas {
+            let status =
+                histories.status(&before, settings, &vpa, usage.failure_in(&vpa.key.namespace), *now);
+            cluster.apply(Kind::Vpa, Record::Vpa(sizer.with_status(&vpa, status, *now)));
+        }
+        Ok(())
+    }
+
+    pub(super) fn restore(&mut self, checkpoint: &Checkpoint) {
+        if let Err(problem) = self.histories.restore(checkpoint, &self.settings.recommender, self.now) {
+            complain("warning", format!("ignoring a checkpoint of {}: {problem}", checkpoint.subject.vpa));
+        }
+    }
+
+    async fn read_checkpoints(&mut self, vpas: &[Arc<Vpa>]) {
+        let mut namespaces = vpas.iter().filter(|vpa| !vpa.is_stand_in()).map(|vpa| &*vpa.key.namespace);
+        let Some((client, first)) = self.client.clone().zip(namespaces.next()) else { return };
+        let only = namespaces.all(|it| it == first).then_some(first);
+        let take = |json: &str| api::from_json::<Checkpoint>(json).iter().for_each(|it| self.restore(it));
+        if let Err(failure) = feed::read_checkpoints(&client, only, take).await {
+            complain("warning", format!("going on without the checkpoints, which cannot be read: {failure}"));
+        }
+    }
+
+    async fn backfill(&mut self, vpas: &[Arc<Vpa>]) -> Result<(), Failed> {
+        let Self { cluster, settings, histories, now, .. } = self;
+        let (now, prometheus) = (*now, &settings.recommender.prometheus);
+        let wanted = vpas.iter().map(|vpa| (vpa, histories.backfills(cluster, settings, vpa, now)));
+        let wanted: Vec<_> = wanted.filter(|(_, backfills)| !backfills.is_empty()).collect();
+        let bar = progress("Loading history", wanted.len());
+        let loads = stream::iter(wanted).map(async |(vpa, missing)| {
+            (vpa, backfills::load(prometheus, Lineage::of(cluster, &vpa.target), missing, now).await)
+        });
+        let mut loads = loads.buffer_unordered(CONCURRENT_LOADS);
+        while let Some((vpa, outcomes)) = loads.next().await {
+            for (backfill, outcome) in outcomes {
+                outcome.map_err(|cause| prometheus_failed(prometheus, &cause))?;
+                histories.finish_backfill(&vpa.key, backfill, Ok(()), now);
+            }
+            bar.inc(1);
+        }
+        Ok(())
+    }
+}
+
+const CONCURRENT_LOADS: usize = 4;

@@ -1,0 +1,87 @@
+//! Fills a cache once from a cluster.
+
+use std::path::Path;
+
+use futures_util::future::try_join_all;
+
+use super::{Scene, Source};
+use crate::{
+    cli::{ClusterArguments, Failed, complain, output::progress},
+    cluster::Kind,
+    config::ClusterApiSettings,
+    feed::{self, Connection, FeedState, Store},
+    model::Name,
+    providers::cluster_api,
+    recommend::Histories,
+    usage,
+};
+
+pub async fn read(source: &Source) -> Result<Scene, Failed> {
+    let ClusterArguments { kubeconfig, context } = &source.cluster;
+    let connection =
+        Connection::open(kubeconfig.as_deref(), context.as_deref()).await.map_err(Failed::at_run_time)?;
+    let (store, bar) = (
+        Store::new(source.plimsoll_namespace.clone()),
+        progress("Reading the cluster", Kind::CORE.len() + 1),
+    );
+    try_join_all(
+        Kind::CORE.iter().map(async |kind| list(&store, &connection, *kind, None).await.map(|()| bar.inc(1))),
+    )
+    .await?;
+    let settings = source.settings(&store.snapshot())?;
+    if settings.nodes.cluster_api.enabled {
+        read_groups(&store, &connection, &settings.nodes.cluster_api).await?;
+    }
+    let targets = store.snapshot().vpas().map(|vpa| vpa.target.clone()).collect();
+    feed::read_scales(&store, &connection.client, targets).await;
+    let cluster = store.snapshot();
+    let usage = usage::read(&connection.client, &cluster, &settings, None).await;
+    drop(bar);
+    for (kind, key, error) in cluster.unreadable() {
+        complain("warning", format!("ignoring {kind} {key}: {error}"));
+    }
+    Ok(Scene {
+        resizing: feed::resize_support(&connection.client).await.map_err(Failed::at_run_time)?,
+        client: Some(connection.client),
+        now: jiff::Timestamp::now(),
+        histories: Histories::default(),
+        rejected: Vec::new(),
+        cluster,
+        settings,
+        usage,
+    })
+}
+
+async fn read_groups(store: &Store, own: &Connection, provider: &ClusterApiSettings) -> Result<(), Failed> {
+    let management = match &*provider.kubeconfig {
+        "" => own.clone(),
+        path => Connection::open(Some(Path::new(path)), None).await.map_err(|error| {
+            Failed::AtRunTime(format!(
+                "nodes.clusterApi.kubeconfig: {error}. With --config, the settings can name a file of yours"
+            ))
+        })?,
+    };
+    let lists = Kind::CLUSTER_API.iter().chain(Kind::OPTIONAL).map(|&kind| match kind.is_cluster_api() {
+        true => list(store, &management, kind, provider.only_namespace()),
+        false => list(store, own, kind, None),
+    });
+    try_join_all(lists).await?;
+    feed::read_infrastructure(store, &management.client, cluster_api::templates(&store.snapshot(), provider))
+        .await;
+    Ok(())
+}
+
+async fn list(
+    store: &Store,
+    connection: &Connection,
+    kind: Kind,
+    namespace: Option<&Name>,
+) -> Result<(), Failed> {
+    match feed::list_into(store, &connection.client, kind, namespace).await {
+        // A plan is of use before any CRD is installed.
+        Err(failure) if !(failure.is(404) && (kind == Kind::Vpa || Kind::OPTIONAL.contains(&kind))) => {
+            Err(Failed::at_run_time(FeedState::Failing(kind, failure)))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,123 @@
+//! What `plan` and `explain` start from: the cache, the settings and the history, from files or a cluster.
+
+mod history;
+mod live;
+
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
+
+use clap::Args;
+use jiff::Timestamp;
+use kube::Client;
+
+use super::{ClusterArguments, Failed, complain, prometheus_at};
+use crate::{
+    actors,
+    api::Vpa,
+    cluster::{Cluster, Kind, Record},
+    config::{CONFIG_MAP_NAME, Settings},
+    disruption::Facts,
+    feed::manifests::{self, Loaded},
+    model::{Name, Owner, ResizeSupport, counted, joined},
+    recommend::Histories,
+    report::Forecast,
+    usage::Reading,
+};
+
+#[derive(Args)]
+pub struct Source {
+    /// Read manifests or `kubectl get -o yaml|json` dumps instead of a cluster: a file, a folder, or - for stdin
+    #[arg(short, long = "filename", value_name = "PATH")]
+    files: Vec<PathBuf>,
+    /// Use these settings instead of the ConfigMap's
+    #[arg(long, env = "PLIMSOLL_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Load the usage history that checkpoints lack from this Prometheus
+    #[arg(long, value_name = "URL")]
+    prometheus: Option<String>,
+    #[command(flatten)]
+    cluster: ClusterArguments,
+    /// The daemon's namespace, which holds its ConfigMap
+    #[arg(long, env = "PLIMSOLL_NAMESPACE", value_name = "NAMESPACE", default_value = "plimsoll", value_parser = super::namespace)]
+    plimsoll_namespace: Name,
+}
+
+pub struct Scene {
+    pub cluster: Cluster,
+    pub settings: Settings,
+    pub histories: Histories,
+    pub now: Timestamp,
+    /// `None` with files.
+    client: Option<Client>,
+    usage: Reading,
+    resizing: ResizeSupport,
+    /// Faulty objects in files. The report is printed without them, and the command then fails.
+    rejected: Vec<String>,
+}
+
+impl Source {
+    pub async fn read(&self) -> Result<Scene, Failed> {
+        if self.files.is_empty() {
+            return live::read(self).await;
+        }
+        let Loaded { cluster, usage, checkpoints, rejected, .. } =
+            manifests::load(&self.files, self.plimsoll_namespace.clone()).map_err(Failed::bad_input)?;
+        let missing: BTreeSet<_> = cluster.pods().filter_map(|pod| cluster.missing_controller(pod)).collect();
+        if !missing.is_empty() {
+            let examples = joined(missing.iter().take(3), ", ");
+            complain(
+                "warning",
+                format!("some pods belong to controllers that the files lack, such as {examples}; add those"),
+            );
+        }
+        let mut scene = Scene {
+            settings: self.settings(&cluster)?,
+            cluster,
+            histories: Histories::default(),
+            now: Timestamp::now(),
+            client: None,
+            usage: Reading::of(usage),
+            resizing: ResizeSupport::Full,
+            rejected,
+        };
+        checkpoints.iter().for_each(|checkpoint| scene.restore(checkpoint));
+        Ok(scene)
+    }
+
+    fn settings(&self, cluster: &Cluster) -> Result<Settings, Failed> {
+        let settings = match &self.config {
+            Some(path) => actors::settings::read_file(path).map_err(Failed::bad_input)?,
+            None => Settings::from_config_map(cluster.config_map(CONFIG_MAP_NAME).map(|map| &**map))
+                .map_err(|error| Failed::BadInput(format!("ConfigMap {CONFIG_MAP_NAME}: {error}")))?,
+        };
+        prometheus_at(self.prometheus.as_deref(), settings)
+    }
+}
+
+impl Scene {
+    /// That of the kubeconfig's context.
+    pub fn default_namespace(&self) -> Name {
+        self.client.as_ref().map_or("default", Client::default_namespace).into()
+    }
+
+    /// In this copy of the cache only.
+    pub fn add_stand_in(&mut self, target: &Owner) {
+        self.cluster.apply(Kind::Vpa, Record::Vpa(Vpa::stand_in(target)));
+    }
+
+    pub fn forecast(&self) -> Forecast {
+        let mut facts = Facts { resizing: self.resizing, ..Facts::default() };
+        facts.measure(&self.usage.samples);
+        Forecast::new(&self.cluster, Arc::new(self.settings.clone()), &facts, self.now)
+    }
+
+    /// Fails if anything had to be left out.
+    pub fn report_faults(&self) -> Result<(), Failed> {
+        self.rejected.iter().for_each(|rejection| complain("error", rejection));
+        match self.rejected.len() {
+            0 => Ok(()),
+            count => {
+                Err(Failed::BadInput(format!("the report leaves out {}", counted(count, "faulty object"))))
+            }
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! The read-only dashboard: its routes, and what each page needs fetched. The pages are in `report`.
+
+mod view;
+
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
+
+use http_body_util::Full;
+use hyper::{
+    Method, Request, StatusCode,
+    body::Incoming,
+    header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, HOST, HeaderValue},
+    http::uri::Authority,
+};
+use tokio::{task::block_in_place, time::timeout};
+
+pub use self::view::Views;
+use super::{
+    endpoints::{Endpoints, reply, text},
+    leadership::Role,
+    server::Reply,
+};
+use crate::{
+    api::{self, Checkpoint, Vpa},
+    cluster::Kind,
+    feed,
+    recommend::{Evidence, Histories},
+    report::{
+        Explanation, Forecast, Subject,
+        html::{self, Listing, Page},
+    },
+};
+
+impl Endpoints {
+    /// A web page elsewhere could otherwise have its own name resolve to a forwarded port, and read it.
+    pub async fn dashboard_on_loopback(self: Arc<Self>, request: Request<Incoming>) -> Reply {
+        let authority = request.headers().get(HOST).and_then(|it| Authority::try_from(it.as_bytes()).ok());
+        let is_local =
+            |host: &str| host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
+        if authority.is_none_or(|it| is_local(it.host())) {
+            self.dashboard(request).await
+        } else {
+            text(
+                StatusCode::FORBIDDEN,
+                "on loopback, the dashboard answers only to localhost or an IP address",
+            )
+        }
+    }
+
+    pub async fn dashboard(self: Arc<Self>, request: Request<Incoming>) -> Reply {
+        if !matches!(*request.method(), Method::GET | Method::HEAD) {
+            return text(StatusCode::METHOD_NOT_ALLOWED, "the dashboard is read-only");
+        } else if request.uri().path() == "/style.css" {
+            return reply(StatusCode::OK, "text/css; charset=utf-8", Full::from(html::STYLE));
+        }
+        let query = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes())
+            .into_owned()
+            .collect();
+        let role = self.role.borrow().clone();
+        let (status, page) = match self.page(request.uri().path(), &query, &role).await {
+            Ok(page) => (StatusCode::OK, page),
+            Err((status, cause)) => {
+                (status, Page::problem(status.canonical_reason().unwrap_or_default(), &cause))
+            }
+        };
+        let mut reply =
+            reply(status, "text/html; charset=utf-8", Full::from(page.render(&self.notices(&role))));
+        let policy =
+            "default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; frame-ancestors 'none'";
+        reply.headers_mut().insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static(policy));
+        reply.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        reply
+    }
+
+    async fn page(
+        &self,
+        path: &str,
+        query: &BTreeMap<String, String>,
+        role: &Role,
+    ) -> Result<Page, (StatusCode, String)> {
+        if !["/", "/explain", "/pending", "/groups", "/actions"].contains(&path) {
+            return Err((StatusCode::NOT_FOUND, "There is no such page.".into()));
+        } else if path == "/actions" {
+            return Ok(Page::actions(&self.context.events.recent_actions()));
+        }
+        let unready = || (StatusCode::SERVICE_UNAVAILABLE, self.readiness().err().unwrap_or_default());
+        let view = self.views.current(&self.context).await.ok_or_else(unready)?;
+        let (forecast, listing) = (&view.forecast, Listing::from(query));
+        Ok(match path {
+            "/" => block_in_place(|| Page::workloads(forecast, &view.rows, &listing)),
+            "/pending" => block_in_place(|| Page::pending(forecast, &listing)),
+            "/groups" => Page::groups(forecast),
+            _ => {
+                let written = query.get("subject").map_or("", String::as_str);
+                let subject = Subject::find(&forecast.cluster, written, &"default".into());
+                let subject = subject.map_err(|cause| (StatusCode::NOT_FOUND, cause))?;
+                let evidence = match subject.vpa(&forecast.cluster) {
+                    Some(vpa) => self.evidence(forecast, vpa, role).await,
+                    None => Vec::new(),
+                };
+                block_in_place(|| Page::explanation(&Explanation::new(forecast, &subject, &evidence)))
+            }
+        })
+    }
+
+    /// From the recommender's own history if it is here and not busy, and else from the checkpoints.
+    async fn evidence(
+        &self,
+        Forecast { cluster, settings, now, .. }: &Forecast,
+        vpa: &Vpa,
+        role: &Role,
+    ) -> Vec<Evidence> {
+        if let Role::Leader { histories, .. } = role
+            && let Ok(histories) = timeout(LONGEST_WAIT_FOR_HISTORY, histories.lock()).await
+        {
+            return histories.evidence(cluster, settings, vpa, *now);
+        }
+        let mut histories = Histories::default();
+        let take = |json: &str| {
+            let own = api::from_json::<Checkpoint>(json).ok().filter(|it| it.subject.vpa == vpa.key);
+            own.iter().for_each(|it| _ = histories.restore(it, &settings.recommender, *now));
+        };
+        if let Err(error) = feed::read_checkpoints(&self.context.client, Some(&vpa.key.namespace), take).await
+        {
+            tracing::warn!(%error, "the dashboard cannot read checkpoints");
+        }
+        histories.evidence(cluster, settings, vpa, *now)
+    }
+
+    fn notices(&self, role: &Role) -> Vec<String> {
+        let namespace = self.context.store.snapshot().own_namespace().clone();
+        let leader = match role {
+            Role::Leader { .. } => None,
+            Role::Candidate => Some("This replica does not lead, and knows of no leader.".into()),
+            Role::Follower(holder) => {
+                let pod = holder.rsplit_once('_').map_or(&**holder, |(pod, _)| pod);
+                Some(format!(
+                    "This replica follows the leader, {pod}, which has the latest usage and the recent actions: \
+                     kubectl -n {namespace} port-forward pod/{pod} 8081"
+                ))
+            }
+        };
+        let stale = self.context.store.live(Kind::CORE).err();
+        let stale = stale.map(|cause| format!("What is shown may be out of date: {cause}."));
+        let dry_run = self.context.settings().filter(|it| it.dry_run);
+        let dry_run = dry_run.map(|_| "dryRun is on, so nothing shown here is carried out.".into());
+        [leader, stale, dry_run].into_iter().flatten().collect()
+    }
+}
+
+const LONGEST_WAIT_FOR_HISTORY: Duration = Duration::from_secs(1);

@@ -1,0 +1,70 @@
+//! The forecast behind the pages. It is made on demand, shared for a moment, and then freed.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use tokio::{
+    sync::Mutex,
+    task::block_in_place,
+    time::{Instant, sleep},
+};
+
+use crate::{
+    actors::{Context, updater::findings},
+    cluster::Kind,
+    disruption::Facts,
+    feed,
+    report::{Forecast, html::Row},
+};
+
+pub struct View {
+    pub forecast: Forecast,
+    pub rows: Vec<Row>,
+}
+
+#[derive(Default)]
+pub struct Views(Mutex<Weak<View>>);
+
+impl Views {
+    /// `None` until the cache is full and there are settings.
+    pub async fn current(&self, context: &Context) -> Option<Arc<View>> {
+        let mut latest = self.0.lock().await;
+        if let Some(view) = latest
+            .upgrade()
+            .filter(|it| Timestamp::now().duration_since(it.forecast.now).unsigned_abs() < OLDEST)
+        {
+            return Some(view);
+        }
+        context.store.synced(Kind::CORE).ok()?;
+        let (settings, cluster) = (context.settings()?, context.store.snapshot());
+        let resizing = tokio::time::timeout(LONGEST_CALL, feed::resize_support(&context.client)).await;
+        let mut facts =
+            Facts { resizing: resizing.ok().and_then(Result::ok).unwrap_or_default(), ..Facts::default() };
+        let began = Instant::now();
+        let decide = |facts: &Facts| {
+            block_in_place(|| Forecast::new(&cluster, settings.clone(), facts, Timestamp::now()))
+        };
+        let mut forecast = decide(&facts);
+        let usage = findings::usage(context, &cluster, &settings, forecast.verdicts.values().flatten());
+        if let Ok(Some(samples)) = tokio::time::timeout(5 * LONGEST_CALL, usage).await {
+            facts.measure(&samples);
+            forecast = decide(&facts);
+        }
+        let view = Arc::new(View { rows: block_in_place(|| Row::all(&forecast)), forecast });
+        *latest = Arc::downgrade(&view);
+
+        // However often it is asked, making views takes at most a tenth of the time.
+        let (kept, life) = (view.clone(), (10 * began.elapsed()).min(OLDEST));
+        tokio::spawn(async move {
+            sleep(life).await;
+            block_in_place(|| drop(kept));
+        });
+        Some(view)
+    }
+}
+
+const OLDEST: Duration = Duration::from_secs(30);
+const LONGEST_CALL: Duration = Duration::from_secs(1);

@@ -1,0 +1,19 @@
+//! Lists VerticalPodAutoscalerCheckpoints, which are not cached.
+
+use kube::{Client, api::ListParams, core::Request};
+
+use super::{Failure, read_items};
+
+/// Gives `take` the JSON of each, in one namespace or in all.
+pub async fn read_checkpoints(
+    client: &Client,
+    namespace: Option<&str>,
+    take: impl FnMut(&str),
+) -> Result<(), Failure> {
+    read_items(client, &checkpoints_in(namespace), ListParams::default().limit(500), take).await.map(drop)
+}
+
+pub fn checkpoints_in(namespace: Option<&str>) -> Request {
+    let scope = namespace.map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
+    Request::new(format!("/apis/autoscaling.k8s.io/v1{scope}/verticalpodautoscalercheckpoints"))
+}

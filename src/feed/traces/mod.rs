@@ -1,0 +1,172 @@
+//! Reads recorded usage from CSV, as programs and spreadsheets save it.
+
+mod amounts;
+#[cfg(test)]
+mod tests;
+mod times;
+
+use std::path::{Path, PathBuf};
+
+use csv::{ReaderBuilder, StringRecord, Trim};
+
+use super::files::{self, FileError};
+use crate::model::{PerResource, Resource, TracePoint};
+
+/// The name and the file of each trace.
+pub fn find(paths: &[PathBuf]) -> Result<Vec<(String, PathBuf)>, FileError> {
+    let mut found = std::collections::BTreeMap::<String, PathBuf>::new();
+    for path in paths {
+        let files = files::under(path, &["csv", "tsv"])?;
+        if files.is_empty() {
+            return Err(FileError::new(path, "holds no .csv, .tsv or .csv.gz file"));
+        }
+        for file in files {
+            let name =
+                if file == Path::new("-") { "stdin".into() } else { files::stem_and_extension(&file).0 };
+            if let Some(other) = found.insert(name, file.clone()).filter(|other| *other != file) {
+                return Err(FileError::new(
+                    &file,
+                    format!("would have the same name as {}; rename one", other.display()),
+                ));
+            }
+        }
+    }
+    Ok(found.into_iter().collect())
+}
+
+pub fn read(path: &Path) -> Result<Vec<TracePoint>, FileError> {
+    parse(&files::read_text(path, LARGEST_TRACE)?).map_err(|problem| FileError::new(path, problem))
+}
+
+/// The points in order of time.
+pub fn parse(text: &str) -> Result<Vec<TracePoint>, String> {
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let (layout, body) = Layout::find(&text)?;
+    let mut rows = Vec::new();
+    for record in records(body, layout.separator) {
+        let record = record.map_err(|error| error.to_string())?;
+        // The reader gives the place where it began to look, and it skips empty lines.
+        let line = record.position().map_or(0, |at| {
+            at.line() as usize + body.bytes().skip(at.byte() as usize).take_while(|it| *it == b'\n').count()
+        });
+        let is_filler =
+            record.iter().all(str::is_empty) || record[0].starts_with('#') || record == layout.header;
+        rows.extend((!is_filler).then_some((layout.line + line, record)));
+    }
+    if let Some((line, _)) =
+        rows.iter().find(|(_, row)| row.iter().skip(layout.header.len()).any(|it| !it.is_empty()))
+    {
+        return Err(format!(
+            "line {line}: has more fields than the header; quote numbers that hold the separator"
+        ));
+    }
+    let column =
+        |at: usize| Vec::from_iter(rows.iter().map(|(line, row)| (*line, row.get(at).unwrap_or_default())));
+    let in_column = |at: usize| {
+        let name = &layout.header[at];
+        move |(line, problem): Problem| format!("line {line}: {name}: {problem}")
+    };
+    let times = times::read(&column(layout.time)).map_err(in_column(layout.time))?;
+    let [cpu, memory] = Resource::ALL.map(|resource| {
+        let (at, unit) = layout.amounts[resource];
+        amounts::read(&column(at), resource, unit, layout.separator).map_err(in_column(at))
+    });
+    let usage = cpu?.into_iter().zip(memory?).map(|(cpu, memory)| PerResource { cpu, memory });
+    let points = times.into_iter().zip(usage).map(|(time, usage)| TracePoint { time, usage });
+    in_order(points.zip(rows.iter().map(|(line, _)| *line)).collect())
+}
+
+fn in_order(mut points: Vec<(TracePoint, usize)>) -> Result<Vec<TracePoint>, String> {
+    points.sort_by_key(|(point, _)| point.time);
+    points.dedup_by_key(|(point, _)| *point);
+    match points.windows(2).find(|pair| pair[0].0.time == pair[1].0.time) {
+        Some([(_, first), (_, second)]) => Err(format!(
+            "line {second}: has the time of line {first}, with other usage; a file holds one container"
+        )),
+        _ if points.is_empty() => Err("has no row below its header".into()),
+        _ => Ok(points.into_iter().map(|(point, _)| point).collect()),
+    }
+}
+
+/// A line, and what is wrong in it.
+type Problem = (usize, String);
+
+struct Layout {
+    separator: u8,
+    header: StringRecord,
+    line: usize,
+    time: usize,
+    /// Each column, with the millicores or bytes in its unit.
+    amounts: PerResource<(usize, f64)>,
+}
+
+impl Layout {
+    /// Returns the text below the header too.
+    fn find(text: &str) -> Result<(Self, &str), String> {
+        let (mut rest, mut nearest) = (text, None);
+        for (at, line) in text.split_inclusive('\n').enumerate().take(MOST_TITLE_ROWS) {
+            rest = &rest[line.len()..];
+            for separator in *b",;\t|" {
+                let Some(Ok(header)) = records(line, separator).next() else { continue };
+                match Self::new(header, separator, at + 1) {
+                    Some(Ok(layout)) => return Ok((layout, rest)),
+                    Some(Err(problem)) => _ = nearest.get_or_insert(format!("line {}: {problem}", at + 1)),
+                    None => {}
+                }
+            }
+        }
+        Err(nearest.unwrap_or_else(|| format!("line 1: no header here or in the next lines; write {HEADER}")))
+    }
+
+    /// `None` if this is no header at all.
+    fn new(header: StringRecord, separator: u8, line: usize) -> Option<Result<Self, String>> {
+        let plain =
+            |name: &str| name.chars().filter(char::is_ascii_alphanumeric).collect::<String>().to_lowercase();
+        let names: Vec<_> = header.iter().map(plain).collect();
+        let only = |what: &str, units: &[(&str, f64)]| {
+            let unit_of =
+                |name: &String| units.iter().find(|(known, _)| name == known).map(|(_, unit)| *unit);
+            match names
+                .iter()
+                .enumerate()
+                .filter_map(|(at, name)| Some((at, unit_of(name)?)))
+                .collect::<Vec<_>>()[..]
+            {
+                [column] => Ok(column),
+                [] => Err(format!("no column gives {what}; the header should read {HEADER}")),
+                _ => Err(format!("more than one column gives {what}; keep one")),
+            }
+        };
+        let columns =
+            [only("the time", TIME), only("CPU with its unit", CPU), only("memory with its unit", MEMORY)];
+        (names.len() > 1 && columns.iter().any(Result::is_ok)).then(|| {
+            let [time, cpu, memory] = columns;
+            Ok(Self {
+                separator,
+                header,
+                line,
+                time: time?.0,
+                amounts: PerResource { cpu: cpu?, memory: memory? },
+            })
+        })
+    }
+}
+
+fn records(text: &str, separator: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {
+    let mut builder = ReaderBuilder::new();
+    builder.delimiter(separator).has_headers(false).flexible(true).trim(Trim::All);
+    builder.from_reader(text.as_bytes()).into_records()
+}
+
+const HEADER: &str = "timestamp,cpu_cores,memory_bytes";
+const TIME: &[(&str, f64)] = &[("timestamp", 1.0), ("time", 1.0), ("datetime", 1.0), ("date", 1.0)];
+const CPU: &[(&str, f64)] = &[("cpucores", 1000.0), ("cpumillicores", 1.0)];
+const MEMORY: &[(&str, f64)] = &[
+    ("memorybytes", 1.0),
+    ("memorykib", 1024.0),
+    ("memorymib", 1_048_576.0),
+    ("memorygib", 1_073_741_824.0),
+];
+const MOST_TITLE_ROWS: usize = 50;
+/// A year of samples every ten seconds is 90 MiB.
+const LARGEST_TRACE: u64 = 128 << 20;

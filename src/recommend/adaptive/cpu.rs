@@ -1,0 +1,146 @@
+//! CPU: each request costs its idle share, plus a price for the time that usage spends above it.
+//!
+//! The target is the cheapest request. The bounds hold all that cost little more, so a pod is moved
+//! only for a gain that is worth a restart.
+
+use std::{collections::BTreeMap, ops::RangeInclusive};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    model::Resource,
+    recommend::{
+        estimate::Estimate,
+        evidence::{Bar, Step, Trail},
+    },
+};
+
+/// A histogram whose buckets each have two weights: one that fades slowly, and one quickly.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Samples {
+    /// A sample at this time has its plain weight.
+    at: i64,
+    weights: BTreeMap<u16, [f32; 2]>,
+}
+
+impl Samples {
+    pub fn starting(at: i64) -> Self {
+        Self { at, weights: BTreeMap::new() }
+    }
+
+    pub fn add(&mut self, millicores: i64, weight: f64, time: i64) {
+        // Smaller steps would be lost to rounding.
+        if time - self.at >= 300 {
+            self.fade_until(time);
+        }
+        let bucket = ((millicores.max(1) as f64).ln() / BUCKET_RATIO.ln()) as u16;
+        let weights = self.weights.entry(bucket.min(LAST_BUCKET)).or_default();
+        weights
+            .iter_mut()
+            .zip(growth(time - self.at))
+            .for_each(|(sum, growth)| *sum += weight as f32 * growth);
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.fade_until(self.at.max(other.at));
+        let growth = growth(other.at - self.at);
+        for (bucket, theirs) in &other.weights {
+            let ours = self.weights.entry(*bucket).or_default();
+            *ours = [0, 1].map(|at| ours[at] + theirs[at] * growth[at]);
+        }
+    }
+
+    pub fn is_sound(&self, sampled: RangeInclusive<i64>) -> bool {
+        let is_sound = |(bucket, weights): (&u16, &[f32; 2])| {
+            *bucket <= LAST_BUCKET && weights.iter().all(|it| (0.0..1e20).contains(it))
+        };
+        sampled.contains(&self.at) && self.weights.iter().all(is_sound)
+    }
+
+    pub fn estimate(&self, minimum: i64, trail: &mut Trail) -> Option<Estimate> {
+        let (mut shares, mut offers) = (self.shares()?.peekable(), Vec::new());
+        let (mut covered, mut used) = (0.0, 0.0);
+        let mut best = Offer { request: 0, cost: f64::MAX, overrun: 1.0 };
+        let first = shares.peek()?.0;
+        let mut ends = (0..).scan(end_of(first), |end, _| Some(std::mem::replace(end, *end * BUCKET_RATIO)));
+        for bucket in first.. {
+            let end = ends.next()? * (1.0 + MARGIN);
+            if let Some((_, share)) = shares.next_if(|(next, _)| *next == bucket) {
+                (covered, used) = (covered + share, used + share * end.ceil());
+            }
+            if end * BUCKET_RATIO <= minimum as f64 && bucket <= LAST_BUCKET {
+                continue;
+            }
+            let (request, overrun) = ((end.ceil() as i64).max(minimum), (1.0 - covered).max(0.0));
+            let cost = covered - used / request as f64 + OVERRUN_PRICE * overrun;
+            let offer = Offer { request, cost, overrun };
+            best = if cost < best.cost { offer } else { best };
+            offers.push(offer);
+            if shares.peek().is_none() && (!offer.rivals(best) || bucket > LAST_BUCKET) {
+                break;
+            }
+        }
+        trail.note(Resource::Cpu, Step::Cheapest { overrun: best.overrun }, best.request);
+        let mut rivals = offers.into_iter().filter(|it| it.rivals(best)).map(|it| it.request);
+        let lower = rivals.next()?;
+        Some(Estimate { lower, target: best.request, upper: rivals.next_back().unwrap_or(lower) })
+    }
+
+    pub fn bars(&self) -> Vec<Bar> {
+        let bar = |(bucket, share)| {
+            let end = end_of(bucket);
+            Bar { from: (end / BUCKET_RATIO) as i64, to: end.ceil() as i64, share }
+        };
+        self.shares().into_iter().flatten().map(bar).collect()
+    }
+
+    /// Each bucket's share of the two histograms mixed.
+    fn shares(&self) -> Option<impl Iterator<Item = (u16, f64)>> {
+        let [slow, fast] = [0, 1].map(|at| self.weights.values().map(|it| f64::from(it[at])).sum::<f64>());
+        let recent = if fast > 0.0 { RECENT_SHARE } else { 0.0 };
+        let share = move |[of_slow, of_fast]: [f64; 2]| {
+            (1.0 - recent) * of_slow / slow + recent * of_fast / fast.max(f64::MIN_POSITIVE)
+        };
+        (slow > 0.0).then(|| self.weights.iter().map(move |(bucket, it)| (*bucket, share(it.map(f64::from)))))
+    }
+
+    fn fade_until(&mut self, time: i64) {
+        let growth = growth(self.at - time);
+        self.weights.retain(|_, weights| {
+            *weights = [0, 1].map(|at| Some(weights[at] * growth[at]).filter(|it| *it > 1e-4).unwrap_or(0.0));
+            weights[0] > 0.0
+        });
+        self.at = time;
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Offer {
+    request: i64,
+    cost: f64,
+    overrun: f64,
+}
+
+impl Offer {
+    fn rivals(self, best: Self) -> bool {
+        self.cost <= best.cost + WORTH_A_MOVE && self.request <= best.request.saturating_mul(3)
+    }
+}
+
+fn growth(seconds: i64) -> [f32; 2] {
+    HALF_LIVES.map(|half_life| (seconds as f64 / half_life).exp2() as f32)
+}
+
+fn end_of(bucket: u16) -> f64 {
+    BUCKET_RATIO.powi(i32::from(bucket) + 1)
+}
+
+const BUCKET_RATIO: f64 = 1.03;
+/// Above 10,000 cores.
+const LAST_BUCKET: u16 = 550;
+const HALF_LIVES: [f64; 2] = [7.0 * 86_400.0, 3600.0];
+const RECENT_SHARE: f64 = 0.35;
+const MARGIN: f64 = 0.02;
+/// Being above the request 1% of the time costs as much as this many percent of it standing idle.
+const OVERRUN_PRICE: f64 = 1.95;
+const WORTH_A_MOVE: f64 = 0.065;

@@ -1,0 +1,95 @@
+//! Memory: no less than the week's peak, and more where a day's peak stands far above its mean.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    model::Resource,
+    recommend::{
+        classic::scale,
+        estimate::Estimate,
+        evidence::{Bar, Step, Trail},
+    },
+};
+
+/// The latest days that had samples, so that a weekly job remembers as many runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Days(BTreeMap<i64, Day>);
+
+/// Of all the workload's pods.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Day {
+    peak: i64,
+    sum: f64,
+    weight: f64,
+}
+
+impl Days {
+    /// With no weight, as after a kill, it counts as a peak alone.
+    pub fn add(&mut self, bytes: i64, weight: f64, time: i64) {
+        self.take_in(time.div_euclid(DAY), Day { peak: bytes, sum: bytes as f64 * weight, weight });
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        other.0.iter().for_each(|(date, day)| self.take_in(*date, *day));
+    }
+
+    pub fn is_sound(&self, latest: i64) -> bool {
+        let is_sound = |(date, day): (&i64, &Day)| {
+            *date <= latest / DAY
+                && [day.peak as f64, day.sum, day.weight].iter().all(|it| (0.0..1e30).contains(it))
+        };
+        self.0.len() <= KEPT && self.0.iter().all(is_sound)
+    }
+
+    pub fn peak(&self) -> Option<i64> {
+        self.0.values().map(|day| day.peak).max()
+    }
+
+    pub fn estimate(&self, seconds_seen: i64, trail: &mut Trail) -> Option<Estimate> {
+        let peak = self.peak()?;
+        trail.note(Resource::Memory, Step::Peak { days: self.0.len() }, peak);
+
+        let weight = self.0.values().map(|day| day.weight).sum::<f64>().max(f64::MIN_POSITIVE);
+        let usual_peak = self.0.values().map(|day| day.peak as f64 * day.weight).sum::<f64>() / weight;
+        let mean = self.0.values().map(|day| day.sum).sum::<f64>() / weight;
+        let base = peak.max((usual_peak + SPREAD_SHARE * (usual_peak - mean)) as i64);
+        trail.note(Resource::Memory, Step::Spread { usual_peak: usual_peak as i64, mean: mean as i64 }, base);
+
+        let margin = MARGIN + FIRST_DAYS_MARGIN / (seconds_seen as f64 / DAY as f64).max(1.0);
+        let target = scale(base, 1.0 + margin);
+        trail.note(Resource::Memory, Step::Margin(margin), target);
+        Some(Estimate {
+            lower: scale(peak, 1.0 + MARGIN / 2.0),
+            target,
+            upper: scale(target, 1.0 + WORTH_A_MOVE),
+        })
+    }
+
+    /// The daily peaks.
+    pub fn bars(&self) -> Vec<Bar> {
+        let share = 1.0 / self.0.len() as f64;
+        let mut bars: Vec<_> =
+            self.0.values().map(|day| Bar { from: day.peak, to: day.peak, share }).collect();
+        bars.sort_by_key(|bar| bar.to);
+        bars
+    }
+
+    fn take_in(&mut self, date: i64, more: Day) {
+        let day = self.0.entry(date).or_default();
+        *day =
+            Day { peak: day.peak.max(more.peak), sum: day.sum + more.sum, weight: day.weight + more.weight };
+        if self.0.len() > KEPT {
+            self.0.pop_first();
+        }
+    }
+}
+
+const DAY: i64 = 86_400;
+/// A whole week, and today.
+const KEPT: usize = 8;
+const SPREAD_SHARE: f64 = 0.2;
+const MARGIN: f64 = 0.045;
+const FIRST_DAYS_MARGIN: f64 = 0.02;
+const WORTH_A_MOVE: f64 = 0.08;

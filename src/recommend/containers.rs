@@ -1,0 +1,146 @@
+//! The containers of one VPA: what each is recommended, and on what evidence.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use super::{
+    Histories, bounds,
+    estimate::Circumstances,
+    evidence::{Evidence, Trail},
+    history::ContainerHistory,
+    tuning::tuned,
+};
+use crate::{
+    api::{ContainerRecommendation, Vpa},
+    cluster::{Cluster, Originals},
+    config::{Model, RecommenderSettings, Settings},
+    model::{Name, PerResource, Pod, Resource},
+};
+
+pub(super) struct Containers<'a> {
+    cluster: &'a Cluster,
+    vpa: &'a Vpa,
+    histories: &'a Histories,
+    pub live: Vec<&'a Pod>,
+    pub template: Option<&'a Pod>,
+    /// Those that exist and are not off, each with the largest request that it has in any of the pods.
+    largest_requests: BTreeMap<&'a Name, PerResource<i64>>,
+    is_fetching: bool,
+}
+
+impl Histories {
+    /// Works a VPA's recommendation out again, and notes each step.
+    pub fn evidence(
+        &self,
+        cluster: &Cluster,
+        settings: &Settings,
+        vpa: &Vpa,
+        now: Timestamp,
+    ) -> Vec<Evidence> {
+        let is_fetching = vpa.status.holds(crate::api::Condition::FETCHING_HISTORY);
+        let containers = Containers::new(cluster, vpa, self, is_fetching);
+        containers.names().filter_map(|name| containers.evidence(name, &settings.recommender, now)).collect()
+    }
+}
+
+impl<'a> Containers<'a> {
+    pub fn new(cluster: &'a Cluster, vpa: &'a Vpa, histories: &'a Histories, is_fetching: bool) -> Self {
+        let live: Vec<&Pod> =
+            cluster.pods_of(&vpa.target).into_iter().map(|pod| &**pod).filter(|pod| pod.is_live()).collect();
+        let template = cluster.workload(&vpa.target).map(|workload| &workload.template);
+        let mut largest_requests = largest_requests(live.iter().copied().chain(template));
+        largest_requests.retain(|name, _| !vpa.policy(name).is_off());
+        Self { cluster, vpa, histories, live, template, largest_requests, is_fetching }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &'a Name> {
+        self.largest_requests.keys().copied()
+    }
+
+    pub fn recommend(&self, settings: &RecommenderSettings, now: Timestamp) -> Vec<ContainerRecommendation> {
+        let one = |name: &Name| {
+            self.recommend_one(name, &tuned(settings, self.vpa, name), now, &mut Trail::default())
+        };
+        self.names().filter_map(one).collect()
+    }
+
+    fn recommend_one(
+        &self,
+        name: &Name,
+        settings: &RecommenderSettings,
+        now: Timestamp,
+        trail: &mut Trail,
+    ) -> Option<ContainerRecommendation> {
+        let (policy, published) = (self.vpa.policy(name), self.vpa.status.container(name));
+        let circumstances = Circumstances {
+            siblings: self.names().filter(|other| *other != name && self.history(other).is_some()).count(),
+            controls_limits: policy.controls_limits(),
+            share_of_limit: if settings.model == Model::Adaptive { self.share_of_limit(name) } else { 0.0 },
+            wants_whole_cores: self.vpa.wants_whole_cores(name),
+            published: PerResource::from_fn(|resource| bounds::published(published?, resource)),
+            is_fetching: self.is_fetching,
+        };
+        let none = ContainerHistory::default();
+        let estimates =
+            self.history(name).unwrap_or(&none).estimates(settings, &circumstances, now.as_second(), trail);
+        bounds::publishable((name, policy), settings, estimates, *self.largest_requests.get(name)?, trail)
+    }
+
+    fn evidence(&self, name: &Name, settings: &RecommenderSettings, now: Timestamp) -> Option<Evidence> {
+        let (history, settings) = (self.history(name)?, tuned(settings, self.vpa, name));
+        let mut trail = Trail::recording();
+        self.recommend_one(name, &settings, now, &mut trail)?;
+        let profile = history.profile_in_use(&settings);
+        let learning =
+            history.profile.as_ref().filter(|it| settings.model == Model::Adaptive && !it.is_ready());
+        Some(Evidence {
+            container: name.clone(),
+            model: if profile.is_some() { Model::Adaptive } else { Model::Classic },
+            learning_until: learning.and_then(|it| Timestamp::from_second(it.ready_at()).ok()),
+            samples: history.samples,
+            sampled: history.sampled,
+            usage: match profile {
+                Some(profile) => PerResource { cpu: profile.cpu.bars(), memory: profile.memory.bars() },
+                None => PerResource::from_fn(|resource| history.histograms[resource].bars()),
+            },
+            steps: trail.into_steps(),
+        })
+    }
+
+    fn history(&self, name: &Name) -> Option<&'a ContainerHistory> {
+        self.histories.container(&self.vpa.key, name).filter(|history| !history.is_empty())
+    }
+
+    /// The largest share of its limit that the container's written memory request is in any pod.
+    fn share_of_limit(&self, name: &Name) -> f64 {
+        // A live pod shows the limit that a LimitRange fills in. Without one, that may equal the request.
+        let may_be_defaulted =
+            self.live.is_empty() && self.cluster.limit_ranges_in(&self.vpa.key.namespace).next().is_some();
+        let unlike = self.live.chunk_by(|a, b| a.is_sized_like(b)).map(|pods| pods[0]);
+        let shares = unlike.chain(self.template).filter_map(|pod| {
+            let written = Originals::of(self.cluster, pod).restore(&pod.spec);
+            let resources = &written.running().find(|it| it.name == *name)?.resources;
+            let Some(limit) = resources.limits.amount(Resource::Memory).filter(|it| *it > 0) else {
+                return may_be_defaulted.then_some(1.0);
+            };
+            let request = resources.requests.amount(Resource::Memory).filter(|it| *it > 0).unwrap_or(limit);
+            Some((request as f64 / limit as f64).min(1.0))
+        });
+        shares.fold(0.0, f64::max)
+    }
+}
+
+fn largest_requests<'a>(pods: impl Iterator<Item = &'a Pod>) -> BTreeMap<&'a Name, PerResource<i64>> {
+    let mut containers = BTreeMap::<_, PerResource<i64>>::new();
+    let mut specs: Vec<_> = pods.map(|pod| &pod.spec).collect();
+    specs.dedup();
+    for container in specs.into_iter().flat_map(|spec| spec.running()) {
+        let largest = containers.entry(&container.name).or_default();
+        for resource in Resource::ALL {
+            largest[resource] =
+                largest[resource].max(container.resources.requests.amount(resource).unwrap_or(0));
+        }
+    }
+    containers
+}

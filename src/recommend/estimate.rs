@@ -1,0 +1,152 @@
+//! From one container's history to what it needs, before the VPA's policy has its say.
+
+use super::{
+    adaptive::Profile,
+    classic::{self, scale},
+    evidence::{Step, Trail},
+    history::ContainerHistory,
+};
+use crate::{
+    config::{Model, RecommenderSettings},
+    model::{PerResource, Resource},
+};
+
+/// Millicores or bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Estimate {
+    pub lower: i64,
+    pub target: i64,
+    pub upper: i64,
+}
+
+/// What counts beside the history. The default is a lone container without limits.
+#[derive(Default)]
+pub struct Circumstances {
+    /// How many other containers share the pod's minimum.
+    pub siblings: usize,
+    /// Whether a new memory request brings a new limit.
+    pub controls_limits: bool,
+    /// The written memory request as a share of its limit. Only `adaptive` needs it.
+    pub share_of_limit: f64,
+    pub wants_whole_cores: bool,
+    /// The last recommendation, with its uncapped target.
+    pub published: PerResource<Option<Estimate>>,
+    /// That may rest on the very history that has not arrived yet, so no figure falls below it.
+    pub is_fetching: bool,
+}
+
+impl Estimate {
+    pub fn flat(amount: i64) -> Self {
+        Self { lower: amount, target: amount, upper: amount }
+    }
+
+    pub fn map(self, change: impl Fn(i64) -> i64) -> Self {
+        Self { lower: change(self.lower), target: change(self.target), upper: change(self.upper) }
+    }
+
+    fn at_least(self, floor: Self) -> Self {
+        let target = self.target.max(floor.target);
+        Self {
+            lower: self.lower.max(floor.lower).min(target),
+            target,
+            upper: self.upper.max(floor.upper).max(target),
+        }
+    }
+}
+
+impl ContainerHistory {
+    /// `settings` are the container's own, and `now` is in Unix seconds.
+    pub(super) fn estimates(
+        &self,
+        settings: &RecommenderSettings,
+        circumstances: &Circumstances,
+        now: i64,
+        trail: &mut Trail,
+    ) -> PerResource<Option<Estimate>> {
+        let mut estimates =
+            PerResource::from_fn(|resource| self.estimate(resource, settings, circumstances, now, trail));
+        // `adaptive` keeps both targets until one leaves its bounds, so one restart serves both.
+        let targets = PerResource::from_fn(|resource| circumstances.published[resource].map(|it| it.target));
+        let stands = |resource| match (estimates[resource], targets[resource]) {
+            (Some(fresh), Some(target)) => (fresh.lower..=fresh.upper).contains(&target),
+            _ => true,
+        };
+        if self.profile_in_use(settings).is_some() && Resource::ALL.into_iter().all(stands) {
+            for resource in Resource::ALL {
+                if let (Some(fresh), Some(target)) = (&mut estimates[resource], targets[resource]) {
+                    fresh.target = target;
+                    trail.note(resource, Step::Held, target);
+                }
+            }
+        }
+        estimates
+    }
+
+    pub(super) fn profile_in_use(&self, settings: &RecommenderSettings) -> Option<&Profile> {
+        self.profile.as_deref().filter(|it| settings.model == Model::Adaptive && it.is_ready())
+    }
+
+    fn estimate(
+        &self,
+        resource: Resource,
+        settings: &RecommenderSettings,
+        circumstances: &Circumstances,
+        now: i64,
+        trail: &mut Trail,
+    ) -> Option<Estimate> {
+        let (profile, containers) = (self.profile_in_use(settings), circumstances.siblings + 1);
+        let minimum = scale(resource.amount(settings.of(resource).pod_minimum), 1.0 / containers as f64);
+        let published = circumstances.published[resource].filter(|_| circumstances.is_fetching);
+        let modelled = profile
+            .and_then(|profile| profile.estimate(resource, minimum, trail))
+            .or_else(|| classic::estimate(self, resource, settings, trail));
+        let mut estimate = modelled.or(published)?;
+        let mut raise = |step, floor| {
+            estimate = estimate.at_least(floor);
+            trail.note(resource, step, estimate.target);
+        };
+        if modelled.is_some() {
+            raise(Step::PodMinimum { resource, containers }, Estimate::flat(minimum));
+        }
+        if resource == Resource::Memory && circumstances.controls_limits {
+            // Passing a request costs little, and passing a limit kills.
+            if let Some(peak) = profile.and_then(|profile| profile.memory.peak()) {
+                let margin = settings.margin_fraction.max(LEAST_LIMIT_MARGIN);
+                let [lower, target, upper] = [2.0 / 3.0, 1.0, 1.5]
+                    .map(|part| scale(peak, (1.0 + part * margin) * circumstances.share_of_limit));
+                raise(Step::SafeLimit { margin }, Estimate { lower, target, upper });
+            }
+            raise(Step::Kill, Estimate::flat(self.floor_at(now, settings)));
+        }
+        published.into_iter().for_each(|published| raise(Step::Fetching, published));
+
+        let wants_cores =
+            resource == Resource::Cpu && settings.integer_cpu && circumstances.wants_whole_cores;
+        let estimate = estimate.map(|amount| {
+            let amount = round_up(amount, resource.amount(settings.of(resource).round_up_to));
+            let is_humanized = resource == Resource::Memory && settings.humanize_memory;
+            round_up(
+                if is_humanized { humanized(amount) } else { amount },
+                if wants_cores { 1000 } else { 1 },
+            )
+        });
+        trail.note(resource, Step::Rounded, estimate.target);
+        Some(estimate)
+    }
+}
+
+const LEAST_LIMIT_MARGIN: f64 = 0.15;
+
+fn round_up(amount: i64, step: i64) -> i64 {
+    if step > 1 { amount.saturating_add((step - amount % step) % step) } else { amount }
+}
+
+/// To two decimals of the largest unit from Ki to Ti that fits, and then up to a whole byte.
+fn humanized(bytes: i64) -> i64 {
+    let Some(unit) = [1 << 40, 1 << 30, 1 << 20, 1 << 10].into_iter().find(|unit| bytes >= *unit) else {
+        return bytes;
+    };
+    let (bytes, unit) = (i128::from(bytes), i128::from(unit));
+    let hundredths = (bytes * 100 + unit / 2) / unit;
+    i64::try_from((hundredths * unit + 99) / 100).unwrap_or(i64::MAX)
+}

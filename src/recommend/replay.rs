@@ -1,0 +1,106 @@
+//! Replays recorded usage through a model, and scores the requests that a pod would have had.
+//!
+//! The pod moves to its targets when a request is out of bounds, or when it is old enough and they
+//! are far enough off, as the updater would move it. Its usage does not depend on its size.
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Estimate, estimate::Circumstances, evidence::Trail, history::ContainerHistory};
+use crate::{
+    api::ContainerPolicy,
+    config::Settings,
+    model::{PerResource, Resource, TracePoint},
+};
+
+/// Sums over traces.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Tally {
+    pub traces: u64,
+    /// Each trace's idle share of its requests.
+    pub slack: PerResource<f64>,
+    pub samples: u64,
+    pub samples_over_cpu: u64,
+    pub days: u64,
+    pub days_over_memory: u64,
+    pub resizes: u64,
+}
+
+/// The samples before this are learnt from, and not scored.
+pub const WARM_UP: SignedDuration = SignedDuration::from_hours(24);
+
+/// The recommendation after each point. The points must be in order of time.
+pub fn recommendations(points: &[TracePoint], settings: &Settings) -> Vec<PerResource<Estimate>> {
+    let (settings, pod, policy) = (&settings.recommender, "pod".into(), ContainerPolicy::default());
+    let (mut history, mut circumstances) = (ContainerHistory::default(), Circumstances::default());
+    let after = |TracePoint { time, usage }: &TracePoint| {
+        history.observe(&pod, *time, PerResource::from_fn(|resource| Some(usage[resource])), settings);
+        circumstances.published =
+            history.estimates(settings, &circumstances, time.as_second(), &mut Trail::default());
+        PerResource::from_fn(|resource| {
+            let estimate = circumstances.published[resource].unwrap_or(Estimate::flat(0));
+            estimate.map(|amount| settings.bound(&policy, resource, amount))
+        })
+    };
+    points.iter().map(after).collect()
+}
+
+/// The tally is empty if the trace ends within the warm-up.
+pub fn score(points: &[TracePoint], recommendations: &[PerResource<Estimate>], settings: &Settings) -> Tally {
+    let Some((first, later)) = points.split_first() else { return Tally::default() };
+    let (mut tally, mut pod) = (Tally::default(), None::<Replica>);
+    let (mut requested, mut idle) = (PerResource::<f64>::default(), PerResource::<f64>::default());
+    let (mut last_day, mut last_day_over) = (None, None);
+    for (TracePoint { time, usage }, advice) in later.iter().zip(recommendations) {
+        let elapsed = time.duration_since(first.time);
+        if elapsed < WARM_UP {
+            continue;
+        }
+        let next = Replica { requests: PerResource::from_fn(|it| advice[it].target), started: *time };
+        let pod = pod.get_or_insert(next);
+        if pod.requests != next.requests && pod.must_move(advice, *time, settings) {
+            (*pod, tally.resizes) = (next, tally.resizes + 1);
+        }
+        for resource in Resource::ALL {
+            requested[resource] += pod.requests[resource] as f64;
+            idle[resource] += (pod.requests[resource] - usage[resource]).max(0) as f64;
+        }
+        let day = elapsed.as_hours() / 24;
+        tally.samples += 1;
+        tally.samples_over_cpu += u64::from(usage.cpu > pod.requests.cpu);
+        tally.days += u64::from(last_day.replace(day) != Some(day));
+        tally.days_over_memory +=
+            u64::from(usage.memory > pod.requests.memory && last_day_over.replace(day) != Some(day));
+    }
+    let slack = PerResource::from_fn(|resource| idle[resource] / requested[resource].max(1.0));
+    Tally { traces: pod.is_some().into(), slack, ..tally }
+}
+
+#[derive(Clone, Copy)]
+struct Replica {
+    requests: PerResource<i64>,
+    started: Timestamp,
+}
+
+impl Replica {
+    fn must_move(&self, advice: &PerResource<Estimate>, now: Timestamp, settings: &Settings) -> bool {
+        let is_outside = |it| !(advice[it].lower..=advice[it].upper).contains(&self.requests[it]);
+        let off = |it| advice[it].target.abs_diff(self.requests[it]) as f64 / self.requests[it].max(1) as f64;
+        Resource::ALL.into_iter().any(is_outside)
+            || now.duration_since(self.started) >= settings.updater.min_pod_age.0
+                && Resource::ALL.into_iter().map(off).sum::<f64>() >= settings.updater.change_threshold
+    }
+}
+
+impl std::iter::Sum for Tally {
+    fn sum<I: Iterator<Item = Self>>(tallies: I) -> Self {
+        tallies.fold(Self::default(), |a, b| Self {
+            traces: a.traces + b.traces,
+            slack: PerResource::from_fn(|resource| a.slack[resource] + b.slack[resource]),
+            samples: a.samples + b.samples,
+            samples_over_cpu: a.samples_over_cpu + b.samples_over_cpu,
+            days: a.days + b.days,
+            days_over_memory: a.days_over_memory + b.days_over_memory,
+            resizes: a.resizes + b.resizes,
+        })
+    }
+}

@@ -1,0 +1,37 @@
+use super::*;
+use crate::model::{PerResource, TracePoint};
+
+/// Hourly points, each with the advice that follows it. Memory mirrors CPU.
+fn score(hours: &[(usize, i64, [i64; 3])]) -> replay::Tally {
+    let rows = hours.iter().flat_map(|&(count, used, advice)| std::iter::repeat_n((used, advice), count));
+    let (points, advice): (Vec<_>, Vec<_>) = rows
+        .zip(0..)
+        .map(|((used, [lower, target, upper]), hour)| {
+            let point = TracePoint {
+                time: Timestamp::from_second(hour * 3600).unwrap(),
+                usage: PerResource::from_fn(|_| used),
+            };
+            (point, PerResource::from_fn(|_| Estimate { lower, target, upper }))
+        })
+        .unzip();
+    replay::score(&points, &advice, &Settings::default())
+}
+
+#[test]
+fn a_sample_is_judged_by_the_advice_before_it_and_the_first_day_is_not() {
+    assert_eq!(score(&[(24, 900, [0, 100, 999])]), replay::Tally::default());
+    let tally = score(&[
+        (24, 900, [0, 100, 999]),
+        (2, 50, [0, 100, 999]),
+        (1, 150, [150, 200, 999]),
+        (1, 150, [0, 0, 0]),
+    ]);
+    assert_eq!((tally.samples, tally.samples_over_cpu, tally.resizes), (4, 1, 1));
+    assert_eq!((tally.days, tally.days_over_memory, tally.slack.cpu), (1, 1, 150.0 / 500.0));
+}
+
+#[test]
+fn within_bounds_a_pod_moves_only_when_it_is_old_enough_and_far_enough_off() {
+    let resizes = |hours, target| score(&[(24, 0, [0, 100, 999]), (hours, 0, [0, target, 999])]).resizes;
+    assert_eq!([resizes(12, 105), resizes(13, 105), resizes(99, 104)], [0, 1, 0]);
+}

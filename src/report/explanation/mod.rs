@@ -1,0 +1,245 @@
+//! One workload's, pod's or node's story.
+
+mod document;
+mod subject;
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+pub use self::subject::Subject;
+use super::{Forecast, Reason, full_name, plan::Workload};
+use crate::{
+    api::{Condition, Model, Vpa},
+    model::{Amounts, Instance, Name, Node, PerResource, Pod, Resource, ResourceName},
+    recommend::{Bar, Evidence},
+    sizing::Sizer,
+};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Explanation {
+    pub subject: String,
+    workload: Option<Workload>,
+    pub containers: Vec<Container>,
+    /// The pod itself, or the first of a workload's pods that wait for a node.
+    pending_pod: Option<PendingPod>,
+    node: Option<NodeUse>,
+    notes: Vec<Reason>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Container {
+    pub name: Name,
+    /// `None` if there is no history of it here.
+    history: Option<History>,
+    #[serde(flatten)]
+    pub resources: PerResource<Option<Derivation>>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct History {
+    model: Model,
+    adaptive_from: Option<Timestamp>,
+    samples: u64,
+    first_sample: Option<Timestamp>,
+    last_sample: Option<Timestamp>,
+}
+
+/// Amounts are millicores or bytes. The bounds and the target are those in the VPA's status.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Derivation {
+    pub usage: Vec<Bar>,
+    steps: Vec<Step>,
+    pub lower_bound: Option<i64>,
+    pub target: i64,
+    pub upper_bound: Option<i64>,
+    pub current_request: Option<i64>,
+}
+
+#[derive(Serialize)]
+struct Step {
+    amount: i64,
+    #[serde(flatten)]
+    why: Reason,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct PendingPod {
+    name: Name,
+    #[serde(flatten)]
+    why: Reason,
+    scheduler: Option<Name>,
+    groups: Vec<Group>,
+}
+
+#[derive(Serialize)]
+struct Group {
+    group: Name,
+    obstacles: Vec<Reason>,
+}
+
+#[derive(Serialize)]
+struct NodeUse {
+    group: Option<Name>,
+    ready: bool,
+    cordoned: bool,
+    pods: usize,
+    allocatable: PerResource<i64>,
+    requested: PerResource<i64>,
+    /// If each pod had the size that admission would give it now.
+    proposed: PerResource<i64>,
+}
+
+impl Explanation {
+    /// `evidence` is that of the subject's VPA.
+    pub fn new(forecast: &Forecast, subject: &Subject, evidence: &[Evidence]) -> Self {
+        let Forecast { cluster, settings, now, .. } = forecast;
+        let sizers = [Sizer::new(cluster, settings), Sizer::new(cluster, settings).without_boosts()];
+        let vpa = subject.vpa(cluster);
+        let mut workload = vpa.map(|vpa| Workload::new(forecast, &sizers, vpa));
+        let mut notes =
+            Vec::from_iter(cluster.upstream(settings, *now).map(|it| Reason::new("UpstreamActive", it)));
+        let blocked = vpa.and_then(|vpa| vpa.status.condition(Condition::UPDATE_BLOCKED));
+        notes.extend(
+            blocked.map(|it| Reason::new(&it.kind, format!("at the updater's last pass, {}", it.message))),
+        );
+
+        let (name, pods) = match subject {
+            Subject::Workload(owner) => (full_name(owner), cluster.pods_of(owner)),
+            Subject::Vpa(key) => (
+                format!("VerticalPodAutoscaler/{key}"),
+                vpa.map(|it| cluster.pods_of(&it.target)).unwrap_or_default(),
+            ),
+            Subject::Node(name) => (format!("Node/{name}"), Vec::new()),
+            Subject::Pod(key) => {
+                workload.iter_mut().for_each(|it| it.pods.retain(|pod| pod.name == key.name));
+                let pod = cluster.pod(key);
+                notes.extend(pod.and_then(|pod| note_on(pod, vpa)));
+                (format!("Pod/{key}"), Vec::from_iter(pod))
+            }
+        };
+        let waiting = pods.into_iter().filter(|pod| pod.needs_a_node()).min_by_key(|pod| &pod.key);
+        let node = if let Subject::Node(name) = subject { cluster.node(name) } else { None };
+        Self {
+            subject: name,
+            containers: vpa
+                .zip(workload.as_ref())
+                .map(|it| containers(forecast, it, evidence))
+                .unwrap_or_default(),
+            workload,
+            pending_pod: waiting.and_then(|pod| PendingPod::new(forecast, pod)),
+            node: node.map(|node| NodeUse::new(forecast, &sizers[1], node)),
+            notes,
+        }
+    }
+}
+
+fn note_on(pod: &Pod, vpa: Option<&Vpa>) -> Option<Reason> {
+    match vpa {
+        _ if !pod.is_live() => {
+            Some(Reason::new("NotLive", "the pod has finished or is terminating, so it is left alone"))
+        }
+        None if !pod.needs_a_node() => {
+            Some(Reason::new("NoVpa", "no VPA targets a controller of the pod, so it keeps its size"))
+        }
+        _ => None,
+    }
+}
+
+fn containers(
+    forecast: &Forecast,
+    (vpa, workload): (&Vpa, &Workload),
+    evidence: &[Evidence],
+) -> Vec<Container> {
+    let is_ours = forecast.settings.recommends_for(vpa);
+    let containers = vpa.status.containers().iter().map(|published| {
+        let name = &published.container_name;
+        let evidence = evidence.iter().find(|it| it.container == *name && is_ours);
+        let derive = |resource: Resource| {
+            let target = published.target.amount(resource)?;
+            let steps = evidence.iter().flat_map(|it| &it.steps[resource]);
+            let mut steps: Vec<_> = steps
+                .map(|(step, amount)| Step { amount: *amount, why: Reason::new(step.label(), step) })
+                .collect();
+            let uncapped = published.uncapped_target.amount(resource);
+            let gap = match steps.last().map(|step| step.amount) {
+                Some(last) if last == target => None,
+                Some(last) if last > target && uncapped >= Some(last) => Some(Reason::new(
+                    "NodeSize",
+                    "lowered to what the largest node that the pod can have would hold",
+                )),
+                Some(_) => Some(Reason::new(
+                    "Published",
+                    "the published target, which rests on earlier or later samples than these",
+                )),
+                None if is_ours => {
+                    Some(Reason::new("Published", "the published target; no history of it was found"))
+                }
+                None => Some(Reason::new("Published", "the target that another recommender has published")),
+            };
+            steps.extend(gap.map(|why| Step { amount: target, why }));
+            let size = workload.sizes.iter().find(|it| it.container == *name && it.resource == resource);
+            Some(Derivation {
+                usage: evidence.map(|it| it.usage[resource].clone()).unwrap_or_default(),
+                steps,
+                lower_bound: published.lower_bound.amount(resource),
+                target,
+                upper_bound: published.upper_bound.amount(resource),
+                current_request: size.and_then(|it| it.current.request).map(|it| resource.amount(it)),
+            })
+        };
+        let history = evidence.map(|it| History {
+            model: it.model,
+            adaptive_from: it.learning_until,
+            samples: it.samples,
+            first_sample: it.sampled.map(|(first, _)| first),
+            last_sample: it.sampled.map(|(_, last)| last),
+        });
+        Container { name: name.clone(), history, resources: PerResource::from_fn(derive) }
+    });
+    containers.collect()
+}
+
+impl PendingPod {
+    fn new(forecast: &Forecast, pod: &Pod) -> Option<Self> {
+        let (_, reason, message) = forecast.pending_pods().into_iter().find(|(it, ..)| it.key == pod.key)?;
+        let judged = forecast.survey(pod).into_iter().map(|verdict| Group {
+            obstacles: verdict.causes().into_iter().map(|(label, words)| Reason::new(label, words)).collect(),
+            group: verdict.group,
+        });
+        let unusable = forecast.growth.iter().flat_map(|it| &*it.unusable);
+        let unusable = unusable
+            .map(|it| Group { group: it.id.clone(), obstacles: vec![Reason::new("Unusable", &it.problem)] });
+        Some(Self {
+            name: pod.key.name.clone(),
+            why: Reason::new(reason, message),
+            scheduler: pod.unschedulable.clone().filter(|it| !it.is_empty()),
+            groups: judged.chain(unusable).collect(),
+        })
+    }
+}
+
+impl NodeUse {
+    fn new(Forecast { cluster, groups, .. }: &Forecast, sizer: &Sizer, node: &Node) -> Self {
+        let sum = |demand: &dyn Fn(&Pod) -> Amounts| {
+            let demands: Vec<_> = cluster.pods_on(&node.name).map(|pod| demand(pod)).collect();
+            PerResource::from_fn(|it| {
+                demands.iter().fold(0, |sum: i64, demand| sum.saturating_add(demand.get(&it.into())))
+            })
+        };
+        let is_member = |it: &Instance| it.node.as_ref() == Some(&node.name);
+        Self {
+            group: groups.usable.iter().find(|it| it.instances.iter().any(is_member)).map(|it| it.id.clone()),
+            ready: node.ready,
+            cordoned: node.cordoned,
+            pods: cluster.pods_on(&node.name).count(),
+            allocatable: PerResource::from_fn(|it| node.allocatable.get(&ResourceName::from(it))),
+            requested: sum(&Pod::demand),
+            proposed: sum(&|pod| sizer.size(pod).map_or_else(|_| pod.demand(), |sized| sized.spec.demand())),
+        }
+    }
+}

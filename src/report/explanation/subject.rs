@@ -1,0 +1,95 @@
+//! What a person asks about, in the words that kubectl takes.
+
+use crate::{
+    api::Vpa,
+    cluster::Cluster,
+    model::{Key, Name, Owner, OwnerKind, is_dns_label, joined},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Subject {
+    Workload(Owner),
+    Vpa(Key),
+    Pod(Key),
+    Node(Name),
+}
+
+impl Subject {
+    /// `KIND/NAME`, or `KIND/NAMESPACE/NAME` as reports write it. It must exist.
+    pub fn find(cluster: &Cluster, written: &str, namespace: &Name) -> Result<Self, String> {
+        let (kind, key) = Self::split(written, namespace)?;
+        let is = |name: &str, short: &str| {
+            let word = kind.split('.').next().unwrap_or_default().to_lowercase();
+            [short, &name.to_lowercase(), &format!("{}s", name.to_lowercase())].contains(&&*word)
+        };
+        let custom =
+            cluster.vpas().map(|vpa| &vpa.target.kind).find(|it| !it.is_built_in() && is(it.name(), "/"));
+        let built_in =
+            OwnerKind::BUILT_IN.into_iter().zip(SHORT_NAMES).find(|(it, short)| is(it.name(), short));
+        let in_namespace = |namespace: &Name| {
+            let key = Key::new(namespace.clone(), key.name.clone());
+            Ok(match built_in.as_ref().map(|(kind, _)| kind).or(custom) {
+                _ if is("Pod", "po") => Self::Pod(key),
+                _ if is("Node", "no") => Self::Node(key.name),
+                _ if is("VerticalPodAutoscaler", "vpa") => Self::Vpa(key),
+                Some(kind) => Self::Workload(Owner { kind: kind.clone(), key }),
+                None => {
+                    return Err(format!(
+                        "the kind {kind:?} is unknown; write pod, node, vpa, {}, or a custom kind that a VPA targets",
+                        joined(OwnerKind::BUILT_IN.map(|it| it.name().to_lowercase()), ", ")
+                    ));
+                }
+            })
+        };
+        let subject = in_namespace(&key.namespace)?;
+        if subject.exists(cluster) {
+            return Ok(subject);
+        } else if let Self::Node(name) = subject {
+            return Err(format!("there is no node {name}"));
+        }
+        let namespaces =
+            cluster.pods().map(|it| &it.key.namespace).chain(cluster.vpas().map(|it| &it.key.namespace));
+        let mut namespaces: Vec<_> = namespaces.collect();
+        namespaces.dedup();
+        let elsewhere = namespaces.into_iter().find(|it| in_namespace(it).is_ok_and(|it| it.exists(cluster)));
+        let hint = elsewhere.map(|it| format!("; there is one in namespace {it}")).unwrap_or_default();
+        Err(format!("there is no {kind} {} in namespace {}{hint}", key.name, key.namespace))
+    }
+
+    /// The kind as written, and the key.
+    pub fn split<'a>(written: &'a str, namespace: &Name) -> Result<(&'a str, Key), String> {
+        match written.split('/').collect::<Vec<_>>()[..] {
+            [kind, name] if !kind.is_empty() && !name.is_empty() => {
+                Ok((kind, Key::new(namespace.clone(), name)))
+            }
+            [kind, namespace, name] if is_dns_label(namespace) => Ok((kind, Key::new(namespace, name))),
+            _ => Err(format!("{written:?} should read KIND/NAME, as in deployment/web or pod/web-0")),
+        }
+    }
+
+    /// The VPA whose story this is, or is part of.
+    pub fn vpa<'a>(&'a self, cluster: &'a Cluster) -> Option<&'a Vpa> {
+        let vpa = match self {
+            Self::Vpa(key) => cluster.vpa(key),
+            Self::Pod(key) => cluster.vpa_for(cluster.pod(key)?),
+            Self::Workload(owner) => cluster
+                .example_pod(owner)
+                .and_then(|pod| cluster.vpa_for(pod))
+                .or_else(|| cluster.vpas_above(owner).next()),
+            Self::Node(_) => None,
+        };
+        vpa.map(|vpa| &**vpa)
+    }
+
+    fn exists(&self, cluster: &Cluster) -> bool {
+        match self {
+            Self::Workload(owner) => cluster.workload(owner).is_some() || self.vpa(cluster).is_some(),
+            Self::Vpa(key) => cluster.vpa(key).is_some(),
+            Self::Pod(key) => cluster.pod(key).is_some(),
+            Self::Node(name) => cluster.node(name).is_some(),
+        }
+    }
+}
+
+/// In the order of [`OwnerKind::BUILT_IN`].
+const SHORT_NAMES: [&str; 7] = ["deploy", "rs", "sts", "ds", "rc", "job", "cj"];

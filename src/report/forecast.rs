@@ -1,0 +1,61 @@
+//! One pass of the updater and of the scaler, with nothing carried out.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use jiff::Timestamp;
+
+use crate::{
+    cluster::Cluster,
+    config::Settings,
+    disruption::{self, Facts, Memory, Verdict},
+    model::{Key, NodeGroups, Pod},
+    nodes,
+    providers::cluster_api,
+};
+
+pub struct Forecast {
+    /// With what that pass would have learnt.
+    pub cluster: Cluster,
+    pub settings: Arc<Settings>,
+    pub now: Timestamp,
+    /// By VPA, and then by the pod's name.
+    pub verdicts: BTreeMap<Key, Vec<Verdict>>,
+    /// `None` without a provider.
+    pub growth: Option<nodes::Plan>,
+    pub(super) groups: NodeGroups,
+    before_growth: Cluster,
+}
+
+impl Forecast {
+    pub fn new(cluster: &Cluster, settings: Arc<Settings>, facts: &Facts, now: Timestamp) -> Self {
+        let provider = &settings.nodes.cluster_api;
+        let groups = provider.enabled.then(|| cluster_api::groups(cluster, provider));
+        let decide = |before: &Cluster| {
+            let growth = groups.as_ref().map(|groups| nodes::plan(before, &settings, groups, now));
+            let after = before.with_state(growth.as_ref().map(|it| it.state.clone()).unwrap_or_default());
+            (disruption::plan(&after, &settings, facts, now), growth, after)
+        };
+        let mut memory = Memory::recall(cluster);
+        let mut before_growth = memory.review(cluster, &settings, now);
+        let (mut all, mut growth, mut cluster) = decide(&before_growth);
+        // The updater's demands go to the scaler, and its answers back.
+        memory.note_demands(&all, now);
+        if memory.updates.demands().ne(cluster.updates().demands()) {
+            before_growth = cluster.with_updates(memory.updates);
+            (all, growth, cluster) = decide(&before_growth);
+        }
+        let mut verdicts = BTreeMap::<_, Vec<Verdict>>::new();
+        all.into_iter().for_each(|it| verdicts.entry(it.vpa.key.clone()).or_default().push(it));
+        verdicts.values_mut().for_each(|pods| pods.sort_by(|a, b| a.pod.key.name.cmp(&b.pod.key.name)));
+        Self { cluster, settings, now, verdicts, growth, groups: groups.unwrap_or_default(), before_growth }
+    }
+
+    pub fn verdicts_of(&self, vpa: &Key) -> &[Verdict] {
+        self.verdicts.get(vpa).map_or(&[], Vec::as_slice)
+    }
+
+    /// What each group's next node holds against a pending pod.
+    pub(super) fn survey(&self, pod: &Pod) -> Vec<nodes::Verdict> {
+        nodes::survey(&self.before_growth, &self.settings, &self.groups, &pod.key, self.now)
+    }
+}

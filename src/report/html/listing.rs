@@ -1,0 +1,59 @@
+//! The part of a long list that a page shows.
+
+use std::collections::BTreeMap;
+
+use maud::{Markup, html};
+
+#[derive(Clone, Default)]
+pub struct Listing {
+    pub(super) sort: String,
+    filter: String,
+    /// From 0.
+    page: usize,
+}
+
+impl From<&BTreeMap<String, String>> for Listing {
+    fn from(query: &BTreeMap<String, String>) -> Self {
+        let [sort, filter, page] = ["sort", "q", "page"].map(|key| query.get(key).map_or("", |it| it.trim()));
+        Self {
+            sort: sort.into(),
+            filter: filter.into(),
+            page: page.parse::<usize>().unwrap_or(1).saturating_sub(1),
+        }
+    }
+}
+
+impl Listing {
+    pub(super) fn admits(&self, name: &str) -> bool {
+        self.filter.is_empty() || name.to_lowercase().contains(&self.filter.to_lowercase())
+    }
+
+    /// This page's items, and the controls to go above them.
+    pub(super) fn show<'a, T>(&self, items: &'a [T]) -> (&'a [T], Markup) {
+        let page = self.page.min(items.len().saturating_sub(1) / PAGE_LENGTH);
+        let (from, to) = (page * PAGE_LENGTH, items.len().min((page + 1) * PAGE_LENGTH));
+        let turned = |page| Self { page, ..self.clone() }.address();
+        let controls = html! {
+            form.controls {
+                input type="search" name="q" value=(self.filter) placeholder="Filter by name" aria-label="Filter by name";
+                input type="hidden" name="sort" value=(self.sort);
+                button { "Filter" }
+                span.quiet { @if items.is_empty() { "None" } @else { (from + 1) "–" (to) " of " (items.len()) } }
+                @if page > 0 { a rel="prev" href=(turned(page - 1)) { "Previous" } }
+                @if to < items.len() { a rel="next" href=(turned(page + 1)) { "Next" } }
+            }
+        };
+        (&items[from..to], controls)
+    }
+
+    pub(super) fn sorted_by(&self, sort: &str) -> String {
+        Self { sort: sort.into(), page: 0, ..self.clone() }.address()
+    }
+
+    fn address(&self) -> String {
+        let pairs = [("sort", &self.sort), ("q", &self.filter), ("page", &(self.page + 1).to_string())];
+        format!("?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish())
+    }
+}
+
+const PAGE_LENGTH: usize = 100;

@@ -1,0 +1,92 @@
+//! The dashboard's pages. They have no script, and maud escapes all that comes from the cluster.
+
+mod chart;
+mod listing;
+mod pages;
+mod workloads;
+
+use maud::{DOCTYPE, Markup, html};
+
+pub use self::{listing::Listing, workloads::Row};
+use super::{Section, Tone};
+
+pub const STYLE: &str = include_str!("style.css");
+
+pub struct Page {
+    title: String,
+    body: Markup,
+}
+
+impl Page {
+    pub fn problem(title: &str, cause: &str) -> Self {
+        Self { title: title.into(), body: html! { h1 { (title) } p { (cause) } } }
+    }
+
+    pub fn render(&self, notices: &[String]) -> String {
+        let page = html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    title { (self.title) " · plimsoll" }
+                    link rel="stylesheet" href="style.css";
+                    link rel="icon" href="data:,";
+                }
+                body {
+                    nav {
+                        a.brand href="./" { "plimsoll" }
+                        @for (title, path) in TABS {
+                            a href=(path) aria-current=[(self.title == title).then_some("page")] { (title) }
+                        }
+                    }
+                    main {
+                        @for notice in notices { p.notice role="status" { (notice) } }
+                        (self.body)
+                    }
+                }
+            }
+        };
+        page.into_string()
+    }
+}
+
+fn section(Section { title, header, rows }: &Section) -> Markup {
+    html! {
+        h2 { (title) }
+        (table(header, html! {
+            @for (tone, cells) in rows.iter().take(MOST_ROWS) {
+                tr class=[class(*tone)] { @for cell in cells { td { (cell) } } }
+            }
+        }))
+        @if rows.len() > MOST_ROWS { p.quiet { (rows.len() - MOST_ROWS) " more; plimsoll explain shows them all." } }
+    }
+}
+
+fn table(header: &[&str], rows: Markup) -> Markup {
+    html! { div.sheet { table { thead { tr { @for name in header { th { (name) } } } } tbody { (rows) } } } }
+}
+
+fn class(tone: Tone) -> Option<&'static str> {
+    match tone {
+        Tone::Active => Some("active"),
+        Tone::Blocked => Some("blocked"),
+        Tone::Plain => None,
+    }
+}
+
+/// The address of a subject's own page.
+fn explain(subject: &str) -> String {
+    format!(
+        "explain?{}",
+        form_urlencoded::Serializer::new(String::new()).append_pair("subject", subject).finish()
+    )
+}
+
+const TABS: [(&str, &str); 4] = [
+    ("Workloads", "./"),
+    ("Pending pods", "pending"),
+    ("Node groups", "groups"),
+    ("Recent actions", "actions"),
+];
+const MOST_ROWS: usize = 200;

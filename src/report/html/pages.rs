@@ -1,0 +1,103 @@
+//! The pages beside the front one.
+
+use maud::html;
+
+use super::{Listing, Page, chart, explain, section, table};
+use crate::{
+    actors::events::PastAction,
+    cluster::Kind,
+    model::{Resource, rough_duration},
+    nodes::GroupHealth,
+    report::{Document, Explanation, Forecast, Tone},
+};
+
+impl Page {
+    pub fn explanation(explanation: &Explanation) -> Self {
+        let Document { opening, sections, .. } = explanation.document();
+        let body = html! {
+            @for (at, line) in opening.iter().enumerate() { @if at == 0 { h1 { (line) } } @else { p { (line) } } }
+            div.charts {
+                @for container in &explanation.containers {
+                    @for resource in Resource::ALL {
+                        @if let Some(derivation) = &container.resources[resource] {
+                            (chart::usage(&container.name, resource, derivation))
+                        }
+                    }
+                }
+            }
+            @for it in &sections { (section(it)) }
+        };
+        Self { title: explanation.subject.clone(), body }
+    }
+
+    pub fn pending(forecast: &Forecast, listing: &Listing) -> Self {
+        let mut pods = forecast.pending_pods();
+        pods.retain(|(pod, ..)| listing.admits(&pod.key.to_string()));
+        let (shown, controls) = listing.show(&pods);
+        let rows = html! {
+            @for (pod, reason, message) in shown {
+                tr {
+                    td { a href=(explain(&format!("pod/{}", pod.key))) { (pod.key) } }
+                    td { @if let Some(created) = pod.created { (rough_duration(forecast.now.duration_since(created))) } }
+                    td { (reason) }
+                    td { (message.to_string()) }
+                }
+            }
+        };
+        let body =
+            html! { h1 { "Pending pods" } (controls) (table(&["Pod", "Age", "Reason", "Answer"], rows)) };
+        Self { title: "Pending pods".into(), body }
+    }
+
+    pub fn groups(Forecast { growth, .. }: &Forecast) -> Self {
+        let Some(growth) = growth else {
+            return Self::problem(
+                "Node groups",
+                "No node provider is enabled; see nodes.clusterApi.enabled.",
+            );
+        };
+        let usable = growth.groups.iter().map(|GroupHealth { id, min, max, target, health, backoff }| {
+            let (tone, state) = match (backoff, growth.scale_ups.iter().find(|up| up.group == *id)) {
+                (Some(it), _) => (Tone::Blocked, format!("in back-off until {:.0}: {}", it.until, it.cause)),
+                _ if !health.is_healthy => (Tone::Blocked, "unhealthy, so it does not grow".into()),
+                (_, Some(up)) => (Tone::Active, format!("to grow to {}", up.to)),
+                _ if health.is_growing => (Tone::Active, "growing".into()),
+                _ if target >= max => (Tone::Plain, "at its maximum".into()),
+                _ => (Tone::Plain, "healthy".into()),
+            };
+            let coming = health.not_started + health.unregistered as usize;
+            let counts = [*target as usize, health.ready, coming, health.unready].map(|it| it.to_string());
+            (tone, [&[id.to_string(), format!("{min} to {max}")][..], &counts, &[state]].concat())
+        });
+        let mut page = Document::default();
+        page.add_toned("Groups", &["Group", "Bounds", "Size", "Ready", "Coming", "Unready", "State"], usable);
+        let unusable =
+            growth.unusable.iter().map(|it| (Tone::Blocked, vec![it.id.to_string(), it.problem.clone()]));
+        page.add_toned("Unusable", &["Group", "Why"], unusable);
+        let body = html! {
+            h1 { "Node groups" }
+            @if page.sections.is_empty() { p { "The enabled providers have no node group; give one a maximum size." } }
+            @for it in &page.sections { (section(it)) }
+        };
+        Self { title: "Node groups".into(), body }
+    }
+
+    pub fn actions(actions: &[PastAction]) -> Self {
+        let rows = html! {
+            @for PastAction { at, subject, reason, message } in actions {
+                tr {
+                    td { (format!("{at:.0}")) }
+                    td { (reason) }
+                    td { @if subject.kind == Kind::Pod { (subject.key) } }
+                    td { (message) }
+                }
+            }
+        };
+        let body = html! {
+            h1 { "Recent actions" }
+            (table(&["Time", "Event", "Pod", "What and why"], rows))
+            p.quiet { "The latest that this replica has taken since it started. Each is also a Kubernetes event." }
+        };
+        Self { title: "Recent actions".into(), body }
+    }
+}

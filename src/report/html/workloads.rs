@@ -1,0 +1,176 @@
+//! The front page: the cluster's totals, and its workloads by waste or by risk.
+
+use std::sync::Arc;
+
+use maud::{Markup, html};
+
+use super::{Listing, Page, class, explain};
+use crate::{
+    api::{Condition, UpdateMode, Vpa},
+    cluster::Kind,
+    disruption::{Standing, Verdict},
+    model::{Resource, counted, joined},
+    report::{Forecast, Sizes, Tone, Totals, full_name},
+    sizing::Sizer,
+};
+
+/// All that is kept of each workload between requests.
+pub struct Row {
+    vpa: Arc<Vpa>,
+    pods: usize,
+    totals: Totals,
+    shortfall: Option<(Resource, f64)>,
+    /// Its pods that were OOM-killed within a day.
+    killed: usize,
+}
+
+impl Row {
+    pub fn all(forecast: &Forecast) -> Vec<Self> {
+        let Forecast { cluster, settings, now, .. } = forecast;
+        let sizer = Sizer::new(cluster, settings).without_boosts();
+        let was_killed =
+            |it: &&Verdict| it.pod.kills.iter().any(|kill| now.duration_since(kill.at).as_hours() < 24);
+        let rows = cluster.vpas().map(|vpa| {
+            let Sizes { pods, totals, shortfall, .. } = Sizes::new(cluster, &sizer, vpa);
+            let killed = forecast.verdicts_of(&vpa.key).iter().filter(was_killed).count();
+            Self { vpa: vpa.clone(), pods, totals, shortfall, killed }
+        });
+        rows.collect()
+    }
+
+    /// Its share of all the CPU that is requested, plus that of the memory, that it could give back.
+    fn waste(&self, all: &Totals) -> f64 {
+        Resource::ALL
+            .into_iter()
+            .map(|it| self.totals.of(it).reclaimed as f64 / all.of(it).current.max(1) as f64)
+            .sum()
+    }
+
+    /// Kills come before any shortfall. Memory that is short kills, and so counts double.
+    fn risk(&self) -> f64 {
+        let short = self
+            .shortfall
+            .map_or(0.0, |(it, share)| if it == Resource::Memory { 2.0 * share } else { share });
+        short + if self.killed > 0 { 2.0 } else { 0.0 }
+    }
+
+    fn state(&self, forecast: &Forecast) -> (Tone, String) {
+        let verdicts = forecast.verdicts_of(&self.vpa.key);
+        let hold = |standing| {
+            verdicts.iter().find_map(|it| it.decision.as_ref().err().filter(|it| it.standing() == standing))
+        };
+        let changing = verdicts.iter().filter(|it| it.decision.is_ok() || it.postponed.is_some()).count();
+        let status = &self.vpa.status;
+        let unprovided =
+            status.condition(Condition::RECOMMENDATION_PROVIDED).filter(|it| it.status != "True");
+        let blocked = status.condition(Condition::UPDATE_BLOCKED).map(|it| &*it.reason);
+        if let Some(reason) = hold(Standing::Blocked).map(|it| it.label()).or(blocked) {
+            (Tone::Blocked, format!("Blocked: {reason}"))
+        } else if let Some(condition) = unprovided.or(status.condition(Condition::OVERLAP)) {
+            (Tone::Blocked, condition.reason.clone())
+        } else if changing > 0 {
+            (Tone::Active, format!("{} to change", counted(changing, "pod")))
+        } else if self.vpa.mode() == UpdateMode::Off {
+            (Tone::Plain, "Recommends only".into())
+        } else if self.vpa.mode() == UpdateMode::Initial {
+            (Tone::Plain, "Sizes new pods only".into())
+        } else {
+            (
+                Tone::Plain,
+                hold(Standing::Waiting).or(hold(Standing::Content)).map_or("No pods", |it| it.label()).into(),
+            )
+        }
+    }
+
+    fn markup(&self, forecast: &Forecast) -> Markup {
+        let ((tone, state), vpa) = (self.state(forecast), &self.vpa);
+        html! {
+            tr class=[class(tone)] {
+                td { a href=(explain(&format!("vpa/{}", vpa.key))) { (vpa.target.key) } " " span.quiet { (vpa.target.kind.name()) } }
+                td { (vpa.mode()) }
+                td.number { (self.pods) }
+                @for resource in Resource::ALL { td.number { (step(&self.totals, resource)) } }
+                td.number { (amounts(|it| self.totals.of(it).reclaimed)) }
+                td {
+                    @if self.killed > 0 { strong { (counted(self.killed, "pod")) " OOM-killed" } " " }
+                    @if let Some((resource, share)) = self.shortfall.filter(|(_, share)| *share >= 0.005) {
+                        (resource) (format!(" {:.0}% short", share * 100.0))
+                    }
+                }
+                td { (state) }
+            }
+        }
+    }
+}
+
+impl Page {
+    pub fn workloads(forecast: &Forecast, rows: &[Row], listing: &Listing) -> Self {
+        let all: Totals = rows.iter().map(|it| it.totals).sum();
+        let sort = ["risk", "name"].into_iter().find(|it| *it == listing.sort).unwrap_or("waste");
+        let mut shown: Vec<_> = rows.iter().filter(|it| listing.admits(&full_name(&it.vpa.target))).collect();
+        match sort {
+            "waste" => shown.sort_by(|a, b| b.waste(&all).total_cmp(&a.waste(&all))),
+            "risk" => shown.sort_by(|a, b| b.risk().total_cmp(&a.risk())),
+            _ => shown.sort_by_key(|it| &it.vpa.target.key),
+        }
+        let (shown, controls) = listing.show(&shown);
+        let sortable = |title: &str, by: &str| {
+            let order = if by == "name" { "ascending" } else { "descending" };
+            html! { th.number[by == "waste"] aria-sort=[(by == sort).then_some(order)] { a href=(listing.sorted_by(by)) { (title) } } }
+        };
+        let body = html! {
+            (cards(forecast, rows, &all))
+            (controls)
+            div.sheet { table {
+                thead { tr {
+                    (sortable("Workload", "name")) th { "Mode" } th.number { "Pods" }
+                    th.number { "CPU requests" } th.number { "Memory requests" }
+                    (sortable("Waste", "waste")) (sortable("Risk", "risk")) th { "State" }
+                } }
+                tbody { @for row in shown { (row.markup(forecast)) } }
+            } }
+            @if rows.is_empty() { p { "No workload has a VPA yet. " code { "plimsoll plan --all-workloads" } " shows what they would be given." } }
+            p.quiet { (format!("As of {:.0}. Requests are summed over a workload's pods, current → proposed.", forecast.now)) }
+        };
+        Self { title: "Workloads".into(), body }
+    }
+}
+
+fn cards(forecast: &Forecast, rows: &[Row], all: &Totals) -> Markup {
+    let Forecast { cluster, growth, .. } = forecast;
+    let ordered: u32 = growth.iter().flat_map(|it| &it.scale_ups).map(|up| up.to - up.from).sum();
+    html! {
+        div.cards {
+            @for (resource, title) in [(Resource::Cpu, "Cores requested"), (Resource::Memory, "Memory requested")] {
+                @let (total, name) = (all.of(resource), resource.into());
+                @let allocatable = cluster.nodes().fold(0, |sum: i64, node| sum.saturating_add(node.allocatable.get(&name)));
+                div {
+                    h2 { (title) }
+                    strong { (step(all, resource)) }
+                    p { (resource.roughly(total.reclaimed)) " to reclaim, " (resource.roughly(total.needed)) " needed; nodes have " (resource.roughly(allocatable)) }
+                }
+            }
+            div {
+                h2 { "Workloads" }
+                strong { (counted(rows.len(), "VPA")) }
+                p { (rows.iter().map(|it| it.pods).sum::<usize>()) " of " (counted(cluster.count(Kind::Pod), "pod")) }
+            }
+            div {
+                h2 { "Nodes" }
+                strong { (cluster.nodes().len()) }
+                p { (ordered) " to add; " a href="pending" { (counted(cluster.pods_needing_nodes().count(), "pending pod")) } }
+            }
+        }
+    }
+}
+
+fn step(totals: &Totals, resource: Resource) -> String {
+    let [current, proposed] =
+        [totals.of(resource).current, totals.of(resource).proposed].map(|it| resource.roughly(it));
+    if current == proposed { current } else { format!("{current} → {proposed}") }
+}
+
+fn amounts(of: impl Fn(Resource) -> i64) -> String {
+    let [cpu, memory] = Resource::ALL.map(|it| (of(it) > 0).then(|| it.roughly(of(it))));
+    joined(cpu.map(|it| format!("{it} CPU")).into_iter().chain(memory), ", ")
+}

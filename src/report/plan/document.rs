@@ -1,0 +1,107 @@
+//! The plan for a person to read.
+
+use std::collections::BTreeMap;
+
+use super::{Plan, Workload, workload::Action};
+use crate::{
+    model::{Key, Resource, counted},
+    report::{Document, Size, Tone},
+};
+
+impl Plan {
+    pub fn document(&self) -> Document {
+        let mut page = Document::default();
+        let sizes = self.workloads.iter().flat_map(|workload| {
+            workload.sizes.iter().map(|size| [&[workload.full_name.clone()][..], &size.cells()].concat())
+        });
+        page.add("Sizes, current -> proposed", &[&["Workload"][..], &Size::HEADER].concat(), sizes);
+
+        let notes = self.workloads.iter().flat_map(|workload| {
+            workload.notes.iter().map(|note| vec![workload.full_name.clone(), note.message.clone()])
+        });
+        page.add("Notes", &["Workload", "Note"], notes);
+
+        let pods = self.workloads.iter().filter(|it| it.vpa.is_some()).flat_map(|it| it.pod_rows(false));
+        page.add_toned("Running pods", &["Pod", "Action", "Why"], pods);
+
+        let scale_ups = self.scale_ups.iter();
+        let scale_ups = scale_ups
+            .map(|up| vec![up.group.to_string(), format!("{} -> {}", up.from, up.to), up.max.to_string()]);
+        page.add("Nodes to add", &["Group", "Size", "Maximum"], scale_ups);
+
+        let withdrawals =
+            self.withdrawals.iter().map(|it| vec![it.group.to_string(), format!("{} -> {}", it.from, it.to)]);
+        page.add("Orders to take back", &["Group", "Size"], withdrawals);
+        page.add("Notes on nodes", &["Note"], self.node_notes.iter().map(|note| vec![note.clone()]));
+
+        let pending =
+            self.pending_pods.iter().map(|pod| (&pod.why.message, format!("{}/{}", pod.namespace, pod.name)));
+        page.add(
+            "Pending pods",
+            &["Pod", "Answer"],
+            alike(pending).map(|(message, pods)| vec![pods, message.clone()]),
+        );
+
+        let unusable = self.unusable_groups.iter().map(|it| vec![it.group.to_string(), it.message.clone()]);
+        page.add("Unusable node groups", &["Group", "Why"], unusable);
+
+        let totals = Resource::ALL.map(|resource| {
+            let total = self.totals.of(resource);
+            let amounts = [total.current, total.proposed, total.reclaimed, total.needed];
+            [&[resource.to_string()][..], &amounts.map(|it| resource.roughly(it))].concat()
+        });
+        let header = ["Resource", "Current", "Proposed", "Reclaimed", "Needed"];
+        page.add(
+            "Requests of all these pods",
+            &header,
+            totals.into_iter().filter(|_| !self.workloads.is_empty()),
+        );
+
+        page.closing.push(self.summary());
+        page.closing
+            .extend(self.dry_run.then(|| "dryRun is on, so the daemon would only report this.".into()));
+        page
+    }
+
+    fn summary(&self) -> String {
+        let count =
+            |action| self.workloads.iter().flat_map(|it| &it.pods).filter(|pod| pod.action == action).count();
+        let nodes = counted(self.scale_ups.iter().map(|up| (up.to - up.from) as usize).sum(), "node");
+        let vpas = self.workloads.iter().filter(|it| it.vpa.is_some()).count();
+        let others = match self.workloads.len() - vpas {
+            0 => String::new(),
+            others => format!(", and {} without one", counted(others, "workload")),
+        };
+        let (resizes, evictions) = (counted(count(Action::Resize), "pod"), count(Action::Evict));
+        format!(
+            "{}{others}; {resizes} to resize and {evictions} to evict; {nodes} to add.",
+            counted(vpas, "VPA")
+        )
+    }
+}
+
+impl Workload {
+    /// Its pods, their action and its reason, and if asked what comes next.
+    pub fn pod_rows(&self, with_next: bool) -> impl Iterator<Item = (Tone, Vec<String>)> {
+        let namespace = if with_next { "" } else { &self.namespace };
+        let pods = self.pods.iter().map(move |pod| {
+            let name = Key::new(namespace, pod.name.clone()).to_string();
+            ((pod.action, pod.tone, &pod.why.message, pod.next.as_ref().filter(|_| with_next)), name)
+        });
+        alike(pods).map(|((action, tone, why, next), pods)| {
+            let why = next.map_or(why.clone(), |next| format!("{why}. {next}"));
+            (tone, vec![pods, action.to_string(), why])
+        })
+    }
+}
+
+/// Pods with the same answer share a row.
+fn alike<K: Ord>(pods: impl Iterator<Item = (K, String)>) -> impl Iterator<Item = (K, String)> {
+    let mut groups = BTreeMap::<K, (String, usize)>::new();
+    for (answer, pod) in pods {
+        groups.entry(answer).and_modify(|(_, more)| *more += 1).or_insert((pod, 0));
+    }
+    groups.into_iter().map(|(answer, (first, more))| {
+        (answer, if more == 0 { first } else { format!("{first} +{more} more") })
+    })
+}

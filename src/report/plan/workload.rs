@@ -1,0 +1,134 @@
+//! One workload's part of a plan.
+
+use serde::Serialize;
+
+use crate::{
+    api::{Condition, UpdateMode, Vpa},
+    disruption::{self, Hold, Means, Standing, Verdict},
+    model::Name,
+    report::{Forecast, Reason, Size, Sizes, Tone, Totals, full_name},
+    sizing::{self, Change, Sizer},
+};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(in crate::report) struct Workload {
+    #[serde(skip)]
+    pub full_name: String,
+    pub namespace: Name,
+    /// `None` if it has none.
+    pub vpa: Option<Name>,
+    target: String,
+    pub update_mode: Option<String>,
+    pub sizes: Vec<Size>,
+    pub totals: Totals,
+    /// From the size that is written to the size that a new pod gets.
+    pub changes: Vec<Change>,
+    pub notes: Vec<Reason>,
+    pub pods: Vec<RunningPod>,
+}
+
+#[derive(Serialize)]
+pub(in crate::report) struct RunningPod {
+    pub name: Name,
+    pub action: Action,
+    #[serde(flatten)]
+    pub why: Reason,
+    /// What happens next and when, or how to unblock it.
+    pub next: Option<String>,
+    #[serde(skip)]
+    pub tone: Tone,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(in crate::report) enum Action {
+    Evict,
+    Resize,
+    Keep,
+}
+
+impl Workload {
+    /// The sizers are with start-up boosts and without.
+    pub fn new(forecast: &Forecast, [at_admission, once_started]: &[Sizer; 2], vpa: &Vpa) -> Self {
+        let cluster = &forecast.cluster;
+        let is_notable =
+            |it: &&Condition| (it.status == "True") != (it.kind == Condition::RECOMMENDATION_PROVIDED);
+        let conditions = vpa.status.conditions.iter().filter(is_notable).filter(|it| {
+            !it.message.is_empty()
+                && ![Condition::CAPPED, Condition::OVERLAP, Condition::UPDATE_BLOCKED].contains(&&*it.kind)
+        });
+        let mut notes: Vec<_> = conditions.map(|it| Reason::new(&it.kind, &it.message)).collect();
+        notes.sort_by(|a, b| a.message.cmp(&b.message));
+        notes.dedup_by(|a, b| a.message == b.message);
+
+        let (example, sizes) = (cluster.example_pod(&vpa.target), Sizes::new(cluster, once_started, vpa));
+        let sized = example.map(|pod| at_admission.size(pod));
+        let mut changes = Vec::new();
+        match (example.and_then(|pod| cluster.vpa_for(pod)), sized, sizes.caps) {
+            (Some(winner), ..) if winner.key != vpa.key => {
+                notes.push(Reason::new(
+                    "Overlap",
+                    format!("the VPA {} governs these pods instead", winner.key.name),
+                ));
+            }
+            (_, Some(Ok(sized)), _) => {
+                changes = sizing::changes(&sized.written, &sized.spec);
+                notes.extend(sized.caps.iter().map(|cap| Reason::new(cap.source.label(), cap)));
+            }
+            (_, Some(Err(_)), Ok(caps)) => {
+                notes.extend(caps.iter().map(|cap| Reason::new(cap.source.label(), cap)))
+            }
+            (_, Some(Err(_)), Err(untouched)) => notes.push(Reason::new(untouched.label(), untouched)),
+            (_, None, _) if notes.is_empty() => {
+                notes.push(Reason::new("NoPods", format!("{} was not found", vpa.target)))
+            }
+            (_, None, _) => {}
+        }
+        Self {
+            full_name: full_name(&vpa.target),
+            namespace: vpa.key.namespace.clone(),
+            vpa: (!vpa.is_stand_in()).then(|| vpa.key.name.clone()),
+            target: format!("{}/{}", vpa.target.kind.name(), vpa.target.key.name),
+            update_mode: (!vpa.is_stand_in()).then(|| vpa.mode().to_string()),
+            sizes: sizes.rows,
+            totals: sizes.totals,
+            changes,
+            notes,
+            pods: forecast.verdicts_of(&vpa.key).iter().map(|it| RunningPod::new(forecast, it)).collect(),
+        }
+    }
+}
+
+impl RunningPod {
+    fn new(
+        Forecast { settings, .. }: &Forecast,
+        verdict @ Verdict { pod, vpa, decision, .. }: &Verdict,
+    ) -> Self {
+        let (action, why) = match decision.as_deref() {
+            Ok(disruption::Action { motive, means, .. }) => match means {
+                Means::Evict(None) => (Action::Evict, Reason::new(motive.label(), motive)),
+                Means::Evict(Some(cause)) => {
+                    (Action::Evict, Reason::new(motive.label(), format!("{motive}; {cause}")))
+                }
+                Means::Resize(_) => (Action::Resize, Reason::new(motive.label(), motive)),
+            },
+            Err(Hold::Mode(UpdateMode::Off)) if vpa.is_stand_in() => {
+                (Action::Keep, Reason::new("NoVpa", "it has no VPA"))
+            }
+            Err(hold) => (Action::Keep, Reason::new(hold.label(), hold)),
+        };
+        let tone = match decision {
+            Ok(_) => Tone::Active,
+            Err(hold) if hold.standing() == Standing::Blocked => Tone::Blocked,
+            Err(_) => Tone::Plain,
+        };
+        Self { name: pod.key.name.clone(), action, why, next: verdict.outlook(settings), tone }
+    }
+}
+
+impl std::fmt::Display for Action {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}

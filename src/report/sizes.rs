@@ -1,0 +1,156 @@
+//! What a workload's pods have, beside what they would be given.
+
+use std::{borrow::Cow, sync::Arc};
+
+use serde::Serialize;
+
+use crate::{
+    api::{UpdateMode, Vpa},
+    cluster::Cluster,
+    model::{Container, Name, PerResource, Pod, PodSpec, Quantity, Resource},
+    sizing::{Cap, Sizer, Untouched},
+};
+
+pub struct Sizes {
+    /// Those of the size that most of its pods have.
+    pub rows: Vec<Size>,
+    pub caps: Result<Vec<Cap>, Untouched>,
+    pub pods: usize,
+    pub totals: Totals,
+    /// The resource that some pod lacks most, with the share of its proposed request that is lacking.
+    pub shortfall: Option<(Resource, f64)>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Size {
+    pub container: Name,
+    pub resource: Resource,
+    pub current: Values,
+    pub proposed: Values,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+pub struct Values {
+    pub request: Option<Quantity>,
+    pub limit: Option<Quantity>,
+}
+
+/// Of requests, over live pods.
+#[derive(Clone, Copy, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Totals {
+    cpu_millicores: Total,
+    memory_bytes: Total,
+}
+
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Total {
+    pub current: i64,
+    pub proposed: i64,
+    /// By the containers that shrink.
+    pub reclaimed: i64,
+    /// By those that grow.
+    pub needed: i64,
+}
+
+impl Sizes {
+    /// A VPA that is `Off` proposes what it would give if it were on. `sizer` must give no boosts.
+    pub fn new(cluster: &Cluster, sizer: &Sizer, vpa: &Vpa) -> Self {
+        let mut acting = Cow::Borrowed(vpa);
+        if vpa.mode() == UpdateMode::Off {
+            acting.to_mut().update_policy.get_or_insert_default().update_mode = Some(UpdateMode::Initial);
+        }
+        let mut pods: Vec<&Pod> = cluster.pods_under(vpa).map(|pod| &**pod).collect();
+        pods.sort_by_key(|pod| Arc::as_ptr(&pod.spec));
+        let mut alike: Vec<_> =
+            pods.chunk_by(|a, b| a.is_sized_like(b)).map(|it| (it[0], it.len())).collect();
+        let is_governed = |pod: &&Pod| cluster.vpa_for(pod).is_some_and(|winner| winner.key == vpa.key);
+        if alike.is_empty() {
+            alike.extend(cluster.example_pod(&vpa.target).filter(is_governed).map(|pod| (pod, 0)));
+        }
+        alike.sort_by_key(|(pod, count)| (*count, &pod.key));
+
+        let (rows, caps) = (Vec::new(), Ok(Vec::new()));
+        let mut sizes = Self { rows, caps, pods: pods.len(), totals: Totals::default(), shortfall: None };
+        for (pod, count) in alike {
+            let sized = sizer.size_under(&acting, pod);
+            sizes.rows = compare(pod.applied(), sized.as_ref().map_or(pod.applied(), |sized| &sized.spec));
+            sizes.caps = sized.map(|sized| sized.caps);
+            sizes.count(count);
+        }
+        sizes
+    }
+
+    /// Counts so many pods like `rows`.
+    fn count(&mut self, pods: usize) {
+        for Size { resource, current, proposed, .. } in self.rows.iter().filter(|_| pods > 0) {
+            let [current, proposed] = [current, proposed]
+                .map(|it| resource.amount(it.request.unwrap_or_default()).max(0).saturating_mul(pods as i64));
+            let (reclaimed, needed) = ((current - proposed).max(0), (proposed - current).max(0));
+            self.totals.of_mut(*resource).add(Total { current, proposed, reclaimed, needed });
+            let share = needed as f64 / proposed.max(1) as f64;
+            if share > self.shortfall.map_or(0.0, |(_, worst)| worst) {
+                self.shortfall = Some((*resource, share));
+            }
+        }
+    }
+}
+
+fn compare(current: &PodSpec, proposed: &PodSpec) -> Vec<Size> {
+    let rows = current.running().zip(proposed.running()).flat_map(|(current, proposed)| {
+        Resource::ALL.map(|resource| {
+            let values = |Container { resources, .. }: &Container| Values {
+                request: resources.requests.get(resource),
+                limit: resources.limits.get(resource),
+            };
+            Size {
+                container: current.name.clone(),
+                resource,
+                current: values(current),
+                proposed: values(proposed),
+            }
+        })
+    });
+    rows.collect()
+}
+
+impl Size {
+    pub const HEADER: [&str; 4] = ["Container", "Resource", "Request", "Limit"];
+
+    pub fn cells(&self) -> [String; 4] {
+        let Self { container, resource, current, proposed } = self;
+        let show =
+            |it: Option<Quantity>| it.map_or("none".into(), |it| resource.roughly(resource.amount(it)));
+        let step = |from, to| if from == to { show(from) } else { format!("{} -> {}", show(from), show(to)) };
+        let [request, limit] = [step(current.request, proposed.request), step(current.limit, proposed.limit)];
+        [container.to_string(), resource.to_string(), request, limit]
+    }
+}
+
+impl Totals {
+    pub fn of(&self, resource: Resource) -> Total {
+        PerResource { cpu: self.cpu_millicores, memory: self.memory_bytes }[resource]
+    }
+
+    fn of_mut(&mut self, resource: Resource) -> &mut Total {
+        if resource == Resource::Cpu { &mut self.cpu_millicores } else { &mut self.memory_bytes }
+    }
+}
+
+impl std::iter::Sum for Totals {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |mut sum, more| {
+            Resource::ALL.into_iter().for_each(|it| sum.of_mut(it).add(more.of(it)));
+            sum
+        })
+    }
+}
+
+impl Total {
+    fn add(&mut self, more: Self) {
+        self.current = self.current.saturating_add(more.current);
+        self.proposed = self.proposed.saturating_add(more.proposed);
+        self.reclaimed = self.reclaimed.saturating_add(more.reclaimed);
+        self.needed = self.needed.saturating_add(more.needed);
+    }
+}

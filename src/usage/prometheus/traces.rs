@@ -1,0 +1,92 @@
+//! Every container that Prometheus has a record of, as a trace to replay.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
+
+use regex::escape;
+
+use super::{Archive, Client, Error, Lineage, MOST_STEPS, Matrix, quoted};
+use crate::{
+    config::PrometheusSettings,
+    model::{Name, PastSeries, PerResource, Resource, TracePoint, joined},
+};
+
+/// One container of one workload.
+pub struct Recorded {
+    /// `NAMESPACE_WORKLOAD_CONTAINER`.
+    pub name: String,
+    lineage: Lineage,
+    container: Name,
+}
+
+/// Without `namespaces`, in all of them. `period` is in Unix seconds.
+pub async fn find(
+    settings: &PrometheusSettings,
+    namespaces: &[Name],
+    period: &Range<i64>,
+) -> Result<Vec<Recorded>, String> {
+    let PrometheusSettings { series, labels, matchers, .. } = settings;
+    let (namespace, pod, container) = (&labels.namespace, &labels.pod, &labels.container);
+    let wanted =
+        if namespaces.is_empty() { ".+".into() } else { joined(namespaces.iter().map(|it| escape(it)), "|") };
+    let selector =
+        format!("{}{{{namespace}=~{},{container}!~\"|POD\",{matchers}}}", series.memory, quoted(&wanted));
+    let length = period.end - period.start;
+    let query =
+        format!("count by ({namespace}, {pod}, {container}) (count_over_time({selector}[{length}s]))");
+    let client = tokio::task::block_in_place(|| Client::new(settings))?;
+    let found =
+        match client.call::<Matrix>("query", &[("query", query), ("time", period.end.to_string())]).await {
+            Ok(Matrix { result }) => result,
+            Err(Error::TooMuch(cause)) => {
+                return Err(format!("{cause}; ask for fewer namespaces or a shorter time"));
+            }
+            Err(Error::Failed(cause)) => return Err(cause),
+        };
+    let mut pods = BTreeMap::<_, BTreeSet<Name>>::new();
+    for labels in found.iter().map(|series| &series.metric) {
+        if let [Some(namespace), Some(pod), Some(container)] =
+            [namespace, pod, container].map(|it| labels.value(it))
+        {
+            pods.entry((namespace, container)).or_default().insert(pod.clone());
+        }
+    }
+    let recorded = pods.into_iter().flat_map(|((namespace, container), pods)| {
+        Lineage::by_name(namespace, &pods).into_iter().map(move |(workload, lineage)| {
+            // The name becomes a file's, and a label may hold anything.
+            let name = format!("{namespace}_{workload}_{container}");
+            let name = name.replace(|it: char| !it.is_ascii_alphanumeric() && !"-_.".contains(it), "-");
+            Recorded { name, lineage, container: container.clone() }
+        })
+    });
+    Ok(recorded.collect())
+}
+
+impl Recorded {
+    /// At each step, the most that any of the workload's pods used.
+    pub async fn read(
+        &self,
+        settings: &PrometheusSettings,
+        period: &Range<i64>,
+    ) -> Result<Vec<TracePoint>, String> {
+        let client = tokio::task::block_in_place(|| Client::new(settings))?;
+        let mut archive =
+            Archive { client, settings, lineage: self.lineage.clone(), steps_per_query: MOST_STEPS };
+        let mut steps = BTreeMap::<_, PerResource<Option<i64>>>::new();
+        for resource in Resource::ALL {
+            let take = |series: &PastSeries| {
+                for (time, amount) in &series.points {
+                    let most = &mut steps.entry(*time).or_default()[resource];
+                    *most = Some(*amount).max(*most);
+                }
+            };
+            archive.read(&self.container, resource, period, take).await?;
+        }
+        let whole = steps.into_iter().filter_map(|(time, usage)| {
+            Some(TracePoint { time, usage: PerResource { cpu: usage.cpu?, memory: usage.memory? } })
+        });
+        Ok(whole.collect())
+    }
+}
