@@ -96,6 +96,9 @@ fn overlay(base: &mut Value, written: Value, path: &str, defaults: &Value, probl
             problems.push(format!("{place}: must be a map, with keys among {}", joined(known.keys(), ", ")));
         }
         (base @ Value::Bool(_), Value::String(word)) => *base = yaml_1_1_boolean(word),
+        (base @ Value::Number(_), Value::String(word)) => {
+            *base = word.parse().map_or(word.into(), Value::Number)
+        }
         (base @ Value::String(_), Value::Number(number)) if *base == "" => *base = number.to_string().into(),
         (base, written) => *base = written,
     }

@@ -113,6 +113,7 @@ impl Loaded {
         object["metadata"]["namespace"] = (*key.namespace).into();
         object["metadata"]["name"] = (*key.name).into();
 
+        quote_bare_values(object);
         let json = object.to_string();
         match kind {
             None if written == "PodMetrics" => self.usage.push(api::from_json(&json)?),
@@ -141,6 +142,34 @@ impl Loaded {
     fn reject(&mut self, path: &str, kind: &str, object: &Value, cause: impl std::fmt::Display) {
         let name = object["metadata"]["name"].as_str().unwrap_or("without a name");
         self.faults.push((path.into(), format!("{kind} {name}: {cause}")));
+    }
+}
+
+/// Where only text can be meant. A bare `1.10` has lost its zero by now, and so is left to be refused.
+fn quote_bare_values(value: &mut Value) {
+    let quote = |value: &mut Value| match value {
+        Value::Bool(_) => *value = value.to_string().into(),
+        Value::Number(number) if !number.is_f64() => *value = value.to_string().into(),
+        _ => {}
+    };
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(quote_bare_values),
+        Value::Object(members) => {
+            for (key, member) in members {
+                match (&**key, member) {
+                    ("labels" | "annotations" | "matchLabels" | "nodeSelector", Value::Object(map)) => {
+                        map.values_mut().for_each(quote)
+                    }
+                    ("values", Value::Array(items)) => items.iter_mut().for_each(quote),
+                    ("value", member) => quote(member),
+                    ("status", member @ Value::Bool(_)) => {
+                        *member = if *member == true { "True" } else { "False" }.into()
+                    }
+                    (_, member) => quote_bare_values(member),
+                }
+            }
+        }
+        _ => {}
     }
 }
 

@@ -89,6 +89,13 @@ fn a_vpa_that_is_off_still_proposes_and_the_totals_count_every_pod() {
 }
 
 #[test]
+fn bare_numbers_an_old_api_version_and_a_bare_list_give_the_same_plan() {
+    let loose = read(EXAMPLE).replace('"', "").replace("autoscaling.k8s.io/v1", "autoscaling.k8s.io/v1beta2");
+    let loose = loose.replace("apiVersion: v1\nkind: List\nitems:\n", "");
+    assert_eq!(with_file(&["plan", "-f"], &loose).stdout, plimsoll(&["plan", "-f", EXAMPLE]).stdout);
+}
+
+#[test]
 fn a_faulty_object_is_named_and_the_rest_are_planned() {
     let faulty =
         "apiVersion: v1\nkind: Node\nmetadata: {name: \"bad\\e[2J\"}\nstatus: {allocatable: {memory: 4GB}}";

@@ -1,5 +1,6 @@
 //! YAML as people save it, read into JSON values. No other module touches a YAML crate.
 
+mod limits;
 mod lines;
 
 use serde::{Deserialize, Serialize};
@@ -37,7 +38,10 @@ pub fn documents(text: &str) -> Result<Vec<Value>, YamlError> {
     let as_json: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
     let mut documents = match as_json {
         Ok(documents) => documents,
-        Err(_) => serde_yaml::Deserializer::from_str(text).map(yaml_document).collect::<Result<_, _>>()?,
+        Err(_) => {
+            limits::check(text).map_err(YamlError::Syntax)?;
+            serde_yaml::Deserializer::from_str(text).map(yaml_document).collect::<Result<_, _>>()?
+        }
     };
     documents.retain(|document| !document.is_null());
     documents.iter_mut().for_each(drop_null_members);

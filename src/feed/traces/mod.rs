@@ -49,8 +49,10 @@ pub fn parse(text: &str) -> Result<Vec<TracePoint>, String> {
         let line = record.position().map_or(0, |at| {
             at.line() as usize + body.bytes().skip(at.byte() as usize).take_while(|it| *it == b'\n').count()
         });
-        let is_filler =
-            record.iter().all(str::is_empty) || record[0].starts_with('#') || record == layout.header;
+        let is_filler = record.iter().all(str::is_empty)
+            || record[0].starts_with(['#', '`'])
+            || record[0].eq_ignore_ascii_case("total")
+            || record == layout.header;
         rows.extend((!is_filler).then_some((layout.line + line, record)));
     }
     if let Some((line, _)) =

@@ -1,0 +1,107 @@
+//! Refuses YAML that would take minutes or gigabytes to read: deep nesting, and aliases that multiply.
+
+use std::{cell::Cell, fmt};
+
+use serde::de::{self, DeserializeSeed};
+use serde_saphyr::budget::{Budget, BudgetBreach, EnforcingPolicy, check_yaml_budget};
+
+pub fn check(text: &str) -> Result<(), String> {
+    if nests_too_deep(text) {
+        return Err(format!("it nests more than {DEEPEST} deep"));
+    }
+    if text.contains('&') && text.contains('*') {
+        let left = Cell::new(Some(text.len().saturating_mul(4).max(LEAST_EXPANSION)));
+        let _ = serde_yaml::Deserializer::from_str(text).try_for_each(|it| Count(&left).deserialize(it));
+        left.get().ok_or("its aliases would make it more than four times as large, and over 16 MiB")?;
+    }
+    Ok(())
+}
+
+/// serde_yaml has this limit too, but spends quadratic time on brackets before it applies it. Those
+/// in strings are counted here as well, so a second parser confirms.
+fn nests_too_deep(text: &str) -> bool {
+    let mut depths = text.bytes().scan(0_usize, |depth, byte| {
+        *depth = depth
+            .saturating_add_signed(isize::from(b"[{".contains(&byte)) - isize::from(b"]}".contains(&byte)));
+        Some(*depth)
+    });
+    depths.any(|depth| depth > DEEPEST) && {
+        let mut budget = Budget::default();
+        (budget.max_depth, budget.flow_nesting_limit) = (DEEPEST, DEEPEST);
+        match check_yaml_budget(text, budget, EnforcingPolicy::PerDocument) {
+            Ok(report) => matches!(report.breached, Some(BudgetBreach::Depth { .. })),
+            Err(error) => error.to_string().contains("recursion"),
+        }
+    }
+}
+
+/// Walks a document with its aliases expanded, until the bytes that are left run out.
+#[derive(Clone, Copy)]
+struct Count<'a>(&'a Cell<Option<usize>>);
+
+impl Count<'_> {
+    fn spend<E: de::Error>(self, bytes: usize) -> Result<(), E> {
+        self.0.set(self.0.get().and_then(|left| left.checked_sub(bytes)));
+        self.0.get().map(drop).ok_or_else(|| E::custom("too large"))
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Count<'_> {
+    type Value = ();
+
+    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        self.spend(4)?;
+        deserializer.deserialize_any(self)
+    }
+}
+
+macro_rules! scalars {
+    ($($visit:ident($($kind:ty)?)),*) => {
+        $(fn $visit<E>(self $(, _: $kind)?) -> Result<(), E> { Ok(()) })*
+    };
+}
+
+impl<'de> de::Visitor<'de> for Count<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("any value")
+    }
+
+    scalars!(visit_unit(), visit_none(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64));
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
+        self.spend(text.len())
+    }
+
+    fn visit_seq<S: de::SeqAccess<'de>>(self, mut items: S) -> Result<(), S::Error> {
+        while items.next_element_seed(self)?.is_some() {}
+        Ok(())
+    }
+
+    fn visit_map<M: de::MapAccess<'de>>(self, mut map: M) -> Result<(), M::Error> {
+        while map.next_entry_seed(self, self)?.is_some() {}
+        Ok(())
+    }
+
+    /// A value with a tag.
+    fn visit_enum<A: de::EnumAccess<'de>>(self, tagged: A) -> Result<(), A::Error> {
+        de::VariantAccess::newtype_variant_seed(tagged.variant_seed(self)?.1, self)
+    }
+}
+
+const DEEPEST: usize = 128;
+const LEAST_EXPANSION: usize = 16 << 20;
+
+#[cfg(test)]
+mod tests {
+    use super::check;
+
+    #[test]
+    fn refuses_depth_and_expansion_but_not_brackets_in_strings() {
+        assert!(check(&"{a: ".repeat(100_000)).unwrap_err().contains("128 deep"));
+        let wide = format!("a: &a !t [{}]\nb: [{}]", "x".repeat(50_000), "*a,".repeat(500));
+        assert!(check(&wide).unwrap_err().contains("aliases"));
+        assert_eq!(check(&format!("a: &a 1\nb: *a\nc:\n{}", "- 'x['\n".repeat(500))), Ok(()));
+    }
+}
