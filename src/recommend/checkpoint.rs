@@ -164,7 +164,7 @@ impl ContainerHistory {
         let profile = profile.as_deref().and_then(|json| serde_json::from_str::<Box<Profile>>(json).ok());
         Ok(Self {
             histograms,
-            profile: profile.filter(|it| it.is_sound(horizon.as_second())),
+            profile: profile.filter(|it| sampled.is_some_and(|(_, last)| it.is_sound(last.as_second()))),
             sampled,
             samples: status.total_samples_count,
             pods: pods.collect(),

@@ -91,18 +91,19 @@ impl<'a> Containers<'a> {
         let (history, settings) = (self.history(name)?, tuned(settings, self.vpa, name));
         let mut trail = Trail::recording();
         self.recommend_one(name, &settings, now, &mut trail)?;
-        let profile = history.profile_in_use(&settings);
-        let learning =
-            history.profile.as_ref().filter(|it| settings.model == Model::Adaptive && !it.is_ready());
+        let profile = |resource| history.profile_in_use(resource, &settings);
         Some(Evidence {
             container: name.clone(),
-            model: if profile.is_some() { Model::Adaptive } else { Model::Classic },
-            learning_until: learning.and_then(|it| Timestamp::from_second(it.ready_at()).ok()),
+            models: PerResource::from_fn(|it| {
+                if profile(it).is_some() { Model::Adaptive } else { Model::Classic }
+            }),
+            chosen: settings.model,
             samples: history.samples,
             sampled: history.sampled,
-            usage: match profile {
-                Some(profile) => PerResource { cpu: profile.cpu.bars(), memory: profile.memory.bars() },
-                None => PerResource::from_fn(|resource| history.histograms[resource].bars()),
+            usage: PerResource {
+                cpu: profile(Resource::Cpu).map_or_else(|| history.histograms.cpu.bars(), |it| it.cpu.bars()),
+                memory: profile(Resource::Memory)
+                    .map_or_else(|| history.histograms.memory.bars(), |it| it.memory.bars()),
             },
             steps: trail.into_steps(),
         })

@@ -66,12 +66,14 @@ impl ContainerHistory {
         let mut estimates =
             PerResource::from_fn(|resource| self.estimate(resource, settings, circumstances, now, trail));
         // `adaptive` keeps both targets until one leaves its bounds, so one restart serves both.
-        let targets = PerResource::from_fn(|resource| circumstances.published[resource].map(|it| it.target));
+        let targets = PerResource::from_fn(|resource| {
+            self.profile_in_use(resource, settings).and(circumstances.published[resource]).map(|it| it.target)
+        });
         let stands = |resource| match (estimates[resource], targets[resource]) {
             (Some(fresh), Some(target)) => (fresh.lower..=fresh.upper).contains(&target),
             _ => true,
         };
-        if self.profile_in_use(settings).is_some() && Resource::ALL.into_iter().all(stands) {
+        if Resource::ALL.into_iter().all(stands) {
             for resource in Resource::ALL {
                 if let (Some(fresh), Some(target)) = (&mut estimates[resource], targets[resource]) {
                     fresh.target = target;
@@ -82,8 +84,14 @@ impl ContainerHistory {
         estimates
     }
 
-    pub(super) fn profile_in_use(&self, settings: &RecommenderSettings) -> Option<&Profile> {
-        self.profile.as_deref().filter(|it| settings.model == Model::Adaptive && it.is_ready())
+    pub(super) fn profile_in_use(
+        &self,
+        resource: Resource,
+        settings: &RecommenderSettings,
+    ) -> Option<&Profile> {
+        let (profile, (began, _)) = self.profile.as_deref().zip(self.sampled)?;
+        (settings.model == Model::Adaptive && profile.is_ready(resource, began.as_second()))
+            .then_some(profile)
     }
 
     fn estimate(
@@ -94,7 +102,7 @@ impl ContainerHistory {
         now: i64,
         trail: &mut Trail,
     ) -> Option<Estimate> {
-        let (profile, containers) = (self.profile_in_use(settings), circumstances.siblings + 1);
+        let (profile, containers) = (self.profile_in_use(resource, settings), circumstances.siblings + 1);
         let minimum = scale(resource.amount(settings.of(resource).pod_minimum), 1.0 / containers as f64);
         let published = circumstances.published[resource].filter(|_| circumstances.is_fetching);
         let modelled = profile
@@ -112,8 +120,8 @@ impl ContainerHistory {
             // Passing a request costs little, and passing a limit kills.
             if let Some(peak) = profile.and_then(|profile| profile.memory.peak()) {
                 let margin = settings.margin_fraction.max(LEAST_LIMIT_MARGIN);
-                let [lower, target, upper] = [2.0 / 3.0, 1.0, 1.5]
-                    .map(|part| scale(peak, (1.0 + part * margin) * circumstances.share_of_limit));
+                let [lower, target, upper] = [0.0, 0.05, 0.12]
+                    .map(|slack| scale(peak, (1.0 + margin + slack) * circumstances.share_of_limit));
                 raise(Step::SafeLimit { margin }, Estimate { lower, target, upper });
             }
             raise(Step::Kill, Estimate::flat(self.floor_at(now, settings)));

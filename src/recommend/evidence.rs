@@ -14,10 +14,9 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Evidence {
     pub container: Name,
-    /// The one that gave the figures.
-    pub model: Model,
-    /// When the chosen model takes over, if that is another.
-    pub learning_until: Option<Timestamp>,
+    pub chosen: Model,
+    /// Those that gave the figures: `classic` serves while `adaptive` learns.
+    pub models: PerResource<Model>,
     pub samples: u64,
     pub sampled: Option<(Timestamp, Timestamp)>,
     pub usage: PerResource<Vec<Bar>>,
@@ -99,7 +98,7 @@ impl fmt::Display for Step {
         let percent = |fraction: f64| (fraction * 1000.0).round() / 10.0;
         match *self {
             Self::Percentile(resource, fraction) => {
-                let of = if resource == Resource::Cpu { "samples" } else { "peaks" };
+                let of = if resource == Resource::Cpu { "samples" } else { "peaks, OOM kills included," };
                 write!(f, "{}% of the {of} are below this, counting recent ones more", percent(fraction))
             }
             Self::Cheapest { overrun } => write!(
@@ -123,13 +122,11 @@ impl fmt::Display for Step {
             Self::SafeLimit { margin } => {
                 write!(
                     f,
-                    "raised so that the limit, which follows the request, is {}% above the peak",
+                    "raised so that the limit, which follows the request, is over {}% above the peak",
                     percent(margin)
                 )
             }
-            Self::Kill => {
-                f.write_str("raised after an OOM kill, so that the limit passes the one that killed")
-            }
+            Self::Kill => f.write_str("raised after an OOM kill"),
             Self::Fetching => f.write_str("kept as published while earlier usage is loaded"),
             Self::Rounded => f.write_str("rounded as the settings or the VPA ask"),
             Self::Held => f.write_str("the published target stands, as it is within the bounds"),

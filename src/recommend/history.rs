@@ -143,15 +143,17 @@ impl ContainerHistory {
         self.profile.as_deref_mut()
     }
 
-    /// Adds the samples of another time.
+    /// Adds the samples of an earlier time.
     pub(super) fn absorb(&mut self, other: &Self, settings: &RecommenderSettings) {
         for resource in Resource::ALL {
             self.histograms[resource]
                 .merge(&other.histograms[resource], settings.of(resource).half_life.seconds());
         }
-        match (&mut self.profile, &other.profile) {
-            (Some(ours), Some(theirs)) => ours.merge(theirs),
-            (ours @ None, theirs) => ours.clone_from(theirs),
+        match (&mut self.profile, &other.profile, self.sampled) {
+            (Some(ours), Some(theirs), sampled) => {
+                ours.merge(theirs, sampled.map_or(i64::MAX / 2, |(first, _)| first.as_second()))
+            }
+            (ours @ None, theirs, None) => ours.clone_from(theirs),
             _ => {}
         }
     }
@@ -203,7 +205,7 @@ impl ContainerHistory {
             bump(kill.evicted_using.unwrap_or(request).max(stream.window.map_or(0, |window| window.usage)));
         stream.raise_peak(bumped, time, &mut self.histograms.memory, settings).killed = Some(time);
         if let Some(profile) = self.profile(time, settings) {
-            profile.memory.add(bumped, 0.0, time);
+            profile.memory.add_kill(bumped, time);
         }
 
         if let Some(fatal) = memory(&running.limits).filter(|_| kill.evicted_using.is_none()) {
@@ -245,14 +247,13 @@ impl ContainerHistory {
             }
             _ if stored.samples > self.samples || self.is_empty() => {
                 let replaced = std::mem::replace(self, stored);
-                // Upstream's longer history leaves the profile as it was when upstream took over.
-                self.profile = Profile::longer([replaced.profile, self.profile.take()]);
+                self.profile = Profile::better([replaced.profile, self.profile.take()]);
                 replaced
                     .pods
                     .into_iter()
                     .for_each(|(pod, stream)| self.keep_open_peak(pod, stream, settings));
             }
-            _ => self.profile = self.profile.take().or(stored.profile),
+            _ => {}
         }
         self.floor = floor;
     }

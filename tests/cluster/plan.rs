@@ -152,7 +152,7 @@ fn with_nothing_installed_prometheus_gives_a_plan_an_explanation_and_a_backtest(
     let story = with("adaptive", &["explain", "deploy/web", &kubeconfig]);
     let app = &story["containers"][0];
     assert_eq!(
-        [&app["history"]["model"], &app["memory"]["steps"][0]["amount"]],
+        [&app["history"]["serving"]["memory"], &app["memory"]["steps"][0]["amount"]],
         [&json!("adaptive"), &json!(2_u64 << 30)]
     );
 

@@ -11,6 +11,7 @@ use crate::{
     cli::{Failed, complain, output::progress, prometheus_failed},
     cluster::{Kind, Record},
     feed,
+    model::counted,
     sizing::Sizer,
     usage::prometheus::Lineage,
 };
@@ -52,6 +53,19 @@ impl Scene {
         samples.retain(|it| before.pod(&it.pod).is_some_and(|pod| before.vpas_claiming(pod).any(counts)));
         histories.observe(&before, settings, &samples, *now);
         let sizer = Sizer::new(&before, settings);
+        let is_learning = |vpa: &&Arc<Vpa>| {
+            let evidence = histories.evidence(&before, settings, vpa, *now);
+            evidence.iter().any(|it| [it.models.cpu, it.models.memory] != [it.chosen; 2])
+        };
+        if let learning @ 1.. = vpas.iter().filter(is_learning).count() {
+            let workloads = counted(learning, "workload");
+            complain(
+                "warning",
+                format!(
+                    "adaptive has not learnt enough of {workloads}, so classic's figures stand in; `plimsoll backtest --prometheus` compares the two"
+                ),
+            );
+        }
         for vpa in vpas {
             let status =
                 histories.status(&before, settings, &vpa, usage.failure_in(&vpa.key.namespace), *now);

@@ -26,12 +26,14 @@ pub fn read(
     match (with('.'), with(',')) {
         (Ok(point), Ok(comma)) => {
             let Some(at) = point.iter().zip(&comma).position(|(a, b)| a != b) else { return Ok(point) };
-            // Nobody has a fraction of a byte. And where commas part the fields, a point is decimal.
-            let (line, cell) = cells[at];
+            // Nobody has a fraction of a byte, or thousands of cores. And where commas part the fields, a point is decimal.
+            let ((line, cell), is_cores) = (cells[at], resource == Resource::Cpu && unit > 1.0);
             match cell.contains(',') {
-                is_comma if unit == 1.0 => Ok(if is_comma { point } else { comma }),
-                false if separator == b',' || resource == Resource::Cpu => Ok(point),
-                true if separator == b';' && resource == Resource::Cpu => Ok(comma),
+                is_comma if (resource, unit) == (Resource::Memory, 1.0) => {
+                    Ok(if is_comma { point } else { comma })
+                }
+                false if separator == b',' || is_cores => Ok(point),
+                true if separator == b';' && is_cores => Ok(comma),
                 _ => Err((
                     line,
                     format!(

@@ -12,6 +12,7 @@ fn each_way_of_saving_a_trace_gives_the_clean_files_points() {
         "sep=;\r\nUsage of web\r\n\r\nTimestamp;CPU Cores;Memory (bytes)\r\n15.01.2026 00:30;0,5;1.048.576\r\n15.01.2026 13:30;1,250;2.097.152\r\n;;\r\n",
         "memory_MiB\tpod\tcpu_millicores\ttime\r2\tweb\t1250\t1768483800000\r1\tweb\t500\t1768437000000\r",
         "TIMESTAMP, CPU_CORES, MEMORY_BYTES\n1/15/2026 12:30:00 AM, 5e-1,\"1,048,576\"\n1/15/2026 1:30:00 PM, 1.250, 2097152.0\n",
+        "time,cpu_millicores,memory_bytes\n1768437000,500.125,1048576\n1768483800,\"1250\",2097152\nTotal,1750,3145728",
         "time|cpu_cores|memory_bytes\n2026-01-15T01:30:00+01:00|500m|1Mi\n# a comment\n15 Jan 2026 13:30 UTC|1.25|2Mi\n2026-01-15 13:30|1.25|2Mi",
         "timestamp,cpu_cores,memory_bytes\n15/01/26 00:30,\"0,5\",1 048 576\n15/01/26 13:30,\"1,250\",2 097 152\n",
     ] {
@@ -38,6 +39,7 @@ fn what_is_ambiguous_or_wrong_is_refused_with_its_line() {
         let problem = parse(&format!("title\ntimestamp,cpu_cores,memory_bytes\n{rows}")).unwrap_err();
         assert!(problem.starts_with(cause), "{problem}");
     }
+    assert_eq!(parse("time,cpu_millicores,memory_bytes\n1,250.125,1").unwrap()[0].usage.cpu, 250);
     assert!(
         parse("time,cpu,memory\n1,1,1").unwrap_err().starts_with("line 1: no column gives CPU with its unit")
     );

@@ -3,7 +3,7 @@
 //! The target is the cheapest request. The bounds hold all that cost little more, so a pod is moved
 //! only for a gain that is worth a restart.
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -50,11 +50,11 @@ impl Samples {
         }
     }
 
-    pub fn is_sound(&self, sampled: RangeInclusive<i64>) -> bool {
+    pub fn is_sound(&self, latest: i64) -> bool {
         let is_sound = |(bucket, weights): (&u16, &[f32; 2])| {
             *bucket <= LAST_BUCKET && weights.iter().all(|it| (0.0..1e20).contains(it))
         };
-        sampled.contains(&self.at) && self.weights.iter().all(is_sound)
+        (0..=latest).contains(&self.at) && self.weights.iter().all(is_sound)
     }
 
     pub fn estimate(&self, minimum: i64, trail: &mut Trail) -> Option<Estimate> {

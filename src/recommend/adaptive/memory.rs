@@ -23,12 +23,27 @@ struct Day {
     peak: i64,
     sum: f64,
     weight: f64,
+    /// A bit for each hour that had a sample.
+    hours: u32,
+    /// What its worst OOM kill calls for.
+    bump: i64,
 }
 
 impl Days {
-    /// With no weight, as after a kill, it counts as a peak alone.
     pub fn add(&mut self, bytes: i64, weight: f64, time: i64) {
-        self.take_in(time.div_euclid(DAY), Day { peak: bytes, sum: bytes as f64 * weight, weight });
+        let hours = 1 << (time.rem_euclid(DAY) / 3600);
+        self.take_in(
+            time.div_euclid(DAY),
+            Day { peak: bytes, sum: bytes as f64 * weight, weight, hours, bump: 0 },
+        );
+    }
+
+    pub fn add_kill(&mut self, bump: i64, time: i64) {
+        self.take_in(time.div_euclid(DAY), Day { bump, ..Day::default() });
+    }
+
+    pub fn hours_seen(&self) -> i64 {
+        self.0.values().map(|day| i64::from(day.hours.count_ones())).sum()
     }
 
     pub fn merge(&mut self, other: &Self) {
@@ -38,7 +53,9 @@ impl Days {
     pub fn is_sound(&self, latest: i64) -> bool {
         let is_sound = |(date, day): (&i64, &Day)| {
             *date <= latest / DAY
-                && [day.peak as f64, day.sum, day.weight].iter().all(|it| (0.0..1e30).contains(it))
+                && [day.peak as f64, day.bump as f64, day.sum, day.weight]
+                    .iter()
+                    .all(|it| (0.0..1e30).contains(it))
         };
         self.0.len() <= KEPT && self.0.iter().all(is_sound)
     }
@@ -60,11 +77,10 @@ impl Days {
         let margin = MARGIN + FIRST_DAYS_MARGIN / (seconds_seen as f64 / DAY as f64).max(1.0);
         let target = scale(base, 1.0 + margin);
         trail.note(Resource::Memory, Step::Margin(margin), target);
-        Some(Estimate {
-            lower: scale(peak, 1.0 + MARGIN / 2.0),
-            target,
-            upper: scale(target, 1.0 + WORTH_A_MOVE),
-        })
+        let bump = self.0.values().map(|day| day.bump).max()?;
+        let (lower, target) = (scale(peak, 1.0 + MARGIN / 2.0).max(bump), target.max(bump));
+        trail.note(Resource::Memory, Step::Kill, target);
+        Some(Estimate { lower, target, upper: scale(target, 1.0 + WORTH_A_MOVE) })
     }
 
     /// The daily peaks.
@@ -78,8 +94,13 @@ impl Days {
 
     fn take_in(&mut self, date: i64, more: Day) {
         let day = self.0.entry(date).or_default();
-        *day =
-            Day { peak: day.peak.max(more.peak), sum: day.sum + more.sum, weight: day.weight + more.weight };
+        *day = Day {
+            peak: day.peak.max(more.peak),
+            sum: day.sum + more.sum,
+            weight: day.weight + more.weight,
+            hours: day.hours | more.hours,
+            bump: day.bump.max(more.bump),
+        };
         if self.0.len() > KEPT {
             self.0.pop_first();
         }

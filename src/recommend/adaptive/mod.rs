@@ -14,6 +14,7 @@ use crate::model::Resource;
 /// What the model keeps, beside the histograms that upstream can read. Times are Unix seconds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
+    /// From here on it has had every sample that the histograms have.
     first: i64,
     last: i64,
     pub cpu: cpu::Samples,
@@ -34,33 +35,40 @@ impl Profile {
         }
     }
 
-    pub fn merge(&mut self, other: &Self) {
-        (self.first, self.last) = (self.first.min(other.first), self.last.max(other.last));
+    /// Takes in earlier samples. `began` is the time of the histograms' first until now: if they have
+    /// some that this lacks, the gap between remains.
+    pub fn merge(&mut self, other: &Self, began: i64) {
+        self.first = if self.reaches_back_to(began) { self.first.min(other.first) } else { self.first };
+        self.last = self.last.max(other.last);
         self.cpu.merge(&other.cpu);
         self.memory.merge(&other.memory);
     }
 
-    /// Of two that share samples, the one that covers more time.
-    pub fn longer(both: [Option<Box<Self>>; 2]) -> Option<Box<Self>> {
-        both.into_iter().flatten().max_by_key(|it| it.last - it.first)
+    /// Of two that share samples, the one that is up to date, and of those the longer.
+    pub fn better(both: [Option<Box<Self>>; 2]) -> Option<Box<Self>> {
+        both.into_iter().flatten().max_by_key(|it| (it.last / HOUR, -it.first))
     }
 
-    /// When it will be ready, if samples keep coming.
-    pub fn ready_at(&self) -> i64 {
-        self.first + LEARNING_SECONDS
+    /// Margins this narrow are safe only once most of a daily cycle has been seen. And a memory peak
+    /// that the histograms, which `began` earlier, have from the last week must not be overlooked.
+    pub fn is_ready(&self, resource: Resource, began: i64) -> bool {
+        let knows_the_week = self.reaches_back_to(began) || self.last - self.first >= WEEK;
+        self.last - self.first >= LEARNING_SECONDS
+            && self.memory.hours_seen() * HOUR >= LEARNING_SECONDS
+            && (resource == Resource::Cpu || knows_the_week)
     }
 
-    /// Margins this narrow are safe only once most of a daily cycle has been seen.
-    pub fn is_ready(&self) -> bool {
-        self.last >= self.ready_at()
-    }
-
-    /// Whether a stored one holds only what samples up to `latest` could have made.
-    pub fn is_sound(&self, latest: i64) -> bool {
+    /// Whether a stored one holds only what samples could have made, and ends where its histograms
+    /// do. Upstream carries the annotation along without adding to it.
+    pub fn is_sound(&self, ended: i64) -> bool {
         (0..=self.last).contains(&self.first)
-            && self.last <= latest
-            && self.cpu.is_sound(self.first..=self.last)
-            && self.memory.is_sound(latest)
+            && self.last.abs_diff(ended) <= HOUR as u64
+            && self.cpu.is_sound(self.last)
+            && self.memory.is_sound(self.last + HOUR)
+    }
+
+    fn reaches_back_to(&self, time: i64) -> bool {
+        self.first <= time + HOUR
     }
 
     /// `None` without samples.
@@ -72,4 +80,6 @@ impl Profile {
     }
 }
 
-const LEARNING_SECONDS: i64 = 22 * 3600;
+const HOUR: i64 = 3600;
+const WEEK: i64 = 7 * 24 * HOUR;
+const LEARNING_SECONDS: i64 = 22 * HOUR;

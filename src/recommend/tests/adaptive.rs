@@ -55,7 +55,7 @@ fn a_weekly_memory_peak_is_remembered_for_the_week_and_no_longer() {
 
 #[test]
 fn a_memory_limit_keeps_its_margin_whatever_its_ratio_to_the_request() {
-    for (limit, request) in [("50Mi", 1150), ("52Mi", 1106), ("100Mi", 1065)] {
+    for (limit, request) in [("50Mi", 1200), ("52Mi", 1154), ("100Mi", 1065)] {
         let mut rig = Rig::adaptive();
         rig.world.deployment_of("web", 1, &pod("web").requests("100m", "50Mi").limits("1", limit));
         let target = rig.live(23, |_| (500, 1000)).pop().unwrap().memory;
@@ -79,6 +79,50 @@ fn it_outlasts_a_restart_in_a_checkpoint_that_upstream_can_read() {
     rig.histories = Histories::default();
     rig.restore(&damaged).unwrap();
     assert_eq!(rig.range(Resource::Cpu), classic.range(Resource::Cpu));
+}
+
+#[test]
+fn two_samples_a_day_apart_are_not_a_day_of_history() {
+    let mut rig = Rig::adaptive();
+    rig.run(1, "500m", "1000Mi");
+    rig.world.advance("23h");
+    rig.run(1, "500m", "1000Mi");
+    assert_eq!(rig.range(Resource::Cpu)[1], "587m");
+}
+
+#[test]
+fn after_a_switch_classic_serves_for_memory_until_a_whole_week_is_known() {
+    let mut rig = Rig::new();
+    rig.live(48, |_| (500, 4000));
+    rig.world.add(vpa("web").annotated(Model::ANNOTATION, "adaptive"));
+    let targets = rig.live(7 * 24 + 1, |_| (500, 500));
+    assert!(targets[23 * 6].cpu == 522 && targets[23 * 6].memory > 4000, "{:?}", targets[23 * 6]);
+    assert_eq!(targets.last().unwrap().memory, 523);
+}
+
+#[test]
+fn a_profile_that_upstream_has_carried_along_is_forgotten() {
+    let (mut rig, mut upstream) = (Rig::adaptive(), Rig::new());
+    rig.live(30, |_| (500, 500));
+    upstream.live(60, |at| (500, if at < 180 { 500 } else { 4000 }));
+    let carried = Checkpoint { profile: rig.checkpoint().profile, ..upstream.checkpoint() };
+    (rig.histories, rig.world.now) = (Histories::default(), upstream.world.now);
+    rig.restore(&carried).unwrap();
+    assert!(rig.live(1, |_| (500, 500))[5].memory > 4000);
+}
+
+#[test]
+fn earlier_usage_does_not_close_a_gap_that_only_the_histograms_cover() {
+    let profile = |hours: std::ops::Range<i64>| {
+        let mut profile = super::super::adaptive::Profile::starting(hours.start * 3600);
+        hours.for_each(|hour| profile.add(Resource::Memory, 1, 1.0, hour * 3600));
+        profile
+    };
+    for (histograms_began, is_ready) in [(192, true), (120, false)] {
+        let mut live = profile(192..220);
+        live.merge(&profile(0..120), histograms_began * 3600);
+        assert_eq!(live.is_ready(Resource::Memory, 0), is_ready);
+    }
 }
 
 #[test]

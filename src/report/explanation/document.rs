@@ -61,7 +61,9 @@ impl History {
         let span = self.first_sample.zip(self.last_sample).map(|(first, last)| {
             format!(" over {}, the last at {last:.0}", rough_duration(last.duration_since(first)))
         });
-        let until = self.adaptive_from.map(|it| format!(" until adaptive has learnt enough at {it:.0}"));
+        let lagging = joined(Resource::ALL.into_iter().filter(|it| self.serving[*it] != self.model), " and ");
+        let until = (!lagging.is_empty())
+            .then(|| format!(", which is still learning, so classic serves for {lagging}"));
         let samples = counted(self.samples.try_into().unwrap_or(usize::MAX), "sample");
         format!(": {samples}{}; model {}{}", span.unwrap_or_default(), self.model, until.unwrap_or_default())
     }

@@ -41,7 +41,8 @@ pub struct Container {
 #[serde(rename_all = "camelCase")]
 struct History {
     model: Model,
-    adaptive_from: Option<Timestamp>,
+    /// Those that gave the figures.
+    serving: PerResource<Model>,
     samples: u64,
     first_sample: Option<Timestamp>,
     last_sample: Option<Timestamp>,
@@ -109,7 +110,12 @@ impl Explanation {
         );
 
         let (name, pods) = match subject {
-            Subject::Workload(owner) => (full_name(owner), cluster.pods_of(owner)),
+            Subject::Workload(owner) => {
+                let advice =
+                    "it has no VPA, so it keeps its size; `plimsoll explain` tells what one would recommend";
+                notes.extend(vpa.is_none().then(|| Reason::new("NoVpa", advice)));
+                (full_name(owner), cluster.pods_of(owner))
+            }
             Subject::Vpa(key) => (
                 format!("VerticalPodAutoscaler/{key}"),
                 vpa.map(|it| cluster.pods_of(&it.target)).unwrap_or_default(),
@@ -176,9 +182,10 @@ fn containers(
                     "Published",
                     "the published target, which rests on earlier or later samples than these",
                 )),
-                None if is_ours => {
-                    Some(Reason::new("Published", "the published target; no history of it was found"))
-                }
+                None if is_ours => Some(Reason::new(
+                    "Published",
+                    "the published target; its steps need a checkpoint, and there is none yet",
+                )),
                 None => Some(Reason::new("Published", "the target that another recommender has published")),
             };
             steps.extend(gap.map(|why| Step { amount: target, why }));
@@ -193,8 +200,8 @@ fn containers(
             })
         };
         let history = evidence.map(|it| History {
-            model: it.model,
-            adaptive_from: it.learning_until,
+            model: it.chosen,
+            serving: it.models,
             samples: it.samples,
             first_sample: it.sampled.map(|(first, _)| first),
             last_sample: it.sampled.map(|(_, last)| last),
