@@ -17,8 +17,8 @@ pub struct Sizes {
     pub caps: Result<Vec<Cap>, Untouched>,
     pub pods: usize,
     pub totals: Totals,
-    /// The resource that some pod lacks most, with the share of its proposed request that is lacking.
-    pub shortfall: Option<(Resource, f64)>,
+    /// The largest share of its proposed request that any container lacks.
+    pub shortfall: PerResource<f64>,
 }
 
 #[derive(Clone, Serialize)]
@@ -71,7 +71,13 @@ impl Sizes {
         alike.sort_by_key(|(pod, count)| (*count, &pod.key));
 
         let (rows, caps) = (Vec::new(), Ok(Vec::new()));
-        let mut sizes = Self { rows, caps, pods: pods.len(), totals: Totals::default(), shortfall: None };
+        let mut sizes = Self {
+            rows,
+            caps,
+            pods: pods.len(),
+            totals: Totals::default(),
+            shortfall: PerResource::default(),
+        };
         for (pod, count) in alike {
             let sized = sizer.size_under(&acting, pod);
             sizes.rows = compare(pod.applied(), sized.as_ref().map_or(pod.applied(), |sized| &sized.spec));
@@ -89,9 +95,7 @@ impl Sizes {
             let (reclaimed, needed) = ((current - proposed).max(0), (proposed - current).max(0));
             self.totals.of_mut(*resource).add(Total { current, proposed, reclaimed, needed });
             let share = needed as f64 / proposed.max(1) as f64;
-            if share > self.shortfall.map_or(0.0, |(_, worst)| worst) {
-                self.shortfall = Some((*resource, share));
-            }
+            self.shortfall[*resource] = self.shortfall[*resource].max(share);
         }
     }
 }

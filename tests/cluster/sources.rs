@@ -117,3 +117,27 @@ fn external_metrics_serve_whether_or_not_the_adapter_names_the_pods() {
     configure("memory");
     wait_until("the target", json!({"cpu": "587m", "memory": "1238659775"}), || bed.target("web"));
 }
+
+#[test]
+fn a_vpa_that_chooses_adaptive_learns_from_prometheus_and_keeps_that_over_a_restart() {
+    let bed = Testbed::new();
+    let prometheus = bed.start_prometheus(&[]);
+    prometheus.admit(&[]);
+    prometheus.record_usage("web-5d8f7c9b64-x7k2p", 0..48, 0.5, 1000 << 20);
+    let source = format!("prometheus: {{url: '{}', caFile: {:?}}}", prometheus.url, prometheus.ca_file);
+    bed.configure(&format!("recommender: {{interval: 1s, {source}}}"));
+    bed.create(&deployment("web", 2, "2", "2Gi").using("500m", "1000Mi"));
+    bed.wait_until_ready("web", 2);
+    let mut daemon = bed.start_daemon();
+    let choosing = |model| vpa("web", "Off").annotated("plimsoll.dev/model", model);
+    assert!(bed.dry_run(&choosing("clever")).is_err());
+    bed.create(&choosing("adaptive"));
+    wait_until("the adaptive target", "522m", || bed.target("web")["cpu"].take());
+    let target = bed.target("web");
+
+    daemon.signal("INT");
+    daemon.wait_for_exit();
+    bed.configure("recommender: {interval: 1s}");
+    bed.start_daemon().wait_for_passes("recommender", 2);
+    assert_eq!(bed.target("web"), target);
+}

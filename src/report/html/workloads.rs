@@ -9,7 +9,7 @@ use crate::{
     api::{Condition, UpdateMode, Vpa},
     cluster::Kind,
     disruption::{Standing, Verdict},
-    model::{Resource, counted, joined},
+    model::{PerResource, Resource, counted, joined},
     report::{Forecast, Sizes, Tone, Totals, full_name},
     sizing::Sizer,
 };
@@ -19,7 +19,7 @@ pub struct Row {
     vpa: Arc<Vpa>,
     pods: usize,
     totals: Totals,
-    shortfall: Option<(Resource, f64)>,
+    shortfall: PerResource<f64>,
     /// Its pods that were OOM-killed within a day.
     killed: usize,
 }
@@ -48,9 +48,7 @@ impl Row {
 
     /// Kills come before any shortfall. Memory that is short kills, and so counts double.
     fn risk(&self) -> f64 {
-        let short = self
-            .shortfall
-            .map_or(0.0, |(it, share)| if it == Resource::Memory { 2.0 * share } else { share });
+        let short = self.shortfall.cpu.max(2.0 * self.shortfall.memory);
         short + if self.killed > 0 { 2.0 } else { 0.0 }
     }
 
@@ -93,8 +91,8 @@ impl Row {
                 td.number { (amounts(|it| self.totals.of(it).reclaimed)) }
                 td {
                     @if self.killed > 0 { strong { (counted(self.killed, "pod")) " OOM-killed" } " " }
-                    @if let Some((resource, share)) = self.shortfall.filter(|(_, share)| *share >= 0.005) {
-                        (resource) (format!(" {:.0}% short", share * 100.0))
+                    @for resource in Resource::ALL.into_iter().filter(|it| self.shortfall[*it] >= 0.005) {
+                        div { (resource) (format!(" {:.0}% short", self.shortfall[resource] * 100.0)) }
                     }
                 }
                 td { (state) }
