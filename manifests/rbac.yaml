@@ -95,6 +95,10 @@ rules:
   - apiGroups: [cluster.x-k8s.io]
     resources: [machines]
     verbs: [patch]
+  # Scale-down taints and cordons a node, and an externalgrpc server is told the one to remove.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, patch]
   # cluster-autoscaler's two ConfigMaps, in whichever namespace the settings name.
   - apiGroups: [""]
     resources: [configmaps]

@@ -18,7 +18,7 @@ use crate::{
     api::Vpa,
     cluster::Kind,
     feed::Failure,
-    model::{Key, Name, Pod},
+    model::{Key, Name, Node, Pod},
 };
 
 #[derive(Clone)]
@@ -32,7 +32,7 @@ pub struct Queue {
     actions: watch::Sender<VecDeque<PastAction>>,
 }
 
-/// An event that tells of something done, or tried, to a pod or a group.
+/// An event that tells of something done, or tried, to a pod, a node or a group.
 #[derive(Clone)]
 pub struct PastAction {
     pub at: Timestamp,
@@ -134,7 +134,8 @@ impl Queue {
     }
 
     fn remember(&self, Event { subject, reason, message, .. }: &Event) {
-        if ACTIONS.contains(reason) {
+        // The status ConfigMap only repeats what the node is told.
+        if ACTIONS.contains(reason) && (subject.kind, *reason) != (Kind::ConfigMap, "ScaleDown") {
             let action = PastAction {
                 at: Timestamp::now(),
                 subject: subject.clone(),
@@ -174,7 +175,8 @@ async fn write(
         "lastTimestamp": now,
         "count": 1,
     });
-    let collection = Request::new(format!("/api/v1/namespaces/{}/events", key.namespace));
+    let namespace = if key.namespace.is_empty() { "default" } else { &key.namespace };
+    let collection = Request::new(format!("/api/v1/namespaces/{namespace}/events"));
     client.request_text(collection.create(&Default::default(), body.to_string().into_bytes())?).await?;
     Ok(())
 }
@@ -189,6 +191,12 @@ fn shortened(message: &str) -> String {
 impl From<&Pod> for Subject {
     fn from(pod: &Pod) -> Self {
         Self { kind: Kind::Pod, key: pod.key.clone(), uid: pod.uid.clone() }
+    }
+}
+
+impl From<&Node> for Subject {
+    fn from(node: &Node) -> Self {
+        Self { kind: Kind::Node, key: Key::global(&node.name), uid: node.uid.clone() }
     }
 }
 
@@ -210,6 +218,10 @@ const ACTIONS: &[&str] = &[
     "ScaleUpFailed",
     "ScaleUpTimedOut",
     "DeleteUnregistered",
+    "ScaleDown",
+    "ScaleDownFailed",
+    "ScaleDownUndone",
+    "DryRunScaleDown",
 ];
 const MOST_ACTIONS: usize = 200;
 const QUEUE_LENGTH: usize = 32_768;

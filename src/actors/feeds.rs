@@ -2,7 +2,7 @@
 
 use std::{future, path::Path, sync::Arc, time::Duration};
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, join3};
 use kube::Client;
 use tokio::{
     sync::watch,
@@ -14,6 +14,7 @@ use crate::{
     cluster::Kind,
     config::Settings,
     feed::{self, ConnectError, Connection, Failure},
+    model::Name,
 };
 
 pub async fn core(context: Context, connection: Connection) {
@@ -22,35 +23,41 @@ pub async fn core(context: Context, connection: Connection) {
     context.stopping.run_until_cancelled(join_all(watches)).await;
 }
 
-/// Cluster API's kinds are watched only while that provider is enabled, in the cluster that its
-/// settings name. `management` is given a client for that cluster.
-pub async fn cluster_api(context: Context, own: Connection, management: watch::Sender<Option<Client>>) {
+/// The providers' kinds are watched only while those are enabled, and Cluster API's in the cluster
+/// that its settings name. `management` is given a client for that cluster.
+pub async fn providers(context: Context, own: Connection, management: watch::Sender<Option<Client>>) {
     let source = |settings: &Option<Arc<Settings>>| {
-        let provider = settings.as_ref().map(|it| &it.nodes.cluster_api).filter(|it| it.enabled)?;
-        Some((provider.kubeconfig.clone(), provider.only_namespace().cloned()))
+        let nodes = &settings.as_ref()?.nodes;
+        let provider = Some(&nodes.cluster_api).filter(|it| it.enabled);
+        Some((
+            Kind::of_providers(nodes),
+            provider.map(|it| (it.kubeconfig.clone(), it.only_namespace().cloned())),
+        ))
     };
-    let kinds = || Kind::CLUSTER_API.iter().chain(Kind::OPTIONAL).copied();
     let mut edits = context.settings.subscribe();
     let toggling = async {
         loop {
             let current = source(&edits.borrow_and_update());
-            let following = async {
-                let Some((kubeconfig, namespace)) = &current else { return future::pending().await };
+            let (kinds, cluster_api) = current.clone().unwrap_or_default();
+            let follow = |connection: &Connection, is_cluster_api: bool, namespace: Option<Name>| {
+                let kinds = kinds.iter().filter(|kind| kind.is_cluster_api() == is_cluster_api);
+                join_all(kinds.map(|kind| {
+                    feed::follow(context.store.clone(), connection.clone(), *kind, namespace.clone())
+                }))
+            };
+            let managed = async {
+                let Some((kubeconfig, namespace)) = cluster_api else { return };
                 let connection =
-                    if kubeconfig.is_empty() { own.clone() } else { reach(&context, kubeconfig).await };
+                    if kubeconfig.is_empty() { own.clone() } else { reach(&context, &kubeconfig).await };
                 management.send_replace(Some(connection.client.clone()));
-                let watches = kinds().map(|kind| match kind.is_cluster_api() {
-                    true => feed::follow(context.store.clone(), connection.clone(), kind, namespace.clone()),
-                    false => feed::follow(context.store.clone(), own.clone(), kind, None),
-                });
-                join_all(watches).await;
+                follow(&connection, true, namespace).await;
             };
             tokio::select! {
-                () = following => {}
+                _ = join3(managed, follow(&own, false, None), future::pending::<()>()) => {}
                 _ = edits.wait_for(|settings| source(settings) != current) => {}
             }
             management.send_replace(None);
-            kinds().for_each(|kind| context.store.forget(kind));
+            kinds.iter().for_each(|kind| context.store.forget(*kind));
         }
     };
     context.stopping.run_until_cancelled(toggling).await;

@@ -1,6 +1,7 @@
 //! The loops that gather, call a decision and carry it out. They hold timers and I/O, and no rules.
 
 pub mod events;
+mod eviction;
 pub mod feeds;
 pub mod gauges;
 pub mod mandate;

@@ -10,12 +10,12 @@ use serde_json::json;
 use super::Context;
 use crate::{feed::Failure, model::State};
 
-/// After a failure the next pass tries again.
-pub async fn publish(context: &Context, namespace: &str, key: &str, state: &impl Serialize) {
-    publish_text(context, namespace, key, &json!(state).to_string()).await;
+/// Returns whether it was written. After a failure the next pass tries again.
+pub async fn publish(context: &Context, namespace: &str, key: &str, state: &impl Serialize) -> bool {
+    publish_text(context, namespace, key, &json!(state).to_string()).await
 }
 
-pub async fn publish_text(context: &Context, namespace: &str, key: &str, text: &str) {
+pub async fn publish_text(context: &Context, namespace: &str, key: &str, text: &str) -> bool {
     let data = json!({key: text});
     let body = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": State::CONFIG_MAP}, "data": data});
     let write = async {
@@ -27,7 +27,8 @@ pub async fn publish_text(context: &Context, namespace: &str, key: &str, text: &
             .await?;
         Ok::<_, Failure>(())
     };
-    if let Err(error) = write.await {
+    let written = write.await.inspect_err(|error| {
         tracing::warn!(%error, key, "cannot write the ConfigMap {}, so what was learnt is not shared", State::CONFIG_MAP);
-    }
+    });
+    written.is_ok()
 }

@@ -10,7 +10,7 @@ use super::{Cluster, Kind};
 use crate::{
     api::{Vpa, yaml},
     config::Settings,
-    model::{Key, Pod},
+    model::{Key, Mark, Pod},
 };
 
 /// A cluster, settings and a clock. Objects live in the namespace `shop`.
@@ -156,6 +156,14 @@ impl Draft {
 
     pub fn unschedulable(self) -> Self {
         self.with_yaml("status.conditions", "[{type: PodScheduled, status: 'False', reason: Unschedulable}]")
+    }
+
+    /// A node as scale-down leaves it for a drain.
+    pub fn leaving_since(self, at: Timestamp) -> Self {
+        let taint = json!({"key": Mark::Leaving.taint(), "value": at.as_second().to_string(), "effect": "NoSchedule"});
+        self.annotated(Mark::ANNOTATION, Mark::CORDONED)
+            .with("spec.unschedulable", true)
+            .with("spec.taints", [taint])
     }
 
     pub fn mode(self, mode: &str) -> Self {

@@ -102,11 +102,19 @@ impl Kind {
     /// Watched while that provider is enabled.
     pub const CLUSTER_API: &[Self] = &[Self::MachineDeployment, Self::MachineSet, Self::Machine];
 
-    /// Watched with those, but the scaler can do without: not every installation has pools.
+    /// Watched for a provider, but the scaler can do without: not every installation has pools.
     pub const OPTIONAL: &[Self] = &[Self::MachinePool, Self::Priorities];
 
     pub fn all() -> impl Iterator<Item = Self> {
         Self::CORE.iter().chain(Self::CLUSTER_API).chain(Self::OPTIONAL).copied()
+    }
+
+    /// Those beyond the core that the enabled providers need.
+    pub fn of_providers(settings: &crate::config::NodeSettings) -> Vec<Self> {
+        let is_needed = |kind: &Self| {
+            if kind.is_cluster_api() { settings.cluster_api.enabled } else { settings.has_provider() }
+        };
+        Self::CLUSTER_API.iter().chain(Self::OPTIONAL).copied().filter(is_needed).collect()
     }
 
     pub fn address(self) -> Address {

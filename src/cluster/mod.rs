@@ -34,7 +34,7 @@ use crate::{
     api::{FieldError, Vpa},
     model::{
         ConfigMap, FailedCreate, Hpa, Infrastructure, Key, Kill, Labels, LimitRange, Machine, MachineGroup,
-        Name, Node, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, State, Updates, Workload,
+        Name, Node, NodeGroups, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, State, Updates, Workload,
     },
 };
 
@@ -62,6 +62,7 @@ pub struct Cluster {
     plain: plain::Tables,
     state: Arc<State>,
     updates: Arc<Updates>,
+    published_groups: Option<Arc<NodeGroups>>,
     updater_news: u64,
     blockages: Option<Arc<BTreeMap<Key, Blockage>>>,
     unreadable: OrdMap<(Kind, Key), FieldError>,

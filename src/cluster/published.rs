@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::Cluster;
-use crate::model::{ConfigMap, Key, Mishap, State, Updates};
+use crate::model::{ConfigMap, Key, Mishap, NodeGroups, State, Updates};
 
 /// Why a VPA's running pods keep the wrong size.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,6 +21,15 @@ impl Cluster {
     /// The updater's part of it.
     pub fn updates(&self) -> &Updates {
         &self.updates
+    }
+
+    /// The groups of the providers that only the leader asks.
+    pub fn published_groups(&self) -> Option<&NodeGroups> {
+        self.published_groups.as_deref()
+    }
+
+    pub fn with_published_groups(&self, groups: NodeGroups) -> Self {
+        Self { published_groups: Some(Arc::new(groups)), ..self.clone() }
     }
 
     /// This cache as it will be once `state` is published.
@@ -49,11 +58,14 @@ impl Cluster {
         let updates: Updates = config_map.map(|it| it.state(Updates::KEY)).unwrap_or_default();
         self.scaler_news += u64::from(updates.demands().ne(self.updates.demands()));
         self.updater_news += u64::from(state.replies != self.state.replies);
+        let [drains, earlier] = [&state, &self.state].map(|it| it.removals.draining().map(|(node, _)| node));
+        self.updater_news += u64::from(drains.ne(earlier));
         for vpa in updates.vpas.keys().chain(self.updates.vpas.keys()) {
             if updates.pause(vpa, Mishap::PodsRefused) != self.updates.pause(vpa, Mishap::PodsRefused) {
                 self.stirred_vpas.note(vpa.clone());
             }
         }
+        self.published_groups = config_map.and_then(|it| it.state(NodeGroups::KEY));
         (self.state, self.updates) = (Arc::new(state), Arc::new(updates));
     }
 }

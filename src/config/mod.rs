@@ -3,6 +3,7 @@
 pub mod import;
 mod nodes;
 mod parse;
+mod providers;
 mod sources;
 mod updater;
 mod values;
@@ -12,8 +13,9 @@ use std::num::NonZeroU32;
 use serde::Deserialize;
 
 pub use crate::api::Model;
-pub use nodes::{ClusterApiSettings, Discovery, Expander, NodeSettings, Priorities};
+pub use nodes::{Expander, NodeSettings, Priorities, ScaleDownSettings};
 pub use parse::SettingsError;
+pub use providers::{AwsSettings, ClusterApiSettings, Discovery, GrpcSettings};
 pub use sources::{ExternalMetrics, PrometheusSettings};
 pub use updater::{RateLimit, UpdaterSettings};
 pub use values::{Fraction, Interval, Period};

@@ -1,11 +1,11 @@
 //! Settings for node groups.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, num::NonZeroU32};
 
 use serde::Deserialize;
 
-use super::{Fraction, Interval, Period};
-use crate::model::{Labels, Name, PerResource, Quantity, Resource, ResourceList, is_dns_label};
+use super::{AwsSettings, ClusterApiSettings, Fraction, GrpcSettings, Interval, Period};
+use crate::model::{Name, PerResource, Quantity, Resource, ResourceList, is_dns_label};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -33,9 +33,9 @@ pub struct NodeSettings {
     pub config_map_namespace: Name,
     pub write_status: bool,
     pub cluster_api: ClusterApiSettings,
-    pub aws: Switch,
-    pub external_grpc: Switch,
-    pub scale_down: Switch,
+    pub aws: AwsSettings,
+    pub external_grpc: GrpcSettings,
+    pub scale_down: ScaleDownSettings,
     pub other_autoscaler: OtherAutoscaler,
 }
 
@@ -74,33 +74,38 @@ pub struct Unready {
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ClusterApiSettings {
-    pub enabled: bool,
-    pub kubeconfig: String,
-    pub discovery: Vec<Discovery>,
-}
-
-/// What is left out matches anything.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
-pub struct Discovery {
-    pub namespace: Option<Name>,
-    pub cluster_name: Option<Name>,
-    pub labels: Labels,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct OtherAutoscaler {
     pub enabled: bool,
     pub largest_node: PerResource<Quantity>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Switch {
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct ScaleDownSettings {
     pub enabled: bool,
+    pub utilization_threshold: Fraction,
+    pub gpu_utilization_threshold: Fraction,
+    pub ignore_daemon_sets: bool,
+    pub ignore_mirror_pods: bool,
+    pub unneeded_time: Period,
+    pub unready_time: Period,
+    pub delay_after_add: Period,
+    pub delay_after_delete: Period,
+    pub delay_after_failure: Period,
+    pub min_cores_total: Quantity,
+    pub min_memory_total: Quantity,
+    pub min_replicas: u32,
+    pub skip_system_pods: bool,
+    pub system_pod_timeout: Period,
+    pub skip_local_storage: bool,
+    pub skip_custom_controllers: bool,
+    pub max_parallel: NonZeroU32,
+    pub max_drains: NonZeroU32,
+    pub delay_after_taint: Period,
+    pub max_eviction_time: Period,
+    pub max_grace_period: Interval,
+    pub max_deletion_delay: Period,
 }
 
 impl Priorities {
@@ -136,17 +141,9 @@ impl Unready {
     }
 }
 
-impl ClusterApiSettings {
-    /// The one namespace that holds every group, so that no right to read the others is needed.
-    pub fn only_namespace(&self) -> Option<&Name> {
-        let first = self.discovery.first()?.namespace.as_ref();
-        first.filter(|_| self.discovery.iter().all(|filter| filter.namespace.as_ref() == first))
-    }
-}
-
 impl NodeSettings {
     pub fn has_provider(&self) -> bool {
-        self.cluster_api.enabled
+        self.cluster_api.enabled || self.aws.enabled || self.external_grpc.enabled
     }
 
     /// Each rule that is broken, with its key.
@@ -163,12 +160,21 @@ impl NodeSettings {
             );
             require(self.reserved[resource] >= Quantity::ZERO, &format!("reserved.{resource}"), negative);
         }
-        require(self.max_cores_total >= Quantity::ZERO, "maxCoresTotal", negative);
-        require(
-            self.max_memory_total == Quantity::ZERO || self.max_memory_total >= Quantity::from_bytes(1 << 28),
-            "maxMemoryTotal",
-            "must be 0 or a quantity of memory with its unit, such as 4096Gi",
-        );
+        let down = &self.scale_down;
+        for (key, cores) in
+            [("maxCoresTotal", self.max_cores_total), ("scaleDown.minCoresTotal", down.min_cores_total)]
+        {
+            require(cores >= Quantity::ZERO, key, negative);
+        }
+        for (key, memory) in
+            [("maxMemoryTotal", self.max_memory_total), ("scaleDown.minMemoryTotal", down.min_memory_total)]
+        {
+            require(
+                memory == Quantity::ZERO || memory >= Quantity::from_bytes(1 << 28),
+                key,
+                "must be 0 or a quantity of memory with its unit, such as 4096Gi",
+            );
+        }
         require(
             self.max_gpus_total.iter().all(|(name, most)| name.is_extended() && most >= Quantity::ZERO),
             "maxGpusTotal",
@@ -192,16 +198,10 @@ impl NodeSettings {
             );
         }
         require(is_dns_label(&self.config_map_namespace), "configMapNamespace", namespace);
-        let mut namespaces = self.cluster_api.discovery.iter().flat_map(|filter| &filter.namespace);
-        require(namespaces.all(|name| is_dns_label(name)), "clusterApi.discovery[].namespace", namespace);
-        for (key, switch) in
-            [("aws", self.aws), ("externalGrpc", self.external_grpc), ("scaleDown", self.scale_down)]
+        for (holds, key, rule) in
+            [self.cluster_api.rules(), self.aws.rules(), self.external_grpc.rules()].into_iter().flatten()
         {
-            require(
-                !switch.enabled,
-                &format!("{key}.enabled"),
-                "is not available in this version; set it to false",
-            );
+            require(holds, key, rule);
         }
         problems
     }

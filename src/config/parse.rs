@@ -211,7 +211,16 @@ mod tests {
                 "nodes: {clusterApi: true}",
                 "nodes.clusterApi: must be a map, with keys among discovery, enabled",
             ),
-            ("nodes: {aws: {enabled: true}}", "nodes.aws.enabled: is not available"),
+            ("nodes: {aws: {enabled: true}}", "nodes.aws.enabled: needs nodes.aws.groups or"),
+            (
+                "nodes: {aws: {groups: [{name: a, min: 2, max: 1}]}}",
+                "nodes.aws.groups[].max: must not be below",
+            ),
+            (
+                "nodes: {externalGrpc: {address: 'https://a:1'}}",
+                "nodes.externalGrpc.address: must be a host and",
+            ),
+            ("nodes: {externalGrpc: {certFile: a, keyFile: b}}", "nodes.externalGrpc.caFile: must be given"),
         ] {
             assert!(problem(text).contains(expected), "{}", problem(text));
         }

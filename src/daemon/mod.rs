@@ -134,7 +134,7 @@ impl Daemon {
         };
         self.spawn("watches", actors::feeds::core(context.clone(), connection.clone()));
         let (reached, management) = watch::channel(None);
-        self.spawn("Cluster API watches", actors::feeds::cluster_api(context.clone(), connection, reached));
+        self.spawn("providers' watches", actors::feeds::providers(context.clone(), connection, reached));
         self.spawn("settings", actors::settings::run(context.clone(), options.config.clone()));
         self.spawn("metrics upkeep", telemetry::upkeep(metrics.clone(), self.stopping.clone()));
 

@@ -13,7 +13,7 @@ use crate::{
 };
 
 pub struct Budget {
-    replicas: u32,
+    pub replicas: u32,
     live: u32,
     /// Not counting those that a resize is about to restart.
     ready: u32,

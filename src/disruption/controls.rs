@@ -3,6 +3,7 @@
 use super::{Action, Hold, Means, Motive, Scene};
 use crate::{
     api::{ChangeRequirement, Vpa},
+    cluster::Cluster,
     model::{Annotations, Field, Mishap, OwnerKind, Pod},
 };
 
@@ -11,16 +12,9 @@ pub const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 
 pub fn check(scene: &Scene, vpa: &Vpa, pod: &Pod, action: &Action) -> Result<(), Hold> {
     let cluster = scene.cluster;
-    // Not a ReplicaSet's: it keeps the copy of an annotation that its Deployment has since lost.
-    let workload = cluster.replicating_controller(pod).and_then(|owner| cluster.workload(owner));
-    if action.motive == Motive::BoostOver && !action.disrupts() {
-        // Admission goes on boosting, so this must go on too.
-    } else if is_set(&vpa.annotations, Vpa::PAUSED) {
-        return Err(Hold::Paused(format!("the VPA {}", vpa.key.name)));
-    } else if let Some(workload) = workload.filter(|it| is_set(&it.annotations, Vpa::PAUSED)) {
-        return Err(Hold::Paused(workload.id.to_string()));
-    } else if is_set(&pod.annotations, PROTECTED) {
-        return Err(Hold::Protected);
+    // Admission goes on boosting, so taking the boost back must go on too.
+    if action.motive != Motive::BoostOver || action.disrupts() {
+        check_annotations(cluster, Some(vpa), pod)?;
     }
     if action.disrupts() {
         check_disruption(scene, vpa, pod, action)?;
@@ -38,6 +32,20 @@ pub fn check(scene: &Scene, vpa: &Vpa, pod: &Pod, action: &Action) -> Result<(),
     match node.filter(|node| node.taints.iter().any(|taint| LEAVING.contains(&&*taint.key))) {
         Some(node) => Err(Hold::NodeLeaving(node.name.clone())),
         None => unless_paused(Mishap::ResizeRefused),
+    }
+}
+
+pub fn check_annotations(cluster: &Cluster, vpa: Option<&Vpa>, pod: &Pod) -> Result<(), Hold> {
+    // Not a ReplicaSet's: it keeps the copy of an annotation that its Deployment has since lost.
+    let workload = cluster.replicating_controller(pod).and_then(|owner| cluster.workload(owner));
+    if let Some(vpa) = vpa.filter(|vpa| is_set(&vpa.annotations, Vpa::PAUSED)) {
+        Err(Hold::Paused(format!("the VPA {}", vpa.key.name)))
+    } else if let Some(workload) = workload.filter(|it| is_set(&it.annotations, Vpa::PAUSED)) {
+        Err(Hold::Paused(workload.id.to_string()))
+    } else if is_set(&pod.annotations, PROTECTED) {
+        Err(Hold::Protected)
+    } else {
+        Ok(())
     }
 }
 
@@ -62,7 +70,7 @@ pub fn check_disruption(scene: &Scene, vpa: &Vpa, pod: &Pod, action: &Action) ->
 }
 
 /// Whoever writes anything but `false` there means to be careful.
-fn is_set(annotations: &Annotations, key: &str) -> bool {
+pub fn is_set(annotations: &Annotations, key: &str) -> bool {
     annotations.get(key).is_some_and(|value| !value.trim().eq_ignore_ascii_case("false"))
 }
 

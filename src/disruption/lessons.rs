@@ -151,6 +151,6 @@ fn next_pod<'a>(cluster: &'a Cluster, controller: &Owner) -> Option<&'a Pod> {
 
 const DAY_IN_MINUTES: i64 = 24 * 60;
 /// After this, a pod that has not come back no longer holds others up.
-const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(1);
+pub const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(1);
 /// A controller that keeps failing may report it only every five minutes.
 const FRESH_REPORT: SignedDuration = SignedDuration::from_mins(6);

@@ -4,12 +4,18 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Action, Hold, Standing, Verdict, lessons};
+use super::{
+    Action, Hold, Standing, Verdict,
+    budget::{self, Budget},
+    lessons,
+};
 use crate::{
     api::Vpa,
     cluster::{Cluster, Kind, Record},
     config::Settings,
-    model::{Demand, Key, Mishap, Pod, PodSpec, Resize, ResizeState, Trial, UnderWay, UpdateRecord, Updates},
+    model::{
+        Demand, Key, Mishap, Owner, Pod, PodSpec, Resize, ResizeState, Trial, UnderWay, UpdateRecord, Updates,
+    },
 };
 
 pub struct Memory {
@@ -17,6 +23,10 @@ pub struct Memory {
     pub updates: Updates,
     /// Its own writes, until the cache shows them.
     writes: BTreeMap<Key, Write>,
+    /// By workload, the pods that drains have evicted and that are not back.
+    moving: BTreeMap<Owner, UnderWay>,
+    /// The pods whose eviction for a drain has just failed: when, and with what words.
+    immovable: BTreeMap<Key, (Timestamp, String)>,
 }
 
 struct Write {
@@ -28,7 +38,12 @@ struct Write {
 
 impl Memory {
     pub fn recall(cluster: &Cluster) -> Self {
-        Self { updates: cluster.updates().clone(), writes: BTreeMap::new() }
+        Self {
+            updates: cluster.updates().clone(),
+            writes: BTreeMap::new(),
+            moving: BTreeMap::new(),
+            immovable: BTreeMap::new(),
+        }
     }
 
     /// Learns from what has happened, and returns the cluster as it will be once the cache has caught up.
@@ -56,6 +71,13 @@ impl Memory {
             true
         });
         lessons::learn(&mut self.updates, &cluster, settings, now);
+        self.immovable.retain(|_, (at, _)| now.duration_since(*at) < EVICTION_RETRY);
+        self.moving.retain(|owner, UnderWay { at, pods }| {
+            *pods = Budget::new(&cluster, settings, owner, now).down().min(*pods);
+            *pods > 0 && now.duration_since(*at) < lessons::LONGEST_WAIT
+        });
+        self.updates.moving = self.moving.values().map(|it| it.pods).sum();
+        self.updates.drains.retain(|node, _| cluster.state().removals.under_way.contains_key(node));
         // Admission goes by what is published, so until it hears that a refusal has lapsed, a
         // replacement would come back as written.
         let mut updates = self.updates.clone();
@@ -123,6 +145,23 @@ impl Memory {
         record.trial = Some(trial);
     }
 
+    /// An eviction for a drain. Also for one that got no answer.
+    pub fn note_moved(&mut self, cluster: &Cluster, pod: &Arc<Pod>, now: Timestamp) {
+        self.writes.insert(pod.key.clone(), Write { at: now, before: pod.clone(), spec: None });
+        if let Some(owner) = budget::holder(cluster, pod).filter(|_| pod.ready) {
+            let pods = self.moving.get(owner).map_or(0, |it| it.pods) + 1;
+            self.moving.insert(owner.clone(), UnderWay { at: now, pods });
+        }
+    }
+
+    pub fn note_immovable(&mut self, pod: &Pod, words: String, now: Timestamp) {
+        self.immovable.insert(pod.key.clone(), (now, words));
+    }
+
+    pub(super) fn refusal_to_move(&self, pod: &Pod) -> Option<&str> {
+        self.immovable.get(&pod.key).map(|(_, words)| &**words)
+    }
+
     /// Whether a call like this has just been refused for another pod of the VPA.
     pub fn is_refused(&self, vpa: &Vpa, action: &Action) -> bool {
         self.updates.pause(&vpa.key, refusal_of(action)).is_some()
@@ -157,3 +196,4 @@ pub fn record_of<'a>(updates: &'a mut Updates, vpa: &Vpa) -> &'a mut UpdateRecor
 
 /// A write that the cache has not shown by then did not land.
 const LONGEST_LAG: SignedDuration = SignedDuration::from_mins(1);
+const EVICTION_RETRY: SignedDuration = SignedDuration::from_secs(10);

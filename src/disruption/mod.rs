@@ -4,6 +4,8 @@
 //! `controls` says what its operators forbid. `turns` then takes the pods in order, and gives each
 //! its share of the `budget` and the `pdbs`, room in its `quotas` and one of the `places`, or else a [`Hold`].
 //! [`Memory`] carries what was done, and the lessons of it, to the next pass.
+//!
+//! `scale_down` decides by the same rules which nodes go, and which of their pods may be evicted now.
 
 mod action;
 mod boost;
@@ -21,6 +23,7 @@ mod pdbs;
 mod places;
 mod promise;
 mod quotas;
+pub mod scale_down;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
@@ -65,6 +68,8 @@ pub struct Facts {
     /// How many the rate limit allows now.
     pub evictions: usize,
     pub resizes: usize,
+    /// A drain that began earlier was another leader's, and is undone.
+    pub leading_since: Timestamp,
 }
 
 impl Default for Facts {
@@ -75,6 +80,7 @@ impl Default for Facts {
             memory_in_use: None,
             evictions: usize::MAX,
             resizes: usize::MAX,
+            leading_since: Timestamp::MIN,
         }
     }
 }
@@ -104,23 +110,29 @@ struct Scene<'a> {
     free: RefCell<HashMap<Name, Amounts>>,
 }
 
+impl<'a> Scene<'a> {
+    fn new(cluster: &'a Cluster, settings: &'a Settings, facts: &'a Facts, now: Timestamp) -> Self {
+        let sizer = || Sizer::new(cluster, settings);
+        Self {
+            cluster,
+            settings,
+            facts,
+            now,
+            at_admission: sizer(),
+            once_started: sizer().without_boosts(),
+            in_place: sizer().in_place(),
+            on_own_node: sizer().on_own_node(),
+            assessed: Last::default(),
+            recorded: Last::default(),
+            free: RefCell::default(),
+        }
+    }
+}
+
 /// A verdict on every live pod that a VPA governs, with the actions in the order to take them.
 /// `cluster` is as [`Memory::review`] returns it.
 pub fn plan(cluster: &Cluster, settings: &Settings, facts: &Facts, now: Timestamp) -> Vec<Verdict> {
-    let sizer = || Sizer::new(cluster, settings);
-    let scene = Scene {
-        cluster,
-        settings,
-        facts,
-        now,
-        at_admission: sizer(),
-        once_started: sizer().without_boosts(),
-        in_place: sizer().in_place(),
-        on_own_node: sizer().on_own_node(),
-        assessed: Last::default(),
-        recorded: Last::default(),
-        free: RefCell::default(),
-    };
+    let scene = Scene::new(cluster, settings, facts, now);
     let mut verdicts = Vec::with_capacity(cluster.count(Kind::Pod));
     for vpa in cluster.vpas() {
         for pod in cluster.pods_under(vpa) {

@@ -239,7 +239,7 @@ fn is_about_room(obstacle: &Obstacle) -> bool {
 
 impl Scene<'_> {
     /// The scheduler clears such a pod away for another.
-    fn is_expendable(&self, pod: &Pod) -> bool {
+    pub(super) fn is_expendable(&self, pod: &Pod) -> bool {
         pod.spec.priority < self.settings.nodes.expendable_priority_cutoff
     }
 

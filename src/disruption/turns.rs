@@ -45,13 +45,7 @@ impl<'a> Turns<'a> {
             upstream: cluster.upstream(scene.settings, scene.now),
             budgets: BTreeMap::new(),
             pdbs: Pdbs::default(),
-            under_way: cluster
-                .updates()
-                .vpas
-                .values()
-                .filter_map(|it| it.under_way)
-                .map(|it| it.pods)
-                .fold(0, u32::saturating_add),
+            under_way: cluster.updates().under_way(),
             evictions: 0,
             resizes: 0,
             disrupting: BTreeSet::new(),
@@ -225,11 +219,15 @@ impl<'a> Turns<'a> {
 }
 
 /// The terminating pods whose replacements are still to be created, with the specs of those.
-fn unborn<'a>(scene: &Scene<'a>) -> Vec<(&'a Arc<Pod>, Arc<PodSpec>)> {
+pub(super) fn unborn<'a>(scene: &Scene<'a>) -> Vec<(&'a Arc<Pod>, Arc<PodSpec>)> {
     let cluster = scene.cluster;
     let mut vacancies = BTreeMap::new();
-    let leaving =
-        cluster.pods().filter(|pod| pod.is_about_to_go(scene.now) && cluster.vpa_for(pod).is_some());
+    let is_drained =
+        |pod: &Pod| pod.node.as_ref().is_some_and(|it| cluster.state().removals.under_way.contains_key(it));
+    let leaving = cluster.pods().filter(|pod| {
+        pod.is_about_to_go(scene.now)
+            && if is_drained(pod) { scene.has_to_move(pod) } else { cluster.vpa_for(pod).is_some() }
+    });
     let unreplaced = leaving.filter(|pod| {
         let Some(controller) = pod.controller.as_deref() else { return false };
         let left = vacancies.entry(controller).or_insert_with(|| {

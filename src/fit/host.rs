@@ -8,6 +8,7 @@ use crate::model::{Amounts, HostPort, Node, NodeDrivers, Owner, Placement, Pod, 
 #[derive(Clone)]
 pub struct Host {
     pub node: Arc<Node>,
+    pub(super) is_closed: bool,
     pub(super) drivers: Option<Arc<NodeDrivers>>,
     pub(super) pods: Vec<Arc<Pod>>,
     taken: Amounts,
@@ -22,6 +23,7 @@ impl Host {
     pub fn new(node: Arc<Node>, drivers: Option<NodeDrivers>) -> Self {
         Self {
             node,
+            is_closed: false,
             drivers: drivers.map(Arc::new),
             pods: Vec::new(),
             taken: Amounts::default(),

@@ -39,6 +39,15 @@ impl<'a> Layout<'a> {
         view: impl Fn(&Arc<Node>) -> Option<Arc<Node>>,
         counts: impl Fn(&Pod) -> bool,
     ) -> Self {
+        Self::of_nodes(cluster, cluster.nodes().filter_map(view), counts)
+    }
+
+    /// A search tries them in this order.
+    pub fn of_nodes(
+        cluster: &'a Cluster,
+        nodes: impl Iterator<Item = Arc<Node>>,
+        counts: impl Fn(&Pod) -> bool,
+    ) -> Self {
         let mut layout = Self {
             cluster,
             hosts: Vec::new(),
@@ -47,7 +56,7 @@ impl<'a> Layout<'a> {
             tallies: Tallies::new(cluster),
             storage: Storage::new(cluster),
         };
-        for node in cluster.nodes().filter_map(view) {
+        for node in nodes {
             let id = layout.add_host(Host::new(node.clone(), cluster.drivers_of(&node.name).cloned()));
             for pod in cluster.pods_on(&node.name).filter(|pod| counts(pod)) {
                 layout.seat(id, &Guest::new(cluster, pod.clone()));
@@ -98,6 +107,12 @@ impl<'a> Layout<'a> {
             self.vacancies[id] = Vacancy::of(host);
         }
         guest
+    }
+
+    /// No search finds a closed host. It still has its pods, and its place in their topologies.
+    pub fn set_closed(&mut self, id: HostId, is_closed: bool) {
+        self.hosts[id].is_closed = is_closed;
+        self.vacancies[id] = Vacancy::of(&self.hosts[id]);
     }
 
     pub fn judge<'b>(&'b mut self, guest: &'b Guest) -> Judge<'b> {
@@ -261,6 +276,9 @@ impl Vacancy {
     const RESOURCES: [ResourceName; 3] = [ResourceName::Pods, ResourceName::Cpu, ResourceName::Memory];
 
     fn of(host: &Host) -> Self {
+        if host.is_closed {
+            return Self([-1; 3]);
+        }
         Self(
             Self::RESOURCES
                 .map(|it| host.node.allocatable.get(&it).saturating_sub(host.taken().get(&it)).max(0)),

@@ -67,7 +67,8 @@ impl<K: Into<Name>, V: Into<Name>> FromIterator<(K, V)> for Labels {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations(Labels);
 
-const READ_PREFIXES: [&str; 12] = [
+const READ_PREFIXES: [&str; 13] = [
+    "delay-deletion.cluster-autoscaler.kubernetes.io/",
     "deprecated.daemonset.template.generation",
     "cluster-autoscaler.kubernetes.io/",
     "pv.kubernetes.io/bind-completed",

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::{
     Annotations, Key, Labels, Name, Object, Owner, OwnerKind, ResourceList, Taint, TaintEffect,
-    meta::StatusCondition,
+    meta::StatusCondition, shortened,
 };
 
 /// A MachineDeployment, a MachineSet or a MachinePool.
@@ -51,8 +51,15 @@ pub struct Machine {
     pub provider_id: Name,
     pub node: Option<Name>,
     pub terminating: bool,
+    /// The value of [`Self::DELETE_MARK`].
+    pub delete_mark: Option<Name>,
     pub failure: Option<String>,
     pub progress: Option<String>,
+}
+
+impl Machine {
+    /// Makes it the first to go when its group shrinks.
+    pub const DELETE_MARK: &str = "cluster.x-k8s.io/delete-machine";
 }
 
 /// What an infrastructure template's status says about the machines made from it.
@@ -166,10 +173,6 @@ impl Status {
     }
 }
 
-fn shortened(words: &str) -> String {
-    words.trim().chars().take(400).collect()
-}
-
 impl From<Object<GroupSpec, Status>> for MachineGroup {
     fn from(Object { api_version, metadata, spec, status }: Object<GroupSpec, Status>) -> Self {
         let (template, machine) = (spec.template.metadata, spec.template.spec);
@@ -220,6 +223,7 @@ impl From<Object<MachineSpec, Status>> for Machine {
             created: metadata.creation_timestamp,
             provider_id: spec.provider_id,
             terminating: metadata.deletion_timestamp.is_some(),
+            delete_mark: metadata.annotations.value(Self::DELETE_MARK).cloned(),
             failure: status.failure(),
             progress: status.progress(),
             node: status.node_ref.map(|node| node.name).filter(|name| !name.is_empty()),

@@ -22,6 +22,7 @@ mod pod_status;
 mod pod_wire;
 mod quantity;
 mod quota;
+mod removals;
 mod resize;
 mod resources;
 mod sample;
@@ -39,7 +40,7 @@ mod workload;
 pub use amounts::Amounts;
 pub use config_map::ConfigMap;
 pub use failed_create::{FailedCreate, may_concern_size};
-pub use group::{BrokenGroup, Declared, Instance, NodeGroup, NodeGroups};
+pub use group::{BrokenGroup, Declared, GroupFailure, GroupOptions, Instance, NodeGroup, NodeGroups};
 pub use hpa::Hpa;
 pub use kill::{Kill, PressureEviction};
 pub use labels::{Annotations, Labels};
@@ -54,6 +55,7 @@ pub use pod::{Phase, Pod};
 pub use pod_spec::{Container, PodSpec, Qos, Role};
 pub use quantity::Quantity;
 pub use quota::ResourceQuota;
+pub use removals::{DrainWait, Mark, Removal, RemovalCause, RemovalFailure, Removals, Stage};
 pub use resize::{Resize, ResizeState, ResizeSupport};
 pub use resources::{Field, PerResource, Requirements, Resource, ResourceList, ResourceName};
 pub use sample::{ContainerUsage, PastSeries, PodUsage, TracePoint};
@@ -63,7 +65,7 @@ pub use state::{AddableNode, Backoff, GroupRecord, NodeTemplate, Order, Outlook,
 pub use storage::{
     Claim, CsiDriver, CsiNode, NodeDrivers, PersistentVolume, StorageCapacity, StorageClass, VolumeAttachment,
 };
-pub use text::{counted, is_dns_label, joined, printable, root_cause, rough_duration};
+pub use text::{counted, is_dns_label, joined, printable, root_cause, rough_duration, shortened};
 pub use topology::{PodFilter, PodTerm, Spread};
 pub use updates::{Demand, Mishap, Pause, Trial, UnderWay, UpdateRecord, Updates};
 pub use upstream::{Component, Flag, Lease};

@@ -1,18 +1,20 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Amounts, Key, Labels, Name, Object, ResourceList, Taint, meta::StatusCondition};
+use super::{Amounts, Annotations, Key, Labels, Name, Object, ResourceList, Taint, meta::StatusCondition};
 
 /// A node that exists, or one that a group could add.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(from = "Object<WireSpec, WireStatus>")]
 pub struct Node {
     pub name: Name,
+    pub uid: Name,
     pub provider_id: Name,
     /// The Cluster API Machine that its annotations name.
     pub machine: Option<Key>,
     pub created: Option<Timestamp>,
     pub labels: Labels,
+    pub annotations: Annotations,
     pub taints: Vec<Taint>,
     pub capacity: Amounts,
     pub allocatable: Amounts,
@@ -25,6 +27,12 @@ pub struct Node {
 impl Node {
     pub const HOSTNAME: &str = "kubernetes.io/hostname";
     pub const ZONE: &str = "topology.kubernetes.io/zone";
+    /// The providers' labels for a node that has, or is about to have, a GPU.
+    const GPU_LABELS: [&str; 2] = ["cluster-api/accelerator", "k8s.amazonaws.com/accelerator"];
+
+    pub fn is_labelled_with_a_gpu(&self) -> bool {
+        Self::GPU_LABELS.iter().any(|label| self.labels.get(label).is_some())
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -55,7 +63,9 @@ impl From<Object<WireSpec, WireStatus>> for Node {
             name: metadata.name,
             provider_id: spec.provider_id,
             created: metadata.creation_timestamp,
+            uid: metadata.uid,
             labels: metadata.labels,
+            annotations: metadata.annotations,
             taints: spec.taints,
             capacity: capacity.or(allocatable).map(Into::into).unwrap_or_default(),
             allocatable: allocatable.or(capacity).map(Into::into).unwrap_or_default(),

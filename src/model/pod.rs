@@ -91,10 +91,13 @@ impl Pod {
 
     /// A DaemonSet's pod, one marked as such, or a static pod, whose controller is its node.
     pub fn is_per_node(&self) -> bool {
-        self.controller
-            .as_ref()
-            .is_some_and(|owner| owner.kind == OwnerKind::DaemonSet || owner.kind.name() == "Node")
+        self.is_mirror()
+            || self.controller.as_ref().is_some_and(|owner| owner.kind == OwnerKind::DaemonSet)
             || self.annotations.get("cluster-autoscaler.kubernetes.io/daemonset-pod") == Some("true")
+    }
+
+    pub fn is_mirror(&self) -> bool {
+        self.controller.as_ref().is_some_and(|owner| owner.kind.name() == "Node")
     }
 
     /// Its place in a StatefulSet.

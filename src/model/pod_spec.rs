@@ -19,6 +19,10 @@ pub struct PodSpec {
     pub has_deadline: bool,
     pub has_cross_namespace_affinity: bool,
     pub is_for_windows: bool,
+    /// In seconds.
+    pub grace_period: Option<i64>,
+    /// The names of those that are on its node's disk.
+    pub local_volumes: Box<[Name]>,
     /// The program of the upstream VPA that it runs, if any.
     pub upstream: Option<Component>,
 }

@@ -19,6 +19,7 @@ pub struct WirePodSpec {
     priority: i32,
     priority_class_name: Name,
     active_deadline_seconds: Option<i64>,
+    termination_grace_period_seconds: Option<i64>,
     host_network: bool,
     os: Option<Named>,
     node_selector: Labels,
@@ -67,6 +68,8 @@ impl From<WirePodSpec> for PodSpec {
             has_deadline: wire.active_deadline_seconds.is_some(),
             has_cross_namespace_affinity,
             is_for_windows: wire.os.is_some_and(|os| &*os.name == "windows"),
+            grace_period: wire.termination_grace_period_seconds,
+            local_volumes: wire.volumes.iter().filter_map(WireVolume::local_name).collect(),
             placement: Placement {
                 node_selector: wire.node_selector,
                 node_terms: node_affinity.required.map(|required| required.node_selector_terms),
@@ -101,7 +104,10 @@ impl WirePodSpec {
     }
 
     pub(super) fn take_volumes(&mut self) -> Box<[Volume]> {
-        self.volumes.drain(..).filter_map(WireVolume::into_volume).collect()
+        self.volumes
+            .extract_if(.., |it| it.local_name().is_none())
+            .filter_map(WireVolume::into_volume)
+            .collect()
     }
 }
 

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Demand, Key, Labels, Name, Node, NodeDrivers, ResourceList, Taint};
+use super::{Demand, Key, Labels, Name, Node, NodeDrivers, Removals, ResourceList, Taint};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -15,6 +15,7 @@ pub struct State {
     pub groups: BTreeMap<Name, GroupRecord>,
     /// By VPA, the answer to each of the updater's demands.
     pub replies: BTreeMap<Key, Reply>,
+    pub removals: Removals,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -36,6 +36,11 @@ pub fn printable(text: &str) -> String {
     })
 }
 
+/// Another program's words, cut to what an event has room for.
+pub fn shortened(words: &str) -> String {
+    words.trim().chars().take(400).collect()
+}
+
 /// What a namespace may be called.
 pub fn is_dns_label(text: &str) -> bool {
     (1..=63).contains(&text.len())

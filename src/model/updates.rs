@@ -6,13 +6,17 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Key, Name, Quantity, Resource};
+use super::{DrainWait, Key, Name, Quantity, Resource};
 
-/// By VPA. Only those with something to remember are listed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Updates {
+    /// Only those with something to remember are listed.
     pub vpas: BTreeMap<Key, UpdateRecord>,
+    /// By node.
+    pub drains: BTreeMap<Name, DrainWait>,
+    /// How many pods that drains have evicted are not back yet.
+    pub moving: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -98,6 +102,15 @@ impl Updates {
         self.vpas.iter().filter_map(|(vpa, record)| Some((vpa, record.demand.as_ref()?)))
     }
 
+    /// The disrupted pods of the whole cluster that are not back yet.
+    pub fn under_way(&self) -> u32 {
+        self.vpas
+            .values()
+            .filter_map(|it| it.under_way)
+            .map(|it| it.pods)
+            .fold(self.moving, u32::saturating_add)
+    }
+
     /// As much as fits in about so many bytes, starting with what others act on.
     pub fn within(&self, mut bytes: usize) -> Self {
         let mut records: Vec<_> = self.vpas.iter().collect();
@@ -112,6 +125,7 @@ impl Updates {
             bytes = bytes.saturating_sub(serde_json::to_string(record).map_or(0, |json| json.len()));
             bytes > 0
         });
-        Self { vpas: fitting.map(|(vpa, record)| (vpa.clone(), record.clone())).collect() }
+        let vpas = fitting.map(|(vpa, record)| (vpa.clone(), record.clone())).collect();
+        Self { vpas, drains: self.drains.clone(), moving: self.moving }
     }
 }

@@ -99,6 +99,8 @@ pub(super) struct WireVolume {
     name: String,
     persistent_volume_claim: Option<Box<Source>>,
     ephemeral: Option<IgnoredAny>,
+    host_path: Option<IgnoredAny>,
+    empty_dir: Option<EmptyDir>,
     aws_elastic_block_store: Option<Box<Source>>,
     gce_persistent_disk: Option<Box<Source>>,
     cinder: Option<Box<Source>>,
@@ -125,7 +127,19 @@ struct Source {
     read_only: bool,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct EmptyDir {
+    medium: String,
+}
+
 impl WireVolume {
+    pub fn local_name(&self) -> Option<Name> {
+        let is_local =
+            self.host_path.is_some() || self.empty_dir.as_ref().is_some_and(|it| it.medium != "Memory");
+        is_local.then(|| self.name.as_str().into())
+    }
+
     pub fn into_volume(self) -> Option<Volume> {
         match &self.persistent_volume_claim {
             Some(claim) => Some(Volume::Claim(claim.id.clone())),

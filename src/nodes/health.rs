@@ -20,6 +20,8 @@ pub struct Health {
     pub unregistered: u32,
     pub long_unregistered: u32,
     pub is_growing: bool,
+    /// As of the last review for scale-down.
+    pub unneeded: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,7 +42,7 @@ impl Health {
         supplies: &[Supply],
         now: Timestamp,
     ) -> Self {
-        let mut health = Self::default();
+        let mut health = Self { unneeded: cluster.state().removals.unneeded.len(), ..Self::default() };
         for node in cluster.nodes() {
             let is_young =
                 node.created.is_some_and(|created| now.duration_since(created) < settings.max_startup_time.0);
@@ -65,7 +67,7 @@ impl Health {
 }
 
 impl GroupHealth {
-    pub(super) fn of(supply: &Supply, settings: &NodeSettings, now: Timestamp) -> Self {
+    pub(super) fn of(cluster: &Cluster, supply: &Supply, settings: &NodeSettings, now: Timestamp) -> Self {
         let Supply { group, roster, record, .. } = supply;
         let health = Health {
             is_healthy: supply.is_healthy(),
@@ -80,6 +82,11 @@ impl GroupHealth {
             unregistered: roster.unregistered,
             long_unregistered: roster.hopeless,
             is_growing: roster.upcoming() > 0,
+            unneeded: group
+                .present()
+                .flat_map(|it| &it.node)
+                .filter(|it| cluster.state().removals.unneeded.contains_key(*it))
+                .count(),
         };
         let backoff = record.backoff.clone().filter(|backoff| now < backoff.until);
         Self { id: group.id.clone(), min: group.min, max: group.max, target: group.target, health, backoff }

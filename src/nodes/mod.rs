@@ -60,6 +60,8 @@ pub struct Plan {
     pub health: Health,
     pub groups: Vec<GroupHealth>,
     pub unusable: Arc<[BrokenGroup]>,
+    /// The members that have registered and are not yet all that their group promises.
+    pub starting: BTreeSet<Name>,
     /// The one pod that is being explained, with the verdict of every group on it.
     survey: Option<(Key, Vec<Verdict>)>,
 }
@@ -103,7 +105,7 @@ fn plan_and_survey(
     surveyed: Option<&Key>,
     now: Timestamp,
 ) -> Plan {
-    let (sizer, settings) = (Sizer::new(cluster, settings), &settings.nodes);
+    let (sizer, dry_run, settings) = (Sizer::new(cluster, settings), settings.dry_run, &settings.nodes);
     let daemons = daemon_pods(cluster, &sizer);
     let mut supplies: Vec<_> =
         groups.usable.iter().map(|group| Supply::new(cluster, settings, group, &daemons, now)).collect();
@@ -120,8 +122,9 @@ fn plan_and_survey(
     let mut plan = Plan {
         withdrawals: supplies.iter().filter_map(Supply::withdrawal).collect(),
         state: state(cluster, groups, &supplies, &totals),
-        groups: supplies.iter().map(|supply| GroupHealth::of(supply, settings, now)).collect(),
+        groups: supplies.iter().map(|supply| GroupHealth::of(cluster, supply, settings, now)).collect(),
         unusable: groups.broken.iter().cloned().chain(shapeless).collect(),
+        starting: supplies.iter().flat_map(|it| &it.roster.starting).map(|it| it.node.name.clone()).collect(),
         health,
         survey: surveyed.map(|pod| (pod.clone(), Vec::new())),
         ..Plan::default()
@@ -146,6 +149,9 @@ fn plan_and_survey(
             .extend(supply.new_backoff.clone().map(|backoff| Notice::BackedOff(group.id.clone(), backoff)));
     }
     plan.scale_ups = supplies.iter().filter_map(Supply::scale_up).collect();
+    if settings.scale_down.enabled && (plan.health.is_growing || !(dry_run || plan.scale_ups.is_empty())) {
+        plan.state.removals.last_added = Some(now);
+    }
     let mut shared = BTreeMap::new();
     for (pod, supply, is_ordered) in places {
         let answer = shared.entry((supply, is_ordered)).or_insert_with(|| {
@@ -193,6 +199,8 @@ fn place<'a>(
     let mut layout = Layout::of(
         cluster,
         |node| match starting.get(&node.name) {
+            // A drain is undone sooner than a node is bought.
+            None if cluster.state().removals.can_take_back(node) => Some(Arc::new(node.unmarked())),
             None => Some(node.clone()),
             Some(at) => (!supply::is_idle(cluster, node))
                 .then(|| Arc::new(supplies[*at].once_started(node, settings))),
@@ -279,16 +287,21 @@ fn totals(cluster: &Cluster, settings: &NodeSettings, supplies: &[Supply], healt
     totals
 }
 
-/// A group that is broken for now keeps its record.
+/// A group that is broken for now keeps its record. One whose provider is away keeps its next node
+/// too, so that an outage does not change the size of pods.
 fn state(cluster: &Cluster, groups: &NodeGroups, supplies: &[Supply], totals: &Totals) -> State {
-    let kept = groups.broken.iter().filter_map(|group| cluster.state().groups.get_key_value(&group.id));
-    let records = supplies.iter().map(|supply| (&supply.group.id, &supply.record)).chain(kept);
+    let (earlier, is_broken) = (cluster.state(), |id: &Name| groups.broken.iter().any(|it| it.id == *id));
+    let is_away = |id: &Name| groups.is_partial && groups.get(id).is_none() && !is_broken(id);
+    let kept = earlier.groups.iter().filter(|(id, _)| is_broken(id) || is_away(id));
+    let records = kept.chain(supplies.iter().map(|supply| (&supply.group.id, &supply.record)));
+    let awaited = earlier.addable_nodes.iter().filter(|node| is_away(&node.group)).cloned();
     State {
-        addable_nodes: supplies.iter().flat_map(|supply| supply.addable(totals)).collect(),
+        addable_nodes: supplies.iter().flat_map(|supply| supply.addable(totals)).chain(awaited).collect(),
         groups: records
             .filter(|(_, it)| **it != GroupRecord::default())
             .map(|(id, it)| (id.clone(), it.clone()))
             .collect(),
         replies: BTreeMap::new(),
+        removals: earlier.removals.clone(),
     }
 }

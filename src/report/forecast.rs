@@ -7,10 +7,12 @@ use jiff::Timestamp;
 use crate::{
     cluster::Cluster,
     config::Settings,
-    disruption::{self, Facts, Memory, Verdict},
-    model::{Key, NodeGroups, Pod},
-    nodes,
-    providers::cluster_api,
+    disruption::{
+        self, Facts, Memory, Verdict,
+        scale_down::{self, NodeVerdict},
+    },
+    model::{Key, Name, NodeGroups, Pod},
+    nodes, providers,
 };
 
 pub struct Forecast {
@@ -22,14 +24,15 @@ pub struct Forecast {
     pub verdicts: BTreeMap<Key, Vec<Verdict>>,
     /// `None` without a provider.
     pub growth: Option<nodes::Plan>,
-    pub(super) groups: NodeGroups,
+    /// By the name of every node.
+    pub nodes: BTreeMap<Name, NodeVerdict>,
+    groups: NodeGroups,
     before_growth: Cluster,
 }
 
 impl Forecast {
     pub fn new(cluster: &Cluster, settings: Arc<Settings>, facts: &Facts, now: Timestamp) -> Self {
-        let provider = &settings.nodes.cluster_api;
-        let groups = provider.enabled.then(|| cluster_api::groups(cluster, provider));
+        let groups = settings.nodes.has_provider().then(|| providers::known_groups(cluster, &settings.nodes));
         let decide = |before: &Cluster| {
             let growth = groups.as_ref().map(|groups| nodes::plan(before, &settings, groups, now));
             let after = before.with_state(growth.as_ref().map(|it| it.state.clone()).unwrap_or_default());
@@ -47,7 +50,11 @@ impl Forecast {
         let mut verdicts = BTreeMap::<_, Vec<Verdict>>::new();
         all.into_iter().for_each(|it| verdicts.entry(it.vpa.key.clone()).or_default().push(it));
         verdicts.values_mut().for_each(|pods| pods.sort_by(|a, b| a.pod.key.name.cmp(&b.pod.key.name)));
-        Self { cluster, settings, now, verdicts, growth, groups: groups.unwrap_or_default(), before_growth }
+        let (groups, none) = (groups.unwrap_or_default(), nodes::Plan::default());
+        let nodes =
+            scale_down::review((&cluster, &groups, growth.as_ref().unwrap_or(&none)), &settings, facts, now)
+                .verdicts;
+        Self { cluster, settings, now, verdicts, growth, nodes, groups, before_growth }
     }
 
     pub fn verdicts_of(&self, vpa: &Key) -> &[Verdict] {

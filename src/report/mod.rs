@@ -8,6 +8,7 @@ mod document;
 mod explanation;
 mod forecast;
 pub mod html;
+mod node;
 mod plan;
 mod sizes;
 mod terminal;

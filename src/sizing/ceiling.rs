@@ -83,7 +83,7 @@ impl Sizer<'_> {
     }
 
     fn addable_nodes(&self) -> &[AddableNode] {
-        if self.settings.nodes.cluster_api.enabled { &self.cluster.state().addable_nodes } else { &[] }
+        if self.settings.nodes.has_provider() { &self.cluster.state().addable_nodes } else { &[] }
     }
 
     /// Where the pod is allowed, with the room there. `None` if no node can be a ceiling.

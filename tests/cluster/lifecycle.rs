@@ -49,7 +49,7 @@ fn one_apply_installs_everything_and_a_second_resets_nothing() {
         "patch deployments",
         "list secrets",
         "get secret/other",
-        "patch nodes",
+        "delete nodes",
         "create secrets",
         "update lease/other",
     ] {

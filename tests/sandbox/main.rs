@@ -26,11 +26,12 @@ fn main() {
         "
 The cluster stays up until Ctrl-C. In another terminal, paste that line and try:
   kubectl get vpa,pods,nodes,machinedeployments
-  kubectl scale deployment elephant --replicas 8
+  kubectl scale deployment giraffe --replicas 3    # a node comes; scale back, and it goes
   kubectl annotate pods -l app=hamster --overwrite sandbox/cpu=800m    # what they use
   kubectl -n plimsoll edit configmap plimsoll-config
   {plimsoll} plan
   {plimsoll} explain deployment/hamster
+  {plimsoll} explain node/node-1
 
 dashboard  http://127.0.0.1:{dashboard}/
 metrics    http://127.0.0.1:{http}/metrics

@@ -34,6 +34,16 @@ impl Api {
         Self { client, runtime: runtime.clone() }
     }
 
+    /// For another server that speaks JSON on loopback.
+    pub(super) fn plain(port: u16, runtime: &Handle) -> Self {
+        let mut config = Config::new(format!("http://127.0.0.1:{port}").parse().unwrap());
+        (config.root_cert, config.default_retry) = (Some(Vec::new()), false);
+        Self {
+            client: runtime.block_on(async { Client::try_from(config).unwrap() }),
+            runtime: runtime.clone(),
+        }
+    }
+
     pub fn get(&self, path: &str) -> Value {
         self.try_get(path).unwrap_or_else(|refusal| panic!("GET {path}: {refusal:?}"))
     }

@@ -67,6 +67,15 @@ impl Testbed {
         Daemon { child, log: self.scratch().join(log), http_port, webhook_port, dashboard_port }
     }
 
+    /// Runs a command of plimsoll's as an administrator, and returns what it prints.
+    pub fn plimsoll(&self, arguments: &[&str]) -> String {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_plimsoll"));
+        command.env_clear().env("AWS_EC2_METADATA_DISABLED", "true").env("KUBECONFIG", self.kubeconfig());
+        let output = command.args(arguments).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
     /// Routes the shipped Service to a daemon, in place of kube-proxy.
     pub fn connect(&self, daemon: &Daemon) {
         daemon.wait_until_ready();

@@ -5,6 +5,7 @@
 //! panics with a description of whatever went wrong.
 
 mod api;
+mod clouds;
 pub mod control_plane;
 mod daemon;
 mod injector;
@@ -38,6 +39,7 @@ use tokio::runtime::Runtime;
 
 pub use self::{
     api::{Api, Refusal},
+    clouds::RemoteCloud,
     daemon::{Daemon, LEASE},
     kubelet::{Kubelets, PodState},
     machines::Cloud,

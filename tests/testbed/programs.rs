@@ -16,6 +16,7 @@ const ETCD_FROM_CONDA: &str = "3.4.16";
 pub const ETCD_FROM_RELEASES: &str = "3.6.4";
 /// conda-forge's newest.
 const PROMETHEUS: &str = "2.34.0";
+const PYTHON_PACKAGES: [&str; 3] = ["moto[server]==5.2.7", "grpcio==1.86.1", "grpcio-tools==1.86.0"];
 pub const KUBERNETES_PROGRAMS: [&str; 4] =
     ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl"];
 
@@ -71,6 +72,16 @@ pub fn prometheus() -> PathBuf {
         }),
     };
     folder.unwrap_or_else(|error| panic!("Prometheus is not available: {error}")).join("prometheus")
+}
+
+/// A virtual environment with the servers that stand in for AWS and for an externalgrpc provider.
+pub fn python() -> PathBuf {
+    let folder =
+        cached(&format!("python-{}", &sha256(PYTHON_PACKAGES.join(" ").as_bytes())[..8]), |prefix| {
+            run(Command::new("python3").args(["-m", "venv"]).arg(prefix))?;
+            run(Command::new(prefix.join("bin/pip")).args(["install", "--quiet"]).args(PYTHON_PACKAGES))
+        });
+    folder.unwrap_or_else(|error| panic!("moto and grpcio are not available: {error}")).join("python")
 }
 
 fn install(prefix: &Path) -> Result<(), String> {

@@ -5,7 +5,6 @@ use std::{collections::BTreeMap, fs, ops::Range, path::PathBuf, process::Command
 use http_body_util::BodyExt;
 use hyper::{Request, body::Incoming};
 use jiff::Timestamp;
-use kube::{Client, Config};
 use parking_lot::Mutex;
 
 use super::{
@@ -30,19 +29,18 @@ impl Testbed {
     }
 
     pub fn start_prometheus_with(&self, configuration: &str, flags: &[&str]) -> Prometheus {
-        let address = format!("127.0.0.1:{}", self.processes.port());
+        let port = self.processes.port();
         fs::write(self.scratch().join("prometheus.yml"), configuration).unwrap();
         let mut command = Command::new(programs::prometheus());
         command.current_dir(self.scratch()).env_clear().args(flags);
-        command.args(["--web.enable-remote-write-receiver", &format!("--web.listen-address={address}")]);
+        command
+            .args(["--web.enable-remote-write-receiver", &format!("--web.listen-address=127.0.0.1:{port}")]);
         // Samples may be up to half of this older than the newest.
         command.args(["--storage.tsdb.min-block-duration=30d", "--storage.tsdb.max-block-duration=30d"]);
         self.processes.keep(&mut command, "prometheus.log");
 
-        let mut config = Config::new(format!("http://{address}").parse().unwrap());
-        (config.root_cert, config.default_retry) = (Some(Vec::new()), false);
-        let client = self.runtime.block_on(async { Client::try_from(config).unwrap() });
-        let api = Api { client: client.clone(), runtime: self.api.runtime.clone() };
+        let api = Api::plain(port, self.runtime.handle());
+        let client = api.client.clone();
         wait_for("Prometheus", || {
             self.processes.assert_all_running();
             api.try_get("/-/ready")

@@ -1,7 +1,10 @@
 //! What `cargo sandbox` shows. Every line reports something that was read from the cluster, and
 //! the story panics if it does not happen.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use super::{
     Daemon, PodState, Testbed,
@@ -14,6 +17,15 @@ const SETTINGS: &str = "\
 recommender: {interval: 2s}
 updater: {interval: 2s}
 nodes: {interval: 2s, clusterApi: {enabled: true}}
+";
+
+const THRIFTY_SETTINGS: &str = "\
+recommender: {interval: 2s, minHistory: 0s}
+updater: {interval: 2s, minPodAge: 0s}
+nodes:
+  interval: 2s
+  clusterApi: {enabled: true}
+  scaleDown: {enabled: true, unneededTime: 4s, delayAfterAdd: 0s, delayAfterTaint: 2s, maxDrains: 2}
 ";
 
 struct Narrator(Instant);
@@ -44,6 +56,7 @@ pub fn tell() -> (Daemon, Testbed) {
     right_size(&bed, &narrator);
     add_nodes(&bed, &daemon, &narrator);
     node_first(&bed, &narrator);
+    give_back(&bed, &narrator);
     let port = daemon.dashboard_port;
     wait_until("the dashboard", true, || {
         daemon.get(port, "/").is_some_and(|(_, page)| page.contains("giraffe"))
@@ -99,7 +112,7 @@ fn add_nodes(bed: &Testbed, daemon: &Daemon, narrator: &Narrator) {
     println!("\nPods that fit nowhere");
     let workers = machine_deployment("workers", 10, "4", "16Gi");
     bed.create(&workers);
-    bed.create(&deployment("elephant", 5, "1500m", "1Gi"));
+    bed.create(&deployment("elephant", 5, "1500m", "1Gi").using("100m", "200Mi"));
     narrator.say("Created 5 elephant pods of 1500m, and a MachineDeployment of 4-core nodes at size 0.");
     narrator.say(format!("Event: {}", bed.wait_for_event("TriggeredScaleUp", "")));
 
@@ -152,4 +165,37 @@ fn node_first(bed: &Testbed, narrator: &Narrator) {
     assert!(!bed.kubelets.was_ever("giraffe", PodState::Unschedulable), "each node must come first");
     assert_eq!(nodes_told, 6, "each needs a node of its own, and only one");
     narrator.say("Each node came first: no giraffe was ever unschedulable.");
+}
+
+fn give_back(bed: &Testbed, narrator: &Narrator) {
+    println!("\nPods that ask for too much");
+    let before = bed.kubelets.history("elephant").len();
+    bed.configure(THRIFTY_SETTINGS);
+    bed.create(&vpa("elephant", "Recreate"));
+    narrator.say("Each elephant uses only 100m. Gave them a VPA, and turned on scale-down, with hours of waiting cut to seconds.");
+    narrator.say(format!("Event: {}", bed.wait_for_event("EvictedByVPA", "1500m ->")));
+
+    let mut told = BTreeSet::new();
+    wait_until("the number of nodes", 3, || {
+        let nodes = bed.api.list("/api/v1/nodes").len();
+        for event in bed.api.list("/api/v1/namespaces/default/events?fieldSelector=reason%3DScaleDown") {
+            let line = format!("{}: {}", text(&event["involvedObject"]["name"]), text(&event["message"]));
+            if told.insert(line.clone()) {
+                narrator.say(format!("Event on {line}"));
+            }
+        }
+        nodes
+    });
+    let pods = bed.wait_until_ready("elephant", 5);
+    let fewest = bed.kubelets.fewest_ready("elephant", 5).unwrap();
+    assert!(fewest >= 3, "only half of them may be down, and {fewest} were left");
+    let history = bed.kubelets.history("elephant");
+    assert!(
+        history[before..].iter().all(|it| it.state != PodState::Unschedulable),
+        "each must have had a place"
+    );
+    let cpu = text(&pods[0]["spec"]["containers"][0]["resources"]["requests"]["cpu"]);
+    narrator.say(format!(
+        "They request {cpu} now, and 3 of the 6 nodes are gone. At least {fewest} of the 5 were always Ready."
+    ));
 }

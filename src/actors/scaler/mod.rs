@@ -1,7 +1,12 @@
-//! Grows the node groups that `nodes` chooses, and tells each pending pod what was decided.
+//! Grows the node groups that `nodes` chooses, and tells each pending pod what was decided. Then
+//! removes the nodes that are not needed.
 
 mod answers;
+mod fleet;
 mod gauges;
+mod marks;
+mod poller;
+mod removals;
 mod resizes;
 mod status;
 
@@ -15,27 +20,27 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use self::{answers::Answers, resizes::Resizes, status::Status};
-use super::{Term, decide, record_pass, state};
-use crate::{
-    cluster::{Cluster, Kind},
-    config::{ClusterApiSettings, Settings},
-    feed::{self, FeedState},
-    model::{BrokenGroup, NodeGroups, State},
-    nodes,
-    providers::cluster_api,
+use self::{
+    answers::Answers,
+    fleet::{Fleet, Inventory},
+    removals::Reviews,
+    resizes::Resizes,
+    status::Status,
 };
+use super::{Term, decide, record_pass, state};
+use crate::{cluster::Kind, config::Settings, model::State, nodes};
 
 struct Scaler {
     context: Term,
-    /// The client for the cluster that holds Cluster API's objects, once it has been reached.
-    management: watch::Receiver<Option<Client>>,
+    fleet: Fleet,
     /// Read from the cluster once. After that this is the original, and the ConfigMap its copy.
     state: Option<State>,
     /// The cache's count of news at the last pass.
     news_seen: u64,
-    templates_read: Option<Instant>,
+    /// What the ConfigMap was last seen, or made, to hold.
+    published: Option<State>,
     resizes: Resizes,
+    reviews: Reviews,
     answers: Answers,
     status: Status,
 }
@@ -44,17 +49,20 @@ struct Scaler {
 #[derive(Clone, Copy, PartialEq)]
 enum Pass {
     Done,
+    /// A removal is under way.
+    Busy,
     RetrySoon,
 }
 
 pub async fn run(context: Term, management: watch::Receiver<Option<Client>>) {
     let mut scaler = Scaler {
         context: context.clone(),
-        management,
+        fleet: Fleet::new(context.clone(), management),
         state: None,
         news_seen: 0,
-        templates_read: None,
+        published: None,
         resizes: Resizes::default(),
+        reviews: Reviews::default(),
         answers: Answers::default(),
         status: Status::default(),
     };
@@ -73,7 +81,9 @@ impl Scaler {
         let mut edits = self.context.settings.subscribe();
         tokio::select! {
             () = sleep(QUIET_SPELL), if outcome == Pass::RetrySoon => {}
+            () = sleep(BUSY_PAUSE), if outcome == Pass::Busy => {}
             () = self.news_since(self.news_seen) => {}
+            () = self.fleet.news.notified() => {}
             _ = edits.changed() => {}
         }
     }
@@ -94,37 +104,43 @@ impl Scaler {
     }
 
     async fn pass(&mut self, settings: &Settings) -> Pass {
-        let (context, provider) = (self.context.clone(), &settings.nodes.cluster_api);
-        let client = self.management.borrow().clone().filter(|_| provider.enabled);
-        let client = client.map(|client| context.mandate.guard(client, &context.pulse));
-        if let Some(client) = &client {
-            self.read_templates(client, provider).await;
-        }
+        let context = self.context.clone();
+        self.fleet.prepare(&settings.nodes).await;
+        self.published = Some(context.store.snapshot().state().clone());
         // Without a provider the pending pods are another autoscaler's business.
-        if !provider.enabled {
+        if !settings.nodes.has_provider() {
             self.news_seen = context.store.snapshot().scaler_news();
             self.answers.tell(&context, &[], &Default::default());
             gauges::measure(&context.gauges, None);
-            return Pass::Done;
+            if context.store.live(Kind::CORE).is_err() {
+                return Pass::Done;
+            }
+            return self.shrink(settings, &Inventory::default(), &nodes::Plan::default()).await;
         }
         let mut is_confirmed = settings.dry_run;
-        let (cluster, outage, groups, mut plan) = loop {
-            let (outage, cluster) = (self.outage(), context.store.snapshot());
-            self.news_seen = cluster.scaler_news();
-            let Ok(outage) = outage else { return Pass::RetrySoon };
-            let groups = self.resizes.with_own_writes(self.groups(&cluster, provider, outage.as_ref()));
+        let (cluster, inventory, mut plan) = loop {
+            self.news_seen = context.store.snapshot().scaler_news();
+            let Ok((cluster, mut inventory)) = self.fleet.list(&settings.nodes).await else {
+                return Pass::RetrySoon;
+            };
+            self.resizes.apply_own_writes(&mut inventory);
             let remembered = self.state.get_or_insert_with(|| cluster.state().clone());
             let plan = decide("scaler", || {
-                nodes::plan(&cluster.with_state(remembered.clone()), settings, &groups, Timestamp::now())
+                nodes::plan(
+                    &cluster.with_state(remembered.clone()),
+                    settings,
+                    &inventory.groups,
+                    Timestamp::now(),
+                )
             });
             if mem::replace(&mut is_confirmed, true)
                 || plan.scale_ups.is_empty() && plan.withdrawals.is_empty()
             {
-                break (cluster, outage, groups, plan);
+                break (cluster, inventory, plan);
             }
             // A group needs no such check, because its resize is conditional.
             match context.store.rule_out_a_hang(&[Kind::Pod, Kind::Node, Kind::ConfigMap]).await {
-                Ok(false) => break (cluster, outage, groups, plan),
+                Ok(false) => break (cluster, inventory, plan),
                 Ok(true) => {}
                 Err(state) => {
                     tracing::warn!(cause = %state, "resizing no group");
@@ -136,77 +152,33 @@ impl Scaler {
             return Pass::RetrySoon;
         }
 
-        let outcomes = self.resizes.carry_out(client.as_ref(), &cluster, settings, &groups, &mut plan).await;
-        if outage.is_none() {
-            let remembered = self.state.insert(plan.state.clone());
-            if cluster.state() != remembered {
-                state::publish(&context, cluster.own_namespace(), State::KEY, remembered).await;
-            }
-        }
+        let outcomes = self.resizes.carry_out((&context, &cluster, &inventory), settings, &mut plan).await;
+        let has_written = !(outcomes.is_empty() || settings.dry_run);
+        let is_changing = plan.health.is_growing || plan.state.removals.is_busy() || has_written;
+        self.fleet.set_pace(&settings.nodes, !is_changing, has_written);
+        self.remember(plan.state.clone()).await;
+        self.fleet.publish(&cluster, &inventory).await;
         block_in_place(|| self.answers.tell(&context, &plan.answers, &outcomes));
         self.status.publish(&context, settings, &plan, &outcomes).await;
         // A failure is followed at once by the next group.
         if outcomes.values().any(resizes::Outcome::calls_for_a_new_plan) {
-            Pass::RetrySoon
-        } else {
-            Pass::Done
+            return Pass::RetrySoon;
         }
+        self.shrink(settings, &inventory, &plan).await
     }
 
-    /// What keeps the groups from being known. An error means that it is too early to say.
-    fn outage(&self) -> Result<Option<FeedState>, ()> {
-        let store = &self.context.store;
-        let is_passing =
-            |state: &FeedState| !matches!(state, FeedState::Failing(_, failure) if !failure.is(410));
-        let optional = Kind::OPTIONAL.iter().filter_map(|kind| store.live(&[*kind]).err());
-        let outage = store.live(Kind::CLUSTER_API).err();
-        let must_wait = store.live(Kind::CORE).is_err()
-            || outage.as_ref().map_or_else(|| optional.into_iter().any(|it| is_passing(&it)), is_passing);
-        if must_wait { Err(()) } else { Ok(outage) }
-    }
-
-    fn groups(
-        &self,
-        cluster: &Cluster,
-        provider: &ClusterApiSettings,
-        outage: Option<&FeedState>,
-    ) -> NodeGroups {
-        if let Some(outage) = outage {
-            return NodeGroups {
-                usable: Vec::new(),
-                broken: vec![BrokenGroup { id: "clusterApi".into(), problem: outage.to_string() }],
-            };
+    /// Returns whether the ConfigMap holds it.
+    async fn remember(&mut self, state: State) -> bool {
+        let (state, cluster) = (self.state.insert(state), self.context.store.snapshot());
+        if self.published.as_ref() != Some(state)
+            && state::publish(&self.context, cluster.own_namespace(), State::KEY, state).await
+        {
+            self.published = Some(state.clone());
         }
-        let mut groups = cluster_api::groups(cluster, provider);
-        if let Err(outage) = self.context.store.live(&[Kind::MachinePool]) {
-            let pools = groups
-                .usable
-                .extract_if(.., |group| group.id.starts_with("MachinePool/"))
-                .map(|pool| pool.id);
-            let ids = ["MachinePool/*".into()].into_iter().chain(pools);
-            groups.broken.extend(ids.map(|id| BrokenGroup { id, problem: outage.to_string() }));
-        }
-        groups
-    }
-
-    /// A new template is read before its group is judged, and all of them once a minute.
-    async fn read_templates(&mut self, client: &Client, provider: &ClusterApiSettings) {
-        let (store, cluster) = (&self.context.store, self.context.store.snapshot());
-        let mut templates = cluster_api::templates(&cluster, provider);
-        cluster
-            .infrastructure_templates()
-            .filter(|it| !templates.contains(it))
-            .for_each(|it| store.set_infrastructure(it, None));
-        if self.templates_read.is_some_and(|read| read.elapsed() < TEMPLATE_LIFE) {
-            templates.retain(|template| cluster.infrastructure(template).is_none());
-        } else {
-            self.templates_read = Some(Instant::now());
-        }
-        let _ = timeout(LONGEST_TEMPLATE_READ, feed::read_infrastructure(store, client, templates)).await;
+        self.published == self.state
     }
 }
 
 const QUIET_SPELL: Duration = Duration::from_millis(500);
+const BUSY_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_BATCH: Duration = Duration::from_millis(1800);
-const TEMPLATE_LIFE: Duration = Duration::from_mins(1);
-const LONGEST_TEMPLATE_READ: Duration = Duration::from_secs(5);

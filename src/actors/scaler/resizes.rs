@@ -1,26 +1,37 @@
-//! Writes the groups' sizes, and remembers each write until the watch shows it.
+//! Writes the groups' sizes, and remembers each write until a listing shows it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
-use kube::Client;
+use tokio::time::{Instant, timeout};
 
+use super::fleet::Inventory;
 use crate::{
+    actors::Term,
     cluster::Cluster,
     config::Settings,
-    feed::Failure,
-    model::{Name, NodeGroup, NodeGroups, Setback},
+    model::{Name, NodeGroup, Setback},
     nodes::{self, Notice, Plan},
-    providers::cluster_api,
+    providers::{Resize, ResizeError},
 };
 
 #[derive(Default)]
 pub struct Resizes {
-    /// The version that a write superseded, and the target that it set.
-    written: BTreeMap<Name, (Name, u32)>,
+    written: BTreeMap<Name, Written>,
     /// Failures in a row that may have been passing ones.
     strikes: BTreeMap<Name, u32>,
+    /// The groups whose growth got no answer and never showed, with the cause.
+    lapsed: BTreeMap<Name, String>,
+}
+
+struct Written {
+    at: Instant,
+    superseded: Name,
+    target: u32,
+    doomed: Vec<Name>,
+    /// Why it is not known to have landed.
+    doubt: Option<String>,
 }
 
 pub enum Outcome {
@@ -28,8 +39,10 @@ pub enum Outcome {
     DryRun,
     /// The group changed meanwhile, or the failure may pass.
     Unsettled,
+    /// There was no answer, and it is taken to have landed.
+    InDoubt,
     Refused,
-    WithdrawalFailed(Failure),
+    WithdrawalFailed(ResizeError),
 }
 
 impl Outcome {
@@ -39,96 +52,131 @@ impl Outcome {
 }
 
 impl Resizes {
-    pub fn with_own_writes(&mut self, mut groups: NodeGroups) -> NodeGroups {
-        self.written.retain(|id, (superseded, target)| {
-            let stale =
-                groups.usable.iter_mut().find(|group| group.id == *id && group.version == *superseded);
-            stale.map(|group| group.target = *target).is_some()
+    pub fn apply_own_writes(&mut self, Inventory { groups, origins, .. }: &mut Inventory) {
+        self.written.retain(|id, Written { at, superseded, target, doomed, doubt }| {
+            let Some(group) = groups.usable.iter_mut().find(|group| group.id == *id) else {
+                return at.elapsed() < LONGEST_LAG;
+            };
+            let is_older = origins.get(id).is_some_and(|(_, listed)| listed < at);
+            let is_unchanged = group.version == *superseded;
+            if !(is_older || is_unchanged && at.elapsed() < LONGEST_LAG) {
+                let cause = doubt.take().filter(|_| is_unchanged && *target > group.target);
+                self.lapsed.extend(cause.map(|cause| (id.clone(), cause)));
+                return false;
+            }
+            group.target = *target;
+            group
+                .instances
+                .iter_mut()
+                .filter(|it| doomed.contains(&it.id))
+                .for_each(|it| it.terminating = true);
+            true
         });
-        groups
     }
 
     /// Returns the outcome for each group, and enters it in the plan's state and notices.
     pub async fn carry_out(
         &mut self,
-        client: Option<&Client>,
-        cluster: &Cluster,
+        (context, cluster, inventory): (&Term, &Cluster, &Inventory),
         settings: &Settings,
-        groups: &NodeGroups,
         plan: &mut Plan,
     ) -> BTreeMap<Name, Outcome> {
+        let mut outcomes = BTreeMap::new();
+        for (group, cause) in std::mem::take(&mut self.lapsed) {
+            outcomes.insert(group.clone(), back_off(&group, cause, settings, plan));
+        }
         let growth = plan.scale_ups.iter().map(|up| (&up.group, up.to, &[][..]));
         let changes = growth.chain(plan.withdrawals.iter().map(|it| (&it.group, it.to, &it.instances[..])));
-        let Some(client) = client.filter(|_| !settings.dry_run) else {
-            let outcome = || if settings.dry_run { Outcome::DryRun } else { Outcome::Unsettled };
-            return changes.map(|(group, ..)| (group.clone(), outcome())).collect();
-        };
-        let (began, mut writes) = (Timestamp::now(), Vec::new());
-        for (id, size, doomed) in changes {
-            writes.extend(groups.usable.iter().find(|group| group.id == *id).map(|group| async move {
-                (
-                    group,
-                    size,
-                    cluster_api::resize(client, cluster, group, size, doomed).await.map_err(Failure::from),
-                )
+        let changes: Vec<_> = changes.filter(|(group, ..)| !outcomes.contains_key(*group)).collect();
+        if settings.dry_run {
+            return changes.into_iter().map(|(group, ..)| (group.clone(), Outcome::DryRun)).collect();
+        }
+        let began = Timestamp::now();
+        let results = self.write((context, cluster, inventory), changes).await;
+        self.strikes
+            .retain(|id, _| results.iter().any(|(group, _, result)| group.id == *id && result.is_err()));
+        for (group, size, result) in results {
+            let added = size.checked_sub(group.target);
+            if let Some(added) = added.filter(|_| matches!(result, Ok(()) | Err(ResizeError::InDoubt(_)))) {
+                nodes::note_resize(&mut plan.state, &group.id, (group.target, size), began);
+                metrics::counter!("plimsoll_nodes_added_total", "group" => group.id.to_string())
+                    .increment(added.into());
+                metrics::counter!("cluster_autoscaler_scaled_up_nodes_total").increment(added.into());
+            }
+            let outcome = match result {
+                Ok(()) => Outcome::Done,
+                Err(ResizeError::Changed) => Outcome::Unsettled,
+                Err(ResizeError::InDoubt(_)) => Outcome::InDoubt,
+                Err(error) if added.is_none() => Outcome::WithdrawalFailed(error),
+                // It may have landed, so trying the same group again is safe, and turning to another is not.
+                Err(ResizeError::Passing(_)) if self.strike(&group.id) < MOST_STRIKES => Outcome::Unsettled,
+                Err(error) => back_off(&group.id, failed(size, &error), settings, plan),
+            };
+            outcomes.insert(group.id.clone(), outcome);
+        }
+        outcomes
+    }
+
+    /// Each change is of a group, to a size, with the instances that go.
+    pub async fn write<'a>(
+        &mut self,
+        (context, cluster, inventory): (&Term, &Cluster, &'a Inventory),
+        changes: Vec<(&Name, u32, &[Name])>,
+    ) -> Vec<(&'a NodeGroup, u32, Result<(), ResizeError>)> {
+        let (may_write, mut writes) = (|| context.mandate.is_valid(), Vec::new());
+        for (id, to, doomed) in changes {
+            let found = inventory.groups.get(id).zip(inventory.origins.get(id));
+            writes.extend(found.map(|(group, (provider, _))| {
+                let write = timeout(
+                    LONGEST_WRITE,
+                    provider.resize(cluster, Resize { group, to, doomed, may_write: &may_write }),
+                );
+                let late =
+                    |_| Err(ResizeError::InDoubt(format!("no answer within {}s", LONGEST_WRITE.as_secs())));
+                async move { (group, to, doomed, write.await.unwrap_or_else(late)) }
             }));
         }
         let results: Vec<_> = stream::iter(writes).buffer_unordered(CONCURRENT_WRITES).collect().await;
-        self.strikes
-            .retain(|id, _| results.iter().any(|(group, _, result)| group.id == *id && result.is_err()));
-        let outcomes = results.into_iter().map(|(group, size, result)| {
-            let outcome = match result {
-                Ok(()) => self.note_success(group, size, plan, began),
-                Err(failure) => self.note_failure(group, size, failure, settings, plan),
-            };
-            (group.id.clone(), outcome)
+        let results = results.into_iter().map(|(group, target, doomed, result)| {
+            match &result {
+                Ok(()) => tracing::info!(group = %group.id, from = group.target, to = target, "resized"),
+                Err(ResizeError::Changed) => {}
+                Err(error) => tracing::warn!(group = %group.id, %error, "cannot resize"),
+            }
+            if let Ok(()) | Err(ResizeError::InDoubt(_)) = result {
+                let earlier = self.written.remove(&group.id).into_iter().flat_map(|it| it.doomed);
+                let written = Written {
+                    at: Instant::now(),
+                    superseded: group.version.clone(),
+                    target,
+                    doomed: earlier.chain(doomed.iter().cloned()).collect(),
+                    doubt: result.as_ref().err().map(|error| failed(target, error)),
+                };
+                self.written.insert(group.id.clone(), written);
+            }
+            (group, target, result)
         });
-        outcomes.collect()
+        results.collect()
     }
 
-    fn note_success(&mut self, group: &NodeGroup, size: u32, plan: &mut Plan, began: Timestamp) -> Outcome {
-        self.written.insert(group.id.clone(), (group.version.clone(), size));
-        tracing::info!(group = %group.id, from = group.target, to = size, "resized");
-        if let Some(added) = size.checked_sub(group.target) {
-            nodes::note_resize(&mut plan.state, &group.id, (group.target, size), began);
-            metrics::counter!("plimsoll_nodes_added_total", "group" => group.id.to_string())
-                .increment(added.into());
-            metrics::counter!("cluster_autoscaler_scaled_up_nodes_total").increment(added.into());
-        }
-        Outcome::Done
+    fn strike(&mut self, group: &Name) -> u32 {
+        *self.strikes.entry(group.clone()).and_modify(|strikes| *strikes += 1).or_insert(1)
     }
+}
 
-    fn note_failure(
-        &mut self,
-        group: &NodeGroup,
-        size: u32,
-        failure: Failure,
-        settings: &Settings,
-        plan: &mut Plan,
-    ) -> Outcome {
-        if failure.is(409) || failure.is(404) {
-            return Outcome::Unsettled;
-        }
-        tracing::warn!(group = %group.id, error = %failure, "cannot resize");
-        if size < group.target {
-            return Outcome::WithdrawalFailed(failure);
-        }
-        // A write without an answer may have landed. It is conditional, so trying the same group
-        // again is safe, and turning to another is not.
-        let strikes = self.strikes.entry(group.id.clone()).or_default();
-        *strikes += 1;
-        if *strikes < MOST_STRIKES && !matches!(failure, Failure::Refused { code: 400..429, .. }) {
-            return Outcome::Unsettled;
-        }
-        let record = plan.state.groups.entry(group.id.clone()).or_default();
-        let cause = (Setback::ResizeRefused, format!("the resize to {size} failed: {failure}"));
-        plan.notices.push(Notice::BackedOff(
-            group.id.clone(),
-            nodes::back_off(record, &settings.nodes, cause, Timestamp::now()),
-        ));
-        Outcome::Refused
-    }
+fn failed(size: u32, error: &ResizeError) -> String {
+    format!("the resize to {size} failed: {error}")
+}
+
+fn back_off(group: &Name, cause: String, settings: &Settings, plan: &mut Plan) -> Outcome {
+    let record = plan.state.groups.entry(group.clone()).or_default();
+    let backoff = nodes::back_off(record, &settings.nodes, (Setback::ResizeRefused, cause), Timestamp::now());
+    plan.notices.push(Notice::BackedOff(group.clone(), backoff));
+    Outcome::Refused
 }
 
 const CONCURRENT_WRITES: usize = 8;
 const MOST_STRIKES: u32 = 3;
+const LONGEST_WRITE: Duration = Duration::from_secs(40);
+/// A write that no listing has shown by then did not land.
+const LONGEST_LAG: Duration = Duration::from_mins(1);

@@ -116,12 +116,11 @@ impl Status {
                 "Max total nodes in cluster reached: see nodes.maxNodesTotal".into(),
             );
         }
-        let Some(subject) = &self.config_map else { return };
         for ScaleUp { group, from, to, max } in
             plan.scale_ups.iter().filter(|up| matches!(outcomes.get(&up.group), Some(Outcome::Done)))
         {
-            context.events.once(
-                subject.clone(),
+            self.note(
+                context,
                 "ScaledUpGroup",
                 format!("Scale-up: group {group} size set to {to} instead of {from} (max: {max})"),
             );
@@ -132,7 +131,7 @@ impl Status {
                     let message = format!(
                         "Group {group} size set to {to} instead of {from}, to remove machines that will not register"
                     );
-                    context.events.once(subject.clone(), "DeleteUnregistered", message);
+                    self.note(context, "DeleteUnregistered", message);
                 }
                 Some(Outcome::WithdrawalFailed(error)) => {
                     self.warn(
@@ -143,6 +142,12 @@ impl Status {
                 }
                 _ => {}
             }
+        }
+    }
+
+    pub fn note(&self, context: &Context, reason: &'static str, message: String) {
+        if let Some(subject) = self.config_map.clone() {
+            context.events.once(subject, reason, message);
         }
     }
 
@@ -202,12 +207,16 @@ impl Status {
     fn blocks(&mut self, group: &Name, health: &Health, growth: &'static str, now: Timestamp) -> Value {
         let mut blocks = json!({});
         let standing = if health.is_healthy { "Healthy" } else { "Unhealthy" };
-        for (block, status) in [("health", standing), ("scaleUp", growth), ("scaleDown", "NoCandidates")] {
+        let surplus = if health.unneeded > 0 { "CandidatesPresent" } else { "NoCandidates" };
+        for (block, status) in [("health", standing), ("scaleUp", growth), ("scaleDown", surplus)] {
             let (last, since) = self.transitions.entry((group.clone(), block)).or_insert((status, now));
             if std::mem::replace(last, status) != status {
                 *since = now;
             }
             blocks[block] = json!({"status": status, "lastProbeTime": format!("{now:.0}"), "lastTransitionTime": format!("{since:.0}")});
+        }
+        if health.unneeded > 0 {
+            blocks["scaleDown"]["candidates"] = health.unneeded.into();
         }
         blocks["health"]["nodeCounts"] = json!({
             "registered": {

@@ -1,4 +1,4 @@
-//! The writes to pods. Each is conditional on the UID, as a StatefulSet's next pod has the same name.
+//! The writes that resize a pod. Each is conditional on the UID, as a StatefulSet's next pod has the same name.
 
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use jiff::Timestamp;
@@ -13,23 +13,9 @@ use crate::{
     cluster::Originals,
     disruption::{Action, Patch},
     feed::Failure,
-    model::{Key, Pod, Resize, joined},
+    model::{Pod, Resize, joined},
     sizing::{BOOST_ANNOTATION, CAPS_ANNOTATION},
 };
-
-pub async fn evict(client: &Client, pod: &Pod) -> Result<(), Failure> {
-    let Key { namespace, name } = &pod.key;
-    let body = json!({
-        "apiVersion": "policy/v1",
-        "kind": "Eviction",
-        "metadata": {"namespace": namespace, "name": name},
-        "deleteOptions": {"preconditions": {"uid": pod.uid}},
-    });
-    let request =
-        pods(pod).create_subresource("eviction", name, &Default::default(), body.to_string().into_bytes())?;
-    client.request_text(request).await?;
-    Ok(())
-}
 
 /// The written values are recorded first: without them, the next size would start from this one.
 pub async fn resize(client: &Client, pod: &Pod, action: &Action, patch: &Patch) -> Result<(), Failure> {

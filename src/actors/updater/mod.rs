@@ -1,6 +1,7 @@
 //! Resizes and evicts the pods that `disruption` chooses, and publishes what it learns.
 
 mod calls;
+mod drains;
 pub mod findings;
 mod pace;
 mod reports;
@@ -15,7 +16,7 @@ use tokio::{
 };
 
 use self::{pace::Bucket, reports::Reports};
-use super::{Term, decide, record_pass, state};
+use super::{Term, decide, eviction::evict, record_pass, state};
 use crate::{
     cluster::{Cluster, Kind},
     config::Settings,
@@ -36,6 +37,9 @@ struct Updater {
     news_seen: u64,
     /// When the rate limit next lets a waiting pod go.
     next_token: Option<Duration>,
+    /// When a drain that is under way is next looked at.
+    next_drain: Option<Duration>,
+    leading_since: Timestamp,
 }
 
 pub async fn run(context: Term, registration: watch::Receiver<Result<(), String>>) {
@@ -49,6 +53,8 @@ pub async fn run(context: Term, registration: watch::Receiver<Result<(), String>
         reports: Reports::new(context.clone()),
         news_seen: 0,
         next_token: None,
+        next_drain: None,
+        leading_since: Timestamp::now(),
     };
     // The first interval gives the API server time to take up the webhook's registration.
     let mut last = Instant::now();
@@ -69,7 +75,7 @@ pub async fn run(context: Term, registration: watch::Receiver<Result<(), String>
 impl Updater {
     async fn wake(&self) {
         let token = async {
-            match self.next_token {
+            match self.next_token.into_iter().chain(self.next_drain).min() {
                 Some(wait) => sleep(wait).await,
                 None => future::pending().await,
             }
@@ -90,6 +96,16 @@ impl Updater {
         (self.news_seen, self.next_token) = (store.snapshot().updater_news(), None);
         if let Err(state) = store.live(Kind::CORE) {
             return tracing::warn!(cause = %state, "changing no pod");
+        }
+        // A drain goes first: its node is paid for while it waits.
+        let began = Instant::now();
+        self.next_drain = None;
+        if store.snapshot().state().removals.draining().next().is_some() {
+            let drained = self.drain(settings).await;
+            self.next_drain = Some((5 * began.elapsed()).clamp(DRAIN_PAUSE, FRESH));
+            if let Err(state) = drained {
+                return tracing::warn!(cause = %state, "changing no pod");
+            }
         }
         if acts {
             let (cluster, verdicts) = match self.decide(settings).await {
@@ -135,10 +151,7 @@ impl Updater {
             }
             if !is_confirmed && verdicts.iter().any(|it| it.decision.is_ok()) {
                 is_confirmed = true;
-                // Events only explain, and their watch cannot resume cheaply.
-                let mut kinds = Kind::CORE.to_vec();
-                kinds.retain(|kind| !matches!(kind, Kind::Event | Kind::FailedCreate));
-                if self.context.store.rule_out_a_hang(&kinds).await? {
+                if self.rule_out_a_hang().await? {
                     continue;
                 }
             }
@@ -146,10 +159,7 @@ impl Updater {
                 |it: &Verdict| it.decision.as_ref().map_or_else(Hold::is_demand, |it| it.patch().is_none());
             if !is_probed && verdicts.iter().any(needs_webhook) {
                 let began = Instant::now();
-                let registration = self.registration.borrow().clone();
-                facts.webhook = findings::probe(&self.context, cluster.own_namespace())
-                    .await
-                    .map_err(|cause| registration.err().unwrap_or(cause));
+                facts.webhook = self.probe_webhook(&cluster).await;
                 is_probed = true;
                 if facts.webhook.is_err() || began.elapsed() > QUIET_SPELL {
                     continue;
@@ -157,6 +167,20 @@ impl Updater {
             }
             return Ok((cluster, verdicts));
         }
+    }
+
+    async fn rule_out_a_hang(&self) -> Result<bool, FeedState> {
+        // Events only explain, and their watch cannot resume cheaply.
+        let mut kinds = Kind::CORE.to_vec();
+        kinds.retain(|kind| !matches!(kind, Kind::Event | Kind::FailedCreate));
+        self.context.store.rule_out_a_hang(&kinds).await
+    }
+
+    async fn probe_webhook(&self, cluster: &Cluster) -> Result<(), String> {
+        let registration = self.registration.borrow().clone();
+        findings::probe(&self.context, cluster.own_namespace())
+            .await
+            .map_err(|cause| registration.err().unwrap_or(cause))
     }
 
     /// An upgrade can change the answer. If there is none the last stands, or else the best case:
@@ -207,7 +231,7 @@ impl Updater {
             }
             None => {
                 self.evictions.spend();
-                calls::evict(&self.context.client, pod).await
+                evict(&self.context.client, pod, None).await
             }
         };
         self.reports.outcome(verdict, action, &result);
@@ -227,6 +251,7 @@ impl Updater {
 }
 
 const QUIET_SPELL: Duration = Duration::from_millis(500);
+const DRAIN_PAUSE: Duration = Duration::from_secs(1);
 const FRESH: Duration = Duration::from_secs(10);
 const DISCOVERY_LIFE: Duration = Duration::from_mins(10);
 /// A ConfigMap holds 1 MiB, and the scaler needs its part.

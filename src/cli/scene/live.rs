@@ -7,11 +7,11 @@ use futures_util::future::try_join_all;
 use super::{Scene, Source};
 use crate::{
     cli::{ClusterArguments, Failed, complain, output::progress},
-    cluster::Kind,
-    config::ClusterApiSettings,
+    cluster::{Cluster, Kind},
+    config::NodeSettings,
     feed::{self, Connection, FeedState, Store},
-    model::Name,
-    providers::cluster_api,
+    model::{Name, NodeGroups},
+    providers::{self, NodeIds, Remote, cluster_api},
     recommend::Histories,
     usage,
 };
@@ -29,12 +29,14 @@ pub async fn read(source: &Source) -> Result<Scene, Failed> {
     )
     .await?;
     let settings = source.settings(&store.snapshot())?;
-    if settings.nodes.cluster_api.enabled {
-        read_groups(&store, &connection, &settings.nodes.cluster_api).await?;
-    }
+    read_groups(&store, &connection, &settings.nodes).await?;
     let targets = store.snapshot().vpas().map(|vpa| vpa.target.clone()).collect();
     feed::read_scales(&store, &connection.client, targets).await;
-    let cluster = store.snapshot();
+    let mut cluster = store.snapshot();
+    // What the daemon has published goes with its own settings.
+    if source.config.is_some() || cluster.published_groups().is_none() {
+        cluster = with_remote_groups(&cluster, &connection, &settings.nodes).await;
+    }
     let usage = usage::read(&connection.client, &cluster, &settings, None).await;
     drop(bar);
     for (kind, key, error) in cluster.unreadable() {
@@ -52,16 +54,26 @@ pub async fn read(source: &Source) -> Result<Scene, Failed> {
     })
 }
 
-async fn read_groups(store: &Store, own: &Connection, provider: &ClusterApiSettings) -> Result<(), Failed> {
+async fn with_remote_groups(cluster: &Cluster, own: &Connection, settings: &NodeSettings) -> Cluster {
+    let mut groups = NodeGroups::default();
+    for remote in Remote::enabled(settings) {
+        let listed = providers::list(&*remote.open(own.client.clone()), cluster).await;
+        groups.merge(listed.unwrap_or_else(|problem| NodeGroups::outage(remote.name(), problem)));
+    }
+    cluster.with_published_groups(NodeIds::of(cluster).join(groups))
+}
+
+async fn read_groups(store: &Store, own: &Connection, settings: &NodeSettings) -> Result<(), Failed> {
+    let provider = &settings.cluster_api;
     let management = match &*provider.kubeconfig {
-        "" => own.clone(),
+        path if path.is_empty() || !provider.enabled => own.clone(),
         path => Connection::open(Some(Path::new(path)), None).await.map_err(|error| {
             Failed::AtRunTime(format!(
                 "nodes.clusterApi.kubeconfig: {error}. With --config, the settings can name a file of yours"
             ))
         })?,
     };
-    let lists = Kind::CLUSTER_API.iter().chain(Kind::OPTIONAL).map(|&kind| match kind.is_cluster_api() {
+    let lists = Kind::of_providers(settings).into_iter().map(|kind| match kind.is_cluster_api() {
         true => list(store, &management, kind, provider.only_namespace()),
         false => list(store, own, kind, None),
     });

@@ -3,6 +3,8 @@
 pub enum Fate {
     /// The value goes to this key.
     Setting(&'static str, Form),
+    /// `autoscaler` converts it, to these keys.
+    Converted(&'static str),
     /// It changed nothing that plimsoll does differently, for this reason.
     Needless(&'static str),
     /// Someone must act, as this says.
@@ -17,15 +19,13 @@ pub enum Form {
     List,
     /// A number, which takes this suffix to become a quantity.
     Unit(&'static str),
-    /// `min:max`, of which the second takes this suffix.
-    UpperEnd(&'static str),
     Percent,
     /// The value of this label, as a PromQL matcher.
     Matcher(&'static str),
 }
 
-use Fate::{Manual, Needless, Setting};
-use Form::{List, Matcher, Number, Percent, Switch, Text, Unit, UpperEnd};
+use Fate::{Converted, Manual, Needless, Setting};
+use Form::{List, Matcher, Number, Percent, Switch, Text, Unit};
 
 /// A name that ends in `*` stands for all that begin so.
 #[rustfmt::skip]
@@ -84,8 +84,8 @@ pub const FLAGS: &[(&[&str], Fate)] = &[
     (&["eviction-rate-burst"], Setting("updater.rateLimit.burst", Number)),
     (&["scan-interval"], Setting("nodes.interval", Text)),
     (&["max-nodes-total"], Setting("nodes.maxNodesTotal", Number)),
-    (&["cores-total"], Setting("nodes.maxCoresTotal", UpperEnd(""))),
-    (&["memory-total"], Setting("nodes.maxMemoryTotal", UpperEnd("Gi"))),
+    (&["cores-total"], Converted("nodes.scaleDown.minCoresTotal and nodes.maxCoresTotal")),
+    (&["memory-total"], Converted("nodes.scaleDown.minMemoryTotal and nodes.maxMemoryTotal")),
     (&["expander"], Setting("nodes.expanders", List)),
     (&["balance-similar-node-groups"], Setting("nodes.balanceSimilarGroups", Switch)),
     (&["balancing-ignore-label"], Setting("nodes.balancingIgnoredLabels", List)),
@@ -103,11 +103,35 @@ pub const FLAGS: &[(&[&str], Fate)] = &[
     (&["max-total-unready-percentage"], Setting("nodes.unhealthyBeyond.unreadyFraction", Percent)),
     (&["namespace"], Setting("nodes.configMapNamespace", Text)),
     (&["write-status-configmap"], Setting("nodes.writeStatus", Switch)),
-    (&["cloud-provider"], Manual("stop cluster-autoscaler, and then enable nodes.clusterApi; no other provider is in this version")),
-    (&["cloud-config", "clusterapi-cloud-config-authoritative"], Manual("mount a management cluster's kubeconfig, and set nodes.clusterApi.kubeconfig")),
-    (&["node-group-auto-discovery"], Manual("write it under nodes.clusterApi.discovery")),
+    (&["scale-down-enabled"], Setting("nodes.scaleDown.enabled", Switch)),
+    (&["scale-down-utilization-threshold"], Setting("nodes.scaleDown.utilizationThreshold", Number)),
+    (&["scale-down-gpu-utilization-threshold"], Setting("nodes.scaleDown.gpuUtilizationThreshold", Number)),
+    (&["ignore-daemonsets-utilization"], Setting("nodes.scaleDown.ignoreDaemonSets", Switch)),
+    (&["ignore-mirror-pods-utilization"], Setting("nodes.scaleDown.ignoreMirrorPods", Switch)),
+    (&["scale-down-unneeded-time"], Setting("nodes.scaleDown.unneededTime", Text)),
+    (&["scale-down-unready-time"], Setting("nodes.scaleDown.unreadyTime", Text)),
+    (&["scale-down-delay-after-add"], Setting("nodes.scaleDown.delayAfterAdd", Text)),
+    (&["scale-down-delay-after-delete"], Setting("nodes.scaleDown.delayAfterDelete", Text)),
+    (&["scale-down-delay-after-failure"], Setting("nodes.scaleDown.delayAfterFailure", Text)),
+    (&["min-replica-count"], Setting("nodes.scaleDown.minReplicas", Number)),
+    (&["skip-nodes-with-system-pods"], Setting("nodes.scaleDown.skipSystemPods", Switch)),
+    (&["blocking-system-pod-distruption-timeout"], Setting("nodes.scaleDown.systemPodTimeout", Text)),
+    (&["skip-nodes-with-local-storage"], Setting("nodes.scaleDown.skipLocalStorage", Switch)),
+    (&["skip-nodes-with-custom-controller-pods"], Setting("nodes.scaleDown.skipCustomControllers", Switch)),
+    (&["max-scale-down-parallelism", "max-empty-bulk-delete"], Setting("nodes.scaleDown.maxParallel", Number)),
+    (&["max-drain-parallelism"], Setting("nodes.scaleDown.maxDrains", Number)),
+    (&["node-delete-delay-after-taint"], Setting("nodes.scaleDown.delayAfterTaint", Text)),
+    (&["max-pod-eviction-time"], Setting("nodes.scaleDown.maxEvictionTime", Text)),
+    (&["max-graceful-termination-sec"], Setting("nodes.scaleDown.maxGracePeriod", Unit("s"))),
+    (&["node-deletion-delay-timeout"], Setting("nodes.scaleDown.maxDeletionDelay", Text)),
+    (&["scale-down-unready-enabled"], Converted("nodes.scaleDown.unreadyTime, which is ten years for never")),
+    (&["nodes"], Converted("nodes.aws.groups")),
+    (&["node-group-auto-discovery"], Converted("nodes.aws.tags or nodes.clusterApi.discovery")),
+    (&["cloud-provider"], Manual("stop cluster-autoscaler, and then enable nodes.aws, nodes.clusterApi or nodes.externalGrpc")),
+    (&["cloud-config", "clusterapi-cloud-config-authoritative"], Manual("mount the files, and set nodes.clusterApi.kubeconfig or nodes.externalGrpc")),
     (&["gpu-total"], Manual("set nodes.maxGpusTotal, which goes by resource name")),
-    (&["scale-down-*"], Manual("this version removes no node")),
+    (&["scale-down-candidates-pool-*", "scale-down-non-empty-candidates-count", "scale-down-simulation-timeout", "unremovable-node-recheck-timeout"], Needless("every node is reviewed at every pass")),
+    (&["aws-use-static-instance-list"], Needless("only the instance types in use are described")),
     (&["password"], Manual("mount it from a Secret, and set recommender.prometheus.passwordFile")),
     (&["prometheus-bearer-token"], Manual("mount it from a Secret, and set recommender.prometheus.bearerTokenFile")),
     (&["webhook-timeout-seconds", "webhook-failure-policy-fail", "webhook-labels"], Manual("edit manifests/webhooks.yaml")),
@@ -142,6 +166,7 @@ mod tests {
         let rows = FLAGS.iter().map(|(names, fate)| {
             let outcome = match fate {
                 Setting(key, _) => format!("`{key}`"),
+                Converted(keys) => format!("Converted to {keys}"),
                 Needless(reason) => format!("Not needed: {reason}"),
                 Manual(advice) => format!("Not carried over: {advice}"),
             };

@@ -81,12 +81,14 @@ fn collect(object: &Value, programs: &mut Vec<(Option<Component>, Vec<String>)>)
         }
         arguments.extend(from_variables);
         let component = Component::recognise(&text(&container["image"]), &name, || arguments.clone());
-        if component.is_some()
-            || text(&container["image"])
-                .rsplit('/')
-                .next()
-                .is_some_and(|it| it.starts_with("cluster-autoscaler"))
-        {
+        let is_autoscaler = text(&container["image"])
+            .rsplit('/')
+            .next()
+            .is_some_and(|it| it.starts_with("cluster-autoscaler"));
+        if is_autoscaler && Flag::parse_all(&arguments).iter().all(|flag| flag.name != "scale-down-enabled") {
+            arguments.push("--scale-down-enabled=true".into());
+        }
+        if component.is_some() || is_autoscaler {
             programs.push((component, arguments));
         }
     }

@@ -1,5 +1,6 @@
 //! Turns upstream's flags into settings.
 
+mod autoscaler;
 mod flags;
 mod input;
 
@@ -33,13 +34,32 @@ impl Imported {
         if uses_prometheus {
             given.entry("prometheus-address").or_insert(Some("http://prometheus.monitoring.svc"));
         }
+        // There it is on by default.
+        if given.keys().any(|name| autoscaler::is_its_flag(name)) {
+            given.entry("scale-down-enabled").or_insert(Some("true"));
+        }
+        let provider = given.get("cloud-provider").copied().flatten();
         let (mut settings, mut left_behind, mut needless) = (json!({}), Vec::new(), Vec::new());
         let mut sources = Vec::new();
+        let mut set = |key, flag, value| {
+            match (place(&mut settings, key), value) {
+                (Value::Array(listed), Value::Array(more)) => listed.extend(more),
+                (place, value) => *place = value,
+            }
+            sources.push((key, flag));
+        };
         for (&name, &value) in &given {
             let shown: String = name.chars().filter(|it| !it.is_control()).take(80).collect();
             match flags::fate(name) {
                 Fate::Needless(reason) => needless.push(format!("--{shown}: {reason}")),
                 Fate::Manual(advice) => left_behind.push(format!("--{shown}: {advice}")),
+                Fate::Converted(keys) => {
+                    for converted in values(name).map(|value| autoscaler::settings(name, value, provider)) {
+                        let converted = converted
+                            .map_err(|problem| left_behind.push(format!("--{name}: {problem}; see {keys}")));
+                        converted.into_iter().flatten().for_each(|(key, value)| set(key, name, value));
+                    }
+                }
                 Fate::Setting(key, form) => {
                     let is_list = matches!(form, Form::List) && name != "expander";
                     let all = joined(values(name).flatten(), ",");
@@ -59,13 +79,7 @@ impl Imported {
                         _ if keys == [None, None] => {
                             needless.push(format!("--{name}: it had no effect without --storage=prometheus"))
                         }
-                        Ok(value) => keys.into_iter().flatten().for_each(|key| {
-                            match (place(&mut settings, key), value.clone()) {
-                                (Value::Array(listed), Value::Array(more)) => listed.extend(more),
-                                (place, value) => *place = value,
-                            }
-                            sources.push((key, name));
-                        }),
+                        Ok(value) => keys.into_iter().flatten().for_each(|key| set(key, name, value.clone())),
                         Err(problem) => left_behind.push(format!("--{name}: {problem}")),
                     }
                 }
@@ -134,7 +148,6 @@ fn convert(value: Option<&str>, form: Form) -> Result<Value, &'static str> {
         Form::Text => text.into(),
         Form::Number => text.parse::<i64>().map(Value::from).or_else(|_| number().map(Value::from))?,
         Form::Unit(unit) => format!("{}{unit}", number()?.max(0.0)).into(),
-        Form::UpperEnd(unit) => convert(text.split_once(':').map(|(_, max)| max), Form::Unit(unit))?,
         Form::Percent => (number()? / 100.0).into(),
         Form::List => text.split(',').map(str::trim).filter(|name| !name.is_empty()).collect(),
         Form::Matcher(_) if text.is_empty() => "".into(),
@@ -202,8 +215,29 @@ mod tests {
         let (settings, _) = import(&format!(
             "kind: Pod\nspec: {{containers: [{{image: 'k8s/cluster-autoscaler:v1.36.0', command: {arguments}}}]}}"
         ));
-        let expected = "nodes: {maxMemoryTotal: 64Gi, startupTaints: [c, a, b], unhealthyBeyond: {unreadyFraction: 0.3}}";
+        let expected = "nodes: {maxMemoryTotal: 64Gi, startupTaints: [c, a, b], unhealthyBeyond: {unreadyFraction: 0.3}, scaleDown: {enabled: true}}";
         assert_eq!(Ok(settings), Settings::parse(expected));
+    }
+
+    #[test]
+    fn scale_down_is_on_wherever_cluster_autoscaler_had_it_on_and_its_groups_are_carried() {
+        for (flags, nodes) in [
+            ("kind: Pod\nspec: {containers: [{image: cluster-autoscaler}]}", "scaleDown: {enabled: true}"),
+            ("--cloud-provider=aws --scale-down-enabled=false", ""),
+            ("--kubeconfig=a --v=4", ""),
+            (
+                "--nodes=1:5:a:b --nodes=0:2:c --nodes=d --node-group-auto-discovery=asg:tag=k8s.io/on,team=ml",
+                "scaleDown: {enabled: true}, aws: {groups: [{name: 'a:b', min: 1, max: 5}, {name: c, min: 0, max: 2}], tags: [k8s.io/on, team=ml]}",
+            ),
+            (
+                "--node-group-auto-discovery=clusterapi:clusterName=prod,team=ml --cores-total=8:0 --skip-nodes-with-local-storage=false \
+                 --max-graceful-termination-sec=90 --scale-down-unready-enabled=false",
+                "clusterApi: {discovery: [{clusterName: prod, labels: {team: ml}}]}, \
+                 scaleDown: {enabled: true, minCoresTotal: 8, skipLocalStorage: false, maxGracePeriod: 90s, unreadyTime: 3650d}",
+            ),
+        ] {
+            assert_eq!(Ok(import(flags).0), Settings::parse(&format!("nodes: {{{nodes}}}")), "{flags}");
+        }
     }
 
     #[test]

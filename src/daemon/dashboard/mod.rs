@@ -77,7 +77,7 @@ impl Endpoints {
         query: &BTreeMap<String, String>,
         role: &Role,
     ) -> Result<Page, (StatusCode, String)> {
-        if !["/", "/explain", "/pending", "/groups", "/actions"].contains(&path) {
+        if !["/", "/explain", "/pending", "/nodes", "/groups", "/actions"].contains(&path) {
             return Err((StatusCode::NOT_FOUND, "There is no such page.".into()));
         } else if path == "/actions" {
             return Ok(Page::actions(&self.context.events.recent_actions()));
@@ -88,6 +88,7 @@ impl Endpoints {
         Ok(match path {
             "/" => block_in_place(|| Page::workloads(forecast, &view.rows, &listing)),
             "/pending" => block_in_place(|| Page::pending(forecast, &listing)),
+            "/nodes" => block_in_place(|| Page::nodes(forecast, &listing)),
             "/groups" => Page::groups(forecast),
             _ => {
                 let written = query.get("subject").map_or("", String::as_str);

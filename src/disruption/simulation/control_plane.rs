@@ -14,7 +14,12 @@ impl Simulation {
                 self.model.names_given += 1;
                 let name = format!("{}-{}", group.id, self.model.names_given);
                 let ready_at = (self.now >= group.out_of_stock_until).then(|| self.now + self.rng.i64(1..=5));
-                group.machines.push(Machine { name: name.clone(), created: self.now, ready_at });
+                group.machines.push(Machine {
+                    name: name.clone(),
+                    created: self.now,
+                    ready_at,
+                    tainted: None,
+                });
                 self.tell(if ready_at.is_some() { "machine" } else { "stock-out" }, name);
             }
         }
@@ -43,6 +48,9 @@ impl Simulation {
                 pod.killed = Some(now);
             }
             pod.is_ready = pod.started.is_some() && !restarts && !is_killed;
+            if pod.is_ready != self.model.pods[at].is_ready {
+                pod.ready_changed = now;
+            }
             pod.started.get_or_insert(now);
             if is_first_kill {
                 self.tell("OOM kill", &pod.name);
@@ -97,6 +105,7 @@ impl Simulation {
             node: None,
             started: None,
             is_ready: false,
+            ready_changed: self.now,
             killed: None,
             gone_at: None,
             pending_resize: None,
@@ -136,9 +145,9 @@ impl Simulation {
         self.rng.shuffle(&mut queue);
         for at in queue {
             let (model, pod) = (&self.model, &self.model.pods[at]);
-            let fitting = model
-                .nodes(self.now)
-                .filter(|node| model.fits(pod, pod.asked, *node, held_for_the_scheduler));
+            let fitting = model.nodes(self.now).filter(|node| {
+                node.0.tainted.is_none() && model.fits(pod, pod.asked, *node, held_for_the_scheduler)
+            });
             if let Some(node) = self.rng.choice(fitting.map(|(it, _)| it.name.clone()).collect::<Vec<_>>()) {
                 self.tell("binding", format!("{} to {node}", self.model.pods[at].name));
                 self.model.pods[at].node = Some(node);

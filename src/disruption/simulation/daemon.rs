@@ -8,12 +8,16 @@ use super::{
     watch::{draft_of, time},
 };
 use crate::{
+    api::Vpa,
     cluster::{
         Kind, Originals, Record,
         fixture::{World, object},
     },
-    disruption::{self, Action, Facts, Memory, Verdict},
-    model::{ContainerUsage, Key, PodSpec, PodUsage, Resource, ResourceList, State, Updates},
+    disruption::{
+        self, Action, Facts, Memory, Verdict,
+        scale_down::{self, Deletion, Drains},
+    },
+    model::{ContainerUsage, Key, Mark, PodSpec, PodUsage, Resource, ResourceList, State, Updates},
     nodes,
     recommend::Histories,
     sizing::{self, Sizer, UPDATES_ANNOTATION},
@@ -25,25 +29,26 @@ pub struct Daemon {
     histories: Histories,
     kills_seen: u64,
     memory: Memory,
+    facts: Facts,
 }
 
-impl Default for Daemon {
-    fn default() -> Self {
+impl Daemon {
+    pub fn new(scales_down: bool) -> Self {
         let mut world = World::default();
         // History fades within hours, so that a few days hold many changes of size.
         let fading = "{halfLife: 1h, confidenceInterval: 30m}";
         world.configure(&format!(
             "recommender: {{memoryWindow: 1h, cpu: {fading}, memory: {fading}}}\n\
              updater: {{minPodAge: 3h, maxDisruptions: {MAX_DISRUPTIONS}}}\n\
-             nodes: {{clusterApi: {{enabled: true}}}}"
+             nodes: {{clusterApi: {{enabled: true}}, scaleDown: {{enabled: {scales_down}}}}}"
         ));
-        Self { memory: Memory::recall(&world.cluster), world, histories: Histories::default(), kills_seen: 0 }
+        let (histories, facts) = Default::default();
+        Self { memory: Memory::recall(&world.cluster), world, histories, kills_seen: 0, facts }
     }
-}
 
-impl Daemon {
     pub fn restart(&mut self) {
         self.memory = Memory::recall(&self.world.cluster);
+        self.facts.leading_since = self.world.now + jiff::SignedDuration::from_secs(1);
     }
 
     fn publish(&mut self, state: &State) {
@@ -117,6 +122,10 @@ impl Simulation {
         for vpa in before.vpas() {
             let next = sizer.with_status(vpa, histories.status(&before, settings, vpa, None, *now), *now);
             if next.status.supersedes(&vpa.status) {
+                let target = |vpa: &Vpa| vpa.status.container("app").map(|it| it.target.amounts());
+                if target(&next) != target(vpa) {
+                    self.referee.last_news = self.now;
+                }
                 cluster.apply(Kind::Vpa, Record::Vpa(next));
             }
         }
@@ -135,12 +144,65 @@ impl Simulation {
             nodes::note_resize(&mut plan.state, &up.group, (up.from, up.to), now);
             let is_for_a_demand =
                 plan.state.replies.values().any(|it| it.ordered == Some((up.group.clone(), now)));
+            self.judge_purchase();
             self.tell(if is_for_a_demand { "node first" } else { "scale-up" }, format!("{up:?}"));
         }
         self.daemon.publish(&plan.state);
+        self.shrink(&plan);
         if !plan.scale_ups.is_empty() {
             let World { cluster, settings, .. } = &self.daemon.world;
             self.judge_order(&nodes::plan(cluster, settings, &self.node_groups(), now).scale_ups);
+        }
+    }
+
+    fn shrink(&mut self, growth: &nodes::Plan) {
+        let Daemon { world: World { cluster, settings, now }, facts, .. } = &self.daemon;
+        let (mut review, now) =
+            (scale_down::review((cluster, &self.node_groups(), growth), settings, facts, *now), *now);
+        for (node, need) in &review.undone {
+            self.tell("undoing", format!("{}: {need}", node.name));
+        }
+        for (node, mark) in
+            review.marks.iter().filter(|(node, mark)| [node.mark(), *mark].contains(&Some(Mark::Leaving)))
+        {
+            let machine = self
+                .model
+                .groups
+                .iter_mut()
+                .flat_map(|it| &mut it.machines)
+                .find(|it| *it.name == *node.name);
+            machine.unwrap().tainted = (*mark == Some(Mark::Leaving)).then_some(self.now);
+            self.tell("taint", format!("{}: {}", node.name, review.verdicts[&node.name].fate));
+        }
+        for (id, Deletion { to, instance, node }) in &review.deletions {
+            self.judge_removal(instance, review.removals.under_way[&node.name].began);
+            let group = self.model.groups.iter_mut().find(|it| *it.id == **id).unwrap();
+            group.target = *to;
+            group.machines.retain(|machine| *machine.name != **instance);
+            review.removals.accept(&node.name, now);
+            self.tell("removal", instance);
+        }
+        self.daemon.publish(&State { removals: review.removals, ..growth.state.clone() });
+        self.catch_up();
+    }
+
+    fn drain(&mut self) {
+        let Daemon { world: World { cluster, settings, now }, memory, facts, .. } = &mut self.daemon;
+        if cluster.state().removals.draining().next().is_none() {
+            return;
+        }
+        let (cluster, now) = (memory.review(cluster, settings, *now), *now);
+        let Drains { evictions, waits } = scale_down::drain(&cluster, settings, (facts, memory), now);
+        memory.updates.drains = waits;
+        for pod in evictions {
+            let at = self.model.pods.iter().position(|it| *it.name == *pod.key.name).unwrap();
+            self.judge_move(
+                at,
+                size_of(&Sizer::new(&cluster, &self.daemon.world.settings).admitted_spec(&pod)),
+            );
+            self.delete(&pod.key.name);
+            self.daemon.memory.note_moved(&cluster, &pod, now);
+            self.tell("move", &pod.key.name);
         }
     }
 
@@ -157,6 +219,7 @@ impl Simulation {
     }
 
     fn update(&mut self, usage: &[PodUsage]) {
+        self.drain();
         let ((cluster, verdicts), now) = (self.plan(usage), time(self.now));
         self.daemon.memory.note_demands(&verdicts, now);
         for Verdict { pod, vpa, decision, .. } in &verdicts {

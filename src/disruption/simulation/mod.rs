@@ -1,7 +1,8 @@
 //! Days of a cluster's life in a moment: the real recommender, sizing, updater and scaler against
 //! a model that shares no code with them.
 //!
-//! Each seed makes a cluster, upsets it for two days, and then leaves it in peace for two.
+//! Each seed makes a cluster, upsets it for two days, and then leaves it in peace for two. Two in
+//! three have scale-down on.
 //! `PLIMSOLL_TEST_CASES` sets how many seeds, and `PLIMSOLL_TEST_SEED` the first. With one case, its
 //! whole story is printed.
 
@@ -68,8 +69,19 @@ fn for_days_no_promise_is_broken_and_then_all_is_still() {
     }
     println!("{cases} runs: {total:?}");
     assert!(failed.is_empty(), "{} failed:\n{}", failed.len(), failed.join("\n"));
-    let expected =
-        ["eviction", "resize", "rescue", "node first", "OOM kill", "stock-out", "restart", "on target"];
+    let expected = [
+        "eviction",
+        "resize",
+        "rescue",
+        "node first",
+        "OOM kill",
+        "stock-out",
+        "restart",
+        "on target",
+        "move",
+        "removal",
+        "undoing",
+    ];
     for kind in expected.into_iter().filter(|_| cases >= 36) {
         assert!(total.contains_key(kind), "no {kind} was tried");
     }
@@ -89,7 +101,7 @@ impl Simulation {
             groups: groups.into(),
             ..Model::default()
         };
-        let (watch, daemon, referee) = Default::default();
+        let ((watch, referee), daemon) = (Default::default(), Daemon::new(!seed.is_multiple_of(3)));
         Self {
             rng,
             now: 0,
@@ -159,6 +171,9 @@ impl Simulation {
                 ("restart", String::new())
             }
         };
+        if kind != "restart" {
+            self.referee.last_news = now;
+        }
         self.tell(kind, detail);
     }
 

@@ -50,6 +50,7 @@ pub struct Pod {
     pub node: Option<String>,
     pub started: Option<i64>,
     pub is_ready: bool,
+    pub ready_changed: i64,
     pub killed: Option<i64>,
     pub gone_at: Option<i64>,
     /// The reason of its `PodResizePending`, and since when.
@@ -70,6 +71,8 @@ pub struct Machine {
     pub created: i64,
     /// `None` if it has failed.
     pub ready_at: Option<i64>,
+    /// When it was tainted for removal.
+    pub tainted: Option<i64>,
 }
 
 pub const MIB: i64 = 1 << 20;

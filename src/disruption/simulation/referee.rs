@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
+
 use super::{
     MAX_DISRUPTIONS, STILLNESS_BEGINS, Simulation,
     daemon::size_of,
     model::{Pod, Size, held_for_the_scheduler},
+    watch::time,
 };
 use crate::{
     disruption::{Action, Standing, Verdict},
@@ -17,6 +20,9 @@ use crate::{
 pub struct Referee {
     pub faults: Vec<String>,
     promises: Vec<Promise>,
+    /// When something last upset the cluster or moved a target, and when the last finished removal began.
+    pub last_news: i64,
+    last_removal: Option<(String, Timestamp)>,
     /// By app, the disrupted pods that are not back, and when the last was disrupted.
     under_way: BTreeMap<usize, (usize, i64)>,
 }
@@ -83,14 +89,62 @@ impl Simulation {
             self.require(holds, || format!("{} was changed {fault}: {action}", pod.name));
         }
         if is_disruption && !is_counted {
-            let entry = self.referee.under_way.entry(pod.app).or_default();
-            *entry = ((entry.0 + 1).min(down), self.now);
-            let under_way: usize = self.referee.under_way.values().map(|(pods, _)| pods).sum();
-            self.require(under_way <= MAX_DISRUPTIONS, || format!("{under_way} disruptions are under way"));
+            self.count_disruption(pod.app, down);
         }
         if resize.is_none() && pod.node.is_some() {
             self.referee.promises.push(Promise { app: pod.app, size: predicted, replacement: None });
         }
+    }
+
+    /// An eviction for a drain.
+    pub(super) fn judge_move(&mut self, at: usize, predicted: Size) {
+        let (model, pod) = (&self.model, self.model.pods[at].clone());
+        let (app, is_counted) = (&model.apps[pod.app], model.will_restart(&pod));
+        let up = model
+            .live_pods(pod.app)
+            .filter(|it| it.is_ready && (is_counted || !model.will_restart(it)))
+            .count();
+        let down = (app.replicas + 1).saturating_sub(up);
+        let rules = [
+            (
+                model
+                    .nodes(self.now)
+                    .any(|(it, _)| it.tainted.is_some() && Some(&it.name) == pod.node.as_ref()),
+                "from a node that stays",
+            ),
+            (!pod.is_ready || down <= (app.replicas / 2).max(1), "beyond the tolerance"),
+            (!(pod.is_ready && app.has_pdb) || down <= 1, "against its PodDisruptionBudget"),
+            (self.now < STILLNESS_BEGINS, "long after the load has settled"),
+        ];
+        for (holds, fault) in rules {
+            self.require(holds, || format!("{} was moved {fault}", pod.name));
+        }
+        if pod.is_ready && !is_counted {
+            self.count_disruption(pod.app, down);
+        }
+        self.referee.promises.push(Promise { app: pod.app, size: predicted, replacement: None });
+    }
+
+    pub(super) fn judge_removal(&mut self, node: &str, began: Timestamp) {
+        let resident =
+            self.model.pods.iter().find(|pod| pod.node.as_deref() == Some(node)).map(|pod| pod.name.clone());
+        self.require(resident.is_none(), || format!("{node} was removed with {resident:?} on it"));
+        self.referee.last_removal = Some((node.into(), began));
+    }
+
+    pub(super) fn judge_purchase(&mut self) {
+        let regret =
+            self.referee.last_removal.clone().filter(|(_, began)| *began > time(self.referee.last_news));
+        self.require(regret.is_none(), || {
+            format!("a node was bought, though nothing has changed since {regret:?} went")
+        });
+    }
+
+    fn count_disruption(&mut self, app: usize, down: usize) {
+        let entry = self.referee.under_way.entry(app).or_default();
+        *entry = ((entry.0 + 1).min(down), self.now);
+        let under_way: usize = self.referee.under_way.values().map(|(pods, _)| pods).sum();
+        self.require(under_way <= MAX_DISRUPTIONS, || format!("{under_way} disruptions are under way"));
     }
 
     pub(super) fn judge_creation(&mut self, pod: &Pod, refusal: Option<&str>, as_written: Option<&str>) {

@@ -43,10 +43,11 @@ impl Simulation {
             show_app(model, at, app, &mut show);
         }
         for (machine, group) in model.nodes(now) {
-            show(Kind::Node, &machine.name, [0; 4], &|| {
-                node(&machine.name, &format!("{}m", group.cpu), &group.memory().to_string())
+            show(Kind::Node, &machine.name, [machine.tainted.unwrap_or(-1); 4], &|| {
+                let draft = node(&machine.name, &format!("{}m", group.cpu), &group.memory().to_string())
                     .with("metadata.labels", json!({"kubernetes.io/hostname": machine.name}))
-                    .with("metadata.creationTimestamp", time(now))
+                    .with("metadata.creationTimestamp", machine.ready_at.map(time));
+                machine.tainted.into_iter().fold(draft, |draft, at| draft.leaving_since(time(at)))
             });
         }
         let (used, cpu) = (model.cpu_charged(), |millis: i64| json!({"cpu": format!("{millis}m")}));
@@ -78,7 +79,6 @@ impl Simulation {
                     .map(|_| machine.name.as_str().into()),
                 created: Some(time(machine.created)),
                 failure: machine.ready_at.is_none().then(|| "out of stock".into()),
-                is_removable: true,
                 ..Instance::default()
             });
             let capacity = json!({"cpu": format!("{}m", group.cpu), "memory": group.memory(), "pods": 110});
@@ -94,7 +94,7 @@ impl Simulation {
                 ..NodeGroup::default()
             }
         });
-        NodeGroups { usable: usable.collect(), broken: Vec::new() }
+        NodeGroups { usable: usable.collect(), ..NodeGroups::default() }
     }
 }
 
@@ -199,8 +199,9 @@ pub fn draft_of(app: &App, pod: &Pod) -> Draft {
     };
     let draft = draft.with("spec.nodeName", node);
     let Some(started) = pod.started else { return draft };
+    let status = if pod.is_ready { "True" } else { "False" };
     let mut conditions =
-        vec![json!({"type": "Ready", "status": if pod.is_ready { "True" } else { "False" }})];
+        vec![json!({"type": "Ready", "status": status, "lastTransitionTime": time(pod.ready_changed)})];
     conditions.extend(pod.pending_resize.map(|(reason, since)| {
         json!({"type": "PodResizePending", "status": "True", "reason": reason, "lastTransitionTime": time(since)})
     }));

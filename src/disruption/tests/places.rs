@@ -24,7 +24,7 @@ impl Rig {
 
     fn scale(&mut self) -> nodes::Plan {
         let World { cluster, settings, now } = &mut self.world;
-        let groups = NodeGroups { usable: vec![self.group.clone()], broken: Vec::new() };
+        let groups = NodeGroups { usable: vec![self.group.clone()], ..Default::default() };
         let mut plan =
             nodes::plan(&cluster.with_updates(self.memory.updates.clone()), settings, &groups, *now);
         for up in &plan.scale_ups {

@@ -62,7 +62,7 @@ impl<'a> Muster<'a, '_> {
         let Self { cluster, group, record, now, .. } = *self;
         let raised =
             record.order.filter(|order| order.target >= group.target).map_or(now, |order| order.raised);
-        let present: Vec<_> = group.instances.iter().filter(|instance| !instance.terminating).collect();
+        let present: Vec<_> = group.present().collect();
         let mut roster = Roster::default();
         for instance in &present {
             match instance.node.as_ref().and_then(|name| cluster.node(name)) {
@@ -77,8 +77,12 @@ impl<'a> Muster<'a, '_> {
             (Name::from(format!("target {}", group.target)), self.after(raised, self.provision_time()));
         let is_overdue =
             (now >= deadline || record.blamed.contains(&id)) && present.len() == group.instances.len();
+        // An attempt that failed before the target was raised says nothing about this order.
+        let failure = group.failure.as_ref().filter(|it| {
+            it.at.is_none_or(|at| self.after(at, CLOCK_SKEW) >= raised) || record.blamed.contains(&id)
+        });
         let mut given_up = 0;
-        if unborn > 0 && (is_overdue || group.failure.is_some()) {
+        if unborn > 0 && (is_overdue || failure.is_some()) {
             let late = || {
                 (
                     Setback::TimedOut,
@@ -89,8 +93,7 @@ impl<'a> Muster<'a, '_> {
                     ),
                 )
             };
-            let (setback, cause) =
-                group.failure.clone().map_or_else(late, |words| (Setback::MachineFailed, words));
+            let (setback, cause) = failure.map_or_else(late, |it| (Setback::MachineFailed, it.words.clone()));
             roster.failures.push(Failure { id, setback, cause });
             given_up = unborn;
         } else if unborn > 0 {
@@ -136,13 +139,13 @@ impl<'a> Muster<'a, '_> {
         };
         roster.failures.push(Failure { id: id.clone(), setback, cause });
         roster.hopeless += 1;
-        let is_ours = instance.is_removable && !self.record.failed_before.contains(id);
+        let is_ours = !instance.is_anonymous && !self.record.failed_before.contains(id);
         roster.to_remove.extend(is_ours.then(|| id.clone()));
     }
 
     fn sort_member(&self, roster: &mut Roster<'a>, instance: &Instance, node: &'a Arc<Node>) {
         let member = Member { node, is_outdated: instance.is_outdated };
-        let startup_time = self.group.max_startup_time.unwrap_or(self.settings.max_startup_time.0);
+        let startup_time = self.group.options.max_startup_time.unwrap_or(self.settings.max_startup_time.0);
         let created = node.created.unwrap_or(Timestamp::UNIX_EPOCH);
         let (deadline, lack) = (self.after(created, startup_time), self.lack(member));
         let was_ordered =
@@ -178,8 +181,7 @@ impl<'a> Muster<'a, '_> {
             _ if !node.ready => Some("is not Ready".into()),
             Some(taint) => Some(format!("has the taint {taint}")),
             None if !devices.is_empty() => Some(format!("advertises no {}", joined(devices, " or "))),
-            None => (node.labels.get("cluster-api/accelerator").is_some() && has_no_device())
-                .then(|| "advertises no GPU".into()),
+            None => (node.is_labelled_with_a_gpu() && has_no_device()).then(|| "advertises no GPU".into()),
         }
     }
 
@@ -215,7 +217,7 @@ impl<'a> Muster<'a, '_> {
     }
 
     fn provision_time(&self) -> SignedDuration {
-        self.group.max_provision_time.unwrap_or(self.settings.max_provision_time.0)
+        self.group.options.max_provision_time.unwrap_or(self.settings.max_provision_time.0)
     }
 
     fn after(&self, start: Timestamp, duration: SignedDuration) -> Timestamp {
@@ -241,4 +243,5 @@ impl Roster<'_> {
 const JUST_OVERDUE: SignedDuration = SignedDuration::from_mins(5);
 /// After this, a taint that is not known to be for start-up is taken to be the group's own.
 const UNKNOWN_TAINT_PATIENCE: SignedDuration = SignedDuration::from_mins(5);
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(2);
 const CACHE_LAG: SignedDuration = SignedDuration::from_secs(20);

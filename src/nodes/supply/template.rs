@@ -18,7 +18,7 @@ use crate::{
 /// `None` unless both CPU and memory are declared. What the declaration leaves out is taken, where
 /// that is safe, from the cluster's node of the nearest size.
 pub fn declared(cluster: &Cluster, settings: &NodeSettings, group: &NodeGroup) -> Option<NodeTemplate> {
-    let Declared { capacity, labels, taints, attach_limits, .. } = &group.declared;
+    let Declared { capacity, labels, zones, taints, attach_limits, .. } = &group.declared;
     let memory = capacity.amount(Resource::Memory).filter(|_| capacity.get(Resource::Cpu).is_some())?;
     let peers = cluster.nodes().filter(|node| node.ready);
     let peer = peers.min_by_key(|node| node.capacity.get(&ResourceName::Memory).abs_diff(memory));
@@ -35,15 +35,19 @@ pub fn declared(cluster: &Cluster, settings: &NodeSettings, group: &NodeGroup) -
             peer.capacity.get(&name).saturating_sub(peer.allocatable.get(&name))
         });
         let reserved = seen.min(whole / plausible_share).max(resource.amount(settings.reserved[resource]));
-        allocatable.set(resource, resource.quantity(whole.saturating_sub(reserved).max(0)));
+        let stated = group.declared.allocatable.amount(resource).filter(|it| (1..whole).contains(it));
+        let left = stated.unwrap_or(whole.saturating_sub(reserved).max(0));
+        allocatable.set(resource, resource.quantity(left));
     }
     let mut drivers = peer.and_then(|peer| cluster.drivers_of(&peer.name)).cloned();
     if !attach_limits.is_empty() {
         drivers.get_or_insert_default().limits.extend(attach_limits.clone());
     }
+    let with_aliases = |labels| zone_aliases(cluster, labels, peer.map(|it| &**it)).overlaid(labels);
     Some(NodeTemplate {
         shape: group.shape.clone(),
-        labels: zone_aliases(cluster, labels, peer.map(|it| &**it)).overlaid(labels),
+        labels: with_aliases(labels),
+        zones: zones.iter().map(with_aliases).collect(),
         name_labels: vec![Node::HOSTNAME.into()],
         taints: lasting(taints, settings).collect(),
         capacity,

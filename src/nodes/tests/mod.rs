@@ -106,8 +106,12 @@ impl Rig {
     /// One pass, carried out.
     fn pass(&mut self) -> Plan {
         let World { cluster, settings, now } = &mut self.world;
-        let mut plan =
-            plan(cluster, settings, &NodeGroups { usable: self.groups.clone(), broken: Vec::new() }, *now);
+        let mut plan = plan(
+            cluster,
+            settings,
+            &NodeGroups { usable: self.groups.clone(), ..NodeGroups::default() },
+            *now,
+        );
         for group in &mut self.groups {
             if let Some(up) = plan.scale_ups.iter().find(|up| up.group == group.id) {
                 group.target = up.to;

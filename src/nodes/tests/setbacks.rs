@@ -1,6 +1,7 @@
 //! Nodes that are slow to start, and those that never come.
 
 use super::*;
+use crate::model::GroupFailure;
 
 fn one_large_pod(groups: impl IntoIterator<Item = NodeGroup>) -> Rig {
     let mut rig = Rig::new(groups);
@@ -50,7 +51,6 @@ fn a_failed_machine_is_taken_back_and_its_error_is_told_with_a_doubling_pause() 
         rig.groups[0].instances.push(Instance {
             id: format!("m{attempt}").into(),
             failure,
-            is_removable: true,
             ..Default::default()
         });
         assert_eq!(rig.growth(), ["spot 1->0"]);
@@ -89,12 +89,7 @@ fn each_spot_group_is_tried_once_even_if_only_a_timeout_shows_that_it_has_nothin
 
 #[test]
 fn only_what_plimsoll_ordered_is_taken_back_and_only_once() {
-    let failed = |id: &str| Instance {
-        id: id.into(),
-        failure: Some("quota".into()),
-        is_removable: true,
-        ..Default::default()
-    };
+    let failed = |id: &str| Instance { id: id.into(), failure: Some("quota".into()), ..Default::default() };
     let mut rig =
         Rig::new([NodeGroup { instances: vec![failed("of-a-rollout")], ..group("small", small()) }]);
     assert_eq!(rig.join("n", small()).fill("n").growth(), NOTHING);
@@ -132,7 +127,11 @@ fn a_failed_group_is_not_blamed_for_a_pod_that_could_never_use_it() {
     let tainted =
         small().labelled("pool", "e").with_yaml("spec.taints", "[{key: debug, effect: NoSchedule}]");
     let mut rig = Rig::new([
-        NodeGroup { target: 1, failure: Some("quota".into()), ..group("f", small()) },
+        NodeGroup {
+            target: 1,
+            failure: Some(GroupFailure { words: "quota".into(), at: None }),
+            ..group("f", small())
+        },
         group("e", tainted),
     ]);
     let answer = rig.pending(1, pod("").with("spec.nodeSelector.pool", "e")).answer();

@@ -2,34 +2,30 @@
 
 use crate::{
     cluster::Cluster,
-    model::{
-        Annotations, Declared, Infrastructure, Labels, MachineGroup, Node, Quantity, ResourceName, Taint,
-        TaintEffect,
-    },
+    model::{Declared, Infrastructure, Labels, MachineGroup, Node, ResourceName, Taint, TaintEffect},
+    providers::notes::{Notes, quantity},
 };
 
 /// Annotations override the infrastructure template.
 pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, String> {
-    let (annotations, key) = (&group.annotations, |suffix: &str| format!("{CAPACITY}{suffix}"));
+    let (annotations, key) =
+        (Notes::annotations(&group.annotations), |suffix: &str| format!("{CAPACITY}{suffix}"));
     let template =
         group.blueprint.infrastructure.as_ref().and_then(|it| Some((it, cluster.infrastructure(it)?)));
     let Infrastructure { mut capacity, node_info } =
         template.and_then(|(_, read)| read.clone().ok()).unwrap_or_default();
 
-    let gpus = annotations.get(&key("gpu-type")).map(|resource| ("gpu-count", resource.trim()));
+    let gpus = group.annotations.get(&key("gpu-type")).map(|resource| ("gpu-count", resource.trim()));
     let sources =
         [("cpu", "cpu"), ("memory", "memory"), ("ephemeral-disk", "ephemeral-storage"), ("maxPods", "pods")];
     for (suffix, resource) in sources.into_iter().chain(gpus) {
-        let read = |text: &str| {
-            text.parse::<Quantity>().ok().filter(|it| *it >= Quantity::ZERO).ok_or("is not a quantity".into())
-        };
-        if let Some(quantity) = parsed(annotations, &key(suffix), read)? {
+        if let Some(quantity) = annotations.parsed(&key(suffix), quantity)? {
             capacity.set(ResourceName::named(resource), quantity);
         }
     }
 
     let labels =
-        parsed(annotations, &key("labels"), |text| list(text, "key=value", |entry| entry.split_once('=')))?;
+        annotations.parsed(&key("labels"), |text| list(text, "key=value", |entry| entry.split_once('=')))?;
     let machine =
         [("kubernetes.io/os", &*node_info.operating_system), ("kubernetes.io/arch", &node_info.architecture)];
     // Azure numbers its failure domains, and its zones have other names.
@@ -44,8 +40,8 @@ pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, Str
         .overlaid(&group.machine_labels.filtered(|key, _| reaches_the_node(key)))
         .overlaid(&labels.into_iter().flatten().collect());
 
-    let mut taints = parsed(annotations, &key("taints"), |text| list(text, "key=value:Effect", taint))?
-        .unwrap_or_default();
+    let mut taints =
+        annotations.parsed(&key("taints"), |text| list(text, "key=value:Effect", taint))?.unwrap_or_default();
     let is_new = |taint: &&Taint| !taints.iter().any(|it| (&it.key, it.effect) == (&taint.key, taint.effect));
     taints.extend(group.taints.iter().filter(is_new).cloned().collect::<Vec<_>>());
 
@@ -53,12 +49,13 @@ pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, Str
         let (driver, limit) = entry.split_once('=')?;
         Some((driver.trim().into(), Some(limit.trim().parse().ok()?).filter(|limit| *limit > 0)))
     };
-    let limits = parsed(annotations, &key("csi-driver"), |text| list(text, "driver=limit", limit))?;
+    let limits = annotations.parsed(&key("csi-driver"), |text| list(text, "driver=limit", limit))?;
     let mut advice = format!("declare it in the group's {CAPACITY}* annotations");
     if let Some((template, Err(cause))) = template {
         advice += &format!(" ({template} cannot be read: {cause})");
     }
-    Ok(Declared { capacity, labels, taints, attach_limits: limits.into_iter().flatten().collect(), advice })
+    let attach_limits = limits.into_iter().flatten().collect();
+    Ok(Declared { capacity, labels, taints, attach_limits, advice, ..Declared::default() })
 }
 
 /// Cluster API copies only these of a Machine's labels.
@@ -69,17 +66,6 @@ fn reaches_the_node(key: &str) -> bool {
     domain == "node-role.kubernetes.io"
         || is_under("node-restriction.kubernetes.io")
         || is_under("node.cluster.x-k8s.io")
-}
-
-pub fn parsed<'a, T>(
-    annotations: &'a Annotations,
-    key: &str,
-    parse: impl Fn(&'a str) -> Result<T, String>,
-) -> Result<Option<T>, String> {
-    let describe = |text: &str, problem| {
-        format!("its annotation {key}, {:?}, {problem}", &text[..text.floor_char_boundary(80)])
-    };
-    annotations.get(key).map(|text| parse(text.trim()).map_err(|problem| describe(text, problem))).transpose()
 }
 
 fn list<'a, T>(text: &'a str, form: &str, entry: impl Fn(&'a str) -> Option<T>) -> Result<Vec<T>, String> {

@@ -7,17 +7,18 @@ use foldhash::HashMap;
 use crate::{
     cluster::Cluster,
     model::{Instance, Key, Machine, MachineGroup, Name},
+    providers::node_ids::{NodeIds, comparable},
 };
 
 pub struct Members<'a> {
     /// By the kind and key of each group.
     machines: BTreeMap<(&'a str, &'a Key), Vec<Member<'a>>>,
-    nodes_by_provider_id: HashMap<&'a str, &'a Name>,
+    node_ids: NodeIds<'a>,
     nodes_by_machine: HashMap<&'a Key, &'a Name>,
 }
 
 /// With the MachineSet between it and its group, if there is one.
-type Member<'a> = (&'a Machine, Option<&'a MachineGroup>);
+pub type Member<'a> = (&'a Machine, Option<&'a MachineGroup>);
 
 impl<'a> Members<'a> {
     pub fn of(cluster: &'a Cluster) -> Self {
@@ -33,12 +34,9 @@ impl<'a> Members<'a> {
             let group = deployment.unwrap_or(owner);
             machines.entry((group.kind.name(), &group.key)).or_default().push((machine, set));
         }
-        let identified = cluster.nodes().filter(|node| !node.provider_id.is_empty());
         Self {
             machines,
-            nodes_by_provider_id: identified
-                .map(|node| (comparable(&node.provider_id), &node.name))
-                .collect(),
+            node_ids: NodeIds::of(cluster),
             nodes_by_machine: cluster
                 .nodes()
                 .filter_map(|node| Some((node.machine.as_ref()?, &node.name)))
@@ -46,9 +44,13 @@ impl<'a> Members<'a> {
         }
     }
 
+    pub fn machines(&self, kind: &'a str, group: &'a MachineGroup) -> &[Member<'a>] {
+        self.machines.get(&(kind, &group.key)).map_or(&[], Vec::as_slice)
+    }
+
     pub fn instances(&self, kind: &'a str, group: &'a MachineGroup) -> Vec<Instance> {
-        let machines = self.machines.get(&(kind, &group.key)).map_or(&[][..], Vec::as_slice);
-        let node_with = |provider_id: &str| self.nodes_by_provider_id.get(comparable(provider_id)).copied();
+        let machines = self.machines(kind, group);
+        let node_with = |provider_id: &str| self.node_ids.node(provider_id);
         let of_machines = machines.iter().map(|(machine, set)| {
             let node = node_with(&machine.provider_id)
                 .or(machine.node.as_ref())
@@ -63,7 +65,7 @@ impl<'a> Members<'a> {
                 is_outdated: set.is_some_and(|set| {
                     set.blueprint.infrastructure.is_some() && set.blueprint != group.blueprint
                 }),
-                is_removable: true,
+                is_anonymous: false,
             }
         });
         // A pool has Machines only if its infrastructure provider makes them.
@@ -75,14 +77,9 @@ impl<'a> Members<'a> {
             .chain(listed.map(|id| Instance {
                 id: id.clone(),
                 node: node_with(id).cloned(),
+                is_anonymous: true,
                 ..Instance::default()
             }))
             .collect()
     }
-}
-
-/// Providers and kubelets agree only on the last part, which in an Azure scale set is a mere index.
-fn comparable(provider_id: &str) -> &str {
-    let last = provider_id.rsplit('/').next().unwrap_or_default();
-    if last.bytes().all(|byte| byte.is_ascii_digit()) { provider_id } else { last }
 }

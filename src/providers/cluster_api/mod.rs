@@ -3,28 +3,45 @@
 
 mod declared;
 mod members;
+mod scale;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 
-use jiff::Timestamp;
-use kube::{
-    Client,
-    api::{Patch, PatchParams},
-    core::Request,
-};
-use serde_json::{Value, json};
+use futures_util::{FutureExt, future::BoxFuture};
+use kube::Client;
 
 use self::{
-    declared::{declared, parsed},
-    members::Members,
+    declared::declared,
+    members::{Member, Members},
 };
+use super::{Provider, Resize, ResizeError, notes::Notes};
 use crate::{
     cluster::{Cluster, Kind},
-    config::{ClusterApiSettings, Discovery, Period},
-    model::{BrokenGroup, Instance, Key, MachineGroup, Name, NodeGroup, NodeGroups, Owner, joined},
+    config::{ClusterApiSettings, Discovery},
+    model::{GroupFailure, Instance, Key, MachineGroup, Name, NodeGroup, NodeGroups, Owner, joined},
 };
+
+pub struct ClusterApi {
+    /// For the cluster that holds Cluster API's objects.
+    pub client: Client,
+    pub settings: ClusterApiSettings,
+}
+
+impl Provider for ClusterApi {
+    fn groups<'a>(&'a self, cluster: &'a Cluster) -> BoxFuture<'a, Result<NodeGroups, String>> {
+        async { Ok(groups(cluster, &self.settings)) }.boxed()
+    }
+
+    fn resize<'a>(
+        &'a self,
+        cluster: &'a Cluster,
+        resize: Resize<'a>,
+    ) -> BoxFuture<'a, Result<(), ResizeError>> {
+        scale::resize(&self.client, cluster, resize).boxed()
+    }
+}
 
 /// Every group that discovery finds and that has a maximum size. A faulty one is reported and hides no other.
 pub fn groups(cluster: &Cluster, settings: &ClusterApiSettings) -> NodeGroups {
@@ -32,15 +49,18 @@ pub fn groups(cluster: &Cluster, settings: &ClusterApiSettings) -> NodeGroups {
     let mut groups = NodeGroups::default();
     for (kind, found) in discovered(cluster, settings) {
         let (id, instances) = (id(kind, &found.key), members.instances(kind.address().kind, found));
-        match belongs_here(cluster, settings, &instances).and_then(|()| group(cluster, &id, found, instances))
-        {
-            Ok(group) => groups.usable.push(group),
-            Err(problem) => groups.broken.push(BrokenGroup { id, problem }),
-        }
+        let group = belongs_here(cluster, settings, &instances)
+            .and_then(|()| group(cluster, &id, found, instances))
+            .map(|mut group| {
+                let doubt = unsettled(&group, members.machines(kind.address().kind, found));
+                group.unsettled = group.unsettled.or(doubt);
+                group
+            });
+        groups.add(id, group);
     }
     let is_a_group = |kind: Kind| kind.is_cluster_api() && kind != Kind::Machine;
     for (kind, key, error) in cluster.unreadable().filter(|(kind, ..)| is_a_group(*kind)) {
-        groups.broken.push(BrokenGroup { id: id(kind, key), problem: error.to_string() });
+        groups.add(id(kind, key), Err(error.to_string()));
     }
     groups
 }
@@ -48,42 +68,6 @@ pub fn groups(cluster: &Cluster, settings: &ClusterApiSettings) -> NodeGroups {
 /// The infrastructure templates that say how large the groups' machines are.
 pub fn templates(cluster: &Cluster, settings: &ClusterApiSettings) -> BTreeSet<Owner> {
     discovered(cluster, settings).filter_map(|(_, group)| group.blueprint.infrastructure.clone()).collect()
-}
-
-/// Sets the replica count, unless the group has changed since it was read (409). The machines
-/// in `doomed` are marked to be the first to go.
-pub async fn resize(
-    client: &Client,
-    cluster: &Cluster,
-    group: &NodeGroup,
-    size: u32,
-    doomed: &[Name],
-) -> kube::Result<()> {
-    let gone = || {
-        kube::Error::Api(kube::core::Status::failure("the group is gone", "NotFound").with_code(404).boxed())
-    };
-    let (kind, found) =
-        cluster.machine_groups().find(|(kind, it)| id(*kind, &it.key) == group.id).ok_or_else(gone)?;
-    let collection = |kind: Kind| {
-        Request::new(format!(
-            "/apis/{}/namespaces/{}/{}",
-            found.api_version,
-            found.key.namespace,
-            kind.address().plural
-        ))
-    };
-    let send = async |request: Result<_, _>| {
-        client.request_text(request.map_err(kube::Error::BuildRequest)?).await.map(drop)
-    };
-    let parameters = PatchParams::default();
-    for machine in doomed {
-        let mark =
-            json!({"metadata": {"annotations": {"cluster.x-k8s.io/delete-machine": Timestamp::now()}}});
-        send(collection(Kind::Machine).patch(machine, &parameters, &Patch::Merge(mark))).await?;
-    }
-    let scale = json!({"metadata": {"resourceVersion": group.version}, "spec": {"replicas": size}});
-    send(collection(kind).patch_subresource("scale", &found.key.name, &parameters, &Patch::Merge(scale)))
-        .await
 }
 
 fn discovered<'a>(
@@ -128,9 +112,9 @@ fn group(
     found: &MachineGroup,
     instances: Vec<Instance>,
 ) -> Result<NodeGroup, String> {
-    let annotations = &found.annotations;
+    let (annotations, notes) = (&found.annotations, Notes::annotations(&found.annotations));
     let size = |key| {
-        parsed(annotations, key, |text| {
+        notes.parsed(key, |text| {
             text.parse::<u32>().ok().filter(|it| *it <= i32::MAX as u32).ok_or("is not a whole number".into())
         })
     };
@@ -144,16 +128,7 @@ fn group(
     if annotations.get(PAUSED).is_some() {
         return Err(format!("it has the annotation {PAUSED}"));
     }
-    let option = |name: &str| {
-        let read = |text: &str| {
-            Period::try_from(Value::from(text))
-                .ok()
-                .filter(|it| it.0.is_positive())
-                .ok_or("is not a duration".into())
-        };
-        parsed(annotations, &format!("cluster.x-k8s.io/autoscaling-options-{name}"), read)
-            .map(|it| it.map(|period| period.0))
-    };
+    let (options, unsettled) = notes.options("cluster.x-k8s.io/autoscaling-options-")?;
     let blueprint = &found.blueprint;
     let declarations = annotations.iter().filter(|(key, _)| key.starts_with(declared::CAPACITY));
     let declarations =
@@ -173,10 +148,30 @@ fn group(
         declared: declared(cluster, found)?,
         shape: joined(parts.map(ToString::to_string).chain(declarations), " ").trim().into(),
         version: found.resource_version.clone(),
-        max_provision_time: option("maxnodeprovisiontime")?,
-        max_startup_time: option("maxnodestartuptime")?,
-        failure: found.failure.clone(),
+        options,
+        failure: found.failure.clone().map(|words| GroupFailure { words, at: None }),
+        unsettled,
     })
+}
+
+/// A lower replica count removes a marked machine only if no other ranks as high, as one that has
+/// no node yet, has failed or belongs to an earlier MachineSet may.
+fn unsettled(group: &NodeGroup, machines: &[Member]) -> Option<String> {
+    let present = || machines.iter().filter(|(machine, _)| !machine.terminating);
+    let sets: BTreeSet<_> = present().filter_map(|(_, set)| set.map(|set| &set.key)).collect();
+    if sets.len() > 1 || group.present().any(|it| it.is_outdated) {
+        return Some("is rolling out".into());
+    }
+    let rival = present().find_map(|(machine, _)| {
+        let state = match &machine.delete_mark {
+            Some(mark) if !scale::is_ours(mark) => "is marked for deletion",
+            _ if machine.failure.is_some() => "has failed",
+            _ if machine.node.is_none() => "has no node yet",
+            _ => return None,
+        };
+        Some(format!("could lose the wrong machine, as {} {state}", machine.key.name))
+    });
+    rival.or_else(|| (group.present().count() < group.target as usize).then(|| "is creating machines".into()))
 }
 
 fn id(kind: Kind, key: &Key) -> Name {

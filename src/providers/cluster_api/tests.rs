@@ -1,3 +1,5 @@
+use serde_json::json;
+
 use super::{declared::CAPACITY, *};
 use crate::{
     cluster::fixture::{Draft, World, node, object},
@@ -113,7 +115,41 @@ fn a_broken_group_is_named_and_hides_no_other() {
     for name in ["a", "b"] {
         world.add(capi("Machine", name).owned_by("MachineSet", "foreign").with("status.nodeRef.name", name));
     }
-    let NodeGroups { usable, broken } = found(&world);
+    let NodeGroups { usable, broken, .. } = found(&world);
     assert_eq!((usable.len(), broken.len()), (1, 3));
     assert_eq!(broken[0].problem, format!("its annotation {MAX_SIZE}, \"ten\", is not a whole number"));
+}
+
+#[test]
+fn no_node_goes_while_cluster_api_could_choose_another_machine() {
+    let machine = |name| capi("Machine", name).owned_by("MachineSet", "ms").with("status.nodeRef.name", name);
+    let marked = |by| machine("b").annotated("cluster.x-k8s.io/delete-machine", by);
+    for (second, expected) in [
+        (machine("b"), ""),
+        (marked("plimsoll 2026-01-01T00:00:00Z"), ""),
+        (marked("yes"), "could lose the wrong machine, as b is marked for deletion"),
+        (machine("b").with("status.nodeRef.name", ""), "could lose the wrong machine, as b has no node yet"),
+        (machine("b").with("status.phase", "Failed"), "could lose the wrong machine, as b has failed"),
+        (machine("b").owned_by("MachineSet", "next"), "is rolling out"),
+        (machine("b").owned_by("MachineSet", "unrelated"), "is creating machines"),
+    ] {
+        let mut world = World::default();
+        world.add(sized("MachineDeployment", "md").with("spec.replicas", 2)).add(node("a", "1", "1Gi"));
+        for set in ["ms", "next"] {
+            world.add(capi("MachineSet", set).owned_by("MachineDeployment", "md"));
+        }
+        world.add(machine("a")).add(second);
+        assert_eq!(found(&world).usable.remove(0).unsettled.unwrap_or_default(), expected);
+    }
+}
+
+#[test]
+fn a_faulty_option_for_scale_down_stops_only_that() {
+    let option = |name: &str| format!("cluster.x-k8s.io/autoscaling-options-scaledown{name}");
+    let mut world = World::default();
+    world.add(sized("MachineSet", "a").annotated(&option("utilizationthreshold"), "0.7"));
+    world.add(sized("MachineSet", "b").annotated(&option("unneededtime"), "long"));
+    let groups = found(&world).usable;
+    assert_eq!((groups[0].options.utilization_threshold, &groups[0].unsettled), (Some(0.7), &None));
+    assert!(groups[1].unsettled.as_ref().unwrap().ends_with("unneededtime, \"long\", is not a duration"));
 }

@@ -3,7 +3,7 @@
 use super::{Container, Derivation, Explanation, History, NodeUse, PendingPod};
 use crate::{
     model::{Resource, counted, joined, rough_duration},
-    report::{Document, Size, Tone, plan::Workload},
+    report::{Document, Size, Tone, node::NodeFate, plan::Workload},
 };
 
 impl Explanation {
@@ -107,10 +107,19 @@ impl NodeUse {
     fn describe(&self, page: &mut Document) {
         let states =
             [Some(if self.ready { "Ready" } else { "not Ready" }), self.cordoned.then_some("cordoned")];
-        let group =
-            self.group.as_ref().map_or("no group that plimsoll scales".into(), |it| format!("group {it}"));
+        let group = self
+            .fate
+            .group
+            .as_ref()
+            .map_or("no group that plimsoll scales".into(), |it| format!("group {it}"));
         let (states, pods) = (joined(states.into_iter().flatten(), " and "), counted(self.pods, "pod"));
         page.opening.push(format!("It is {states}, runs {pods}, and belongs to {group}."));
+        let NodeFate { action, why, tone, .. } = &self.fate;
+        page.add_toned(
+            "What happens next",
+            &["Action", "Why"],
+            [(*tone, vec![action.to_string(), why.message.clone()])],
+        );
         let rows = Resource::ALL.map(|resource| {
             let amounts =
                 [self.allocatable, self.requested, self.proposed].map(|it| resource.roughly(it[resource]));

@@ -7,10 +7,11 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 pub use self::subject::Subject;
-use super::{Forecast, Reason, full_name, plan::Workload};
+use super::{Forecast, Reason, full_name, node::NodeFate, plan::Workload};
 use crate::{
     api::{Condition, Model, Vpa},
-    model::{Amounts, Instance, Name, Node, PerResource, Pod, Resource, ResourceName},
+    disruption::scale_down::NodeVerdict,
+    model::{Amounts, Name, PerResource, Pod, Resource, ResourceName},
     recommend::{Bar, Evidence},
     sizing::Sizer,
 };
@@ -85,7 +86,8 @@ struct Group {
 
 #[derive(Serialize)]
 struct NodeUse {
-    group: Option<Name>,
+    #[serde(flatten)]
+    fate: NodeFate,
     ready: bool,
     cordoned: bool,
     pods: usize,
@@ -129,7 +131,7 @@ impl Explanation {
             }
         };
         let waiting = pods.into_iter().filter(|pod| pod.needs_a_node()).min_by_key(|pod| &pod.key);
-        let node = if let Subject::Node(name) = subject { cluster.node(name) } else { None };
+        let node = if let Subject::Node(name) = subject { forecast.nodes.get(name) } else { None };
         Self {
             subject: name,
             containers: vpa
@@ -231,16 +233,19 @@ impl PendingPod {
 }
 
 impl NodeUse {
-    fn new(Forecast { cluster, groups, .. }: &Forecast, sizer: &Sizer, node: &Node) -> Self {
+    fn new(
+        Forecast { cluster, .. }: &Forecast,
+        sizer: &Sizer,
+        verdict @ NodeVerdict { node, .. }: &NodeVerdict,
+    ) -> Self {
         let sum = |demand: &dyn Fn(&Pod) -> Amounts| {
             let demands: Vec<_> = cluster.pods_on(&node.name).map(|pod| demand(pod)).collect();
             PerResource::from_fn(|it| {
                 demands.iter().fold(0, |sum: i64, demand| sum.saturating_add(demand.get(&it.into())))
             })
         };
-        let is_member = |it: &Instance| it.node.as_ref() == Some(&node.name);
         Self {
-            group: groups.usable.iter().find(|it| it.instances.iter().any(is_member)).map(|it| it.id.clone()),
+            fate: NodeFate::new(verdict),
             ready: node.ready,
             cordoned: node.cordoned,
             pods: cluster.pods_on(&node.name).count(),

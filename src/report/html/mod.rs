@@ -83,9 +83,10 @@ fn explain(subject: &str) -> String {
     )
 }
 
-const TABS: [(&str, &str); 4] = [
+const TABS: [(&str, &str); 5] = [
     ("Workloads", "./"),
     ("Pending pods", "pending"),
+    ("Nodes", "nodes"),
     ("Node groups", "groups"),
     ("Recent actions", "actions"),
 ];

@@ -8,7 +8,7 @@ use crate::{
     cluster::Kind,
     model::{Resource, rough_duration},
     nodes::GroupHealth,
-    report::{Document, Explanation, Forecast, Tone},
+    report::{Document, Explanation, Forecast, Tone, node::NodeFate},
 };
 
 impl Page {
@@ -49,11 +49,31 @@ impl Page {
         Self { title: "Pending pods".into(), body }
     }
 
+    /// Those that go come first, and then those that somebody could free.
+    pub fn nodes(forecast: &Forecast, listing: &Listing) -> Self {
+        let nodes = forecast.nodes.iter().map(|(name, verdict)| (name, NodeFate::new(verdict)));
+        let mut nodes: Vec<_> = nodes.filter(|(name, _)| listing.admits(name)).collect();
+        nodes.sort_by_key(|(_, fate)| fate.tone);
+        let (shown, controls) = listing.show(&nodes);
+        let rows = html! {
+            @for (name, NodeFate { group, action, why, .. }) in shown {
+                tr {
+                    td { a href=(explain(&format!("node/{name}"))) { (name) } }
+                    td { (group.as_deref().unwrap_or_default()) }
+                    td { (action) }
+                    td { (why.message) }
+                }
+            }
+        };
+        let body = html! { h1 { "Nodes" } (controls) (table(&["Node", "Group", "Action", "Why"], rows)) };
+        Self { title: "Nodes".into(), body }
+    }
+
     pub fn groups(Forecast { growth, .. }: &Forecast) -> Self {
         let Some(growth) = growth else {
             return Self::problem(
                 "Node groups",
-                "No node provider is enabled; see nodes.clusterApi.enabled.",
+                "No node provider is enabled; see nodes.clusterApi, nodes.aws and nodes.externalGrpc.",
             );
         };
         let usable = growth.groups.iter().map(|GroupHealth { id, min, max, target, health, backoff }| {
@@ -88,14 +108,14 @@ impl Page {
                 tr {
                     td { (format!("{at:.0}")) }
                     td { (reason) }
-                    td { @if subject.kind == Kind::Pod { (subject.key) } }
+                    td { @if matches!(subject.kind, Kind::Pod | Kind::Node) { (subject.key) } }
                     td { (message) }
                 }
             }
         };
         let body = html! {
             h1 { "Recent actions" }
-            (table(&["Time", "Event", "Pod", "What and why"], rows))
+            (table(&["Time", "Event", "Pod or node", "What and why"], rows))
             p.quiet { "The latest that this replica has taken since it started. Each is also a Kubernetes event." }
         };
         Self { title: "Recent actions".into(), body }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Plan, Workload, workload::Action};
+use super::{Node, Plan, Workload, workload::Action};
 use crate::{
     model::{Key, Resource, counted},
     report::{Document, Size, Tone},
@@ -32,6 +32,12 @@ impl Plan {
         let withdrawals =
             self.withdrawals.iter().map(|it| vec![it.group.to_string(), format!("{} -> {}", it.from, it.to)]);
         page.add("Orders to take back", &["Group", "Size"], withdrawals);
+        let nodes = self.nodes.iter().filter(|_| self.scales_down);
+        let nodes =
+            nodes.map(|Node { name, fate }| ((fate.tone, fate.action, &fate.why.message), name.to_string()));
+        let nodes =
+            alike(nodes).map(|((tone, action, why), nodes)| (tone, vec![nodes, action.into(), why.clone()]));
+        page.add_toned("Nodes", &["Node", "Action", "Why"], nodes);
         page.add("Notes on nodes", &["Note"], self.node_notes.iter().map(|note| vec![note.clone()]));
 
         let pending =
@@ -73,8 +79,10 @@ impl Plan {
             others => format!(", and {} without one", counted(others, "workload")),
         };
         let (resizes, evictions) = (counted(count(Action::Resize), "pod"), count(Action::Evict));
+        let unneeded = self.nodes.iter().filter(|node| node.fate.action != "keep").count();
+        let unneeded = if self.scales_down { format!(" and {unneeded} to remove") } else { String::new() };
         format!(
-            "{}{others}; {resizes} to resize and {evictions} to evict; {nodes} to add.",
+            "{}{others}; {resizes} to resize and {evictions} to evict; {nodes} to add{unneeded}.",
             counted(vpas, "VPA")
         )
     }
@@ -95,7 +103,7 @@ impl Workload {
     }
 }
 
-/// Pods with the same answer share a row.
+/// Pods or nodes with the same answer share a row.
 fn alike<K: Ord>(pods: impl Iterator<Item = (K, String)>) -> impl Iterator<Item = (K, String)> {
     let mut groups = BTreeMap::<K, (String, usize)>::new();
     for (answer, pod) in pods {

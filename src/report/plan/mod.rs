@@ -6,7 +6,7 @@ mod workload;
 use serde::Serialize;
 
 pub(super) use self::workload::Workload;
-use super::{Forecast, Reason, Totals};
+use super::{Forecast, Reason, Totals, node::NodeFate};
 use crate::{
     model::{Name, Pod},
     nodes::{Notice, ScaleUp, Withdrawal},
@@ -24,6 +24,16 @@ pub struct Plan {
     node_notes: Vec<String>,
     pending_pods: Vec<PendingPod>,
     unusable_groups: Vec<UnusableGroup>,
+    nodes: Vec<Node>,
+    #[serde(skip)]
+    scales_down: bool,
+}
+
+#[derive(Serialize)]
+struct Node {
+    name: Name,
+    #[serde(flatten)]
+    fate: NodeFate,
 }
 
 #[derive(Serialize)]
@@ -62,6 +72,12 @@ impl Plan {
             withdrawals: growth.iter().flat_map(|it| it.withdrawals.clone()).collect(),
             node_notes: growth.iter().flat_map(|it| &it.notices).map(note).collect(),
             pending_pods: pending.collect(),
+            nodes: forecast
+                .nodes
+                .iter()
+                .map(|(name, it)| Node { name: name.clone(), fate: NodeFate::new(it) })
+                .collect(),
+            scales_down: settings.nodes.scale_down.enabled,
             unusable_groups: unusable.map(|it| UnusableGroup { group: it.id, message: it.problem }).collect(),
         }
     }
@@ -70,7 +86,8 @@ impl Plan {
 impl Forecast {
     /// Each with the label and the words of its answer, by name.
     pub fn pending_pods(&self) -> Vec<(&Pod, &'static str, &(dyn std::fmt::Display + Sync))> {
-        const NO_PROVIDER: &&str = &"no node provider is enabled; see nodes.clusterApi.enabled";
+        const NO_PROVIDER: &&str =
+            &"no node provider is enabled; see nodes.clusterApi, nodes.aws and nodes.externalGrpc";
         let mut pods: Vec<(&Pod, _, &(dyn std::fmt::Display + Sync))> = match &self.growth {
             Some(growth) => growth.answers.iter().map(|(pod, it)| (&**pod, it.label(), &**it as _)).collect(),
             None => self

@@ -3,7 +3,9 @@
 mod cluster_api;
 mod generated;
 mod growth;
+mod providers;
 mod refusals;
+mod removals;
 mod setbacks;
 
 use std::time::Duration;
@@ -16,15 +18,21 @@ use crate::testbed::{
     text, wait_for, wait_until,
 };
 
+const PROMPT_SCALE_DOWN: &str = "scaleDown: {enabled: true, unneededTime: 1s, delayAfterAdd: 0s, delayAfterFailure: 0s, delayAfterTaint: 1s}";
 const ZONE: &str = "topology.kubernetes.io/zone";
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 
 /// A cluster without nodes, whose machines boot at once.
 fn cluster() -> Testbed {
-    let bed = Testbed::empty();
-    bed.install();
+    let bed = without_nodes();
     bed.install_cluster_api(Duration::ZERO);
     configure(&bed, "");
+    bed
+}
+
+fn without_nodes() -> Testbed {
+    let bed = Testbed::empty();
+    bed.install();
     bed
 }
 

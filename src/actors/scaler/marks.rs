@@ -1,0 +1,74 @@
+//! Puts scale-down's taints and cordon on a node, and takes them off.
+
+use jiff::Timestamp;
+use kube::{
+    Client,
+    api::{GetParams, Patch, PatchParams},
+    core::Request,
+};
+use serde_json::{Value, json};
+
+use crate::{
+    feed::Failure,
+    model::{Mark, Node},
+};
+
+/// A node's taints are one list, so the write is conditional on a fresh read. Returns whether it took one.
+pub async fn set(client: &Client, node: &Node, mark: Option<Mark>) -> Result<bool, Failure> {
+    let nodes = Request::new("/api/v1/nodes");
+    let fresh: Value = client.request(nodes.get(&node.name, &GetParams::default())?).await?;
+    let Some(patch) = patch(&fresh, mark, Timestamp::now()).filter(|_| fresh["metadata"]["uid"] == *node.uid)
+    else {
+        return Ok(false);
+    };
+    client.request_text(nodes.patch(&node.name, &PatchParams::default(), &Patch::Merge(patch))?).await?;
+    Ok(true)
+}
+
+fn patch(node: &Value, mark: Option<Mark>, now: Timestamp) -> Option<Value> {
+    let earlier = node["metadata"]["annotations"][Mark::ANNOTATION].as_str();
+    let was_leaving = earlier.is_some_and(|it| it != Mark::CANDIDATE);
+    let is_cordoned_by_others = node["spec"]["unschedulable"] == true && earlier != Some(Mark::CORDONED);
+    let annotation = mark.map(|mark| match mark {
+        Mark::Candidate => Mark::CANDIDATE,
+        Mark::Leaving if is_cordoned_by_others => Mark::TAINTED,
+        Mark::Leaving => Mark::CORDONED,
+    });
+    let mut taints = node["spec"]["taints"].as_array().cloned().unwrap_or_default();
+    if annotation == earlier && mark.is_none_or(|mark| taints.iter().any(|it| it["key"] == mark.taint())) {
+        return None;
+    }
+    let is_leaving = mark == Some(Mark::Leaving);
+    taints.retain(|it| {
+        it["key"] != Mark::Candidate.taint()
+            && (it["key"] != Mark::Leaving.taint() || !(was_leaving || is_leaving))
+    });
+    let effect = if is_leaving { "NoSchedule" } else { "PreferNoSchedule" };
+    taints.extend(
+        mark.map(|mark| json!({"key": mark.taint(), "value": now.as_second().to_string(), "effect": effect})),
+    );
+    Some(json!({
+        "metadata": {"resourceVersion": node["metadata"]["resourceVersion"], "annotations": {Mark::ANNOTATION: annotation}},
+        "spec": {"taints": taints, "unschedulable": is_leaving || is_cordoned_by_others},
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn undoing_leaves_what_others_put_there() {
+        for was_cordoned in [false, true] {
+            let spec = json!({"taints": [{"key": "theirs"}], "unschedulable": was_cordoned});
+            let mut node = json!({"spec": spec});
+            for mark in [Some(Mark::Candidate), Some(Mark::Leaving)] {
+                node = patch(&node, mark, Timestamp::UNIX_EPOCH).unwrap();
+                assert_eq!(patch(&node, mark, Timestamp::MAX), None);
+            }
+            let ours = json!({"key": "ToBeDeletedByClusterAutoscaler", "value": "0", "effect": "NoSchedule"});
+            assert_eq!(node["spec"], json!({"taints": [{"key": "theirs"}, ours], "unschedulable": true}));
+            assert_eq!(patch(&node, None, Timestamp::MAX).unwrap()["spec"], spec);
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! cluster-autoscaler's flags that are more than one value for one key.
+
+use serde_json::{Value, json};
+
+use super::{
+    convert,
+    flags::{Fate, Form, fate},
+};
+
+/// Whether only cluster-autoscaler has it.
+pub fn is_its_flag(name: &str) -> bool {
+    match fate(name) {
+        Fate::Setting(key, _) => key.starts_with("nodes.") && name != "namespace",
+        Fate::Converted(_) => true,
+        _ => name == "cloud-provider",
+    }
+}
+
+/// What one use of a flag sets. Lists add up.
+pub fn settings(
+    name: &str,
+    value: Option<&str>,
+    provider: Option<&str>,
+) -> Result<Vec<(&'static str, Value)>, &'static str> {
+    if name == "scale-down-unready-enabled" {
+        let never =
+            (convert(value, Form::Switch)? == false).then(|| ("nodes.scaleDown.unreadyTime", "3650d".into()));
+        return Ok(never.into_iter().collect());
+    }
+    let text = convert(value, Form::Text)?;
+    let text = text.as_str().unwrap_or_default();
+    match name {
+        "cores-total" => range(text, "", ["nodes.scaleDown.minCoresTotal", "nodes.maxCoresTotal"]),
+        "memory-total" => range(text, "Gi", ["nodes.scaleDown.minMemoryTotal", "nodes.maxMemoryTotal"]),
+        "nodes" if provider.is_some_and(|it| it != "aws") => {
+            Err("only the provider for AWS takes groups by name")
+        }
+        "nodes" => named_group(text)
+            .map(|group| vec![("nodes.aws.groups", json!([group]))])
+            .ok_or("its value is not min:max:name"),
+        _ => discovery(text).map(|setting| vec![setting]),
+    }
+}
+
+fn range(
+    text: &str,
+    unit: &'static str,
+    keys: [&'static str; 2],
+) -> Result<Vec<(&'static str, Value)>, &'static str> {
+    let ends: [_; 2] = text.split_once(':').ok_or("its value is not min:max")?.into();
+    let set = keys.into_iter().zip(ends).filter(|(_, end)| end.trim() != "0");
+    set.map(|(key, end)| Ok((key, convert(Some(end), Form::Unit(unit))?))).collect()
+}
+
+fn named_group(text: &str) -> Option<Value> {
+    let mut parts = text.splitn(3, ':');
+    let [min, max] = [parts.next()?, parts.next()?].map(|it| it.parse::<u32>().ok());
+    Some(json!({"name": parts.next()?, "min": min?, "max": max?}))
+}
+
+fn discovery(text: &str) -> Result<(&'static str, Value), &'static str> {
+    if let Some(tags) = text.strip_prefix("asg:tag=") {
+        return Ok(("nodes.aws.tags", convert(Some(tags), Form::List)?));
+    }
+    let parts =
+        text.strip_prefix("clusterapi:").ok_or("only asg:tag= and clusterapi: can be carried over")?;
+    let mut filter = json!({});
+    for part in parts.split(',').filter(|part| !part.is_empty()) {
+        match part.split_once('=').ok_or("its parts are not all key=value")? {
+            (key @ ("namespace" | "clusterName"), value) => filter[key] = value.into(),
+            (label, value) => filter["labels"][label] = value.into(),
+        }
+    }
+    Ok(("nodes.clusterApi.discovery", json!([filter])))
+}

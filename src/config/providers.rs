@@ -1,0 +1,135 @@
+//! Settings for where node groups come from.
+
+use serde::Deserialize;
+
+use super::Interval;
+use crate::model::{Labels, Name, is_dns_label};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClusterApiSettings {
+    pub enabled: bool,
+    pub kubeconfig: String,
+    pub discovery: Vec<Discovery>,
+}
+
+/// What is left out matches anything.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Discovery {
+    pub namespace: Option<Name>,
+    pub cluster_name: Option<Name>,
+    pub labels: Labels,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AwsSettings {
+    pub enabled: bool,
+    pub region: String,
+    pub groups: Vec<NamedGroup>,
+    /// Each is `key` or `key=value`.
+    pub tags: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NamedGroup {
+    pub name: String,
+    pub min: Option<u32>,
+    pub max: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct GrpcSettings {
+    pub enabled: bool,
+    pub address: String,
+    pub cert_file: String,
+    pub key_file: String,
+    pub ca_file: String,
+    pub timeout: Interval,
+}
+
+/// Whether each rule holds, with its key.
+type Rules = Vec<(bool, &'static str, &'static str)>;
+
+impl ClusterApiSettings {
+    /// The one namespace that holds every group, so that no right to read the others is needed.
+    pub fn only_namespace(&self) -> Option<&Name> {
+        let first = self.discovery.first()?.namespace.as_ref();
+        first.filter(|_| self.discovery.iter().all(|filter| filter.namespace.as_ref() == first))
+    }
+
+    pub(super) fn rules(&self) -> Rules {
+        let mut namespaces = self.discovery.iter().flat_map(|filter| &filter.namespace);
+        let are_names = namespaces.all(|name| is_dns_label(name));
+        vec![(are_names, "clusterApi.discovery[].namespace", "must be the name of a namespace")]
+    }
+}
+
+impl AwsSettings {
+    /// The key of each tag, and its value unless any will do.
+    pub fn required_tags(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        self.tags.iter().map(|tag| match tag.split_once('=') {
+            Some((key, value)) => (key.trim(), Some(value.trim()).filter(|value| !value.is_empty())),
+            None => (tag.trim(), None),
+        })
+    }
+
+    pub(super) fn rules(&self) -> Rules {
+        let Self { enabled, region, groups, tags } = self;
+        let is_new = |at: usize| groups[..at].iter().all(|earlier| earlier.name != groups[at].name);
+        vec![
+            (
+                !(*enabled && groups.is_empty() && tags.is_empty()),
+                "aws.enabled",
+                "needs nodes.aws.groups or nodes.aws.tags, to say which Auto Scaling groups are this cluster's",
+            ),
+            (region.is_empty() || is_dns_label(region), "aws.region", "must read like eu-west-1"),
+            (
+                groups.iter().all(|it| !it.name.trim().is_empty()) && (0..groups.len()).all(is_new),
+                "aws.groups[].name",
+                "must name each group once",
+            ),
+            (
+                groups.iter().all(|it| it.max.is_none() || it.min <= it.max),
+                "aws.groups[].max",
+                "must not be below min",
+            ),
+            (
+                self.required_tags().all(|(key, _)| !key.is_empty()),
+                "aws.tags",
+                "must list tags as key or key=value",
+            ),
+        ]
+    }
+}
+
+impl GrpcSettings {
+    pub(super) fn rules(&self) -> Rules {
+        let Self { enabled, address, cert_file, key_file, ca_file, .. } = self;
+        let is_host = |host: &str| {
+            !host.is_empty() && host.chars().all(|it| it.is_ascii_alphanumeric() || "-._:[]".contains(it))
+        };
+        let is_address =
+            address.rsplit_once(':').is_some_and(|(host, port)| is_host(host) && port.parse::<u16>().is_ok());
+        vec![
+            (
+                is_address || (address.is_empty() && !enabled),
+                "externalGrpc.address",
+                "must be a host and a port, such as provider.kube-system:8086",
+            ),
+            (
+                cert_file.is_empty() == key_file.is_empty(),
+                "externalGrpc.keyFile",
+                "goes together with certFile",
+            ),
+            (
+                cert_file.is_empty() || !ca_file.is_empty(),
+                "externalGrpc.caFile",
+                "must be given with certFile, as no other authority is trusted",
+            ),
+        ]
+    }
+}

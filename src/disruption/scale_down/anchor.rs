@@ -1,0 +1,191 @@
+//! What keeps a pod on its node, whatever becomes of other pods.
+
+use std::fmt;
+
+use crate::{
+    config::ScaleDownSettings,
+    disruption::{
+        Hold, Scene, Standing,
+        controls::{self, SAFE_TO_EVICT},
+    },
+    fit::Unmodelled,
+    model::{Mark, Mishap, Name, Owner, OwnerKind, Pod, Taint, TaintEffect, counted, joined},
+};
+
+/// It prints as a sentence about the pod.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Anchor {
+    /// One of the updater's reasons.
+    Held(Hold),
+    ControllerGone(Owner),
+    NotRecreated(Name),
+    UntilCompletion,
+    NoController,
+    CustomController(Owner),
+    SystemPod,
+    LocalStorage(Vec<Name>),
+    ToleratesDrain,
+    Tied,
+    Unmodelled(Unmodelled),
+    FewReplicas {
+        replicas: u32,
+        least: u32,
+        setting: &'static str,
+    },
+    /// Found only in the middle of a drain.
+    NoPlace,
+    EvictionFailed(String),
+}
+
+impl Scene<'_> {
+    /// Whether a drain must evict it, and wait for it to go. The others end with their node.
+    pub(in crate::disruption) fn has_to_move(&self, pod: &Pod) -> bool {
+        let is_stuck = pod.is_terminating() && !pod.is_about_to_go(self.now);
+        !(pod.is_per_node() || is_stuck || self.is_expendable(pod) || pod.node.is_none())
+    }
+}
+
+pub fn check(scene: &Scene, pod: &Pod) -> Result<(), Anchor> {
+    let Scene { cluster, settings, at_admission, now, .. } = scene;
+    let (vpa, controller) = (cluster.vpa_for(pod), pod.controller.as_deref());
+    let workload = controller.and_then(|owner| cluster.workload(owner));
+    controls::check_annotations(cluster, vpa.map(|it| &**it), pod)?;
+    if let Some(owner) = controller.filter(|owner| owner.kind.is_built_in() && workload.is_none()) {
+        return Err(Anchor::ControllerGone(owner.clone()));
+    }
+    match pod.annotations.get(SAFE_TO_EVICT) {
+        Some("true") => {}
+        Some("on-completion") => return Err(Anchor::UntilCompletion),
+        Some(_) if controls::is_set(&pod.annotations, SAFE_TO_EVICT) => check_unannotated(scene, pod)?,
+        Some(_) => return Err(Hold::NotSafeToEvict.into()),
+        None => check_unannotated(scene, pod)?,
+    }
+    // Nothing replaces a pod without a controller, so it needs no place.
+    if controller.is_none() {
+        Ok(())
+    } else if let Some(words) = workload.and_then(|it| it.refusal.clone()) {
+        Err(Anchor::NotRecreated(words))
+    } else if workload.is_some_and(|it| it.has_outgrown(pod)) {
+        Err(Hold::OutdatedRevision.into())
+    } else if at_admission.tied_node(pod).is_some() {
+        Err(Anchor::Tied)
+    } else if let Some(rule) = Unmodelled::of(&pod.spec.placement, &settings.nodes) {
+        Err(Anchor::Unmodelled(rule))
+    } else if let Some(vpa) = vpa {
+        // In either case the size of its replacement is not known.
+        let pause = cluster.updates().pause(&vpa.key, Mishap::CameBackUnchanged);
+        let hold = pause.map(|pause| Hold::BackedOff(Mishap::CameBackUnchanged, pause.clone()));
+        hold.or_else(|| cluster.upstream(settings, *now).map(Hold::Upstream))
+            .map_or(Ok(()), |it| Err(it.into()))
+    } else {
+        Ok(())
+    }
+}
+
+/// The rules that `safe-to-evict: "true"` lifts.
+fn check_unannotated(Scene { cluster, settings, now, .. }: &Scene, pod: &Pod) -> Result<(), Anchor> {
+    let ScaleDownSettings {
+        skip_custom_controllers,
+        skip_system_pods,
+        system_pod_timeout,
+        skip_local_storage,
+        ..
+    } = settings.nodes.scale_down;
+    let controller = pod.controller.as_deref().ok_or(Anchor::NoController)?;
+    let is_young = || pod.created.is_none_or(|created| now.duration_since(created) < system_pod_timeout.0);
+    let excused = pod.annotations.get(SAFE_VOLUMES).unwrap_or_default().split(',').map(str::trim);
+    let local = pod.spec.local_volumes.iter().filter(|name| !excused.clone().any(|it| it == &***name));
+    let local: Vec<_> = local.cloned().collect();
+    let tolerates = |key: &str| {
+        pod.spec.placement.tolerates(&Taint {
+            key: key.into(),
+            value: "0".into(),
+            effect: TaintEffect::NoSchedule,
+        })
+    };
+    if skip_custom_controllers && !controller.kind.is_built_in() {
+        Err(Anchor::CustomController(controller.clone()))
+    } else if controller.kind == OwnerKind::Job && !settings.updater.evict_job_pods {
+        Err(Hold::Job.into())
+    } else if skip_system_pods
+        && &*pod.key.namespace == "kube-system"
+        && is_young()
+        && cluster.pdbs_of(pod).next().is_none()
+    {
+        Err(Anchor::SystemPod)
+    } else if skip_local_storage && !local.is_empty() {
+        Err(Anchor::LocalStorage(local))
+    } else if tolerates(Mark::Leaving.taint()) && tolerates("node.kubernetes.io/unschedulable") {
+        Err(Anchor::ToleratesDrain)
+    } else {
+        Ok(())
+    }
+}
+
+impl From<Hold> for Anchor {
+    fn from(hold: Hold) -> Self {
+        Self::Held(hold)
+    }
+}
+
+impl Anchor {
+    /// Whether it ends without anyone's help.
+    pub fn is_passing(&self) -> bool {
+        matches!(self, Self::Held(hold) if hold.standing() == Standing::Waiting)
+    }
+
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::Held(hold) => hold.label(),
+            Self::ControllerGone(_) | Self::NoController => "NotReplicated",
+            Self::NotRecreated(_) => "PodsRefused",
+            Self::UntilCompletion => "Protected",
+            Self::CustomController(_) => "CustomController",
+            Self::SystemPod => "SystemPod",
+            Self::LocalStorage(_) => "LocalStorage",
+            Self::ToleratesDrain => "ToleratesDrain",
+            Self::Tied => "TiedToNode",
+            Self::Unmodelled(_) => "Unmodelled",
+            Self::FewReplicas { .. } => "TooFewReplicas",
+            Self::NoPlace => "NoPlace",
+            Self::EvictionFailed(_) => "EvictionRefused",
+        }
+    }
+}
+
+impl fmt::Display for Anchor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let or_annotate = format!("annotate it {SAFE_TO_EVICT}=true");
+        match self {
+            Self::Held(hold) => hold.fmt(f),
+            Self::ControllerGone(owner) => write!(f, "its {owner} no longer exists, so nothing would replace it"),
+            Self::NotRecreated(words) => write!(f, "the API server refuses its controller's new pods: {words}"),
+            Self::UntilCompletion => write!(f, "it has the annotation {SAFE_TO_EVICT}=on-completion, and is still running"),
+            Self::NoController => write!(f, "it has no controller to replace it; {or_annotate} to let it go"),
+            Self::CustomController(owner) => write!(
+                f,
+                "its controller, {owner}, is a custom one; {or_annotate}, or turn off nodes.scaleDown.skipCustomControllers"
+            ),
+            Self::SystemPod => f.write_str(
+                "it is in kube-system, has no PodDisruptionBudget, and is younger than nodes.scaleDown.systemPodTimeout",
+            ),
+            Self::LocalStorage(names) => write!(
+                f,
+                "it would lose its local volume {}; list what may be lost in the annotation {SAFE_VOLUMES}",
+                joined(names, " and ")
+            ),
+            Self::ToleratesDrain => {
+                write!(f, "it tolerates every taint, so its replacement could land here again; {or_annotate} to try")
+            }
+            Self::Tied => f.write_str("its template names this node"),
+            Self::Unmodelled(rule) => write!(f, "it uses {rule}, so no other node is sure to suit it"),
+            Self::FewReplicas { replicas, least, setting } => {
+                write!(f, "its workload has {}, fewer than {setting} ({least})", counted(*replicas as usize, "replica"))
+            }
+            Self::NoPlace => f.write_str("no other node has room that its replacement is sure to get"),
+            Self::EvictionFailed(words) => write!(f, "its eviction failed: {words}"),
+        }
+    }
+}
+
+const SAFE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";

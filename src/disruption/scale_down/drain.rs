@@ -1,0 +1,141 @@
+//! Which pods of the nodes that are being drained are evicted now. The updater carries this out.
+
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+
+use jiff::Timestamp;
+
+use super::{anchor::Anchor, fate::about_pod, moves::Moves};
+use crate::{
+    cluster::Cluster,
+    config::Settings,
+    disruption::{Facts, Hold, Memory, Scene, places::Places, turns},
+    model::{DrainWait, Mark, Name, Node, Pod, ResourceName},
+};
+
+#[derive(Default)]
+pub struct Drains {
+    pub evictions: Vec<Arc<Pod>>,
+    /// By node, what holds up the pods that are left.
+    pub waits: BTreeMap<Name, DrainWait>,
+}
+
+struct Drainer<'a> {
+    scene: &'a Scene<'a>,
+    memory: &'a Memory,
+    moves: Moves<'a>,
+    places: Places<'a>,
+    under_way: u32,
+    evictions: Vec<Arc<Pod>>,
+}
+
+/// `cluster` is as `memory` has reviewed it.
+pub fn drain(
+    cluster: &Cluster,
+    settings: &Settings,
+    (facts, memory): (&Facts, &Memory),
+    now: Timestamp,
+) -> Drains {
+    let scene = Scene::new(cluster, settings, facts, now);
+    let ours =
+        cluster.state().removals.draining().filter(|(_, removal)| removal.began >= facts.leading_since);
+    let nodes = ours.filter_map(|(name, removal)| cluster.node(name).filter(|node| node.uid == removal.uid));
+    let nodes = nodes.filter(|node| scene.is_fenced(node)).map(|node| (node, scene.pods_to_move(node)));
+    let nodes: Vec<_> = nodes.filter(|(_, pods)| !pods.is_empty()).collect();
+    if nodes.is_empty() || settings.dry_run || !settings.nodes.scale_down.enabled {
+        return Drains::default();
+    }
+    let unborn = turns::unborn(&scene);
+    let mut drainer = Drainer {
+        places: Places::new(&scene, &unborn),
+        moves: Moves::new(&scene, unborn),
+        under_way: cluster.updates().under_way(),
+        evictions: Vec::new(),
+        scene: &scene,
+        memory,
+    };
+    let waits = nodes.into_iter().filter_map(|(node, pods)| {
+        let (pod, anchor) = drainer.drain(pods)?;
+        Some((
+            node.name.clone(),
+            DrainWait { words: about_pod(&pod.key, &anchor), is_passing: anchor.is_passing() },
+        ))
+    });
+    Drains { waits: waits.collect(), evictions: drainer.evictions }
+}
+
+impl<'a> Drainer<'a> {
+    /// Returns a pod that is left, if possible one that will stay so.
+    fn drain(&mut self, pods: Vec<&'a Arc<Pod>>) -> Option<(&'a Arc<Pod>, Anchor)> {
+        // No pod is moved for a drain that cannot end.
+        for pod in &pods {
+            let refusal = self.memory.refusal_to_move(pod).map(|words| Anchor::EvictionFailed(words.into()));
+            if let Some(anchor) = refusal.or(self.moves.check(pod).err().filter(|it| !it.is_passing())) {
+                return Some((pod, anchor));
+            }
+        }
+        let mut left = None;
+        for pod in pods {
+            match self.take_turn(pod) {
+                Ok(()) => self.evictions.push(pod.clone()),
+                Err(anchor) if anchor.is_passing() => left = left.or(Some((pod, anchor))),
+                Err(anchor) => return Some((pod, anchor)),
+            }
+        }
+        left
+    }
+
+    fn take_turn(&mut self, pod: &Arc<Pod>) -> Result<(), Anchor> {
+        let Scene { cluster, settings, facts, at_admission, now, .. } = self.scene;
+        let most = settings.updater.max_disruptions;
+        self.moves.check(pod)?;
+        if let Some(opens) = settings.updater.closed_until(*now) {
+            return Err(Hold::OutsideWindow(opens.into()).into());
+        } else if pod.ready && most > 0 && self.under_way >= most {
+            return Err(Hold::MaxDisruptions(most).into());
+        } else if self.evictions.len() >= facts.evictions {
+            return Err(Hold::RateLimit.into());
+        } else if cluster.vpa_for(pod).is_some() {
+            facts.webhook.clone().map_err(Hold::WebhookUnreachable)?;
+        }
+        let replacement = at_admission.admitted_spec(pod);
+        if pod.controller.is_some() {
+            self.places.reserve(pod, &replacement).map_err(|hold| match hold {
+                Hold::NoPlace { .. } if !self.evictions.is_empty() || self.under_way > 0 => {
+                    Hold::OthersFirst.into()
+                }
+                Hold::NoPlace { .. } if self.places.is_room_being_freed(pod, &replacement) => {
+                    Hold::RoomBeingFreed.into()
+                }
+                Hold::NoPlace { .. } => Anchor::NoPlace,
+                other => Anchor::from(other),
+            })?;
+        }
+        self.moves.spend(pod, &replacement);
+        self.under_way += u32::from(pod.ready);
+        Ok(())
+    }
+}
+
+impl<'a> Scene<'a> {
+    /// Whether the scheduler has had time to see plimsoll's taint.
+    pub(super) fn is_fenced(&self, node: &Node) -> bool {
+        let delay = self.settings.nodes.scale_down.delay_after_taint.0;
+        node.mark() == Some(Mark::Leaving)
+            && node.doomed_at().is_some_and(|at| self.now.duration_since(at) >= delay)
+    }
+
+    /// The largest first, since those have the fewest places to go.
+    pub(super) fn pods_to_move(&self, node: &Node) -> Vec<&'a Arc<Pod>> {
+        let mut pods: Vec<_> =
+            self.cluster.pods_on(&node.name).filter(|pod| pod.is_live() && self.has_to_move(pod)).collect();
+        pods.sort_by_cached_key(|pod| {
+            let demand = pod.demand();
+            let shares = demand.iter().filter(|(name, _)| **name != ResourceName::Pods);
+            let shares = shares.map(|(name, amount)| {
+                i128::from(amount) * 1000 / i128::from(node.allocatable.get(name).max(1))
+            });
+            (Reverse(shares.max()), pod.key.clone())
+        });
+        pods
+    }
+}

@@ -1,0 +1,257 @@
+//! What becomes of a node, and why.
+
+use std::fmt;
+
+use jiff::{Timestamp, Zoned};
+
+use super::anchor::Anchor;
+use crate::{
+    disruption::action::percent,
+    fit::Obstacle,
+    model::{
+        DrainWait, Key, Name, PerResource, Quantity, RemovalCause, RemovalFailure, Resource, ResourceName,
+        counted, joined,
+    },
+};
+
+/// It prints as a sentence about the node.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Fate {
+    Stays(Need),
+    /// It is not needed, and goes once this is over.
+    Waits(Delay),
+    Goes(Step),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Need {
+    Disabled,
+    NoGroup {
+        is_partial: bool,
+    },
+    LeavingOtherwise,
+    Annotated,
+    Starting,
+    Anonymous(Name),
+    Utilized(Utilization),
+    GroupMinimum {
+        group: Name,
+        min: u32,
+    },
+    ClusterMinimum {
+        resource: Resource,
+        least: Quantity,
+    },
+    Failed(RemovalFailure),
+    Undone(String),
+    Pod(Key, Box<Anchor>),
+    /// With the node that comes nearest to taking it, and what that holds against it.
+    NoPlace {
+        pod: Key,
+        demand: PerResource<i64>,
+        nearest: Option<(Name, Vec<Obstacle>)>,
+    },
+    KeptFor(Key, Claim),
+    Unreviewed,
+}
+
+/// Why a pod will need room on another node than its own.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Claim {
+    Pending,
+    Replacement,
+    Growth,
+    MoveFrom(Name),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Utilization {
+    pub resource: ResourceName,
+    pub ratio: f64,
+    pub threshold: f64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Delay {
+    /// Until this setting has run its time.
+    Timer(&'static str, Timestamp),
+    CoolDown(&'static str, Timestamp),
+    ClusterUnhealthy,
+    Unsettled(Name, String),
+    Window(Box<Zoned>),
+    Pod(Key, Anchor),
+    Parallelism(&'static str, usize),
+    DryRun,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Begins {
+        cause: RemovalCause,
+        pods: usize,
+        utilization: Utilization,
+    },
+    Draining {
+        pods: usize,
+        wait: Option<DrainWait>,
+    },
+    /// With what it waits for.
+    Emptied(String),
+    Asked,
+    Accepted,
+}
+
+impl Fate {
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::Stays(need) => match need {
+                Need::Disabled => "ScaleDownOff",
+                Need::NoGroup { .. } => "NoGroup",
+                Need::LeavingOtherwise => "LeavingOtherwise",
+                Need::Annotated => "ScaleDownDisabled",
+                Need::Starting => "Starting",
+                Need::Anonymous(_) => "NoMachine",
+                Need::Utilized(_) => "Utilized",
+                Need::GroupMinimum { .. } => "GroupAtMinimum",
+                Need::ClusterMinimum { .. } => "ClusterAtMinimum",
+                Need::Failed(_) => "RemovalFailed",
+                Need::Undone(_) => "RemovalUndone",
+                Need::Pod(_, anchor) => anchor.label(),
+                Need::NoPlace { .. } => "NoPlace",
+                Need::KeptFor(..) => "KeptForOthers",
+                Need::Unreviewed => "Unreviewed",
+            },
+            Self::Waits(delay) => match delay {
+                Delay::Timer(..) => "Unneeded",
+                Delay::CoolDown(..) => "CoolDown",
+                Delay::ClusterUnhealthy => "ClusterUnhealthy",
+                Delay::Unsettled(..) => "GroupUnsettled",
+                Delay::Window(_) => "OutsideWindow",
+                Delay::Pod(..) | Delay::Parallelism(..) => "AwaitsTurn",
+                Delay::DryRun => "DryRun",
+            },
+            Self::Goes(Step::Begins { .. } | Step::Draining { .. }) => "Draining",
+            Self::Goes(_) => "Removing",
+        }
+    }
+}
+
+impl fmt::Display for Fate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stays(need) => need.fmt(f),
+            Self::Waits(delay) => write!(f, "it is not needed, {delay}"),
+            Self::Goes(step) => step.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Need {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Disabled => f.write_str("nodes.scaleDown is not enabled"),
+            Self::NoGroup { is_partial: false } => f.write_str("it is in no group that plimsoll can scale"),
+            Self::NoGroup { .. } => f.write_str("its group is not known while a provider cannot be listed"),
+            Self::LeavingOtherwise => {
+                f.write_str("something else is removing it, or has tainted it for removal")
+            }
+            Self::Annotated => write!(f, "it has the annotation {}", super::candidates::DISABLED),
+            Self::Starting => f.write_str("it is still starting"),
+            Self::Anonymous(group) => {
+                write!(f, "it has no Machine, so group {group} could not remove just this node")
+            }
+            Self::Utilized(it) => write!(f, "{it}, more than the threshold of {}", percent(it.threshold)),
+            Self::GroupMinimum { group, min } => {
+                write!(f, "group {group} would fall below its minimum size ({min})")
+            }
+            Self::ClusterMinimum { resource, least } => {
+                let setting = if *resource == Resource::Cpu { "minCoresTotal" } else { "minMemoryTotal" };
+                write!(f, "the cluster would fall below nodes.scaleDown.{setting} ({least})")
+            }
+            Self::Failed(RemovalFailure { until, cause, .. }) => {
+                write!(
+                    f,
+                    "its removal failed and was undone, and is not tried again before {until:.0}: {cause}"
+                )
+            }
+            Self::Undone(cause) => write!(f, "its removal was undone: {cause}"),
+            Self::Pod(pod, anchor) => f.write_str(&about_pod(pod, anchor)),
+            Self::NoPlace { pod, demand, nearest } => {
+                let size = Resource::ALL.map(|it| format!("{it} {}", it.roughly(demand[it])));
+                write!(
+                    f,
+                    "the replacement of pod {pod}, with {}, would fit no node that stays",
+                    joined(size, " and ")
+                )?;
+                nearest.iter().try_for_each(|(node, obstacles)| {
+                    write!(
+                        f,
+                        " (node {node}: {})",
+                        joined(obstacles.iter().map(|it| it.describe("other pods")), "; ")
+                    )
+                })
+            }
+            Self::KeptFor(pod, claim) => match claim {
+                Claim::Pending => write!(f, "its room is needed by the pending pod {pod}"),
+                Claim::Replacement => write!(f, "its room is needed by the replacement of pod {pod}"),
+                Claim::Growth => {
+                    write!(f, "its room is needed by pod {pod}, which is to outgrow its own node")
+                }
+                Claim::MoveFrom(node) => {
+                    write!(f, "its room is needed by pod {pod}, so that node {node} can go")
+                }
+            },
+            Self::Unreviewed => f.write_str("it is looked at once the nodes with less on them have gone"),
+        }
+    }
+}
+
+impl fmt::Display for Delay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Timer(setting, until) => write!(f, "and goes if that lasts until {until:.0} ({setting})"),
+            Self::CoolDown(setting, until) => {
+                write!(f, "but no removal begins before {until:.0} (nodes.scaleDown.{setting})")
+            }
+            Self::ClusterUnhealthy => f.write_str("but no node goes while the cluster is unhealthy"),
+            Self::Unsettled(group, state) => write!(f, "but group {group} {state}"),
+            Self::Window(opens) => {
+                write!(f, "and is drained once updater.windows opens on {}", opens.strftime("%a %F at %R %Z"))
+            }
+            Self::Pod(pod, anchor) => write!(f, "but {}", about_pod(pod, anchor)),
+            Self::Parallelism(setting, most) => {
+                write!(f, "and waits its turn under nodes.scaleDown.{setting} ({most})")
+            }
+            Self::DryRun => f.write_str("and would be removed but for dryRun"),
+        }
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Begins { cause: RemovalCause::Empty, .. } => f.write_str("it has no pod to move"),
+            Self::Begins { cause, pods, utilization } => {
+                let state = if *cause == RemovalCause::Unready { "it is not Ready, " } else { "" };
+                write!(f, "{state}{utilization}, and other nodes have room for its {}", counted(*pods, "pod"))
+            }
+            Self::Draining { pods, wait } => {
+                write!(f, "it is being drained, with {} left", counted(*pods, "pod"))?;
+                wait.iter().try_for_each(|wait| write!(f, "; {}", wait.words))
+            }
+            Self::Emptied(awaited) => write!(f, "it has been drained, but {awaited}"),
+            Self::Asked => f.write_str("its provider is being asked to remove it"),
+            Self::Accepted => f.write_str("its provider is removing it"),
+        }
+    }
+}
+
+impl fmt::Display for Utilization {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pods request {} of its {}", percent(self.ratio), self.resource)
+    }
+}
+
+pub fn about_pod(pod: &Key, anchor: &Anchor) -> String {
+    format!("pod {pod} cannot move{}: {anchor}", if anchor.is_passing() { " yet" } else { "" })
+}

@@ -1,0 +1,306 @@
+//! Which nodes go, and why each of the others stays.
+//!
+//! The scaler calls [`review`]. `progress` sees to the removals that are under way, and
+//! `candidates` picks the little-used nodes. One of those is unneeded if no pod of it has an
+//! `anchor` and all find `room` elsewhere; `timing` says when it may go. The updater then calls
+//! [`drain`], which evicts each pod when `moves` gives it a turn.
+
+mod anchor;
+mod candidates;
+mod drain;
+mod fate;
+mod moves;
+mod progress;
+mod room;
+#[cfg(test)]
+mod tests;
+mod timing;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use jiff::{SignedDuration, Timestamp};
+
+use self::{
+    candidates::{Candidate, Floors, Membership},
+    moves::Moves,
+    progress::{Ending, Subject},
+    room::Room,
+};
+pub use self::{
+    drain::{Drains, drain},
+    fate::{Delay, Fate, Need, Step},
+};
+use super::{Facts, Scene, turns};
+use crate::{
+    cluster::Cluster,
+    config::Settings,
+    model::{Mark, Name, Node, NodeGroups, Pod, Removal, RemovalCause, Removals, Stage},
+    nodes,
+};
+
+#[derive(Default)]
+pub struct Review {
+    /// One for every node, by its name.
+    pub verdicts: BTreeMap<Name, NodeVerdict>,
+    /// To be published before anything else is done, so that a successor can undo that.
+    pub removals: Removals,
+    /// The removals that have ended with the node still there, and why.
+    pub undone: Vec<(Arc<Node>, Need)>,
+    /// Each with the mark that it should have instead of its own.
+    pub marks: Vec<(Arc<Node>, Option<Mark>)>,
+    /// To be asked to stop, as their nodes are about to go.
+    pub last_pods: Vec<Arc<Pod>>,
+    /// By group. Only one at a time, so that a refusal leaves no doubt about which has gone.
+    pub deletions: BTreeMap<Name, Deletion>,
+}
+
+pub struct NodeVerdict {
+    pub node: Arc<Node>,
+    pub group: Option<Name>,
+    pub fate: Fate,
+}
+
+pub struct Deletion {
+    pub to: u32,
+    pub instance: Name,
+    pub node: Arc<Node>,
+}
+
+struct Reviewer<'a> {
+    scene: &'a Scene<'a>,
+    groups: &'a NodeGroups,
+    growth: &'a nodes::Plan,
+    members: BTreeMap<&'a Name, Membership<'a>>,
+    floors: Floors<'a>,
+    review: Review,
+}
+
+/// `growth` is this pass's plan for scale-up, and `cluster` has its state.
+pub fn review(
+    (cluster, groups, growth): (&Cluster, &NodeGroups, &nodes::Plan),
+    settings: &Settings,
+    facts: &Facts,
+    now: Timestamp,
+) -> Review {
+    let scene = Scene::new(cluster, settings, facts, now);
+    let instances = groups.usable.iter().flat_map(|group| group.instances.iter().map(move |it| (group, it)));
+    let members: BTreeMap<_, _> =
+        instances.filter_map(|member| Some((member.1.node.as_ref()?, member))).collect();
+    let mut removals = cluster.state().removals.clone();
+    removals.unneeded.clear();
+    removals.under_way.retain(|name, removal| cluster.node(name).is_some_and(|node| node.uid == removal.uid));
+    removals
+        .failures
+        .retain(|name, it| cluster.node(name).is_some() && now.duration_since(it.until) < FAILURE_LIFE);
+    let is_gone = |node: &&Arc<Node>| {
+        members.get(&node.name).is_some_and(|(_, instance)| instance.terminating)
+            || removals.under_way.get(&node.name).is_some_and(|it| it.stage == Stage::Accepted)
+    };
+    let floors =
+        Floors::new(&scene, cluster.nodes().filter(|node| !is_gone(node)).collect::<Vec<_>>().into_iter());
+    let review = Review { removals, ..Review::default() };
+    let mut reviewer = Reviewer { scene: &scene, groups, growth, members, floors, review };
+    reviewer.continue_removals();
+    let candidates = reviewer.candidates();
+    if !candidates.is_empty() || reviewer.review.removals.is_busy() {
+        reviewer.find_unneeded(candidates);
+    }
+    reviewer.list_writes();
+    reviewer.review
+}
+
+impl<'a> Reviewer<'a> {
+    fn continue_removals(&mut self) {
+        let (scene, mut under_way) = (self.scene, Vec::from_iter(self.review.removals.under_way.clone()));
+        // If a minimum has been raised, the latest are the ones that are undone.
+        under_way.sort_by_key(|(_, removal)| removal.began);
+        for (name, mut removal) in under_way {
+            let Some(node) = scene.cluster.node(&name) else { continue };
+            let (member, group, stage) =
+                (self.members.get(&name).copied(), self.groups.get(&removal.group), removal.stage);
+            match (Subject { node, member, group }).advance(scene, &mut removal, &self.floors) {
+                Ok(step) => {
+                    if (stage, removal.stage) == (Stage::Draining, Stage::Emptied) {
+                        self.review.last_pods.extend(progress::last_pods(scene, node, &removal));
+                    }
+                    group
+                        .filter(|_| removal.stage < Stage::Accepted)
+                        .inspect(|group| self.floors.take(node, group));
+                    self.review.removals.under_way.insert(name, removal);
+                    self.decide(node, Fate::Goes(step));
+                }
+                Err(Ending::Undone(cause)) => self.undo(node, Need::Undone(cause)),
+                Err(Ending::Failed(cause)) => {
+                    self.review.removals.fail(&name, cause, scene.now);
+                    self.undo(node, Need::Failed(self.review.removals.failures[&name].clone()));
+                }
+            }
+        }
+    }
+
+    /// In the order in which they go: the empty first, and then those whose time is already running.
+    fn candidates(&mut self) -> Vec<Candidate<'a>> {
+        let (cluster, mut candidates) = (self.scene.cluster, Vec::new());
+        for node in cluster.nodes() {
+            if !self.review.verdicts.contains_key(&node.name) {
+                match self.candidate(node) {
+                    Ok(candidate) => candidates.push(candidate),
+                    Err(need) => self.decide(node, Fate::Stays(need)),
+                }
+            }
+        }
+        candidates.sort_by_key(|it| {
+            let since =
+                cluster.state().removals.unneeded.get(&it.node.name).copied().unwrap_or(Timestamp::MAX);
+            (!it.pods.is_empty(), it.node.ready, since, it.utilization.ratio.to_bits())
+        });
+        candidates
+    }
+
+    fn candidate(&self, node: &'a Arc<Node>) -> Result<Candidate<'a>, Need> {
+        if !self.scene.settings.nodes.scale_down.enabled {
+            return Err(Need::Disabled);
+        }
+        let member =
+            *self.members.get(&node.name).ok_or(Need::NoGroup { is_partial: self.groups.is_partial })?;
+        if self.is_leaving_otherwise(node) {
+            return Err(Need::LeavingOtherwise);
+        } else if self.growth.starting.contains(&node.name) {
+            return Err(Need::Starting);
+        }
+        let candidate = Candidate::new(self.scene, node, member)?;
+        self.floors.check(node, member.0)?;
+        let failure = self.review.removals.failures.get(&node.name).filter(|it| self.scene.now < it.until);
+        failure.map_or(Ok(candidate), |failure| Err(Need::Failed(failure.clone())))
+    }
+
+    fn find_unneeded(&mut self, candidates: Vec<Candidate<'a>>) {
+        let (scene, unborn) = (self.scene, turns::unborn(self.scene));
+        let is_leaving = |node: &&Arc<Node>| {
+            self.review.removals.under_way.contains_key(&node.name) || self.is_leaving_otherwise(node)
+        };
+        let decided = scene.cluster.nodes().filter(|node| self.review.verdicts.contains_key(&node.name));
+        let (leaving, mut open): (Vec<_>, Vec<_>) = decided.partition(is_leaving);
+        // Pods go to the nodes that stay anyway, and then to the candidates that would go last.
+        open.extend(candidates.iter().rev().map(|it| it.node));
+        let mut room = Room::new(scene, (&open, &leaving), &unborn);
+        for node in leaving {
+            if self.review.removals.under_way.get(&node.name).is_some_and(|it| it.stage < Stage::Asked) {
+                match room.take_back(node) {
+                    Some(need) => self.undo(node, Need::Undone(need.to_string())),
+                    // If they have no place now, the drain finds that out and says so.
+                    None => drop(room.vacate(node, &scene.pods_to_move(node))),
+                }
+            }
+        }
+        let mut moves = Moves::new(scene, unborn);
+        for candidate in candidates {
+            let fate = self.judge(&candidate, &mut moves, &mut room).unwrap_or_else(Fate::Stays);
+            self.decide(candidate.node, fate);
+        }
+    }
+
+    fn judge(&mut self, candidate: &Candidate, moves: &mut Moves, room: &mut Room) -> Result<Fate, Need> {
+        let (Candidate { node, group, pods, utilization }, Scene { cluster, now, .. }) =
+            (candidate, self.scene);
+        if self.review.removals.unneeded.len() >= MOST_UNNEEDED {
+            return Err(Need::Unreviewed);
+        }
+        let mut turn = None;
+        for pod in pods {
+            match moves.check(pod) {
+                Ok(()) => {}
+                Err(anchor) if anchor.is_passing() => {
+                    turn = turn.or(Some(Delay::Pod(pod.key.clone(), anchor)))
+                }
+                Err(anchor) => return Err(Need::Pod(pod.key.clone(), anchor.into())),
+            }
+        }
+        self.floors.check(node, group)?;
+        room.claim_on(node).map_or(Ok(()), Err)?;
+        room.vacate(node, pods)?;
+        self.floors.take(node, group);
+
+        let earlier = cluster.state().removals.unneeded.get(&node.name).copied();
+        let since =
+            earlier.filter(|since| node.created.is_none_or(|created| created <= *since)).unwrap_or(*now);
+        let removals = &mut self.review.removals;
+        if let Some(delay) = timing::delay(self.scene, (self.growth, removals), candidate, (since, turn)) {
+            removals.unneeded.insert(node.name.clone(), since);
+            return Ok(Fate::Waits(delay));
+        }
+        let cause = match pods.len() {
+            0 if node.ready => RemovalCause::Empty,
+            _ if node.ready => RemovalCause::Underutilized,
+            _ => RemovalCause::Unready,
+        };
+        let (uid, group, pods) = (node.uid.clone(), group.id.clone(), pods.len());
+        let removal =
+            Removal { uid, group, cause, began: *now, stage: Stage::Draining, progressed: *now, pods };
+        removals.under_way.insert(node.name.clone(), removal);
+        Ok(Fate::Goes(Step::Begins { cause, pods, utilization: utilization.clone() }))
+    }
+
+    fn list_writes(&mut self) {
+        let Review { verdicts, marks, deletions, .. } = &mut self.review;
+        let mut soft_changes = 0;
+        for NodeVerdict { node, fate, .. } in verdicts.values() {
+            let member = self.members.get(&node.name);
+            let wanted = match fate {
+                Fate::Goes(_) => Some(Mark::Leaving),
+                Fate::Waits(_) if !self.scene.settings.dry_run => Some(Mark::Candidate),
+                _ if member.is_some_and(|(_, instance)| instance.terminating) => node.mark(),
+                _ => None,
+            };
+            let is_soft = ![wanted, node.mark()].contains(&Some(Mark::Leaving));
+            let has_lost_its_taint = wanted == Some(Mark::Leaving) && node.doomed_at().is_none();
+            if (wanted != node.mark() || has_lost_its_taint) && (!is_soft || soft_changes < MOST_SOFT_CHANGES)
+            {
+                soft_changes += usize::from(is_soft);
+                marks.push((node.clone(), wanted));
+            }
+
+            let Some((group, instance)) = member.filter(|_| *fate == Fate::Goes(Step::Asked)) else {
+                continue;
+            };
+            let mut resized = self
+                .growth
+                .scale_ups
+                .iter()
+                .map(|it| &it.group)
+                .chain(self.growth.withdrawals.iter().map(|it| &it.group));
+            let is_due = !(self.scene.settings.dry_run || resized.any(|id| *id == group.id))
+                && group.target > group.min
+                && progress::unsettled(group).is_none()
+                && self.scene.is_fenced(node)
+                && self.scene.pods_to_move(node).is_empty();
+            if is_due {
+                let deletion =
+                    Deletion { to: group.target - 1, instance: instance.id.clone(), node: node.clone() };
+                deletions.entry(group.id.clone()).or_insert(deletion);
+            }
+        }
+    }
+
+    fn is_leaving_otherwise(&self, node: &Node) -> bool {
+        self.members.get(&node.name).is_some_and(|(_, instance)| instance.terminating)
+            || (node.doomed_at().is_some() && node.mark() != Some(Mark::Leaving))
+    }
+
+    fn undo(&mut self, node: &Arc<Node>, need: Need) {
+        self.review.removals.under_way.remove(&node.name);
+        self.review.last_pods.retain(|pod| pod.node.as_ref() != Some(&node.name));
+        self.review.undone.push((node.clone(), need.clone()));
+        self.decide(node, Fate::Stays(need));
+    }
+
+    fn decide(&mut self, node: &Arc<Node>, fate: Fate) {
+        let group = self.members.get(&node.name).map(|(group, _)| group.id.clone());
+        self.review.verdicts.insert(node.name.clone(), NodeVerdict { node: node.clone(), group, fate });
+    }
+}
+
+/// Their times must fit the state ConfigMap.
+const MOST_UNNEEDED: usize = 500;
+const MOST_SOFT_CHANGES: usize = 10;
+const FAILURE_LIFE: SignedDuration = SignedDuration::from_hours(24);

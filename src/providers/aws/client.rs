@@ -1,0 +1,228 @@
+//! Signed calls to AWS, with a deadline each, and retries where those are safe.
+
+use std::time::{Duration, SystemTime};
+
+use aws_sigv4::{
+    http_request::{SignableBody, SignableRequest, SigningSettings, sign},
+    sign::v4::SigningParams,
+};
+use aws_smithy_runtime_api::client::{http::HttpConnector, orchestrator::HttpRequest};
+use backon::{ExponentialBuilder, Retryable};
+use http_body_util::{BodyExt, Limited};
+use hyper::{Request, Response, body::Bytes, header::CONTENT_TYPE};
+use serde::{Deserialize, de::DeserializeOwned};
+use tokio::time::timeout;
+use tower::BoxError;
+
+use super::access::{Access, Service};
+use crate::model::{root_cause, shortened};
+
+pub struct Client(pub Access);
+
+pub type Parameters = Vec<(String, String)>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{words}")]
+pub struct Fault {
+    pub kind: FaultKind,
+    pub words: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FaultKind {
+    Refused,
+    /// It was turned away for now, and had no effect.
+    Throttled,
+    /// It may have had its effect.
+    Unanswered,
+}
+
+/// One call. Without a form it is a GET of `path`.
+struct Call<'a> {
+    service: Service,
+    action: &'a str,
+    path: &'a str,
+    form: Option<String>,
+}
+
+impl Client {
+    pub async fn read<T: DeserializeOwned>(
+        &self,
+        service: Service,
+        action: &str,
+        parameters: &Parameters,
+    ) -> Result<T, Fault> {
+        let call = Call::query(service, action, parameters);
+        let body = retried(|| self.send(&call), |fault| fault.kind != FaultKind::Refused).await?;
+        quick_xml::de::from_reader(&body[..]).map_err(|error| call.malformed(error))
+    }
+
+    /// `items` takes a page apart, into its items and the token for the next.
+    pub async fn read_pages<Page: DeserializeOwned, T>(
+        &self,
+        service: Service,
+        action: &str,
+        parameters: &Parameters,
+        items: impl Fn(Page) -> (Vec<T>, String),
+    ) -> Result<Vec<T>, Fault> {
+        let (mut all, mut asked) = (Vec::new(), parameters.clone());
+        for _ in 0..MOST_PAGES {
+            let (more, token) = items(self.read(service, action, &asked).await?);
+            all.extend(more);
+            if token.is_empty() {
+                return Ok(all);
+            }
+            asked.splice(parameters.len().., [("NextToken".into(), token)]);
+        }
+        Err(Fault { kind: FaultKind::Refused, words: format!("{action} has more than {MOST_PAGES} pages") })
+    }
+
+    pub async fn read_json<T: DeserializeOwned>(
+        &self,
+        service: Service,
+        action: &str,
+        path: &str,
+    ) -> Result<T, Fault> {
+        let call = Call { service, action, path, form: None };
+        let body = retried(|| self.send(&call), |fault| fault.kind != FaultKind::Refused).await?;
+        serde_json::from_slice(&body).map_err(|error| call.malformed(error))
+    }
+
+    /// Tried again only if it is known to have had no effect, and while `may_write`.
+    pub async fn write(
+        &self,
+        action: &str,
+        parameters: &Parameters,
+        may_write: &(dyn Fn() -> bool + Sync),
+    ) -> Result<(), Fault> {
+        let call = Call::query(Service::AutoScaling, action, parameters);
+        retried(|| self.send(&call), |fault| fault.kind == FaultKind::Throttled && may_write())
+            .await
+            .map(drop)
+    }
+
+    async fn send(&self, call: &Call<'_>) -> Result<Bytes, Fault> {
+        let exchange = async {
+            let request = HttpRequest::try_from(self.signed(call).await?.map(Into::into))?;
+            let (head, body) = self.0.connector.call(request).await?.try_into_http1x()?.into_parts();
+            let body = Limited::new(body, LARGEST_REPLY).collect().await?.to_bytes();
+            Ok::<_, BoxError>(Response::from_parts(head, body))
+        };
+        match timeout(DEADLINE, exchange).await {
+            Ok(Ok(reply)) if reply.status().is_success() => Ok(reply.into_body()),
+            Ok(Ok(reply)) => Err(call.refused(&reply)),
+            Ok(Err(error)) => Err(match error.downcast::<Fault>() {
+                Ok(fault) => *fault,
+                Err(error) => call.fault(FaultKind::Unanswered, root_cause(&*error)),
+            }),
+            Err(_) => {
+                Err(call.fault(FaultKind::Unanswered, format!("no answer within {}s", DEADLINE.as_secs())))
+            }
+        }
+    }
+
+    async fn signed(
+        &self,
+        Call { service, path, form, .. }: &Call<'_>,
+    ) -> Result<Request<Vec<u8>>, BoxError> {
+        let credentials =
+            self.0.credentials().await.map_err(|words| Fault { kind: FaultKind::Refused, words })?;
+        let (identity, url) = (credentials.into(), self.0.endpoint(*service) + path);
+        let parameters = SigningParams::builder()
+            .identity(&identity)
+            .region(&self.0.region)
+            .name(service.name())
+            .time(SystemTime::now())
+            .settings(SigningSettings::default())
+            .build()?;
+        let (method, body) = form.as_ref().map_or(("GET", &[][..]), |form| ("POST", form.as_bytes()));
+        let signable = SignableRequest::new(method, &url, [].into_iter(), SignableBody::Bytes(body))?;
+        let (signature, _) = sign(signable, &parameters.into())?.into_parts();
+        let mut request = Request::builder().method(method).uri(url);
+        if form.is_some() {
+            request = request.header(CONTENT_TYPE, "application/x-www-form-urlencoded; charset=utf-8");
+        }
+        let mut request = request.body(body.to_vec())?;
+        signature.apply_to_request_http1x(&mut request);
+        Ok(request)
+    }
+}
+
+impl<'a> Call<'a> {
+    fn query(service: Service, action: &'a str, parameters: &Parameters) -> Self {
+        let version = if service == Service::Ec2 { "2016-11-15" } else { "2011-01-01" };
+        let mut form = form_urlencoded::Serializer::new(String::new());
+        form.extend_pairs([("Action", action), ("Version", version)]).extend_pairs(parameters);
+        Self { service, action, path: "/", form: Some(form.finish()) }
+    }
+
+    fn fault(&self, kind: FaultKind, cause: String) -> Fault {
+        Fault { kind, words: format!("{}:{}: {cause}", self.service.name(), self.action) }
+    }
+
+    fn malformed(&self, error: impl ToString) -> Fault {
+        self.fault(FaultKind::Refused, format!("the reply makes no sense: {}", shortened(&error.to_string())))
+    }
+
+    fn refused(&self, reply: &Response<Bytes>) -> Fault {
+        let (status, body) = (reply.status(), &reply.body()[..]);
+        let from_xml = quick_xml::de::from_reader(body)
+            .ok()
+            .and_then(|it: ErrorReply| it.error.or(it.errors.into_iter().flat_map(|list| list.error).next()));
+        let Complaint { mut code, message } =
+            from_xml.or_else(|| serde_json::from_slice(body).ok()).unwrap_or_default();
+        if let Some(named) = reply.headers().get("x-amzn-errortype").and_then(|it| it.to_str().ok()) {
+            code = named.split(':').next().unwrap_or_default().into();
+        }
+        let kind = match status.as_u16() {
+            _ if code.contains("Throttl") || BUSY.contains(&&*code) => FaultKind::Throttled,
+            429 => FaultKind::Throttled,
+            500.. => FaultKind::Unanswered,
+            _ => FaultKind::Refused,
+        };
+        // The rest of a complaint about a signature quotes the request, session token and all.
+        let message = message.split("The Canonical String").next().and_then(|it| it.lines().next());
+        let cause = match message.filter(|it| !it.is_empty()) {
+            Some(message) => format!("{code}: {message}"),
+            None => format!("{code} {status}"),
+        };
+        self.fault(kind, shortened(cause.trim_start_matches(": ")))
+    }
+}
+
+/// Auto Scaling has the first form and EC2 the second.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct ErrorReply {
+    error: Option<Complaint>,
+    errors: Option<ErrorList>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct ErrorList {
+    error: Vec<Complaint>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Complaint {
+    code: String,
+    #[serde(alias = "message")]
+    message: String,
+}
+
+async fn retried<F: Future<Output = Result<Bytes, Fault>>>(
+    attempt: impl FnMut() -> F,
+    may_repeat: impl FnMut(&Fault) -> bool,
+) -> Result<Bytes, Fault> {
+    let pauses =
+        ExponentialBuilder::new().with_min_delay(Duration::from_millis(200)).with_max_times(3).with_jitter();
+    attempt.retry(pauses).when(may_repeat).await
+}
+
+const BUSY: [&str; 4] =
+    ["RequestLimitExceeded", "TooManyRequestsException", "PriorRequestNotComplete", "ResourceContention"];
+const DEADLINE: Duration = Duration::from_secs(10);
+const LARGEST_REPLY: usize = 32 << 20;
+const MOST_PAGES: usize = 100;

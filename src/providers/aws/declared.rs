@@ -1,0 +1,110 @@
+//! What a group's hardware, tags and managed node group say about its nodes.
+
+use super::{
+    catalog::Hardware,
+    wire::{Nodegroup, NodegroupTaint},
+};
+use crate::{
+    model::{Declared, Labels, Node, Quantity, ResourceList, ResourceName, Taint, TaintEffect, joined},
+    providers::notes::{Notes, quantity},
+};
+
+pub struct Sources<'a> {
+    pub region: &'a str,
+    pub zones: &'a [String],
+    pub tags: &'a Labels,
+    pub hardware: &'a Result<Hardware, String>,
+    pub nodegroup: Option<&'a Nodegroup>,
+}
+
+pub const TEMPLATE: &str = "k8s.io/cluster-autoscaler/node-template/";
+
+/// A managed node group overrides the tags, and those override the hardware. As upstream does, it
+/// passes over a tag that it cannot read; the second value names those.
+pub fn declared(sources: &Sources) -> (Declared, Vec<String>) {
+    let Sources { tags, hardware, nodegroup, .. } = *sources;
+    let (mut capacity, mut faults) = (ResourceList::default(), Vec::new());
+    if let Ok(Hardware { cpus, mebibytes, gpus, .. }) = hardware {
+        let count = |count: &u32| (*count > 0).then(|| Quantity::from_count((*count).into()));
+        capacity.set(ResourceName::Cpu, count(cpus));
+        capacity.set(ResourceName::named("nvidia.com/gpu"), count(gpus));
+        let bytes = i64::from(*mebibytes) << 20;
+        capacity.set(ResourceName::Memory, (bytes > 0).then(|| Quantity::from_bytes(bytes)));
+    }
+    for entries in [Some(tags), nodegroup.and_then(|it| it.tags.as_ref())].into_iter().flatten() {
+        for (name, amount) in read(entries, "resources/", |_, text| quantity(text), &mut faults) {
+            capacity.set(ResourceName::named(name), amount);
+        }
+    }
+    let mut taints: Vec<_> = read(tags, "taint/", taint, &mut faults).into_iter().map(|(_, it)| it).collect();
+    let managed = nodegroup.into_iter().flat_map(|it| it.taints.iter().flatten()).filter_map(managed_taint);
+    taints.extend(managed.filter(|it| !taints.contains(it)).collect::<Vec<_>>());
+
+    let (mut labels, mut zones) = (labels(sources), Vec::new());
+    if labels.get(Node::ZONE).is_none() {
+        let zone = |zone: &String| [Node::ZONE, EBS_ZONE].into_iter().map(|key| (key, &**zone)).collect();
+        match sources.zones {
+            [only] => labels = Labels::overlaid(&zone(only), &labels),
+            several => zones = several.iter().map(zone).collect(),
+        }
+    }
+    let causes = hardware.as_ref().err().into_iter().chain(&faults).map(|cause| format!(" ({cause})"));
+    let advice = format!("declare it in the group's {TEMPLATE}* tags{}", joined(causes.take(2), ""));
+    (Declared { capacity, labels, zones, taints, advice, ..Declared::default() }, faults)
+}
+
+fn labels(Sources { region, tags, hardware, nodegroup, .. }: &Sources) -> Labels {
+    let is_windows =
+        nodegroup.and_then(|it| it.ami_type.as_ref()).is_some_and(|it| it.starts_with("WINDOWS"));
+    let hardware = hardware.as_ref().ok();
+    // Of several types, no one is certain.
+    let only_type = hardware.filter(|it| it.types.len() == 1).map(|it| &*it.types[0]);
+    let inferred = [
+        ("kubernetes.io/os", Some(if is_windows { "windows" } else { "linux" })),
+        ("kubernetes.io/arch", hardware.and_then(|it| it.architecture)),
+        ("node.kubernetes.io/instance-type", only_type),
+        ("topology.kubernetes.io/region", Some(region)),
+        ("eks.amazonaws.com/nodegroup", tags.get("eks:nodegroup-name")),
+        ("eks.amazonaws.com/capacityType", nodegroup.and_then(|it| it.capacity_type.as_deref())),
+    ];
+    let inferred = inferred.into_iter().filter_map(|(key, value)| Some((key, value?)));
+    let tagged = tags.iter().filter_map(|(key, value)| {
+        let own = key.strip_prefix(TEMPLATE).and_then(|rest| rest.strip_prefix("label/"));
+        Some((own.or(key.strip_prefix("eks:")).filter(|key| !key.is_empty())?, &**value))
+    });
+    let managed = nodegroup.and_then(|it| it.labels.clone()).unwrap_or_default();
+    inferred.chain(tagged).collect::<Labels>().overlaid(&managed)
+}
+
+/// The tags under one part of [`TEMPLATE`], by the rest of their keys.
+fn read<'a, T>(
+    entries: &'a Labels,
+    part: &str,
+    parse: impl Fn(&str, &str) -> Result<T, String>,
+    faults: &mut Vec<String>,
+) -> Vec<(&'a str, T)> {
+    let read_one = |key: &'a str| {
+        let name = key.strip_prefix(TEMPLATE)?.strip_prefix(part).filter(|name| !name.is_empty())?;
+        let value = Notes { noun: "tag", entries }.parsed(key, |text| parse(name, text));
+        Some((name, value.map_err(|fault| faults.push(fault)).ok()??))
+    };
+    entries.iter().map(|(key, _)| &**key).filter_map(read_one).collect()
+}
+
+fn taint(key: &str, text: &str) -> Result<Taint, String> {
+    let parts = text.rsplit_once(':').and_then(|(value, effect)| Some((value, TaintEffect::named(effect)?)));
+    let (value, effect) = parts.ok_or("is not value:Effect")?;
+    Ok(Taint { key: key.into(), value: value.into(), effect })
+}
+
+fn managed_taint(NodegroupTaint { key, value, effect }: &NodegroupTaint) -> Option<Taint> {
+    let effect = match &**effect {
+        "NO_SCHEDULE" => TaintEffect::NoSchedule,
+        "NO_EXECUTE" => TaintEffect::NoExecute,
+        "PREFER_NO_SCHEDULE" => TaintEffect::PreferNoSchedule,
+        _ => return None,
+    };
+    Some(Taint { key: (**key).into(), value: value.as_deref().unwrap_or_default().into(), effect })
+}
+
+const EBS_ZONE: &str = "topology.ebs.csi.aws.com/zone";

@@ -1,0 +1,324 @@
+//! Against scripted replies, for what moto cannot be made to say.
+
+use std::{convert::Infallible, sync::Arc};
+
+use aws_credential_types::Credentials;
+use http_body_util::{BodyExt, Full};
+use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex as Lock;
+use serde_json::json;
+use tokio::net::TcpListener;
+
+use super::*;
+use crate::{config::Settings, model::joined};
+
+/// The path or the form of each call, decoded.
+type Calls = Arc<Lock<Vec<String>>>;
+
+/// `script` is given each call, and how many like it came before.
+async fn scripted(
+    settings: &str,
+    script: impl Fn(&str, usize) -> (u16, String) + Send + Sync + 'static,
+) -> (Aws, Calls) {
+    let (listener, calls, script) =
+        (TcpListener::bind("127.0.0.1:0").await.unwrap(), Calls::default(), Arc::new(script));
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    let log = calls.clone();
+    let service = service_fn(move |request: Request<Incoming>| {
+        let (log, script) = (log.clone(), script.clone());
+        async move {
+            let path = request.uri().path().trim_start_matches('/').to_owned();
+            let body = request.into_body().collect().await.unwrap().to_bytes();
+            let call = path
+                + &joined(form_urlencoded::parse(&body).map(|(key, value)| format!("{key}={value}")), " ");
+            let (status, reply) = script(&call, log.lock().iter().filter(|it| **it == call).count());
+            log.lock().push(call);
+            Ok::<_, Infallible>(
+                Response::builder()
+                    .status(status)
+                    .body(Full::new(reply.as_bytes().to_vec().into()) as Full<hyper::body::Bytes>)
+                    .unwrap(),
+            )
+        }
+    });
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service.clone()));
+        }
+    });
+    let aws = Aws::new(Settings::parse(&format!("nodes: {{aws: {settings}}}")).unwrap().nodes.aws);
+    let credentials = Credentials::new("id", "secret", Some("token".into()), None, "test");
+    assert!(aws.client.set(Client(Access::new("eu-west-1".into(), credentials, Some(endpoint)))).is_ok());
+    (aws, calls)
+}
+
+fn page(action: &str, list: &str, members: &[String], token: &str) -> (u16, String) {
+    let members = joined(members.iter().map(|it| format!("<member>{it}</member>")), "");
+    (
+        200,
+        format!(
+            "<R><{action}Result><{list}>{members}</{list}><NextToken>{token}</NextToken></{action}Result></R>"
+        ),
+    )
+}
+
+fn groups(members: &[String]) -> (u16, String) {
+    page("DescribeAutoScalingGroups", "AutoScalingGroups", members, "")
+}
+
+fn asg(name: &str, desired: u32, more: &str) -> String {
+    format!(
+        "<AutoScalingGroupName>{name}</AutoScalingGroupName><MinSize>0</MinSize><MaxSize>9</MaxSize>\
+         <DesiredCapacity>{desired}</DesiredCapacity>{more}"
+    )
+}
+
+fn members(states: &[&str]) -> String {
+    let members = states.iter().zip(1..).map(|(state, at)| {
+        format!("<member><InstanceId>i-{at}</InstanceId><AvailabilityZone>z</AvailabilityZone><LifecycleState>{state}</LifecycleState></member>")
+    });
+    format!("<Instances>{}</Instances>", joined(members, ""))
+}
+
+fn tagged(tags: &[(&str, &str)]) -> String {
+    let tags =
+        tags.iter().map(|(key, value)| format!("<member><Key>{key}</Key><Value>{value}</Value></member>"));
+    format!("<Tags>{}</Tags>", joined(tags, ""))
+}
+
+fn mixed(overrides: &[&str]) -> String {
+    format!(
+        "<MixedInstancesPolicy><LaunchTemplate><LaunchTemplateSpecification><LaunchTemplateId>lt-1</LaunchTemplateId>\
+         </LaunchTemplateSpecification><Overrides>{}</Overrides></LaunchTemplate></MixedInstancesPolicy>",
+        joined(overrides.iter().map(|it| format!("<member>{it}</member>")), "")
+    )
+}
+
+fn error(status: u16, code: &str, message: &str) -> (u16, String) {
+    (
+        status,
+        format!(
+            "<ErrorResponse><Error><Code>{code}</Code><Message>{message}</Message></Error></ErrorResponse>"
+        ),
+    )
+}
+
+async fn resize(aws: &Aws, (target, to): (u32, u32), doomed: &[&str]) -> Result<(), ResizeError> {
+    let doomed: Vec<_> = doomed.iter().map(|id| format!("aws:///z/{id}").into()).collect();
+    let group = NodeGroup { id: "a".into(), target, ..NodeGroup::default() };
+    aws.change(Resize { group: &group, to, doomed: &doomed, may_write: &|| true }).await
+}
+
+fn writes(calls: &Calls) -> Vec<String> {
+    let calls = calls.lock();
+    calls
+        .iter()
+        .filter(|it| !it.contains("Describe"))
+        .map(|it| it.replace("Version=2011-01-01 ", ""))
+        .collect()
+}
+
+const ONE: &str = "{groups: [{name: a}]}";
+
+#[tokio::test]
+async fn names_go_in_batches_and_an_empty_page_is_not_the_last() {
+    let names: Vec<_> = (0..150).map(|at| json!({"name": format!("g{at}"), "max": 20})).collect();
+    let (aws, calls) =
+        scripted(&json!({"groups": names, "tags": ["on", "team=ml"]}).to_string(), |call, _| {
+            if call.contains("Filters") && !call.contains("NextToken=a&b") {
+                return page("DescribeAutoScalingGroups", "AutoScalingGroups", &[], "a&amp;b");
+            } else if call.contains("Filters") {
+                let ours = asg("ours", 0, &tagged(&[("on", ""), ("team", "ml")]));
+                return groups(&[ours, asg("theirs", 0, &tagged(&[("on", "true")]))]);
+            }
+            let names = call
+                .split(' ')
+                .filter_map(|pair| pair.strip_prefix("AutoScalingGroupNames")?.split_once('='));
+            groups(
+                &names
+                    .filter(|(_, name)| *name != "g7")
+                    .map(|(_, name)| asg(name, 0, ""))
+                    .collect::<Vec<_>>(),
+            )
+        })
+        .await;
+    let found = aws.list().await.unwrap();
+    assert_eq!((found.usable.len(), found.get("theirs"), found.get("g149").unwrap().max), (150, None, 9));
+    assert_eq!(
+        json!(found.broken),
+        json!([{"id": "g7", "problem": "there is no such Auto Scaling group in eu-west-1"}])
+    );
+    let calls = calls.lock();
+    assert_eq!(calls.iter().map(|it| it.matches("GroupNames").count()).collect::<Vec<_>>(), [100, 50, 0, 0]);
+    assert!(
+        calls[2]
+            .contains("1.Name=tag-key Filters.member.1.Values.member.1=on Filters.member.2.Name=tag:team")
+    );
+}
+
+#[tokio::test]
+async fn a_template_is_the_least_of_the_types_under_the_tags_and_the_managed_group() {
+    let (aws, calls) = scripted(ONE, |call, _| {
+        let described = |cpus, mebibytes, gpus| {
+            format!(
+                "<item><vCpuInfo><defaultVCpus>{cpus}</defaultVCpus></vCpuInfo><memoryInfo><sizeInMiB>{mebibytes}</sizeInMiB></memoryInfo>\
+                 <processorInfo><supportedArchitectures><item>arm64</item></supportedArchitectures></processorInfo>\
+                 <gpuInfo><gpus><item><manufacturer>NVIDIA</manufacturer><count>{gpus}</count></item></gpus></gpuInfo></item>"
+            )
+        };
+        let key = |rest| format!("{TEMPLATE}{rest}");
+        if call.contains("DescribeInstanceTypes") {
+            (200, format!("<R><instanceTypeSet>{}{}</instanceTypeSet></R>", described(8, 16384, 1), described(4, 32768, 2)))
+        } else if call == "clusters/prod/node-groups/ml" {
+            let taints = json!([{"key": "ml", "effect": "NO_EXECUTE"}]);
+            (200, json!({"nodegroup": {"labels": {"team": "ml"}, "taints": taints, "capacityType": "SPOT", "tags": null}}).to_string())
+        } else {
+            let tags = tagged(&[
+                (&key("label/team"), "old"),
+                (&key("taint/gpu"), ":NoSchedule"),
+                (&key("taint/odd"), "true"),
+                (&key("resources/ephemeral-storage"), "100Gi"),
+                (&key("autoscaling-options/scaledownunneededtime"), "1m0s"),
+                ("eks:cluster-name", "prod"),
+                ("eks:nodegroup-name", "ml"),
+            ]);
+            let zones = "<AvailabilityZones><member>b</member><member>a</member></AvailabilityZones>";
+            let types = mixed(&["<InstanceType>x</InstanceType>", "<InstanceType>y</InstanceType>"]);
+            groups(&[asg("a", 0, &(tags + zones + &types))])
+        }
+    })
+    .await;
+    let group = aws.list().await.unwrap().usable.remove(0);
+    let declared = &group.declared;
+    assert_eq!(
+        json!(declared.capacity),
+        json!({"cpu": "4", "memory": "16Gi", "nvidia.com/gpu": "1", "ephemeral-storage": "100Gi"})
+    );
+    let labels =
+        ["team", "kubernetes.io/arch", "eks.amazonaws.com/capacityType", "node.kubernetes.io/instance-type"];
+    assert_eq!(labels.map(|key| declared.labels.get(key)), [Some("ml"), Some("arm64"), Some("SPOT"), None]);
+    assert_eq!(
+        joined(declared.zones.iter().flat_map(|it| it.get("topology.kubernetes.io/zone")), ","),
+        "a,b"
+    );
+    assert_eq!(joined(&declared.taints, ","), "gpu:NoSchedule,ml:NoExecute");
+    assert!(declared.advice.ends_with("taint/odd, \"true\", is not value:Effect)"), "{}", declared.advice);
+    assert_eq!(group.options.unneeded_time.map(|it| it.as_secs()), Some(60));
+
+    assert_eq!(aws.list().await.unwrap().usable, [group]);
+    assert_eq!(calls.lock().len(), 4, "only the groups are read again");
+}
+
+#[tokio::test]
+async fn attributes_give_their_minimums_and_a_denied_lookup_leaves_the_group_usable() {
+    let (aws, _) = scripted("{groups: [{name: a}, {name: b}]}", |call, _| match call {
+        _ if call.contains("LaunchTemplateId=lt-1 LaunchTemplateVersion.1=$Default") => {
+            (200, "<R><launchTemplateVersionSet><item><launchTemplateData><imageId>ami-1</imageId></launchTemplateData></item></launchTemplateVersionSet></R>".into())
+        }
+        _ if call.contains("ImageId.1=ami-1") => (200, "<R><imagesSet><item><architecture>x86_64</architecture></item></imagesSet></R>".into()),
+        _ if call.contains("DescribeInstanceTypes") => {
+            (403, "<Response><Errors><Error><Code>UnauthorizedOperation</Code><Message>No.</Message></Error></Errors></Response>".into())
+        }
+        _ => groups(&[
+            asg("a", 0, &mixed(&["<InstanceRequirements><VCpuCount><Min>2</Min></VCpuCount><MemoryMiB><Min>4096</Min></MemoryMiB></InstanceRequirements>"])),
+            asg("b", 0, &mixed(&["<InstanceType>x</InstanceType>"])),
+        ]),
+    })
+    .await;
+    let found = aws.list().await.unwrap().usable;
+    assert_eq!(json!(found[0].declared.capacity), json!({"cpu": "2", "memory": "4Gi"}));
+    assert_eq!(found[0].declared.labels.get("kubernetes.io/arch"), Some("amd64"));
+    assert!(found[1].declared.advice.ends_with("(ec2:DescribeInstanceTypes: UnauthorizedOperation: No.)"));
+}
+
+#[tokio::test]
+async fn a_group_that_cannot_be_counted_in_nodes_or_cannot_launch_says_so() {
+    for (more, problem) in [
+        (mixed(&["<WeightedCapacity>2</WeightedCapacity>"]), "is weighted"),
+        ("<DesiredCapacityType>vcpu</DesiredCapacityType>".into(), "is weighted"),
+        (
+            "<SuspendedProcesses><member><ProcessName>Launch</ProcessName></member></SuspendedProcesses>"
+                .into(),
+            "is suspended",
+        ),
+        ("<Status>Delete in progress</Status>".into(), "Delete in progress"),
+    ] {
+        let (aws, _) = scripted(ONE, move |_, _| groups(&[asg("a", 0, &more)])).await;
+        assert!(aws.list().await.unwrap().broken[0].problem.contains(problem), "{problem}");
+    }
+}
+
+#[tokio::test]
+async fn only_the_newest_launch_tells_of_a_failure() {
+    for (newest, expected) in [("Failed", Some("new")), ("Cancelled", Some("new")), ("PreInService", None)] {
+        let (aws, _) = scripted(ONE, move |call, _| {
+            let activity = |what, minute, status, words| {
+                format!(
+                    "<Description>{what} a new EC2 instance</Description><StartTime>2026-01-01T00:0{minute}:00.5Z</StartTime>\
+                     <StatusCode>{status}</StatusCode><StatusMessage>{words}</StatusMessage>"
+                )
+            };
+            let all = [activity("Launching", 1, "Failed", "old"), activity("Terminating", 3, "Failed", "other"), activity("Launching", 2, newest, "new")];
+            match call.contains("Activities") {
+                true => page("DescribeScalingActivities", "Activities", &all, ""),
+                false => groups(&[asg("a", 2, &members(&["InService", "Standby", "Terminating:Wait"]))]),
+            }
+        })
+        .await;
+        let group = aws.list().await.unwrap().usable.remove(0);
+        assert_eq!((group.instances.len(), group.present().count()), (2, 1));
+        assert_eq!(group.failure.as_ref().map(|it| &*it.words), expected);
+    }
+}
+
+#[tokio::test]
+async fn throttling_is_retried_and_a_termination_without_an_answer_is_not() {
+    let (aws, calls) = scripted(ONE, |call, earlier| match earlier {
+        0 => error(400, "Throttling", "Rate exceeded"),
+        _ if call.contains("Terminate") => error(503, "ServiceUnavailable", ""),
+        _ => groups(&[asg("a", 2, &members(&["InService", "InService"]))]),
+    })
+    .await;
+    assert_eq!(resize(&aws, (2, 4), &[]).await, Ok(()));
+    assert_eq!(
+        writes(&calls),
+        ["Action=SetDesiredCapacity AutoScalingGroupName=a DesiredCapacity=4 HonorCooldown=false"; 2]
+    );
+    assert!(
+        matches!(resize(&aws, (2, 1), &["i-2"]).await, Err(ResizeError::Passing(words)) if words.contains("ServiceUnavailable"))
+    );
+    assert_eq!(
+        writes(&calls)[2..],
+        ["Action=TerminateInstanceInAutoScalingGroup InstanceId=i-2 ShouldDecrementDesiredCapacity=true"; 2]
+    );
+}
+
+#[tokio::test]
+async fn nothing_is_written_to_a_group_that_has_changed_nor_without_a_mandate() {
+    let (aws, calls) = scripted(ONE, |_, _| groups(&[asg("a", 3, "")])).await;
+    assert_eq!(resize(&aws, (2, 4), &[]).await, Err(ResizeError::Changed));
+    let group = NodeGroup { id: "a".into(), target: 3, ..NodeGroup::default() };
+    assert!(aws.change(Resize { group: &group, to: 4, doomed: &[], may_write: &|| false }).await.is_err());
+    assert_eq!(writes(&calls), [""; 0]);
+}
+
+#[tokio::test]
+async fn an_error_keeps_its_words_and_loses_its_secrets_and_a_stranger_is_no_empty_list() {
+    let complaint = "It does not match.\n\nThe Canonical String for this request should have been\nx-amz-security-token:token";
+    for (reply, expected) in [
+        (error(403, "SignatureDoesNotMatch", complaint), "SignatureDoesNotMatch: It does not match."),
+        (error(400, "Throttling", "Rate exceeded"), "Throttling: Rate exceeded"),
+        ((407, "<html>token</html>".into()), "407 Proxy Authentication Required"),
+        (
+            (200, "<html></html>".into()),
+            "the reply makes no sense: missing field `DescribeAutoScalingGroupsResult`",
+        ),
+    ] {
+        let (aws, _) = scripted(ONE, move |_, _| reply.clone()).await;
+        assert_eq!(
+            aws.list().await.unwrap_err(),
+            format!("autoscaling:DescribeAutoScalingGroups: {expected}")
+        );
+    }
+}

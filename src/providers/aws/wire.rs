@@ -1,0 +1,230 @@
+//! The parts of AWS's replies that plimsoll reads. Auto Scaling's names begin with a capital, and
+//! EC2's and EKS's do not.
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use crate::model::Labels;
+
+#[derive(Clone, Deserialize)]
+pub struct List<T> {
+    #[serde(default = "Vec::new", rename = "member", alias = "item")]
+    pub items: Vec<T>,
+}
+
+impl<T> Default for List<T> {
+    fn default() -> Self {
+        Self { items: Vec::new() }
+    }
+}
+
+/// A reply of Auto Scaling's. Without its result it is some other program's, and must not read as empty.
+#[derive(Deserialize)]
+pub struct Reply<T> {
+    #[serde(
+        rename = "DescribeAutoScalingGroupsResult",
+        alias = "DescribeScalingActivitiesResult",
+        alias = "DescribeLaunchConfigurationsResult"
+    )]
+    pub page: Page<T>,
+}
+
+#[derive(Deserialize)]
+pub struct Page<T> {
+    #[serde(
+        default = "List::default",
+        rename = "AutoScalingGroups",
+        alias = "Activities",
+        alias = "LaunchConfigurations",
+        alias = "launchTemplateVersionSet",
+        alias = "instanceTypeSet",
+        alias = "imagesSet"
+    )]
+    list: List<T>,
+    #[serde(default, rename = "NextToken", alias = "nextToken")]
+    next_token: String,
+}
+
+impl<T> Page<T> {
+    pub fn split(self) -> (Vec<T>, String) {
+        (self.list.items, self.next_token)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Group {
+    #[serde(rename = "AutoScalingGroupName")]
+    pub name: String,
+    pub min_size: u32,
+    pub max_size: u32,
+    pub desired_capacity: u32,
+    pub desired_capacity_type: String,
+    /// Set only while it is being deleted.
+    pub status: String,
+    pub availability_zones: List<String>,
+    pub instances: List<Instance>,
+    pub suspended_processes: List<Process>,
+    pub tags: List<Tag>,
+    pub launch_configuration_name: String,
+    pub launch_template: Option<TemplateName>,
+    pub mixed_instances_policy: MixedPolicy,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Instance {
+    pub instance_id: String,
+    pub instance_type: String,
+    pub availability_zone: String,
+    pub lifecycle_state: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Process {
+    pub process_name: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Tag {
+    pub key: String,
+    pub value: String,
+}
+
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(default)]
+pub struct TemplateName {
+    #[serde(rename = "LaunchTemplateId")]
+    pub id: String,
+    #[serde(rename = "LaunchTemplateName")]
+    pub name: String,
+    #[serde(rename = "Version")]
+    pub version: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct MixedPolicy {
+    pub launch_template: MixedTemplate,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct MixedTemplate {
+    pub launch_template_specification: Option<TemplateName>,
+    pub overrides: List<Launch>,
+}
+
+/// A launch configuration, a launch template's data, or an override of that.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Launch {
+    #[serde(alias = "instanceType")]
+    pub instance_type: String,
+    #[serde(alias = "imageId")]
+    pub image_id: String,
+    #[serde(alias = "instanceRequirements")]
+    pub instance_requirements: Option<Requirements>,
+    pub weighted_capacity: String,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Requirements {
+    #[serde(alias = "vCpuCount")]
+    pub v_cpu_count: Range,
+    #[serde(alias = "memoryMiB")]
+    pub memory_mi_b: Range,
+    #[serde(alias = "acceleratorCount")]
+    pub accelerator_count: Range,
+    #[serde(alias = "acceleratorManufacturerSet")]
+    pub accelerator_manufacturers: List<String>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Range {
+    #[serde(alias = "Min")]
+    pub min: u32,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Activity {
+    pub description: String,
+    pub status_code: String,
+    pub status_message: String,
+    pub start_time: Option<Timestamp>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TemplateVersion {
+    pub launch_template_data: Launch,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Image {
+    pub architecture: String,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct InstanceType {
+    pub v_cpu_info: Size,
+    pub memory_info: Size,
+    pub gpu_info: Gpus,
+    pub processor_info: Processor,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Size {
+    #[serde(rename = "defaultVCpus", alias = "sizeInMiB")]
+    pub count: u32,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Gpus {
+    pub gpus: List<Gpu>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Gpu {
+    pub manufacturer: String,
+    pub count: u32,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Processor {
+    pub supported_architectures: List<String>,
+}
+
+#[derive(Deserialize)]
+pub struct NodegroupReply {
+    pub nodegroup: Nodegroup,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Nodegroup {
+    pub labels: Option<Labels>,
+    pub tags: Option<Labels>,
+    pub taints: Option<Vec<NodegroupTaint>>,
+    pub capacity_type: Option<String>,
+    pub ami_type: Option<String>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct NodegroupTaint {
+    pub key: String,
+    pub value: Option<String>,
+    pub effect: String,
+}

@@ -1,0 +1,93 @@
+//! Writes a group's replica count, and the marks that say which machines go.
+
+use jiff::Timestamp;
+use kube::{
+    Client,
+    api::Patch,
+    core::{Request, request},
+};
+use serde_json::{Value, json};
+
+use super::{id, members::Members};
+use crate::{
+    cluster::{Cluster, Kind},
+    model::{Machine, MachineGroup, Name, root_cause, shortened},
+    providers::{Resize, ResizeError},
+};
+
+struct Writer<'a> {
+    client: &'a Client,
+    group: &'a MachineGroup,
+    resize: Resize<'a>,
+}
+
+pub async fn resize(client: &Client, cluster: &Cluster, resize: Resize<'_>) -> Result<(), ResizeError> {
+    let Resize { group: listed, to, doomed, .. } = resize;
+    let found = cluster.machine_groups().find(|(kind, it)| id(*kind, &it.key) == listed.id);
+    let (kind, group) = found.ok_or(ResizeError::Changed)?;
+    let writer = Writer { client, group, resize };
+    // Without a surplus, a mark of ours is left from a resize that never landed.
+    let mut stale = Vec::new();
+    if to < listed.target && listed.present().count() <= listed.target as usize {
+        let members = Members::of(cluster);
+        let machines = members.machines(kind.address().kind, group).iter().map(|(machine, _)| *machine);
+        let marked = machines.filter(|it| !it.terminating && it.delete_mark.as_deref().is_some_and(is_ours));
+        stale.extend(marked.map(|machine| machine.key.name.clone()));
+    }
+    writer.mark(&stale, Value::Null).await?;
+    let scale = json!({"metadata": {"resourceVersion": listed.version}, "spec": {"replicas": to}});
+    let written = async {
+        writer.mark(doomed, format!("{OURS}{:.0}", Timestamp::now()).into()).await?;
+        writer
+            .send(writer.all(kind).patch_subresource(
+                "scale",
+                &group.key.name,
+                &Default::default(),
+                &Patch::Merge(scale),
+            ))
+            .await
+    };
+    let result = written.await;
+    if matches!(result, Err(ResizeError::Changed | ResizeError::Refused(_))) {
+        let _ = writer.mark(doomed, Value::Null).await;
+    }
+    result
+}
+
+pub fn is_ours(mark: &str) -> bool {
+    mark.starts_with(OURS)
+}
+
+impl Writer<'_> {
+    async fn mark(&self, machines: &[Name], value: Value) -> Result<(), ResizeError> {
+        for machine in machines {
+            let mark = json!({"metadata": {"annotations": {Machine::DELETE_MARK: value}}});
+            self.send(self.all(Kind::Machine).patch(machine, &Default::default(), &Patch::Merge(mark)))
+                .await?;
+        }
+        Ok(())
+    }
+
+    fn all(&self, kind: Kind) -> Request {
+        let MachineGroup { api_version, key, .. } = self.group;
+        Request::new(format!("/apis/{api_version}/namespaces/{}/{}", key.namespace, kind.address().plural))
+    }
+
+    async fn send(
+        &self,
+        request: Result<hyper::Request<Vec<u8>>, request::Error>,
+    ) -> Result<(), ResizeError> {
+        let request = request.map_err(|error| ResizeError::Refused(error.to_string()))?;
+        self.resize.check_mandate()?;
+        self.client.request_text(request).await.map(drop).map_err(|error| match error {
+            kube::Error::Api(status) => match status.code {
+                404 | 409 => ResizeError::Changed,
+                400..429 => ResizeError::Refused(shortened(&status.message)),
+                _ => ResizeError::Passing(shortened(&status.message)),
+            },
+            other => ResizeError::Passing(root_cause(&other)),
+        })
+    }
+}
+
+const OURS: &str = "plimsoll ";

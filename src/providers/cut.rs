@@ -1,0 +1,66 @@
+//! How a provider without conditional writes lowers a target, from a fresh read of the group.
+
+use super::{Resize, ResizeError};
+use crate::model::{Instance, Name};
+
+#[derive(Debug, PartialEq)]
+pub struct Cut<'a> {
+    /// Each of these takes one off the target as it goes.
+    pub remove: Vec<&'a Name>,
+    /// What the target then is, and what it is lowered to after that.
+    pub lower: Option<(u32, u32)>,
+}
+
+impl<'a> Cut<'a> {
+    /// The target never falls below the instances that stay, or the cloud would choose which go.
+    pub fn new(
+        Resize { group, to, doomed, .. }: Resize<'a>,
+        instances: &[Instance],
+    ) -> Result<Self, ResizeError> {
+        let present: Vec<_> = instances.iter().filter(|it| !it.terminating).map(|it| &it.id).collect();
+        if present.len() > group.target as usize {
+            return Err(ResizeError::Changed);
+        }
+        let most = group.target.saturating_sub(to) as usize;
+        let remove: Vec<_> = doomed.iter().filter(|id| present.contains(id)).take(most).collect();
+        let (then, staying) = (group.target - remove.len() as u32, (present.len() - remove.len()) as u32);
+        let lower = Some((then, to.max(staying))).filter(|(then, to)| to < then);
+        if remove.is_empty() && lower.is_none() {
+            Err(ResizeError::Changed)
+        } else {
+            Ok(Self { remove, lower })
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{NodeGroup, joined};
+
+    #[test]
+    fn only_the_doomed_go_and_the_target_never_falls_below_the_rest() {
+        for (target, to, doomed, expected) in [
+            (3, 2, "b", "b"),
+            (3, 2, "a,b", "a"),
+            (5, 2, "c", "c, then 4 to 2"),
+            (5, 1, "", ", then 5 to 3"),
+            (3, 2, "leaving", "changed"),
+            (2, 1, "a", "changed"),
+        ] {
+            let instances = ["a", "b", "c", "leaving"].map(|id| Instance {
+                id: id.into(),
+                terminating: id == "leaving",
+                ..Instance::default()
+            });
+            let (group, doomed) = (NodeGroup { target, ..NodeGroup::default() }, doomed.split(','));
+            let doomed: Vec<_> = doomed.map(Name::from).collect();
+            let cut =
+                Cut::new(Resize { group: &group, to, doomed: &doomed, may_write: &|| true }, &instances);
+            let described = cut.map_or("changed".into(), |Cut { remove, lower }| {
+                joined(remove, ",") + &joined(lower.map(|(from, to)| format!(", then {from} to {to}")), "")
+            });
+            assert_eq!(described, expected, "from {target} to {to}");
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The connection to the server: one call at a time, as cluster-autoscaler makes them.
+
+use hyper::http::uri::PathAndQuery;
+use prost::Message;
+use tokio::{sync::Mutex, time::timeout};
+use tonic::{
+    Code, Request,
+    client::Grpc,
+    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
+};
+use tonic_prost::ProstCodec;
+
+use crate::{
+    config::GrpcSettings,
+    model::{root_cause, shortened},
+};
+
+pub struct Client {
+    settings: GrpcSettings,
+    /// Dropped when a call is lost, so that the next connects afresh and takes up renewed certificates.
+    channel: Mutex<Option<Channel>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{words}")]
+pub struct Fault {
+    pub kind: FaultKind,
+    pub words: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FaultKind {
+    Unimplemented,
+    Refused,
+    /// The call was never sent.
+    Unreachable,
+    /// It may have had its effect.
+    Lost,
+}
+
+impl Client {
+    pub fn new(settings: GrpcSettings) -> Self {
+        Self { settings, channel: Mutex::default() }
+    }
+
+    pub async fn call<Ask: Message + 'static, Reply: Message + Default + 'static>(
+        &self,
+        method: &'static str,
+        ask: Ask,
+    ) -> Result<Reply, Fault> {
+        self.call_if(method, ask, &|| true).await
+    }
+
+    /// `may_send` is asked once it is this call's turn.
+    pub async fn call_if<Ask: Message + 'static, Reply: Message + Default + 'static>(
+        &self,
+        method: &'static str,
+        ask: Ask,
+        may_send: &(dyn Fn() -> bool + Sync),
+    ) -> Result<Reply, Fault> {
+        let (mut kept, deadline) = (self.channel.lock().await, self.settings.timeout.duration());
+        let late = || format!("no answer within {}s", deadline.as_secs());
+        let unreachable = |cause| Fault {
+            kind: FaultKind::Unreachable,
+            words: format!("cannot reach {}: {cause}", self.settings.address),
+        };
+        let channel = match kept.take() {
+            Some(channel) => channel,
+            None => timeout(deadline, self.connect())
+                .await
+                .unwrap_or_else(|_| Err(late()))
+                .map_err(unreachable)?,
+        };
+        if !may_send() {
+            return Err(unreachable("this replica no longer leads".into()));
+        }
+        let mut request = Request::new(ask);
+        request.set_timeout(deadline);
+        let exchange = async {
+            let mut grpc = Grpc::new(channel.clone()).max_decoding_message_size(LARGEST_REPLY);
+            grpc.ready().await.map_err(|error| tonic::Status::from_error(error.into()))?;
+            let path =
+                PathAndQuery::try_from(format!("/{SERVICE}/{method}")).expect("the methods' names are ours");
+            grpc.unary(request, path, ProstCodec::default()).await
+        };
+        let (kind, cause) = match timeout(deadline, exchange).await {
+            Ok(Ok(reply)) => {
+                *kept = Some(channel);
+                return Ok(reply.into_inner());
+            }
+            Err(_) => (FaultKind::Lost, late()),
+            Ok(Err(status)) => match status.code() {
+                Code::DeadlineExceeded | Code::Cancelled if status.message().contains("Timeout") => {
+                    (FaultKind::Lost, late())
+                }
+                // One that has a source was made up on this side, from a failure of the connection.
+                _ if std::error::Error::source(&status).is_some() => (FaultKind::Lost, root_cause(&status)),
+                Code::DeadlineExceeded | Code::Cancelled | Code::Unavailable => {
+                    (FaultKind::Lost, status.message().into())
+                }
+                Code::Unimplemented => (FaultKind::Unimplemented, "the server does not implement it".into()),
+                code if status.message().is_empty() => (FaultKind::Refused, code.description().into()),
+                _ => (FaultKind::Refused, status.message().into()),
+            },
+        };
+        *kept = Some(channel).filter(|_| kind != FaultKind::Lost);
+        Err(Fault { kind, words: format!("{method}: {}", shortened(&cause)) })
+    }
+
+    async fn connect(&self) -> Result<Channel, String> {
+        let GrpcSettings { address, cert_file, key_file, ca_file, .. } = &self.settings;
+        let describe = |error: tonic::transport::Error| root_cause(&error);
+        let scheme = if ca_file.is_empty() { "http" } else { "https" };
+        let mut endpoint = Endpoint::from_shared(format!("{scheme}://{address}")).map_err(describe)?;
+        if !ca_file.is_empty() {
+            let mut tls =
+                ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem("caFile", ca_file).await?));
+            if !cert_file.is_empty() {
+                tls = tls.identity(Identity::from_pem(
+                    pem("certFile", cert_file).await?,
+                    pem("keyFile", key_file).await?,
+                ));
+            }
+            endpoint =
+                endpoint.tls_config(tls).map_err(|error| format!("its PEM files: {}", describe(error)))?;
+        }
+        endpoint.connect().await.map_err(describe)
+    }
+}
+
+async fn pem(key: &str, path: &str) -> Result<String, String> {
+    let describe = |cause: String| format!("nodes.externalGrpc.{key} {path}: {cause}");
+    let metadata = tokio::fs::metadata(path).await.map_err(|error| describe(error.to_string()))?;
+    // Opening a pipe would block for ever.
+    let is_plausible = metadata.is_file() && metadata.len() <= LARGEST_FILE;
+    let bytes = if is_plausible { tokio::fs::read(path).await } else { Ok(Vec::new()) };
+    let bytes = bytes.map_err(|error| describe(error.to_string()))?;
+    let text = String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned();
+    Some(text).filter(|it| it.contains("-----BEGIN")).ok_or_else(|| describe("it is not a PEM file".into()))
+}
+
+const SERVICE: &str = "clusterautoscaler.cloudprovider.v1.externalgrpc.CloudProvider";
+const LARGEST_REPLY: usize = 16 << 20;
+const LARGEST_FILE: u64 = 1 << 20;

@@ -1,0 +1,113 @@
+"""An externalgrpc server in grpcio, behind mutual TLS.
+
+Arguments: the port for the tests, the port for gRPC, and a folder with ca.pem, server.pem and server.key.
+"""
+
+import itertools
+import pathlib
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+import control
+
+pb, services = grpc.protos_and_services("provider.proto")
+
+
+class Cloud(services.CloudProviderServicer):
+    def __init__(self):
+        self.all, self.increases, self.serial = {}, [], itertools.count(1)
+        self.released = threading.Event()
+
+    def environment(self):
+        return {}
+
+    def add_group(self, name, most, stock_out, layout="1.35", hangs=False, unneeded=None):
+        """With the layout None the optional calls are not implemented. `hangs` holds back each increase's answer."""
+        self.all[name] = dict(most=most, stock_out=stock_out, layout=layout, hangs=hangs, unneeded=unneeded, machines=[])
+
+    def resize(self, name, size):
+        machines = self.all[name]["machines"]
+        del machines[size:]
+        machines.extend(f"sandbox://{name}-{next(self.serial)}" for _ in range(size - len(machines)))
+
+    def groups(self):
+        return {
+            name: {"target": len(group["machines"]), "machines": [] if group["stock_out"] else list(group["machines"])}
+            for name, group in list(self.all.items())
+        }
+
+    def increases_asked(self):
+        return self.increases
+
+    def Refresh(self, request, context):
+        return pb.Empty()
+
+    def NodeGroups(self, request, context):
+        return pb.Groups(nodeGroups=[{"id": name, "maxSize": group["most"]} for name, group in list(self.all.items())])
+
+    def NodeGroupTargetSize(self, request, context):
+        return pb.Size(targetSize=len(self.all[request.id]["machines"]))
+
+    def NodeGroupIncreaseSize(self, request, context):
+        group = self.all[request.id]
+        self.increases.append(f"{request.id}+{request.delta}")
+        if group["hangs"]:
+            # It takes effect only after the caller has given up.
+            gone = threading.Event()
+            context.add_callback(gone.set)
+            gone.wait()
+            self.released.wait()
+        self.resize(request.id, len(group["machines"]) + request.delta)
+        return pb.Empty()
+
+    def release(self):
+        self.released.set()
+
+    def NodeGroupDeleteNodes(self, request, context):
+        group = self.all[request.id]
+        for node in request.nodes:
+            is_fake = node.annotations.get("k8s.io/cluster-autoscaler/fake-node-reason") == "create-error"
+            if not (is_fake if group["stock_out"] else node.labels.get("pool") == request.id):
+                context.abort(grpc.StatusCode.UNKNOWN, f"{node.name} is not described as it should be")
+            group["machines"].remove(node.providerID)
+        return pb.Empty()
+
+    def NodeGroupNodes(self, request, context):
+        group = self.all[request.id]
+        error = {"errorCode": "OutOfStock", "errorMessage": group["stock_out"], "instanceErrorClass": 1}
+        status = {"instanceState": "creating", "errorInfo": error} if group["stock_out"] else {"instanceState": "running"}
+        return pb.Instances(instances=[{"id": id, "status": status} for id in list(group["machines"])])
+
+    def NodeGroupTemplateNodeInfo(self, request, context):
+        name = f"template-{next(self.serial)}"
+        size = {"cpu": pb.Quantity(string="4"), "memory": pb.Quantity(string="16Gi"), "nvidia.com/gpu": pb.Quantity(string="0")}
+        labels = {"pool": request.id, "kubernetes.io/hostname": name}
+        node = pb.Node(metadata={"name": name, "labels": labels}, status=pb.NodeStatus(capacity=size, allocatable=size))
+        return pb.Template(nodeInfo=node) if self.is_old(request, context) else pb.Template(nodeBytes=node.SerializeToString())
+
+    def NodeGroupGetOptions(self, request, context):
+        seconds, given = self.all[request.id]["unneeded"], request.defaults
+        options = pb.Options(scaleDownUtilizationThreshold=given.scaleDownUtilizationThreshold)
+        if self.is_old(request, context):
+            options.scaleDownUnneededTime.duration = seconds * 10**9 if seconds else given.scaleDownUnneededTime.duration
+        else:
+            options.scaleDownUnneededDuration.seconds = seconds or given.scaleDownUnneededDuration.seconds
+        return pb.OptionsReply(nodeGroupAutoscalingOptions=options)
+
+    def is_old(self, request, context):
+        return (self.all[request.id]["layout"] or context.abort(grpc.StatusCode.UNIMPLEMENTED, "no")) == "1.34"
+
+
+def main(control_port, port, folder):
+    ca, certificate, key = (pathlib.Path(folder, name).read_bytes() for name in ["ca.pem", "server.pem", "server.key"])
+    cloud, server = Cloud(), grpc.server(ThreadPoolExecutor(4))
+    services.add_CloudProviderServicer_to_server(cloud, server)
+    server.add_secure_port(f"127.0.0.1:{port}", grpc.ssl_server_credentials([(key, certificate)], ca, True))
+    server.start()
+    control.serve(cloud, int(control_port))
+
+
+main(*sys.argv[1:])
