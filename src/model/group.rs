@@ -82,6 +82,9 @@ pub struct Instance {
     /// The provider cannot be told to remove this one rather than any.
     #[serde(skip_serializing_if = "is_default")]
     pub is_anonymous: bool,
+    /// Why the provider might remove it in place of another that it is told to.
+    #[serde(skip_serializing_if = "is_default")]
+    pub goes_first: Option<String>,
 }
 
 /// What the provider says about a new member. Whatever it leaves out is unknown, not absent.

@@ -60,7 +60,7 @@ pub struct GroupRecord {
     /// The size before plimsoll's resizes that are still under way. Nothing below it is taken back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grown_from: Option<u32>,
-    /// The instances that had failed by then, which are not plimsoll's to remove.
+    /// The instances that had failed by then, or had no node, which are not plimsoll's to remove.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub failed_before: BTreeSet<Name>,
     /// Since when each instance has named a node that is not there.

@@ -160,11 +160,9 @@ impl Scaler {
         self.fleet.publish(&cluster, &inventory).await;
         block_in_place(|| self.answers.tell(&context, &plan.answers, &outcomes));
         self.status.publish(&context, settings, &plan, &outcomes).await;
+        let next = self.shrink(settings, &inventory, &plan).await;
         // A failure is followed at once by the next group.
-        if outcomes.values().any(resizes::Outcome::calls_for_a_new_plan) {
-            return Pass::RetrySoon;
-        }
-        self.shrink(settings, &inventory, &plan).await
+        if outcomes.values().any(resizes::Outcome::calls_for_a_new_plan) { Pass::RetrySoon } else { next }
     }
 
     /// Returns whether the ConfigMap holds it.

@@ -186,6 +186,9 @@ impl Scaler {
                         format!("marked the node as toBeDeleted/unschedulable: {fate}"),
                     );
                 }
+                Fate::Goes(Step::Overdue(_)) => {
+                    context.events.warning(&**node, "ScaleDownFailed", format!("Node lingers: {fate}"))
+                }
                 Fate::Waits(Delay::DryRun) => {
                     context.events.normal(&**node, "DryRunScaleDown", format!("Node stays: {fate}."))
                 }

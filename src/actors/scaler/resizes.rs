@@ -39,8 +39,8 @@ pub enum Outcome {
     DryRun,
     /// The group changed meanwhile, or the failure may pass.
     Unsettled,
-    /// There was no answer, and it is taken to have landed.
-    InDoubt,
+    /// The next listing tells what is left to do.
+    Postponed,
     Refused,
     WithdrawalFailed(ResizeError),
 }
@@ -98,15 +98,15 @@ impl Resizes {
         for (group, size, result) in results {
             let added = size.checked_sub(group.target);
             if let Some(added) = added.filter(|_| matches!(result, Ok(()) | Err(ResizeError::InDoubt(_)))) {
-                nodes::note_resize(&mut plan.state, &group.id, (group.target, size), began);
+                nodes::note_resize(&mut plan.state, group, size, began);
                 metrics::counter!("plimsoll_nodes_added_total", "group" => group.id.to_string())
                     .increment(added.into());
                 metrics::counter!("cluster_autoscaler_scaled_up_nodes_total").increment(added.into());
             }
             let outcome = match result {
                 Ok(()) => Outcome::Done,
-                Err(ResizeError::Changed) => Outcome::Unsettled,
-                Err(ResizeError::InDoubt(_)) => Outcome::InDoubt,
+                Err(ResizeError::Changed) if added.is_some() => Outcome::Unsettled,
+                Err(ResizeError::Changed | ResizeError::InDoubt(_)) => Outcome::Postponed,
                 Err(error) if added.is_none() => Outcome::WithdrawalFailed(error),
                 // It may have landed, so trying the same group again is safe, and turning to another is not.
                 Err(ResizeError::Passing(_)) if self.strike(&group.id) < MOST_STRIKES => Outcome::Unsettled,

@@ -15,7 +15,7 @@ pub type Membership<'a> = (&'a NodeGroup, &'a Instance);
 
 pub struct Candidate<'a> {
     pub node: &'a Arc<Node>,
-    pub group: &'a NodeGroup,
+    pub member: Membership<'a>,
     pub utilization: Utilization,
     pub pods: Vec<&'a Arc<Pod>>,
 }
@@ -35,7 +35,7 @@ impl<'a> Candidate<'a> {
         if utilization.ratio > utilization.threshold {
             return Err(Need::Utilized(utilization));
         }
-        Ok(Self { node, group, utilization, pods: scene.pods_to_move(node) })
+        Ok(Self { node, member: (group, instance), utilization, pods: scene.pods_to_move(node) })
     }
 }
 

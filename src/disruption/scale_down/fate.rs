@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use jiff::{Timestamp, Zoned};
+use jiff::{SignedDuration, Timestamp, Zoned};
 
 use super::anchor::Anchor;
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
     fit::Obstacle,
     model::{
         DrainWait, Key, Name, PerResource, Quantity, RemovalCause, RemovalFailure, Resource, ResourceName,
-        counted, joined,
+        counted, joined, rough_duration,
     },
 };
 
@@ -97,8 +97,13 @@ pub enum Step {
     },
     /// With what it waits for.
     Emptied(String),
+    /// The provider is asked in this pass.
     Asked,
+    /// It may have been, and is not asked again.
+    Unconfirmed,
     Accepted,
+    /// Its group's target has been lowered for this long.
+    Overdue(SignedDuration),
 }
 
 impl Fate {
@@ -110,7 +115,7 @@ impl Fate {
                 Need::LeavingOtherwise => "LeavingOtherwise",
                 Need::Annotated => "ScaleDownDisabled",
                 Need::Starting => "Starting",
-                Need::Anonymous(_) => "NoMachine",
+                Need::Anonymous(_) => "NotRemovable",
                 Need::Utilized(_) => "Utilized",
                 Need::GroupMinimum { .. } => "GroupAtMinimum",
                 Need::ClusterMinimum { .. } => "ClusterAtMinimum",
@@ -158,7 +163,7 @@ impl fmt::Display for Need {
             Self::Annotated => write!(f, "it has the annotation {}", super::candidates::DISABLED),
             Self::Starting => f.write_str("it is still starting"),
             Self::Anonymous(group) => {
-                write!(f, "it has no Machine, so group {group} could not remove just this node")
+                write!(f, "group {group} cannot be told to remove this node rather than any")
             }
             Self::Utilized(it) => write!(f, "{it}, more than the threshold of {}", percent(it.threshold)),
             Self::GroupMinimum { group, min } => {
@@ -241,6 +246,14 @@ impl fmt::Display for Step {
             }
             Self::Emptied(awaited) => write!(f, "it has been drained, but {awaited}"),
             Self::Asked => f.write_str("its provider is being asked to remove it"),
+            Self::Unconfirmed => {
+                f.write_str("its provider may have been asked to remove it, and is given time to")
+            }
+            Self::Overdue(patience) => write!(
+                f,
+                "its group's target was lowered over {} ago, and its machine is still there; it stays cordoned, as it may go at any moment",
+                rough_duration(*patience)
+            ),
             Self::Accepted => f.write_str("its provider is removing it"),
         }
     }

@@ -87,7 +87,10 @@ pub fn review(
     let members: BTreeMap<_, _> =
         instances.filter_map(|member| Some((member.1.node.as_ref()?, member))).collect();
     let mut removals = cluster.state().removals.clone();
-    removals.unneeded.clear();
+    // A provider's outage is no break in its nodes' time, as a restart is none.
+    removals
+        .unneeded
+        .retain(|name, _| groups.is_partial && cluster.node(name).is_some() && !members.contains_key(name));
     removals.under_way.retain(|name, removal| cluster.node(name).is_some_and(|node| node.uid == removal.uid));
     removals
         .failures
@@ -118,7 +121,10 @@ impl<'a> Reviewer<'a> {
             let Some(node) = scene.cluster.node(&name) else { continue };
             let (member, group, stage) =
                 (self.members.get(&name).copied(), self.groups.get(&removal.group), removal.stage);
-            match (Subject { node, member, group }).advance(scene, &mut removal, &self.floors) {
+            let mut others = self.review.removals.under_way.values();
+            let is_queued = others.any(|it| it.stage == Stage::Asked && it.group == removal.group);
+            let subject = Subject { node, member, group, growth: self.growth, is_queued };
+            match subject.advance(scene, &mut removal, &self.floors) {
                 Ok(step) => {
                     if (stage, removal.stage) == (Stage::Draining, Stage::Emptied) {
                         self.review.last_pods.extend(progress::last_pods(scene, node, &removal));
@@ -185,7 +191,17 @@ impl<'a> Reviewer<'a> {
         open.extend(candidates.iter().rev().map(|it| it.node));
         let mut room = Room::new(scene, (&open, &leaving), &unborn);
         for node in leaving {
-            if self.review.removals.under_way.get(&node.name).is_some_and(|it| it.stage < Stage::Asked) {
+            // By its stage before this pass, which is what scale-up has counted on.
+            let was_recallable = scene
+                .cluster
+                .state()
+                .removals
+                .under_way
+                .get(&node.name)
+                .is_some_and(|it| it.stage < Stage::Asked);
+            if was_recallable
+                && self.review.removals.under_way.get(&node.name).is_some_and(|it| it.stage < Stage::Accepted)
+            {
                 match room.take_back(node) {
                     Some(need) => self.undo(node, Need::Undone(need.to_string())),
                     // If they have no place now, the drain finds that out and says so.
@@ -201,7 +217,7 @@ impl<'a> Reviewer<'a> {
     }
 
     fn judge(&mut self, candidate: &Candidate, moves: &mut Moves, room: &mut Room) -> Result<Fate, Need> {
-        let (Candidate { node, group, pods, utilization }, Scene { cluster, now, .. }) =
+        let (Candidate { node, member: (group, _), pods, utilization }, Scene { cluster, now, .. }) =
             (candidate, self.scene);
         if self.review.removals.unneeded.len() >= MOST_UNNEEDED {
             return Err(Need::Unreviewed);
@@ -260,24 +276,9 @@ impl<'a> Reviewer<'a> {
                 marks.push((node.clone(), wanted));
             }
 
-            let Some((group, instance)) = member.filter(|_| *fate == Fate::Goes(Step::Asked)) else {
-                continue;
-            };
-            let mut resized = self
-                .growth
-                .scale_ups
-                .iter()
-                .map(|it| &it.group)
-                .chain(self.growth.withdrawals.iter().map(|it| &it.group));
-            let is_due = !(self.scene.settings.dry_run || resized.any(|id| *id == group.id))
-                && group.target > group.min
-                && progress::unsettled(group).is_none()
-                && self.scene.is_fenced(node)
-                && self.scene.pods_to_move(node).is_empty();
-            if is_due {
-                let deletion =
-                    Deletion { to: group.target - 1, instance: instance.id.clone(), node: node.clone() };
-                deletions.entry(group.id.clone()).or_insert(deletion);
+            if let Some((group, instance)) = member.filter(|_| *fate == Fate::Goes(Step::Asked)) {
+                let (to, instance) = (group.target.saturating_sub(1), instance.id.clone());
+                deletions.insert(group.id.clone(), Deletion { to, instance, node: node.clone() });
             }
         }
     }

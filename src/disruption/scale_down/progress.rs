@@ -11,6 +11,7 @@ use super::{
 use crate::{
     disruption::{Scene, controls},
     model::{Node, NodeGroup, Pod, Removal, RemovalCause, Stage, rough_duration},
+    nodes,
 };
 
 pub enum Ending {
@@ -24,18 +25,26 @@ pub struct Subject<'a> {
     pub node: &'a Node,
     pub member: Option<Membership<'a>>,
     pub group: Option<&'a NodeGroup>,
+    pub growth: &'a nodes::Plan,
+    /// The provider is being asked to remove another of the group.
+    pub is_queued: bool,
 }
 
 impl Subject<'_> {
     pub fn advance(&self, scene: &Scene, removal: &mut Removal, floors: &Floors) -> Result<Step, Ending> {
-        let is_going = self.group.is_some() && self.member.is_none_or(|(_, instance)| instance.terminating);
-        if is_going {
+        if self.member.is_some_and(|(_, instance)| instance.terminating) {
             removal.stage = Stage::Accepted;
             return Ok(Step::Accepted);
         } else if removal.stage >= Stage::Asked {
-            return self.await_provider(scene, removal);
+            return self.await_provider(scene, removal, floors);
         }
-        let group = self.still_wanted(scene, removal, floors).map_err(Ending::Undone)?;
+        if removal.began < scene.facts.leading_since {
+            return Err(Ending::Undone("a restart or a change of leader interrupted it".into()));
+        }
+        let member = self.still_wanted(scene, removal, floors).map_err(Ending::Undone)?;
+        if let Some(pod) = self.intruder(scene) {
+            return Err(Ending::Failed(format!("pod {} was put on it in spite of its taint", pod.key)));
+        }
         let pods = scene.pods_to_move(self.node).len();
         let mut residents = scene.cluster.pods_on(&self.node.name);
         let is_stopping = residents.any(|pod| pod.is_terminating() && scene.has_to_move(pod));
@@ -61,19 +70,25 @@ impl Subject<'_> {
             || (waited < LAST_PODS_PATIENCE && residents.any(|pod| pod.is_about_to_go(scene.now)))
         {
             Ok(Step::Emptied("its last pods are stopping".into()))
-        } else if let Some(state) = unsettled(group) {
-            let words = format!("group {} {state}", group.id);
+        } else if let Some(state) = unsettled(self.growth, member) {
+            let words = format!("group {} {state}", removal.group);
             if waited < TURN_PATIENCE { Ok(Step::Emptied(words)) } else { Err(Ending::Failed(words)) }
+        } else if self.is_queued {
+            Ok(Step::Emptied("its provider is asked for one node at a time".into()))
         } else {
             (removal.stage, removal.progressed) = (Stage::Asked, scene.now);
             Ok(Step::Asked)
         }
     }
 
-    fn still_wanted(&self, scene: &Scene, removal: &Removal, floors: &Floors) -> Result<&NodeGroup, String> {
-        let Scene { settings, facts, .. } = scene;
+    fn still_wanted(
+        &self,
+        scene: &Scene,
+        removal: &Removal,
+        floors: &Floors,
+    ) -> Result<Membership<'_>, String> {
+        let settings = scene.settings;
         let causes = [
-            (removal.began < facts.leading_since, "a restart or a change of leader interrupted it".into()),
             (settings.dry_run, "dryRun was turned on".into()),
             (!settings.nodes.scale_down.enabled, "nodes.scaleDown was turned off".into()),
             (
@@ -83,7 +98,18 @@ impl Subject<'_> {
         ];
         causes.into_iter().find(|(holds, _)| *holds).map_or(Ok(()), |(_, cause)| Err(cause))?;
         let group = self.group.ok_or_else(|| format!("group {} can no longer be scaled", removal.group))?;
-        floors.check(self.node, group).map(|()| group).map_err(|need| need.to_string())
+        let member = self.member.ok_or_else(|| format!("it has left group {}", removal.group))?;
+        floors.check(self.node, group).map(|()| member).map_err(|need| need.to_string())
+    }
+
+    /// Its replacement would come back too, and the drain would never end.
+    fn intruder<'a>(&self, scene: &Scene<'a>) -> Option<&'a Arc<Pod>> {
+        let slack = scene.settings.nodes.scale_down.delay_after_taint.0.max(SCHEDULER_LAG);
+        let fenced = self.node.doomed_at()?.checked_add(slack).ok()?;
+        scene
+            .cluster
+            .pods_on(&self.node.name)
+            .find(|pod| pod.created > Some(fenced) && scene.has_to_move(pod))
     }
 
     fn await_pods(&self, scene: &Scene, removal: &Removal) -> Result<Step, Ending> {
@@ -100,24 +126,42 @@ impl Subject<'_> {
         Err(Ending::Failed(format!("the drain made no progress for {}{cause}", rough_duration(patience))))
     }
 
-    /// A group with more machines than its target is about to lose one, and this one is marked.
-    fn await_provider(&self, scene: &Scene, removal: &Removal) -> Result<Step, Ending> {
-        let (patience, has_surplus) =
-            self.group.map_or((TURN_PATIENCE, false), |it| (PROVIDER_PATIENCE, has_surplus(it)));
-        if has_surplus || scene.now.duration_since(removal.progressed) < patience {
-            Ok(if removal.stage == Stage::Asked { Step::Asked } else { Step::Accepted })
+    fn await_provider(&self, scene: &Scene, removal: &Removal, floors: &Floors) -> Result<Step, Ending> {
+        let patience = if self.member.is_some() { PROVIDER_PATIENCE } else { TURN_PATIENCE };
+        // Its machine has gone, and only the Node is left.
+        let is_husk = self.group.is_some() && self.member.is_none() && !self.node.ready;
+        if scene.now.duration_since(removal.progressed) < patience || is_husk {
+            let may_ask = removal.stage == Stage::Asked
+                && self
+                    .still_wanted(scene, removal, floors)
+                    .is_ok_and(|it| unsettled(self.growth, it).is_none())
+                && scene.is_fenced(self.node)
+                && scene.pods_to_move(self.node).is_empty();
+            Ok(match removal.stage {
+                _ if may_ask => Step::Asked,
+                Stage::Asked => Step::Unconfirmed,
+                _ => Step::Accepted,
+            })
+        } else if self.member.is_some_and(|(group, _)| has_surplus(group)) {
+            Ok(Step::Overdue(patience))
         } else {
-            Err(Ending::Failed(format!(
-                "its provider had not begun to remove it after {}",
-                rough_duration(patience)
-            )))
+            Err(Ending::Failed(format!("its provider had not removed it after {}", rough_duration(patience))))
         }
     }
 }
 
-/// What keeps a group from losing exactly the machines that it is told to.
-pub fn unsettled(group: &NodeGroup) -> Option<String> {
-    group.unsettled.clone().or_else(|| has_surplus(group).then(|| "has more machines than its target".into()))
+/// What keeps a group from losing exactly this member, as a predicate of the group.
+pub fn unsettled(growth: &nodes::Plan, (group, instance): Membership) -> Option<String> {
+    let mut resized =
+        growth.scale_ups.iter().map(|it| &it.group).chain(growth.withdrawals.iter().map(|it| &it.group));
+    let rival = group.present().filter(|it| it.node != instance.node).find_map(|it| it.goes_first.as_ref());
+    let causes = [
+        group.unsettled.clone(),
+        has_surplus(group).then(|| "has more machines than its target".into()),
+        resized.any(|id| *id == group.id).then(|| "is being resized".into()),
+        rival.map(|state| format!("could lose the wrong machine, as {state}")),
+    ];
+    causes.into_iter().flatten().next()
 }
 
 fn has_surplus(group: &NodeGroup) -> bool {
@@ -137,6 +181,7 @@ pub fn last_pods(scene: &Scene, node: &Node, removal: &Removal) -> Vec<Arc<Pod>>
 
 const DELAY_DELETION: &str = "delay-deletion.cluster-autoscaler.kubernetes.io/";
 const EVICT_DAEMON: &str = "cluster-autoscaler.kubernetes.io/enable-ds-eviction";
+const SCHEDULER_LAG: SignedDuration = SignedDuration::from_secs(5);
 const LAST_PODS_PATIENCE: SignedDuration = SignedDuration::from_mins(1);
 const PROVIDER_PATIENCE: SignedDuration = SignedDuration::from_mins(5);
 /// For what passes by itself, such as a sibling's start.

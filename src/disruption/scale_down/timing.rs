@@ -13,7 +13,7 @@ use crate::{
 pub fn delay(
     Scene { settings, now, .. }: &Scene,
     (growth, removals): (&nodes::Plan, &Removals),
-    Candidate { node, group, pods, .. }: &Candidate,
+    Candidate { node, member: member @ (group, _), pods, .. }: &Candidate,
     (since, turn): (Timestamp, Option<Delay>),
 ) -> Option<Delay> {
     let rules = &settings.nodes.scale_down;
@@ -46,7 +46,7 @@ pub fn delay(
         end(since, time).map(|until| Delay::Timer(setting, until)),
         (!growth.health.is_healthy).then_some(Delay::ClusterUnhealthy),
         cool_down.map(|(until, setting)| Delay::CoolDown(setting, until)),
-        progress::unsettled(group).map(|state| Delay::Unsettled(group.id.clone(), state)),
+        progress::unsettled(growth, *member).map(|state| Delay::Unsettled(group.id.clone(), state)),
         settings
             .updater
             .closed_until(*now)

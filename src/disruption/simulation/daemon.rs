@@ -133,7 +133,8 @@ impl Simulation {
 
     fn scale(&mut self) {
         let World { cluster, settings, now } = &self.daemon.world;
-        let (mut plan, now) = (nodes::plan(cluster, settings, &self.node_groups(), *now), *now);
+        let listed = self.node_groups();
+        let (mut plan, now) = (nodes::plan(cluster, settings, &listed, *now), *now);
         for back in &plan.withdrawals {
             let group = self.model.groups.iter_mut().find(|it| *it.id == *back.group).unwrap();
             group.target = back.to;
@@ -141,7 +142,7 @@ impl Simulation {
         }
         for up in &plan.scale_ups {
             self.model.groups.iter_mut().find(|it| *it.id == *up.group).unwrap().target = up.to;
-            nodes::note_resize(&mut plan.state, &up.group, (up.from, up.to), now);
+            nodes::note_resize(&mut plan.state, listed.get(&up.group).unwrap(), up.to, now);
             let is_for_a_demand =
                 plan.state.replies.values().any(|it| it.ordered == Some((up.group.clone(), now)));
             self.judge_purchase();

@@ -64,11 +64,12 @@ impl Simulation {
         };
         let down = (app.replicas + usize::from(pod.is_ready)).saturating_sub(up);
         let is_disruption = stops_it && !is_failing;
+        let is_long_down = !pod.is_ready && self.now - pod.ready_changed >= 10;
         let is_taken_back = resize == Some(pod.applied);
         let in_use = app.load.memory;
         let rules = [
             (self.now < STILLNESS_BEGINS, "under a steady load"),
-            (!is_disruption || down <= (app.replicas / 2).max(1), "beyond the tolerance"),
+            (!is_disruption || is_long_down || down <= (app.replicas / 2).max(1), "beyond the tolerance"),
             (!is_disruption || app.replicas >= 2, "below minReplicas"),
             (!(is_disruption && app.has_pdb && pod.is_ready) || down <= 1, "against its PodDisruptionBudget"),
             (is_failing || is_taken_back || !model.is_rolling_out(pod.app), "during a rollout"),

@@ -29,7 +29,7 @@ impl Rig {
             nodes::plan(&cluster.with_updates(self.memory.updates.clone()), settings, &groups, *now);
         for up in &plan.scale_ups {
             self.group.target = up.to;
-            nodes::note_resize(&mut plan.state, &up.group, (up.from, up.to), *now);
+            nodes::note_resize(&mut plan.state, groups.get(&up.group).unwrap(), up.to, *now);
         }
         *cluster = cluster.with_state(plan.state.clone());
         plan

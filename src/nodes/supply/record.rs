@@ -4,16 +4,18 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     config::NodeSettings,
-    model::{Backoff, GroupRecord, Name, Order, Outlook, Setback, State},
+    model::{Backoff, GroupRecord, NodeGroup, Order, Outlook, Setback, State},
 };
 
-pub fn note_resize(state: &mut State, group: &Name, (from, to): (u32, u32), now: Timestamp) {
+pub fn note_resize(state: &mut State, resized: &NodeGroup, to: u32, now: Timestamp) {
+    let (group, from) = (&resized.id, resized.target);
     for reply in state.replies.values_mut().filter(|it| it.outlook == Outlook::Coming(group.clone())) {
         reply.ordered.get_or_insert((group.clone(), now));
     }
     let record = state.groups.entry(group.clone()).or_default();
     if record.grown_from.is_none() {
-        record.failed_before.clone_from(&record.blamed);
+        let nodeless = resized.present().filter(|it| it.node.is_none()).map(|it| it.id.clone());
+        record.failed_before = nodeless.chain(record.blamed.iter().cloned()).collect();
     }
     record.grown_from = Some(record.grown_from.map_or(from, |earlier| earlier.min(from)));
     note_order(record, to, now);

@@ -115,7 +115,7 @@ impl Rig {
         for group in &mut self.groups {
             if let Some(up) = plan.scale_ups.iter().find(|up| up.group == group.id) {
                 group.target = up.to;
-                note_resize(&mut plan.state, &group.id, (up.from, up.to), *now);
+                note_resize(&mut plan.state, &NodeGroup { target: up.from, ..group.clone() }, up.to, *now);
             }
             if let Some(back) = plan.withdrawals.iter().find(|it| it.group == group.id) {
                 group.target = back.to;

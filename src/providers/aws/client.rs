@@ -221,8 +221,13 @@ async fn retried<F: Future<Output = Result<Bytes, Fault>>>(
     attempt.retry(pauses).when(may_repeat).await
 }
 
-const BUSY: [&str; 4] =
-    ["RequestLimitExceeded", "TooManyRequestsException", "PriorRequestNotComplete", "ResourceContention"];
+const BUSY: [&str; 5] = [
+    "RequestLimitExceeded",
+    "TooManyRequestsException",
+    "PriorRequestNotComplete",
+    "ResourceContention",
+    "ScalingActivityInProgress",
+];
 const DEADLINE: Duration = Duration::from_secs(10);
 const LARGEST_REPLY: usize = 32 << 20;
 const MOST_PAGES: usize = 100;

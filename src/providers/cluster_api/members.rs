@@ -11,6 +11,7 @@ use crate::{
 };
 
 pub struct Members<'a> {
+    cluster: &'a Cluster,
     /// By the kind and key of each group.
     machines: BTreeMap<(&'a str, &'a Key), Vec<Member<'a>>>,
     node_ids: NodeIds<'a>,
@@ -35,6 +36,7 @@ impl<'a> Members<'a> {
             machines.entry((group.kind.name(), &group.key)).or_default().push((machine, set));
         }
         Self {
+            cluster,
             machines,
             node_ids: NodeIds::of(cluster),
             nodes_by_machine: cluster
@@ -48,9 +50,22 @@ impl<'a> Members<'a> {
         self.machines.get(&(kind, &group.key)).map_or(&[], Vec::as_slice)
     }
 
+    /// A lower replica count removes a marked machine only if no other ranks as high, as these may.
+    fn rank(&self, machine: &Machine, node: Option<&Name>) -> Option<&'static str> {
+        match (&machine.delete_mark, node.and_then(|name| self.cluster.node(name))) {
+            (Some(mark), _) if !super::scale::is_ours(mark) => Some("is marked for deletion"),
+            _ if machine.failure.is_some() => Some("has failed"),
+            (_, Some(node)) if machine.node.is_some() => (!node.ready).then_some("is not Ready"),
+            _ => Some("has no node"),
+        }
+    }
+
     pub fn instances(&self, kind: &'a str, group: &'a MachineGroup) -> Vec<Instance> {
         let machines = self.machines(kind, group);
         let node_with = |provider_id: &str| self.node_ids.node(provider_id);
+        // There the Auto Scaling group chooses, whichever Machine is marked.
+        let is_on_aws =
+            group.blueprint.infrastructure.as_ref().is_some_and(|it| it.kind.name().starts_with("AWS"));
         let of_machines = machines.iter().map(|(machine, set)| {
             let node = node_with(&machine.provider_id)
                 .or(machine.node.as_ref())
@@ -65,7 +80,8 @@ impl<'a> Members<'a> {
                 is_outdated: set.is_some_and(|set| {
                     set.blueprint.infrastructure.is_some() && set.blueprint != group.blueprint
                 }),
-                is_anonymous: false,
+                is_anonymous: kind == "MachinePool" && is_on_aws,
+                goes_first: self.rank(machine, node).map(|state| format!("{} {state}", machine.key.name)),
             }
         });
         // A pool has Machines only if its infrastructure provider makes them.

@@ -154,24 +154,13 @@ fn group(
     })
 }
 
-/// A lower replica count removes a marked machine only if no other ranks as high, as one that has
-/// no node yet, has failed or belongs to an earlier MachineSet may.
 fn unsettled(group: &NodeGroup, machines: &[Member]) -> Option<String> {
-    let present = || machines.iter().filter(|(machine, _)| !machine.terminating);
-    let sets: BTreeSet<_> = present().filter_map(|(_, set)| set.map(|set| &set.key)).collect();
+    let present = machines.iter().filter(|(machine, _)| !machine.terminating);
+    let sets: BTreeSet<_> = present.filter_map(|(_, set)| set.map(|set| &set.key)).collect();
     if sets.len() > 1 || group.present().any(|it| it.is_outdated) {
         return Some("is rolling out".into());
     }
-    let rival = present().find_map(|(machine, _)| {
-        let state = match &machine.delete_mark {
-            Some(mark) if !scale::is_ours(mark) => "is marked for deletion",
-            _ if machine.failure.is_some() => "has failed",
-            _ if machine.node.is_none() => "has no node yet",
-            _ => return None,
-        };
-        Some(format!("could lose the wrong machine, as {} {state}", machine.key.name))
-    });
-    rival.or_else(|| (group.present().count() < group.target as usize).then(|| "is creating machines".into()))
+    (group.present().count() < group.target as usize).then(|| "is creating machines".into())
 }
 
 fn id(kind: Kind, key: &Key) -> Name {

@@ -127,9 +127,10 @@ fn no_node_goes_while_cluster_api_could_choose_another_machine() {
     for (second, expected) in [
         (machine("b"), ""),
         (marked("plimsoll 2026-01-01T00:00:00Z"), ""),
-        (marked("yes"), "could lose the wrong machine, as b is marked for deletion"),
-        (machine("b").with("status.nodeRef.name", ""), "could lose the wrong machine, as b has no node yet"),
-        (machine("b").with("status.phase", "Failed"), "could lose the wrong machine, as b has failed"),
+        (machine("b").with("status.nodeRef.name", "sick"), "b is not Ready"),
+        (marked("yes"), "b is marked for deletion"),
+        (machine("b").with("status.nodeRef.name", ""), "b has no node"),
+        (machine("b").with("status.phase", "Failed"), "b has failed"),
         (machine("b").owned_by("MachineSet", "next"), "is rolling out"),
         (machine("b").owned_by("MachineSet", "unrelated"), "is creating machines"),
     ] {
@@ -138,8 +139,12 @@ fn no_node_goes_while_cluster_api_could_choose_another_machine() {
         for set in ["ms", "next"] {
             world.add(capi("MachineSet", set).owned_by("MachineDeployment", "md"));
         }
-        world.add(machine("a")).add(second);
-        assert_eq!(found(&world).usable.remove(0).unsettled.unwrap_or_default(), expected);
+        world
+            .add(node("b", "1", "1Gi"))
+            .add(node("sick", "1", "1Gi").with("status.conditions.0.status", "False"));
+        let group = found(world.add(machine("a")).add(second)).usable.remove(0);
+        let rival = group.instances.into_iter().find_map(|it| it.goes_first);
+        assert_eq!(group.unsettled.or(rival).unwrap_or_default(), expected);
     }
 }
 

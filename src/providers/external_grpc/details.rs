@@ -66,24 +66,50 @@ pub fn defaults(settings: &NodeSettings) -> Options {
     }
 }
 
-/// A time that is given in neither form is the settings'. Upstream would take it for zero, and
-/// remove nodes at once.
-pub fn options(options: Options) -> GroupOptions {
-    let time = |seconds: Option<Count>, nanoseconds: Option<Count>| {
-        let seconds = seconds.map(|it| it.count).or(nanoseconds.map(|it| it.count / NANOSECONDS));
-        seconds.filter(|it| *it >= 0).map(SignedDuration::from_secs)
+/// A server may echo the form that it does not know, so the one that it has changed counts. A time
+/// that is given in neither is the settings'; upstream would take it for zero, and remove nodes at once.
+pub fn options(options: Options, sent: &Options) -> GroupOptions {
+    let time = |seconds: Option<Count>, nanoseconds: Option<Count>, sent: Option<Count>| {
+        let forms = [seconds.map(|it| it.count), nanoseconds.map(|it| it.count / NANOSECONDS)];
+        let changed = forms.into_iter().flatten().find(|seconds| Some(*seconds) != sent.map(|it| it.count));
+        changed.filter(|it| *it >= 0).map(SignedDuration::from_secs)
     };
     let fraction = |number: f64| Some(if number.is_nan() { 0.0 } else { number.clamp(0.0, 1.0) });
     GroupOptions {
-        max_provision_time: time(options.provision_seconds, options.provision_nanoseconds)
-            .filter(|it| it.is_positive()),
+        max_provision_time: time(
+            options.provision_seconds,
+            options.provision_nanoseconds,
+            sent.provision_seconds,
+        )
+        .filter(|it| it.is_positive()),
         max_startup_time: None,
         utilization_threshold: fraction(options.utilization_threshold),
         gpu_utilization_threshold: fraction(options.gpu_utilization_threshold),
-        unneeded_time: time(options.unneeded_seconds, options.unneeded_nanoseconds),
-        unready_time: time(options.unready_seconds, options.unready_nanoseconds),
+        unneeded_time: time(options.unneeded_seconds, options.unneeded_nanoseconds, sent.unneeded_seconds),
+        unready_time: time(options.unready_seconds, options.unready_nanoseconds, sent.unready_seconds),
         ignore_daemon_sets: Some(options.ignore_daemon_sets),
     }
 }
 
 const NANOSECONDS: i64 = 1_000_000_000;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Settings;
+
+    #[test]
+    fn a_time_counts_in_whichever_form_the_server_has_set() {
+        let sent = defaults(&Settings::default().nodes);
+        let (hour, hour_in_nanoseconds) =
+            (Some(Count { count: 3600 }), Some(Count { count: 3600 * NANOSECONDS }));
+        for (reply, expected) in [
+            (Options { unneeded_seconds: hour, ..sent }, Some(3600)),
+            (Options { unneeded_nanoseconds: hour_in_nanoseconds, ..sent }, Some(3600)),
+            (Options { unneeded_nanoseconds: hour_in_nanoseconds, ..Options::default() }, Some(3600)),
+            (Options::default(), None),
+        ] {
+            assert_eq!(options(reply, &sent).unneeded_time.map(|it| it.as_secs()), expected);
+        }
+    }
+}

@@ -101,7 +101,12 @@ impl ExternalGrpc {
             shape: shape_of(&(&declared.capacity, &declared.labels, &declared.taints)),
             declared,
             version: target.to_string().into(),
-            options: options.clone().ok().flatten().map(details::options).unwrap_or_default(),
+            options: options
+                .clone()
+                .ok()
+                .flatten()
+                .map(|it| details::options(it, &self.default_options))
+                .unwrap_or_default(),
             failure: None,
             unsettled: options.err().map(|cause| format!("has options that cannot be read ({cause})")),
         })

@@ -105,7 +105,8 @@ fn no_pod_is_evicted_whose_place_has_gone_or_whose_size_is_unknown() {
 #[test]
 fn a_drain_is_undone_as_soon_as_it_is_no_longer_wanted() {
     type Change = fn(&mut Yard);
-    let changes: [(Change, _); 6] = [
+    let changes: [(Change, _); 7] = [
+        (|yard| (yard.group.target, _) = (1, yard.group.instances.remove(0)), "it has left group g"),
         (|yard| yard.facts.leading_since = yard.world.advance("1s").now, "a change of leader"),
         (|yard| _ = yard.configure("enabled: false", ""), "was turned off"),
         (|yard| _ = yard.configure("", "dryRun: true"), "dryRun"),
@@ -142,11 +143,9 @@ fn only_our_own_marks_are_undone_and_not_once_the_provider_may_have_been_asked()
     yard.group.instances[0].terminating = false;
     yard.facts.leading_since = yard.world.advance("1h").now;
     assert_eq!((yard.labels()[0], yard.removed.len()), ("Removing", 1));
+    assert!(yard.words("a").contains("lowered over 5m ago"));
     yard.group.target = 2;
-    assert!(
-        yard.words("a").ends_with("its provider had not begun to remove it after 5m")
-            && !yard.is_tainted("a")
-    );
+    assert!(yard.words("a").ends_with("its provider had not removed it after 5m") && !yard.is_tainted("a"));
 }
 
 #[test]
@@ -161,4 +160,36 @@ fn an_annotation_delays_the_deletion_and_a_later_node_of_the_same_name_is_spared
     assert_eq!(yard.removed, ["a"]);
     yard.world.add(member("a").with("metadata.uid", "another"));
     assert!(yard.pass().marks.is_empty());
+}
+
+#[test]
+fn a_pod_that_turns_up_just_as_the_node_has_emptied_still_gets_it() {
+    let mut yard = two_nodes("");
+    yard.pass();
+    yard.world.add(pod("new").requests("2", "1Gi").unschedulable());
+    assert_eq!((yard.labels()[0], yard.removed.len()), ("RemovalUndone", 0));
+}
+
+#[test]
+fn a_replacement_that_comes_back_ends_the_drain() {
+    let mut yard = begun("");
+    let created = yard.world.advance("10s").now;
+    yard.world.add(small().named("again").with("metadata.creationTimestamp", created).running_on("a"));
+    assert!(yard.words("a").ends_with("pod shop/again was put on it in spite of its taint"));
+}
+
+#[test]
+fn a_node_that_waits_its_turn_with_the_provider_can_still_be_saved() {
+    let mut yard = Yard::new(&["a", "b"], "");
+    yard.pass();
+    assert_eq!(yard.words("b"), "it has been drained, but its provider is asked for one node at a time");
+    yard.configure("enabled: false", "").pass();
+    assert!(yard.removed == ["a"] && !yard.is_tainted("b"));
+}
+
+#[test]
+fn only_the_machine_that_the_provider_would_choose_anyway_can_go() {
+    let mut yard = Yard::new(&["a", "b"], "");
+    yard.group.instances[1].goes_first = Some("b has failed".into());
+    assert_eq!(yard.labels(), ["GroupUnsettled", "Draining"]);
 }
