@@ -175,6 +175,12 @@ impl NodeSettings {
                 "must be 0 or a quantity of memory with its unit, such as 4096Gi",
             );
         }
+        for (key, least, most) in [
+            ("scaleDown.minCoresTotal", down.min_cores_total, self.max_cores_total),
+            ("scaleDown.minMemoryTotal", down.min_memory_total, self.max_memory_total),
+        ] {
+            require(least <= most || most == Quantity::ZERO, key, "must not be above the cluster's maximum");
+        }
         require(
             self.max_gpus_total.iter().all(|(name, most)| name.is_extended() && most >= Quantity::ZERO),
             "maxGpusTotal",

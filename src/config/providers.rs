@@ -33,7 +33,7 @@ pub struct AwsSettings {
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, expecting = "a group, such as {name: workers}")]
 pub struct NamedGroup {
     pub name: String,
     pub min: Option<u32>,
@@ -98,9 +98,10 @@ impl AwsSettings {
                 "must not be below min",
             ),
             (
-                self.required_tags().all(|(key, _)| !key.is_empty()),
+                self.required_tags().all(|(key, _)| !(key.is_empty() || key.starts_with("asg:")))
+                    && tags.iter().all(|it| !it.contains(',')),
                 "aws.tags",
-                "must list tags as key or key=value",
+                "must list tags, one to an item, as key or key=value",
             ),
         ]
     }

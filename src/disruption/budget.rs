@@ -50,7 +50,7 @@ impl Budget {
         let sets =
             live().filter_map(|pod| pod.controller.as_ref()).filter(|it| it.kind == OwnerKind::ReplicaSet);
         let is_rolling_out =
-            workload.is_some_and(|it| it.is_rolling_out) || sets.collect::<BTreeSet<_>>().len() > 1;
+            workload.is_some_and(|it| it.is_rolling_out(&pods)) || sets.collect::<BTreeSet<_>>().len() > 1;
         let ready = live().filter(|pod| pod.ready).count() as u32;
         let restarting = live().filter(|pod| pod.ready && will_restart(pod)).count() as u32;
         // The status still counts the pods that were evicted a moment ago.

@@ -22,8 +22,10 @@ pub struct Workload {
     pub annotations: Annotations,
     /// Some pods are of an earlier template.
     pub has_outdated_pods: bool,
-    /// It is replacing those, or is about to. Under `OnDelete`, or below a partition, it is not.
-    pub is_rolling_out: bool,
+    /// By its status it is replacing those. Under `OnDelete`, or below a partition, it is not.
+    is_behind: bool,
+    /// Its controller has not seen its latest edit.
+    is_unseen: bool,
     /// The label that the pods of a StatefulSet's or a DaemonSet's current template carry.
     revision: Option<(&'static str, Name)>,
     /// A StatefulSet recreates the pods below this ordinal as they were.
@@ -106,7 +108,8 @@ impl Workload {
             surge,
             annotations: metadata.annotations,
             has_outdated_pods,
-            is_rolling_out: rolls_out && (is_behind || is_unseen),
+            is_behind: rolls_out && is_behind,
+            is_unseen: rolls_out && is_unseen,
             revision,
             partition: spec.update_strategy.rolling_update.partition,
             ordered_from: is_ordered.then_some(spec.ordinals.start),
@@ -114,6 +117,12 @@ impl Workload {
             available,
             template,
         }
+    }
+
+    /// A StatefulSet's status counts no terminating pod as updated, so its pods must bear it out.
+    pub fn is_rolling_out(&self, pods: &[&Arc<Pod>]) -> bool {
+        let is_borne_out = || self.revision.is_none() || pods.iter().any(|pod| self.has_outgrown(pod));
+        self.is_unseen || (self.is_behind && (self.id.kind != OwnerKind::StatefulSet || is_borne_out()))
     }
 
     /// Whether this pod's replacement would come from another template.

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use super::{Refusal, limits::Limit, supply::Supply};
 use crate::{
     fit::{Judge, Obstacle},
-    model::{BrokenGroup, Name, Node, Pod, ResourceName, joined},
+    model::{BrokenGroup, Labels, Name, Node, Pod, ResourceName, joined},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,7 +22,7 @@ pub struct Verdict {
 #[derive(Clone, Debug, PartialEq)]
 enum Basis {
     Member(Name),
-    /// The group spans zones, and its next node is expected in this one.
+    /// The group spans zones, and its next node is expected in this one, where another would do better.
     Zone(Name),
     Declaration {
         unknown_labels: Vec<Name>,
@@ -51,7 +51,7 @@ pub fn refusal(
     }
     let mut judged = judge_all(judge, supplies, limits);
     let nearest = (0..judged.len()).min_by_key(|at| distance(&judged[*at].1, &judged[*at].2, judged[*at].3));
-    let Some(closest) = nearest.map(|at| Verdict::new(judged.remove(at))) else {
+    let Some(closest) = nearest.map(|at| Verdict::new(judge, judged.remove(at))) else {
         return Refusal::NoGroup { closest: None, others: Vec::new(), broken: broken.clone() };
     };
     if let Some(tie) = closest.obstacles.iter().find(|it| matches!(it, Obstacle::Claim { .. })) {
@@ -75,7 +75,7 @@ pub fn refusal(
 
 /// A verdict on every group that has a next node.
 pub fn survey(judge: &Judge, supplies: &[Supply], limits: &[Vec<Limit>]) -> Vec<Verdict> {
-    judge_all(judge, supplies, limits).into_iter().map(Verdict::new).collect()
+    judge_all(judge, supplies, limits).into_iter().map(|judged| Verdict::new(judge, judged)).collect()
 }
 
 type Judged<'a, 'b> = (&'a Supply<'b>, Vec<Obstacle>, Vec<ResourceName>, &'a Vec<Limit>);
@@ -137,10 +137,16 @@ fn is_alike(a: &Result<Obstacle, Option<Limit>>, b: &Result<Obstacle, Option<Lim
     }
 }
 
-fn basis(supply: &Supply, obstacles: &[Obstacle]) -> Basis {
+fn basis(judge: &Judge, supply: &Supply, obstacles: &[Obstacle]) -> Basis {
     let labels = supply.next().map(|next| next.node.labels.clone()).unwrap_or_default();
+    let would_help = |zone: &Labels| {
+        supply.next().is_some_and(|next| {
+            let elsewhere = next.moved_to(Node { labels: labels.overlaid(zone), ..Node::clone(&next.node) });
+            judge.obstacles_on_new(&elsewhere).len() < judge.obstacles_on_new(next).len()
+        })
+    };
     let zone =
-        labels.value(Node::ZONE).filter(|_| supply.template.as_ref().is_some_and(|it| !it.zones.is_empty()));
+        labels.value(Node::ZONE).filter(|_| supply.template.iter().flat_map(|it| &it.zones).any(would_help));
     match (zone, supply.template.as_ref().and_then(|it| it.model.clone())) {
         (Some(zone), _) => Basis::Zone(zone.clone()),
         (None, Some(member)) => Basis::Member(member),
@@ -155,8 +161,8 @@ fn basis(supply: &Supply, obstacles: &[Obstacle]) -> Basis {
 }
 
 impl Verdict {
-    fn new((supply, obstacles, unknown, limits): Judged) -> Self {
-        let basis = basis(supply, &obstacles);
+    fn new(judge: &Judge, (supply, obstacles, unknown, limits): Judged) -> Self {
+        let basis = basis(judge, supply, &obstacles);
         Self { group: supply.group.id.clone(), obstacles, unknown, limits: limits.clone(), basis }
     }
 

@@ -127,10 +127,13 @@ pub const FLAGS: &[(&[&str], Fate)] = &[
     (&["scale-down-unready-enabled"], Converted("nodes.scaleDown.unreadyTime, which is ten years for never")),
     (&["nodes"], Converted("nodes.aws.groups")),
     (&["node-group-auto-discovery"], Converted("nodes.aws.tags or nodes.clusterApi.discovery")),
-    (&["cloud-provider"], Manual("stop cluster-autoscaler, and then enable nodes.aws, nodes.clusterApi or nodes.externalGrpc")),
+    (&["cloud-provider"], Manual("stop cluster-autoscaler, and then enable nodes.aws (and give its region), nodes.clusterApi or nodes.externalGrpc")),
     (&["cloud-config", "clusterapi-cloud-config-authoritative"], Manual("mount the files, and set nodes.clusterApi.kubeconfig or nodes.externalGrpc")),
     (&["gpu-total"], Manual("set nodes.maxGpusTotal, which goes by resource name")),
     (&["scale-down-candidates-pool-*", "scale-down-non-empty-candidates-count", "scale-down-simulation-timeout", "unremovable-node-recheck-timeout"], Needless("every node is reviewed at every pass")),
+    (&["daemonset-eviction-for-*"], Manual("annotate the pods with cluster-autoscaler.kubernetes.io/enable-ds-eviction")),
+    (&["scale-down-delay-type-local"], Manual("each delay holds for the whole cluster")),
+    (&["cordon-node-before-terminating"], Needless("a node is always cordoned")),
     (&["aws-use-static-instance-list"], Needless("only the instance types in use are described")),
     (&["password"], Manual("mount it from a Secret, and set recommender.prometheus.passwordFile")),
     (&["prometheus-bearer-token"], Manual("mount it from a Secret, and set recommender.prometheus.bearerTokenFile")),
@@ -145,7 +148,7 @@ pub const FLAGS: &[(&[&str], Fate)] = &[
     (&["feature-gates"], Needless("no field of the API is gated")),
     (&["use-admission-controller-status", "status-lease-*", "admission-controller-status-*", "leader-elect*"], Needless("the programs are one")),
     (&["client-ca-file", "tls-cert-file", "tls-private-key", "reload-cert", "register-*", "webhook-service", "webhook-address", "webhook-port"], Needless("plimsoll makes its certificate and keeps its registration")),
-    (&["address", "port", "kubeconfig", "profiling"], Needless("see the flags of plimsoll run")),
+    (&["address", "port", "kubeconfig", "profiling"], Needless("plimsoll runs in the cluster that it scales; see the flags of plimsoll run")),
     (&["v", "vmodule", "log*", "alsologtostderr*", "stderrthreshold", "legacy-stderr-*", "add-dir-header", "one-output", "skip-*"], Needless("see --log-format and PLIMSOLL_LOG")),
 ];
 

@@ -55,9 +55,15 @@ fn collect(object: &Value, programs: &mut Vec<(Option<Component>, Vec<String>)>)
     for (container, name) in containers.zip(names) {
         let variables = items(&container["env"]);
         let expand = |word: &Value| {
-            let literals = variables.iter().filter(|variable| variable["valueFrom"].is_null());
-            literals.fold(text(word), |word, variable| {
-                let value = text(&variable["value"]);
+            let known = variables.iter().filter_map(|variable| match &variable["valueFrom"] {
+                Value::Null => Some((variable, &variable["value"])),
+                source if source["fieldRef"]["fieldPath"] == "metadata.namespace" => {
+                    Some((variable, object["metadata"].get("namespace")?))
+                }
+                _ => None,
+            });
+            known.fold(text(word), |word, (variable, value)| {
+                let value = text(value);
                 if word.len().max(value.len()) > LONGEST_WORD {
                     word
                 } else {

@@ -38,6 +38,12 @@ impl Imported {
         if given.keys().any(|name| autoscaler::is_its_flag(name)) {
             given.entry("scale-down-enabled").or_insert(Some("true"));
         }
+        if given
+            .get("scale-down-unready-enabled")
+            .is_some_and(|it| convert(*it, Form::Switch) == Ok(false.into()))
+        {
+            given.remove("scale-down-unready-time");
+        }
         let provider = given.get("cloud-provider").copied().flatten();
         let (mut settings, mut left_behind, mut needless) = (json!({}), Vec::new(), Vec::new());
         let mut sources = Vec::new();
@@ -231,7 +237,7 @@ mod tests {
             ),
             (
                 "--node-group-auto-discovery=clusterapi:clusterName=prod,team=ml --cores-total=8:0 --skip-nodes-with-local-storage=false \
-                 --max-graceful-termination-sec=90 --scale-down-unready-enabled=false",
+                 --max-graceful-termination-sec=90 --scale-down-unready-enabled=false --scale-down-unready-time=5m",
                 "clusterApi: {discovery: [{clusterName: prod, labels: {team: ml}}]}, \
                  scaleDown: {enabled: true, minCoresTotal: 8, skipLocalStorage: false, maxGracePeriod: 90s, unreadyTime: 3650d}",
             ),

@@ -175,7 +175,7 @@ impl fmt::Display for Anchor {
                 joined(names, " and ")
             ),
             Self::ToleratesDrain => {
-                write!(f, "it tolerates every taint, so its replacement could land here again; {or_annotate} to try")
+                write!(f, "it tolerates a drain's taint and cordon, so its replacement could land here again; {or_annotate} to try")
             }
             Self::Tied => f.write_str("its template names this node"),
             Self::Unmodelled(rule) => write!(f, "it uses {rule}, so no other node is sure to suit it"),

@@ -161,7 +161,9 @@ impl fmt::Display for Need {
                 f.write_str("something else is removing it, or has tainted it for removal")
             }
             Self::Annotated => write!(f, "it has the annotation {}", super::candidates::DISABLED),
-            Self::Starting => f.write_str("it is still starting"),
+            Self::Starting => f.write_str(
+                "it is new, and still lacks readiness, a device or a label, or has a start-up taint",
+            ),
             Self::Anonymous(group) => {
                 write!(f, "group {group} cannot be told to remove this node rather than any")
             }
@@ -188,13 +190,16 @@ impl fmt::Display for Need {
                     "the replacement of pod {pod}, with {}, would fit no node that stays",
                     joined(size, " and ")
                 )?;
-                nearest.iter().try_for_each(|(node, obstacles)| {
-                    write!(
-                        f,
-                        " (node {node}: {})",
-                        joined(obstacles.iter().map(|it| it.describe("other pods")), "; ")
-                    )
-                })
+                let Some((node, obstacles)) = nearest else {
+                    return f.write_str(
+                        " (none is Ready, uncordoned and allowed by its selectors and tolerations)",
+                    );
+                };
+                write!(
+                    f,
+                    " (node {node}: {})",
+                    joined(obstacles.iter().map(|it| it.describe("other pods")), "; ")
+                )
             }
             Self::KeptFor(pod, claim) => match claim {
                 Claim::Pending => write!(f, "its room is needed by the pending pod {pod}"),
@@ -241,7 +246,7 @@ impl fmt::Display for Step {
                 write!(f, "{state}{utilization}, and other nodes have room for its {}", counted(*pods, "pod"))
             }
             Self::Draining { pods, wait } => {
-                write!(f, "it is being drained, with {} left", counted(*pods, "pod"))?;
+                write!(f, "it is being drained, with {} left to evict", counted(*pods, "pod"))?;
                 wait.iter().try_for_each(|wait| write!(f, "; {}", wait.words))
             }
             Self::Emptied(awaited) => write!(f, "it has been drained, but {awaited}"),

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     disruption::{Scene, controls},
-    model::{Node, NodeGroup, Pod, Removal, RemovalCause, Stage, rough_duration},
+    model::{DrainWait, Node, NodeGroup, Pod, Removal, RemovalCause, Stage, rough_duration},
     nodes,
 };
 
@@ -46,8 +46,7 @@ impl Subject<'_> {
             return Err(Ending::Failed(format!("pod {} was put on it in spite of its taint", pod.key)));
         }
         let pods = scene.pods_to_move(self.node).len();
-        let mut residents = scene.cluster.pods_on(&self.node.name);
-        let is_stopping = residents.any(|pod| pod.is_terminating() && scene.has_to_move(pod));
+        let is_stopping = self.stopping_pod(scene).is_some();
         if pods > 0 || is_stopping || !scene.is_fenced(self.node) {
             if pods < removal.pods || is_stopping || removal.stage != Stage::Draining {
                 removal.progressed = scene.now;
@@ -65,7 +64,9 @@ impl Subject<'_> {
         if let Some((key, _)) =
             delay.filter(|_| waited < scene.settings.nodes.scale_down.max_deletion_delay.0)
         {
-            Ok(Step::Emptied(format!("it has the annotation {key}")))
+            Ok(Step::Emptied(format!(
+                "it has the annotation {key}, which is waited for up to nodes.scaleDown.maxDeletionDelay"
+            )))
         } else if (is_just_emptied && !last_pods(scene, self.node, removal).is_empty())
             || (waited < LAST_PODS_PATIENCE && residents.any(|pod| pod.is_about_to_go(scene.now)))
         {
@@ -102,6 +103,10 @@ impl Subject<'_> {
         floors.check(self.node, group).map(|()| member).map_err(|need| need.to_string())
     }
 
+    fn stopping_pod<'a>(&self, scene: &Scene<'a>) -> Option<&'a Arc<Pod>> {
+        scene.cluster.pods_on(&self.node.name).find(|pod| pod.is_terminating() && scene.has_to_move(pod))
+    }
+
     /// Its replacement would come back too, and the drain would never end.
     fn intruder<'a>(&self, scene: &Scene<'a>) -> Option<&'a Arc<Pod>> {
         let slack = scene.settings.nodes.scale_down.delay_after_taint.0.max(SCHEDULER_LAG);
@@ -114,7 +119,18 @@ impl Subject<'_> {
 
     fn await_pods(&self, scene: &Scene, removal: &Removal) -> Result<Step, Ending> {
         let rules = &scene.settings.nodes.scale_down;
-        let wait = scene.cluster.updates().drains.get(&self.node.name).filter(|_| removal.pods > 0).cloned();
+        let stopping = self.stopping_pod(scene).and_then(|pod| {
+            let words = format!("pod {} is stopping, and has until {:.0}", pod.key, pod.deleted?);
+            Some(DrainWait { words, is_passing: true })
+        });
+        let wait = scene
+            .cluster
+            .updates()
+            .drains
+            .get(&self.node.name)
+            .filter(|_| removal.pods > 0)
+            .cloned()
+            .or(stopping);
         let patience = match &wait {
             Some(wait) if !wait.is_passing => rules.max_eviction_time.0,
             _ => rules.max_eviction_time.0.max(TURN_PATIENCE),

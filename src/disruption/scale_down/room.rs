@@ -13,7 +13,7 @@ use crate::{
         budget::{self, Budget},
         choice, controls,
     },
-    fit::{Guest, HostId, Layout, Obstacle, Search},
+    fit::{self, Guest, HostId, Layout, Obstacle, Search},
     model::{Amounts, Key, Name, Node, PerResource, Pod, PodSpec, ResizeState},
 };
 
@@ -189,14 +189,13 @@ impl<'a> Room<'a> {
         Ok(())
     }
 
+    /// A node that the pod is not meant for says nothing about why it has no place.
     fn nearest(&mut self, guest: &Guest) -> Option<(Name, Vec<Obstacle>)> {
-        let open = self
-            .layout
-            .hosts()
-            .iter()
-            .enumerate()
-            .filter(|(id, it)| it.node.ready && !self.closed.contains(id));
-        let hosts: Vec<_> = open.take(FEW_HOSTS).map(|(id, host)| (id, host.node.name.clone())).collect();
+        let hosts = self.layout.hosts().iter().map(|host| &host.node).enumerate();
+        let open = hosts.filter(|(id, node)| node.ready && !self.closed.contains(id));
+        let suited =
+            open.filter(|(_, node)| fit::exclusions(&guest.pod.spec.placement, node).next().is_none());
+        let hosts: Vec<_> = suited.take(FEW_HOSTS).map(|(id, node)| (id, node.name.clone())).collect();
         let judge = self.layout.judge(guest);
         hosts
             .into_iter()

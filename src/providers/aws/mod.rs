@@ -72,6 +72,10 @@ impl Aws {
             let problem = format!("there is no such Auto Scaling group in {}", client.0.region);
             groups.add((*missing.name).into(), Err(problem));
         }
+        if found.is_empty() && self.settings.groups.is_empty() {
+            let problem = format!("no Auto Scaling group in {} has all of nodes.aws.tags", client.0.region);
+            groups.add("aws".into(), Err(problem));
+        }
         let Listing { warned, warnings, .. } = &mut *listing;
         warnings.difference(warned).for_each(|warning| tracing::warn!("{warning}"));
         *warned = std::mem::take(warnings);

@@ -111,7 +111,7 @@ impl NodeUse {
             .fate
             .group
             .as_ref()
-            .map_or("no group that plimsoll scales".into(), |it| format!("group {it}"));
+            .map_or("no group that plimsoll knows".into(), |it| format!("group {it}"));
         let (states, pods) = (joined(states.into_iter().flatten(), " and "), counted(self.pods, "pod"));
         page.opening.push(format!("It is {states}, runs {pods}, and belongs to {group}."));
         let NodeFate { action, why, tone, .. } = &self.fate;

@@ -30,14 +30,15 @@ fn pods_go_within_their_budget_after_the_taint_and_the_machine_only_once_they_ha
     yard.world.advance("5s");
     assert_eq!((yard.evictions(), yard.evictions()), (vec!["web-0".to_owned()], vec![]));
     assert!(
-        yard.words("a").contains("2 pods left; pod shop/web-1 cannot move yet: it waits its turn: 2 of 3")
+        yard.words("a")
+            .contains("2 pods left to evict; pod shop/web-1 cannot move yet: it waits its turn: 2 of 3")
     );
     replace(&mut yard, "web-0");
     assert_eq!(yard.evictions(), ["web-1"]);
 
     let stopping = small().named("web-1").owned_by("ReplicaSet", "web-1").running_on("a");
     yard.world.add(stopping.with("metadata.deletionTimestamp", "2026-01-01T11:30:00Z")).advance("25m");
-    assert_eq!(yard.labels()[0], "Draining");
+    assert!(yard.words("a").ends_with("pod shop/web-1 is stopping, and has until 2026-01-01T11:30:00Z"));
     replace(&mut yard, "web-1");
     let review = yard.pass();
     assert_eq!((&*review.last_pods[0].key.name, review.deletions.len()), ("logs", 0));
@@ -154,7 +155,7 @@ fn an_annotation_delays_the_deletion_and_a_later_node_of_the_same_name_is_spared
     yard.pass();
     let delay = "delay-deletion.cluster-autoscaler.kubernetes.io/lb";
     yard.world.add(member("a").leaving_since(Timestamp::UNIX_EPOCH).annotated(delay, ""));
-    assert_eq!(yard.words("a"), format!("it has been drained, but it has the annotation {delay}"));
+    assert!(yard.words("a").starts_with(&format!("it has been drained, but it has the annotation {delay}")));
     yard.world.advance("2m");
     yard.pass();
     assert_eq!(yard.removed, ["a"]);

@@ -222,3 +222,36 @@ fn an_unready_node_has_its_own_time_and_none_goes_from_an_unhealthy_cluster_or_a
     ["x", "y", "z"].iter().for_each(|name| _ = yard.world.add(lost(name)));
     assert_eq!(yard.labels()[..3], ["ClusterUnhealthy", "Utilized", "NoGroup"]);
 }
+
+#[test]
+fn a_missing_place_is_explained_by_a_node_that_the_pod_is_meant_for() {
+    let shy = small().with_yaml(
+        "spec.affinity.podAntiAffinity.requiredDuringSchedulingIgnoredDuringExecution",
+        "[{topologyKey: kubernetes.io/hostname, labelSelector: {matchLabels: {app: web}}}]",
+    );
+    let mut yard = Yard::new(&["b", "c"], "");
+    yard.app_of("web", shy, &["b", "c"])
+        .world
+        .add(member("a").with_yaml("spec.taints", "[{key: main, effect: NoSchedule}]"));
+    let words = yard.words("b");
+    assert!(words.contains("(node c: ") && words.contains("anti-affinity"), "{words}");
+}
+
+#[test]
+fn a_stateful_set_whose_pod_is_only_stopping_is_not_rolling_out() {
+    for (revision, expected) in [("2", "it waits its turn"), ("1", "its workload is rolling out")] {
+        let mut yard = two_nodes("");
+        let status = json!({"replicas": 2, "updatedReplicas": 1, "updateRevision": "2"});
+        let set = object("apps/v1", "StatefulSet", "db").with("spec.replicas", 2).with("status", status);
+        let replica = |name, revision| {
+            small()
+                .named(name)
+                .owned_by("StatefulSet", "db")
+                .with("metadata.labels.controller-revision-hash", revision)
+        };
+        let stopping =
+            replica("db-1", revision).running_on("b").with("metadata.deletionTimestamp", yard.world.now);
+        yard.world.add(set).add(replica("db-0", "2").running_on("a")).add(stopping);
+        assert!(yard.words("a").contains(expected), "{}", yard.words("a"));
+    }
+}
