@@ -32,6 +32,9 @@ mod cli;
 mod daemon;
 mod report;
 
+#[cfg(test)]
+mod scripted;
+
 pub use cli::main;
 
 /// What the benchmarks and the differential tests call directly.

@@ -8,6 +8,8 @@ use std::{
 /// A module may import from the rows above its own. Within a row it may import only where
 /// `peers` is set; the decisions are each a row of their own, in the order that they build on.
 const LAYERS: &[Layer] = &[
+    // Compiled only for tests.
+    Layer { modules: &["scripted"], peers: false, pure: false },
     Layer { modules: &["model", "api", "config"], peers: true, pure: true },
     Layer { modules: &["cluster"], peers: false, pure: true },
     Layer { modules: &["recommend"], peers: false, pure: true },
@@ -22,7 +24,7 @@ const LAYERS: &[Layer] = &[
 
 /// These see only the values and the cache, not the decisions.
 const EDGES: [&str; 3] = ["feed", "usage", "providers"];
-const CACHE_ROW: usize = 1;
+const CACHE_ROW: usize = 2;
 
 /// I/O, clocks and global state, which a pure layer must not name.
 const IMPURE: &[&str] = &[

@@ -42,7 +42,7 @@ async fn follow_config_map(context: &Context) {
         let read = Settings::from_config_map(current.as_deref());
         if read.is_err() && context.settings().is_none() {
             let cluster = context.store.snapshot();
-            let last_good = last_good(&cluster).and_then(|text| Settings::parse(text).ok());
+            let last_good = cluster.last_good_settings().and_then(|text| Settings::parse(text).ok());
             context.settings.send_replace(last_good.map(Arc::new));
         }
         apply(context, read, subject);
@@ -65,10 +65,10 @@ pub async fn keep_last_good(context: Term) {
             let text = Some(written(&cluster))
                 .filter(|text| text.len() <= LARGEST_COPY)
                 .unwrap_or("too large to keep");
-            if last_good(&cluster) != Some(text)
+            if cluster.last_good_settings() != Some(text)
                 && Settings::from_config_map(config_map.map(|it| &**it)).is_ok()
             {
-                state::publish_text(&context, cluster.own_namespace(), LAST_GOOD, text).await;
+                state::publish_text(&context, cluster.own_namespace(), State::LAST_GOOD_SETTINGS, text).await;
             }
             let config_map = config_map.cloned();
             drop(cluster);
@@ -77,10 +77,6 @@ pub async fn keep_last_good(context: Term) {
         }
     };
     context.stopping.run_until_cancelled(keeping).await;
-}
-
-fn last_good(cluster: &Cluster) -> Option<&str> {
-    cluster.config_map(State::CONFIG_MAP)?.data.get(LAST_GOOD)
 }
 
 /// Polling sees every way of saving a file, a mounted ConfigMap's swap of links included.
@@ -124,7 +120,6 @@ fn apply(context: &Context, read: Result<Settings, SettingsError>, subject: Opti
     metrics::counter!("plimsoll_settings_loads_total", "result" => result).increment(1);
 }
 
-const LAST_GOOD: &str = "settings.yaml";
 const LARGEST_COPY: usize = 64 << 10;
 const POLL_INTERVAL: Duration = Duration::from_millis(400);
 /// The limit of a ConfigMap.

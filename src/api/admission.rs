@@ -16,6 +16,8 @@ pub struct Review<Object> {
 #[serde(rename_all = "camelCase")]
 pub struct Request<Object> {
     pub uid: String,
+    #[serde(default)]
+    pub name: String,
     pub kind: RequestKind,
     pub operation: String,
     #[serde(default)]
@@ -42,8 +44,8 @@ pub enum Operation {
 pub enum Response {
     Allow,
     Patch(Vec<Operation>),
-    /// Denies if there are errors.
-    Judge(Findings),
+    /// Denies if there are errors, in the object of this name.
+    Judge(String, Findings),
 }
 
 impl Response {
@@ -58,22 +60,21 @@ impl Response {
                 BASE64_STANDARD.encode_string(json, &mut verdict);
                 verdict + "\""
             }
-            Self::Judge(findings) => judgement(&findings),
+            Self::Judge(name, findings) => judgement(&name, &findings),
         };
         let head = r#""apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview""#;
         format!(r#"{{{head},"response":{{"uid":{},{verdict}}}}}"#, Value::from(uid))
     }
 }
 
-fn judgement(Findings { errors, warnings }: &Findings) -> String {
+fn judgement(name: &str, Findings { errors, warnings }: &Findings) -> String {
     let warnings: Value = warnings.iter().map(FieldError::to_string).collect();
     if errors.is_empty() {
         return format!(r#""allowed":true,"warnings":{warnings}"#);
     }
     let cause =
         |it: &FieldError| json!({"reason": "FieldValueInvalid", "field": it.field, "message": it.problem});
-    let details =
-        json!({"kind": "VerticalPodAutoscaler", "causes": errors.iter().map(cause).collect::<Value>()});
+    let details = json!({"kind": "VerticalPodAutoscaler", "name": name, "causes": errors.iter().map(cause).collect::<Value>()});
     let status =
         json!({"code": 422, "reason": "Invalid", "message": joined(errors, "; "), "details": details});
     format!(r#""allowed":false,"warnings":{warnings},"status":{status}"#)

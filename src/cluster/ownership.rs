@@ -98,7 +98,7 @@ impl Cluster {
         hpas.find(|hpa| hpa.depends_on(container, resource))
     }
 
-    pub(super) fn references<'a>(&'a self, first: Option<&'a Owner>) -> impl Iterator<Item = &'a Owner> {
+    fn references<'a>(&'a self, first: Option<&'a Owner>) -> impl Iterator<Item = &'a Owner> {
         iter::successors(first, |owner| self.workloads.get(*owner)?.controller.as_ref()).take(DEEPEST_CHAIN)
     }
 

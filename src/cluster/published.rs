@@ -23,6 +23,11 @@ impl Cluster {
         &self.updates
     }
 
+    /// Those that stay in force while the ConfigMap's are invalid.
+    pub fn last_good_settings(&self) -> Option<&str> {
+        self.config_map(State::CONFIG_MAP)?.data.get(State::LAST_GOOD_SETTINGS)
+    }
+
     /// The groups of the providers that only the leader asks.
     pub fn published_groups(&self) -> Option<&NodeGroups> {
         self.published_groups.as_deref()

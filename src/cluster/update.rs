@@ -1,4 +1,4 @@
-//! The only code that changes the cache, and so the only code that keeps its indexes true.
+//! The only code that changes the cache's tables, and so the only code that keeps their indexes true.
 
 use std::sync::Arc;
 

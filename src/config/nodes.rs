@@ -142,6 +142,9 @@ impl Unready {
 }
 
 impl NodeSettings {
+    pub const NO_PROVIDER: &str =
+        "no node provider is enabled; see nodes.clusterApi, nodes.aws and nodes.externalGrpc";
+
     pub fn has_provider(&self) -> bool {
         self.cluster_api.enabled || self.aws.enabled || self.external_grpc.enabled
     }

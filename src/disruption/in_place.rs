@@ -72,7 +72,8 @@ pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action
         Some(cause) => motive::assess(scene, vpa, pod, &next, &sized.caps).map_err(|_| cause)?,
         None => need,
     };
-    if let Some(resize) = &pod.resize {
+    // Without its lower limit, that one is a different resize however alike its requests are.
+    if let Some(resize) = pod.resize.as_ref().filter(|it| !is_stopped_by_cache(it)) {
         check_second_try(scene, pod, resize, &next)?;
     }
     let refusals = scene.cluster.updates().pause(&vpa.key, Mishap::ResizeRefused);
@@ -153,7 +154,9 @@ fn keep_memory_in_use(scene: &Scene, pod: &Pod, next: &mut Arc<PodSpec>) -> Resu
         };
         let name = now.name.clone();
         let used = scene.facts.memory_in_use.as_ref().map(|all| all.get(&(pod.key.clone(), name.clone())));
+        let stopped = pod.resize.as_ref().filter(|it| is_stopped_by_cache(it));
         cause = Some(match used {
+            _ if let Some(it) = stopped => NotInPlace::Blocked(it.state, it.message.clone()).into(),
             _ if scene.facts.resizing == ResizeSupport::Limited => NotInPlace::LimitCannotFall.into(),
             None => return Err(Hold::Unmeasured(name).into()),
             Some(None) => Hold::Unmeasured(name).into(),
@@ -166,6 +169,12 @@ fn keep_memory_in_use(scene: &Scene, pod: &Pod, next: &mut Arc<PodSpec>) -> Resu
         boost::copy(&mut Arc::make_mut(next).containers[at], now, Resource::Memory);
     }
     Ok(cause)
+}
+
+/// The kubelet holds a new limit against all usage, page cache included, which no metrics API shows.
+/// It then applies no part of the resize.
+fn is_stopped_by_cache(resize: &Resize) -> bool {
+    resize.state == ResizeState::Failing && resize.message.contains("below current usage")
 }
 
 /// A blocked resize gives way only to one that is clearly different, and has room now.

@@ -8,6 +8,7 @@
 //! `scale_down` decides by the same rules which nodes go, and which of their pods may be evicted now.
 
 mod action;
+mod advice;
 mod boost;
 mod budget;
 mod choice;
@@ -18,7 +19,6 @@ mod last;
 mod lessons;
 mod memory;
 mod motive;
-mod outlook;
 mod pdbs;
 mod places;
 mod promise;

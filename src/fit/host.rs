@@ -82,14 +82,9 @@ impl Host {
         &self.pods
     }
 
-    /// Whether there is no obstacle, without the cost of naming one.
+    /// Most hosts fail for want of room, which is the cheapest to find.
     pub(super) fn admits(&self, guest: &Guest) -> bool {
-        let placement = &guest.pod.spec.placement;
-        self.shortfalls(guest).next().is_none()
-            && !is_cordoned_for(placement, &self.node)
-            && placement.repelled_by(&self.node).next().is_none()
-            && placement.selects(&self.node)
-            && self.port_clashes(placement).next().is_none()
+        self.shortfalls(guest).next().is_none() && self.obstacles(guest).next().is_none()
     }
 
     pub(super) fn obstacles<'a>(&'a self, guest: &'a Guest) -> impl Iterator<Item = Obstacle> + 'a {
@@ -126,6 +121,14 @@ pub fn exclusions<'a>(placement: &'a Placement, node: &'a Node) -> impl Iterator
     let labels = labels.map(|(key, value)| Obstacle::NodeSelector { key: key.clone(), value: value.clone() });
     let terms = placement.node_terms.iter().filter(|terms| !terms.iter().any(|term| term.matches(node)));
     cordon.into_iter().chain(taints).chain(labels).chain(terms.cloned().map(Obstacle::NodeAffinity))
+}
+
+/// All that [`exclusions`] reads, so that pods which differ otherwise can share its answers.
+pub fn excluding_rules(placement: &Placement) -> Placement {
+    let Placement { node_selector, node_terms, tolerations, .. } = placement;
+    let (node_selector, node_terms, tolerations) =
+        (node_selector.clone(), node_terms.clone(), tolerations.clone());
+    Placement { node_selector, node_terms, tolerations, ..Placement::default() }
 }
 
 fn is_cordoned_for(placement: &Placement, node: &Node) -> bool {

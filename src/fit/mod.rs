@@ -19,7 +19,7 @@ mod volumes;
 
 use std::{cell::OnceCell, sync::Arc};
 
-pub use host::{Host, exclusions};
+pub use host::{Host, excluding_rules, exclusions};
 pub use layout::{HostId, Judge, Layout, Search};
 pub use obstacle::{ClaimProblem, Obstacle, Unmodelled};
 

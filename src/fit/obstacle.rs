@@ -166,7 +166,14 @@ impl Obstacle {
             Self::PodAntiAffinity { .. } | Self::Shunned { .. } => "pod anti-affinity",
             Self::Spread { .. } => "topology spread",
             Self::NoTopologyLabel { rule, .. } => rule,
-            _ => "its volumes",
+            Self::Claim { .. }
+            | Self::VolumeAffinity { .. }
+            | Self::VolumeZone { .. }
+            | Self::NoVolume { .. }
+            | Self::ClassTopology { .. }
+            | Self::StorageCapacity { .. }
+            | Self::AttachLimit { .. }
+            | Self::DiskInUse { .. } => "its volumes",
         }
     }
 

@@ -120,6 +120,7 @@ pub enum Setback {
 impl State {
     pub const CONFIG_MAP: &str = "plimsoll-state";
     pub const KEY: &str = "state.json";
+    pub const LAST_GOOD_SETTINGS: &str = "settings.yaml";
 
     pub fn reply(&self, vpa: &Key, demand: &Demand) -> Option<&Reply> {
         self.replies.get(vpa).filter(|reply| reply.since == demand.since)

@@ -89,7 +89,7 @@ impl Answer {
                 Refusal::Unmodelled(Unmodelled::ResourceClaims) => "ResourceClaims",
                 Refusal::Unmodelled(Unmodelled::Scheduler(_)) => "OtherScheduler",
                 Refusal::Pinned(_) => "PinnedToNode",
-                Refusal::Claims(obstacles) => obstacles.first().map_or("Claim", Obstacle::label),
+                Refusal::Claims(obstacles) => obstacles.first().map_or("ClaimUnbound", Obstacle::label),
                 Refusal::NoGroup { closest: Some(closest), .. } => closest.label(),
                 Refusal::NoGroup { broken, .. } if broken.is_empty() => "NoGroups",
                 Refusal::NoGroup { .. } => "NoUsableGroup",

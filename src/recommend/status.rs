@@ -83,13 +83,7 @@ impl Histories {
         })
     }
 
-    pub(super) fn fetching(
-        &self,
-        cluster: &Cluster,
-        settings: &Settings,
-        vpa: &Vpa,
-        now: Timestamp,
-    ) -> Option<Finding> {
+    fn fetching(&self, cluster: &Cluster, settings: &Settings, vpa: &Vpa, now: Timestamp) -> Option<Finding> {
         let backfills = self.backfills(cluster, settings, vpa, now);
         let failure =
             backfills.iter().find_map(|it| match &self.container(&vpa.key, &it.container)?.search {

@@ -24,10 +24,7 @@ impl<'a> Rooms<'a> {
         cluster: &'a Cluster,
         placement: &Placement,
     ) -> Box<dyn Iterator<Item = Room<'a>> + 'a> {
-        let Placement { node_selector, node_terms, tolerations, .. } = placement;
-        let (node_selector, node_terms, tolerations) =
-            (node_selector.clone(), node_terms.clone(), tolerations.clone());
-        let rules = Placement { node_selector, node_terms, tolerations, ..Placement::default() };
+        let rules = fit::excluding_rules(placement);
         let mut known = self.0.borrow_mut();
         let Some(known) = known.as_mut() else {
             *known = Some(HashMap::default());

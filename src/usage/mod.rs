@@ -12,7 +12,7 @@ use kube::Client;
 use crate::{
     cluster::Cluster,
     config::Settings,
-    model::{Name, PodUsage},
+    model::{Name, PodUsage, root_cause, shortened},
 };
 
 /// The latest usage of the pods that could be measured.
@@ -68,9 +68,8 @@ pub async fn read(
 }
 
 fn in_words(error: kube::Error) -> String {
-    let words = match error {
-        kube::Error::Api(status) => status.message,
-        other => crate::model::root_cause(&other),
-    };
-    words.chars().take(300).collect()
+    match error {
+        kube::Error::Api(status) => shortened(&status.message),
+        other => shortened(&root_cause(&other)),
+    }
 }

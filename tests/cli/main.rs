@@ -2,6 +2,7 @@
 
 mod backtest;
 mod explain;
+mod manual;
 
 use std::{fs, net::TcpListener, path::Path, process::Command};
 
@@ -93,6 +94,22 @@ fn bare_numbers_an_old_api_version_and_a_bare_list_give_the_same_plan() {
     let loose = read(EXAMPLE).replace('"', "").replace("autoscaling.k8s.io/v1", "autoscaling.k8s.io/v1beta2");
     let loose = loose.replace("apiVersion: v1\nkind: List\nitems:\n", "");
     assert_eq!(with_file(&["plan", "-f"], &loose).stdout, plimsoll(&["plan", "-f", EXAMPLE]).stdout);
+}
+
+#[test]
+fn with_invalid_settings_the_plan_follows_the_last_good_ones_as_the_daemon_does() {
+    let map = |name, key: &str, text| json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"namespace": "plimsoll", "name": name}, "data": {key: text}});
+    let invalid = map("plimsoll-config", "config.yaml", "dryRnu: true");
+    assert_eq!(with_file(&["plan", "-f"], &invalid.to_string()).code, 2);
+    let outcome = with_file(
+        &["plan", "-f"],
+        &json!([invalid, map("plimsoll-state", "settings.yaml", "dryRun: true")]).to_string(),
+    );
+    assert!(
+        outcome.stderr.contains("dryRnu: unknown key") && outcome.stdout.contains("dryRun is on"),
+        "{}",
+        outcome.stderr
+    );
 }
 
 #[test]

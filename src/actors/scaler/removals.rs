@@ -77,7 +77,12 @@ impl Scaler {
             for pod in &review.last_pods {
                 evictions.push(evict(&context.client, pod, Some(settings.nodes.scale_down.max_grace_period)));
             }
-            stream::iter(evictions).buffer_unordered(CONCURRENT_EVICTIONS).count().await;
+            let results: Vec<_> = stream::iter(evictions).buffered(CONCURRENT_EVICTIONS).collect().await;
+            for (pod, error) in
+                review.last_pods.iter().zip(results).filter_map(|(pod, it)| Some((pod, it.err()?)))
+            {
+                tracing::info!(pod = %pod.key, %error, "a pod could not be asked to stop before its node");
+            }
             self.delete(&cluster, settings, inventory, &mut review).await;
         }
         let is_busy = review.removals.is_busy() || !is_marked;

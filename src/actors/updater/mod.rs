@@ -2,7 +2,7 @@
 
 mod calls;
 mod drains;
-pub mod findings;
+pub mod facts;
 mod pace;
 mod reports;
 
@@ -144,7 +144,7 @@ impl Updater {
                 (cluster, verdicts)
             });
             if facts.memory_in_use.is_none()
-                && let Some(samples) = findings::usage(&self.context, &cluster, settings, &verdicts).await
+                && let Some(samples) = facts::usage(&self.context, &cluster, settings, &verdicts).await
             {
                 facts.measure(&samples);
                 continue;
@@ -178,7 +178,7 @@ impl Updater {
 
     async fn probe_webhook(&self, cluster: &Cluster) -> Result<(), String> {
         let registration = self.registration.borrow().clone();
-        findings::probe(&self.context, cluster.own_namespace())
+        facts::probe(&self.context, cluster.own_namespace())
             .await
             .map_err(|cause| registration.err().unwrap_or(cause))
     }

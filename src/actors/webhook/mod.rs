@@ -66,7 +66,9 @@ pub fn validate(body: &str) -> Result<String, FieldError> {
     let Review::<&RawValue> { request } = api::from_json(body)?;
     let old = request.old_object.map(|object| object.get());
     let findings = object_of(&request, Kind::Vpa).map(|new| validation::validate(new.get(), old));
-    Ok(findings.map_or(Response::Allow, Response::Judge).into_review(&request.uid))
+    Ok(findings
+        .map_or(Response::Allow, |findings| Response::Judge(request.name, findings))
+        .into_review(&request.uid))
 }
 
 /// Only the updater's dry run has the label that brings a ConfigMap here.

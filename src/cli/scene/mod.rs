@@ -69,6 +69,9 @@ impl Source {
                 format!("some pods belong to controllers that the files lack, such as {examples}; add those"),
             );
         }
+        if cluster.pods().next().is_none() && cluster.vpas().next().is_none() && rejected.is_empty() {
+            complain("warning", "the files hold no pod and no VPA");
+        }
         let mut scene = Scene {
             settings: self.settings(&cluster)?,
             cluster,
@@ -87,7 +90,17 @@ impl Source {
         let settings = match &self.config {
             Some(path) => actors::settings::read_file(path).map_err(Failed::bad_input)?,
             None => Settings::from_config_map(cluster.config_map(CONFIG_MAP_NAME).map(|map| &**map))
-                .map_err(|error| Failed::BadInput(format!("ConfigMap {CONFIG_MAP_NAME}: {error}")))?,
+                .or_else(|error| {
+                    let problem = format!("ConfigMap {CONFIG_MAP_NAME}: {error}");
+                    let last_good = cluster.last_good_settings().and_then(|text| Settings::parse(text).ok());
+                    let warn = |_: &Settings| {
+                        complain(
+                            "warning",
+                            format!("{problem}. The daemon keeps its last good settings, and so does this"),
+                        )
+                    };
+                    last_good.inspect(warn).ok_or(Failed::BadInput(problem))
+                })?,
         };
         prometheus_at(self.prometheus.as_deref(), settings)
     }

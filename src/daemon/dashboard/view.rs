@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use crate::{
-    actors::{Context, updater::findings},
+    actors::{Context, updater::facts},
     cluster::Kind,
     disruption::Facts,
     feed,
@@ -48,7 +48,7 @@ impl Views {
             block_in_place(|| Forecast::new(&cluster, settings.clone(), facts, Timestamp::now()))
         };
         let mut forecast = decide(&facts);
-        let usage = findings::usage(context, &cluster, &settings, forecast.verdicts.values().flatten());
+        let usage = facts::usage(context, &cluster, &settings, forecast.verdicts.values().flatten());
         if let Ok(Some(samples)) = tokio::time::timeout(5 * LONGEST_CALL, usage).await {
             facts.measure(&samples);
             forecast = decide(&facts);

@@ -179,3 +179,24 @@ fn a_pod_that_may_not_move_takes_what_its_node_has_and_gives_up_a_deferred_resiz
     );
     assert_eq!(outcomes(world.add(replica("web-0", "400m").sized_from("100m"))), ["TooFewReplicas"]);
 }
+
+#[test]
+fn a_limit_that_page_cache_holds_up_does_not_keep_a_pod_from_its_cpu() {
+    let refusal =
+        "{type: PodResizeInProgress, reason: Error, message: 'attempting to set limit below current usage'}";
+    let stopped = |applied_cpu| {
+        let applied = json!({"requests": {"cpu": applied_cpu, "memory": "2Gi"}, "limits": {"memory": "2Gi"}});
+        resizing("587m", refusal)
+            .with("spec.containers.0.resources.limits.memory", "250Mi")
+            .with("status.containerStatuses.0.resources", applied)
+    };
+    let (mut world, facts) = (web(1, starved().mode("InPlace")), Facts::default());
+    world.add(stopped("100m")).advance("5m");
+    assert!(
+        words(&world, &facts)
+            .ends_with("It gets app memory request 250Mi -> 2Gi, app memory limit 250Mi -> 2Gi."),
+        "{}",
+        words(&world, &facts)
+    );
+    assert!(words(world.add(stopped("587m")), &facts).contains("below current usage"));
+}

@@ -9,8 +9,8 @@ use crate::{
     cluster::Cluster,
     config::NodeSettings,
     model::{
-        GroupRecord, Instance, Name, Node, NodeGroup, NodeTemplate, Setback, Taint, counted, joined,
-        rough_duration,
+        GroupRecord, Instance, Name, Node, NodeGroup, NodeTemplate, ResourceName, Setback, Taint, counted,
+        joined, rough_duration,
     },
 };
 
@@ -172,10 +172,8 @@ impl<'a> Muster<'a, '_> {
             .capacity
             .iter()
             .filter(|(name, count)| name.is_extended() && count.is_positive());
-        let devices: Vec<_> = declared
-            .map(|(name, _)| name)
-            .filter(|name| !is_outdated && node.allocatable.get(name) == 0)
-            .collect();
+        let devices: Vec<_> =
+            declared.map(|(name, _)| name).filter(|name| !is_outdated && !advertises(node, name)).collect();
         let has_no_device = || !node.allocatable.iter().any(|(name, count)| name.is_extended() && count > 0);
         match node.taints.iter().find(|taint| taints::is_start_up(taint, self.settings)) {
             _ if !node.ready => Some("is not Ready".into()),
@@ -198,9 +196,9 @@ impl<'a> Muster<'a, '_> {
             .find(is_odd)
             .filter(|_| self.now < self.after(created, UNKNOWN_TAINT_PATIENCE));
         let label = labels.iter().find(|(key, _)| node.labels.get(key).is_none());
-        let device = allocatable.iter().find(|(name, count)| {
-            count.is_positive() && name.is_extended() && node.allocatable.get(name) == 0
-        });
+        let device = allocatable
+            .iter()
+            .find(|(name, count)| count.is_positive() && name.is_extended() && !advertises(node, name));
         let installed =
             |driver| self.cluster.drivers_of(&node.name).is_some_and(|it| it.limits.contains_key(driver));
         let driver = drivers
@@ -237,6 +235,15 @@ impl Roster<'_> {
     fn expect_by(&mut self, deadline: Timestamp) {
         self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
     }
+}
+
+/// A provider counts whole GPUs, which NVIDIA's plugin may advertise as shares or slices.
+fn advertises(node: &Node, device: &ResourceName) -> bool {
+    let is_part = |name: &str| {
+        device.as_str() == "nvidia.com/gpu"
+            && ["nvidia.com/gpu.", "nvidia.com/mig-"].iter().any(|it| name.starts_with(it))
+    };
+    node.allocatable.iter().any(|(name, count)| count > 0 && (name == device || is_part(name.as_str())))
 }
 
 /// A node that is unready later than this has broken down, which is no failure to scale up.

@@ -1,5 +1,7 @@
 //! Nodes that are slow to start, and those that never come.
 
+use serde_json::json;
+
 use super::*;
 use crate::model::GroupFailure;
 
@@ -40,6 +42,16 @@ fn a_node_that_never_advertises_its_gpu_is_awaited_and_then_rests_its_group() {
         "TimedOut: group gpu would fit it but is in back-off until its next try at 2026-01-01T09:20:00Z \
          (after 15m, node n still advertises no nvidia/gpu)."
     );
+}
+
+#[test]
+fn a_gpu_that_is_advertised_in_shares_has_come() {
+    let with = |device: &str| {
+        small().with("status.allocatable", json!({"cpu": 4, "memory": "16Gi", "pods": 9, device: 1}))
+    };
+    let mut rig = one_large_pod([group("gpu", with("nvidia.com/gpu"))]);
+    rig.growth();
+    assert!(rig.join("n", with("nvidia.com/gpu.shared")).answer().starts_with("FitsExistingNode"));
 }
 
 #[test]

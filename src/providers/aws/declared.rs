@@ -42,7 +42,7 @@ pub fn declared(sources: &Sources) -> (Declared, Vec<String>) {
 
     let (mut labels, mut zones) = (labels(sources), Vec::new());
     if labels.get(Node::ZONE).is_none() {
-        let zone = |zone: &String| [Node::ZONE, EBS_ZONE].into_iter().map(|key| (key, &**zone)).collect();
+        let zone = |zone: &String| [(Node::ZONE, &**zone)].into_iter().collect();
         match sources.zones {
             [only] => labels = Labels::overlaid(&zone(only), &labels),
             several => zones = several.iter().map(zone).collect(),
@@ -70,7 +70,7 @@ fn labels(Sources { region, tags, hardware, nodegroup, .. }: &Sources) -> Labels
     let inferred = inferred.into_iter().filter_map(|(key, value)| Some((key, value?)));
     let tagged = tags.iter().filter_map(|(key, value)| {
         let own = key.strip_prefix(TEMPLATE).and_then(|rest| rest.strip_prefix("label/"));
-        Some((own.or(key.strip_prefix("eks:")).filter(|key| !key.is_empty())?, &**value))
+        Some((own.filter(|key| !key.is_empty())?, &**value))
     });
     let managed = nodegroup.and_then(|it| it.labels.clone()).unwrap_or_default();
     inferred.chain(tagged).collect::<Labels>().overlaid(&managed)
@@ -106,5 +106,3 @@ fn managed_taint(NodegroupTaint { key, value, effect }: &NodegroupTaint) -> Opti
     };
     Some(Taint { key: (**key).into(), value: value.as_deref().unwrap_or_default().into(), effect })
 }
-
-const EBS_ZONE: &str = "topology.ebs.csi.aws.com/zone";

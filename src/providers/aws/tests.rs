@@ -1,17 +1,13 @@
 //! Against scripted replies, for what moto cannot be made to say.
 
-use std::{convert::Infallible, sync::Arc};
+use std::sync::Arc;
 
 use aws_credential_types::Credentials;
-use http_body_util::{BodyExt, Full};
-use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::TokioIo;
 use parking_lot::Mutex as Lock;
 use serde_json::json;
-use tokio::net::TcpListener;
 
 use super::*;
-use crate::{config::Settings, model::joined};
+use crate::{config::Settings, model::joined, scripted::serve};
 
 /// The path or the form of each call, decoded.
 type Calls = Arc<Lock<Vec<String>>>;
@@ -21,32 +17,14 @@ async fn scripted(
     settings: &str,
     script: impl Fn(&str, usize) -> (u16, String) + Send + Sync + 'static,
 ) -> (Aws, Calls) {
-    let (listener, calls, script) =
-        (TcpListener::bind("127.0.0.1:0").await.unwrap(), Calls::default(), Arc::new(script));
-    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    let calls = Calls::default();
     let log = calls.clone();
-    let service = service_fn(move |request: Request<Incoming>| {
-        let (log, script) = (log.clone(), script.clone());
-        async move {
-            let path = request.uri().path().trim_start_matches('/').to_owned();
-            let body = request.into_body().collect().await.unwrap().to_bytes();
-            let call = path
-                + &joined(form_urlencoded::parse(&body).map(|(key, value)| format!("{key}={value}")), " ");
-            let (status, reply) = script(&call, log.lock().iter().filter(|it| **it == call).count());
-            log.lock().push(call);
-            Ok::<_, Infallible>(
-                Response::builder()
-                    .status(status)
-                    .body(Full::new(reply.as_bytes().to_vec().into()) as Full<hyper::body::Bytes>)
-                    .unwrap(),
-            )
-        }
-    });
-    tokio::spawn(async move {
-        while let Ok((stream, _)) = listener.accept().await {
-            tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service.clone()));
-        }
-    });
+    let endpoint = serve(move |call| {
+        let reply = script(&call, log.lock().iter().filter(|it| **it == call).count());
+        log.lock().push(call);
+        reply
+    })
+    .await;
     let aws = Aws::new(Settings::parse(&format!("nodes: {{aws: {settings}}}")).unwrap().nodes.aws);
     let credentials = Credentials::new("id", "secret", Some("token".into()), None, "test");
     assert!(aws.client.set(Client(Access::new("eu-west-1".into(), credentials, Some(endpoint)))).is_ok());
@@ -170,7 +148,7 @@ async fn a_template_is_the_least_of_the_types_under_the_tags_and_the_managed_gro
         let key = |rest| format!("{TEMPLATE}{rest}");
         if call.contains("DescribeInstanceTypes") {
             (200, format!("<R><instanceTypeSet>{}{}</instanceTypeSet></R>", described(8, 16384, 1), described(4, 32768, 2)))
-        } else if call == "clusters/prod/node-groups/ml" {
+        } else if call == "/clusters/prod/node-groups/ml" {
             let taints = json!([{"key": "ml", "effect": "NO_EXECUTE"}]);
             (200, json!({"nodegroup": {"labels": {"team": "ml"}, "taints": taints, "capacityType": "SPOT", "tags": null}}).to_string())
         } else {
@@ -201,6 +179,11 @@ async fn a_template_is_the_least_of_the_types_under_the_tags_and_the_managed_gro
     assert_eq!(
         joined(declared.zones.iter().flat_map(|it| it.get("topology.kubernetes.io/zone")), ","),
         "a,b"
+    );
+    assert_eq!(
+        declared.labels.get("cluster-name"),
+        None,
+        "no node has it, and a new one would be waited for"
     );
     assert_eq!(joined(&declared.taints, ","), "gpu:NoSchedule,ml:NoExecute");
     assert!(declared.advice.ends_with("taint/odd, \"true\", is not value:Effect)"), "{}", declared.advice);

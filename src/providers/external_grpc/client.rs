@@ -132,9 +132,10 @@ async fn pem(key: &str, path: &str) -> Result<String, String> {
     let describe = |cause: String| format!("nodes.externalGrpc.{key} {path}: {cause}");
     let metadata = tokio::fs::metadata(path).await.map_err(|error| describe(error.to_string()))?;
     // Opening a pipe would block for ever.
-    let is_plausible = metadata.is_file() && metadata.len() <= LARGEST_FILE;
-    let bytes = if is_plausible { tokio::fs::read(path).await } else { Ok(Vec::new()) };
-    let bytes = bytes.map_err(|error| describe(error.to_string()))?;
+    if !metadata.is_file() || metadata.len() > LARGEST_FILE {
+        return Err(describe("not a regular file of at most 1 MiB".into()));
+    }
+    let bytes = tokio::fs::read(path).await.map_err(|error| describe(error.to_string()))?;
     let text = String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned();
     Some(text).filter(|it| it.contains("-----BEGIN")).ok_or_else(|| describe("it is not a PEM file".into()))
 }

@@ -6,6 +6,7 @@ use super::{Listing, Page, chart, explain, section, table};
 use crate::{
     actors::events::PastAction,
     cluster::Kind,
+    config::NodeSettings,
     model::{Resource, rough_duration},
     nodes::GroupHealth,
     report::{Document, Explanation, Forecast, Tone, node::NodeFate},
@@ -71,10 +72,7 @@ impl Page {
 
     pub fn groups(Forecast { growth, .. }: &Forecast) -> Self {
         let Some(growth) = growth else {
-            return Self::problem(
-                "Node groups",
-                "No node provider is enabled; see nodes.clusterApi, nodes.aws and nodes.externalGrpc.",
-            );
+            return Self::problem("Node groups", &format!("There are none: {}.", NodeSettings::NO_PROVIDER));
         };
         let usable = growth.groups.iter().map(|GroupHealth { id, min, max, target, health, backoff }| {
             let (tone, state) = match (backoff, growth.scale_ups.iter().find(|up| up.group == *id)) {

@@ -8,6 +8,7 @@ use serde::Serialize;
 pub(super) use self::workload::Workload;
 use super::{Forecast, Reason, Totals, node::NodeFate};
 use crate::{
+    config::NodeSettings,
     model::{Name, Pod},
     nodes::{Notice, ScaleUp, Withdrawal},
     sizing::Sizer,
@@ -86,14 +87,12 @@ impl Plan {
 impl Forecast {
     /// Each with the label and the words of its answer, by name.
     pub fn pending_pods(&self) -> Vec<(&Pod, &'static str, &(dyn std::fmt::Display + Sync))> {
-        const NO_PROVIDER: &&str =
-            &"no node provider is enabled; see nodes.clusterApi, nodes.aws and nodes.externalGrpc";
         let mut pods: Vec<(&Pod, _, &(dyn std::fmt::Display + Sync))> = match &self.growth {
             Some(growth) => growth.answers.iter().map(|(pod, it)| (&**pod, it.label(), &**it as _)).collect(),
             None => self
                 .cluster
                 .pods_needing_nodes()
-                .map(|pod| (&**pod, "NoProvider", NO_PROVIDER as _))
+                .map(|pod| (&**pod, "NoProvider", &NodeSettings::NO_PROVIDER as _))
                 .collect(),
         };
         pods.sort_by_key(|(pod, ..)| &pod.key);

@@ -123,7 +123,7 @@ impl RunningPod {
             Err(hold) if hold.standing() == Standing::Blocked => Tone::Blocked,
             Err(_) => Tone::Plain,
         };
-        Self { name: pod.key.name.clone(), action, why, next: verdict.outlook(settings), tone }
+        Self { name: pod.key.name.clone(), action, why, next: verdict.advice(settings), tone }
     }
 }
 

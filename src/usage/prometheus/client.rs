@@ -2,11 +2,7 @@
 //!
 //! kube's client serves for the transport: it already has custom roots, a base path and gzip.
 
-use std::{
-    fs::File,
-    io::{self, Read},
-    time::Duration,
-};
+use std::{fs, io, time::Duration};
 
 use base64::prelude::*;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
@@ -29,6 +25,9 @@ pub enum Error {
     /// A shorter range may succeed.
     #[error("{0}")]
     TooMuch(String),
+    /// So may one for this, unless the server has hung.
+    #[error("{0}")]
+    TooSlow(String),
     #[error("{0}")]
     Failed(String),
 }
@@ -38,6 +37,8 @@ struct Envelope<T> {
     data: Option<T>,
     #[serde(default)]
     error: String,
+    #[serde(default, rename = "errorType")]
+    error_type: String,
     #[serde(default)]
     warnings: Vec<String>,
 }
@@ -94,7 +95,7 @@ impl Client {
                 return Err(Error::TooMuch(format!("a reply is larger than {} MiB", LARGEST_REPLY >> 20)));
             }
             Ok(Err(error)) => return Err(Error::Failed(root_cause(&*error))),
-            Err(_) => return Err(Error::Failed(format!("no answer within {}s", self.timeout.as_secs()))),
+            Err(_) => return Err(Error::TooSlow(format!("no answer within {}s", self.timeout.as_secs()))),
         };
         let short = |text: &str| text.chars().take(200).collect::<String>();
         match tokio::task::block_in_place(|| serde_json::from_slice::<Envelope<T>>(&body)) {
@@ -106,6 +107,9 @@ impl Client {
                 }
             }
             Ok(Envelope { error, .. }) if status == 422 => Err(Error::TooMuch(short(&error))),
+            Ok(Envelope { error, error_type, .. }) if error_type == "timeout" => {
+                Err(Error::TooSlow(short(&error)))
+            }
             Ok(Envelope { error, .. }) if !error.is_empty() => {
                 Err(Error::Failed(format!("{status}: {}", short(&error))))
             }
@@ -129,10 +133,10 @@ fn authorization(settings: &PrometheusSettings) -> Result<Option<String>, String
 
 fn read(key: &str, path: &str) -> Result<String, String> {
     // Opening a pipe would block for ever.
-    let file = std::fs::metadata(path).and_then(|it| {
-        if it.is_file() { File::open(path) } else { Err(io::Error::other("not a regular file")) }
+    let text = fs::metadata(path).and_then(|it| match it.is_file() && it.len() <= LARGEST_FILE {
+        true => fs::read_to_string(path),
+        false => Err(io::Error::other("not a regular file of at most 1 MiB")),
     });
-    let text = file.and_then(|file| io::read_to_string(file.take(LARGEST_FILE)));
     text.map(|text| text.trim_start_matches('\u{feff}').into())
         .map_err(|error| format!("{key} {path}: {error}"))
 }

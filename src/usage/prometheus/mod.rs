@@ -21,7 +21,7 @@ pub struct Archive<'a> {
     client: Client,
     settings: &'a PrometheusSettings,
     lineage: Lineage,
-    /// Halved whenever a query proves too large.
+    /// Cut whenever a query proves too large or too slow.
     steps_per_query: i64,
 }
 
@@ -38,7 +38,7 @@ impl<'a> Archive<'a> {
         match client.call::<Vec<Labels>>("series", &form).await {
             Ok(ownership) => lineage.learn(&ownership),
             // So many pods are a CronJob's or a DaemonSet's, whose names suffice.
-            Err(Error::TooMuch(_)) => {}
+            Err(Error::TooMuch(_) | Error::TooSlow(_)) => {}
             Err(error) => return Err(error.to_string()),
         }
         Ok(Self { client, settings, lineage, steps_per_query: MOST_STEPS })
@@ -71,6 +71,9 @@ impl<'a> Archive<'a> {
                 }
                 Err(Error::TooMuch(_)) if until - from >= step => {
                     self.steps_per_query = ((until - from) / step + 1) / 2
+                }
+                Err(Error::TooSlow(_)) if (until - from) / step >= FEWEST_SLOW_STEPS => {
+                    self.steps_per_query = ((until - from) / step + 1) / 4
                 }
                 Err(error) => return Err(error.to_string()),
             }
@@ -136,5 +139,50 @@ fn quoted(text: &str) -> String {
 
 /// Prometheus refuses more than 11,000 points a series.
 const MOST_STEPS: i64 = 2880;
+/// If a query of fewer times out, a smaller one is unlikely to do better.
+const FEWEST_SLOW_STEPS: i64 = 200;
 /// A rate needs two scrapes.
 const SHORTEST_RATE_WINDOW: i64 = 300;
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use parking_lot::Mutex;
+
+    use super::*;
+    use crate::{
+        cluster::fixture::{World, vpa},
+        scripted::serve,
+    };
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn a_query_that_times_out_is_cut_twice_and_then_given_up() {
+        for (fast_below, expected) in [(600, Ok(())), (100, Err("too slow".to_owned()))] {
+            let asked = Arc::new(Mutex::new(Vec::new()));
+            let log = asked.clone();
+            let url = serve(move |call| {
+                let number = |key| call.split(' ').find_map(|it| it.strip_prefix(key)?.parse::<i64>().ok());
+                let steps = number("step=")
+                    .map(|step| (number("end=").unwrap() - number("start=").unwrap()) / step + 1);
+                log.lock().extend(steps);
+                match steps {
+                    Some(steps) if steps < fast_below => (200, r#"{"data": {"result": []}}"#.into()),
+                    _ => (503, r#"{"errorType": "timeout", "error": "too slow"}"#.into()),
+                }
+            })
+            .await;
+            let mut world = World::default();
+            world
+                .configure(&format!("recommender: {{prometheus: {{url: '{url}'}}}}"))
+                .deployment("web", 1, "1", "1Gi")
+                .add(vpa("web"));
+            let lineage = Lineage::of(&world.cluster, &world.vpa("web").target);
+            let mut archive =
+                Archive::open(&world.settings.recommender.prometheus, lineage, world.now).await.unwrap();
+            assert_eq!(archive.read("app", Resource::Cpu, &(0..2001 * 300), |_| {}).await, expected);
+            let sizes = if expected.is_ok() { &[2000, 500, 500, 500, 500][..] } else { &[2000, 500, 125] };
+            assert_eq!(*asked.lock(), sizes);
+        }
+    }
+}

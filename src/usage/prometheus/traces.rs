@@ -40,7 +40,7 @@ pub async fn find(
     let found =
         match client.call::<Matrix>("query", &[("query", query), ("time", period.end.to_string())]).await {
             Ok(Matrix { result }) => result,
-            Err(Error::TooMuch(cause)) => {
+            Err(Error::TooMuch(cause) | Error::TooSlow(cause)) => {
                 return Err(format!("{cause}; ask for fewer namespaces or a shorter time"));
             }
             Err(Error::Failed(cause)) => return Err(cause),

@@ -12,7 +12,7 @@ use crate::{
 
 impl Verdict {
     /// `None` if there is nothing to add to its reason.
-    pub fn outlook(&self, settings: &Settings) -> Option<String> {
+    pub fn advice(&self, settings: &Settings) -> Option<String> {
         let next_pass = rough_duration(settings.updater.interval.duration().try_into().ok()?);
         let mut hold = match &self.decision {
             Ok(_) if settings.dry_run => {
