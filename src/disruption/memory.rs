@@ -13,9 +13,7 @@ use crate::{
     api::Vpa,
     cluster::{Cluster, Kind, Record},
     config::Settings,
-    model::{
-        Demand, Key, Mishap, Owner, Pod, PodSpec, Resize, ResizeState, Trial, UnderWay, UpdateRecord, Updates,
-    },
+    model::{Demand, Key, Mishap, Pod, PodSpec, Resize, ResizeState, Trial, UnderWay, UpdateRecord, Updates},
 };
 
 pub struct Memory {
@@ -23,8 +21,6 @@ pub struct Memory {
     pub updates: Updates,
     /// Its own writes, until the cache shows them.
     writes: BTreeMap<Key, Write>,
-    /// By workload, the pods that drains have evicted and that are not back.
-    moving: BTreeMap<Owner, UnderWay>,
     /// The pods whose eviction for a drain has just failed: when, and with what words.
     immovable: BTreeMap<Key, (Timestamp, String)>,
 }
@@ -38,12 +34,7 @@ struct Write {
 
 impl Memory {
     pub fn recall(cluster: &Cluster) -> Self {
-        Self {
-            updates: cluster.updates().clone(),
-            writes: BTreeMap::new(),
-            moving: BTreeMap::new(),
-            immovable: BTreeMap::new(),
-        }
+        Self { updates: cluster.updates().clone(), writes: BTreeMap::new(), immovable: BTreeMap::new() }
     }
 
     /// Learns from what has happened, and returns the cluster as it will be once the cache has caught up.
@@ -72,11 +63,10 @@ impl Memory {
         });
         lessons::learn(&mut self.updates, &cluster, settings, now);
         self.immovable.retain(|_, (at, _)| now.duration_since(*at) < EVICTION_RETRY);
-        self.moving.retain(|owner, UnderWay { at, pods }| {
+        self.updates.moving.retain_mut(|(owner, UnderWay { at, pods })| {
             *pods = Budget::new(&cluster, settings, owner, now).down().min(*pods);
             *pods > 0 && now.duration_since(*at) < lessons::LONGEST_WAIT
         });
-        self.updates.moving = self.moving.values().map(|it| it.pods).sum();
         self.updates.drains.retain(|node, _| cluster.state().removals.under_way.contains_key(node));
         // Admission goes by what is published, so until it hears that a refusal has lapsed, a
         // replacement would come back as written.
@@ -149,8 +139,9 @@ impl Memory {
     pub fn note_moved(&mut self, cluster: &Cluster, pod: &Arc<Pod>, now: Timestamp) {
         self.writes.insert(pod.key.clone(), Write { at: now, before: pod.clone(), spec: None });
         if let Some(owner) = budget::holder(cluster, pod).filter(|_| pod.ready) {
-            let pods = self.moving.get(owner).map_or(0, |it| it.pods) + 1;
-            self.moving.insert(owner.clone(), UnderWay { at: now, pods });
+            let earlier: u32 =
+                self.updates.moving.extract_if(.., |(it, _)| it == owner).map(|(_, it)| it.pods).sum();
+            self.updates.moving.push((owner.clone(), UnderWay { at: now, pods: earlier.saturating_add(1) }));
         }
     }
 

@@ -60,7 +60,7 @@ impl fmt::Display for Key {
 }
 
 /// Names an object that can control others, whether or not it exists.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Owner {
     pub kind: OwnerKind,
     pub key: Key,
@@ -72,7 +72,7 @@ impl fmt::Display for Owner {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum OwnerKind {
     Deployment,
     ReplicaSet,

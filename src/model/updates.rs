@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{DrainWait, Key, Name, Quantity, Resource};
+use super::{DrainWait, Key, Name, Owner, Quantity, Resource};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -15,8 +15,8 @@ pub struct Updates {
     pub vpas: BTreeMap<Key, UpdateRecord>,
     /// By node.
     pub drains: BTreeMap<Name, DrainWait>,
-    /// How many pods that drains have evicted are not back yet.
-    pub moving: u32,
+    /// By workload, the pods that drains have evicted.
+    pub moving: Vec<(Owner, UnderWay)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -104,11 +104,9 @@ impl Updates {
 
     /// The disrupted pods of the whole cluster that are not back yet.
     pub fn under_way(&self) -> u32 {
-        self.vpas
-            .values()
-            .filter_map(|it| it.under_way)
-            .map(|it| it.pods)
-            .fold(self.moving, u32::saturating_add)
+        let all =
+            self.vpas.values().filter_map(|it| it.under_way).chain(self.moving.iter().map(|(_, it)| *it));
+        all.map(|it| it.pods).fold(0, u32::saturating_add)
     }
 
     /// As much as fits in about so many bytes, starting with what others act on.
@@ -126,6 +124,12 @@ impl Updates {
             bytes > 0
         });
         let vpas = fitting.map(|(vpa, record)| (vpa.clone(), record.clone())).collect();
-        Self { vpas, drains: self.drains.clone(), moving: self.moving }
+        Self {
+            vpas,
+            drains: self.drains.clone(),
+            moving: self.moving.iter().take(MOST_MOVING).cloned().collect(),
+        }
     }
 }
+
+const MOST_MOVING: usize = 200;

@@ -71,6 +71,7 @@ impl Simulation {
             if let Some(name) = doomed.min_by_key(|pod| pod.is_ready).map(|pod| pod.name.clone()) {
                 self.delete(&name);
                 self.referee.excuse_promises();
+                self.referee.last_news = self.now;
                 self.tell("deletion", name);
             }
             let is_counted = |pod: &&Pod, model: &super::Model| {

@@ -20,7 +20,7 @@ use crate::{
 pub struct Referee {
     pub faults: Vec<String>,
     promises: Vec<Promise>,
-    /// When something last upset the cluster or moved a target, and when the last finished removal began.
+    /// When something last upset the cluster, rolled a pod or moved a target, and when the last finished removal began.
     pub last_news: i64,
     last_removal: Option<(String, Timestamp)>,
     /// By app, the disrupted pods that are not back, and when the last was disrupted.
