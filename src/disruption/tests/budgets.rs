@@ -205,3 +205,11 @@ fn when_no_turn_can_come_one_unready_pod_goes_and_the_rest_are_reported() {
     assert_eq!((labels(&verdicts), hold.standing()), (vec!["evict", "Budget"], Standing::Blocked));
     assert!(hold.to_string().ends_with("web-0 has long been unready"), "{hold}");
 }
+
+#[test]
+fn a_workload_that_has_no_pod_yet_has_the_first_claim_to_a_quota() {
+    let mut world = web(2, starved());
+    world.add(object("v1", "ResourceQuota", "q").with_yaml("status", "{hard: {pods: 3}, used: {pods: 2}}"));
+    assert_eq!(outcomes(&world)[0], "evict");
+    assert_eq!(outcomes(world.add(object("apps/v1", "ReplicaSet", "new"))), ["QuotaClaimed"; 2]);
+}

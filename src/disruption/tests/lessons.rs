@@ -129,3 +129,14 @@ fn what_is_published_is_bounded_and_keeps_what_others_act_on() {
     assert!(json!(published).to_string().len() < 5000 && published.vpas.len() > 5);
     assert!(published.pause(&Key::new("shop", "v99"), Mishap::PodsRefused).is_some());
 }
+
+#[test]
+fn a_record_goes_once_it_holds_nothing() {
+    let mut world = web(2, starved());
+    let mut memory = seasoned(&world);
+    memory.review(&world.cluster, &world.settings, world.now);
+    assert_eq!(memory.updates.vpas.len(), 1);
+    world.advance("1h");
+    memory.review(&world.cluster, &world.settings, world.now);
+    assert_eq!(memory.updates.vpas.len(), 0);
+}

@@ -73,6 +73,15 @@ fn a_pending_pod_has_the_first_claim_to_freed_room() {
 }
 
 #[test]
+fn a_pending_pod_that_could_not_use_the_freed_room_is_no_rival() {
+    let elsewhere = pod("early").requests("550m", "1Mi").with("spec.nodeSelector.pool", "gpu");
+    for pending in [elsewhere, pod("early").requests("650m", "1Mi")] {
+        let mut world = web(2, starved());
+        assert_eq!(outcomes(world.add(node("a", "700m", "4Gi")).add(pending.unschedulable()))[0], "evict");
+    }
+}
+
+#[test]
 fn one_node_is_ordered_and_the_pod_goes_when_it_is_usable() {
     let mut rig = Rig::new("Recreate");
     assert_eq!(

@@ -130,3 +130,18 @@ fn the_largest_numbers_neither_wrap_nor_panic() {
         assert!(request.is_positive() && request <= limit, "{container:?}");
     }
 }
+
+#[test]
+fn only_an_unreadable_rule_of_its_own_namespace_leaves_a_pod_untouched() {
+    for (kind, namespace, expected) in [
+        (Kind::LimitRange, "shop", Some("UnreadableRule")),
+        (Kind::ResourceQuota, "other", None),
+        (Kind::Pdb, "shop", None),
+    ] {
+        let mut world = web(pod(""), vpa("web").recommends("app", "1", "1Gi"));
+        let error = kind.decode("[").err().unwrap();
+        world.cluster.set_aside(kind, crate::model::Key::new(namespace, "odd"), error);
+        let outcome = Sizer::new(&world.cluster, &world.settings).size(&world.pod("web-0"));
+        assert_eq!(outcome.err().map(|it| it.label()), expected, "{kind} in {namespace}");
+    }
+}

@@ -93,6 +93,13 @@ fn a_boost_builds_on_the_target_and_its_cap_never_cuts_into_it() {
 }
 
 #[test]
+fn a_boost_stops_just_short_of_a_limit_that_is_not_controlled() {
+    let autoscaler = vpa("web").recommends("app", "500m", "1Gi").policy("controlledValues: RequestsOnly");
+    let boosting = autoscaler.with_yaml("spec.startupBoost.cpu", "{type: Factor, factor: 3}");
+    assert_eq!(cpu(&web(pod("").requests("100m", "1Gi").limits("1", "1Gi"), boosting)), ["999m/1"]);
+}
+
+#[test]
 fn a_record_of_originals_that_was_pasted_into_the_template_is_ignored() {
     let record = r#"{"app": {"requests": {"cpu": "1m"}}}"#;
     let template =
