@@ -43,7 +43,8 @@ fn every_link_leads_somewhere_and_the_readme_lists_every_page() {
             let own = root().join(&page);
             let target = if file.is_empty() { own } else { own.with_file_name(file) };
             assert!(target.exists(), "{page}: {link}");
-            let slug = |title: String| title.to_lowercase().replace(' ', "-").replace(['\'', ',', '`'], "");
+            let slug =
+                |title: String| title.to_lowercase().replace(' ', "-").replace(['\'', ',', '.', '`'], "");
             let titles = || captures(r"(?m)^#+ (.+)", &fs::read_to_string(&target).unwrap());
             assert!(
                 anchor.is_empty() || titles().into_iter().map(slug).any(|it| it == anchor),
