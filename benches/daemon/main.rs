@@ -1,4 +1,4 @@
-//! What the whole daemon costs: `cargo bench --bench daemon -- [real|synthetic|soak|scale-down|webhook] [PODS]`.
+//! What the whole daemon costs: `cargo bench --bench daemon -- [MODE] [PODS]`.
 //!
 //! `docs/performance.md` has the method and the figures.
 
@@ -40,6 +40,7 @@ trait Source: Sync {
     fn strand_a_pod(&self, at: usize) -> Instant;
 }
 
+const MODES: [&str; 6] = ["real", "new-history", "synthetic", "soak", "scale-down", "webhook"];
 const SETTINGS: &str = "nodes: {clusterApi: {enabled: true}}";
 const ACTORS: [&str; 3] = ["recommender", "updater", "scaler"];
 const REVIEWS: u32 = 40_000;
@@ -52,10 +53,8 @@ fn main() -> ExitCode {
         Ok(if matches!(mode, "synthetic" | "soak" | "scale-down") { 150_000 } else { 12_000 }),
         |it| it.parse(),
     );
-    let (Ok(pods @ 600..), "real" | "synthetic" | "soak" | "scale-down" | "webhook") = (pods, mode) else {
-        eprintln!(
-            "usage: cargo bench --bench daemon -- [real|synthetic|soak|scale-down|webhook] [PODS, at least 600]"
-        );
+    let (Ok(pods @ 600..), true) = (pods, MODES.contains(&mode)) else {
+        eprintln!("usage: cargo bench --bench daemon -- [{}] [PODS, at least 600]", MODES.join("|"));
         return ExitCode::from(2);
     };
     let bed = Testbed::empty();
@@ -68,7 +67,8 @@ fn main() -> ExitCode {
     namespaces.iter().for_each(|name| bed.add_namespace(name));
     (0..POOLS).for_each(|at| drop(bed.create(&workload::pool(at, pods / PODS_PER_NODE))));
     match mode {
-        "real" => measure(&bed, &Real::new(&bed, pods), pods),
+        "real" => measure(&bed, &Real::new(&bed, pods).with_a_day_of_history(pods), pods),
+        "new-history" => measure(&bed, &Real::new(&bed, pods), pods),
         "synthetic" => measure(&bed, &Synthetic::new(&bed, pods), pods),
         "soak" => soak(&bed, &Synthetic::new(&bed, pods), pods),
         "scale-down" => review_every_node(&bed, &Synthetic::new(&bed, pods), pods),

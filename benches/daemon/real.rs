@@ -24,14 +24,13 @@ pub struct Real<'a> {
 
 impl<'a> Real<'a> {
     pub fn new(bed: &'a Testbed, pods: usize) -> Self {
-        let apps = || (0..pods / REPLICAS).map(App);
         (0..pods / PODS_PER_NODE).for_each(|at| bed.register(workload::node(at)));
         bed.metrics.use_source(|pod, now| {
             let (name, labels) = (text(&pod["metadata"]["name"]), pod["metadata"]["labels"].to_string());
             serde_json::from_str(&App::named(name)?.usage(name, &labels, now)).ok()
         });
         let running = || bed.kubelets.map_running(|_| Some(())).len();
-        for app in apps() {
+        for app in (0..pods / REPLICAS).map(App) {
             let uid = &bed.create(&app.deployment(OLD_REVISIONS, RIGHT))["metadata"]["uid"];
             (0..OLD_REVISIONS).for_each(|old| drop(bed.create(&app.replica_set(old, RIGHT, 0, uid))));
             bed.create(&app.vpa());
@@ -41,7 +40,6 @@ impl<'a> Real<'a> {
             }
         }
         wait_until("the pods that run", pods, running);
-        apps().flat_map(|app| app.checkpoints(Timestamp::now())).for_each(|it| drop(bed.create(&it)));
         let size = bed.kubelets.map_running(|pod| Some(pod.to_string().len())).iter().sum::<usize>() / pods;
         eprintln!("\r{pods} pods of {size} bytes run");
 
@@ -52,6 +50,12 @@ impl<'a> Real<'a> {
             seen.lock().extend(has_one.then(|| text(&vpa["metadata"]["name"]).to_owned()));
         });
         Self { bed, recommended }
+    }
+
+    pub fn with_a_day_of_history(self, pods: usize) -> Self {
+        let checkpoints = (0..pods / REPLICAS).flat_map(|at| App(at).checkpoints(Timestamp::now()));
+        checkpoints.for_each(|checkpoint| drop(self.bed.create(&checkpoint)));
+        self
     }
 }
 
