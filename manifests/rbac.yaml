@@ -30,11 +30,18 @@ rules:
   - apiGroups: [autoscaling]
     resources: [horizontalpodautoscalers]
     verbs: [list, watch]
-  # While the upstream VPA renews this, plimsoll only watches.
+  # plimsoll stands by while the upstream VPA or cluster-autoscaler is at work. It sees them by their
+  # Leases, by the VPA's webhook, and by asking whether a pod of theirs has an autoscaler's rights.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [vpa-admission-controller]
+    resourceNames: [vpa-admission-controller, cluster-autoscaler]
     verbs: [list, watch]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    verbs: [list, watch]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
   # Sizing keeps within these.
   - apiGroups: [""]
     resources: [limitranges, resourcequotas]
@@ -51,6 +58,7 @@ rules:
     resources: [verticalpodautoscalers/status, verticalpodautoscalers]
     verbs: [patch]
   # It learns of node-pressure evictions from the kubelets' events, and of refused pods from the controllers'.
+  # It runs without this rule.
   - apiGroups: [""]
     resources: [events]
     verbs: [list, watch]
@@ -107,7 +115,7 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [cluster-autoscaler-status]
-    verbs: [create, patch]
+    verbs: [list, watch, create, patch]
   # Every actor gives its reasons.
   - apiGroups: [""]
     resources: [events]

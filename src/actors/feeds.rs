@@ -2,25 +2,52 @@
 
 use std::{future, path::Path, sync::Arc, time::Duration};
 
-use futures_util::future::{join_all, join3};
+use futures_util::future::{join, join_all, join3};
 use kube::Client;
 use tokio::{
     sync::watch,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 
 use super::Context;
 use crate::{
     cluster::Kind,
     config::Settings,
-    feed::{self, ConnectError, Connection, Failure},
+    feed::{self, AccountReviews, ConnectError, Connection, Failure},
     model::Name,
 };
 
 pub async fn core(context: Context, connection: Connection) {
-    let watches =
-        Kind::CORE.iter().map(|kind| feed::follow(context.store.clone(), connection.clone(), *kind, None));
-    context.stopping.run_until_cancelled(join_all(watches)).await;
+    let follow = |kinds: &[Kind]| {
+        join_all(
+            kinds.iter().map(|kind| feed::follow(context.store.clone(), connection.clone(), *kind, None)),
+        )
+    };
+    // An event counts only if the pod or the controller that it is about is known.
+    let events = async {
+        context.store.until_synced(Kind::CORE).await;
+        follow(Kind::EVENTS).await
+    };
+    context.stopping.run_until_cancelled(join(follow(Kind::CORE), events)).await;
+}
+
+/// Reviews the rights of each pod that looks like another autoscaler, when it starts and then at intervals.
+pub async fn upstream_accounts(Context { store, client, stopping, .. }: Context) {
+    let reviewing = async {
+        let (mut reviews, mut last_failure) = (AccountReviews::default(), None);
+        loop {
+            let news_seen = store.snapshot().upstream_news();
+            let failure = reviews.refresh(&store, &client).await.err();
+            if let Some(error) = failure.as_ref().filter(|_| failure != last_failure) {
+                tracing::warn!(%error, "cannot tell whether a pod that looks like another autoscaler has its rights");
+            }
+            let pause = if failure.is_some() { Duration::from_secs(10) } else { AccountReviews::LIFE };
+            last_failure = failure;
+            let _ = timeout(pause, store.when(|cluster| cluster.upstream_news() > news_seen)).await;
+            sleep(Duration::from_millis(500)).await;
+        }
+    };
+    stopping.run_until_cancelled(reviewing).await;
 }
 
 /// The providers' kinds are watched only while those are enabled, and Cluster API's in the cluster

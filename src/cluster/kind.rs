@@ -5,7 +5,7 @@ use std::fmt;
 use super::plain::Plain;
 use crate::{
     api::{self, FieldError, Vpa},
-    model::{ConfigMap, Hpa, Key, Lease, Node, OwnerKind, Pod, PressureEviction, Workload},
+    model::{AutoscalerStatus, ConfigMap, Hpa, Key, Lease, Node, OwnerKind, Pod, PressureEviction, Workload},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -38,6 +38,7 @@ pub enum Kind {
     Hpa,
     /// Only that of upstream's admission controller.
     Lease,
+    WebhookConfiguration,
     ConfigMap,
     MachineDeployment,
     MachineSet,
@@ -45,6 +46,10 @@ pub enum Kind {
     Machine,
     /// The ConfigMap of cluster-autoscaler's priority expander.
     Priorities,
+    /// cluster-autoscaler's Lease.
+    AutoscalerLease,
+    /// cluster-autoscaler's status ConfigMap.
+    AutoscalerStatus,
 }
 
 /// Where the API server keeps a kind.
@@ -69,7 +74,7 @@ pub enum Record {
 }
 
 impl Kind {
-    /// Watched at all times.
+    /// Watched at all times, and nothing acts without them.
     pub const CORE: &[Self] = &[
         Self::Pod,
         Self::Node,
@@ -90,23 +95,27 @@ impl Kind {
         Self::CsiDriver,
         Self::StorageCapacity,
         Self::VolumeAttachment,
-        Self::Event,
-        Self::FailedCreate,
         Self::Pdb,
         Self::Vpa,
         Self::Hpa,
         Self::Lease,
+        Self::WebhookConfiguration,
         Self::ConfigMap,
     ];
+
+    /// Watched at all times, but nothing waits for them: the API server serves events from etcd, and
+    /// cannot list them in an event storm.
+    pub const EVENTS: &[Self] = &[Self::Event, Self::FailedCreate];
 
     /// Watched while that provider is enabled.
     pub const CLUSTER_API: &[Self] = &[Self::MachineDeployment, Self::MachineSet, Self::Machine];
 
     /// Watched for a provider, but the scaler can do without: not every installation has pools.
-    pub const OPTIONAL: &[Self] = &[Self::MachinePool, Self::Priorities];
+    pub const OPTIONAL: &[Self] =
+        &[Self::MachinePool, Self::Priorities, Self::AutoscalerLease, Self::AutoscalerStatus];
 
     pub fn all() -> impl Iterator<Item = Self> {
-        Self::CORE.iter().chain(Self::CLUSTER_API).chain(Self::OPTIONAL).copied()
+        Self::CORE.iter().chain(Self::EVENTS).chain(Self::CLUSTER_API).chain(Self::OPTIONAL).copied()
     }
 
     /// Those beyond the core that the enabled providers need.
@@ -145,8 +154,16 @@ impl Kind {
             Self::Pdb => ("PodDisruptionBudget", "policy", V1, "poddisruptionbudgets"),
             Self::Vpa => ("VerticalPodAutoscaler", "autoscaling.k8s.io", V1, "verticalpodautoscalers"),
             Self::Hpa => ("HorizontalPodAutoscaler", "autoscaling", Some("v2"), "horizontalpodautoscalers"),
-            Self::Lease => ("Lease", "coordination.k8s.io", V1, "leases"),
-            Self::ConfigMap | Self::Priorities => ("ConfigMap", "", V1, "configmaps"),
+            Self::Lease | Self::AutoscalerLease => ("Lease", "coordination.k8s.io", V1, "leases"),
+            Self::WebhookConfiguration => (
+                "MutatingWebhookConfiguration",
+                "admissionregistration.k8s.io",
+                V1,
+                "mutatingwebhookconfigurations",
+            ),
+            Self::ConfigMap | Self::Priorities | Self::AutoscalerStatus => {
+                ("ConfigMap", "", V1, "configmaps")
+            }
             Self::MachineDeployment => ("MachineDeployment", "cluster.x-k8s.io", None, "machinedeployments"),
             Self::MachineSet => ("MachineSet", "cluster.x-k8s.io", None, "machinesets"),
             Self::Machine => ("Machine", "cluster.x-k8s.io", None, "machines"),
@@ -161,10 +178,19 @@ impl Kind {
     }
 
     pub fn is_namespaced(self) -> bool {
-        use Kind::{CsiDriver, CsiNode, Namespace, Node, PersistentVolume, StorageClass, VolumeAttachment};
+        use Kind::{
+            CsiDriver, CsiNode, Namespace, Node, PersistentVolume, StorageClass, VolumeAttachment,
+            WebhookConfiguration,
+        };
         !matches!(
             self,
-            Node | Namespace | PersistentVolume | StorageClass | CsiNode | CsiDriver | VolumeAttachment
+            Node | Namespace
+                | PersistentVolume
+                | StorageClass
+                | CsiNode
+                | CsiDriver
+                | VolumeAttachment
+                | WebhookConfiguration
         )
     }
 
@@ -176,7 +202,9 @@ impl Kind {
     /// Only the objects of this name are watched.
     pub fn only_name(self) -> Option<&'static str> {
         match self {
-            Self::Lease => Some(Lease::NAME),
+            Self::Lease => Some(Lease::ADMISSION_CONTROLLER),
+            Self::AutoscalerLease => Some(Lease::CLUSTER_AUTOSCALER),
+            Self::AutoscalerStatus => Some(AutoscalerStatus::NAME),
             Self::Priorities => Some(ConfigMap::PRIORITIES),
             _ => None,
         }
@@ -224,6 +252,8 @@ impl fmt::Display for Kind {
         f.write_str(match self {
             Self::Priorities => "PriorityConfigMap",
             Self::FailedCreate => "FailedCreateEvent",
+            Self::AutoscalerLease => "ClusterAutoscalerLease",
+            Self::AutoscalerStatus => "ClusterAutoscalerStatus",
             _ => self.address().kind,
         })
     }

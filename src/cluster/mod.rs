@@ -18,7 +18,10 @@ mod table;
 mod update;
 mod upstream;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use imbl::OrdMap;
 
@@ -26,7 +29,7 @@ pub use killed_size::{MemoryBeforeResize, MemorySize};
 pub use kind::{Address, Kind, Record};
 pub use originals::Originals;
 pub use published::Blockage;
-pub use upstream::Upstream;
+pub use upstream::{StandBy, Upstream};
 
 use self::{
     journal::Journal,
@@ -50,6 +53,9 @@ pub struct Cluster {
     pods_needing_nodes: Table<Pod>,
     scaler_news: u64,
     upstream_pods: Table<Pod>,
+    upstream_news: u64,
+    /// The ServiceAccounts of those pods that have an autoscaler's rights. `None` before the first review.
+    privileged_accounts: Option<Arc<BTreeSet<Key>>>,
     kills: Journal<Casualty>,
     stirred_vpas: Journal<Key>,
     crashing_vpas: Journal<Key>,

@@ -6,8 +6,9 @@ use super::{Kind, table::Table};
 use crate::{
     api::{self, FieldError},
     model::{
-        Claim, ConfigMap, CsiDriver, CsiNode, FailedCreate, Key, Lease, LimitRange, Machine, MachineGroup,
-        Namespace, Pdb, PersistentVolume, ResourceQuota, StorageCapacity, StorageClass, VolumeAttachment,
+        AutoscalerStatus, Claim, ConfigMap, CsiDriver, CsiNode, FailedCreate, Key, Lease, LimitRange,
+        Machine, MachineGroup, Namespace, Pdb, PersistentVolume, ResourceQuota, StorageCapacity,
+        StorageClass, VolumeAttachment, WebhookConfiguration,
     },
 };
 
@@ -67,6 +68,9 @@ plain_tables! {
     ResourceQuota => quotas: ResourceQuota,
     ConfigMap => config_maps: ConfigMap,
     Lease => leases: Lease,
+    WebhookConfiguration => webhook_configurations: WebhookConfiguration,
+    AutoscalerLease => autoscaler_leases: Lease,
+    AutoscalerStatus => autoscaler_statuses: AutoscalerStatus,
     FailedCreate => failed_creates: FailedCreate,
     Pdb => pdbs: Pdb,
     MachineDeployment => machine_deployments: MachineGroup,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Casualty, Cluster, Kind, Record, plain::Plain};
 use crate::{
     api::{FieldError, Vpa},
-    model::{Infrastructure, Key, Kill, Owner, Pod, Scale, State, may_concern_size},
+    model::{Infrastructure, Key, Kill, Owner, Phase, Pod, Scale, State, may_concern_size},
 };
 
 impl Cluster {
@@ -165,7 +165,8 @@ impl Cluster {
             self.scaler_news += u64::from(!was_refused);
             self.pods_needing_nodes.insert(pod.key.clone(), pod.clone());
         }
-        if pod.spec.upstream.is_some() && !pod.is_finished() {
+        if pod.spec.upstream.is_some() && pod.phase == Phase::Running {
+            self.upstream_news += 1;
             self.upstream_pods.insert(pod.key.clone(), pod.clone());
         }
         self.pods_by_controller.insert(pod.controller.as_deref(), &pod);

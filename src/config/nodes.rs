@@ -32,6 +32,7 @@ pub struct NodeSettings {
     pub unhealthy_beyond: Unready,
     pub config_map_namespace: Name,
     pub write_status: bool,
+    pub yield_to_cluster_autoscaler: bool,
     pub cluster_api: ClusterApiSettings,
     pub aws: AwsSettings,
     pub external_grpc: GrpcSettings,

@@ -33,7 +33,7 @@ use self::{
 };
 use crate::{
     actors::{self, Context, events::Events},
-    cluster::Kind,
+    cluster::{Cluster, Kind},
     feed::{ConnectError, Connection, Store},
     model::Name,
 };
@@ -170,6 +170,11 @@ impl Daemon {
         let webhooks = Registration { certificates, url: options.webhook_url };
         self.spawn_when_synced("registration", &context, webhooks.maintain(context.clone(), registered));
         self.spawn_when_synced("custom targets", &context, actors::feeds::scales(context.clone()));
+        self.spawn_when_synced(
+            "upstream's accounts",
+            &context,
+            actors::feeds::upstream_accounts(context.clone()),
+        );
         let leadership =
             Leadership { context, supervisor, role, registration, management, config_file: options.config };
         let draining = self.draining.clone();
@@ -178,6 +183,7 @@ impl Daemon {
             let Context { store, settings, .. } = &leadership.context;
             let able = async {
                 store.until_synced(Kind::CORE).await;
+                store.when(Cluster::has_reviewed_accounts).await;
                 let _ = settings.subscribe().wait_for(Option::is_some).await;
             };
             if draining.run_until_cancelled(able).await.is_some() {

@@ -20,7 +20,7 @@ pub enum PermissionError {
     Check(Failure),
 }
 
-/// Without its reads the daemon cannot start. Without a write, only that action fails.
+/// Without the core watches the daemon cannot start. Without any other right, only that call fails.
 pub async fn check(client: &Client, namespace: &str) -> Result<(), PermissionError> {
     let reads = Kind::CORE.iter().flat_map(|kind| {
         let address = kind.address();
@@ -35,7 +35,7 @@ pub async fn check(client: &Client, namespace: &str) -> Result<(), PermissionErr
 
     let webhooks =
         |plural| need("patch", "admissionregistration.k8s.io", plural, None, Some(registration::NAME));
-    let writes = [
+    let others = [
         need("patch", "autoscaling.k8s.io", "verticalpodautoscalers/status", None, None),
         need("update", "autoscaling.k8s.io", "verticalpodautoscalercheckpoints", None, None),
         need("create", "", "pods/eviction", None, None),
@@ -43,11 +43,13 @@ pub async fn check(client: &Client, namespace: &str) -> Result<(), PermissionErr
         need("patch", "", "pods", None, None),
         need("update", "coordination.k8s.io", "leases", Some(namespace), Some(LEASE_NAME)),
         need("create", "", "events", None, None),
+        need("watch", "", "events", None, None),
+        need("create", "authorization.k8s.io", "subjectaccessreviews", None, None),
         need("list", "metrics.k8s.io", "pods", None, None),
         webhooks("mutatingwebhookconfigurations"),
         webhooks("validatingwebhookconfigurations"),
     ];
-    let missing = denied(client, writes.into_iter()).await?;
+    let missing = denied(client, others.into_iter()).await?;
     if !missing.is_empty() {
         tracing::error!("{}", PermissionError::Missing(missing));
     }

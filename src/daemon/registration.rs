@@ -12,10 +12,9 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::{ListenAddress, certificate::Certificates};
-use crate::{actors::Context, api::yaml, feed::Failure};
+use crate::{actors::Context, api::yaml, feed::Failure, model::WebhookConfiguration};
 
-/// The name of both configurations.
-pub const NAME: &str = "plimsoll";
+pub const NAME: &str = WebhookConfiguration::OWN_NAME;
 
 /// Where the API server reaches a daemon that runs outside the cluster.
 #[derive(Clone, Debug)]
@@ -155,7 +154,7 @@ impl Registration {
         if let Some(webhooks) = configuration.get_mut("webhooks").and_then(Value::as_array_mut) {
             let way = webhooks
                 .iter()
-                .find(|it| it["name"] == "pods.plimsoll.dev")
+                .find(|it| it["name"] == WebhookConfiguration::POD_WEBHOOK)
                 .map(|it| it["clientConfig"].clone());
             webhooks.retain(|it| it["name"] != PROBE || way.is_some());
             if let Some((probe, way)) = webhooks.iter_mut().find(|it| it["name"] == PROBE).zip(way) {

@@ -41,6 +41,9 @@ impl Verdict {
             (Hold::InDoubt(doubt), _) => {
                 Some(format!("It may shrink once the VPA's condition {} has gone.", doubt.condition()))
             }
+            (_, Some(_)) if settings.dry_run => {
+                Some("Even then it is only reported, because dryRun is on.".into())
+            }
             (_, Some(action)) if hold.standing() == Standing::Waiting => {
                 let verb = if action.patch().is_some() { "resized" } else { "evicted" };
                 Some(format!(

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIGroup;
 use kube::{Client, api::ListParams, core::Request};
 
-use super::{Failure, Store, read_items};
+use super::{Failure, Store, read_items, store::Identity};
 use crate::{
     cluster::{Address, Kind},
     model::Name,
@@ -34,6 +34,16 @@ pub async fn list_into(
         read_items(client, &collection, parameters, |item| present.extend(store.ingest(kind, item))).await?;
     tokio::task::block_in_place(|| store.retain(kind, &present));
     Ok(Cursor { collection, version })
+}
+
+/// A cursor at the present, found without reading the objects. Those of this kind that the cache holds
+/// are dropped, because their deletions may have been missed.
+pub(super) async fn skip_to_now(store: &Store, client: &Client, kind: Kind) -> Result<Cursor, Failure> {
+    let collection = collection(client, kind, None).await?;
+    // With a field selector, the API server would scan until it had a match.
+    let first_page = client.request_text(collection.list(&ListParams::default().limit(1))?).await?;
+    store.retain(kind, &HashSet::new());
+    Ok(Cursor { collection, version: Identity::of(&first_page)?.resource_version })
 }
 
 async fn collection(client: &Client, kind: Kind, namespace: Option<&Name>) -> Result<Request, Failure> {

@@ -1,5 +1,6 @@
 //! Fills the cache: from the API server by list and watch, or from files.
 
+mod accounts;
 mod checkpoints;
 mod connection;
 mod custom;
@@ -13,6 +14,7 @@ mod store;
 pub mod traces;
 mod watch;
 
+pub use accounts::AccountReviews;
 pub use checkpoints::{checkpoints_in, read_checkpoints};
 pub use connection::{ConnectError, Connection};
 pub use custom::{read_infrastructure, read_scales};

@@ -1,7 +1,7 @@
 //! The shared home of the cache, and of what is known about each watch behind it.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     time::Duration,
 };
 
@@ -31,6 +31,12 @@ pub struct Store {
 struct Feed {
     listed: bool,
     failure: Option<Failure>,
+}
+
+impl Feed {
+    fn is_live(&self) -> bool {
+        self.listed && self.failure.is_none()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -72,7 +78,7 @@ impl Store {
 
     /// Whether each kind is being followed right now, so that the cache is fit to disrupt by.
     pub fn live(&self, kinds: &[Kind]) -> Result<(), FeedState> {
-        check(&self.feeds.borrow(), kinds, |feed| feed.listed && feed.failure.is_none())
+        check(&self.feeds.borrow(), kinds, Feed::is_live)
     }
 
     /// How long each watch has been silent.
@@ -100,6 +106,10 @@ impl Store {
             }
         }
         sleep(TIME_TO_CATCH_UP).await;
+        // A quiet watch often cannot resume, and lists again instead.
+        let mut feeds = self.feeds.subscribe();
+        let relisted = feeds.wait_for(|feeds| check(feeds, kinds, Feed::is_live).is_ok());
+        drop(timeout_at(began + TRUSTED_SILENCE, relisted).await);
         self.live(kinds).map(|()| true)
     }
 
@@ -141,6 +151,10 @@ impl Store {
 
     pub fn set_infrastructure(&self, template: &Owner, answer: Option<Result<Infrastructure, String>>) {
         self.cluster.send_modify(|cluster| cluster.set_infrastructure(template, answer));
+    }
+
+    pub(super) fn set_privileged_accounts(&self, accounts: BTreeSet<Key>) {
+        self.cluster.send_modify(|cluster| cluster.set_privileged_accounts(accounts));
     }
 
     pub fn set_blockages(&self, blockages: Option<BTreeMap<Key, Blockage>>) {

@@ -16,24 +16,30 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{
     Connection, Failure, FeedState, Store,
     connection::CALL_DEADLINE,
-    list::{Cursor, list_into},
+    list::{Cursor, list_into, skip_to_now},
     store::Identity,
 };
 use crate::{cluster::Kind, model::Name};
 
 pub async fn follow(store: Store, connection: Connection, kind: Kind, namespace: Option<Name>) {
+    let is_events = Kind::EVENTS.contains(&kind);
+    let longest_pause = if is_events { LONGEST_PAUSE_FOR_EVENTS } else { LONGEST_PAUSE };
     let backoff = ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(100))
-        .with_max_delay(LONGEST_PAUSE)
+        .with_max_delay(longest_pause)
         .with_jitter()
         .without_max_times();
     let mut pauses = backoff.build();
-    let mut cursor = None;
+    let (mut cursor, mut start) = (None, Start::List);
     loop {
         let began = Instant::now();
         let version = |cursor: &Option<Cursor>| cursor.as_ref().map(|cursor| cursor.version.clone());
         let from = version(&cursor);
-        let outcome = step(&store, &connection, (kind, namespace.as_ref()), &mut cursor).await;
+        let outcome = step(&store, &connection, (kind, namespace.as_ref()), start, &mut cursor).await;
+        // A list of events scans all of them in etcd, which is worth one try.
+        if is_events {
+            start = Start::Now;
+        }
         if Kind::OPTIONAL.contains(&kind) && outcome.as_ref().is_err_and(|failure| failure.is(404)) {
             store.retain(kind, &Default::default());
             store.report(kind, None);
@@ -50,26 +56,39 @@ pub async fn follow(store: Store, connection: Connection, kind: Kind, namespace:
             }
             metrics::counter!("plimsoll_watch_errors_total", "kind" => kind.to_string()).increment(1);
             if store.report(kind, Some(failure.clone())) && !failure.is(410) {
-                tracing::error!("{}. Retrying", FeedState::Failing(kind, failure));
+                let state = FeedState::Failing(kind, failure);
+                match is_events {
+                    true => tracing::warn!("{state}. Going on without these events, and retrying"),
+                    false => tracing::error!("{state}. Retrying"),
+                }
             }
         }
-        if is_healthy || began.elapsed() > LONGEST_PAUSE {
+        if is_healthy || began.elapsed() > longest_pause {
             pauses = backoff.build();
         }
-        sleep(pauses.next().unwrap_or(LONGEST_PAUSE)).await;
+        sleep(pauses.next().unwrap_or(longest_pause)).await;
     }
 }
 
-/// Lists if there is no cursor, then watches until the server ends the stream.
+/// Where a watch begins that cannot resume.
+#[derive(Clone, Copy)]
+enum Start {
+    List,
+    Now,
+}
+
+/// Finds a cursor if there is none, then watches until the server ends the stream.
 async fn step(
     store: &Store,
     connection: &Connection,
     (kind, namespace): (Kind, Option<&Name>),
+    start: Start,
     cursor: &mut Option<Cursor>,
 ) -> Result<(), Failure> {
-    let cursor = match cursor {
-        Some(cursor) => cursor,
-        None => {
+    let cursor = match (cursor, start) {
+        (Some(cursor), _) => cursor,
+        (cursor, Start::Now) => cursor.insert(skip_to_now(store, &connection.client, kind).await?),
+        (cursor, Start::List) => {
             let listed = list_into(store, &connection.client, kind, namespace).await?;
             metrics::counter!("plimsoll_lists_total", "kind" => kind.to_string()).increment(1);
             cursor.insert(listed)
@@ -137,6 +156,7 @@ const WATCH_SECONDS: u32 = 290;
 /// The API server sends a bookmark every minute, so after this the connection may be dead.
 const LONGEST_SILENCE: Duration = Duration::from_secs(75);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+const LONGEST_PAUSE_FOR_EVENTS: Duration = Duration::from_secs(60);
 /// etcd stores at most 1.5 MiB, which JSON's escapes can multiply.
 const LONGEST_EVENT: u64 = 16 << 20;
 /// How often an optional kind without a CRD is looked for.

@@ -3,6 +3,7 @@
 //! Each record decodes straight from the API server's JSON; everything else is skipped unparsed.
 
 mod amounts;
+mod cluster_autoscaler;
 mod config_map;
 mod container_status;
 mod failed_create;
@@ -37,9 +38,11 @@ mod topology;
 mod updates;
 mod upstream;
 mod volume;
+mod webhook;
 mod workload;
 
 pub use amounts::Amounts;
+pub use cluster_autoscaler::AutoscalerStatus;
 pub use config_map::ConfigMap;
 pub use container_status::{Restart, RunState};
 pub use failed_create::{FailedCreate, may_concern_size};
@@ -72,6 +75,7 @@ pub use storage::{
 pub use text::{counted, is_dns_label, joined, printable, root_cause, rough_duration, shortened};
 pub use topology::{PodFilter, PodTerm, Spread};
 pub use updates::{Demand, Mishap, Pause, Trial, UnderWay, UpdateRecord, Updates};
-pub use upstream::{Component, Flag, Lease};
+pub use upstream::{Component, Flag, Lease, UpstreamProgram};
 pub use volume::{Disk, Migration, Volume};
+pub use webhook::WebhookConfiguration;
 pub use workload::Workload;

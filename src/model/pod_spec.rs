@@ -1,8 +1,8 @@
 //! The part of a pod that its replicas have in common.
 
 use super::{
-    Amounts, Component, Field, Name, PerResource, Placement, Program, Quantity, Requirements, Resource,
-    ResourceList, ResourceName,
+    Amounts, Field, Name, PerResource, Placement, Program, Quantity, Requirements, Resource, ResourceList,
+    ResourceName, UpstreamProgram,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,8 +23,7 @@ pub struct PodSpec {
     pub grace_period: Option<i64>,
     /// The names of those that are on its node's disk.
     pub local_volumes: Box<[Name]>,
-    /// The program of the upstream VPA that it runs, if any.
-    pub upstream: Option<Component>,
+    pub upstream: Option<Box<UpstreamProgram>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -8,8 +8,8 @@ use serde_json::value::RawValue;
 
 use super::{
     Component, Container, HostPort, Labels, Name, Node, NodeTerm, PerResource, Placement, PodSpec, PodTerm,
-    Program, Requirements, Resource, ResourceList, Role, Spread, Toleration, Volume, placement::NodeSelector,
-    program::Variable, volume::WireVolume,
+    Program, Requirements, Resource, ResourceList, Role, Spread, Toleration, UpstreamProgram, Volume,
+    placement::NodeSelector, program::Variable, volume::WireVolume,
 };
 
 #[derive(Default, Deserialize)]
@@ -32,6 +32,7 @@ pub struct WirePodSpec {
     topology_spread_constraints: Vec<Spread>,
     volumes: Vec<WireVolume>,
     scheduler_name: String,
+    service_account_name: Option<String>,
     scheduling_gates: Vec<Named>,
     preemption_policy: String,
     resource_claims: Vec<IgnoredAny>,
@@ -116,14 +117,16 @@ impl From<WirePodSpec> for PodSpec {
 }
 
 impl WirePodSpec {
-    pub(super) fn upstream(&self, pod: &str) -> Option<Component> {
+    pub(super) fn upstream(&self, pod: &str) -> Option<Box<UpstreamProgram>> {
         // The program comes first, and a sidecar in a pod of the stock name must not be taken for it.
         let names = std::iter::once(pod).chain(std::iter::repeat(""));
-        self.containers.iter().zip(names).find_map(|(container, pod)| {
-            Component::recognise(&container.image, pod, || {
-                [items(&container.command), items(&container.args)].concat()
-            })
-        })
+        let component = self.containers.iter().zip(names).find_map(|(container, pod)| {
+            let arguments = || [items(&container.command), items(&container.args)].concat();
+            Component::recognise(&container.image, pod, arguments)
+                .or_else(|| Component::cluster_autoscaler(&container.image, arguments))
+        })?;
+        let service_account = self.service_account_name.as_deref().unwrap_or("default").into();
+        Some(Box::new(UpstreamProgram { component, service_account }))
     }
 
     pub(super) fn take_volumes(&mut self) -> Box<[Volume]> {

@@ -1,4 +1,4 @@
-//! The Vertical Pod Autoscaler's own programs, and the signs that one is running.
+//! The programs that plimsoll replaces, and the signs that one is running.
 
 use std::fmt;
 
@@ -7,19 +7,26 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::{Key, Name, Object};
 
+/// What a pod seems to run, going by names that its author chose.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UpstreamProgram {
+    pub component: Component,
+    pub service_account: Name,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Component {
     /// With the name that VPAs choose it by.
     Recommender(Name),
     Updater,
     AdmissionController,
+    ClusterAutoscaler,
 }
 
 impl Component {
-    /// Recognises upstream's image in any registry, or else the name of a pod of its stock Deployments.
+    /// Recognises the upstream VPA's image in any registry, or else the name of a pod of its stock Deployments.
     pub fn recognise(image: &str, pod: &str, arguments: impl FnOnce() -> Vec<String>) -> Option<Self> {
-        let repository = image.rsplit('/').next()?.split([':', '@']).next()?;
-        let role = [repository, pod]
+        let role = [repository(image), pod]
             .into_iter()
             .filter_map(|name| name.strip_prefix("vpa-").or(name.strip_prefix("vertical-pod-autoscaler-")))
             .find_map(|rest| ROLES.into_iter().find(|role| rest.starts_with(role)))?;
@@ -33,6 +40,16 @@ impl Component {
             _ => Self::AdmissionController,
         })
     }
+
+    /// With `--kubeconfig`, cluster-autoscaler serves another cluster than the one that it runs in.
+    pub fn cluster_autoscaler(image: &str, arguments: impl FnOnce() -> Vec<String>) -> Option<Self> {
+        let is_local = || Flag::parse_all(&arguments()).iter().all(|flag| flag.name != "kubeconfig");
+        (repository(image).ends_with("cluster-autoscaler") && is_local()).then_some(Self::ClusterAutoscaler)
+    }
+}
+
+fn repository(image: &str) -> &str {
+    image.rsplit('/').next().and_then(|name| name.split([':', '@']).next()).unwrap_or_default()
 }
 
 const ROLES: [&str; 3] = ["recommender", "updater", "admission-controller"];
@@ -43,6 +60,7 @@ impl fmt::Display for Component {
             Self::Recommender(_) => "recommender",
             Self::Updater => "updater",
             Self::AdmissionController => "admission controller",
+            Self::ClusterAutoscaler => "cluster-autoscaler",
         })
     }
 }
@@ -77,8 +95,7 @@ impl Flag {
     }
 }
 
-/// The Lease that upstream's admission controller renews. It shows even where the pod does not,
-/// as on a managed control plane.
+/// Upstream's Leases show even where its pods do not, as on a managed control plane.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Object<LeaseSpec, IgnoredAny>")]
 pub struct Lease {
@@ -87,7 +104,8 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub const NAME: &str = "vpa-admission-controller";
+    pub const ADMISSION_CONTROLLER: &str = "vpa-admission-controller";
+    pub const CLUSTER_AUTOSCALER: &str = "cluster-autoscaler";
 }
 
 #[derive(Default, Deserialize)]

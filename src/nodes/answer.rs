@@ -10,6 +10,7 @@ use super::{
     verdict::{Others, Verdict},
 };
 use crate::{
+    cluster::StandBy,
     fit::{Obstacle, Unmodelled},
     model::{Backoff, BrokenGroup, ConfigMap, Name, NodeTerm, Pod, Workload, counted, joined},
 };
@@ -37,6 +38,7 @@ pub enum Answer {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Refusal {
+    StandingBy(ScaleUp, StandBy),
     Gated(Vec<Name>),
     DaemonSetPod,
     Expendable { priority: i32, cutoff: i32 },
@@ -82,6 +84,7 @@ impl Answer {
             Self::AwaitsPredecessor { .. } => "AwaitsPredecessor",
             Self::Nominated(_) => "Nominated",
             Self::Refused(refusal) => match refusal {
+                Refusal::StandingBy(_, cause) => cause.label(),
                 Refusal::Gated(_) => "SchedulingGated",
                 Refusal::DaemonSetPod => "DaemonSetPod",
                 Refusal::Expendable { .. } => "Expendable",
@@ -130,6 +133,9 @@ impl fmt::Display for Answer {
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::StandingBy(ScaleUp { group, from, to, .. }, cause) => {
+                write!(f, "group {group} should grow from {from} to {to}, but {cause}.")
+            }
             Self::Gated(gates) => write!(
                 f,
                 "it is not to be scheduled until its scheduling gate {} is removed.",

@@ -42,7 +42,7 @@ pub use self::{
     verdict::Verdict,
 };
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, StandBy},
     config::{NodeSettings, Settings},
     fit::{Guest, Layout},
     model::{BrokenGroup, GroupRecord, Key, Name, NodeGroups, OwnerKind, Pod, PodSpec, State, Workload},
@@ -51,6 +51,8 @@ use crate::{
 
 #[derive(Default)]
 pub struct Plan {
+    /// With this, the scale-ups and withdrawals are only reported.
+    pub stand_by: Option<StandBy>,
     pub scale_ups: Vec<ScaleUp>,
     pub withdrawals: Vec<Withdrawal>,
     pub answers: Vec<(Arc<Pod>, Arc<Answer>)>,
@@ -105,7 +107,8 @@ fn plan_and_survey(
     surveyed: Option<&Key>,
     now: Timestamp,
 ) -> Plan {
-    let (sizer, dry_run, settings) = (Sizer::new(cluster, settings), settings.dry_run, &settings.nodes);
+    let stand_by = cluster.node_stand_by(settings, now);
+    let (sizer, settings) = (Sizer::new(cluster, settings), &settings.nodes);
     let daemons = daemon_pods(cluster, &sizer);
     let mut supplies: Vec<_> =
         groups.usable.iter().map(|group| Supply::new(cluster, settings, group, &daemons, now)).collect();
@@ -126,6 +129,7 @@ fn plan_and_survey(
         unusable: groups.broken.iter().cloned().chain(shapeless).collect(),
         starting: supplies.iter().flat_map(|it| &it.roster.starting).map(|it| it.node.name.clone()).collect(),
         health,
+        stand_by,
         survey: surveyed.map(|pod| (pod.clone(), Vec::new())),
         ..Plan::default()
     };
@@ -149,7 +153,8 @@ fn plan_and_survey(
             .extend(supply.new_backoff.clone().map(|backoff| Notice::BackedOff(group.id.clone(), backoff)));
     }
     plan.scale_ups = supplies.iter().filter_map(Supply::scale_up).collect();
-    if settings.scale_down.enabled && (plan.health.is_growing || !(dry_run || plan.scale_ups.is_empty())) {
+    let orders_nodes = plan.stand_by.is_none() && !plan.scale_ups.is_empty();
+    if settings.scale_down.enabled && (plan.health.is_growing || orders_nodes) {
         plan.state.removals.last_added = Some(now);
     }
     let mut shared = BTreeMap::new();
@@ -161,7 +166,11 @@ fn plan_and_survey(
                 deadline: roster.deadline,
                 awaited: roster.awaited.clone(),
             };
-            Arc::new(supplies[supply].scale_up().filter(|_| is_ordered).map_or(awaits, Answer::Triggers))
+            Arc::new(match (supplies[supply].scale_up().filter(|_| is_ordered), plan.stand_by.clone()) {
+                (None, _) => awaits,
+                (Some(scale_up), None) => Answer::Triggers(scale_up),
+                (Some(scale_up), Some(cause)) => Answer::Refused(Refusal::StandingBy(scale_up, cause)),
+            })
         });
         plan.answers.push((pod.clone(), answer.clone()));
     }
@@ -261,7 +270,7 @@ fn place<'a>(
                 .extend(class.pods[class.placed..].iter().map(|pod| ((*pod).clone(), answer.clone())));
         }
     }
-    plan.state.replies = packer.answer_demands(cluster, sizer, expanders, &plan.unusable);
+    plan.state.replies = packer.answer_demands(cluster, sizer, expanders, plan);
     places
 }
 

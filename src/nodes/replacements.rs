@@ -2,13 +2,13 @@
 //!
 //! They are packed after the pending pods, and so never delay or displace one.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
-use super::{demand::Class, expanders::Expanders, pack::Packer, verdict};
+use super::{Plan, demand::Class, expanders::Expanders, pack::Packer, supply::Origin, verdict};
 use crate::{
     cluster::Cluster,
     fit::{Guest, Search},
-    model::{BrokenGroup, Key, Name, Outlook, Reply},
+    model::{Key, Name, Outlook, Reply},
     sizing::Sizer,
 };
 
@@ -18,7 +18,7 @@ impl<'a> Packer<'a, '_> {
         cluster: &'a Cluster,
         sizer: &Sizer,
         expanders: &Expanders,
-        broken: &Arc<[BrokenGroup]>,
+        Plan { unusable: broken, stand_by, .. }: &Plan,
     ) -> BTreeMap<Key, Reply> {
         let (mut classes, mut asked) = (Vec::new(), BTreeMap::new());
         for (vpa, demand) in cluster.updates().demands() {
@@ -46,6 +46,9 @@ impl<'a> Packer<'a, '_> {
             let Some((_, reply)) = asked.get_mut(&class.guest.pod.key) else { continue };
             reply.outlook = match (hosts.first().map(|host| self.origins[*host]), &reply.ordered) {
                 (Some(None), _) => Outlook::Fits,
+                (Some(Some((supply, Origin::ToOrder))), _) if let Some(cause) = stand_by => Outlook::Refused(
+                    format!("group {} should grow, but {cause}", self.supplies[supply].group.id).into(),
+                ),
                 (Some(Some((supply, _))), _) => Outlook::Coming(self.supplies[supply].group.id.clone()),
                 (None, Some((group, _))) => Outlook::RoomTaken(group.clone()),
                 (None, None) => {

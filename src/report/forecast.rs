@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use jiff::Timestamp;
 
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, StandBy},
     config::Settings,
     disruption::{
         self, Facts, Memory, Verdict,
@@ -55,6 +55,16 @@ impl Forecast {
             scale_down::review((&cluster, &groups, growth.as_ref().unwrap_or(&none)), &settings, facts, now)
                 .verdicts;
         Self { cluster, settings, now, verdicts, growth, nodes, groups, before_growth }
+    }
+
+    /// The closing lines of a report: what keeps the daemon from carrying it out, and whose settings it uses.
+    pub fn caveats(&self) -> Vec<String> {
+        let Self { cluster, settings, now, .. } = self;
+        let dry_run = settings.dry_run.then(|| "dryRun is on, so nothing shown here is carried out.".into());
+        let autoscaler = cluster.cluster_autoscaler(settings, *now).map(StandBy::ClusterAutoscaler);
+        let autoscaler = autoscaler.map(|cause| format!("{cause}, so plimsoll adds and removes no node."));
+        let defaults = settings.is_default().then(|| "This uses the default settings.".into());
+        [dry_run, autoscaler, defaults].into_iter().flatten().collect()
     }
 
     pub fn verdicts_of(&self, vpa: &Key) -> &[Verdict] {

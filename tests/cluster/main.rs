@@ -19,6 +19,7 @@ mod history;
 mod lifecycle;
 mod migration;
 mod monitoring;
+mod neighbours;
 mod plan;
 mod scaling;
 mod settings;

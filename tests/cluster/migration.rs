@@ -18,9 +18,17 @@ fn beside_upstream_nothing_is_written_and_when_it_goes_its_last_checkpoint_is_ta
     bed.configure("recommender: {interval: 1s, checkpointInterval: 1s}\nupdater: {interval: 1s}");
     let recommender = deployment("autoscaler", 1, "50m", "50Mi")
         .with("spec.template.spec.containers.0.image", "registry.k8s.io/autoscaling/vpa-recommender:1.7.1");
+    bed.kubectl(&[
+        "create",
+        "clusterrolebinding",
+        "vpa",
+        "--clusterrole=plimsoll",
+        "--serviceaccount=default:default",
+    ]);
     let renewed = format!("{:.6}", Timestamp::now() + jiff::SignedDuration::from_mins(5));
-    let lease =
-        object("coordination.k8s.io/v1", "Lease", "vpa-admission-controller").with("spec.renewTime", renewed);
+    let lease = object("coordination.k8s.io/v1", "Lease", "vpa-admission-controller")
+        .with("metadata.namespace", "kube-system")
+        .with("spec.renewTime", renewed);
     let autoscaler = vpa("web", "Recreate");
     for object in
         [&recommender, &lease, &autoscaler, &deployment("web", 2, "100m", "50Mi").using("500m", "500Mi")]

@@ -9,7 +9,7 @@ use crate::{
     FAST,
     testbed::{
         Testbed, items,
-        objects::{deployment, machine_deployment, vpa},
+        objects::{deployment, machine_deployment, object, vpa},
         text, wait_for, wait_until,
     },
 };
@@ -104,6 +104,15 @@ fn prometheus_scrapes_it_and_the_shipped_alerts_and_dashboard_work() {
         stale,
     );
     wait_until("the alert on stale samples", ["1"], || values(r#"ALERTS{alertname="PlimsollUsageIsStale"}"#));
+
+    let leases = ["vpa-admission-controller", "cluster-autoscaler"].map(|name| {
+        let renewed = format!("{:.6}", jiff::Timestamp::now() + Duration::from_mins(4));
+        let lease = object("coordination.k8s.io/v1", "Lease", name).with("spec.renewTime", renewed);
+        lease.with("metadata.namespace", "kube-system")
+    });
+    leases.iter().for_each(|lease| drop(bed.create(lease)));
+    wait_until("the alerts on yielding", ["1", "1"], || values(r#"ALERTS{alertname=~"PlimsollYieldsTo.*"}"#));
+    leases.iter().for_each(|lease| bed.api.delete(&lease.path()));
 
     bed.api.delete(&vpa("web", "Off").path());
     bed.api.delete(&group.path());

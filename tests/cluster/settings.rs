@@ -83,6 +83,23 @@ fn a_dry_run_reports_every_action_and_takes_none() {
     assert_eq!(daemon.metric("plimsoll_admissions_total{result=\"DryRun\"}"), 1.0);
     assert_eq!(bed.kubelets.fewest_ready("web", 2), Some(2));
     assert_eq!(bed.api.get(&workers.path())["spec"]["replicas"], 0);
+
+    for series in [
+        "plimsoll_dry_run",
+        "plimsoll_pending_pods{reason=\"DryRun\"}",
+        "plimsoll_updater_pods{reason=\"DryRun\"}",
+    ] {
+        wait_until(series, 1.0, || daemon.metric(series));
+    }
+    assert!(bed.wait_for_condition("web", "UpdateBlocked", "True").contains("dryRun is on"));
+    for command in
+        [&["plan"][..], &["explain", "deployment/big"], &["explain", "vpa/web"], &["explain", "node/node-1"]]
+    {
+        for format in ["-o=table", "-o=json"] {
+            let output = bed.plimsoll(&[command, &[format]].concat());
+            assert!(output.contains("dryRun is on") && !output.contains("triggered scale-up"), "{output}");
+        }
+    }
 }
 
 #[test]

@@ -28,6 +28,20 @@ spec:
           annotations:
             summary: "The latest settings of plimsoll are not in force."
             description: See the InvalidSettings event on the ConfigMap plimsoll-config.
+        - alert: PlimsollYieldsToUpstreamVpa
+          expr: max(plimsoll_upstream_active) == 1
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "plimsoll sees the upstream VPA, so it sizes no pod."
+            description: The UpstreamActive event on each VPA says what it has seen.
+        - alert: PlimsollYieldsToClusterAutoscaler
+          expr: max(plimsoll_cluster_autoscaler_active) == 1
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "plimsoll sees cluster-autoscaler, so it adds and removes no node."
+            description: Its log and plimsoll plan say what it has seen.
         - alert: PlimsollWebhookBroken
           expr: max(plimsoll_webhook_registered) == 0 or sum(plimsoll_updater_pods{reason="WebhookUnreachable"}) > 0
           for: 5m

@@ -74,16 +74,9 @@ fn event(
     let has_lasted = |patience| told.since.elapsed() >= patience;
     let was_promised_a_node = told.said.as_ref().is_some_and(|(reason, ..)| *reason == TRIGGERED);
     let (reason, message) = match answer {
-        Answer::Triggers(ScaleUp { group, from, to, .. }) => match outcomes.get(group)? {
-            Outcome::Done => return Some((TRIGGERED, wording.clone())),
-            Outcome::DryRun => (
-                REFUSED,
-                format!(
-                    "pod didn't trigger scale-up: group {group} should grow from {from} to {to}, but dryRun is on"
-                ),
-            ),
-            _ => return None,
-        },
+        Answer::Triggers(ScaleUp { group, .. }) => {
+            return matches!(outcomes.get(group)?, Outcome::Done).then(|| (TRIGGERED, wording.clone()));
+        }
         Answer::Refused(_) => return Some((REFUSED, wording.clone())),
         // The scheduler takes a moment to notice room. If it never does, it has a rule that we lack.
         Answer::Fits(node) => {

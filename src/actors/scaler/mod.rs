@@ -28,7 +28,12 @@ use self::{
     status::Status,
 };
 use super::{Term, decide, record_pass, state};
-use crate::{cluster::Kind, config::Settings, model::State, nodes};
+use crate::{
+    cluster::{Kind, StandBy},
+    config::Settings,
+    model::State,
+    nodes,
+};
 
 struct Scaler {
     context: Term,
@@ -43,6 +48,7 @@ struct Scaler {
     reviews: Reviews,
     answers: Answers,
     status: Status,
+    saw_cluster_autoscaler: bool,
 }
 
 /// Whether a pass left work that should not wait a whole interval.
@@ -65,6 +71,7 @@ pub async fn run(context: Term, management: watch::Receiver<Option<Client>>) {
         reviews: Reviews::default(),
         answers: Answers::default(),
         status: Status::default(),
+        saw_cluster_autoscaler: false,
     };
     let (mut last, mut outcome) = (None, Pass::Done);
     while context.next_pass(last, |settings| settings.nodes.interval, scaler.wake(outcome)).await.is_some() {
@@ -107,6 +114,7 @@ impl Scaler {
         let context = self.context.clone();
         self.fleet.prepare(&settings.nodes).await;
         self.published = Some(context.store.snapshot().state().clone());
+        self.report_cluster_autoscaler(settings);
         // Without a provider the pending pods are another autoscaler's business.
         if !settings.nodes.has_provider() {
             self.news_seen = context.store.snapshot().scaler_news();
@@ -117,7 +125,7 @@ impl Scaler {
             }
             return self.shrink(settings, &Inventory::default(), &nodes::Plan::default()).await;
         }
-        let mut is_confirmed = settings.dry_run;
+        let mut is_confirmed = false;
         let (cluster, inventory, mut plan) = loop {
             self.news_seen = context.store.snapshot().scaler_news();
             let Ok((cluster, mut inventory)) = self.fleet.list(&settings.nodes).await else {
@@ -134,6 +142,7 @@ impl Scaler {
                 )
             });
             if mem::replace(&mut is_confirmed, true)
+                || plan.stand_by.is_some()
                 || plan.scale_ups.is_empty() && plan.withdrawals.is_empty()
             {
                 break (cluster, inventory, plan);
@@ -153,7 +162,7 @@ impl Scaler {
         }
 
         let outcomes = self.resizes.carry_out((&context, &cluster, &inventory), settings, &mut plan).await;
-        let has_written = !(outcomes.is_empty() || settings.dry_run);
+        let has_written = !outcomes.is_empty();
         let is_changing = plan.health.is_growing || plan.state.removals.is_busy() || has_written;
         self.fleet.set_pace(&settings.nodes, !is_changing, has_written);
         self.remember(plan.state.clone()).await;
@@ -163,6 +172,18 @@ impl Scaler {
         let next = self.shrink(settings, &inventory, &plan).await;
         // A failure is followed at once by the next group.
         if outcomes.values().any(resizes::Outcome::calls_for_a_new_plan) { Pass::RetrySoon } else { next }
+    }
+
+    fn report_cluster_autoscaler(&mut self, settings: &Settings) {
+        let sign = self.context.store.snapshot().cluster_autoscaler(settings, Timestamp::now());
+        self.context.gauges.set("plimsoll_cluster_autoscaler_active", sign.is_some());
+        match (mem::replace(&mut self.saw_cluster_autoscaler, sign.is_some()), sign) {
+            (false, Some(sign)) => {
+                tracing::warn!("{}, so plimsoll adds and removes no node", StandBy::ClusterAutoscaler(sign))
+            }
+            (true, None) => tracing::info!("no longer standing by for cluster-autoscaler"),
+            _ => {}
+        }
     }
 
     /// Returns whether the ConfigMap holds it.

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{Pass, Scaler, fleet::Inventory, marks};
 use crate::{
     actors::{Census, decide, eviction::evict},
-    cluster::{Cluster, Kind},
+    cluster::{Cluster, Kind, StandBy},
     config::Settings,
     disruption::{
         Facts,
@@ -194,7 +194,7 @@ impl Scaler {
                 Fate::Goes(Step::Overdue(_)) => {
                     context.events.warning(&**node, "ScaleDownFailed", format!("Node lingers: {fate}"))
                 }
-                Fate::Waits(Delay::DryRun) => {
+                Fate::Waits(Delay::StandingBy(StandBy::DryRun)) => {
                     context.events.normal(&**node, "DryRunScaleDown", format!("Node stays: {fate}."))
                 }
                 _ => {}

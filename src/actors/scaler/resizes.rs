@@ -36,7 +36,6 @@ struct Written {
 
 pub enum Outcome {
     Done,
-    DryRun,
     /// The group changed meanwhile, or the failure may pass.
     Unsettled,
     /// The next listing tells what is left to do.
@@ -82,15 +81,15 @@ impl Resizes {
         plan: &mut Plan,
     ) -> BTreeMap<Name, Outcome> {
         let mut outcomes = BTreeMap::new();
+        if plan.stand_by.is_some() {
+            return outcomes;
+        }
         for (group, cause) in std::mem::take(&mut self.lapsed) {
             outcomes.insert(group.clone(), back_off(&group, cause, settings, plan));
         }
         let growth = plan.scale_ups.iter().map(|up| (&up.group, up.to, &[][..]));
         let changes = growth.chain(plan.withdrawals.iter().map(|it| (&it.group, it.to, &it.instances[..])));
         let changes: Vec<_> = changes.filter(|(group, ..)| !outcomes.contains_key(*group)).collect();
-        if settings.dry_run {
-            return changes.into_iter().map(|(group, ..)| (group.clone(), Outcome::DryRun)).collect();
-        }
         let began = Timestamp::now();
         let results = self.write((context, cluster, inventory), changes).await;
         self.strikes

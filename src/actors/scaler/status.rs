@@ -17,7 +17,7 @@ use crate::{
     cluster::Kind,
     config::Settings,
     feed::Failure,
-    model::{Key, Name, Setback, joined},
+    model::{AutoscalerStatus, Key, Name, Setback, joined},
     nodes::{GroupHealth, Health, Notice, Plan, ScaleUp, Withdrawal},
 };
 
@@ -43,7 +43,7 @@ impl Status {
         let is_current = |(written, at): &(_, Instant)| {
             *written == content && at.elapsed() < settings.nodes.interval.duration()
         };
-        if !settings.nodes.write_status || settings.dry_run {
+        if !settings.nodes.write_status || plan.stand_by.is_some() {
             self.config_map = None;
         } else if !self.written.as_ref().is_some_and(is_current) {
             self.written = Some((content, Instant::now()));
@@ -175,8 +175,11 @@ impl Status {
             "data": {"status": yaml::to_string(&status).map_err(|error| Failure::Malformed(error.to_string()))?},
         });
         let config_maps = Request::new(format!("/api/v1/namespaces/{}/configmaps", key.namespace));
-        let request =
-            config_maps.patch(NAME, &PatchParams::apply("plimsoll").force(), &Patch::Apply(object))?;
+        let request = config_maps.patch(
+            NAME,
+            &PatchParams::apply(AutoscalerStatus::OWN_FIELD_MANAGER).force(),
+            &Patch::Apply(object),
+        )?;
         let written: Value = context.client.request(request).await?;
         Ok(written["metadata"]["uid"].as_str().unwrap_or_default().into())
     }
@@ -230,4 +233,4 @@ impl Status {
     }
 }
 
-const NAME: &str = "cluster-autoscaler-status";
+const NAME: &str = AutoscalerStatus::NAME;

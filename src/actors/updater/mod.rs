@@ -188,10 +188,7 @@ impl Updater {
     }
 
     async fn rule_out_a_hang(&self) -> Result<bool, FeedState> {
-        // Events only explain, and their watch cannot resume cheaply.
-        let mut kinds = Kind::CORE.to_vec();
-        kinds.retain(|kind| !matches!(kind, Kind::Event | Kind::FailedCreate));
-        self.context.store.rule_out_a_hang(&kinds).await
+        self.context.store.rule_out_a_hang(Kind::CORE).await
     }
 
     async fn probe_webhook(&self, cluster: &Cluster) -> Result<(), String> {

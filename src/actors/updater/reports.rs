@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::{
     actors::{Census, Term, gauges::Labels},
-    cluster::{Blockage, Cluster},
+    cluster::{Blockage, Cluster, StandBy},
     config::Settings,
     disruption::{Action, Hold, Standing, Verdict},
     feed::Failure,
@@ -25,7 +25,11 @@ impl Reports {
     }
 
     pub fn publish(&mut self, settings: &Settings, verdicts: &[Verdict]) {
-        let means = |action: &Action| if action.patch().is_some() { "Resize" } else { "Evict" };
+        let means = |action: &Action| match action.patch() {
+            _ if settings.dry_run => StandBy::DryRun.label(),
+            Some(_) => "Resize",
+            None => "Evict",
+        };
         self.census.publish(
             &self.context.gauges,
             verdicts.iter().map(|it| it.decision.as_deref().map_or_else(Hold::label, means)),
@@ -61,6 +65,12 @@ impl Reports {
                 events.normal(&**vpa, "UpdateBlocked", &message);
             }
             blockages.insert(key.clone(), Blockage { reason: hold.label(), message });
+        }
+        for Verdict { vpa, .. } in verdicts.iter().filter(|it| settings.dry_run && it.decision.is_ok()) {
+            blockages.entry(vpa.key.clone()).or_insert_with(|| Blockage {
+                reason: StandBy::DryRun.label(),
+                message: format!("pods keep their size, because {}", StandBy::DryRun),
+            });
         }
         self.context.store.set_blockages(Some(blockages));
     }

@@ -1,15 +1,16 @@
 //! Fills a cache once from a cluster.
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
+use tokio::time::timeout;
 
 use super::{Scene, Source};
 use crate::{
     cli::{ClusterArguments, Failed, complain, output::progress},
     cluster::{Cluster, Kind},
     config::NodeSettings,
-    feed::{self, Connection, FeedState, Store},
+    feed::{self, AccountReviews, Connection, FeedState, Store},
     model::{Name, NodeGroups},
     providers::{self, NodeIds, Remote, cluster_api},
     recommend::Histories,
@@ -28,6 +29,10 @@ pub async fn read(source: &Source) -> Result<Scene, Failed> {
         Kind::CORE.iter().map(async |kind| list(&store, &connection, *kind, None).await.map(|()| bar.inc(1))),
     )
     .await?;
+    // Without these, the report lacks only node-pressure evictions, refused pods and a rival outside kube-system.
+    let events = Kind::EVENTS.iter().map(|kind| feed::list_into(&store, &connection.client, *kind, None));
+    drop(timeout(LONGEST_EVENT_LIST, join_all(events)).await);
+    drop(AccountReviews::default().refresh(&store, &connection.client).await);
     let settings = source.settings(&store.snapshot())?;
     read_groups(&store, &connection, &settings.nodes).await?;
     let targets = store.snapshot().vpas().map(|vpa| vpa.target.clone()).collect();
@@ -89,11 +94,18 @@ async fn list(
     kind: Kind,
     namespace: Option<&Name>,
 ) -> Result<(), Failed> {
+    let is_optional = Kind::OPTIONAL.contains(&kind);
     match feed::list_into(store, &connection.client, kind, namespace).await {
         // A plan is of use before any CRD is installed.
-        Err(failure) if !(failure.is(404) && (kind == Kind::Vpa || Kind::OPTIONAL.contains(&kind))) => {
-            Err(Failed::at_run_time(FeedState::Failing(kind, failure)))
+        Err(failure) if failure.is(404) && (kind == Kind::Vpa || is_optional) => Ok(()),
+        Err(failure) if failure.is(403) && (kind == Kind::WebhookConfiguration || is_optional) => {
+            complain("warning", format!("going on with {}", FeedState::Failing(kind, failure)));
+            Ok(())
         }
-        _ => Ok(()),
+        outcome => {
+            outcome.map(drop).map_err(|failure| Failed::at_run_time(FeedState::Failing(kind, failure)))
+        }
     }
 }
+
+const LONGEST_EVENT_LIST: Duration = Duration::from_secs(5);

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     api::{self, Checkpoint, Vpa},
-    cluster::Kind,
+    cluster::{Kind, StandBy},
     feed,
     recommend::{Evidence, Histories},
     report::{
@@ -142,9 +142,14 @@ impl Endpoints {
         };
         let stale = self.context.store.live(Kind::CORE).err();
         let stale = stale.map(|cause| format!("What is shown may be out of date: {cause}."));
-        let dry_run = self.context.settings().filter(|it| it.dry_run);
-        let dry_run = dry_run.map(|_| "dryRun is on, so nothing shown here is carried out.".into());
-        [leader, stale, dry_run].into_iter().flatten().collect()
+        let now = jiff::Timestamp::now();
+        let stand_by =
+            self.context.settings().and_then(|it| self.context.store.snapshot().node_stand_by(&it, now));
+        let stand_by = stand_by.map(|cause| match cause {
+            StandBy::DryRun => format!("{cause}, so nothing shown here is carried out."),
+            StandBy::ClusterAutoscaler(_) => format!("{cause}, so plimsoll adds and removes no node."),
+        });
+        [leader, stale, stand_by].into_iter().flatten().collect()
     }
 }
 

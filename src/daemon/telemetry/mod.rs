@@ -45,6 +45,7 @@ pub fn render(
         page.add("plimsoll_cache_age_seconds", &[("kind", &kind.to_string())], age.as_secs_f64());
     }
     page.add("plimsoll_cache_live", &[], context.store.live(Kind::CORE).is_ok().into());
+    page.add("plimsoll_dry_run", &[], context.settings().is_some_and(|settings| settings.dry_run).into());
     page.add("plimsoll_leader", &[], matches!(role, Role::Leader { .. }).into());
     process::measure(&mut page);
     if let Role::Leader { gauges, .. } = role {

@@ -12,7 +12,12 @@ const OWN: &[(&str, &str)] = &[
     ("plimsoll_cache_unreadable_objects", "Objects that are ignored because they cannot be decoded."),
     ("plimsoll_certificate_expiry_timestamp_seconds", "When the webhook's certificate expires."),
     ("plimsoll_checkpoint_writes_total", "Writes of a checkpoint, by outcome."),
+    (
+        "plimsoll_cluster_autoscaler_active",
+        "1 while cluster-autoscaler runs, and plimsoll therefore changes no node.",
+    ),
     ("plimsoll_decision_duration_seconds", "The part of a pass that is computing."),
+    ("plimsoll_dry_run", "1 while dryRun is on, and no pod, node or node group is changed."),
     ("plimsoll_events_dropped_total", "Kubernetes events that could not be written."),
     ("plimsoll_evictions_total", "Evictions requested, by outcome and motive."),
     ("plimsoll_history_loads_total", "Loads of a container's earlier usage from Prometheus, by outcome."),

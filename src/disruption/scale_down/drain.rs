@@ -41,7 +41,10 @@ pub fn drain(
     let nodes = ours.filter_map(|(name, removal)| cluster.node(name).filter(|node| node.uid == removal.uid));
     let nodes = nodes.filter(|node| scene.is_fenced(node)).map(|node| (node, scene.pods_to_move(node)));
     let nodes: Vec<_> = nodes.filter(|(_, pods)| !pods.is_empty()).collect();
-    if nodes.is_empty() || settings.dry_run || !settings.nodes.scale_down.enabled {
+    if nodes.is_empty()
+        || cluster.node_stand_by(settings, now).is_some()
+        || !settings.nodes.scale_down.enabled
+    {
         return Drains::default();
     }
     let unborn = turns::unborn(&scene);

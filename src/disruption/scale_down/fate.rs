@@ -6,6 +6,7 @@ use jiff::{SignedDuration, Timestamp, Zoned};
 
 use super::anchor::Anchor;
 use crate::{
+    cluster::StandBy,
     disruption::action::percent,
     fit::Obstacle,
     model::{
@@ -81,7 +82,7 @@ pub enum Delay {
     Window(Box<Zoned>),
     Pod(Key, Anchor),
     Parallelism(&'static str, usize),
-    DryRun,
+    StandingBy(StandBy),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -133,7 +134,7 @@ impl Fate {
                 Delay::Unsettled(..) => "GroupUnsettled",
                 Delay::Window(_) => "OutsideWindow",
                 Delay::Pod(..) | Delay::Parallelism(..) => "AwaitsTurn",
-                Delay::DryRun => "DryRun",
+                Delay::StandingBy(cause) => cause.label(),
             },
             Self::Goes(Step::Begins { .. } | Step::Draining { .. }) => "Draining",
             Self::Goes(_) => "Removing",
@@ -232,7 +233,8 @@ impl fmt::Display for Delay {
             Self::Parallelism(setting, most) => {
                 write!(f, "and waits its turn under nodes.scaleDown.{setting} ({most})")
             }
-            Self::DryRun => f.write_str("and would be removed but for dryRun"),
+            Self::StandingBy(StandBy::DryRun) => f.write_str("and would be removed but for dryRun"),
+            Self::StandingBy(cause) => write!(f, "and stays because {cause}"),
         }
     }
 }

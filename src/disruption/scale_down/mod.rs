@@ -264,7 +264,7 @@ impl<'a> Reviewer<'a> {
             let member = self.members.get(&node.name);
             let wanted = match fate {
                 Fate::Goes(_) => Some(Mark::Leaving),
-                Fate::Waits(_) if !self.scene.settings.dry_run => Some(Mark::Candidate),
+                Fate::Waits(_) if self.growth.stand_by.is_none() => Some(Mark::Candidate),
                 _ if member.is_some_and(|(_, instance)| instance.terminating) => node.mark(),
                 _ => None,
             };

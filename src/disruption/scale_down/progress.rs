@@ -88,12 +88,11 @@ impl Subject<'_> {
         removal: &Removal,
         floors: &Floors,
     ) -> Result<Membership<'_>, String> {
-        let settings = scene.settings;
-        let causes: [(bool, String); 2] = [
-            (settings.dry_run, "dryRun was turned on".into()),
-            (!settings.nodes.scale_down.enabled, "nodes.scaleDown was turned off".into()),
-        ];
-        causes.into_iter().find(|(holds, _)| *holds).map_or(Ok(()), |(_, cause)| Err(cause))?;
+        if let Some(cause) = scene.cluster.node_stand_by(scene.settings, scene.now) {
+            return Err(cause.to_string());
+        } else if !scene.settings.nodes.scale_down.enabled {
+            return Err("nodes.scaleDown was turned off".into());
+        }
         protecting_annotation(self.node)
             .map_or(Ok(()), |key| Err(format!("it was given the annotation {key}")))?;
         let group = self.group.ok_or_else(|| format!("group {} can no longer be scaled", removal.group))?;

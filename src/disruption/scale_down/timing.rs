@@ -53,7 +53,7 @@ pub fn delay(
             .filter(|_| !pods.is_empty())
             .map(|opens| Delay::Window(opens.into())),
         turn,
-        settings.dry_run.then_some(Delay::DryRun),
+        growth.stand_by.clone().map(Delay::StandingBy),
         limit.map(|(setting, most, _)| Delay::Parallelism(setting, most.get() as usize)),
     ];
     delays.into_iter().flatten().next()

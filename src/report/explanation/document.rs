@@ -28,6 +28,7 @@ impl Explanation {
         let pods = self.workload.iter().flat_map(|it| it.pod_rows(true));
         page.add_toned("What happens next", &["Pod", "Action", "Why, and when"], pods);
         self.node.iter().for_each(|node| node.describe(&mut page));
+        page.closing.clone_from(&self.caveats);
         page
     }
 

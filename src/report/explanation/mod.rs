@@ -20,6 +20,8 @@ use crate::{
 #[serde(rename_all = "camelCase")]
 pub struct Explanation {
     pub subject: String,
+    dry_run: bool,
+    caveats: Vec<String>,
     workload: Option<Workload>,
     pub containers: Vec<Container>,
     /// The pod itself, or the first of a workload's pods that wait for a node.
@@ -134,6 +136,8 @@ impl Explanation {
         let node = if let Subject::Node(name) = subject { forecast.nodes.get(name) } else { None };
         Self {
             subject: name,
+            dry_run: settings.dry_run,
+            caveats: forecast.caveats(),
             containers: vpa
                 .zip(workload.as_ref())
                 .map(|it| containers(forecast, it, evidence))

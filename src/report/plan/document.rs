@@ -63,9 +63,7 @@ impl Plan {
             totals.into_iter().filter(|_| !self.workloads.is_empty()),
         );
 
-        page.closing.push(self.summary());
-        page.closing
-            .extend(self.dry_run.then(|| "dryRun is on, so the daemon would only report this.".into()));
+        page.closing.extend(self.caveats.iter().cloned().chain([self.summary()]));
         page
     }
 

@@ -18,6 +18,7 @@ use crate::{
 #[serde(rename_all = "camelCase")]
 pub struct Plan {
     dry_run: bool,
+    caveats: Vec<String>,
     workloads: Vec<Workload>,
     totals: Totals,
     scale_ups: Vec<ScaleUp>,
@@ -67,6 +68,7 @@ impl Plan {
         let unusable = growth.iter().flat_map(|it| it.unusable.iter().cloned());
         Self {
             dry_run: settings.dry_run,
+            caveats: forecast.caveats(),
             totals: workloads.iter().map(|it| it.totals).sum(),
             workloads,
             scale_ups: growth.iter().flat_map(|it| it.scale_ups.clone()).collect(),

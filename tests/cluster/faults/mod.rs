@@ -2,6 +2,7 @@
 
 mod api_server;
 mod certificates;
+mod events;
 mod replicas;
 
 use std::{
