@@ -108,8 +108,12 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.namespace
+            # A private GKE cluster lets its control plane reach only 443 and 10250. On Fargate, or on the
+            # host's network, the kubelet has this port: change it here and in the next lines.
+            - name: PLIMSOLL_WEBHOOK_LISTEN
+              value: ":10250"
           ports:
-            - {name: webhook, containerPort: 8443}
+            - {name: webhook, containerPort: 10250}
             - {name: http, containerPort: 8080}
           readinessProbe:
             httpGet: {path: /readyz, port: http}

@@ -21,7 +21,7 @@ webhooks:
     timeoutSeconds: 3
     sideEffects: None
     admissionReviewVersions: [v1]
-  # Before it evicts, the daemon sees by a dry run that the API server reaches it. It keeps this
+  # The daemon keeps testing, by a dry run, that the API server reaches it. It keeps this
   # clientConfig the same as the one above.
   - name: probe.plimsoll.dev
     clientConfig:

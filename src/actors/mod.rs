@@ -1,10 +1,12 @@
 //! The loops that gather, call a decision and carry it out. They hold timers and I/O, and no rules.
 
+mod background;
 pub mod events;
 mod eviction;
 pub mod feeds;
 pub mod gauges;
 pub mod mandate;
+pub mod probe;
 pub mod recommender;
 pub mod scaler;
 pub mod settings;

@@ -1,12 +1,16 @@
 //! The spec of an `autoscaling.k8s.io/v1` VerticalPodAutoscaler.
 
-use std::fmt;
+use std::{fmt, hash::Hasher};
 
+use fnv::FnvHasher;
 use jiff::Timestamp;
 use serde::Deserialize;
+use serde_json::value::RawValue;
 
-use super::{LimitEvidence, LimitPolicy, Model, VpaStatus};
-use crate::model::{Annotations, Key, Name, Object, Owner, OwnerKind, Quantity, Resource, ResourceList};
+use super::{Condition, FieldError, LimitEvidence, LimitPolicy, Model, VpaStatus, from_json};
+use crate::model::{
+    Annotations, Key, Name, Object, Owner, OwnerKind, Pod, Quantity, Resize, Resource, ResourceList,
+};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Object<WireSpec, VpaStatus>")]
@@ -15,6 +19,9 @@ pub struct Vpa {
     pub uid: Name,
     pub resource_version: Name,
     pub generation: i64,
+    /// Changes with each edit of the spec. Under a CRD without a status subresource, `generation` rises
+    /// with each status too.
+    pub spec_hash: u64,
     pub created: Option<Timestamp>,
     pub annotations: Annotations,
     pub target: Owner,
@@ -33,6 +40,18 @@ impl Vpa {
     /// Here or on the workload, it has the updater leave the running pods alone.
     pub const PAUSED: &str = "plimsoll.dev/paused";
 
+    /// The API server always writes a spec's keys in one order. The hash is stored, so it must never change.
+    pub fn decode(json: &str) -> Result<Self, FieldError> {
+        #[derive(Deserialize)]
+        struct Outline<'a> {
+            #[serde(borrow)]
+            spec: &'a RawValue,
+        }
+        let (vpa, mut hasher) = (from_json::<Self>(json)?, FnvHasher::default());
+        hasher.write(from_json::<Outline>(json)?.spec.get().as_bytes());
+        Ok(Self { spec_hash: hasher.finish(), ..vpa })
+    }
+
     /// One that only recommends, for a report on a workload that has none. No real VPA has such a name.
     pub fn stand_in(target: &Owner) -> Self {
         Self {
@@ -43,6 +62,7 @@ impl Vpa {
             uid: Name::default(),
             resource_version: Name::default(),
             generation: 0,
+            spec_hash: 0,
             created: None,
             annotations: Annotations::default(),
             target: target.clone(),
@@ -57,6 +77,15 @@ impl Vpa {
 
     pub fn is_stand_in(&self) -> bool {
         self.key.name.contains('/')
+    }
+
+    /// Whether a pod was created while the VPA had a size for it, and yet was not given that size, as
+    /// happens while the webhook is away.
+    pub fn has_missed(&self, pod: &Pod) -> bool {
+        let provided = self.status.condition(Condition::RECOMMENDATION_PROVIDED);
+        let since = self.created.max(provided.and_then(|condition| condition.last_transition_time));
+        let marks = [Pod::SEEN_AT_ADMISSION, Pod::SIZED_AT_ADMISSION, Resize::ANNOTATION];
+        pod.created > since && marks.iter().all(|mark| pod.annotations.get(mark).is_none())
     }
 
     pub fn overrides_hpa(&self) -> bool {
@@ -300,6 +329,7 @@ impl TryFrom<Object<WireSpec, VpaStatus>> for Vpa {
             uid: metadata.uid,
             resource_version: metadata.resource_version,
             generation: metadata.generation,
+            spec_hash: 0,
             created: metadata.creation_timestamp,
             limit_evidence: LimitEvidence::read(&metadata.annotations),
             annotations: metadata.annotations,

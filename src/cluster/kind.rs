@@ -231,7 +231,7 @@ impl Kind {
             Self::Pod => Record::Pod(api::from_json(json)?),
             Self::Node => Record::Node(api::from_json(json)?),
             Self::Event => Record::Event(api::from_json(json)?),
-            Self::Vpa => Record::Vpa(api::from_json(json)?),
+            Self::Vpa => Record::Vpa(Vpa::decode(json)?),
             Self::Hpa => Record::Hpa(api::from_json(json)?),
             _ if self.is_workload() => {
                 Record::Workload(Workload::new(self.owner_kind(), api::from_json(json)?))

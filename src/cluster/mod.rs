@@ -17,6 +17,7 @@ mod storage;
 mod table;
 mod update;
 mod upstream;
+mod webhook;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -30,6 +31,7 @@ pub use kind::{Address, Kind, Record};
 pub use originals::Originals;
 pub use published::Blockage;
 pub use upstream::{StandBy, Upstream};
+pub use webhook::WebhookFault;
 
 use self::{
     journal::Journal,
@@ -74,6 +76,7 @@ pub struct Cluster {
     published_groups: Option<Arc<NodeGroups>>,
     updater_news: u64,
     blockages: Option<Arc<BTreeMap<Key, Blockage>>>,
+    probe_failure: Option<Name>,
     unreadable: OrdMap<(Kind, Key), FieldError>,
 }
 

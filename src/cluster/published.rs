@@ -84,6 +84,9 @@ impl Cluster {
                 self.stirred_vpas.note(vpa.clone());
             }
         }
+        let suspicions =
+            |updates: &Updates| updates.vpas.values().map(|it| it.suspicions.len()).sum::<usize>();
+        self.updater_news += u64::from(suspicions(&updates) > suspicions(&self.updates));
         self.published_groups = config_map.and_then(|it| it.state(NodeGroups::KEY));
         (self.state, self.updates) = (Arc::new(state), Arc::new(updates));
     }

@@ -37,16 +37,16 @@ impl Cluster {
                 self.vpas_by_target.remove(earlier.as_ref().map(|earlier| &earlier.target), &vpa);
                 self.vpas_by_target.insert(Some(&vpa.target), &vpa);
                 let gives_new_sizes = earlier.as_ref().is_none_or(|earlier| {
-                    (&earlier.status.recommendation, earlier.generation, &earlier.annotations)
-                        != (&vpa.status.recommendation, vpa.generation, &vpa.annotations)
+                    (&earlier.status.recommendation, earlier.spec_hash, &earlier.annotations)
+                        != (&vpa.status.recommendation, vpa.spec_hash, &vpa.annotations)
                 });
                 let is_crashing = |pod: &&Arc<Pod>| !pod.ready && !pod.restarts.is_empty();
                 if gives_new_sizes && self.pods_of(&vpa.target).iter().any(is_crashing) {
                     self.crashing_vpas.note(key);
                 }
                 let is_edited = |earlier: Arc<Vpa>| {
-                    (&earlier.uid, earlier.generation, &earlier.annotations)
-                        != (&vpa.uid, vpa.generation, &vpa.annotations)
+                    (&earlier.uid, earlier.spec_hash, &earlier.annotations)
+                        != (&vpa.uid, vpa.spec_hash, &vpa.annotations)
                 };
                 if earlier.is_none_or(is_edited) {
                     self.stir_above(&vpa.target);

@@ -64,6 +64,7 @@ impl Leadership {
             mandate.revoke();
             self.role.send_replace(Role::Candidate);
             self.context.store.set_blockages(None);
+            self.context.store.set_probe_failure(None);
             match lost {
                 Some(cause) => tracing::warn!(cause, "no longer leading"),
                 None => return election.resign().await,
@@ -87,6 +88,7 @@ impl Leadership {
         tokio::join!(
             supervisor.run("recommender", |pulse| actors::recommender::run(term(pulse), histories.clone())),
             supervisor.run("updater", |pulse| actors::updater::run(term(pulse), registration.clone())),
+            supervisor.run("probe", |pulse| actors::probe::run(term(pulse), registration.clone())),
             supervisor.run("scaler", |pulse| actors::scaler::run(term(pulse), management.clone())),
             async {
                 if self.config_file.is_none() {

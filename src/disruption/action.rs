@@ -77,6 +77,8 @@ pub enum Motive {
         difference: f64,
         min_age: Period,
     },
+    /// It missed the webhook, and would have been given more.
+    Unsized,
     QuickOom {
         container: Name,
         after: jiff::SignedDuration,
@@ -177,6 +179,7 @@ impl Motive {
             Self::BelowLowerBound { .. } => "BelowLowerBound",
             Self::AboveUpperBound { .. } => "AboveUpperBound",
             Self::Drifted { .. } => "Drifted",
+            Self::Unsized => "Unsized",
             Self::QuickOom { .. } => "QuickOom",
             Self::LimitTooLow { .. } => "LimitTooLow",
             Self::LimitOffPolicy { .. } => "LimitOffPolicy",
@@ -205,6 +208,7 @@ impl fmt::Display for Motive {
             Self::Drifted { difference, min_age } => {
                 write!(f, "it has run for over {min_age} and its requests are {} off", percent(*difference))
             }
+            Self::Unsized => f.write_str("it is unsized, because it was created without plimsoll's webhook"),
             Self::QuickOom { container, after, .. } => {
                 write!(f, "{container} was OOM-killed {} after it started", rough_duration(*after))
             }

@@ -62,6 +62,7 @@ fn remedy(hold: &Hold) -> Option<&'static str> {
             "Set updateMode to InPlaceOrRecreate, Recreate or Initial to apply the recommendation."
         }
         Hold::Mode(_) => "It gets the new size when it is next created.",
+        Hold::Unsized(_) => "Delete the pod to have its replacement sized now.",
         Hold::RightSize | Hold::SmallChange { .. } => "It changes once the recommendation has moved further.",
         Hold::Capped(cap) if matches!(cap.source, Source::Guaranteed { .. }) => {
             "To let it shrink, lower its size in the pod template, or write a request that is below its limit."

@@ -12,8 +12,8 @@ use super::{
 use crate::{
     api::{UpdateMode, Vpa},
     cluster::Originals,
-    model::{Field, Pod, Resize, ResizeState},
-    sizing::{self, Untouched},
+    model::{Field, Mishap, Pod, Resize, ResizeState},
+    sizing::{self, Sized, Untouched},
 };
 
 pub fn choose(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Result<Action, Hold> {
@@ -24,7 +24,8 @@ pub fn choose(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Result<Action, Hold> {
         return Err(Hold::InitContainerKilled(Box::new(kill)));
     }
     match boost::take_back(scene, vpa, pod) {
-        None => change_size(scene, vpa, pod).map_err(|hold| unless_killed(scene, vpa, pod, hold)),
+        None => change_size(scene, vpa, pod)
+            .map_err(|hold| unless_killed(scene, vpa, pod, unless_unsized(scene, vpa, pod, hold))),
         Some(Ok(action)) => Ok(action),
         Some(Err(Hold::Boosted)) if motive::quick_kills(scene, vpa, pod).next().is_none() => {
             Err(Hold::Boosted)
@@ -32,6 +33,19 @@ pub fn choose(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Result<Action, Hold> {
         Some(Err(about_boost)) => change_size(scene, vpa, pod)
             .map_err(|hold| if hold.standing() == Standing::Content { about_boost } else { hold }),
     }
+}
+
+/// Names a pod that missed the webhook, if it keeps a size that admission would clearly have changed.
+fn unless_unsized(scene: &Scene, vpa: &Vpa, pod: &Pod, hold: Hold) -> Hold {
+    let is_expected = matches!(hold, Hold::Mode(UpdateMode::Initial) | Hold::Young { .. });
+    let would_differ = || {
+        let sized = scene.once_started.size(pod).ok()?;
+        let outcome = motive::assess(scene, vpa, pod, &sized.spec, &sized);
+        Some(matches!(outcome, Ok(_) | Err(Hold::Young { .. })))
+    };
+    let is_unsized =
+        is_expected && !scene.settings.dry_run && vpa.has_missed(pod) && would_differ() == Some(true);
+    if is_unsized { Hold::Unsized(Box::new(hold)) } else { hold }
 }
 
 /// A pod that is down from OOM kills and gets no new size is blocked, whatever else the reason is.
@@ -87,9 +101,25 @@ fn change_size(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Result<Action, Hold> {
 
 /// `cause` is why a resize will not do, if the mode prefers one.
 fn eviction(scene: &Scene, vpa: &Vpa, pod: &Pod, cause: Option<NotInPlace>) -> Result<Action, Hold> {
-    let replacement = scene.once_started.size(pod).map_err(Hold::Untouched)?;
+    let replacement = match scene.once_started.size(pod) {
+        Err(Untouched::PodsRefused(_)) => Sized::as_written(scene.once_started.written(pod)),
+        sized => sized.map_err(Hold::Untouched)?,
+    };
     let mut next = boost::kept(pod, &replacement.spec);
-    let action = motive::assess(scene, vpa, pod, &next, &replacement)?;
+    let action = motive::assess(scene, vpa, pod, &next, &replacement);
+    if let Some(pause) = scene.cluster.updates().pause(&vpa.key, Mishap::PodsRefused)
+        && !action.as_ref().is_ok_and(Action::is_rescue)
+    {
+        return Err(Hold::Untouched(Untouched::PodsRefused(pause.clone())));
+    }
+    let action = action?;
+    // A pod that missed the webhook is not worth an eviction any sooner than others.
+    if action.motive == Motive::Unsized {
+        return Err(Hold::Young {
+            difference: action.difference,
+            min_age: scene.settings.updater.min_pod_age,
+        });
+    }
     if action.only_lowers_a_limit() {
         return Err(Hold::OnlyLowerLimit);
     }
@@ -137,7 +167,9 @@ fn rescue(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Result<Action, Hold> {
     }
     let next = match scene.at_admission.size(pod) {
         Ok(sized) => sized.spec,
-        Err(Untouched::NoRecommendation) => scene.at_admission.written(pod).into(),
+        Err(Untouched::NoRecommendation | Untouched::PodsRefused(_)) => {
+            scene.at_admission.written(pod).into()
+        }
         Err(cause) => return Err(Hold::Untouched(cause)),
     };
     let changes = sizing::changes(&pod.spec, &next);

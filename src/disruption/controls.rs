@@ -61,10 +61,24 @@ pub fn check_disruption(scene: &Scene, vpa: &Vpa, pod: &Pod, action: &Action) ->
         Err(Hold::EvictionRequirements)
     } else if action.patch().is_none() && controller.is_some_and(|it| it.has_outgrown(pod)) {
         Err(Hold::OutdatedRevision)
+    } else if let Some(hold) = check_replacement(cluster, vpa, pod).err().filter(|_| action.patch().is_none())
+    {
+        Err(hold)
     } else if let Some(opens) = settings.updater.closed_until(*now).filter(|_| !is_emergency) {
         Err(Hold::OutsideWindow(Box::new(opens)))
     } else {
         Ok(())
+    }
+}
+
+/// Fails if the pod's replacement would be refused, or would not come to the webhook.
+fn check_replacement(cluster: &Cluster, vpa: &Vpa, pod: &Pod) -> Result<(), Hold> {
+    let controller = pod.controller.as_ref();
+    let suspicion = controller.and_then(|controller| cluster.updates().suspicion(&vpa.key, controller));
+    match (suspicion.filter(|it| !it.words.is_empty()), cluster.webhook_skips(pod)) {
+        (Some(suspicion), _) => Err(Hold::ReplacementRefused(suspicion.words.clone())),
+        (None, Some(fault)) => Err(Hold::WebhookUnreachable(fault.to_string())),
+        (None, None) => Ok(()),
     }
 }
 

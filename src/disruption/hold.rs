@@ -64,6 +64,8 @@ pub enum Hold {
     OutsideWindow(Box<Zoned>),
     BackedOff(Mishap, Pause),
     WebhookUnreachable(String),
+    /// With the API server's words. plimsoll's size is not the cause.
+    ReplacementRefused(Name),
     Upstream(Upstream),
 
     Rollout,
@@ -92,6 +94,8 @@ pub enum Hold {
 
     /// A hold that would pass, or would not matter, but for this.
     Lasting(Box<Self>, String),
+    /// The pod missed the webhook, and keeps its written size because of this hold.
+    Unsized(Box<Self>),
 
     OthersFirst,
     RoomBeingFreed,
@@ -175,6 +179,8 @@ impl Hold {
             Self::BackedOff(Mishap::ResizeRefused, _) => ("ResizeRefused", Blocked),
             Self::BackedOff(Mishap::RoomTaken, _) => ("RoomTaken", Blocked),
             Self::WebhookUnreachable(_) => ("WebhookUnreachable", Blocked),
+            Self::ReplacementRefused(_) => ("ReplacementRefused", Blocked),
+            Self::Unsized(_) => ("Unsized", Blocked),
             Self::Upstream(_) => ("UpstreamActive", Content),
             Self::Rollout => ("Rollout", Waiting),
             Self::Budget { .. } => ("Budget", Waiting),
@@ -256,6 +262,10 @@ impl fmt::Display for Hold {
             }
             Self::BackedOff(mishap, pause) => describe_pause(f, *mishap, pause),
             Self::WebhookUnreachable(cause) => write!(f, "its replacement would not be sized: {cause}"),
+            Self::ReplacementRefused(words) => {
+                write!(f, "the API server refuses the workload's new pods even at their written size: {words}")
+            }
+            Self::Unsized(hold) => write!(f, "it is unsized, because it was created without plimsoll's webhook, and {hold}"),
             Self::Upstream(upstream) => upstream.fmt(f),
             Self::Rollout => f.write_str("its workload is rolling out"),
             Self::Budget { ready, replicas, tolerated } => write!(

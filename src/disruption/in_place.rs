@@ -18,7 +18,7 @@ use crate::{
         Annotations, Field, Mishap, Node, Owner, Phase, Pod, PodSpec, Resize, ResizeState, ResizeSupport,
         Resource, Role, RunState,
     },
-    sizing::{self, Change, Sized},
+    sizing::{self, Change, Sized, Untouched},
 };
 
 /// From one size to another, for a pod with these annotations: the changes, and what to record.
@@ -51,6 +51,15 @@ pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action
     if sized.written.is_guaranteed_by_containers() {
         keep::what_would_fall(pod, &mut next);
     }
+    // While a policy refuses plimsoll's sizes, pods only grow.
+    let need = match scene.cluster.updates().pause(&vpa.key, Mishap::PodsRefused) {
+        Some(pause) => {
+            keep::what_would_fall(pod, &mut next);
+            let growth = motive::assess(scene, vpa, pod, &next, &sized);
+            growth.map_err(|_| Hold::Untouched(Untouched::PodsRefused(pause.clone())))?
+        }
+        None => need,
+    };
     check(scene, pod, &next)?;
     if pod.phase == Phase::Pending && !need.is_rescue() {
         return Err(Hold::Starting.into());

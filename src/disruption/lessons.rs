@@ -7,20 +7,27 @@ use jiff::{SignedDuration, Timestamp};
 use super::{
     boost,
     budget::{self, Budget},
-    memory::record_of,
+    suspicions,
 };
 use crate::{
     api::Vpa,
     cluster::Cluster,
     config::Settings,
     model::{
-        Mishap, Name, Outlook, Owner, OwnerKind, Pause, Pod, PodSpec, ResizeState, Resource, Trial, UnderWay,
-        UpdateRecord, Updates, may_concern_size,
+        Mishap, Name, Outlook, Pause, Pod, PodSpec, ResizeState, Resource, Trial, UnderWay, UpdateRecord,
+        Updates,
     },
-    sizing::{self, Sizer},
+    sizing::Sizer,
 };
 
-pub fn learn(updates: &mut Updates, cluster: &Cluster, settings: &Settings, now: Timestamp) {
+/// `published` is the copy of `updates` that admission goes by.
+pub fn learn(
+    updates: &mut Updates,
+    published: &Updates,
+    cluster: &Cluster,
+    settings: &Settings,
+    now: Timestamp,
+) {
     let sizer = Sizer::new(cluster, settings);
     updates.vpas.retain(|key, record| {
         let Some(vpa) = cluster.vpa(key).filter(|vpa| vpa.uid == record.uid) else { return false };
@@ -32,11 +39,12 @@ pub fn learn(updates: &mut Updates, cluster: &Cluster, settings: &Settings, now:
             record.demand = None;
             pause(record, Mishap::RoomTaken, group.clone(), now);
         }
-        *record
-            != UpdateRecord { uid: record.uid.clone(), generation: record.generation, ..Default::default() }
+        *record != UpdateRecord { uid: record.uid.clone(), spec_hash: record.spec_hash, ..Default::default() }
     });
     if !settings.dry_run && cluster.upstream(settings, now).is_none() {
-        notice_refusals(updates, cluster, &sizer, now);
+        suspicions::review(updates, published, &sizer, cluster, now);
+    } else {
+        updates.vpas.values_mut().for_each(|record| record.suspicions.clear());
     }
 }
 
@@ -73,7 +81,7 @@ fn has_value(trial: &Trial, spec: &PodSpec) -> bool {
 }
 
 fn age(record: &mut UpdateRecord, vpa: &Vpa, now: Timestamp) {
-    let is_edited = std::mem::replace(&mut record.generation, vpa.generation) != vpa.generation;
+    let is_edited = record.spec_hash.replace(vpa.spec_hash).is_some_and(|earlier| earlier != vpa.spec_hash);
     for pause in record.pauses.values_mut() {
         if is_edited {
             (pause.until, pause.count) = (pause.until.min(now), 0);
@@ -81,6 +89,9 @@ fn age(record: &mut UpdateRecord, vpa: &Vpa, now: Timestamp) {
         pause.is_over = now >= pause.until;
     }
     record.pauses.retain(|_, pause| now.duration_since(pause.until).as_mins() < DAY_IN_MINUTES);
+    record.refuses_memory_alone &=
+        record.pauses.get(&Mishap::PodsRefused).is_some_and(|pause| !pause.is_over);
+    record.size_refused_at.take_if(|at| now.duration_since(*at) >= LONGEST_WAIT);
     record.proven.take_if(|proven| now.duration_since(*proven) >= LONGEST_WAIT);
 }
 
@@ -122,37 +133,6 @@ fn still_under_way(
     (down > 0 && now.duration_since(at) < LONGEST_WAIT).then_some(UnderWay { at, pods: pods.min(down) })
 }
 
-/// A ReplicaSet says in its status that its pods are refused, and other controllers in events.
-fn notice_refusals(updates: &mut Updates, cluster: &Cluster, sizer: &Sizer, now: Timestamp) {
-    let sets = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController]
-        .into_iter()
-        .flat_map(|it| cluster.workloads(it));
-    let standing = sets.filter_map(|set| Some((&set.id, set.refusal.as_ref()?, now)));
-    let reported = cluster.failed_creates().filter_map(|it| Some((&it.controller, &it.message, it.at?)));
-    for (controller, words, at) in
-        standing.chain(reported.filter(|(.., at)| now.duration_since(*at) < FRESH_REPORT))
-    {
-        let Some(pod) = next_pod(cluster, controller).filter(|_| may_concern_size(words)) else { continue };
-        let Some(vpa) = cluster.vpa_for(pod) else { continue };
-        let earlier = updates.vpas.get(&vpa.key).and_then(|record| record.pauses.get(&Mishap::PodsRefused));
-        let is_patched = sizer.size(pod).is_ok_and(|it| !sizing::changes(&it.written, &it.spec).is_empty());
-        if is_patched && earlier.is_none_or(|pause| at >= pause.until) {
-            let record = record_of(updates, vpa);
-            (record.trial, record.proven) = (None, None);
-            pause(record, Mishap::PodsRefused, words.clone(), now);
-        }
-    }
-}
-
-/// A pod like the next of a controller that lacks some.
-fn next_pod<'a>(cluster: &'a Cluster, controller: &Owner) -> Option<&'a Pod> {
-    let live = cluster.pods_of(controller).iter().filter(|pod| pod.is_live()).count();
-    let lacks_pods = cluster.workload(controller).is_none_or(|it| live < it.replicas as usize);
-    cluster.example_pod(controller).filter(|_| lacks_pods)
-}
-
 const DAY_IN_MINUTES: i64 = 24 * 60;
 /// After this, a pod that has not come back no longer holds others up.
 pub const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(1);
-/// A controller that keeps failing may report it only every five minutes.
-const FRESH_REPORT: SignedDuration = SignedDuration::from_mins(6);

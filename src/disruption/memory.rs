@@ -62,7 +62,7 @@ impl Memory {
             cluster.apply(Kind::Pod, Record::Pod(pod));
             true
         });
-        lessons::learn(&mut self.updates, &cluster, settings, now);
+        lessons::learn(&mut self.updates, published, &cluster, settings, now);
         self.immovable.retain(|_, (at, _)| now.duration_since(*at) < EVICTION_RETRY);
         self.updates.moving.retain_mut(|(owner, UnderWay { at, pods })| {
             *pods = Budget::new(&cluster, settings, owner, now).down().min(*pods);
@@ -182,7 +182,7 @@ fn refusal_of(action: &Action) -> Mishap {
 
 pub fn record_of<'a>(updates: &'a mut Updates, vpa: &Vpa) -> &'a mut UpdateRecord {
     let blank =
-        || UpdateRecord { uid: vpa.uid.clone(), generation: vpa.generation, ..UpdateRecord::default() };
+        || UpdateRecord { uid: vpa.uid.clone(), spec_hash: Some(vpa.spec_hash), ..UpdateRecord::default() };
     updates.vpas.entry(vpa.key.clone()).or_insert_with(blank)
 }
 

@@ -31,6 +31,7 @@ mod refusals;
 pub mod scale_down;
 #[cfg(test)]
 mod simulation;
+mod suspicions;
 #[cfg(test)]
 mod tests;
 mod turns;

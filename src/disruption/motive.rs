@@ -31,6 +31,7 @@ pub fn assess(
         restarts: pod.restarts.clone(),
         is_ready: pod.ready,
         is_young,
+        is_unsized: vpa.has_missed(pod),
     };
     scene.assessed.or(question, || weigh(scene, vpa, pod, next, sized, is_young))
 }
@@ -45,6 +46,7 @@ pub struct Question {
     restarts: Box<[Restart]>,
     is_ready: bool,
     is_young: bool,
+    is_unsized: bool,
 }
 
 fn weigh(
@@ -107,6 +109,11 @@ fn weigh(
         Some((Motive::Drifted { difference, min_age }, largest?))
             .filter(|_| difference >= threshold && !is_young)
     };
+    let missed_growth = || {
+        let growth: Vec<_> = helpful.iter().copied().filter(|change| change.to > change.from).collect();
+        Some((Motive::Unsized, *growth.first()?))
+            .filter(|_| vpa.has_missed(pod) && share(&growth) >= threshold)
+    };
     // Under `floor` a limit falls only together with its request.
     let lower_limit = || {
         limit_motive::off_policy(&changes, threshold).find(|(_, change)| {
@@ -115,8 +122,12 @@ fn weigh(
                 && !only_grows
         })
     };
-    let Some((motive, lead)) =
-        urgent.or_else(beyond_bounds).or_else(higher_limit).or_else(drifted).or_else(lower_limit)
+    let Some((motive, lead)) = urgent
+        .or_else(beyond_bounds)
+        .or_else(higher_limit)
+        .or_else(drifted)
+        .or_else(missed_growth)
+        .or_else(lower_limit)
     else {
         return Err(match request_caps().next_back() {
             _ if largest.is_some() && difference >= threshold => Hold::Young { difference, min_age },

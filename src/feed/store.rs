@@ -157,6 +157,10 @@ impl Store {
         self.cluster.send_modify(|cluster| cluster.set_privileged_accounts(accounts));
     }
 
+    pub fn set_probe_failure(&self, cause: Option<Name>) {
+        self.cluster.send_modify(|cluster| cluster.set_probe_failure(cause));
+    }
+
     pub fn set_blockages(&self, blockages: Option<BTreeMap<Key, Blockage>>) {
         self.cluster.send_modify(|cluster| cluster.set_blockages(blockages));
     }

@@ -17,7 +17,6 @@ pub struct FailedCreate {
 /// Whether the API server's words could be about a pod's size. A quota is left out because sizing
 /// keeps within it, and the rest of these have causes of their own.
 pub fn may_concern_size(refusal: &str) -> bool {
-    const VERDICTS: [&str; 3] = ["forbidden", "denied", "is invalid"];
     const OTHER_CAUSES: [&str; 9] = [
         "exceeded quota",
         "status unknown for quota",
@@ -32,6 +31,14 @@ pub fn may_concern_size(refusal: &str) -> bool {
     let says = |words: &&str| refusal.contains(words);
     VERDICTS.iter().any(says) && !OTHER_CAUSES.iter().any(says)
 }
+
+/// The start of a refusal's cause, without the pod's name, which differs from one try to the next.
+pub fn policy_words(refusal: &str) -> &str {
+    let cause = &refusal[VERDICTS.iter().filter_map(|verdict| refusal.find(verdict)).min().unwrap_or(0)..];
+    &cause[..cause.floor_char_boundary(300)]
+}
+
+const VERDICTS: [&str; 3] = ["forbidden", "denied", "is invalid"];
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -67,7 +67,7 @@ impl<K: Into<Name>, V: Into<Name>> FromIterator<(K, V)> for Labels {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations(Labels);
 
-const READ_PREFIXES: [&str; 15] = [
+const READ_PREFIXES: [&str; 16] = [
     "karpenter.sh/do-not-",
     "descheduler.alpha.kubernetes.io/prefer-no-eviction",
     "delay-deletion.cluster-autoscaler.kubernetes.io/",
@@ -78,6 +78,7 @@ const READ_PREFIXES: [&str; 15] = [
     "volume.beta.kubernetes.io/storage-class",
     "storage.alpha.kubernetes.io/migrated-plugins",
     "vpaUpdates",
+    "vpaObservedContainers",
     "vpa-post-processor.kubernetes.io/",
     "plimsoll.dev/",
     "vpaCpuStartupBoost/",

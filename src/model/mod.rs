@@ -45,7 +45,7 @@ pub use amounts::Amounts;
 pub use cluster_autoscaler::AutoscalerStatus;
 pub use config_map::ConfigMap;
 pub use container_status::{Restart, RunState};
-pub use failed_create::{FailedCreate, may_concern_size};
+pub use failed_create::{FailedCreate, may_concern_size, policy_words};
 pub use group::{BrokenGroup, Declared, GroupFailure, GroupOptions, Instance, NodeGroup, NodeGroups};
 pub use hpa::Hpa;
 pub use kill::{InitContainerKill, Kill, PressureEviction};
@@ -74,7 +74,7 @@ pub use storage::{
 };
 pub use text::{counted, is_dns_label, joined, printable, root_cause, rough_duration, shortened};
 pub use topology::{PodFilter, PodTerm, Spread};
-pub use updates::{Demand, Mishap, Pause, Trial, UnderWay, UpdateRecord, Updates};
+pub use updates::{Demand, Mishap, Pause, Suspicion, Trial, UnderWay, UpdateRecord, Updates};
 pub use upstream::{Component, Flag, Lease, UpstreamProgram};
 pub use volume::{Disk, Migration, Volume};
 pub use webhook::WebhookConfiguration;

@@ -58,6 +58,8 @@ pub enum Phase {
 impl Pod {
     /// Upstream's annotation on a pod that admission has sized.
     pub const SIZED_AT_ADMISSION: &str = "vpaUpdates";
+    /// Upstream's annotation on a pod that admission has sized, or has found at the right size.
+    pub const SEEN_AT_ADMISSION: &str = "vpaObservedContainers";
 
     pub fn is_finished(&self) -> bool {
         matches!(self.phase, Phase::Succeeded | Phase::Failed)

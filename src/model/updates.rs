@@ -22,9 +22,18 @@ pub struct Updates {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct UpdateRecord {
-    /// The VPA that this is about. An edit ends its pauses.
+    /// The VPA that this is about.
     pub uid: Name,
-    pub generation: i64,
+    /// An edit of the VPA's spec ends its pauses.
+    pub spec_hash: Option<u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub suspicions: Vec<Suspicion>,
+    /// When plimsoll's size was last shown to be why pods were refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub size_refused_at: Option<Timestamp>,
+    /// During the pause for refused pods, even a pod with only its memory sized was refused.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub refuses_memory_alone: bool,
     /// One that is over stays for a while, so that the next is longer.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub pauses: BTreeMap<Mishap, Pause>,
@@ -64,6 +73,21 @@ pub struct Pause {
     pub pod: Option<Name>,
 }
 
+/// The API server refuses a controller's pods, and plimsoll's size may be why.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Suspicion {
+    pub controller: Owner,
+    /// Of a StatefulSet's or a DaemonSet's template.
+    pub revision: Option<Name>,
+    /// The API server's words.
+    pub words: Name,
+    pub since: Timestamp,
+    /// When admission began to leave the controller's pods as written.
+    pub published: Option<Timestamp>,
+    /// When a pod was refused as written too, so that sizing went on.
+    pub cleared: Option<Timestamp>,
+}
+
 /// Evictions whose outcome is not known yet. They were meant to change this request or limit.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Trial {
@@ -101,6 +125,10 @@ impl Updates {
         self.vpas.get(vpa)?.pauses.get(&mishap).filter(|pause| !pause.is_over)
     }
 
+    pub fn suspicion(&self, vpa: &Key, controller: &Owner) -> Option<&Suspicion> {
+        self.vpas.get(vpa)?.suspicions.iter().find(|suspicion| suspicion.controller == *controller)
+    }
+
     pub fn demands(&self) -> impl Iterator<Item = (&Key, &Demand)> {
         self.vpas.iter().filter_map(|(vpa, record)| Some((vpa, record.demand.as_ref()?)))
     }
@@ -117,7 +145,8 @@ impl Updates {
         let mut records: Vec<_> = self.vpas.iter().collect();
         records.sort_by_key(|(vpa, record)| {
             (
-                self.pause(vpa, Mishap::PodsRefused).is_none(),
+                self.pause(vpa, Mishap::PodsRefused).is_none()
+                    && record.suspicions.iter().all(|suspicion| suspicion.cleared.is_some()),
                 record.demand.is_none(),
                 record.under_way.is_none(),
             )

@@ -125,6 +125,11 @@ impl Workload {
         self.is_unseen || (self.is_behind && (self.id.kind != OwnerKind::StatefulSet || is_borne_out()))
     }
 
+    /// Names a StatefulSet's or a DaemonSet's current template.
+    pub fn revision(&self) -> Option<&Name> {
+        self.revision.as_ref().map(|(_, revision)| revision)
+    }
+
     /// Whether this pod's replacement would come from another template.
     pub fn has_outgrown(&self, pod: &Pod) -> bool {
         let differs = |(key, value): &(&str, Name)| pod.labels.value(key).is_some_and(|it| it != value);

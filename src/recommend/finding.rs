@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     api::{Condition, Vpa},
-    cluster::Blockage,
+    cluster::{Blockage, WebhookFault},
     config::Period,
     model::{InitContainerKill, Name, Owner, OwnerKind, Resource, counted, joined, rough_duration},
 };
@@ -48,6 +48,7 @@ pub enum Finding {
         is_overridden: bool,
     },
     UpdateBlocked(Blockage),
+    Webhook(WebhookFault),
 }
 
 impl Finding {
@@ -66,6 +67,7 @@ impl Finding {
             Self::Overlap(_) => "AnotherVpaGoverns",
             Self::NoSamples(_) => "NoSamples",
             Self::UpdateBlocked(blockage) => blockage.reason,
+            Self::Webhook(fault) => fault.label(),
             Self::MetricsUnavailable(_) => "MetricsUnavailable",
             Self::NoRecentSample { .. } => "NoRecentSample",
             Self::InitContainerKilled(_) => "InitContainerOomKilled",
@@ -94,6 +96,7 @@ impl Finding {
             Self::InitContainerKilled(_) => Some(INIT_CONTAINER_KILLED),
             Self::Overlap(_) => Some(Condition::OVERLAP),
             Self::UpdateBlocked(_) => Some(Condition::UPDATE_BLOCKED),
+            Self::Webhook(_) => Some(WEBHOOK_UNREACHABLE),
             Self::NothingControlled | Self::NoSamples(_) => None,
         }
     }
@@ -156,6 +159,7 @@ impl fmt::Display for Finding {
                 f.write_str("; no pod shrinks until samples are recent. Check `kubectl top pod`")
             }
             Self::InitContainerKilled(kill) => kill.fmt(f),
+            Self::Webhook(fault) => write!(f, "new pods are not sized: {fault}"),
             Self::ShortHistory { only: Some(resource), have, need, .. } => write!(
                 f,
                 "{} of {resource} history, less than recommender.minHistory ({need}); until then {resource} grows but does not shrink",
@@ -230,7 +234,8 @@ pub fn conditions(
 
 const INIT_CONTAINER_KILLED: &str = "InitContainerOomKilled";
 const HPA_CONFLICT: &str = "HpaConflict";
-const OURS: [&str; 12] = [
+const WEBHOOK_UNREACHABLE: &str = "WebhookUnreachable";
+const OURS: [&str; 13] = [
     // Old releases of upstream leave it behind.
     "ConfigDeprecated",
     HPA_CONFLICT,
@@ -244,4 +249,5 @@ const OURS: [&str; 12] = [
     Condition::LOW_CONFIDENCE,
     Condition::METRICS_UNAVAILABLE,
     INIT_CONTAINER_KILLED,
+    WEBHOOK_UNREACHABLE,
 ];

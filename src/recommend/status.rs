@@ -59,6 +59,9 @@ impl Histories {
             cluster.blockages().and_then(|all| all.get(&vpa.key)).cloned().map(Finding::UpdateBlocked),
         );
 
+        let sized_pod = pods().next().filter(|_| vpa.acts() && vpa.key.namespace != *cluster.own_namespace());
+        findings.extend(sized_pod.and_then(|pod| cluster.webhook_fault(pod)).map(Finding::Webhook));
+
         let provided = !recommendations.is_empty();
         let mut status = VpaStatus {
             recommendation: provided.then_some(Recommendation { container_recommendations: recommendations }),

@@ -44,6 +44,7 @@ pub enum Source {
     OomKill,
     RestartLoop,
     KillBound,
+    PodsRefused,
     LimitRange {
         name: Name,
         scope: Scope,
@@ -122,6 +123,7 @@ impl Source {
             Self::OomKill => "OomKill",
             Self::RestartLoop => "RestartLoop",
             Self::KillBound => "OomKillBound",
+            Self::PodsRefused => "PodsRefused",
             Self::LimitRange { .. } => "LimitRange",
             Self::PodLevel { .. } => "PodLevelResources",
             Self::QuotaFree { .. } | Self::QuotaShare { .. } | Self::QuotaScope { .. } => "ResourceQuota",
@@ -175,6 +177,9 @@ impl fmt::Display for Source {
                 f,
                 "OOM kills raise memory to at most {KILL_GROWTH_FACTOR} times the written size (set maxAllowed to allow more)"
             ),
+            Self::PodsRefused => {
+                f.write_str("a policy has refused the sized pods, so only memory is sized, to end the OOM kills")
+            }
             Self::LimitRange { name, scope, rule, bound } => {
                 let rule = match rule {
                     RangeRule::Min => "min",

@@ -43,8 +43,8 @@ use crate::{
     cluster::{Cluster, Kind, Originals},
     config::Settings,
     model::{
-        Field, LimitRange, Mishap, Name, Owner, PerResource, Pod, PodSpec, Quantity, Resource, ResourceName,
-        ResourceQuota,
+        Container, Field, LimitRange, Mishap, Name, Owner, PerResource, Pod, PodSpec, Quantity, Resource,
+        ResourceName, ResourceQuota,
     },
 };
 
@@ -135,7 +135,8 @@ impl<'a> Sizer<'a> {
 
     /// The spec that a pod would be admitted with, sized or not.
     pub fn admitted_spec(&self, pod: &Pod) -> Arc<PodSpec> {
-        self.size(pod).map_or_else(|_| Arc::new(self.written(pod)), |sized| sized.spec)
+        let sized = self.size(pod).ok().filter(|_| self.cluster.webhook_skips(pod).is_none());
+        sized.map_or_else(|| Arc::new(self.written(pod)), |sized| sized.spec)
     }
 
     /// As [`Self::size`], under a VPA whose status the cache may not hold yet.
@@ -149,6 +150,12 @@ impl<'a> Sizer<'a> {
             } else {
                 Untouched::NoRecommendation
             });
+        }
+
+        if !self.is_in_place && self.cluster.updates().pause(&vpa.key, Mishap::PodsRefused).is_some() {
+            let caps =
+                take_back(&mut written.clone(), &written, Resource::Cpu, &cases.cpu, &Source::PodsRefused);
+            (cases.cpu.wishes, cases.cpu.policy_caps) = (Vec::new(), caps);
         }
 
         // Quotas and nodes limit growth only, so it takes a first size to see whether they matter.
@@ -173,11 +180,7 @@ impl<'a> Sizer<'a> {
         let boosted = boosted.map(|wish| wish.index).collect();
         let mut caps = [caps.cpu, caps.memory].concat();
         caps.sort_by(|a, b| a.container.cmp(&b.container));
-        let mut least_limits: Vec<_> = written
-            .containers
-            .iter()
-            .map(|container| PerResource::from_fn(|resource| container.limit(resource).unwrap_or(0)))
-            .collect();
+        let mut least_limits = limits_of(&written);
         for resource in Resource::ALL {
             for wish in
                 cases[resource].wishes.iter().filter(|wish| matches!(wish.limit, Limit::Follows { .. }))
@@ -241,12 +244,28 @@ impl<'a> Sizer<'a> {
             Err(Untouched::NamespaceExcluded)
         } else if !vpa.acts() {
             Err(Untouched::ModeOff)
-        } else if let Some(pause) = self.cluster.updates().pause(&vpa.key, Mishap::PodsRefused) {
-            Err(Untouched::PodsRefused(pause.clone()))
+        } else if let Some(cause) = self.untouched_after_refusal(vpa, pod) {
+            Err(cause)
         } else if let Some((kind, key, _)) = unreadable.next() {
             Err(Untouched::UnreadableRule(kind, key.name.clone()))
         } else {
             Ok(())
+        }
+    }
+
+    /// A policy that refuses new pods says nothing about resizes. A workload that is being OOM-killed
+    /// still gets its memory, unless that alone is refused too.
+    fn untouched_after_refusal(&self, vpa: &Vpa, pod: &Pod) -> Option<Untouched> {
+        let updates = self.cluster.updates();
+        let record = updates.vpas.get(&vpa.key).filter(|_| !self.is_in_place)?;
+        let suspicion =
+            pod.controller.as_ref().and_then(|controller| updates.suspicion(&vpa.key, controller));
+        let gets_memory = vpa.limit_evidence.has_kill() && !record.refuses_memory_alone;
+        match updates.pause(&vpa.key, Mishap::PodsRefused) {
+            Some(pause) if !gets_memory => Some(Untouched::PodsRefused(pause.clone())),
+            _ => suspicion
+                .filter(|it| it.cleared.is_none())
+                .map(|it| Untouched::TryingAsWritten(it.words.clone())),
         }
     }
 
@@ -320,6 +339,11 @@ impl<'a> Sizer<'a> {
 }
 
 impl Sized {
+    pub fn as_written(written: PodSpec) -> Self {
+        let (least_limits, spec) = (limits_of(&written), Arc::new(written));
+        Self { written: spec.clone(), spec, caps: Vec::new(), boosted: Vec::new(), least_limits }
+    }
+
     /// The record that goes on the pod as it is admitted.
     pub fn originals(&self) -> Originals {
         let mut record = originals(&changes(&self.written, &self.spec));
@@ -347,6 +371,12 @@ impl Case {
             self.rules.totals.sort_by_key(|(_, bound)| bound.millis);
         }
     }
+}
+
+fn limits_of(spec: &PodSpec) -> Vec<PerResource<i64>> {
+    let limits =
+        |container: &Container| PerResource::from_fn(|resource| container.limit(resource).unwrap_or(0));
+    spec.containers.iter().map(limits).collect()
 }
 
 fn solve(written: &PodSpec, cases: &PerResource<Case>) -> (PodSpec, PerResource<Vec<Cap>>) {

@@ -17,6 +17,8 @@ pub enum Untouched {
     UnreadableRule(Kind, Name),
     NoValidSize(Source),
     PodsRefused(Pause),
+    /// With the words of the refusal whose cause this is to show.
+    TryingAsWritten(Name),
 }
 
 impl Untouched {
@@ -30,6 +32,7 @@ impl Untouched {
             Self::UnreadableRule(..) => "UnreadableRule",
             Self::NoValidSize(_) => "NoValidSize",
             Self::PodsRefused(_) => "PodsRefused",
+            Self::TryingAsWritten(_) => "TryingAsWritten",
         }
     }
 }
@@ -42,16 +45,21 @@ impl fmt::Display for Untouched {
             Self::NamespaceExcluded => f.write_str("the setting namespaces leaves this namespace out"),
             Self::ModeOff => f.write_str("updateMode is Off"),
             Self::NoRecommendation => {
-                f.write_str("the VPA has no recommendation for anything that it controls in the pod")
+                f.write_str("there is no recommendation yet for any of the pod's containers")
             }
             Self::UnreadableRule(kind, name) => {
                 write!(f, "{kind} {name} cannot be read, so no size is sure to be admitted")
             }
             Self::PodsRefused(Pause { until, evidence, .. }) => write!(
                 f,
-                "the API server refused the workload's pods after plimsoll had sized them, so they are left as \
-                 written until {until:.0} or an edit of the VPA's spec; keep the VPA within the policy by minAllowed \
+                "the API server refused the workload's pods as plimsoll had sized them and not as written, so new pods \
+                 are left as written until {until:.0} or an edit of the VPA's spec; keep the VPA within the policy by minAllowed \
                  and maxAllowed. The refusal: {evidence}"
+            ),
+            Self::TryingAsWritten(words) => write!(
+                f,
+                "the API server refuses the workload's pods, so the next is left as written, to see whether \
+                 its size is the cause. The refusal: {words}"
             ),
             Self::NoValidSize(source) => {
                 write!(f, "the API server would refuse the pod, sized or not: {source}")

@@ -65,30 +65,42 @@ fn beside_upstream_nothing_is_written_and_when_it_goes_its_last_checkpoint_is_ta
     assert_eq!(daemon.metric("plimsoll_upstream_active"), 0.0);
 }
 
-#[test]
-fn an_old_crd_without_a_status_subresource_serves_and_causes_no_repeated_writes() {
-    let bed = Testbed::new();
+/// Takes the status subresource out of the VPA's CRD.
+pub fn use_an_old_crd(bed: &Testbed, keeps_observed_generation: bool) {
     let path =
         "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/verticalpodautoscalers.autoscaling.k8s.io";
     let mut versions = bed.api.get(path)["spec"]["versions"].take();
     versions[0]["subresources"] = json!({});
-    let status = &mut versions[0]["schema"]["openAPIV3Schema"]["properties"]["status"]["properties"];
-    status.as_object_mut().unwrap().remove("observedGeneration").unwrap();
-    let autoscaler = vpa("web", "Off");
-    bed.create(&autoscaler);
+    if !keeps_observed_generation {
+        let status = &mut versions[0]["schema"]["openAPIV3Schema"]["properties"]["status"]["properties"];
+        status.as_object_mut().unwrap().remove("observedGeneration").unwrap();
+    }
+    let canary = vpa("canary", "Off");
+    bed.create(&canary);
     bed.api.patch(path, json!({"spec": {"versions": versions}}));
     // The API server answers 503 for a moment as it takes up the changed CRD.
     wait_until("the answer for the subresource", Some(404), || {
-        bed.api.try_get(&format!("{}/status", autoscaler.path())).err().map(|it| it.code)
+        bed.api.try_get(&format!("{}/status", canary.path())).err().map(|it| it.code)
     });
+    bed.api.delete(&canary.path());
+}
 
-    bed.configure("recommender: {interval: 1s}");
-    bed.create(&deployment("web", 1, "100m", "50Mi").using("5m", "40Mi"));
-    let daemon = bed.start_daemon();
-    bed.wait_for_condition("web", "RecommendationProvided", "True");
-    daemon.wait_for_passes("recommender", 1);
-    let writes = daemon.metric("plimsoll_status_writes_total");
-    daemon.wait_for_passes("recommender", 2);
-    assert_eq!(daemon.metric("plimsoll_status_writes_total"), writes);
-    assert!(bed.vpa("web")["status"]["observedGeneration"].is_null());
+#[test]
+fn an_old_crd_without_a_status_subresource_serves_and_causes_no_repeated_writes() {
+    for keeps_observed_generation in [false, true] {
+        let bed = Testbed::new();
+        use_an_old_crd(&bed, keeps_observed_generation);
+        bed.configure("recommender: {interval: 1s}");
+        bed.create(&vpa("web", "Off"));
+        bed.create(&deployment("web", 1, "100m", "50Mi").using("5m", "40Mi"));
+        let daemon = bed.start_daemon();
+        bed.wait_for_condition("web", "RecommendationProvided", "True");
+        daemon.wait_for_passes("recommender", 1);
+        let writes = daemon.metric("plimsoll_status_writes_total");
+        daemon.wait_for_passes("recommender", 2);
+        assert_eq!(daemon.metric("plimsoll_status_writes_total"), writes);
+        let web = bed.vpa("web");
+        let expected = if keeps_observed_generation { &web["metadata"]["generation"] } else { &json!(null) };
+        assert_eq!(&web["status"]["observedGeneration"], expected);
+    }
 }

@@ -43,12 +43,12 @@ spec:
             summary: "plimsoll sees cluster-autoscaler, so it adds and removes no node."
             description: Its log and plimsoll plan say what it has seen.
         - alert: PlimsollWebhookBroken
-          expr: max(plimsoll_webhook_registered) == 0 or sum(plimsoll_updater_pods{reason="WebhookUnreachable"}) > 0
+          expr: max(plimsoll_webhook_registered) == 0 or min(plimsoll_webhook_reachable) == 0
           for: 5m
           labels: {severity: critical}
           annotations:
             summary: "The API server does not reach the webhook, so new pods are not sized."
-            description: Check the MutatingWebhookConfiguration plimsoll and its Service.
+            description: Check the MutatingWebhookConfiguration plimsoll, its Service, and any firewall before the webhook's port.
         - alert: PlimsollCertificateExpiring
           expr: min(plimsoll_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
           for: 1h
@@ -92,7 +92,7 @@ spec:
             summary: "The VPA {{ $labels.vpa_namespace }}/{{ $labels.vpa_name }} has the condition {{ $labels.condition }} ({{ $labels.reason }})."
             description: kubectl describe vpa says what to change.
         - alert: VpaUpdateBlocked
-          expr: plimsoll_vpa_condition{condition="UpdateBlocked", reason=~"PodsRefused|CameBackUnchanged|NoPlace|NoNodeCanCome|QuotaFull|EvictionRefused|ResizeRefused|Capped|ContainerDown|ResizeDidNotHelp|InitContainerOomKilled"}
+          expr: plimsoll_vpa_condition{condition="UpdateBlocked", reason=~"PodsRefused|ReplacementRefused|WebhookUnreachable|CameBackUnchanged|NoPlace|NoNodeCanCome|QuotaFull|EvictionRefused|ResizeRefused|Capped|ContainerDown|ResizeDidNotHelp|InitContainerOomKilled"}
           for: 30m
           labels: {severity: warning}
           annotations:

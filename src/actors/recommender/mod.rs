@@ -5,6 +5,7 @@
 
 pub mod backfills;
 mod checkpoints;
+mod sampler;
 mod statuses;
 
 use std::{
@@ -21,16 +22,16 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use self::{backfills::Backfills, checkpoints::Checkpoints};
+use self::{backfills::Backfills, checkpoints::Checkpoints, sampler::Sampler};
 use super::{Context, Term, decide, record_pass};
 use crate::{
     api::{Condition, Vpa},
     cluster::Cluster,
     config::{RecommenderSettings, Settings},
-    model::Key,
+    model::{Key, PodUsage},
     recommend::{Freshness, Histories},
     sizing::Sizer,
-    usage::{self, Reading},
+    usage::Reading,
 };
 
 struct Recommender {
@@ -40,10 +41,12 @@ struct Recommender {
     /// The VPAs that were ours when their checkpoints were read, and have been since.
     loaded_for: BTreeSet<Key>,
     backfills: Backfills,
-    last_full_pass: Option<Instant>,
-    last_early_reading: Option<Instant>,
+    /// When usage was last asked for. A full pass follows the answer.
+    last_reading: Option<Instant>,
+    sampler: Sampler,
     /// That of the last full pass, kept for its failures.
     reading: Reading,
+    has_read_all: bool,
     /// The counts of the cache's journals at the last pass.
     kills_seen: u64,
     stirs_seen: u64,
@@ -60,16 +63,17 @@ pub async fn run(context: Term, histories: Arc<Mutex<Histories>>) {
         checkpoints: None,
         loaded_for: BTreeSet::new(),
         backfills: Backfills::default(),
-        last_full_pass: None,
-        last_early_reading: None,
+        last_reading: None,
+        sampler: Sampler::default(),
         reading: Reading::default(),
+        has_read_all: false,
         kills_seen: 0,
         stirs_seen: 0,
         unsettled: BTreeSet::new(),
         is_standing_by: false,
     };
     while let Some(settings) =
-        context.next_pass(this.last_full_pass, |it| it.recommender.interval, this.news()).await
+        context.next_pass(this.last_reading, |it| it.recommender.interval, this.news()).await
     {
         let histories = &mut histories.lock().await;
         context.stopping.run_until_cancelled(this.pass(&settings, histories)).await;
@@ -98,6 +102,7 @@ impl Recommender {
         tokio::select! {
             _ = self.context.store.when(has_news) => {}
             () = self.backfills.until_one_finishes() => {}
+            () = self.sampler.until_one_finishes() => {}
             () = second_look => {}
         }
         // A storm of news then costs a pass a second.
@@ -110,17 +115,28 @@ impl Recommender {
             return self.load(settings, histories).await;
         }
         let (began, interval) = (Instant::now(), settings.recommender.interval.duration());
-        let is_full = self.last_full_pass.is_none_or(|last| began >= last + interval);
+        if self.last_reading.is_none_or(|last| began >= last + interval) {
+            self.last_reading = Some(began);
+            self.sampler.read_all(&self.context, settings).await;
+        }
         let mut stirred = mem::take(&mut self.unsettled);
         let cluster = self.context.store.snapshot();
         stirred.extend(cluster.stirred_vpas().since(self.stirs_seen).cloned());
         self.stirs_seen = cluster.stirred_vpas().count();
-        let samples = if is_full {
-            self.read_all(&cluster, settings, began).await;
-            mem::take(&mut self.reading.samples)
-        } else {
-            self.read_early(&cluster, settings, histories, &stirred).await.samples
-        };
+        let reading = self.sampler.collect_all().await;
+        let is_full = reading.is_some();
+        let mut samples = reading.map(|reading| self.take_samples(reading)).unwrap_or_default();
+        if !is_full && self.has_read_all {
+            let now = Timestamp::now();
+            let awaits_sample = |key: &&Key| {
+                let vpa = cluster.vpa(key).filter(|vpa| settings.recommends_for(vpa));
+                vpa.is_some_and(|vpa| histories.awaits_first_sample(&cluster, vpa, now))
+            };
+            let waiting = stirred.iter().filter(awaits_sample).cloned().collect();
+            self.sampler.read_early(&self.context, cluster.clone(), settings, waiting).await;
+        }
+        drop(cluster);
+        samples.extend(self.sampler.collect_early().await);
 
         let cluster = self.context.store.snapshot();
         let unread =
@@ -128,7 +144,9 @@ impl Recommender {
         let now = Timestamp::now();
         let changed = decide(if is_full { "recommender" } else { "recommender_news" }, || {
             // Kills come first, while the peaks of pods that have just gone are still known.
-            stirred.extend(histories.observe_kills(&cluster, settings, self.kills_seen, now));
+            let killed =
+                BTreeSet::from_iter(histories.observe_kills(&cluster, settings, self.kills_seen, now));
+            stirred.extend(killed.iter().cloned());
             self.kills_seen = cluster.kills().count();
             histories.observe(&cluster, settings, &samples, now);
             stirred.extend(self.backfills.collect(settings, histories, now));
@@ -138,7 +156,9 @@ impl Recommender {
                 self.count_sampled_pods(&cluster, settings, histories, now);
                 cluster.vpas().collect()
             } else {
-                stirred.iter().filter_map(|vpa| cluster.vpa(vpa)).collect()
+                let vpas = stirred.iter().filter_map(|vpa| cluster.vpa(vpa));
+                // Before the first samples, a status would say that there are none. Only a kill cannot wait.
+                vpas.filter(|vpa| self.has_read_all || killed.contains(&vpa.key)).collect()
             };
             vpas.retain(|vpa| !unread.contains(&vpa.key));
             self.review(&cluster, settings, histories, &vpas, now)
@@ -222,7 +242,7 @@ impl Recommender {
             (false, Some(upstream)) => tracing::warn!("{upstream}"),
             (true, None) => {
                 tracing::info!("the upstream VPA has gone; taking over");
-                (self.checkpoints, self.last_full_pass) = (None, None);
+                (self.checkpoints, self.last_reading) = (None, None);
             }
             _ => {}
         }
@@ -271,42 +291,15 @@ impl Recommender {
         newcomers
     }
 
-    async fn read_all(&mut self, cluster: &Cluster, settings: &Settings, now: Instant) {
-        self.last_full_pass = Some(now);
-        self.reading = usage::read(&self.context.client, cluster, settings, None).await;
+    /// Keeps the reading for its failures.
+    fn take_samples(&mut self, reading: Reading) -> Vec<PodUsage> {
+        (self.reading, self.has_read_all) = (reading, true);
         let failure = self.reading.failure();
         failure.inspect(|cause| tracing::warn!("{cause}"));
         self.context.gauges.set("plimsoll_metrics_api_up", failure.is_none());
         let is_error = if failure.is_some() { "true" } else { "false" };
         metrics::counter!("vpa_recommender_metric_server_responses", "is_error" => is_error).increment(1);
-    }
-
-    /// Samples only the VPAs that have none yet, so that all others keep their even pace.
-    async fn read_early(
-        &mut self,
-        cluster: &Cluster,
-        settings: &Settings,
-        histories: &Histories,
-        stirred: &BTreeSet<Key>,
-    ) -> Reading {
-        let now = Timestamp::now();
-        let vpas =
-            stirred.iter().filter_map(|vpa| cluster.vpa(vpa)).filter(|vpa| settings.recommends_for(vpa));
-        let waiting: BTreeSet<_> =
-            vpas.filter(|vpa| histories.awaits_first_sample(cluster, vpa, now)).map(|vpa| &vpa.key).collect();
-        if waiting.is_empty() || self.last_early_reading.is_some_and(|last| last.elapsed() < SECOND_LOOK) {
-            return Reading::default();
-        }
-        self.last_early_reading = Some(Instant::now());
-        let namespaces: BTreeSet<_> = waiting.iter().map(|vpa| vpa.namespace.clone()).collect();
-        let namespaces = namespaces.into_iter().take(MOST_EARLY_READS).collect();
-        let mut reading = usage::read(&self.context.client, cluster, settings, Some(&namespaces)).await;
-        reading.samples.retain(|sample| {
-            cluster
-                .pod(&sample.pod)
-                .is_some_and(|pod| cluster.vpas_claiming(pod).any(|vpa| waiting.contains(&vpa.key)))
-        });
-        reading
+        mem::take(&mut self.reading.samples)
     }
 }
 
@@ -338,5 +331,3 @@ fn paced<T>(
 }
 
 const SECOND_LOOK: Duration = Duration::from_secs(4);
-/// Namespaces at a time. The rest wait for their turn or for the next full pass.
-const MOST_EARLY_READS: usize = 16;

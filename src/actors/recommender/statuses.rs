@@ -14,7 +14,7 @@ use serde_json::{
 use super::paced;
 use crate::{
     actors::Context,
-    api::{LimitEvidence, Vpa},
+    api::{LimitEvidence, Vpa, VpaStatus},
     config::{RecommenderSettings, Settings},
     feed::Failure,
     model::{Key, Name, Object},
@@ -83,20 +83,26 @@ async fn write(context: &Context, write: Write) -> Result<(), Failure> {
         }
     }
     let Some(status) = status else { return outcome };
-    let patch = Patch::Merge(StatusPatch { metadata: json!({"resourceVersion": resource_version}), status });
+    let metadata = json!({"resourceVersion": resource_version});
+    let patch = Patch::Merge(StatusPatch { metadata: &metadata, status: &status });
     let written = match send(vpas.patch_subresource("status", &name, &PatchParams::default(), &patch)?).await
     {
-        // Before 1.0, upstream's CRD had no status subresource.
-        Err(failure) if failure.is(404) => send(vpas.patch(&name, &PatchParams::default(), &patch)?).await,
+        // Before 1.0, upstream's CRD had no status subresource, and this write itself raises the generation.
+        Err(failure) if failure.is(404) => {
+            let mut status: VpaStatus = serde_json::from_str(status.get())?;
+            status.observed_generation = status.observed_generation.map(|seen| seen.saturating_add(1));
+            let patch = Patch::Merge(json!({"metadata": metadata, "status": status}));
+            send(vpas.patch(&name, &PatchParams::default(), &patch)?).await
+        }
         written => written,
     };
     written.and(outcome)
 }
 
 #[derive(Debug, Serialize)]
-struct StatusPatch {
-    metadata: serde_json::Value,
-    status: Box<RawValue>,
+struct StatusPatch<'a> {
+    metadata: &'a serde_json::Value,
+    status: &'a RawValue,
 }
 
 const SUPERSEDED: &str = "superseded";

@@ -2,7 +2,7 @@
 
 mod calls;
 mod drains;
-pub mod facts;
+mod measurements;
 mod pace;
 mod reports;
 mod rescues;
@@ -11,13 +11,18 @@ use std::{collections::BTreeSet, future, time::Duration};
 
 use jiff::Timestamp;
 use tokio::{
-    sync::watch,
     task::block_in_place,
     time::{Instant, sleep},
 };
 
+pub use self::measurements::Measurements;
 use self::{pace::Bucket, reports::Reports, rescues::Rescues};
-use super::{Term, decide, eviction::evict, record_pass, state};
+use super::{
+    Term, decide,
+    eviction::evict,
+    probe::{Registration, probe},
+    record_pass, state,
+};
 use crate::{
     cluster::{Cluster, Kind},
     config::Settings,
@@ -28,8 +33,8 @@ use crate::{
 
 struct Updater {
     context: Term,
-    /// What keeps the webhook from being registered.
-    registration: watch::Receiver<Result<(), String>>,
+    registration: Registration,
+    measurements: Measurements,
     memory: Memory,
     resizing: Option<(ResizeSupport, Instant)>,
     evictions: Bucket,
@@ -44,11 +49,12 @@ struct Updater {
     leading_since: Timestamp,
 }
 
-pub async fn run(context: Term, registration: watch::Receiver<Result<(), String>>) {
+pub async fn run(context: Term, registration: Registration) {
     let mut updater = Updater {
         memory: Memory::recall(&context.store.snapshot()),
         context: context.clone(),
         registration,
+        measurements: Measurements::default(),
         resizing: None,
         evictions: Bucket::default(),
         resizes: Bucket::default(),
@@ -64,7 +70,9 @@ pub async fn run(context: Term, registration: watch::Receiver<Result<(), String>
     while let Some(settings) = context.next_pass(Some(last), |it| it.updater.interval, updater.wake()).await {
         let began = Instant::now();
         let is_due = began >= last + settings.updater.interval.duration();
-        let is_waiting = updater.next_token.is_some() || updater.memory.updates.demands().next().is_some();
+        let is_waiting = updater.next_token.is_some()
+            || updater.measurements.0.is_finished()
+            || updater.memory.updates.demands().next().is_some();
         if is_due {
             last = began;
         }
@@ -87,9 +95,14 @@ impl Updater {
             self.context.store.when(|cluster| cluster.updater_news() > self.news_seen).await;
             sleep(QUIET_SPELL).await;
         };
+        let measured = async {
+            self.measurements.0.until_finished().await;
+            sleep(QUIET_SPELL).await;
+        };
         tokio::select! {
             () = token => {}
             () = news => {}
+            () = measured => {}
             () = self.rescues.until_due(&self.context.store) => {}
         }
     }
@@ -162,7 +175,8 @@ impl Updater {
                     (cluster, verdicts)
                 });
             if facts.memory_in_use.is_none()
-                && let Some(samples) = facts::usage(&self.context, &cluster, settings, &verdicts).await
+                && let Some(samples) =
+                    self.measurements.needed_by(&self.context, &cluster, settings, &verdicts).await
             {
                 facts.measure(&samples, Timestamp::now());
                 continue;
@@ -177,7 +191,7 @@ impl Updater {
                 |it: &Verdict| it.decision.as_ref().map_or_else(Hold::is_demand, |it| it.patch().is_none());
             if !is_probed && verdicts.iter().any(needs_webhook) {
                 let began = Instant::now();
-                facts.webhook = self.probe_webhook(&cluster).await;
+                facts.webhook = probe(&self.context, &self.registration).await;
                 is_probed = true;
                 if facts.webhook.is_err() || began.elapsed() > QUIET_SPELL {
                     continue;
@@ -189,13 +203,6 @@ impl Updater {
 
     async fn rule_out_a_hang(&self) -> Result<bool, FeedState> {
         self.context.store.rule_out_a_hang(Kind::CORE).await
-    }
-
-    async fn probe_webhook(&self, cluster: &Cluster) -> Result<(), String> {
-        let registration = self.registration.borrow().clone();
-        facts::probe(&self.context, cluster.own_namespace())
-            .await
-            .map_err(|cause| registration.err().unwrap_or(cause))
     }
 
     /// An upgrade can change the answer. If there is none the last stands, or else the best case:

@@ -13,7 +13,7 @@ use crate::{
 };
 
 const UPDATES: &str = Pod::SIZED_AT_ADMISSION;
-const OBSERVED_CONTAINERS: &str = "vpaObservedContainers";
+const OBSERVED_CONTAINERS: &str = Pod::SEEN_AT_ADMISSION;
 /// A pod's annotations may total 256 KiB, and ours must never be why it is refused.
 const ROOM_FOR_ANNOTATIONS: usize = 256 << 10;
 

@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use crate::{
-    actors::{Context, updater::facts},
+    actors::{Context, updater::Measurements},
     cluster::Kind,
     disruption::Facts,
     feed,
@@ -48,8 +48,9 @@ impl Views {
             block_in_place(|| Forecast::new(&cluster, settings.clone(), facts, Timestamp::now()))
         };
         let mut forecast = decide(&facts);
-        let usage = facts::usage(context, &cluster, &settings, forecast.verdicts.values().flatten());
-        if let Ok(Some(samples)) = tokio::time::timeout(5 * LONGEST_CALL, usage).await {
+        let verdicts: Vec<_> = forecast.verdicts.values().flatten().collect();
+        if let Some(samples) = Measurements::default().needed_by(context, &cluster, &settings, verdicts).await
+        {
             facts.measure(&samples, Timestamp::now());
             forecast = decide(&facts);
         }

@@ -62,6 +62,7 @@ const OWN: &[(&str, &str)] = &[
     ("plimsoll_vpa_saved_memory_bytes", "What it would request as written, less what it does."),
     ("plimsoll_vpas", "VPAs, by the status of each of their conditions."),
     ("plimsoll_watch_errors_total", "Lists and watches that failed or expired."),
+    ("plimsoll_webhook_reachable", "1 if the API server reached the webhook in the latest probe."),
     (
         "plimsoll_webhook_registered",
         "1 if the webhook configurations were last found, or made, to trust this replica.",

@@ -1,8 +1,5 @@
 use super::*;
-use crate::{
-    model::Mishap,
-    sizing::{Sizer, Untouched},
-};
+use crate::{model::Mishap, sizing::Sizer};
 
 /// As a successor would read it.
 fn restarted(world: &World, memory: &Memory) -> Memory {
@@ -48,28 +45,120 @@ fn a_target_that_has_moved_back_is_not_blamed_on_admission() {
     assert_eq!(next(world.add(starved()), memory), ["evict", "Budget"]);
 }
 
-#[test]
-fn pods_that_a_policy_refuses_are_left_as_written_until_the_vpa_is_edited() {
-    let is_left_alone = |message: &str, edit: fn(Draft) -> Draft| {
+const DENIAL: &str = "pods \"web-1-abcde\" is forbidden: ValidatingAdmissionPolicy 'small' denied request";
+
+/// One of two replicas is missing, and the updater publishes all that it learns.
+struct Refused {
+    world: World,
+    memory: Memory,
+}
+
+impl Refused {
+    fn with(message: &str) -> Self {
         let mut world = web(2, starved());
         world.cluster.remove(Kind::Pod, &Key::new("shop", "web-1"));
-        let report = object("v1", "Event", "e").with("message", message);
+        let mut this = Self { memory: Memory::recall(&world.cluster), world };
+        this.refuse_after("1s", message);
+        this
+    }
+
+    fn refuse_after(&mut self, wait: &str, message: &str) -> &'static str {
+        let report = object("v1", "Event", "e")
+            .with("message", message)
+            .with("lastTimestamp", self.world.advance(wait).now);
         let report = report.with("involvedObject", json!({"kind": "ReplicaSet", "name": "web-1"}));
-        world.cluster.apply(Kind::FailedCreate, Kind::FailedCreate.decode(&report.0.to_string()).unwrap());
-        let mut memory = Memory::recall(&world.cluster);
-        memory.review(&world.cluster, &world.settings, world.now);
-        world.advance("1m").add(edit(starved()));
-        let cluster = restarted(&world, &memory).review(&world.cluster, &world.settings, world.now);
-        matches!(
-            Sizer::new(&cluster, &world.settings).size(&world.pod("web-0")),
-            Err(Untouched::PodsRefused(_))
-        )
-    };
-    let denial = "pods \"web-1\" is forbidden: ValidatingAdmissionPolicy 'small' denied request";
-    assert!(is_left_alone(denial, |it| it));
-    assert!(!is_left_alone(denial, |it| it.with("metadata.generation", 2)));
-    assert!(!is_left_alone("pods \"web-1\" is forbidden: exceeded quota: q", |it| it));
-    assert!(!is_left_alone("Internal error occurred: failed calling webhook", |it| it));
+        self.world
+            .cluster
+            .apply(Kind::FailedCreate, Kind::FailedCreate.decode(&report.0.to_string()).unwrap());
+        self.admission()
+    }
+
+    /// What the webhook does with the next pod.
+    fn admission(&mut self) -> &'static str {
+        let Self { world, memory } = self;
+        for _ in 0..2 {
+            memory.review(&world.cluster, &world.settings, world.now);
+            world.cluster = world.cluster.with_updates(memory.updates.clone());
+            *memory = restarted(world, memory);
+        }
+        Sizer::new(&world.cluster, &world.settings)
+            .size(&world.pod("web-0"))
+            .map_or_else(|it| it.label(), |_| "sized")
+    }
+
+    fn create_a_pod_as_written(&mut self) -> &'static str {
+        let created = self.world.advance("1s").now;
+        self.world.add(replica("web-1", "100m").with("metadata.creationTimestamp", created));
+        self.admission()
+    }
+}
+
+#[test]
+fn a_refusal_pauses_sizing_once_a_pod_as_written_is_admitted_and_until_the_spec_is_edited() {
+    let mut refused = Refused::with(DENIAL);
+    assert_eq!(refused.admission(), "TryingAsWritten");
+    assert_eq!(refused.create_a_pod_as_written(), "PodsRefused");
+    refused.world.advance("1m").add(starved().with("metadata.generation", 2));
+    assert_eq!(refused.admission(), "PodsRefused", "under an old CRD, a status raises the generation");
+    refused.world.add(starved().policy("maxAllowed: {cpu: 500m}"));
+    assert_eq!(refused.admission(), "sized");
+}
+
+#[test]
+fn sizing_goes_on_if_pods_as_written_are_refused_too_and_nothing_is_evicted_meanwhile() {
+    let mut refused = Refused::with(DENIAL);
+    assert_eq!(refused.refuse_after("1s", DENIAL), "TryingAsWritten", "that pod may have been sized");
+    assert_eq!(refused.refuse_after("2s", DENIAL), "sized");
+    assert_eq!(refused.refuse_after("5m", &DENIAL.replace("abcde", "fghij")), "sized");
+    assert_eq!(next(&refused.world, &mut refused.memory), ["ReplacementRefused"]);
+    assert_eq!(refused.refuse_after("5m", &DENIAL.replace("small", "another")), "TryingAsWritten");
+}
+
+#[test]
+fn a_refusal_with_a_known_other_cause_is_not_tested() {
+    for message in
+        ["pods \"web-1\" is forbidden: exceeded quota: q", "Internal error occurred: failed calling webhook"]
+    {
+        assert_eq!(Refused::with(message).admission(), "sized");
+    }
+}
+
+#[test]
+fn while_sizing_is_paused_pods_grow_in_place_and_do_not_shrink() {
+    for (target, expected) in [("587m", "resize"), ("25m", "PodsRefused")] {
+        let world = web(1, vpa("web").recommends("app", target, "250Mi").mode("InPlace"));
+        let memory = &mut seasoned(&world);
+        let record = memory.updates.vpas.values_mut().next().unwrap();
+        crate::disruption::lessons::pause(record, Mishap::PodsRefused, "denied".into(), world.now);
+        assert_eq!(next(&world, memory), [expected]);
+    }
+}
+
+#[test]
+fn a_pause_that_was_stored_without_a_hash_of_the_spec_holds() {
+    let mut world = web(2, starved());
+    let pause = json!({"until": "2026-01-01T10:00:00Z", "isOver": false, "count": 1, "evidence": "web-0", "pod": null});
+    let record = json!({"uid": "uid-web", "generation": 7, "pauses": {"CameBackUnchanged": pause}});
+    world.cluster =
+        world.cluster.with_updates(serde_json::from_value(json!({"vpas": {"shop/web": record}})).unwrap());
+    assert_eq!(next(&world, &mut Memory::recall(&world.cluster)), ["CameBackUnchanged"; 2]);
+}
+
+#[test]
+fn a_pod_that_missed_the_webhook_grows_in_place_or_is_named() {
+    for (mode, expected) in
+        [("InPlace", "resize"), ("Recreate", "Unsized"), ("Initial", "Unsized"), ("Off", "UpdateMode")]
+    {
+        let within_bounds = starved().mode(mode).with(&format!("{BOUNDS}.lowerBound.cpu"), "50m");
+        let mut world = web(1, within_bounds);
+        assert_ne!(outcomes(&world), ["Unsized"], "it is older than the VPA");
+        let late = replica("web-0", "100m").with("metadata.creationTimestamp", world.advance("1m").now);
+        assert_eq!(outcomes(world.add(late.clone())), [expected], "{mode}");
+        assert!(
+            !["resize", "Unsized"]
+                .contains(&outcomes(world.add(late.annotated(Pod::SEEN_AT_ADMISSION, "app")))[0])
+        );
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Containers that are OOM-killed at start-up, under plimsoll's own recommender.
 
 use super::*;
+use crate::testbed::proxy::Handling;
 
 fn hungry(name: &str, needs: &str) -> Object {
     deployment(name, 2, "100m", "64Mi")
@@ -104,4 +105,29 @@ fn a_marked_pod_is_not_evicted_for_a_rescue_and_a_killed_init_container_is_named
     bed.create(&vpa("setup", "Off"));
     let message = bed.wait_for_condition("setup", "InitContainerOomKilled", "True");
     assert!(message.starts_with("the init container migrate is OOM-killed"), "{message}");
+}
+
+#[test]
+fn a_hung_metrics_api_holds_up_neither_a_rescue_nor_another_pods_resize() {
+    let bed = Testbed::new();
+    bed.configure(&format!("{FAST}sizing: {{limitPolicy: {{memory: ratio}}}}"));
+    let proxy = bed.proxy();
+    proxy.set_rule(|target| {
+        if target.starts_with("/apis/metrics.k8s.io") { Handling::Hang } else { Handling::Forward }
+    });
+    let daemon = bed.launch(&proxy.kubeconfig, &[]);
+    bed.connect(&daemon);
+    let roomy =
+        deployment("roomy", 1, "100m", "2Gi").having("spec.containers.0.resources.limits", "{memory: 2Gi}");
+    run(&bed, &roomy, vpa("roomy", "InPlace"), "{memory: 250Mi}");
+    wait_until("the updater's question", true, || {
+        proxy.count("metrics.k8s.io/v1beta1/namespaces/default") > 0
+    });
+
+    run(&bed, &small("web", 1), vpa("web", "InPlace"), "{cpu: 200m}");
+    start_crashing(&bed, &hungry("killed", "120Mi"), &vpa("killed", "Recreate"));
+    wait_for_cpu(&bed, "web", &["200m"]);
+    wait_for_memory_limits(&bed, "killed", &[250; 2]);
+    assert_eq!(daemon.metric("vpa_recommender_metric_server_responses"), 0.0, "the first call is still open");
+    assert_eq!(memory_limit(&bed.pods("roomy")[0]["spec"]["containers"][0]), 2048);
 }

@@ -1,0 +1,75 @@
+//! Tests that the API server reaches the webhook: all the time, and again before an eviction.
+
+use std::time::Duration;
+
+use kube::{
+    api::{Patch, PatchParams},
+    core::Request,
+};
+use serde_json::{Value, json};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+
+use super::{Context, Term, webhook::PROBE_LABEL};
+use crate::{feed::Failure, model::State};
+
+/// What keeps the webhook from being registered.
+pub type Registration = watch::Receiver<Result<(), String>>;
+
+/// Sets a gauge at once, and gives the VPAs a condition when a failure has lasted.
+pub async fn run(context: Term, registration: Registration) {
+    let (mut last, mut failing_since, mut is_reported) = (None, None, false);
+    loop {
+        let retry = async move {
+            match failing_since {
+                Some(_) => sleep(RETRY_INTERVAL).await,
+                None => sleep(LONGEST_INTERVAL).await,
+            }
+        };
+        if context.next_pass(last, |settings| settings.updater.interval, retry).await.is_none() {
+            return;
+        }
+        let began = *last.insert(Instant::now());
+        let Some(outcome) = context.stopping.run_until_cancelled(probe(&context, &registration)).await else {
+            return;
+        };
+        context.gauges.set("plimsoll_webhook_reachable", outcome.is_ok());
+        failing_since = outcome.is_err().then(|| failing_since.unwrap_or(began));
+        let lasting =
+            outcome.err().filter(|_| failing_since.is_some_and(|since| since.elapsed() >= PATIENCE));
+        match (std::mem::replace(&mut is_reported, lasting.is_some()), &lasting) {
+            (false, Some(cause)) => tracing::warn!("new pods are not sized: {cause}"),
+            (true, None) => tracing::info!("the API server reaches the webhook again"),
+            _ => {}
+        }
+        context.store.set_probe_failure(lasting.map(Into::into));
+    }
+}
+
+/// Has the API server call the webhook, by a dry run that takes no right to create a pod.
+pub async fn probe(context: &Context, registration: &Registration) -> Result<(), String> {
+    let namespace = context.store.snapshot().own_namespace().clone();
+    let ask = async {
+        let metadata = json!({"name": State::CONFIG_MAP, "labels": {PROBE_LABEL: "asked"}});
+        let body = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata});
+        let config_maps = Request::new(format!("/api/v1/namespaces/{namespace}/configmaps"));
+        let options = PatchParams::apply("plimsoll-probe").dry_run();
+        let request = config_maps.patch(State::CONFIG_MAP, &options, &Patch::Apply(body))?;
+        Ok::<Value, Failure>(context.client.request(request).await?)
+    };
+    let cause = match ask.await {
+        Ok(reply) if reply["metadata"]["labels"][PROBE_LABEL] == "answered" => return Ok(()),
+        Ok(_) => "a dry run shows that the API server does not reach plimsoll's webhook; check the \
+                  MutatingWebhookConfiguration plimsoll, its Service, and any firewall before the webhook's port"
+            .into(),
+        Err(failure) => format!("the dry run that tests the webhook failed: {failure}"),
+    };
+    Err(registration.borrow().clone().err().unwrap_or(cause))
+}
+
+const LONGEST_INTERVAL: Duration = Duration::from_secs(30);
+const RETRY_INTERVAL: Duration = Duration::from_secs(3);
+/// A Service takes a few seconds to route to a new replica, and that must not rewrite every VPA's status.
+const PATIENCE: Duration = Duration::from_secs(15);

@@ -1,0 +1,73 @@
+//! Reads usage in the background, so that a slow metrics API delays no OOM kill and no edit.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use tokio::time::Instant;
+
+use super::SECOND_LOOK;
+use crate::{
+    actors::{Context, background::Background},
+    cluster::Cluster,
+    config::Settings,
+    model::{Key, PodUsage},
+    usage::{self, Reading},
+};
+
+#[derive(Default)]
+pub struct Sampler {
+    all: Background<Reading>,
+    early: Background<Vec<PodUsage>>,
+    last_early: Option<Instant>,
+}
+
+impl Sampler {
+    pub async fn until_one_finishes(&self) {
+        tokio::select! {
+            () = self.all.until_finished() => {}
+            () = self.early.until_finished() => {}
+        }
+    }
+
+    pub async fn read_all(&mut self, context: &Context, settings: &Arc<Settings>) {
+        let (client, cluster, settings) =
+            (context.client.clone(), context.store.snapshot(), settings.clone());
+        self.all.start(async move { usage::read(&client, &cluster, &settings, None).await }).await;
+    }
+
+    /// Samples only the VPAs that are `waiting` for their first, so that all others keep their even pace.
+    pub async fn read_early(
+        &mut self,
+        context: &Context,
+        cluster: Cluster,
+        settings: &Arc<Settings>,
+        waiting: BTreeSet<Key>,
+    ) {
+        if waiting.is_empty() || self.last_early.is_some_and(|last| last.elapsed() < SECOND_LOOK) {
+            return;
+        }
+        self.last_early = Some(Instant::now());
+        let namespaces: BTreeSet<_> = waiting.iter().map(|vpa| vpa.namespace.clone()).collect();
+        let namespaces = namespaces.into_iter().take(MOST_EARLY_READS).collect();
+        let (client, settings) = (context.client.clone(), settings.clone());
+        let read = async move {
+            let mut samples = usage::read(&client, &cluster, &settings, Some(&namespaces)).await.samples;
+            samples.retain(|sample| {
+                let pod = cluster.pod(&sample.pod);
+                pod.is_some_and(|pod| cluster.vpas_claiming(pod).any(|vpa| waiting.contains(&vpa.key)))
+            });
+            samples
+        };
+        self.early.start(read).await;
+    }
+
+    pub async fn collect_all(&mut self) -> Option<Reading> {
+        self.all.collect().await
+    }
+
+    pub async fn collect_early(&mut self) -> Vec<PodUsage> {
+        self.early.collect().await.unwrap_or_default()
+    }
+}
+
+/// Namespaces at a time. The rest wait for their turn or for the next full pass.
+const MOST_EARLY_READS: usize = 16;

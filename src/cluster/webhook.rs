@@ -1,0 +1,78 @@
+//! Whether the API server will call plimsoll's webhook for a new pod.
+
+use std::fmt;
+
+use super::Cluster;
+use crate::model::{Key, Name, Pod, WebhookConfiguration};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum WebhookFault {
+    /// With the cause.
+    ProbeFailed(Name),
+    /// With the field of the webhook that leaves the pod out.
+    NotSelected(&'static str),
+}
+
+impl Cluster {
+    /// The namespace of the Service that plimsoll's webhook is registered with.
+    pub fn webhook_namespace(&self) -> Option<&Name> {
+        self.own_webhooks()?.pod_webhook()?.service_namespace()
+    }
+
+    /// Whether the live webhook's selectors or rules leave out a pod like this one. An operator may have
+    /// narrowed them, and AKS does. A webhook that is missing altogether fails the probe instead.
+    pub fn webhook_skips(&self, pod: &Pod) -> Option<WebhookFault> {
+        let webhook = self.own_webhooks()?.pod_webhook()?;
+        let namespace_labels = self.namespace_labels(&pod.key.namespace);
+        let field = if !webhook.is_called_for_new_pods() {
+            "rules"
+        } else if namespace_labels.is_some_and(|labels| !webhook.namespace_selector.matches(labels)) {
+            "namespaceSelector"
+        } else if !webhook.object_selector.matches(&pod.labels) {
+            "objectSelector"
+        } else {
+            return None;
+        };
+        Some(WebhookFault::NotSelected(field))
+    }
+
+    /// Why a new pod like this one would not be sized. Only the leader knows the probe's result.
+    pub fn webhook_fault(&self, pod: &Pod) -> Option<WebhookFault> {
+        self.webhook_skips(pod).or_else(|| self.probe_failure.clone().map(WebhookFault::ProbeFailed))
+    }
+
+    pub fn set_probe_failure(&mut self, cause: Option<Name>) {
+        if self.probe_failure != cause {
+            self.probe_failure = cause;
+            self.vpas.keys().for_each(|vpa| self.stirred_vpas.note(vpa.clone()));
+        }
+    }
+
+    fn own_webhooks(&self) -> Option<&WebhookConfiguration> {
+        let key = Key::new(Name::default(), WebhookConfiguration::OWN_NAME);
+        self.plain.webhook_configurations.get(&key).map(|configuration| &**configuration)
+    }
+}
+
+impl WebhookFault {
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::ProbeFailed(_) => "ProbeFailed",
+            Self::NotSelected(_) => "NotSelected",
+        }
+    }
+}
+
+impl fmt::Display for WebhookFault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ProbeFailed(cause) => f.write_str(cause),
+            Self::NotSelected(field) => write!(
+                f,
+                "the API server does not call plimsoll's webhook for these pods; see its {field} in the \
+                 MutatingWebhookConfiguration {}",
+                WebhookConfiguration::OWN_NAME
+            ),
+        }
+    }
+}
