@@ -10,12 +10,12 @@ mod workload;
 use std::{hint::black_box, time::Instant};
 
 use jiff::{SignedDuration, Timestamp};
-use plimsoll::internals::{Cluster, Histories, Kind, Pod, PodUsage, Settings, Sizer, plan_updates};
+use plimsoll::internals::{Cluster, Histories, Kind, Ledgers, Pod, PodUsage, Settings, Sizer, plan_updates};
 use serde_json::{Value, json};
 
 use self::{
     objects::{Object, object},
-    workload::{App, PODS_PER_NODE, REPLICAS, RIGHT, UID},
+    workload::{App, PODS_PER_NODE, REPLICAS, RIGHT, UID, WRITTEN},
 };
 
 #[global_allocator]
@@ -31,6 +31,7 @@ fn main() {
         println!("{pods} pods");
         measure(pods);
     }
+    [15, 1500].into_iter().for_each(measure_quota);
 }
 
 /// Prints the median of five runs, each of which does `count` things.
@@ -41,7 +42,7 @@ fn time<T>(what: &str, count: u32, mut work: impl FnMut() -> T) {
         began.elapsed() / count
     });
     times.sort();
-    println!("  {what:<58}{:>10.1?}", times[2]);
+    println!("  {what:<64}{:>10.1?}", times[2]);
 }
 
 fn measure(pods: usize) {
@@ -58,10 +59,6 @@ fn measure(pods: usize) {
     let new: Pod = serde_json::from_str(&new.to_string()).unwrap();
     let size = |cluster: &Cluster| assert!(Sizer::new(cluster, settings).size(&new).is_ok());
     time("size a pod", 1000, || size(&cluster));
-    let limit = json!({"hard": {"cpu": "9999"}, "used": {"cpu": "1"}});
-    let quota = object("v1", "ResourceQuota", "all").with("metadata.namespace", app.namespace());
-    let with_quota = with(&cluster, Kind::ResourceQuota, [quota.with("spec", &limit).with("status", &limit)]);
-    time("size a pod under a quota that 250 pods share", 100, || size(&with_quota));
 
     let samples =
         apps.clone().flat_map(|app| (0..REPLICAS).map(move |it| app.usage(&name(app, it), "{}", now)));
@@ -87,6 +84,41 @@ fn measure(pods: usize) {
         let state = if share == RIGHT { "all right" } else { "all too small" };
         time(&format!("updater: {mode}, {state}, {actions} actions"), 1, plan);
     }
+}
+
+/// Each admission follows a change to a pod, as in a burst, under a quota that holds back every workload.
+fn measure_quota(workloads: usize) {
+    let (settings, now, app) = (&Settings::default(), Timestamp::now(), App(7));
+    let (apps, here) =
+        ((0..workloads).map(App), |object: Object| object.with("metadata.namespace", app.namespace()));
+    let cluster = with(
+        &Cluster::new("plimsoll".into()),
+        Kind::Deployment,
+        apps.clone().map(|it| here(it.deployment(0, RIGHT))),
+    );
+    let cluster = with(
+        &cluster,
+        Kind::ReplicaSet,
+        apps.clone().map(|it| here(it.replica_set(0, RIGHT, REPLICAS, &json!(UID)))),
+    );
+    let cluster =
+        with(&cluster, Kind::Vpa, apps.clone().map(|it| here(recommended(it, "Recreate", 2.0 * WRITTEN))));
+    let pods = apps.flat_map(|it| (0..REPLICAS).map(move |at| here(running(it, at, 30_000, now))));
+    let limit = json!({"hard": {"cpu": 24 * workloads}, "used": {"cpu": "1"}});
+    let quota = here(object("v1", "ResourceQuota", "all")).with("spec", &limit).with("status", &limit);
+    let mut cluster = with(&with(&cluster, Kind::Pod, pods), Kind::ResourceQuota, [quota]);
+
+    let new = app.new_pod(&format!("{}-{}", app.name(), app.hash(0)), &app.hash(0), RIGHT);
+    let new: Pod = serde_json::from_str(&new.to_string()).unwrap();
+    let (sibling, mut ledgers) = (here(running(app, 0, 30_000, now)).0.to_string(), Ledgers::default());
+    time(&format!("store a pod and size another, {workloads} workloads under a quota"), 1000, || {
+        let record = Kind::Pod.decode(&sibling).unwrap();
+        cluster.remove(Kind::Pod, &record.key());
+        cluster.apply(Kind::Pod, record);
+        let sizer = Sizer::new(&cluster, settings).with_ledgers(std::mem::take(&mut ledgers));
+        assert!(sizer.size(&new).unwrap().caps.iter().any(|cap| cap.source.label() == "ResourceQuota"));
+        ledgers = sizer.into_ledgers();
+    });
 }
 
 fn build(pods: usize, now: Timestamp) -> Cluster {

@@ -50,6 +50,6 @@ pub mod internals {
         nodes::{Answer, plan},
         providers::cluster_api::groups,
         recommend::Histories,
-        sizing::Sizer,
+        sizing::{Ledgers, Sizer},
     };
 }

@@ -16,6 +16,11 @@ impl<T: Clone> Journal<T> {
         self.0.range(seen + 1..).map(|(_, entry)| entry)
     }
 
+    /// Whether some of those have already been dropped.
+    pub fn has_dropped_since(&self, seen: u64) -> bool {
+        self.count().saturating_sub(seen) > LENGTH
+    }
+
     pub(super) fn note(&mut self, entry: T) {
         let number = self.count() + 1;
         self.0.insert(number, entry);

@@ -12,6 +12,7 @@ mod originals;
 mod ownership;
 mod plain;
 mod published;
+mod quota_news;
 mod sharing;
 mod storage;
 mod table;
@@ -30,6 +31,7 @@ pub use killed_size::{MemoryBeforeResize, MemorySize};
 pub use kind::{Address, Kind, Record};
 pub use originals::Originals;
 pub use published::Blockage;
+pub use quota_news::QuotaNews;
 pub use upstream::{StandBy, Upstream};
 pub use webhook::WebhookFault;
 
@@ -61,6 +63,7 @@ pub struct Cluster {
     kills: Journal<Casualty>,
     stirred_vpas: Journal<Key>,
     crashing_vpas: Journal<Key>,
+    quota_news: Journal<QuotaNews>,
     nodes: Table<Node, Name>,
     workloads: Table<Workload, Owner>,
     workloads_by_controller: Index<Owner, Workload>,

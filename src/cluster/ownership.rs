@@ -55,7 +55,7 @@ impl Cluster {
         self.workloads_by_controller.get(owner)
     }
 
-    fn descendants(&self, target: &Owner) -> Vec<&Arc<Pod>> {
+    pub(super) fn descendants(&self, target: &Owner) -> Vec<&Arc<Pod>> {
         let mut pods = Vec::new();
         let mut generation = if self.has(target) { vec![target] } else { Vec::new() };
         for _ in 0..DEEPEST_CHAIN {
@@ -98,7 +98,7 @@ impl Cluster {
         hpas.find(|hpa| hpa.depends_on(container, resource))
     }
 
-    fn references<'a>(&'a self, first: Option<&'a Owner>) -> impl Iterator<Item = &'a Owner> {
+    pub(super) fn references<'a>(&'a self, first: Option<&'a Owner>) -> impl Iterator<Item = &'a Owner> {
         iter::successors(first, |owner| self.workloads.get(*owner)?.controller.as_ref()).take(DEEPEST_CHAIN)
     }
 

@@ -18,10 +18,18 @@ impl Cluster {
             Record::Pod(pod) => self.apply_pod(pod),
             Record::Workload(workload) => {
                 let (id, workload) = (workload.id.clone(), Arc::new(workload));
+                let is_resized =
+                    self.workloads.get(&id).is_none_or(|earlier| !earlier.wants_the_same(&workload));
+                if is_resized {
+                    self.note_workload_for_quotas(&id);
+                }
                 let earlier = self.workloads.insert(id.clone(), workload.clone());
                 self.workloads_by_controller
                     .remove(earlier.as_ref().and_then(|it| it.controller.as_ref()), &workload);
                 self.workloads_by_controller.insert(workload.controller.as_ref(), &workload);
+                if is_resized {
+                    self.note_workload_for_quotas(&id);
+                }
                 if let Some(words) = &workload.refusal
                     && earlier.as_ref().is_none_or(|it| it.refusal.is_none())
                 {
@@ -36,6 +44,11 @@ impl Cluster {
                 let earlier = self.vpas.insert(key.clone(), vpa.clone());
                 self.vpas_by_target.remove(earlier.as_ref().map(|earlier| &earlier.target), &vpa);
                 self.vpas_by_target.insert(Some(&vpa.target), &vpa);
+                let earlier_target = earlier.as_ref().map(|it| &it.target).filter(|it| **it != vpa.target);
+                earlier_target
+                    .into_iter()
+                    .chain([&vpa.target])
+                    .for_each(|it| self.note_workload_for_quotas(it));
                 let gives_new_sizes = earlier.as_ref().is_none_or(|earlier| {
                     (&earlier.status.recommendation, earlier.spec_hash, &earlier.annotations)
                         != (&vpa.status.recommendation, vpa.spec_hash, &vpa.annotations)
@@ -58,6 +71,7 @@ impl Cluster {
                 let hpa = Arc::new(hpa);
                 self.hpas_by_target.insert(Some(&hpa.target), &hpa);
                 self.stir_above(&hpa.target);
+                self.note_workload_for_quotas(&hpa.target);
                 self.hpas.insert(key, hpa);
             }
             Record::Event(event) => {
@@ -77,6 +91,16 @@ impl Cluster {
                 match &record {
                     Plain::ConfigMap(map) if &*key.name == State::CONFIG_MAP => self.read_state(Some(map)),
                     Plain::FailedCreate(event) => self.note_refusal(&event.controller, &event.message),
+                    Plain::LimitRange(_) => self.note_namespace_for_quotas(&key.namespace),
+                    Plain::ResourceQuota(quota)
+                        if self
+                            .plain
+                            .quotas
+                            .get(&key)
+                            .is_none_or(|earlier| !earlier.has_the_same_rules(quota)) =>
+                    {
+                        self.note_namespace_for_quotas(&key.namespace)
+                    }
                     _ => {}
                 }
                 self.plain.insert(record);
@@ -94,11 +118,16 @@ impl Cluster {
         self.unreadable.remove(&(kind, key.clone()));
         self.scaler_news += u64::from(kind.is_cluster_api() || kind == Kind::Node);
         match kind {
-            Kind::Pod => self.take_pod(key).into_iter().for_each(|pod| self.stir_for(&pod)),
+            Kind::Pod => {
+                let Some(pod) = self.take_pod(key) else { return };
+                self.stir_for(&pod);
+                self.note_pod_for_quotas(&pod);
+            }
             Kind::Vpa => {
                 let Some(vpa) = self.vpas.remove(key) else { return };
                 self.vpas_by_target.remove(Some(&vpa.target), &vpa);
                 self.stir_above(&vpa.target);
+                self.note_workload_for_quotas(&vpa.target);
                 if self.vpas_by_target.get(&vpa.target).next().is_none() {
                     self.scales.remove(&vpa.target);
                 }
@@ -107,17 +136,22 @@ impl Cluster {
                 let Some(hpa) = self.hpas.remove(key) else { return };
                 self.hpas_by_target.remove(Some(&hpa.target), &hpa);
                 self.stir_above(&hpa.target);
+                self.note_workload_for_quotas(&hpa.target);
             }
             Kind::Node => drop(self.nodes.remove(&key.name)),
             _ if kind.is_workload() => {
                 let id = Owner { kind: kind.owner_kind(), key: key.clone() };
                 self.stir_above(&id);
+                self.note_workload_for_quotas(&id);
                 let Some(workload) = self.workloads.remove(&id) else { return };
                 self.workloads_by_controller.remove(workload.controller.as_ref(), &workload);
             }
             _ => {
                 if kind == Kind::ConfigMap && &*key.name == State::CONFIG_MAP {
                     self.read_state(None);
+                }
+                if matches!(kind, Kind::LimitRange | Kind::ResourceQuota) {
+                    self.note_namespace_for_quotas(&key.namespace);
                 }
                 self.plain.remove(kind, key);
             }
@@ -128,6 +162,7 @@ impl Cluster {
         if self.scales.get(target) != Some(&scale) && self.vpas_by_target.get(target).next().is_some() {
             self.scales.insert(target.clone(), scale);
             self.stir_above(target);
+            self.note_workload_for_quotas(target);
         }
     }
 
@@ -144,8 +179,18 @@ impl Cluster {
             pod.resize = self.resize_that_did_not_help(&pod).map(Box::new);
         }
         let pod = Arc::new(pod);
-        let earlier = self.take_pod(&pod.key).filter(|earlier| earlier.uid == pod.uid);
-        let earlier = earlier.as_deref();
+        let earlier = self.take_pod(&pod.key);
+        let is_charged_alike = |earlier: &Pod| {
+            earlier.is_sized_like(&pod)
+                && earlier.labels == pod.labels
+                && (earlier.is_finished(), earlier.is_terminating(), &earlier.node)
+                    == (pod.is_finished(), pod.is_terminating(), &pod.node)
+        };
+        if !earlier.as_deref().is_some_and(is_charged_alike) {
+            let former = earlier.iter().filter(|earlier| earlier.controller != pod.controller);
+            former.chain([&pod]).for_each(|it| self.note_pod_for_quotas(it));
+        }
+        let earlier = earlier.as_deref().filter(|earlier| earlier.uid == pod.uid);
         for kill in pod.kills.iter().filter(|kill| earlier.is_none_or(|it| !it.kills.contains(kill))) {
             self.note_kill(&pod, kill.clone());
         }

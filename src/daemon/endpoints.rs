@@ -40,6 +40,7 @@ pub struct Endpoints {
     pub role: watch::Receiver<Role>,
     pub draining: CancellationToken,
     pub views: Views,
+    pub ledgers: webhook::KeptLedgers,
 }
 
 impl Endpoints {
@@ -72,7 +73,7 @@ impl Endpoints {
             Err((status, cause)) => return text(status, cause),
         };
         let review = if route == "mutate" {
-            webhook::mutate(&self.context, &body).await
+            webhook::mutate(&self.context, &self.ledgers, &body).await
         } else {
             webhook::validate(&body)
         };

@@ -149,6 +149,7 @@ impl Daemon {
             role: role.subscribe(),
             draining: self.draining.clone(),
             views: Default::default(),
+            ledgers: Default::default(),
         });
         self.spawn("HTTP server", server::serve(http, None, endpoints.clone(), Endpoints::operations));
         let (webhook, thread) = server::own_thread(webhook)

@@ -98,6 +98,11 @@ pub enum Motive {
     },
     /// Unschedulable at a size that plimsoll gave it and would no longer give.
     Stranded,
+    /// A quota refuses the pods of this controller, and this pod has grown.
+    GivesBack {
+        quota: Name,
+        refused: Name,
+    },
     BoostOver,
     /// A blocked resize is taken back.
     ResizeNeedless,
@@ -184,6 +189,7 @@ impl Motive {
             Self::LimitTooLow { .. } => "LimitTooLow",
             Self::LimitOffPolicy { .. } => "LimitOffPolicy",
             Self::Stranded => "Stranded",
+            Self::GivesBack { .. } => "GivesBack",
             Self::BoostOver => "BoostOver",
             Self::ResizeNeedless => "ResizeNeedless",
         }
@@ -191,7 +197,7 @@ impl Motive {
 
     /// It only undoes what plimsoll did.
     pub(super) fn takes_back(&self) -> bool {
-        matches!(self, Self::BoostOver | Self::ResizeNeedless | Self::Stranded)
+        matches!(self, Self::BoostOver | Self::ResizeNeedless | Self::Stranded | Self::GivesBack { .. })
     }
 }
 
@@ -220,6 +226,12 @@ impl fmt::Display for Motive {
             }
             Self::Stranded => {
                 f.write_str("it is unschedulable at a size that plimsoll would no longer give it")
+            }
+            Self::GivesBack { quota, refused } => {
+                write!(
+                    f,
+                    "ResourceQuota {quota} refuses the pods of {refused}, so it gives back some of its growth"
+                )
             }
             Self::BoostOver => f.write_str("its start-up boost is over"),
             Self::ResizeNeedless => f.write_str("its blocked resize is no longer needed"),

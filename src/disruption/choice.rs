@@ -3,7 +3,7 @@
 use super::{
     Action, Hold, Means, Motive, Scene, Standing, boost,
     budget::{self, Budget},
-    controls,
+    controls, give_back,
     in_place::{self, Failure},
     keep, motive,
     not_in_place::NotInPlace,
@@ -17,6 +17,9 @@ use crate::{
 };
 
 pub fn choose(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Result<Action, Hold> {
+    if let Some(outcome) = scene.give_backs.get_or_init(|| give_back::plan(scene)).get(&pod.key) {
+        return outcome.clone();
+    }
     if pod.node.is_none() {
         return rescue(scene, vpa, pod);
     }
@@ -133,7 +136,7 @@ fn eviction(scene: &Scene, vpa: &Vpa, pod: &Pod, cause: Option<NotInPlace>) -> R
 }
 
 /// Whether nothing lasting forbids an eviction.
-fn is_allowed(scene: &Scene, vpa: &Vpa, pod: &Pod, eviction: &Action) -> bool {
+pub fn is_allowed(scene: &Scene, vpa: &Vpa, pod: &Pod, eviction: &Action) -> bool {
     let Scene { cluster, settings, now, .. } = *scene;
     let budget = || Budget::new(cluster, settings, budget::holder(cluster, pod).unwrap_or(&vpa.target), now);
     let is_alone = || {

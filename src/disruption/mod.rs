@@ -13,6 +13,7 @@ mod boost;
 mod budget;
 mod choice;
 mod controls;
+mod give_back;
 mod hold;
 mod in_place;
 mod keep;
@@ -37,7 +38,7 @@ mod tests;
 mod turns;
 
 use std::{
-    cell::RefCell,
+    cell::{OnceCell, RefCell},
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
@@ -117,6 +118,7 @@ struct Scene<'a> {
     on_own_node: Sizer<'a>,
     assessed: Last<motive::Question, Result<Action, Hold>>,
     recorded: in_place::Recorded,
+    give_backs: OnceCell<give_back::GiveBacks>,
     /// By node, as the pass found it.
     free: RefCell<HashMap<Name, Amounts>>,
 }
@@ -135,6 +137,7 @@ impl<'a> Scene<'a> {
             on_own_node: sizer().on_own_node(),
             assessed: Last::default(),
             recorded: Last::default(),
+            give_backs: OnceCell::new(),
             free: RefCell::default(),
         }
     }

@@ -131,10 +131,11 @@ impl<'a> Turns<'a> {
             return Err(Hold::OthersFirst);
         }
         let next = sizer.admitted_spec(pod);
-        // A rescued pod can as well wait for its own share of the quota as go on failing.
-        let charges = if action.is_rescue() { Charges::of_growth } else { Charges::of_replacement }(
-            cluster, pod, &next,
-        );
+        // A rescued pod can as well wait for its own share of the quota as go on failing, and one that gives
+        // growth back has no other way.
+        let may_wait = action.is_rescue() || matches!(action.motive, Motive::GivesBack { .. });
+        let charges =
+            if may_wait { Charges::of_growth } else { Charges::of_replacement }(cluster, pod, &next);
         self.quotas.check(&charges)?;
         if self.evictions >= facts.evictions {
             return Err(Hold::RateLimit);

@@ -1,6 +1,6 @@
 //! Resources in the scheduler's units.
 
-use super::{ResourceList, ResourceName};
+use super::{ResourceList, ResourceName, resources::position};
 
 /// Millicores of CPU and whole units of everything else. What is not listed is zero, and
 /// arithmetic saturates.
@@ -9,11 +9,11 @@ pub struct Amounts(Vec<(ResourceName, i64)>);
 
 impl Amounts {
     pub fn get(&self, name: &ResourceName) -> i64 {
-        self.0.iter().find(|(listed, _)| listed == name).map_or(0, |(_, amount)| *amount)
+        position(&self.0, name).map_or(0, |at| self.0[at].1)
     }
 
     pub fn lists(&self, name: &ResourceName) -> bool {
-        self.0.iter().any(|(listed, _)| listed == name)
+        position(&self.0, name).is_some()
     }
 
     pub fn add_amount(&mut self, name: &ResourceName, amount: i64) {

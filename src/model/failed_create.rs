@@ -32,6 +32,11 @@ pub fn may_concern_size(refusal: &str) -> bool {
     VERDICTS.iter().any(says) && !OTHER_CAUSES.iter().any(says)
 }
 
+/// The name of the ResourceQuota that the API server's words blame, if they blame one.
+pub fn refusing_quota(refusal: &str) -> Option<&str> {
+    refusal.split_once("exceeded quota: ")?.1.split(',').next()
+}
+
 /// The start of a refusal's cause, without the pod's name, which differs from one try to the next.
 pub fn policy_words(refusal: &str) -> &str {
     let cause = &refusal[VERDICTS.iter().filter_map(|verdict| refusal.find(verdict)).min().unwrap_or(0)..];

@@ -1,4 +1,4 @@
-//! A HorizontalPodAutoscaler, as far as it depends on requests.
+//! A HorizontalPodAutoscaler, as far as it depends on requests and on quotas.
 
 use serde::Deserialize;
 
@@ -9,6 +9,7 @@ use super::{Key, Name, Object, Owner, OwnerKind, Resource};
 pub struct Hpa {
     pub key: Key,
     pub target: Owner,
+    pub max_replicas: u32,
     /// The resources whose usage it divides by the request, each of one container or of all.
     utilizations: Vec<(Name, Option<Name>)>,
 }
@@ -26,6 +27,7 @@ impl Hpa {
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     scale_target_ref: Reference,
+    max_replicas: u32,
     #[serde(rename = "metrics")]
     measures: Vec<Metric>,
 }
@@ -61,7 +63,7 @@ struct Target {
 
 impl From<Object<Spec, serde::de::IgnoredAny>> for Hpa {
     fn from(Object { metadata, spec, .. }: Object<Spec, serde::de::IgnoredAny>) -> Self {
-        let Spec { scale_target_ref: target, measures } = spec;
+        let Spec { scale_target_ref: target, max_replicas, measures } = spec;
         // Without metrics, as in autoscaling/v1, it follows CPU utilisation.
         let implied = measures.is_empty().then(|| (Resource::Cpu.name().into(), None));
         let written = measures
@@ -74,6 +76,7 @@ impl From<Object<Spec, serde::de::IgnoredAny>> for Hpa {
                 kind: OwnerKind::new(&target.api_version, &target.kind),
                 key: Key::new(metadata.namespace, target.name),
             },
+            max_replicas,
             utilizations: written.map(|metric| (metric.name, metric.container)).chain(implied).collect(),
         }
     }

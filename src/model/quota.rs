@@ -20,6 +20,10 @@ struct Scope {
 }
 
 impl ResourceQuota {
+    pub fn has_the_same_rules(&self, other: &Self) -> bool {
+        (&self.hard, &self.scopes) == (&other.hard, &other.scopes)
+    }
+
     /// Whether the pod is within every scope.
     pub fn covers(&self, pod: &PodSpec) -> bool {
         self.scopes.iter().all(|scope| match &*scope.scope_name {

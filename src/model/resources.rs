@@ -166,6 +166,14 @@ impl fmt::Display for ResourceName {
     }
 }
 
+/// Finds a name in a sorted list. Nearly every list is short, but a pod may name thousands of resources.
+pub(super) fn position<T>(list: &[(ResourceName, T)], name: &ResourceName) -> Option<usize> {
+    match list.len() {
+        ..=8 => list.iter().position(|(listed, _)| listed == name),
+        _ => list.binary_search_by(|(listed, _)| listed.cmp(name)).ok(),
+    }
+}
+
 /// Quantities by resource name. Absent and zero are different things.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ResourceList(Vec<(ResourceName, Quantity)>);
@@ -173,7 +181,7 @@ pub struct ResourceList(Vec<(ResourceName, Quantity)>);
 impl ResourceList {
     pub fn get(&self, name: impl Into<ResourceName>) -> Option<Quantity> {
         let name = name.into();
-        self.0.iter().find(|(listed, _)| *listed == name).map(|(_, quantity)| *quantity)
+        position(&self.0, &name).map(|at| self.0[at].1)
     }
 
     /// The listed quantity in millicores or bytes, rounded up.
@@ -198,11 +206,10 @@ impl ResourceList {
 
     /// Takes from `defaults` the entries that this list lacks.
     pub fn fill_from(&mut self, defaults: &Self) {
-        for (name, quantity) in defaults.iter() {
-            if self.get(name.clone()).is_none() {
-                self.set(name.clone(), quantity);
-            }
-        }
+        let lacking: Vec<_> =
+            defaults.0.iter().filter(|(name, _)| position(&self.0, name).is_none()).cloned().collect();
+        self.0.extend(lacking);
+        self.0.sort_by(|(a, _), (b, _)| a.cmp(b));
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&ResourceName, Quantity)> {
@@ -236,12 +243,16 @@ impl<'de> de::Visitor<'de> for ListVisitor {
     }
 
     fn visit_map<M: de::MapAccess<'de>>(self, mut map: M) -> Result<ResourceList, M::Error> {
-        let mut list = ResourceList(Vec::with_capacity(2));
+        let mut entries = Vec::with_capacity(2);
         while let Some((name, quantity)) = map.next_entry::<String, Quantity>()? {
-            list.set(ResourceName::named(&name), quantity);
+            entries.push((ResourceName::named(&name), quantity));
         }
-        list.0.shrink_to_fit();
-        Ok(list)
+        // Of two entries with one name, the later wins.
+        entries.reverse();
+        entries.sort_by(|(a, _), (b, _)| a.cmp(b));
+        entries.dedup_by(|(a, _), (b, _)| a == b);
+        entries.shrink_to_fit();
+        Ok(ResourceList(entries))
     }
 }
 

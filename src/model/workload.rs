@@ -45,11 +45,13 @@ pub struct Workload {
 impl Workload {
     pub fn new(kind: OwnerKind, Object { metadata, spec, status, .. }: Object<WireSpec, WireStatus>) -> Self {
         let may_overlap = matches!(&*spec.concurrency_policy, "" | "Allow");
+        let is_suspended = spec.suspend;
         let mut spec = match spec.job_template {
             Some(job) => job.spec,
             None => spec,
         };
         let replicas = match kind {
+            OwnerKind::Job | OwnerKind::CronJob if is_suspended => 0,
             OwnerKind::DaemonSet => status.desired_number_scheduled,
             OwnerKind::Job
                 if status
@@ -125,6 +127,12 @@ impl Workload {
         self.is_unseen || (self.is_behind && (self.id.kind != OwnerKind::StatefulSet || is_borne_out()))
     }
 
+    /// Whether two versions of a workload ask for the same pods, whatever their statuses say.
+    pub fn wants_the_same(&self, other: &Self) -> bool {
+        (self.replicas, self.surge, &self.controller, &self.template)
+            == (other.replicas, other.surge, &other.controller, &other.template)
+    }
+
     /// Names a StatefulSet's or a DaemonSet's current template.
     pub fn revision(&self) -> Option<&Name> {
         self.revision.as_ref().map(|(_, revision)| revision)
@@ -147,6 +155,7 @@ pub struct WireSpec {
     concurrency_policy: String,
     min_ready_seconds: u32,
     paused: bool,
+    suspend: bool,
     pod_management_policy: String,
     ordinals: Ordinals,
     strategy: Strategy,

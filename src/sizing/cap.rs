@@ -68,6 +68,8 @@ pub enum Source {
         entry: ResourceName,
         hard: Quantity,
         pods: usize,
+        /// The further replicas that HPAs may add.
+        spare: usize,
     },
     /// A quota that does not cover the pod as written would cover and refuse it once sized.
     QuotaScope {
@@ -196,11 +198,14 @@ impl fmt::Display for Source {
             Self::QuotaFree { name, entry, hard, used, .. } => {
                 write!(f, "ResourceQuota {name} has {used} of its {hard} {entry} in use")
             }
-            Self::QuotaShare { name, entry, hard, pods } => write!(
-                f,
-                "ResourceQuota {name} allows {hard} {entry}, which must hold {}, rollout surge included",
-                counted(*pods, "pod")
-            ),
+            Self::QuotaShare { name, entry, hard, pods, spare } => {
+                let pods = counted(*pods, "pod");
+                write!(f, "ResourceQuota {name} allows {hard} {entry}, which must hold {pods}, rollout surge included")?;
+                match spare {
+                    0 => Ok(()),
+                    _ => write!(f, ", and the {spare} more that HorizontalPodAutoscalers may add"),
+                }
+            }
             Self::QuotaScope { name, entry } => {
                 write!(f, "with requests the pod would come under ResourceQuota {name}, which would refuse it over {entry}")
             }

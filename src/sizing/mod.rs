@@ -10,6 +10,8 @@
 mod cap;
 mod ceiling;
 mod change;
+mod curve;
+mod ledger;
 mod limit_range;
 mod limits;
 mod quota;
@@ -28,14 +30,14 @@ use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
 
 pub use cap::{Cap, Source};
 pub use change::{Change, changes, originals};
-pub use quota::quota_charge;
+pub use ledger::Ledgers;
+pub use quota::{Meter, quota_charge};
 pub use untouched::Untouched;
 
 use self::{
-    quota::Meter,
     rooms::Rooms,
     rules::{Bound, Rules},
-    share::{Applicant, Ledger, Shape},
+    share::{Applicant, Shape},
     wish::{Limit, SizesGiven, Wish},
 };
 use crate::{
@@ -43,7 +45,7 @@ use crate::{
     cluster::{Cluster, Kind, Originals},
     config::Settings,
     model::{
-        Container, Field, LimitRange, Mishap, Name, Owner, PerResource, Pod, PodSpec, Quantity, Resource,
+        Container, Field, LimitRange, Mishap, Owner, PerResource, Pod, PodSpec, Quantity, Resource,
         ResourceName, ResourceQuota,
     },
 };
@@ -55,7 +57,7 @@ pub struct Sizer<'a> {
     boosts: bool,
     is_in_place: bool,
     stays: bool,
-    ledgers: RefCell<BTreeMap<Name, Ledger>>,
+    ledgers: RefCell<Ledgers>,
     rooms: Rooms<'a>,
     /// The last running pod that was sized. Its replicas come next, and get the same.
     last: RefCell<Option<(&'a Pod, Result<Sized, Untouched>)>>,
@@ -100,6 +102,16 @@ impl<'a> Sizer<'a> {
             last: RefCell::default(),
             sizes_given: RefCell::default(),
         }
+    }
+
+    /// Takes over the ledgers of a sizer that had the same settings and an earlier snapshot.
+    pub fn with_ledgers(self, mut ledgers: Ledgers) -> Self {
+        ledgers.catch_up(self.cluster);
+        Self { ledgers: ledgers.into(), ..self }
+    }
+
+    pub fn into_ledgers(self) -> Ledgers {
+        self.ledgers.into_inner()
     }
 
     /// Gives the sizes that pods should have once they have started.
@@ -272,9 +284,7 @@ impl<'a> Sizer<'a> {
     /// What sizing keeps free in an entry of a quota for the pods that are yet to come.
     pub fn kept_free(&self, quota: &ResourceQuota, entry: &ResourceName) -> Quantity {
         let Some(meter) = Meter::all(quota).find(|meter| meter.entry == entry) else { return Quantity::ZERO };
-        let (namespace, mut ledgers) = (&quota.key.namespace, self.ledgers.borrow_mut());
-        let owed =
-            ledgers.entry(namespace.clone()).or_insert_with(|| Ledger::new(self, namespace)).owed(&meter);
+        let owed = self.ledgers.borrow_mut().account(self, &meter).owed();
         Quantity::from_millis(owed.try_into().unwrap_or(i64::MAX))
     }
 
@@ -326,7 +336,6 @@ impl<'a> Sizer<'a> {
             return Vec::new();
         }
         let mut ledgers = self.ledgers.borrow_mut();
-        let ledger = ledgers.entry(namespace.clone()).or_insert_with(|| Ledger::new(self, namespace));
         let applicant = Applicant {
             workload: self.cluster.replicating_controller(pod),
             shape: Shape::new(written.clone(), wanted.clone()),
@@ -334,7 +343,10 @@ impl<'a> Sizer<'a> {
             is_in_place: self.is_in_place,
             is_at_risk: self.cluster.vpa_for(pod).is_some_and(|vpa| vpa.limit_evidence.has_kill()),
         };
-        meters.into_iter().map(|meter| (meter, meter.allowance(ledger, &applicant))).collect()
+        meters
+            .into_iter()
+            .map(|meter| (meter, meter.allowance(ledgers.account(self, &meter), &applicant)))
+            .collect()
     }
 }
 

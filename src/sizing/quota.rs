@@ -3,14 +3,14 @@
 use super::{
     cap::Source,
     rules::Bound,
-    share::{Applicant, Ledger, Share},
+    share::{Account, Applicant, Share},
 };
 use crate::model::{Field, OwnerKind, Pod, PodSpec, Quantity, Resource, ResourceName, ResourceQuota};
 
 /// One entry of one quota that counts requests or limits of CPU or memory.
 #[derive(Clone, Copy)]
 pub struct Meter<'a> {
-    quota: &'a ResourceQuota,
+    pub quota: &'a ResourceQuota,
     pub entry: &'a ResourceName,
     pub field: Field,
     pub resource: Resource,
@@ -33,10 +33,10 @@ impl<'a> Meter<'a> {
 
     /// The most that the applicant may be charged. A quota limits growth only: a pod that it
     /// refuses as written must wait for room, not be starved to get in.
-    pub fn allowance(&self, ledger: &Ledger, applicant: &Applicant) -> Bound {
+    pub(super) fn allowance(&self, account: &mut Account, applicant: &Applicant) -> Bound {
         let (name, entry, hard) = (self.quota.key.name.clone(), self.entry.clone(), self.hard);
         let used = self.quota.used.get(entry.clone()).unwrap_or_default();
-        let Share { each, pods, held, owed } = ledger.share(self, applicant);
+        let Share { each, pods, spare, held, owed } = account.share(self, applicant);
         let (written, most) = (self.charge(&applicant.shape.written), hard.millis_down());
 
         // A ReplicaSet creates a replacement while the old pod is still charged, unless the quota
@@ -52,7 +52,7 @@ impl<'a> Meter<'a> {
         let share = each.min((most + returned).saturating_sub(held).saturating_sub(owed));
         let source = match free <= share {
             true => Source::QuotaFree { name, entry, hard, used, is_stale: used.millis() > held },
-            false => Source::QuotaShare { name, entry, hard, pods },
+            false => Source::QuotaShare { name, entry, hard, pods, spare },
         };
         Bound { millis: free.min(share).max(written), source }
     }

@@ -1,21 +1,48 @@
-//! Divides a quota among a namespace's workloads without reserving anything.
+//! Divides one entry of a quota among a namespace's workloads.
 //!
-//! Every pod under a VPA may grow by the same amount, up to what it wants: the largest amount at
-//! which every workload's replicas, and its rollout's surge, still fit. The answer does not depend
-//! on how many of those replicas exist yet, so simultaneous admissions agree.
+//! Every pod under a VPA may grow by the same amount, up to what it wants: the largest amount at which
+//! every workload's replicas, its rollout's surge and the replicas that an HPA may add still fit. The
+//! answer does not depend on how many of those pods exist yet, so simultaneous admissions agree.
+//!
+//! Charges are in thousandths.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
-use super::{Sizer, changes, quota::Meter, search::largest};
-use crate::model::{Field, Name, Owner, Pod, PodSpec};
+use super::{changes, curve::Curve, quota::Meter};
+use crate::model::{Field, Owner, Pod, PodSpec};
 
-/// Who holds and who wants what in one namespace.
+/// The claims on one entry, with their running totals.
 #[derive(Default)]
-pub struct Ledger {
-    without_controller: Specs,
-    /// Their successors have their places, so they count only against what is free now.
-    terminating: Specs,
+pub struct Account {
     claims: BTreeMap<Owner, Claim>,
+    /// The total charge, by how far each pod grows from its written size toward the size that it needs.
+    toward_needed: Curve,
+    /// The same, from there toward the size that it wants.
+    toward_wanted: Curve,
+    totals: Totals,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    live: i128,
+    terminating: i128,
+    owed: i128,
+    pods: i128,
+    spare: i128,
+}
+
+/// What one workload is charged, and will be.
+#[derive(Clone, Default, PartialEq)]
+pub struct Claim {
+    /// Each charge, with the number of pods that have it.
+    pub live: Vec<(i128, usize)>,
+    /// Successors have these pods' places, so they count only against what is free now.
+    pub terminating: i128,
+    /// The replicas and surge that have yet to be created.
+    pub vacant: usize,
+    /// The further replicas that an HPA may add.
+    pub spare: usize,
+    pub sizes: Charges,
 }
 
 /// The pod that is being sized.
@@ -38,116 +65,118 @@ pub struct Shape {
     wanted: PodSpec,
 }
 
-/// What a quota holds for the applicant, in thousandths.
+/// What one pod is charged at each size of its [`Shape`].
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Charges {
+    written: i128,
+    needed: i128,
+    wanted: i128,
+}
+
+/// What a quota holds for the applicant.
 pub struct Share {
     /// The most that each pod of its workload may be charged.
     pub each: i128,
     /// How many pods the quota was divided among.
     pub pods: usize,
+    /// How many more replicas HPAs may add.
+    pub spare: usize,
     /// The charge for all the pods that exist.
     pub held: i128,
     /// The written size of the other replicas that have yet to be created.
     pub owed: i128,
 }
 
-#[derive(Default)]
-struct Claim {
-    /// Replicas plus surge.
-    places: usize,
-    live: Specs,
-    /// The template's, and a live pod's for what admission injects.
-    shapes: Vec<Shape>,
-}
-
-/// Specs with their counts. Replicas share theirs, so the list stays short.
-#[derive(Default)]
-struct Specs(Vec<(Arc<PodSpec>, usize)>);
-
-/// A claim as one meter sees it, in thousandths.
-#[derive(Default)]
-struct Demand {
-    live: Vec<(i128, usize)>,
-    vacant: usize,
-    /// Written, needed and wanted.
-    sizes: [i128; 3],
-}
-
-impl Ledger {
-    pub fn new(sizer: &Sizer, namespace: &Name) -> Self {
-        let cluster = sizer.cluster;
-        let mut ledger = Self::default();
-        let mut last = None::<(&Pod, Option<&Owner>)>;
-        for pod in cluster.pods_in(namespace).filter(|pod| !pod.is_finished()) {
-            last.take_if(|(sibling, _)| !sibling.is_owned_like(pod));
-            match last.get_or_insert_with(|| (pod, cluster.replicating_controller(pod))).1 {
-                _ if pod.is_terminating() => ledger.terminating.add(pod),
-                None => ledger.without_controller.add(pod),
-                Some(workload) => {
-                    let claim = ledger.claims.entry(workload.clone()).or_default();
-                    if claim.shapes.is_empty() && cluster.vpa_for(pod).is_some() {
-                        claim.shapes.push(sizer.shape(pod));
-                    }
-                    claim.live.add(pod);
-                }
-            }
-        }
-        for workload in cluster.workloads_in(namespace) {
-            if cluster.replicating_controller(&workload.template) == Some(&workload.id) {
-                let claim = ledger.claims.entry(workload.id.clone()).or_default();
-                claim.places = workload.replicas as usize + workload.surge as usize;
-                claim.shapes.push(sizer.shape(&workload.template));
-            }
-        }
-        ledger
+impl Account {
+    pub fn replace(&mut self, holder: &Owner, claim: Claim) {
+        self.count(&claim, 1);
+        let earlier = match claim == Claim::default() {
+            true => self.claims.remove(holder),
+            false => self.claims.insert(holder.clone(), claim),
+        };
+        self.count(&earlier.unwrap_or_default(), -1);
     }
 
     /// The written size of all the replicas that have yet to be created.
-    pub fn owed(&self, meter: &Meter) -> i128 {
-        weighted(
-            self.claims
-                .values()
-                .map(|claim| claim.demand(meter))
-                .map(|it| (it.sizes[0].min(it.sizes[2]), it.vacant)),
-        )
+    pub fn owed(&self) -> i128 {
+        self.totals.owed
     }
 
-    pub fn share(&self, meter: &Meter, applicant: &Applicant) -> Share {
-        let own = applicant.workload.and_then(|workload| self.claims.get(workload));
-        let mut own = own.map(|claim| claim.demand(meter)).unwrap_or_default();
-        // A prediction must see what admission will: the pod terminating, and its place vacant.
-        let leaving = applicant.replaces.filter(|pod| pod.is_live() && !applicant.is_in_place);
-        let leaving = leaving.and_then(|pod| own.remove(meter.charge(&pod.spec))).unwrap_or(0);
-        own.vacant = own.vacant.max((!applicant.is_in_place).into());
-        own.sizes = applicant.shape.charges(meter);
-        let ([written, needed, _], own_place) = (own.sizes, i128::from(!applicant.is_in_place));
+    pub fn share(&mut self, meter: &Meter, applicant: &Applicant) -> Share {
+        let stored =
+            applicant.workload.and_then(|holder| self.claims.get(holder)).cloned().unwrap_or_default();
+        let own = stored.as_seen_by(applicant, meter);
+        self.count(&own, 1);
+        self.count(&stored, -1);
 
-        let others = self.claims.iter().filter(|(workload, _)| Some(*workload) != applicant.workload);
-        let demands: Vec<_> = others.map(|(_, claim)| claim.demand(meter)).chain([own]).collect();
-        let fixed = weighted(self.without_controller.charges(meter));
-        let level = |stage: usize| {
-            largest(0, i64::MAX, |growth| {
-                let totals = demands.iter().map(|demand| demand.total(stage, growth.into()));
-                totals.fold(fixed, i128::saturating_add) <= meter.hard.millis_down()
-            })
-        };
         // Every pod gets what it needs before any gets a limit beyond that.
-        let each = match level(0) {
-            i64::MAX => written.max(needed) + i128::from(level(1)),
-            growth => (written + i128::from(growth)).min(written.max(needed)),
+        let (Charges { written, needed, .. }, hard) = (own.sizes, meter.hard.millis_down());
+        let each = match self.toward_needed.last_within(hard) {
+            Some(growth) => (written + growth).min(written.max(needed)),
+            None => {
+                self.toward_wanted.last_within(hard).map_or(i128::MAX, |growth| written.max(needed) + growth)
+            }
         };
+        let Totals { live, terminating, owed, pods, spare } = self.totals;
+        self.count(&stored, 1);
+        self.count(&own, -1);
 
-        let sharing = || demands.iter().filter(|demand| demand.sizes[2] > 0);
-        let live = demands.iter().flat_map(|demand| demand.live.iter().copied());
-        let terminating = weighted(self.terminating.charges(meter)).saturating_add(leaving);
-        let owed =
-            weighted(sharing().map(|it| (it.sizes[0].min(it.sizes[2]), it.vacant))) - own_place * written;
+        let owed = owed - if applicant.is_in_place { 0 } else { written };
         Share {
             each,
-            pods: sharing().map(|it| it.vacant + it.live.iter().map(|(_, count)| count).sum::<usize>()).sum(),
-            held: weighted(live).saturating_add(terminating).saturating_add(fixed),
+            pods: pods as usize,
+            spare: spare as usize,
+            held: live + terminating,
             // Rather than kill this pod, later ones wait for the room that terminating pods are about to free.
-            owed: if applicant.is_at_risk { owed.saturating_sub(terminating).max(0).min(owed) } else { owed },
+            owed: if applicant.is_at_risk { (owed - terminating).max(0).min(owed) } else { owed },
         }
+    }
+
+    /// Adds a claim to the totals, or with a `sign` of -1 takes it out.
+    fn count(&mut self, claim: &Claim, sign: i128) {
+        let Charges { written, needed, wanted } = claim.sizes;
+        let [vacant, spare] = [claim.vacant, claim.spare].map(|count| sign * count as i128);
+        let live = || claim.live.iter().map(|&(charge, count)| (charge, sign * count as i128));
+        let enough = written.max(needed);
+        for (curve, from, to) in
+            [(&mut self.toward_needed, written, enough), (&mut self.toward_wanted, enough, wanted)]
+        {
+            let to = to.min(wanted);
+            curve.add_constant(spare * written);
+            // A live pod may be replaced or may stay, so it counts at the larger of its two sizes.
+            for (charge, count) in live().chain([(0, vacant)]) {
+                let start = charge.max(from.min(to));
+                curve.add_constant(count * start);
+                if to > start && count != 0 {
+                    curve.add_ramp(start - from, to - from, count);
+                }
+            }
+        }
+        self.totals.live += live().map(|(charge, count)| charge * count).sum::<i128>();
+        self.totals.terminating += sign * claim.terminating;
+        self.totals.owed += vacant * written.min(wanted) + spare * written;
+        if wanted > 0 {
+            self.totals.pods += vacant + live().map(|(_, count)| count).sum::<i128>();
+            self.totals.spare += spare;
+        }
+    }
+}
+
+impl Claim {
+    /// A prediction must see what admission will: the pod terminating, and its place vacant.
+    fn as_seen_by(&self, applicant: &Applicant, meter: &Meter) -> Self {
+        let mut claim = Self { sizes: applicant.shape.charges(meter), ..self.clone() };
+        if !applicant.is_in_place {
+            let leaving = applicant.replaces.filter(|pod| pod.is_live()).map(|pod| meter.charge(&pod.spec));
+            if let Some((charge, count)) = claim.live.iter_mut().find(|(charge, _)| Some(*charge) == leaving)
+            {
+                *count -= 1;
+                claim.terminating += *charge;
+                claim.vacant += 1;
+            }
+            claim.vacant = claim.vacant.max(1);
+        }
+        claim
     }
 }
 
@@ -161,54 +190,19 @@ impl Shape {
         Self { written, needed, wanted }
     }
 
-    fn charges(&self, meter: &Meter) -> [i128; 3] {
-        [&self.written, &self.needed, &self.wanted].map(|spec| meter.charge(spec))
+    pub fn charges(&self, meter: &Meter) -> Charges {
+        let [written, needed, wanted] =
+            [&self.written, &self.needed, &self.wanted].map(|spec| meter.charge(spec));
+        Charges { written, needed, wanted }
     }
 }
 
-impl Claim {
-    fn demand(&self, meter: &Meter) -> Demand {
-        let charges: Vec<_> = self.shapes.iter().map(|shape| shape.charges(meter)).collect();
-        Demand {
-            live: self.live.charges(meter).collect(),
-            vacant: self.places.saturating_sub(self.live.0.iter().map(|(_, count)| count).sum()),
-            sizes: [0, 1, 2].map(|size| charges.iter().map(|charges| charges[size]).max().unwrap_or(0)),
+impl Charges {
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            written: self.written.max(other.written),
+            needed: self.needed.max(other.needed),
+            wanted: self.wanted.max(other.wanted),
         }
     }
-}
-
-impl Demand {
-    fn remove(&mut self, charge: i128) -> Option<i128> {
-        self.live.iter_mut().find(|(it, count)| *it == charge && *count > 0)?.1 -= 1;
-        self.vacant += 1;
-        Some(charge)
-    }
-
-    /// The charge after growing from written toward needed (stage 0), or from there toward wanted.
-    /// A live pod may be replaced or may stay, so it counts at the larger of its two sizes.
-    fn total(&self, stage: usize, growth: i128) -> i128 {
-        let [written, needed, wanted] = self.sizes;
-        let stops = [written, written.max(needed), wanted];
-        let next = (stops[stage] + growth).min(stops[stage + 1]).min(wanted);
-        weighted(
-            self.live.iter().map(|&(charge, count)| (charge.max(next), count)).chain([(next, self.vacant)]),
-        )
-    }
-}
-
-impl Specs {
-    fn add(&mut self, pod: &Pod) {
-        match self.0.last_mut() {
-            Some((spec, count)) if Arc::ptr_eq(spec, &pod.spec) => *count += 1,
-            _ => self.0.push((pod.spec.clone(), 1)),
-        }
-    }
-
-    fn charges(&self, meter: &Meter) -> impl Iterator<Item = (i128, usize)> {
-        self.0.iter().map(|(spec, count)| (meter.charge(spec), *count))
-    }
-}
-
-fn weighted(charges: impl Iterator<Item = (i128, usize)>) -> i128 {
-    charges.map(|(charge, count)| charge.saturating_mul(count as i128)).fold(0, i128::saturating_add)
 }

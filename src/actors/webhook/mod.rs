@@ -7,7 +7,10 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, timeout_at},
+};
 
 use self::patch::Outline;
 use super::Context;
@@ -20,13 +23,17 @@ use crate::{
     cluster::{Cluster, Kind},
     config::Settings,
     model::{Name, Pod},
-    sizing::{Sized, Sizer, Untouched},
+    sizing::{Ledgers, Sized, Sizer, Untouched},
 };
 
 pub const PROBE_LABEL: &str = "plimsoll.dev/probe";
 
+/// The quotas' ledgers, with the settings that they were made under.
+#[derive(Default)]
+pub struct KeptLedgers(Mutex<Option<(Arc<Settings>, Ledgers)>>);
+
 /// Sizes a pod that is being created.
-pub async fn mutate(context: &Context, body: &str) -> Result<String, FieldError> {
+pub async fn mutate(context: &Context, ledgers: &KeptLedgers, body: &str) -> Result<String, FieldError> {
     let began = Instant::now();
     let request = match api::from_json::<Review<Pod>>(body) {
         Ok(Review { request }) => request,
@@ -39,7 +46,7 @@ pub async fn mutate(context: &Context, body: &str) -> Result<String, FieldError>
     if object_of(&request, Kind::ConfigMap).is_some() {
         return Ok(answer_probe(context).into_review(&request.uid));
     }
-    Ok(count(&request, began, size(context, &request, body).await))
+    Ok(count(&request, began, size(context, ledgers, &request, body).await))
 }
 
 /// Returns the answer.
@@ -85,15 +92,19 @@ fn settings_once_ready(context: &Context) -> Option<Arc<Settings>> {
 }
 
 /// The patch, or the label of the reason that there is none.
-async fn size(context: &Context, request: &Request<Pod>, body: &str) -> Result<Response, &'static str> {
+async fn size(
+    context: &Context,
+    ledgers: &KeptLedgers,
+    request: &Request<Pod>,
+    body: &str,
+) -> Result<Response, &'static str> {
     let pod =
         object_of(request, Kind::Pod).filter(|_| request.operation == "CREATE").ok_or("NotAPodCreation")?;
     let settings = settings_once_ready(context).ok_or("NotReady")?;
-    let cluster = context.store.snapshot();
-    if cluster.upstream(&settings, Timestamp::now()).is_some() {
+    if context.store.snapshot().upstream(&settings, Timestamp::now()).is_some() {
         return Err("UpstreamActive");
     }
-    let (vpa, sized) = size_when_the_cache_has_caught_up(context, &settings, cluster, pod).await?;
+    let (vpa, sized) = size_when_the_cache_has_caught_up(context, &settings, ledgers, pod).await?;
     let outline = serde_json::from_str::<Review<Outline>>(body).ok().and_then(|review| review.request.object);
     let patch = patch::build(pod, &outline.ok_or("Unreadable")?, &vpa, &sized);
     match patch.is_empty() {
@@ -113,8 +124,8 @@ fn object_of<T>(request: &Request<T>, kind: Kind) -> Option<&T> {
 /// ReplicaSet's first pods, and a pod whose deleted predecessor a quota still counts.
 async fn size_when_the_cache_has_caught_up(
     context: &Context,
-    settings: &Settings,
-    mut cluster: Cluster,
+    settings: &Arc<Settings>,
+    ledgers: &KeptLedgers,
     pod: &Pod,
 ) -> Result<(Name, Sized), &'static str> {
     let (store, namespace) = (&context.store, &pod.key.namespace);
@@ -123,18 +134,27 @@ async fn size_when_the_cache_has_caught_up(
         is_decidable(cluster, pod) && cluster.pod(&pod.key).is_none_or(|old| !old.is_terminating())
     };
     let deadline = Instant::now() + LONGEST_WAIT;
-    if !has_caught_up(&cluster) {
-        cluster = timeout_at(deadline, store.when(has_caught_up)).await.unwrap_or_else(|_| store.snapshot());
+    if !has_caught_up(&store.snapshot()) {
+        drop(timeout_at(deadline, store.when(has_caught_up)).await);
     }
     loop {
+        // The snapshot is taken under the lock, so that the ledgers never go back in time.
+        let mut kept = ledgers.0.lock().await;
+        let cluster = store.snapshot();
         let no_vpa = if is_decidable(&cluster, pod) { Untouched::NoVpa.label() } else { "OwnerUnknown" };
         let vpa = cluster.vpa_for(pod).ok_or(no_vpa)?.clone();
-        let sized =
-            Sizer::new(&cluster, settings).size_under(&vpa, pod).map_err(|untouched| untouched.label())?;
+        let sized = {
+            let earlier = kept.take().filter(|(made_under, _)| Arc::ptr_eq(made_under, settings));
+            let sizer =
+                Sizer::new(&cluster, settings).with_ledgers(earlier.map(|(_, it)| it).unwrap_or_default());
+            let sized = sizer.size_under(&vpa, pod);
+            *kept = Some((settings.clone(), sizer.into_ledgers()));
+            sized.map_err(|untouched| untouched.label())?
+        };
+        drop(kept);
         if sized.awaits_quota() && Instant::now() < deadline {
             let recounted = store.when(|later| later.quotas_in(namespace).ne(cluster.quotas_in(namespace)));
-            if let Ok(later) = timeout_at(deadline, recounted).await {
-                cluster = later;
+            if timeout_at(deadline, recounted).await.is_ok() {
                 continue;
             }
         }

@@ -1,5 +1,6 @@
 mod budgets;
 mod controls;
+mod give_backs;
 mod in_place;
 mod kills;
 mod lessons;

@@ -43,6 +43,84 @@ fn workloads_share_a_quota_and_what_one_does_not_want_goes_to_the_other() {
 }
 
 #[test]
+fn growth_leaves_the_room_that_an_hpa_needs_to_reach_its_maximum() {
+    let hpa = |target: &str| {
+        object("autoscaling/v2", "HorizontalPodAutoscaler", target).with_yaml(
+            "spec",
+            &format!(
+                "{{scaleTargetRef: {{kind: Deployment, name: {target}}}, maxReplicas: 11, metrics: [{{}}]}}"
+            ),
+        )
+    };
+    let mut world = hungry();
+    assert_eq!(cpu(world.add(quota("4", "100m"))), ["2/-"]);
+    assert_eq!(cpu(world.add(hpa("web"))), ["1500m/-"]);
+    assert!(
+        caps(&world).contains("and the 10 more that HorizontalPodAutoscalers may add"),
+        "{}",
+        caps(&world)
+    );
+    assert_eq!(cpu(world.deployment("api", 1, "100m", "1Gi").add(hpa("api"))), ["900m/-"]);
+}
+
+#[test]
+fn suspended_jobs_and_cron_jobs_hold_no_quota() {
+    let template = pod("").requests("2", "1Gi").0["spec"].take();
+    for (kind, path) in [("Job", "spec.template.spec"), ("CronJob", "spec.jobTemplate.spec.template.spec")] {
+        let batch = object("batch/v1", kind, "batch").with(path, &template);
+        let mut world = hungry();
+        assert_ne!(cpu(world.add(quota("4", "100m")).add(batch.clone())), ["2/-"]);
+        assert_eq!(cpu(world.add(batch.with("spec.suspend", true))), ["2/-"]);
+    }
+}
+
+#[test]
+fn ledgers_that_are_kept_give_the_same_sizes_as_new_ones() {
+    let (mut random, mut world, mut ledgers) = (fastrand::Rng::with_seed(0), hungry(), Ledgers::default());
+    let mut seen = std::collections::BTreeSet::new();
+    for _ in 0..3000 {
+        let (app, cpu) = (["api", "db", "queue"][random.usize(..3)], format!("{}m", 100 * random.u32(1..9)));
+        let (set, replica) = (format!("{app}-1"), format!("{app}-{}", random.u8(..4)));
+        let hpa = format!(
+            "{{scaleTargetRef: {{kind: Deployment, name: {app}}}, maxReplicas: {}, metrics: [{{}}]}}",
+            random.u8(..8)
+        );
+        let sized_pod = pod(&replica).requests(&cpu, "1Gi");
+        let gone = [
+            (Kind::Pod, &*replica),
+            (Kind::ReplicaSet, &*set),
+            (Kind::Deployment, app),
+            (Kind::Vpa, app),
+            (Kind::Hpa, app),
+            (Kind::LimitRange, "bounds"),
+            (Kind::ResourceQuota, "team"),
+        ];
+        match random.usize(..16) {
+            0 => _ = world.deployment(app, random.u32(..4), &cpu, "1Gi"),
+            1 => _ = world.add(vpa(app).recommends("app", &cpu, "1Gi")),
+            2 => {
+                _ = world
+                    .add(object("autoscaling/v2", "HorizontalPodAutoscaler", app).with_yaml("spec", &hpa))
+            }
+            3 => _ = world.add(sized_pod),
+            4 => _ = world.add(sized_pod.owned_by("ReplicaSet", &set)),
+            5 => {
+                _ = world
+                    .add(sized_pod.owned_by("ReplicaSet", &set).with("metadata.deletionTimestamp", world.now))
+            }
+            6 => _ = world.add(limit_range(&format!("[{{type: Container, min: {{cpu: {cpu}}}}}]"))),
+            7 | 8 => _ = world.add(quota(&random.u8(12..15).to_string(), "0")),
+            at => world.cluster.remove(gone[at - 9].0, &crate::model::Key::new("shop", gone[at - 9].1)),
+        }
+        let sizer = Sizer::new(&world.cluster, &world.settings).with_ledgers(ledgers);
+        assert_eq!(sizer.size(&world.pod("web-0")), Ok(sized(&world)));
+        ledgers = sizer.into_ledgers();
+        seen.insert(sizes(&world, Resource::Cpu));
+    }
+    assert!(seen.len() > 50, "{seen:?}");
+}
+
+#[test]
 fn growth_never_exceeds_what_is_free_now_and_a_full_quota_starves_nobody() {
     assert_eq!(cpu(hungry().add(quota("10", "9700m"))), ["300m/-"]);
     assert_eq!(cpu(hungry().add(quota("10", "11"))), ["100m/-"]);

@@ -6,6 +6,7 @@ mod kills;
 mod lessons;
 mod limits;
 mod node_first;
+mod quotas;
 
 use serde_json::{Value, json};
 

@@ -1,0 +1,85 @@
+//! Which workloads' claims on a quota may have changed, so that admission need not read a whole namespace.
+
+use std::sync::Arc;
+
+use super::{Cluster, journal::Journal};
+use crate::model::{Key, Name, Owner, OwnerKind, Pod};
+
+#[derive(Clone)]
+pub enum QuotaNews {
+    /// An object that is, or was, the [`Cluster::quota_holder`] of some pods.
+    Holder(Owner),
+    Namespace(Name),
+}
+
+impl Cluster {
+    /// Nothing is noted about a namespace without a quota.
+    pub fn quota_news(&self) -> &Journal<QuotaNews> {
+        &self.quota_news
+    }
+
+    /// The workload whose share of a quota a pod takes. A pod without a controller holds its own.
+    pub fn quota_holder(&self, pod: &Pod) -> Owner {
+        self.replicating_controller(pod).cloned().unwrap_or_else(|| lone_pod(&pod.key))
+    }
+
+    /// The unfinished pods that have this holder.
+    pub fn pods_held_by(&self, holder: &Owner) -> Vec<&Arc<Pod>> {
+        let mut pods = if *holder == lone_pod(&holder.key) {
+            Vec::from_iter(self.pod(&holder.key))
+        } else if self.has(holder) {
+            self.descendants(holder)
+        } else {
+            self.pods_by_controller.get(holder).collect()
+        };
+        let mut last = None::<(&Pod, bool)>;
+        pods.retain(|&pod| {
+            last.take_if(|(sibling, _)| !sibling.is_owned_like(pod));
+            !pod.is_finished() && last.get_or_insert_with(|| (pod, self.quota_holder(pod) == *holder)).1
+        });
+        pods
+    }
+
+    /// The most replicas that an HPA may give a workload, or the custom resource above it.
+    pub fn hpa_maximum(&self, holder: &Owner) -> Option<u32> {
+        let is_in_use = self.workload(holder).is_none_or(|workload| workload.replicas > 0);
+        let targets = self.references(Some(holder)).take(if is_in_use { 2 } else { 1 });
+        targets.flat_map(|target| self.hpas_by_target.get(target)).map(|hpa| hpa.max_replicas).max()
+    }
+
+    pub(super) fn note_pod_for_quotas(&mut self, pod: &Pod) {
+        if self.has_quota(&pod.key.namespace) {
+            let lone = pod.controller.is_none().then(|| lone_pod(&pod.key));
+            self.note_holders(self.references(pod.controller.as_deref()).cloned().chain(lone).collect());
+        }
+    }
+
+    /// For a change to a workload, or to a VPA or an HPA that targets it.
+    pub(super) fn note_workload_for_quotas(&mut self, id: &Owner) {
+        if !self.has_quota(&id.key.namespace) {
+            return;
+        }
+        if id.kind.is_built_in() {
+            let children = self.workloads_of(id).map(|child| &child.id);
+            self.note_holders(self.references(Some(id)).chain(children).cloned().collect());
+        } else {
+            self.note_namespace_for_quotas(&id.key.namespace);
+        }
+    }
+
+    pub(super) fn note_namespace_for_quotas(&mut self, namespace: &Name) {
+        self.quota_news.note(QuotaNews::Namespace(namespace.clone()));
+    }
+
+    fn note_holders(&mut self, holders: Vec<Owner>) {
+        holders.into_iter().for_each(|holder| self.quota_news.note(QuotaNews::Holder(holder)));
+    }
+
+    fn has_quota(&self, namespace: &Name) -> bool {
+        self.quotas_in(namespace).next().is_some()
+    }
+}
+
+fn lone_pod(key: &Key) -> Owner {
+    Owner { kind: OwnerKind::Custom { group: Name::default(), kind: "Pod".into() }, key: key.clone() }
+}

@@ -1,0 +1,84 @@
+//! A rising, piecewise linear function, which is changed one piece at a time and solved in few steps.
+
+use std::collections::BTreeMap;
+
+/// It keeps its value at one point. A solution walks from there, and the next one is seldom far away.
+#[derive(Default)]
+pub struct Curve {
+    /// The points at which the slope changes, and by how much. None is below zero.
+    bends: BTreeMap<i128, i128>,
+    at: i128,
+    value: i128,
+    /// To the right of `at`.
+    slope: i128,
+}
+
+impl Curve {
+    pub fn add_constant(&mut self, amount: i128) {
+        self.value += amount;
+    }
+
+    /// Adds a function that is zero up to `from`, rises with this slope up to `to`, and is then flat.
+    pub fn add_ramp(&mut self, from: i128, to: i128, slope: i128) {
+        for (point, change) in [(from, slope), (to, -slope)] {
+            let bend = self.bends.entry(point).or_default();
+            *bend += change;
+            if *bend == 0 {
+                self.bends.remove(&point);
+            }
+            if point <= self.at {
+                self.value += change * (self.at - point);
+                self.slope += change;
+            }
+        }
+    }
+
+    /// The largest point at which the value is at most `limit`, or else zero. `None` if it never passes that.
+    pub fn last_within(&mut self, limit: i128) -> Option<i128> {
+        while self.value > limit && self.at > 0 {
+            let previous = self.bends.range(..self.at).next_back().map_or(0, |(point, _)| *point);
+            self.slope -= self.bends.get(&self.at).unwrap_or(&0);
+            self.value -= self.slope * (self.at - previous);
+            self.at = previous;
+        }
+        if self.value > limit {
+            return Some(0);
+        }
+        for (&next, &change) in self.bends.range(self.at + 1..) {
+            let value = self.value + self.slope * (next - self.at);
+            if value > limit {
+                return Some(self.at + (limit - self.value) / self.slope);
+            }
+            (self.at, self.value, self.slope) = (next, value, self.slope + change);
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_plain_sum_through_additions_and_removals() {
+        let (mut random, mut curve) = (fastrand::Rng::with_seed(0), Curve::default());
+        let mut ramps: Vec<(i128, i128, i128)> = Vec::new();
+        for _ in 0..2000 {
+            if ramps.len() > random.usize(..12) {
+                let (from, to, slope) = ramps.swap_remove(random.usize(..ramps.len()));
+                curve.add_ramp(from, to, -slope);
+            } else {
+                let (from, slope) = (random.i128(0..40), random.i128(0..5));
+                let to = from + random.i128(0..20);
+                ramps.push((from, to, slope));
+                curve.add_ramp(from, to, slope);
+            }
+            let sum = |x: i128| {
+                ramps.iter().map(|&(from, to, slope)| slope * (x.clamp(from, to) - from)).sum::<i128>()
+            };
+            let limit = random.i128(-5..150);
+            let expected = (0..100).find(|x| sum(*x) > limit).map(|x| (x - 1).max(0));
+            assert_eq!(curve.last_within(limit), expected);
+        }
+    }
+}
