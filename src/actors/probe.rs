@@ -32,7 +32,11 @@ pub async fn run(context: Term, registration: Registration) {
             return;
         }
         let began = *last.insert(Instant::now());
-        let Some(outcome) = context.stopping.run_until_cancelled(probe(&context, &registration)).await else {
+        let Some(outcome) = context
+            .stopping
+            .run_until_cancelled(probe(&context, &registration, "plimsoll-health-check"))
+            .await
+        else {
             return;
         };
         context.gauges.set("plimsoll_webhook_reachable", outcome.is_ok());
@@ -48,14 +52,19 @@ pub async fn run(context: Term, registration: Registration) {
     }
 }
 
-/// Has the API server call the webhook, by a dry run that takes no right to create a pod.
-pub async fn probe(context: &Context, registration: &Registration) -> Result<(), String> {
+pub async fn before_eviction(context: &Context, registration: &Registration) -> Result<(), String> {
+    probe(context, registration, "plimsoll-probe").await
+}
+
+/// Has the API server call the webhook, by a dry run that takes no right to create a pod. The field
+/// manager tells the two kinds of probe apart in an audit log.
+async fn probe(context: &Context, registration: &Registration, field_manager: &str) -> Result<(), String> {
     let namespace = context.store.snapshot().own_namespace().clone();
     let ask = async {
         let metadata = json!({"name": State::CONFIG_MAP, "labels": {PROBE_LABEL: "asked"}});
         let body = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata});
         let config_maps = Request::new(format!("/api/v1/namespaces/{namespace}/configmaps"));
-        let options = PatchParams::apply("plimsoll-probe").dry_run();
+        let options = PatchParams::apply(field_manager).dry_run();
         let request = config_maps.patch(State::CONFIG_MAP, &options, &Patch::Apply(body))?;
         Ok::<Value, Failure>(context.client.request(request).await?)
     };

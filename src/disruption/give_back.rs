@@ -11,6 +11,7 @@ use std::{
 use super::{Action, Hold, Means, Motive, Scene, choice, controls, in_place, keep, refusals::Refusals};
 use crate::{
     api::{UpdateMode, Vpa},
+    cluster::Cluster,
     model::{Container, Field, Key, Owner, OwnerKind, Phase, Pod, PodSpec, Resource, refusing_quota},
     sizing::{self, Meter},
 };
@@ -28,7 +29,7 @@ struct Grown<'a> {
 
 pub fn plan(scene: &Scene) -> GiveBacks {
     let mut give_backs = GiveBacks::new();
-    for (key, refused) in refused_controllers(scene) {
+    for (key, refused) in refused_controllers(scene.cluster) {
         let quota = scene.cluster.quotas_in(&key.namespace).find(|quota| quota.key == key);
         for meter in quota.into_iter().flat_map(|quota| Meter::all(quota)) {
             make_room(scene, &meter, &refused, &mut give_backs);
@@ -38,7 +39,7 @@ pub fn plan(scene: &Scene) -> GiveBacks {
 }
 
 /// By quota. A ReplicaSet says in its status that its pods are refused, and every controller in events.
-fn refused_controllers<'a>(Scene { cluster, .. }: &Scene<'a>) -> BTreeMap<Key, BTreeSet<&'a Owner>> {
+pub fn refused_controllers(cluster: &Cluster) -> BTreeMap<Key, BTreeSet<&Owner>> {
     let sets = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController];
     let standing = sets.into_iter().flat_map(|kind| cluster.workloads(kind));
     let standing = standing.filter_map(|set| Some((&set.id, set.refusal.as_ref()?)));

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Action, Hold, Standing, Verdict,
+    Action, Hold, Motive, Standing, Verdict,
     budget::{self, Budget},
     lessons,
 };
@@ -13,7 +13,9 @@ use crate::{
     api::Vpa,
     cluster::{Cluster, Kind, Record},
     config::Settings,
-    model::{Demand, Key, Mishap, Pod, PodSpec, Resize, ResizeState, Trial, UnderWay, UpdateRecord, Updates},
+    model::{
+        Demand, Key, Mishap, Name, Pod, PodSpec, Resize, ResizeState, Trial, UnderWay, UpdateRecord, Updates,
+    },
     sizing::Change,
 };
 
@@ -24,6 +26,8 @@ pub struct Memory {
     writes: BTreeMap<Key, Write>,
     /// The pods whose eviction for a drain has just failed: when, and with what words.
     immovable: BTreeMap<Key, (Timestamp, String)>,
+    /// By namespace, when a pod last gave growth back.
+    pub(super) gave_back: BTreeMap<Name, Timestamp>,
 }
 
 struct Write {
@@ -35,7 +39,12 @@ struct Write {
 
 impl Memory {
     pub fn recall(cluster: &Cluster) -> Self {
-        Self { updates: cluster.updates().clone(), writes: BTreeMap::new(), immovable: BTreeMap::new() }
+        Self {
+            updates: cluster.updates().clone(),
+            writes: BTreeMap::new(),
+            immovable: BTreeMap::new(),
+            gave_back: BTreeMap::new(),
+        }
     }
 
     /// Learns from what has happened, and returns the cluster as it will be once the cache has caught up.
@@ -64,6 +73,7 @@ impl Memory {
         });
         lessons::learn(&mut self.updates, published, &cluster, settings, now);
         self.immovable.retain(|_, (at, _)| now.duration_since(*at) < EVICTION_RETRY);
+        self.gave_back.retain(|_, at| now.duration_since(*at) < LONGEST_CONTROLLER_BACKOFF);
         self.updates.moving.retain_mut(|(owner, UnderWay { at, pods })| {
             *pods = Budget::new(&cluster, settings, owner, now).down().min(*pods);
             *pods > 0 && now.duration_since(*at) < lessons::LONGEST_WAIT
@@ -115,6 +125,9 @@ impl Memory {
             return;
         }
         self.writes.insert(pod.key.clone(), Write { at: now, before: pod.clone(), spec });
+        if matches!(action.motive, Motive::GivesBack { .. }) {
+            self.gave_back.insert(pod.key.namespace.clone(), now);
+        }
         let record = record_of(&mut self.updates, vpa);
         if action.adds_a_disruption(pod) {
             record.under_way = Some(UnderWay { at: now, pods: record.under_way.map_or(0, |it| it.pods) + 1 });
@@ -189,3 +202,4 @@ pub fn record_of<'a>(updates: &'a mut Updates, vpa: &Vpa) -> &'a mut UpdateRecor
 /// A write that the cache has not shown by then did not land.
 const LONGEST_LAG: SignedDuration = SignedDuration::from_mins(1);
 const EVICTION_RETRY: SignedDuration = SignedDuration::from_secs(10);
+const LONGEST_CONTROLLER_BACKOFF: SignedDuration = SignedDuration::from_mins(17);

@@ -36,6 +36,7 @@ mod suspicions;
 #[cfg(test)]
 mod tests;
 mod turns;
+mod wake_ups;
 
 use std::{
     cell::{OnceCell, RefCell},
@@ -50,6 +51,7 @@ pub use self::{
     action::{Action, Means, Motive, Patch},
     hold::{Hold, Standing},
     memory::Memory,
+    wake_ups::WAKE_UP_ANNOTATION,
 };
 use self::{last::Last, turns::Turns};
 use crate::{

@@ -31,6 +31,11 @@ impl<'a> Meter<'a> {
         if self.quota.covers(spec) { charge(spec, self.field, &self.resource.into()).millis() } else { 0 }
     }
 
+    /// In thousandths, by the quota's own count.
+    pub fn free(&self) -> i128 {
+        self.hard.millis_down() - self.quota.used.get(self.entry.clone()).unwrap_or_default().millis()
+    }
+
     /// The most that the applicant may be charged. A quota limits growth only: a pod that it
     /// refuses as written must wait for room, not be starved to get in.
     pub(super) fn allowance(&self, account: &mut Account, applicant: &Applicant) -> Bound {

@@ -97,7 +97,7 @@ fn no_group_grows_while_cluster_autoscaler_renews_its_lease_or_writes_its_status
     assert!(bed.api.try_get(status).is_err());
     assert_eq!(bed.api.get(&workers.path())["spec"]["replicas"], 0);
     assert_eq!(daemon.metric("plimsoll_cluster_autoscaler_active"), 1.0);
-    assert!(bed.plimsoll(&["plan"]).contains("adds and removes no node"));
+    assert!(bed.plimsoll(&["plan", "-o=json"]).contains("adds and removes no node"));
 
     bed.api.delete(&real.path());
     bed.wait_until_ready("big", 1);

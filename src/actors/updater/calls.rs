@@ -1,4 +1,4 @@
-//! The writes that resize a pod. Each is conditional on the UID, as a StatefulSet's next pod has the same name.
+//! The writes to a pod. Each is conditional on the UID, as a StatefulSet's next pod has the same name.
 
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use jiff::Timestamp;
@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     cluster::Originals,
-    disruption::{Action, Patch},
+    disruption::{Action, Patch, WAKE_UP_ANNOTATION},
     feed::Failure,
     model::{Pod, Resize, joined},
     sizing::{BOOST_ANNOTATION, CAPS_ANNOTATION},
@@ -49,6 +49,14 @@ pub async fn resize(client: &Client, pod: &Pod, action: &Action, patch: &Patch) 
         tracing::warn!(pod = %pod.key, %error, "cannot annotate a resized pod");
     }
     Ok(())
+}
+
+pub async fn wake_controller(client: &Client, pod: &Pod) {
+    if let Err(error) =
+        annotate(client, pod, json!({WAKE_UP_ANNOTATION: format!("{:.0}", Timestamp::now())})).await
+    {
+        tracing::warn!(pod = %pod.key, %error, "cannot wake the pod's controller, which will try again by itself");
+    }
 }
 
 fn operations(pod: &Pod, action: &Action) -> Vec<Value> {

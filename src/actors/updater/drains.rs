@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{FRESH, Updater};
 use crate::{
-    actors::{decide, eviction::evict, probe::probe},
+    actors::{decide, eviction::evict, probe},
     cluster::Cluster,
     config::Settings,
     disruption::{
@@ -26,7 +26,7 @@ impl Updater {
             && !evictions.is_empty()
         {
             if evictions.iter().any(|pod| cluster.vpa_for(pod).is_some()) {
-                facts.webhook = probe(&self.context, &self.registration).await;
+                facts.webhook = probe::before_eviction(&self.context, &self.registration).await;
             }
             self.rule_out_a_hang().await?;
             planned = self.plan_drains(settings, &facts);

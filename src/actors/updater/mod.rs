@@ -20,7 +20,7 @@ use self::{pace::Bucket, reports::Reports, rescues::Rescues};
 use super::{
     Term, decide,
     eviction::evict,
-    probe::{Registration, probe},
+    probe::{self, Registration},
     record_pass, state,
 };
 use crate::{
@@ -85,8 +85,9 @@ pub async fn run(context: Term, registration: Registration) {
 
 impl Updater {
     async fn wake(&self) {
+        let wake_ups = self.memory.expects_wake_ups(Timestamp::now()).then_some(WAKE_UP_PAUSE);
         let token = async {
-            match self.next_token.into_iter().chain(self.next_drain).min() {
+            match [self.next_token, self.next_drain, wake_ups].into_iter().flatten().min() {
                 Some(wait) => sleep(wait).await,
                 None => future::pending().await,
             }
@@ -146,6 +147,11 @@ impl Updater {
         if *cluster.updates() != updates {
             state::publish(&self.context, cluster.own_namespace(), Updates::KEY, &updates).await;
         }
+        if !settings.dry_run {
+            for pod in block_in_place(|| self.memory.pods_to_touch(&cluster, settings, Timestamp::now())) {
+                calls::wake_controller(&self.context.client, &pod).await;
+            }
+        }
     }
 
     /// Plans for the best case, and again if the plan rests on something that turns out otherwise.
@@ -191,7 +197,7 @@ impl Updater {
                 |it: &Verdict| it.decision.as_ref().map_or_else(Hold::is_demand, |it| it.patch().is_none());
             if !is_probed && verdicts.iter().any(needs_webhook) {
                 let began = Instant::now();
-                facts.webhook = probe(&self.context, &self.registration).await;
+                facts.webhook = probe::before_eviction(&self.context, &self.registration).await;
                 is_probed = true;
                 if facts.webhook.is_err() || began.elapsed() > QUIET_SPELL {
                     continue;
@@ -274,6 +280,7 @@ impl Updater {
 
 const QUIET_SPELL: Duration = Duration::from_millis(500);
 const DRAIN_PAUSE: Duration = Duration::from_secs(1);
+const WAKE_UP_PAUSE: Duration = Duration::from_secs(3);
 const FRESH: Duration = Duration::from_secs(10);
 const DISCOVERY_LIFE: Duration = Duration::from_mins(10);
 /// A ConfigMap holds 1 MiB, and the scaler needs its part.

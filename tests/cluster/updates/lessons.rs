@@ -127,8 +127,8 @@ fn while_a_policy_refuses_sized_pods_they_grow_in_place_and_are_rescued() {
 fn under_a_crd_without_a_status_subresource_a_pause_holds() {
     let (daemon, bed) = start(FAST);
     crate::migration::use_an_old_crd(&bed, true);
-    bed.patch_every_pod("/spec/containers/0/resources/requests/cpu", "100m".into());
-    bed.create(&small("web", 4).using("500m", "40Mi"));
+    bed.patch_every_pod("/spec/containers/0/resources/requests/cpu", "10m".into());
+    bed.create(&deployment("web", 4, "10m", "250Mi").using("500m", "40Mi"));
     bed.wait_until_ready("web", 4);
     bed.create(&vpa("web", "Recreate"));
     wait_until("the pause", true, || {

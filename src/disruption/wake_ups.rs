@@ -1,0 +1,70 @@
+//! Finds the controllers that should try again to create a pod, now that plimsoll has made way for it.
+//!
+//! A controller whose pods are refused backs off for up to 17 minutes, and nothing tells it that a quota
+//! has room again. But any change to one of its pods wakes it, so plimsoll changes an annotation.
+
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Memory, give_back::refused_controllers};
+use crate::{
+    cluster::Cluster,
+    config::Settings,
+    model::{Owner, Pod},
+    sizing::{Meter, Sizer},
+};
+
+pub const WAKE_UP_ANNOTATION: &str = "plimsoll.dev/controller-woken-at";
+
+impl Memory {
+    /// Whether a controller may need waking in the next seconds.
+    pub fn expects_wake_ups(&self, now: Timestamp) -> bool {
+        let is_recent = |at: Timestamp| now.duration_since(at) < PROMPT_FOR;
+        self.gave_back.values().copied().any(is_recent) || self.on_trial(now).next().is_some()
+    }
+
+    /// One pod of each such controller. One without pods backs off for only about as long as it has failed.
+    pub fn pods_to_touch(&self, cluster: &Cluster, settings: &Settings, now: Timestamp) -> Vec<Arc<Pod>> {
+        let mut controllers: Vec<_> = self.on_trial(now).collect();
+        if !self.gave_back.is_empty() {
+            let sizer = Sizer::new(cluster, settings);
+            for (key, refused) in refused_controllers(cluster) {
+                let quota = cluster.quotas_in(&key.namespace).find(|quota| quota.key == key);
+                let Some(quota) = quota.filter(|_| self.gave_back.contains_key(&key.namespace)) else {
+                    continue;
+                };
+                controllers.extend(refused.into_iter().filter(|controller| {
+                    let next = cluster.example_pod(controller).map(|pod| sizer.admitted_spec(pod));
+                    next.is_some_and(|next| {
+                        Meter::all(quota).all(|meter| meter.charge(&next) <= meter.free())
+                    })
+                }));
+            }
+        }
+        let was_woken = |pod: &&Arc<Pod>| {
+            let at = pod.annotations.get(WAKE_UP_ANNOTATION).and_then(|at| at.parse().ok());
+            at.is_some_and(|at| now.duration_since(at).abs() < SHORTEST_GAP)
+        };
+        let pods = controllers.into_iter().filter_map(|controller| {
+            let live: Vec<_> = cluster.pods_of(controller).into_iter().filter(|pod| pod.is_live()).collect();
+            let lacks_pods = cluster.workload(controller).is_some_and(|it| live.len() < it.replicas as usize);
+            live.first().filter(|_| lacks_pods && !live.iter().any(was_woken)).map(|pod| Arc::clone(pod))
+        });
+        pods.take(MOST_AT_ONCE).collect()
+    }
+
+    /// The controllers whose next pod has lately been left as written, to see whether that is refused too.
+    fn on_trial(&self, now: Timestamp) -> impl Iterator<Item = &Owner> {
+        let suspicions = self.updates.vpas.values().flat_map(|record| &record.suspicions);
+        let open = suspicions.filter(move |suspicion| {
+            suspicion.cleared.is_none()
+                && suspicion.published.is_some_and(|at| now.duration_since(at) < PROMPT_FOR)
+        });
+        open.map(|suspicion| &suspicion.controller)
+    }
+}
+
+const PROMPT_FOR: SignedDuration = SignedDuration::from_mins(1);
+const SHORTEST_GAP: SignedDuration = SignedDuration::from_secs(10);
+const MOST_AT_ONCE: usize = 50;
