@@ -32,6 +32,7 @@ fn main() {
         measure(pods);
     }
     [15, 1500].into_iter().for_each(measure_quota);
+    count_status_writes();
 }
 
 /// Prints the median of five runs, each of which does `count` things.
@@ -119,6 +120,39 @@ fn measure_quota(workloads: usize) {
         assert!(sizer.size(&new).unwrap().caps.iter().any(|cap| cap.source.label() == "ResourceQuota"));
         ledgers = sizer.into_ledgers();
     });
+}
+
+/// The daemon's benchmark sees only the first minutes of a new history. This runs on a virtual clock.
+fn count_status_writes() {
+    let (settings, mut now, pods) = (&Settings::default(), Timestamp::now(), 12_000);
+    let (apps, mut histories) = ((0..pods / REPLICAS).map(App), Histories::default());
+    let mut cluster = with(&build(pods, now), Kind::Vpa, apps.clone().map(App::vpa));
+    for hour in 1..=4 {
+        let mut writes = 0;
+        for _ in 0..60 {
+            now += SignedDuration::from_mins(1);
+            let samples = apps
+                .clone()
+                .flat_map(|app| (0..REPLICAS).map(move |it| app.usage(&name(app, it), "{}", now)));
+            let samples: Vec<PodUsage> = samples.map(|json| serde_json::from_str(&json).unwrap()).collect();
+            let before = cluster.clone();
+            histories.observe(&before, settings, &samples, now);
+            let sizer = Sizer::new(&before, settings);
+            for (app, vpa) in apps.clone().zip(before.vpas()) {
+                let latest = histories.status(&before, settings, vpa, None, now);
+                let next = sizer.with_status(
+                    vpa,
+                    histories.worth_publishing(&before, settings, vpa, latest, now),
+                    now,
+                );
+                if next.status.supersedes(&vpa.status) {
+                    cluster = with(&cluster, Kind::Vpa, [app.vpa().with("status", next.status)]);
+                    writes += 1;
+                }
+            }
+        }
+        println!("status writes for {pods} pods in hour {hour} of a new history: {} a minute", writes / 60);
+    }
 }
 
 fn build(pods: usize, now: Timestamp) -> Cluster {

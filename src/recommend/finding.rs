@@ -162,11 +162,11 @@ impl fmt::Display for Finding {
             Self::Webhook(fault) => write!(f, "new pods are not sized: {fault}"),
             Self::ShortHistory { only: Some(resource), have, need, .. } => write!(
                 f,
-                "{} of {resource} history, less than recommender.minHistory ({need}); until then {resource} grows but does not shrink",
-                in_doublings(*have)
+                "{} {resource} history, less than recommender.minHistory ({need}); until then {resource} grows but does not shrink",
+                amount_of_history(*have)
             ),
             Self::ShortHistory { only: None, have, since, need, none_in_prometheus } => {
-                write!(f, "{} of history", in_doublings(*have))?;
+                write!(f, "{} history", amount_of_history(*have))?;
                 since.iter().try_for_each(|since| write!(f, " (since {since:.0})"))?;
                 write!(
                     f,
@@ -207,7 +207,12 @@ impl fmt::Display for Finding {
     }
 }
 
-/// Coarse, so that a growing history is not a status write at every pass.
+/// The first minutes get no figure, since each new figure is a status write for every new VPA.
+fn amount_of_history(duration: SignedDuration) -> String {
+    if duration.as_mins() < 30 { "little".into() } else { format!("{} of", in_doublings(duration)) }
+}
+
+/// Coarse, so that a growing duration is not a status write at every pass.
 fn in_doublings(duration: SignedDuration) -> String {
     let steps =
         [5, 15].into_iter().chain((0..18).map(|doublings| 30 << doublings)).map(SignedDuration::from_mins);

@@ -17,6 +17,7 @@ mod freshness;
 mod histogram;
 mod history;
 mod limit_evidence;
+mod publishing;
 pub mod replay;
 mod status;
 #[cfg(test)]
@@ -35,7 +36,7 @@ pub use evidence::{Bar, Evidence};
 pub use freshness::Freshness;
 pub use history::Unsaved;
 
-use self::{history::ContainerHistory, limit_evidence::AllEvidence, tuning::tuned};
+use self::{history::ContainerHistory, limit_evidence::AllEvidence, publishing::Ages, tuning::tuned};
 use crate::{
     api::Vpa,
     cluster::{Casualty, Cluster, Kind, MemorySize, Originals},
@@ -53,6 +54,7 @@ struct VpaHistory {
     limit_evidence: AllEvidence,
     /// By pod, the time of the sample that the metrics API serves, while that is stale.
     stale_samples: BTreeMap<Name, Timestamp>,
+    ages: Ages,
     first_seen: Timestamp,
     /// When the VPA was last seen to exist.
     seen: Timestamp,
@@ -191,6 +193,7 @@ impl Histories {
             containers: BTreeMap::new(),
             limit_evidence: AllEvidence::default(),
             stale_samples: BTreeMap::new(),
+            ages: Ages::default(),
             first_seen: now,
             seen: now,
         });

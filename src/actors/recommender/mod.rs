@@ -206,8 +206,9 @@ impl Recommender {
                 let mut next = Vpa { limit_evidence, ..Vpa::clone(vpa) };
                 if settings.recommends_for(vpa) {
                     let failure = self.reading.failure_in(&vpa.key.namespace);
-                    next =
-                        sizer.with_status(&next, histories.status(cluster, settings, vpa, failure, now), now);
+                    let latest = histories.status(cluster, settings, vpa, failure, now);
+                    let status = histories.worth_publishing(cluster, settings, &next, latest, now);
+                    next = sizer.with_status(&next, status, now);
                 } else if let Some(capped) = sizer.capped(&next) {
                     // Its status is another recommender's.
                     self.context.events.normal(&***vpa, Condition::CAPPED, capped.message);

@@ -127,7 +127,9 @@ impl Simulation {
             histories.update_limit_evidence(&before, settings, vpa, *now);
             let limit_evidence = histories.limit_evidence(&before, settings, vpa, *now);
             let status = histories.status(&before, settings, vpa, None, *now);
-            let next = sizer.with_status(&Vpa { limit_evidence, ..Vpa::clone(vpa) }, status, *now);
+            let next = Vpa { limit_evidence, ..Vpa::clone(vpa) };
+            let status = histories.worth_publishing(&before, settings, &next, status, *now);
+            let next = sizer.with_status(&next, status, *now);
             if next.status.supersedes(&vpa.status) || next.limit_evidence != vpa.limit_evidence {
                 let target = |vpa: &Vpa| vpa.status.container("app").map(|it| it.target.amounts());
                 if target(&next) != target(vpa) {

@@ -23,7 +23,7 @@ fn a_day_of_cpu_history_gives_no_confidence_in_one_sample_of_memory() {
     rig.restore(&upstreams).unwrap();
     rig.run(1, "100m", "200Mi");
     assert_eq!(rig.doubts(), [None, Some(Doubt::ShortHistory)]);
-    assert!(rig.message(Condition::LOW_CONFIDENCE).starts_with("under 5m of memory history"));
+    assert!(rig.message(Condition::LOW_CONFIDENCE).starts_with("little memory history"));
 
     rig.run(30, "100m", "200Mi");
     rig.restart();

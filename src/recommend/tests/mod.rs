@@ -5,6 +5,7 @@ mod confidence;
 mod kills;
 mod limit_evidence;
 mod orders;
+mod publishing;
 mod replays;
 
 use serde_json::json;

@@ -113,9 +113,10 @@ fn ledgers_that_are_kept_give_the_same_sizes_as_new_ones() {
             at => world.cluster.remove(gone[at - 9].0, &crate::model::Key::new("shop", gone[at - 9].1)),
         }
         let sizer = Sizer::new(&world.cluster, &world.settings).with_ledgers(ledgers);
-        assert_eq!(sizer.size(&world.pod("web-0")), Ok(sized(&world)));
+        let size = sizer.size(&world.pod("web-0"));
+        assert_eq!(size, Sizer::new(&world.cluster, &world.settings).size(&world.pod("web-0")));
         ledgers = sizer.into_ledgers();
-        seen.insert(sizes(&world, Resource::Cpu));
+        seen.extend(size.map(|it| it.spec.total(Field::Request, Resource::Cpu)));
     }
     assert!(seen.len() > 50, "{seen:?}");
 }
