@@ -1,5 +1,5 @@
-# Both stages are Debian 12, so the binary finds the C library that it was linked against.
-FROM rust:1.95-bookworm AS build
+# Both stages are Debian 13, so the binary finds the C library that it was linked against.
+FROM docker.io/library/rust:1.95-trixie AS build
 WORKDIR /source
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
@@ -7,10 +7,10 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry \
     cargo build --release --locked --bin plimsoll && cp target/release/plimsoll /plimsoll
 
 # No shell and no package manager.
-FROM gcr.io/distroless/cc-debian12:nonroot
+FROM gcr.io/distroless/cc-debian13:nonroot
 COPY --from=build /plimsoll /plimsoll
 # A number, so that the kubelet can verify runAsNonRoot.
 USER 65532:65532
-EXPOSE 8080 8443
+EXPOSE 8080 8443 10250
 ENTRYPOINT ["/plimsoll"]
 CMD ["run"]

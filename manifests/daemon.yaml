@@ -124,8 +124,14 @@ spec:
             failureThreshold: 6
           resources:
             requests: {cpu: 50m, memory: 128Mi}
+          volumeMounts:
+            - {name: credentials, mountPath: /etc/plimsoll/credentials, readOnly: true}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
+      # The only folder from which plimsoll reads the token, password and PEM files that its settings name.
+      volumes:
+        - name: credentials
+          secret: {secretName: plimsoll-credentials, optional: true}

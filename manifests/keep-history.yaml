@@ -1,9 +1,13 @@
-# Deleting a CRD deletes every object of its kind: here each VPA and all its history. This refuses
-# that, so that `kubectl delete -k manifests` removes everything else. Run it again to remove them too.
+# Deleting a CRD deletes every object of its kind: here each VPA and all its history. This policy refuses
+# that. Its finalizer keeps it in force after `kubectl delete -k manifests`, however often that is run.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: plimsoll-keep-history
+  finalizers: [plimsoll.dev/keep-history]
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   failurePolicy: Ignore
   matchConstraints:
@@ -16,12 +20,16 @@ spec:
   validations:
     - expression: "false"
       reason: Forbidden
-      message: this would delete every VPA or all their history. If you mean that, do it again once the policy plimsoll-keep-history is gone
+      message: this would delete every VPA or all their history. If you mean that, first delete the ValidatingAdmissionPolicy plimsoll-keep-history and its finalizer
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: plimsoll-keep-history
+  finalizers: [plimsoll.dev/keep-history]
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   policyName: plimsoll-keep-history
   validationActions: [Deny]

@@ -2,18 +2,21 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
 resources:
+  # To keep CRDs that something else owns, take out these three lines.
   - crds/verticalpodautoscalers.yaml
   - crds/verticalpodautoscalercheckpoints.yaml
+  - keep-history.yaml
   - daemon.yaml
   - rbac.yaml
+  - confinement.yaml
   - webhooks.yaml
-  - keep-history.yaml
 
 # The first two need the Prometheus Operator, and the third a Grafana that loads labelled ConfigMaps.
 # components:
 #   - components/service-monitor
 #   - components/alerts
 #   - components/grafana
+#   - components/network-policy
 
 # No image is published. Build the Dockerfile, push it where your cluster can pull, and name it here.
 images:

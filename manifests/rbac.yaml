@@ -78,7 +78,8 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list, watch]
-  # It resizes pods in place, and records their written sizes in annotations.
+  # It resizes pods in place, and records their written sizes in annotations. confinement.yaml allows no
+  # other change to a pod.
   - apiGroups: [""]
     resources: [pods/resize, pods]
     verbs: [patch]
@@ -104,6 +105,7 @@ rules:
     resources: [machines]
     verbs: [patch]
   # Scale-down taints and cordons a node, and an externalgrpc server is told the one to remove.
+  # confinement.yaml allows no other change to a node.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, patch]

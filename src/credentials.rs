@@ -1,12 +1,37 @@
-//! Reads the token, password and PEM files that settings name.
+//! Reads the token, password, PEM and kubeconfig files that settings name.
+//!
+//! Whoever edits the settings chooses both a file and the URL that it is sent to. So the files must be
+//! in one folder, which a flag names and the settings cannot.
 
-use std::{fs, io};
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    sync::OnceLock,
+};
+
+/// Where the manifests mount the Secret `plimsoll-credentials`.
+pub const DEFAULT_FOLDER: &str = "/etc/plimsoll/credentials";
+
+/// Unset only in a command that its user has given a settings file of their own.
+static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+
+/// Holds for the rest of the process.
+pub fn confine_to(folder: PathBuf) {
+    FOLDER.get_or_init(|| folder);
+}
+
+/// The file that a setting names. A relative path starts at the folder.
+pub fn locate(setting: &str, path: &str) -> Result<PathBuf, String> {
+    let found = FOLDER.get().map_or_else(|| Ok(path.into()), |folder| within(folder, Path::new(path)));
+    found.map_err(|error| format!("{setting} {path}: {error}"))
+}
 
 /// An error names the setting and the path, and never quotes the file.
 pub fn read(setting: &str, path: &str) -> Result<String, String> {
+    let file = locate(setting, path)?;
     // Opening a pipe would block for ever.
-    let text = fs::metadata(path).and_then(|it| match it.is_file() && it.len() <= LARGEST_FILE {
-        true => fs::read_to_string(path),
+    let text = fs::metadata(&file).and_then(|it| match it.is_file() && it.len() <= LARGEST_FILE {
+        true => fs::read_to_string(&file),
         false => Err(io::Error::other("not a regular file of at most 1 MiB")),
     });
     text.map(|text| text.trim_start_matches('\u{feff}').into())
@@ -19,4 +44,40 @@ pub fn read_pem(setting: &str, path: &str) -> Result<String, String> {
         .ok_or_else(|| format!("{setting} {path}: it is not a PEM file"))
 }
 
+/// Links are followed first. A missing file gets the same error, which so tells nothing about other folders.
+fn within(folder: &Path, path: &Path) -> io::Result<PathBuf> {
+    let resolved =
+        fs::canonicalize(folder).and_then(|folder| Ok((fs::canonicalize(folder.join(path))?, folder)));
+    resolved.ok().filter(|(file, folder)| file.starts_with(folder)).map(|(file, _)| file).ok_or_else(|| {
+        io::Error::other(format!(
+            "there is no such file under {}, and credentials are read from no other folder; see --credentials-dir",
+            folder.display()
+        ))
+    })
+}
+
 const LARGEST_FILE: u64 = 1 << 20;
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn no_path_or_link_leads_out_of_the_folder() {
+        let root = tempfile::tempdir().unwrap();
+        let [folder, outside] = ["credentials", "credentials-of-others"].map(|name| root.path().join(name));
+        fs::create_dir_all(folder.join("..data")).unwrap();
+        fs::write(folder.join("..data/token"), "").and_then(|()| fs::write(&outside, "")).unwrap();
+        symlink("..data/token", folder.join("token"))
+            .and_then(|()| symlink(&outside, folder.join("link")))
+            .unwrap();
+        for path in ["token".into(), folder.join("token")] {
+            assert!(within(&folder, &path).is_ok(), "{path:?}");
+        }
+        for path in [outside, "../credentials-of-others".into(), "link".into(), "missing".into()] {
+            assert!(within(&folder, &path).is_err(), "{path:?}");
+        }
+    }
+}

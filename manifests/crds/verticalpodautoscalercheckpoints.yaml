@@ -4,6 +4,8 @@ kind: CustomResourceDefinition
 metadata:
   name: verticalpodautoscalercheckpoints.autoscaling.k8s.io
   annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
     api-approved.kubernetes.io: https://github.com/kubernetes/kubernetes/pull/63797
 spec:
   group: autoscaling.k8s.io

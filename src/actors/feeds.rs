@@ -1,6 +1,6 @@
 //! Keeps one watch running per kind, for the kinds that the settings call for.
 
-use std::{future, path::Path, sync::Arc, time::Duration};
+use std::{future, sync::Arc, time::Duration};
 
 use futures_util::future::{join, join_all, join3};
 use kube::Client;
@@ -13,7 +13,7 @@ use super::Context;
 use crate::{
     cluster::Kind,
     config::Settings,
-    feed::{self, AccountReviews, ConnectError, Connection, Failure},
+    feed::{self, AccountReviews, Connection, Failure},
     model::Name,
 };
 
@@ -92,12 +92,11 @@ pub async fn providers(context: Context, own: Connection, management: watch::Sen
 
 async fn reach(context: &Context, kubeconfig: &str) -> Connection {
     loop {
-        let cause = match Connection::open(Some(Path::new(kubeconfig)), None).await {
+        let cause = match Connection::to_management_cluster(kubeconfig).await {
             Ok(connection) => return connection,
-            Err(ConnectError::Kubeconfig(problem)) => problem,
-            Err(error) => error.to_string(),
+            Err(cause) => cause,
         };
-        let failure = Failure::Transport(format!("nodes.clusterApi.kubeconfig: {cause}"));
+        let failure = Failure::Transport(cause);
         if context.store.report(Kind::MachineDeployment, Some(failure.clone())) {
             tracing::error!("{failure}. Retrying");
         }

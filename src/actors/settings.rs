@@ -29,7 +29,7 @@ pub fn read_file(path: &Path) -> Result<Settings, SettingsError> {
     read_edited_file(path, false)
 }
 
-fn read_edited_file(path: &Path, had_settings: bool) -> Result<Settings, SettingsError> {
+pub fn read_edited_file(path: &Path, had_settings: bool) -> Result<Settings, SettingsError> {
     let text = files::read_text(path, LARGEST_FILE).map_err(SettingsError::new)?;
     Settings::parse_edit(&text, had_settings)
         .map_err(|error| SettingsError::new(format!("{}: {}", path.display(), error.with_lines(&text))))

@@ -56,6 +56,19 @@ impl VpaStatus {
         self.conditions.insert(self.conditions.partition_point(|it| it.kind < condition.kind), condition);
     }
 
+    /// The upstream recommender saves no checkpoint while `FetchingHistory` is true, and never clears it.
+    /// So a leader that stops leaves `LowConfidence` in its place, which keeps pods from shrinking as well.
+    pub fn without_fetching(&self, now: Timestamp) -> Option<Self> {
+        let mut status = self.holds(Condition::FETCHING_HISTORY).then(|| self.clone())?;
+        status
+            .conditions
+            .retain(|it| ![Condition::FETCHING_HISTORY, Condition::LOW_CONFIDENCE].contains(&&*it.kind));
+        let why =
+            ("ShortHistory", "plimsoll stopped before it had loaded earlier usage from Prometheus".into());
+        status.add(Condition::new(Condition::LOW_CONFIDENCE, true, why, &self.conditions, now));
+        Some(status)
+    }
+
     pub fn holds(&self, kind: &str) -> bool {
         self.condition(kind).is_some_and(|condition| condition.status == "True")
     }

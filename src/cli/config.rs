@@ -34,7 +34,9 @@ pub fn execute(command: Command) -> Result<(), Failed> {
     match command {
         Command::Defaults => print(config::DEFAULTS),
         Command::Check { file } => {
-            actors::settings::read_file(&file).map_err(Failed::bad_input)?;
+            let settings = actors::settings::read_file(&file).map_err(Failed::bad_input)?;
+            let transport = settings.nodes.external_grpc.check_transport();
+            transport.map_err(|problem| Failed::BadInput(format!("{}: {problem}", file.display())))?;
             print(&printable(&format!("{}: valid", file.display())))
         }
         Command::Import { inputs } => import(inputs),

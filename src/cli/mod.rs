@@ -1,6 +1,7 @@
 //! The command line. Results go to stdout and everything else to stderr.
 
 mod backtest;
+mod clean_up;
 mod completions;
 mod config;
 mod explain;
@@ -24,6 +25,7 @@ use tokio::runtime::Builder;
 
 use crate::{
     config::{PrometheusSettings, Settings},
+    credentials,
     model::{Name, is_dns_label, printable},
 };
 
@@ -48,6 +50,8 @@ enum Command {
     /// Print, check or import settings
     #[command(subcommand)]
     Config(config::Command),
+    /// After an uninstall, take plimsoll's taints and cordons off nodes and its conditions off VPAs
+    CleanUp(clean_up::Arguments),
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -60,6 +64,13 @@ struct ClusterArguments {
     /// The kubeconfig's context to use
     #[arg(long, env = "PLIMSOLL_CONTEXT", value_name = "NAME")]
     context: Option<String>,
+}
+
+#[derive(Args)]
+struct CredentialsArguments {
+    /// The only folder from which the files that the daemon's settings name are read
+    #[arg(long, env = "PLIMSOLL_CREDENTIALS_DIR", value_name = "DIR", default_value = credentials::DEFAULT_FOLDER)]
+    credentials_dir: PathBuf,
 }
 
 /// How a command failed, which decides the exit code.
@@ -117,6 +128,7 @@ fn execute(command: Command) -> Result<(), Failed> {
         Command::Explain(arguments) => runtime.block_on(explain::execute(arguments)),
         Command::Backtest(arguments) => runtime.block_on(backtest::execute(arguments)),
         Command::Config(command) => config::execute(command),
+        Command::CleanUp(arguments) => runtime.block_on(clean_up::execute(arguments)),
         Command::Completions { shell } => completions::script(shell, Cli::command()),
     };
     // A name lookup that hangs must not hold up the exit.

@@ -2,9 +2,10 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::{ClusterArguments, Failed, logging::LogFormat};
+use super::{ClusterArguments, CredentialsArguments, Failed, logging::LogFormat};
 use crate::{
     actors,
+    config::DEFAULT_NAMESPACE,
     daemon::{self, ListenAddress, Options, WebhookUrl},
     model::Name,
 };
@@ -14,11 +15,13 @@ pub struct Arguments {
     #[command(flatten)]
     cluster: ClusterArguments,
     /// The daemon's own namespace, which holds its ConfigMap and Secret
-    #[arg(long, env = "PLIMSOLL_NAMESPACE", default_value = "plimsoll", value_parser = super::namespace)]
+    #[arg(long, env = "PLIMSOLL_NAMESPACE", default_value = DEFAULT_NAMESPACE, value_parser = super::namespace)]
     namespace: Name,
     /// Read settings from this file instead of the ConfigMap; edits apply without a restart
     #[arg(long, env = "PLIMSOLL_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
+    #[command(flatten)]
+    credentials: CredentialsArguments,
     /// Where to serve /mutate and /validate over TLS [default: :8443, or the port of --webhook-url]
     #[arg(long, env = "PLIMSOLL_WEBHOOK_LISTEN", value_name = "ADDR")]
     webhook_listen: Option<ListenAddress>,
@@ -41,12 +44,14 @@ pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
         cluster,
         namespace,
         config,
+        credentials,
         webhook_listen,
         webhook_url,
         http_listen,
         dashboard_listen,
         ..
     } = arguments;
+    crate::credentials::confine_to(credentials.credentials_dir);
     if let Some(path) = &config {
         if !path.is_file() {
             return Err(Failed::BadInput(format!(
@@ -54,7 +59,8 @@ pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
                 path.display()
             )));
         }
-        actors::settings::read_file(path).map_err(Failed::bad_input)?;
+        // The file may be a mounted ConfigMap that has been wiped, and no earlier settings are known.
+        actors::settings::read_edited_file(path, true).map_err(Failed::bad_input)?;
     }
     let webhook_listen = webhook_listen.or(webhook_url.as_ref().map(WebhookUrl::listen_address));
     let options = Options {

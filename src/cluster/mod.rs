@@ -101,6 +101,11 @@ impl Cluster {
         &self.own_namespace
     }
 
+    /// For files, which show the daemon's namespace only once they have been read.
+    pub fn set_own_namespace(&mut self, namespace: Name) {
+        self.own_namespace = namespace;
+    }
+
     pub fn pod(&self, key: &Key) -> Option<&Arc<Pod>> {
         self.pods.get(key)
     }

@@ -25,6 +25,7 @@ use crate::{
     model::{Name, PerResource, Quantity, Resource, is_dns_label},
 };
 
+pub const DEFAULT_NAMESPACE: &str = "plimsoll";
 pub const CONFIG_MAP_NAME: &str = "plimsoll-config";
 pub const CONFIG_MAP_KEY: &str = "config.yaml";
 pub const DEFAULTS: &str = include_str!("../../config/default.yaml");

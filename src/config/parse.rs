@@ -140,9 +140,22 @@ fn unknown_key(path: &str, defaults: &Value) -> String {
     // The last part weighs most, so that a key in the wrong section is found too.
     let distance = |a: &str, b: &str| strsim::osa_distance(&a.to_lowercase(), &b.to_lowercase());
     let leaf = |path: &str| path.rsplit('.').next().unwrap_or_default().to_owned();
-    let nearest =
-        known.iter().min_by_key(|known| 4 * distance(&leaf(known), &leaf(&path)) + distance(known, &path));
-    format!("{path}: unknown key; did you mean {}?", nearest.map_or("", String::as_str))
+    let all_leaves: Vec<_> = known.iter().map(|path| leaf(path)).collect();
+    let is_near = |known: &&String| {
+        let (written, known_leaf) = (leaf(&path), leaf(known));
+        let slips = distance(&known_leaf, &written);
+        let is_sibling = known.strip_suffix(&known_leaf) == path.strip_suffix(&written);
+        let is_shortened =
+            written.len() >= 4 && known_leaf.to_lowercase().starts_with(&written.to_lowercase());
+        // A key such as `enabled`, which many sections have, points to none of them.
+        let is_unique = || all_leaves.iter().filter(|it| **it == known_leaf).count() == 1;
+        (slips <= written.len().div_ceil(4) || is_shortened) && (is_sibling || is_unique())
+    };
+    let near = known.iter().filter(is_near);
+    match near.min_by_key(|known| 4 * distance(&leaf(known), &leaf(&path)) + distance(known, &path)) {
+        Some(nearest) => format!("{path}: unknown key; did you mean {nearest}?"),
+        None => format!("{path}: unknown key; `plimsoll config defaults` prints all that there are"),
+    }
 }
 
 fn collect_paths(value: &Value, path: &str, paths: &mut Vec<String>) {
@@ -207,6 +220,8 @@ mod tests {
             ("nodes: {intervall: 1s}", "did you mean nodes.interval?"),
             ("minHistory: 1h", "did you mean recommender.minHistory?"),
             ("updater.interval: 5s", "nest its parts"),
+            ("updater: {enabled: false}", "unknown key; `plimsoll config defaults`"),
+            ("sizing: {controlledValues: RequestsOnly}", "unknown key; `plimsoll config defaults`"),
         ] {
             assert!(problem(text).contains(suggestion), "{}", problem(text));
         }

@@ -24,6 +24,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 pub use certificate::crypto_provider;
+pub use election::LEASE_NAME;
 pub use listen::ListenAddress;
 pub use registration::WebhookUrl;
 

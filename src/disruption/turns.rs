@@ -206,6 +206,11 @@ impl<'a> Turns<'a> {
             return Err(Hold::BackedOff(Mishap::RoomTaken, pause.clone()));
         }
         Err(match outlook {
+            _ if !settings.nodes.has_provider() && !settings.nodes.other_autoscaler.enabled => {
+                let hint =
+                    "if another autoscaler, such as Karpenter, adds nodes, enable nodes.otherAutoscaler";
+                Hold::Lasting(Box::new(no_place), hint.into())
+            }
             _ if !settings.nodes.has_provider() => no_place,
             None if self.demanding.len() >= MOST_DEMANDS => Hold::OthersFirst,
             Some(Outlook::Refused(words)) => self.demand(vpa, Hold::NoNodeCanCome(words.clone())),

@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout_at};
 use tower::BoxError;
 
 use super::Failure;
-use crate::model::root_cause;
+use crate::{credentials, model::root_cause};
 
 #[derive(Clone)]
 pub struct Connection {
@@ -65,6 +65,17 @@ impl Connection {
             Err(failure) if failure.is(401) => Err(ConnectError::Unauthorized { server }),
             Err(cause) => Err(ConnectError::Unreachable { server, cause }),
         }
+    }
+
+    /// By the kubeconfig that the setting `nodes.clusterApi.kubeconfig` names.
+    pub async fn to_management_cluster(kubeconfig: &str) -> Result<Self, String> {
+        const SETTING: &str = "nodes.clusterApi.kubeconfig";
+        Self::open(Some(&credentials::locate(SETTING, kubeconfig)?), None).await.map_err(
+            |error| match error {
+                ConnectError::Kubeconfig(problem) => format!("{SETTING}: {problem}"),
+                error => format!("{SETTING}: {error}"),
+            },
+        )
     }
 }
 

@@ -42,7 +42,7 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String, FileError> {
     if bytes.len() as u64 > limit {
         return Err(too_large());
     }
-    yaml::decode_text(&bytes).map_err(|error| FileError::new(path, error))
+    yaml::decode_text(bytes).map_err(|error| FileError::new(path, error))
 }
 
 /// The path itself or, if it is a folder, the files beneath it that have one of these extensions.

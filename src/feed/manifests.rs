@@ -1,16 +1,21 @@
 //! Loads the cache from manifests and `kubectl get -o yaml|json` dumps.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use serde_json::Value;
 
-use super::files::{self, FileError};
+use super::{
+    dump::{self, Part},
+    files::{self, FileError},
+};
 use crate::{
     api::{self, Checkpoint, FieldError, yaml},
-    cluster::{Cluster, Kind},
-    model::{ConfigMap, Key, Name, Owner, OwnerKind, PodUsage},
+    cluster::{Cluster, Kind, Record},
+    config::{CONFIG_MAP_NAME, DEFAULT_NAMESPACE},
+    model::{ConfigMap, Key, Name, Owner, OwnerKind, PodUsage, State},
 };
 
+#[derive(Default)]
 pub struct Loaded {
     pub cluster: Cluster,
     pub usage: Vec<PodUsage>,
@@ -19,27 +24,29 @@ pub struct Loaded {
     pub rejected: Vec<String>,
     /// Those of the document being read: the path to each fault, and its cause.
     faults: Vec<(String, String)>,
+    /// Those with the names of plimsoll's, until it is known which namespace is the daemon's.
+    config_maps: Vec<Record>,
 }
 
-/// Each path is a file, a folder of them, or `-` for standard input.
-pub fn load(paths: &[PathBuf], own_namespace: Name) -> Result<Loaded, FileError> {
-    let (cluster, usage, checkpoints) = (Cluster::new(own_namespace), Vec::new(), Vec::new());
-    let mut loaded = Loaded { cluster, usage, checkpoints, rejected: Vec::new(), faults: Vec::new() };
+/// Each path is a file, a folder of them, or `-` for standard input. Without `own_namespace`, the daemon's
+/// is found in the files.
+pub fn load(paths: &[PathBuf], own_namespace: Option<Name>) -> Result<Loaded, FileError> {
+    let mut loaded = Loaded::default();
     for path in paths {
         let (mut objects, rejected) = (0, loaded.rejected.len());
         for file in files::under(path, &["yaml", "yml", "json"])? {
             let text = files::read_text(&file, LARGEST_DUMP)?;
-            let documents = yaml::documents(&text).map_err(|error| FileError::new(&file, error))?;
-            for (at, document) in documents.into_iter().enumerate() {
-                objects += loaded.add("", document, None);
+            let read = dump::for_each_part(&text, |Part { document, path, value, implied }| {
+                objects += loaded.add(path, value, implied);
                 for (field, cause) in std::mem::take(&mut loaded.faults) {
                     // Each line takes another reading of the file.
                     let is_worth_it = loaded.rejected.len().saturating_mul(text.len()) < MOST_REREAD;
-                    let line = is_worth_it.then(|| yaml::line_of(&text, at, &field)).flatten();
+                    let line = is_worth_it.then(|| yaml::line_of(&text, document, &field)).flatten();
                     let line = line.map(|line| format!("line {line}: ")).unwrap_or_default();
                     loaded.rejected.push(format!("{}: {line}{cause}", file.display()));
                 }
-            }
+            });
+            read.map_err(|error| FileError::new(&file, error))?;
         }
         if objects == 0 && loaded.rejected.len() == rejected {
             return Err(FileError::new(
@@ -48,10 +55,22 @@ pub fn load(paths: &[PathBuf], own_namespace: Name) -> Result<Loaded, FileError>
             ));
         }
     }
+    loaded.settle_in(own_namespace);
     Ok(loaded)
 }
 
 impl Loaded {
+    fn settle_in(&mut self, own_namespace: Option<Name>) {
+        let of_config_maps: BTreeSet<_> = self.config_maps.iter().map(|it| it.key().namespace).collect();
+        let found =
+            self.cluster.webhook_namespace().or(of_config_maps.first().filter(|_| of_config_maps.len() == 1));
+        let namespace = own_namespace.or(found.cloned()).unwrap_or(DEFAULT_NAMESPACE.into());
+        self.cluster.set_own_namespace(namespace.clone());
+        for record in self.config_maps.drain(..).filter(|it| it.key().namespace == namespace) {
+            self.cluster.apply(Kind::ConfigMap, record);
+        }
+    }
+
     /// Returns how many Kubernetes objects the value at `path` holds. The items of a typed list take
     /// their `implied` apiVersion and kind from it.
     fn add(&mut self, path: &str, mut document: Value, implied: Option<(&str, &str)>) -> usize {
@@ -118,7 +137,10 @@ impl Loaded {
         match kind {
             None if written == "PodMetrics" => self.usage.push(api::from_json(&json)?),
             None => self.checkpoints.push(api::from_json(&json)?),
-            Some(kind) if kind.is_private() && key.namespace != *self.cluster.own_namespace() => {}
+            Some(Kind::ConfigMap) if [CONFIG_MAP_NAME, State::CONFIG_MAP].contains(&&*key.name) => {
+                self.config_maps.push(Kind::ConfigMap.decode(&json)?)
+            }
+            Some(Kind::ConfigMap) => {}
             Some(kind) => match kind.decode(&json) {
                 Ok(record) => self.cluster.apply(kind, record),
                 Err(error) => {

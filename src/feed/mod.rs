@@ -5,6 +5,7 @@ mod checkpoints;
 mod connection;
 mod custom;
 mod discovery;
+mod dump;
 mod failure;
 pub mod files;
 mod items;

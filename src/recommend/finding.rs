@@ -237,6 +237,16 @@ pub fn conditions(
     conditions
 }
 
+/// The conditions that may stay on a VPA once plimsoll has gone: other programs', and the three that the
+/// upstream recommender keeps up to date.
+pub fn without_own_conditions(conditions: &[Condition]) -> Vec<Condition> {
+    let upstreams =
+        [Condition::RECOMMENDATION_PROVIDED, Condition::NO_PODS_MATCHED, Condition::CONFIG_UNSUPPORTED];
+    let stays =
+        |condition: &&Condition| !OURS.contains(&&*condition.kind) || upstreams.contains(&&*condition.kind);
+    conditions.iter().filter(stays).cloned().collect()
+}
+
 const INIT_CONTAINER_KILLED: &str = "InitContainerOomKilled";
 const HPA_CONFLICT: &str = "HpaConflict";
 const WEBHOOK_UNREACHABLE: &str = "WebhookUnreachable";

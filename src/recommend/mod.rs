@@ -33,6 +33,7 @@ use jiff::{SignedDuration, Timestamp};
 pub use backfill::Backfill;
 pub use estimate::Estimate;
 pub use evidence::{Bar, Evidence};
+pub use finding::without_own_conditions;
 pub use freshness::Freshness;
 pub use history::Unsaved;
 

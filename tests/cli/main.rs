@@ -134,6 +134,17 @@ fn bad_input_exits_with_2_and_names_the_cause() {
             "line 2: updater.intervl: unknown key; did you mean updater.interval?",
         ),
         (with_file(&["run", "--config"], "dryRun: 3"), "dryRun: invalid type"),
+        (with_file(&["run", "--config"], ""), "to go back to the defaults, write {}"),
+        (
+            with_file(&["config", "check"], "nodes: {externalGrpc: {enabled: true, address: 'provider:1'}}"),
+            "needs TLS",
+        ),
+        (with_file(&["plan", "-f"], &format!("a: [{}]", "1,".repeat(10_000_000))), "the limit is 1 GiB"),
+        (with_file(&["config", "import"], &format!("[{}0]", "{},".repeat(2_000_000))), "the limit is 1 GiB"),
+        (
+            with_file(&["plan", "-f"], &format!("[{}0]", "0,".repeat(1_000_000))),
+            "the limit of 1000000 objects",
+        ),
         (plimsoll(&["run", "--webhook-url", "http://127.0.0.1:1"]), "https://HOST:PORT"),
         (plimsoll(&["run", "--namespace", "../x"]), "lower-case letters"),
     ] {
@@ -146,6 +157,12 @@ fn the_printed_defaults_are_valid_settings() {
     let defaults = plimsoll(&["config", "defaults"]).stdout;
     assert!(defaults.contains("minHistory: 1h"));
     assert_eq!(with_file(&["config", "check"], &defaults).code, 0);
+    for transport in
+        ["address: '127.0.0.1:1'", "address: '[::1]:1'", "address: 'provider:1', plaintext: true"]
+    {
+        let settings = format!("nodes: {{externalGrpc: {{enabled: true, {transport}}}}}");
+        assert_eq!(with_file(&["config", "check"], &settings).code, 0, "{transport}");
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::testbed::{
     Testbed,
-    objects::{deployment, vpa},
+    objects::{deployment, vpa, yaml},
     text, wait_for, wait_until,
 };
 
@@ -112,35 +112,96 @@ fn from_a_laptop_it_says_what_is_missing_and_then_registers_itself() {
 }
 
 #[test]
-fn uninstalling_keeps_the_vpas_unless_it_is_done_twice() {
+fn uninstalling_however_often_keeps_the_vpas_and_clean_up_takes_off_what_was_left() {
     let bed = Testbed::new();
+    bed.configure("recommender: {interval: 1s, prometheus: {url: 'http://127.0.0.1:1'}}");
     let web = vpa("web", "Off");
     bed.create(&web);
-    let definition =
-        "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/verticalpodautoscalers.autoscaling.k8s.io";
-    let is_guarded = || bed.api.try_delete(&format!("{definition}?dryRun=All")).is_err();
-    wait_until("the guard", true, is_guarded);
-    let uninstall = || {
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("5m", "40Mi"));
+    let mut daemon = bed.start_daemon();
+    bed.wait_for_condition("web", "FetchingHistory", "True");
+    assert!(String::from_utf8(bed.try_plimsoll(&["clean-up"]).stderr).unwrap().contains("still running"));
+    daemon.signal("INT");
+    assert!(daemon.wait_for_exit().success());
+    let conditions = || bed.vpa("web")["status"]["conditions"].to_string();
+    assert!(
+        !conditions().contains("FetchingHistory") && conditions().contains("LowConfidence"),
+        "{}",
+        conditions()
+    );
+
+    let left = "{metadata: {annotations: {plimsoll.dev/scale-down: 'leaving,cordoned'}}, spec: {unschedulable: true, \
+                taints: [{key: theirs, effect: NoSchedule}, {key: ToBeDeletedByClusterAutoscaler, value: '1', effect: NoSchedule}]}}";
+    let node = || bed.api.get("/api/v1/nodes/node-1")["spec"].to_string();
+    bed.api.patch("/api/v1/nodes/node-1", yaml(left));
+    for _ in 0..3 {
         let mut kubectl = Command::new(bed.kubectl_path());
         kubectl
             .current_dir(env!("CARGO_MANIFEST_DIR"))
             .env("KUBECONFIG", bed.kubeconfig())
             .env("KUBECACHEDIR", bed.scratch());
-        String::from_utf8(
-            kubectl.args(["delete", "-k", "manifests", "--wait=false"]).output().unwrap().stderr,
-        )
-        .unwrap()
-    };
-    let parts = ["webhooks", "daemon", "rbac"]
-        .map(|it| format!("--filename={}/manifests/{it}.yaml", env!("CARGO_MANIFEST_DIR")));
-    bed.kubectl(&["delete", "--wait=false", &parts[0], &parts[1], &parts[2]]);
-    assert!(bed.api.try_get(MUTATING).is_err() && is_guarded());
-    assert_eq!(uninstall().matches("this would delete every VPA").count(), 2);
-    assert!(bed.api.try_get(&web.path()).is_ok());
+        let output = kubectl.args(["delete", "-k", "manifests", "--ignore-not-found"]).output().unwrap();
+        assert_eq!(
+            String::from_utf8(output.stderr).unwrap().matches("this would delete every VPA").count(),
+            2
+        );
+        wait_until("the namespace", false, || bed.api.try_get("/api/v1/namespaces/plimsoll").is_ok());
+    }
+    assert!(bed.api.try_get(MUTATING).is_err() && bed.samples_saved("web-app") > 0);
 
-    wait_until("the guard", false, is_guarded);
-    uninstall();
+    assert!(
+        bed.plimsoll(&["clean-up", "--dry-run"]).contains("Would remove") && node().contains("ToBeDeleted")
+    );
+    bed.plimsoll(&["clean-up"]);
+    assert!(
+        node().contains("theirs")
+            && !node().contains("ToBeDeleted")
+            && !node().contains(r#""unschedulable":true"#)
+    );
+    assert!(!conditions().contains("LowConfidence") && bed.target("web").is_object());
+    assert_eq!(bed.plimsoll(&["clean-up"]), "There is nothing to clean up.\n");
+
+    // The manual's way to remove them too, after another install.
+    bed.install();
+    let guard = ["-f", "manifests/keep-history.yaml"];
+    bed.kubectl(
+        &[&["patch"], &guard[..], &["--type=merge", "-p", r#"{"metadata": {"finalizers": null}}"#]].concat(),
+    );
+    bed.kubectl(&[&["delete", "--ignore-not-found"], &guard[..]].concat());
+    let definition =
+        "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/verticalpodautoscalers.autoscaling.k8s.io";
+    wait_for("the deletion", || bed.api.try_delete(definition));
     wait_until("the VPA", false, || bed.api.try_get(&web.path()).is_ok());
+}
+
+#[test]
+fn the_cli_finds_the_daemons_namespace_and_says_when_it_uses_the_defaults() {
+    let bed = Testbed::empty();
+    let stderr = || String::from_utf8(bed.try_plimsoll(&["plan"]).stderr).unwrap();
+    assert!(stderr().contains("so the default settings are used"), "{}", stderr());
+
+    let overlay = bed.scratch().join("overlay");
+    fs::create_dir(&overlay).unwrap();
+    std::os::unix::fs::symlink(concat!(env!("CARGO_MANIFEST_DIR"), "/manifests"), overlay.join("base"))
+        .unwrap();
+    fs::write(overlay.join("kustomization.yaml"), "{namespace: autoscaling, resources: [base]}").unwrap();
+    bed.kubectl(&["apply", "-k", overlay.to_str().unwrap(), "--validate=false"]);
+    assert!(bed.plimsoll(&["plan"]).contains("This uses the default settings."));
+    bed.kubectl(&[
+        "create",
+        "configmap",
+        "plimsoll-config",
+        "--from-literal=config.yaml=updater: {minReplicas: 9}",
+    ]);
+    bed.api.patch(
+        "/api/v1/namespaces/autoscaling/configmaps/plimsoll-config",
+        json!({"data": {"config.yaml": "dryRun: true"}}),
+    );
+    assert!(bed.plimsoll(&["plan"]).contains("dryRun is on") && !stderr().contains("default settings"));
+
+    let dump = bed.scratch().join("dump.json");
+    fs::write(&dump, bed.kubectl(&["get", "-n=autoscaling", "-o=json", "configmaps,pods"])).unwrap();
+    assert!(bed.plimsoll(&["plan", "-f", dump.to_str().unwrap()]).contains("dryRun is on"));
 }
 
 /// The image's last stage holds the binary and the C library, and the kubelet adds the ServiceAccount.

@@ -10,6 +10,7 @@ mod generator;
 mod placement;
 
 mod cache;
+mod confinement;
 mod dashboard;
 mod differential;
 mod faults;

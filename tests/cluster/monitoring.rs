@@ -9,7 +9,7 @@ use crate::{
     FAST,
     testbed::{
         Testbed, items,
-        objects::{deployment, machine_deployment, object, vpa},
+        objects::{Object, deployment, machine_deployment, object, vpa},
         text, wait_for, wait_until,
     },
 };
@@ -20,7 +20,8 @@ fn with_components(bed: &Testbed) -> Vec<Value> {
     fs::create_dir(&folder).unwrap();
     std::os::unix::fs::symlink(concat!(env!("CARGO_MANIFEST_DIR"), "/manifests"), folder.join("base"))
         .unwrap();
-    let components = ["service-monitor", "alerts", "grafana"].map(|name| format!("base/components/{name}"));
+    let components = ["service-monitor", "alerts", "grafana", "network-policy"]
+        .map(|name| format!("base/components/{name}"));
     fs::write(
         folder.join("kustomization.yaml"),
         json!({"resources": ["base"], "components": components}).to_string(),
@@ -45,6 +46,8 @@ fn prometheus_scrapes_it_and_the_shipped_alerts_and_dashboard_work() {
     assert!(
         items(&service["spec"]["ports"]).iter().any(|port| port["name"] == monitor["endpoints"][0]["port"])
     );
+
+    bed.dry_run(&Object(shipped("NetworkPolicy", "plimsoll").clone())).unwrap();
 
     fs::write(bed.scratch().join("rules.yml"), shipped("PrometheusRule", "plimsoll")["spec"].to_string())
         .unwrap();

@@ -8,6 +8,7 @@ use crate::history::checkpoint;
 use crate::testbed::{
     Testbed,
     objects::{deployment, vpa},
+    proxy::Handling,
     wait_for, wait_until,
 };
 
@@ -140,4 +141,39 @@ fn a_vpa_that_chooses_adaptive_learns_from_prometheus_and_keeps_that_over_a_rest
     bed.configure("recommender: {interval: 1s}");
     bed.start_daemon().wait_for_passes("recommender", 2);
     assert_eq!(bed.target("web"), target);
+}
+
+#[test]
+fn an_answer_that_is_partial_or_mixes_clusters_fails_the_load() {
+    let bed = Testbed::new();
+    let prometheus = bed.start_prometheus(&[]);
+    prometheus.admit(&[]);
+    for cluster in ["prod", "staging"] {
+        let pod = format!("web-5d8f7c9b64-{}", if cluster == "prod" { "x7k2p" } else { "b9w4z" });
+        let labels = [("container", "app"), ("pod", &*pod), ("cluster", cluster)];
+        prometheus.record("container_memory_working_set_bytes", &labels, &(0..3), |_| 1e9);
+    }
+    let partial = bed.proxy();
+    partial.set_rule(|target| match target.ends_with("/series") {
+        true => Handling::Answer(r#"{"status": "success", "data": []}"#),
+        false => Handling::Answer(r#"{"status": "success", "isPartial": true, "data": {"result": []}}"#),
+    });
+    let configure = |url: &str, matchers: &str| {
+        let source = json!({"url": url, "caFile": prometheus.ca_file, "matchers": matchers});
+        bed.configure(&json!({"recommender": {"interval": "1s", "prometheus": source}}).to_string());
+    };
+    let fails_with = |words: &str| {
+        wait_until(words, true, || bed.wait_for_condition("web", "FetchingHistory", "True").contains(words));
+    };
+    configure(&partial.url(), "");
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("5m", "40Mi"));
+    bed.create(&vpa("web", "Off"));
+    let daemon = bed.start_daemon();
+    fails_with("the answer is partial");
+    configure(&prometheus.url, "");
+    fails_with("the series are from several clusters, cluster=");
+    let loads = || daemon.metric("plimsoll_history_loads_total{result=\"loaded\"}");
+    assert_eq!(loads(), 0.0);
+    configure(&prometheus.url, "cluster=\"prod\"");
+    wait_until("the load", 1.0, loads);
 }

@@ -5,7 +5,7 @@ use std::{
     io::{self, Read, Write},
     net::TcpStream,
     path::{Path, PathBuf},
-    process::{Child, Command, ExitStatus},
+    process::{Child, Command, ExitStatus, Output},
     sync::Arc,
     time::Duration,
 };
@@ -57,6 +57,7 @@ impl Testbed {
         for (flag, port) in [("http", http_port), ("webhook", webhook_port), ("dashboard", dashboard_port)] {
             command.env(format!("PLIMSOLL_{}_LISTEN", flag.to_uppercase()), format!("127.0.0.1:{port}"));
         }
+        command.env("PLIMSOLL_CREDENTIALS_DIR", self.scratch());
         command.args(arguments.iter().map(|argument| {
             argument
                 .replace("{webhook}", &webhook_port.to_string())
@@ -69,11 +70,15 @@ impl Testbed {
 
     /// Runs a command of plimsoll's as an administrator, and returns what it prints.
     pub fn plimsoll(&self, arguments: &[&str]) -> String {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_plimsoll"));
-        command.env_clear().env("AWS_EC2_METADATA_DISABLED", "true").env("KUBECONFIG", self.kubeconfig());
-        let output = command.args(arguments).output().unwrap();
+        let output = self.try_plimsoll(arguments);
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
+    }
+
+    pub fn try_plimsoll(&self, arguments: &[&str]) -> Output {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_plimsoll"));
+        command.env_clear().env("AWS_EC2_METADATA_DISABLED", "true").env("KUBECONFIG", self.kubeconfig());
+        command.env("PLIMSOLL_CREDENTIALS_DIR", self.scratch()).args(arguments).output().unwrap()
     }
 
     /// Routes the shipped Service to a daemon, in place of kube-proxy.

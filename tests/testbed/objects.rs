@@ -105,7 +105,8 @@ impl Object {
             .unwrap_or_default();
         let plural = format!("{}s", text(&self.0["kind"]).to_lowercase())
             .replace("classs", "classes")
-            .replace("itys", "ities");
+            .replace("itys", "ities")
+            .replace("policys", "policies");
         format!("/{root}/{version}{scope}/{plural}")
     }
 

@@ -63,6 +63,10 @@ impl Proxy {
         *self.rule.lock() = Box::new(rule);
     }
 
+    pub fn url(&self) -> String {
+        format!("http://127.0.0.1:{}", self.server.port)
+    }
+
     /// Breaks every open connection, watches included.
     pub fn cut(&self) {
         self.server.cut();

@@ -6,7 +6,7 @@
 pub mod backfills;
 mod checkpoints;
 mod sampler;
-mod statuses;
+pub mod statuses;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -84,6 +84,11 @@ pub async fn run(context: Term, histories: Arc<Mutex<Histories>>) {
     {
         histories.observe_kills(&cluster, &settings, this.kills_seen, now);
         checkpoints.flush(&context, &settings, histories).await;
+        let cluster = context.store.snapshot();
+        let writes = cluster.vpas().filter(|vpa| settings.recommends_for(vpa));
+        let writes = writes
+            .filter_map(|vpa| Some(statuses::Write::of_status(vpa, &vpa.status.without_fetching(now)?)));
+        statuses::write_all(&context, &settings.recommender, writes.collect()).await;
     }
 }
 

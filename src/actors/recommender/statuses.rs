@@ -2,6 +2,7 @@
 
 use futures_util::StreamExt;
 use kube::{
+    Client,
     api::{Patch, PatchParams},
     core::Request,
 };
@@ -29,6 +30,11 @@ pub struct Write {
 }
 
 impl Write {
+    pub fn of_status(vpa: &Vpa, status: &VpaStatus) -> Self {
+        let (vpa, resource_version) = (vpa.key.clone(), vpa.resource_version.clone());
+        Self { vpa, resource_version, limit_evidence: None, status: to_raw_value(status).ok() }
+    }
+
     /// `None` if no difference is worth a write.
     pub fn between(published: &Vpa, next: &Vpa, settings: &Settings) -> Option<Self> {
         // Limit evidence serves only to size pods.
@@ -48,7 +54,7 @@ impl Write {
 pub async fn write_all(context: &Context, settings: &RecommenderSettings, writes: Vec<Write>) -> Vec<Key> {
     let writes = paced(context, settings, writes).map(|pending| async move {
         let vpa = pending.vpa.clone();
-        let result = match write(context, pending).await {
+        let result = match write(&context.client, pending).await {
             Ok(()) => "written",
             Err(failure) if failure.is(409) || failure.is(404) => SUPERSEDED,
             Err(error) => {
@@ -63,11 +69,11 @@ pub async fn write_all(context: &Context, settings: &RecommenderSettings, writes
 }
 
 /// The evidence goes first, so that no pod is sized by a lower target without it.
-async fn write(context: &Context, write: Write) -> Result<(), Failure> {
+pub async fn write(client: &Client, write: Write) -> Result<(), Failure> {
     let Write { vpa: Key { namespace, name }, mut resource_version, limit_evidence, status } = write;
     let vpas =
         Request::new(format!("/apis/autoscaling.k8s.io/v1/namespaces/{namespace}/verticalpodautoscalers"));
-    let send = async |request| context.client.request_text(request).await.map_err(Failure::from);
+    let send = async |request| client.request_text(request).await.map_err(Failure::from);
     let mut outcome = Ok(());
     if let Some(evidence) = limit_evidence {
         let annotations = json!({LimitEvidence::ANNOTATION: evidence.to_json()});

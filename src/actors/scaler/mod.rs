@@ -4,7 +4,7 @@
 mod answers;
 mod fleet;
 mod gauges;
-mod marks;
+pub mod marks;
 mod poller;
 mod removals;
 mod resizes;

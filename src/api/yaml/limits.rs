@@ -1,9 +1,29 @@
-//! Refuses YAML that would take minutes or gigabytes to read: deep nesting, and aliases that multiply.
+//! Refuses YAML that would take minutes or gigabytes to read: countless values, deep nesting, and
+//! aliases that multiply.
 
 use std::{cell::Cell, fmt};
 
 use serde::de::{self, DeserializeSeed};
 use serde_saphyr::budget::{Budget, BudgetBreach, EnforcingPolicy, check_yaml_budget};
+
+/// A decoded value takes a hundred times the memory of its shortest text, and a map several hundred.
+pub fn check_size(text: &str) -> Result<(), String> {
+    let pairs = text.as_bytes().windows(2);
+    let cost = pairs.map(|pair| match pair {
+        [b'{' | b'[', _] | [b':', b'\n' | b'\r'] | [b'-' | b'?', b' '] => BYTES_PER_COLLECTION,
+        [b',' | b'\n' | b'\r', _] | [b':', b' '] => BYTES_PER_VALUE,
+        _ => BYTES_PER_BYTE,
+    });
+    match cost.sum::<u64>() {
+        ..=MOST_MEMORY => Ok(()),
+        bytes => Err(format!(
+            "decoding it would take about {:.1} GiB of memory, and the limit is {} GiB. Split it, or \
+             dump it with `-o json`, whose lists `plan` and `explain` read one item at a time",
+            bytes as f64 / f64::from(1 << 30),
+            MOST_MEMORY >> 30
+        )),
+    }
+}
 
 pub fn check(text: &str) -> Result<(), String> {
     if nests_too_deep(text) {
@@ -90,6 +110,10 @@ impl<'de> de::Visitor<'de> for Count<'_> {
     }
 }
 
+const MOST_MEMORY: u64 = 1 << 30;
+const BYTES_PER_COLLECTION: u64 = 700;
+const BYTES_PER_VALUE: u64 = 200;
+const BYTES_PER_BYTE: u64 = 3;
 const DEEPEST: usize = 128;
 const LEAST_EXPANSION: usize = 16 << 20;
 

@@ -14,26 +14,31 @@ pub enum YamlError {
     Encoding,
     #[error("cannot be read as YAML or JSON: {0}")]
     Syntax(String),
+    #[error("{0}")]
+    TooLarge(String),
 }
 
 /// Decodes UTF-8, or the UTF-16 that PowerShell writes, with or without a byte order mark.
-pub fn decode_text(bytes: &[u8]) -> Result<String, YamlError> {
+pub fn decode_text(bytes: Vec<u8>) -> Result<String, YamlError> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let (pairs, rest) = bytes.as_chunks();
         let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
         String::from_utf16(&units).ok().filter(|_| rest.is_empty())
     };
-    let text = match bytes {
+    let text = match bytes[..] {
         [0xFF, 0xFE, ..] | [_, 0, ..] => utf16(u16::from_le_bytes),
         [0xFE, 0xFF, ..] | [0, _, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes.to_vec()).ok(),
+        _ => String::from_utf8(bytes).ok(),
     };
-    Ok(text.ok_or(YamlError::Encoding)?.trim_start_matches('\u{feff}').to_owned())
+    let mut text = text.ok_or(YamlError::Encoding)?;
+    text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
+    Ok(text)
 }
 
 /// Every document of a YAML or JSON stream, with merge keys applied. Empty documents are left out,
 /// and so are keys without a value, as they are by the API server.
 pub fn documents(text: &str) -> Result<Vec<Value>, YamlError> {
+    limits::check_size(text).map_err(YamlError::TooLarge)?;
     // JSON is YAML too, but its own parser is many times faster on a cluster dump.
     let as_json: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
     let mut documents = match as_json {
@@ -81,7 +86,7 @@ mod tests {
     fn reads_text_as_windows_saves_it() {
         let utf16: Vec<u8> = "\u{feff}a: é\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
         for bytes in [&utf16[..], &utf16[2..], "\u{feff}a: é\r\n".as_bytes()] {
-            assert_eq!(documents(&decode_text(bytes).unwrap()).unwrap(), [json!({"a": "é"})]);
+            assert_eq!(documents(&decode_text(bytes.into()).unwrap()).unwrap(), [json!({"a": "é"})]);
         }
     }
 

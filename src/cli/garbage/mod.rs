@@ -143,7 +143,7 @@ fn yaml_and_its_encodings() {
         let wide = [0xfeff].into_iter().chain(text.encode_utf16()).flat_map(u16::to_le_bytes);
         let mut bytes: Vec<u8> = if rng.bool() { wide.collect() } else { text.into() };
         bytes.truncate(bytes.len().saturating_sub(rng.usize(..2)));
-        yaml::decode_text(&bytes).and_then(|text| yaml::documents(&text)).is_ok()
+        yaml::decode_text(bytes).and_then(|text| yaml::documents(&text)).is_ok()
     });
 }
 

@@ -1,15 +1,17 @@
 //! Fills a cache once from a cluster.
 
-use std::{path::Path, time::Duration};
+use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Api, api::ListParams};
 use tokio::time::timeout;
 
 use super::{Scene, Source};
 use crate::{
     cli::{ClusterArguments, Failed, complain, output::progress},
     cluster::{Cluster, Kind},
-    config::NodeSettings,
+    config::{CONFIG_MAP_NAME, DEFAULT_NAMESPACE, NodeSettings},
     feed::{self, AccountReviews, Connection, FeedState, Store},
     model::{Name, NodeGroups},
     providers::{self, NodeIds, Remote, cluster_api},
@@ -21,10 +23,8 @@ pub async fn read(source: &Source) -> Result<Scene, Failed> {
     let ClusterArguments { kubeconfig, context } = &source.cluster;
     let connection =
         Connection::open(kubeconfig.as_deref(), context.as_deref()).await.map_err(Failed::at_run_time)?;
-    let (store, bar) = (
-        Store::new(source.plimsoll_namespace.clone()),
-        progress("Reading the cluster", Kind::CORE.len() + 1),
-    );
+    let namespace = daemon_namespace(&connection, source.plimsoll_namespace.clone()).await;
+    let (store, bar) = (Store::new(namespace.clone()), progress("Reading the cluster", Kind::CORE.len() + 1));
     try_join_all(
         Kind::CORE.iter().map(async |kind| list(&store, &connection, *kind, None).await.map(|()| bar.inc(1))),
     )
@@ -44,6 +44,15 @@ pub async fn read(source: &Source) -> Result<Scene, Failed> {
     }
     let usage = usage::read(&connection.client, &cluster, &settings, None).await;
     drop(bar);
+    if source.config.is_none() && settings.is_default() && cluster.config_map(CONFIG_MAP_NAME).is_none() {
+        complain(
+            "warning",
+            format!(
+                "there is no ConfigMap {CONFIG_MAP_NAME} in namespace {namespace}, so the default settings are used; \
+                 if plimsoll runs elsewhere, pass --plimsoll-namespace"
+            ),
+        );
+    }
     for (kind, key, error) in cluster.unreadable() {
         complain("warning", format!("ignoring {kind} {key}: {error}"));
     }
@@ -59,6 +68,31 @@ pub async fn read(source: &Source) -> Result<Scene, Failed> {
     })
 }
 
+/// Goes by the Service of plimsoll's webhook, which no tenant can change. A daemon outside the cluster
+/// has no Service, and is found by its ConfigMap if there is only one.
+pub async fn daemon_namespace(connection: &Connection, given: Option<Name>) -> Name {
+    if let Some(namespace) = given {
+        return namespace;
+    }
+    let store = Store::new(Name::default());
+    drop(feed::list_into(&store, &connection.client, Kind::WebhookConfiguration, None).await);
+    if let Some(namespace) = store.snapshot().webhook_namespace() {
+        return namespace.clone();
+    }
+    let named = ListParams::default().fields(&format!("metadata.name={CONFIG_MAP_NAME}")).limit(2);
+    let found = Api::<ConfigMap>::all(connection.client.clone()).list_metadata(&named).await;
+    match found.as_ref().map(|list| &list.items[..]) {
+        Ok([only])
+            if let Some(namespace) =
+                only.metadata.namespace.as_deref().filter(|it| *it != DEFAULT_NAMESPACE) =>
+        {
+            complain("note", format!("using the ConfigMap {CONFIG_MAP_NAME} in namespace {namespace}"));
+            namespace.into()
+        }
+        _ => DEFAULT_NAMESPACE.into(),
+    }
+}
+
 async fn with_remote_groups(cluster: &Cluster, own: &Connection, settings: &NodeSettings) -> Cluster {
     let mut groups = NodeGroups::default();
     for remote in Remote::enabled(settings) {
@@ -72,10 +106,8 @@ async fn read_groups(store: &Store, own: &Connection, settings: &NodeSettings) -
     let provider = &settings.cluster_api;
     let management = match &*provider.kubeconfig {
         path if path.is_empty() || !provider.enabled => own.clone(),
-        path => Connection::open(Some(Path::new(path)), None).await.map_err(|error| {
-            Failed::AtRunTime(format!(
-                "nodes.clusterApi.kubeconfig: {error}. With --config, the settings can name a file of yours"
-            ))
+        path => Connection::to_management_cluster(path).await.map_err(|cause| {
+            Failed::AtRunTime(format!("{cause}. With --config, the settings can name a file of yours"))
         })?,
     };
     let lists = Kind::of_providers(settings).into_iter().map(|kind| match kind.is_cluster_api() {

@@ -9,12 +9,14 @@ use clap::Args;
 use jiff::Timestamp;
 use kube::Client;
 
-use super::{ClusterArguments, Failed, complain, prometheus_at};
+pub use self::live::daemon_namespace;
+use super::{ClusterArguments, CredentialsArguments, Failed, complain, prometheus_at};
 use crate::{
     actors,
     api::Vpa,
     cluster::{Cluster, Kind, Record},
     config::{CONFIG_MAP_NAME, Settings},
+    credentials,
     disruption::Facts,
     feed::manifests::{self, Loaded},
     model::{Name, Owner, ResizeSupport, counted, joined},
@@ -36,9 +38,11 @@ pub struct Source {
     prometheus: Option<String>,
     #[command(flatten)]
     cluster: ClusterArguments,
-    /// The daemon's namespace, which holds its ConfigMap
-    #[arg(long, env = "PLIMSOLL_NAMESPACE", value_name = "NAMESPACE", default_value = "plimsoll", value_parser = super::namespace)]
-    plimsoll_namespace: Name,
+    /// The daemon's namespace, which holds its ConfigMap [default: found in the cluster or the files]
+    #[arg(long, env = "PLIMSOLL_NAMESPACE", value_name = "NAMESPACE", value_parser = super::namespace)]
+    plimsoll_namespace: Option<Name>,
+    #[command(flatten)]
+    credentials: CredentialsArguments,
 }
 
 pub struct Scene {
@@ -56,6 +60,10 @@ pub struct Scene {
 
 impl Source {
     pub async fn read(&self) -> Result<Scene, Failed> {
+        // Settings from a ConfigMap are someone else's, and must not send this machine's files anywhere.
+        if self.config.is_none() {
+            credentials::confine_to(self.credentials.credentials_dir.clone());
+        }
         if self.files.is_empty() {
             return live::read(self).await;
         }

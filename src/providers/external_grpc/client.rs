@@ -109,6 +109,7 @@ impl Client {
     }
 
     async fn connect(&self) -> Result<Channel, String> {
+        self.settings.check_transport()?;
         let GrpcSettings { address, cert_file, key_file, ca_file, .. } = &self.settings;
         let describe = |error: tonic::transport::Error| root_cause(&error);
         let pem = |key, path| credentials::read_pem(&format!("nodes.externalGrpc.{key}"), path);

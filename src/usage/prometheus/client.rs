@@ -41,6 +41,9 @@ struct Envelope<T> {
     error_type: String,
     #[serde(default)]
     warnings: Vec<String>,
+    /// VictoriaMetrics says this when a storage node is down.
+    #[serde(default, rename = "isPartial")]
+    is_partial: bool,
 }
 
 impl Client {
@@ -99,6 +102,9 @@ impl Client {
         };
         let short = |text: &str| text.chars().take(200).collect::<String>();
         match tokio::task::block_in_place(|| serde_json::from_slice::<Envelope<T>>(&body)) {
+            Ok(Envelope { is_partial: true, .. }) => {
+                Err(Error::Failed("the answer is partial: the server has marked it isPartial".into()))
+            }
             Ok(Envelope { data: Some(data), warnings, .. }) if status.is_success() => {
                 // Thanos answers without the stores that are down, and only warns of it.
                 match warnings.iter().find(|warning| !warning.starts_with("PromQL")) {

@@ -4,7 +4,7 @@ mod client;
 mod lineage;
 pub mod traces;
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -13,7 +13,7 @@ use self::client::{Client, Error};
 pub use self::lineage::Lineage;
 use crate::{
     config::PrometheusSettings,
-    model::{Labels, PastSeries, Resource},
+    model::{Labels, Name, PastSeries, Resource, shortened},
 };
 
 /// The record of one workload.
@@ -23,6 +23,8 @@ pub struct Archive<'a> {
     lineage: Lineage,
     /// Cut whenever a query proves too large or too slow.
     steps_per_query: i64,
+    /// The value of each of `CLUSTER_LABELS` that the series so far have had.
+    clusters: BTreeMap<&'static str, Name>,
 }
 
 impl<'a> Archive<'a> {
@@ -41,7 +43,7 @@ impl<'a> Archive<'a> {
             Err(Error::TooMuch(_) | Error::TooSlow(_)) => {}
             Err(error) => return Err(error.to_string()),
         }
-        Ok(Self { client, settings, lineage, steps_per_query: MOST_STEPS })
+        Ok(Self { client, settings, lineage, steps_per_query: MOST_STEPS, clusters: BTreeMap::new() })
     }
 
     /// Gives `take` what a container used during a period, each pod's points in order of time.
@@ -63,6 +65,7 @@ impl<'a> Archive<'a> {
             let form: Vec<_> = range.into_iter().chain([("query", query.clone())]).collect();
             match self.client.call::<Matrix>("query_range", &form).await {
                 Ok(Matrix { result }) => {
+                    result.iter().try_for_each(|series| self.check_cluster(&series.metric))?;
                     let decoded = result
                         .into_iter()
                         .filter_map(|series| self.decode(series, resource, from..until + 1));
@@ -76,6 +79,23 @@ impl<'a> Archive<'a> {
                     self.steps_per_query = ((until - from) / step + 1) / 4
                 }
                 Err(error) => return Err(error.to_string()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Workloads of one name in several clusters would otherwise pass for one.
+    fn check_cluster(&mut self, labels: &Labels) -> Result<(), String> {
+        for (label, value) in
+            CLUSTER_LABELS.into_iter().filter_map(|label| Some((label, labels.value(label)?)))
+        {
+            let first = self.clusters.entry(label).or_insert_with(|| value.clone());
+            if first != value {
+                let [first, second] = [&*first, value].map(|value| quoted(&shortened(value)));
+                return Err(format!(
+                    "the series are from several clusters, {label}={first} and {label}={second}; \
+                     name this one in recommender.prometheus.matchers"
+                ));
             }
         }
         Ok(())
@@ -98,7 +118,7 @@ impl<'a> Archive<'a> {
             Resource::Cpu => ("rate", step.seconds().max(SHORTEST_RATE_WINDOW)),
             Resource::Memory => ("max_over_time", step.seconds()),
         };
-        format!("max by ({}) ({function}({selector}[{window}s]))", labels.pod)
+        format!("max by ({}, {}) ({function}({selector}[{window}s]))", labels.pod, CLUSTER_LABELS.join(", "))
     }
 
     fn decode(
@@ -137,6 +157,18 @@ fn quoted(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
+/// The labels by which shared stores usually tell clusters, or their tenants, apart.
+const CLUSTER_LABELS: [&str; 9] = [
+    "cluster",
+    "cluster_name",
+    "cluster_id",
+    "clusterID",
+    "k8s_cluster",
+    "k8s_cluster_name",
+    "kubernetes_cluster",
+    "__tenant_id__",
+    "vm_account_id",
+];
 /// Prometheus refuses more than 11,000 points a series.
 const MOST_STEPS: i64 = 2880;
 /// If a query of fewer times out, a smaller one is unlikely to do better.

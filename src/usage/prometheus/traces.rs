@@ -72,8 +72,13 @@ impl Recorded {
         period: &Range<i64>,
     ) -> Result<Vec<TracePoint>, String> {
         let client = tokio::task::block_in_place(|| Client::new(settings))?;
-        let mut archive =
-            Archive { client, settings, lineage: self.lineage.clone(), steps_per_query: MOST_STEPS };
+        let mut archive = Archive {
+            client,
+            settings,
+            lineage: self.lineage.clone(),
+            steps_per_query: MOST_STEPS,
+            clusters: BTreeMap::new(),
+        };
         let mut steps = BTreeMap::<_, PerResource<Option<i64>>>::new();
         for resource in Resource::ALL {
             let take = |series: &PastSeries| {

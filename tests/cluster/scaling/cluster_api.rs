@@ -1,5 +1,3 @@
-use std::process::Command;
-
 use super::*;
 use crate::testbed::Cloud;
 
@@ -41,7 +39,9 @@ fn every_kind_of_group_grows_in_a_separate_v1beta2_management_cluster() {
         of_kind("MachineDeployment", "elsewhere", "staging"),
     ];
     groups.iter().for_each(|group| drop(management.create(group)));
-    let provider = json!({"enabled": true, "kubeconfig": management.kubeconfig_of("plimsoll", "plimsoll"), "discovery": [{"namespace": "default", "clusterName": "prod"}]});
+    std::fs::copy(management.kubeconfig_of("plimsoll", "plimsoll"), bed.scratch().join("management"))
+        .unwrap();
+    let provider = json!({"enabled": true, "kubeconfig": "management", "discovery": [{"namespace": "default", "clusterName": "prod"}]});
     bed.configure(&json!({"nodes": {"interval": "1s", "clusterApi": provider}}).to_string());
     let selectors =
         ["kubernetes.io/arch: arm64", "pool: set", "pool: pool", "pool: failing", "pool: elsewhere"];
@@ -50,14 +50,7 @@ fn every_kind_of_group_grows_in_a_separate_v1beta2_management_cluster() {
     }
 
     wait_until("the nodes that plan would add", 8, || {
-        let mut plan = Command::new(env!("CARGO_BIN_EXE_plimsoll"));
-        let output = plan
-            .env_clear()
-            .args(["plan", "-o", "json", "--kubeconfig"])
-            .arg(bed.kubeconfig())
-            .output()
-            .unwrap();
-        let plan: Value = serde_json::from_slice(&output.stdout).unwrap();
+        let plan: Value = serde_json::from_str(&bed.plimsoll(&["plan", "-o=json"])).unwrap();
         items(&plan["scaleUps"]).iter().filter_map(|up| up["to"].as_u64()).sum::<u64>()
     });
     let daemon = bed.start_daemon();

@@ -1,0 +1,103 @@
+# RBAC can only allow or forbid a patch as a whole. These policies confine plimsoll's ServiceAccount to the
+# fields that it needs, so that its token cannot change an image, a label or where pods are sent for admission.
+# They match the ServiceAccount in whichever namespace plimsoll is installed.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: plimsoll-confinement
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    # A resize is a write to pods/resize, on which the API server itself allows no other change.
+    resourceRules:
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods, nodes]}
+  matchConditions:
+    - name: plimsoll
+      expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:plimsoll$')
+  variables:
+    - name: isNode
+      expression: request.resource.resource == 'nodes'
+    - name: annotations
+      expression: object.metadata.?annotations.orValue({})
+    - name: oldAnnotations
+      expression: oldObject.metadata.?annotations.orValue({})
+    - name: ownAnnotations
+      expression: >-
+        variables.isNode ? '^plimsoll[.]dev/scale-down$' : '^(plimsoll[.]dev/|vpaCpuStartupBoost/|vpaInPlaceUpdated$)'
+    - name: ownTaints
+      expression: "['DeletionCandidateOfClusterAutoscaler:PreferNoSchedule', 'ToBeDeletedByClusterAutoscaler:NoSchedule']"
+    - name: spec
+      expression: dyn(object.spec)
+    - name: oldSpec
+      expression: dyn(oldObject.spec)
+  validations:
+    - message: plimsoll may not change labels, owners or finalizers
+      expression: >-
+        object.metadata.?labels == oldObject.metadata.?labels &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers
+    - message: plimsoll may change only its own annotations
+      expression: >-
+        variables.annotations.all(key, key.matches(variables.ownAnnotations) ||
+          key in variables.oldAnnotations && variables.oldAnnotations[key] == variables.annotations[key]) &&
+        variables.oldAnnotations.all(key, key.matches(variables.ownAnnotations) || key in variables.annotations)
+    - message: plimsoll may change a pod's spec only by a resize
+      expression: variables.isNode || object.spec == oldObject.spec
+    - message: in a node's spec, plimsoll may change only the cordon and scale-down's two taints
+      expression: >-
+        !variables.isNode ||
+        variables.spec.?providerID == variables.oldSpec.?providerID &&
+        variables.spec.?podCIDRs == variables.oldSpec.?podCIDRs &&
+        variables.spec.?taints.orValue([]).filter(taint, !(taint.key + ':' + taint.effect in variables.ownTaints)) ==
+        variables.oldSpec.?taints.orValue([]).filter(taint, !(taint.key + ':' + taint.effect in variables.ownTaints))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: plimsoll-confinement
+spec:
+  policyName: plimsoll-confinement
+  validationActions: [Deny]
+---
+# A mutating webhook that pointed elsewhere could change any new pod.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: plimsoll-webhook-confinement
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - operations: [UPDATE]
+        apiGroups: [admissionregistration.k8s.io]
+        apiVersions: [v1]
+        resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+  matchConditions:
+    - name: plimsoll
+      expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:plimsoll$')
+  variables:
+    - name: webhooks
+      expression: object.?webhooks.orValue([])
+    - name: oldWebhooks
+      expression: oldObject.?webhooks.orValue([])
+  validations:
+    - message: plimsoll may not change which requests its webhooks get, or what happens if they fail
+      expression: >-
+        variables.webhooks.all(new, variables.oldWebhooks.exists(old, old.name == new.name &&
+          old.?rules == new.?rules && old.?matchConditions == new.?matchConditions &&
+          old.?namespaceSelector == new.?namespaceSelector && old.?objectSelector == new.?objectSelector &&
+          old.failurePolicy == new.failurePolicy && old.timeoutSeconds == new.timeoutSeconds))
+    - message: plimsoll may not point its webhooks elsewhere, except at the API server's own loopback address
+      expression: >-
+        variables.webhooks.all(new,
+          new.clientConfig.?url.orValue('').matches('^https://(127[.]0[.]0[.]1|localhost):[0-9]+/(mutate|validate)$') ||
+          variables.oldWebhooks.exists(old,
+            old.clientConfig.?service == new.clientConfig.?service && old.clientConfig.?url == new.clientConfig.?url))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: plimsoll-webhook-confinement
+spec:
+  policyName: plimsoll-webhook-confinement
+  validationActions: [Deny]

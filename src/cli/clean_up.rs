@@ -1,0 +1,118 @@
+//! `plimsoll clean-up`: takes off what an uninstalled daemon has left on nodes and VPAs.
+
+use clap::Args;
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::Api;
+
+use super::{ClusterArguments, Failed, complain, print, scene::daemon_namespace};
+use crate::{
+    actors::{
+        recommender::statuses::{self, Write},
+        scaler::marks,
+    },
+    api::VpaStatus,
+    cluster::Kind,
+    daemon::LEASE_NAME,
+    feed::{self, Connection, Failure, FeedState, Store},
+    model::{Name, counted, printable},
+    recommend::without_own_conditions,
+};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Print what would be changed, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    cluster: ClusterArguments,
+    /// The daemon's namespace, in which its Lease must have lapsed [default: found in the cluster]
+    #[arg(long, env = "PLIMSOLL_NAMESPACE", value_name = "NAMESPACE", value_parser = super::namespace)]
+    plimsoll_namespace: Option<Name>,
+}
+
+pub async fn execute(Arguments { dry_run, cluster, plimsoll_namespace }: Arguments) -> Result<(), Failed> {
+    let connection = Connection::open(cluster.kubeconfig.as_deref(), cluster.context.as_deref()).await;
+    let connection = connection.map_err(Failed::at_run_time)?;
+    let namespace = daemon_namespace(&connection, plimsoll_namespace).await;
+    if !dry_run {
+        check_that_it_has_stopped(&connection, &namespace).await?;
+    }
+    let (store, client) = (Store::new(namespace), &connection.client);
+    for kind in [Kind::Node, Kind::Vpa] {
+        if let Some(failure) =
+            feed::list_into(&store, client, kind, None).await.err().filter(|it| !it.is(404))
+        {
+            return Err(Failed::at_run_time(FeedState::Failing(kind, failure)));
+        }
+    }
+    let (cluster, mut tally) = (store.snapshot(), Tally { dry_run, done: 0, failed: 0 });
+    for node in cluster.nodes().filter(|node| node.mark().is_some()) {
+        let change = async { marks::set(client, node, None).await.map(drop) };
+        tally.make(&format!("scale-down's taint and cordon from node {}", node.name), change).await?;
+    }
+    for vpa in cluster.vpas() {
+        let status =
+            VpaStatus { conditions: without_own_conditions(&vpa.status.conditions), ..vpa.status.clone() };
+        if status != vpa.status {
+            let change = statuses::write(client, Write::of_status(vpa, &status));
+            tally.make(&format!("plimsoll's conditions from VPA {}", vpa.key), change).await?;
+        }
+    }
+    match tally {
+        Tally { done: 0, failed: 0, .. } => print("There is nothing to clean up."),
+        Tally { failed: 0, .. } => Ok(()),
+        Tally { failed, .. } => {
+            Err(Failed::AtRunTime(format!("{} failed; run this again", counted(failed, "change"))))
+        }
+    }
+}
+
+/// A running daemon undoes its own drains, and must not have a node uncordoned in the middle of one.
+async fn check_that_it_has_stopped(connection: &Connection, namespace: &str) -> Result<(), Failed> {
+    let lease = Api::<Lease>::namespaced(connection.client.clone(), namespace).get_opt(LEASE_NAME).await;
+    let lease =
+        lease.map_err(|error| Failed::at_run_time(Failure::from(error)))?.and_then(|lease| lease.spec);
+    let held = lease.filter(|lease| lease.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty()));
+    match held.and_then(|lease| lease.renew_time) {
+        Some(renewed) if Timestamp::now().duration_since(renewed.0) < LEASE_LAPSE => {
+            Err(Failed::AtRunTime(format!(
+                "plimsoll is still running: it has renewed the Lease {namespace}/{LEASE_NAME} in the last {}s. \
+             Delete its Deployment first",
+                LEASE_LAPSE.as_secs()
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+struct Tally {
+    dry_run: bool,
+    done: usize,
+    failed: usize,
+}
+
+impl Tally {
+    async fn make(
+        &mut self,
+        what: &str,
+        change: impl Future<Output = Result<(), Failure>>,
+    ) -> Result<(), Failed> {
+        match if self.dry_run { Ok(()) } else { change.await } {
+            Ok(()) => {
+                self.done += 1;
+                print(&printable(&format!(
+                    "{} {what}",
+                    if self.dry_run { "Would remove" } else { "Removed" }
+                )))
+            }
+            Err(failure) => {
+                self.failed += 1;
+                complain("error", format!("cannot remove {what}: {failure}"));
+                Ok(())
+            }
+        }
+    }
+}
+
+const LEASE_LAPSE: SignedDuration = SignedDuration::from_secs(15);
