@@ -59,7 +59,7 @@ impl fmt::Display for LimitPolicy {
             Self::Ratio => f.write_str("ratio"),
             Self::Floor => f.write_str("floor"),
             Self::Cap(None) => f.write_str("cap"),
-            Self::Cap(Some(ceiling)) => write!(f, "cap={ceiling}"),
+            Self::Cap(Some(ceiling)) => write!(f, "cap={}", ceiling.exact()),
         }
     }
 }

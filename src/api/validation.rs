@@ -155,6 +155,7 @@ impl Findings {
             if let (Some(min), Some(max)) =
                 (policy.min_allowed.get(resource), policy.max_allowed.get(resource))
             {
+                let [max, min] = max.told_apart(min);
                 let problem = format!("{max} is below minAllowed ({min}); raise it, or lower minAllowed");
                 self.reject(max < min, &field(&format!("maxAllowed[{resource}]")), problem);
             }
@@ -194,7 +195,8 @@ impl Findings {
             // 1.2Gi is no whole number of bytes either, but it is clear what was meant.
             ResourceName::Memory => {
                 let problem = format!(
-                    "{bound} is not a whole number of bytes; m means thousandths, so for megabytes write Mi"
+                    "{} is not a whole number of bytes; m means thousandths, so for megabytes write Mi",
+                    bound.exact()
                 );
                 self.reject(!is_whole && bound.units() < 1 << 20, field, problem);
                 let is_tiny = is_whole && (1..1 << 20).contains(&bound.units());

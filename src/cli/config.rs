@@ -11,6 +11,7 @@ use crate::{
     config::{self, import::Imported},
     feed::files,
     model::{Flag, printable},
+    providers,
 };
 
 #[derive(Subcommand)]
@@ -35,7 +36,7 @@ pub fn execute(command: Command) -> Result<(), Failed> {
         Command::Defaults => print(config::DEFAULTS),
         Command::Check { file } => {
             let settings = actors::settings::read_file(&file).map_err(Failed::bad_input)?;
-            let transport = settings.nodes.external_grpc.check_transport();
+            let transport = providers::check_grpc_transport(&settings.nodes.external_grpc);
             transport.map_err(|problem| Failed::BadInput(format!("{}: {problem}", file.display())))?;
             print(&printable(&format!("{}: valid", file.display())))
         }

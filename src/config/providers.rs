@@ -1,7 +1,5 @@
 //! Settings for where node groups come from.
 
-use std::net::IpAddr;
-
 use serde::Deserialize;
 
 use super::Interval;
@@ -111,20 +109,6 @@ impl AwsSettings {
 }
 
 impl GrpcSettings {
-    /// These calls add and delete machines. This is no rule of the settings as a whole, so that the
-    /// rest of them stay in force.
-    pub fn check_transport(&self) -> Result<(), &'static str> {
-        let host = self.address.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
-        let is_loopback = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
-        if !self.enabled || is_loopback || self.plaintext || !self.ca_file.is_empty() {
-            return Ok(());
-        }
-        Err(
-            "nodes.externalGrpc.caFile: must be given, because an address that is not on loopback needs TLS; \
-             to do without, set nodes.externalGrpc.plaintext to true",
-        )
-    }
-
     pub(super) fn rules(&self) -> Rules {
         let Self { enabled, address, cert_file, key_file, ca_file, .. } = self;
         let is_host = |host: &str| {

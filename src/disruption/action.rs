@@ -206,9 +206,11 @@ impl fmt::Display for Motive {
         match self {
             Self::NoRequest { container, resource } => write!(f, "{container} has no {resource} request"),
             Self::BelowLowerBound { container, resource, request, bound } => {
+                let [request, bound] = request.told_apart(*bound);
                 write!(f, "{container} requests {resource} {request}, below the lower bound of {bound}")
             }
             Self::AboveUpperBound { container, resource, request, bound } => {
+                let [request, bound] = request.told_apart(*bound);
                 write!(f, "{container} requests {resource} {request}, above the upper bound of {bound}")
             }
             Self::Drifted { difference, min_age } => {
@@ -219,6 +221,7 @@ impl fmt::Display for Motive {
                 write!(f, "{container} was OOM-killed {} after it started", rough_duration(*after))
             }
             Self::LimitTooLow { container, resource, limit, least, .. } => {
+                let [limit, least] = limit.told_apart(*least);
                 write!(f, "{container} has a {resource} limit of {limit}, and should have at least {least}")
             }
             Self::LimitOffPolicy { container, resource } => {

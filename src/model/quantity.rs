@@ -141,23 +141,59 @@ fn scale_digits(whole: &str, fraction: &str, shift: i64, multiplier: i128) -> i1
     integer.saturating_mul(multiplier).saturating_add(carry + i128::from(inexact))
 }
 
-/// The canonical form: no fraction, and the largest suffix that loses nothing.
+/// For people: the exact form if that is short, and otherwise bytes to three digits, such as `933Mi`.
+/// Whatever a program reads takes [`Quantity::exact`].
 impl fmt::Display for Quantity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.readable(3))
+    }
+}
+
+impl Quantity {
+    /// Two quantities for one sentence, with as many digits as it takes to tell them apart.
+    pub fn told_apart(self, other: Self) -> [String; 2] {
+        let mut pairs = (3..=12).map(|digits| [self, other].map(|quantity| quantity.readable(digits)));
+        let is_clear = |[a, b]: &[String; 2]| (a.parse::<Self>() == b.parse()) == (self == other);
+        pairs.find(is_clear).unwrap_or_else(|| [self.exact(), other.exact()])
+    }
+
+    /// No count of cores or devices reaches a million, so such a quantity is bytes in any notation.
+    fn readable(self, digits: i32) -> String {
+        let exact = self.exact();
+        let is_bytes = self.notation == Notation::Binary || self.nanos.abs() >= NANOS_PER_UNIT << 20;
+        let is_long = exact.bytes().filter(u8::is_ascii_digit).count() > 4;
+        if is_bytes && is_long { rounded_bytes(self.units(), digits) } else { exact }
+    }
+
+    /// The canonical form: no fraction, and the largest suffix that loses nothing.
+    pub fn exact(self) -> String {
         if self.nanos == 0 {
-            return f.write_str("0");
+            return "0".into();
         }
         let units = self.nanos / NANOS_PER_UNIT;
         if self.notation == Notation::Binary && self.nanos % NANOS_PER_UNIT == 0 && units.abs() >= 1024 {
             let (number, step) = factor_out(units, 1024, BINARY_SUFFIXES.len() - 1);
-            return write!(f, "{number}{}", BINARY_SUFFIXES[step]);
+            return format!("{number}{}", BINARY_SUFFIXES[step]);
         }
         let (number, step) = factor_out(self.nanos, 1000, DECIMAL_SUFFIXES.len() - 1);
         match (self.notation, 3 * step as i32 - 9) {
-            (Notation::Exponent, exponent) if exponent != 0 => write!(f, "{number}e{exponent}"),
-            _ => write!(f, "{number}{}", DECIMAL_SUFFIXES[step]),
+            (Notation::Exponent, exponent) if exponent != 0 => format!("{number}e{exponent}"),
+            _ => format!("{number}{}", DECIMAL_SUFFIXES[step]),
         }
     }
+}
+
+/// In the largest binary unit that it reaches.
+pub(super) fn rounded_bytes(bytes: i64, digits: i32) -> String {
+    let step = bytes.unsigned_abs().checked_ilog(1024).unwrap_or(0) as usize;
+    rounded(bytes as f64 / 1024_f64.powi(step as i32), digits) + BINARY_SUFFIXES[step]
+}
+
+/// To so many digits, or to the whole number if that has more.
+pub(super) fn rounded(value: f64, digits: i32) -> String {
+    let whole_digits = value.abs().max(1.0).log10() as i32 + 1;
+    let scale = 10_f64.powi((digits - whole_digits).max(0));
+    ((value * scale).round() / scale).to_string()
 }
 
 fn factor_out(mut number: i128, base: i128, most: usize) -> (i128, usize) {
@@ -171,7 +207,7 @@ fn factor_out(mut number: i128, base: i128, most: usize) -> (i128, usize) {
 
 impl fmt::Debug for Quantity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
+        f.write_str(&self.exact())
     }
 }
 
@@ -219,7 +255,7 @@ impl Sum for Quantity {
 
 impl Serialize for Quantity {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
+        serializer.serialize_str(&self.exact())
     }
 }
 
@@ -278,6 +314,24 @@ mod tests {
     }
 
     #[test]
+    fn people_read_long_amounts_of_bytes_in_a_binary_unit() {
+        for (written, shown) in [
+            ("978270031", "933Mi"),
+            ("1470157273", "1.37Gi"),
+            ("262144k", "250Mi"),
+            ("16265432Ki", "15.5Gi"),
+            ("1.2Gi", "1.2Gi"),
+            ("1536Mi", "1536Mi"),
+            ("500M", "500M"),
+            ("12345m", "12345m"),
+            ("250000", "250k"),
+        ] {
+            assert_eq!(parsed(written).to_string(), shown);
+        }
+        assert_eq!(parsed("250Mi").told_apart(parsed("262200000")), ["250Mi", "250.1Mi"]);
+    }
+
+    #[test]
     fn prints_the_canonical_form() {
         for (written, canonical) in [
             ("0.5", "500m"),
@@ -300,7 +354,7 @@ mod tests {
             ("-1.5", "-1500m"),
             (" 1Mi ", "1Mi"),
         ] {
-            assert_eq!(parsed(written).to_string(), canonical, "{written}");
+            assert_eq!(parsed(written).exact(), canonical, "{written}");
         }
     }
 
@@ -351,8 +405,8 @@ mod tests {
             text in r"[+-]?[0-9]{1,22}(\.[0-9]{0,22})?([numkMGTPE]|[KMGTPE]i|[eE][+-]?[0-9]{1,2})?"
         ) {
             let quantity = parsed(&text);
-            prop_assert_eq!(parsed(&quantity.to_string()), quantity);
-            prop_assert!(!quantity.to_string().contains('.'));
+            prop_assert_eq!(parsed(&quantity.exact()), quantity);
+            prop_assert!(!quantity.exact().contains('.'));
         }
 
         #[test]
@@ -369,7 +423,7 @@ mod tests {
         #[test]
         fn garbage_is_refused_or_prints_as_itself(text in r"[-+.0-9eEiKMmné ]{0,12}") {
             if let Ok(quantity) = text.parse::<Quantity>() {
-                prop_assert_eq!(parsed(&quantity.to_string()), quantity);
+                prop_assert_eq!(parsed(&quantity.exact()), quantity);
             }
         }
     }

@@ -7,7 +7,10 @@ use std::{
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::{Name, Quantity, quantity::saturate};
+use super::{
+    Name, Quantity,
+    quantity::{rounded, rounded_bytes, saturate},
+};
 
 /// A resource that plimsoll sizes. Its *amounts* are whole millicores or bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -46,28 +49,13 @@ impl Resource {
 
     /// For people: `587m`, `12.5` or `1.15Gi`, to three digits or the whole number.
     pub fn roughly(self, amount: i64) -> String {
-        let units: &[(f64, &str)] = match self {
-            Self::Cpu => &[(1e3, ""), (1.0, "m")],
-            Self::Memory => {
-                &[(TI, "Ti"), (TI / 1024.0, "Gi"), (1_048_576.0, "Mi"), (1024.0, "Ki"), (1.0, "")]
-            }
-        };
-        let Some((size, unit)) = units.iter().find(|(size, _)| (amount as f64).abs() >= *size) else {
-            return "0".into();
-        };
-        let value = amount as f64 / size;
-        let scale = if value.abs() < 10.0 {
-            100.0
-        } else if value.abs() < 100.0 {
-            10.0
-        } else {
-            1.0
-        };
-        format!("{}{unit}", (value * scale).round() / scale)
+        match self {
+            Self::Cpu if (1..1000).contains(&amount.unsigned_abs()) => format!("{amount}m"),
+            Self::Cpu => rounded(amount as f64 / 1000.0, 3),
+            Self::Memory => rounded_bytes(amount, 3),
+        }
     }
 }
-
-const TI: f64 = (1_u64 << 40) as f64;
 
 impl fmt::Display for Resource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -12,7 +12,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::BoxFuture;
 use kube::Client;
 
-pub use self::node_ids::NodeIds;
+pub use self::{external_grpc::check_transport as check_grpc_transport, node_ids::NodeIds};
 use crate::{
     cluster::Cluster,
     config::{AwsSettings, NodeSettings},

@@ -137,6 +137,7 @@ impl Source {
 impl fmt::Display for Cap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { container, resource, field, wanted, given, source } = self;
+        let [given, wanted] = given.told_apart(*wanted);
         write!(f, "{container} {resource} {} {given} instead of {wanted}: {source}", field.name())
     }
 }

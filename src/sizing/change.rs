@@ -38,8 +38,10 @@ pub fn changes(from: &PodSpec, to: &PodSpec) -> Vec<Change> {
 impl Change {
     /// Such as `100m -> 587m`.
     pub fn step(&self) -> String {
-        let [from, to] =
-            [self.from, self.to].map(|value| value.map_or("none".into(), |value| value.to_string()));
+        let [from, to] = match (self.from, self.to) {
+            (Some(from), Some(to)) => from.told_apart(to),
+            (from, to) => [from, to].map(|value| value.map_or("none".into(), |value| value.to_string())),
+        };
         format!("{from} -> {to}")
     }
 }

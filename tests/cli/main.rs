@@ -140,7 +140,13 @@ fn bad_input_exits_with_2_and_names_the_cause() {
             "needs TLS",
         ),
         (with_file(&["plan", "-f"], &format!("a: [{}]", "1,".repeat(10_000_000))), "the limit is 1 GiB"),
-        (with_file(&["config", "import"], &format!("[{}0]", "{},".repeat(2_000_000))), "the limit is 1 GiB"),
+        (
+            with_file(&["config", "import"], &format!("kind: [{}0]", "{},".repeat(2_000_000))),
+            "the limit is 1 GiB",
+        ),
+        (with_file(&["config", "import"], &"a ".repeat(1_000_000)), "the limit of 1 MiB"),
+        (with_file(&["backtest"], &"1,1,1\n".repeat(4_000_001)), "the limit is 4000000 lines"),
+        (with_file(&["backtest"], &",".repeat(32_000_001)), "32000000 fields"),
         (
             with_file(&["plan", "-f"], &format!("[{}0]", "0,".repeat(1_000_000))),
             "the limit of 1000000 objects",

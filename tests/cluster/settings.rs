@@ -67,13 +67,13 @@ fn a_dry_run_reports_every_action_and_takes_none() {
     bed.configure(&format!("{FAST}dryRun: true\nnodes: {{interval: 1s, clusterApi: {{enabled: true}}}}"));
     let daemon = bed.start_daemon();
     let (web, workers) = (
-        deployment("web", 2, "100m", "50Mi").using("500m", "40Mi"),
+        deployment("web", 2, "100m", "50Mi").using("500m", "1Gi"),
         machine_deployment("workers", 3, "16", "64Gi"),
     );
     for object in [&web, &vpa("web", "Recreate"), &workers, &deployment("big", 1, "12", "1Gi")] {
         bed.create(object);
     }
-    bed.wait_for_event("DryRunEviction", "app cpu request 100m -> 587m");
+    bed.wait_for_event("DryRunEviction", "app cpu request 100m -> 587m, app memory request 50Mi -> 1.15Gi");
     bed.wait_for_event("NotTriggerScaleUp", "should grow from 0 to 1, but dryRun is on");
 
     bed.api.patch(&web.path(), serde_json::json!({"spec": {"replicas": 3}}));

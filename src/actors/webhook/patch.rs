@@ -103,7 +103,7 @@ impl Patch {
             ["/spec/", list, "/", &index.to_string(), "/resources", values, "/", change.resource.name()];
         self.ensure_object(&path[..5], present.is_some());
         self.ensure_object(&path[..6], has_values);
-        self.set(path.concat(), change.to.map(|to| to.to_string().into()));
+        self.set(path.concat(), change.to.map(|to| to.exact().into()));
     }
 
     fn ensure_object(&mut self, path: &[&str], exists: bool) {

@@ -207,7 +207,9 @@ fn single_values() {
         assert!(sound.parse::<T>().is_ok(), "{sound}");
         try_seeds(3000, |rng| damage::text(rng, sound).parse().map(check).is_ok());
     }
-    try_damaged("1.5Gi", |it: Quantity| assert_eq!(it.to_string().parse(), Ok(it)));
+    try_damaged("1.5Gi", |it: Quantity| {
+        assert!(it.exact().parse() == Ok(it) && it.to_string().parse::<Quantity>().is_ok())
+    });
     try_damaged("a=b,c!=d,e in (f,g),!h", |it: Selector| _ = it.matches(&Default::default()));
     try_damaged::<LimitPolicy>("cap=8Gi", drop);
     try_damaged::<ListenAddress>("127.0.0.1:8080", drop);

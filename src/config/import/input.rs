@@ -102,6 +102,12 @@ fn collect(object: &Value, programs: &mut Vec<(Option<Component>, Vec<String>)>)
 
 /// As a shell splits them. That also reads a YAML list of arguments, whose dashes are no flags.
 fn words(text: &str) -> Result<Vec<String>, String> {
+    if text.len() > LONGEST_FLAGS {
+        return Err(format!(
+            "holds no Kubernetes objects, and is longer than the limit of {} MiB for flags",
+            LONGEST_FLAGS >> 20
+        ));
+    }
     if let Ok(list) = serde_json::from_str(text) {
         return Ok(list);
     }
@@ -124,3 +130,4 @@ fn text(value: &Value) -> String {
 }
 
 const LONGEST_WORD: usize = 4096;
+const LONGEST_FLAGS: usize = 1 << 20;

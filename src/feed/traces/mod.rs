@@ -41,6 +41,7 @@ pub fn read(path: &Path) -> Result<Vec<TracePoint>, FileError> {
 /// The points in order of time.
 pub fn parse(text: &str) -> Result<Vec<TracePoint>, String> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    check_size(&text)?;
     let (layout, body) = Layout::find(&text)?;
     let mut rows = Vec::new();
     for record in records(body, layout.separator) {
@@ -78,6 +79,18 @@ pub fn parse(text: &str) -> Result<Vec<TracePoint>, String> {
     in_order(points.zip(rows.iter().map(|(line, _)| *line)).collect())
 }
 
+/// A row in memory is many times the size of a short line.
+fn check_size(text: &str) -> Result<(), String> {
+    let lines = text.lines().count();
+    let fields = lines + text.bytes().filter(|byte| SEPARATORS.contains(byte)).count();
+    if lines > MOST_LINES || fields > MOST_FIELDS {
+        return Err(format!(
+            "has {lines} lines with {fields} fields; the limit is {MOST_LINES} lines and {MOST_FIELDS} fields"
+        ));
+    }
+    Ok(())
+}
+
 fn in_order(mut points: Vec<(TracePoint, usize)>) -> Result<Vec<TracePoint>, String> {
     points.sort_by_key(|(point, _)| point.time);
     points.dedup_by_key(|(point, _)| *point);
@@ -108,7 +121,7 @@ impl Layout {
         let (mut rest, mut nearest) = (text, None);
         for (at, line) in text.split_inclusive('\n').enumerate().take(MOST_TITLE_ROWS) {
             rest = &rest[line.len()..];
-            for separator in *b",;\t|" {
+            for separator in SEPARATORS {
                 let Some(Ok(header)) = records(line, separator).next() else { continue };
                 match Self::new(header, separator, at + 1) {
                     Some(Ok(layout)) => return Ok((layout, rest)),
@@ -169,6 +182,9 @@ const MEMORY: &[(&str, f64)] = &[
     ("memorymib", 1_048_576.0),
     ("memorygib", 1_073_741_824.0),
 ];
+const SEPARATORS: [u8; 4] = *b",;\t|";
+const MOST_LINES: usize = 4_000_000;
+const MOST_FIELDS: usize = 32_000_000;
 const MOST_TITLE_ROWS: usize = 50;
 /// A year of samples every ten seconds is 90 MiB.
 const LARGEST_TRACE: u64 = 128 << 20;

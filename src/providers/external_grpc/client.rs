@@ -1,5 +1,7 @@
 //! The connection to the server: one call at a time, as cluster-autoscaler makes them.
 
+use std::net::IpAddr;
+
 use hyper::http::uri::PathAndQuery;
 use prost::Message;
 use tokio::{sync::Mutex, time::timeout};
@@ -15,6 +17,18 @@ use crate::{
     credentials,
     model::{root_cause, shortened},
 };
+
+/// The calls add and delete machines, so they need TLS. A fault here stops this provider alone: the
+/// other settings stay in force.
+pub fn check_transport(settings: &GrpcSettings) -> Result<(), &'static str> {
+    let host = settings.address.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
+    let is_loopback = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
+    if !settings.enabled || is_loopback || settings.plaintext || !settings.ca_file.is_empty() {
+        return Ok(());
+    }
+    Err("nodes.externalGrpc.caFile: must be given, because an address that is not on loopback needs TLS; \
+         to do without, set nodes.externalGrpc.plaintext to true")
+}
 
 pub struct Client {
     settings: GrpcSettings,
@@ -109,7 +123,7 @@ impl Client {
     }
 
     async fn connect(&self) -> Result<Channel, String> {
-        self.settings.check_transport()?;
+        check_transport(&self.settings)?;
         let GrpcSettings { address, cert_file, key_file, ca_file, .. } = &self.settings;
         let describe = |error: tonic::transport::Error| root_cause(&error);
         let pem = |key, path| credentials::read_pem(&format!("nodes.externalGrpc.{key}"), path);

@@ -10,6 +10,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use k8s_openapi::api::core::v1::Node;
 use tokio::{sync::Mutex, time::Instant};
 
+pub use self::client::check_transport;
 use self::{
     client::{Client, Fault, FaultKind},
     wire::{Deletion, Delta, Id, InstanceStatus, NamedNode},

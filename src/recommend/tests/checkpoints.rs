@@ -45,12 +45,12 @@ fn a_checkpoint_that_would_poison_the_history_is_refused() {
 }
 
 #[test]
-fn history_is_dropped_an_hour_after_its_vpa_and_not_before() {
+fn history_is_dropped_eight_days_after_its_vpa_and_not_before() {
     let mut rig = Rig::new();
     rig.run(5, "500m", "1Gi");
     let subject = rig.checkpoint().subject;
     rig.world.cluster.remove(Kind::Vpa, &subject.vpa);
-    rig.run(59, "500m", "1Gi");
+    rig.run(8 * 1440 - 1, "500m", "1Gi");
     assert!(rig.histories.holds(&subject));
     rig.run(1, "500m", "1Gi");
     assert!(!rig.histories.holds(&subject));

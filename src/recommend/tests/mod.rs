@@ -64,7 +64,7 @@ impl Rig {
     fn range(&self, resource: Resource) -> [String; 3] {
         let status = self.status();
         let app = status.container("app").unwrap();
-        [&app.lower_bound, &app.target, &app.upper_bound].map(|list| list.get(resource).unwrap().to_string())
+        [&app.lower_bound, &app.target, &app.upper_bound].map(|list| list.get(resource).unwrap().exact())
     }
 }
 

@@ -33,7 +33,7 @@ fn sized(world: &World) -> Sized {
 
 /// Each container's `request/limit`.
 fn sizes(world: &World, resource: Resource) -> Vec<String> {
-    let show = |value: Option<Quantity>| value.map_or("-".into(), |value| value.to_string());
+    let show = |value: Option<Quantity>| value.map_or("-".into(), Quantity::exact);
     let spec = sized(world).spec;
     spec.containers
         .iter()
