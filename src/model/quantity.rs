@@ -141,7 +141,7 @@ fn scale_digits(whole: &str, fraction: &str, shift: i64, multiplier: i128) -> i1
     integer.saturating_mul(multiplier).saturating_add(carry + i128::from(inexact))
 }
 
-/// For people: the exact form if that is short, and otherwise bytes to three digits, such as `933Mi`.
+/// For people: the exact form if that is short, and otherwise rounded bytes, such as `933Mi`.
 /// Whatever a program reads takes [`Quantity::exact`].
 impl fmt::Display for Quantity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -162,6 +162,8 @@ impl Quantity {
         let exact = self.exact();
         let is_bytes = self.notation == Notation::Binary || self.nanos.abs() >= NANOS_PER_UNIT << 20;
         let is_long = exact.bytes().filter(u8::is_ascii_digit).count() > 4;
+        // A node with 31.95Gi must not seem to hold 32Gi.
+        let digits = digits + i32::from(self.units() >= 10 << 30);
         if is_bytes && is_long { rounded_bytes(self.units(), digits) } else { exact }
     }
 
@@ -319,7 +321,7 @@ mod tests {
             ("978270031", "933Mi"),
             ("1470157273", "1.37Gi"),
             ("262144k", "250Mi"),
-            ("16265432Ki", "15.5Gi"),
+            ("16265432Ki", "15.51Gi"),
             ("1.2Gi", "1.2Gi"),
             ("1536Mi", "1536Mi"),
             ("500M", "500M"),

@@ -256,7 +256,7 @@ fn a_pod_grows_only_as_far_as_a_node_that_exists_or_can_be_added() {
         vpa("agent", "Initial").with("spec.targetRef.kind", "DaemonSet").with("metadata.name", "foreign"),
         "{app: {memory: 1Ti}}",
     );
-    bed.wait_for_event("Capped", "instead of 1Ti: its node node-1 has 32718Mi for it");
+    bed.wait_for_event("Capped", "instead of 1Ti: its node node-1 has 31.95Gi for it");
     bed.api.delete(&vpa("foreign", "").path());
 
     bed.create(&machine_deployment("large", 1, "16", "64Gi"));
