@@ -3,6 +3,7 @@
 //! `docs/performance.md` has the method and the figures.
 
 mod meter;
+mod quota;
 mod real;
 mod synthetic;
 #[allow(dead_code, unused_imports, reason = "the cluster tests use the rest")]
@@ -40,7 +41,7 @@ trait Source: Sync {
     fn strand_a_pod(&self, at: usize) -> Instant;
 }
 
-const MODES: [&str; 6] = ["real", "new-history", "synthetic", "soak", "scale-down", "webhook"];
+const MODES: [&str; 7] = ["real", "new-history", "quota", "synthetic", "soak", "scale-down", "webhook"];
 const SETTINGS: &str = "nodes: {clusterApi: {enabled: true}}";
 const ACTORS: [&str; 3] = ["recommender", "updater", "scaler"];
 const REVIEWS: u32 = 40_000;
@@ -57,15 +58,11 @@ fn main() -> ExitCode {
         eprintln!("usage: cargo bench --bench daemon -- [{}] [PODS, at least 600]", MODES.join("|"));
         return ExitCode::from(2);
     };
-    let bed = Testbed::empty();
-    bed.install();
-    bed.configure(SETTINGS);
-    for kind in ["MachineDeployment", "MachineSet", "MachinePool", "Machine"] {
-        bed.define("cluster.x-k8s.io/v1beta1", kind, kind != "Machine");
+    if mode == "quota" {
+        [15, 1500].into_iter().for_each(quota::measure);
+        return ExitCode::SUCCESS;
     }
-    let namespaces: BTreeSet<_> = (0..pods / REPLICAS).map(|at| App(at).namespace()).collect();
-    namespaces.iter().for_each(|name| bed.add_namespace(name));
-    (0..POOLS).for_each(|at| drop(bed.create(&workload::pool(at, pods / PODS_PER_NODE))));
+    let bed = empty_cluster(pods);
     match mode {
         "real" => measure(&bed, &Real::new(&bed, pods).with_a_day_of_history(pods), pods),
         "new-history" => measure(&bed, &Real::new(&bed, pods), pods),
@@ -78,6 +75,20 @@ fn main() -> ExitCode {
         }
     }
     ExitCode::SUCCESS
+}
+
+/// With the namespaces and node groups for so many pods.
+fn empty_cluster(pods: usize) -> Testbed {
+    let bed = Testbed::empty();
+    bed.install();
+    bed.configure(SETTINGS);
+    for kind in ["MachineDeployment", "MachineSet", "MachinePool", "Machine"] {
+        bed.define("cluster.x-k8s.io/v1beta1", kind, kind != "Machine");
+    }
+    let namespaces: BTreeSet<_> = (0..pods / REPLICAS).map(|at| App(at).namespace()).collect();
+    namespaces.iter().for_each(|name| bed.add_namespace(name));
+    (0..POOLS).for_each(|at| drop(bed.create(&workload::pool(at, pods / PODS_PER_NODE))));
+    bed
 }
 
 fn start(bed: &Testbed, source: &impl Source, pods: usize) -> Daemon {

@@ -94,6 +94,11 @@ impl Synthetic {
         }
         *state.revision.lock() = new;
     }
+
+    pub fn replace_a_pod(&self, app: App) {
+        let pod = &self.state.pods(app, *self.state.revision.lock())[0];
+        self.state.send("pods", event("DELETED", pod) + &event("ADDED", pod));
+    }
 }
 
 impl Source for Synthetic {

@@ -1,5 +1,7 @@
 //! The objects of the benchmark: Deployments of ten two-container pods, on nodes of thirty.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
@@ -13,7 +15,7 @@ pub const POOLS: usize = 20;
 pub const RIGHT: f64 = 1.3;
 /// The share that the authors wrote.
 pub const WRITTEN: f64 = 3.0;
-const APPS_PER_NAMESPACE: usize = 25;
+pub static APPS_PER_NAMESPACE: AtomicUsize = AtomicUsize::new(25);
 const CONTAINERS: [&str; 2] = ["app", "proxy"];
 
 #[derive(Clone, Copy)]
@@ -25,7 +27,7 @@ impl App {
     }
 
     pub fn namespace(self) -> String {
-        format!("team-{:03}", self.0 / APPS_PER_NAMESPACE)
+        format!("team-{:03}", self.0 / APPS_PER_NAMESPACE.load(Ordering::Relaxed))
     }
 
     pub fn named(name: &str) -> Option<Self> {
