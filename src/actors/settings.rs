@@ -25,13 +25,10 @@ pub async fn run(context: Context, file: Option<PathBuf>) {
     context.stopping.run_until_cancelled(following).await;
 }
 
+/// An empty file is refused, because a failed export leaves one.
 pub fn read_file(path: &Path) -> Result<Settings, SettingsError> {
-    read_edited_file(path, false)
-}
-
-pub fn read_edited_file(path: &Path, had_settings: bool) -> Result<Settings, SettingsError> {
     let text = files::read_text(path, LARGEST_FILE).map_err(SettingsError::new)?;
-    Settings::parse_edit(&text, had_settings)
+    Settings::parse_edit(&text, true)
         .map_err(|error| SettingsError::new(format!("{}: {}", path.display(), error.with_lines(&text))))
 }
 
@@ -91,7 +88,7 @@ pub async fn keep_last_good(context: Term) {
 
 /// Polling sees every way of saving a file, a mounted ConfigMap's swap of links included.
 async fn follow_file(context: &Context, path: &Path) {
-    let read = || tokio::task::block_in_place(|| read_edited_file(path, has_settings(context)));
+    let read = || tokio::task::block_in_place(|| read_file(path));
     let mut applied = read();
     apply(context, applied.clone(), None);
     let mut previous = applied.clone();

@@ -60,7 +60,7 @@ pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
             )));
         }
         // The file may be a mounted ConfigMap that has been wiped, and no earlier settings are known.
-        actors::settings::read_edited_file(path, true).map_err(Failed::bad_input)?;
+        actors::settings::read_file(path).map_err(Failed::bad_input)?;
     }
     let webhook_listen = webhook_listen.or(webhook_url.as_ref().map(WebhookUrl::listen_address));
     let options = Options {
