@@ -30,9 +30,19 @@ pub fn check(text: &str) -> Result<(), String> {
         return Err(format!("it nests more than {DEEPEST} deep"));
     }
     if text.contains('&') && text.contains('*') {
-        let left = Cell::new(Some(text.len().saturating_mul(4).max(LEAST_EXPANSION)));
+        let left = Left {
+            text: Cell::new(text.len().saturating_mul(4).max(LEAST_EXPANSION) as i64),
+            memory: Cell::new(MOST_MEMORY as i64),
+        };
         let _ = serde_yaml::Deserializer::from_str(text).try_for_each(|it| Count(&left).deserialize(it));
-        left.get().ok_or("its aliases would make it more than four times as large, and over 16 MiB")?;
+        if left.text.get() < 0 {
+            return Err("its aliases would make it more than four times as large, and over 16 MiB".into());
+        } else if left.memory.get() < 0 {
+            return Err(format!(
+                "with its aliases, decoding it would take over {} GiB of memory",
+                MOST_MEMORY >> 30
+            ));
+        }
     }
     Ok(())
 }
@@ -57,12 +67,18 @@ fn nests_too_deep(text: &str) -> bool {
 
 /// Walks a document with its aliases expanded, until the bytes that are left run out.
 #[derive(Clone, Copy)]
-struct Count<'a>(&'a Cell<Option<usize>>);
+struct Count<'a>(&'a Left);
+
+struct Left {
+    text: Cell<i64>,
+    memory: Cell<i64>,
+}
 
 impl Count<'_> {
-    fn spend<E: de::Error>(self, bytes: usize) -> Result<(), E> {
-        self.0.set(self.0.get().and_then(|left| left.checked_sub(bytes)));
-        self.0.get().map(drop).ok_or_else(|| E::custom("too large"))
+    fn spend<E: de::Error>(self, text: usize, memory: u64) -> Result<(), E> {
+        self.0.text.update(|left| left - text as i64);
+        self.0.memory.update(|left| left - memory as i64);
+        if self.0.text.get().min(self.0.memory.get()) < 0 { Err(E::custom("too large")) } else { Ok(()) }
     }
 }
 
@@ -70,7 +86,7 @@ impl<'de> DeserializeSeed<'de> for Count<'_> {
     type Value = ();
 
     fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
-        self.spend(4)?;
+        self.spend(4, BYTES_PER_VALUE)?;
         deserializer.deserialize_any(self)
     }
 }
@@ -91,15 +107,17 @@ impl<'de> de::Visitor<'de> for Count<'_> {
     scalars!(visit_unit(), visit_none(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64));
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
-        self.spend(text.len())
+        self.spend(text.len(), text.len() as u64 * BYTES_PER_BYTE)
     }
 
     fn visit_seq<S: de::SeqAccess<'de>>(self, mut items: S) -> Result<(), S::Error> {
+        self.spend(0, BYTES_PER_COLLECTION - BYTES_PER_VALUE)?;
         while items.next_element_seed(self)?.is_some() {}
         Ok(())
     }
 
     fn visit_map<M: de::MapAccess<'de>>(self, mut map: M) -> Result<(), M::Error> {
+        self.spend(0, BYTES_PER_COLLECTION - BYTES_PER_VALUE)?;
         while map.next_entry_seed(self, self)?.is_some() {}
         Ok(())
     }
@@ -126,6 +144,8 @@ mod tests {
         assert!(check(&"{a: ".repeat(100_000)).unwrap_err().contains("128 deep"));
         let wide = format!("a: &a !t [{}]\nb: [{}]", "x".repeat(50_000), "*a,".repeat(500));
         assert!(check(&wide).unwrap_err().contains("aliases"));
+        let many = format!("a: &a [{}]\nb: [{}]", "{},".repeat(2000), "*a,".repeat(1000));
+        assert!(check(&many).unwrap_err().contains("over 1 GiB of memory"));
         assert_eq!(check(&format!("a: &a 1\nb: *a\nc:\n{}", "- 'x['\n".repeat(500))), Ok(()));
     }
 }
