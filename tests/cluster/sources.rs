@@ -177,3 +177,24 @@ fn an_answer_that_is_partial_or_mixes_clusters_fails_the_load() {
     configure(&prometheus.url, "cluster=\"prod\"");
     wait_until("the load", 1.0, loads);
 }
+
+#[test]
+fn a_load_fails_too_if_only_another_cluster_has_run_the_workload() {
+    let bed = Testbed::new();
+    let prometheus = bed.start_prometheus(&[]);
+    prometheus.admit(&[]);
+    for [namespace, pod, cluster] in
+        [["default", "web-5d8f7c9b64-x7k2p", "staging"], ["kube-system", "dns", "prod"]]
+    {
+        let labels = [("container", "app"), ("namespace", namespace), ("pod", pod), ("cluster", cluster)];
+        prometheus.record("container_memory_working_set_bytes", &labels, &(0..3), |_| 1e9);
+    }
+    let source = json!({"url": prometheus.url, "caFile": prometheus.ca_file, "matchers": ""});
+    bed.configure(&json!({"recommender": {"interval": "1s", "prometheus": source}}).to_string());
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("5m", "40Mi"));
+    bed.create(&vpa("web", "Off"));
+    let _daemon = bed.start_daemon();
+    wait_until("the cause", true, || {
+        bed.wait_for_condition("web", "FetchingHistory", "True").contains("from several clusters")
+    });
+}

@@ -65,7 +65,11 @@ impl<'a> Archive<'a> {
             let form: Vec<_> = range.into_iter().chain([("query", query.clone())]).collect();
             match self.client.call::<Matrix>("query_range", &form).await {
                 Ok(Matrix { result }) => {
+                    let known_labels = self.clusters.len();
                     result.iter().try_for_each(|series| self.check_cluster(&series.metric))?;
+                    if self.clusters.len() > known_labels {
+                        self.rule_out_other_clusters().await?;
+                    }
                     let decoded = result
                         .into_iter()
                         .filter_map(|series| self.decode(series, resource, from..until + 1));
@@ -80,6 +84,23 @@ impl<'a> Archive<'a> {
                 }
                 Err(error) => return Err(error.to_string()),
             }
+        }
+        Ok(())
+    }
+
+    /// The series so far may all be another cluster's, if only that cluster has run the workload. Every cluster
+    /// has pods in `kube-system`. The query selects other clusters alone, so it costs little where there are none.
+    async fn rule_out_other_clusters(&mut self) -> Result<(), String> {
+        let PrometheusSettings { series, labels, matchers, .. } = self.settings;
+        let namespaces = quoted(&format!("kube-system|{}", regex::escape(&self.lineage.namespace)));
+        for (label, value) in self.clusters.clone() {
+            let others = format!("{label}!=\"\",{label}!={}", quoted(&value));
+            let selector =
+                format!("{}{{{}=~{namespaces},{others},{matchers}}}", series.memory, labels.namespace);
+            let query = format!("count by ({label}) (count_over_time({selector}[1h]))");
+            let Matrix { result } =
+                self.client.call("query", &[("query", query)]).await.map_err(|it| it.to_string())?;
+            result.iter().try_for_each(|series| self.check_cluster(&series.metric))?;
         }
         Ok(())
     }
