@@ -9,33 +9,39 @@ use jiff::Timestamp;
 
 use super::Histories;
 use crate::{
-    api::{Condition, ContainerRecommendation, UpdateMode, Vpa, VpaStatus},
+    api::{Condition, ContainerRecommendation, LimitEvidence, UpdateMode, Vpa, VpaStatus},
     cluster::Cluster,
     config::Settings,
-    model::{Resource, ResourceList},
+    model::{PerResource, Resource},
 };
 
-/// How long a VPA's published recommendation, and its latest targets, have been what they are.
+/// How long a VPA's published recommendation, and each of its latest targets, have been what they are.
 #[derive(Default)]
 pub(super) struct Ages {
     published: Age,
-    targets: Age,
+    /// Of the spec and the annotations.
+    edited: Age,
+    /// By container.
+    targets: Box<[PerResource<Age>]>,
 }
 
-#[derive(Default)]
+/// It is small because there is one for every target.
+#[derive(Clone, Copy, Default)]
 struct Age {
-    fingerprint: u64,
-    since: Timestamp,
+    fingerprint: u32,
+    /// The lowest bits of a Unix time.
+    since: u32,
 }
 
 impl Age {
-    fn seconds<'a>(&mut self, lists: impl Iterator<Item = &'a ResourceList>, now: Timestamp) -> i64 {
+    fn seconds(&mut self, value: impl IntoIterator<Item = impl Hash>, now: Timestamp) -> i64 {
         let mut hasher = DefaultHasher::new();
-        lists.for_each(|list| Resource::ALL.map(|resource| list.amount(resource)).hash(&mut hasher));
-        if std::mem::replace(&mut self.fingerprint, hasher.finish()) != self.fingerprint {
-            self.since = now;
+        value.into_iter().for_each(|part| part.hash(&mut hasher));
+        let (fingerprint, now) = (hasher.finish() as u32, now.as_second() as u32);
+        if self.fingerprint != fingerprint {
+            *self = Self { fingerprint, since: now };
         }
-        now.duration_since(self.since).as_secs()
+        now.wrapping_sub(self.since).into()
     }
 }
 
@@ -53,18 +59,27 @@ impl Histories {
         let ages = &mut self.entry(&vpa.key, now).ages;
         let figures =
             published.containers().iter().flat_map(|it| [&it.lower_bound, &it.target, &it.upper_bound]);
+        let figures = figures.map(|list| Resource::ALL.map(|resource| list.amount(resource)));
         let is_old = ages.published.seconds(figures, now) >= REFRESH_PASSES * interval;
-        let targets = latest.containers().iter().flat_map(|it| [&it.target, &it.uncapped_target]);
-        let has_settled = ages.targets.seconds(targets, now) >= SETTLING_PASSES * interval;
+        let annotations = vpa.annotations.iter().filter(|(key, _)| &***key != LimitEvidence::ANNOTATION);
+        let (is_known, earlier) = (!ages.targets.is_empty(), ages.edited.fingerprint);
+        ages.edited.seconds([(vpa.spec_hash, annotations.collect::<Vec<_>>())], now);
+        let is_edited = is_known && earlier != ages.edited.fingerprint;
+        if ages.targets.len() != latest.containers().len() {
+            ages.targets = latest.containers().iter().map(|_| PerResource::default()).collect();
+        }
 
-        let pairs = || published.containers().iter().zip(latest.containers());
-        let can_wait = !is_old
-            && !is_written_anyway(published, &latest)
-            && pairs().all(|(published, latest)| {
-                Resource::ALL
-                    .into_iter()
-                    .all(|resource| Step { published, latest, resource }.can_wait(cluster, vpa, has_settled))
-            });
+        let mut can_wait = !is_old && !is_edited && !is_written_anyway(published, &latest);
+        for ((published, latest), ages) in
+            published.containers().iter().zip(latest.containers()).zip(&mut ages.targets)
+        {
+            for resource in Resource::ALL {
+                let targets = [&latest.target, &latest.uncapped_target].map(|it| it.amount(resource));
+                let has_settled = ages[resource].seconds(targets, now) >= SETTLING_PASSES * interval;
+                can_wait =
+                    can_wait && Step { published, latest, resource }.can_wait(cluster, vpa, has_settled);
+            }
+        }
         if can_wait {
             VpaStatus { recommendation: published.recommendation.clone(), ..latest }
         } else {

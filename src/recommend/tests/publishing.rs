@@ -55,3 +55,28 @@ fn a_small_change_waits_until_it_has_settled_or_the_status_is_old() {
     assert_eq!(first_write(published(), &[with_cpu("400m", "550m", "2"), published()]), Some(30));
     assert_eq!(first_write(published(), &[with_cpu("450m", "520m", "1")]), Some(30));
 }
+
+#[test]
+fn a_target_settles_although_another_keeps_flipping() {
+    let target = "status.recommendation.containerRecommendations.0.target.memory";
+    let settled = || with_cpu("400m", "550m", "2");
+    assert_eq!(
+        first_write(with_cpu("400m", "520m", "2"), &[settled(), settled().with(target, "1050Mi")]),
+        Some(5)
+    );
+}
+
+#[test]
+fn a_small_change_that_follows_an_edit_is_published_at_once() {
+    let (mut world, mut histories) = (World::default(), Histories::default());
+    world.deployment("web", 2, "500m", "1Gi");
+    let latest: VpaStatus = serde_json::from_value(with_cpu("400m", "550m", "2").0["status"].take()).unwrap();
+    let published = with_cpu("400m", "520m", "2");
+    let edited = published.clone().annotated("plimsoll.dev/model", "adaptive");
+    for (autoscaler, is_written) in [(published, false), (edited, true)] {
+        let vpa = world.add(autoscaler).vpa("web");
+        let status =
+            histories.worth_publishing(&world.cluster, &world.settings, &vpa, latest.clone(), world.now);
+        assert_eq!(status != vpa.status, is_written);
+    }
+}
