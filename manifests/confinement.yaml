@@ -81,16 +81,27 @@ spec:
     - name: oldWebhooks
       expression: oldObject.?webhooks.orValue([])
   validations:
+    - message: plimsoll may not change a webhook configuration's labels, annotations, owners or finalizers
+      expression: >-
+        object.metadata.?labels == oldObject.metadata.?labels &&
+        object.metadata.?annotations == oldObject.metadata.?annotations &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers
+    - message: plimsoll may remove no webhook but its probe
+      expression: >-
+        variables.oldWebhooks.all(old, old.name == 'probe.plimsoll.dev' || variables.webhooks.exists(new, new.name == old.name))
     - message: plimsoll may not change which requests its webhooks get, or what happens if they fail
       expression: >-
         variables.webhooks.all(new, variables.oldWebhooks.exists(old, old.name == new.name &&
-          old.?rules == new.?rules && old.?matchConditions == new.?matchConditions &&
+          old.?rules == new.?rules && old.?matchConditions == new.?matchConditions && old.matchPolicy == new.matchPolicy &&
           old.?namespaceSelector == new.?namespaceSelector && old.?objectSelector == new.?objectSelector &&
+          dyn(old).?reinvocationPolicy == dyn(new).?reinvocationPolicy && old.sideEffects == new.sideEffects &&
+          old.admissionReviewVersions == new.admissionReviewVersions &&
           old.failurePolicy == new.failurePolicy && old.timeoutSeconds == new.timeoutSeconds))
     - message: plimsoll may not point its webhooks elsewhere, except at the API server's own loopback address
       expression: >-
         variables.webhooks.all(new,
-          new.clientConfig.?url.orValue('').matches('^https://(127[.]0[.]0[.]1|localhost):[0-9]+/(mutate|validate)$') ||
+          new.clientConfig.?url.orValue('').matches('^https://(127[.]0[.]0[.]1|localhost|\\[::1\\]):[0-9]+/(mutate|validate)$') ||
           variables.oldWebhooks.exists(old,
             old.clientConfig.?service == new.clientConfig.?service && old.clientConfig.?url == new.clientConfig.?url))
 ---

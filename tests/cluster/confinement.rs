@@ -49,6 +49,9 @@ fn its_token_changes_only_its_own_fields_of_pods_nodes_and_webhooks() {
         (webhooks, webhook("/0/clientConfig", json!({"url": "https://127.0.0.2:1/mutate"})), "elsewhere"),
         (webhooks, webhook("/0/clientConfig/service/namespace", "default".into()), "elsewhere"),
         (webhooks, webhook("/0/rules/0/resources/0", "secrets".into()), "which requests"),
+        (webhooks, webhook("/0/reinvocationPolicy", "Never".into()), "which requests"),
+        (webhooks, yaml("webhooks: []"), "remove no webhook"),
+        (webhooks, yaml("metadata: {annotations: {cert-manager.io/inject-ca-from: a/b}}"), "annotations"),
     ] {
         wait_until(&format!("the refusal of {patch}"), true, || {
             refusal(path, &patch).is_some_and(|it| it.contains(words))
@@ -66,6 +69,7 @@ fn its_token_changes_only_its_own_fields_of_pods_nodes_and_webhooks() {
             ),
         ),
         (webhooks, webhook("/0/clientConfig", json!({"url": "https://127.0.0.1:1/mutate"}))),
+        (webhooks, webhook("/0/clientConfig", json!({"url": "https://[::1]:1/mutate"}))),
     ] {
         assert_eq!(refusal(path, &patch), None, "{patch}");
     }
