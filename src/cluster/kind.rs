@@ -110,7 +110,7 @@ impl Kind {
     /// Watched while that provider is enabled.
     pub const CLUSTER_API: &[Self] = &[Self::MachineDeployment, Self::MachineSet, Self::Machine];
 
-    /// Watched for a provider, but the scaler can do without: not every installation has pools.
+    /// Watched for a provider, but not every installation needs them.
     pub const OPTIONAL: &[Self] =
         &[Self::MachinePool, Self::Priorities, Self::AutoscalerLease, Self::AutoscalerStatus];
 
@@ -124,6 +124,14 @@ impl Kind {
             if kind.is_cluster_api() { settings.cluster_api.enabled } else { settings.has_provider() }
         };
         Self::CLUSTER_API.iter().chain(Self::OPTIONAL).copied().filter(is_needed).collect()
+    }
+
+    /// The watches without which no node is changed, beyond [`Self::CORE`]: they show an active cluster-autoscaler.
+    pub fn of_cluster_autoscaler(settings: &crate::config::NodeSettings) -> &'static [Self] {
+        match settings.has_provider() && settings.yield_to_cluster_autoscaler {
+            true => &[Self::AutoscalerLease, Self::AutoscalerStatus],
+            false => &[],
+        }
     }
 
     pub fn address(self) -> Address {

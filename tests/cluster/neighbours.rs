@@ -10,6 +10,7 @@ use crate::{
     testbed::{
         Testbed,
         objects::{Object, deployment, machine_deployment, object, vpa},
+        proxy::Handling,
         wait_until,
     },
 };
@@ -108,4 +109,29 @@ fn no_group_grows_while_cluster_autoscaler_renews_its_lease_or_writes_its_status
         bed.api.patch(&format!("{status}?fieldManager=cluster-autoscaler"), written);
         daemon.metric("plimsoll_cluster_autoscaler_active")
     });
+}
+
+#[test]
+fn no_group_grows_while_it_cannot_tell_whether_cluster_autoscaler_runs() {
+    let bed = Testbed::new();
+    bed.install_cluster_api(Duration::ZERO);
+    bed.configure(&format!("{FAST}nodes: {{interval: 1s, clusterApi: {{enabled: true}}}}"));
+    let workers = machine_deployment("workers", 3, "16", "64Gi");
+    bed.create(&workers);
+    let proxy = bed.proxy();
+    let daemon = bed.launch(&proxy.kubeconfig, &[]);
+    daemon.wait_for_passes("scaler", 1);
+    proxy.set_rule(|target| match target.contains("/leases?") && target.contains("cluster-autoscaler") {
+        true => Handling::Refuse(500),
+        false => Handling::Forward,
+    });
+    proxy.cut();
+    wait_until("the cache to be stale", 0.0, || daemon.metric("plimsoll_cache_live"));
+    bed.create(&deployment("big", 1, "12", "1Gi"));
+    bed.wait_for_event("FailedScheduling", "Insufficient cpu");
+    daemon.wait_for_passes("recommender", 4);
+    assert_eq!(bed.api.get(&workers.path())["spec"]["replicas"], 0);
+
+    proxy.set_rule(|_| Handling::Forward);
+    bed.wait_until_ready("big", 1);
 }

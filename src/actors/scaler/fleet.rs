@@ -128,8 +128,9 @@ impl Fleet {
         let followed = Kind::of_providers(settings).into_iter().filter(|kind| Kind::OPTIONAL.contains(kind));
         let mut optional = followed.filter_map(|kind| store.live(&[kind]).err());
         let outage = store.live(Kind::CLUSTER_API).err().filter(|_| settings.cluster_api.enabled);
-        let must_wait = store.live(Kind::CORE).is_err()
-            || outage.as_ref().map_or_else(|| optional.any(|it| is_passing(&it)), is_passing);
+        let must_wait =
+            store.live(Kind::CORE).and(store.live(Kind::of_cluster_autoscaler(settings))).is_err()
+                || outage.as_ref().map_or_else(|| optional.any(|it| is_passing(&it)), is_passing);
         if must_wait { Err(TooEarly) } else { Ok(outage) }
     }
 

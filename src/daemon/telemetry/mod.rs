@@ -44,7 +44,13 @@ pub fn render(
     for (kind, age) in context.store.ages() {
         page.add("plimsoll_cache_age_seconds", &[("kind", &kind.to_string())], age.as_secs_f64());
     }
-    page.add("plimsoll_cache_live", &[], context.store.live(Kind::CORE).is_ok().into());
+    let for_nodes =
+        context.settings().map_or(&[][..], |settings| Kind::of_cluster_autoscaler(&settings.nodes));
+    page.add(
+        "plimsoll_cache_live",
+        &[],
+        context.store.live(Kind::CORE).and(context.store.live(for_nodes)).is_ok().into(),
+    );
     page.add("plimsoll_dry_run", &[], context.settings().is_some_and(|settings| settings.dry_run).into());
     page.add("plimsoll_leader", &[], matches!(role, Role::Leader { .. }).into());
     process::measure(&mut page);
