@@ -24,6 +24,9 @@ fn a_first_install_on_one_node_logs_no_error() {
         cluster.during_passes(0, || ());
         for replica in cluster.replicas() {
             assert_eq!(replica["status"]["containerStatuses"][0]["restartCount"], 0);
+            // The API server has called this port, one of the two that a private GKE cluster can reach.
+            let webhook = &replica["spec"]["containers"][0]["ports"][0];
+            assert_eq!([&webhook["name"], &webhook["containerPort"]], [&json!("webhook"), &json!(10250)]);
             let log = cluster.log_of(&replica);
             let level = |line: &str| serde_json::from_str::<Value>(line).expect(line)["level"].take();
             assert!(log.lines().any(|line| level(line) == "INFO"), "{log}");
