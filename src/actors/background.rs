@@ -41,6 +41,10 @@ impl<T: Send + 'static> Background<T> {
         }
     }
 
+    pub fn has_call(&self) -> bool {
+        self.0.is_some()
+    }
+
     pub fn is_finished(&self) -> bool {
         self.0.as_ref().is_some_and(|call| call.finished.is_cancelled())
     }

@@ -78,6 +78,15 @@ impl World {
         self
     }
 
+    /// plimsoll's configuration, with one webhook for new pods that has these further fields.
+    pub fn own_webhook(&mut self, fields: &str) -> &mut Self {
+        let webhooks = format!("[{{rules: [{{operations: [CREATE], resources: [pods]}}], {fields}}}]");
+        let own = Draft(json!({"metadata": {"name": "plimsoll"}})).with_yaml("webhooks", &webhooks);
+        let kind = Kind::WebhookConfiguration;
+        self.cluster.apply(kind, kind.decode(&own.0.to_string()).unwrap());
+        self
+    }
+
     pub fn pod(&self, name: &str) -> Arc<Pod> {
         self.cluster.pod(&Key::new("shop", name)).unwrap().clone()
     }

@@ -117,9 +117,11 @@ impl Cluster {
     /// The selector of a target that no pod or workload names as its controller.
     fn standing_in<'a>(&self, target: &Owner, scale: &'a Scale) -> Option<&'a Selector> {
         let Scale::Found { selector, .. } = scale else { return None };
-        let is_named = self.pods_by_controller.get(target).next().is_some()
-            || self.workloads_of(target).next().is_some();
-        selector.as_ref().filter(|_| !is_named)
+        selector.as_ref().filter(|_| !self.is_named_as_controller(target))
+    }
+
+    pub(super) fn is_named_as_controller(&self, owner: &Owner) -> bool {
+        self.pods_by_controller.get(owner).next().is_some() || self.workloads_of(owner).next().is_some()
     }
 }
 

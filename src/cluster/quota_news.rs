@@ -59,7 +59,8 @@ impl Cluster {
         if !self.has_quota(&id.key.namespace) {
             return;
         }
-        if id.kind.is_built_in() {
+        // A custom resource that nothing names as its controller may select any pod.
+        if id.kind.is_built_in() || self.is_named_as_controller(id) {
             let children = self.workloads_of(id).map(|child| &child.id);
             self.note_holders(self.references(Some(id)).chain(children).cloned().collect());
         } else {

@@ -11,6 +11,7 @@ pub enum WebhookFault {
     ProbeFailed(Name),
     /// With the field of the webhook that leaves the pod out.
     NotSelected(&'static str),
+    UntestedConditions,
 }
 
 impl Cluster {
@@ -20,9 +21,11 @@ impl Cluster {
     }
 
     /// Whether the live webhook's selectors or rules leave out a pod like this one. An operator may have
-    /// narrowed them, and AKS does. A webhook that is missing altogether fails the probe instead.
+    /// narrowed them, and AKS does. A configuration that is missing altogether fails the probe instead.
     pub fn webhook_skips(&self, pod: &Pod) -> Option<WebhookFault> {
-        let webhook = self.own_webhooks()?.pod_webhook()?;
+        let Some(webhook) = self.own_webhooks()?.pod_webhook() else {
+            return Some(WebhookFault::NotSelected("webhooks"));
+        };
         let namespace_labels = self.namespace_labels(&pod.key.namespace);
         let field = if !webhook.is_called_for_new_pods() {
             "rules"
@@ -34,6 +37,16 @@ impl Cluster {
             return None;
         };
         Some(WebhookFault::NotSelected(field))
+    }
+
+    /// plimsoll cannot evaluate `matchConditions`, so only a replica that has come through the webhook shows
+    /// that they hold.
+    pub fn webhook_may_skip(&self, pod: &Pod) -> Option<WebhookFault> {
+        self.own_webhooks()?.pod_webhook().filter(|webhook| webhook.has_match_conditions())?;
+        let marks = [Pod::SEEN_AT_ADMISSION, Pod::SIZED_AT_ADMISSION];
+        let came_through =
+            self.replicas_of(pod).any(|it| marks.iter().any(|mark| it.annotations.get(mark).is_some()));
+        (!came_through).then_some(WebhookFault::UntestedConditions)
     }
 
     /// Why a new pod like this one would not be sized. Only the leader knows the probe's result.
@@ -58,7 +71,7 @@ impl WebhookFault {
     pub fn label(&self) -> &'static str {
         match self {
             Self::ProbeFailed(_) => "ProbeFailed",
-            Self::NotSelected(_) => "NotSelected",
+            Self::NotSelected(_) | Self::UntestedConditions => "NotSelected",
         }
     }
 }
@@ -67,6 +80,10 @@ impl fmt::Display for WebhookFault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::ProbeFailed(cause) => f.write_str(cause),
+            Self::UntestedConditions => f.write_str(
+                "plimsoll's webhook has matchConditions, and no pod of this workload has been seen to meet them; \
+                 restart one pod",
+            ),
             Self::NotSelected(field) => write!(
                 f,
                 "the API server does not call plimsoll's webhook for these pods; see its {field} in the \

@@ -216,7 +216,7 @@ impl fmt::Display for Motive {
             Self::Drifted { difference, min_age } => {
                 write!(f, "it has run for over {min_age} and its requests are {} off", percent(*difference))
             }
-            Self::Unsized => f.write_str("it is unsized, because it was created without plimsoll's webhook"),
+            Self::Unsized => f.write_str("it was created unsized"),
             Self::QuickOom { container, after, .. } => {
                 write!(f, "{container} was OOM-killed {} after it started", rough_duration(*after))
             }
@@ -233,7 +233,7 @@ impl fmt::Display for Motive {
             Self::GivesBack { quota, refused } => {
                 write!(
                     f,
-                    "ResourceQuota {quota} refuses the pods of {refused}, so it gives back some of its growth"
+                    "ResourceQuota {quota} refuses the pods of {refused}, so this pod gives back some of its growth"
                 )
             }
             Self::BoostOver => f.write_str("its start-up boost is over"),

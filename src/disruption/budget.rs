@@ -12,6 +12,7 @@ use crate::{
     model::{Key, Name, Owner, OwnerKind, Pod, ResizeState, Scale},
 };
 
+#[derive(Clone)]
 pub struct Budget {
     pub replicas: u32,
     live: u32,
@@ -106,9 +107,15 @@ impl Budget {
             live: live().count() as u32,
             ready: ready.min(available.unwrap_or(ready)).saturating_sub(restarting),
             restarting,
-            tolerated: ((f64::from(replicas) * settings.updater.eviction_tolerance.get()) as u32).max(1),
+            tolerated: tolerated(settings, replicas),
             is_rolling_out,
         }
+    }
+
+    /// As if the workload wanted only the pods that it has, and the `disrupted` ones that are not back yet.
+    pub fn without_refused_pods(&self, settings: &Settings, disrupted: u32) -> Self {
+        let replicas = self.replicas.min(self.live.saturating_add(disrupted));
+        Self { replicas, tolerated: tolerated(settings, replicas), ..self.clone() }
     }
 
     pub fn check(&self, pod: &Pod, min_replicas: u32) -> Result<(), Hold> {
@@ -137,6 +144,10 @@ impl Budget {
     pub fn down(&self) -> u32 {
         self.replicas.saturating_sub(self.ready)
     }
+}
+
+fn tolerated(settings: &Settings, replicas: u32) -> u32 {
+    ((f64::from(replicas) * settings.updater.eviction_tolerance.get()) as u32).max(1)
 }
 
 /// Unready for longer than a start should take.

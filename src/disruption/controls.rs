@@ -73,13 +73,19 @@ pub fn check_disruption(scene: &Scene, vpa: &Vpa, pod: &Pod, action: &Action) ->
 
 /// Fails if the pod's replacement would be refused, or would not come to the webhook.
 fn check_replacement(cluster: &Cluster, vpa: &Vpa, pod: &Pod) -> Result<(), Hold> {
-    let controller = pod.controller.as_ref();
-    let suspicion = controller.and_then(|controller| cluster.updates().suspicion(&vpa.key, controller));
-    match (suspicion.filter(|it| !it.words.is_empty()), cluster.webhook_skips(pod)) {
-        (Some(suspicion), _) => Err(Hold::ReplacementRefused(suspicion.words.clone())),
-        (None, Some(fault)) => Err(Hold::WebhookUnreachable(fault.to_string())),
-        (None, None) => Ok(()),
-    }
+    check_not_refused(cluster, vpa, pod).and_then(|()| check_webhook_selects(cluster, pod))
+}
+
+pub fn check_not_refused(cluster: &Cluster, vpa: &Vpa, pod: &Pod) -> Result<(), Hold> {
+    let suspicion = pod.controller.as_ref().and_then(|owner| cluster.updates().suspicion(&vpa.key, owner));
+    suspicion
+        .filter(|it| !it.words.is_empty())
+        .map_or(Ok(()), |it| Err(Hold::ReplacementRefused(it.words.clone())))
+}
+
+pub fn check_webhook_selects(cluster: &Cluster, pod: &Pod) -> Result<(), Hold> {
+    let fault = cluster.webhook_skips(pod).or_else(|| cluster.webhook_may_skip(pod));
+    fault.map_or(Ok(()), |fault| Err(Hold::WebhookUnreachable(fault.to_string())))
 }
 
 /// Whoever writes anything but `false` there means to be careful.

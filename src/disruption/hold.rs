@@ -265,7 +265,7 @@ impl fmt::Display for Hold {
             Self::ReplacementRefused(words) => {
                 write!(f, "the API server refuses the workload's new pods even at their written size: {words}")
             }
-            Self::Unsized(hold) => write!(f, "it is unsized, because it was created without plimsoll's webhook, and {hold}"),
+            Self::Unsized(hold) => write!(f, "it was created unsized, and {hold}"),
             Self::Upstream(upstream) => upstream.fmt(f),
             Self::Rollout => f.write_str("its workload is rolling out"),
             Self::Budget { ready, replicas, tolerated } => write!(

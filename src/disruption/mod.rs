@@ -120,6 +120,7 @@ struct Scene<'a> {
     on_own_node: Sizer<'a>,
     assessed: Last<motive::Question, Result<Action, Hold>>,
     recorded: in_place::Recorded,
+    quota_refusals: OnceCell<BTreeMap<Name, Vec<give_back::QuotaRefusal<'a>>>>,
     give_backs: OnceCell<give_back::GiveBacks>,
     /// By node, as the pass found it.
     free: RefCell<HashMap<Name, Amounts>>,
@@ -139,9 +140,15 @@ impl<'a> Scene<'a> {
             on_own_node: sizer().on_own_node(),
             assessed: Last::default(),
             recorded: Last::default(),
+            quota_refusals: OnceCell::new(),
             give_backs: OnceCell::new(),
             free: RefCell::default(),
         }
+    }
+
+    /// By namespace.
+    fn quota_refusals(&self) -> &BTreeMap<Name, Vec<give_back::QuotaRefusal<'a>>> {
+        self.quota_refusals.get_or_init(|| give_back::quota_refusals(self.cluster, self.now))
     }
 }
 
@@ -198,6 +205,12 @@ fn take_turns<'a>(scene: &'a Scene<'a>, mut verdicts: Vec<Verdict>) -> Vec<Verdi
             && let Err(hold) = turns.get_or_insert_with(|| Turns::new(scene)).take(vpa, pod, action)
         {
             let is_waiting = hold.standing() == Standing::Waiting;
+            let hold = match hold {
+                Hold::TooFewReplicas { .. } if vpa.has_missed(pod) && !scene.settings.dry_run => {
+                    Hold::Lasting(Box::new(hold), Motive::Unsized.to_string())
+                }
+                hold => hold,
+            };
             *postponed = std::mem::replace(decision, Err(hold)).ok().filter(|_| is_waiting);
         }
     }

@@ -107,6 +107,17 @@ impl<'a> Quotas<'a> {
                 claims.push(Charges::new(cluster, namespace, None, &at_admission.written(&set.template)));
             }
         }
+        // Only its refusal shows that a custom controller lacks a pod.
+        let refusals = self.scene.quota_refusals().get(namespace).into_iter().flatten();
+        for refusal in refusals.filter(|refusal| !refusal.controller.kind.is_built_in()) {
+            let entries = cluster.quotas_in(namespace).flat_map(|quota| {
+                quota.hard.iter().map(|(entry, _)| {
+                    let millis = refusal.charge(self.scene, quota, entry).try_into().unwrap_or(i64::MAX);
+                    (&**quota, entry, Quantity::from_millis(millis))
+                })
+            });
+            claims.push(Charges { entries: entries.collect(), overlaps: false });
+        }
         for pod in cluster.pods_in(namespace) {
             let asked = pod.resize.as_ref().filter(|resize| resize.state == ResizeState::Asked);
             claims.extend(

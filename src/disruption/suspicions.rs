@@ -20,6 +20,8 @@ use crate::{
 /// `published` is what admission goes by.
 pub fn review(updates: &mut Updates, published: &Updates, sizer: &Sizer, cluster: &Cluster, now: Timestamp) {
     let events = latest_events(cluster);
+    let refusals = refusals(cluster, &events, now);
+    let this_second = Timestamp::from_second(now.as_second()).unwrap_or(now);
     for (vpa, record) in &mut updates.vpas {
         for mut suspicion in std::mem::take(&mut record.suspicions) {
             let seen =
@@ -28,12 +30,22 @@ pub fn review(updates: &mut Updates, published: &Updates, sizer: &Sizer, cluster
             let event = events.get(&suspicion.controller).copied();
             match judge(&mut suspicion, cluster, event, now) {
                 Outcome::Open => record.suspicions.push(suspicion),
-                Outcome::Over => {}
+                Outcome::RetestIsDue if refusals.contains_key(&suspicion.controller) => {
+                    let (since, published, cleared) = (this_second, None, None);
+                    record.suspicions.push(Suspicion {
+                        since,
+                        published,
+                        cleared,
+                        is_retest: true,
+                        ..suspicion
+                    });
+                }
+                Outcome::Over | Outcome::RetestIsDue => {}
                 Outcome::SizeWasTheCause => pause_sizing(record, suspicion.words, now),
             }
         }
     }
-    for (controller, (words, at)) in refusals(cluster, &events, now) {
+    for (controller, (words, at)) in refusals {
         let Some(pod) = next_pod(cluster, controller) else { continue };
         let Some(vpa) = cluster.vpa_for(pod) else { continue };
         let record = updates.vpas.get(&vpa.key);
@@ -49,10 +61,11 @@ pub fn review(updates: &mut Updates, published: &Updates, sizer: &Sizer, cluster
             record.suspicions.push(Suspicion {
                 controller: controller.clone(),
                 revision: revision_of(cluster, controller),
-                words: words.clone(),
-                since: Timestamp::from_second(now.as_second()).unwrap_or(now),
+                words: words[..words.floor_char_boundary(LONGEST_WORDS)].into(),
+                since: this_second,
                 published: None,
                 cleared: None,
+                is_retest: false,
             });
         }
     }
@@ -61,6 +74,7 @@ pub fn review(updates: &mut Updates, published: &Updates, sizer: &Sizer, cluster
 enum Outcome {
     Open,
     Over,
+    RetestIsDue,
     SizeWasTheCause,
 }
 
@@ -76,30 +90,34 @@ fn judge(
         (suspicion.revision, suspicion.words, suspicion.cleared) = (revision, Name::default(), Some(now));
     }
     let pods = cluster.pods_of(&suspicion.controller);
-    let mut new_pods = pods.iter().filter(|pod| pod.created >= Some(suspicion.since)).peekable();
+    let created_since = |time: Timestamp| pods.iter().filter(move |pod| pod.created >= Some(time));
+    let as_written =
+        created_since(suspicion.since).filter(|pod| pod.annotations.get(Pod::SIZED_AT_ADMISSION).is_none());
     let has_recovered = next_pod(cluster, &suspicion.controller).is_none()
-        || (new_pods.peek().is_some() && !suspicion.controller.kind.is_built_in());
+        || created_since(suspicion.cleared.map_or(suspicion.since, |cleared| cleared + LAG)).next().is_some()
+            && (suspicion.cleared.is_some() || !suspicion.controller.kind.is_built_in());
     let event_after = |time: Timestamp| event.filter(|event| event.at >= Some(time + LAG));
-    match suspicion.cleared {
-        None if new_pods.any(|pod| pod.annotations.get(Pod::SIZED_AT_ADMISSION).is_none()) => {
-            Outcome::SizeWasTheCause
+    match (suspicion.cleared, as_written.filter_map(|pod| pod.created).min()) {
+        // After a long refusal, someone has more likely mended another cause. If the size was the cause after
+        // all, the next sized pod is refused, and that test is prompt.
+        (None, Some(created)) => {
+            let is_prompt = suspicion.published.is_none_or(|published| created <= published + PROMPT);
+            if is_prompt && !suspicion.is_retest { Outcome::SizeWasTheCause } else { Outcome::Over }
         }
         _ if has_recovered => Outcome::Over,
-        None => {
+        (None, None) => {
             if let Some(event) = suspicion.published.and_then(event_after) {
                 (suspicion.words, suspicion.cleared) = (event.message.clone(), Some(now));
+            } else if now.duration_since(suspicion.since) >= LONGEST_TEST {
+                suspicion.cleared = Some(now);
             }
             Outcome::Open
         }
-        Some(cleared) => {
-            let has_new_cause = event_after(cleared)
-                .is_some_and(|it| policy_words(&it.message) != policy_words(&suspicion.words));
-            if has_new_cause || now.duration_since(cleared) >= RETEST_AFTER {
-                Outcome::Over
-            } else {
-                Outcome::Open
-            }
-        }
+        (Some(cleared), _) => match event_after(cleared) {
+            Some(event) if policy_words(&event.message) != policy_words(&suspicion.words) => Outcome::Over,
+            _ if now.duration_since(cleared) >= RETEST_AFTER => Outcome::RetestIsDue,
+            _ => Outcome::Open,
+        },
     }
 }
 
@@ -149,6 +167,11 @@ fn revision_of(cluster: &Cluster, controller: &Owner) -> Option<Name> {
 const LAG: SignedDuration = SignedDuration::from_secs(2);
 /// A controller that keeps failing may report it only every five minutes.
 const FRESH_EVENT: SignedDuration = SignedDuration::from_mins(6);
+/// plimsoll wakes the controller, so a pod that is admitted as written comes within this time.
+const PROMPT: SignedDuration = SignedDuration::from_mins(2);
+/// Every controller has tried again by then, so no new pod means that one was refused as written.
+const LONGEST_TEST: SignedDuration = SignedDuration::from_mins(20);
+const LONGEST_WORDS: usize = 500;
 /// In case the refusal that cleared plimsoll was of a pod that it had sized after all.
 const RETEST_AFTER: SignedDuration = SignedDuration::from_hours(1);
 const MOST_PER_VPA: usize = 8;

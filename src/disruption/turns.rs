@@ -73,7 +73,18 @@ impl<'a> Turns<'a> {
         }
         let is_busy = self.disrupting.contains(&vpa.key)
             || cluster.updates().vpas.get(&vpa.key).is_some_and(|it| it.under_way.is_some());
-        match budget.check(pod, budget::min_replicas(settings, vpa)) {
+        let min_replicas = budget::min_replicas(settings, vpa);
+        let checked = match action.motive {
+            // The workload's refused pods cannot come until this pod has given back.
+            Motive::GivesBack { .. } if is_refused_by_a_quota(self.scene, owner) => {
+                let under_way = cluster.updates().vpas.get(&vpa.key).and_then(|record| record.under_way);
+                budget
+                    .without_refused_pods(settings, under_way.map_or(0, |it| it.pods))
+                    .check(pod, min_replicas)
+            }
+            _ => budget.check(pod, min_replicas),
+        };
+        match checked {
             // Its size may be why, and no turn would ever come. One such pod at a time costs nothing.
             Err(Hold::Budget { .. }) if !is_busy && budget::is_long_down(pod, now) => {}
             Err(hold) if costs_budget => return Err(unless_stalled(hold)),
@@ -222,6 +233,12 @@ impl<'a> Turns<'a> {
     fn demand(&mut self, vpa: &Vpa, hold: Hold) -> Hold {
         self.demanding.entry(vpa.key.clone()).or_insert(hold).clone()
     }
+}
+
+fn is_refused_by_a_quota(scene: &Scene, workload: &Owner) -> bool {
+    let owners = || scene.cluster.workloads_of(workload).map(|set| &set.id).chain([workload]);
+    let mut refusals = scene.quota_refusals().get(&workload.key.namespace).into_iter().flatten();
+    refusals.any(|refusal| owners().any(|owner| owner == refusal.controller))
 }
 
 /// The terminating pods whose replacements are still to be created, with the specs of those.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Memory, give_back::refused_controllers};
+use super::{Memory, give_back::quota_refusals};
 use crate::{
     cluster::Cluster,
     config::Settings,
@@ -29,17 +29,16 @@ impl Memory {
         let mut controllers: Vec<_> = self.on_trial(now).collect();
         if !self.gave_back.is_empty() {
             let sizer = Sizer::new(cluster, settings);
-            for (key, refused) in refused_controllers(cluster) {
-                let quota = cluster.quotas_in(&key.namespace).find(|quota| quota.key == key);
-                let Some(quota) = quota.filter(|_| self.gave_back.contains_key(&key.namespace)) else {
-                    continue;
-                };
-                controllers.extend(refused.into_iter().filter(|controller| {
-                    let next = cluster.example_pod(controller).map(|pod| sizer.admitted_spec(pod));
-                    next.is_some_and(|next| {
-                        Meter::all(quota).all(|meter| meter.charge(&next) <= meter.free())
-                    })
-                }));
+            let fits = |controller: &&Owner| {
+                let mut meters =
+                    cluster.quotas_in(&controller.key.namespace).flat_map(|quota| Meter::all(quota));
+                let next = cluster.example_pod(controller).map(|pod| sizer.admitted_spec(pod));
+                next.is_some_and(|next| meters.all(|meter| meter.charge(&next) <= meter.free().max(0)))
+            };
+            for (namespace, refusals) in quota_refusals(cluster, now) {
+                if self.gave_back.contains_key(&namespace) {
+                    controllers.extend(refusals.iter().map(|refusal| refusal.controller).filter(fits));
+                }
             }
         }
         let was_woken = |pod: &&Arc<Pod>| {

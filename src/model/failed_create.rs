@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Key, Metadata, Name, Owner, OwnerKind};
+use super::{Key, Metadata, Name, Owner, OwnerKind, Quantity};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "WireEvent")]
@@ -35,6 +35,12 @@ pub fn may_concern_size(refusal: &str) -> bool {
 /// The name of the ResourceQuota that the API server's words blame, if they blame one.
 pub fn refusing_quota(refusal: &str) -> Option<&str> {
     refusal.split_once("exceeded quota: ")?.1.split(',').next()
+}
+
+/// What the refused pod would have been charged under an entry of the quota. Only exceeded entries are listed.
+pub fn requested_of_quota(refusal: &str, entry: &str) -> Option<Quantity> {
+    let amounts = refusal.split_once(", requested: ")?.1.split(", used: ").next()?;
+    amounts.split(',').find_map(|amount| amount.strip_prefix(entry)?.strip_prefix('=')?.parse().ok())
 }
 
 /// The start of a refusal's cause, without the pod's name, which differs from one try to the next.

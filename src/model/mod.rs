@@ -45,7 +45,7 @@ pub use amounts::Amounts;
 pub use cluster_autoscaler::AutoscalerStatus;
 pub use config_map::ConfigMap;
 pub use container_status::{Restart, RunState};
-pub use failed_create::{FailedCreate, may_concern_size, policy_words, refusing_quota};
+pub use failed_create::{FailedCreate, may_concern_size, policy_words, refusing_quota, requested_of_quota};
 pub use group::{BrokenGroup, Declared, GroupFailure, GroupOptions, Instance, NodeGroup, NodeGroups};
 pub use hpa::Hpa;
 pub use kill::{InitContainerKill, Kill, PressureEviction};

@@ -86,6 +86,9 @@ pub struct Suspicion {
     pub published: Option<Timestamp>,
     /// When a pod was refused as written too, so that sizing went on.
     pub cleared: Option<Timestamp>,
+    /// Pods were refused as written in an earlier test, and have been refused ever since.
+    #[serde(default)]
+    pub is_retest: bool,
 }
 
 /// Evictions whose outcome is not known yet. They were meant to change this request or limit.
@@ -140,10 +143,13 @@ impl Updates {
         all.map(|it| it.pods).fold(0, u32::saturating_add)
     }
 
-    /// As much as fits in about so many bytes, starting with what others act on.
+    /// As much as fits in about so many bytes, starting with what others act on. What a namespace has beyond
+    /// an eighth of the room goes last, so that no tenant can crowd out the others.
     pub fn within(&self, mut bytes: usize) -> Self {
-        let mut records: Vec<_> = self.vpas.iter().collect();
-        records.sort_by_key(|(vpa, record)| {
+        let size =
+            |record: &(&Key, &UpdateRecord)| serde_json::to_string(record).map_or(0, |json| json.len());
+        let mut records: Vec<_> = self.vpas.iter().map(|record| (record, size(&record))).collect();
+        records.sort_by_key(|((vpa, record), _)| {
             (
                 self.pause(vpa, Mishap::PodsRefused).is_none()
                     && record.suspicions.iter().all(|suspicion| suspicion.cleared.is_some()),
@@ -151,11 +157,16 @@ impl Updates {
                 record.under_way.is_none(),
             )
         });
-        let fitting = records.into_iter().take_while(|record| {
-            bytes = bytes.saturating_sub(serde_json::to_string(record).map_or(0, |json| json.len()));
+        let (mut used, share) = (BTreeMap::<_, usize>::new(), bytes / 8);
+        let (first, last): (Vec<_>, Vec<_>) = records.into_iter().partition(|((vpa, _), size)| {
+            let used = used.entry(&vpa.namespace).or_default();
+            std::mem::replace(used, *used + size) < share
+        });
+        let fitting = first.into_iter().chain(last).take_while(|(_, size)| {
+            bytes = bytes.saturating_sub(*size);
             bytes > 0
         });
-        let vpas = fitting.map(|(vpa, record)| (vpa.clone(), record.clone())).collect();
+        let vpas = fitting.map(|((vpa, record), _)| (vpa.clone(), record.clone())).collect();
         Self {
             vpas,
             drains: self.drains.clone(),

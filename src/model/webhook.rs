@@ -18,6 +18,7 @@ pub struct Webhook {
     pub namespace_selector: Selector,
     pub object_selector: Selector,
     rules: Vec<Rule>,
+    match_conditions: Vec<MatchCondition>,
     client_config: ClientConfig,
 }
 
@@ -45,6 +46,10 @@ impl Webhook {
         })
     }
 
+    pub fn has_match_conditions(&self) -> bool {
+        !self.match_conditions.is_empty()
+    }
+
     /// `None` if the API server calls the webhook at a URL.
     pub fn service_namespace(&self) -> Option<&Name> {
         self.client_config.service.as_ref().map(|service| &service.namespace)
@@ -57,6 +62,9 @@ struct Rule {
     operations: Vec<Name>,
     resources: Vec<Name>,
 }
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+struct MatchCondition {}
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 struct ClientConfig {

@@ -52,7 +52,7 @@ impl fmt::Display for Untouched {
             }
             Self::PodsRefused(Pause { until, evidence, .. }) => write!(
                 f,
-                "the API server refused the workload's pods as plimsoll had sized them and not as written, so new pods \
+                "the API server refused the workload's sized pods but accepted an unsized one, so new pods \
                  are left as written until {until:.0} or an edit of the VPA's spec; keep the VPA within the policy by minAllowed \
                  and maxAllowed. The refusal: {evidence}"
             ),

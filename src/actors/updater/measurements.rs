@@ -1,6 +1,8 @@
 //! Reads the present usage when a memory limit is waiting to be lowered. Only the pods in question wait for it.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
+
+use tokio::time::timeout;
 
 use crate::{
     actors::{Context, background::Background},
@@ -42,6 +44,13 @@ impl Measurements {
             Measurement { namespaces, samples }
         };
         self.0.start(read).await;
+        Some(self.0.collect().await?.samples)
+    }
+
+    /// The answer to a call that is still under way, if that comes in time.
+    pub async fn late_answer(&mut self, longest: Duration) -> Option<Vec<PodUsage>> {
+        self.0.has_call().then_some(())?;
+        timeout(longest, self.0.until_finished()).await.ok()?;
         Some(self.0.collect().await?.samples)
     }
 }

@@ -76,7 +76,11 @@ pub async fn run(context: Term, registration: Registration) {
         if is_due {
             last = began;
         }
-        updater.pass(&settings, is_due || is_waiting).await;
+        if let Err(state) = updater.pass(&settings, is_due || is_waiting).await {
+            tracing::warn!(cause = %state, "changing no pod");
+            // A measurement that is left uncollected would keep waking the updater.
+            updater.measurements.0.collect().await;
+        }
         if is_due {
             record_pass("updater", began.elapsed());
         }
@@ -109,28 +113,21 @@ impl Updater {
     }
 
     /// Unless it `acts`, it only learns and rescues.
-    async fn pass(&mut self, settings: &Settings, acts: bool) {
+    async fn pass(&mut self, settings: &Settings, acts: bool) -> Result<(), FeedState> {
         let store = self.context.store.clone();
         (self.news_seen, self.next_token) = (store.snapshot().updater_news(), None);
         let crashing = self.rescues.take_due(&store.snapshot());
-        if let Err(state) = store.live(Kind::CORE) {
-            return tracing::warn!(cause = %state, "changing no pod");
-        }
+        store.live(Kind::CORE)?;
         // A drain goes first: its node is paid for while it waits.
         let began = Instant::now();
         self.next_drain = None;
         if store.snapshot().state().removals.draining().next().is_some() {
             let drained = self.drain(settings).await;
             self.next_drain = Some((5 * began.elapsed()).clamp(DRAIN_PAUSE, FRESH));
-            if let Err(state) = drained {
-                return tracing::warn!(cause = %state, "changing no pod");
-            }
+            drained?;
         }
         if acts || !(crashing.is_empty() || settings.dry_run) {
-            let (cluster, verdicts) = match self.decide(settings, (!acts).then_some(&crashing)).await {
-                Ok(decided) => decided,
-                Err(state) => return tracing::warn!(cause = %state, "changing no pod"),
-            };
+            let (cluster, verdicts) = self.decide(settings, (!acts).then_some(&crashing)).await?;
             if acts {
                 self.memory.note_demands(&verdicts, Timestamp::now());
                 block_in_place(|| self.reports.publish(settings, &verdicts));
@@ -152,6 +149,7 @@ impl Updater {
                 calls::wake_controller(&self.context.client, &pod).await;
             }
         }
+        Ok(())
     }
 
     /// Plans for the best case, and again if the plan rests on something that turns out otherwise.

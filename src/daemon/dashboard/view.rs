@@ -49,8 +49,9 @@ impl Views {
         };
         let mut forecast = decide(&facts);
         let verdicts: Vec<_> = forecast.verdicts.values().flatten().collect();
-        if let Some(samples) = Measurements::default().needed_by(context, &cluster, &settings, verdicts).await
-        {
+        let mut measurements = Measurements::default();
+        let prompt_answer = measurements.needed_by(context, &cluster, &settings, verdicts).await;
+        if let Some(samples) = prompt_answer.or(measurements.late_answer(LONGEST_MEASUREMENT).await) {
             facts.measure(&samples, Timestamp::now());
             forecast = decide(&facts);
         }
@@ -69,3 +70,4 @@ impl Views {
 
 const OLDEST: Duration = Duration::from_secs(30);
 const LONGEST_CALL: Duration = Duration::from_secs(1);
+const LONGEST_MEASUREMENT: Duration = Duration::from_secs(5);

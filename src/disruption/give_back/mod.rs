@@ -1,224 +1,138 @@
 //! When a quota refuses a pod, running pods give back enough of their growth to admit it.
 //!
-//! Each gives the same share of its growth, so that no pod is left at its written size while another
-//! keeps all of its own. Like a start-up boost, growth is taken back in place in every mode that acts.
+//! Resizes without a restart come first. Each of those pods gives the same share of its growth, so that no pod is
+//! left at its written size while another keeps all of its own. After that, as few pods as possible are disrupted.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+mod giver;
+mod refused;
 
-use super::{Action, Hold, Means, Motive, Scene, choice, controls, in_place, keep, refusals::Refusals};
+use std::collections::BTreeMap;
+
+use self::giver::Giver;
+pub use self::refused::{QuotaRefusal, quota_refusals};
+use super::{Action, Hold, Motive, Scene};
 use crate::{
-    api::{UpdateMode, Vpa},
-    cluster::Cluster,
-    model::{Container, Field, Key, Owner, OwnerKind, Phase, Pod, PodSpec, Resource, refusing_quota},
-    sizing::{self, Meter},
+    model::{Key, Name, Pod, ResourceName, ResourceQuota},
+    sizing::{Meter, quota_charge},
 };
 
 /// By pod. `Err` is a pod that the updater has to measure first.
 pub type GiveBacks = BTreeMap<Key, Result<Action, Hold>>;
 
-/// A running pod that is charged more than as written.
-struct Grown<'a> {
-    pod: &'a Pod,
-    vpa: &'a Vpa,
-    written: PodSpec,
-    growth: i128,
+/// One entry of one quota. Amounts are in thousandths.
+struct Entry<'a> {
+    quota: &'a ResourceQuota,
+    /// `None` if the entry counts something that plimsoll does not size, such as pods.
+    meter: Option<Meter<'a>>,
+    free: i128,
+    /// What one missing pod of each refused controller is charged.
+    charges: Vec<i128>,
+    givers: Vec<Giver<'a>>,
 }
 
 pub fn plan(scene: &Scene) -> GiveBacks {
     let mut give_backs = GiveBacks::new();
-    for (key, refused) in refused_controllers(scene.cluster) {
-        let quota = scene.cluster.quotas_in(&key.namespace).find(|quota| quota.key == key);
-        for meter in quota.into_iter().flat_map(|quota| Meter::all(quota)) {
-            make_room(scene, &meter, &refused, &mut give_backs);
-        }
+    for (namespace, refusals) in scene.quota_refusals() {
+        make_room(scene, namespace, refusals, &mut give_backs);
     }
     give_backs
 }
 
-/// By quota. A ReplicaSet says in its status that its pods are refused, and every controller in events.
-pub fn refused_controllers(cluster: &Cluster) -> BTreeMap<Key, BTreeSet<&Owner>> {
-    let sets = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController];
-    let standing = sets.into_iter().flat_map(|kind| cluster.workloads(kind));
-    let standing = standing.filter_map(|set| Some((&set.id, set.refusal.as_ref()?)));
-    // An event outlives the refusal, but not a pod that was created after it.
-    let events = cluster
-        .failed_creates()
-        .filter(|event| cluster.pods_of(&event.controller).iter().all(|pod| pod.created <= event.at));
-    let mut by_quota = BTreeMap::<_, BTreeSet<_>>::new();
-    for (controller, words) in standing.chain(events.map(|event| (&event.controller, &event.message))) {
-        if let Some(quota) = refusing_quota(words) {
-            by_quota.entry(Key::new(controller.key.namespace.clone(), quota)).or_default().insert(controller);
-        }
-    }
-    by_quota
-}
-
-fn make_room(scene: &Scene, meter: &Meter, refused: &BTreeSet<&Owner>, give_backs: &mut GiveBacks) {
-    let (cluster, namespace) = (scene.cluster, &meter.quota.key.namespace);
-    let mut missing: Vec<_> = refused.iter().filter_map(|it| missing_pods(scene, meter, it)).collect();
-    missing.sort();
-    let Some(&(.., first)) = missing.first() else { return };
-    // The quota's own count lags, and includes what terminating and shrinking pods are about to free.
-    let live = || cluster.pods_in(namespace).filter(|pod| pod.is_live());
-    let spec_of = |pod: &'_ Pod| match give_backs.get(&pod.key) {
-        Some(Ok(action)) => {
-            action.patch().map_or_else(|| scene.at_admission.admitted_spec(pod), |it| it.spec.clone())
-        }
-        _ => pod.spec.clone(),
-    };
-    let free = meter.hard.millis_down() - live().map(|pod| meter.charge(&spec_of(pod))).sum::<i128>();
-    let mut grown: Vec<_> = live()
-        .filter(|pod| !give_backs.contains_key(&pod.key))
-        .filter_map(|pod| Grown::of(scene, meter, pod))
+fn make_room(scene: &Scene, namespace: &Name, refusals: &[QuotaRefusal], give_backs: &mut GiveBacks) {
+    let quotas = scene.cluster.quotas_in(namespace);
+    let mut entries: Vec<_> = quotas
+        .flat_map(|quota| quota.hard.iter().map(|(name, _)| Entry::new(scene, quota, name, refusals)))
         .collect();
-    grown.sort_by_key(|it| -it.growth);
-    let growth: i128 = grown.iter().map(|it| it.growth).sum();
-
-    // Only the pods that would fit without any growth are made room for.
-    let (mut room, mut all_fit) = (free + growth, true);
-    for (charge, count, _) in missing {
-        let fitting = count.min(room.max(0) / charge);
-        room -= fitting * charge;
-        all_fit &= fitting == count;
-    }
-    let mut needed = growth - room.max(0);
-    if needed <= 0 || room == free + growth {
-        return;
-    }
-    let motive = Motive::GivesBack { quota: meter.quota.key.name.clone(), refused: first.to_string().into() };
-    let quarters = (4 * needed + growth - 1) / growth;
+    let missing: Vec<_> = refusals.iter().map(|refusal| refusal.missing_pods).collect();
+    let mut admitted = pods_that_would_fit(&entries, &missing);
     // An evicted pod's replacement competes with the missing pods, so there must be room for all of them.
-    for may_evict in [false, true].into_iter().take(1 + usize::from(all_fit)) {
-        for it in &grown {
-            if needed <= 0 || give_backs.contains_key(&it.pod.key) {
-                continue;
-            }
-            let outcome = if may_evict {
-                it.eviction(scene, meter, &motive)
-            } else {
-                it.resize(scene, meter, quarters, &motive)
-            };
-            let Some(outcome) = outcome else { continue };
-            needed -= outcome.as_ref().map_or(it.growth * quarters / 4, |(_, freed)| *freed);
-            give_backs.insert(it.pod.key.clone(), outcome.map(|(action, _)| action));
-        }
+    if admitted != missing {
+        entries.iter_mut().for_each(|entry| entry.givers.retain(|giver| !giver.is_evicted()));
+        admitted = pods_that_would_fit(&entries, &missing);
+    }
+    for entry in &entries {
+        let demands: Vec<_> =
+            entry.charges.iter().zip(&admitted).map(|(charge, pods)| charge * pods).collect();
+        let first = refusals.iter().zip(&demands).find(|(_, demand)| **demand > 0);
+        let Some((meter, (refusal, _))) = entry.meter.as_ref().zip(first) else { continue };
+        let (quota, refused) = (entry.quota.key.name.clone(), refusal.controller.to_string().into());
+        let needed = demands.iter().sum::<i128>() - free_after(scene, meter, give_backs);
+        take(scene, &entry.givers, needed, &Motive::GivesBack { quota, refused }, give_backs);
     }
 }
 
-/// The charge for each pod that a controller lacks, and their number.
-fn missing_pods<'a>(scene: &Scene, meter: &Meter, controller: &'a Owner) -> Option<(i128, i128, &'a Owner)> {
-    let Scene { cluster, at_admission, .. } = scene;
-    let live = cluster.pods_of(controller).iter().filter(|pod| pod.is_live()).count() as i128;
-    let count = cluster.workload(controller).map_or(1, |workload| i128::from(workload.replicas) - live);
-    let example = cluster.example_pod(controller)?;
-    let charge =
-        meter.charge(&at_admission.admitted_spec(example)).min(meter.charge(&at_admission.written(example)));
-    (count > 0 && charge > 0).then_some((charge, count, controller))
-}
-
-impl<'a> Grown<'a> {
-    fn of(scene: &Scene<'a>, meter: &Meter, pod: &'a Pod) -> Option<Self> {
-        let vpa = scene.cluster.vpa_for(pod).filter(|vpa| vpa.mode() != UpdateMode::Off)?;
-        let is_ours = scene.settings.namespaces.covers(&pod.key.namespace)
-            && controls::check_annotations(scene.cluster, Some(vpa), pod).is_ok();
-        let written = scene.in_place.written(pod);
-        let growth = meter.charge(&pod.spec) - meter.charge(&written);
-        (is_ours && growth > 0).then_some(Self { pod, vpa, written, growth })
-    }
-
-    /// The resize that gives back so many quarters of the growth, and the charge that it frees.
-    fn resize(
-        &self,
-        scene: &Scene,
-        meter: &Meter,
-        quarters: i128,
-        motive: &Motive,
-    ) -> Option<Result<(Action, i128), Hold>> {
-        let Self { pod, vpa, .. } = *self;
-        if pod.phase != Phase::Running || pod.resize.is_some() {
-            return None;
-        }
-        // The other field follows only where the API server would refuse one alone.
-        let fields = [&[meter.field][..], &Field::ALL];
-        let mut sizes = fields.into_iter().map(|fields| self.lowered(fields, meter.resource, quarters));
-        let mut next = sizes.find(|next| is_valid(scene, pod, next, meter.resource))?;
-        keep::limits(scene, pod, &mut next, |container, resource| {
-            container.program.reads_limit[resource]
-                || (resource == Resource::Memory && vpa.limit_evidence.has_kill())
-        });
-        if let Err(hold) = keep::memory_limits(scene, pod, &mut next, &Refusals::recorded(pod, scene.now)) {
-            return Some(Err(hold));
-        }
-        let freed = Some(meter.charge(&pod.spec) - meter.charge(&next)).filter(|freed| *freed > 0)?;
-        let is_still_valid = is_valid(scene, pod, &next, meter.resource);
-        let action = in_place::action(scene, pod, next, motive.clone(), |_| {}).ok()?;
-        let restarts_needlessly = action.disrupts() && vpa.mode() == UpdateMode::Initial;
-        let is_allowed =
-            is_still_valid && !restarts_needlessly && controls::check(scene, vpa, pod, &action).is_ok();
-        is_allowed.then_some(Ok((action, freed)))
-    }
-
-    /// The eviction whose replacement is charged less, and the charge that it frees.
-    fn eviction(
-        &self,
-        scene: &Scene,
-        meter: &Meter,
-        motive: &Motive,
-    ) -> Option<Result<(Action, i128), Hold>> {
-        let Self { pod, vpa, .. } = *self;
-        let would_be_killed = meter.resource == Resource::Memory && vpa.limit_evidence.has_kill();
-        if matches!(vpa.mode(), UpdateMode::Initial | UpdateMode::InPlace)
-            || pod.resize.is_some()
-            || would_be_killed
-        {
-            return None;
-        }
-        let next = scene.at_admission.admitted_spec(pod);
-        let freed = Some(meter.charge(&pod.spec) - meter.charge(&next)).filter(|freed| *freed > 0)?;
-        let changes = sizing::changes(&pod.spec, &next);
-        let lead =
-            changes.iter().find(|it| (it.field, it.resource) == (meter.field, meter.resource)).cloned();
-        let action = Action {
-            motive: motive.clone(),
-            lead,
-            changes: changes.into(),
-            difference: 0.0,
-            means: Means::Evict(None),
+impl<'a> Entry<'a> {
+    fn new(
+        scene: &Scene<'a>,
+        quota: &'a ResourceQuota,
+        name: &'a ResourceName,
+        refusals: &[QuotaRefusal],
+    ) -> Self {
+        let charges: Vec<_> = refusals.iter().map(|refusal| refusal.charge(scene, quota, name)).collect();
+        let meter = Meter::all(quota).find(|meter| meter.entry == name);
+        let Some(sized) = meter else {
+            let [hard, used] = [&quota.hard, &quota.used].map(|it| it.get(name.clone()).unwrap_or_default());
+            let leaving = scene
+                .cluster
+                .pods_in(&quota.key.namespace)
+                .filter(|pod| pod.is_terminating() && !pod.is_finished() && quota.covers(&pod.spec));
+            let returned: i128 = leaving.map(|pod| quota_charge(name, &pod.spec).millis()).sum();
+            let free = hard.millis_down() - used.millis() + returned;
+            return Self { quota, meter, free, charges, givers: Vec::new() };
         };
-        match keep::check_replacement(scene, pod, &next) {
-            _ if !choice::is_allowed(scene, vpa, pod, &action) => None,
-            Ok(()) => Some(Ok((action, freed))),
-            Err(hold @ Hold::Unmeasured(_)) => Some(Err(hold)),
-            Err(_) => None,
-        }
-    }
-
-    fn lowered(&self, fields: &[Field], resource: Resource, quarters: i128) -> Arc<PodSpec> {
-        let mut next = PodSpec::clone(&self.pod.spec);
-        for (container, written) in next.containers.iter_mut().zip(&self.written.containers) {
-            for &field in fields {
-                let values = container.resources[field]
-                    .amount(resource)
-                    .zip(written.resources[field].amount(resource));
-                if let Some((now, written)) = values.filter(|(now, written)| now > written) {
-                    let kept = i128::from(now - written) * (4 - quarters) / 4;
-                    let lowered = resource.quantity(written + kept as i64);
-                    container.resources[field].set(resource, lowered);
-                }
-            }
-        }
-        next.into()
+        let free = free_after(scene, &sized, &GiveBacks::new());
+        let demand: i128 = charges.iter().zip(refusals).map(|(charge, it)| charge * it.missing_pods).sum();
+        let pods = scene.cluster.pods_in(&quota.key.namespace).filter(|pod| demand > free && pod.is_live());
+        let mut givers: Vec<_> = pods.filter_map(|pod| Giver::of(scene, sized, pod)).collect();
+        givers.sort_by_key(|giver| -giver.most);
+        Self { quota, meter, free, charges, givers }
     }
 }
 
-fn is_valid(scene: &Scene, pod: &Pod, next: &PodSpec, resource: Resource) -> bool {
-    let is_within_limit = |it: &Container| {
-        it.limit(resource).is_none_or(|limit| it.resources.requests.amount(resource) <= Some(limit))
+/// For each refused controller, how many of its missing pods every entry would admit once all growth is given back.
+fn pods_that_would_fit(entries: &[Entry], missing: &[i128]) -> Vec<i128> {
+    let room = |entry: &Entry| entry.free + entry.givers.iter().map(|giver| giver.most).sum::<i128>();
+    let mut rooms: Vec<_> = entries.iter().map(room).collect();
+    let admit = |(at, missing): (usize, &i128)| {
+        let charges = || entries.iter().map(|entry| entry.charges[at]);
+        let limits = charges().zip(&rooms).filter_map(|(charge, room)| (*room).max(0).checked_div(charge));
+        let pods = limits.fold(*missing, i128::min);
+        charges().zip(&mut rooms).for_each(|(charge, room)| *room -= charge * pods);
+        pods
     };
-    next.containers.iter().all(is_within_limit)
-        && next.qos() == pod.spec.qos()
-        && scene.in_place.range_against(pod, next).is_none()
+    missing.iter().enumerate().map(admit).collect()
+}
+
+/// The quota's own count lags, and includes what terminating and shrinking pods are about to free.
+fn free_after(scene: &Scene, meter: &Meter, give_backs: &GiveBacks) -> i128 {
+    let charge = |pod: &Pod| match give_backs.get(&pod.key) {
+        Some(Ok(action)) => match action.patch() {
+            Some(patch) => meter.charge(&patch.spec),
+            None => meter.charge(&scene.at_admission.admitted_spec(pod)),
+        },
+        _ => meter.charge(&pod.spec),
+    };
+    let live = scene.cluster.pods_in(&meter.quota.key.namespace).filter(|pod| pod.is_live());
+    meter.hard.millis_down() - live.map(|pod| charge(pod)).sum::<i128>()
+}
+
+fn take(scene: &Scene, givers: &[Giver], mut needed: i128, motive: &Motive, give_backs: &mut GiveBacks) {
+    let (disrupted, undisturbed): (Vec<_>, Vec<_>) = givers.iter().partition(|giver| giver.is_disrupted());
+    let growth: i128 = undisturbed.iter().map(|giver| giver.most).sum();
+    let quarters = (4 * needed + growth - 1).checked_div(growth).unwrap_or(4);
+    let shares =
+        undisturbed.into_iter().map(|it| (it, quarters)).chain(disrupted.into_iter().map(|it| (it, 4)));
+    for (giver, quarters) in shares {
+        if needed <= 0 {
+            return;
+        }
+        let key = &giver.pod.key;
+        if give_backs.contains_key(key) {
+            // It gives for another entry now, and for this one at the next pass.
+            needed -= giver.most;
+        } else if let Some((outcome, freed)) = giver.give(scene, quarters, motive) {
+            needed -= freed;
+            give_backs.insert(key.clone(), outcome);
+        }
+    }
 }

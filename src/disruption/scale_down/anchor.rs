@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::{
+    cluster::Originals,
     config::ScaleDownSettings,
     disruption::{
         Hold, Scene, Standing, controls,
@@ -80,6 +81,11 @@ pub fn check(scene: &Scene, pod: &Pod) -> Result<(), Anchor> {
     } else if let Some(rule) = Unmodelled::of(&pod.spec.placement, &settings.nodes) {
         Err(Anchor::Unmodelled(rule))
     } else if let Some(vpa) = vpa {
+        controls::check_not_refused(cluster, vpa, pod)?;
+        // A pod at its written size loses nothing by missing the webhook.
+        if Originals::of(cluster, pod) != Originals::default() {
+            controls::check_webhook_selects(cluster, pod)?;
+        }
         // In either case the size of its replacement is not known.
         let pause = cluster.updates().pause(&vpa.key, Mishap::CameBackUnchanged);
         let hold = pause.map(|pause| Hold::BackedOff(Mishap::CameBackUnchanged, pause.clone()));

@@ -108,3 +108,14 @@ fn every_mark_against_eviction_is_honoured_and_named_also_in_a_rescue() {
         assert!(said(key, value, |pod| pod).contains("Its replacement should get"), "{key}={value}");
     }
 }
+
+#[test]
+fn no_pod_is_evicted_unless_the_live_webhook_is_known_to_cover_it() {
+    let mut world = web(2, starved());
+    assert_eq!(outcomes(world.own_webhook("name: probe.plimsoll.dev")), ["WebhookUnreachable"; 2]);
+    assert_eq!(outcomes(world.own_webhook("name: pods.plimsoll.dev")), ["evict", "Budget"]);
+    world.own_webhook("name: pods.plimsoll.dev, matchConditions: [{name: a, expression: 'true'}]");
+    assert!(words(&world, &Facts::default()).contains("has matchConditions"));
+    world.add(replica("web-1", "100m").annotated(Pod::SEEN_AT_ADMISSION, "app"));
+    assert_eq!(outcomes(&world), ["evict", "Budget"]);
+}

@@ -115,6 +115,27 @@ fn sizing_goes_on_if_pods_as_written_are_refused_too_and_nothing_is_evicted_mean
 }
 
 #[test]
+fn a_pod_that_comes_long_after_the_refusal_proves_nothing_against_the_size() {
+    let mut late = Refused::with(DENIAL);
+    late.world.advance("3m");
+    assert_eq!(late.create_a_pod_as_written(), "sized");
+
+    let mut retested = Refused::with(DENIAL);
+    assert_eq!(retested.refuse_after("3s", DENIAL), "sized");
+    assert_eq!(retested.refuse_after("1h", DENIAL), "TryingAsWritten");
+    assert_eq!(retested.create_a_pod_as_written(), "sized");
+}
+
+#[test]
+fn a_test_that_brings_neither_a_pod_nor_an_event_ends() {
+    let mut refused = Refused::with(DENIAL);
+    refused.world.advance("19m");
+    assert_eq!(refused.admission(), "TryingAsWritten");
+    refused.world.advance("1m");
+    assert_eq!(refused.admission(), "sized");
+}
+
+#[test]
 fn a_refusal_with_a_known_other_cause_is_not_tested() {
     for message in
         ["pods \"web-1\" is forbidden: exceeded quota: q", "Internal error occurred: failed calling webhook"]
@@ -217,6 +238,17 @@ fn what_is_published_is_bounded_and_keeps_what_others_act_on() {
     let published = updates.within(5000);
     assert!(json!(published).to_string().len() < 5000 && published.vpas.len() > 5);
     assert!(published.pause(&Key::new("shop", "v99"), Mishap::PodsRefused).is_some());
+}
+
+#[test]
+fn one_namespace_cannot_crowd_the_others_out_of_what_is_published() {
+    let mut updates = crate::model::Updates::default();
+    let crowd = (0..100).map(|at| (Key::new("crowd", format!("v{at}")), Mishap::PodsRefused));
+    for (vpa, mishap) in crowd.chain([(Key::new("shop", "web"), Mishap::CameBackUnchanged)]) {
+        let record = updates.vpas.entry(vpa).or_default();
+        crate::disruption::lessons::pause(record, mishap, "x".repeat(500).into(), World::default().now);
+    }
+    assert!(updates.within(5000).vpas.contains_key(&Key::new("shop", "web")));
 }
 
 #[test]

@@ -72,7 +72,7 @@ fn a_pod_that_started_while_the_webhook_was_away_grows_in_place_or_is_named() {
     }
     let _daemon = bed.start_daemon();
     wait_for_cpu(&bed, "grows", &["200m"]);
-    bed.wait_for_event("NotResized", "it is unsized, because it was created without plimsoll's webhook");
+    bed.wait_for_event("NotResized", "it was created unsized");
     wait_for_cpu(&bed, "named", &["100m"]);
 }
 

@@ -258,3 +258,15 @@ fn a_stateful_set_whose_pod_is_only_stopping_is_not_rolling_out() {
         assert!(yard.words("a").contains(expected), "{}", yard.words("a"));
     }
 }
+
+#[test]
+fn a_sized_pod_whose_replacement_would_miss_the_webhook_keeps_its_node() {
+    let sized =
+        small().annotated("plimsoll.dev/original-resources", r#"{"app": {"requests": {"cpu": "50m"}}}"#);
+    for (template, expected) in [(sized, "WebhookUnreachable"), (small(), "Draining")] {
+        let mut yard = two_nodes("");
+        yard.app_of("web", template, &["a"]).world.add(vpa("web").recommends("app", "100m", "250Mi"));
+        yard.world.own_webhook("name: pods.plimsoll.dev, objectSelector: {matchLabels: {app: other}}");
+        assert_eq!(yard.labels()[0], expected);
+    }
+}

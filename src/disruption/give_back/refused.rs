@@ -1,0 +1,71 @@
+//! The controllers whose pods a ResourceQuota refuses.
+
+use std::collections::BTreeMap;
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{
+    cluster::Cluster,
+    disruption::Scene,
+    model::{Name, Owner, OwnerKind, ResourceName, ResourceQuota, refusing_quota, requested_of_quota},
+    sizing::quota_charge,
+};
+
+pub struct QuotaRefusal<'a> {
+    pub controller: &'a Owner,
+    /// A custom controller counts as lacking one.
+    pub missing_pods: i128,
+    message: &'a str,
+}
+
+/// By namespace. A ReplicaSet says in its status that its pods are refused, and every controller in events.
+pub fn quota_refusals(cluster: &Cluster, now: Timestamp) -> BTreeMap<Name, Vec<QuotaRefusal<'_>>> {
+    let sets = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController];
+    let standing = sets.into_iter().flat_map(|kind| cluster.workloads(kind));
+    let standing = standing.filter_map(|set| Some((&set.id, set.refusal.as_ref()?)));
+    // An event outlives the refusal, but not a pod that was created after it.
+    let events = cluster.failed_creates().filter(|event| {
+        event.at.is_some_and(|at| now.duration_since(at) < LONGEST_SILENCE)
+            && cluster.pods_of(&event.controller).iter().all(|pod| pod.created <= event.at)
+    });
+    let reports = events.map(|event| (&event.controller, &event.message)).chain(standing);
+    let messages: BTreeMap<_, _> = reports.filter(|(_, message)| refusing_quota(message).is_some()).collect();
+    let mut by_namespace = BTreeMap::<_, Vec<_>>::new();
+    for (controller, message) in messages.into_iter().filter(|(controller, _)| cluster.has(controller)) {
+        let live = cluster.pods_of(controller).iter().filter(|pod| pod.is_live()).count() as i128;
+        let missing_pods = cluster.workload(controller).map_or(1, |it| i128::from(it.replicas) - live);
+        if missing_pods > 0 {
+            let refusal = QuotaRefusal { controller, missing_pods, message };
+            by_namespace.entry(controller.key.namespace.clone()).or_default().push(refusal);
+        }
+    }
+    by_namespace
+}
+
+impl QuotaRefusal<'_> {
+    /// What one missing pod is charged without growth, in thousandths.
+    pub(in crate::disruption) fn charge(
+        &self,
+        scene: &Scene,
+        quota: &ResourceQuota,
+        entry: &ResourceName,
+    ) -> i128 {
+        let Scene { cluster, at_admission, .. } = scene;
+        let example = cluster.example_pod(self.controller);
+        let charge = example.and_then(|pod| {
+            let specs = [at_admission.admitted_spec(pod), at_admission.written(pod).into()];
+            let charges =
+                specs.map(|it| if quota.covers(&it) { quota_charge(entry, &it).millis() } else { 0 });
+            charges.into_iter().min()
+        });
+        // A template lacks the sidecars that admission injects, and the API server's figure has them.
+        let is_from_template = example.is_none_or(|pod| pod.key.name.is_empty());
+        let is_this_quota = refusing_quota(self.message) == Some(&*quota.key.name);
+        let requested =
+            requested_of_quota(self.message, entry.as_str()).filter(|_| is_from_template && is_this_quota);
+        charge.max(requested.map(|amount| amount.millis())).unwrap_or(0)
+    }
+}
+
+/// A controller whose pods are refused tries again, and reports it, at least every 17 minutes.
+const LONGEST_SILENCE: SignedDuration = SignedDuration::from_mins(20);
