@@ -120,6 +120,7 @@ fn no_group_grows_while_it_cannot_tell_whether_cluster_autoscaler_runs() {
     bed.create(&workers);
     let proxy = bed.proxy();
     let daemon = bed.launch(&proxy.kubeconfig, &[]);
+    daemon.wait_until_ready();
     daemon.wait_for_passes("scaler", 1);
     proxy.set_rule(|target| match target.contains("/leases?") && target.contains("cluster-autoscaler") {
         true => Handling::Refuse(500),
