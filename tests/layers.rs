@@ -101,8 +101,7 @@ fn faults(file: &Path, source: &str) -> Vec<String> {
         None => false,
     };
 
-    // The simulation's driver is a test, which takes its seeds from the environment.
-    let is_pure = LAYERS[row].pure && path != ["disruption", "simulation"];
+    let is_pure = LAYERS[row].pure;
     let tokens = tokens(source);
     // In a test module, `super` starts one level deeper.
     let tests_start = tokens.windows(3).position(|next| next == ["mod", "tests", "{"]).unwrap_or(usize::MAX);

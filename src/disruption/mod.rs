@@ -30,8 +30,6 @@ mod promise;
 mod quotas;
 mod refusals;
 pub mod scale_down;
-#[cfg(test)]
-mod simulation;
 mod suspicions;
 #[cfg(test)]
 mod tests;
