@@ -38,16 +38,23 @@ mod scripted;
 
 pub use cli::main;
 
-/// What the benchmarks and the differential tests call directly.
+/// What the benchmarks, the simulation and the differential tests call directly.
 #[doc(hidden)]
 pub mod internals {
     pub use crate::{
-        cluster::{Cluster, Kind},
+        api::Vpa,
+        cluster::{Cluster, Kind, Originals, Record},
         config::Settings,
-        disruption::plan as plan_updates,
+        disruption::{
+            Facts, Memory, Standing, Verdict, plan as plan_updates,
+            scale_down::{Deletion, Drains, drain, review},
+        },
         fit::{Guest, Host, Layout, Search},
-        model::{Pod, PodUsage},
-        nodes::{Answer, plan},
+        model::{
+            ContainerUsage, Declared, Instance, Key, Mark, NodeGroup, NodeGroups, Pod, PodSpec, PodUsage,
+            Resource, ResourceList, State, Updates,
+        },
+        nodes::{Answer, Plan, note_resize, plan},
         providers::cluster_api::groups,
         recommend::Histories,
         sizing::{Ledgers, Sizer},

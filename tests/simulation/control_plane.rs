@@ -1,12 +1,13 @@
 //! The model's machines, kubelets, controllers and scheduler.
 
-use super::{
-    Simulation,
-    model::{Machine, Pod, Size, held_for_the_kubelet, held_for_the_scheduler},
+use crate::{
+    model::{Machine, Model, Pod, Size, held_for_the_kubelet, held_for_the_scheduler},
+    referee::Change,
+    run::Simulation,
 };
 
 impl Simulation {
-    pub(super) fn run_machines(&mut self) {
+    pub fn run_machines(&mut self) {
         for at in 0..self.model.groups.len() {
             while let group = &mut self.model.groups[at]
                 && group.machines.len() < group.target as usize
@@ -25,7 +26,7 @@ impl Simulation {
         }
     }
 
-    pub(super) fn run_kubelets(&mut self) {
+    pub fn run_kubelets(&mut self) {
         let now = self.now;
         self.model.pods.retain(|pod| pod.gone_at.is_none_or(|gone| gone > now));
         for at in 0..self.model.pods.len() {
@@ -36,6 +37,7 @@ impl Simulation {
             let mut restarts = false;
             if pod.asked != pod.applied && model.fits(&pod, pod.asked, node, held_for_the_kubelet) {
                 restarts = model.restarts(&pod, pod.asked);
+                pod.was_given_more |= pod.asked.memory_limit > pod.applied.memory_limit;
                 (pod.applied, pod.pending_resize) = (pod.asked, None);
                 if !pod.is_down || model.has_new_kubelets {
                     pod.cgroup_limit = pod.applied.memory_limit;
@@ -53,6 +55,7 @@ impl Simulation {
                 pod.killed = Some(now);
             }
             pod.is_ready = pod.started.is_some() && !restarts && !is_killed;
+            pod.was_given_more &= !pod.is_ready;
             if pod.is_ready != self.model.pods[at].is_ready {
                 pod.ready_changed = now;
             }
@@ -64,7 +67,7 @@ impl Simulation {
         }
     }
 
-    pub(super) fn run_controllers(&mut self) {
+    pub fn run_controllers(&mut self) {
         for at in 0..self.model.apps.len() {
             let (app, model) = (&self.model.apps[at], &self.model);
             // One pod at a time, the unready first, and in a rollout only while the rest are Ready.
@@ -75,13 +78,13 @@ impl Simulation {
                 model.live_pods(at).filter(|pod| is_surplus || (may_roll && pod.revision != app.revision));
             if let Some(name) = doomed.min_by_key(|pod| pod.is_ready).map(|pod| pod.name.clone()) {
                 self.delete(&name);
-                self.referee.excuse_promises();
-                self.referee.last_news = self.now;
+                if !is_surplus {
+                    self.referee.note_rollout_step(self.now);
+                }
                 self.tell("deletion", name);
             }
-            let is_counted = |pod: &&Pod, model: &super::Model| {
-                pod.app == at && (pod.is_live() || model.apps[at].is_stateful)
-            };
+            let is_counted =
+                |pod: &&Pod, model: &Model| pod.app == at && (pod.is_live() || model.apps[at].is_stateful);
             while self.model.pods.iter().filter(|it| is_counted(it, &self.model)).count()
                 < self.model.apps[at].replicas
                 && self.create(at)
@@ -89,7 +92,25 @@ impl Simulation {
         }
     }
 
-    pub(super) fn delete(&mut self, name: &str) {
+    /// A resize or an eviction, as the API server carries it out.
+    pub fn change(&mut self, name: &str, change: Change) {
+        let at = self.model.pods.iter().position(|pod| pod.name == name).unwrap();
+        self.judge_change(&self.model.pods[at].clone(), change);
+        match change {
+            Change::Resize(size) => {
+                (self.model.pods[at].asked, self.model.pods[at].pending_resize) = (size, None)
+            }
+            Change::Evict | Change::Drain => self.delete(name),
+        }
+    }
+
+    pub fn remove_node(&mut self, name: &str) {
+        self.judge_removal(name);
+        self.model.remove_machine(name);
+        self.tell("removal", name);
+    }
+
+    fn delete(&mut self, name: &str) {
         let gone_at = self.now + self.rng.i64(1..=3);
         self.model.pods.retain(|pod| pod.name != name || pod.node.is_some());
         self.model.pods.iter_mut().filter(|pod| pod.name == name).for_each(|pod| pod.gone_at = Some(gone_at));
@@ -106,6 +127,7 @@ impl Simulation {
             revision: spec.revision,
             asked: written,
             applied: written,
+            was_given_more: false,
             cgroup_limit: None,
             is_down: false,
             annotations: Default::default(),
@@ -121,7 +143,8 @@ impl Simulation {
         self.admit(&mut pod);
         pod.cgroup_limit = pod.asked.memory_limit;
         let refusal = self.refusal(pod.asked, 0);
-        self.judge_creation(&pod, refusal, self.refusal(written, 0));
+        self.judge_creation(&pod, written);
+        self.model.apps[app].refused = refusal.map(|_| self.now);
         if refusal.is_none() {
             self.tell("creation", format!("{} at {:?}", pod.name, pod.asked));
             self.model.pods.push(pod);
@@ -130,7 +153,7 @@ impl Simulation {
     }
 
     /// Why the API server would refuse a size, for a pod that is charged so much CPU already.
-    pub(super) fn refusal(&self, size: Size, charged: i64) -> Option<&'static str> {
+    pub fn refusal(&self, size: Size, charged: i64) -> Option<&'static str> {
         let model = &self.model;
         if size.cpu_limit.is_some_and(|it| it < size.cpu)
             || size.memory_limit.is_some_and(|it| it < size.memory)
@@ -148,7 +171,7 @@ impl Simulation {
     }
 
     /// In any order and on any node that fits, which is the worst that a scheduler may do.
-    pub(super) fn run_scheduler(&mut self) {
+    pub fn run_scheduler(&mut self) {
         let mut queue: Vec<_> =
             (0..self.model.pods.len()).filter(|at| self.model.pods[*at].node.is_none()).collect();
         self.rng.shuffle(&mut queue);

@@ -40,6 +40,8 @@ pub struct App {
     pub one_per_node: bool,
     /// A PodDisruptionBudget with `maxUnavailable: 1`.
     pub has_pdb: bool,
+    /// When the quota last refused one of its pods.
+    pub refused: Option<i64>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -49,6 +51,8 @@ pub struct Pod {
     pub revision: u32,
     pub asked: Size,
     pub applied: Size,
+    /// A resize has raised its memory limit since it was last Ready.
+    pub was_given_more: bool,
     /// The memory limit of the pod's cgroup, which its status does not show.
     pub cgroup_limit: Option<i64>,
     /// It is in CrashLoopBackOff.
@@ -112,6 +116,7 @@ impl App {
             restarts_for_memory: rng.u8(..3) == 0,
             one_per_node: rng.u8(..5) == 0,
             has_pdb: rng.u8(..3) == 0,
+            refused: None,
         }
     }
 }
@@ -165,16 +170,32 @@ impl Model {
         machines.filter(move |(machine, _)| machine.ready_at.is_some_and(|ready| ready <= now))
     }
 
-    /// Whether a pod of this size fits a node beside the others, each of which takes what `holds` says.
-    pub fn fits(
+    /// With its pods.
+    pub fn remove_machine(&mut self, name: &str) {
+        for group in self.groups.iter_mut().filter(|group| group.machines.iter().any(|it| it.name == name)) {
+            group.machines.retain(|machine| machine.name != name);
+            group.target -= 1;
+        }
+        self.pods.retain(|pod| pod.node.as_deref() != Some(name));
+    }
+
+    /// Whether a pod of this size fits a node beside the node's pods, each of which takes what `holds` says.
+    pub fn fits(&self, pod: &Pod, size: Size, node: (&Machine, &Group), holds: fn(&Pod) -> [i64; 2]) -> bool {
+        self.fits_among(pod, size, node, holds, |_| true)
+    }
+
+    /// As [`Self::fits`], beside only the pods that `counts`.
+    pub fn fits_among(
         &self,
         pod: &Pod,
         size: Size,
         (node, group): (&Machine, &Group),
         holds: fn(&Pod) -> [i64; 2],
+        counts: impl Fn(&Pod) -> bool,
     ) -> bool {
-        let others =
-            || self.pods.iter().filter(|it| it.node.as_ref() == Some(&node.name) && it.name != pod.name);
+        let is_neighbour =
+            |it: &&Pod| it.node.as_ref() == Some(&node.name) && it.name != pod.name && counts(it);
+        let others = || self.pods.iter().filter(is_neighbour);
         let taken = |at: usize| others().map(|it| holds(it)[at]).sum::<i64>();
         taken(0) + size.cpu <= group.cpu
             && taken(1) + size.memory <= group.memory()

@@ -5,17 +5,21 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use super::{
-    Simulation,
-    model::{App, Model, Pod, Size},
-};
+use plimsoll::internals::{Cluster, Declared, Instance, Key, Kind, NodeGroup, NodeGroups};
+
 use crate::{
-    cluster::{
-        Kind,
-        fixture::{Draft, World, node, object, pod, vpa},
-    },
-    model::{Declared, Instance, Key, NodeGroup, NodeGroups},
+    defects::Defect,
+    model::{App, Model, Pod, Size},
+    objects::{Object, node, object, vpa},
+    run::Simulation,
 };
+
+pub const NAMESPACE: &str = "default";
+
+pub fn apply(cluster: &mut Cluster, kind: Kind, object: Object) {
+    let uid = format!("uid-{}", crate::text(&object.0["metadata"]["name"]));
+    cluster.apply(kind, kind.decode(&object.with("metadata.uid", uid).0.to_string()).unwrap());
+}
 
 /// What was last shown of each object, cheap to compare.
 #[derive(Default)]
@@ -29,13 +33,16 @@ pub fn time(minutes: i64) -> Timestamp {
 }
 
 impl Simulation {
-    pub(super) fn catch_up(&mut self) {
-        let (model, world, now) = (&self.model, &mut self.daemon.world, self.now);
-        world.now = time(now);
+    pub fn catch_up(&mut self) {
+        let node_factor = if self.has(Defect::OverestimatesNodes) { 2 } else { 1 };
+        let has_new_kubelets = self.model.has_new_kubelets || self.has(Defect::OverestimatesKubelets);
+        let (model, cluster, now) = (&self.model, &mut self.daemon.cluster, self.now);
+        self.daemon.now = time(now);
         let mut earlier = std::mem::take(&mut self.watch.others);
-        let mut show = |kind, name: &str, gist, draft: &dyn Fn() -> Draft| {
-            if earlier.remove(&(kind, name.to_owned())) != Some(gist) {
-                world.add(draft());
+        let mut show = |kind, name: &str, gist, draft: &dyn Fn() -> Object| {
+            let is_news = earlier.remove(&(kind, name.to_owned())) != Some(gist);
+            if is_news && self.defect != Some(Defect::Overlooks(kind)) {
+                apply(cluster, kind, draft());
             }
             self.watch.others.insert((kind, name.to_owned()), gist);
         };
@@ -44,14 +51,14 @@ impl Simulation {
         }
         for (machine, group) in model.nodes(now) {
             show(Kind::Node, &machine.name, [machine.tainted.unwrap_or(-1); 4], &|| {
-                let draft = node(&machine.name, &format!("{}m", group.cpu), &group.memory().to_string())
-                    .with("metadata.labels", json!({"kubernetes.io/hostname": machine.name}))
+                let (cpu, memory) = (format!("{}m", node_factor * group.cpu), node_factor * group.memory());
+                let draft = node(&machine.name, &cpu, &memory.to_string())
                     .with(
                         "status.nodeInfo.kubeletVersion",
-                        if model.has_new_kubelets { "v1.37.0" } else { "v1.34.3" },
+                        if has_new_kubelets { "v1.37.0" } else { "v1.34.3" },
                     )
                     .with("metadata.creationTimestamp", machine.ready_at.map(time));
-                machine.tainted.into_iter().fold(draft, |draft, at| draft.leaving_since(time(at)))
+                machine.tainted.into_iter().fold(draft, tainted_for_removal)
             });
         }
         let (used, cpu) = (model.cpu_charged(), |millis: i64| json!({"cpu": format!("{millis}m")}));
@@ -68,12 +75,12 @@ impl Simulation {
             });
         }
         for (kind, name) in earlier.into_keys() {
-            world.cluster.remove(kind, &Key::new(if kind == Kind::Node { "" } else { "shop" }, name));
+            cluster.remove(kind, &Key::new(if kind == Kind::Node { "" } else { NAMESPACE }, name));
         }
-        self.watch.show_pods(model, world);
+        self.watch.show_pods(model, cluster);
     }
 
-    pub(super) fn node_groups(&self) -> NodeGroups {
+    pub fn node_groups(&self) -> NodeGroups {
         let usable = self.model.groups.iter().map(|group| {
             let instances = group.machines.iter().map(|machine| Instance {
                 id: machine.name.as_str().into(),
@@ -89,7 +96,11 @@ impl Simulation {
             NodeGroup {
                 id: group.id.into(),
                 max: group.max,
-                target: group.target,
+                target: if self.has(Defect::ForgetsOrders) {
+                    group.machines.len() as u32
+                } else {
+                    group.target
+                },
                 instances: instances.collect(),
                 declared: Declared {
                     capacity: serde_json::from_value(capacity).unwrap(),
@@ -103,15 +114,15 @@ impl Simulation {
 }
 
 impl Watch {
-    fn show_pods(&mut self, model: &Model, world: &mut World) {
+    fn show_pods(&mut self, model: &Model, cluster: &mut Cluster) {
         let mut earlier = std::mem::take(&mut self.pods);
         for pod in &model.pods {
             if earlier.remove(&pod.name).as_ref() != Some(pod) {
-                world.add(draft_of(&model.apps[pod.app], pod));
+                apply(cluster, Kind::Pod, draft_of(&model.apps[pod.app], pod));
             }
             self.pods.insert(pod.name.clone(), pod.clone());
         }
-        earlier.into_keys().for_each(|name| world.cluster.remove(Kind::Pod, &Key::new("shop", name)));
+        earlier.into_keys().for_each(|name| cluster.remove(Kind::Pod, &Key::new(NAMESPACE, name)));
     }
 }
 
@@ -119,7 +130,7 @@ fn show_app(
     model: &Model,
     at: usize,
     app: &App,
-    show: &mut impl FnMut(Kind, &str, [i64; 4], &dyn Fn() -> Draft),
+    show: &mut impl FnMut(Kind, &str, [i64; 4], &dyn Fn() -> Object),
 ) {
     let of_revision = |revision| model.live_pods(at).filter(|pod| pod.revision == revision).count() as i64;
     let (live, updated, replicas) =
@@ -144,12 +155,21 @@ fn show_app(
         let wanted =
             if revision == app.revision { (replicas - live + updated).max(0) } else { of_revision(revision) };
         show(Kind::ReplicaSet, &name, [wanted; 4], &|| {
-            workload(Kind::ReplicaSet, &name, wanted).owned_by("Deployment", &app.name)
+            owned_by(workload(Kind::ReplicaSet, &name, wanted), "Deployment", &app.name)
         });
     }
     show(Kind::Vpa, &app.name, [0; 4], &|| {
-        vpa(&app.name).mode(app.mode).with("spec.targetRef.kind", kind.to_string())
+        vpa(&app.name, app.mode).with("spec.targetRef.kind", kind.to_string())
     });
+    if let Some(refused) = app.refused {
+        show(Kind::FailedCreate, &app.name, [refused; 4], &|| {
+            let (kind, name) = controller(app, app.revision);
+            object("v1", "Event", &app.name)
+                .with("message", "pods is forbidden: exceeded quota: q")
+                .with("lastTimestamp", time(refused))
+                .with("involvedObject", json!({"apiVersion": "apps/v1", "kind": kind, "name": name}))
+        });
+    }
     if app.has_pdb {
         let healthy = model.live_pods(at).filter(|pod| pod.is_ready).count() as i64;
         let allowed = (healthy - replicas + 1).max(0);
@@ -162,6 +182,30 @@ fn show_app(
     }
 }
 
+/// The kind and the name.
+fn controller(app: &App, revision: u32) -> (&'static str, String) {
+    if app.is_stateful {
+        ("StatefulSet", app.name.clone())
+    } else {
+        ("ReplicaSet", format!("{}-r{revision}", app.name))
+    }
+}
+
+fn owned_by(object: Object, kind: &str, name: &str) -> Object {
+    object.with(
+        "metadata.ownerReferences",
+        json!([{"apiVersion": "apps/v1", "kind": kind, "name": name, "controller": true}]),
+    )
+}
+
+fn tainted_for_removal(node: Object, since: i64) -> Object {
+    let since = time(since).as_second().to_string();
+    node.annotated("plimsoll.dev/scale-down", "leaving,cordoned").with("spec.unschedulable", true).with(
+        "spec.taints",
+        json!([{"key": "ToBeDeletedByClusterAutoscaler", "value": since, "effect": "NoSchedule"}]),
+    )
+}
+
 fn resources(size: Size) -> Value {
     let mut resources = json!({"requests": {"cpu": format!("{}m", size.cpu), "memory": size.memory}});
     size.cpu_limit.into_iter().for_each(|it| resources["limits"]["cpu"] = format!("{it}m").into());
@@ -169,8 +213,9 @@ fn resources(size: Size) -> Value {
     resources
 }
 
-fn template(app: &App, size: Size) -> Draft {
-    let mut draft = pod("").with("spec.containers.0.resources", resources(size));
+fn template(app: &App, size: Size) -> Object {
+    let mut draft = object("v1", "Pod", "")
+        .with("spec.containers", json!([{"name": "app", "resources": resources(size)}]));
     if app.restarts_for_memory {
         let policy = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
         draft = draft.with("spec.containers.0.resizePolicy", policy);
@@ -183,9 +228,9 @@ fn template(app: &App, size: Size) -> Draft {
     draft
 }
 
-pub fn draft_of(app: &App, pod: &Pod) -> Draft {
+pub fn draft_of(app: &App, pod: &Pod) -> Object {
     let draft = template(app, pod.asked)
-        .named(&pod.name)
+        .with("metadata.name", &pod.name)
         .with(
             "metadata.labels",
             json!({"app": app.name, "controller-revision-hash": pod.revision.to_string()}),
@@ -193,10 +238,8 @@ pub fn draft_of(app: &App, pod: &Pod) -> Draft {
         .with("metadata.annotations", &pod.annotations)
         .with("metadata.creationTimestamp", time(pod.created))
         .with("metadata.deletionTimestamp", pod.gone_at.map(time));
-    let draft = match app.is_stateful {
-        true => draft.owned_by("StatefulSet", &app.name),
-        false => draft.owned_by("ReplicaSet", &format!("{}-r{}", app.name, pod.revision)),
-    };
+    let (kind, name) = controller(app, pod.revision);
+    let draft = owned_by(draft, kind, &name);
     let Some(node) = &pod.node else {
         let refusal = json!([{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]);
         return draft.with("status.conditions", refusal);

@@ -1,0 +1,93 @@
+//! Days of a cluster's life in a second: the real recommender, sizing and planning against a model cluster
+//! that shares no code with them, and a referee that watches the model.
+//!
+//! `PLIMSOLL_TEST_CASES` sets how many seeds run, and `PLIMSOLL_TEST_SEED` the first. With one case, its whole
+//! story is printed.
+
+mod control_plane;
+mod daemon;
+mod defects;
+mod model;
+#[allow(dead_code, reason = "the cluster tests use the rest")]
+#[path = "../testbed/objects.rs"]
+mod objects;
+mod referee;
+mod run;
+mod watch;
+
+use std::collections::BTreeMap;
+
+use strum::IntoEnumIterator;
+
+use self::{defects::Defect, referee::Rule, run::Simulation};
+
+const USUAL_CASES: u64 = 36;
+
+#[test]
+fn for_days_no_rule_is_broken_and_then_nothing_moves() {
+    let setting =
+        |name: &str, default| std::env::var(name).map_or(default, |value| value.parse().expect(name));
+    let (first, cases) = (setting("PLIMSOLL_TEST_SEED", 0), setting("PLIMSOLL_TEST_CASES", USUAL_CASES));
+    let run = |seed| {
+        let Simulation { referee, story, tally, .. } = Simulation::new(seed, None).run(|_| true);
+        if cases == 1 {
+            println!("{}", story.join("\n"));
+        }
+        let fault = referee.faults.first().map(|(rule, fault)| format!("seed {seed}: {rule:?}: {fault}"));
+        (fault, tally)
+    };
+    let outcomes = std::thread::scope(|scope| {
+        let half = |skip| {
+            scope.spawn(move || (first..first + cases).skip(skip).step_by(2).map(run).collect::<Vec<_>>())
+        };
+        [half(0), half(1)].map(|thread| thread.join().unwrap())
+    });
+    let (mut total, mut faults) = (BTreeMap::<_, u64>::new(), Vec::new());
+    for (fault, tally) in outcomes.into_iter().flatten() {
+        tally.into_iter().for_each(|(kind, count)| *total.entry(kind).or_default() += count);
+        faults.extend(fault);
+    }
+    println!("{cases} runs: {total:?}");
+    let replay = "PLIMSOLL_TEST_SEED=N PLIMSOLL_TEST_CASES=1 cargo test --test simulation for_days";
+    assert!(faults.is_empty(), "{} failed; replay one with {replay}\n{}", faults.len(), faults.join("\n"));
+    if cases >= USUAL_CASES {
+        assert_enough_was_tested(&total);
+    }
+}
+
+fn assert_enough_was_tested(total: &BTreeMap<&str, u64>) {
+    let expected = [
+        "eviction",
+        "resize",
+        "rescue",
+        "node first",
+        "OOM kill",
+        "stock-out",
+        "restart",
+        "move",
+        "removal",
+        "undoing",
+    ];
+    for kind in expected {
+        assert!(total.contains_key(kind), "no {kind} happened");
+    }
+    let excused: u64 = total.iter().filter(|(kind, _)| kind.starts_with("excused: ")).map(|(_, n)| n).sum();
+    let on_target = total.get("on target").copied().unwrap_or(0);
+    assert!(on_target > 2 * excused, "{on_target} pods ended on target, and {excused} were excused");
+}
+
+#[test]
+fn the_referee_catches_a_planner_that_breaks_any_one_rule() {
+    for rule in Rule::iter() {
+        let is_caught = |seed| {
+            let run = Simulation::new(seed, Some(Defect::that_breaks(rule))).run(|broken| broken == rule);
+            run.referee.faults.iter().any(|(broken, _)| *broken == rule)
+        };
+        assert!((0..USUAL_CASES).any(is_caught), "no run was caught breaking {rule:?}");
+    }
+}
+
+/// For `objects`.
+fn text(value: &serde_json::Value) -> &str {
+    value.as_str().unwrap_or_default()
+}

@@ -1,0 +1,130 @@
+//! The rules for a resize or an eviction.
+
+use super::Rule;
+use crate::{
+    model::{Pod, Size},
+    run::{HOUR, MAX_DISRUPTIONS, STILLNESS_BEGINS, Simulation},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Change {
+    Resize(Size),
+    /// For a new size.
+    Evict,
+    /// An eviction that empties a node.
+    Drain,
+}
+
+/// An app's disrupted pods that are not back yet.
+#[derive(Clone, Copy)]
+pub struct UnderWay {
+    pods: usize,
+    latest: i64,
+}
+
+impl Simulation {
+    /// Called just before the change is made.
+    pub fn judge_change(&mut self, pod: &Pod, change: Change) {
+        let (model, app) = (&self.model, &self.model.apps[pod.app]);
+        let size = if let Change::Resize(size) = change { Some(size) } else { None };
+        let stops_the_pod = size.is_none_or(|size| model.restarts(pod, size));
+        // Exempt: a pod without a node, or one that is down from OOM kills, serves nobody.
+        let is_rescue = !pod.is_ready && (pod.node.is_none() || pod.killed.is_some());
+        // Exempt: the resize only takes back an earlier one that the kubelet has not applied.
+        let is_taken_back = size == Some(pod.applied);
+        // Exempt: a drain loses nothing by evicting an unready pod, and its node could otherwise never go.
+        let is_disruption = stops_the_pod && !is_rescue && (pod.is_ready || change != Change::Drain);
+        // Exempt: a rollout that a long-unready pod holds up would keep its nodes for ever.
+        let drains_a_stalled_rollout =
+            change == Change::Drain && model.live_pods(pod.app).any(|it| self.is_long_unready(it));
+        let node = model.nodes(self.now).find(|(machine, _)| Some(&machine.name) == pod.node.as_ref());
+        let rules = [
+            (Rule::NothingMovesUnderASteadyLoad, self.now < STILLNESS_BEGINS),
+            (Rule::MinReplicasHolds, !is_disruption || change == Change::Drain || app.replicas >= 2),
+            (
+                Rule::RolloutsAreLeftAlone,
+                !model.is_rolling_out(pod.app) || is_rescue || is_taken_back || drains_a_stalled_rollout,
+            ),
+            (
+                Rule::InPlaceNeverEvicts,
+                change != Change::Evict || app.mode != "InPlace" || pod.node.is_none(),
+            ),
+            (
+                Rule::OnlyTaintedNodesAreDrained,
+                change != Change::Drain || node.is_some_and(|(machine, _)| machine.tainted.is_some()),
+            ),
+        ];
+        let rules = rules.into_iter().chain(size.into_iter().flat_map(|size| self.resize_rules(pod, size)));
+        for (rule, holds) in rules.collect::<Vec<_>>() {
+            self.require(rule, holds, || format!("{change:?} of {}", pod.name));
+        }
+        if is_disruption {
+            self.judge_budgets(pod, change);
+        }
+        if size.is_none() && pod.node.is_some() {
+            self.referee.expect_replacement(pod, is_rescue);
+        }
+    }
+
+    fn resize_rules(&self, pod: &Pod, size: Size) -> [(Rule, bool); 4] {
+        let (model, app) = (&self.model, &self.model.apps[pod.app]);
+        let lowers_limit = size.memory_limit < pod.applied.memory_limit;
+        let clears_usage = size.memory_limit.is_none_or(|limit| limit >= app.load.memory);
+        let raises_limit = size.memory_limit > pod.asked.memory_limit;
+        [
+            (Rule::ResizesAreAdmitted, self.refusal(size, pod.asked.cpu).is_none()),
+            (Rule::LimitsStayAboveUsage, !lowers_limit || clears_usage || model.restarts(pod, size)),
+            (
+                Rule::WrittenLimitsAreKept,
+                model.lowers_limits || size.memory_limit >= app.written.memory_limit,
+            ),
+            (Rule::KubeletCanApplyTheResize, !(raises_limit && pod.is_down) || model.has_new_kubelets),
+        ]
+    }
+
+    fn judge_budgets(&mut self, pod: &Pod, change: Change) {
+        let (model, app) = (&self.model, &self.model.apps[pod.app]);
+        // A pod that waits for a restart was counted when its resize was asked for. Its siblings' pending
+        // restarts are not held against it, or none of them could ever go.
+        let is_counted = model.will_restart(pod);
+        let serving = match is_counted {
+            true => model.live_pods(pod.app).filter(|it| it.is_ready).count(),
+            false => model.serving(pod.app),
+        };
+        let down = (app.replicas + usize::from(pod.is_ready)).saturating_sub(serving);
+        // Exempt: a pod that has long been unready, as its size may be why. Only one of an app at a time.
+        let is_sole_unready_pod = self.is_long_unready(pod) && !self.referee.under_way.contains_key(&pod.app);
+        let rules = [
+            (Rule::EvictionToleranceHolds, down <= (app.replicas / 2).max(1) || is_sole_unready_pod),
+            (Rule::PodDisruptionBudgetHolds, down <= 1 || !(app.has_pdb && pod.is_ready)),
+        ];
+        for (rule, holds) in rules {
+            self.require(rule, holds, || format!("{change:?} of {} leaves {down} replicas down", pod.name));
+        }
+        if !is_counted {
+            // No more pods can be away than the app lacks: stopping an unready replacement only prolongs the
+            // disruption that caused it.
+            let earlier = self.referee.under_way.get(&pod.app).map_or(0, |it| it.pods);
+            self.referee
+                .under_way
+                .insert(pod.app, UnderWay { pods: down.min(earlier + 1), latest: self.now });
+            let total: usize = self.referee.under_way.values().map(|it| it.pods).sum();
+            self.require(Rule::MaxDisruptionsHolds, total <= MAX_DISRUPTIONS, || {
+                format!("{total} are under way")
+            });
+        }
+    }
+
+    /// Exempt: a pod that stays away counts for an hour, as the manual says.
+    pub(super) fn forget_finished_disruptions(&mut self) {
+        let (model, now) = (&self.model, self.now);
+        self.referee.under_way.retain(|app, UnderWay { pods, latest }| {
+            *pods = model.apps[*app].replicas.saturating_sub(model.serving(*app)).min(*pods);
+            *pods > 0 && now - *latest < HOUR
+        });
+    }
+
+    fn is_long_unready(&self, pod: &Pod) -> bool {
+        !pod.is_ready && self.now - pod.ready_changed >= 10
+    }
+}

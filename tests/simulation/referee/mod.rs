@@ -1,0 +1,61 @@
+//! Judges plimsoll by what happens in the model.
+//!
+//! Of plimsoll's own data, the referee reads only what a user could read: each VPA's recommendation, and in
+//! the end the reason that each pod is given. Neither can excuse a disruption. Every exemption from a rule
+//! stands beside that rule, with its reason and its bound.
+
+mod disruptions;
+mod end;
+mod nodes;
+mod replacements;
+
+use std::collections::BTreeMap;
+
+pub use self::disruptions::Change;
+use self::{disruptions::UnderWay, nodes::Purchases, replacements::Replacement};
+use crate::run::Simulation;
+
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumIter)]
+pub enum Rule {
+    NothingMovesUnderASteadyLoad,
+    EvictionToleranceHolds,
+    MinReplicasHolds,
+    PodDisruptionBudgetHolds,
+    MaxDisruptionsHolds,
+    RolloutsAreLeftAlone,
+    InPlaceNeverEvicts,
+    ResizesAreAdmitted,
+    LimitsStayAboveUsage,
+    WrittenLimitsAreKept,
+    KubeletCanApplyTheResize,
+    OnlyTaintedNodesAreDrained,
+    OnlyEmptyNodesAreRemoved,
+    RemovedNodesAreNotBoughtBack,
+    NoNodeIsOrderedTwice,
+    EachOrderedNodeHasAPod,
+    NewPodsAreAdmitted,
+    ReplacementsHaveANode,
+    AllReplicasExistInTheEnd,
+    PodsEndOnTarget,
+    PodsOnTargetAreReportedAsFine,
+}
+
+#[derive(Default)]
+pub struct Referee {
+    pub faults: Vec<(Rule, String)>,
+    /// By app.
+    under_way: BTreeMap<usize, UnderWay>,
+    /// Those that have no node yet.
+    replacements: Vec<Replacement>,
+    purchases: Purchases,
+}
+
+impl Simulation {
+    fn require(&mut self, rule: Rule, holds: bool, fault: impl FnOnce() -> String) {
+        if !holds && self.referee.faults.iter().all(|(broken, _)| *broken != rule) {
+            let fault = fault();
+            self.tell("FAULT", format!("{rule:?}: {fault}"));
+            self.referee.faults.push((rule, fault));
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! The rules for adding and removing nodes.
+
+use super::{Referee, Rule};
+use crate::run::Simulation;
+
+#[derive(Default)]
+pub struct Purchases {
+    /// When a recommendation or a replica count last changed, or a node was lost.
+    demand_changed: i64,
+    /// When each step of a rollout was taken that has not excused a node yet.
+    rollout_steps: Vec<i64>,
+    /// The node that was last removed, and when it was tainted for that.
+    last_removal: Option<(String, i64)>,
+}
+
+impl Referee {
+    pub fn note_change_of_demand(&mut self, now: i64) {
+        self.purchases.demand_changed = now;
+    }
+
+    pub fn note_rollout_step(&mut self, now: i64) {
+        self.purchases.rollout_steps.push(now);
+    }
+}
+
+impl Simulation {
+    /// Called just before the node is removed.
+    pub fn judge_removal(&mut self, node: &str) {
+        let resident = self.model.pods.iter().find(|pod| pod.node.as_deref() == Some(node));
+        let resident = resident.map(|pod| pod.name.clone());
+        self.require(Rule::OnlyEmptyNodesAreRemoved, resident.is_none(), || {
+            format!("{node} has {resident:?}")
+        });
+        let machine = self.model.nodes(self.now).find(|(machine, _)| machine.name == node);
+        let tainted = machine.and_then(|(machine, _)| machine.tainted).unwrap_or(self.now);
+        self.referee.purchases.last_removal = Some((node.into(), tainted));
+    }
+
+    /// Called for each node that is ordered.
+    pub fn judge_purchase(&mut self) {
+        let Purchases { demand_changed, rollout_steps, last_removal } = &mut self.referee.purchases;
+        // Exempt: demand has changed since the removal began.
+        let Some((node, began)) = last_removal.clone().filter(|(_, began)| began > demand_changed) else {
+            return;
+        };
+        // Exempt: one node for each step of a rollout since then, whose new pod comes before the old one has gone.
+        let is_for_a_rollout = rollout_steps.pop_if(|step| *step >= began).is_some();
+        self.require(Rule::RemovedNodesAreNotBoughtBack, is_for_a_rollout, || {
+            format!("{node} went for nothing")
+        });
+    }
+
+    /// Called after a pass that has ordered nodes. A second pass at once would have ordered `again` more.
+    pub fn judge_orders(&mut self, again: usize) {
+        self.require(Rule::NoNodeIsOrderedTwice, again == 0, || format!("{again} groups would grow again"));
+        let (model, now) = (&self.model, self.now);
+        // Exempt: nodes of earlier passes that are still starting, as their pods may have found other nodes.
+        let ordered: usize =
+            model.groups.iter().map(|it| (it.target as usize).saturating_sub(it.machines.len())).sum();
+        let pending = model.pods.iter().filter(|pod| pod.node.is_none()).count();
+        // An app orders a node for one replacement at a time.
+        let may_be_replaced = |app: &usize| {
+            let is_off_target = |pod| self.daemon.target_of(model, pod).is_some_and(|it| it != pod.applied);
+            model.apps[*app].mode != "InPlace" && model.live_pods(*app).any(is_off_target)
+        };
+        let wanted = pending + (0..model.apps.len()).filter(may_be_replaced).count();
+        self.require(Rule::EachOrderedNodeHasAPod, ordered <= wanted, || {
+            format!("{ordered} nodes are ordered for {wanted} pods in minute {now}")
+        });
+    }
+}

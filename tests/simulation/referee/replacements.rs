@@ -1,0 +1,100 @@
+//! The rules for new pods. An evicted pod's replacement must be admitted, and wait for no more than the end
+//! of its predecessor.
+
+use super::{Referee, Rule};
+use crate::{
+    model::{Model, Pod, Size, held_for_the_scheduler},
+    run::Simulation,
+};
+
+pub struct Replacement {
+    app: usize,
+    /// `None` until it is created.
+    name: Option<String>,
+    /// A rescued pod's replacement may wait for the quota that the rescued pod still holds.
+    is_rescue: bool,
+    /// The pods created since the eviction that nobody could have foreseen.
+    latecomers: Vec<String>,
+}
+
+impl Referee {
+    pub(super) fn expect_replacement(&mut self, evicted: &Pod, is_rescue: bool) {
+        self.replacements.push(Replacement {
+            app: evicted.app,
+            name: None,
+            is_rescue,
+            latecomers: Vec::new(),
+        });
+    }
+
+    /// Exempt: after a rollout, a scaling or a rise of the recommendation, the app's next pods are not the
+    /// ones that were planned for. Replacements that exist, and those of other apps, are still judged.
+    pub fn note_edit(&mut self, app: usize) {
+        self.replacements.retain(|it| it.app != app || it.name.is_some());
+    }
+
+    /// Exempt: the replacements that could have been meant for the lost node.
+    pub fn note_node_loss(&mut self, model: &Model, lost: &str, now: i64) {
+        let Some(node) = model.nodes(now).find(|(machine, _)| machine.name == lost) else { return };
+        self.replacements.retain(|replacement| {
+            let pod = model.pods.iter().find(|pod| Some(&pod.name) == replacement.name.as_ref());
+            let holds_room = |other: &Pod| other.is_live() && !replacement.latecomers.contains(&other.name);
+            pod.is_some_and(|pod| !model.fits_among(pod, pod.asked, node, held_for_the_scheduler, holds_room))
+        });
+    }
+}
+
+impl Simulation {
+    /// Called with each pod that a controller submits, once the webhook has sized it.
+    pub fn judge_creation(&mut self, pod: &Pod, written: Size) {
+        let (model, refusal) = (&self.model, self.refusal(pod.asked, 0));
+        let at = self.referee.replacements.iter().position(|it| it.app == pod.app && it.name.is_none());
+        // Exempt: a pod that the quota would refuse as written too. For a replacement, only if the pods that
+        // hold its part of the quota are latecomers, or its rescued predecessor.
+        let may_be_refused = self.refusal(written, 0).is_some()
+            && at.map(|at| &self.referee.replacements[at]).is_none_or(|replacement| {
+                let is_excuse = |it: &&Pod| {
+                    replacement.latecomers.contains(&it.name)
+                        || (replacement.is_rescue && it.app == pod.app && !it.is_live())
+                };
+                let held: i64 = model.pods.iter().filter(is_excuse).map(|it| it.asked.cpu).sum();
+                model.cpu_quota.is_some_and(|hard| model.cpu_charged() - held + written.cpu <= hard)
+            });
+        let keeps_limit = model.lowers_limits || pod.asked.memory_limit >= written.memory_limit;
+        self.require(Rule::WrittenLimitsAreKept, keeps_limit, || {
+            format!("{} gets {:?}", pod.name, pod.asked)
+        });
+        self.require(Rule::NewPodsAreAdmitted, refusal.is_none() || may_be_refused, || {
+            format!("{} is refused by {refusal:?}", pod.name)
+        });
+        let replacements = &mut self.referee.replacements;
+        match (at, refusal) {
+            (Some(at), None) => replacements[at].name = Some(pod.name.clone()),
+            (None, None) => replacements.iter_mut().for_each(|it| it.latecomers.push(pod.name.clone())),
+            (_, Some(_)) => {}
+        }
+    }
+
+    /// Called after the scheduler has tried every pod.
+    pub fn judge_replacements(&mut self) {
+        self.forget_finished_disruptions();
+        let (model, now, mut stranded) = (&self.model, self.now, None);
+        self.referee.replacements.retain(|replacement| {
+            let Some(name) = &replacement.name else { return true };
+            let pending = model.pods.iter().find(|pod| pod.name == *name && pod.node.is_none());
+            let Some(pod) = pending else { return false };
+            if model.pods.iter().any(|it| it.app == pod.app && !it.is_live()) {
+                return true;
+            }
+            // Exempt: a replacement that would fit a node but for latecomers.
+            let was_foreseen = |other: &Pod| !replacement.latecomers.contains(&other.name);
+            let mut open = model.nodes(now).filter(|(machine, _)| machine.tainted.is_none());
+            if !open.any(|node| model.fits_among(pod, pod.asked, node, held_for_the_scheduler, was_foreseen))
+            {
+                stranded = Some(name.clone());
+            }
+            false
+        });
+        self.require(Rule::ReplacementsHaveANode, stranded.is_none(), || format!("{stranded:?} is Pending"));
+    }
+}

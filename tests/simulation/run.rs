@@ -1,0 +1,137 @@
+//! One seed's run. It makes a cluster, upsets it for two days, and then leaves it in peace for two.
+//!
+//! Two runs in three have scale-down on. Half have the limit policy `ratio`, and half the kubelets of 1.34.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+
+use crate::{
+    daemon::Daemon,
+    defects::Defect,
+    model::{App, Group, Model, Size},
+    referee::{Referee, Rule},
+    watch::Watch,
+};
+
+/// Times are minutes from the start.
+pub struct Simulation {
+    pub rng: Rng,
+    pub now: i64,
+    pub model: Model,
+    pub watch: Watch,
+    pub daemon: Daemon,
+    pub defect: Option<Defect>,
+    pub referee: Referee,
+    pub story: Vec<String>,
+    /// How often each kind of thing has happened.
+    pub tally: BTreeMap<&'static str, u64>,
+    pub last_happening: i64,
+}
+
+pub const HOUR: i64 = 60;
+const PEACE_BEGINS: i64 = 48 * HOUR;
+pub const STILLNESS_BEGINS: i64 = 90 * HOUR;
+const END: i64 = 96 * HOUR;
+pub const MAX_DISRUPTIONS: usize = 3;
+
+impl Simulation {
+    pub fn new(seed: u64, defect: Option<Defect>) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let apps: Vec<_> = (0..rng.usize(2..=4)).map(|at| App::generate(&mut rng, at)).collect();
+        let max = if rng.u8(..5) == 0 { rng.u32(2..5) } else { 60 };
+        let groups = [("small", 4), ("large", 8)].map(|(id, cores)| Group::new(id, cores, max));
+        let written: i64 = apps.iter().map(|app| app.written.cpu * (app.replicas as i64 + 1)).sum();
+        let model = Model {
+            cpu_quota: (rng.u8(..3) == 0).then(|| written + rng.i64(1000..30_000)),
+            largest_cpu: (rng.u8(..3) == 0).then(|| rng.i64(1000..3000)),
+            apps,
+            groups: groups.into(),
+            lowers_limits: seed % 4 >= 2,
+            has_new_kubelets: seed % 2 == 1,
+            ..Model::default()
+        };
+        Self {
+            daemon: Daemon::new(!seed.is_multiple_of(3), model.lowers_limits, defect),
+            rng,
+            now: 0,
+            model,
+            watch: Watch::default(),
+            defect,
+            referee: Referee::default(),
+            story: Vec::new(),
+            tally: BTreeMap::new(),
+            last_happening: 0,
+        }
+    }
+
+    /// Stops early once a rule is broken that `stops_at` accepts.
+    pub fn run(mut self, stops_at: impl Fn(Rule) -> bool) -> Self {
+        while self.now < END {
+            let step = if self.now - self.last_happening < 7 { 1 } else { 30 };
+            self.now += step;
+            if self.now < PEACE_BEGINS && self.rng.i64(..).rem_euclid(2 * HOUR) < step {
+                self.upset();
+            }
+            self.run_machines();
+            self.run_kubelets();
+            self.run_controllers();
+            self.run_scheduler();
+            self.judge_replacements();
+            self.run_daemon();
+            self.act_on_defect();
+            if self.referee.faults.iter().any(|(rule, _)| stops_at(*rule)) {
+                return self;
+            }
+        }
+        self.judge_the_end();
+        self
+    }
+
+    fn upset(&mut self) {
+        let (rng, now) = (&mut self.rng, self.now);
+        let (at, group) = (rng.usize(..self.model.apps.len()), rng.usize(..self.model.groups.len()));
+        let app = &mut self.model.apps[at];
+        let (kind, detail) = match rng.u8(..10) {
+            0..4 => {
+                app.load = Size::of_load(rng);
+                ("load", format!("{} now uses {:?}", app.name, app.load))
+            }
+            4 => {
+                app.revision += 1;
+                self.referee.note_edit(at);
+                ("rollout", app.name.clone())
+            }
+            5 => {
+                app.replicas = rng.usize(1..=6);
+                self.referee.note_edit(at);
+                ("scaling", format!("{} to {}", app.name, app.replicas))
+            }
+            6 => {
+                let Some(lost) = rng.choice(0..self.model.groups[group].machines.len()) else { return };
+                let name = self.model.groups[group].machines[lost].name.clone();
+                self.referee.note_node_loss(&self.model, &name, now);
+                self.model.remove_machine(&name);
+                ("node loss", name)
+            }
+            7 => {
+                self.model.groups[group].out_of_stock_until = now + rng.i64(10..5 * HOUR);
+                ("provider outage", self.model.groups[group].id.into())
+            }
+            _ => {
+                self.daemon.restart();
+                ("restart", String::new())
+            }
+        };
+        if matches!(kind, "scaling" | "node loss") {
+            self.referee.note_change_of_demand(now);
+        }
+        self.tell(kind, detail);
+    }
+
+    pub fn tell(&mut self, kind: &'static str, detail: impl AsRef<str>) {
+        self.story.push(format!("{:>2}:{:02} {kind}: {}", self.now / HOUR, self.now % HOUR, detail.as_ref()));
+        *self.tally.entry(kind).or_default() += 1;
+        self.last_happening = self.now;
+    }
+}
