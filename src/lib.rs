@@ -13,6 +13,7 @@ mod model;
 mod cluster;
 
 // Decisions
+mod capacity;
 mod disruption;
 mod fit;
 mod nodes;

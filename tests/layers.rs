@@ -15,6 +15,7 @@ const LAYERS: &[Layer] = &[
     Layer { modules: &["recommend"], peers: false, pure: true },
     Layer { modules: &["fit"], peers: false, pure: true },
     Layer { modules: &["sizing"], peers: false, pure: true },
+    Layer { modules: &["capacity"], peers: false, pure: true },
     Layer { modules: &["nodes"], peers: false, pure: true },
     Layer { modules: &["disruption"], peers: false, pure: true },
     Layer { modules: &["credentials"], peers: false, pure: false },

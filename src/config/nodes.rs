@@ -143,6 +143,11 @@ impl Unready {
 }
 
 impl NodeSettings {
+    /// No node is added or kept for an expendable pod, and the scheduler preempts it for other pods.
+    pub fn is_expendable(&self, pod: &crate::model::Pod) -> bool {
+        pod.spec.priority < self.expendable_priority_cutoff
+    }
+
     pub const NO_PROVIDER: &str =
         "no node provider is enabled; see nodes.clusterApi, nodes.aws and nodes.externalGrpc";
 

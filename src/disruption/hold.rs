@@ -102,6 +102,7 @@ pub enum Hold {
     /// The demand for a node. The group is known once the scaler has answered.
     AwaitsNode(Option<Name>),
     NoNodeCanCome(Name),
+    RoomContested,
     NoPlace {
         node: Name,
         obstacles: Vec<Obstacle>,
@@ -139,7 +140,7 @@ impl Hold {
 
     /// Whether the scaler is to be asked for a node for this pod's replacement.
     pub fn is_demand(&self) -> bool {
-        matches!(self, Self::AwaitsNode(_) | Self::NoNodeCanCome(_))
+        matches!(self, Self::AwaitsNode(_) | Self::NoNodeCanCome(_) | Self::RoomContested)
     }
 
     fn traits(&self) -> (&'static str, Standing) {
@@ -200,7 +201,7 @@ impl Hold {
             Self::RoomBeingFreed => ("RoomBeingFreed", Waiting),
             Self::AwaitsNode(_) => ("AwaitsNode", Waiting),
             Self::NoNodeCanCome(_) => ("NoNodeCanCome", Blocked),
-            Self::NoPlace { .. } => ("NoPlace", Blocked),
+            Self::NoPlace { .. } | Self::RoomContested => ("NoPlace", Blocked),
         }
     }
 }
@@ -335,6 +336,9 @@ impl fmt::Display for Hold {
                     refusal.trim_end_matches('.')
                 )
             }
+            Self::RoomContested => f.write_str(
+                "a node has room for its replacement, but pods that have long been Pending could take that room first",
+            ),
             Self::NoPlace { node, obstacles, unmodelled } => {
                 match unmodelled {
                     None => f.write_str("its replacement would fit no node")?,

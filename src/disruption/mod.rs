@@ -25,8 +25,6 @@ mod memory;
 mod motive;
 mod not_in_place;
 mod pdbs;
-mod places;
-mod promise;
 mod quotas;
 mod refusals;
 pub mod scale_down;
@@ -54,6 +52,7 @@ pub use self::{
 use self::{last::Last, turns::Turns};
 use crate::{
     api::Vpa,
+    capacity::{Arrivals, Projection, Reservations},
     cluster::{Cluster, Kind},
     config::Settings,
     model::{Amounts, Key, Name, Pod, PodUsage, ResizeSupport},
@@ -120,6 +119,7 @@ struct Scene<'a> {
     recorded: in_place::Recorded,
     quota_refusals: OnceCell<BTreeMap<Name, Vec<give_back::QuotaRefusal<'a>>>>,
     give_backs: OnceCell<give_back::GiveBacks>,
+    arrivals: OnceCell<Arrivals<'a>>,
     /// By node, as the pass found it.
     free: RefCell<HashMap<Name, Amounts>>,
 }
@@ -140,8 +140,19 @@ impl<'a> Scene<'a> {
             recorded: Last::default(),
             quota_refusals: OnceCell::new(),
             give_backs: OnceCell::new(),
+            arrivals: OnceCell::new(),
             free: RefCell::default(),
         }
+    }
+
+    fn arrivals(&self) -> &Arrivals<'a> {
+        self.arrivals.get_or_init(|| Arrivals::of(self.cluster, self.settings, &self.at_admission, self.now))
+    }
+
+    fn reservations(&'a self) -> Reservations<'a> {
+        let Self { cluster, settings, at_admission, now, .. } = self;
+        let projection = Projection::new(cluster, settings, at_admission, cluster.nodes().cloned(), *now);
+        Reservations::new(projection, at_admission, self.arrivals(), *now)
     }
 
     /// By namespace.

@@ -1,9 +1,10 @@
 //! Whether the quotas would admit a change, after the pods that have an earlier claim on them.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use super::{Hold, Scene, hold::Shortage};
 use crate::{
+    capacity::ArrivalKind,
     cluster::Cluster,
     model::{Key, Name, OwnerKind, Pod, PodSpec, Quantity, ResizeState, ResourceName, ResourceQuota},
     sizing::quota_charge,
@@ -13,7 +14,6 @@ pub struct Quotas<'a> {
     scene: &'a Scene<'a>,
     /// What will be charged beyond each quota's `used`. A namespace is listed once it has been looked at.
     claims: BTreeMap<Name, BTreeMap<(Key, ResourceName), Quantity>>,
-    unborn: Vec<(&'a Arc<Pod>, Arc<PodSpec>)>,
 }
 
 /// What one change adds to each entry of each quota that must admit it.
@@ -51,8 +51,8 @@ impl<'a> Charges<'a> {
 }
 
 impl<'a> Quotas<'a> {
-    pub fn new(scene: &'a Scene<'a>, unborn: Vec<(&'a Arc<Pod>, Arc<PodSpec>)>) -> Self {
-        Self { scene, claims: BTreeMap::new(), unborn }
+    pub fn new(scene: &'a Scene<'a>) -> Self {
+        Self { scene, claims: BTreeMap::new() }
     }
 
     pub fn check(&mut self, Charges { entries, overlaps }: &Charges) -> Result<(), Hold> {
@@ -95,9 +95,16 @@ impl<'a> Quotas<'a> {
     /// Of replacements, of replicas that are missing, and of resizes that the quota's watch may not show yet.
     fn earlier_claims(&self, namespace: &Name) -> Vec<Charges<'a>> {
         let Scene { cluster, at_admission, .. } = self.scene;
-        let unborn = self.unborn.iter().filter(|(pod, _)| pod.key.namespace == *namespace);
-        let mut claims: Vec<_> =
-            unborn.map(|(pod, spec)| Charges::of_replacement(cluster, pod, spec)).collect();
+        let mut claims = Vec::new();
+        for arrival in self.scene.arrivals().all.iter().filter(|it| it.pod.key.namespace == *namespace) {
+            if let ArrivalKind::Replacement(predecessor) = arrival.kind {
+                claims.push(Charges::of_replacement(
+                    cluster,
+                    predecessor,
+                    &at_admission.admitted_spec(predecessor),
+                ));
+            }
+        }
         for set in cluster
             .workloads_in(namespace)
             .filter(|it| matches!(it.id.kind, OwnerKind::ReplicaSet | OwnerKind::StatefulSet))

@@ -10,12 +10,13 @@ use super::{
     budget::{self, Budget},
     not_in_place::NotInPlace,
     pdbs::Pdbs,
-    places::Places,
     quotas::{Charges, Quotas},
 };
 use crate::{
     api::Vpa,
+    capacity::{NotReserved, Reservations},
     cluster::Upstream,
+    fit::Unmodelled,
     model::{Key, Mishap, Outlook, Owner, Phase, Pod, PodSpec},
 };
 
@@ -33,13 +34,12 @@ pub struct Turns<'a> {
     /// Those that ask for a node, with the answer that they have.
     demanding: BTreeMap<Key, Hold>,
     quotas: Quotas<'a>,
-    places: Places<'a>,
+    reservations: Reservations<'a>,
 }
 
 impl<'a> Turns<'a> {
     pub fn new(scene: &'a Scene<'a>) -> Self {
         let cluster = scene.cluster;
-        let unborn = unborn(scene);
         Self {
             scene,
             upstream: cluster.upstream(scene.settings, scene.now),
@@ -51,8 +51,8 @@ impl<'a> Turns<'a> {
             disrupting: BTreeSet::new(),
             evicting: BTreeSet::new(),
             demanding: BTreeMap::new(),
-            places: Places::new(scene, &unborn),
-            quotas: Quotas::new(scene, unborn),
+            reservations: scene.reservations(),
+            quotas: Quotas::new(scene),
         }
     }
 
@@ -122,9 +122,12 @@ impl<'a> Turns<'a> {
         if self.resizes >= self.scene.facts.resizes {
             return Err(Hold::RateLimit);
         }
-        if !self.places.resize(pod, next, *must_fit)? {
-            return Err(Hold::NotInPlace(NotInPlace::NoRoom(pod.node.clone().unwrap_or_default())));
-        }
+        self.reservations.resize(pod, next, *must_fit).map_err(|cause| match cause {
+            NotReserved::NoNode(_) => {
+                Hold::NotInPlace(NotInPlace::NoRoom(pod.node.clone().unwrap_or_default()))
+            }
+            NotReserved::OthersFirst => Hold::OthersFirst,
+        })?;
         self.quotas.claim(charges);
         self.resizes += 1;
         Ok(())
@@ -153,16 +156,22 @@ impl<'a> Turns<'a> {
         }
         if action.motive == Motive::Stranded {
             let gains_a_chance = || !sizer.has_node_for(pod, &pod.spec) && sizer.has_node_for(pod, &next);
-            if self.places.fits_as_it_is(pod) {
+            if self.reservations.fits_as_it_is(pod) {
                 return Err(Hold::Unscheduled);
             }
-            match self.places.reserve(pod, &next) {
+            match self.reserve(pod, &next) {
                 Err(Hold::NoPlace { .. }) if gains_a_chance() => {}
                 Err(Hold::NoPlace { .. }) => return Err(Hold::Unscheduled),
                 reserved => reserved?,
             }
         } else {
-            self.find_place(vpa, pod, &next, is_replacing, down == 0 || action.is_rescue())?;
+            self.find_place(
+                vpa,
+                pod,
+                &sizer.largest_admitted_spec(pod),
+                is_replacing,
+                down == 0 || action.is_rescue(),
+            )?;
         }
         self.quotas.claim(charges);
         self.evicting.insert(vpa.key.clone());
@@ -191,7 +200,7 @@ impl<'a> Turns<'a> {
         {
             return Err(self.demand(vpa, Hold::AwaitsNode(Some(group.clone()))));
         }
-        let no_place = match self.places.reserve(pod, next) {
+        let no_place = match self.reserve(pod, next) {
             Err(_) if self.demanding.contains_key(&vpa.key) => return Err(self.demanding[&vpa.key].clone()),
             Err(hold @ Hold::NoPlace { .. }) => hold,
             reserved => return reserved,
@@ -201,7 +210,7 @@ impl<'a> Turns<'a> {
             && sizer.tied_node(pod).is_none();
         if is_replacing {
             return Err(Hold::OthersFirst);
-        } else if self.places.is_room_being_freed(pod, next) {
+        } else if self.reservations.is_room_being_freed(pod, next) {
             return Err(Hold::RoomBeingFreed);
         } else if !can_move {
             return Err(no_place);
@@ -209,7 +218,7 @@ impl<'a> Turns<'a> {
         let is_refused = matches!(outlook, Some(Outlook::Refused(_))) || !settings.nodes.has_provider();
         if is_refused
             && settings.nodes.other_autoscaler.enabled
-            && self.places.fits_a_node_of_another_autoscaler(pod, next)
+            && self.reservations.fits_a_node_of_another_autoscaler(pod, next)
         {
             return if may_risk_a_wait { Ok(()) } else { Err(Hold::OthersFirst) };
         }
@@ -226,7 +235,24 @@ impl<'a> Turns<'a> {
             None if self.demanding.len() >= MOST_DEMANDS => Hold::OthersFirst,
             Some(Outlook::Refused(words)) => self.demand(vpa, Hold::NoNodeCanCome(words.clone())),
             Some(Outlook::Coming(group)) => self.demand(vpa, Hold::AwaitsNode(Some(group.clone()))),
+            // The scheduler leaves pods pending that seem to fit, so they remain rivals for the room that there is.
+            Some(Outlook::Fits)
+                if demand.is_some_and(|it| self.scene.now.duration_since(it.since) > LONGEST_RIVALRY) =>
+            {
+                self.demand(vpa, Hold::RoomContested)
+            }
             _ => self.demand(vpa, Hold::AwaitsNode(None)),
+        })
+    }
+
+    fn reserve(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> Result<(), Hold> {
+        self.reservations.reserve(pod, replacement).map_err(|cause| match cause {
+            NotReserved::NoNode(obstacles) => Hold::NoPlace {
+                node: pod.node.clone().unwrap_or_default(),
+                obstacles,
+                unmodelled: Unmodelled::of(&pod.spec.placement, &self.scene.settings.nodes),
+            },
+            NotReserved::OthersFirst => Hold::OthersFirst,
         })
     }
 
@@ -241,27 +267,6 @@ fn is_refused_by_a_quota(scene: &Scene, workload: &Owner) -> bool {
     refusals.any(|refusal| owners().any(|owner| owner == refusal.controller))
 }
 
-/// The terminating pods whose replacements are still to be created, with the specs of those.
-pub(super) fn unborn<'a>(scene: &Scene<'a>) -> Vec<(&'a Arc<Pod>, Arc<PodSpec>)> {
-    let cluster = scene.cluster;
-    let mut vacancies = BTreeMap::new();
-    let is_drained =
-        |pod: &Pod| pod.node.as_ref().is_some_and(|it| cluster.state().removals.under_way.contains_key(it));
-    let leaving = cluster.pods().filter(|pod| {
-        pod.is_about_to_go(scene.now)
-            && if is_drained(pod) { scene.has_to_move(pod) } else { cluster.vpa_for(pod).is_some() }
-    });
-    let unreplaced = leaving.filter(|pod| {
-        let Some(controller) = pod.controller.as_deref() else { return false };
-        let left = vacancies.entry(controller).or_insert_with(|| {
-            let live = cluster.pods_of(controller).iter().filter(|pod| pod.is_live()).count() as i64;
-            cluster.workload(controller).map_or(i64::MAX, |it| i64::from(it.replicas) - live)
-        });
-        *left -= 1;
-        *left >= 0
-    });
-    unreplaced.map(|pod| (pod, scene.at_admission.admitted_spec(pod))).collect()
-}
-
 /// They and their answers must fit the state ConfigMap.
 const MOST_DEMANDS: usize = 200;
+const LONGEST_RIVALRY: jiff::SignedDuration = jiff::SignedDuration::from_mins(10);

@@ -66,6 +66,10 @@ impl Host {
         true
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
     pub fn taken(&self) -> &Amounts {
         &self.taken
     }

@@ -19,7 +19,6 @@ use crate::{
 pub type HostId = usize;
 
 pub struct Layout<'a> {
-    cluster: &'a Cluster,
     hosts: Vec<Host>,
     /// By host, side by side, so that a search passes the full ones quickly.
     vacancies: Vec<Vacancy>,
@@ -33,23 +32,13 @@ pub struct Layout<'a> {
 struct Vacancy([i64; 3]);
 
 impl<'a> Layout<'a> {
-    /// The cluster's nodes, each as `view` shows it or not at all, with the pods that `counts`.
-    pub fn of(
-        cluster: &'a Cluster,
-        view: impl Fn(&Arc<Node>) -> Option<Arc<Node>>,
-        counts: impl Fn(&Pod) -> bool,
-    ) -> Self {
-        Self::of_nodes(cluster, cluster.nodes().filter_map(view), counts)
-    }
-
-    /// A search tries them in this order.
+    /// These nodes, with those of their pods that `counts`. A search tries the nodes in this order.
     pub fn of_nodes(
         cluster: &'a Cluster,
         nodes: impl Iterator<Item = Arc<Node>>,
-        counts: impl Fn(&Pod) -> bool,
+        mut counts: impl FnMut(HostId, &Arc<Pod>) -> bool,
     ) -> Self {
         let mut layout = Self {
-            cluster,
             hosts: Vec::new(),
             vacancies: Vec::new(),
             by_name: HashMap::default(),
@@ -58,7 +47,7 @@ impl<'a> Layout<'a> {
         };
         for node in nodes {
             let id = layout.add_host(Host::new(node.clone(), cluster.drivers_of(&node.name).cloned()));
-            for pod in cluster.pods_on(&node.name).filter(|pod| counts(pod)) {
+            for pod in cluster.pods_on(&node.name).filter(|pod| counts(id, pod)) {
                 layout.seat(id, &Guest::new(cluster, pod.clone()));
             }
         }
@@ -72,7 +61,7 @@ impl<'a> Layout<'a> {
     }
 
     pub fn whole(cluster: &'a Cluster) -> Self {
-        Self::of(cluster, |node| Some(node.clone()), |_| true)
+        Self::of_nodes(cluster, cluster.nodes().cloned(), |_, _| true)
     }
 
     /// Gives a node that is still starting the CSI drivers that it will have.
@@ -105,21 +94,33 @@ impl<'a> Layout<'a> {
         self.seat(id, guest);
     }
 
-    /// Takes a pod off its host, and returns it to be placed again.
-    pub fn lift(&mut self, id: HostId, pod: &Arc<Pod>) -> Guest {
-        let (guest, host) = (Guest::new(self.cluster, pod.clone()), &mut self.hosts[id]);
-        if host.remove(&guest) {
-            self.tallies.count((id, &host.node), pod, -1);
-            self.storage.forget_use(&guest);
-            self.vacancies[id] = Vacancy::of(host);
-        }
-        guest
+    /// Undoes the last [`Self::add_host`].
+    pub fn remove_last_host(&mut self) {
+        let Some(host) = self.hosts.pop() else { return };
+        host.pods.iter().for_each(|pod| self.tallies.count((self.hosts.len(), &host.node), pod, -1));
+        self.tallies.remove_last_host(&host.node);
+        self.by_name.remove(&host.node.name);
+        self.vacancies.pop();
     }
 
-    /// No search finds a closed host. It still has its pods, and its place in their topologies.
-    pub fn set_closed(&mut self, id: HostId, is_closed: bool) {
-        self.hosts[id].is_closed = is_closed;
+    /// Takes a pod off a host. Returns whether the pod was there.
+    pub fn remove(&mut self, id: HostId, guest: &Guest) -> bool {
+        let host = &mut self.hosts[id];
+        let was_there = host.remove(guest);
+        if was_there {
+            self.tallies.count((id, &host.node), &guest.pod, -1);
+            self.storage.release(guest);
+            self.vacancies[id] = Vacancy::of(host);
+        }
+        was_there
+    }
+
+    /// No search finds a closed host, which keeps its pods and its place in their topologies. Returns whether the
+    /// host was closed before.
+    pub fn set_closed(&mut self, id: HostId, is_closed: bool) -> bool {
+        let was_closed = std::mem::replace(&mut self.hosts[id].is_closed, is_closed);
         self.vacancies[id] = Vacancy::of(&self.hosts[id]);
+        was_closed
     }
 
     pub fn judge<'b>(&'b mut self, guest: &'b Guest) -> Judge<'b> {
@@ -184,6 +185,15 @@ pub struct Search {
 }
 
 impl Judge<'_> {
+    pub fn host(&self, id: HostId) -> &Host {
+        &self.hosts[id]
+    }
+
+    /// Whether a search could find this host.
+    pub fn fits(&self, id: HostId) -> bool {
+        self.hosts[id].node.ready && !self.hosts[id].is_closed && self.obstacles(id).is_empty()
+    }
+
     /// Every obstacle on a host of the layout.
     pub fn obstacles(&self, id: HostId) -> Vec<Obstacle> {
         self.obstacles_at(Site { host: &self.hosts[id], is_new: false })

@@ -44,10 +44,7 @@ impl Guest {
 
     /// A new pod like `pod`, with another spec.
     pub fn like(cluster: &Cluster, pod: &Pod, spec: Arc<PodSpec>) -> Self {
-        Self::new(
-            cluster,
-            Arc::new(Pod { spec, resizing_demand: None, resize: None, deleted: None, ..pod.clone() }),
-        )
+        Self::new(cluster, Arc::new(pod.recreated_with(spec)))
     }
 
     /// Takes room, and plays no other part.

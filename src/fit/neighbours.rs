@@ -131,7 +131,7 @@ impl<'a> Neighbours<'a> {
                 };
                 let (scope, count) = (self.tallies.scope(scope), self.count(tally, domain, site));
                 let is_new_domain = site.is_new
-                    && !scope.domains.contains(domain)
+                    && !scope.domains.contains_key(domain)
                     && scope.domain_of(&site.host.node).is_some();
                 let domains = scope.domains.len() + usize::from(is_new_domain);
                 let least = match self.tallies.get(tally).least(scope.domains.len()) {
@@ -168,7 +168,7 @@ impl<'a> Neighbours<'a> {
         let spreads = self.pod.spec.placement.spreads.iter().zip(&self.rules.spreads);
         let is_new = |scope| {
             let scope = self.tallies.scope(scope);
-            scope.domain_of(&site.host.node).is_some_and(|domain| !scope.domains.contains(domain))
+            scope.domain_of(&site.host.node).is_some_and(|domain| !scope.domains.contains_key(domain))
         };
         spreads
             .filter(|(_, (_, scope, _))| is_new(*scope))

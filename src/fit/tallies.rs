@@ -70,7 +70,8 @@ pub struct Eligibility {
 pub struct Scope {
     eligibility: Eligibility,
     includes: Vec<bool>,
-    pub domains: foldhash::HashSet<Name>,
+    /// With how many nodes each domain has.
+    pub domains: HashMap<Name, u32>,
 }
 
 /// Tallies by a label that each of their matches must have.
@@ -124,6 +125,10 @@ impl<'a> Tallies<'a> {
 
     pub fn add_host(&mut self, node: &Node) {
         self.scopes.iter_mut().for_each(|scope| scope.add(node));
+    }
+
+    pub fn remove_last_host(&mut self, node: &Node) {
+        self.scopes.iter_mut().for_each(|scope| scope.remove_last(node));
     }
 
     pub fn count(&mut self, (host, node): (HostId, &Node), pod: &Arc<Pod>, change: i32) {
@@ -267,7 +272,16 @@ impl Scope {
     fn add(&mut self, node: &Node) {
         let domain = self.domain_of(node);
         self.includes.push(domain.is_some());
-        self.domains.extend(domain.cloned());
+        domain.into_iter().for_each(|domain| *self.domains.entry(domain.clone()).or_default() += 1);
+    }
+
+    fn remove_last(&mut self, node: &Node) {
+        self.includes.pop();
+        if let Some(domain) = self.domain_of(node)
+            && let Some(nodes @ 2..) = self.domains.remove(domain)
+        {
+            self.domains.insert(domain.clone(), nodes - 1);
+        }
     }
 }
 

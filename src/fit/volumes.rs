@@ -21,12 +21,19 @@ pub struct Storage<'a> {
     cluster: &'a Cluster,
     /// The pod that uses each `ReadWriteOncePod` claim.
     users: HashMap<Key, Vec<Name>>,
-    /// The volumes and nodes that placed pods' delayed claims have been given.
+    /// The volumes that placed pods' delayed claims have been given, and by claim how each was settled.
     promised_volumes: HashSet<Name>,
-    promised_nodes: HashMap<Key, Name>,
+    bindings: HashMap<Key, Binding>,
     /// By class, the smallest first.
     unbound: OnceCell<HashMap<&'a Name, Vec<&'a PersistentVolume>>>,
     capacities: OnceCell<HashMap<&'a Name, Vec<&'a StorageCapacity>>>,
+}
+
+struct Binding {
+    /// The pod whose placement settled the claim.
+    pod: Name,
+    node: Name,
+    volume: Option<Name>,
 }
 
 impl<'a> Storage<'a> {
@@ -35,7 +42,7 @@ impl<'a> Storage<'a> {
             cluster,
             users: HashMap::default(),
             promised_volumes: HashSet::default(),
-            promised_nodes: HashMap::default(),
+            bindings: HashMap::default(),
             unbound: OnceCell::new(),
             capacities: OnceCell::new(),
         }
@@ -47,18 +54,29 @@ impl<'a> Storage<'a> {
         }
     }
 
-    pub fn forget_use(&mut self, guest: &Guest) {
+    /// Undoes [`Self::note_use`] and [`Self::bind`].
+    pub fn release(&mut self, guest: &Guest) {
+        let pod = &guest.pod.key.name;
         for claim in &guest.needs.exclusive {
-            self.users.entry(claim.clone()).or_default().retain(|pod| *pod != guest.pod.key.name);
+            self.users.entry(claim.clone()).or_default().retain(|user| user != pod);
+        }
+        for (claim, _) in &guest.needs.delayed {
+            if self.bindings.get(&claim.key).is_some_and(|binding| binding.pod == *pod)
+                && let Some(Binding { volume: Some(volume), .. }) = self.bindings.remove(&claim.key)
+            {
+                self.promised_volumes.remove(&volume);
+            }
         }
     }
 
     /// Settles the guest's delayed claims as the scheduler would on this host.
     pub fn bind(&mut self, guest: &Guest, host: &Host) {
         for (claim, _) in &guest.needs.delayed {
-            if self.promised_nodes.insert(claim.key.clone(), host.node.name.clone()).is_none() {
-                self.promised_volumes
-                    .extend(self.matching_volume(claim, &host.node, &[]).map(|it| it.key.name.clone()));
+            if !self.bindings.contains_key(&claim.key) {
+                let volume = self.matching_volume(claim, &host.node, &[]).map(|it| it.key.name.clone());
+                self.promised_volumes.extend(volume.clone());
+                let (pod, node) = (guest.pod.key.name.clone(), host.node.name.clone());
+                self.bindings.insert(claim.key.clone(), Binding { pod, node, volume });
             }
         }
     }
@@ -80,7 +98,8 @@ impl<'a> Storage<'a> {
             guest.needs.bound.iter().flat_map(|bound| out_of_reach(bound, host)).collect();
         let mut chosen = Vec::new();
         for (claim, class) in &guest.needs.delayed {
-            let selected = claim.selected_node.as_ref().or(self.promised_nodes.get(&claim.key));
+            let selected =
+                claim.selected_node.as_ref().or(self.bindings.get(&claim.key).map(|binding| &binding.node));
             let volume = self.matching_volume(claim, &host.node, &chosen).filter(|_| selected.is_none());
             match (selected, volume) {
                 (Some(node), _) if *node != host.node.name => obstacles.push(Obstacle::Claim {

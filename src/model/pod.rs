@@ -161,6 +161,11 @@ impl Pod {
         self.node.as_ref().or(self.nominated_node.as_ref()).filter(|_| !self.is_finished())
     }
 
+    /// The pod that its controller would create in its place, with this spec.
+    pub fn recreated_with(&self, spec: Arc<PodSpec>) -> Self {
+        Self { spec, resizing_demand: None, resize: None, deleted: None, unschedulable: None, ..self.clone() }
+    }
+
     /// Drops this pod's copy of whatever `other` holds too.
     pub fn share_with(&mut self, other: &Self) {
         share(&mut self.key.namespace, &other.key.namespace);

@@ -1,6 +1,6 @@
 //! Which pending pods a node could help, gathered into classes of pods that are alike.
 
-use std::sync::Arc;
+use std::{rc::Rc, sync::Arc};
 
 use foldhash::HashMap;
 use jiff::{SignedDuration, Timestamp};
@@ -15,7 +15,7 @@ use crate::{
 
 /// Pods that every filter treats the same.
 pub struct Class<'a> {
-    pub guest: Guest,
+    pub guest: Rc<Guest>,
     /// The oldest first, so that the same ones are served from pass to pass.
     pub pods: Vec<&'a Arc<Pod>>,
     /// How many of them have a place.
@@ -61,7 +61,7 @@ pub fn classes<'a>(
             name,
         );
         let at = *by_traits.entry(traits).or_insert_with(|| {
-            let guest = Guest::new(cluster, pod.clone());
+            let guest = Guest::new(cluster, pod.clone()).into();
             classes.push(Class {
                 guest,
                 pods: Vec::new(),
@@ -92,7 +92,7 @@ fn answer_without_packing(
         return Some(Answer::Nominated(node));
     } else if pod.is_per_node() {
         Refusal::DaemonSetPod
-    } else if pod.spec.priority < cutoff {
+    } else if settings.is_expendable(pod) {
         Refusal::Expendable { priority: pod.spec.priority, cutoff }
     } else if let Some(rule) = Unmodelled::of(placement, settings) {
         Refusal::Unmodelled(rule)

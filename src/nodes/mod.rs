@@ -42,10 +42,10 @@ pub use self::{
     verdict::Verdict,
 };
 use crate::{
+    capacity::{Projection, daemon_pods},
     cluster::{Cluster, StandBy},
     config::{NodeSettings, Settings},
-    fit::{Guest, Layout},
-    model::{BrokenGroup, GroupRecord, Key, Name, NodeGroups, OwnerKind, Pod, PodSpec, State, Workload},
+    model::{BrokenGroup, GroupRecord, Key, Name, NodeGroups, OwnerKind, Pod, Stage, State},
     sizing::Sizer,
 };
 
@@ -85,6 +85,14 @@ pub struct Withdrawal {
     pub instances: Vec<Name>,
 }
 
+#[derive(Clone, Copy)]
+struct Inputs<'a, 'b> {
+    cluster: &'a Cluster,
+    settings: &'a Settings,
+    sizer: &'b Sizer<'b>,
+    now: Timestamp,
+}
+
 pub fn plan(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Timestamp) -> Plan {
     plan_and_survey(cluster, settings, groups, None, now)
 }
@@ -108,8 +116,9 @@ fn plan_and_survey(
     now: Timestamp,
 ) -> Plan {
     let stand_by = cluster.node_stand_by(settings, now);
-    let (sizer, settings) = (Sizer::new(cluster, settings), &settings.nodes);
-    let daemons = daemon_pods(cluster, &sizer);
+    let inputs = Inputs { cluster, settings, sizer: &Sizer::new(cluster, settings), now };
+    let (sizer, settings) = (inputs.sizer, &settings.nodes);
+    let daemons = daemon_pods(cluster, sizer);
     let mut supplies: Vec<_> =
         groups.usable.iter().map(|group| Supply::new(cluster, settings, group, &daemons, now)).collect();
     let health = Health::of_cluster(cluster, settings, &supplies, now);
@@ -135,8 +144,7 @@ fn plan_and_survey(
     };
     let classes = demand::classes(cluster, settings, now, &mut plan);
     let expanders = Expanders::new(cluster, settings, &supplies, &mut plan.notices);
-    let places =
-        place((cluster, settings, &sizer, now), classes, (&mut supplies, &mut totals), &expanders, &mut plan);
+    let places = place(inputs, classes, &mut supplies, &mut totals, &expanders, &mut plan);
 
     for supply in &mut supplies {
         let group = supply.group;
@@ -184,9 +192,10 @@ fn plan_and_survey(
 /// Answers the pods that need no new node or get none. Returns the others, each with the supply
 /// that has its node and whether this plan orders that.
 fn place<'a>(
-    (cluster, settings, sizer, now): (&'a Cluster, &NodeSettings, &Sizer, Timestamp),
+    Inputs { cluster, settings, sizer, now }: Inputs<'a, '_>,
     classes: Vec<Class<'a>>,
-    (supplies, totals): (&mut [Supply<'a>], &mut Totals),
+    supplies: &mut [Supply<'a>],
+    totals: &mut Totals,
     expanders: &Expanders,
     plan: &mut Plan,
 ) -> Vec<(&'a Arc<Pod>, usize, bool)> {
@@ -198,44 +207,49 @@ fn place<'a>(
         .enumerate()
         .flat_map(|(at, it)| it.roster.starting.iter().map(move |it| (it.node.name.clone(), at)))
         .collect();
-    // The scheduler clears expendable pods away, unless the pod that needs their room may not preempt.
-    let all_preempt = classes.iter().all(|class| !class.guest.pod.spec.placement.never_preempts);
+    // An idle node that is still starting enters the projection only when a pod needs it, as an order does.
+    let nodes = cluster.nodes().filter_map(|node| match starting.get(&node.name) {
+        None => Some(node.clone()),
+        Some(_) if supply::is_idle(cluster, node) => None,
+        Some(at) => Some(Arc::new(supplies[*at].once_started(node, &settings.nodes))),
+    });
+    let mut projection = Projection::new(cluster, settings, sizer, nodes, now);
+    // Undoing a drain is quicker than adding a node.
+    for host in 0..projection.hosts().len() {
+        let removal = cluster.state().removals.under_way.get(&projection.hosts()[host].node.name);
+        projection.set_closed(host, removal.is_some_and(|removal| removal.stage >= Stage::Asked));
+    }
     // No node is added for the room that a pending pod's predecessor is about to leave.
     let waiting: BTreeSet<_> =
-        classes.iter().flat_map(|it| &it.pods).filter_map(|it| it.controller.as_ref()).collect();
-    let is_predecessor =
-        |pod: &Pod| pod.is_about_to_go(now) && pod.controller.as_ref().is_some_and(|it| waiting.contains(it));
-    let mut layout = Layout::of(
-        cluster,
-        |node| match starting.get(&node.name) {
-            // A drain is undone sooner than a node is bought.
-            None if cluster.state().removals.can_take_back(node) => Some(Arc::new(node.unmarked())),
-            None => Some(node.clone()),
-            Some(at) => (!supply::is_idle(cluster, node))
-                .then(|| Arc::new(supplies[*at].once_started(node, settings))),
-        },
-        |pod| {
-            !(is_predecessor(pod) || all_preempt && pod.spec.priority < settings.expendable_priority_cutoff)
-        },
-    );
+        classes.iter().flat_map(|it| &it.pods).filter_map(|it| it.controller.as_deref()).collect();
+    let is_predecessor = |pod: &Pod| {
+        pod.is_about_to_go(now) && pod.controller.as_deref().is_some_and(|it| waiting.contains(it))
+    };
+    let siblings = waiting.iter().flat_map(|controller| cluster.pods_of(controller));
+    siblings.filter(|pod| is_predecessor(pod)).for_each(|pod| projection.remove(pod));
     for (node, at) in &starting {
         if let Some(drivers) = supplies[*at].template.as_ref().and_then(|it| it.drivers.as_ref()) {
-            layout.expect_drivers(node, drivers);
+            projection.expect_drivers(node, drivers);
         }
     }
     let origin =
         |host: &crate::fit::Host| starting.get(&host.node.name).map(|at| (*at, Origin::Unregistered));
-    let mut origins = layout.hosts().iter().map(origin).collect();
+    let mut origins = projection.hosts().iter().map(origin).collect();
     if let Some((pod, verdicts)) = &mut plan.survey
         && let Some(class) = classes.iter().find(|class| class.pods.iter().any(|it| it.key == *pod))
     {
         let limits: Vec<_> = supplies.iter().map(|supply| supply.limits(totals)).collect();
-        *verdicts = verdict::survey(&layout.judge(&class.guest), supplies, &limits);
+        *verdicts = verdict::survey(&projection.judge(&class.guest), supplies, &limits);
     }
-    let mut packer =
-        Packer { layout: &mut layout, supplies, totals, origins: &mut origins, spoilers: Default::default() };
+    let mut packer = Packer {
+        projection: &mut projection,
+        supplies,
+        totals,
+        origins: &mut origins,
+        spoilers: Default::default(),
+    };
     let cohorts = packer.pack(classes, expanders);
-    let Packer { layout, supplies, totals, origins, .. } = &mut packer;
+    let Packer { projection, supplies, totals, origins, .. } = &mut packer;
 
     let limits: Vec<_> = supplies.iter().map(|supply| supply.limits(totals)).collect();
     let is_growing = origins.iter().any(Option::is_some);
@@ -245,7 +259,7 @@ fn place<'a>(
         let follows_others =
             is_growing && !(placement.pod_affinity.is_empty() && placement.spreads.is_empty());
         for (pod, host) in class.pods.iter().zip(hosts) {
-            let node = layout.hosts()[*host].node.name.clone();
+            let node = projection.hosts()[*host].node.name.clone();
             let answer = match (origins[*host], cluster.pods_on(&node).find(|it| is_predecessor(it))) {
                 (Some((supply, origin)), _) => {
                     places.push((*pod, supply, origin == Origin::ToOrder));
@@ -258,7 +272,7 @@ fn place<'a>(
             plan.answers.push(((*pod).clone(), Arc::new(answer)));
         }
         if class.waiting() > 0 {
-            let judge = layout.judge(&class.guest);
+            let judge = projection.judge(&class.guest);
             if let Some((pod, verdicts)) = &mut plan.survey
                 && class.pods[class.placed..].iter().any(|it| it.key == *pod)
             {
@@ -272,22 +286,6 @@ fn place<'a>(
     }
     plan.state.replies = packer.answer_demands(cluster, sizer, expanders, plan);
     places
-}
-
-/// The next pod of each DaemonSet.
-pub fn daemon_pods(cluster: &Cluster, sizer: &Sizer) -> Vec<Guest> {
-    cluster.workloads(OwnerKind::DaemonSet).map(|daemon_set| next_pod(cluster, sizer, daemon_set)).collect()
-}
-
-/// A DaemonSet's next pod, at the size that admission will give it. A running one shows what
-/// admission adds to the template, such as a sidecar or a runtime's overhead.
-fn next_pod(cluster: &Cluster, sizer: &Sizer, daemon_set: &Workload) -> Guest {
-    let template = &daemon_set.template;
-    let running =
-        cluster.example_pod(&daemon_set.id).filter(|_| !daemon_set.has_outdated_pods).unwrap_or(template);
-    let spec = PodSpec { placement: template.spec.placement.clone(), ..PodSpec::clone(&running.spec) };
-    let pod = Pod { spec: Arc::new(spec), annotations: running.annotations.clone(), ..template.clone() };
-    Guest::like(cluster, &pod, sizer.admitted_spec(&pod))
 }
 
 fn totals(cluster: &Cluster, settings: &NodeSettings, supplies: &[Supply], health: &Health) -> Totals {

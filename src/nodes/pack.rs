@@ -12,12 +12,13 @@ use super::{
     supply::{Origin, Supply},
 };
 use crate::{
-    fit::{HostId, Judge, Layout},
+    capacity::Projection,
+    fit::{HostId, Judge},
     model::{Node, ResourceName},
 };
 
 pub struct Packer<'a, 'b> {
-    pub layout: &'b mut Layout<'a>,
+    pub projection: &'b mut Projection<'a>,
     pub supplies: &'b mut [Supply<'a>],
     pub totals: &'b mut Totals,
     /// By host, where it comes from, unless it is a node that can take pods now.
@@ -58,7 +59,7 @@ impl<'a> Packer<'a, '_> {
         let mut keyed: Vec<_> = classes
             .into_iter()
             .map(|class| {
-                let judge = self.layout.judge(&class.guest);
+                let judge = self.projection.judge(&class.guest);
                 let suits = |at: &usize| self.supplies[*at].samples().any(|host| judge.suits_new(host));
                 let candidates: Vec<_> = (0..self.supplies.len()).filter(suits).collect();
                 for (at, host) in
@@ -115,7 +116,7 @@ impl<'a> Packer<'a, '_> {
         for at in 0..classes.len() {
             while classes[at].waiting() > 0 {
                 let mut search = std::mem::take(&mut classes[at].search);
-                let judge = self.layout.judge(&classes[at].guest);
+                let judge = self.projection.judge(&classes[at].guest);
                 let found = judge.first_fit(&mut search).ok_or_else(|| {
                     let ranks = ranks.get_or_insert_with(|| {
                         expanders.rank(&classes[at..], candidates, (self.supplies, self.totals), served)
@@ -139,10 +140,10 @@ impl<'a> Packer<'a, '_> {
                         {
                             ranks = None;
                         }
-                        self.layout.add_host(host)
+                        self.projection.add_node(host)
                     }
                 };
-                self.layout.place(host, &classes[at].guest);
+                self.projection.place(host, &classes[at].guest);
                 self.origins[host].inspect(|(supply, _)| served[*supply] += 1);
                 places[at].push(host);
                 classes[at].placed += 1;

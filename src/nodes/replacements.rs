@@ -24,17 +24,13 @@ impl<'a> Packer<'a, '_> {
         for (vpa, demand) in cluster.updates().demands() {
             let key = Key::new(vpa.namespace.clone(), demand.pod.clone());
             let Some(pod) = cluster.pod(&key).filter(|pod| pod.is_live()) else { continue };
-            // The pod will not stand in its replacement's way by any rule, but its room is not on offer.
-            if let Some(host) = pod.node.as_ref().and_then(|node| self.layout.find(node)) {
-                let resident = self.layout.lift(host, pod);
-                self.layout.place(host, &Guest::ballast(cluster, resident.demand));
-            }
+            self.projection.leave_only_the_room_of(pod);
             let ordered = cluster.state().reply(vpa, demand).and_then(|reply| reply.ordered.clone());
             let ordered = ordered.filter(|(group, at)| {
                 let supply = self.supplies.iter().find(|supply| supply.group.id == *group);
                 supply.is_none_or(|it| it.record.backoff.as_ref().is_none_or(|backoff| backoff.failed < *at))
             });
-            let guest = Guest::like(cluster, pod, sizer.admitted_spec(pod));
+            let guest = Guest::like(cluster, pod, sizer.largest_admitted_spec(pod)).into();
             let may_order = ordered.is_none();
             classes.push(Class { guest, pods: vec![pod], placed: 0, search: Search::default(), may_order });
             asked.insert(&pod.key, (vpa, Reply { since: demand.since, outlook: Outlook::Fits, ordered }));
@@ -52,7 +48,7 @@ impl<'a> Packer<'a, '_> {
                 (Some(Some((supply, _))), _) => Outlook::Coming(self.supplies[supply].group.id.clone()),
                 (None, Some((group, _))) => Outlook::RoomTaken(group.clone()),
                 (None, None) => {
-                    let judge = self.layout.judge(&class.guest);
+                    let judge = self.projection.judge(&class.guest);
                     let words = verdict::refusal(&judge, &class.guest.pod, self.supplies, &limits, broken)
                         .to_string();
                     Outlook::Refused(Name::from(&words[..words.floor_char_boundary(LONGEST_REFUSAL)]))

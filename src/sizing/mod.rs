@@ -31,6 +31,7 @@ use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
 pub use cap::{Cap, Source};
 pub use change::{Change, changes, originals};
 pub use ledger::Ledgers;
+use quota::QuotaRoom;
 pub use quota::{Meter, quota_charge};
 pub use untouched::Untouched;
 
@@ -151,8 +152,24 @@ impl<'a> Sizer<'a> {
         sized.map_or_else(|| Arc::new(self.written(pod)), |sized| sized.spec)
     }
 
+    /// The spec for which a pod's replacement needs a node. That is more than [`Self::admitted_spec`] while other
+    /// pods hold part of the pod's share of a quota, since they may free it before the replacement is created.
+    pub fn largest_admitted_spec(&self, pod: &Pod) -> Arc<PodSpec> {
+        let has_quota = self.cluster.quotas_in(&pod.key.namespace).next().is_some();
+        let vpa = has_quota
+            .then(|| self.cluster.vpa_for(pod))
+            .flatten()
+            .filter(|_| self.cluster.webhook_skips(pod).is_none());
+        let sized = vpa.and_then(|vpa| self.size_within(QuotaRoom::WholeShare, vpa, pod).ok());
+        sized.map_or_else(|| self.admitted_spec(pod), |sized| sized.spec)
+    }
+
     /// As [`Self::size`], under a VPA whose status the cache may not hold yet.
     pub fn size_under(&self, vpa: &Vpa, pod: &Pod) -> Result<Sized, Untouched> {
+        self.size_within(QuotaRoom::FreeNow, vpa, pod)
+    }
+
+    fn size_within(&self, quota_room: QuotaRoom, vpa: &Vpa, pod: &Pod) -> Result<Sized, Untouched> {
         self.check_preconditions(vpa, pod)?;
         let written = self.written(pod);
         let mut cases = self.cases(vpa, pod, &written);
@@ -172,7 +189,7 @@ impl<'a> Sizer<'a> {
 
         // Quotas and nodes limit growth only, so it takes a first size to see whether they matter.
         let (wanted, _) = solve(&written, &cases);
-        let allowances = self.allowances(pod, &written, &wanted);
+        let allowances = self.allowances(quota_room, pod, &written, &wanted);
         for (meter, allowance) in &allowances {
             cases[meter.resource].bound_whole_pod(&written, meter.field, meter.resource, allowance);
         }
@@ -328,7 +345,13 @@ impl<'a> Sizer<'a> {
     }
 
     /// Empty if the pod would be charged no more than as written.
-    fn allowances(&self, pod: &Pod, written: &PodSpec, wanted: &PodSpec) -> Vec<(Meter<'a>, Bound)> {
+    fn allowances(
+        &self,
+        quota_room: QuotaRoom,
+        pod: &Pod,
+        written: &PodSpec,
+        wanted: &PodSpec,
+    ) -> Vec<(Meter<'a>, Bound)> {
         let namespace = &pod.key.namespace;
         let quotas = self.cluster.quotas_in(namespace).filter(|quota| quota.covers(wanted));
         let meters: Vec<_> = quotas.flat_map(|quota| Meter::all(quota)).collect();
@@ -345,7 +368,7 @@ impl<'a> Sizer<'a> {
         };
         meters
             .into_iter()
-            .map(|meter| (meter, meter.allowance(ledgers.account(self, &meter), &applicant)))
+            .map(|meter| (meter, meter.allowance(quota_room, ledgers.account(self, &meter), &applicant)))
             .collect()
     }
 }

@@ -17,6 +17,13 @@ pub struct Meter<'a> {
     pub hard: Quantity,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum QuotaRoom {
+    /// A pod gets as much of its share as other pods leave free.
+    FreeNow,
+    WholeShare,
+}
+
 impl<'a> Meter<'a> {
     pub fn all(quota: &'a ResourceQuota) -> impl Iterator<Item = Self> {
         quota.hard.iter().filter_map(move |(entry, hard)| {
@@ -38,11 +45,17 @@ impl<'a> Meter<'a> {
 
     /// The most that the applicant may be charged. A quota limits growth only: a pod that it
     /// refuses as written must wait for room, not be starved to get in.
-    pub(super) fn allowance(&self, account: &mut Account, applicant: &Applicant) -> Bound {
+    pub(super) fn allowance(&self, room: QuotaRoom, account: &mut Account, applicant: &Applicant) -> Bound {
         let (name, entry, hard) = (self.quota.key.name.clone(), self.entry.clone(), self.hard);
         let used = self.quota.used.get(entry.clone()).unwrap_or_default();
         let Share { each, pods, spare, held, owed } = account.share(self, applicant);
         let (written, most) = (self.charge(&applicant.shape.written), hard.millis_down());
+        if room == QuotaRoom::WholeShare {
+            return Bound {
+                millis: each.max(written),
+                source: Source::QuotaShare { name, entry, hard, pods, spare },
+            };
+        }
 
         // A ReplicaSet creates a replacement while the old pod is still charged, unless the quota
         // refuses it until that pod is gone. Other controllers wait for that anyway.

@@ -47,7 +47,8 @@ impl Scene<'_> {
             NoEvictionMark::on(pod, self.now)
                 .is_some_and(|mark| !(pod.is_per_node() && mark.key == SAFE_TO_EVICT))
         };
-        let is_expendable = self.is_expendable(pod) && self.settings.namespaces.covers(&pod.key.namespace);
+        let is_expendable =
+            self.settings.nodes.is_expendable(pod) && self.settings.namespaces.covers(&pod.key.namespace);
         let ends_with_its_node = (pod.is_per_node() || is_expendable) && !is_marked();
         !(ends_with_its_node || is_stuck || pod.node.is_none())
     }

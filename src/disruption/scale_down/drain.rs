@@ -6,9 +6,10 @@ use jiff::Timestamp;
 
 use super::{anchor::Anchor, fate::about_pod, moves::Moves};
 use crate::{
+    capacity::{NotReserved, Reservations},
     cluster::Cluster,
     config::Settings,
-    disruption::{Facts, Hold, Memory, Scene, places::Places, turns},
+    disruption::{Facts, Hold, Memory, Scene},
     model::{DrainWait, Mark, Name, Node, Pod, ResourceName},
 };
 
@@ -23,7 +24,7 @@ struct Drainer<'a> {
     scene: &'a Scene<'a>,
     memory: &'a Memory,
     moves: Moves<'a>,
-    places: Places<'a>,
+    reservations: Reservations<'a>,
     under_way: u32,
     evictions: Vec<Arc<Pod>>,
 }
@@ -47,10 +48,9 @@ pub fn drain(
     {
         return Drains::default();
     }
-    let unborn = turns::unborn(&scene);
     let mut drainer = Drainer {
-        places: Places::new(&scene, &unborn),
-        moves: Moves::new(&scene, unborn),
+        reservations: scene.reservations(),
+        moves: Moves::new(&scene),
         under_way: cluster.updates().under_way(),
         evictions: Vec::new(),
         scene: &scene,
@@ -102,15 +102,16 @@ impl<'a> Drainer<'a> {
         }
         let replacement = at_admission.admitted_spec(pod);
         if pod.controller.is_some() {
-            self.places.reserve(pod, &replacement).map_err(|hold| match hold {
-                Hold::NoPlace { .. } if !self.evictions.is_empty() || self.under_way > 0 => {
+            let replacement = at_admission.largest_admitted_spec(pod);
+            self.reservations.reserve(pod, &replacement).map_err(|hold| match hold {
+                NotReserved::NoNode(_) if !self.evictions.is_empty() || self.under_way > 0 => {
                     Hold::OthersFirst.into()
                 }
-                Hold::NoPlace { .. } if self.places.is_room_being_freed(pod, &replacement) => {
+                NotReserved::NoNode(_) if self.reservations.is_room_being_freed(pod, &replacement) => {
                     Hold::RoomBeingFreed.into()
                 }
-                Hold::NoPlace { .. } => Anchor::NoPlace,
-                other => Anchor::from(other),
+                NotReserved::NoNode(_) => Anchor::NoPlace,
+                NotReserved::OthersFirst => Hold::OthersFirst.into(),
             })?;
         }
         self.moves.spend(pod, &replacement);

@@ -10,8 +10,8 @@ use crate::{
     disruption::action::percent,
     fit::Obstacle,
     model::{
-        DrainWait, Key, Name, PerResource, Quantity, RemovalCause, RemovalFailure, Resource, ResourceName,
-        counted, joined, rough_duration,
+        DrainWait, Key, Name, Owner, PerResource, Quantity, RemovalCause, RemovalFailure, Resource,
+        ResourceName, counted, joined, rough_duration,
     },
 };
 
@@ -52,17 +52,18 @@ pub enum Need {
         demand: PerResource<i64>,
         nearest: Option<(Name, Vec<Obstacle>)>,
     },
-    KeptFor(Key, Claim),
+    KeptFor(Claim),
     Unreviewed,
 }
 
-/// Why a pod will need room on another node than its own.
+/// A pod that needs room on a node where it does not run yet.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Claim {
-    Pending,
-    Replacement,
-    Growth,
-    MoveFrom(Name),
+    Pending(Key),
+    Replacement(Key),
+    MissingReplica(Owner),
+    Growth(Key),
+    Move { pod: Key, from: Name },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -202,13 +203,16 @@ impl fmt::Display for Need {
                     joined(obstacles.iter().map(|it| it.describe("other pods")), "; ")
                 )
             }
-            Self::KeptFor(pod, claim) => match claim {
-                Claim::Pending => write!(f, "its room is needed by the pending pod {pod}"),
-                Claim::Replacement => write!(f, "its room is needed by the replacement of pod {pod}"),
-                Claim::Growth => {
+            Self::KeptFor(claim) => match claim {
+                Claim::Pending(pod) => write!(f, "its room is needed by the pending pod {pod}"),
+                Claim::MissingReplica(owner) => {
+                    write!(f, "its room is needed by a pod that {owner} has yet to create")
+                }
+                Claim::Replacement(pod) => write!(f, "its room is needed by the replacement of pod {pod}"),
+                Claim::Growth(pod) => {
                     write!(f, "its room is needed by pod {pod}, which is to outgrow its own node")
                 }
-                Claim::MoveFrom(node) => {
+                Claim::Move { pod, from: node } => {
                     write!(f, "its room is needed by pod {pod}, so that node {node} can go")
                 }
             },

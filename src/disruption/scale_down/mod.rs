@@ -30,7 +30,7 @@ pub use self::{
     drain::{Drains, drain},
     fate::{Delay, Fate, Need, Step},
 };
-use super::{Facts, Scene, turns};
+use super::{Facts, Scene};
 use crate::{
     cluster::Cluster,
     config::Settings,
@@ -181,7 +181,7 @@ impl<'a> Reviewer<'a> {
     }
 
     fn find_unneeded(&mut self, candidates: Vec<Candidate<'a>>) {
-        let (scene, unborn) = (self.scene, turns::unborn(self.scene));
+        let scene = self.scene;
         let is_leaving = |node: &&Arc<Node>| {
             self.review.removals.under_way.contains_key(&node.name) || self.is_leaving_otherwise(node)
         };
@@ -189,7 +189,7 @@ impl<'a> Reviewer<'a> {
         let (leaving, mut open): (Vec<_>, Vec<_>) = decided.partition(is_leaving);
         // Pods go to the nodes that stay anyway, and then to the candidates that would go last.
         open.extend(candidates.iter().rev().map(|it| it.node));
-        let mut room = Room::new(scene, (&open, &leaving), &unborn);
+        let mut room = Room::new(scene, &open, &leaving);
         for node in leaving {
             // By its stage before this pass, which is what scale-up has counted on.
             let was_recallable = scene
@@ -209,7 +209,7 @@ impl<'a> Reviewer<'a> {
                 }
             }
         }
-        let mut moves = Moves::new(scene, unborn);
+        let mut moves = Moves::new(scene);
         for candidate in candidates {
             let fate = self.judge(&candidate, &mut moves, &mut room).unwrap_or_else(Fate::Stays);
             self.decide(candidate.node, fate);

@@ -1,6 +1,6 @@
 //! Whether it is a pod's turn to move, by the budgets and quotas that the updater spends too.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use super::anchor::{self, Anchor};
 use crate::{
@@ -21,8 +21,8 @@ pub struct Moves<'a> {
 }
 
 impl<'a> Moves<'a> {
-    pub fn new(scene: &'a Scene<'a>, unborn: Vec<(&'a Arc<Pod>, Arc<PodSpec>)>) -> Self {
-        Self { scene, budgets: BTreeMap::new(), pdbs: Pdbs::default(), quotas: Quotas::new(scene, unborn) }
+    pub fn new(scene: &'a Scene<'a>) -> Self {
+        Self { scene, budgets: BTreeMap::new(), pdbs: Pdbs::default(), quotas: Quotas::new(scene) }
     }
 
     /// What lasts is found before what passes.

@@ -168,3 +168,46 @@ fn beside_another_autoscaler_pods_go_one_at_a_time_within_its_node_size() {
     );
     assert_eq!(next(&world, memory)[1..], ["OthersFirst"; 3]);
 }
+
+#[test]
+fn a_node_is_ordered_for_a_replacement_that_may_not_preempt_the_pods_in_its_way() {
+    for (policy, expected) in [("PreemptLowerPriority", (0, "evict")), ("Never", (1, "AwaitsNode"))] {
+        let mut rig = Rig::new("Recreate");
+        let filler = pod("filler").requests("4", "1Gi").with("spec.priority", -100).running_on("b");
+        rig.world.add(node("b", "4", "16Gi")).add(filler);
+        rig.world.deployment_of(
+            "web",
+            2,
+            &pod("").requests("1", "250Mi").with("spec.preemptionPolicy", policy),
+        );
+        let rounds = [rig.round(), rig.round()];
+        assert!(rounds.contains(&expected), "{policy}: {rounds:?}");
+    }
+}
+
+#[test]
+fn a_pod_that_is_refused_for_its_resource_claims_is_no_rival_where_it_has_room_already() {
+    let trainer = pod("trainer").requests("100m", "250Mi").with_yaml("spec.resourceClaims", "[{name: gpu}]");
+    for (trainer, expected) in [(trainer.clone().unschedulable(), "evict"), (trainer, "AwaitsNode")] {
+        let mut rig = Rig::new("Recreate");
+        rig.world.add(node("b", "3", "16Gi")).add(trainer);
+        assert_eq!(rig.round(), (0, expected));
+    }
+}
+
+#[test]
+fn a_replacement_needs_room_for_the_quota_share_that_other_pods_are_about_to_free() {
+    let outcome = |node_cpu| {
+        let mut world = web(2, vpa("web").recommends("app", "2", "250Mi"));
+        let leaving = pod("leaving").requests("5", "1Mi").with("metadata.deletionTimestamp", world.now);
+        let quota = object("v1", "ResourceQuota", "team")
+            .with("status", json!({"hard": {"cpu": "6200m"}, "used": {"cpu": "5200m"}}));
+        world
+            .add(node("a", node_cpu, "4Gi"))
+            .add(node("b", "5", "4Gi"))
+            .add(leaving.running_on("b"))
+            .add(quota);
+        outcomes(&world)[0]
+    };
+    assert_eq!([outcome("1500m"), outcome("2100m")], ["RoomBeingFreed", "evict"]);
+}

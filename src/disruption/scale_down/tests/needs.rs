@@ -270,3 +270,22 @@ fn a_sized_pod_whose_replacement_would_miss_the_webhook_keeps_its_node() {
         assert_eq!(yard.labels()[0], expected);
     }
 }
+
+#[test]
+fn no_drain_counts_on_room_that_its_pods_may_not_preempt() {
+    for (policy, expected) in [("PreemptLowerPriority", "Draining"), ("Never", "NoPlace")] {
+        let mut yard = two_nodes("");
+        yard.world.add(pod("filler").requests("1", "1Gi").with("spec.priority", -100).running_on("b"));
+        assert_eq!(
+            yard.app_of("web", small().with("spec.preemptionPolicy", policy), &["a"]).labels()[0],
+            expected
+        );
+    }
+}
+
+#[test]
+fn an_empty_node_stays_for_a_replacement_that_its_controller_is_slow_to_create() {
+    let mut yard = two_nodes("");
+    yard.app("web", "2", &["a"]).forget_pod("web-0");
+    assert_eq!(yard.words("a"), "its room is needed by a pod that ReplicaSet web-1 has yet to create");
+}

@@ -1,0 +1,282 @@
+//! The nodes and their pods, with changes that can be tried and rolled back.
+//!
+//! Whoever asks gets the same rules:
+//! - A node that is being removed takes no pod, unless its removal is undone with [`Projection::set_closed`].
+//! - A new node has its DaemonSets' pods, even before they are created.
+//! - An expendable pod is in the way only of a pod that may not preempt it.
+//! - A terminating pod holds its room until [`Projection::remove`] takes it off.
+
+use std::{collections::BTreeMap, rc::Rc, sync::Arc};
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::daemon_pods;
+use crate::{
+    cluster::Cluster,
+    config::Settings,
+    fit::{self, Guest, Host, HostId, Judge, Layout, Obstacle, Search},
+    model::{Amounts, Key, Name, Node, NodeDrivers, Pod},
+    sizing::Sizer,
+};
+
+pub struct Projection<'a> {
+    pub(super) cluster: &'a Cluster,
+    pub(super) settings: &'a Settings,
+    layout: Layout<'a>,
+    expendable_pods: BTreeMap<Key, PlacedPod>,
+    /// Whether the layout has the expendable pods. That follows the pod that was last judged.
+    has_expendable_pods: bool,
+    /// The changes that an open trial may have to roll back. `None` outside a trial.
+    undo_log: Option<Vec<Edit>>,
+}
+
+#[derive(Clone)]
+struct PlacedPod {
+    host: HostId,
+    guest: Rc<Guest>,
+}
+
+enum Edit {
+    Placed(PlacedPod),
+    Removed(PlacedPod),
+    AddedNode,
+    SetClosed { host: HostId, was_closed: bool },
+}
+
+/// A running pod, and the pod that will replace it on another node.
+pub struct Move<'a> {
+    pub pod: &'a Arc<Pod>,
+    pub replacement: Rc<Guest>,
+}
+
+/// The first replacement that fits no node.
+pub struct Unplaced {
+    pub replacement: Rc<Guest>,
+    /// The node that comes nearest to taking it, and what rules that node out.
+    pub nearest: Option<(Name, Vec<Obstacle>)>,
+}
+
+impl<'a> Projection<'a> {
+    /// A search tries the nodes in the order given.
+    pub fn new(
+        cluster: &'a Cluster,
+        settings: &'a Settings,
+        sizer: &Sizer,
+        nodes: impl Iterator<Item = Arc<Node>>,
+        now: Timestamp,
+    ) -> Self {
+        let removals = &cluster.state().removals;
+        let mut leaving = Vec::new();
+        let nodes = nodes.enumerate().map(|(host, node)| {
+            let can_take_back = removals.can_take_back(&node);
+            leaving.extend((can_take_back || removals.under_way.contains_key(&node.name)).then_some(host));
+            if can_take_back { Arc::new(node.unmarked()) } else { node }
+        });
+        let mut expendable_pods = BTreeMap::new();
+        let mut layout = Layout::of_nodes(cluster, nodes, |host, pod| {
+            let is_expendable = settings.nodes.is_expendable(pod);
+            if is_expendable {
+                let guest = Rc::new(Guest::new(cluster, pod.clone()));
+                expendable_pods.insert(pod.key.clone(), PlacedPod { host, guest });
+            }
+            !is_expendable
+        });
+        leaving.into_iter().for_each(|host| _ = layout.set_closed(host, true));
+        let mut this =
+            Self { cluster, settings, layout, expendable_pods, has_expendable_pods: false, undo_log: None };
+        this.add_missing_daemon_pods(sizer, now);
+        this
+    }
+
+    pub fn hosts(&self) -> &[Host] {
+        self.layout.hosts()
+    }
+
+    pub fn find(&self, node: &str) -> Option<HostId> {
+        self.layout.find(node)
+    }
+
+    pub fn host_of(&self, pod: &Pod) -> Option<HostId> {
+        self.find(pod.occupied_node()?)
+    }
+
+    /// Answers where this pod could run.
+    pub fn judge<'b>(&'b mut self, guest: &'b Guest) -> Judge<'b> {
+        let pod = &guest.pod;
+        self.set_has_expendable_pods(
+            pod.spec.placement.never_preempts || self.settings.nodes.is_expendable(pod),
+        );
+        self.layout.judge(guest)
+    }
+
+    /// What is free on a node for a pod that may preempt the expendable pods.
+    pub fn room_with_preemption(&self, host: HostId) -> Amounts {
+        let Host { node, .. } = &self.hosts()[host];
+        let mut taken = self.hosts()[host].taken().clone();
+        if self.has_expendable_pods {
+            let expendable =
+                self.cluster.pods_on(&node.name).filter_map(|pod| self.expendable_pods.get(&pod.key));
+            expendable.for_each(|placed| taken.subtract(&placed.guest.demand));
+        }
+        node.allocatable.beyond(&taken)
+    }
+
+    /// Keeps the changes that `trial` makes if it succeeds, and rolls them back if it fails.
+    pub fn attempt<T, E>(&mut self, trial: impl FnOnce(&mut Self) -> Result<T, E>) -> Result<T, E> {
+        self.run_trial(trial, Result::is_ok)
+    }
+
+    /// Rolls back whatever `trial` changes.
+    pub fn what_if<T>(&mut self, trial: impl FnOnce(&mut Self) -> T) -> T {
+        self.run_trial(trial, |_| false)
+    }
+
+    pub fn add_node(&mut self, host: Host) -> HostId {
+        self.log(Edit::AddedNode);
+        self.layout.add_host(host)
+    }
+
+    /// A closed node takes no pod. Like a cordoned node, it remains a domain for topology spread.
+    pub fn set_closed(&mut self, host: HostId, is_closed: bool) {
+        let was_closed = self.layout.set_closed(host, is_closed);
+        self.log(Edit::SetClosed { host, was_closed });
+    }
+
+    /// Gives a node that is still starting the CSI drivers that it will have.
+    pub fn expect_drivers(&mut self, node: &str, drivers: &NodeDrivers) {
+        self.layout.expect_drivers(node, drivers);
+    }
+
+    pub fn place(&mut self, host: HostId, guest: &Rc<Guest>) {
+        self.layout.place(host, guest);
+        self.log(Edit::Placed(PlacedPod { host, guest: guest.clone() }));
+    }
+
+    /// Places a pod on the first node that fits it.
+    pub fn place_anywhere(&mut self, guest: &Rc<Guest>) -> Option<HostId> {
+        let host = self.judge(guest).first_fit(&mut Search::default())?;
+        self.place(host, guest);
+        Some(host)
+    }
+
+    /// Takes room on a node for no pod in particular.
+    pub fn hold_room(&mut self, host: HostId, amounts: Amounts) {
+        self.place(host, &Rc::new(Guest::ballast(self.cluster, amounts)));
+    }
+
+    /// Takes a pod of the cluster off its node.
+    pub fn remove(&mut self, pod: &Arc<Pod>) {
+        let Some(host) = self.host_of(pod) else { return };
+        let expendable = self.expendable_pods.remove(&pod.key);
+        let is_expendable = expendable.is_some();
+        let placed = expendable
+            .unwrap_or_else(|| PlacedPod { host, guest: Guest::new(self.cluster, pod.clone()).into() });
+        if self.layout.remove(host, &placed.guest) || is_expendable {
+            self.log(Edit::Removed(placed));
+        }
+    }
+
+    /// For a pod whose replacement needs another node. The pod's room stays taken, but its ports, volumes and
+    /// anti-affinity will be gone, and so must not rule out any node for the replacement.
+    pub fn leave_only_the_room_of(&mut self, pod: &Arc<Pod>) {
+        let Some(host) = self.host_of(pod) else { return };
+        self.remove(pod);
+        self.hold_room(host, pod.demand());
+    }
+
+    /// Moves every pod or none. They move one at a time, as in a drain. Returns the node of each replacement.
+    pub fn move_all<'p>(
+        &mut self,
+        moves: impl IntoIterator<Item = Move<'p>>,
+    ) -> Result<Vec<HostId>, Unplaced> {
+        self.attempt(|projection| {
+            let move_one = |Move { pod, replacement }| {
+                projection.remove(pod);
+                let host = projection.place_anywhere(&replacement);
+                host.ok_or_else(|| Unplaced { nearest: projection.nearest_miss(&replacement), replacement })
+            };
+            moves.into_iter().map(move_one).collect()
+        })
+    }
+
+    /// Only nodes that the pod's selectors and tolerations allow, since the others explain nothing.
+    fn nearest_miss(&mut self, guest: &Guest) -> Option<(Name, Vec<Obstacle>)> {
+        let is_allowed = |host: &Host| {
+            host.node.ready
+                && !host.is_closed()
+                && fit::exclusions(&guest.pod.spec.placement, &host.node).next().is_none()
+        };
+        let allowed = self.hosts().iter().enumerate().filter(|(_, host)| is_allowed(host));
+        let nodes: Vec<_> =
+            allowed.take(MOST_NODES_EXAMINED).map(|(id, host)| (id, host.node.name.clone())).collect();
+        let judge = self.judge(guest);
+        let misses = nodes.into_iter().map(|(host, node)| (node, judge.obstacles(host)));
+        misses.min_by_key(|(_, obstacles)| obstacles.len())
+    }
+
+    fn set_has_expendable_pods(&mut self, has_them: bool) {
+        if std::mem::replace(&mut self.has_expendable_pods, has_them) != has_them {
+            for PlacedPod { host, guest } in self.expendable_pods.values() {
+                match has_them {
+                    true => self.layout.place(*host, guest),
+                    false => _ = self.layout.remove(*host, guest),
+                }
+            }
+        }
+    }
+
+    fn run_trial<T>(&mut self, trial: impl FnOnce(&mut Self) -> T, commits: impl FnOnce(&T) -> bool) -> T {
+        let outer_log = self.undo_log.replace(Vec::new());
+        let outcome = trial(self);
+        let edits = std::mem::replace(&mut self.undo_log, outer_log).unwrap_or_default();
+        match commits(&outcome) {
+            true => edits.into_iter().for_each(|edit| self.log(edit)),
+            false => edits.into_iter().rev().for_each(|edit| self.undo(edit)),
+        }
+        outcome
+    }
+
+    fn log(&mut self, edit: Edit) {
+        if let Some(log) = &mut self.undo_log {
+            log.push(edit);
+        }
+    }
+
+    fn undo(&mut self, edit: Edit) {
+        match edit {
+            Edit::Placed(PlacedPod { host, guest }) => _ = self.layout.remove(host, &guest),
+            Edit::Removed(placed) => {
+                let is_expendable = self.settings.nodes.is_expendable(&placed.guest.pod);
+                if !is_expendable || self.has_expendable_pods {
+                    self.layout.place(placed.host, &placed.guest);
+                }
+                self.expendable_pods.extend(is_expendable.then(|| (placed.guest.pod.key.clone(), placed)));
+            }
+            Edit::AddedNode => self.layout.remove_last_host(),
+            Edit::SetClosed { host, was_closed } => _ = self.layout.set_closed(host, was_closed),
+        }
+    }
+
+    /// A node can be Ready before its DaemonSets' pods have been created.
+    fn add_missing_daemon_pods(&mut self, sizer: &Sizer, now: Timestamp) {
+        let (cluster, mut daemons) = (self.cluster, None);
+        for host in 0..self.hosts().len() {
+            let node = self.hosts()[host].node.clone();
+            if node.created.is_none_or(|created| now.duration_since(created) >= NEW_NODE) {
+                continue;
+            }
+            for daemon in daemons.get_or_insert_with(|| daemon_pods(cluster, sizer)).iter() {
+                let is_missing = daemon.pod.node.is_none()
+                    && fit::exclusions(&daemon.pod.spec.placement, &node).next().is_none()
+                    && cluster.pods_on(&node.name).all(|pod| pod.controller != daemon.pod.controller);
+                if is_missing {
+                    self.layout.place(host, daemon);
+                }
+            }
+        }
+    }
+}
+
+const NEW_NODE: SignedDuration = SignedDuration::from_mins(15);
+/// Listing a node's obstacles costs more than a search does.
+const MOST_NODES_EXAMINED: usize = 16;

@@ -1,0 +1,301 @@
+//! Finds each replacement a node that the pods ahead of it cannot take away.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    iter,
+    rc::Rc,
+    sync::Arc,
+};
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{
+    Arrival, ArrivalKind, Arrivals, Projection,
+    reservation::{NodeOption, Reservation, RoomChanges},
+};
+use crate::{
+    fit::{Guest, Host, HostId, Obstacle, Unmodelled},
+    model::{Amounts, Labels, Node, Owner, Pod, PodSpec, ResizeState, Resource},
+    sizing::Sizer,
+};
+
+pub struct Reservations<'a> {
+    /// As the pass found it. Reservations are kept apart, because the node of each is not known.
+    projection: Projection<'a>,
+    sizer: &'a Sizer<'a>,
+    changes: RoomChanges,
+    /// For the pods that fit somewhere.
+    granted: Vec<Rc<Reservation>>,
+    /// The pods that fit nowhere. They take any room that is freed.
+    waiting: Vec<Rc<Reservation>>,
+    /// By controller.
+    searches: BTreeMap<Arc<Owner>, Searched>,
+}
+
+/// The nodes that fit a pod with these labels and this spec.
+struct Searched {
+    labels: Labels,
+    spec: Arc<PodSpec>,
+    hosts: Vec<HostId>,
+}
+
+pub enum NotReserved {
+    /// With what rules out the pod's own node.
+    NoNode(Vec<Obstacle>),
+    /// The change could cost a pod that is ahead in line its node.
+    OthersFirst,
+}
+
+impl<'a> Reservations<'a> {
+    pub fn new(
+        projection: Projection<'a>,
+        sizer: &'a Sizer<'a>,
+        arrivals: &Arrivals,
+        now: Timestamp,
+    ) -> Self {
+        let (cluster, settings) = (projection.cluster, projection.settings);
+        let mut this = Self {
+            projection,
+            sizer,
+            changes: RoomChanges::default(),
+            granted: Vec::new(),
+            waiting: Vec::new(),
+            searches: BTreeMap::new(),
+        };
+        for pod in cluster.pods().filter(|pod| !settings.nodes.is_expendable(pod)) {
+            if pod.is_about_to_go(now) {
+                this.free(pod, &pod.demand());
+            } else if is_being_resized(pod, now) {
+                this.free(pod, &pod.demand().beyond(&pod.spec.demand()));
+            }
+        }
+        // There is a limit on reservations, and plimsoll has promised the replacements theirs.
+        let is_replacement = |arrival: &&Arrival| matches!(arrival.kind, ArrivalKind::Replacement(_));
+        let (replacements, others): (Vec<_>, Vec<_>) = arrivals.all.iter().partition(is_replacement);
+        for arrival in replacements.into_iter().chain(others) {
+            this.expect(arrival, arrivals.predecessors_of(&arrival.pod));
+        }
+        this
+    }
+
+    /// Whether an unscheduled pod fits a node as it is, and needs only the scheduler's attention.
+    pub fn fits_as_it_is(&mut self, pod: &Arc<Pod>) -> bool {
+        let guest = Guest::new(self.projection.cluster, pod.clone());
+        self.projection.judge(&guest).fitting().next().is_some()
+    }
+
+    /// Reserves a node for the replacement of a pod that is about to be evicted.
+    pub fn reserve(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> Result<(), NotReserved> {
+        let guest = Guest::like(self.projection.cluster, pod, replacement.clone());
+        let (reservation, node) =
+            (Rc::new(self.options_for(&guest, &[pod])), pod.node.clone().unwrap_or_default());
+        let freed_before = self.changes.freed.get(&node).cloned().unwrap_or_default();
+        self.free(pod, &pod.demand());
+        // A pod without a node is being rescued, and so are its siblings.
+        let is_ahead = |it: &&Reservation| pod.node.is_some() || it.pod.controller != pod.controller;
+        let follows_a_sibling = self.granted.iter().any(|it| it.pod.controller == pod.controller);
+        let outcome = if !reservation
+            .holds_against(self.waiting.iter().map(|it| &**it).filter(is_ahead), &self.changes)
+        {
+            Err(NotReserved::NoNode(self.obstacles_on_own_node(pod, &guest)))
+        } else if self.granted.len() >= MOST_RESERVATIONS
+            || (follows_a_sibling && reservation.has_rules_across_nodes())
+        {
+            Err(NotReserved::OthersFirst)
+        } else {
+            self.granted.push(reservation.clone());
+            let is_affected =
+                |other: &Reservation| other.counts_on(&node) || reservation.is_rival_of(other, &self.changes);
+            self.check(is_affected).inspect_err(|_| drop(self.granted.pop()))
+        };
+        outcome.inspect_err(|_| drop(self.changes.freed.insert(node, freed_before)))
+    }
+
+    /// Takes the room for a resize. Unless the resize `must_fit`, the kubelet may find no room and defer it.
+    pub fn resize(&mut self, pod: &Arc<Pod>, next: &PodSpec, must_fit: bool) -> Result<(), NotReserved> {
+        let (Some(node), growth) = (&pod.node, next.demand().beyond(&pod.demand())) else { return Ok(()) };
+        if let Some(host) = self.projection.find(node).filter(|_| growth != Amounts::default()) {
+            let taken_before = self.changes.taken.get(node).cloned().unwrap_or_default();
+            let mut left = self.projection.room_with_preemption(host);
+            left.subtract(&taken_before);
+            if must_fit && !left.holds(&growth) {
+                return Err(NotReserved::NoNode(Vec::new()));
+            }
+            self.changes.taken.entry(node.clone()).or_default().add(&growth);
+            self.check(|it| it.counts_on(node))
+                .inspect_err(|_| drop(self.changes.taken.insert(node.clone(), taken_before)))?;
+        }
+        self.free(pod, &pod.demand().beyond(&next.demand()));
+        Ok(())
+    }
+
+    /// Whether a replacement will fit once other pods have shrunk or gone.
+    pub fn is_room_being_freed(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> bool {
+        let guest = Guest::like(self.projection.cluster, pod, replacement.clone());
+        let freeing = self.changes.freed.iter().filter(|(_, freed)| **freed != Amounts::default());
+        let freeing: Vec<_> =
+            freeing.filter_map(|(node, freed)| Some((self.projection.find(node)?, freed))).collect();
+        self.projection.what_if(|projection| {
+            projection.remove(pod);
+            let judge = projection.judge(&guest);
+            freeing.into_iter().any(|(host, freed)| {
+                let mut room = judge.host(host).free();
+                room.add(freed);
+                !judge.host(host).is_closed()
+                    && room.holds(&guest.demand)
+                    && judge.obstacles(host).iter().all(is_about_room)
+            })
+        })
+    }
+
+    /// Whether the replacement could run on a node like the pod's own, of the size that another autoscaler is
+    /// said to add.
+    pub fn fits_a_node_of_another_autoscaler(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> bool {
+        let (cluster, largest) =
+            (self.projection.cluster, self.projection.settings.nodes.other_autoscaler.largest_node);
+        let Some(own) = pod.node.as_ref().and_then(|name| cluster.node(name)) else { return false };
+        let mut node = Node { name: "a new node".into(), cordoned: false, ..Node::clone(own) };
+        node.labels = node.labels.overlaid(&[(Node::HOSTNAME, node.name.clone())].into_iter().collect());
+        node.taints.retain(|taint| pod.spec.placement.tolerates(taint));
+        for resource in Resource::ALL {
+            let name = resource.into();
+            node.allocatable
+                .add_amount(&name, resource.amount_down(largest[resource]) - own.allocatable.get(&name));
+        }
+        let guest = Guest::like(cluster, pod, replacement.clone());
+        self.projection.what_if(|projection| {
+            projection.remove(pod);
+            let host = projection.add_node(Host::new(Arc::new(node), cluster.drivers_of(&own.name).cloned()));
+            projection.judge(&guest).obstacles(host).is_empty()
+        })
+    }
+
+    /// Fails if a reservation that a change `affects` no longer holds.
+    fn check(&self, affects: impl Fn(&Reservation) -> bool) -> Result<(), NotReserved> {
+        let holds = |(at, reservation): (usize, &Rc<Reservation>)| {
+            let others = self.granted[..at].iter().chain(&self.granted[at + 1..]).chain(&self.waiting);
+            // A rescued pod that is waiting is no rival of its own replacement.
+            let others = others.filter(|it| it.pod.key != reservation.pod.key || !it.options.is_empty());
+            !affects(reservation) || reservation.holds_against(others.map(|it| &**it), &self.changes)
+        };
+        self.granted.iter().enumerate().all(holds).then_some(()).ok_or(NotReserved::OthersFirst)
+    }
+
+    fn free(&mut self, pod: &Pod, amounts: &Amounts) {
+        pod.node.iter().for_each(|node| self.changes.freed.entry(node.clone()).or_default().add(amounts));
+    }
+
+    fn expect(&mut self, Arrival { pod, count, .. }: &Arrival, predecessors: &[&Arc<Pod>]) {
+        if self.granted.len() >= MOST_RESERVATIONS {
+            return;
+        }
+        let guest = Guest::new(self.projection.cluster, pod.clone());
+        let mut reservation = self.options_for(&guest, predecessors);
+        // The scheduler has refused this pod, for a rule that plimsoll cannot judge, even where there is room.
+        let is_refused_with_room = pod.unschedulable.is_some() && self.unmodelled(pod).is_some();
+        if !reservation.options.is_empty() {
+            self.granted.extend(iter::repeat_n(Rc::new(reservation), MOST_RESERVATIONS.min(*count)));
+        } else if self.waiting.len() < MOST_RESERVATIONS {
+            let hosts = self.projection.hosts().len();
+            let judge = self.projection.judge(&guest);
+            let is_barred = |host: &HostId| {
+                let obstacles = judge.obstacles(*host);
+                !obstacles.iter().all(is_about_room) || (is_refused_with_room && obstacles.is_empty())
+            };
+            reservation.barred =
+                (0..hosts).filter(is_barred).map(|host| judge.host(host).node.name.clone()).collect();
+            self.waiting.extend(iter::repeat_n(Rc::new(reservation), MOST_WAITING_SIBLINGS.min(*count)));
+        }
+    }
+
+    /// The nodes that would fit the pod once its predecessors are gone.
+    fn options_for(&mut self, guest: &Guest, predecessors: &[&Arc<Pod>]) -> Reservation {
+        let pod = &guest.pod;
+        // A rule that plimsoll cannot judge is known to be met only on the node where the pod runs now.
+        let must_stay =
+            self.unmodelled(pod).is_some() || (pod.node.is_some() && self.sizer.tied_node(pod).is_some());
+        let (own, vacated): (_, BTreeSet<_>) = (
+            self.projection.host_of(pod),
+            predecessors.iter().filter_map(|it| self.projection.host_of(it)).collect(),
+        );
+        let known = if must_stay { Some(Vec::new()) } else { self.nodes_that_fit_siblings(guest) };
+        let fitting = self.projection.what_if(|projection| {
+            predecessors.iter().for_each(|predecessor| projection.remove(predecessor));
+            let judge = projection.judge(guest);
+            let hosts: BTreeSet<_> = match known {
+                None => judge.fitting().take(MOST_OPTIONS).map(|(host, _)| host).collect(),
+                Some(known) => {
+                    let vacated = vacated.into_iter().filter(|host| !must_stay || Some(*host) == own);
+                    vacated.filter(|host| judge.fits(*host)).chain(known).collect()
+                }
+            };
+            hosts.into_iter().map(|host| (host, judge.host(host).free())).collect::<Vec<_>>()
+        });
+        let options = fitting.into_iter().map(|(host, assured)| NodeOption {
+            node: self.projection.hosts()[host].node.clone(),
+            vacant: self.projection.room_with_preemption(host),
+            assured,
+        });
+        Reservation {
+            pod: pod.clone(),
+            demand: guest.demand.clone(),
+            options: options.collect(),
+            barred: BTreeSet::new(),
+        }
+    }
+
+    /// The nodes that fit the pod with no predecessor gone. The search is made once for all replicas, since it may
+    /// have to try every node. `None` if a predecessor's going could change the answer on other nodes than its own.
+    fn nodes_that_fit_siblings(&mut self, guest: &Guest) -> Option<Vec<HostId>> {
+        let Pod { controller, labels, spec, volumes, .. } = &*guest.pod;
+        let placement = &spec.placement;
+        let has_only_rules_within_a_node = volumes.is_empty()
+            && placement.pod_affinity.is_empty()
+            && placement.spreads.is_empty()
+            && placement.pod_anti_affinity.iter().all(|term| &*term.topology_key == Node::HOSTNAME);
+        let controller = controller.clone().filter(|_| has_only_rules_within_a_node)?;
+        if self
+            .searches
+            .get(&controller)
+            .is_none_or(|earlier| earlier.labels != *labels || earlier.spec != *spec)
+        {
+            let hosts =
+                self.projection.judge(guest).fitting().take(MOST_OPTIONS).map(|(host, _)| host).collect();
+            self.searches
+                .insert(controller.clone(), Searched { labels: labels.clone(), spec: spec.clone(), hosts });
+        }
+        self.searches.get(&controller).map(|searched| searched.hosts.clone())
+    }
+
+    fn obstacles_on_own_node(&mut self, pod: &Arc<Pod>, replacement: &Guest) -> Vec<Obstacle> {
+        let Some(host) = self.projection.host_of(pod) else { return Vec::new() };
+        let cordon = self.projection.hosts()[host].is_closed().then_some(Obstacle::Cordoned);
+        self.projection.what_if(|projection| {
+            projection.remove(pod);
+            cordon.into_iter().chain(projection.judge(replacement).obstacles(host)).collect()
+        })
+    }
+
+    fn unmodelled(&self, pod: &Pod) -> Option<Unmodelled> {
+        Unmodelled::of(&pod.spec.placement, &self.projection.settings.nodes)
+    }
+}
+
+fn is_about_room(obstacle: &Obstacle) -> bool {
+    matches!(obstacle, Obstacle::Insufficient { .. })
+}
+
+/// Room that takes a kubelet over five minutes to free is not waited for.
+fn is_being_resized(pod: &Pod, now: Timestamp) -> bool {
+    pod.resize.as_ref().is_some_and(|resize| {
+        matches!(resize.state, ResizeState::Asked | ResizeState::InProgress)
+            && resize.since.is_none_or(|since| now.duration_since(since) < SignedDuration::from_mins(5))
+    })
+}
+
+/// With this many pods about to be scheduled, the next eviction waits.
+const MOST_RESERVATIONS: usize = 100;
+/// Enough to outnumber every rival.
+const MOST_OPTIONS: usize = 2 * MOST_RESERVATIONS;
+/// How many of one workload's pending pods are counted as rivals, so that other workloads' pods are counted too.
+const MOST_WAITING_SIBLINGS: usize = 20;
