@@ -10,8 +10,10 @@
 mod action;
 mod advice;
 mod boost;
+#[path = "../gate/budget.rs"]
 mod budget;
 mod choice;
+#[path = "../gate/controls.rs"]
 mod controls;
 mod give_back;
 mod hold;
@@ -20,11 +22,14 @@ mod keep;
 mod last;
 mod lessons;
 mod limit_motive;
+#[path = "../gate/marks.rs"]
 mod marks;
 mod memory;
 mod motive;
 mod not_in_place;
+#[path = "../gate/pdbs.rs"]
 mod pdbs;
+#[path = "../gate/quotas.rs"]
 mod quotas;
 mod refusals;
 pub mod scale_down;

@@ -4,6 +4,7 @@
 //! left at its written size while another keeps all of its own. After that, as few pods as possible are disrupted.
 
 mod giver;
+#[path = "../../gate/quota_refusals.rs"]
 mod refused;
 
 use std::collections::BTreeMap;
