@@ -16,6 +16,7 @@ mod cluster;
 mod capacity;
 mod disruption;
 mod fit;
+mod gate;
 mod nodes;
 mod recommend;
 mod sizing;

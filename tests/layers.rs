@@ -17,6 +17,7 @@ const LAYERS: &[Layer] = &[
     Layer { modules: &["sizing"], peers: false, pure: true },
     Layer { modules: &["capacity"], peers: false, pure: true },
     Layer { modules: &["nodes"], peers: false, pure: true },
+    Layer { modules: &["gate"], peers: false, pure: true },
     Layer { modules: &["disruption"], peers: false, pure: true },
     Layer { modules: &["credentials"], peers: false, pure: false },
     Layer { modules: &EDGES, peers: false, pure: false },

@@ -224,6 +224,10 @@ impl Cluster {
         in_namespace(&self.plain.quotas, namespace)
     }
 
+    pub fn pdbs_in<'a>(&'a self, namespace: &Name) -> impl Iterator<Item = &'a Arc<Pdb>> + use<'a> {
+        in_namespace(&self.plain.pdbs, namespace)
+    }
+
     pub fn pdbs_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<Pdb>> {
         in_namespace(&self.plain.pdbs, &pod.key.namespace).filter(|pdb| pdb.selects(pod))
     }

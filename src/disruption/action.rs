@@ -2,10 +2,12 @@
 
 use std::{cmp::Reverse, fmt, sync::Arc};
 
-use super::{budget::will_restart, not_in_place::NotInPlace};
+use super::not_in_place::NotInPlace;
 use crate::{
+    api::{ChangeRequirement, Vpa},
     cluster::Originals,
     config::Period,
+    gate::{Call, Cause, Request},
     model::{Field, Name, Pod, PodSpec, Quantity, Resource, joined, rough_duration},
     sizing::{Cap, Change},
 };
@@ -131,13 +133,39 @@ impl Action {
         )
     }
 
-    pub(super) fn costs_budget(&self) -> bool {
-        self.disrupts() && !self.is_rescue()
+    /// What the gate is asked.
+    pub(super) fn request<'a>(&'a self, vpa: &'a Vpa, pod: &'a Pod) -> Request<'a> {
+        let cause = match self.motive {
+            _ if self.is_rescue() => Cause::Rescue,
+            Motive::QuickOom { .. } => Cause::OomKill,
+            Motive::GivesBack { .. } => Cause::GiveBack,
+            Motive::ResizeNeedless => Cause::CancelResize,
+            Motive::BoostOver => Cause::EndBoost,
+            _ => Cause::Update,
+        };
+        let call = self
+            .patch()
+            .map_or(Call::Evict, |patch| Call::Resize { spec: &patch.spec, restarts: patch.restarts });
+        Request { pod, vpa: Some(vpa), cause, call }
     }
 
-    /// A pod that is waiting to be restarted is already counted.
-    pub(super) fn adds_a_disruption(&self, pod: &Pod) -> bool {
-        self.costs_budget() && !will_restart(pod)
+    /// One container must meet every requirement, each through any of the resources that it lists.
+    /// Where the motive is a limit, the limits stand in for the requests.
+    pub(super) fn meets_eviction_requirements(&self, vpa: &Vpa) -> bool {
+        if !self.disrupts() || self.motive.takes_back() {
+            return true;
+        }
+        let field = self.lead.as_ref().map_or(Field::Request, |lead| lead.field);
+        let changes: Vec<_> = self.changes.iter().filter(|change| change.field == field).collect();
+        changes.chunk_by(|a, b| a.index == b.index).any(|of_one_container| {
+            vpa.update_policy.iter().flat_map(|policy| &policy.eviction_requirements).all(|requirement| {
+                let wants_growth =
+                    requirement.change_requirement == ChangeRequirement::TargetHigherThanRequests;
+                of_one_container.iter().any(|change| {
+                    requirement.lists(change.resource) && (change.to > change.from) == wants_growth
+                })
+            })
+        })
     }
 
     /// Limits cost nothing, so a lower one is not worth a disruption.

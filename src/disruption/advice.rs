@@ -1,9 +1,10 @@
 //! What happens to a pod next and when, or what a person can do about it.
 
-use super::{Hold, Standing, Verdict, controls::PROTECTED, not_in_place::NotInPlace};
+use super::{Hold, Standing, Verdict, not_in_place::NotInPlace};
 use crate::{
     api::{UpdateMode, Vpa},
     config::{Period, Settings},
+    gate::{Blocked, controls::PROTECTED},
     model::{ResizeState, rough_duration},
     sizing::Source,
 };
@@ -30,11 +31,11 @@ impl Verdict {
             (Hold::Mode(_), _) if self.vpa.is_stand_in() => {
                 Some("Give its workload one to have it sized.".into())
             }
-            (Hold::Paused(_), _) => Some(format!("Remove {} to let it change.", Vpa::PAUSED)),
-            (Hold::Protected, _) => {
+            (Hold::Gate(Blocked::Paused(_)), _) => Some(format!("Remove {} to let it change.", Vpa::PAUSED)),
+            (Hold::Gate(Blocked::Protected), _) => {
                 Some(format!("Remove {PROTECTED}, or use an in-place mode, to let it change."))
             }
-            (Hold::Marked(mark), _) => Some(format!(
+            (Hold::Gate(Blocked::Marked(mark)), _) => Some(format!(
                 "Remove {}, or delete the pod, to let it change. Only a resize without a restart is made meanwhile.",
                 mark.key
             )),
@@ -86,15 +87,23 @@ fn remedy(hold: &Hold) -> Option<&'static str> {
             "It is resized once its use has fallen, or gets the new size when it is next created."
         }
         Hold::EvictionRequirements => "Relax those, or use an in-place mode, to let it change.",
-        Hold::OutdatedRevision => "Finish the rollout, or delete the pod, to give it the new size.",
-        Hold::OutsideWindow(_) => "Until then only a change that restarts nothing is made.",
-        Hold::Rollout => "It is looked at again when the rollout has ended; see `kubectl rollout status`.",
-        Hold::Pdb { is_passing: false, .. } => "Add a replica, or loosen that budget, to let it go.",
-        Hold::SeveralPdbs(_) => "Narrow their selectors until only one selects it.",
-        Hold::QuotaFull(_) => "Raise that quota, or free some of it, to let it change.",
+        Hold::Gate(blocked) => return remedy_at_the_gate(blocked),
         Hold::NoPlace { .. } | Hold::NoNodeCanCome(_) => {
             "It changes once a node has room for it; a lower maxAllowed would take less."
         }
+        _ => return None,
+    })
+}
+
+fn remedy_at_the_gate(blocked: &Blocked) -> Option<&'static str> {
+    Some(match blocked {
+        Blocked::Stalled(wait, _) => return remedy_at_the_gate(wait),
+        Blocked::OutdatedRevision => "Finish the rollout, or delete the pod, to give it the new size.",
+        Blocked::OutsideWindow(_) => "Until then only a change that restarts nothing is made.",
+        Blocked::Rollout => "It is looked at again when the rollout has ended; see `kubectl rollout status`.",
+        Blocked::Pdb { is_passing: false, .. } => "Add a replica, or loosen that budget, to let it go.",
+        Blocked::SeveralPdbs(_) => "Narrow their selectors until only one selects it.",
+        Blocked::QuotaFull(_) => "Raise that quota, or free some of it, to let it change.",
         _ => return None,
     })
 }

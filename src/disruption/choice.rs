@@ -1,9 +1,7 @@
 //! What should be done for one pod, were it the only one.
 
 use super::{
-    Action, Hold, Means, Motive, Scene, Standing, boost,
-    budget::{self, Budget},
-    controls, give_back,
+    Action, Hold, Means, Motive, Scene, Standing, boost, give_back,
     in_place::{self, Failure},
     keep, motive,
     not_in_place::NotInPlace,
@@ -12,6 +10,7 @@ use super::{
 use crate::{
     api::{UpdateMode, Vpa},
     cluster::Originals,
+    gate::{Blocked, controls},
     model::{Field, Mishap, Pod, Resize, ResizeState},
     sizing::{self, Sized, Untouched},
 };
@@ -137,12 +136,11 @@ fn eviction(scene: &Scene, vpa: &Vpa, pod: &Pod, cause: Option<NotInPlace>) -> R
 
 /// Whether nothing lasting forbids an eviction.
 pub fn is_allowed(scene: &Scene, vpa: &Vpa, pod: &Pod, eviction: &Action) -> bool {
-    let Scene { cluster, settings, now, .. } = *scene;
-    let budget = || Budget::new(cluster, settings, budget::holder(cluster, pod).unwrap_or(&vpa.target), now);
-    let is_alone = || {
-        matches!(budget().check(pod, budget::min_replicas(settings, vpa)), Err(Hold::TooFewReplicas { .. }))
-    };
-    controls::check_disruption(scene, vpa, pod, eviction).is_ok() && (eviction.is_rescue() || !is_alone())
+    let request = eviction.request(vpa, pod);
+    let soon_passes = |blocked| matches!(blocked, Blocked::BackedOff(..) | Blocked::WebhookDown(_));
+    eviction.meets_eviction_requirements(vpa)
+        && controls::blocks(scene.inputs(), request).all(soon_passes)
+        && scene.has_min_replicas(vpa, request)
 }
 
 /// Whether waiting for the kubelet has lost its point.

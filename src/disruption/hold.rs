@@ -2,18 +2,13 @@
 
 use std::fmt;
 
-use jiff::Zoned;
-
-use super::{action::percent, controls::PROTECTED, marks::NoEvictionMark, not_in_place::NotInPlace};
+use super::{action::percent, not_in_place::NotInPlace};
 use crate::{
-    api::{Doubt, UpdateMode, Vpa},
-    cluster::Upstream,
+    api::{Doubt, UpdateMode},
     config::Period,
     fit::{Obstacle, Unmodelled},
-    model::{
-        InitContainerKill, Mishap, Name, Pause, PdbStatus, Quantity, ResizeState, ResourceName, counted,
-        joined,
-    },
+    gate::{Blocked, Standing},
+    model::{InitContainerKill, Name, Quantity, ResizeState, joined},
     sizing::{Cap, Change, Source, Untouched},
 };
 
@@ -53,44 +48,9 @@ pub enum Hold {
         limit: Quantity,
     },
 
-    /// By an annotation on this object.
-    Paused(String),
-    Protected,
-    Marked(NoEvictionMark),
-    Job,
     EvictionRequirements,
-    OutdatedRevision,
-    NodeLeaving(Name),
-    OutsideWindow(Box<Zoned>),
-    BackedOff(Mishap, Pause),
-    WebhookUnreachable(String),
-    /// With the API server's words. plimsoll's size is not the cause.
-    ReplacementRefused(Name),
-    Upstream(Upstream),
-
-    Rollout,
-    Budget {
-        ready: u32,
-        replicas: u32,
-        tolerated: u32,
-    },
-    TooFewReplicas {
-        live: u32,
-        min_replicas: u32,
-    },
-    Pdb {
-        name: Name,
-        status: PdbStatus,
-        is_passing: bool,
-    },
-    SeveralPdbs(Vec<Name>),
-    /// Its StatefulSet would not recreate it before this pod is Ready.
-    EarlierOrdinal(Name),
+    Gate(Blocked),
     FirstOutcome,
-    MaxDisruptions(u32),
-    RateLimit,
-    QuotaFull(Box<Shortage>),
-    QuotaClaimed(Name),
 
     /// A hold that would pass, or would not matter, but for this.
     Lasting(Box<Self>, String),
@@ -110,23 +70,10 @@ pub enum Hold {
     },
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Shortage {
-    pub name: Name,
-    pub entry: ResourceName,
-    pub short: Quantity,
-    pub overlaps: bool,
-}
-
-/// What a hold means for whoever runs the workload.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Standing {
-    /// Nothing is to be done for the pod.
-    Content,
-    /// Its turn comes without anyone's help.
-    Waiting,
-    /// It has the wrong size, and keeps it for a long time or until someone steps in.
-    Blocked,
+impl From<Blocked> for Hold {
+    fn from(blocked: Blocked) -> Self {
+        Self::Gate(blocked)
+    }
 }
 
 impl Hold {
@@ -167,36 +114,11 @@ impl Hold {
             Self::NotInPlace(cause) | Self::ShrinkRefused(cause) => (cause.label(), Blocked),
             Self::Unmeasured(_) => ("Unmeasured", Blocked),
             Self::MemoryInUse { .. } => ("MemoryInUse", Blocked),
-            Self::Paused(_) => ("Paused", Blocked),
-            Self::Protected | Self::Marked(_) => ("Protected", Blocked),
-            Self::Job => ("Job", Blocked),
             Self::EvictionRequirements => ("EvictionRequirements", Blocked),
-            Self::OutdatedRevision => ("OutdatedRevision", Blocked),
-            Self::NodeLeaving(_) => ("NodeLeaving", Waiting),
-            Self::OutsideWindow(_) => ("OutsideWindow", Blocked),
-            Self::BackedOff(Mishap::PodsRefused, _) => ("PodsRefused", Blocked),
-            Self::BackedOff(Mishap::CameBackUnchanged, _) => ("CameBackUnchanged", Blocked),
-            Self::BackedOff(Mishap::EvictionRefused, _) => ("EvictionRefused", Blocked),
-            Self::BackedOff(Mishap::ResizeRefused, _) => ("ResizeRefused", Blocked),
-            Self::BackedOff(Mishap::RoomTaken, _) => ("RoomTaken", Blocked),
-            Self::WebhookUnreachable(_) => ("WebhookUnreachable", Blocked),
-            Self::ReplacementRefused(_) => ("ReplacementRefused", Blocked),
+            Self::Gate(blocked) => (blocked.label(), blocked.standing()),
             Self::Unsized(_) => ("Unsized", Blocked),
-            Self::Upstream(_) => ("UpstreamActive", Content),
-            Self::Rollout => ("Rollout", Waiting),
-            Self::Budget { .. } => ("Budget", Waiting),
-            Self::TooFewReplicas { .. } => ("TooFewReplicas", Blocked),
-            Self::Pdb { is_passing, .. } => {
-                ("PodDisruptionBudget", if *is_passing { Waiting } else { Blocked })
-            }
-            Self::SeveralPdbs(_) => ("PodDisruptionBudget", Blocked),
-            Self::EarlierOrdinal(_) => ("EarlierOrdinal", Waiting),
             Self::Lasting(hold, _) => (hold.label(), Blocked),
             Self::FirstOutcome => ("FirstOutcome", Waiting),
-            Self::MaxDisruptions(_) => ("MaxDisruptions", Waiting),
-            Self::RateLimit => ("RateLimit", Waiting),
-            Self::QuotaFull(_) => ("QuotaFull", Blocked),
-            Self::QuotaClaimed(_) => ("QuotaClaimed", Waiting),
             Self::OthersFirst => ("OthersFirst", Waiting),
             Self::RoomBeingFreed => ("RoomBeingFreed", Waiting),
             Self::AwaitsNode(_) => ("AwaitsNode", Waiting),
@@ -249,75 +171,14 @@ impl fmt::Display for Hold {
             Self::MemoryInUse { container, limit } => {
                 write!(f, "{container} uses too much memory now for its limit to be lowered to {limit}")
             }
-            Self::Paused(object) => write!(f, "{object} has the annotation {}", Vpa::PAUSED),
-            Self::Protected => write!(f, "it has the annotation {PROTECTED}"),
-            Self::Marked(mark) => write!(f, "it has the annotation {mark}"),
-            Self::Job => f.write_str("a Job's pod would lose its work, and count toward backoffLimit; updater.evictJobPods allows that"),
             Self::EvictionRequirements => {
                 f.write_str("the change does not meet updatePolicy.evictionRequirements")
             }
-            Self::OutdatedRevision => f.write_str("its replacement would be of a newer template, so it is left to its rollout"),
-            Self::NodeLeaving(node) => write!(f, "its node {node} is being removed"),
-            Self::OutsideWindow(opens) => {
-                write!(f, "the next of updater.windows opens on {}", opens.strftime("%a %F at %R %Z"))
-            }
-            Self::BackedOff(mishap, pause) => describe_pause(f, *mishap, pause),
-            Self::WebhookUnreachable(cause) => write!(f, "its replacement would not be sized: {cause}"),
-            Self::ReplacementRefused(words) => {
-                write!(f, "the API server refuses the workload's new pods even at their written size: {words}")
-            }
+            Self::Gate(blocked) => blocked.fmt(f),
             Self::Unsized(hold) => write!(f, "it was created unsized, and {hold}"),
-            Self::Upstream(upstream) => upstream.fmt(f),
-            Self::Rollout => f.write_str("its workload is rolling out"),
-            Self::Budget { ready, replicas, tolerated } => write!(
-                f,
-                "it waits its turn: {ready} of {replicas} replicas are left Ready, and only {tolerated} may be down"
-            ),
-            Self::TooFewReplicas { live, min_replicas } => write!(
-                f,
-                "its workload has {}, fewer than minReplicas ({min_replicas}); \
-                 lower the VPA's updatePolicy.minReplicas to accept the downtime",
-                counted(*live as usize, "replica")
-            ),
-            Self::Pdb { name, is_passing: true, .. } => {
-                write!(f, "it waits its turn under the PodDisruptionBudget {name}")
-            }
-            Self::Pdb { name, status, .. } if status.current_healthy < status.desired_healthy => write!(
-                f,
-                "the PodDisruptionBudget {name} needs {} healthy and has {}; with unhealthyPodEvictionPolicy: \
-                 AlwaysAllow, unready pods could be replaced",
-                status.desired_healthy, status.current_healthy
-            ),
-            Self::Pdb { name, status, .. } => write!(
-                f,
-                "the PodDisruptionBudget {name} allows no disruption: it needs {} healthy and has {}",
-                status.desired_healthy, status.current_healthy
-            ),
-            Self::SeveralPdbs(names) => write!(
-                f,
-                "the PodDisruptionBudgets {} all select it, and the API server evicts no pod that has more than one",
-                joined(names, ", ")
-            ),
-            Self::EarlierOrdinal(pod) => write!(f, "its StatefulSet would not recreate it before {pod} is Ready"),
             Self::Lasting(hold, cause) => write!(f, "{hold}; {cause}"),
             Self::FirstOutcome => {
                 f.write_str("one pod goes first, to see that its replacement gets the new size")
-            }
-            Self::MaxDisruptions(most) => {
-                write!(f, "it waits its turn: updater.maxDisruptions ({most}) are under way in the cluster")
-            }
-            Self::RateLimit => f.write_str("it waits its turn under updater.rateLimit"),
-            Self::QuotaFull(shortage) => {
-                let Shortage { name, entry, short, overlaps } = &**shortage;
-                write!(f, "ResourceQuota {name} is {short} short of {entry} for the change")?;
-                f.write_str(if *overlaps {
-                    "; a replacement is created while the old pod is still charged"
-                } else {
-                    ""
-                })
-            }
-            Self::QuotaClaimed(name) => {
-                write!(f, "pods that are yet to be created need what ResourceQuota {name} has free")
             }
             Self::OthersFirst => {
                 f.write_str("it waits until the pods ahead of it have their nodes")
@@ -354,29 +215,5 @@ impl fmt::Display for Hold {
                 }
             }
         }
-    }
-}
-
-fn describe_pause(f: &mut fmt::Formatter<'_>, mishap: Mishap, pause: &Pause) -> fmt::Result {
-    let Pause { until, evidence, .. } = pause;
-    match mishap {
-        Mishap::PodsRefused => write!(f, "{}", Untouched::PodsRefused(pause.clone())),
-        Mishap::CameBackUnchanged => write!(
-            f,
-            "after the last eviction, {evidence} was created at the old size, so no other is evicted before \
-             {until:.0}; check that the selectors of plimsoll's webhook include this pod, and that no later webhook \
-             resets resources"
-        ),
-        Mishap::EvictionRefused => {
-            write!(f, "an eviction was refused, and none is tried before {until:.0}: {evidence}")
-        }
-        Mishap::ResizeRefused => {
-            write!(f, "a resize was refused, and none is tried before {until:.0}: {evidence}")
-        }
-        Mishap::RoomTaken => write!(
-            f,
-            "its replacement would fit no node: other pods took the room that group {evidence} added for it, \
-             so no other node is asked for before {until:.0}"
-        ),
     }
 }

@@ -4,15 +4,12 @@ use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{
-    boost,
-    budget::{self, Budget},
-    suspicions,
-};
+use super::{boost, suspicions};
 use crate::{
     api::Vpa,
     cluster::Cluster,
     config::Settings,
+    gate::budget::{self, Budget},
     model::{
         Mishap, Name, Outlook, Pause, Pod, PodSpec, ResizeState, Resource, Trial, UnderWay, UpdateRecord,
         Updates,

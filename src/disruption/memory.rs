@@ -4,15 +4,15 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{
-    Action, Hold, Motive, Standing, Verdict,
-    budget::{self, Budget},
-    lessons,
-};
+use super::{Action, Hold, Motive, Standing, Verdict, lessons};
 use crate::{
     api::Vpa,
     cluster::{Cluster, Kind, Record},
     config::Settings,
+    gate::{
+        Blocked,
+        budget::{self, Budget},
+    },
     model::{
         Demand, Key, Mishap, Name, Pod, PodSpec, Resize, ResizeState, Trial, UnderWay, UpdateRecord, Updates,
     },
@@ -97,8 +97,8 @@ impl Memory {
             let earlier = self.updates.vpas.get(&vpa.key).and_then(|record| record.demand.as_ref());
             let is_its_pod = earlier.is_some_and(|demand| demand.pod == pod.key.name);
             let demand = Demand { pod: pod.key.name.clone(), since: earlier.map_or(now, |it| it.since) };
-            let keeps_it =
-                hold.is_demand() || (hold.standing() == Standing::Waiting && *hold != Hold::Rollout);
+            let keeps_it = hold.is_demand()
+                || (hold.standing() == Standing::Waiting && *hold != Hold::Gate(Blocked::Rollout));
             if is_its_pod && keeps_it {
                 standing.insert(&vpa.key, (vpa, demand));
             } else if hold.is_demand() {
@@ -129,7 +129,7 @@ impl Memory {
             self.gave_back.insert(pod.key.namespace.clone(), now);
         }
         let record = record_of(&mut self.updates, vpa);
-        if action.adds_a_disruption(pod) {
+        if action.request(vpa, pod).adds_a_disruption() {
             record.under_way = Some(UnderWay { at: now, pods: record.under_way.map_or(0, |it| it.pods) + 1 });
         }
         let Some(lead) = action.lead.as_ref().filter(|_| action.patch().is_none()) else {

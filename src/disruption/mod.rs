@@ -1,8 +1,8 @@
 //! Which pods to resize or evict so that they get a better size, and why the rest stay.
 //!
 //! `choice` looks at one pod: whether it has a [`Motive`], and by which [`Means`] it can change.
-//! `controls` says what its operators forbid. `turns` then takes the pods in order, and gives each
-//! its share of the `budget` and the `pdbs`, room in its `quotas` and one of the `places`, or else a [`Hold`].
+//! `turns` then takes the pods in order. Each needs leave from the gate and a node for its replacement, or
+//! else gets a [`Hold`].
 //! [`Memory`] carries what was done, and the lessons of it, to the next pass.
 //!
 //! `scale_down` decides by the same rules which nodes go, and which of their pods may be evicted now.
@@ -10,11 +10,7 @@
 mod action;
 mod advice;
 mod boost;
-#[path = "../gate/budget.rs"]
-mod budget;
 mod choice;
-#[path = "../gate/controls.rs"]
-mod controls;
 mod give_back;
 mod hold;
 mod in_place;
@@ -22,15 +18,9 @@ mod keep;
 mod last;
 mod lessons;
 mod limit_motive;
-#[path = "../gate/marks.rs"]
-mod marks;
 mod memory;
 mod motive;
 mod not_in_place;
-#[path = "../gate/pdbs.rs"]
-mod pdbs;
-#[path = "../gate/quotas.rs"]
-mod quotas;
 mod refusals;
 pub mod scale_down;
 mod suspicions;
@@ -50,17 +40,23 @@ use jiff::Timestamp;
 
 pub use self::{
     action::{Action, Means, Motive, Patch},
-    hold::{Hold, Standing},
+    hold::Hold,
     memory::Memory,
     wake_ups::WAKE_UP_ANNOTATION,
 };
 use self::{last::Last, turns::Turns};
+pub use crate::gate::Standing;
 use crate::{
     api::Vpa,
     capacity::{Arrivals, Projection, Reservations},
     cluster::{Cluster, Kind},
     config::Settings,
-    model::{Amounts, Key, Name, Pod, PodUsage, ResizeSupport},
+    gate::{
+        self, Allowance, Blocked, Gate, Inputs, QuotaRefusals, Request,
+        budget::{self, Budget},
+        controls,
+    },
+    model::{Amounts, Key, Name, Owner, Pod, PodUsage, ResizeSupport},
     sizing::Sizer,
 };
 
@@ -122,7 +118,8 @@ struct Scene<'a> {
     on_own_node: Sizer<'a>,
     assessed: Last<motive::Question, Result<Action, Hold>>,
     recorded: in_place::Recorded,
-    quota_refusals: OnceCell<BTreeMap<Name, Vec<give_back::QuotaRefusal<'a>>>>,
+    quota_refusals: OnceCell<QuotaRefusals<'a>>,
+    replica_counts: RefCell<HashMap<Owner, u32>>,
     give_backs: OnceCell<give_back::GiveBacks>,
     arrivals: OnceCell<Arrivals<'a>>,
     /// By node, as the pass found it.
@@ -144,6 +141,7 @@ impl<'a> Scene<'a> {
             assessed: Last::default(),
             recorded: Last::default(),
             quota_refusals: OnceCell::new(),
+            replica_counts: RefCell::default(),
             give_backs: OnceCell::new(),
             arrivals: OnceCell::new(),
             free: RefCell::default(),
@@ -160,9 +158,44 @@ impl<'a> Scene<'a> {
         Reservations::new(projection, at_admission, self.arrivals(), *now)
     }
 
-    /// By namespace.
-    fn quota_refusals(&self) -> &BTreeMap<Name, Vec<give_back::QuotaRefusal<'a>>> {
-        self.quota_refusals.get_or_init(|| give_back::quota_refusals(self.cluster, self.now))
+    fn quota_refusals(&self) -> &QuotaRefusals<'a> {
+        self.quota_refusals.get_or_init(|| gate::quota_refusals(self.cluster, self.now))
+    }
+
+    fn inputs(&self) -> Inputs<'_> {
+        let Self { cluster, settings, facts, now, .. } = self;
+        Inputs {
+            cluster,
+            settings,
+            webhook_failure: facts.webhook.as_ref().err().map(String::as_str),
+            now: *now,
+        }
+    }
+
+    fn gate(&self) -> Gate<'_> {
+        let allowance = Allowance { evictions: self.facts.evictions, resizes: self.facts.resizes };
+        Gate::new(self.inputs(), self.arrivals(), self.quota_refusals(), allowance)
+    }
+
+    /// What forbids an action whatever becomes of other pods.
+    fn check_controls(&self, vpa: &Vpa, pod: &Pod, action: &Action) -> Result<(), Hold> {
+        if !action.meets_eviction_requirements(vpa) {
+            return Err(Hold::EvictionRequirements);
+        }
+        controls::blocks(self.inputs(), action.request(vpa, pod))
+            .next()
+            .map_or(Ok(()), |blocked| Err(blocked.into()))
+    }
+
+    fn has_min_replicas(&self, vpa: &Vpa, request: Request) -> bool {
+        let Self { cluster, settings, now, .. } = *self;
+        let Some(floor) = request.replica_floor(settings) else { return true };
+        let (owner, mut counts) =
+            (budget::holder(cluster, request.pod).unwrap_or(&vpa.target), self.replica_counts.borrow_mut());
+        let replicas = counts
+            .entry(owner.clone())
+            .or_insert_with(|| Budget::new(cluster, settings, owner, now).replicas);
+        floor.check(*replicas).is_ok()
     }
 }
 
@@ -197,7 +230,7 @@ pub fn plan_rescues(
 
 fn judge(scene: &Scene, vpa: &Arc<Vpa>, pod: &Arc<Pod>) -> Verdict {
     let decision = choice::choose(scene, vpa, pod)
-        .and_then(|action| controls::check(scene, vpa, pod, &action).map(|()| Box::new(action)));
+        .and_then(|action| scene.check_controls(vpa, pod, &action).map(|()| Box::new(action)));
     Verdict { pod: pod.clone(), vpa: vpa.clone(), decision, postponed: None }
 }
 
@@ -220,7 +253,9 @@ fn take_turns<'a>(scene: &'a Scene<'a>, mut verdicts: Vec<Verdict>) -> Vec<Verdi
         {
             let is_waiting = hold.standing() == Standing::Waiting;
             let hold = match hold {
-                Hold::TooFewReplicas { .. } if vpa.has_missed(pod) && !scene.settings.dry_run => {
+                Hold::Gate(Blocked::TooFewReplicas { .. })
+                    if vpa.has_missed(pod) && !scene.settings.dry_run =>
+                {
                     Hold::Lasting(Box::new(hold), Motive::Unsized.to_string())
                 }
                 hold => hold,

@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Memory, give_back::quota_refusals};
+use super::Memory;
 use crate::{
     cluster::Cluster,
     config::Settings,
+    gate::quota_refusals,
     model::{Owner, Pod},
     sizing::{Meter, Sizer},
 };

@@ -1,10 +1,10 @@
 //! The one disruption budget of a workload, across all its ReplicaSets.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use jiff::Timestamp;
 
-use super::Hold;
+use super::{Blocked, Standing, blocked::Stall, cause::MinReplicas};
 use crate::{
     api::Vpa,
     cluster::Cluster,
@@ -22,8 +22,56 @@ pub struct Budget {
     restarting: u32,
     tolerated: u32,
     pub is_rolling_out: bool,
-    /// Why waiting for it to recover, or to finish its rollout, is unlikely to help.
-    pub stall: Option<String>,
+    pub stall: Option<Stall>,
+}
+
+/// How many replicas a workload needs before any of its pods is disrupted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ReplicaFloor {
+    least: u32,
+    setting: MinReplicas,
+    is_from_vpa: bool,
+}
+
+impl ReplicaFloor {
+    /// A VPA's `minReplicas` replaces the updater's setting, and can only raise the setting of scale-down.
+    pub(super) fn of(setting: MinReplicas, settings: &Settings, vpa: Option<&Vpa>) -> Self {
+        let written =
+            vpa.and_then(|vpa| vpa.update_policy.as_ref()?.min_replicas).map(|least| least.max(1) as u32);
+        let (written, otherwise) = match setting {
+            MinReplicas::OfUpdater => (written, settings.updater.min_replicas),
+            MinReplicas::OfScaleDown => {
+                let least = settings.nodes.scale_down.min_replicas;
+                (written.filter(|written| *written > least), least)
+            }
+        };
+        Self { least: written.unwrap_or(otherwise), setting, is_from_vpa: written.is_some() }
+    }
+
+    pub fn check(self, replicas: u32) -> Result<(), Blocked> {
+        if replicas < self.least { Err(Blocked::TooFewReplicas { replicas, floor: self }) } else { Ok(()) }
+    }
+
+    /// As upstream's updater does, an update also waits until that many replicas exist.
+    pub(super) fn least_live(self) -> u32 {
+        if self.setting == MinReplicas::OfUpdater { self.least } else { 0 }
+    }
+}
+
+impl fmt::Display for ReplicaFloor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let least = self.least;
+        match self.setting {
+            MinReplicas::OfUpdater => write!(
+                f,
+                "fewer than minReplicas ({least}); lower the VPA's updatePolicy.minReplicas to accept the downtime"
+            ),
+            MinReplicas::OfScaleDown if self.is_from_vpa => {
+                write!(f, "fewer than its VPA's updatePolicy.minReplicas ({least})")
+            }
+            MinReplicas::OfScaleDown => write!(f, "fewer than nodes.scaleDown.minReplicas ({least})"),
+        }
+    }
 }
 
 /// The workload whose budget a pod spends. A custom resource right above ReplicaSets plays a
@@ -93,13 +141,13 @@ impl Budget {
             .map(|it| if it > ready { it.saturating_sub(going) } else { it });
         let long_down = live().find(|pod| is_long_down(pod, now));
         let stall = match (workload.filter(|it| it.is_stalled && is_rolling_out), long_down) {
-            (Some(_), _) => Some("that rollout is paused, or past its deadline".into()),
-            (None, Some(pod)) => Some(format!("{} has long been unready", pod.key.name)),
+            (Some(_), _) => Some(Stall::RolloutStopped),
+            (None, Some(pod)) => Some(Stall::LongUnready(pod.key.name.clone())),
             (None, None) => cluster
                 .workloads_of(owner)
                 .chain(workload)
                 .find_map(|it| it.refusal.as_ref())
-                .map(|_| "its missing pods are refused".into()),
+                .map(|_| Stall::PodsRefused),
         };
         Self {
             stall,
@@ -118,20 +166,24 @@ impl Budget {
         Self { replicas, tolerated: tolerated(settings, replicas), ..self.clone() }
     }
 
-    pub fn check(&self, pod: &Pod, min_replicas: u32) -> Result<(), Hold> {
+    pub fn check(&self, pod: &Pod, least_live: u32) -> Result<(), Blocked> {
         let Self { replicas, ready, tolerated, .. } = *self;
         let left = match will_restart(pod) {
             // It has spent its share. Were the others' restarts counted against it, none could ever go.
             true => (ready + self.restarting).saturating_sub(pod.ready.into()),
             false => ready.saturating_sub(pod.ready.into()),
         };
-        let is_short = self.live.min(replicas) < min_replicas;
-        if replicas < min_replicas {
-            Err(Hold::TooFewReplicas { live: replicas, min_replicas })
-        } else if is_short || replicas.saturating_sub(left) > tolerated {
-            Err(Hold::Budget { ready, replicas, tolerated })
-        } else {
-            Ok(())
+        let is_short = self.live.min(replicas) < least_live || replicas.saturating_sub(left) > tolerated;
+        if is_short { Err(Blocked::Tolerance { ready, replicas, tolerated }) } else { Ok(()) }
+    }
+
+    /// Turns a wait for the workload into a block, if the workload is not going to recover.
+    pub fn unless_stalled(&self, blocked: Blocked) -> Blocked {
+        match &self.stall {
+            Some(stall) if blocked.standing() == Standing::Waiting => {
+                Blocked::Stalled(blocked.into(), stall.clone())
+            }
+            _ => blocked,
         }
     }
 
@@ -162,11 +214,6 @@ pub fn earlier_ordinal(cluster: &Cluster, pod: &Pod) -> Option<Name> {
     let names = (set.ordered_from?..pod.ordinal()?).map(|ordinal| format!("{}-{ordinal}", set.id.key.name));
     let mut keys = names.map(|name| Key::new(pod.key.namespace.clone(), name));
     keys.find(|key| cluster.pod(key).is_none_or(|it| !(it.ready && it.is_live()))).map(|key| key.name)
-}
-
-pub fn min_replicas(settings: &Settings, vpa: &Vpa) -> u32 {
-    let written = vpa.update_policy.as_ref().and_then(|policy| policy.min_replicas);
-    written.map_or(settings.updater.min_replicas, |min| min.max(1) as u32)
 }
 
 /// Whether a resize that restarts it has been asked for.

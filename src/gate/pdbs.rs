@@ -2,52 +2,114 @@
 
 use std::collections::BTreeMap;
 
-use super::{Hold, budget::will_restart};
+use foldhash::HashMap;
+
+use super::{Blocked, budget::will_restart};
 use crate::{
     cluster::Cluster,
-    model::{Key, Pdb, Pod},
+    model::{Name, Pdb, Pod},
 };
 
-#[derive(Default)]
-pub struct Pdbs(BTreeMap<Key, Unseen>);
-
-/// Pods that a status counts as healthy.
-struct Unseen {
-    gone: i32,
-    restarting: i32,
+pub struct Pdbs<'a> {
+    cluster: &'a Cluster,
+    /// A namespace is indexed when one of its pods is first asked about.
+    namespaces: BTreeMap<Name, Index<'a>>,
 }
 
-impl Pdbs {
+/// Finds a pod's PodDisruptionBudgets without trying every selector in the namespace.
+#[derive(Default)]
+struct Index<'a> {
+    entries: Vec<Entry<'a>>,
+    /// Each entry is listed under one label that its selector requires, if there is such a label.
+    by_label: HashMap<&'a Name, HashMap<&'a Name, Vec<usize>>>,
+    without_label: Vec<usize>,
+}
+
+struct Entry<'a> {
+    pdb: &'a Pdb,
+    /// The pods that are Ready, and how many of those a resize is about to restart.
+    healthy: i32,
+    restarting: i32,
+    /// The Ready pods that are disrupted in this pass.
+    spent: i32,
+}
+
+impl<'a> Pdbs<'a> {
+    pub fn new(cluster: &'a Cluster) -> Self {
+        Self { cluster, namespaces: BTreeMap::new() }
+    }
+
     /// `is_recovering` says that the workload has pods on their way back.
-    pub fn check(&mut self, cluster: &Cluster, pod: &Pod, is_recovering: bool) -> Result<(), Hold> {
-        match &cluster.pdbs_of(pod).collect::<Vec<_>>()[..] {
+    pub fn check(&mut self, pod: &Pod, is_recovering: bool) -> Result<(), Blocked> {
+        let index = self.index_for(pod);
+        match index.selecting(pod)[..] {
             [] => Ok(()),
-            [pdb] => {
-                let Unseen { gone, restarting } = self.unseen(cluster, pdb);
-                let spent = *gone + if will_restart(pod) { 0 } else { *restarting };
-                let is_passing = spent > 0 || (is_recovering && pod.ready);
-                let hold = || Hold::Pdb { name: pdb.key.name.clone(), status: pdb.status, is_passing };
-                pdb.allows(pod, spent).then_some(()).ok_or_else(hold)
+            [at] => {
+                let Entry { pdb, healthy, restarting, spent } = index.entries[at];
+                let gone = pdb.status.current_healthy.saturating_sub(healthy).max(0);
+                let unseen = gone.saturating_add(spent + if will_restart(pod) { 0 } else { restarting });
+                let is_passing = unseen > 0 || (is_recovering && pod.ready);
+                let blocked = || Blocked::Pdb { name: pdb.key.name.clone(), status: pdb.status, is_passing };
+                pdb.allows(pod, unseen).then_some(()).ok_or_else(blocked)
             }
-            several => Err(Hold::SeveralPdbs(several.iter().map(|pdb| pdb.key.name.clone()).collect())),
+            ref several => Err(Blocked::SeveralPdbs(
+                several.iter().map(|at| index.entries[*at].pdb.key.name.clone()).collect(),
+            )),
         }
     }
 
-    pub fn spend(&mut self, cluster: &Cluster, pod: &Pod) {
-        for pdb in cluster.pdbs_of(pod).filter(|_| pod.ready) {
-            let unseen = self.unseen(cluster, pdb);
-            unseen.gone += 1;
-            unseen.restarting -= i32::from(will_restart(pod));
+    pub fn spend(&mut self, pod: &Pod) {
+        let index = self.index_for(pod);
+        for at in index.selecting(pod).into_iter().filter(|_| pod.ready) {
+            index.entries[at].spent += 1;
+            index.entries[at].restarting -= i32::from(will_restart(pod));
         }
     }
 
-    fn unseen(&mut self, cluster: &Cluster, pdb: &Pdb) -> &mut Unseen {
-        self.0.entry(pdb.key.clone()).or_insert_with(|| {
-            let pods =
-                cluster.pods_in(&pdb.key.namespace).filter(|it| it.ready && it.is_live() && pdb.selects(it));
-            let (healthy, restarting) =
-                pods.fold((0, 0), |(all, some), it| (all + 1, some + i32::from(will_restart(it))));
-            Unseen { gone: pdb.status.current_healthy.saturating_sub(healthy).max(0), restarting }
-        })
+    fn index_for(&mut self, pod: &Pod) -> &mut Index<'a> {
+        let namespace = pod.key.namespace.clone();
+        self.namespaces.entry(namespace).or_insert_with_key(|namespace| Index::of(self.cluster, namespace))
+    }
+}
+
+impl<'a> Index<'a> {
+    fn of(cluster: &'a Cluster, namespace: &Name) -> Self {
+        let mut index = Self::default();
+        for (at, pdb) in cluster.pdbs_in(namespace).enumerate() {
+            index.entries.push(Entry { pdb, healthy: 0, restarting: 0, spent: 0 });
+            let listed = |(key, values): &(&Name, &[Name])| -> usize {
+                values.iter().filter_map(|value| index.by_label.get(key)?.get(value)).map(Vec::len).sum()
+            };
+            match pdb.selector.iter().flat_map(|selector| selector.required_labels()).min_by_key(listed) {
+                Some((key, values)) => {
+                    let by_value = index.by_label.entry(key).or_default();
+                    values.iter().for_each(|value| by_value.entry(value).or_default().push(at));
+                }
+                None => index.without_label.push(at),
+            }
+        }
+        if !index.entries.is_empty() {
+            for pod in cluster.pods_in(namespace).filter(|pod| pod.ready && pod.is_live()) {
+                for at in index.selecting(pod) {
+                    index.entries[at].healthy += 1;
+                    index.entries[at].restarting += i32::from(will_restart(pod));
+                }
+            }
+        }
+        index
+    }
+
+    /// In the order of their names.
+    fn selecting(&self, pod: &Pod) -> Vec<usize> {
+        let labelled =
+            pod.labels.iter().filter_map(|(key, value)| self.by_label.get(key)?.get(value)).flatten();
+        let mut found: Vec<_> = labelled
+            .chain(&self.without_label)
+            .copied()
+            .filter(|at| self.entries[*at].pdb.selects(pod))
+            .collect();
+        found.sort_unstable();
+        found.dedup();
+        found
     }
 }

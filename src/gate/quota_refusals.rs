@@ -6,9 +6,8 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     cluster::Cluster,
-    disruption::Scene,
     model::{Name, Owner, OwnerKind, ResourceName, ResourceQuota, refusing_quota, requested_of_quota},
-    sizing::quota_charge,
+    sizing::{Sizer, quota_charge},
 };
 
 pub struct QuotaRefusal<'a> {
@@ -18,8 +17,11 @@ pub struct QuotaRefusal<'a> {
     message: &'a str,
 }
 
-/// By namespace. A ReplicaSet says in its status that its pods are refused, and every controller in events.
-pub fn quota_refusals(cluster: &Cluster, now: Timestamp) -> BTreeMap<Name, Vec<QuotaRefusal<'_>>> {
+/// By namespace.
+pub type QuotaRefusals<'a> = BTreeMap<Name, Vec<QuotaRefusal<'a>>>;
+
+/// A ReplicaSet says in its status that its pods are refused, and every controller in events.
+pub fn quota_refusals(cluster: &Cluster, now: Timestamp) -> QuotaRefusals<'_> {
     let sets = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController];
     let standing = sets.into_iter().flat_map(|kind| cluster.workloads(kind));
     let standing = standing.filter_map(|set| Some((&set.id, set.refusal.as_ref()?)));
@@ -44,16 +46,16 @@ pub fn quota_refusals(cluster: &Cluster, now: Timestamp) -> BTreeMap<Name, Vec<Q
 
 impl QuotaRefusal<'_> {
     /// What one missing pod is charged without growth, in thousandths.
-    pub(in crate::disruption) fn charge(
+    pub fn charge(
         &self,
-        scene: &Scene,
+        cluster: &Cluster,
+        sizer: &Sizer,
         quota: &ResourceQuota,
         entry: &ResourceName,
     ) -> i128 {
-        let Scene { cluster, at_admission, .. } = scene;
         let example = cluster.example_pod(self.controller);
         let charge = example.and_then(|pod| {
-            let specs = [at_admission.admitted_spec(pod), at_admission.written(pod).into()];
+            let specs = [sizer.admitted_spec(pod), sizer.written(pod).into()];
             let charges =
                 specs.map(|it| if quota.covers(&it) { quota_charge(entry, &it).millis() } else { 0 });
             charges.into_iter().min()

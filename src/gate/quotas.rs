@@ -2,36 +2,40 @@
 
 use std::collections::BTreeMap;
 
-use super::{Hold, Scene, hold::Shortage};
+use super::{Blocked, Call, Inputs, QuotaRefusals, Request, blocked::Shortage};
 use crate::{
-    capacity::ArrivalKind,
+    capacity::{ArrivalKind, Arrivals},
     cluster::Cluster,
     model::{Key, Name, OwnerKind, Pod, PodSpec, Quantity, ResizeState, ResourceName, ResourceQuota},
-    sizing::quota_charge,
+    sizing::{Sizer, quota_charge},
 };
 
 pub struct Quotas<'a> {
-    scene: &'a Scene<'a>,
+    cluster: &'a Cluster,
+    sizer: Sizer<'a>,
+    arrivals: &'a Arrivals<'a>,
+    refusals: &'a QuotaRefusals<'a>,
     /// What will be charged beyond each quota's `used`. A namespace is listed once it has been looked at.
     claims: BTreeMap<Name, BTreeMap<(Key, ResourceName), Quantity>>,
 }
 
 /// What one change adds to each entry of each quota that must admit it.
-pub struct Charges<'a> {
+#[derive(Default)]
+struct Charges<'a> {
     entries: Vec<(&'a ResourceQuota, &'a ResourceName, Quantity)>,
     overlaps: bool,
 }
 
 impl<'a> Charges<'a> {
     /// A ReplicaSet creates the new pod while the old one is still charged.
-    pub fn of_replacement(cluster: &'a Cluster, pod: &Pod, next: &PodSpec) -> Self {
+    fn of_replacement(cluster: &'a Cluster, pod: &Pod, next: &PodSpec) -> Self {
         let kind = pod.controller.as_ref().map(|owner| &owner.kind);
         let comes_after = matches!(kind, Some(OwnerKind::StatefulSet | OwnerKind::DaemonSet));
         Self::new(cluster, &pod.key.namespace, comes_after.then_some(&pod.spec), next)
     }
 
     /// What `next` is charged beyond the pod as it is.
-    pub fn of_growth(cluster: &'a Cluster, pod: &Pod, next: &PodSpec) -> Self {
+    fn of_growth(cluster: &'a Cluster, pod: &Pod, next: &PodSpec) -> Self {
         let mut charges = Self::new(cluster, &pod.key.namespace, Some(&pod.spec), next);
         charges.entries.retain(|(.., added)| added.is_positive());
         charges
@@ -51,32 +55,51 @@ impl<'a> Charges<'a> {
 }
 
 impl<'a> Quotas<'a> {
-    pub fn new(scene: &'a Scene<'a>) -> Self {
-        Self { scene, claims: BTreeMap::new() }
+    pub fn new(inputs: Inputs<'a>, arrivals: &'a Arrivals<'a>, refusals: &'a QuotaRefusals<'a>) -> Self {
+        let Inputs { cluster, settings, .. } = inputs;
+        Self { cluster, sizer: Sizer::new(cluster, settings), arrivals, refusals, claims: BTreeMap::new() }
     }
 
-    pub fn check(&mut self, Charges { entries, overlaps }: &Charges) -> Result<(), Hold> {
-        let sizer = &self.scene.at_admission;
-        for &(quota, entry, needed) in entries {
+    pub fn check(&mut self, request: Request) -> Result<(), Blocked> {
+        let Charges { entries, overlaps } = self.charges(request);
+        for (quota, entry, needed) in entries {
             let [hard, used] =
                 [&quota.hard, &quota.used].map(|list| list.get(entry.clone()).unwrap_or_default());
             let claims = self.claims_in(&quota.key.namespace);
             let claimed = claims.get(&(quota.key.clone(), entry.clone())).copied().unwrap_or_default();
             // Each size was predicted as if it were the only change.
             let kept_free =
-                || if needed.is_positive() { sizer.kept_free(quota, entry) } else { Quantity::ZERO };
+                || if needed.is_positive() { self.sizer.kept_free(quota, entry) } else { Quantity::ZERO };
             if used + needed > hard {
-                let (name, entry) = (quota.key.name.clone(), entry.clone());
-                let shortage = Shortage { name, entry, short: used + needed - hard, overlaps: *overlaps };
-                return Err(Hold::QuotaFull(Box::new(shortage)));
+                let (quota, entry) = (quota.key.name.clone(), entry.clone());
+                let shortage = Shortage { quota, entry, short: used + needed - hard, overlaps };
+                return Err(Blocked::QuotaFull(Box::new(shortage)));
             } else if claimed.is_positive() && used + claimed + needed + kept_free() > hard {
-                return Err(Hold::QuotaClaimed(quota.key.name.clone()));
+                return Err(Blocked::QuotaClaimed(quota.key.name.clone()));
             }
         }
         Ok(())
     }
 
-    pub fn claim(&mut self, charges: Charges) {
+    pub fn spend(&mut self, request: Request) {
+        self.claim(self.charges(request));
+    }
+
+    fn charges(&self, Request { pod, cause, call, .. }: Request) -> Charges<'a> {
+        let Self { cluster, sizer, .. } = self;
+        let has_quota = cluster.quotas_in(&pod.key.namespace).next().is_some();
+        match call {
+            Call::Resize { spec, .. } => Charges::of_growth(cluster, pod, spec),
+            // Nothing replaces a pod without a controller.
+            Call::Evict if pod.controller.is_none() || !has_quota => Charges::default(),
+            Call::Evict if cause.rules().may_wait_for_quota => {
+                Charges::of_growth(cluster, pod, &sizer.admitted_spec(pod))
+            }
+            Call::Evict => Charges::of_replacement(cluster, pod, &sizer.admitted_spec(pod)),
+        }
+    }
+
+    fn claim(&mut self, charges: Charges) {
         for (quota, entry, added) in charges.entries.into_iter().filter(|(.., added)| added.is_positive()) {
             let claimed =
                 self.claims_in(&quota.key.namespace).entry((quota.key.clone(), entry.clone())).or_default();
@@ -94,15 +117,11 @@ impl<'a> Quotas<'a> {
 
     /// Of replacements, of replicas that are missing, and of resizes that the quota's watch may not show yet.
     fn earlier_claims(&self, namespace: &Name) -> Vec<Charges<'a>> {
-        let Scene { cluster, at_admission, .. } = self.scene;
+        let (cluster, sizer) = (self.cluster, &self.sizer);
         let mut claims = Vec::new();
-        for arrival in self.scene.arrivals().all.iter().filter(|it| it.pod.key.namespace == *namespace) {
+        for arrival in self.arrivals.all.iter().filter(|it| it.pod.key.namespace == *namespace) {
             if let ArrivalKind::Replacement(predecessor) = arrival.kind {
-                claims.push(Charges::of_replacement(
-                    cluster,
-                    predecessor,
-                    &at_admission.admitted_spec(predecessor),
-                ));
+                claims.push(Charges::of_replacement(cluster, predecessor, &sizer.admitted_spec(predecessor)));
             }
         }
         for set in cluster
@@ -111,15 +130,15 @@ impl<'a> Quotas<'a> {
         {
             let present = cluster.pods_of(&set.id).iter().filter(|pod| !pod.is_finished()).count();
             for _ in present..(set.replicas as usize).min(present + MOST_MISSING) {
-                claims.push(Charges::new(cluster, namespace, None, &at_admission.written(&set.template)));
+                claims.push(Charges::new(cluster, namespace, None, &sizer.written(&set.template)));
             }
         }
         // Only its refusal shows that a custom controller lacks a pod.
-        let refusals = self.scene.quota_refusals().get(namespace).into_iter().flatten();
+        let refusals = self.refusals.get(namespace).into_iter().flatten();
         for refusal in refusals.filter(|refusal| !refusal.controller.kind.is_built_in()) {
             let entries = cluster.quotas_in(namespace).flat_map(|quota| {
                 quota.hard.iter().map(|(entry, _)| {
-                    let millis = refusal.charge(self.scene, quota, entry).try_into().unwrap_or(i64::MAX);
+                    let millis = refusal.charge(cluster, sizer, quota, entry).try_into().unwrap_or(i64::MAX);
                     (&**quota, entry, Quantity::from_millis(millis))
                 })
             });

@@ -9,7 +9,7 @@ use super::{Key, Object, Pod, Selector};
 pub struct Pdb {
     pub key: Key,
     pub status: PdbStatus,
-    selector: Option<Selector>,
+    pub selector: Option<Selector>,
     always_allows_unready: bool,
 }
 

@@ -28,6 +28,7 @@ use crate::{
     config::Settings,
     disruption::{self, Action, Facts, Hold, Memory, Verdict},
     feed::{self, Failure, FeedState},
+    gate::Blocked,
     model::{Key, ResizeSupport, Updates},
 };
 
@@ -242,7 +243,9 @@ impl Updater {
                 break;
             }
         }
-        if !settings.dry_run && verdicts.iter().any(|it| matches!(it.decision, Err(Hold::RateLimit))) {
+        if !settings.dry_run
+            && verdicts.iter().any(|it| matches!(it.decision, Err(Hold::Gate(Blocked::RateLimit))))
+        {
             self.next_token = Some(pace::wait(settings.updater.rate_limit));
         }
     }

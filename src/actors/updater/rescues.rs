@@ -11,6 +11,7 @@ use crate::{
     cluster::Cluster,
     disruption::{Hold, Standing, Verdict},
     feed::Store,
+    gate::Blocked,
     model::Key,
 };
 
@@ -42,8 +43,10 @@ impl Rescues {
 
     /// Goes on watching only the VPAs with a crashing pod that waits for its turn, or for the webhook.
     pub fn follow_up(&mut self, verdicts: &[Verdict]) {
-        let waits =
-            |hold: &Hold| hold.standing() == Standing::Waiting || matches!(hold, Hold::WebhookUnreachable(_));
+        let waits = |hold: &Hold| {
+            hold.standing() == Standing::Waiting
+                || matches!(hold, Hold::Gate(Blocked::WebhookDown(_) | Blocked::WebhookSkips(_)))
+        };
         let crashing =
             verdicts.iter().filter(|verdict| !verdict.pod.ready && !verdict.pod.restarts.is_empty());
         let waiting: BTreeSet<_> = crashing

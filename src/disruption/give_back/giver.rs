@@ -6,10 +6,8 @@ use std::sync::Arc;
 
 use crate::{
     api::{UpdateMode, Vpa},
-    disruption::{
-        Action, Hold, Means, Motive, Scene, Standing, choice, controls, in_place, keep, pdbs::Pdbs,
-        refusals::Refusals,
-    },
+    disruption::{Action, Hold, Means, Motive, Scene, Standing, in_place, keep, refusals::Refusals},
+    gate::{Gate, controls},
     model::{Container, Field, Heap, Name, Phase, Pod, PodSpec, Qos, ResizeState, Resource},
     sizing::{self, Meter},
 };
@@ -40,7 +38,7 @@ enum Way {
 type Gift = (Result<Action, Hold>, i128);
 
 impl<'a> Giver<'a> {
-    pub fn of(scene: &Scene<'a>, meter: Meter<'a>, pod: &'a Pod) -> Option<Self> {
+    pub fn of(scene: &Scene<'a>, gate: &mut Gate, meter: Meter<'a>, pod: &'a Pod) -> Option<Self> {
         let vpa = scene.cluster.vpa_for(pod).filter(|vpa| vpa.mode() != UpdateMode::Off)?;
         let floor = safe_floor(vpa, pod, scene.in_place.written(pod));
         let may_give = meter.charge(&pod.spec) > meter.charge(&floor)
@@ -48,12 +46,19 @@ impl<'a> Giver<'a> {
             && controls::check_annotations(scene.cluster, Some(vpa), pod).is_ok();
         let giver = may_give.then_some(Self { pod, most: 0, vpa, meter, floor, way: Way::Eviction })?;
         let motive = Motive::GivesBack { quota: Name::default(), refused: Name::default() };
+        // A pod whose turn would never come must not be counted on.
+        let mut gets_a_turn = |(outcome, _): &Gift| match outcome {
+            Ok(action) => {
+                gate.blocks(action.request(vpa, pod)).all(|blocked| blocked.standing() == Standing::Waiting)
+            }
+            Err(_) => true,
+        };
         let largest_resize = (1..=4).rev().find_map(|quarters| {
-            let (outcome, most) = giver.resize(scene, quarters, &motive)?;
+            let (outcome, most) = giver.resize(scene, quarters, &motive).filter(&mut gets_a_turn)?;
             Some((Way::Resize { quarters, restarts: outcome.is_ok_and(|it| it.disrupts()) }, most))
         });
-        let (way, most) =
-            largest_resize.or_else(|| Some((Way::Eviction, giver.eviction(scene, &motive)?.1)))?;
+        let (way, most) = largest_resize
+            .or_else(|| Some((Way::Eviction, giver.eviction(scene, &motive).filter(gets_a_turn)?.1)))?;
         Some(Self { way, most, ..giver })
     }
 
@@ -92,8 +97,7 @@ impl<'a> Giver<'a> {
         }
         let freed = self.freed_by(&next).filter(|_| self.is_valid(scene, &next))?;
         let action = in_place::action(scene, pod, next, motive.clone(), |_| {}).ok()?;
-        let is_allowed = controls::check(scene, vpa, pod, &action).is_ok()
-            && (!action.disrupts() || self.may_be_disrupted(scene, &action));
+        let is_allowed = !action.disrupts() || vpa.mode() != UpdateMode::Initial;
         is_allowed.then_some((Ok(action), freed))
     }
 
@@ -106,7 +110,8 @@ impl<'a> Giver<'a> {
             let [next, floor, now] = [next, floor, now].map(|it| it.limit(Resource::Memory));
             next >= floor.min(now)
         });
-        if vpa.mode() == UpdateMode::InPlace || pod.resize.is_some() || !is_safe {
+        if matches!(vpa.mode(), UpdateMode::InPlace | UpdateMode::Initial) || pod.resize.is_some() || !is_safe
+        {
             return None;
         }
         let freed = self.freed_by(&next)?;
@@ -121,24 +126,10 @@ impl<'a> Giver<'a> {
             means: Means::Evict(None),
         };
         match keep::check_replacement(scene, pod, &next) {
-            _ if !self.may_be_disrupted(scene, &action) => None,
             Ok(()) => Some((Ok(action), freed)),
             Err(hold @ Hold::Unmeasured(_)) => Some((Err(hold), freed)),
             Err(_) => None,
         }
-    }
-
-    /// A pod whose turn would never come must not be counted on.
-    fn may_be_disrupted(&self, scene: &Scene, action: &Action) -> bool {
-        let Self { pod, vpa, .. } = *self;
-        let pdb_blocks = || {
-            let is_recovering =
-                scene.cluster.updates().vpas.get(&vpa.key).is_some_and(|it| it.under_way.is_some());
-            Pdbs::default()
-                .check(scene.cluster, pod, is_recovering)
-                .is_err_and(|it| it.standing() == Standing::Blocked)
-        };
-        vpa.mode() != UpdateMode::Initial && choice::is_allowed(scene, vpa, pod, action) && !pdb_blocks()
     }
 
     fn freed_by(&self, next: &PodSpec) -> Option<i128> {

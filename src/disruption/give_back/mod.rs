@@ -4,15 +4,13 @@
 //! left at its written size while another keeps all of its own. After that, as few pods as possible are disrupted.
 
 mod giver;
-#[path = "../../gate/quota_refusals.rs"]
-mod refused;
 
 use std::collections::BTreeMap;
 
 use self::giver::Giver;
-pub use self::refused::{QuotaRefusal, quota_refusals};
 use super::{Action, Hold, Motive, Scene};
 use crate::{
+    gate::{Gate, QuotaRefusal},
     model::{Key, Name, Pod, ResourceName, ResourceQuota},
     sizing::{Meter, quota_charge},
 };
@@ -32,18 +30,26 @@ struct Entry<'a> {
 }
 
 pub fn plan(scene: &Scene) -> GiveBacks {
-    let mut give_backs = GiveBacks::new();
+    let (mut give_backs, mut gate) = (GiveBacks::new(), None);
     for (namespace, refusals) in scene.quota_refusals() {
-        make_room(scene, namespace, refusals, &mut give_backs);
+        make_room(scene, gate.get_or_insert_with(|| scene.gate()), namespace, refusals, &mut give_backs);
     }
     give_backs
 }
 
-fn make_room(scene: &Scene, namespace: &Name, refusals: &[QuotaRefusal], give_backs: &mut GiveBacks) {
-    let quotas = scene.cluster.quotas_in(namespace);
-    let mut entries: Vec<_> = quotas
-        .flat_map(|quota| quota.hard.iter().map(|(name, _)| Entry::new(scene, quota, name, refusals)))
-        .collect();
+fn make_room(
+    scene: &Scene,
+    gate: &mut Gate,
+    namespace: &Name,
+    refusals: &[QuotaRefusal],
+    give_backs: &mut GiveBacks,
+) {
+    let names = scene
+        .cluster
+        .quotas_in(namespace)
+        .flat_map(|quota| quota.hard.iter().map(move |(name, _)| (quota, name)));
+    let mut entries: Vec<_> =
+        names.map(|(quota, name)| Entry::new(scene, gate, quota, name, refusals)).collect();
     let missing: Vec<_> = refusals.iter().map(|refusal| refusal.missing_pods).collect();
     let mut admitted = pods_that_would_fit(&entries, &missing);
     // An evicted pod's replacement competes with the missing pods, so there must be room for all of them.
@@ -65,11 +71,15 @@ fn make_room(scene: &Scene, namespace: &Name, refusals: &[QuotaRefusal], give_ba
 impl<'a> Entry<'a> {
     fn new(
         scene: &Scene<'a>,
+        gate: &mut Gate,
         quota: &'a ResourceQuota,
         name: &'a ResourceName,
         refusals: &[QuotaRefusal],
     ) -> Self {
-        let charges: Vec<_> = refusals.iter().map(|refusal| refusal.charge(scene, quota, name)).collect();
+        let charges: Vec<_> = refusals
+            .iter()
+            .map(|refusal| refusal.charge(scene.cluster, &scene.at_admission, quota, name))
+            .collect();
         let meter = Meter::all(quota).find(|meter| meter.entry == name);
         let Some(sized) = meter else {
             let [hard, used] = [&quota.hard, &quota.used].map(|it| it.get(name.clone()).unwrap_or_default());
@@ -84,7 +94,7 @@ impl<'a> Entry<'a> {
         let free = free_after(scene, &sized, &GiveBacks::new());
         let demand: i128 = charges.iter().zip(refusals).map(|(charge, it)| charge * it.missing_pods).sum();
         let pods = scene.cluster.pods_in(&quota.key.namespace).filter(|pod| demand > free && pod.is_live());
-        let mut givers: Vec<_> = pods.filter_map(|pod| Giver::of(scene, sized, pod)).collect();
+        let mut givers: Vec<_> = pods.filter_map(|pod| Giver::of(scene, gate, sized, pod)).collect();
         givers.sort_by_key(|giver| -giver.most);
         Self { quota, meter, free, charges, givers }
     }

@@ -3,21 +3,22 @@
 use std::fmt;
 
 use crate::{
-    cluster::Originals,
+    cluster::Cluster,
     config::ScaleDownSettings,
-    disruption::{
-        Hold, Scene, Standing, controls,
+    disruption::{Hold, Scene},
+    fit::Unmodelled,
+    gate::{
+        Blocked, Call, Cause, Gate, Request, Standing, controls,
         marks::{NoEvictionMark, SAFE_TO_EVICT},
     },
-    fit::Unmodelled,
-    model::{Mark, Mishap, Name, Owner, OwnerKind, Pod, Taint, TaintEffect, counted, joined},
+    model::{Mark, Name, Owner, Pod, Taint, TaintEffect, joined},
     sizing::Untouched,
 };
 
 /// It prints as a sentence about the pod.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Anchor {
-    /// One of the updater's reasons.
+    /// One of the updater's reasons, which include the gate's.
     Held(Hold),
     ControllerGone(Owner),
     NotRecreated(Name),
@@ -28,11 +29,6 @@ pub enum Anchor {
     ToleratesDrain,
     Tied,
     Unmodelled(Unmodelled),
-    FewReplicas {
-        replicas: u32,
-        least: u32,
-        setting: &'static str,
-    },
     /// Found only in the middle of a drain.
     NoPlace,
     EvictionFailed(String),
@@ -54,46 +50,46 @@ impl Scene<'_> {
     }
 }
 
-pub fn check(scene: &Scene, pod: &Pod) -> Result<(), Anchor> {
-    let Scene { cluster, settings, at_admission, now, .. } = scene;
-    let (vpa, controller) = (cluster.vpa_for(pod), pod.controller.as_deref());
-    let workload = controller.and_then(|owner| cluster.workload(owner));
-    if !settings.namespaces.covers(&pod.key.namespace) {
+pub fn request<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Request<'a> {
+    Request { pod, vpa: cluster.vpa_for(pod).map(|vpa| &**vpa), cause: Cause::Drain, call: Call::Evict }
+}
+
+/// What keeps this pod from being drained, preferring a reason that will not pass by itself. Windows and
+/// the limits for the whole cluster are left out, because they say only when a drain may happen.
+pub fn check(scene: &Scene, gate: &mut Gate, pod: &Pod) -> Result<(), Anchor> {
+    let request = request(scene.cluster, pod);
+    if !scene.settings.namespaces.covers(&pod.key.namespace) {
         return Err(Hold::Untouched(Untouched::NamespaceExcluded).into());
     }
-    controls::check_annotations(cluster, vpa.map(|it| &**it), pod)?;
+    // A mark against eviction explains more than the rules below do.
+    if let Some(blocked) = controls::blocks(scene.inputs(), request).find(|it| !it.is_about_the_moment()) {
+        return Err(blocked.into());
+    }
+    check_can_move(scene, pod)?;
+    let blocks = gate.blocks(request).filter(|blocked| !blocked.is_about_the_moment());
+    blocks.min_by_key(|blocked| blocked.standing() == Standing::Waiting).map_or(Ok(()), |it| Err(it.into()))
+}
+
+/// Whether the pod would come back on another node, and lose nothing by that.
+fn check_can_move(scene: &Scene, pod: &Pod) -> Result<(), Anchor> {
+    let Scene { cluster, settings, at_admission, .. } = scene;
+    let controller = pod.controller.as_deref();
+    let workload = controller.and_then(|owner| cluster.workload(owner));
     if let Some(owner) = controller.filter(|owner| owner.kind.is_built_in() && workload.is_none()) {
         return Err(Anchor::ControllerGone(owner.clone()));
-    }
-    if let Some(mark) = NoEvictionMark::on(pod, *now) {
-        return Err(Hold::Marked(mark).into());
     } else if pod.annotations.get(SAFE_TO_EVICT) != Some("true") {
         check_unannotated(scene, pod)?;
     }
-    // Nothing replaces a pod without a controller, so it needs no place.
+    // Nothing replaces a pod without a controller, so it needs no other node.
     if controller.is_none() {
         Ok(())
     } else if let Some(words) = workload.and_then(|it| it.refusal.clone()) {
         Err(Anchor::NotRecreated(words))
-    } else if workload.is_some_and(|it| it.has_outgrown(pod)) {
-        Err(Hold::OutdatedRevision.into())
     } else if at_admission.tied_node(pod).is_some() {
         Err(Anchor::Tied)
-    } else if let Some(rule) = Unmodelled::of(&pod.spec.placement, &settings.nodes) {
-        Err(Anchor::Unmodelled(rule))
-    } else if let Some(vpa) = vpa {
-        controls::check_not_refused(cluster, vpa, pod)?;
-        // A pod at its written size loses nothing by missing the webhook.
-        if Originals::of(cluster, pod) != Originals::default() {
-            controls::check_webhook_selects(cluster, pod)?;
-        }
-        // In either case the size of its replacement is not known.
-        let pause = cluster.updates().pause(&vpa.key, Mishap::CameBackUnchanged);
-        let hold = pause.map(|pause| Hold::BackedOff(Mishap::CameBackUnchanged, pause.clone()));
-        hold.or_else(|| cluster.upstream(settings, *now).map(Hold::Upstream))
-            .map_or(Ok(()), |it| Err(it.into()))
     } else {
-        Ok(())
+        Unmodelled::of(&pod.spec.placement, &settings.nodes)
+            .map_or(Ok(()), |rule| Err(Anchor::Unmodelled(rule)))
     }
 }
 
@@ -120,8 +116,6 @@ fn check_unannotated(Scene { cluster, settings, now, .. }: &Scene, pod: &Pod) ->
     };
     if skip_custom_controllers && !controller.kind.is_built_in() {
         Err(Anchor::CustomController(controller.clone()))
-    } else if controller.kind == OwnerKind::Job && !settings.updater.evict_job_pods {
-        Err(Hold::Job.into())
     } else if skip_system_pods
         && &*pod.key.namespace == "kube-system"
         && is_young()
@@ -143,6 +137,12 @@ impl From<Hold> for Anchor {
     }
 }
 
+impl From<Blocked> for Anchor {
+    fn from(blocked: Blocked) -> Self {
+        Self::Held(blocked.into())
+    }
+}
+
 impl Anchor {
     /// Whether it ends without anyone's help.
     pub fn is_passing(&self) -> bool {
@@ -160,7 +160,6 @@ impl Anchor {
             Self::ToleratesDrain => "ToleratesDrain",
             Self::Tied => "TiedToNode",
             Self::Unmodelled(_) => "Unmodelled",
-            Self::FewReplicas { .. } => "TooFewReplicas",
             Self::NoPlace => "NoPlace",
             Self::EvictionFailed(_) => "EvictionRefused",
         }
@@ -192,9 +191,6 @@ impl fmt::Display for Anchor {
             }
             Self::Tied => f.write_str("its template names this node"),
             Self::Unmodelled(rule) => write!(f, "it uses {rule}, so no other node is sure to suit it"),
-            Self::FewReplicas { replicas, least, setting } => {
-                write!(f, "its workload has {}, fewer than {setting} ({least})", counted(*replicas as usize, "replica"))
-            }
             Self::NoPlace => f.write_str("no other node has room that its replacement is sure to get"),
             Self::EvictionFailed(words) => write!(f, "its eviction failed: {words}"),
         }

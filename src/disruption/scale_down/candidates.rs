@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::fate::{Need, Utilization};
 use crate::{
-    disruption::{Scene, controls, marks::DO_NOT_DISRUPT},
+    disruption::Scene,
+    gate::{controls, marks::DO_NOT_DISRUPT},
     model::{Amounts, Instance, Name, Node, NodeGroup, PerResource, Pod, Resource, ResourceName},
 };
 

@@ -4,12 +4,16 @@ use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 
-use super::{anchor::Anchor, fate::about_pod, moves::Moves};
+use super::{
+    anchor::{self, Anchor},
+    fate::about_pod,
+};
 use crate::{
     capacity::{NotReserved, Reservations},
     cluster::Cluster,
     config::Settings,
     disruption::{Facts, Hold, Memory, Scene},
+    gate::Gate,
     model::{DrainWait, Mark, Name, Node, Pod, ResourceName},
 };
 
@@ -23,9 +27,8 @@ pub struct Drains {
 struct Drainer<'a> {
     scene: &'a Scene<'a>,
     memory: &'a Memory,
-    moves: Moves<'a>,
+    gate: Gate<'a>,
     reservations: Reservations<'a>,
-    under_way: u32,
     evictions: Vec<Arc<Pod>>,
 }
 
@@ -50,8 +53,7 @@ pub fn drain(
     }
     let mut drainer = Drainer {
         reservations: scene.reservations(),
-        moves: Moves::new(&scene),
-        under_way: cluster.updates().under_way(),
+        gate: scene.gate(),
         evictions: Vec::new(),
         scene: &scene,
         memory,
@@ -72,7 +74,9 @@ impl<'a> Drainer<'a> {
         // No pod is moved for a drain that cannot end.
         for pod in &pods {
             let refusal = self.memory.refusal_to_move(pod).map(|words| Anchor::EvictionFailed(words.into()));
-            if let Some(anchor) = refusal.or(self.moves.check(pod).err().filter(|it| !it.is_passing())) {
+            if let Some(anchor) =
+                refusal.or(anchor::check(self.scene, &mut self.gate, pod).err().filter(|it| !it.is_passing()))
+            {
                 return Some((pod, anchor));
             }
         }
@@ -88,25 +92,12 @@ impl<'a> Drainer<'a> {
     }
 
     fn take_turn(&mut self, pod: &Arc<Pod>) -> Result<(), Anchor> {
-        let Scene { cluster, settings, facts, at_admission, now, .. } = self.scene;
-        let most = settings.updater.max_disruptions;
-        self.moves.check(pod)?;
-        if let Some(opens) = settings.updater.closed_until(*now) {
-            return Err(Hold::OutsideWindow(opens.into()).into());
-        } else if pod.ready && most > 0 && self.under_way >= most {
-            return Err(Hold::MaxDisruptions(most).into());
-        } else if self.evictions.len() >= facts.evictions {
-            return Err(Hold::RateLimit.into());
-        } else if cluster.vpa_for(pod).is_some() {
-            facts.webhook.clone().map_err(Hold::WebhookUnreachable)?;
-        }
-        let replacement = at_admission.admitted_spec(pod);
+        let request = anchor::request(self.scene.cluster, pod);
+        self.gate.check(request)?;
         if pod.controller.is_some() {
-            let replacement = at_admission.largest_admitted_spec(pod);
+            let replacement = self.scene.at_admission.largest_admitted_spec(pod);
             self.reservations.reserve(pod, &replacement).map_err(|hold| match hold {
-                NotReserved::NoNode(_) if !self.evictions.is_empty() || self.under_way > 0 => {
-                    Hold::OthersFirst.into()
-                }
+                NotReserved::NoNode(_) if self.gate.is_busy() => Hold::OthersFirst.into(),
                 NotReserved::NoNode(_) if self.reservations.is_room_being_freed(pod, &replacement) => {
                     Hold::RoomBeingFreed.into()
                 }
@@ -114,8 +105,7 @@ impl<'a> Drainer<'a> {
                 NotReserved::OthersFirst => Hold::OthersFirst.into(),
             })?;
         }
-        self.moves.spend(pod, &replacement);
-        self.under_way += u32::from(pod.ready);
+        self.gate.spend(request);
         Ok(())
     }
 }

@@ -3,13 +3,12 @@
 //! The scaler calls [`review`]. `progress` sees to the removals that are under way, and
 //! `candidates` picks the little-used nodes. One of those is unneeded if no pod of it has an
 //! `anchor` and all find `room` elsewhere; `timing` says when it may go. The updater then calls
-//! [`drain`], which evicts each pod when `moves` gives it a turn.
+//! [`drain`], which evicts each pod when the gate allows.
 
 mod anchor;
 mod candidates;
 mod drain;
 mod fate;
-mod moves;
 mod progress;
 mod room;
 #[cfg(test)]
@@ -22,7 +21,6 @@ use jiff::{SignedDuration, Timestamp};
 
 use self::{
     candidates::{Candidate, Floors, Membership},
-    moves::Moves,
     progress::{Ending, Subject},
     room::Room,
 };
@@ -34,6 +32,7 @@ use super::{Facts, Scene};
 use crate::{
     cluster::Cluster,
     config::Settings,
+    gate::Gate,
     model::{Mark, Name, Node, NodeGroups, Pod, Removal, RemovalCause, Removals, Stage},
     nodes,
 };
@@ -209,14 +208,14 @@ impl<'a> Reviewer<'a> {
                 }
             }
         }
-        let mut moves = Moves::new(scene);
+        let mut gate = scene.gate();
         for candidate in candidates {
-            let fate = self.judge(&candidate, &mut moves, &mut room).unwrap_or_else(Fate::Stays);
+            let fate = self.judge(&candidate, &mut gate, &mut room).unwrap_or_else(Fate::Stays);
             self.decide(candidate.node, fate);
         }
     }
 
-    fn judge(&mut self, candidate: &Candidate, moves: &mut Moves, room: &mut Room) -> Result<Fate, Need> {
+    fn judge(&mut self, candidate: &Candidate, gate: &mut Gate, room: &mut Room) -> Result<Fate, Need> {
         let (Candidate { node, member: (group, _), pods, utilization }, Scene { cluster, now, .. }) =
             (candidate, self.scene);
         if self.review.removals.unneeded.len() >= MOST_UNNEEDED {
@@ -224,7 +223,7 @@ impl<'a> Reviewer<'a> {
         }
         let mut turn = None;
         for pod in pods {
-            match moves.check(pod) {
+            match anchor::check(self.scene, gate, pod) {
                 Ok(()) => {}
                 Err(anchor) if anchor.is_passing() => {
                     turn = turn.or(Some(Delay::Pod(pod.key.clone(), anchor)))

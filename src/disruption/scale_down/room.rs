@@ -10,12 +10,9 @@ use super::fate::{Claim, Need};
 use crate::{
     api::{UpdateMode, Vpa},
     capacity::{Arrival, ArrivalKind, Arrivals, Move, Projection},
-    disruption::{
-        Hold, Scene,
-        budget::{self, Budget},
-        choice, controls,
-    },
+    disruption::{Hold, Scene, choice},
     fit::{Guest, HostId, Search},
+    gate::{Blocked, Call, Cause, Request},
     model::{Amounts, Key, Name, Node, PerResource, Pod, ResizeState},
 };
 
@@ -96,20 +93,20 @@ impl<'a> Room<'a> {
 
     /// A pod that will never move must not keep a node for ever.
     fn is_to_be_evicted(&self, vpa: &Vpa, pod: &Pod) -> bool {
-        let Scene { cluster, settings, now, .. } = *self.scene;
-        let is_due = match choice::choose(self.scene, vpa, pod) {
+        let is_due = || match choice::choose(self.scene, vpa, pod) {
             Ok(action) => {
-                matches!(controls::check(self.scene, vpa, pod, &action), Ok(()) | Err(Hold::OutsideWindow(_)))
+                matches!(
+                    self.scene.check_controls(vpa, pod, &action),
+                    Ok(()) | Err(Hold::Gate(Blocked::OutsideWindow(_)))
+                )
             }
             Err(hold) => matches!(hold, Hold::Young { .. } | Hold::Resizing(_)),
         };
-        let replicas = || {
-            Budget::new(cluster, settings, budget::holder(cluster, pod).unwrap_or(&vpa.target), now).replicas
-        };
-        is_due
-            && vpa.mode() != UpdateMode::InPlace
+        let eviction = Request { pod, vpa: Some(vpa), cause: Cause::Update, call: Call::Evict };
+        vpa.mode() != UpdateMode::InPlace
             && !pod.is_per_node()
-            && replicas() >= budget::min_replicas(settings, vpa)
+            && self.scene.has_min_replicas(vpa, eviction)
+            && is_due()
     }
 
     /// Places so many pods that are alike. Returns whether all of them fit.

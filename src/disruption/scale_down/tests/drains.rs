@@ -197,3 +197,19 @@ fn only_the_machine_that_the_provider_would_choose_anyway_can_go() {
     yard.group.instances[1].goes_first = Some("b has failed".into());
     assert_eq!(yard.labels(), ["GroupUnsettled", "Draining"]);
 }
+
+#[test]
+fn a_drain_evicts_one_pod_of_an_ordered_stateful_set_at_a_time() {
+    for (policy, expected) in [("OrderedReady", &["db-0"][..]), ("Parallel", &["db-0", "db-2"])] {
+        let mut yard = two_nodes("");
+        let set = object("apps/v1", "StatefulSet", "db").with("spec.replicas", 4);
+        yard.world.add(set.with("spec.podManagementPolicy", policy));
+        for (ordinal, node) in ["a", "b", "a", "b"].into_iter().enumerate() {
+            yard.world
+                .add(small().named(&format!("db-{ordinal}")).owned_by("StatefulSet", "db").running_on(node));
+        }
+        yard.pass();
+        assert_eq!(yard.evictions(), expected);
+        assert_eq!(yard.evictions(), [""; 0]);
+    }
+}

@@ -1,0 +1,232 @@
+//! What keeps a pod from being resized or evicted now.
+
+use std::fmt;
+
+use jiff::Zoned;
+
+use super::{budget::ReplicaFloor, controls::PROTECTED, marks::NoEvictionMark};
+use crate::{
+    api::Vpa,
+    cluster::{Upstream, WebhookFault},
+    model::{Mishap, Name, Pause, PdbStatus, Quantity, ResourceName, counted, joined},
+    sizing::Untouched,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Blocked {
+    /// By an annotation on this object.
+    Paused(String),
+    Protected,
+    Marked(NoEvictionMark),
+    Job,
+    OutdatedRevision,
+    /// With the API server's words. plimsoll's size is not the cause.
+    ReplacementRefused(Name),
+    WebhookSkips(WebhookFault),
+    WebhookDown(String),
+    OutsideWindow(Box<Zoned>),
+    BackedOff(Mishap, Pause),
+    NodeLeaving(Name),
+
+    Rollout,
+    TooFewReplicas {
+        replicas: u32,
+        floor: ReplicaFloor,
+    },
+    Tolerance {
+        ready: u32,
+        replicas: u32,
+        tolerated: u32,
+    },
+    /// Its StatefulSet would not recreate it before this pod is Ready.
+    EarlierOrdinal(Name),
+    OneOrdinalAtATime,
+    Pdb {
+        name: Name,
+        status: PdbStatus,
+        is_passing: bool,
+    },
+    SeveralPdbs(Vec<Name>),
+    /// A wait for the workload, which is not going to end by itself.
+    Stalled(Box<Self>, Stall),
+    Upstream(Upstream),
+    MaxDisruptions(u32),
+    QuotaFull(Box<Shortage>),
+    QuotaClaimed(Name),
+    RateLimit,
+}
+
+/// Why a workload is not going to recover, or to finish its rollout.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Stall {
+    RolloutStopped,
+    LongUnready(Name),
+    PodsRefused,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shortage {
+    pub quota: Name,
+    pub entry: ResourceName,
+    pub short: Quantity,
+    /// The replacement is created while the old pod is still charged.
+    pub overlaps: bool,
+}
+
+/// What a reason means for whoever runs the workload.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Standing {
+    /// Nothing is to be done for the pod.
+    Content,
+    /// The pod's turn comes without anyone's help.
+    Waiting,
+    /// The pod stays as it is for a long time, or until someone steps in.
+    Blocked,
+}
+
+impl Blocked {
+    pub fn label(&self) -> &'static str {
+        self.traits().0
+    }
+
+    pub fn standing(&self) -> Standing {
+        self.traits().1
+    }
+
+    /// Whether it is about the whole cluster at this moment, and says nothing about the pod.
+    pub fn is_about_the_moment(&self) -> bool {
+        matches!(
+            self,
+            Self::OutsideWindow(_) | Self::WebhookDown(_) | Self::MaxDisruptions(_) | Self::RateLimit
+        )
+    }
+
+    fn traits(&self) -> (&'static str, Standing) {
+        use Standing::{Blocked, Content, Waiting};
+        match self {
+            Self::Paused(_) => ("Paused", Blocked),
+            Self::Protected | Self::Marked(_) => ("Protected", Blocked),
+            Self::Job => ("Job", Blocked),
+            Self::OutdatedRevision => ("OutdatedRevision", Blocked),
+            Self::ReplacementRefused(_) => ("ReplacementRefused", Blocked),
+            Self::WebhookSkips(_) | Self::WebhookDown(_) => ("WebhookUnreachable", Blocked),
+            Self::OutsideWindow(_) => ("OutsideWindow", Blocked),
+            Self::BackedOff(Mishap::PodsRefused, _) => ("PodsRefused", Blocked),
+            Self::BackedOff(Mishap::CameBackUnchanged, _) => ("CameBackUnchanged", Blocked),
+            Self::BackedOff(Mishap::EvictionRefused, _) => ("EvictionRefused", Blocked),
+            Self::BackedOff(Mishap::ResizeRefused, _) => ("ResizeRefused", Blocked),
+            Self::BackedOff(Mishap::RoomTaken, _) => ("RoomTaken", Blocked),
+            Self::NodeLeaving(_) => ("NodeLeaving", Waiting),
+            Self::Rollout => ("Rollout", Waiting),
+            Self::TooFewReplicas { .. } => ("TooFewReplicas", Blocked),
+            Self::Tolerance { .. } => ("Budget", Waiting),
+            Self::EarlierOrdinal(_) => ("EarlierOrdinal", Waiting),
+            Self::OneOrdinalAtATime => ("OthersFirst", Waiting),
+            Self::Pdb { is_passing, .. } => {
+                ("PodDisruptionBudget", if *is_passing { Waiting } else { Blocked })
+            }
+            Self::SeveralPdbs(_) => ("PodDisruptionBudget", Blocked),
+            Self::Stalled(wait, _) => (wait.label(), Blocked),
+            Self::Upstream(_) => ("UpstreamActive", Content),
+            Self::MaxDisruptions(_) => ("MaxDisruptions", Waiting),
+            Self::QuotaFull(_) => ("QuotaFull", Blocked),
+            Self::QuotaClaimed(_) => ("QuotaClaimed", Waiting),
+            Self::RateLimit => ("RateLimit", Waiting),
+        }
+    }
+}
+
+impl fmt::Display for Blocked {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Paused(object) => write!(f, "{object} has the annotation {}", Vpa::PAUSED),
+            Self::Protected => write!(f, "it has the annotation {PROTECTED}"),
+            Self::Marked(mark) => write!(f, "it has the annotation {mark}"),
+            Self::Job => f.write_str("a Job's pod would lose its work, and count toward backoffLimit; updater.evictJobPods allows that"),
+            Self::OutdatedRevision => f.write_str("its replacement would be of a newer template, so it is left to its rollout"),
+            Self::NodeLeaving(node) => write!(f, "its node {node} is being removed"),
+            Self::OutsideWindow(opens) => {
+                write!(f, "the next of updater.windows opens on {}", opens.strftime("%a %F at %R %Z"))
+            }
+            Self::BackedOff(mishap, pause) => describe_pause(f, *mishap, pause),
+            Self::ReplacementRefused(words) => {
+                write!(f, "the API server refuses the workload's new pods even at their written size: {words}")
+            }
+            Self::Upstream(upstream) => upstream.fmt(f),
+            Self::Rollout => f.write_str("its workload is rolling out"),
+            Self::Tolerance { ready, replicas, tolerated } => write!(
+                f,
+                "it waits its turn: {ready} of {replicas} replicas are left Ready, and only {tolerated} may be down"
+            ),
+            Self::Pdb { name, is_passing: true, .. } => {
+                write!(f, "it waits its turn under the PodDisruptionBudget {name}")
+            }
+            Self::Pdb { name, status, .. } if status.current_healthy < status.desired_healthy => write!(
+                f,
+                "the PodDisruptionBudget {name} needs {} healthy and has {}; with unhealthyPodEvictionPolicy: \
+                 AlwaysAllow, unready pods could be replaced",
+                status.desired_healthy, status.current_healthy
+            ),
+            Self::Pdb { name, status, .. } => write!(
+                f,
+                "the PodDisruptionBudget {name} allows no disruption: it needs {} healthy and has {}",
+                status.desired_healthy, status.current_healthy
+            ),
+            Self::SeveralPdbs(names) => write!(
+                f,
+                "the PodDisruptionBudgets {} all select it, and the API server evicts no pod that has more than one",
+                joined(names, ", ")
+            ),
+            Self::EarlierOrdinal(pod) => write!(f, "its StatefulSet would not recreate it before {pod} is Ready"),
+            Self::MaxDisruptions(most) => {
+                write!(f, "it waits its turn: updater.maxDisruptions ({most}) are under way in the cluster")
+            }
+            Self::RateLimit => f.write_str("it waits its turn under updater.rateLimit"),
+            Self::QuotaFull(shortage) => {
+                let Shortage { quota, entry, short, overlaps } = &**shortage;
+                write!(f, "ResourceQuota {quota} is {short} short of {entry} for the change")?;
+                f.write_str(if *overlaps {
+                    "; a replacement is created while the old pod is still charged"
+                } else {
+                    ""
+                })
+            }
+            Self::QuotaClaimed(name) => {
+                write!(f, "pods that are yet to be created need what ResourceQuota {name} has free")
+            }
+            Self::WebhookSkips(fault) => write!(f, "its replacement would not be sized: {fault}"),
+            Self::WebhookDown(cause) => write!(f, "its replacement would not be sized: {cause}"),
+            Self::TooFewReplicas { replicas, floor } => {
+                write!(f, "its workload has {}, {floor}", counted(*replicas as usize, "replica"))
+            }
+            Self::OneOrdinalAtATime => f.write_str("its StatefulSet recreates one pod at a time, and another pod goes first"),
+            Self::Stalled(wait, Stall::RolloutStopped) => write!(f, "{wait}; that rollout is paused, or past its deadline"),
+            Self::Stalled(wait, Stall::LongUnready(pod)) => write!(f, "{wait}; {pod} has long been unready"),
+            Self::Stalled(wait, Stall::PodsRefused) => write!(f, "{wait}; its missing pods are refused"),
+        }
+    }
+}
+
+fn describe_pause(f: &mut fmt::Formatter<'_>, mishap: Mishap, pause: &Pause) -> fmt::Result {
+    let Pause { until, evidence, .. } = pause;
+    match mishap {
+        Mishap::PodsRefused => write!(f, "{}", Untouched::PodsRefused(pause.clone())),
+        Mishap::CameBackUnchanged => write!(
+            f,
+            "after the last eviction, {evidence} was created at the old size, so no other is evicted before \
+             {until:.0}; check that the selectors of plimsoll's webhook include this pod, and that no later webhook \
+             resets resources"
+        ),
+        Mishap::EvictionRefused => {
+            write!(f, "an eviction was refused, and none is tried before {until:.0}: {evidence}")
+        }
+        Mishap::ResizeRefused => {
+            write!(f, "a resize was refused, and none is tried before {until:.0}: {evidence}")
+        }
+        Mishap::RoomTaken => write!(
+            f,
+            "its replacement would fit no node: other pods took the room that group {evidence} added for it, \
+             so no other node is asked for before {until:.0}"
+        ),
+    }
+}

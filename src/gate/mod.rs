@@ -1,0 +1,315 @@
+//! The one answer to "may this pod be resized or evicted now?".
+//!
+//! Updates, rescues and drains all pass the same checks in the same order. What is meant to differ between
+//! them is data, in `cause`. `controls` has the checks that look at one pod alone. The [`Gate`] adds those
+//! for which pods compete: the workload's `budget`, `pdbs`, `quotas`, and the limits for the whole cluster.
+
+mod blocked;
+pub mod budget;
+mod cause;
+pub mod controls;
+pub mod marks;
+mod pdbs;
+mod quota_refusals;
+mod quotas;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+
+pub use self::{
+    blocked::{Blocked, Standing},
+    cause::Cause,
+    quota_refusals::{QuotaRefusal, QuotaRefusals, quota_refusals},
+};
+use self::{
+    budget::Budget,
+    cause::{DuringRollouts, Rules},
+    pdbs::Pdbs,
+    quotas::Quotas,
+};
+use crate::{
+    api::Vpa,
+    capacity::Arrivals,
+    cluster::{Cluster, Upstream},
+    config::Settings,
+    model::{Owner, Phase, Pod, PodSpec},
+};
+
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub cluster: &'a Cluster,
+    pub settings: &'a Settings,
+    /// What keeps the API server from calling the webhook.
+    pub webhook_failure: Option<&'a str>,
+    pub now: Timestamp,
+}
+
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub pod: &'a Pod,
+    pub vpa: Option<&'a Vpa>,
+    pub cause: Cause,
+    pub call: Call<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Call<'a> {
+    Evict,
+    Resize { spec: &'a PodSpec, restarts: bool },
+}
+
+/// How many calls `updater.rateLimit` allows in this pass.
+#[derive(Clone, Copy)]
+pub struct Allowance {
+    pub evictions: usize,
+    pub resizes: usize,
+}
+
+/// Lives for one pass. Ask [`Gate::check`], and call [`Gate::spend`] if the change is then made.
+pub struct Gate<'a> {
+    inputs: Inputs<'a>,
+    allowance: Allowance,
+    upstream: Option<Upstream>,
+    quota_refusals: &'a QuotaRefusals<'a>,
+    budgets: BTreeMap<Owner, Budget>,
+    pdbs: Pdbs<'a>,
+    quotas: Quotas<'a>,
+    /// The disrupted pods of the whole cluster that are not back yet.
+    under_way: u32,
+    /// The workloads that have spent budget in this pass.
+    disrupted: BTreeSet<Owner>,
+    /// The controllers that have had a pod evicted in this pass.
+    evicted_from: BTreeSet<Owner>,
+}
+
+type Check<'a> = fn(&mut Gate<'a>, Request) -> Result<(), Blocked>;
+
+impl<'a> Gate<'a> {
+    pub fn new(
+        inputs: Inputs<'a>,
+        arrivals: &'a Arrivals<'a>,
+        quota_refusals: &'a QuotaRefusals<'a>,
+        allowance: Allowance,
+    ) -> Self {
+        let Inputs { cluster, settings, now, .. } = inputs;
+        Self {
+            inputs,
+            allowance,
+            upstream: cluster.upstream(settings, now),
+            quota_refusals,
+            budgets: BTreeMap::new(),
+            pdbs: Pdbs::new(cluster),
+            quotas: Quotas::new(inputs, arrivals, quota_refusals),
+            under_way: cluster.updates().under_way(),
+            disrupted: BTreeSet::new(),
+            evicted_from: BTreeSet::new(),
+        }
+    }
+
+    /// Fails with the first thing that blocks the request.
+    pub fn check(&mut self, request: Request) -> Result<(), Blocked> {
+        self.blocks(request).next().map_or(Ok(()), Err)
+    }
+
+    /// Everything that blocks the request, found one at a time.
+    pub fn blocks(&mut self, request: Request) -> impl Iterator<Item = Blocked> {
+        let checks: [Check<'a>; 9] = [
+            Self::check_rollout,
+            Self::check_min_replicas,
+            Self::check_tolerance,
+            Self::check_ordinals,
+            Self::check_pdbs,
+            Self::check_upstream,
+            Self::check_max_disruptions,
+            Self::check_quotas,
+            Self::check_rate_limit,
+        ];
+        let controls = controls::blocks(self.inputs, request);
+        controls.chain(checks.into_iter().filter_map(move |check| check(self, request).err()))
+    }
+
+    pub fn spend(&mut self, request: Request) {
+        let Request { pod, call, .. } = request;
+        self.quotas.spend(request);
+        match call {
+            Call::Resize { .. } => self.allowance.resizes = self.allowance.resizes.saturating_sub(1),
+            Call::Evict => {
+                self.allowance.evictions = self.allowance.evictions.saturating_sub(1);
+                self.evicted_from.extend(pod.controller.as_deref().cloned());
+            }
+        }
+        if request.spends_budget() {
+            self.disrupted.extend(self.holder(request).cloned());
+            self.budget(request).into_iter().for_each(|budget| budget.spend(pod));
+            self.pdbs.spend(pod);
+            self.under_way += u32::from(request.adds_a_disruption());
+        }
+    }
+
+    /// How many replicas of the pod's workload are not serving.
+    pub fn replicas_down(&mut self, request: Request) -> u32 {
+        self.budget(request).map_or(0, |budget| budget.down())
+    }
+
+    /// Whether any disrupted pod is not back yet, or a pod is evicted in this pass.
+    pub fn is_busy(&self) -> bool {
+        self.under_way > 0 || !self.evicted_from.is_empty()
+    }
+
+    fn check_rollout(&mut self, request: Request) -> Result<(), Blocked> {
+        let Some(budget) = self.budget(request).filter(|budget| budget.is_rolling_out) else { return Ok(()) };
+        match request.cause.rules().during_rollouts {
+            DuringRollouts::GoesAhead => Ok(()),
+            DuringRollouts::WaitsUnlessStalled if budget.stall.is_some() => Ok(()),
+            DuringRollouts::Waits | DuringRollouts::WaitsUnlessStalled => {
+                Err(budget.unless_stalled(Blocked::Rollout))
+            }
+        }
+    }
+
+    fn check_min_replicas(&mut self, request: Request) -> Result<(), Blocked> {
+        let Some(floor) = request.replica_floor(self.inputs.settings) else { return Ok(()) };
+        self.budget_for(request).map_or(Ok(()), |budget| floor.check(budget.replicas))
+    }
+
+    fn check_tolerance(&mut self, request: Request) -> Result<(), Blocked> {
+        let Some(budget) = self.budget_for(request).filter(|_| request.spends_budget()) else {
+            return Ok(());
+        };
+        let least_live = request.replica_floor(self.inputs.settings).map_or(0, |floor| floor.least_live());
+        match budget.check(request.pod, least_live) {
+            // The pod's size may be why it is unready, and then its turn would never come.
+            Err(_) if budget::is_long_down(request.pod, self.inputs.now) && !self.has_disruption(request) => {
+                Ok(())
+            }
+            checked => checked.map_err(|blocked| budget.unless_stalled(blocked)),
+        }
+    }
+
+    /// A StatefulSet that is not `Parallel` creates a pod only while every earlier pod is Ready.
+    fn check_ordinals(&mut self, request: Request) -> Result<(), Blocked> {
+        let (Inputs { cluster, now, .. }, pod) = (self.inputs, request.pod);
+        let set = pod.controller.as_ref().and_then(|owner| cluster.workload(owner));
+        let Some(set) = set.filter(|set| set.ordered_from.is_some() && request.is_eviction()) else {
+            return Ok(());
+        };
+        let has_terminating_sibling =
+            || cluster.pods_of(&set.id).iter().any(|sibling| sibling.is_about_to_go(now));
+        let blocked = match budget::earlier_ordinal(cluster, pod) {
+            Some(earlier) => Blocked::EarlierOrdinal(earlier),
+            None if self.evicted_from.contains(&set.id) || (pod.ready && has_terminating_sibling()) => {
+                Blocked::OneOrdinalAtATime
+            }
+            None => return Ok(()),
+        };
+        Err(self.unless_stalled(request, blocked))
+    }
+
+    fn check_pdbs(&mut self, request: Request) -> Result<(), Blocked> {
+        // The API server asks a PodDisruptionBudget even about a rescue, but not about a Pending pod.
+        if !(request.spends_budget() || (request.is_eviction() && request.pod.phase != Phase::Pending)) {
+            return Ok(());
+        }
+        let is_recovering = self.replicas_down(request) > 0;
+        self.pdbs.check(request.pod, is_recovering).map_err(|blocked| self.unless_stalled(request, blocked))
+    }
+
+    /// The upstream VPA would give the pod or its replacement a size of its own.
+    fn check_upstream(&mut self, request: Request) -> Result<(), Blocked> {
+        self.upstream
+            .clone()
+            .filter(|_| request.vpa.is_some())
+            .map_or(Ok(()), |it| Err(Blocked::Upstream(it)))
+    }
+
+    fn check_max_disruptions(&mut self, request: Request) -> Result<(), Blocked> {
+        let most = self.inputs.settings.updater.max_disruptions;
+        let is_over = request.adds_a_disruption() && most > 0 && self.under_way >= most;
+        if is_over { Err(Blocked::MaxDisruptions(most)) } else { Ok(()) }
+    }
+
+    fn check_quotas(&mut self, request: Request) -> Result<(), Blocked> {
+        self.quotas.check(request)
+    }
+
+    fn check_rate_limit(&mut self, request: Request) -> Result<(), Blocked> {
+        let left = if request.is_eviction() { self.allowance.evictions } else { self.allowance.resizes };
+        if left == 0 { Err(Blocked::RateLimit) } else { Ok(()) }
+    }
+
+    /// The workload whose budget the request spends.
+    fn holder<'r>(&self, request: Request<'r>) -> Option<&'r Owner>
+    where
+        'a: 'r,
+    {
+        budget::holder(self.inputs.cluster, request.pod).or(request.vpa.map(|vpa| &vpa.target))
+    }
+
+    fn budget(&mut self, request: Request) -> Option<&mut Budget> {
+        let (Inputs { cluster, settings, now, .. }, owner) = (self.inputs, self.holder(request)?);
+        Some(self.budgets.entry(owner.clone()).or_insert_with(|| Budget::new(cluster, settings, owner, now)))
+    }
+
+    /// The budget as it counts for this request.
+    fn budget_for(&mut self, request: Request) -> Option<Budget> {
+        let (Inputs { cluster, settings, .. }, budget) = (self.inputs, self.budget(request)?.clone());
+        let workload = self.holder(request)?;
+        let is_refused = |refusal: &QuotaRefusal| {
+            refusal.controller == workload
+                || cluster.workloads_of(workload).any(|set| set.id == *refusal.controller)
+        };
+        let mut refusals = self.quota_refusals.get(&workload.key.namespace).into_iter().flatten();
+        if request.cause.rules().counts_refused_replicas || !refusals.any(is_refused) {
+            return Some(budget);
+        }
+        let record = request.vpa.and_then(|vpa| cluster.updates().vpas.get(&vpa.key));
+        Some(
+            budget.without_refused_pods(settings, record.and_then(|it| it.under_way).map_or(0, |it| it.pods)),
+        )
+    }
+
+    /// Whether a pod of the same workload has been disrupted and is not back yet.
+    fn has_disruption(&self, request: Request) -> bool {
+        let (updates, workload) = (self.inputs.cluster.updates(), self.holder(request));
+        workload.is_some_and(|it| {
+            self.disrupted.contains(it) || updates.moving.iter().any(|(moving, _)| moving == it)
+        }) || request.vpa.and_then(|vpa| updates.vpas.get(&vpa.key)).is_some_and(|it| it.under_way.is_some())
+    }
+
+    fn unless_stalled(&mut self, request: Request, blocked: Blocked) -> Blocked {
+        match self.budget(request) {
+            Some(budget) => budget.unless_stalled(blocked),
+            None => blocked,
+        }
+    }
+}
+
+impl Request<'_> {
+    pub fn is_eviction(&self) -> bool {
+        matches!(self.call, Call::Evict)
+    }
+
+    /// Whether a container stops for it.
+    pub fn disrupts(&self) -> bool {
+        !matches!(self.call, Call::Resize { restarts: false, .. })
+    }
+
+    /// A pod that is waiting to be restarted has been counted already.
+    pub fn adds_a_disruption(&self) -> bool {
+        self.spends_budget() && !budget::will_restart(self.pod)
+    }
+
+    /// `None` if the request may go ahead however few replicas the workload has.
+    pub fn replica_floor(&self, settings: &Settings) -> Option<budget::ReplicaFloor> {
+        let Rules { min_replicas, .. } = self.cause.rules();
+        min_replicas
+            .filter(|_| self.disrupts())
+            .map(|source| budget::ReplicaFloor::of(source, settings, self.vpa))
+    }
+
+    fn spends_budget(&self) -> bool {
+        let Rules { spends_budget, unready_pods_spend_budget, .. } = self.cause.rules();
+        self.disrupts() && spends_budget && (self.pod.ready || unready_pods_spend_budget)
+    }
+}
