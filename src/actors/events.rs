@@ -83,6 +83,14 @@ impl Events {
         })
     }
 
+    /// A Warning that is written even if the same one was written a moment ago.
+    pub fn warning_once(&self, subject: impl Into<Subject>, reason: &'static str, message: impl ToString) {
+        self.send(Event {
+            is_news: true,
+            ..Event::new(subject.into(), "Warning", reason, message.to_string())
+        });
+    }
+
     fn send(&self, event: Event) -> bool {
         self.queue
             .try_send(event)

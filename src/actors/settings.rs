@@ -114,6 +114,9 @@ fn apply(context: &Context, read: Result<Settings, SettingsError>, subject: Opti
         }
         Err(error) => {
             let meanwhile = match context.settings() {
+                Some(_) if subject.is_some() => {
+                    "The last good settings stay in force, and are under settings.yaml in the ConfigMap plimsoll-state"
+                }
                 Some(_) => "The last good settings stay in force",
                 None => "Until this is mended, pods pass untouched and nothing acts",
             };
@@ -121,7 +124,7 @@ fn apply(context: &Context, read: Result<Settings, SettingsError>, subject: Opti
             tracing::error!("{}", printable(&message));
             subject
                 .into_iter()
-                .for_each(|subject| context.events.warning(subject, "InvalidSettings", &message));
+                .for_each(|subject| context.events.warning_once(subject, "InvalidSettings", &message));
         }
     }
     metrics::counter!("plimsoll_settings_loads_total", "result" => result).increment(1);

@@ -37,8 +37,10 @@ impl Settings {
     pub fn parse(text: &str) -> Result<Self, SettingsError> {
         let defaults = single_document(DEFAULTS)?;
         let mut merged = defaults.clone();
-        let mut problems = Vec::new();
-        overlay(&mut merged, single_document(text)?, "", &defaults, &mut problems);
+        let (mut written, mut problems) = (single_document(text)?, Vec::new());
+        find_blank_switches(&written, &defaults, "", &mut problems);
+        yaml::drop_null_members(&mut written);
+        overlay(&mut merged, written, "", &defaults, &mut problems);
         match api::from_json::<Self>(&merged.to_string()) {
             Ok(settings) => {
                 problems.extend(settings.contradictions());
@@ -62,7 +64,7 @@ impl Settings {
         let is_empty = yaml::documents(text).is_ok_and(|documents| documents.iter().all(Value::is_null));
         if is_empty && had_settings {
             return Err(SettingsError::new(
-                "the settings are empty or missing; to go back to the defaults, write {}",
+                "the settings are empty or missing; restore them, or to go back to the defaults, write {}",
             ));
         }
         Self::parse(text)
@@ -84,13 +86,25 @@ impl Settings {
 }
 
 fn single_document(text: &str) -> Result<Value, SettingsError> {
-    let mut documents = yaml::documents(text).map_err(SettingsError::new)?;
+    let mut documents = yaml::documents_with_blank_keys(text).map_err(SettingsError::new)?;
     match (documents.pop(), documents.len()) {
         (None, _) => Ok(Value::Object(Default::default())),
         (Some(document), 0) => Ok(document),
         (Some(_), more) => {
             Err(SettingsError::new(format!("settings are one YAML document, not {}", more + 1)))
         }
+    }
+}
+
+/// An unset variable in a template leaves `dryRun:` blank, and that must not pass for `false`.
+fn find_blank_switches(written: &Value, defaults: &Value, path: &str, problems: &mut Vec<String>) {
+    if written.is_null() && defaults.is_boolean() {
+        problems.push(format!("{path}: has no value; write true or false, or remove the key"));
+    }
+    for (key, value) in written.as_object().into_iter().flatten() {
+        defaults
+            .get(key)
+            .inspect(|default| find_blank_switches(value, default, &child_path(path, key), problems));
     }
 }
 

@@ -135,6 +135,7 @@ fn bad_input_exits_with_2_and_names_the_cause() {
         ),
         (with_file(&["run", "--config"], "dryRun: 3"), "dryRun: invalid type"),
         (with_file(&["run", "--config"], ""), "to go back to the defaults, write {}"),
+        (with_file(&["config", "check"], "dryRun:\nupdater:\n"), "line 1: dryRun: has no value"),
         (with_file(&["config", "check"], "# nothing"), "to go back to the defaults, write {}"),
         (
             with_file(&["config", "check"], "nodes: {externalGrpc: {enabled: true, address: 'provider:1'}}"),

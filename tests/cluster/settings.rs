@@ -39,6 +39,9 @@ fn an_edit_applies_without_a_restart_and_a_bad_one_keeps_the_last_good() {
     bed.configure(FAST);
     wait_until("the target", "587m", target);
     assert_eq!(daemon.metric("plimsoll_settings_valid"), 1.0);
+
+    bed.configure("recommender: {interval: 1s, marginFractoin: 0}");
+    wait_until("an event for the same mistake made again", 2, || bed.events("InvalidSettings").len());
 }
 
 #[test]

@@ -38,6 +38,13 @@ pub fn decode_text(bytes: Vec<u8>) -> Result<String, YamlError> {
 /// Every document of a YAML or JSON stream, with merge keys applied. Empty documents are left out,
 /// and so are keys without a value, as they are by the API server.
 pub fn documents(text: &str) -> Result<Vec<Value>, YamlError> {
+    let mut documents = documents_with_blank_keys(text)?;
+    documents.iter_mut().for_each(drop_null_members);
+    Ok(documents)
+}
+
+/// As [`documents`], but a key without a value is kept, as null.
+pub fn documents_with_blank_keys(text: &str) -> Result<Vec<Value>, YamlError> {
     limits::check_size(text).map_err(YamlError::TooLarge)?;
     // JSON is YAML too, but its own parser is many times faster on a cluster dump.
     let as_json: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
@@ -49,7 +56,6 @@ pub fn documents(text: &str) -> Result<Vec<Value>, YamlError> {
         }
     };
     documents.retain(|document| !document.is_null());
-    documents.iter_mut().for_each(drop_null_members);
     Ok(documents)
 }
 
@@ -60,7 +66,7 @@ fn yaml_document(document: serde_yaml::Deserializer<'_>) -> Result<Value, YamlEr
     serde_json::to_value(value).map_err(|error| syntax(&error))
 }
 
-fn drop_null_members(value: &mut Value) {
+pub fn drop_null_members(value: &mut Value) {
     match value {
         Value::Object(members) => {
             members.retain(|_, member| !member.is_null());

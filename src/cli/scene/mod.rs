@@ -102,7 +102,7 @@ impl Source {
                 let Some(last_good) = last_good else { return Err(Failed::BadInput(problem)) };
                 complain(
                     "warning",
-                    format!("{problem}. The daemon keeps its last good settings, and so does this"),
+                    format!("{problem}. This report uses the last good settings, as the daemon does"),
                 );
                 Ok(*last_good)
             })?,
