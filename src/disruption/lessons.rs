@@ -41,7 +41,7 @@ pub fn learn(
     if !settings.dry_run && cluster.upstream(settings, now).is_none() {
         suspicions::review(updates, published, &sizer, cluster, now);
     } else {
-        updates.vpas.values_mut().for_each(|record| record.suspicions.clear());
+        suspicions::review_while_not_sizing(updates, cluster, now);
     }
 }
 

@@ -71,6 +71,17 @@ pub fn review(updates: &mut Updates, published: &Updates, sizer: &Sizer, cluster
     }
 }
 
+/// No test can run while every pod is left as written, but what an earlier test has shown still holds.
+pub fn review_while_not_sizing(updates: &mut Updates, cluster: &Cluster, now: Timestamp) {
+    let events = latest_events(cluster);
+    for record in updates.vpas.values_mut() {
+        record.suspicions.retain_mut(|suspicion| {
+            let event = events.get(&suspicion.controller).copied();
+            suspicion.cleared.is_some() && !matches!(judge(suspicion, cluster, event, now), Outcome::Over)
+        });
+    }
+}
+
 enum Outcome {
     Open,
     Over,

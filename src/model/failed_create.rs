@@ -77,6 +77,7 @@ struct Series {
 
 impl From<WireEvent> for FailedCreate {
     fn from(WireEvent { metadata, involved_object: it, last_timestamp, series, message }: WireEvent) -> Self {
+        let message = message.trim_start_matches("(combined from similar events): ");
         Self {
             key: metadata.key(),
             controller: Owner {

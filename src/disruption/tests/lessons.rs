@@ -127,6 +127,17 @@ fn a_pod_that_comes_long_after_the_refusal_proves_nothing_against_the_size() {
 }
 
 #[test]
+fn a_spell_of_dry_run_does_not_undo_the_finding_that_the_size_was_not_the_cause() {
+    let mut refused = Refused::with(DENIAL);
+    assert_eq!(refused.refuse_after("3s", DENIAL), "sized");
+    for settings in ["dryRun: true", "{}"] {
+        refused.world.configure(settings);
+        assert_eq!(refused.refuse_after("3s", DENIAL), "sized");
+    }
+    assert_eq!(refused.create_a_pod_as_written(), "sized");
+}
+
+#[test]
 fn a_test_that_brings_neither_a_pod_nor_an_event_ends() {
     let mut refused = Refused::with(DENIAL);
     refused.world.advance("19m");
