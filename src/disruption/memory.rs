@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::{Action, Hold, Motive, Standing, Verdict, lessons};
 use crate::{
     api::Vpa,
-    cluster::{Cluster, Kind, Record},
+    cluster::{Cluster, Kind, Originals, Record},
     config::Settings,
     gate::{
         Blocked,
@@ -35,6 +35,8 @@ struct Write {
     before: Arc<Pod>,
     /// The spec after a resize, or `None` after an eviction.
     spec: Option<Arc<PodSpec>>,
+    /// The record of written values, if the resize came with a new one.
+    originals: Option<Arc<Originals>>,
 }
 
 impl Memory {
@@ -51,12 +53,15 @@ impl Memory {
     pub fn review(&mut self, cluster: &Cluster, settings: &Settings, now: Timestamp) -> Cluster {
         let published = cluster.updates();
         let mut cluster = cluster.with_updates(self.updates.clone());
-        self.writes.retain(|key, Write { at, before, spec }| {
+        self.writes.retain(|key, Write { at, before, spec, originals }| {
             let is_unseen = |pod: &&Arc<Pod>| {
                 pod.uid == before.uid && pod.is_live() && (spec.is_none() || pod.spec == before.spec)
             };
             let unseen = cluster.pod(key).filter(is_unseen).filter(|_| now.duration_since(*at) < LONGEST_LAG);
             let Some(mut pod) = unseen.map(|pod| Pod::clone(pod)) else { return false };
+            if let Some(originals) = originals {
+                pod.annotations = pod.annotations.with(Originals::ANNOTATION, originals.to_json());
+            }
             match spec {
                 None => pod.deleted = Some(now),
                 Some(spec) => {
@@ -124,7 +129,8 @@ impl Memory {
         if spec.as_ref() == Some(&pod.spec) {
             return;
         }
-        self.writes.insert(pod.key.clone(), Write { at: now, before: pod.clone(), spec });
+        let originals = action.patch().and_then(|patch| patch.originals.clone());
+        self.writes.insert(pod.key.clone(), Write { at: now, before: pod.clone(), spec, originals });
         if matches!(action.motive, Motive::GivesBack { .. }) {
             self.gave_back.insert(pod.key.namespace.clone(), now);
         }
@@ -151,7 +157,8 @@ impl Memory {
 
     /// An eviction for a drain. Also for one that got no answer.
     pub fn note_moved(&mut self, cluster: &Cluster, pod: &Arc<Pod>, now: Timestamp) {
-        self.writes.insert(pod.key.clone(), Write { at: now, before: pod.clone(), spec: None });
+        self.writes
+            .insert(pod.key.clone(), Write { at: now, before: pod.clone(), spec: None, originals: None });
         if let Some(owner) = budget::holder(cluster, pod).filter(|_| pod.ready) {
             let earlier: u32 =
                 self.updates.moving.extract_if(.., |(it, _)| it == owner).map(|(_, it)| it.pods).sum();

@@ -86,6 +86,12 @@ const READ_PREFIXES: [&str; 16] = [
     "capacity.cluster-autoscaler.kubernetes.io/",
 ];
 
+impl Annotations {
+    pub fn with(&self, key: &str, value: String) -> Self {
+        Self(self.0.overlaid(&[(key, value)].into_iter().collect()))
+    }
+}
+
 impl Deref for Annotations {
     type Target = Labels;
 

@@ -174,3 +174,14 @@ fn a_pod_that_may_not_move_takes_what_its_node_has_and_gives_up_a_deferred_resiz
     );
     assert_eq!(outcomes(world.add(replica("web-0", "400m").sized_from("100m"))), ["TooFewReplicas"]);
 }
+
+#[test]
+fn a_resize_that_the_cache_does_not_show_yet_is_not_taken_for_the_written_size() {
+    let world = web(1, starved().mode("InPlace"));
+    let memory = &mut seasoned(&world);
+    assert_eq!(next(&world, memory), ["resize"]);
+    let cluster = memory.review(&world.cluster, &world.settings, world.now);
+    let resized = cluster.pod(&Key::new("shop", "web-0")).unwrap();
+    assert_ne!(resized.spec, world.pod("web-0").spec);
+    assert_eq!(Sizer::new(&cluster, &world.settings).written(resized), *world.pod("web-0").spec);
+}
