@@ -1,8 +1,10 @@
 //! Generated scale-ups, many at once: each scenario's pods select only its own groups.
 //!
-//! The groups of an even seed are alike but for their zone. Those of an odd seed differ, and there
-//! the scheduler can put a small pod on the large node that was meant for another. That one then
-//! gets a further node, and the small one's stays empty; such nodes are counted.
+//! The groups of an even seed are alike but for their zone, and none of their nodes may stay empty. The groups
+//! of an odd seed differ, and there the scheduler can put a small pod on the large node that was meant for
+//! another pod. The other pod then gets a further node, and the small pod's node stays empty. So such a group may
+//! have one empty node for each pod that was promised a node of it and runs in another group, and at most a tenth
+//! of all added nodes may be empty.
 //!
 //! `PLIMSOLL_TEST_CASES` sets how many scenarios, and `PLIMSOLL_TEST_SEED` the first one's seed.
 
@@ -16,7 +18,7 @@ use crate::test_setting;
 const SCENARIOS_PER_CLUSTER: usize = 12;
 
 #[test]
-fn every_pod_that_is_promised_a_node_runs_and_no_added_node_stays_empty() {
+fn every_pod_that_is_promised_a_node_runs_and_only_the_scheduler_leaves_nodes_empty() {
     let (first, cases) = (
         test_setting("PLIMSOLL_TEST_SEED", 0),
         test_setting("PLIMSOLL_TEST_CASES", SCENARIOS_PER_CLUSTER as u64),
@@ -64,6 +66,23 @@ fn every_pod_that_is_promised_a_node_runs_and_no_added_node_stays_empty() {
         };
         let (mixed, alike): (Vec<_>, Vec<_>) = empty.partition(is_mixed);
         faults.extend(alike.iter().map(|node| format!("{node} is empty")));
+        let group_of = |node: &Value| text(node).split('-').take(2).collect::<Vec<_>>().join("-");
+        for group in mixed.iter().map(|node| group_of(node)).collect::<BTreeSet<_>>() {
+            let was_promised = |pod: &&Value| {
+                let mut own =
+                    events.iter().filter(|event| event["involvedObject"]["name"] == pod["metadata"]["name"]);
+                own.any(|event| text(&event["message"]).contains(&format!("/{group} ")))
+            };
+            let strays = pods
+                .iter()
+                .filter(was_promised)
+                .filter(|pod| group_of(&pod["spec"]["nodeName"]) != group)
+                .count();
+            let empty = mixed.iter().filter(|node| group_of(node) == group).count();
+            faults.extend(
+                (empty > strays).then(|| format!("{group} has {empty} empty nodes, and lost {strays} pods")),
+            );
+        }
         totals
             .iter_mut()
             .zip([pods.len(), promised.len(), nodes.len(), mixed.len()])
@@ -72,7 +91,8 @@ fn every_pod_that_is_promised_a_node_runs_and_no_added_node_stays_empty() {
     println!(
         "{cases} scenarios: [pods, promised a node, nodes added, left empty among mixed groups] = {totals:?}"
     );
-    assert!(faults.is_empty() && totals[1] * 2 > totals[0], "{faults:#?}");
+    let [pods, promised, added, empty] = totals;
+    assert!(faults.is_empty() && promised * 2 > pods && empty * 10 <= added, "{faults:#?}");
 }
 
 fn scenario(seed: u64) -> Vec<Object> {
