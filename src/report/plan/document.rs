@@ -63,7 +63,7 @@ impl Plan {
             totals.into_iter().filter(|_| !self.workloads.is_empty()),
         );
 
-        page.closing.extend(self.caveats.iter().cloned().chain([self.summary()]));
+        page.closing.extend([self.summary()].into_iter().chain(self.caveats.iter().cloned()));
         page
     }
 
