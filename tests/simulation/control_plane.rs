@@ -21,6 +21,9 @@ impl Simulation {
                     ready_at,
                     tainted: None,
                 });
+                if ready_at.is_none() {
+                    self.referee.note_need_of_one_node(self.now);
+                }
                 self.tell(if ready_at.is_some() { "machine" } else { "stock-out" }, name);
             }
         }
@@ -79,7 +82,9 @@ impl Simulation {
             if let Some(name) = doomed.min_by_key(|pod| pod.is_ready).map(|pod| pod.name.clone()) {
                 self.delete(&name);
                 if !is_surplus {
-                    self.referee.note_rollout_step(self.now);
+                    self.referee.note_need_of_one_node(self.now);
+                } else if self.model.cpu_quota.is_some() {
+                    self.referee.note_larger_quota_shares();
                 }
                 self.tell("deletion", name);
             }

@@ -7,8 +7,8 @@ use crate::run::Simulation;
 pub struct Purchases {
     /// When a recommendation or a replica count last changed, or a node was lost.
     demand_changed: i64,
-    /// When each step of a rollout was taken that has not excused a node yet.
-    rollout_steps: Vec<i64>,
+    /// The time of each step of a rollout, and of each failed machine, that has not excused a node yet.
+    extra_needs: Vec<i64>,
     /// The node that was last removed, and when it was tainted for that.
     last_removal: Option<(String, i64)>,
 }
@@ -18,8 +18,9 @@ impl Referee {
         self.purchases.demand_changed = now;
     }
 
-    pub fn note_rollout_step(&mut self, now: i64) {
-        self.purchases.rollout_steps.push(now);
+    /// A step of a rollout creates its pod before the old pod has gone, and a failed machine is ordered again.
+    pub fn note_need_of_one_node(&mut self, now: i64) {
+        self.purchases.extra_needs.push(now);
     }
 }
 
@@ -38,16 +39,14 @@ impl Simulation {
 
     /// Called for each node that is ordered.
     pub fn judge_purchase(&mut self) {
-        let Purchases { demand_changed, rollout_steps, last_removal } = &mut self.referee.purchases;
+        let Purchases { demand_changed, extra_needs, last_removal } = &mut self.referee.purchases;
         // Exempt: demand has changed since the removal began.
         let Some((node, began)) = last_removal.clone().filter(|(_, began)| began > demand_changed) else {
             return;
         };
-        // Exempt: one node for each step of a rollout since then, whose new pod comes before the old one has gone.
-        let is_for_a_rollout = rollout_steps.pop_if(|step| *step >= began).is_some();
-        self.require(Rule::RemovedNodesAreNotBoughtBack, is_for_a_rollout, || {
-            format!("{node} went for nothing")
-        });
+        // Exempt: one node for each step of a rollout and each failed machine since then.
+        let is_excused = extra_needs.pop_if(|step| *step >= began).is_some();
+        self.require(Rule::RemovedNodesAreNotBoughtBack, is_excused, || format!("{node} went for nothing"));
     }
 
     /// Called after a pass that has ordered nodes. A second pass at once would have ordered `again` more.

@@ -33,6 +33,12 @@ impl Referee {
         self.replacements.retain(|it| it.app != app || it.name.is_some());
     }
 
+    /// Exempt: scaling an app down raises the other apps' shares of the quota, and so the size of the
+    /// replacements that have not been created yet.
+    pub fn note_larger_quota_shares(&mut self) {
+        self.replacements.retain(|it| it.name.is_some());
+    }
+
     /// Exempt: the replacements that could have been meant for the lost node.
     pub fn note_node_loss(&mut self, model: &Model, lost: &str, now: i64) {
         let Some(node) = model.nodes(now).find(|(machine, _)| machine.name == lost) else { return };
