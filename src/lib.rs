@@ -48,7 +48,7 @@ pub mod internals {
         cluster::{Cluster, Kind, Originals, Record},
         config::Settings,
         disruption::{
-            Facts, Memory, Standing, Verdict, plan as plan_updates,
+            Facts, Standing, UpdaterState, Verdict, plan as plan_updates,
             scale_down::{Deletion, Drains, drain, review},
         },
         fit::{Guest, Host, Layout, Search},

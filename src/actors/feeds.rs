@@ -106,13 +106,13 @@ async fn reach(context: &Context, kubeconfig: &str) -> Connection {
 
 /// Asks about a custom target as soon as a VPA names it, and again every recommender interval.
 pub async fn scales(context: Context) {
-    let (mut last, mut stirs_seen) = (None::<Instant>, 0);
+    let (mut last, mut dirty_seen) = (None::<Instant>, 0);
     loop {
-        let stirred = async {
-            context.store.when(|cluster| cluster.stirred_vpas().count() > stirs_seen).await;
+        let dirty = async {
+            context.store.when(|cluster| cluster.dirty_vpas().count() > dirty_seen).await;
             sleep(Duration::from_millis(200)).await;
         };
-        let Some(settings) = context.next_pass(last, |it| it.recommender.interval, stirred).await else {
+        let Some(settings) = context.next_pass(last, |it| it.recommender.interval, dirty).await else {
             return;
         };
         let cluster = context.store.snapshot();
@@ -121,11 +121,11 @@ pub async fn scales(context: Context) {
             last = Some(Instant::now());
             cluster.vpas().collect()
         } else {
-            let stirred = cluster.stirred_vpas().since(stirs_seen).filter_map(|vpa| cluster.vpa(vpa));
-            stirred.filter(|vpa| cluster.scale(&vpa.target).is_none()).collect()
+            let dirty = cluster.dirty_vpas().since(dirty_seen).filter_map(|vpa| cluster.vpa(vpa));
+            dirty.filter(|vpa| cluster.scale(&vpa.target).is_none()).collect()
         };
         let targets = vpas.into_iter().map(|vpa| vpa.target.clone()).collect();
-        stirs_seen = cluster.stirred_vpas().count();
+        dirty_seen = cluster.dirty_vpas().count();
         drop(cluster);
         context
             .stopping

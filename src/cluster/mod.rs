@@ -61,7 +61,7 @@ pub struct Cluster {
     /// The ServiceAccounts of those pods that have an autoscaler's rights. `None` before the first review.
     privileged_accounts: Option<Arc<BTreeSet<Key>>>,
     kills: Journal<Casualty>,
-    stirred_vpas: Journal<Key>,
+    dirty_vpas: Journal<Key>,
     crashing_vpas: Journal<Key>,
     quota_news: Journal<QuotaNews>,
     nodes: Table<Node, Name>,
@@ -158,8 +158,8 @@ impl Cluster {
     }
 
     /// The VPAs whose conditions may have changed: by an edit, or by what has come, gone or started.
-    pub fn stirred_vpas(&self) -> &Journal<Key> {
-        &self.stirred_vpas
+    pub fn dirty_vpas(&self) -> &Journal<Key> {
+        &self.dirty_vpas
     }
 
     /// The VPAs whose pods may have become ready for a rescue: a container has stopped or started

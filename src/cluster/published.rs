@@ -69,7 +69,7 @@ impl Cluster {
         let earlier = std::mem::replace(&mut self.blockages, latest.map(Arc::new)).unwrap_or_default();
         let latest = self.blockages.clone().unwrap_or_default();
         let changed = earlier.keys().chain(latest.keys()).filter(|vpa| earlier.get(vpa) != latest.get(vpa));
-        changed.for_each(|vpa| self.stirred_vpas.note(vpa.clone()));
+        changed.for_each(|vpa| self.dirty_vpas.note(vpa.clone()));
     }
 
     pub(super) fn read_state(&mut self, config_map: Option<&ConfigMap>) {
@@ -81,7 +81,7 @@ impl Cluster {
         self.updater_news += u64::from(drains.ne(earlier));
         for vpa in updates.vpas.keys().chain(self.updates.vpas.keys()) {
             if updates.pause(vpa, Mishap::PodsRefused) != self.updates.pause(vpa, Mishap::PodsRefused) {
-                self.stirred_vpas.note(vpa.clone());
+                self.dirty_vpas.note(vpa.clone());
             }
         }
         let suspicions =

@@ -36,7 +36,7 @@ impl Cluster {
                     self.note_refusal(&id, words);
                 }
                 if earlier.is_none_or(|earlier| earlier.controller != workload.controller) {
-                    self.stir_above(&id);
+                    self.mark_owners_dirty(&id);
                 }
             }
             Record::Vpa(vpa) => {
@@ -62,7 +62,7 @@ impl Cluster {
                         != (&vpa.uid, vpa.spec_hash, &vpa.annotations)
                 };
                 if earlier.is_none_or(is_edited) {
-                    self.stir_above(&vpa.target);
+                    self.mark_owners_dirty(&vpa.target);
                 }
             }
             Record::Hpa(hpa) if self.hpas.get(&key).is_some_and(|earlier| **earlier == hpa) => {}
@@ -70,7 +70,7 @@ impl Cluster {
                 self.remove(kind, &key);
                 let hpa = Arc::new(hpa);
                 self.hpas_by_target.insert(Some(&hpa.target), &hpa);
-                self.stir_above(&hpa.target);
+                self.mark_owners_dirty(&hpa.target);
                 self.note_workload_for_quotas(&hpa.target);
                 self.hpas.insert(key, hpa);
             }
@@ -120,13 +120,13 @@ impl Cluster {
         match kind {
             Kind::Pod => {
                 let Some(pod) = self.take_pod(key) else { return };
-                self.stir_for(&pod);
+                self.mark_pods_vpas_dirty(&pod);
                 self.note_pod_for_quotas(&pod);
             }
             Kind::Vpa => {
                 let Some(vpa) = self.vpas.remove(key) else { return };
                 self.vpas_by_target.remove(Some(&vpa.target), &vpa);
-                self.stir_above(&vpa.target);
+                self.mark_owners_dirty(&vpa.target);
                 self.note_workload_for_quotas(&vpa.target);
                 if self.vpas_by_target.get(&vpa.target).next().is_none() {
                     self.scales.remove(&vpa.target);
@@ -135,13 +135,13 @@ impl Cluster {
             Kind::Hpa => {
                 let Some(hpa) = self.hpas.remove(key) else { return };
                 self.hpas_by_target.remove(Some(&hpa.target), &hpa);
-                self.stir_above(&hpa.target);
+                self.mark_owners_dirty(&hpa.target);
                 self.note_workload_for_quotas(&hpa.target);
             }
             Kind::Node => drop(self.nodes.remove(&key.name)),
             _ if kind.is_workload() => {
                 let id = Owner { kind: kind.owner_kind(), key: key.clone() };
-                self.stir_above(&id);
+                self.mark_owners_dirty(&id);
                 self.note_workload_for_quotas(&id);
                 let Some(workload) = self.workloads.remove(&id) else { return };
                 self.workloads_by_controller.remove(workload.controller.as_ref(), &workload);
@@ -161,7 +161,7 @@ impl Cluster {
     pub fn set_scale(&mut self, target: &Owner, scale: Scale) {
         if self.scales.get(target) != Some(&scale) && self.vpas_by_target.get(target).next().is_some() {
             self.scales.insert(target.clone(), scale);
-            self.stir_above(target);
+            self.mark_owners_dirty(target);
             self.note_workload_for_quotas(target);
         }
     }
@@ -195,12 +195,12 @@ impl Cluster {
             self.note_kill(&pod, kill.clone());
         }
         if earlier.is_none_or(|it| (it.phase, it.is_terminating()) != (pod.phase, pod.is_terminating())) {
-            self.stir_for(&pod);
+            self.mark_pods_vpas_dirty(&pod);
         }
         if !pod.restarts.is_empty()
             && earlier.is_none_or(|it| (&it.restarts, it.ready) != (&pod.restarts, pod.ready))
         {
-            self.stir_for(&pod);
+            self.mark_pods_vpas_dirty(&pod);
             let vpa = self.vpa_for(&pod).map(|vpa| vpa.key.clone());
             vpa.into_iter().for_each(|vpa| self.crashing_vpas.note(vpa));
         }
@@ -240,15 +240,15 @@ impl Cluster {
             u64::from(may_concern_size(words) && self.vpas_above(controller).next().is_some());
     }
 
-    fn stir_for(&mut self, pod: &Pod) {
+    fn mark_pods_vpas_dirty(&mut self, pod: &Pod) {
         let vpas: Vec<_> = self.vpas_claiming(pod).map(|vpa| vpa.key.clone()).collect();
-        vpas.into_iter().for_each(|vpa| self.stirred_vpas.note(vpa));
+        vpas.into_iter().for_each(|vpa| self.dirty_vpas.note(vpa));
     }
 
     /// Stirs the VPAs of an object and of its controllers.
-    fn stir_above(&mut self, owner: &Owner) {
+    fn mark_owners_dirty(&mut self, owner: &Owner) {
         let vpas: Vec<_> = self.vpas_above(owner).map(|vpa| vpa.key.clone()).collect();
-        vpas.into_iter().for_each(|vpa| self.stirred_vpas.note(vpa));
+        vpas.into_iter().for_each(|vpa| self.dirty_vpas.note(vpa));
     }
 }
 

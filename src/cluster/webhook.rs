@@ -57,7 +57,7 @@ impl Cluster {
     pub fn set_probe_failure(&mut self, cause: Option<Name>) {
         if self.probe_failure != cause {
             self.probe_failure = cause;
-            self.vpas.keys().for_each(|vpa| self.stirred_vpas.note(vpa.clone()));
+            self.vpas.keys().for_each(|vpa| self.dirty_vpas.note(vpa.clone()));
         }
     }
 

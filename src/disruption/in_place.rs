@@ -141,7 +141,7 @@ fn leave_out_refused(
     };
     let infeasible = Some(NotInPlace::Blocked(resize.state, resize.message.clone()));
     match refusals::infeasible_resources(pod)[..] {
-        // The kubelet does not say which of the two it refuses. Memory goes first, as a lack of it kills.
+        // The kubelet does not say which of the two it refuses. UpdaterState goes first, as a lack of it kills.
         [_, _] => {
             if changes(next, Resource::Memory) {
                 keep::resource(pod, next, Resource::Cpu);

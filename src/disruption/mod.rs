@@ -3,7 +3,7 @@
 //! `choice` looks at one pod: whether it has a [`Motive`], and by which [`Means`] it can change.
 //! `turns` then takes the pods in order. Each needs leave from the gate and a node for its replacement, or
 //! else gets a [`Hold`].
-//! [`Memory`] carries what was done, and the lessons of it, to the next pass.
+//! [`UpdaterState`] carries what was done, and the lessons of it, to the next pass.
 //!
 //! `scale_down` decides by the same rules which nodes go, and which of their pods may be evicted now.
 
@@ -18,7 +18,6 @@ mod keep;
 mod last;
 mod lessons;
 mod limit_motive;
-mod memory;
 mod motive;
 mod not_in_place;
 mod refusals;
@@ -27,6 +26,7 @@ mod suspicions;
 #[cfg(test)]
 mod tests;
 mod turns;
+mod updater_state;
 mod wake_ups;
 
 use std::{
@@ -41,7 +41,7 @@ use jiff::Timestamp;
 pub use self::{
     action::{Action, Means, Motive, Patch},
     hold::Hold,
-    memory::Memory,
+    updater_state::UpdaterState,
     wake_ups::WAKE_UP_ANNOTATION,
 };
 use self::{last::Last, turns::Turns};
@@ -200,7 +200,7 @@ impl<'a> Scene<'a> {
 }
 
 /// A verdict on every live pod that a VPA governs, with the actions in the order to take them.
-/// `cluster` is as [`Memory::review`] returns it.
+/// `cluster` is as [`UpdaterState::review`] returns it.
 pub fn plan(cluster: &Cluster, settings: &Settings, facts: &Facts, now: Timestamp) -> Vec<Verdict> {
     let scene = Scene::new(cluster, settings, facts, now);
     let mut verdicts = Vec::with_capacity(cluster.count(Kind::Pod));

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{lessons::pause, memory::record_of};
+use super::{lessons::pause, updater_state::record_of};
 use crate::{
     cluster::Cluster,
     model::{

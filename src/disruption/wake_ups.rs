@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::Memory;
+use super::UpdaterState;
 use crate::{
     cluster::Cluster,
     config::Settings,
@@ -18,7 +18,7 @@ use crate::{
 
 pub const WAKE_UP_ANNOTATION: &str = "plimsoll.dev/controller-woken-at";
 
-impl Memory {
+impl UpdaterState {
     /// Whether a controller may need waking in the next seconds.
     pub fn expects_wake_ups(&self, now: Timestamp) -> bool {
         let is_recent = |at: Timestamp| now.duration_since(at) < PROMPT_FOR;

@@ -54,7 +54,8 @@ impl Health {
         }
         for supply in supplies {
             health.unregistered = health.unregistered.saturating_add(supply.roster.unregistered);
-            health.long_unregistered = health.long_unregistered.saturating_add(supply.roster.hopeless);
+            health.long_unregistered =
+                health.long_unregistered.saturating_add(supply.roster.never_registering);
             health.is_growing |= supply.roster.upcoming() > 0;
         }
         health.is_healthy = !settings.unhealthy_beyond.is_passed(health.unready, health.registered());
@@ -80,7 +81,7 @@ impl GroupHealth {
                 .filter(|it| it.node.ready && !it.node.taints.iter().any(|it| is_start_up(it, settings)))
                 .count(),
             unregistered: roster.unregistered,
-            long_unregistered: roster.hopeless,
+            long_unregistered: roster.never_registering,
             is_growing: roster.upcoming() > 0,
             unneeded: group
                 .present()

@@ -246,7 +246,7 @@ fn place<'a>(
         supplies,
         totals,
         origins: &mut origins,
-        spoilers: Default::default(),
+        opening_unusable_domain: Default::default(),
     };
     let cohorts = packer.pack(classes, expanders);
     let Packer { projection, supplies, totals, origins, .. } = &mut packer;

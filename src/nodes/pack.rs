@@ -25,7 +25,7 @@ pub struct Packer<'a, 'b> {
     pub origins: &'b mut Vec<Option<(usize, Origin)>>,
     /// The supplies whose node would open a domain in which some spreading pod can have no node.
     /// That domain would stay empty, and hold all the pod's siblings back.
-    pub spoilers: BTreeSet<usize>,
+    pub opening_unusable_domain: BTreeSet<usize>,
 }
 
 pub struct Cohort<'a> {
@@ -74,7 +74,7 @@ impl<'a> Packer<'a, '_> {
                         && !candidates.contains(&at)
                         && !judge.new_domains(host).iter().all(|key| is_served(key))
                     {
-                        self.spoilers.insert(at);
+                        self.opening_unusable_domain.insert(at);
                     }
                 }
                 ((Reverse(class.guest.pod.spec.priority), true, candidates.len(), candidates), class)
@@ -82,7 +82,7 @@ impl<'a> Packer<'a, '_> {
             .collect();
         // Pods that can only spoil go first, so that the others are promised nothing that would not hold.
         keyed.iter_mut().for_each(|((_, may_wait, _, candidates), _)| {
-            *may_wait = !candidates.iter().all(|at| self.spoilers.contains(at))
+            *may_wait = !candidates.iter().all(|at| self.opening_unusable_domain.contains(at))
         });
         // Within a cohort the largest go first, which packs best.
         let size = |class: &Class| {
@@ -121,12 +121,11 @@ impl<'a> Packer<'a, '_> {
                     let ranks = ranks.get_or_insert_with(|| {
                         expanders.rank(&classes[at..], candidates, (self.supplies, self.totals), served)
                     });
-                    best_offer(&judge, ranks, (self.supplies, self.totals), &self.spoilers).filter(
-                        |(supply, offer)| {
+                    best_offer(&judge, ranks, (self.supplies, self.totals), &self.opening_unusable_domain)
+                        .filter(|(supply, offer)| {
                             classes[at].may_order
                                 || self.supplies[*supply].offers[*offer].origin != Origin::ToOrder
-                        },
-                    )
+                        })
                 });
                 classes[at].search = search;
                 let host = match found {
@@ -160,7 +159,7 @@ fn best_offer(
     judge: &Judge,
     ranks: &[(usize, Rank)],
     (supplies, totals): (&[Supply], &Totals),
-    spoilers: &BTreeSet<usize>,
+    opening_unusable_domain: &BTreeSet<usize>,
 ) -> Option<(usize, usize)> {
     let offers = ranks.iter().flat_map(|&(at, rank)| {
         let supply = &supplies[at];
@@ -170,7 +169,7 @@ fn best_offer(
                 (
                     (
                         is_an_order,
-                        spoilers.contains(&at),
+                        opening_unusable_domain.contains(&at),
                         rank.tier,
                         judge.crowding(&offer.host),
                         rank.place,

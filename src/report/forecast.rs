@@ -8,7 +8,7 @@ use crate::{
     cluster::{Cluster, StandBy},
     config::Settings,
     disruption::{
-        self, Facts, Memory, Verdict,
+        self, Facts, UpdaterState, Verdict,
         scale_down::{self, NodeVerdict},
     },
     model::{Key, Name, NodeGroups, Pod},
@@ -38,7 +38,7 @@ impl Forecast {
             let after = before.with_state(growth.as_ref().map(|it| it.state.clone()).unwrap_or_default());
             (disruption::plan(&after, &settings, facts, now), growth, after)
         };
-        let mut memory = Memory::recall(cluster);
+        let mut memory = UpdaterState::recall(cluster);
         let mut before_growth = memory.review(cluster, &settings, now);
         let (mut all, mut growth, mut cluster) = decide(&before_growth);
         // The updater's demands go to the scaler, and its answers back.

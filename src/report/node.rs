@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::{Reason, Tone};
 use crate::{
-    disruption::scale_down::{Fate, Need, NodeVerdict},
+    disruption::scale_down::{KeepReason, NodeDecision, NodeVerdict},
     model::Name,
 };
 
@@ -21,10 +21,10 @@ pub struct NodeFate {
 impl NodeFate {
     pub fn new(NodeVerdict { group, fate, .. }: &NodeVerdict) -> Self {
         let (action, tone) = match fate {
-            Fate::Goes(_) => ("remove", Tone::Active),
-            Fate::Waits(_) => ("wait", Tone::Active),
-            Fate::Stays(Need::Pod(..) | Need::Failed(_)) => ("keep", Tone::Blocked),
-            Fate::Stays(_) => ("keep", Tone::Plain),
+            NodeDecision::Goes(_) => ("remove", Tone::Active),
+            NodeDecision::Waits(_) => ("wait", Tone::Active),
+            NodeDecision::Stays(KeepReason::Pod(..) | KeepReason::Failed(_)) => ("keep", Tone::Blocked),
+            NodeDecision::Stays(_) => ("keep", Tone::Plain),
         };
         Self { group: group.clone(), action, why: Reason::new(fate.label(), fate), tone }
     }

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 use plimsoll::internals::{
-    self as real, Cluster, ContainerUsage, Deletion, Drains, Facts, Histories, Key, Kind, Mark, Memory,
-    Originals, PodSpec, PodUsage, Record, Resource, ResourceList, Settings, Sizer, Standing, State, Updates,
-    Verdict, Vpa,
+    self as real, Cluster, ContainerUsage, Deletion, Drains, Facts, Histories, Key, Kind, Mark, Originals,
+    PodSpec, PodUsage, Record, Resource, ResourceList, Settings, Sizer, Standing, State, UpdaterState,
+    Updates, Verdict, Vpa,
 };
 use serde_json::{Value, json};
 
@@ -26,7 +26,7 @@ pub struct Daemon {
     /// These stand for their checkpoints too, and so outlast a restart.
     histories: Histories,
     kills_seen: u64,
-    memory: Memory,
+    memory: UpdaterState,
     facts: Facts,
 }
 
@@ -54,7 +54,7 @@ impl Daemon {
         }
         let cluster = Cluster::new("plimsoll".into());
         Self {
-            memory: Memory::recall(&cluster),
+            memory: UpdaterState::recall(&cluster),
             cluster,
             now: time(0),
             settings: Settings::parse(&settings.0.to_string()).unwrap(),
@@ -65,7 +65,7 @@ impl Daemon {
     }
 
     pub fn restart(&mut self) {
-        self.memory = Memory::recall(&self.cluster);
+        self.memory = UpdaterState::recall(&self.cluster);
         self.facts.leading_since = self.now + SignedDuration::from_secs(1);
     }
 

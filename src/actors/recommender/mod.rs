@@ -49,7 +49,7 @@ struct Recommender {
     has_read_all: bool,
     /// The counts of the cache's journals at the last pass.
     kills_seen: u64,
-    stirs_seen: u64,
+    dirty_seen: u64,
     /// VPAs to come back to soon: they await a first sample, or their status write was overtaken.
     unsettled: BTreeSet<Key>,
     is_standing_by: bool,
@@ -68,7 +68,7 @@ pub async fn run(context: Term, histories: Arc<Mutex<Histories>>) {
         reading: Reading::default(),
         has_read_all: false,
         kills_seen: 0,
-        stirs_seen: 0,
+        dirty_seen: 0,
         unsettled: BTreeSet::new(),
         is_standing_by: false,
     };
@@ -95,7 +95,7 @@ pub async fn run(context: Term, histories: Arc<Mutex<Histories>>) {
 impl Recommender {
     async fn news(&self) {
         let has_news = |cluster: &Cluster| {
-            cluster.kills().count() > self.kills_seen || cluster.stirred_vpas().count() > self.stirs_seen
+            cluster.kills().count() > self.kills_seen || cluster.dirty_vpas().count() > self.dirty_seen
         };
         let second_look = async {
             if self.unsettled.is_empty() && !self.is_standing_by {
@@ -124,10 +124,10 @@ impl Recommender {
             self.last_reading = Some(began);
             self.sampler.read_all(&self.context, settings).await;
         }
-        let mut stirred = mem::take(&mut self.unsettled);
+        let mut dirty = mem::take(&mut self.unsettled);
         let cluster = self.context.store.snapshot();
-        stirred.extend(cluster.stirred_vpas().since(self.stirs_seen).cloned());
-        self.stirs_seen = cluster.stirred_vpas().count();
+        dirty.extend(cluster.dirty_vpas().since(self.dirty_seen).cloned());
+        self.dirty_seen = cluster.dirty_vpas().count();
         let reading = self.sampler.collect_all().await;
         let is_full = reading.is_some();
         let mut samples = reading.map(|reading| self.take_samples(reading)).unwrap_or_default();
@@ -137,7 +137,7 @@ impl Recommender {
                 let vpa = cluster.vpa(key).filter(|vpa| settings.recommends_for(vpa));
                 vpa.is_some_and(|vpa| histories.awaits_first_sample(&cluster, vpa, now))
             };
-            let waiting = stirred.iter().filter(awaits_sample).cloned().collect();
+            let waiting = dirty.iter().filter(awaits_sample).cloned().collect();
             self.sampler.read_early(&self.context, cluster.clone(), settings, waiting).await;
         }
         drop(cluster);
@@ -145,23 +145,23 @@ impl Recommender {
 
         let cluster = self.context.store.snapshot();
         let unread =
-            self.load_for_newcomers(&cluster, settings, histories, (!is_full).then_some(&stirred)).await;
+            self.load_for_newcomers(&cluster, settings, histories, (!is_full).then_some(&dirty)).await;
         let now = Timestamp::now();
         let changed = decide(if is_full { "recommender" } else { "recommender_news" }, || {
             // Kills come first, while the peaks of pods that have just gone are still known.
             let killed =
                 BTreeSet::from_iter(histories.observe_kills(&cluster, settings, self.kills_seen, now));
-            stirred.extend(killed.iter().cloned());
+            dirty.extend(killed.iter().cloned());
             self.kills_seen = cluster.kills().count();
             histories.observe(&cluster, settings, &samples, now);
-            stirred.extend(self.backfills.collect(settings, histories, now));
+            dirty.extend(self.backfills.collect(settings, histories, now));
             let mut vpas: Vec<_> = if is_full {
                 histories.expire(&cluster, settings, now);
                 self.backfills.allow_retries();
                 self.count_sampled_pods(&cluster, settings, histories, now);
                 cluster.vpas().collect()
             } else {
-                let vpas = stirred.iter().filter_map(|vpa| cluster.vpa(vpa));
+                let vpas = dirty.iter().filter_map(|vpa| cluster.vpa(vpa));
                 // Before the first samples, a status would say that there are none. Only a kill cannot wait.
                 vpas.filter(|vpa| self.has_read_all || killed.contains(&vpa.key)).collect()
             };
@@ -278,7 +278,7 @@ impl Recommender {
     ) -> BTreeSet<Key> {
         let is_ours = |key: &Key| cluster.vpa(key).is_some_and(|vpa| settings.recommends_for(vpa));
         let mut newcomers = match among {
-            Some(stirred) => stirred.iter().filter(|vpa| is_ours(vpa)).cloned().collect(),
+            Some(dirty) => dirty.iter().filter(|vpa| is_ours(vpa)).cloned().collect(),
             None => ours(cluster, settings),
         };
         self.loaded_for.retain(is_ours);

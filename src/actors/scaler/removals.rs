@@ -13,7 +13,7 @@ use crate::{
     config::Settings,
     disruption::{
         Facts,
-        scale_down::{self, Delay, Fate, Need, NodeVerdict, Review, Step},
+        scale_down::{self, Delay, KeepReason, NodeDecision, NodeVerdict, Review, Step},
     },
     model::{Mark, Node, RemovalCause, Removals, State},
     nodes,
@@ -56,7 +56,7 @@ impl Scaler {
             scale_down::review((&cluster, &inventory.groups, growth), settings, &facts, Timestamp::now())
         });
         let pause = began.elapsed() * if review.removals.is_busy() { 3 } else { 20 };
-        let begins = |it: &NodeVerdict| matches!(it.fate, Fate::Goes(Step::Begins { .. }));
+        let begins = |it: &NodeVerdict| matches!(it.fate, NodeDecision::Goes(Step::Begins { .. }));
         if !(review.deletions.is_empty() && review.last_pods.is_empty())
             || review.verdicts.values().any(begins)
         {
@@ -173,17 +173,17 @@ impl Scaler {
         removals
             .failures
             .get(&node.name)
-            .inspect(|it| self.report_undoing(node, &Need::Failed((*it).clone())));
+            .inspect(|it| self.report_undoing(node, &KeepReason::Failed((*it).clone())));
     }
 
     fn report(&mut self, Review { verdicts, undone, removals, .. }: &Review) {
         let context = &self.context;
-        let judged = verdicts.values().filter(|it| it.fate != Fate::Stays(Need::Disabled));
+        let judged = verdicts.values().filter(|it| it.fate != NodeDecision::Stays(KeepReason::Disabled));
         self.reviews.census.publish(&context.gauges, judged.map(|it| it.fate.label()));
         context.gauges.set("cluster_autoscaler_unneeded_nodes_count", removals.unneeded.len() as f64);
         for NodeVerdict { node, fate, .. } in verdicts.values() {
             match fate {
-                Fate::Goes(Step::Begins { .. }) => {
+                NodeDecision::Goes(Step::Begins { .. }) => {
                     tracing::info!(node = %node.name, "removing: {fate}");
                     context.events.once(
                         &**node,
@@ -191,10 +191,10 @@ impl Scaler {
                         format!("marked the node as toBeDeleted/unschedulable: {fate}"),
                     );
                 }
-                Fate::Goes(Step::Overdue(_)) => {
+                NodeDecision::Goes(Step::Overdue(_)) => {
                     context.events.warning(&**node, "ScaleDownFailed", format!("Node lingers: {fate}"))
                 }
-                Fate::Waits(Delay::StandingBy(StandBy::DryRun)) => {
+                NodeDecision::Waits(Delay::StandingBy(StandBy::DryRun)) => {
                     context.events.normal(&**node, "DryRunScaleDown", format!("Node stays: {fate}."))
                 }
                 _ => {}
@@ -203,10 +203,10 @@ impl Scaler {
         undone.iter().for_each(|(node, need)| self.report_undoing(node, need));
     }
 
-    fn report_undoing(&self, node: &Node, need: &Need) {
+    fn report_undoing(&self, node: &Node, need: &KeepReason) {
         let (events, message) = (&self.context.events, format!("Node stays: {need}"));
         tracing::warn!(node = %node.name, "{need}");
-        let result = if let Need::Failed(_) = need {
+        let result = if let KeepReason::Failed(_) = need {
             events.warning(node, "ScaleDownFailed", message);
             "failed"
         } else {

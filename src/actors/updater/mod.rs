@@ -26,7 +26,7 @@ use super::{
 use crate::{
     cluster::{Cluster, Kind},
     config::Settings,
-    disruption::{self, Action, Facts, Hold, Memory, Verdict},
+    disruption::{self, Action, Facts, Hold, UpdaterState, Verdict},
     feed::{self, Failure, FeedState},
     gate::Blocked,
     model::{Key, ResizeSupport, Updates},
@@ -36,7 +36,7 @@ struct Updater {
     context: Term,
     registration: Registration,
     measurements: Measurements,
-    memory: Memory,
+    memory: UpdaterState,
     resizing: Option<(ResizeSupport, Instant)>,
     evictions: Bucket,
     resizes: Bucket,
@@ -52,7 +52,7 @@ struct Updater {
 
 pub async fn run(context: Term, registration: Registration) {
     let mut updater = Updater {
-        memory: Memory::recall(&context.store.snapshot()),
+        memory: UpdaterState::recall(&context.store.snapshot()),
         context: context.clone(),
         registration,
         measurements: Measurements::default(),

@@ -4,14 +4,14 @@ use serde_json::{Value, json};
 
 use super::{
     convert,
-    flags::{Fate, Form, fate},
+    flags::{Form, NodeDecision, fate},
 };
 
 /// Whether only cluster-autoscaler has it.
 pub fn is_its_flag(name: &str) -> bool {
     match fate(name) {
-        Fate::Setting(key, _) => key.starts_with("nodes.") && name != "namespace",
-        Fate::Converted(_) => true,
+        NodeDecision::Setting(key, _) => key.starts_with("nodes.") && name != "namespace",
+        NodeDecision::Converted(_) => true,
         _ => name == "cloud-provider",
     }
 }

@@ -1,6 +1,6 @@
 //! What becomes of each of upstream's flags. `docs/migration.md` shows the same map, and a test compares them.
 
-pub enum Fate {
+pub enum NodeDecision {
     /// The value goes to this key.
     Setting(&'static str, Form),
     /// `autoscaler` converts it, to these keys.
@@ -24,12 +24,12 @@ pub enum Form {
     Matcher(&'static str),
 }
 
-use Fate::{Converted, Manual, Needless, Setting};
 use Form::{List, Matcher, Number, Percent, Switch, Text, Unit};
+use NodeDecision::{Converted, Manual, Needless, Setting};
 
 /// A name that ends in `*` stands for all that begin so.
 #[rustfmt::skip]
-pub const FLAGS: &[(&[&str], Fate)] = &[
+pub const FLAGS: &[(&[&str], NodeDecision)] = &[
     (&["vpa-object-namespace"], Setting("namespaces.include", List)),
     (&["ignored-vpa-object-namespaces"], Setting("namespaces.exclude", List)),
     (&["recommender-name"], Setting("recommender.name", Text)),
@@ -152,7 +152,7 @@ pub const FLAGS: &[(&[&str], Fate)] = &[
     (&["v", "vmodule", "log*", "alsologtostderr*", "stderrthreshold", "legacy-stderr-*", "add-dir-header", "one-output", "skip-*"], Needless("see --log-format and PLIMSOLL_LOG")),
 ];
 
-pub fn fate(flag: &str) -> &'static Fate {
+pub fn fate(flag: &str) -> &'static NodeDecision {
     let names =
         |listed: &&str| listed.strip_suffix('*').map_or(*listed == flag, |start| flag.starts_with(start));
     let found = FLAGS.iter().find(|(listed, _)| listed.iter().any(names));

@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, fmt};
 pub use input::flags_in;
 use serde_json::{Value, json};
 
-use self::flags::{Fate, Form};
+use self::flags::{Form, NodeDecision};
 use super::Settings;
 use crate::{
     api::yaml,
@@ -57,16 +57,16 @@ impl Imported {
         for (&name, &value) in &given {
             let shown: String = name.chars().filter(|it| !it.is_control()).take(80).collect();
             match flags::fate(name) {
-                Fate::Needless(reason) => needless.push(format!("--{shown}: {reason}")),
-                Fate::Manual(advice) => left_behind.push(format!("--{shown}: {advice}")),
-                Fate::Converted(keys) => {
+                NodeDecision::Needless(reason) => needless.push(format!("--{shown}: {reason}")),
+                NodeDecision::Manual(advice) => left_behind.push(format!("--{shown}: {advice}")),
+                NodeDecision::Converted(keys) => {
                     for converted in values(name).map(|value| autoscaler::settings(name, value, provider)) {
                         let converted = converted
                             .map_err(|problem| left_behind.push(format!("--{name}: {problem}; see {keys}")));
                         converted.into_iter().flatten().for_each(|(key, value)| set(key, name, value));
                     }
                 }
-                Fate::Setting(key, form) => {
+                NodeDecision::Setting(key, form) => {
                     let is_list = matches!(form, Form::List) && name != "expander";
                     let all = joined(values(name).flatten(), ",");
                     let value = if is_list { Some(&*all) } else { value };
@@ -197,7 +197,7 @@ mod tests {
     fn every_flag_with_a_setting_names_a_key_that_exists() {
         let defaults = yaml::documents(crate::config::DEFAULTS).unwrap().remove(0);
         for (_, fate) in flags::FLAGS {
-            if let Fate::Setting(key, _) = fate {
+            if let NodeDecision::Setting(key, _) = fate {
                 assert!(!place(&mut defaults.clone(), key).is_null(), "{key}");
             }
         }

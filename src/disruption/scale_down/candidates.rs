@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::fate::{Need, Utilization};
+use super::decision::{KeepReason, Utilization};
 use crate::{
     disruption::Scene,
     gate::{controls, marks::DO_NOT_DISRUPT},
@@ -31,15 +31,15 @@ impl<'a> Candidate<'a> {
         scene: &Scene<'a>,
         node: &'a Arc<Node>,
         (group, instance): Membership<'a>,
-    ) -> Result<Self, Need> {
+    ) -> Result<Self, KeepReason> {
         if let Some(key) = protecting_annotation(node) {
-            return Err(Need::Annotated(key));
+            return Err(KeepReason::Annotated(key));
         } else if instance.is_anonymous {
-            return Err(Need::Anonymous(group.id.clone()));
+            return Err(KeepReason::Anonymous(group.id.clone()));
         }
         let utilization = utilization(scene, node, group);
         if utilization.ratio > utilization.threshold {
-            return Err(Need::Utilized(utilization));
+            return Err(KeepReason::Utilized(utilization));
         }
         Ok(Self { node, member: (group, instance), utilization, pods: scene.pods_to_move(node) })
     }
@@ -88,17 +88,17 @@ impl<'a> Floors<'a> {
         Self { scene, going: BTreeMap::new(), capacity: PerResource::from_fn(total) }
     }
 
-    pub fn check(&self, node: &Node, group: &NodeGroup) -> Result<(), Need> {
+    pub fn check(&self, node: &Node, group: &NodeGroup) -> Result<(), KeepReason> {
         let rules = &self.scene.settings.nodes.scale_down;
         if group.target.saturating_sub(self.going.get(&group.id).copied().unwrap_or(0)) <= group.min {
-            return Err(Need::GroupMinimum { group: group.id.clone(), min: group.min });
+            return Err(KeepReason::GroupMinimum { group: group.id.clone(), min: group.min });
         }
         for (resource, least) in
             [(Resource::Cpu, rules.min_cores_total), (Resource::Memory, rules.min_memory_total)]
         {
             let left = self.capacity[resource].saturating_sub(node.capacity.get(&resource.into()));
             if least.is_positive() && left < resource.amount(least) {
-                return Err(Need::ClusterMinimum { resource, least });
+                return Err(KeepReason::ClusterMinimum { resource, least });
             }
         }
         Ok(())

@@ -5,14 +5,14 @@ use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 use jiff::Timestamp;
 
 use super::{
-    anchor::{self, Anchor},
-    fate::about_pod,
+    blocker::{self, DrainBlocker},
+    decision::about_pod,
 };
 use crate::{
     capacity::{NotReserved, Reservations},
     cluster::Cluster,
     config::Settings,
-    disruption::{Facts, Hold, Memory, Scene},
+    disruption::{Facts, Hold, Scene, UpdaterState},
     gate::Gate,
     model::{DrainWait, Mark, Name, Node, Pod, ResourceName},
 };
@@ -26,7 +26,7 @@ pub struct Drains {
 
 struct Drainer<'a> {
     scene: &'a Scene<'a>,
-    memory: &'a Memory,
+    memory: &'a UpdaterState,
     gate: Gate<'a>,
     reservations: Reservations<'a>,
     evictions: Vec<Arc<Pod>>,
@@ -36,7 +36,7 @@ struct Drainer<'a> {
 pub fn drain(
     cluster: &Cluster,
     settings: &Settings,
-    (facts, memory): (&Facts, &Memory),
+    (facts, memory): (&Facts, &UpdaterState),
     now: Timestamp,
 ) -> Drains {
     let scene = Scene::new(cluster, settings, facts, now);
@@ -59,10 +59,10 @@ pub fn drain(
         memory,
     };
     let waits = nodes.into_iter().filter_map(|(node, pods)| {
-        let (pod, anchor) = drainer.drain(pods)?;
+        let (pod, blocker) = drainer.drain(pods)?;
         Some((
             node.name.clone(),
-            DrainWait { words: about_pod(&pod.key, &anchor), is_passing: anchor.is_passing() },
+            DrainWait { words: about_pod(&pod.key, &blocker), is_passing: blocker.is_passing() },
         ))
     });
     Drains { waits: waits.collect(), evictions: drainer.evictions }
@@ -70,29 +70,30 @@ pub fn drain(
 
 impl<'a> Drainer<'a> {
     /// Returns a pod that is left, if possible one that will stay so.
-    fn drain(&mut self, pods: Vec<&'a Arc<Pod>>) -> Option<(&'a Arc<Pod>, Anchor)> {
+    fn drain(&mut self, pods: Vec<&'a Arc<Pod>>) -> Option<(&'a Arc<Pod>, DrainBlocker)> {
         // No pod is moved for a drain that cannot end.
         for pod in &pods {
-            let refusal = self.memory.refusal_to_move(pod).map(|words| Anchor::EvictionFailed(words.into()));
-            if let Some(anchor) =
-                refusal.or(anchor::check(self.scene, &mut self.gate, pod).err().filter(|it| !it.is_passing()))
+            let refusal =
+                self.memory.refusal_to_move(pod).map(|words| DrainBlocker::EvictionFailed(words.into()));
+            if let Some(blocker) = refusal
+                .or(blocker::check(self.scene, &mut self.gate, pod).err().filter(|it| !it.is_passing()))
             {
-                return Some((pod, anchor));
+                return Some((pod, blocker));
             }
         }
         let mut left = None;
         for pod in pods {
             match self.take_turn(pod) {
                 Ok(()) => self.evictions.push(pod.clone()),
-                Err(anchor) if anchor.is_passing() => left = left.or(Some((pod, anchor))),
-                Err(anchor) => return Some((pod, anchor)),
+                Err(blocker) if blocker.is_passing() => left = left.or(Some((pod, blocker))),
+                Err(blocker) => return Some((pod, blocker)),
             }
         }
         left
     }
 
-    fn take_turn(&mut self, pod: &Arc<Pod>) -> Result<(), Anchor> {
-        let request = anchor::request(self.scene.cluster, pod);
+    fn take_turn(&mut self, pod: &Arc<Pod>) -> Result<(), DrainBlocker> {
+        let request = blocker::request(self.scene.cluster, pod);
         self.gate.check(request)?;
         if pod.controller.is_some() {
             let replacement = self.scene.at_admission.largest_admitted_spec(pod);
@@ -101,7 +102,7 @@ impl<'a> Drainer<'a> {
                 NotReserved::NoNode(_) if self.reservations.is_room_being_freed(pod, &replacement) => {
                     Hold::RoomBeingFreed.into()
                 }
-                NotReserved::NoNode(_) => Anchor::NoPlace,
+                NotReserved::NoNode(_) => DrainBlocker::NoPlace,
                 NotReserved::OthersFirst => Hold::OthersFirst.into(),
             })?;
         }

@@ -1,14 +1,14 @@
 //! Which nodes go, and why each of the others stays.
 //!
 //! The scaler calls [`review`]. `progress` sees to the removals that are under way, and
-//! `candidates` picks the little-used nodes. One of those is unneeded if no pod of it has an
-//! `anchor` and all find `room` elsewhere; `timing` says when it may go. The updater then calls
+//! `candidates` picks the little-used nodes. One of those is unneeded if no pod of it has a
+//! `blocker` and all find `room` elsewhere; `timing` says when it may go. The updater then calls
 //! [`drain`], which evicts each pod when the gate allows.
 
-mod anchor;
+mod blocker;
 mod candidates;
+mod decision;
 mod drain;
-mod fate;
 mod progress;
 mod room;
 #[cfg(test)]
@@ -25,8 +25,8 @@ use self::{
     room::Room,
 };
 pub use self::{
+    decision::{Delay, KeepReason, NodeDecision, Step},
     drain::{Drains, drain},
-    fate::{Delay, Fate, Need, Step},
 };
 use super::{Facts, Scene};
 use crate::{
@@ -44,7 +44,7 @@ pub struct Review {
     /// To be published before anything else is done, so that a successor can undo that.
     pub removals: Removals,
     /// The removals that have ended with the node still there, and why.
-    pub undone: Vec<(Arc<Node>, Need)>,
+    pub undone: Vec<(Arc<Node>, KeepReason)>,
     /// Each with the mark that it should have instead of its own.
     pub marks: Vec<(Arc<Node>, Option<Mark>)>,
     /// To be asked to stop, as their nodes are about to go.
@@ -56,7 +56,7 @@ pub struct Review {
 pub struct NodeVerdict {
     pub node: Arc<Node>,
     pub group: Option<Name>,
-    pub fate: Fate,
+    pub fate: NodeDecision,
 }
 
 pub struct Deletion {
@@ -132,12 +132,12 @@ impl<'a> Reviewer<'a> {
                         .filter(|_| removal.stage < Stage::Accepted)
                         .inspect(|group| self.floors.take(node, group));
                     self.review.removals.under_way.insert(name, removal);
-                    self.decide(node, Fate::Goes(step));
+                    self.decide(node, NodeDecision::Goes(step));
                 }
-                Err(Ending::Undone(cause)) => self.undo(node, Need::Undone(cause)),
+                Err(Ending::Undone(cause)) => self.undo(node, KeepReason::Undone(cause)),
                 Err(Ending::Failed(cause)) => {
                     self.review.removals.fail(&name, cause, scene.now);
-                    self.undo(node, Need::Failed(self.review.removals.failures[&name].clone()));
+                    self.undo(node, KeepReason::Failed(self.review.removals.failures[&name].clone()));
                 }
             }
         }
@@ -150,7 +150,7 @@ impl<'a> Reviewer<'a> {
             if !self.review.verdicts.contains_key(&node.name) {
                 match self.candidate(node) {
                     Ok(candidate) => candidates.push(candidate),
-                    Err(need) => self.decide(node, Fate::Stays(need)),
+                    Err(need) => self.decide(node, NodeDecision::Stays(need)),
                 }
             }
         }
@@ -162,21 +162,23 @@ impl<'a> Reviewer<'a> {
         candidates
     }
 
-    fn candidate(&self, node: &'a Arc<Node>) -> Result<Candidate<'a>, Need> {
+    fn candidate(&self, node: &'a Arc<Node>) -> Result<Candidate<'a>, KeepReason> {
         if !self.scene.settings.nodes.scale_down.enabled {
-            return Err(Need::Disabled);
+            return Err(KeepReason::Disabled);
         }
-        let member =
-            *self.members.get(&node.name).ok_or(Need::NoGroup { is_partial: self.groups.is_partial })?;
+        let member = *self
+            .members
+            .get(&node.name)
+            .ok_or(KeepReason::NoGroup { is_partial: self.groups.is_partial })?;
         if self.is_leaving_otherwise(node) {
-            return Err(Need::LeavingOtherwise);
+            return Err(KeepReason::LeavingOtherwise);
         } else if self.growth.starting.contains(&node.name) {
-            return Err(Need::Starting);
+            return Err(KeepReason::Starting);
         }
         let candidate = Candidate::new(self.scene, node, member)?;
         self.floors.check(node, member.0)?;
         let failure = self.review.removals.failures.get(&node.name).filter(|it| self.scene.now < it.until);
-        failure.map_or(Ok(candidate), |failure| Err(Need::Failed(failure.clone())))
+        failure.map_or(Ok(candidate), |failure| Err(KeepReason::Failed(failure.clone())))
     }
 
     fn find_unneeded(&mut self, candidates: Vec<Candidate<'a>>) {
@@ -202,7 +204,7 @@ impl<'a> Reviewer<'a> {
                 && self.review.removals.under_way.get(&node.name).is_some_and(|it| it.stage < Stage::Accepted)
             {
                 match room.take_back(node) {
-                    Some(need) => self.undo(node, Need::Undone(need.to_string())),
+                    Some(need) => self.undo(node, KeepReason::Undone(need.to_string())),
                     // If they have no place now, the drain finds that out and says so.
                     None => drop(room.vacate(node, &scene.pods_to_move(node))),
                 }
@@ -210,25 +212,30 @@ impl<'a> Reviewer<'a> {
         }
         let mut gate = scene.gate();
         for candidate in candidates {
-            let fate = self.judge(&candidate, &mut gate, &mut room).unwrap_or_else(Fate::Stays);
+            let fate = self.judge(&candidate, &mut gate, &mut room).unwrap_or_else(NodeDecision::Stays);
             self.decide(candidate.node, fate);
         }
     }
 
-    fn judge(&mut self, candidate: &Candidate, gate: &mut Gate, room: &mut Room) -> Result<Fate, Need> {
+    fn judge(
+        &mut self,
+        candidate: &Candidate,
+        gate: &mut Gate,
+        room: &mut Room,
+    ) -> Result<NodeDecision, KeepReason> {
         let (Candidate { node, member: (group, _), pods, utilization }, Scene { cluster, now, .. }) =
             (candidate, self.scene);
         if self.review.removals.unneeded.len() >= MOST_UNNEEDED {
-            return Err(Need::Unreviewed);
+            return Err(KeepReason::Unreviewed);
         }
         let mut turn = None;
         for pod in pods {
-            match anchor::check(self.scene, gate, pod) {
+            match blocker::check(self.scene, gate, pod) {
                 Ok(()) => {}
-                Err(anchor) if anchor.is_passing() => {
-                    turn = turn.or(Some(Delay::Pod(pod.key.clone(), anchor)))
+                Err(blocker) if blocker.is_passing() => {
+                    turn = turn.or(Some(Delay::Pod(pod.key.clone(), blocker)))
                 }
-                Err(anchor) => return Err(Need::Pod(pod.key.clone(), anchor.into())),
+                Err(blocker) => return Err(KeepReason::Pod(pod.key.clone(), blocker.into())),
             }
         }
         self.floors.check(node, group)?;
@@ -242,7 +249,7 @@ impl<'a> Reviewer<'a> {
         let removals = &mut self.review.removals;
         if let Some(delay) = timing::delay(self.scene, (self.growth, removals), candidate, (since, turn)) {
             removals.unneeded.insert(node.name.clone(), since);
-            return Ok(Fate::Waits(delay));
+            return Ok(NodeDecision::Waits(delay));
         }
         let cause = match pods.len() {
             0 if node.ready => RemovalCause::Empty,
@@ -253,7 +260,7 @@ impl<'a> Reviewer<'a> {
         let removal =
             Removal { uid, group, cause, began: *now, stage: Stage::Draining, progressed: *now, pods };
         removals.under_way.insert(node.name.clone(), removal);
-        Ok(Fate::Goes(Step::Begins { cause, pods, utilization: utilization.clone() }))
+        Ok(NodeDecision::Goes(Step::Begins { cause, pods, utilization: utilization.clone() }))
     }
 
     fn list_writes(&mut self) {
@@ -262,8 +269,8 @@ impl<'a> Reviewer<'a> {
         for NodeVerdict { node, fate, .. } in verdicts.values() {
             let member = self.members.get(&node.name);
             let wanted = match fate {
-                Fate::Goes(_) => Some(Mark::Leaving),
-                Fate::Waits(_) if self.growth.stand_by.is_none() => Some(Mark::Candidate),
+                NodeDecision::Goes(_) => Some(Mark::Leaving),
+                NodeDecision::Waits(_) if self.growth.stand_by.is_none() => Some(Mark::Candidate),
                 _ if member.is_some_and(|(_, instance)| instance.terminating) => node.mark(),
                 _ => None,
             };
@@ -275,7 +282,7 @@ impl<'a> Reviewer<'a> {
                 marks.push((node.clone(), wanted));
             }
 
-            if let Some((group, instance)) = member.filter(|_| *fate == Fate::Goes(Step::Asked)) {
+            if let Some((group, instance)) = member.filter(|_| *fate == NodeDecision::Goes(Step::Asked)) {
                 let (to, instance) = (group.target.saturating_sub(1), instance.id.clone());
                 deletions.insert(group.id.clone(), Deletion { to, instance, node: node.clone() });
             }
@@ -287,14 +294,14 @@ impl<'a> Reviewer<'a> {
             || (node.doomed_at().is_some() && node.mark() != Some(Mark::Leaving))
     }
 
-    fn undo(&mut self, node: &Arc<Node>, need: Need) {
+    fn undo(&mut self, node: &Arc<Node>, need: KeepReason) {
         self.review.removals.under_way.remove(&node.name);
         self.review.last_pods.retain(|pod| pod.node.as_ref() != Some(&node.name));
         self.review.undone.push((node.clone(), need.clone()));
-        self.decide(node, Fate::Stays(need));
+        self.decide(node, NodeDecision::Stays(need));
     }
 
-    fn decide(&mut self, node: &Arc<Node>, fate: Fate) {
+    fn decide(&mut self, node: &Arc<Node>, fate: NodeDecision) {
         let group = self.members.get(&node.name).map(|(group, _)| group.id.clone());
         self.review.verdicts.insert(node.name.clone(), NodeVerdict { node: node.clone(), group, fate });
     }

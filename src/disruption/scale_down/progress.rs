@@ -6,7 +6,7 @@ use jiff::SignedDuration;
 
 use super::{
     candidates::{Floors, Membership, protecting_annotation},
-    fate::Step,
+    decision::Step,
 };
 use crate::{
     disruption::Scene,

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use super::fate::{Claim, Need};
+use super::decision::{KeepReason, NeedsRoom};
 use crate::{
     api::{UpdateMode, Vpa},
     capacity::{Arrival, ArrivalKind, Arrivals, Move, Projection},
@@ -20,11 +20,11 @@ pub struct Room<'a> {
     scene: &'a Scene<'a>,
     projection: Projection<'a>,
     /// By node, the first pod that has been given room on it.
-    kept: BTreeMap<Name, Claim>,
+    kept: BTreeMap<Name, NeedsRoom>,
     /// The running pods whose replacements have been given room for their growth.
     outgrowing: BTreeSet<Key>,
     /// The pods that need room anyway and fit no node that stays.
-    unplaced: Vec<(Rc<Guest>, Claim)>,
+    unplaced: Vec<(Rc<Guest>, NeedsRoom)>,
 }
 
 impl<'a> Room<'a> {
@@ -42,7 +42,7 @@ impl<'a> Room<'a> {
             } else if let Some(node) =
                 pod.nominated_node.clone().filter(|_| pod.node.is_none() && pod.is_live())
             {
-                kept.insert(node, Claim::Pending(pod.key.clone()));
+                kept.insert(node, NeedsRoom::Pending(pod.key.clone()));
             }
         }
         let mut this = Self { scene, projection, kept, outgrowing: BTreeSet::new(), unplaced: Vec::new() };
@@ -54,9 +54,9 @@ impl<'a> Room<'a> {
     fn reserve_for_arrivals(&mut self, arrivals: &Arrivals) {
         for Arrival { kind, pod, count } in &arrivals.all {
             let claim = match kind {
-                ArrivalKind::Unscheduled => Claim::Pending(pod.key.clone()),
-                ArrivalKind::Replacement(_) => Claim::Replacement(pod.key.clone()),
-                ArrivalKind::MissingReplica(controller) => Claim::MissingReplica((*controller).clone()),
+                ArrivalKind::Unscheduled => NeedsRoom::Pending(pod.key.clone()),
+                ArrivalKind::Replacement(_) => NeedsRoom::Replacement(pod.key.clone()),
+                ArrivalKind::MissingReplica(controller) => NeedsRoom::MissingReplica((*controller).clone()),
             };
             self.reserve(Guest::new(self.scene.cluster, pod.clone()).into(), *count, claim);
         }
@@ -83,7 +83,7 @@ impl<'a> Room<'a> {
                 } else if self.is_to_be_evicted(vpa, pod) {
                     self.projection.leave_only_the_room_of(pod);
                     let replacement = Guest::like(cluster, pod, at_admission.largest_admitted_spec(pod));
-                    if self.reserve(replacement.into(), 1, Claim::Growth(pod.key.clone())) {
+                    if self.reserve(replacement.into(), 1, NeedsRoom::Growth(pod.key.clone())) {
                         self.outgrowing.insert(pod.key.clone());
                     }
                 }
@@ -110,7 +110,7 @@ impl<'a> Room<'a> {
     }
 
     /// Places so many pods that are alike. Returns whether all of them fit.
-    fn reserve(&mut self, guest: Rc<Guest>, count: usize, claim: Claim) -> bool {
+    fn reserve(&mut self, guest: Rc<Guest>, count: usize, claim: NeedsRoom) -> bool {
         let mut search = Search::default();
         for _ in 0..count {
             let Some(host) = self.projection.judge(&guest).first_fit(&mut search) else {
@@ -123,12 +123,12 @@ impl<'a> Room<'a> {
         true
     }
 
-    fn keep(&mut self, host: HostId, claim: &Claim) {
+    fn keep(&mut self, host: HostId, claim: &NeedsRoom) {
         self.kept.entry(self.projection.hosts()[host].node.name.clone()).or_insert_with(|| claim.clone());
     }
 
     /// Gives a leaving node to a pod that fits no other node, if there is such a pod.
-    pub fn take_back(&mut self, node: &Node) -> Option<Need> {
+    pub fn take_back(&mut self, node: &Node) -> Option<KeepReason> {
         let host = self.projection.find(&node.name).filter(|_| node.ready)?;
         let at = self
             .unplaced
@@ -136,15 +136,15 @@ impl<'a> Room<'a> {
             .position(|(guest, _)| self.projection.judge(guest).obstacles(host).is_empty())?;
         let (guest, claim) = self.unplaced.swap_remove(at);
         self.projection.place(host, &guest);
-        Some(Need::KeptFor(claim))
+        Some(KeepReason::KeptFor(claim))
     }
 
-    pub fn claim_on(&self, node: &Node) -> Option<Need> {
-        self.kept.get(&node.name).cloned().map(Need::KeptFor)
+    pub fn claim_on(&self, node: &Node) -> Option<KeepReason> {
+        self.kept.get(&node.name).cloned().map(KeepReason::KeptFor)
     }
 
     /// Closes a node and moves all its pods, or changes nothing.
-    pub fn vacate(&mut self, node: &Node, pods: &[&Arc<Pod>]) -> Result<(), Need> {
+    pub fn vacate(&mut self, node: &Node, pods: &[&Arc<Pod>]) -> Result<(), KeepReason> {
         let Scene { cluster, at_admission, .. } = self.scene;
         let Some(source) = self.projection.find(&node.name) else { return Ok(()) };
         let pods: Vec<_> = pods
@@ -159,13 +159,13 @@ impl<'a> Room<'a> {
             projection.set_closed(source, true);
             projection.move_all(moves)
         });
-        let hosts = hosts.map_err(|unplaced| Need::NoPlace {
+        let hosts = hosts.map_err(|unplaced| KeepReason::NoPlace {
             pod: unplaced.replacement.pod.key.clone(),
             demand: PerResource::from_fn(|it| unplaced.replacement.demand.get(&it.into())),
             nearest: unplaced.nearest,
         })?;
         for (host, pod) in hosts.into_iter().zip(pods) {
-            self.keep(host, &Claim::Move { pod: pod.key.clone(), from: node.name.clone() });
+            self.keep(host, &NeedsRoom::Move { pod: pod.key.clone(), from: node.name.clone() });
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{candidates::Candidate, fate::Delay, progress};
+use super::{candidates::Candidate, decision::Delay, progress};
 use crate::{
     disruption::Scene,
     model::{Removals, Stage},

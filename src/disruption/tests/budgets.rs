@@ -121,7 +121,7 @@ fn the_cluster_waits_for_only_so_many_pods_even_across_a_restart() {
 
     let replacement = replica("web-0", "587m").with("metadata.uid", "new");
     world.add(replacement.clone().unready());
-    let memory = &mut Memory::recall(&world.cluster.with_updates(memory.updates.clone()));
+    let memory = &mut UpdaterState::recall(&world.cluster.with_updates(memory.updates.clone()));
     assert_eq!(next(&world, memory), ["RightSize", "Budget", "MaxDisruptions", "MaxDisruptions"]);
     assert_eq!(next(world.add(replacement), memory)[1], "evict");
 }

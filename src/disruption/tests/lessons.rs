@@ -2,8 +2,8 @@ use super::*;
 use crate::{model::Mishap, sizing::Sizer};
 
 /// As a successor would read it.
-fn restarted(world: &World, memory: &Memory) -> Memory {
-    Memory::recall(&world.cluster.with_updates(serde_json::from_value(json!(memory.updates)).unwrap()))
+fn restarted(world: &World, memory: &UpdaterState) -> UpdaterState {
+    UpdaterState::recall(&world.cluster.with_updates(serde_json::from_value(json!(memory.updates)).unwrap()))
 }
 
 fn replace(world: &mut World, cpu: &str) {
@@ -13,7 +13,7 @@ fn replace(world: &mut World, cpu: &str) {
 #[test]
 fn one_pod_goes_first_and_the_rest_follow_its_success() {
     let mut world = web(4, starved());
-    let memory = &mut Memory::recall(&world.cluster);
+    let memory = &mut UpdaterState::recall(&world.cluster);
     assert_eq!(next(&world, memory), ["evict", "FirstOutcome", "FirstOutcome", "FirstOutcome"]);
     assert_eq!(next(&world, memory), ["FirstOutcome"; 3]);
     replace(&mut world, "587m");
@@ -23,7 +23,7 @@ fn one_pod_goes_first_and_the_rest_follow_its_success() {
 #[test]
 fn a_replacement_at_the_old_size_pauses_evictions_ever_longer_across_restarts() {
     let mut world = web(2, starved());
-    let mut memory = Memory::recall(&world.cluster);
+    let mut memory = UpdaterState::recall(&world.cluster);
     for almost in ["9m59s", "19m59s", "39m59s"] {
         assert_eq!(next(&world, &mut memory), ["evict", "Budget"]);
         replace(&mut world, "100m");
@@ -38,7 +38,7 @@ fn a_replacement_at_the_old_size_pauses_evictions_ever_longer_across_restarts() 
 #[test]
 fn a_target_that_has_moved_back_is_not_blamed_on_admission() {
     let mut world = web(2, starved());
-    let memory = &mut Memory::recall(&world.cluster);
+    let memory = &mut UpdaterState::recall(&world.cluster);
     next(&world, memory);
     replace(world.add(vpa("web").recommends("app", "100m", "250Mi")), "100m");
     assert_eq!(next(&world, memory), ["RightSize"; 2]);
@@ -50,14 +50,14 @@ const DENIAL: &str = "pods \"web-1-abcde\" is forbidden: ValidatingAdmissionPoli
 /// One of two replicas is missing, and the updater publishes all that it learns.
 struct Refused {
     world: World,
-    memory: Memory,
+    memory: UpdaterState,
 }
 
 impl Refused {
     fn with(message: &str) -> Self {
         let mut world = web(2, starved());
         world.cluster.remove(Kind::Pod, &Key::new("shop", "web-1"));
-        let mut this = Self { memory: Memory::recall(&world.cluster), world };
+        let mut this = Self { memory: UpdaterState::recall(&world.cluster), world };
         this.refuse_after("1s", message);
         this
     }
@@ -173,7 +173,7 @@ fn a_pause_that_was_stored_without_a_hash_of_the_spec_holds() {
     let record = json!({"uid": "uid-web", "generation": 7, "pauses": {"CameBackUnchanged": pause}});
     world.cluster =
         world.cluster.with_updates(serde_json::from_value(json!({"vpas": {"shop/web": record}})).unwrap());
-    assert_eq!(next(&world, &mut Memory::recall(&world.cluster)), ["CameBackUnchanged"; 2]);
+    assert_eq!(next(&world, &mut UpdaterState::recall(&world.cluster)), ["CameBackUnchanged"; 2]);
 }
 
 #[test]

@@ -59,18 +59,20 @@ impl Draft {
 }
 
 /// An updater that has seen its evictions work, and so evicts more than one pod at a time.
-fn seasoned(world: &World) -> Memory {
-    let mut memory = Memory::recall(&world.cluster);
+fn seasoned(world: &World) -> UpdaterState {
+    let mut memory = UpdaterState::recall(&world.cluster);
     for vpa in world.cluster.vpas() {
-        let record =
-            UpdateRecord { proven: Some(world.now), ..memory::record_of(&mut memory.updates, vpa).clone() };
+        let record = UpdateRecord {
+            proven: Some(world.now),
+            ..updater_state::record_of(&mut memory.updates, vpa).clone()
+        };
         memory.updates.vpas.insert(vpa.key.clone(), record);
     }
     memory
 }
 
 /// One pass, of which the cache shows nothing afterwards. In the order of the pods' names.
-fn pass(world: &World, memory: &mut Memory, facts: &Facts) -> Vec<Verdict> {
+fn pass(world: &World, memory: &mut UpdaterState, facts: &Facts) -> Vec<Verdict> {
     let cluster = memory.review(&world.cluster, &world.settings, world.now);
     let mut verdicts = plan(&cluster, &world.settings, facts, world.now);
     memory.note_demands(&verdicts, world.now);
@@ -86,7 +88,7 @@ fn labels(verdicts: &[Verdict]) -> Vec<&'static str> {
     verdicts.iter().map(|verdict| verdict.decision.as_deref().map_or_else(Hold::label, means)).collect()
 }
 
-fn next(world: &World, memory: &mut Memory) -> Vec<&'static str> {
+fn next(world: &World, memory: &mut UpdaterState) -> Vec<&'static str> {
     labels(&pass(world, memory, &Facts::default()))
 }
 

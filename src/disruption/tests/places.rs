@@ -7,7 +7,7 @@ use crate::{
 /// Two replicas of 1 core that should have 3, on a full node, beside a group of 4-core nodes.
 struct Rig {
     world: World,
-    memory: Memory,
+    memory: UpdaterState,
     group: NodeGroup,
 }
 

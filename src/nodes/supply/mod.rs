@@ -11,7 +11,7 @@ use jiff::Timestamp;
 
 use self::{
     record::note_order,
-    roster::{Muster, Roster},
+    roster::{InstanceClassifier, Roster},
 };
 pub use self::{
     record::{back_off, note_resize},
@@ -80,8 +80,15 @@ impl<'a> Supply<'a> {
             .backoff
             .take_if(|it| now >= it.until && now.duration_since(it.failed) >= settings.backoff.reset_after.0);
         let expected = record.learnt.clone().or_else(|| template::declared(cluster, settings, group));
-        let roster =
-            Muster { cluster, settings, group, record: &record, expected: expected.as_ref(), now }.roster();
+        let roster = InstanceClassifier {
+            cluster,
+            settings,
+            group,
+            record: &record,
+            expected: expected.as_ref(),
+            now,
+        }
+        .roster();
         record.learnt =
             template::learnt(cluster, settings, group, &roster, expected.as_ref(), earlier.as_ref())
                 .or(record.learnt);
@@ -101,7 +108,7 @@ impl<'a> Supply<'a> {
             offers: Vec::new(),
         };
         this.update_record(settings, now);
-        this.furnish(cluster, settings, daemons);
+        this.add_per_node_pods(cluster, settings, daemons);
         this.refresh_offers();
         this
     }
@@ -137,11 +144,11 @@ impl<'a> Supply<'a> {
     }
 
     /// Puts on a new member, and on each idle starting one, the pods that every node gets.
-    fn furnish(&mut self, cluster: &Cluster, settings: &NodeSettings, daemons: &[Guest]) {
+    fn add_per_node_pods(&mut self, cluster: &Cluster, settings: &NodeSettings, daemons: &[Guest]) {
         let Some(template) = &self.template else { return };
         let statics: Vec<_> =
             template.static_pods.iter().map(|it| Guest::new(cluster, static_pod(it.clone()))).collect();
-        let furnished = |node: Node| {
+        let with_per_node_pods = |node: Node| {
             let mut host = Host::new(Arc::new(node), template.drivers.clone());
             let node = host.node.clone();
             let runs_here = |it: &&Guest| {
@@ -165,11 +172,11 @@ impl<'a> Supply<'a> {
                     ..Node::default()
                 };
                 let in_zone = members().filter(|it| it.node.labels.get(Node::ZONE) == zone.get(Node::ZONE));
-                (furnished(self.with_name(node, 0)), in_zone.count() as u32)
+                (with_per_node_pods(self.with_name(node, 0)), in_zone.count() as u32)
             })
             .collect();
         let idle = self.roster.starting.iter().filter(|it| is_idle(cluster, it.node));
-        self.idle = idle.map(|it| furnished(self.once_started(it.node, settings))).collect();
+        self.idle = idle.map(|it| with_per_node_pods(self.once_started(it.node, settings))).collect();
 
         // If the newest member did not go to the emptiest zone, the next will not either.
         let newest = members()
@@ -300,7 +307,7 @@ impl<'a> Supply<'a> {
 
     pub fn withdrawal(&self) -> Option<Withdrawal> {
         let NodeGroup { id, target, min, .. } = self.group;
-        let to = self.roster.honest_target.max(*min).max(self.record.grown_from?);
+        let to = self.roster.target_without_failed.max(*min).max(self.record.grown_from?);
         (to < *target).then(|| Withdrawal {
             group: id.clone(),
             from: *target,

@@ -29,10 +29,10 @@ pub struct Roster<'a> {
     pub missing: BTreeMap<Name, Timestamp>,
     pub failures: Vec<Failure>,
     /// How many of the target will never register, and the instances among them that can be removed.
-    pub hopeless: u32,
+    pub never_registering: u32,
     pub to_remove: Vec<Name>,
     /// The target without what can be taken back of those.
-    pub honest_target: u32,
+    pub target_without_failed: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -48,7 +48,7 @@ pub struct Failure {
     pub cause: String,
 }
 
-pub struct Muster<'a, 'b> {
+pub struct InstanceClassifier<'a, 'b> {
     pub cluster: &'a Cluster,
     pub settings: &'b NodeSettings,
     pub group: &'b NodeGroup,
@@ -57,7 +57,7 @@ pub struct Muster<'a, 'b> {
     pub now: Timestamp,
 }
 
-impl<'a> Muster<'a, '_> {
+impl<'a> InstanceClassifier<'a, '_> {
     pub fn roster(&self) -> Roster<'a> {
         let Self { cluster, group, record, now, .. } = *self;
         let raised =
@@ -67,12 +67,14 @@ impl<'a> Muster<'a, '_> {
         for instance in &present {
             match instance.node.as_ref().and_then(|name| cluster.node(name)) {
                 Some(node) => self.sort_member(&mut roster, instance, node),
-                None => self.sort_absentee(&mut roster, instance, instance.created.unwrap_or(raised)),
+                None => {
+                    self.sort_instance_without_node(&mut roster, instance, instance.created.unwrap_or(raised))
+                }
             }
         }
 
         // The part of the target that has no instance yet. A replacement waits for its predecessor to go.
-        let unborn = group.target.saturating_sub(present.len() as u32);
+        let not_yet_created = group.target.saturating_sub(present.len() as u32);
         let (id, deadline) =
             (Name::from(format!("target {}", group.target)), self.after(raised, self.provision_time()));
         let is_overdue =
@@ -82,35 +84,35 @@ impl<'a> Muster<'a, '_> {
             it.at.is_none_or(|at| self.after(at, CLOCK_SKEW) >= raised) || record.blamed.contains(&id)
         });
         let mut given_up = 0;
-        if unborn > 0 && (is_overdue || failure.is_some()) {
+        if not_yet_created > 0 && (is_overdue || failure.is_some()) {
             let late = || {
                 (
                     Setback::TimedOut,
                     format!(
                         "{} did not appear within {}",
-                        counted(unborn as usize, "machine"),
+                        counted(not_yet_created as usize, "machine"),
                         rough_duration(self.provision_time())
                     ),
                 )
             };
             let (setback, cause) = failure.map_or_else(late, |it| (Setback::MachineFailed, it.words.clone()));
             roster.failures.push(Failure { id, setback, cause });
-            given_up = unborn;
-        } else if unborn > 0 {
-            roster.unregistered += unborn;
+            given_up = not_yet_created;
+        } else if not_yet_created > 0 {
+            roster.unregistered += not_yet_created;
             roster.expect_by(deadline);
         }
-        roster.hopeless += given_up;
+        roster.never_registering += given_up;
         // Counting instances, and not lowering the target by a number, makes a second try harmless.
-        roster.honest_target =
-            group.target.min((present.len() - roster.to_remove.len()) as u32 + unborn - given_up);
+        roster.target_without_failed =
+            group.target.min((present.len() - roster.to_remove.len()) as u32 + not_yet_created - given_up);
         // What a rollout surges adds no room.
         roster.unregistered =
             roster.unregistered.min(group.target.saturating_sub(roster.registered() as u32));
         roster
     }
 
-    fn sort_absentee(&self, roster: &mut Roster, instance: &Instance, since: Timestamp) {
+    fn sort_instance_without_node(&self, roster: &mut Roster, instance: &Instance, since: Timestamp) {
         let (id, mut deadline) = (&instance.id, self.after(since, self.provision_time()));
         // The node may be a moment behind its machine in the cache, or it may have been deleted.
         if instance.node.is_some() && self.now < deadline {
@@ -125,7 +127,7 @@ impl<'a> Muster<'a, '_> {
                 return roster.expect_by(deadline);
             }
             // It had a node, so it is no failure to scale up, and it may be another cluster's.
-            (_, Some(_)) => return roster.hopeless += 1,
+            (_, Some(_)) => return roster.never_registering += 1,
             (None, None) => {
                 let words = instance.progress.as_ref().map(|words| format!(": {words}")).unwrap_or_default();
                 (
@@ -138,7 +140,7 @@ impl<'a> Muster<'a, '_> {
             }
         };
         roster.failures.push(Failure { id: id.clone(), setback, cause });
-        roster.hopeless += 1;
+        roster.never_registering += 1;
         let is_ours = !instance.is_anonymous && !self.record.failed_before.contains(id);
         roster.to_remove.extend(is_ours.then(|| id.clone()));
     }

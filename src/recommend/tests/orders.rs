@@ -33,10 +33,10 @@ proptest! {
     #[test]
     fn no_pods_matched_holds_exactly_while_the_target_has_no_live_pod(events in prop::collection::vec(event(), 1..60)) {
         let mut rig = Rig { world: World::default(), histories: Histories::default() };
-        let (mut controllers, mut live, mut stirs_seen) = ([false; 2], [false; 2], 0);
+        let (mut controllers, mut live, mut dirty_seen) = ([false; 2], [false; 2], 0);
         for event in events {
             let (kind, name, object) = match event {
-                Event::Vpa(exists) => (Kind::Vpa, "web", exists.then(|| vpa("web").with("metadata.uid", stirs_seen.to_string()))),
+                Event::Vpa(exists) => (Kind::Vpa, "web", exists.then(|| vpa("web").with("metadata.uid", dirty_seen.to_string()))),
                 Event::Deployment(exists) => {
                     controllers[0] = exists;
                     (Kind::Deployment, "web", exists.then(|| object("apps/v1", "Deployment", "web")))
@@ -56,7 +56,7 @@ proptest! {
                     (Kind::Pod, name, pod)
                 }
                 Event::Restart => {
-                    (rig.histories, stirs_seen) = (Histories::default(), 0);
+                    (rig.histories, dirty_seen) = (Histories::default(), 0);
                     (Kind::Pod, "stranger", Some(pod("stranger").running_on("a")))
                 }
             };
@@ -67,10 +67,10 @@ proptest! {
             rig.run(1, "500m", "1Gi");
 
             let Some(known) = rig.world.cluster.vpa(&Key::new("shop", "web")).cloned() else { continue };
-            if rig.world.cluster.stirred_vpas().since(stirs_seen).any(|key| *key == known.key) {
+            if rig.world.cluster.dirty_vpas().since(dirty_seen).any(|key| *key == known.key) {
                 rig.world.add(vpa("web").with("metadata.uid", &known.uid).with("status", rig.status()));
             }
-            stirs_seen = rig.world.cluster.stirred_vpas().count();
+            dirty_seen = rig.world.cluster.dirty_vpas().count();
             let has_pods = controllers == [true; 2] && live.contains(&true);
             prop_assert_eq!(rig.world.vpa("web").status.holds(Condition::NO_PODS_MATCHED), !has_pods);
         }

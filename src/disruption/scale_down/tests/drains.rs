@@ -67,7 +67,7 @@ fn a_drain_and_the_updater_spend_one_budget_and_one_cap() {
         .pass();
     assert_eq!((yard.evictions(), yard.evictions()), (vec!["y-0".to_owned()], vec![]));
     yard.forget_pod("y-0");
-    yard.memory = Memory::recall(&yard.world.cluster);
+    yard.memory = UpdaterState::recall(&yard.world.cluster);
     assert_eq!(yard.evictions(), [""; 0], "a restart does not bring y back");
 }
 

@@ -9,7 +9,7 @@ use crate::{
         Kind,
         fixture::{Draft, World, node, object, pod, vpa},
     },
-    disruption::Memory,
+    disruption::UpdaterState,
     model::{Instance, Key, NodeGroup, State, Updates},
 };
 
@@ -17,7 +17,7 @@ use crate::{
 struct Yard {
     world: World,
     group: NodeGroup,
-    memory: Memory,
+    memory: UpdaterState,
     facts: Facts,
     removed: Vec<String>,
 }
@@ -41,7 +41,7 @@ impl Yard {
         nodes.iter().for_each(|name| _ = world.add(member(name)));
         world.advance("2h");
         let mut yard = Self {
-            memory: Memory::recall(&world.cluster),
+            memory: UpdaterState::recall(&world.cluster),
             world,
             group,
             facts: Facts::default(),

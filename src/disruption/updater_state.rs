@@ -19,7 +19,7 @@ use crate::{
     sizing::Change,
 };
 
-pub struct Memory {
+pub struct UpdaterState {
     /// Read from the cluster once. After that this is the original, and the ConfigMap its copy.
     pub updates: Updates,
     /// Its own writes, until the cache shows them.
@@ -39,7 +39,7 @@ struct Write {
     originals: Option<Arc<Originals>>,
 }
 
-impl Memory {
+impl UpdaterState {
     pub fn recall(cluster: &Cluster) -> Self {
         Self {
             updates: cluster.updates().clone(),

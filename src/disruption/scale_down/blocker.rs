@@ -17,7 +17,7 @@ use crate::{
 
 /// It prints as a sentence about the pod.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Anchor {
+pub enum DrainBlocker {
     /// One of the updater's reasons, which include the gate's.
     Held(Hold),
     ControllerGone(Owner),
@@ -56,7 +56,7 @@ pub fn request<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Request<'a> {
 
 /// What keeps this pod from being drained, preferring a reason that will not pass by itself. Windows and
 /// the limits for the whole cluster are left out, because they say only when a drain may happen.
-pub fn check(scene: &Scene, gate: &mut Gate, pod: &Pod) -> Result<(), Anchor> {
+pub fn check(scene: &Scene, gate: &mut Gate, pod: &Pod) -> Result<(), DrainBlocker> {
     let request = request(scene.cluster, pod);
     if !scene.settings.namespaces.covers(&pod.key.namespace) {
         return Err(Hold::Untouched(Untouched::NamespaceExcluded).into());
@@ -71,12 +71,12 @@ pub fn check(scene: &Scene, gate: &mut Gate, pod: &Pod) -> Result<(), Anchor> {
 }
 
 /// Whether the pod would come back on another node, and lose nothing by that.
-fn check_can_move(scene: &Scene, pod: &Pod) -> Result<(), Anchor> {
+fn check_can_move(scene: &Scene, pod: &Pod) -> Result<(), DrainBlocker> {
     let Scene { cluster, settings, at_admission, .. } = scene;
     let controller = pod.controller.as_deref();
     let workload = controller.and_then(|owner| cluster.workload(owner));
     if let Some(owner) = controller.filter(|owner| owner.kind.is_built_in() && workload.is_none()) {
-        return Err(Anchor::ControllerGone(owner.clone()));
+        return Err(DrainBlocker::ControllerGone(owner.clone()));
     } else if pod.annotations.get(SAFE_TO_EVICT) != Some("true") {
         check_unannotated(scene, pod)?;
     }
@@ -84,17 +84,17 @@ fn check_can_move(scene: &Scene, pod: &Pod) -> Result<(), Anchor> {
     if controller.is_none() {
         Ok(())
     } else if let Some(words) = workload.and_then(|it| it.refusal.clone()) {
-        Err(Anchor::NotRecreated(words))
+        Err(DrainBlocker::NotRecreated(words))
     } else if at_admission.tied_node(pod).is_some() {
-        Err(Anchor::Tied)
+        Err(DrainBlocker::Tied)
     } else {
         Unmodelled::of(&pod.spec.placement, &settings.nodes)
-            .map_or(Ok(()), |rule| Err(Anchor::Unmodelled(rule)))
+            .map_or(Ok(()), |rule| Err(DrainBlocker::Unmodelled(rule)))
     }
 }
 
 /// The rules that `safe-to-evict: "true"` lifts.
-fn check_unannotated(Scene { cluster, settings, now, .. }: &Scene, pod: &Pod) -> Result<(), Anchor> {
+fn check_unannotated(Scene { cluster, settings, now, .. }: &Scene, pod: &Pod) -> Result<(), DrainBlocker> {
     let ScaleDownSettings {
         skip_custom_controllers,
         skip_system_pods,
@@ -102,7 +102,7 @@ fn check_unannotated(Scene { cluster, settings, now, .. }: &Scene, pod: &Pod) ->
         skip_local_storage,
         ..
     } = settings.nodes.scale_down;
-    let controller = pod.controller.as_deref().ok_or(Anchor::NoController)?;
+    let controller = pod.controller.as_deref().ok_or(DrainBlocker::NoController)?;
     let is_young = || pod.created.is_none_or(|created| now.duration_since(created) < system_pod_timeout.0);
     let excused = pod.annotations.get(SAFE_VOLUMES).unwrap_or_default().split(',').map(str::trim);
     let local = pod.spec.local_volumes.iter().filter(|name| !excused.clone().any(|it| it == &***name));
@@ -115,35 +115,35 @@ fn check_unannotated(Scene { cluster, settings, now, .. }: &Scene, pod: &Pod) ->
         })
     };
     if skip_custom_controllers && !controller.kind.is_built_in() {
-        Err(Anchor::CustomController(controller.clone()))
+        Err(DrainBlocker::CustomController(controller.clone()))
     } else if skip_system_pods
         && &*pod.key.namespace == "kube-system"
         && is_young()
         && cluster.pdbs_of(pod).next().is_none()
     {
-        Err(Anchor::SystemPod)
+        Err(DrainBlocker::SystemPod)
     } else if skip_local_storage && !local.is_empty() {
-        Err(Anchor::LocalStorage(local))
+        Err(DrainBlocker::LocalStorage(local))
     } else if tolerates(Mark::Leaving.taint()) && tolerates("node.kubernetes.io/unschedulable") {
-        Err(Anchor::ToleratesDrain)
+        Err(DrainBlocker::ToleratesDrain)
     } else {
         Ok(())
     }
 }
 
-impl From<Hold> for Anchor {
+impl From<Hold> for DrainBlocker {
     fn from(hold: Hold) -> Self {
         Self::Held(hold)
     }
 }
 
-impl From<Blocked> for Anchor {
+impl From<Blocked> for DrainBlocker {
     fn from(blocked: Blocked) -> Self {
         Self::Held(blocked.into())
     }
 }
 
-impl Anchor {
+impl DrainBlocker {
     /// Whether it ends without anyone's help.
     pub fn is_passing(&self) -> bool {
         matches!(self, Self::Held(hold) if hold.standing() == Standing::Waiting)
@@ -166,7 +166,7 @@ impl Anchor {
     }
 }
 
-impl fmt::Display for Anchor {
+impl fmt::Display for DrainBlocker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let or_annotate = format!("annotate it {SAFE_TO_EVICT}=true");
         match self {

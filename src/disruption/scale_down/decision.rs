@@ -4,7 +4,7 @@ use std::fmt;
 
 use jiff::{SignedDuration, Timestamp, Zoned};
 
-use super::anchor::Anchor;
+use super::blocker::DrainBlocker;
 use crate::{
     cluster::StandBy,
     disruption::action::percent,
@@ -17,15 +17,15 @@ use crate::{
 
 /// It prints as a sentence about the node.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Fate {
-    Stays(Need),
+pub enum NodeDecision {
+    Stays(KeepReason),
     /// It is not needed, and goes once this is over.
     Waits(Delay),
     Goes(Step),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Need {
+pub enum KeepReason {
     Disabled,
     NoGroup {
         is_partial: bool,
@@ -45,20 +45,20 @@ pub enum Need {
     },
     Failed(RemovalFailure),
     Undone(String),
-    Pod(Key, Box<Anchor>),
+    Pod(Key, Box<DrainBlocker>),
     /// With the node that comes nearest to taking it, and what that holds against it.
     NoPlace {
         pod: Key,
         demand: PerResource<i64>,
         nearest: Option<(Name, Vec<Obstacle>)>,
     },
-    KeptFor(Claim),
+    KeptFor(NeedsRoom),
     Unreviewed,
 }
 
 /// A pod that needs room on a node where it does not run yet.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Claim {
+pub enum NeedsRoom {
     Pending(Key),
     Replacement(Key),
     MissingReplica(Owner),
@@ -81,7 +81,7 @@ pub enum Delay {
     ClusterUnhealthy,
     Unsettled(Name, String),
     Window(Box<Zoned>),
-    Pod(Key, Anchor),
+    Pod(Key, DrainBlocker),
     Parallelism(&'static str, usize),
     StandingBy(StandBy),
 }
@@ -108,25 +108,25 @@ pub enum Step {
     Overdue(SignedDuration),
 }
 
-impl Fate {
+impl NodeDecision {
     pub fn label(&self) -> &'static str {
         match self {
             Self::Stays(need) => match need {
-                Need::Disabled => "ScaleDownOff",
-                Need::NoGroup { .. } => "NoGroup",
-                Need::LeavingOtherwise => "LeavingOtherwise",
-                Need::Annotated(_) => "ScaleDownDisabled",
-                Need::Starting => "Starting",
-                Need::Anonymous(_) => "NotRemovable",
-                Need::Utilized(_) => "Utilized",
-                Need::GroupMinimum { .. } => "GroupAtMinimum",
-                Need::ClusterMinimum { .. } => "ClusterAtMinimum",
-                Need::Failed(_) => "RemovalFailed",
-                Need::Undone(_) => "RemovalUndone",
-                Need::Pod(_, anchor) => anchor.label(),
-                Need::NoPlace { .. } => "NoPlace",
-                Need::KeptFor(..) => "KeptForOthers",
-                Need::Unreviewed => "Unreviewed",
+                KeepReason::Disabled => "ScaleDownOff",
+                KeepReason::NoGroup { .. } => "NoGroup",
+                KeepReason::LeavingOtherwise => "LeavingOtherwise",
+                KeepReason::Annotated(_) => "ScaleDownDisabled",
+                KeepReason::Starting => "Starting",
+                KeepReason::Anonymous(_) => "NotRemovable",
+                KeepReason::Utilized(_) => "Utilized",
+                KeepReason::GroupMinimum { .. } => "GroupAtMinimum",
+                KeepReason::ClusterMinimum { .. } => "ClusterAtMinimum",
+                KeepReason::Failed(_) => "RemovalFailed",
+                KeepReason::Undone(_) => "RemovalUndone",
+                KeepReason::Pod(_, blocker) => blocker.label(),
+                KeepReason::NoPlace { .. } => "NoPlace",
+                KeepReason::KeptFor(..) => "KeptForOthers",
+                KeepReason::Unreviewed => "Unreviewed",
             },
             Self::Waits(delay) => match delay {
                 Delay::Timer(..) => "Unneeded",
@@ -143,7 +143,7 @@ impl Fate {
     }
 }
 
-impl fmt::Display for Fate {
+impl fmt::Display for NodeDecision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Stays(need) => need.fmt(f),
@@ -153,7 +153,7 @@ impl fmt::Display for Fate {
     }
 }
 
-impl fmt::Display for Need {
+impl fmt::Display for KeepReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Disabled => f.write_str("nodes.scaleDown is not enabled"),
@@ -184,7 +184,7 @@ impl fmt::Display for Need {
                 )
             }
             Self::Undone(cause) => write!(f, "its removal was undone: {cause}"),
-            Self::Pod(pod, anchor) => f.write_str(&about_pod(pod, anchor)),
+            Self::Pod(pod, blocker) => f.write_str(&about_pod(pod, blocker)),
             Self::NoPlace { pod, demand, nearest } => {
                 let size = Resource::ALL.map(|it| format!("{it} {}", it.roughly(demand[it])));
                 write!(
@@ -204,15 +204,17 @@ impl fmt::Display for Need {
                 )
             }
             Self::KeptFor(claim) => match claim {
-                Claim::Pending(pod) => write!(f, "its room is needed by the pending pod {pod}"),
-                Claim::MissingReplica(owner) => {
+                NeedsRoom::Pending(pod) => write!(f, "its room is needed by the pending pod {pod}"),
+                NeedsRoom::MissingReplica(owner) => {
                     write!(f, "its room is needed by a pod that {owner} has yet to create")
                 }
-                Claim::Replacement(pod) => write!(f, "its room is needed by the replacement of pod {pod}"),
-                Claim::Growth(pod) => {
+                NeedsRoom::Replacement(pod) => {
+                    write!(f, "its room is needed by the replacement of pod {pod}")
+                }
+                NeedsRoom::Growth(pod) => {
                     write!(f, "its room is needed by pod {pod}, which is to outgrow its own node")
                 }
-                Claim::Move { pod, from: node } => {
+                NeedsRoom::Move { pod, from: node } => {
                     write!(f, "its room is needed by pod {pod}, so that node {node} can go")
                 }
             },
@@ -233,7 +235,7 @@ impl fmt::Display for Delay {
             Self::Window(opens) => {
                 write!(f, "and is drained once updater.windows opens on {}", opens.strftime("%a %F at %R %Z"))
             }
-            Self::Pod(pod, anchor) => write!(f, "but {}", about_pod(pod, anchor)),
+            Self::Pod(pod, blocker) => write!(f, "but {}", about_pod(pod, blocker)),
             Self::Parallelism(setting, most) => {
                 write!(f, "and waits its turn under nodes.scaleDown.{setting} ({most})")
             }
@@ -276,6 +278,6 @@ impl fmt::Display for Utilization {
     }
 }
 
-pub fn about_pod(pod: &Key, anchor: &Anchor) -> String {
-    format!("pod {pod} cannot move{}: {anchor}", if anchor.is_passing() { " yet" } else { "" })
+pub fn about_pod(pod: &Key, blocker: &DrainBlocker) -> String {
+    format!("pod {pod} cannot move{}: {blocker}", if blocker.is_passing() { " yet" } else { "" })
 }
