@@ -78,7 +78,9 @@ fn remedy(hold: &Hold) -> Option<&'static str> {
         Hold::NotInPlace(NotInPlace::ContainerDown(_) | NotInPlace::Blocked(ResizeState::DidNotHelp, _)) => {
             "Delete the pod, or set updateMode to InPlaceOrRecreate. Its replacement gets more memory."
         }
-        Hold::Capped(_) | Hold::WouldStarve { .. } => "Loosen that bound to let it reach the target.",
+        Hold::Capped(_) | Hold::WouldStarve { .. } => {
+            "To let the pod reach its target, change the rule that the reason names."
+        }
         Hold::Boosted => "The boost is taken back once it has been Ready for the boost's durationSeconds.",
         Hold::BoostStuck(_) => "Delete the pod, or remove the startupBoost, to be rid of it.",
         Hold::NotInPlace(_) => "Set updateMode to InPlaceOrRecreate to let it be evicted instead.",

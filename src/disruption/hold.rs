@@ -133,7 +133,7 @@ impl fmt::Display for Hold {
         match self {
             Self::Mode(mode) => write!(f, "updateMode is {mode}"),
             Self::Untouched(cause) => cause.fmt(f),
-            Self::RightSize => f.write_str("a new size would be no closer to the target"),
+            Self::RightSize => f.write_str("it has the right size"),
             Self::Capped(cap) => write!(f, "it is as close to the target as it can come: {cap}"),
             Self::WouldStarve { change, cause } => {
                 write!(f, "a new size would fall further below the target ({change})")?;
@@ -147,7 +147,8 @@ impl fmt::Display for Hold {
             ),
             Self::Young { difference, min_age } => write!(
                 f,
-                "its requests are {} off but within bounds, and it is younger than updater.minPodAge ({min_age})",
+                "its requests would change by {}, but they are between the VPA's lower and upper bound, and \
+                 the pod is younger than updater.minPodAge ({min_age})",
                 percent(*difference)
             ),
             Self::InDoubt(doubt) => write!(f, "it would shrink, and {doubt}"),

@@ -88,7 +88,7 @@ fn size_for_running_pod(scene: &Scene, vpa: &Vpa, pod: &Pod, sized: &Sized) -> A
             Arc::make_mut(&mut next).containers[at].clone_from(now);
         }
     }
-    // Unlike a replacement, the pod can keep what it would lose by.
+    // If the new size would cut a request to below its target, keep that resource as it is. Only a resize can do this.
     for change in sizing::changes(pod.applied(), &next).iter().filter(|it| motive::starves(scene, vpa, it)) {
         boost::copy(
             &mut Arc::make_mut(&mut next).containers[change.index],

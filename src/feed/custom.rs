@@ -120,7 +120,8 @@ async fn get<T: DeserializeOwned>(client: &Client, path: String) -> Result<Optio
     }
 }
 
-/// A target's group and name are a user's text. What no name can hold becomes what none does.
+/// A target's group and name are a user's text. An invalid name becomes `-`, which no object has, so the
+/// request gets a 404 and the text cannot alter the URL.
 fn segment(text: &str) -> String {
     let is_plain = |it: char| it.is_ascii_alphanumeric() || it == '-' || it == '.';
     if text.starts_with(char::is_alphanumeric) && text.chars().all(is_plain) {

@@ -80,7 +80,8 @@ impl<'a> Packer<'a, '_> {
                 ((Reverse(class.guest.pod.spec.priority), true, candidates.len(), candidates), class)
             })
             .collect();
-        // Pods that can only spoil go first, so that the others are promised nothing that would not hold.
+        // First place the pods whose only groups open a new spread domain. Adding that domain later would
+        // invalidate earlier placements.
         keyed.iter_mut().for_each(|((_, may_wait, _, candidates), _)| {
             *may_wait = !candidates.iter().all(|at| self.opening_unusable_domain.contains(at))
         });

@@ -65,7 +65,7 @@ impl Sizer<'_> {
     pub(super) fn largest_room(&self, pod: &Pod, resource: Resource) -> Option<i64> {
         let (name, nodes) = (resource.into(), &self.settings.nodes);
         let is_allowed = |node: &Node| fit::exclusions(&pod.spec.placement, node).next().is_none();
-        // A DaemonSet's own pod is among what the room is left by.
+        // `room` already subtracts DaemonSets' pods, so a DaemonSet's pod is held to the node's whole allocatable.
         let rooms = self.rooms.allowing(self.cluster, &pod.spec.placement);
         let existing =
             rooms.map(|(node, room)| if pod.is_per_node() { &node.allocatable } else { &room }.get(&name));

@@ -39,7 +39,7 @@ pub struct Inventory {
     remote: Option<NodeGroups>,
 }
 
-/// The cache is about to be fit to decide by.
+/// A watch that the scaler depends on has not caught up yet.
 pub struct TooEarly;
 
 impl Fleet {

@@ -68,7 +68,7 @@ impl Scaler {
         self.reviews.next = began + if pause > NEGLIGIBLE { pause } else { Duration::ZERO };
         self.report(&review);
 
-        // What a successor could not undo is done only once it can read of it.
+        // Save each removal to the ConfigMap before tainting or deleting, so that a new leader can finish or undo it.
         let is_recorded = self.remember(State { removals: review.removals.clone(), ..state.clone() }).await;
         review.marks.retain(|(_, mark)| is_recorded || *mark != Some(Mark::Leaving));
         let is_marked = self.mark(&mut review).await;

@@ -183,7 +183,7 @@ impl fmt::Display for DrainBlocker {
             ),
             Self::LocalStorage(names) => write!(
                 f,
-                "it would lose its local volume {}; list what may be lost in the annotation {SAFE_VOLUMES}",
+                "it would lose its local volume {}; to allow that, name the volume in the pod's annotation {SAFE_VOLUMES}",
                 joined(names, " and ")
             ),
             Self::ToleratesDrain => {

@@ -190,7 +190,7 @@ fn containers(
                 )),
                 None if is_ours => Some(Reason::new(
                     "Published",
-                    "the published target; its steps need a checkpoint, and there is none yet",
+                    "the published target; until a checkpoint is saved, only the dashboard shows its steps",
                 )),
                 None => Some(Reason::new("Published", "the target that another recommender has published")),
             };

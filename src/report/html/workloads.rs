@@ -145,7 +145,7 @@ fn cards(forecast: &Forecast, rows: &[Row], all: &Totals) -> Markup {
                 div {
                     h2 { (title) }
                     strong { (step(all, resource)) }
-                    p { (resource.roughly(total.reclaimed)) " to reclaim, " (resource.roughly(total.needed)) " needed; nodes have " (resource.roughly(allocatable)) }
+                    p { (resource.roughly(total.reclaimed)) " to reclaim, " (resource.roughly(total.needed)) " to grow by; nodes have " (resource.roughly(allocatable)) }
                 }
             }
             div {

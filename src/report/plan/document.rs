@@ -56,7 +56,7 @@ impl Plan {
             let amounts = [total.current, total.proposed, total.reclaimed, total.needed];
             [&[resource.to_string()][..], &amounts.map(|it| resource.roughly(it))].concat()
         });
-        let header = ["Resource", "Current", "Proposed", "Reclaimed", "Needed"];
+        let header = ["Resource", "Current", "Proposed", "Reclaimed", "Growth"];
         page.add(
             "Requests of all these pods",
             &header,
