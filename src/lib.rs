@@ -40,25 +40,29 @@ mod scripted;
 
 pub use cli::main;
 
-/// What the benchmarks, the simulation and the differential tests call directly.
+/// What the benchmarks, the simulation, the fuzzer and the differential tests call directly.
 #[doc(hidden)]
 pub mod internals {
     pub use crate::{
-        api::Vpa,
+        actors::webhook::patch,
+        api::{Checkpoint, LimitPolicy, ListReader, Vpa, from_json, validation, yaml},
         cluster::{Cluster, Kind, Originals, Record},
-        config::Settings,
+        config::{DEFAULTS as DEFAULT_SETTINGS, Settings, import},
+        daemon::{ListenAddress, WebhookUrl},
         disruption::{
             Facts, Standing, UpdaterState, Verdict, plan as plan_updates,
             scale_down::{Deletion, Drains, drain, review},
         },
+        feed::traces,
         fit::{Guest, Host, Layout, Search},
         model::{
             ContainerUsage, Declared, Instance, Key, Mark, NodeGroup, NodeGroups, Pod, PodSpec, PodUsage,
-            Resource, ResourceList, State, Updates,
+            Quantity, Resource, ResourceList, Selector, State, Updates,
         },
         nodes::{Answer, Plan, note_resize, plan},
         providers::cluster_api::groups,
-        recommend::Histories,
+        recommend::{Histories, Unsaved, replay},
+        report::{Explanation, Forecast, Plan as PlanReport, Subject, Terminal},
         sizing::{Ledgers, Sizer},
     };
 }

@@ -5,8 +5,6 @@ mod clean_up;
 mod completions;
 mod config;
 mod explain;
-#[cfg(test)]
-mod garbage;
 mod logging;
 mod output;
 mod plan;

@@ -12,17 +12,10 @@ use fastrand::Rng;
 use jiff::Timestamp;
 use serde_json::Value;
 
-use crate::{
-    actors::webhook::patch,
-    api::{self, Checkpoint, LimitPolicy, ListReader, validation, yaml},
-    cluster::{Cluster, Kind},
-    config::{self, Settings, import},
-    daemon::{ListenAddress, WebhookUrl},
-    feed::traces,
-    model::{Pod, Quantity, Selector},
-    recommend::{Histories, Unsaved, replay},
-    report::{Explanation, Forecast, Plan, Subject, Terminal},
-    sizing::Sizer,
+use plimsoll::internals::{
+    Checkpoint, Cluster, DEFAULT_SETTINGS, Explanation, Forecast, Histories, Kind, LimitPolicy, ListReader,
+    ListenAddress, PlanReport, Pod, Quantity, Selector, Settings, Sizer, Subject, Terminal, Unsaved,
+    WebhookUrl, from_json, import, patch, replay, traces, validation, yaml,
 };
 
 const CLUSTER: &str = include_str!("cluster.yaml");
@@ -73,8 +66,8 @@ fn decide(sound: &[Value], objects: &[Value], settings: &Settings) -> (String, b
     for (sound, json) in sound.iter().zip(objects.iter().map(Value::to_string)) {
         is_whole &= match kind_of(sound) {
             Some(kind) => kind.decode(&json).map(|record| cluster.apply(kind, record)).is_ok(),
-            None if sound["kind"] == "PodMetrics" => api::from_json(&json).map(|it| usage.push(it)).is_ok(),
-            None => api::from_json::<Checkpoint>(&json)
+            None if sound["kind"] == "PodMetrics" => from_json(&json).map(|it| usage.push(it)).is_ok(),
+            None => from_json::<Checkpoint>(&json)
                 .is_ok_and(|it| histories.restore(&it, &settings.recommender, now).is_ok()),
         };
         if kind_of(sound) == Some(Kind::Vpa) {
@@ -90,14 +83,14 @@ fn decide(sound: &[Value], objects: &[Value], settings: &Settings) -> (String, b
         sizer.with_status(vpa, histories.status(&cluster, settings, vpa, None, now), now);
     }
     for json in objects.iter().filter(|it| it["kind"] == "Pod").map(Value::to_string) {
-        if let (Ok(pod), Ok(outline)) = (api::from_json::<Pod>(&json), api::from_json(&json))
+        if let (Ok(pod), Ok(outline)) = (from_json::<Pod>(&json), from_json(&json))
             && let Ok(sized) = sizer.size(&pod)
         {
             patch::build(&pod, &outline, "web", &sized);
         }
     }
     let forecast = Forecast::new(&cluster, settings.clone().into(), &Default::default(), now);
-    let mut plan = Terminal::FILE.show(&Plan::new(&forecast, |_| true).document());
+    let mut plan = Terminal::FILE.show(&PlanReport::new(&forecast, |_| true).document());
     let subjects = cluster.vpas().map(|it| Subject::Vpa(it.key.clone()));
     let subjects = subjects.chain(cluster.pods_needing_nodes().map(|it| Subject::Pod(it.key.clone())));
     for subject in subjects.chain(cluster.nodes().take(1).map(|it| Subject::Node(it.name.clone()))) {
@@ -123,7 +116,7 @@ fn objects_of_every_kind() {
 
 #[test]
 fn settings() {
-    let (objects, mut sound) = (objects(), yaml::documents(config::DEFAULTS).unwrap().remove(0));
+    let (objects, mut sound) = (objects(), yaml::documents(DEFAULT_SETTINGS).unwrap().remove(0));
     for (section, keys) in yaml::documents(SETTINGS).unwrap()[0].as_object().unwrap() {
         keys.as_object().unwrap().iter().for_each(|(key, value)| sound[section][key] = value.clone());
     }
