@@ -10,7 +10,7 @@ pub use self::lines::line_of;
 
 #[derive(Debug, thiserror::Error)]
 pub enum YamlError {
-    #[error("not UTF-8 or UTF-16 text")]
+    #[error("not UTF-8 text, nor UTF-16 with a byte order mark")]
     Encoding,
     #[error("cannot be read as YAML or JSON: {0}")]
     Syntax(String),
@@ -18,21 +18,10 @@ pub enum YamlError {
     TooLarge(String),
 }
 
-/// Decodes UTF-8, or the UTF-16 that PowerShell writes, with or without a byte order mark.
+/// Decodes UTF-8, or whatever a byte order mark declares, such as the UTF-16 that PowerShell writes.
 pub fn decode_text(bytes: Vec<u8>) -> Result<String, YamlError> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = bytes.as_chunks();
-        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok().filter(|_| rest.is_empty())
-    };
-    let text = match bytes[..] {
-        [0xFF, 0xFE, ..] | [_, 0, ..] => utf16(u16::from_le_bytes),
-        [0xFE, 0xFF, ..] | [0, _, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let mut text = text.ok_or(YamlError::Encoding)?;
-    text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
-    Ok(text)
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed { Err(YamlError::Encoding) } else { Ok(text.into_owned()) }
 }
 
 /// Every document of a YAML or JSON stream, with merge keys applied. Empty documents are left out,
@@ -91,7 +80,7 @@ mod tests {
     #[test]
     fn reads_text_as_windows_saves_it() {
         let utf16: Vec<u8> = "\u{feff}a: é\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [&utf16[..], &utf16[2..], "\u{feff}a: é\r\n".as_bytes()] {
+        for bytes in [&utf16[..], "\u{feff}a: é\r\n".as_bytes()] {
             assert_eq!(documents(&decode_text(bytes.into()).unwrap()).unwrap(), [json!({"a": "é"})]);
         }
     }
