@@ -18,7 +18,7 @@ use crate::{
         Annotations, Field, Mishap, Node, Owner, Phase, Pod, PodSpec, Resize, ResizeState, ResizeSupport,
         Resource, Role, RunState,
     },
-    sizing::{self, Change, Sized, Untouched},
+    sizing::{self, Change, Meter, Sized, Untouched},
 };
 
 /// From one size to another, for a pod with these annotations: the changes, and what to record.
@@ -60,6 +60,7 @@ pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action
         }
         None => need,
     };
+    let need = leave_out_what_a_quota_refuses(scene, vpa, pod, &mut next, &sized).unwrap_or(need);
     check(scene, pod, &next)?;
     if pod.phase == Phase::Pending && !need.is_rescue() {
         return Err(Hold::Starting.into());
@@ -103,6 +104,24 @@ fn size_for_running_pod(scene: &Scene, vpa: &Vpa, pod: &Pod, sized: &Sized) -> A
     next
 }
 
+/// A pod that has shrunk may find no room in a quota to grow back, even to its written size. That must not hold
+/// up the other resource. Returns the need for what is left, if `next` was changed.
+fn leave_out_what_a_quota_refuses(
+    scene: &Scene,
+    vpa: &Vpa,
+    pod: &Pod,
+    next: &mut Arc<PodSpec>,
+    sized: &Sized,
+) -> Option<Action> {
+    let mut meters = scene.cluster.quotas_in(&pod.key.namespace).flat_map(|quota| Meter::all(quota));
+    let full = meters.find(|meter| meter.charge(next) - meter.charge(&pod.spec) > meter.free().max(0))?;
+    let mut rest = next.clone();
+    keep::resource(pod, &mut rest, full.resource);
+    let need = motive::assess(scene, vpa, pod, &rest, sized).ok()?;
+    *next = rest;
+    Some(need)
+}
+
 /// What is left of a resize once the refused parts are out.
 struct Remainder {
     need: Action,
@@ -141,7 +160,7 @@ fn leave_out_refused(
     };
     let infeasible = Some(NotInPlace::Blocked(resize.state, resize.message.clone()));
     match refusals::infeasible_resources(pod)[..] {
-        // The kubelet does not say which of the two it refuses. UpdaterState goes first, as a lack of it kills.
+        // The kubelet does not say which of the two it refuses. Memory goes first, as a lack of it kills.
         [_, _] => {
             if changes(next, Resource::Memory) {
                 keep::resource(pod, next, Resource::Cpu);

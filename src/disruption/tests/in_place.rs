@@ -185,3 +185,12 @@ fn a_resize_that_the_cache_does_not_show_yet_is_not_taken_for_the_written_size()
     assert_ne!(resized.spec, world.pod("web-0").spec);
     assert_eq!(Sizer::new(&cluster, &world.settings).written(resized), *world.pod("web-0").spec);
 }
+
+#[test]
+fn a_pod_gets_its_memory_although_a_quota_has_no_room_for_its_written_cpu() {
+    let mut world = web(1, vpa("web").recommends("app", "2", "1Gi").mode("InPlace"));
+    let full = object("v1", "ResourceQuota", "team")
+        .with("status", json!({"hard": {"cpu": "3"}, "used": {"cpu": "3"}}));
+    world.add(replica("web-0", "100m").sized_from("1")).add(full);
+    assert!(words(&world, &Facts::default()).ends_with("It gets app memory request 250Mi -> 1Gi."));
+}
