@@ -100,7 +100,8 @@ impl<'a> Room<'a> {
                     Ok(()) | Err(Hold::Gate(Blocked::OutsideWindow(_)))
                 )
             }
-            Err(hold) => matches!(hold, Hold::Young { .. } | Hold::Resizing(_)),
+            // The review has no usage samples, so it takes an eviction that awaits one to be due.
+            Err(hold) => matches!(hold, Hold::Young { .. } | Hold::Resizing(_) | Hold::Unmeasured(_)),
         };
         let eviction = Request { pod, vpa: Some(vpa), cause: Cause::Update, call: Call::Evict };
         vpa.mode() != UpdateMode::InPlace

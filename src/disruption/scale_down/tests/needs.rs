@@ -289,3 +289,16 @@ fn an_empty_node_stays_for_a_replacement_that_its_controller_is_slow_to_create()
     yard.app("web", "2", &["a"]).forget_pod("web-0");
     assert_eq!(yard.words("a"), "its room is needed by a pod that ReplicaSet web-1 has yet to create");
 }
+
+#[test]
+fn a_node_is_kept_for_a_growing_pod_whose_memory_limit_is_to_fall() {
+    let mut yard = two_nodes("");
+    yard.configure("", crate::cluster::fixture::RATIO);
+    yard.app_of(
+        "web",
+        pod("").requests("400m", "1Gi").with("spec.containers.0.resources.limits.memory", "2Gi"),
+        &["b", "b"],
+    );
+    yard.world.add(vpa("web").recommends("app", "1500m", "500Mi"));
+    assert_eq!(yard.labels()[0], "KeptForOthers");
+}
