@@ -10,14 +10,13 @@ import sys
 import threading
 
 import boto3
+import control
 from moto import settings
 from moto.autoscaling.models import FakeAutoScalingGroup, autoscaling_backends
 from moto.autoscaling.responses import AutoScalingResponse
 from moto.core.responses import ActionResult
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
-
-import control
 
 REGION = "eu-west-1"
 TEMPLATE = "k8s.io/cluster-autoscaler/node-template/"
@@ -28,12 +27,15 @@ launch = FakeAutoScalingGroup.replace_autoscaling_group_instances
 def launch_or_fail(group, *arguments):
     if not stock_outs.get(group.name):
         return launch(group, *arguments)
-    activities.setdefault(group.name, []).insert(0, {
-        "Description": "Launching a new EC2 instance.",
-        "StartTime": datetime.datetime.now(datetime.timezone.utc),
-        "StatusCode": "Failed",
-        "StatusMessage": stock_outs[group.name],
-    })
+    activities.setdefault(group.name, []).insert(
+        0,
+        {
+            "Description": "Launching a new EC2 instance.",
+            "StartTime": datetime.datetime.now(datetime.timezone.utc),
+            "StatusCode": "Failed",
+            "StatusMessage": stock_outs[group.name],
+        },
+    )
 
 
 FakeAutoScalingGroup.replace_autoscaling_group_instances = launch_or_fail
@@ -57,8 +59,11 @@ class Cloud:
 
     def client(self, service):
         return boto3.client(
-            service, REGION, endpoint_url=self.endpoint,
-            aws_access_key_id=self.admin["AccessKeyId"], aws_secret_access_key=self.admin["SecretAccessKey"],
+            service,
+            REGION,
+            endpoint_url=self.endpoint,
+            aws_access_key_id=self.admin["AccessKeyId"],
+            aws_secret_access_key=self.admin["SecretAccessKey"],
         )
 
     def user(self, name, policy):
@@ -83,7 +88,10 @@ class Cloud:
         policy = {"LaunchTemplate": {"LaunchTemplateSpecification": template, "Overrides": overrides}}
         tags = {"k8s.io/cluster-autoscaler/prod": "owned", TEMPLATE + "label/pool": name}
         self.scaling.create_auto_scaling_group(
-            AutoScalingGroupName=name, MinSize=0, MaxSize=most, DesiredCapacity=0,
+            AutoScalingGroupName=name,
+            MinSize=0,
+            MaxSize=most,
+            DesiredCapacity=0,
             AvailabilityZones=[REGION + zone for zone in zones],
             Tags=[{"Key": key, "Value": value} for key, value in tags.items()],
             **({"MixedInstancesPolicy": policy} if mixed else {"LaunchTemplate": template}),
@@ -97,7 +105,9 @@ class Cloud:
             return {
                 name: {
                     "target": group.desired_capacity,
-                    "machines": [f"aws:///{it.instance.placement.zone}/{it.instance.id}" for it in group.instance_states],
+                    "machines": [
+                        f"aws:///{it.instance.placement.zone}/{it.instance.id}" for it in group.instance_states
+                    ],
                 }
                 for name, group in autoscaling_backends["123456789012"][REGION].autoscaling_groups.items()
             }

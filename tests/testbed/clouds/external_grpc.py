@@ -9,9 +9,8 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
-
 import control
+import grpc
 
 pb, services = grpc.protos_and_services("provider.proto")
 
@@ -26,7 +25,14 @@ class Cloud(services.CloudProviderServicer):
 
     def add_group(self, name, most, stock_out, layout="1.35", hangs=False, unneeded=None):
         """With the layout None the optional calls are not implemented. `hangs` holds back each increase's answer."""
-        self.all[name] = dict(most=most, stock_out=stock_out, layout=layout, hangs=hangs, unneeded=unneeded, machines=[])
+        self.all[name] = {
+            "most": most,
+            "stock_out": stock_out,
+            "layout": layout,
+            "hangs": hangs,
+            "unneeded": unneeded,
+            "machines": [],
+        }
 
     def resize(self, name, size):
         machines = self.all[name]["machines"]
@@ -78,21 +84,33 @@ class Cloud(services.CloudProviderServicer):
     def NodeGroupNodes(self, request, context):
         group = self.all[request.id]
         error = {"errorCode": "OutOfStock", "errorMessage": group["stock_out"], "instanceErrorClass": 1}
-        status = {"instanceState": "creating", "errorInfo": error} if group["stock_out"] else {"instanceState": "running"}
+        status = (
+            {"instanceState": "creating", "errorInfo": error} if group["stock_out"] else {"instanceState": "running"}
+        )
         return pb.Instances(instances=[{"id": id, "status": status} for id in list(group["machines"])])
 
     def NodeGroupTemplateNodeInfo(self, request, context):
         name = f"template-{next(self.serial)}"
-        size = {"cpu": pb.Quantity(string="4"), "memory": pb.Quantity(string="16Gi"), "nvidia.com/gpu": pb.Quantity(string="0")}
+        size = {
+            "cpu": pb.Quantity(string="4"),
+            "memory": pb.Quantity(string="16Gi"),
+            "nvidia.com/gpu": pb.Quantity(string="0"),
+        }
         labels = {"pool": request.id, "kubernetes.io/hostname": name}
         node = pb.Node(metadata={"name": name, "labels": labels}, status=pb.NodeStatus(capacity=size, allocatable=size))
-        return pb.Template(nodeInfo=node) if self.is_old(request, context) else pb.Template(nodeBytes=node.SerializeToString())
+        return (
+            pb.Template(nodeInfo=node)
+            if self.is_old(request, context)
+            else pb.Template(nodeBytes=node.SerializeToString())
+        )
 
     def NodeGroupGetOptions(self, request, context):
         seconds, given = self.all[request.id]["unneeded"], request.defaults
         options = pb.Options(scaleDownUtilizationThreshold=given.scaleDownUtilizationThreshold)
         if self.is_old(request, context):
-            options.scaleDownUnneededTime.duration = seconds * 10**9 if seconds else given.scaleDownUnneededTime.duration
+            options.scaleDownUnneededTime.duration = (
+                seconds * 10**9 if seconds else given.scaleDownUnneededTime.duration
+            )
         else:
             options.scaleDownUnneededDuration.seconds = seconds or given.scaleDownUnneededDuration.seconds
         return pb.OptionsReply(nodeGroupAutoscalingOptions=options)
