@@ -94,7 +94,7 @@ impl Blocked {
     }
 
     /// Whether it is about the whole cluster at this moment, and says nothing about the pod.
-    pub fn is_about_the_moment(&self) -> bool {
+    pub fn is_cluster_wide(&self) -> bool {
         matches!(
             self,
             Self::OutsideWindow(_) | Self::WebhookDown(_) | Self::MaxDisruptions(_) | Self::RateLimit

@@ -27,8 +27,8 @@ pub(super) struct Rules {
     pub min_replicas: Option<MinReplicas>,
     pub during_rollouts: DuringRollouts,
     pub waits_for_a_window: bool,
-    /// The replacement may be refused until the evicted pod has terminated and freed its part of the quota.
-    pub may_wait_for_quota: bool,
+    /// A quota need hold only what the replacement adds, so it may refuse that pod until the evicted one is gone.
+    pub charges_only_growth: bool,
     /// Whether `plimsoll.dev/paused` and `plimsoll.dev/protected` forbid even a resize without a restart.
     pub pause_forbids_resizes: bool,
     /// Whether `safe-to-evict: "true"` lets a Job's pod go, as it does under cluster-autoscaler.
@@ -60,7 +60,7 @@ impl Cause {
             min_replicas: Some(MinReplicas::OfUpdater),
             during_rollouts: DuringRollouts::Waits,
             waits_for_a_window: true,
-            may_wait_for_quota: false,
+            charges_only_growth: false,
             pause_forbids_resizes: true,
             honours_safe_to_evict: false,
             is_for_a_new_size: true,
@@ -74,11 +74,11 @@ impl Cause {
                 spends_budget: false,
                 min_replicas: None,
                 waits_for_a_window: false,
-                may_wait_for_quota: true,
+                charges_only_growth: true,
                 ..UNDO
             },
             // The quota is full, and the refused replicas cannot come before this pod has given back.
-            Self::GiveBack => Rules { counts_refused_replicas: false, may_wait_for_quota: true, ..UNDO },
+            Self::GiveBack => Rules { counts_refused_replicas: false, charges_only_growth: true, ..UNDO },
             Self::CancelResize => UNDO,
             // Admission goes on boosting the pods of a paused workload, so boosts must go on ending too.
             Self::EndBoost => Rules { pause_forbids_resizes: false, ..UNDO },

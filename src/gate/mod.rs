@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 
 pub use self::{
-    blocked::{Blocked, Standing},
+    blocked::{Blocked, Stall, Standing},
     cause::Cause,
     quota_refusals::{QuotaRefusal, QuotaRefusals, quota_refusals},
 };
@@ -170,11 +170,11 @@ impl<'a> Gate<'a> {
 
     fn check_min_replicas(&mut self, request: Request) -> Result<(), Blocked> {
         let Some(floor) = request.replica_floor(self.inputs.settings) else { return Ok(()) };
-        self.budget_for(request).map_or(Ok(()), |budget| floor.check(budget.replicas))
+        self.budget_for_cause(request).map_or(Ok(()), |budget| floor.check(budget.replicas))
     }
 
     fn check_tolerance(&mut self, request: Request) -> Result<(), Blocked> {
-        let Some(budget) = self.budget_for(request).filter(|_| request.spends_budget()) else {
+        let Some(budget) = self.budget_for_cause(request).filter(|_| request.spends_budget()) else {
             return Ok(());
         };
         let least_live = request.replica_floor(self.inputs.settings).map_or(0, |floor| floor.least_live());
@@ -251,8 +251,8 @@ impl<'a> Gate<'a> {
         Some(self.budgets.entry(owner.clone()).or_insert_with(|| Budget::new(cluster, settings, owner, now)))
     }
 
-    /// The budget as it counts for this request.
-    fn budget_for(&mut self, request: Request) -> Option<Budget> {
+    /// The budget, without the replicas that a quota refuses if the request's cause does not count those.
+    fn budget_for_cause(&mut self, request: Request) -> Option<Budget> {
         let (Inputs { cluster, settings, .. }, budget) = (self.inputs, self.budget(request)?.clone());
         let workload = self.holder(request)?;
         let is_refused = |refusal: &QuotaRefusal| {

@@ -92,7 +92,7 @@ impl<'a> Quotas<'a> {
             Call::Resize { spec, .. } => Charges::of_growth(cluster, pod, spec),
             // Nothing replaces a pod without a controller.
             Call::Evict if pod.controller.is_none() || !has_quota => Charges::default(),
-            Call::Evict if cause.rules().may_wait_for_quota => {
+            Call::Evict if cause.rules().charges_only_growth => {
                 Charges::of_growth(cluster, pod, &sizer.admitted_spec(pod))
             }
             Call::Evict => Charges::of_replacement(cluster, pod, &sizer.admitted_spec(pod)),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::{
     api::{UpdateMode, Vpa},
     disruption::{Action, Hold, Means, Motive, Scene, Standing, in_place, keep, refusals::Refusals},
-    gate::{Gate, controls},
+    gate::{Blocked, Call, Cause, Gate, Request, Stall, controls},
     model::{Container, Field, Heap, Name, Phase, Pod, PodSpec, Qos, ResizeState, Resource},
     sizing::{self, Meter},
 };
@@ -47,18 +47,24 @@ impl<'a> Giver<'a> {
         let giver = may_give.then_some(Self { pod, most: 0, vpa, meter, floor, way: Way::Eviction })?;
         let motive = Motive::GivesBack { quota: Name::default(), refused: Name::default() };
         // A pod whose turn would never come must not be counted on.
-        let mut gets_a_turn = |(outcome, _): &Gift| match outcome {
-            Ok(action) => {
-                gate.blocks(action.request(vpa, pod)).all(|blocked| blocked.standing() == Standing::Waiting)
+        let passes = |blocked: Blocked| {
+            blocked.standing() == Standing::Waiting
+                || matches!(blocked, Blocked::Stalled(_, Stall::PodsRefused))
+        };
+        let eviction = Request { pod, vpa: Some(vpa), cause: Cause::GiveBack, call: Call::Evict };
+        let may_disrupt = gate.blocks(eviction).all(passes);
+        let mut may_resize = |(outcome, _): &Gift| match outcome {
+            Ok(action) => gate.blocks(action.request(vpa, pod)).all(passes),
+            Err(_) => {
+                may_disrupt || !pod.spec.containers.iter().any(|container| container.restarts_for.memory)
             }
-            Err(_) => true,
         };
         let largest_resize = (1..=4).rev().find_map(|quarters| {
-            let (outcome, most) = giver.resize(scene, quarters, &motive).filter(&mut gets_a_turn)?;
+            let (outcome, most) = giver.resize(scene, quarters, &motive).filter(&mut may_resize)?;
             Some((Way::Resize { quarters, restarts: outcome.is_ok_and(|it| it.disrupts()) }, most))
         });
         let (way, most) = largest_resize
-            .or_else(|| Some((Way::Eviction, giver.eviction(scene, &motive).filter(gets_a_turn)?.1)))?;
+            .or_else(|| Some((Way::Eviction, giver.eviction(scene, &motive).filter(|_| may_disrupt)?.1)))?;
         Some(Self { way, most, ..giver })
     }
 

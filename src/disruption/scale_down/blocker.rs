@@ -62,11 +62,11 @@ pub fn check(scene: &Scene, gate: &mut Gate, pod: &Pod) -> Result<(), DrainBlock
         return Err(Hold::Untouched(Untouched::NamespaceExcluded).into());
     }
     // A mark against eviction explains more than the rules below do.
-    if let Some(blocked) = controls::blocks(scene.inputs(), request).find(|it| !it.is_about_the_moment()) {
+    if let Some(blocked) = controls::blocks(scene.inputs(), request).find(|it| !it.is_cluster_wide()) {
         return Err(blocked.into());
     }
     check_can_move(scene, pod)?;
-    let blocks = gate.blocks(request).filter(|blocked| !blocked.is_about_the_moment());
+    let blocks = gate.blocks(request).filter(|blocked| !blocked.is_cluster_wide());
     blocks.min_by_key(|blocked| blocked.standing() == Standing::Waiting).map_or(Ok(()), |it| Err(it.into()))
 }
 
