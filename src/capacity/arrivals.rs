@@ -39,7 +39,7 @@ pub enum ArrivalKind<'a> {
 }
 
 impl<'a> Arrivals<'a> {
-    /// Expendable pods are left out, because the scheduler preempts them for any other pod.
+    /// The scheduler preempts an expendable pod for any other, so only the replacements among those are listed.
     pub fn of(cluster: &'a Cluster, settings: &Settings, sizer: &Sizer, now: Timestamp) -> Self {
         let (mut unscheduled, mut terminating) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
         for pod in cluster.pods() {
@@ -62,7 +62,9 @@ impl<'a> Arrivals<'a> {
         this.all.sort_by(|a, b| a.pod.key.cmp(&b.pod.key));
         this.add_replacements(cluster, sizer);
         this.add_missing_replicas(cluster, sizer);
-        this.all.retain(|arrival| !settings.nodes.is_expendable(&arrival.pod));
+        this.all.retain(|arrival| {
+            matches!(arrival.kind, ArrivalKind::Replacement(_)) || !settings.nodes.is_expendable(&arrival.pod)
+        });
         this
     }
 
@@ -126,8 +128,13 @@ fn missing_replicas(cluster: &Cluster, workload: &Workload, terminating: usize) 
     if workload.replicas == 0 || workload.refusal.is_some() {
         return 0;
     }
-    let missing =
-        (workload.replicas as usize).saturating_sub(live_pods(cluster, &workload.id).count() + terminating);
+    let pods = cluster.pods_of(&workload.id);
+    let present = match workload.id.kind {
+        // A pod that is stuck at terminating keeps its name, which its replacement needs.
+        OwnerKind::StatefulSet => pods.iter().filter(|pod| !pod.is_finished()).count(),
+        _ => pods.iter().filter(|pod| pod.is_live()).count() + terminating,
+    };
+    let missing = (workload.replicas as usize).saturating_sub(present);
     match workload.ordered_from {
         Some(_) if missing > 0 => usize::from(live_pods(cluster, &workload.id).all(|pod| pod.ready)),
         _ => missing,

@@ -6,7 +6,7 @@
 //! - An expendable pod is in the way only of a pod that may not preempt it.
 //! - A terminating pod holds its room until [`Projection::remove`] takes it off.
 
-use std::{collections::BTreeMap, rc::Rc, sync::Arc};
+use std::{rc::Rc, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -15,22 +15,21 @@ use crate::{
     cluster::Cluster,
     config::Settings,
     fit::{self, Guest, Host, HostId, Judge, Layout, Obstacle, Search},
-    model::{Amounts, Key, Name, Node, NodeDrivers, Pod},
+    model::{Amounts, Name, Node, NodeDrivers, Pod},
     sizing::Sizer,
 };
 
 pub struct Projection<'a> {
     pub(super) cluster: &'a Cluster,
     pub(super) settings: &'a Settings,
+    /// Without the expendable pods, as a pod sees it that may preempt them.
     layout: Layout<'a>,
-    expendable_pods: BTreeMap<Key, PlacedPod>,
-    /// Whether the layout has the expendable pods. That follows the pod that was last judged.
-    has_expendable_pods: bool,
+    /// With them, if there are any. Every change is made to both layouts.
+    with_expendable_pods: Option<Layout<'a>>,
     /// The changes that an open trial may have to roll back. `None` outside a trial.
     undo_log: Option<Vec<Edit>>,
 }
 
-#[derive(Clone)]
 struct PlacedPod {
     host: HostId,
     guest: Rc<Guest>,
@@ -72,18 +71,15 @@ impl<'a> Projection<'a> {
             leaving.extend((can_take_back || removals.under_way.contains_key(&node.name)).then_some(host));
             if can_take_back { Arc::new(node.unmarked()) } else { node }
         });
-        let mut expendable_pods = BTreeMap::new();
-        let mut layout = Layout::of_nodes(cluster, nodes, |host, pod| {
-            let is_expendable = settings.nodes.is_expendable(pod);
-            if is_expendable {
-                let guest = Rc::new(Guest::new(cluster, pod.clone()));
-                expendable_pods.insert(pod.key.clone(), PlacedPod { host, guest });
-            }
-            !is_expendable
+        let (nodes, mut has_expendable_pods) = (nodes.collect::<Vec<_>>(), false);
+        let layout = Layout::of_nodes(cluster, nodes.iter().cloned(), |pod| {
+            has_expendable_pods |= settings.nodes.is_expendable(pod);
+            !settings.nodes.is_expendable(pod)
         });
-        leaving.into_iter().for_each(|host| _ = layout.set_closed(host, true));
-        let mut this =
-            Self { cluster, settings, layout, expendable_pods, has_expendable_pods: false, undo_log: None };
+        let with_expendable_pods =
+            has_expendable_pods.then(|| Layout::of_nodes(cluster, nodes.into_iter(), |_| true));
+        let mut this = Self { cluster, settings, layout, with_expendable_pods, undo_log: None };
+        leaving.into_iter().for_each(|host| this.set_closed(host, true));
         this.add_missing_daemon_pods(sizer, now);
         this
     }
@@ -102,23 +98,14 @@ impl<'a> Projection<'a> {
 
     /// Answers where this pod could run.
     pub fn judge<'b>(&'b mut self, guest: &'b Guest) -> Judge<'b> {
-        let pod = &guest.pod;
-        self.set_has_expendable_pods(
-            pod.spec.placement.never_preempts || self.settings.nodes.is_expendable(pod),
-        );
-        self.layout.judge(guest)
+        let may_preempt =
+            !guest.pod.spec.placement.never_preempts && !self.settings.nodes.is_expendable(&guest.pod);
+        self.with_expendable_pods.as_mut().filter(|_| !may_preempt).unwrap_or(&mut self.layout).judge(guest)
     }
 
     /// What is free on a node for a pod that may preempt the expendable pods.
     pub fn room_with_preemption(&self, host: HostId) -> Amounts {
-        let Host { node, .. } = &self.hosts()[host];
-        let mut taken = self.hosts()[host].taken().clone();
-        if self.has_expendable_pods {
-            let expendable =
-                self.cluster.pods_on(&node.name).filter_map(|pod| self.expendable_pods.get(&pod.key));
-            expendable.for_each(|placed| taken.subtract(&placed.guest.demand));
-        }
-        node.allocatable.beyond(&taken)
+        self.hosts()[host].free()
     }
 
     /// Keeps the changes that `trial` makes if it succeeds, and rolls them back if it fails.
@@ -133,22 +120,24 @@ impl<'a> Projection<'a> {
 
     pub fn add_node(&mut self, host: Host) -> HostId {
         self.log(Edit::AddedNode);
+        self.with_expendable_pods.iter_mut().for_each(|layout| _ = layout.add_host(host.clone()));
         self.layout.add_host(host)
     }
 
     /// A closed node takes no pod. Like a cordoned node, it remains a domain for topology spread.
     pub fn set_closed(&mut self, host: HostId, is_closed: bool) {
-        let was_closed = self.layout.set_closed(host, is_closed);
+        let was_closed = self.hosts()[host].is_closed();
+        self.layouts().for_each(|layout| layout.set_closed(host, is_closed));
         self.log(Edit::SetClosed { host, was_closed });
     }
 
     /// Gives a node that is still starting the CSI drivers that it will have.
     pub fn expect_drivers(&mut self, node: &str, drivers: &NodeDrivers) {
-        self.layout.expect_drivers(node, drivers);
+        self.layouts().for_each(|layout| layout.expect_drivers(node, drivers));
     }
 
     pub fn place(&mut self, host: HostId, guest: &Rc<Guest>) {
-        self.layout.place(host, guest);
+        self.layouts().for_each(|layout| layout.place(host, guest));
         self.log(Edit::Placed(PlacedPod { host, guest: guest.clone() }));
     }
 
@@ -167,12 +156,9 @@ impl<'a> Projection<'a> {
     /// Takes a pod of the cluster off its node.
     pub fn remove(&mut self, pod: &Arc<Pod>) {
         let Some(host) = self.host_of(pod) else { return };
-        let expendable = self.expendable_pods.remove(&pod.key);
-        let is_expendable = expendable.is_some();
-        let placed = expendable
-            .unwrap_or_else(|| PlacedPod { host, guest: Guest::new(self.cluster, pod.clone()).into() });
-        if self.layout.remove(host, &placed.guest) || is_expendable {
-            self.log(Edit::Removed(placed));
+        let guest = Rc::new(Guest::new(self.cluster, pod.clone()));
+        if self.layouts().filter_map(|layout| layout.remove(host, &guest).then_some(())).count() > 0 {
+            self.log(Edit::Removed(PlacedPod { host, guest }));
         }
     }
 
@@ -214,15 +200,8 @@ impl<'a> Projection<'a> {
         misses.min_by_key(|(_, obstacles)| obstacles.len())
     }
 
-    fn set_has_expendable_pods(&mut self, has_them: bool) {
-        if std::mem::replace(&mut self.has_expendable_pods, has_them) != has_them {
-            for PlacedPod { host, guest } in self.expendable_pods.values() {
-                match has_them {
-                    true => self.layout.place(*host, guest),
-                    false => _ = self.layout.remove(*host, guest),
-                }
-            }
-        }
+    fn layouts(&mut self) -> impl Iterator<Item = &mut Layout<'a>> {
+        self.with_expendable_pods.iter_mut().chain([&mut self.layout])
     }
 
     fn run_trial<T>(&mut self, trial: impl FnOnce(&mut Self) -> T, commits: impl FnOnce(&T) -> bool) -> T {
@@ -244,16 +223,19 @@ impl<'a> Projection<'a> {
 
     fn undo(&mut self, edit: Edit) {
         match edit {
-            Edit::Placed(PlacedPod { host, guest }) => _ = self.layout.remove(host, &guest),
-            Edit::Removed(placed) => {
-                let is_expendable = self.settings.nodes.is_expendable(&placed.guest.pod);
-                if !is_expendable || self.has_expendable_pods {
-                    self.layout.place(placed.host, &placed.guest);
-                }
-                self.expendable_pods.extend(is_expendable.then(|| (placed.guest.pod.key.clone(), placed)));
+            Edit::Placed(PlacedPod { host, guest }) => {
+                self.layouts().for_each(|layout| _ = layout.remove(host, &guest))
             }
-            Edit::AddedNode => self.layout.remove_last_host(),
-            Edit::SetClosed { host, was_closed } => _ = self.layout.set_closed(host, was_closed),
+            Edit::Removed(PlacedPod { host, guest }) => {
+                self.with_expendable_pods.iter_mut().for_each(|layout| layout.place(host, &guest));
+                if !self.settings.nodes.is_expendable(&guest.pod) {
+                    self.layout.place(host, &guest);
+                }
+            }
+            Edit::AddedNode => self.layouts().for_each(Layout::remove_last_host),
+            Edit::SetClosed { host, was_closed } => {
+                self.layouts().for_each(|layout| layout.set_closed(host, was_closed))
+            }
         }
     }
 
@@ -270,7 +252,7 @@ impl<'a> Projection<'a> {
                     && fit::exclusions(&daemon.pod.spec.placement, &node).next().is_none()
                     && cluster.pods_on(&node.name).all(|pod| pod.controller != daemon.pod.controller);
                 if is_missing {
-                    self.layout.place(host, daemon);
+                    self.layouts().for_each(|layout| layout.place(host, daemon));
                 }
             }
         }

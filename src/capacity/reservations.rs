@@ -191,7 +191,8 @@ impl<'a> Reservations<'a> {
         }
         let guest = Guest::new(self.projection.cluster, pod.clone());
         let mut reservation = self.options_for(&guest, predecessors);
-        // The scheduler has refused this pod, for a rule that plimsoll cannot judge, even where there is room.
+        // If the scheduler has refused a pod whose rules plimsoll cannot judge, those rules keep the pod off the
+        // nodes that have room for it already.
         let is_refused_with_room = pod.unschedulable.is_some() && self.unmodelled(pod).is_some();
         if !reservation.options.is_empty() {
             self.granted.extend(iter::repeat_n(Rc::new(reservation), MOST_RESERVATIONS.min(*count)));

@@ -97,6 +97,10 @@ fn a_missing_replica_is_expected_unless_its_controller_cannot_create_it() {
     let mut world = World::default();
     let ordered = object("apps/v1", "StatefulSet", "db").with("spec.replicas", 3);
     assert_eq!(expected(world.add(ordered)), 1, "one ordinal at a time");
+    let stuck =
+        pod("db-0").owned_by("StatefulSet", "db").with("metadata.deletionTimestamp", "2026-01-01T08:00:00Z");
+    let mut lone = World::default();
+    assert_eq!(expected(lone.add(object("apps/v1", "StatefulSet", "db")).add(stuck)), 0);
     let refusal = object("v1", "Event", "e")
         .with("lastTimestamp", world.now)
         .with("involvedObject", json!({"kind": "StatefulSet", "name": "db"}));

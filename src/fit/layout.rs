@@ -36,7 +36,7 @@ impl<'a> Layout<'a> {
     pub fn of_nodes(
         cluster: &'a Cluster,
         nodes: impl Iterator<Item = Arc<Node>>,
-        mut counts: impl FnMut(HostId, &Arc<Pod>) -> bool,
+        mut counts: impl FnMut(&Pod) -> bool,
     ) -> Self {
         let mut layout = Self {
             hosts: Vec::new(),
@@ -47,7 +47,7 @@ impl<'a> Layout<'a> {
         };
         for node in nodes {
             let id = layout.add_host(Host::new(node.clone(), cluster.drivers_of(&node.name).cloned()));
-            for pod in cluster.pods_on(&node.name).filter(|pod| counts(id, pod)) {
+            for pod in cluster.pods_on(&node.name).filter(|pod| counts(pod)) {
                 layout.seat(id, &Guest::new(cluster, pod.clone()));
             }
         }
@@ -61,7 +61,7 @@ impl<'a> Layout<'a> {
     }
 
     pub fn whole(cluster: &'a Cluster) -> Self {
-        Self::of_nodes(cluster, cluster.nodes().cloned(), |_, _| true)
+        Self::of_nodes(cluster, cluster.nodes().cloned(), |_| true)
     }
 
     /// Gives a node that is still starting the CSI drivers that it will have.
@@ -115,12 +115,10 @@ impl<'a> Layout<'a> {
         was_there
     }
 
-    /// No search finds a closed host, which keeps its pods and its place in their topologies. Returns whether the
-    /// host was closed before.
-    pub fn set_closed(&mut self, id: HostId, is_closed: bool) -> bool {
-        let was_closed = std::mem::replace(&mut self.hosts[id].is_closed, is_closed);
+    /// No search finds a closed host, which keeps its pods and its place in their topologies.
+    pub fn set_closed(&mut self, id: HostId, is_closed: bool) {
+        self.hosts[id].is_closed = is_closed;
         self.vacancies[id] = Vacancy::of(&self.hosts[id]);
-        was_closed
     }
 
     pub fn judge<'b>(&'b mut self, guest: &'b Guest) -> Judge<'b> {

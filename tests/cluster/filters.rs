@@ -131,7 +131,7 @@ fn obstacles(cluster: &Cluster, pod: &Value) -> BTreeMap<String, BTreeSet<&'stat
         first = first.or(obstacles.is_empty().then_some(at));
         if cluster.pods_on(&node.name).count() + cluster.attachments().count() == 0 {
             let others = cluster.nodes().filter(|other| *other != node).cloned();
-            let mut without = Layout::of_nodes(cluster, others, |_, _| true);
+            let mut without = Layout::of_nodes(cluster, others, |_| true);
             let (guest, host) = (
                 Guest::new(cluster, pod.clone()),
                 Host::new(node.clone(), cluster.drivers_of(&node.name).cloned()),

@@ -52,7 +52,8 @@ impl<'a> Room<'a> {
     }
 
     fn reserve_for_arrivals(&mut self, arrivals: &Arrivals) {
-        for Arrival { kind, pod, count } in &arrivals.all {
+        let nodes = &self.scene.settings.nodes;
+        for Arrival { kind, pod, count } in arrivals.all.iter().filter(|it| !nodes.is_expendable(&it.pod)) {
             let claim = match kind {
                 ArrivalKind::Unscheduled => NeedsRoom::Pending(pod.key.clone()),
                 ArrivalKind::Replacement(_) => NeedsRoom::Replacement(pod.key.clone()),
