@@ -52,7 +52,7 @@ impl<'a> Meter<'a> {
         let (written, most) = (self.charge(&applicant.shape.written), hard.millis_down());
         if room == QuotaRoom::WholeShare {
             return Bound {
-                millis: each.max(written),
+                millis: each.min(most).max(written),
                 source: Source::QuotaShare { name, entry, hard, pods, spare },
             };
         }
