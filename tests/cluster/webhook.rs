@@ -93,18 +93,20 @@ fn a_burst_of_pods_costs_no_api_call_and_a_hung_webhook_stops_no_pod() {
         .with("metadata.ownerReferences.0.controller", true)
         .with("spec", json!({"schedulerName": "none", "containers": [{"name": "app", "image": "app"}]}));
     let created_cpu = || bed.create(&pod)["spec"]["containers"][0]["resources"]["requests"]["cpu"].clone();
-    let before = proxy.requests().len();
+    let (before, began) = (proxy.requests().len(), std::time::Instant::now());
     thread::scope(|scope| {
         for _ in 0..50 {
             scope.spawn(|| (0..10).for_each(|_| assert_eq!(created_cpu(), "587m")));
         }
     });
-    // The Lease, the certificate and the registration have timers of their own, and in a burst the
-    // API server may close the watch of pods, which is then resumed.
+    // The Lease, the certificate, the registration and the webhook's probe have timers of their own, and in
+    // a burst the API server may close the watch of pods, which is then resumed.
     let mut calls = proxy.requests().split_off(before);
     let background =
         ["/leases/plimsoll", "/secrets/plimsoll-webhook-tls", "webhookconfigurations", "watch=true"];
     assert!(calls.len() < 250, "{} calls for 500 pods", calls.len());
+    let probes = calls.extract_if(.., |call| call.contains("plimsoll-health-check")).count();
+    assert!(probes as u64 <= 1 + began.elapsed().as_secs() / 3, "{probes} probes, at most one in 3 s");
     calls.retain(|call| !background.iter().any(|it| call.contains(it)));
     assert_eq!(calls, [""; 0]);
     assert_eq!(bed.dry_run(&pod).unwrap()["spec"]["containers"][0]["resources"]["requests"]["cpu"], "587m");
