@@ -8,16 +8,16 @@
 mod api;
 mod config;
 mod model;
+mod state;
 
 // Cache
 mod cluster;
 
 // Decisions
 mod capacity;
-mod disruption;
 mod fit;
 mod gate;
-mod nodes;
+mod plan;
 mod recommend;
 mod sizing;
 
@@ -49,20 +49,21 @@ pub mod internals {
         cluster::{Cluster, Kind, Originals, Record},
         config::{DEFAULTS as DEFAULT_SETTINGS, Settings, import},
         daemon::{ListenAddress, WebhookUrl},
-        disruption::{
-            Facts, Standing, UpdaterState, Verdict, plan as plan_updates,
-            scale_down::{Deletion, Drains, drain, review},
-        },
         feed::traces,
         fit::{Guest, Host, Layout, Search},
         model::{
             ContainerUsage, Declared, Instance, Key, Mark, NodeGroup, NodeGroups, Pod, PodSpec, PodUsage,
-            Quantity, Resource, ResourceList, Selector, State, Updates,
+            Quantity, Resource, ResourceList, Selector,
         },
-        nodes::{Answer, Plan, note_resize, plan},
+        plan::{
+            resize::{Facts, Standing, UpdaterState, Verdict, plan as plan_updates},
+            scale_down::{Deletion, Drains, drain, review},
+            scale_up::{Answer, Plan, note_resize, plan},
+        },
         providers::cluster_api::groups,
         recommend::{Histories, Unsaved, replay},
         report::{Explanation, Forecast, Plan as PlanReport, Subject, Terminal},
         sizing::{Ledgers, Sizer},
+        state::{State, Updates},
     };
 }

@@ -10,15 +10,14 @@ use std::{
 const LAYERS: &[Layer] = &[
     // Compiled only for tests.
     Layer { modules: &["scripted"], peers: false, pure: false },
-    Layer { modules: &["model", "api", "config"], peers: true, pure: true },
+    Layer { modules: &["model", "api", "config", "state"], peers: true, pure: true },
     Layer { modules: &["cluster"], peers: false, pure: true },
     Layer { modules: &["recommend"], peers: false, pure: true },
     Layer { modules: &["fit"], peers: false, pure: true },
     Layer { modules: &["sizing"], peers: false, pure: true },
     Layer { modules: &["capacity"], peers: false, pure: true },
-    Layer { modules: &["nodes"], peers: false, pure: true },
     Layer { modules: &["gate"], peers: false, pure: true },
-    Layer { modules: &["disruption"], peers: false, pure: true },
+    Layer { modules: &["plan"], peers: false, pure: true },
     Layer { modules: &["credentials"], peers: false, pure: false },
     Layer { modules: &EDGES, peers: false, pure: false },
     Layer { modules: &["actors"], peers: false, pure: false },
@@ -72,8 +71,8 @@ fn imports_point_up_the_layers_and_decisions_do_no_io() {
 fn the_check_sees_each_kind_of_breach() {
     for (file, source) in [
         ("fit/mod.rs", "use crate::{model::{Pod, Node}, sizing::size};"),
-        ("fit/mod.rs", "use super::nodes;"),
-        ("fit/a.rs", "fn f() { super::super::nodes::plan() }"),
+        ("fit/mod.rs", "use super::plan;"),
+        ("fit/a.rs", "fn f() { super::super::plan::plan() }"),
         ("feed/mod.rs", "use crate::fit::Host;"),
         ("usage/mod.rs", "use crate::feed::Store;"),
         ("actors/mod.rs", "use crate::*;"),

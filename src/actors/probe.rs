@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::{Context, Term, webhook::PROBE_LABEL};
-use crate::{feed::Failure, model::State};
+use crate::{feed::Failure, state::State};
 
 /// What keeps the webhook from being registered.
 pub type Registration = watch::Receiver<Result<(), String>>;

@@ -12,7 +12,8 @@ use crate::{
     cluster::Kind,
     config::{CONFIG_MAP_KEY, CONFIG_MAP_NAME, Settings, SettingsError},
     feed::files,
-    model::{Key, State, printable},
+    model::{Key, printable},
+    state::State,
 };
 
 pub async fn run(context: Context, file: Option<PathBuf>) {

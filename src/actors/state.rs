@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Context;
-use crate::{feed::Failure, model::State};
+use crate::{feed::Failure, state::State};
 
 /// Returns whether it was written. After a failure the next pass tries again.
 pub async fn publish(context: &Context, namespace: &str, key: &str, state: &impl Serialize) -> bool {

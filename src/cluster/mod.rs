@@ -43,8 +43,9 @@ use crate::{
     api::{FieldError, Vpa},
     model::{
         ConfigMap, FailedCreate, Hpa, Infrastructure, Key, Kill, Labels, LimitRange, Machine, MachineGroup,
-        Name, Node, NodeGroups, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, State, Updates, Workload,
+        Name, Node, NodeGroups, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, Workload,
     },
+    state::{State, Updates},
 };
 
 #[derive(Clone, Default)]

@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::Cluster;
 use crate::{
     config::{CONFIG_MAP_NAME, Settings, SettingsError},
-    model::{ConfigMap, Key, Mishap, NodeGroups, State, Updates},
+    model::{ConfigMap, Key, NodeGroups},
+    state::{Mishap, State, Updates},
 };
 
 /// Why a VPA's running pods keep the wrong size.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::{Casualty, Cluster, Kind, Record, plain::Plain};
 use crate::{
     api::{FieldError, Vpa},
-    model::{Infrastructure, Key, Kill, Owner, Phase, Pod, Scale, State, may_concern_size},
+    model::{Infrastructure, Key, Kill, Owner, Phase, Pod, Scale, may_concern_size},
+    state::State,
 };
 
 impl Cluster {

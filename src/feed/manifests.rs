@@ -12,7 +12,8 @@ use crate::{
     api::{self, Checkpoint, FieldError, yaml},
     cluster::{Cluster, Kind, Record},
     config::{CONFIG_MAP_NAME, DEFAULT_NAMESPACE},
-    model::{ConfigMap, Key, Name, Owner, OwnerKind, PodUsage, State},
+    model::{ConfigMap, Key, Name, Owner, OwnerKind, PodUsage},
+    state::State,
 };
 
 #[derive(Default)]

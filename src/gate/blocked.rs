@@ -8,8 +8,9 @@ use super::{budget::ReplicaFloor, controls::PROTECTED, marks::NoEvictionMark};
 use crate::{
     api::Vpa,
     cluster::{Upstream, WebhookFault},
-    model::{Mishap, Name, Pause, PdbStatus, Quantity, ResourceName, counted, joined},
+    model::{Name, PdbStatus, Quantity, ResourceName, counted, joined},
     sizing::Untouched,
+    state::{Mishap, Pause},
 };
 
 #[derive(Clone, Debug, PartialEq)]

@@ -7,7 +7,8 @@ use super::{
 use crate::{
     api::Vpa,
     cluster::{Cluster, Originals},
-    model::{Annotations, Mishap, OwnerKind, Pod},
+    model::{Annotations, OwnerKind, Pod},
+    state::Mishap,
 };
 
 pub const PROTECTED: &str = "plimsoll.dev/protected";

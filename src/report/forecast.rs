@@ -7,12 +7,13 @@ use jiff::Timestamp;
 use crate::{
     cluster::{Cluster, StandBy},
     config::Settings,
-    disruption::{
-        self, Facts, UpdaterState, Verdict,
-        scale_down::{self, NodeVerdict},
-    },
     model::{Key, Name, NodeGroups, Pod},
-    nodes, providers,
+    plan::{
+        resize::{self, Facts, UpdaterState, Verdict},
+        scale_down::{self, NodeVerdict},
+        scale_up,
+    },
+    providers,
 };
 
 pub struct Forecast {
@@ -23,7 +24,7 @@ pub struct Forecast {
     /// By VPA, and then by the pod's name.
     pub verdicts: BTreeMap<Key, Vec<Verdict>>,
     /// `None` without a provider.
-    pub growth: Option<nodes::Plan>,
+    pub growth: Option<scale_up::Plan>,
     /// By the name of every node.
     pub nodes: BTreeMap<Name, NodeVerdict>,
     groups: NodeGroups,
@@ -34,9 +35,9 @@ impl Forecast {
     pub fn new(cluster: &Cluster, settings: Arc<Settings>, facts: &Facts, now: Timestamp) -> Self {
         let groups = settings.nodes.has_provider().then(|| providers::known_groups(cluster, &settings.nodes));
         let decide = |before: &Cluster| {
-            let growth = groups.as_ref().map(|groups| nodes::plan(before, &settings, groups, now));
+            let growth = groups.as_ref().map(|groups| scale_up::plan(before, &settings, groups, now));
             let after = before.with_state(growth.as_ref().map(|it| it.state.clone()).unwrap_or_default());
-            (disruption::plan(&after, &settings, facts, now), growth, after)
+            (resize::plan(&after, &settings, facts, now), growth, after)
         };
         let mut memory = UpdaterState::recall(cluster);
         let mut before_growth = memory.review(cluster, &settings, now);
@@ -50,7 +51,7 @@ impl Forecast {
         let mut verdicts = BTreeMap::<_, Vec<Verdict>>::new();
         all.into_iter().for_each(|it| verdicts.entry(it.vpa.key.clone()).or_default().push(it));
         verdicts.values_mut().for_each(|pods| pods.sort_by(|a, b| a.pod.key.name.cmp(&b.pod.key.name)));
-        let (groups, none) = (groups.unwrap_or_default(), nodes::Plan::default());
+        let (groups, none) = (groups.unwrap_or_default(), scale_up::Plan::default());
         let nodes =
             scale_down::review((&cluster, &groups, growth.as_ref().unwrap_or(&none)), &settings, facts, now)
                 .verdicts;
@@ -72,7 +73,7 @@ impl Forecast {
     }
 
     /// What each group's next node holds against a pending pod.
-    pub(super) fn survey(&self, pod: &Pod) -> Vec<nodes::Verdict> {
-        nodes::survey(&self.before_growth, &self.settings, &self.groups, &pod.key, self.now)
+    pub(super) fn survey(&self, pod: &Pod) -> Vec<scale_up::Verdict> {
+        scale_up::survey(&self.before_growth, &self.settings, &self.groups, &pod.key, self.now)
     }
 }

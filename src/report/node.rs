@@ -4,8 +4,8 @@ use serde::Serialize;
 
 use super::{Reason, Tone};
 use crate::{
-    disruption::scale_down::{KeepReason, NodeDecision, NodeVerdict},
     model::Name,
+    plan::scale_down::{KeepReason, NodeDecision, NodeVerdict},
 };
 
 #[derive(Serialize)]

@@ -7,7 +7,8 @@ use super::{
 };
 use crate::{
     fit,
-    model::{AddableNode, Amounts, Name, Node, PerResource, Pod, PodSpec, Resource, ResourceName},
+    model::{Amounts, Name, Node, PerResource, Pod, PodSpec, Resource, ResourceName},
+    state::AddableNode,
 };
 
 impl Sizer<'_> {

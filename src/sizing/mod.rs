@@ -46,9 +46,10 @@ use crate::{
     cluster::{Cluster, Kind, Originals},
     config::Settings,
     model::{
-        Container, Field, LimitRange, Mishap, Owner, PerResource, Pod, PodSpec, Quantity, Resource,
-        ResourceName, ResourceQuota,
+        Container, Field, LimitRange, Owner, PerResource, Pod, PodSpec, Quantity, Resource, ResourceName,
+        ResourceQuota,
     },
+    state::Mishap,
 };
 
 /// Sizes pods against one snapshot. Keep it for a whole pass: it remembers each namespace's ledger.

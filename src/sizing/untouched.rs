@@ -1,10 +1,7 @@
 use std::fmt;
 
 use super::Source;
-use crate::{
-    cluster::Kind,
-    model::{Name, Pause},
-};
+use crate::{cluster::Kind, model::Name, state::Pause};
 
 /// Why a pod goes through exactly as it was submitted.
 #[derive(Clone, Debug, PartialEq)]

@@ -9,7 +9,7 @@ use super::resizes::Outcome;
 use crate::{
     actors::{Census, Term, events::REPEAT_AFTER},
     model::{Name, Pod},
-    nodes::{Answer, ScaleUp},
+    plan::scale_up::{Answer, ScaleUp},
 };
 
 pub struct Answers {

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use crate::{
     actors::gauges::Gauges,
-    nodes::{GroupHealth, Plan},
+    plan::scale_up::{GroupHealth, Plan},
 };
 
 /// Without a plan there is no provider, and no series.

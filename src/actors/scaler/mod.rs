@@ -31,8 +31,8 @@ use super::{Term, decide, record_pass, state};
 use crate::{
     cluster::{Kind, StandBy},
     config::Settings,
-    model::State,
-    nodes,
+    plan::scale_up,
+    state::State,
 };
 
 struct Scaler {
@@ -123,7 +123,7 @@ impl Scaler {
             if context.store.live(Kind::CORE).is_err() {
                 return Pass::Done;
             }
-            return self.shrink(settings, &Inventory::default(), &nodes::Plan::default()).await;
+            return self.shrink(settings, &Inventory::default(), &scale_up::Plan::default()).await;
         }
         let mut is_confirmed = false;
         let (cluster, inventory, mut plan) = loop {
@@ -134,7 +134,7 @@ impl Scaler {
             self.resizes.apply_own_writes(&mut inventory);
             let remembered = self.state.get_or_insert_with(|| cluster.state().clone());
             let plan = decide("scaler", || {
-                nodes::plan(
+                scale_up::plan(
                     &cluster.with_state(remembered.clone()),
                     settings,
                     &inventory.groups,

@@ -11,13 +11,14 @@ use crate::{
     actors::{Census, decide, eviction::evict},
     cluster::{Cluster, Kind, StandBy},
     config::Settings,
-    disruption::{
-        Facts,
+    model::{Mark, Node},
+    plan::{
+        resize::Facts,
         scale_down::{self, Delay, KeepReason, NodeDecision, NodeVerdict, Review, Step},
+        scale_up,
     },
-    model::{Mark, Node, RemovalCause, Removals, State},
-    nodes,
     providers::ResizeError,
+    state::{RemovalCause, Removals, State},
 };
 
 pub struct Reviews {
@@ -43,7 +44,7 @@ impl Scaler {
         &mut self,
         settings: &Settings,
         inventory: &Inventory,
-        growth: &nodes::Plan,
+        growth: &scale_up::Plan,
     ) -> Pass {
         let (context, began) = (self.context.clone(), Instant::now());
         let state = self.state.get_or_insert_with(|| context.store.snapshot().state().clone()).clone();

@@ -11,9 +11,10 @@ use crate::{
     actors::Term,
     cluster::Cluster,
     config::Settings,
-    model::{Name, NodeGroup, Setback},
-    nodes::{self, Notice, Plan},
+    model::{Name, NodeGroup},
+    plan::scale_up::{self, Notice, Plan},
     providers::{Resize, ResizeError},
+    state::Setback,
 };
 
 #[derive(Default)]
@@ -97,7 +98,7 @@ impl Resizes {
         for (group, size, result) in results {
             let added = size.checked_sub(group.target);
             if let Some(added) = added.filter(|_| matches!(result, Ok(()) | Err(ResizeError::InDoubt(_)))) {
-                nodes::note_resize(&mut plan.state, group, size, began);
+                scale_up::note_resize(&mut plan.state, group, size, began);
                 metrics::counter!("plimsoll_nodes_added_total", "group" => group.id.to_string())
                     .increment(added.into());
                 metrics::counter!("cluster_autoscaler_scaled_up_nodes_total").increment(added.into());
@@ -169,7 +170,8 @@ fn failed(size: u32, error: &ResizeError) -> String {
 
 fn back_off(group: &Name, cause: String, settings: &Settings, plan: &mut Plan) -> Outcome {
     let record = plan.state.groups.entry(group.clone()).or_default();
-    let backoff = nodes::back_off(record, &settings.nodes, (Setback::ResizeRefused, cause), Timestamp::now());
+    let backoff =
+        scale_up::back_off(record, &settings.nodes, (Setback::ResizeRefused, cause), Timestamp::now());
     plan.notices.push(Notice::BackedOff(group.clone(), backoff));
     Outcome::Refused
 }

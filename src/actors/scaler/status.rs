@@ -17,8 +17,9 @@ use crate::{
     cluster::Kind,
     config::Settings,
     feed::Failure,
-    model::{AutoscalerStatus, Key, Name, Setback, joined},
-    nodes::{GroupHealth, Health, Notice, Plan, ScaleUp, Withdrawal},
+    model::{AutoscalerStatus, Key, Name, joined},
+    plan::scale_up::{GroupHealth, Health, Notice, Plan, ScaleUp, Withdrawal},
+    state::Setback,
 };
 
 #[derive(Default)]

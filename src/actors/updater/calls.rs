@@ -11,9 +11,9 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     cluster::Originals,
-    disruption::{Action, Patch, WAKE_UP_ANNOTATION},
     feed::Failure,
     model::{Pod, Resize, joined},
+    plan::resize::{Action, Patch, WAKE_UP_ANNOTATION},
     sizing::{BOOST_ANNOTATION, CAPS_ANNOTATION},
 };
 

@@ -9,12 +9,12 @@ use crate::{
     actors::{decide, eviction::evict, probe},
     cluster::Cluster,
     config::Settings,
-    disruption::{
-        Facts,
-        scale_down::{self, Drains},
-    },
     feed::{Failure, FeedState},
     model::Pod,
+    plan::{
+        resize::Facts,
+        scale_down::{self, Drains},
+    },
 };
 
 impl Updater {

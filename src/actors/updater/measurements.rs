@@ -8,8 +8,8 @@ use crate::{
     actors::{Context, background::Background},
     cluster::Cluster,
     config::Settings,
-    disruption::{Hold, Verdict},
     model::{Name, PodUsage},
+    plan::resize::{Hold, Verdict},
     usage,
 };
 

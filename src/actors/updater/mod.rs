@@ -26,10 +26,11 @@ use super::{
 use crate::{
     cluster::{Cluster, Kind},
     config::Settings,
-    disruption::{self, Action, Facts, Hold, UpdaterState, Verdict},
     feed::{self, Failure, FeedState},
     gate::Blocked,
-    model::{Key, ResizeSupport, Updates},
+    model::{Key, ResizeSupport},
+    plan::resize::{self, Action, Facts, Hold, UpdaterState, Verdict},
+    state::Updates,
 };
 
 struct Updater {
@@ -174,8 +175,8 @@ impl Updater {
                     let now = Timestamp::now();
                     let cluster = self.memory.review(&self.context.store.snapshot(), settings, now);
                     let verdicts = match only_rescues {
-                        Some(vpas) => disruption::plan_rescues(&cluster, settings, &facts, vpas, now),
-                        None => disruption::plan(&cluster, settings, &facts, now),
+                        Some(vpas) => resize::plan_rescues(&cluster, settings, &facts, vpas, now),
+                        None => resize::plan(&cluster, settings, &facts, now),
                     };
                     (cluster, verdicts)
                 });

@@ -6,10 +6,11 @@ use crate::{
     actors::{Census, Term, gauges::Labels},
     cluster::{Blockage, Cluster, StandBy},
     config::Settings,
-    disruption::{Action, Hold, Standing, Verdict},
     feed::Failure,
-    model::{Key, Mishap, Updates, counted},
+    model::{Key, counted},
+    plan::resize::{Action, Hold, Standing, Verdict},
     sizing::Untouched,
+    state::{Mishap, Updates},
 };
 
 pub struct Reports {

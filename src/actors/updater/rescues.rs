@@ -9,10 +9,10 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     cluster::Cluster,
-    disruption::{Hold, Standing, Verdict},
     feed::Store,
     gate::Blocked,
     model::Key,
+    plan::resize::{Hold, Standing, Verdict},
 };
 
 #[derive(Default)]

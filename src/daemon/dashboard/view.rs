@@ -15,8 +15,8 @@ use tokio::{
 use crate::{
     actors::{Context, updater::Measurements},
     cluster::Kind,
-    disruption::Facts,
     feed,
+    plan::resize::Facts,
     report::{Forecast, html::Row},
 };
 

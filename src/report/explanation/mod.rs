@@ -10,8 +10,8 @@ pub use self::subject::Subject;
 use super::{Forecast, Reason, full_name, node::NodeFate, plan::Workload};
 use crate::{
     api::{Condition, Model, Vpa},
-    disruption::scale_down::NodeVerdict,
     model::{Amounts, Name, PerResource, Pod, Resource, ResourceName},
+    plan::scale_down::NodeVerdict,
     recommend::{Bar, Evidence},
     sizing::Sizer,
 };

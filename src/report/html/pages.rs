@@ -8,7 +8,7 @@ use crate::{
     cluster::Kind,
     config::NodeSettings,
     model::{Resource, rough_duration},
-    nodes::GroupHealth,
+    plan::scale_up::GroupHealth,
     report::{Document, Explanation, Forecast, Tone, node::NodeFate},
 };
 

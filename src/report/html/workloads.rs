@@ -8,8 +8,8 @@ use super::{Listing, Page, class, explain};
 use crate::{
     api::{Condition, UpdateMode, Vpa},
     cluster::Kind,
-    disruption::{Standing, Verdict},
     model::{PerResource, Resource, counted, joined},
+    plan::resize::{Standing, Verdict},
     report::{Forecast, Sizes, Tone, Totals, full_name},
     sizing::Sizer,
 };

@@ -10,7 +10,7 @@ use super::{Forecast, Reason, Totals, node::NodeFate};
 use crate::{
     config::NodeSettings,
     model::{Name, Pod},
-    nodes::{Notice, ScaleUp, Withdrawal},
+    plan::scale_up::{Notice, ScaleUp, Withdrawal},
     sizing::Sizer,
 };
 

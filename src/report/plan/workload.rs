@@ -4,8 +4,8 @@ use serde::Serialize;
 
 use crate::{
     api::{Condition, UpdateMode, Vpa},
-    disruption::{self, Hold, Means, Standing, Verdict},
     model::Name,
+    plan::resize::{self, Hold, Means, Standing, Verdict},
     report::{Forecast, Reason, Size, Sizes, Tone, Totals, full_name},
     sizing::{self, Change, Sizer},
 };
@@ -106,7 +106,7 @@ impl RunningPod {
         verdict @ Verdict { pod, vpa, decision, .. }: &Verdict,
     ) -> Self {
         let (action, why) = match decision.as_deref() {
-            Ok(disruption::Action { motive, means, .. }) => match means {
+            Ok(resize::Action { motive, means, .. }) => match means {
                 Means::Evict(None) => (Action::Evict, Reason::new(motive.label(), motive)),
                 Means::Evict(Some(cause)) => {
                     (Action::Evict, Reason::new(motive.label(), format!("{motive}; {cause}")))

@@ -1,7 +1,7 @@
 //! Quotas and nodes, which limit growth.
 
 use super::*;
-use crate::model::{AddableNode, State};
+use crate::state::{AddableNode, State};
 
 fn quota(hard: &str, used: &str) -> Draft {
     object("v1", "ResourceQuota", "team").with("status.hard.cpu", hard).with("status.used.cpu", used)

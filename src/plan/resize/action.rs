@@ -1,0 +1,275 @@
+//! What is done to a pod, and why.
+
+use std::{cmp::Reverse, fmt, sync::Arc};
+
+use super::not_in_place::NotInPlace;
+use crate::{
+    api::{ChangeRequirement, Vpa},
+    cluster::Originals,
+    config::Period,
+    gate::{Call, Cause, Request},
+    model::{Field, Name, Pod, PodSpec, Quantity, Resource, joined, rough_duration},
+    sizing::{Cap, Change},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Action {
+    pub motive: Motive,
+    /// From the size that the pod has, or in a resize from the size in its spec.
+    pub changes: Arc<[Change]>,
+    /// The change of a request or a limit that the motive rests on.
+    pub lead: Option<Change>,
+    /// The relative change of the requests.
+    pub difference: f64,
+    pub means: Means,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Means {
+    /// With why a resize would not do, if the mode prefers one.
+    Evict(Option<NotInPlace>),
+    Resize(Box<Patch>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Patch {
+    pub spec: Arc<PodSpec>,
+    pub restarts: bool,
+    /// It cannot become an eviction, so if it were deferred it would only hold room.
+    pub must_fit: bool,
+    /// What must be recorded on the pod first, unless it is there.
+    pub originals: Option<Arc<Originals>>,
+    /// `None` leaves the pod's account of its caps as it is.
+    pub caps: Option<Vec<Cap>>,
+    /// The containers whose boost ends with this.
+    pub unboosted: Vec<Name>,
+    /// Other annotations to write before the resize. `None` removes one.
+    pub records: Vec<(&'static str, Option<String>)>,
+    /// Why a part of the new size is left out.
+    pub left_out: Option<NotInPlace>,
+}
+
+impl Patch {
+    pub(super) fn record(&mut self, pod: &Pod, key: &'static str, value: Option<String>) {
+        if pod.annotations.get(key) != value.as_deref() {
+            self.records.push((key, value));
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Motive {
+    NoRequest {
+        container: Name,
+        resource: Resource,
+    },
+    BelowLowerBound {
+        container: Name,
+        resource: Resource,
+        request: Quantity,
+        bound: Quantity,
+    },
+    AboveUpperBound {
+        container: Name,
+        resource: Resource,
+        request: Quantity,
+        bound: Quantity,
+    },
+    Drifted {
+        difference: f64,
+        min_age: Period,
+    },
+    /// It missed the webhook, and would have been given more.
+    Unsized,
+    QuickOom {
+        container: Name,
+        after: jiff::SignedDuration,
+        is_down: bool,
+    },
+    LimitTooLow {
+        container: Name,
+        resource: Resource,
+        limit: Quantity,
+        least: Quantity,
+        is_down: bool,
+    },
+    /// The limit policy gives another limit for much the same request.
+    LimitOffPolicy {
+        container: Name,
+        resource: Resource,
+    },
+    /// Unschedulable at a size that plimsoll gave it and would no longer give.
+    Stranded,
+    /// A quota refuses the pods of this controller, and this pod has grown.
+    GivesBack {
+        quota: Name,
+        refused: Name,
+    },
+    BoostOver,
+    /// A blocked resize is taken back.
+    ResizeNeedless,
+}
+
+impl Action {
+    /// Whether a container stops for it.
+    pub fn disrupts(&self) -> bool {
+        self.patch().is_none_or(|patch| patch.restarts)
+    }
+
+    pub fn patch(&self) -> Option<&Patch> {
+        match &self.means {
+            Means::Resize(patch) => Some(patch),
+            Means::Evict(_) => None,
+        }
+    }
+
+    /// The pod serves nobody because of its size, so there is nothing to lose.
+    pub fn is_rescue(&self) -> bool {
+        matches!(
+            self.motive,
+            Motive::Stranded
+                | Motive::QuickOom { is_down: true, .. }
+                | Motive::LimitTooLow { is_down: true, .. }
+        )
+    }
+
+    /// What the gate is asked.
+    pub(super) fn request<'a>(&'a self, vpa: &'a Vpa, pod: &'a Pod) -> Request<'a> {
+        let cause = match self.motive {
+            _ if self.is_rescue() => Cause::Rescue,
+            Motive::QuickOom { .. } => Cause::OomKill,
+            Motive::GivesBack { .. } => Cause::GiveBack,
+            Motive::ResizeNeedless => Cause::CancelResize,
+            Motive::BoostOver => Cause::EndBoost,
+            _ => Cause::Update,
+        };
+        let call = self
+            .patch()
+            .map_or(Call::Evict, |patch| Call::Resize { spec: &patch.spec, restarts: patch.restarts });
+        Request { pod, vpa: Some(vpa), cause, call }
+    }
+
+    /// One container must meet every requirement, each through any of the resources that it lists.
+    /// Where the motive is a limit, the limits stand in for the requests.
+    pub(super) fn meets_eviction_requirements(&self, vpa: &Vpa) -> bool {
+        if !self.disrupts() || self.motive.takes_back() {
+            return true;
+        }
+        let field = self.lead.as_ref().map_or(Field::Request, |lead| lead.field);
+        let changes: Vec<_> = self.changes.iter().filter(|change| change.field == field).collect();
+        changes.chunk_by(|a, b| a.index == b.index).any(|of_one_container| {
+            vpa.update_policy.iter().flat_map(|policy| &policy.eviction_requirements).all(|requirement| {
+                let wants_growth =
+                    requirement.change_requirement == ChangeRequirement::TargetHigherThanRequests;
+                of_one_container.iter().any(|change| {
+                    requirement.lists(change.resource) && (change.to > change.from) == wants_growth
+                })
+            })
+        })
+    }
+
+    /// Limits cost nothing, so a lower one is not worth a disruption.
+    pub(super) fn only_lowers_a_limit(&self) -> bool {
+        matches!(self.motive, Motive::LimitOffPolicy { .. })
+            && self.lead.as_ref().is_some_and(|it| it.to < it.from)
+    }
+
+    fn grows(&self) -> bool {
+        matches!(self.motive, Motive::LimitTooLow { .. })
+            || self.changes.iter().any(|it| it.field == Field::Request && it.to > it.from)
+    }
+
+    /// Resizes that only free room go first, then rescues. After that starved pods go before
+    /// wasteful ones, and the larger difference first.
+    pub(super) fn turn(&self) -> impl Ord + use<> {
+        let frees_room = self.patch().is_some() && !self.disrupts() && !self.grows();
+        Reverse((frees_room, self.is_rescue(), self.grows(), self.difference.to_bits()))
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let changes = joined(self.changes.iter(), ", ");
+        write!(f, "{}.", self.motive)?;
+        match &self.means {
+            Means::Evict(None) => write!(f, " Its replacement should get {changes}."),
+            Means::Evict(Some(cause)) => {
+                write!(f, " Its replacement should get {changes}. Not in place: {cause}.")
+            }
+            Means::Resize(_) if changes.is_empty() => Ok(()),
+            Means::Resize(patch) if patch.restarts => write!(f, " It gets {changes}, with a restart."),
+            Means::Resize(_) => write!(f, " It gets {changes}."),
+        }?;
+        let left_out = self.patch().and_then(|patch| patch.left_out.as_ref());
+        left_out.map_or(Ok(()), |cause| write!(f, " Part of the new size is left out: {cause}."))
+    }
+}
+
+impl Motive {
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::NoRequest { .. } => "NoRequest",
+            Self::BelowLowerBound { .. } => "BelowLowerBound",
+            Self::AboveUpperBound { .. } => "AboveUpperBound",
+            Self::Drifted { .. } => "Drifted",
+            Self::Unsized => "Unsized",
+            Self::QuickOom { .. } => "QuickOom",
+            Self::LimitTooLow { .. } => "LimitTooLow",
+            Self::LimitOffPolicy { .. } => "LimitOffPolicy",
+            Self::Stranded => "Stranded",
+            Self::GivesBack { .. } => "GivesBack",
+            Self::BoostOver => "BoostOver",
+            Self::ResizeNeedless => "ResizeNeedless",
+        }
+    }
+
+    /// It only undoes what plimsoll did.
+    pub(super) fn takes_back(&self) -> bool {
+        matches!(self, Self::BoostOver | Self::ResizeNeedless | Self::Stranded | Self::GivesBack { .. })
+    }
+}
+
+impl fmt::Display for Motive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoRequest { container, resource } => write!(f, "{container} has no {resource} request"),
+            Self::BelowLowerBound { container, resource, request, bound } => {
+                let [request, bound] = request.told_apart(*bound);
+                write!(f, "{container} requests {resource} {request}, below the lower bound of {bound}")
+            }
+            Self::AboveUpperBound { container, resource, request, bound } => {
+                let [request, bound] = request.told_apart(*bound);
+                write!(f, "{container} requests {resource} {request}, above the upper bound of {bound}")
+            }
+            Self::Drifted { difference, min_age } => {
+                write!(f, "it has run for over {min_age} and its requests are {} off", percent(*difference))
+            }
+            Self::Unsized => f.write_str("it was created unsized"),
+            Self::QuickOom { container, after, .. } => {
+                write!(f, "{container} was OOM-killed {} after it started", rough_duration(*after))
+            }
+            Self::LimitTooLow { container, resource, limit, least, .. } => {
+                let [limit, least] = limit.told_apart(*least);
+                write!(f, "{container} has a {resource} limit of {limit}, and should have at least {least}")
+            }
+            Self::LimitOffPolicy { container, resource } => {
+                write!(f, "the {resource} limit of {container} is not what the limit policy gives")
+            }
+            Self::Stranded => {
+                f.write_str("it is unschedulable at a size that plimsoll would no longer give it")
+            }
+            Self::GivesBack { quota, refused } => {
+                write!(
+                    f,
+                    "ResourceQuota {quota} refuses the pods of {refused}, so this pod gives back some of its growth"
+                )
+            }
+            Self::BoostOver => f.write_str("its start-up boost is over"),
+            Self::ResizeNeedless => f.write_str("its blocked resize is no longer needed"),
+        }
+    }
+}
+
+pub fn percent(fraction: f64) -> String {
+    format!("{:.0}%", fraction * 100.0)
+}

@@ -1,0 +1,348 @@
+//! Whether a pod can be resized where it runs, and to what.
+
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{
+    Action, Hold, Means, Motive, Patch, Scene, boost, keep,
+    last::Last,
+    motive,
+    not_in_place::NotInPlace,
+    refusals::{self, Refusals},
+};
+use crate::{
+    api::Vpa,
+    cluster::{MemoryBeforeResize, MemorySize, Originals},
+    model::{
+        Annotations, Field, Node, Owner, Phase, Pod, PodSpec, Resize, ResizeState, ResizeSupport, Resource,
+        Role, RunState,
+    },
+    sizing::{self, Change, Meter, Sized, Untouched},
+    state::Mishap,
+};
+
+/// From one size to another, for a pod with these annotations: the changes, and what to record.
+pub type Recorded =
+    Last<([Arc<PodSpec>; 2], Annotations, Option<Arc<Owner>>), (Arc<[Change]>, Option<Arc<Originals>>)>;
+
+pub enum Failure {
+    Hold(Hold),
+    /// Only a new pod could have the size.
+    Impossible(NotInPlace),
+}
+
+/// Any resize that the pod already has is a blocked one. A pod that `stays` takes what its node has free.
+pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action, Failure> {
+    let sized =
+        if stays { &scene.on_own_node } else { &scene.in_place }.size(pod).map_err(Hold::Untouched)?;
+    let mut next = size_for_running_pod(scene, vpa, pod, &sized);
+    let need = match (motive::assess(scene, vpa, pod, &next, &sized), pod.resize.as_deref()) {
+        (need, Some(Resize { state: state @ ResizeState::DidNotHelp, message, .. })) => {
+            return Err(
+                need.map_or_else(Failure::Hold, |_| NotInPlace::Blocked(*state, message.clone()).into())
+            );
+        }
+        // What a resize asks for is held for it on the node, however long it stays blocked.
+        (Err(_), Some(resize)) => {
+            return Ok(action(scene, pod, resize.applied.clone(), Motive::ResizeNeedless, |_| {})?);
+        }
+        (need, _) => need?,
+    };
+    if sized.written.is_guaranteed_by_containers() {
+        keep::what_would_fall(pod, &mut next);
+    }
+    // While a policy refuses plimsoll's sizes, pods only grow.
+    let need = match scene.cluster.updates().pause(&vpa.key, Mishap::PodsRefused) {
+        Some(pause) => {
+            keep::what_would_fall(pod, &mut next);
+            let growth = motive::assess(scene, vpa, pod, &next, &sized);
+            growth.map_err(|_| Hold::Untouched(Untouched::PodsRefused(pause.clone())))?
+        }
+        None => need,
+    };
+    let need = leave_out_what_a_quota_refuses(scene, vpa, pod, &mut next, &sized).unwrap_or(need);
+    check(scene, pod, &next)?;
+    if pod.phase == Phase::Pending && !need.is_rescue() {
+        return Err(Hold::Starting.into());
+    }
+    check_containers_run(scene, vpa, pod, &next, &need)?;
+    let Remainder { need, refusals: refused, left_out } =
+        leave_out_refused(scene, vpa, pod, (&mut next, &sized), need)?;
+    let refusals = scene.cluster.updates().pause(&vpa.key, Mishap::ResizeRefused);
+    if let Some(pause) =
+        refusals.filter(|pause| pause.count > PASSING_REFUSALS && pause.pod.as_ref() == Some(&pod.key.name))
+    {
+        return Err(NotInPlace::Refused(pause.evidence.clone()).into());
+    }
+    let resize = action(scene, pod, next, need.motive, |patch| {
+        (patch.caps, patch.must_fit, patch.left_out) = (Some(sized.caps), stays, left_out);
+        patch.record(pod, Refusals::ANNOTATION, refused.to_json());
+    })?;
+    Ok(Action { lead: need.lead, difference: need.difference, ..resize })
+}
+
+/// The size that a new pod would get, without the changes that only a new pod can take.
+fn size_for_running_pod(scene: &Scene, vpa: &Vpa, pod: &Pod, sized: &Sized) -> Arc<PodSpec> {
+    let mut next = boost::kept(pod, &sized.spec);
+    for (at, now) in pod.spec.containers.iter().enumerate().filter(|(_, it)| it.role == Role::Init) {
+        if next.containers[at] != *now {
+            Arc::make_mut(&mut next).containers[at].clone_from(now);
+        }
+    }
+    // If the new size would cut a request to below its target, keep that resource as it is. Only a resize can do this.
+    for change in sizing::changes(pod.applied(), &next).iter().filter(|it| motive::starves(scene, vpa, it)) {
+        boost::copy(
+            &mut Arc::make_mut(&mut next).containers[change.index],
+            &pod.applied().containers[change.index],
+            change.resource,
+        );
+    }
+    keep::limits(scene, pod, &mut next, |container, resource| {
+        let depends_on_it = container.program.reads_limit[resource] && !container.restarts_for[resource];
+        depends_on_it || scene.settings.doubt(vpa, resource).is_some()
+    });
+    next
+}
+
+/// A pod that has shrunk may find no room in a quota to grow back, even to its written size. That must not hold
+/// up the other resource. Returns the need for what is left, if `next` was changed.
+fn leave_out_what_a_quota_refuses(
+    scene: &Scene,
+    vpa: &Vpa,
+    pod: &Pod,
+    next: &mut Arc<PodSpec>,
+    sized: &Sized,
+) -> Option<Action> {
+    let mut meters = scene.cluster.quotas_in(&pod.key.namespace).flat_map(|quota| Meter::all(quota));
+    let full = meters.find(|meter| meter.charge(next) - meter.charge(&pod.spec) > meter.free().max(0))?;
+    let mut rest = next.clone();
+    keep::resource(pod, &mut rest, full.resource);
+    let need = motive::assess(scene, vpa, pod, &rest, sized).ok()?;
+    *next = rest;
+    Some(need)
+}
+
+/// What is left of a resize once the refused parts are out.
+struct Remainder {
+    need: Action,
+    /// To record on the pod.
+    refusals: Refusals,
+    left_out: Option<NotInPlace>,
+}
+
+/// Takes out of `next` what the kubelet refuses, and what is unsafe at the present usage.
+fn leave_out_refused(
+    scene: &Scene,
+    vpa: &Vpa,
+    pod: &Pod,
+    (next, sized): (&mut Arc<PodSpec>, &Sized),
+    need: Action,
+) -> Result<Remainder, Failure> {
+    let recorded = Refusals::recorded(pod, scene.now);
+    let refused = recorded.clone().with_latest(pod, scene.now);
+    let changes = |next: &PodSpec, resource| {
+        sizing::changes(pod.applied(), next).iter().any(|it| it.resource == resource)
+    };
+    let mut cause = keep::memory_limits(scene, pod, next, &refused)?;
+    for resource in Resource::ALL.into_iter().filter(|resource| recorded.has((*resource).into())) {
+        if changes(next, resource) {
+            keep::resource(pod, next, resource);
+            cause = Some(NotInPlace::Infeasible(resource).into());
+        }
+    }
+    let left_out = if let Some(Failure::Impossible(cause)) = &cause { Some(cause.clone()) } else { None };
+    let need = match cause {
+        Some(cause) => motive::assess(scene, vpa, pod, next, sized).map_err(|_| cause)?,
+        None => need,
+    };
+    let Some(resize) = pod.resize.as_deref() else {
+        return Ok(Remainder { need, refusals: recorded, left_out });
+    };
+    let infeasible = Some(NotInPlace::Blocked(resize.state, resize.message.clone()));
+    match refusals::infeasible_resources(pod)[..] {
+        // The kubelet does not say which of the two it refuses. Memory goes first, as a lack of it kills.
+        [_, _] => {
+            if changes(next, Resource::Memory) {
+                keep::resource(pod, next, Resource::Cpu);
+            }
+            let need = motive::assess(scene, vpa, pod, next, sized).unwrap_or(need);
+            return Ok(Remainder { need, refusals: refused, left_out: infeasible });
+        }
+        [resource] => {
+            let mut other_alone = next.clone();
+            keep::resource(pod, &mut other_alone, resource);
+            if let Ok(need) = motive::assess(scene, vpa, pod, &other_alone, sized) {
+                *next = other_alone;
+                return Ok(Remainder { need, refusals: refused, left_out: infeasible });
+            }
+        }
+        _ => {}
+    }
+    // Without its lower limit, this is a different resize however alike its requests are.
+    if refusals::is_stopped_by_cache(resize) {
+        return Ok(Remainder { need, refusals: refused, left_out });
+    }
+    check_second_try(scene, pod, resize, next)?;
+    Ok(Remainder { need, refusals: recorded, left_out })
+}
+
+/// A kubelet before 1.37 leaves the pod's cgroup as it is when it resizes a container that is not running.
+fn check_containers_run(
+    scene: &Scene,
+    vpa: &Vpa,
+    pod: &Pod,
+    next: &PodSpec,
+    need: &Action,
+) -> Result<(), Failure> {
+    if pod.restarts.is_empty() || kubelet_minor_version(scene, pod) >= Some(37) {
+        return Ok(());
+    }
+    for change in sizing::changes(pod.applied(), next).iter().filter(|change| change.to > change.from) {
+        let Some(restart) = pod.restart_of(&change.container) else { continue };
+        let is_killed_at_start =
+            motive::quick_kills(scene, vpa, pod).any(|(kill, _)| kill.container == change.container);
+        match restart.state {
+            // The status shows a container as running for a second or so after it has been killed again.
+            RunState::Running { since: Some(since) }
+                if is_killed_at_start && scene.now.duration_since(since) < STEADY_AFTER =>
+            {
+                return Err(Hold::Starting.into());
+            }
+            _ if restart.is_running() || pod.ready => {}
+            _ if need.is_rescue() || restart.is_repeated() => {
+                return Err(NotInPlace::ContainerDown(change.container.clone()).into());
+            }
+            _ => return Err(Hold::Starting.into()),
+        }
+    }
+    Ok(())
+}
+
+fn kubelet_minor_version(scene: &Scene, pod: &Pod) -> Option<u16> {
+    node_of(scene, pod)?.kubelet_minor_version
+}
+
+fn node_of<'a>(scene: &Scene<'a>, pod: &Pod) -> Option<&'a Arc<Node>> {
+    scene.cluster.node(pod.node.as_ref()?)
+}
+
+/// The present memory of the containers that get a higher limit because they are being killed.
+fn memory_before_resize(scene: &Scene, pod: &Pod, next: &PodSpec, motive: &Motive) -> Option<String> {
+    let raised = pod.applied().containers.iter().zip(&next.containers).filter(|(now, next)| {
+        let is_killed = matches!(motive, Motive::QuickOom { container, .. } if *container == now.name);
+        (is_killed || pod.is_down_by(&now.name)) && now.limit(Resource::Memory) < next.limit(Resource::Memory)
+    });
+    let containers = raised.map(|(now, _)| (now.name.clone(), MemorySize::of(now))).collect();
+    // A container's start is reported in whole seconds.
+    let record = MemoryBeforeResize { at: Timestamp::from_second(scene.now.as_second()).ok()?, containers };
+    (!record.containers.is_empty()).then(|| serde_json::to_string(&record).ok())?
+}
+
+/// The resize to `next`, unless the API server or the kubelet is bound to refuse it.
+pub fn action(
+    scene: &Scene,
+    pod: &Pod,
+    next: Arc<PodSpec>,
+    motive: Motive,
+    complete: impl FnOnce(&mut Patch),
+) -> Result<Action, NotInPlace> {
+    let question = ([pod.spec.clone(), next.clone()], pod.annotations.clone(), pod.controller.clone());
+    let (changes, originals) = scene.recorded.or(question, || {
+        // The resize may yet fail, so the record must serve the present size as well.
+        let written = scene.in_place.written(pod);
+        let originals =
+            sizing::originals(&[&pod.spec, &next].map(|it| sizing::changes(&written, it)).concat());
+        let is_news = originals != Originals::of(scene.cluster, pod);
+        (sizing::changes(&pod.spec, &next).into(), is_news.then(|| originals.into()))
+    });
+    if !changes.is_empty() {
+        check(scene, pod, &next)?;
+    }
+    let before = memory_before_resize(scene, pod, &next, &motive);
+    let mut patch = Patch {
+        restarts: pod.applied().restarts_to_become(&next),
+        originals,
+        spec: next,
+        must_fit: false,
+        caps: None,
+        unboosted: Vec::new(),
+        records: Vec::new(),
+        left_out: None,
+    };
+    patch.record(pod, MemoryBeforeResize::ANNOTATION, before);
+    complete(&mut patch);
+    Ok(Action { motive, changes, lead: None, difference: 0.0, means: Means::Resize(Box::new(patch)) })
+}
+
+fn check(scene: &Scene, pod: &Pod, next: &PodSpec) -> Result<(), NotInPlace> {
+    let removal = || sizing::changes(&pod.spec, next).into_iter().find(|change| change.to.is_none());
+    let too_large = || {
+        let node = node_of(scene, pod)?;
+        let needed = next.demand();
+        let excess = needed.beyond(&node.allocatable);
+        let (resource, _) =
+            excess.iter().find(|(name, _)| needed.get(name) > pod.applied().demand().get(name))?;
+        let allocatable = node.allocatable.get(resource);
+        Some(NotInPlace::LargerThanNode { node: node.name.clone(), resource: resource.clone(), allocatable })
+    };
+    // Resizing is on by default from 1.33.
+    let is_too_old = || kubelet_minor_version(scene, pod).is_some_and(|version| version < 33);
+    let cause = match () {
+        () if scene.facts.resizing == ResizeSupport::None => Some(NotInPlace::NotServed),
+        () if pod.reports_resources.map_or_else(is_too_old, |reports| !reports) => {
+            Some(NotInPlace::OldKubelet)
+        }
+        () if scene.cluster.runs_on_windows(pod) => Some(NotInPlace::Windows),
+        () if pod.spec.has_pod_level_resources() => Some(NotInPlace::PodLevelResources),
+        () if pod.spec.qos() != next.qos() => Some(NotInPlace::Qos(pod.spec.qos(), next.qos())),
+        () => removal().map(|change| NotInPlace::Removal(Box::new(change))),
+    };
+    let range = || scene.in_place.range_against(pod, next).map(|it| NotInPlace::LimitRange(Box::new(it)));
+    cause.or_else(range).or_else(too_large).map_or(Ok(()), Err)
+}
+
+/// A blocked resize gives way only to one that has room now, and is clearly different. For a deferred
+/// resize, a smaller one will do: a little growth that does not fit must not hold up a large shrink.
+fn check_second_try(scene: &Scene, pod: &Pod, resize: &Resize, next: &PodSpec) -> Result<(), NotInPlace> {
+    let changes = sizing::changes(&pod.spec, next);
+    let requests: Vec<_> = changes.iter().filter(|change| change.field == Field::Request).collect();
+    let is_smaller = resize.state == ResizeState::Deferred && requests.iter().all(|it| it.to < it.from);
+    let is_different = !requests.is_empty()
+        && (is_smaller
+            || motive::difference(&pod.spec, &requests) >= scene.settings.updater.change_threshold);
+    match is_different && has_room(scene, pod, next) {
+        true => Ok(()),
+        false => Err(NotInPlace::Blocked(resize.state, resize.message.clone())),
+    }
+}
+
+pub fn has_room(scene: &Scene, pod: &Pod, next: &PodSpec) -> bool {
+    let Some(node) = node_of(scene, pod) else { return false };
+    let mut free = scene.free.borrow_mut();
+    let free = free.entry(node.name.clone()).or_insert_with(|| {
+        let mut free = node.allocatable.clone();
+        scene.cluster.pods_on(&node.name).for_each(|it| free.subtract(&it.demand()));
+        free
+    });
+    // Only what grows needs room.
+    let (needed, held) = (next.demand(), pod.demand());
+    let growth = needed.beyond(&pod.applied().demand());
+    growth.iter().all(|(name, _)| needed.get(name) <= free.get(name).saturating_add(held.get(name)))
+}
+
+impl From<Hold> for Failure {
+    fn from(hold: Hold) -> Self {
+        Self::Hold(hold)
+    }
+}
+
+impl From<NotInPlace> for Failure {
+    fn from(cause: NotInPlace) -> Self {
+        Self::Impossible(cause)
+    }
+}
+
+/// With pauses of 1, 2 and 4 minutes after these, the next has lasted too long to be passing.
+const PASSING_REFUSALS: u32 = 3;
+const STEADY_AFTER: SignedDuration = SignedDuration::from_secs(10);

@@ -1,0 +1,133 @@
+//! Reads the outcome of earlier actions off the cluster, and pauses what does no good.
+
+use std::collections::BTreeSet;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{boost, suspicions};
+use crate::{
+    api::Vpa,
+    cluster::Cluster,
+    config::Settings,
+    gate::budget::{self, Budget},
+    model::{Name, Pod, PodSpec, ResizeState, Resource},
+    sizing::Sizer,
+    state::{Mishap, Outlook, Pause, Trial, UnderWay, UpdateRecord, Updates},
+};
+
+/// `published` is the copy of `updates` that admission goes by.
+pub fn learn(
+    updates: &mut Updates,
+    published: &Updates,
+    cluster: &Cluster,
+    settings: &Settings,
+    now: Timestamp,
+) {
+    let sizer = Sizer::new(cluster, settings);
+    updates.vpas.retain(|key, record| {
+        let Some(vpa) = cluster.vpa(key).filter(|vpa| vpa.uid == record.uid) else { return false };
+        age(record, vpa, now);
+        judge_trial(record, cluster, &sizer, vpa, now);
+        record.under_way = record.under_way.and_then(|it| still_under_way(it, cluster, settings, vpa, now));
+        let reply = record.demand.as_ref().and_then(|demand| cluster.state().reply(key, demand));
+        if let Some(Outlook::RoomTaken(group)) = reply.map(|reply| &reply.outlook) {
+            record.demand = None;
+            pause(record, Mishap::RoomTaken, group.clone(), now);
+        }
+        *record != UpdateRecord { uid: record.uid.clone(), spec_hash: record.spec_hash, ..Default::default() }
+    });
+    if !settings.dry_run && cluster.upstream(settings, now).is_none() {
+        suspicions::review(updates, published, &sizer, cluster, now);
+    } else {
+        suspicions::review_while_not_sizing(updates, cluster, now);
+    }
+}
+
+/// Each pause of a kind is twice as long as the one before.
+pub fn pause(record: &mut UpdateRecord, mishap: Mishap, evidence: Name, now: Timestamp) {
+    let (first, longest) = match mishap {
+        Mishap::EvictionRefused | Mishap::ResizeRefused => (1, 30),
+        Mishap::CameBackUnchanged | Mishap::RoomTaken => (10, DAY_IN_MINUTES),
+        Mishap::PodsRefused => (60, DAY_IN_MINUTES),
+    };
+    let earlier = record.pauses.get(&mishap);
+    if earlier.is_none_or(|pause| pause.is_over) {
+        let count = earlier.map_or(0, |pause| pause.count);
+        let length = SignedDuration::from_mins((first << count.min(16)).min(longest));
+        let until = now.checked_add(length).unwrap_or(now);
+        record.pauses.insert(
+            mishap,
+            Pause { until, is_over: false, count: count.saturating_add(1), evidence, pod: None },
+        );
+    }
+}
+
+/// Whether a pod has the value that a trial was to change.
+pub fn is_alike(trial: &Trial, pod: &Pod) -> bool {
+    let is_boosted = trial.resource == Resource::Cpu && boost::is_boosted(pod, &trial.container);
+    // A pod whose resize turns out not to have helped is no replacement that came back unchanged.
+    let did_not_help = pod.resize.as_ref().is_some_and(|resize| resize.state == ResizeState::DidNotHelp);
+    !is_boosted && !did_not_help && has_value(trial, pod.applied())
+}
+
+fn has_value(trial: &Trial, spec: &PodSpec) -> bool {
+    spec.running()
+        .any(|it| it.name == trial.container && it.resources[trial.field].get(trial.resource) == trial.value)
+}
+
+fn age(record: &mut UpdateRecord, vpa: &Vpa, now: Timestamp) {
+    let is_edited = record.spec_hash.replace(vpa.spec_hash).is_some_and(|earlier| earlier != vpa.spec_hash);
+    for pause in record.pauses.values_mut() {
+        if is_edited {
+            (pause.until, pause.count) = (pause.until.min(now), 0);
+        }
+        pause.is_over = now >= pause.until;
+    }
+    record.pauses.retain(|_, pause| now.duration_since(pause.until).as_mins() < DAY_IN_MINUTES);
+    record.refuses_memory_alone &=
+        record.pauses.get(&Mishap::PodsRefused).is_some_and(|pause| !pause.is_over);
+    record.size_refused_at.take_if(|at| now.duration_since(*at) >= LONGEST_WAIT);
+    record.proven.take_if(|proven| now.duration_since(*proven) >= LONGEST_WAIT);
+}
+
+/// More pods with the old value than were left shows that admission is not doing its part,
+/// whatever the cause. Counting needs neither names nor a common clock.
+fn judge_trial(record: &mut UpdateRecord, cluster: &Cluster, sizer: &Sizer, vpa: &Vpa, now: Timestamp) {
+    let Some(trial) = record.trial.take() else { return };
+    let alike: Vec<_> = cluster.pods_under(vpa).filter(|pod| is_alike(&trial, pod)).collect();
+    let wanted = cluster.workload(&vpa.target).map_or(usize::MAX, |it| it.replicas as usize).min(trial.pods);
+    if let Some(newest) = alike.iter().max_by_key(|pod| pod.created).filter(|_| alike.len() > trial.alike) {
+        // The target may have moved back meanwhile.
+        if !has_value(&trial, &sizer.admitted_spec(newest)) {
+            record.proven = None;
+            pause(record, Mishap::CameBackUnchanged, newest.key.name.clone(), now);
+        }
+    } else if cluster.pods_under(vpa).count() < wanted {
+        let is_leaving = cluster.pods_of(&vpa.target).iter().any(|pod| pod.is_about_to_go(now));
+        record.trial = Some(trial).filter(|trial| is_leaving || now.duration_since(trial.at) < LONGEST_WAIT);
+    } else if record.pauses.get(&Mishap::PodsRefused).is_none_or(|pause| pause.is_over) {
+        record.proven = Some(now);
+        record.pauses.remove(&Mishap::CameBackUnchanged);
+    }
+}
+
+fn still_under_way(
+    UnderWay { at, pods }: UnderWay,
+    cluster: &Cluster,
+    settings: &Settings,
+    vpa: &Vpa,
+    now: Timestamp,
+) -> Option<UnderWay> {
+    let members = cluster.pods_of(&vpa.target);
+    let mut holders: BTreeSet<_> = members.iter().filter_map(|pod| budget::holder(cluster, pod)).collect();
+    holders.extend(holders.is_empty().then_some(&vpa.target));
+    let down = holders
+        .into_iter()
+        .map(|it| Budget::new(cluster, settings, it, now).down())
+        .fold(0, u32::saturating_add);
+    (down > 0 && now.duration_since(at) < LONGEST_WAIT).then_some(UnderWay { at, pods: pods.min(down) })
+}
+
+const DAY_IN_MINUTES: i64 = 24 * 60;
+/// After this, a pod that has not come back no longer holds others up.
+pub const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(1);

@@ -1,0 +1,186 @@
+//! Finds out whether plimsoll's size is why the API server refuses a controller's pods.
+//!
+//! A policy does not say which field it objects to, so the controller's next pod is left as written. If
+//! that pod is created, the size was the cause and sizing pauses. If it is refused too, sizing goes on.
+
+use std::collections::BTreeMap;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{lessons::pause, updater_state::record_of};
+use crate::{
+    cluster::Cluster,
+    model::{FailedCreate, Name, Owner, OwnerKind, Pod, may_concern_size, policy_words},
+    sizing::{self, Sizer},
+    state::{Mishap, Suspicion, UpdateRecord, Updates},
+};
+
+/// `published` is what admission goes by.
+pub fn review(updates: &mut Updates, published: &Updates, sizer: &Sizer, cluster: &Cluster, now: Timestamp) {
+    let events = latest_events(cluster);
+    let refusals = refusals(cluster, &events, now);
+    let this_second = Timestamp::from_second(now.as_second()).unwrap_or(now);
+    for (vpa, record) in &mut updates.vpas {
+        for mut suspicion in std::mem::take(&mut record.suspicions) {
+            let seen =
+                published.suspicion(vpa, &suspicion.controller).filter(|it| it.since == suspicion.since);
+            suspicion.published = suspicion.published.or(seen.map(|_| now));
+            let event = events.get(&suspicion.controller).copied();
+            match judge(&mut suspicion, cluster, event, now) {
+                Outcome::Open => record.suspicions.push(suspicion),
+                Outcome::RetestIsDue if refusals.contains_key(&suspicion.controller) => {
+                    let (since, published, cleared) = (this_second, None, None);
+                    record.suspicions.push(Suspicion {
+                        since,
+                        published,
+                        cleared,
+                        is_retest: true,
+                        ..suspicion
+                    });
+                }
+                Outcome::Over | Outcome::RetestIsDue => {}
+                Outcome::SizeWasTheCause => pause_sizing(record, suspicion.words, now),
+            }
+        }
+    }
+    for (controller, (words, at)) in refusals {
+        let Some(pod) = next_pod(cluster, controller) else { continue };
+        let Some(vpa) = cluster.vpa_for(pod) else { continue };
+        let record = updates.vpas.get(&vpa.key);
+        let has_room = record.is_none_or(|record| record.suspicions.len() < MOST_PER_VPA);
+        let is_news = updates.suspicion(&vpa.key, controller).is_none()
+            && record.and_then(|it| it.size_refused_at).is_none_or(|confirmed| at > confirmed + LAG);
+        // `sizer` does not know of a pause that has just begun, but `is_news` covers that.
+        let is_patched =
+            || sizer.size(pod).is_ok_and(|it| !sizing::changes(&it.written, &it.spec).is_empty());
+        if has_room && is_news && is_patched() {
+            let record = record_of(updates, vpa);
+            (record.trial, record.proven) = (None, None);
+            record.suspicions.push(Suspicion {
+                controller: controller.clone(),
+                revision: revision_of(cluster, controller),
+                words: words[..words.floor_char_boundary(LONGEST_WORDS)].into(),
+                since: this_second,
+                published: None,
+                cleared: None,
+                is_retest: false,
+            });
+        }
+    }
+}
+
+/// No test can run while every pod is left as written, but what an earlier test has shown still holds.
+pub fn review_while_not_sizing(updates: &mut Updates, cluster: &Cluster, now: Timestamp) {
+    let events = latest_events(cluster);
+    for record in updates.vpas.values_mut() {
+        record.suspicions.retain_mut(|suspicion| {
+            let event = events.get(&suspicion.controller).copied();
+            suspicion.cleared.is_some() && !matches!(judge(suspicion, cluster, event, now), Outcome::Over)
+        });
+    }
+}
+
+enum Outcome {
+    Open,
+    Over,
+    RetestIsDue,
+    SizeWasTheCause,
+}
+
+fn judge(
+    suspicion: &mut Suspicion,
+    cluster: &Cluster,
+    event: Option<&FailedCreate>,
+    now: Timestamp,
+) -> Outcome {
+    let revision = revision_of(cluster, &suspicion.controller);
+    if suspicion.revision != revision {
+        // The refusals so far were of another template, so only a later one calls for a new test.
+        (suspicion.revision, suspicion.words, suspicion.cleared) = (revision, Name::default(), Some(now));
+    }
+    let pods = cluster.pods_of(&suspicion.controller);
+    let created_since = |time: Timestamp| pods.iter().filter(move |pod| pod.created >= Some(time));
+    let as_written =
+        created_since(suspicion.since).filter(|pod| pod.annotations.get(Pod::SIZED_AT_ADMISSION).is_none());
+    let has_recovered = next_pod(cluster, &suspicion.controller).is_none()
+        || created_since(suspicion.cleared.map_or(suspicion.since, |cleared| cleared + LAG)).next().is_some()
+            && (suspicion.cleared.is_some() || !suspicion.controller.kind.is_built_in());
+    let event_after = |time: Timestamp| event.filter(|event| event.at >= Some(time + LAG));
+    match (suspicion.cleared, as_written.filter_map(|pod| pod.created).min()) {
+        // After a long refusal, someone has more likely mended another cause. If the size was the cause after
+        // all, the next sized pod is refused, and that test is prompt.
+        (None, Some(created)) => {
+            let is_prompt = suspicion.published.is_none_or(|published| created <= published + PROMPT);
+            if is_prompt && !suspicion.is_retest { Outcome::SizeWasTheCause } else { Outcome::Over }
+        }
+        _ if has_recovered => Outcome::Over,
+        (None, None) => {
+            if let Some(event) = suspicion.published.and_then(event_after) {
+                (suspicion.words, suspicion.cleared) = (event.message.clone(), Some(now));
+            } else if now.duration_since(suspicion.since) >= LONGEST_TEST {
+                suspicion.cleared = Some(now);
+            }
+            Outcome::Open
+        }
+        (Some(cleared), _) => match event_after(cleared) {
+            Some(event) if policy_words(&event.message) != policy_words(&suspicion.words) => Outcome::Over,
+            _ if now.duration_since(cleared) >= RETEST_AFTER => Outcome::RetestIsDue,
+            _ => Outcome::Open,
+        },
+    }
+}
+
+/// A refusal during a pause is of a pod that was given memory alone, to end its OOM kills.
+fn pause_sizing(record: &mut UpdateRecord, words: Name, now: Timestamp) {
+    record.refuses_memory_alone = record.pauses.get(&Mishap::PodsRefused).is_some_and(|pause| !pause.is_over);
+    record.size_refused_at = Some(now);
+    pause(record, Mishap::PodsRefused, words, now);
+}
+
+fn latest_events(cluster: &Cluster) -> BTreeMap<&Owner, &FailedCreate> {
+    let mut events: Vec<_> = cluster.failed_creates().filter(|it| may_concern_size(&it.message)).collect();
+    events.sort_by_key(|event| event.at);
+    events.into_iter().map(|event| (&event.controller, &**event)).collect()
+}
+
+/// By controller, the API server's words and their time. A ReplicaSet says in its status that its pods
+/// are refused, and every controller says so in events.
+fn refusals<'a>(
+    cluster: &'a Cluster,
+    events: &BTreeMap<&'a Owner, &'a FailedCreate>,
+    now: Timestamp,
+) -> BTreeMap<&'a Owner, (&'a Name, Timestamp)> {
+    let sets = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController];
+    let sets = sets.into_iter().flat_map(|kind| cluster.workloads(kind));
+    let standing = sets.filter_map(|set| Some((&set.id, (set.refusal.as_ref()?, now))));
+    let reported = events.values().filter_map(|event| Some((&event.controller, (&event.message, event.at?))));
+    let current = reported.filter(|(controller, (_, at))| {
+        now.duration_since(*at) < FRESH_EVENT
+            && cluster.pods_of(controller).iter().all(|pod| pod.created <= Some(*at))
+    });
+    standing.filter(|(_, (words, _))| may_concern_size(words)).chain(current).collect()
+}
+
+/// A pod like the next of a controller that lacks some.
+fn next_pod<'a>(cluster: &'a Cluster, controller: &Owner) -> Option<&'a Pod> {
+    let live = cluster.pods_of(controller).iter().filter(|pod| pod.is_live()).count();
+    let lacks_pods = cluster.workload(controller).is_none_or(|it| live < it.replicas as usize);
+    cluster.example_pod(controller).filter(|_| lacks_pods)
+}
+
+fn revision_of(cluster: &Cluster, controller: &Owner) -> Option<Name> {
+    cluster.workload(controller)?.revision().cloned()
+}
+
+/// Events carry whole seconds, and the other replica's cache may be a moment behind this one's.
+const LAG: SignedDuration = SignedDuration::from_secs(2);
+/// A controller that keeps failing may report it only every five minutes.
+const FRESH_EVENT: SignedDuration = SignedDuration::from_mins(6);
+/// plimsoll wakes the controller, so a pod that is admitted as written comes within this time.
+const PROMPT: SignedDuration = SignedDuration::from_mins(2);
+/// Every controller has tried again by then, so no new pod means that one was refused as written.
+const LONGEST_TEST: SignedDuration = SignedDuration::from_mins(20);
+const LONGEST_WORDS: usize = 500;
+/// In case the refusal that cleared plimsoll was of a pod that it had sized after all.
+const RETEST_AFTER: SignedDuration = SignedDuration::from_hours(1);
+const MOST_PER_VPA: usize = 8;

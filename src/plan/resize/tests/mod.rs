@@ -1,0 +1,103 @@
+mod budgets;
+mod controls;
+mod give_backs;
+mod in_place;
+mod kills;
+mod lessons;
+mod limits;
+mod motives;
+mod places;
+
+use serde_json::json;
+
+use super::*;
+use crate::{
+    cluster::{
+        Kind,
+        fixture::{Draft, RATIO, World, node, object, pod, vpa},
+    },
+    state::UpdateRecord,
+};
+
+const BOUNDS: &str = "status.recommendation.containerRecommendations.0";
+
+/// Pods of 100m and 250Mi on a large node.
+fn web(replicas: u32, autoscaler: Draft) -> World {
+    let mut world = World::default();
+    world.add(node("a", "64", "256Gi")).deployment("web", replicas, "100m", "250Mi").add(autoscaler);
+    world
+}
+
+fn starved() -> Draft {
+    vpa("web").recommends("app", "587m", "250Mi")
+}
+
+fn replica(name: &str, cpu: &str) -> Draft {
+    pod(name).requests(cpu, "250Mi").owned_by("ReplicaSet", "web-1").running_on("a")
+}
+
+impl Draft {
+    fn unready(self) -> Self {
+        self.with("status.conditions.0.status", "False")
+    }
+
+    /// As admission leaves a pod that was written with this CPU request.
+    fn sized_from(self, cpu: &str) -> Self {
+        self.annotated(
+            "plimsoll.dev/original-resources",
+            &json!({"app": {"requests": {"cpu": cpu}}}).to_string(),
+        )
+    }
+
+    /// At the world's start, after running for so many seconds.
+    fn killed_after(self, seconds: i64) -> Self {
+        let end = World::default().now;
+        let start = end - jiff::SignedDuration::from_secs(seconds);
+        let kill = json!({"reason": "OOMKilled", "startedAt": start, "finishedAt": end});
+        self.with("status.containerStatuses", json!([{"name": "app", "lastState": {"terminated": kill}}]))
+    }
+}
+
+/// An updater that has seen its evictions work, and so evicts more than one pod at a time.
+fn seasoned(world: &World) -> UpdaterState {
+    let mut memory = UpdaterState::recall(&world.cluster);
+    for vpa in world.cluster.vpas() {
+        let record = UpdateRecord {
+            proven: Some(world.now),
+            ..updater_state::record_of(&mut memory.updates, vpa).clone()
+        };
+        memory.updates.vpas.insert(vpa.key.clone(), record);
+    }
+    memory
+}
+
+/// One pass, of which the cache shows nothing afterwards. In the order of the pods' names.
+fn pass(world: &World, memory: &mut UpdaterState, facts: &Facts) -> Vec<Verdict> {
+    let cluster = memory.review(&world.cluster, &world.settings, world.now);
+    let mut verdicts = plan(&cluster, &world.settings, facts, world.now);
+    memory.note_demands(&verdicts, world.now);
+    for Verdict { pod, vpa, decision, .. } in &verdicts {
+        decision.iter().for_each(|action| memory.note_done(&cluster, vpa, pod, action, world.now));
+    }
+    verdicts.sort_by_key(|verdict| verdict.pod.key.clone());
+    verdicts
+}
+
+fn labels(verdicts: &[Verdict]) -> Vec<&'static str> {
+    let means = |action: &Action| if action.patch().is_some() { "resize" } else { "evict" };
+    verdicts.iter().map(|verdict| verdict.decision.as_deref().map_or_else(Hold::label, means)).collect()
+}
+
+fn next(world: &World, memory: &mut UpdaterState) -> Vec<&'static str> {
+    labels(&pass(world, memory, &Facts::default()))
+}
+
+fn outcomes(world: &World) -> Vec<&'static str> {
+    next(world, &mut seasoned(world))
+}
+
+/// What is said of the first pod.
+fn words(world: &World, facts: &Facts) -> String {
+    let verdicts = pass(world, &mut seasoned(world), facts);
+    verdicts[0].decision.as_ref().map_or_else(ToString::to_string, ToString::to_string)
+}

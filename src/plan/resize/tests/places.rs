@@ -1,0 +1,213 @@
+use super::*;
+use crate::{
+    model::{Declared, Instance, NodeGroup, NodeGroups},
+    plan::scale_up,
+};
+
+/// Two replicas of 1 core that should have 3, on a full node, beside a group of 4-core nodes.
+struct Rig {
+    world: World,
+    memory: UpdaterState,
+    group: NodeGroup,
+}
+
+impl Rig {
+    fn new(mode: &str) -> Self {
+        let mut world = web(0, vpa("web").mode(mode).recommends("app", "3", "250Mi"));
+        world.configure("nodes: {clusterApi: {enabled: true}}").add(node("a", "4", "16Gi"));
+        world.deployment("web", 2, "1", "250Mi").add(pod("hog").requests("2", "1Gi").running_on("a"));
+        let capacity = serde_json::from_value(json!({"cpu": 4, "memory": "16Gi", "pods": 110})).unwrap();
+        let declared = Declared { capacity, ..Declared::default() };
+        let group = NodeGroup { id: "workers".into(), max: 9, declared, ..NodeGroup::default() };
+        Self { memory: seasoned(&world), world, group }
+    }
+
+    fn scale(&mut self) -> scale_up::Plan {
+        let World { cluster, settings, now } = &mut self.world;
+        let groups = NodeGroups { usable: vec![self.group.clone()], ..Default::default() };
+        let mut plan =
+            scale_up::plan(&cluster.with_updates(self.memory.updates.clone()), settings, &groups, *now);
+        for up in &plan.scale_ups {
+            self.group.target = up.to;
+            scale_up::note_resize(&mut plan.state, groups.get(&up.group).unwrap(), up.to, *now);
+        }
+        *cluster = cluster.with_state(plan.state.clone());
+        plan
+    }
+
+    /// A pass of the scaler and one of the updater. Returns the group's size and the first verdict.
+    fn round(&mut self) -> (u32, &'static str) {
+        self.scale();
+        (self.group.target, next(&self.world, &mut self.memory)[0])
+    }
+
+    fn join(&mut self, node: Draft) -> &mut Self {
+        self.world.add(node.named("new").with("metadata.creationTimestamp", self.world.now));
+        self.group.instances =
+            vec![Instance { id: "new".into(), node: Some("new".into()), ..Instance::default() }];
+        self
+    }
+}
+
+fn worker() -> Draft {
+    node("", "4", "16Gi")
+}
+
+#[test]
+fn a_replacement_needs_a_place_that_no_other_can_take() {
+    let mut world = web(4, starved());
+    world.add(node("a", "900m", "4Gi"));
+    assert_eq!(outcomes(&world), ["evict", "OthersFirst", "OthersFirst", "OthersFirst"]);
+    world.add(node("b", "600m", "4Gi"));
+    assert_eq!(outcomes(&world), ["evict", "evict", "Budget", "Budget"]);
+    assert_eq!(outcomes(world.add(node("a", "800m", "4Gi")).add(node("b", "500m", "4Gi"))), ["NoPlace"; 4]);
+}
+
+#[test]
+fn a_pending_pod_has_the_first_claim_to_freed_room() {
+    let mut world = web(2, starved());
+    world.add(node("a", "700m", "4Gi"));
+    assert_eq!(outcomes(&world)[0], "evict");
+    assert_eq!(outcomes(world.add(pod("early").requests("550m", "1Mi").unschedulable()))[0], "NoPlace");
+    assert_eq!(outcomes(world.add(pod("early").requests("100m", "1Mi")))[0], "OthersFirst");
+}
+
+#[test]
+fn a_pending_pod_that_could_not_use_the_freed_room_is_no_rival() {
+    let elsewhere = pod("early").requests("550m", "1Mi").with("spec.nodeSelector.pool", "gpu");
+    for pending in [elsewhere, pod("early").requests("650m", "1Mi")] {
+        let mut world = web(2, starved());
+        assert_eq!(outcomes(world.add(node("a", "700m", "4Gi")).add(pending.unschedulable()))[0], "evict");
+    }
+}
+
+#[test]
+fn one_node_is_ordered_and_the_pod_goes_when_it_is_usable() {
+    let mut rig = Rig::new("Recreate");
+    assert_eq!(
+        [rig.round(), rig.round(), rig.round()],
+        [(0, "AwaitsNode"), (1, "AwaitsNode"), (1, "AwaitsNode")]
+    );
+    let starting =
+        worker().with_yaml("spec.taints", "[{key: node.cilium.io/agent-not-ready, effect: NoSchedule}]");
+    assert_eq!(rig.join(starting).round(), (1, "AwaitsNode"));
+    assert_eq!(rig.join(worker()).round(), (1, "evict"));
+    assert_eq!(rig.round(), (1, "Budget"));
+}
+
+#[test]
+fn if_others_take_the_room_no_second_node_is_ordered_for_a_while() {
+    let mut rig = Rig::new("Recreate");
+    (0..2).for_each(|_| _ = rig.round());
+    rig.join(worker()).world.add(pod("thief").requests("2", "1Gi").running_on("new"));
+    assert_eq!([rig.round(), rig.round()], [(1, "RoomTaken"); 2]);
+    rig.world.advance("10m");
+    assert_eq!([rig.round(), rig.round()], [(1, "AwaitsNode"), (2, "AwaitsNode")]);
+}
+
+#[test]
+fn if_no_node_can_come_the_pod_stays_and_is_told_why() {
+    let mut rig = Rig::new("Recreate");
+    rig.group.max = 0;
+    assert_eq!([rig.round(), rig.round()], [(0, "AwaitsNode"), (0, "NoNodeCanCome")]);
+    let verdicts = pass(&rig.world, &mut rig.memory, &Facts::default());
+    assert!(verdicts[0].decision.as_ref().unwrap_err().to_string().contains("is at its maximum size (0)"));
+}
+
+#[test]
+fn no_node_is_asked_for_a_pod_that_may_not_be_evicted() {
+    let mut rig = Rig::new("Recreate");
+    rig.world.add(vpa("web").recommends("app", "3", "250Mi").with("spec.updatePolicy.minReplicas", 3));
+    assert_eq!([rig.round(), rig.round()], [(0, "TooFewReplicas"); 2]);
+    let mut rig = Rig::new("InPlace");
+    assert_eq!([rig.round(), rig.round()], [(0, "Capped"); 2]);
+}
+
+#[test]
+fn decreases_go_first_but_do_not_hold_up_a_pending_pod() {
+    let mut rig = Rig::new("Recreate");
+    rig.world.cluster.remove(Kind::Pod, &Key::new("shop", "hog"));
+    rig.world
+        .deployment("zoo", 1, "2", "250Mi")
+        .add(vpa("zoo").mode("InPlace").recommends("app", "100m", "250Mi"));
+    rig.world.add(vpa("web").recommends("app", "2", "250Mi"));
+    assert_eq!([rig.round(), rig.round()], [(0, "RoomBeingFreed"); 2]);
+    rig.world.add(pod("late").requests("1", "1Gi").unschedulable());
+    assert_eq!(rig.round().0, 1);
+}
+
+#[test]
+fn no_node_is_ordered_for_room_that_a_predecessor_is_leaving() {
+    let mut rig = Rig::new("Recreate");
+    rig.world.add(replica("web-0", "1").with("metadata.deletionTimestamp", rig.world.now));
+    rig.world.add(pod("web-9").requests("1", "250Mi").owned_by("ReplicaSet", "web-1").unschedulable());
+    let plan = rig.scale();
+    assert_eq!(plan.answers[0].1.to_string(), "pod will fit the existing node a once web-0 has terminated");
+    rig.world.advance("1m");
+    assert_eq!(
+        (plan.scale_ups.len(), rig.scale().scale_ups.len()),
+        (0, 1),
+        "one that is stuck holds its room"
+    );
+}
+
+#[test]
+fn beside_another_autoscaler_pods_go_one_at_a_time_within_its_node_size() {
+    let mut world = web(4, vpa("web").recommends("app", "9", "250Mi"));
+    world.add(node("a", "1", "4Gi"));
+    world.configure("nodes: {otherAutoscaler: {enabled: true, largestNode: {cpu: 8, memory: 8Gi}}}");
+    assert!(words(&world, &Facts::default()).ends_with("100m -> 8."));
+    let memory = &mut seasoned(&world);
+    assert_eq!(next(&world, memory), ["evict", "OthersFirst", "OthersFirst", "OthersFirst"]);
+    world.add(
+        pod("web-0")
+            .requests("8", "250Mi")
+            .with("metadata.uid", "new")
+            .owned_by("ReplicaSet", "web-1")
+            .unschedulable(),
+    );
+    assert_eq!(next(&world, memory)[1..], ["OthersFirst"; 3]);
+}
+
+#[test]
+fn a_node_is_ordered_for_a_replacement_that_may_not_preempt_the_pods_in_its_way() {
+    for (policy, expected) in [("PreemptLowerPriority", (0, "evict")), ("Never", (1, "AwaitsNode"))] {
+        let mut rig = Rig::new("Recreate");
+        let filler = pod("filler").requests("4", "1Gi").with("spec.priority", -100).running_on("b");
+        rig.world.add(node("b", "4", "16Gi")).add(filler);
+        rig.world.deployment_of(
+            "web",
+            2,
+            &pod("").requests("1", "250Mi").with("spec.preemptionPolicy", policy),
+        );
+        let rounds = [rig.round(), rig.round()];
+        assert!(rounds.contains(&expected), "{policy}: {rounds:?}");
+    }
+}
+
+#[test]
+fn a_pod_that_is_refused_for_its_resource_claims_is_no_rival_where_it_has_room_already() {
+    let trainer = pod("trainer").requests("100m", "250Mi").with_yaml("spec.resourceClaims", "[{name: gpu}]");
+    for (trainer, expected) in [(trainer.clone().unschedulable(), "evict"), (trainer, "AwaitsNode")] {
+        let mut rig = Rig::new("Recreate");
+        rig.world.add(node("b", "3", "16Gi")).add(trainer);
+        assert_eq!(rig.round(), (0, expected));
+    }
+}
+
+#[test]
+fn a_replacement_needs_room_for_the_quota_share_that_other_pods_are_about_to_free() {
+    let outcome = |node_cpu| {
+        let mut world = web(2, vpa("web").recommends("app", "2", "250Mi"));
+        let leaving = pod("leaving").requests("5", "1Mi").with("metadata.deletionTimestamp", world.now);
+        let quota = object("v1", "ResourceQuota", "team")
+            .with("status", json!({"hard": {"cpu": "6200m"}, "used": {"cpu": "5200m"}}));
+        world
+            .add(node("a", node_cpu, "4Gi"))
+            .add(node("b", "5", "4Gi"))
+            .add(leaving.running_on("b"))
+            .add(quota);
+        outcomes(&world)[0]
+    };
+    assert_eq!([outcome("1500m"), outcome("2100m")], ["RoomBeingFreed", "evict"]);
+}

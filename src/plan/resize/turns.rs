@@ -1,0 +1,168 @@
+//! Takes the updates in order. Each needs leave from the gate, and room for the resized pod or its replacement.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use jiff::SignedDuration;
+
+use super::{Action, Hold, Motive, Patch, Scene, not_in_place::NotInPlace};
+use crate::{
+    api::Vpa,
+    capacity::{NotReserved, Reservations},
+    fit::Unmodelled,
+    gate::{Blocked, Gate},
+    model::{Key, Pod, PodSpec},
+    state::{Mishap, Outlook},
+};
+
+pub struct Turns<'a> {
+    scene: &'a Scene<'a>,
+    gate: Gate<'a>,
+    reservations: Reservations<'a>,
+    /// The VPAs that have a pod evicted in this pass.
+    evicting: BTreeSet<Key>,
+    /// The VPAs that ask for a node, with the answer that each has.
+    demanding: BTreeMap<Key, Hold>,
+}
+
+impl<'a> Turns<'a> {
+    pub fn new(scene: &'a Scene<'a>) -> Self {
+        let (gate, reservations) = (scene.gate(), scene.reservations());
+        Self { scene, gate, reservations, evicting: BTreeSet::new(), demanding: BTreeMap::new() }
+    }
+
+    /// Gives an action all that it needs, or nothing.
+    pub fn take(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), Hold> {
+        let request = action.request(vpa, pod);
+        self.gate.check(request)?;
+        match action.patch() {
+            Some(patch) => self.resize(pod, patch)?,
+            None => self.evict(vpa, pod, action)?,
+        }
+        self.gate.spend(request);
+        Ok(())
+    }
+
+    fn resize(&mut self, pod: &Arc<Pod>, patch: &Patch) -> Result<(), Hold> {
+        self.reservations.resize(pod, &patch.spec, patch.must_fit).map_err(|cause| match cause {
+            NotReserved::NoNode(_) => {
+                Hold::NotInPlace(NotInPlace::NoRoom(pod.node.clone().unwrap_or_default()))
+            }
+            NotReserved::OthersFirst => Hold::OthersFirst,
+        })
+    }
+
+    fn evict(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), Hold> {
+        let Scene { cluster, at_admission: sizer, .. } = self.scene;
+        let record = cluster.updates().vpas.get(&vpa.key);
+        let is_replacing = self.evicting.contains(&vpa.key) || record.is_some_and(|it| it.trial.is_some());
+        if is_replacing && record.is_none_or(|it| it.proven.is_none()) {
+            return Err(Hold::FirstOutcome);
+        }
+        if action.motive == Motive::Stranded {
+            let next = sizer.admitted_spec(pod);
+            let gains_a_chance = || !sizer.has_node_for(pod, &pod.spec) && sizer.has_node_for(pod, &next);
+            if self.reservations.fits_as_it_is(pod) {
+                return Err(Hold::Unscheduled);
+            }
+            match self.reserve(pod, &next) {
+                Err(Hold::NoPlace { .. }) if gains_a_chance() => {}
+                Err(Hold::NoPlace { .. }) => return Err(Hold::Unscheduled),
+                reserved => reserved?,
+            }
+        } else {
+            let may_risk_a_wait =
+                action.is_rescue() || self.gate.replicas_down(action.request(vpa, pod)) == 0;
+            self.find_place(vpa, pod, &sizer.largest_admitted_spec(pod), is_replacing, may_risk_a_wait)?;
+        }
+        self.evicting.insert(vpa.key.clone());
+        Ok(())
+    }
+
+    /// Node first: without a place, a node is asked for and the pod waits.
+    fn find_place(
+        &mut self,
+        vpa: &Vpa,
+        pod: &Arc<Pod>,
+        next: &Arc<PodSpec>,
+        is_replacing: bool,
+        may_risk_a_wait: bool,
+    ) -> Result<(), Hold> {
+        let Scene { cluster, settings, at_admission: sizer, .. } = self.scene;
+        let demand = cluster.updates().vpas.get(&vpa.key).and_then(|record| record.demand.as_ref());
+        let reply = demand
+            .and_then(|it| cluster.state().reply(&vpa.key, it))
+            .filter(|_| settings.nodes.has_provider());
+        let outlook = reply.map(|reply| &reply.outlook);
+        // Only the scaler can tell when its node has all that the group's others have.
+        if let Some(Outlook::Coming(group)) =
+            outlook.filter(|_| demand.is_some_and(|it| it.pod == pod.key.name))
+        {
+            return Err(self.demand(vpa, Hold::AwaitsNode(Some(group.clone()))));
+        }
+        let no_place = match self.reserve(pod, next) {
+            Err(_) if self.demanding.contains_key(&vpa.key) => return Err(self.demanding[&vpa.key].clone()),
+            Err(hold @ Hold::NoPlace { .. }) => hold,
+            reserved => return reserved,
+        };
+        let can_move = matches!(no_place, Hold::NoPlace { unmodelled: None, .. })
+            && !pod.is_per_node()
+            && sizer.tied_node(pod).is_none();
+        if is_replacing {
+            return Err(Hold::OthersFirst);
+        } else if self.reservations.is_room_being_freed(pod, next) {
+            return Err(Hold::RoomBeingFreed);
+        } else if !can_move {
+            return Err(no_place);
+        }
+        let is_refused = matches!(outlook, Some(Outlook::Refused(_))) || !settings.nodes.has_provider();
+        if is_refused
+            && settings.nodes.other_autoscaler.enabled
+            && self.reservations.fits_a_node_of_another_autoscaler(pod, next)
+        {
+            return if may_risk_a_wait { Ok(()) } else { Err(Hold::OthersFirst) };
+        }
+        if let Some(pause) = cluster.updates().pause(&vpa.key, Mishap::RoomTaken) {
+            return Err(Blocked::BackedOff(Mishap::RoomTaken, pause.clone()).into());
+        }
+        Err(match outlook {
+            _ if !settings.nodes.has_provider() && !settings.nodes.other_autoscaler.enabled => {
+                let hint =
+                    "if another autoscaler, such as Karpenter, adds nodes, enable nodes.otherAutoscaler";
+                Hold::Lasting(Box::new(no_place), hint.into())
+            }
+            _ if !settings.nodes.has_provider() => no_place,
+            None if self.demanding.len() >= MOST_DEMANDS => Hold::OthersFirst,
+            Some(Outlook::Refused(words)) => self.demand(vpa, Hold::NoNodeCanCome(words.clone())),
+            Some(Outlook::Coming(group)) => self.demand(vpa, Hold::AwaitsNode(Some(group.clone()))),
+            // The scheduler leaves pods pending that seem to fit, so they remain rivals for the room that there is.
+            Some(Outlook::Fits)
+                if demand.is_some_and(|it| self.scene.now.duration_since(it.since) > LONGEST_RIVALRY) =>
+            {
+                self.demand(vpa, Hold::RoomContested)
+            }
+            _ => self.demand(vpa, Hold::AwaitsNode(None)),
+        })
+    }
+
+    fn reserve(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> Result<(), Hold> {
+        self.reservations.reserve(pod, replacement).map_err(|cause| match cause {
+            NotReserved::NoNode(obstacles) => Hold::NoPlace {
+                node: pod.node.clone().unwrap_or_default(),
+                obstacles,
+                unmodelled: Unmodelled::of(&pod.spec.placement, &self.scene.settings.nodes),
+            },
+            NotReserved::OthersFirst => Hold::OthersFirst,
+        })
+    }
+
+    fn demand(&mut self, vpa: &Vpa, hold: Hold) -> Hold {
+        self.demanding.entry(vpa.key.clone()).or_insert(hold).clone()
+    }
+}
+
+/// They and their answers must fit the state ConfigMap.
+const MOST_DEMANDS: usize = 200;
+const LONGEST_RIVALRY: SignedDuration = SignedDuration::from_mins(10);

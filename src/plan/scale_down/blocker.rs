@@ -1,0 +1,200 @@
+//! What keeps a pod on its node, whatever becomes of other pods.
+
+use std::fmt;
+
+use crate::{
+    cluster::Cluster,
+    config::ScaleDownSettings,
+    fit::Unmodelled,
+    gate::{
+        Blocked, Call, Cause, Gate, Request, Standing, controls,
+        marks::{NoEvictionMark, SAFE_TO_EVICT},
+    },
+    model::{Mark, Name, Owner, Pod, Taint, TaintEffect, joined},
+    plan::resize::{Hold, Scene},
+    sizing::Untouched,
+};
+
+/// It prints as a sentence about the pod.
+#[derive(Clone, Debug, PartialEq)]
+pub enum DrainBlocker {
+    /// One of the updater's reasons, which include the gate's.
+    Held(Hold),
+    ControllerGone(Owner),
+    NotRecreated(Name),
+    NoController,
+    CustomController(Owner),
+    SystemPod,
+    LocalStorage(Vec<Name>),
+    ToleratesDrain,
+    Tied,
+    Unmodelled(Unmodelled),
+    /// Found only in the middle of a drain.
+    NoPlace,
+    EvictionFailed(String),
+}
+
+impl Scene<'_> {
+    /// Whether a drain must evict it, and wait for it to go. The others end with their node.
+    pub(in crate::plan) fn has_to_move(&self, pod: &Pod) -> bool {
+        let is_stuck = pod.is_terminating() && !pod.is_about_to_go(self.now);
+        // As under cluster-autoscaler, its own mark on a DaemonSet's pod does not keep every node.
+        let is_marked = || {
+            NoEvictionMark::on(pod, self.now)
+                .is_some_and(|mark| !(pod.is_per_node() && mark.key == SAFE_TO_EVICT))
+        };
+        let is_expendable =
+            self.settings.nodes.is_expendable(pod) && self.settings.namespaces.covers(&pod.key.namespace);
+        let ends_with_its_node = (pod.is_per_node() || is_expendable) && !is_marked();
+        !(ends_with_its_node || is_stuck || pod.node.is_none())
+    }
+}
+
+pub fn request<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Request<'a> {
+    Request { pod, vpa: cluster.vpa_for(pod).map(|vpa| &**vpa), cause: Cause::Drain, call: Call::Evict }
+}
+
+/// What keeps this pod from being drained, preferring a reason that will not pass by itself. Windows and
+/// the limits for the whole cluster are left out, because they say only when a drain may happen.
+pub fn check(scene: &Scene, gate: &mut Gate, pod: &Pod) -> Result<(), DrainBlocker> {
+    let request = request(scene.cluster, pod);
+    if !scene.settings.namespaces.covers(&pod.key.namespace) {
+        return Err(Hold::Untouched(Untouched::NamespaceExcluded).into());
+    }
+    // A mark against eviction explains more than the rules below do.
+    if let Some(blocked) = controls::blocks(scene.inputs(), request).find(|it| !it.is_cluster_wide()) {
+        return Err(blocked.into());
+    }
+    check_can_move(scene, pod)?;
+    let blocks = gate.blocks(request).filter(|blocked| !blocked.is_cluster_wide());
+    blocks.min_by_key(|blocked| blocked.standing() == Standing::Waiting).map_or(Ok(()), |it| Err(it.into()))
+}
+
+/// Whether the pod would come back on another node, and lose nothing by that.
+fn check_can_move(scene: &Scene, pod: &Pod) -> Result<(), DrainBlocker> {
+    let Scene { cluster, settings, at_admission, .. } = scene;
+    let controller = pod.controller.as_deref();
+    let workload = controller.and_then(|owner| cluster.workload(owner));
+    if let Some(owner) = controller.filter(|owner| owner.kind.is_built_in() && workload.is_none()) {
+        return Err(DrainBlocker::ControllerGone(owner.clone()));
+    } else if pod.annotations.get(SAFE_TO_EVICT) != Some("true") {
+        check_unannotated(scene, pod)?;
+    }
+    // Nothing replaces a pod without a controller, so it needs no other node.
+    if controller.is_none() {
+        Ok(())
+    } else if let Some(words) = workload.and_then(|it| it.refusal.clone()) {
+        Err(DrainBlocker::NotRecreated(words))
+    } else if at_admission.tied_node(pod).is_some() {
+        Err(DrainBlocker::Tied)
+    } else {
+        Unmodelled::of(&pod.spec.placement, &settings.nodes)
+            .map_or(Ok(()), |rule| Err(DrainBlocker::Unmodelled(rule)))
+    }
+}
+
+/// The rules that `safe-to-evict: "true"` lifts.
+fn check_unannotated(Scene { cluster, settings, now, .. }: &Scene, pod: &Pod) -> Result<(), DrainBlocker> {
+    let ScaleDownSettings {
+        skip_custom_controllers,
+        skip_system_pods,
+        system_pod_timeout,
+        skip_local_storage,
+        ..
+    } = settings.nodes.scale_down;
+    let controller = pod.controller.as_deref().ok_or(DrainBlocker::NoController)?;
+    let is_young = || pod.created.is_none_or(|created| now.duration_since(created) < system_pod_timeout.0);
+    let excused = pod.annotations.get(SAFE_VOLUMES).unwrap_or_default().split(',').map(str::trim);
+    let local = pod.spec.local_volumes.iter().filter(|name| !excused.clone().any(|it| it == &***name));
+    let local: Vec<_> = local.cloned().collect();
+    let tolerates = |key: &str| {
+        pod.spec.placement.tolerates(&Taint {
+            key: key.into(),
+            value: "0".into(),
+            effect: TaintEffect::NoSchedule,
+        })
+    };
+    if skip_custom_controllers && !controller.kind.is_built_in() {
+        Err(DrainBlocker::CustomController(controller.clone()))
+    } else if skip_system_pods
+        && &*pod.key.namespace == "kube-system"
+        && is_young()
+        && cluster.pdbs_of(pod).next().is_none()
+    {
+        Err(DrainBlocker::SystemPod)
+    } else if skip_local_storage && !local.is_empty() {
+        Err(DrainBlocker::LocalStorage(local))
+    } else if tolerates(Mark::Leaving.taint()) && tolerates("node.kubernetes.io/unschedulable") {
+        Err(DrainBlocker::ToleratesDrain)
+    } else {
+        Ok(())
+    }
+}
+
+impl From<Hold> for DrainBlocker {
+    fn from(hold: Hold) -> Self {
+        Self::Held(hold)
+    }
+}
+
+impl From<Blocked> for DrainBlocker {
+    fn from(blocked: Blocked) -> Self {
+        Self::Held(blocked.into())
+    }
+}
+
+impl DrainBlocker {
+    /// Whether it ends without anyone's help.
+    pub fn is_passing(&self) -> bool {
+        matches!(self, Self::Held(hold) if hold.standing() == Standing::Waiting)
+    }
+
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::Held(hold) => hold.label(),
+            Self::ControllerGone(_) | Self::NoController => "NotReplicated",
+            Self::NotRecreated(_) => "PodsRefused",
+            Self::CustomController(_) => "CustomController",
+            Self::SystemPod => "SystemPod",
+            Self::LocalStorage(_) => "LocalStorage",
+            Self::ToleratesDrain => "ToleratesDrain",
+            Self::Tied => "TiedToNode",
+            Self::Unmodelled(_) => "Unmodelled",
+            Self::NoPlace => "NoPlace",
+            Self::EvictionFailed(_) => "EvictionRefused",
+        }
+    }
+}
+
+impl fmt::Display for DrainBlocker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let or_annotate = format!("annotate it {SAFE_TO_EVICT}=true");
+        match self {
+            Self::Held(hold) => hold.fmt(f),
+            Self::ControllerGone(owner) => write!(f, "its {owner} no longer exists, so nothing would replace it"),
+            Self::NotRecreated(words) => write!(f, "the API server refuses its controller's new pods: {words}"),
+            Self::NoController => write!(f, "it has no controller to replace it; {or_annotate} to let it go"),
+            Self::CustomController(owner) => write!(
+                f,
+                "its controller, {owner}, is a custom one; {or_annotate}, or turn off nodes.scaleDown.skipCustomControllers"
+            ),
+            Self::SystemPod => f.write_str(
+                "it is in kube-system, has no PodDisruptionBudget, and is younger than nodes.scaleDown.systemPodTimeout",
+            ),
+            Self::LocalStorage(names) => write!(
+                f,
+                "it would lose its local volume {}; to allow that, name the volume in the pod's annotation {SAFE_VOLUMES}",
+                joined(names, " and ")
+            ),
+            Self::ToleratesDrain => {
+                write!(f, "it tolerates a drain's taint and cordon, so its replacement could land here again; {or_annotate} to try")
+            }
+            Self::Tied => f.write_str("its template names this node"),
+            Self::Unmodelled(rule) => write!(f, "it uses {rule}, so no other node is sure to suit it"),
+            Self::NoPlace => f.write_str("no other node has room that its replacement is sure to get"),
+            Self::EvictionFailed(words) => write!(f, "its eviction failed: {words}"),
+        }
+    }
+}
+
+const SAFE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";

@@ -1,0 +1,283 @@
+//! What becomes of a node, and why.
+
+use std::fmt;
+
+use jiff::{SignedDuration, Timestamp, Zoned};
+
+use super::blocker::DrainBlocker;
+use crate::{
+    cluster::StandBy,
+    fit::Obstacle,
+    model::{
+        Key, Name, Owner, PerResource, Quantity, Resource, ResourceName, counted, joined, rough_duration,
+    },
+    plan::resize::action::percent,
+    state::{DrainWait, RemovalCause, RemovalFailure},
+};
+
+/// It prints as a sentence about the node.
+#[derive(Clone, Debug, PartialEq)]
+pub enum NodeDecision {
+    Stays(KeepReason),
+    /// It is not needed, and goes once this is over.
+    Waits(Delay),
+    Goes(Step),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum KeepReason {
+    Disabled,
+    NoGroup {
+        is_partial: bool,
+    },
+    LeavingOtherwise,
+    Annotated(&'static str),
+    Starting,
+    Anonymous(Name),
+    Utilized(Utilization),
+    GroupMinimum {
+        group: Name,
+        min: u32,
+    },
+    ClusterMinimum {
+        resource: Resource,
+        least: Quantity,
+    },
+    Failed(RemovalFailure),
+    Undone(String),
+    Pod(Key, Box<DrainBlocker>),
+    /// With the node that comes nearest to taking it, and what that holds against it.
+    NoPlace {
+        pod: Key,
+        demand: PerResource<i64>,
+        nearest: Option<(Name, Vec<Obstacle>)>,
+    },
+    KeptFor(NeedsRoom),
+    Unreviewed,
+}
+
+/// A pod that needs room on a node where it does not run yet.
+#[derive(Clone, Debug, PartialEq)]
+pub enum NeedsRoom {
+    Pending(Key),
+    Replacement(Key),
+    MissingReplica(Owner),
+    Growth(Key),
+    Move { pod: Key, from: Name },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Utilization {
+    pub resource: ResourceName,
+    pub ratio: f64,
+    pub threshold: f64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Delay {
+    /// Until this setting has run its time.
+    Timer(&'static str, Timestamp),
+    CoolDown(&'static str, Timestamp),
+    ClusterUnhealthy,
+    Unsettled(Name, String),
+    Window(Box<Zoned>),
+    Pod(Key, DrainBlocker),
+    Parallelism(&'static str, usize),
+    StandingBy(StandBy),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Begins {
+        cause: RemovalCause,
+        pods: usize,
+        utilization: Utilization,
+    },
+    Draining {
+        pods: usize,
+        wait: Option<DrainWait>,
+    },
+    /// With what it waits for.
+    Emptied(String),
+    /// The provider is asked in this pass.
+    Asked,
+    /// It may have been, and is not asked again.
+    Unconfirmed,
+    Accepted,
+    /// Its group's target has been lowered for this long.
+    Overdue(SignedDuration),
+}
+
+impl NodeDecision {
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::Stays(need) => match need {
+                KeepReason::Disabled => "ScaleDownOff",
+                KeepReason::NoGroup { .. } => "NoGroup",
+                KeepReason::LeavingOtherwise => "LeavingOtherwise",
+                KeepReason::Annotated(_) => "ScaleDownDisabled",
+                KeepReason::Starting => "Starting",
+                KeepReason::Anonymous(_) => "NotRemovable",
+                KeepReason::Utilized(_) => "Utilized",
+                KeepReason::GroupMinimum { .. } => "GroupAtMinimum",
+                KeepReason::ClusterMinimum { .. } => "ClusterAtMinimum",
+                KeepReason::Failed(_) => "RemovalFailed",
+                KeepReason::Undone(_) => "RemovalUndone",
+                KeepReason::Pod(_, blocker) => blocker.label(),
+                KeepReason::NoPlace { .. } => "NoPlace",
+                KeepReason::KeptFor(..) => "KeptForOthers",
+                KeepReason::Unreviewed => "Unreviewed",
+            },
+            Self::Waits(delay) => match delay {
+                Delay::Timer(..) => "Unneeded",
+                Delay::CoolDown(..) => "CoolDown",
+                Delay::ClusterUnhealthy => "ClusterUnhealthy",
+                Delay::Unsettled(..) => "GroupUnsettled",
+                Delay::Window(_) => "OutsideWindow",
+                Delay::Pod(..) | Delay::Parallelism(..) => "AwaitsTurn",
+                Delay::StandingBy(cause) => cause.label(),
+            },
+            Self::Goes(Step::Begins { .. } | Step::Draining { .. }) => "Draining",
+            Self::Goes(_) => "Removing",
+        }
+    }
+}
+
+impl fmt::Display for NodeDecision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stays(need) => need.fmt(f),
+            Self::Waits(delay) => write!(f, "it is not needed, {delay}"),
+            Self::Goes(step) => step.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for KeepReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Disabled => f.write_str("nodes.scaleDown is not enabled"),
+            Self::NoGroup { is_partial: false } => f.write_str("it is in no group that plimsoll can scale"),
+            Self::NoGroup { .. } => f.write_str("its group is not known while a provider cannot be listed"),
+            Self::LeavingOtherwise => {
+                f.write_str("something else is removing it, or has tainted it for removal")
+            }
+            Self::Annotated(key) => write!(f, "it has the annotation {key}"),
+            Self::Starting => f.write_str(
+                "it is new, and still lacks readiness, a device or a label, or has a start-up taint",
+            ),
+            Self::Anonymous(group) => {
+                write!(f, "group {group} cannot be told to remove this node rather than any")
+            }
+            Self::Utilized(it) => write!(f, "{it}, more than the threshold of {}", percent(it.threshold)),
+            Self::GroupMinimum { group, min } => {
+                write!(f, "group {group} would fall below its minimum size ({min})")
+            }
+            Self::ClusterMinimum { resource, least } => {
+                let setting = if *resource == Resource::Cpu { "minCoresTotal" } else { "minMemoryTotal" };
+                write!(f, "the cluster would fall below nodes.scaleDown.{setting} ({least})")
+            }
+            Self::Failed(RemovalFailure { until, cause, .. }) => {
+                write!(
+                    f,
+                    "its removal failed and was undone, and is not tried again before {until:.0}: {cause}"
+                )
+            }
+            Self::Undone(cause) => write!(f, "its removal was undone: {cause}"),
+            Self::Pod(pod, blocker) => f.write_str(&about_pod(pod, blocker)),
+            Self::NoPlace { pod, demand, nearest } => {
+                let size = Resource::ALL.map(|it| format!("{it} {}", it.roughly(demand[it])));
+                write!(
+                    f,
+                    "the replacement of pod {pod}, with {}, would fit no node that stays",
+                    joined(size, " and ")
+                )?;
+                let Some((node, obstacles)) = nearest else {
+                    return f.write_str(
+                        " (none is Ready, uncordoned and allowed by its selectors and tolerations)",
+                    );
+                };
+                write!(
+                    f,
+                    " (node {node}: {})",
+                    joined(obstacles.iter().map(|it| it.describe("other pods")), "; ")
+                )
+            }
+            Self::KeptFor(claim) => match claim {
+                NeedsRoom::Pending(pod) => write!(f, "its room is needed by the pending pod {pod}"),
+                NeedsRoom::MissingReplica(owner) => {
+                    write!(f, "its room is needed by a pod that {owner} has yet to create")
+                }
+                NeedsRoom::Replacement(pod) => {
+                    write!(f, "its room is needed by the replacement of pod {pod}")
+                }
+                NeedsRoom::Growth(pod) => {
+                    write!(f, "its room is needed by pod {pod}, which is to outgrow its own node")
+                }
+                NeedsRoom::Move { pod, from: node } => {
+                    write!(f, "its room is needed by pod {pod}, so that node {node} can go")
+                }
+            },
+            Self::Unreviewed => f.write_str("it is looked at once the nodes with less on them have gone"),
+        }
+    }
+}
+
+impl fmt::Display for Delay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Timer(setting, until) => write!(f, "and goes if that lasts until {until:.0} ({setting})"),
+            Self::CoolDown(setting, until) => {
+                write!(f, "but no removal begins before {until:.0} (nodes.scaleDown.{setting})")
+            }
+            Self::ClusterUnhealthy => f.write_str("but no node goes while the cluster is unhealthy"),
+            Self::Unsettled(group, state) => write!(f, "but group {group} {state}"),
+            Self::Window(opens) => {
+                write!(f, "and is drained once updater.windows opens on {}", opens.strftime("%a %F at %R %Z"))
+            }
+            Self::Pod(pod, blocker) => write!(f, "but {}", about_pod(pod, blocker)),
+            Self::Parallelism(setting, most) => {
+                write!(f, "and waits its turn under nodes.scaleDown.{setting} ({most})")
+            }
+            Self::StandingBy(StandBy::DryRun) => f.write_str("and would be removed but for dryRun"),
+            Self::StandingBy(cause) => write!(f, "and stays because {cause}"),
+        }
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Begins { cause: RemovalCause::Empty, .. } => f.write_str("it has no pod to move"),
+            Self::Begins { cause, pods, utilization } => {
+                let state = if *cause == RemovalCause::Unready { "it is not Ready, " } else { "" };
+                write!(f, "{state}{utilization}, and other nodes have room for its {}", counted(*pods, "pod"))
+            }
+            Self::Draining { pods, wait } => {
+                write!(f, "it is being drained, with {} left to evict", counted(*pods, "pod"))?;
+                wait.iter().try_for_each(|wait| write!(f, "; {}", wait.words))
+            }
+            Self::Emptied(awaited) => write!(f, "it has been drained, but {awaited}"),
+            Self::Asked => f.write_str("its provider is being asked to remove it"),
+            Self::Unconfirmed => {
+                f.write_str("its provider may have been asked to remove it, and is given time to")
+            }
+            Self::Overdue(patience) => write!(
+                f,
+                "its group's target was lowered over {} ago, and its machine is still there; it stays cordoned, as it may go at any moment",
+                rough_duration(*patience)
+            ),
+            Self::Accepted => f.write_str("its provider is removing it"),
+        }
+    }
+}
+
+impl fmt::Display for Utilization {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "pods request {} of its {}", percent(self.ratio), self.resource)
+    }
+}
+
+pub fn about_pod(pod: &Key, blocker: &DrainBlocker) -> String {
+    format!("pod {pod} cannot move{}: {blocker}", if blocker.is_passing() { " yet" } else { "" })
+}

@@ -1,0 +1,176 @@
+//! Finds room on the nodes that stay for the pods of the nodes that go, after the pods that need room anyway.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+    sync::Arc,
+};
+
+use super::decision::{KeepReason, NeedsRoom};
+use crate::{
+    api::{UpdateMode, Vpa},
+    capacity::{Arrival, ArrivalKind, Arrivals, Move, Projection},
+    fit::{Guest, HostId, Search},
+    gate::{Blocked, Call, Cause, Request},
+    model::{Amounts, Key, Name, Node, PerResource, Pod, ResizeState},
+    plan::resize::{Hold, Scene, choice},
+};
+
+pub struct Room<'a> {
+    scene: &'a Scene<'a>,
+    projection: Projection<'a>,
+    /// By node, the first pod that has been given room on it.
+    kept: BTreeMap<Name, NeedsRoom>,
+    /// The running pods whose replacements have been given room for their growth.
+    outgrowing: BTreeSet<Key>,
+    /// The pods that need room anyway and fit no node that stays.
+    unplaced: Vec<(Rc<Guest>, NeedsRoom)>,
+}
+
+impl<'a> Room<'a> {
+    /// Pods fill the `open` nodes in their order, and none of the `leaving` nodes.
+    pub fn new(scene: &'a Scene<'a>, open: &[&Arc<Node>], leaving: &[&Arc<Node>]) -> Self {
+        let Scene { cluster, settings, at_admission, now, .. } = scene;
+        let nodes = open.iter().chain(leaving).map(|node| Arc::clone(node));
+        let mut projection = Projection::new(cluster, settings, at_admission, nodes, *now);
+        (0..projection.hosts().len()).for_each(|host| projection.set_closed(host, host >= open.len()));
+        let mut kept = BTreeMap::new();
+        for pod in cluster.pods().filter(|pod| !settings.nodes.is_expendable(pod)) {
+            // A drain waits for room that is being freed, so the review can count on that room.
+            if pod.is_about_to_go(*now) {
+                projection.remove(pod);
+            } else if let Some(node) =
+                pod.nominated_node.clone().filter(|_| pod.node.is_none() && pod.is_live())
+            {
+                kept.insert(node, NeedsRoom::Pending(pod.key.clone()));
+            }
+        }
+        let mut this = Self { scene, projection, kept, outgrowing: BTreeSet::new(), unplaced: Vec::new() };
+        this.reserve_for_arrivals(scene.arrivals());
+        this.reserve_for_growth();
+        this
+    }
+
+    fn reserve_for_arrivals(&mut self, arrivals: &Arrivals) {
+        let nodes = &self.scene.settings.nodes;
+        for Arrival { kind, pod, count } in arrivals.all.iter().filter(|it| !nodes.is_expendable(&it.pod)) {
+            let claim = match kind {
+                ArrivalKind::Unscheduled => NeedsRoom::Pending(pod.key.clone()),
+                ArrivalKind::Replacement(_) => NeedsRoom::Replacement(pod.key.clone()),
+                ArrivalKind::MissingReplica(controller) => NeedsRoom::MissingReplica((*controller).clone()),
+            };
+            self.reserve(Guest::new(self.scene.cluster, pod.clone()).into(), *count, claim);
+        }
+    }
+
+    /// Each pod is counted at the size that it is to grow to, on its own node if that node has room.
+    fn reserve_for_growth(&mut self) {
+        let Scene { cluster, settings, once_started, at_admission, .. } = self.scene;
+        for vpa in cluster.vpas().filter(|vpa| !matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial)) {
+            for pod in cluster.pods_under(vpa).filter(|pod| !settings.nodes.is_expendable(pod)) {
+                let host = pod.node.as_ref().and_then(|node| self.projection.find(node));
+                let Some(host) = host.filter(|host| !self.projection.hosts()[*host].is_closed()) else {
+                    continue;
+                };
+                let growth = once_started
+                    .size(pod)
+                    .map(|it| it.spec.demand().beyond(&pod.demand()))
+                    .unwrap_or_default();
+                let is_deferred = pod.resize.as_ref().is_some_and(|it| it.state == ResizeState::Deferred);
+                if !is_deferred && growth == Amounts::default() {
+                    continue;
+                } else if !is_deferred && self.projection.room_with_preemption(host).holds(&growth) {
+                    self.projection.hold_room(host, growth);
+                } else if self.is_to_be_evicted(vpa, pod) {
+                    self.projection.leave_only_the_room_of(pod);
+                    let replacement = Guest::like(cluster, pod, at_admission.largest_admitted_spec(pod));
+                    if self.reserve(replacement.into(), 1, NeedsRoom::Growth(pod.key.clone())) {
+                        self.outgrowing.insert(pod.key.clone());
+                    }
+                }
+            }
+        }
+    }
+
+    /// A pod that will never move must not keep a node for ever.
+    fn is_to_be_evicted(&self, vpa: &Vpa, pod: &Pod) -> bool {
+        let is_due = || match choice::choose(self.scene, vpa, pod) {
+            Ok(action) => {
+                matches!(
+                    self.scene.check_controls(vpa, pod, &action),
+                    Ok(()) | Err(Hold::Gate(Blocked::OutsideWindow(_)))
+                )
+            }
+            // The review has no usage samples, so it takes an eviction that awaits one to be due.
+            Err(hold) => matches!(hold, Hold::Young { .. } | Hold::Resizing(_) | Hold::Unmeasured(_)),
+        };
+        let eviction = Request { pod, vpa: Some(vpa), cause: Cause::Update, call: Call::Evict };
+        vpa.mode() != UpdateMode::InPlace
+            && !pod.is_per_node()
+            && self.scene.has_min_replicas(vpa, eviction)
+            && is_due()
+    }
+
+    /// Places so many pods that are alike. Returns whether all of them fit.
+    fn reserve(&mut self, guest: Rc<Guest>, count: usize, claim: NeedsRoom) -> bool {
+        let mut search = Search::default();
+        for _ in 0..count {
+            let Some(host) = self.projection.judge(&guest).first_fit(&mut search) else {
+                self.unplaced.extend((self.unplaced.len() < MOST_UNPLACED).then_some((guest, claim)));
+                return false;
+            };
+            self.projection.place(host, &guest);
+            self.keep(host, &claim);
+        }
+        true
+    }
+
+    fn keep(&mut self, host: HostId, claim: &NeedsRoom) {
+        self.kept.entry(self.projection.hosts()[host].node.name.clone()).or_insert_with(|| claim.clone());
+    }
+
+    /// Gives a leaving node to a pod that fits no other node, if there is such a pod.
+    pub fn take_back(&mut self, node: &Node) -> Option<KeepReason> {
+        let host = self.projection.find(&node.name).filter(|_| node.ready)?;
+        let at = self
+            .unplaced
+            .iter()
+            .position(|(guest, _)| self.projection.judge(guest).obstacles(host).is_empty())?;
+        let (guest, claim) = self.unplaced.swap_remove(at);
+        self.projection.place(host, &guest);
+        Some(KeepReason::KeptFor(claim))
+    }
+
+    pub fn claim_on(&self, node: &Node) -> Option<KeepReason> {
+        self.kept.get(&node.name).cloned().map(KeepReason::KeptFor)
+    }
+
+    /// Closes a node and moves all its pods, or changes nothing.
+    pub fn vacate(&mut self, node: &Node, pods: &[&Arc<Pod>]) -> Result<(), KeepReason> {
+        let Scene { cluster, at_admission, .. } = self.scene;
+        let Some(source) = self.projection.find(&node.name) else { return Ok(()) };
+        let pods: Vec<_> = pods
+            .iter()
+            .filter(|pod| pod.controller.is_some() && !self.outgrowing.contains(&pod.key))
+            .collect();
+        let moves = pods.iter().map(|pod| Move {
+            pod,
+            replacement: Guest::like(cluster, pod, at_admission.largest_admitted_spec(pod)).into(),
+        });
+        let hosts = self.projection.attempt(|projection| {
+            projection.set_closed(source, true);
+            projection.move_all(moves)
+        });
+        let hosts = hosts.map_err(|unplaced| KeepReason::NoPlace {
+            pod: unplaced.replacement.pod.key.clone(),
+            demand: PerResource::from_fn(|it| unplaced.replacement.demand.get(&it.into())),
+            nearest: unplaced.nearest,
+        })?;
+        for (host, pod) in hosts.into_iter().zip(pods) {
+            self.keep(host, &NeedsRoom::Move { pod: pod.key.clone(), from: node.name.clone() });
+        }
+        Ok(())
+    }
+}
+
+const MOST_UNPLACED: usize = 200;

@@ -1,0 +1,229 @@
+//! What the scaler tells a pending pod, and what else it has to report.
+
+use std::{fmt, sync::Arc};
+
+use jiff::Timestamp;
+
+use super::{
+    ScaleUp,
+    demand::DELAY_ANNOTATION,
+    verdict::{Others, Verdict},
+};
+use crate::{
+    cluster::StandBy,
+    fit::{Obstacle, Unmodelled},
+    model::{BrokenGroup, ConfigMap, Name, NodeTerm, Pod, Workload, counted, joined},
+    state::Backoff,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Answer {
+    Triggers(ScaleUp),
+    /// A node of this group is already on its way, and is given up at that time.
+    AwaitsNode {
+        group: Name,
+        deadline: Option<Timestamp>,
+        awaited: Option<String>,
+    },
+    Fits(Name),
+    /// It will fit this existing node once other pending pods, or the nodes for them, are there.
+    FitsAfterOthers(Name),
+    /// It will fit this node once a terminating pod has left it.
+    AwaitsPredecessor {
+        node: Name,
+        pod: Name,
+    },
+    Nominated(Name),
+    Refused(Refusal),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Refusal {
+    StandingBy(ScaleUp, StandBy),
+    Gated(Vec<Name>),
+    DaemonSetPod,
+    Expendable { priority: i32, cutoff: i32 },
+    Delayed { until: Timestamp, by_annotation: bool },
+    Unmodelled(Unmodelled),
+    Pinned(Vec<NodeTerm>),
+    Claims(Vec<Obstacle>),
+    NoGroup { closest: Option<Box<Verdict>>, others: Vec<Others>, broken: Arc<[BrokenGroup]> },
+}
+
+/// Something amiss that is no one pod's answer.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Notice {
+    BackedOff(Name, Backoff),
+    BelowMinimum {
+        group: Name,
+        target: u32,
+        min: u32,
+    },
+    InvalidDelay(Arc<Pod>, String),
+    InvalidPriorities(Arc<ConfigMap>, String),
+    /// Its pods are refused at creation, so there is none to be pending.
+    PodsRefused(Arc<Workload>),
+}
+
+impl Answer {
+    /// What must change for the answer to be worth repeating.
+    pub fn gist(&self) -> String {
+        match self {
+            Self::Refused(Refusal::NoGroup { closest: Some(closest), .. }) => closest.gist(),
+            Self::AwaitsNode { group, awaited, .. } => format!("{group} {}", awaited.is_some()),
+            Self::Fits(_) | Self::FitsAfterOthers(_) => self.label().into(),
+            _ => self.to_string(),
+        }
+    }
+
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::Triggers(_) => "TriggersScaleUp",
+            Self::AwaitsNode { .. } => "AwaitsNode",
+            Self::Fits(_) => "FitsExistingNode",
+            Self::FitsAfterOthers(_) => "FitsAfterOthers",
+            Self::AwaitsPredecessor { .. } => "AwaitsPredecessor",
+            Self::Nominated(_) => "Nominated",
+            Self::Refused(refusal) => match refusal {
+                Refusal::StandingBy(_, cause) => cause.label(),
+                Refusal::Gated(_) => "SchedulingGated",
+                Refusal::DaemonSetPod => "DaemonSetPod",
+                Refusal::Expendable { .. } => "Expendable",
+                Refusal::Delayed { .. } => "Delayed",
+                Refusal::Unmodelled(Unmodelled::ResourceClaims) => "ResourceClaims",
+                Refusal::Unmodelled(Unmodelled::Scheduler(_)) => "OtherScheduler",
+                Refusal::Pinned(_) => "PinnedToNode",
+                Refusal::Claims(obstacles) => obstacles.first().map_or("ClaimUnbound", Obstacle::label),
+                Refusal::NoGroup { closest: Some(closest), .. } => closest.label(),
+                Refusal::NoGroup { broken, .. } if broken.is_empty() => "NoGroups",
+                Refusal::NoGroup { .. } => "NoUsableGroup",
+            },
+        }
+    }
+}
+
+impl fmt::Display for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            // The two openings are cluster-autoscaler's, which people search and alert on.
+            Self::Triggers(ScaleUp { group, from, to, max }) => {
+                write!(f, "pod triggered scale-up: [{{{group} {from}->{to} (max: {max})}}]")
+            }
+            Self::Refused(refusal) => write!(f, "pod didn't trigger scale-up: {refusal}"),
+            Self::AwaitsNode { group, deadline, awaited } => {
+                write!(f, "pod will fit a node that group {group} is already adding")?;
+                deadline
+                    .iter()
+                    .try_for_each(|deadline| write!(f, ", which is awaited until {deadline:.0}"))?;
+                awaited.iter().try_for_each(|awaited| write!(f, "; {awaited}"))
+            }
+            Self::Fits(node) => {
+                write!(f, "pod fits the existing node {node}, so it is left to the scheduler")
+            }
+            Self::FitsAfterOthers(node) => {
+                write!(f, "pod will fit the existing node {node} once other pending pods have their places")
+            }
+            Self::AwaitsPredecessor { node, pod } => {
+                write!(f, "pod will fit the existing node {node} once {pod} has terminated")
+            }
+            Self::Nominated(node) => write!(f, "the scheduler is making room for the pod on node {node}"),
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::StandingBy(ScaleUp { group, from, to, .. }, cause) => {
+                write!(f, "group {group} should grow from {from} to {to}, but {cause}.")
+            }
+            Self::Gated(gates) => write!(
+                f,
+                "it is not to be scheduled until its scheduling gate {} is removed.",
+                joined(gates, " and ")
+            ),
+            Self::DaemonSetPod => {
+                f.write_str("a DaemonSet's pod is tied to its node, so another would not help.")
+            }
+            Self::Expendable { priority, cutoff } => write!(
+                f,
+                "its priority, {priority}, is below nodes.expendablePriorityCutoff ({cutoff}), which makes it expendable."
+            ),
+            Self::Delayed { until, by_annotation } => {
+                let source = if *by_annotation { DELAY_ANNOTATION } else { "nodes.newPodDelay" };
+                write!(f, "{source} delays that until {until:.0}.")
+            }
+            Self::Unmodelled(rule) => {
+                write!(f, "it uses {rule}, whose rules plimsoll cannot judge on a new node")?;
+                let is_scheduler = matches!(rule, Unmodelled::Scheduler(_));
+                f.write_str(if is_scheduler {
+                    "; if they are the default scheduler's, list it in nodes.otherSchedulers."
+                } else {
+                    "."
+                })
+            }
+            Self::Pinned(terms) => write!(
+                f,
+                "its node affinity ({}) ties it to a node by name, so a new one would not help.",
+                joined(terms, " or ")
+            ),
+            Self::Claims(obstacles) => {
+                write!(
+                    f,
+                    "{}, so a new node would not help.",
+                    joined(obstacles.iter().map(|it| it.describe("")), "; ")
+                )
+            }
+            Self::NoGroup { closest: None, broken, .. } if broken.is_empty() => {
+                f.write_str("the enabled providers have no node group; give one a maximum size.")
+            }
+            Self::NoGroup { closest, others, broken } => {
+                let mut sentences: Vec<_> = closest.iter().map(ToString::to_string).collect();
+                sentences.extend(others.iter().take(NAMED).map(|others| format!("{others}.")));
+                let more: usize = others.iter().skip(NAMED).map(Others::count).sum();
+                sentences.extend(
+                    (more > 0).then(|| format!("{} cannot help either.", counted(more, "more group"))),
+                );
+                sentences.extend(
+                    broken
+                        .iter()
+                        .take(NAMED)
+                        .map(|it| format!("Group {} is unusable: {}.", it.id, it.problem)),
+                );
+                sentences.extend(
+                    (broken.len() > NAMED).then(|| format!("{} groups are unusable in all.", broken.len())),
+                );
+                f.write_str(&sentences.join(" "))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::BackedOff(group, Backoff { cause, until, .. }) => {
+                write!(f, "Scale-up failed for group {group}: {cause}. Its next try is at {until:.0}")
+            }
+            Self::BelowMinimum { group, target, min } => {
+                write!(
+                    f,
+                    "group {group} has size {target}, below its minimum of {min}; nodes.enforceMinSize would raise it"
+                )
+            }
+            Self::InvalidDelay(_, problem) => {
+                write!(f, "the annotation {DELAY_ANNOTATION} is ignored: {problem}")
+            }
+            Self::InvalidPriorities(_, problem) => {
+                write!(f, "the priorities of groups are ignored: {problem}")
+            }
+            Self::PodsRefused(workload) => write!(
+                f,
+                "its missing pods cannot trigger scale-up, because they are refused at creation: {}",
+                workload.refusal.as_deref().unwrap_or_default()
+            ),
+        }
+    }
+}
+
+const NAMED: usize = 3;

@@ -1,0 +1,91 @@
+//! Counts of nodes by state, for the whole cluster and for each group.
+
+use jiff::Timestamp;
+
+use super::supply::{Supply, is_start_up};
+use crate::{cluster::Cluster, config::NodeSettings, model::Name, state::Backoff};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Health {
+    pub is_healthy: bool,
+    pub ready: usize,
+    pub not_started: usize,
+    pub unready: usize,
+    /// Of a group's unready nodes, those that lack only their devices.
+    pub without_devices: usize,
+    pub unregistered: u32,
+    pub long_unregistered: u32,
+    pub is_growing: bool,
+    /// As of the last review for scale-down.
+    pub unneeded: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct GroupHealth {
+    pub id: Name,
+    pub min: u32,
+    pub max: u32,
+    pub target: u32,
+    pub health: Health,
+    /// Only while it lasts.
+    pub backoff: Option<Backoff>,
+}
+
+impl Health {
+    pub(super) fn of_cluster(
+        cluster: &Cluster,
+        settings: &NodeSettings,
+        supplies: &[Supply],
+        now: Timestamp,
+    ) -> Self {
+        let mut health = Self { unneeded: cluster.state().removals.unneeded.len(), ..Self::default() };
+        for node in cluster.nodes() {
+            let is_young =
+                node.created.is_some_and(|created| now.duration_since(created) < settings.max_startup_time.0);
+            *match node.ready && !node.taints.iter().any(|taint| is_start_up(taint, settings)) {
+                true => &mut health.ready,
+                false if is_young && !node.unreachable => &mut health.not_started,
+                false => &mut health.unready,
+            } += 1;
+        }
+        for supply in supplies {
+            health.unregistered = health.unregistered.saturating_add(supply.roster.unregistered);
+            health.long_unregistered =
+                health.long_unregistered.saturating_add(supply.roster.never_registering);
+            health.is_growing |= supply.roster.upcoming() > 0;
+        }
+        health.is_healthy = !settings.unhealthy_beyond.is_passed(health.unready, health.registered());
+        health
+    }
+
+    pub fn registered(&self) -> usize {
+        self.ready + self.not_started + self.unready
+    }
+}
+
+impl GroupHealth {
+    pub(super) fn of(cluster: &Cluster, supply: &Supply, settings: &NodeSettings, now: Timestamp) -> Self {
+        let Supply { group, roster, record, .. } = supply;
+        let health = Health {
+            is_healthy: supply.is_healthy(),
+            ready: roster.ready.len(),
+            not_started: roster.starting.len(),
+            unready: roster.unready.len(),
+            without_devices: roster
+                .unready
+                .iter()
+                .filter(|it| it.node.ready && !it.node.taints.iter().any(|it| is_start_up(it, settings)))
+                .count(),
+            unregistered: roster.unregistered,
+            long_unregistered: roster.never_registering,
+            is_growing: roster.upcoming() > 0,
+            unneeded: group
+                .present()
+                .flat_map(|it| &it.node)
+                .filter(|it| cluster.state().removals.unneeded.contains_key(*it))
+                .count(),
+        };
+        let backoff = record.backoff.clone().filter(|backoff| now < backoff.until);
+        Self { id: group.id.clone(), min: group.min, max: group.max, target: group.target, health, backoff }
+    }
+}

@@ -1,0 +1,320 @@
+//! Which node groups to grow for the pods that the scheduler cannot place, and an answer for
+//! every one of those pods.
+//!
+//! `supply` says what each group has and could add, and `demand` which pods a node could help.
+//! `pack` places those, in the groups that `expanders` prefers and `limits` allows. `verdict`
+//! explains the pods that are left. `replacements` does the same for the updater's demands.
+
+mod answer;
+mod demand;
+mod estimate;
+mod expanders;
+mod health;
+mod limits;
+mod pack;
+mod replacements;
+mod similar;
+mod supply;
+#[cfg(test)]
+mod tests;
+mod verdict;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use self::{
+    answer::Refusal,
+    demand::Class,
+    expanders::Expanders,
+    limits::{Limit, Totals},
+    pack::Packer,
+    supply::{Origin, Supply},
+};
+pub use self::{
+    answer::{Answer, Notice},
+    health::{GroupHealth, Health},
+    supply::{back_off, note_resize},
+    verdict::Verdict,
+};
+use crate::{
+    capacity::{Projection, daemon_pods},
+    cluster::{Cluster, StandBy},
+    config::{NodeSettings, Settings},
+    model::{BrokenGroup, Key, Name, NodeGroups, OwnerKind, Pod},
+    sizing::Sizer,
+    state::{GroupRecord, Stage, State},
+};
+
+#[derive(Default)]
+pub struct Plan {
+    /// With this, the scale-ups and withdrawals are only reported.
+    pub stand_by: Option<StandBy>,
+    pub scale_ups: Vec<ScaleUp>,
+    pub withdrawals: Vec<Withdrawal>,
+    pub answers: Vec<(Arc<Pod>, Arc<Answer>)>,
+    pub notices: Vec<Notice>,
+    /// Before any of this is carried out. Every replica sizes pods by it, and the next pass starts from it.
+    pub state: State,
+    pub health: Health,
+    pub groups: Vec<GroupHealth>,
+    pub unusable: Arc<[BrokenGroup]>,
+    /// The members that have registered and are not yet all that their group promises.
+    pub starting: BTreeSet<Name>,
+    /// The one pod that is being explained, with the verdict of every group on it.
+    survey: Option<(Key, Vec<Verdict>)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ScaleUp {
+    pub group: Name,
+    pub from: u32,
+    pub to: u32,
+    pub max: u32,
+}
+
+/// Takes back the part of a target that will never be nodes, so that none turns up unneeded.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Withdrawal {
+    pub group: Name,
+    pub from: u32,
+    pub to: u32,
+    pub instances: Vec<Name>,
+}
+
+#[derive(Clone, Copy)]
+struct Inputs<'a, 'b> {
+    cluster: &'a Cluster,
+    settings: &'a Settings,
+    sizer: &'b Sizer<'b>,
+    now: Timestamp,
+}
+
+pub fn plan(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Timestamp) -> Plan {
+    plan_and_survey(cluster, settings, groups, None, now)
+}
+
+/// Every group's verdict on a pending pod: as the plan finds them or, if it is left out, leaves them.
+pub fn survey(
+    cluster: &Cluster,
+    settings: &Settings,
+    groups: &NodeGroups,
+    pod: &Key,
+    now: Timestamp,
+) -> Vec<Verdict> {
+    plan_and_survey(cluster, settings, groups, Some(pod), now).survey.map(|(_, it)| it).unwrap_or_default()
+}
+
+fn plan_and_survey(
+    cluster: &Cluster,
+    settings: &Settings,
+    groups: &NodeGroups,
+    surveyed: Option<&Key>,
+    now: Timestamp,
+) -> Plan {
+    let stand_by = cluster.node_stand_by(settings, now);
+    let inputs = Inputs { cluster, settings, sizer: &Sizer::new(cluster, settings), now };
+    let (sizer, settings) = (inputs.sizer, &settings.nodes);
+    let daemons = daemon_pods(cluster, sizer);
+    let mut supplies: Vec<_> =
+        groups.usable.iter().map(|group| Supply::new(cluster, settings, group, &daemons, now)).collect();
+    let health = Health::of_cluster(cluster, settings, &supplies, now);
+    let mut totals = totals(cluster, settings, &supplies, &health);
+
+    let shapeless = supplies.iter().filter(|supply| supply.template.is_none()).map(|supply| BrokenGroup {
+        id: supply.group.id.clone(),
+        problem: format!(
+            "no node of it has been seen, so its cpu and memory are unknown; {}",
+            supply.group.declared.advice
+        ),
+    });
+    let mut plan = Plan {
+        withdrawals: supplies.iter().filter_map(Supply::withdrawal).collect(),
+        state: state(cluster, groups, &supplies, &totals),
+        groups: supplies.iter().map(|supply| GroupHealth::of(cluster, supply, settings, now)).collect(),
+        unusable: groups.broken.iter().cloned().chain(shapeless).collect(),
+        starting: supplies.iter().flat_map(|it| &it.roster.starting).map(|it| it.node.name.clone()).collect(),
+        health,
+        stand_by,
+        survey: surveyed.map(|pod| (pod.clone(), Vec::new())),
+        ..Plan::default()
+    };
+    let classes = demand::classes(cluster, settings, now, &mut plan);
+    let expanders = Expanders::new(cluster, settings, &supplies, &mut plan.notices);
+    let places = place(inputs, classes, &mut supplies, &mut totals, &expanders, &mut plan);
+
+    for supply in &mut supplies {
+        let group = supply.group;
+        if settings.enforce_min_size {
+            supply.order_up_to_minimum(&mut totals);
+        } else if supply.scale_up().map_or(group.target, |up| up.to) < group.min {
+            plan.notices.push(Notice::BelowMinimum {
+                group: group.id.clone(),
+                target: group.target,
+                min: group.min,
+            });
+        }
+        plan.notices
+            .extend(supply.new_backoff.clone().map(|backoff| Notice::BackedOff(group.id.clone(), backoff)));
+    }
+    plan.scale_ups = supplies.iter().filter_map(Supply::scale_up).collect();
+    let orders_nodes = plan.stand_by.is_none() && !plan.scale_ups.is_empty();
+    if settings.scale_down.enabled && (plan.health.is_growing || orders_nodes) {
+        plan.state.removals.last_added = Some(now);
+    }
+    let mut shared = BTreeMap::new();
+    for (pod, supply, is_ordered) in places {
+        let answer = shared.entry((supply, is_ordered)).or_insert_with(|| {
+            let Supply { group, roster, .. } = &supplies[supply];
+            let awaits = Answer::AwaitsNode {
+                group: group.id.clone(),
+                deadline: roster.deadline,
+                awaited: roster.awaited.clone(),
+            };
+            Arc::new(match (supplies[supply].scale_up().filter(|_| is_ordered), plan.stand_by.clone()) {
+                (None, _) => awaits,
+                (Some(scale_up), None) => Answer::Triggers(scale_up),
+                (Some(scale_up), Some(cause)) => Answer::Refused(Refusal::StandingBy(scale_up, cause)),
+            })
+        });
+        plan.answers.push((pod.clone(), answer.clone()));
+    }
+    let makers = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController]
+        .into_iter()
+        .flat_map(|kind| cluster.workloads(kind));
+    plan.notices.extend(makers.filter(|it| it.refusal.is_some()).cloned().map(Notice::PodsRefused));
+    plan
+}
+
+/// Answers the pods that need no new node or get none. Returns the others, each with the supply
+/// that has its node and whether this plan orders that.
+fn place<'a>(
+    Inputs { cluster, settings, sizer, now }: Inputs<'a, '_>,
+    classes: Vec<Class<'a>>,
+    supplies: &mut [Supply<'a>],
+    totals: &mut Totals,
+    expanders: &Expanders,
+    plan: &mut Plan,
+) -> Vec<(&'a Arc<Pod>, usize, bool)> {
+    if classes.is_empty() && cluster.updates().demands().next().is_none() {
+        return Vec::new();
+    }
+    let starting: BTreeMap<_, _> = supplies
+        .iter()
+        .enumerate()
+        .flat_map(|(at, it)| it.roster.starting.iter().map(move |it| (it.node.name.clone(), at)))
+        .collect();
+    // An idle node that is still starting enters the projection only when a pod needs it, as an order does.
+    let nodes = cluster.nodes().filter_map(|node| match starting.get(&node.name) {
+        None => Some(node.clone()),
+        Some(_) if supply::is_idle(cluster, node) => None,
+        Some(at) => Some(Arc::new(supplies[*at].once_started(node, &settings.nodes))),
+    });
+    let mut projection = Projection::new(cluster, settings, sizer, nodes, now);
+    // Undoing a drain is quicker than adding a node.
+    for host in 0..projection.hosts().len() {
+        let removal = cluster.state().removals.under_way.get(&projection.hosts()[host].node.name);
+        projection.set_closed(host, removal.is_some_and(|removal| removal.stage >= Stage::Asked));
+    }
+    // No node is added for the room that a pending pod's predecessor is about to leave.
+    let waiting: BTreeSet<_> =
+        classes.iter().flat_map(|it| &it.pods).filter_map(|it| it.controller.as_deref()).collect();
+    let is_predecessor = |pod: &Pod| {
+        pod.is_about_to_go(now) && pod.controller.as_deref().is_some_and(|it| waiting.contains(it))
+    };
+    let siblings = waiting.iter().flat_map(|controller| cluster.pods_of(controller));
+    siblings.filter(|pod| is_predecessor(pod)).for_each(|pod| projection.remove(pod));
+    for (node, at) in &starting {
+        if let Some(drivers) = supplies[*at].template.as_ref().and_then(|it| it.drivers.as_ref()) {
+            projection.expect_drivers(node, drivers);
+        }
+    }
+    let origin =
+        |host: &crate::fit::Host| starting.get(&host.node.name).map(|at| (*at, Origin::Unregistered));
+    let mut origins = projection.hosts().iter().map(origin).collect();
+    if let Some((pod, verdicts)) = &mut plan.survey
+        && let Some(class) = classes.iter().find(|class| class.pods.iter().any(|it| it.key == *pod))
+    {
+        let limits: Vec<_> = supplies.iter().map(|supply| supply.limits(totals)).collect();
+        *verdicts = verdict::survey(&projection.judge(&class.guest), supplies, &limits);
+    }
+    let mut packer = Packer {
+        projection: &mut projection,
+        supplies,
+        totals,
+        origins: &mut origins,
+        opening_unusable_domain: Default::default(),
+    };
+    let cohorts = packer.pack(classes, expanders);
+    let Packer { projection, supplies, totals, origins, .. } = &mut packer;
+
+    let limits: Vec<_> = supplies.iter().map(|supply| supply.limits(totals)).collect();
+    let is_growing = origins.iter().any(Option::is_some);
+    let mut places = Vec::new();
+    for (class, hosts) in cohorts.iter().flat_map(|cohort| cohort.classes.iter().zip(&cohort.places)) {
+        let placement = &class.guest.pod.spec.placement;
+        let follows_others =
+            is_growing && !(placement.pod_affinity.is_empty() && placement.spreads.is_empty());
+        for (pod, host) in class.pods.iter().zip(hosts) {
+            let node = projection.hosts()[*host].node.name.clone();
+            let answer = match (origins[*host], cluster.pods_on(&node).find(|it| is_predecessor(it))) {
+                (Some((supply, origin)), _) => {
+                    places.push((*pod, supply, origin == Origin::ToOrder));
+                    continue;
+                }
+                (None, Some(leaving)) => Answer::AwaitsPredecessor { node, pod: leaving.key.name.clone() },
+                (None, None) if follows_others => Answer::FitsAfterOthers(node),
+                (None, None) => Answer::Fits(node),
+            };
+            plan.answers.push(((*pod).clone(), Arc::new(answer)));
+        }
+        if class.waiting() > 0 {
+            let judge = projection.judge(&class.guest);
+            if let Some((pod, verdicts)) = &mut plan.survey
+                && class.pods[class.placed..].iter().any(|it| it.key == *pod)
+            {
+                *verdicts = verdict::survey(&judge, supplies, &limits);
+            }
+            let refusal = verdict::refusal(&judge, &class.guest.pod, supplies, &limits, &plan.unusable);
+            let answer = Arc::new(Answer::Refused(refusal));
+            plan.answers
+                .extend(class.pods[class.placed..].iter().map(|pod| ((*pod).clone(), answer.clone())));
+        }
+    }
+    plan.state.replies = packer.answer_demands(cluster, sizer, expanders, plan);
+    places
+}
+
+fn totals(cluster: &Cluster, settings: &NodeSettings, supplies: &[Supply], health: &Health) -> Totals {
+    let unhealthy = Limit::ClusterUnhealthy { unready: health.unready, nodes: health.registered() };
+    let mut totals = Totals::new(cluster, settings, (!health.is_healthy).then_some(unhealthy));
+    for supply in supplies {
+        let capacity = supply.next().map(|next| next.node.capacity.clone()).unwrap_or_default();
+        totals.add(&capacity, supply.roster.unregistered);
+        supply.roster.starting.iter().for_each(|member| totals.add_devices(&capacity, &member.node.capacity));
+    }
+    totals
+}
+
+/// A group that is broken for now keeps its record. One whose provider is away keeps its next node
+/// too, so that an outage does not change the size of pods.
+fn state(cluster: &Cluster, groups: &NodeGroups, supplies: &[Supply], totals: &Totals) -> State {
+    let (earlier, is_broken) = (cluster.state(), |id: &Name| groups.broken.iter().any(|it| it.id == *id));
+    let is_away = |id: &Name| groups.is_partial && groups.get(id).is_none() && !is_broken(id);
+    let kept = earlier.groups.iter().filter(|(id, _)| is_broken(id) || is_away(id));
+    let records = kept.chain(supplies.iter().map(|supply| (&supply.group.id, &supply.record)));
+    let awaited = earlier.addable_nodes.iter().filter(|node| is_away(&node.group)).cloned();
+    State {
+        addable_nodes: supplies.iter().flat_map(|supply| supply.addable(totals)).chain(awaited).collect(),
+        groups: records
+            .filter(|(_, it)| **it != GroupRecord::default())
+            .map(|(id, it)| (id.clone(), it.clone()))
+            .collect(),
+        replies: BTreeMap::new(),
+        removals: earlier.removals.clone(),
+    }
+}

@@ -1,0 +1,46 @@
+//! Keeps a group's record: its open order, and its back-off after a failure.
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{
+    config::NodeSettings,
+    model::NodeGroup,
+    state::{Backoff, GroupRecord, Order, Outlook, Setback, State},
+};
+
+pub fn note_resize(state: &mut State, resized: &NodeGroup, to: u32, now: Timestamp) {
+    let (group, from) = (&resized.id, resized.target);
+    for reply in state.replies.values_mut().filter(|it| it.outlook == Outlook::Coming(group.clone())) {
+        reply.ordered.get_or_insert((group.clone(), now));
+    }
+    let record = state.groups.entry(group.clone()).or_default();
+    if record.grown_from.is_none() {
+        let nodeless = resized.present().filter(|it| it.node.is_none()).map(|it| it.id.clone());
+        record.failed_before = nodeless.chain(record.blamed.iter().cloned()).collect();
+    }
+    record.grown_from = Some(record.grown_from.map_or(from, |earlier| earlier.min(from)));
+    note_order(record, to, now);
+}
+
+/// Notes that nodes are on their way toward this target, whoever asked for them.
+pub(super) fn note_order(record: &mut GroupRecord, target: u32, now: Timestamp) {
+    let earlier = record.order.unwrap_or(Order { opened: now, raised: now, target });
+    record.order =
+        Some(Order { raised: if target > earlier.target { now } else { earlier.raised }, target, ..earlier });
+}
+
+/// The pause doubles with each failure, but not with one that comes during a pause.
+pub fn back_off(
+    record: &mut GroupRecord,
+    settings: &NodeSettings,
+    (setback, cause): (Setback, String),
+    now: Timestamp,
+) -> Backoff {
+    let [initial, most] =
+        [settings.backoff.initial, settings.backoff.max].map(|it| SignedDuration::from_secs(it.seconds()));
+    let pause = record.backoff.as_ref().map_or(initial, |earlier| {
+        earlier.until.duration_since(earlier.failed).saturating_mul(if now < earlier.until { 1 } else { 2 })
+    });
+    let until = now.checked_add(pause.min(most).max(initial)).unwrap_or(now);
+    record.backoff.insert(Backoff { failed: now, until, setback, cause }).clone()
+}

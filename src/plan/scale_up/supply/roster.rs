@@ -1,0 +1,255 @@
+//! Sorts a group's instances into those that work, those on their way and those that never will be.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::taints;
+use crate::{
+    cluster::Cluster,
+    config::NodeSettings,
+    model::{Instance, Name, Node, NodeGroup, ResourceName, Taint, counted, joined, rough_duration},
+    state::{GroupRecord, NodeTemplate, Setback},
+};
+
+#[derive(Default)]
+pub struct Roster<'a> {
+    pub ready: Vec<Member<'a>>,
+    /// Registered, but not yet all that the template promises.
+    pub starting: Vec<Member<'a>>,
+    pub unready: Vec<Member<'a>>,
+    /// Asked for, and neither registered nor overdue.
+    pub unregistered: u32,
+    /// When the first of those on their way is given up.
+    pub deadline: Option<Timestamp>,
+    /// What one of the starting members is waiting for.
+    pub awaited: Option<String>,
+    pub missing: BTreeMap<Name, Timestamp>,
+    pub failures: Vec<Failure>,
+    /// How many of the target will never register, and the instances among them that can be removed.
+    pub never_registering: u32,
+    pub to_remove: Vec<Name>,
+    /// The target without what can be taken back of those.
+    pub target_without_failed: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Member<'a> {
+    pub node: &'a Arc<Node>,
+    pub is_outdated: bool,
+}
+
+pub struct Failure {
+    /// Each is counted against the group once.
+    pub id: Name,
+    pub setback: Setback,
+    pub cause: String,
+}
+
+pub struct InstanceClassifier<'a, 'b> {
+    pub cluster: &'a Cluster,
+    pub settings: &'b NodeSettings,
+    pub group: &'b NodeGroup,
+    pub record: &'b GroupRecord,
+    pub expected: Option<&'b NodeTemplate>,
+    pub now: Timestamp,
+}
+
+impl<'a> InstanceClassifier<'a, '_> {
+    pub fn roster(&self) -> Roster<'a> {
+        let Self { cluster, group, record, now, .. } = *self;
+        let raised =
+            record.order.filter(|order| order.target >= group.target).map_or(now, |order| order.raised);
+        let present: Vec<_> = group.present().collect();
+        let mut roster = Roster::default();
+        for instance in &present {
+            match instance.node.as_ref().and_then(|name| cluster.node(name)) {
+                Some(node) => self.sort_member(&mut roster, instance, node),
+                None => {
+                    self.sort_instance_without_node(&mut roster, instance, instance.created.unwrap_or(raised))
+                }
+            }
+        }
+
+        // The part of the target that has no instance yet. A replacement waits for its predecessor to go.
+        let not_yet_created = group.target.saturating_sub(present.len() as u32);
+        let (id, deadline) =
+            (Name::from(format!("target {}", group.target)), self.after(raised, self.provision_time()));
+        let is_overdue =
+            (now >= deadline || record.blamed.contains(&id)) && present.len() == group.instances.len();
+        // An attempt that failed before the target was raised says nothing about this order.
+        let failure = group.failure.as_ref().filter(|it| {
+            it.at.is_none_or(|at| self.after(at, CLOCK_SKEW) >= raised) || record.blamed.contains(&id)
+        });
+        let mut given_up = 0;
+        if not_yet_created > 0 && (is_overdue || failure.is_some()) {
+            let late = || {
+                (
+                    Setback::TimedOut,
+                    format!(
+                        "{} did not appear within {}",
+                        counted(not_yet_created as usize, "machine"),
+                        rough_duration(self.provision_time())
+                    ),
+                )
+            };
+            let (setback, cause) = failure.map_or_else(late, |it| (Setback::MachineFailed, it.words.clone()));
+            roster.failures.push(Failure { id, setback, cause });
+            given_up = not_yet_created;
+        } else if not_yet_created > 0 {
+            roster.unregistered += not_yet_created;
+            roster.expect_by(deadline);
+        }
+        roster.never_registering += given_up;
+        // Counting instances, and not lowering the target by a number, makes a second try harmless.
+        roster.target_without_failed =
+            group.target.min((present.len() - roster.to_remove.len()) as u32 + not_yet_created - given_up);
+        // What a rollout surges adds no room.
+        roster.unregistered =
+            roster.unregistered.min(group.target.saturating_sub(roster.registered() as u32));
+        roster
+    }
+
+    fn sort_instance_without_node(&self, roster: &mut Roster, instance: &Instance, since: Timestamp) {
+        let (id, mut deadline) = (&instance.id, self.after(since, self.provision_time()));
+        // The node may be a moment behind its machine in the cache, or it may have been deleted.
+        if instance.node.is_some() && self.now < deadline {
+            let noticed = self.record.missing.get(id).copied().unwrap_or(self.now);
+            roster.missing.insert(id.clone(), noticed);
+            deadline = self.after(noticed, CACHE_LAG);
+        }
+        let (setback, cause) = match (&instance.failure, &instance.node) {
+            (Some(words), None) => (Setback::MachineFailed, format!("machine {id} failed: {words}")),
+            (None, _) if self.now < deadline && !self.record.blamed.contains(id) => {
+                roster.unregistered += 1;
+                return roster.expect_by(deadline);
+            }
+            // It had a node, so it is no failure to scale up, and it may be another cluster's.
+            (_, Some(_)) => return roster.never_registering += 1,
+            (None, None) => {
+                let words = instance.progress.as_ref().map(|words| format!(": {words}")).unwrap_or_default();
+                (
+                    Setback::TimedOut,
+                    format!(
+                        "machine {id} did not register within {}{words}",
+                        rough_duration(self.provision_time())
+                    ),
+                )
+            }
+        };
+        roster.failures.push(Failure { id: id.clone(), setback, cause });
+        roster.never_registering += 1;
+        let is_ours = !instance.is_anonymous && !self.record.failed_before.contains(id);
+        roster.to_remove.extend(is_ours.then(|| id.clone()));
+    }
+
+    fn sort_member(&self, roster: &mut Roster<'a>, instance: &Instance, node: &'a Arc<Node>) {
+        let member = Member { node, is_outdated: instance.is_outdated };
+        let startup_time = self.group.options.max_startup_time.unwrap_or(self.settings.max_startup_time.0);
+        let created = node.created.unwrap_or(Timestamp::UNIX_EPOCH);
+        let (deadline, lack) = (self.after(created, startup_time), self.lack(member));
+        let was_ordered =
+            self.record.order.is_some_and(|order| created.as_second() >= order.opened.as_second());
+        let awaited = lack.clone().or_else(|| self.shortfall(node, created).filter(|_| was_ordered));
+        if let Some(awaited) = awaited.filter(|_| self.now < deadline && !node.unreachable) {
+            roster.awaited.get_or_insert(format!("node {} still {awaited}", node.name));
+            roster.starting.push(member);
+            return roster.expect_by(deadline);
+        }
+        let Some(lack) = lack else { return roster.ready.push(member) };
+        roster.unready.push(member);
+        if was_ordered && (deadline..self.after(deadline, JUST_OVERDUE)).contains(&self.now) {
+            let cause = format!("after {}, node {} still {lack}", rough_duration(startup_time), node.name);
+            roster.failures.push(Failure { id: instance.id.clone(), setback: Setback::TimedOut, cause });
+        }
+    }
+
+    /// What shows that a node has not started, however old it is.
+    fn lack(&self, Member { node, is_outdated }: Member) -> Option<String> {
+        let declared = self
+            .group
+            .declared
+            .capacity
+            .iter()
+            .filter(|(name, count)| name.is_extended() && count.is_positive());
+        let devices: Vec<_> =
+            declared.map(|(name, _)| name).filter(|name| !is_outdated && !advertises(node, name)).collect();
+        let has_no_device = || !node.allocatable.iter().any(|(name, count)| name.is_extended() && count > 0);
+        match node.taints.iter().find(|taint| taints::is_start_up(taint, self.settings)) {
+            _ if !node.ready => Some("is not Ready".into()),
+            Some(taint) => Some(format!("has the taint {taint}")),
+            None if !devices.is_empty() => Some(format!("advertises no {}", joined(devices, " or "))),
+            None => (node.is_labelled_with_a_gpu() && has_no_device()).then(|| "advertises no GPU".into()),
+        }
+    }
+
+    /// Plugins lift their taints and add their labels and drivers after a node turns Ready. Which
+    /// they are need not be known: a node that was just ordered is held to its template.
+    fn shortfall(&self, node: &Node, created: Timestamp) -> Option<String> {
+        let NodeTemplate { labels, taints: usual, allocatable, drivers, model, .. } = self.expected?;
+        let is_odd = |taint: &&Taint| {
+            taint.repels() && !usual.contains(taint) && !taints::is_passing(taint, self.settings)
+        };
+        let taint = node
+            .taints
+            .iter()
+            .find(is_odd)
+            .filter(|_| self.now < self.after(created, UNKNOWN_TAINT_PATIENCE));
+        let label = labels.iter().find(|(key, _)| node.labels.get(key).is_none());
+        let device = allocatable
+            .iter()
+            .find(|(name, count)| count.is_positive() && name.is_extended() && !advertises(node, name));
+        let installed =
+            |driver| self.cluster.drivers_of(&node.name).is_some_and(|it| it.limits.contains_key(driver));
+        let is_sure = |driver| model.is_some() || self.cluster.required_drivers().any(|it| it == driver);
+        let driver = drivers
+            .iter()
+            .flat_map(|it| it.limits.keys())
+            .find(|driver| is_sure(*driver) && !installed(*driver));
+        let lacks = [
+            taint.map(|taint| format!("has the taint {taint}")),
+            device.map(|(name, _)| format!("advertises no {name}")),
+            label.map(|(key, _)| format!("lacks the label {key}")),
+            driver.map(|driver| format!("lacks the driver {driver}")),
+        ];
+        lacks.into_iter().flatten().next()
+    }
+
+    fn provision_time(&self) -> SignedDuration {
+        self.group.options.max_provision_time.unwrap_or(self.settings.max_provision_time.0)
+    }
+
+    fn after(&self, start: Timestamp, duration: SignedDuration) -> Timestamp {
+        start.checked_add(duration).unwrap_or(Timestamp::MAX)
+    }
+}
+
+impl Roster<'_> {
+    pub fn registered(&self) -> usize {
+        self.ready.len() + self.starting.len() + self.unready.len()
+    }
+
+    pub fn upcoming(&self) -> u32 {
+        self.unregistered + self.starting.len() as u32
+    }
+
+    fn expect_by(&mut self, deadline: Timestamp) {
+        self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
+    }
+}
+
+/// A provider counts whole GPUs, which NVIDIA's plugin may advertise as shares or slices.
+fn advertises(node: &Node, device: &ResourceName) -> bool {
+    let is_part = |name: &str| {
+        device.as_str() == "nvidia.com/gpu"
+            && ["nvidia.com/gpu.", "nvidia.com/mig-"].iter().any(|it| name.starts_with(it))
+    };
+    node.allocatable.iter().any(|(name, count)| count > 0 && (name == device || is_part(name.as_str())))
+}
+
+/// A node that is unready later than this has broken down, which is no failure to scale up.
+const JUST_OVERDUE: SignedDuration = SignedDuration::from_mins(5);
+/// After this, a taint that is not known to be for start-up is taken to be the group's own.
+const UNKNOWN_TAINT_PATIENCE: SignedDuration = SignedDuration::from_mins(5);
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(2);
+const CACHE_LAG: SignedDuration = SignedDuration::from_secs(20);
