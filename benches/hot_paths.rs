@@ -10,7 +10,9 @@ mod workload;
 use std::{hint::black_box, time::Instant};
 
 use jiff::{SignedDuration, Timestamp};
-use plimsoll::internals::{Cluster, Histories, Kind, Ledgers, Pod, PodUsage, Settings, Sizer, plan_updates};
+use plimsoll::internals::{
+    Cluster, Histories, Inputs, Kind, Ledgers, Planner, Pod, PodUsage, Scope, Settings, Sizer, Task,
+};
 use serde_json::{Value, json};
 
 use self::{
@@ -80,7 +82,8 @@ fn measure(pods: usize) {
         [("Recreate", RIGHT), ("InPlaceOrRecreate", RIGHT), ("Recreate", 2.0), ("InPlaceOrRecreate", 2.0)]
     {
         let cluster = with(&cluster, Kind::Vpa, apps.clone().map(|app| recommended(app, mode, share)));
-        let plan = || plan_updates(&cluster, settings, &Default::default(), now);
+        let inputs = Inputs { cluster: &cluster, settings, facts: &Default::default(), now };
+        let plan = || Planner::new(&cluster, now).step(inputs, Task::UpdatePods(Scope::AllPods)).pods;
         let actions = plan().iter().filter(|verdict| verdict.decision.is_ok()).count();
         let state = if share == RIGHT { "all right" } else { "all too small" };
         time(&format!("updater: {mode}, {state}, {actions} actions"), 1, plan);

@@ -30,7 +30,7 @@ fn main() {
         for (workloads, max) in [(1_000, 1_000), (1_000, 75), (10, 1_000), (PENDING, 1_000)] {
             let (cluster, settings) = (cluster(rule, workloads, max), Settings::default());
             let plan = || {
-                internals::plan(
+                internals::plan_scale_up(
                     &cluster,
                     &settings,
                     &internals::groups(&cluster, &settings.nodes.cluster_api),

@@ -53,17 +53,18 @@ pub mod internals {
         fit::{Guest, Host, Layout, Search},
         model::{
             ContainerUsage, Declared, Instance, Key, Mark, NodeGroup, NodeGroups, Pod, PodSpec, PodUsage,
-            Quantity, Resource, ResourceList, Selector,
+            Quantity, ResizeError, Resource, ResourceList, Selector,
         },
         plan::{
-            resize::{Facts, Standing, UpdaterState, Verdict, plan as plan_updates},
-            scale_down::{Deletion, Drains, drain, review},
-            scale_up::{Answer, Plan, note_resize, plan},
+            Facts, Inputs, Listing, NodeEffects, Outcome, Plan, Planner, PodEffect, Scope, Task, Update,
+            resize::{Standing, Verdict},
+            scale_down::NodeReview,
+            scale_up::{Answer, plan as plan_scale_up},
         },
         providers::cluster_api::groups,
         recommend::{Histories, Unsaved, replay},
         report::{Explanation, Forecast, Plan as PlanReport, Subject, Terminal},
         sizing::{Ledgers, Sizer},
-        state::{State, Updates},
+        state::{State, Step},
     };
 }

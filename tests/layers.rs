@@ -117,7 +117,11 @@ fn faults(file: &Path, source: &str) -> Vec<String> {
         let forbidden = first_segments(from_root).into_iter().filter(|module| !may_import(module));
         faults.extend(forbidden.map(|module| format!("{} imports {module}", file.display())));
         let is_field = tokens.get(at + 1) == Some(&":");
-        if is_pure && (IMPURE.contains(&tokens[at]) && !is_field || tokens[at..].starts_with(&["::", "now"]))
+        // Compression works on bytes in memory through these two traits.
+        let is_trait = matches!(tokens[at..], ["io", "::", "Read" | "Write", ..]);
+        if is_pure
+            && (IMPURE.contains(&tokens[at]) && !is_field && !is_trait
+                || tokens[at..].starts_with(&["::", "now"]))
         {
             faults.push(format!(
                 "{} uses {}",

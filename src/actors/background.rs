@@ -45,10 +45,6 @@ impl<T: Send + 'static> Background<T> {
         self.0.is_some()
     }
 
-    pub fn is_finished(&self) -> bool {
-        self.0.as_ref().is_some_and(|call| call.finished.is_cancelled())
-    }
-
     /// The result, if the call has finished.
     pub async fn collect(&mut self) -> Option<T> {
         let call = self.0.take_if(|call| call.finished.is_cancelled())?;

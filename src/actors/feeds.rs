@@ -6,7 +6,7 @@ use futures_util::future::{join, join_all, join3};
 use kube::Client;
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 use super::Context;
@@ -15,6 +15,7 @@ use crate::{
     config::Settings,
     feed::{self, AccountReviews, Connection, Failure},
     model::Name,
+    providers::cluster_api,
 };
 
 pub async fn core(context: Context, connection: Connection) {
@@ -77,7 +78,11 @@ pub async fn providers(context: Context, own: Connection, management: watch::Sen
                 let connection =
                     if kubeconfig.is_empty() { own.clone() } else { reach(&context, &kubeconfig).await };
                 management.send_replace(Some(connection.client.clone()));
-                follow(&connection, true, namespace).await;
+                join(
+                    follow(&connection, true, namespace),
+                    infrastructure_templates(&context, &connection.client),
+                )
+                .await;
             };
             tokio::select! {
                 _ = join3(managed, follow(&own, false, None), future::pending::<()>()) => {}
@@ -88,6 +93,38 @@ pub async fn providers(context: Context, own: Connection, management: watch::Sen
         }
     };
     context.stopping.run_until_cancelled(toggling).await;
+}
+
+/// Cluster API's templates can be of any kind, and so cannot be watched. A new one is read at once, and all of
+/// them once a minute.
+async fn infrastructure_templates(context: &Context, client: &Client) {
+    let (store, mut edits, mut all_read) = (&context.store, context.settings.subscribe(), Instant::now());
+    while let Some(settings) = { edits.borrow_and_update().clone() } {
+        let cluster = store.snapshot();
+        let mut templates = cluster_api::templates(&cluster, &settings.nodes.cluster_api);
+        let unused = cluster.infrastructure_templates().filter(|it| !templates.contains(it));
+        unused.for_each(|it| store.set_infrastructure(it, None));
+        if all_read.elapsed() < TEMPLATE_LIFE {
+            templates.retain(|template| cluster.infrastructure(template).is_none());
+        } else {
+            all_read = Instant::now();
+        }
+        let seen = cluster.capacity_changes();
+        drop(cluster);
+        let _ =
+            timeout(LONGEST_TEMPLATE_READ, feed::read_infrastructure(store, client, templates.clone())).await;
+        for unanswered in templates.iter().filter(|it| store.snapshot().infrastructure(it).is_none()) {
+            store.set_infrastructure(
+                unanswered,
+                Some(Err(Failure::no_answer(LONGEST_TEMPLATE_READ).to_string())),
+            );
+        }
+        tokio::select! {
+            _ = store.when(|cluster| cluster.capacity_changes() > seen) => sleep(Duration::from_millis(100)).await,
+            _ = edits.changed() => {}
+            () = sleep_until(all_read + TEMPLATE_LIFE) => {}
+        }
+    }
 }
 
 async fn reach(context: &Context, kubeconfig: &str) -> Connection {
@@ -133,3 +170,6 @@ pub async fn scales(context: Context) {
             .await;
     }
 }
+
+const TEMPLATE_LIFE: Duration = Duration::from_mins(1);
+const LONGEST_TEMPLATE_READ: Duration = Duration::from_secs(5);

@@ -6,6 +6,7 @@ mod eviction;
 pub mod feeds;
 pub mod gauges;
 pub mod mandate;
+pub mod planner;
 pub mod probe;
 pub mod recommender;
 pub mod scaler;

@@ -7,6 +7,8 @@ use std::{
     time::Duration,
 };
 
+use serde_json::json;
+
 use super::{Context, Term, events::Subject, state};
 use crate::{
     cluster::Kind,
@@ -76,8 +78,10 @@ pub async fn keep_last_good(context: Term) {
                     Some(if text.len() <= LARGEST_COPY { text } else { "too large to keep" }.to_owned());
             }
             if let Some(text) = last_good.as_deref().filter(|text| cluster.last_good_settings() != Some(text))
+                && let Err(error) =
+                    state::merge(&context, json!({"data": {State::LAST_GOOD_SETTINGS: text}})).await
             {
-                state::publish_text(&context, cluster.own_namespace(), State::LAST_GOOD_SETTINGS, text).await;
+                tracing::warn!(%error, "cannot keep a copy of the settings in the ConfigMap {}", State::CONFIG_MAP);
             }
             drop(cluster);
             let edited = context.store.when(|later| later.config_map(CONFIG_MAP_NAME) != config_map.as_ref());

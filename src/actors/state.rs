@@ -1,34 +1,95 @@
-//! Writes the state ConfigMap, in which each of the leader's actors owns one key.
+//! Writes the state ConfigMap, and reports what could not be read or stored.
 
 use kube::{
     api::{Patch, PatchParams},
     core::Request,
 };
-use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio::task::block_in_place;
 
-use super::Context;
-use crate::{feed::Failure, state::State};
+use super::{Context, Term, events::Subject};
+use crate::{
+    cluster::{Cluster, Kind},
+    feed::Failure,
+    model::{Key, counted, joined, printable},
+    state::{Encoded, State, Stored, Unreadable},
+};
 
-/// Returns whether it was written. After a failure the next pass tries again.
-pub async fn publish(context: &Context, namespace: &str, key: &str, state: &impl Serialize) -> bool {
-    publish_text(context, namespace, key, &json!(state).to_string()).await
+#[derive(Default)]
+pub struct StateWriter {
+    /// The state that was last encoded.
+    latest: Option<(State, Encoded)>,
+    /// The unreadable records that were last reported.
+    reported: Vec<Unreadable>,
 }
 
-pub async fn publish_text(context: &Context, namespace: &str, key: &str, text: &str) -> bool {
-    let data = json!({key: text});
-    let body = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": State::CONFIG_MAP}, "data": data});
-    let write = async {
-        let config_maps = Request::new(format!("/api/v1/namespaces/{namespace}/configmaps"));
-        let options = PatchParams::apply(&format!("plimsoll-{key}")).force();
-        context
-            .client
-            .request_text(config_maps.patch(State::CONFIG_MAP, &options, &Patch::Apply(body))?)
-            .await?;
-        Ok::<_, Failure>(())
+impl StateWriter {
+    /// Makes no call if the ConfigMap holds this state already.
+    pub async fn write(&mut self, context: &Term, state: &State) -> Result<(), Failure> {
+        let cluster = context.store.snapshot();
+        let Stored { unreadable, checksum, state: stored, .. } = cluster.stored();
+        if *unreadable != self.reported {
+            self.reported.clone_from(unreadable);
+            report_unreadable(context, &cluster, unreadable);
+        }
+        let is_changed = self.latest.take_if(|(latest, _)| latest != state).is_some();
+        let (_, encoded) =
+            self.latest.get_or_insert_with(|| (state.clone(), block_in_place(|| state.encode())));
+        let is_blank = unreadable.is_empty() && **stored == *state && *state == State::default();
+        // Just after a write, the cache may still show an earlier state that equals this one.
+        let outcome = match !is_changed && (is_blank || *checksum == Some(encoded.checksum())) {
+            true => Ok(()),
+            false => merge(context, encoded.patch(unreadable)).await,
+        };
+        if let Err(error) = &outcome {
+            tracing::warn!(%error, "cannot write the ConfigMap {}, so no node is removed", State::CONFIG_MAP);
+        }
+        context.gauges.set("plimsoll_state_bytes", encoded.bytes as f64);
+        context.gauges.set("plimsoll_state_saved", outcome.is_ok() && encoded.omissions.is_empty());
+        if !encoded.omissions.is_empty() {
+            let message = format!(
+                "The ConfigMap is full, and leaves out {}",
+                joined(encoded.omissions.iter().take(10), "; ")
+            );
+            is_changed.then(|| tracing::warn!(config_map = State::CONFIG_MAP, "{}", printable(&message)));
+            context.events.warning(subject(&cluster), "StateFull", message);
+        }
+        outcome
+    }
+}
+
+fn report_unreadable(context: &Context, cluster: &Cluster, unreadable: &[Unreadable]) {
+    let Some(first) = unreadable.first() else { return };
+    let count = counted(unreadable.len(), "record");
+    let message = format!(
+        "Set aside {count} that could not be read, under the key unreadable.jsonl. The first: {first}"
+    );
+    tracing::warn!(config_map = State::CONFIG_MAP, "{}", printable(&message));
+    context.events.warning(subject(cluster), "StateUnreadable", message);
+    metrics::counter!("plimsoll_state_unreadable_records_total").increment(unreadable.len() as u64);
+}
+
+fn subject(cluster: &Cluster) -> Subject {
+    let uid = cluster.config_map(State::CONFIG_MAP).map(|it| it.uid.clone()).unwrap_or_default();
+    Subject { kind: Kind::ConfigMap, key: Key::new(cluster.own_namespace().clone(), State::CONFIG_MAP), uid }
+}
+
+/// Sends a merge patch, and creates the ConfigMap if there is none.
+pub async fn merge(context: &Context, patch: Value) -> Result<(), Failure> {
+    let config_maps = format!("/api/v1/namespaces/{}/configmaps", context.store.snapshot().own_namespace());
+    let send = async |options: &PatchParams, patch: &Patch<Value>| {
+        let request = Request::new(&config_maps).patch(State::CONFIG_MAP, options, patch)?;
+        context.client.request_text(request).await.map(drop).map_err(Failure::from)
     };
-    let written = write.await.inspect_err(|error| {
-        tracing::warn!(%error, key, "cannot write the ConfigMap {}, so what was learnt is not shared", State::CONFIG_MAP);
-    });
-    written.is_ok()
+    let (options, patch) = (PatchParams::default(), Patch::Merge(patch));
+    match send(&options, &patch).await {
+        Err(failure) if failure.is(404) => {
+            // Applying needs a right to this one name only, and creating would need a right to any.
+            let empty =
+                json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": State::CONFIG_MAP}});
+            send(&PatchParams::apply("plimsoll"), &Patch::Apply(empty)).await?;
+            send(&options, &patch).await
+        }
+        outcome => outcome,
+    }
 }

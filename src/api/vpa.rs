@@ -21,7 +21,7 @@ pub struct Vpa {
     pub generation: i64,
     /// Changes with each edit of the spec. Under a CRD without a status subresource, `generation` rises
     /// with each status too.
-    pub spec_hash: u64,
+    pub spec_hash: u32,
     pub created: Option<Timestamp>,
     pub annotations: Annotations,
     pub target: Owner,
@@ -49,7 +49,7 @@ impl Vpa {
         }
         let (vpa, mut hasher) = (from_json::<Self>(json)?, FnvHasher::default());
         hasher.write(from_json::<Outline>(json)?.spec.get().as_bytes());
-        Ok(Self { spec_hash: hasher.finish(), ..vpa })
+        Ok(Self { spec_hash: hasher.finish() as u32, ..vpa })
     }
 
     /// One that only recommends, for a report on a workload that has none. No real VPA has such a name.

@@ -43,6 +43,16 @@ impl World {
         self
     }
 
+    /// Writes the state ConfigMap, as the leader would.
+    pub fn store(&mut self, state: &crate::state::State) -> &mut Self {
+        let mut config_map = object("v1", "ConfigMap", crate::state::State::CONFIG_MAP);
+        for (field, keys) in state.encode().patch(&[]).as_object_mut().unwrap() {
+            keys.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+            config_map = config_map.with(field, keys);
+        }
+        self.add(config_map)
+    }
+
     pub fn configure(&mut self, settings: &str) -> &mut Self {
         self.settings = Settings::parse(settings).unwrap();
         self

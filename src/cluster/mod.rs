@@ -43,9 +43,9 @@ use crate::{
     api::{FieldError, Vpa},
     model::{
         ConfigMap, FailedCreate, Hpa, Infrastructure, Key, Kill, Labels, LimitRange, Machine, MachineGroup,
-        Name, Node, NodeGroups, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, Workload,
+        Name, Node, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, Workload,
     },
-    state::{State, Updates},
+    state::{State, Stored},
 };
 
 #[derive(Clone, Default)]
@@ -56,7 +56,7 @@ pub struct Cluster {
     pods_by_node: Index<Name, Pod>,
     per_node_pods: Index<Name, Pod>,
     pods_needing_nodes: Table<Pod>,
-    scaler_news: u64,
+    capacity_changes: u64,
     upstream_pods: Table<Pod>,
     upstream_news: u64,
     /// The ServiceAccounts of those pods that have an autoscaler's rights. `None` before the first review.
@@ -76,9 +76,9 @@ pub struct Cluster {
     infrastructure: OrdMap<Owner, Result<Infrastructure, String>>,
     plain: plain::Tables,
     state: Arc<State>,
-    updates: Arc<Updates>,
-    published_groups: Option<Arc<NodeGroups>>,
-    updater_news: u64,
+    stored: Arc<Stored>,
+    refusal_count: u64,
+    watch_failures: OrdMap<Kind, Name>,
     blockages: Option<Arc<BTreeMap<Key, Blockage>>>,
     probe_failure: Option<Name>,
     unreadable: OrdMap<(Kind, Key), FieldError>,
@@ -143,15 +143,19 @@ impl Cluster {
         self.pods_needing_nodes.values()
     }
 
-    /// Rises each time a pod starts to need a node, and with each change to a node, a group or a demand.
-    pub fn scaler_news(&self) -> u64 {
-        self.scaler_news
+    /// Rises each time a pod starts to need a node, and with each change to a node or a group.
+    pub fn capacity_changes(&self) -> u64 {
+        self.capacity_changes
     }
 
-    /// Rises when the pods of a VPA are refused, and with each change to a node or a reply while the
-    /// updater waits for a node.
-    pub fn updater_news(&self) -> u64 {
-        self.updater_news
+    /// Rises when the API server refuses the pods of a VPA.
+    pub fn refusal_count(&self) -> u64 {
+        self.refusal_count
+    }
+
+    /// Why the objects of this kind may be out of date.
+    pub fn watch_failure(&self, kind: Kind) -> Option<&Name> {
+        self.watch_failures.get(&kind)
     }
 
     pub fn kills(&self) -> &Journal<Casualty> {

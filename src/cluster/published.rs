@@ -1,12 +1,12 @@
-//! What the actors tell each other through the cache.
+//! What the leader has found out, as the cache holds it.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::Cluster;
 use crate::{
     config::{CONFIG_MAP_NAME, Settings, SettingsError},
-    model::{ConfigMap, Key, NodeGroups},
-    state::{Mishap, State, Updates},
+    model::Key,
+    state::{Mishap, State, Stored, Updates},
 };
 
 /// Why a VPA's running pods keep the wrong size.
@@ -17,14 +17,18 @@ pub struct Blockage {
 }
 
 impl Cluster {
-    /// The scaler's part of the state ConfigMap.
+    /// What decisions go by: the stored state, or in the planner's own copy of the cache the planner's latest.
     pub fn state(&self) -> &State {
         &self.state
     }
 
-    /// The updater's part of it.
     pub fn updates(&self) -> &Updates {
-        &self.updates
+        &self.state.updates
+    }
+
+    /// What the state ConfigMap holds, and so what every replica's webhook goes by.
+    pub fn stored(&self) -> &Stored {
+        &self.stored
     }
 
     /// The stored copy of the settings that stay in force while the ConfigMap's are invalid or missing.
@@ -43,22 +47,8 @@ impl Cluster {
             .map_err(|fault| (fault, copy.and_then(Result::ok).map(Box::new)))
     }
 
-    /// The groups of the providers that only the leader asks.
-    pub fn published_groups(&self) -> Option<&NodeGroups> {
-        self.published_groups.as_deref()
-    }
-
-    pub fn with_published_groups(&self, groups: NodeGroups) -> Self {
-        Self { published_groups: Some(Arc::new(groups)), ..self.clone() }
-    }
-
-    /// This cache as it will be once `state` is published.
     pub fn with_state(&self, state: State) -> Self {
         Self { state: Arc::new(state), ..self.clone() }
-    }
-
-    pub fn with_updates(&self, updates: Updates) -> Self {
-        Self { updates: Arc::new(updates), ..self.clone() }
     }
 
     /// By VPA, as of the updater's last pass. `None` before its first.
@@ -73,22 +63,18 @@ impl Cluster {
         changed.for_each(|vpa| self.dirty_vpas.note(vpa.clone()));
     }
 
-    pub(super) fn read_state(&mut self, config_map: Option<&ConfigMap>) {
-        let state: State = config_map.map(|it| it.state(State::KEY)).unwrap_or_default();
-        let updates: Updates = config_map.map(|it| it.state(Updates::KEY)).unwrap_or_default();
-        self.scaler_news += u64::from(updates.demands().ne(self.updates.demands()));
-        self.updater_news += u64::from(state.replies != self.state.replies);
-        let [drains, earlier] = [&state, &self.state].map(|it| it.removals.draining().map(|(node, _)| node));
-        self.updater_news += u64::from(drains.ne(earlier));
-        for vpa in updates.vpas.keys().chain(self.updates.vpas.keys()) {
-            if updates.pause(vpa, Mishap::PodsRefused) != self.updates.pause(vpa, Mishap::PodsRefused) {
+    pub(super) fn set_stored(&mut self, stored: Option<Arc<Stored>>) {
+        let earlier = std::mem::replace(&mut self.stored, stored.unwrap_or_default());
+        self.state = self.stored.state.clone();
+        let (updates, earlier) = (&self.state.updates, &earlier.state.updates);
+        for vpa in updates.vpas.keys().chain(earlier.vpas.keys()) {
+            if updates.pause(vpa, Mishap::PodsRefused) != earlier.pause(vpa, Mishap::PodsRefused) {
                 self.dirty_vpas.note(vpa.clone());
             }
         }
+        // The test of a suspicion begins once admission can see that suspicion.
         let suspicions =
             |updates: &Updates| updates.vpas.values().map(|it| it.suspicions.len()).sum::<usize>();
-        self.updater_news += u64::from(suspicions(&updates) > suspicions(&self.updates));
-        self.published_groups = config_map.and_then(|it| it.state(NodeGroups::KEY));
-        (self.state, self.updates) = (Arc::new(state), Arc::new(updates));
+        self.refusal_count += u64::from(suspicions(updates) > suspicions(earlier));
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Casualty, Cluster, Kind, Record, plain::Plain};
 use crate::{
     api::{FieldError, Vpa},
-    model::{Infrastructure, Key, Kill, Owner, Phase, Pod, Scale, may_concern_size},
+    model::{Infrastructure, Key, Kill, Name, Owner, Phase, Pod, Scale, may_concern_size},
     state::State,
 };
 
@@ -83,14 +83,15 @@ impl Cluster {
             }
             Record::Node(node) if self.nodes.get(&key.name).is_some_and(|earlier| **earlier == node) => {}
             Record::Node(node) => {
-                self.scaler_news += 1;
-                self.updater_news += u64::from(self.updates.demands().next().is_some());
+                self.capacity_changes += 1;
                 self.nodes.insert(key.name, Arc::new(node));
             }
             Record::Plain(record) => {
-                self.scaler_news += u64::from(kind.is_cluster_api() || kind == Kind::CsiNode);
+                self.capacity_changes += u64::from(kind.is_cluster_api() || kind == Kind::CsiNode);
                 match &record {
-                    Plain::ConfigMap(map) if &*key.name == State::CONFIG_MAP => self.read_state(Some(map)),
+                    Plain::ConfigMap(map) if &*key.name == State::CONFIG_MAP => {
+                        self.set_stored(map.stored.clone())
+                    }
                     Plain::FailedCreate(event) => self.note_refusal(&event.controller, &event.message),
                     Plain::LimitRange(_) => self.note_namespace_for_quotas(&key.namespace),
                     Plain::ResourceQuota(quota)
@@ -117,7 +118,7 @@ impl Cluster {
 
     pub fn remove(&mut self, kind: Kind, key: &Key) {
         self.unreadable.remove(&(kind, key.clone()));
-        self.scaler_news += u64::from(kind.is_cluster_api() || kind == Kind::Node);
+        self.capacity_changes += u64::from(kind.is_cluster_api() || kind == Kind::Node);
         match kind {
             Kind::Pod => {
                 let Some(pod) = self.take_pod(key) else { return };
@@ -149,7 +150,7 @@ impl Cluster {
             }
             _ => {
                 if kind == Kind::ConfigMap && &*key.name == State::CONFIG_MAP {
-                    self.read_state(None);
+                    self.set_stored(None);
                 }
                 if matches!(kind, Kind::LimitRange | Kind::ResourceQuota) {
                     self.note_namespace_for_quotas(&key.namespace);
@@ -167,11 +168,15 @@ impl Cluster {
         }
     }
 
+    pub fn set_watch_failure(&mut self, kind: Kind, failure: Option<Name>) {
+        self.watch_failures = self.watch_failures.alter(|_| failure, kind);
+    }
+
     /// With `None`, forgets the template.
     pub fn set_infrastructure(&mut self, template: &Owner, answer: Option<Result<Infrastructure, String>>) {
         if self.infrastructure.get(template) != answer.as_ref() {
             self.infrastructure = self.infrastructure.alter(|_| answer, template.clone());
-            self.scaler_news += 1;
+            self.capacity_changes += 1;
         }
     }
 
@@ -208,7 +213,7 @@ impl Cluster {
         if pod.needs_a_node() {
             let was_refused = earlier
                 .is_some_and(|it| it.unschedulable.is_some() && it.nominated_node == pod.nominated_node);
-            self.scaler_news += u64::from(!was_refused);
+            self.capacity_changes += u64::from(!was_refused);
             self.pods_needing_nodes.insert(pod.key.clone(), pod.clone());
         }
         if pod.spec.upstream.is_some() && pod.phase == Phase::Running {
@@ -237,7 +242,7 @@ impl Cluster {
     }
 
     fn note_refusal(&mut self, controller: &Owner, words: &str) {
-        self.updater_news +=
+        self.refusal_count +=
             u64::from(may_concern_size(words) && self.vpas_above(controller).next().is_some());
     }
 
@@ -246,7 +251,7 @@ impl Cluster {
         vpas.into_iter().for_each(|vpa| self.dirty_vpas.note(vpa));
     }
 
-    /// Stirs the VPAs of an object and of its controllers.
+    /// Marks the VPAs of an object and of its controllers.
     fn mark_owners_dirty(&mut self, owner: &Owner) {
         let vpas: Vec<_> = self.vpas_above(owner).map(|vpa| vpa.key.clone()).collect();
         vpas.into_iter().for_each(|vpa| self.dirty_vpas.note(vpa));
@@ -301,6 +306,6 @@ mod tests {
     fn only_a_newly_unschedulable_pod_counts_as_news() {
         let mut world = World::default();
         world.add(pod("p").unschedulable()).add(pod("p").unschedulable().with("metadata.labels.a", "b"));
-        assert_eq!(world.cluster.scaler_news(), 1);
+        assert_eq!(world.cluster.capacity_changes(), 1);
     }
 }

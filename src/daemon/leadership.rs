@@ -7,12 +7,17 @@ use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::{election::Election, supervisor::Supervisor};
-use crate::actors::{
-    self, Context, Term,
-    gauges::Gauges,
-    mandate::{Mandate, Pulse},
+use crate::{
+    actors::{
+        self, Context, Term,
+        gauges::Gauges,
+        mandate::{Mandate, Pulse},
+        planner::SharedPlanner,
+        scaler::Scaler,
+    },
+    providers::Clients,
+    recommend::Histories,
 };
-use crate::recommend::Histories;
 
 #[derive(Clone, Default)]
 pub enum Role {
@@ -85,11 +90,19 @@ impl Leadership {
             Term { context, mandate: mandate.clone(), gauges: gauges.clone() }
         };
         let Self { supervisor, registration, management, .. } = self;
+        let planner = SharedPlanner::new(&self.context.store.snapshot());
+        let clients = Clients { own: self.context.client.clone(), management: management.clone() };
+        let scaler = Scaler::new(planner.clone(), clients);
         tokio::join!(
             supervisor.run("recommender", |pulse| actors::recommender::run(term(pulse), histories.clone())),
-            supervisor.run("updater", |pulse| actors::updater::run(term(pulse), registration.clone())),
+            supervisor.run("updater", |pulse| actors::updater::run(
+                term(pulse),
+                planner.clone(),
+                registration.clone()
+            )),
             supervisor.run("probe", |pulse| actors::probe::run(term(pulse), registration.clone())),
-            supervisor.run("scaler", |pulse| actors::scaler::run(term(pulse), management.clone())),
+            supervisor.run("scaler", |pulse| actors::scaler::add_nodes(term(pulse), scaler.clone())),
+            supervisor.run("scale-down", |pulse| actors::scaler::remove_nodes(term(pulse), scaler.clone())),
             async {
                 if self.config_file.is_none() {
                     supervisor.run("settings", |pulse| actors::settings::keep_last_good(term(pulse))).await;

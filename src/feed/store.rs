@@ -125,6 +125,7 @@ impl Store {
     pub fn forget(&self, kind: Kind) {
         self.feeds.send_modify(|feeds| drop(feeds.remove(&kind)));
         self.heard.send_modify(|heard| _ = heard.remove(&kind));
+        self.cluster.send_modify(|cluster| cluster.set_watch_failure(kind, None));
         self.retain(kind, &HashSet::new());
     }
 
@@ -181,6 +182,10 @@ impl Store {
 
     /// Records how a kind's feed is doing, and returns whether that is news.
     pub fn report(&self, kind: Kind, failure: Option<Failure>) -> bool {
+        let cause = failure.as_ref().map(|failure| advice(kind, failure).into());
+        if self.cluster.borrow().watch_failure(kind) != cause.as_ref() {
+            self.cluster.send_modify(|cluster| cluster.set_watch_failure(kind, cause));
+        }
         self.feeds.send_if_modified(|feeds| {
             let feed = feeds.entry(kind).or_default();
             let next = Feed { listed: feed.listed || failure.is_none(), failure };

@@ -272,9 +272,8 @@ impl<'a> Gate<'a> {
     /// Whether a pod of the same workload has been disrupted and is not back yet.
     fn has_disruption(&self, request: Request) -> bool {
         let (updates, workload) = (self.inputs.cluster.updates(), self.holder(request));
-        workload.is_some_and(|it| {
-            self.disrupted.contains(it) || updates.moving.iter().any(|(moving, _)| moving == it)
-        }) || request.vpa.and_then(|vpa| updates.vpas.get(&vpa.key)).is_some_and(|it| it.under_way.is_some())
+        workload.is_some_and(|it| self.disrupted.contains(it) || updates.moving.contains_key(it))
+            || request.vpa.and_then(|vpa| updates.vpas.get(&vpa.key)).is_some_and(|it| it.under_way.is_some())
     }
 
     fn unless_stalled(&mut self, request: Request, blocked: Blocked) -> Blocked {

@@ -1,6 +1,9 @@
-use serde::{Deserialize, de::DeserializeOwned};
+use std::sync::Arc;
+
+use serde::Deserialize;
 
 use super::{Key, Labels, Metadata, Name};
+use crate::state::{State, Stored};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Wire")]
@@ -8,27 +11,27 @@ pub struct ConfigMap {
     pub key: Key,
     pub uid: Name,
     pub data: Labels,
+    /// For the state ConfigMap. It is read here, because decoding happens outside the cache's lock.
+    pub stored: Option<Arc<Stored>>,
 }
 
 impl ConfigMap {
     /// The name under which cluster-autoscaler keeps the priorities of groups.
     pub const PRIORITIES: &str = "cluster-autoscaler-priority-expander";
-
-    /// State that plimsoll wrote. If it is damaged it counts as none, and is written afresh.
-    pub fn state<T: DeserializeOwned + Default>(&self, key: &str) -> T {
-        self.data.get(key).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
-    }
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Wire {
     metadata: Metadata,
     data: Labels,
+    binary_data: Labels,
 }
 
 impl From<Wire> for ConfigMap {
-    fn from(Wire { metadata, data }: Wire) -> Self {
-        Self { key: metadata.key(), uid: metadata.uid, data }
+    fn from(Wire { metadata, data, binary_data }: Wire) -> Self {
+        let key = metadata.key();
+        let stored = (&*key.name == State::CONFIG_MAP).then(|| Stored::read(&data, &binary_data).into());
+        Self { key, uid: metadata.uid, data, stored }
     }
 }

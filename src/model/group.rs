@@ -109,10 +109,22 @@ pub struct BrokenGroup {
     pub problem: String,
 }
 
-impl NodeGroups {
-    /// Where the leader publishes the groups of the providers that the cache does not follow.
-    pub const KEY: &str = "groups.json";
+/// Why a group's size was not set, with the provider's own words.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum ResizeError {
+    #[error("the group changed meanwhile")]
+    Changed,
+    #[error("{0}")]
+    Refused(String),
+    /// The resize may have landed, and it is safe to try again.
+    #[error("{0}")]
+    Passing(String),
+    /// The resize may have landed, and must not be tried again.
+    #[error("{0}")]
+    InDoubt(String),
+}
 
+impl NodeGroups {
     /// All that is known of a provider that cannot be reached.
     pub fn outage(provider: &str, problem: impl ToString) -> Self {
         let broken = vec![BrokenGroup { id: provider.into(), problem: problem.to_string() }];

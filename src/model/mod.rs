@@ -44,7 +44,9 @@ pub use cluster_autoscaler::AutoscalerStatus;
 pub use config_map::ConfigMap;
 pub use container_status::{Restart, RunState};
 pub use failed_create::{FailedCreate, may_concern_size, policy_words, refusing_quota, requested_of_quota};
-pub use group::{BrokenGroup, Declared, GroupFailure, GroupOptions, Instance, NodeGroup, NodeGroups};
+pub use group::{
+    BrokenGroup, Declared, GroupFailure, GroupOptions, Instance, NodeGroup, NodeGroups, ResizeError,
+};
 pub use hpa::Hpa;
 pub use kill::{InitContainerKill, Kill, PressureEviction};
 pub use labels::{Annotations, Labels};

@@ -11,18 +11,19 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use kube::Client;
+use tokio::sync::watch;
 
 pub use self::{external_grpc::check_transport as check_grpc_transport, node_ids::NodeIds};
 use crate::{
     cluster::Cluster,
-    config::{AwsSettings, NodeSettings},
-    model::{Name, NodeGroup, NodeGroups},
+    config::{AwsSettings, ClusterApiSettings, NodeSettings},
+    model::{Name, NodeGroup, NodeGroups, ResizeError},
 };
 
 pub trait Provider: Send + Sync {
     /// A faulty group is listed as broken, and hides no other. An instance whose id is a node's
     /// provider id need not name that node: [`NodeIds::join`] does.
-    fn groups<'a>(&'a self, cluster: &'a Cluster) -> BoxFuture<'a, Result<NodeGroups, String>>;
+    fn groups<'a>(&'a self, cluster: &'a Cluster) -> BoxFuture<'a, Result<NodeGroups, ListError>>;
 
     /// Sets a group's target, unless that has changed since it was listed. No instance with a node
     /// goes but the doomed ones.
@@ -43,27 +44,30 @@ pub struct Resize<'a> {
     pub may_write: &'a (dyn Fn() -> bool + Sync),
 }
 
-/// With the provider's own words.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum ResizeError {
-    #[error("the group changed meanwhile")]
-    Changed,
+#[derive(Debug, thiserror::Error)]
+pub enum ListError {
+    /// Only for a moment, and no group should be judged meanwhile.
+    #[error("its groups are still being read")]
+    NotReady,
     #[error("{0}")]
-    Refused(String),
-    /// It may have landed, and it is safe to try again.
-    #[error("{0}")]
-    Passing(String),
-    /// It may have landed, and must not be tried again.
-    #[error("{0}")]
-    InDoubt(String),
+    Failed(String),
 }
 
-/// A provider whose groups are not in the cache, and so must be asked for.
+/// A provider that the settings enable, with its settings.
 #[derive(Clone, PartialEq)]
-pub enum Remote {
+pub enum Source {
+    ClusterApi(ClusterApiSettings),
     Aws(AwsSettings),
     /// With all the settings, as its server is told the defaults of a group's options.
     ExternalGrpc(Box<NodeSettings>),
+}
+
+#[derive(Clone)]
+pub struct Clients {
+    /// For the cluster that has the nodes.
+    pub own: Client,
+    /// For the cluster that holds Cluster API's objects, once that has been reached.
+    pub management: watch::Receiver<Option<Client>>,
 }
 
 impl Resize<'_> {
@@ -74,10 +78,11 @@ impl Resize<'_> {
     }
 }
 
-impl Remote {
+impl Source {
     pub fn enabled(settings: &NodeSettings) -> Vec<Self> {
-        let NodeSettings { aws, external_grpc: grpc, .. } = settings;
+        let NodeSettings { cluster_api, aws, external_grpc: grpc, .. } = settings;
         let all = [
+            cluster_api.enabled.then(|| Self::ClusterApi(cluster_api.clone())),
             aws.enabled.then(|| Self::Aws(aws.clone())),
             grpc.enabled.then(|| Self::ExternalGrpc(settings.clone().into())),
         ];
@@ -87,9 +92,15 @@ impl Remote {
     /// Its key in the settings.
     pub fn name(&self) -> &'static str {
         match self {
+            Self::ClusterApi(_) => "clusterApi",
             Self::Aws(_) => "aws",
             Self::ExternalGrpc(_) => "externalGrpc",
         }
+    }
+
+    /// Otherwise its groups are read from the cache, and listing them takes no call.
+    pub fn is_polled(&self) -> bool {
+        !matches!(self, Self::ClusterApi(_))
     }
 
     /// How many intervals pass between two listings while no node is coming or going.
@@ -97,23 +108,29 @@ impl Remote {
         match self {
             // An account's rate limits are shared with all else that runs in it.
             Self::Aws(_) => 6,
-            Self::ExternalGrpc(_) => 1,
+            Self::ClusterApi(_) | Self::ExternalGrpc(_) => 1,
         }
     }
 
-    /// Connects on first use. `client` reaches the cluster that has the nodes.
-    pub fn open(&self, client: Client) -> Arc<dyn Provider> {
+    /// Connects on first use.
+    pub fn open(&self, Clients { own: client, management }: &Clients) -> Arc<dyn Provider> {
         match self {
+            Self::ClusterApi(own) => Arc::new(cluster_api::ClusterApi {
+                client: management.borrow().clone(),
+                settings: own.clone(),
+            }),
             Self::Aws(own) => Arc::new(aws::Aws::new(own.clone())),
-            Self::ExternalGrpc(settings) => Arc::new(external_grpc::ExternalGrpc::new(settings, client)),
+            Self::ExternalGrpc(settings) => {
+                Arc::new(external_grpc::ExternalGrpc::new(settings, client.clone()))
+            }
         }
     }
 }
 
 /// [`Provider::groups`] within a deadline. Its calls have their own, but there may be many.
-pub async fn list(provider: &dyn Provider, cluster: &Cluster) -> Result<NodeGroups, String> {
+pub async fn list(provider: &dyn Provider, cluster: &Cluster) -> Result<NodeGroups, ListError> {
     let listed = tokio::time::timeout(Duration::from_mins(2), provider.groups(cluster)).await;
-    listed.unwrap_or_else(|_| Err("listing its groups took over 2m".into()))
+    listed.unwrap_or_else(|_| Err(ListError::Failed("listing its groups took over 2m".into())))
 }
 
 /// The groups as any replica can know them: from the cache, and as the leader last published them.
@@ -122,10 +139,10 @@ pub fn known_groups(cluster: &Cluster, settings: &NodeSettings) -> NodeGroups {
     if settings.cluster_api.enabled {
         groups = cluster_api::groups(cluster, &settings.cluster_api);
     }
-    if let Some(remote) = Remote::enabled(settings).first() {
+    if let Some(remote) = Source::enabled(settings).into_iter().find(Source::is_polled) {
         let unknown =
             || NodeGroups::outage(remote.name(), "the daemon has not published this provider's groups");
-        groups.merge(cluster.published_groups().cloned().unwrap_or_else(unknown));
+        groups.merge(cluster.state().polled_groups.as_deref().cloned().unwrap_or_else(unknown));
     }
     groups
 }

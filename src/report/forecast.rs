@@ -1,4 +1,4 @@
-//! One pass of the updater and of the scaler, with nothing carried out.
+//! What the planner would do now, with nothing carried out.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -7,20 +7,21 @@ use jiff::Timestamp;
 use crate::{
     cluster::{Cluster, StandBy},
     config::Settings,
-    model::{Key, Name, NodeGroups, Pod},
+    model::{Key, Name, NodeGroups, Pod, counted},
     plan::{
-        resize::{self, Facts, UpdaterState, Verdict},
-        scale_down::{self, NodeVerdict},
+        Checks, Facts, Inputs, Listing, Plan, Planner, Scope, Task, resize::Verdict, scale_down::NodeVerdict,
         scale_up,
     },
     providers,
 };
 
 pub struct Forecast {
-    /// With what that pass would have learnt.
+    /// With what the planner would have learnt.
     pub cluster: Cluster,
     pub settings: Arc<Settings>,
     pub now: Timestamp,
+    /// What the verdicts lack.
+    pub checks: Checks,
     /// By VPA, and then by the pod's name.
     pub verdicts: BTreeMap<Key, Vec<Verdict>>,
     /// `None` without a provider.
@@ -28,34 +29,40 @@ pub struct Forecast {
     /// By the name of every node.
     pub nodes: BTreeMap<Name, NodeVerdict>,
     groups: NodeGroups,
-    before_growth: Cluster,
 }
 
 impl Forecast {
     pub fn new(cluster: &Cluster, settings: Arc<Settings>, facts: &Facts, now: Timestamp) -> Self {
-        let groups = settings.nodes.has_provider().then(|| providers::known_groups(cluster, &settings.nodes));
-        let decide = |before: &Cluster| {
-            let growth = groups.as_ref().map(|groups| scale_up::plan(before, &settings, groups, now));
-            let after = before.with_state(growth.as_ref().map(|it| it.state.clone()).unwrap_or_default());
-            (resize::plan(&after, &settings, facts, now), growth, after)
+        let listing =
+            Listing { groups: providers::known_groups(cluster, &settings.nodes), ..Listing::default() };
+        let (mut planner, inputs) =
+            (Planner::new(cluster, Timestamp::MIN), Inputs { cluster, settings: &settings, facts, now });
+        let round = |planner: &mut Planner| Plan {
+            scale_up: planner.step(inputs, Task::AddNodes(&listing)).scale_up,
+            ..planner.step(inputs, Task::UpdatePods(Scope::AllPods))
         };
-        let mut memory = UpdaterState::recall(cluster);
-        let mut before_growth = memory.review(cluster, &settings, now);
-        let (mut all, mut growth, mut cluster) = decide(&before_growth);
-        // The updater's demands go to the scaler, and its answers back.
-        memory.note_demands(&all, now);
-        if memory.updates.demands().ne(cluster.updates().demands()) {
-            before_growth = cluster.with_updates(memory.updates);
-            (all, growth, cluster) = decide(&before_growth);
+        let mut plan = round(&mut planner);
+        // The daemon would go on at once to find nodes for these replacements.
+        if planner.news().replacements_begun > 0 {
+            plan = round(&mut planner);
         }
+        let cluster = planner.view(cluster, now);
+        let review = planner.reviewer(inputs.cluster, &listing, now).review(&settings);
+        let nodes = planner.step(inputs, Task::RemoveNodes(&listing, &review)).nodes;
+
         let mut verdicts = BTreeMap::<_, Vec<Verdict>>::new();
-        all.into_iter().for_each(|it| verdicts.entry(it.vpa.key.clone()).or_default().push(it));
+        plan.pods.into_iter().for_each(|it| verdicts.entry(it.vpa.key.clone()).or_default().push(it));
         verdicts.values_mut().for_each(|pods| pods.sort_by(|a, b| a.pod.key.name.cmp(&b.pod.key.name)));
-        let (groups, none) = (groups.unwrap_or_default(), scale_up::Plan::default());
-        let nodes =
-            scale_down::review((&cluster, &groups, growth.as_ref().unwrap_or(&none)), &settings, facts, now)
-                .verdicts;
-        Self { cluster, settings, now, verdicts, growth, nodes, groups, before_growth }
+        Self {
+            cluster,
+            settings,
+            now,
+            checks: plan.checks,
+            verdicts,
+            growth: plan.scale_up,
+            nodes,
+            groups: listing.groups,
+        }
     }
 
     /// The closing lines of a report: what keeps the daemon from carrying it out, and whose settings it uses.
@@ -65,7 +72,12 @@ impl Forecast {
         let autoscaler = cluster.cluster_autoscaler(settings, *now).map(StandBy::ClusterAutoscaler);
         let autoscaler = autoscaler.map(|cause| format!("{cause}, so plimsoll adds and removes no node."));
         let defaults = settings.is_default().then(|| "This uses the default settings.".into());
-        [dry_run, autoscaler, defaults].into_iter().flatten().collect()
+        let unreadable = &cluster.stored().unreadable;
+        let unreadable = unreadable.first().map(|first| {
+            let count = counted(unreadable.len(), "record");
+            format!("This leaves out {count} of the ConfigMap plimsoll-state that cannot be read. The first: {first}")
+        });
+        [dry_run, autoscaler, unreadable, defaults].into_iter().flatten().collect()
     }
 
     pub fn verdicts_of(&self, vpa: &Key) -> &[Verdict] {
@@ -74,6 +86,6 @@ impl Forecast {
 
     /// What each group's next node holds against a pending pod.
     pub(super) fn survey(&self, pod: &Pod) -> Vec<scale_up::Verdict> {
-        scale_up::survey(&self.before_growth, &self.settings, &self.groups, &pod.key, self.now)
+        scale_up::survey(&self.cluster, &self.settings, &self.groups, &pod.key, self.now)
     }
 }

@@ -19,13 +19,13 @@ pub struct NodeFate {
 }
 
 impl NodeFate {
-    pub fn new(NodeVerdict { group, fate, .. }: &NodeVerdict) -> Self {
-        let (action, tone) = match fate {
+    pub fn new(NodeVerdict { group, decision, .. }: &NodeVerdict) -> Self {
+        let (action, tone) = match decision {
             NodeDecision::Goes(_) => ("remove", Tone::Active),
             NodeDecision::Waits(_) => ("wait", Tone::Active),
             NodeDecision::Stays(KeepReason::Pod(..) | KeepReason::Failed(_)) => ("keep", Tone::Blocked),
             NodeDecision::Stays(_) => ("keep", Tone::Plain),
         };
-        Self { group: group.clone(), action, why: Reason::new(fate.label(), fate), tone }
+        Self { group: group.clone(), action, why: Reason::new(decision.label(), decision), tone }
     }
 }

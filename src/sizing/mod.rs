@@ -49,7 +49,7 @@ use crate::{
         Container, Field, LimitRange, Owner, PerResource, Pod, PodSpec, Quantity, Resource, ResourceName,
         ResourceQuota,
     },
-    state::Mishap,
+    state::{Mishap, Omission},
 };
 
 /// Sizes pods against one snapshot. Keep it for a whole pass: it remembers each namespace's ledger.
@@ -286,7 +286,10 @@ impl<'a> Sizer<'a> {
     /// A policy that refuses new pods says nothing about resizes. A workload that is being OOM-killed
     /// still gets its memory, unless that alone is refused too.
     fn untouched_after_refusal(&self, vpa: &Vpa, pod: &Pod) -> Option<Untouched> {
-        let updates = self.cluster.updates();
+        let (updates, omissions) = (self.cluster.updates(), &self.cluster.stored().omissions);
+        if !self.is_in_place && omissions.contains(&Omission::Namespace(vpa.key.namespace.clone())) {
+            return Some(Untouched::StateFull);
+        }
         let record = updates.vpas.get(&vpa.key).filter(|_| !self.is_in_place)?;
         let suspicion =
             pod.controller.as_ref().and_then(|controller| updates.suspicion(&vpa.key, controller));

@@ -16,6 +16,8 @@ pub enum Untouched {
     PodsRefused(Pause),
     /// With the words of the refusal whose cause this is to show.
     TryingAsWritten(Name),
+    /// The state ConfigMap has no room for the records of the pod's namespace.
+    StateFull,
 }
 
 impl Untouched {
@@ -30,6 +32,7 @@ impl Untouched {
             Self::NoValidSize(_) => "NoValidSize",
             Self::PodsRefused(_) => "PodsRefused",
             Self::TryingAsWritten(_) => "TryingAsWritten",
+            Self::StateFull => "StateFull",
         }
     }
 }
@@ -57,6 +60,9 @@ impl fmt::Display for Untouched {
                 f,
                 "the API server refuses the workload's pods, so the next is left as written, to see whether \
                  its size is the cause. The refusal: {words}"
+            ),
+            Self::StateFull => f.write_str(
+                "the ConfigMap plimsoll-state has no room for this namespace's pauses, so its new pods are left as written",
             ),
             Self::NoValidSize(source) => {
                 write!(f, "the API server would refuse the pod, sized or not: {source}")

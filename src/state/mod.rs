@@ -1,157 +1,56 @@
-//! What the acting daemon learns and publishes in its state ConfigMap, so that admission, a
-//! successor and `plan` all decide from the same facts.
+//! The planner's checkpoint. The leader stores it in the ConfigMap `plimsoll-state`, so that every replica's
+//! webhook, a later leader and `plan` decide from the same facts.
+//!
+//! `record` cuts the state into records that can each be read alone. `write` and `read` turn those into the
+//! ConfigMap's data and back, and `version_1` reads the earlier format.
 
+mod groups;
+mod operation;
+mod read;
+mod record;
 mod scale_down;
+#[cfg(test)]
+mod tests;
 mod updates;
+mod version_1;
+mod write;
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, sync::Arc};
 
 pub use self::{
-    scale_down::{DrainWait, Removal, RemovalCause, RemovalFailure, Removals, Stage},
-    updates::{Demand, Mishap, Pause, Suspicion, Trial, UnderWay, UpdateRecord, Updates},
+    groups::{AddableNode, Backoff, GroupRecord, NodeTemplate, Order, Setback},
+    operation::{NodeOrder, Operation, RefusedEviction, Removal, RemovalCause, Replacement, Step, Undo},
+    read::{Stored, Unreadable},
+    record::Omission,
+    scale_down::{CoolDowns, RemovalFailure, Removals},
+    updates::{Mishap, Pause, Suspicion, Trial, UnderWay, UpdateRecord, Updates},
+    write::Encoded,
 };
-use crate::model::{Key, Labels, Name, Node, NodeDrivers, ResourceList, Taint};
+use crate::model::{Key, Name, NodeGroups};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
-    pub addable_nodes: Vec<AddableNode>,
-    pub groups: BTreeMap<Name, GroupRecord>,
-    /// By VPA, the answer to each of the updater's demands.
-    pub replies: BTreeMap<Key, Reply>,
     pub removals: Removals,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Reply {
-    /// Tells which demand this answers.
-    pub since: Timestamp,
-    pub outlook: Outlook,
-    /// The group that was grown for it, and when. No other is, unless that one fails.
-    pub ordered: Option<(Name, Timestamp)>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Outlook {
-    /// A node of this group is on its way, or is about to be.
-    Coming(Name),
-    Fits,
-    RoomTaken(Name),
-    Refused(Name),
-}
-
-/// The next node of a group that is below its maximum.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct AddableNode {
-    pub group: Name,
-    pub labels: Labels,
-    pub taints: Vec<Taint>,
-    /// Allocatable, less what DaemonSets will take.
-    pub room: ResourceList,
-}
-
-/// What cannot be read off a group as it is now.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct GroupRecord {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub learnt: Option<NodeTemplate>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub order: Option<Order>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub backoff: Option<Backoff>,
-    /// The size before plimsoll's resizes that are still under way. Nothing below it is taken back.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub grown_from: Option<u32>,
-    /// The instances that had failed by then, or had no node, which are not plimsoll's to remove.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    pub failed_before: BTreeSet<Name>,
-    /// Since when each instance has named a node that is not there.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub missing: BTreeMap<Name, Timestamp>,
-    /// The instances whose failure has been counted.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    pub blamed: BTreeSet<Name>,
-}
-
-/// A new member of a group, before any DaemonSet's pod is on it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct NodeTemplate {
-    /// The group's shape when this was learnt.
-    pub shape: Name,
-    /// The fully started member that this was learnt from.
-    pub model: Option<Name>,
-    pub labels: Labels,
-    /// The keys whose value is each node's own name.
-    pub name_labels: Vec<Name>,
-    /// For a group that spans zones, the labels of each.
-    pub zones: Vec<Labels>,
-    pub taints: Vec<Taint>,
-    pub capacity: ResourceList,
-    pub allocatable: ResourceList,
-    pub drivers: Option<NodeDrivers>,
-    /// The requests of the pods that every member runs without a DaemonSet.
-    pub static_pods: Vec<ResourceList>,
-}
-
-/// A spell during which nodes are on their way.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Order {
-    pub opened: Timestamp,
-    /// When the target was last seen to rise, and to what.
-    pub raised: Timestamp,
-    pub target: u32,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Backoff {
-    pub failed: Timestamp,
-    pub until: Timestamp,
-    pub setback: Setback,
-    /// In the provider's own words, where it gave any.
-    pub cause: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Setback {
-    ResizeRefused,
-    MachineFailed,
-    TimedOut,
+    /// By VPA, since a workload waits for one node at a time.
+    pub replacements: BTreeMap<Key, Operation<Replacement>>,
+    pub updates: Updates,
+    pub groups: BTreeMap<Name, GroupRecord>,
+    /// In the order of their groups' ids.
+    pub addable_nodes: Vec<AddableNode>,
+    /// The groups of the providers that only the leader asks, for `plan` and the other replica's dashboard.
+    pub polled_groups: Option<Arc<NodeGroups>>,
 }
 
 impl State {
     pub const CONFIG_MAP: &str = "plimsoll-state";
-    pub const KEY: &str = "state.json";
     pub const LAST_GOOD_SETTINGS: &str = "settings.yaml";
-
-    pub fn reply(&self, vpa: &Key, demand: &Demand) -> Option<&Reply> {
-        self.replies.get(vpa).filter(|reply| reply.since == demand.since)
-    }
 }
 
-impl AddableNode {
-    /// A node whose allocatable is this one's room.
-    pub fn as_node(&self) -> Node {
-        Node {
-            labels: self.labels.clone(),
-            taints: self.taints.clone(),
-            allocatable: (&self.room).into(),
-            ..Node::default()
-        }
-    }
-}
-
-impl Setback {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::ResizeRefused => "ResizeRefused",
-            Self::MachineFailed => "MachineFailed",
-            Self::TimedOut => "TimedOut",
-        }
-    }
-}
+const VERSION: &str = "2";
+const VERSION_KEY: &str = "version";
+const RECORDS_KEY: &str = "records.jsonl";
+/// In `binaryData`, instead of [`RECORDS_KEY`].
+const COMPRESSED_RECORDS_KEY: &str = "records.jsonl.gz";
+const SET_ASIDE_KEY: &str = "unreadable.jsonl";
+/// Of the records before compression, so that no ConfigMap can exhaust a replica's memory.
+const LONGEST_TEXT: usize = 64 << 20;

@@ -1,32 +1,29 @@
-//! What the updater has learnt and asked for. It is published in the state ConfigMap, where every
-//! replica's webhook, the scaler, a successor and `plan` read it.
+//! What the planner has learnt from its resizes and evictions.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::DrainWait;
+use crate::api::Vpa;
 use crate::model::{Field, Key, Name, Owner, Quantity, Resource};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Updates {
     /// Only those with something to remember are listed.
     pub vpas: BTreeMap<Key, UpdateRecord>,
-    /// By node.
-    pub drains: BTreeMap<Name, DrainWait>,
     /// By workload, the pods that drains have evicted.
-    pub moving: Vec<(Owner, UnderWay)>,
+    pub moving: BTreeMap<Owner, UnderWay>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct UpdateRecord {
-    /// The VPA that this is about.
+    /// The end of the VPA's UID, since a later VPA may have the same name. Whole UIDs do not compress, and those
+    /// of 15,000 VPAs would take a third of the ConfigMap.
     pub uid: Name,
     /// An edit of the VPA's spec ends its pauses.
-    pub spec_hash: Option<u64>,
+    pub spec_hash: Option<u32>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub suspicions: Vec<Suspicion>,
     /// When plimsoll's size was last shown to be why pods were refused.
@@ -45,8 +42,6 @@ pub struct UpdateRecord {
     pub proven: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub under_way: Option<UnderWay>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub demand: Option<Demand>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -114,15 +109,41 @@ pub struct UnderWay {
     pub pods: u32,
 }
 
-/// A request to the scaler for a node on which this pod's replacement would fit.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Demand {
-    pub pod: Name,
-    pub since: Timestamp,
+impl UnderWay {
+    pub fn one_more_than(earlier: Option<Self>, now: Timestamp) -> Self {
+        Self { at: now, pods: earlier.map_or(0, |it| it.pods).saturating_add(1) }
+    }
+}
+
+impl UpdateRecord {
+    pub fn is_about(&self, vpa: &Vpa) -> bool {
+        vpa.uid.ends_with(&*self.uid)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self { uid: self.uid.clone(), spec_hash: self.spec_hash, ..Self::default() }
+    }
+
+    pub(super) fn omit_messages(&mut self) {
+        let refusals = [Mishap::PodsRefused, Mishap::EvictionRefused, Mishap::ResizeRefused];
+        let pauses = self.pauses.iter_mut().filter(|(mishap, _)| refusals.contains(mishap));
+        let suspicions = self.suspicions.iter_mut().map(|suspicion| &mut suspicion.words);
+        for message in
+            pauses.map(|(_, pause)| &mut pause.evidence).chain(suspicions).filter(|it| !it.is_empty())
+        {
+            *message = "not stored for lack of room; see the workload's events".into();
+        }
+    }
 }
 
 impl Updates {
-    pub const KEY: &str = "updates.json";
+    pub fn record_of(&mut self, vpa: &Vpa) -> &mut UpdateRecord {
+        self.vpas.entry(vpa.key.clone()).or_insert_with(|| UpdateRecord {
+            uid: vpa.uid[vpa.uid.floor_char_boundary(vpa.uid.len().saturating_sub(8))..].into(),
+            spec_hash: Some(vpa.spec_hash),
+            ..UpdateRecord::default()
+        })
+    }
 
     /// The pause that is in force.
     pub fn pause(&self, vpa: &Key, mishap: Mishap) -> Option<&Pause> {
@@ -133,60 +154,9 @@ impl Updates {
         self.vpas.get(vpa)?.suspicions.iter().find(|suspicion| suspicion.controller == *controller)
     }
 
-    pub fn demands(&self) -> impl Iterator<Item = (&Key, &Demand)> {
-        self.vpas.iter().filter_map(|(vpa, record)| Some((vpa, record.demand.as_ref()?)))
-    }
-
     /// The disrupted pods of the whole cluster that are not back yet.
     pub fn under_way(&self) -> u32 {
-        let all =
-            self.vpas.values().filter_map(|it| it.under_way).chain(self.moving.iter().map(|(_, it)| *it));
+        let all = self.vpas.values().filter_map(|it| it.under_way).chain(self.moving.values().copied());
         all.map(|it| it.pods).fold(0, u32::saturating_add)
-    }
-
-    /// As much as fits in about so many bytes, starting with what others act on. What a namespace has beyond
-    /// an eighth of the room goes last, so that no tenant can crowd out the others.
-    pub fn within(&self, mut bytes: usize) -> Self {
-        let size =
-            |record: &(&Key, &UpdateRecord)| serde_json::to_string(record).map_or(0, |json| json.len());
-        let mut records: Vec<_> = self.vpas.iter().map(|record| (record, size(&record))).collect();
-        records.sort_by_key(|((vpa, record), _)| {
-            (
-                self.pause(vpa, Mishap::PodsRefused).is_none()
-                    && record.suspicions.iter().all(|suspicion| suspicion.cleared.is_some()),
-                record.demand.is_none(),
-                record.under_way.is_none(),
-            )
-        });
-        let (mut used, share) = (BTreeMap::<_, usize>::new(), bytes / 8);
-        let (first, last): (Vec<_>, Vec<_>) = records.into_iter().partition(|((vpa, _), size)| {
-            let used = used.entry(&vpa.namespace).or_default();
-            std::mem::replace(used, *used + size) < share
-        });
-        let fitting = first.into_iter().chain(last).take_while(|(_, size)| {
-            bytes = bytes.saturating_sub(*size);
-            bytes > 0
-        });
-        let vpas = fitting.map(|((vpa, record), _)| (vpa.clone(), record.clone())).collect();
-        Self {
-            vpas,
-            drains: self.drains.clone(),
-            moving: self.moving.iter().take(MOST_MOVING).cloned().collect(),
-        }
-    }
-}
-
-const MOST_MOVING: usize = 200;
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_trial_that_was_stored_without_a_field_is_about_a_request() {
-        let stored = r#"{"at": "2026-01-01T00:00:00Z", "container": "app", "resource": "cpu",
-                         "request": "100m", "pods": 2, "alike": 1}"#;
-        let trial: Trial = serde_json::from_str(stored).unwrap();
-        assert_eq!((trial.field, trial.value), (Field::Request, "100m".parse().ok()));
     }
 }

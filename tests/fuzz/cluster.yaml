@@ -5,6 +5,9 @@
   data:
     state.json: |
       {"addableNodes": [{"group": "g", "labels": {"a": "b"}, "room": {"cpu": "8", "memory": "8Gi", "pods": "9"}}],
+       "removals": {"unneeded": {"node-1": "2026-01-01T00:00:00Z"}, "lastAdded": "2025-12-31T00:00:00Z",
+         "underWay": {"node-2": {"uid": "", "group": "g", "cause": "Empty", "stage": "Draining", "pods": 1,
+           "began": "2026-01-01T00:00:00Z", "progressed": "2026-01-01T00:00:00Z"}}},
        "groups": {"MachineDeployment/shop/workers": {"grownFrom": 1, "missing": {"m": "2026-01-01T00:00:00Z"},
          "learnt": {"shape": "", "capacity": {"cpu": "8"}, "allocatable": {"cpu": "8", "memory": "8Gi"}, "staticPods": [{"cpu": "1"}]},
          "order": {"opened": "2026-01-01T00:00:00Z", "raised": "2026-01-01T00:00:00Z", "target": 2},

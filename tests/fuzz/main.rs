@@ -10,7 +10,7 @@ use std::{
 
 use fastrand::Rng;
 use jiff::Timestamp;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use plimsoll::internals::{
     Checkpoint, Cluster, DEFAULT_SETTINGS, Explanation, Forecast, Histories, Kind, LimitPolicy, ListReader,
@@ -100,6 +100,29 @@ fn decide(sound: &[Value], objects: &[Value], settings: &Settings) -> (String, b
     }
     assert!(!plan.contains(['\u{1b}', '\u{0}']), "a control character would reach the terminal");
     (plan, is_whole)
+}
+
+/// The sample has the first format of the state. This has the present one.
+#[test]
+fn stored_records() {
+    let (mut sound, settings) = (objects(), Settings::parse(SETTINGS).unwrap());
+    let mut cluster = Cluster::new("plimsoll".into());
+    cluster.apply(Kind::ConfigMap, Kind::ConfigMap.decode(&sound[0].to_string()).unwrap());
+    let text = cluster.state().encode().patch(&[])["data"]["records.jsonl"].take();
+    let records: Vec<Value> = text.as_str().unwrap().lines().map(|line| line.parse().unwrap()).collect();
+    assert!(records.len() >= 6 && cluster.stored().unreadable.is_empty(), "{text}");
+    sound[0]["data"] = json!({});
+    try_seeds(500, |rng| {
+        let (mut objects, mut records, at) = (sound.clone(), records.clone(), rng.usize(..records.len()));
+        damage::value(rng, &mut records[at]);
+        objects[0]["data"]["records.jsonl"] =
+            records.iter().map(|it| format!("{it}\n")).collect::<String>().into();
+        decide(&sound, &objects, &settings);
+        let mut cluster = Cluster::new("plimsoll".into());
+        cluster.apply(Kind::ConfigMap, Kind::ConfigMap.decode(&objects[0].to_string()).unwrap());
+        assert!(cluster.stored().unreadable.len() <= 1);
+        cluster.stored().unreadable.is_empty()
+    });
 }
 
 #[test]

@@ -1,12 +1,12 @@
-//! The real decisions, with the few lines of the actors that carry them out.
+//! The real planner, recommender and sizing. This file makes the planner's calls on the model, as the actors do on a cluster.
 
 use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 use plimsoll::internals::{
-    self as real, Cluster, ContainerUsage, Deletion, Drains, Facts, Histories, Key, Kind, Mark, Originals,
-    PodSpec, PodUsage, Record, Resource, ResourceList, Settings, Sizer, Standing, State, UpdaterState,
-    Updates, Verdict, Vpa,
+    self as real, Cluster, ContainerUsage, Facts, Histories, Inputs, Key, Kind, Listing, Mark, NodeEffects,
+    NodeReview, Originals, Outcome, Plan, Planner, PodEffect, PodSpec, PodUsage, Record, Resource,
+    ResourceList, Scope, Settings, Sizer, Standing, State, Task, Update, Verdict, Vpa,
 };
 use serde_json::{Value, json};
 
@@ -26,8 +26,11 @@ pub struct Daemon {
     /// These stand for their checkpoints too, and so outlast a restart.
     histories: Histories,
     kills_seen: u64,
-    memory: UpdaterState,
-    facts: Facts,
+    planner: Planner,
+    /// What the ConfigMap holds.
+    saved: State,
+    /// A review that is slow, and so is acted on only in the next pass.
+    slow_review: Option<NodeReview>,
 }
 
 /// What plimsoll says about a pod.
@@ -54,19 +57,20 @@ impl Daemon {
         }
         let cluster = Cluster::new("plimsoll".into());
         Self {
-            memory: UpdaterState::recall(&cluster),
+            planner: Planner::new(&cluster, time(0)),
             cluster,
             now: time(0),
             settings: Settings::parse(&settings.0.to_string()).unwrap(),
             histories: Histories::default(),
             kills_seen: 0,
-            facts: Facts::default(),
+            saved: State::default(),
+            slow_review: None,
         }
     }
 
     pub fn restart(&mut self) {
-        self.memory = UpdaterState::recall(&self.cluster);
-        self.facts.leading_since = self.now + SignedDuration::from_secs(1);
+        self.planner = Planner::new(&self.cluster, self.now + SignedDuration::from_secs(1));
+        self.slow_review = None;
     }
 
     /// The pod with the requests that its VPA recommends before any cap, but for the LimitRange's.
@@ -77,15 +81,24 @@ impl Daemon {
         Some(Size { cpu, memory: memory?, ..pod.applied })
     }
 
-    fn publish(&mut self, state: &State) {
-        if self.cluster.state() != state || *self.cluster.updates() != self.memory.updates {
-            let data = json!({State::KEY: json!(state).to_string(), Updates::KEY: json!(self.memory.updates).to_string()});
+    fn step(&mut self, task: Task, usage: &[PodUsage]) -> Plan {
+        let (Self { cluster, settings, now, planner, .. }, mut facts) = (self, Facts::default());
+        facts.measure(usage, *now);
+        planner.step(Inputs { cluster, settings, facts: &facts, now: *now }, task)
+    }
+
+    fn save(&mut self) {
+        if self.saved != *self.planner.state() {
+            self.saved = self.planner.state().clone();
+            let mut data = self.saved.encode().patch(&[])["data"].take();
+            data.as_object_mut().unwrap().retain(|_, value| !value.is_null());
             apply(
                 &mut self.cluster,
                 Kind::ConfigMap,
                 object("v1", "ConfigMap", State::CONFIG_MAP).with("data", data),
             );
         }
+        self.planner.record_save(Ok(&self.saved));
     }
 }
 
@@ -124,7 +137,7 @@ impl Simulation {
         if self.last_happening == self.now && self.rng.bool() {
             self.update(&usage);
         }
-        if self.last_happening == self.now || self.daemon.memory.updates.demands().next().is_some() {
+        if self.last_happening == self.now || !self.daemon.saved.replacements.is_empty() {
             self.catch_up();
             if self.rng.u8(..20) == 0 {
                 self.daemon.restart();
@@ -142,7 +155,8 @@ impl Simulation {
             let text = decision.map_or_else(|hold| hold.to_string(), |action| action.to_string());
             (pod.key.name.to_string(), Reason { needs_nothing, text })
         };
-        self.plan(&self.usage()).1.into_iter().map(reason).collect()
+        let usage = self.usage();
+        self.daemon.step(Task::UpdatePods(Scope::AllPods), &usage).pods.into_iter().map(reason).collect()
     }
 
     fn usage(&self) -> Vec<PodUsage> {
@@ -186,112 +200,113 @@ impl Simulation {
         }
     }
 
+    fn listing(&self) -> Listing {
+        Listing { groups: self.node_groups(), ..Listing::default() }
+    }
+
     fn scale(&mut self) {
-        let Daemon { cluster, settings, now, .. } = &self.daemon;
-        let listed = self.node_groups();
-        let (mut plan, now) = (real::plan(cluster, settings, &listed, *now), *now);
-        for back in &plan.withdrawals {
-            let group = self.model.groups.iter_mut().find(|it| *it.id == *back.group).unwrap();
-            group.target = back.to;
-            group.machines.retain(|machine| !back.instances.iter().any(|it| **it == machine.name));
+        let listing = self.listing();
+        let plan = self.daemon.step(Task::AddNodes(&listing), &[]);
+        let mut has_ordered = false;
+        for resize in self.daemon.planner.release(plan.node_effects).resizes {
+            let added = resize.nodes_added() * if self.has(Defect::OrdersThreeTimesTooMany) { 3 } else { 1 };
+            let group = self.model.groups.iter_mut().find(|it| *it.id == *resize.group.id).unwrap();
+            group.target = if added > 0 { resize.group.target + added } else { resize.to };
+            group.machines.retain(|machine| !resize.instances.iter().any(|it| **it == machine.name));
+            let Daemon { planner, settings, now, .. } = &mut self.daemon;
+            planner.record_resize(&resize, &Ok(()), settings, *now);
+            let mut orders = planner.state().replacements.values().filter_map(|it| it.target.order.as_ref());
+            let is_for_a_replacement = orders.any(|order| order.group == resize.group.id && order.at == *now);
+            if added > 0 {
+                has_ordered = true;
+                (0..added).for_each(|_| self.judge_purchase());
+                let kind = if is_for_a_replacement { "node first" } else { "scale-up" };
+                self.tell(kind, format!("{} to {}", resize.group.id, resize.to));
+            }
         }
-        for up in &plan.scale_ups {
-            let added = (up.to - up.from) * if self.has(Defect::OrdersThreeTimesTooMany) { 3 } else { 1 };
-            self.model.groups.iter_mut().find(|it| *it.id == *up.group).unwrap().target = up.from + added;
-            real::note_resize(&mut plan.state, listed.get(&up.group).unwrap(), up.to, now);
-            let is_for_a_demand =
-                plan.state.replies.values().any(|it| it.ordered == Some((up.group.clone(), now)));
-            (0..added).for_each(|_| self.judge_purchase());
-            self.tell(if is_for_a_demand { "node first" } else { "scale-up" }, format!("{up:?}"));
-        }
-        self.daemon.publish(&plan.state);
-        self.shrink(&plan);
-        if !plan.scale_ups.is_empty() {
-            let Daemon { cluster, settings, .. } = &self.daemon;
-            self.judge_orders(real::plan(cluster, settings, &self.node_groups(), now).scale_ups.len());
+        self.daemon.save();
+        self.shrink();
+        if has_ordered {
+            let (listing, Daemon { cluster, settings, now, .. }) = (self.listing(), &self.daemon);
+            let inputs = Inputs { cluster, settings, facts: &Facts::default(), now: *now };
+            let successors = Planner::new(cluster, *now).step(inputs, Task::AddNodes(&listing));
+            self.judge_orders(successors.scale_up.unwrap().scale_ups.len());
         }
     }
 
-    fn shrink(&mut self, growth: &real::Plan) {
-        let Daemon { cluster, settings, now, facts, .. } = &self.daemon;
-        let (mut review, now) =
-            (real::review((cluster, &self.node_groups(), growth), settings, facts, *now), *now);
-        for (node, need) in &review.undone {
-            self.tell("undoing", format!("{}: {need}", node.name));
+    fn shrink(&mut self) {
+        let (listing, Daemon { cluster, settings, now, planner, slow_review, .. }) =
+            (self.listing(), &mut self.daemon);
+        let is_slow = slow_review.is_none() && self.rng.u8(..4) == 0 && self.now - self.last_happening < 6;
+        let review =
+            slow_review.take().unwrap_or_else(|| planner.reviewer(cluster, &listing, *now).review(settings));
+        if is_slow {
+            *slow_review = Some(review);
+            return;
         }
+        let Plan { nodes, undone, node_effects, .. } =
+            self.daemon.step(Task::RemoveNodes(&listing, &review), &[]);
+        self.daemon.save();
+        let NodeEffects { marks, resizes, .. } = self.daemon.planner.release(node_effects);
+        undone.iter().for_each(|(node, reason)| self.tell("undoing", format!("{}: {reason}", node.name)));
         for (node, mark) in
-            review.marks.iter().filter(|(node, mark)| [node.mark(), *mark].contains(&Some(Mark::Leaving)))
+            marks.iter().filter(|(node, mark)| [node.mark(), *mark].contains(&Some(Mark::Leaving)))
         {
             let mut machines = self.model.groups.iter_mut().flat_map(|it| &mut it.machines);
             let machine = machines.find(|it| *it.name == *node.name).unwrap();
             machine.tainted = (*mark == Some(Mark::Leaving)).then_some(self.now);
-            self.tell("taint", format!("{}: {}", node.name, review.verdicts[&node.name].fate));
+            self.tell("taint", format!("{}: {}", node.name, nodes[&node.name].decision));
         }
-        for Deletion { instance, node, .. } in review.deletions.values() {
-            self.remove_node(instance);
-            review.removals.accept(&node.name, now);
+        for resize in resizes {
+            self.remove_node(&resize.instances[0]);
+            let Daemon { planner, settings, now, .. } = &mut self.daemon;
+            planner.record_resize(&resize, &Ok(()), settings, *now);
         }
-        self.daemon.publish(&State { removals: review.removals, ..growth.state.clone() });
+        self.daemon.save();
         self.catch_up();
-    }
-
-    fn drain(&mut self) {
-        let Daemon { cluster, settings, now, memory, facts, .. } = &mut self.daemon;
-        if cluster.state().removals.draining().next().is_none() {
-            return;
-        }
-        let (cluster, now) = (memory.review(cluster, settings, *now), *now);
-        let Drains { evictions, waits } = real::drain(&cluster, settings, (facts, memory), now);
-        memory.updates.drains = waits;
-        for pod in evictions {
-            self.change(&pod.key.name, Change::Drain);
-            self.daemon.memory.note_moved(&cluster, &pod, now);
-            self.tell("move", &pod.key.name);
-        }
-    }
-
-    fn plan(&mut self, usage: &[PodUsage]) -> (Cluster, Vec<Verdict>) {
-        let Daemon { cluster, settings, now, memory, .. } = &mut self.daemon;
-        let (cluster, mut facts) = (memory.review(cluster, settings, *now), Facts::default());
-        facts.measure(usage, *now);
-        let verdicts = real::plan_updates(&cluster, settings, &facts, *now);
-        (cluster, verdicts)
     }
 
     fn update(&mut self, usage: &[PodUsage]) {
         if self.has(Defect::NeverUpdatesPods) {
             return;
         }
-        self.drain();
-        let ((cluster, verdicts), now) = (self.plan(usage), time(self.now));
-        self.daemon.memory.note_demands(&verdicts, now);
-        for Verdict { pod, vpa, decision, .. } in &verdicts {
-            let Ok(action) = decision else { continue };
-            let name = &*pod.key.name;
-            self.change(
-                name,
-                action.patch().map_or(Change::Evict, |patch| Change::Resize(size_of(&patch.spec))),
-            );
-            if let Some(patch) = action.patch() {
-                let annotations =
-                    &mut self.model.pods.iter_mut().find(|it| it.name == name).unwrap().annotations;
-                annotations
-                    .extend(patch.originals.iter().map(|it| (Originals::ANNOTATION, json!(it).to_string())));
-                for (key, value) in &patch.records {
-                    match value {
-                        Some(value) => drop(annotations.insert(key, value.clone())),
-                        None => drop(annotations.remove(key)),
-                    }
+        let (mut effects, now) =
+            (self.daemon.step(Task::UpdatePods(Scope::AllPods), usage).pod_effects, self.daemon.now);
+        while let Some(effect) = self.daemon.planner.next_pod_effect(&mut effects, &self.daemon.settings, now)
+        {
+            match &effect {
+                PodEffect::Drain(pod) => {
+                    self.change(&pod.key.name, Change::Drain);
+                    self.tell("move", &pod.key.name);
+                }
+                PodEffect::Update(update) => self.make_update(update),
+                // The model's controllers never back off.
+                PodEffect::WakeController(_) => {}
+            }
+            self.daemon.planner.record_pod_effect(&mut effects, &effect, Outcome::Done, now);
+        }
+        self.daemon.save();
+    }
+
+    fn make_update(&mut self, Update { pod, action, .. }: &Update) {
+        let name = &*pod.key.name;
+        self.change(name, action.patch().map_or(Change::Evict, |patch| Change::Resize(size_of(&patch.spec))));
+        if let Some(patch) = action.patch() {
+            let annotations = &mut self.model.pods.iter_mut().find(|it| it.name == name).unwrap().annotations;
+            annotations
+                .extend(patch.originals.iter().map(|it| (Originals::ANNOTATION, json!(it).to_string())));
+            for (key, value) in &patch.records {
+                match value {
+                    Some(value) => drop(annotations.insert(key, value.clone())),
+                    None => drop(annotations.remove(key)),
                 }
             }
-            let kind = match action.patch() {
-                Some(_) => "resize",
-                None if action.is_rescue() => "rescue",
-                None => "eviction",
-            };
-            self.tell(kind, format!("{name}: {action}"));
-            self.daemon.memory.note_done(&cluster, vpa, pod, action, now);
         }
-        self.daemon.publish(&cluster.state().clone());
+        let kind = match action.patch() {
+            Some(_) => "resize",
+            None if action.is_rescue() => "rescue",
+            None => "eviction",
+        };
+        self.tell(kind, format!("{name}: {action}"));
     }
 }

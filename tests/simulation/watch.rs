@@ -96,6 +96,7 @@ impl Simulation {
             NodeGroup {
                 id: group.id.into(),
                 max: group.max,
+                version: group.target.to_string().into(),
                 target: if self.has(Defect::ForgetsOrders) {
                     group.machines.len() as u32
                 } else {

@@ -17,6 +17,8 @@ pub struct ControlPlane {
     pub authority: Authority,
     pub admin_kubeconfig: PathBuf,
     pub url: String,
+    /// Its process id.
+    pub controller_manager: u32,
     /// Its process, and how to start another.
     api_server: Mutex<(u32, PathBuf, String)>,
 }
@@ -55,10 +57,11 @@ impl ControlPlane {
         let port = processes.port();
         let (address, services) =
             network.map_or(("127.0.0.1", "127.77.0.0/16"), |it| (it.api_server, it.services));
-        let this = Self {
+        let mut this = Self {
             authority: Authority::new(),
             admin_kubeconfig: folder.join("admin.kubeconfig"),
             url: format!("https://{address}:{port}"),
+            controller_manager: 0,
             api_server: Mutex::default(),
         };
         let names = [address].into_iter().chain(network.map(|it| it.api_service)).map(String::from);
@@ -91,7 +94,7 @@ impl ControlPlane {
         let common = "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=400 --kube-api-burst=800";
         run("kube-scheduler", common);
         let controllers = if network.is_some() { "*".into() } else { CONTROLLERS.join(",") };
-        run(
+        this.controller_manager = run(
             "kube-controller-manager",
             &format!(
                 "{common} --flex-volume-plugin-dir=flex --root-ca-file=ca.crt --controllers={controllers}"

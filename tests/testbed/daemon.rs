@@ -192,8 +192,7 @@ impl Daemon {
     }
 
     pub fn signal(&self, name: &str) {
-        let sent = Command::new("sh").args(["-c", &format!("kill -s {name} {}", self.child.id())]).status();
-        assert!(sent.unwrap().success());
+        processes::signal(self.child.id(), name);
     }
 
     pub fn wait_for_exit(&mut self) -> ExitStatus {

@@ -24,6 +24,7 @@ mod resizes;
 mod runtime;
 pub mod server;
 mod service;
+mod state;
 pub mod story;
 pub mod waiting;
 
@@ -46,6 +47,7 @@ pub use self::{
     machines::Cloud,
     pki::Authority,
     service::Service,
+    state::STATE,
     waiting::{wait_for, wait_until},
 };
 use self::{
@@ -123,6 +125,13 @@ impl Testbed {
     /// Kills the API server and starts it again, which also ends every watch for good.
     pub fn restart_api_server(&self, meanwhile: impl FnOnce()) {
         self.control_plane.restart_api_server(&self.processes, &self.api, meanwhile);
+    }
+
+    /// Stops kube-controller-manager for a while, as if it lagged.
+    pub fn freeze_controllers(&self, meanwhile: impl FnOnce()) {
+        processes::signal(self.control_plane.controller_manager, "STOP");
+        meanwhile();
+        processes::signal(self.control_plane.controller_manager, "CONT");
     }
 
     /// Gives the control plane the lowest priority, as if it had machines of its own.

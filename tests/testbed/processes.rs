@@ -116,6 +116,10 @@ impl Drop for Processes {
     }
 }
 
+pub(super) fn signal(id: u32, name: &str) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -s {name} {id}")]).status().unwrap().success());
+}
+
 pub fn tail(log: &Path, lines: usize) -> String {
     let text = fs::read_to_string(log).unwrap_or_default();
     let all: Vec<_> = text.lines().collect();

@@ -84,6 +84,13 @@ spec:
           annotations:
             summary: "Checkpoints keep failing, so a restart would lose history."
             description: The log has the error.
+        - alert: PlimsollCannotSaveState
+          expr: plimsoll_state_saved == 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "The ConfigMap plimsoll-state is full or cannot be written, so plimsoll does less."
+            description: The log has the error, or what is left out.
         - alert: VpaMisconfigured
           expr: plimsoll_vpa_condition{condition=~"ConfigUnsupported|Overlap|HpaConflict", status="True", reason!="SizedDespiteHpa"}
           for: 15m

@@ -5,11 +5,13 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::resizes::Outcome;
 use crate::{
     actors::{Census, Term, events::REPEAT_AFTER},
     model::{Name, Pod},
-    plan::scale_up::{Answer, ScaleUp},
+    plan::{
+        ResizeOutcome,
+        scale_up::{Answer, ScaleUp},
+    },
 };
 
 pub struct Answers {
@@ -36,7 +38,7 @@ impl Answers {
         &mut self,
         context: &Term,
         answers: &[(Arc<Pod>, Arc<Answer>)],
-        outcomes: &BTreeMap<Name, Outcome>,
+        outcomes: &BTreeMap<Name, ResizeOutcome>,
     ) {
         self.census.publish(&context.gauges, answers.iter().map(|(_, answer)| answer.label()));
         let (mut earlier, now) = (std::mem::take(&mut self.told), Instant::now());
@@ -69,13 +71,13 @@ fn event(
     pod: &Pod,
     (answer, wording): (&Answer, &Arc<str>),
     told: &Told,
-    outcomes: &BTreeMap<Name, Outcome>,
+    outcomes: &BTreeMap<Name, ResizeOutcome>,
 ) -> Option<(&'static str, Arc<str>)> {
     let has_lasted = |patience| told.since.elapsed() >= patience;
     let was_promised_a_node = told.said.as_ref().is_some_and(|(reason, ..)| *reason == TRIGGERED);
     let (reason, message) = match answer {
         Answer::Triggers(ScaleUp { group, .. }) => {
-            return matches!(outcomes.get(group)?, Outcome::Done).then(|| (TRIGGERED, wording.clone()));
+            return matches!(outcomes.get(group)?, ResizeOutcome::Done).then(|| (TRIGGERED, wording.clone()));
         }
         Answer::Refused(_) => return Some((REFUSED, wording.clone())),
         // The scheduler takes a moment to notice room. If it never does, it has a rule that we lack.

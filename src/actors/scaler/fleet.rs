@@ -1,175 +1,109 @@
 //! The providers that the settings enable, and their groups as one list.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
-use kube::Client;
-use tokio::{
-    sync::{Notify, watch},
-    time::{Instant, timeout},
-};
+use jiff::Timestamp;
+use tokio::sync::{Mutex, Notify};
 
-use super::poller::{Listing, Poller};
+use super::poller::{Polled, Poller};
 use crate::{
-    actors::{Term, state},
+    actors::Context,
     cluster::{Cluster, Kind},
-    config::{ClusterApiSettings, NodeSettings},
-    feed::{self, FeedState},
+    config::NodeSettings,
+    feed::{FeedState, Store},
     model::{Name, NodeGroups},
-    providers::{
-        NodeIds, Provider, Remote,
-        cluster_api::{self, ClusterApi},
-    },
+    plan::Listing,
+    providers::{self, Clients, ListError, NodeIds, Provider, Source},
 };
 
 pub struct Fleet {
-    context: Term,
-    /// The client for the cluster that holds Cluster API's objects, once it has been reached.
-    management: watch::Receiver<Option<Client>>,
-    templates_read: Option<Instant>,
-    pollers: Vec<Poller>,
+    clients: Clients,
+    pollers: Mutex<Vec<Poller>>,
+    /// Notified when a polled provider's groups have changed.
     pub news: Arc<Notify>,
 }
 
 #[derive(Default)]
 pub struct Inventory {
-    pub groups: NodeGroups,
-    /// By group, its provider, and the time before which its listing shows every write.
-    pub origins: BTreeMap<Name, (Arc<dyn Provider>, Instant)>,
-    /// Those of the remote providers, as they were listed.
-    remote: Option<NodeGroups>,
+    /// The cache that the groups were matched with.
+    pub cluster: Cluster,
+    pub listing: Listing,
+    /// By group.
+    pub providers: BTreeMap<Name, Arc<dyn Provider>>,
+    /// The groups that no other replica can see.
+    pub polled: Option<NodeGroups>,
 }
 
-/// A watch that the scaler depends on has not caught up yet.
-pub struct TooEarly;
-
 impl Fleet {
-    pub fn new(context: Term, management: watch::Receiver<Option<Client>>) -> Self {
-        Self { context, management, templates_read: None, pollers: Vec::new(), news: Arc::default() }
+    pub fn new(clients: Clients) -> Self {
+        Self { clients, pollers: Mutex::default(), news: Arc::default() }
     }
 
-    /// Follows an edit of the settings, and reads what a listing needs.
-    pub async fn prepare(&mut self, settings: &NodeSettings) {
-        let (wanted, Term { context, .. }) = (Remote::enabled(settings), &self.context);
-        self.pollers.retain(|poller| wanted.contains(&poller.remote));
-        for (at, remote) in wanted.into_iter().enumerate() {
-            if self.pollers.get(at).is_none_or(|poller| poller.remote != remote) {
-                let (provider, pace) = (remote.open(context.client.clone()), settings.interval.duration());
-                self.pollers.insert(
+    /// `None` until the watches that the scaler depends on have caught up.
+    pub async fn list(&self, context: &Context, settings: &NodeSettings) -> Option<Inventory> {
+        let (polled, watched): (Vec<_>, Vec<_>) =
+            Source::enabled(settings).into_iter().partition(Source::is_polled);
+        let mut pollers = self.pollers.lock().await;
+        pollers.retain(|poller| polled.contains(&poller.source) && poller.is_running());
+        for (at, source) in polled.into_iter().enumerate() {
+            if pollers.get(at).is_none_or(|poller| poller.source != source) {
+                let (provider, pace) = (source.open(&self.clients), settings.interval.duration());
+                pollers.insert(
                     at,
-                    Poller::start(remote, provider, context.store.clone(), pace, self.news.clone()),
+                    Poller::start(source, provider, context.store.clone(), pace, self.news.clone()),
                 );
-                self.pollers[at].await_first_listing().await;
+                pollers[at].await_first_listing().await;
             }
         }
-        if let Some(client) = self.management_client().filter(|_| settings.cluster_api.enabled) {
-            self.read_templates(&client, &settings.cluster_api).await;
+        has_caught_up(&context.store, settings).then_some(())?;
+        let mut inventory = Inventory { cluster: context.store.snapshot(), ..Inventory::default() };
+        for source in watched {
+            let provider = source.open(&self.clients);
+            let groups = match providers::list(&*provider, &inventory.cluster).await {
+                Err(ListError::NotReady) => return None,
+                listed => listed.unwrap_or_else(|problem| NodeGroups::outage(source.name(), problem)),
+            };
+            inventory.add(provider, groups, Timestamp::now());
         }
+        for poller in pollers.iter() {
+            let Polled { groups, asked_at } = poller.latest();
+            let groups = NodeIds::of(&inventory.cluster).join(groups);
+            inventory.polled.get_or_insert_default().merge(groups.clone());
+            inventory.add(poller.provider.clone(), groups, asked_at);
+        }
+        Some(inventory)
     }
 
-    /// Returns the cache that the groups were matched with.
-    pub async fn list(&self, settings: &NodeSettings) -> Result<(Cluster, Inventory), TooEarly> {
-        let outage = self.outage(settings)?;
-        let (cluster, mut inventory) = (self.context.store.snapshot(), Inventory::default());
-        match (outage, self.management_client().filter(|_| settings.cluster_api.enabled)) {
-            (Some(outage), _) => inventory.groups = NodeGroups::outage("clusterApi", outage),
-            (None, Some(client)) => {
-                let provider = ClusterApi { client, settings: settings.cluster_api.clone() };
-                let listed = provider.groups(&cluster).await;
-                let groups = listed.unwrap_or_else(|problem| NodeGroups::outage("clusterApi", problem));
-                inventory.add(
-                    Arc::new(provider),
-                    Listing { groups: self.without_stale_pools(groups), began: Instant::now() },
-                );
-            }
-            (None, None) => {}
-        }
-        for poller in &self.pollers {
-            let Listing { groups, began } = poller.listing();
-            let groups = NodeIds::of(&cluster).join(groups);
-            inventory.remote.get_or_insert_default().merge(groups.clone());
-            inventory.add(poller.provider.clone(), Listing { groups, began });
-        }
-        Ok((cluster, inventory))
-    }
-
-    /// `has_written` says that the last listings are out of date.
-    pub fn set_pace(&self, settings: &NodeSettings, is_at_rest: bool, has_written: bool) {
-        for poller in &self.pollers {
-            let intervals = if is_at_rest { poller.remote.intervals_at_rest() } else { 1 };
+    pub async fn set_pace(&self, settings: &NodeSettings, is_at_rest: bool) {
+        for poller in self.pollers.lock().await.iter() {
+            let intervals = if is_at_rest { poller.source.intervals_at_rest() } else { 1 };
             poller.pace.send_replace(settings.interval.duration() * intervals);
-            if has_written {
-                poller.list_again();
-            }
         }
     }
 
-    /// For the other replica's dashboard, `plan` and `explain`, which decide nothing by an id.
-    pub async fn publish(&self, cluster: &Cluster, inventory: &Inventory) {
-        let mut groups = inventory.remote.clone();
-        let instances = groups.iter_mut().flat_map(|it| &mut it.usable).flat_map(|it| &mut it.instances);
-        instances.filter(|it| it.node.is_some()).for_each(|instance| instance.id = Name::default());
-        if cluster.published_groups() != groups.as_ref() {
-            groups.take_if(|it| serde_json::to_vec(it).is_ok_and(|json| json.len() > ROOM_FOR_GROUPS));
-        }
-        if cluster.published_groups() != groups.as_ref() {
-            state::publish(&self.context, cluster.own_namespace(), NodeGroups::KEY, &groups).await;
-        }
+    pub async fn list_again(&self) {
+        self.pollers.lock().await.iter().for_each(Poller::list_again);
     }
+}
 
-    fn management_client(&self) -> Option<Client> {
-        self.management.borrow().clone().map(|client| self.context.mandate.guard(client, &self.context.pulse))
-    }
-
-    /// What keeps Cluster API's groups from being known.
-    fn outage(&self, settings: &NodeSettings) -> Result<Option<FeedState>, TooEarly> {
-        let store = &self.context.store;
-        let is_passing =
-            |state: &FeedState| !matches!(state, FeedState::Failing(_, failure) if !failure.is(410));
-        let followed = Kind::of_providers(settings).into_iter().filter(|kind| Kind::OPTIONAL.contains(kind));
-        let mut optional = followed.filter_map(|kind| store.live(&[kind]).err());
-        let outage = store.live(Kind::CLUSTER_API).err().filter(|_| settings.cluster_api.enabled);
-        let must_wait =
-            store.live(Kind::CORE).and(store.live(Kind::of_cluster_autoscaler(settings))).is_err()
-                || outage.as_ref().map_or_else(|| optional.any(|it| is_passing(&it)), is_passing);
-        if must_wait { Err(TooEarly) } else { Ok(outage) }
-    }
-
-    fn without_stale_pools(&self, mut groups: NodeGroups) -> NodeGroups {
-        if let Err(outage) = self.context.store.live(&[Kind::MachinePool]) {
-            let pools = groups.usable.extract_if(.., |group| group.id.starts_with("MachinePool/"));
-            let ids: Vec<_> = ["MachinePool/*".into()].into_iter().chain(pools.map(|pool| pool.id)).collect();
-            ids.into_iter().for_each(|id| groups.add(id, Err(outage.to_string())));
-        }
-        groups
-    }
-
-    /// A new template is read before its group is judged, and all of them once a minute.
-    async fn read_templates(&mut self, client: &Client, provider: &ClusterApiSettings) {
-        let (store, cluster) = (&self.context.store, self.context.store.snapshot());
-        let mut templates = cluster_api::templates(&cluster, provider);
-        cluster
-            .infrastructure_templates()
-            .filter(|it| !templates.contains(it))
-            .for_each(|it| store.set_infrastructure(it, None));
-        if self.templates_read.is_some_and(|read| read.elapsed() < TEMPLATE_LIFE) {
-            templates.retain(|template| cluster.infrastructure(template).is_none());
-        } else {
-            self.templates_read = Some(Instant::now());
-        }
-        let _ = timeout(LONGEST_TEMPLATE_READ, feed::read_infrastructure(store, client, templates)).await;
-    }
+/// A lasting failure of a provider's watch is that provider's outage, and holds up no other.
+fn has_caught_up(store: &Store, settings: &NodeSettings) -> bool {
+    let is_passing = |state: &FeedState| !matches!(state, FeedState::Failing(_, failure) if !failure.is(410));
+    let states: Vec<_> =
+        Kind::of_providers(settings).into_iter().filter_map(|kind| store.live(&[kind]).err()).collect();
+    let has_outage =
+        |state: &FeedState| matches!(state, FeedState::Failing(kind, _) if !Kind::OPTIONAL.contains(kind));
+    store.live(Kind::CORE).and(store.live(Kind::of_cluster_autoscaler(settings))).is_ok()
+        && (!states.iter().any(is_passing)
+            || states.iter().any(|state| has_outage(state) && !is_passing(state)))
 }
 
 impl Inventory {
-    fn add(&mut self, provider: Arc<dyn Provider>, Listing { groups, began }: Listing) {
+    fn add(&mut self, provider: Arc<dyn Provider>, groups: NodeGroups, asked_at: Timestamp) {
         for group in &groups.usable {
-            self.origins.entry(group.id.clone()).or_insert_with(|| (provider.clone(), began));
+            self.providers.entry(group.id.clone()).or_insert_with(|| provider.clone());
+            self.listing.asked_at.entry(group.id.clone()).or_insert(asked_at);
         }
-        self.groups.merge(groups);
+        self.listing.groups.merge(groups);
     }
 }
-
-const TEMPLATE_LIFE: Duration = Duration::from_mins(1);
-const LONGEST_TEMPLATE_READ: Duration = Duration::from_secs(5);
-/// A ConfigMap holds 1 MiB, and the actors' records need the rest.
-const ROOM_FOR_GROUPS: usize = 256 << 10;

@@ -1,177 +1,170 @@
-//! Grows the node groups that `nodes` chooses, and tells each pending pod what was decided. Then
-//! removes the nodes that are not needed.
+//! Carries out the planner's changes to nodes and groups. Adding nodes and removing them are two loops, so that a
+//! slow review of nodes never delays a pending pod.
 
 mod answers;
+mod calls;
 mod fleet;
 mod gauges;
 pub mod marks;
 mod poller;
 mod removals;
-mod resizes;
 mod status;
 
-use std::{mem, time::Duration};
+use std::{collections::BTreeMap, mem, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use kube::Client;
 use tokio::{
-    sync::watch,
+    sync::{Mutex, watch},
     task::block_in_place,
     time::{Instant, sleep, timeout},
 };
 
+pub use self::removals::remove_nodes;
 use self::{
     answers::Answers,
     fleet::{Fleet, Inventory},
-    removals::Reviews,
-    resizes::Resizes,
     status::Status,
 };
-use super::{Term, decide, record_pass, state};
+use super::{Term, events::Subject, planner::SharedPlanner, record_pass};
 use crate::{
     cluster::{Kind, StandBy},
     config::Settings,
-    plan::scale_up,
-    state::State,
+    plan::{Facts, NodeEffects, Plan, ResizeOutcome, Task, scale_down::NodeReview},
+    providers::Clients,
 };
 
-struct Scaler {
-    context: Term,
+/// What the two loops share.
+pub struct Scaler {
+    planner: SharedPlanner,
     fleet: Fleet,
-    /// Read from the cluster once. After that this is the original, and the ConfigMap its copy.
-    state: Option<State>,
-    /// The cache's count of news at the last pass.
-    news_seen: u64,
-    /// What the ConfigMap was last seen, or made, to hold.
-    published: Option<State>,
-    resizes: Resizes,
-    reviews: Reviews,
+    /// Held while groups are resized, because not every provider can make a write conditional.
+    resizing: Mutex<()>,
+    /// cluster-autoscaler's status ConfigMap, once it has been written. Events about groups are put on it.
+    status_config_map: watch::Sender<Option<Subject>>,
+}
+
+impl Scaler {
+    pub fn new(planner: SharedPlanner, clients: Clients) -> Arc<Self> {
+        let (resizing, status_config_map) = Default::default();
+        Arc::new(Self { planner, fleet: Fleet::new(clients), resizing, status_config_map })
+    }
+
+    /// Lists the groups and takes a step: scale-down's with a review, or else scale-up's. `None` if a watch is in
+    /// doubt or the settings have changed.
+    async fn plan(
+        &self,
+        context: &Term,
+        settings: &Settings,
+        review: Option<&NodeReview>,
+    ) -> Option<(Inventory, Plan)> {
+        let mut facts = Facts::unchecked();
+        while context.still_has(settings) {
+            let inventory = self.fleet.list(context, &settings.nodes).await?;
+            let (label, task) = match review {
+                Some(review) => ("scale-down_step", Task::RemoveNodes(&inventory.listing, review)),
+                None => ("scaler", Task::AddNodes(&inventory.listing)),
+            };
+            let plan = self.planner.step(label, &inventory.cluster, settings, &facts, task).await;
+            if plan.checks.is_empty() {
+                return Some((inventory, plan));
+            }
+            // A group needs no such check, because its resize is conditional.
+            let checked = context.store.rule_out_a_hang(&[Kind::Pod, Kind::Node, Kind::ConfigMap]).await;
+            checked.inspect_err(|state| tracing::warn!(cause = %state, "resizing no group")).ok()?;
+            facts.are_watches_checked = true;
+        }
+        None
+    }
+}
+
+struct ScaleUps {
+    context: Term,
+    scaler: Arc<Scaler>,
+    /// As of the start of the last pass.
+    changes_seen: u64,
+    replacements_seen: u64,
+    retries_soon: bool,
     answers: Answers,
     status: Status,
     saw_cluster_autoscaler: bool,
 }
 
-/// Whether a pass left work that should not wait a whole interval.
-#[derive(Clone, Copy, PartialEq)]
-enum Pass {
-    Done,
-    /// A removal is under way.
-    Busy,
-    RetrySoon,
-}
-
-pub async fn run(context: Term, management: watch::Receiver<Option<Client>>) {
-    let mut scaler = Scaler {
+pub async fn add_nodes(context: Term, scaler: Arc<Scaler>) {
+    let mut this = ScaleUps {
         context: context.clone(),
-        fleet: Fleet::new(context.clone(), management),
-        state: None,
-        news_seen: 0,
-        published: None,
-        resizes: Resizes::default(),
-        reviews: Reviews::default(),
+        status: Status::new(scaler.status_config_map.clone()),
+        scaler,
+        changes_seen: 0,
+        replacements_seen: 0,
+        retries_soon: false,
         answers: Answers::default(),
-        status: Status::default(),
         saw_cluster_autoscaler: false,
     };
-    let (mut last, mut outcome) = (None, Pass::Done);
-    while context.next_pass(last, |settings| settings.nodes.interval, scaler.wake(outcome)).await.is_some() {
-        let _ = timeout(LONGEST_BATCH, scaler.rest_of_the_burst()).await;
+    let mut last = None;
+    while context.next_pass(last, |settings| settings.nodes.interval, this.wake()).await.is_some() {
+        let _ = timeout(LONGEST_BATCH, this.rest_of_the_burst()).await;
         let Some(settings) = context.settings() else { continue };
         let began = *last.insert(Instant::now());
-        outcome = scaler.pass(&settings).await;
+        this.pass(&settings).await;
         record_pass("scaler", began.elapsed());
     }
 }
 
-impl Scaler {
-    async fn wake(&self, outcome: Pass) {
+impl ScaleUps {
+    async fn wake(&self) {
         let mut edits = self.context.settings.subscribe();
         tokio::select! {
-            () = sleep(QUIET_SPELL), if outcome == Pass::RetrySoon => {}
-            () = sleep(BUSY_PAUSE), if outcome == Pass::Busy => {}
-            () = self.news_since(self.news_seen) => {}
-            () = self.fleet.news.notified() => {}
+            () = sleep(QUIET_SPELL), if self.retries_soon => {}
+            () = self.changes_since(self.changes_seen) => {}
+            () = self.scaler.planner.until(|news| news.replacements_begun > self.replacements_seen) => {}
+            () = self.scaler.fleet.news.notified() => {}
             _ = edits.changed() => {}
         }
     }
 
     /// Pods turn unschedulable one by one, and pack better together.
     async fn rest_of_the_burst(&self) {
-        let mut seen = self.news_seen;
-        while let latest = self.context.store.snapshot().scaler_news()
+        let mut seen = self.changes_seen;
+        while let latest = self.context.store.snapshot().capacity_changes()
             && latest > seen
         {
             seen = latest;
-            let _ = timeout(QUIET_SPELL, self.news_since(seen)).await;
+            let _ = timeout(QUIET_SPELL, self.changes_since(seen)).await;
         }
     }
 
-    async fn news_since(&self, seen: u64) {
-        self.context.store.when(|cluster| cluster.scaler_news() > seen).await;
+    async fn changes_since(&self, seen: u64) {
+        self.context.store.when(|cluster| cluster.capacity_changes() > seen).await;
     }
 
-    async fn pass(&mut self, settings: &Settings) -> Pass {
-        let context = self.context.clone();
-        self.fleet.prepare(&settings.nodes).await;
-        self.published = Some(context.store.snapshot().state().clone());
+    async fn pass(&mut self, settings: &Settings) {
         self.report_cluster_autoscaler(settings);
+        let Self { context, scaler, answers, status, .. } = self;
+        self.changes_seen = context.store.snapshot().capacity_changes();
+        self.replacements_seen = scaler.planner.news().replacements_begun;
+        let planned = scaler.plan(context, settings, None).await;
+        self.retries_soon = planned.is_none() && settings.nodes.has_provider();
+        let Some((mut inventory, Plan { scale_up, node_effects, .. })) = planned else { return };
         // Without a provider the pending pods are another autoscaler's business.
-        if !settings.nodes.has_provider() {
-            self.news_seen = context.store.snapshot().scaler_news();
-            self.answers.tell(&context, &[], &Default::default());
-            gauges::measure(&context.gauges, None);
-            if context.store.live(Kind::CORE).is_err() {
-                return Pass::Done;
-            }
-            return self.shrink(settings, &Inventory::default(), &scale_up::Plan::default()).await;
-        }
-        let mut is_confirmed = false;
-        let (cluster, inventory, mut plan) = loop {
-            self.news_seen = context.store.snapshot().scaler_news();
-            let Ok((cluster, mut inventory)) = self.fleet.list(&settings.nodes).await else {
-                return Pass::RetrySoon;
-            };
-            self.resizes.apply_own_writes(&mut inventory);
-            let remembered = self.state.get_or_insert_with(|| cluster.state().clone());
-            let plan = decide("scaler", || {
-                scale_up::plan(
-                    &cluster.with_state(remembered.clone()),
-                    settings,
-                    &inventory.groups,
-                    Timestamp::now(),
-                )
-            });
-            if mem::replace(&mut is_confirmed, true)
-                || plan.stand_by.is_some()
-                || plan.scale_ups.is_empty() && plan.withdrawals.is_empty()
-            {
-                break (cluster, inventory, plan);
-            }
-            // A group needs no such check, because its resize is conditional.
-            match context.store.rule_out_a_hang(&[Kind::Pod, Kind::Node, Kind::ConfigMap]).await {
-                Ok(false) => break (cluster, inventory, plan),
-                Ok(true) => {}
-                Err(state) => {
-                    tracing::warn!(cause = %state, "resizing no group");
-                    return Pass::RetrySoon;
-                }
-            }
+        let Some(plan) = scale_up else {
+            answers.tell(context, &[], &BTreeMap::new());
+            return gauges::measure(&context.gauges, None);
         };
-        if !context.still_has(settings) {
-            return Pass::RetrySoon;
-        }
-
-        let outcomes = self.resizes.carry_out((&context, &cluster, &inventory), settings, &mut plan).await;
-        let has_written = !outcomes.is_empty();
-        let is_changing = plan.health.is_growing || plan.state.removals.is_busy() || has_written;
-        self.fleet.set_pace(&settings.nodes, !is_changing, has_written);
-        self.remember(plan.state.clone()).await;
-        self.fleet.publish(&cluster, &inventory).await;
-        block_in_place(|| self.answers.tell(&context, &plan.answers, &outcomes));
-        self.status.publish(&context, settings, &plan, &outcomes).await;
-        let next = self.shrink(settings, &inventory, &plan).await;
-        // A failure is followed at once by the next group.
-        if outcomes.values().any(resizes::Outcome::calls_for_a_new_plan) { Pass::RetrySoon } else { next }
+        let (NodeEffects { resizes, .. }, is_removing) = {
+            let released = scaler.planner.with(|planner| {
+                planner.set_polled_groups(inventory.polled.take());
+                (planner.release(node_effects), planner.state().removals.is_busy())
+            });
+            released.await
+        };
+        let is_at_rest = !plan.health.is_growing && !is_removing && resizes.is_empty();
+        scaler.fleet.set_pace(&settings.nodes, is_at_rest).await;
+        let resized = scaler.resize(context, settings, &inventory, resizes).await.into_iter();
+        let outcomes: BTreeMap<_, _> = resized.map(|it| (it.resize.group.id, it.outcome)).collect();
+        self.retries_soon = outcomes.values().any(|outcome| *outcome == ResizeOutcome::PlanAgain);
+        scaler.planner.save(context).await;
+        block_in_place(|| answers.tell(context, &plan.answers, &outcomes));
+        status.publish(context, settings, &plan, &outcomes).await;
     }
 
     fn report_cluster_autoscaler(&mut self, settings: &Settings) {
@@ -185,19 +178,7 @@ impl Scaler {
             _ => {}
         }
     }
-
-    /// Returns whether the ConfigMap holds it.
-    async fn remember(&mut self, state: State) -> bool {
-        let (state, cluster) = (self.state.insert(state), self.context.store.snapshot());
-        if self.published.as_ref() != Some(state)
-            && state::publish(&self.context, cluster.own_namespace(), State::KEY, state).await
-        {
-            self.published = Some(state.clone());
-        }
-        self.published == self.state
-    }
 }
 
 const QUIET_SPELL: Duration = Duration::from_millis(500);
-const BUSY_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_BATCH: Duration = Duration::from_millis(1800);

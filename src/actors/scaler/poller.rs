@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use tokio::{
     sync::{Notify, watch},
     time::{Instant, sleep_until, timeout},
@@ -11,13 +12,13 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     feed::Store,
     model::NodeGroups,
-    providers::{self, Provider, Remote},
+    providers::{self, Provider, Source},
 };
 
 pub struct Poller {
-    pub remote: Remote,
+    pub source: Source,
     pub provider: Arc<dyn Provider>,
-    latest: watch::Receiver<Option<Listing>>,
+    latest: watch::Receiver<Option<Polled>>,
     /// The pause between listings.
     pub pace: watch::Sender<Duration>,
     hurry: Arc<Notify>,
@@ -25,16 +26,15 @@ pub struct Poller {
 }
 
 #[derive(Clone)]
-pub struct Listing {
+pub struct Polled {
     pub groups: NodeGroups,
-    /// It shows every write that was made before this.
-    pub began: Instant,
+    pub asked_at: Timestamp,
 }
 
 impl Poller {
     /// `news` is notified of each listing that differs from the one before.
     pub fn start(
-        remote: Remote,
+        source: Source,
         provider: Arc<dyn Provider>,
         store: Store,
         pace: Duration,
@@ -42,20 +42,23 @@ impl Poller {
     ) -> Self {
         let (listings, latest) = watch::channel(None);
         let (pace, hurry) = (watch::Sender::new(pace), Arc::new(Notify::new()));
-        let task = Task { name: remote.name(), provider: provider.clone(), store, listings, news };
+        let task = Task { name: source.name(), provider: provider.clone(), store, listings, news };
         let task = tokio::spawn(task.run(pace.subscribe(), hurry.clone()));
-        Self { remote, provider, latest, pace, hurry, _task: AbortOnDropHandle::new(task) }
+        Self { source, provider, latest, pace, hurry, _task: AbortOnDropHandle::new(task) }
     }
 
     pub async fn await_first_listing(&mut self) {
         let _ = timeout(FIRST_LISTING, self.latest.wait_for(Option::is_some)).await;
     }
 
-    pub fn listing(&self) -> Listing {
-        assert!(self.latest.has_changed().is_ok(), "the listing of {} has ended", self.remote.name());
-        self.latest.borrow().clone().unwrap_or_else(|| Listing {
-            groups: NodeGroups::outage(self.remote.name(), "its groups are still being listed"),
-            began: Instant::now(),
+    pub fn is_running(&self) -> bool {
+        self.latest.has_changed().is_ok()
+    }
+
+    pub fn latest(&self) -> Polled {
+        self.latest.borrow().clone().unwrap_or_else(|| Polled {
+            groups: NodeGroups::outage(self.source.name(), "its groups are still being listed"),
+            asked_at: Timestamp::now(),
         })
     }
 
@@ -68,7 +71,7 @@ struct Task {
     name: &'static str,
     provider: Arc<dyn Provider>,
     store: Store,
-    listings: watch::Sender<Option<Listing>>,
+    listings: watch::Sender<Option<Polled>>,
     news: Arc<Notify>,
 }
 
@@ -76,18 +79,18 @@ impl Task {
     async fn run(self, mut pace: watch::Receiver<Duration>, hurry: Arc<Notify>) {
         let mut has_failed = true;
         loop {
-            let began = Instant::now();
+            let asked_at = Timestamp::now();
             let listed = providers::list(&*self.provider, &self.store.snapshot()).await;
             let (ended, failed_before) =
                 (Instant::now(), std::mem::replace(&mut has_failed, listed.is_err()));
             let result = if has_failed { "failed" } else { "ok" };
             metrics::counter!("plimsoll_provider_listings_total", "provider" => self.name, "result" => result).increment(1);
             match listed {
-                Ok(groups) => self.publish(Listing { groups, began }),
+                Ok(groups) => self.publish(Polled { groups, asked_at }),
                 // One failure is no outage. The last listing serves, as each resize reads afresh.
                 Err(_) if !failed_before => {}
                 Err(problem) => {
-                    self.publish(Listing { groups: NodeGroups::outage(self.name, problem), began })
+                    self.publish(Polled { groups: NodeGroups::outage(self.name, problem), asked_at })
                 }
             }
             loop {
@@ -101,7 +104,7 @@ impl Task {
         }
     }
 
-    fn publish(&self, listing: Listing) {
+    fn publish(&self, listing: Polled) {
         let is_news = self.listings.borrow().as_ref().is_none_or(|earlier| earlier.groups != listing.groups);
         if let Some(outage) = listing.groups.broken.first().filter(|_| is_news && listing.groups.is_partial) {
             tracing::error!(provider = self.name, "cannot list node groups: {}", outage.problem);

@@ -1,213 +1,205 @@
-//! Carries out scale-down: marks nodes, has their machines removed, and undoes what is no longer wanted.
+//! The loop that reviews nodes, and makes the calls of each removal.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Pass, Scaler, fleet::Inventory, marks};
+use super::{Scaler, calls::Resized, marks};
 use crate::{
-    actors::{Census, decide, eviction::evict},
-    cluster::{Cluster, Kind, StandBy},
+    actors::{Census, Term, decide, eviction::evict, record_pass},
+    cluster::StandBy,
     config::Settings,
-    model::{Mark, Node},
+    model::{Mark, Node, Pod, ResizeError},
     plan::{
-        resize::Facts,
-        scale_down::{self, Delay, KeepReason, NodeDecision, NodeVerdict, Review, Step},
-        scale_up,
+        NodeEffects, Plan, ResizeOutcome,
+        scale_down::{Delay, KeepReason, NodeDecision, NodeVerdict, RemovalStatus},
     },
-    providers::ResizeError,
-    state::{RemovalCause, Removals, State},
+    state::RemovalCause,
 };
 
-pub struct Reviews {
-    leading_since: Timestamp,
-    /// A review of a large cluster is dear, and is made no sooner than this.
-    next: Instant,
+struct Removals {
+    context: Term,
+    scaler: Arc<Scaler>,
     census: Census,
+    /// Whether the next pass should not wait for a scale-up.
+    is_busy: bool,
+    /// How long the last review took.
+    review_time: Duration,
 }
 
-impl Default for Reviews {
-    fn default() -> Self {
-        Self {
-            leading_since: Timestamp::now(),
-            next: Instant::now(),
-            census: Census::new("plimsoll_scale_down_nodes"),
-        }
+/// A pass follows each scale-up, whose findings it needs.
+pub async fn remove_nodes(context: Term, scaler: Arc<Scaler>) {
+    let (planner, census) = (scaler.planner.clone(), Census::new("plimsoll_scale_down_nodes"));
+    let mut this =
+        Removals { context: context.clone(), scaler, census, is_busy: false, review_time: Duration::ZERO };
+    let (mut seen, mut began) = (0, Instant::now());
+    loop {
+        context.pulse.rest();
+        let due = async {
+            tokio::select! {
+                () = planner.until(|news| news.scale_ups_planned > seen) => {}
+                () = sleep(BUSY_PAUSE), if this.is_busy => {}
+            }
+            // Reviews take at most a third of the time while a node is going, and otherwise a twentieth.
+            let pause = this.review_time * if this.is_busy { 3 } else { 20 };
+            sleep_until(began + if pause > NEGLIGIBLE { pause } else { Duration::ZERO }).await;
+        };
+        let settings = context.stopping.run_until_cancelled(due).await.and_then(|()| context.settings());
+        let Some(settings) = settings else { return };
+        context.pulse.work();
+        (seen, began) = (planner.news().scale_ups_planned, Instant::now());
+        this.is_busy = this.pass(&settings).await.unwrap_or(true);
+        record_pass("scale-down", began.elapsed());
     }
 }
 
-impl Scaler {
-    /// Also while scale-down is off, to take off the marks that it has left.
-    pub(super) async fn shrink(
-        &mut self,
-        settings: &Settings,
-        inventory: &Inventory,
-        growth: &scale_up::Plan,
-    ) -> Pass {
-        let (context, began) = (self.context.clone(), Instant::now());
-        let state = self.state.get_or_insert_with(|| context.store.snapshot().state().clone()).clone();
-        if began < self.reviews.next {
-            return if state.removals.is_busy() { Pass::Busy } else { Pass::Done };
-        }
-        let cluster = context.store.snapshot().with_state(state.clone());
-        let facts = Facts { leading_since: self.reviews.leading_since, ..Facts::default() };
-        let mut review = decide("scale-down", || {
-            scale_down::review((&cluster, &inventory.groups, growth), settings, &facts, Timestamp::now())
-        });
-        let pause = began.elapsed() * if review.removals.is_busy() { 3 } else { 20 };
-        let begins = |it: &NodeVerdict| matches!(it.fate, NodeDecision::Goes(Step::Begins { .. }));
-        if !(review.deletions.is_empty() && review.last_pods.is_empty())
-            || review.verdicts.values().any(begins)
+impl Removals {
+    /// Returns whether work is left that should not wait a whole interval.
+    async fn pass(&mut self, settings: &Settings) -> Option<bool> {
+        let (context, scaler) = (&self.context.clone(), self.scaler.clone());
+        if !scaler
+            .planner
+            .with(|planner| planner.has_nodes_to_review(&context.store.snapshot(), settings))
+            .await
         {
-            let kinds = [Kind::Pod, Kind::Node, Kind::ConfigMap];
-            if context.store.rule_out_a_hang(&kinds).await != Ok(false) || !context.still_has(settings) {
-                return Pass::RetrySoon;
-            }
+            self.report(&Plan::default(), 0);
+            return Some(false);
         }
-        self.reviews.next = began + if pause > NEGLIGIBLE { pause } else { Duration::ZERO };
-        self.report(&review);
+        let review = {
+            let inventory = scaler.fleet.list(context, &settings.nodes).await?;
+            let reviewer = scaler
+                .planner
+                .with(|it| it.reviewer(&inventory.cluster, &inventory.listing, Timestamp::now()));
+            let (reviewer, began) = (reviewer.await, Instant::now());
+            let review = decide("scale-down", || reviewer.review(settings));
+            self.review_time = began.elapsed();
+            review
+        };
+        let (inventory, mut plan) = scaler.plan(context, settings, Some(&review)).await?;
+        scaler.planner.save(context).await;
+        let effects = std::mem::take(&mut plan.node_effects);
+        let (NodeEffects { marks, last_pods, resizes }, unneeded) = scaler
+            .planner
+            .with(|planner| (planner.release(effects), planner.state().removals.unneeded.len()))
+            .await;
+        self.report(&plan, unneeded);
 
-        // Save each removal to the ConfigMap before tainting or deleting, so that a new leader can finish or undo it.
-        let is_recorded = self.remember(State { removals: review.removals.clone(), ..state.clone() }).await;
-        review.marks.retain(|(_, mark)| is_recorded || *mark != Some(Mark::Leaving));
-        let is_marked = self.mark(&mut review).await;
-        if is_recorded {
-            let mut evictions = Vec::new();
-            for pod in &review.last_pods {
-                evictions.push(evict(&context.client, pod, Some(settings.nodes.scale_down.max_grace_period)));
-            }
-            let results: Vec<_> = stream::iter(evictions).buffered(CONCURRENT_EVICTIONS).collect().await;
-            for (pod, error) in
-                review.last_pods.iter().zip(results).filter_map(|(pod, it)| Some((pod, it.err()?)))
-            {
-                tracing::info!(pod = %pod.key, %error, "a pod could not be asked to stop before its node");
-            }
-            self.delete(&cluster, settings, inventory, &mut review).await;
+        let mut must_retry = false;
+        for (node, mark) in marks.into_iter().filter(|_| context.still_has(settings)) {
+            must_retry |= !self.mark(&plan.nodes[&node.name], mark).await;
         }
-        let is_busy = review.removals.is_busy() || !is_marked;
-        self.remember(State { removals: review.removals, ..state }).await;
-        if is_busy { Pass::Busy } else { Pass::Done }
+        stream::iter(last_pods)
+            .for_each_concurrent(CONCURRENT_EVICTIONS, |pod| stop(context, settings, pod))
+            .await;
+        for resized in scaler.resize(context, settings, &inventory, resizes).await {
+            self.report_deletion(resized).await;
+        }
+        scaler.planner.save(context).await;
+        Some(must_retry || scaler.planner.with(|planner| planner.state().removals.is_busy()).await)
     }
 
-    /// Returns whether none must be tried again soon.
-    async fn mark(&self, Review { marks, removals, .. }: &mut Review) -> bool {
-        let (events, mut is_done) = (&self.context.events, true);
-        for (node, mark) in marks {
-            match marks::set(&self.context.client, node, *mark).await {
-                Ok(true) if node.mark() == Some(Mark::Leaving) && *mark != Some(Mark::Leaving) => {
-                    let message = format!("removed {} taint from node {}", Mark::Leaving.taint(), node.name);
-                    events.once(&**node, "ClusterAutoscalerCleanup", message);
-                }
-                Ok(_) => {}
-                Err(error) if error.is(404) || error.is(409) || error.may_pass() => is_done = false,
-                Err(error) if removals.draining().any(|(name, _)| *name == node.name) => {
-                    self.fail(
-                        removals,
+    /// Returns false if the failure may pass.
+    async fn mark(&self, NodeVerdict { node, decision, .. }: &NodeVerdict, mark: Option<Mark>) -> bool {
+        let (node, events) = (&**node, &self.context.events);
+        let [was_leaving, is_leaving] = [node.mark(), mark].map(|it| it == Some(Mark::Leaving));
+        match marks::set(&self.context.client, node, mark).await {
+            Ok(true) if is_leaving && !was_leaving => {
+                tracing::info!(node = %node.name, "removing: {decision}");
+                events.once(
+                    node,
+                    "ScaleDown",
+                    format!("marked the node as toBeDeleted/unschedulable: {decision}"),
+                );
+            }
+            Ok(true) if was_leaving && !is_leaving => {
+                let message = format!("removed {} taint from node {}", Mark::Leaving.taint(), node.name);
+                events.once(node, "ClusterAutoscalerCleanup", message);
+            }
+            Ok(_) => {}
+            Err(error) if error.is(404) || error.is(409) || error.may_pass() => return false,
+            Err(error) => {
+                let message = error.to_string();
+                match self
+                    .scaler
+                    .planner
+                    .with(|it| it.record_refused_mark(node, &message, Timestamp::now()))
+                    .await
+                {
+                    Some(failure) => self.report_undoing(node, &KeepReason::Failed(failure)),
+                    None => events.warning(
                         node,
-                        format!("failed to mark the node as toBeDeleted/unschedulable: {error}"),
-                    );
-                }
-                Err(error) => events.warning(
-                    &**node,
-                    "ScaleDownFailed",
-                    format!("cannot change the node's taints: {error}"),
-                ),
-            }
-        }
-        is_done
-    }
-
-    async fn delete(
-        &mut self,
-        cluster: &Cluster,
-        settings: &Settings,
-        inventory: &Inventory,
-        review: &mut Review,
-    ) {
-        let Review { deletions, removals, .. } = review;
-        let changes =
-            deletions.iter().map(|(group, it)| (group, it.to, std::slice::from_ref(&it.instance))).collect();
-        for (group, _, result) in self.resizes.write((&self.context, cluster, inventory), changes).await {
-            self.fleet.set_pace(&settings.nodes, false, true);
-            let node = &deletions[&group.id].node;
-            match &result {
-                Ok(()) | Err(ResizeError::InDoubt(_)) => self.accept(removals, node, result.is_ok()),
-                Err(ResizeError::Changed) => {}
-                Err(ResizeError::Passing(words)) => {
-                    let message =
-                        format!("the provider failed to remove the node, and is asked again: {words}");
-                    self.context.events.warning(&**node, "ScaleDownFailed", message);
-                }
-                Err(ResizeError::Refused(words)) => {
-                    self.fail(removals, node, format!("group {} refused to remove it: {words}", group.id));
+                        "ScaleDownFailed",
+                        format!("cannot change the node's taints: {error}"),
+                    ),
                 }
             }
         }
+        true
     }
 
-    fn accept(&self, removals: &mut Removals, node: &Node, is_certain: bool) {
-        removals.accept(&node.name, Timestamp::now());
-        let Some(removal) = removals.under_way.get(&node.name).filter(|_| is_certain) else { return };
-        let (name, cause) = (&node.name, removal.cause.label());
-        tracing::info!(node = %name, group = %removal.group, cause, "removed");
-        self.context.events.once(node, "ScaleDown", format!("node removed from group {}", removal.group));
-        match removal.cause {
-            RemovalCause::Empty => self.status.note(
-                &self.context,
-                "ScaleDownEmpty",
-                format!("Scale-down: empty node {name} removed"),
-            ),
-            _ => self.status.note(
-                &self.context,
-                "ScaleDown",
-                format!("Scale-down: node {name} removed with drain"),
-            ),
+    async fn report_deletion(&self, Resized { resize, error, outcome }: Resized) {
+        let (Some(node), events) = (resize.node.as_deref(), &self.context.events) else { return };
+        match (outcome, error) {
+            (ResizeOutcome::RemovalFailed(failure), _) => {
+                self.report_undoing(node, &KeepReason::Failed(failure))
+            }
+            (_, Some(ResizeError::Passing(words))) => {
+                let message = format!("the provider failed to remove the node, and is asked again: {words}");
+                events.warning(node, "ScaleDownFailed", message);
+            }
+            (_, Some(_)) => {}
+            (_, None) => {
+                let (name, group) = (&node.name, &resize.group.id);
+                let cause = self
+                    .scaler
+                    .planner
+                    .with(|it| Some(it.state().removals.under_way.get(name)?.target.cause));
+                let Some(cause) = cause.await else { return };
+                tracing::info!(node = %name, %group, cause = cause.label(), "removed");
+                events.once(node, "ScaleDown", format!("node removed from group {group}"));
+                let (reason, message) = match cause {
+                    RemovalCause::Empty => {
+                        ("ScaleDownEmpty", format!("Scale-down: empty node {name} removed"))
+                    }
+                    _ => ("ScaleDown", format!("Scale-down: node {name} removed with drain")),
+                };
+                self.scaler
+                    .status_config_map
+                    .borrow()
+                    .clone()
+                    .map(|subject| events.once(subject, reason, message));
+                metrics::counter!("plimsoll_nodes_removed_total", "group" => group.to_string(), "reason" => cause.label()).increment(1);
+                metrics::counter!("cluster_autoscaler_scaled_down_nodes_total", "reason" => cause.label())
+                    .increment(1);
+            }
         }
-        metrics::counter!("plimsoll_nodes_removed_total", "group" => removal.group.to_string(), "reason" => cause).increment(1);
-        metrics::counter!("cluster_autoscaler_scaled_down_nodes_total", "reason" => cause).increment(1);
     }
 
-    fn fail(&self, removals: &mut Removals, node: &Node, cause: String) {
-        removals.fail(&node.name, cause, Timestamp::now());
-        removals
-            .failures
-            .get(&node.name)
-            .inspect(|it| self.report_undoing(node, &KeepReason::Failed((*it).clone())));
-    }
-
-    fn report(&mut self, Review { verdicts, undone, removals, .. }: &Review) {
-        let context = &self.context;
-        let judged = verdicts.values().filter(|it| it.fate != NodeDecision::Stays(KeepReason::Disabled));
-        self.reviews.census.publish(&context.gauges, judged.map(|it| it.fate.label()));
-        context.gauges.set("cluster_autoscaler_unneeded_nodes_count", removals.unneeded.len() as f64);
-        for NodeVerdict { node, fate, .. } in verdicts.values() {
-            match fate {
-                NodeDecision::Goes(Step::Begins { .. }) => {
-                    tracing::info!(node = %node.name, "removing: {fate}");
-                    context.events.once(
-                        &**node,
-                        "ScaleDown",
-                        format!("marked the node as toBeDeleted/unschedulable: {fate}"),
-                    );
-                }
-                NodeDecision::Goes(Step::Overdue(_)) => {
-                    context.events.warning(&**node, "ScaleDownFailed", format!("Node lingers: {fate}"))
+    fn report(&mut self, Plan { nodes, undone, .. }: &Plan, unneeded: usize) {
+        let Term { context, gauges, .. } = &self.context;
+        let judged = nodes.values().filter(|it| it.decision != NodeDecision::Stays(KeepReason::Disabled));
+        self.census.publish(gauges, judged.map(|it| it.decision.label()));
+        gauges.set("cluster_autoscaler_unneeded_nodes_count", unneeded as f64);
+        for NodeVerdict { node, decision, .. } in nodes.values() {
+            match decision {
+                NodeDecision::Goes(RemovalStatus::Overdue(_)) => {
+                    context.events.warning(&**node, "ScaleDownFailed", format!("Node lingers: {decision}"))
                 }
                 NodeDecision::Waits(Delay::StandingBy(StandBy::DryRun)) => {
-                    context.events.normal(&**node, "DryRunScaleDown", format!("Node stays: {fate}."))
+                    context.events.normal(&**node, "DryRunScaleDown", format!("Node stays: {decision}."))
                 }
                 _ => {}
             }
         }
-        undone.iter().for_each(|(node, need)| self.report_undoing(node, need));
+        undone.iter().for_each(|(node, reason)| self.report_undoing(node, reason));
     }
 
-    fn report_undoing(&self, node: &Node, need: &KeepReason) {
-        let (events, message) = (&self.context.events, format!("Node stays: {need}"));
-        tracing::warn!(node = %node.name, "{need}");
-        let result = if let KeepReason::Failed(_) = need {
+    fn report_undoing(&self, node: &Node, reason: &KeepReason) {
+        let (events, message) = (&self.context.events, format!("Node stays: {reason}"));
+        tracing::warn!(node = %node.name, "{reason}");
+        let result = if let KeepReason::Failed(_) = reason {
             events.warning(node, "ScaleDownFailed", message);
             "failed"
         } else {
@@ -218,5 +210,15 @@ impl Scaler {
     }
 }
 
+async fn stop(context: &Term, settings: &Settings, pod: Arc<Pod>) {
+    if context.still_has(settings)
+        && let Err(error) =
+            evict(&context.client, &pod, Some(settings.nodes.scale_down.max_grace_period)).await
+    {
+        tracing::info!(pod = %pod.key, %error, "a pod could not be asked to stop before its node");
+    }
+}
+
+const BUSY_PAUSE: Duration = Duration::from_secs(2);
 const NEGLIGIBLE: Duration = Duration::from_millis(500);
 const CONCURRENT_EVICTIONS: usize = 8;

@@ -8,9 +8,8 @@ use kube::{
     core::Request,
 };
 use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::{sync::watch, time::Instant};
 
-use super::resizes::Outcome;
 use crate::{
     actors::{Context, Term, events::Subject},
     api::yaml,
@@ -18,26 +17,32 @@ use crate::{
     config::Settings,
     feed::Failure,
     model::{AutoscalerStatus, Key, Name, joined},
-    plan::scale_up::{GroupHealth, Health, Notice, Plan, ScaleUp, Withdrawal},
+    plan::{
+        ResizeOutcome,
+        scale_up::{GroupHealth, Health, Notice, Plan, ScaleUp, Withdrawal},
+    },
     state::Setback,
 };
 
-#[derive(Default)]
 pub struct Status {
     /// What the ConfigMap last said, apart from its times, and when.
     written: Option<((Health, Vec<GroupHealth>), Instant)>,
-    config_map: Option<Subject>,
+    config_map: watch::Sender<Option<Subject>>,
     /// By group and block, each status with the time that it began.
     transitions: BTreeMap<(Name, &'static str), (&'static str, Timestamp)>,
 }
 
 impl Status {
+    pub fn new(config_map: watch::Sender<Option<Subject>>) -> Self {
+        Self { written: None, config_map, transitions: BTreeMap::new() }
+    }
+
     pub async fn publish(
         &mut self,
         context: &Term,
         settings: &Settings,
         plan: &Plan,
-        outcomes: &BTreeMap<Name, Outcome>,
+        outcomes: &BTreeMap<Name, ResizeOutcome>,
     ) {
         super::gauges::measure(&context.gauges, Some(plan));
         let content = (plan.health.clone(), plan.groups.clone());
@@ -45,12 +50,14 @@ impl Status {
             *written == content && at.elapsed() < settings.nodes.interval.duration()
         };
         if !settings.nodes.write_status || plan.stand_by.is_some() {
-            self.config_map = None;
+            self.config_map.send_replace(None);
         } else if !self.written.as_ref().is_some_and(is_current) {
             self.written = Some((content, Instant::now()));
             let key = Key::new(settings.nodes.config_map_namespace.clone(), NAME);
             match self.write(context, &key, plan).await {
-                Ok(uid) => self.config_map = Some(Subject { kind: Kind::ConfigMap, key, uid }),
+                Ok(uid) => {
+                    _ = self.config_map.send_replace(Some(Subject { kind: Kind::ConfigMap, key, uid }))
+                }
                 Err(error) => tracing::warn!(%error, "cannot write the ConfigMap {key}"),
             }
         }
@@ -94,7 +101,7 @@ impl Status {
     }
 
     /// What lasts is said of all groups in one event, which is then not repeated.
-    fn report_groups(&self, context: &Context, plan: &Plan, outcomes: &BTreeMap<Name, Outcome>) {
+    fn report_groups(&self, context: &Context, plan: &Plan, outcomes: &BTreeMap<Name, ResizeOutcome>) {
         let below = plan.notices.iter().filter(|notice| matches!(notice, Notice::BelowMinimum { .. }));
         self.warn(context, "GroupBelowMinimum", joined(below, ". "));
         self.warn(
@@ -118,7 +125,7 @@ impl Status {
             );
         }
         for ScaleUp { group, from, to, max } in
-            plan.scale_ups.iter().filter(|up| matches!(outcomes.get(&up.group), Some(Outcome::Done)))
+            plan.scale_ups.iter().filter(|up| matches!(outcomes.get(&up.group), Some(ResizeOutcome::Done)))
         {
             self.note(
                 context,
@@ -128,13 +135,13 @@ impl Status {
         }
         for Withdrawal { group, from, to, .. } in &plan.withdrawals {
             match outcomes.get(group) {
-                Some(Outcome::Done) => {
+                Some(ResizeOutcome::Done) => {
                     let message = format!(
                         "Group {group} size set to {to} instead of {from}, to remove machines that will not register"
                     );
                     self.note(context, "DeleteUnregistered", message);
                 }
-                Some(Outcome::WithdrawalFailed(error)) => {
+                Some(ResizeOutcome::WithdrawalFailed(error)) => {
                     self.warn(
                         context,
                         "FailedToRevertScaleUp",
@@ -146,14 +153,14 @@ impl Status {
         }
     }
 
-    pub fn note(&self, context: &Context, reason: &'static str, message: String) {
-        if let Some(subject) = self.config_map.clone() {
+    fn note(&self, context: &Context, reason: &'static str, message: String) {
+        if let Some(subject) = self.config_map.borrow().clone() {
             context.events.once(subject, reason, message);
         }
     }
 
     fn warn(&self, context: &Context, reason: &'static str, message: String) {
-        if let Some(subject) = self.config_map.clone().filter(|_| !message.is_empty()) {
+        if let Some(subject) = self.config_map.borrow().clone().filter(|_| !message.is_empty()) {
             context.events.warning(subject, reason, message);
         }
     }

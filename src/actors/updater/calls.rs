@@ -10,15 +10,33 @@ use kube::{
 use serde_json::{Map, Value, json};
 
 use crate::{
+    actors::eviction::evict,
     cluster::Originals,
+    config::Settings,
     feed::Failure,
     model::{Pod, Resize, joined},
-    plan::resize::{Action, Patch, WAKE_UP_ANNOTATION},
+    plan::{
+        PodEffect, Update,
+        resize::{Action, Patch, WAKE_UP_ANNOTATION},
+    },
     sizing::{BOOST_ANNOTATION, CAPS_ANNOTATION},
 };
 
+pub async fn make(client: &Client, effect: &PodEffect, settings: &Settings) -> Result<(), Failure> {
+    match effect {
+        PodEffect::Drain(pod) => evict(client, pod, Some(settings.nodes.scale_down.max_grace_period)).await,
+        PodEffect::Update(Update { pod, action, .. }) => match action.patch() {
+            Some(patch) => resize(client, pod, action, patch).await,
+            None => evict(client, pod, None).await,
+        },
+        PodEffect::WakeController(pod) => {
+            annotate(client, pod, json!({WAKE_UP_ANNOTATION: format!("{:.0}", Timestamp::now())})).await
+        }
+    }
+}
+
 /// The written values are recorded first: without them, the next size would start from this one.
-pub async fn resize(client: &Client, pod: &Pod, action: &Action, patch: &Patch) -> Result<(), Failure> {
+async fn resize(client: &Client, pod: &Pod, action: &Action, patch: &Patch) -> Result<(), Failure> {
     let mut marks = Map::new();
     marks.extend(
         patch.unboosted.iter().map(|container| (format!("{BOOST_ANNOTATION}{container}"), Value::Null)),
@@ -49,14 +67,6 @@ pub async fn resize(client: &Client, pod: &Pod, action: &Action, patch: &Patch) 
         tracing::warn!(pod = %pod.key, %error, "cannot annotate a resized pod");
     }
     Ok(())
-}
-
-pub async fn wake_controller(client: &Client, pod: &Pod) {
-    if let Err(error) =
-        annotate(client, pod, json!({WAKE_UP_ANNOTATION: format!("{:.0}", Timestamp::now())})).await
-    {
-        tracing::warn!(pod = %pod.key, %error, "cannot wake the pod's controller, which will try again by itself");
-    }
 }
 
 fn operations(pod: &Pod, action: &Action) -> Vec<Value> {

@@ -1,13 +1,11 @@
-//! Resizes and evicts the pods that `disruption` chooses, and publishes what it learns.
+//! Asks the planner what to do with pods, and makes its resizes and evictions.
 
 mod calls;
-mod drains;
 mod measurements;
-mod pace;
 mod reports;
 mod rescues;
 
-use std::{collections::BTreeSet, future, time::Duration};
+use std::{future, time::Duration};
 
 use jiff::Timestamp;
 use tokio::{
@@ -16,73 +14,64 @@ use tokio::{
 };
 
 pub use self::measurements::Measurements;
-use self::{pace::Bucket, reports::Reports, rescues::Rescues};
+use self::{reports::Reports, rescues::Rescues};
 use super::{
-    Term, decide,
-    eviction::evict,
+    Term,
+    planner::SharedPlanner,
     probe::{self, Registration},
-    record_pass, state,
+    record_pass,
 };
 use crate::{
-    cluster::{Cluster, Kind},
+    cluster::Kind,
     config::Settings,
     feed::{self, Failure, FeedState},
     gate::Blocked,
-    model::{Key, ResizeSupport},
-    plan::resize::{self, Action, Facts, Hold, UpdaterState, Verdict},
-    state::Updates,
+    model::ResizeSupport,
+    plan::{Facts, News, Outcome, Plan, PodEffects, Scope, Task, WebhookProbe, resize::Hold},
 };
 
 struct Updater {
     context: Term,
+    planner: SharedPlanner,
     registration: Registration,
     measurements: Measurements,
-    memory: UpdaterState,
     resizing: Option<(ResizeSupport, Instant)>,
-    evictions: Bucket,
-    resizes: Bucket,
     reports: Reports,
-    news_seen: u64,
     rescues: Rescues,
-    /// When the rate limit next lets a waiting pod go.
-    next_token: Option<Duration>,
-    /// When a drain that is under way is next looked at.
-    next_drain: Option<Duration>,
-    leading_since: Timestamp,
+    /// As of the start of the last pass.
+    news_seen: News,
+    refusals_seen: u64,
+    /// When a drain, the rate limit or a sleeping controller next calls for a pass.
+    next_look: Option<Duration>,
+    is_rate_limited: bool,
 }
 
-pub async fn run(context: Term, registration: Registration) {
+pub async fn run(context: Term, planner: SharedPlanner, registration: Registration) {
     let mut updater = Updater {
-        memory: UpdaterState::recall(&context.store.snapshot()),
         context: context.clone(),
+        planner,
         registration,
         measurements: Measurements::default(),
         resizing: None,
-        evictions: Bucket::default(),
-        resizes: Bucket::default(),
         reports: Reports::new(context.clone()),
-        news_seen: 0,
         rescues: Rescues::default(),
-        next_token: None,
-        next_drain: None,
-        leading_since: Timestamp::now(),
+        news_seen: News::default(),
+        refusals_seen: 0,
+        next_look: None,
+        is_rate_limited: false,
     };
     // The first interval gives the API server time to take up the webhook's registration.
     let mut last = Instant::now();
     while let Some(settings) = context.next_pass(Some(last), |it| it.updater.interval, updater.wake()).await {
         let began = Instant::now();
         let is_due = began >= last + settings.updater.interval.duration();
-        let is_waiting = updater.next_token.is_some()
-            || updater.measurements.0.is_finished()
-            || updater.memory.updates.demands().next().is_some();
         if is_due {
             last = began;
         }
-        if let Err(state) = updater.pass(&settings, is_due || is_waiting).await {
+        if let Err(state) = updater.pass(&settings, is_due).await {
             tracing::warn!(cause = %state, "changing no pod");
-            // A measurement that is left uncollected would keep waking the updater.
-            updater.measurements.0.collect().await;
         }
+        updater.next_look = updater.next_look(&settings, began.elapsed()).await;
         if is_due {
             record_pass("updater", began.elapsed());
         }
@@ -91,124 +80,94 @@ pub async fn run(context: Term, registration: Registration) {
 
 impl Updater {
     async fn wake(&self) {
-        let wake_ups = self.memory.expects_wake_ups(Timestamp::now()).then_some(WAKE_UP_PAUSE);
-        let token = async {
-            match [self.next_token, self.next_drain, wake_ups].into_iter().flatten().min() {
+        let timer = async {
+            match self.next_look {
                 Some(wait) => sleep(wait).await,
                 None => future::pending().await,
             }
         };
+        let for_pods = |news: &News| (news.outlooks_changed, news.removals_begun);
         let news = async {
-            self.context.store.when(|cluster| cluster.updater_news() > self.news_seen).await;
-            sleep(QUIET_SPELL).await;
-        };
-        let measured = async {
-            self.measurements.0.until_finished().await;
+            tokio::select! {
+                _ = self.context.store.when(|cluster| cluster.refusal_count() > self.refusals_seen) => {}
+                () = self.planner.until(|news| for_pods(news) != for_pods(&self.news_seen)) => {}
+                () = self.measurements.until_answered() => {}
+            }
             sleep(QUIET_SPELL).await;
         };
         tokio::select! {
-            () = token => {}
+            () = timer => {}
             () = news => {}
-            () = measured => {}
             () = self.rescues.until_due(&self.context.store) => {}
         }
     }
 
-    /// Unless it `acts`, it only learns and rescues.
-    async fn pass(&mut self, settings: &Settings, acts: bool) -> Result<(), FeedState> {
-        let store = self.context.store.clone();
-        (self.news_seen, self.next_token) = (store.snapshot().updater_news(), None);
+    async fn next_look(&self, settings: &Settings, last_pass: Duration) -> Option<Duration> {
+        let token =
+            Duration::from_secs_f64(settings.updater.rate_limit.per_second.recip().clamp(1.0, 3600.0));
+        let waits = self.planner.with(|planner| {
+            let is_draining =
+                planner.state().removals.under_way.values().any(|removal| removal.is_draining());
+            [
+                is_draining.then(|| (5 * last_pass).clamp(SHORTEST_DRAIN_PAUSE, LONGEST_DRAIN_PAUSE)),
+                planner.expects_wake_ups(Timestamp::now()).then_some(WAKE_UP_PAUSE),
+                self.is_rate_limited.then_some(token),
+            ]
+        });
+        waits.await.into_iter().flatten().min()
+    }
+
+    async fn pass(&mut self, settings: &Settings, is_due: bool) -> Result<(), FeedState> {
+        let (store, news) = (self.context.store.clone(), self.planner.news());
+        let are_pods_waiting = std::mem::take(&mut self.is_rate_limited)
+            | self.measurements.collect().await
+            | (news.outlooks_changed != self.news_seen.outlooks_changed);
+        (self.news_seen, self.refusals_seen) = (news, store.snapshot().refusal_count());
         let crashing = self.rescues.take_due(&store.snapshot());
         store.live(Kind::CORE)?;
-        // A drain goes first: its node is paid for while it waits.
-        let began = Instant::now();
-        self.next_drain = None;
-        if store.snapshot().state().removals.draining().next().is_some() {
-            let drained = self.drain(settings).await;
-            self.next_drain = Some((5 * began.elapsed()).clamp(DRAIN_PAUSE, FRESH));
-            drained?;
+        let scope = if is_due || are_pods_waiting { Scope::AllPods } else { Scope::Rescues(&crashing) };
+        let Plan { pods, pod_effects, .. } = self.plan(settings, scope).await?;
+        if let Scope::AllPods = scope {
+            block_in_place(|| self.reports.publish(settings, &pods));
         }
-        if acts || !(crashing.is_empty() || settings.dry_run) {
-            let (cluster, verdicts) = self.decide(settings, (!acts).then_some(&crashing)).await?;
-            if acts {
-                self.memory.note_demands(&verdicts, Timestamp::now());
-                block_in_place(|| self.reports.publish(settings, &verdicts));
-            }
-            self.rescues.follow_up(&verdicts);
-            self.carry_out(&cluster, settings, &verdicts).await;
-        } else {
-            self.rescues.follow_up(&[]);
-            block_in_place(|| self.memory.review(&store.snapshot(), settings, Timestamp::now()));
-        }
-        let (cluster, updates) = (store.snapshot(), self.memory.updates.within(ROOM_FOR_STATE));
-        self.reports.publish_counts(&cluster, settings);
-        self.reports.announce_refusals(&cluster, &updates);
-        if *cluster.updates() != updates {
-            state::publish(&self.context, cluster.own_namespace(), Updates::KEY, &updates).await;
-        }
-        if !settings.dry_run {
-            for pod in block_in_place(|| self.memory.pods_to_touch(&cluster, settings, Timestamp::now())) {
-                calls::wake_controller(&self.context.client, &pod).await;
-            }
-        }
+        self.rescues.follow_up(&pods);
+        self.is_rate_limited = !settings.dry_run
+            && pods.iter().any(|it| matches!(it.decision, Err(Hold::Gate(Blocked::RateLimit))));
+        drop(pods);
+        self.carry_out(settings, pod_effects).await;
+        self.reports.publish_counts(&store.snapshot(), settings);
+        self.planner
+            .with(|planner| self.reports.announce_refusals(&store.snapshot(), &planner.state().updates))
+            .await;
+        self.planner.save(&self.context).await;
         Ok(())
     }
 
-    /// Plans for the best case, and again if the plan rests on something that turns out otherwise.
-    /// With `only_rescues`, it plans only the rescues of those VPAs.
-    async fn decide(
-        &mut self,
-        settings: &Settings,
-        only_rescues: Option<&BTreeSet<Key>>,
-    ) -> Result<(Cluster, Vec<Verdict>), FeedState> {
-        let limit = settings.updater.rate_limit;
-        let mut facts = Facts {
-            resizing: self.resizing().await,
-            evictions: self.evictions.available(limit),
-            resizes: self.resizes.available(limit),
-            ..Facts::default()
-        };
-        let (mut is_probed, mut is_confirmed) = (false, settings.dry_run);
+    /// Steps until the planner has all the facts that it asks for. It asks for each at most once.
+    async fn plan(&mut self, settings: &Settings, scope: Scope<'_>) -> Result<Plan, FeedState> {
+        let mut facts = Facts { resizing: self.resizing().await, ..Facts::unchecked() };
+        let label = if let Scope::AllPods = scope { "updater" } else { "updater_rescues" };
         loop {
-            let (cluster, verdicts) =
-                decide(if only_rescues.is_some() { "updater_rescues" } else { "updater" }, || {
-                    let now = Timestamp::now();
-                    let cluster = self.memory.review(&self.context.store.snapshot(), settings, now);
-                    let verdicts = match only_rescues {
-                        Some(vpas) => resize::plan_rescues(&cluster, settings, &facts, vpas, now),
-                        None => resize::plan(&cluster, settings, &facts, now),
-                    };
-                    (cluster, verdicts)
-                });
-            if facts.memory_in_use.is_none()
-                && let Some(samples) =
-                    self.measurements.needed_by(&self.context, &cluster, settings, &verdicts).await
-            {
-                facts.measure(&samples, Timestamp::now());
-                continue;
+            let cluster = self.context.store.snapshot();
+            let plan = self.planner.step(label, &cluster, settings, &facts, Task::UpdatePods(scope)).await;
+            if plan.checks.is_empty() {
+                return Ok(plan);
             }
-            if !is_confirmed && verdicts.iter().any(|it| it.decision.is_ok()) {
-                is_confirmed = true;
-                if self.rule_out_a_hang().await? {
-                    continue;
-                }
+            let Plan { checks, .. } = { plan };
+            if !checks.usage.is_empty() {
+                let samples = self.measurements.read(&self.context, settings, checks.usage).await;
+                facts.measure(&samples.unwrap_or_default(), Timestamp::now());
             }
-            let needs_webhook =
-                |it: &Verdict| it.decision.as_ref().map_or_else(Hold::is_demand, |it| it.patch().is_none());
-            if !is_probed && verdicts.iter().any(needs_webhook) {
-                let began = Instant::now();
-                facts.webhook = probe::before_eviction(&self.context, &self.registration).await;
-                is_probed = true;
-                if facts.webhook.is_err() || began.elapsed() > QUIET_SPELL {
-                    continue;
-                }
+            if checks.watches {
+                self.context.store.rule_out_a_hang(Kind::CORE).await?;
+                facts.are_watches_checked = true;
             }
-            return Ok((cluster, verdicts));
+            if checks.webhook {
+                let outcome = probe::before_eviction(&self.context, &self.registration).await;
+                facts.webhook = outcome
+                    .map_or_else(|cause| WebhookProbe::Failed(cause.into()), |()| WebhookProbe::Passed);
+            }
         }
-    }
-
-    async fn rule_out_a_hang(&self) -> Result<bool, FeedState> {
-        self.context.store.rule_out_a_hang(Kind::CORE).await
     }
 
     /// An upgrade can change the answer. If there is none the last stands, or else the best case:
@@ -223,67 +182,27 @@ impl Updater {
         self.resizing.map(|(support, _)| support).unwrap_or_default()
     }
 
-    /// Disruptions go first, while the plan is fresh. What is left when it has grown stale, or when
-    /// the API server is in trouble, waits for the next.
-    async fn carry_out(&mut self, cluster: &Cluster, settings: &Settings, verdicts: &[Verdict]) {
-        let mut actions: Vec<_> =
-            verdicts.iter().filter_map(|it| Some((it, it.decision.as_ref().ok()?))).collect();
-        actions.sort_by_key(|(_, action)| !action.disrupts());
-        let began = Instant::now();
-        for (verdict, action) in actions {
-            let shelf_life =
-                if action.disrupts() { FRESH } else { settings.updater.interval.duration().max(FRESH) };
-            if settings.dry_run {
-                self.reports.dry_run(verdict, action);
-            } else if began.elapsed() < shelf_life
-                && !self.context.stopping.is_cancelled()
-                && self.context.still_has(settings)
-                && !self.memory.is_refused(&verdict.vpa, action)
-                && self.act(cluster, verdict, action).await.is_err()
-            {
-                break;
-            }
-        }
-        if !settings.dry_run
-            && verdicts.iter().any(|it| matches!(it.decision, Err(Hold::Gate(Blocked::RateLimit))))
+    async fn carry_out(&mut self, settings: &Settings, mut effects: PodEffects) {
+        let Self { context, planner, reports, .. } = self;
+        while let Some(effect) =
+            planner.with(|it| it.next_pod_effect(&mut effects, settings, Timestamp::now())).await
+            && !context.stopping.is_cancelled()
+            && context.still_has(settings)
         {
-            self.next_token = Some(pace::wait(settings.updater.rate_limit));
+            let result = calls::make(&context.client, &effect, settings).await;
+            let outcome = match &result {
+                Ok(()) => Outcome::Done,
+                Err(Failure::Refused { code, message }) => Outcome::of_failure(*code, message),
+                Err(_) => Outcome::Unknown,
+            };
+            planner.with(|it| it.record_pod_effect(&mut effects, &effect, outcome, Timestamp::now())).await;
+            reports.outcome(&effect, outcome, result.as_ref().err());
         }
-    }
-
-    /// Fails if the fault is the API server's.
-    async fn act(&mut self, cluster: &Cluster, verdict: &Verdict, action: &Action) -> Result<(), ()> {
-        let Verdict { pod, vpa, .. } = verdict;
-        let result = match action.patch() {
-            Some(patch) => {
-                self.resizes.spend();
-                calls::resize(&self.context.client, pod, action, patch).await
-            }
-            None => {
-                self.evictions.spend();
-                evict(&self.context.client, pod, None).await
-            }
-        };
-        self.reports.outcome(verdict, action, &result);
-        let now = Timestamp::now();
-        match &result {
-            Err(Failure::Refused { code: 404 | 409, .. }) => {}
-            Err(Failure::Refused { code: code @ 400..500, message }) => {
-                self.memory.note_refusal(verdict, action, (*code, message), now)
-            }
-            Err(Failure::Refused { code: 500, .. }) => {}
-            Ok(()) | Err(_) => self.memory.note_done(cluster, vpa, pod, action, now),
-        }
-        result.or_else(|failure| {
-            matches!(failure, Failure::Refused { code: ..=500, .. }).then_some(()).ok_or(())
-        })
     }
 }
 
 const QUIET_SPELL: Duration = Duration::from_millis(500);
-const DRAIN_PAUSE: Duration = Duration::from_secs(1);
+const SHORTEST_DRAIN_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_DRAIN_PAUSE: Duration = Duration::from_secs(10);
 const WAKE_UP_PAUSE: Duration = Duration::from_secs(3);
-const FRESH: Duration = Duration::from_secs(10);
 const DISCOVERY_LIFE: Duration = Duration::from_mins(10);
-/// A ConfigMap holds 1 MiB, and the scaler needs its part.
-const ROOM_FOR_STATE: usize = 384 << 10;

@@ -7,8 +7,11 @@ use crate::{
     cluster::{Blockage, Cluster, StandBy},
     config::Settings,
     feed::Failure,
-    model::{Key, counted},
-    plan::resize::{Action, Hold, Standing, Verdict},
+    model::{Key, Pod, counted},
+    plan::{
+        Outcome, PodEffect, Update,
+        resize::{Action, Hold, Standing, Verdict},
+    },
     sizing::Untouched,
     state::{Mishap, Updates},
 };
@@ -38,7 +41,11 @@ impl Reports {
 
         let (events, mut blocked) = (&self.context.events, BTreeMap::<_, Vec<_>>::new());
         for verdict @ Verdict { pod, vpa, decision, postponed } in verdicts {
-            postponed.iter().filter(|_| settings.dry_run).for_each(|action| self.dry_run(verdict, action));
+            postponed
+                .iter()
+                .chain(decision)
+                .filter(|_| settings.dry_run)
+                .for_each(|action| self.dry_run(verdict, action));
             match decision {
                 Err(hold) if hold.standing() == Standing::Blocked => {
                     blocked.entry(&vpa.key).or_default().push((verdict, hold));
@@ -84,7 +91,7 @@ impl Reports {
         }
     }
 
-    pub fn dry_run(&self, Verdict { pod, decision, .. }: &Verdict, action: &Action) {
+    fn dry_run(&self, Verdict { pod, decision, .. }: &Verdict, action: &Action) {
         let (reason, verb) = if action.patch().is_some() {
             ("DryRunResize", "resized in place")
         } else {
@@ -98,33 +105,58 @@ impl Reports {
         );
     }
 
-    pub fn outcome(
-        &mut self,
-        Verdict { pod, vpa, .. }: &Verdict,
-        action: &Action,
-        result: &Result<(), Failure>,
-    ) {
-        let (events, is_resize) = (&self.context.events, action.patch().is_some());
-        let label = match result {
-            Ok(()) if action.changes.is_empty() => return,
-            Ok(()) if is_resize => {
-                tracing::info!(pod = %pod.key, vpa = %vpa.key.name, "resized: {action}");
-                events.once(
-                    &**pod,
-                    "InPlaceResizedByVPA",
-                    format!("Pod was resized in place by VPA Updater: {action}"),
-                );
+    pub fn outcome(&mut self, effect: &PodEffect, outcome: Outcome, error: Option<&Failure>) {
+        let result = match outcome {
+            Outcome::Done
+                if let PodEffect::Update(it) = effect
+                    && it.action.patch().is_some() =>
+            {
                 "resized"
             }
-            Ok(()) => {
-                tracing::info!(pod = %pod.key, vpa = %vpa.key.name, "evicted: {action}");
-                let why = format!("to apply resource recommendation: {action}");
-                events.once(&**pod, "EvictedByVPA", format!("Pod was evicted by VPA Updater {why}"));
-                events.once(&**vpa, "EvictedPod", format!("VPA Updater evicted Pod {} {why}", pod.key.name));
-                "evicted"
+            Outcome::Done => "evicted",
+            Outcome::PodGone => "gone",
+            Outcome::Refused { code: ..500, .. } => "refused",
+            Outcome::Refused { .. } | Outcome::Unknown => "failed",
+        };
+        let error = error.filter(|_| outcome != Outcome::PodGone);
+        match (effect, error) {
+            (PodEffect::Drain(pod), _) => self.report_move(pod, result, error),
+            (PodEffect::Update(update), _) => self.report_update(update, result, error),
+            (PodEffect::WakeController(pod), Some(error)) => {
+                tracing::warn!(pod = %pod.key, %error, "cannot wake the pod's controller, which will try again by itself");
             }
-            Err(Failure::Refused { code: 404 | 409, .. }) => "gone",
-            Err(error) => {
+            (PodEffect::WakeController(_), None) => {}
+        }
+    }
+
+    fn report_move(&self, pod: &Pod, result: &'static str, error: Option<&Failure>) {
+        let (events, node) = (&self.context.events, pod.node.as_deref().unwrap_or_default());
+        if let Some(error) = error {
+            tracing::warn!(pod = %pod.key, node, %error, "a pod could not be evicted for a drain");
+            events.warning(pod, "ScaleDownFailed", format!("failed to delete pod for ScaleDown: {error}"));
+        } else if result == "evicted" {
+            tracing::info!(pod = %pod.key, node, "evicted for a drain");
+            events.once(
+                pod,
+                "ScaleDown",
+                format!("deleting pod for node scale down: node {node} is not needed"),
+            );
+        }
+        let upstreams = if error.is_some() { "failed" } else { "succeeded" };
+        metrics::counter!("plimsoll_evictions_total", "result" => result, "reason" => "Drain").increment(1);
+        metrics::counter!("cluster_autoscaler_evicted_pods_total", "eviction_result" => upstreams)
+            .increment(1);
+    }
+
+    fn report_update(
+        &mut self,
+        Update { pod, vpa, action }: &Update,
+        label: &'static str,
+        error: Option<&Failure>,
+    ) {
+        let (events, is_resize) = (&self.context.events, action.patch().is_some());
+        match (label, error) {
+            (_, Some(error)) => {
                 let (reason, verb) =
                     if is_resize { ("ResizeFailed", "resized") } else { ("EvictionFailed", "evicted") };
                 tracing::warn!(pod = %pod.key, %error, "a pod could not be {verb}");
@@ -133,9 +165,24 @@ impl Reports {
                     reason,
                     format!("Pod could not be {verb} to change its size: {error}"),
                 );
-                if matches!(error, Failure::Refused { code: ..500, .. }) { "refused" } else { "failed" }
             }
-        };
+            ("resized", _) if action.changes.is_empty() => return,
+            ("resized", _) => {
+                tracing::info!(pod = %pod.key, vpa = %vpa.key.name, "resized: {action}");
+                events.once(
+                    &**pod,
+                    "InPlaceResizedByVPA",
+                    format!("Pod was resized in place by VPA Updater: {action}"),
+                );
+            }
+            ("evicted", _) => {
+                tracing::info!(pod = %pod.key, vpa = %vpa.key.name, "evicted: {action}");
+                let why = format!("to apply resource recommendation: {action}");
+                events.once(&**pod, "EvictedByVPA", format!("Pod was evicted by VPA Updater {why}"));
+                events.once(&**vpa, "EvictedPod", format!("VPA Updater evicted Pod {} {why}", pod.key.name));
+            }
+            _ => {}
+        }
         let own = if is_resize { "plimsoll_resizes_total" } else { "plimsoll_evictions_total" };
         metrics::counter!(own, "result" => label, "reason" => action.motive.label()).increment(1);
 

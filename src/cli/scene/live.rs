@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, api::ListParams};
-use tokio::time::timeout;
+use tokio::{sync::watch, time::timeout};
 
 use super::{Scene, Source};
 use crate::{
@@ -14,8 +14,9 @@ use crate::{
     config::{CONFIG_MAP_NAME, DEFAULT_NAMESPACE, NodeSettings},
     feed::{self, AccountReviews, Connection, FeedState, Store},
     model::{Name, NodeGroups},
-    providers::{self, NodeIds, Remote, cluster_api},
+    providers::{self, Clients, NodeIds, cluster_api},
     recommend::Histories,
+    state::State,
     usage,
 };
 
@@ -39,8 +40,8 @@ pub async fn read(source: &Source) -> Result<Scene, Failed> {
     feed::read_scales(&store, &connection.client, targets).await;
     let mut cluster = store.snapshot();
     // What the daemon has published goes with its own settings.
-    if source.config.is_some() || cluster.published_groups().is_none() {
-        cluster = with_remote_groups(&cluster, &connection, &settings.nodes).await;
+    if source.config.is_some() || cluster.state().polled_groups.is_none() {
+        cluster = with_polled_groups(&cluster, &connection, &settings.nodes).await;
     }
     let usage = usage::read(&connection.client, &cluster, &settings, None).await;
     drop(bar);
@@ -93,13 +94,15 @@ pub async fn daemon_namespace(connection: &Connection, given: Option<Name>) -> N
     }
 }
 
-async fn with_remote_groups(cluster: &Cluster, own: &Connection, settings: &NodeSettings) -> Cluster {
+async fn with_polled_groups(cluster: &Cluster, own: &Connection, settings: &NodeSettings) -> Cluster {
     let mut groups = NodeGroups::default();
-    for remote in Remote::enabled(settings) {
-        let listed = providers::list(&*remote.open(own.client.clone()), cluster).await;
+    let clients = Clients { own: own.client.clone(), management: watch::channel(None).1 };
+    for remote in providers::Source::enabled(settings).into_iter().filter(providers::Source::is_polled) {
+        let listed = providers::list(&*remote.open(&clients), cluster).await;
         groups.merge(listed.unwrap_or_else(|problem| NodeGroups::outage(remote.name(), problem)));
     }
-    cluster.with_published_groups(NodeIds::of(cluster).join(groups))
+    let polled_groups = Some(NodeIds::of(cluster).join(groups).into());
+    cluster.with_state(State { polled_groups, ..cluster.state().clone() })
 }
 
 async fn read_groups(store: &Store, own: &Connection, settings: &NodeSettings) -> Result<(), Failed> {

@@ -19,7 +19,7 @@ use crate::{
     credentials,
     feed::manifests::{self, Loaded},
     model::{Name, Owner, ResizeSupport, counted, joined},
-    plan::resize::Facts,
+    plan::Facts,
     recommend::Histories,
     report::Forecast,
     usage::Reading,

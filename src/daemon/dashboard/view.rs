@@ -16,7 +16,7 @@ use crate::{
     actors::{Context, updater::Measurements},
     cluster::Kind,
     feed,
-    plan::resize::Facts,
+    plan::Facts,
     report::{Forecast, html::Row},
 };
 
@@ -41,18 +41,18 @@ impl Views {
         context.store.synced(Kind::CORE).ok()?;
         let (settings, cluster) = (context.settings()?, context.store.snapshot());
         let resizing = tokio::time::timeout(LONGEST_CALL, feed::resize_support(&context.client)).await;
-        let mut facts =
-            Facts { resizing: resizing.ok().and_then(Result::ok).unwrap_or_default(), ..Facts::default() };
+        let resizing = resizing.ok().and_then(Result::ok).unwrap_or_default();
+        let mut facts = Facts { resizing, memory_in_use: None, ..Facts::default() };
         let began = Instant::now();
         let decide = |facts: &Facts| {
             block_in_place(|| Forecast::new(&cluster, settings.clone(), facts, Timestamp::now()))
         };
         let mut forecast = decide(&facts);
-        let verdicts: Vec<_> = forecast.verdicts.values().flatten().collect();
-        let mut measurements = Measurements::default();
-        let prompt_answer = measurements.needed_by(context, &cluster, &settings, verdicts).await;
-        if let Some(samples) = prompt_answer.or(measurements.late_answer(LONGEST_MEASUREMENT).await) {
-            facts.measure(&samples, Timestamp::now());
+        if !forecast.checks.is_empty() {
+            let mut measurements = Measurements::default();
+            let prompt_answer = measurements.read(context, &settings, forecast.checks.usage).await;
+            let samples = prompt_answer.or(measurements.late_answer(LONGEST_MEASUREMENT).await);
+            facts.measure(&samples.unwrap_or_default(), Timestamp::now());
             forecast = decide(&facts);
         }
         let view = Arc::new(View { rows: block_in_place(|| Row::all(&forecast)), forecast });

@@ -134,7 +134,7 @@ impl Action {
     }
 
     /// What the gate is asked.
-    pub(super) fn request<'a>(&'a self, vpa: &'a Vpa, pod: &'a Pod) -> Request<'a> {
+    pub fn request<'a>(&'a self, vpa: &'a Vpa, pod: &'a Pod) -> Request<'a> {
         let cause = match self.motive {
             _ if self.is_rescue() => Cause::Rescue,
             Motive::QuickOom { .. } => Cause::OomKill,
@@ -151,7 +151,7 @@ impl Action {
 
     /// One container must meet every requirement, each through any of the resources that it lists.
     /// Where the motive is a limit, the limits stand in for the requests.
-    pub(super) fn meets_eviction_requirements(&self, vpa: &Vpa) -> bool {
+    pub fn meets_eviction_requirements(&self, vpa: &Vpa) -> bool {
         if !self.disrupts() || self.motive.takes_back() {
             return true;
         }

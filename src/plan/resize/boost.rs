@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::SignedDuration;
 
-use super::{Action, Hold, Motive, Scene, in_place};
+use super::{Action, Context, Hold, Motive, in_place};
 use crate::{
     api::Vpa,
     model::{Container, Field, Phase, Pod, PodSpec, Resource},
@@ -12,20 +12,20 @@ use crate::{
 };
 
 /// `None` if the pod holds no boost.
-pub fn take_back(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Option<Result<Action, Hold>> {
+pub fn take_back(context: &Context, vpa: &Vpa, pod: &Pod) -> Option<Result<Action, Hold>> {
     let boosted = || pod.spec.running().filter(|container| is_boosted(pod, &container.name));
     boosted().next()?;
     let over: Vec<_> =
-        boosted().filter(|it| is_over(scene, vpa, pod, it)).map(|it| it.name.clone()).collect();
+        boosted().filter(|it| is_over(context, vpa, pod, it)).map(|it| it.name.clone()).collect();
     if over.is_empty() || pod.phase == Phase::Pending || pod.resize.is_some() {
         return Some(Err(Hold::Boosted));
     }
-    let steady = match scene.in_place.size(pod) {
+    let steady = match context.in_place.size(pod) {
         Ok(sized) => sized.spec,
         Err(cause @ (Untouched::OwnNamespace | Untouched::NamespaceExcluded)) => {
             return Some(Err(Hold::Untouched(cause)));
         }
-        Err(_) => scene.in_place.written(pod).into(),
+        Err(_) => context.in_place.written(pod).into(),
     };
     let mut next = PodSpec::clone(&pod.spec);
     for (container, steady) in next.containers.iter_mut().zip(&steady.containers) {
@@ -34,7 +34,8 @@ pub fn take_back(scene: &Scene, vpa: &Vpa, pod: &Pod) -> Option<Result<Action, H
             copy(container, steady, Resource::Cpu);
         }
     }
-    let action = in_place::action(scene, pod, next.into(), Motive::BoostOver, |patch| patch.unboosted = over);
+    let action =
+        in_place::action(context, pod, next.into(), Motive::BoostOver, |patch| patch.unboosted = over);
     Some(action.map_err(Hold::BoostStuck))
 }
 
@@ -55,10 +56,10 @@ pub fn copy(to: &mut Container, from: &Container, resource: Resource) {
     Field::ALL.into_iter().for_each(|it| to.resources[it].set(resource, from.resources[it].get(resource)));
 }
 
-fn is_over(scene: &Scene, vpa: &Vpa, pod: &Pod, container: &Container) -> bool {
+fn is_over(context: &Context, vpa: &Vpa, pod: &Pod, container: &Container) -> bool {
     let length =
         SignedDuration::from_secs(vpa.boost(&container.name).map_or(0, |it| it.duration_seconds.into()));
-    let since = |time: Option<_>| time.map(|time| scene.now.duration_since(time)).unwrap_or_default();
+    let since = |time: Option<_>| time.map(|time| context.now.duration_since(time)).unwrap_or_default();
     (pod.ready && (length.is_zero() || since(pod.ready_changed) >= length))
         || since(pod.started) >= length + LONGEST_START
 }

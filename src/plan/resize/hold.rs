@@ -1,6 +1,6 @@
 //! Why a pod is left as it is.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use super::{action::percent, not_in_place::NotInPlace};
 use crate::{
@@ -9,6 +9,7 @@ use crate::{
     fit::{Obstacle, Unmodelled},
     gate::{Blocked, Standing},
     model::{InitContainerKill, Name, Quantity, ResizeState, joined},
+    plan::scale_up::Refusal,
     sizing::{Cap, Change, Source, Untouched},
 };
 
@@ -59,9 +60,9 @@ pub enum Hold {
 
     OthersFirst,
     RoomBeingFreed,
-    /// The demand for a node. The group is known once the scaler has answered.
+    /// The group is known once scale-up has chosen one.
     AwaitsNode(Option<Name>),
-    NoNodeCanCome(Name),
+    NoNodeCanCome(Arc<Refusal>),
     RoomContested,
     NoPlace {
         node: Name,
@@ -85,8 +86,8 @@ impl Hold {
         self.traits().1
     }
 
-    /// Whether the scaler is to be asked for a node for this pod's replacement.
-    pub fn is_demand(&self) -> bool {
+    /// Whether scale-up is to find a node for this pod's replacement.
+    pub fn needs_a_node(&self) -> bool {
         matches!(self, Self::AwaitsNode(_) | Self::NoNodeCanCome(_) | Self::RoomContested)
     }
 
@@ -195,7 +196,7 @@ impl fmt::Display for Hold {
                 write!(
                     f,
                     "its replacement would fit no node, and none can be added: {}",
-                    refusal.trim_end_matches('.')
+                    refusal.to_string().trim_end_matches('.')
                 )
             }
             Self::RoomContested => f.write_str(

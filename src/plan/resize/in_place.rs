@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Action, Hold, Means, Motive, Patch, Scene, boost, keep,
+    Action, Context, Hold, Means, Motive, Patch, boost, keep,
     last::Last,
     motive,
     not_in_place::NotInPlace,
@@ -33,11 +33,11 @@ pub enum Failure {
 }
 
 /// Any resize that the pod already has is a blocked one. A pod that `stays` takes what its node has free.
-pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action, Failure> {
+pub fn resize(context: &Context, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action, Failure> {
     let sized =
-        if stays { &scene.on_own_node } else { &scene.in_place }.size(pod).map_err(Hold::Untouched)?;
-    let mut next = size_for_running_pod(scene, vpa, pod, &sized);
-    let need = match (motive::assess(scene, vpa, pod, &next, &sized), pod.resize.as_deref()) {
+        if stays { &context.on_own_node } else { &context.in_place }.size(pod).map_err(Hold::Untouched)?;
+    let mut next = size_for_running_pod(context, vpa, pod, &sized);
+    let need = match (motive::assess(context, vpa, pod, &next, &sized), pod.resize.as_deref()) {
         (need, Some(Resize { state: state @ ResizeState::DidNotHelp, message, .. })) => {
             return Err(
                 need.map_or_else(Failure::Hold, |_| NotInPlace::Blocked(*state, message.clone()).into())
@@ -45,7 +45,7 @@ pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action
         }
         // What a resize asks for is held for it on the node, however long it stays blocked.
         (Err(_), Some(resize)) => {
-            return Ok(action(scene, pod, resize.applied.clone(), Motive::ResizeNeedless, |_| {})?);
+            return Ok(action(context, pod, resize.applied.clone(), Motive::ResizeNeedless, |_| {})?);
         }
         (need, _) => need?,
     };
@@ -53,29 +53,29 @@ pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action
         keep::what_would_fall(pod, &mut next);
     }
     // While a policy refuses plimsoll's sizes, pods only grow.
-    let need = match scene.cluster.updates().pause(&vpa.key, Mishap::PodsRefused) {
+    let need = match context.cluster.updates().pause(&vpa.key, Mishap::PodsRefused) {
         Some(pause) => {
             keep::what_would_fall(pod, &mut next);
-            let growth = motive::assess(scene, vpa, pod, &next, &sized);
+            let growth = motive::assess(context, vpa, pod, &next, &sized);
             growth.map_err(|_| Hold::Untouched(Untouched::PodsRefused(pause.clone())))?
         }
         None => need,
     };
-    let need = leave_out_what_a_quota_refuses(scene, vpa, pod, &mut next, &sized).unwrap_or(need);
-    check(scene, pod, &next)?;
+    let need = leave_out_what_a_quota_refuses(context, vpa, pod, &mut next, &sized).unwrap_or(need);
+    check(context, pod, &next)?;
     if pod.phase == Phase::Pending && !need.is_rescue() {
         return Err(Hold::Starting.into());
     }
-    check_containers_run(scene, vpa, pod, &next, &need)?;
+    check_containers_run(context, vpa, pod, &next, &need)?;
     let Remainder { need, refusals: refused, left_out } =
-        leave_out_refused(scene, vpa, pod, (&mut next, &sized), need)?;
-    let refusals = scene.cluster.updates().pause(&vpa.key, Mishap::ResizeRefused);
+        leave_out_refused(context, vpa, pod, (&mut next, &sized), need)?;
+    let refusals = context.cluster.updates().pause(&vpa.key, Mishap::ResizeRefused);
     if let Some(pause) =
         refusals.filter(|pause| pause.count > PASSING_REFUSALS && pause.pod.as_ref() == Some(&pod.key.name))
     {
         return Err(NotInPlace::Refused(pause.evidence.clone()).into());
     }
-    let resize = action(scene, pod, next, need.motive, |patch| {
+    let resize = action(context, pod, next, need.motive, |patch| {
         (patch.caps, patch.must_fit, patch.left_out) = (Some(sized.caps), stays, left_out);
         patch.record(pod, Refusals::ANNOTATION, refused.to_json());
     })?;
@@ -83,7 +83,7 @@ pub fn resize(scene: &Scene, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action
 }
 
 /// The size that a new pod would get, without the changes that only a new pod can take.
-fn size_for_running_pod(scene: &Scene, vpa: &Vpa, pod: &Pod, sized: &Sized) -> Arc<PodSpec> {
+fn size_for_running_pod(context: &Context, vpa: &Vpa, pod: &Pod, sized: &Sized) -> Arc<PodSpec> {
     let mut next = boost::kept(pod, &sized.spec);
     for (at, now) in pod.spec.containers.iter().enumerate().filter(|(_, it)| it.role == Role::Init) {
         if next.containers[at] != *now {
@@ -91,16 +91,17 @@ fn size_for_running_pod(scene: &Scene, vpa: &Vpa, pod: &Pod, sized: &Sized) -> A
         }
     }
     // If the new size would cut a request to below its target, keep that resource as it is. Only a resize can do this.
-    for change in sizing::changes(pod.applied(), &next).iter().filter(|it| motive::starves(scene, vpa, it)) {
+    for change in sizing::changes(pod.applied(), &next).iter().filter(|it| motive::starves(context, vpa, it))
+    {
         boost::copy(
             &mut Arc::make_mut(&mut next).containers[change.index],
             &pod.applied().containers[change.index],
             change.resource,
         );
     }
-    keep::limits(scene, pod, &mut next, |container, resource| {
+    keep::limits(context, pod, &mut next, |container, resource| {
         let depends_on_it = container.program.reads_limit[resource] && !container.restarts_for[resource];
-        depends_on_it || scene.settings.doubt(vpa, resource).is_some()
+        depends_on_it || context.settings.doubt(vpa, resource).is_some()
     });
     next
 }
@@ -108,17 +109,17 @@ fn size_for_running_pod(scene: &Scene, vpa: &Vpa, pod: &Pod, sized: &Sized) -> A
 /// A pod that has shrunk may find no room in a quota to grow back, even to its written size. That must not hold
 /// up the other resource. Returns the need for what is left, if `next` was changed.
 fn leave_out_what_a_quota_refuses(
-    scene: &Scene,
+    context: &Context,
     vpa: &Vpa,
     pod: &Pod,
     next: &mut Arc<PodSpec>,
     sized: &Sized,
 ) -> Option<Action> {
-    let mut meters = scene.cluster.quotas_in(&pod.key.namespace).flat_map(|quota| Meter::all(quota));
+    let mut meters = context.cluster.quotas_in(&pod.key.namespace).flat_map(|quota| Meter::all(quota));
     let full = meters.find(|meter| meter.charge(next) - meter.charge(&pod.spec) > meter.free().max(0))?;
     let mut rest = next.clone();
     keep::resource(pod, &mut rest, full.resource);
-    let need = motive::assess(scene, vpa, pod, &rest, sized).ok()?;
+    let need = motive::assess(context, vpa, pod, &rest, sized).ok()?;
     *next = rest;
     Some(need)
 }
@@ -133,18 +134,18 @@ struct Remainder {
 
 /// Takes out of `next` what the kubelet refuses, and what is unsafe at the present usage.
 fn leave_out_refused(
-    scene: &Scene,
+    context: &Context,
     vpa: &Vpa,
     pod: &Pod,
     (next, sized): (&mut Arc<PodSpec>, &Sized),
     need: Action,
 ) -> Result<Remainder, Failure> {
-    let recorded = Refusals::recorded(pod, scene.now);
-    let refused = recorded.clone().with_latest(pod, scene.now);
+    let recorded = Refusals::recorded(pod, context.now);
+    let refused = recorded.clone().with_latest(pod, context.now);
     let changes = |next: &PodSpec, resource| {
         sizing::changes(pod.applied(), next).iter().any(|it| it.resource == resource)
     };
-    let mut cause = keep::memory_limits(scene, pod, next, &refused)?;
+    let mut cause = keep::memory_limits(context, pod, next, &refused)?;
     for resource in Resource::ALL.into_iter().filter(|resource| recorded.has((*resource).into())) {
         if changes(next, resource) {
             keep::resource(pod, next, resource);
@@ -153,7 +154,7 @@ fn leave_out_refused(
     }
     let left_out = if let Some(Failure::Impossible(cause)) = &cause { Some(cause.clone()) } else { None };
     let need = match cause {
-        Some(cause) => motive::assess(scene, vpa, pod, next, sized).map_err(|_| cause)?,
+        Some(cause) => motive::assess(context, vpa, pod, next, sized).map_err(|_| cause)?,
         None => need,
     };
     let Some(resize) = pod.resize.as_deref() else {
@@ -166,13 +167,13 @@ fn leave_out_refused(
             if changes(next, Resource::Memory) {
                 keep::resource(pod, next, Resource::Cpu);
             }
-            let need = motive::assess(scene, vpa, pod, next, sized).unwrap_or(need);
+            let need = motive::assess(context, vpa, pod, next, sized).unwrap_or(need);
             return Ok(Remainder { need, refusals: refused, left_out: infeasible });
         }
         [resource] => {
             let mut other_alone = next.clone();
             keep::resource(pod, &mut other_alone, resource);
-            if let Ok(need) = motive::assess(scene, vpa, pod, &other_alone, sized) {
+            if let Ok(need) = motive::assess(context, vpa, pod, &other_alone, sized) {
                 *next = other_alone;
                 return Ok(Remainder { need, refusals: refused, left_out: infeasible });
             }
@@ -183,29 +184,29 @@ fn leave_out_refused(
     if refusals::is_stopped_by_cache(resize) {
         return Ok(Remainder { need, refusals: refused, left_out });
     }
-    check_second_try(scene, pod, resize, next)?;
+    check_second_try(context, pod, resize, next)?;
     Ok(Remainder { need, refusals: recorded, left_out })
 }
 
 /// A kubelet before 1.37 leaves the pod's cgroup as it is when it resizes a container that is not running.
 fn check_containers_run(
-    scene: &Scene,
+    context: &Context,
     vpa: &Vpa,
     pod: &Pod,
     next: &PodSpec,
     need: &Action,
 ) -> Result<(), Failure> {
-    if pod.restarts.is_empty() || kubelet_minor_version(scene, pod) >= Some(37) {
+    if pod.restarts.is_empty() || kubelet_minor_version(context, pod) >= Some(37) {
         return Ok(());
     }
     for change in sizing::changes(pod.applied(), next).iter().filter(|change| change.to > change.from) {
         let Some(restart) = pod.restart_of(&change.container) else { continue };
         let is_killed_at_start =
-            motive::quick_kills(scene, vpa, pod).any(|(kill, _)| kill.container == change.container);
+            motive::quick_kills(context, vpa, pod).any(|(kill, _)| kill.container == change.container);
         match restart.state {
             // The status shows a container as running for a second or so after it has been killed again.
             RunState::Running { since: Some(since) }
-                if is_killed_at_start && scene.now.duration_since(since) < STEADY_AFTER =>
+                if is_killed_at_start && context.now.duration_since(since) < STEADY_AFTER =>
             {
                 return Err(Hold::Starting.into());
             }
@@ -219,47 +220,47 @@ fn check_containers_run(
     Ok(())
 }
 
-fn kubelet_minor_version(scene: &Scene, pod: &Pod) -> Option<u16> {
-    node_of(scene, pod)?.kubelet_minor_version
+fn kubelet_minor_version(context: &Context, pod: &Pod) -> Option<u16> {
+    node_of(context, pod)?.kubelet_minor_version
 }
 
-fn node_of<'a>(scene: &Scene<'a>, pod: &Pod) -> Option<&'a Arc<Node>> {
-    scene.cluster.node(pod.node.as_ref()?)
+fn node_of<'a>(context: &Context<'a>, pod: &Pod) -> Option<&'a Arc<Node>> {
+    context.cluster.node(pod.node.as_ref()?)
 }
 
 /// The present memory of the containers that get a higher limit because they are being killed.
-fn memory_before_resize(scene: &Scene, pod: &Pod, next: &PodSpec, motive: &Motive) -> Option<String> {
+fn memory_before_resize(context: &Context, pod: &Pod, next: &PodSpec, motive: &Motive) -> Option<String> {
     let raised = pod.applied().containers.iter().zip(&next.containers).filter(|(now, next)| {
         let is_killed = matches!(motive, Motive::QuickOom { container, .. } if *container == now.name);
         (is_killed || pod.is_down_by(&now.name)) && now.limit(Resource::Memory) < next.limit(Resource::Memory)
     });
     let containers = raised.map(|(now, _)| (now.name.clone(), MemorySize::of(now))).collect();
     // A container's start is reported in whole seconds.
-    let record = MemoryBeforeResize { at: Timestamp::from_second(scene.now.as_second()).ok()?, containers };
+    let record = MemoryBeforeResize { at: Timestamp::from_second(context.now.as_second()).ok()?, containers };
     (!record.containers.is_empty()).then(|| serde_json::to_string(&record).ok())?
 }
 
 /// The resize to `next`, unless the API server or the kubelet is bound to refuse it.
 pub fn action(
-    scene: &Scene,
+    context: &Context,
     pod: &Pod,
     next: Arc<PodSpec>,
     motive: Motive,
     complete: impl FnOnce(&mut Patch),
 ) -> Result<Action, NotInPlace> {
     let question = ([pod.spec.clone(), next.clone()], pod.annotations.clone(), pod.controller.clone());
-    let (changes, originals) = scene.recorded.or(question, || {
+    let (changes, originals) = context.memos.recorded.or(question, || {
         // The resize may yet fail, so the record must serve the present size as well.
-        let written = scene.in_place.written(pod);
+        let written = context.in_place.written(pod);
         let originals =
             sizing::originals(&[&pod.spec, &next].map(|it| sizing::changes(&written, it)).concat());
-        let is_news = originals != Originals::of(scene.cluster, pod);
+        let is_news = originals != Originals::of(context.cluster, pod);
         (sizing::changes(&pod.spec, &next).into(), is_news.then(|| originals.into()))
     });
     if !changes.is_empty() {
-        check(scene, pod, &next)?;
+        check(context, pod, &next)?;
     }
-    let before = memory_before_resize(scene, pod, &next, &motive);
+    let before = memory_before_resize(context, pod, &next, &motive);
     let mut patch = Patch {
         restarts: pod.applied().restarts_to_become(&next),
         originals,
@@ -275,10 +276,10 @@ pub fn action(
     Ok(Action { motive, changes, lead: None, difference: 0.0, means: Means::Resize(Box::new(patch)) })
 }
 
-fn check(scene: &Scene, pod: &Pod, next: &PodSpec) -> Result<(), NotInPlace> {
+fn check(context: &Context, pod: &Pod, next: &PodSpec) -> Result<(), NotInPlace> {
     let removal = || sizing::changes(&pod.spec, next).into_iter().find(|change| change.to.is_none());
     let too_large = || {
-        let node = node_of(scene, pod)?;
+        let node = node_of(context, pod)?;
         let needed = next.demand();
         let excess = needed.beyond(&node.allocatable);
         let (resource, _) =
@@ -287,42 +288,42 @@ fn check(scene: &Scene, pod: &Pod, next: &PodSpec) -> Result<(), NotInPlace> {
         Some(NotInPlace::LargerThanNode { node: node.name.clone(), resource: resource.clone(), allocatable })
     };
     // Resizing is on by default from 1.33.
-    let is_too_old = || kubelet_minor_version(scene, pod).is_some_and(|version| version < 33);
+    let is_too_old = || kubelet_minor_version(context, pod).is_some_and(|version| version < 33);
     let cause = match () {
-        () if scene.facts.resizing == ResizeSupport::None => Some(NotInPlace::NotServed),
+        () if context.facts.resizing == ResizeSupport::None => Some(NotInPlace::NotServed),
         () if pod.reports_resources.map_or_else(is_too_old, |reports| !reports) => {
             Some(NotInPlace::OldKubelet)
         }
-        () if scene.cluster.runs_on_windows(pod) => Some(NotInPlace::Windows),
+        () if context.cluster.runs_on_windows(pod) => Some(NotInPlace::Windows),
         () if pod.spec.has_pod_level_resources() => Some(NotInPlace::PodLevelResources),
         () if pod.spec.qos() != next.qos() => Some(NotInPlace::Qos(pod.spec.qos(), next.qos())),
         () => removal().map(|change| NotInPlace::Removal(Box::new(change))),
     };
-    let range = || scene.in_place.range_against(pod, next).map(|it| NotInPlace::LimitRange(Box::new(it)));
+    let range = || context.in_place.range_against(pod, next).map(|it| NotInPlace::LimitRange(Box::new(it)));
     cause.or_else(range).or_else(too_large).map_or(Ok(()), Err)
 }
 
 /// A blocked resize gives way only to one that has room now, and is clearly different. For a deferred
 /// resize, a smaller one will do: a little growth that does not fit must not hold up a large shrink.
-fn check_second_try(scene: &Scene, pod: &Pod, resize: &Resize, next: &PodSpec) -> Result<(), NotInPlace> {
+fn check_second_try(context: &Context, pod: &Pod, resize: &Resize, next: &PodSpec) -> Result<(), NotInPlace> {
     let changes = sizing::changes(&pod.spec, next);
     let requests: Vec<_> = changes.iter().filter(|change| change.field == Field::Request).collect();
     let is_smaller = resize.state == ResizeState::Deferred && requests.iter().all(|it| it.to < it.from);
     let is_different = !requests.is_empty()
         && (is_smaller
-            || motive::difference(&pod.spec, &requests) >= scene.settings.updater.change_threshold);
-    match is_different && has_room(scene, pod, next) {
+            || motive::difference(&pod.spec, &requests) >= context.settings.updater.change_threshold);
+    match is_different && has_room(context, pod, next) {
         true => Ok(()),
         false => Err(NotInPlace::Blocked(resize.state, resize.message.clone())),
     }
 }
 
-pub fn has_room(scene: &Scene, pod: &Pod, next: &PodSpec) -> bool {
-    let Some(node) = node_of(scene, pod) else { return false };
-    let mut free = scene.free.borrow_mut();
+pub fn has_room(context: &Context, pod: &Pod, next: &PodSpec) -> bool {
+    let Some(node) = node_of(context, pod) else { return false };
+    let mut free = context.memos.free.borrow_mut();
     let free = free.entry(node.name.clone()).or_insert_with(|| {
         let mut free = node.allocatable.clone();
-        scene.cluster.pods_on(&node.name).for_each(|it| free.subtract(&it.demand()));
+        context.cluster.pods_on(&node.name).for_each(|it| free.subtract(&it.demand()));
         free
     });
     // Only what grows needs room.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    Hold, Scene, boost,
+    Context, Hold, boost,
     in_place::Failure,
     not_in_place::NotInPlace,
     refusals::{Refusals, Refused},
@@ -31,7 +31,7 @@ pub fn what_would_fall(pod: &Pod, next: &mut Arc<PodSpec>) {
 /// Keeps the limits that would fall, where `applies` says so. The request still moves, unless the
 /// API server would refuse that.
 pub fn limits(
-    scene: &Scene,
+    context: &Context,
     pod: &Pod,
     next: &mut Arc<PodSpec>,
     applies: impl Fn(&Container, Resource) -> bool,
@@ -39,7 +39,7 @@ pub fn limits(
     for (at, now) in pod.applied().containers.iter().enumerate() {
         for resource in Resource::ALL {
             if falls(now, &next.containers[at], resource) && applies(now, resource) {
-                limit(scene, pod, next, at, resource);
+                limit(context, pod, next, at, resource);
             }
         }
     }
@@ -47,7 +47,7 @@ pub fn limits(
 
 /// Keeps each memory limit whose lower value could kill its container, or would be refused. Returns why.
 pub fn memory_limits(
-    scene: &Scene,
+    context: &Context,
     pod: &Pod,
     next: &mut Arc<PodSpec>,
     refusals: &Refusals,
@@ -60,34 +60,34 @@ pub fn memory_limits(
         let needs_proof = !now.restarts_for.memory;
         cause = Some(if needs_proof && refusals.has(Refused::LowerMemoryLimit) {
             NotInPlace::PageCache.into()
-        } else if needs_proof && scene.facts.resizing == ResizeSupport::Limited {
+        } else if needs_proof && context.facts.resizing == ResizeSupport::Limited {
             NotInPlace::LimitCannotFall.into()
         } else {
-            match memory_in_use(scene, pod, now)? {
+            match memory_in_use(context, pod, now)? {
                 Some(used) if let Some(hold) = too_low_for(used, &next.containers[at]) => hold.into(),
                 None if needs_proof => Hold::Unmeasured(now.name.clone()).into(),
                 _ => continue,
             }
         });
-        limit(scene, pod, next, at, Resource::Memory);
+        limit(context, pod, next, at, Resource::Memory);
     }
     Ok(cause)
 }
 
 /// Fails if a replacement would get a lower memory limit than one of the pod's containers uses now.
-pub fn check_replacement(scene: &Scene, pod: &Pod, replacement: &PodSpec) -> Result<(), Hold> {
+pub fn check_replacement(context: &Context, pod: &Pod, replacement: &PodSpec) -> Result<(), Hold> {
     for (now, next) in pod.applied().containers.iter().zip(&replacement.containers) {
         if falls(now, next, Resource::Memory) {
-            memory_in_use(scene, pod, now)?.and_then(|used| too_low_for(used, next)).map_or(Ok(()), Err)?;
+            memory_in_use(context, pod, now)?.and_then(|used| too_low_for(used, next)).map_or(Ok(()), Err)?;
         }
     }
     Ok(())
 }
 
 /// `None` if the metrics API has no recent sample. Fails if it has not been asked yet, so that the updater asks.
-fn memory_in_use(scene: &Scene, pod: &Pod, container: &Container) -> Result<Option<i64>, Hold> {
+fn memory_in_use(context: &Context, pod: &Pod, container: &Container) -> Result<Option<i64>, Hold> {
     let measured =
-        scene.facts.memory_in_use.as_ref().ok_or_else(|| Hold::Unmeasured(container.name.clone()))?;
+        context.facts.memory_in_use.as_ref().ok_or_else(|| Hold::Unmeasured(container.name.clone()))?;
     Ok(measured.get(&(pod.key.clone(), container.name.clone())).copied())
 }
 
@@ -101,10 +101,10 @@ fn falls(now: &Container, next: &Container, resource: Resource) -> bool {
     next.limit(resource).is_some_and(|to| now.limit(resource).is_none_or(|from| to < from))
 }
 
-fn limit(scene: &Scene, pod: &Pod, next: &mut Arc<PodSpec>, at: usize, resource: Resource) {
+fn limit(context: &Context, pod: &Pod, next: &mut Arc<PodSpec>, at: usize, resource: Resource) {
     let (now, next) = (&pod.applied().containers[at], Arc::make_mut(next));
     next.containers[at].resources.limits.set(resource, now.resources.limits.get(resource));
-    if next.qos() != pod.spec.qos() || scene.in_place.range_against(pod, next).is_some() {
+    if next.qos() != pod.spec.qos() || context.in_place.range_against(pod, next).is_some() {
         boost::copy(&mut next.containers[at], now, resource);
     }
 }

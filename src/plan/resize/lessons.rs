@@ -12,32 +12,24 @@ use crate::{
     gate::budget::{self, Budget},
     model::{Name, Pod, PodSpec, ResizeState, Resource},
     sizing::Sizer,
-    state::{Mishap, Outlook, Pause, Trial, UnderWay, UpdateRecord, Updates},
+    state::{Mishap, Pause, Trial, UnderWay, UpdateRecord, Updates},
 };
 
-/// `published` is the copy of `updates` that admission goes by.
-pub fn learn(
-    updates: &mut Updates,
-    published: &Updates,
-    cluster: &Cluster,
-    settings: &Settings,
-    now: Timestamp,
-) {
+pub fn learn(updates: &mut Updates, cluster: &Cluster, settings: &Settings, now: Timestamp) {
     let sizer = Sizer::new(cluster, settings);
     updates.vpas.retain(|key, record| {
-        let Some(vpa) = cluster.vpa(key).filter(|vpa| vpa.uid == record.uid) else { return false };
+        let Some(vpa) = cluster.vpa(key).filter(|vpa| record.is_about(vpa)) else { return false };
         age(record, vpa, now);
         judge_trial(record, cluster, &sizer, vpa, now);
         record.under_way = record.under_way.and_then(|it| still_under_way(it, cluster, settings, vpa, now));
-        let reply = record.demand.as_ref().and_then(|demand| cluster.state().reply(key, demand));
-        if let Some(Outlook::RoomTaken(group)) = reply.map(|reply| &reply.outlook) {
-            record.demand = None;
-            pause(record, Mishap::RoomTaken, group.clone(), now);
-        }
-        *record != UpdateRecord { uid: record.uid.clone(), spec_hash: record.spec_hash, ..Default::default() }
+        !record.is_empty()
+    });
+    updates.moving.retain(|workload, UnderWay { at, pods }| {
+        *pods = Budget::new(cluster, settings, workload, now).down().min(*pods);
+        *pods > 0 && now.duration_since(*at) < LONGEST_WAIT
     });
     if !settings.dry_run && cluster.upstream(settings, now).is_none() {
-        suspicions::review(updates, published, &sizer, cluster, now);
+        suspicions::review(updates, &sizer, cluster, now);
     } else {
         suspicions::review_while_not_sizing(updates, cluster, now);
     }
@@ -130,4 +122,4 @@ fn still_under_way(
 
 const DAY_IN_MINUTES: i64 = 24 * 60;
 /// After this, a pod that has not come back no longer holds others up.
-pub const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(1);
+const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(1);

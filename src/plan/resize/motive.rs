@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::SignedDuration;
 
-use super::{Action, Hold, Means, Motive, Scene, limit_motive};
+use super::{Action, Context, Hold, Means, Motive, limit_motive};
 use crate::{
     api::{LimitPolicy, Vpa},
     model::{Field, Kill, Labels, Owner, PerResource, Pod, PodSpec, Quantity, Resource, Restart},
@@ -14,14 +14,14 @@ use crate::{
 /// The eviction that would take the pod from the size that it has to `next`, if that is worth it.
 /// `next` is the size in `sized`, less whatever the pod keeps.
 pub fn assess(
-    scene: &Scene,
+    context: &Context,
     vpa: &Vpa,
     pod: &Pod,
     next: &Arc<PodSpec>,
     sized: &Sized,
 ) -> Result<Action, Hold> {
-    let age = pod.started.map(|it| scene.now.duration_since(it)).unwrap_or_default();
-    let is_young = age < scene.settings.updater.min_pod_age.0;
+    let age = pod.started.map(|it| context.now.duration_since(it)).unwrap_or_default();
+    let is_young = age < context.settings.updater.min_pod_age.0;
     let question = Question {
         owners: (pod.controller.clone(), pod.labels.clone()),
         sizes: [pod.applied().clone(), next.clone(), sized.written.clone()],
@@ -33,7 +33,7 @@ pub fn assess(
         is_young,
         is_unsized: vpa.has_missed(pod),
     };
-    scene.assessed.or(question, || weigh(scene, vpa, pod, next, sized, is_young))
+    context.memos.assessed.or(question, || weigh(context, vpa, pod, next, sized, is_young))
 }
 
 #[derive(PartialEq)]
@@ -50,14 +50,14 @@ pub struct Question {
 }
 
 fn weigh(
-    scene: &Scene,
+    context: &Context,
     vpa: &Vpa,
     pod: &Pod,
     next: &PodSpec,
     sized: &Sized,
     is_young: bool,
 ) -> Result<Action, Hold> {
-    let Scene { cluster, settings, once_started: sizer, .. } = scene;
+    let Context { cluster, settings, once_started: sizer, .. } = context;
     let changes = sizing::changes(pod.applied(), next);
     let is_left_to_hpa = |change: &Change| {
         !vpa.overrides_hpa() && cluster.hpa_depending_on(pod, &change.container, change.resource).is_some()
@@ -69,11 +69,11 @@ fn weigh(
     };
     let request_caps = || sized.caps.iter().filter(|cap| cap.field == Field::Request);
     let (threshold, min_age) = (settings.updater.change_threshold, settings.updater.min_pod_age);
-    let after_oom = cure_for_a_kill(scene, vpa, pod, &changes, &requests);
+    let after_oom = cure_for_a_kill(context, vpa, pod, &changes, &requests);
     let urgent = after_oom.or_else(|| limit_motive::too_low(pod, sized, &changes, threshold));
     // A pod that is down gains more by memory than it can lose of CPU.
     let matters = |change: &Change| change.resource == Resource::Memory || pod.ready || urgent.is_none();
-    if let Some(change) = requests.iter().find(|change| starves(scene, vpa, change) && matters(change)) {
+    if let Some(change) = requests.iter().find(|change| starves(context, vpa, change) && matters(change)) {
         let cap = request_caps()
             .rfind(|cap| (&cap.container, cap.resource) == (&change.container, change.resource));
         return Err(Hold::WouldStarve {
@@ -154,13 +154,13 @@ fn weigh(
 /// The change that gives more memory to a container which was killed soon after it started. For a
 /// container with a limit, only a higher limit helps.
 fn cure_for_a_kill<'a>(
-    scene: &Scene,
+    context: &Context,
     vpa: &Vpa,
     pod: &Pod,
     changes: &'a [Change],
     requests: &[&'a Change],
 ) -> Option<(Motive, &'a Change)> {
-    quick_kills(scene, vpa, pod).find_map(|(kill, after)| {
+    quick_kills(context, vpa, pod).find_map(|(kill, after)| {
         let is_more_memory = |change: &&Change| {
             (&change.container, change.resource) == (&kill.container, Resource::Memory)
                 && change.to > change.from
@@ -175,8 +175,8 @@ fn cure_for_a_kill<'a>(
 }
 
 /// A cap can make a new size worse, as when a quota has filled up since the pod was created.
-pub fn starves(scene: &Scene, vpa: &Vpa, change: &Change) -> bool {
-    let target = scene.once_started.target(vpa, &change.container, change.resource);
+pub fn starves(context: &Context, vpa: &Vpa, change: &Change) -> bool {
+    let target = context.once_started.target(vpa, &change.container, change.resource);
     change.field == Field::Request
         && change.to < change.from.min(target.map(|it| change.resource.quantity(it)))
 }
@@ -184,13 +184,14 @@ pub fn starves(scene: &Scene, vpa: &Vpa, change: &Change) -> bool {
 /// The OOM kills that came soon after a start, with how soon. One that the container has long
 /// outlived is no emergency.
 pub fn quick_kills<'a>(
-    scene: &Scene,
+    context: &Context,
     vpa: &Vpa,
     pod: &'a Pod,
 ) -> impl Iterator<Item = (&'a Kill, SignedDuration)> {
     let written = vpa.update_policy.as_ref().and_then(|policy| policy.evict_after_oom_seconds);
-    let soon = written.map_or(scene.settings.updater.quick_oom.0, |it| SignedDuration::from_secs(it.into()));
-    let now = scene.now;
+    let soon =
+        written.map_or(context.settings.updater.quick_oom.0, |it| SignedDuration::from_secs(it.into()));
+    let now = context.now;
     let fresh = pod.kills.iter().filter(move |kill| now.duration_since(kill.at) < soon.max(STALE_KILL));
     fresh.filter_map(move |kill| Some((kill, kill.run_time()?)).filter(|(_, ran)| *ran < soon))
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{lessons::pause, updater_state::record_of};
+use super::lessons::pause;
 use crate::{
     cluster::Cluster,
     model::{FailedCreate, Name, Owner, OwnerKind, Pod, may_concern_size, policy_words},
@@ -15,10 +15,9 @@ use crate::{
     state::{Mishap, Suspicion, UpdateRecord, Updates},
 };
 
-/// `published` is what admission goes by.
-pub fn review(updates: &mut Updates, published: &Updates, sizer: &Sizer, cluster: &Cluster, now: Timestamp) {
+pub fn review(updates: &mut Updates, sizer: &Sizer, cluster: &Cluster, now: Timestamp) {
     let events = latest_events(cluster);
-    let refusals = refusals(cluster, &events, now);
+    let (refusals, published) = (refusals(cluster, &events, now), &cluster.stored().state.updates);
     let this_second = Timestamp::from_second(now.as_second()).unwrap_or(now);
     for (vpa, record) in &mut updates.vpas {
         for mut suspicion in std::mem::take(&mut record.suspicions) {
@@ -54,7 +53,7 @@ pub fn review(updates: &mut Updates, published: &Updates, sizer: &Sizer, cluster
         let is_patched =
             || sizer.size(pod).is_ok_and(|it| !sizing::changes(&it.written, &it.spec).is_empty());
         if has_room && is_news && is_patched() {
-            let record = record_of(updates, vpa);
+            let record = updates.record_of(vpa);
             (record.trial, record.proven) = (None, None);
             record.suspicions.push(Suspicion {
                 controller: controller.clone(),

@@ -7,30 +7,40 @@ use std::{
 
 use jiff::SignedDuration;
 
-use super::{Action, Hold, Motive, Patch, Scene, not_in_place::NotInPlace};
+use super::{Action, Context, Hold, Motive, Patch, not_in_place::NotInPlace};
 use crate::{
     api::Vpa,
     capacity::{NotReserved, Reservations},
     fit::Unmodelled,
     gate::{Blocked, Gate},
     model::{Key, Pod, PodSpec},
-    state::{Mishap, Outlook},
+    plan::scale_up::Outlook,
+    state::{Mishap, Step},
 };
 
+/// Drains and updates take their turns here, so that no budget and no room is spent twice.
 pub struct Turns<'a> {
-    scene: &'a Scene<'a>,
-    gate: Gate<'a>,
-    reservations: Reservations<'a>,
-    /// The VPAs that have a pod evicted in this pass.
+    context: &'a Context<'a>,
+    outlooks: &'a BTreeMap<Key, Outlook>,
+    pub gate: Gate<'a>,
+    pub reservations: Reservations<'a>,
+    /// The VPAs that have a pod evicted in this step.
     evicting: BTreeSet<Key>,
-    /// The VPAs that ask for a node, with the answer that each has.
-    demanding: BTreeMap<Key, Hold>,
+    /// The VPAs that need a node, with what their pods are told.
+    needing_nodes: BTreeMap<Key, Hold>,
 }
 
 impl<'a> Turns<'a> {
-    pub fn new(scene: &'a Scene<'a>) -> Self {
-        let (gate, reservations) = (scene.gate(), scene.reservations());
-        Self { scene, gate, reservations, evicting: BTreeSet::new(), demanding: BTreeMap::new() }
+    pub fn new(context: &'a Context<'a>, outlooks: &'a BTreeMap<Key, Outlook>) -> Self {
+        let (gate, reservations) = (context.gate(), context.reservations());
+        Self {
+            context,
+            outlooks,
+            gate,
+            reservations,
+            evicting: BTreeSet::new(),
+            needing_nodes: BTreeMap::new(),
+        }
     }
 
     /// Gives an action all that it needs, or nothing.
@@ -55,7 +65,7 @@ impl<'a> Turns<'a> {
     }
 
     fn evict(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), Hold> {
-        let Scene { cluster, at_admission: sizer, .. } = self.scene;
+        let Context { cluster, at_admission: sizer, .. } = self.context;
         let record = cluster.updates().vpas.get(&vpa.key);
         let is_replacing = self.evicting.contains(&vpa.key) || record.is_some_and(|it| it.trial.is_some());
         if is_replacing && record.is_none_or(|it| it.proven.is_none()) {
@@ -90,20 +100,27 @@ impl<'a> Turns<'a> {
         is_replacing: bool,
         may_risk_a_wait: bool,
     ) -> Result<(), Hold> {
-        let Scene { cluster, settings, at_admission: sizer, .. } = self.scene;
-        let demand = cluster.updates().vpas.get(&vpa.key).and_then(|record| record.demand.as_ref());
-        let reply = demand
-            .and_then(|it| cluster.state().reply(&vpa.key, it))
-            .filter(|_| settings.nodes.has_provider());
-        let outlook = reply.map(|reply| &reply.outlook);
-        // Only the scaler can tell when its node has all that the group's others have.
-        if let Some(Outlook::Coming(group)) =
-            outlook.filter(|_| demand.is_some_and(|it| it.pod == pod.key.name))
-        {
-            return Err(self.demand(vpa, Hold::AwaitsNode(Some(group.clone()))));
+        let Context { cluster, settings, at_admission: sizer, .. } = self.context;
+        let operation = cluster.state().replacements.get(&vpa.key).filter(|_| settings.nodes.has_provider());
+        let outlook = self.outlooks.get(&vpa.key);
+        // Only scale-up can tell when a new node has all that its group's other nodes have.
+        let awaited =
+            operation.filter(|it| it.target.pod == pod.key.name).and_then(|operation| match outlook {
+                Some(outlook) => outlook.group(),
+                None => operation
+                    .target
+                    .order
+                    .as_ref()
+                    .map(|it| &it.group)
+                    .filter(|_| operation.step == Step::AwaitNode),
+            });
+        if let Some(group) = awaited {
+            return Err(self.ask_for_node(vpa, Hold::AwaitsNode(Some(group.clone()))));
         }
         let no_place = match self.reserve(pod, next) {
-            Err(_) if self.demanding.contains_key(&vpa.key) => return Err(self.demanding[&vpa.key].clone()),
+            Err(_) if self.needing_nodes.contains_key(&vpa.key) => {
+                return Err(self.needing_nodes[&vpa.key].clone());
+            }
             Err(hold @ Hold::NoPlace { .. }) => hold,
             reserved => return reserved,
         };
@@ -134,16 +151,19 @@ impl<'a> Turns<'a> {
                 Hold::Lasting(Box::new(no_place), hint.into())
             }
             _ if !settings.nodes.has_provider() => no_place,
-            None if self.demanding.len() >= MOST_DEMANDS => Hold::OthersFirst,
-            Some(Outlook::Refused(words)) => self.demand(vpa, Hold::NoNodeCanCome(words.clone())),
-            Some(Outlook::Coming(group)) => self.demand(vpa, Hold::AwaitsNode(Some(group.clone()))),
+            None if self.needing_nodes.len() >= MOST_REPLACEMENTS => Hold::OthersFirst,
+            Some(Outlook::Refused(refusal)) => self.ask_for_node(vpa, Hold::NoNodeCanCome(refusal.clone())),
+            Some(Outlook::ToOrder(group) | Outlook::Coming(group)) => {
+                self.ask_for_node(vpa, Hold::AwaitsNode(Some(group.clone())))
+            }
             // The scheduler leaves pods pending that seem to fit, so they remain rivals for the room that there is.
             Some(Outlook::Fits)
-                if demand.is_some_and(|it| self.scene.now.duration_since(it.since) > LONGEST_RIVALRY) =>
+                if operation
+                    .is_some_and(|it| self.context.now.duration_since(it.progressed) > LONGEST_RIVALRY) =>
             {
-                self.demand(vpa, Hold::RoomContested)
+                self.ask_for_node(vpa, Hold::RoomContested)
             }
-            _ => self.demand(vpa, Hold::AwaitsNode(None)),
+            _ => self.ask_for_node(vpa, Hold::AwaitsNode(None)),
         })
     }
 
@@ -152,17 +172,17 @@ impl<'a> Turns<'a> {
             NotReserved::NoNode(obstacles) => Hold::NoPlace {
                 node: pod.node.clone().unwrap_or_default(),
                 obstacles,
-                unmodelled: Unmodelled::of(&pod.spec.placement, &self.scene.settings.nodes),
+                unmodelled: Unmodelled::of(&pod.spec.placement, &self.context.settings.nodes),
             },
             NotReserved::OthersFirst => Hold::OthersFirst,
         })
     }
 
-    fn demand(&mut self, vpa: &Vpa, hold: Hold) -> Hold {
-        self.demanding.entry(vpa.key.clone()).or_insert(hold).clone()
+    fn ask_for_node(&mut self, vpa: &Vpa, hold: Hold) -> Hold {
+        self.needing_nodes.entry(vpa.key.clone()).or_insert(hold).clone()
     }
 }
 
-/// They and their answers must fit the state ConfigMap.
-const MOST_DEMANDS: usize = 200;
+/// Scale-up packs each of them in every step.
+const MOST_REPLACEMENTS: usize = 200;
 const LONGEST_RIVALRY: SignedDuration = SignedDuration::from_mins(10);

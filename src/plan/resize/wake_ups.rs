@@ -7,18 +7,18 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::UpdaterState;
 use crate::{
     cluster::Cluster,
     config::Settings,
     gate::quota_refusals,
     model::{Owner, Pod},
+    plan::Planner,
     sizing::{Meter, Sizer},
 };
 
 pub const WAKE_UP_ANNOTATION: &str = "plimsoll.dev/controller-woken-at";
 
-impl UpdaterState {
+impl Planner {
     /// Whether a controller may need waking in the next seconds.
     pub fn expects_wake_ups(&self, now: Timestamp) -> bool {
         let is_recent = |at: Timestamp| now.duration_since(at) < PROMPT_FOR;
@@ -26,7 +26,12 @@ impl UpdaterState {
     }
 
     /// One pod of each such controller. One without pods backs off for only about as long as it has failed.
-    pub fn pods_to_touch(&self, cluster: &Cluster, settings: &Settings, now: Timestamp) -> Vec<Arc<Pod>> {
+    pub(in crate::plan) fn pods_to_wake(
+        &self,
+        cluster: &Cluster,
+        settings: &Settings,
+        now: Timestamp,
+    ) -> Vec<Arc<Pod>> {
         let mut controllers: Vec<_> = self.on_trial(now).collect();
         if !self.gave_back.is_empty() {
             let sizer = Sizer::new(cluster, settings);
@@ -56,7 +61,7 @@ impl UpdaterState {
 
     /// The controllers whose next pod has lately been left as written, to see whether that is refused too.
     fn on_trial(&self, now: Timestamp) -> impl Iterator<Item = &Owner> {
-        let suspicions = self.updates.vpas.values().flat_map(|record| &record.suspicions);
+        let suspicions = self.state.updates.vpas.values().flat_map(|record| &record.suspicions);
         let open = suspicions.filter(move |suspicion| {
             suspicion.cleared.is_none()
                 && suspicion.published.is_some_and(|at| now.duration_since(at) < PROMPT_FOR)

@@ -11,7 +11,7 @@ use crate::{
         marks::{NoEvictionMark, SAFE_TO_EVICT},
     },
     model::{Mark, Name, Owner, Pod, Taint, TaintEffect, joined},
-    plan::resize::{Hold, Scene},
+    plan::{Context, resize::Hold},
     sizing::Untouched,
 };
 
@@ -34,7 +34,7 @@ pub enum DrainBlocker {
     EvictionFailed(String),
 }
 
-impl Scene<'_> {
+impl Context<'_> {
     /// Whether a drain must evict it, and wait for it to go. The others end with their node.
     pub(in crate::plan) fn has_to_move(&self, pod: &Pod) -> bool {
         let is_stuck = pod.is_terminating() && !pod.is_about_to_go(self.now);
@@ -56,29 +56,29 @@ pub fn request<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Request<'a> {
 
 /// What keeps this pod from being drained, preferring a reason that will not pass by itself. Windows and
 /// the limits for the whole cluster are left out, because they say only when a drain may happen.
-pub fn check(scene: &Scene, gate: &mut Gate, pod: &Pod) -> Result<(), DrainBlocker> {
-    let request = request(scene.cluster, pod);
-    if !scene.settings.namespaces.covers(&pod.key.namespace) {
+pub fn check(context: &Context, gate: &mut Gate, pod: &Pod) -> Result<(), DrainBlocker> {
+    let request = request(context.cluster, pod);
+    if !context.settings.namespaces.covers(&pod.key.namespace) {
         return Err(Hold::Untouched(Untouched::NamespaceExcluded).into());
     }
     // A mark against eviction explains more than the rules below do.
-    if let Some(blocked) = controls::blocks(scene.inputs(), request).find(|it| !it.is_cluster_wide()) {
+    if let Some(blocked) = controls::blocks(context.inputs(), request).find(|it| !it.is_cluster_wide()) {
         return Err(blocked.into());
     }
-    check_can_move(scene, pod)?;
+    check_can_move(context, pod)?;
     let blocks = gate.blocks(request).filter(|blocked| !blocked.is_cluster_wide());
     blocks.min_by_key(|blocked| blocked.standing() == Standing::Waiting).map_or(Ok(()), |it| Err(it.into()))
 }
 
 /// Whether the pod would come back on another node, and lose nothing by that.
-fn check_can_move(scene: &Scene, pod: &Pod) -> Result<(), DrainBlocker> {
-    let Scene { cluster, settings, at_admission, .. } = scene;
+fn check_can_move(context: &Context, pod: &Pod) -> Result<(), DrainBlocker> {
+    let Context { cluster, settings, at_admission, .. } = context;
     let controller = pod.controller.as_deref();
     let workload = controller.and_then(|owner| cluster.workload(owner));
     if let Some(owner) = controller.filter(|owner| owner.kind.is_built_in() && workload.is_none()) {
         return Err(DrainBlocker::ControllerGone(owner.clone()));
     } else if pod.annotations.get(SAFE_TO_EVICT) != Some("true") {
-        check_unannotated(scene, pod)?;
+        check_unannotated(context, pod)?;
     }
     // Nothing replaces a pod without a controller, so it needs no other node.
     if controller.is_none() {
@@ -94,7 +94,10 @@ fn check_can_move(scene: &Scene, pod: &Pod) -> Result<(), DrainBlocker> {
 }
 
 /// The rules that `safe-to-evict: "true"` lifts.
-fn check_unannotated(Scene { cluster, settings, now, .. }: &Scene, pod: &Pod) -> Result<(), DrainBlocker> {
+fn check_unannotated(
+    Context { cluster, settings, now, .. }: &Context,
+    pod: &Pod,
+) -> Result<(), DrainBlocker> {
     let ScaleDownSettings {
         skip_custom_controllers,
         skip_system_pods,

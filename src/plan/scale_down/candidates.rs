@@ -1,12 +1,19 @@
 //! Which nodes are worth a closer look, and how many of them the minimums let go.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use super::decision::{KeepReason, Utilization};
 use crate::{
+    config::Settings,
     gate::{controls, marks::DO_NOT_DISRUPT},
-    model::{Amounts, Instance, Name, Node, NodeGroup, PerResource, Pod, Resource, ResourceName},
-    plan::resize::Scene,
+    model::{
+        Amounts, Instance, Mark, Name, Node, NodeGroup, NodeGroups, PerResource, Pod, Resource, ResourceName,
+    },
+    plan::Context,
+    state::{Operation, Removal},
 };
 
 pub const DISABLED: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
@@ -26,26 +33,86 @@ pub struct Candidate<'a> {
     pub pods: Vec<&'a Arc<Pod>>,
 }
 
-impl<'a> Candidate<'a> {
-    pub fn new(
-        scene: &Scene<'a>,
-        node: &'a Arc<Node>,
-        (group, instance): Membership<'a>,
-    ) -> Result<Self, KeepReason> {
-        if let Some(key) = protecting_annotation(node) {
+/// The nodes of the groups, and which of them may be removed as far as each node alone can tell.
+pub struct Candidates<'a, 'c> {
+    context: &'a Context<'c>,
+    pub groups: &'a NodeGroups,
+    starting: &'a BTreeSet<Name>,
+    members: BTreeMap<&'a Name, Membership<'a>>,
+    pub floors: Floors<'a>,
+}
+
+impl<'a, 'c> Candidates<'a, 'c> {
+    pub fn new(context: &'a Context<'c>, groups: &'a NodeGroups, starting: &'a BTreeSet<Name>) -> Self {
+        let instances =
+            groups.usable.iter().flat_map(|group| group.instances.iter().map(move |it| (group, it)));
+        let members = instances.filter_map(|member| Some((member.1.node.as_ref()?, member))).collect();
+        let floors =
+            Floors { settings: context.settings, going: BTreeMap::new(), capacity: PerResource::default() };
+        let mut this = Self { context, groups, starting, members, floors };
+        let removals = &context.cluster.state().removals.under_way;
+        let stays = |node: &&Arc<Node>| {
+            !this.is_terminating(node) && !removals.get(&node.name).is_some_and(Operation::is_accepted)
+        };
+        let staying: Vec<_> = context.cluster.nodes().filter(stays).collect();
+        this.floors.capacity = PerResource::from_fn(|it| {
+            staying.iter().map(|node| node.capacity.get(&it.into())).fold(0, i64::saturating_add)
+        });
+        this
+    }
+
+    pub fn member(&self, node: &Name) -> Option<Membership<'a>> {
+        self.members.get(node).copied()
+    }
+
+    pub fn is_terminating(&self, node: &Node) -> bool {
+        self.member(&node.name).is_some_and(|(_, instance)| instance.terminating)
+    }
+
+    pub fn is_leaving_otherwise(&self, node: &Node) -> bool {
+        self.is_terminating(node) || (node.doomed_at().is_some() && node.mark() != Some(Mark::Leaving))
+    }
+
+    /// Counts a removal against the minimums, unless its group's target has been lowered for it already.
+    pub fn count_removal(&mut self, node: &Node, removal: &Operation<Removal>) {
+        if let Some(group) = self.groups.get(&removal.target.group).filter(|_| !removal.is_accepted()) {
+            self.floors.take(node, group);
+        }
+    }
+
+    pub fn check(&self, node: &'a Arc<Node>) -> Result<Candidate<'a>, KeepReason> {
+        let Context { cluster, settings, now, .. } = self.context;
+        if !settings.nodes.scale_down.enabled {
+            return Err(KeepReason::Disabled);
+        }
+        let no_group = KeepReason::NoGroup { is_partial: self.groups.is_partial };
+        let member @ (group, instance) = self.member(&node.name).ok_or(no_group)?;
+        if self.is_leaving_otherwise(node) {
+            return Err(KeepReason::LeavingOtherwise);
+        } else if self.starting.contains(&node.name) {
+            return Err(KeepReason::Starting);
+        } else if let Some(key) = protecting_annotation(node) {
             return Err(KeepReason::Annotated(key));
         } else if instance.is_anonymous {
             return Err(KeepReason::Anonymous(group.id.clone()));
         }
-        let utilization = utilization(scene, node, group);
+        let utilization = utilization(self.context, node, group);
         if utilization.ratio > utilization.threshold {
             return Err(KeepReason::Utilized(utilization));
         }
-        Ok(Self { node, member: (group, instance), utilization, pods: scene.pods_to_move(node) })
+        self.floors.check(node, group)?;
+        match cluster.state().removals.failures.get(&node.name) {
+            Some(failure) if *now < failure.until => Err(KeepReason::Failed(failure.clone())),
+            _ => Ok(Candidate { node, member, utilization, pods: self.context.pods_to_move(node) }),
+        }
     }
 }
 
-fn utilization(Scene { cluster, settings, now, .. }: &Scene, node: &Node, group: &NodeGroup) -> Utilization {
+fn utilization(
+    Context { cluster, settings, now, .. }: &Context,
+    node: &Node,
+    group: &NodeGroup,
+) -> Utilization {
     let (rules, options) = (&settings.nodes.scale_down, group.options);
     let (mut requested, mut ignored) = (Amounts::default(), Amounts::default());
     for pod in cluster.pods_on(&node.name).filter(|pod| pod.is_live() || pod.is_about_to_go(*now)) {
@@ -74,22 +141,15 @@ fn utilization(Scene { cluster, settings, now, .. }: &Scene, node: &Node, group:
 
 /// What is left once the nodes that go have gone.
 pub struct Floors<'a> {
-    scene: &'a Scene<'a>,
+    settings: &'a Settings,
     /// By group, how many of its target go.
     going: BTreeMap<Name, u32>,
     capacity: PerResource<i64>,
 }
 
-impl<'a> Floors<'a> {
-    pub fn new<'b>(scene: &'a Scene<'a>, nodes: impl Iterator<Item = &'b Arc<Node>> + Clone) -> Self {
-        let total = |it: Resource| {
-            nodes.clone().map(|node| node.capacity.get(&it.into())).fold(0, i64::saturating_add)
-        };
-        Self { scene, going: BTreeMap::new(), capacity: PerResource::from_fn(total) }
-    }
-
+impl Floors<'_> {
     pub fn check(&self, node: &Node, group: &NodeGroup) -> Result<(), KeepReason> {
-        let rules = &self.scene.settings.nodes.scale_down;
+        let rules = &self.settings.nodes.scale_down;
         if group.target.saturating_sub(self.going.get(&group.id).copied().unwrap_or(0)) <= group.min {
             return Err(KeepReason::GroupMinimum { group: group.id.clone(), min: group.min });
         }

@@ -12,7 +12,7 @@ use crate::{
         Key, Name, Owner, PerResource, Quantity, Resource, ResourceName, counted, joined, rough_duration,
     },
     plan::resize::action::percent,
-    state::{DrainWait, RemovalCause, RemovalFailure},
+    state::{RemovalCause, RemovalFailure},
 };
 
 /// It prints as a sentence about the node.
@@ -21,7 +21,7 @@ pub enum NodeDecision {
     Stays(KeepReason),
     /// It is not needed, and goes once this is over.
     Waits(Delay),
-    Goes(Step),
+    Goes(RemovalStatus),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -44,7 +44,7 @@ pub enum KeepReason {
         least: Quantity,
     },
     Failed(RemovalFailure),
-    Undone(String),
+    Undone(Box<UndoCause>),
     Pod(Key, Box<DrainBlocker>),
     /// With the node that comes nearest to taking it, and what that holds against it.
     NoPlace {
@@ -54,6 +54,33 @@ pub enum KeepReason {
     },
     KeptFor(NeedsRoom),
     Unreviewed,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum UndoCause {
+    NewLeader,
+    StandingBy(StandBy),
+    TurnedOff,
+    Annotated(&'static str),
+    GroupGone(Name),
+    LeftGroup(Name),
+    Needed(KeepReason),
+    StateNotSaved(Name),
+    UnknownSteps,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum DrainWait {
+    Blocked(Key, DrainBlocker),
+    /// With the end of the pod's grace period.
+    Stopping(Key, Timestamp),
+}
+
+impl DrainWait {
+    /// Whether the wait ends without anyone's help.
+    pub fn is_passing(&self) -> bool {
+        !matches!(self, Self::Blocked(_, blocker) if !blocker.is_passing())
+    }
 }
 
 /// A pod that needs room on a node where it does not run yet.
@@ -83,11 +110,14 @@ pub enum Delay {
     Window(Box<Zoned>),
     Pod(Key, DrainBlocker),
     Parallelism(&'static str, usize),
+    /// This pod has come since the review.
+    NewPod(Key),
     StandingBy(StandBy),
+    StateNotSaved(Name),
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Step {
+pub enum RemovalStatus {
     Begins {
         cause: RemovalCause,
         pods: usize,
@@ -97,11 +127,15 @@ pub enum Step {
         pods: usize,
         wait: Option<DrainWait>,
     },
-    /// With what it waits for.
-    Emptied(String),
-    /// The provider is asked in this pass.
+    LastPodsStopping,
+    /// By this annotation.
+    DeletionDelayed(Name),
+    GroupUnsettled(Name, String),
+    MayBeNeeded,
+    Queued,
+    /// The provider is asked in this step.
     Asked,
-    /// It may have been, and is not asked again.
+    /// The provider may have been asked, and is not asked again.
     Unconfirmed,
     Accepted,
     /// Its group's target has been lowered for this long.
@@ -111,7 +145,7 @@ pub enum Step {
 impl NodeDecision {
     pub fn label(&self) -> &'static str {
         match self {
-            Self::Stays(need) => match need {
+            Self::Stays(reason) => match reason {
                 KeepReason::Disabled => "ScaleDownOff",
                 KeepReason::NoGroup { .. } => "NoGroup",
                 KeepReason::LeavingOtherwise => "LeavingOtherwise",
@@ -134,10 +168,11 @@ impl NodeDecision {
                 Delay::ClusterUnhealthy => "ClusterUnhealthy",
                 Delay::Unsettled(..) => "GroupUnsettled",
                 Delay::Window(_) => "OutsideWindow",
-                Delay::Pod(..) | Delay::Parallelism(..) => "AwaitsTurn",
+                Delay::Pod(..) | Delay::NewPod(_) | Delay::Parallelism(..) => "AwaitsTurn",
+                Delay::StateNotSaved(_) => "StateNotSaved",
                 Delay::StandingBy(cause) => cause.label(),
             },
-            Self::Goes(Step::Begins { .. } | Step::Draining { .. }) => "Draining",
+            Self::Goes(RemovalStatus::Begins { .. } | RemovalStatus::Draining { .. }) => "Draining",
             Self::Goes(_) => "Removing",
         }
     }
@@ -146,7 +181,7 @@ impl NodeDecision {
 impl fmt::Display for NodeDecision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Stays(need) => need.fmt(f),
+            Self::Stays(reason) => reason.fmt(f),
             Self::Waits(delay) => write!(f, "it is not needed, {delay}"),
             Self::Goes(step) => step.fmt(f),
         }
@@ -236,6 +271,8 @@ impl fmt::Display for Delay {
                 write!(f, "and is drained once updater.windows opens on {}", opens.strftime("%a %F at %R %Z"))
             }
             Self::Pod(pod, blocker) => write!(f, "but {}", about_pod(pod, blocker)),
+            Self::NewPod(pod) => write!(f, "but room has yet to be found for its new pod {pod}"),
+            Self::StateNotSaved(cause) => write!(f, "but {NOT_SAVED}: {cause}"),
             Self::Parallelism(setting, most) => {
                 write!(f, "and waits its turn under nodes.scaleDown.{setting} ({most})")
             }
@@ -245,7 +282,7 @@ impl fmt::Display for Delay {
     }
 }
 
-impl fmt::Display for Step {
+impl fmt::Display for RemovalStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Begins { cause: RemovalCause::Empty, .. } => f.write_str("it has no pod to move"),
@@ -255,9 +292,18 @@ impl fmt::Display for Step {
             }
             Self::Draining { pods, wait } => {
                 write!(f, "it is being drained, with {} left to evict", counted(*pods, "pod"))?;
-                wait.iter().try_for_each(|wait| write!(f, "; {}", wait.words))
+                wait.iter().try_for_each(|wait| write!(f, "; {wait}"))
             }
-            Self::Emptied(awaited) => write!(f, "it has been drained, but {awaited}"),
+            Self::LastPodsStopping => write!(f, "{DRAINED} its last pods are stopping"),
+            Self::DeletionDelayed(key) => {
+                write!(
+                    f,
+                    "{DRAINED} it has the annotation {key}, which is waited for up to nodes.scaleDown.maxDeletionDelay"
+                )
+            }
+            Self::GroupUnsettled(group, state) => write!(f, "{DRAINED} group {group} {state}"),
+            Self::MayBeNeeded => write!(f, "{DRAINED} a pending pod may need it"),
+            Self::Queued => write!(f, "{DRAINED} its provider is asked for one node at a time"),
             Self::Asked => f.write_str("its provider is being asked to remove it"),
             Self::Unconfirmed => {
                 f.write_str("its provider may have been asked to remove it, and is given time to")
@@ -272,12 +318,40 @@ impl fmt::Display for Step {
     }
 }
 
+impl fmt::Display for UndoCause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NewLeader => f.write_str("a restart or a change of leader interrupted it"),
+            Self::StandingBy(cause) => cause.fmt(f),
+            Self::TurnedOff => f.write_str("nodes.scaleDown was turned off"),
+            Self::Annotated(key) => write!(f, "it was given the annotation {key}"),
+            Self::GroupGone(group) => write!(f, "group {group} can no longer be scaled"),
+            Self::LeftGroup(group) => write!(f, "it has left group {group}"),
+            Self::Needed(reason) => reason.fmt(f),
+            Self::StateNotSaved(cause) => write!(f, "{NOT_SAVED}: {cause}"),
+            Self::UnknownSteps => f.write_str("this release cannot take the stored steps"),
+        }
+    }
+}
+
+impl fmt::Display for DrainWait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Blocked(pod, blocker) => f.write_str(&about_pod(pod, blocker)),
+            Self::Stopping(pod, until) => write!(f, "pod {pod} is stopping, and has until {until:.0}"),
+        }
+    }
+}
+
 impl fmt::Display for Utilization {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "pods request {} of its {}", percent(self.ratio), self.resource)
     }
 }
 
-pub fn about_pod(pod: &Key, blocker: &DrainBlocker) -> String {
+fn about_pod(pod: &Key, blocker: &DrainBlocker) -> String {
     format!("pod {pod} cannot move{}: {blocker}", if blocker.is_passing() { " yet" } else { "" })
 }
+
+const DRAINED: &str = "it has been drained, but";
+const NOT_SAVED: &str = "no node is removed while the ConfigMap plimsoll-state cannot be written";

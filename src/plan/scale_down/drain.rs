@@ -1,21 +1,21 @@
-//! Which pods of the nodes that are being drained are evicted now. The updater carries this out.
+//! Which pods of the nodes that are being drained are evicted now.
 
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{
+    DrainWait,
     blocker::{self, DrainBlocker},
-    decision::about_pod,
 };
 use crate::{
-    capacity::{NotReserved, Reservations},
-    cluster::Cluster,
-    config::Settings,
-    gate::Gate,
+    capacity::NotReserved,
     model::{Mark, Name, Node, Pod, ResourceName},
-    plan::resize::{Facts, Hold, Scene, UpdaterState},
-    state::DrainWait,
+    plan::{
+        Context,
+        resize::{Hold, LazyTurns, Turns},
+    },
+    state::Removal,
 };
 
 #[derive(Default)]
@@ -25,94 +25,77 @@ pub struct Drains {
     pub waits: BTreeMap<Name, DrainWait>,
 }
 
-struct Drainer<'a> {
-    scene: &'a Scene<'a>,
-    memory: &'a UpdaterState,
-    gate: Gate<'a>,
-    reservations: Reservations<'a>,
-    evictions: Vec<Arc<Pod>>,
-}
-
-/// `cluster` is as `memory` has reviewed it.
-pub fn drain(
-    cluster: &Cluster,
-    settings: &Settings,
-    (facts, memory): (&Facts, &UpdaterState),
-    now: Timestamp,
-) -> Drains {
-    let scene = Scene::new(cluster, settings, facts, now);
-    let ours =
-        cluster.state().removals.draining().filter(|(_, removal)| removal.began >= facts.leading_since);
-    let nodes = ours.filter_map(|(name, removal)| cluster.node(name).filter(|node| node.uid == removal.uid));
-    let nodes = nodes.filter(|node| scene.is_fenced(node)).map(|node| (node, scene.pods_to_move(node)));
-    let nodes: Vec<_> = nodes.filter(|(_, pods)| !pods.is_empty()).collect();
-    if nodes.is_empty()
-        || cluster.node_stand_by(settings, now).is_some()
-        || !settings.nodes.scale_down.enabled
-    {
-        return Drains::default();
+pub(in crate::plan) fn drain(context: &Context, turns: &mut LazyTurns, leading_since: Timestamp) -> Drains {
+    let (Context { cluster, settings, now, .. }, mut drains) = (context, Drains::default());
+    if cluster.node_stand_by(settings, *now).is_some() || !settings.nodes.scale_down.enabled {
+        return drains;
     }
-    let mut drainer = Drainer {
-        reservations: scene.reservations(),
-        gate: scene.gate(),
-        evictions: Vec::new(),
-        scene: &scene,
-        memory,
-    };
-    let waits = nodes.into_iter().filter_map(|(node, pods)| {
-        let (pod, blocker) = drainer.drain(pods)?;
-        Some((
-            node.name.clone(),
-            DrainWait { words: about_pod(&pod.key, &blocker), is_passing: blocker.is_passing() },
-        ))
-    });
-    Drains { waits: waits.collect(), evictions: drainer.evictions }
+    for (name, removal) in &cluster.state().removals.under_way {
+        let node =
+            cluster.node(name).filter(|node| node.uid == removal.target.uid && context.is_fenced(node));
+        let node = node.filter(|_| removal.is_draining() && removal.began >= leading_since);
+        let pods = node.map(|node| context.pods_to_move(node)).unwrap_or_default();
+        if !pods.is_empty() {
+            let wait = drain_node(context, turns, &removal.target, &pods, &mut drains.evictions);
+            drains.waits.extend(wait.map(|wait| (name.clone(), wait)));
+        }
+    }
+    drains
 }
 
-impl<'a> Drainer<'a> {
-    /// Returns a pod that is left, if possible one that will stay so.
-    fn drain(&mut self, pods: Vec<&'a Arc<Pod>>) -> Option<(&'a Arc<Pod>, DrainBlocker)> {
-        // No pod is moved for a drain that cannot end.
-        for pod in &pods {
-            let refusal =
-                self.memory.refusal_to_move(pod).map(|words| DrainBlocker::EvictionFailed(words.into()));
-            if let Some(blocker) = refusal
-                .or(blocker::check(self.scene, &mut self.gate, pod).err().filter(|it| !it.is_passing()))
-            {
-                return Some((pod, blocker));
+/// Returns what holds up a pod that is left, if possible one that will stay so.
+fn drain_node(
+    context: &Context,
+    turns: &mut Turns,
+    removal: &Removal,
+    pods: &[&Arc<Pod>],
+    evictions: &mut Vec<Arc<Pod>>,
+) -> Option<DrainWait> {
+    // No pod is moved for a drain that cannot end.
+    let refused =
+        removal.refused_eviction.as_ref().filter(|it| context.now.duration_since(it.at) < EVICTION_RETRY);
+    for pod in pods {
+        let refusal =
+            refused.filter(|it| it.pod == pod.key).map(|it| DrainBlocker::EvictionFailed(it.message.clone()));
+        let lasting = || blocker::check(context, &mut turns.gate, pod).err().filter(|it| !it.is_passing());
+        if let Some(blocker) = refusal.or_else(lasting) {
+            return Some(DrainWait::Blocked(pod.key.clone(), blocker));
+        }
+    }
+    let mut wait = None;
+    for pod in pods {
+        match take_turn(context, turns, pod).map_err(|blocker| DrainWait::Blocked(pod.key.clone(), blocker)) {
+            Ok(()) => evictions.push(Arc::clone(pod)),
+            Err(passing) if passing.is_passing() => wait = wait.or(Some(passing)),
+            Err(lasting) => return Some(lasting),
+        }
+    }
+    wait
+}
+
+fn take_turn(
+    context: &Context,
+    Turns { gate, reservations, .. }: &mut Turns,
+    pod: &Arc<Pod>,
+) -> Result<(), DrainBlocker> {
+    let request = blocker::request(context.cluster, pod);
+    gate.check(request)?;
+    if pod.controller.is_some() {
+        let replacement = context.at_admission.largest_admitted_spec(pod);
+        reservations.reserve(pod, &replacement).map_err(|cause| match cause {
+            NotReserved::NoNode(_) if gate.is_busy() => Hold::OthersFirst.into(),
+            NotReserved::NoNode(_) if reservations.is_room_being_freed(pod, &replacement) => {
+                Hold::RoomBeingFreed.into()
             }
-        }
-        let mut left = None;
-        for pod in pods {
-            match self.take_turn(pod) {
-                Ok(()) => self.evictions.push(pod.clone()),
-                Err(blocker) if blocker.is_passing() => left = left.or(Some((pod, blocker))),
-                Err(blocker) => return Some((pod, blocker)),
-            }
-        }
-        left
+            NotReserved::NoNode(_) => DrainBlocker::NoPlace,
+            NotReserved::OthersFirst => Hold::OthersFirst.into(),
+        })?;
     }
-
-    fn take_turn(&mut self, pod: &Arc<Pod>) -> Result<(), DrainBlocker> {
-        let request = blocker::request(self.scene.cluster, pod);
-        self.gate.check(request)?;
-        if pod.controller.is_some() {
-            let replacement = self.scene.at_admission.largest_admitted_spec(pod);
-            self.reservations.reserve(pod, &replacement).map_err(|hold| match hold {
-                NotReserved::NoNode(_) if self.gate.is_busy() => Hold::OthersFirst.into(),
-                NotReserved::NoNode(_) if self.reservations.is_room_being_freed(pod, &replacement) => {
-                    Hold::RoomBeingFreed.into()
-                }
-                NotReserved::NoNode(_) => DrainBlocker::NoPlace,
-                NotReserved::OthersFirst => Hold::OthersFirst.into(),
-            })?;
-        }
-        self.gate.spend(request);
-        Ok(())
-    }
+    gate.spend(request);
+    Ok(())
 }
 
-impl<'a> Scene<'a> {
+impl<'a> Context<'a> {
     /// Whether the scheduler has had time to see plimsoll's taint.
     pub(super) fn is_fenced(&self, node: &Node) -> bool {
         let delay = self.settings.nodes.scale_down.delay_after_taint.0;
@@ -135,3 +118,5 @@ impl<'a> Scene<'a> {
         pods
     }
 }
+
+const EVICTION_RETRY: SignedDuration = SignedDuration::from_secs(10);

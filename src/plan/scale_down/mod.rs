@@ -1,278 +1,204 @@
 //! Which nodes go, and why each of the others stays.
 //!
-//! The scaler calls [`review`]. `progress` sees to the removals that are under way, and
-//! `candidates` picks the little-used nodes. One of those is unneeded if no pod of it has a
-//! `blocker` and all find `room` elsewhere; `timing` says when it may go. The updater then calls
-//! [`drain`], which evicts each pod when the gate allows.
+//! A `review` finds the nodes that are not needed: `candidates` whose pods have no `blocker` and all find `room`
+//! elsewhere. [`plan`] begins a `removal` for each of those once `timing` allows, and takes the removals under way
+//! to their next steps. `drain` picks the pods to evict for them.
 
 mod blocker;
 mod candidates;
 mod decision;
 mod drain;
-mod progress;
+mod removal;
+mod review;
 mod room;
 #[cfg(test)]
 mod tests;
 mod timing;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 
+pub(super) use self::drain::drain;
 use self::{
-    candidates::{Candidate, Floors, Membership},
-    progress::{Ending, Subject},
-    room::Room,
+    candidates::Candidates,
+    removal::{Ending, LeavingNode},
+    review::Unneeded,
 };
 pub use self::{
-    decision::{Delay, KeepReason, NodeDecision, Step},
-    drain::{Drains, drain},
+    decision::{Delay, DrainWait, KeepReason, NodeDecision, RemovalStatus},
+    review::{NodeReview, Reviewer},
 };
-use super::resize::{Facts, Scene};
+use super::{Context, GroupResize, NodeEffects, Planner, scale_up};
 use crate::{
-    cluster::Cluster,
-    config::Settings,
-    gate::Gate,
-    model::{Mark, Name, Node, NodeGroups, Pod},
-    plan::scale_up,
-    state::{Removal, RemovalCause, Removals, Stage},
+    model::{Mark, Name, Node, NodeGroups},
+    state::{Removal, RemovalCause, Removals, Step, Undo},
 };
 
 #[derive(Default)]
-pub struct Review {
-    /// One for every node, by its name.
-    pub verdicts: BTreeMap<Name, NodeVerdict>,
-    /// To be published before anything else is done, so that a successor can undo that.
+pub(super) struct Plan {
     pub removals: Removals,
-    /// The removals that have ended with the node still there, and why.
+    pub verdicts: BTreeMap<Name, NodeVerdict>,
     pub undone: Vec<(Arc<Node>, KeepReason)>,
-    /// Each with the mark that it should have instead of its own.
-    pub marks: Vec<(Arc<Node>, Option<Mark>)>,
-    /// To be asked to stop, as their nodes are about to go.
-    pub last_pods: Vec<Arc<Pod>>,
-    /// By group. Only one at a time, so that a refusal leaves no doubt about which has gone.
-    pub deletions: BTreeMap<Name, Deletion>,
+    pub effects: NodeEffects,
+    /// How many of the removals are new.
+    pub begun: u64,
 }
 
 pub struct NodeVerdict {
     pub node: Arc<Node>,
     pub group: Option<Name>,
-    pub fate: NodeDecision,
+    pub decision: NodeDecision,
 }
 
-pub struct Deletion {
-    pub to: u32,
-    pub instance: Name,
-    pub node: Arc<Node>,
+/// What scale-down must know of a scale-up.
+#[derive(Default)]
+pub(super) struct Growth {
+    pub is_cluster_healthy: bool,
+    /// The new nodes that still lack something.
+    pub starting: BTreeSet<Name>,
+    pub resized_groups: BTreeSet<Name>,
+    /// The existing nodes that pending pods were found to fit, so that no node was ordered for them.
+    pub nodes_counted_on: BTreeSet<Name>,
 }
 
-struct Reviewer<'a> {
-    scene: &'a Scene<'a>,
-    groups: &'a NodeGroups,
-    growth: &'a scale_up::Plan,
-    members: BTreeMap<&'a Name, Membership<'a>>,
-    floors: Floors<'a>,
-    review: Review,
-}
-
-/// `growth` is this pass's plan for scale-up, and `cluster` has its state.
-pub fn review(
-    (cluster, groups, growth): (&Cluster, &NodeGroups, &scale_up::Plan),
-    settings: &Settings,
-    facts: &Facts,
-    now: Timestamp,
-) -> Review {
-    let scene = Scene::new(cluster, settings, facts, now);
-    let instances = groups.usable.iter().flat_map(|group| group.instances.iter().map(move |it| (group, it)));
-    let members: BTreeMap<_, _> =
-        instances.filter_map(|member| Some((member.1.node.as_ref()?, member))).collect();
-    let mut removals = cluster.state().removals.clone();
-    // A provider's outage is no break in its nodes' time, as a restart is none.
-    removals
-        .unneeded
-        .retain(|name, _| groups.is_partial && cluster.node(name).is_some() && !members.contains_key(name));
-    removals.under_way.retain(|name, removal| cluster.node(name).is_some_and(|node| node.uid == removal.uid));
-    removals
-        .failures
-        .retain(|name, it| cluster.node(name).is_some() && now.duration_since(it.until) < FAILURE_LIFE);
-    let is_gone = |node: &&Arc<Node>| {
-        members.get(&node.name).is_some_and(|(_, instance)| instance.terminating)
-            || removals.under_way.get(&node.name).is_some_and(|it| it.stage == Stage::Accepted)
-    };
-    let floors =
-        Floors::new(&scene, cluster.nodes().filter(|node| !is_gone(node)).collect::<Vec<_>>().into_iter());
-    let review = Review { removals, ..Review::default() };
-    let mut reviewer = Reviewer { scene: &scene, groups, growth, members, floors, review };
-    reviewer.continue_removals();
-    let candidates = reviewer.candidates();
-    if !candidates.is_empty() || reviewer.review.removals.is_busy() {
-        reviewer.find_unneeded(candidates);
+impl Growth {
+    pub fn of(plan: &scale_up::Plan) -> Self {
+        let resized =
+            plan.scale_ups.iter().map(|it| &it.group).chain(plan.withdrawals.iter().map(|it| &it.group));
+        Self {
+            is_cluster_healthy: plan.health.is_healthy,
+            starting: plan.starting.clone(),
+            resized_groups: resized.cloned().collect(),
+            nodes_counted_on: plan.answers.iter().filter_map(|(_, it)| it.existing_node()).cloned().collect(),
+        }
     }
-    reviewer.list_writes();
-    reviewer.review
 }
 
-impl<'a> Reviewer<'a> {
-    fn continue_removals(&mut self) {
-        let (scene, mut under_way) = (self.scene, Vec::from_iter(self.review.removals.under_way.clone()));
+struct ScaleDown<'a, 'c> {
+    context: &'a Context<'c>,
+    planner: &'a Planner,
+    candidates: Candidates<'a, 'c>,
+    plan: Plan,
+}
+
+/// The review may be some seconds old, so all that is quick to check is checked again.
+pub(super) fn plan(context: &Context, planner: &Planner, groups: &NodeGroups, review: &NodeReview) -> Plan {
+    let (cluster, candidates) = (context.cluster, Candidates::new(context, groups, &planner.growth.starting));
+    let mut removals = cluster.state().removals.clone();
+    // A node's time goes on running while its provider cannot be listed.
+    let is_unlisted =
+        |name: &Name| groups.is_partial && cluster.node(name).is_some() && candidates.member(name).is_none();
+    removals.unneeded.retain(|name, _| is_unlisted(name));
+    removals.under_way.retain(|name, it| cluster.node(name).is_some_and(|node| node.uid == it.target.uid));
+    removals.failures.retain(|name, it| {
+        cluster.node(name).is_some() && context.now.duration_since(it.until) < FAILURE_LIFE
+    });
+    let mut this = ScaleDown { context, planner, candidates, plan: Plan { removals, ..Plan::default() } };
+    this.advance_removals(review);
+    for (reviewed, finding) in &review.findings {
+        let node = cluster.node(&reviewed.name).filter(|node| node.uid == reviewed.uid);
+        if let Some(node) = node.filter(|node| !this.plan.verdicts.contains_key(&node.name)) {
+            let decision = finding.as_ref().map_err(Clone::clone).and_then(|it| this.begin_removal(node, it));
+            this.decide(node, decision.unwrap_or_else(NodeDecision::Stays));
+        }
+    }
+    this.list_marks();
+    this.plan
+}
+
+impl<'a> ScaleDown<'a, '_> {
+    fn advance_removals(&mut self, review: &NodeReview) {
+        let (context, mut under_way) = (self.context, Vec::from_iter(self.plan.removals.under_way.clone()));
         // If a minimum has been raised, the latest are the ones that are undone.
         under_way.sort_by_key(|(_, removal)| removal.began);
         for (name, mut removal) in under_way {
-            let Some(node) = scene.cluster.node(&name) else { continue };
-            let (member, group, stage) =
-                (self.members.get(&name).copied(), self.groups.get(&removal.group), removal.stage);
-            let mut others = self.review.removals.under_way.values();
-            let is_queued = others.any(|it| it.stage == Stage::Asked && it.group == removal.group);
-            let subject = Subject { node, member, group, growth: self.growth, is_queued };
-            match subject.advance(scene, &mut removal, &self.floors) {
-                Ok(step) => {
-                    if (stage, removal.stage) == (Stage::Draining, Stage::Emptied) {
-                        self.review.last_pods.extend(progress::last_pods(scene, node, &removal));
+            let Some(node) = context.cluster.node(&name) else { continue };
+            let mut others = self.plan.removals.under_way.values();
+            let is_queued =
+                others.any(|it| it.step == Step::DeleteNode && it.target.group == removal.target.group);
+            let (planner, candidates, before) = (self.planner, &self.candidates, removal.step);
+            let leaving = LeavingNode { context, planner, candidates, review, node, is_queued };
+            match leaving.advance(&mut removal) {
+                Ok(status) => {
+                    let (effects, member) = (&mut self.plan.effects, self.candidates.member(&name));
+                    if removal.step == Step::StopLastPods && before != removal.step {
+                        effects.last_pods.extend(removal::last_pods(context, node, removal.target.cause));
                     }
-                    group
-                        .filter(|_| removal.stage < Stage::Accepted)
-                        .inspect(|group| self.floors.take(node, group));
-                    self.review.removals.under_way.insert(name, removal);
-                    self.decide(node, NodeDecision::Goes(step));
+                    if let Some((group, instance)) = member.filter(|_| status == RemovalStatus::Asked) {
+                        effects.resizes.push(GroupResize {
+                            group: group.clone(),
+                            to: group.target.saturating_sub(1),
+                            instances: vec![instance.id.clone()],
+                            node: Some(node.clone()),
+                            planned_at: context.now,
+                        });
+                    }
+                    self.candidates.count_removal(node, &removal);
+                    self.plan.removals.under_way.insert(name, removal);
+                    self.decide(node, NodeDecision::Goes(status));
                 }
-                Err(Ending::Undone(cause)) => self.undo(node, KeepReason::Undone(cause)),
-                Err(Ending::Failed(cause)) => {
-                    self.review.removals.fail(&name, cause, scene.now);
-                    self.undo(node, KeepReason::Failed(self.review.removals.failures[&name].clone()));
-                }
+                Err(ending) => self.end_removal(node, ending),
             }
         }
     }
 
-    /// In the order in which they go: the empty first, and then those whose time is already running.
-    fn candidates(&mut self) -> Vec<Candidate<'a>> {
-        let (cluster, mut candidates) = (self.scene.cluster, Vec::new());
-        for node in cluster.nodes() {
-            if !self.review.verdicts.contains_key(&node.name) {
-                match self.candidate(node) {
-                    Ok(candidate) => candidates.push(candidate),
-                    Err(need) => self.decide(node, NodeDecision::Stays(need)),
-                }
+    fn end_removal(&mut self, node: &Arc<Node>, ending: Ending) {
+        self.plan.removals.under_way.remove(&node.name);
+        let reason = match ending {
+            Ending::Undone(cause) => KeepReason::Undone(cause.into()),
+            Ending::Failed(cause) => {
+                KeepReason::Failed(self.plan.removals.fail(&node.name, cause, self.context.now))
             }
-        }
-        candidates.sort_by_key(|it| {
-            let since =
-                cluster.state().removals.unneeded.get(&it.node.name).copied().unwrap_or(Timestamp::MAX);
-            (!it.pods.is_empty(), it.node.ready, since, it.utilization.ratio.to_bits())
-        });
-        candidates
-    }
-
-    fn candidate(&self, node: &'a Arc<Node>) -> Result<Candidate<'a>, KeepReason> {
-        if !self.scene.settings.nodes.scale_down.enabled {
-            return Err(KeepReason::Disabled);
-        }
-        let member = *self
-            .members
-            .get(&node.name)
-            .ok_or(KeepReason::NoGroup { is_partial: self.groups.is_partial })?;
-        if self.is_leaving_otherwise(node) {
-            return Err(KeepReason::LeavingOtherwise);
-        } else if self.growth.starting.contains(&node.name) {
-            return Err(KeepReason::Starting);
-        }
-        let candidate = Candidate::new(self.scene, node, member)?;
-        self.floors.check(node, member.0)?;
-        let failure = self.review.removals.failures.get(&node.name).filter(|it| self.scene.now < it.until);
-        failure.map_or(Ok(candidate), |failure| Err(KeepReason::Failed(failure.clone())))
-    }
-
-    fn find_unneeded(&mut self, candidates: Vec<Candidate<'a>>) {
-        let scene = self.scene;
-        let is_leaving = |node: &&Arc<Node>| {
-            self.review.removals.under_way.contains_key(&node.name) || self.is_leaving_otherwise(node)
         };
-        let decided = scene.cluster.nodes().filter(|node| self.review.verdicts.contains_key(&node.name));
-        let (leaving, mut open): (Vec<_>, Vec<_>) = decided.partition(is_leaving);
-        // Pods go to the nodes that stay anyway, and then to the candidates that would go last.
-        open.extend(candidates.iter().rev().map(|it| it.node));
-        let mut room = Room::new(scene, &open, &leaving);
-        for node in leaving {
-            // By its stage before this pass, which is what scale-up has counted on.
-            let was_recallable = scene
-                .cluster
-                .state()
-                .removals
-                .under_way
-                .get(&node.name)
-                .is_some_and(|it| it.stage < Stage::Asked);
-            if was_recallable
-                && self.review.removals.under_way.get(&node.name).is_some_and(|it| it.stage < Stage::Accepted)
-            {
-                match room.take_back(node) {
-                    Some(need) => self.undo(node, KeepReason::Undone(need.to_string())),
-                    // If they have no place now, the drain finds that out and says so.
-                    None => drop(room.vacate(node, &scene.pods_to_move(node))),
-                }
-            }
-        }
-        let mut gate = scene.gate();
-        for candidate in candidates {
-            let fate = self.judge(&candidate, &mut gate, &mut room).unwrap_or_else(NodeDecision::Stays);
-            self.decide(candidate.node, fate);
-        }
+        self.plan.undone.push((node.clone(), reason.clone()));
+        self.decide(node, NodeDecision::Stays(reason));
     }
 
-    fn judge(
+    fn begin_removal(
         &mut self,
-        candidate: &Candidate,
-        gate: &mut Gate,
-        room: &mut Room,
+        node: &'a Arc<Node>,
+        reviewed: &Unneeded,
     ) -> Result<NodeDecision, KeepReason> {
-        let (Candidate { node, member: (group, _), pods, utilization }, Scene { cluster, now, .. }) =
-            (candidate, self.scene);
-        if self.review.removals.unneeded.len() >= MOST_UNNEEDED {
-            return Err(KeepReason::Unreviewed);
-        }
-        let mut turn = None;
-        for pod in pods {
-            match blocker::check(self.scene, gate, pod) {
-                Ok(()) => {}
-                Err(blocker) if blocker.is_passing() => {
-                    turn = turn.or(Some(Delay::Pod(pod.key.clone(), blocker)))
-                }
-                Err(blocker) => return Err(KeepReason::Pod(pod.key.clone(), blocker.into())),
-            }
-        }
-        self.floors.check(node, group)?;
-        room.claim_on(node).map_or(Ok(()), Err)?;
-        room.vacate(node, pods)?;
-        self.floors.take(node, group);
-
+        let (Context { cluster, now, .. }, candidate) = (self.context, self.candidates.check(node)?);
+        let (group, pods) = (candidate.member.0, candidate.pods.len());
+        self.candidates.floors.take(node, group);
         let earlier = cluster.state().removals.unneeded.get(&node.name).copied();
         let since =
             earlier.filter(|since| node.created.is_none_or(|created| created <= *since)).unwrap_or(*now);
-        let removals = &mut self.review.removals;
-        if let Some(delay) = timing::delay(self.scene, (self.growth, removals), candidate, (since, turn)) {
+        let removals = &mut self.plan.removals;
+        if let Some(delay) = timing::delay(self.context, self.planner, removals, &candidate, reviewed, since)
+        {
             removals.unneeded.insert(node.name.clone(), since);
             return Ok(NodeDecision::Waits(delay));
         }
-        let cause = match pods.len() {
+        let cause = match pods {
             0 if node.ready => RemovalCause::Empty,
             _ if node.ready => RemovalCause::Underutilized,
             _ => RemovalCause::Unready,
         };
-        let (uid, group, pods) = (node.uid.clone(), group.id.clone(), pods.len());
         let removal =
-            Removal { uid, group, cause, began: *now, stage: Stage::Draining, progressed: *now, pods };
-        removals.under_way.insert(node.name.clone(), removal);
-        Ok(NodeDecision::Goes(Step::Begins { cause, pods, utilization: utilization.clone() }))
+            Removal { uid: node.uid.clone(), group: group.id.clone(), cause, pods, refused_eviction: None };
+        removals.under_way.insert(node.name.clone(), removal.begin(*now));
+        self.plan.begun += 1;
+        Ok(NodeDecision::Goes(RemovalStatus::Begins { cause, pods, utilization: candidate.utilization }))
     }
 
-    fn list_writes(&mut self) {
-        let Review { verdicts, marks, deletions, .. } = &mut self.review;
-        let mut soft_changes = 0;
-        for NodeVerdict { node, fate, .. } in verdicts.values() {
-            let member = self.members.get(&node.name);
-            let wanted = match fate {
-                NodeDecision::Goes(_) => Some(Mark::Leaving),
-                NodeDecision::Waits(_) if self.growth.stand_by.is_none() => Some(Mark::Candidate),
-                _ if member.is_some_and(|(_, instance)| instance.terminating) => node.mark(),
+    /// A node's taint follows its operation, so the taint goes when the operation has ended or been lost.
+    fn list_marks(&mut self) {
+        let Context { cluster, settings, now, .. } = self.context;
+        let (is_standing_by, mut soft_changes) = (cluster.node_stand_by(settings, *now).is_some(), 0);
+        for NodeVerdict { node, decision, .. } in self.plan.verdicts.values() {
+            let removal = self.plan.removals.under_way.get(&node.name);
+            let wanted = match decision {
+                _ if removal.is_some_and(|it| it.undos().any(|undo| undo == Undo::RemoveTaint)) => {
+                    Some(Mark::Leaving)
+                }
+                NodeDecision::Waits(_) if !is_standing_by => Some(Mark::Candidate),
+                _ if self.candidates.is_terminating(node) => node.mark(),
                 _ => None,
             };
             let is_soft = ![wanted, node.mark()].contains(&Some(Mark::Leaving));
@@ -280,35 +206,16 @@ impl<'a> Reviewer<'a> {
             if (wanted != node.mark() || has_lost_its_taint) && (!is_soft || soft_changes < MOST_SOFT_CHANGES)
             {
                 soft_changes += usize::from(is_soft);
-                marks.push((node.clone(), wanted));
-            }
-
-            if let Some((group, instance)) = member.filter(|_| *fate == NodeDecision::Goes(Step::Asked)) {
-                let (to, instance) = (group.target.saturating_sub(1), instance.id.clone());
-                deletions.insert(group.id.clone(), Deletion { to, instance, node: node.clone() });
+                self.plan.effects.marks.push((node.clone(), wanted));
             }
         }
     }
 
-    fn is_leaving_otherwise(&self, node: &Node) -> bool {
-        self.members.get(&node.name).is_some_and(|(_, instance)| instance.terminating)
-            || (node.doomed_at().is_some() && node.mark() != Some(Mark::Leaving))
-    }
-
-    fn undo(&mut self, node: &Arc<Node>, need: KeepReason) {
-        self.review.removals.under_way.remove(&node.name);
-        self.review.last_pods.retain(|pod| pod.node.as_ref() != Some(&node.name));
-        self.review.undone.push((node.clone(), need.clone()));
-        self.decide(node, NodeDecision::Stays(need));
-    }
-
-    fn decide(&mut self, node: &Arc<Node>, fate: NodeDecision) {
-        let group = self.members.get(&node.name).map(|(group, _)| group.id.clone());
-        self.review.verdicts.insert(node.name.clone(), NodeVerdict { node: node.clone(), group, fate });
+    fn decide(&mut self, node: &Arc<Node>, decision: NodeDecision) {
+        let group = self.candidates.member(&node.name).map(|(group, _)| group.id.clone());
+        self.plan.verdicts.insert(node.name.clone(), NodeVerdict { node: node.clone(), group, decision });
     }
 }
 
-/// Their times must fit the state ConfigMap.
-const MOST_UNNEEDED: usize = 500;
 const MOST_SOFT_CHANGES: usize = 10;
 const FAILURE_LIFE: SignedDuration = SignedDuration::from_hours(24);

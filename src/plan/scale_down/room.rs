@@ -13,11 +13,14 @@ use crate::{
     fit::{Guest, HostId, Search},
     gate::{Blocked, Call, Cause, Request},
     model::{Amounts, Key, Name, Node, PerResource, Pod, ResizeState},
-    plan::resize::{Hold, Scene, choice},
+    plan::{
+        Context,
+        resize::{Hold, choice},
+    },
 };
 
 pub struct Room<'a> {
-    scene: &'a Scene<'a>,
+    context: &'a Context<'a>,
     projection: Projection<'a>,
     /// By node, the first pod that has been given room on it.
     kept: BTreeMap<Name, NeedsRoom>,
@@ -29,8 +32,8 @@ pub struct Room<'a> {
 
 impl<'a> Room<'a> {
     /// Pods fill the `open` nodes in their order, and none of the `leaving` nodes.
-    pub fn new(scene: &'a Scene<'a>, open: &[&Arc<Node>], leaving: &[&Arc<Node>]) -> Self {
-        let Scene { cluster, settings, at_admission, now, .. } = scene;
+    pub fn new(context: &'a Context<'a>, open: &[&Arc<Node>], leaving: &[&Arc<Node>]) -> Self {
+        let Context { cluster, settings, at_admission, now, .. } = context;
         let nodes = open.iter().chain(leaving).map(|node| Arc::clone(node));
         let mut projection = Projection::new(cluster, settings, at_admission, nodes, *now);
         (0..projection.hosts().len()).for_each(|host| projection.set_closed(host, host >= open.len()));
@@ -45,27 +48,27 @@ impl<'a> Room<'a> {
                 kept.insert(node, NeedsRoom::Pending(pod.key.clone()));
             }
         }
-        let mut this = Self { scene, projection, kept, outgrowing: BTreeSet::new(), unplaced: Vec::new() };
-        this.reserve_for_arrivals(scene.arrivals());
+        let mut this = Self { context, projection, kept, outgrowing: BTreeSet::new(), unplaced: Vec::new() };
+        this.reserve_for_arrivals(context.arrivals());
         this.reserve_for_growth();
         this
     }
 
     fn reserve_for_arrivals(&mut self, arrivals: &Arrivals) {
-        let nodes = &self.scene.settings.nodes;
+        let nodes = &self.context.settings.nodes;
         for Arrival { kind, pod, count } in arrivals.all.iter().filter(|it| !nodes.is_expendable(&it.pod)) {
             let claim = match kind {
                 ArrivalKind::Unscheduled => NeedsRoom::Pending(pod.key.clone()),
                 ArrivalKind::Replacement(_) => NeedsRoom::Replacement(pod.key.clone()),
                 ArrivalKind::MissingReplica(controller) => NeedsRoom::MissingReplica((*controller).clone()),
             };
-            self.reserve(Guest::new(self.scene.cluster, pod.clone()).into(), *count, claim);
+            self.reserve(Guest::new(self.context.cluster, pod.clone()).into(), *count, claim);
         }
     }
 
     /// Each pod is counted at the size that it is to grow to, on its own node if that node has room.
     fn reserve_for_growth(&mut self) {
-        let Scene { cluster, settings, once_started, at_admission, .. } = self.scene;
+        let Context { cluster, settings, once_started, at_admission, .. } = self.context;
         for vpa in cluster.vpas().filter(|vpa| !matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial)) {
             for pod in cluster.pods_under(vpa).filter(|pod| !settings.nodes.is_expendable(pod)) {
                 let host = pod.node.as_ref().and_then(|node| self.projection.find(node));
@@ -94,10 +97,10 @@ impl<'a> Room<'a> {
 
     /// A pod that will never move must not keep a node for ever.
     fn is_to_be_evicted(&self, vpa: &Vpa, pod: &Pod) -> bool {
-        let is_due = || match choice::choose(self.scene, vpa, pod) {
+        let is_due = || match choice::choose(self.context, vpa, pod) {
             Ok(action) => {
                 matches!(
-                    self.scene.check_controls(vpa, pod, &action),
+                    self.context.check_controls(vpa, pod, &action),
                     Ok(()) | Err(Hold::Gate(Blocked::OutsideWindow(_)))
                 )
             }
@@ -107,7 +110,7 @@ impl<'a> Room<'a> {
         let eviction = Request { pod, vpa: Some(vpa), cause: Cause::Update, call: Call::Evict };
         vpa.mode() != UpdateMode::InPlace
             && !pod.is_per_node()
-            && self.scene.has_min_replicas(vpa, eviction)
+            && self.context.has_min_replicas(vpa, eviction)
             && is_due()
     }
 
@@ -147,7 +150,7 @@ impl<'a> Room<'a> {
 
     /// Closes a node and moves all its pods, or changes nothing.
     pub fn vacate(&mut self, node: &Node, pods: &[&Arc<Pod>]) -> Result<(), KeepReason> {
-        let Scene { cluster, at_admission, .. } = self.scene;
+        let Context { cluster, at_admission, .. } = self.context;
         let Some(source) = self.projection.find(&node.name) else { return Ok(()) };
         let pods: Vec<_> = pods
             .iter()

@@ -2,18 +2,20 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{candidates::Candidate, decision::Delay, progress};
+use super::{candidates::Candidate, decision::Delay, removal, review::Unneeded};
 use crate::{
-    plan::{resize::Scene, scale_up},
-    state::{Removals, Stage},
+    plan::{Context, Planner},
+    state::Removals,
 };
 
-/// It has been unneeded `since`, and `turn` is what one of its pods is waiting for.
+/// `since` is when the node was first found not to be needed.
 pub fn delay(
-    Scene { settings, now, .. }: &Scene,
-    (growth, removals): (&scale_up::Plan, &Removals),
+    Context { cluster, settings, now, .. }: &Context,
+    Planner { growth, save_failure, .. }: &Planner,
+    removals: &Removals,
     Candidate { node, member: member @ (group, _), pods, .. }: &Candidate,
-    (since, turn): (Timestamp, Option<Delay>),
+    reviewed: &Unneeded,
+    since: Timestamp,
 ) -> Option<Delay> {
     let rules = &settings.nodes.scale_down;
     let end = |start: Timestamp, time: SignedDuration| {
@@ -25,34 +27,36 @@ pub fn delay(
     };
     let (setting, time) = own.map_or((setting, time.0), |time| ("its group's option", time));
     let cool_downs = [
-        ("delayAfterAdd", removals.last_added, rules.delay_after_add),
-        ("delayAfterDelete", removals.last_removed, rules.delay_after_delete),
-        ("delayAfterFailure", removals.last_failed, rules.delay_after_failure),
+        ("delayAfterAdd", removals.cool_downs.last_added, rules.delay_after_add),
+        ("delayAfterDelete", removals.cool_downs.last_removed, rules.delay_after_delete),
+        ("delayAfterFailure", removals.cool_downs.last_failed, rules.delay_after_failure),
     ];
     let cool_down =
         cool_downs.into_iter().filter_map(|(setting, last, time)| Some((end(last?, time.0)?, setting))).max();
-    let active = || removals.under_way.values().filter(|removal| removal.stage < Stage::Accepted);
+    let active = || removals.under_way.values().filter(|removal| !removal.is_accepted());
     let limits = [
         ("maxParallel", rules.max_parallel, active().count()),
         (
             "maxDrains",
             rules.max_drains,
-            if pods.is_empty() { 0 } else { active().filter(|it| it.pods > 0).count() },
+            if pods.is_empty() { 0 } else { active().filter(|it| it.target.pods > 0).count() },
         ),
     ];
     let limit = limits.into_iter().find(|(_, most, count)| *count >= most.get() as usize);
     let delays = [
         end(since, time).map(|until| Delay::Timer(setting, until)),
-        (!growth.health.is_healthy).then_some(Delay::ClusterUnhealthy),
+        (!growth.is_cluster_healthy).then_some(Delay::ClusterUnhealthy),
         cool_down.map(|(until, setting)| Delay::CoolDown(setting, until)),
-        progress::unsettled(growth, *member).map(|state| Delay::Unsettled(group.id.clone(), state)),
+        removal::unsettled(growth, *member).map(|state| Delay::Unsettled(group.id.clone(), state)),
         settings
             .updater
             .closed_until(*now)
             .filter(|_| !pods.is_empty())
             .map(|opens| Delay::Window(opens.into())),
-        turn,
-        growth.stand_by.clone().map(Delay::StandingBy),
+        reviewed.delay.clone(),
+        pods.iter().find(|pod| !reviewed.pods.contains(&pod.uid)).map(|pod| Delay::NewPod(pod.key.clone())),
+        cluster.node_stand_by(settings, *now).map(Delay::StandingBy),
+        save_failure.clone().map(Delay::StateNotSaved),
         limit.map(|(setting, most, _)| Delay::Parallelism(setting, most.get() as usize)),
     ];
     delays.into_iter().flatten().next()

@@ -76,6 +76,16 @@ impl Answer {
         }
     }
 
+    /// The existing node that the pod is expected on.
+    pub fn existing_node(&self) -> Option<&Name> {
+        match self {
+            Self::Fits(node) | Self::FitsAfterOthers(node) | Self::AwaitsPredecessor { node, .. } => {
+                Some(node)
+            }
+            _ => None,
+        }
+    }
+
     pub fn label(&self) -> &'static str {
         match self {
             Self::Triggers(_) => "TriggersScaleUp",

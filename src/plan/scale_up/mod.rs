@@ -3,7 +3,7 @@
 //!
 //! `supply` says what each group has and could add, and `demand` which pods a node could help.
 //! `pack` places those, in the groups that `expanders` prefers and `limits` allows. `verdict`
-//! explains the pods that are left. `replacements` does the same for the updater's demands.
+//! explains the pods that are left. `replacements` does the same for the replacements that wait for a node.
 
 mod answer;
 mod demand;
@@ -27,19 +27,19 @@ use std::{
 use jiff::Timestamp;
 use serde::Serialize;
 
+pub use self::{
+    answer::{Answer, Notice, Refusal},
+    health::{GroupHealth, Health},
+    replacements::Outlook,
+    supply::{back_off, note_resize},
+    verdict::Verdict,
+};
 use self::{
-    answer::Refusal,
     demand::Class,
     expanders::Expanders,
     limits::{Limit, Totals},
     pack::Packer,
     supply::{Origin, Supply},
-};
-pub use self::{
-    answer::{Answer, Notice},
-    health::{GroupHealth, Health},
-    supply::{back_off, note_resize},
-    verdict::Verdict,
 };
 use crate::{
     capacity::{Projection, daemon_pods},
@@ -47,7 +47,7 @@ use crate::{
     config::{NodeSettings, Settings},
     model::{BrokenGroup, Key, Name, NodeGroups, OwnerKind, Pod},
     sizing::Sizer,
-    state::{GroupRecord, Stage, State},
+    state::{AddableNode, GroupRecord},
 };
 
 #[derive(Default)]
@@ -58,8 +58,11 @@ pub struct Plan {
     pub withdrawals: Vec<Withdrawal>,
     pub answers: Vec<(Arc<Pod>, Arc<Answer>)>,
     pub notices: Vec<Notice>,
-    /// Before any of this is carried out. Every replica sizes pods by it, and the next pass starts from it.
-    pub state: State,
+    /// By group, before any of this plan is carried out.
+    pub records: BTreeMap<Name, GroupRecord>,
+    pub addable_nodes: Vec<AddableNode>,
+    /// By VPA, for each replacement that waits for a node.
+    pub outlooks: BTreeMap<Key, Outlook>,
     pub health: Health,
     pub groups: Vec<GroupHealth>,
     pub unusable: Arc<[BrokenGroup]>,
@@ -134,7 +137,6 @@ fn plan_and_survey(
     });
     let mut plan = Plan {
         withdrawals: supplies.iter().filter_map(Supply::withdrawal).collect(),
-        state: state(cluster, groups, &supplies, &totals),
         groups: supplies.iter().map(|supply| GroupHealth::of(cluster, supply, settings, now)).collect(),
         unusable: groups.broken.iter().cloned().chain(shapeless).collect(),
         starting: supplies.iter().flat_map(|it| &it.roster.starting).map(|it| it.node.name.clone()).collect(),
@@ -143,6 +145,7 @@ fn plan_and_survey(
         survey: surveyed.map(|pod| (pod.clone(), Vec::new())),
         ..Plan::default()
     };
+    remember(cluster, groups, &supplies, &totals, &mut plan);
     let classes = demand::classes(cluster, settings, now, &mut plan);
     let expanders = Expanders::new(cluster, settings, &supplies, &mut plan.notices);
     let places = place(inputs, classes, &mut supplies, &mut totals, &expanders, &mut plan);
@@ -162,10 +165,6 @@ fn plan_and_survey(
             .extend(supply.new_backoff.clone().map(|backoff| Notice::BackedOff(group.id.clone(), backoff)));
     }
     plan.scale_ups = supplies.iter().filter_map(Supply::scale_up).collect();
-    let orders_nodes = plan.stand_by.is_none() && !plan.scale_ups.is_empty();
-    if settings.scale_down.enabled && (plan.health.is_growing || orders_nodes) {
-        plan.state.removals.last_added = Some(now);
-    }
     let mut shared = BTreeMap::new();
     for (pod, supply, is_ordered) in places {
         let answer = shared.entry((supply, is_ordered)).or_insert_with(|| {
@@ -200,7 +199,7 @@ fn place<'a>(
     expanders: &Expanders,
     plan: &mut Plan,
 ) -> Vec<(&'a Arc<Pod>, usize, bool)> {
-    if classes.is_empty() && cluster.updates().demands().next().is_none() {
+    if classes.is_empty() && cluster.state().replacements.is_empty() {
         return Vec::new();
     }
     let starting: BTreeMap<_, _> = supplies
@@ -209,7 +208,11 @@ fn place<'a>(
         .flat_map(|(at, it)| it.roster.starting.iter().map(move |it| (it.node.name.clone(), at)))
         .collect();
     // An idle node that is still starting enters the projection only when a pod needs it, as an order does.
-    let nodes = cluster.nodes().filter_map(|node| match starting.get(&node.name) {
+    // A node that is being removed comes last, so that only a pod that fits nowhere else counts on it.
+    let removals = &cluster.state().removals.under_way;
+    let (leaving, staying): (Vec<_>, Vec<_>) =
+        cluster.nodes().partition(|node| removals.contains_key(&node.name));
+    let nodes = staying.into_iter().chain(leaving).filter_map(|node| match starting.get(&node.name) {
         None => Some(node.clone()),
         Some(_) if supply::is_idle(cluster, node) => None,
         Some(at) => Some(Arc::new(supplies[*at].once_started(node, &settings.nodes))),
@@ -217,8 +220,8 @@ fn place<'a>(
     let mut projection = Projection::new(cluster, settings, sizer, nodes, now);
     // Undoing a drain is quicker than adding a node.
     for host in 0..projection.hosts().len() {
-        let removal = cluster.state().removals.under_way.get(&projection.hosts()[host].node.name);
-        projection.set_closed(host, removal.is_some_and(|removal| removal.stage >= Stage::Asked));
+        let removal = removals.get(&projection.hosts()[host].node.name);
+        projection.set_closed(host, removal.is_some_and(|removal| !removal.can_be_undone()));
     }
     // No node is added for the room that a pending pod's predecessor is about to leave.
     let waiting: BTreeSet<_> =
@@ -285,7 +288,7 @@ fn place<'a>(
                 .extend(class.pods[class.placed..].iter().map(|pod| ((*pod).clone(), answer.clone())));
         }
     }
-    plan.state.replies = packer.answer_demands(cluster, sizer, expanders, plan);
+    plan.outlooks = packer.place_replacements(cluster, sizer, expanders, plan);
     places
 }
 
@@ -302,19 +305,14 @@ fn totals(cluster: &Cluster, settings: &NodeSettings, supplies: &[Supply], healt
 
 /// A group that is broken for now keeps its record. One whose provider is away keeps its next node
 /// too, so that an outage does not change the size of pods.
-fn state(cluster: &Cluster, groups: &NodeGroups, supplies: &[Supply], totals: &Totals) -> State {
+fn remember(cluster: &Cluster, groups: &NodeGroups, supplies: &[Supply], totals: &Totals, plan: &mut Plan) {
     let (earlier, is_broken) = (cluster.state(), |id: &Name| groups.broken.iter().any(|it| it.id == *id));
     let is_away = |id: &Name| groups.is_partial && groups.get(id).is_none() && !is_broken(id);
     let kept = earlier.groups.iter().filter(|(id, _)| is_broken(id) || is_away(id));
     let records = kept.chain(supplies.iter().map(|supply| (&supply.group.id, &supply.record)));
     let awaited = earlier.addable_nodes.iter().filter(|node| is_away(&node.group)).cloned();
-    State {
-        addable_nodes: supplies.iter().flat_map(|supply| supply.addable(totals)).chain(awaited).collect(),
-        groups: records
-            .filter(|(_, it)| **it != GroupRecord::default())
-            .map(|(id, it)| (id.clone(), it.clone()))
-            .collect(),
-        replies: BTreeMap::new(),
-        removals: earlier.removals.clone(),
-    }
+    plan.addable_nodes = supplies.iter().flat_map(|supply| supply.addable(totals)).chain(awaited).collect();
+    plan.addable_nodes.sort_by(|a, b| a.group.cmp(&b.group));
+    let records = records.filter(|(_, record)| **record != GroupRecord::default());
+    plan.records = records.map(|(id, record)| (id.clone(), record.clone())).collect();
 }

@@ -20,7 +20,7 @@ use self::{
     declared::{Sources, TEMPLATE, declared},
     wire::{Activity, Group, Reply},
 };
-use super::{Provider, Resize, ResizeError, cut::Cut, node_ids::comparable, notes::Notes};
+use super::{ListError, Provider, Resize, ResizeError, cut::Cut, node_ids::comparable, notes::Notes};
 use crate::{
     cluster::Cluster,
     config::AwsSettings,
@@ -43,8 +43,8 @@ struct Listing {
 }
 
 impl Provider for Aws {
-    fn groups<'a>(&'a self, _: &'a Cluster) -> BoxFuture<'a, Result<NodeGroups, String>> {
-        self.list().boxed()
+    fn groups<'a>(&'a self, _: &'a Cluster) -> BoxFuture<'a, Result<NodeGroups, ListError>> {
+        async { self.list().await.map_err(ListError::Failed) }.boxed()
     }
 
     fn resize<'a>(&'a self, _: &'a Cluster, resize: Resize<'a>) -> BoxFuture<'a, Result<(), ResizeError>> {

@@ -16,7 +16,7 @@ use self::{
     declared::declared,
     members::{Member, Members},
 };
-use super::{Provider, Resize, ResizeError, notes::Notes};
+use super::{ListError, Provider, Resize, ResizeError, notes::Notes};
 use crate::{
     cluster::{Cluster, Kind},
     config::{ClusterApiSettings, Discovery},
@@ -24,14 +24,24 @@ use crate::{
 };
 
 pub struct ClusterApi {
-    /// For the cluster that holds Cluster API's objects.
-    pub client: Client,
+    /// For the cluster that holds Cluster API's objects, once that has been reached.
+    pub client: Option<Client>,
     pub settings: ClusterApiSettings,
 }
 
 impl Provider for ClusterApi {
-    fn groups<'a>(&'a self, cluster: &'a Cluster) -> BoxFuture<'a, Result<NodeGroups, String>> {
-        async { Ok(groups(cluster, &self.settings)) }.boxed()
+    fn groups<'a>(&'a self, cluster: &'a Cluster) -> BoxFuture<'a, Result<NodeGroups, ListError>> {
+        let listing = async {
+            if let Some(failure) = Kind::CLUSTER_API.iter().find_map(|kind| cluster.watch_failure(*kind)) {
+                Err(ListError::Failed(failure.to_string()))
+            } else if templates(cluster, &self.settings).iter().any(|it| cluster.infrastructure(it).is_none())
+            {
+                Err(ListError::NotReady)
+            } else {
+                Ok(groups(cluster, &self.settings))
+            }
+        };
+        listing.boxed()
     }
 
     fn resize<'a>(
@@ -39,7 +49,9 @@ impl Provider for ClusterApi {
         cluster: &'a Cluster,
         resize: Resize<'a>,
     ) -> BoxFuture<'a, Result<(), ResizeError>> {
-        scale::resize(&self.client, cluster, resize).boxed()
+        let unreached = || ResizeError::Passing("the management cluster has not been reached".into());
+        async move { scale::resize(self.client.as_ref().ok_or_else(unreached)?, cluster, resize).await }
+            .boxed()
     }
 }
 
@@ -47,9 +59,12 @@ impl Provider for ClusterApi {
 pub fn groups(cluster: &Cluster, settings: &ClusterApiSettings) -> NodeGroups {
     let members = Members::of(cluster);
     let mut groups = NodeGroups::default();
+    let stale_pools = cluster.watch_failure(Kind::MachinePool).map(ToString::to_string);
+    stale_pools.iter().for_each(|failure| groups.add("MachinePool/*".into(), Err(failure.clone())));
     for (kind, found) in discovered(cluster, settings) {
         let (id, instances) = (id(kind, &found.key), members.instances(kind.address().kind, found));
-        let group = belongs_here(cluster, settings, &instances)
+        let group = (stale_pools.clone().filter(|_| kind == Kind::MachinePool).map_or(Ok(()), Err))
+            .and_then(|()| belongs_here(cluster, settings, &instances))
             .and_then(|()| group(cluster, &id, found, instances))
             .map(|mut group| {
                 let doubt = unsettled(&group, members.machines(kind.address().kind, found));

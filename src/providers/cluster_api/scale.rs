@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use super::{id, members::Members};
 use crate::{
     cluster::{Cluster, Kind},
-    model::{Machine, MachineGroup, Name, root_cause, shortened},
-    providers::{Resize, ResizeError},
+    model::{Machine, MachineGroup, Name, ResizeError, root_cause, shortened},
+    providers::Resize,
 };
 
 struct Writer<'a> {

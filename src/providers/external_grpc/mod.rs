@@ -15,7 +15,7 @@ use self::{
     client::{Client, Fault, FaultKind},
     wire::{Deletion, Delta, Id, InstanceStatus, NamedNode},
 };
-use super::{Provider, Resize, ResizeError, cut::Cut, shape_of};
+use super::{ListError, Provider, Resize, ResizeError, cut::Cut, shape_of};
 use crate::{
     cluster::Cluster,
     config::NodeSettings,
@@ -39,8 +39,8 @@ struct Details {
 }
 
 impl Provider for ExternalGrpc {
-    fn groups<'a>(&'a self, _: &'a Cluster) -> BoxFuture<'a, Result<NodeGroups, String>> {
-        async { self.list().await.map_err(|fault| fault.words) }.boxed()
+    fn groups<'a>(&'a self, _: &'a Cluster) -> BoxFuture<'a, Result<NodeGroups, ListError>> {
+        async { self.list().await.map_err(|fault| ListError::Failed(fault.words)) }.boxed()
     }
 
     fn resize<'a>(&'a self, _: &'a Cluster, resize: Resize<'a>) -> BoxFuture<'a, Result<(), ResizeError>> {

@@ -140,3 +140,15 @@ fn an_hpa_on_one_containers_utilisation_holds_only_that_request_unless_overridde
     assert_eq!([cpu(&world), memory(&world)], [["1/-", "25m/-"], ["2Gi/-", "2Gi/-"]]);
     assert_eq!(cpu(world.add(autoscaler.annotated(Vpa::OVERRIDE_HPA, "true"))), ["25m/-", "25m/-"]);
 }
+
+#[test]
+fn no_pod_is_sized_in_a_namespace_whose_pauses_are_not_stored() {
+    let mut world = World::default();
+    world.deployment("web", 1, "100m", "50Mi").add(vpa("web").recommends("app", "1", "50Mi"));
+    for (namespace, expected) in [("other", Ok(())), ("shop", Err("StateFull"))] {
+        let data = serde_json::json!({"records.jsonl": serde_json::json!({"omitted": {"namespace": namespace}}).to_string()});
+        world.add(object("v1", "ConfigMap", "plimsoll-state").with("data", data));
+        let sized = Sizer::new(&world.cluster, &world.settings).size(&world.pod("web-0"));
+        assert_eq!(sized.map(drop).map_err(|cause| cause.label()), expected);
+    }
+}

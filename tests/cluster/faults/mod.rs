@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::{
     FAST,
     testbed::{
-        Daemon, LEASE, PodState, Service, Testbed,
+        Daemon, LEASE, PodState, STATE, Service, Testbed,
         objects::{Object, deployment, machine_deployment, object, vpa},
         proxy::Handling,
         text, wait_for, wait_until,

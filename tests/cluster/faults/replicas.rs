@@ -101,11 +101,10 @@ fn a_leader_that_is_frozen_between_deciding_and_acting_does_nothing_when_it_wake
 #[test]
 fn a_start_with_invalid_settings_takes_the_last_good_ones_and_without_any_nothing_acts() {
     let bed = Testbed::new();
-    let state = "/api/v1/namespaces/plimsoll/configmaps/plimsoll-state";
     bed.configure("dryRun: true\nrecommender: {interval: 1s}\nupdater: {interval: 1s}");
     let daemon = bed.start_daemon();
     wait_for("the copy", || {
-        text(&bed.api.try_get(state).unwrap_or_default()["data"]["settings.yaml"]).find("dryRun").ok_or(())
+        text(&bed.api.try_get(STATE).unwrap_or_default()["data"]["settings.yaml"]).find("dryRun").ok_or(())
     });
     bed.configure("dryRun: maybe");
     drop(daemon);
@@ -117,7 +116,7 @@ fn a_start_with_invalid_settings_takes_the_last_good_ones_and_without_any_nothin
     bed.wait_for_event("DryRunEviction", "");
     drop(daemon);
 
-    bed.api.delete(state);
+    bed.api.delete(STATE);
     let daemon = bed.launch(&bed.kubeconfig_of("plimsoll", "plimsoll"), &[]);
     daemon.wait_for_log("pods pass untouched and nothing acts");
     assert_eq!(daemon.get(daemon.http_port, "/readyz").unwrap().0, 503);

@@ -1,12 +1,14 @@
 //! The scaler, with the real scheduler putting pods on the nodes that it adds.
 
 mod cluster_api;
+mod failovers;
 mod generated;
 mod growth;
 mod providers;
 mod refusals;
 mod removals;
 mod setbacks;
+mod state;
 
 use std::time::Duration;
 

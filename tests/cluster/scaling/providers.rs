@@ -159,12 +159,12 @@ fn an_older_grpc_server_works_and_an_increase_without_an_answer_is_not_repeated(
     bed.stop(&cloud);
     bed.create(&large_pods("late", 1));
     refusal(&bed, "late", "cannot reach 127.0.0.1");
-    let state = bed.api.get("/api/v1/namespaces/plimsoll/configmaps/plimsoll-state");
-    let state = yaml(text(&state["data"]["state.json"]));
+    let groups = bed.stored("group");
     assert!(
-        state["groups"]["plain"]["learnt"].is_object() && items(&state["addableNodes"]).len() == 2,
-        "{state}"
+        groups.iter().any(|it| it["group"] == "plain" && it["record"]["learnt"].is_object()),
+        "{groups:?}"
     );
+    assert_eq!(bed.stored("addableNode").len(), 2);
 }
 
 impl Backend for Testbed {

@@ -4,7 +4,7 @@ use super::*;
 use crate::testbed::{PodState, objects::vpa};
 
 /// `workers-1` is busy and has 1 core free, and `workers-2` runs the three small pods of `web`.
-fn lopsided() -> (Testbed, Object) {
+pub(super) fn lopsided() -> (Testbed, Object) {
     let (bed, workers) = (cluster(), group("workers", "").with("spec.replicas", 1));
     bed.create(&workers);
     bed.create(&large_pods("big", 1));
@@ -32,7 +32,7 @@ fn await_reason(bed: &Testbed, part: &str) {
 }
 
 /// The keys of its taints, and whether it is cordoned.
-fn marks(bed: &Testbed) -> String {
+pub(super) fn marks(bed: &Testbed) -> String {
     bed.kubectl(&["get", "node", "workers-2", "-o", "jsonpath={.spec.taints[*].key}{.spec.unschedulable}"])
 }
 

@@ -86,10 +86,8 @@ fn a_refusal_for_another_cause_pauses_nothing() {
     bed.recommend(vpa("web", "Recreate"), "app: {cpu: 200m}");
     daemon.wait_for_passes("updater", 1);
     bed.create(&web);
-    let state =
-        || bed.api.try_get("/api/v1/namespaces/plimsoll/configmaps/plimsoll-state").unwrap_or_default();
     wait_until("the end of the test", true, || {
-        text(&state()["data"]["updates.json"]).contains(r#""cleared":"2"#)
+        bed.stored("vpa").iter().any(|it| it["record"]["suspicions"][0]["cleared"].is_string())
     });
 
     bed.api.delete("/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings/house");
@@ -189,4 +187,24 @@ fn a_workload_whose_sized_pods_a_policy_refuses_is_left_alone_by_every_replica()
     bed.api
         .patch(&vpa("web", "Off").path(), json!({"spec": {"resourcePolicy": {"containerPolicies": policy}}}));
     wait_for_cpu(&bed, "web", &["900m"; 5]);
+}
+
+/// `PLIMSOLL_TEST_REFUSED` sets how many.
+#[test]
+fn every_one_of_many_refused_workloads_gets_its_pod() {
+    let (daemon, bed) = start(FAST);
+    let large = object("v1", "Pod", "large")
+        .with("spec", &deployment("", 1, "2", "1Gi").0["spec"]["template"]["spec"]);
+    let rule = "object.spec.containers.all(c, quantity(c.resources.requests.cpu).isLessThan(quantity('1')))";
+    forbid(&bed, ("CREATE", "pods"), rule, || bed.dry_run(&large).is_err());
+    let count = crate::test_setting("PLIMSOLL_TEST_REFUSED", 50) as usize;
+    let names: Vec<_> = (0..count).map(|at| format!("app-{at}")).collect();
+    crate::in_parallel(&names, |name| bed.recommend(vpa(name, "Initial"), "app: {cpu: 2}"));
+    daemon.wait_for_passes("updater", 1);
+    crate::in_parallel(&names, |name| bed.create(&small(name, 1).having("spec.schedulerName", "none")));
+    wait_until("the pods", count, || bed.api.list(PODS).len());
+    wait_until("the stored pauses", count, || {
+        bed.stored("vpa").iter().filter(|it| it["record"]["pauses"]["PodsRefused"].is_object()).count()
+    });
+    assert_eq!(daemon.metric("plimsoll_state_saved"), 1.0);
 }

@@ -8,7 +8,10 @@ use crate::{
     api::{UpdateMode, Vpa},
     gate::{Blocked, Call, Cause, Gate, Request, Stall, controls},
     model::{Container, Field, Heap, Name, Phase, Pod, PodSpec, Qos, ResizeState, Resource},
-    plan::resize::{Action, Hold, Means, Motive, Scene, Standing, in_place, keep, refusals::Refusals},
+    plan::{
+        Context,
+        resize::{Action, Hold, Means, Motive, Standing, in_place, keep, refusals::Refusals},
+    },
     sizing::{self, Meter},
 };
 
@@ -38,12 +41,12 @@ enum Way {
 type Gift = (Result<Action, Hold>, i128);
 
 impl<'a> Giver<'a> {
-    pub fn of(scene: &Scene<'a>, gate: &mut Gate, meter: Meter<'a>, pod: &'a Pod) -> Option<Self> {
-        let vpa = scene.cluster.vpa_for(pod).filter(|vpa| vpa.mode() != UpdateMode::Off)?;
-        let floor = safe_floor(vpa, pod, scene.in_place.written(pod));
+    pub fn of(context: &Context<'a>, gate: &mut Gate, meter: Meter<'a>, pod: &'a Pod) -> Option<Self> {
+        let vpa = context.cluster.vpa_for(pod).filter(|vpa| vpa.mode() != UpdateMode::Off)?;
+        let floor = safe_floor(vpa, pod, context.in_place.written(pod));
         let may_give = meter.charge(&pod.spec) > meter.charge(&floor)
-            && scene.settings.namespaces.covers(&pod.key.namespace)
-            && controls::check_annotations(scene.cluster, Some(vpa), pod).is_ok();
+            && context.settings.namespaces.covers(&pod.key.namespace)
+            && controls::check_annotations(context.cluster, Some(vpa), pod).is_ok();
         let giver = may_give.then_some(Self { pod, most: 0, vpa, meter, floor, way: Way::Eviction })?;
         let motive = Motive::GivesBack { quota: Name::default(), refused: Name::default() };
         // A pod whose turn would never come must not be counted on.
@@ -60,11 +63,11 @@ impl<'a> Giver<'a> {
             }
         };
         let largest_resize = (1..=4).rev().find_map(|quarters| {
-            let (outcome, most) = giver.resize(scene, quarters, &motive).filter(&mut may_resize)?;
+            let (outcome, most) = giver.resize(context, quarters, &motive).filter(&mut may_resize)?;
             Some((Way::Resize { quarters, restarts: outcome.is_ok_and(|it| it.disrupts()) }, most))
         });
         let (way, most) = largest_resize
-            .or_else(|| Some((Way::Eviction, giver.eviction(scene, &motive).filter(|_| may_disrupt)?.1)))?;
+            .or_else(|| Some((Way::Eviction, giver.eviction(context, &motive).filter(|_| may_disrupt)?.1)))?;
         Some(Self { way, most, ..giver })
     }
 
@@ -77,14 +80,14 @@ impl<'a> Giver<'a> {
     }
 
     /// A resize gives so many quarters of the growth, and an eviction whatever its replacement does without.
-    pub fn give(&self, scene: &Scene, quarters: i128, motive: &Motive) -> Option<Gift> {
+    pub fn give(&self, context: &Context, quarters: i128, motive: &Motive) -> Option<Gift> {
         match self.way {
-            Way::Resize { quarters: most, .. } => self.resize(scene, quarters.min(most), motive),
-            Way::Eviction => self.eviction(scene, motive),
+            Way::Resize { quarters: most, .. } => self.resize(context, quarters.min(most), motive),
+            Way::Eviction => self.eviction(context, motive),
         }
     }
 
-    fn resize(&self, scene: &Scene, quarters: i128, motive: &Motive) -> Option<Gift> {
+    fn resize(&self, context: &Context, quarters: i128, motive: &Motive) -> Option<Gift> {
         let Self { pod, vpa, meter, .. } = *self;
         let is_being_resized = pod
             .resize
@@ -96,20 +99,21 @@ impl<'a> Giver<'a> {
         // The other field follows only where the API server would refuse one alone.
         let fields = [&[meter.field][..], &Field::ALL];
         let mut sizes = fields.into_iter().map(|fields| self.lowered(fields, quarters));
-        let mut next = sizes.find(|next| self.is_valid(scene, next))?;
-        keep::limits(scene, pod, &mut next, |container, resource| container.program.reads_limit[resource]);
-        if let Err(hold) = keep::memory_limits(scene, pod, &mut next, &Refusals::recorded(pod, scene.now)) {
+        let mut next = sizes.find(|next| self.is_valid(context, next))?;
+        keep::limits(context, pod, &mut next, |container, resource| container.program.reads_limit[resource]);
+        if let Err(hold) = keep::memory_limits(context, pod, &mut next, &Refusals::recorded(pod, context.now))
+        {
             return Some((Err(hold), self.freed_by(&next)?));
         }
-        let freed = self.freed_by(&next).filter(|_| self.is_valid(scene, &next))?;
-        let action = in_place::action(scene, pod, next, motive.clone(), |_| {}).ok()?;
+        let freed = self.freed_by(&next).filter(|_| self.is_valid(context, &next))?;
+        let action = in_place::action(context, pod, next, motive.clone(), |_| {}).ok()?;
         let is_allowed = !action.disrupts() || vpa.mode() != UpdateMode::Initial;
         is_allowed.then_some((Ok(action), freed))
     }
 
-    fn eviction(&self, scene: &Scene, motive: &Motive) -> Option<Gift> {
+    fn eviction(&self, context: &Context, motive: &Motive) -> Option<Gift> {
         let Self { pod, vpa, meter, .. } = *self;
-        let next = scene.at_admission.admitted_spec(pod);
+        let next = context.at_admission.admitted_spec(pod);
         let mut containers =
             next.containers.iter().zip(&self.floor.containers).zip(&pod.applied().containers);
         let is_safe = containers.all(|((next, floor), now)| {
@@ -131,7 +135,7 @@ impl<'a> Giver<'a> {
             difference: 0.0,
             means: Means::Evict(None),
         };
-        match keep::check_replacement(scene, pod, &next) {
+        match keep::check_replacement(context, pod, &next) {
             Ok(()) => Some((Ok(action), freed)),
             Err(hold @ Hold::Unmeasured(_)) => Some((Err(hold), freed)),
             Err(_) => None,
@@ -157,14 +161,14 @@ impl<'a> Giver<'a> {
         next.into()
     }
 
-    fn is_valid(&self, scene: &Scene, next: &PodSpec) -> bool {
+    fn is_valid(&self, context: &Context, next: &PodSpec) -> bool {
         let resource = self.meter.resource;
         let is_within_limit = |it: &Container| {
             it.limit(resource).is_none_or(|limit| it.resources.requests.amount(resource) <= Some(limit))
         };
         next.containers.iter().all(is_within_limit)
             && next.qos() == self.pod.spec.qos()
-            && scene.in_place.range_against(self.pod, next).is_none()
+            && context.in_place.range_against(self.pod, next).is_none()
     }
 }
 

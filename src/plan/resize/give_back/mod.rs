@@ -8,7 +8,7 @@ mod giver;
 use std::collections::BTreeMap;
 
 use self::giver::Giver;
-use super::{Action, Hold, Motive, Scene};
+use super::{Action, Context, Hold, Motive};
 use crate::{
     gate::{Gate, QuotaRefusal},
     model::{Key, Name, Pod, ResourceName, ResourceQuota},
@@ -29,27 +29,27 @@ struct Entry<'a> {
     givers: Vec<Giver<'a>>,
 }
 
-pub fn plan(scene: &Scene) -> GiveBacks {
+pub fn plan(context: &Context) -> GiveBacks {
     let (mut give_backs, mut gate) = (GiveBacks::new(), None);
-    for (namespace, refusals) in scene.quota_refusals() {
-        make_room(scene, gate.get_or_insert_with(|| scene.gate()), namespace, refusals, &mut give_backs);
+    for (namespace, refusals) in context.quota_refusals() {
+        make_room(context, gate.get_or_insert_with(|| context.gate()), namespace, refusals, &mut give_backs);
     }
     give_backs
 }
 
 fn make_room(
-    scene: &Scene,
+    context: &Context,
     gate: &mut Gate,
     namespace: &Name,
     refusals: &[QuotaRefusal],
     give_backs: &mut GiveBacks,
 ) {
-    let names = scene
+    let names = context
         .cluster
         .quotas_in(namespace)
         .flat_map(|quota| quota.hard.iter().map(move |(name, _)| (quota, name)));
     let mut entries: Vec<_> =
-        names.map(|(quota, name)| Entry::new(scene, gate, quota, name, refusals)).collect();
+        names.map(|(quota, name)| Entry::new(context, gate, quota, name, refusals)).collect();
     let missing: Vec<_> = refusals.iter().map(|refusal| refusal.missing_pods).collect();
     let mut admitted = pods_that_would_fit(&entries, &missing);
     // An evicted pod's replacement competes with the missing pods, so there must be room for all of them.
@@ -63,14 +63,14 @@ fn make_room(
         let first = refusals.iter().zip(&demands).find(|(_, demand)| **demand > 0);
         let Some((meter, (refusal, _))) = entry.meter.as_ref().zip(first) else { continue };
         let (quota, refused) = (entry.quota.key.name.clone(), refusal.controller.to_string().into());
-        let needed = demands.iter().sum::<i128>() - free_after(scene, meter, give_backs);
-        take(scene, &entry.givers, needed, &Motive::GivesBack { quota, refused }, give_backs);
+        let needed = demands.iter().sum::<i128>() - free_after(context, meter, give_backs);
+        take(context, &entry.givers, needed, &Motive::GivesBack { quota, refused }, give_backs);
     }
 }
 
 impl<'a> Entry<'a> {
     fn new(
-        scene: &Scene<'a>,
+        context: &Context<'a>,
         gate: &mut Gate,
         quota: &'a ResourceQuota,
         name: &'a ResourceName,
@@ -78,12 +78,12 @@ impl<'a> Entry<'a> {
     ) -> Self {
         let charges: Vec<_> = refusals
             .iter()
-            .map(|refusal| refusal.charge(scene.cluster, &scene.at_admission, quota, name))
+            .map(|refusal| refusal.charge(context.cluster, &context.at_admission, quota, name))
             .collect();
         let meter = Meter::all(quota).find(|meter| meter.entry == name);
         let Some(sized) = meter else {
             let [hard, used] = [&quota.hard, &quota.used].map(|it| it.get(name.clone()).unwrap_or_default());
-            let leaving = scene
+            let leaving = context
                 .cluster
                 .pods_in(&quota.key.namespace)
                 .filter(|pod| pod.is_terminating() && !pod.is_finished() && quota.covers(&pod.spec));
@@ -91,10 +91,10 @@ impl<'a> Entry<'a> {
             let free = hard.millis_down() - used.millis() + returned;
             return Self { quota, meter, free, charges, givers: Vec::new() };
         };
-        let free = free_after(scene, &sized, &GiveBacks::new());
+        let free = free_after(context, &sized, &GiveBacks::new());
         let demand: i128 = charges.iter().zip(refusals).map(|(charge, it)| charge * it.missing_pods).sum();
-        let pods = scene.cluster.pods_in(&quota.key.namespace).filter(|pod| demand > free && pod.is_live());
-        let mut givers: Vec<_> = pods.filter_map(|pod| Giver::of(scene, gate, sized, pod)).collect();
+        let pods = context.cluster.pods_in(&quota.key.namespace).filter(|pod| demand > free && pod.is_live());
+        let mut givers: Vec<_> = pods.filter_map(|pod| Giver::of(context, gate, sized, pod)).collect();
         givers.sort_by_key(|giver| -giver.most);
         Self { quota, meter, free, charges, givers }
     }
@@ -115,19 +115,19 @@ fn pods_that_would_fit(entries: &[Entry], missing: &[i128]) -> Vec<i128> {
 }
 
 /// The quota's own count lags, and includes what terminating and shrinking pods are about to free.
-fn free_after(scene: &Scene, meter: &Meter, give_backs: &GiveBacks) -> i128 {
+fn free_after(context: &Context, meter: &Meter, give_backs: &GiveBacks) -> i128 {
     let charge = |pod: &Pod| match give_backs.get(&pod.key) {
         Some(Ok(action)) => match action.patch() {
             Some(patch) => meter.charge(&patch.spec),
-            None => meter.charge(&scene.at_admission.admitted_spec(pod)),
+            None => meter.charge(&context.at_admission.admitted_spec(pod)),
         },
         _ => meter.charge(&pod.spec),
     };
-    let live = scene.cluster.pods_in(&meter.quota.key.namespace).filter(|pod| pod.is_live());
+    let live = context.cluster.pods_in(&meter.quota.key.namespace).filter(|pod| pod.is_live());
     meter.hard.millis_down() - live.map(|pod| charge(pod)).sum::<i128>()
 }
 
-fn take(scene: &Scene, givers: &[Giver], mut needed: i128, motive: &Motive, give_backs: &mut GiveBacks) {
+fn take(context: &Context, givers: &[Giver], mut needed: i128, motive: &Motive, give_backs: &mut GiveBacks) {
     let (disrupted, undisturbed): (Vec<_>, Vec<_>) = givers.iter().partition(|giver| giver.is_disrupted());
     let growth: i128 = undisturbed.iter().map(|giver| giver.most).sum();
     let quarters = (4 * needed + growth - 1).checked_div(growth).unwrap_or(4);
@@ -141,7 +141,7 @@ fn take(scene: &Scene, givers: &[Giver], mut needed: i128, motive: &Motive, give
         if give_backs.contains_key(key) {
             // It gives for another entry now, and for this one at the next pass.
             needed -= giver.most;
-        } else if let Some((outcome, freed)) = giver.give(scene, quarters, motive) {
+        } else if let Some((outcome, freed)) = giver.give(context, quarters, motive) {
             needed -= freed;
             give_backs.insert(key.clone(), outcome);
         }

@@ -54,8 +54,8 @@ fn a_stateful_sets_rollout_and_min_ready_seconds_are_respected() {
 #[test]
 fn an_eviction_that_the_cache_does_not_show_yet_is_charged() {
     let world = web(2, starved());
-    let memory = &mut seasoned(&world);
-    assert_eq!([next(&world, memory), next(&world, memory)], [&["evict", "Budget"][..], &["Budget"]]);
+    let planner = &mut seasoned(&world);
+    assert_eq!([next(&world, planner), next(&world, planner)], [&["evict", "Budget"][..], &["Budget"]]);
 }
 
 #[test]
@@ -105,9 +105,9 @@ fn a_disruption_budget_is_spent_before_its_status_shows_it() {
             .with("status", status)
     };
     let mut world = web(6, starved());
-    let memory = &mut seasoned(world.add(budget("one", 1)));
-    assert_eq!(next(&world, memory)[..2], ["evict", "PodDisruptionBudget"]);
-    assert_eq!(next(&world, memory), ["PodDisruptionBudget"; 5]);
+    let planner = &mut seasoned(world.add(budget("one", 1)));
+    assert_eq!(next(&world, planner)[..2], ["evict", "PodDisruptionBudget"]);
+    assert_eq!(next(&world, planner), ["PodDisruptionBudget"; 5]);
     assert!(words(world.add(budget("one", 0)), &Facts::default()).ends_with("it needs 6 healthy and has 6"));
     assert!(words(world.add(budget("two", 3)), &Facts::default()).contains("one, two all select it"));
 }
@@ -116,25 +116,33 @@ fn a_disruption_budget_is_spent_before_its_status_shows_it() {
 fn the_cluster_waits_for_only_so_many_pods_even_across_a_restart() {
     let mut world = web(2, starved());
     world.configure("updater: {maxDisruptions: 1}").deployment("zoo", 2, "100m", "250Mi");
-    let memory = &mut seasoned(world.add(vpa("zoo").recommends("app", "500m", "250Mi")));
-    assert_eq!(next(&world, memory), ["evict", "Budget", "MaxDisruptions", "MaxDisruptions"]);
+    let planner = &mut seasoned(world.add(vpa("zoo").recommends("app", "500m", "250Mi")));
+    assert_eq!(next(&world, planner), ["evict", "Budget", "MaxDisruptions", "MaxDisruptions"]);
 
     let replacement = replica("web-0", "587m").with("metadata.uid", "new");
     world.add(replacement.clone().unready());
-    let memory = &mut UpdaterState::recall(&world.cluster.with_updates(memory.updates.clone()));
-    assert_eq!(next(&world, memory), ["RightSize", "Budget", "MaxDisruptions", "MaxDisruptions"]);
-    assert_eq!(next(world.add(replacement), memory)[1], "evict");
+    let planner = &mut restarted(&world, planner);
+    assert_eq!(next(&world, planner), ["RightSize", "Budget", "MaxDisruptions", "MaxDisruptions"]);
+    assert_eq!(next(world.add(replacement), planner)[1], "evict");
 }
 
 #[test]
 fn evictions_and_resizes_have_a_rate_limit_each() {
-    let facts = Facts { evictions: 1, resizes: 2, ..Facts::default() };
-    let limited = |mode| {
-        let world = web(4, starved().mode(mode));
-        labels(&pass(&world, &mut seasoned(&world), &facts))
+    let limited = |mode, burst| {
+        let mut world = web(4, starved().mode(mode));
+        world.configure(&format!("updater: {{rateLimit: {{perSecond: 0.1, burst: {burst}}}}}"));
+        let planner = &mut seasoned(&world);
+        [next(&world, planner), next(world.advance("9s"), planner), next(world.advance("1s"), planner)]
     };
-    assert_eq!(limited("Recreate"), ["evict", "RateLimit", "RateLimit", "RateLimit"]);
-    assert_eq!(limited("InPlace"), ["resize", "resize", "RateLimit", "RateLimit"]);
+    assert_eq!(
+        limited("Recreate", 1),
+        [
+            &["evict", "RateLimit", "RateLimit", "RateLimit"][..],
+            &["RateLimit"; 3],
+            &["evict", "Budget", "Budget"]
+        ]
+    );
+    assert_eq!(limited("InPlace", 2)[0], ["resize", "resize", "RateLimit", "RateLimit"]);
 }
 
 #[test]
@@ -266,8 +274,8 @@ fn without_any_replica_count_an_evicted_pod_counts_until_it_is_replaced() {
     for name in ["web-0", "web-1", "web-2"] {
         world.add(owned_by_custom(replica(name, "100m"), "Cluster"));
     }
-    let memory = &mut seasoned(&world);
-    assert_eq!(next(&world, memory), ["evict", "Budget", "Budget"]);
+    let planner = &mut seasoned(&world);
+    assert_eq!(next(&world, planner), ["evict", "Budget", "Budget"]);
     world.cluster.remove(Kind::Pod, &Key::new("shop", "web-0"));
-    assert_eq!(next(&world, memory), ["Budget"; 2]);
+    assert_eq!(next(&world, planner), ["Budget"; 2]);
 }

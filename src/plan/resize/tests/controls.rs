@@ -72,7 +72,7 @@ fn a_jobs_pods_are_resized_but_evicted_only_by_leave() {
 
 #[test]
 fn only_an_eviction_needs_the_webhook() {
-    let facts = Facts { webhook: Err("it is down".into()), ..Facts::default() };
+    let facts = Facts { webhook: WebhookProbe::Failed("it is down".into()), ..Facts::default() };
     assert_eq!(words(&web(2, starved()), &facts), "its replacement would not be sized: it is down");
     assert!(
         words(&web(2, starved().mode("InPlace")), &facts).ends_with("It gets app cpu request 100m -> 587m.")

@@ -42,9 +42,9 @@ fn nothing_is_given_back_for_a_pod_that_would_be_refused_anyway() {
 #[test]
 fn a_resize_that_is_under_way_counts_as_given() {
     let world = crowded("InPlace", "2850m", 1);
-    let memory = &mut seasoned(&world);
-    assert_eq!(next(&world, memory)[..2], ["resize"; 2]);
-    assert!(!next(&world, memory).contains(&"resize"));
+    let planner = &mut seasoned(&world);
+    assert_eq!(next(&world, planner)[..2], ["resize"; 2]);
+    assert!(!next(&world, planner).contains(&"resize"));
 }
 
 #[test]

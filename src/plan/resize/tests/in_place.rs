@@ -1,4 +1,5 @@
 use super::*;
+use crate::sizing::Sizer;
 
 /// A replica of 100m whose spec asks for more, with this condition since the world's start.
 fn resizing(asked: &str, condition: &str) -> Draft {
@@ -26,8 +27,11 @@ fn a_resize_needs_a_second_replica_and_budget_only_if_it_restarts() {
     assert_eq!(outcomes(web(1, autoscaler()).deployment_of("web", 1, &template)), ["TooFewReplicas"]);
 
     let mut world = web(2, autoscaler());
-    let memory = &mut seasoned(world.deployment_of("web", 2, &template));
-    assert_eq!([next(&world, memory), next(&world, memory)], [["resize", "Budget"], ["Resizing", "Budget"]]);
+    let planner = &mut seasoned(world.deployment_of("web", 2, &template));
+    assert_eq!(
+        [next(&world, planner), next(&world, planner)],
+        [["resize", "Budget"], ["Resizing", "Budget"]]
+    );
     assert_eq!(outcomes(world.add(restarting(resizing("587m", DEFERRED)))), ["Resizing", "Budget"]);
 }
 
@@ -178,9 +182,9 @@ fn a_pod_that_may_not_move_takes_what_its_node_has_and_gives_up_a_deferred_resiz
 #[test]
 fn a_resize_that_the_cache_does_not_show_yet_is_not_taken_for_the_written_size() {
     let world = web(1, starved().mode("InPlace"));
-    let memory = &mut seasoned(&world);
-    assert_eq!(next(&world, memory), ["resize"]);
-    let cluster = memory.review(&world.cluster, &world.settings, world.now);
+    let planner = &mut seasoned(&world);
+    assert_eq!(next(&world, planner), ["resize"]);
+    let cluster = planner.view(&world.cluster, world.now);
     let resized = cluster.pod(&Key::new("shop", "web-0")).unwrap();
     assert_ne!(resized.spec, world.pod("web-0").spec);
     assert_eq!(Sizer::new(&cluster, &world.settings).written(resized), *world.pod("web-0").spec);

@@ -119,7 +119,8 @@ fn between_passes_only_rescues_are_planned() {
     world.deployment_of("web", 3, &sized("64Mi")).add(crashing(sized("64Mi")));
     let crashing_vpas = world.cluster.crashing_vpas().since(0).cloned().collect();
     let verdicts =
-        plan_rescues(&world.cluster, &world.settings, &Facts::default(), &crashing_vpas, world.now);
+        planner_of(&world)
+            .update(&world, &Facts::default(), Scope::Rescues(&crashing_vpas), |_| Outcome::Done);
     assert_eq!((labels(&verdicts), &*verdicts[0].pod.key.name), (vec!["evict"], "web-0"));
 }
 
@@ -132,9 +133,9 @@ fn a_sibling_whose_resize_did_not_help_either_is_not_taken_for_an_unchanged_repl
         pod.annotated(MemoryBeforeResize::ANNOTATION, &before.to_string())
     };
     world.deployment_of("web", 2, &sized("64Mi")).add(crashing(resized("web-0"))).add(resized("web-1"));
-    let memory = &mut seasoned(&world);
-    assert_eq!(next(&world, memory), ["evict", "RightSize"]);
-    assert_eq!(next(world.add(crashing(resized("web-1"))), memory), ["evict"]);
+    let planner = &mut seasoned(&world);
+    assert_eq!(next(&world, planner), ["evict", "RightSize"]);
+    assert_eq!(next(world.add(crashing(resized("web-1"))), planner), ["evict"]);
 }
 
 #[test]

@@ -1,10 +1,5 @@
 use super::*;
-use crate::{sizing::Sizer, state::Mishap};
-
-/// As a successor would read it.
-fn restarted(world: &World, memory: &UpdaterState) -> UpdaterState {
-    UpdaterState::recall(&world.cluster.with_updates(serde_json::from_value(json!(memory.updates)).unwrap()))
-}
+use crate::{plan::PodEffect, sizing::Sizer, state::Mishap};
 
 fn replace(world: &mut World, cpu: &str) {
     world.add(replica("web-0", cpu).with("metadata.uid", world.now.to_string() + cpu));
@@ -13,23 +8,23 @@ fn replace(world: &mut World, cpu: &str) {
 #[test]
 fn one_pod_goes_first_and_the_rest_follow_its_success() {
     let mut world = web(4, starved());
-    let memory = &mut UpdaterState::recall(&world.cluster);
-    assert_eq!(next(&world, memory), ["evict", "FirstOutcome", "FirstOutcome", "FirstOutcome"]);
-    assert_eq!(next(&world, memory), ["FirstOutcome"; 3]);
+    let planner = &mut planner_of(&world);
+    assert_eq!(next(&world, planner), ["evict", "FirstOutcome", "FirstOutcome", "FirstOutcome"]);
+    assert_eq!(next(&world, planner), ["FirstOutcome"; 3]);
     replace(&mut world, "587m");
-    assert_eq!(next(&world, memory), ["RightSize", "evict", "evict", "Budget"]);
+    assert_eq!(next(&world, planner), ["RightSize", "evict", "evict", "Budget"]);
 }
 
 #[test]
 fn a_replacement_at_the_old_size_pauses_evictions_ever_longer_across_restarts() {
     let mut world = web(2, starved());
-    let mut memory = UpdaterState::recall(&world.cluster);
+    let mut planner = planner_of(&world);
     for almost in ["9m59s", "19m59s", "39m59s"] {
-        assert_eq!(next(&world, &mut memory), ["evict", "Budget"]);
+        assert_eq!(next(&world, &mut planner), ["evict", "Budget"]);
         replace(&mut world, "100m");
         for wait in ["0s", almost] {
-            memory = restarted(world.advance(wait), &memory);
-            assert_eq!(next(&world, &mut memory), ["CameBackUnchanged"; 2]);
+            planner = restarted(world.advance(wait), &planner);
+            assert_eq!(next(&world, &mut planner), ["CameBackUnchanged"; 2]);
         }
         world.advance("1s");
     }
@@ -38,11 +33,11 @@ fn a_replacement_at_the_old_size_pauses_evictions_ever_longer_across_restarts() 
 #[test]
 fn a_target_that_has_moved_back_is_not_blamed_on_admission() {
     let mut world = web(2, starved());
-    let memory = &mut UpdaterState::recall(&world.cluster);
-    next(&world, memory);
+    let planner = &mut planner_of(&world);
+    next(&world, planner);
     replace(world.add(vpa("web").recommends("app", "100m", "250Mi")), "100m");
-    assert_eq!(next(&world, memory), ["RightSize"; 2]);
-    assert_eq!(next(world.add(starved()), memory), ["evict", "Budget"]);
+    assert_eq!(next(&world, planner), ["RightSize"; 2]);
+    assert_eq!(next(world.add(starved()), planner), ["evict", "Budget"]);
 }
 
 const DENIAL: &str = "pods \"web-1-abcde\" is forbidden: ValidatingAdmissionPolicy 'small' denied request";
@@ -50,14 +45,14 @@ const DENIAL: &str = "pods \"web-1-abcde\" is forbidden: ValidatingAdmissionPoli
 /// One of two replicas is missing, and the updater publishes all that it learns.
 struct Refused {
     world: World,
-    memory: UpdaterState,
+    planner: Planner,
 }
 
 impl Refused {
     fn with(message: &str) -> Self {
         let mut world = web(2, starved());
         world.cluster.remove(Kind::Pod, &Key::new("shop", "web-1"));
-        let mut this = Self { memory: UpdaterState::recall(&world.cluster), world };
+        let mut this = Self { planner: planner_of(&world), world };
         this.refuse_after("1s", message);
         this
     }
@@ -75,11 +70,10 @@ impl Refused {
 
     /// What the webhook does with the next pod.
     fn admission(&mut self) -> &'static str {
-        let Self { world, memory } = self;
+        let Self { world, planner } = self;
         for _ in 0..2 {
-            memory.review(&world.cluster, &world.settings, world.now);
-            world.cluster = world.cluster.with_updates(memory.updates.clone());
-            *memory = restarted(world, memory);
+            planner.learn(world.inputs(&Facts::default()));
+            *planner = planner_of(world.store(&planner.state));
         }
         Sizer::new(&world.cluster, &world.settings)
             .size(&world.pod("web-0"))
@@ -110,7 +104,7 @@ fn sizing_goes_on_if_pods_as_written_are_refused_too_and_nothing_is_evicted_mean
     assert_eq!(refused.refuse_after("1s", DENIAL), "TryingAsWritten", "that pod may have been sized");
     assert_eq!(refused.refuse_after("2s", DENIAL), "sized");
     assert_eq!(refused.refuse_after("5m", &DENIAL.replace("abcde", "fghij")), "sized");
-    assert_eq!(next(&refused.world, &mut refused.memory), ["ReplacementRefused"]);
+    assert_eq!(next(&refused.world, &mut refused.planner), ["ReplacementRefused"]);
     assert_eq!(refused.refuse_after("5m", &DENIAL.replace("small", "another")), "TryingAsWritten");
 }
 
@@ -159,10 +153,10 @@ fn a_refusal_with_a_known_other_cause_is_not_tested() {
 fn while_sizing_is_paused_pods_grow_in_place_and_do_not_shrink() {
     for (target, expected) in [("587m", "resize"), ("25m", "PodsRefused")] {
         let world = web(1, vpa("web").recommends("app", target, "250Mi").mode("InPlace"));
-        let memory = &mut seasoned(&world);
-        let record = memory.updates.vpas.values_mut().next().unwrap();
+        let planner = &mut seasoned(&world);
+        let record = planner.state.updates.vpas.values_mut().next().unwrap();
         crate::plan::resize::lessons::pause(record, Mishap::PodsRefused, "denied".into(), world.now);
-        assert_eq!(next(&world, memory), [expected]);
+        assert_eq!(next(&world, planner), [expected]);
     }
 }
 
@@ -171,9 +165,9 @@ fn a_pause_that_was_stored_without_a_hash_of_the_spec_holds() {
     let mut world = web(2, starved());
     let pause = json!({"until": "2026-01-01T10:00:00Z", "isOver": false, "count": 1, "evidence": "web-0", "pod": null});
     let record = json!({"uid": "uid-web", "generation": 7, "pauses": {"CameBackUnchanged": pause}});
-    world.cluster =
-        world.cluster.with_updates(serde_json::from_value(json!({"vpas": {"shop/web": record}})).unwrap());
-    assert_eq!(next(&world, &mut UpdaterState::recall(&world.cluster)), ["CameBackUnchanged"; 2]);
+    let updates = json!({"updates.json": json!({"vpas": {"shop/web": record}}).to_string()});
+    world.add(object("v1", "ConfigMap", "plimsoll-state").with("data", updates));
+    assert_eq!(next(&world, &mut planner_of(&world)), ["CameBackUnchanged"; 2]);
 }
 
 #[test]
@@ -196,34 +190,35 @@ fn a_pod_that_missed_the_webhook_grows_in_place_or_is_named() {
 #[test]
 fn no_pod_is_evicted_before_admission_has_heard_that_a_refusal_has_lapsed() {
     let mut world = web(2, starved());
-    let memory = &mut seasoned(&world);
-    let record = memory.updates.vpas.values_mut().next().unwrap();
+    let planner = &mut seasoned(&world);
+    let record = planner.state.updates.vpas.values_mut().next().unwrap();
     crate::plan::resize::lessons::pause(record, Mishap::PodsRefused, "denied".into(), world.now);
-    world.cluster = world.cluster.with_updates(memory.updates.clone());
-    assert_eq!(next(world.advance("1h"), memory), ["PodsRefused"; 2]);
-    world.cluster = world.cluster.with_updates(memory.updates.clone());
-    assert_eq!(next(&world, memory), ["evict", "Budget"]);
+    world.store(&planner.state);
+    assert_eq!(next(world.advance("1h"), planner), ["PodsRefused"; 2]);
+    world.store(&planner.state);
+    assert_eq!(next(&world, planner), ["evict", "Budget"]);
 }
 
 /// Minute by minute, what happens to `web-0`, whose resizes alone are refused with this code.
 fn with_refusals(code: u16) -> Vec<&'static str> {
     let mut world = web(2, starved().mode("InPlaceOrRecreate"));
-    let (mut memory, mut seen) = (seasoned(&world), Vec::new());
-    for _ in 0..9 {
-        let cluster = memory.review(&world.cluster, &world.settings, world.now);
-        for verdict in plan(&cluster, &world.settings, &Facts::default(), world.now) {
-            let is_first = &*verdict.pod.key.name == "web-0";
-            seen.extend(labels(std::slice::from_ref(&verdict)).into_iter().filter(|_| is_first));
-            match verdict.decision.as_ref().ok().filter(|it| !memory.is_refused(&verdict.vpa, it)) {
-                Some(action) if is_first => {
-                    memory.note_refusal(&verdict, action, (code, "denied"), world.now)
-                }
-                Some(action) => assert!(
-                    world.add(replica("web-1", "587m")).cluster.pods().count() == 2
-                        && action.patch().is_some()
-                ),
-                None => {}
+    let (mut planner, mut seen) = (seasoned(&world), Vec::new());
+    for _ in 0..10 {
+        let verdicts = planner.update_all(&world, &Facts::default(), |effect| match effect {
+            PodEffect::Update(it) if &*it.pod.key.name == "web-0" => {
+                Outcome::Refused { code, message: "denied" }
             }
+            _ => Outcome::Done,
+        });
+        seen.extend(
+            verdicts
+                .iter()
+                .zip(labels(&verdicts))
+                .filter(|(it, _)| &*it.pod.key.name == "web-0")
+                .map(|it| it.1),
+        );
+        if planner.view(&world.cluster, world.now).pods().any(|pod| pod.resize.is_some()) {
+            world.add(replica("web-1", "587m"));
         }
         world.advance("1m");
     }
@@ -234,41 +229,21 @@ fn with_refusals(code: u16) -> Vec<&'static str> {
 #[test]
 fn a_refused_resize_becomes_an_eviction_only_when_it_has_lasted_and_only_for_that_pod() {
     let (tried, paused) = ("resize", "ResizeRefused");
-    assert_eq!(with_refusals(403), [tried, tried, paused, tried, paused, paused, paused, tried, "evict"]);
-    assert_eq!(with_refusals(429)[7..], [tried, paused]);
-}
-
-#[test]
-fn what_is_published_is_bounded_and_keeps_what_others_act_on() {
-    let mut updates = crate::state::Updates::default();
-    for at in 0..100 {
-        let mishap = if at == 99 { Mishap::PodsRefused } else { Mishap::EvictionRefused };
-        let record = updates.vpas.entry(Key::new("shop", format!("v{at}"))).or_default();
-        crate::plan::resize::lessons::pause(record, mishap, "x".repeat(500).into(), World::default().now);
-    }
-    let published = updates.within(5000);
-    assert!(json!(published).to_string().len() < 5000 && published.vpas.len() > 5);
-    assert!(published.pause(&Key::new("shop", "v99"), Mishap::PodsRefused).is_some());
-}
-
-#[test]
-fn one_namespace_cannot_crowd_the_others_out_of_what_is_published() {
-    let mut updates = crate::state::Updates::default();
-    let crowd = (0..100).map(|at| (Key::new("crowd", format!("v{at}")), Mishap::PodsRefused));
-    for (vpa, mishap) in crowd.chain([(Key::new("shop", "web"), Mishap::CameBackUnchanged)]) {
-        let record = updates.vpas.entry(vpa).or_default();
-        crate::plan::resize::lessons::pause(record, mishap, "x".repeat(500).into(), World::default().now);
-    }
-    assert!(updates.within(5000).vpas.contains_key(&Key::new("shop", "web")));
+    // The sibling's resize in the second minute starts the count afresh.
+    assert_eq!(
+        with_refusals(403),
+        [tried, tried, tried, paused, tried, paused, paused, paused, tried, "evict"]
+    );
+    assert_eq!(with_refusals(429)[7..], [tried, paused, paused]);
 }
 
 #[test]
 fn a_record_goes_once_it_holds_nothing() {
     let mut world = web(2, starved());
-    let mut memory = seasoned(&world);
-    memory.review(&world.cluster, &world.settings, world.now);
-    assert_eq!(memory.updates.vpas.len(), 1);
+    let mut planner = seasoned(&world);
+    planner.learn(world.inputs(&Facts::default()));
+    assert_eq!(planner.state.updates.vpas.len(), 1);
     world.advance("1h");
-    memory.review(&world.cluster, &world.settings, world.now);
-    assert_eq!(memory.updates.vpas.len(), 0);
+    planner.learn(world.inputs(&Facts::default()));
+    assert_eq!(planner.state.updates.vpas.len(), 0);
 }

@@ -85,11 +85,11 @@ fn a_lower_limit_alone_is_worth_a_resize_but_no_restart() {
 fn a_replacement_that_comes_back_with_the_old_limit_pauses_evictions() {
     let shrunk = pod("").requests("1", "1Gi").limits("2", "1500Mi").annotated(Originals::ANNOTATION, WRITTEN);
     let mut world = two_of(&shrunk, "Recreate", "1", "1Gi");
-    let memory = &mut seasoned(&world);
-    assert_eq!(next(&world, memory), ["evict", "Budget"]);
+    let planner = &mut seasoned(&world);
+    assert_eq!(next(&world, planner), ["evict", "Budget"]);
     world.cluster.remove(Kind::Pod, &Key::new("shop", "web-0"));
     world.add(shrunk.named("web-2").owned_by("ReplicaSet", "web-1").running_on("a"));
-    assert_eq!(next(&world, memory), ["CameBackUnchanged"; 2]);
+    assert_eq!(next(&world, planner), ["CameBackUnchanged"; 2]);
 }
 
 #[test]

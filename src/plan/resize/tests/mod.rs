@@ -16,7 +16,8 @@ use crate::{
         Kind,
         fixture::{Draft, RATIO, World, node, object, pod, vpa},
     },
-    state::UpdateRecord,
+    model::{Key, ResizeSupport},
+    plan::{Facts, Outcome, Planner, WebhookProbe},
 };
 
 const BOUNDS: &str = "status.recommendation.containerRecommendations.0";
@@ -59,26 +60,24 @@ impl Draft {
 }
 
 /// An updater that has seen its evictions work, and so evicts more than one pod at a time.
-fn seasoned(world: &World) -> UpdaterState {
-    let mut memory = UpdaterState::recall(&world.cluster);
-    for vpa in world.cluster.vpas() {
-        let record = UpdateRecord {
-            proven: Some(world.now),
-            ..updater_state::record_of(&mut memory.updates, vpa).clone()
-        };
-        memory.updates.vpas.insert(vpa.key.clone(), record);
-    }
-    memory
+fn seasoned(world: &World) -> Planner {
+    let mut planner = planner_of(world);
+    world.cluster.vpas().for_each(|vpa| planner.state.updates.record_of(vpa).proven = Some(world.now));
+    planner
+}
+
+fn planner_of(world: &World) -> Planner {
+    Planner::new(&world.cluster, jiff::Timestamp::MIN)
+}
+
+/// A successor, which starts from what the ConfigMap holds.
+fn restarted(world: &World, planner: &Planner) -> Planner {
+    planner_of(World { cluster: world.cluster.clone(), ..World::default() }.store(&planner.state))
 }
 
 /// One pass, of which the cache shows nothing afterwards. In the order of the pods' names.
-fn pass(world: &World, memory: &mut UpdaterState, facts: &Facts) -> Vec<Verdict> {
-    let cluster = memory.review(&world.cluster, &world.settings, world.now);
-    let mut verdicts = plan(&cluster, &world.settings, facts, world.now);
-    memory.note_demands(&verdicts, world.now);
-    for Verdict { pod, vpa, decision, .. } in &verdicts {
-        decision.iter().for_each(|action| memory.note_done(&cluster, vpa, pod, action, world.now));
-    }
+fn pass(world: &World, planner: &mut Planner, facts: &Facts) -> Vec<Verdict> {
+    let mut verdicts = planner.update_all(world, facts, |_| Outcome::Done);
     verdicts.sort_by_key(|verdict| verdict.pod.key.clone());
     verdicts
 }
@@ -88,8 +87,8 @@ fn labels(verdicts: &[Verdict]) -> Vec<&'static str> {
     verdicts.iter().map(|verdict| verdict.decision.as_deref().map_or_else(Hold::label, means)).collect()
 }
 
-fn next(world: &World, memory: &mut UpdaterState) -> Vec<&'static str> {
-    labels(&pass(world, memory, &Facts::default()))
+fn next(world: &World, planner: &mut Planner) -> Vec<&'static str> {
+    labels(&pass(world, planner, &Facts::default()))
 }
 
 fn outcomes(world: &World) -> Vec<&'static str> {

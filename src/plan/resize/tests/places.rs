@@ -1,13 +1,13 @@
 use super::*;
 use crate::{
-    model::{Declared, Instance, NodeGroup, NodeGroups},
+    model::{Declared, Instance, NodeGroup},
     plan::scale_up,
 };
 
 /// Two replicas of 1 core that should have 3, on a full node, beside a group of 4-core nodes.
 struct Rig {
     world: World,
-    memory: UpdaterState,
+    planner: Planner,
     group: NodeGroup,
 }
 
@@ -19,26 +19,17 @@ impl Rig {
         let capacity = serde_json::from_value(json!({"cpu": 4, "memory": "16Gi", "pods": 110})).unwrap();
         let declared = Declared { capacity, ..Declared::default() };
         let group = NodeGroup { id: "workers".into(), max: 9, declared, ..NodeGroup::default() };
-        Self { memory: seasoned(&world), world, group }
+        Self { planner: seasoned(&world), world, group }
     }
 
     fn scale(&mut self) -> scale_up::Plan {
-        let World { cluster, settings, now } = &mut self.world;
-        let groups = NodeGroups { usable: vec![self.group.clone()], ..Default::default() };
-        let mut plan =
-            scale_up::plan(&cluster.with_updates(self.memory.updates.clone()), settings, &groups, *now);
-        for up in &plan.scale_ups {
-            self.group.target = up.to;
-            scale_up::note_resize(&mut plan.state, groups.get(&up.group).unwrap(), up.to, *now);
-        }
-        *cluster = cluster.with_state(plan.state.clone());
-        plan
+        self.planner.scale_up(&self.world, std::slice::from_mut(&mut self.group))
     }
 
     /// A pass of the scaler and one of the updater. Returns the group's size and the first verdict.
     fn round(&mut self) -> (u32, &'static str) {
         self.scale();
-        (self.group.target, next(&self.world, &mut self.memory)[0])
+        (self.group.target, next(&self.world, &mut self.planner)[0])
     }
 
     fn join(&mut self, node: Draft) -> &mut Self {
@@ -110,7 +101,7 @@ fn if_no_node_can_come_the_pod_stays_and_is_told_why() {
     let mut rig = Rig::new("Recreate");
     rig.group.max = 0;
     assert_eq!([rig.round(), rig.round()], [(0, "AwaitsNode"), (0, "NoNodeCanCome")]);
-    let verdicts = pass(&rig.world, &mut rig.memory, &Facts::default());
+    let verdicts = pass(&rig.world, &mut rig.planner, &Facts::default());
     assert!(verdicts[0].decision.as_ref().unwrap_err().to_string().contains("is at its maximum size (0)"));
 }
 
@@ -157,8 +148,8 @@ fn beside_another_autoscaler_pods_go_one_at_a_time_within_its_node_size() {
     world.add(node("a", "1", "4Gi"));
     world.configure("nodes: {otherAutoscaler: {enabled: true, largestNode: {cpu: 8, memory: 8Gi}}}");
     assert!(words(&world, &Facts::default()).ends_with("100m -> 8."));
-    let memory = &mut seasoned(&world);
-    assert_eq!(next(&world, memory), ["evict", "OthersFirst", "OthersFirst", "OthersFirst"]);
+    let planner = &mut seasoned(&world);
+    assert_eq!(next(&world, planner), ["evict", "OthersFirst", "OthersFirst", "OthersFirst"]);
     world.add(
         pod("web-0")
             .requests("8", "250Mi")
@@ -166,7 +157,7 @@ fn beside_another_autoscaler_pods_go_one_at_a_time_within_its_node_size() {
             .owned_by("ReplicaSet", "web-1")
             .unschedulable(),
     );
-    assert_eq!(next(&world, memory)[1..], ["OthersFirst"; 3]);
+    assert_eq!(next(&world, planner)[1..], ["OthersFirst"; 3]);
 }
 
 #[test]
@@ -210,4 +201,48 @@ fn a_replacement_needs_room_for_the_quota_share_that_other_pods_are_about_to_fre
         outcomes(&world)[0]
     };
     assert_eq!([outcome("1500m"), outcome("2100m")], ["RoomBeingFreed", "evict"]);
+}
+
+#[test]
+fn at_every_step_a_new_leader_orders_one_node_and_evicts_only_once_it_is_usable() {
+    use crate::state::Step;
+    for failover in [Step::OrderNode, Step::AwaitNode, Step::EvictPod] {
+        let (mut rig, mut steps) = (Rig::new("Recreate"), Vec::new());
+        rig.world.add(replica("web-1", "1").annotated("karpenter.sh/do-not-disrupt", "true"));
+        // The node joins with its labels still missing, which only scale-up can tell.
+        rig.group.declared.labels = [("pool", "workers")].into_iter().collect();
+        let mut look = |rig: &mut Rig| {
+            let step = rig.planner.state.replacements.values().next().unwrap().step;
+            steps.push(step);
+            if step == failover {
+                rig.planner = restarted(&rig.world, &rig.planner);
+            }
+        };
+        assert_eq!(rig.round(), (0, "AwaitsNode"));
+        look(&mut rig);
+        assert_eq!(rig.round(), (1, "AwaitsNode"));
+        rig.join(worker());
+        look(&mut rig);
+        assert_eq!(next(&rig.world, &mut rig.planner)[0], "AwaitsNode");
+        assert_eq!(rig.round(), (1, "AwaitsNode"));
+
+        rig.join(worker().with("metadata.labels.pool", "workers")).scale();
+        // The leader ends between deciding on the eviction and making it.
+        rig.planner.update_all(&rig.world, &Facts::default(), |_| Outcome::PodGone);
+        look(&mut rig);
+        assert_eq!(rig.round(), (1, "evict"));
+        assert_eq!(steps, [Step::OrderNode, Step::AwaitNode, Step::EvictPod]);
+        assert!(rig.planner.state.replacements.is_empty());
+    }
+}
+
+#[test]
+fn a_refusal_that_outlasts_its_operation_stays_the_reason() {
+    let mut rig = Rig::new("Recreate");
+    rig.group.max = 0;
+    rig.round();
+    for _ in 0..3 {
+        rig.world.advance("1h");
+        assert_eq!(rig.round(), (0, "NoNodeCanCome"));
+    }
 }

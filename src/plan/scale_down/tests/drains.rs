@@ -1,17 +1,16 @@
 //! A removal from its taint to its end, or its undoing.
 
 use super::*;
-use crate::plan::resize;
 
 /// Two of `web`'s three pods are on `a`, which has just been tainted.
-fn begun(rules: &str) -> Yard {
+pub fn begun(rules: &str) -> Yard {
     let mut yard = two_nodes(rules);
     yard.app("web", "100m", &["a", "a", "b"]);
     assert_eq!(yard.labels()[0], "Draining");
     yard
 }
 
-fn replace(yard: &mut Yard, name: &str) {
+pub fn replace(yard: &mut Yard, name: &str) {
     yard.forget_pod(name);
     yard.world.add(
         small()
@@ -31,7 +30,7 @@ fn pods_go_within_their_budget_after_the_taint_and_the_machine_only_once_they_ha
     assert_eq!((yard.evictions(), yard.evictions()), (vec!["web-0".to_owned()], vec![]));
     assert!(
         yard.words("a")
-            .contains("2 pods left to evict; pod shop/web-1 cannot move yet: it waits its turn: 2 of 3")
+            .contains("1 pod left to evict; pod shop/web-1 cannot move yet: it waits its turn: 2 of 3")
     );
     replace(&mut yard, "web-0");
     assert_eq!(yard.evictions(), ["web-1"]);
@@ -52,8 +51,7 @@ fn a_drain_and_the_updater_spend_one_budget_and_one_cap() {
     let mut yard = begun("");
     yard.world.add(vpa("web").recommends("app", "200m", "250Mi"));
     assert_eq!(yard.evictions(), ["web-0"]);
-    let World { cluster, settings, now } = &yard.world;
-    let verdicts = resize::plan(&yard.memory.review(cluster, settings, *now), settings, &yard.facts, *now);
+    let verdicts = yard.planner.update_all(&yard.world, &yard.facts, |_| Outcome::Done);
     assert_eq!(
         verdicts.iter().map(|it| it.decision.as_ref().unwrap_err().label()).collect::<Vec<_>>(),
         ["Budget"; 2]
@@ -66,7 +64,7 @@ fn a_drain_and_the_updater_spend_one_budget_and_one_cap() {
         .pass();
     assert_eq!((yard.evictions(), yard.evictions()), (vec!["y-0".to_owned()], vec![]));
     yard.forget_pod("y-0");
-    yard.memory = UpdaterState::recall(&yard.world.cluster);
+    yard.planner = Planner::new(&yard.world.cluster, Timestamp::MIN);
     assert_eq!(yard.evictions(), [""; 0], "a restart does not bring y back");
 }
 
@@ -101,7 +99,7 @@ fn no_pod_is_evicted_whose_place_has_gone_or_whose_size_is_unknown() {
 
     let mut yard = begun("");
     yard.world.add(vpa("web").recommends("app", "100m", "250Mi"));
-    yard.facts.webhook = Err("no route".into());
+    yard.facts.webhook = WebhookProbe::Failed("no route".into());
     assert_eq!(yard.evictions(), [""; 0]);
 }
 
@@ -110,7 +108,7 @@ fn a_drain_is_undone_as_soon_as_it_is_no_longer_wanted() {
     type Change = fn(&mut Yard);
     let changes: [(Change, _); 7] = [
         (|yard| (yard.group.target, _) = (1, yard.group.instances.remove(0)), "it has left group g"),
-        (|yard| yard.facts.leading_since = yard.world.advance("1s").now, "a change of leader"),
+        (Yard::change_leader, "a change of leader"),
         (|yard| _ = yard.configure("enabled: false", ""), "was turned off"),
         (|yard| _ = yard.configure("", "dryRun: true"), "dryRun"),
         (|yard| yard.group.min = 2, "below its minimum size (2)"),
@@ -144,7 +142,8 @@ fn only_our_own_marks_are_undone_and_not_once_the_provider_may_have_been_asked()
     // The provider accepts, and lowers the target long before the machine goes.
     yard.pass();
     yard.group.instances[0].terminating = false;
-    yard.facts.leading_since = yard.world.advance("1h").now;
+    yard.world.advance("1h");
+    yard.change_leader();
     assert_eq!((yard.labels()[0], yard.removed.len()), ("Removing", 1));
     assert!(yard.words("a").contains("lowered over 5m ago"));
     yard.group.target = 2;

@@ -1,6 +1,8 @@
 mod drains;
+mod failovers;
 mod needs;
 
+use jiff::Timestamp;
 use serde_json::json;
 
 use super::*;
@@ -9,18 +11,28 @@ use crate::{
         Kind,
         fixture::{Draft, World, node, object, pod, vpa},
     },
-    model::{Instance, Key, NodeGroup},
-    plan::resize::UpdaterState,
-    state::{State, Updates},
+    model::{Instance, Key, NodeGroup, Pod},
+    plan::{Facts, Listing, Outcome, PodEffect, Scope, Task, WebhookProbe, tests::listing_of},
 };
 
-/// Nodes of 4 cores in one group, with the actors' part played by hand. Evicted pods stay in the cache.
+/// Nodes of 4 cores in one group, whose every call succeeds. Evicted pods stay in the cache.
 struct Yard {
     world: World,
     group: NodeGroup,
-    memory: UpdaterState,
+    planner: Planner,
     facts: Facts,
+    can_save: bool,
+    provider_answers: bool,
+    /// The machines that the provider has been asked to remove.
     removed: Vec<String>,
+}
+
+struct Pass {
+    verdicts: BTreeMap<Name, NodeVerdict>,
+    undone: Vec<(Arc<Node>, KeepReason)>,
+    marks: Vec<(Arc<Node>, Option<Mark>)>,
+    last_pods: Vec<Arc<Pod>>,
+    deletions: Vec<GroupResize>,
 }
 
 impl Yard {
@@ -42,10 +54,12 @@ impl Yard {
         nodes.iter().for_each(|name| _ = world.add(member(name)));
         world.advance("2h");
         let mut yard = Self {
-            memory: UpdaterState::recall(&world.cluster),
+            planner: Planner::new(&world.cluster, Timestamp::MIN),
             world,
             group,
             facts: Facts::default(),
+            can_save: true,
+            provider_answers: true,
             removed: Vec::new(),
         };
         yard.configure(rules, "");
@@ -76,12 +90,28 @@ impl Yard {
         self
     }
 
-    fn pass(&mut self) -> Review {
-        let World { cluster, settings, now } = &self.world;
-        let (groups, now) = (NodeGroups { usable: vec![self.group.clone()], ..NodeGroups::default() }, *now);
-        let growth = scale_up::plan(cluster, settings, &groups, now);
-        let mut review =
-            review((&cluster.with_state(growth.state.clone()), &groups, &growth), settings, &self.facts, now);
+    fn listing(&self) -> Listing {
+        listing_of(std::slice::from_ref(&self.group))
+    }
+
+    fn review(&mut self) -> NodeReview {
+        self.planner.scale_up(&self.world, std::slice::from_mut(&mut self.group));
+        self.planner
+            .reviewer(&self.world.cluster, &self.listing(), self.world.now)
+            .review(&self.world.settings)
+    }
+
+    fn pass(&mut self) -> Pass {
+        let review = self.review();
+        self.pass_after(&review)
+    }
+
+    fn pass_after(&mut self, review: &NodeReview) -> Pass {
+        let (listing, now) = (self.listing(), self.world.now);
+        let plan = self.planner.step(self.world.inputs(&self.facts), Task::RemoveNodes(&listing, review));
+        self.save();
+        let NodeEffects { marks, last_pods, resizes } = self.planner.release(plan.node_effects);
+        let review = Pass { verdicts: plan.nodes, undone: plan.undone, marks, last_pods, deletions: resizes };
         for (node, mark) in &review.marks {
             let mut node = node.unmarked();
             node.annotations = Default::default();
@@ -91,41 +121,46 @@ impl Yard {
             }
             self.world.cluster.apply(Kind::Node, crate::cluster::Record::Node(node));
         }
-        for Deletion { to, instance, node } in review.deletions.values() {
-            self.group.target = *to;
-            self.group
-                .instances
-                .iter_mut()
-                .filter(|it| it.id == *instance)
-                .for_each(|it| it.terminating = true);
-            review.removals.accept(&node.name, now);
-            self.removed.push(instance.to_string());
+        for deletion in &review.deletions {
+            self.removed.push(deletion.instances[0].to_string());
+            if self.provider_answers {
+                self.planner.resize(&self.world, &mut self.group, deletion);
+            }
         }
-        self.publish(&State { removals: review.removals.clone(), ..growth.state });
+        self.save();
         review
     }
 
     fn labels(&mut self) -> Vec<&'static str> {
-        self.pass().verdicts.values().map(|it| it.fate.label()).collect()
+        self.pass().verdicts.values().map(|it| it.decision.label()).collect()
     }
 
     fn words(&mut self, node: &str) -> String {
-        self.pass().verdicts[node].fate.to_string()
+        self.pass().verdicts[node].decision.to_string()
     }
 
     fn evictions(&mut self) -> Vec<String> {
-        let World { cluster, settings, now } = &self.world;
-        let reviewed = self.memory.review(cluster, settings, *now);
-        let Drains { evictions, waits } = drain(&reviewed, settings, (&self.facts, &self.memory), *now);
-        evictions.iter().for_each(|pod| self.memory.note_moved(&reviewed, pod, *now));
-        self.memory.updates.drains = waits;
-        self.publish(&reviewed.state().clone());
-        evictions.iter().map(|pod| pod.key.name.to_string()).collect()
+        let (mut evicted, no_vpas) = (Vec::new(), BTreeSet::new());
+        self.planner.update(&self.world, &self.facts, Scope::Rescues(&no_vpas), |effect| {
+            let PodEffect::Drain(pod) = effect else { panic!("only drains are in scope") };
+            evicted.push(pod.key.name.to_string());
+            Outcome::Done
+        });
+        self.save();
+        evicted
     }
 
-    fn publish(&mut self, state: &State) {
-        let data = json!({State::KEY: json!(state).to_string(), Updates::KEY: json!(self.memory.updates).to_string()});
-        self.world.add(object("v1", "ConfigMap", State::CONFIG_MAP).with("data", data));
+    fn save(&mut self) {
+        let state = self.planner.state().clone();
+        if self.can_save {
+            self.world.store(&state);
+        }
+        self.planner.record_save(if self.can_save { Ok(&state) } else { Err("it is too long".into()) });
+    }
+
+    fn change_leader(&mut self) {
+        let World { cluster, now, .. } = self.world.advance("1s");
+        self.planner = Planner::new(cluster, *now);
     }
 
     fn forget_pod(&mut self, name: &str) {

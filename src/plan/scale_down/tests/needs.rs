@@ -209,7 +209,7 @@ fn the_time_runs_without_a_break_and_then_cool_downs_windows_and_dry_run_hold() 
     let night = "updater: {windows: [{from: '02:00', to: '03:00'}]}";
     assert_eq!(yard.configure("unneededTime: 10m", night).labels()[0], "OutsideWindow");
     let review = yard.configure("unneededTime: 10m", "dryRun: true").pass();
-    assert_eq!((review.verdicts["a"].fate.label(), review.marks.len()), ("DryRun", 0));
+    assert_eq!((review.verdicts["a"].decision.label(), review.marks.len()), ("DryRun", 0));
     assert_eq!(yard.configure("unneededTime: 10m", "").labels()[0], "Draining");
 }
 

@@ -118,8 +118,7 @@ impl<'a> Supply<'a> {
         let news = roster.failures.iter().find(|failure| !record.blamed.contains(&failure.id));
         // An old failure that takes the place of a new order must not lead to a loop of orders.
         if let Some(failure) = news.or(roster.failures.first().filter(|_| must_withdraw && !is_paused)) {
-            self.new_backoff =
-                Some(back_off(record, settings, (failure.setback, failure.cause.clone()), now));
+            self.new_backoff = Some(back_off(record, settings, failure.setback, failure.cause.clone(), now));
         }
         record.blamed = roster.failures.iter().map(|failure| failure.id.clone()).collect();
         record.missing.clone_from(&roster.missing);

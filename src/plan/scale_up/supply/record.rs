@@ -5,15 +5,11 @@ use jiff::{SignedDuration, Timestamp};
 use crate::{
     config::NodeSettings,
     model::NodeGroup,
-    state::{Backoff, GroupRecord, Order, Outlook, Setback, State},
+    state::{Backoff, GroupRecord, Order, Setback},
 };
 
-pub fn note_resize(state: &mut State, resized: &NodeGroup, to: u32, now: Timestamp) {
-    let (group, from) = (&resized.id, resized.target);
-    for reply in state.replies.values_mut().filter(|it| it.outlook == Outlook::Coming(group.clone())) {
-        reply.ordered.get_or_insert((group.clone(), now));
-    }
-    let record = state.groups.entry(group.clone()).or_default();
+pub fn note_resize(record: &mut GroupRecord, resized: &NodeGroup, to: u32, now: Timestamp) {
+    let from = resized.target;
     if record.grown_from.is_none() {
         let nodeless = resized.present().filter(|it| it.node.is_none()).map(|it| it.id.clone());
         record.failed_before = nodeless.chain(record.blamed.iter().cloned()).collect();
@@ -33,7 +29,8 @@ pub(super) fn note_order(record: &mut GroupRecord, target: u32, now: Timestamp) 
 pub fn back_off(
     record: &mut GroupRecord,
     settings: &NodeSettings,
-    (setback, cause): (Setback, String),
+    setback: Setback,
+    cause: String,
     now: Timestamp,
 ) -> Backoff {
     let [initial, most] =

@@ -10,6 +10,7 @@ use crate::{
         fixture::{Draft, World, node, object, pod, vpa},
     },
     model::{Declared, Instance, Key, Node, NodeGroup},
+    plan::Planner,
 };
 
 /// A cluster with groups, and the part of a scaler that remembers and resizes.
@@ -105,25 +106,11 @@ impl Rig {
 
     /// One pass, carried out.
     fn pass(&mut self) -> Plan {
-        let World { cluster, settings, now } = &mut self.world;
-        let mut plan = plan(
-            cluster,
-            settings,
-            &NodeGroups { usable: self.groups.clone(), ..NodeGroups::default() },
-            *now,
-        );
-        for group in &mut self.groups {
-            if let Some(up) = plan.scale_ups.iter().find(|up| up.group == group.id) {
-                group.target = up.to;
-                note_resize(&mut plan.state, &NodeGroup { target: up.from, ..group.clone() }, up.to, *now);
-            }
-            if let Some(back) = plan.withdrawals.iter().find(|it| it.group == group.id) {
-                group.target = back.to;
-                group.instances.retain(|instance| !back.instances.contains(&instance.id));
-            }
-        }
-        // As a successor would read it.
-        *cluster = cluster.with_state(serde_json::from_value(serde_json::json!(plan.state)).unwrap());
+        self.world.settings.nodes.cluster_api.enabled = true;
+        // Each pass is a new leader's, and so rests on nothing but what is stored.
+        let mut planner = Planner::new(&self.world.cluster, self.world.now);
+        let plan = planner.scale_up(&self.world, &mut self.groups);
+        self.world.store(planner.state());
         plan
     }
 

@@ -1,0 +1,82 @@
+//! Sets the sizes of groups, and reports each outcome to the planner.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use jiff::Timestamp;
+use tokio::time::timeout;
+
+use super::{Scaler, fleet::Inventory};
+use crate::{
+    actors::Term,
+    config::Settings,
+    model::ResizeError,
+    plan::{GroupResize, ResizeOutcome},
+    providers::Resize,
+};
+
+pub struct Resized {
+    pub resize: GroupResize,
+    pub error: Option<ResizeError>,
+    pub outcome: ResizeOutcome,
+}
+
+impl Scaler {
+    pub(super) async fn resize(
+        &self,
+        context: &Term,
+        settings: &Settings,
+        inventory: &Inventory,
+        resizes: Vec<GroupResize>,
+    ) -> Vec<Resized> {
+        if resizes.is_empty() {
+            return Vec::new();
+        }
+        let _one_batch_at_a_time = self.resizing.lock().await;
+        let calls = stream::iter(resizes).map(|resize| async move {
+            let result = call(context, settings, inventory, &resize).await;
+            count(&resize, &result);
+            let outcome =
+                self.planner.with(|it| it.record_resize(&resize, &result, settings, Timestamp::now())).await;
+            Resized { resize, error: result.err(), outcome }
+        });
+        let resized = calls.buffer_unordered(CONCURRENT_CALLS).collect().await;
+        self.fleet.list_again().await;
+        resized
+    }
+}
+
+async fn call(
+    context: &Term,
+    settings: &Settings,
+    inventory: &Inventory,
+    resize: &GroupResize,
+) -> Result<(), ResizeError> {
+    let GroupResize { group, to, instances, .. } = resize;
+    let provider = inventory
+        .providers
+        .get(&group.id)
+        .filter(|_| context.still_has(settings))
+        .ok_or(ResizeError::Changed)?;
+    let may_write = || context.mandate.is_valid();
+    let call = provider
+        .resize(&inventory.cluster, Resize { group, to: *to, doomed: instances, may_write: &may_write });
+    let late = |_| Err(ResizeError::InDoubt(format!("no answer within {}s", LONGEST_CALL.as_secs())));
+    timeout(LONGEST_CALL, call).await.unwrap_or_else(late)
+}
+
+fn count(resize @ GroupResize { group, to, .. }: &GroupResize, result: &Result<(), ResizeError>) {
+    match result {
+        Ok(()) => tracing::info!(group = %group.id, from = group.target, to, "resized"),
+        Err(ResizeError::Changed) => {}
+        Err(error) => tracing::warn!(group = %group.id, %error, "cannot resize"),
+    }
+    if let (Ok(()) | Err(ResizeError::InDoubt(_)), added @ 1..) = (result, resize.nodes_added()) {
+        metrics::counter!("plimsoll_nodes_added_total", "group" => group.id.to_string())
+            .increment(added.into());
+        metrics::counter!("cluster_autoscaler_scaled_up_nodes_total").increment(added.into());
+    }
+}
+
+const CONCURRENT_CALLS: usize = 8;
+const LONGEST_CALL: Duration = Duration::from_secs(40);

@@ -1,0 +1,114 @@
+//! All that one step decides from, with what its parts would otherwise each work out again.
+
+use std::cell::{OnceCell, RefCell};
+
+use foldhash::HashMap;
+use jiff::Timestamp;
+
+use super::{
+    Facts, Inputs, WebhookProbe,
+    resize::{Action, Hold, Memos},
+};
+use crate::{
+    api::Vpa,
+    capacity::{Arrivals, Projection, Reservations},
+    cluster::Cluster,
+    config::Settings,
+    gate::{
+        self, Allowance, Gate, QuotaRefusals, Request,
+        budget::{self, Budget},
+        controls,
+    },
+    model::{Owner, Pod},
+    sizing::Sizer,
+};
+
+pub struct Context<'a> {
+    pub cluster: &'a Cluster,
+    pub settings: &'a Settings,
+    pub facts: &'a Facts,
+    pub now: Timestamp,
+    allowance: Allowance,
+    pub at_admission: Sizer<'a>,
+    pub once_started: Sizer<'a>,
+    pub in_place: Sizer<'a>,
+    pub on_own_node: Sizer<'a>,
+    pub memos: Memos,
+    quota_refusals: OnceCell<QuotaRefusals<'a>>,
+    replica_counts: RefCell<HashMap<Owner, u32>>,
+    arrivals: OnceCell<Arrivals<'a>>,
+}
+
+impl<'a> Context<'a> {
+    pub fn new(Inputs { cluster, settings, facts, now }: Inputs<'a>, allowance: Allowance) -> Self {
+        let sizer = || Sizer::new(cluster, settings);
+        Self {
+            cluster,
+            settings,
+            facts,
+            now,
+            allowance,
+            at_admission: sizer(),
+            once_started: sizer().without_boosts(),
+            in_place: sizer().in_place(),
+            on_own_node: sizer().on_own_node(),
+            memos: Memos::default(),
+            quota_refusals: OnceCell::new(),
+            replica_counts: RefCell::default(),
+            arrivals: OnceCell::new(),
+        }
+    }
+
+    pub fn arrivals(&self) -> &Arrivals<'a> {
+        self.arrivals.get_or_init(|| Arrivals::of(self.cluster, self.settings, &self.at_admission, self.now))
+    }
+
+    pub fn reservations(&'a self) -> Reservations<'a> {
+        let Self { cluster, settings, at_admission, now, .. } = self;
+        let projection = Projection::new(cluster, settings, at_admission, cluster.nodes().cloned(), *now);
+        Reservations::new(projection, at_admission, self.arrivals(), *now)
+    }
+
+    pub fn quota_refusals(&self) -> &QuotaRefusals<'a> {
+        self.quota_refusals.get_or_init(|| gate::quota_refusals(self.cluster, self.now))
+    }
+
+    pub fn inputs(&self) -> gate::Inputs<'_> {
+        let Self { cluster, settings, facts, now, .. } = self;
+        gate::Inputs {
+            cluster,
+            settings,
+            webhook_failure: if let WebhookProbe::Failed(cause) = &facts.webhook {
+                Some(cause)
+            } else {
+                None
+            },
+            now: *now,
+        }
+    }
+
+    pub fn gate(&self) -> Gate<'_> {
+        Gate::new(self.inputs(), self.arrivals(), self.quota_refusals(), self.allowance)
+    }
+
+    /// What forbids an action whatever becomes of other pods.
+    pub fn check_controls(&self, vpa: &Vpa, pod: &Pod, action: &Action) -> Result<(), Hold> {
+        if !action.meets_eviction_requirements(vpa) {
+            return Err(Hold::EvictionRequirements);
+        }
+        controls::blocks(self.inputs(), action.request(vpa, pod))
+            .next()
+            .map_or(Ok(()), |blocked| Err(blocked.into()))
+    }
+
+    pub fn has_min_replicas(&self, vpa: &Vpa, request: Request) -> bool {
+        let Self { cluster, settings, now, .. } = *self;
+        let Some(floor) = request.replica_floor(settings) else { return true };
+        let (owner, mut counts) =
+            (budget::holder(cluster, request.pod).unwrap_or(&vpa.target), self.replica_counts.borrow_mut());
+        let replicas = counts
+            .entry(owner.clone())
+            .or_insert_with(|| Budget::new(cluster, settings, owner, now).replicas);
+        floor.check(*replicas).is_ok()
+    }
+}

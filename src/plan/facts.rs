@@ -1,0 +1,105 @@
+//! What the planner needs to know and the cache does not hold. Finding out takes calls, so the planner asks
+//! only when a decision rests on the answer.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+
+use super::resize::{Hold, Verdict};
+use crate::{
+    cluster::Cluster,
+    config::Settings,
+    model::{Key, Name, Pod, PodUsage, ResizeSupport},
+};
+
+/// The default is the best case, in which the planner asks for nothing.
+pub struct Facts {
+    pub resizing: ResizeSupport,
+    pub webhook: WebhookProbe,
+    /// Bytes, by pod and container. `None` if the metrics API has not been asked.
+    pub memory_in_use: Option<BTreeMap<(Key, Name), i64>>,
+    /// A watch that hangs looks like a quiet cluster.
+    pub are_watches_checked: bool,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum WebhookProbe {
+    NotMade,
+    Passed,
+    /// With what keeps the API server from calling the webhook.
+    Failed(Name),
+}
+
+/// The facts that a step needs before it may act.
+#[derive(Default, PartialEq)]
+pub struct Checks {
+    /// The namespaces in which a memory limit waits to be lowered.
+    pub usage: BTreeSet<Name>,
+    pub watches: bool,
+    pub webhook: bool,
+}
+
+impl Default for Facts {
+    fn default() -> Self {
+        Self {
+            resizing: ResizeSupport::Full,
+            webhook: WebhookProbe::Passed,
+            memory_in_use: Some(BTreeMap::new()),
+            are_watches_checked: true,
+        }
+    }
+}
+
+impl Facts {
+    /// What an actor begins each pass with.
+    pub fn unchecked() -> Self {
+        Self {
+            webhook: WebhookProbe::NotMade,
+            memory_in_use: None,
+            are_watches_checked: false,
+            ..Self::default()
+        }
+    }
+
+    pub fn measure(&mut self, samples: &[PodUsage], now: Timestamp) {
+        let recent = samples.iter().filter(|sample| !sample.is_stale(now));
+        let containers = recent.flat_map(|pod| pod.containers.iter().map(move |it| (pod, it)));
+        let used =
+            containers.filter_map(|(pod, it)| Some(((pod.pod.clone(), it.name.clone()), it.usage.memory?)));
+        self.memory_in_use = Some(used.collect());
+    }
+}
+
+impl Checks {
+    pub(super) const WATCHES: Self = Self { usage: BTreeSet::new(), watches: true, webhook: false };
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub(super) fn before_changing_pods(
+        facts: &Facts,
+        settings: &Settings,
+        cluster: &Cluster,
+        verdicts: &[Verdict],
+        drained: &[Arc<Pod>],
+    ) -> Self {
+        let unmeasured = verdicts.iter().filter(|it| matches!(it.decision, Err(Hold::Unmeasured(_))));
+        let unmeasured = unmeasured.filter(|_| facts.memory_in_use.is_none());
+        let acts = !drained.is_empty() || verdicts.iter().any(|it| it.decision.is_ok());
+        // Without the webhook a replacement comes back at its written size, so no node is ordered for one either.
+        let is_to_be_replaced =
+            |it: &Verdict| it.decision.as_ref().map_or_else(Hold::needs_a_node, |it| it.patch().is_none());
+        let needs_webhook = || {
+            verdicts.iter().any(is_to_be_replaced) || drained.iter().any(|pod| cluster.vpa_for(pod).is_some())
+        };
+        Self {
+            usage: unmeasured.map(|it| it.pod.key.namespace.clone()).collect(),
+            watches: acts && !facts.are_watches_checked && !settings.dry_run,
+            webhook: facts.webhook == WebhookProbe::NotMade && needs_webhook(),
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! The calls that the scaler makes for a plan, and what the planner makes of each outcome.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{
+    Planner,
+    scale_up::{self, Notice},
+};
+use crate::{
+    config::Settings,
+    model::{Mark, Name, Node, NodeGroup, NodeGroups, Pod, ResizeError},
+    state::{RemovalFailure, Setback, Step},
+};
+
+/// The groups of every provider.
+#[derive(Default)]
+pub struct Listing {
+    pub groups: NodeGroups,
+    /// By group, when its provider was asked. The answer shows every write that was made before.
+    pub asked_at: BTreeMap<Name, Timestamp>,
+}
+
+#[derive(Default)]
+pub struct NodeEffects {
+    /// Each node with the mark that it should have instead of its own.
+    pub marks: Vec<(Arc<Node>, Option<Mark>)>,
+    /// The pods to ask to stop, because their nodes are about to go.
+    pub last_pods: Vec<Arc<Pod>>,
+    pub resizes: Vec<GroupResize>,
+}
+
+/// Only [`Planner::release`] opens this.
+#[derive(Default)]
+pub struct UnsavedEffects(pub(super) NodeEffects);
+
+pub struct GroupResize {
+    pub group: NodeGroup,
+    pub to: u32,
+    /// The ids of the machines that go.
+    pub instances: Vec<Name>,
+    /// The node whose removal this is.
+    pub node: Option<Arc<Node>>,
+    pub planned_at: Timestamp,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum ResizeOutcome {
+    Done,
+    /// The group has changed or is backed off, or the failure may pass.
+    PlanAgain,
+    /// The next listing tells what is left to do.
+    Unknown,
+    WithdrawalFailed(ResizeError),
+    RemovalFailed(RemovalFailure),
+}
+
+/// What the planner knows of its resizes that no listing shows.
+#[derive(Default)]
+pub(super) struct GroupWrites {
+    unlisted: BTreeMap<Name, GroupWrite>,
+    /// By group, the failures in a row that may have been passing ones.
+    strikes: BTreeMap<Name, u32>,
+    /// The back-offs that the next scale-up reports.
+    pub notices: Vec<Notice>,
+}
+
+struct GroupWrite {
+    at: Timestamp,
+    /// The group's version before the write.
+    version: Name,
+    target: u32,
+    instances: Vec<Name>,
+    /// Why the write is not known to have landed.
+    doubt: Option<ResizeError>,
+}
+
+impl GroupResize {
+    pub(super) fn for_scale_up(plan: &scale_up::Plan, groups: &NodeGroups, now: Timestamp) -> Vec<Self> {
+        let orders = plan.scale_ups.iter().map(|up| (&up.group, up.to, Vec::new()));
+        let withdrawals = plan.withdrawals.iter().map(|it| (&it.group, it.to, it.instances.clone()));
+        let resizes = orders.chain(withdrawals).filter_map(|(id, to, instances)| {
+            Some(Self { group: groups.get(id)?.clone(), to, instances, node: None, planned_at: now })
+        });
+        resizes.filter(|_| plan.stand_by.is_none()).collect()
+    }
+
+    pub fn nodes_added(&self) -> u32 {
+        self.to.saturating_sub(self.group.target)
+    }
+}
+
+impl GroupWrite {
+    fn is_missing_from(&self, listing: &Listing, group: &NodeGroup) -> bool {
+        group.version == self.version || listing.asked_at.get(&group.id).is_some_and(|asked| *asked < self.at)
+    }
+}
+
+impl GroupWrites {
+    pub fn applied_to(&self, listing: &Listing) -> NodeGroups {
+        let mut groups = listing.groups.clone();
+        for group in &mut groups.usable {
+            if let Some(write) = self.unlisted.get(&group.id).filter(|it| it.is_missing_from(listing, group))
+            {
+                group.target = write.target;
+                let removed = group.instances.iter_mut().filter(|it| write.instances.contains(&it.id));
+                removed.for_each(|instance| instance.terminating = true);
+            }
+        }
+        groups
+    }
+}
+
+impl Planner {
+    /// Holds back each effect of a removal until the ConfigMap has that removal's step, so that a new leader can
+    /// finish or undo the removal. An order needs no such record, because the group's target shows it.
+    pub fn release(&self, UnsavedEffects(mut effects): UnsavedEffects) -> NodeEffects {
+        let is_saved = |node: &Name| {
+            self.state
+                .removals
+                .under_way
+                .get(node)
+                .is_some_and(|it| self.saved_removals.get(node) == Some(&it.step))
+        };
+        effects.marks.retain(|(node, mark)| *mark != Some(Mark::Leaving) || is_saved(&node.name));
+        effects.last_pods.retain(|pod| pod.node.as_ref().is_some_and(is_saved));
+        effects.resizes.retain(|resize| resize.node.as_ref().is_none_or(|node| is_saved(&node.name)));
+        effects
+    }
+
+    /// A node that cannot be tainted cannot be drained.
+    pub fn record_refused_mark(
+        &mut self,
+        node: &Node,
+        message: &str,
+        now: Timestamp,
+    ) -> Option<RemovalFailure> {
+        self.state.removals.under_way.get(&node.name).filter(|removal| removal.is_draining())?;
+        let cause = format!("failed to mark the node as toBeDeleted/unschedulable: {message}");
+        Some(self.state.removals.fail(&node.name, cause, now))
+    }
+
+    pub fn record_resize(
+        &mut self,
+        resize: &GroupResize,
+        result: &Result<(), ResizeError>,
+        settings: &Settings,
+        now: Timestamp,
+    ) -> ResizeOutcome {
+        let (id, is_order) = (&resize.group.id, resize.nodes_added() > 0);
+        let strikes = self.group_writes.strikes.remove(id).unwrap_or(0) + 1;
+        if let Ok(()) | Err(ResizeError::InDoubt(_)) = result {
+            self.note_group_write(resize, result.clone().err(), now);
+        }
+        match (result, &resize.node) {
+            (Ok(()), _) => ResizeOutcome::Done,
+            (Err(ResizeError::Refused(words)), Some(node)) => {
+                let cause = format!("group {id} refused to remove it: {words}");
+                ResizeOutcome::RemovalFailed(self.state.removals.fail(&node.name, cause, now))
+            }
+            (Err(ResizeError::Changed), None) if is_order => ResizeOutcome::PlanAgain,
+            (Err(ResizeError::Changed | ResizeError::InDoubt(_)), _) | (_, Some(_)) => ResizeOutcome::Unknown,
+            (Err(error), None) if !is_order => ResizeOutcome::WithdrawalFailed(error.clone()),
+            // The order may have landed, so trying the same group again is safe, and turning to another is not.
+            (Err(ResizeError::Passing(_)), None) if strikes < MOST_STRIKES => {
+                self.group_writes.strikes.insert(id.clone(), strikes);
+                ResizeOutcome::PlanAgain
+            }
+            (Err(error), None) => {
+                self.back_off(id, resize.to, error, settings, now);
+                ResizeOutcome::PlanAgain
+            }
+        }
+    }
+
+    fn note_group_write(&mut self, resize: &GroupResize, doubt: Option<ResizeError>, now: Timestamp) {
+        let GroupResize { group, to, instances, node, planned_at } = resize;
+        let earlier = self.group_writes.unlisted.remove(&group.id).into_iter().flat_map(|it| it.instances);
+        let instances = earlier.chain(instances.iter().cloned()).collect();
+        let write = GroupWrite { at: now, version: group.version.clone(), target: *to, instances, doubt };
+        self.group_writes.unlisted.insert(group.id.clone(), write);
+        if let Some(removal) =
+            node.as_ref().and_then(|node| self.state.removals.under_way.get_mut(&node.name))
+        {
+            removal.go_to(Step::AwaitDeletion, now);
+            self.state.removals.cool_downs.last_removed = Some(now);
+        } else if resize.nodes_added() > 0 {
+            scale_up::note_resize(
+                self.state.groups.entry(group.id.clone()).or_default(),
+                group,
+                *to,
+                *planned_at,
+            );
+            self.note_order_for_replacements(&group.id, *planned_at);
+        }
+    }
+
+    /// Forgets the writes that the listing shows. An order that got no answer and never shows counts as refused.
+    pub(super) fn settle_group_writes(&mut self, listing: &Listing, settings: &Settings, now: Timestamp) {
+        let is_settled = |id: &Name, write: &mut GroupWrite| {
+            let has_lapsed = listing.asked_at.get(id).unwrap_or(&now).duration_since(write.at) >= LONGEST_LAG;
+            has_lapsed || listing.groups.get(id).is_some_and(|group| !write.is_missing_from(listing, group))
+        };
+        let settled: Vec<_> = self.group_writes.unlisted.extract_if(.., is_settled).collect();
+        for (id, GroupWrite { version, target, doubt, .. }) in settled {
+            let is_lost =
+                listing.groups.get(&id).is_some_and(|it| it.version == version && it.target < target);
+            doubt
+                .iter()
+                .filter(|_| is_lost)
+                .for_each(|error| self.back_off(&id, target, error, settings, now));
+        }
+    }
+
+    fn back_off(
+        &mut self,
+        group: &Name,
+        size: u32,
+        error: &ResizeError,
+        settings: &Settings,
+        now: Timestamp,
+    ) {
+        let (record, cause) = (
+            self.state.groups.entry(group.clone()).or_default(),
+            format!("the resize to {size} failed: {error}"),
+        );
+        let backoff = scale_up::back_off(record, &settings.nodes, Setback::ResizeRefused, cause, now);
+        self.group_writes.notices.push(Notice::BackedOff(group.clone(), backoff));
+    }
+}
+
+const MOST_STRIKES: u32 = 3;
+/// A write that no listing has shown by then did not land.
+const LONGEST_LAG: SignedDuration = SignedDuration::from_mins(1);

@@ -1,0 +1,50 @@
+//! Takes any operation to its next step. What each step waits for is up to the operation's kind.
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::state::{Operation, Step};
+
+/// A step that is not done yet. `Status` says what it waits for, and `Ending` why an operation ends early.
+pub struct Wait<Status, Ending> {
+    pub status: Status,
+    /// Counted from when the step began or last made progress.
+    pub deadline: SignedDuration,
+    pub when_overdue: Overdue<Status, Ending>,
+}
+
+pub enum Overdue<Status, Ending> {
+    GoOn,
+    End(Ending),
+    /// For a step that can be neither skipped nor undone.
+    Report(Status),
+}
+
+/// `Ok(None)` means that the step is done.
+pub type Progress<Status, Ending> = Result<Option<Wait<Status, Ending>>, Ending>;
+
+/// Moves an operation to its first step that is not done, and returns what that step waits for. `Ok(None)` means
+/// that every step is done.
+///
+/// Earlier steps are checked again for as long as the operation can be undone, so the cluster as it is now
+/// decides, and no step depends on having seen an event.
+pub fn advance<Target, Status, Ending>(
+    operation: &mut Operation<Target>,
+    now: Timestamp,
+    check: impl Fn(Step, &Operation<Target>) -> Progress<Status, Ending>,
+) -> Result<Option<Status>, Ending> {
+    let (done, can_go_back) = (operation.steps_done(), operation.can_be_undone());
+    for (at, step) in operation.steps.clone().into_iter().enumerate() {
+        if at < done && !(can_go_back && step.must_stay_done()) {
+            continue;
+        }
+        let Some(Wait { status, deadline, when_overdue }) = check(step, operation)? else { continue };
+        operation.go_to(step, now);
+        match when_overdue {
+            _ if now.duration_since(operation.progressed) < deadline => return Ok(Some(status)),
+            Overdue::GoOn => {}
+            Overdue::End(ending) => return Err(ending),
+            Overdue::Report(status) => return Ok(Some(status)),
+        }
+    }
+    Ok(None)
+}

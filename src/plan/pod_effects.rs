@@ -1,0 +1,271 @@
+//! The calls that the updater makes for a plan, and what the planner makes of each outcome.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{
+    Inputs, Planner,
+    resize::{Action, Motive, Patch, Verdict, lessons},
+};
+use crate::{
+    api::Vpa,
+    cluster::{Cluster, Kind, Originals, Record},
+    config::Settings,
+    gate::budget,
+    model::{Key, Pod, PodSpec, Resize, ResizeState, shortened},
+    sizing::Change,
+    state::{Mishap, RefusedEviction, Trial, UnderWay},
+};
+
+pub enum PodEffect {
+    /// Evict a pod, to empty its node.
+    Drain(Arc<Pod>),
+    Update(Update),
+    /// Annotate a pod, so that its controller tries again to create the pods that it lacks.
+    WakeController(Arc<Pod>),
+}
+
+/// Resize or evict a pod, to give it a new size.
+pub struct Update {
+    pub pod: Arc<Pod>,
+    pub vpa: Arc<Vpa>,
+    pub action: Box<Action>,
+}
+
+/// The effects of one step. Take each with [`Planner::next_pod_effect`], and then record its outcome.
+#[derive(Default)]
+pub struct PodEffects {
+    queue: VecDeque<PodEffect>,
+    planned_on: Cluster,
+    planned_at: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome<'a> {
+    Done,
+    /// The pod has been deleted or replaced meanwhile.
+    PodGone,
+    Refused {
+        code: u16,
+        message: &'a str,
+    },
+    /// The API server is in trouble, and the call may have landed.
+    Unknown,
+}
+
+impl<'a> Outcome<'a> {
+    /// From the API server's answer to a call that failed. An eviction gets a 500 if several budgets select the pod.
+    pub fn of_failure(code: u16, message: &'a str) -> Self {
+        match code {
+            404 | 409 => Self::PodGone,
+            ..=500 => Self::Refused { code, message },
+            _ => Self::Unknown,
+        }
+    }
+}
+
+impl PodEffects {
+    /// Disruptions go first, while the plan is fresh.
+    pub(super) fn new(
+        cluster: &Cluster,
+        drained: Vec<Arc<Pod>>,
+        verdicts: &[Verdict],
+        to_wake: Vec<Arc<Pod>>,
+        now: Timestamp,
+    ) -> Self {
+        let updates = verdicts.iter().filter_map(|Verdict { pod, vpa, decision, .. }| {
+            Some(Update { pod: pod.clone(), vpa: vpa.clone(), action: decision.as_ref().ok()?.clone() })
+        });
+        let mut updates: Vec<_> = updates.collect();
+        updates.sort_by_key(|update| !update.action.disrupts());
+        let queue = (drained.into_iter().map(PodEffect::Drain))
+            .chain(updates.into_iter().map(PodEffect::Update))
+            .chain(to_wake.into_iter().map(PodEffect::WakeController));
+        Self { queue: queue.collect(), planned_on: cluster.clone(), planned_at: now }
+    }
+}
+
+impl Planner {
+    /// Skips the effects that have grown stale. A later step plans those again.
+    pub fn next_pod_effect(
+        &mut self,
+        effects: &mut PodEffects,
+        settings: &Settings,
+        now: Timestamp,
+    ) -> Option<PodEffect> {
+        let age = now.duration_since(effects.planned_at).unsigned_abs();
+        let is_still_good = |effect: &PodEffect| match effect {
+            PodEffect::Drain(_) => age < FRESH_FOR,
+            PodEffect::Update(Update { vpa, action, .. }) => {
+                let has_been_refused = self.state.updates.pause(&vpa.key, refusal_of(action)).is_some();
+                !has_been_refused
+                    && (age < FRESH_FOR || !action.disrupts() && age < settings.updater.interval.duration())
+            }
+            PodEffect::WakeController(_) => true,
+        };
+        std::iter::from_fn(|| effects.queue.pop_front()).find(is_still_good)
+    }
+
+    pub fn record_pod_effect(
+        &mut self,
+        effects: &mut PodEffects,
+        effect: &PodEffect,
+        outcome: Outcome,
+        now: Timestamp,
+    ) {
+        match effect {
+            PodEffect::Drain(_) => self.rate_limits.evictions_owed += 1.0,
+            PodEffect::Update(it) if it.action.patch().is_none() => self.rate_limits.evictions_owed += 1.0,
+            PodEffect::Update(_) => self.rate_limits.resizes_owed += 1.0,
+            PodEffect::WakeController(_) => {}
+        }
+        match (effect, outcome) {
+            (PodEffect::WakeController(_), _) | (_, Outcome::PodGone) => {}
+            (PodEffect::Drain(pod), Outcome::Done | Outcome::Unknown) => {
+                self.note_move(&effects.planned_on, pod, now)
+            }
+            (PodEffect::Drain(pod), Outcome::Refused { message, .. }) => {
+                if let Some(removal) =
+                    pod.node.as_ref().and_then(|node| self.state.removals.under_way.get_mut(node))
+                {
+                    let (pod, message) = (pod.key.clone(), shortened(message));
+                    removal.target.refused_eviction = Some(RefusedEviction { pod, at: now, message });
+                }
+                // The other evictions of the drains were planned on this pod's going.
+                effects.queue.retain(|effect| !matches!(effect, PodEffect::Drain(_)));
+            }
+            (PodEffect::Update(update), Outcome::Done | Outcome::Unknown) => {
+                self.note_update(&effects.planned_on, update, now);
+            }
+            (PodEffect::Update(_), Outcome::Refused { code: 500, .. }) => {}
+            (PodEffect::Update(Update { pod, vpa, action }), Outcome::Refused { code, message }) => {
+                let (record, mishap) = (self.state.updates.record_of(vpa), refusal_of(action));
+                lessons::pause(record, mishap, message.into(), now);
+                let would_hit_any_pod = action.patch().is_some() && matches!(code, 401 | 408 | 429);
+                record
+                    .pauses
+                    .entry(mishap)
+                    .and_modify(|it| it.pod = (!would_hit_any_pod).then(|| pod.key.name.clone()));
+            }
+        }
+        if outcome == Outcome::Unknown {
+            effects.queue.clear();
+        }
+    }
+
+    /// Reads the outcome of earlier effects off the cluster.
+    pub(super) fn learn(&mut self, Inputs { cluster, settings, now, .. }: Inputs) {
+        self.pod_writes.0.retain(|_, write| write.is_unseen_in(cluster, now));
+        self.gave_back.retain(|_, at| now.duration_since(*at) < LONGEST_CONTROLLER_BACKOFF);
+        let view = self.pod_writes.applied_to(cluster.with_state(self.state.clone()), now);
+        lessons::learn(&mut self.state.updates, &view, settings, now);
+    }
+
+    fn note_move(&mut self, cluster: &Cluster, pod: &Arc<Pod>, now: Timestamp) {
+        self.pod_writes.note(pod, None, now);
+        if let Some(workload) = budget::holder(cluster, pod).filter(|_| pod.ready) {
+            let earlier = self.state.updates.moving.get(workload).copied();
+            self.state.updates.moving.insert(workload.clone(), UnderWay::one_more_than(earlier, now));
+        }
+    }
+
+    fn note_update(&mut self, cluster: &Cluster, Update { pod, vpa, action }: &Update, now: Timestamp) {
+        if action.patch().is_some_and(|patch| patch.spec == pod.spec) {
+            return;
+        }
+        self.pod_writes.note(pod, action.patch(), now);
+        if matches!(action.motive, Motive::GivesBack { .. }) {
+            self.gave_back.insert(pod.key.namespace.clone(), now);
+        }
+        let record = self.state.updates.record_of(vpa);
+        if action.request(vpa, pod).adds_a_disruption() {
+            record.under_way = Some(UnderWay::one_more_than(record.under_way, now));
+        }
+        let Some(lead) = action.lead.as_ref().filter(|_| action.patch().is_none()) else {
+            record.pauses.remove(&Mishap::ResizeRefused);
+            return;
+        };
+        record.pauses.remove(&Mishap::EvictionRefused);
+        self.outlooks.remove(&vpa.key);
+        if self.state.replacements.remove(&vpa.key).is_some() {
+            record.pauses.remove(&Mishap::RoomTaken);
+        }
+        let Change { container, resource, field, from: value, .. } = lead.clone();
+        let pods = cluster.pods_under(vpa).count().max(record.trial.as_ref().map_or(0, |trial| trial.pods));
+        let mut trial = Trial { at: now, container, resource, field, value, pods, alike: 0 };
+        let stays =
+            |pod: &&Arc<Pod>| self.pod_writes.0.get(&pod.key).is_none_or(|write| write.spec.is_some());
+        trial.alike =
+            cluster.pods_under(vpa).filter(stays).filter(|pod| lessons::is_alike(&trial, pod)).count();
+        record.trial = Some(trial);
+    }
+}
+
+fn refusal_of(action: &Action) -> Mishap {
+    if action.patch().is_some() { Mishap::ResizeRefused } else { Mishap::EvictionRefused }
+}
+
+/// The evictions and resizes that the cache does not show yet.
+#[derive(Default)]
+pub(super) struct PodWrites(BTreeMap<Key, PodWrite>);
+
+struct PodWrite {
+    at: Timestamp,
+    before: Arc<Pod>,
+    /// The spec after a resize, or `None` after an eviction.
+    spec: Option<Arc<PodSpec>>,
+    /// The record of written values, if the resize came with a new one.
+    originals: Option<Arc<Originals>>,
+}
+
+impl PodWrite {
+    fn is_unseen_in(&self, cluster: &Cluster, now: Timestamp) -> bool {
+        now.duration_since(self.at) < LONGEST_LAG
+            && cluster.pod(&self.before.key).is_some_and(|pod| {
+                pod.uid == self.before.uid
+                    && pod.is_live()
+                    && (self.spec.is_none() || pod.spec == self.before.spec)
+            })
+    }
+}
+
+impl PodWrites {
+    fn note(&mut self, pod: &Arc<Pod>, resize: Option<&Patch>, at: Timestamp) {
+        let (spec, originals) =
+            (resize.map(|it| it.spec.clone()), resize.and_then(|it| it.originals.clone()));
+        self.0.insert(pod.key.clone(), PodWrite { at, before: pod.clone(), spec, originals });
+    }
+
+    pub fn applied_to(&self, mut cluster: Cluster, now: Timestamp) -> Cluster {
+        for (key, write @ PodWrite { at, spec, originals, .. }) in &self.0 {
+            let Some(pod) = cluster.pod(key).filter(|_| write.is_unseen_in(&cluster, now)) else { continue };
+            let mut pod = Pod::clone(pod);
+            if let Some(originals) = originals {
+                pod.annotations = pod.annotations.with(Originals::ANNOTATION, originals.to_json());
+            }
+            match spec {
+                None => pod.deleted = Some(*at),
+                Some(spec) => {
+                    let mut demand = pod.demand();
+                    demand.add(&spec.demand().beyond(&demand));
+                    let (state, applied) = (ResizeState::Asked, pod.applied().clone());
+                    pod.resize =
+                        Some(Box::new(Resize { state, since: Some(*at), message: "".into(), applied }));
+                    (pod.spec, pod.resizing_demand) = (spec.clone(), Some(Box::new(demand)));
+                }
+            }
+            cluster.apply(Kind::Pod, Record::Pod(pod));
+        }
+        cluster
+    }
+}
+
+/// No pod is disrupted on the word of an older plan.
+const FRESH_FOR: std::time::Duration = std::time::Duration::from_secs(10);
+/// A write that the cache has not shown by then did not land.
+const LONGEST_LAG: SignedDuration = SignedDuration::from_mins(1);
+const LONGEST_CONTROLLER_BACKOFF: SignedDuration = SignedDuration::from_mins(17);

@@ -1,0 +1,246 @@
+//! The operation that removes a node: what each of its steps waits for, and for how long.
+
+use std::sync::Arc;
+
+use jiff::SignedDuration;
+
+use super::{
+    Growth, NodeReview,
+    candidates::{Candidates, Membership, protecting_annotation},
+    decision::{DrainWait, RemovalStatus, UndoCause},
+};
+use crate::{
+    model::{Mark, Node, NodeGroup, Pod, rough_duration},
+    plan::{
+        Context, Planner,
+        operation::{self, Overdue, Wait},
+    },
+    state::{Operation, Removal, RemovalCause, Step},
+};
+
+pub enum Ending {
+    /// Nothing went wrong, but the removal is no longer wanted.
+    Undone(UndoCause),
+    /// The node is left alone for a while.
+    Failed(String),
+}
+
+type Progress = operation::Progress<RemovalStatus, Ending>;
+
+pub struct LeavingNode<'a, 'c> {
+    pub context: &'a Context<'c>,
+    pub planner: &'a Planner,
+    pub candidates: &'a Candidates<'a, 'c>,
+    pub review: &'a NodeReview,
+    pub node: &'a Node,
+    /// The provider is being asked to remove another node of the group. It is asked for one at a time, so that
+    /// a refusal leaves no doubt about which node has gone.
+    pub is_queued: bool,
+}
+
+impl LeavingNode<'_, '_> {
+    pub fn advance(&self, removal: &mut Operation<Removal>) -> Result<RemovalStatus, Ending> {
+        let now = self.context.now;
+        if self.candidates.is_terminating(self.node) {
+            removal.go_to(Step::AwaitDeletion, now);
+            return Ok(RemovalStatus::Accepted);
+        }
+        if removal.can_be_undone() {
+            self.may_go_on(removal)?;
+            let pods = self.context.pods_to_move(self.node).len();
+            if pods < removal.target.pods || self.stopping_pod().is_some() {
+                removal.progressed = now;
+            }
+            removal.target.pods = pods;
+        }
+        let status = operation::advance(removal, now, |step, removal| match step {
+            Step::TaintNode => self.await_taint(&removal.target),
+            Step::DrainNode => self.await_drain(&removal.target),
+            Step::StopLastPods => self.await_last_pods(removal),
+            Step::AwaitAnnotations => self.await_annotations(),
+            Step::AwaitGroup => self.await_group(&removal.target),
+            Step::DeleteNode | Step::AwaitDeletion => self.await_provider(step, &removal.target),
+            Step::OrderNode | Step::AwaitNode | Step::EvictPod => {
+                Err(Ending::Undone(UndoCause::UnknownSteps))
+            }
+        });
+        status?.ok_or(Ending::Undone(UndoCause::UnknownSteps))
+    }
+
+    fn may_go_on(&self, removal: &Operation<Removal>) -> Result<(), Ending> {
+        if removal.began < self.planner.leading_since {
+            // The cache may not show the earlier leader's last evictions yet.
+            return Err(Ending::Undone(UndoCause::NewLeader));
+        }
+        self.still_wanted(&removal.target).map_err(Ending::Undone)?;
+        if let Some(reason) = self.review.needed_again.get(&self.node.name) {
+            return Err(Ending::Undone(UndoCause::Needed(reason.clone())));
+        }
+        let failed =
+            |pod: &Pod| Ending::Failed(format!("pod {} was put on it in spite of its taint", pod.key));
+        self.intruder().map_or(Ok(()), |pod| Err(failed(pod)))
+    }
+
+    fn still_wanted(&self, removal: &Removal) -> Result<Membership<'_>, UndoCause> {
+        let Context { cluster, settings, now, .. } = self.context;
+        if let Some(cause) = cluster.node_stand_by(settings, *now) {
+            return Err(UndoCause::StandingBy(cause));
+        } else if !settings.nodes.scale_down.enabled {
+            return Err(UndoCause::TurnedOff);
+        } else if let Some(key) = protecting_annotation(self.node) {
+            return Err(UndoCause::Annotated(key));
+        }
+        let group =
+            self.candidates.groups.get(&removal.group).ok_or(UndoCause::GroupGone(removal.group.clone()))?;
+        let member =
+            self.candidates.member(&self.node.name).ok_or(UndoCause::LeftGroup(removal.group.clone()))?;
+        self.candidates.floors.check(self.node, group).map(|()| member).map_err(UndoCause::Needed)
+    }
+
+    fn await_taint(&self, removal: &Removal) -> Progress {
+        if self.context.is_fenced(self.node) {
+            return Ok(None);
+        } else if let Some(cause) =
+            self.planner.save_failure.clone().filter(|_| self.node.mark() != Some(Mark::Leaving))
+        {
+            return Err(Ending::Undone(UndoCause::StateNotSaved(cause)));
+        }
+        let deadline = TURN_PATIENCE + self.context.settings.nodes.scale_down.delay_after_taint.0;
+        let failure = format!("it could not be tainted within {}", rough_duration(TURN_PATIENCE));
+        fail_after(deadline, RemovalStatus::Draining { pods: removal.pods, wait: None }, failure)
+    }
+
+    fn await_drain(&self, &Removal { pods, .. }: &Removal) -> Progress {
+        let stopping =
+            self.stopping_pod().and_then(|pod| Some(DrainWait::Stopping(pod.key.clone(), pod.deleted?)));
+        if pods == 0 && stopping.is_none() {
+            return Ok(None);
+        }
+        let wait = self.planner.drain_waits.get(&self.node.name).filter(|_| pods > 0).cloned().or(stopping);
+        let limit = self.context.settings.nodes.scale_down.max_eviction_time.0;
+        let deadline =
+            if wait.as_ref().is_none_or(DrainWait::is_passing) { limit.max(TURN_PATIENCE) } else { limit };
+        let cause = wait.as_ref().map(|wait| format!(", as {wait}")).unwrap_or_default();
+        let failure = format!("the drain made no progress for {}{cause}", rough_duration(deadline));
+        fail_after(deadline, RemovalStatus::Draining { pods, wait }, failure)
+    }
+
+    fn await_last_pods(&self, removal: &Operation<Removal>) -> Progress {
+        let are_to_be_asked = removal.step != Step::StopLastPods
+            && !last_pods(self.context, self.node, removal.target.cause).is_empty();
+        let are_stopping =
+            self.context.cluster.pods_on(&self.node.name).any(|pod| pod.is_about_to_go(self.context.now));
+        Ok((are_to_be_asked || are_stopping).then_some(Wait {
+            status: RemovalStatus::LastPodsStopping,
+            deadline: LAST_PODS_PATIENCE,
+            when_overdue: Overdue::GoOn,
+        }))
+    }
+
+    fn await_annotations(&self) -> Progress {
+        let annotation = self.node.annotations.iter().find(|(key, _)| key.starts_with(DELAY_DELETION));
+        Ok(annotation.map(|(key, _)| Wait {
+            status: RemovalStatus::DeletionDelayed(key.clone()),
+            deadline: self.context.settings.nodes.scale_down.max_deletion_delay.0,
+            when_overdue: Overdue::GoOn,
+        }))
+    }
+
+    fn await_group(&self, removal: &Removal) -> Progress {
+        let (growth, member) = (&self.planner.growth, self.candidates.member(&self.node.name));
+        if let Some(state) = member.and_then(|member| unsettled(growth, member)) {
+            let failure = format!("group {} {state}", removal.group);
+            fail_after(TURN_PATIENCE, RemovalStatus::GroupUnsettled(removal.group.clone(), state), failure)
+        } else if growth.nodes_counted_on.contains(&self.node.name) {
+            // Scale-up has seen a pending pod that the review has not.
+            fail_after(TURN_PATIENCE, RemovalStatus::MayBeNeeded, "a pending pod may need it".into())
+        } else if self.is_queued {
+            let failure = "its provider stayed busy with other nodes for 1h".into();
+            fail_after(SignedDuration::from_hours(1), RemovalStatus::Queued, failure)
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// These steps are never done: the operation ends when the node has gone.
+    fn await_provider(&self, step: Step, removal: &Removal) -> Progress {
+        let may_ask = || {
+            self.still_wanted(removal).is_ok_and(|member| unsettled(&self.planner.growth, member).is_none())
+                && self.context.is_fenced(self.node)
+                && self.context.pods_to_move(self.node).is_empty()
+        };
+        let status = match step {
+            Step::DeleteNode if may_ask() => RemovalStatus::Asked,
+            Step::DeleteNode => RemovalStatus::Unconfirmed,
+            _ => RemovalStatus::Accepted,
+        };
+        let member = self.candidates.member(&self.node.name);
+        let deadline = if member.is_some() { PROVIDER_PATIENCE } else { TURN_PATIENCE };
+        let is_only_the_node_left = self.candidates.groups.get(&removal.group).is_some() && !self.node.ready;
+        let when_overdue = match member {
+            None if is_only_the_node_left => Overdue::Report(status.clone()),
+            Some((group, _)) if has_surplus(group) => Overdue::Report(RemovalStatus::Overdue(deadline)),
+            _ => Overdue::End(Ending::Failed(format!(
+                "its provider had not removed it after {}",
+                rough_duration(deadline)
+            ))),
+        };
+        Ok(Some(Wait { status, deadline, when_overdue }))
+    }
+
+    fn stopping_pod(&self) -> Option<&Arc<Pod>> {
+        self.context
+            .cluster
+            .pods_on(&self.node.name)
+            .find(|pod| pod.is_terminating() && self.context.has_to_move(pod))
+    }
+
+    /// A pod that was put on the node after its taint. Its replacement would come back too, and the drain would
+    /// never end.
+    fn intruder(&self) -> Option<&Arc<Pod>> {
+        let slack = self.context.settings.nodes.scale_down.delay_after_taint.0.max(SCHEDULER_LAG);
+        let fenced = self.node.doomed_at()?.checked_add(slack).ok()?;
+        let mut pods = self.context.cluster.pods_on(&self.node.name);
+        pods.find(|pod| pod.created > Some(fenced) && self.context.has_to_move(pod))
+    }
+}
+
+fn fail_after(deadline: SignedDuration, status: RemovalStatus, failure: String) -> Progress {
+    Ok(Some(Wait { status, deadline, when_overdue: Overdue::End(Ending::Failed(failure)) }))
+}
+
+/// What keeps a group from losing exactly this member. It completes the sentence "the group …".
+pub fn unsettled(growth: &Growth, (group, instance): Membership) -> Option<String> {
+    let rival = group.present().filter(|it| it.node != instance.node).find_map(|it| it.goes_first.as_ref());
+    let causes = [
+        group.unsettled.clone(),
+        has_surplus(group).then(|| "has more machines than its target".into()),
+        growth.resized_groups.contains(&group.id).then(|| "is being resized".into()),
+        rival.map(|state| format!("could lose the wrong machine, as {state}")),
+    ];
+    causes.into_iter().flatten().next()
+}
+
+fn has_surplus(group: &NodeGroup) -> bool {
+    group.present().count() > group.target as usize
+}
+
+/// The pods that end with the node, and are first asked to stop. No refusal keeps the node.
+pub fn last_pods(context: &Context, node: &Node, cause: RemovalCause) -> Vec<Arc<Pod>> {
+    let is_asked = |pod: &&Arc<Pod>| match pod.annotations.get(EVICT_DAEMON) {
+        _ if !pod.is_live() || pod.is_mirror() || pod.node.is_none() => false,
+        _ if !context.settings.namespaces.covers(&pod.key.namespace) => false,
+        _ if !pod.is_per_node() => true,
+        Some(wish) => wish == "true",
+        None => cause == RemovalCause::Underutilized,
+    };
+    context.cluster.pods_on(&node.name).filter(is_asked).cloned().collect()
+}
+
+const DELAY_DELETION: &str = "delay-deletion.cluster-autoscaler.kubernetes.io/";
+const EVICT_DAEMON: &str = "cluster-autoscaler.kubernetes.io/enable-ds-eviction";
+const SCHEDULER_LAG: SignedDuration = SignedDuration::from_secs(5);
+const LAST_PODS_PATIENCE: SignedDuration = SignedDuration::from_mins(1);
+const PROVIDER_PATIENCE: SignedDuration = SignedDuration::from_mins(5);
+/// For what passes by itself, such as a sibling's start.
+const TURN_PATIENCE: SignedDuration = SignedDuration::from_mins(15);

@@ -1,0 +1,125 @@
+//! Finds the nodes that are not needed. This is the slow part of scale-down, so it works on a snapshot and
+//! changes nothing.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use jiff::Timestamp;
+
+use super::{
+    blocker,
+    candidates::{Candidate, Candidates},
+    decision::{Delay, KeepReason},
+    room::Room,
+};
+use crate::{
+    cluster::Cluster,
+    config::Settings,
+    gate::Gate,
+    model::{Name, Node, NodeGroups},
+    plan::{Context, Facts, Inputs, RateLimits},
+};
+
+pub struct Reviewer {
+    pub(in crate::plan) cluster: Cluster,
+    pub(in crate::plan) groups: NodeGroups,
+    pub(in crate::plan) starting: BTreeSet<Name>,
+    pub(in crate::plan) now: Timestamp,
+}
+
+#[derive(Default)]
+pub struct NodeReview {
+    /// For each node that has no removal. The unneeded nodes are in the order in which they go.
+    pub(super) findings: Vec<(Arc<Node>, Result<Unneeded, KeepReason>)>,
+    /// The nodes that are being removed, and that a pod has come to need.
+    pub(super) needed_again: BTreeMap<Name, KeepReason>,
+}
+
+pub(super) struct Unneeded {
+    /// The UIDs of the pods that room was found for.
+    pub pods: BTreeSet<Name>,
+    /// What one of those pods has to wait for.
+    pub delay: Option<Delay>,
+}
+
+impl Reviewer {
+    pub fn review(&self, settings: &Settings) -> NodeReview {
+        let (cluster, facts, removals) = (&self.cluster, &Facts::default(), &self.cluster.state().removals);
+        let context =
+            &Context::new(Inputs { cluster, settings, facts, now: self.now }, RateLimits::UNLIMITED);
+        let mut candidates = Candidates::new(context, &self.groups, &self.starting);
+        let removal_of =
+            |node: &Node| removals.under_way.get(&node.name).filter(|it| it.target.uid == node.uid);
+        let (mut leaving, others): (Vec<_>, Vec<_>) =
+            cluster.nodes().partition(|node| removal_of(node).is_some());
+        leaving.iter().for_each(|node| _ = removal_of(node).inspect(|it| candidates.count_removal(node, it)));
+
+        let (mut review, mut open, mut little_used) = (NodeReview::default(), Vec::new(), Vec::new());
+        for node in others {
+            match candidates.check(node) {
+                Ok(candidate) => little_used.push(candidate),
+                Err(reason) => {
+                    if candidates.is_leaving_otherwise(node) { &mut leaving } else { &mut open }.push(node);
+                    review.findings.push((node.clone(), Err(reason)));
+                }
+            }
+        }
+        if little_used.is_empty() && !removals.is_busy() {
+            return review;
+        }
+        // The empty nodes go first, and then those whose time is already running.
+        little_used.sort_by_key(|it| {
+            let since = removals.unneeded.get(&it.node.name).copied().unwrap_or(Timestamp::MAX);
+            (!it.pods.is_empty(), it.node.ready, since, it.utilization.ratio.to_bits())
+        });
+        // Pods go to the nodes that stay anyway, and then to the candidates that would go last.
+        open.extend(little_used.iter().rev().map(|it| it.node));
+        let mut room = Room::new(context, &open, &leaving);
+        for node in leaving.into_iter().filter(|node| removal_of(node).is_some_and(|it| it.can_be_undone())) {
+            match room.take_back(node) {
+                Some(reason) => _ = review.needed_again.insert(node.name.clone(), reason),
+                // If its pods have no place now, the drain finds that out and says so.
+                None => _ = room.vacate(node, &context.pods_to_move(node)),
+            }
+        }
+        let (mut gate, mut unneeded) = (context.gate(), 0);
+        for candidate in little_used {
+            let finding = match unneeded {
+                MOST_UNNEEDED.. => Err(KeepReason::Unreviewed),
+                _ => judge(context, &candidate, &mut candidates, &mut gate, &mut room),
+            };
+            unneeded += usize::from(finding.is_ok());
+            review.findings.push((candidate.node.clone(), finding));
+        }
+        review
+    }
+}
+
+fn judge(
+    context: &Context,
+    Candidate { node, member: (group, _), pods, .. }: &Candidate,
+    candidates: &mut Candidates,
+    gate: &mut Gate,
+    room: &mut Room,
+) -> Result<Unneeded, KeepReason> {
+    let mut delay = None;
+    for pod in pods {
+        match blocker::check(context, gate, pod) {
+            Ok(()) => {}
+            Err(blocker) if blocker.is_passing() => {
+                delay = delay.or(Some(Delay::Pod(pod.key.clone(), blocker)))
+            }
+            Err(blocker) => return Err(KeepReason::Pod(pod.key.clone(), blocker.into())),
+        }
+    }
+    candidates.floors.check(node, group)?;
+    room.claim_on(node).map_or(Ok(()), Err)?;
+    room.vacate(node, pods)?;
+    candidates.floors.take(node, group);
+    Ok(Unneeded { pods: pods.iter().map(|pod| pod.uid.clone()).collect(), delay })
+}
+
+/// Bounds the time of a review.
+const MOST_UNNEEDED: usize = 500;

@@ -1,0 +1,192 @@
+//! Work that takes several passes: a list of steps, and how far the planner has come.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::GroupRecord;
+use crate::model::{Key, Name};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Operation<Target> {
+    pub target: Target,
+    pub began: Timestamp,
+    pub steps: Vec<Step>,
+    /// The step that is not done yet.
+    pub step: Step,
+    /// When that step began or last made progress. Its deadline counts from here.
+    pub progressed: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Step {
+    /// Have a group add a node that fits the pod's replacement.
+    OrderNode,
+    AwaitNode,
+    /// Evict the pod once the gate allows.
+    EvictPod,
+
+    /// Taint and cordon the node, and give the scheduler time to see that.
+    TaintNode,
+    /// Evict the pods that have to move.
+    DrainNode,
+    /// Ask the pods that end with the node, such as a DaemonSet's, to stop.
+    StopLastPods,
+    /// Wait while the node has an annotation that delays its deletion.
+    AwaitAnnotations,
+    /// Wait until the group can lose exactly this node, and no pending pod needs it.
+    AwaitGroup,
+    /// Ask the provider to remove the machine.
+    DeleteNode,
+    AwaitDeletion,
+}
+
+/// What takes a step back when its operation ends early.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Undo {
+    /// A moved pod stays where it is, and an ordered node is left to scale-down.
+    Nothing,
+    RemoveTaint,
+    /// The provider may have been told to remove the machine.
+    Impossible,
+}
+
+impl Step {
+    pub fn undo(self) -> Undo {
+        match self {
+            Self::TaintNode => Undo::RemoveTaint,
+            Self::DeleteNode | Self::AwaitDeletion => Undo::Impossible,
+            Self::OrderNode
+            | Self::AwaitNode
+            | Self::EvictPod
+            | Self::DrainNode
+            | Self::StopLastPods
+            | Self::AwaitAnnotations
+            | Self::AwaitGroup => Undo::Nothing,
+        }
+    }
+
+    /// Whether the operation returns to this step if the step's result is lost, as when a pod lands on a
+    /// drained node.
+    pub fn must_stay_done(self) -> bool {
+        !matches!(self, Self::StopLastPods | Self::AwaitAnnotations)
+    }
+}
+
+impl<Target> Operation<Target> {
+    fn new(target: Target, steps: &[Step], now: Timestamp) -> Self {
+        Self { target, began: now, steps: steps.into(), step: steps[0], progressed: now }
+    }
+
+    pub fn go_to(&mut self, step: Step, now: Timestamp) {
+        if step != self.step {
+            (self.step, self.progressed) = (step, now);
+        }
+    }
+
+    /// How many steps come before the present one.
+    pub fn steps_done(&self) -> usize {
+        self.steps.iter().position(|step| *step == self.step).unwrap_or(0)
+    }
+
+    /// What it would take to undo the steps that have begun.
+    pub fn undos(&self) -> impl Iterator<Item = Undo> {
+        self.steps.iter().take(self.steps_done() + 1).map(|step| step.undo())
+    }
+
+    pub fn can_be_undone(&self) -> bool {
+        self.undos().all(|undo| undo != Undo::Impossible)
+    }
+}
+
+/// A pod that is to get a new size, and whose replacement fits no node yet.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Replacement {
+    pub pod: Name,
+    /// No second node is ordered, unless this order fails.
+    pub order: Option<NodeOrder>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodeOrder {
+    pub group: Name,
+    pub at: Timestamp,
+}
+
+impl NodeOrder {
+    pub fn has_failed(&self, groups: &BTreeMap<Name, GroupRecord>) -> bool {
+        groups
+            .get(&self.group)
+            .and_then(|it| it.backoff.as_ref())
+            .is_some_and(|backoff| backoff.failed >= self.at)
+    }
+}
+
+impl Replacement {
+    pub fn begin(self, now: Timestamp) -> Operation<Self> {
+        Operation::new(self, &[Step::OrderNode, Step::AwaitNode, Step::EvictPod], now)
+    }
+}
+
+/// A node that is to go.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Removal {
+    /// A later node may have the same name.
+    pub uid: Name,
+    pub group: Name,
+    pub cause: RemovalCause,
+    /// How many pods were left to move at the last look.
+    pub pods: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refused_eviction: Option<RefusedEviction>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum RemovalCause {
+    Empty,
+    Underutilized,
+    Unready,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RefusedEviction {
+    pub pod: Key,
+    pub at: Timestamp,
+    /// The API server's.
+    pub message: String,
+}
+
+impl Removal {
+    pub fn begin(self, now: Timestamp) -> Operation<Self> {
+        use Step::{
+            AwaitAnnotations, AwaitDeletion, AwaitGroup, DeleteNode, DrainNode, StopLastPods, TaintNode,
+        };
+        let steps =
+            [TaintNode, DrainNode, StopLastPods, AwaitAnnotations, AwaitGroup, DeleteNode, AwaitDeletion];
+        Operation::new(self, &steps, now)
+    }
+}
+
+impl Operation<Removal> {
+    pub fn is_draining(&self) -> bool {
+        matches!(self.step, Step::TaintNode | Step::DrainNode)
+    }
+
+    /// Whether the provider has agreed to remove the node, so that nothing is left for plimsoll to do.
+    pub fn is_accepted(&self) -> bool {
+        self.step == Step::AwaitDeletion
+    }
+}
+
+impl RemovalCause {
+    /// As cluster-autoscaler's metric has it.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Empty => "empty",
+            Self::Underutilized => "underutilized",
+            Self::Unready => "unready",
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Reads the state ConfigMap's data.
+
+use std::{
+    collections::BTreeSet,
+    fmt,
+    hash::{BuildHasher, BuildHasherDefault},
+    sync::Arc,
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use flate2::read::GzDecoder;
+use fnv::FnvHasher;
+
+use super::{COMPRESSED_RECORDS_KEY, LONGEST_TEXT, Omission, RECORDS_KEY, State, version_1};
+use crate::model::{Labels, shortened};
+
+/// What the ConfigMap holds.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stored {
+    pub state: Arc<State>,
+    pub omissions: BTreeSet<Omission>,
+    pub unreadable: Vec<Unreadable>,
+    /// Of the records as they are stored. `None` if there are none, or they are in the earlier format.
+    pub checksum: Option<u64>,
+}
+
+/// A record that is damaged, or that a later release wrote.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unreadable {
+    pub text: String,
+    pub error: String,
+}
+
+impl Stored {
+    pub fn read(data: &Labels, binary_data: &Labels) -> Self {
+        let mut stored = Self::default();
+        // Each write removes the earlier format's keys, so a release that is rolled back to has written them since.
+        if version_1::KEYS.iter().any(|key| data.get(key).is_some()) {
+            version_1::read(data, &mut stored);
+        } else if let Some(compressed) = binary_data.get(COMPRESSED_RECORDS_KEY) {
+            stored.checksum = Some(checksum(compressed));
+            let mut text = Vec::new();
+            let outcome = decompress(compressed, &mut text);
+            stored.read_lines(&String::from_utf8_lossy(&text));
+            outcome.unwrap_or_else(|error| stored.set_aside(COMPRESSED_RECORDS_KEY, error));
+        } else if let Some(text) = data.get(RECORDS_KEY) {
+            stored.checksum = Some(checksum(text));
+            stored.read_lines(text);
+        }
+        Arc::make_mut(&mut stored.state).addable_nodes.sort_by(|a, b| a.group.cmp(&b.group));
+        stored
+    }
+
+    fn read_lines(&mut self, text: &str) {
+        for line in text.lines().filter(|line| !line.trim().is_empty()) {
+            match serde_json::from_str(line) {
+                Ok(record) => self.add(record),
+                Err(error) => self.set_aside(line, error),
+            }
+        }
+    }
+
+    pub(super) fn set_aside(&mut self, text: &str, error: impl fmt::Display) {
+        if self.unreadable.len() < MOST_UNREADABLE {
+            let text = text[..text.floor_char_boundary(LONGEST_UNREADABLE)].into();
+            self.unreadable.push(Unreadable { text, error: shortened(&error.to_string()) });
+        }
+    }
+}
+
+/// Leaves in `text` whatever comes before a damaged part.
+fn decompress(base64: &str, text: &mut Vec<u8>) -> Result<(), Box<dyn std::error::Error>> {
+    use std::io::Read;
+    GzDecoder::new(&BASE64_STANDARD.decode(base64)?[..]).take(LONGEST_TEXT as u64).read_to_end(text)?;
+    Ok(())
+}
+
+pub(super) fn checksum(records: &str) -> u64 {
+    BuildHasherDefault::<FnvHasher>::default().hash_one(records)
+}
+
+impl fmt::Display for Unreadable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} in {}", self.error, &self.text[..self.text.floor_char_boundary(120)])
+    }
+}
+
+const MOST_UNREADABLE: usize = 1000;
+const LONGEST_UNREADABLE: usize = 8 << 10;

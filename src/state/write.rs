@@ -1,0 +1,119 @@
+//! Turns the state into the ConfigMap's data, and leaves out what there is no room for.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use flate2::{Compression, write::GzEncoder};
+use serde_json::{Value, json};
+
+use super::{
+    COMPRESSED_RECORDS_KEY, LONGEST_TEXT, Omission, RECORDS_KEY, SET_ASIDE_KEY, State, Unreadable, VERSION,
+    VERSION_KEY, read::checksum, record::Record, version_1,
+};
+
+pub struct Encoded {
+    /// The text, or else its gzip in base64.
+    records: String,
+    is_compressed: bool,
+    /// How much of the ConfigMap's 1 MiB the records take.
+    pub bytes: usize,
+    pub omissions: BTreeSet<Omission>,
+}
+
+impl State {
+    pub fn encode(&self) -> Encoded {
+        self.encode_within(ROOM_FOR_RECORDS)
+    }
+
+    /// Leaves out first what is only reported, and then the largest namespaces and templates, so that no tenant
+    /// can crowd out the others. Operations are never left out.
+    pub(super) fn encode_within(&self, room: usize) -> Encoded {
+        let (mut state, mut omissions) = (self.clone(), BTreeSet::new());
+        loop {
+            let omitted = omissions.iter().cloned().map(Record::Omitted);
+            let text = lines(omitted.chain(state.records()));
+            let compressed = (text.len() > LONGEST_PLAIN_TEXT.min(room)).then(|| compress(&text));
+            let bytes = compressed.as_ref().map_or(text.len(), Vec::len);
+            let excess =
+                bytes.saturating_sub(room).max(text.len().saturating_sub(LONGEST_TEXT).div_ceil(100));
+            let further = if excess > 0 { state.next_omissions(&omissions, excess) } else { Vec::new() };
+            if further.is_empty() {
+                let is_compressed = compressed.is_some();
+                let records = compressed.map_or(text, |gzip| BASE64_STANDARD.encode(gzip));
+                return Encoded { records, is_compressed, bytes, omissions };
+            }
+            omissions.extend(further);
+            state.omit(&omissions);
+        }
+    }
+
+    /// What frees about `excess` bytes more.
+    fn next_omissions(&self, earlier: &BTreeSet<Omission>, mut excess: usize) -> Vec<Omission> {
+        if self.polled_groups.is_some() {
+            return vec![Omission::PolledGroups];
+        } else if !self.updates.vpas.is_empty() && !earlier.contains(&Omission::Messages) {
+            return vec![Omission::Messages];
+        }
+        let mut parts = BTreeMap::<_, Vec<_>>::new();
+        for record in self.records() {
+            let part = match &record {
+                Record::Vpa { vpa, .. } => Omission::Namespace(vpa.namespace.clone()),
+                Record::Group { group, record } if record.learnt.is_some() => {
+                    Omission::Template(group.clone())
+                }
+                Record::AddableNode(node) => Omission::Template(node.group.clone()),
+                _ => continue,
+            };
+            parts.entry(part).or_default().push(record);
+        }
+        let size = |records: Vec<Record>| compress(&lines(records.into_iter())).len();
+        let mut parts: Vec<_> = parts.into_iter().map(|(part, records)| (part, size(records))).collect();
+        parts.sort_by_key(|(_, bytes)| Reverse(*bytes));
+        let needed = parts.into_iter().take_while(|(_, bytes)| {
+            let is_needed = excess > 0;
+            excess = excess.saturating_sub(*bytes);
+            is_needed
+        });
+        needed.map(|(part, _)| part).collect()
+    }
+}
+
+impl Encoded {
+    /// As [`super::Stored`] will have it.
+    pub fn checksum(&self) -> u64 {
+        checksum(&self.records)
+    }
+
+    /// A merge patch of the ConfigMap. It keeps a copy of the `unreadable` records, for a person to look at.
+    pub fn patch(&self, unreadable: &[Unreadable]) -> Value {
+        let mut patch = json!({
+            "data": {VERSION_KEY: VERSION, RECORDS_KEY: (!self.is_compressed).then_some(&self.records)},
+            "binaryData": {COMPRESSED_RECORDS_KEY: self.is_compressed.then_some(&self.records)},
+        });
+        version_1::KEYS.iter().for_each(|key| patch["data"][key] = Value::Null);
+        if !unreadable.is_empty() {
+            let copy: String = unreadable.iter().map(|record| format!("{}\n", record.text)).collect();
+            patch["data"][SET_ASIDE_KEY] = copy[..copy.floor_char_boundary(ROOM_FOR_UNREADABLE)].into();
+        }
+        patch
+    }
+}
+
+fn lines(records: impl Iterator<Item = Record>) -> String {
+    records.map(|record| serde_json::to_string(&record).expect("every map has string keys") + "\n").collect()
+}
+
+fn compress(text: &str) -> Vec<u8> {
+    use std::io::Write;
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+    encoder.write_all(text.as_bytes()).and_then(|()| encoder.finish()).expect("a Vec takes every write")
+}
+
+/// Up to this size, the records stay readable with kubectl.
+const LONGEST_PLAIN_TEXT: usize = 128 << 10;
+const ROOM_FOR_UNREADABLE: usize = 16 << 10;
+/// A ConfigMap holds 1 MiB, and the last good settings take up to 64 KiB.
+const ROOM_FOR_RECORDS: usize = (1 << 20) - (65 << 10) - ROOM_FOR_UNREADABLE;
