@@ -6,7 +6,7 @@
 use std::{
     fs, io,
     path::{Path, PathBuf},
-    sync::OnceLock,
+    sync::{Arc, OnceLock},
 };
 
 /// Where the manifests mount the Secret `plimsoll-credentials`.
@@ -15,19 +15,33 @@ pub const DEFAULT_FOLDER: &str = "/etc/plimsoll/credentials";
 /// Unset only in a command that its user has given a settings file of their own.
 static FOLDER: OnceLock<PathBuf> = OnceLock::new();
 
+/// It never quotes the file.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{setting} {path}: {cause}")]
+pub struct CredentialError {
+    setting: String,
+    path: String,
+    cause: Arc<io::Error>,
+}
+
+impl CredentialError {
+    fn new(setting: &str, path: &str, cause: io::Error) -> Self {
+        Self { setting: setting.into(), path: path.into(), cause: cause.into() }
+    }
+}
+
 /// Holds for the rest of the process.
 pub fn confine_to(folder: PathBuf) {
     FOLDER.get_or_init(|| folder);
 }
 
 /// The file that a setting names. A relative path starts at the folder.
-pub fn locate(setting: &str, path: &str) -> Result<PathBuf, String> {
+pub fn locate(setting: &str, path: &str) -> Result<PathBuf, CredentialError> {
     let found = FOLDER.get().map_or_else(|| Ok(path.into()), |folder| within(folder, Path::new(path)));
-    found.map_err(|error| format!("{setting} {path}: {error}"))
+    found.map_err(|error| CredentialError::new(setting, path, error))
 }
 
-/// An error names the setting and the path, and never quotes the file.
-pub fn read(setting: &str, path: &str) -> Result<String, String> {
+pub fn read(setting: &str, path: &str) -> Result<String, CredentialError> {
     let file = locate(setting, path)?;
     // Opening a pipe would block for ever.
     let text = fs::metadata(&file).and_then(|it| match it.is_file() && it.len() <= LARGEST_FILE {
@@ -35,13 +49,13 @@ pub fn read(setting: &str, path: &str) -> Result<String, String> {
         false => Err(io::Error::other("not a regular file of at most 1 MiB")),
     });
     text.map(|text| text.trim_start_matches('\u{feff}').into())
-        .map_err(|error| format!("{setting} {path}: {error}"))
+        .map_err(|error| CredentialError::new(setting, path, error))
 }
 
-pub fn read_pem(setting: &str, path: &str) -> Result<String, String> {
+pub fn read_pem(setting: &str, path: &str) -> Result<String, CredentialError> {
     Some(read(setting, path)?)
         .filter(|text| text.contains("-----BEGIN"))
-        .ok_or_else(|| format!("{setting} {path}: it is not a PEM file"))
+        .ok_or_else(|| CredentialError::new(setting, path, io::Error::other("it is not a PEM file")))
 }
 
 /// Links are followed first. A missing file gets the same error, which so tells nothing about other folders.

@@ -6,8 +6,11 @@ use std::{
 };
 
 use jiff::Timestamp;
+use k8s_openapi::{
+    api::core::v1,
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+};
 use kube::{Client, core::Request};
-use serde_json::json;
 use tokio::{
     sync::{mpsc, watch},
     time::Instant,
@@ -18,7 +21,7 @@ use crate::{
     api::Vpa,
     cluster::Kind,
     feed::Failure,
-    model::{Key, Name, Node, Pod},
+    model::{Key, Name, Node, Pod, truncated},
 };
 
 #[derive(Clone)]
@@ -165,27 +168,29 @@ async fn write(
     let Subject { kind, key, uid } = subject;
     let address = kind.address();
     let api_version = format!("{}/{}", address.group, address.version.unwrap_or_default());
-    let now = Timestamp::now();
-    let body = json!({
-        "metadata": {"generateName": format!("{}-", key.name)},
-        "involvedObject": {
-            "apiVersion": api_version.trim_start_matches('/'),
-            "kind": address.kind,
-            "namespace": key.namespace,
-            "name": key.name,
-            "uid": uid,
+    let now = Some(Time(Timestamp::now()));
+    let event = v1::Event {
+        metadata: ObjectMeta { generate_name: Some(format!("{}-", key.name)), ..ObjectMeta::default() },
+        involved_object: v1::ObjectReference {
+            api_version: Some(api_version.trim_start_matches('/').into()),
+            kind: Some(address.kind.into()),
+            namespace: Some(key.namespace.to_string()),
+            name: Some(key.name.to_string()),
+            uid: Some(uid.to_string()),
+            ..v1::ObjectReference::default()
         },
-        "type": severity,
-        "reason": reason,
-        "message": shortened(message),
-        "source": {"component": "plimsoll"},
-        "firstTimestamp": now,
-        "lastTimestamp": now,
-        "count": 1,
-    });
+        type_: Some(severity.to_string()),
+        reason: Some(reason.to_string()),
+        message: Some(shortened(message)),
+        source: Some(v1::EventSource { component: Some("plimsoll".into()), host: None }),
+        first_timestamp: now.clone(),
+        last_timestamp: now,
+        count: Some(1),
+        ..v1::Event::default()
+    };
     let namespace = if key.namespace.is_empty() { "default" } else { &key.namespace };
     let collection = Request::new(format!("/api/v1/namespaces/{namespace}/events"));
-    client.request_text(collection.create(&Default::default(), body.to_string().into_bytes())?).await?;
+    client.request_text(collection.create(&Default::default(), serde_json::to_vec(&event)?)?).await?;
     Ok(())
 }
 
@@ -193,7 +198,7 @@ fn shortened(message: &str) -> String {
     if message.len() <= LONGEST_MESSAGE {
         return message.into();
     }
-    format!("{}...", &message[..message.floor_char_boundary(LONGEST_MESSAGE - 3)])
+    format!("{}...", truncated(message, LONGEST_MESSAGE - 3))
 }
 
 impl From<&Pod> for Subject {

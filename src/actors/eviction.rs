@@ -1,7 +1,10 @@
 //! The one way in which plimsoll ends a pod.
 
+use k8s_openapi::{
+    api::policy::v1::Eviction,
+    apimachinery::pkg::apis::meta::v1::{DeleteOptions, ObjectMeta, Preconditions},
+};
 use kube::{Client, core::Request};
-use serde_json::json;
 
 use crate::{
     config::Interval,
@@ -13,19 +16,25 @@ use crate::{
 pub async fn evict(client: &Client, pod: &Pod, longest_grace: Option<Interval>) -> Result<(), Failure> {
     let Key { namespace, name } = &pod.key;
     let grace = longest_grace.map(Interval::seconds).filter(|most| pod.spec.grace_period > Some(*most));
-    let body = json!({
-        "apiVersion": "policy/v1",
-        "kind": "Eviction",
-        "metadata": {"namespace": namespace, "name": name},
-        "deleteOptions": {"preconditions": {"uid": pod.uid}, "gracePeriodSeconds": grace},
-    });
+    let eviction = Eviction {
+        metadata: ObjectMeta {
+            namespace: Some(namespace.to_string()),
+            name: Some(name.to_string()),
+            ..ObjectMeta::default()
+        },
+        delete_options: Some(DeleteOptions {
+            preconditions: Some(Preconditions { uid: Some(pod.uid.to_string()), resource_version: None }),
+            grace_period_seconds: grace,
+            ..DeleteOptions::default()
+        }),
+    };
     let pods = Request::new(format!("/api/v1/namespaces/{namespace}/pods"));
     client
         .request_text(pods.create_subresource(
             "eviction",
             name,
             &Default::default(),
-            body.to_string().into_bytes(),
+            serde_json::to_vec(&eviction)?,
         )?)
         .await?;
     Ok(())

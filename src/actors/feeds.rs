@@ -14,6 +14,7 @@ use crate::{
     cluster::Kind,
     config::Settings,
     feed::{self, AccountReviews, Connection, Failure},
+    model::InfrastructureError,
     model::Name,
     providers::cluster_api,
 };
@@ -116,7 +117,9 @@ async fn infrastructure_templates(context: &Context, client: &Client) {
         for unanswered in templates.iter().filter(|it| store.snapshot().infrastructure(it).is_none()) {
             store.set_infrastructure(
                 unanswered,
-                Some(Err(Failure::no_answer(LONGEST_TEMPLATE_READ).to_string())),
+                Some(Err(InfrastructureError::Unreadable(
+                    Failure::no_answer(LONGEST_TEMPLATE_READ).to_string(),
+                ))),
             );
         }
         tokio::select! {
@@ -133,7 +136,7 @@ async fn reach(context: &Context, kubeconfig: &str) -> Connection {
             Ok(connection) => return connection,
             Err(cause) => cause,
         };
-        let failure = Failure::Transport(cause);
+        let failure = Failure::Transport(cause.to_string());
         if context.store.report(Kind::MachineDeployment, Some(failure.clone())) {
             tracing::error!("{failure}. Retrying");
         }

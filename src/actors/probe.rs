@@ -15,11 +15,32 @@ use tokio::{
 use super::{Context, Term, webhook::PROBE_LABEL};
 use crate::{feed::Failure, state::State};
 
-/// What keeps the webhook from being registered.
-pub type Registration = watch::Receiver<Result<(), String>>;
+/// Why the API server would not call the webhook.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum WebhookError {
+    #[error("the webhook is not registered yet")]
+    NotRegisteredYet,
+    #[error(
+        "the {kind} plimsoll does not exist, so no pod is sized or evicted. \
+         Run `kubectl apply -k manifests`, or from outside the cluster pass --webhook-url"
+    )]
+    ConfigurationMissing { kind: String },
+    #[error("cannot register the {kind} plimsoll: {failure}")]
+    CannotRegister { kind: String, failure: Failure },
+    #[error(
+        "a dry run shows that the API server does not reach plimsoll's webhook; check the \
+         MutatingWebhookConfiguration plimsoll, its Service, and any firewall before the webhook's port"
+    )]
+    NotReached,
+    #[error("the dry run that tests the webhook failed: {0}")]
+    ProbeFailed(Failure),
+}
+
+/// Whether the webhook is registered.
+pub type RegistrationStatus = watch::Receiver<Result<(), WebhookError>>;
 
 /// Sets a gauge at once, and gives the VPAs a condition when a failure has lasted.
-pub async fn run(context: Term, registration: Registration) {
+pub async fn run(context: Term, registration: RegistrationStatus) {
     let (mut last, mut failing_since, mut is_reported) = (None, None, false);
     loop {
         let retry = async move {
@@ -48,17 +69,24 @@ pub async fn run(context: Term, registration: Registration) {
             (true, None) => tracing::info!("the API server reaches the webhook again"),
             _ => {}
         }
-        context.store.set_probe_failure(lasting.map(Into::into));
+        context.store.set_probe_failure(lasting.map(|cause| cause.to_string().into()));
     }
 }
 
-pub async fn before_eviction(context: &Context, registration: &Registration) -> Result<(), String> {
+pub async fn before_eviction(
+    context: &Context,
+    registration: &RegistrationStatus,
+) -> Result<(), WebhookError> {
     probe(context, registration, "plimsoll-probe").await
 }
 
 /// Has the API server call the webhook, by a dry run that takes no right to create a pod. The field
 /// manager tells the two kinds of probe apart in an audit log.
-async fn probe(context: &Context, registration: &Registration, field_manager: &str) -> Result<(), String> {
+async fn probe(
+    context: &Context,
+    registration: &RegistrationStatus,
+    field_manager: &str,
+) -> Result<(), WebhookError> {
     let namespace = context.store.snapshot().own_namespace().clone();
     let ask = async {
         let metadata = json!({"name": State::CONFIG_MAP, "labels": {PROBE_LABEL: "asked"}});
@@ -70,10 +98,8 @@ async fn probe(context: &Context, registration: &Registration, field_manager: &s
     };
     let cause = match ask.await {
         Ok(reply) if reply["metadata"]["labels"][PROBE_LABEL] == "answered" => return Ok(()),
-        Ok(_) => "a dry run shows that the API server does not reach plimsoll's webhook; check the \
-                  MutatingWebhookConfiguration plimsoll, its Service, and any firewall before the webhook's port"
-            .into(),
-        Err(failure) => format!("the dry run that tests the webhook failed: {failure}"),
+        Ok(_) => WebhookError::NotReached,
+        Err(failure) => WebhookError::ProbeFailed(failure),
     };
     Err(registration.borrow().clone().err().unwrap_or(cause))
 }

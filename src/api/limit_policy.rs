@@ -26,29 +26,31 @@ impl LimitPolicy {
     }
 }
 
-impl FromStr for LimitPolicy {
-    type Err = String;
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{0:?} is not a limit policy; write ratio, floor, cap, or cap=QUANTITY as in cap=8Gi")]
+pub struct UnknownLimitPolicy(String);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for LimitPolicy {
+    type Err = UnknownLimitPolicy;
+
+    fn from_str(text: &str) -> Result<Self, UnknownLimitPolicy> {
         let ceiling =
             |text: &str| text.strip_prefix("cap=")?.parse().ok().filter(|it: &Quantity| it.is_positive());
         match text.trim() {
             "ratio" => Ok(Self::Ratio),
             "floor" => Ok(Self::Floor),
             "cap" => Ok(Self::Cap(None)),
-            other => ceiling(other).map(|ceiling| Self::Cap(Some(ceiling))).ok_or_else(|| {
-                format!(
-                    "{other:?} is not a limit policy; write ratio, floor, cap, or cap=QUANTITY as in cap=8Gi"
-                )
-            }),
+            other => ceiling(other)
+                .map(|ceiling| Self::Cap(Some(ceiling)))
+                .ok_or_else(|| UnknownLimitPolicy(other.into())),
         }
     }
 }
 
 impl TryFrom<String> for LimitPolicy {
-    type Error = String;
+    type Error = UnknownLimitPolicy;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, UnknownLimitPolicy> {
         text.parse()
     }
 }

@@ -27,7 +27,10 @@ pub fn from_json<'a, T: serde::Deserialize<'a>>(json: &'a str) -> Result<T, Fiel
             let problem = error.inner().to_string();
             // The position is within JSON that the user never sees.
             let problem = problem.rsplit_once(" at line ").map_or(&*problem, |(cause, _)| cause);
-            FieldError { field: error.path().to_string(), problem: problem.chars().take(300).collect() }
+            FieldError {
+                field: error.path().to_string(),
+                problem: crate::model::truncated(problem, 300).into(),
+            }
         })
     })
 }

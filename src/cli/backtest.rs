@@ -20,7 +20,7 @@ use super::{
 use crate::{
     actors,
     api::Model,
-    config::{Period, Settings},
+    config::{Period, Settings, ValueError},
     feed::traces,
     model::{Name, PerResource, TracePoint, counted, joined, rough_duration},
     recommend::{
@@ -144,7 +144,7 @@ impl Replay {
     async fn prometheus(&mut self, settings: &Settings, namespaces: &[Name]) -> Result<(), Failed> {
         let (source, now) = (&settings.recommender.prometheus, Timestamp::now().as_second());
         let (period, failed) =
-            (now - source.length.0.as_secs().max(1)..now, |it: String| prometheus_failed(source, &it));
+            (now - source.length.0.as_secs().max(1)..now, |it| prometheus_failed(source, &it));
         let found = prometheus::traces::find(source, namespaces, &period).await.map_err(failed)?;
         if found.is_empty() {
             return Err(Failed::AtRunTime(format!(
@@ -200,6 +200,6 @@ fn emit(
     file.flush()
 }
 
-fn period(text: &str) -> Result<Period, String> {
+fn period(text: &str) -> Result<Period, ValueError> {
     serde_json::Value::from(text).try_into()
 }

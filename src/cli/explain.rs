@@ -28,12 +28,12 @@ pub struct Arguments {
 
 pub async fn execute(Arguments { subject, namespace, output, source }: Arguments) -> Result<(), Failed> {
     let written = subject.join("/");
-    Subject::split(&written, &Name::default()).map_err(Failed::BadInput)?;
+    Subject::split(&written, &Name::default()).map_err(Failed::bad_input)?;
     let mut scene = source.read().await?;
     let namespace = namespace.unwrap_or_else(|| scene.default_namespace());
     let subject = Subject::find(&scene.cluster, &written, &namespace).map_err(|problem| {
         let _ = scene.report_faults();
-        Failed::BadInput(problem)
+        Failed::bad_input(problem)
     })?;
     if let (Subject::Workload(target), None) = (&subject, subject.vpa(&scene.cluster)) {
         scene.add_stand_in(target);

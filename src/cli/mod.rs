@@ -25,6 +25,7 @@ use crate::{
     config::{PrometheusSettings, Settings},
     credentials,
     model::{Name, is_dns_label, printable},
+    usage::prometheus::PrometheusError,
 };
 
 /// Sizes Kubernetes pods and adds the nodes they need.
@@ -166,7 +167,7 @@ fn prometheus_at(url: Option<&str>, mut settings: Settings) -> Result<Settings, 
     }
 }
 
-fn prometheus_failed(source: &PrometheusSettings, cause: &str) -> Failed {
+fn prometheus_failed(source: &PrometheusSettings, cause: &PrometheusError) -> Failed {
     Failed::AtRunTime(format!(
         "cannot read from Prometheus at {}: {cause}. From outside the cluster, use `kubectl port-forward` and \
          --prometheus; credentials go under recommender.prometheus in --config",

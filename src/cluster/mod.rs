@@ -42,8 +42,8 @@ use self::{
 use crate::{
     api::{FieldError, Vpa},
     model::{
-        ConfigMap, FailedCreate, Hpa, Infrastructure, Key, Kill, Labels, LimitRange, Machine, MachineGroup,
-        Name, Node, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, Workload,
+        ConfigMap, FailedCreate, Hpa, Infrastructure, InfrastructureError, Key, Kill, Labels, LimitRange,
+        Machine, MachineGroup, Name, Node, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, Workload,
     },
     state::{State, Stored},
 };
@@ -73,7 +73,7 @@ pub struct Cluster {
     vpas_by_target: Index<Owner, Vpa>,
     hpas: Table<Hpa>,
     hpas_by_target: Index<Owner, Hpa>,
-    infrastructure: OrdMap<Owner, Result<Infrastructure, String>>,
+    infrastructure: OrdMap<Owner, Result<Infrastructure, InfrastructureError>>,
     plain: plain::Tables,
     state: Arc<State>,
     stored: Arc<Stored>,
@@ -279,7 +279,7 @@ impl Cluster {
     }
 
     /// The last answer about an infrastructure template, or why there is none.
-    pub fn infrastructure(&self, template: &Owner) -> Option<&Result<Infrastructure, String>> {
+    pub fn infrastructure(&self, template: &Owner) -> Option<&Result<Infrastructure, InfrastructureError>> {
         self.infrastructure.get(template)
     }
 

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use super::{Casualty, Cluster, Kind, Record, plain::Plain};
 use crate::{
     api::{FieldError, Vpa},
-    model::{Infrastructure, Key, Kill, Name, Owner, Phase, Pod, Scale, may_concern_size},
+    model::{
+        Infrastructure, InfrastructureError, Key, Kill, Name, Owner, Phase, Pod, Scale, may_concern_size,
+    },
     state::State,
 };
 
@@ -173,7 +175,11 @@ impl Cluster {
     }
 
     /// With `None`, forgets the template.
-    pub fn set_infrastructure(&mut self, template: &Owner, answer: Option<Result<Infrastructure, String>>) {
+    pub fn set_infrastructure(
+        &mut self,
+        template: &Owner,
+        answer: Option<Result<Infrastructure, InfrastructureError>>,
+    ) {
         if self.infrastructure.get(template) != answer.as_ref() {
             self.infrastructure = self.infrastructure.alter(|_| answer, template.clone());
             self.capacity_changes += 1;

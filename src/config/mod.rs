@@ -18,7 +18,7 @@ pub use parse::SettingsError;
 pub use providers::{AwsSettings, ClusterApiSettings, Discovery, GrpcSettings};
 pub use sources::{ExternalMetrics, PrometheusSettings};
 pub use updater::{RateLimit, UpdaterSettings};
-pub use values::{Fraction, Interval, Period};
+pub use values::{Fraction, Interval, Period, ValueError};
 
 use crate::{
     api::{ContainerPolicy, Doubt, LimitPolicy, Vpa},

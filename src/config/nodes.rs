@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, num::NonZeroU32};
 
 use serde::Deserialize;
 
-use super::{AwsSettings, ClusterApiSettings, Fraction, GrpcSettings, Interval, Period};
+use super::{AwsSettings, ClusterApiSettings, Fraction, GrpcSettings, Interval, Period, ValueError};
 use crate::model::{Name, PerResource, Quantity, Resource, ResourceList, is_dns_label};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -122,11 +122,11 @@ impl Priorities {
 }
 
 impl TryFrom<String> for Pattern {
-    type Error = String;
+    type Error = ValueError;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, ValueError> {
         let built = regex::bytes::RegexBuilder::new(&text).unicode(false).size_limit(1 << 20).build();
-        built.map(Self).map_err(|_| format!("{text:?} is not a regular expression; .* matches anything"))
+        built.map(Self).map_err(|_| ValueError::NotAPattern(text))
     }
 }
 

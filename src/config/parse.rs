@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::{CONFIG_MAP_KEY, DEFAULTS, Settings};
 use crate::{
     api::{self, yaml},
-    model::{ConfigMap, joined},
+    model::{ConfigMap, joined, truncated},
 };
 
 /// The problems found, each starting with its key where it has one.
@@ -145,7 +145,7 @@ fn yaml_1_1_boolean(word: String) -> Value {
 }
 
 fn unknown_key(path: &str, defaults: &Value) -> String {
-    let path: String = path.chars().take(100).collect();
+    let path: String = truncated(path, 100).to_owned();
     let mut known = Vec::new();
     collect_paths(defaults, "", &mut known);
     if known.contains(&path) {

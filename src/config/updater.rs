@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use jiff::{Timestamp, ToSpan, civil, tz};
 use serde::Deserialize;
 
-use super::{Fraction, Interval, Period};
+use super::{Fraction, Interval, Period, ValueError};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -102,22 +102,21 @@ impl Window {
 }
 
 impl TryFrom<serde_json::Value> for Time {
-    type Error = String;
+    type Error = ValueError;
 
-    fn try_from(written: serde_json::Value) -> Result<Self, String> {
+    fn try_from(written: serde_json::Value) -> Result<Self, ValueError> {
         let text = written.as_str().map(|text| if text == "24:00" { "00:00" } else { text });
         let time = text.and_then(|text| civil::Time::strptime("%H:%M", text).ok());
-        time.map(Self).ok_or_else(|| format!("{written} is not a time of day; write it like \"22:30\""))
+        time.map(Self).ok_or(ValueError::NotATimeOfDay(written))
     }
 }
 
 impl TryFrom<String> for TimeZone {
-    type Error = String;
+    type Error = ValueError;
 
-    fn try_from(name: String) -> Result<Self, String> {
+    fn try_from(name: String) -> Result<Self, ValueError> {
         let zone = tz::TimeZone::get(&name).ok().filter(|zone| !zone.is_unknown());
-        zone.map(Self)
-            .ok_or_else(|| format!("{name:?} is not a time zone; write it like UTC or Europe/Berlin"))
+        zone.map(Self).ok_or(ValueError::NotATimeZone(name))
     }
 }
 

@@ -8,23 +8,42 @@ use serde_json::Value;
 
 use crate::model::rough_duration;
 
+/// Each has the value as it was written.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum ValueError {
+    #[error("{0} is not a duration; write it like 90s, 12h or 8d")]
+    NotADuration(Value),
+    #[error("{0} must be from 0s to ten years")]
+    DurationOutOfRange(Value),
+    #[error("must be at least 1s")]
+    IntervalTooShort,
+    #[error("{0} must be from 0 to 1")]
+    NotAFraction(f64),
+    #[error("{0:?} is not a regular expression; .* matches anything")]
+    NotAPattern(String),
+    #[error("{0} is not a time of day; write it like \"22:30\"")]
+    NotATimeOfDay(Value),
+    #[error("{0:?} is not a time zone; write it like UTC or Europe/Berlin")]
+    NotATimeZone(String),
+}
+
 /// A length of time from zero to ten years, written like `90s`, `1h30m` or `8d`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Value")]
 pub struct Period(pub SignedDuration);
 
 impl TryFrom<Value> for Period {
-    type Error = String;
+    type Error = ValueError;
 
-    fn try_from(written: Value) -> Result<Self, String> {
+    fn try_from(written: Value) -> Result<Self, ValueError> {
         if written == 0 || written == "0" {
             return Ok(Self(SignedDuration::ZERO));
         }
         let span = written.as_str().and_then(|text| text.trim().parse::<Span>().ok());
         match span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()) {
-            None => Err(format!("{written} is not a duration; write it like 90s, 12h or 8d")),
+            None => Err(ValueError::NotADuration(written)),
             Some(duration) if duration.is_negative() || duration.as_hours() > 24 * 3660 => {
-                Err(format!("{written} must be from 0s to ten years"))
+                Err(ValueError::DurationOutOfRange(written))
             }
             Some(duration) => Ok(Self(duration)),
         }
@@ -53,10 +72,10 @@ impl Interval {
 }
 
 impl TryFrom<Period> for Interval {
-    type Error = &'static str;
+    type Error = ValueError;
 
     fn try_from(Period(duration): Period) -> Result<Self, Self::Error> {
-        if duration.as_secs() >= 1 { Ok(Self(duration)) } else { Err("must be at least 1s") }
+        if duration.as_secs() >= 1 { Ok(Self(duration)) } else { Err(ValueError::IntervalTooShort) }
     }
 }
 
@@ -72,13 +91,9 @@ impl Fraction {
 }
 
 impl TryFrom<f64> for Fraction {
-    type Error = String;
+    type Error = ValueError;
 
-    fn try_from(number: f64) -> Result<Self, String> {
-        if (0.0..=1.0).contains(&number) {
-            Ok(Self(number))
-        } else {
-            Err(format!("{number} must be from 0 to 1"))
-        }
+    fn try_from(number: f64) -> Result<Self, ValueError> {
+        if (0.0..=1.0).contains(&number) { Ok(Self(number)) } else { Err(ValueError::NotAFraction(number)) }
     }
 }

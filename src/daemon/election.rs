@@ -6,8 +6,11 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kube::{Client, core::Request};
-use serde_json::{Value, json};
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
+};
+use kube::{Api, Client};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::{actors::mandate::Mandate, feed::Failure};
@@ -15,11 +18,10 @@ use crate::{actors::mandate::Mandate, feed::Failure};
 pub const LEASE_NAME: &str = "plimsoll";
 
 pub struct Election {
-    client: Client,
-    leases: Request,
+    leases: Api<Lease>,
     identity: String,
-    /// As last read or written; null if there is none.
-    lease: Value,
+    /// As last read or written.
+    lease: Option<Lease>,
 }
 
 impl Election {
@@ -28,29 +30,31 @@ impl Election {
         let mut random = [0; 4];
         let _ = super::crypto_provider().secure_random.fill(&mut random);
         Self {
-            client,
-            leases: Request::new(format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases")),
+            leases: Api::namespaced(client, namespace),
             identity: format!("{host}_{:08x}", u32::from_le_bytes(random)),
-            lease: Value::Null,
+            lease: None,
         }
     }
 
     /// Waits for the Lease. `follow` is told of each other replica that is seen to hold it.
     pub async fn campaign(&mut self, mut follow: impl FnMut(&str)) -> Mandate {
-        let (mut unchanged, mut was_held, mut trouble) = (None::<(Value, Instant)>, false, None);
+        let (mut unchanged, mut was_held, mut trouble) = (None::<(Option<String>, Instant)>, false, None);
         loop {
             let attempt = async {
                 self.read().await?;
-                let (version, holder) = (&self.lease["metadata"]["resourceVersion"], self.holder());
-                let since =
-                    unchanged.take().filter(|(seen, _)| seen == version).map_or_else(Instant::now, |it| it.1);
-                unchanged = Some((version.clone(), since));
-                let duration =
-                    self.lease["spec"]["leaseDurationSeconds"].as_u64().unwrap_or(0).clamp(DURATION, 600);
+                let version = self.lease.as_ref().and_then(|lease| lease.metadata.resource_version.clone());
+                let holder = self.holder();
+                let since = unchanged
+                    .take()
+                    .filter(|(seen, _)| *seen == version)
+                    .map_or_else(Instant::now, |it| it.1);
+                unchanged = Some((version, since));
+                let duration = self.spec().and_then(|spec| spec.lease_duration_seconds).unwrap_or(0);
+                let duration = Duration::from_secs(duration.clamp(DURATION, 600).unsigned_abs().into());
                 // A Lease that someone has deleted may still have its holder.
                 let is_free =
-                    holder == self.identity || (holder.is_empty() && !(was_held && self.lease.is_null()));
-                if !is_free && since.elapsed().as_secs() < duration {
+                    holder == self.identity || (holder.is_empty() && !(was_held && self.lease.is_none()));
+                if !is_free && since.elapsed() < duration {
                     was_held = true;
                     follow(holder);
                     return Ok(None);
@@ -115,58 +119,55 @@ impl Election {
             Err(failure) if failure.is(409) || failure.is(404) => self.read().await?,
             written => return written.map(|()| true),
         }
-        if self.holder() == self.identity || self.lease.is_null() {
+        if self.holder() == self.identity || self.lease.is_none() {
             self.write(true).await.map(|()| true)
         } else {
             Ok(false)
         }
     }
 
+    fn spec(&self) -> Option<&LeaseSpec> {
+        self.lease.as_ref()?.spec.as_ref()
+    }
+
     fn holder(&self) -> &str {
-        self.lease["spec"]["holderIdentity"].as_str().unwrap_or_default()
+        self.spec().and_then(|spec| spec.holder_identity.as_deref()).unwrap_or_default()
     }
 
     async fn read(&mut self) -> Result<(), Failure> {
-        self.lease = match self
-            .client
-            .request(self.leases.get(LEASE_NAME, &Default::default())?)
-            .await
-            .map_err(Failure::from)
-        {
-            Err(failure) if failure.is(404) => Value::Null,
-            read => read?,
-        };
+        self.lease = self.leases.get_opt(LEASE_NAME).await?;
         Ok(())
     }
 
     /// Without a version, an update of a Lease creates it, and fails if it exists.
     async fn write(&mut self, holds: bool) -> Result<(), Failure> {
-        let (now, before) = (json!(format!("{:.6}", Timestamp::now())), &self.lease["spec"]);
+        let (now, before) = (Some(MicroTime(Timestamp::now())), self.spec().cloned().unwrap_or_default());
         let is_new = self.holder() != self.identity;
         let transitions =
-            before["leaseTransitions"].as_i64().map_or(0, |count| count.saturating_add(is_new.into()));
-        let lease = json!({
-            "apiVersion": "coordination.k8s.io/v1",
-            "kind": "Lease",
-            "metadata": self.lease.get("metadata").cloned().unwrap_or(json!({"name": LEASE_NAME})),
-            "spec": {
-                "holderIdentity": holds.then_some(&self.identity),
-                "leaseDurationSeconds": DURATION,
-                "acquireTime": if is_new { &now } else { &before["acquireTime"] },
-                "renewTime": now,
-                "leaseTransitions": transitions % i64::from(i32::MAX),
-            },
-        });
-        let request = self.leases.replace(LEASE_NAME, &Default::default(), lease.to_string().into_bytes())?;
-        self.lease = self.client.request(request).await.map_err(|error| match Failure::from(error) {
+            before.lease_transitions.map_or(0, |count| count.checked_add(is_new.into()).unwrap_or(0));
+        let unsaved = || ObjectMeta { name: Some(LEASE_NAME.into()), ..ObjectMeta::default() };
+        let lease = Lease {
+            metadata: self.lease.as_ref().map_or_else(unsaved, |lease| lease.metadata.clone()),
+            spec: Some(LeaseSpec {
+                holder_identity: holds.then(|| self.identity.clone()),
+                lease_duration_seconds: Some(DURATION),
+                acquire_time: if is_new { now.clone() } else { before.acquire_time },
+                renew_time: now,
+                lease_transitions: Some(transitions),
+                ..LeaseSpec::default()
+            }),
+        };
+        let written = self.leases.replace(LEASE_NAME, &Default::default(), &lease).await;
+        let written = written.map_err(|error| match Failure::from(error) {
             // Another replica has just created it. That is a lost race like any other conflict.
             Failure::Refused { code: 422, message }
-                if self.lease.is_null() && message.contains("resourceVersion") =>
+                if self.lease.is_none() && message.contains("resourceVersion") =>
             {
                 Failure::Refused { code: 409, message }
             }
             failure => failure,
         })?;
+        self.lease = Some(written);
         Ok(())
     }
 }
@@ -176,7 +177,7 @@ async fn within_its_time<T>(call: impl Future<Output = Result<T, Failure>>) -> R
 }
 
 /// In seconds. What it has over the mandate is for writes that are still in flight.
-const DURATION: u64 = 15;
+const DURATION: i32 = 15;
 const MANDATE: Duration = Duration::from_secs(10);
 const RENEWAL: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_secs(1);

@@ -26,14 +26,16 @@ use tokio_util::sync::CancellationToken;
 
 use super::{dashboard::Views, leadership::Role, server::Reply, supervisor::Supervisor, telemetry};
 use crate::{
+    actors::probe::{RegistrationStatus, WebhookError},
     actors::{Context, webhook},
     cluster::Kind,
+    feed::FeedState,
 };
 
 pub struct Endpoints {
     pub context: Context,
     pub metrics: PrometheusHandle,
-    pub registration: watch::Receiver<Result<(), String>>,
+    pub registration: RegistrationStatus,
     /// A check that fails later, as in an outage, must not take the webhook out of its Service.
     pub was_registered: AtomicBool,
     pub supervisor: Supervisor,
@@ -41,6 +43,18 @@ pub struct Endpoints {
     pub draining: CancellationToken,
     pub views: Views,
     pub ledgers: webhook::KeptLedgers,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum NotReady {
+    #[error("stopping")]
+    Stopping,
+    #[error("{0}")]
+    Cache(FeedState),
+    #[error("there are no valid settings; see the log")]
+    NoSettings,
+    #[error(transparent)]
+    Webhook(WebhookError),
 }
 
 impl Endpoints {
@@ -89,23 +103,26 @@ impl Endpoints {
         answer
     }
 
-    pub(super) fn readiness(&self) -> Result<(), String> {
+    pub(super) fn readiness(&self) -> Result<(), NotReady> {
         if self.draining.is_cancelled() {
-            return Err("stopping".into());
+            return Err(NotReady::Stopping);
         }
-        self.context.store.synced(Kind::CORE).map_err(|state| state.to_string())?;
-        self.context.settings().ok_or("there are no valid settings; see the log")?;
+        self.context.store.synced(Kind::CORE).map_err(NotReady::Cache)?;
+        self.context.settings().ok_or(NotReady::NoSettings)?;
         let registration = self.registration.borrow().clone();
         if self.was_registered.fetch_or(registration.is_ok(), Ordering::Relaxed) {
             Ok(())
         } else {
-            registration
+            registration.map_err(NotReady::Webhook)
         }
     }
 }
 
-fn verdict(state: Result<(), String>) -> Reply {
-    state.map_or_else(|cause| text(StatusCode::SERVICE_UNAVAILABLE, cause), |()| text(StatusCode::OK, "ok"))
+fn verdict(state: Result<(), impl ToString>) -> Reply {
+    state.map_or_else(
+        |cause| text(StatusCode::SERVICE_UNAVAILABLE, cause.to_string()),
+        |()| text(StatusCode::OK, "ok"),
+    )
 }
 
 async fn read_body(body: Incoming) -> Result<String, (StatusCode, String)> {

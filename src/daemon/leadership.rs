@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{election::Election, supervisor::Supervisor};
 use crate::{
+    actors::probe::RegistrationStatus,
     actors::{
         self, Context, Term,
         gauges::Gauges,
@@ -34,7 +35,7 @@ pub struct Leadership {
     pub context: Context,
     pub supervisor: Supervisor,
     pub role: watch::Sender<Role>,
-    pub registration: watch::Receiver<Result<(), String>>,
+    pub registration: RegistrationStatus,
     pub management: watch::Receiver<Option<Client>>,
     pub config_file: Option<PathBuf>,
 }

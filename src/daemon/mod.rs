@@ -139,7 +139,7 @@ impl Daemon {
         self.spawn("settings", actors::settings::run(context.clone(), options.config.clone()));
         self.spawn("metrics upkeep", telemetry::upkeep(metrics.clone(), self.stopping.clone()));
 
-        let (registered, registration) = watch::channel(Err("the webhook is not registered yet".to_owned()));
+        let (registered, registration) = watch::channel(Err(actors::probe::WebhookError::NotRegisteredYet));
         let (supervisor, role) = (Supervisor::default(), watch::Sender::default());
         let endpoints = Arc::new(Endpoints {
             context: context.clone(),

@@ -12,7 +12,12 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::{ListenAddress, certificate::Certificates};
-use crate::{actors::Context, api::yaml, feed::Failure, model::WebhookConfiguration};
+use crate::{
+    actors::{Context, probe::WebhookError},
+    api::yaml,
+    feed::Failure,
+    model::WebhookConfiguration,
+};
 
 pub const NAME: &str = WebhookConfiguration::OWN_NAME;
 
@@ -55,7 +60,7 @@ pub struct Registration {
 
 impl Registration {
     /// Publishes in `state` what, if anything, keeps the API server from calling the webhook.
-    pub async fn maintain(mut self, context: Context, state: watch::Sender<Result<(), String>>) {
+    pub async fn maintain(mut self, context: Context, state: watch::Sender<Result<(), WebhookError>>) {
         let maintaining = async {
             let mut trouble = None;
             loop {
@@ -81,7 +86,7 @@ impl Registration {
         context.stopping.run_until_cancelled(maintaining).await;
     }
 
-    async fn ensure_all(&self, context: &Context) -> Result<(), String> {
+    async fn ensure_all(&self, context: &Context) -> Result<(), WebhookError> {
         for shipped in SHIPPED.iter().cloned() {
             let kind = shipped["kind"].as_str().unwrap_or_default().to_owned();
             let mut outcome = self.ensure(context, &kind, shipped.clone()).await;
@@ -90,11 +95,8 @@ impl Registration {
                 outcome = self.ensure(context, &kind, shipped).await;
             }
             outcome.map_err(|failure| match failure.is(404) {
-                true => format!(
-                    "the {kind} {NAME} does not exist, so no pod is sized or evicted. \
-                     Run `kubectl apply -k manifests`, or from outside the cluster pass --webhook-url"
-                ),
-                false => format!("cannot register the {kind} {NAME}: {failure}"),
+                true => WebhookError::ConfigurationMissing { kind },
+                false => WebhookError::CannotRegister { kind, failure },
             })?;
         }
         Ok(())

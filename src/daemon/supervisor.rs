@@ -23,6 +23,14 @@ struct Vitals {
 /// Takes an actor off the list, however its run ends.
 struct Listing<'a>(&'a Supervisor, &'static str);
 
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Unhealthy {
+    #[error("the {actor} has made no progress for {seconds}s")]
+    Stalled { actor: &'static str, seconds: u64 },
+    #[error("the {actor} has panicked {count} times in a row")]
+    Panicking { actor: &'static str, count: u32 },
+}
+
 impl Supervisor {
     /// Runs an actor until it returns. Dropping this stops it.
     pub async fn run<F: Future<Output = ()> + Send + 'static>(
@@ -43,14 +51,14 @@ impl Supervisor {
         }
     }
 
-    pub fn health(&self) -> Result<(), String> {
+    pub fn health(&self) -> Result<(), Unhealthy> {
         self.0.borrow().iter().try_for_each(|(name, Vitals { pulse, panics_in_a_row })| {
             match pulse.last_progress().map(|last| last.elapsed()) {
                 Some(stall) if stall >= LONGEST_STALL => {
-                    Err(format!("the {name} has made no progress for {}s", stall.as_secs()))
+                    Err(Unhealthy::Stalled { actor: name, seconds: stall.as_secs() })
                 }
                 _ if *panics_in_a_row >= MOST_PANICS => {
-                    Err(format!("the {name} has panicked {panics_in_a_row} times in a row"))
+                    Err(Unhealthy::Panicking { actor: name, count: *panics_in_a_row })
                 }
                 _ => Ok(()),
             }
@@ -83,7 +91,7 @@ mod tests {
     async fn health_after<F: Future<Output = ()> + Send + 'static>(
         seconds: u64,
         start: impl Fn(Pulse) -> F,
-    ) -> Result<(), String> {
+    ) -> Result<(), Unhealthy> {
         let supervisor = Supervisor::default();
         let mut running = Box::pin(supervisor.run("updater", start));
         assert!(timeout(Duration::from_secs(seconds), &mut running).await.is_err());
@@ -95,7 +103,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn an_actor_that_panics_is_restarted_and_one_that_keeps_at_it_is_reported() {
-        for (panics, expected) in [(2, Ok(())), (5, Err("the updater has panicked 5 times in a row".into()))]
+        for (panics, expected) in [(2, Ok(())), (5, Err(Unhealthy::Panicking { actor: "updater", count: 5 }))]
         {
             let starts = AtomicU32::new(0);
             let start = |_| {
@@ -120,7 +128,7 @@ mod tests {
         assert_eq!(health_after(299, actor(Pulse::work)).await, Ok(()));
         assert_eq!(
             health_after(300, actor(Pulse::work)).await,
-            Err("the updater has made no progress for 300s".into())
+            Err(Unhealthy::Stalled { actor: "updater", seconds: 300 })
         );
         assert_eq!(health_after(9999, actor(Pulse::rest)).await, Ok(()));
     }

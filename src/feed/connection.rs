@@ -14,7 +14,10 @@ use tokio::time::{Instant, timeout_at};
 use tower::BoxError;
 
 use super::Failure;
-use crate::{credentials, model::root_cause};
+use crate::{
+    credentials::{self, CredentialError},
+    model::root_cause,
+};
 
 #[derive(Clone)]
 pub struct Connection {
@@ -45,6 +48,18 @@ pub enum ConnectError {
     Unreachable { server: String, cause: Failure },
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum ManagementClusterError {
+    #[error(transparent)]
+    File(#[from] CredentialError),
+    #[error("{MANAGEMENT_SETTING}: {0}")]
+    Kubeconfig(String),
+    #[error("{MANAGEMENT_SETTING}: {0}")]
+    Connect(ConnectError),
+}
+
+const MANAGEMENT_SETTING: &str = "nodes.clusterApi.kubeconfig";
+
 impl Connection {
     /// Finds the cluster as kubectl would, or else as a pod would, and checks that it answers.
     pub async fn open(kubeconfig: Option<&Path>, context: Option<&str>) -> Result<Self, ConnectError> {
@@ -68,14 +83,12 @@ impl Connection {
     }
 
     /// By the kubeconfig that the setting `nodes.clusterApi.kubeconfig` names.
-    pub async fn to_management_cluster(kubeconfig: &str) -> Result<Self, String> {
-        const SETTING: &str = "nodes.clusterApi.kubeconfig";
-        Self::open(Some(&credentials::locate(SETTING, kubeconfig)?), None).await.map_err(
-            |error| match error {
-                ConnectError::Kubeconfig(problem) => format!("{SETTING}: {problem}"),
-                error => format!("{SETTING}: {error}"),
-            },
-        )
+    pub async fn to_management_cluster(kubeconfig: &str) -> Result<Self, ManagementClusterError> {
+        let file = credentials::locate(MANAGEMENT_SETTING, kubeconfig)?;
+        Self::open(Some(&file), None).await.map_err(|error| match error {
+            ConnectError::Kubeconfig(problem) => ManagementClusterError::Kubeconfig(problem),
+            error => ManagementClusterError::Connect(error),
+        })
     }
 }
 

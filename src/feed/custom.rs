@@ -14,7 +14,7 @@ use kube::{Client, core::Request};
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::{Failure, Store};
-use crate::model::{Infrastructure, Object, Owner, OwnerKind, Scale};
+use crate::model::{Infrastructure, InfrastructureError, Object, Owner, OwnerKind, Scale};
 
 /// Targets that are not custom resources are skipped.
 pub async fn read_scales(store: &Store, client: &Client, mut targets: BTreeSet<Owner>) {
@@ -45,9 +45,9 @@ pub async fn read_infrastructure(store: &Store, client: &Client, templates: BTre
                 other => other.map(|_| None),
             };
             let answer = match answer {
-                Ok(found) => found.map(|it| it.status).ok_or("it does not exist".to_owned()),
+                Ok(found) => found.map(|it| it.status).ok_or(InfrastructureError::Missing),
                 Err(_) if store.snapshot().infrastructure(&template).is_some_and(Result::is_ok) => return,
-                Err(failure) => Err(failure.to_string()),
+                Err(failure) => Err(InfrastructureError::Unreadable(failure.to_string())),
             };
             store.set_infrastructure(&template, Some(answer));
         },

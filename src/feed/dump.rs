@@ -9,7 +9,7 @@ use serde::{
 };
 use serde_json::{Value, value::RawValue};
 
-use crate::api::yaml::{self, YamlError};
+use crate::api::yaml::{self, TooLarge, YamlError};
 
 pub struct Part<'a> {
     /// The place of its document in the file.
@@ -58,7 +58,7 @@ pub fn for_each_part(text: &str, mut take: impl FnMut(Part)) -> Result<(), YamlE
 }
 
 fn too_many() -> YamlError {
-    YamlError::TooLarge(format!("it holds more than the limit of {MOST_ITEMS} objects"))
+    TooLarge::Objects(MOST_ITEMS).into()
 }
 
 #[derive(Deserialize)]

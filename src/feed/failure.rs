@@ -1,6 +1,6 @@
 use std::{iter, time::Duration};
 
-use crate::model::{joined, root_cause};
+use crate::model::{joined, root_cause, truncated};
 
 /// Why a call to the API server failed, in words for a person.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -37,7 +37,7 @@ impl From<kube::Error> for Failure {
                     status.details.iter().flat_map(|details| &details.causes).map(|cause| &cause.message);
                 let parts = iter::once(&status.message)
                     .chain(causes.filter(|cause| !status.message.contains(*cause)));
-                let message = joined(parts, " ").chars().take(500).collect();
+                let message = truncated(&joined(parts, " "), 500).to_owned();
                 Self::Refused { code: status.code, message }
             }
             kube::Error::SerdeError(error) => error.into(),
@@ -54,6 +54,6 @@ impl From<kube::core::request::Error> for Failure {
 
 impl From<serde_json::Error> for Failure {
     fn from(error: serde_json::Error) -> Self {
-        Self::Malformed(error.to_string().chars().take(300).collect())
+        Self::Malformed(truncated(&error.to_string(), 300).to_owned())
     }
 }

@@ -12,7 +12,7 @@ use crate::{
     api::{self, Checkpoint, FieldError, yaml},
     cluster::{Cluster, Kind, Record},
     config::{CONFIG_MAP_NAME, DEFAULT_NAMESPACE},
-    model::{ConfigMap, Key, Name, Owner, OwnerKind, PodUsage},
+    model::{ConfigMap, InfrastructureError, Key, Name, Owner, OwnerKind, PodUsage},
     state::State,
 };
 
@@ -159,7 +159,10 @@ impl Loaded {
             Owner { kind, key: Key::new(namespace.unwrap_or("default"), name.unwrap_or_default()) };
         let status =
             object.get("status").map_or(Ok(Default::default()), |status| api::from_json(&status.to_string()));
-        self.cluster.set_infrastructure(&template, Some(status.map_err(|error| error.to_string())));
+        self.cluster.set_infrastructure(
+            &template,
+            Some(status.map_err(|error| InfrastructureError::Unreadable(error.to_string()))),
+        );
     }
 
     fn reject(&mut self, path: &str, kind: &str, object: &Value, cause: impl std::fmt::Display) {

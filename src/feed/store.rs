@@ -13,7 +13,7 @@ use tokio::{
 use super::Failure;
 use crate::{
     cluster::{Blockage, Cluster, Kind},
-    model::{Infrastructure, Key, Name, Owner, Scale},
+    model::{Infrastructure, InfrastructureError, Key, Name, Owner, Scale},
 };
 
 /// The lock inside is held for one record's update or one snapshot's clone, never longer.
@@ -150,7 +150,11 @@ impl Store {
         self.cluster.send_modify(|cluster| cluster.set_scale(target, scale));
     }
 
-    pub fn set_infrastructure(&self, template: &Owner, answer: Option<Result<Infrastructure, String>>) {
+    pub fn set_infrastructure(
+        &self,
+        template: &Owner,
+        answer: Option<Result<Infrastructure, InfrastructureError>>,
+    ) {
         self.cluster.send_modify(|cluster| cluster.set_infrastructure(template, answer));
     }
 

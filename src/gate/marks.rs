@@ -4,7 +4,7 @@ use std::fmt;
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::model::{Name, Pod};
+use crate::model::{Name, Pod, truncated};
 
 pub const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
@@ -30,7 +30,7 @@ impl NoEvictionMark {
             let is_over =
                 period.zip(pod.started).is_some_and(|(period, start)| now.duration_since(start) >= period);
             let allows = if key == SAFE_TO_EVICT { says("true") } else { says("false") || is_over };
-            (!allows).then(|| Self { key, value: value.chars().take(40).collect::<String>().into() })
+            (!allows).then(|| Self { key, value: truncated(value, 40).into() })
         })
     }
 }

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Key, Metadata, Name, Owner, OwnerKind, Quantity};
+use super::{Key, Metadata, Name, Owner, OwnerKind, Quantity, truncated};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "WireEvent")]
@@ -46,7 +46,7 @@ pub fn requested_of_quota(refusal: &str, entry: &str) -> Option<Quantity> {
 /// The start of a refusal's cause, without the pod's name, which differs from one try to the next.
 pub fn policy_words(refusal: &str) -> &str {
     let cause = &refusal[VERDICTS.iter().filter_map(|verdict| refusal.find(verdict)).min().unwrap_or(0)..];
-    &cause[..cause.floor_char_boundary(300)]
+    truncated(cause, 300)
 }
 
 const VERDICTS: [&str; 3] = ["forbidden", "denied", "is invalid"];
@@ -88,7 +88,7 @@ impl From<WireEvent> for FailedCreate {
                 .and_then(|it| it.last_observed_time)
                 .or(last_timestamp)
                 .or(metadata.creation_timestamp),
-            message: message[..message.floor_char_boundary(500)].into(),
+            message: truncated(message, 500).into(),
         }
     }
 }

@@ -131,10 +131,10 @@ impl NodeGroups {
         Self { usable: Vec::new(), broken, is_partial: true }
     }
 
-    pub fn add(&mut self, id: Name, group: Result<NodeGroup, String>) {
+    pub fn add(&mut self, id: Name, group: Result<NodeGroup, impl ToString>) {
         match group {
             Ok(group) => self.usable.push(group),
-            Err(problem) => self.broken.push(BrokenGroup { id, problem }),
+            Err(problem) => self.broken.push(BrokenGroup { id, problem: problem.to_string() }),
         }
     }
 
@@ -142,7 +142,7 @@ impl NodeGroups {
     pub fn merge(&mut self, later: Self) {
         for group in later.usable {
             let is_taken = self.get(&group.id).is_some();
-            let clash = || Err("another provider has a group of this name, which is used instead".into());
+            let clash = || Err("another provider has a group of this name, which is used instead");
             self.add(group.id.clone(), if is_taken { clash() } else { Ok(group) });
         }
         self.broken.extend(later.broken);

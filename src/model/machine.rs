@@ -70,6 +70,15 @@ pub struct Infrastructure {
     pub node_info: NodeInfo,
 }
 
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum InfrastructureError {
+    #[error("it does not exist")]
+    Missing,
+    /// With the API server's message.
+    #[error("{0}")]
+    Unreadable(String),
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeInfo {

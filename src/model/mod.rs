@@ -3,6 +3,7 @@
 //! Each record decodes straight from the API server's JSON; everything else is skipped unparsed.
 
 mod amounts;
+mod backoff;
 mod cluster_autoscaler;
 mod config_map;
 mod container_status;
@@ -40,6 +41,7 @@ mod webhook;
 mod workload;
 
 pub use amounts::Amounts;
+pub use backoff::doubled;
 pub use cluster_autoscaler::AutoscalerStatus;
 pub use config_map::ConfigMap;
 pub use container_status::{Restart, RunState};
@@ -51,7 +53,7 @@ pub use hpa::Hpa;
 pub use kill::{InitContainerKill, Kill, PressureEviction};
 pub use labels::{Annotations, Labels};
 pub use limit_range::{LimitRange, Limits};
-pub use machine::{Infrastructure, Machine, MachineGroup};
+pub use machine::{Infrastructure, InfrastructureError, Machine, MachineGroup};
 pub use mark::Mark;
 pub use meta::{Key, Metadata, Name, Object, Owner, OwnerKind, share};
 pub use namespace::Namespace;
@@ -71,7 +73,7 @@ pub use selector::Selector;
 pub use storage::{
     Claim, CsiDriver, CsiNode, NodeDrivers, PersistentVolume, StorageCapacity, StorageClass, VolumeAttachment,
 };
-pub use text::{counted, is_dns_label, joined, printable, root_cause, rough_duration, shortened};
+pub use text::{counted, is_dns_label, joined, printable, root_cause, rough_duration, shortened, truncated};
 pub use topology::{PodFilter, PodTerm, Spread};
 pub use upstream::{Component, Flag, Lease, UpstreamProgram};
 pub use volume::{Disk, Migration, Volume};

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use super::{
     Amounts, Annotations, InitContainerKill, Key, Kill, Labels, Name, Object, Owner, OwnerKind, PodSpec,
     Resize, Resource, Restart, Role, RunState, Volume, container_status::ContainerStatus,
-    pod_status::WireStatus, pod_wire::WirePodSpec, share,
+    pod_status::WireStatus, pod_wire::WirePodSpec, share, truncated,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -215,7 +215,7 @@ impl From<Object<WirePodSpec, WireStatus>> for Pod {
             phase: status.phase,
             started: status.start_time,
             ready: conditions().any(|condition| condition.is("Ready", "True")),
-            unschedulable: refusal.map(|it| it.message[..it.message.floor_char_boundary(500)].into()),
+            unschedulable: refusal.map(|it| truncated(&it.message, 500).into()),
         }
     }
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::{
     Amounts, Field, Metadata, Name, PodSpec, Requirements, Resize, ResizeState, Resource, ResourceList, Role,
-    container_status::ContainerStatus, meta::StatusCondition, pod::Phase,
+    container_status::ContainerStatus, meta::StatusCondition, pod::Phase, truncated,
 };
 
 #[derive(Default, Deserialize)]
@@ -47,7 +47,7 @@ impl WireStatus {
                 return Some(Resize { state: ResizeState::Asked, since, message: Name::default(), applied });
             }
         };
-        let message = condition.message[..condition.message.floor_char_boundary(300)].into();
+        let message = truncated(&condition.message, 300).into();
         Some(Resize { state, since: condition.last_transition_time, message, applied })
     }
 

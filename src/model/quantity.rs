@@ -8,6 +8,8 @@ use std::{
     str::FromStr,
 };
 
+use super::truncated;
+
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// A whole number of billionths, which is the finest precision Kubernetes keeps.
@@ -87,7 +89,7 @@ impl FromStr for Quantity {
     type Err = QuantityError;
 
     fn from_str(text: &str) -> Result<Self, QuantityError> {
-        let error = |problem| QuantityError { text: text.chars().take(40).collect(), problem };
+        let error = |problem| QuantityError { text: truncated(text, 40).to_owned(), problem };
         let trimmed = text.trim();
         let unsigned = trimmed.strip_prefix(['+', '-']).unwrap_or(trimmed);
         let (whole, rest) = split_digits(unsigned);

@@ -38,7 +38,12 @@ pub fn printable(text: &str) -> String {
 
 /// Another program's words, cut to what an event has room for.
 pub fn shortened(words: &str) -> String {
-    words.trim().chars().take(400).collect()
+    truncated(words.trim(), 400).into()
+}
+
+/// At most this many bytes of the text, cut between characters.
+pub fn truncated(text: &str, most_bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(most_bytes)]
 }
 
 /// What a namespace may be called.

@@ -3,6 +3,7 @@
 mod aws;
 pub mod cluster_api;
 mod cut;
+mod error;
 mod external_grpc;
 mod node_ids;
 mod notes;
@@ -13,6 +14,7 @@ use futures_util::future::BoxFuture;
 use kube::Client;
 use tokio::sync::watch;
 
+use self::error::{CallError, CallErrorKind, GroupError};
 pub use self::{external_grpc::check_transport as check_grpc_transport, node_ids::NodeIds};
 use crate::{
     cluster::Cluster,
@@ -50,7 +52,11 @@ pub enum ListError {
     #[error("its groups are still being read")]
     NotReady,
     #[error("{0}")]
-    Failed(String),
+    WatchFailing(Name),
+    #[error(transparent)]
+    Call(#[from] CallError),
+    #[error("listing its groups took over 2m")]
+    TimedOut,
 }
 
 /// A provider that the settings enable, with its settings.
@@ -130,7 +136,7 @@ impl Source {
 /// [`Provider::groups`] within a deadline. Its calls have their own, but there may be many.
 pub async fn list(provider: &dyn Provider, cluster: &Cluster) -> Result<NodeGroups, ListError> {
     let listed = tokio::time::timeout(Duration::from_mins(2), provider.groups(cluster)).await;
-    listed.unwrap_or_else(|_| Err(ListError::Failed("listing its groups took over 2m".into())))
+    listed.unwrap_or(Err(ListError::TimedOut))
 }
 
 /// The groups as any replica can know them: from the cache, and as the leader last published them.

@@ -89,13 +89,7 @@ impl Histories {
         backfills.collect()
     }
 
-    pub fn finish_backfill(
-        &mut self,
-        vpa: &Key,
-        backfill: Backfill,
-        outcome: Result<(), String>,
-        now: Timestamp,
-    ) {
+    pub fn finish_backfill(&mut self, vpa: &Key, backfill: Backfill, now: Timestamp) {
         let history = self.entry(vpa, now).containers.entry(backfill.container.clone()).or_default();
         let still_missing = missing_periods(Some(history), &backfill.settings, now);
         let is_still_missing = |period: &Range<i64>| {
@@ -103,12 +97,15 @@ impl Histories {
                 .iter()
                 .any(|missing| period.end <= missing.end + CLOCK_SKEW.as_secs() && missing.start < period.end)
         };
-        match outcome {
-            Err(cause) => history.search = Search::Failed(cause),
-            // A checkpoint has turned up meanwhile, and the search starts again from that.
-            Ok(()) if !backfill.periods.iter().all(is_still_missing) => {}
-            Ok(()) => history.take_in(backfill),
+        // If a checkpoint has turned up meanwhile, the search starts again from that checkpoint.
+        if backfill.periods.iter().all(is_still_missing) {
+            history.take_in(backfill);
         }
+    }
+
+    pub fn fail_backfill(&mut self, vpa: &Key, backfill: &Backfill, message: String, now: Timestamp) {
+        self.entry(vpa, now).containers.entry(backfill.container.clone()).or_default().search =
+            Search::Failed(message);
     }
 
     /// After a change of settings there may be something to find where there was nothing.

@@ -34,6 +34,18 @@ struct OpenWindows {
     coverage: Option<PerResource<Coverage>>,
 }
 
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum CheckpointError {
+    #[error("status.version is {0:?}, not {v}", v = Checkpoint::VERSION)]
+    Version(String),
+    #[error("spec.vpaObjectName or spec.containerName is missing")]
+    NoOwner,
+    #[error("status.{resource}Histogram {problem}")]
+    Histogram { resource: Resource, problem: &'static str },
+    #[error("status.lastSampleStart is before the first sample or in the future")]
+    SampleTimes,
+}
+
 impl Histories {
     /// Takes in a checkpoint, or says what is wrong with it. History is never lost by this.
     pub fn restore(
@@ -41,7 +53,7 @@ impl Histories {
         checkpoint: &Checkpoint,
         settings: &RecommenderSettings,
         now: Timestamp,
-    ) -> Result<(), String> {
+    ) -> Result<(), CheckpointError> {
         let stored = ContainerHistory::from_checkpoint(checkpoint, settings, now)?;
         let Subject { vpa, container } = &checkpoint.subject;
         self.entry(vpa, now).containers.entry(container.clone()).or_default().reconcile(stored, settings);
@@ -121,13 +133,13 @@ impl ContainerHistory {
         checkpoint: &Checkpoint,
         settings: &RecommenderSettings,
         now: Timestamp,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, CheckpointError> {
         let Checkpoint { subject, status, open_windows, profile } = checkpoint;
         if status.version != Checkpoint::VERSION {
-            return Err(format!("status.version is {:?}, not {}", status.version, Checkpoint::VERSION));
+            return Err(CheckpointError::Version(status.version.to_string()));
         }
         if subject.vpa.name.is_empty() || subject.container.is_empty() {
-            return Err("spec.vpaObjectName or spec.containerName is missing".into());
+            return Err(CheckpointError::NoOwner);
         }
         // Beside a time in the far future, no real sample would weigh anything or count as new.
         let horizon = now + CLOCK_SKEW;
@@ -136,7 +148,7 @@ impl ContainerHistory {
         let load = |resource: Resource, saved| {
             let latest = latest_window_end + settings.of(resource).half_life.seconds();
             Histogram::load(resource, saved, latest)
-                .map_err(|problem| format!("status.{resource}Histogram {problem}"))
+                .map_err(|problem| CheckpointError::Histogram { resource, problem })
         };
         let histograms = PerResource {
             cpu: load(Resource::Cpu, &status.cpu_histogram)?,
@@ -147,7 +159,7 @@ impl ContainerHistory {
             .zip(status.last_sample_start)
             .filter(|_| status.total_samples_count > 0);
         if sampled.is_some_and(|(first, last)| first > last || last > horizon) {
-            return Err("status.lastSampleStart is before the first sample or in the future".into());
+            return Err(CheckpointError::SampleTimes);
         }
 
         let open = open_windows.as_deref().and_then(|json| serde_json::from_str::<OpenWindows>(json).ok());

@@ -12,7 +12,7 @@ use flate2::read::GzDecoder;
 use fnv::FnvHasher;
 
 use super::{COMPRESSED_RECORDS_KEY, LONGEST_TEXT, Omission, RECORDS_KEY, State, version_1};
-use crate::model::{Labels, shortened};
+use crate::model::{Labels, shortened, truncated};
 
 /// What the ConfigMap holds.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -62,7 +62,7 @@ impl Stored {
 
     pub(super) fn set_aside(&mut self, text: &str, error: impl fmt::Display) {
         if self.unreadable.len() < MOST_UNREADABLE {
-            let text = text[..text.floor_char_boundary(LONGEST_UNREADABLE)].into();
+            let text = truncated(text, LONGEST_UNREADABLE).into();
             self.unreadable.push(Unreadable { text, error: shortened(&error.to_string()) });
         }
     }
@@ -81,7 +81,7 @@ pub(super) fn checksum(records: &str) -> u64 {
 
 impl fmt::Display for Unreadable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} in {}", self.error, &self.text[..self.text.floor_char_boundary(120)])
+        write!(f, "{} in {}", self.error, truncated(&self.text, 120))
     }
 }
 

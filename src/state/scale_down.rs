@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{Operation, Removal};
-use crate::model::{Mark, Name, Node};
+use crate::model::{Mark, Name, Node, doubled};
 
 /// The maps are by node.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -49,7 +49,8 @@ impl Removals {
     /// Ends a removal. Its node is then left alone for 5 minutes, and twice as long each time.
     pub fn fail(&mut self, node: &Name, cause: String, now: Timestamp) -> RemovalFailure {
         let count = self.failures.get(node).map_or(0, |earlier| earlier.count);
-        let until = now.checked_add(SignedDuration::from_mins(5 << count.min(8))).unwrap_or(now);
+        let pause = doubled(SignedDuration::from_mins(5), count, SignedDuration::from_mins(1280));
+        let until = now.checked_add(pause).unwrap_or(now);
         let failure = RemovalFailure { until, count: count.saturating_add(1), cause };
         self.failures.insert(node.clone(), failure.clone());
         self.under_way.remove(node);

@@ -5,6 +5,8 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
+use crate::model::truncated;
+
 use base64::{Engine, prelude::BASE64_STANDARD};
 use flate2::{Compression, write::GzEncoder};
 use serde_json::{Value, json};
@@ -96,7 +98,7 @@ impl Encoded {
         version_1::KEYS.iter().for_each(|key| patch["data"][key] = Value::Null);
         if !unreadable.is_empty() {
             let copy: String = unreadable.iter().map(|record| format!("{}\n", record.text)).collect();
-            patch["data"][SET_ASIDE_KEY] = copy[..copy.floor_char_boundary(ROOM_FOR_UNREADABLE)].into();
+            patch["data"][SET_ASIDE_KEY] = truncated(&copy, ROOM_FOR_UNREADABLE).into();
         }
         patch
     }

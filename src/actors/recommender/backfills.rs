@@ -14,12 +14,12 @@ use crate::{
     config::{PrometheusSettings, Settings},
     model::{Key, Resource},
     recommend::{Backfill, Histories},
-    usage::prometheus::{Archive, Lineage},
+    usage::prometheus::{Archive, Lineage, PrometheusError},
 };
 
 /// At most one load is under way, or waiting its turn, for each VPA.
 pub struct Backfills {
-    loads: JoinSet<(Key, Vec<Outcome>)>,
+    loads: JoinSet<(Key, Vec<Load>)>,
     under_way: BTreeSet<Key>,
     /// A failed load is tried again after the next full pass.
     failed: BTreeSet<Key>,
@@ -28,7 +28,10 @@ pub struct Backfills {
     source: Option<PrometheusSettings>,
 }
 
-type Outcome = (Backfill, Result<(), String>);
+pub struct Load {
+    pub backfill: Backfill,
+    pub outcome: Result<(), PrometheusError>,
+}
 
 impl Default for Backfills {
     fn default() -> Self {
@@ -63,20 +66,23 @@ impl Backfills {
         while let Some(joined) = self.loads.try_join_next() {
             let (vpa, outcomes) =
                 joined.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
-            for (backfill, outcome) in outcomes {
+            for Load { backfill, outcome } in outcomes {
                 let result = if outcome.is_ok() { "loaded" } else { "failed" };
                 metrics::counter!("plimsoll_history_loads_total", "result" => result).increment(1);
-                if let Err(cause) = &outcome {
-                    self.failed.insert(vpa.clone());
-                    failure = Some(cause.clone());
+                match outcome {
+                    Ok(()) => histories.finish_backfill(&vpa, backfill, now),
+                    Err(error) => {
+                        histories.fail_backfill(&vpa, &backfill, error.to_string(), now);
+                        self.failed.insert(vpa.clone());
+                        failure = Some(error);
+                    }
                 }
-                histories.finish_backfill(&vpa, backfill, outcome, now);
             }
             self.under_way.remove(&vpa);
             finished.push(vpa);
         }
         if let Some(cause) = failure {
-            tracing::warn!(cause, "cannot load history from Prometheus");
+            tracing::warn!(%cause, "cannot load history from Prometheus");
         }
         finished
     }
@@ -110,19 +116,19 @@ pub async fn load(
     lineage: Lineage,
     backfills: Vec<Backfill>,
     now: Timestamp,
-) -> Vec<Outcome> {
+) -> Vec<Load> {
     let (mut archive, mut outcomes) = (Archive::open(source, lineage, now).await, Vec::new());
     for mut backfill in backfills {
         let outcome = match &mut archive {
             Ok(archive) => fill(archive, &mut backfill).await,
             Err(cause) => Err(cause.clone()),
         };
-        outcomes.push((backfill, outcome));
+        outcomes.push(Load { backfill, outcome });
     }
     outcomes
 }
 
-async fn fill(archive: &mut Archive<'_>, backfill: &mut Backfill) -> Result<(), String> {
+async fn fill(archive: &mut Archive<'_>, backfill: &mut Backfill) -> Result<(), PrometheusError> {
     let container = backfill.container.clone();
     for period in backfill.periods.clone() {
         for resource in Resource::ALL {

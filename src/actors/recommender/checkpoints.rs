@@ -22,7 +22,7 @@ use crate::{
     cluster::Kind,
     config::{RecommenderSettings, Settings},
     feed::{Failure, checkpoints_in, read_checkpoints},
-    model::{Key, Metadata, Name, Object},
+    model::{Key, Metadata, Name, Object, truncated},
     recommend::{Histories, Unsaved},
 };
 
@@ -177,7 +177,9 @@ impl Checkpoints {
                         .get(&checkpoint.subject)
                         .is_some_and(|it| it.version == metadata.resource_version);
                 if !is_known {
-                    histories.restore(&checkpoint, settings, Timestamp::now())?;
+                    histories
+                        .restore(&checkpoint, settings, Timestamp::now())
+                        .map_err(|error| error.to_string())?;
                 }
                 Ok(checkpoint.subject)
             });
@@ -206,7 +208,7 @@ impl Checkpoints {
             return (name.clone(), Some(version.clone()));
         }
         let usual = format!("{}-{}", subject.vpa.name, subject.container);
-        let stem = usual[..usual.floor_char_boundary(240)].trim_end_matches(['.', '-']);
+        let stem = truncated(&usual, 240).trim_end_matches(['.', '-']);
         let others = (0..).map(|attempt| format!("{stem}-{:08x}", fingerprint(&(subject, attempt))));
         let is_free = |name: &String| {
             name.len() <= 253 && !self.taken.contains(&Key::new(subject.vpa.namespace.clone(), &**name))

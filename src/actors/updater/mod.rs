@@ -18,7 +18,7 @@ use self::{reports::Reports, rescues::Rescues};
 use super::{
     Term,
     planner::SharedPlanner,
-    probe::{self, Registration},
+    probe::{self, RegistrationStatus},
     record_pass,
 };
 use crate::{
@@ -33,7 +33,7 @@ use crate::{
 struct Updater {
     context: Term,
     planner: SharedPlanner,
-    registration: Registration,
+    registration: RegistrationStatus,
     measurements: Measurements,
     resizing: Option<(ResizeSupport, Instant)>,
     reports: Reports,
@@ -46,7 +46,7 @@ struct Updater {
     is_rate_limited: bool,
 }
 
-pub async fn run(context: Term, planner: SharedPlanner, registration: Registration) {
+pub async fn run(context: Term, planner: SharedPlanner, registration: RegistrationStatus) {
     let mut updater = Updater {
         context: context.clone(),
         planner,
@@ -164,8 +164,10 @@ impl Updater {
             }
             if checks.webhook {
                 let outcome = probe::before_eviction(&self.context, &self.registration).await;
-                facts.webhook = outcome
-                    .map_or_else(|cause| WebhookProbe::Failed(cause.into()), |()| WebhookProbe::Passed);
+                facts.webhook = outcome.map_or_else(
+                    |cause| WebhookProbe::Failed(cause.to_string().into()),
+                    |()| WebhookProbe::Passed,
+                );
             }
         }
     }

@@ -2,11 +2,13 @@
 
 mod limits;
 mod lines;
+mod value;
 
-use serde::{Deserialize, Serialize};
+use serde::{Serialize, de::DeserializeSeed};
 use serde_json::Value;
 
-pub use self::lines::line_of;
+use self::{limits::Budget, value::ValueReader};
+pub use self::{limits::TooLarge, lines::line_of};
 
 #[derive(Debug, thiserror::Error)]
 pub enum YamlError {
@@ -14,8 +16,8 @@ pub enum YamlError {
     Encoding,
     #[error("cannot be read as YAML or JSON: {0}")]
     Syntax(String),
-    #[error("{0}")]
-    TooLarge(String),
+    #[error(transparent)]
+    TooLarge(#[from] TooLarge),
 }
 
 /// Decodes UTF-8, or whatever a byte order mark declares, such as the UTF-16 that PowerShell writes.
@@ -34,25 +36,21 @@ pub fn documents(text: &str) -> Result<Vec<Value>, YamlError> {
 
 /// As [`documents`], but a key without a value is kept, as null.
 pub fn documents_with_blank_keys(text: &str) -> Result<Vec<Value>, YamlError> {
-    limits::check_size(text).map_err(YamlError::TooLarge)?;
+    limits::check_size(text)?;
     // JSON is YAML too, but its own parser is many times faster on a cluster dump.
     let as_json: Result<Vec<Value>, _> = serde_json::Deserializer::from_str(text).into_iter().collect();
     let mut documents = match as_json {
         Ok(documents) => documents,
         Err(_) => {
-            limits::check(text).map_err(YamlError::Syntax)?;
-            serde_yaml::Deserializer::from_str(text).map(yaml_document).collect::<Result<_, _>>()?
+            limits::check_depth(text)?;
+            let budget = Budget::for_text(text);
+            let read =
+                serde_yaml::Deserializer::from_str(text).map(|it| ValueReader(&budget).deserialize(it));
+            read.collect::<Result<_, _>>().map_err(|error| YamlError::Syntax(error.to_string()))?
         }
     };
     documents.retain(|document| !document.is_null());
     Ok(documents)
-}
-
-fn yaml_document(document: serde_yaml::Deserializer<'_>) -> Result<Value, YamlError> {
-    let syntax = |error: &dyn std::error::Error| YamlError::Syntax(error.to_string());
-    let mut value = serde_yaml::Value::deserialize(document).map_err(|error| syntax(&error))?;
-    value.apply_merge().map_err(|error| syntax(&error))?;
-    serde_json::to_value(value).map_err(|error| syntax(&error))
 }
 
 pub fn drop_null_members(value: &mut Value) {
@@ -89,6 +87,13 @@ mod tests {
     fn applies_merge_keys_and_drops_what_is_empty() {
         let text = "---\n# nothing\n---\na: &base {x: 1}\nb: {<<: *base, mode: Off}\nc:\n";
         assert_eq!(documents(text).unwrap(), [json!({"a": {"x": 1}, "b": {"x": 1, "mode": "Off"}})]);
+    }
+
+    #[test]
+    fn a_key_may_override_a_merged_one_and_may_not_be_repeated() {
+        let merged = documents("{<<: [{x: 1, y: 1}, {y: 2, 10: 2}], x: 0}").unwrap();
+        assert_eq!(merged, [json!({"x": 0, "y": 1, "10": 2})]);
+        assert!(documents("a: 1\na: 2").unwrap_err().to_string().contains("duplicate entry with key \"a\""));
     }
 
     #[test]

@@ -126,9 +126,9 @@ impl Scene {
         });
         let mut loads = loads.buffer_unordered(CONCURRENT_LOADS);
         while let Some((vpa, outcomes)) = loads.next().await {
-            for (backfill, outcome) in outcomes {
-                outcome.map_err(|cause| prometheus_failed(prometheus, &cause))?;
-                histories.finish_backfill(&vpa.key, backfill, Ok(()), now);
+            for load in outcomes {
+                load.outcome.map_err(|cause| prometheus_failed(prometheus, &cause))?;
+                histories.finish_backfill(&vpa.key, load.backfill, now);
             }
             bar.inc(1);
         }

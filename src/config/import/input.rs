@@ -4,26 +4,40 @@ use serde_json::Value;
 
 use crate::{
     api::yaml,
-    model::{Component, Flag, joined},
+    model::{Component, Flag, Name, joined},
 };
 
-pub fn flags_in(text: &str) -> Result<Vec<Flag>, String> {
+/// Each message follows the file's name.
+#[derive(Debug, thiserror::Error)]
+pub enum ImportError {
+    #[error(transparent)]
+    Yaml(#[from] yaml::YamlError),
+    #[error("holds neither Kubernetes objects nor flags")]
+    NoFlags,
+    #[error(
+        "holds no container with the image vpa-recommender, vpa-updater, vpa-admission-controller or cluster-autoscaler"
+    )]
+    NoAutoscaler,
+    #[error("holds the recommenders {}; give only the one that plimsoll replaces", joined(.0, ", "))]
+    SeveralRecommenders(Vec<Name>),
+    #[error("holds no Kubernetes objects, and is longer than the limit of {} MiB for flags", LONGEST_FLAGS >> 20)]
+    TooLong,
+    #[error("has a quote that is not closed")]
+    UnclosedQuote,
+    #[error("gives settings that are not valid: {0}")]
+    InvalidSettings(String),
+}
+
+pub fn flags_in(text: &str) -> Result<Vec<Flag>, ImportError> {
     let has_objects = ["apiVersion", "kind", "containers"]
         .iter()
         .any(|key| text.contains(&format!("{key}:")) || text.contains(&format!("\"{key}\"")));
     if !has_objects {
         let flags = Flag::parse_all(&words(text)?);
-        return if flags.is_empty() {
-            Err("holds neither Kubernetes objects nor flags".into())
-        } else {
-            Ok(flags)
-        };
+        return if flags.is_empty() { Err(ImportError::NoFlags) } else { Ok(flags) };
     }
     let mut programs = Vec::new();
-    yaml::documents(text)
-        .map_err(|error| error.to_string())?
-        .iter()
-        .for_each(|it| collect(it, &mut programs));
+    yaml::documents(text)?.iter().for_each(|it| collect(it, &mut programs));
     let mut recommenders: Vec<_> = programs
         .iter()
         .filter_map(
@@ -33,10 +47,8 @@ pub fn flags_in(text: &str) -> Result<Vec<Flag>, String> {
     recommenders.sort();
     recommenders.dedup();
     match &recommenders[..] {
-        _ if programs.is_empty() => {
-            Err("holds no container with the image vpa-recommender, vpa-updater, vpa-admission-controller or cluster-autoscaler".into())
-        }
-        [_, _, ..] => Err(format!("holds the recommenders {}; give only the one that plimsoll replaces", joined(&recommenders, ", "))),
+        _ if programs.is_empty() => Err(ImportError::NoAutoscaler),
+        [_, _, ..] => Err(ImportError::SeveralRecommenders(recommenders)),
         _ => Ok(programs.into_iter().flat_map(|(_, words)| Flag::parse_all(&words)).collect()),
     }
 }
@@ -101,18 +113,15 @@ fn collect(object: &Value, programs: &mut Vec<(Option<Component>, Vec<String>)>)
 }
 
 /// As a shell splits them. That also reads a YAML list of arguments, whose dashes are no flags.
-fn words(text: &str) -> Result<Vec<String>, String> {
+fn words(text: &str) -> Result<Vec<String>, ImportError> {
     if text.len() > LONGEST_FLAGS {
-        return Err(format!(
-            "holds no Kubernetes objects, and is longer than the limit of {} MiB for flags",
-            LONGEST_FLAGS >> 20
-        ));
+        return Err(ImportError::TooLong);
     }
     if let Ok(list) = serde_json::from_str(text) {
         return Ok(list);
     }
-    let mut words = shlex::split(&text.replace('\r', "\n").replace("\\\n", " "))
-        .ok_or("has a quote that is not closed")?;
+    let mut words =
+        shlex::split(&text.replace('\r', "\n").replace("\\\n", " ")).ok_or(ImportError::UnclosedQuote)?;
     words.retain(|word| word != "-");
     Ok(words)
 }

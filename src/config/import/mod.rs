@@ -6,6 +6,7 @@ mod input;
 
 use std::{collections::BTreeMap, fmt};
 
+use input::ImportError;
 pub use input::flags_in;
 use serde_json::{Value, json};
 
@@ -25,7 +26,7 @@ pub struct Imported {
 
 impl Imported {
     /// As in Go, the last of a repeated flag counts, except that lists add up: a namespace that any program ignored stays excluded.
-    pub fn from_flags(flags: &[Flag]) -> Result<Self, String> {
+    pub fn from_flags(flags: &[Flag]) -> Result<Self, ImportError> {
         let mut given: BTreeMap<_, _> =
             flags.iter().map(|flag| (&*flag.name, flag.value.as_deref())).collect();
         let values =
@@ -98,8 +99,8 @@ impl Imported {
         }
         widen_bounds(&mut settings);
         drop_invalid(&mut settings, sources, &mut left_behind)?;
-        let tidied = yaml::documents(&settings.to_string()).map_err(|error| error.to_string())?.pop();
-        Ok(Self { yaml: yaml::to_string(&tidied).map_err(|error| error.to_string())?, left_behind, needless })
+        let tidied = yaml::documents(&settings.to_string())?.pop();
+        Ok(Self { yaml: yaml::to_string(&tidied)?, left_behind, needless })
     }
 }
 
@@ -124,14 +125,15 @@ fn drop_invalid(
     settings: &mut Value,
     mut sources: Vec<(&str, &str)>,
     left_behind: &mut Vec<String>,
-) -> Result<(), String> {
+) -> Result<(), ImportError> {
     while let Err(error) = Settings::parse(&settings.to_string()) {
         let problem = error.first();
         // A rule about several keys names only one of them, which may be at its default.
         let shared = |key: &str| key.bytes().zip(problem.bytes()).take_while(|(a, b)| a == b).count();
         let is_named = |key: &str| key.rsplit('.').next().is_some_and(|leaf| problem.contains(leaf));
         let culprit = (0..sources.len()).max_by_key(|at| (shared(sources[*at].0), is_named(sources[*at].0)));
-        let (key, flag) = sources.remove(culprit.ok_or(problem)?);
+        let (key, flag) =
+            sources.remove(culprit.ok_or_else(|| ImportError::InvalidSettings(problem.into()))?);
         place(settings, key).take();
         left_behind.push(format!("--{flag}: {problem}"));
     }

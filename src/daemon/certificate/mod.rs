@@ -37,7 +37,7 @@ pub enum CertificateError {
     )]
     Secret(Failure),
     #[error("the Secret {SECRET_NAME} is someone else's to fill, and its certificate cannot be used: {0}")]
-    External(String),
+    External(pem::Unusable),
     #[error("cannot make a certificate for the webhook: {0}")]
     Issue(String),
 }
@@ -168,7 +168,7 @@ impl Store {
                 }
                 Ok(it) => format!("it expires at {}", it.expires),
                 Err(cause) if is_external => return Err(CertificateError::External(cause)),
-                Err(cause) => cause,
+                Err(cause) => cause.to_string(),
             };
             attempts += 1;
             if attempts > MOST_ATTEMPTS {

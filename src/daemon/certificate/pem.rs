@@ -9,12 +9,13 @@ use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
 };
 use rustls::{
-    CertificateError, Error, RootCertStore,
+    Error, RootCertStore,
     client::{WebPkiServerVerifier, danger::ServerCertVerifier},
     crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     sign::CertifiedKey,
 };
+use x509_parser::parse_x509_certificate;
 
 #[derive(Clone)]
 pub struct Certificate {
@@ -39,12 +40,30 @@ pub fn crypto_provider() -> CryptoProvider {
 
 type SecretData = BTreeMap<String, ByteString>;
 
-/// No error quotes the data, which holds a key.
-pub fn load(data: Option<&SecretData>, names: &[String], now: Timestamp) -> Result<Certificate, String> {
+/// No message quotes the Secret's data, which holds a key.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Unusable {
+    #[error("tls.crt holds no certificate")]
+    NoCertificate,
+    #[error("tls.key holds no key")]
+    NoKey,
+    #[error("tls.key is not the key of tls.crt")]
+    WrongKey,
+    #[error("ca.crt: {0}")]
+    InvalidAuthority(String),
+    #[error("the authority of tls.crt expired at {0}")]
+    AuthorityExpired(Timestamp),
+    #[error("{0} is not a host name")]
+    InvalidName(String),
+    #[error("{}", describe(.0))]
+    Rejected(Error),
+}
+
+pub fn load(data: Option<&SecretData>, names: &[String], now: Timestamp) -> Result<Certificate, Unusable> {
     let entry = |key: &str| data.and_then(|data| data.get(key)).map_or(&[][..], |bytes| &bytes.0);
     let chain = certificates(entry("tls.crt"));
-    let (leaf, intermediates) = chain.split_first().ok_or("tls.crt holds no certificate")?;
-    let key = PrivateKeyDer::from_pem_slice(entry("tls.key")).map_err(|_| "tls.key holds no key")?;
+    let (leaf, intermediates) = chain.split_first().ok_or(Unusable::NoCertificate)?;
+    let key = PrivateKeyDer::from_pem_slice(entry("tls.key")).map_err(|_| Unusable::NoKey)?;
     let mut authorities = certificates(entry("ca.crt"));
     if authorities.is_empty() {
         authorities.extend(chain.last().cloned());
@@ -55,35 +74,33 @@ pub fn load(data: Option<&SecretData>, names: &[String], now: Timestamp) -> Resu
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(authorities.to_vec());
         let verifier = WebPkiServerVerifier::builder_with_provider(Arc::new(roots), provider.clone());
-        verifier.build().map_err(|error| format!("ca.crt: {error}"))
+        verifier.build().map_err(|error| Unusable::InvalidAuthority(error.to_string()))
     };
     let verifier = trusting(&authorities)?;
     let mut expires = Timestamp::MAX;
     for name in names {
-        let name = ServerName::try_from(name.as_str()).map_err(|error| format!("{name}: {error}"))?;
+        let name = ServerName::try_from(name.as_str()).map_err(|_| Unusable::InvalidName(name.clone()))?;
         let verify = |verifier: &WebPkiServerVerifier| {
             verifier.verify_server_cert(leaf, intermediates, &name, &[], unix(now))
         };
-        verify(&verifier).map_err(describe)?;
-        // A verifier tells the end of a certificate's life only by refusing it.
-        let end = |it| match verifier.verify_server_cert(it, &[], &name, &[], unix(Timestamp::MAX)) {
-            Err(Error::InvalidCertificate(CertificateError::ExpiredContext { not_after, .. })) => {
-                Timestamp::from_second(not_after.as_secs() as i64).unwrap_or(Timestamp::MAX)
-            }
-            _ => Timestamp::MAX,
-        };
+        verify(&verifier).map_err(Unusable::Rejected)?;
         // Unlike rustls, the API server heeds an authority's own end.
         let signers = authorities.chunks(1).filter(|it| trusting(it).is_ok_and(|it| verify(&it).is_ok()));
-        let trusted_until = signers.flatten().map(end).max().unwrap_or(Timestamp::MAX);
+        let trusted_until = signers.flatten().map(expiry).max().unwrap_or(Timestamp::MAX);
         if trusted_until < now {
-            return Err(format!("the authority of tls.crt expired at {trusted_until}"));
+            return Err(Unusable::AuthorityExpired(trusted_until));
         }
         // One in the chain that has ended already is one that the verifier had no need of.
-        expires = chain.iter().map(end).filter(|end| *end >= now).fold(trusted_until, Timestamp::min);
+        expires = chain.iter().map(expiry).filter(|end| *end >= now).fold(trusted_until, Timestamp::min);
     }
-    let key =
-        CertifiedKey::from_der(chain, key, &provider).map_err(|_| "tls.key is not the key of tls.crt")?;
+    let key = CertifiedKey::from_der(chain, key, &provider).map_err(|_| Unusable::WrongKey)?;
     Ok(Certificate { key: Arc::new(key), authorities, expires })
+}
+
+fn expiry(certificate: &CertificateDer) -> Timestamp {
+    let not_after =
+        parse_x509_certificate(certificate).map(|(_, parsed)| parsed.validity().not_after.timestamp());
+    not_after.ok().and_then(|second| Timestamp::from_second(second).ok()).unwrap_or(Timestamp::MAX)
 }
 
 fn unix(time: Timestamp) -> UnixTime {
@@ -91,7 +108,7 @@ fn unix(time: Timestamp) -> UnixTime {
 }
 
 /// Names the mend for the usual slips with openssl. rustls has no variants for two of them.
-fn describe(error: Error) -> String {
+fn describe(error: &Error) -> String {
     let text = error.to_string();
     let slips = [
         ("CaUsedAsEndEntity", "tls.crt is marked as an authority; issue it with basicConstraints=CA:FALSE"),
@@ -182,9 +199,11 @@ mod tests {
         let leaf = until(2030, IsCa::NoCa).signed_by(&key, &signer).unwrap().pem();
         let bundle = [authority(2020).pem(), signer.pem(), authority(2040).pem()].concat();
         assert_eq!(expiry(2026, &bundle, &leaf, &key).unwrap(), "2028-01-01T00:00:00Z");
-        assert!(expiry(2028, &bundle, &leaf, &key).unwrap_err().contains("expired at 2028-01-01"));
-        assert!(expiry(2026, "", &signer.pem(), signer.key()).unwrap_err().contains("CA:FALSE"));
-        assert!(expiry(2026, "", &leaf, &key).unwrap_err().starts_with("ca.crt does not hold"));
+        assert!(
+            expiry(2028, &bundle, &leaf, &key).unwrap_err().to_string().contains("expired at 2028-01-01")
+        );
+        assert!(expiry(2026, "", &signer.pem(), signer.key()).unwrap_err().to_string().contains("CA:FALSE"));
+        assert!(expiry(2026, "", &leaf, &key).unwrap_err().to_string().starts_with("ca.crt does not hold"));
 
         let self_signed = until(2030, IsCa::ExplicitNoCa).self_signed(&key).unwrap().pem();
         assert_eq!(expiry(2026, "", &self_signed, &key).unwrap(), "2030-01-01T00:00:00Z");

@@ -82,7 +82,12 @@ impl Endpoints {
         } else if path == "/actions" {
             return Ok(Page::actions(&self.context.events.recent_actions()));
         }
-        let unready = || (StatusCode::SERVICE_UNAVAILABLE, self.readiness().err().unwrap_or_default());
+        let unready = || {
+            (
+                StatusCode::SERVICE_UNAVAILABLE,
+                self.readiness().err().map(|cause| cause.to_string()).unwrap_or_default(),
+            )
+        };
         let view = self.views.current(&self.context).await.ok_or_else(unready)?;
         let (forecast, listing) = (&view.forecast, Listing::from(query));
         Ok(match path {
@@ -93,7 +98,7 @@ impl Endpoints {
             _ => {
                 let written = query.get("subject").map_or("", String::as_str);
                 let subject = Subject::find(&forecast.cluster, written, &"default".into());
-                let subject = subject.map_err(|cause| (StatusCode::NOT_FOUND, cause))?;
+                let subject = subject.map_err(|cause| (StatusCode::NOT_FOUND, cause.to_string()))?;
                 let evidence = match subject.vpa(&forecast.cluster) {
                     Some(vpa) => self.evidence(forecast, vpa, role).await,
                     None => Vec::new(),

@@ -1,7 +1,7 @@
 //! A column of numbers, with a decimal point or a decimal comma, and perhaps grouped digits.
 
 use super::Problem;
-use crate::model::{Quantity, Resource};
+use crate::model::{Quantity, Resource, truncated};
 
 /// `unit` is the millicores or bytes in one of the column's units.
 pub fn read(
@@ -68,7 +68,7 @@ fn with_suffix(cell: &str, resource: Resource) -> Option<f64> {
 }
 
 pub fn shown(cell: &str) -> String {
-    format!("{:?}", cell.chars().take(40).collect::<String>())
+    format!("{:?}", truncated(cell, 40).to_owned())
 }
 
 const LARGEST: [f64; 2] = [1e7, (1_u64 << 48) as f64];

@@ -12,6 +12,31 @@ use csv::{ReaderBuilder, StringRecord, Trim};
 use super::files::{self, FileError};
 use crate::model::{PerResource, Resource, TracePoint};
 
+/// Each message follows the file's name.
+#[derive(Debug, thiserror::Error)]
+pub enum TraceError {
+    #[error(transparent)]
+    Csv(#[from] csv::Error),
+    #[error(
+        "has {lines} lines with {fields} fields; the limit is {MOST_LINES} lines and {MOST_FIELDS} fields"
+    )]
+    TooLarge { lines: usize, fields: usize },
+    #[error("line 1: no header here or in the next lines; write {HEADER}")]
+    NoHeader,
+    #[error("line {line}: no column gives {what}; the header should read {HEADER}")]
+    MissingColumn { line: usize, what: &'static str },
+    #[error("line {line}: more than one column gives {what}; keep one")]
+    RepeatedColumn { line: usize, what: &'static str },
+    #[error("has no row below its header")]
+    NoRows,
+    #[error("line {line}: has more fields than the header; quote numbers that hold the separator")]
+    TooManyFields { line: usize },
+    #[error("line {line}: {column}: {problem}")]
+    InvalidCell { line: usize, column: String, problem: String },
+    #[error("line {second}: has the time of line {first}, with other usage; a file holds one container")]
+    RepeatedTime { first: usize, second: usize },
+}
+
 /// The name and the file of each trace.
 pub fn find(paths: &[PathBuf]) -> Result<Vec<(String, PathBuf)>, FileError> {
     let mut found = std::collections::BTreeMap::<String, PathBuf>::new();
@@ -39,13 +64,13 @@ pub fn read(path: &Path) -> Result<Vec<TracePoint>, FileError> {
 }
 
 /// The points in order of time.
-pub fn parse(text: &str) -> Result<Vec<TracePoint>, String> {
+pub fn parse(text: &str) -> Result<Vec<TracePoint>, TraceError> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     check_size(&text)?;
     let (layout, body) = Layout::find(&text)?;
     let mut rows = Vec::new();
     for record in records(body, layout.separator) {
-        let record = record.map_err(|error| error.to_string())?;
+        let record = record?;
         // The reader gives the place where it began to look, and it skips empty lines.
         let line = record.position().map_or(0, |at| {
             at.line() as usize + body.bytes().skip(at.byte() as usize).take_while(|it| *it == b'\n').count()
@@ -59,15 +84,13 @@ pub fn parse(text: &str) -> Result<Vec<TracePoint>, String> {
     if let Some((line, _)) =
         rows.iter().find(|(_, row)| row.iter().skip(layout.header.len()).any(|it| !it.is_empty()))
     {
-        return Err(format!(
-            "line {line}: has more fields than the header; quote numbers that hold the separator"
-        ));
+        return Err(TraceError::TooManyFields { line: *line });
     }
     let column =
         |at: usize| Vec::from_iter(rows.iter().map(|(line, row)| (*line, row.get(at).unwrap_or_default())));
     let in_column = |at: usize| {
         let name = &layout.header[at];
-        move |(line, problem): Problem| format!("line {line}: {name}: {problem}")
+        move |(line, problem): Problem| TraceError::InvalidCell { line, column: name.into(), problem }
     };
     let times = times::read(&column(layout.time)).map_err(in_column(layout.time))?;
     let [cpu, memory] = Resource::ALL.map(|resource| {
@@ -80,25 +103,21 @@ pub fn parse(text: &str) -> Result<Vec<TracePoint>, String> {
 }
 
 /// A row in memory is many times the size of a short line.
-fn check_size(text: &str) -> Result<(), String> {
+fn check_size(text: &str) -> Result<(), TraceError> {
     let lines = text.lines().count();
     let fields = lines + text.bytes().filter(|byte| SEPARATORS.contains(byte)).count();
     if lines > MOST_LINES || fields > MOST_FIELDS {
-        return Err(format!(
-            "has {lines} lines with {fields} fields; the limit is {MOST_LINES} lines and {MOST_FIELDS} fields"
-        ));
+        return Err(TraceError::TooLarge { lines, fields });
     }
     Ok(())
 }
 
-fn in_order(mut points: Vec<(TracePoint, usize)>) -> Result<Vec<TracePoint>, String> {
+fn in_order(mut points: Vec<(TracePoint, usize)>) -> Result<Vec<TracePoint>, TraceError> {
     points.sort_by_key(|(point, _)| point.time);
     points.dedup_by_key(|(point, _)| *point);
     match points.windows(2).find(|pair| pair[0].0.time == pair[1].0.time) {
-        Some([(_, first), (_, second)]) => Err(format!(
-            "line {second}: has the time of line {first}, with other usage; a file holds one container"
-        )),
-        _ if points.is_empty() => Err("has no row below its header".into()),
+        Some(&[(_, first), (_, second)]) => Err(TraceError::RepeatedTime { first, second }),
+        _ if points.is_empty() => Err(TraceError::NoRows),
         _ => Ok(points.into_iter().map(|(point, _)| point).collect()),
     }
 }
@@ -117,7 +136,7 @@ struct Layout {
 
 impl Layout {
     /// Returns the text below the header too.
-    fn find(text: &str) -> Result<(Self, &str), String> {
+    fn find(text: &str) -> Result<(Self, &str), TraceError> {
         let (mut rest, mut nearest) = (text, None);
         for (at, line) in text.split_inclusive('\n').enumerate().take(MOST_TITLE_ROWS) {
             rest = &rest[line.len()..];
@@ -125,20 +144,20 @@ impl Layout {
                 let Some(Ok(header)) = records(line, separator).next() else { continue };
                 match Self::new(header, separator, at + 1) {
                     Some(Ok(layout)) => return Ok((layout, rest)),
-                    Some(Err(problem)) => _ = nearest.get_or_insert(format!("line {}: {problem}", at + 1)),
+                    Some(Err(problem)) => _ = nearest.get_or_insert(problem),
                     None => {}
                 }
             }
         }
-        Err(nearest.unwrap_or_else(|| format!("line 1: no header here or in the next lines; write {HEADER}")))
+        Err(nearest.unwrap_or(TraceError::NoHeader))
     }
 
     /// `None` if this is no header at all.
-    fn new(header: StringRecord, separator: u8, line: usize) -> Option<Result<Self, String>> {
+    fn new(header: StringRecord, separator: u8, line: usize) -> Option<Result<Self, TraceError>> {
         let plain =
             |name: &str| name.chars().filter(char::is_ascii_alphanumeric).collect::<String>().to_lowercase();
         let names: Vec<_> = header.iter().map(plain).collect();
-        let only = |what: &str, units: &[(&str, f64)]| {
+        let only = |what: &'static str, units: &[(&str, f64)]| {
             let unit_of =
                 |name: &String| units.iter().find(|(known, _)| name == known).map(|(_, unit)| *unit);
             match names
@@ -148,8 +167,8 @@ impl Layout {
                 .collect::<Vec<_>>()[..]
             {
                 [column] => Ok(column),
-                [] => Err(format!("no column gives {what}; the header should read {HEADER}")),
-                _ => Err(format!("more than one column gives {what}; keep one")),
+                [] => Err(TraceError::MissingColumn { line, what }),
+                _ => Err(TraceError::RepeatedColumn { line, what }),
             }
         };
         let columns =

@@ -16,7 +16,7 @@ fn each_way_of_saving_a_trace_gives_the_clean_files_points() {
         "time|cpu_cores|memory_bytes\n2026-01-15T01:30:00+01:00|500m|1Mi\n# a comment\n15 Jan 2026 13:30 UTC|1.25|2Mi\n2026-01-15 13:30|1.25|2Mi",
         "timestamp,cpu_cores,memory_bytes\n15/01/26 00:30,\"0,5\",1 048 576\n15/01/26 13:30,\"1,250\",2 097 152\n",
     ] {
-        assert_eq!(parse(saved).as_ref(), Ok(&clean), "{saved}");
+        assert_eq!(parse(saved).unwrap(), clean, "{saved}");
     }
 }
 
@@ -36,11 +36,15 @@ fn what_is_ambiguous_or_wrong_is_refused_with_its_line() {
         ("1,1,1\n1,2,1", "line 4: has the time of line 3"),
         ("", "has no row below its header"),
     ] {
-        let problem = parse(&format!("title\ntimestamp,cpu_cores,memory_bytes\n{rows}")).unwrap_err();
+        let problem =
+            parse(&format!("title\ntimestamp,cpu_cores,memory_bytes\n{rows}")).unwrap_err().to_string();
         assert!(problem.starts_with(cause), "{problem}");
     }
     assert_eq!(parse("time,cpu_millicores,memory_bytes\n1,250.125,1").unwrap()[0].usage.cpu, 250);
     assert!(
-        parse("time,cpu,memory\n1,1,1").unwrap_err().starts_with("line 1: no column gives CPU with its unit")
+        parse("time,cpu,memory\n1,1,1")
+            .unwrap_err()
+            .to_string()
+            .starts_with("line 1: no column gives CPU with its unit")
     );
 }

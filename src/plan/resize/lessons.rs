@@ -10,7 +10,7 @@ use crate::{
     cluster::Cluster,
     config::Settings,
     gate::budget::{self, Budget},
-    model::{Name, Pod, PodSpec, ResizeState, Resource},
+    model::{Name, Pod, PodSpec, ResizeState, Resource, doubled},
     sizing::Sizer,
     state::{Mishap, Pause, Trial, UnderWay, UpdateRecord, Updates},
 };
@@ -45,7 +45,7 @@ pub fn pause(record: &mut UpdateRecord, mishap: Mishap, evidence: Name, now: Tim
     let earlier = record.pauses.get(&mishap);
     if earlier.is_none_or(|pause| pause.is_over) {
         let count = earlier.map_or(0, |pause| pause.count);
-        let length = SignedDuration::from_mins((first << count.min(16)).min(longest));
+        let length = doubled(SignedDuration::from_mins(first), count, SignedDuration::from_mins(longest));
         let until = now.checked_add(length).unwrap_or(now);
         record.pauses.insert(
             mishap,

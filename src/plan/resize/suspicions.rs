@@ -10,7 +10,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::lessons::pause;
 use crate::{
     cluster::Cluster,
-    model::{FailedCreate, Name, Owner, OwnerKind, Pod, may_concern_size, policy_words},
+    model::{FailedCreate, Name, Owner, OwnerKind, Pod, may_concern_size, policy_words, truncated},
     sizing::{self, Sizer},
     state::{Mishap, Suspicion, UpdateRecord, Updates},
 };
@@ -58,7 +58,7 @@ pub fn review(updates: &mut Updates, sizer: &Sizer, cluster: &Cluster, now: Time
             record.suspicions.push(Suspicion {
                 controller: controller.clone(),
                 revision: revision_of(cluster, controller),
-                words: words[..words.floor_char_boundary(LONGEST_WORDS)].into(),
+                words: truncated(words, LONGEST_WORDS).into(),
                 since: this_second,
                 published: None,
                 cleared: None,

@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     cluster::StandBy,
+    config::ValueError,
     fit::{Obstacle, Unmodelled},
     model::{BrokenGroup, ConfigMap, Name, NodeTerm, Pod, Workload, counted, joined},
     state::Backoff,
@@ -59,7 +60,7 @@ pub enum Notice {
         target: u32,
         min: u32,
     },
-    InvalidDelay(Arc<Pod>, String),
+    InvalidDelay(Arc<Pod>, ValueError),
     InvalidPriorities(Arc<ConfigMap>, String),
     /// Its pods are refused at creation, so there is none to be pending.
     PodsRefused(Arc<Workload>),

@@ -8,7 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::{Answer, Notice, Plan, Refusal};
 use crate::{
     cluster::Cluster,
-    config::{NodeSettings, Period},
+    config::{NodeSettings, Period, ValueError},
     fit::{Guest, Search, Unmodelled},
     model::{Pod, Volume},
 };
@@ -106,7 +106,7 @@ fn answer_without_packing(
 }
 
 /// The annotation can only lengthen the setting.
-fn delay(pod: &Pod, settings: &NodeSettings) -> Result<SignedDuration, String> {
+fn delay(pod: &Pod, settings: &NodeSettings) -> Result<SignedDuration, ValueError> {
     let written = pod
         .annotations
         .get(DELAY_ANNOTATION)

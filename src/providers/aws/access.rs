@@ -15,6 +15,7 @@ use aws_smithy_http_client::{
 use aws_smithy_runtime_api::client::http::HttpConnectorSettings;
 use tokio::sync::Mutex;
 
+use super::CallError;
 use crate::model::{is_dns_label, root_cause, shortened};
 
 pub struct Access {
@@ -37,7 +38,7 @@ pub enum Service {
 impl Access {
     /// The standard chain: variables, profiles, a web identity (IRSA), a container's endpoint (Pod
     /// Identity), and last the instance's own role.
-    pub async fn standard(region: &str) -> Result<Self, String> {
+    pub async fn standard(region: &str) -> Result<Self, CallError> {
         let client = Builder::new().build_with_connector_fn(|settings, _| connector(settings.cloned()));
         let mut loader = aws_config::defaults(BehaviorVersion::latest()).http_client(client);
         if !region.is_empty() {
@@ -46,7 +47,8 @@ impl Access {
         let config = loader.load().await;
         let region = config.region().map(Region::to_string).filter(|it| is_dns_label(it));
         let found = region.zip(config.credentials_provider());
-        let (region, chain) = found.ok_or("the region is unknown; set nodes.aws.region")?;
+        let (region, chain) =
+            found.ok_or_else(|| CallError::refused("the region is unknown; set nodes.aws.region"))?;
         Ok(Self::new(region, chain, None))
     }
 
@@ -75,7 +77,7 @@ impl Access {
     }
 
     /// If they cannot be renewed, the old ones serve until they expire.
-    pub async fn credentials(&self) -> Result<Credentials, String> {
+    pub async fn credentials(&self) -> Result<Credentials, CallError> {
         let (mut cached, now) = (self.cached.lock().await, SystemTime::now());
         if let Some((credentials, _)) = cached.as_ref().filter(|(_, due)| now < *due) {
             return Ok(credentials.clone());
@@ -89,12 +91,10 @@ impl Access {
             Err(error) => {
                 let valid = cached.as_ref().filter(|(it, _)| it.expiry().is_some_and(|expiry| now < expiry));
                 valid.map(|(credentials, _)| credentials.clone()).ok_or_else(|| match error {
-                    CredentialsError::CredentialsNotLoaded(_) => {
-                        "no AWS credentials were found; give plimsoll's \
-                        ServiceAccount a role, through IRSA or Pod Identity"
-                            .into()
-                    }
-                    other => format!("cannot get AWS credentials: {}", shortened(&root_cause(&other))),
+                    CredentialsError::CredentialsNotLoaded(_) => CallError::refused(
+                        "no AWS credentials were found; give plimsoll's ServiceAccount a role, through IRSA or Pod Identity",
+                    ),
+                    other => CallError::refused(format!("cannot get AWS credentials: {}", shortened(&root_cause(&other)))),
                 })
             }
         }

@@ -5,8 +5,9 @@ use std::{collections::BTreeMap, time::Duration};
 use tokio::time::Instant;
 
 use super::{
+    CallError, GroupError,
     access::Service,
-    client::{Client, Fault, FaultKind},
+    client::Client,
     numbered, parameters,
     wire::{
         Group, Image, InstanceType, Launch, Nodegroup, NodegroupReply, Page, Reply, Requirements,
@@ -36,7 +37,7 @@ pub struct Hardware {
 }
 
 impl Catalog {
-    pub async fn hardware(&mut self, client: &Client, group: &Group) -> Result<Hardware, String> {
+    pub async fn hardware(&mut self, client: &Client, group: &Group) -> Result<Hardware, GroupError> {
         let overrides = &group.mixed_instances_policy.launch_template.overrides.items;
         let says_which = |it: &&Launch| !it.instance_type.is_empty() || it.instance_requirements.is_some();
         let mut choices: Vec<_> = overrides.iter().filter(says_which).cloned().collect();
@@ -67,7 +68,7 @@ impl Catalog {
         client: &Client,
         cluster: &str,
         name: &str,
-    ) -> Result<Nodegroup, String> {
+    ) -> Result<Nodegroup, GroupError> {
         let [cluster, name] =
             [cluster, name].map(|it| form_urlencoded::byte_serialize(it.as_bytes()).collect::<String>());
         let path = format!("/clusters/{cluster}/node-groups/{name}");
@@ -80,11 +81,11 @@ impl Catalog {
         self.nodegroups.get(&path, ask).await
     }
 
-    async fn launch(&mut self, client: &Client, group: &Group) -> Result<Launch, String> {
+    async fn launch(&mut self, client: &Client, group: &Group) -> Result<Launch, GroupError> {
         let mixed = &group.mixed_instances_policy.launch_template.launch_template_specification;
         match (group.launch_template.as_ref().or(mixed.as_ref()), &group.launch_configuration_name) {
             (Some(template), _) => self.templates.get(template, describe_template(client, template)).await,
-            (None, name) if name.is_empty() => Err("it has no launch template".into()),
+            (None, name) if name.is_empty() => Err(GroupError::NoLaunchTemplate),
             (None, name) => self.configurations.get(name, describe_configuration(client, name)).await,
         }
     }
@@ -115,7 +116,7 @@ impl Hardware {
     }
 }
 
-fn least(all: impl Iterator<Item = Hardware>, types: Vec<String>) -> Result<Hardware, String> {
+fn least(all: impl Iterator<Item = Hardware>, types: Vec<String>) -> Result<Hardware, GroupError> {
     let least = all.reduce(|a, b| Hardware {
         cpus: a.cpus.min(b.cpus),
         mebibytes: a.mebibytes.min(b.mebibytes),
@@ -123,14 +124,14 @@ fn least(all: impl Iterator<Item = Hardware>, types: Vec<String>) -> Result<Hard
         architecture: a.architecture.filter(|_| a.architecture == b.architecture),
         ..a
     });
-    Ok(Hardware { types, ..least.ok_or("EC2 describes no instance type for it")? })
+    Ok(Hardware { types, ..least.ok_or(GroupError::NoInstanceType)? })
 }
 
 fn known_architecture(name: &str) -> Option<&'static str> {
     [("x86_64", "amd64"), ("arm64", "arm64")].into_iter().find(|(ec2, _)| *ec2 == name).map(|(_, ours)| ours)
 }
 
-async fn describe_template(client: &Client, template: &TemplateName) -> Result<Launch, Fault> {
+async fn describe_template(client: &Client, template: &TemplateName) -> Result<Launch, CallError> {
     let TemplateName { id, name, version } = template;
     let which = if id.is_empty() { ("LaunchTemplateName", &**name) } else { ("LaunchTemplateId", &**id) };
     let asked = parameters([
@@ -142,35 +143,32 @@ async fn describe_template(client: &Client, template: &TemplateName) -> Result<L
     the_one(page, "launch template", which.1).map(|it| it.launch_template_data)
 }
 
-async fn describe_configuration(client: &Client, name: &str) -> Result<Launch, Fault> {
+async fn describe_configuration(client: &Client, name: &str) -> Result<Launch, CallError> {
     let asked = parameters([("LaunchConfigurationNames.member.1", name)]);
     let reply: Reply<Launch> =
         client.read(Service::AutoScaling, "DescribeLaunchConfigurations", &asked).await?;
     the_one(reply.page, "launch configuration", name)
 }
 
-async fn describe_image(client: &Client, id: &str) -> Result<String, Fault> {
+async fn describe_image(client: &Client, id: &str) -> Result<String, CallError> {
     let page: Page<Image> =
         client.read(Service::Ec2, "DescribeImages", &parameters([("ImageId.1", id)])).await?;
     the_one(page, "image", id).map(|image| image.architecture)
 }
 
 /// A group has at most 40, and a call takes 100.
-async fn describe_types(client: &Client, names: &[String]) -> Result<Vec<InstanceType>, Fault> {
+async fn describe_types(client: &Client, names: &[String]) -> Result<Vec<InstanceType>, CallError> {
     client
         .read_pages(Service::Ec2, "DescribeInstanceTypes", &numbered("InstanceType", names), Page::split)
         .await
 }
 
-fn the_one<T>(page: Page<T>, what: &str, name: &str) -> Result<T, Fault> {
-    page.split()
-        .0
-        .pop()
-        .ok_or_else(|| Fault { kind: FaultKind::Refused, words: format!("its {what} {name} is not found") })
+fn the_one<T>(page: Page<T>, what: &str, name: &str) -> Result<T, CallError> {
+    page.split().0.pop().ok_or_else(|| CallError::refused(format!("its {what} {name} is not found")))
 }
 
 /// Answers, each with when to ask again.
-struct Shelf<K, V>(BTreeMap<K, (Result<V, String>, Instant)>);
+struct Shelf<K, V>(BTreeMap<K, (Result<V, GroupError>, Instant)>);
 
 impl<K, V> Default for Shelf<K, V> {
     fn default() -> Self {
@@ -180,7 +178,11 @@ impl<K, V> Default for Shelf<K, V> {
 
 impl<K: Ord + Clone, V: Clone> Shelf<K, V> {
     /// The last good answer outlasts a failure to renew it.
-    async fn get(&mut self, key: &K, ask: impl Future<Output = Result<V, Fault>>) -> Result<V, String> {
+    async fn get(
+        &mut self,
+        key: &K,
+        ask: impl Future<Output = Result<V, CallError>>,
+    ) -> Result<V, GroupError> {
         let now = Instant::now();
         self.0.retain(|_, (_, due)| now < *due + UNUSED_LIFE);
         let earlier = self.0.get(key).cloned();
@@ -188,7 +190,7 @@ impl<K: Ord + Clone, V: Clone> Shelf<K, V> {
             Some((answer, due)) if now < due => return answer,
             _ => match ask.await {
                 Ok(answer) => (Ok(answer), LIFE),
-                Err(fault) => (earlier.and_then(|(it, _)| it.ok()).ok_or(fault.words), PAUSE_AFTER_FAILURE),
+                Err(fault) => (earlier.and_then(|(it, _)| it.ok()).ok_or(fault.into()), PAUSE_AFTER_FAILURE),
             },
         };
         self.0.insert(key.clone(), (answer.clone(), now + life));

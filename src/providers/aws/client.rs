@@ -14,28 +14,15 @@ use serde::{Deserialize, de::DeserializeOwned};
 use tokio::time::timeout;
 use tower::BoxError;
 
-use super::access::{Access, Service};
+use super::{
+    CallError, CallErrorKind,
+    access::{Access, Service},
+};
 use crate::model::{root_cause, shortened};
 
 pub struct Client(pub Access);
 
 pub type Parameters = Vec<(String, String)>;
-
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{words}")]
-pub struct Fault {
-    pub kind: FaultKind,
-    pub words: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum FaultKind {
-    Refused,
-    /// It was turned away for now, and had no effect.
-    Throttled,
-    /// It may have had its effect.
-    Unanswered,
-}
 
 /// One call. Without a form it is a GET of `path`.
 struct Call<'a> {
@@ -51,9 +38,9 @@ impl Client {
         service: Service,
         action: &str,
         parameters: &Parameters,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, CallError> {
         let call = Call::query(service, action, parameters);
-        let body = retried(|| self.send(&call), |fault| fault.kind != FaultKind::Refused).await?;
+        let body = retried(|| self.send(&call), |fault| fault.kind != CallErrorKind::Refused).await?;
         quick_xml::de::from_reader(&body[..]).map_err(|error| call.malformed(error))
     }
 
@@ -64,7 +51,7 @@ impl Client {
         action: &str,
         parameters: &Parameters,
         items: impl Fn(Page) -> (Vec<T>, String),
-    ) -> Result<Vec<T>, Fault> {
+    ) -> Result<Vec<T>, CallError> {
         let (mut all, mut asked) = (Vec::new(), parameters.clone());
         for _ in 0..MOST_PAGES {
             let (more, token) = items(self.read(service, action, &asked).await?);
@@ -74,7 +61,7 @@ impl Client {
             }
             asked.splice(parameters.len().., [("NextToken".into(), token)]);
         }
-        Err(Fault { kind: FaultKind::Refused, words: format!("{action} has more than {MOST_PAGES} pages") })
+        Err(CallError::refused(format!("{action} has more than {MOST_PAGES} pages")))
     }
 
     pub async fn read_json<T: DeserializeOwned>(
@@ -82,9 +69,9 @@ impl Client {
         service: Service,
         action: &str,
         path: &str,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, CallError> {
         let call = Call { service, action, path, form: None };
-        let body = retried(|| self.send(&call), |fault| fault.kind != FaultKind::Refused).await?;
+        let body = retried(|| self.send(&call), |fault| fault.kind != CallErrorKind::Refused).await?;
         serde_json::from_slice(&body).map_err(|error| call.malformed(error))
     }
 
@@ -94,14 +81,14 @@ impl Client {
         action: &str,
         parameters: &Parameters,
         may_write: &(dyn Fn() -> bool + Sync),
-    ) -> Result<(), Fault> {
+    ) -> Result<(), CallError> {
         let call = Call::query(Service::AutoScaling, action, parameters);
-        retried(|| self.send(&call), |fault| fault.kind == FaultKind::Throttled && may_write())
+        retried(|| self.send(&call), |fault| fault.kind == CallErrorKind::NotTaken && may_write())
             .await
             .map(drop)
     }
 
-    async fn send(&self, call: &Call<'_>) -> Result<Bytes, Fault> {
+    async fn send(&self, call: &Call<'_>) -> Result<Bytes, CallError> {
         let exchange = async {
             let request = HttpRequest::try_from(self.signed(call).await?.map(Into::into))?;
             let (head, body) = self.0.connector.call(request).await?.try_into_http1x()?.into_parts();
@@ -111,12 +98,13 @@ impl Client {
         match timeout(DEADLINE, exchange).await {
             Ok(Ok(reply)) if reply.status().is_success() => Ok(reply.into_body()),
             Ok(Ok(reply)) => Err(call.refused(&reply)),
-            Ok(Err(error)) => Err(match error.downcast::<Fault>() {
+            Ok(Err(error)) => Err(match error.downcast::<CallError>() {
                 Ok(fault) => *fault,
-                Err(error) => call.fault(FaultKind::Unanswered, root_cause(&*error)),
+                Err(error) => call.fault(CallErrorKind::Unanswered, root_cause(&*error)),
             }),
             Err(_) => {
-                Err(call.fault(FaultKind::Unanswered, format!("no answer within {}s", DEADLINE.as_secs())))
+                Err(call
+                    .fault(CallErrorKind::Unanswered, format!("no answer within {}s", DEADLINE.as_secs())))
             }
         }
     }
@@ -125,8 +113,7 @@ impl Client {
         &self,
         Call { service, path, form, .. }: &Call<'_>,
     ) -> Result<Request<Vec<u8>>, BoxError> {
-        let credentials =
-            self.0.credentials().await.map_err(|words| Fault { kind: FaultKind::Refused, words })?;
+        let credentials = self.0.credentials().await?;
         let (identity, url) = (credentials.into(), self.0.endpoint(*service) + path);
         let parameters = SigningParams::builder()
             .identity(&identity)
@@ -156,15 +143,18 @@ impl<'a> Call<'a> {
         Self { service, action, path: "/", form: Some(form.finish()) }
     }
 
-    fn fault(&self, kind: FaultKind, cause: String) -> Fault {
-        Fault { kind, words: format!("{}:{}: {cause}", self.service.name(), self.action) }
+    fn fault(&self, kind: CallErrorKind, cause: String) -> CallError {
+        CallError { kind, message: format!("{}:{}: {cause}", self.service.name(), self.action) }
     }
 
-    fn malformed(&self, error: impl ToString) -> Fault {
-        self.fault(FaultKind::Refused, format!("the reply makes no sense: {}", shortened(&error.to_string())))
+    fn malformed(&self, error: impl ToString) -> CallError {
+        self.fault(
+            CallErrorKind::Refused,
+            format!("the reply makes no sense: {}", shortened(&error.to_string())),
+        )
     }
 
-    fn refused(&self, reply: &Response<Bytes>) -> Fault {
+    fn refused(&self, reply: &Response<Bytes>) -> CallError {
         let (status, body) = (reply.status(), &reply.body()[..]);
         let from_xml = quick_xml::de::from_reader(body)
             .ok()
@@ -175,10 +165,10 @@ impl<'a> Call<'a> {
             code = named.split(':').next().unwrap_or_default().into();
         }
         let kind = match status.as_u16() {
-            _ if code.contains("Throttl") || BUSY.contains(&&*code) => FaultKind::Throttled,
-            429 => FaultKind::Throttled,
-            500.. => FaultKind::Unanswered,
-            _ => FaultKind::Refused,
+            _ if code.contains("Throttl") || BUSY.contains(&&*code) => CallErrorKind::NotTaken,
+            429 => CallErrorKind::NotTaken,
+            500.. => CallErrorKind::Unanswered,
+            _ => CallErrorKind::Refused,
         };
         // The rest of a complaint about a signature quotes the request, session token and all.
         let message = message.split("The Canonical String").next().and_then(|it| it.lines().next());
@@ -212,10 +202,10 @@ struct Complaint {
     message: String,
 }
 
-async fn retried<F: Future<Output = Result<Bytes, Fault>>>(
+async fn retried<F: Future<Output = Result<Bytes, CallError>>>(
     attempt: impl FnMut() -> F,
-    may_repeat: impl FnMut(&Fault) -> bool,
-) -> Result<Bytes, Fault> {
+    may_repeat: impl FnMut(&CallError) -> bool,
+) -> Result<Bytes, CallError> {
     let pauses =
         ExponentialBuilder::new().with_min_delay(Duration::from_millis(200)).with_max_times(3).with_jitter();
     attempt.retry(pauses).when(may_repeat).await

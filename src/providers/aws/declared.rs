@@ -1,19 +1,20 @@
 //! What a group's hardware, tags and managed node group say about its nodes.
 
 use super::{
+    GroupError,
     catalog::Hardware,
     wire::{Nodegroup, NodegroupTaint},
 };
 use crate::{
     model::{Declared, Labels, Node, Quantity, ResourceList, ResourceName, Taint, TaintEffect, joined},
-    providers::notes::{Notes, quantity},
+    providers::notes::{Expected, InvalidNote, Notes, quantity},
 };
 
 pub struct Sources<'a> {
     pub region: &'a str,
     pub zones: &'a [String],
     pub tags: &'a Labels,
-    pub hardware: &'a Result<Hardware, String>,
+    pub hardware: &'a Result<Hardware, GroupError>,
     pub nodegroup: Option<&'a Nodegroup>,
 }
 
@@ -21,7 +22,7 @@ pub const TEMPLATE: &str = "k8s.io/cluster-autoscaler/node-template/";
 
 /// A managed node group overrides the tags, and those override the hardware. As upstream does, it
 /// passes over a tag that it cannot read; the second value names those.
-pub fn declared(sources: &Sources) -> (Declared, Vec<String>) {
+pub fn declared(sources: &Sources) -> (Declared, Vec<InvalidNote>) {
     let Sources { tags, hardware, nodegroup, .. } = *sources;
     let (mut capacity, mut faults) = (ResourceList::default(), Vec::new());
     if let Ok(Hardware { cpus, mebibytes, gpus, .. }) = hardware {
@@ -48,7 +49,8 @@ pub fn declared(sources: &Sources) -> (Declared, Vec<String>) {
             several => zones = several.iter().map(zone).collect(),
         }
     }
-    let causes = hardware.as_ref().err().into_iter().chain(&faults).map(|cause| format!(" ({cause})"));
+    let causes = hardware.as_ref().err().map(|cause| format!(" ({cause})")).into_iter();
+    let causes = causes.chain(faults.iter().map(|cause| format!(" ({cause})")));
     let advice = format!("declare it in the group's {TEMPLATE}* tags{}", joined(causes.take(2), ""));
     (Declared { capacity, labels, zones, taints, advice, ..Declared::default() }, faults)
 }
@@ -80,8 +82,8 @@ fn labels(Sources { region, tags, hardware, nodegroup, .. }: &Sources) -> Labels
 fn read<'a, T>(
     entries: &'a Labels,
     part: &str,
-    parse: impl Fn(&str, &str) -> Result<T, String>,
-    faults: &mut Vec<String>,
+    parse: impl Fn(&str, &str) -> Result<T, Expected>,
+    faults: &mut Vec<InvalidNote>,
 ) -> Vec<(&'a str, T)> {
     let read_one = |key: &'a str| {
         let name = key.strip_prefix(TEMPLATE)?.strip_prefix(part).filter(|name| !name.is_empty())?;
@@ -91,9 +93,9 @@ fn read<'a, T>(
     entries.iter().map(|(key, _)| &**key).filter_map(read_one).collect()
 }
 
-fn taint(key: &str, text: &str) -> Result<Taint, String> {
+fn taint(key: &str, text: &str) -> Result<Taint, Expected> {
     let parts = text.rsplit_once(':').and_then(|(value, effect)| Some((value, TaintEffect::named(effect)?)));
-    let (value, effect) = parts.ok_or("is not value:Effect")?;
+    let (value, effect) = parts.ok_or(Expected("value:Effect"))?;
     Ok(Taint { key: key.into(), value: value.into(), effect })
 }
 

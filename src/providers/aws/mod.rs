@@ -16,11 +16,14 @@ use tokio::sync::{Mutex, OnceCell};
 use self::{
     access::{Access, Service},
     catalog::Catalog,
-    client::{Client, Fault, FaultKind, Parameters},
+    client::{Client, Parameters},
     declared::{Sources, TEMPLATE, declared},
     wire::{Activity, Group, Reply},
 };
-use super::{ListError, Provider, Resize, ResizeError, cut::Cut, node_ids::comparable, notes::Notes};
+use super::{
+    CallError, CallErrorKind, GroupError, ListError, Provider, Resize, ResizeError, cut::Cut,
+    node_ids::comparable, notes::Notes,
+};
 use crate::{
     cluster::Cluster,
     config::AwsSettings,
@@ -44,7 +47,7 @@ struct Listing {
 
 impl Provider for Aws {
     fn groups<'a>(&'a self, _: &'a Cluster) -> BoxFuture<'a, Result<NodeGroups, ListError>> {
-        async { self.list().await.map_err(ListError::Failed) }.boxed()
+        async { Ok(self.list().await?) }.boxed()
     }
 
     fn resize<'a>(&'a self, _: &'a Cluster, resize: Resize<'a>) -> BoxFuture<'a, Result<(), ResizeError>> {
@@ -57,13 +60,13 @@ impl Aws {
         Self { settings, client: OnceCell::new(), listing: Mutex::default() }
     }
 
-    async fn client(&self) -> Result<&Client, String> {
+    async fn client(&self) -> Result<&Client, CallError> {
         self.client.get_or_try_init(async || Access::standard(&self.settings.region).await.map(Client)).await
     }
 
-    async fn list(&self) -> Result<NodeGroups, String> {
+    async fn list(&self) -> Result<NodeGroups, CallError> {
         let (client, mut groups) = (self.client().await?, NodeGroups::default());
-        let found = self.find(client).await.map_err(|fault| fault.words)?;
+        let found = self.find(client).await?;
         let mut listing = self.listing.lock().await;
         for (name, group) in &found {
             groups.add((**name).into(), self.group(client, &mut listing, group).await);
@@ -82,7 +85,7 @@ impl Aws {
         Ok(groups)
     }
 
-    async fn find(&self, client: &Client) -> Result<BTreeMap<String, Group>, Fault> {
+    async fn find(&self, client: &Client) -> Result<BTreeMap<String, Group>, CallError> {
         let (names, mut found): (Vec<_>, _) =
             (self.settings.groups.iter().map(|it| &it.name).collect(), Vec::new());
         for batch in names.chunks(MOST_NAMES) {
@@ -115,7 +118,7 @@ impl Aws {
         client: &Client,
         listing: &mut Listing,
         found: &Group,
-    ) -> Result<NodeGroup, String> {
+    ) -> Result<NodeGroup, GroupError> {
         check(found)?;
         let (min, max) = self.bounds(found)?;
         let (tags, mut faults) = (tags(found), Vec::new());
@@ -124,8 +127,12 @@ impl Aws {
         let hardware = listing.catalog.hardware(client, found).await;
         let mut nodegroup = None;
         if let Some((cluster, name)) = tags.get("eks:cluster-name").zip(tags.get("eks:nodegroup-name")) {
-            nodegroup =
-                listing.catalog.nodegroup(client, cluster, name).await.map_err(|it| faults.push(it)).ok();
+            nodegroup = listing
+                .catalog
+                .nodegroup(client, cluster, name)
+                .await
+                .map_err(|it| faults.push(it.to_string()))
+                .ok();
         }
         let mut zones = found.availability_zones.items.clone();
         zones.sort();
@@ -159,27 +166,28 @@ impl Aws {
         };
         if group.present().count() < group.target as usize {
             group.failure = last_failure(client, &found.name).await.unwrap_or_else(|fault| {
-                faults.push(fault.words);
+                faults.push(fault.message);
                 None
             });
         }
-        let faults = faults.into_iter().chain(unreadable).chain(hardware.err());
+        let faults = faults.into_iter().chain(unreadable.iter().map(ToString::to_string));
+        let faults = faults.chain(hardware.err().map(|it| it.to_string()));
         listing.warnings.extend(faults.map(|fault| format!("group {}: {fault}", found.name)));
         Ok(group)
     }
 
     /// AWS refuses a size outside the group's own.
-    fn bounds(&self, Group { name, min_size, max_size, .. }: &Group) -> Result<(u32, u32), String> {
+    fn bounds(&self, Group { name, min_size, max_size, .. }: &Group) -> Result<(u32, u32), GroupError> {
         let named = self.settings.groups.iter().find(|it| it.name == *name);
         let min = named.and_then(|it| it.min).unwrap_or(0).max(*min_size);
         let max = named.and_then(|it| it.max).unwrap_or(u32::MAX).min(*max_size);
-        let problem =
-            || format!("its sizes in nodes.aws.groups lie outside its own, {min_size} to {max_size}");
-        (min <= max).then_some((min, max)).ok_or_else(problem)
+        (min <= max)
+            .then_some((min, max))
+            .ok_or(GroupError::SettingsOutsideOwnSizes { min: *min_size, max: *max_size })
     }
 
     async fn change(&self, resize: Resize<'_>) -> Result<(), ResizeError> {
-        let (client, name) = (self.client().await.map_err(ResizeError::Refused)?, &*resize.group.id);
+        let (client, name) = (self.client().await?, &*resize.group.id);
         let fresh = describe(client, numbered("AutoScalingGroupNames.member", &[name])).await?.pop();
         let fresh =
             fresh.filter(|it| it.desired_capacity == resize.group.target).ok_or(ResizeError::Changed)?;
@@ -204,22 +212,22 @@ impl Aws {
 }
 
 /// Each try starts from a fresh read, and sets an absolute size, so another is safe.
-impl From<Fault> for ResizeError {
-    fn from(Fault { kind, words }: Fault) -> Self {
-        if kind == FaultKind::Refused { Self::Refused(words) } else { Self::Passing(words) }
+impl From<CallError> for ResizeError {
+    fn from(CallError { kind, message }: CallError) -> Self {
+        if kind == CallErrorKind::Refused { Self::Refused(message) } else { Self::Passing(message) }
     }
 }
 
-fn check(group: &Group) -> Result<(), String> {
+fn check(group: &Group) -> Result<(), GroupError> {
     let mut weights = group.mixed_instances_policy.launch_template.overrides.items.iter();
     if !group.status.is_empty() {
-        Err(format!("its status is {:?}", shortened(&group.status)))
+        Err(GroupError::Status(shortened(&group.status)))
     } else if group.suspended_processes.items.iter().any(|it| it.process_name == "Launch") {
-        Err("its Launch process is suspended".into())
+        Err(GroupError::LaunchSuspended)
     } else if !matches!(&*group.desired_capacity_type, "" | "units")
         || weights.any(|it| !matches!(&*it.weighted_capacity, "" | "1"))
     {
-        Err("its desired capacity is weighted, so it is not a number of nodes".into())
+        Err(GroupError::Weighted)
     } else {
         Ok(())
     }
@@ -245,7 +253,7 @@ fn instances(group: &Group, types: &[String]) -> Vec<Instance> {
     instances
 }
 
-async fn describe(client: &Client, mut asked: Parameters) -> Result<Vec<Group>, Fault> {
+async fn describe(client: &Client, mut asked: Parameters) -> Result<Vec<Group>, CallError> {
     // Without this a call takes only 50 names.
     asked.push(("MaxRecords".into(), MOST_NAMES.to_string()));
     client
@@ -256,7 +264,7 @@ async fn describe(client: &Client, mut asked: Parameters) -> Result<Vec<Group>, 
 }
 
 /// Raising the desired capacity succeeds even if EC2 can launch nothing. Only the activities tell.
-async fn last_failure(client: &Client, group: &str) -> Result<Option<GroupFailure>, Fault> {
+async fn last_failure(client: &Client, group: &str) -> Result<Option<GroupFailure>, CallError> {
     let asked = parameters([("AutoScalingGroupName", group), ("MaxRecords", "20")]);
     let reply: Reply<Activity> =
         client.read(Service::AutoScaling, "DescribeScalingActivities", &asked).await?;

@@ -318,7 +318,7 @@ async fn an_error_keeps_its_words_and_loses_its_secrets_and_a_stranger_is_no_emp
     ] {
         let (aws, _) = scripted(ONE, move |_, _| reply.clone()).await;
         assert_eq!(
-            aws.list().await.unwrap_err(),
+            aws.list().await.unwrap_err().to_string(),
             format!("autoscaling:DescribeAutoScalingGroups: {expected}")
         );
     }

@@ -3,11 +3,11 @@
 use crate::{
     cluster::Cluster,
     model::{Declared, Infrastructure, Labels, MachineGroup, Node, ResourceName, Taint, TaintEffect},
-    providers::notes::{Notes, quantity},
+    providers::notes::{Expected, InvalidNote, Notes, quantity},
 };
 
 /// Annotations override the infrastructure template.
-pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, String> {
+pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, InvalidNote> {
     let (annotations, key) =
         (Notes::annotations(&group.annotations), |suffix: &str| format!("{CAPACITY}{suffix}"));
     let template =
@@ -24,8 +24,8 @@ pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, Str
         }
     }
 
-    let labels =
-        annotations.parsed(&key("labels"), |text| list(text, "key=value", |entry| entry.split_once('=')))?;
+    let labels = annotations
+        .parsed(&key("labels"), |text| list(text, "a list of key=value", |entry| entry.split_once('=')))?;
     let machine =
         [("kubernetes.io/os", &*node_info.operating_system), ("kubernetes.io/arch", &node_info.architecture)];
     // Azure numbers its failure domains, and its zones have other names.
@@ -40,8 +40,9 @@ pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, Str
         .overlaid(&group.machine_labels.filtered(|key, _| reaches_the_node(key)))
         .overlaid(&labels.into_iter().flatten().collect());
 
-    let mut taints =
-        annotations.parsed(&key("taints"), |text| list(text, "key=value:Effect", taint))?.unwrap_or_default();
+    let mut taints = annotations
+        .parsed(&key("taints"), |text| list(text, "a list of key=value:Effect", taint))?
+        .unwrap_or_default();
     let is_new = |taint: &&Taint| !taints.iter().any(|it| (&it.key, it.effect) == (&taint.key, taint.effect));
     taints.extend(group.taints.iter().filter(is_new).cloned().collect::<Vec<_>>());
 
@@ -49,7 +50,8 @@ pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, Str
         let (driver, limit) = entry.split_once('=')?;
         Some((driver.trim().into(), Some(limit.trim().parse().ok()?).filter(|limit| *limit > 0)))
     };
-    let limits = annotations.parsed(&key("csi-driver"), |text| list(text, "driver=limit", limit))?;
+    let limits =
+        annotations.parsed(&key("csi-driver"), |text| list(text, "a list of driver=limit", limit))?;
     let mut advice = format!("declare it in the group's {CAPACITY}* annotations");
     if let Some((template, Err(cause))) = template {
         advice += &format!(" ({template} cannot be read: {cause})");
@@ -68,9 +70,13 @@ fn reaches_the_node(key: &str) -> bool {
         || is_under("node.cluster.x-k8s.io")
 }
 
-fn list<'a, T>(text: &'a str, form: &str, entry: impl Fn(&'a str) -> Option<T>) -> Result<Vec<T>, String> {
+fn list<'a, T>(
+    text: &'a str,
+    form: &'static str,
+    entry: impl Fn(&'a str) -> Option<T>,
+) -> Result<Vec<T>, Expected> {
     let entries = text.split(',').map(str::trim).filter(|entry| !entry.is_empty());
-    entries.map(entry).collect::<Option<_>>().ok_or_else(|| format!("is not a list of {form}"))
+    entries.map(entry).collect::<Option<_>>().ok_or(Expected(form))
 }
 
 fn taint(entry: &str) -> Option<Taint> {

@@ -16,6 +16,7 @@ use self::{
     declared::declared,
     members::{Member, Members},
 };
+use super::{GroupError, notes::Expected};
 use super::{ListError, Provider, Resize, ResizeError, notes::Notes};
 use crate::{
     cluster::{Cluster, Kind},
@@ -33,7 +34,7 @@ impl Provider for ClusterApi {
     fn groups<'a>(&'a self, cluster: &'a Cluster) -> BoxFuture<'a, Result<NodeGroups, ListError>> {
         let listing = async {
             if let Some(failure) = Kind::CLUSTER_API.iter().find_map(|kind| cluster.watch_failure(*kind)) {
-                Err(ListError::Failed(failure.to_string()))
+                Err(ListError::WatchFailing(failure.clone()))
             } else if templates(cluster, &self.settings).iter().any(|it| cluster.infrastructure(it).is_none())
             {
                 Err(ListError::NotReady)
@@ -59,7 +60,7 @@ impl Provider for ClusterApi {
 pub fn groups(cluster: &Cluster, settings: &ClusterApiSettings) -> NodeGroups {
     let members = Members::of(cluster);
     let mut groups = NodeGroups::default();
-    let stale_pools = cluster.watch_failure(Kind::MachinePool).map(ToString::to_string);
+    let stale_pools = cluster.watch_failure(Kind::MachinePool).cloned().map(GroupError::WatchFailing);
     stale_pools.iter().for_each(|failure| groups.add("MachinePool/*".into(), Err(failure.clone())));
     for (kind, found) in discovered(cluster, settings) {
         let (id, instances) = (id(kind, &found.key), members.instances(kind.address().kind, found));
@@ -75,7 +76,7 @@ pub fn groups(cluster: &Cluster, settings: &ClusterApiSettings) -> NodeGroups {
     }
     let is_a_group = |kind: Kind| kind.is_cluster_api() && kind != Kind::Machine;
     for (kind, key, error) in cluster.unreadable().filter(|(kind, ..)| is_a_group(*kind)) {
-        groups.add(id(kind, key), Err(error.to_string()));
+        groups.add(id(kind, key), Err(error));
     }
     groups
 }
@@ -108,17 +109,13 @@ fn belongs_here(
     cluster: &Cluster,
     settings: &ClusterApiSettings,
     instances: &[Instance],
-) -> Result<(), String> {
+) -> Result<(), GroupError> {
     let nodes: Vec<_> =
         instances.iter().filter(|it| !it.terminating).filter_map(|it| it.node.as_ref()).collect();
     let is_foreign = settings.discovery.is_empty()
         && nodes.len() > 1
         && nodes.iter().all(|node| cluster.node(node).is_none());
-    if is_foreign {
-        Err("none of its machines' nodes is in this cluster; see nodes.clusterApi.discovery".into())
-    } else {
-        Ok(())
-    }
+    if is_foreign { Err(GroupError::OfAnotherCluster) } else { Ok(()) }
 }
 
 fn group(
@@ -126,22 +123,22 @@ fn group(
     id: &Name,
     found: &MachineGroup,
     instances: Vec<Instance>,
-) -> Result<NodeGroup, String> {
+) -> Result<NodeGroup, GroupError> {
     let (annotations, notes) = (&found.annotations, Notes::annotations(&found.annotations));
     let size = |key| {
         notes.parsed(key, |text| {
-            text.parse::<u32>().ok().filter(|it| *it <= i32::MAX as u32).ok_or("is not a whole number".into())
+            text.parse::<u32>().ok().filter(|it| *it <= i32::MAX as u32).ok_or(Expected("a whole number"))
         })
     };
     let (min, max) = (size(MIN_SIZE)?.unwrap_or(0), size(MAX_SIZE)?.unwrap_or(0));
     if max < min {
-        return Err(format!("its maximum size ({max}) is below its minimum ({min})"));
+        return Err(GroupError::MaximumBelowMinimum { min, max });
     }
     if found.paused {
-        return Err("its spec.paused is true".into());
+        return Err(GroupError::Paused);
     }
     if annotations.get(PAUSED).is_some() {
-        return Err(format!("it has the annotation {PAUSED}"));
+        return Err(GroupError::PausedByAnnotation(PAUSED));
     }
     let (options, unsettled) = notes.options("cluster.x-k8s.io/autoscaling-options-")?;
     let blueprint = &found.blueprint;

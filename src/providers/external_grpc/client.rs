@@ -4,7 +4,10 @@ use std::net::IpAddr;
 
 use hyper::http::uri::PathAndQuery;
 use prost::Message;
-use tokio::{sync::Mutex, time::timeout};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, timeout},
+};
 use tonic::{
     Code, Request,
     client::Grpc,
@@ -12,22 +15,22 @@ use tonic::{
 };
 use tonic_prost::ProstCodec;
 
+use super::{CallError, CallErrorKind};
 use crate::{
     config::GrpcSettings,
-    credentials,
+    credentials::{self, CredentialError},
     model::{root_cause, shortened},
 };
 
 /// The calls add and delete machines, so they need TLS. A fault here stops this provider alone: the
 /// other settings stay in force.
-pub fn check_transport(settings: &GrpcSettings) -> Result<(), &'static str> {
+pub fn check_transport(settings: &GrpcSettings) -> Result<(), NeedsTls> {
     let host = settings.address.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
     let is_loopback = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
     if !settings.enabled || is_loopback || settings.plaintext || !settings.ca_file.is_empty() {
         return Ok(());
     }
-    Err("nodes.externalGrpc.caFile: must be given, because an address that is not on loopback needs TLS; \
-         to do without, set nodes.externalGrpc.plaintext to true")
+    Err(NeedsTls)
 }
 
 pub struct Client {
@@ -37,20 +40,22 @@ pub struct Client {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{words}")]
-pub struct Fault {
-    pub kind: FaultKind,
-    pub words: String,
-}
+#[error(
+    "nodes.externalGrpc.caFile: must be given, because an address that is not on loopback needs TLS; \
+     to do without, set nodes.externalGrpc.plaintext to true"
+)]
+pub struct NeedsTls;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum FaultKind {
-    Unimplemented,
-    Refused,
-    /// The call was never sent.
-    Unreachable,
-    /// It may have had its effect.
-    Lost,
+#[derive(Debug, thiserror::Error)]
+enum ConnectError {
+    #[error(transparent)]
+    NeedsTls(#[from] NeedsTls),
+    #[error(transparent)]
+    File(#[from] CredentialError),
+    #[error("its PEM files: {}", root_cause(.0))]
+    Pem(tonic::transport::Error),
+    #[error("{}", root_cause(.0))]
+    Transport(#[from] tonic::transport::Error),
 }
 
 impl Client {
@@ -62,7 +67,7 @@ impl Client {
         &self,
         method: &'static str,
         ask: Ask,
-    ) -> Result<Reply, Fault> {
+    ) -> Result<Reply, CallError> {
         self.call_if(method, ask, &|| true).await
     }
 
@@ -72,24 +77,24 @@ impl Client {
         method: &'static str,
         ask: Ask,
         may_send: &(dyn Fn() -> bool + Sync),
-    ) -> Result<Reply, Fault> {
+    ) -> Result<Reply, CallError> {
         let (mut kept, deadline) = (self.channel.lock().await, self.settings.timeout.duration());
         let late = || format!("no answer within {}s", deadline.as_secs());
-        let unreachable = |cause| Fault {
-            kind: FaultKind::Unreachable,
-            words: format!("cannot reach {}: {cause}", self.settings.address),
+        let unreachable = |cause| CallError {
+            kind: CallErrorKind::NotTaken,
+            message: format!("cannot reach {}: {cause}", self.settings.address),
         };
         let channel = match kept.take() {
             Some(channel) => channel,
-            None => timeout(deadline, self.connect())
-                .await
-                .unwrap_or_else(|_| Err(late()))
-                .map_err(unreachable)?,
+            None => match timeout(deadline, self.connect()).await {
+                Ok(connected) => connected.map_err(|error| unreachable(error.to_string()))?,
+                Err(_) => return Err(unreachable(late())),
+            },
         };
         if !may_send() {
             return Err(unreachable("this replica no longer leads".into()));
         }
-        let mut request = Request::new(ask);
+        let (mut request, began) = (Request::new(ask), Instant::now());
         request.set_timeout(deadline);
         let exchange = async {
             let mut grpc = Grpc::new(channel.clone()).max_decoding_message_size(LARGEST_REPLY);
@@ -103,32 +108,34 @@ impl Client {
                 *kept = Some(channel);
                 return Ok(reply.into_inner());
             }
-            Err(_) => (FaultKind::Lost, late()),
+            Err(_) => (CallErrorKind::Unanswered, late()),
             Ok(Err(status)) => match status.code() {
-                Code::DeadlineExceeded | Code::Cancelled if status.message().contains("Timeout") => {
-                    (FaultKind::Lost, late())
-                }
+                // tonic has a timer of its own, which may be the first to fire.
+                _ if began.elapsed() >= deadline => (CallErrorKind::Unanswered, late()),
                 // One that has a source was made up on this side, from a failure of the connection.
-                _ if std::error::Error::source(&status).is_some() => (FaultKind::Lost, root_cause(&status)),
-                Code::DeadlineExceeded | Code::Cancelled | Code::Unavailable => {
-                    (FaultKind::Lost, status.message().into())
+                _ if std::error::Error::source(&status).is_some() => {
+                    (CallErrorKind::Unanswered, root_cause(&status))
                 }
-                Code::Unimplemented => (FaultKind::Unimplemented, "the server does not implement it".into()),
-                code if status.message().is_empty() => (FaultKind::Refused, code.description().into()),
-                _ => (FaultKind::Refused, status.message().into()),
+                Code::DeadlineExceeded | Code::Cancelled | Code::Unavailable => {
+                    (CallErrorKind::Unanswered, status.message().into())
+                }
+                Code::Unimplemented => {
+                    (CallErrorKind::Unimplemented, "the server does not implement it".into())
+                }
+                code if status.message().is_empty() => (CallErrorKind::Refused, code.description().into()),
+                _ => (CallErrorKind::Refused, status.message().into()),
             },
         };
-        *kept = Some(channel).filter(|_| kind != FaultKind::Lost);
-        Err(Fault { kind, words: format!("{method}: {}", shortened(&cause)) })
+        *kept = Some(channel).filter(|_| kind != CallErrorKind::Unanswered);
+        Err(CallError { kind, message: format!("{method}: {}", shortened(&cause)) })
     }
 
-    async fn connect(&self) -> Result<Channel, String> {
+    async fn connect(&self) -> Result<Channel, ConnectError> {
         check_transport(&self.settings)?;
         let GrpcSettings { address, cert_file, key_file, ca_file, .. } = &self.settings;
-        let describe = |error: tonic::transport::Error| root_cause(&error);
         let pem = |key, path| credentials::read_pem(&format!("nodes.externalGrpc.{key}"), path);
         let scheme = if ca_file.is_empty() { "http" } else { "https" };
-        let mut endpoint = Endpoint::from_shared(format!("{scheme}://{address}")).map_err(describe)?;
+        let mut endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))?;
         if !ca_file.is_empty() {
             let mut tls =
                 ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem("caFile", ca_file)?));
@@ -136,10 +143,9 @@ impl Client {
                 tls =
                     tls.identity(Identity::from_pem(pem("certFile", cert_file)?, pem("keyFile", key_file)?));
             }
-            endpoint =
-                endpoint.tls_config(tls).map_err(|error| format!("its PEM files: {}", describe(error)))?;
+            endpoint = endpoint.tls_config(tls).map_err(ConnectError::Pem)?;
         }
-        endpoint.connect().await.map_err(describe)
+        Ok(endpoint.connect().await?)
     }
 }
 

@@ -8,10 +8,10 @@ use super::wire::{self, Count, Options};
 use crate::{
     config::{NodeSettings, Period},
     model::{Declared, GroupOptions, Node, ResourceList, ResourceName, Taint, TaintEffect},
-    providers::notes::quantity,
+    providers::{GroupError, notes::quantity},
 };
 
-pub fn declared(template: wire::Template) -> Result<Declared, String> {
+pub fn declared(template: wire::Template) -> Result<Declared, GroupError> {
     let node =
         template.node.filter(|it| it.status.is_some()).or(template.node_before_1_35).unwrap_or_default();
     let (metadata, status) = (node.metadata.unwrap_or_default(), node.status.unwrap_or_default());
@@ -38,10 +38,10 @@ pub fn declared(template: wire::Template) -> Result<Declared, String> {
 }
 
 /// Servers list a device that the group lacks with a count of 0.
-fn resources(listed: BTreeMap<String, wire::Quantity>) -> Result<ResourceList, String> {
+fn resources(listed: BTreeMap<String, wire::Quantity>) -> Result<ResourceList, GroupError> {
     let mut list = ResourceList::default();
     for (name, wire::Quantity { text }) in listed {
-        let amount = quantity(&text).map_err(|problem| format!("its {name:.80} {problem}"))?;
+        let amount = quantity(&text).map_err(|_| GroupError::InvalidCapacity(name.clone()))?;
         list.set(ResourceName::named(&name), Some(amount).filter(|it| it.is_positive()));
     }
     Ok(list)

@@ -12,10 +12,12 @@ use tokio::{sync::Mutex, time::Instant};
 
 pub use self::client::check_transport;
 use self::{
-    client::{Client, Fault, FaultKind},
+    client::Client,
     wire::{Deletion, Delta, Id, InstanceStatus, NamedNode},
 };
-use super::{ListError, Provider, Resize, ResizeError, cut::Cut, shape_of};
+use super::{
+    CallError, CallErrorKind, GroupError, ListError, Provider, Resize, ResizeError, cut::Cut, shape_of,
+};
 use crate::{
     cluster::Cluster,
     config::NodeSettings,
@@ -34,13 +36,13 @@ pub struct ExternalGrpc {
 #[derive(Clone)]
 struct Details {
     asked: Instant,
-    template: Result<Declared, String>,
-    options: Result<Option<wire::Options>, String>,
+    template: Result<Declared, GroupError>,
+    options: Result<Option<wire::Options>, CallError>,
 }
 
 impl Provider for ExternalGrpc {
     fn groups<'a>(&'a self, _: &'a Cluster) -> BoxFuture<'a, Result<NodeGroups, ListError>> {
-        async { self.list().await.map_err(|fault| ListError::Failed(fault.words)) }.boxed()
+        async { Ok(self.list().await?) }.boxed()
     }
 
     fn resize<'a>(&'a self, _: &'a Cluster, resize: Resize<'a>) -> BoxFuture<'a, Result<(), ResizeError>> {
@@ -58,7 +60,7 @@ impl ExternalGrpc {
         }
     }
 
-    async fn list(&self) -> Result<NodeGroups, Fault> {
+    async fn list(&self) -> Result<NodeGroups, CallError> {
         self.refresh().await?;
         let wire::Groups { groups: mut listed } = self.client.call("NodeGroups", Id::default()).await?;
         listed.retain(|group| !group.id.is_empty());
@@ -68,25 +70,24 @@ impl ExternalGrpc {
         let mut groups = NodeGroups::default();
         for group in &listed {
             match self.group(group).await {
-                Err(fault) if fault.kind == FaultKind::Unreachable => return Err(fault),
-                read => groups.add((*group.id).into(), read.map_err(|fault| fault.words)),
+                Err(GroupError::Call(fault)) if fault.kind == CallErrorKind::NotTaken => return Err(fault),
+                read => groups.add((*group.id).into(), read),
             }
         }
         Ok(groups)
     }
 
-    async fn group(&self, wire::Group { id, min_size, max_size }: &wire::Group) -> Result<NodeGroup, Fault> {
-        let broken = |words| Fault { kind: FaultKind::Refused, words };
+    async fn group(
+        &self,
+        wire::Group { id, min_size, max_size }: &wire::Group,
+    ) -> Result<NodeGroup, GroupError> {
         let bounds =
             u32::try_from(*min_size).ok().zip(u32::try_from(*max_size).ok()).filter(|(min, max)| min <= max);
-        let (min, max) =
-            bounds.ok_or_else(|| broken(format!("its sizes, {min_size} to {max_size}, make no range")))?;
+        let (min, max) = bounds.ok_or(GroupError::InvalidSizes { min: *min_size, max: *max_size })?;
         let (target, instances) = (self.target(id).await?, self.instances(id).await?);
         let Details { template, options, .. } = self.details(id).await;
         if matches!(options, Ok(Some(options)) if options.is_zero_or_max) {
-            return Err(broken(
-                "it has the option zeroOrMaxNodeScaling, which plimsoll does not support".into(),
-            ));
+            return Err(GroupError::ZeroOrMax);
         }
         let advice = "have the server give it in NodeGroupTemplateNodeInfo";
         let declared = match template {
@@ -120,12 +121,12 @@ impl ExternalGrpc {
             return fresh;
         }
         let template = self.client.call("NodeGroupTemplateNodeInfo", Id { id: id.into() }).await;
-        let template = template.map_err(|fault| fault.words).and_then(details::declared);
+        let template = template.map_err(GroupError::Call).and_then(details::declared);
         let ask = wire::OptionsRequest { id: id.into(), defaults: Some(self.default_options) };
         let options = match self.client.call("NodeGroupGetOptions", ask).await {
             Ok(wire::OptionsReply { options }) => Ok(options),
-            Err(fault) if fault.kind == FaultKind::Unimplemented => Ok(None),
-            Err(fault) => Err(fault.words),
+            Err(fault) if fault.kind == CallErrorKind::Unimplemented => Ok(None),
+            Err(fault) => Err(fault),
         };
         let earlier = earlier.as_ref();
         let latest = Details {
@@ -137,17 +138,16 @@ impl ExternalGrpc {
         latest
     }
 
-    async fn refresh(&self) -> Result<(), Fault> {
+    async fn refresh(&self) -> Result<(), CallError> {
         self.client.call("Refresh", Id::default()).await
     }
 
-    async fn target(&self, id: &str) -> Result<u32, Fault> {
+    async fn target(&self, id: &str) -> Result<u32, CallError> {
         let wire::TargetSize { size } = self.client.call("NodeGroupTargetSize", Id { id: id.into() }).await?;
-        size.try_into()
-            .map_err(|_| Fault { kind: FaultKind::Refused, words: format!("its target size is {size}") })
+        size.try_into().map_err(|_| CallError::refused(format!("its target size is {size}")))
     }
 
-    async fn instances(&self, id: &str) -> Result<Vec<Instance>, Fault> {
+    async fn instances(&self, id: &str) -> Result<Vec<Instance>, CallError> {
         let wire::Instances { instances } = self.client.call("NodeGroupNodes", Id { id: id.into() }).await?;
         let instances = instances.into_iter().map(|wire::Instance { id, status }| {
             let InstanceStatus { state, error } = status.unwrap_or_default();
@@ -167,13 +167,13 @@ impl ExternalGrpc {
 
     async fn change(&self, resize: Resize<'_>) -> Result<(), ResizeError> {
         let Resize { group, to, may_write, .. } = resize;
-        let read = |fault: Fault| match fault.kind {
-            FaultKind::Lost | FaultKind::Unreachable => ResizeError::Passing(fault.words),
-            FaultKind::Refused | FaultKind::Unimplemented => ResizeError::Refused(fault.words),
+        let read = |fault: CallError| match fault.kind {
+            CallErrorKind::Unanswered | CallErrorKind::NotTaken => ResizeError::Passing(fault.message),
+            CallErrorKind::Refused | CallErrorKind::Unimplemented => ResizeError::Refused(fault.message),
         };
         // Every write is relative to a target that a lost one may yet change.
-        let write = |fault: Fault| match fault.kind {
-            FaultKind::Lost => ResizeError::InDoubt(fault.words),
+        let write = |fault: CallError| match fault.kind {
+            CallErrorKind::Unanswered => ResizeError::InDoubt(fault.message),
             _ => read(fault),
         };
         let delta = |from: u32, to: u32| Delta {

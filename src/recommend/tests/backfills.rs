@@ -26,7 +26,7 @@ impl Rig {
 
     fn finish(&mut self, backfills: Vec<Backfill>) {
         for backfill in backfills {
-            self.histories.finish_backfill(&Key::new("shop", "web"), backfill, Ok(()), self.world.now);
+            self.histories.finish_backfill(&Key::new("shop", "web"), backfill, self.world.now);
         }
     }
 

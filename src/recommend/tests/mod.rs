@@ -180,7 +180,7 @@ impl Rig {
         serde_json::from_value(object).unwrap()
     }
 
-    fn restore(&mut self, checkpoint: &Checkpoint) -> Result<(), String> {
+    fn restore(&mut self, checkpoint: &Checkpoint) -> Result<(), checkpoint::CheckpointError> {
         self.histories.restore(checkpoint, &self.world.settings.recommender, self.world.now)
     }
 

@@ -14,9 +14,27 @@ pub enum Subject {
     Node(Name),
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum SubjectError {
+    #[error("{0:?} should read KIND/NAME, as in deployment/web or pod/web-0")]
+    Malformed(String),
+    #[error(
+        "the kind {0:?} is unknown; write pod, node, vpa, {built_in}, or a custom kind that a VPA targets",
+        built_in = joined(OwnerKind::BUILT_IN.map(|it| it.name().to_lowercase()), ", ")
+    )]
+    UnknownKind(String),
+    #[error("there is no node {0}")]
+    NoNode(Name),
+    #[error(
+        "there is no {kind} {} in namespace {}{}", .key.name, .key.namespace,
+        .found_in.as_ref().map(|it| format!("; there is one in namespace {it}")).unwrap_or_default()
+    )]
+    NotFound { kind: String, key: Key, found_in: Option<Name> },
+}
+
 impl Subject {
     /// `KIND/NAME`, or `KIND/NAMESPACE/NAME` as reports write it. It must exist.
-    pub fn find(cluster: &Cluster, written: &str, namespace: &Name) -> Result<Self, String> {
+    pub fn find(cluster: &Cluster, written: &str, namespace: &Name) -> Result<Self, SubjectError> {
         let (kind, key) = Self::split(written, namespace)?;
         let is = |name: &str, short: &str| {
             let word = kind.split('.').next().unwrap_or_default().to_lowercase();
@@ -33,37 +51,31 @@ impl Subject {
                 _ if is("Node", "no") => Self::Node(key.name),
                 _ if is("VerticalPodAutoscaler", "vpa") => Self::Vpa(key),
                 Some(kind) => Self::Workload(Owner { kind: kind.clone(), key }),
-                None => {
-                    return Err(format!(
-                        "the kind {kind:?} is unknown; write pod, node, vpa, {}, or a custom kind that a VPA targets",
-                        joined(OwnerKind::BUILT_IN.map(|it| it.name().to_lowercase()), ", ")
-                    ));
-                }
+                None => return Err(SubjectError::UnknownKind(kind.into())),
             })
         };
         let subject = in_namespace(&key.namespace)?;
         if subject.exists(cluster) {
             return Ok(subject);
         } else if let Self::Node(name) = subject {
-            return Err(format!("there is no node {name}"));
+            return Err(SubjectError::NoNode(name));
         }
         let namespaces =
             cluster.pods().map(|it| &it.key.namespace).chain(cluster.vpas().map(|it| &it.key.namespace));
         let mut namespaces: Vec<_> = namespaces.collect();
         namespaces.dedup();
         let elsewhere = namespaces.into_iter().find(|it| in_namespace(it).is_ok_and(|it| it.exists(cluster)));
-        let hint = elsewhere.map(|it| format!("; there is one in namespace {it}")).unwrap_or_default();
-        Err(format!("there is no {kind} {} in namespace {}{hint}", key.name, key.namespace))
+        Err(SubjectError::NotFound { kind: kind.into(), key, found_in: elsewhere.cloned() })
     }
 
     /// The kind as written, and the key.
-    pub fn split<'a>(written: &'a str, namespace: &Name) -> Result<(&'a str, Key), String> {
+    pub fn split<'a>(written: &'a str, namespace: &Name) -> Result<(&'a str, Key), SubjectError> {
         match written.split('/').collect::<Vec<_>>()[..] {
             [kind, name] if !kind.is_empty() && !name.is_empty() => {
                 Ok((kind, Key::new(namespace.clone(), name)))
             }
             [kind, namespace, name] if is_dns_label(namespace) => Ok((kind, Key::new(namespace, name))),
-            _ => Err(format!("{written:?} should read KIND/NAME, as in deployment/web or pod/web-0")),
+            _ => Err(SubjectError::Malformed(written.into())),
         }
     }
 

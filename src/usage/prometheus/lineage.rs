@@ -10,7 +10,7 @@ use regex::{Regex, escape};
 use super::quoted;
 use crate::{
     cluster::Cluster,
-    model::{Labels, Name, Owner, OwnerKind, joined},
+    model::{Labels, Name, Owner, OwnerKind, joined, truncated},
 };
 
 #[derive(Clone)]
@@ -122,7 +122,7 @@ impl Lineage {
 
 /// What is left of a workload's name in a pod's, however long it is.
 fn stem(name: &str) -> &str {
-    &name[..name.floor_char_boundary(47)]
+    truncated(name, 47)
 }
 
 /// A generated name is cut to 58 characters before its five random ones. Where that would cut into

@@ -9,8 +9,8 @@ use std::{collections::BTreeMap, ops::Range};
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use self::client::{Client, Error};
-pub use self::lineage::Lineage;
+use self::client::Client;
+pub use self::{client::PrometheusError, lineage::Lineage};
 use crate::{
     config::PrometheusSettings,
     model::{Labels, Name, PastSeries, Resource, shortened},
@@ -32,7 +32,7 @@ impl<'a> Archive<'a> {
         settings: &'a PrometheusSettings,
         mut lineage: Lineage,
         now: Timestamp,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, PrometheusError> {
         let client = tokio::task::block_in_place(|| Client::new(settings))?;
         let mut form: Vec<_> = lineage.ownership_series().map(|series| ("match[]", series)).collect();
         form.push(("start", (now.as_second() - settings.length.0.as_secs()).max(0).to_string()));
@@ -40,8 +40,8 @@ impl<'a> Archive<'a> {
         match client.call::<Vec<Labels>>("series", &form).await {
             Ok(ownership) => lineage.learn(&ownership),
             // So many pods are a CronJob's or a DaemonSet's, whose names suffice.
-            Err(Error::TooMuch(_) | Error::TooSlow(_)) => {}
-            Err(error) => return Err(error.to_string()),
+            Err(PrometheusError::TooMuch(_) | PrometheusError::TooSlow(_)) => {}
+            Err(error) => return Err(error),
         }
         Ok(Self { client, settings, lineage, steps_per_query: MOST_STEPS, clusters: BTreeMap::new() })
     }
@@ -53,7 +53,7 @@ impl<'a> Archive<'a> {
         resource: Resource,
         period: &Range<i64>,
         mut take: impl FnMut(&PastSeries),
-    ) -> Result<(), String> {
+    ) -> Result<(), PrometheusError> {
         let (step, candidates) = (self.settings.step.seconds(), self.lineage.candidates());
         let query = self.query(&candidates, container, resource);
         // Each point looks back over its step. At round times, a cache in front can reuse answers.
@@ -76,13 +76,13 @@ impl<'a> Archive<'a> {
                     tokio::task::block_in_place(|| decoded.for_each(|series| take(&series)));
                     from += self.steps_per_query * step;
                 }
-                Err(Error::TooMuch(_)) if until - from >= step => {
+                Err(PrometheusError::TooMuch(_)) if until - from >= step => {
                     self.steps_per_query = ((until - from) / step + 1) / 2
                 }
-                Err(Error::TooSlow(_)) if (until - from) / step >= FEWEST_SLOW_STEPS => {
+                Err(PrometheusError::TooSlow(_)) if (until - from) / step >= FEWEST_SLOW_STEPS => {
                     self.steps_per_query = ((until - from) / step + 1) / 4
                 }
-                Err(error) => return Err(error.to_string()),
+                Err(error) => return Err(error),
             }
         }
         Ok(())
@@ -90,7 +90,7 @@ impl<'a> Archive<'a> {
 
     /// The series so far may all be another cluster's, if only that cluster has run the workload. Every cluster
     /// has pods in `kube-system`. The query selects other clusters alone, so it costs little where there are none.
-    async fn rule_out_other_clusters(&mut self) -> Result<(), String> {
+    async fn rule_out_other_clusters(&mut self) -> Result<(), PrometheusError> {
         let PrometheusSettings { series, labels, matchers, .. } = self.settings;
         let namespaces = quoted(&format!("kube-system|{}", regex::escape(&self.lineage.namespace)));
         for (label, value) in self.clusters.clone() {
@@ -98,25 +98,21 @@ impl<'a> Archive<'a> {
             let selector =
                 format!("{}{{{}=~{namespaces},{others},{matchers}}}", series.memory, labels.namespace);
             let query = format!("count by ({label}) (count_over_time({selector}[1h]))");
-            let Matrix { result } =
-                self.client.call("query", &[("query", query)]).await.map_err(|it| it.to_string())?;
+            let Matrix { result } = self.client.call("query", &[("query", query)]).await?;
             result.iter().try_for_each(|series| self.check_cluster(&series.metric))?;
         }
         Ok(())
     }
 
     /// Workloads of one name in several clusters would otherwise pass for one.
-    fn check_cluster(&mut self, labels: &Labels) -> Result<(), String> {
+    fn check_cluster(&mut self, labels: &Labels) -> Result<(), PrometheusError> {
         for (label, value) in
             CLUSTER_LABELS.into_iter().filter_map(|label| Some((label, labels.value(label)?)))
         {
             let first = self.clusters.entry(label).or_insert_with(|| value.clone());
             if first != value {
                 let [first, second] = [&*first, value].map(|value| quoted(&shortened(value)));
-                return Err(format!(
-                    "the series are from several clusters, {label}={first} and {label}={second}; \
-                     name this one in recommender.prometheus.matchers"
-                ));
+                return Err(PrometheusError::SeveralClusters { label, first, second });
             }
         }
         Ok(())
@@ -233,7 +229,8 @@ mod tests {
             let lineage = Lineage::of(&world.cluster, &world.vpa("web").target);
             let mut archive =
                 Archive::open(&world.settings.recommender.prometheus, lineage, world.now).await.unwrap();
-            assert_eq!(archive.read("app", Resource::Cpu, &(0..2001 * 300), |_| {}).await, expected);
+            let read = archive.read("app", Resource::Cpu, &(0..2001 * 300), |_| {}).await;
+            assert_eq!(read.map_err(|error| error.to_string()), expected);
             let sizes = if expected.is_ok() { &[2000, 500, 500, 500, 500][..] } else { &[2000, 500, 125] };
             assert_eq!(*asked.lock(), sizes);
         }

@@ -7,7 +7,7 @@ use std::{
 
 use regex::escape;
 
-use super::{Archive, Client, Error, Lineage, MOST_STEPS, Matrix, quoted};
+use super::{Archive, Client, Lineage, MOST_STEPS, Matrix, PrometheusError, quoted};
 use crate::{
     config::PrometheusSettings,
     model::{Name, PastSeries, PerResource, Resource, TracePoint, joined},
@@ -26,7 +26,7 @@ pub async fn find(
     settings: &PrometheusSettings,
     namespaces: &[Name],
     period: &Range<i64>,
-) -> Result<Vec<Recorded>, String> {
+) -> Result<Vec<Recorded>, PrometheusError> {
     let PrometheusSettings { series, labels, matchers, .. } = settings;
     let (namespace, pod, container) = (&labels.namespace, &labels.pod, &labels.container);
     let wanted =
@@ -40,10 +40,10 @@ pub async fn find(
     let found =
         match client.call::<Matrix>("query", &[("query", query), ("time", period.end.to_string())]).await {
             Ok(Matrix { result }) => result,
-            Err(Error::TooMuch(cause) | Error::TooSlow(cause)) => {
-                return Err(format!("{cause}; ask for fewer namespaces or a shorter time"));
+            Err(PrometheusError::TooMuch(cause) | PrometheusError::TooSlow(cause)) => {
+                return Err(PrometheusError::TooManyContainers(cause));
             }
-            Err(Error::Failed(cause)) => return Err(cause),
+            Err(error) => return Err(error),
         };
     let mut pods = BTreeMap::<_, BTreeSet<Name>>::new();
     for labels in found.iter().map(|series| &series.metric) {
@@ -70,7 +70,7 @@ impl Recorded {
         &self,
         settings: &PrometheusSettings,
         period: &Range<i64>,
-    ) -> Result<Vec<TracePoint>, String> {
+    ) -> Result<Vec<TracePoint>, PrometheusError> {
         let client = tokio::task::block_in_place(|| Client::new(settings))?;
         let mut archive = Archive {
             client,

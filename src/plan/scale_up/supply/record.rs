@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     config::NodeSettings,
-    model::NodeGroup,
+    model::{NodeGroup, doubled},
     state::{Backoff, GroupRecord, Order, Setback},
 };
 
@@ -36,8 +36,8 @@ pub fn back_off(
     let [initial, most] =
         [settings.backoff.initial, settings.backoff.max].map(|it| SignedDuration::from_secs(it.seconds()));
     let pause = record.backoff.as_ref().map_or(initial, |earlier| {
-        earlier.until.duration_since(earlier.failed).saturating_mul(if now < earlier.until { 1 } else { 2 })
+        doubled(earlier.until.duration_since(earlier.failed), (now >= earlier.until).into(), most)
     });
-    let until = now.checked_add(pause.min(most).max(initial)).unwrap_or(now);
+    let until = now.checked_add(pause.max(initial)).unwrap_or(now);
     record.backoff.insert(Backoff { failed: now, until, setback, cause }).clone()
 }

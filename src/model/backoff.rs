@@ -1,0 +1,7 @@
+//! The length of a pause that doubles with each failure.
+
+use jiff::SignedDuration;
+
+pub fn doubled(first: SignedDuration, doublings: u32, longest: SignedDuration) -> SignedDuration {
+    first.saturating_mul(2_i32.saturating_pow(doublings)).min(longest)
+}
