@@ -35,9 +35,6 @@ mod cli;
 mod daemon;
 mod report;
 
-#[cfg(test)]
-mod scripted;
-
 pub use cli::main;
 
 /// What the benchmarks, the simulation, the fuzzer and the differential tests call directly.
@@ -52,8 +49,8 @@ pub mod internals {
         feed::traces,
         fit::{Guest, Host, Layout, Search},
         model::{
-            ContainerUsage, Declared, Instance, Key, Mark, NodeGroup, NodeGroups, Pod, PodSpec, PodUsage,
-            Quantity, ResizeError, Resource, ResourceList, Selector,
+            ContainerUsage, Declared, Instance, Key, Mark, NodeGroup, NodeGroups, Owner, OwnerKind, Pod,
+            PodSpec, PodUsage, Qos, Quantity, ResizeError, Resource, ResourceList, Selector, joined,
         },
         plan::{
             Facts, Inputs, Listing, NodeEffects, Outcome, Plan, Planner, PodEffect, Scope, Task, Update,
@@ -61,10 +58,11 @@ pub mod internals {
             scale_down::NodeReview,
             scale_up::{Answer, plan as plan_scale_up},
         },
-        providers::cluster_api::groups,
+        providers::{Provider, Resize, aws::Aws, cluster_api::groups},
         recommend::{Histories, Unsaved, replay},
         report::{Explanation, Forecast, Plan as PlanReport, Subject, Terminal},
-        sizing::{Ledgers, Sizer},
+        sizing::{Change, Ledgers, Sized, Sizer, changes, originals},
         state::{State, Step},
+        usage::prometheus::{Archive, Lineage},
     };
 }

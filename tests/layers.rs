@@ -8,8 +8,6 @@ use std::{
 /// A module may import from the rows above its own. Within a row it may import only where
 /// `peers` is set; the decisions are each a row of their own, in the order that they build on.
 const LAYERS: &[Layer] = &[
-    // Compiled only for tests.
-    Layer { modules: &["scripted"], peers: false, pure: false },
     Layer { modules: &["model", "api", "config", "state"], peers: true, pure: true },
     Layer { modules: &["cluster"], peers: false, pure: true },
     Layer { modules: &["recommend"], peers: false, pure: true },
@@ -26,7 +24,7 @@ const LAYERS: &[Layer] = &[
 
 /// These see the values, the cache and `credentials`, but no decision.
 const EDGES: [&str; 3] = ["feed", "usage", "providers"];
-const CACHE_ROW: usize = 2;
+const CACHE_ROW: usize = 1;
 
 /// I/O, clocks and global state, which a pure layer must not name.
 const IMPURE: &[&str] = &[

@@ -1,6 +1,6 @@
 //! Sources of node groups, behind one trait.
 
-mod aws;
+pub mod aws;
 pub mod cluster_api;
 mod cut;
 mod error;

@@ -2,6 +2,9 @@
 //! panic, and with overflow checks on, none may overflow.
 
 mod damage;
+#[path = "../generators/sizing.rs"]
+mod generator;
+mod sizing;
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},

@@ -4,12 +4,11 @@ mod access;
 mod catalog;
 mod client;
 mod declared;
-#[cfg(test)]
-mod tests;
 mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use aws_credential_types::Credentials;
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::sync::{Mutex, OnceCell};
 
@@ -58,6 +57,17 @@ impl Provider for Aws {
 impl Aws {
     pub fn new(settings: AwsSettings) -> Self {
         Self { settings, client: OnceCell::new(), listing: Mutex::default() }
+    }
+
+    /// Sends every call to one endpoint, and looks up neither a region nor credentials.
+    pub fn at_endpoint(
+        settings: AwsSettings,
+        region: String,
+        credentials: Credentials,
+        endpoint: String,
+    ) -> Self {
+        let client = Client(Access::new(region, credentials, Some(endpoint)));
+        Self { client: client.into(), ..Self::new(settings) }
     }
 
     async fn client(&self) -> Result<&Client, CallError> {

@@ -1,9 +1,6 @@
 mod bounds;
-#[path = "../../../tests/generators/sizing.rs"]
-mod generator;
 mod limits;
 mod policy;
-mod properties;
 mod room;
 
 use super::*;

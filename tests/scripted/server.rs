@@ -1,4 +1,4 @@
-//! An HTTP server on loopback for the tests of the edges, whose replies a closure gives.
+//! An HTTP server on loopback whose replies a closure gives.
 
 use std::{convert::Infallible, sync::Arc};
 

@@ -6,8 +6,9 @@ use aws_credential_types::Credentials;
 use parking_lot::Mutex as Lock;
 use serde_json::json;
 
-use super::*;
-use crate::{config::Settings, model::joined, scripted::serve};
+use plimsoll::internals::*;
+
+use crate::server::serve;
 
 /// The path or the form of each call, decoded.
 type Calls = Arc<Lock<Vec<String>>>;
@@ -25,10 +26,13 @@ async fn scripted(
         reply
     })
     .await;
-    let aws = Aws::new(Settings::parse(&format!("nodes: {{aws: {settings}}}")).unwrap().nodes.aws);
+    let settings = Settings::parse(&format!("nodes: {{aws: {settings}}}")).unwrap().nodes.aws;
     let credentials = Credentials::new("id", "secret", Some("token".into()), None, "test");
-    assert!(aws.client.set(Client(Access::new("eu-west-1".into(), credentials, Some(endpoint)))).is_ok());
-    (aws, calls)
+    (Aws::at_endpoint(settings, "eu-west-1".into(), credentials, endpoint), calls)
+}
+
+async fn list(aws: &Aws) -> Result<NodeGroups, impl std::error::Error> {
+    aws.groups(&Cluster::new("plimsoll".into())).await
 }
 
 fn page(action: &str, list: &str, members: &[String], token: &str) -> (u16, String) {
@@ -85,7 +89,11 @@ fn error(status: u16, code: &str, message: &str) -> (u16, String) {
 async fn resize(aws: &Aws, (target, to): (u32, u32), doomed: &[&str]) -> Result<(), ResizeError> {
     let doomed: Vec<_> = doomed.iter().map(|id| format!("aws:///z/{id}").into()).collect();
     let group = NodeGroup { id: "a".into(), target, ..NodeGroup::default() };
-    aws.change(Resize { group: &group, to, doomed: &doomed, may_write: &|| true }).await
+    aws.resize(
+        &Cluster::new("plimsoll".into()),
+        Resize { group: &group, to, doomed: &doomed, may_write: &|| true },
+    )
+    .await
 }
 
 fn writes(calls: &Calls) -> Vec<String> {
@@ -98,6 +106,7 @@ fn writes(calls: &Calls) -> Vec<String> {
 }
 
 const ONE: &str = "{groups: [{name: a}]}";
+const TEMPLATE: &str = "k8s.io/cluster-autoscaler/node-template/";
 
 #[tokio::test]
 async fn names_go_in_batches_and_an_empty_page_is_not_the_last() {
@@ -121,7 +130,7 @@ async fn names_go_in_batches_and_an_empty_page_is_not_the_last() {
             )
         })
         .await;
-    let found = aws.list().await.unwrap();
+    let found = list(&aws).await.unwrap();
     assert_eq!((found.usable.len(), found.get("theirs"), found.get("g149").unwrap().max), (150, None, 9));
     assert_eq!(
         json!(found.broken),
@@ -149,7 +158,7 @@ async fn a_launch_configuration_names_the_type_as_a_template_does() {
         }
     })
     .await;
-    let declared = aws.list().await.unwrap().usable.remove(0).declared;
+    let declared = list(&aws).await.unwrap().usable.remove(0).declared;
     assert_eq!(json!(declared.capacity), json!({"cpu": "2", "memory": "8Gi"}));
 }
 
@@ -185,7 +194,7 @@ async fn a_template_is_the_least_of_the_types_under_the_tags_and_the_managed_gro
         }
     })
     .await;
-    let group = aws.list().await.unwrap().usable.remove(0);
+    let group = list(&aws).await.unwrap().usable.remove(0);
     let declared = &group.declared;
     assert_eq!(
         json!(declared.capacity),
@@ -207,7 +216,7 @@ async fn a_template_is_the_least_of_the_types_under_the_tags_and_the_managed_gro
     assert!(declared.advice.ends_with("taint/odd, \"true\", is not value:Effect)"), "{}", declared.advice);
     assert_eq!(group.options.unneeded_time.map(|it| it.as_secs()), Some(60));
 
-    assert_eq!(aws.list().await.unwrap().usable, [group]);
+    assert_eq!(list(&aws).await.unwrap().usable, [group]);
     assert_eq!(calls.lock().len(), 4, "only the groups are read again");
 }
 
@@ -227,7 +236,7 @@ async fn attributes_give_their_minimums_and_a_denied_lookup_leaves_the_group_usa
         ]),
     })
     .await;
-    let found = aws.list().await.unwrap().usable;
+    let found = list(&aws).await.unwrap().usable;
     assert_eq!(json!(found[0].declared.capacity), json!({"cpu": "2", "memory": "4Gi"}));
     assert_eq!(found[0].declared.labels.get("kubernetes.io/arch"), Some("amd64"));
     assert!(found[1].declared.advice.ends_with("(ec2:DescribeInstanceTypes: UnauthorizedOperation: No.)"));
@@ -246,7 +255,7 @@ async fn a_group_that_cannot_be_counted_in_nodes_or_cannot_launch_says_so() {
         ("<Status>Delete in progress</Status>".into(), "Delete in progress"),
     ] {
         let (aws, _) = scripted(ONE, move |_, _| groups(&[asg("a", 0, &more)])).await;
-        assert!(aws.list().await.unwrap().broken[0].problem.contains(problem), "{problem}");
+        assert!(list(&aws).await.unwrap().broken[0].problem.contains(problem), "{problem}");
     }
 }
 
@@ -267,7 +276,7 @@ async fn only_the_newest_launch_tells_of_a_failure() {
             }
         })
         .await;
-        let group = aws.list().await.unwrap().usable.remove(0);
+        let group = list(&aws).await.unwrap().usable.remove(0);
         assert_eq!((group.instances.len(), group.present().count()), (2, 1));
         assert_eq!(group.failure.as_ref().map(|it| &*it.words), expected);
     }
@@ -300,7 +309,14 @@ async fn nothing_is_written_to_a_group_that_has_changed_nor_without_a_mandate() 
     let (aws, calls) = scripted(ONE, |_, _| groups(&[asg("a", 3, "")])).await;
     assert_eq!(resize(&aws, (2, 4), &[]).await, Err(ResizeError::Changed));
     let group = NodeGroup { id: "a".into(), target: 3, ..NodeGroup::default() };
-    assert!(aws.change(Resize { group: &group, to: 4, doomed: &[], may_write: &|| false }).await.is_err());
+    assert!(
+        aws.resize(
+            &Cluster::new("plimsoll".into()),
+            Resize { group: &group, to: 4, doomed: &[], may_write: &|| false }
+        )
+        .await
+        .is_err()
+    );
     assert_eq!(writes(&calls), [""; 0]);
 }
 
@@ -318,7 +334,7 @@ async fn an_error_keeps_its_words_and_loses_its_secrets_and_a_stranger_is_no_emp
     ] {
         let (aws, _) = scripted(ONE, move |_, _| reply.clone()).await;
         assert_eq!(
-            aws.list().await.unwrap_err().to_string(),
+            list(&aws).await.unwrap_err().to_string(),
             format!("autoscaling:DescribeAutoScalingGroups: {expected}")
         );
     }

@@ -1,28 +1,33 @@
 //! What holds for every generated case. The API server's verdict on them is a cluster test.
 
+use std::collections::BTreeMap;
+
+use plimsoll::internals::{Change, Cluster, Originals, Qos, Settings, Sized, Sizer, changes, originals};
 use serde_json::{Value, json};
 
-use super::{generator::*, *};
-use crate::model::Qos;
+use crate::{generator::*, kind_of};
 
 /// Calls `check` with a function that sizes a pod, the pod, and its size.
 fn for_each_sized_pod(mut check: impl FnMut(&dyn Fn(&Value) -> Sized, &Value, Sized)) {
     let mut changed = 0;
     for seed in 0..300 {
         let Namespace { rules, cases } = namespace(seed, 10);
-        let mut world = World::default();
-        world.add(
-            node("a", "", "")
-                .with("status.allocatable.cpu", quantity(0, NODE_STEPS * STEP[0]))
-                .with("status.allocatable.memory", NODE_STEPS * STEP[1]),
-        );
-        for object in rules.iter().chain(cases.iter().map(|case| &case.vpa)) {
-            world.add(Draft(object.clone()));
+        let (mut cluster, settings) = (Cluster::new("plimsoll".into()), Settings::parse("").unwrap());
+        let allocatable =
+            json!({"cpu": quantity(0, NODE_STEPS * STEP[0]), "memory": NODE_STEPS * STEP[1], "pods": 110});
+        let node = json!({
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {"name": "a"},
+            "status": {"allocatable": allocatable, "conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        for object in rules.iter().chain(cases.iter().map(|case| &case.vpa)).chain([&node]) {
+            let kind = kind_of(object).unwrap();
+            cluster.apply(kind, kind.decode(&object.to_string()).unwrap());
         }
-        let size = |pod: &Value| {
-            Sizer::new(&world.cluster, &world.settings).size(&serde_json::from_value(pod.clone()).unwrap())
-        };
-        for generator::Case { pod, .. } in &cases {
+        let size =
+            |pod: &Value| Sizer::new(&cluster, &settings).size(&serde_json::from_value(pod.clone()).unwrap());
+        for Case { pod, .. } in &cases {
             let Ok(sized) = size(pod) else { continue };
             changed += usize::from(sized.spec != sized.written);
             check(&|pod| size(pod).unwrap(), pod, sized);

@@ -1,0 +1,5 @@
+//! The AWS and Prometheus clients against scripted replies, for faults that the real servers cannot be made to show.
+
+mod aws;
+mod prometheus;
+mod server;
