@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     api::Vpa,
     cluster::Kind,
-    feed::Failure,
+    feed::ApiError,
     model::{Key, Name, Node, Pod, truncated},
 };
 
@@ -39,20 +39,20 @@ pub struct Queue {
 #[derive(Clone)]
 pub struct PastAction {
     pub at: Timestamp,
-    pub subject: Subject,
+    pub subject: InvolvedObject,
     pub reason: &'static str,
     pub message: String,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Subject {
+pub struct InvolvedObject {
     pub kind: Kind,
     pub key: Key,
     pub uid: Name,
 }
 
 struct Event {
-    subject: Subject,
+    subject: InvolvedObject,
     severity: &'static str,
     reason: &'static str,
     message: String,
@@ -70,16 +70,21 @@ impl Events {
         self.actions.borrow().iter().cloned().collect()
     }
 
-    pub fn normal(&self, subject: impl Into<Subject>, reason: &'static str, message: impl ToString) {
+    pub fn normal(&self, subject: impl Into<InvolvedObject>, reason: &'static str, message: impl ToString) {
         self.send(Event::new(subject.into(), "Normal", reason, message.to_string()));
     }
 
-    pub fn warning(&self, subject: impl Into<Subject>, reason: &'static str, message: impl ToString) {
+    pub fn warning(&self, subject: impl Into<InvolvedObject>, reason: &'static str, message: impl ToString) {
         self.send(Event::new(subject.into(), "Warning", reason, message.to_string()));
     }
 
     /// A Normal event that the caller knows to be news. Returns whether the queue had room for it.
-    pub fn once(&self, subject: impl Into<Subject>, reason: &'static str, message: impl ToString) -> bool {
+    pub fn once(
+        &self,
+        subject: impl Into<InvolvedObject>,
+        reason: &'static str,
+        message: impl ToString,
+    ) -> bool {
         self.send(Event {
             is_news: true,
             ..Event::new(subject.into(), "Normal", reason, message.to_string())
@@ -87,7 +92,12 @@ impl Events {
     }
 
     /// A Warning that is written even if the same one was written a moment ago.
-    pub fn warning_once(&self, subject: impl Into<Subject>, reason: &'static str, message: impl ToString) {
+    pub fn warning_once(
+        &self,
+        subject: impl Into<InvolvedObject>,
+        reason: &'static str,
+        message: impl ToString,
+    ) {
         self.send(Event {
             is_news: true,
             ..Event::new(subject.into(), "Warning", reason, message.to_string())
@@ -103,7 +113,7 @@ impl Events {
 }
 
 impl Event {
-    fn new(subject: Subject, severity: &'static str, reason: &'static str, message: String) -> Self {
+    fn new(subject: InvolvedObject, severity: &'static str, reason: &'static str, message: String) -> Self {
         Self { subject, severity, reason, message, is_news: false }
     }
 }
@@ -111,7 +121,7 @@ impl Event {
 impl Queue {
     /// Writes events until `flush` is cancelled and the queue is empty.
     pub async fn run(mut self, client: Client, flush: CancellationToken) {
-        let mut said: HashMap<(Subject, &str), (String, Instant)> = HashMap::new();
+        let mut said: HashMap<(InvolvedObject, &str), (String, Instant)> = HashMap::new();
         let mut swept = Instant::now();
         loop {
             let event = tokio::select! {
@@ -164,8 +174,8 @@ impl Queue {
 async fn write(
     client: &Client,
     Event { subject, severity, reason, message, .. }: &Event,
-) -> Result<(), Failure> {
-    let Subject { kind, key, uid } = subject;
+) -> Result<(), ApiError> {
+    let InvolvedObject { kind, key, uid } = subject;
     let address = kind.address();
     let api_version = format!("{}/{}", address.group, address.version.unwrap_or_default());
     let now = Some(Time(Timestamp::now()));
@@ -201,19 +211,19 @@ fn shortened(message: &str) -> String {
     format!("{}...", truncated(message, LONGEST_MESSAGE - 3))
 }
 
-impl From<&Pod> for Subject {
+impl From<&Pod> for InvolvedObject {
     fn from(pod: &Pod) -> Self {
         Self { kind: Kind::Pod, key: pod.key.clone(), uid: pod.uid.clone() }
     }
 }
 
-impl From<&Node> for Subject {
+impl From<&Node> for InvolvedObject {
     fn from(node: &Node) -> Self {
         Self { kind: Kind::Node, key: Key::global(&node.name), uid: node.uid.clone() }
     }
 }
 
-impl From<&Vpa> for Subject {
+impl From<&Vpa> for InvolvedObject {
     fn from(vpa: &Vpa) -> Self {
         Self { kind: Kind::Vpa, key: vpa.key.clone(), uid: vpa.uid.clone() }
     }

@@ -8,12 +8,12 @@ use kube::{Client, core::Request};
 
 use crate::{
     config::Interval,
-    feed::Failure,
+    feed::ApiError,
     model::{Key, Pod},
 };
 
 /// It is conditional on the UID, as a StatefulSet's next pod has the same name.
-pub async fn evict(client: &Client, pod: &Pod, longest_grace: Option<Interval>) -> Result<(), Failure> {
+pub async fn evict(client: &Client, pod: &Pod, longest_grace: Option<Interval>) -> Result<(), ApiError> {
     let Key { namespace, name } = &pod.key;
     let grace = longest_grace.map(Interval::seconds).filter(|most| pod.spec.grace_period > Some(*most));
     let eviction = Eviction {

@@ -9,17 +9,17 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::Context;
+use super::ActorContext;
 use crate::{
     cluster::Kind,
     config::Settings,
-    feed::{self, AccountReviews, Connection, Failure},
+    feed::{self, AccountReviews, ApiError, Connection},
     model::InfrastructureError,
     model::Name,
     providers::cluster_api,
 };
 
-pub async fn core(context: Context, connection: Connection) {
+pub async fn core(context: ActorContext, connection: Connection) {
     let follow = |kinds: &[Kind]| {
         join_all(
             kinds.iter().map(|kind| feed::follow(context.store.clone(), connection.clone(), *kind, None)),
@@ -34,7 +34,7 @@ pub async fn core(context: Context, connection: Connection) {
 }
 
 /// Reviews the rights of each pod that looks like another autoscaler, when it starts and then at intervals.
-pub async fn upstream_accounts(Context { store, client, stopping, .. }: Context) {
+pub async fn upstream_accounts(ActorContext { store, client, stopping, .. }: ActorContext) {
     let reviewing = async {
         let (mut reviews, mut last_failure) = (AccountReviews::default(), None);
         loop {
@@ -54,7 +54,7 @@ pub async fn upstream_accounts(Context { store, client, stopping, .. }: Context)
 
 /// The providers' kinds are watched only while those are enabled, and Cluster API's in the cluster
 /// that its settings name. `management` is given a client for that cluster.
-pub async fn providers(context: Context, own: Connection, management: watch::Sender<Option<Client>>) {
+pub async fn providers(context: ActorContext, own: Connection, management: watch::Sender<Option<Client>>) {
     let source = |settings: &Option<Arc<Settings>>| {
         let nodes = &settings.as_ref()?.nodes;
         let provider = Some(&nodes.cluster_api).filter(|it| it.enabled);
@@ -98,7 +98,7 @@ pub async fn providers(context: Context, own: Connection, management: watch::Sen
 
 /// Cluster API's templates can be of any kind, and so cannot be watched. A new one is read at once, and all of
 /// them once a minute.
-async fn infrastructure_templates(context: &Context, client: &Client) {
+async fn infrastructure_templates(context: &ActorContext, client: &Client) {
     let (store, mut edits, mut all_read) = (&context.store, context.settings.subscribe(), Instant::now());
     while let Some(settings) = { edits.borrow_and_update().clone() } {
         let cluster = store.snapshot();
@@ -118,7 +118,7 @@ async fn infrastructure_templates(context: &Context, client: &Client) {
             store.set_infrastructure(
                 unanswered,
                 Some(Err(InfrastructureError::Unreadable(
-                    Failure::no_answer(LONGEST_TEMPLATE_READ).to_string(),
+                    ApiError::no_answer(LONGEST_TEMPLATE_READ).to_string(),
                 ))),
             );
         }
@@ -130,13 +130,13 @@ async fn infrastructure_templates(context: &Context, client: &Client) {
     }
 }
 
-async fn reach(context: &Context, kubeconfig: &str) -> Connection {
+async fn reach(context: &ActorContext, kubeconfig: &str) -> Connection {
     loop {
         let cause = match Connection::to_management_cluster(kubeconfig).await {
             Ok(connection) => return connection,
             Err(cause) => cause,
         };
-        let failure = Failure::Transport(cause.to_string());
+        let failure = ApiError::Transport(cause.to_string());
         if context.store.report(Kind::MachineDeployment, Some(failure.clone())) {
             tracing::error!("{failure}. Retrying");
         }
@@ -145,7 +145,7 @@ async fn reach(context: &Context, kubeconfig: &str) -> Connection {
 }
 
 /// Asks about a custom target as soon as a VPA names it, and again every recommender interval.
-pub async fn scales(context: Context) {
+pub async fn scales(context: ActorContext) {
     let (mut last, mut dirty_seen) = (None::<Instant>, 0);
     loop {
         let dirty = async {

@@ -26,12 +26,12 @@ impl Gauges {
 }
 
 /// A gauge of things by reason. A reason that no longer occurs falls to zero.
-pub(super) struct Census {
+pub(super) struct CountsByReason {
     metric: &'static str,
     counts: BTreeMap<&'static str, u32>,
 }
 
-impl Census {
+impl CountsByReason {
     pub fn new(metric: &'static str) -> Self {
         Self { metric, counts: BTreeMap::new() }
     }

@@ -5,7 +5,7 @@ pub mod events;
 mod eviction;
 pub mod feeds;
 pub mod gauges;
-pub mod mandate;
+pub mod held_lease;
 pub mod planner;
 pub mod probe;
 pub mod recommender;
@@ -27,8 +27,8 @@ use tokio_util::sync::CancellationToken;
 
 use self::{
     events::Events,
-    gauges::{Census, Gauges},
-    mandate::{Mandate, Pulse},
+    gauges::{CountsByReason, Gauges},
+    held_lease::{Heartbeat, HeldLease},
 };
 use crate::{
     config::{Interval, Settings},
@@ -37,33 +37,33 @@ use crate::{
 
 /// What every actor is given.
 #[derive(Clone)]
-pub struct Context {
+pub struct ActorContext {
     pub client: Client,
     pub store: Store,
     /// `None` until valid settings have been read, and nothing acts until then.
     pub settings: watch::Sender<Option<Arc<Settings>>>,
     pub events: Events,
     pub stopping: CancellationToken,
-    pub pulse: Pulse,
+    pub heartbeat: Heartbeat,
 }
 
 /// What an actor that only the leader runs is given. Its client writes only while the mandate holds.
 #[derive(Clone)]
-pub struct Term {
-    pub context: Context,
-    pub mandate: Mandate,
+pub struct LeaderContext {
+    pub context: ActorContext,
+    pub held_lease: HeldLease,
     pub gauges: Gauges,
 }
 
-impl std::ops::Deref for Term {
-    type Target = Context;
+impl std::ops::Deref for LeaderContext {
+    type Target = ActorContext;
 
-    fn deref(&self) -> &Context {
+    fn deref(&self) -> &ActorContext {
         &self.context
     }
 }
 
-impl Context {
+impl ActorContext {
     pub fn settings(&self) -> Option<Arc<Settings>> {
         self.settings.borrow().clone()
     }
@@ -100,14 +100,14 @@ impl Context {
                 }
             }
         };
-        self.pulse.rest();
+        self.heartbeat.rest();
         let settings = tokio::select! {
             biased;
             () = self.stopping.cancelled() => None,
             () = due => self.settings(),
             () = wake, if last.is_some() => self.settings(),
         };
-        self.pulse.work();
+        self.heartbeat.work();
         settings
     }
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use tokio::sync::{Mutex, watch};
 
-use super::{Term, decide, state::StateWriter};
+use super::{LeaderContext, decide, state::StateWriter};
 use crate::{
     cluster::Cluster,
     config::Settings,
-    plan::{Facts, Inputs, News, Plan, Planner, Task},
+    plan::{Facts, Inputs, Plan, Planner, Task, WorkCounters},
 };
 
 /// It lasts as long as the leadership, so an actor that is restarted finds the work in flight as it was.
@@ -17,7 +17,7 @@ use crate::{
 pub struct SharedPlanner {
     /// Held only while computing, and never across a call.
     planner: Arc<Mutex<Planner>>,
-    news: watch::Sender<News>,
+    news: watch::Sender<WorkCounters>,
     writer: Arc<Mutex<StateWriter>>,
 }
 
@@ -52,16 +52,16 @@ impl SharedPlanner {
         self.with(step).await
     }
 
-    pub fn news(&self) -> News {
+    pub fn news(&self) -> WorkCounters {
         *self.news.borrow()
     }
 
-    pub async fn until(&self, test: impl FnMut(&News) -> bool) {
+    pub async fn until(&self, test: impl FnMut(&WorkCounters) -> bool) {
         let _ = self.news.subscribe().wait_for(test).await;
     }
 
     /// Brings the state ConfigMap up to date.
-    pub async fn save(&self, context: &Term) {
+    pub async fn save(&self, context: &LeaderContext) {
         let mut writer = self.writer.lock().await;
         let state = self.with(|planner| planner.state().clone()).await;
         let outcome = writer.write(context, &state).await.map_err(|failure| failure.to_string().into());

@@ -12,8 +12,8 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Context, Term, webhook::PROBE_LABEL};
-use crate::{feed::Failure, state::State};
+use super::{ActorContext, LeaderContext, webhook::PROBE_LABEL};
+use crate::{feed::ApiError, state::State};
 
 /// Why the API server would not call the webhook.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -26,21 +26,21 @@ pub enum WebhookError {
     )]
     ConfigurationMissing { kind: String },
     #[error("cannot register the {kind} plimsoll: {failure}")]
-    CannotRegister { kind: String, failure: Failure },
+    CannotRegister { kind: String, failure: ApiError },
     #[error(
         "a dry run shows that the API server does not reach plimsoll's webhook; check the \
          MutatingWebhookConfiguration plimsoll, its Service, and any firewall before the webhook's port"
     )]
     NotReached,
     #[error("the dry run that tests the webhook failed: {0}")]
-    ProbeFailed(Failure),
+    ProbeFailed(ApiError),
 }
 
 /// Whether the webhook is registered.
 pub type RegistrationStatus = watch::Receiver<Result<(), WebhookError>>;
 
 /// Sets a gauge at once, and gives the VPAs a condition when a failure has lasted.
-pub async fn run(context: Term, registration: RegistrationStatus) {
+pub async fn run(context: LeaderContext, registration: RegistrationStatus) {
     let (mut last, mut failing_since, mut is_reported) = (None, None, false);
     loop {
         let retry = async move {
@@ -74,7 +74,7 @@ pub async fn run(context: Term, registration: RegistrationStatus) {
 }
 
 pub async fn before_eviction(
-    context: &Context,
+    context: &ActorContext,
     registration: &RegistrationStatus,
 ) -> Result<(), WebhookError> {
     probe(context, registration, "plimsoll-probe").await
@@ -83,7 +83,7 @@ pub async fn before_eviction(
 /// Has the API server call the webhook, by a dry run that takes no right to create a pod. The field
 /// manager tells the two kinds of probe apart in an audit log.
 async fn probe(
-    context: &Context,
+    context: &ActorContext,
     registration: &RegistrationStatus,
     field_manager: &str,
 ) -> Result<(), WebhookError> {
@@ -94,7 +94,7 @@ async fn probe(
         let config_maps = Request::new(format!("/api/v1/namespaces/{namespace}/configmaps"));
         let options = PatchParams::apply(field_manager).dry_run();
         let request = config_maps.patch(State::CONFIG_MAP, &options, &Patch::Apply(body))?;
-        Ok::<Value, Failure>(context.client.request(request).await?)
+        Ok::<Value, ApiError>(context.client.request(request).await?)
     };
     let cause = match ask.await {
         Ok(reply) if reply["metadata"]["labels"][PROBE_LABEL] == "answered" => return Ok(()),

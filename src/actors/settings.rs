@@ -9,7 +9,7 @@ use std::{
 
 use serde_json::json;
 
-use super::{Context, Term, events::Subject, state};
+use super::{ActorContext, LeaderContext, events::InvolvedObject, state};
 use crate::{
     cluster::Kind,
     config::{CONFIG_MAP_KEY, CONFIG_MAP_NAME, Settings, SettingsError},
@@ -18,7 +18,7 @@ use crate::{
     state::State,
 };
 
-pub async fn run(context: Context, file: Option<PathBuf>) {
+pub async fn run(context: ActorContext, file: Option<PathBuf>) {
     let following = async {
         match file {
             Some(path) => follow_file(&context, &path).await,
@@ -36,16 +36,16 @@ pub fn read_file(path: &Path) -> Result<Settings, SettingsError> {
 }
 
 /// Whether settings other than the defaults are in force.
-fn has_settings(context: &Context) -> bool {
+fn has_settings(context: &ActorContext) -> bool {
     context.settings().is_some_and(|settings| !settings.is_default())
 }
 
-async fn follow_config_map(context: &Context) {
+async fn follow_config_map(context: &ActorContext) {
     context.store.until_synced(&[Kind::ConfigMap]).await;
     let mut cluster = context.store.snapshot();
     loop {
         let current = cluster.config_map(CONFIG_MAP_NAME).cloned();
-        let subject = Subject {
+        let subject = InvolvedObject {
             kind: Kind::ConfigMap,
             key: Key::new(cluster.own_namespace().clone(), CONFIG_MAP_NAME),
             uid: current.as_ref().map(|map| map.uid.clone()).unwrap_or_default(),
@@ -64,7 +64,7 @@ async fn follow_config_map(context: &Context) {
 }
 
 /// Keeps a copy of the ConfigMap's settings while they are valid, for a start when they are invalid or missing.
-pub async fn keep_last_good(context: Term) {
+pub async fn keep_last_good(context: LeaderContext) {
     let keeping = async {
         let mut last_good = context.store.snapshot().last_good_settings().map(str::to_owned);
         loop {
@@ -92,7 +92,7 @@ pub async fn keep_last_good(context: Term) {
 }
 
 /// Polling sees every way of saving a file, a mounted ConfigMap's swap of links included.
-async fn follow_file(context: &Context, path: &Path) {
+async fn follow_file(context: &ActorContext, path: &Path) {
     let read = || tokio::task::block_in_place(|| read_file(path));
     let mut applied = read();
     apply(context, applied.clone(), None);
@@ -109,7 +109,7 @@ async fn follow_file(context: &Context, path: &Path) {
     }
 }
 
-fn apply(context: &Context, read: Result<Settings, SettingsError>, subject: Option<Subject>) {
+fn apply(context: &ActorContext, read: Result<Settings, SettingsError>, subject: Option<InvolvedObject>) {
     metrics::gauge!("plimsoll_settings_valid").set(u8::from(read.is_ok()));
     let result = if read.is_ok() { "applied" } else { "rejected" };
     match read {

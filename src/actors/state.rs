@@ -7,12 +7,12 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
-use super::{Context, Term, events::Subject};
+use super::{ActorContext, LeaderContext, events::InvolvedObject};
 use crate::{
     cluster::{Cluster, Kind},
-    feed::Failure,
+    feed::ApiError,
     model::{Key, counted, joined, printable},
-    state::{Encoded, State, Stored, Unreadable},
+    state::{Encoded, State, StoredState, Unreadable},
 };
 
 #[derive(Default)]
@@ -25,9 +25,9 @@ pub struct StateWriter {
 
 impl StateWriter {
     /// Makes no call if the ConfigMap holds this state already.
-    pub async fn write(&mut self, context: &Term, state: &State) -> Result<(), Failure> {
+    pub async fn write(&mut self, context: &LeaderContext, state: &State) -> Result<(), ApiError> {
         let cluster = context.store.snapshot();
-        let Stored { unreadable, checksum, state: stored, .. } = cluster.stored();
+        let StoredState { unreadable, checksum, state: stored, .. } = cluster.stored();
         if *unreadable != self.reported {
             self.reported.clone_from(unreadable);
             report_unreadable(context, &cluster, unreadable);
@@ -58,7 +58,7 @@ impl StateWriter {
     }
 }
 
-fn report_unreadable(context: &Context, cluster: &Cluster, unreadable: &[Unreadable]) {
+fn report_unreadable(context: &ActorContext, cluster: &Cluster, unreadable: &[Unreadable]) {
     let Some(first) = unreadable.first() else { return };
     let count = counted(unreadable.len(), "record");
     let message = format!(
@@ -69,17 +69,21 @@ fn report_unreadable(context: &Context, cluster: &Cluster, unreadable: &[Unreada
     metrics::counter!("plimsoll_state_unreadable_records_total").increment(unreadable.len() as u64);
 }
 
-fn subject(cluster: &Cluster) -> Subject {
+fn subject(cluster: &Cluster) -> InvolvedObject {
     let uid = cluster.config_map(State::CONFIG_MAP).map(|it| it.uid.clone()).unwrap_or_default();
-    Subject { kind: Kind::ConfigMap, key: Key::new(cluster.own_namespace().clone(), State::CONFIG_MAP), uid }
+    InvolvedObject {
+        kind: Kind::ConfigMap,
+        key: Key::new(cluster.own_namespace().clone(), State::CONFIG_MAP),
+        uid,
+    }
 }
 
 /// Sends a merge patch, and creates the ConfigMap if there is none.
-pub async fn merge(context: &Context, patch: Value) -> Result<(), Failure> {
+pub async fn merge(context: &ActorContext, patch: Value) -> Result<(), ApiError> {
     let config_maps = format!("/api/v1/namespaces/{}/configmaps", context.store.snapshot().own_namespace());
     let send = async |options: &PatchParams, patch: &Patch<Value>| {
         let request = Request::new(&config_maps).patch(State::CONFIG_MAP, options, patch)?;
-        context.client.request_text(request).await.map(drop).map_err(Failure::from)
+        context.client.request_text(request).await.map(drop).map_err(ApiError::from)
     };
     let (options, patch) = (PatchParams::default(), Patch::Merge(patch));
     match send(&options, &patch).await {

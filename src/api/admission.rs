@@ -36,14 +36,14 @@ pub struct RequestKind {
 /// One step of a JSON patch. On a member that exists, `add` replaces the value.
 #[derive(Debug, PartialEq, Serialize)]
 #[serde(tag = "op", rename_all = "lowercase")]
-pub enum Operation {
+pub enum PatchOperation {
     Add { path: String, value: Value },
     Remove { path: String },
 }
 
 pub enum Response {
     Allow,
-    Patch(Vec<Operation>),
+    Patch(Vec<PatchOperation>),
     /// Denies if there are errors, in the object of this name.
     Judge(String, Findings),
 }

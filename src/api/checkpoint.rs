@@ -12,7 +12,7 @@ use crate::model::{Key, Name, Object};
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Object<Spec, CheckpointStatus>")]
 pub struct Checkpoint {
-    pub subject: Subject,
+    pub subject: HistoryId,
     pub status: CheckpointStatus,
     /// JSON that says which memory peaks are still open. Upstream has no use for it.
     pub open_windows: Option<String>,
@@ -22,7 +22,7 @@ pub struct Checkpoint {
 
 /// Whose history a checkpoint holds. Its name does not tell: `a-b` with `c` is `a` with `b-c`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Subject {
+pub struct HistoryId {
     pub vpa: Key,
     pub container: Name,
 }
@@ -80,7 +80,7 @@ impl From<Object<Spec, CheckpointStatus>> for Checkpoint {
         Self {
             open_windows: metadata.annotations.get(Self::OPEN_WINDOWS).map(Into::into),
             profile: metadata.annotations.get(Self::PROFILE).map(Into::into),
-            subject: Subject {
+            subject: HistoryId {
                 vpa: Key::new(metadata.namespace, spec.vpa_object_name),
                 container: spec.container_name,
             },

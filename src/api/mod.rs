@@ -11,12 +11,12 @@ pub mod validation;
 mod vpa;
 pub mod yaml;
 
-pub use checkpoint::{Checkpoint, CheckpointStatus, SavedHistogram, Subject};
+pub use checkpoint::{Checkpoint, CheckpointStatus, HistoryId, SavedHistogram};
 pub use limit_evidence::{ContainerEvidence, LimitEvidence, MemoryPeak, OomKill};
 pub use limit_policy::LimitPolicy;
 pub use list::ListReader;
 pub use model::Model;
-pub use status::{Condition, ContainerRecommendation, Doubt, Recommendation, VpaStatus};
+pub use status::{Condition, ContainerRecommendation, LowConfidence, Recommendation, VpaStatus};
 pub use vpa::{ChangeRequirement, ContainerPolicy, CpuBoost, UpdateMode, Vpa};
 
 /// Decodes JSON, and on failure names the field at fault.

@@ -74,29 +74,29 @@ impl VpaStatus {
     }
 
     /// Why the recommendation for a resource is too uncertain for a pod to shrink by it.
-    pub fn doubt(&self, resource: Resource) -> Option<Doubt> {
+    pub fn low_confidence(&self, resource: Resource) -> Option<LowConfidence> {
         let other = if resource == Resource::Cpu { Resource::Memory } else { Resource::Cpu };
         let is_short = self.condition(Condition::LOW_CONFIDENCE).is_some_and(|condition| {
             condition.status == "True" && condition.reason != Condition::short_history_of(other)
         });
         if self.holds(Condition::FETCHING_HISTORY) {
-            Some(Doubt::FetchingHistory)
+            Some(LowConfidence::FetchingHistory)
         } else if is_short {
-            Some(Doubt::ShortHistory)
+            Some(LowConfidence::ShortHistory)
         } else {
-            self.holds(Condition::METRICS_UNAVAILABLE).then_some(Doubt::NoRecentUsage)
+            self.holds(Condition::METRICS_UNAVAILABLE).then_some(LowConfidence::NoRecentUsage)
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Doubt {
+pub enum LowConfidence {
     FetchingHistory,
     ShortHistory,
     NoRecentUsage,
 }
 
-impl Doubt {
+impl LowConfidence {
     /// The type of the condition that shows it.
     pub fn condition(self) -> &'static str {
         match self {
@@ -107,7 +107,7 @@ impl Doubt {
     }
 }
 
-impl fmt::Display for Doubt {
+impl fmt::Display for LowConfidence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::FetchingHistory => "history is still being loaded from Prometheus",

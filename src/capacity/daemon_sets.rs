@@ -4,22 +4,22 @@ use std::sync::Arc;
 
 use crate::{
     cluster::Cluster,
-    fit::Guest,
+    fit::IncomingPod,
     model::{OwnerKind, Pod, PodSpec, Workload},
     sizing::Sizer,
 };
 
 /// The next pod of each DaemonSet, at the size that admission will give it.
-pub fn daemon_pods(cluster: &Cluster, sizer: &Sizer) -> Vec<Guest> {
+pub fn daemon_pods(cluster: &Cluster, sizer: &Sizer) -> Vec<IncomingPod> {
     cluster.workloads(OwnerKind::DaemonSet).map(|daemon_set| next_pod(cluster, sizer, daemon_set)).collect()
 }
 
 /// A running pod shows what admission adds to the template, such as a sidecar or a runtime's overhead.
-fn next_pod(cluster: &Cluster, sizer: &Sizer, daemon_set: &Workload) -> Guest {
+fn next_pod(cluster: &Cluster, sizer: &Sizer, daemon_set: &Workload) -> IncomingPod {
     let template = &daemon_set.template;
     let running =
         cluster.example_pod(&daemon_set.id).filter(|_| !daemon_set.has_outdated_pods).unwrap_or(template);
     let spec = PodSpec { placement: template.spec.placement.clone(), ..PodSpec::clone(&running.spec) };
     let pod = Pod { spec: Arc::new(spec), annotations: running.annotations.clone(), ..template.clone() };
-    Guest::like(cluster, &pod, sizer.admitted_spec(&pod))
+    IncomingPod::like(cluster, &pod, sizer.admitted_spec(&pod))
 }

@@ -14,7 +14,7 @@ use super::daemon_pods;
 use crate::{
     cluster::Cluster,
     config::Settings,
-    fit::{self, Guest, Host, HostId, Judge, Layout, Obstacle, Search},
+    fit::{self, Host, HostId, IncomingPod, Layout, NodeFilter, Obstacle, Search},
     model::{Amounts, Name, Node, NodeDrivers, Pod},
     sizing::Sizer,
 };
@@ -32,7 +32,7 @@ pub struct Projection<'a> {
 
 struct PlacedPod {
     host: HostId,
-    guest: Rc<Guest>,
+    incoming: Rc<IncomingPod>,
 }
 
 enum Edit {
@@ -45,12 +45,12 @@ enum Edit {
 /// A running pod, and the pod that will replace it on another node.
 pub struct Move<'a> {
     pub pod: &'a Arc<Pod>,
-    pub replacement: Rc<Guest>,
+    pub replacement: Rc<IncomingPod>,
 }
 
 /// The first replacement that fits no node.
 pub struct Unplaced {
-    pub replacement: Rc<Guest>,
+    pub replacement: Rc<IncomingPod>,
     /// The node that comes nearest to taking it, and what rules that node out.
     pub nearest: Option<(Name, Vec<Obstacle>)>,
 }
@@ -97,10 +97,14 @@ impl<'a> Projection<'a> {
     }
 
     /// Answers where this pod could run.
-    pub fn judge<'b>(&'b mut self, guest: &'b Guest) -> Judge<'b> {
+    pub fn node_filter<'b>(&'b mut self, incoming: &'b IncomingPod) -> NodeFilter<'b> {
         let may_preempt =
-            !guest.pod.spec.placement.never_preempts && !self.settings.nodes.is_expendable(&guest.pod);
-        self.with_expendable_pods.as_mut().filter(|_| !may_preempt).unwrap_or(&mut self.layout).judge(guest)
+            !incoming.pod.spec.placement.never_preempts && !self.settings.nodes.is_expendable(&incoming.pod);
+        self.with_expendable_pods
+            .as_mut()
+            .filter(|_| !may_preempt)
+            .unwrap_or(&mut self.layout)
+            .node_filter(incoming)
     }
 
     /// What is free on a node for a pod that may preempt the expendable pods.
@@ -136,29 +140,29 @@ impl<'a> Projection<'a> {
         self.layouts().for_each(|layout| layout.expect_drivers(node, drivers));
     }
 
-    pub fn place(&mut self, host: HostId, guest: &Rc<Guest>) {
-        self.layouts().for_each(|layout| layout.place(host, guest));
-        self.log(Edit::Placed(PlacedPod { host, guest: guest.clone() }));
+    pub fn place(&mut self, host: HostId, incoming: &Rc<IncomingPod>) {
+        self.layouts().for_each(|layout| layout.place(host, incoming));
+        self.log(Edit::Placed(PlacedPod { host, incoming: incoming.clone() }));
     }
 
     /// Places a pod on the first node that fits it.
-    pub fn place_anywhere(&mut self, guest: &Rc<Guest>) -> Option<HostId> {
-        let host = self.judge(guest).first_fit(&mut Search::default())?;
-        self.place(host, guest);
+    pub fn place_anywhere(&mut self, incoming: &Rc<IncomingPod>) -> Option<HostId> {
+        let host = self.node_filter(incoming).first_fit(&mut Search::default())?;
+        self.place(host, incoming);
         Some(host)
     }
 
     /// Takes room on a node for no pod in particular.
     pub fn hold_room(&mut self, host: HostId, amounts: Amounts) {
-        self.place(host, &Rc::new(Guest::ballast(self.cluster, amounts)));
+        self.place(host, &Rc::new(IncomingPod::ballast(self.cluster, amounts)));
     }
 
     /// Takes a pod of the cluster off its node.
     pub fn remove(&mut self, pod: &Arc<Pod>) {
         let Some(host) = self.host_of(pod) else { return };
-        let guest = Rc::new(Guest::new(self.cluster, pod.clone()));
-        if self.layouts().filter_map(|layout| layout.remove(host, &guest).then_some(())).count() > 0 {
-            self.log(Edit::Removed(PlacedPod { host, guest }));
+        let incoming = Rc::new(IncomingPod::new(self.cluster, pod.clone()));
+        if self.layouts().filter_map(|layout| layout.remove(host, &incoming).then_some(())).count() > 0 {
+            self.log(Edit::Removed(PlacedPod { host, incoming }));
         }
     }
 
@@ -186,17 +190,17 @@ impl<'a> Projection<'a> {
     }
 
     /// Only nodes that the pod's selectors and tolerations allow, since the others explain nothing.
-    fn nearest_miss(&mut self, guest: &Guest) -> Option<(Name, Vec<Obstacle>)> {
+    fn nearest_miss(&mut self, incoming: &IncomingPod) -> Option<(Name, Vec<Obstacle>)> {
         let is_allowed = |host: &Host| {
             host.node.ready
                 && !host.is_closed()
-                && fit::exclusions(&guest.pod.spec.placement, &host.node).next().is_none()
+                && fit::exclusions(&incoming.pod.spec.placement, &host.node).next().is_none()
         };
         let allowed = self.hosts().iter().enumerate().filter(|(_, host)| is_allowed(host));
         let nodes: Vec<_> =
             allowed.take(MOST_NODES_EXAMINED).map(|(id, host)| (id, host.node.name.clone())).collect();
-        let judge = self.judge(guest);
-        let misses = nodes.into_iter().map(|(host, node)| (node, judge.obstacles(host)));
+        let node_filter = self.node_filter(incoming);
+        let misses = nodes.into_iter().map(|(host, node)| (node, node_filter.obstacles(host)));
         misses.min_by_key(|(_, obstacles)| obstacles.len())
     }
 
@@ -223,13 +227,13 @@ impl<'a> Projection<'a> {
 
     fn undo(&mut self, edit: Edit) {
         match edit {
-            Edit::Placed(PlacedPod { host, guest }) => {
-                self.layouts().for_each(|layout| _ = layout.remove(host, &guest))
+            Edit::Placed(PlacedPod { host, incoming }) => {
+                self.layouts().for_each(|layout| _ = layout.remove(host, &incoming))
             }
-            Edit::Removed(PlacedPod { host, guest }) => {
-                self.with_expendable_pods.iter_mut().for_each(|layout| layout.place(host, &guest));
-                if !self.settings.nodes.is_expendable(&guest.pod) {
-                    self.layout.place(host, &guest);
+            Edit::Removed(PlacedPod { host, incoming }) => {
+                self.with_expendable_pods.iter_mut().for_each(|layout| layout.place(host, &incoming));
+                if !self.settings.nodes.is_expendable(&incoming.pod) {
+                    self.layout.place(host, &incoming);
                 }
             }
             Edit::AddedNode => self.layouts().for_each(Layout::remove_last_host),

@@ -14,7 +14,7 @@ use super::{
     reservation::{NodeOption, Reservation, RoomChanges},
 };
 use crate::{
-    fit::{Guest, Host, HostId, Obstacle, Unmodelled},
+    fit::{Host, HostId, IncomingPod, Obstacle, Unmodelled},
     model::{Amounts, Labels, Node, Owner, Pod, PodSpec, ResizeState, Resource},
     sizing::Sizer,
 };
@@ -80,15 +80,15 @@ impl<'a> Reservations<'a> {
 
     /// Whether an unscheduled pod fits a node as it is, and needs only the scheduler's attention.
     pub fn fits_as_it_is(&mut self, pod: &Arc<Pod>) -> bool {
-        let guest = Guest::new(self.projection.cluster, pod.clone());
-        self.projection.judge(&guest).fitting().next().is_some()
+        let incoming = IncomingPod::new(self.projection.cluster, pod.clone());
+        self.projection.node_filter(&incoming).fitting().next().is_some()
     }
 
     /// Reserves a node for the replacement of a pod that is about to be evicted.
     pub fn reserve(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> Result<(), NotReserved> {
-        let guest = Guest::like(self.projection.cluster, pod, replacement.clone());
+        let incoming = IncomingPod::like(self.projection.cluster, pod, replacement.clone());
         let (reservation, node) =
-            (Rc::new(self.options_for(&guest, &[pod])), pod.node.clone().unwrap_or_default());
+            (Rc::new(self.options_for(&incoming, &[pod])), pod.node.clone().unwrap_or_default());
         let freed_before = self.changes.freed.get(&node).cloned().unwrap_or_default();
         self.free(pod, &pod.demand());
         // A pod without a node is being rescued, and so are its siblings.
@@ -97,7 +97,7 @@ impl<'a> Reservations<'a> {
         let outcome = if !reservation
             .holds_against(self.waiting.iter().map(|it| &**it).filter(is_ahead), &self.changes)
         {
-            Err(NotReserved::NoNode(self.obstacles_on_own_node(pod, &guest)))
+            Err(NotReserved::NoNode(self.obstacles_on_own_node(pod, &incoming)))
         } else if self.granted.len() >= MOST_RESERVATIONS
             || (follows_a_sibling && reservation.has_rules_across_nodes())
         {
@@ -131,19 +131,19 @@ impl<'a> Reservations<'a> {
 
     /// Whether a replacement will fit once other pods have shrunk or gone.
     pub fn is_room_being_freed(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> bool {
-        let guest = Guest::like(self.projection.cluster, pod, replacement.clone());
+        let incoming = IncomingPod::like(self.projection.cluster, pod, replacement.clone());
         let freeing = self.changes.freed.iter().filter(|(_, freed)| **freed != Amounts::default());
         let freeing: Vec<_> =
             freeing.filter_map(|(node, freed)| Some((self.projection.find(node)?, freed))).collect();
         self.projection.what_if(|projection| {
             projection.remove(pod);
-            let judge = projection.judge(&guest);
+            let node_filter = projection.node_filter(&incoming);
             freeing.into_iter().any(|(host, freed)| {
-                let mut room = judge.host(host).free();
+                let mut room = node_filter.host(host).free();
                 room.add(freed);
-                !judge.host(host).is_closed()
-                    && room.holds(&guest.demand)
-                    && judge.obstacles(host).iter().all(is_about_room)
+                !node_filter.host(host).is_closed()
+                    && room.holds(&incoming.demand)
+                    && node_filter.obstacles(host).iter().all(is_about_room)
             })
         })
     }
@@ -162,11 +162,11 @@ impl<'a> Reservations<'a> {
             node.allocatable
                 .add_amount(&name, resource.amount_down(largest[resource]) - own.allocatable.get(&name));
         }
-        let guest = Guest::like(cluster, pod, replacement.clone());
+        let incoming = IncomingPod::like(cluster, pod, replacement.clone());
         self.projection.what_if(|projection| {
             projection.remove(pod);
             let host = projection.add_node(Host::new(Arc::new(node), cluster.drivers_of(&own.name).cloned()));
-            projection.judge(&guest).obstacles(host).is_empty()
+            projection.node_filter(&incoming).obstacles(host).is_empty()
         })
     }
 
@@ -189,8 +189,8 @@ impl<'a> Reservations<'a> {
         if self.granted.len() >= MOST_RESERVATIONS {
             return;
         }
-        let guest = Guest::new(self.projection.cluster, pod.clone());
-        let mut reservation = self.options_for(&guest, predecessors);
+        let incoming = IncomingPod::new(self.projection.cluster, pod.clone());
+        let mut reservation = self.options_for(&incoming, predecessors);
         // If the scheduler has refused a pod whose rules plimsoll cannot judge, those rules keep the pod off the
         // nodes that have room for it already.
         let is_refused_with_room = pod.unschedulable.is_some() && self.unmodelled(pod).is_some();
@@ -198,20 +198,20 @@ impl<'a> Reservations<'a> {
             self.granted.extend(iter::repeat_n(Rc::new(reservation), MOST_RESERVATIONS.min(*count)));
         } else if self.waiting.len() < MOST_RESERVATIONS {
             let hosts = self.projection.hosts().len();
-            let judge = self.projection.judge(&guest);
+            let node_filter = self.projection.node_filter(&incoming);
             let is_barred = |host: &HostId| {
-                let obstacles = judge.obstacles(*host);
+                let obstacles = node_filter.obstacles(*host);
                 !obstacles.iter().all(is_about_room) || (is_refused_with_room && obstacles.is_empty())
             };
             reservation.barred =
-                (0..hosts).filter(is_barred).map(|host| judge.host(host).node.name.clone()).collect();
+                (0..hosts).filter(is_barred).map(|host| node_filter.host(host).node.name.clone()).collect();
             self.waiting.extend(iter::repeat_n(Rc::new(reservation), MOST_WAITING_SIBLINGS.min(*count)));
         }
     }
 
     /// The nodes that would fit the pod once its predecessors are gone.
-    fn options_for(&mut self, guest: &Guest, predecessors: &[&Arc<Pod>]) -> Reservation {
-        let pod = &guest.pod;
+    fn options_for(&mut self, incoming: &IncomingPod, predecessors: &[&Arc<Pod>]) -> Reservation {
+        let pod = &incoming.pod;
         // A rule that plimsoll cannot judge is known to be met only on the node where the pod runs now.
         let must_stay =
             self.unmodelled(pod).is_some() || (pod.node.is_some() && self.sizer.tied_node(pod).is_some());
@@ -219,18 +219,18 @@ impl<'a> Reservations<'a> {
             self.projection.host_of(pod),
             predecessors.iter().filter_map(|it| self.projection.host_of(it)).collect(),
         );
-        let known = if must_stay { Some(Vec::new()) } else { self.nodes_that_fit_siblings(guest) };
+        let known = if must_stay { Some(Vec::new()) } else { self.nodes_that_fit_siblings(incoming) };
         let fitting = self.projection.what_if(|projection| {
             predecessors.iter().for_each(|predecessor| projection.remove(predecessor));
-            let judge = projection.judge(guest);
+            let node_filter = projection.node_filter(incoming);
             let hosts: BTreeSet<_> = match known {
-                None => judge.fitting().take(MOST_OPTIONS).map(|(host, _)| host).collect(),
+                None => node_filter.fitting().take(MOST_OPTIONS).map(|(host, _)| host).collect(),
                 Some(known) => {
                     let vacated = vacated.into_iter().filter(|host| !must_stay || Some(*host) == own);
-                    vacated.filter(|host| judge.fits(*host)).chain(known).collect()
+                    vacated.filter(|host| node_filter.fits(*host)).chain(known).collect()
                 }
             };
-            hosts.into_iter().map(|host| (host, judge.host(host).free())).collect::<Vec<_>>()
+            hosts.into_iter().map(|host| (host, node_filter.host(host).free())).collect::<Vec<_>>()
         });
         let options = fitting.into_iter().map(|(host, assured)| NodeOption {
             node: self.projection.hosts()[host].node.clone(),
@@ -239,7 +239,7 @@ impl<'a> Reservations<'a> {
         });
         Reservation {
             pod: pod.clone(),
-            demand: guest.demand.clone(),
+            demand: incoming.demand.clone(),
             options: options.collect(),
             barred: BTreeSet::new(),
         }
@@ -247,8 +247,8 @@ impl<'a> Reservations<'a> {
 
     /// The nodes that fit the pod with no predecessor gone. The search is made once for all replicas, since it may
     /// have to try every node. `None` if a predecessor's going could change the answer on other nodes than its own.
-    fn nodes_that_fit_siblings(&mut self, guest: &Guest) -> Option<Vec<HostId>> {
-        let Pod { controller, labels, spec, volumes, .. } = &*guest.pod;
+    fn nodes_that_fit_siblings(&mut self, incoming: &IncomingPod) -> Option<Vec<HostId>> {
+        let Pod { controller, labels, spec, volumes, .. } = &*incoming.pod;
         let placement = &spec.placement;
         let has_only_rules_within_a_node = volumes.is_empty()
             && placement.pod_affinity.is_empty()
@@ -260,20 +260,25 @@ impl<'a> Reservations<'a> {
             .get(&controller)
             .is_none_or(|earlier| earlier.labels != *labels || earlier.spec != *spec)
         {
-            let hosts =
-                self.projection.judge(guest).fitting().take(MOST_OPTIONS).map(|(host, _)| host).collect();
+            let hosts = self
+                .projection
+                .node_filter(incoming)
+                .fitting()
+                .take(MOST_OPTIONS)
+                .map(|(host, _)| host)
+                .collect();
             self.searches
                 .insert(controller.clone(), Searched { labels: labels.clone(), spec: spec.clone(), hosts });
         }
         self.searches.get(&controller).map(|searched| searched.hosts.clone())
     }
 
-    fn obstacles_on_own_node(&mut self, pod: &Arc<Pod>, replacement: &Guest) -> Vec<Obstacle> {
+    fn obstacles_on_own_node(&mut self, pod: &Arc<Pod>, replacement: &IncomingPod) -> Vec<Obstacle> {
         let Some(host) = self.projection.host_of(pod) else { return Vec::new() };
         let cordon = self.projection.hosts()[host].is_closed().then_some(Obstacle::Cordoned);
         self.projection.what_if(|projection| {
             projection.remove(pod);
-            cordon.into_iter().chain(projection.judge(replacement).obstacles(host)).collect()
+            cordon.into_iter().chain(projection.node_filter(replacement).obstacles(host)).collect()
         })
     }
 

@@ -8,7 +8,7 @@ use crate::{
         Kind,
         fixture::{Draft, World, node, object, pod},
     },
-    fit::{Guest, Host},
+    fit::{Host, IncomingPod},
     model::Key,
     sizing::Sizer,
 };
@@ -18,12 +18,12 @@ fn project(world: &World) -> Projection<'_> {
     Projection::new(cluster, settings, &Sizer::new(cluster, settings), cluster.nodes().cloned(), *now)
 }
 
-fn guest(world: &World, draft: Draft) -> Rc<Guest> {
-    Guest::new(&world.cluster, serde_json::from_value(draft.0).unwrap()).into()
+fn incoming(world: &World, draft: Draft) -> Rc<IncomingPod> {
+    IncomingPod::new(&world.cluster, serde_json::from_value(draft.0).unwrap()).into()
 }
 
-fn nodes_for(projection: &mut Projection, guest: &Guest) -> Vec<String> {
-    projection.judge(guest).fitting().map(|(_, host)| host.node.name.to_string()).collect()
+fn nodes_for(projection: &mut Projection, incoming: &IncomingPod) -> Vec<String> {
+    projection.node_filter(incoming).fitting().map(|(_, host)| host.node.name.to_string()).collect()
 }
 
 #[test]
@@ -32,8 +32,8 @@ fn an_expendable_pod_is_in_the_way_only_of_a_pod_that_may_not_preempt() {
     world
         .add(node("a", "4", "8Gi"))
         .add(pod("filler").requests("4", "1Gi").with("spec.priority", -100).running_on("a"));
-    let usual = guest(&world, pod("usual").requests("1", "1Gi"));
-    let polite = guest(&world, pod("polite").requests("1", "1Gi").with("spec.preemptionPolicy", "Never"));
+    let usual = incoming(&world, pod("usual").requests("1", "1Gi"));
+    let polite = incoming(&world, pod("polite").requests("1", "1Gi").with("spec.preemptionPolicy", "Never"));
     let mut projection = project(&world);
     for _ in 0..2 {
         assert_eq!(nodes_for(&mut projection, &usual), ["a"]);
@@ -51,7 +51,8 @@ fn pods_move_all_together_or_not_at_all() {
     world.add(node("a", "4", "8Gi")).add(node("b", "3", "8Gi")).deployment("web", 2, "2", "1Gi");
     let pods = [world.pod("web-0"), world.pod("web-1")];
     let moves = |count| {
-        let replacement = |pod: &crate::model::Pod| Guest::like(&world.cluster, pod, pod.spec.clone()).into();
+        let replacement =
+            |pod: &crate::model::Pod| IncomingPod::like(&world.cluster, pod, pod.spec.clone()).into();
         pods.iter().take(count).map(move |pod| Move { pod, replacement: replacement(pod) })
     };
     let mut projection = project(&world);
@@ -70,7 +71,7 @@ fn a_node_that_is_rolled_back_is_no_longer_a_domain_to_spread_over() {
         pod("").with("metadata.labels.app", "web").with_yaml("spec.topologySpreadConstraints", spread);
     let mut world = World::default();
     world.add(in_zone("a")).deployment_of("web", 1, &replica);
-    let (next, mut projection) = (guest(&world, replica.named("next")), project(&world));
+    let (next, mut projection) = (incoming(&world, replica.named("next")), project(&world));
     projection.what_if(|projection| {
         // What an inner trial commits, the outer one still rolls back.
         let added = Host::new(serde_json::from_value(in_zone("b").0).unwrap(), None);

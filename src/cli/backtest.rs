@@ -13,7 +13,7 @@ use clap::{
 use jiff::Timestamp;
 
 use super::{
-    Failed, complain,
+    CommandError, complain,
     output::{Output, progress},
     prometheus_at, prometheus_failed,
 };
@@ -25,7 +25,7 @@ use crate::{
     model::{Name, PerResource, TracePoint, counted, joined, rough_duration},
     recommend::{
         Estimate,
-        replay::{self, Tally},
+        replay::{self, ReplayTotals},
     },
     report::Backtest,
     usage::prometheus,
@@ -67,13 +67,13 @@ struct Replay {
     /// For each model.
     settings: Vec<Settings>,
     emit: Option<PathBuf>,
-    tallies: Vec<(String, Model, Tally)>,
+    tallies: Vec<(String, Model, ReplayTotals)>,
     too_short: Vec<String>,
 }
 
-pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
+pub async fn execute(arguments: Arguments) -> Result<(), CommandError> {
     let settings = arguments.config.as_deref().map_or(Ok(Settings::default()), actors::settings::read_file);
-    let mut settings = settings.map_err(Failed::bad_input)?;
+    let mut settings = settings.map_err(CommandError::bad_input)?;
     settings.recommender.prometheus.length =
         arguments.since.unwrap_or(settings.recommender.prometheus.length);
     let settings = prometheus_at(arguments.prometheus.as_deref(), settings)?;
@@ -93,17 +93,19 @@ pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
     }
     faults.iter().for_each(|fault| complain("error", fault));
     match unscored {
-        Some(unscored) if tallies.is_empty() && emit.is_none() => return Err(Failed::BadInput(unscored)),
+        Some(unscored) if tallies.is_empty() && emit.is_none() => {
+            return Err(CommandError::BadInput(unscored));
+        }
         unscored => unscored.into_iter().for_each(|it| complain("warning", it)),
     }
     match faults.len() {
         0 => Ok(()),
-        count => Err(Failed::BadInput(format!("{} could not be read", counted(count, "file")))),
+        count => Err(CommandError::BadInput(format!("{} could not be read", counted(count, "file")))),
     }
 }
 
 impl Replay {
-    fn new(Arguments { models, emit, .. }: &Arguments, settings: &Settings) -> Result<Self, Failed> {
+    fn new(Arguments { models, emit, .. }: &Arguments, settings: &Settings) -> Result<Self, CommandError> {
         let usual = if emit.is_some() { vec![settings.recommender.model] } else { Model::ALL.into() };
         let is_wanted =
             |model: &Model| if models.is_empty() { usual.contains(model) } else { models.contains(model) };
@@ -114,19 +116,19 @@ impl Replay {
         };
         let settings: Vec<_> = Model::ALL.into_iter().filter(is_wanted).map(with).collect();
         if emit.is_some() && settings.len() > 1 {
-            return Err(Failed::bad_input("--emit writes one model's figures; give one --model"));
+            return Err(CommandError::bad_input("--emit writes one model's figures; give one --model"));
         }
         Ok(Self { settings, emit: emit.clone(), tallies: Vec::new(), too_short: Vec::new() })
     }
 
     /// Returns what is wrong with the files that it had to leave out.
-    fn files(&mut self, paths: &[PathBuf]) -> Result<Vec<String>, Failed> {
-        let (found, mut faults) = (traces::find(paths).map_err(Failed::bad_input)?, Vec::new());
+    fn files(&mut self, paths: &[PathBuf]) -> Result<Vec<String>, CommandError> {
+        let (found, mut faults) = (traces::find(paths).map_err(CommandError::bad_input)?, Vec::new());
         for (name, path) in &found {
             let emitted =
                 self.emit.as_ref().and_then(|folder| folder.join(format!("{name}.csv")).canonicalize().ok());
             if emitted.is_some() && emitted == path.canonicalize().ok() {
-                return Err(Failed::BadInput(format!(
+                return Err(CommandError::BadInput(format!(
                     "--emit would overwrite {}; name another folder",
                     path.display()
                 )));
@@ -141,13 +143,13 @@ impl Replay {
         Ok(faults)
     }
 
-    async fn prometheus(&mut self, settings: &Settings, namespaces: &[Name]) -> Result<(), Failed> {
+    async fn prometheus(&mut self, settings: &Settings, namespaces: &[Name]) -> Result<(), CommandError> {
         let (source, now) = (&settings.recommender.prometheus, Timestamp::now().as_second());
         let (period, failed) =
             (now - source.length.0.as_secs().max(1)..now, |it| prometheus_failed(source, &it));
         let found = prometheus::traces::find(source, namespaces, &period).await.map_err(failed)?;
         if found.is_empty() {
-            return Err(Failed::AtRunTime(format!(
+            return Err(CommandError::AtRunTime(format!(
                 "Prometheus has no {} series there with {}; check recommender.prometheus in --config",
                 source.series.memory, source.matchers
             )));
@@ -159,17 +161,18 @@ impl Replay {
         Ok(())
     }
 
-    fn add(&mut self, name: String, points: &[TracePoint]) -> Result<(), Failed> {
+    fn add(&mut self, name: String, points: &[TracePoint]) -> Result<(), CommandError> {
         for settings in &self.settings {
             let advice = replay::recommendations(points, settings);
             if let Some(folder) = &self.emit {
-                emit(folder, &name, points, &advice)
-                    .map_err(|error| Failed::AtRunTime(format!("--emit {}: {error}", folder.display())))?;
+                emit(folder, &name, points, &advice).map_err(|error| {
+                    CommandError::AtRunTime(format!("--emit {}: {error}", folder.display()))
+                })?;
             }
             match replay::score(points, &advice, settings) {
-                Tally { traces: 0, .. } if self.too_short.last() == Some(&name) => {}
-                Tally { traces: 0, .. } => self.too_short.push(name.clone()),
-                tally => self.tallies.push((name.clone(), settings.recommender.model, tally)),
+                ReplayTotals { traces: 0, .. } if self.too_short.last() == Some(&name) => {}
+                ReplayTotals { traces: 0, .. } => self.too_short.push(name.clone()),
+                totals => self.tallies.push((name.clone(), settings.recommender.model, totals)),
             }
         }
         Ok(())

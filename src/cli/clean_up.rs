@@ -5,7 +5,7 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::Api;
 
-use super::{ClusterArguments, Failed, complain, print, scene::daemon_namespace};
+use super::{ClusterArguments, CommandError, complain, print, snapshot::daemon_namespace};
 use crate::{
     actors::{
         recommender::statuses::{self, Write},
@@ -14,7 +14,7 @@ use crate::{
     api::VpaStatus,
     cluster::Kind,
     daemon::LEASE_NAME,
-    feed::{self, Connection, Failure, FeedState, Store},
+    feed::{self, ApiError, Connection, FeedState, Store},
     model::{Name, counted, printable},
     recommend::without_own_conditions,
 };
@@ -31,9 +31,11 @@ pub struct Arguments {
     plimsoll_namespace: Option<Name>,
 }
 
-pub async fn execute(Arguments { dry_run, cluster, plimsoll_namespace }: Arguments) -> Result<(), Failed> {
+pub async fn execute(
+    Arguments { dry_run, cluster, plimsoll_namespace }: Arguments,
+) -> Result<(), CommandError> {
     let connection = Connection::open(cluster.kubeconfig.as_deref(), cluster.context.as_deref()).await;
-    let connection = connection.map_err(Failed::at_run_time)?;
+    let connection = connection.map_err(CommandError::at_run_time)?;
     let namespace = daemon_namespace(&connection, plimsoll_namespace).await;
     if !dry_run {
         check_that_it_has_stopped(&connection, &namespace).await?;
@@ -43,40 +45,40 @@ pub async fn execute(Arguments { dry_run, cluster, plimsoll_namespace }: Argumen
         if let Some(failure) =
             feed::list_into(&store, client, kind, None).await.err().filter(|it| !it.is(404))
         {
-            return Err(Failed::at_run_time(FeedState::Failing(kind, failure)));
+            return Err(CommandError::at_run_time(FeedState::Failing(kind, failure)));
         }
     }
-    let (cluster, mut tally) = (store.snapshot(), Tally { dry_run, done: 0, failed: 0 });
+    let (cluster, mut totals) = (store.snapshot(), CleanUpCounts { dry_run, done: 0, failed: 0 });
     for node in cluster.nodes().filter(|node| node.mark().is_some()) {
         let change = async { marks::set(client, node, None).await.map(drop) };
-        tally.make(&format!("scale-down's taint and cordon from node {}", node.name), change).await?;
+        totals.make(&format!("scale-down's taint and cordon from node {}", node.name), change).await?;
     }
     for vpa in cluster.vpas() {
         let status =
             VpaStatus { conditions: without_own_conditions(&vpa.status.conditions), ..vpa.status.clone() };
         if status != vpa.status {
             let change = statuses::write(client, Write::of_status(vpa, &status));
-            tally.make(&format!("plimsoll's conditions from VPA {}", vpa.key), change).await?;
+            totals.make(&format!("plimsoll's conditions from VPA {}", vpa.key), change).await?;
         }
     }
-    match tally {
-        Tally { done: 0, failed: 0, .. } => print("There is nothing to clean up."),
-        Tally { failed: 0, .. } => Ok(()),
-        Tally { failed, .. } => {
-            Err(Failed::AtRunTime(format!("{} failed; run this again", counted(failed, "change"))))
+    match totals {
+        CleanUpCounts { done: 0, failed: 0, .. } => print("There is nothing to clean up."),
+        CleanUpCounts { failed: 0, .. } => Ok(()),
+        CleanUpCounts { failed, .. } => {
+            Err(CommandError::AtRunTime(format!("{} failed; run this again", counted(failed, "change"))))
         }
     }
 }
 
 /// A running daemon undoes its own drains, and must not have a node uncordoned in the middle of one.
-async fn check_that_it_has_stopped(connection: &Connection, namespace: &str) -> Result<(), Failed> {
+async fn check_that_it_has_stopped(connection: &Connection, namespace: &str) -> Result<(), CommandError> {
     let lease = Api::<Lease>::namespaced(connection.client.clone(), namespace).get_opt(LEASE_NAME).await;
     let lease =
-        lease.map_err(|error| Failed::at_run_time(Failure::from(error)))?.and_then(|lease| lease.spec);
+        lease.map_err(|error| CommandError::at_run_time(ApiError::from(error)))?.and_then(|lease| lease.spec);
     let held = lease.filter(|lease| lease.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty()));
     match held.and_then(|lease| lease.renew_time) {
         Some(renewed) if Timestamp::now().duration_since(renewed.0) < LEASE_LAPSE => {
-            Err(Failed::AtRunTime(format!(
+            Err(CommandError::AtRunTime(format!(
                 "plimsoll is still running: it has renewed the Lease {namespace}/{LEASE_NAME} in the last {}s. \
              Delete its Deployment first",
                 LEASE_LAPSE.as_secs()
@@ -86,18 +88,18 @@ async fn check_that_it_has_stopped(connection: &Connection, namespace: &str) -> 
     }
 }
 
-struct Tally {
+struct CleanUpCounts {
     dry_run: bool,
     done: usize,
     failed: usize,
 }
 
-impl Tally {
+impl CleanUpCounts {
     async fn make(
         &mut self,
         what: &str,
-        change: impl Future<Output = Result<(), Failure>>,
-    ) -> Result<(), Failed> {
+        change: impl Future<Output = Result<(), ApiError>>,
+    ) -> Result<(), CommandError> {
         match if self.dry_run { Ok(()) } else { change.await } {
             Ok(()) => {
                 self.done += 1;

@@ -3,16 +3,16 @@
 use clap::Command;
 use clap_complete::Shell;
 
-use super::{Failed, print};
+use super::{CommandError, print};
 
-pub fn script(shell: Shell, mut command: Command) -> Result<(), Failed> {
+pub fn script(shell: Shell, mut command: Command) -> Result<(), CommandError> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "plimsoll", &mut script);
     print(&String::from_utf8_lossy(&script))
 }
 
 /// kubectl runs `kubectl_complete-plimsoll` with the words so far, and reads a candidate from each line.
-pub fn for_kubectl(words: &[String], mut root: Command) -> Result<(), Failed> {
+pub fn for_kubectl(words: &[String], mut root: Command) -> Result<(), CommandError> {
     root.build();
     let (last, earlier) = words.split_last().map_or(("", &[][..]), |(last, earlier)| (last, earlier));
     let command =

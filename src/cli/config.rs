@@ -5,7 +5,7 @@ use std::{
 
 use clap::Subcommand;
 
-use super::{Failed, complain, print};
+use super::{CommandError, complain, print};
 use crate::{
     actors,
     config::{self, import::Imported},
@@ -31,20 +31,20 @@ pub enum Command {
     },
 }
 
-pub fn execute(command: Command) -> Result<(), Failed> {
+pub fn execute(command: Command) -> Result<(), CommandError> {
     match command {
         Command::Defaults => print(config::DEFAULTS),
         Command::Check { file } => {
-            let settings = actors::settings::read_file(&file).map_err(Failed::bad_input)?;
+            let settings = actors::settings::read_file(&file).map_err(CommandError::bad_input)?;
             let transport = providers::check_grpc_transport(&settings.nodes.external_grpc);
-            transport.map_err(|problem| Failed::BadInput(format!("{}: {problem}", file.display())))?;
+            transport.map_err(|problem| CommandError::BadInput(format!("{}: {problem}", file.display())))?;
             print(&printable(&format!("{}: valid", file.display())))
         }
         Command::Import { inputs } => import(inputs),
     }
 }
 
-fn import(mut inputs: Vec<String>) -> Result<(), Failed> {
+fn import(mut inputs: Vec<String>) -> Result<(), CommandError> {
     if inputs.is_empty() && !io::stdin().is_terminal() {
         inputs.push("-".into());
     }
@@ -53,17 +53,17 @@ fn import(mut inputs: Vec<String>) -> Result<(), Failed> {
         inputs.split_at(inputs.iter().take_while(|it| *it == "-" || !it.starts_with('-')).count());
     let mut flags = Flag::parse_all(words);
     for path in paths {
-        let text = files::read_text(Path::new(path), LARGEST_INPUT).map_err(Failed::bad_input)?;
+        let text = files::read_text(Path::new(path), LARGEST_INPUT).map_err(CommandError::bad_input)?;
         let found = config::import::flags_in(&text)
-            .map_err(|problem| Failed::BadInput(format!("{path}: {problem}")))?;
+            .map_err(|problem| CommandError::BadInput(format!("{path}: {problem}")))?;
         flags.splice(..0, found);
     }
     if paths.is_empty() && flags.is_empty() {
-        return Err(Failed::bad_input(
+        return Err(CommandError::bad_input(
             "nothing to import; try `kubectl get deployments -A -o yaml | plimsoll config import -`",
         ));
     }
-    let imported = Imported::from_flags(&flags).map_err(Failed::bad_input)?;
+    let imported = Imported::from_flags(&flags).map_err(CommandError::bad_input)?;
     print(&printable(&imported.to_string()))?;
     // The list is in the output too, where it would go unseen if that is a file.
     if !io::stdout().is_terminal() {

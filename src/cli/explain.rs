@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use super::{Failed, output::Output, scene::Source};
+use super::{CommandError, output::Output, snapshot::SnapshotArguments};
 use crate::{
     model::Name,
     report::{Explanation, Subject},
@@ -23,31 +23,35 @@ pub struct Arguments {
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: Output,
     #[command(flatten)]
-    source: Source,
+    source: SnapshotArguments,
 }
 
-pub async fn execute(Arguments { subject, namespace, output, source }: Arguments) -> Result<(), Failed> {
+pub async fn execute(
+    Arguments { subject, namespace, output, source }: Arguments,
+) -> Result<(), CommandError> {
     let written = subject.join("/");
-    Subject::split(&written, &Name::default()).map_err(Failed::bad_input)?;
-    let mut scene = source.read().await?;
-    let namespace = namespace.unwrap_or_else(|| scene.default_namespace());
-    let subject = Subject::find(&scene.cluster, &written, &namespace).map_err(|problem| {
-        let _ = scene.report_faults();
-        Failed::bad_input(problem)
+    Subject::split(&written, &Name::default()).map_err(CommandError::bad_input)?;
+    let mut snapshot = source.read().await?;
+    let namespace = namespace.unwrap_or_else(|| snapshot.default_namespace());
+    let subject = Subject::find(&snapshot.cluster, &written, &namespace).map_err(|problem| {
+        let _ = snapshot.report_faults();
+        CommandError::bad_input(problem)
     })?;
-    if let (Subject::Workload(target), None) = (&subject, subject.vpa(&scene.cluster)) {
-        scene.add_stand_in(target);
+    if let (Subject::Workload(target), None) = (&subject, subject.vpa(&snapshot.cluster)) {
+        snapshot.add_stand_in(target);
     }
     // Other VPAs' pods compete with this one's for budgets and room.
-    let own = subject.vpa(&scene.cluster).map(|vpa| &vpa.key);
-    let vpas = scene.cluster.vpas().filter(|vpa| Some(&vpa.key) == own || vpa.status.containers().is_empty());
-    scene.recommend(&source, vpas.cloned().collect()).await?;
+    let own = subject.vpa(&snapshot.cluster).map(|vpa| &vpa.key);
+    let vpas =
+        snapshot.cluster.vpas().filter(|vpa| Some(&vpa.key) == own || vpa.status.containers().is_empty());
+    snapshot.recommend(&source, vpas.cloned().collect()).await?;
 
-    let vpa = subject.vpa(&scene.cluster);
-    let evidence = vpa.map(|vpa| scene.histories.evidence(&scene.cluster, &scene.settings, vpa, scene.now));
+    let vpa = subject.vpa(&snapshot.cluster);
+    let evidence =
+        vpa.map(|vpa| snapshot.histories.evidence(&snapshot.cluster, &snapshot.settings, vpa, snapshot.now));
     output.print(
-        &Explanation::new(&scene.forecast(), &subject, &evidence.unwrap_or_default()),
+        &Explanation::new(&snapshot.forecast(), &subject, &evidence.unwrap_or_default()),
         Explanation::document,
     )?;
-    scene.report_faults()
+    snapshot.report_faults()
 }

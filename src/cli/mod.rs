@@ -9,7 +9,7 @@ mod logging;
 mod output;
 mod plan;
 mod run;
-mod scene;
+mod snapshot;
 
 use std::{
     fmt::Display,
@@ -73,12 +73,12 @@ struct CredentialsArguments {
 }
 
 /// How a command failed, which decides the exit code.
-enum Failed {
+enum CommandError {
     AtRunTime(String),
     BadInput(String),
 }
 
-impl Failed {
+impl CommandError {
     fn at_run_time(cause: impl Display) -> Self {
         Self::AtRunTime(cause.to_string())
     }
@@ -105,8 +105,8 @@ pub fn main() -> ExitCode {
     logging::init(log_format);
     let (code, cause) = match execute(command) {
         Ok(()) => return ExitCode::SUCCESS,
-        Err(Failed::AtRunTime(cause)) => (1, cause),
-        Err(Failed::BadInput(cause)) => (2, cause),
+        Err(CommandError::AtRunTime(cause)) => (1, cause),
+        Err(CommandError::BadInput(cause)) => (2, cause),
     };
     match log_format {
         Some(_) => tracing::error!("{}", printable(&cause)),
@@ -115,12 +115,15 @@ pub fn main() -> ExitCode {
     ExitCode::from(code)
 }
 
-fn execute(command: Command) -> Result<(), Failed> {
+fn execute(command: Command) -> Result<(), CommandError> {
     // Fails only if a provider is installed already, and then that one serves.
     let _ = crate::daemon::crypto_provider().install_default();
     // Passes and the webhook have threads of their own. With one here, a relist leaves them a core.
-    let runtime =
-        Builder::new_multi_thread().worker_threads(1).enable_all().build().map_err(Failed::at_run_time)?;
+    let runtime = Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()
+        .map_err(CommandError::at_run_time)?;
     let outcome = match command {
         Command::Run(arguments) => runtime.block_on(run::execute(arguments)),
         Command::Plan(arguments) => runtime.block_on(plan::execute(arguments)),
@@ -136,9 +139,9 @@ fn execute(command: Command) -> Result<(), Failed> {
 }
 
 /// A reader that stops early, such as `head`, is no failure.
-fn print(text: &str) -> Result<(), Failed> {
+fn print(text: &str) -> Result<(), CommandError> {
     match writeln!(io::stdout(), "{}", text.trim_end()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failed::at_run_time(error)),
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(CommandError::at_run_time(error)),
         _ => Ok(()),
     }
 }
@@ -157,18 +160,18 @@ fn namespace(text: &str) -> Result<Name, &'static str> {
 }
 
 /// The settings with the address of `--prometheus`, if that is given.
-fn prometheus_at(url: Option<&str>, mut settings: Settings) -> Result<Settings, Failed> {
+fn prometheus_at(url: Option<&str>, mut settings: Settings) -> Result<Settings, CommandError> {
     let Some(url) = url else { return Ok(settings) };
     settings.recommender.prometheus.url =
         if url.contains("://") { url.into() } else { format!("http://{url}") };
     match settings.recommender.prometheus.contradictions().pop_first() {
-        Some((key, rule)) => Err(Failed::BadInput(format!("--prometheus: its {key} {rule}"))),
+        Some((key, rule)) => Err(CommandError::BadInput(format!("--prometheus: its {key} {rule}"))),
         None => Ok(settings),
     }
 }
 
-fn prometheus_failed(source: &PrometheusSettings, cause: &PrometheusError) -> Failed {
-    Failed::AtRunTime(format!(
+fn prometheus_failed(source: &PrometheusSettings, cause: &PrometheusError) -> CommandError {
+    CommandError::AtRunTime(format!(
         "cannot read from Prometheus at {}: {cause}. From outside the cluster, use `kubectl port-forward` and \
          --prometheus; credentials go under recommender.prometheus in --config",
         source.url

@@ -7,7 +7,7 @@ use console::Term;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
-use super::{Failed, print};
+use super::{CommandError, print};
 use crate::{
     api::yaml,
     report::{Document, Terminal},
@@ -21,11 +21,11 @@ pub enum Output {
 }
 
 impl Output {
-    pub fn print<R: Serialize>(self, report: &R, document: fn(&R) -> Document) -> Result<(), Failed> {
+    pub fn print<R: Serialize>(self, report: &R, document: fn(&R) -> Document) -> Result<(), CommandError> {
         print(&match self {
             Self::Table => terminal().show(&document(report)),
-            Self::Json => serde_json::to_string_pretty(report).map_err(Failed::at_run_time)?,
-            Self::Yaml => yaml::to_string(report).map_err(Failed::at_run_time)?,
+            Self::Json => serde_json::to_string_pretty(report).map_err(CommandError::at_run_time)?,
+            Self::Yaml => yaml::to_string(report).map_err(CommandError::at_run_time)?,
         })
     }
 }

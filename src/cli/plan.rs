@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use super::{Failed, complain, output::Output, scene::Source};
+use super::{CommandError, complain, output::Output, snapshot::SnapshotArguments};
 use crate::{
     cluster::Cluster,
     model::{Name, Owner, OwnerKind, Workload},
@@ -30,28 +30,35 @@ pub struct Arguments {
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: Output,
     #[command(flatten)]
-    source: Source,
+    source: SnapshotArguments,
 }
 
-pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
+pub async fn execute(arguments: Arguments) -> Result<(), CommandError> {
     let Arguments { namespaces, excluded, all_workloads, output, source, .. } = arguments;
     let is_shown = |it: &Name| (namespaces.is_empty() || namespaces.contains(it)) && !excluded.contains(it);
-    let mut scene = source.read().await?;
-    for namespace in namespaces.iter().filter(|it| scene.cluster.pods_in(it).next().is_none()) {
+    let mut snapshot = source.read().await?;
+    for namespace in namespaces.iter().filter(|it| snapshot.cluster.pods_in(it).next().is_none()) {
         complain("warning", format!("namespace {namespace} has no pod"));
     }
     if all_workloads {
-        let mut targets = without_a_vpa(&scene.cluster);
-        targets
-            .retain(|it| is_shown(&it.key.namespace) && scene.settings.namespaces.covers(&it.key.namespace));
-        targets.iter().for_each(|target| scene.add_stand_in(target));
+        let mut targets = without_a_vpa(&snapshot.cluster);
+        targets.retain(|it| {
+            is_shown(&it.key.namespace) && snapshot.settings.namespaces.covers(&it.key.namespace)
+        });
+        targets.iter().for_each(|target| snapshot.add_stand_in(target));
     }
-    let vpas =
-        scene.cluster.vpas().filter(|vpa| is_shown(&vpa.key.namespace) && scene.wants_a_status(&source, vpa));
-    scene.recommend(&source, vpas.cloned().collect()).await?;
-    scene.cluster.upstream(&scene.settings, scene.now).into_iter().for_each(|it| complain("warning", it));
-    output.print(&Plan::new(&scene.forecast(), is_shown), Plan::document)?;
-    scene.report_faults()
+    let vpas = snapshot
+        .cluster
+        .vpas()
+        .filter(|vpa| is_shown(&vpa.key.namespace) && snapshot.wants_a_status(&source, vpa));
+    snapshot.recommend(&source, vpas.cloned().collect()).await?;
+    snapshot
+        .cluster
+        .upstream(&snapshot.settings, snapshot.now)
+        .into_iter()
+        .for_each(|it| complain("warning", it));
+    output.print(&Plan::new(&snapshot.forecast(), is_shown), Plan::document)?;
+    snapshot.report_faults()
 }
 
 /// The workloads that a person would give a VPA: those at the top that are meant to have pods.

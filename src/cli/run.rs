@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::{ClusterArguments, CredentialsArguments, Failed, logging::LogFormat};
+use super::{ClusterArguments, CommandError, CredentialsArguments, logging::LogFormat};
 use crate::{
     actors,
     config::DEFAULT_NAMESPACE,
@@ -39,7 +39,7 @@ pub struct Arguments {
     pub log_format: LogFormat,
 }
 
-pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
+pub async fn execute(arguments: Arguments) -> Result<(), CommandError> {
     let Arguments {
         cluster,
         namespace,
@@ -54,13 +54,13 @@ pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
     crate::credentials::confine_to(credentials.credentials_dir);
     if let Some(path) = &config {
         if !path.is_file() {
-            return Err(Failed::BadInput(format!(
+            return Err(CommandError::BadInput(format!(
                 "--config {}: there is no such regular file",
                 path.display()
             )));
         }
         // The file may be a mounted ConfigMap that has been wiped, and no earlier settings are known.
-        actors::settings::read_file(path).map_err(Failed::bad_input)?;
+        actors::settings::read_file(path).map_err(CommandError::bad_input)?;
     }
     let webhook_listen = webhook_listen.or(webhook_url.as_ref().map(WebhookUrl::listen_address));
     let options = Options {
@@ -73,5 +73,5 @@ pub async fn execute(arguments: Arguments) -> Result<(), Failed> {
         http_listen,
         dashboard_listen,
     };
-    daemon::run(options).await.map_err(Failed::at_run_time)
+    daemon::run(options).await.map_err(CommandError::at_run_time)
 }

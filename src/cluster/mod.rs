@@ -12,7 +12,7 @@ mod originals;
 mod ownership;
 mod plain;
 mod published;
-mod quota_news;
+mod quota_changes;
 mod sharing;
 mod storage;
 mod table;
@@ -30,8 +30,8 @@ use imbl::OrdMap;
 pub use killed_size::{MemoryBeforeResize, MemorySize};
 pub use kind::{Address, Kind, Record};
 pub use originals::Originals;
-pub use published::Blockage;
-pub use quota_news::QuotaNews;
+pub use published::BlockedUpdate;
+pub use quota_changes::QuotaChange;
 pub use upstream::{StandBy, Upstream};
 pub use webhook::WebhookFault;
 
@@ -45,7 +45,7 @@ use crate::{
         ConfigMap, FailedCreate, Hpa, Infrastructure, InfrastructureError, Key, Kill, Labels, LimitRange,
         Machine, MachineGroup, Name, Node, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, Workload,
     },
-    state::{State, Stored},
+    state::{State, StoredState},
 };
 
 #[derive(Clone, Default)]
@@ -61,10 +61,10 @@ pub struct Cluster {
     upstream_news: u64,
     /// The ServiceAccounts of those pods that have an autoscaler's rights. `None` before the first review.
     privileged_accounts: Option<Arc<BTreeSet<Key>>>,
-    kills: Journal<Casualty>,
+    kills: Journal<RecordedKill>,
     dirty_vpas: Journal<Key>,
     crashing_vpas: Journal<Key>,
-    quota_news: Journal<QuotaNews>,
+    quota_changes: Journal<QuotaChange>,
     nodes: Table<Node, Name>,
     workloads: Table<Workload, Owner>,
     workloads_by_controller: Index<Owner, Workload>,
@@ -76,17 +76,17 @@ pub struct Cluster {
     infrastructure: OrdMap<Owner, Result<Infrastructure, InfrastructureError>>,
     plain: plain::Tables,
     state: Arc<State>,
-    stored: Arc<Stored>,
+    stored: Arc<StoredState>,
     refusal_count: u64,
     watch_failures: OrdMap<Kind, Name>,
-    blockages: Option<Arc<BTreeMap<Key, Blockage>>>,
+    blocked_updates: Option<Arc<BTreeMap<Key, BlockedUpdate>>>,
     probe_failure: Option<Name>,
     unreadable: OrdMap<(Kind, Key), FieldError>,
 }
 
 /// A kill with all that it takes to count it, though the pod and its controllers may since have gone.
 #[derive(Clone)]
-pub struct Casualty {
+pub struct RecordedKill {
     pub kill: Kill,
     pub pod: Arc<Pod>,
     pub vpas: Vec<Key>,
@@ -158,7 +158,7 @@ impl Cluster {
         self.watch_failures.get(&kind)
     }
 
-    pub fn kills(&self) -> &Journal<Casualty> {
+    pub fn kills(&self) -> &Journal<RecordedKill> {
         &self.kills
     }
 

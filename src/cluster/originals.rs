@@ -12,11 +12,11 @@ use crate::model::{Field, Name, Pod, PodSpec, Quantity, Resource};
 
 /// By container. Only what was changed is listed, and `null` is a value that was not written.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Originals(BTreeMap<Name, Written>);
+pub struct Originals(BTreeMap<Name, WrittenResources>);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-struct Written {
+struct WrittenResources {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     limits: BTreeMap<Resource, Option<Quantity>>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -36,7 +36,7 @@ impl Originals {
     }
 
     pub fn record(&mut self, container: &Name, field: Field, resource: Resource, value: Option<Quantity>) {
-        let Written { requests, limits } = self.0.entry(container.clone()).or_default();
+        let WrittenResources { requests, limits } = self.0.entry(container.clone()).or_default();
         if field == Field::Request { requests } else { limits }.insert(resource, value);
     }
 
@@ -59,7 +59,7 @@ impl Originals {
         let mut spec = spec.clone();
         let containers = spec.containers.iter_mut().map(|it| (&*it.name, &mut it.resources));
         for (name, resources) in containers.chain([(POD_LEVEL, &mut spec.resources)]) {
-            let Some(Written { requests, limits }) = self.0.get(name) else { continue };
+            let Some(WrittenResources { requests, limits }) = self.0.get(name) else { continue };
             for (list, written) in [(&mut resources.requests, requests), (&mut resources.limits, limits)] {
                 written.iter().for_each(|(resource, value)| {
                     list.set(*resource, value.map(|it| it.max(Quantity::ZERO)))

@@ -6,12 +6,12 @@ use super::Cluster;
 use crate::{
     config::{CONFIG_MAP_NAME, Settings, SettingsError},
     model::Key,
-    state::{Mishap, State, Stored, Updates},
+    state::{PauseReason, State, StoredState, Updates},
 };
 
 /// Why a VPA's running pods keep the wrong size.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Blockage {
+pub struct BlockedUpdate {
     pub reason: &'static str,
     pub message: String,
 }
@@ -27,7 +27,7 @@ impl Cluster {
     }
 
     /// What the state ConfigMap holds, and so what every replica's webhook goes by.
-    pub fn stored(&self) -> &Stored {
+    pub fn stored(&self) -> &StoredState {
         &self.stored
     }
 
@@ -52,23 +52,23 @@ impl Cluster {
     }
 
     /// By VPA, as of the updater's last pass. `None` before its first.
-    pub fn blockages(&self) -> Option<&BTreeMap<Key, Blockage>> {
-        self.blockages.as_deref()
+    pub fn blocked_updates(&self) -> Option<&BTreeMap<Key, BlockedUpdate>> {
+        self.blocked_updates.as_deref()
     }
 
-    pub fn set_blockages(&mut self, latest: Option<BTreeMap<Key, Blockage>>) {
-        let earlier = std::mem::replace(&mut self.blockages, latest.map(Arc::new)).unwrap_or_default();
-        let latest = self.blockages.clone().unwrap_or_default();
+    pub fn set_blocked_updates(&mut self, latest: Option<BTreeMap<Key, BlockedUpdate>>) {
+        let earlier = std::mem::replace(&mut self.blocked_updates, latest.map(Arc::new)).unwrap_or_default();
+        let latest = self.blocked_updates.clone().unwrap_or_default();
         let changed = earlier.keys().chain(latest.keys()).filter(|vpa| earlier.get(vpa) != latest.get(vpa));
         changed.for_each(|vpa| self.dirty_vpas.note(vpa.clone()));
     }
 
-    pub(super) fn set_stored(&mut self, stored: Option<Arc<Stored>>) {
+    pub(super) fn set_stored(&mut self, stored: Option<Arc<StoredState>>) {
         let earlier = std::mem::replace(&mut self.stored, stored.unwrap_or_default());
         self.state = self.stored.state.clone();
         let (updates, earlier) = (&self.state.updates, &earlier.state.updates);
         for vpa in updates.vpas.keys().chain(earlier.vpas.keys()) {
-            if updates.pause(vpa, Mishap::PodsRefused) != earlier.pause(vpa, Mishap::PodsRefused) {
+            if updates.pause(vpa, PauseReason::PodsRefused) != earlier.pause(vpa, PauseReason::PodsRefused) {
                 self.dirty_vpas.note(vpa.clone());
             }
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Casualty, Cluster, Kind, Record, plain::Plain};
+use super::{Cluster, Kind, Record, RecordedKill, plain::Plain};
 use crate::{
     api::{FieldError, Vpa},
     model::{
@@ -244,7 +244,7 @@ impl Cluster {
 
     fn note_kill(&mut self, pod: &Arc<Pod>, kill: Kill) {
         let vpas = self.vpas_claiming(pod).map(|vpa| vpa.key.clone()).collect();
-        self.kills.note(Casualty { kill, pod: pod.clone(), vpas });
+        self.kills.note(RecordedKill { kill, pod: pod.clone(), vpas });
     }
 
     fn note_refusal(&mut self, controller: &Owner, words: &str) {

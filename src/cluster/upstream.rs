@@ -15,10 +15,10 @@ use crate::{
 
 /// The signs of the upstream VPA, of which there is at least one.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Upstream(Vec<Sign>);
+pub struct Upstream(Vec<UpstreamObject>);
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Sign {
+pub enum UpstreamObject {
     Pod(Component, Key),
     Lease(Key),
     Webhook(Name),
@@ -29,7 +29,7 @@ pub enum Sign {
 #[derive(Clone, Debug, PartialEq)]
 pub enum StandBy {
     DryRun,
-    ClusterAutoscaler(Sign),
+    ClusterAutoscaler(UpstreamObject),
 }
 
 impl Cluster {
@@ -43,16 +43,16 @@ impl Cluster {
         let lease = self.plain.leases.get(&Key::new(SYSTEM_NAMESPACE, Lease::ADMISSION_CONTROLLER));
         let lease = lease.filter(|lease| is_recent(lease.renewed, LEASE_LAPSE, now));
         let signs: Vec<_> = pods
-            .map(|(component, pod)| Sign::Pod(component.clone(), pod.clone()))
-            .chain(webhooks.map(|configuration| Sign::Webhook(configuration.key.name.clone())))
-            .chain(lease.map(|lease| Sign::Lease(lease.key.clone())))
+            .map(|(component, pod)| UpstreamObject::Pod(component.clone(), pod.clone()))
+            .chain(webhooks.map(|configuration| UpstreamObject::Webhook(configuration.key.name.clone())))
+            .chain(lease.map(|lease| UpstreamObject::Lease(lease.key.clone())))
             .take(MOST_SIGNS)
             .collect();
         (settings.yield_to_upstream && !signs.is_empty()).then_some(Upstream(signs))
     }
 
     /// Without a provider, cluster-autoscaler is no rival.
-    pub fn cluster_autoscaler(&self, settings: &Settings, now: Timestamp) -> Option<Sign> {
+    pub fn cluster_autoscaler(&self, settings: &Settings, now: Timestamp) -> Option<UpstreamObject> {
         if !(settings.nodes.has_provider() && settings.nodes.yield_to_cluster_autoscaler) {
             return None;
         }
@@ -63,10 +63,10 @@ impl Cluster {
             let status = self.plain.autoscaler_statuses.get(&Key::new(namespace, AutoscalerStatus::NAME));
             let status = status.filter(|status| is_recent(status.written_by_another, STATUS_LAPSE, now));
             lease
-                .map(|lease| Sign::Lease(lease.key.clone()))
-                .or(status.map(|status| Sign::StatusConfigMap(status.key.clone())))
+                .map(|lease| UpstreamObject::Lease(lease.key.clone()))
+                .or(status.map(|status| UpstreamObject::StatusConfigMap(status.key.clone())))
         };
-        pod.map(|(component, pod)| Sign::Pod(component.clone(), pod.clone())).or_else(|| {
+        pod.map(|(component, pod)| UpstreamObject::Pod(component.clone(), pod.clone())).or_else(|| {
             [SYSTEM_NAMESPACE, &settings.nodes.config_map_namespace].into_iter().find_map(in_namespace)
         })
     }
@@ -133,7 +133,7 @@ impl fmt::Display for StandBy {
     }
 }
 
-impl fmt::Display for Sign {
+impl fmt::Display for UpstreamObject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Pod(Component::ClusterAutoscaler, pod) => write!(f, "it runs as pod {pod}"),

@@ -21,7 +21,7 @@ pub use updater::{RateLimit, UpdaterSettings};
 pub use values::{Fraction, Interval, Period, ValueError};
 
 use crate::{
-    api::{ContainerPolicy, Doubt, LimitPolicy, Vpa},
+    api::{ContainerPolicy, LimitPolicy, LowConfidence, Vpa},
     model::{Name, PerResource, Quantity, Resource, is_dns_label},
 };
 
@@ -150,8 +150,8 @@ impl Settings {
     }
 
     /// Why no pod may shrink by a VPA's recommendation for a resource. Another recommender's is not doubted.
-    pub fn doubt(&self, vpa: &Vpa, resource: Resource) -> Option<Doubt> {
-        vpa.status.doubt(resource).filter(|_| self.recommends_for(vpa))
+    pub fn low_confidence(&self, vpa: &Vpa, resource: Resource) -> Option<LowConfidence> {
+        vpa.status.low_confidence(resource).filter(|_| self.recommends_for(vpa))
     }
 
     pub fn limit_policy(&self, vpa: &Vpa, resource: Resource) -> LimitPolicy {

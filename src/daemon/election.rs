@@ -13,7 +13,7 @@ use k8s_openapi::{
 use kube::{Api, Client};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::{actors::mandate::Mandate, feed::Failure};
+use crate::{actors::held_lease::HeldLease, feed::ApiError};
 
 pub const LEASE_NAME: &str = "plimsoll";
 
@@ -37,7 +37,7 @@ impl Election {
     }
 
     /// Waits for the Lease. `follow` is told of each other replica that is seen to hold it.
-    pub async fn campaign(&mut self, mut follow: impl FnMut(&str)) -> Mandate {
+    pub async fn campaign(&mut self, mut follow: impl FnMut(&str)) -> HeldLease {
         let (mut unchanged, mut was_held, mut trouble) = (None::<(Option<String>, Instant)>, false, None);
         loop {
             let attempt = async {
@@ -60,10 +60,10 @@ impl Election {
                     return Ok(None);
                 }
                 let began = Instant::now();
-                self.write(true).await.map(|()| Some(Mandate::until(began + MANDATE)))
+                self.write(true).await.map(|()| Some(HeldLease::until(began + RENEW_DEADLINE)))
             };
             match within_its_time(attempt).await {
-                Ok(Some(mandate)) => return mandate,
+                Ok(Some(held_lease)) => return held_lease,
                 Ok(None) => trouble = None,
                 Err(failure) if failure.is(409) => {}
                 Err(failure) => {
@@ -81,22 +81,27 @@ impl Election {
     }
 
     /// Renews until that fails for too long, or another has the Lease. Returns why.
-    pub async fn hold(&mut self, mandate: &Mandate) -> String {
+    pub async fn hold(&mut self, held_lease: &HeldLease) -> String {
         let (mut pause, mut cause) = (RENEWAL, "this process did not run".to_owned());
         loop {
             let renewal = async {
                 sleep(pause).await;
                 let began = Instant::now();
-                within_its_time(self.renew()).await.map(|is_held| is_held.then_some(began + MANDATE))
+                within_its_time(self.renew()).await.map(|is_held| is_held.then_some(began + RENEW_DEADLINE))
             };
-            match timeout_at(mandate.deadline(), renewal).await {
-                Ok(Ok(Some(deadline))) if mandate.is_valid() => {
-                    mandate.extend(deadline);
+            match timeout_at(held_lease.deadline(), renewal).await {
+                Ok(Ok(Some(deadline))) if held_lease.is_valid() => {
+                    held_lease.extend(deadline);
                     pause = RENEWAL;
                 }
                 Ok(Ok(None)) => return format!("{} has taken the Lease", self.holder()),
                 Ok(Err(failure)) => (pause, cause) = (POLL, failure.to_string()),
-                _ => return format!("the Lease was not renewed within {}s: {cause}", MANDATE.as_secs()),
+                _ => {
+                    return format!(
+                        "the Lease was not renewed within {}s: {cause}",
+                        RENEW_DEADLINE.as_secs()
+                    );
+                }
             }
         }
     }
@@ -114,7 +119,7 @@ impl Election {
     }
 
     /// Returns whether the Lease is still ours. A conflict may be with our own write, whose answer was lost.
-    async fn renew(&mut self) -> Result<bool, Failure> {
+    async fn renew(&mut self) -> Result<bool, ApiError> {
         match self.write(true).await {
             Err(failure) if failure.is(409) || failure.is(404) => self.read().await?,
             written => return written.map(|()| true),
@@ -134,13 +139,13 @@ impl Election {
         self.spec().and_then(|spec| spec.holder_identity.as_deref()).unwrap_or_default()
     }
 
-    async fn read(&mut self) -> Result<(), Failure> {
+    async fn read(&mut self) -> Result<(), ApiError> {
         self.lease = self.leases.get_opt(LEASE_NAME).await?;
         Ok(())
     }
 
     /// Without a version, an update of a Lease creates it, and fails if it exists.
-    async fn write(&mut self, holds: bool) -> Result<(), Failure> {
+    async fn write(&mut self, holds: bool) -> Result<(), ApiError> {
         let (now, before) = (Some(MicroTime(Timestamp::now())), self.spec().cloned().unwrap_or_default());
         let is_new = self.holder() != self.identity;
         let transitions =
@@ -158,12 +163,12 @@ impl Election {
             }),
         };
         let written = self.leases.replace(LEASE_NAME, &Default::default(), &lease).await;
-        let written = written.map_err(|error| match Failure::from(error) {
+        let written = written.map_err(|error| match ApiError::from(error) {
             // Another replica has just created it. That is a lost race like any other conflict.
-            Failure::Refused { code: 422, message }
+            ApiError::Refused { code: 422, message }
                 if self.lease.is_none() && message.contains("resourceVersion") =>
             {
-                Failure::Refused { code: 409, message }
+                ApiError::Refused { code: 409, message }
             }
             failure => failure,
         })?;
@@ -172,13 +177,13 @@ impl Election {
     }
 }
 
-async fn within_its_time<T>(call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    timeout(CALL, call).await.unwrap_or_else(|_| Err(Failure::no_answer(CALL)))
+async fn within_its_time<T>(call: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+    timeout(CALL, call).await.unwrap_or_else(|_| Err(ApiError::no_answer(CALL)))
 }
 
 /// In seconds. What it has over the mandate is for writes that are still in flight.
 const DURATION: i32 = 15;
-const MANDATE: Duration = Duration::from_secs(10);
+const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 const RENEWAL: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_secs(1);
 const CALL: Duration = Duration::from_secs(4);

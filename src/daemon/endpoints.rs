@@ -27,13 +27,13 @@ use tokio_util::sync::CancellationToken;
 use super::{dashboard::Views, leadership::Role, server::Reply, supervisor::Supervisor, telemetry};
 use crate::{
     actors::probe::{RegistrationStatus, WebhookError},
-    actors::{Context, webhook},
+    actors::{ActorContext, webhook},
     cluster::Kind,
     feed::FeedState,
 };
 
 pub struct Endpoints {
-    pub context: Context,
+    pub context: ActorContext,
     pub metrics: PrometheusHandle,
     pub registration: RegistrationStatus,
     /// A check that fails later, as in an outage, must not take the webhook out of its Service.

@@ -10,9 +10,9 @@ use super::{election::Election, supervisor::Supervisor};
 use crate::{
     actors::probe::RegistrationStatus,
     actors::{
-        self, Context, Term,
+        self, ActorContext, LeaderContext,
         gauges::Gauges,
-        mandate::{Mandate, Pulse},
+        held_lease::{Heartbeat, HeldLease},
         planner::SharedPlanner,
         scaler::Scaler,
     },
@@ -32,7 +32,7 @@ pub enum Role {
 }
 
 pub struct Leadership {
-    pub context: Context,
+    pub context: ActorContext,
     pub supervisor: Supervisor,
     pub role: watch::Sender<Role>,
     pub registration: RegistrationStatus,
@@ -54,22 +54,24 @@ impl Leadership {
                 }
                 self.role.send_replace(Role::Follower(leader.into()));
             };
-            let Some(mandate) = draining.run_until_cancelled(election.campaign(follow)).await else { return };
+            let Some(held_lease) = draining.run_until_cancelled(election.campaign(follow)).await else {
+                return;
+            };
             tracing::info!("leading");
             let gauges = Gauges::default();
             self.role
                 .send_replace(Role::Leader { gauges: gauges.clone(), histories: Arc::clone(&histories) });
             let lost = {
-                let acting = pin!(self.act(&mandate, &gauges, &histories, &draining));
+                let acting = pin!(self.act(&held_lease, &gauges, &histories, &draining));
                 tokio::select! {
                     biased;
-                    cause = election.hold(&mandate) => Some(cause),
+                    cause = election.hold(&held_lease) => Some(cause),
                     () = acting => None,
                 }
             };
-            mandate.revoke();
+            held_lease.revoke();
             self.role.send_replace(Role::Candidate);
-            self.context.store.set_blockages(None);
+            self.context.store.set_blocked_updates(None);
             self.context.store.set_probe_failure(None);
             match lost {
                 Some(cause) => tracing::warn!(cause, "no longer leading"),
@@ -80,33 +82,38 @@ impl Leadership {
 
     async fn act(
         &self,
-        mandate: &Mandate,
+        held_lease: &HeldLease,
         gauges: &Gauges,
         histories: &Arc<Mutex<Histories>>,
         draining: &CancellationToken,
     ) {
-        let term = |pulse: Pulse| {
-            let client = mandate.guard(self.context.client.clone(), &pulse);
-            let context = Context { client, pulse, stopping: draining.clone(), ..self.context.clone() };
-            Term { context, mandate: mandate.clone(), gauges: gauges.clone() }
+        let term = |heartbeat: Heartbeat| {
+            let client = held_lease.guard(self.context.client.clone(), &heartbeat);
+            let context =
+                ActorContext { client, heartbeat, stopping: draining.clone(), ..self.context.clone() };
+            LeaderContext { context, held_lease: held_lease.clone(), gauges: gauges.clone() }
         };
         let Self { supervisor, registration, management, .. } = self;
         let planner = SharedPlanner::new(&self.context.store.snapshot());
         let clients = Clients { own: self.context.client.clone(), management: management.clone() };
         let scaler = Scaler::new(planner.clone(), clients);
         tokio::join!(
-            supervisor.run("recommender", |pulse| actors::recommender::run(term(pulse), histories.clone())),
-            supervisor.run("updater", |pulse| actors::updater::run(
-                term(pulse),
+            supervisor
+                .run("recommender", |heartbeat| actors::recommender::run(term(heartbeat), histories.clone())),
+            supervisor.run("updater", |heartbeat| actors::updater::run(
+                term(heartbeat),
                 planner.clone(),
                 registration.clone()
             )),
-            supervisor.run("probe", |pulse| actors::probe::run(term(pulse), registration.clone())),
-            supervisor.run("scaler", |pulse| actors::scaler::add_nodes(term(pulse), scaler.clone())),
-            supervisor.run("scale-down", |pulse| actors::scaler::remove_nodes(term(pulse), scaler.clone())),
+            supervisor.run("probe", |heartbeat| actors::probe::run(term(heartbeat), registration.clone())),
+            supervisor.run("scaler", |heartbeat| actors::scaler::add_nodes(term(heartbeat), scaler.clone())),
+            supervisor
+                .run("scale-down", |heartbeat| actors::scaler::remove_nodes(term(heartbeat), scaler.clone())),
             async {
                 if self.config_file.is_none() {
-                    supervisor.run("settings", |pulse| actors::settings::keep_last_good(term(pulse))).await;
+                    supervisor
+                        .run("settings", |heartbeat| actors::settings::keep_last_good(term(heartbeat)))
+                        .await;
                 }
             },
         );

@@ -33,7 +33,7 @@ use self::{
     supervisor::Supervisor,
 };
 use crate::{
-    actors::{self, Context, events::Events},
+    actors::{self, ActorContext, events::Events},
     cluster::{Cluster, Kind},
     feed::{ConnectError, Connection, Store},
     model::Name,
@@ -125,13 +125,13 @@ impl Daemon {
 
         let (events, queue) = Events::new();
         self.event_writer.spawn(queue.run(client.clone(), self.flush_events.clone()));
-        let context = Context {
+        let context = ActorContext {
             client,
             store: Store::new(options.namespace.clone()),
             settings: watch::Sender::default(),
             events,
             stopping: self.stopping.clone(),
-            pulse: Default::default(),
+            heartbeat: Default::default(),
         };
         self.spawn("watches", actors::feeds::core(context.clone(), connection.clone()));
         let (reached, management) = watch::channel(None);
@@ -182,7 +182,7 @@ impl Daemon {
         let draining = self.draining.clone();
         self.leadership.spawn(async move {
             // A replica that could not act must not keep one that can from leading.
-            let Context { store, settings, .. } = &leadership.context;
+            let ActorContext { store, settings, .. } = &leadership.context;
             let able = async {
                 store.until_synced(Kind::CORE).await;
                 store.when(Cluster::has_reviewed_accounts).await;
@@ -203,10 +203,10 @@ impl Daemon {
     fn spawn_when_synced(
         &mut self,
         name: &'static str,
-        context: &Context,
+        context: &ActorContext,
         task: impl Future<Output = ()> + Send + 'static,
     ) {
-        let Context { store, stopping, .. } = context.clone();
+        let ActorContext { store, stopping, .. } = context.clone();
         self.spawn(name, async move {
             if stopping.run_until_cancelled(store.until_synced(Kind::CORE)).await.is_some() {
                 task.await;

@@ -7,7 +7,7 @@ use k8s_openapi::api::authorization::v1::{
 use kube::{Api, Client};
 
 use super::{certificate, election::LEASE_NAME, registration};
-use crate::{cluster::Kind, feed::Failure, model::joined};
+use crate::{cluster::Kind, feed::ApiError, model::joined};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PermissionError {
@@ -17,7 +17,7 @@ pub enum PermissionError {
     )]
     Missing(String),
     #[error("cannot check permissions: {0}")]
-    Check(Failure),
+    Check(ApiError),
 }
 
 /// Without the core watches the daemon cannot start. Without any other right, only that call fails.

@@ -13,9 +13,9 @@ use tokio::sync::watch;
 
 use super::{ListenAddress, certificate::Certificates};
 use crate::{
-    actors::{Context, probe::WebhookError},
+    actors::{ActorContext, probe::WebhookError},
     api::yaml,
-    feed::Failure,
+    feed::ApiError,
     model::WebhookConfiguration,
 };
 
@@ -60,7 +60,7 @@ pub struct Registration {
 
 impl Registration {
     /// Publishes in `state` what, if anything, keeps the API server from calling the webhook.
-    pub async fn maintain(mut self, context: Context, state: watch::Sender<Result<(), WebhookError>>) {
+    pub async fn maintain(mut self, context: ActorContext, state: watch::Sender<Result<(), WebhookError>>) {
         let maintaining = async {
             let mut trouble = None;
             loop {
@@ -86,7 +86,7 @@ impl Registration {
         context.stopping.run_until_cancelled(maintaining).await;
     }
 
-    async fn ensure_all(&self, context: &Context) -> Result<(), WebhookError> {
+    async fn ensure_all(&self, context: &ActorContext) -> Result<(), WebhookError> {
         for shipped in SHIPPED.iter().cloned() {
             let kind = shipped["kind"].as_str().unwrap_or_default().to_owned();
             let mut outcome = self.ensure(context, &kind, shipped.clone()).await;
@@ -103,11 +103,11 @@ impl Registration {
     }
 
     /// Only `clientConfig` is ever changed, so that an operator's own selectors stay.
-    async fn ensure(&self, context: &Context, kind: &str, mut shipped: Value) -> Result<(), Failure> {
+    async fn ensure(&self, context: &ActorContext, kind: &str, mut shipped: Value) -> Result<(), ApiError> {
         let collection =
             Request::new(format!("/apis/admissionregistration.k8s.io/v1/{}s", kind.to_lowercase()));
         let found = context.client.request::<Value>(collection.get(NAME, &Default::default())?).await;
-        let request = match found.map_err(Failure::from) {
+        let request = match found.map_err(ApiError::from) {
             Ok(found) => {
                 let mut wanted = found.clone();
                 self.point_at_us(&mut wanted, &shipped);

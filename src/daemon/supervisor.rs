@@ -10,18 +10,18 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::actors::mandate::Pulse;
+use crate::actors::held_lease::Heartbeat;
 
 #[derive(Clone, Default)]
-pub struct Supervisor(watch::Sender<BTreeMap<&'static str, Vitals>>);
+pub struct Supervisor(watch::Sender<BTreeMap<&'static str, ActorHealth>>);
 
-struct Vitals {
-    pulse: Pulse,
+struct ActorHealth {
+    heartbeat: Heartbeat,
     panics_in_a_row: u32,
 }
 
 /// Takes an actor off the list, however its run ends.
-struct Listing<'a>(&'a Supervisor, &'static str);
+struct RunningActor<'a>(&'a Supervisor, &'static str);
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Unhealthy {
@@ -36,14 +36,15 @@ impl Supervisor {
     pub async fn run<F: Future<Output = ()> + Send + 'static>(
         &self,
         name: &'static str,
-        start: impl Fn(Pulse) -> F,
+        start: impl Fn(Heartbeat) -> F,
     ) {
-        let (_listing, mut panics_in_a_row) = (Listing(self, name), 0);
+        let (_listing, mut panics_in_a_row) = (RunningActor(self, name), 0);
         loop {
-            let (pulse, began) = (Pulse::default(), Instant::now());
-            self.0
-                .send_modify(|all| drop(all.insert(name, Vitals { pulse: pulse.clone(), panics_in_a_row })));
-            let Err(panic) = AbortOnDropHandle::new(tokio::spawn(start(pulse))).await else { return };
+            let (heartbeat, began) = (Heartbeat::default(), Instant::now());
+            self.0.send_modify(|all| {
+                drop(all.insert(name, ActorHealth { heartbeat: heartbeat.clone(), panics_in_a_row }))
+            });
+            let Err(panic) = AbortOnDropHandle::new(tokio::spawn(start(heartbeat))).await else { return };
             panics_in_a_row = if began.elapsed() < LONGEST_STALL { panics_in_a_row + 1 } else { 1 };
             metrics::counter!("plimsoll_actor_restarts_total", "actor" => name).increment(1);
             tracing::error!(actor = name, %panic, "restarting an actor");
@@ -52,8 +53,8 @@ impl Supervisor {
     }
 
     pub fn health(&self) -> Result<(), Unhealthy> {
-        self.0.borrow().iter().try_for_each(|(name, Vitals { pulse, panics_in_a_row })| {
-            match pulse.last_progress().map(|last| last.elapsed()) {
+        self.0.borrow().iter().try_for_each(|(name, ActorHealth { heartbeat, panics_in_a_row })| {
+            match heartbeat.last_progress().map(|last| last.elapsed()) {
                 Some(stall) if stall >= LONGEST_STALL => {
                     Err(Unhealthy::Stalled { actor: name, seconds: stall.as_secs() })
                 }
@@ -66,7 +67,7 @@ impl Supervisor {
     }
 }
 
-impl Drop for Listing<'_> {
+impl Drop for RunningActor<'_> {
     fn drop(&mut self) {
         self.0.0.send_modify(|all| drop(all.remove(self.1)));
     }
@@ -90,7 +91,7 @@ mod tests {
     /// The health after so many seconds of an actor, and after it has been stopped.
     async fn health_after<F: Future<Output = ()> + Send + 'static>(
         seconds: u64,
-        start: impl Fn(Pulse) -> F,
+        start: impl Fn(Heartbeat) -> F,
     ) -> Result<(), Unhealthy> {
         let supervisor = Supervisor::default();
         let mut running = Box::pin(supervisor.run("updater", start));
@@ -119,17 +120,17 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_stall_is_reported_and_a_long_rest_is_not() {
-        let actor = |state: fn(&Pulse)| {
-            move |pulse| async move {
-                state(&pulse);
+        let actor = |state: fn(&Heartbeat)| {
+            move |heartbeat| async move {
+                state(&heartbeat);
                 future::pending().await
             }
         };
-        assert_eq!(health_after(299, actor(Pulse::work)).await, Ok(()));
+        assert_eq!(health_after(299, actor(Heartbeat::work)).await, Ok(()));
         assert_eq!(
-            health_after(300, actor(Pulse::work)).await,
+            health_after(300, actor(Heartbeat::work)).await,
             Err(Unhealthy::Stalled { actor: "updater", seconds: 300 })
         );
-        assert_eq!(health_after(9999, actor(Pulse::rest)).await, Ok(()));
+        assert_eq!(health_after(9999, actor(Heartbeat::rest)).await, Ok(()));
     }
 }

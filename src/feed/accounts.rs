@@ -7,14 +7,14 @@ use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessRevie
 use kube::{Api, Client};
 use tokio::time::Instant;
 
-use super::{Failure, Store};
+use super::{ApiError, Store};
 use crate::model::Key;
 
 /// The last answer about each ServiceAccount.
 #[derive(Default)]
-pub struct AccountReviews(BTreeMap<Key, Answer>);
+pub struct AccountReviews(BTreeMap<Key, AccessReview>);
 
-struct Answer {
+struct AccessReview {
     is_privileged: bool,
     at: Instant,
 }
@@ -24,7 +24,7 @@ impl AccountReviews {
 
     /// Reviews the accounts without a recent answer, for at most `LONGEST_ROUND`, and stores the result.
     /// After a failure, an account keeps its last answer.
-    pub async fn refresh(&mut self, store: &Store, client: &Client) -> Result<(), Failure> {
+    pub async fn refresh(&mut self, store: &Store, client: &Client) -> Result<(), ApiError> {
         let mut accounts = store.snapshot().upstream_accounts();
         self.0.retain(|account, _| accounts.contains(account));
         accounts.retain(|account| self.0.get(account).is_none_or(|answer| answer.at.elapsed() >= Self::LIFE));
@@ -33,19 +33,19 @@ impl AccountReviews {
             .buffer_unordered(CONCURRENT_REVIEWS);
         let round = async {
             while let Some((answer, account)) = reviews.next().await {
-                self.0.insert(account, Answer { is_privileged: answer?, at: Instant::now() });
+                self.0.insert(account, AccessReview { is_privileged: answer?, at: Instant::now() });
             }
             Ok(())
         };
         let outcome = tokio::time::timeout(LONGEST_ROUND, round).await;
         let privileged = self.0.iter().filter(|(_, answer)| answer.is_privileged);
         store.set_privileged_accounts(privileged.map(|(account, _)| account.clone()).collect());
-        outcome.unwrap_or(Err(Failure::no_answer(LONGEST_ROUND)))
+        outcome.unwrap_or(Err(ApiError::no_answer(LONGEST_ROUND)))
     }
 }
 
 /// Whether a ServiceAccount may evict pods, or write VPAs' statuses, in all namespaces.
-async fn is_privileged(client: &Client, Key { namespace, name }: &Key) -> Result<bool, Failure> {
+async fn is_privileged(client: &Client, Key { namespace, name }: &Key) -> Result<bool, ApiError> {
     for (verb, group, resource, subresource) in [
         ("create", "", "pods", "eviction"),
         ("patch", "autoscaling.k8s.io", "verticalpodautoscalers", "status"),

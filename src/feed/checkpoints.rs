@@ -2,14 +2,14 @@
 
 use kube::{Client, api::ListParams, core::Request};
 
-use super::{Failure, read_items};
+use super::{ApiError, read_items};
 
 /// Gives `take` the JSON of each, in one namespace or in all.
 pub async fn read_checkpoints(
     client: &Client,
     namespace: Option<&str>,
     take: impl FnMut(&str),
-) -> Result<(), Failure> {
+) -> Result<(), ApiError> {
     read_items(client, &checkpoints_in(namespace), ListParams::default().limit(500), take).await.map(drop)
 }
 

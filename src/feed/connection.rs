@@ -13,7 +13,7 @@ use kube::{
 use tokio::time::{Instant, timeout_at};
 use tower::BoxError;
 
-use super::Failure;
+use super::ApiError;
 use crate::{
     credentials::{self, CredentialError},
     model::root_cause,
@@ -45,7 +45,7 @@ pub enum ConnectError {
     #[error(
         "cannot reach the API server at {server}: {cause}. Check that `kubectl version` works with this kubeconfig"
     )]
-    Unreachable { server: String, cause: Failure },
+    Unreachable { server: String, cause: ApiError },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -75,7 +75,7 @@ impl Connection {
         let client = bounded(streaming.clone());
 
         let answer = tokio::time::timeout(CONNECT_DEADLINE, client.apiserver_version()).await;
-        match answer.map_err(|_| Failure::no_answer(CONNECT_DEADLINE)).and_then(|answer| Ok(answer?)) {
+        match answer.map_err(|_| ApiError::no_answer(CONNECT_DEADLINE)).and_then(|answer| Ok(answer?)) {
             Ok(info) => Ok(Self { client, streaming, server, version: info.git_version }),
             Err(failure) if failure.is(401) => Err(ConnectError::Unauthorized { server }),
             Err(cause) => Err(ConnectError::Unreachable { server, cause }),
@@ -127,7 +127,7 @@ fn bounded(inner: Client) -> Client {
     let service = tower::service_fn(move |request: Request<Body>| {
         let inner = inner.clone();
         async move {
-            let (deadline, late) = (Instant::now() + CALL_DEADLINE, |_| Failure::no_answer(CALL_DEADLINE));
+            let (deadline, late) = (Instant::now() + CALL_DEADLINE, |_| ApiError::no_answer(CALL_DEADLINE));
             let reply = timeout_at(deadline, inner.send(request)).await.map_err(late)??;
             Ok::<_, BoxError>(reply.map(|body| {
                 StreamBody::new(stream::try_unfold(

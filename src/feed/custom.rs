@@ -13,7 +13,7 @@ use k8s_openapi::{
 use kube::{Client, core::Request};
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::{Failure, Store};
+use super::{ApiError, Store};
 use crate::model::{Infrastructure, InfrastructureError, Object, Owner, OwnerKind, Scale};
 
 /// Targets that are not custom resources are skipped.
@@ -22,7 +22,7 @@ pub async fn read_scales(store: &Store, client: &Client, mut targets: BTreeSet<O
     let reads =
         locate(client, targets).await.for_each_concurrent(CONCURRENT_READS, |(target, home)| async move {
             let answer = match home {
-                Ok(Some(Home { path, scales: true })) => read_scale(client, path).await,
+                Ok(Some(ApiPath { path, scales: true })) => read_scale(client, path).await,
                 Ok(Some(_)) => Ok(Scale::NotScalable),
                 Ok(None) => Ok(Scale::KindNotServed),
                 Err(failure) => Err(failure),
@@ -57,7 +57,7 @@ pub async fn read_infrastructure(store: &Store, client: &Client, templates: BTre
 
 /// Where a kind or one of its objects is served.
 #[derive(Clone)]
-struct Home {
+struct ApiPath {
     path: String,
     scales: bool,
 }
@@ -66,14 +66,14 @@ struct Home {
 async fn locate(
     client: &Client,
     objects: BTreeSet<Owner>,
-) -> impl futures_util::Stream<Item = (Owner, Result<Option<Home>, Failure>)> {
+) -> impl futures_util::Stream<Item = (Owner, Result<Option<ApiPath>, ApiError>)> {
     let mut homes = BTreeMap::new();
     for kind in objects.iter().map(|object| object.kind.clone()).collect::<BTreeSet<_>>() {
         let home = discover(client, &kind).await;
         homes.insert(kind, home);
     }
     stream::iter(objects).map(move |object| {
-        let of_object = |Home { path, scales }| Home {
+        let of_object = |ApiPath { path, scales }| ApiPath {
             path: format!("{}/{}", path.replace(NAMESPACE, &object.key.namespace), segment(&object.key.name)),
             scales,
         };
@@ -83,7 +83,7 @@ async fn locate(
 }
 
 /// A version that scales is preferred.
-async fn discover(client: &Client, kind: &OwnerKind) -> Result<Option<Home>, Failure> {
+async fn discover(client: &Client, kind: &OwnerKind) -> Result<Option<ApiPath>, ApiError> {
     let OwnerKind::Custom { group, kind } = kind else { return Ok(None) };
     let mut first = None;
     let served = get::<APIGroup>(client, format!("/apis/{}", segment(group))).await?;
@@ -92,7 +92,7 @@ async fn discover(client: &Client, kind: &OwnerKind) -> Result<Option<Home>, Fai
         let resources = get::<APIResourceList>(client, root.clone()).await?.unwrap_or_default().resources;
         if let Some(found) = resources.iter().find(|it| it.kind == **kind && !it.name.contains('/')) {
             let scales = resources.iter().any(|it| it.name == format!("{}/scale", found.name));
-            let home = Home { path: format!("{root}/namespaces/{NAMESPACE}/{}", found.name), scales };
+            let home = ApiPath { path: format!("{root}/namespaces/{NAMESPACE}/{}", found.name), scales };
             if scales {
                 return Ok(Some(home));
             }
@@ -102,7 +102,7 @@ async fn discover(client: &Client, kind: &OwnerKind) -> Result<Option<Home>, Fai
     Ok(first)
 }
 
-async fn read_scale(client: &Client, object: String) -> Result<Scale, Failure> {
+async fn read_scale(client: &Client, object: String) -> Result<Scale, ApiError> {
     let Some(v1::Scale { spec, status, .. }) = get(client, format!("{object}/scale")).await? else {
         return Ok(Scale::Missing);
     };
@@ -112,8 +112,8 @@ async fn read_scale(client: &Client, object: String) -> Result<Scale, Failure> {
     })
 }
 
-async fn get<T: DeserializeOwned>(client: &Client, path: String) -> Result<Option<T>, Failure> {
-    match client.request_text(Request::new(path).list(&Default::default())?).await.map_err(Failure::from) {
+async fn get<T: DeserializeOwned>(client: &Client, path: String) -> Result<Option<T>, ApiError> {
+    match client.request_text(Request::new(path).list(&Default::default())?).await.map_err(ApiError::from) {
         Ok(json) => Ok(Some(serde_json::from_str(&json)?)),
         Err(failure) if failure.is(404) => Ok(None),
         Err(failure) => Err(failure),

@@ -2,10 +2,10 @@
 
 use kube::Client;
 
-use super::Failure;
+use super::ApiError;
 use crate::model::ResizeSupport;
 
-pub async fn resize_support(client: &Client) -> Result<ResizeSupport, Failure> {
+pub async fn resize_support(client: &Client) -> Result<ResizeSupport, ApiError> {
     if !client.list_core_api_resources("v1").await?.resources.iter().any(|it| it.name == "pods/resize") {
         return Ok(ResizeSupport::None);
     }

@@ -5,7 +5,7 @@ use std::pin::pin;
 use futures_util::AsyncBufReadExt;
 use kube::{Client, api::ListParams, core::Request};
 
-use super::Failure;
+use super::ApiError;
 use crate::{api::ListReader, model::root_cause};
 
 /// Follows the list through its pages, and returns its resource version.
@@ -14,12 +14,12 @@ pub async fn read_items(
     collection: &Request,
     mut parameters: ListParams,
     mut take: impl FnMut(&str),
-) -> Result<String, Failure> {
+) -> Result<String, ApiError> {
     loop {
         let mut reply = pin!(client.request_stream(collection.list(&parameters)?).await?);
         let mut reader = ListReader::default();
         loop {
-            let arrived = reply.fill_buf().await.map_err(|error| Failure::Transport(root_cause(&error)))?;
+            let arrived = reply.fill_buf().await.map_err(|error| ApiError::Transport(root_cause(&error)))?;
             let piece = &arrived[..arrived.len().min(LARGEST_PIECE)];
             let length @ 1.. = piece.len() else { break };
             reader.feed(piece, &mut take)?;

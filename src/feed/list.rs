@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIGroup;
 use kube::{Client, api::ListParams, core::Request};
 
-use super::{Failure, Store, read_items, store::Identity};
+use super::{ApiError, Store, read_items, store::Identity};
 use crate::{
     cluster::{Address, Kind},
     model::Name,
@@ -24,7 +24,7 @@ pub async fn list_into(
     client: &Client,
     kind: Kind,
     namespace: Option<&Name>,
-) -> Result<Cursor, Failure> {
+) -> Result<Cursor, ApiError> {
     let own = kind.is_private().then(|| store.snapshot().own_namespace().clone());
     let collection = collection(client, kind, own.as_ref().or(namespace)).await?;
     let parameters =
@@ -38,7 +38,7 @@ pub async fn list_into(
 
 /// A cursor at the present, found without reading the objects. Those of this kind that the cache holds
 /// are dropped, because their deletions may have been missed.
-pub(super) async fn skip_to_now(store: &Store, client: &Client, kind: Kind) -> Result<Cursor, Failure> {
+pub(super) async fn skip_to_now(store: &Store, client: &Client, kind: Kind) -> Result<Cursor, ApiError> {
     let collection = collection(client, kind, None).await?;
     // With a field selector, the API server would scan until it had a match.
     let first_page = client.request_text(collection.list(&ListParams::default().limit(1))?).await?;
@@ -46,7 +46,7 @@ pub(super) async fn skip_to_now(store: &Store, client: &Client, kind: Kind) -> R
     Ok(Cursor { collection, version: Identity::of(&first_page)?.resource_version })
 }
 
-async fn collection(client: &Client, kind: Kind, namespace: Option<&Name>) -> Result<Request, Failure> {
+async fn collection(client: &Client, kind: Kind, namespace: Option<&Name>) -> Result<Request, ApiError> {
     let Address { group, version, plural, .. } = kind.address();
     let root = match version {
         Some(version) if group.is_empty() => format!("/api/{version}"),

@@ -10,9 +10,9 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
-use super::Failure;
+use super::ApiError;
 use crate::{
-    cluster::{Blockage, Cluster, Kind},
+    cluster::{BlockedUpdate, Cluster, Kind},
     model::{Infrastructure, InfrastructureError, Key, Name, Owner, Scale},
 };
 
@@ -30,7 +30,7 @@ pub struct Store {
 #[derive(Default)]
 struct Feed {
     listed: bool,
-    failure: Option<Failure>,
+    failure: Option<ApiError>,
 }
 
 impl Feed {
@@ -44,7 +44,7 @@ pub enum FeedState {
     #[error("still listing {0} objects")]
     Listing(Kind),
     #[error("{}", advice(*.0, .1))]
-    Failing(Kind, Failure),
+    Failing(Kind, ApiError),
 }
 
 impl Store {
@@ -102,7 +102,7 @@ impl Store {
         for kind in silent {
             let answered = heard.wait_for(|heard| heard.get(&kind) >= Some(&began));
             if timeout_at(began + TRUSTED_SILENCE, answered).await.is_err() {
-                return Err(FeedState::Failing(kind, Failure::no_answer(TRUSTED_SILENCE)));
+                return Err(FeedState::Failing(kind, ApiError::no_answer(TRUSTED_SILENCE)));
             }
         }
         sleep(TIME_TO_CATCH_UP).await;
@@ -166,8 +166,8 @@ impl Store {
         self.cluster.send_modify(|cluster| cluster.set_probe_failure(cause));
     }
 
-    pub fn set_blockages(&self, blockages: Option<BTreeMap<Key, Blockage>>) {
-        self.cluster.send_modify(|cluster| cluster.set_blockages(blockages));
+    pub fn set_blocked_updates(&self, blocked_updates: Option<BTreeMap<Key, BlockedUpdate>>) {
+        self.cluster.send_modify(|cluster| cluster.set_blocked_updates(blocked_updates));
     }
 
     pub(super) fn remove(&self, kind: Kind, key: &Key) {
@@ -185,7 +185,7 @@ impl Store {
     }
 
     /// Records how a kind's feed is doing, and returns whether that is news.
-    pub fn report(&self, kind: Kind, failure: Option<Failure>) -> bool {
+    pub fn report(&self, kind: Kind, failure: Option<ApiError>) -> bool {
         let cause = failure.as_ref().map(|failure| advice(kind, failure).into());
         if self.cluster.borrow().watch_failure(kind) != cause.as_ref() {
             self.cluster.send_modify(|cluster| cluster.set_watch_failure(kind, cause));
@@ -208,7 +208,7 @@ fn check(feeds: &BTreeMap<Kind, Feed>, kinds: &[Kind], is_good: fn(&Feed) -> boo
     Err(failure.map_or(FeedState::Listing(kind), |failure| FeedState::Failing(kind, failure)))
 }
 
-fn advice(kind: Kind, failure: &Failure) -> String {
+fn advice(kind: Kind, failure: &ApiError) -> String {
     if failure.is(404) && Kind::CLUSTER_API.contains(&kind) {
         format!(
             "Cluster API's {kind} CRD is not installed; install Cluster API, or set nodes.clusterApi.enabled to false"

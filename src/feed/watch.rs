@@ -14,7 +14,7 @@ use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    Connection, Failure, FeedState, Store,
+    ApiError, Connection, FeedState, Store,
     connection::CALL_DEADLINE,
     list::{Cursor, list_into, skip_to_now},
     store::Identity,
@@ -51,7 +51,7 @@ pub async fn follow(store: Store, connection: Connection, kind: Kind, namespace:
         let is_healthy = outcome.is_ok() && version(&cursor) != from;
         if let Err(failure) = outcome {
             // A broken connection can resume. A refusal, 410 above all, calls for a fresh list.
-            if !matches!(failure, Failure::Transport(_)) && !failure.is(429) {
+            if !matches!(failure, ApiError::Transport(_)) && !failure.is(429) {
                 cursor = None;
             }
             metrics::counter!("plimsoll_watch_errors_total", "kind" => kind.to_string()).increment(1);
@@ -84,7 +84,7 @@ async fn step(
     (kind, namespace): (Kind, Option<&Name>),
     start: Start,
     cursor: &mut Option<Cursor>,
-) -> Result<(), Failure> {
+) -> Result<(), ApiError> {
     let cursor = match (cursor, start) {
         (Some(cursor), _) => cursor,
         (cursor, Start::Now) => cursor.insert(skip_to_now(store, &connection.client, kind).await?),
@@ -100,12 +100,12 @@ async fn step(
     // Newer servers compress each event separately, which kube cannot read.
     request.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     let opened = timeout(CALL_DEADLINE, connection.streaming.request_stream(request)).await;
-    let mut stream = pin!(opened.map_err(|_| Failure::no_answer(CALL_DEADLINE))??);
+    let mut stream = pin!(opened.map_err(|_| ApiError::no_answer(CALL_DEADLINE))??);
     if store.report(kind, None) {
         tracing::debug!(%kind, "watching");
     }
 
-    let doubt = store.until_doubted(kind, Instant::now());
+    let low_confidence = store.until_doubted(kind, Instant::now());
     let events = async {
         loop {
             store.note_heard(kind);
@@ -113,10 +113,10 @@ async fn step(
             let Ok(read) = timeout(LONGEST_SILENCE, rest.read_until(b'\n', &mut line)).await else {
                 return Ok(());
             };
-            match read.map_err(|error| Failure::Transport(error.to_string()))? {
+            match read.map_err(|error| ApiError::Transport(error.to_string()))? {
                 _ if line.ends_with(b"\n") => cursor.version = handle(store, kind, &line)?,
                 length if length as u64 == LONGEST_EVENT => {
-                    return Err(Failure::Malformed("an endless event".into()));
+                    return Err(ApiError::Malformed("an endless event".into()));
                 }
                 _ => return Ok(()),
             }
@@ -124,7 +124,7 @@ async fn step(
     };
     tokio::select! {
         outcome = events => outcome,
-        () = doubt => Ok(()),
+        () = low_confidence => Ok(()),
     }
 }
 
@@ -137,7 +137,7 @@ struct Event<'a> {
 }
 
 /// Applies one event, and returns the version that it brings the cache to.
-fn handle(store: &Store, kind: Kind, line: &[u8]) -> Result<String, Failure> {
+fn handle(store: &Store, kind: Kind, line: &[u8]) -> Result<String, ApiError> {
     let event: Event = serde_json::from_slice(line)?;
     let json = event.object.get();
     if event.kind == "ERROR" {

@@ -9,10 +9,10 @@ use crate::{
 };
 
 #[derive(Default)]
-pub struct Needs {
+pub struct VolumeNeeds {
     /// These rule out every node.
     pub blockers: Vec<Obstacle>,
-    pub bound: Vec<Bound>,
+    pub bound: Vec<BoundClaim>,
     /// The claims that wait for their first pod, the smallest first.
     pub delayed: Vec<(Arc<Claim>, Arc<StorageClass>)>,
     /// The `ReadWriteOncePod` claims.
@@ -20,7 +20,7 @@ pub struct Needs {
     pub attachments: Vec<Attachment>,
 }
 
-pub struct Bound {
+pub struct BoundClaim {
     pub claim: Name,
     pub volume: Arc<PersistentVolume>,
     /// The scheduler does not read the zone labels of an ephemeral volume.
@@ -34,7 +34,7 @@ pub struct Attachment {
     pub handle: Name,
 }
 
-impl Needs {
+impl VolumeNeeds {
     pub fn of(cluster: &Cluster, pod: &Pod) -> Self {
         let mut needs = Self::default();
         for volume in &pod.volumes {
@@ -93,7 +93,7 @@ impl Needs {
             (Some(name), ..) if claim.is_lost => return Err(ClaimProblem::VolumeMissing(name.clone())),
             (Some(name), None, _) => return Err(ClaimProblem::VolumeMissing(name.clone())),
             (_, Some(volume), _) if claim.is_bound => {
-                self.bound.push(Bound {
+                self.bound.push(BoundClaim {
                     claim: claim.key.name.clone(),
                     volume: volume.clone(),
                     is_ephemeral,

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use super::{Guest, Obstacle, claims::Attachment};
+use super::{IncomingPod, Obstacle, claims::Attachment};
 use crate::model::{Amounts, HostPort, Node, NodeDrivers, Owner, Placement, Pod, Taint, TaintEffect};
 
 #[derive(Clone)]
@@ -38,28 +38,28 @@ impl Host {
         Self { node: Arc::new(node), ..self.clone() }
     }
 
-    pub fn add(&mut self, guest: &Guest) {
-        let pod = &guest.pod;
-        self.taken.add(&guest.demand);
+    pub fn add(&mut self, incoming: &IncomingPod) {
+        let pod = &incoming.pod;
+        self.taken.add(&incoming.demand);
         self.ports
             .extend(pod.spec.placement.host_ports.iter().map(|port| (port.clone(), pod.controller.clone())));
-        self.attached.extend(guest.needs.attachments.iter().cloned());
+        self.attached.extend(incoming.needs.attachments.iter().cloned());
         self.pods.push(pod.clone());
     }
 
     /// Returns whether the guest was here.
-    pub(super) fn remove(&mut self, guest: &Guest) -> bool {
+    pub(super) fn remove(&mut self, incoming: &IncomingPod) -> bool {
         fn remove_one<T>(list: &mut Vec<T>, is_it: impl FnMut(&T) -> bool) -> bool {
             list.iter().position(is_it).map(|at| list.swap_remove(at)).is_some()
         }
-        if !remove_one(&mut self.pods, |pod| Arc::ptr_eq(pod, &guest.pod)) {
+        if !remove_one(&mut self.pods, |pod| Arc::ptr_eq(pod, &incoming.pod)) {
             return false;
         }
-        self.taken.subtract(&guest.demand);
-        for port in &guest.pod.spec.placement.host_ports {
+        self.taken.subtract(&incoming.demand);
+        for port in &incoming.pod.spec.placement.host_ports {
             remove_one(&mut self.ports, |(held, _)| held == port);
         }
-        for attachment in &guest.needs.attachments {
+        for attachment in &incoming.needs.attachments {
             remove_one(&mut self.attached, |it| it == attachment);
             remove_one(&mut self.lingering, |it| it == attachment);
         }
@@ -87,13 +87,13 @@ impl Host {
     }
 
     /// Most hosts fail for want of room, which is the cheapest to find.
-    pub(super) fn admits(&self, guest: &Guest) -> bool {
-        self.shortfalls(guest).next().is_none() && self.obstacles(guest).next().is_none()
+    pub(super) fn admits(&self, incoming: &IncomingPod) -> bool {
+        self.shortfalls(incoming).next().is_none() && self.obstacles(incoming).next().is_none()
     }
 
-    pub(super) fn obstacles<'a>(&'a self, guest: &'a Guest) -> impl Iterator<Item = Obstacle> + 'a {
-        let placement = &guest.pod.spec.placement;
-        exclusions(placement, &self.node).chain(self.port_clashes(placement)).chain(self.shortfalls(guest))
+    pub(super) fn obstacles<'a>(&'a self, incoming: &'a IncomingPod) -> impl Iterator<Item = Obstacle> + 'a {
+        let placement = &incoming.pod.spec.placement;
+        exclusions(placement, &self.node).chain(self.port_clashes(placement)).chain(self.shortfalls(incoming))
     }
 
     fn port_clashes<'a>(&'a self, placement: &'a Placement) -> impl Iterator<Item = Obstacle> + 'a {
@@ -103,8 +103,8 @@ impl Host {
         })
     }
 
-    fn shortfalls<'a>(&'a self, guest: &'a Guest) -> impl Iterator<Item = Obstacle> + 'a {
-        guest.demand.iter().filter_map(|(resource, wanted)| {
+    fn shortfalls<'a>(&'a self, incoming: &'a IncomingPod) -> impl Iterator<Item = Obstacle> + 'a {
+        incoming.demand.iter().filter_map(|(resource, wanted)| {
             let (allocatable, taken) = (self.node.allocatable.get(resource), self.taken.get(resource));
             // A request of zero passes even on an overcommitted node.
             (wanted > 0 && wanted > allocatable.saturating_sub(taken)).then(|| Obstacle::Insufficient {

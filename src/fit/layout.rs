@@ -5,9 +5,9 @@ use std::{cmp::Reverse, sync::Arc};
 use foldhash::HashMap;
 
 use super::{
-    Guest, Host, Obstacle,
+    Host, IncomingPod, Obstacle,
     claims::Attachment,
-    neighbours::{Neighbours, Rules, Site},
+    neighbours::{HostToCheck, Neighbours, TopologyRules},
     tallies::Tallies,
     volumes::Storage,
 };
@@ -21,7 +21,7 @@ pub type HostId = usize;
 pub struct Layout<'a> {
     hosts: Vec<Host>,
     /// By host, side by side, so that a search passes the full ones quickly.
-    vacancies: Vec<Vacancy>,
+    free_resources: Vec<FreeResources>,
     by_name: HashMap<Name, HostId>,
     tallies: Tallies<'a>,
     storage: Storage<'a>,
@@ -29,7 +29,7 @@ pub struct Layout<'a> {
 
 /// Pod slots, CPU and memory.
 #[derive(Clone, Copy)]
-struct Vacancy([i64; 3]);
+struct FreeResources([i64; 3]);
 
 impl<'a> Layout<'a> {
     /// These nodes, with those of their pods that `counts`. A search tries the nodes in this order.
@@ -40,7 +40,7 @@ impl<'a> Layout<'a> {
     ) -> Self {
         let mut layout = Self {
             hosts: Vec::new(),
-            vacancies: Vec::new(),
+            free_resources: Vec::new(),
             by_name: HashMap::default(),
             tallies: Tallies::new(cluster),
             storage: Storage::new(cluster),
@@ -48,7 +48,7 @@ impl<'a> Layout<'a> {
         for node in nodes {
             let id = layout.add_host(Host::new(node.clone(), cluster.drivers_of(&node.name).cloned()));
             for pod in cluster.pods_on(&node.name).filter(|pod| counts(pod)) {
-                layout.seat(id, &Guest::new(cluster, pod.clone()));
+                layout.seat(id, &IncomingPod::new(cluster, pod.clone()));
             }
         }
         for attachment in cluster.attachments() {
@@ -84,14 +84,14 @@ impl<'a> Layout<'a> {
         self.tallies.add_host(&host.node);
         host.pods.iter().for_each(|pod| self.tallies.count((id, &host.node), pod, 1));
         self.by_name.insert(host.node.name.clone(), id);
-        self.vacancies.push(Vacancy::of(&host));
+        self.free_resources.push(FreeResources::of(&host));
         self.hosts.push(host);
         id
     }
 
-    pub fn place(&mut self, id: HostId, guest: &Guest) {
-        self.storage.bind(guest, &self.hosts[id]);
-        self.seat(id, guest);
+    pub fn place(&mut self, id: HostId, incoming: &IncomingPod) {
+        self.storage.bind(incoming, &self.hosts[id]);
+        self.seat(id, incoming);
     }
 
     /// Undoes the last [`Self::add_host`].
@@ -100,17 +100,17 @@ impl<'a> Layout<'a> {
         host.pods.iter().for_each(|pod| self.tallies.count((self.hosts.len(), &host.node), pod, -1));
         self.tallies.remove_last_host(&host.node);
         self.by_name.remove(&host.node.name);
-        self.vacancies.pop();
+        self.free_resources.pop();
     }
 
     /// Takes a pod off a host. Returns whether the pod was there.
-    pub fn remove(&mut self, id: HostId, guest: &Guest) -> bool {
+    pub fn remove(&mut self, id: HostId, incoming: &IncomingPod) -> bool {
         let host = &mut self.hosts[id];
-        let was_there = host.remove(guest);
+        let was_there = host.remove(incoming);
         if was_there {
-            self.tallies.count((id, &host.node), &guest.pod, -1);
-            self.storage.release(guest);
-            self.vacancies[id] = Vacancy::of(host);
+            self.tallies.count((id, &host.node), &incoming.pod, -1);
+            self.storage.release(incoming);
+            self.free_resources[id] = FreeResources::of(host);
         }
         was_there
     }
@@ -118,43 +118,44 @@ impl<'a> Layout<'a> {
     /// No search finds a closed host, which keeps its pods and its place in their topologies.
     pub fn set_closed(&mut self, id: HostId, is_closed: bool) {
         self.hosts[id].is_closed = is_closed;
-        self.vacancies[id] = Vacancy::of(&self.hosts[id]);
+        self.free_resources[id] = FreeResources::of(&self.hosts[id]);
     }
 
-    pub fn judge<'b>(&'b mut self, guest: &'b Guest) -> Judge<'b> {
-        let rules = guest.rules.get_or_init(|| Rules::of(&guest.pod, &mut self.tallies, &self.hosts));
+    pub fn node_filter<'b>(&'b mut self, incoming: &'b IncomingPod) -> NodeFilter<'b> {
+        let rules =
+            incoming.rules.get_or_init(|| TopologyRules::of(&incoming.pod, &mut self.tallies, &self.hosts));
         let neighbours = Neighbours {
             tallies: &self.tallies,
-            pod: &guest.pod,
+            pod: &incoming.pod,
             rules,
-            bans: self.tallies.bans_on(&guest.pod),
+            bans: self.tallies.bans_on(&incoming.pod),
         };
-        let blockers = self.storage.blockers(guest);
-        Judge {
+        let blockers = self.storage.blockers(incoming);
+        NodeFilter {
             hosts: &self.hosts,
-            vacancies: &self.vacancies,
+            free_resources: &self.free_resources,
             storage: &self.storage,
-            guest,
+            incoming,
             neighbours,
             blockers,
         }
     }
 
-    fn seat(&mut self, id: HostId, guest: &Guest) {
+    fn seat(&mut self, id: HostId, incoming: &IncomingPod) {
         let host = &mut self.hosts[id];
-        host.add(guest);
-        self.tallies.count((id, &host.node), &guest.pod, 1);
-        self.storage.note_use(guest);
-        self.vacancies[id] = Vacancy::of(host);
+        host.add(incoming);
+        self.tallies.count((id, &host.node), &incoming.pod, 1);
+        self.storage.note_use(incoming);
+        self.free_resources[id] = FreeResources::of(host);
     }
 }
 
 /// Answers for one guest, against a layout as it is now.
-pub struct Judge<'a> {
+pub struct NodeFilter<'a> {
     hosts: &'a [Host],
-    vacancies: &'a [Vacancy],
+    free_resources: &'a [FreeResources],
     storage: &'a dyn StorageRules,
-    guest: &'a Guest,
+    incoming: &'a IncomingPod,
     neighbours: Neighbours<'a>,
     /// What rules out every node, present or new.
     pub blockers: Vec<Obstacle>,
@@ -162,12 +163,12 @@ pub struct Judge<'a> {
 
 /// Hides the lifetime of [`Storage`], which its lazy indexes make invariant.
 trait StorageRules {
-    fn obstacles(&self, guest: &Guest, host: &Host) -> Vec<Obstacle>;
+    fn obstacles(&self, incoming: &IncomingPod, host: &Host) -> Vec<Obstacle>;
 }
 
 impl StorageRules for Storage<'_> {
-    fn obstacles(&self, guest: &Guest, host: &Host) -> Vec<Obstacle> {
-        Storage::obstacles(self, guest, host)
+    fn obstacles(&self, incoming: &IncomingPod, host: &Host) -> Vec<Obstacle> {
+        Storage::obstacles(self, incoming, host)
     }
 }
 
@@ -182,7 +183,7 @@ pub struct Search {
     balance: Vec<usize>,
 }
 
-impl Judge<'_> {
+impl NodeFilter<'_> {
     pub fn host(&self, id: HostId) -> &Host {
         &self.hosts[id]
     }
@@ -194,31 +195,32 @@ impl Judge<'_> {
 
     /// Every obstacle on a host of the layout.
     pub fn obstacles(&self, id: HostId) -> Vec<Obstacle> {
-        self.obstacles_at(Site { host: &self.hosts[id], is_new: false })
+        self.obstacles_at(HostToCheck { host: &self.hosts[id], is_new: false })
     }
 
     /// Every obstacle on a host, were it added to the layout.
     pub fn obstacles_on_new(&self, host: &Host) -> Vec<Obstacle> {
-        self.obstacles_at(Site { host, is_new: true })
+        self.obstacles_at(HostToCheck { host, is_new: true })
     }
 
     pub fn fits_new(&self, host: &Host) -> bool {
-        self.suits_new(host) && self.neighbours.imbalances(Site { host, is_new: true }).next().is_none()
+        self.suits_new(host)
+            && self.neighbours.imbalances(HostToCheck { host, is_new: true }).next().is_none()
     }
 
     /// Whether a new host could take the guest, now or once other pods are placed.
     pub fn suits_new(&self, host: &Host) -> bool {
-        self.blockers.is_empty() && self.suits(Site { host, is_new: true })
+        self.blockers.is_empty() && self.suits(HostToCheck { host, is_new: true })
     }
 
     /// How many of the pods that the guest spreads from are in a new host's domains.
     pub fn crowding(&self, host: &Host) -> u32 {
-        self.neighbours.crowding(Site { host, is_new: true })
+        self.neighbours.crowding(HostToCheck { host, is_new: true })
     }
 
     /// The keys of the guest's spreads for which a new host would open a domain.
     pub fn new_domains(&self, host: &Host) -> Vec<Name> {
-        self.neighbours.new_domains(Site { host, is_new: true })
+        self.neighbours.new_domains(HostToCheck { host, is_new: true })
     }
 
     /// The first Ready host that can take the guest.
@@ -226,7 +228,7 @@ impl Judge<'_> {
         if !self.blockers.is_empty() {
             return None;
         }
-        let (needed, balance) = (Vacancy::for_demand(&self.guest.demand), self.neighbours.balance());
+        let (needed, balance) = (FreeResources::for_demand(&self.incoming.demand), self.neighbours.balance());
         if search.balance != balance {
             search.balance = balance;
             search.open.append(&mut search.blocked);
@@ -234,14 +236,15 @@ impl Judge<'_> {
         }
         loop {
             let id = search.open.pop().or_else(|| {
-                let skipped =
-                    self.vacancies[search.next_unseen..].iter().position(|vacancy| vacancy.holds(needed));
+                let skipped = self.free_resources[search.next_unseen..]
+                    .iter()
+                    .position(|vacancy| vacancy.holds(needed));
                 search.next_unseen =
                     skipped.map_or(self.hosts.len(), |skipped| search.next_unseen + skipped + 1);
                 skipped.map(|_| search.next_unseen - 1)
             })?;
-            let site = Site { host: &self.hosts[id], is_new: false };
-            if !(self.vacancies[id].holds(needed) && site.host.node.ready && self.suits(site)) {
+            let site = HostToCheck { host: &self.hosts[id], is_new: false };
+            if !(self.free_resources[id].holds(needed) && site.host.node.ready && self.suits(site)) {
                 continue;
             }
             if self.neighbours.imbalances(site).next().is_none() {
@@ -262,18 +265,19 @@ impl Judge<'_> {
         })
     }
 
-    fn suits(&self, site: Site) -> bool {
-        site.host.admits(self.guest)
+    fn suits(&self, site: HostToCheck) -> bool {
+        site.host.admits(self.incoming)
             && self.neighbours.repulsions(site).next().is_none()
-            && self.storage.obstacles(self.guest, site.host).is_empty()
+            && self.storage.obstacles(self.incoming, site.host).is_empty()
     }
 
-    fn obstacles_at(&self, site: Site) -> Vec<Obstacle> {
+    fn obstacles_at(&self, site: HostToCheck) -> Vec<Obstacle> {
         let clashes =
             self.neighbours.repulsions(site).chain(self.neighbours.imbalances(site)).map(Obstacle::from);
         let mut obstacles = self.blockers.clone();
-        obstacles
-            .extend(site.host.obstacles(self.guest).chain(self.storage.obstacles(self.guest, site.host)));
+        obstacles.extend(
+            site.host.obstacles(self.incoming).chain(self.storage.obstacles(self.incoming, site.host)),
+        );
         for clash in clashes {
             // Replicas shun each other by the same term, which is one obstacle and not two.
             let is_mutual = matches!(&clash, Obstacle::Shunned { term, .. } if obstacles.iter().any(|it| {
@@ -287,7 +291,7 @@ impl Judge<'_> {
     }
 }
 
-impl Vacancy {
+impl FreeResources {
     const RESOURCES: [ResourceName; 3] = [ResourceName::Pods, ResourceName::Cpu, ResourceName::Memory];
 
     fn of(host: &Host) -> Self {

@@ -1,8 +1,8 @@
 //! Whether a pod can run on a node, answered as kube-scheduler's filters would, with every
 //! obstacle rather than the first.
 //!
-//! A [`Layout`] holds every node as a [`Host`] with its pods. A [`Judge`] answers for one
-//! [`Guest`] against it, and [`Layout::place`] commits the choice. `host` has the filters that look
+//! A [`Layout`] holds every node as a [`Host`] with its pods. A [`NodeFilter`] answers for one
+//! [`IncomingPod`] against it, and [`Layout::place`] commits the choice. `host` has the filters that look
 //! at one node, `neighbours` those that look at other pods, and `volumes` those of storage.
 //!
 //! Callers must not promise a place to a pod for which [`Unmodelled::of`] finds a rule.
@@ -20,26 +20,26 @@ mod volumes;
 use std::{cell::OnceCell, sync::Arc};
 
 pub use host::{Host, excluding_rules, exclusions};
-pub use layout::{HostId, Judge, Layout, Search};
+pub use layout::{HostId, Layout, NodeFilter, Search};
 pub use obstacle::{ClaimProblem, Obstacle, Unmodelled};
 
-use self::{claims::Needs, neighbours::Rules};
+use self::{claims::VolumeNeeds, neighbours::TopologyRules};
 use crate::{
     cluster::Cluster,
     model::{Amounts, Pod, PodSpec},
 };
 
 /// A pod that is looking for a place in one layout, with what it needs worked out once.
-pub struct Guest {
+pub struct IncomingPod {
     pub pod: Arc<Pod>,
     pub demand: Amounts,
-    needs: Needs,
-    rules: OnceCell<Rules>,
+    needs: VolumeNeeds,
+    rules: OnceCell<TopologyRules>,
 }
 
-impl Guest {
+impl IncomingPod {
     pub fn new(cluster: &Cluster, pod: Arc<Pod>) -> Self {
-        Self { demand: pod.demand(), needs: Needs::of(cluster, &pod), pod, rules: OnceCell::new() }
+        Self { demand: pod.demand(), needs: VolumeNeeds::of(cluster, &pod), pod, rules: OnceCell::new() }
     }
 
     /// A new pod like `pod`, with another spec.

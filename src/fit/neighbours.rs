@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::{
     Host, Obstacle,
-    tallies::{Eligibility, Question, ScopeId, Subject, Tallies, TallyId},
+    tallies::{CountQuery, Counted, Eligibility, ScopeId, Tallies, TallyId},
 };
 use crate::model::{Name, Placement, Pod, PodTerm, Spread};
 
 /// The tally behind each of a pod's terms and constraints, in their order.
-pub struct Rules {
+pub struct TopologyRules {
     affinity: Vec<TallyId>,
     /// The pod is one of those that it seeks, so it may be the first.
     seeks_its_like: bool,
@@ -18,13 +18,15 @@ pub struct Rules {
     spreads: Vec<(TallyId, ScopeId, bool)>,
 }
 
-impl Rules {
+impl TopologyRules {
     pub fn of(pod: &Pod, tallies: &mut Tallies, hosts: &[Host]) -> Self {
         let placement = &pod.spec.placement;
         let sought: Vec<_> = placement.pod_affinity.iter().map(|term| term.filter(pod)).collect();
         let mut matching = |filters, term: &PodTerm| {
-            tallies
-                .tally(Question { filters, key: term.topology_key.clone(), subject: Subject::Matches }, hosts)
+            tallies.tally(
+                CountQuery { filters, key: term.topology_key.clone(), subject: Counted::Matches },
+                hosts,
+            )
         };
         let affinity = placement.pod_affinity.iter().map(|term| matching(sought.clone(), term)).collect();
         let anti_affinity =
@@ -34,7 +36,7 @@ impl Rules {
                 (tallies.scope_for(eligibility(placement, spread), hosts), vec![spread.filter(pod)]);
             let is_among_them = tallies.matches(&filters, pod);
             let question =
-                Question { filters, key: spread.topology_key.clone(), subject: Subject::Spread(scope) };
+                CountQuery { filters, key: spread.topology_key.clone(), subject: Counted::Spread(scope) };
             (tallies.tally(question, hosts), scope, is_among_them)
         });
         Self {
@@ -67,19 +69,19 @@ fn eligibility(placement: &Placement, spread: &Spread) -> Eligibility {
 pub struct Neighbours<'a> {
     pub tallies: &'a Tallies<'a>,
     pub pod: &'a Pod,
-    pub rules: &'a Rules,
+    pub rules: &'a TopologyRules,
     pub bans: Vec<TallyId>,
 }
 
 /// A host to judge. The node and the pods of a new one are in no tally yet.
 #[derive(Clone, Copy)]
-pub struct Site<'a> {
+pub struct HostToCheck<'a> {
     pub host: &'a Host,
     pub is_new: bool,
 }
 
 /// An obstacle by reference, because a search meets thousands and keeps none.
-pub enum Clash<'a> {
+pub enum Conflict<'a> {
     Lonely { term: &'a PodTerm, domain: Option<&'a Name> },
     Crowded { term: &'a PodTerm, domain: &'a Name },
     Shunned { by: &'a Arc<Pod>, term: &'a PodTerm, domain: &'a Name },
@@ -89,21 +91,21 @@ pub enum Clash<'a> {
 
 impl<'a> Neighbours<'a> {
     /// The clashes that more pods cannot mend.
-    pub fn repulsions(&'a self, site: Site<'a>) -> impl Iterator<Item = Clash<'a>> {
+    pub fn repulsions(&'a self, site: HostToCheck<'a>) -> impl Iterator<Item = Conflict<'a>> {
         let terms = self.pod.spec.placement.pod_anti_affinity.iter().zip(&self.rules.anti_affinity);
         let own = terms.filter_map(move |(term, tally)| {
             let domain = site.domain(&term.topology_key)?;
-            (self.count(*tally, domain, site) > 0).then_some(Clash::Crowded { term, domain })
+            (self.count(*tally, domain, site) > 0).then_some(Conflict::Crowded { term, domain })
         });
         let of_others = self.bans.iter().filter_map(move |ban| {
             let tally = self.tallies.get(*ban);
             let domain = site.domain(&tally.question.key).filter(|domain| tally.in_domain(domain) > 0)?;
-            tally.example.as_ref().map(|(by, term)| Clash::Shunned { by, term, domain })
+            tally.example.as_ref().map(|(by, term)| Conflict::Shunned { by, term, domain })
         });
         let of_newcomers = site.uncounted().iter().flat_map(move |by| {
             by.spec.placement.pod_anti_affinity.iter().filter_map(move |term| {
                 let domain = site.domain(&term.topology_key)?;
-                self.tallies.matches(&[term.filter(by)], self.pod).then_some(Clash::Shunned {
+                self.tallies.matches(&[term.filter(by)], self.pod).then_some(Conflict::Shunned {
                     by,
                     term,
                     domain,
@@ -114,20 +116,20 @@ impl<'a> Neighbours<'a> {
     }
 
     /// The clashes that can pass as other pods are placed.
-    pub fn imbalances(&'a self, site: Site<'a>) -> impl Iterator<Item = Clash<'a>> {
-        let Rules { affinity, seeks_its_like, spreads, .. } = self.rules;
+    pub fn imbalances(&'a self, site: HostToCheck<'a>) -> impl Iterator<Item = Conflict<'a>> {
+        let TopologyRules { affinity, seeks_its_like, spreads, .. } = self.rules;
         let placement = &self.pod.spec.placement;
         let is_first =
             *seeks_its_like && affinity.iter().all(|tally| self.tallies.get(*tally).domains() == 0);
         let lonely = placement.pod_affinity.iter().zip(affinity).filter_map(move |(term, tally)| {
             let domain = site.domain(&term.topology_key);
             let has_company = domain.is_some_and(|domain| is_first || self.count(*tally, domain, site) > 0);
-            (!has_company).then_some(Clash::Lonely { term, domain })
+            (!has_company).then_some(Conflict::Lonely { term, domain })
         });
         let skewed = placement.spreads.iter().zip(spreads).filter_map(
             move |(spread, &(tally, scope, is_among_them))| {
                 let Some(domain) = site.domain(&spread.topology_key) else {
-                    return Some(Clash::Unlabelled(spread));
+                    return Some(Conflict::Unlabelled(spread));
                 };
                 let (scope, count) = (self.tallies.scope(scope), self.count(tally, domain, site));
                 let is_new_domain = site.is_new
@@ -141,7 +143,7 @@ impl<'a> Neighbours<'a> {
                     least => least,
                 };
                 let is_skewed = (count + u32::from(is_among_them)).saturating_sub(least) > spread.max_skew;
-                is_skewed.then_some(Clash::Skewed { spread, domain, count, least, domains })
+                is_skewed.then_some(Conflict::Skewed { spread, domain, count, least, domains })
             },
         );
         lonely.chain(skewed)
@@ -164,7 +166,7 @@ impl<'a> Neighbours<'a> {
     }
 
     /// The keys of the spreads for which a site would be a domain that does not exist yet.
-    pub fn new_domains(&self, site: Site) -> Vec<Name> {
+    pub fn new_domains(&self, site: HostToCheck) -> Vec<Name> {
         let spreads = self.pod.spec.placement.spreads.iter().zip(&self.rules.spreads);
         let is_new = |scope| {
             let scope = self.tallies.scope(scope);
@@ -177,7 +179,7 @@ impl<'a> Neighbours<'a> {
     }
 
     /// How many of the pods that this one spreads from are in the domains of a site.
-    pub fn crowding(&self, site: Site) -> u32 {
+    pub fn crowding(&self, site: HostToCheck) -> u32 {
         let spreads = self.pod.spec.placement.spreads.iter().zip(&self.rules.spreads);
         spreads
             .filter_map(|(spread, (tally, ..))| {
@@ -186,13 +188,13 @@ impl<'a> Neighbours<'a> {
             .sum()
     }
 
-    fn count(&self, tally: TallyId, domain: &str, site: Site) -> u32 {
+    fn count(&self, tally: TallyId, domain: &str, site: HostToCheck) -> u32 {
         let uncounted = site.uncounted().iter().filter(|pod| self.tallies.would_count(tally, pod));
         self.tallies.get(tally).in_domain(domain) + uncounted.count() as u32
     }
 }
 
-impl<'a> Site<'a> {
+impl<'a> HostToCheck<'a> {
     fn domain(self, key: &str) -> Option<&'a Name> {
         self.host.node.labels.value(key)
     }
@@ -202,27 +204,27 @@ impl<'a> Site<'a> {
     }
 }
 
-impl From<Clash<'_>> for Obstacle {
-    fn from(clash: Clash) -> Self {
+impl From<Conflict<'_>> for Obstacle {
+    fn from(clash: Conflict) -> Self {
         match clash {
-            Clash::Lonely { term, domain: Some(_) } => Self::PodAffinity(Box::new(term.clone())),
-            Clash::Lonely { term, .. } => {
+            Conflict::Lonely { term, domain: Some(_) } => Self::PodAffinity(Box::new(term.clone())),
+            Conflict::Lonely { term, .. } => {
                 Self::NoTopologyLabel { key: term.topology_key.clone(), rule: "pod affinity" }
             }
-            Clash::Unlabelled(spread) => {
+            Conflict::Unlabelled(spread) => {
                 Self::NoTopologyLabel { key: spread.topology_key.clone(), rule: "topology spread constraint" }
             }
-            Clash::Crowded { term, domain } => {
+            Conflict::Crowded { term, domain } => {
                 Self::PodAntiAffinity { term: Box::new(term.clone()), domain: domain.clone() }
             }
-            Clash::Shunned { by, term, domain } => Self::Shunned {
+            Conflict::Shunned { by, term, domain } => Self::Shunned {
                 by: by.controller.as_ref().map_or(format!("pod {}", by.key), |owner| {
                     format!("{} {}", owner.kind.name(), owner.key)
                 }),
                 term: Box::new(term.clone()),
                 domain: domain.clone(),
             },
-            Clash::Skewed { spread, domain, count, least, domains } => Self::Spread {
+            Conflict::Skewed { spread, domain, count, least, domains } => Self::Spread {
                 constraint: Box::new(spread.clone()),
                 domain: domain.clone(),
                 count,

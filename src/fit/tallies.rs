@@ -16,31 +16,31 @@ use crate::{
 pub struct Tallies<'a> {
     cluster: &'a Cluster,
     counts: Vec<Tally>,
-    by_question: HashMap<Question, TallyId>,
+    by_question: HashMap<CountQuery, TallyId>,
     /// Those that count the pods which match their filters.
-    of_matches: Watchers,
+    of_matches: TalliesByLabel,
     /// Those that count the pods which have an anti-affinity term, by the pods that it is against.
-    of_bans: Watchers,
-    scopes: Vec<Scope>,
+    of_bans: TalliesByLabel,
+    scopes: Vec<SpreadScope>,
     by_eligibility: HashMap<Eligibility, ScopeId>,
     /// Built with the first tally of matches.
-    pods_by_label: Option<HashMap<(Name, Name), Vec<Resident>>>,
+    pods_by_label: Option<HashMap<(Name, Name), Vec<PodOnHost>>>,
 }
 
 pub type TallyId = usize;
 pub type ScopeId = usize;
-type Resident = (HostId, Arc<Pod>);
+type PodOnHost = (HostId, Arc<Pod>);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Question {
+pub struct CountQuery {
     /// A pod must match all of them.
     pub filters: Vec<PodFilter>,
     pub key: Name,
-    pub subject: Subject,
+    pub subject: Counted,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Subject {
+pub enum Counted {
     Matches,
     /// Matches that are not terminating, on the nodes of a scope.
     Spread(ScopeId),
@@ -49,7 +49,7 @@ pub enum Subject {
 }
 
 pub struct Tally {
-    pub question: Question,
+    pub question: CountQuery,
     by_domain: HashMap<Name, u32>,
     /// How many domains have each count above zero.
     domains_by_count: BTreeMap<u32, usize>,
@@ -67,7 +67,7 @@ pub struct Eligibility {
     pub honours_taints: bool,
 }
 
-pub struct Scope {
+pub struct SpreadScope {
     eligibility: Eligibility,
     includes: Vec<bool>,
     /// With how many nodes each domain has.
@@ -76,7 +76,7 @@ pub struct Scope {
 
 /// Tallies by a label that each of their matches must have.
 #[derive(Default)]
-struct Watchers {
+struct TalliesByLabel {
     by_label: HashMap<Name, HashMap<Name, Vec<TallyId>>>,
     of_any_label: Vec<TallyId>,
 }
@@ -87,8 +87,8 @@ impl<'a> Tallies<'a> {
             cluster,
             counts: Vec::new(),
             by_question: HashMap::default(),
-            of_matches: Watchers::default(),
-            of_bans: Watchers::default(),
+            of_matches: TalliesByLabel::default(),
+            of_bans: TalliesByLabel::default(),
             scopes: Vec::new(),
             by_eligibility: HashMap::default(),
             pods_by_label: None,
@@ -99,7 +99,7 @@ impl<'a> Tallies<'a> {
         &self.counts[id]
     }
 
-    pub fn scope(&self, id: ScopeId) -> &Scope {
+    pub fn scope(&self, id: ScopeId) -> &SpreadScope {
         &self.scopes[id]
     }
 
@@ -136,10 +136,10 @@ impl<'a> Tallies<'a> {
             self.count_if_it_matches(id, (host, node), pod, change);
         }
         for term in &pod.spec.placement.pod_anti_affinity {
-            let question = Question {
+            let question = CountQuery {
                 filters: vec![term.filter(pod)],
                 key: term.topology_key.clone(),
-                subject: Subject::Bans,
+                subject: Counted::Bans,
             };
             let id = self.tally(question, &[]);
             self.counts[id].example.get_or_insert_with(|| (pod.clone(), term.clone()));
@@ -159,15 +159,18 @@ impl<'a> Tallies<'a> {
 
     pub fn scope_for(&mut self, eligibility: Eligibility, hosts: &[Host]) -> ScopeId {
         *self.by_eligibility.entry(eligibility).or_insert_with_key(|eligibility| {
-            let mut scope =
-                Scope { eligibility: eligibility.clone(), includes: Vec::new(), domains: Default::default() };
+            let mut scope = SpreadScope {
+                eligibility: eligibility.clone(),
+                includes: Vec::new(),
+                domains: Default::default(),
+            };
             hosts.iter().for_each(|host| scope.add(&host.node));
             self.scopes.push(scope);
             self.scopes.len() - 1
         })
     }
 
-    pub fn tally(&mut self, question: Question, hosts: &[Host]) -> TallyId {
+    pub fn tally(&mut self, question: CountQuery, hosts: &[Host]) -> TallyId {
         if let Some(id) = self.by_question.get(&question) {
             return *id;
         }
@@ -181,7 +184,7 @@ impl<'a> Tallies<'a> {
         });
         let selectors = question.filters.iter().flat_map(|filter| &filter.selector);
         let mut required = selectors.flat_map(|selector| selector.required_labels());
-        if question.subject == Subject::Bans {
+        if question.subject == Counted::Bans {
             self.of_bans.add(id, required.next());
             return id;
         }
@@ -198,7 +201,7 @@ impl<'a> Tallies<'a> {
             }
             index
         });
-        let having = |(key, values): (&Name, &[Name])| -> Vec<&Vec<Resident>> {
+        let having = |(key, values): (&Name, &[Name])| -> Vec<&Vec<PodOnHost>> {
             distinct(values).filter_map(|value| index.get(&(key.clone(), value.clone()))).collect()
         };
         let rarest = required.min_by_key(|label| having(*label).iter().map(|pods| pods.len()).sum::<usize>());
@@ -215,15 +218,15 @@ impl<'a> Tallies<'a> {
 
     /// Whether a tally would count a pod, were its node within the scope.
     pub fn would_count(&self, id: TallyId, pod: &Pod) -> bool {
-        let Question { filters, subject, .. } = &self.counts[id].question;
+        let CountQuery { filters, subject, .. } = &self.counts[id].question;
         // An empty selector matches every pod, and yet in a spread the scheduler counts none.
         let is_blank = || filters.iter().flat_map(|it| &it.selector).all(|selector| selector.is_empty());
-        !(matches!(subject, Subject::Spread(_)) && (pod.is_terminating() || is_blank()))
+        !(matches!(subject, Counted::Spread(_)) && (pod.is_terminating() || is_blank()))
             && self.matches(filters, pod)
     }
 
     fn count_if_it_matches(&mut self, id: TallyId, (host, node): (HostId, &Node), pod: &Pod, change: i32) {
-        let is_in_scope = !matches!(self.counts[id].question.subject, Subject::Spread(scope) if !self.scopes[scope].includes[host]);
+        let is_in_scope = !matches!(self.counts[id].question.subject, Counted::Spread(scope) if !self.scopes[scope].includes[host]);
         if is_in_scope && self.would_count(id, pod) {
             self.counts[id].change(node, change);
         }
@@ -259,7 +262,7 @@ impl Tally {
     }
 }
 
-impl Scope {
+impl SpreadScope {
     /// The node's domain, if the constraint looks at the node.
     pub fn domain_of<'a>(&self, node: &'a Node) -> Option<&'a Name> {
         let Eligibility { key, required_keys, placement, honours_taints } = &self.eligibility;
@@ -285,7 +288,7 @@ impl Scope {
     }
 }
 
-impl Watchers {
+impl TalliesByLabel {
     fn add(&mut self, id: TallyId, label: Option<(&Name, &[Name])>) {
         let Some((key, values)) = label else { return self.of_any_label.push(id) };
         let by_value = self.by_label.entry(key.clone()).or_default();

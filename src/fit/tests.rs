@@ -8,8 +8,8 @@ fn obstacles(host: Draft, residents: &[Draft], candidate: Draft) -> Vec<String> 
     for resident in residents {
         world.add(resident.clone().running_on("a"));
     }
-    let guest = Guest::new(&world.cluster, world.pod("candidate"));
-    let obstacles = Layout::whole(&world.cluster).judge(&guest).obstacles(0);
+    let incoming = IncomingPod::new(&world.cluster, world.pod("candidate"));
+    let obstacles = Layout::whole(&world.cluster).node_filter(&incoming).obstacles(0);
     obstacles.iter().map(|obstacle| obstacle.describe("other pods").to_string()).collect()
 }
 

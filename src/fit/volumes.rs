@@ -5,8 +5,8 @@ use std::{borrow::Cow, cell::OnceCell, collections::BTreeSet, sync::Arc};
 use foldhash::{HashMap, HashSet};
 
 use super::{
-    ClaimProblem, Guest, Host, Obstacle,
-    claims::{Attachment, Bound},
+    ClaimProblem, Host, IncomingPod, Obstacle,
+    claims::{Attachment, BoundClaim},
 };
 use crate::{
     cluster::Cluster,
@@ -48,19 +48,19 @@ impl<'a> Storage<'a> {
         }
     }
 
-    pub fn note_use(&mut self, guest: &Guest) {
-        for claim in &guest.needs.exclusive {
-            self.users.entry(claim.clone()).or_default().push(guest.pod.key.name.clone());
+    pub fn note_use(&mut self, incoming: &IncomingPod) {
+        for claim in &incoming.needs.exclusive {
+            self.users.entry(claim.clone()).or_default().push(incoming.pod.key.name.clone());
         }
     }
 
     /// Undoes [`Self::note_use`] and [`Self::bind`].
-    pub fn release(&mut self, guest: &Guest) {
-        let pod = &guest.pod.key.name;
-        for claim in &guest.needs.exclusive {
+    pub fn release(&mut self, incoming: &IncomingPod) {
+        let pod = &incoming.pod.key.name;
+        for claim in &incoming.needs.exclusive {
             self.users.entry(claim.clone()).or_default().retain(|user| user != pod);
         }
-        for (claim, _) in &guest.needs.delayed {
+        for (claim, _) in &incoming.needs.delayed {
             if self.bindings.get(&claim.key).is_some_and(|binding| binding.pod == *pod)
                 && let Some(Binding { volume: Some(volume), .. }) = self.bindings.remove(&claim.key)
             {
@@ -70,34 +70,34 @@ impl<'a> Storage<'a> {
     }
 
     /// Settles the guest's delayed claims as the scheduler would on this host.
-    pub fn bind(&mut self, guest: &Guest, host: &Host) {
-        for (claim, _) in &guest.needs.delayed {
+    pub fn bind(&mut self, incoming: &IncomingPod, host: &Host) {
+        for (claim, _) in &incoming.needs.delayed {
             if !self.bindings.contains_key(&claim.key) {
                 let volume = self.matching_volume(claim, &host.node, &[]).map(|it| it.key.name.clone());
                 self.promised_volumes.extend(volume.clone());
-                let (pod, node) = (guest.pod.key.name.clone(), host.node.name.clone());
+                let (pod, node) = (incoming.pod.key.name.clone(), host.node.name.clone());
                 self.bindings.insert(claim.key.clone(), Binding { pod, node, volume });
             }
         }
     }
 
     /// What rules out every node.
-    pub fn blockers(&self, guest: &Guest) -> Vec<Obstacle> {
-        let in_use = guest.needs.exclusive.iter().filter_map(|claim| {
+    pub fn blockers(&self, incoming: &IncomingPod) -> Vec<Obstacle> {
+        let in_use = incoming.needs.exclusive.iter().filter_map(|claim| {
             let user = self.users.get(claim)?.first()?.clone();
             Some(Obstacle::Claim { claim: claim.name.clone(), problem: ClaimProblem::InUse(user) })
         });
-        guest.needs.blockers.iter().cloned().chain(in_use).collect()
+        incoming.needs.blockers.iter().cloned().chain(in_use).collect()
     }
 
-    pub fn obstacles(&self, guest: &Guest, host: &Host) -> Vec<Obstacle> {
-        if guest.pod.volumes.is_empty() {
+    pub fn obstacles(&self, incoming: &IncomingPod, host: &Host) -> Vec<Obstacle> {
+        if incoming.pod.volumes.is_empty() {
             return Vec::new();
         }
         let mut obstacles: Vec<_> =
-            guest.needs.bound.iter().flat_map(|bound| out_of_reach(bound, host)).collect();
+            incoming.needs.bound.iter().flat_map(|bound| out_of_reach(bound, host)).collect();
         let mut chosen = Vec::new();
-        for (claim, class) in &guest.needs.delayed {
+        for (claim, class) in &incoming.needs.delayed {
             let selected =
                 claim.selected_node.as_ref().or(self.bindings.get(&claim.key).map(|binding| &binding.node));
             let volume = self.matching_volume(claim, &host.node, &chosen).filter(|_| selected.is_none());
@@ -111,9 +111,9 @@ impl<'a> Storage<'a> {
                 (_, None) => obstacles.extend(self.cannot_provision(claim, class, &host.node.labels)),
             }
         }
-        obstacles.extend(self.missing_drivers(&guest.needs.attachments, host));
-        obstacles.extend(over_attach_limits(&guest.needs.attachments, host));
-        obstacles.extend(disk_clashes(&guest.pod, &host.pods));
+        obstacles.extend(self.missing_drivers(&incoming.needs.attachments, host));
+        obstacles.extend(over_attach_limits(&incoming.needs.attachments, host));
+        obstacles.extend(disk_clashes(&incoming.pod, &host.pods));
         obstacles
     }
 
@@ -202,7 +202,7 @@ fn reaches(terms: Option<&[NodeTerm]>, labels: &Labels) -> bool {
     terms.is_none_or(|terms| terms.iter().any(|term| term.matches_labels(labels)))
 }
 
-fn out_of_reach(Bound { claim, volume, is_ephemeral }: &Bound, host: &Host) -> Vec<Obstacle> {
+fn out_of_reach(BoundClaim { claim, volume, is_ephemeral }: &BoundClaim, host: &Host) -> Vec<Obstacle> {
     let labels = &host.node.labels;
     let mut obstacles = Vec::new();
     if let Some(terms) = node_terms(volume, host).filter(|terms| !reaches(Some(terms), labels)) {

@@ -10,7 +10,7 @@ use crate::{
     cluster::{Upstream, WebhookFault},
     model::{Name, PdbStatus, Quantity, ResourceName, counted, joined},
     sizing::Untouched,
-    state::{Mishap, Pause},
+    state::{Pause, PauseReason},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,7 +26,7 @@ pub enum Blocked {
     WebhookSkips(WebhookFault),
     WebhookDown(String),
     OutsideWindow(Box<Zoned>),
-    BackedOff(Mishap, Pause),
+    BackedOff(PauseReason, Pause),
     NodeLeaving(Name),
 
     Rollout,
@@ -52,7 +52,7 @@ pub enum Blocked {
     Stalled(Box<Self>, Stall),
     Upstream(Upstream),
     MaxDisruptions(u32),
-    QuotaFull(Box<Shortage>),
+    QuotaFull(Box<QuotaShortage>),
     QuotaClaimed(Name),
     RateLimit,
 }
@@ -66,7 +66,7 @@ pub enum Stall {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Shortage {
+pub struct QuotaShortage {
     pub quota: Name,
     pub entry: ResourceName,
     pub short: Quantity,
@@ -76,7 +76,7 @@ pub struct Shortage {
 
 /// What a reason means for whoever runs the workload.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Standing {
+pub enum Severity {
     /// Nothing is to be done for the pod.
     Content,
     /// The pod's turn comes without anyone's help.
@@ -90,7 +90,7 @@ impl Blocked {
         self.traits().0
     }
 
-    pub fn standing(&self) -> Standing {
+    pub fn severity(&self) -> Severity {
         self.traits().1
     }
 
@@ -102,8 +102,8 @@ impl Blocked {
         )
     }
 
-    fn traits(&self) -> (&'static str, Standing) {
-        use Standing::{Blocked, Content, Waiting};
+    fn traits(&self) -> (&'static str, Severity) {
+        use Severity::{Blocked, Content, Waiting};
         match self {
             Self::Paused(_) => ("Paused", Blocked),
             Self::Protected | Self::Marked(_) => ("Protected", Blocked),
@@ -112,11 +112,11 @@ impl Blocked {
             Self::ReplacementRefused(_) => ("ReplacementRefused", Blocked),
             Self::WebhookSkips(_) | Self::WebhookDown(_) => ("WebhookUnreachable", Blocked),
             Self::OutsideWindow(_) => ("OutsideWindow", Blocked),
-            Self::BackedOff(Mishap::PodsRefused, _) => ("PodsRefused", Blocked),
-            Self::BackedOff(Mishap::CameBackUnchanged, _) => ("CameBackUnchanged", Blocked),
-            Self::BackedOff(Mishap::EvictionRefused, _) => ("EvictionRefused", Blocked),
-            Self::BackedOff(Mishap::ResizeRefused, _) => ("ResizeRefused", Blocked),
-            Self::BackedOff(Mishap::RoomTaken, _) => ("RoomTaken", Blocked),
+            Self::BackedOff(PauseReason::PodsRefused, _) => ("PodsRefused", Blocked),
+            Self::BackedOff(PauseReason::CameBackUnchanged, _) => ("CameBackUnchanged", Blocked),
+            Self::BackedOff(PauseReason::EvictionRefused, _) => ("EvictionRefused", Blocked),
+            Self::BackedOff(PauseReason::ResizeRefused, _) => ("ResizeRefused", Blocked),
+            Self::BackedOff(PauseReason::RoomTaken, _) => ("RoomTaken", Blocked),
             Self::NodeLeaving(_) => ("NodeLeaving", Waiting),
             Self::Rollout => ("Rollout", Waiting),
             Self::TooFewReplicas { .. } => ("TooFewReplicas", Blocked),
@@ -149,7 +149,7 @@ impl fmt::Display for Blocked {
             Self::OutsideWindow(opens) => {
                 write!(f, "the next of updater.windows opens on {}", opens.strftime("%a %F at %R %Z"))
             }
-            Self::BackedOff(mishap, pause) => describe_pause(f, *mishap, pause),
+            Self::BackedOff(pause_reason, pause) => describe_pause(f, *pause_reason, pause),
             Self::ReplacementRefused(words) => {
                 write!(f, "the API server refuses the workload's new pods even at their written size: {words}")
             }
@@ -184,7 +184,7 @@ impl fmt::Display for Blocked {
             }
             Self::RateLimit => f.write_str("it waits its turn under updater.rateLimit"),
             Self::QuotaFull(shortage) => {
-                let Shortage { quota, entry, short, overlaps } = &**shortage;
+                let QuotaShortage { quota, entry, short, overlaps } = &**shortage;
                 write!(f, "ResourceQuota {quota} is {short} short of {entry} for the change")?;
                 f.write_str(if *overlaps {
                     "; a replacement is created while the old pod is still charged"
@@ -208,23 +208,23 @@ impl fmt::Display for Blocked {
     }
 }
 
-fn describe_pause(f: &mut fmt::Formatter<'_>, mishap: Mishap, pause: &Pause) -> fmt::Result {
+fn describe_pause(f: &mut fmt::Formatter<'_>, pause_reason: PauseReason, pause: &Pause) -> fmt::Result {
     let Pause { until, evidence, .. } = pause;
-    match mishap {
-        Mishap::PodsRefused => write!(f, "{}", Untouched::PodsRefused(pause.clone())),
-        Mishap::CameBackUnchanged => write!(
+    match pause_reason {
+        PauseReason::PodsRefused => write!(f, "{}", Untouched::PodsRefused(pause.clone())),
+        PauseReason::CameBackUnchanged => write!(
             f,
             "after the last eviction, {evidence} was created at the old size, so no other is evicted before \
              {until:.0}; check that the selectors of plimsoll's webhook include this pod, and that no later webhook \
              resets resources"
         ),
-        Mishap::EvictionRefused => {
+        PauseReason::EvictionRefused => {
             write!(f, "an eviction was refused, and none is tried before {until:.0}: {evidence}")
         }
-        Mishap::ResizeRefused => {
+        PauseReason::ResizeRefused => {
             write!(f, "a resize was refused, and none is tried before {until:.0}: {evidence}")
         }
-        Mishap::RoomTaken => write!(
+        PauseReason::RoomTaken => write!(
             f,
             "its replacement would fit no node: other pods took the room that group {evidence} added for it, \
              so no other node is asked for before {until:.0}"

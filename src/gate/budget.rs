@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use jiff::Timestamp;
 
-use super::{Blocked, Standing, blocked::Stall, cause::MinReplicas};
+use super::{Blocked, Severity, blocked::Stall, cause::MinReplicas};
 use crate::{
     api::Vpa,
     cluster::Cluster,
@@ -180,7 +180,7 @@ impl Budget {
     /// Turns a wait for the workload into a block, if the workload is not going to recover.
     pub fn unless_stalled(&self, blocked: Blocked) -> Blocked {
         match &self.stall {
-            Some(stall) if blocked.standing() == Standing::Waiting => {
+            Some(stall) if blocked.severity() == Severity::Waiting => {
                 Blocked::Stalled(blocked.into(), stall.clone())
             }
             _ => blocked,

@@ -18,7 +18,7 @@ pub enum Cause {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Rules {
+pub(super) struct CauseRules {
     /// The budgets are `evictionTolerance` and `maxDisruptions`, and for a restart the PodDisruptionBudget.
     pub spends_budget: bool,
     pub unready_pods_spend_budget: bool,
@@ -52,8 +52,8 @@ pub(super) enum DuringRollouts {
 }
 
 impl Cause {
-    pub(super) fn rules(self) -> Rules {
-        const UPDATE: Rules = Rules {
+    pub(super) fn rules(self) -> CauseRules {
+        const UPDATE: CauseRules = CauseRules {
             spends_budget: true,
             unready_pods_spend_budget: true,
             counts_refused_replicas: true,
@@ -66,11 +66,11 @@ impl Cause {
             is_for_a_new_size: true,
         };
         // Undoing plimsoll's own change cannot wait for a rollout, which that change may be holding up.
-        const UNDO: Rules = Rules { during_rollouts: DuringRollouts::GoesAhead, ..UPDATE };
+        const UNDO: CauseRules = CauseRules { during_rollouts: DuringRollouts::GoesAhead, ..UPDATE };
         match self {
             Self::Update => UPDATE,
-            Self::OomKill => Rules { waits_for_a_window: false, ..UPDATE },
-            Self::Rescue => Rules {
+            Self::OomKill => CauseRules { waits_for_a_window: false, ..UPDATE },
+            Self::Rescue => CauseRules {
                 spends_budget: false,
                 min_replicas: None,
                 waits_for_a_window: false,
@@ -78,12 +78,14 @@ impl Cause {
                 ..UNDO
             },
             // The quota is full, and the refused replicas cannot come before this pod has given back.
-            Self::GiveBack => Rules { counts_refused_replicas: false, charges_only_growth: true, ..UNDO },
+            Self::GiveBack => {
+                CauseRules { counts_refused_replicas: false, charges_only_growth: true, ..UNDO }
+            }
             Self::CancelResize => UNDO,
             // Admission goes on boosting the pods of a paused workload, so boosts must go on ending too.
-            Self::EndBoost => Rules { pause_forbids_resizes: false, ..UNDO },
+            Self::EndBoost => CauseRules { pause_forbids_resizes: false, ..UNDO },
             // An unready pod or a stalled rollout would otherwise keep its node for ever.
-            Self::Drain => Rules {
+            Self::Drain => CauseRules {
                 unready_pods_spend_budget: false,
                 min_replicas: Some(MinReplicas::OfScaleDown),
                 during_rollouts: DuringRollouts::WaitsUnlessStalled,

@@ -8,7 +8,7 @@ use crate::{
     api::Vpa,
     cluster::{Cluster, Originals},
     model::{Annotations, OwnerKind, Pod},
-    state::Mishap,
+    state::PauseReason,
 };
 
 pub const PROTECTED: &str = "plimsoll.dev/protected";
@@ -97,18 +97,19 @@ fn check_window(Inputs { settings, now, .. }: Inputs, request: Request) -> Resul
 }
 
 fn check_back_offs(Inputs { cluster, .. }: Inputs, request: Request) -> Result<(), Blocked> {
-    let mishaps: &[_] = match request.is_eviction() {
-        false => &[Mishap::ResizeRefused],
+    let pause_reasons: &[_] = match request.is_eviction() {
+        false => &[PauseReason::ResizeRefused],
         true if request.cause.rules().is_for_a_new_size => {
-            &[Mishap::CameBackUnchanged, Mishap::EvictionRefused]
+            &[PauseReason::CameBackUnchanged, PauseReason::EvictionRefused]
         }
         // A drain has its own retries after a refused eviction, but it must know the replacement's size too.
-        true => &[Mishap::CameBackUnchanged],
+        true => &[PauseReason::CameBackUnchanged],
     };
     let Some(vpa) = request.vpa else { return Ok(()) };
-    let pause =
-        mishaps.iter().find_map(|mishap| Some((*mishap, cluster.updates().pause(&vpa.key, *mishap)?)));
-    pause.map_or(Ok(()), |(mishap, pause)| Err(Blocked::BackedOff(mishap, pause.clone())))
+    let pause = pause_reasons
+        .iter()
+        .find_map(|pause_reason| Some((*pause_reason, cluster.updates().pause(&vpa.key, *pause_reason)?)));
+    pause.map_or(Ok(()), |(pause_reason, pause)| Err(Blocked::BackedOff(pause_reason, pause.clone())))
 }
 
 fn check_webhook_works(inputs: Inputs, request: Request) -> Result<(), Blocked> {

@@ -18,13 +18,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 
 pub use self::{
-    blocked::{Blocked, Stall, Standing},
+    blocked::{Blocked, Severity, Stall},
     cause::Cause,
     quota_refusals::{QuotaRefusal, QuotaRefusals, quota_refusals},
 };
 use self::{
     budget::Budget,
-    cause::{DuringRollouts, Rules},
+    cause::{CauseRules, DuringRollouts},
     pdbs::Pdbs,
     quotas::Quotas,
 };
@@ -301,14 +301,14 @@ impl Request<'_> {
 
     /// `None` if the request may go ahead however few replicas the workload has.
     pub fn replica_floor(&self, settings: &Settings) -> Option<budget::ReplicaFloor> {
-        let Rules { min_replicas, .. } = self.cause.rules();
+        let CauseRules { min_replicas, .. } = self.cause.rules();
         min_replicas
             .filter(|_| self.disrupts())
             .map(|source| budget::ReplicaFloor::of(source, settings, self.vpa))
     }
 
     fn spends_budget(&self) -> bool {
-        let Rules { spends_budget, unready_pods_spend_budget, .. } = self.cause.rules();
+        let CauseRules { spends_budget, unready_pods_spend_budget, .. } = self.cause.rules();
         self.disrupts() && spends_budget && (self.pod.ready || unready_pods_spend_budget)
     }
 }

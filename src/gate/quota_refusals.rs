@@ -23,14 +23,14 @@ pub type QuotaRefusals<'a> = BTreeMap<Name, Vec<QuotaRefusal<'a>>>;
 /// A ReplicaSet says in its status that its pods are refused, and every controller in events.
 pub fn quota_refusals(cluster: &Cluster, now: Timestamp) -> QuotaRefusals<'_> {
     let sets = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController];
-    let standing = sets.into_iter().flat_map(|kind| cluster.workloads(kind));
-    let standing = standing.filter_map(|set| Some((&set.id, set.refusal.as_ref()?)));
+    let severity = sets.into_iter().flat_map(|kind| cluster.workloads(kind));
+    let severity = severity.filter_map(|set| Some((&set.id, set.refusal.as_ref()?)));
     // An event outlives the refusal, but not a pod that was created after it.
     let events = cluster.failed_creates().filter(|event| {
         event.at.is_some_and(|at| now.duration_since(at) < LONGEST_SILENCE)
             && cluster.pods_of(&event.controller).iter().all(|pod| pod.created <= event.at)
     });
-    let reports = events.map(|event| (&event.controller, &event.message)).chain(standing);
+    let reports = events.map(|event| (&event.controller, &event.message)).chain(severity);
     let messages: BTreeMap<_, _> = reports.filter(|(_, message)| refusing_quota(message).is_some()).collect();
     let mut by_namespace = BTreeMap::<_, Vec<_>>::new();
     for (controller, message) in messages.into_iter().filter(|(controller, _)| cluster.has(controller)) {

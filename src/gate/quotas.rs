@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Blocked, Call, Inputs, QuotaRefusals, Request, blocked::Shortage};
+use super::{Blocked, Call, Inputs, QuotaRefusals, Request, blocked::QuotaShortage};
 use crate::{
     capacity::{ArrivalKind, Arrivals},
     cluster::Cluster,
@@ -72,7 +72,7 @@ impl<'a> Quotas<'a> {
                 || if needed.is_positive() { self.sizer.kept_free(quota, entry) } else { Quantity::ZERO };
             if used + needed > hard {
                 let (quota, entry) = (quota.key.name.clone(), entry.clone());
-                let shortage = Shortage { quota, entry, short: used + needed - hard, overlaps };
+                let shortage = QuotaShortage { quota, entry, short: used + needed - hard, overlaps };
                 return Err(Blocked::QuotaFull(Box::new(shortage)));
             } else if claimed.is_positive() && used + claimed + needed + kept_free() > hard {
                 return Err(Blocked::QuotaClaimed(quota.key.name.clone()));

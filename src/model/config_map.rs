@@ -3,7 +3,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::{Key, Labels, Metadata, Name};
-use crate::state::{State, Stored};
+use crate::state::{State, StoredState};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Wire")]
@@ -12,7 +12,7 @@ pub struct ConfigMap {
     pub uid: Name,
     pub data: Labels,
     /// For the state ConfigMap. It is read here, because decoding happens outside the cache's lock.
-    pub stored: Option<Arc<Stored>>,
+    pub stored: Option<Arc<StoredState>>,
 }
 
 impl ConfigMap {
@@ -31,7 +31,7 @@ struct Wire {
 impl From<Wire> for ConfigMap {
     fn from(Wire { metadata, data, binary_data }: Wire) -> Self {
         let key = metadata.key();
-        let stored = (&*key.name == State::CONFIG_MAP).then(|| Stored::read(&data, &binary_data).into());
+        let stored = (&*key.name == State::CONFIG_MAP).then(|| StoredState::read(&data, &binary_data).into());
         Self { key, uid: metadata.uid, data, stored }
     }
 }

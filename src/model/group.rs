@@ -121,7 +121,7 @@ pub enum ResizeError {
     Passing(String),
     /// The resize may have landed, and must not be tried again.
     #[error("{0}")]
-    InDoubt(String),
+    LowConfidence(String),
 }
 
 impl NodeGroups {

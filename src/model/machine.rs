@@ -24,7 +24,7 @@ pub struct MachineGroup {
     pub replicas: u32,
     pub paused: bool,
     pub terminating: bool,
-    pub blueprint: Blueprint,
+    pub revision: MachineRevision,
     /// The labels and taints of the template of its Machines.
     pub machine_labels: Labels,
     pub taints: Vec<Taint>,
@@ -35,7 +35,7 @@ pub struct MachineGroup {
 
 /// What a Machine is made from. A change to it is rolled out by replacing machines.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Blueprint {
+pub struct MachineRevision {
     pub infrastructure: Option<Owner>,
     pub bootstrap: Name,
     pub failure_domains: Vec<Name>,
@@ -208,7 +208,7 @@ impl From<Object<GroupSpec, Status>> for MachineGroup {
             annotations: metadata.annotations,
             replicas: spec.replicas,
             paused: spec.paused,
-            blueprint: Blueprint {
+            revision: MachineRevision {
                 infrastructure,
                 bootstrap: machine.bootstrap.config_ref.name,
                 failure_domains: failure_domains.collect(),

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::{
     Facts, Inputs, WebhookProbe,
-    resize::{Action, Hold, Memos},
+    resize::{Action, SkipReason, StepCaches},
 };
 use crate::{
     api::Vpa,
@@ -23,7 +23,7 @@ use crate::{
     sizing::Sizer,
 };
 
-pub struct Context<'a> {
+pub struct PlanContext<'a> {
     pub cluster: &'a Cluster,
     pub settings: &'a Settings,
     pub facts: &'a Facts,
@@ -33,13 +33,13 @@ pub struct Context<'a> {
     pub once_started: Sizer<'a>,
     pub in_place: Sizer<'a>,
     pub on_own_node: Sizer<'a>,
-    pub memos: Memos,
+    pub caches: StepCaches,
     quota_refusals: OnceCell<QuotaRefusals<'a>>,
     replica_counts: RefCell<HashMap<Owner, u32>>,
     arrivals: OnceCell<Arrivals<'a>>,
 }
 
-impl<'a> Context<'a> {
+impl<'a> PlanContext<'a> {
     pub fn new(Inputs { cluster, settings, facts, now }: Inputs<'a>, allowance: Allowance) -> Self {
         let sizer = || Sizer::new(cluster, settings);
         Self {
@@ -52,7 +52,7 @@ impl<'a> Context<'a> {
             once_started: sizer().without_boosts(),
             in_place: sizer().in_place(),
             on_own_node: sizer().on_own_node(),
-            memos: Memos::default(),
+            caches: StepCaches::default(),
             quota_refusals: OnceCell::new(),
             replica_counts: RefCell::default(),
             arrivals: OnceCell::new(),
@@ -92,9 +92,9 @@ impl<'a> Context<'a> {
     }
 
     /// What forbids an action whatever becomes of other pods.
-    pub fn check_controls(&self, vpa: &Vpa, pod: &Pod, action: &Action) -> Result<(), Hold> {
+    pub fn check_controls(&self, vpa: &Vpa, pod: &Pod, action: &Action) -> Result<(), SkipReason> {
         if !action.meets_eviction_requirements(vpa) {
-            return Err(Hold::EvictionRequirements);
+            return Err(SkipReason::EvictionRequirements);
         }
         controls::blocks(self.inputs(), action.request(vpa, pod))
             .next()

@@ -8,7 +8,7 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::resize::{Hold, Verdict};
+use super::resize::{PodVerdict, SkipReason};
 use crate::{
     cluster::Cluster,
     config::Settings,
@@ -84,15 +84,16 @@ impl Checks {
         facts: &Facts,
         settings: &Settings,
         cluster: &Cluster,
-        verdicts: &[Verdict],
+        verdicts: &[PodVerdict],
         drained: &[Arc<Pod>],
     ) -> Self {
-        let unmeasured = verdicts.iter().filter(|it| matches!(it.decision, Err(Hold::Unmeasured(_))));
+        let unmeasured = verdicts.iter().filter(|it| matches!(it.decision, Err(SkipReason::Unmeasured(_))));
         let unmeasured = unmeasured.filter(|_| facts.memory_in_use.is_none());
         let acts = !drained.is_empty() || verdicts.iter().any(|it| it.decision.is_ok());
         // Without the webhook a replacement comes back at its written size, so no node is ordered for one either.
-        let is_to_be_replaced =
-            |it: &Verdict| it.decision.as_ref().map_or_else(Hold::needs_a_node, |it| it.patch().is_none());
+        let is_to_be_replaced = |it: &PodVerdict| {
+            it.decision.as_ref().map_or_else(SkipReason::needs_a_node, |it| it.patch().is_none())
+        };
         let needs_webhook = || {
             verdicts.iter().any(is_to_be_replaced) || drained.iter().any(|pod| cluster.vpa_for(pod).is_some())
         };

@@ -25,24 +25,24 @@ use std::{
 use jiff::Timestamp;
 
 use self::{
-    context::Context,
+    context::PlanContext,
     node_effects::GroupWrites,
     pod_effects::PodWrites,
     rate_limit::RateLimits,
-    resize::{LazyTurns, Turns, Verdict},
-    scale_down::{DrainWait, Growth, KeepReason, NodeReview, NodeVerdict, Reviewer},
-    scale_up::Outlook,
+    resize::{Disruptions, LazyDisruptions, PodVerdict},
+    scale_down::{DrainWait, KeepReason, NodeReview, NodeVerdict, Reviewer, ScaleUpSummary},
+    scale_up::ReplacementFit,
 };
 pub use self::{
     facts::{Checks, Facts, WebhookProbe},
-    node_effects::{GroupResize, Listing, NodeEffects, ResizeOutcome, UnsavedEffects},
+    node_effects::{GroupListing, GroupResize, NodeEffects, ResizeOutcome, UnsavedEffects},
     pod_effects::{Outcome, PodEffect, PodEffects, Update},
 };
 use crate::{
     cluster::Cluster,
     config::Settings,
     model::{Key, Name, Node, NodeGroups},
-    state::{Mishap, Omission, Removals, State, Step},
+    state::{Omission, PauseReason, Removals, State, Step},
 };
 
 pub struct Planner {
@@ -57,14 +57,14 @@ pub struct Planner {
     group_writes: GroupWrites,
     rate_limits: RateLimits,
     /// What the last scale-up found.
-    growth: Growth,
+    growth: ScaleUpSummary,
     /// By VPA, what the last scale-up found for its replacement.
-    outlooks: BTreeMap<Key, Outlook>,
+    replacement_fits: BTreeMap<Key, ReplacementFit>,
     /// By node, what held up its drain when pods were last looked at.
     drain_waits: BTreeMap<Name, DrainWait>,
     /// By namespace, when a pod last gave growth back to a quota.
     gave_back: BTreeMap<Name, Timestamp>,
-    news: News,
+    news: WorkCounters,
 }
 
 #[derive(Clone, Copy)]
@@ -78,15 +78,15 @@ pub struct Inputs<'a> {
 #[derive(Clone, Copy)]
 pub enum Task<'a> {
     /// Find nodes for the pending pods, and then for the replacements that wait for one.
-    AddNodes(&'a Listing),
+    AddNodes(&'a GroupListing),
     /// Evict for the drains that are under way, and then resize or evict the pods in this scope.
-    UpdatePods(Scope<'a>),
+    UpdatePods(PodScope<'a>),
     /// Take each removal to its next step, and begin new ones.
-    RemoveNodes(&'a Listing, &'a NodeReview),
+    RemoveNodes(&'a GroupListing, &'a NodeReview),
 }
 
 #[derive(Clone, Copy)]
-pub enum Scope<'a> {
+pub enum PodScope<'a> {
     AllPods,
     /// The crashing pods of these VPAs, which do not wait for the next look at all pods.
     Rescues(&'a BTreeSet<Key>),
@@ -99,7 +99,7 @@ pub struct Plan {
     pub checks: Checks,
     /// `None` without a provider.
     pub scale_up: Option<scale_up::Plan>,
-    pub pods: Vec<Verdict>,
+    pub pods: Vec<PodVerdict>,
     pub nodes: BTreeMap<Name, NodeVerdict>,
     /// The removals that have ended with the node still there, and why.
     pub undone: Vec<(Arc<Node>, KeepReason)>,
@@ -109,9 +109,9 @@ pub struct Plan {
 
 /// Counts that rise when one task leaves work for another.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct News {
+pub struct WorkCounters {
     pub replacements_begun: u64,
-    pub outlooks_changed: u64,
+    pub replacement_fits_changed: u64,
     pub scale_ups_planned: u64,
     pub removals_begun: u64,
 }
@@ -127,11 +127,11 @@ impl Planner {
             pod_writes: PodWrites::default(),
             group_writes: GroupWrites::default(),
             rate_limits: RateLimits::default(),
-            growth: Growth::default(),
-            outlooks: BTreeMap::new(),
+            growth: ScaleUpSummary::default(),
+            replacement_fits: BTreeMap::new(),
             drain_waits: BTreeMap::new(),
             gave_back: BTreeMap::new(),
-            news: News::default(),
+            news: WorkCounters::default(),
         }
     }
 
@@ -152,7 +152,7 @@ impl Planner {
     }
 
     /// What a review of nodes starts from. The review is slow, and so runs without the planner.
-    pub fn reviewer(&self, cluster: &Cluster, listing: &Listing, now: Timestamp) -> Reviewer {
+    pub fn reviewer(&self, cluster: &Cluster, listing: &GroupListing, now: Timestamp) -> Reviewer {
         let groups = self.group_writes.applied_to(listing);
         Reviewer { cluster: self.view(cluster, now), groups, starting: self.growth.starting.clone(), now }
     }
@@ -162,8 +162,8 @@ impl Planner {
         // A replacement is sized by the webhook, and so by what the ConfigMap holds.
         let (stored, mut state) = (cluster.stored(), self.state.clone());
         for (vpa, record) in &mut state.updates.vpas {
-            let pause = stored.state.updates.pause(vpa, Mishap::PodsRefused);
-            record.pauses.extend(pause.map(|pause| (Mishap::PodsRefused, pause.clone())));
+            let pause = stored.state.updates.pause(vpa, PauseReason::PodsRefused);
+            record.pauses.extend(pause.map(|pause| (PauseReason::PodsRefused, pause.clone())));
         }
         state
             .addable_nodes
@@ -175,7 +175,7 @@ impl Planner {
         &self.state
     }
 
-    pub fn news(&self) -> News {
+    pub fn news(&self) -> WorkCounters {
         self.news
     }
 
@@ -193,9 +193,13 @@ impl Planner {
         self.save_failure = outcome.err();
     }
 
-    fn add_nodes(&mut self, Inputs { cluster, settings, facts, now }: Inputs, listing: &Listing) -> Plan {
+    fn add_nodes(
+        &mut self,
+        Inputs { cluster, settings, facts, now }: Inputs,
+        listing: &GroupListing,
+    ) -> Plan {
         if !settings.nodes.has_provider() {
-            (self.growth, self.outlooks) = Default::default();
+            (self.growth, self.replacement_fits) = Default::default();
             self.news.scale_ups_planned += 1;
             return Plan::default();
         }
@@ -213,31 +217,31 @@ impl Planner {
         if settings.nodes.scale_down.enabled && (plan.health.is_growing || orders_nodes) {
             self.state.removals.cool_downs.last_added = Some(now);
         }
-        self.growth = Growth::of(&plan);
-        self.set_outlooks(std::mem::take(&mut plan.outlooks));
+        self.growth = ScaleUpSummary::of(&plan);
+        self.set_replacement_fits(std::mem::take(&mut plan.replacement_fits));
         self.news.scale_ups_planned += 1;
         let node_effects = UnsavedEffects(NodeEffects { resizes, ..NodeEffects::default() });
         Plan { scale_up: Some(plan), node_effects, ..Plan::default() }
     }
 
-    fn update_pods(&mut self, inputs: Inputs, scope: Scope) -> Plan {
+    fn update_pods(&mut self, inputs: Inputs, scope: PodScope) -> Plan {
         let Inputs { settings, facts, now, .. } = inputs;
         self.learn(inputs);
         self.advance_replacements(inputs);
         let (cluster, allowance) =
             (self.view(inputs.cluster, inputs.now), self.rate_limits.allowance(settings, now));
-        let context = Context::new(Inputs { cluster: &cluster, ..inputs }, allowance);
-        let begin_turns = || Turns::new(&context, &self.outlooks);
-        let mut turns = LazyTurns::new(&begin_turns);
+        let context = PlanContext::new(Inputs { cluster: &cluster, ..inputs }, allowance);
+        let new_disruptions = || Disruptions::new(&context, &self.replacement_fits);
+        let mut disruptions = LazyDisruptions::new(&new_disruptions);
         // Drains go first, because their nodes are paid for while they wait.
-        let drains = scale_down::drain(&context, &mut turns, self.leading_since);
-        let pods = resize::plan(&context, &mut turns, scope, &drains.evictions);
-        drop(turns);
+        let drains = scale_down::drain(&context, &mut disruptions, self.leading_since);
+        let pods = resize::plan(&context, &mut disruptions, scope, &drains.evictions);
+        drop(disruptions);
         let checks = Checks::before_changing_pods(facts, settings, &cluster, &pods, &drains.evictions);
         if !checks.is_empty() {
             return Plan { checks, pods, ..Plan::default() };
         }
-        if let Scope::AllPods = scope {
+        if let PodScope::AllPods = scope {
             self.update_replacements(&pods, now);
         }
         self.drain_waits = drains.waits;
@@ -251,10 +255,10 @@ impl Planner {
         Plan { pods, pod_effects, ..Plan::default() }
     }
 
-    fn remove_nodes(&mut self, inputs: Inputs, listing: &Listing, review: &NodeReview) -> Plan {
+    fn remove_nodes(&mut self, inputs: Inputs, listing: &GroupListing, review: &NodeReview) -> Plan {
         let (cluster, groups) =
             (self.view(inputs.cluster, inputs.now), self.group_writes.applied_to(listing));
-        let context = Context::new(Inputs { cluster: &cluster, ..inputs }, RateLimits::UNLIMITED);
+        let context = PlanContext::new(Inputs { cluster: &cluster, ..inputs }, RateLimits::UNLIMITED);
         let scale_down::Plan { removals, verdicts, undone, effects, begun } =
             scale_down::plan(&context, self, &groups, review);
         let acts = begun > 0 || !effects.resizes.is_empty() || !effects.last_pods.is_empty();

@@ -11,12 +11,12 @@ use super::{
 use crate::{
     config::Settings,
     model::{Mark, Name, Node, NodeGroup, NodeGroups, Pod, ResizeError},
-    state::{RemovalFailure, Setback, Step},
+    state::{BackoffReason, RemovalFailure, Step},
 };
 
 /// The groups of every provider.
 #[derive(Default)]
-pub struct Listing {
+pub struct GroupListing {
     pub groups: NodeGroups,
     /// By group, when its provider was asked. The answer shows every write that was made before.
     pub asked_at: BTreeMap<Name, Timestamp>,
@@ -73,7 +73,7 @@ struct GroupWrite {
     target: u32,
     instances: Vec<Name>,
     /// Why the write is not known to have landed.
-    doubt: Option<ResizeError>,
+    low_confidence: Option<ResizeError>,
 }
 
 impl GroupResize {
@@ -92,13 +92,13 @@ impl GroupResize {
 }
 
 impl GroupWrite {
-    fn is_missing_from(&self, listing: &Listing, group: &NodeGroup) -> bool {
+    fn is_missing_from(&self, listing: &GroupListing, group: &NodeGroup) -> bool {
         group.version == self.version || listing.asked_at.get(&group.id).is_some_and(|asked| *asked < self.at)
     }
 }
 
 impl GroupWrites {
-    pub fn applied_to(&self, listing: &Listing) -> NodeGroups {
+    pub fn applied_to(&self, listing: &GroupListing) -> NodeGroups {
         let mut groups = listing.groups.clone();
         for group in &mut groups.usable {
             if let Some(write) = self.unlisted.get(&group.id).filter(|it| it.is_missing_from(listing, group))
@@ -150,7 +150,7 @@ impl Planner {
     ) -> ResizeOutcome {
         let (id, is_order) = (&resize.group.id, resize.nodes_added() > 0);
         let strikes = self.group_writes.strikes.remove(id).unwrap_or(0) + 1;
-        if let Ok(()) | Err(ResizeError::InDoubt(_)) = result {
+        if let Ok(()) | Err(ResizeError::LowConfidence(_)) = result {
             self.note_group_write(resize, result.clone().err(), now);
         }
         match (result, &resize.node) {
@@ -160,7 +160,9 @@ impl Planner {
                 ResizeOutcome::RemovalFailed(self.state.removals.fail(&node.name, cause, now))
             }
             (Err(ResizeError::Changed), None) if is_order => ResizeOutcome::PlanAgain,
-            (Err(ResizeError::Changed | ResizeError::InDoubt(_)), _) | (_, Some(_)) => ResizeOutcome::Unknown,
+            (Err(ResizeError::Changed | ResizeError::LowConfidence(_)), _) | (_, Some(_)) => {
+                ResizeOutcome::Unknown
+            }
             (Err(error), None) if !is_order => ResizeOutcome::WithdrawalFailed(error.clone()),
             // The order may have landed, so trying the same group again is safe, and turning to another is not.
             (Err(ResizeError::Passing(_)), None) if strikes < MOST_STRIKES => {
@@ -174,11 +176,17 @@ impl Planner {
         }
     }
 
-    fn note_group_write(&mut self, resize: &GroupResize, doubt: Option<ResizeError>, now: Timestamp) {
+    fn note_group_write(
+        &mut self,
+        resize: &GroupResize,
+        low_confidence: Option<ResizeError>,
+        now: Timestamp,
+    ) {
         let GroupResize { group, to, instances, node, planned_at } = resize;
         let earlier = self.group_writes.unlisted.remove(&group.id).into_iter().flat_map(|it| it.instances);
         let instances = earlier.chain(instances.iter().cloned()).collect();
-        let write = GroupWrite { at: now, version: group.version.clone(), target: *to, instances, doubt };
+        let write =
+            GroupWrite { at: now, version: group.version.clone(), target: *to, instances, low_confidence };
         self.group_writes.unlisted.insert(group.id.clone(), write);
         if let Some(removal) =
             node.as_ref().and_then(|node| self.state.removals.under_way.get_mut(&node.name))
@@ -197,16 +205,21 @@ impl Planner {
     }
 
     /// Forgets the writes that the listing shows. An order that got no answer and never shows counts as refused.
-    pub(super) fn settle_group_writes(&mut self, listing: &Listing, settings: &Settings, now: Timestamp) {
+    pub(super) fn settle_group_writes(
+        &mut self,
+        listing: &GroupListing,
+        settings: &Settings,
+        now: Timestamp,
+    ) {
         let is_settled = |id: &Name, write: &mut GroupWrite| {
             let has_lapsed = listing.asked_at.get(id).unwrap_or(&now).duration_since(write.at) >= LONGEST_LAG;
             has_lapsed || listing.groups.get(id).is_some_and(|group| !write.is_missing_from(listing, group))
         };
         let settled: Vec<_> = self.group_writes.unlisted.extract_if(.., is_settled).collect();
-        for (id, GroupWrite { version, target, doubt, .. }) in settled {
+        for (id, GroupWrite { version, target, low_confidence, .. }) in settled {
             let is_lost =
                 listing.groups.get(&id).is_some_and(|it| it.version == version && it.target < target);
-            doubt
+            low_confidence
                 .iter()
                 .filter(|_| is_lost)
                 .for_each(|error| self.back_off(&id, target, error, settings, now));
@@ -225,7 +238,7 @@ impl Planner {
             self.state.groups.entry(group.clone()).or_default(),
             format!("the resize to {size} failed: {error}"),
         );
-        let backoff = scale_up::back_off(record, &settings.nodes, Setback::ResizeRefused, cause, now);
+        let backoff = scale_up::back_off(record, &settings.nodes, BackoffReason::ResizeRefused, cause, now);
         self.group_writes.notices.push(Notice::BackedOff(group.clone(), backoff));
     }
 }

@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     Inputs, Planner,
-    resize::{Action, Motive, Patch, Verdict, lessons},
+    resize::{Action, Patch, PodVerdict, UpdateReason, lessons},
 };
 use crate::{
     api::Vpa,
@@ -18,7 +18,7 @@ use crate::{
     gate::budget,
     model::{Key, Pod, PodSpec, Resize, ResizeState, shortened},
     sizing::Change,
-    state::{Mishap, RefusedEviction, Trial, UnderWay},
+    state::{DisruptedPods, EvictionTrial, PauseReason, RefusedEviction},
 };
 
 pub enum PodEffect {
@@ -73,11 +73,11 @@ impl PodEffects {
     pub(super) fn new(
         cluster: &Cluster,
         drained: Vec<Arc<Pod>>,
-        verdicts: &[Verdict],
+        verdicts: &[PodVerdict],
         to_wake: Vec<Arc<Pod>>,
         now: Timestamp,
     ) -> Self {
-        let updates = verdicts.iter().filter_map(|Verdict { pod, vpa, decision, .. }| {
+        let updates = verdicts.iter().filter_map(|PodVerdict { pod, vpa, decision, .. }| {
             Some(Update { pod: pod.clone(), vpa: vpa.clone(), action: decision.as_ref().ok()?.clone() })
         });
         let mut updates: Vec<_> = updates.collect();
@@ -143,12 +143,12 @@ impl Planner {
             }
             (PodEffect::Update(_), Outcome::Refused { code: 500, .. }) => {}
             (PodEffect::Update(Update { pod, vpa, action }), Outcome::Refused { code, message }) => {
-                let (record, mishap) = (self.state.updates.record_of(vpa), refusal_of(action));
-                lessons::pause(record, mishap, message.into(), now);
+                let (record, pause_reason) = (self.state.updates.record_of(vpa), refusal_of(action));
+                lessons::pause(record, pause_reason, message.into(), now);
                 let would_hit_any_pod = action.patch().is_some() && matches!(code, 401 | 408 | 429);
                 record
                     .pauses
-                    .entry(mishap)
+                    .entry(pause_reason)
                     .and_modify(|it| it.pod = (!would_hit_any_pod).then(|| pod.key.name.clone()));
             }
         }
@@ -169,7 +169,7 @@ impl Planner {
         self.pod_writes.note(pod, None, now);
         if let Some(workload) = budget::holder(cluster, pod).filter(|_| pod.ready) {
             let earlier = self.state.updates.moving.get(workload).copied();
-            self.state.updates.moving.insert(workload.clone(), UnderWay::one_more_than(earlier, now));
+            self.state.updates.moving.insert(workload.clone(), DisruptedPods::one_more_than(earlier, now));
         }
     }
 
@@ -178,25 +178,25 @@ impl Planner {
             return;
         }
         self.pod_writes.note(pod, action.patch(), now);
-        if matches!(action.motive, Motive::GivesBack { .. }) {
+        if matches!(action.update_reason, UpdateReason::GivesBack { .. }) {
             self.gave_back.insert(pod.key.namespace.clone(), now);
         }
         let record = self.state.updates.record_of(vpa);
         if action.request(vpa, pod).adds_a_disruption() {
-            record.under_way = Some(UnderWay::one_more_than(record.under_way, now));
+            record.under_way = Some(DisruptedPods::one_more_than(record.under_way, now));
         }
         let Some(lead) = action.lead.as_ref().filter(|_| action.patch().is_none()) else {
-            record.pauses.remove(&Mishap::ResizeRefused);
+            record.pauses.remove(&PauseReason::ResizeRefused);
             return;
         };
-        record.pauses.remove(&Mishap::EvictionRefused);
-        self.outlooks.remove(&vpa.key);
+        record.pauses.remove(&PauseReason::EvictionRefused);
+        self.replacement_fits.remove(&vpa.key);
         if self.state.replacements.remove(&vpa.key).is_some() {
-            record.pauses.remove(&Mishap::RoomTaken);
+            record.pauses.remove(&PauseReason::RoomTaken);
         }
         let Change { container, resource, field, from: value, .. } = lead.clone();
         let pods = cluster.pods_under(vpa).count().max(record.trial.as_ref().map_or(0, |trial| trial.pods));
-        let mut trial = Trial { at: now, container, resource, field, value, pods, alike: 0 };
+        let mut trial = EvictionTrial { at: now, container, resource, field, value, pods, alike: 0 };
         let stays =
             |pod: &&Arc<Pod>| self.pod_writes.0.get(&pod.key).is_none_or(|write| write.spec.is_some());
         trial.alike =
@@ -205,8 +205,8 @@ impl Planner {
     }
 }
 
-fn refusal_of(action: &Action) -> Mishap {
-    if action.patch().is_some() { Mishap::ResizeRefused } else { Mishap::EvictionRefused }
+fn refusal_of(action: &Action) -> PauseReason {
+    if action.patch().is_some() { PauseReason::ResizeRefused } else { PauseReason::EvictionRefused }
 }
 
 /// The evictions and resizes that the cache does not show yet.

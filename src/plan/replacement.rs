@@ -8,13 +8,13 @@ use jiff::{SignedDuration, Timestamp};
 use super::{
     Inputs, Planner,
     operation::{Overdue, Progress, Wait, advance},
-    resize::{Hold, Standing, Verdict, lessons},
-    scale_up::Outlook,
+    resize::{PodVerdict, Severity, SkipReason, lessons},
+    scale_up::ReplacementFit,
 };
 use crate::{
     gate::Blocked,
     model::{Key, Name},
-    state::{Mishap, NodeOrder, Operation, Replacement, Step},
+    state::{NodeOrder, Operation, PauseReason, Replacement, Step},
 };
 
 enum Ending {
@@ -24,13 +24,17 @@ enum Ending {
     RoomTaken(Name),
 }
 
-fn check(step: Step, operation: &Operation<Replacement>, outlook: Option<&Outlook>) -> Progress<(), Ending> {
-    let hours = match (step, outlook) {
-        (_, Some(Outlook::RoomTaken(group))) => return Err(Ending::RoomTaken(group.clone())),
+fn check(
+    step: Step,
+    operation: &Operation<Replacement>,
+    replacement_fit: Option<&ReplacementFit>,
+) -> Progress<(), Ending> {
+    let hours = match (step, replacement_fit) {
+        (_, Some(ReplacementFit::RoomTaken(group))) => return Err(Ending::RoomTaken(group.clone())),
         // Until scale-up has run, a new leader stays at the stored step.
         (_, None) if step != operation.step => return Ok(None),
-        (Step::OrderNode | Step::AwaitNode, Some(Outlook::Fits)) => return Ok(None),
-        (Step::OrderNode, Some(Outlook::Coming(_))) => return Ok(None),
+        (Step::OrderNode | Step::AwaitNode, Some(ReplacementFit::Fits)) => return Ok(None),
+        (Step::OrderNode, Some(ReplacementFit::Coming(_))) => return Ok(None),
         (Step::OrderNode | Step::AwaitNode, _) => 1,
         // The pod's turn may not come before the next of `updater.windows`.
         _ => 24,
@@ -42,16 +46,16 @@ fn check(step: Step, operation: &Operation<Replacement>, outlook: Option<&Outloo
 impl Planner {
     pub(super) fn advance_replacements(&mut self, Inputs { cluster, now, .. }: Inputs) {
         self.state.replacements.retain(|key, operation| {
-            let outlook = self.outlooks.get(key);
-            match advance(operation, now, |step, operation| check(step, operation, outlook)) {
+            let replacement_fit = self.replacement_fits.get(key);
+            match advance(operation, now, |step, operation| check(step, operation, replacement_fit)) {
                 Ok(waiting) => return waiting.is_some(),
                 Err(Ending::Overdue) => {}
                 Err(Ending::RoomTaken(group)) => {
-                    self.outlooks.remove(key);
+                    self.replacement_fits.remove(key);
                     let record = cluster.vpa(key).map(|vpa| self.state.updates.record_of(vpa));
                     record
                         .into_iter()
-                        .for_each(|it| lessons::pause(it, Mishap::RoomTaken, group.clone(), now));
+                        .for_each(|it| lessons::pause(it, PauseReason::RoomTaken, group.clone(), now));
                 }
             }
             false
@@ -60,13 +64,16 @@ impl Planner {
 
     /// Begins an operation for each VPA with a pod that needs a node. An operation lasts while its pod waits for
     /// that node or only for its turn, so that one node is ordered for it.
-    pub(super) fn update_replacements(&mut self, verdicts: &[Verdict], now: Timestamp) {
+    pub(super) fn update_replacements(&mut self, verdicts: &[PodVerdict], now: Timestamp) {
         let (earlier, mut current) = (&self.state.replacements, BTreeMap::new());
-        for Verdict { pod, vpa, decision, .. } in verdicts {
+        for PodVerdict { pod, vpa, decision, .. } in verdicts {
             let operation = earlier.get(&vpa.key);
-            let needs_a_node = decision.as_ref().is_err_and(Hold::needs_a_node);
+            let needs_a_node = decision.as_ref().is_err_and(SkipReason::needs_a_node);
             let awaits_its_turn = decision.as_ref().map_or_else(
-                |hold| hold.standing() == Standing::Waiting && *hold != Hold::Gate(Blocked::Rollout),
+                |skip_reason| {
+                    skip_reason.severity() == Severity::Waiting
+                        && *skip_reason != SkipReason::Gate(Blocked::Rollout)
+                },
                 |action| action.patch().is_none(),
             );
             match operation.filter(|it| it.target.pod == pod.key.name) {
@@ -84,27 +91,27 @@ impl Planner {
         }
         let is_new = |(vpa, operation): (&Key, &Operation<Replacement>)| earlier.get(vpa) != Some(operation);
         self.news.replacements_begun += u64::from(current.iter().any(is_new));
-        self.outlooks.retain(|vpa, _| current.contains_key(vpa));
+        self.replacement_fits.retain(|vpa, _| current.contains_key(vpa));
         self.state.replacements = current;
     }
 
-    pub(super) fn set_outlooks(&mut self, outlooks: BTreeMap<Key, Outlook>) {
+    pub(super) fn set_replacement_fits(&mut self, replacement_fits: BTreeMap<Key, ReplacementFit>) {
         for operation in self.state.replacements.values_mut() {
             operation.target.order.take_if(|order| order.has_failed(&self.state.groups));
         }
-        self.news.outlooks_changed += u64::from(outlooks != self.outlooks);
-        self.outlooks = outlooks;
+        self.news.replacement_fits_changed += u64::from(replacement_fits != self.replacement_fits);
+        self.replacement_fits = replacement_fits;
     }
 
     /// Notes that a group has been grown for the replacements that were to get a node of it.
     pub(super) fn note_order_for_replacements(&mut self, group: &Name, at: Timestamp) {
-        for (vpa, outlook) in &mut self.outlooks {
+        for (vpa, replacement_fit) in &mut self.replacement_fits {
             if let Some(operation) =
-                self.state.replacements.get_mut(vpa).filter(|_| outlook.group() == Some(group))
+                self.state.replacements.get_mut(vpa).filter(|_| replacement_fit.group() == Some(group))
             {
                 operation.target.order.get_or_insert(NodeOrder { group: group.clone(), at });
                 operation.go_to(Step::AwaitNode, at);
-                *outlook = Outlook::Coming(group.clone());
+                *replacement_fit = ReplacementFit::Coming(group.clone());
             }
         }
     }

@@ -14,8 +14,11 @@ impl World {
     }
 }
 
-pub(super) fn listing_of(groups: &[NodeGroup]) -> Listing {
-    Listing { groups: NodeGroups { usable: groups.into(), ..NodeGroups::default() }, ..Listing::default() }
+pub(super) fn listing_of(groups: &[NodeGroup]) -> GroupListing {
+    GroupListing {
+        groups: NodeGroups { usable: groups.into(), ..NodeGroups::default() },
+        ..GroupListing::default()
+    }
 }
 
 impl Planner {
@@ -23,9 +26,9 @@ impl Planner {
         &mut self,
         world: &World,
         facts: &Facts,
-        scope: Scope,
+        scope: PodScope,
         mut call: impl FnMut(&PodEffect) -> Outcome<'static>,
-    ) -> Vec<Verdict> {
+    ) -> Vec<PodVerdict> {
         let Plan { pods, mut pod_effects, .. } = self.step(world.inputs(facts), Task::UpdatePods(scope));
         while let Some(effect) = self.next_pod_effect(&mut pod_effects, &world.settings, world.now) {
             self.record_pod_effect(&mut pod_effects, &effect, call(&effect), world.now);
@@ -38,8 +41,8 @@ impl Planner {
         world: &World,
         facts: &Facts,
         call: impl FnMut(&PodEffect) -> Outcome<'static>,
-    ) -> Vec<Verdict> {
-        self.update(world, facts, Scope::AllPods, call)
+    ) -> Vec<PodVerdict> {
+        self.update(world, facts, PodScope::AllPods, call)
     }
 
     pub(super) fn scale_up(&mut self, world: &World, groups: &mut [NodeGroup]) -> scale_up::Plan {
@@ -98,7 +101,7 @@ fn an_order_that_got_no_answer_counts_until_it_shows_or_lapses() {
     for (has_landed, expected) in [(true, ""), (false, "large")] {
         let (mut world, mut planner, mut groups) = one_pending_pod();
         assert_eq!(
-            orders(&world, &mut planner, &groups, Err(ResizeError::InDoubt("no answer".into()))),
+            orders(&world, &mut planner, &groups, Err(ResizeError::LowConfidence("no answer".into()))),
             "small"
         );
         assert_eq!(orders(world.advance("59s"), &mut planner, &groups, Ok(())), "");
@@ -135,7 +138,7 @@ fn nothing_is_ordered_or_evicted_before_the_checks_that_it_rests_on() {
     {
         world.add(vpa("web").mode(mode).recommends("app", cpu, "250Mi"));
         let Plan { checks, mut pod_effects, .. } =
-            planner.step(world.inputs(&Facts::unchecked()), Task::UpdatePods(Scope::AllPods));
+            planner.step(world.inputs(&Facts::unchecked()), Task::UpdatePods(PodScope::AllPods));
         assert_eq!([checks.watches, checks.webhook], expected, "{mode} to {cpu}");
         assert!(planner.next_pod_effect(&mut pod_effects, &world.settings, world.now).is_none());
     }
@@ -149,7 +152,7 @@ fn a_stale_plan_disrupts_nothing_and_trouble_at_the_api_server_ends_any_plan() {
         world.add(vpa("web").mode(mode).recommends("app", "1", "250Mi"));
         let mut planner = Planner::new(&world.cluster, world.now);
         let mut effects =
-            planner.step(world.inputs(&Facts::default()), Task::UpdatePods(Scope::AllPods)).pod_effects;
+            planner.step(world.inputs(&Facts::default()), Task::UpdatePods(PodScope::AllPods)).pod_effects;
         let World { settings, now, .. } = world.advance(delay);
         let call = || {
             let effect = planner.next_pod_effect(&mut effects, settings, *now)?;

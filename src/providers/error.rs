@@ -1,6 +1,6 @@
 //! Why a call to a provider failed, and why a group cannot be used.
 
-use super::notes::InvalidNote;
+use super::group_metadata::InvalidMetadata;
 use crate::model::Name;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -32,7 +32,7 @@ pub enum GroupError {
     #[error(transparent)]
     Call(#[from] CallError),
     #[error(transparent)]
-    InvalidNote(#[from] InvalidNote),
+    InvalidNote(#[from] InvalidMetadata),
 
     #[error("{0}")]
     WatchFailing(Name),

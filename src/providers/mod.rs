@@ -2,11 +2,11 @@
 
 pub mod aws;
 pub mod cluster_api;
-mod cut;
 mod error;
 mod external_grpc;
+mod group_metadata;
 mod node_ids;
-mod notes;
+mod scale_in;
 
 use std::{sync::Arc, time::Duration};
 
@@ -32,16 +32,16 @@ pub trait Provider: Send + Sync {
     fn resize<'a>(
         &'a self,
         cluster: &'a Cluster,
-        resize: Resize<'a>,
+        resize: ResizeRequest<'a>,
     ) -> BoxFuture<'a, Result<(), ResizeError>>;
 }
 
 #[derive(Clone, Copy)]
-pub struct Resize<'a> {
+pub struct ResizeRequest<'a> {
     pub group: &'a NodeGroup,
     pub to: u32,
     /// The ids of instances.
-    pub doomed: &'a [Name],
+    pub to_remove: &'a [Name],
     /// Asked as each write leaves, since leadership may have been lost meanwhile.
     pub may_write: &'a (dyn Fn() -> bool + Sync),
 }
@@ -61,7 +61,7 @@ pub enum ListError {
 
 /// A provider that the settings enable, with its settings.
 #[derive(Clone, PartialEq)]
-pub enum Source {
+pub enum ProviderSettings {
     ClusterApi(ClusterApiSettings),
     Aws(AwsSettings),
     /// With all the settings, as its server is told the defaults of a group's options.
@@ -76,15 +76,15 @@ pub struct Clients {
     pub management: watch::Receiver<Option<Client>>,
 }
 
-impl Resize<'_> {
-    fn check_mandate(&self) -> Result<(), ResizeError> {
+impl ResizeRequest<'_> {
+    fn check_lease(&self) -> Result<(), ResizeError> {
         (self.may_write)()
             .then_some(())
             .ok_or_else(|| ResizeError::Passing("this replica no longer leads".into()))
     }
 }
 
-impl Source {
+impl ProviderSettings {
     pub fn enabled(settings: &NodeSettings) -> Vec<Self> {
         let NodeSettings { cluster_api, aws, external_grpc: grpc, .. } = settings;
         let all = [
@@ -145,7 +145,7 @@ pub fn known_groups(cluster: &Cluster, settings: &NodeSettings) -> NodeGroups {
     if settings.cluster_api.enabled {
         groups = cluster_api::groups(cluster, &settings.cluster_api);
     }
-    if let Some(remote) = Source::enabled(settings).into_iter().find(Source::is_polled) {
+    if let Some(remote) = ProviderSettings::enabled(settings).into_iter().find(ProviderSettings::is_polled) {
         let unknown =
             || NodeGroups::outage(remote.name(), "the daemon has not published this provider's groups");
         groups.merge(cluster.state().polled_groups.as_deref().cloned().unwrap_or_else(unknown));

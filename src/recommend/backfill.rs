@@ -22,7 +22,7 @@ use crate::{
 
 /// How the search for a container's earlier usage stands.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) enum Search {
+pub(super) enum BackfillState {
     #[default]
     Due,
     Failed(String),
@@ -105,7 +105,7 @@ impl Histories {
 
     pub fn fail_backfill(&mut self, vpa: &Key, backfill: &Backfill, message: String, now: Timestamp) {
         self.entry(vpa, now).containers.entry(backfill.container.clone()).or_default().search =
-            Search::Failed(message);
+            BackfillState::Failed(message);
     }
 
     /// After a change of settings there may be something to find where there was nothing.
@@ -113,7 +113,7 @@ impl Histories {
         self.0
             .values_mut()
             .flat_map(|vpa| vpa.containers.values_mut())
-            .for_each(|it| it.search = Search::Due);
+            .for_each(|it| it.search = BackfillState::Due);
     }
 }
 
@@ -122,7 +122,9 @@ fn missing_periods(
     settings: &RecommenderSettings,
     now: Timestamp,
 ) -> Vec<Range<i64>> {
-    if history.is_some_and(|history| matches!(history.search, Search::FoundNothing | Search::Done)) {
+    if history
+        .is_some_and(|history| matches!(history.search, BackfillState::FoundNothing | BackfillState::Done))
+    {
         return Vec::new();
     }
     let earliest = now.as_second() - settings.prometheus.length.0.as_secs();
@@ -136,7 +138,7 @@ impl ContainerHistory {
     fn take_in(&mut self, Backfill { mut found, settings, points, .. }: Backfill) {
         self.outage = None;
         let Some((first, last)) = found.sampled else {
-            self.search = Search::FoundNothing;
+            self.search = BackfillState::FoundNothing;
             return;
         };
         // A pod whose last window is still open has one peak in it, not one from each source.
@@ -159,6 +161,6 @@ impl ContainerHistory {
             points.cpu.max(points.memory).saturating_mul(settings.prometheus.step.seconds().unsigned_abs())
                 / 60;
         self.samples = self.samples.saturating_add(minutes.max(1));
-        (self.search, self.unsaved) = (Search::Done, self.unsaved.max(Unsaved::RaisedPeak));
+        (self.search, self.unsaved) = (BackfillState::Done, self.unsaved.max(Unsaved::RaisedPeak));
     }
 }

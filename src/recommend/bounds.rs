@@ -2,7 +2,7 @@
 
 use super::{
     estimate::Estimate,
-    evidence::{Step, Trail},
+    evidence::{Adjustment, AdjustmentLog},
 };
 use crate::{
     api::{ContainerPolicy, ContainerRecommendation},
@@ -16,18 +16,18 @@ pub fn publishable(
     settings: &RecommenderSettings,
     estimates: PerResource<Option<Estimate>>,
     largest_request: PerResource<i64>,
-    trail: &mut Trail,
+    adjustments: &mut AdjustmentLog,
 ) -> Option<ContainerRecommendation> {
     let mut entry = ContainerRecommendation { container_name: name.clone(), ..Default::default() };
     for resource in Resource::ALL.into_iter().filter(|resource| policy.controls(*resource)) {
         let Some(wanted) = estimates[resource] else { continue };
         let Estimate { lower, target, upper } = wanted.map(|amount| settings.bound(policy, resource, amount));
         let step = match policy.max(resource) {
-            _ if target > wanted.target => Step::MinAllowed,
-            Some(_) => Step::MaxAllowed,
-            None => Step::ContainerMaximum(resource),
+            _ if target > wanted.target => Adjustment::MinAllowed,
+            Some(_) => Adjustment::MaxAllowed,
+            None => Adjustment::ContainerMaximum(resource),
         };
-        trail.note(resource, step, target);
+        adjustments.note(resource, step, target);
 
         // With little history the model's upper bound is astronomical. No current request lies
         // above this cap, so it changes no eviction.

@@ -14,10 +14,10 @@ use super::{
     adaptive::Profile,
     coverage::Coverage,
     histogram::Histogram,
-    history::{ContainerHistory, Floor, MemoryWindow, Stream, Unsaved},
+    history::{ContainerHistory, MemoryWindow, OomFloor, PodSamples, Unsaved},
 };
 use crate::{
-    api::{Checkpoint, CheckpointStatus, Subject},
+    api::{Checkpoint, CheckpointStatus, HistoryId},
     config::RecommenderSettings,
     model::{Name, PerResource, Resource},
 };
@@ -28,7 +28,7 @@ struct OpenWindows {
     of: Option<Timestamp>,
     pods: BTreeMap<Name, MemoryWindow>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    floor: Option<Floor>,
+    floor: Option<OomFloor>,
     #[serde(skip_serializing_if = "Option::is_none")]
     outage: Option<Range<i64>>,
     coverage: Option<PerResource<Coverage>>,
@@ -55,38 +55,38 @@ impl Histories {
         now: Timestamp,
     ) -> Result<(), CheckpointError> {
         let stored = ContainerHistory::from_checkpoint(checkpoint, settings, now)?;
-        let Subject { vpa, container } = &checkpoint.subject;
+        let HistoryId { vpa, container } = &checkpoint.subject;
         self.entry(vpa, now).containers.entry(container.clone()).or_default().reconcile(stored, settings);
         Ok(())
     }
 
-    pub fn holds(&self, subject: &Subject) -> bool {
+    pub fn holds(&self, subject: &HistoryId) -> bool {
         self.container(&subject.vpa, &subject.container).is_some()
     }
 
     /// The histories that have changed since they were saved, the most pressing first.
-    pub fn unsaved(&self, at_least: Unsaved) -> Vec<Subject> {
+    pub fn unsaved(&self, at_least: Unsaved) -> Vec<HistoryId> {
         let all =
             self.0.iter().flat_map(|(vpa, history)| history.containers.iter().map(move |entry| (vpa, entry)));
         let mut changed: Vec<_> = all.filter(|(_, (_, history))| history.unsaved >= at_least).collect();
         changed.sort_by_key(|(_, (_, history))| Reverse(history.unsaved));
         changed
             .into_iter()
-            .map(|(vpa, (container, _))| Subject { vpa: vpa.clone(), container: container.clone() })
+            .map(|(vpa, (container, _))| HistoryId { vpa: vpa.clone(), container: container.clone() })
             .collect()
     }
 
     /// A kill should not wait for the checkpoint interval.
-    pub fn has_unsaved_kill(&self, subject: &Subject) -> bool {
+    pub fn has_unsaved_kill(&self, subject: &HistoryId) -> bool {
         self.container(&subject.vpa, &subject.container)
             .is_some_and(|history| history.unsaved == Unsaved::Kill)
     }
 
-    pub fn checkpoint(&self, subject: &Subject, now: Timestamp) -> Option<Checkpoint> {
+    pub fn checkpoint(&self, subject: &HistoryId, now: Timestamp) -> Option<Checkpoint> {
         Some(self.container(&subject.vpa, &subject.container)?.to_checkpoint(subject.clone(), now))
     }
 
-    pub fn mark_saved(&mut self, subject: &Subject) {
+    pub fn mark_saved(&mut self, subject: &HistoryId) {
         if let Some(history) =
             self.0.get_mut(&subject.vpa).and_then(|it| it.containers.get_mut(&subject.container))
         {
@@ -96,7 +96,7 @@ impl Histories {
 }
 
 impl ContainerHistory {
-    pub(super) fn to_checkpoint(&self, subject: Subject, now: Timestamp) -> Checkpoint {
+    pub(super) fn to_checkpoint(&self, subject: HistoryId, now: Timestamp) -> Checkpoint {
         let updated = Timestamp::from_second(now.as_second()).ok();
         let mut open: Vec<_> =
             self.pods.iter().filter_map(|(pod, stream)| Some((pod.clone(), stream.window?))).collect();
@@ -184,8 +184,9 @@ impl ContainerHistory {
         });
         let open = open.into_iter().flat_map(|open| open.pods);
         let open = open.filter(|(_, window)| (0..=latest_window_end).contains(&window.end));
-        let pods = open
-            .map(|(pod, window)| (pod, Stream { last: sampled.map(|(_, last)| last), window: Some(window) }));
+        let pods = open.map(|(pod, window)| {
+            (pod, PodSamples { last: sampled.map(|(_, last)| last), window: Some(window) })
+        });
         // Without it `adaptive` learns again, and the histograms serve meanwhile.
         let profile = profile.as_deref().and_then(|json| serde_json::from_str::<Box<Profile>>(json).ok());
         Ok(Self {

@@ -2,7 +2,7 @@
 
 use super::{
     estimate::Estimate,
-    evidence::{Step, Trail},
+    evidence::{Adjustment, AdjustmentLog},
     history::ContainerHistory,
 };
 use crate::{
@@ -15,7 +15,7 @@ pub fn estimate(
     history: &ContainerHistory,
     resource: Resource,
     settings: &RecommenderSettings,
-    trail: &mut Trail,
+    adjustments: &mut AdjustmentLog,
 ) -> Option<Estimate> {
     let tuning = settings.of(resource);
     let percentile = |fraction: Fraction| history.histograms[resource].percentile(fraction.get());
@@ -27,8 +27,8 @@ pub fn estimate(
     let narrowing = 1.0 + 0.001 / confidence;
 
     let base = percentile(tuning.target_percentile)?;
-    trail.note(resource, Step::Percentile(resource, tuning.target_percentile.get()), base);
-    trail.note(resource, Step::Margin(settings.margin_fraction), with_margin(base));
+    adjustments.note(resource, Adjustment::Percentile(resource, tuning.target_percentile.get()), base);
+    adjustments.note(resource, Adjustment::Margin(settings.margin_fraction), with_margin(base));
     Some(Estimate {
         lower: scale(with_margin(percentile(tuning.lower_percentile)?), 1.0 / (narrowing * narrowing)),
         target: with_margin(base),
@@ -70,7 +70,8 @@ mod tests {
             }
             for (resource, [lower, target, upper]) in [(Resource::Cpu, cpu), (Resource::Memory, memory)] {
                 assert_eq!(
-                    history.estimates(&settings, &Default::default(), 0, &mut Trail::default())[resource],
+                    history.estimates(&settings, &Default::default(), 0, &mut AdjustmentLog::default())
+                        [resource],
                     Some(Estimate { lower, target, upper })
                 );
             }

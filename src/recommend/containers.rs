@@ -6,8 +6,8 @@ use jiff::Timestamp;
 
 use super::{
     Histories, bounds,
-    estimate::Circumstances,
-    evidence::{Evidence, Trail},
+    estimate::EstimateInputs,
+    evidence::{AdjustmentLog, Evidence},
     history::ContainerHistory,
     tuning::tuned,
 };
@@ -68,7 +68,7 @@ impl<'a> Containers<'a> {
 
     pub fn recommend(&self, settings: &RecommenderSettings, now: Timestamp) -> Vec<ContainerRecommendation> {
         let one = |name: &Name| {
-            self.recommend_one(name, &tuned(settings, self.vpa, name), now, &mut Trail::default())
+            self.recommend_one(name, &tuned(settings, self.vpa, name), now, &mut AdjustmentLog::default())
         };
         self.names().filter_map(one).collect()
     }
@@ -78,10 +78,10 @@ impl<'a> Containers<'a> {
         name: &Name,
         settings: &RecommenderSettings,
         now: Timestamp,
-        trail: &mut Trail,
+        adjustments: &mut AdjustmentLog,
     ) -> Option<ContainerRecommendation> {
         let (policy, published) = (self.vpa.policy(name), self.vpa.status.container(name));
-        let circumstances = Circumstances {
+        let inputs = EstimateInputs {
             siblings: self.names().filter(|other| *other != name && self.history(other).is_some()).count(),
             controls_limits: policy.controls_limits(),
             share_of_limit: if settings.model == Model::Adaptive { self.share_of_limit(name) } else { 0.0 },
@@ -96,14 +96,20 @@ impl<'a> Containers<'a> {
         };
         let none = ContainerHistory::default();
         let estimates =
-            self.history(name).unwrap_or(&none).estimates(settings, &circumstances, now.as_second(), trail);
-        bounds::publishable((name, policy), settings, estimates, *self.largest_requests.get(name)?, trail)
+            self.history(name).unwrap_or(&none).estimates(settings, &inputs, now.as_second(), adjustments);
+        bounds::publishable(
+            (name, policy),
+            settings,
+            estimates,
+            *self.largest_requests.get(name)?,
+            adjustments,
+        )
     }
 
     fn evidence(&self, name: &Name, settings: &RecommenderSettings, now: Timestamp) -> Option<Evidence> {
         let (history, settings) = (self.history(name)?, tuned(settings, self.vpa, name));
-        let mut trail = Trail::recording();
-        self.recommend_one(name, &settings, now, &mut trail)?;
+        let mut adjustments = AdjustmentLog::recording();
+        self.recommend_one(name, &settings, now, &mut adjustments)?;
         let profile = |resource| history.profile_in_use(resource, &settings);
         Some(Evidence {
             container: name.clone(),
@@ -118,7 +124,7 @@ impl<'a> Containers<'a> {
                 memory: profile(Resource::Memory)
                     .map_or_else(|| history.histograms.memory.bars(), |it| it.memory.bars()),
             },
-            steps: trail.into_steps(),
+            steps: adjustments.into_steps(),
         })
     }
 

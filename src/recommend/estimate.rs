@@ -3,7 +3,7 @@
 use super::{
     adaptive::Profile,
     classic::{self, scale},
-    evidence::{Step, Trail},
+    evidence::{Adjustment, AdjustmentLog},
     history::ContainerHistory,
 };
 use crate::{
@@ -21,7 +21,7 @@ pub struct Estimate {
 
 /// What counts beside the history. The default is a lone container without limits.
 #[derive(Default)]
-pub struct Circumstances {
+pub struct EstimateInputs {
     /// How many other containers share the pod's minimum.
     pub siblings: usize,
     /// Whether a new memory request brings a new limit.
@@ -61,15 +61,15 @@ impl ContainerHistory {
     pub(super) fn estimates(
         &self,
         settings: &RecommenderSettings,
-        circumstances: &Circumstances,
+        inputs: &EstimateInputs,
         now: i64,
-        trail: &mut Trail,
+        adjustments: &mut AdjustmentLog,
     ) -> PerResource<Option<Estimate>> {
         let mut estimates =
-            PerResource::from_fn(|resource| self.estimate(resource, settings, circumstances, now, trail));
+            PerResource::from_fn(|resource| self.estimate(resource, settings, inputs, now, adjustments));
         // `adaptive` keeps both targets until one leaves its bounds, so one restart serves both.
         let targets = PerResource::from_fn(|resource| {
-            self.profile_in_use(resource, settings).and(circumstances.published[resource]).map(|it| it.target)
+            self.profile_in_use(resource, settings).and(inputs.published[resource]).map(|it| it.target)
         });
         let stands = |resource| match (estimates[resource], targets[resource]) {
             (Some(fresh), Some(target)) => (fresh.lower..=fresh.upper).contains(&target),
@@ -79,7 +79,7 @@ impl ContainerHistory {
             for resource in Resource::ALL {
                 if let (Some(fresh), Some(target)) = (&mut estimates[resource], targets[resource]) {
                     fresh.target = target;
-                    trail.note(resource, Step::Held, target);
+                    adjustments.note(resource, Adjustment::Held, target);
                 }
             }
         }
@@ -100,38 +100,37 @@ impl ContainerHistory {
         &self,
         resource: Resource,
         settings: &RecommenderSettings,
-        circumstances: &Circumstances,
+        inputs: &EstimateInputs,
         now: i64,
-        trail: &mut Trail,
+        adjustments: &mut AdjustmentLog,
     ) -> Option<Estimate> {
-        let (profile, containers) = (self.profile_in_use(resource, settings), circumstances.siblings + 1);
+        let (profile, containers) = (self.profile_in_use(resource, settings), inputs.siblings + 1);
         let minimum = scale(resource.amount(settings.of(resource).pod_minimum), 1.0 / containers as f64);
-        let published = circumstances.published[resource].filter(|_| circumstances.is_fetching);
+        let published = inputs.published[resource].filter(|_| inputs.is_fetching);
         let modelled = profile
-            .and_then(|profile| profile.estimate(resource, minimum, trail))
-            .or_else(|| classic::estimate(self, resource, settings, trail));
+            .and_then(|profile| profile.estimate(resource, minimum, adjustments))
+            .or_else(|| classic::estimate(self, resource, settings, adjustments));
         let mut estimate = modelled.or(published)?;
         let mut raise = |step, floor| {
             estimate = estimate.at_least(floor);
-            trail.note(resource, step, estimate.target);
+            adjustments.note(resource, step, estimate.target);
         };
         if modelled.is_some() {
-            raise(Step::PodMinimum { resource, containers }, Estimate::flat(minimum));
+            raise(Adjustment::PodMinimum { resource, containers }, Estimate::flat(minimum));
         }
-        if resource == Resource::Memory && circumstances.controls_limits {
+        if resource == Resource::Memory && inputs.controls_limits {
             // Passing a request costs little, and passing a limit kills.
             let (peak, margin) = (profile.and_then(|profile| profile.memory.peak()), settings.limit_margin());
-            if let Some(peak) = peak.filter(|peak| scale(*peak, 1.0 + margin) > circumstances.kept_limit) {
+            if let Some(peak) = peak.filter(|peak| scale(*peak, 1.0 + margin) > inputs.kept_limit) {
                 let [lower, target, upper] = [0.0, 0.05, 0.12]
-                    .map(|slack| scale(peak, (1.0 + margin + slack) * circumstances.share_of_limit));
-                raise(Step::SafeLimit { margin }, Estimate { lower, target, upper });
+                    .map(|slack| scale(peak, (1.0 + margin + slack) * inputs.share_of_limit));
+                raise(Adjustment::SafeLimit { margin }, Estimate { lower, target, upper });
             }
-            raise(Step::Kill, Estimate::flat(self.floor_at(now, settings)));
+            raise(Adjustment::Kill, Estimate::flat(self.floor_at(now, settings)));
         }
-        published.into_iter().for_each(|published| raise(Step::Fetching, published));
+        published.into_iter().for_each(|published| raise(Adjustment::Fetching, published));
 
-        let wants_cores =
-            resource == Resource::Cpu && settings.integer_cpu && circumstances.wants_whole_cores;
+        let wants_cores = resource == Resource::Cpu && settings.integer_cpu && inputs.wants_whole_cores;
         let estimate = estimate.map(|amount| {
             let amount = round_up(amount, resource.amount(settings.of(resource).round_up_to));
             let is_humanized = resource == Resource::Memory && settings.humanize_memory;
@@ -140,7 +139,7 @@ impl ContainerHistory {
                 if wants_cores { 1000 } else { 1 },
             )
         });
-        trail.note(resource, Step::Rounded, estimate.target);
+        adjustments.note(resource, Adjustment::Rounded, estimate.target);
         Some(estimate)
     }
 }

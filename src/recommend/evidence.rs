@@ -20,7 +20,7 @@ pub struct Evidence {
     pub samples: u64,
     pub sampled: Option<(Timestamp, Timestamp)>,
     pub usage: PerResource<Vec<Bar>>,
-    pub steps: PerResource<Vec<(Step, i64)>>,
+    pub steps: PerResource<Vec<(Adjustment, i64)>>,
 }
 
 /// The weighted share of CPU samples, or of memory peaks, between two amounts.
@@ -32,7 +32,7 @@ pub struct Bar {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Step {
+pub enum Adjustment {
     Percentile(Resource, f64),
     Cheapest { overrun: f64 },
     Peak { days: usize },
@@ -51,15 +51,15 @@ pub enum Step {
 
 /// Takes notes only for an explanation, so that the same code serves every pass.
 #[derive(Default)]
-pub struct Trail(Option<PerResource<Vec<(Step, i64)>>>);
+pub struct AdjustmentLog(Option<PerResource<Vec<(Adjustment, i64)>>>);
 
-impl Trail {
+impl AdjustmentLog {
     pub fn recording() -> Self {
         Self(Some(PerResource::default()))
     }
 
     /// A step that leaves the target as it was is not noted.
-    pub fn note(&mut self, resource: Resource, step: Step, target: i64) {
+    pub fn note(&mut self, resource: Resource, step: Adjustment, target: i64) {
         if let Some(steps) = &mut self.0
             && steps[resource].last().is_none_or(|(_, before)| *before != target)
         {
@@ -67,12 +67,12 @@ impl Trail {
         }
     }
 
-    pub fn into_steps(self) -> PerResource<Vec<(Step, i64)>> {
+    pub fn into_steps(self) -> PerResource<Vec<(Adjustment, i64)>> {
         self.0.unwrap_or_default()
     }
 }
 
-impl Step {
+impl Adjustment {
     pub fn label(&self) -> &'static str {
         match self {
             Self::Percentile(..) => "Percentile",
@@ -93,7 +93,7 @@ impl Step {
     }
 }
 
-impl fmt::Display for Step {
+impl fmt::Display for Adjustment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let percent = |fraction: f64| (fraction * 1000.0).round() / 10.0;
         match *self {

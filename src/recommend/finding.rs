@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     api::{Condition, Vpa},
-    cluster::{Blockage, WebhookFault},
+    cluster::{BlockedUpdate, WebhookFault},
     config::Period,
     model::{InitContainerKill, Name, Owner, OwnerKind, Resource, counted, joined, rough_duration},
 };
@@ -47,7 +47,7 @@ pub enum Finding {
         resources: Vec<Resource>,
         is_overridden: bool,
     },
-    UpdateBlocked(Blockage),
+    UpdateBlocked(BlockedUpdate),
     Webhook(WebhookFault),
 }
 
@@ -66,7 +66,7 @@ impl Finding {
             Self::NothingControlled => "NothingControlled",
             Self::Overlap(_) => "AnotherVpaGoverns",
             Self::NoSamples(_) => "NoSamples",
-            Self::UpdateBlocked(blockage) => blockage.reason,
+            Self::UpdateBlocked(blocked_update) => blocked_update.reason,
             Self::Webhook(fault) => fault.label(),
             Self::MetricsUnavailable(_) => "MetricsUnavailable",
             Self::NoRecentSample { .. } => "NoRecentSample",
@@ -143,7 +143,7 @@ impl fmt::Display for Finding {
                 f,
                 "the container {container} is OOM-killed before its usage can be sampled, and this VPA does not control its memory"
             ),
-            Self::MetricsUnavailable(cause) | Self::UpdateBlocked(Blockage { message: cause, .. }) => {
+            Self::MetricsUnavailable(cause) | Self::UpdateBlocked(BlockedUpdate { message: cause, .. }) => {
                 f.write_str(cause)
             }
             Self::NoRecentSample { pod, others, stale_by } => {

@@ -6,7 +6,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    adaptive::Profile, backfill::Search, classic::scale, coverage::Coverage, freshness, histogram::Histogram,
+    adaptive::Profile, backfill::BackfillState, classic::scale, coverage::Coverage, freshness,
+    histogram::Histogram,
 };
 use crate::{
     cluster::MemorySize,
@@ -23,11 +24,11 @@ pub struct ContainerHistory {
     pub(super) sampled: Option<(Timestamp, Timestamp)>,
     pub(super) samples: u64,
     pub(super) coverage: PerResource<Coverage>,
-    pub(super) pods: BTreeMap<Name, Stream>,
-    pub(super) floor: Option<Floor>,
+    pub(super) pods: BTreeMap<Name, PodSamples>,
+    pub(super) floor: Option<OomFloor>,
     /// Unix seconds during which no daemon took samples.
     pub(super) outage: Option<Range<i64>>,
-    pub(super) search: Search,
+    pub(super) search: BackfillState,
     pub(super) unsaved: Unsaved,
 }
 
@@ -43,14 +44,14 @@ pub enum Unsaved {
 /// The least memory that a container which was killed at its limit is recommended. One kill among
 /// many replicas does not move a percentile, and the next pod would get the limit that killed.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Floor {
+pub(super) struct OomFloor {
     pub bytes: i64,
     pub since: i64,
 }
 
 /// The samples of one pod.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Stream {
+pub(super) struct PodSamples {
     pub last: Option<Timestamp>,
     pub window: Option<MemoryWindow>,
 }
@@ -82,7 +83,7 @@ impl Default for ContainerHistory {
             pods: BTreeMap::new(),
             floor: None,
             outage: None,
-            search: Search::Due,
+            search: BackfillState::Due,
             unsaved: Unsaved::Nothing,
         }
     }
@@ -220,7 +221,7 @@ impl ContainerHistory {
             let clearing =
                 share.map_or(0, |(request, limit)| scale(bump(fatal), request as f64 / limit as f64));
             let bytes = bumped.max(clearing).max(self.floor_at(time, settings));
-            self.floor = Some(Floor { bytes, since: time });
+            self.floor = Some(OomFloor { bytes, since: time });
         }
         self.unsaved = Unsaved::Kill;
         true
@@ -276,7 +277,7 @@ impl ContainerHistory {
     }
 
     /// Upstream's checkpoints leave open windows out, so even a longer history lacks their peaks.
-    fn keep_open_peak(&mut self, pod: Name, seen: Stream, settings: &RecommenderSettings) {
+    fn keep_open_peak(&mut self, pod: Name, seen: PodSamples, settings: &RecommenderSettings) {
         let Some(window) = seen.window else { return };
         let listed = self.pods.get(&pod).and_then(|listed| listed.window);
         match listed {
@@ -302,7 +303,7 @@ impl MemoryWindow {
     }
 }
 
-impl Stream {
+impl PodSamples {
     /// Moves on to the window that holds `time` if that is a later one, and raises its peak.
     fn raise_peak(
         &mut self,

@@ -40,7 +40,7 @@ pub use history::Unsaved;
 use self::{history::ContainerHistory, limit_evidence::AllEvidence, publishing::Ages, tuning::tuned};
 use crate::{
     api::Vpa,
-    cluster::{Casualty, Cluster, Kind, MemorySize, Originals},
+    cluster::{Cluster, Kind, MemorySize, Originals, RecordedKill},
     config::Settings,
     model::{ContainerUsage, Key, Kill, Name, Pod, PodUsage},
 };
@@ -126,7 +126,7 @@ impl Histories {
         now: Timestamp,
     ) -> BTreeSet<Key> {
         let mut affected = BTreeSet::new();
-        for Casualty { kill, pod, vpas } in cluster.kills().since(seen) {
+        for RecordedKill { kill, pod, vpas } in cluster.kills().since(seen) {
             for vpa in vpas.iter().filter_map(|vpa| cluster.vpa(vpa)).chain(cluster.vpas_claiming(pod)) {
                 if self.observe_kill(cluster, settings, vpa, (pod, kill), now) {
                     affected.insert(vpa.key.clone());

@@ -76,8 +76,8 @@ impl Histories {
             for resource in Resource::ALL {
                 let targets = [&latest.target, &latest.uncapped_target].map(|it| it.amount(resource));
                 let has_settled = ages[resource].seconds(targets, now) >= SETTLING_PASSES * interval;
-                can_wait =
-                    can_wait && Step { published, latest, resource }.can_wait(cluster, vpa, has_settled);
+                can_wait = can_wait
+                    && TargetChange { published, latest, resource }.can_wait(cluster, vpa, has_settled);
             }
         }
         if can_wait {
@@ -97,13 +97,13 @@ fn is_written_anyway(published: &VpaStatus, latest: &VpaStatus) -> bool {
 }
 
 /// The change in one resource of one container.
-struct Step<'a> {
+struct TargetChange<'a> {
     published: &'a ContainerRecommendation,
     latest: &'a ContainerRecommendation,
     resource: Resource,
 }
 
-impl Step<'_> {
+impl TargetChange<'_> {
     fn can_wait(&self, cluster: &Cluster, vpa: &Vpa, has_settled: bool) -> bool {
         let Self { published, latest, resource } = *self;
         let targets =

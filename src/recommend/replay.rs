@@ -5,7 +5,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Estimate, estimate::Circumstances, evidence::Trail, history::ContainerHistory};
+use super::{Estimate, estimate::EstimateInputs, evidence::AdjustmentLog, history::ContainerHistory};
 use crate::{
     api::ContainerPolicy,
     config::Settings,
@@ -14,7 +14,7 @@ use crate::{
 
 /// Sums over traces.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tally {
+pub struct ReplayTotals {
     pub traces: u64,
     /// Each trace's idle share of its requests.
     pub slack: PerResource<f64>,
@@ -31,13 +31,13 @@ pub const WARM_UP: SignedDuration = SignedDuration::from_hours(24);
 /// The recommendation after each point. The points must be in order of time.
 pub fn recommendations(points: &[TracePoint], settings: &Settings) -> Vec<PerResource<Estimate>> {
     let (settings, pod, policy) = (&settings.recommender, "pod".into(), ContainerPolicy::default());
-    let (mut history, mut circumstances) = (ContainerHistory::default(), Circumstances::default());
+    let (mut history, mut inputs) = (ContainerHistory::default(), EstimateInputs::default());
     let after = |TracePoint { time, usage }: &TracePoint| {
         history.observe(&pod, *time, PerResource::from_fn(|resource| Some(usage[resource])), settings);
-        circumstances.published =
-            history.estimates(settings, &circumstances, time.as_second(), &mut Trail::default());
+        inputs.published =
+            history.estimates(settings, &inputs, time.as_second(), &mut AdjustmentLog::default());
         PerResource::from_fn(|resource| {
-            let estimate = circumstances.published[resource].unwrap_or(Estimate::flat(0));
+            let estimate = inputs.published[resource].unwrap_or(Estimate::flat(0));
             estimate.map(|amount| settings.bound(&policy, resource, amount))
         })
     };
@@ -45,9 +45,13 @@ pub fn recommendations(points: &[TracePoint], settings: &Settings) -> Vec<PerRes
 }
 
 /// The tally is empty if the trace ends within the warm-up.
-pub fn score(points: &[TracePoint], recommendations: &[PerResource<Estimate>], settings: &Settings) -> Tally {
-    let Some((first, later)) = points.split_first() else { return Tally::default() };
-    let (mut tally, mut pod) = (Tally::default(), None::<Replica>);
+pub fn score(
+    points: &[TracePoint],
+    recommendations: &[PerResource<Estimate>],
+    settings: &Settings,
+) -> ReplayTotals {
+    let Some((first, later)) = points.split_first() else { return ReplayTotals::default() };
+    let (mut totals, mut pod) = (ReplayTotals::default(), None::<Replica>);
     let (mut requested, mut idle) = (PerResource::<f64>::default(), PerResource::<f64>::default());
     let (mut last_day, mut last_day_over) = (None, None);
     for (TracePoint { time, usage }, advice) in later.iter().zip(recommendations) {
@@ -58,21 +62,21 @@ pub fn score(points: &[TracePoint], recommendations: &[PerResource<Estimate>], s
         let next = Replica { requests: PerResource::from_fn(|it| advice[it].target), started: *time };
         let pod = pod.get_or_insert(next);
         if pod.requests != next.requests && pod.must_move(advice, *time, settings) {
-            (*pod, tally.resizes) = (next, tally.resizes + 1);
+            (*pod, totals.resizes) = (next, totals.resizes + 1);
         }
         for resource in Resource::ALL {
             requested[resource] += pod.requests[resource] as f64;
             idle[resource] += (pod.requests[resource] - usage[resource]).max(0) as f64;
         }
         let day = elapsed.as_hours() / 24;
-        tally.samples += 1;
-        tally.samples_over_cpu += u64::from(usage.cpu > pod.requests.cpu);
-        tally.days += u64::from(last_day.replace(day) != Some(day));
-        tally.days_over_memory +=
+        totals.samples += 1;
+        totals.samples_over_cpu += u64::from(usage.cpu > pod.requests.cpu);
+        totals.days += u64::from(last_day.replace(day) != Some(day));
+        totals.days_over_memory +=
             u64::from(usage.memory > pod.requests.memory && last_day_over.replace(day) != Some(day));
     }
     let slack = PerResource::from_fn(|resource| idle[resource] / requested[resource].max(1.0));
-    Tally { traces: pod.is_some().into(), slack, ..tally }
+    ReplayTotals { traces: pod.is_some().into(), slack, ..totals }
 }
 
 #[derive(Clone, Copy)]
@@ -91,7 +95,7 @@ impl Replica {
     }
 }
 
-impl std::iter::Sum for Tally {
+impl std::iter::Sum for ReplayTotals {
     fn sum<I: Iterator<Item = Self>>(tallies: I) -> Self {
         tallies.fold(Self::default(), |a, b| Self {
             traces: a.traces + b.traces,

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::{
     Histories,
-    backfill::Search,
+    backfill::BackfillState,
     containers::Containers,
     finding::{self, Finding},
 };
@@ -56,7 +56,7 @@ impl Histories {
         }
 
         findings.extend(
-            cluster.blockages().and_then(|all| all.get(&vpa.key)).cloned().map(Finding::UpdateBlocked),
+            cluster.blocked_updates().and_then(|all| all.get(&vpa.key)).cloned().map(Finding::UpdateBlocked),
         );
 
         let sized_pod = pods().next().filter(|_| vpa.acts() && vpa.key.namespace != *cluster.own_namespace());
@@ -70,7 +70,7 @@ impl Histories {
         };
         // Until the updater's first pass, its predecessor's word stands.
         let inherited =
-            vpa.status.condition(Condition::UPDATE_BLOCKED).filter(|_| cluster.blockages().is_none());
+            vpa.status.condition(Condition::UPDATE_BLOCKED).filter(|_| cluster.blocked_updates().is_none());
         inherited.into_iter().for_each(|condition| status.add(condition.clone()));
         status
     }
@@ -95,7 +95,7 @@ impl Histories {
             have,
             since: history.sampled.map(|(first, _)| first),
             need: settings.min_history,
-            none_in_prometheus: history.search == Search::FoundNothing,
+            none_in_prometheus: history.search == BackfillState::FoundNothing,
         })
     }
 
@@ -113,7 +113,7 @@ impl Histories {
         let backfills = self.backfills(cluster, settings, vpa, now);
         let failure =
             backfills.iter().find_map(|it| match &self.container(&vpa.key, &it.container)?.search {
-                Search::Failed(cause) => Some(Finding::HistoryUnavailable(cause.clone())),
+                BackfillState::Failed(cause) => Some(Finding::HistoryUnavailable(cause.clone())),
                 _ => None,
             });
         failure.or((!backfills.is_empty()).then_some(Finding::FetchingHistory))

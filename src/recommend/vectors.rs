@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::{estimate::Estimate, history::ContainerHistory};
 use crate::{
-    api::{Checkpoint, CheckpointStatus, Subject},
+    api::{Checkpoint, CheckpointStatus, HistoryId},
     cluster::MemorySize,
     config::Settings,
     model::{Key, Kill, Resource, ResourceList},
@@ -38,7 +38,7 @@ struct Point {
 fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
     let series: Vec<Series> = serde_json::from_str(include_str!("../../tests/vectors/classic.json")).unwrap();
     let settings = Settings::default().recommender;
-    let subject = Subject { vpa: Key::new("shop", "web"), container: "app".into() };
+    let subject = HistoryId { vpa: Key::new("shop", "web"), container: "app".into() };
     let amounts = |history: &ContainerHistory| {
         Resource::ALL.map(|it| {
             history.estimates(&settings, &Default::default(), 0, &mut Default::default())[it]

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::Document;
-use crate::{api::Model, model::counted, recommend::replay::Tally};
+use crate::{api::Model, model::counted, recommend::replay::ReplayTotals};
 
 #[derive(Serialize)]
 pub struct Backtest {
@@ -35,11 +35,11 @@ struct Scores {
 }
 
 impl Backtest {
-    pub fn new(tallies: &[(String, Model, Tally)]) -> Self {
+    pub fn new(tallies: &[(String, Model, ReplayTotals)]) -> Self {
         let by = |group: fn(&str) -> &str| {
             let mut groups = BTreeMap::<_, Vec<_>>::new();
-            tallies.iter().for_each(|(name, model, tally)| {
-                groups.entry((group(name), *model)).or_default().push(*tally)
+            tallies.iter().for_each(|(name, model, totals)| {
+                groups.entry((group(name), *model)).or_default().push(*totals)
             });
             groups
                 .into_iter()
@@ -92,8 +92,9 @@ impl Backtest {
 }
 
 impl Scores {
-    fn new(name: &str, model: Model, tally: Tally) -> Self {
-        let Tally { traces, slack, samples, samples_over_cpu, days, days_over_memory, resizes } = tally;
+    fn new(name: &str, model: Model, totals: ReplayTotals) -> Self {
+        let ReplayTotals { traces, slack, samples, samples_over_cpu, days, days_over_memory, resizes } =
+            totals;
         let per = |amount: f64, count: u64| amount / count.max(1) as f64;
         Self {
             name: name.into(),

@@ -9,8 +9,8 @@ use crate::{
     config::Settings,
     model::{Key, Name, NodeGroups, Pod, counted},
     plan::{
-        Checks, Facts, Inputs, Listing, Plan, Planner, Scope, Task, resize::Verdict, scale_down::NodeVerdict,
-        scale_up,
+        Checks, Facts, GroupListing, Inputs, Plan, Planner, PodScope, Task, resize::PodVerdict,
+        scale_down::NodeVerdict, scale_up,
     },
     providers,
 };
@@ -23,7 +23,7 @@ pub struct Forecast {
     /// What the verdicts lack.
     pub checks: Checks,
     /// By VPA, and then by the pod's name.
-    pub verdicts: BTreeMap<Key, Vec<Verdict>>,
+    pub verdicts: BTreeMap<Key, Vec<PodVerdict>>,
     /// `None` without a provider.
     pub growth: Option<scale_up::Plan>,
     /// By the name of every node.
@@ -33,13 +33,15 @@ pub struct Forecast {
 
 impl Forecast {
     pub fn new(cluster: &Cluster, settings: Arc<Settings>, facts: &Facts, now: Timestamp) -> Self {
-        let listing =
-            Listing { groups: providers::known_groups(cluster, &settings.nodes), ..Listing::default() };
+        let listing = GroupListing {
+            groups: providers::known_groups(cluster, &settings.nodes),
+            ..GroupListing::default()
+        };
         let (mut planner, inputs) =
             (Planner::new(cluster, Timestamp::MIN), Inputs { cluster, settings: &settings, facts, now });
         let round = |planner: &mut Planner| Plan {
             scale_up: planner.step(inputs, Task::AddNodes(&listing)).scale_up,
-            ..planner.step(inputs, Task::UpdatePods(Scope::AllPods))
+            ..planner.step(inputs, Task::UpdatePods(PodScope::AllPods))
         };
         let mut plan = round(&mut planner);
         // The daemon would go on at once to find nodes for these replacements.
@@ -50,7 +52,7 @@ impl Forecast {
         let review = planner.reviewer(inputs.cluster, &listing, now).review(&settings);
         let nodes = planner.step(inputs, Task::RemoveNodes(&listing, &review)).nodes;
 
-        let mut verdicts = BTreeMap::<_, Vec<Verdict>>::new();
+        let mut verdicts = BTreeMap::<_, Vec<PodVerdict>>::new();
         plan.pods.into_iter().for_each(|it| verdicts.entry(it.vpa.key.clone()).or_default().push(it));
         verdicts.values_mut().for_each(|pods| pods.sort_by(|a, b| a.pod.key.name.cmp(&b.pod.key.name)));
         Self {
@@ -80,12 +82,12 @@ impl Forecast {
         [dry_run, autoscaler, unreadable, defaults].into_iter().flatten().collect()
     }
 
-    pub fn verdicts_of(&self, vpa: &Key) -> &[Verdict] {
+    pub fn verdicts_of(&self, vpa: &Key) -> &[PodVerdict] {
         self.verdicts.get(vpa).map_or(&[], Vec::as_slice)
     }
 
     /// What each group's next node holds against a pending pod.
-    pub(super) fn survey(&self, pod: &Pod) -> Vec<scale_up::Verdict> {
+    pub(super) fn survey(&self, pod: &Pod) -> Vec<scale_up::GroupRejection> {
         scale_up::survey(&self.cluster, &self.settings, &self.groups, &pod.key, self.now)
     }
 }

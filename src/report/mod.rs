@@ -21,7 +21,7 @@ pub use self::{
     explanation::{Explanation, Subject},
     forecast::Forecast,
     plan::Plan,
-    sizes::{Size, Sizes, Totals},
+    sizes::{RequestTotals, Size, Sizes},
     terminal::Terminal,
 };
 use crate::model::Owner;

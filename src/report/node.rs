@@ -9,7 +9,7 @@ use crate::{
 };
 
 #[derive(Serialize)]
-pub struct NodeFate {
+pub struct NodeSummary {
     pub group: Option<Name>,
     pub action: &'static str,
     #[serde(flatten)]
@@ -18,7 +18,7 @@ pub struct NodeFate {
     pub tone: Tone,
 }
 
-impl NodeFate {
+impl NodeSummary {
     pub fn new(NodeVerdict { group, decision, .. }: &NodeVerdict) -> Self {
         let (action, tone) = match decision {
             NodeDecision::Goes(_) => ("remove", Tone::Active),

@@ -16,7 +16,7 @@ pub struct Sizes {
     pub rows: Vec<Size>,
     pub caps: Result<Vec<Cap>, Untouched>,
     pub pods: usize,
-    pub totals: Totals,
+    pub totals: RequestTotals,
     /// The largest share of its proposed request that any container lacks.
     pub shortfall: PerResource<f64>,
 }
@@ -38,7 +38,7 @@ pub struct Values {
 /// Of requests, over live pods.
 #[derive(Clone, Copy, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Totals {
+pub struct RequestTotals {
     cpu_millicores: Total,
     memory_bytes: Total,
 }
@@ -75,7 +75,7 @@ impl Sizes {
             rows,
             caps,
             pods: pods.len(),
-            totals: Totals::default(),
+            totals: RequestTotals::default(),
             shortfall: PerResource::default(),
         };
         for (pod, count) in alike {
@@ -131,7 +131,7 @@ impl Size {
     }
 }
 
-impl Totals {
+impl RequestTotals {
     pub fn of(&self, resource: Resource) -> Total {
         PerResource { cpu: self.cpu_millicores, memory: self.memory_bytes }[resource]
     }
@@ -141,7 +141,7 @@ impl Totals {
     }
 }
 
-impl std::iter::Sum for Totals {
+impl std::iter::Sum for RequestTotals {
     fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
         all.fold(Self::default(), |mut sum, more| {
             Resource::ALL.into_iter().for_each(|it| sum.of_mut(it).add(more.of(it)));

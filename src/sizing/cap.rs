@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::limits::KILL_GROWTH_FACTOR;
 use crate::{
-    api::{Doubt, LimitPolicy},
+    api::{LimitPolicy, LowConfidence},
     model::{Container, Field, Name, Quantity, Resource, ResourceName, counted},
 };
 
@@ -16,14 +16,14 @@ pub struct Cap {
     pub field: Field,
     pub wanted: Quantity,
     pub given: Quantity,
-    pub source: Source,
+    pub source: CapSource,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Source {
+pub enum CapSource {
     MinAllowed,
     MaxAllowed,
-    Doubt(Doubt),
+    LowConfidence(LowConfidence),
     Hpa(Name),
     MaxBoost,
     BoostRestarts,
@@ -77,7 +77,7 @@ pub enum Source {
         entry: ResourceName,
     },
     Node {
-        place: Place,
+        place: CeilingSource,
         room: Quantity,
     },
     NoNode,
@@ -97,7 +97,7 @@ pub enum RangeRule {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Place {
+pub enum CeilingSource {
     /// The one node that the pod is tied to.
     OwnNode(Name),
     Node(Name),
@@ -105,12 +105,12 @@ pub enum Place {
     OtherAutoscaler,
 }
 
-impl Source {
+impl CapSource {
     pub fn label(&self) -> &'static str {
         match self {
             Self::MinAllowed => "MinAllowed",
             Self::MaxAllowed => "MaxAllowed",
-            Self::Doubt(doubt) => doubt.condition(),
+            Self::LowConfidence(low_confidence) => low_confidence.condition(),
             Self::Hpa(_) => "HpaConflict",
             Self::MaxBoost => "MaxCpuBoost",
             Self::BoostRestarts => "BoostRestarts",
@@ -142,12 +142,12 @@ impl fmt::Display for Cap {
     }
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for CapSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::MinAllowed => f.write_str("the VPA's minAllowed"),
             Self::MaxAllowed => f.write_str("the VPA's maxAllowed"),
-            Self::Doubt(doubt) => doubt.fmt(f),
+            Self::LowConfidence(low_confidence) => low_confidence.fmt(f),
             Self::Hpa(name) => write!(f, "HorizontalPodAutoscaler {name} scales on its utilisation"),
             Self::BoostRestarts => f.write_str("by its resizePolicy, taking a boost back would restart it"),
             Self::MaxBoost => f.write_str("the setting sizing.maxCpuBoost"),
@@ -210,14 +210,14 @@ impl fmt::Display for Source {
             Self::QuotaScope { name, entry } => {
                 write!(f, "with requests the pod would come under ResourceQuota {name}, which would refuse it over {entry}")
             }
-            Self::Node { place: Place::OwnNode(node), room } => write!(f, "its node {node} has {room} for it"),
-            Self::Node { place: Place::Node(node), room } => {
+            Self::Node { place: CeilingSource::OwnNode(node), room } => write!(f, "its node {node} has {room} for it"),
+            Self::Node { place: CeilingSource::Node(node), room } => {
                 write!(f, "the roomiest node that it may run on, {node}, has {room} after DaemonSets")
             }
-            Self::Node { place: Place::Group(group), room } => {
+            Self::Node { place: CeilingSource::Group(group), room } => {
                 write!(f, "the roomiest node that it may run on, a new one of {group}, has {room} after DaemonSets")
             }
-            Self::Node { place: Place::OtherAutoscaler, room } => {
+            Self::Node { place: CeilingSource::OtherAutoscaler, room } => {
                 write!(f, "the setting nodes.otherAutoscaler.largestNode gives {room}")
             }
             Self::NoNode => f.write_str(
@@ -234,7 +234,7 @@ impl Cap {
         resource: Resource,
         field: Field,
         (wanted, given): (i64, i64),
-        source: Source,
+        source: CapSource,
     ) -> Option<Self> {
         let [wanted, given] = [wanted, given].map(|amount| resource.quantity(amount));
         (wanted != given).then(|| Self {

@@ -2,7 +2,7 @@
 
 use super::{
     Sizer,
-    cap::{Place, Source},
+    cap::{CapSource, CeilingSource},
     rules::Bound,
 };
 use crate::{
@@ -31,7 +31,7 @@ impl Sizer<'_> {
             return None;
         }
 
-        let mut best: Option<(_, Place, Amounts)> = None;
+        let mut best: Option<(_, CeilingSource, Amounts)> = None;
         for (place, room) in self.places(pod, &wanted)? {
             // Growth is no use on a node that is too small for the rest of the pod.
             let holds_the_rest =
@@ -48,10 +48,12 @@ impl Sizer<'_> {
         }
         Some(PerResource::from_fn(|resource| {
             let Some((_, place, room)) = &best else {
-                return Bound::new(resource.quantity(amount(&written, resource)), Source::NoNode);
+                return Bound::new(resource.quantity(amount(&written, resource)), CapSource::NoNode);
             };
-            let source =
-                Source::Node { place: place.clone(), room: resource.quantity(amount(room, resource).max(0)) };
+            let source = CapSource::Node {
+                place: place.clone(),
+                room: resource.quantity(amount(room, resource).max(0)),
+            };
             Bound::new(resource.quantity(amount(room, resource).max(amount(&written, resource))), source)
         }))
     }
@@ -92,11 +94,11 @@ impl Sizer<'_> {
         &'a self,
         pod: &'a Pod,
         wanted: &Amounts,
-    ) -> Option<Box<dyn Iterator<Item = (Place, Amounts)> + 'a>> {
+    ) -> Option<Box<dyn Iterator<Item = (CeilingSource, Amounts)> + 'a>> {
         let (cluster, nodes) = (self.cluster, &self.settings.nodes);
         if let Some(name) = self.tied_node(pod) {
             let free = cluster.node(name).map(|node| self.room_on_own_node(pod, node));
-            return Some(Box::new(free.into_iter().map(|room| (Place::OwnNode(name.clone()), room))));
+            return Some(Box::new(free.into_iter().map(|room| (CeilingSource::OwnNode(name.clone()), room))));
         }
         // A DaemonSet's template: the room on other nodes is what is left after its size.
         if pod.is_per_node() {
@@ -117,7 +119,7 @@ impl Sizer<'_> {
                     resource.amount_down(nodes.other_autoscaler.largest_node[resource]),
                 );
             }
-            (Place::OtherAutoscaler, room)
+            (CeilingSource::OtherAutoscaler, room)
         });
         // Manifests alone say nothing about nodes.
         if cluster.nodes().len() == 0 && addable.is_empty() && elsewhere.is_none() {
@@ -126,10 +128,11 @@ impl Sizer<'_> {
 
         let is_allowed = |node: &Node| fit::exclusions(&pod.spec.placement, node).next().is_none();
         let existing = self.rooms.allowing(cluster, &pod.spec.placement);
-        let existing = existing.map(|(node, room)| (Place::Node(node.name.clone()), room));
+        let existing = existing.map(|(node, room)| (CeilingSource::Node(node.name.clone()), room));
         let addable =
             addable.iter().map(|next| (next, next.as_node())).filter(move |(_, node)| is_allowed(node));
-        let addable = addable.map(|(next, node)| (Place::Group(next.group.clone()), node.allocatable));
+        let addable =
+            addable.map(|(next, node)| (CeilingSource::Group(next.group.clone()), node.allocatable));
         Some(Box::new(elsewhere.into_iter().chain(existing).chain(addable)))
     }
 

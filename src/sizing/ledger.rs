@@ -1,4 +1,4 @@
-//! Keeps an [`Account`] for each entry of each quota, and brings it up to date one workload at a time.
+//! Keeps an [`EntryCharges`] for each entry of each quota, and brings it up to date one workload at a time.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,11 +7,11 @@ use std::{
 
 use super::{
     Sizer,
-    quota::Meter,
-    share::{Account, Claim, Shape},
+    quota::QuotaEntry,
+    share::{EntryCharges, ThreeSizes, WorkloadCharges},
 };
 use crate::{
-    cluster::{Cluster, QuotaNews},
+    cluster::{Cluster, QuotaChange},
     model::{Name, Owner, PodSpec, ResourceName},
 };
 
@@ -24,22 +24,22 @@ pub struct Ledgers {
 
 struct Ledger {
     /// By the name of the quota, and its entry.
-    accounts: BTreeMap<(Name, ResourceName), Account>,
+    accounts: BTreeMap<(Name, ResourceName), EntryCharges>,
     outdated: BTreeSet<Owner>,
 }
 
 impl Ledgers {
     /// `cluster` must be no older than at the last call.
     pub(super) fn catch_up(&mut self, cluster: &Cluster) {
-        let journal = cluster.quota_news();
+        let journal = cluster.quota_changes();
         let seen = std::mem::replace(&mut self.news_seen, journal.count());
         if self.by_namespace.is_empty() || journal.has_dropped_since(seen) {
             return self.by_namespace.clear();
         }
         for news in journal.since(seen) {
             match news {
-                QuotaNews::Namespace(namespace) => drop(self.by_namespace.remove(namespace)),
-                QuotaNews::Holder(holder) => match self.by_namespace.get_mut(&holder.key.namespace) {
+                QuotaChange::Namespace(namespace) => drop(self.by_namespace.remove(namespace)),
+                QuotaChange::Holder(holder) => match self.by_namespace.get_mut(&holder.key.namespace) {
                     Some(ledger) if ledger.outdated.len() < MOST_OUTDATED => {
                         ledger.outdated.insert(holder.clone());
                     }
@@ -49,32 +49,32 @@ impl Ledgers {
         }
     }
 
-    pub(super) fn account(&mut self, sizer: &Sizer, meter: &Meter) -> &mut Account {
-        let (cluster, namespace) = (sizer.cluster, &meter.quota.key.namespace);
+    pub(super) fn account(&mut self, sizer: &Sizer, quota_entry: &QuotaEntry) -> &mut EntryCharges {
+        let (cluster, namespace) = (sizer.cluster, &quota_entry.quota.key.namespace);
         let ledger = self.by_namespace.entry(namespace.clone()).or_insert_with(|| {
             let of_pods = cluster.pods_in(namespace).map(|pod| cluster.quota_holder(pod));
             let workloads = cluster.workloads_in(namespace).map(|workload| workload.id.clone());
             Ledger { accounts: BTreeMap::new(), outdated: of_pods.chain(workloads).collect() }
         });
         while let Some(holder) = ledger.outdated.pop_first() {
-            let holdings = Holdings::of(sizer, &holder);
-            for meter in cluster.quotas_in(namespace).flat_map(|quota| Meter::all(quota)) {
-                ledger.account(&meter).replace(&holder, holdings.claim(&meter));
+            let holdings = WorkloadPods::of(sizer, &holder);
+            for quota_entry in cluster.quotas_in(namespace).flat_map(|quota| QuotaEntry::all(quota)) {
+                ledger.account(&quota_entry).replace(&holder, holdings.claim(&quota_entry));
             }
         }
-        ledger.account(meter)
+        ledger.account(quota_entry)
     }
 }
 
 impl Ledger {
-    fn account(&mut self, meter: &Meter) -> &mut Account {
-        self.accounts.entry((meter.quota.key.name.clone(), meter.entry.clone())).or_default()
+    fn account(&mut self, quota_entry: &QuotaEntry) -> &mut EntryCharges {
+        self.accounts.entry((quota_entry.quota.key.name.clone(), quota_entry.entry.clone())).or_default()
     }
 }
 
 /// What one workload has and wants.
 #[derive(Default)]
-struct Holdings {
+struct WorkloadPods {
     live: Specs,
     terminating: Specs,
     /// Replicas plus surge.
@@ -82,10 +82,10 @@ struct Holdings {
     /// The further replicas that an HPA may add.
     spare: usize,
     /// The template's, and a live pod's for what admission injects.
-    shapes: Vec<Shape>,
+    shapes: Vec<ThreeSizes>,
 }
 
-impl Holdings {
+impl WorkloadPods {
     fn of(sizer: &Sizer, holder: &Owner) -> Self {
         let (cluster, mut holdings) = (sizer.cluster, Self::default());
         let hpa_maximum = cluster.hpa_maximum(holder);
@@ -112,16 +112,20 @@ impl Holdings {
         holdings
     }
 
-    fn claim(&self, meter: &Meter) -> Claim {
-        Claim {
-            live: self.live.charges(meter).collect(),
-            terminating: self.terminating.charges(meter).map(|(charge, count)| charge * count as i128).sum(),
+    fn claim(&self, quota_entry: &QuotaEntry) -> WorkloadCharges {
+        WorkloadCharges {
+            live: self.live.charges(quota_entry).collect(),
+            terminating: self
+                .terminating
+                .charges(quota_entry)
+                .map(|(charge, count)| charge * count as i128)
+                .sum(),
             vacant: self.places.saturating_sub(self.live.count()),
             spare: self.spare,
             sizes: self
                 .shapes
                 .iter()
-                .map(|shape| shape.charges(meter))
+                .map(|shape| shape.charges(quota_entry))
                 .reduce(|a, b| a.max(b))
                 .unwrap_or_default(),
         }
@@ -144,8 +148,8 @@ impl Specs {
         self.0.iter().map(|(_, count)| count).sum()
     }
 
-    fn charges(&self, meter: &Meter) -> impl Iterator<Item = (i128, usize)> {
-        self.0.iter().map(|(spec, count)| (meter.charge(spec), *count))
+    fn charges(&self, quota_entry: &QuotaEntry) -> impl Iterator<Item = (i128, usize)> {
+        self.0.iter().map(|(spec, count)| (quota_entry.charge(spec), *count))
     }
 }
 

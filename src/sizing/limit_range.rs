@@ -2,7 +2,7 @@
 //! the API server's own test of a finished pod.
 
 use super::{
-    cap::{RangeRule, Scope, Source},
+    cap::{CapSource, RangeRule, Scope},
     rules::{Bound, Range, Rules},
 };
 use crate::model::{Field, LimitRange, Limits, PodSpec, Quantity, Resource};
@@ -43,7 +43,7 @@ pub fn rules(spec: &PodSpec, resource: Resource, ranges: &[&LimitRange]) -> Rule
 
 /// The rule by which the API server would refuse the pod. This shares no arithmetic with the
 /// solver, whose answer it checks.
-pub fn violation(spec: &PodSpec, resource: Resource, ranges: &[&LimitRange]) -> Option<Source> {
+pub fn violation(spec: &PodSpec, resource: Resource, ranges: &[&LimitRange]) -> Option<CapSource> {
     let broken = |scope, request: Option<Quantity>, limit: Option<Quantity>| {
         let (request, limit) = (request.map(Quantity::millis), limit.map(Quantity::millis));
         let mut failing = bounds(ranges, scope, resource).filter(|(rule, bound)| match rule {
@@ -63,7 +63,7 @@ pub fn violation(spec: &PodSpec, resource: Resource, ranges: &[&LimitRange]) -> 
     let in_a_container = spec.containers.iter().find_map(|container| {
         let (request, limit) =
             (container.resources.requests.get(resource), container.resources.limits.get(resource));
-        (limit.filter(|limit| request > Some(*limit)).map(Source::FixedLimit))
+        (limit.filter(|limit| request > Some(*limit)).map(CapSource::FixedLimit))
             .or_else(|| broken(Scope::Container, request, limit))
             .or_else(|| above(pod_level(spec, Field::Limit, resource), limit.filter(|_| container.is_main())))
     });
@@ -81,7 +81,7 @@ fn most_requested(spec: &PodSpec, resource: Resource) -> Option<Bound> {
 }
 
 fn pod_level(spec: &PodSpec, field: Field, resource: Resource) -> Option<Bound> {
-    spec.resources[field].get(resource).map(|bound| Bound::new(bound, Source::PodLevel { field, bound }))
+    spec.resources[field].get(resource).map(|bound| Bound::new(bound, CapSource::PodLevel { field, bound }))
 }
 
 fn bounds<'a>(
@@ -101,7 +101,7 @@ fn bounds<'a>(
                     rule,
                     Bound::new(
                         bound,
-                        Source::LimitRange { name: range.key.name.clone(), scope, rule, bound },
+                        CapSource::LimitRange { name: range.key.name.clone(), scope, rule, bound },
                     ),
                 ))
             },

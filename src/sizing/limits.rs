@@ -2,7 +2,7 @@
 //!
 //! Requests cost money and limits do not, so every doubt keeps a limit up.
 
-use super::{Sizer, cap::Source};
+use super::{Sizer, cap::CapSource};
 use crate::{
     api::{LimitPolicy, Vpa},
     model::{Container, Heap, Pod, PodSpec, Resource},
@@ -10,24 +10,24 @@ use crate::{
 
 /// Millicores or bytes, with the reason for the bound.
 #[derive(Clone)]
-pub struct Limitation {
+pub struct LimitBound {
     pub amount: i64,
-    pub source: Source,
+    pub source: CapSource,
 }
 
 /// The bounds on one resource of a container.
 #[derive(Clone, Default)]
 pub struct LimitBounds {
     /// The limit is at least each of these.
-    pub floors: Vec<Limitation>,
+    pub floors: Vec<LimitBound>,
     /// The limit does not follow its request beyond this.
-    pub ceiling: Option<Limitation>,
+    pub ceiling: Option<LimitBound>,
     /// The request does not follow its target beyond this.
-    pub request_ceiling: Option<Limitation>,
+    pub request_ceiling: Option<LimitBound>,
 }
 
 impl LimitBounds {
-    pub fn highest_floor(&self) -> Option<&Limitation> {
+    pub fn highest_floor(&self) -> Option<&LimitBound> {
         self.floors.iter().max_by_key(|floor| floor.amount)
     }
 }
@@ -62,15 +62,15 @@ impl Sizer<'_> {
             return bounds;
         };
         let evidence = vpa.limit_evidence.of(&container.name);
-        let mut keep = |amount: i64, source| bounds.floors.push(Limitation { amount, source });
+        let mut keep = |amount: i64, source| bounds.floors.push(LimitBound { amount, source });
         if evidence.is_some_and(|seen| seen.restart_loop.is_some()) {
-            keep(written, Source::RestartLoop);
+            keep(written, CapSource::RestartLoop);
         }
         // On Windows nothing would report that a limit is too low.
         if self.settings.limit_policy(vpa, resource) != LimitPolicy::Floor
             && self.cluster.runs_on_windows(pod)
         {
-            keep(written, Source::Windows);
+            keep(written, CapSource::Windows);
         }
         if resource == Resource::Cpu {
             return bounds;
@@ -83,29 +83,29 @@ impl Sizer<'_> {
             i64::try_from(scaled).unwrap_or(i64::MAX).max(written)
         });
         if let Some(peak) = evidence.and_then(|seen| seen.peak) {
-            keep(peak.least_limit.min(at_max_allowed), Source::KnownNeed);
+            keep(peak.least_limit.min(at_max_allowed), CapSource::KnownNeed);
         }
         if let Some(heap) = container.program.heap {
             let bytes = if let Heap::Bytes(bytes) = heap { Some(resource.quantity(bytes)) } else { None };
             let least = heap.least_limit();
             // A written limit that is too low for the heap is not raised, but one that has grown does not fall back.
             let had = if least > written { self.limit_of_replicas(pod, container) } else { written };
-            keep(least.min(had), Source::DeclaredHeap(bytes));
+            keep(least.min(had), CapSource::DeclaredHeap(bytes));
         }
         let kill = evidence.and_then(|seen| seen.oom_kill);
         if kill.is_some() {
-            keep(written, Source::OomKill);
+            keep(written, CapSource::OomKill);
         }
         if container.program.reads_limit.memory {
             // Its usage follows its limit, so a limit that followed usage would run away. Only a kill raises it.
-            keep(self.limit_of_replicas(pod, container).min(at_max_allowed), Source::SizesItself);
+            keep(self.limit_of_replicas(pod, container).min(at_max_allowed), CapSource::SizesItself);
             let after_kill = kill.map_or(0, |kill| kill.next_limit).min(at_max_allowed);
             let kill_bound = bounds.ceiling.take().filter(|bound| bound.amount < after_kill);
-            keep(kill_bound.as_ref().map_or(after_kill, |bound| bound.amount), Source::OomKill);
+            keep(kill_bound.as_ref().map_or(after_kill, |bound| bound.amount), CapSource::OomKill);
             let amount = bounds.highest_floor().map_or(written, |floor| floor.amount);
-            let held = Limitation {
+            let held = LimitBound {
                 amount: amount.max(policy.min(resource).unwrap_or(0)),
-                source: kill_bound.map_or(Source::SizesItself, |bound| bound.source),
+                source: kill_bound.map_or(CapSource::SizesItself, |bound| bound.source),
             };
             let tighter = bounds.request_ceiling.take().filter(|bound| bound.amount < held.amount);
             bounds.request_ceiling = tighter.or(Some(held.clone()));
@@ -141,9 +141,9 @@ impl Sizer<'_> {
         let pod_minimum = Resource::Memory.amount(self.settings.recommender.memory.pod_minimum);
         let without_kills =
             evidence.peak.map_or(0, |peak| peak.least_limit).max(policy.bound(Resource::Memory, pod_minimum));
-        let bound = |written: i64, when_killed: i64| Limitation {
+        let bound = |written: i64, when_killed: i64| LimitBound {
             amount: written.saturating_mul(KILL_GROWTH_FACTOR).max(when_killed).max(without_kills),
-            source: Source::KillBound,
+            source: CapSource::KillBound,
         };
         let written_request =
             container.resources.requests.amount(Resource::Memory).filter(|request| *request > 0);

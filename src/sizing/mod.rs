@@ -11,6 +11,7 @@ mod cap;
 mod ceiling;
 mod change;
 mod curve;
+mod desired;
 mod ledger;
 mod limit_range;
 mod limits;
@@ -24,22 +25,21 @@ mod status;
 #[cfg(test)]
 mod tests;
 mod untouched;
-mod wish;
 
 use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
 
-pub use cap::{Cap, Source};
+pub use cap::{Cap, CapSource};
 pub use change::{Change, changes, originals};
 pub use ledger::Ledgers;
 use quota::QuotaRoom;
-pub use quota::{Meter, quota_charge};
+pub use quota::{QuotaEntry, quota_charge};
 pub use untouched::Untouched;
 
 use self::{
-    rooms::Rooms,
+    desired::{DesiredSize, LimitRule, SizesGiven},
+    rooms::NodeRooms,
     rules::{Bound, Rules},
-    share::{Applicant, Shape},
-    wish::{Limit, SizesGiven, Wish},
+    share::{PodToSize, ThreeSizes},
 };
 use crate::{
     api::{UpdateMode, Vpa},
@@ -49,7 +49,7 @@ use crate::{
         Container, Field, LimitRange, Owner, PerResource, Pod, PodSpec, Quantity, Resource, ResourceName,
         ResourceQuota,
     },
-    state::{Mishap, Omission},
+    state::{Omission, PauseReason},
 };
 
 /// Sizes pods against one snapshot. Keep it for a whole pass: it remembers each namespace's ledger.
@@ -60,14 +60,14 @@ pub struct Sizer<'a> {
     is_in_place: bool,
     stays: bool,
     ledgers: RefCell<Ledgers>,
-    rooms: Rooms<'a>,
+    rooms: NodeRooms<'a>,
     /// The last running pod that was sized. Its replicas come next, and get the same.
-    last: RefCell<Option<(&'a Pod, Result<Sized, Untouched>)>>,
+    last: RefCell<Option<(&'a Pod, Result<SizedPod, Untouched>)>>,
     sizes_given: RefCell<BTreeMap<Owner, SizesGiven>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Sized {
+pub struct SizedPod {
     /// The pod's spec as it would be admitted without plimsoll.
     pub written: Arc<PodSpec>,
     pub spec: Arc<PodSpec>,
@@ -85,8 +85,8 @@ pub const BOOST_ANNOTATION: &str = "vpaCpuStartupBoost/";
 pub const CAPS_ANNOTATION: &str = "plimsoll.dev/caps";
 
 /// One resource of one pod, on its way to a size.
-struct Case {
-    wishes: Vec<Wish>,
+struct ResourceSizing {
+    desired_sizes: Vec<DesiredSize>,
     policy_caps: Vec<Cap>,
     rules: Rules,
 }
@@ -100,7 +100,7 @@ impl<'a> Sizer<'a> {
             is_in_place: false,
             stays: false,
             ledgers: RefCell::default(),
-            rooms: Rooms::default(),
+            rooms: NodeRooms::default(),
             last: RefCell::default(),
             sizes_given: RefCell::default(),
         }
@@ -132,7 +132,7 @@ impl<'a> Sizer<'a> {
     }
 
     /// Sizes a pod that is being created, or predicts the replacement of one that exists.
-    pub fn size(&self, pod: &Pod) -> Result<Sized, Untouched> {
+    pub fn size(&self, pod: &Pod) -> Result<SizedPod, Untouched> {
         let afresh = || self.size_under(self.cluster.vpa_for(pod).ok_or(Untouched::NoVpa)?, pod);
         let cached = self.cluster.pod(&pod.key).filter(|cached| std::ptr::eq(&***cached, pod));
         let Some(cached) = cached.filter(|_| pod.is_live() && !self.stays) else { return afresh() };
@@ -166,15 +166,18 @@ impl<'a> Sizer<'a> {
     }
 
     /// As [`Self::size`], under a VPA whose status the cache may not hold yet.
-    pub fn size_under(&self, vpa: &Vpa, pod: &Pod) -> Result<Sized, Untouched> {
+    pub fn size_under(&self, vpa: &Vpa, pod: &Pod) -> Result<SizedPod, Untouched> {
         self.size_within(QuotaRoom::FreeNow, vpa, pod)
     }
 
-    fn size_within(&self, quota_room: QuotaRoom, vpa: &Vpa, pod: &Pod) -> Result<Sized, Untouched> {
+    fn size_within(&self, quota_room: QuotaRoom, vpa: &Vpa, pod: &Pod) -> Result<SizedPod, Untouched> {
         self.check_preconditions(vpa, pod)?;
         let written = self.written(pod);
         let mut cases = self.cases(vpa, pod, &written);
-        if Resource::ALL.iter().all(|it| cases[*it].wishes.is_empty() && cases[*it].policy_caps.is_empty()) {
+        if Resource::ALL
+            .iter()
+            .all(|it| cases[*it].desired_sizes.is_empty() && cases[*it].policy_caps.is_empty())
+        {
             return Err(if vpa.mode() == UpdateMode::Off {
                 Untouched::ModeOff
             } else {
@@ -182,17 +185,22 @@ impl<'a> Sizer<'a> {
             });
         }
 
-        if !self.is_in_place && self.cluster.updates().pause(&vpa.key, Mishap::PodsRefused).is_some() {
+        if !self.is_in_place && self.cluster.updates().pause(&vpa.key, PauseReason::PodsRefused).is_some() {
             let caps =
-                take_back(&mut written.clone(), &written, Resource::Cpu, &cases.cpu, &Source::PodsRefused);
-            (cases.cpu.wishes, cases.cpu.policy_caps) = (Vec::new(), caps);
+                take_back(&mut written.clone(), &written, Resource::Cpu, &cases.cpu, &CapSource::PodsRefused);
+            (cases.cpu.desired_sizes, cases.cpu.policy_caps) = (Vec::new(), caps);
         }
 
         // Quotas and nodes limit growth only, so it takes a first size to see whether they matter.
         let (wanted, _) = solve(&written, &cases);
         let allowances = self.allowances(quota_room, pod, &written, &wanted);
-        for (meter, allowance) in &allowances {
-            cases[meter.resource].bound_whole_pod(&written, meter.field, meter.resource, allowance);
+        for (quota_entry, allowance) in &allowances {
+            cases[quota_entry.resource].bound_whole_pod(
+                &written,
+                quota_entry.field,
+                quota_entry.resource,
+                allowance,
+            );
         }
         if let Some(ceiling) = self.node_ceiling(pod, &written, &solve(&written, &cases).0) {
             Resource::ALL
@@ -201,24 +209,27 @@ impl<'a> Sizer<'a> {
         }
         let (spec, caps) = self.checked_solution(pod, &written, &cases, &allowances)?;
 
-        let cpu = |wish: &Wish| spec.containers[wish.index].resources.requests.amount(Resource::Cpu);
+        let cpu =
+            |desired: &DesiredSize| spec.containers[desired.index].resources.requests.amount(Resource::Cpu);
         let boosted = cases
             .cpu
-            .wishes
+            .desired_sizes
             .iter()
-            .filter(|wish| wish.request > wish.target && cpu(wish) > Some(wish.target));
-        let boosted = boosted.map(|wish| wish.index).collect();
+            .filter(|desired| desired.request > desired.target && cpu(desired) > Some(desired.target));
+        let boosted = boosted.map(|desired| desired.index).collect();
         let mut caps = [caps.cpu, caps.memory].concat();
         caps.sort_by(|a, b| a.container.cmp(&b.container));
         let mut least_limits = limits_of(&written);
         for resource in Resource::ALL {
-            for wish in
-                cases[resource].wishes.iter().filter(|wish| matches!(wish.limit, Limit::Follows { .. }))
+            for desired in cases[resource]
+                .desired_sizes
+                .iter()
+                .filter(|desired| matches!(desired.limit, LimitRule::Follows { .. }))
             {
-                least_limits[wish.index][resource] = wish.least_limit;
+                least_limits[desired.index][resource] = desired.least_limit;
             }
         }
-        Ok(Sized { written: Arc::new(written), spec: Arc::new(spec), caps, boosted, least_limits })
+        Ok(SizedPod { written: Arc::new(written), spec: Arc::new(spec), caps, boosted, least_limits })
     }
 
     /// Solves, tests the answer as the API server will, and takes back whatever would be refused.
@@ -226,13 +237,13 @@ impl<'a> Sizer<'a> {
         &self,
         pod: &Pod,
         written: &PodSpec,
-        cases: &PerResource<Case>,
-        allowances: &[(Meter, Bound)],
+        cases: &PerResource<ResourceSizing>,
+        allowances: &[(QuotaEntry, Bound)],
     ) -> Result<(PodSpec, PerResource<Vec<Cap>>), Untouched> {
         let ranges = self.limit_ranges(pod);
         let refusal = |spec: &PodSpec, resource| {
-            let mut own = allowances.iter().filter(|(meter, _)| meter.resource == resource);
-            let exceeded = own.find(|(meter, allowance)| meter.charge(spec) > allowance.millis);
+            let mut own = allowances.iter().filter(|(quota_entry, _)| quota_entry.resource == resource);
+            let exceeded = own.find(|(quota_entry, allowance)| quota_entry.charge(spec) > allowance.millis);
             limit_range::violation(spec, resource, &ranges)
                 .or(exceeded.map(|(_, allowance)| allowance.source.clone()))
         };
@@ -294,7 +305,7 @@ impl<'a> Sizer<'a> {
         let suspicion =
             pod.controller.as_ref().and_then(|controller| updates.suspicion(&vpa.key, controller));
         let gets_memory = vpa.limit_evidence.has_kill() && !record.refuses_memory_alone;
-        match updates.pause(&vpa.key, Mishap::PodsRefused) {
+        match updates.pause(&vpa.key, PauseReason::PodsRefused) {
             Some(pause) if !gets_memory => Some(Untouched::PodsRefused(pause.clone())),
             _ => suspicion
                 .filter(|it| it.cleared.is_none())
@@ -304,13 +315,15 @@ impl<'a> Sizer<'a> {
 
     /// What sizing keeps free in an entry of a quota for the pods that are yet to come.
     pub fn kept_free(&self, quota: &ResourceQuota, entry: &ResourceName) -> Quantity {
-        let Some(meter) = Meter::all(quota).find(|meter| meter.entry == entry) else { return Quantity::ZERO };
-        let owed = self.ledgers.borrow_mut().account(self, &meter).owed();
+        let Some(quota_entry) = QuotaEntry::all(quota).find(|quota_entry| quota_entry.entry == entry) else {
+            return Quantity::ZERO;
+        };
+        let owed = self.ledgers.borrow_mut().account(self, &quota_entry).owed();
         Quantity::from_millis(owed.try_into().unwrap_or(i64::MAX))
     }
 
     /// The LimitRange that would refuse a pod at this size.
-    pub fn range_against(&self, pod: &Pod, spec: &PodSpec) -> Option<Source> {
+    pub fn range_against(&self, pod: &Pod, spec: &PodSpec) -> Option<CapSource> {
         Resource::ALL.into_iter().find_map(|it| limit_range::violation(spec, it, &self.limit_ranges(pod)))
     }
 
@@ -322,19 +335,23 @@ impl<'a> Sizer<'a> {
     }
 
     /// The pod as written, and as it would be with no quota and no node to fit.
-    fn shape(&self, pod: &Pod) -> Shape {
+    fn shape(&self, pod: &Pod) -> ThreeSizes {
         let written = self.written(pod);
         let vpa = self.cluster.vpa_for(pod).filter(|vpa| vpa.acts());
         let wanted =
             vpa.map_or_else(|| written.clone(), |vpa| solve(&written, &self.cases(vpa, pod, &written)).0);
-        Shape::new(written, wanted)
+        ThreeSizes::new(written, wanted)
     }
 
-    fn cases(&self, vpa: &Vpa, pod: &Pod, written: &PodSpec) -> PerResource<Case> {
+    fn cases(&self, vpa: &Vpa, pod: &Pod, written: &PodSpec) -> PerResource<ResourceSizing> {
         let ranges = self.limit_ranges(pod);
         PerResource::from_fn(|resource| {
-            let (wishes, policy_caps) = self.wishes(vpa, pod, written, resource);
-            Case { wishes, policy_caps, rules: limit_range::rules(written, resource, &ranges) }
+            let (desired_sizes, policy_caps) = self.desired_sizes(vpa, pod, written, resource);
+            ResourceSizing {
+                desired_sizes,
+                policy_caps,
+                rules: limit_range::rules(written, resource, &ranges),
+            }
         })
     }
 
@@ -355,29 +372,34 @@ impl<'a> Sizer<'a> {
         pod: &Pod,
         written: &PodSpec,
         wanted: &PodSpec,
-    ) -> Vec<(Meter<'a>, Bound)> {
+    ) -> Vec<(QuotaEntry<'a>, Bound)> {
         let namespace = &pod.key.namespace;
         let quotas = self.cluster.quotas_in(namespace).filter(|quota| quota.covers(wanted));
-        let meters: Vec<_> = quotas.flat_map(|quota| Meter::all(quota)).collect();
-        if meters.iter().all(|meter| meter.charge(wanted) <= meter.charge(written)) {
+        let quota_entries: Vec<_> = quotas.flat_map(|quota| QuotaEntry::all(quota)).collect();
+        if quota_entries.iter().all(|quota_entry| quota_entry.charge(wanted) <= quota_entry.charge(written)) {
             return Vec::new();
         }
         let mut ledgers = self.ledgers.borrow_mut();
-        let applicant = Applicant {
+        let pod_to_size = PodToSize {
             workload: self.cluster.replicating_controller(pod),
-            shape: Shape::new(written.clone(), wanted.clone()),
+            shape: ThreeSizes::new(written.clone(), wanted.clone()),
             replaces: self.is_cached(pod).then_some(pod),
             is_in_place: self.is_in_place,
             is_at_risk: self.cluster.vpa_for(pod).is_some_and(|vpa| vpa.limit_evidence.has_kill()),
         };
-        meters
+        quota_entries
             .into_iter()
-            .map(|meter| (meter, meter.allowance(quota_room, ledgers.account(self, &meter), &applicant)))
+            .map(|quota_entry| {
+                (
+                    quota_entry,
+                    quota_entry.allowance(quota_room, ledgers.account(self, &quota_entry), &pod_to_size),
+                )
+            })
             .collect()
     }
 }
 
-impl Sized {
+impl SizedPod {
     pub fn as_written(written: PodSpec) -> Self {
         let (least_limits, spec) = (limits_of(&written), Arc::new(written));
         Self { written: spec.clone(), spec, caps: Vec::new(), boosted: Vec::new(), least_limits }
@@ -392,11 +414,11 @@ impl Sized {
 
     /// Whether a quota held it back that is about to report more room.
     pub fn awaits_quota(&self) -> bool {
-        self.caps.iter().any(|cap| matches!(cap.source, Source::QuotaFree { is_stale: true, .. }))
+        self.caps.iter().any(|cap| matches!(cap.source, CapSource::QuotaFree { is_stale: true, .. }))
     }
 }
 
-impl Case {
+impl ResourceSizing {
     /// Adds a bound on what the whole pod is charged, unless a pod-level value fixes that.
     fn bound_whole_pod(&mut self, written: &PodSpec, field: Field, resource: Resource, bound: &Bound) {
         if written.resources[field].get(resource).is_none() {
@@ -418,11 +440,11 @@ fn limits_of(spec: &PodSpec) -> Vec<PerResource<i64>> {
     spec.containers.iter().map(limits).collect()
 }
 
-fn solve(written: &PodSpec, cases: &PerResource<Case>) -> (PodSpec, PerResource<Vec<Cap>>) {
+fn solve(written: &PodSpec, cases: &PerResource<ResourceSizing>) -> (PodSpec, PerResource<Vec<Cap>>) {
     let mut spec = written.clone();
     let caps = PerResource::from_fn(|resource| {
-        let Case { wishes, policy_caps, rules } = &cases[resource];
-        [policy_caps.clone(), solver::solve(&mut spec, resource, wishes, rules)].concat()
+        let ResourceSizing { desired_sizes, policy_caps, rules } = &cases[resource];
+        [policy_caps.clone(), solver::solve(&mut spec, resource, desired_sizes, rules)].concat()
     });
     (spec, caps)
 }
@@ -432,21 +454,21 @@ fn take_back(
     spec: &mut PodSpec,
     written: &PodSpec,
     resource: Resource,
-    case: &Case,
-    source: &Source,
+    case: &ResourceSizing,
+    source: &CapSource,
 ) -> Vec<Cap> {
     let mut caps = case.policy_caps.clone();
-    for wish in &case.wishes {
-        let container = &written.containers[wish.index];
+    for desired in &case.desired_sizes {
+        let container = &written.containers[desired.index];
         for field in Field::ALL {
-            spec.containers[wish.index].resources[field]
+            spec.containers[desired.index].resources[field]
                 .set(resource, container.resources[field].get(resource));
         }
         caps.extend(Cap::between(
             container,
             resource,
             Field::Request,
-            (wish.request, wish.written_request),
+            (desired.request, desired.written_request),
             source.clone(),
         ));
     }

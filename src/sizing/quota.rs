@@ -1,15 +1,15 @@
 //! ResourceQuotas: what a pod is charged, and how far it may grow under them.
 
 use super::{
-    cap::Source,
+    cap::CapSource,
     rules::Bound,
-    share::{Account, Applicant, Share},
+    share::{EntryCharges, PodToSize, Share},
 };
 use crate::model::{Field, OwnerKind, Pod, PodSpec, Quantity, Resource, ResourceName, ResourceQuota};
 
 /// One entry of one quota that counts requests or limits of CPU or memory.
 #[derive(Clone, Copy)]
-pub struct Meter<'a> {
+pub struct QuotaEntry<'a> {
     pub quota: &'a ResourceQuota,
     pub entry: &'a ResourceName,
     pub field: Field,
@@ -24,7 +24,7 @@ pub(super) enum QuotaRoom {
     WholeShare,
 }
 
-impl<'a> Meter<'a> {
+impl<'a> QuotaEntry<'a> {
     pub fn all(quota: &'a ResourceQuota) -> impl Iterator<Item = Self> {
         quota.hard.iter().filter_map(move |(entry, hard)| {
             let (field, name) = measured(entry);
@@ -45,15 +45,20 @@ impl<'a> Meter<'a> {
 
     /// The most that the applicant may be charged. A quota limits growth only: a pod that it
     /// refuses as written must wait for room, not be starved to get in.
-    pub(super) fn allowance(&self, room: QuotaRoom, account: &mut Account, applicant: &Applicant) -> Bound {
+    pub(super) fn allowance(
+        &self,
+        room: QuotaRoom,
+        account: &mut EntryCharges,
+        pod_to_size: &PodToSize,
+    ) -> Bound {
         let (name, entry, hard) = (self.quota.key.name.clone(), self.entry.clone(), self.hard);
         let used = self.quota.used.get(entry.clone()).unwrap_or_default();
-        let Share { each, pods, spare, held, owed } = account.share(self, applicant);
-        let (written, most) = (self.charge(&applicant.shape.written), hard.millis_down());
+        let Share { each, pods, spare, held, owed } = account.share(self, pod_to_size);
+        let (written, most) = (self.charge(&pod_to_size.shape.written), hard.millis_down());
         if room == QuotaRoom::WholeShare {
             return Bound {
                 millis: each.min(most).max(written),
-                source: Source::QuotaShare { name, entry, hard, pods, spare },
+                source: CapSource::QuotaShare { name, entry, hard, pods, spare },
             };
         }
 
@@ -61,16 +66,16 @@ impl<'a> Meter<'a> {
         // refuses it until that pod is gone. Other controllers wait for that anyway.
         let comes_after = |pod: &&Pod| {
             let kind = pod.controller.as_ref().map(|owner| &owner.kind);
-            applicant.is_in_place
+            pod_to_size.is_in_place
                 || matches!(kind, Some(OwnerKind::StatefulSet | OwnerKind::DaemonSet))
                 || most - used.millis() < written
         };
-        let returned = applicant.replaces.filter(comes_after).map_or(0, |pod| self.charge(&pod.spec));
+        let returned = pod_to_size.replaces.filter(comes_after).map_or(0, |pod| self.charge(&pod.spec));
         let free = most - used.millis() + returned;
         let share = each.min((most + returned).saturating_sub(held).saturating_sub(owed));
         let source = match free <= share {
-            true => Source::QuotaFree { name, entry, hard, used, is_stale: used.millis() > held },
-            false => Source::QuotaShare { name, entry, hard, pods, spare },
+            true => CapSource::QuotaFree { name, entry, hard, used, is_stale: used.millis() > held },
+            false => CapSource::QuotaShare { name, entry, hard, pods, spare },
         };
         Bound { millis: free.min(share).max(written), source }
     }
@@ -82,7 +87,7 @@ pub fn refusal_on_entering_scope(
     quota: &ResourceQuota,
     written: &PodSpec,
     sized: &PodSpec,
-) -> Option<Source> {
+) -> Option<CapSource> {
     if quota.covers(written) || !quota.covers(sized) {
         return None;
     }
@@ -99,7 +104,7 @@ pub fn refusal_on_entering_scope(
         is_unstated
             || quota.used.get(entry.clone()).is_none_or(|used| amount.is_positive() && used + amount > hard)
     })?;
-    Some(Source::QuotaScope { name: quota.key.name.clone(), entry: entry.clone() })
+    Some(CapSource::QuotaScope { name: quota.key.name.clone(), entry: entry.clone() })
 }
 
 /// What one entry of a quota that covers the pod counts for it.

@@ -10,20 +10,20 @@ use crate::{
     model::{Amounts, Node, Placement},
 };
 
-type Room<'a> = (&'a Node, Amounts);
+type NodeRoom<'a> = (&'a Node, Amounts);
 
 /// An admission asks once, and mostly stops at the first node. A pass asks for every workload, so
 /// from the second time on the nodes are read whole, once for each set of rules.
 #[derive(Default)]
-pub struct Rooms<'a>(RefCell<Option<HashMap<Placement, Rc<[Room<'a>]>>>>);
+pub struct NodeRooms<'a>(RefCell<Option<HashMap<Placement, Rc<[NodeRoom<'a>]>>>>);
 
-impl<'a> Rooms<'a> {
+impl<'a> NodeRooms<'a> {
     /// In the order of their names. A node with the same room as an earlier one may be left out.
     pub fn allowing(
         &self,
         cluster: &'a Cluster,
         placement: &Placement,
-    ) -> Box<dyn Iterator<Item = Room<'a>> + 'a> {
+    ) -> Box<dyn Iterator<Item = NodeRoom<'a>> + 'a> {
         let rules = fit::excluding_rules(placement);
         let mut known = self.0.borrow_mut();
         let Some(known) = known.as_mut() else {
@@ -39,7 +39,7 @@ impl<'a> Rooms<'a> {
     }
 }
 
-fn scan(cluster: &Cluster, rules: Placement) -> impl Iterator<Item = Room<'_>> {
+fn scan(cluster: &Cluster, rules: Placement) -> impl Iterator<Item = NodeRoom<'_>> {
     cluster.nodes().filter(move |node| fit::exclusions(&rules, node).next().is_none()).map(|node| {
         let mut room = node.allocatable.clone();
         cluster.per_node_pods_on(&node.name).for_each(|pod| room.subtract(&pod.demand()));

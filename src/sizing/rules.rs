@@ -1,6 +1,6 @@
 //! Every bound on one resource of one pod, gathered from wherever it comes, for the solver.
 
-use super::cap::Source;
+use super::cap::CapSource;
 use crate::model::{Field, Quantity};
 
 #[derive(Clone, Default)]
@@ -25,11 +25,11 @@ pub struct Range {
 #[derive(Clone)]
 pub struct Bound {
     pub millis: i128,
-    pub source: Source,
+    pub source: CapSource,
 }
 
 impl Bound {
-    pub fn new(quantity: Quantity, source: Source) -> Self {
+    pub fn new(quantity: Quantity, source: CapSource) -> Self {
         Self { millis: quantity.millis(), source }
     }
 

@@ -8,22 +8,22 @@
 
 use std::collections::BTreeMap;
 
-use super::{changes, curve::Curve, quota::Meter};
+use super::{changes, curve::Curve, quota::QuotaEntry};
 use crate::model::{Field, Owner, Pod, PodSpec};
 
 /// The claims on one entry, with their running totals.
 #[derive(Default)]
-pub struct Account {
-    claims: BTreeMap<Owner, Claim>,
+pub struct EntryCharges {
+    claims: BTreeMap<Owner, WorkloadCharges>,
     /// The total charge, by how far each pod grows from its written size toward the size that it needs.
     toward_needed: Curve,
     /// The same, from there toward the size that it wants.
     toward_wanted: Curve,
-    totals: Totals,
+    totals: ChargeTotals,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Totals {
+struct ChargeTotals {
     live: i128,
     terminating: i128,
     owed: i128,
@@ -33,7 +33,7 @@ struct Totals {
 
 /// What one workload is charged, and will be.
 #[derive(Clone, Default, PartialEq)]
-pub struct Claim {
+pub struct WorkloadCharges {
     /// Each charge, with the number of pods that have it.
     pub live: Vec<(i128, usize)>,
     /// Successors have these pods' places, so they count only against what is free now.
@@ -42,13 +42,13 @@ pub struct Claim {
     pub vacant: usize,
     /// The further replicas that an HPA may add.
     pub spare: usize,
-    pub sizes: Charges,
+    pub sizes: ChargeBySize,
 }
 
 /// The pod that is being sized.
-pub struct Applicant<'a> {
+pub struct PodToSize<'a> {
     pub workload: Option<&'a Owner>,
-    pub shape: Shape,
+    pub shape: ThreeSizes,
     /// The live pod whose replacement is being predicted. Without one, a pod is being created.
     pub replaces: Option<&'a Pod>,
     /// That pod is to be resized instead.
@@ -58,16 +58,16 @@ pub struct Applicant<'a> {
 }
 
 /// One pod's spec at three sizes.
-pub struct Shape {
+pub struct ThreeSizes {
     pub written: PodSpec,
     /// As wanted, but with each limit that would move brought down to its request.
     needed: PodSpec,
     wanted: PodSpec,
 }
 
-/// What one pod is charged at each size of its [`Shape`].
+/// What one pod is charged at each size of its [`ThreeSizes`].
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Charges {
+pub struct ChargeBySize {
     written: i128,
     needed: i128,
     wanted: i128,
@@ -87,10 +87,10 @@ pub struct Share {
     pub owed: i128,
 }
 
-impl Account {
-    pub fn replace(&mut self, holder: &Owner, claim: Claim) {
+impl EntryCharges {
+    pub fn replace(&mut self, holder: &Owner, claim: WorkloadCharges) {
         self.count(&claim, 1);
-        let earlier = match claim == Claim::default() {
+        let earlier = match claim == WorkloadCharges::default() {
             true => self.claims.remove(holder),
             false => self.claims.insert(holder.clone(), claim),
         };
@@ -102,39 +102,39 @@ impl Account {
         self.totals.owed
     }
 
-    pub fn share(&mut self, meter: &Meter, applicant: &Applicant) -> Share {
+    pub fn share(&mut self, quota_entry: &QuotaEntry, pod_to_size: &PodToSize) -> Share {
         let stored =
-            applicant.workload.and_then(|holder| self.claims.get(holder)).cloned().unwrap_or_default();
-        let own = stored.as_seen_by(applicant, meter);
+            pod_to_size.workload.and_then(|holder| self.claims.get(holder)).cloned().unwrap_or_default();
+        let own = stored.as_seen_by(pod_to_size, quota_entry);
         self.count(&own, 1);
         self.count(&stored, -1);
 
         // Every pod gets what it needs before any gets a limit beyond that.
-        let (Charges { written, needed, .. }, hard) = (own.sizes, meter.hard.millis_down());
+        let (ChargeBySize { written, needed, .. }, hard) = (own.sizes, quota_entry.hard.millis_down());
         let each = match self.toward_needed.last_within(hard) {
             Some(growth) => (written + growth).min(written.max(needed)),
             None => {
                 self.toward_wanted.last_within(hard).map_or(i128::MAX, |growth| written.max(needed) + growth)
             }
         };
-        let Totals { live, terminating, owed, pods, spare } = self.totals;
+        let ChargeTotals { live, terminating, owed, pods, spare } = self.totals;
         self.count(&stored, 1);
         self.count(&own, -1);
 
-        let owed = owed - if applicant.is_in_place { 0 } else { written };
+        let owed = owed - if pod_to_size.is_in_place { 0 } else { written };
         Share {
             each,
             pods: pods as usize,
             spare: spare as usize,
             held: live + terminating,
             // Rather than kill this pod, later ones wait for the room that terminating pods are about to free.
-            owed: if applicant.is_at_risk { (owed - terminating).max(0).min(owed) } else { owed },
+            owed: if pod_to_size.is_at_risk { (owed - terminating).max(0).min(owed) } else { owed },
         }
     }
 
     /// Adds a claim to the totals, or with a `sign` of -1 takes it out.
-    fn count(&mut self, claim: &Claim, sign: i128) {
-        let Charges { written, needed, wanted } = claim.sizes;
+    fn count(&mut self, claim: &WorkloadCharges, sign: i128) {
+        let ChargeBySize { written, needed, wanted } = claim.sizes;
         let [vacant, spare] = [claim.vacant, claim.spare].map(|count| sign * count as i128);
         let live = || claim.live.iter().map(|&(charge, count)| (charge, sign * count as i128));
         let enough = written.max(needed);
@@ -162,12 +162,13 @@ impl Account {
     }
 }
 
-impl Claim {
+impl WorkloadCharges {
     /// A prediction must see what admission will: the pod terminating, and its place vacant.
-    fn as_seen_by(&self, applicant: &Applicant, meter: &Meter) -> Self {
-        let mut claim = Self { sizes: applicant.shape.charges(meter), ..self.clone() };
-        if !applicant.is_in_place {
-            let leaving = applicant.replaces.filter(|pod| pod.is_live()).map(|pod| meter.charge(&pod.spec));
+    fn as_seen_by(&self, pod_to_size: &PodToSize, quota_entry: &QuotaEntry) -> Self {
+        let mut claim = Self { sizes: pod_to_size.shape.charges(quota_entry), ..self.clone() };
+        if !pod_to_size.is_in_place {
+            let leaving =
+                pod_to_size.replaces.filter(|pod| pod.is_live()).map(|pod| quota_entry.charge(&pod.spec));
             if let Some((charge, count)) = claim.live.iter_mut().find(|(charge, _)| Some(*charge) == leaving)
             {
                 *count -= 1;
@@ -180,7 +181,7 @@ impl Claim {
     }
 }
 
-impl Shape {
+impl ThreeSizes {
     pub fn new(written: PodSpec, wanted: PodSpec) -> Self {
         let mut needed = wanted.clone();
         for change in changes(&written, &wanted).into_iter().filter(|change| change.field == Field::Limit) {
@@ -190,14 +191,14 @@ impl Shape {
         Self { written, needed, wanted }
     }
 
-    pub fn charges(&self, meter: &Meter) -> Charges {
+    pub fn charges(&self, quota_entry: &QuotaEntry) -> ChargeBySize {
         let [written, needed, wanted] =
-            [&self.written, &self.needed, &self.wanted].map(|spec| meter.charge(spec));
-        Charges { written, needed, wanted }
+            [&self.written, &self.needed, &self.wanted].map(|spec| quota_entry.charge(spec));
+        ChargeBySize { written, needed, wanted }
     }
 }
 
-impl Charges {
+impl ChargeBySize {
     pub fn max(self, other: Self) -> Self {
         Self {
             written: self.written.max(other.written),

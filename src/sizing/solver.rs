@@ -5,10 +5,10 @@
 //! wish, before any request falls short.
 
 use super::{
-    cap::{Cap, Source},
+    cap::{Cap, CapSource},
+    desired::{DesiredSize, LimitRule},
     rules::{Bound, Rules},
     search::{Pace, furthest, largest},
-    wish::{Limit, Wish},
 };
 use crate::{
     api::LimitPolicy,
@@ -17,19 +17,24 @@ use crate::{
 
 /// Writes the sizes into `spec`, which holds the written values, and returns the caps that applied.
 /// Where the rules contradict each other the result breaks one, so the caller checks it.
-pub fn solve(spec: &mut PodSpec, resource: Resource, wishes: &[Wish], rules: &Rules) -> Vec<Cap> {
-    let mut by_name: Vec<usize> = (0..wishes.len()).collect();
-    by_name.sort_by_key(|at| &spec.containers[wishes[*at].index].name);
+pub fn solve(
+    spec: &mut PodSpec,
+    resource: Resource,
+    desired_sizes: &[DesiredSize],
+    rules: &Rules,
+) -> Vec<Cap> {
+    let mut by_name: Vec<usize> = (0..desired_sizes.len()).collect();
+    by_name.sort_by_key(|at| &spec.containers[desired_sizes[*at].index].name);
     let unit = resource.quantity(1).millis();
-    let problem = Problem { written: spec, resource, unit, wishes, rules, by_name };
+    let problem = Problem { written: spec, resource, unit, desired_sizes, rules, by_name };
 
     let mut caps = Vec::new();
     let requests = problem.requests(&mut caps);
     let limits = problem.limits(&requests, &mut caps);
-    for (at, wish) in wishes.iter().enumerate() {
-        let resources = &mut spec.containers[wish.index].resources;
+    for (at, desired) in desired_sizes.iter().enumerate() {
+        let resources = &mut spec.containers[desired.index].resources;
         resources.requests.set(resource, resource.quantity(requests[at]));
-        if wish.moves(Field::Limit) {
+        if desired.moves(Field::Limit) {
             resources.limits.set(resource, resource.quantity(limits[at]));
         }
     }
@@ -42,7 +47,7 @@ struct Problem<'a> {
     resource: Resource,
     /// Thousandths in one amount.
     unit: i128,
-    wishes: &'a [Wish],
+    desired_sizes: &'a [DesiredSize],
     rules: &'a Rules,
     /// Breaks ties, so that the order of containers does not matter.
     by_name: Vec<usize>,
@@ -58,25 +63,30 @@ struct Tracked<'a> {
 
 impl Problem<'_> {
     fn requests(&self, caps: &mut Vec<Cap>) -> Vec<i64> {
-        let mut requests =
-            Tracked { problem: self, field: Field::Request, values: self.each(|_, wish| wish.request), caps };
+        let mut requests = Tracked {
+            problem: self,
+            field: Field::Request,
+            values: self.each(|_, desired| desired.request),
+            caps,
+        };
         let (least, most) = self.bound_each_request(&mut requests);
 
         // Boosts go first, then growth beyond minAllowed, then all growth, and only then what was written.
-        let kept = self.each(|at, wish| wish.target.min(wish.written_request).max(least[at]));
-        let assured = self.each(|at, wish| kept[at].max(wish.min_allowed.min(wish.target)));
-        let unboosted = self.each(|at, wish| assured[at].max(wish.target));
+        let kept = self.each(|at, desired| desired.target.min(desired.written_request).max(least[at]));
+        let assured = self.each(|at, desired| kept[at].max(desired.min_allowed.min(desired.target)));
+        let unboosted = self.each(|at, desired| assured[at].max(desired.target));
         let of = |wanted| self.rules.totals.iter().filter(move |(field, _)| *field == wanted);
         // A limit is at least its request, so a total of limits bounds those requests too.
         for (field, bound) in of(Field::Limit).chain(of(Field::Request)) {
-            let counted_as = self.each(|_, wish| if *field == Field::Limit { wish.least_limit } else { 0 });
+            let counted_as =
+                self.each(|_, desired| if *field == Field::Limit { desired.least_limit } else { 0 });
             requests.shrink(*field, bound, &[&least, &kept, &assured, &unboosted], &counted_as, Pace::Level);
         }
 
-        let polite = self.each(|at, wish| most[at].min(wish.max_allowed));
+        let polite = self.each(|at, desired| most[at].min(desired.max_allowed));
         if let Some(min) = &self.rules.pod.min {
             requests.grow(&[&most, &polite], &min.source, |requests| {
-                let limits = self.each(|at, wish| self.highest_limit(wish, requests[at]));
+                let limits = self.each(|at, desired| self.highest_limit(desired, requests[at]));
                 let reaches = |total: Option<i128>| total.is_none_or(|total| total >= min.millis);
                 reaches(self.total(Field::Request, requests)) && reaches(self.total(Field::Limit, &limits))
             });
@@ -86,10 +96,10 @@ impl Problem<'_> {
                 self.keeps_pod_ratio(ratio, &self.least_limits(requests), requests)
             });
         }
-        for (at, wish) in self.wishes.iter().enumerate() {
-            let whole = requests.values[at] / wish.granularity * wish.granularity;
+        for (at, desired) in self.desired_sizes.iter().enumerate() {
+            let whole = requests.values[at] / desired.granularity * desired.granularity;
             if whole > 0 && whole >= least[at] {
-                requests.set(at, whole, &Source::WholeCores);
+                requests.set(at, whole, &CapSource::WholeCores);
             }
         }
         requests.values
@@ -99,15 +109,15 @@ impl Problem<'_> {
     fn bound_each_request(&self, requests: &mut Tracked) -> (Vec<i64>, Vec<i64>) {
         let Rules { container, largest_limit, .. } = self.rules;
         let (mut least, mut most) = (self.each(|_, _| 1), self.each(|_, _| i64::MAX));
-        for (at, wish) in self.wishes.iter().enumerate() {
-            let fixed = if let Limit::Fixed(limit) = wish.limit {
-                Some(Bound::new(limit, Source::FixedLimit(limit)))
+        for (at, desired) in self.desired_sizes.iter().enumerate() {
+            let fixed = if let LimitRule::Fixed(limit) = desired.limit {
+                Some(Bound::new(limit, CapSource::FixedLimit(limit)))
             } else {
                 None
             };
             let mut floors: Vec<_> =
                 container.min.iter().map(|min| (self.up(min.millis), &min.source)).collect();
-            let least_limit = fixed.as_ref().map_or(self.millis(wish.least_limit), |limit| limit.millis);
+            let least_limit = fixed.as_ref().map_or(self.millis(desired.least_limit), |limit| limit.millis);
             if let Some(ratio) = container.ratio.as_ref().filter(|_| least_limit > 0) {
                 let too_small = |request| !ratio.allows_ratio(least_limit, self.millis(request));
                 floors.push((largest(0, self.up(least_limit), too_small).saturating_add(1), &ratio.source));
@@ -116,7 +126,7 @@ impl Problem<'_> {
                 least[at] = least[at].max(floor);
                 requests.set(at, requests.values[at].max(floor), source);
             }
-            let through_limit = largest_limit.as_ref().filter(|_| wish.moves(Field::Limit));
+            let through_limit = largest_limit.as_ref().filter(|_| desired.moves(Field::Limit));
             for ceiling in container.max.iter().chain(&fixed).chain(through_limit) {
                 most[at] = most[at].min(self.down(ceiling.millis));
                 requests.set(at, requests.values[at].min(most[at]), &ceiling.source);
@@ -126,11 +136,11 @@ impl Problem<'_> {
     }
 
     fn limits(&self, requests: &[i64], caps: &mut Vec<Cap>) -> Vec<i64> {
-        let by_ratio = self.each(|at, wish| wish.limit_by_ratio(requests[at]));
+        let by_ratio = self.each(|at, desired| desired.limit_by_ratio(requests[at]));
         let mut limits = Tracked { problem: self, field: Field::Limit, values: by_ratio, caps };
         let (least, mut needs) = (self.least_limits(requests), requests.to_vec());
-        for (at, wish) in self.wishes.iter().enumerate() {
-            let Limit::Follows { written, policy, need } = wish.limit else { continue };
+        for (at, desired) in self.desired_sizes.iter().enumerate() {
+            let LimitRule::Follows { written, policy, need } = desired.limit else { continue };
             match policy {
                 LimitPolicy::Ratio => {}
                 // Keeping the written limit is the default, so no cap reports it.
@@ -138,17 +148,17 @@ impl Problem<'_> {
                 LimitPolicy::Cap(ceiling) => {
                     let ceiling = ceiling.map_or(written, |it| self.resource.amount_down(it));
                     let capped = limits.values[at].min(ceiling).max(requests[at]);
-                    limits.set(at, capped, &Source::LimitPolicy(policy));
+                    limits.set(at, capped, &CapSource::LimitPolicy(policy));
                 }
             }
-            if let Some(ceiling) = &wish.limit_bounds.ceiling {
+            if let Some(ceiling) = &desired.limit_bounds.ceiling {
                 limits.set(at, limits.values[at].min(ceiling.amount).max(requests[at]), &ceiling.source);
             }
-            let floor = wish.limit_bounds.highest_floor();
+            let floor = desired.limit_bounds.highest_floor();
             if let Some(floor) = floor {
                 limits.set(at, limits.values[at].max(floor.amount), &floor.source);
             }
-            limits.set(at, limits.values[at].max(need), &Source::KnownNeed);
+            limits.set(at, limits.values[at].max(need), &CapSource::KnownNeed);
             needs[at] = least[at].max(need).max(floor.map_or(0, |floor| floor.amount));
             for (ceiling, source) in self.limit_ceilings(requests[at]) {
                 limits.set(at, limits.values[at].min(ceiling), source);
@@ -165,7 +175,7 @@ impl Problem<'_> {
             });
         }
         if let Some(min) = &self.rules.pod.min {
-            let highest = self.each(|at, wish| self.highest_limit(wish, requests[at]));
+            let highest = self.each(|at, desired| self.highest_limit(desired, requests[at]));
             limits.grow(&[&highest], &min.source, |limits| {
                 self.total(Field::Limit, limits).is_none_or(|it| it >= min.millis)
             });
@@ -175,10 +185,10 @@ impl Problem<'_> {
 
     /// The lowest limits that can go with these requests.
     fn least_limits(&self, requests: &[i64]) -> Vec<i64> {
-        self.each(|at, wish| requests[at].max(wish.least_limit))
+        self.each(|at, desired| requests[at].max(desired.least_limit))
     }
 
-    fn limit_ceilings(&self, request: i64) -> impl Iterator<Item = (i64, &Source)> {
+    fn limit_ceilings(&self, request: i64) -> impl Iterator<Item = (i64, &CapSource)> {
         let Rules { container, largest_limit, .. } = self.rules;
         let by_ratio = container.ratio.iter().map(move |ratio| {
             (
@@ -196,9 +206,9 @@ impl Problem<'_> {
             .chain(by_ratio)
     }
 
-    fn highest_limit(&self, wish: &Wish, request: i64) -> i64 {
-        match wish.limit {
-            Limit::Follows { .. } => {
+    fn highest_limit(&self, desired: &DesiredSize, request: i64) -> i64 {
+        match desired.limit {
+            LimitRule::Follows { .. } => {
                 self.limit_ceilings(request).map(|(ceiling, _)| ceiling).min().unwrap_or(i64::MAX)
             }
             _ => request,
@@ -215,7 +225,7 @@ impl Problem<'_> {
         if let Some(pod_level) = self.written.resources[field].get(self.resource) {
             return Some(pod_level.millis());
         }
-        let exists = self.wishes.iter().any(|wish| wish.moves(field))
+        let exists = self.desired_sizes.iter().any(|desired| desired.moves(field))
             || self.written.containers_total(field, self.resource).is_some();
         self.moments().map(|last| self.sum_at(last, field, values)).max().filter(|_| exists)
     }
@@ -229,18 +239,20 @@ impl Problem<'_> {
 
     /// The sum, in thousandths, over the containers that run while the one at `last` does.
     fn sum_at(&self, last: usize, field: Field, values: &[i64]) -> i128 {
-        let mut sized = self.wishes.iter().zip(values).filter(|(wish, _)| wish.moves(field)).peekable();
+        let mut sized =
+            self.desired_sizes.iter().zip(values).filter(|(desired, _)| desired.moves(field)).peekable();
         let started = self.written.containers.iter().enumerate().take(last + 1);
         let running = started.filter(|(index, container)| container.role != Role::Init || *index == last);
-        let each = running.map(|(index, container)| match sized.next_if(|(wish, _)| wish.index == index) {
-            Some((_, value)) => self.millis(*value),
-            None => container.resources[field].get(self.resource).map_or(0, Quantity::millis),
-        });
+        let each =
+            running.map(|(index, container)| match sized.next_if(|(desired, _)| desired.index == index) {
+                Some((_, value)) => self.millis(*value),
+                None => container.resources[field].get(self.resource).map_or(0, Quantity::millis),
+            });
         each.sum()
     }
 
-    fn each(&self, value: impl Fn(usize, &Wish) -> i64) -> Vec<i64> {
-        self.wishes.iter().enumerate().map(|(at, wish)| value(at, wish)).collect()
+    fn each(&self, value: impl Fn(usize, &DesiredSize) -> i64) -> Vec<i64> {
+        self.desired_sizes.iter().enumerate().map(|(at, desired)| value(at, desired)).collect()
     }
 
     fn millis(&self, amount: i64) -> i128 {
@@ -257,11 +269,11 @@ impl Problem<'_> {
 }
 
 impl Tracked<'_> {
-    fn set(&mut self, at: usize, value: i64, source: &Source) {
-        let Problem { written, wishes, resource, .. } = self.problem;
+    fn set(&mut self, at: usize, value: i64, source: &CapSource) {
+        let Problem { written, desired_sizes, resource, .. } = self.problem;
         let wanted = std::mem::replace(&mut self.values[at], value);
         if wanted != value {
-            let container = &written.containers[wishes[at].index];
+            let container = &written.containers[desired_sizes[at].index];
             self.caps.extend(Cap::between(container, *resource, self.field, (wanted, value), source.clone()));
         }
     }
@@ -273,8 +285,8 @@ impl Tracked<'_> {
         let problem = self.problem;
         for last in problem.moments() {
             let mut waypoints = self.waypoints(floors, i64::min);
-            for (at, wish) in problem.wishes.iter().enumerate() {
-                let counts = wish.index <= last && wish.moves(field);
+            for (at, desired) in problem.desired_sizes.iter().enumerate() {
+                let counts = desired.index <= last && desired.moves(field);
                 let lowest = if counts { self.values[at].min(counted_as[at]) } else { self.values[at] };
                 waypoints.iter_mut().for_each(|waypoint| waypoint[at] = waypoint[at].max(lowest));
             }
@@ -286,7 +298,7 @@ impl Tracked<'_> {
     }
 
     /// Raises the values, through `ceilings` from the last to the first, until they are `enough`.
-    fn grow(&mut self, ceilings: &[&[i64]], source: &Source, enough: impl Fn(&[i64]) -> bool) {
+    fn grow(&mut self, ceilings: &[&[i64]], source: &CapSource, enough: impl Fn(&[i64]) -> bool) {
         self.travel(&self.waypoints(ceilings, i64::max), Pace::Level, source, enough);
     }
 
@@ -302,7 +314,7 @@ impl Tracked<'_> {
         &mut self,
         waypoints: &[Vec<i64>],
         pace: Pace,
-        source: &Source,
+        source: &CapSource,
         allowed: impl Fn(&[i64]) -> bool,
     ) {
         let reached = furthest(waypoints, pace, &self.problem.by_name, allowed);
@@ -310,14 +322,14 @@ impl Tracked<'_> {
     }
 }
 
-impl Wish {
+impl DesiredSize {
     fn moves(&self, field: Field) -> bool {
-        field == Field::Request || matches!(self.limit, Limit::Locked | Limit::Follows { .. })
+        field == Field::Request || matches!(self.limit, LimitRule::Locked | LimitRule::Follows { .. })
     }
 
     fn limit_by_ratio(&self, request: i64) -> i64 {
         match self.limit {
-            Limit::Follows { written, .. } if self.written_request > 0 => {
+            LimitRule::Follows { written, .. } if self.written_request > 0 => {
                 let scaled = i128::from(written) * i128::from(request) / i128::from(self.written_request);
                 i64::try_from(scaled).unwrap_or(i64::MAX).max(request)
             }

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{Sizer, Source, Untouched};
+use super::{CapSource, Sizer, Untouched};
 use crate::{
     api::{Condition, Vpa, VpaStatus},
     model::{Resource, joined},
@@ -39,7 +39,7 @@ impl Sizer<'_> {
             Ok(sized) => {
                 // The last cap decided the value, but the bound on kills can keep a pod down, so it comes first.
                 let main =
-                    sized.caps.iter().find(|cap| cap.source == Source::KillBound).or(sized.caps.last())?;
+                    sized.caps.iter().find(|cap| cap.source == CapSource::KillBound).or(sized.caps.last())?;
                 Some(Capped { reason: main.source.label(), message: joined(&sized.caps, "; ") })
             }
             Err(

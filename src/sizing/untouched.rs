@@ -1,6 +1,6 @@
 use std::fmt;
 
-use super::Source;
+use super::CapSource;
 use crate::{cluster::Kind, model::Name, state::Pause};
 
 /// Why a pod goes through exactly as it was submitted.
@@ -12,7 +12,7 @@ pub enum Untouched {
     ModeOff,
     NoRecommendation,
     UnreadableRule(Kind, Name),
-    NoValidSize(Source),
+    NoValidSize(CapSource),
     PodsRefused(Pause),
     /// With the words of the refusal whose cause this is to show.
     TryingAsWritten(Name),

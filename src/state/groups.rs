@@ -76,13 +76,14 @@ pub struct Order {
 pub struct Backoff {
     pub failed: Timestamp,
     pub until: Timestamp,
-    pub setback: Setback,
+    #[serde(rename = "setback")]
+    pub reason: BackoffReason,
     /// In the provider's own words, where it gave any.
     pub cause: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Setback {
+pub enum BackoffReason {
     ResizeRefused,
     MachineFailed,
     TimedOut,
@@ -100,7 +101,7 @@ impl AddableNode {
     }
 }
 
-impl Setback {
+impl BackoffReason {
     pub fn label(self) -> &'static str {
         match self {
             Self::ResizeRefused => "ResizeRefused",

@@ -18,12 +18,12 @@ mod write;
 use std::{collections::BTreeMap, sync::Arc};
 
 pub use self::{
-    groups::{AddableNode, Backoff, GroupRecord, NodeTemplate, Order, Setback},
+    groups::{AddableNode, Backoff, BackoffReason, GroupRecord, NodeTemplate, Order},
     operation::{NodeOrder, Operation, RefusedEviction, Removal, RemovalCause, Replacement, Step, Undo},
-    read::{Stored, Unreadable},
+    read::{StoredState, Unreadable},
     record::Omission,
     scale_down::{CoolDowns, RemovalFailure, Removals},
-    updates::{Mishap, Pause, Suspicion, Trial, UnderWay, UpdateRecord, Updates},
+    updates::{DisruptedPods, EvictionTrial, Pause, PauseReason, SuspectedRefusal, UpdateRecord, Updates},
     write::Encoded,
 };
 use crate::model::{Key, Name, NodeGroups};

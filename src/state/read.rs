@@ -16,7 +16,7 @@ use crate::model::{Labels, shortened, truncated};
 
 /// What the ConfigMap holds.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Stored {
+pub struct StoredState {
     pub state: Arc<State>,
     pub omissions: BTreeSet<Omission>,
     pub unreadable: Vec<Unreadable>,
@@ -31,7 +31,7 @@ pub struct Unreadable {
     pub error: String,
 }
 
-impl Stored {
+impl StoredState {
     pub fn read(data: &Labels, binary_data: &Labels) -> Self {
         let mut stored = Self::default();
         // Each write removes the earlier format's keys, so a release that is rolled back to has written them since.

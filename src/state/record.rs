@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AddableNode, CoolDowns, GroupRecord, Operation, Removal, RemovalFailure, Replacement, State, Stored,
-    UnderWay, UpdateRecord,
+    AddableNode, CoolDowns, DisruptedPods, GroupRecord, Operation, Removal, RemovalFailure, Replacement,
+    State, StoredState, UpdateRecord,
 };
 use crate::model::{Key, Name, NodeGroups, Owner};
 
@@ -19,7 +19,7 @@ pub(super) enum Record {
     UnneededNode { node: Name, since: Timestamp },
     FailedRemoval { node: Name, failure: RemovalFailure },
     CoolDowns(CoolDowns),
-    MovedPods { workload: Owner, under_way: UnderWay },
+    MovedPods { workload: Owner, under_way: DisruptedPods },
     Vpa { vpa: Key, record: Box<UpdateRecord> },
     Group { group: Name, record: Box<GroupRecord> },
     AddableNode(AddableNode),
@@ -81,7 +81,7 @@ impl State {
     }
 }
 
-impl Stored {
+impl StoredState {
     pub(super) fn add(&mut self, record: Record) {
         let State { removals, replacements, updates, groups, addable_nodes, polled_groups } =
             Arc::make_mut(&mut self.state);

@@ -5,15 +5,15 @@ use super::*;
 use crate::{api::Vpa, model::Labels};
 
 /// As the API server would hold it after this merge patch.
-fn read(mut patch: Value) -> Stored {
+fn read(mut patch: Value) -> StoredState {
     let [data, binary_data] = ["data", "binaryData"].map(|field| {
         patch[field].as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| !value.is_null()));
         serde_json::from_value::<Option<Labels>>(patch[field].take()).unwrap().unwrap_or_default()
     });
-    Stored::read(&data, &binary_data)
+    StoredState::read(&data, &binary_data)
 }
 
-fn round_trip(state: &State) -> Stored {
+fn round_trip(state: &State) -> StoredState {
     read(state.encode().patch(&[]))
 }
 
@@ -52,7 +52,7 @@ fn version_1() -> [Value; 3] {
     [state, updates, json!({"usable": [{"id": "asg", "max": 3}], "broken": [], "isPartial": false})]
 }
 
-fn read_version_1([state, updates, groups]: &[Value; 3]) -> Stored {
+fn read_version_1([state, updates, groups]: &[Value; 3]) -> StoredState {
     read(
         json!({"data": {"state.json": state.to_string(), "updates.json": updates.to_string(), "groups.json": groups.to_string()}}),
     )
@@ -61,7 +61,7 @@ fn read_version_1([state, updates, groups]: &[Value; 3]) -> Stored {
 #[test]
 fn the_first_format_opens_whole_and_survives_being_written_again() {
     let (documents, time) = (version_1(), TIME.parse::<Timestamp>().unwrap());
-    let Stored { state, unreadable, .. } = read_version_1(&documents);
+    let StoredState { state, unreadable, .. } = read_version_1(&documents);
     assert_eq!(unreadable, []);
     let Removals { under_way, unneeded, failures, cool_downs } = &state.removals;
     let steps: Vec<_> = under_way.values().map(|it| it.step).collect();
@@ -81,7 +81,7 @@ fn the_first_format_opens_whole_and_survives_being_written_again() {
         ["groups", "addableNodes"].map(|it| documents[0][it].clone())
     );
     let paused = &state.updates.vpas[&Key::new("shop", "paused")];
-    assert_eq!(&*paused.pauses[&Mishap::PodsRefused].evidence, "denied");
+    assert_eq!(&*paused.pauses[&PauseReason::PodsRefused].evidence, "denied");
     assert_eq!(
         paused.trial.as_ref().map(|it| (it.field, it.value)),
         Some((Default::default(), "100m".parse().ok()))
@@ -105,7 +105,7 @@ fn one_unreadable_record_is_set_aside_and_costs_no_other() {
     let text = patch["data"][RECORDS_KEY].as_str().unwrap();
     patch["data"][RECORDS_KEY] =
         text.replace(r#""step":"DrainNode""#, r#""step":"Surging""#).replace("PodsRefused", "Surging").into();
-    for Stored { state, unreadable, .. } in [read_version_1(&documents), read(patch)] {
+    for StoredState { state, unreadable, .. } in [read_version_1(&documents), read(patch)] {
         assert_eq!((&*state, unreadable.len()), (&expected, 2));
         assert!(unreadable.iter().all(|it| it.error.contains("Surging")));
         assert_eq!(
@@ -192,7 +192,7 @@ fn crowded(groups: usize, namespaces: &[usize]) -> State {
             pod: None,
         };
         let record = state.updates.record_of(&autoscaler);
-        (record.size_refused_at, record.pauses) = (Some(refused), [(Mishap::PodsRefused, pause)].into());
+        (record.size_refused_at, record.pauses) = (Some(refused), [(PauseReason::PodsRefused, pause)].into());
     }
     state
 }
@@ -207,7 +207,11 @@ fn there_is_room_for_500_groups_and_15_000_paused_workloads_at_once() {
     );
     assert!(stored.state.groups == state.groups && stored.state.addable_nodes == state.addable_nodes);
     assert!(
-        state.updates.vpas.keys().all(|vpa| stored.state.updates.pause(vpa, Mishap::PodsRefused).is_some())
+        state.updates.vpas.keys().all(|vpa| stored
+            .state
+            .updates
+            .pause(vpa, PauseReason::PodsRefused)
+            .is_some())
     );
 }
 

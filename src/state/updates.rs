@@ -13,7 +13,7 @@ pub struct Updates {
     /// Only those with something to remember are listed.
     pub vpas: BTreeMap<Key, UpdateRecord>,
     /// By workload, the pods that drains have evicted.
-    pub moving: BTreeMap<Owner, UnderWay>,
+    pub moving: BTreeMap<Owner, DisruptedPods>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,7 +25,7 @@ pub struct UpdateRecord {
     /// An edit of the VPA's spec ends its pauses.
     pub spec_hash: Option<u32>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub suspicions: Vec<Suspicion>,
+    pub suspicions: Vec<SuspectedRefusal>,
     /// When plimsoll's size was last shown to be why pods were refused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub size_refused_at: Option<Timestamp>,
@@ -34,18 +34,18 @@ pub struct UpdateRecord {
     pub refuses_memory_alone: bool,
     /// One that is over stays for a while, so that the next is longer.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub pauses: BTreeMap<Mishap, Pause>,
+    pub pauses: BTreeMap<PauseReason, Pause>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub trial: Option<Trial>,
+    pub trial: Option<EvictionTrial>,
     /// When a replacement was last seen to come back changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub proven: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub under_way: Option<UnderWay>,
+    pub under_way: Option<DisruptedPods>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Mishap {
+pub enum PauseReason {
     /// The API server refused pods that plimsoll had sized.
     PodsRefused,
     CameBackUnchanged,
@@ -71,7 +71,7 @@ pub struct Pause {
 
 /// The API server refuses a controller's pods, and plimsoll's size may be why.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Suspicion {
+pub struct SuspectedRefusal {
     pub controller: Owner,
     /// Of a StatefulSet's or a DaemonSet's template.
     pub revision: Option<Name>,
@@ -89,7 +89,7 @@ pub struct Suspicion {
 
 /// Evictions whose outcome is not known yet. They were meant to change this request or limit.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Trial {
+pub struct EvictionTrial {
     pub at: Timestamp,
     pub container: Name,
     pub resource: Resource,
@@ -104,12 +104,12 @@ pub struct Trial {
 
 /// Disrupted pods that are not back yet.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct UnderWay {
+pub struct DisruptedPods {
     pub at: Timestamp,
     pub pods: u32,
 }
 
-impl UnderWay {
+impl DisruptedPods {
     pub fn one_more_than(earlier: Option<Self>, now: Timestamp) -> Self {
         Self { at: now, pods: earlier.map_or(0, |it| it.pods).saturating_add(1) }
     }
@@ -125,8 +125,8 @@ impl UpdateRecord {
     }
 
     pub(super) fn omit_messages(&mut self) {
-        let refusals = [Mishap::PodsRefused, Mishap::EvictionRefused, Mishap::ResizeRefused];
-        let pauses = self.pauses.iter_mut().filter(|(mishap, _)| refusals.contains(mishap));
+        let refusals = [PauseReason::PodsRefused, PauseReason::EvictionRefused, PauseReason::ResizeRefused];
+        let pauses = self.pauses.iter_mut().filter(|(pause_reason, _)| refusals.contains(pause_reason));
         let suspicions = self.suspicions.iter_mut().map(|suspicion| &mut suspicion.words);
         for message in
             pauses.map(|(_, pause)| &mut pause.evidence).chain(suspicions).filter(|it| !it.is_empty())
@@ -146,11 +146,11 @@ impl Updates {
     }
 
     /// The pause that is in force.
-    pub fn pause(&self, vpa: &Key, mishap: Mishap) -> Option<&Pause> {
-        self.vpas.get(vpa)?.pauses.get(&mishap).filter(|pause| !pause.is_over)
+    pub fn pause(&self, vpa: &Key, pause_reason: PauseReason) -> Option<&Pause> {
+        self.vpas.get(vpa)?.pauses.get(&pause_reason).filter(|pause| !pause.is_over)
     }
 
-    pub fn suspicion(&self, vpa: &Key, controller: &Owner) -> Option<&Suspicion> {
+    pub fn suspicion(&self, vpa: &Key, controller: &Owner) -> Option<&SuspectedRefusal> {
         self.vpas.get(vpa)?.suspicions.iter().find(|suspicion| suspicion.controller == *controller)
     }
 

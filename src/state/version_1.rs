@@ -4,12 +4,12 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{NodeOrder, Removal, Replacement, Step, Stored, record::Record};
+use super::{NodeOrder, Removal, Replacement, Step, StoredState, record::Record};
 use crate::model::{Labels, Name};
 
 pub const KEYS: [&str; 3] = ["state.json", "updates.json", "groups.json"];
 
-pub fn read(data: &Labels, stored: &mut Stored) {
+pub fn read(data: &Labels, stored: &mut StoredState) {
     let [state, updates, groups] = KEYS.map(|key| {
         let text = data.get(key).unwrap_or("null");
         serde_json::from_str::<Value>(text)

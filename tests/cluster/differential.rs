@@ -42,7 +42,7 @@ fn whatever_is_admitted_without_plimsoll_is_admitted_with_it_at_the_right_size()
         let namespaces = in_parallel(batch, |seed| set_up(&bed, *seed));
         catch_up(&bed, &daemon, batch[0]);
         let cases: Vec<_> = namespaces.iter().flat_map(|namespace| &namespace.cases).collect();
-        in_parallel(&cases, |case| judge(&bed, case))
+        in_parallel(&cases, |case| node_filter(&bed, case))
             .into_iter()
             .flatten()
             .for_each(|seen| *tally.entry(seen).or_default() += 1);
@@ -121,7 +121,7 @@ fn catch_up(bed: &Testbed, daemon: &Daemon, batch: u64) {
 }
 
 /// Checks one case, and returns what it exercised.
-fn judge(bed: &Testbed, case: &Case) -> Vec<String> {
+fn node_filter(bed: &Testbed, case: &Case) -> Vec<String> {
     let unowned = |pod: &Value| bed.dry_run(&Object(pod.clone()).with("metadata.ownerReferences", ()));
     let Ok(written) = unowned(&case.pod) else { return Vec::new() };
     let context = format!("{}: {}\n{}", case.pod["metadata"]["namespace"], case.pod, case.vpa);
@@ -137,27 +137,27 @@ fn judge(bed: &Testbed, case: &Case) -> Vec<String> {
 
     // Built on the submitted pod, so that pod-level requests are defaulted as they were.
     let with = |values: &[Values]| unowned(&with_values(case.pod.clone(), &written, values));
-    let (before, after, wishes) = (values(&written), values(&sized), plain_target(case, &written));
-    let plain: Vec<_> = wishes.iter().map(|wish| wish.plain.clone()).collect();
+    let (before, after, desired_sizes) = (values(&written), values(&sized), plain_target(case, &written));
+    let plain: Vec<_> = desired_sizes.iter().map(|desired| desired.plain.clone()).collect();
     let is_admissible = with(&plain).is_ok();
     if after == plain {
         seen.push(if plain == before { "had nothing to change" } else { "got the plain target" });
     }
-    for (at, (wish, got)) in wishes.iter().zip(&after).enumerate() {
-        assert!(wish.is_controlled || *got == before[at], "an uncontrolled value changed\n{context}");
+    for (at, (desired, got)) in desired_sizes.iter().zip(&after).enumerate() {
+        assert!(desired.is_controlled || *got == before[at], "an uncontrolled value changed\n{context}");
         assert!(
-            wish.moves_limit || got.limit == before[at].limit,
+            desired.moves_limit || got.limit == before[at].limit,
             "an uncontrolled limit changed\n{context}"
         );
-        assert!(got.limit >= wish.least_limit, "a limit fell below the written one\n{context}");
+        assert!(got.limit >= desired.least_limit, "a limit fell below the written one\n{context}");
         if written["status"]["qosClass"] == "Guaranteed" && written["spec"]["resources"].is_null() {
             assert!(got.request >= before[at].request, "a Guaranteed pod shrank\n{context}");
             assert!(
-                wish.step == UNIT[got.resource] || got.request.unwrap() % wish.step == 0,
+                desired.step == UNIT[got.resource] || got.request.unwrap() % desired.step == 0,
                 "a core was split\n{context}"
             );
         }
-        if *got == wish.plain {
+        if *got == desired.plain {
             continue;
         }
         let own: Vec<_> = caps
@@ -171,34 +171,40 @@ fn judge(bed: &Testbed, case: &Case) -> Vec<String> {
         let pod_limit = millis(&written["spec"]["resources"]["limits"][RESOURCES[got.resource]]);
         let [had, wanted, given] =
             [&before, &plain, &after].map(|values| demand(&written, values, got.resource));
-        let steps = wishes.iter().filter(|it| it.plain.resource == got.resource).map(|it| it.step);
+        let steps = desired_sizes.iter().filter(|it| it.plain.resource == got.resource).map(|it| it.step);
         let lost_to_whole_cores: i128 = steps.filter(|step| *step > UNIT[got.resource]).sum();
         let is_excused = (names("after DaemonSets")
             && wanted > node
             && (0..lost_to_whole_cores.max(1)).contains(&(node.max(had) - given)))
             || (names("stays Guaranteed")
                 && written["status"]["qosClass"] == "Guaranteed"
-                && !wish.moves_limit)
+                && !desired.moves_limit)
             || (names("written as 0") && before[at].limit == Some(0))
-            || (names("known to need") && got.request == wish.plain.request && got.limit == Some(wish.need))
-            || (names("pod-level") && wish.plain.limit > pod_limit && got.limit == pod_limit);
-        assert!(is_excused || !is_admissible, "{got:?} should be the admissible {:?}\n{context}", wish.plain);
+            || (names("known to need")
+                && got.request == desired.plain.request
+                && got.limit == Some(desired.need))
+            || (names("pod-level") && desired.plain.limit > pod_limit && got.limit == pod_limit);
+        assert!(
+            is_excused || !is_admissible,
+            "{got:?} should be the admissible {:?}\n{context}",
+            desired.plain
+        );
 
         // A request that falls short must be as large as it can be, with every limit as low as it may go.
-        if got.request < wish.plain.request
+        if got.request < desired.plain.request
             && !is_excused
             && *got != before[at]
             && !names("pod-level")
             && !names("after DaemonSets")
         {
             let mut bolder = after.clone();
-            bolder[at].request = got.request.map(|request| request + wish.step);
-            for (values, wish) in bolder
+            bolder[at].request = got.request.map(|request| request + desired.step);
+            for (values, desired) in bolder
                 .iter_mut()
-                .zip(&wishes)
-                .filter(|(it, wish)| wish.moves_limit && it.resource == got.resource)
+                .zip(&desired_sizes)
+                .filter(|(it, desired)| desired.moves_limit && it.resource == got.resource)
             {
-                values.limit = values.request.max(wish.least_limit);
+                values.limit = values.request.max(desired.least_limit);
             }
             assert!(with(&bolder).is_err(), "{got:?} could have been larger\n{context}");
             seen.push("fell short by no more than it had to");
@@ -219,7 +225,7 @@ struct Values {
     limit: Option<i128>,
 }
 
-struct Wish {
+struct DesiredSize {
     plain: Values,
     is_controlled: bool,
     moves_limit: bool,
@@ -265,10 +271,10 @@ fn with_values(mut pod: Value, written: &Value, values: &[Values]) -> Value {
 }
 
 /// What the VPA asks for, worked out without any of the daemon's code.
-fn plain_target(case: &Case, written: &Value) -> Vec<Wish> {
+fn plain_target(case: &Case, written: &Value) -> Vec<DesiredSize> {
     let vpa = &case.vpa;
     let named = |list: &Value, name: &str| items(list).iter().find(|it| it["containerName"] == name).cloned();
-    let wish = |mut plain: Values| {
+    let desired = |mut plain: Values| {
         let (name, unit) = (RESOURCES[plain.resource], UNIT[plain.resource]);
         let policies = &vpa["spec"]["resourcePolicy"]["containerPolicies"];
         let policy = named(policies, &plain.container).or(named(policies, "*")).unwrap_or_default();
@@ -322,9 +328,9 @@ fn plain_target(case: &Case, written: &Value) -> Vec<Wish> {
             (Some(request), _) => plain.request = Some(request),
             (None, _) => {}
         }
-        Wish { plain, is_controlled: request.is_some(), moves_limit, need, least_limit, step }
+        DesiredSize { plain, is_controlled: request.is_some(), moves_limit, need, least_limit, step }
     };
-    values(written).into_iter().map(wish).collect()
+    values(written).into_iter().map(desired).collect()
 }
 
 /// What the scheduler would charge for the pod with these values.

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use plimsoll::internals::{Cluster, Guest, Host, Kind, Layout, Search};
+use plimsoll::internals::{Cluster, Host, IncomingPod, Kind, Layout, Search};
 use serde_json::{Value, json};
 
 use crate::{
@@ -123,21 +123,21 @@ impl Seen {
 /// By node. The three ways of asking must agree.
 fn obstacles(cluster: &Cluster, pod: &Value) -> BTreeMap<String, BTreeSet<&'static str>> {
     let pod = cluster.pods().find(|it| *it.key.name == pod["metadata"]["name"]).unwrap();
-    let (mut layout, guest) = (Layout::whole(cluster), Guest::new(cluster, pod.clone()));
-    let judge = layout.judge(&guest);
+    let (mut layout, incoming) = (Layout::whole(cluster), IncomingPod::new(cluster, pod.clone()));
+    let node_filter = layout.node_filter(&incoming);
     let mut first = None;
     let by_node = cluster.nodes().enumerate().map(|(at, node)| {
-        let obstacles = judge.obstacles(at);
+        let obstacles = node_filter.obstacles(at);
         first = first.or(obstacles.is_empty().then_some(at));
         if cluster.pods_on(&node.name).count() + cluster.attachments().count() == 0 {
             let others = cluster.nodes().filter(|other| *other != node).cloned();
             let mut without = Layout::of_nodes(cluster, others, |_| true);
-            let (guest, host) = (
-                Guest::new(cluster, pod.clone()),
+            let (incoming, host) = (
+                IncomingPod::new(cluster, pod.clone()),
                 Host::new(node.clone(), cluster.drivers_of(&node.name).cloned()),
             );
             assert_eq!(
-                without.judge(&guest).fits_new(&host),
+                without.node_filter(&incoming).fits_new(&host),
                 obstacles.is_empty(),
                 "{} as new on {}",
                 pod.key,
@@ -147,7 +147,7 @@ fn obstacles(cluster: &Cluster, pod: &Value) -> BTreeMap<String, BTreeSet<&'stat
         (node.name.to_string(), obstacles.iter().map(|obstacle| obstacle.label()).collect())
     });
     let by_node = by_node.collect();
-    assert_eq!(judge.first_fit(&mut Search::default()), first, "{}", pod.key);
+    assert_eq!(node_filter.first_fit(&mut Search::default()), first, "{}", pod.key);
     by_node
 }
 

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use plimsoll::internals::{Change, Cluster, Originals, Qos, Settings, Sized, Sizer, changes, originals};
+use plimsoll::internals::{Change, Cluster, Originals, Qos, Settings, SizedPod, Sizer, changes, originals};
 use serde_json::{Value, json};
 
 use crate::{generator::*, kind_of};
 
 /// Calls `check` with a function that sizes a pod, the pod, and its size.
-fn for_each_sized_pod(mut check: impl FnMut(&dyn Fn(&Value) -> Sized, &Value, Sized)) {
+fn for_each_sized_pod(mut check: impl FnMut(&dyn Fn(&Value) -> SizedPod, &Value, SizedPod)) {
     let mut changed = 0;
     for seed in 0..300 {
         let Namespace { rules, cases } = namespace(seed, 10);
@@ -54,7 +54,7 @@ fn sizing_a_sized_pod_changes_nothing() {
 
 #[test]
 fn the_order_of_containers_does_not_matter() {
-    let by_name = |sized: &Sized| -> BTreeMap<_, _> {
+    let by_name = |sized: &SizedPod| -> BTreeMap<_, _> {
         sized.spec.containers.iter().map(|it| (it.name.clone(), it.resources.clone())).collect()
     };
     for_each_sized_pod(|size, pod, sized| {

@@ -86,12 +86,12 @@ fn error(status: u16, code: &str, message: &str) -> (u16, String) {
     )
 }
 
-async fn resize(aws: &Aws, (target, to): (u32, u32), doomed: &[&str]) -> Result<(), ResizeError> {
-    let doomed: Vec<_> = doomed.iter().map(|id| format!("aws:///z/{id}").into()).collect();
+async fn resize(aws: &Aws, (target, to): (u32, u32), to_remove: &[&str]) -> Result<(), ResizeError> {
+    let to_remove: Vec<_> = to_remove.iter().map(|id| format!("aws:///z/{id}").into()).collect();
     let group = NodeGroup { id: "a".into(), target, ..NodeGroup::default() };
     aws.resize(
         &Cluster::new("plimsoll".into()),
-        Resize { group: &group, to, doomed: &doomed, may_write: &|| true },
+        ResizeRequest { group: &group, to, to_remove: &to_remove, may_write: &|| true },
     )
     .await
 }
@@ -312,7 +312,7 @@ async fn nothing_is_written_to_a_group_that_has_changed_nor_without_a_mandate() 
     assert!(
         aws.resize(
             &Cluster::new("plimsoll".into()),
-            Resize { group: &group, to: 4, doomed: &[], may_write: &|| false }
+            ResizeRequest { group: &group, to: 4, to_remove: &[], may_write: &|| false }
         )
         .await
         .is_err()

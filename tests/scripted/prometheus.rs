@@ -23,12 +23,15 @@ async fn a_query_that_times_out_is_cut_twice_and_then_given_up() {
         .await;
         let settings = Settings::parse(&format!("recommender: {{prometheus: {{url: '{url}'}}}}")).unwrap();
         let target = Owner { kind: OwnerKind::Deployment, key: Key::new("shop", "web") };
-        let lineage = Lineage::of(&Cluster::new("plimsoll".into()), &target);
-        let mut archive =
-            Archive::open(&settings.recommender.prometheus, lineage, "2026-01-01T00:00:00Z".parse().unwrap())
-                .await
-                .unwrap();
-        let read = archive.read("app", Resource::Cpu, &(0..2001 * 300), |_| {}).await;
+        let pod_names = WorkloadPodNames::of(&Cluster::new("plimsoll".into()), &target);
+        let mut queries = WorkloadQueries::open(
+            &settings.recommender.prometheus,
+            pod_names,
+            "2026-01-01T00:00:00Z".parse().unwrap(),
+        )
+        .await
+        .unwrap();
+        let read = queries.read("app", Resource::Cpu, &(0..2001 * 300), |_| {}).await;
         assert_eq!(read.map_err(|error| error.to_string()), expected);
         let sizes = if expected.is_ok() { &[2000, 500, 500, 500, 500][..] } else { &[2000, 500, 125] };
         assert_eq!(*asked.lock(), sizes);

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 use plimsoll::internals::{
-    self as real, Cluster, ContainerUsage, Facts, Histories, Inputs, Key, Kind, Listing, Mark, NodeEffects,
-    NodeReview, Originals, Outcome, Plan, Planner, PodEffect, PodSpec, PodUsage, Record, Resource,
-    ResourceList, Scope, Settings, Sizer, Standing, State, Task, Update, Verdict, Vpa,
+    self as real, Cluster, ContainerUsage, Facts, GroupListing, Histories, Inputs, Key, Kind, Mark,
+    NodeEffects, NodeReview, Originals, Outcome, Plan, Planner, PodEffect, PodScope, PodSpec, PodUsage,
+    PodVerdict, Record, Resource, ResourceList, Settings, Severity, Sizer, State, Task, Update, Vpa,
 };
 use serde_json::{Value, json};
 
@@ -149,14 +149,15 @@ impl Simulation {
     /// By the pod's name.
     pub fn reasons(&mut self) -> BTreeMap<String, Reason> {
         let is_truthful = !self.has(Defect::ReportsEveryPodAsBlocked);
-        let reason = |Verdict { pod, decision, .. }| {
+        let reason = |PodVerdict { pod, decision, .. }| {
             let needs_nothing =
-                is_truthful && decision.as_ref().is_err_and(|it| it.standing() == Standing::Content);
-            let text = decision.map_or_else(|hold| hold.to_string(), |action| action.to_string());
+                is_truthful && decision.as_ref().is_err_and(|it| it.severity() == Severity::Content);
+            let text =
+                decision.map_or_else(|skip_reason| skip_reason.to_string(), |action| action.to_string());
             (pod.key.name.to_string(), Reason { needs_nothing, text })
         };
         let usage = self.usage();
-        self.daemon.step(Task::UpdatePods(Scope::AllPods), &usage).pods.into_iter().map(reason).collect()
+        self.daemon.step(Task::UpdatePods(PodScope::AllPods), &usage).pods.into_iter().map(reason).collect()
     }
 
     fn usage(&self) -> Vec<PodUsage> {
@@ -200,8 +201,8 @@ impl Simulation {
         }
     }
 
-    fn listing(&self) -> Listing {
-        Listing { groups: self.node_groups(), ..Listing::default() }
+    fn listing(&self) -> GroupListing {
+        GroupListing { groups: self.node_groups(), ..GroupListing::default() }
     }
 
     fn scale(&mut self) {
@@ -271,7 +272,7 @@ impl Simulation {
             return;
         }
         let (mut effects, now) =
-            (self.daemon.step(Task::UpdatePods(Scope::AllPods), usage).pod_effects, self.daemon.now);
+            (self.daemon.step(Task::UpdatePods(PodScope::AllPods), usage).pod_effects, self.daemon.now);
         while let Some(effect) = self.daemon.planner.next_pod_effect(&mut effects, &self.daemon.settings, now)
         {
             match &effect {

@@ -14,7 +14,7 @@ use crate::{
     config::{PrometheusSettings, Settings},
     model::{Key, Resource},
     recommend::{Backfill, Histories},
-    usage::prometheus::{Archive, Lineage, PrometheusError},
+    usage::prometheus::{PrometheusError, WorkloadPodNames, WorkloadQueries},
 };
 
 /// At most one load is under way, or waiting its turn, for each VPA.
@@ -99,11 +99,11 @@ impl Backfills {
         if backfills.is_empty() || self.failed.contains(&vpa.key) || !self.under_way.insert(vpa.key.clone()) {
             return;
         }
-        let (key, lineage) = (vpa.key.clone(), Lineage::of(cluster, &vpa.target));
+        let (key, pod_names) = (vpa.key.clone(), WorkloadPodNames::of(cluster, &vpa.target));
         let (settings, turns, finished) = (settings.clone(), self.turns.clone(), self.finished.clone());
         self.loads.spawn(async move {
             let _turn = turns.acquire().await;
-            let outcomes = load(&settings.recommender.prometheus, lineage, backfills, now).await;
+            let outcomes = load(&settings.recommender.prometheus, pod_names, backfills, now).await;
             finished.notify_one();
             (key, outcomes)
         });
@@ -113,14 +113,14 @@ impl Backfills {
 /// Fills one VPA's backfills.
 pub async fn load(
     source: &PrometheusSettings,
-    lineage: Lineage,
+    pod_names: WorkloadPodNames,
     backfills: Vec<Backfill>,
     now: Timestamp,
 ) -> Vec<Load> {
-    let (mut archive, mut outcomes) = (Archive::open(source, lineage, now).await, Vec::new());
+    let (mut queries, mut outcomes) = (WorkloadQueries::open(source, pod_names, now).await, Vec::new());
     for mut backfill in backfills {
-        let outcome = match &mut archive {
-            Ok(archive) => fill(archive, &mut backfill).await,
+        let outcome = match &mut queries {
+            Ok(queries) => fill(queries, &mut backfill).await,
             Err(cause) => Err(cause.clone()),
         };
         outcomes.push(Load { backfill, outcome });
@@ -128,11 +128,11 @@ pub async fn load(
     outcomes
 }
 
-async fn fill(archive: &mut Archive<'_>, backfill: &mut Backfill) -> Result<(), PrometheusError> {
+async fn fill(queries: &mut WorkloadQueries<'_>, backfill: &mut Backfill) -> Result<(), PrometheusError> {
     let container = backfill.container.clone();
     for period in backfill.periods.clone() {
         for resource in Resource::ALL {
-            archive.read(&container, resource, &period, |series| backfill.add(resource, series)).await?;
+            queries.read(&container, resource, &period, |series| backfill.add(resource, series)).await?;
         }
     }
     Ok(())

@@ -17,31 +17,31 @@ use tokio::time::{Instant, sleep};
 
 use super::paced;
 use crate::{
-    actors::{Context, Term},
-    api::{self, Checkpoint, Subject},
+    actors::{ActorContext, LeaderContext},
+    api::{self, Checkpoint, HistoryId},
     cluster::Kind,
     config::{RecommenderSettings, Settings},
-    feed::{Failure, checkpoints_in, read_checkpoints},
+    feed::{ApiError, checkpoints_in, read_checkpoints},
     model::{Key, Metadata, Name, Object, truncated},
     recommend::{Histories, Unsaved},
 };
 
 #[derive(Default)]
 pub struct Checkpoints {
-    stored: BTreeMap<Subject, Stored>,
+    stored: BTreeMap<HistoryId, StoredCheckpoint>,
     /// Names held by a damaged checkpoint or by another subject's. Those are never written.
     taken: BTreeSet<Key>,
-    next_save: BTreeMap<Subject, Instant>,
+    next_save: BTreeMap<HistoryId, Instant>,
 }
 
 #[derive(Clone)]
-struct Stored {
+struct StoredCheckpoint {
     name: Name,
     version: Name,
 }
 
-enum Written {
-    Saved(Stored),
+enum WriteOutcome {
+    Saved(StoredCheckpoint),
     /// Something else is under that name: this JSON.
     Conflict(String),
     Vanished,
@@ -51,11 +51,11 @@ impl Checkpoints {
     /// One damaged checkpoint is reported and left as it is, and the rest load.
     pub async fn load(
         &mut self,
-        context: &Context,
+        context: &ActorContext,
         settings: &RecommenderSettings,
         histories: &mut Histories,
         namespace: Option<&Name>,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ApiError> {
         let take = |item: &str| self.take_in(context, settings, histories, item);
         read_checkpoints(&context.client, namespace.map(|it| &**it), take).await
     }
@@ -64,7 +64,7 @@ impl Checkpoints {
     /// the next, and collects what is orphaned.
     pub async fn maintain(
         &mut self,
-        context: &Context,
+        context: &ActorContext,
         settings: &Settings,
         histories: &mut Histories,
         is_full: bool,
@@ -91,11 +91,11 @@ impl Checkpoints {
     }
 
     /// Saves everything before the process ends. No later pass can make up for a failure, so it insists.
-    pub async fn flush(&mut self, context: &Term, settings: &Settings, histories: &mut Histories) {
+    pub async fn flush(&mut self, context: &LeaderContext, settings: &Settings, histories: &mut Histories) {
         let (began, mut unsaved) = (Instant::now(), histories.unsaved(Unsaved::Samples));
         loop {
             unsaved = self.save(context, settings, histories, unsaved).await;
-            if unsaved.is_empty() || began.elapsed() >= LONGEST_FLUSH || !context.mandate.is_valid() {
+            if unsaved.is_empty() || began.elapsed() >= LONGEST_FLUSH || !context.held_lease.is_valid() {
                 return;
             }
             sleep(Duration::from_millis(500)).await;
@@ -105,11 +105,11 @@ impl Checkpoints {
     /// Returns those whose failure may pass.
     async fn save(
         &mut self,
-        context: &Context,
+        context: &ActorContext,
         settings: &Settings,
         histories: &mut Histories,
-        mut subjects: Vec<Subject>,
-    ) -> Vec<Subject> {
+        mut subjects: Vec<HistoryId>,
+    ) -> Vec<HistoryId> {
         let mut failed = Vec::new();
         let cluster = context.store.snapshot();
         subjects.retain(|subject| cluster.vpa(&subject.vpa).is_some_and(|vpa| settings.recommends_for(vpa)));
@@ -125,7 +125,7 @@ impl Checkpoints {
             });
             let outcomes: Vec<_> = writes.buffered(CONCURRENT_WRITES).collect().await;
             for (subject, outcome) in outcomes.into_iter().flatten() {
-                let result = if matches!(outcome, Ok(Written::Saved(_))) {
+                let result = if matches!(outcome, Ok(WriteOutcome::Saved(_))) {
                     "written"
                 } else if outcome.is_ok() {
                     "superseded"
@@ -134,7 +134,7 @@ impl Checkpoints {
                 };
                 metrics::counter!("plimsoll_checkpoint_writes_total", "result" => result).increment(1);
                 match outcome {
-                    Ok(Written::Saved(stored)) => {
+                    Ok(WriteOutcome::Saved(stored)) => {
                         histories.mark_saved(&subject);
                         self.next_save.insert(
                             subject.clone(),
@@ -144,7 +144,7 @@ impl Checkpoints {
                     }
                     Ok(found) => {
                         self.stored.remove(&subject);
-                        if let Written::Conflict(json) = found {
+                        if let WriteOutcome::Conflict(json) = found {
                             self.take_in(context, settings, histories, &json);
                         }
                         subjects.push(subject);
@@ -161,7 +161,7 @@ impl Checkpoints {
 
     fn take_in(
         &mut self,
-        context: &Context,
+        context: &ActorContext,
         settings: &RecommenderSettings,
         histories: &mut Histories,
         json: &str,
@@ -184,10 +184,10 @@ impl Checkpoints {
                 Ok(checkpoint.subject)
             });
         match restored {
-            Ok(subject) => drop(
-                self.stored
-                    .insert(subject, Stored { name: metadata.name, version: metadata.resource_version }),
-            ),
+            Ok(subject) => drop(self.stored.insert(
+                subject,
+                StoredCheckpoint { name: metadata.name, version: metadata.resource_version },
+            )),
             Err(problem) => {
                 tracing::warn!(checkpoint = %metadata.key(), problem, "setting a damaged checkpoint aside");
                 let spec = serde_json::from_str::<serde_json::Value>(json).unwrap_or_default()["spec"].take();
@@ -203,8 +203,8 @@ impl Checkpoints {
 
     /// The name to write under, and the version that must be there. A new checkpoint gets
     /// upstream's name if that is free and short enough.
-    fn place(&self, subject: &Subject) -> (Name, Option<Name>) {
-        if let Some(Stored { name, version }) = self.stored.get(subject) {
+    fn place(&self, subject: &HistoryId) -> (Name, Option<Name>) {
+        if let Some(StoredCheckpoint { name, version }) = self.stored.get(subject) {
             return (name.clone(), Some(version.clone()));
         }
         let usual = format!("{}-{}", subject.vpa.name, subject.container);
@@ -217,7 +217,7 @@ impl Checkpoints {
     }
 
     /// A history is dropped only once its VPA, or its container, has been gone for a long time.
-    async fn collect(&mut self, context: &Context, histories: &Histories) {
+    async fn collect(&mut self, context: &ActorContext, histories: &Histories) {
         let orphans: Vec<_> = self
             .stored
             .iter()
@@ -244,31 +244,33 @@ impl Checkpoints {
 }
 
 async fn write(
-    context: &Context,
+    context: &ActorContext,
     checkpoint: &Checkpoint,
     (name, version): (Name, Option<Name>),
-) -> Result<Written, Failure> {
+) -> Result<WriteOutcome, ApiError> {
     let collection = checkpoints_in(Some(&checkpoint.subject.vpa.namespace));
     let body = checkpoint.to_object(&name, version.as_deref()).to_string().into_bytes();
     let request = match version {
         Some(_) => collection.replace(&name, &Default::default(), body)?,
         None => collection.create(&Default::default(), body)?,
     };
-    match context.client.request_text(request).await.map_err(Failure::from) {
-        Ok(json) => Ok(Written::Saved(Stored { name, version: metadata(&json)?.resource_version })),
-        Err(failure) if failure.is(409) => Ok(Written::Conflict(
+    match context.client.request_text(request).await.map_err(ApiError::from) {
+        Ok(json) => {
+            Ok(WriteOutcome::Saved(StoredCheckpoint { name, version: metadata(&json)?.resource_version }))
+        }
+        Err(failure) if failure.is(409) => Ok(WriteOutcome::Conflict(
             context.client.request_text(collection.get(&name, &Default::default())?).await?,
         )),
-        Err(failure) if failure.is(404) && version.is_some() => Ok(Written::Vanished),
+        Err(failure) if failure.is(404) && version.is_some() => Ok(WriteOutcome::Vanished),
         Err(failure) => Err(failure),
     }
 }
 
 async fn delete(
-    context: &Context,
+    context: &ActorContext,
     namespace: &str,
-    Stored { name, version }: &Stored,
-) -> Result<(), Failure> {
+    StoredCheckpoint { name, version }: &StoredCheckpoint,
+) -> Result<(), ApiError> {
     let preconditions = Some(Preconditions { resource_version: Some(version.to_string()), uid: None });
     let request = checkpoints_in(Some(namespace))
         .delete(name, &DeleteParams { preconditions, ..Default::default() })?;
@@ -276,7 +278,7 @@ async fn delete(
     Ok(())
 }
 
-fn metadata(json: &str) -> Result<Metadata, Failure> {
+fn metadata(json: &str) -> Result<Metadata, ApiError> {
     Ok(serde_json::from_str::<Object<IgnoredAny, IgnoredAny>>(json)?.metadata)
 }
 

@@ -23,7 +23,7 @@ use tokio::{
 };
 
 use self::{backfills::Backfills, checkpoints::Checkpoints, sampler::Sampler};
-use super::{Context, Term, decide, record_pass};
+use super::{ActorContext, LeaderContext, decide, record_pass};
 use crate::{
     api::{Condition, Vpa},
     cluster::Cluster,
@@ -35,7 +35,7 @@ use crate::{
 };
 
 struct Recommender {
-    context: Term,
+    context: LeaderContext,
     /// `None` until they have been read. A status from less history than is stored would be false.
     checkpoints: Option<Checkpoints>,
     /// The VPAs that were ours when their checkpoints were read, and have been since.
@@ -57,7 +57,7 @@ struct Recommender {
 
 /// `histories` outlast the term, for a leader that loses its Lease only to an outage. Between passes
 /// the dashboard may read them.
-pub async fn run(context: Term, histories: Arc<Mutex<Histories>>) {
+pub async fn run(context: LeaderContext, histories: Arc<Mutex<Histories>>) {
     let mut this = Recommender {
         context: context.clone(),
         checkpoints: None,
@@ -315,7 +315,7 @@ fn ours(cluster: &Cluster, settings: &Settings) -> BTreeSet<Key> {
 
 /// Lets writes through at the set pace, except when the daemon is stopping.
 fn paced<T>(
-    context: &Context,
+    context: &ActorContext,
     settings: &RecommenderSettings,
     writes: Vec<T>,
 ) -> impl Stream<Item = T> + use<T> {

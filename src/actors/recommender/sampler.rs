@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::SECOND_LOOK;
 use crate::{
-    actors::{Context, background::Background},
+    actors::{ActorContext, background::Background},
     cluster::Cluster,
     config::Settings,
     model::{Key, PodUsage},
@@ -28,7 +28,7 @@ impl Sampler {
         }
     }
 
-    pub async fn read_all(&mut self, context: &Context, settings: &Arc<Settings>) {
+    pub async fn read_all(&mut self, context: &ActorContext, settings: &Arc<Settings>) {
         let (client, cluster, settings) =
             (context.client.clone(), context.store.snapshot(), settings.clone());
         self.all.start(async move { usage::read(&client, &cluster, &settings, None).await }).await;
@@ -37,7 +37,7 @@ impl Sampler {
     /// Samples only the VPAs that are `waiting` for their first, so that all others keep their even pace.
     pub async fn read_early(
         &mut self,
-        context: &Context,
+        context: &ActorContext,
         cluster: Cluster,
         settings: &Arc<Settings>,
         waiting: BTreeSet<Key>,

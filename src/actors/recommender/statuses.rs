@@ -14,10 +14,10 @@ use serde_json::{
 
 use super::paced;
 use crate::{
-    actors::Context,
+    actors::ActorContext,
     api::{LimitEvidence, Vpa, VpaStatus},
     config::{RecommenderSettings, Settings},
-    feed::Failure,
+    feed::ApiError,
     model::{Key, Name, Object},
 };
 
@@ -51,7 +51,11 @@ impl Write {
 }
 
 /// Returns the VPAs that had changed meanwhile, and so need another look.
-pub async fn write_all(context: &Context, settings: &RecommenderSettings, writes: Vec<Write>) -> Vec<Key> {
+pub async fn write_all(
+    context: &ActorContext,
+    settings: &RecommenderSettings,
+    writes: Vec<Write>,
+) -> Vec<Key> {
     let writes = paced(context, settings, writes).map(|pending| async move {
         let vpa = pending.vpa.clone();
         let result = match write(&context.client, pending).await {
@@ -69,11 +73,11 @@ pub async fn write_all(context: &Context, settings: &RecommenderSettings, writes
 }
 
 /// The evidence goes first, so that no pod is sized by a lower target without it.
-pub async fn write(client: &Client, write: Write) -> Result<(), Failure> {
+pub async fn write(client: &Client, write: Write) -> Result<(), ApiError> {
     let Write { vpa: Key { namespace, name }, mut resource_version, limit_evidence, status } = write;
     let vpas =
         Request::new(format!("/apis/autoscaling.k8s.io/v1/namespaces/{namespace}/verticalpodautoscalers"));
-    let send = async |request| client.request_text(request).await.map_err(Failure::from);
+    let send = async |request| client.request_text(request).await.map_err(ApiError::from);
     let mut outcome = Ok(());
     if let Some(evidence) = limit_evidence {
         let annotations = json!({LimitEvidence::ANNOTATION: evidence.to_json()});
@@ -84,7 +88,7 @@ pub async fn write(client: &Client, write: Write) -> Result<(), Failure> {
                 resource_version = reply.metadata.resource_version;
             }
             // A policy that refuses the annotation must not freeze the status as well.
-            Err(failure @ Failure::Refused { code: 400 | 403 | 422, .. }) => outcome = Err(failure),
+            Err(failure @ ApiError::Refused { code: 400 | 403 | 422, .. }) => outcome = Err(failure),
             Err(failure) => return Err(failure),
         }
     }

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use tokio::time::Instant;
 
 use crate::{
-    actors::{Census, Term, events::REPEAT_AFTER},
+    actors::{CountsByReason, LeaderContext, events::REPEAT_AFTER},
     model::{Name, Pod},
     plan::{
         ResizeOutcome,
@@ -16,11 +16,11 @@ use crate::{
 
 pub struct Answers {
     /// By the UID of each pending pod.
-    told: HashMap<Name, Told>,
-    census: Census,
+    told: HashMap<Name, LastReport>,
+    counts_by_reason: CountsByReason,
 }
 
-struct Told {
+struct LastReport {
     label: &'static str,
     since: Instant,
     /// The last event, by its reason and gist.
@@ -29,23 +29,23 @@ struct Told {
 
 impl Default for Answers {
     fn default() -> Self {
-        Self { told: HashMap::default(), census: Census::new("plimsoll_pending_pods") }
+        Self { told: HashMap::default(), counts_by_reason: CountsByReason::new("plimsoll_pending_pods") }
     }
 }
 
 impl Answers {
     pub fn tell(
         &mut self,
-        context: &Term,
+        context: &LeaderContext,
         answers: &[(Arc<Pod>, Arc<Answer>)],
         outcomes: &BTreeMap<Name, ResizeOutcome>,
     ) {
-        self.census.publish(&context.gauges, answers.iter().map(|(_, answer)| answer.label()));
+        self.counts_by_reason.publish(&context.gauges, answers.iter().map(|(_, answer)| answer.label()));
         let (mut earlier, now) = (std::mem::take(&mut self.told), Instant::now());
         let mut wordings = HashMap::<_, [Arc<str>; 2]>::default();
         for (pod, answer) in answers {
             let label = answer.label();
-            let mut told = earlier.remove(&pod.uid).unwrap_or(Told { label, since: now, said: None });
+            let mut told = earlier.remove(&pod.uid).unwrap_or(LastReport { label, since: now, said: None });
             if told.label != label {
                 (told.label, told.since) = (label, now);
             }
@@ -70,7 +70,7 @@ impl Answers {
 fn event(
     pod: &Pod,
     (answer, wording): (&Answer, &Arc<str>),
-    told: &Told,
+    told: &LastReport,
     outcomes: &BTreeMap<Name, ResizeOutcome>,
 ) -> Option<(&'static str, Arc<str>)> {
     let has_lasted = |patience| told.since.elapsed() >= patience;

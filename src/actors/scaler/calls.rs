@@ -6,13 +6,13 @@ use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::timeout;
 
-use super::{Scaler, fleet::Inventory};
+use super::{Scaler, provider_set::Inventory};
 use crate::{
-    actors::Term,
+    actors::LeaderContext,
     config::Settings,
     model::ResizeError,
     plan::{GroupResize, ResizeOutcome},
-    providers::Resize,
+    providers::ResizeRequest,
 };
 
 pub struct Resized {
@@ -24,7 +24,7 @@ pub struct Resized {
 impl Scaler {
     pub(super) async fn resize(
         &self,
-        context: &Term,
+        context: &LeaderContext,
         settings: &Settings,
         inventory: &Inventory,
         resizes: Vec<GroupResize>,
@@ -41,13 +41,13 @@ impl Scaler {
             Resized { resize, error: result.err(), outcome }
         });
         let resized = calls.buffer_unordered(CONCURRENT_CALLS).collect().await;
-        self.fleet.list_again().await;
+        self.provider_set.list_again().await;
         resized
     }
 }
 
 async fn call(
-    context: &Term,
+    context: &LeaderContext,
     settings: &Settings,
     inventory: &Inventory,
     resize: &GroupResize,
@@ -58,10 +58,12 @@ async fn call(
         .get(&group.id)
         .filter(|_| context.still_has(settings))
         .ok_or(ResizeError::Changed)?;
-    let may_write = || context.mandate.is_valid();
-    let call = provider
-        .resize(&inventory.cluster, Resize { group, to: *to, doomed: instances, may_write: &may_write });
-    let late = |_| Err(ResizeError::InDoubt(format!("no answer within {}s", LONGEST_CALL.as_secs())));
+    let may_write = || context.held_lease.is_valid();
+    let call = provider.resize(
+        &inventory.cluster,
+        ResizeRequest { group, to: *to, to_remove: instances, may_write: &may_write },
+    );
+    let late = |_| Err(ResizeError::LowConfidence(format!("no answer within {}s", LONGEST_CALL.as_secs())));
     timeout(LONGEST_CALL, call).await.unwrap_or_else(late)
 }
 
@@ -71,7 +73,7 @@ fn count(resize @ GroupResize { group, to, .. }: &GroupResize, result: &Result<(
         Err(ResizeError::Changed) => {}
         Err(error) => tracing::warn!(group = %group.id, %error, "cannot resize"),
     }
-    if let (Ok(()) | Err(ResizeError::InDoubt(_)), added @ 1..) = (result, resize.nodes_added()) {
+    if let (Ok(()) | Err(ResizeError::LowConfidence(_)), added @ 1..) = (result, resize.nodes_added()) {
         metrics::counter!("plimsoll_nodes_added_total", "group" => group.id.to_string())
             .increment(added.into());
         metrics::counter!("cluster_autoscaler_scaled_up_nodes_total").increment(added.into());

@@ -9,12 +9,12 @@ use kube::{
 use serde_json::{Value, json};
 
 use crate::{
-    feed::Failure,
+    feed::ApiError,
     model::{Mark, Node},
 };
 
 /// A node's taints are one list, so the write is conditional on a fresh read. Returns whether it took one.
-pub async fn set(client: &Client, node: &Node, mark: Option<Mark>) -> Result<bool, Failure> {
+pub async fn set(client: &Client, node: &Node, mark: Option<Mark>) -> Result<bool, ApiError> {
     let nodes = Request::new("/api/v1/nodes");
     let fresh: Value = client.request(nodes.get(&node.name, &GetParams::default())?).await?;
     let Some(patch) = patch(&fresh, mark, Timestamp::now()).filter(|_| fresh["metadata"]["uid"] == *node.uid)

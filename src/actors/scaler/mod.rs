@@ -3,10 +3,10 @@
 
 mod answers;
 mod calls;
-mod fleet;
 mod gauges;
 pub mod marks;
 mod poller;
+mod provider_set;
 mod removals;
 mod status;
 
@@ -22,10 +22,10 @@ use tokio::{
 pub use self::removals::remove_nodes;
 use self::{
     answers::Answers,
-    fleet::{Fleet, Inventory},
+    provider_set::{Inventory, ProviderSet},
     status::Status,
 };
-use super::{Term, events::Subject, planner::SharedPlanner, record_pass};
+use super::{LeaderContext, events::InvolvedObject, planner::SharedPlanner, record_pass};
 use crate::{
     cluster::{Kind, StandBy},
     config::Settings,
@@ -36,30 +36,30 @@ use crate::{
 /// What the two loops share.
 pub struct Scaler {
     planner: SharedPlanner,
-    fleet: Fleet,
+    provider_set: ProviderSet,
     /// Held while groups are resized, because not every provider can make a write conditional.
     resizing: Mutex<()>,
     /// cluster-autoscaler's status ConfigMap, once it has been written. Events about groups are put on it.
-    status_config_map: watch::Sender<Option<Subject>>,
+    status_config_map: watch::Sender<Option<InvolvedObject>>,
 }
 
 impl Scaler {
     pub fn new(planner: SharedPlanner, clients: Clients) -> Arc<Self> {
         let (resizing, status_config_map) = Default::default();
-        Arc::new(Self { planner, fleet: Fleet::new(clients), resizing, status_config_map })
+        Arc::new(Self { planner, provider_set: ProviderSet::new(clients), resizing, status_config_map })
     }
 
     /// Lists the groups and takes a step: scale-down's with a review, or else scale-up's. `None` if a watch is in
     /// doubt or the settings have changed.
     async fn plan(
         &self,
-        context: &Term,
+        context: &LeaderContext,
         settings: &Settings,
         review: Option<&NodeReview>,
     ) -> Option<(Inventory, Plan)> {
         let mut facts = Facts::unchecked();
         while context.still_has(settings) {
-            let inventory = self.fleet.list(context, &settings.nodes).await?;
+            let inventory = self.provider_set.list(context, &settings.nodes).await?;
             let (label, task) = match review {
                 Some(review) => ("scale-down_step", Task::RemoveNodes(&inventory.listing, review)),
                 None => ("scaler", Task::AddNodes(&inventory.listing)),
@@ -78,7 +78,7 @@ impl Scaler {
 }
 
 struct ScaleUps {
-    context: Term,
+    context: LeaderContext,
     scaler: Arc<Scaler>,
     /// As of the start of the last pass.
     changes_seen: u64,
@@ -89,7 +89,7 @@ struct ScaleUps {
     saw_cluster_autoscaler: bool,
 }
 
-pub async fn add_nodes(context: Term, scaler: Arc<Scaler>) {
+pub async fn add_nodes(context: LeaderContext, scaler: Arc<Scaler>) {
     let mut this = ScaleUps {
         context: context.clone(),
         status: Status::new(scaler.status_config_map.clone()),
@@ -117,7 +117,7 @@ impl ScaleUps {
             () = sleep(QUIET_SPELL), if self.retries_soon => {}
             () = self.changes_since(self.changes_seen) => {}
             () = self.scaler.planner.until(|news| news.replacements_begun > self.replacements_seen) => {}
-            () = self.scaler.fleet.news.notified() => {}
+            () = self.scaler.provider_set.news.notified() => {}
             _ = edits.changed() => {}
         }
     }
@@ -158,7 +158,7 @@ impl ScaleUps {
             released.await
         };
         let is_at_rest = !plan.health.is_growing && !is_removing && resizes.is_empty();
-        scaler.fleet.set_pace(&settings.nodes, is_at_rest).await;
+        scaler.provider_set.set_pace(&settings.nodes, is_at_rest).await;
         let resized = scaler.resize(context, settings, &inventory, resizes).await.into_iter();
         let outcomes: BTreeMap<_, _> = resized.map(|it| (it.resize.group.id, it.outcome)).collect();
         self.retries_soon = outcomes.values().any(|outcome| *outcome == ResizeOutcome::PlanAgain);

@@ -12,11 +12,11 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     feed::Store,
     model::NodeGroups,
-    providers::{self, Provider, Source},
+    providers::{self, Provider, ProviderSettings},
 };
 
 pub struct Poller {
-    pub source: Source,
+    pub source: ProviderSettings,
     pub provider: Arc<dyn Provider>,
     latest: watch::Receiver<Option<Polled>>,
     /// The pause between listings.
@@ -34,7 +34,7 @@ pub struct Polled {
 impl Poller {
     /// `news` is notified of each listing that differs from the one before.
     pub fn start(
-        source: Source,
+        source: ProviderSettings,
         provider: Arc<dyn Provider>,
         store: Store,
         pace: Duration,

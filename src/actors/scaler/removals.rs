@@ -8,21 +8,21 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{Scaler, calls::Resized, marks};
 use crate::{
-    actors::{Census, Term, decide, eviction::evict, record_pass},
+    actors::{CountsByReason, LeaderContext, decide, eviction::evict, record_pass},
     cluster::StandBy,
     config::Settings,
     model::{Mark, Node, Pod, ResizeError},
     plan::{
         NodeEffects, Plan, ResizeOutcome,
-        scale_down::{Delay, KeepReason, NodeDecision, NodeVerdict, RemovalStatus},
+        scale_down::{KeepReason, NodeDecision, NodeVerdict, RemovalDelay, RemovalStatus},
     },
     state::RemovalCause,
 };
 
-struct Removals {
-    context: Term,
+struct RemovalLoop {
+    context: LeaderContext,
     scaler: Arc<Scaler>,
-    census: Census,
+    counts_by_reason: CountsByReason,
     /// Whether the next pass should not wait for a scale-up.
     is_busy: bool,
     /// How long the last review took.
@@ -30,13 +30,19 @@ struct Removals {
 }
 
 /// A pass follows each scale-up, whose findings it needs.
-pub async fn remove_nodes(context: Term, scaler: Arc<Scaler>) {
-    let (planner, census) = (scaler.planner.clone(), Census::new("plimsoll_scale_down_nodes"));
-    let mut this =
-        Removals { context: context.clone(), scaler, census, is_busy: false, review_time: Duration::ZERO };
+pub async fn remove_nodes(context: LeaderContext, scaler: Arc<Scaler>) {
+    let (planner, counts_by_reason) =
+        (scaler.planner.clone(), CountsByReason::new("plimsoll_scale_down_nodes"));
+    let mut this = RemovalLoop {
+        context: context.clone(),
+        scaler,
+        counts_by_reason,
+        is_busy: false,
+        review_time: Duration::ZERO,
+    };
     let (mut seen, mut began) = (0, Instant::now());
     loop {
-        context.pulse.rest();
+        context.heartbeat.rest();
         let due = async {
             tokio::select! {
                 () = planner.until(|news| news.scale_ups_planned > seen) => {}
@@ -48,14 +54,14 @@ pub async fn remove_nodes(context: Term, scaler: Arc<Scaler>) {
         };
         let settings = context.stopping.run_until_cancelled(due).await.and_then(|()| context.settings());
         let Some(settings) = settings else { return };
-        context.pulse.work();
+        context.heartbeat.work();
         (seen, began) = (planner.news().scale_ups_planned, Instant::now());
         this.is_busy = this.pass(&settings).await.unwrap_or(true);
         record_pass("scale-down", began.elapsed());
     }
 }
 
-impl Removals {
+impl RemovalLoop {
     /// Returns whether work is left that should not wait a whole interval.
     async fn pass(&mut self, settings: &Settings) -> Option<bool> {
         let (context, scaler) = (&self.context.clone(), self.scaler.clone());
@@ -68,7 +74,7 @@ impl Removals {
             return Some(false);
         }
         let review = {
-            let inventory = scaler.fleet.list(context, &settings.nodes).await?;
+            let inventory = scaler.provider_set.list(context, &settings.nodes).await?;
             let reviewer = scaler
                 .planner
                 .with(|it| it.reviewer(&inventory.cluster, &inventory.listing, Timestamp::now()));
@@ -178,16 +184,16 @@ impl Removals {
     }
 
     fn report(&mut self, Plan { nodes, undone, .. }: &Plan, unneeded: usize) {
-        let Term { context, gauges, .. } = &self.context;
+        let LeaderContext { context, gauges, .. } = &self.context;
         let judged = nodes.values().filter(|it| it.decision != NodeDecision::Stays(KeepReason::Disabled));
-        self.census.publish(gauges, judged.map(|it| it.decision.label()));
+        self.counts_by_reason.publish(gauges, judged.map(|it| it.decision.label()));
         gauges.set("cluster_autoscaler_unneeded_nodes_count", unneeded as f64);
         for NodeVerdict { node, decision, .. } in nodes.values() {
             match decision {
                 NodeDecision::Goes(RemovalStatus::Overdue(_)) => {
                     context.events.warning(&**node, "ScaleDownFailed", format!("Node lingers: {decision}"))
                 }
-                NodeDecision::Waits(Delay::StandingBy(StandBy::DryRun)) => {
+                NodeDecision::Waits(RemovalDelay::StandingBy(StandBy::DryRun)) => {
                     context.events.normal(&**node, "DryRunScaleDown", format!("Node stays: {decision}."))
                 }
                 _ => {}
@@ -210,7 +216,7 @@ impl Removals {
     }
 }
 
-async fn stop(context: &Term, settings: &Settings, pod: Arc<Pod>) {
+async fn stop(context: &LeaderContext, settings: &Settings, pod: Arc<Pod>) {
     if context.still_has(settings)
         && let Err(error) =
             evict(&context.client, &pod, Some(settings.nodes.scale_down.max_grace_period)).await

@@ -11,35 +11,35 @@ use serde_json::{Value, json};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
-    actors::{Context, Term, events::Subject},
+    actors::{ActorContext, LeaderContext, events::InvolvedObject},
     api::yaml,
     cluster::Kind,
     config::Settings,
-    feed::Failure,
+    feed::ApiError,
     model::{AutoscalerStatus, Key, Name, joined},
     plan::{
         ResizeOutcome,
         scale_up::{GroupHealth, Health, Notice, Plan, ScaleUp, Withdrawal},
     },
-    state::Setback,
+    state::BackoffReason,
 };
 
 pub struct Status {
     /// What the ConfigMap last said, apart from its times, and when.
     written: Option<((Health, Vec<GroupHealth>), Instant)>,
-    config_map: watch::Sender<Option<Subject>>,
+    config_map: watch::Sender<Option<InvolvedObject>>,
     /// By group and block, each status with the time that it began.
     transitions: BTreeMap<(Name, &'static str), (&'static str, Timestamp)>,
 }
 
 impl Status {
-    pub fn new(config_map: watch::Sender<Option<Subject>>) -> Self {
+    pub fn new(config_map: watch::Sender<Option<InvolvedObject>>) -> Self {
         Self { written: None, config_map, transitions: BTreeMap::new() }
     }
 
     pub async fn publish(
         &mut self,
-        context: &Term,
+        context: &LeaderContext,
         settings: &Settings,
         plan: &Plan,
         outcomes: &BTreeMap<Name, ResizeOutcome>,
@@ -56,7 +56,7 @@ impl Status {
             let key = Key::new(settings.nodes.config_map_namespace.clone(), NAME);
             match self.write(context, &key, plan).await {
                 Ok(uid) => {
-                    _ = self.config_map.send_replace(Some(Subject { kind: Kind::ConfigMap, key, uid }))
+                    _ = self.config_map.send_replace(Some(InvolvedObject { kind: Kind::ConfigMap, key, uid }))
                 }
                 Err(error) => tracing::warn!(%error, "cannot write the ConfigMap {key}"),
             }
@@ -65,17 +65,17 @@ impl Status {
         self.report_groups(context, plan, outcomes);
     }
 
-    fn report(&self, context: &Context, notice: &Notice) {
+    fn report(&self, context: &ActorContext, notice: &Notice) {
         let events = &context.events;
         match notice {
             Notice::BackedOff(group, backoff) => {
                 tracing::warn!("{notice}");
-                let reason = backoff.setback.label();
+                let reason = backoff.reason.label();
                 metrics::counter!("plimsoll_scale_up_failures_total", "group" => group.to_string(), "reason" => reason).increment(1);
-                let (event, upstreams) = match backoff.setback {
-                    Setback::ResizeRefused => ("FailedToScaleUpGroup", "apiCallError"),
-                    Setback::MachineFailed => ("ScaleUpFailed", "cloudProviderError"),
-                    Setback::TimedOut => ("ScaleUpTimedOut", "timeout"),
+                let (event, upstreams) = match backoff.reason {
+                    BackoffReason::ResizeRefused => ("FailedToScaleUpGroup", "apiCallError"),
+                    BackoffReason::MachineFailed => ("ScaleUpFailed", "cloudProviderError"),
+                    BackoffReason::TimedOut => ("ScaleUpTimedOut", "timeout"),
                 };
                 metrics::counter!("cluster_autoscaler_failed_scale_ups_total", "reason" => upstreams)
                     .increment(1);
@@ -83,7 +83,8 @@ impl Status {
             }
             Notice::InvalidDelay(pod, _) => events.warning(&**pod, "InvalidScaleUpDelay", notice),
             Notice::InvalidPriorities(map, _) => {
-                let subject = Subject { kind: Kind::ConfigMap, key: map.key.clone(), uid: map.uid.clone() };
+                let subject =
+                    InvolvedObject { kind: Kind::ConfigMap, key: map.key.clone(), uid: map.uid.clone() };
                 events.warning(subject, "PriorityConfigMapInvalid", notice);
             }
             Notice::PodsRefused(workload) => {
@@ -91,7 +92,7 @@ impl Status {
                     .find(|kind| kind.owner_kind() == workload.id.kind)
                     .unwrap_or(Kind::ReplicaSet);
                 events.normal(
-                    Subject { kind, key: workload.id.key.clone(), uid: workload.uid.clone() },
+                    InvolvedObject { kind, key: workload.id.key.clone(), uid: workload.uid.clone() },
                     "NotTriggerScaleUp",
                     notice,
                 );
@@ -101,7 +102,7 @@ impl Status {
     }
 
     /// What lasts is said of all groups in one event, which is then not repeated.
-    fn report_groups(&self, context: &Context, plan: &Plan, outcomes: &BTreeMap<Name, ResizeOutcome>) {
+    fn report_groups(&self, context: &ActorContext, plan: &Plan, outcomes: &BTreeMap<Name, ResizeOutcome>) {
         let below = plan.notices.iter().filter(|notice| matches!(notice, Notice::BelowMinimum { .. }));
         self.warn(context, "GroupBelowMinimum", joined(below, ". "));
         self.warn(
@@ -153,20 +154,20 @@ impl Status {
         }
     }
 
-    fn note(&self, context: &Context, reason: &'static str, message: String) {
+    fn note(&self, context: &ActorContext, reason: &'static str, message: String) {
         if let Some(subject) = self.config_map.borrow().clone() {
             context.events.once(subject, reason, message);
         }
     }
 
-    fn warn(&self, context: &Context, reason: &'static str, message: String) {
+    fn warn(&self, context: &ActorContext, reason: &'static str, message: String) {
         if let Some(subject) = self.config_map.borrow().clone().filter(|_| !message.is_empty()) {
             context.events.warning(subject, reason, message);
         }
     }
 
     /// Returns the ConfigMap's UID. Applying it needs a right to this one name only; creating it would not.
-    async fn write(&mut self, context: &Context, key: &Key, plan: &Plan) -> Result<Name, Failure> {
+    async fn write(&mut self, context: &ActorContext, key: &Key, plan: &Plan) -> Result<Name, ApiError> {
         let now = Timestamp::now();
         let time = now.strftime("%F %T.%9f +0000 UTC").to_string();
         self.transitions
@@ -180,7 +181,7 @@ impl Status {
             "apiVersion": "v1",
             "kind": "ConfigMap",
             "metadata": {"name": NAME, "annotations": {"cluster-autoscaler.kubernetes.io/last-updated": time}},
-            "data": {"status": yaml::to_string(&status).map_err(|error| Failure::Malformed(error.to_string()))?},
+            "data": {"status": yaml::to_string(&status).map_err(|error| ApiError::Malformed(error.to_string()))?},
         });
         let config_maps = Request::new(format!("/api/v1/namespaces/{}/configmaps", key.namespace));
         let request = config_maps.patch(
@@ -209,7 +210,8 @@ impl Status {
             group["health"][key] = json!(size);
         }
         if let Some(backoff) = backoff {
-            let code = if backoff.setback == Setback::TimedOut { "timeout" } else { backoff.setback.label() };
+            let code =
+                if backoff.reason == BackoffReason::TimedOut { "timeout" } else { backoff.reason.label() };
             group["scaleUp"]["backoffInfo"] = json!({"errorCode": code, "errorMessage": backoff.cause});
         }
         group
@@ -217,9 +219,9 @@ impl Status {
 
     fn blocks(&mut self, group: &Name, health: &Health, growth: &'static str, now: Timestamp) -> Value {
         let mut blocks = json!({});
-        let standing = if health.is_healthy { "Healthy" } else { "Unhealthy" };
+        let severity = if health.is_healthy { "Healthy" } else { "Unhealthy" };
         let surplus = if health.unneeded > 0 { "CandidatesPresent" } else { "NoCandidates" };
-        for (block, status) in [("health", standing), ("scaleUp", growth), ("scaleDown", surplus)] {
+        for (block, status) in [("health", severity), ("scaleUp", growth), ("scaleDown", surplus)] {
             let (last, since) = self.transitions.entry((group.clone(), block)).or_insert((status, now));
             if std::mem::replace(last, status) != status {
                 *since = now;

@@ -13,7 +13,7 @@ use crate::{
     actors::eviction::evict,
     cluster::Originals,
     config::Settings,
-    feed::Failure,
+    feed::ApiError,
     model::{Pod, Resize, joined},
     plan::{
         PodEffect, Update,
@@ -22,7 +22,7 @@ use crate::{
     sizing::{BOOST_ANNOTATION, CAPS_ANNOTATION},
 };
 
-pub async fn make(client: &Client, effect: &PodEffect, settings: &Settings) -> Result<(), Failure> {
+pub async fn make(client: &Client, effect: &PodEffect, settings: &Settings) -> Result<(), ApiError> {
     match effect {
         PodEffect::Drain(pod) => evict(client, pod, Some(settings.nodes.scale_down.max_grace_period)).await,
         PodEffect::Update(Update { pod, action, .. }) => match action.patch() {
@@ -36,7 +36,7 @@ pub async fn make(client: &Client, effect: &PodEffect, settings: &Settings) -> R
 }
 
 /// The written values are recorded first: without them, the next size would start from this one.
-async fn resize(client: &Client, pod: &Pod, action: &Action, patch: &Patch) -> Result<(), Failure> {
+async fn resize(client: &Client, pod: &Pod, action: &Action, patch: &Patch) -> Result<(), ApiError> {
     let mut marks = Map::new();
     marks.extend(
         patch.unboosted.iter().map(|container| (format!("{BOOST_ANNOTATION}{container}"), Value::Null)),
@@ -89,7 +89,7 @@ fn operations(pod: &Pod, action: &Action) -> Vec<Value> {
     operations
 }
 
-async fn annotate(client: &Client, pod: &Pod, annotations: Value) -> Result<(), Failure> {
+async fn annotate(client: &Client, pod: &Pod, annotations: Value) -> Result<(), ApiError> {
     let body = Body::Merge(json!({"metadata": {"uid": pod.uid, "annotations": annotations}}));
     client.request_text(pods(pod).patch(&pod.key.name, &PatchParams::default(), &body)?).await?;
     Ok(())

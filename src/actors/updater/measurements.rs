@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use tokio::time::timeout;
 
 use crate::{
-    actors::{Context, background::Background},
+    actors::{ActorContext, background::Background},
     config::Settings,
     model::{Name, PodUsage},
     usage,
@@ -37,7 +37,7 @@ impl Measurements {
     /// `None` if the metrics API is slow to answer.
     pub async fn read(
         &mut self,
-        context: &Context,
+        context: &ActorContext,
         settings: &Settings,
         namespaces: BTreeSet<Name>,
     ) -> Option<Vec<PodUsage>> {

@@ -16,7 +16,7 @@ use tokio::{
 pub use self::measurements::Measurements;
 use self::{reports::Reports, rescues::Rescues};
 use super::{
-    Term,
+    LeaderContext,
     planner::SharedPlanner,
     probe::{self, RegistrationStatus},
     record_pass,
@@ -24,14 +24,16 @@ use super::{
 use crate::{
     cluster::Kind,
     config::Settings,
-    feed::{self, Failure, FeedState},
+    feed::{self, ApiError, FeedState},
     gate::Blocked,
     model::ResizeSupport,
-    plan::{Facts, News, Outcome, Plan, PodEffects, Scope, Task, WebhookProbe, resize::Hold},
+    plan::{
+        Facts, Outcome, Plan, PodEffects, PodScope, Task, WebhookProbe, WorkCounters, resize::SkipReason,
+    },
 };
 
 struct Updater {
-    context: Term,
+    context: LeaderContext,
     planner: SharedPlanner,
     registration: RegistrationStatus,
     measurements: Measurements,
@@ -39,14 +41,14 @@ struct Updater {
     reports: Reports,
     rescues: Rescues,
     /// As of the start of the last pass.
-    news_seen: News,
+    news_seen: WorkCounters,
     refusals_seen: u64,
     /// When a drain, the rate limit or a sleeping controller next calls for a pass.
     next_look: Option<Duration>,
     is_rate_limited: bool,
 }
 
-pub async fn run(context: Term, planner: SharedPlanner, registration: RegistrationStatus) {
+pub async fn run(context: LeaderContext, planner: SharedPlanner, registration: RegistrationStatus) {
     let mut updater = Updater {
         context: context.clone(),
         planner,
@@ -55,7 +57,7 @@ pub async fn run(context: Term, planner: SharedPlanner, registration: Registrati
         resizing: None,
         reports: Reports::new(context.clone()),
         rescues: Rescues::default(),
-        news_seen: News::default(),
+        news_seen: WorkCounters::default(),
         refusals_seen: 0,
         next_look: None,
         is_rate_limited: false,
@@ -86,7 +88,7 @@ impl Updater {
                 None => future::pending().await,
             }
         };
-        let for_pods = |news: &News| (news.outlooks_changed, news.removals_begun);
+        let for_pods = |news: &WorkCounters| (news.replacement_fits_changed, news.removals_begun);
         let news = async {
             tokio::select! {
                 _ = self.context.store.when(|cluster| cluster.refusal_count() > self.refusals_seen) => {}
@@ -121,18 +123,18 @@ impl Updater {
         let (store, news) = (self.context.store.clone(), self.planner.news());
         let are_pods_waiting = std::mem::take(&mut self.is_rate_limited)
             | self.measurements.collect().await
-            | (news.outlooks_changed != self.news_seen.outlooks_changed);
+            | (news.replacement_fits_changed != self.news_seen.replacement_fits_changed);
         (self.news_seen, self.refusals_seen) = (news, store.snapshot().refusal_count());
         let crashing = self.rescues.take_due(&store.snapshot());
         store.live(Kind::CORE)?;
-        let scope = if is_due || are_pods_waiting { Scope::AllPods } else { Scope::Rescues(&crashing) };
+        let scope = if is_due || are_pods_waiting { PodScope::AllPods } else { PodScope::Rescues(&crashing) };
         let Plan { pods, pod_effects, .. } = self.plan(settings, scope).await?;
-        if let Scope::AllPods = scope {
+        if let PodScope::AllPods = scope {
             block_in_place(|| self.reports.publish(settings, &pods));
         }
         self.rescues.follow_up(&pods);
         self.is_rate_limited = !settings.dry_run
-            && pods.iter().any(|it| matches!(it.decision, Err(Hold::Gate(Blocked::RateLimit))));
+            && pods.iter().any(|it| matches!(it.decision, Err(SkipReason::Gate(Blocked::RateLimit))));
         drop(pods);
         self.carry_out(settings, pod_effects).await;
         self.reports.publish_counts(&store.snapshot(), settings);
@@ -144,9 +146,9 @@ impl Updater {
     }
 
     /// Steps until the planner has all the facts that it asks for. It asks for each at most once.
-    async fn plan(&mut self, settings: &Settings, scope: Scope<'_>) -> Result<Plan, FeedState> {
+    async fn plan(&mut self, settings: &Settings, scope: PodScope<'_>) -> Result<Plan, FeedState> {
         let mut facts = Facts { resizing: self.resizing().await, ..Facts::unchecked() };
-        let label = if let Scope::AllPods = scope { "updater" } else { "updater_rescues" };
+        let label = if let PodScope::AllPods = scope { "updater" } else { "updater_rescues" };
         loop {
             let cluster = self.context.store.snapshot();
             let plan = self.planner.step(label, &cluster, settings, &facts, Task::UpdatePods(scope)).await;
@@ -194,7 +196,7 @@ impl Updater {
             let result = calls::make(&context.client, &effect, settings).await;
             let outcome = match &result {
                 Ok(()) => Outcome::Done,
-                Err(Failure::Refused { code, message }) => Outcome::of_failure(*code, message),
+                Err(ApiError::Refused { code, message }) => Outcome::of_failure(*code, message),
                 Err(_) => Outcome::Unknown,
             };
             planner.with(|it| it.record_pod_effect(&mut effects, &effect, outcome, Timestamp::now())).await;

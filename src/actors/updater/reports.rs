@@ -3,95 +3,99 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    actors::{Census, Term, gauges::Labels},
-    cluster::{Blockage, Cluster, StandBy},
+    actors::{CountsByReason, LeaderContext, gauges::Labels},
+    cluster::{BlockedUpdate, Cluster, StandBy},
     config::Settings,
-    feed::Failure,
+    feed::ApiError,
     model::{Key, Pod, counted},
     plan::{
         Outcome, PodEffect, Update,
-        resize::{Action, Hold, Standing, Verdict},
+        resize::{Action, PodVerdict, Severity, SkipReason},
     },
     sizing::Untouched,
-    state::{Mishap, Updates},
+    state::{PauseReason, Updates},
 };
 
 pub struct Reports {
-    context: Term,
-    census: Census,
+    context: LeaderContext,
+    counts_by_reason: CountsByReason,
     /// Upstream's counters, which name a VPA and so must go when it does.
     counts: BTreeMap<&'static str, BTreeMap<(Key, Labels), u32>>,
 }
 
 impl Reports {
-    pub fn new(context: Term) -> Self {
-        Self { context, census: Census::new("plimsoll_updater_pods"), counts: BTreeMap::new() }
+    pub fn new(context: LeaderContext) -> Self {
+        Self {
+            context,
+            counts_by_reason: CountsByReason::new("plimsoll_updater_pods"),
+            counts: BTreeMap::new(),
+        }
     }
 
-    pub fn publish(&mut self, settings: &Settings, verdicts: &[Verdict]) {
-        let means = |action: &Action| match action.patch() {
+    pub fn publish(&mut self, settings: &Settings, verdicts: &[PodVerdict]) {
+        let method = |action: &Action| match action.patch() {
             _ if settings.dry_run => StandBy::DryRun.label(),
             Some(_) => "Resize",
             None => "Evict",
         };
-        self.census.publish(
+        self.counts_by_reason.publish(
             &self.context.gauges,
-            verdicts.iter().map(|it| it.decision.as_deref().map_or_else(Hold::label, means)),
+            verdicts.iter().map(|it| it.decision.as_deref().map_or_else(SkipReason::label, method)),
         );
 
         let (events, mut blocked) = (&self.context.events, BTreeMap::<_, Vec<_>>::new());
-        for verdict @ Verdict { pod, vpa, decision, postponed } in verdicts {
+        for verdict @ PodVerdict { pod, vpa, decision, postponed } in verdicts {
             postponed
                 .iter()
                 .chain(decision)
                 .filter(|_| settings.dry_run)
                 .for_each(|action| self.dry_run(verdict, action));
             match decision {
-                Err(hold) if hold.standing() == Standing::Blocked => {
-                    blocked.entry(&vpa.key).or_default().push((verdict, hold));
+                Err(skip_reason) if skip_reason.severity() == Severity::Blocked => {
+                    blocked.entry(&vpa.key).or_default().push((verdict, skip_reason));
                 }
-                Err(hold @ Hold::AwaitsNode(Some(_))) if !settings.dry_run => {
-                    events.normal(&**pod, "WaitingForNode", format!("Pod keeps running: {hold}."));
+                Err(skip_reason @ SkipReason::AwaitsNode(Some(_))) if !settings.dry_run => {
+                    events.normal(&**pod, "WaitingForNode", format!("Pod keeps running: {skip_reason}."));
                 }
                 _ => {}
             }
         }
-        let mut blockages = BTreeMap::new();
+        let mut blocked_updates = BTreeMap::new();
         for (key, mut pods) in blocked {
             pods.sort_by_key(|(verdict, _)| &verdict.pod.key);
-            for (Verdict { pod, .. }, hold) in pods.iter().take(MOST_EVENTS_PER_VPA) {
-                events.normal(&**pod, "NotResized", format!("Pod keeps its size: {hold}."));
+            for (PodVerdict { pod, .. }, skip_reason) in pods.iter().take(MOST_EVENTS_PER_VPA) {
+                events.normal(&**pod, "NotResized", format!("Pod keeps its size: {skip_reason}."));
             }
-            let (Verdict { pod, vpa, .. }, hold) = pods[0];
+            let (PodVerdict { pod, vpa, .. }, skip_reason) = pods[0];
             let others = match pods.len() - 1 {
                 0 => String::new(),
                 more => format!(" ({} too)", counted(more, "other pod")),
             };
-            let message = format!("pod {} keeps its size{others}: {hold}", pod.key.name);
+            let message = format!("pod {} keeps its size{others}: {skip_reason}", pod.key.name);
             // The status of another recommender's VPA is not ours to write.
             if !settings.recommends_for(vpa) {
                 events.normal(&**vpa, "UpdateBlocked", &message);
             }
-            blockages.insert(key.clone(), Blockage { reason: hold.label(), message });
+            blocked_updates.insert(key.clone(), BlockedUpdate { reason: skip_reason.label(), message });
         }
-        for Verdict { vpa, .. } in verdicts.iter().filter(|it| settings.dry_run && it.decision.is_ok()) {
-            blockages.entry(vpa.key.clone()).or_insert_with(|| Blockage {
+        for PodVerdict { vpa, .. } in verdicts.iter().filter(|it| settings.dry_run && it.decision.is_ok()) {
+            blocked_updates.entry(vpa.key.clone()).or_insert_with(|| BlockedUpdate {
                 reason: StandBy::DryRun.label(),
                 message: format!("pods keep their size, because {}", StandBy::DryRun),
             });
         }
-        self.context.store.set_blockages(Some(blockages));
+        self.context.store.set_blocked_updates(Some(blocked_updates));
     }
 
     pub fn announce_refusals(&self, cluster: &Cluster, updates: &Updates) {
         for vpa in updates.vpas.keys().filter_map(|key| cluster.vpa(key)) {
-            if let Some(pause) = updates.pause(&vpa.key, Mishap::PodsRefused) {
+            if let Some(pause) = updates.pause(&vpa.key, PauseReason::PodsRefused) {
                 self.context.events.warning(&**vpa, "PodsRefused", Untouched::PodsRefused(pause.clone()));
             }
         }
     }
 
-    fn dry_run(&self, Verdict { pod, decision, .. }: &Verdict, action: &Action) {
+    fn dry_run(&self, PodVerdict { pod, decision, .. }: &PodVerdict, action: &Action) {
         let (reason, verb) = if action.patch().is_some() {
             ("DryRunResize", "resized in place")
         } else {
@@ -105,7 +109,7 @@ impl Reports {
         );
     }
 
-    pub fn outcome(&mut self, effect: &PodEffect, outcome: Outcome, error: Option<&Failure>) {
+    pub fn outcome(&mut self, effect: &PodEffect, outcome: Outcome, error: Option<&ApiError>) {
         let result = match outcome {
             Outcome::Done
                 if let PodEffect::Update(it) = effect
@@ -129,7 +133,7 @@ impl Reports {
         }
     }
 
-    fn report_move(&self, pod: &Pod, result: &'static str, error: Option<&Failure>) {
+    fn report_move(&self, pod: &Pod, result: &'static str, error: Option<&ApiError>) {
         let (events, node) = (&self.context.events, pod.node.as_deref().unwrap_or_default());
         if let Some(error) = error {
             tracing::warn!(pod = %pod.key, node, %error, "a pod could not be evicted for a drain");
@@ -152,7 +156,7 @@ impl Reports {
         &mut self,
         Update { pod, vpa, action }: &Update,
         label: &'static str,
-        error: Option<&Failure>,
+        error: Option<&ApiError>,
     ) {
         let (events, is_resize) = (&self.context.events, action.patch().is_some());
         match (label, error) {
@@ -184,7 +188,7 @@ impl Reports {
             _ => {}
         }
         let own = if is_resize { "plimsoll_resizes_total" } else { "plimsoll_evictions_total" };
-        metrics::counter!(own, "result" => label, "reason" => action.motive.label()).increment(1);
+        metrics::counter!(own, "result" => label, "reason" => action.update_reason.label()).increment(1);
 
         let Key { namespace, name } = &vpa.key;
         let mut labels = vec![("vpa_name", name.to_string()), ("vpa_namespace", namespace.to_string())];

@@ -12,7 +12,7 @@ use crate::{
     feed::Store,
     gate::Blocked,
     model::Key,
-    plan::resize::{Hold, Standing, Verdict},
+    plan::resize::{PodVerdict, Severity, SkipReason},
 };
 
 #[derive(Default)]
@@ -42,10 +42,10 @@ impl Rescues {
     }
 
     /// Goes on watching only the VPAs with a crashing pod that waits for its turn, or for the webhook.
-    pub fn follow_up(&mut self, verdicts: &[Verdict]) {
-        let waits = |hold: &Hold| {
-            hold.standing() == Standing::Waiting
-                || matches!(hold, Hold::Gate(Blocked::WebhookDown(_) | Blocked::WebhookSkips(_)))
+    pub fn follow_up(&mut self, verdicts: &[PodVerdict]) {
+        let waits = |skip_reason: &SkipReason| {
+            skip_reason.severity() == Severity::Waiting
+                || matches!(skip_reason, SkipReason::Gate(Blocked::WebhookDown(_) | Blocked::WebhookSkips(_)))
         };
         let crashing =
             verdicts.iter().filter(|verdict| !verdict.pod.ready && !verdict.pod.restarts.is_empty());

@@ -13,17 +13,17 @@ use tokio::{
 };
 
 use self::patch::Outline;
-use super::Context;
+use super::ActorContext;
 use crate::{
     api::{
         self, FieldError,
-        admission::{Operation, Request, Response, Review},
+        admission::{PatchOperation, Request, Response, Review},
         validation,
     },
     cluster::{Cluster, Kind},
     config::Settings,
     model::{Name, Pod},
-    sizing::{Ledgers, Sized, Sizer, Untouched},
+    sizing::{Ledgers, SizedPod, Sizer, Untouched},
 };
 
 pub const PROBE_LABEL: &str = "plimsoll.dev/probe";
@@ -33,7 +33,7 @@ pub const PROBE_LABEL: &str = "plimsoll.dev/probe";
 pub struct KeptLedgers(Mutex<Option<(Arc<Settings>, Ledgers)>>);
 
 /// Sizes a pod that is being created.
-pub async fn mutate(context: &Context, ledgers: &KeptLedgers, body: &str) -> Result<String, FieldError> {
+pub async fn mutate(context: &ActorContext, ledgers: &KeptLedgers, body: &str) -> Result<String, FieldError> {
     let began = Instant::now();
     let request = match api::from_json::<Review<Pod>>(body) {
         Ok(Review { request }) => request,
@@ -79,21 +79,21 @@ pub fn validate(body: &str) -> Result<String, FieldError> {
 }
 
 /// Only the updater's dry run has the label that brings a ConfigMap here.
-fn answer_probe(context: &Context) -> Response {
+fn answer_probe(context: &ActorContext) -> Response {
     let path = format!("/metadata/labels/{}", PROBE_LABEL.replace('/', "~1"));
     match settings_once_ready(context) {
-        Some(_) => Response::Patch(vec![Operation::Add { path, value: "answered".into() }]),
+        Some(_) => Response::Patch(vec![PatchOperation::Add { path, value: "answered".into() }]),
         None => Response::Allow,
     }
 }
 
-fn settings_once_ready(context: &Context) -> Option<Arc<Settings>> {
+fn settings_once_ready(context: &ActorContext) -> Option<Arc<Settings>> {
     context.settings().filter(|_| context.store.synced(Kind::CORE).is_ok())
 }
 
 /// The patch, or the label of the reason that there is none.
 async fn size(
-    context: &Context,
+    context: &ActorContext,
     ledgers: &KeptLedgers,
     request: &Request<Pod>,
     body: &str,
@@ -123,11 +123,11 @@ fn object_of<T>(request: &Request<T>, kind: Kind) -> Option<&T> {
 /// The VPA's name and the size. Two things can reach the webhook ahead of their watch event: a new
 /// ReplicaSet's first pods, and a pod whose deleted predecessor a quota still counts.
 async fn size_when_the_cache_has_caught_up(
-    context: &Context,
+    context: &ActorContext,
     settings: &Arc<Settings>,
     ledgers: &KeptLedgers,
     pod: &Pod,
-) -> Result<(Name, Sized), &'static str> {
+) -> Result<(Name, SizedPod), &'static str> {
     let (store, namespace) = (&context.store, &pod.key.namespace);
     // A StatefulSet reuses a name only when its last bearer is gone.
     let has_caught_up = |cluster: &Cluster| {

@@ -6,10 +6,10 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use crate::{
-    api::admission::Operation,
+    api::admission::PatchOperation,
     cluster::Originals,
     model::{Field, Pod, joined},
-    sizing::{self, BOOST_ANNOTATION, CAPS_ANNOTATION as CAPS, Change, Sized},
+    sizing::{self, BOOST_ANNOTATION, CAPS_ANNOTATION as CAPS, Change, SizedPod},
 };
 
 const UPDATES: &str = Pod::SIZED_AT_ADMISSION;
@@ -49,7 +49,7 @@ struct ResourcesOutline {
 }
 
 /// Empty if the pod has the size and its annotations already, or has no room for them.
-pub fn build(pod: &Pod, outline: &Outline, vpa: &str, sized: &Sized) -> Vec<Operation> {
+pub fn build(pod: &Pod, outline: &Outline, vpa: &str, sized: &SizedPod) -> Vec<PatchOperation> {
     let ours = sizing::changes(&sized.written, &sized.spec);
     let mut patch = Patch(Vec::with_capacity(16));
     for change in sizing::changes(&pod.spec, &sized.spec) {
@@ -86,7 +86,7 @@ pub fn build(pod: &Pod, outline: &Outline, vpa: &str, sized: &Sized) -> Vec<Oper
     patch.0
 }
 
-struct Patch(Vec<Operation>);
+struct Patch(Vec<PatchOperation>);
 
 impl Patch {
     fn resize(&mut self, spec: &SpecOutline, change: &Change) {
@@ -107,20 +107,20 @@ impl Patch {
     }
 
     fn ensure_object(&mut self, path: &[&str], exists: bool) {
-        let creation = (!exists).then(|| Operation::Add { path: path.concat(), value: json!({}) });
+        let creation = (!exists).then(|| PatchOperation::Add { path: path.concat(), value: json!({}) });
         self.0.extend(creation.filter(|it| !self.0.contains(it)));
     }
 
     fn set(&mut self, path: String, value: Option<Value>) {
         self.0.push(match value {
-            Some(value) => Operation::Add { path, value },
-            None => Operation::Remove { path },
+            Some(value) => PatchOperation::Add { path, value },
+            None => PatchOperation::Remove { path },
         });
     }
 }
 
 /// Those without a `plimsoll.dev` prefix are upstream's, which its updater and people's scripts read.
-fn annotations(vpa: &str, sized: &Sized, changes: &[Change]) -> Vec<(String, String)> {
+fn annotations(vpa: &str, sized: &SizedPod, changes: &[Change]) -> Vec<(String, String)> {
     let containers = &sized.written.containers;
     let init_containers = containers.iter().filter(|container| !container.is_main()).count();
     let main_names = containers[init_containers..].iter().map(|container| &container.name);
@@ -167,8 +167,8 @@ mod tests {
         let pod = serde_json::from_str(&json).unwrap();
         let sized = Sizer::new(&world.cluster, &world.settings).size(&pod).unwrap();
         let describe = |operation| match operation {
-            Operation::Add { path, value } => format!("{path} = {value}"),
-            Operation::Remove { path } => format!("{path} removed"),
+            PatchOperation::Add { path, value } => format!("{path} = {value}"),
+            PatchOperation::Remove { path } => format!("{path} removed"),
         };
         let patch =
             build(&pod, &serde_json::from_str(&json).unwrap(), "web", &sized).into_iter().map(describe);

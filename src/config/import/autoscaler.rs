@@ -4,14 +4,14 @@ use serde_json::{Value, json};
 
 use super::{
     convert,
-    flags::{Form, NodeDecision, fate},
+    flags::{FlagMapping, ValueFormat, fate},
 };
 
 /// Whether only cluster-autoscaler has it.
 pub fn is_its_flag(name: &str) -> bool {
     match fate(name) {
-        NodeDecision::Setting(key, _) => key.starts_with("nodes.") && name != "namespace",
-        NodeDecision::Converted(_) => true,
+        FlagMapping::Setting(key, _) => key.starts_with("nodes.") && name != "namespace",
+        FlagMapping::Converted(_) => true,
         _ => name == "cloud-provider",
     }
 }
@@ -23,11 +23,11 @@ pub fn settings(
     provider: Option<&str>,
 ) -> Result<Vec<(&'static str, Value)>, &'static str> {
     if name == "scale-down-unready-enabled" {
-        let never =
-            (convert(value, Form::Switch)? == false).then(|| ("nodes.scaleDown.unreadyTime", "3650d".into()));
+        let never = (convert(value, ValueFormat::Switch)? == false)
+            .then(|| ("nodes.scaleDown.unreadyTime", "3650d".into()));
         return Ok(never.into_iter().collect());
     }
-    let text = convert(value, Form::Text)?;
+    let text = convert(value, ValueFormat::Text)?;
     let text = text.as_str().unwrap_or_default();
     match name {
         "cores-total" => range(text, "", ["nodes.scaleDown.minCoresTotal", "nodes.maxCoresTotal"]),
@@ -49,7 +49,7 @@ fn range(
 ) -> Result<Vec<(&'static str, Value)>, &'static str> {
     let ends: [_; 2] = text.split_once(':').ok_or("its value is not min:max")?.into();
     let set = keys.into_iter().zip(ends).filter(|(_, end)| end.trim() != "0");
-    set.map(|(key, end)| Ok((key, convert(Some(end), Form::Unit(unit))?))).collect()
+    set.map(|(key, end)| Ok((key, convert(Some(end), ValueFormat::Unit(unit))?))).collect()
 }
 
 fn named_group(text: &str) -> Option<Value> {
@@ -60,7 +60,7 @@ fn named_group(text: &str) -> Option<Value> {
 
 fn discovery(text: &str) -> Result<(&'static str, Value), &'static str> {
     if let Some(tags) = text.strip_prefix("asg:tag=") {
-        return Ok(("nodes.aws.tags", convert(Some(tags), Form::List)?));
+        return Ok(("nodes.aws.tags", convert(Some(tags), ValueFormat::List)?));
     }
     let parts =
         text.strip_prefix("clusterapi:").ok_or("only asg:tag= and clusterapi: can be carried over")?;

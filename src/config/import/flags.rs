@@ -1,8 +1,8 @@
 //! What becomes of each of upstream's flags. `docs/migration.md` shows the same map, and a test compares them.
 
-pub enum NodeDecision {
+pub enum FlagMapping {
     /// The value goes to this key.
-    Setting(&'static str, Form),
+    Setting(&'static str, ValueFormat),
     /// `autoscaler` converts it, to these keys.
     Converted(&'static str),
     /// It changed nothing that plimsoll does differently, for this reason.
@@ -12,7 +12,7 @@ pub enum NodeDecision {
 }
 
 #[derive(Clone, Copy)]
-pub enum Form {
+pub enum ValueFormat {
     Text,
     Number,
     Switch,
@@ -24,12 +24,12 @@ pub enum Form {
     Matcher(&'static str),
 }
 
-use Form::{List, Matcher, Number, Percent, Switch, Text, Unit};
-use NodeDecision::{Converted, Manual, Needless, Setting};
+use FlagMapping::{Converted, Manual, Needless, Setting};
+use ValueFormat::{List, Matcher, Number, Percent, Switch, Text, Unit};
 
 /// A name that ends in `*` stands for all that begin so.
 #[rustfmt::skip]
-pub const FLAGS: &[(&[&str], NodeDecision)] = &[
+pub const FLAGS: &[(&[&str], FlagMapping)] = &[
     (&["vpa-object-namespace"], Setting("namespaces.include", List)),
     (&["ignored-vpa-object-namespaces"], Setting("namespaces.exclude", List)),
     (&["recommender-name"], Setting("recommender.name", Text)),
@@ -152,7 +152,7 @@ pub const FLAGS: &[(&[&str], NodeDecision)] = &[
     (&["v", "vmodule", "log*", "alsologtostderr*", "stderrthreshold", "legacy-stderr-*", "add-dir-header", "one-output", "skip-*"], Needless("see --log-format and PLIMSOLL_LOG")),
 ];
 
-pub fn fate(flag: &str) -> &'static NodeDecision {
+pub fn fate(flag: &str) -> &'static FlagMapping {
     let names =
         |listed: &&str| listed.strip_suffix('*').map_or(*listed == flag, |start| flag.starts_with(start));
     let found = FLAGS.iter().find(|(listed, _)| listed.iter().any(names));

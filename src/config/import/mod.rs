@@ -10,7 +10,7 @@ use input::ImportError;
 pub use input::flags_in;
 use serde_json::{Value, json};
 
-use self::flags::{Form, NodeDecision};
+use self::flags::{FlagMapping, ValueFormat};
 use super::Settings;
 use crate::{
     api::yaml,
@@ -41,7 +41,7 @@ impl Imported {
         }
         if given
             .get("scale-down-unready-enabled")
-            .is_some_and(|it| convert(*it, Form::Switch) == Ok(false.into()))
+            .is_some_and(|it| convert(*it, ValueFormat::Switch) == Ok(false.into()))
         {
             given.remove("scale-down-unready-time");
         }
@@ -58,17 +58,17 @@ impl Imported {
         for (&name, &value) in &given {
             let shown: String = name.chars().filter(|it| !it.is_control()).take(80).collect();
             match flags::fate(name) {
-                NodeDecision::Needless(reason) => needless.push(format!("--{shown}: {reason}")),
-                NodeDecision::Manual(advice) => left_behind.push(format!("--{shown}: {advice}")),
-                NodeDecision::Converted(keys) => {
+                FlagMapping::Needless(reason) => needless.push(format!("--{shown}: {reason}")),
+                FlagMapping::Manual(advice) => left_behind.push(format!("--{shown}: {advice}")),
+                FlagMapping::Converted(keys) => {
                     for converted in values(name).map(|value| autoscaler::settings(name, value, provider)) {
                         let converted = converted
                             .map_err(|problem| left_behind.push(format!("--{name}: {problem}; see {keys}")));
                         converted.into_iter().flatten().for_each(|(key, value)| set(key, name, value));
                     }
                 }
-                NodeDecision::Setting(key, form) => {
-                    let is_list = matches!(form, Form::List) && name != "expander";
+                FlagMapping::Setting(key, form) => {
+                    let is_list = matches!(form, ValueFormat::List) && name != "expander";
                     let all = joined(values(name).flatten(), ",");
                     let value = if is_list { Some(&*all) } else { value };
                     if !is_list && values(name).any(|other| other != value) {
@@ -144,23 +144,23 @@ fn place<'a>(settings: &'a mut Value, key: &str) -> &'a mut Value {
     key.split('.').fold(settings, |section, part| &mut section[part])
 }
 
-fn convert(value: Option<&str>, form: Form) -> Result<Value, &'static str> {
+fn convert(value: Option<&str>, form: ValueFormat) -> Result<Value, &'static str> {
     let Some(text) = value.map(str::trim) else {
-        return if matches!(form, Form::Switch) { Ok(true.into()) } else { Err("it has no value") };
+        return if matches!(form, ValueFormat::Switch) { Ok(true.into()) } else { Err("it has no value") };
     };
     let number = || text.parse::<f64>().ok().filter(|it| it.is_finite()).ok_or("its value is not a number");
     Ok(match form {
         _ if text.contains("$(") => {
             return Err("its value comes from a variable that the manifest does not hold");
         }
-        Form::Text => text.into(),
-        Form::Number => text.parse::<i64>().map(Value::from).or_else(|_| number().map(Value::from))?,
-        Form::Unit(unit) => format!("{}{unit}", number()?.max(0.0)).into(),
-        Form::Percent => (number()? / 100.0).into(),
-        Form::List => text.split(',').map(str::trim).filter(|name| !name.is_empty()).collect(),
-        Form::Matcher(_) if text.is_empty() => "".into(),
-        Form::Matcher(label) => format!("{label}={}", json!(text)).into(),
-        Form::Switch => match &*text.to_lowercase() {
+        ValueFormat::Text => text.into(),
+        ValueFormat::Number => text.parse::<i64>().map(Value::from).or_else(|_| number().map(Value::from))?,
+        ValueFormat::Unit(unit) => format!("{}{unit}", number()?.max(0.0)).into(),
+        ValueFormat::Percent => (number()? / 100.0).into(),
+        ValueFormat::List => text.split(',').map(str::trim).filter(|name| !name.is_empty()).collect(),
+        ValueFormat::Matcher(_) if text.is_empty() => "".into(),
+        ValueFormat::Matcher(label) => format!("{label}={}", json!(text)).into(),
+        ValueFormat::Switch => match &*text.to_lowercase() {
             "1" | "t" | "true" => true.into(),
             "0" | "f" | "false" => false.into(),
             _ => return Err("its value is neither true nor false"),
@@ -199,7 +199,7 @@ mod tests {
     fn every_flag_with_a_setting_names_a_key_that_exists() {
         let defaults = yaml::documents(crate::config::DEFAULTS).unwrap().remove(0);
         for (_, fate) in flags::FLAGS {
-            if let NodeDecision::Setting(key, _) = fate {
+            if let FlagMapping::Setting(key, _) = fate {
                 assert!(!place(&mut defaults.clone(), key).is_null(), "{key}");
             }
         }

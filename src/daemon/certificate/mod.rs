@@ -24,7 +24,7 @@ use tokio_rustls::TlsAcceptor;
 use self::pem::Certificate;
 pub use self::pem::crypto_provider;
 use super::WebhookUrl;
-use crate::feed::Failure;
+use crate::feed::ApiError;
 
 pub const SECRET_NAME: &str = "plimsoll-webhook-tls";
 
@@ -35,7 +35,7 @@ pub enum CertificateError {
     #[error(
         "cannot keep the webhook's certificate in the Secret {SECRET_NAME}: {0}. Run `kubectl apply -k manifests`"
     )]
-    Secret(Failure),
+    Secret(ApiError),
     #[error("the Secret {SECRET_NAME} is someone else's to fill, and its certificate cannot be used: {0}")]
     External(pem::Unusable),
     #[error("cannot make a certificate for the webhook: {0}")]
@@ -189,7 +189,7 @@ impl Store {
         &self,
         stored: Option<Secret>,
         now: Timestamp,
-    ) -> Result<Result<(), Failure>, CertificateError> {
+    ) -> Result<Result<(), ApiError>, CertificateError> {
         let data =
             Some(pem::issue(&self.names, now).map_err(|error| CertificateError::Issue(error.to_string()))?);
         let written = match stored {
@@ -210,7 +210,7 @@ impl Store {
                     .await
             }
         };
-        Ok(written.map(drop).map_err(Failure::from))
+        Ok(written.map(drop).map_err(ApiError::from))
     }
 }
 

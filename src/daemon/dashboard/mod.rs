@@ -26,7 +26,7 @@ use crate::{
     recommend::{Evidence, Histories},
     report::{
         Explanation, Forecast, Subject,
-        html::{self, Listing, Page},
+        html::{self, Page, TableQuery},
     },
 };
 
@@ -89,11 +89,11 @@ impl Endpoints {
             )
         };
         let view = self.views.current(&self.context).await.ok_or_else(unready)?;
-        let (forecast, listing) = (&view.forecast, Listing::from(query));
+        let (forecast, table_query) = (&view.forecast, TableQuery::from(query));
         Ok(match path {
-            "/" => block_in_place(|| Page::workloads(forecast, &view.rows, &listing)),
-            "/pending" => block_in_place(|| Page::pending(forecast, &listing)),
-            "/nodes" => block_in_place(|| Page::nodes(forecast, &listing)),
+            "/" => block_in_place(|| Page::workloads(forecast, &view.rows, &table_query)),
+            "/pending" => block_in_place(|| Page::pending(forecast, &table_query)),
+            "/nodes" => block_in_place(|| Page::nodes(forecast, &table_query)),
             "/groups" => Page::groups(forecast),
             _ => {
                 let written = query.get("subject").map_or("", String::as_str);

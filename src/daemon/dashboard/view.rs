@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use crate::{
-    actors::{Context, updater::Measurements},
+    actors::{ActorContext, updater::Measurements},
     cluster::Kind,
     feed,
     plan::Facts,
@@ -30,7 +30,7 @@ pub struct Views(Mutex<Weak<View>>);
 
 impl Views {
     /// `None` until the cache is full and there are settings.
-    pub async fn current(&self, context: &Context) -> Option<Arc<View>> {
+    pub async fn current(&self, context: &ActorContext) -> Option<Arc<View>> {
         let mut latest = self.0.lock().await;
         if let Some(view) = latest
             .upgrade()

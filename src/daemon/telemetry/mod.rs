@@ -11,7 +11,7 @@ use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandl
 use tokio_util::sync::CancellationToken;
 
 use super::leadership::Role;
-use crate::{actors::Context, cluster::Kind};
+use crate::{actors::ActorContext, cluster::Kind};
 
 pub fn install() -> Result<PrometheusHandle, BuildError> {
     let buckets = [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0];
@@ -31,7 +31,7 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
 /// The page, in pieces.
 pub fn render(
     handle: &PrometheusHandle,
-    context: &Context,
+    context: &ActorContext,
     role: &Role,
 ) -> impl Iterator<Item = String> + use<> {
     let mut of_each_vpa = None;

@@ -40,7 +40,7 @@ const VPAS_IN_A_PIECE: usize = 100;
 const AMOUNTS_IN_A_UNIT: PerResource<f64> = PerResource { cpu: 1000.0, memory: 1.0 };
 
 /// One VPA's pods, and by container what they request, have saved and could give back.
-pub struct Account {
+pub struct VpaTotals {
     vpa: Arc<Vpa>,
     pods: usize,
     sums: Box<[(Name, Sums)]>,
@@ -58,8 +58,8 @@ enum Family {
 }
 
 /// Adds the totals, and returns what they are made of.
-pub fn measure(page: &mut Page, cluster: &Cluster) -> Vec<Account> {
-    let accounts: Vec<_> = cluster.vpas().map(|vpa| Account::new(cluster, vpa)).collect();
+pub fn measure(page: &mut Page, cluster: &Cluster) -> Vec<VpaTotals> {
+    let accounts: Vec<_> = cluster.vpas().map(|vpa| VpaTotals::new(cluster, vpa)).collect();
     for resource in Resource::ALL {
         for (at, name) in TOTALS[resource].into_iter().enumerate() {
             let sums = accounts.iter().flat_map(|it| &it.sums).map(|(_, sums)| sums[resource][at]);
@@ -78,7 +78,7 @@ pub fn measure(page: &mut Page, cluster: &Cluster) -> Vec<Account> {
 }
 
 /// Each VPA's own series. At 15,000 VPAs they are 60 MB, so they are written only as they are sent.
-pub fn one_by_one(accounts: Vec<Account>) -> impl Iterator<Item = String> {
+pub fn one_by_one(accounts: Vec<VpaTotals>) -> impl Iterator<Item = String> {
     let of = |it| [Family::Recommendation(it), Family::Sum(it, 0), Family::Sum(it, 1), Family::Sum(it, 2)];
     let families =
         [Family::Pods, Family::Conditions].into_iter().chain(Resource::ALL.into_iter().flat_map(of));
@@ -103,7 +103,7 @@ impl Family {
     }
 }
 
-impl Account {
+impl VpaTotals {
     fn new(cluster: &Cluster, vpa: &Arc<Vpa>) -> Self {
         let (pods, mut sums) = (Vec::from_iter(cluster.pods_under(vpa)), BTreeMap::<_, Sums>::new());
         for alike in pods.chunk_by(|a, b| a.is_sized_like(b)) {

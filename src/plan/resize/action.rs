@@ -14,18 +14,18 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Action {
-    pub motive: Motive,
+    pub update_reason: UpdateReason,
     /// From the size that the pod has, or in a resize from the size in its spec.
     pub changes: Arc<[Change]>,
     /// The change of a request or a limit that the motive rests on.
     pub lead: Option<Change>,
     /// The relative change of the requests.
     pub difference: f64,
-    pub means: Means,
+    pub method: UpdateMethod,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Means {
+pub enum UpdateMethod {
     /// With why a resize would not do, if the mode prefers one.
     Evict(Option<NotInPlace>),
     Resize(Box<Patch>),
@@ -58,7 +58,7 @@ impl Patch {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Motive {
+pub enum UpdateReason {
     NoRequest {
         container: Name,
         resource: Resource,
@@ -117,30 +117,30 @@ impl Action {
     }
 
     pub fn patch(&self) -> Option<&Patch> {
-        match &self.means {
-            Means::Resize(patch) => Some(patch),
-            Means::Evict(_) => None,
+        match &self.method {
+            UpdateMethod::Resize(patch) => Some(patch),
+            UpdateMethod::Evict(_) => None,
         }
     }
 
     /// The pod serves nobody because of its size, so there is nothing to lose.
     pub fn is_rescue(&self) -> bool {
         matches!(
-            self.motive,
-            Motive::Stranded
-                | Motive::QuickOom { is_down: true, .. }
-                | Motive::LimitTooLow { is_down: true, .. }
+            self.update_reason,
+            UpdateReason::Stranded
+                | UpdateReason::QuickOom { is_down: true, .. }
+                | UpdateReason::LimitTooLow { is_down: true, .. }
         )
     }
 
     /// What the gate is asked.
     pub fn request<'a>(&'a self, vpa: &'a Vpa, pod: &'a Pod) -> Request<'a> {
-        let cause = match self.motive {
+        let cause = match self.update_reason {
             _ if self.is_rescue() => Cause::Rescue,
-            Motive::QuickOom { .. } => Cause::OomKill,
-            Motive::GivesBack { .. } => Cause::GiveBack,
-            Motive::ResizeNeedless => Cause::CancelResize,
-            Motive::BoostOver => Cause::EndBoost,
+            UpdateReason::QuickOom { .. } => Cause::OomKill,
+            UpdateReason::GivesBack { .. } => Cause::GiveBack,
+            UpdateReason::ResizeNeedless => Cause::CancelResize,
+            UpdateReason::BoostOver => Cause::EndBoost,
             _ => Cause::Update,
         };
         let call = self
@@ -152,7 +152,7 @@ impl Action {
     /// One container must meet every requirement, each through any of the resources that it lists.
     /// Where the motive is a limit, the limits stand in for the requests.
     pub fn meets_eviction_requirements(&self, vpa: &Vpa) -> bool {
-        if !self.disrupts() || self.motive.takes_back() {
+        if !self.disrupts() || self.update_reason.takes_back() {
             return true;
         }
         let field = self.lead.as_ref().map_or(Field::Request, |lead| lead.field);
@@ -170,12 +170,12 @@ impl Action {
 
     /// Limits cost nothing, so a lower one is not worth a disruption.
     pub(super) fn only_lowers_a_limit(&self) -> bool {
-        matches!(self.motive, Motive::LimitOffPolicy { .. })
+        matches!(self.update_reason, UpdateReason::LimitOffPolicy { .. })
             && self.lead.as_ref().is_some_and(|it| it.to < it.from)
     }
 
     fn grows(&self) -> bool {
-        matches!(self.motive, Motive::LimitTooLow { .. })
+        matches!(self.update_reason, UpdateReason::LimitTooLow { .. })
             || self.changes.iter().any(|it| it.field == Field::Request && it.to > it.from)
     }
 
@@ -190,22 +190,22 @@ impl Action {
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let changes = joined(self.changes.iter(), ", ");
-        write!(f, "{}.", self.motive)?;
-        match &self.means {
-            Means::Evict(None) => write!(f, " Its replacement should get {changes}."),
-            Means::Evict(Some(cause)) => {
+        write!(f, "{}.", self.update_reason)?;
+        match &self.method {
+            UpdateMethod::Evict(None) => write!(f, " Its replacement should get {changes}."),
+            UpdateMethod::Evict(Some(cause)) => {
                 write!(f, " Its replacement should get {changes}. Not in place: {cause}.")
             }
-            Means::Resize(_) if changes.is_empty() => Ok(()),
-            Means::Resize(patch) if patch.restarts => write!(f, " It gets {changes}, with a restart."),
-            Means::Resize(_) => write!(f, " It gets {changes}."),
+            UpdateMethod::Resize(_) if changes.is_empty() => Ok(()),
+            UpdateMethod::Resize(patch) if patch.restarts => write!(f, " It gets {changes}, with a restart."),
+            UpdateMethod::Resize(_) => write!(f, " It gets {changes}."),
         }?;
         let left_out = self.patch().and_then(|patch| patch.left_out.as_ref());
         left_out.map_or(Ok(()), |cause| write!(f, " Part of the new size is left out: {cause}."))
     }
 }
 
-impl Motive {
+impl UpdateReason {
     pub fn label(&self) -> &'static str {
         match self {
             Self::NoRequest { .. } => "NoRequest",
@@ -229,7 +229,7 @@ impl Motive {
     }
 }
 
-impl fmt::Display for Motive {
+impl fmt::Display for UpdateReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NoRequest { container, resource } => write!(f, "{container} has no {resource} request"),

@@ -1,96 +1,105 @@
 //! What happens to a pod next and when, or what a person can do about it.
 
-use super::{Hold, Standing, Verdict, not_in_place::NotInPlace};
+use super::{PodVerdict, Severity, SkipReason, not_in_place::NotInPlace};
 use crate::{
     api::{UpdateMode, Vpa},
     config::{Period, Settings},
     gate::{Blocked, controls::PROTECTED},
     model::{ResizeState, rough_duration},
-    sizing::Source,
+    sizing::CapSource,
 };
 
-impl Verdict {
+impl PodVerdict {
     /// `None` if there is nothing to add to its reason.
     pub fn advice(&self, settings: &Settings) -> Option<String> {
         let next_pass = rough_duration(settings.updater.interval.duration().try_into().ok()?);
-        let mut hold = match &self.decision {
+        let mut skip_reason = match &self.decision {
             Ok(_) if settings.dry_run => {
                 return Some("It is only reported until dryRun is turned off.".into());
             }
             Ok(_) => return Some(format!("That is done at the updater's next pass, within {next_pass}.")),
-            Err(hold) => hold,
+            Err(skip_reason) => skip_reason,
         };
-        if let Hold::Lasting(cause, _) = hold {
-            hold = cause;
+        if let SkipReason::Lasting(cause, _) = skip_reason {
+            skip_reason = cause;
         }
-        match (hold, &self.postponed) {
-            (Hold::Young { min_age: Period(age), .. }, _) => {
+        match (skip_reason, &self.postponed) {
+            (SkipReason::Young { min_age: Period(age), .. }, _) => {
                 let due = self.pod.started?.checked_add(*age).ok()?;
                 Some(format!("It is old enough at {due:.0}."))
             }
-            (Hold::Mode(_), _) if self.vpa.is_stand_in() => {
+            (SkipReason::Mode(_), _) if self.vpa.is_stand_in() => {
                 Some("Give its workload one to have it sized.".into())
             }
-            (Hold::Gate(Blocked::Paused(_)), _) => Some(format!("Remove {} to let it change.", Vpa::PAUSED)),
-            (Hold::Gate(Blocked::Protected), _) => {
+            (SkipReason::Gate(Blocked::Paused(_)), _) => {
+                Some(format!("Remove {} to let it change.", Vpa::PAUSED))
+            }
+            (SkipReason::Gate(Blocked::Protected), _) => {
                 Some(format!("Remove {PROTECTED}, or use an in-place mode, to let it change."))
             }
-            (Hold::Gate(Blocked::Marked(mark)), _) => Some(format!(
+            (SkipReason::Gate(Blocked::Marked(mark)), _) => Some(format!(
                 "Remove {}, or delete the pod, to let it change. Only a resize without a restart is made meanwhile.",
                 mark.key
             )),
-            (Hold::InDoubt(doubt), _) => {
-                Some(format!("It may shrink once the VPA's condition {} has gone.", doubt.condition()))
-            }
+            (SkipReason::LowConfidence(low_confidence), _) => Some(format!(
+                "It may shrink once the VPA's condition {} has gone.",
+                low_confidence.condition()
+            )),
             (_, Some(_)) if settings.dry_run => {
                 Some("Even then it is only reported, because dryRun is on.".into())
             }
-            (_, Some(action)) if hold.standing() == Standing::Waiting => {
+            (_, Some(action)) if skip_reason.severity() == Severity::Waiting => {
                 let verb = if action.patch().is_some() { "resized" } else { "evicted" };
                 Some(format!(
                     "Then it is {verb}, because {}; that is checked every {next_pass}.",
-                    action.motive
+                    action.update_reason
                 ))
             }
-            _ => remedy(hold).map(Into::into),
+            _ => remedy(skip_reason).map(Into::into),
         }
     }
 }
 
-fn remedy(hold: &Hold) -> Option<&'static str> {
-    Some(match hold {
-        Hold::Mode(UpdateMode::Off) => {
+fn remedy(skip_reason: &SkipReason) -> Option<&'static str> {
+    Some(match skip_reason {
+        SkipReason::Mode(UpdateMode::Off) => {
             "Set updateMode to InPlaceOrRecreate, Recreate or Initial to apply the recommendation."
         }
-        Hold::Mode(_) => "It gets the new size when it is next created.",
-        Hold::Unsized(_) => "Delete the pod to have its replacement sized now.",
-        Hold::RightSize | Hold::SmallChange { .. } => "It changes once the recommendation has moved further.",
-        Hold::Capped(cap) if matches!(cap.source, Source::Guaranteed { .. }) => {
+        SkipReason::Mode(_) => "It gets the new size when it is next created.",
+        SkipReason::Unsized(_) => "Delete the pod to have its replacement sized now.",
+        SkipReason::RightSize | SkipReason::SmallChange { .. } => {
+            "It changes once the recommendation has moved further."
+        }
+        SkipReason::Capped(cap) if matches!(cap.source, CapSource::Guaranteed { .. }) => {
             "To let it shrink, lower its size in the pod template, or write a request that is below its limit."
         }
-        Hold::Capped(cap) if matches!(cap.source, Source::Doubt(_)) => "It may shrink once that has passed.",
-        Hold::Capped(cap) if matches!(cap.source, Source::SizesItself) => {
+        SkipReason::Capped(cap) if matches!(cap.source, CapSource::LowConfidence(_)) => {
+            "It may shrink once that has passed."
+        }
+        SkipReason::Capped(cap) if matches!(cap.source, CapSource::SizesItself) => {
             "Raise its memory limit in the pod template, or declare a fixed heap, to give it more."
         }
-        Hold::Guaranteed | Hold::OnlyLowerLimit | Hold::ShrinkRefused(_) => {
+        SkipReason::Guaranteed | SkipReason::OnlyLowerLimit | SkipReason::ShrinkRefused(_) => {
             "It gets the new size when it is next created."
         }
-        Hold::NotInPlace(NotInPlace::ContainerDown(_) | NotInPlace::Blocked(ResizeState::DidNotHelp, _)) => {
-            "Delete the pod, or set updateMode to InPlaceOrRecreate. Its replacement gets more memory."
-        }
-        Hold::Capped(_) | Hold::WouldStarve { .. } => {
+        SkipReason::NotInPlace(
+            NotInPlace::ContainerDown(_) | NotInPlace::Blocked(ResizeState::DidNotHelp, _),
+        ) => "Delete the pod, or set updateMode to InPlaceOrRecreate. Its replacement gets more memory.",
+        SkipReason::Capped(_) | SkipReason::WouldStarve { .. } => {
             "To let the pod reach its target, change the rule that the reason names."
         }
-        Hold::Boosted => "The boost is taken back once it has been Ready for the boost's durationSeconds.",
-        Hold::BoostStuck(_) => "Delete the pod, or remove the startupBoost, to be rid of it.",
-        Hold::NotInPlace(_) => "Set updateMode to InPlaceOrRecreate to let it be evicted instead.",
-        Hold::Unmeasured(_) => "Check that `kubectl top pod` shows it.",
-        Hold::MemoryInUse { .. } => {
+        SkipReason::Boosted => {
+            "The boost is taken back once it has been Ready for the boost's durationSeconds."
+        }
+        SkipReason::BoostStuck(_) => "Delete the pod, or remove the startupBoost, to be rid of it.",
+        SkipReason::NotInPlace(_) => "Set updateMode to InPlaceOrRecreate to let it be evicted instead.",
+        SkipReason::Unmeasured(_) => "Check that `kubectl top pod` shows it.",
+        SkipReason::MemoryInUse { .. } => {
             "It is resized once its use has fallen, or gets the new size when it is next created."
         }
-        Hold::EvictionRequirements => "Relax those, or use an in-place mode, to let it change.",
-        Hold::Gate(blocked) => return remedy_at_the_gate(blocked),
-        Hold::NoPlace { .. } | Hold::NoNodeCanCome(_) => {
+        SkipReason::EvictionRequirements => "Relax those, or use an in-place mode, to let it change.",
+        SkipReason::Gate(blocked) => return remedy_at_the_gate(blocked),
+        SkipReason::NoPlace { .. } | SkipReason::NoNodeCanCome(_) => {
             "It changes once a node has room for it; a lower maxAllowed would take less."
         }
         _ => return None,

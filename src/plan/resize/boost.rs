@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::SignedDuration;
 
-use super::{Action, Context, Hold, Motive, in_place};
+use super::{Action, PlanContext, SkipReason, UpdateReason, in_place};
 use crate::{
     api::Vpa,
     model::{Container, Field, Phase, Pod, PodSpec, Resource},
@@ -12,18 +12,18 @@ use crate::{
 };
 
 /// `None` if the pod holds no boost.
-pub fn take_back(context: &Context, vpa: &Vpa, pod: &Pod) -> Option<Result<Action, Hold>> {
+pub fn take_back(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Option<Result<Action, SkipReason>> {
     let boosted = || pod.spec.running().filter(|container| is_boosted(pod, &container.name));
     boosted().next()?;
     let over: Vec<_> =
         boosted().filter(|it| is_over(context, vpa, pod, it)).map(|it| it.name.clone()).collect();
     if over.is_empty() || pod.phase == Phase::Pending || pod.resize.is_some() {
-        return Some(Err(Hold::Boosted));
+        return Some(Err(SkipReason::Boosted));
     }
     let steady = match context.in_place.size(pod) {
         Ok(sized) => sized.spec,
         Err(cause @ (Untouched::OwnNamespace | Untouched::NamespaceExcluded)) => {
-            return Some(Err(Hold::Untouched(cause)));
+            return Some(Err(SkipReason::Untouched(cause)));
         }
         Err(_) => context.in_place.written(pod).into(),
     };
@@ -35,8 +35,8 @@ pub fn take_back(context: &Context, vpa: &Vpa, pod: &Pod) -> Option<Result<Actio
         }
     }
     let action =
-        in_place::action(context, pod, next.into(), Motive::BoostOver, |patch| patch.unboosted = over);
-    Some(action.map_err(Hold::BoostStuck))
+        in_place::action(context, pod, next.into(), UpdateReason::BoostOver, |patch| patch.unboosted = over);
+    Some(action.map_err(SkipReason::BoostStuck))
 }
 
 /// `next`, with the CPU of the containers that are still boosted as it is: a boost is no motive.
@@ -56,7 +56,7 @@ pub fn copy(to: &mut Container, from: &Container, resource: Resource) {
     Field::ALL.into_iter().for_each(|it| to.resources[it].set(resource, from.resources[it].get(resource)));
 }
 
-fn is_over(context: &Context, vpa: &Vpa, pod: &Pod, container: &Container) -> bool {
+fn is_over(context: &PlanContext, vpa: &Vpa, pod: &Pod, container: &Container) -> bool {
     let length =
         SignedDuration::from_secs(vpa.boost(&container.name).map_or(0, |it| it.duration_seconds.into()));
     let since = |time: Option<_>| time.map(|time| context.now.duration_since(time)).unwrap_or_default();

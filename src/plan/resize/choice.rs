@@ -1,85 +1,91 @@
 //! What should be done for one pod, were it the only one.
 
 use super::{
-    Action, Context, Hold, Means, Motive, Standing, boost, give_back,
-    in_place::{self, Failure},
-    keep, motive,
+    Action, PlanContext, Severity, SkipReason, UpdateMethod, UpdateReason, boost, give_back,
+    in_place::{self, NoResize},
+    keep,
     not_in_place::NotInPlace,
-    refusals,
+    refusals, update_reason,
 };
 use crate::{
     api::{UpdateMode, Vpa},
     cluster::Originals,
     gate::{Blocked, controls},
     model::{Field, Pod, Resize, ResizeState},
-    sizing::{self, Sized, Untouched},
-    state::Mishap,
+    sizing::{self, SizedPod, Untouched},
+    state::PauseReason,
 };
 
-pub fn choose(context: &Context, vpa: &Vpa, pod: &Pod) -> Result<Action, Hold> {
-    if let Some(outcome) = context.memos.give_backs.get_or_init(|| give_back::plan(context)).get(&pod.key) {
+pub fn choose(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, SkipReason> {
+    if let Some(outcome) = context.caches.give_backs.get_or_init(|| give_back::plan(context)).get(&pod.key) {
         return outcome.clone();
     }
     if pod.node.is_none() {
         return rescue(context, vpa, pod);
     }
     if let Some(kill) = pod.init_container_kill().filter(|_| vpa.mode() != UpdateMode::Off) {
-        return Err(Hold::InitContainerKilled(Box::new(kill)));
+        return Err(SkipReason::InitContainerKilled(Box::new(kill)));
     }
     match boost::take_back(context, vpa, pod) {
-        None => change_size(context, vpa, pod)
-            .map_err(|hold| unless_killed(context, vpa, pod, unless_unsized(context, vpa, pod, hold))),
+        None => change_size(context, vpa, pod).map_err(|skip_reason| {
+            unless_killed(context, vpa, pod, unless_unsized(context, vpa, pod, skip_reason))
+        }),
         Some(Ok(action)) => Ok(action),
-        Some(Err(Hold::Boosted)) if motive::quick_kills(context, vpa, pod).next().is_none() => {
-            Err(Hold::Boosted)
+        Some(Err(SkipReason::Boosted)) if update_reason::quick_kills(context, vpa, pod).next().is_none() => {
+            Err(SkipReason::Boosted)
         }
-        Some(Err(about_boost)) => change_size(context, vpa, pod)
-            .map_err(|hold| if hold.standing() == Standing::Content { about_boost } else { hold }),
+        Some(Err(about_boost)) => change_size(context, vpa, pod).map_err(|skip_reason| {
+            if skip_reason.severity() == Severity::Content { about_boost } else { skip_reason }
+        }),
     }
 }
 
 /// Names a pod that missed the webhook, if it keeps a size that admission would clearly have changed.
-fn unless_unsized(context: &Context, vpa: &Vpa, pod: &Pod, hold: Hold) -> Hold {
-    let is_expected = matches!(hold, Hold::Mode(UpdateMode::Initial) | Hold::Young { .. });
+fn unless_unsized(context: &PlanContext, vpa: &Vpa, pod: &Pod, skip_reason: SkipReason) -> SkipReason {
+    let is_expected = matches!(skip_reason, SkipReason::Mode(UpdateMode::Initial) | SkipReason::Young { .. });
     let would_differ = || {
         let sized = context.once_started.size(pod).ok()?;
-        let outcome = motive::assess(context, vpa, pod, &sized.spec, &sized);
-        Some(matches!(outcome, Ok(_) | Err(Hold::Young { .. })))
+        let outcome = update_reason::assess(context, vpa, pod, &sized.spec, &sized);
+        Some(matches!(outcome, Ok(_) | Err(SkipReason::Young { .. })))
     };
     let is_unsized =
         is_expected && !context.settings.dry_run && vpa.has_missed(pod) && would_differ() == Some(true);
-    if is_unsized { Hold::Unsized(Box::new(hold)) } else { hold }
+    if is_unsized { SkipReason::Unsized(Box::new(skip_reason)) } else { skip_reason }
 }
 
 /// A pod that is down from OOM kills and gets no new size is blocked, whatever else the reason is.
-fn unless_killed(context: &Context, vpa: &Vpa, pod: &Pod, hold: Hold) -> Hold {
-    let is_left_alone_on_purpose = match &hold {
-        Hold::Untouched(cause) => *cause != Untouched::NoRecommendation,
-        other => matches!(other, Hold::Mode(_)),
+fn unless_killed(context: &PlanContext, vpa: &Vpa, pod: &Pod, skip_reason: SkipReason) -> SkipReason {
+    let is_left_alone_on_purpose = match &skip_reason {
+        SkipReason::Untouched(cause) => *cause != Untouched::NoRecommendation,
+        other => matches!(other, SkipReason::Mode(_)),
     };
-    let kill = motive::quick_kills(context, vpa, pod).find(|(kill, _)| pod.is_down_by(&kill.container));
-    match kill.filter(|_| hold.standing() == Standing::Content && !is_left_alone_on_purpose) {
-        Some((kill, _)) => {
-            Hold::Lasting(Box::new(hold), format!("{} keeps being OOM-killed at this size", kill.container))
-        }
-        None => hold,
+    let kill =
+        update_reason::quick_kills(context, vpa, pod).find(|(kill, _)| pod.is_down_by(&kill.container));
+    match kill.filter(|_| skip_reason.severity() == Severity::Content && !is_left_alone_on_purpose) {
+        Some((kill, _)) => SkipReason::Lasting(
+            Box::new(skip_reason),
+            format!("{} keeps being OOM-killed at this size", kill.container),
+        ),
+        None => skip_reason,
     }
 }
 
-fn change_size(context: &Context, vpa: &Vpa, pod: &Pod) -> Result<Action, Hold> {
+fn change_size(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, SkipReason> {
     let mode = vpa.mode();
     if matches!(mode, UpdateMode::Off | UpdateMode::Initial) {
-        return Err(Hold::Mode(mode));
+        return Err(SkipReason::Mode(mode));
     }
     if let Some(resize) = pod.resize.as_deref().filter(|resize| !is_blocked(context, vpa, pod, resize)) {
-        return Err(Hold::Resizing(resize.state));
+        return Err(SkipReason::Resizing(resize.state));
     }
     let eviction = |cause| eviction(context, vpa, pod, cause);
     if !matches!(mode, UpdateMode::InPlace | UpdateMode::InPlaceOrRecreate) {
         return eviction(None);
     }
     let cause = match in_place::resize(context, vpa, pod, mode == UpdateMode::InPlace) {
-        Ok(action) if action.only_lowers_a_limit() && action.disrupts() => return Err(Hold::OnlyLowerLimit),
+        Ok(action) if action.only_lowers_a_limit() && action.disrupts() => {
+            return Err(SkipReason::OnlyLowerLimit);
+        }
         Ok(action)
             if action.patch().is_some_and(|it| it.must_fit || in_place::has_room(context, pod, &it.spec)) =>
         {
@@ -87,56 +93,62 @@ fn change_size(context: &Context, vpa: &Vpa, pod: &Pod) -> Result<Action, Hold> 
         }
         Ok(action) if eviction(None).is_ok_and(|it| is_allowed(context, vpa, pod, &it)) => return Ok(action),
         Ok(_) => NotInPlace::NoRoom(pod.node.clone().unwrap_or_default()),
-        Err(Failure::Hold(hold)) => return Err(hold),
-        Err(Failure::Impossible(cause)) if mode == UpdateMode::InPlace => {
-            return Err(Hold::NotInPlace(cause));
+        Err(NoResize::SkipReason(skip_reason)) => return Err(skip_reason),
+        Err(NoResize::Impossible(cause)) if mode == UpdateMode::InPlace => {
+            return Err(SkipReason::NotInPlace(cause));
         }
-        Err(Failure::Impossible(cause)) => cause,
+        Err(NoResize::Impossible(cause)) => cause,
     };
     // A pod that may not move does better with what its node has than with a resize that only waits.
     match eviction(Some(cause)) {
         Ok(action) if is_allowed(context, vpa, pod, &action) => Ok(action),
         // The updater measures the pod, and then asks again.
-        Err(hold @ Hold::Unmeasured(_)) => Err(hold),
+        Err(skip_reason @ SkipReason::Unmeasured(_)) => Err(skip_reason),
         forbidden => in_place::resize(context, vpa, pod, true).or(forbidden),
     }
 }
 
 /// `cause` is why a resize will not do, if the mode prefers one.
-fn eviction(context: &Context, vpa: &Vpa, pod: &Pod, cause: Option<NotInPlace>) -> Result<Action, Hold> {
+fn eviction(
+    context: &PlanContext,
+    vpa: &Vpa,
+    pod: &Pod,
+    cause: Option<NotInPlace>,
+) -> Result<Action, SkipReason> {
     let replacement = match context.once_started.size(pod) {
-        Err(Untouched::PodsRefused(_)) => Sized::as_written(context.once_started.written(pod)),
-        sized => sized.map_err(Hold::Untouched)?,
+        Err(Untouched::PodsRefused(_)) => SizedPod::as_written(context.once_started.written(pod)),
+        sized => sized.map_err(SkipReason::Untouched)?,
     };
     let mut next = boost::kept(pod, &replacement.spec);
-    let action = motive::assess(context, vpa, pod, &next, &replacement);
-    if let Some(pause) = context.cluster.updates().pause(&vpa.key, Mishap::PodsRefused)
+    let action = update_reason::assess(context, vpa, pod, &next, &replacement);
+    if let Some(pause) = context.cluster.updates().pause(&vpa.key, PauseReason::PodsRefused)
         && !action.as_ref().is_ok_and(Action::is_rescue)
     {
-        return Err(Hold::Untouched(Untouched::PodsRefused(pause.clone())));
+        return Err(SkipReason::Untouched(Untouched::PodsRefused(pause.clone())));
     }
     let action = action?;
     // A pod that missed the webhook is not worth an eviction any sooner than others.
-    if action.motive == Motive::Unsized {
-        return Err(Hold::Young {
+    if action.update_reason == UpdateReason::Unsized {
+        return Err(SkipReason::Young {
             difference: action.difference,
             min_age: context.settings.updater.min_pod_age,
         });
     }
     if action.only_lowers_a_limit() {
-        return Err(Hold::OnlyLowerLimit);
+        return Err(SkipReason::OnlyLowerLimit);
     }
     if let Some(refusal) = cause.clone().filter(NotInPlace::is_refusal) {
         // Whoever chose an in-place mode did not ask for a restart in order to save.
         keep::what_would_fall(pod, &mut next);
-        motive::assess(context, vpa, pod, &next, &replacement).map_err(|_| Hold::ShrinkRefused(refusal))?;
+        update_reason::assess(context, vpa, pod, &next, &replacement)
+            .map_err(|_| SkipReason::ShrinkRefused(refusal))?;
     }
     keep::check_replacement(context, pod, &replacement.spec)?;
-    Ok(Action { means: Means::Evict(cause), ..action })
+    Ok(Action { method: UpdateMethod::Evict(cause), ..action })
 }
 
 /// Whether nothing lasting forbids an eviction.
-pub fn is_allowed(context: &Context, vpa: &Vpa, pod: &Pod, eviction: &Action) -> bool {
+pub fn is_allowed(context: &PlanContext, vpa: &Vpa, pod: &Pod, eviction: &Action) -> bool {
     let request = eviction.request(vpa, pod);
     let soon_passes = |blocked| matches!(blocked, Blocked::BackedOff(..) | Blocked::WebhookDown(_));
     eviction.meets_eviction_requirements(vpa)
@@ -145,12 +157,14 @@ pub fn is_allowed(context: &Context, vpa: &Vpa, pod: &Pod, eviction: &Action) ->
 }
 
 /// Whether waiting for the kubelet has lost its point.
-fn is_blocked(context: &Context, vpa: &Vpa, pod: &Pod, resize: &Resize) -> bool {
+fn is_blocked(context: &PlanContext, vpa: &Vpa, pod: &Pod, resize: &Resize) -> bool {
     let timeouts = &context.settings.updater.resize_timeouts;
     let patience = match resize.state {
         ResizeState::Infeasible | ResizeState::DidNotHelp => return true,
         _ if refusals::is_stopped_by_cache(resize) => return true,
-        ResizeState::Deferred if !pod.ready && motive::quick_kills(context, vpa, pod).next().is_some() => {
+        ResizeState::Deferred
+            if !pod.ready && update_reason::quick_kills(context, vpa, pod).next().is_some() =>
+        {
             return true;
         }
         ResizeState::Deferred | ResizeState::Failing => timeouts.deferred,
@@ -160,28 +174,30 @@ fn is_blocked(context: &Context, vpa: &Vpa, pod: &Pod, resize: &Resize) -> bool 
 }
 
 /// Nothing of such a pod has ever run, so even the modes that never evict have it recreated.
-fn rescue(context: &Context, vpa: &Vpa, pod: &Pod) -> Result<Action, Hold> {
+fn rescue(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, SkipReason> {
     if vpa.mode() == UpdateMode::Off {
-        return Err(Hold::Mode(UpdateMode::Off));
+        return Err(SkipReason::Mode(UpdateMode::Off));
     }
     if pod.unschedulable.is_none() || Originals::of(context.cluster, pod) == Originals::default() {
-        return Err(Hold::Unscheduled);
+        return Err(SkipReason::Unscheduled);
     }
     let next = match context.at_admission.size(pod) {
         Ok(sized) => sized.spec,
         Err(Untouched::NoRecommendation | Untouched::PodsRefused(_)) => {
             context.at_admission.written(pod).into()
         }
-        Err(cause) => return Err(Hold::Untouched(cause)),
+        Err(cause) => return Err(SkipReason::Untouched(cause)),
     };
     let changes = sizing::changes(&pod.spec, &next);
-    let lead =
-        changes.iter().find(|it| it.field == Field::Request && it.to < it.from).ok_or(Hold::Unscheduled)?;
+    let lead = changes
+        .iter()
+        .find(|it| it.field == Field::Request && it.to < it.from)
+        .ok_or(SkipReason::Unscheduled)?;
     Ok(Action {
-        motive: Motive::Stranded,
+        update_reason: UpdateReason::Stranded,
         lead: Some(lead.clone()),
         changes: changes.into(),
         difference: 0.0,
-        means: Means::Evict(None),
+        method: UpdateMethod::Evict(None),
     })
 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Action, Context, Hold, Means, Motive, Patch, boost, keep,
-    last::Last,
-    motive,
+    Action, Patch, PlanContext, SkipReason, UpdateMethod, UpdateReason, boost, keep,
+    last_result::LastResult,
     not_in_place::NotInPlace,
     refusals::{self, Refusals},
+    update_reason,
 };
 use crate::{
     api::Vpa,
@@ -18,34 +18,34 @@ use crate::{
         Annotations, Field, Node, Owner, Phase, Pod, PodSpec, Resize, ResizeState, ResizeSupport, Resource,
         Role, RunState,
     },
-    sizing::{self, Change, Meter, Sized, Untouched},
-    state::Mishap,
+    sizing::{self, Change, QuotaEntry, SizedPod, Untouched},
+    state::PauseReason,
 };
 
 /// From one size to another, for a pod with these annotations: the changes, and what to record.
-pub type Recorded =
-    Last<([Arc<PodSpec>; 2], Annotations, Option<Arc<Owner>>), (Arc<[Change]>, Option<Arc<Originals>>)>;
+pub type LastPatch =
+    LastResult<([Arc<PodSpec>; 2], Annotations, Option<Arc<Owner>>), (Arc<[Change]>, Option<Arc<Originals>>)>;
 
-pub enum Failure {
-    Hold(Hold),
+pub enum NoResize {
+    SkipReason(SkipReason),
     /// Only a new pod could have the size.
     Impossible(NotInPlace),
 }
 
 /// Any resize that the pod already has is a blocked one. A pod that `stays` takes what its node has free.
-pub fn resize(context: &Context, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action, Failure> {
-    let sized =
-        if stays { &context.on_own_node } else { &context.in_place }.size(pod).map_err(Hold::Untouched)?;
+pub fn resize(context: &PlanContext, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action, NoResize> {
+    let sized = if stays { &context.on_own_node } else { &context.in_place }
+        .size(pod)
+        .map_err(SkipReason::Untouched)?;
     let mut next = size_for_running_pod(context, vpa, pod, &sized);
-    let need = match (motive::assess(context, vpa, pod, &next, &sized), pod.resize.as_deref()) {
+    let need = match (update_reason::assess(context, vpa, pod, &next, &sized), pod.resize.as_deref()) {
         (need, Some(Resize { state: state @ ResizeState::DidNotHelp, message, .. })) => {
-            return Err(
-                need.map_or_else(Failure::Hold, |_| NotInPlace::Blocked(*state, message.clone()).into())
-            );
+            return Err(need
+                .map_or_else(NoResize::SkipReason, |_| NotInPlace::Blocked(*state, message.clone()).into()));
         }
         // What a resize asks for is held for it on the node, however long it stays blocked.
         (Err(_), Some(resize)) => {
-            return Ok(action(context, pod, resize.applied.clone(), Motive::ResizeNeedless, |_| {})?);
+            return Ok(action(context, pod, resize.applied.clone(), UpdateReason::ResizeNeedless, |_| {})?);
         }
         (need, _) => need?,
     };
@@ -53,29 +53,29 @@ pub fn resize(context: &Context, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Ac
         keep::what_would_fall(pod, &mut next);
     }
     // While a policy refuses plimsoll's sizes, pods only grow.
-    let need = match context.cluster.updates().pause(&vpa.key, Mishap::PodsRefused) {
+    let need = match context.cluster.updates().pause(&vpa.key, PauseReason::PodsRefused) {
         Some(pause) => {
             keep::what_would_fall(pod, &mut next);
-            let growth = motive::assess(context, vpa, pod, &next, &sized);
-            growth.map_err(|_| Hold::Untouched(Untouched::PodsRefused(pause.clone())))?
+            let growth = update_reason::assess(context, vpa, pod, &next, &sized);
+            growth.map_err(|_| SkipReason::Untouched(Untouched::PodsRefused(pause.clone())))?
         }
         None => need,
     };
     let need = leave_out_what_a_quota_refuses(context, vpa, pod, &mut next, &sized).unwrap_or(need);
     check(context, pod, &next)?;
     if pod.phase == Phase::Pending && !need.is_rescue() {
-        return Err(Hold::Starting.into());
+        return Err(SkipReason::Starting.into());
     }
     check_containers_run(context, vpa, pod, &next, &need)?;
     let Remainder { need, refusals: refused, left_out } =
         leave_out_refused(context, vpa, pod, (&mut next, &sized), need)?;
-    let refusals = context.cluster.updates().pause(&vpa.key, Mishap::ResizeRefused);
+    let refusals = context.cluster.updates().pause(&vpa.key, PauseReason::ResizeRefused);
     if let Some(pause) =
         refusals.filter(|pause| pause.count > PASSING_REFUSALS && pause.pod.as_ref() == Some(&pod.key.name))
     {
         return Err(NotInPlace::Refused(pause.evidence.clone()).into());
     }
-    let resize = action(context, pod, next, need.motive, |patch| {
+    let resize = action(context, pod, next, need.update_reason, |patch| {
         (patch.caps, patch.must_fit, patch.left_out) = (Some(sized.caps), stays, left_out);
         patch.record(pod, Refusals::ANNOTATION, refused.to_json());
     })?;
@@ -83,7 +83,7 @@ pub fn resize(context: &Context, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Ac
 }
 
 /// The size that a new pod would get, without the changes that only a new pod can take.
-fn size_for_running_pod(context: &Context, vpa: &Vpa, pod: &Pod, sized: &Sized) -> Arc<PodSpec> {
+fn size_for_running_pod(context: &PlanContext, vpa: &Vpa, pod: &Pod, sized: &SizedPod) -> Arc<PodSpec> {
     let mut next = boost::kept(pod, &sized.spec);
     for (at, now) in pod.spec.containers.iter().enumerate().filter(|(_, it)| it.role == Role::Init) {
         if next.containers[at] != *now {
@@ -91,7 +91,8 @@ fn size_for_running_pod(context: &Context, vpa: &Vpa, pod: &Pod, sized: &Sized) 
         }
     }
     // If the new size would cut a request to below its target, keep that resource as it is. Only a resize can do this.
-    for change in sizing::changes(pod.applied(), &next).iter().filter(|it| motive::starves(context, vpa, it))
+    for change in
+        sizing::changes(pod.applied(), &next).iter().filter(|it| update_reason::starves(context, vpa, it))
     {
         boost::copy(
             &mut Arc::make_mut(&mut next).containers[change.index],
@@ -101,7 +102,7 @@ fn size_for_running_pod(context: &Context, vpa: &Vpa, pod: &Pod, sized: &Sized) 
     }
     keep::limits(context, pod, &mut next, |container, resource| {
         let depends_on_it = container.program.reads_limit[resource] && !container.restarts_for[resource];
-        depends_on_it || context.settings.doubt(vpa, resource).is_some()
+        depends_on_it || context.settings.low_confidence(vpa, resource).is_some()
     });
     next
 }
@@ -109,17 +110,20 @@ fn size_for_running_pod(context: &Context, vpa: &Vpa, pod: &Pod, sized: &Sized) 
 /// A pod that has shrunk may find no room in a quota to grow back, even to its written size. That must not hold
 /// up the other resource. Returns the need for what is left, if `next` was changed.
 fn leave_out_what_a_quota_refuses(
-    context: &Context,
+    context: &PlanContext,
     vpa: &Vpa,
     pod: &Pod,
     next: &mut Arc<PodSpec>,
-    sized: &Sized,
+    sized: &SizedPod,
 ) -> Option<Action> {
-    let mut meters = context.cluster.quotas_in(&pod.key.namespace).flat_map(|quota| Meter::all(quota));
-    let full = meters.find(|meter| meter.charge(next) - meter.charge(&pod.spec) > meter.free().max(0))?;
+    let mut quota_entries =
+        context.cluster.quotas_in(&pod.key.namespace).flat_map(|quota| QuotaEntry::all(quota));
+    let full = quota_entries.find(|quota_entry| {
+        quota_entry.charge(next) - quota_entry.charge(&pod.spec) > quota_entry.free().max(0)
+    })?;
     let mut rest = next.clone();
     keep::resource(pod, &mut rest, full.resource);
-    let need = motive::assess(context, vpa, pod, &rest, sized).ok()?;
+    let need = update_reason::assess(context, vpa, pod, &rest, sized).ok()?;
     *next = rest;
     Some(need)
 }
@@ -134,12 +138,12 @@ struct Remainder {
 
 /// Takes out of `next` what the kubelet refuses, and what is unsafe at the present usage.
 fn leave_out_refused(
-    context: &Context,
+    context: &PlanContext,
     vpa: &Vpa,
     pod: &Pod,
-    (next, sized): (&mut Arc<PodSpec>, &Sized),
+    (next, sized): (&mut Arc<PodSpec>, &SizedPod),
     need: Action,
-) -> Result<Remainder, Failure> {
+) -> Result<Remainder, NoResize> {
     let recorded = Refusals::recorded(pod, context.now);
     let refused = recorded.clone().with_latest(pod, context.now);
     let changes = |next: &PodSpec, resource| {
@@ -152,9 +156,9 @@ fn leave_out_refused(
             cause = Some(NotInPlace::Infeasible(resource).into());
         }
     }
-    let left_out = if let Some(Failure::Impossible(cause)) = &cause { Some(cause.clone()) } else { None };
+    let left_out = if let Some(NoResize::Impossible(cause)) = &cause { Some(cause.clone()) } else { None };
     let need = match cause {
-        Some(cause) => motive::assess(context, vpa, pod, next, sized).map_err(|_| cause)?,
+        Some(cause) => update_reason::assess(context, vpa, pod, next, sized).map_err(|_| cause)?,
         None => need,
     };
     let Some(resize) = pod.resize.as_deref() else {
@@ -167,13 +171,13 @@ fn leave_out_refused(
             if changes(next, Resource::Memory) {
                 keep::resource(pod, next, Resource::Cpu);
             }
-            let need = motive::assess(context, vpa, pod, next, sized).unwrap_or(need);
+            let need = update_reason::assess(context, vpa, pod, next, sized).unwrap_or(need);
             return Ok(Remainder { need, refusals: refused, left_out: infeasible });
         }
         [resource] => {
             let mut other_alone = next.clone();
             keep::resource(pod, &mut other_alone, resource);
-            if let Ok(need) = motive::assess(context, vpa, pod, &other_alone, sized) {
+            if let Ok(need) = update_reason::assess(context, vpa, pod, &other_alone, sized) {
                 *next = other_alone;
                 return Ok(Remainder { need, refusals: refused, left_out: infeasible });
             }
@@ -190,48 +194,54 @@ fn leave_out_refused(
 
 /// A kubelet before 1.37 leaves the pod's cgroup as it is when it resizes a container that is not running.
 fn check_containers_run(
-    context: &Context,
+    context: &PlanContext,
     vpa: &Vpa,
     pod: &Pod,
     next: &PodSpec,
     need: &Action,
-) -> Result<(), Failure> {
+) -> Result<(), NoResize> {
     if pod.restarts.is_empty() || kubelet_minor_version(context, pod) >= Some(37) {
         return Ok(());
     }
     for change in sizing::changes(pod.applied(), next).iter().filter(|change| change.to > change.from) {
         let Some(restart) = pod.restart_of(&change.container) else { continue };
         let is_killed_at_start =
-            motive::quick_kills(context, vpa, pod).any(|(kill, _)| kill.container == change.container);
+            update_reason::quick_kills(context, vpa, pod).any(|(kill, _)| kill.container == change.container);
         match restart.state {
             // The status shows a container as running for a second or so after it has been killed again.
             RunState::Running { since: Some(since) }
                 if is_killed_at_start && context.now.duration_since(since) < STEADY_AFTER =>
             {
-                return Err(Hold::Starting.into());
+                return Err(SkipReason::Starting.into());
             }
             _ if restart.is_running() || pod.ready => {}
             _ if need.is_rescue() || restart.is_repeated() => {
                 return Err(NotInPlace::ContainerDown(change.container.clone()).into());
             }
-            _ => return Err(Hold::Starting.into()),
+            _ => return Err(SkipReason::Starting.into()),
         }
     }
     Ok(())
 }
 
-fn kubelet_minor_version(context: &Context, pod: &Pod) -> Option<u16> {
+fn kubelet_minor_version(context: &PlanContext, pod: &Pod) -> Option<u16> {
     node_of(context, pod)?.kubelet_minor_version
 }
 
-fn node_of<'a>(context: &Context<'a>, pod: &Pod) -> Option<&'a Arc<Node>> {
+fn node_of<'a>(context: &PlanContext<'a>, pod: &Pod) -> Option<&'a Arc<Node>> {
     context.cluster.node(pod.node.as_ref()?)
 }
 
 /// The present memory of the containers that get a higher limit because they are being killed.
-fn memory_before_resize(context: &Context, pod: &Pod, next: &PodSpec, motive: &Motive) -> Option<String> {
+fn memory_before_resize(
+    context: &PlanContext,
+    pod: &Pod,
+    next: &PodSpec,
+    update_reason: &UpdateReason,
+) -> Option<String> {
     let raised = pod.applied().containers.iter().zip(&next.containers).filter(|(now, next)| {
-        let is_killed = matches!(motive, Motive::QuickOom { container, .. } if *container == now.name);
+        let is_killed =
+            matches!(update_reason, UpdateReason::QuickOom { container, .. } if *container == now.name);
         (is_killed || pod.is_down_by(&now.name)) && now.limit(Resource::Memory) < next.limit(Resource::Memory)
     });
     let containers = raised.map(|(now, _)| (now.name.clone(), MemorySize::of(now))).collect();
@@ -242,14 +252,14 @@ fn memory_before_resize(context: &Context, pod: &Pod, next: &PodSpec, motive: &M
 
 /// The resize to `next`, unless the API server or the kubelet is bound to refuse it.
 pub fn action(
-    context: &Context,
+    context: &PlanContext,
     pod: &Pod,
     next: Arc<PodSpec>,
-    motive: Motive,
+    update_reason: UpdateReason,
     complete: impl FnOnce(&mut Patch),
 ) -> Result<Action, NotInPlace> {
     let question = ([pod.spec.clone(), next.clone()], pod.annotations.clone(), pod.controller.clone());
-    let (changes, originals) = context.memos.recorded.or(question, || {
+    let (changes, originals) = context.caches.recorded.or(question, || {
         // The resize may yet fail, so the record must serve the present size as well.
         let written = context.in_place.written(pod);
         let originals =
@@ -260,7 +270,7 @@ pub fn action(
     if !changes.is_empty() {
         check(context, pod, &next)?;
     }
-    let before = memory_before_resize(context, pod, &next, &motive);
+    let before = memory_before_resize(context, pod, &next, &update_reason);
     let mut patch = Patch {
         restarts: pod.applied().restarts_to_become(&next),
         originals,
@@ -273,10 +283,16 @@ pub fn action(
     };
     patch.record(pod, MemoryBeforeResize::ANNOTATION, before);
     complete(&mut patch);
-    Ok(Action { motive, changes, lead: None, difference: 0.0, means: Means::Resize(Box::new(patch)) })
+    Ok(Action {
+        update_reason,
+        changes,
+        lead: None,
+        difference: 0.0,
+        method: UpdateMethod::Resize(Box::new(patch)),
+    })
 }
 
-fn check(context: &Context, pod: &Pod, next: &PodSpec) -> Result<(), NotInPlace> {
+fn check(context: &PlanContext, pod: &Pod, next: &PodSpec) -> Result<(), NotInPlace> {
     let removal = || sizing::changes(&pod.spec, next).into_iter().find(|change| change.to.is_none());
     let too_large = || {
         let node = node_of(context, pod)?;
@@ -305,22 +321,27 @@ fn check(context: &Context, pod: &Pod, next: &PodSpec) -> Result<(), NotInPlace>
 
 /// A blocked resize gives way only to one that has room now, and is clearly different. For a deferred
 /// resize, a smaller one will do: a little growth that does not fit must not hold up a large shrink.
-fn check_second_try(context: &Context, pod: &Pod, resize: &Resize, next: &PodSpec) -> Result<(), NotInPlace> {
+fn check_second_try(
+    context: &PlanContext,
+    pod: &Pod,
+    resize: &Resize,
+    next: &PodSpec,
+) -> Result<(), NotInPlace> {
     let changes = sizing::changes(&pod.spec, next);
     let requests: Vec<_> = changes.iter().filter(|change| change.field == Field::Request).collect();
     let is_smaller = resize.state == ResizeState::Deferred && requests.iter().all(|it| it.to < it.from);
     let is_different = !requests.is_empty()
         && (is_smaller
-            || motive::difference(&pod.spec, &requests) >= context.settings.updater.change_threshold);
+            || update_reason::difference(&pod.spec, &requests) >= context.settings.updater.change_threshold);
     match is_different && has_room(context, pod, next) {
         true => Ok(()),
         false => Err(NotInPlace::Blocked(resize.state, resize.message.clone())),
     }
 }
 
-pub fn has_room(context: &Context, pod: &Pod, next: &PodSpec) -> bool {
+pub fn has_room(context: &PlanContext, pod: &Pod, next: &PodSpec) -> bool {
     let Some(node) = node_of(context, pod) else { return false };
-    let mut free = context.memos.free.borrow_mut();
+    let mut free = context.caches.free.borrow_mut();
     let free = free.entry(node.name.clone()).or_insert_with(|| {
         let mut free = node.allocatable.clone();
         context.cluster.pods_on(&node.name).for_each(|it| free.subtract(&it.demand()));
@@ -332,13 +353,13 @@ pub fn has_room(context: &Context, pod: &Pod, next: &PodSpec) -> bool {
     growth.iter().all(|(name, _)| needed.get(name) <= free.get(name).saturating_add(held.get(name)))
 }
 
-impl From<Hold> for Failure {
-    fn from(hold: Hold) -> Self {
-        Self::Hold(hold)
+impl From<SkipReason> for NoResize {
+    fn from(skip_reason: SkipReason) -> Self {
+        Self::SkipReason(skip_reason)
     }
 }
 
-impl From<NotInPlace> for Failure {
+impl From<NotInPlace> for NoResize {
     fn from(cause: NotInPlace) -> Self {
         Self::Impossible(cause)
     }

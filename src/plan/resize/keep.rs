@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Context, Hold, boost,
-    in_place::Failure,
+    PlanContext, SkipReason, boost,
+    in_place::NoResize,
     not_in_place::NotInPlace,
     refusals::{Refusals, Refused},
 };
@@ -31,7 +31,7 @@ pub fn what_would_fall(pod: &Pod, next: &mut Arc<PodSpec>) {
 /// Keeps the limits that would fall, where `applies` says so. The request still moves, unless the
 /// API server would refuse that.
 pub fn limits(
-    context: &Context,
+    context: &PlanContext,
     pod: &Pod,
     next: &mut Arc<PodSpec>,
     applies: impl Fn(&Container, Resource) -> bool,
@@ -47,11 +47,11 @@ pub fn limits(
 
 /// Keeps each memory limit whose lower value could kill its container, or would be refused. Returns why.
 pub fn memory_limits(
-    context: &Context,
+    context: &PlanContext,
     pod: &Pod,
     next: &mut Arc<PodSpec>,
     refusals: &Refusals,
-) -> Result<Option<Failure>, Hold> {
+) -> Result<Option<NoResize>, SkipReason> {
     let mut cause = None;
     for (at, now) in pod.applied().containers.iter().enumerate() {
         if !falls(now, &next.containers[at], Resource::Memory) {
@@ -64,8 +64,10 @@ pub fn memory_limits(
             NotInPlace::LimitCannotFall.into()
         } else {
             match memory_in_use(context, pod, now)? {
-                Some(used) if let Some(hold) = too_low_for(used, &next.containers[at]) => hold.into(),
-                None if needs_proof => Hold::Unmeasured(now.name.clone()).into(),
+                Some(used) if let Some(skip_reason) = too_low_for(used, &next.containers[at]) => {
+                    skip_reason.into()
+                }
+                None if needs_proof => SkipReason::Unmeasured(now.name.clone()).into(),
                 _ => continue,
             }
         });
@@ -75,7 +77,7 @@ pub fn memory_limits(
 }
 
 /// Fails if a replacement would get a lower memory limit than one of the pod's containers uses now.
-pub fn check_replacement(context: &Context, pod: &Pod, replacement: &PodSpec) -> Result<(), Hold> {
+pub fn check_replacement(context: &PlanContext, pod: &Pod, replacement: &PodSpec) -> Result<(), SkipReason> {
     for (now, next) in pod.applied().containers.iter().zip(&replacement.containers) {
         if falls(now, next, Resource::Memory) {
             memory_in_use(context, pod, now)?.and_then(|used| too_low_for(used, next)).map_or(Ok(()), Err)?;
@@ -85,23 +87,23 @@ pub fn check_replacement(context: &Context, pod: &Pod, replacement: &PodSpec) ->
 }
 
 /// `None` if the metrics API has no recent sample. Fails if it has not been asked yet, so that the updater asks.
-fn memory_in_use(context: &Context, pod: &Pod, container: &Container) -> Result<Option<i64>, Hold> {
+fn memory_in_use(context: &PlanContext, pod: &Pod, container: &Container) -> Result<Option<i64>, SkipReason> {
     let measured =
-        context.facts.memory_in_use.as_ref().ok_or_else(|| Hold::Unmeasured(container.name.clone()))?;
+        context.facts.memory_in_use.as_ref().ok_or_else(|| SkipReason::Unmeasured(container.name.clone()))?;
     Ok(measured.get(&(pod.key.clone(), container.name.clone())).copied())
 }
 
 /// The sample may be minutes old, so the limit must clear it by 5%.
-fn too_low_for(used: i64, next: &Container) -> Option<Hold> {
+fn too_low_for(used: i64, next: &Container) -> Option<SkipReason> {
     let limit = next.limit(Resource::Memory).filter(|limit| used.saturating_add(used / 20) > *limit)?;
-    Some(Hold::MemoryInUse { container: next.name.clone(), limit: Resource::Memory.quantity(limit) })
+    Some(SkipReason::MemoryInUse { container: next.name.clone(), limit: Resource::Memory.quantity(limit) })
 }
 
 fn falls(now: &Container, next: &Container, resource: Resource) -> bool {
     next.limit(resource).is_some_and(|to| now.limit(resource).is_none_or(|from| to < from))
 }
 
-fn limit(context: &Context, pod: &Pod, next: &mut Arc<PodSpec>, at: usize, resource: Resource) {
+fn limit(context: &PlanContext, pod: &Pod, next: &mut Arc<PodSpec>, at: usize, resource: Resource) {
     let (now, next) = (&pod.applied().containers[at], Arc::make_mut(next));
     next.containers[at].resources.limits.set(resource, now.resources.limits.get(resource));
     if next.qos() != pod.spec.qos() || context.in_place.range_against(pod, next).is_some() {

@@ -12,7 +12,7 @@ use crate::{
     gate::budget::{self, Budget},
     model::{Name, Pod, PodSpec, ResizeState, Resource, doubled},
     sizing::Sizer,
-    state::{Mishap, Pause, Trial, UnderWay, UpdateRecord, Updates},
+    state::{DisruptedPods, EvictionTrial, Pause, PauseReason, UpdateRecord, Updates},
 };
 
 pub fn learn(updates: &mut Updates, cluster: &Cluster, settings: &Settings, now: Timestamp) {
@@ -24,7 +24,7 @@ pub fn learn(updates: &mut Updates, cluster: &Cluster, settings: &Settings, now:
         record.under_way = record.under_way.and_then(|it| still_under_way(it, cluster, settings, vpa, now));
         !record.is_empty()
     });
-    updates.moving.retain(|workload, UnderWay { at, pods }| {
+    updates.moving.retain(|workload, DisruptedPods { at, pods }| {
         *pods = Budget::new(cluster, settings, workload, now).down().min(*pods);
         *pods > 0 && now.duration_since(*at) < LONGEST_WAIT
     });
@@ -36,33 +36,33 @@ pub fn learn(updates: &mut Updates, cluster: &Cluster, settings: &Settings, now:
 }
 
 /// Each pause of a kind is twice as long as the one before.
-pub fn pause(record: &mut UpdateRecord, mishap: Mishap, evidence: Name, now: Timestamp) {
-    let (first, longest) = match mishap {
-        Mishap::EvictionRefused | Mishap::ResizeRefused => (1, 30),
-        Mishap::CameBackUnchanged | Mishap::RoomTaken => (10, DAY_IN_MINUTES),
-        Mishap::PodsRefused => (60, DAY_IN_MINUTES),
+pub fn pause(record: &mut UpdateRecord, pause_reason: PauseReason, evidence: Name, now: Timestamp) {
+    let (first, longest) = match pause_reason {
+        PauseReason::EvictionRefused | PauseReason::ResizeRefused => (1, 30),
+        PauseReason::CameBackUnchanged | PauseReason::RoomTaken => (10, DAY_IN_MINUTES),
+        PauseReason::PodsRefused => (60, DAY_IN_MINUTES),
     };
-    let earlier = record.pauses.get(&mishap);
+    let earlier = record.pauses.get(&pause_reason);
     if earlier.is_none_or(|pause| pause.is_over) {
         let count = earlier.map_or(0, |pause| pause.count);
         let length = doubled(SignedDuration::from_mins(first), count, SignedDuration::from_mins(longest));
         let until = now.checked_add(length).unwrap_or(now);
         record.pauses.insert(
-            mishap,
+            pause_reason,
             Pause { until, is_over: false, count: count.saturating_add(1), evidence, pod: None },
         );
     }
 }
 
 /// Whether a pod has the value that a trial was to change.
-pub fn is_alike(trial: &Trial, pod: &Pod) -> bool {
+pub fn is_alike(trial: &EvictionTrial, pod: &Pod) -> bool {
     let is_boosted = trial.resource == Resource::Cpu && boost::is_boosted(pod, &trial.container);
     // A pod whose resize turns out not to have helped is no replacement that came back unchanged.
     let did_not_help = pod.resize.as_ref().is_some_and(|resize| resize.state == ResizeState::DidNotHelp);
     !is_boosted && !did_not_help && has_value(trial, pod.applied())
 }
 
-fn has_value(trial: &Trial, spec: &PodSpec) -> bool {
+fn has_value(trial: &EvictionTrial, spec: &PodSpec) -> bool {
     spec.running()
         .any(|it| it.name == trial.container && it.resources[trial.field].get(trial.resource) == trial.value)
 }
@@ -77,7 +77,7 @@ fn age(record: &mut UpdateRecord, vpa: &Vpa, now: Timestamp) {
     }
     record.pauses.retain(|_, pause| now.duration_since(pause.until).as_mins() < DAY_IN_MINUTES);
     record.refuses_memory_alone &=
-        record.pauses.get(&Mishap::PodsRefused).is_some_and(|pause| !pause.is_over);
+        record.pauses.get(&PauseReason::PodsRefused).is_some_and(|pause| !pause.is_over);
     record.size_refused_at.take_if(|at| now.duration_since(*at) >= LONGEST_WAIT);
     record.proven.take_if(|proven| now.duration_since(*proven) >= LONGEST_WAIT);
 }
@@ -92,24 +92,24 @@ fn judge_trial(record: &mut UpdateRecord, cluster: &Cluster, sizer: &Sizer, vpa:
         // The target may have moved back meanwhile.
         if !has_value(&trial, &sizer.admitted_spec(newest)) {
             record.proven = None;
-            pause(record, Mishap::CameBackUnchanged, newest.key.name.clone(), now);
+            pause(record, PauseReason::CameBackUnchanged, newest.key.name.clone(), now);
         }
     } else if cluster.pods_under(vpa).count() < wanted {
         let is_leaving = cluster.pods_of(&vpa.target).iter().any(|pod| pod.is_about_to_go(now));
         record.trial = Some(trial).filter(|trial| is_leaving || now.duration_since(trial.at) < LONGEST_WAIT);
-    } else if record.pauses.get(&Mishap::PodsRefused).is_none_or(|pause| pause.is_over) {
+    } else if record.pauses.get(&PauseReason::PodsRefused).is_none_or(|pause| pause.is_over) {
         record.proven = Some(now);
-        record.pauses.remove(&Mishap::CameBackUnchanged);
+        record.pauses.remove(&PauseReason::CameBackUnchanged);
     }
 }
 
 fn still_under_way(
-    UnderWay { at, pods }: UnderWay,
+    DisruptedPods { at, pods }: DisruptedPods,
     cluster: &Cluster,
     settings: &Settings,
     vpa: &Vpa,
     now: Timestamp,
-) -> Option<UnderWay> {
+) -> Option<DisruptedPods> {
     let members = cluster.pods_of(&vpa.target);
     let mut holders: BTreeSet<_> = members.iter().filter_map(|pod| budget::holder(cluster, pod)).collect();
     holders.extend(holders.is_empty().then_some(&vpa.target));
@@ -117,7 +117,7 @@ fn still_under_way(
         .into_iter()
         .map(|it| Budget::new(cluster, settings, it, now).down())
         .fold(0, u32::saturating_add);
-    (down > 0 && now.duration_since(at) < LONGEST_WAIT).then_some(UnderWay { at, pods: pods.min(down) })
+    (down > 0 && now.duration_since(at) < LONGEST_WAIT).then_some(DisruptedPods { at, pods: pods.min(down) })
 }
 
 const DAY_IN_MINUTES: i64 = 24 * 60;

@@ -1,27 +1,27 @@
 //! Which pods to resize or evict so that they get a better size, and why the rest stay.
 //!
-//! `choice` looks at one pod: whether it has a [`Motive`], and by which [`Means`] it can change.
+//! `choice` looks at one pod: whether it has a [`UpdateReason`], and by which [`UpdateMethod`] it can change.
 //! `turns` then takes the pods in order. Each needs leave from the gate and a node for its replacement, or
-//! else gets a [`Hold`]. `lessons` and `suspicions` learn from what earlier changes did.
+//! else gets a [`SkipReason`]. `lessons` and `suspicions` learn from what earlier changes did.
 
 pub(super) mod action;
 mod advice;
 mod boost;
 pub(super) mod choice;
+mod disruptions;
 mod give_back;
-mod hold;
 mod in_place;
 mod keep;
-mod last;
+mod last_result;
 pub(super) mod lessons;
-mod limit_motive;
-mod motive;
+mod limit_change;
 mod not_in_place;
 mod refusals;
+mod skip_reason;
 mod suspicions;
 #[cfg(test)]
 mod tests;
-mod turns;
+mod update_reason;
 mod wake_ups;
 
 use std::{
@@ -32,15 +32,15 @@ use std::{
 
 use foldhash::HashMap;
 
-use self::last::Last;
-pub(super) use self::turns::Turns;
+pub(super) use self::disruptions::Disruptions;
+use self::last_result::LastResult;
 pub use self::{
-    action::{Action, Means, Motive, Patch},
-    hold::Hold,
+    action::{Action, Patch, UpdateMethod, UpdateReason},
+    skip_reason::SkipReason,
     wake_ups::WAKE_UP_ANNOTATION,
 };
-use super::{Context, Scope};
-pub use crate::gate::Standing;
+use super::{PlanContext, PodScope};
+pub use crate::gate::Severity;
 use crate::{
     api::Vpa,
     cluster::Kind,
@@ -48,23 +48,23 @@ use crate::{
     model::{Amounts, Name, Pod},
 };
 
-pub struct Verdict {
+pub struct PodVerdict {
     pub pod: Arc<Pod>,
     pub vpa: Arc<Vpa>,
     /// Boxed, since there is one of these for every pod and few have an action.
-    pub decision: Result<Box<Action>, Hold>,
+    pub decision: Result<Box<Action>, SkipReason>,
     /// What will be done when its turn comes.
     pub postponed: Option<Box<Action>>,
 }
 
 /// Taking turns needs the projection, which a step with nothing to do should not pay for.
-pub(super) type LazyTurns<'a, 'b> = LazyCell<Turns<'a>, &'b dyn Fn() -> Turns<'a>>;
+pub(super) type LazyDisruptions<'a, 'b> = LazyCell<Disruptions<'a>, &'b dyn Fn() -> Disruptions<'a>>;
 
 /// Answers that hold for a whole step.
 #[derive(Default)]
-pub(super) struct Memos {
-    assessed: Last<motive::Question, Result<Action, Hold>>,
-    recorded: in_place::Recorded,
+pub(super) struct StepCaches {
+    assessed: LastResult<update_reason::AssessmentKey, Result<Action, SkipReason>>,
+    recorded: in_place::LastPatch,
     give_backs: OnceCell<give_back::GiveBacks>,
     /// By node, as the step found it.
     free: RefCell<HashMap<Name, Amounts>>,
@@ -72,21 +72,21 @@ pub(super) struct Memos {
 
 /// A verdict on each live pod in the scope that is not `drained`, with the actions in the order to take them.
 pub(super) fn plan(
-    context: &Context,
-    turns: &mut LazyTurns,
-    scope: Scope,
+    context: &PlanContext,
+    disruptions: &mut LazyDisruptions,
+    scope: PodScope,
     drained: &[Arc<Pod>],
-) -> Vec<Verdict> {
+) -> Vec<PodVerdict> {
     let (cluster, mut verdicts) = (context.cluster, Vec::new());
     match scope {
-        Scope::AllPods => {
+        PodScope::AllPods => {
             verdicts.reserve(cluster.count(Kind::Pod));
             for vpa in cluster.vpas() {
                 verdicts.extend(cluster.pods_under(vpa).map(|pod| judge(context, vpa, pod)));
             }
         }
-        Scope::Rescues(_) if context.settings.dry_run => {}
-        Scope::Rescues(vpas) => {
+        PodScope::Rescues(_) if context.settings.dry_run => {}
+        PodScope::Rescues(vpas) => {
             for vpa in vpas.iter().filter_map(|key| cluster.vpa(key)) {
                 let crashing = cluster.pods_under(vpa).filter(|pod| !pod.ready && !pod.restarts.is_empty());
                 verdicts.extend(crashing.map(|pod| judge(context, vpa, pod)));
@@ -96,20 +96,24 @@ pub(super) fn plan(
     }
     let drained: BTreeSet<_> = drained.iter().map(|pod| &pod.key).collect();
     verdicts.retain(|verdict| !drained.contains(&verdict.pod.key));
-    take_turns(context, turns, verdicts)
+    take_turns(context, disruptions, verdicts)
 }
 
-fn judge(context: &Context, vpa: &Arc<Vpa>, pod: &Arc<Pod>) -> Verdict {
+fn judge(context: &PlanContext, vpa: &Arc<Vpa>, pod: &Arc<Pod>) -> PodVerdict {
     let decision = choice::choose(context, vpa, pod)
         .and_then(|action| context.check_controls(vpa, pod, &action).map(|()| Box::new(action)));
-    Verdict { pod: pod.clone(), vpa: vpa.clone(), decision, postponed: None }
+    PodVerdict { pod: pod.clone(), vpa: vpa.clone(), decision, postponed: None }
 }
 
 /// Puts the actions in order, and holds back those for which there is no budget, quota or room.
-fn take_turns(context: &Context, turns: &mut LazyTurns, mut verdicts: Vec<Verdict>) -> Vec<Verdict> {
+fn take_turns(
+    context: &PlanContext,
+    disruptions: &mut LazyDisruptions,
+    mut verdicts: Vec<PodVerdict>,
+) -> Vec<PodVerdict> {
     let cluster = context.cluster;
     // A pod that the API server has refused must not stand in its siblings' way.
-    let was_refused = |Verdict { pod, vpa, .. }: &Verdict| {
+    let was_refused = |PodVerdict { pod, vpa, .. }: &PodVerdict| {
         let mut pauses = cluster.updates().vpas.get(&vpa.key).into_iter().flat_map(|it| it.pauses.values());
         pauses.any(|pause| pause.pod.as_ref() == Some(&pod.key.name))
     };
@@ -117,20 +121,20 @@ fn take_turns(context: &Context, turns: &mut LazyTurns, mut verdicts: Vec<Verdic
         it.decision.as_ref().ok().map(|action| Box::new((was_refused(it), action.turn())))
     });
 
-    for Verdict { pod, vpa, decision, postponed } in &mut verdicts {
+    for PodVerdict { pod, vpa, decision, postponed } in &mut verdicts {
         if let Ok(action) = decision
-            && let Err(hold) = turns.take(vpa, pod, action)
+            && let Err(skip_reason) = disruptions.take(vpa, pod, action)
         {
-            let is_waiting = hold.standing() == Standing::Waiting;
-            let hold = match hold {
-                Hold::Gate(Blocked::TooFewReplicas { .. })
+            let is_waiting = skip_reason.severity() == Severity::Waiting;
+            let skip_reason = match skip_reason {
+                SkipReason::Gate(Blocked::TooFewReplicas { .. })
                     if vpa.has_missed(pod) && !context.settings.dry_run =>
                 {
-                    Hold::Lasting(Box::new(hold), Motive::Unsized.to_string())
+                    SkipReason::Lasting(Box::new(skip_reason), UpdateReason::Unsized.to_string())
                 }
-                hold => hold,
+                skip_reason => skip_reason,
             };
-            *postponed = std::mem::replace(decision, Err(hold)).ok().filter(|_| is_waiting);
+            *postponed = std::mem::replace(decision, Err(skip_reason)).ok().filter(|_| is_waiting);
         }
     }
     verdicts

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::{
     model::{Name, Qos, ResizeState, Resource, ResourceName},
-    sizing::{Change, Source},
+    sizing::{CapSource, Change},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,7 +22,7 @@ pub enum NotInPlace {
     Infeasible(Resource),
     /// This container is not running, and its kubelet would apply only part of a resize.
     ContainerDown(Name),
-    LimitRange(Box<Source>),
+    LimitRange(Box<CapSource>),
     LargerThanNode {
         node: Name,
         resource: ResourceName,

@@ -12,7 +12,7 @@ use crate::{
     cluster::Cluster,
     model::{FailedCreate, Name, Owner, OwnerKind, Pod, may_concern_size, policy_words, truncated},
     sizing::{self, Sizer},
-    state::{Mishap, Suspicion, UpdateRecord, Updates},
+    state::{PauseReason, SuspectedRefusal, UpdateRecord, Updates},
 };
 
 pub fn review(updates: &mut Updates, sizer: &Sizer, cluster: &Cluster, now: Timestamp) {
@@ -26,10 +26,10 @@ pub fn review(updates: &mut Updates, sizer: &Sizer, cluster: &Cluster, now: Time
             suspicion.published = suspicion.published.or(seen.map(|_| now));
             let event = events.get(&suspicion.controller).copied();
             match judge(&mut suspicion, cluster, event, now) {
-                Outcome::Open => record.suspicions.push(suspicion),
-                Outcome::RetestIsDue if refusals.contains_key(&suspicion.controller) => {
+                Conclusion::Open => record.suspicions.push(suspicion),
+                Conclusion::RetestIsDue if refusals.contains_key(&suspicion.controller) => {
                     let (since, published, cleared) = (this_second, None, None);
-                    record.suspicions.push(Suspicion {
+                    record.suspicions.push(SuspectedRefusal {
                         since,
                         published,
                         cleared,
@@ -37,8 +37,8 @@ pub fn review(updates: &mut Updates, sizer: &Sizer, cluster: &Cluster, now: Time
                         ..suspicion
                     });
                 }
-                Outcome::Over | Outcome::RetestIsDue => {}
-                Outcome::SizeWasTheCause => pause_sizing(record, suspicion.words, now),
+                Conclusion::Over | Conclusion::RetestIsDue => {}
+                Conclusion::SizeWasTheCause => pause_sizing(record, suspicion.words, now),
             }
         }
     }
@@ -55,7 +55,7 @@ pub fn review(updates: &mut Updates, sizer: &Sizer, cluster: &Cluster, now: Time
         if has_room && is_news && is_patched() {
             let record = updates.record_of(vpa);
             (record.trial, record.proven) = (None, None);
-            record.suspicions.push(Suspicion {
+            record.suspicions.push(SuspectedRefusal {
                 controller: controller.clone(),
                 revision: revision_of(cluster, controller),
                 words: truncated(words, LONGEST_WORDS).into(),
@@ -74,12 +74,12 @@ pub fn review_while_not_sizing(updates: &mut Updates, cluster: &Cluster, now: Ti
     for record in updates.vpas.values_mut() {
         record.suspicions.retain_mut(|suspicion| {
             let event = events.get(&suspicion.controller).copied();
-            suspicion.cleared.is_some() && !matches!(judge(suspicion, cluster, event, now), Outcome::Over)
+            suspicion.cleared.is_some() && !matches!(judge(suspicion, cluster, event, now), Conclusion::Over)
         });
     }
 }
 
-enum Outcome {
+enum Conclusion {
     Open,
     Over,
     RetestIsDue,
@@ -87,11 +87,11 @@ enum Outcome {
 }
 
 fn judge(
-    suspicion: &mut Suspicion,
+    suspicion: &mut SuspectedRefusal,
     cluster: &Cluster,
     event: Option<&FailedCreate>,
     now: Timestamp,
-) -> Outcome {
+) -> Conclusion {
     let revision = revision_of(cluster, &suspicion.controller);
     if suspicion.revision != revision {
         // The refusals so far were of another template, so only a later one calls for a new test.
@@ -110,30 +110,31 @@ fn judge(
         // all, the next sized pod is refused, and that test is prompt.
         (None, Some(created)) => {
             let is_prompt = suspicion.published.is_none_or(|published| created <= published + PROMPT);
-            if is_prompt && !suspicion.is_retest { Outcome::SizeWasTheCause } else { Outcome::Over }
+            if is_prompt && !suspicion.is_retest { Conclusion::SizeWasTheCause } else { Conclusion::Over }
         }
-        _ if has_recovered => Outcome::Over,
+        _ if has_recovered => Conclusion::Over,
         (None, None) => {
             if let Some(event) = suspicion.published.and_then(event_after) {
                 (suspicion.words, suspicion.cleared) = (event.message.clone(), Some(now));
             } else if now.duration_since(suspicion.since) >= LONGEST_TEST {
                 suspicion.cleared = Some(now);
             }
-            Outcome::Open
+            Conclusion::Open
         }
         (Some(cleared), _) => match event_after(cleared) {
-            Some(event) if policy_words(&event.message) != policy_words(&suspicion.words) => Outcome::Over,
-            _ if now.duration_since(cleared) >= RETEST_AFTER => Outcome::RetestIsDue,
-            _ => Outcome::Open,
+            Some(event) if policy_words(&event.message) != policy_words(&suspicion.words) => Conclusion::Over,
+            _ if now.duration_since(cleared) >= RETEST_AFTER => Conclusion::RetestIsDue,
+            _ => Conclusion::Open,
         },
     }
 }
 
 /// A refusal during a pause is of a pod that was given memory alone, to end its OOM kills.
 fn pause_sizing(record: &mut UpdateRecord, words: Name, now: Timestamp) {
-    record.refuses_memory_alone = record.pauses.get(&Mishap::PodsRefused).is_some_and(|pause| !pause.is_over);
+    record.refuses_memory_alone =
+        record.pauses.get(&PauseReason::PodsRefused).is_some_and(|pause| !pause.is_over);
     record.size_refused_at = Some(now);
-    pause(record, Mishap::PodsRefused, words, now);
+    pause(record, PauseReason::PodsRefused, words, now);
 }
 
 fn latest_events(cluster: &Cluster) -> BTreeMap<&Owner, &FailedCreate> {
@@ -151,13 +152,13 @@ fn refusals<'a>(
 ) -> BTreeMap<&'a Owner, (&'a Name, Timestamp)> {
     let sets = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController];
     let sets = sets.into_iter().flat_map(|kind| cluster.workloads(kind));
-    let standing = sets.filter_map(|set| Some((&set.id, (set.refusal.as_ref()?, now))));
+    let severity = sets.filter_map(|set| Some((&set.id, (set.refusal.as_ref()?, now))));
     let reported = events.values().filter_map(|event| Some((&event.controller, (&event.message, event.at?))));
     let current = reported.filter(|(controller, (_, at))| {
         now.duration_since(*at) < FRESH_EVENT
             && cluster.pods_of(controller).iter().all(|pod| pod.created <= Some(*at))
     });
-    standing.filter(|(_, (words, _))| may_concern_size(words)).chain(current).collect()
+    severity.filter(|(_, (words, _))| may_concern_size(words)).chain(current).collect()
 }
 
 /// A pod like the next of a controller that lacks some.

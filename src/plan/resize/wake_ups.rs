@@ -13,7 +13,7 @@ use crate::{
     gate::quota_refusals,
     model::{Owner, Pod},
     plan::Planner,
-    sizing::{Meter, Sizer},
+    sizing::{QuotaEntry, Sizer},
 };
 
 pub const WAKE_UP_ANNOTATION: &str = "plimsoll.dev/controller-woken-at";
@@ -36,10 +36,12 @@ impl Planner {
         if !self.gave_back.is_empty() {
             let sizer = Sizer::new(cluster, settings);
             let fits = |controller: &&Owner| {
-                let mut meters =
-                    cluster.quotas_in(&controller.key.namespace).flat_map(|quota| Meter::all(quota));
+                let mut quota_entries =
+                    cluster.quotas_in(&controller.key.namespace).flat_map(|quota| QuotaEntry::all(quota));
                 let next = cluster.example_pod(controller).map(|pod| sizer.admitted_spec(pod));
-                next.is_some_and(|next| meters.all(|meter| meter.charge(&next) <= meter.free().max(0)))
+                next.is_some_and(|next| {
+                    quota_entries.all(|quota_entry| quota_entry.charge(&next) <= quota_entry.free().max(0))
+                })
             };
             for (namespace, refusals) in quota_refusals(cluster, now) {
                 if self.gave_back.contains_key(&namespace) {

@@ -7,11 +7,11 @@ use crate::{
     config::ScaleDownSettings,
     fit::Unmodelled,
     gate::{
-        Blocked, Call, Cause, Gate, Request, Standing, controls,
+        Blocked, Call, Cause, Gate, Request, Severity, controls,
         marks::{NoEvictionMark, SAFE_TO_EVICT},
     },
     model::{Mark, Name, Owner, Pod, Taint, TaintEffect, joined},
-    plan::{Context, resize::Hold},
+    plan::{PlanContext, resize::SkipReason},
     sizing::Untouched,
 };
 
@@ -19,7 +19,7 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 pub enum DrainBlocker {
     /// One of the updater's reasons, which include the gate's.
-    Held(Hold),
+    Held(SkipReason),
     ControllerGone(Owner),
     NotRecreated(Name),
     NoController,
@@ -34,7 +34,7 @@ pub enum DrainBlocker {
     EvictionFailed(String),
 }
 
-impl Context<'_> {
+impl PlanContext<'_> {
     /// Whether a drain must evict it, and wait for it to go. The others end with their node.
     pub(in crate::plan) fn has_to_move(&self, pod: &Pod) -> bool {
         let is_stuck = pod.is_terminating() && !pod.is_about_to_go(self.now);
@@ -56,10 +56,10 @@ pub fn request<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Request<'a> {
 
 /// What keeps this pod from being drained, preferring a reason that will not pass by itself. Windows and
 /// the limits for the whole cluster are left out, because they say only when a drain may happen.
-pub fn check(context: &Context, gate: &mut Gate, pod: &Pod) -> Result<(), DrainBlocker> {
+pub fn check(context: &PlanContext, gate: &mut Gate, pod: &Pod) -> Result<(), DrainBlocker> {
     let request = request(context.cluster, pod);
     if !context.settings.namespaces.covers(&pod.key.namespace) {
-        return Err(Hold::Untouched(Untouched::NamespaceExcluded).into());
+        return Err(SkipReason::Untouched(Untouched::NamespaceExcluded).into());
     }
     // A mark against eviction explains more than the rules below do.
     if let Some(blocked) = controls::blocks(context.inputs(), request).find(|it| !it.is_cluster_wide()) {
@@ -67,12 +67,12 @@ pub fn check(context: &Context, gate: &mut Gate, pod: &Pod) -> Result<(), DrainB
     }
     check_can_move(context, pod)?;
     let blocks = gate.blocks(request).filter(|blocked| !blocked.is_cluster_wide());
-    blocks.min_by_key(|blocked| blocked.standing() == Standing::Waiting).map_or(Ok(()), |it| Err(it.into()))
+    blocks.min_by_key(|blocked| blocked.severity() == Severity::Waiting).map_or(Ok(()), |it| Err(it.into()))
 }
 
 /// Whether the pod would come back on another node, and lose nothing by that.
-fn check_can_move(context: &Context, pod: &Pod) -> Result<(), DrainBlocker> {
-    let Context { cluster, settings, at_admission, .. } = context;
+fn check_can_move(context: &PlanContext, pod: &Pod) -> Result<(), DrainBlocker> {
+    let PlanContext { cluster, settings, at_admission, .. } = context;
     let controller = pod.controller.as_deref();
     let workload = controller.and_then(|owner| cluster.workload(owner));
     if let Some(owner) = controller.filter(|owner| owner.kind.is_built_in() && workload.is_none()) {
@@ -95,7 +95,7 @@ fn check_can_move(context: &Context, pod: &Pod) -> Result<(), DrainBlocker> {
 
 /// The rules that `safe-to-evict: "true"` lifts.
 fn check_unannotated(
-    Context { cluster, settings, now, .. }: &Context,
+    PlanContext { cluster, settings, now, .. }: &PlanContext,
     pod: &Pod,
 ) -> Result<(), DrainBlocker> {
     let ScaleDownSettings {
@@ -134,9 +134,9 @@ fn check_unannotated(
     }
 }
 
-impl From<Hold> for DrainBlocker {
-    fn from(hold: Hold) -> Self {
-        Self::Held(hold)
+impl From<SkipReason> for DrainBlocker {
+    fn from(skip_reason: SkipReason) -> Self {
+        Self::Held(skip_reason)
     }
 }
 
@@ -149,12 +149,12 @@ impl From<Blocked> for DrainBlocker {
 impl DrainBlocker {
     /// Whether it ends without anyone's help.
     pub fn is_passing(&self) -> bool {
-        matches!(self, Self::Held(hold) if hold.standing() == Standing::Waiting)
+        matches!(self, Self::Held(skip_reason) if skip_reason.severity() == Severity::Waiting)
     }
 
     pub fn label(&self) -> &'static str {
         match self {
-            Self::Held(hold) => hold.label(),
+            Self::Held(skip_reason) => skip_reason.label(),
             Self::ControllerGone(_) | Self::NoController => "NotReplicated",
             Self::NotRecreated(_) => "PodsRefused",
             Self::CustomController(_) => "CustomController",
@@ -173,7 +173,7 @@ impl fmt::Display for DrainBlocker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let or_annotate = format!("annotate it {SAFE_TO_EVICT}=true");
         match self {
-            Self::Held(hold) => hold.fmt(f),
+            Self::Held(skip_reason) => skip_reason.fmt(f),
             Self::ControllerGone(owner) => write!(f, "its {owner} no longer exists, so nothing would replace it"),
             Self::NotRecreated(words) => write!(f, "the API server refuses its controller's new pods: {words}"),
             Self::NoController => write!(f, "it has no controller to replace it; {or_annotate} to let it go"),

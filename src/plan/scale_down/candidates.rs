@@ -12,7 +12,7 @@ use crate::{
     model::{
         Amounts, Instance, Mark, Name, Node, NodeGroup, NodeGroups, PerResource, Pod, Resource, ResourceName,
     },
-    plan::Context,
+    plan::PlanContext,
     state::{Operation, Removal},
 };
 
@@ -35,27 +35,27 @@ pub struct Candidate<'a> {
 
 /// The nodes of the groups, and which of them may be removed as far as each node alone can tell.
 pub struct Candidates<'a, 'c> {
-    context: &'a Context<'c>,
+    context: &'a PlanContext<'c>,
     pub groups: &'a NodeGroups,
     starting: &'a BTreeSet<Name>,
     members: BTreeMap<&'a Name, Membership<'a>>,
-    pub floors: Floors<'a>,
+    pub minimums: Minimums<'a>,
 }
 
 impl<'a, 'c> Candidates<'a, 'c> {
-    pub fn new(context: &'a Context<'c>, groups: &'a NodeGroups, starting: &'a BTreeSet<Name>) -> Self {
+    pub fn new(context: &'a PlanContext<'c>, groups: &'a NodeGroups, starting: &'a BTreeSet<Name>) -> Self {
         let instances =
             groups.usable.iter().flat_map(|group| group.instances.iter().map(move |it| (group, it)));
         let members = instances.filter_map(|member| Some((member.1.node.as_ref()?, member))).collect();
-        let floors =
-            Floors { settings: context.settings, going: BTreeMap::new(), capacity: PerResource::default() };
-        let mut this = Self { context, groups, starting, members, floors };
+        let minimums =
+            Minimums { settings: context.settings, going: BTreeMap::new(), capacity: PerResource::default() };
+        let mut this = Self { context, groups, starting, members, minimums };
         let removals = &context.cluster.state().removals.under_way;
         let stays = |node: &&Arc<Node>| {
             !this.is_terminating(node) && !removals.get(&node.name).is_some_and(Operation::is_accepted)
         };
         let staying: Vec<_> = context.cluster.nodes().filter(stays).collect();
-        this.floors.capacity = PerResource::from_fn(|it| {
+        this.minimums.capacity = PerResource::from_fn(|it| {
             staying.iter().map(|node| node.capacity.get(&it.into())).fold(0, i64::saturating_add)
         });
         this
@@ -76,12 +76,12 @@ impl<'a, 'c> Candidates<'a, 'c> {
     /// Counts a removal against the minimums, unless its group's target has been lowered for it already.
     pub fn count_removal(&mut self, node: &Node, removal: &Operation<Removal>) {
         if let Some(group) = self.groups.get(&removal.target.group).filter(|_| !removal.is_accepted()) {
-            self.floors.take(node, group);
+            self.minimums.take(node, group);
         }
     }
 
     pub fn check(&self, node: &'a Arc<Node>) -> Result<Candidate<'a>, KeepReason> {
-        let Context { cluster, settings, now, .. } = self.context;
+        let PlanContext { cluster, settings, now, .. } = self.context;
         if !settings.nodes.scale_down.enabled {
             return Err(KeepReason::Disabled);
         }
@@ -100,7 +100,7 @@ impl<'a, 'c> Candidates<'a, 'c> {
         if utilization.ratio > utilization.threshold {
             return Err(KeepReason::Utilized(utilization));
         }
-        self.floors.check(node, group)?;
+        self.minimums.check(node, group)?;
         match cluster.state().removals.failures.get(&node.name) {
             Some(failure) if *now < failure.until => Err(KeepReason::Failed(failure.clone())),
             _ => Ok(Candidate { node, member, utilization, pods: self.context.pods_to_move(node) }),
@@ -109,7 +109,7 @@ impl<'a, 'c> Candidates<'a, 'c> {
 }
 
 fn utilization(
-    Context { cluster, settings, now, .. }: &Context,
+    PlanContext { cluster, settings, now, .. }: &PlanContext,
     node: &Node,
     group: &NodeGroup,
 ) -> Utilization {
@@ -140,14 +140,14 @@ fn utilization(
 }
 
 /// What is left once the nodes that go have gone.
-pub struct Floors<'a> {
+pub struct Minimums<'a> {
     settings: &'a Settings,
     /// By group, how many of its target go.
     going: BTreeMap<Name, u32>,
     capacity: PerResource<i64>,
 }
 
-impl Floors<'_> {
+impl Minimums<'_> {
     pub fn check(&self, node: &Node, group: &NodeGroup) -> Result<(), KeepReason> {
         let rules = &self.settings.nodes.scale_down;
         if group.target.saturating_sub(self.going.get(&group.id).copied().unwrap_or(0)) <= group.min {

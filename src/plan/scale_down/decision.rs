@@ -20,7 +20,7 @@ use crate::{
 pub enum NodeDecision {
     Stays(KeepReason),
     /// It is not needed, and goes once this is over.
-    Waits(Delay),
+    Waits(RemovalDelay),
     Goes(RemovalStatus),
 }
 
@@ -101,7 +101,7 @@ pub struct Utilization {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Delay {
+pub enum RemovalDelay {
     /// Until this setting has run its time.
     Timer(&'static str, Timestamp),
     CoolDown(&'static str, Timestamp),
@@ -163,14 +163,16 @@ impl NodeDecision {
                 KeepReason::Unreviewed => "Unreviewed",
             },
             Self::Waits(delay) => match delay {
-                Delay::Timer(..) => "Unneeded",
-                Delay::CoolDown(..) => "CoolDown",
-                Delay::ClusterUnhealthy => "ClusterUnhealthy",
-                Delay::Unsettled(..) => "GroupUnsettled",
-                Delay::Window(_) => "OutsideWindow",
-                Delay::Pod(..) | Delay::NewPod(_) | Delay::Parallelism(..) => "AwaitsTurn",
-                Delay::StateNotSaved(_) => "StateNotSaved",
-                Delay::StandingBy(cause) => cause.label(),
+                RemovalDelay::Timer(..) => "Unneeded",
+                RemovalDelay::CoolDown(..) => "CoolDown",
+                RemovalDelay::ClusterUnhealthy => "ClusterUnhealthy",
+                RemovalDelay::Unsettled(..) => "GroupUnsettled",
+                RemovalDelay::Window(_) => "OutsideWindow",
+                RemovalDelay::Pod(..) | RemovalDelay::NewPod(_) | RemovalDelay::Parallelism(..) => {
+                    "AwaitsTurn"
+                }
+                RemovalDelay::StateNotSaved(_) => "StateNotSaved",
+                RemovalDelay::StandingBy(cause) => cause.label(),
             },
             Self::Goes(RemovalStatus::Begins { .. } | RemovalStatus::Draining { .. }) => "Draining",
             Self::Goes(_) => "Removing",
@@ -258,7 +260,7 @@ impl fmt::Display for KeepReason {
     }
 }
 
-impl fmt::Display for Delay {
+impl fmt::Display for RemovalDelay {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Timer(setting, until) => write!(f, "and goes if that lasts until {until:.0} ({setting})"),

@@ -12,8 +12,8 @@ use crate::{
     capacity::NotReserved,
     model::{Mark, Name, Node, Pod, ResourceName},
     plan::{
-        Context,
-        resize::{Hold, LazyTurns, Turns},
+        PlanContext,
+        resize::{Disruptions, LazyDisruptions, SkipReason},
     },
     state::Removal,
 };
@@ -25,8 +25,12 @@ pub struct Drains {
     pub waits: BTreeMap<Name, DrainWait>,
 }
 
-pub(in crate::plan) fn drain(context: &Context, turns: &mut LazyTurns, leading_since: Timestamp) -> Drains {
-    let (Context { cluster, settings, now, .. }, mut drains) = (context, Drains::default());
+pub(in crate::plan) fn drain(
+    context: &PlanContext,
+    disruptions: &mut LazyDisruptions,
+    leading_since: Timestamp,
+) -> Drains {
+    let (PlanContext { cluster, settings, now, .. }, mut drains) = (context, Drains::default());
     if cluster.node_stand_by(settings, *now).is_some() || !settings.nodes.scale_down.enabled {
         return drains;
     }
@@ -36,7 +40,7 @@ pub(in crate::plan) fn drain(context: &Context, turns: &mut LazyTurns, leading_s
         let node = node.filter(|_| removal.is_draining() && removal.began >= leading_since);
         let pods = node.map(|node| context.pods_to_move(node)).unwrap_or_default();
         if !pods.is_empty() {
-            let wait = drain_node(context, turns, &removal.target, &pods, &mut drains.evictions);
+            let wait = drain_node(context, disruptions, &removal.target, &pods, &mut drains.evictions);
             drains.waits.extend(wait.map(|wait| (name.clone(), wait)));
         }
     }
@@ -45,8 +49,8 @@ pub(in crate::plan) fn drain(context: &Context, turns: &mut LazyTurns, leading_s
 
 /// Returns what holds up a pod that is left, if possible one that will stay so.
 fn drain_node(
-    context: &Context,
-    turns: &mut Turns,
+    context: &PlanContext,
+    disruptions: &mut Disruptions,
     removal: &Removal,
     pods: &[&Arc<Pod>],
     evictions: &mut Vec<Arc<Pod>>,
@@ -57,14 +61,17 @@ fn drain_node(
     for pod in pods {
         let refusal =
             refused.filter(|it| it.pod == pod.key).map(|it| DrainBlocker::EvictionFailed(it.message.clone()));
-        let lasting = || blocker::check(context, &mut turns.gate, pod).err().filter(|it| !it.is_passing());
+        let lasting =
+            || blocker::check(context, &mut disruptions.gate, pod).err().filter(|it| !it.is_passing());
         if let Some(blocker) = refusal.or_else(lasting) {
             return Some(DrainWait::Blocked(pod.key.clone(), blocker));
         }
     }
     let mut wait = None;
     for pod in pods {
-        match take_turn(context, turns, pod).map_err(|blocker| DrainWait::Blocked(pod.key.clone(), blocker)) {
+        match take_turn(context, disruptions, pod)
+            .map_err(|blocker| DrainWait::Blocked(pod.key.clone(), blocker))
+        {
             Ok(()) => evictions.push(Arc::clone(pod)),
             Err(passing) if passing.is_passing() => wait = wait.or(Some(passing)),
             Err(lasting) => return Some(lasting),
@@ -74,8 +81,8 @@ fn drain_node(
 }
 
 fn take_turn(
-    context: &Context,
-    Turns { gate, reservations, .. }: &mut Turns,
+    context: &PlanContext,
+    Disruptions { gate, reservations, .. }: &mut Disruptions,
     pod: &Arc<Pod>,
 ) -> Result<(), DrainBlocker> {
     let request = blocker::request(context.cluster, pod);
@@ -83,19 +90,19 @@ fn take_turn(
     if pod.controller.is_some() {
         let replacement = context.at_admission.largest_admitted_spec(pod);
         reservations.reserve(pod, &replacement).map_err(|cause| match cause {
-            NotReserved::NoNode(_) if gate.is_busy() => Hold::OthersFirst.into(),
+            NotReserved::NoNode(_) if gate.is_busy() => SkipReason::OthersFirst.into(),
             NotReserved::NoNode(_) if reservations.is_room_being_freed(pod, &replacement) => {
-                Hold::RoomBeingFreed.into()
+                SkipReason::RoomBeingFreed.into()
             }
             NotReserved::NoNode(_) => DrainBlocker::NoPlace,
-            NotReserved::OthersFirst => Hold::OthersFirst.into(),
+            NotReserved::OthersFirst => SkipReason::OthersFirst.into(),
         })?;
     }
     gate.spend(request);
     Ok(())
 }
 
-impl<'a> Context<'a> {
+impl<'a> PlanContext<'a> {
     /// Whether the scheduler has had time to see plimsoll's taint.
     pub(super) fn is_fenced(&self, node: &Node) -> bool {
         let delay = self.settings.nodes.scale_down.delay_after_taint.0;

@@ -9,8 +9,8 @@ mod candidates;
 mod decision;
 mod drain;
 mod removal;
+mod rescheduling;
 mod review;
-mod room;
 #[cfg(test)]
 mod tests;
 mod timing;
@@ -29,10 +29,10 @@ use self::{
     review::Unneeded,
 };
 pub use self::{
-    decision::{Delay, DrainWait, KeepReason, NodeDecision, RemovalStatus},
+    decision::{DrainWait, KeepReason, NodeDecision, RemovalDelay, RemovalStatus},
     review::{NodeReview, Reviewer},
 };
-use super::{Context, GroupResize, NodeEffects, Planner, scale_up};
+use super::{GroupResize, NodeEffects, PlanContext, Planner, scale_up};
 use crate::{
     model::{Mark, Name, Node, NodeGroups},
     state::{Removal, RemovalCause, Removals, Step, Undo},
@@ -56,7 +56,7 @@ pub struct NodeVerdict {
 
 /// What scale-down must know of a scale-up.
 #[derive(Default)]
-pub(super) struct Growth {
+pub(super) struct ScaleUpSummary {
     pub is_cluster_healthy: bool,
     /// The new nodes that still lack something.
     pub starting: BTreeSet<Name>,
@@ -65,7 +65,7 @@ pub(super) struct Growth {
     pub nodes_counted_on: BTreeSet<Name>,
 }
 
-impl Growth {
+impl ScaleUpSummary {
     pub fn of(plan: &scale_up::Plan) -> Self {
         let resized =
             plan.scale_ups.iter().map(|it| &it.group).chain(plan.withdrawals.iter().map(|it| &it.group));
@@ -79,14 +79,19 @@ impl Growth {
 }
 
 struct ScaleDown<'a, 'c> {
-    context: &'a Context<'c>,
+    context: &'a PlanContext<'c>,
     planner: &'a Planner,
     candidates: Candidates<'a, 'c>,
     plan: Plan,
 }
 
 /// The review may be some seconds old, so all that is quick to check is checked again.
-pub(super) fn plan(context: &Context, planner: &Planner, groups: &NodeGroups, review: &NodeReview) -> Plan {
+pub(super) fn plan(
+    context: &PlanContext,
+    planner: &Planner,
+    groups: &NodeGroups,
+    review: &NodeReview,
+) -> Plan {
     let (cluster, candidates) = (context.cluster, Candidates::new(context, groups, &planner.growth.starting));
     let mut removals = cluster.state().removals.clone();
     // A node's time goes on running while its provider cannot be listed.
@@ -163,9 +168,9 @@ impl<'a> ScaleDown<'a, '_> {
         node: &'a Arc<Node>,
         reviewed: &Unneeded,
     ) -> Result<NodeDecision, KeepReason> {
-        let (Context { cluster, now, .. }, candidate) = (self.context, self.candidates.check(node)?);
+        let (PlanContext { cluster, now, .. }, candidate) = (self.context, self.candidates.check(node)?);
         let (group, pods) = (candidate.member.0, candidate.pods.len());
-        self.candidates.floors.take(node, group);
+        self.candidates.minimums.take(node, group);
         let earlier = cluster.state().removals.unneeded.get(&node.name).copied();
         let since =
             earlier.filter(|since| node.created.is_none_or(|created| created <= *since)).unwrap_or(*now);
@@ -189,7 +194,7 @@ impl<'a> ScaleDown<'a, '_> {
 
     /// A node's taint follows its operation, so the taint goes when the operation has ended or been lost.
     fn list_marks(&mut self) {
-        let Context { cluster, settings, now, .. } = self.context;
+        let PlanContext { cluster, settings, now, .. } = self.context;
         let (is_standing_by, mut soft_changes) = (cluster.node_stand_by(settings, *now).is_some(), 0);
         for NodeVerdict { node, decision, .. } in self.plan.verdicts.values() {
             let removal = self.plan.removals.under_way.get(&node.name);

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use jiff::SignedDuration;
 
 use super::{
-    Growth, NodeReview,
+    NodeReview, ScaleUpSummary,
     candidates::{Candidates, Membership, protecting_annotation},
     decision::{DrainWait, RemovalStatus, UndoCause},
 };
 use crate::{
     model::{Mark, Node, NodeGroup, Pod, rough_duration},
     plan::{
-        Context, Planner,
+        PlanContext, Planner,
         operation::{self, Overdue, Wait},
     },
     state::{Operation, Removal, RemovalCause, Step},
@@ -28,7 +28,7 @@ pub enum Ending {
 type Progress = operation::Progress<RemovalStatus, Ending>;
 
 pub struct LeavingNode<'a, 'c> {
-    pub context: &'a Context<'c>,
+    pub context: &'a PlanContext<'c>,
     pub planner: &'a Planner,
     pub candidates: &'a Candidates<'a, 'c>,
     pub review: &'a NodeReview,
@@ -82,7 +82,7 @@ impl LeavingNode<'_, '_> {
     }
 
     fn still_wanted(&self, removal: &Removal) -> Result<Membership<'_>, UndoCause> {
-        let Context { cluster, settings, now, .. } = self.context;
+        let PlanContext { cluster, settings, now, .. } = self.context;
         if let Some(cause) = cluster.node_stand_by(settings, *now) {
             return Err(UndoCause::StandingBy(cause));
         } else if !settings.nodes.scale_down.enabled {
@@ -94,7 +94,7 @@ impl LeavingNode<'_, '_> {
             self.candidates.groups.get(&removal.group).ok_or(UndoCause::GroupGone(removal.group.clone()))?;
         let member =
             self.candidates.member(&self.node.name).ok_or(UndoCause::LeftGroup(removal.group.clone()))?;
-        self.candidates.floors.check(self.node, group).map(|()| member).map_err(UndoCause::Needed)
+        self.candidates.minimums.check(self.node, group).map(|()| member).map_err(UndoCause::Needed)
     }
 
     fn await_taint(&self, removal: &Removal) -> Progress {
@@ -210,7 +210,7 @@ fn fail_after(deadline: SignedDuration, status: RemovalStatus, failure: String) 
 }
 
 /// What keeps a group from losing exactly this member. It completes the sentence "the group …".
-pub fn unsettled(growth: &Growth, (group, instance): Membership) -> Option<String> {
+pub fn unsettled(growth: &ScaleUpSummary, (group, instance): Membership) -> Option<String> {
     let rival = group.present().filter(|it| it.node != instance.node).find_map(|it| it.goes_first.as_ref());
     let causes = [
         group.unsettled.clone(),
@@ -226,12 +226,12 @@ fn has_surplus(group: &NodeGroup) -> bool {
 }
 
 /// The pods that end with the node, and are first asked to stop. No refusal keeps the node.
-pub fn last_pods(context: &Context, node: &Node, cause: RemovalCause) -> Vec<Arc<Pod>> {
+pub fn last_pods(context: &PlanContext, node: &Node, cause: RemovalCause) -> Vec<Arc<Pod>> {
     let is_asked = |pod: &&Arc<Pod>| match pod.annotations.get(EVICT_DAEMON) {
         _ if !pod.is_live() || pod.is_mirror() || pod.node.is_none() => false,
         _ if !context.settings.namespaces.covers(&pod.key.namespace) => false,
         _ if !pod.is_per_node() => true,
-        Some(wish) => wish == "true",
+        Some(desired) => desired == "true",
         None => cause == RemovalCause::Underutilized,
     };
     context.cluster.pods_on(&node.name).filter(is_asked).cloned().collect()

@@ -11,15 +11,15 @@ use jiff::Timestamp;
 use super::{
     blocker,
     candidates::{Candidate, Candidates},
-    decision::{Delay, KeepReason},
-    room::Room,
+    decision::{KeepReason, RemovalDelay},
+    rescheduling::Rescheduling,
 };
 use crate::{
     cluster::Cluster,
     config::Settings,
     gate::Gate,
     model::{Name, Node, NodeGroups},
-    plan::{Context, Facts, Inputs, RateLimits},
+    plan::{Facts, Inputs, PlanContext, RateLimits},
 };
 
 pub struct Reviewer {
@@ -41,14 +41,14 @@ pub(super) struct Unneeded {
     /// The UIDs of the pods that room was found for.
     pub pods: BTreeSet<Name>,
     /// What one of those pods has to wait for.
-    pub delay: Option<Delay>,
+    pub delay: Option<RemovalDelay>,
 }
 
 impl Reviewer {
     pub fn review(&self, settings: &Settings) -> NodeReview {
         let (cluster, facts, removals) = (&self.cluster, &Facts::default(), &self.cluster.state().removals);
         let context =
-            &Context::new(Inputs { cluster, settings, facts, now: self.now }, RateLimits::UNLIMITED);
+            &PlanContext::new(Inputs { cluster, settings, facts, now: self.now }, RateLimits::UNLIMITED);
         let mut candidates = Candidates::new(context, &self.groups, &self.starting);
         let removal_of =
             |node: &Node| removals.under_way.get(&node.name).filter(|it| it.target.uid == node.uid);
@@ -76,7 +76,7 @@ impl Reviewer {
         });
         // Pods go to the nodes that stay anyway, and then to the candidates that would go last.
         open.extend(little_used.iter().rev().map(|it| it.node));
-        let mut room = Room::new(context, &open, &leaving);
+        let mut room = Rescheduling::new(context, &open, &leaving);
         for node in leaving.into_iter().filter(|node| removal_of(node).is_some_and(|it| it.can_be_undone())) {
             match room.take_back(node) {
                 Some(reason) => _ = review.needed_again.insert(node.name.clone(), reason),
@@ -88,7 +88,7 @@ impl Reviewer {
         for candidate in little_used {
             let finding = match unneeded {
                 MOST_UNNEEDED.. => Err(KeepReason::Unreviewed),
-                _ => judge(context, &candidate, &mut candidates, &mut gate, &mut room),
+                _ => node_filter(context, &candidate, &mut candidates, &mut gate, &mut room),
             };
             unneeded += usize::from(finding.is_ok());
             review.findings.push((candidate.node.clone(), finding));
@@ -97,27 +97,27 @@ impl Reviewer {
     }
 }
 
-fn judge(
-    context: &Context,
+fn node_filter(
+    context: &PlanContext,
     Candidate { node, member: (group, _), pods, .. }: &Candidate,
     candidates: &mut Candidates,
     gate: &mut Gate,
-    room: &mut Room,
+    room: &mut Rescheduling,
 ) -> Result<Unneeded, KeepReason> {
     let mut delay = None;
     for pod in pods {
         match blocker::check(context, gate, pod) {
             Ok(()) => {}
             Err(blocker) if blocker.is_passing() => {
-                delay = delay.or(Some(Delay::Pod(pod.key.clone(), blocker)))
+                delay = delay.or(Some(RemovalDelay::Pod(pod.key.clone(), blocker)))
             }
             Err(blocker) => return Err(KeepReason::Pod(pod.key.clone(), blocker.into())),
         }
     }
-    candidates.floors.check(node, group)?;
+    candidates.minimums.check(node, group)?;
     room.claim_on(node).map_or(Ok(()), Err)?;
     room.vacate(node, pods)?;
-    candidates.floors.take(node, group);
+    candidates.minimums.take(node, group);
     Ok(Unneeded { pods: pods.iter().map(|pod| pod.uid.clone()).collect(), delay })
 }
 

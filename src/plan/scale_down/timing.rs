@@ -2,21 +2,21 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{candidates::Candidate, decision::Delay, removal, review::Unneeded};
+use super::{candidates::Candidate, decision::RemovalDelay, removal, review::Unneeded};
 use crate::{
-    plan::{Context, Planner},
+    plan::{PlanContext, Planner},
     state::Removals,
 };
 
 /// `since` is when the node was first found not to be needed.
 pub fn delay(
-    Context { cluster, settings, now, .. }: &Context,
+    PlanContext { cluster, settings, now, .. }: &PlanContext,
     Planner { growth, save_failure, .. }: &Planner,
     removals: &Removals,
     Candidate { node, member: member @ (group, _), pods, .. }: &Candidate,
     reviewed: &Unneeded,
     since: Timestamp,
-) -> Option<Delay> {
+) -> Option<RemovalDelay> {
     let rules = &settings.nodes.scale_down;
     let end = |start: Timestamp, time: SignedDuration| {
         Some(start.checked_add(time).unwrap_or(Timestamp::MAX)).filter(|end| end > now)
@@ -44,20 +44,22 @@ pub fn delay(
     ];
     let limit = limits.into_iter().find(|(_, most, count)| *count >= most.get() as usize);
     let delays = [
-        end(since, time).map(|until| Delay::Timer(setting, until)),
-        (!growth.is_cluster_healthy).then_some(Delay::ClusterUnhealthy),
-        cool_down.map(|(until, setting)| Delay::CoolDown(setting, until)),
-        removal::unsettled(growth, *member).map(|state| Delay::Unsettled(group.id.clone(), state)),
+        end(since, time).map(|until| RemovalDelay::Timer(setting, until)),
+        (!growth.is_cluster_healthy).then_some(RemovalDelay::ClusterUnhealthy),
+        cool_down.map(|(until, setting)| RemovalDelay::CoolDown(setting, until)),
+        removal::unsettled(growth, *member).map(|state| RemovalDelay::Unsettled(group.id.clone(), state)),
         settings
             .updater
             .closed_until(*now)
             .filter(|_| !pods.is_empty())
-            .map(|opens| Delay::Window(opens.into())),
+            .map(|opens| RemovalDelay::Window(opens.into())),
         reviewed.delay.clone(),
-        pods.iter().find(|pod| !reviewed.pods.contains(&pod.uid)).map(|pod| Delay::NewPod(pod.key.clone())),
-        cluster.node_stand_by(settings, *now).map(Delay::StandingBy),
-        save_failure.clone().map(Delay::StateNotSaved),
-        limit.map(|(setting, most, _)| Delay::Parallelism(setting, most.get() as usize)),
+        pods.iter()
+            .find(|pod| !reviewed.pods.contains(&pod.uid))
+            .map(|pod| RemovalDelay::NewPod(pod.key.clone())),
+        cluster.node_stand_by(settings, *now).map(RemovalDelay::StandingBy),
+        save_failure.clone().map(RemovalDelay::StateNotSaved),
+        limit.map(|(setting, most, _)| RemovalDelay::Parallelism(setting, most.get() as usize)),
     ];
     delays.into_iter().flatten().next()
 }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::{
     ScaleUp,
     demand::DELAY_ANNOTATION,
-    verdict::{Others, Verdict},
+    rejection::{GroupRejection, Others},
 };
 use crate::{
     cluster::StandBy,
@@ -48,7 +48,7 @@ pub enum Refusal {
     Unmodelled(Unmodelled),
     Pinned(Vec<NodeTerm>),
     Claims(Vec<Obstacle>),
-    NoGroup { closest: Option<Box<Verdict>>, others: Vec<Others>, broken: Arc<[BrokenGroup]> },
+    NoGroup { closest: Option<Box<GroupRejection>>, others: Vec<Others>, broken: Arc<[BrokenGroup]> },
 }
 
 /// Something amiss that is no one pod's answer.

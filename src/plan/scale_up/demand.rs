@@ -9,13 +9,13 @@ use super::{Answer, Notice, Plan, Refusal};
 use crate::{
     cluster::Cluster,
     config::{NodeSettings, Period, ValueError},
-    fit::{Guest, Search, Unmodelled},
+    fit::{IncomingPod, Search, Unmodelled},
     model::{Pod, Volume},
 };
 
 /// Pods that every filter treats the same.
-pub struct Class<'a> {
-    pub guest: Rc<Guest>,
+pub struct PodClass<'a> {
+    pub incoming: Rc<IncomingPod>,
     /// The oldest first, so that the same ones are served from pass to pass.
     pub pods: Vec<&'a Arc<Pod>>,
     /// How many of them have a place.
@@ -25,7 +25,7 @@ pub struct Class<'a> {
     pub may_order: bool,
 }
 
-impl Class<'_> {
+impl PodClass<'_> {
     pub fn waiting(&self) -> usize {
         self.pods.len() - self.placed
     }
@@ -37,8 +37,8 @@ pub fn classes<'a>(
     settings: &NodeSettings,
     now: Timestamp,
     plan: &mut Plan,
-) -> Vec<Class<'a>> {
-    let mut classes = Vec::<Class>::new();
+) -> Vec<PodClass<'a>> {
+    let mut classes = Vec::<PodClass>::new();
     let mut by_traits = HashMap::default();
     for pod in cluster.pods_needing_nodes() {
         let delay = delay(pod, settings).unwrap_or_else(|problem| {
@@ -61,9 +61,9 @@ pub fn classes<'a>(
             name,
         );
         let at = *by_traits.entry(traits).or_insert_with(|| {
-            let guest = Guest::new(cluster, pod.clone()).into();
-            classes.push(Class {
-                guest,
+            let incoming = IncomingPod::new(cluster, pod.clone()).into();
+            classes.push(PodClass {
+                incoming,
                 pods: Vec::new(),
                 placed: 0,
                 search: Search::default(),

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::demand::Class;
+use super::demand::PodClass;
 use crate::{
     fit::Host,
     model::{Amounts, Name, Node, Pod, ResourceName},
 };
 
 #[derive(Default)]
-pub struct Estimate {
+pub struct NodeEstimate {
     pub nodes: u64,
     pub pods: u64,
     /// The unused shares of CPU, memory and each kind of device, summed, in millionths.
@@ -17,30 +17,30 @@ pub struct Estimate {
 }
 
 /// A fair sample of the waiting pods.
-pub struct Sample<'a> {
-    lots: Vec<Lot<'a>>,
+pub struct PodSample<'a> {
+    lots: Vec<SampledPods<'a>>,
     /// One class in so many is in it.
     stride: usize,
 }
 
-struct Lot<'a> {
+struct SampledPods<'a> {
     demand: &'a Amounts,
     count: i64,
     most_per_node: i64,
 }
 
-impl<'a> Sample<'a> {
+impl<'a> PodSample<'a> {
     /// `candidates` are new nodes of the groups that are being compared.
-    pub fn of(classes: &'a [Class], candidates: &[&Host]) -> Self {
+    pub fn of(classes: &'a [PodClass], candidates: &[&Host]) -> Self {
         let waiting: Vec<_> = classes.iter().filter(|class| class.waiting() > 0).collect();
         let stride = waiting.len().div_ceil(MOST_LOTS).max(1);
         let domains =
             |key: &Name| candidates.iter().map(|it| it.node.labels.get(key)).collect::<BTreeSet<_>>().len();
         let lots = waiting.into_iter().step_by(stride).map(|class| {
-            let (count, most_per_node) = (class.waiting(), most_per_node(&class.guest.pod));
+            let (count, most_per_node) = (class.waiting(), most_per_node(&class.incoming.pod));
             // A group in one zone takes only that zone's share of a spread.
             let spreads = class
-                .guest
+                .incoming
                 .pod
                 .spec
                 .placement
@@ -48,18 +48,18 @@ impl<'a> Sample<'a> {
                 .iter()
                 .filter(|it| &*it.topology_key != Node::HOSTNAME);
             let count = count.div_ceil(spreads.map(|it| domains(&it.topology_key)).max().unwrap_or(1).max(1));
-            Lot { demand: &class.guest.demand, count: count as i64, most_per_node }
+            SampledPods { demand: &class.incoming.demand, count: count as i64, most_per_node }
         });
         Self { lots: lots.collect(), stride }
     }
 
     /// First fit, onto at most `room` copies of a host.
-    pub fn on(&self, host: &Host, room: u32) -> Estimate {
+    pub fn on(&self, host: &Host, room: u32) -> NodeEstimate {
         let (names, empty): (Vec<_>, Vec<_>) =
             host.free().iter().map(|(name, free)| (name.clone(), free)).unzip();
         let most_nodes = (room as usize).div_ceil(self.stride);
         let (mut nodes, mut pods) = (Vec::<Vec<i64>>::new(), 0);
-        for Lot { demand, count, most_per_node } in &self.lots {
+        for SampledPods { demand, count, most_per_node } in &self.lots {
             let needs: Vec<_> = names.iter().map(|name| demand.get(name)).collect();
             let (mut left, mut at) = (*count, 0);
             let holds_one = |free: &[i64]| free.iter().zip(&needs).all(|(free, need)| free >= need);
@@ -91,7 +91,7 @@ impl<'a> Sample<'a> {
             let bought = i128::from(host.node.capacity.get(name).max(empty[at])) * nodes.len() as i128;
             (bought - used) * 1_000_000 / bought.max(1)
         });
-        Estimate {
+        NodeEstimate {
             waste: waste.sum(),
             nodes: (nodes.len() * self.stride) as u64,
             pods: pods as u64 * self.stride as u64,

@@ -4,7 +4,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use jiff::Timestamp;
 
-use super::{Notice, demand::Class, estimate::Sample, limits::Totals, similar::is_similar, supply::Supply};
+use super::{
+    Notice, demand::PodClass, estimate::PodSample, limits::ClusterTotals, similar::is_similar,
+    supply::GroupSupply,
+};
 use crate::{
     api::{self, yaml},
     cluster::Cluster,
@@ -33,7 +36,7 @@ impl<'a> Expanders<'a> {
     pub fn new(
         cluster: &Cluster,
         settings: &'a NodeSettings,
-        supplies: &[Supply],
+        supplies: &[GroupSupply],
         notices: &mut Vec<Notice>,
     ) -> Self {
         let priorities = priorities(cluster, settings).unwrap_or_else(|notice| {
@@ -59,9 +62,9 @@ impl<'a> Expanders<'a> {
     /// the pods that the plan has put on its new nodes so far.
     pub fn rank(
         &self,
-        classes: &[Class],
+        classes: &[PodClass],
         candidates: &[usize],
-        (supplies, totals): (&[Supply], &Totals),
+        (supplies, totals): (&[GroupSupply], &ClusterTotals),
         served: &[u64],
     ) -> Vec<(usize, Rank)> {
         let room = |at: usize| supplies[at].unused().saturating_add(supplies[at].room(totals));
@@ -70,7 +73,7 @@ impl<'a> Expanders<'a> {
             .filter(|at| room(**at) > 0)
             .filter_map(|at| Some((*at, supplies[*at].next()?)))
             .collect();
-        let sample = Sample::of(classes, &open.iter().map(|(_, host)| *host).collect::<Vec<_>>());
+        let sample = PodSample::of(classes, &open.iter().map(|(_, host)| *host).collect::<Vec<_>>());
         let oldest =
             classes.iter().filter_map(|class| class.pods.get(class.placed)).min_by_key(|pod| pod.created);
         let priority = |at: usize| self.priorities[at].map_or(i64::MAX, i64::saturating_neg);

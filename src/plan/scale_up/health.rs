@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::supply::{Supply, is_start_up};
+use super::supply::{GroupSupply, is_start_up};
 use crate::{cluster::Cluster, config::NodeSettings, model::Name, state::Backoff};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -35,7 +35,7 @@ impl Health {
     pub(super) fn of_cluster(
         cluster: &Cluster,
         settings: &NodeSettings,
-        supplies: &[Supply],
+        supplies: &[GroupSupply],
         now: Timestamp,
     ) -> Self {
         let mut health = Self { unneeded: cluster.state().removals.unneeded.len(), ..Self::default() };
@@ -49,10 +49,10 @@ impl Health {
             } += 1;
         }
         for supply in supplies {
-            health.unregistered = health.unregistered.saturating_add(supply.roster.unregistered);
+            health.unregistered = health.unregistered.saturating_add(supply.members.unregistered);
             health.long_unregistered =
-                health.long_unregistered.saturating_add(supply.roster.never_registering);
-            health.is_growing |= supply.roster.upcoming() > 0;
+                health.long_unregistered.saturating_add(supply.members.never_registering);
+            health.is_growing |= supply.members.upcoming() > 0;
         }
         health.is_healthy = !settings.unhealthy_beyond.is_passed(health.unready, health.registered());
         health
@@ -64,21 +64,26 @@ impl Health {
 }
 
 impl GroupHealth {
-    pub(super) fn of(cluster: &Cluster, supply: &Supply, settings: &NodeSettings, now: Timestamp) -> Self {
-        let Supply { group, roster, record, .. } = supply;
+    pub(super) fn of(
+        cluster: &Cluster,
+        supply: &GroupSupply,
+        settings: &NodeSettings,
+        now: Timestamp,
+    ) -> Self {
+        let GroupSupply { group, members, record, .. } = supply;
         let health = Health {
             is_healthy: supply.is_healthy(),
-            ready: roster.ready.len(),
-            not_started: roster.starting.len(),
-            unready: roster.unready.len(),
-            without_devices: roster
+            ready: members.ready.len(),
+            not_started: members.starting.len(),
+            unready: members.unready.len(),
+            without_devices: members
                 .unready
                 .iter()
                 .filter(|it| it.node.ready && !it.node.taints.iter().any(|it| is_start_up(it, settings)))
                 .count(),
-            unregistered: roster.unregistered,
-            long_unregistered: roster.never_registering,
-            is_growing: roster.upcoming() > 0,
+            unregistered: members.unregistered,
+            long_unregistered: members.never_registering,
+            is_growing: members.upcoming() > 0,
             unneeded: group
                 .present()
                 .flat_map(|it| &it.node)

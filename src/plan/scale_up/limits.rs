@@ -11,7 +11,7 @@ use crate::{
 
 /// It prints as a predicate of a group.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Limit {
+pub enum ScaleUpLimit {
     Backoff(Backoff),
     GroupUnhealthy {
         unready: usize,
@@ -31,14 +31,14 @@ pub enum Limit {
 }
 
 /// The cluster's size, with the nodes on their way and those that the plan orders.
-pub struct Totals {
+pub struct ClusterTotals {
     /// What is limited, with the limit and the amount in use.
     caps: Vec<(Option<ResourceName>, i64, i64)>,
-    unhealthy: Option<Limit>,
+    unhealthy: Option<ScaleUpLimit>,
 }
 
-impl Totals {
-    pub fn new(cluster: &Cluster, settings: &NodeSettings, unhealthy: Option<Limit>) -> Self {
+impl ClusterTotals {
+    pub fn new(cluster: &Cluster, settings: &NodeSettings, unhealthy: Option<ScaleUpLimit>) -> Self {
         let sizes = [
             (ResourceName::Cpu, settings.max_cores_total),
             (ResourceName::Memory, settings.max_memory_total),
@@ -84,12 +84,12 @@ impl Totals {
         self.room_by_size(capacity) > 0
     }
 
-    pub fn limits<'a>(&'a self, capacity: &'a Amounts) -> impl Iterator<Item = Limit> + 'a {
+    pub fn limits<'a>(&'a self, capacity: &'a Amounts) -> impl Iterator<Item = ScaleUpLimit> + 'a {
         let reached =
             self.caps.iter().filter(|cap| nodes_within(cap, capacity) == 0).map(|(resource, most, used)| {
                 let [most, used] = [most, used]
                     .map(|it| resource.as_ref().map_or(Quantity::from_count(*it), |name| name.quantity(*it)));
-                Limit::Total { resource: resource.clone(), most, used }
+                ScaleUpLimit::Total { resource: resource.clone(), most, used }
             });
         self.unhealthy.clone().into_iter().chain(reached)
     }
@@ -108,10 +108,10 @@ fn nodes_within((resource, most, used): &(Option<ResourceName>, i64, i64), capac
     nodes.and_then(|nodes| nodes.try_into().ok()).unwrap_or(u32::MAX)
 }
 
-impl Limit {
+impl ScaleUpLimit {
     pub fn label(&self) -> &'static str {
         match self {
-            Self::Backoff(backoff) => backoff.setback.label(),
+            Self::Backoff(backoff) => backoff.reason.label(),
             Self::GroupUnhealthy { .. } => "GroupUnhealthy",
             Self::GroupMaximum(_) => "GroupAtMaximum",
             Self::ClusterUnhealthy { .. } => "ClusterUnhealthy",
@@ -134,7 +134,7 @@ impl Limit {
     }
 }
 
-impl fmt::Display for Limit {
+impl fmt::Display for ScaleUpLimit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Backoff(Backoff { until, cause, .. }) => {

@@ -12,12 +12,12 @@ mod expanders;
 mod health;
 mod limits;
 mod pack;
+mod rejection;
 mod replacements;
 mod similar;
 mod supply;
 #[cfg(test)]
 mod tests;
-mod verdict;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -30,16 +30,16 @@ use serde::Serialize;
 pub use self::{
     answer::{Answer, Notice, Refusal},
     health::{GroupHealth, Health},
-    replacements::Outlook,
+    rejection::GroupRejection,
+    replacements::ReplacementFit,
     supply::{back_off, note_resize},
-    verdict::Verdict,
 };
 use self::{
-    demand::Class,
+    demand::PodClass,
     expanders::Expanders,
-    limits::{Limit, Totals},
+    limits::{ClusterTotals, ScaleUpLimit},
     pack::Packer,
-    supply::{Origin, Supply},
+    supply::{GroupSupply, Origin},
 };
 use crate::{
     capacity::{Projection, daemon_pods},
@@ -62,14 +62,14 @@ pub struct Plan {
     pub records: BTreeMap<Name, GroupRecord>,
     pub addable_nodes: Vec<AddableNode>,
     /// By VPA, for each replacement that waits for a node.
-    pub outlooks: BTreeMap<Key, Outlook>,
+    pub replacement_fits: BTreeMap<Key, ReplacementFit>,
     pub health: Health,
     pub groups: Vec<GroupHealth>,
     pub unusable: Arc<[BrokenGroup]>,
     /// The members that have registered and are not yet all that their group promises.
     pub starting: BTreeSet<Name>,
     /// The one pod that is being explained, with the verdict of every group on it.
-    survey: Option<(Key, Vec<Verdict>)>,
+    survey: Option<(Key, Vec<GroupRejection>)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -108,7 +108,7 @@ pub fn survey(
     groups: &NodeGroups,
     pod: &Key,
     now: Timestamp,
-) -> Vec<Verdict> {
+) -> Vec<GroupRejection> {
     plan_and_survey(cluster, settings, groups, Some(pod), now).survey.map(|(_, it)| it).unwrap_or_default()
 }
 
@@ -124,7 +124,7 @@ fn plan_and_survey(
     let (sizer, settings) = (inputs.sizer, &settings.nodes);
     let daemons = daemon_pods(cluster, sizer);
     let mut supplies: Vec<_> =
-        groups.usable.iter().map(|group| Supply::new(cluster, settings, group, &daemons, now)).collect();
+        groups.usable.iter().map(|group| GroupSupply::new(cluster, settings, group, &daemons, now)).collect();
     let health = Health::of_cluster(cluster, settings, &supplies, now);
     let mut totals = totals(cluster, settings, &supplies, &health);
 
@@ -136,10 +136,14 @@ fn plan_and_survey(
         ),
     });
     let mut plan = Plan {
-        withdrawals: supplies.iter().filter_map(Supply::withdrawal).collect(),
+        withdrawals: supplies.iter().filter_map(GroupSupply::withdrawal).collect(),
         groups: supplies.iter().map(|supply| GroupHealth::of(cluster, supply, settings, now)).collect(),
         unusable: groups.broken.iter().cloned().chain(shapeless).collect(),
-        starting: supplies.iter().flat_map(|it| &it.roster.starting).map(|it| it.node.name.clone()).collect(),
+        starting: supplies
+            .iter()
+            .flat_map(|it| &it.members.starting)
+            .map(|it| it.node.name.clone())
+            .collect(),
         health,
         stand_by,
         survey: surveyed.map(|pod| (pod.clone(), Vec::new())),
@@ -164,15 +168,15 @@ fn plan_and_survey(
         plan.notices
             .extend(supply.new_backoff.clone().map(|backoff| Notice::BackedOff(group.id.clone(), backoff)));
     }
-    plan.scale_ups = supplies.iter().filter_map(Supply::scale_up).collect();
+    plan.scale_ups = supplies.iter().filter_map(GroupSupply::scale_up).collect();
     let mut shared = BTreeMap::new();
     for (pod, supply, is_ordered) in places {
         let answer = shared.entry((supply, is_ordered)).or_insert_with(|| {
-            let Supply { group, roster, .. } = &supplies[supply];
+            let GroupSupply { group, members, .. } = &supplies[supply];
             let awaits = Answer::AwaitsNode {
                 group: group.id.clone(),
-                deadline: roster.deadline,
-                awaited: roster.awaited.clone(),
+                deadline: members.deadline,
+                awaited: members.awaited.clone(),
             };
             Arc::new(match (supplies[supply].scale_up().filter(|_| is_ordered), plan.stand_by.clone()) {
                 (None, _) => awaits,
@@ -193,9 +197,9 @@ fn plan_and_survey(
 /// that has its node and whether this plan orders that.
 fn place<'a>(
     Inputs { cluster, settings, sizer, now }: Inputs<'a, '_>,
-    classes: Vec<Class<'a>>,
-    supplies: &mut [Supply<'a>],
-    totals: &mut Totals,
+    classes: Vec<PodClass<'a>>,
+    supplies: &mut [GroupSupply<'a>],
+    totals: &mut ClusterTotals,
     expanders: &Expanders,
     plan: &mut Plan,
 ) -> Vec<(&'a Arc<Pod>, usize, bool)> {
@@ -205,7 +209,7 @@ fn place<'a>(
     let starting: BTreeMap<_, _> = supplies
         .iter()
         .enumerate()
-        .flat_map(|(at, it)| it.roster.starting.iter().map(move |it| (it.node.name.clone(), at)))
+        .flat_map(|(at, it)| it.members.starting.iter().map(move |it| (it.node.name.clone(), at)))
         .collect();
     // An idle node that is still starting enters the projection only when a pod needs it, as an order does.
     // A node that is being removed comes last, so that only a pod that fits nowhere else counts on it.
@@ -239,11 +243,11 @@ fn place<'a>(
     let origin =
         |host: &crate::fit::Host| starting.get(&host.node.name).map(|at| (*at, Origin::Unregistered));
     let mut origins = projection.hosts().iter().map(origin).collect();
-    if let Some((pod, verdicts)) = &mut plan.survey
+    if let Some((pod, rejections)) = &mut plan.survey
         && let Some(class) = classes.iter().find(|class| class.pods.iter().any(|it| it.key == *pod))
     {
         let limits: Vec<_> = supplies.iter().map(|supply| supply.limits(totals)).collect();
-        *verdicts = verdict::survey(&projection.judge(&class.guest), supplies, &limits);
+        *rejections = rejection::survey(&projection.node_filter(&class.incoming), supplies, &limits);
     }
     let mut packer = Packer {
         projection: &mut projection,
@@ -252,14 +256,14 @@ fn place<'a>(
         origins: &mut origins,
         opening_unusable_domain: Default::default(),
     };
-    let cohorts = packer.pack(classes, expanders);
+    let batches = packer.pack(classes, expanders);
     let Packer { projection, supplies, totals, origins, .. } = &mut packer;
 
     let limits: Vec<_> = supplies.iter().map(|supply| supply.limits(totals)).collect();
     let is_growing = origins.iter().any(Option::is_some);
     let mut places = Vec::new();
-    for (class, hosts) in cohorts.iter().flat_map(|cohort| cohort.classes.iter().zip(&cohort.places)) {
-        let placement = &class.guest.pod.spec.placement;
+    for (class, hosts) in batches.iter().flat_map(|batch| batch.classes.iter().zip(&batch.places)) {
+        let placement = &class.incoming.pod.spec.placement;
         let follows_others =
             is_growing && !(placement.pod_affinity.is_empty() && placement.spreads.is_empty());
         for (pod, host) in class.pods.iter().zip(hosts) {
@@ -276,36 +280,52 @@ fn place<'a>(
             plan.answers.push(((*pod).clone(), Arc::new(answer)));
         }
         if class.waiting() > 0 {
-            let judge = projection.judge(&class.guest);
-            if let Some((pod, verdicts)) = &mut plan.survey
+            let node_filter = projection.node_filter(&class.incoming);
+            if let Some((pod, rejections)) = &mut plan.survey
                 && class.pods[class.placed..].iter().any(|it| it.key == *pod)
             {
-                *verdicts = verdict::survey(&judge, supplies, &limits);
+                *rejections = rejection::survey(&node_filter, supplies, &limits);
             }
-            let refusal = verdict::refusal(&judge, &class.guest.pod, supplies, &limits, &plan.unusable);
+            let refusal =
+                rejection::refusal(&node_filter, &class.incoming.pod, supplies, &limits, &plan.unusable);
             let answer = Arc::new(Answer::Refused(refusal));
             plan.answers
                 .extend(class.pods[class.placed..].iter().map(|pod| ((*pod).clone(), answer.clone())));
         }
     }
-    plan.outlooks = packer.place_replacements(cluster, sizer, expanders, plan);
+    plan.replacement_fits = packer.place_replacements(cluster, sizer, expanders, plan);
     places
 }
 
-fn totals(cluster: &Cluster, settings: &NodeSettings, supplies: &[Supply], health: &Health) -> Totals {
-    let unhealthy = Limit::ClusterUnhealthy { unready: health.unready, nodes: health.registered() };
-    let mut totals = Totals::new(cluster, settings, (!health.is_healthy).then_some(unhealthy));
+fn totals(
+    cluster: &Cluster,
+    settings: &NodeSettings,
+    supplies: &[GroupSupply],
+    health: &Health,
+) -> ClusterTotals {
+    let unhealthy = ScaleUpLimit::ClusterUnhealthy { unready: health.unready, nodes: health.registered() };
+    let mut totals = ClusterTotals::new(cluster, settings, (!health.is_healthy).then_some(unhealthy));
     for supply in supplies {
         let capacity = supply.next().map(|next| next.node.capacity.clone()).unwrap_or_default();
-        totals.add(&capacity, supply.roster.unregistered);
-        supply.roster.starting.iter().for_each(|member| totals.add_devices(&capacity, &member.node.capacity));
+        totals.add(&capacity, supply.members.unregistered);
+        supply
+            .members
+            .starting
+            .iter()
+            .for_each(|member| totals.add_devices(&capacity, &member.node.capacity));
     }
     totals
 }
 
 /// A group that is broken for now keeps its record. One whose provider is away keeps its next node
 /// too, so that an outage does not change the size of pods.
-fn remember(cluster: &Cluster, groups: &NodeGroups, supplies: &[Supply], totals: &Totals, plan: &mut Plan) {
+fn remember(
+    cluster: &Cluster,
+    groups: &NodeGroups,
+    supplies: &[GroupSupply],
+    totals: &ClusterTotals,
+    plan: &mut Plan,
+) {
     let (earlier, is_broken) = (cluster.state(), |id: &Name| groups.broken.iter().any(|it| it.id == *id));
     let is_away = |id: &Name| groups.is_partial && groups.get(id).is_none() && !is_broken(id);
     let kept = earlier.groups.iter().filter(|(id, _)| is_broken(id) || is_away(id));

@@ -6,21 +6,21 @@
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::{
-    demand::Class,
+    demand::PodClass,
     expanders::{Expanders, Rank},
-    limits::Totals,
-    supply::{Origin, Supply},
+    limits::ClusterTotals,
+    supply::{GroupSupply, Origin},
 };
 use crate::{
     capacity::Projection,
-    fit::{HostId, Judge},
+    fit::{HostId, NodeFilter},
     model::{Node, ResourceName},
 };
 
 pub struct Packer<'a, 'b> {
     pub projection: &'b mut Projection<'a>,
-    pub supplies: &'b mut [Supply<'a>],
-    pub totals: &'b mut Totals,
+    pub supplies: &'b mut [GroupSupply<'a>],
+    pub totals: &'b mut ClusterTotals,
     /// By host, where it comes from, unless it is a node that can take pods now.
     pub origins: &'b mut Vec<Option<(usize, Origin)>>,
     /// The supplies whose node would open a domain in which some spreading pod can have no node.
@@ -28,39 +28,39 @@ pub struct Packer<'a, 'b> {
     pub opening_unusable_domain: BTreeSet<usize>,
 }
 
-pub struct Cohort<'a> {
+pub struct PodBatch<'a> {
     /// The supplies that could take these pods.
     candidates: Vec<usize>,
-    pub classes: Vec<Class<'a>>,
+    pub classes: Vec<PodClass<'a>>,
     /// The host of each placed pod, by class.
     pub places: Vec<Vec<HostId>>,
 }
 
 impl<'a> Packer<'a, '_> {
-    pub fn pack(&mut self, classes: Vec<Class<'a>>, expanders: &Expanders) -> Vec<Cohort<'a>> {
-        let mut cohorts = self.cohorts(classes);
+    pub fn pack(&mut self, classes: Vec<PodClass<'a>>, expanders: &Expanders) -> Vec<PodBatch<'a>> {
+        let mut batches = self.batches(classes);
         let mut served = vec![0; self.supplies.len()];
         // A pod that seeks others, or spreads from them, may get a place once they have theirs.
-        let may_follow = |class: &Class| {
-            let placement = &class.guest.pod.spec.placement;
+        let may_follow = |class: &PodClass| {
+            let placement = &class.incoming.pod.spec.placement;
             class.waiting() > 0 && !(placement.pod_affinity.is_empty() && placement.spreads.is_empty())
         };
         for _ in 0..MOST_ROUNDS {
             let placed: usize =
-                cohorts.iter_mut().map(|cohort| self.pack_cohort(cohort, expanders, &mut served)).sum();
-            if placed == 0 || !cohorts.iter().flat_map(|cohort| &cohort.classes).any(may_follow) {
+                batches.iter_mut().map(|batch| self.pack_batch(batch, expanders, &mut served)).sum();
+            if placed == 0 || !batches.iter().flat_map(|batch| &batch.classes).any(may_follow) {
                 break;
             }
         }
-        cohorts
+        batches
     }
 
-    fn cohorts(&mut self, classes: Vec<Class<'a>>) -> Vec<Cohort<'a>> {
+    fn batches(&mut self, classes: Vec<PodClass<'a>>) -> Vec<PodBatch<'a>> {
         let mut keyed: Vec<_> = classes
             .into_iter()
             .map(|class| {
-                let judge = self.projection.judge(&class.guest);
-                let suits = |at: &usize| self.supplies[*at].samples().any(|host| judge.suits_new(host));
+                let node_filter = self.projection.node_filter(&class.incoming);
+                let suits = |at: &usize| self.supplies[*at].samples().any(|host| node_filter.suits_new(host));
                 let candidates: Vec<_> = (0..self.supplies.len()).filter(suits).collect();
                 for (at, host) in
                     self.supplies.iter().enumerate().filter_map(|(at, it)| Some((at, it.next()?)))
@@ -72,12 +72,12 @@ impl<'a> Packer<'a, '_> {
                     };
                     if !candidates.is_empty()
                         && !candidates.contains(&at)
-                        && !judge.new_domains(host).iter().all(|key| is_served(key))
+                        && !node_filter.new_domains(host).iter().all(|key| is_served(key))
                     {
                         self.opening_unusable_domain.insert(at);
                     }
                 }
-                ((Reverse(class.guest.pod.spec.priority), true, candidates.len(), candidates), class)
+                ((Reverse(class.incoming.pod.spec.priority), true, candidates.len(), candidates), class)
             })
             .collect();
         // First place the pods whose only groups open a new spread domain. Adding that domain later would
@@ -86,30 +86,30 @@ impl<'a> Packer<'a, '_> {
             *may_wait = !candidates.iter().all(|at| self.opening_unusable_domain.contains(at))
         });
         // Within a cohort the largest go first, which packs best.
-        let size = |class: &Class| {
-            Reverse([ResourceName::Cpu, ResourceName::Memory].map(|it| class.guest.demand.get(&it)))
+        let size = |class: &PodClass| {
+            Reverse([ResourceName::Cpu, ResourceName::Memory].map(|it| class.incoming.demand.get(&it)))
         };
         keyed.sort_by(|(a, first), (b, second)| a.cmp(b).then_with(|| size(first).cmp(&size(second))));
 
-        let mut cohorts = Vec::<Cohort>::new();
+        let mut batches = Vec::<PodBatch>::new();
         let mut last = None;
         for (key, class) in keyed {
             if last.as_ref() != Some(&key) {
-                cohorts.push(Cohort { candidates: key.3.clone(), classes: Vec::new(), places: Vec::new() });
+                batches.push(PodBatch { candidates: key.3.clone(), classes: Vec::new(), places: Vec::new() });
                 last = Some(key);
             }
-            if let Some(cohort) = cohorts.last_mut() {
-                cohort.classes.push(class);
-                cohort.places.push(Vec::new());
+            if let Some(batch) = batches.last_mut() {
+                batch.classes.push(class);
+                batch.places.push(Vec::new());
             }
         }
-        cohorts
+        batches
     }
 
     /// Returns how many pods it placed.
-    fn pack_cohort(
+    fn pack_batch(
         &mut self,
-        Cohort { candidates, classes, places }: &mut Cohort,
+        PodBatch { candidates, classes, places }: &mut PodBatch,
         expanders: &Expanders,
         served: &mut [u64],
     ) -> usize {
@@ -117,23 +117,28 @@ impl<'a> Packer<'a, '_> {
         for at in 0..classes.len() {
             while classes[at].waiting() > 0 {
                 let mut search = std::mem::take(&mut classes[at].search);
-                let judge = self.projection.judge(&classes[at].guest);
-                let found = judge.first_fit(&mut search).ok_or_else(|| {
+                let node_filter = self.projection.node_filter(&classes[at].incoming);
+                let found = node_filter.first_fit(&mut search).ok_or_else(|| {
                     let ranks = ranks.get_or_insert_with(|| {
                         expanders.rank(&classes[at..], candidates, (self.supplies, self.totals), served)
                     });
-                    best_offer(&judge, ranks, (self.supplies, self.totals), &self.opening_unusable_domain)
-                        .filter(|(supply, offer)| {
-                            classes[at].may_order
-                                || self.supplies[*supply].offers[*offer].origin != Origin::ToOrder
-                        })
+                    best_offer(
+                        &node_filter,
+                        ranks,
+                        (self.supplies, self.totals),
+                        &self.opening_unusable_domain,
+                    )
+                    .filter(|(supply, next_node)| {
+                        classes[at].may_order
+                            || self.supplies[*supply].next_nodes[*next_node].origin != Origin::ToOrder
+                    })
                 });
                 classes[at].search = search;
                 let host = match found {
                     Ok(host) => host,
                     Err(None) => break,
-                    Err(Some((supply, offer))) => {
-                        let (host, origin) = self.supplies[supply].take(offer, self.totals);
+                    Err(Some((supply, next_node))) => {
+                        let (host, origin) = self.supplies[supply].take(next_node, self.totals);
                         self.origins.push(Some((supply, origin)));
                         if self.supplies[supply].unused() + self.supplies[supply].room(self.totals).min(1)
                             == 0
@@ -143,7 +148,7 @@ impl<'a> Packer<'a, '_> {
                         self.projection.add_node(host)
                     }
                 };
-                self.projection.place(host, &classes[at].guest);
+                self.projection.place(host, &classes[at].incoming);
                 self.origins[host].inspect(|(supply, _)| served[*supply] += 1);
                 places[at].push(host);
                 classes[at].placed += 1;
@@ -157,22 +162,22 @@ impl<'a> Packer<'a, '_> {
 /// A node that is coming anyway goes before any order. A pod that spreads takes its emptiest
 /// domain: opened later, that domain would undo the places given before it.
 fn best_offer(
-    judge: &Judge,
+    node_filter: &NodeFilter,
     ranks: &[(usize, Rank)],
-    (supplies, totals): (&[Supply], &Totals),
+    (supplies, totals): (&[GroupSupply], &ClusterTotals),
     opening_unusable_domain: &BTreeSet<usize>,
 ) -> Option<(usize, usize)> {
-    let offers = ranks.iter().flat_map(|&(at, rank)| {
+    let next_nodes = ranks.iter().flat_map(|&(at, rank)| {
         let supply = &supplies[at];
-        supply.offers.iter().enumerate().filter_map(move |(index, offer)| {
-            let is_an_order = offer.origin == Origin::ToOrder;
-            ((!is_an_order || supply.room(totals) > 0) && judge.fits_new(&offer.host)).then(|| {
+        supply.next_nodes.iter().enumerate().filter_map(move |(index, next_node)| {
+            let is_an_order = next_node.origin == Origin::ToOrder;
+            ((!is_an_order || supply.room(totals) > 0) && node_filter.fits_new(&next_node.host)).then(|| {
                 (
                     (
                         is_an_order,
                         opening_unusable_domain.contains(&at),
                         rank.tier,
-                        judge.crowding(&offer.host),
+                        node_filter.crowding(&next_node.host),
                         rank.place,
                         supply.size_in_use(),
                     ),
@@ -181,7 +186,7 @@ fn best_offer(
             })
         })
     });
-    offers.min().map(|(_, offer)| offer)
+    next_nodes.min().map(|(_, next_node)| next_node)
 }
 
 const MOST_ROUNDS: usize = 8;

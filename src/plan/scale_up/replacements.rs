@@ -4,17 +4,17 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Plan, Refusal, demand::Class, expanders::Expanders, pack::Packer, supply::Origin, verdict};
+use super::{Plan, Refusal, demand::PodClass, expanders::Expanders, pack::Packer, rejection, supply::Origin};
 use crate::{
     cluster::Cluster,
-    fit::{Guest, Search},
+    fit::{IncomingPod, Search},
     model::{Key, Name},
     sizing::Sizer,
 };
 
 /// Where a replacement can run. Each name is a group's.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Outlook {
+pub enum ReplacementFit {
     /// On a node that can take pods now.
     Fits,
     ToOrder(Name),
@@ -24,7 +24,7 @@ pub enum Outlook {
     Refused(Arc<Refusal>),
 }
 
-impl Outlook {
+impl ReplacementFit {
     /// The group whose next node the replacement waits for.
     pub fn group(&self) -> Option<&Name> {
         if let Self::ToOrder(group) | Self::Coming(group) = self { Some(group) } else { None }
@@ -38,43 +38,57 @@ impl<'a> Packer<'a, '_> {
         sizer: &Sizer,
         expanders: &Expanders,
         Plan { unusable, stand_by, records, .. }: &Plan,
-    ) -> BTreeMap<Key, Outlook> {
+    ) -> BTreeMap<Key, ReplacementFit> {
         let (mut classes, mut by_pod) = (Vec::new(), BTreeMap::new());
         for (vpa, operation) in &cluster.state().replacements {
             let key = Key::new(vpa.namespace.clone(), operation.target.pod.clone());
             let Some(pod) = cluster.pod(&key).filter(|pod| pod.is_live()) else { continue };
             self.projection.leave_only_the_room_of(pod);
             let order = operation.target.order.as_ref().filter(|order| !order.has_failed(records));
-            let (guest, may_order) =
-                (Guest::like(cluster, pod, sizer.largest_admitted_spec(pod)).into(), order.is_none());
-            classes.push(Class { guest, pods: vec![pod], placed: 0, search: Search::default(), may_order });
+            let (incoming, may_order) =
+                (IncomingPod::like(cluster, pod, sizer.largest_admitted_spec(pod)).into(), order.is_none());
+            classes.push(PodClass {
+                incoming,
+                pods: vec![pod],
+                placed: 0,
+                search: Search::default(),
+                may_order,
+            });
             by_pod.insert(&pod.key, (vpa, order));
         }
 
-        let (cohorts, mut outlooks) = (self.pack(classes, expanders), BTreeMap::new());
+        let (batches, mut replacement_fits) = (self.pack(classes, expanders), BTreeMap::new());
         let limits: Vec<_> = self.supplies.iter().map(|supply| supply.limits(self.totals)).collect();
-        for (class, hosts) in cohorts.iter().flat_map(|cohort| cohort.classes.iter().zip(&cohort.places)) {
-            let Some((vpa, order)) = by_pod.remove(&class.guest.pod.key) else { continue };
-            let outlook = match (hosts.first().map(|host| self.origins[*host]), order) {
-                (Some(None), _) => Outlook::Fits,
-                (Some(Some((at, Origin::ToOrder))), _) => match stand_by
-                    .clone()
-                    .zip(self.supplies[at].scale_up())
-                {
-                    Some((cause, scale_up)) => Outlook::Refused(Refusal::StandingBy(scale_up, cause).into()),
-                    None => Outlook::ToOrder(self.supplies[at].group.id.clone()),
-                },
-                (Some(Some((at, _))), _) => Outlook::Coming(self.supplies[at].group.id.clone()),
-                (None, Some(order)) => Outlook::RoomTaken(order.group.clone()),
+        for (class, hosts) in batches.iter().flat_map(|batch| batch.classes.iter().zip(&batch.places)) {
+            let Some((vpa, order)) = by_pod.remove(&class.incoming.pod.key) else { continue };
+            let replacement_fit = match (hosts.first().map(|host| self.origins[*host]), order) {
+                (Some(None), _) => ReplacementFit::Fits,
+                (Some(Some((at, Origin::ToOrder))), _) => {
+                    match stand_by.clone().zip(self.supplies[at].scale_up()) {
+                        Some((cause, scale_up)) => {
+                            ReplacementFit::Refused(Refusal::StandingBy(scale_up, cause).into())
+                        }
+                        None => ReplacementFit::ToOrder(self.supplies[at].group.id.clone()),
+                    }
+                }
+                (Some(Some((at, _))), _) => ReplacementFit::Coming(self.supplies[at].group.id.clone()),
+                (None, Some(order)) => ReplacementFit::RoomTaken(order.group.clone()),
                 (None, None) => {
-                    let judge = self.projection.judge(&class.guest);
-                    Outlook::Refused(
-                        verdict::refusal(&judge, &class.guest.pod, self.supplies, &limits, unusable).into(),
+                    let node_filter = self.projection.node_filter(&class.incoming);
+                    ReplacementFit::Refused(
+                        rejection::refusal(
+                            &node_filter,
+                            &class.incoming.pod,
+                            self.supplies,
+                            &limits,
+                            unusable,
+                        )
+                        .into(),
                     )
                 }
             };
-            outlooks.insert(vpa.clone(), outlook);
+            replacement_fits.insert(vpa.clone(), replacement_fit);
         }
-        outlooks
+        replacement_fits
     }
 }

@@ -17,11 +17,11 @@ use super::{
 
 #[derive(Default)]
 pub struct Catalog {
-    configurations: Shelf<String, Launch>,
-    templates: Shelf<TemplateName, Launch>,
-    types: Shelf<Vec<String>, Vec<InstanceType>>,
-    architectures: Shelf<String, String>,
-    nodegroups: Shelf<String, Nodegroup>,
+    configurations: ExpiringCache<String, Launch>,
+    templates: ExpiringCache<TemplateName, Launch>,
+    types: ExpiringCache<Vec<String>, Vec<InstanceType>>,
+    architectures: ExpiringCache<String, String>,
+    nodegroups: ExpiringCache<String, Nodegroup>,
 }
 
 /// The least that any of a group's instances has.
@@ -168,15 +168,15 @@ fn the_one<T>(page: Page<T>, what: &str, name: &str) -> Result<T, CallError> {
 }
 
 /// Answers, each with when to ask again.
-struct Shelf<K, V>(BTreeMap<K, (Result<V, GroupError>, Instant)>);
+struct ExpiringCache<K, V>(BTreeMap<K, (Result<V, GroupError>, Instant)>);
 
-impl<K, V> Default for Shelf<K, V> {
+impl<K, V> Default for ExpiringCache<K, V> {
     fn default() -> Self {
         Self(BTreeMap::new())
     }
 }
 
-impl<K: Ord + Clone, V: Clone> Shelf<K, V> {
+impl<K: Ord + Clone, V: Clone> ExpiringCache<K, V> {
     /// The last good answer outlasts a failure to renew it.
     async fn get(
         &mut self,

@@ -159,7 +159,7 @@ impl<'a> Call<'a> {
         let from_xml = quick_xml::de::from_reader(body)
             .ok()
             .and_then(|it: ErrorReply| it.error.or(it.errors.into_iter().flat_map(|list| list.error).next()));
-        let Complaint { mut code, message } =
+        let ErrorDetail { mut code, message } =
             from_xml.or_else(|| serde_json::from_slice(body).ok()).unwrap_or_default();
         if let Some(named) = reply.headers().get("x-amzn-errortype").and_then(|it| it.to_str().ok()) {
             code = named.split(':').next().unwrap_or_default().into();
@@ -184,19 +184,19 @@ impl<'a> Call<'a> {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct ErrorReply {
-    error: Option<Complaint>,
+    error: Option<ErrorDetail>,
     errors: Option<ErrorList>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct ErrorList {
-    error: Vec<Complaint>,
+    error: Vec<ErrorDetail>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct Complaint {
+struct ErrorDetail {
     code: String,
     #[serde(alias = "message")]
     message: String,

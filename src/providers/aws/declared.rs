@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     model::{Declared, Labels, Node, Quantity, ResourceList, ResourceName, Taint, TaintEffect, joined},
-    providers::notes::{Expected, InvalidNote, Notes, quantity},
+    providers::group_metadata::{Expected, GroupMetadata, InvalidMetadata, quantity},
 };
 
 pub struct Sources<'a> {
@@ -22,7 +22,7 @@ pub const TEMPLATE: &str = "k8s.io/cluster-autoscaler/node-template/";
 
 /// A managed node group overrides the tags, and those override the hardware. As upstream does, it
 /// passes over a tag that it cannot read; the second value names those.
-pub fn declared(sources: &Sources) -> (Declared, Vec<InvalidNote>) {
+pub fn declared(sources: &Sources) -> (Declared, Vec<InvalidMetadata>) {
     let Sources { tags, hardware, nodegroup, .. } = *sources;
     let (mut capacity, mut faults) = (ResourceList::default(), Vec::new());
     if let Ok(Hardware { cpus, mebibytes, gpus, .. }) = hardware {
@@ -83,11 +83,11 @@ fn read<'a, T>(
     entries: &'a Labels,
     part: &str,
     parse: impl Fn(&str, &str) -> Result<T, Expected>,
-    faults: &mut Vec<InvalidNote>,
+    faults: &mut Vec<InvalidMetadata>,
 ) -> Vec<(&'a str, T)> {
     let read_one = |key: &'a str| {
         let name = key.strip_prefix(TEMPLATE)?.strip_prefix(part).filter(|name| !name.is_empty())?;
-        let value = Notes { noun: "tag", entries }.parsed(key, |text| parse(name, text));
+        let value = GroupMetadata { noun: "tag", entries }.parsed(key, |text| parse(name, text));
         Some((name, value.map_err(|fault| faults.push(fault)).ok()??))
     };
     entries.iter().map(|(key, _)| &**key).filter_map(read_one).collect()

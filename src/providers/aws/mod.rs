@@ -20,8 +20,8 @@ use self::{
     wire::{Activity, Group, Reply},
 };
 use super::{
-    CallError, CallErrorKind, GroupError, ListError, Provider, Resize, ResizeError, cut::Cut,
-    node_ids::comparable, notes::Notes,
+    CallError, CallErrorKind, GroupError, ListError, Provider, ResizeError, ResizeRequest,
+    group_metadata::GroupMetadata, node_ids::comparable, scale_in::ScaleIn,
 };
 use crate::{
     cluster::Cluster,
@@ -32,12 +32,12 @@ use crate::{
 pub struct Aws {
     settings: AwsSettings,
     client: OnceCell<Client>,
-    listing: Mutex<Listing>,
+    listing: Mutex<ListingState>,
 }
 
 /// What one listing leaves for the next.
 #[derive(Default)]
-struct Listing {
+struct ListingState {
     catalog: Catalog,
     /// What the last one and this one found wrong, short of breaking a group. Each is logged once.
     warned: BTreeSet<String>,
@@ -49,7 +49,11 @@ impl Provider for Aws {
         async { Ok(self.list().await?) }.boxed()
     }
 
-    fn resize<'a>(&'a self, _: &'a Cluster, resize: Resize<'a>) -> BoxFuture<'a, Result<(), ResizeError>> {
+    fn resize<'a>(
+        &'a self,
+        _: &'a Cluster,
+        resize: ResizeRequest<'a>,
+    ) -> BoxFuture<'a, Result<(), ResizeError>> {
         self.change(resize).boxed()
     }
 }
@@ -89,7 +93,7 @@ impl Aws {
             let problem = format!("no Auto Scaling group in {} has all of nodes.aws.tags", client.0.region);
             groups.add("aws".into(), Err(problem));
         }
-        let Listing { warned, warnings, .. } = &mut *listing;
+        let ListingState { warned, warnings, .. } = &mut *listing;
         warnings.difference(warned).for_each(|warning| tracing::warn!("{warning}"));
         *warned = std::mem::take(warnings);
         Ok(groups)
@@ -126,14 +130,14 @@ impl Aws {
     async fn group(
         &self,
         client: &Client,
-        listing: &mut Listing,
+        listing: &mut ListingState,
         found: &Group,
     ) -> Result<NodeGroup, GroupError> {
         check(found)?;
         let (min, max) = self.bounds(found)?;
         let (tags, mut faults) = (tags(found), Vec::new());
-        let (options, unsettled) =
-            Notes { noun: "tag", entries: &tags }.options(&format!("{TEMPLATE}autoscaling-options/"))?;
+        let (options, unsettled) = GroupMetadata { noun: "tag", entries: &tags }
+            .options(&format!("{TEMPLATE}autoscaling-options/"))?;
         let hardware = listing.catalog.hardware(client, found).await;
         let mut nodegroup = None;
         if let Some((cluster, name)) = tags.get("eks:cluster-name").zip(tags.get("eks:nodegroup-name")) {
@@ -196,18 +200,18 @@ impl Aws {
             .ok_or(GroupError::SettingsOutsideOwnSizes { min: *min_size, max: *max_size })
     }
 
-    async fn change(&self, resize: Resize<'_>) -> Result<(), ResizeError> {
+    async fn change(&self, resize: ResizeRequest<'_>) -> Result<(), ResizeError> {
         let (client, name) = (self.client().await?, &*resize.group.id);
         let fresh = describe(client, numbered("AutoScalingGroupNames.member", &[name])).await?.pop();
         let fresh =
             fresh.filter(|it| it.desired_capacity == resize.group.target).ok_or(ResizeError::Changed)?;
         let write = async |action, asked: Parameters| {
-            resize.check_mandate()?;
+            resize.check_lease()?;
             Ok::<_, ResizeError>(client.write(action, &asked, resize.may_write).await?)
         };
         let mut size = Some(resize.to);
         if resize.to < fresh.desired_capacity {
-            let Cut { remove, lower } = Cut::new(resize, &instances(&fresh, &[]))?;
+            let ScaleIn { remove, lower } = ScaleIn::new(resize, &instances(&fresh, &[]))?;
             for id in remove {
                 let asked =
                     parameters([("InstanceId", comparable(id)), ("ShouldDecrementDesiredCapacity", "true")]);

@@ -3,15 +3,15 @@
 use crate::{
     cluster::Cluster,
     model::{Declared, Infrastructure, Labels, MachineGroup, Node, ResourceName, Taint, TaintEffect},
-    providers::notes::{Expected, InvalidNote, Notes, quantity},
+    providers::group_metadata::{Expected, GroupMetadata, InvalidMetadata, quantity},
 };
 
 /// Annotations override the infrastructure template.
-pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, InvalidNote> {
+pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, InvalidMetadata> {
     let (annotations, key) =
-        (Notes::annotations(&group.annotations), |suffix: &str| format!("{CAPACITY}{suffix}"));
+        (GroupMetadata::annotations(&group.annotations), |suffix: &str| format!("{CAPACITY}{suffix}"));
     let template =
-        group.blueprint.infrastructure.as_ref().and_then(|it| Some((it, cluster.infrastructure(it)?)));
+        group.revision.infrastructure.as_ref().and_then(|it| Some((it, cluster.infrastructure(it)?)));
     let Infrastructure { mut capacity, node_info } =
         template.and_then(|(_, read)| read.clone().ok()).unwrap_or_default();
 
@@ -29,7 +29,7 @@ pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, Inv
     let machine =
         [("kubernetes.io/os", &*node_info.operating_system), ("kubernetes.io/arch", &node_info.architecture)];
     // Azure numbers its failure domains, and its zones have other names.
-    let zone = match &group.blueprint.failure_domains[..] {
+    let zone = match &group.revision.failure_domains[..] {
         [zone] if zone.parse::<u32>().is_err() => Some((Node::ZONE, &**zone)),
         _ => None,
     };

@@ -65,7 +65,7 @@ impl<'a> Members<'a> {
         let node_with = |provider_id: &str| self.node_ids.node(provider_id);
         // There the Auto Scaling group chooses, whichever Machine is marked.
         let is_on_aws =
-            group.blueprint.infrastructure.as_ref().is_some_and(|it| it.kind.name().starts_with("AWS"));
+            group.revision.infrastructure.as_ref().is_some_and(|it| it.kind.name().starts_with("AWS"));
         let of_machines = machines.iter().map(|(machine, set)| {
             let node = node_with(&machine.provider_id)
                 .or(machine.node.as_ref())
@@ -78,7 +78,7 @@ impl<'a> Members<'a> {
                 progress: machine.progress.clone(),
                 terminating: machine.terminating,
                 is_outdated: set.is_some_and(|set| {
-                    set.blueprint.infrastructure.is_some() && set.blueprint != group.blueprint
+                    set.revision.infrastructure.is_some() && set.revision != group.revision
                 }),
                 is_anonymous: kind == "MachinePool" && is_on_aws,
                 goes_first: self.rank(machine, node).map(|state| format!("{} {state}", machine.key.name)),

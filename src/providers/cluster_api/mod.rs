@@ -16,8 +16,8 @@ use self::{
     declared::declared,
     members::{Member, Members},
 };
-use super::{GroupError, notes::Expected};
-use super::{ListError, Provider, Resize, ResizeError, notes::Notes};
+use super::{GroupError, group_metadata::Expected};
+use super::{ListError, Provider, ResizeError, ResizeRequest, group_metadata::GroupMetadata};
 use crate::{
     cluster::{Cluster, Kind},
     config::{ClusterApiSettings, Discovery},
@@ -48,7 +48,7 @@ impl Provider for ClusterApi {
     fn resize<'a>(
         &'a self,
         cluster: &'a Cluster,
-        resize: Resize<'a>,
+        resize: ResizeRequest<'a>,
     ) -> BoxFuture<'a, Result<(), ResizeError>> {
         let unreached = || ResizeError::Passing("the management cluster has not been reached".into());
         async move { scale::resize(self.client.as_ref().ok_or_else(unreached)?, cluster, resize).await }
@@ -68,8 +68,8 @@ pub fn groups(cluster: &Cluster, settings: &ClusterApiSettings) -> NodeGroups {
             .and_then(|()| belongs_here(cluster, settings, &instances))
             .and_then(|()| group(cluster, &id, found, instances))
             .map(|mut group| {
-                let doubt = unsettled(&group, members.machines(kind.address().kind, found));
-                group.unsettled = group.unsettled.or(doubt);
+                let low_confidence = unsettled(&group, members.machines(kind.address().kind, found));
+                group.unsettled = group.unsettled.or(low_confidence);
                 group
             });
         groups.add(id, group);
@@ -83,7 +83,7 @@ pub fn groups(cluster: &Cluster, settings: &ClusterApiSettings) -> NodeGroups {
 
 /// The infrastructure templates that say how large the groups' machines are.
 pub fn templates(cluster: &Cluster, settings: &ClusterApiSettings) -> BTreeSet<Owner> {
-    discovered(cluster, settings).filter_map(|(_, group)| group.blueprint.infrastructure.clone()).collect()
+    discovered(cluster, settings).filter_map(|(_, group)| group.revision.infrastructure.clone()).collect()
 }
 
 fn discovered<'a>(
@@ -124,9 +124,9 @@ fn group(
     found: &MachineGroup,
     instances: Vec<Instance>,
 ) -> Result<NodeGroup, GroupError> {
-    let (annotations, notes) = (&found.annotations, Notes::annotations(&found.annotations));
+    let (annotations, group_metadata) = (&found.annotations, GroupMetadata::annotations(&found.annotations));
     let size = |key| {
-        notes.parsed(key, |text| {
+        group_metadata.parsed(key, |text| {
             text.parse::<u32>().ok().filter(|it| *it <= i32::MAX as u32).ok_or(Expected("a whole number"))
         })
     };
@@ -140,17 +140,17 @@ fn group(
     if annotations.get(PAUSED).is_some() {
         return Err(GroupError::PausedByAnnotation(PAUSED));
     }
-    let (options, unsettled) = notes.options("cluster.x-k8s.io/autoscaling-options-")?;
-    let blueprint = &found.blueprint;
+    let (options, unsettled) = group_metadata.options("cluster.x-k8s.io/autoscaling-options-")?;
+    let revision = &found.revision;
     let declarations = annotations.iter().filter(|(key, _)| key.starts_with(declared::CAPACITY));
     let declarations =
         declarations.map(|(key, value)| format!("{}={value}", &key[declared::CAPACITY.len()..]));
-    let parts = blueprint
+    let parts = revision
         .infrastructure
         .iter()
         .map(|it| &it.key.name)
-        .chain([&blueprint.bootstrap])
-        .chain(&blueprint.failure_domains);
+        .chain([&revision.bootstrap])
+        .chain(&revision.failure_domains);
     Ok(NodeGroup {
         id: id.clone(),
         min,

@@ -12,17 +12,21 @@ use super::{id, members::Members};
 use crate::{
     cluster::{Cluster, Kind},
     model::{Machine, MachineGroup, Name, ResizeError, root_cause, shortened},
-    providers::Resize,
+    providers::ResizeRequest,
 };
 
 struct Writer<'a> {
     client: &'a Client,
     group: &'a MachineGroup,
-    resize: Resize<'a>,
+    resize: ResizeRequest<'a>,
 }
 
-pub async fn resize(client: &Client, cluster: &Cluster, resize: Resize<'_>) -> Result<(), ResizeError> {
-    let Resize { group: listed, to, doomed, .. } = resize;
+pub async fn resize(
+    client: &Client,
+    cluster: &Cluster,
+    resize: ResizeRequest<'_>,
+) -> Result<(), ResizeError> {
+    let ResizeRequest { group: listed, to, to_remove, .. } = resize;
     let found = cluster.machine_groups().find(|(kind, it)| id(*kind, &it.key) == listed.id);
     let (kind, group) = found.ok_or(ResizeError::Changed)?;
     let writer = Writer { client, group, resize };
@@ -37,7 +41,7 @@ pub async fn resize(client: &Client, cluster: &Cluster, resize: Resize<'_>) -> R
     writer.mark(&stale, Value::Null).await?;
     let scale = json!({"metadata": {"resourceVersion": listed.version}, "spec": {"replicas": to}});
     let written = async {
-        writer.mark(doomed, format!("{OURS}{:.0}", Timestamp::now()).into()).await?;
+        writer.mark(to_remove, format!("{OURS}{:.0}", Timestamp::now()).into()).await?;
         writer
             .send(writer.all(kind).patch_subresource(
                 "scale",
@@ -49,7 +53,7 @@ pub async fn resize(client: &Client, cluster: &Cluster, resize: Resize<'_>) -> R
     };
     let result = written.await;
     if matches!(result, Err(ResizeError::Changed | ResizeError::Refused(_))) {
-        let _ = writer.mark(doomed, Value::Null).await;
+        let _ = writer.mark(to_remove, Value::Null).await;
     }
     result
 }
@@ -78,7 +82,7 @@ impl Writer<'_> {
         request: Result<hyper::Request<Vec<u8>>, request::Error>,
     ) -> Result<(), ResizeError> {
         let request = request.map_err(|error| ResizeError::Refused(error.to_string()))?;
-        self.resize.check_mandate()?;
+        self.resize.check_lease()?;
         self.client.request_text(request).await.map(drop).map_err(|error| match error {
             kube::Error::Api(status) => match status.code {
                 404 | 409 => ResizeError::Changed,

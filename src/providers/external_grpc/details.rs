@@ -8,7 +8,7 @@ use super::wire::{self, Count, Options};
 use crate::{
     config::{NodeSettings, Period},
     model::{Declared, GroupOptions, Node, ResourceList, ResourceName, Taint, TaintEffect},
-    providers::{GroupError, notes::quantity},
+    providers::{GroupError, group_metadata::quantity},
 };
 
 pub fn declared(template: wire::Template) -> Result<Declared, GroupError> {

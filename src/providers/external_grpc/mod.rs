@@ -16,7 +16,8 @@ use self::{
     wire::{Deletion, Delta, Id, InstanceStatus, NamedNode},
 };
 use super::{
-    CallError, CallErrorKind, GroupError, ListError, Provider, Resize, ResizeError, cut::Cut, shape_of,
+    CallError, CallErrorKind, GroupError, ListError, Provider, ResizeError, ResizeRequest, scale_in::ScaleIn,
+    shape_of,
 };
 use crate::{
     cluster::Cluster,
@@ -45,7 +46,11 @@ impl Provider for ExternalGrpc {
         async { Ok(self.list().await?) }.boxed()
     }
 
-    fn resize<'a>(&'a self, _: &'a Cluster, resize: Resize<'a>) -> BoxFuture<'a, Result<(), ResizeError>> {
+    fn resize<'a>(
+        &'a self,
+        _: &'a Cluster,
+        resize: ResizeRequest<'a>,
+    ) -> BoxFuture<'a, Result<(), ResizeError>> {
         self.change(resize).boxed()
     }
 }
@@ -165,15 +170,15 @@ impl ExternalGrpc {
         Ok(instances)
     }
 
-    async fn change(&self, resize: Resize<'_>) -> Result<(), ResizeError> {
-        let Resize { group, to, may_write, .. } = resize;
+    async fn change(&self, resize: ResizeRequest<'_>) -> Result<(), ResizeError> {
+        let ResizeRequest { group, to, may_write, .. } = resize;
         let read = |fault: CallError| match fault.kind {
             CallErrorKind::Unanswered | CallErrorKind::NotTaken => ResizeError::Passing(fault.message),
             CallErrorKind::Refused | CallErrorKind::Unimplemented => ResizeError::Refused(fault.message),
         };
         // Every write is relative to a target that a lost one may yet change.
         let write = |fault: CallError| match fault.kind {
-            CallErrorKind::Unanswered => ResizeError::InDoubt(fault.message),
+            CallErrorKind::Unanswered => ResizeError::LowConfidence(fault.message),
             _ => read(fault),
         };
         let delta = |from: u32, to: u32| Delta {
@@ -191,7 +196,8 @@ impl ExternalGrpc {
                 .await
                 .map_err(write);
         }
-        let Cut { remove, lower } = Cut::new(resize, &self.instances(&group.id).await.map_err(read)?)?;
+        let ScaleIn { remove, lower } =
+            ScaleIn::new(resize, &self.instances(&group.id).await.map_err(read)?)?;
         let mut deletion = Deletion { nodes: Vec::new(), id: group.id.to_string() };
         for id in remove {
             deletion.nodes.push(self.named(group, id).await?);

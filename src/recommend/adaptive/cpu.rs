@@ -11,7 +11,7 @@ use crate::{
     model::Resource,
     recommend::{
         estimate::Estimate,
-        evidence::{Bar, Step, Trail},
+        evidence::{Adjustment, AdjustmentLog, Bar},
     },
 };
 
@@ -57,10 +57,10 @@ impl Samples {
         (0..=latest).contains(&self.at) && self.weights.iter().all(is_sound)
     }
 
-    pub fn estimate(&self, minimum: i64, trail: &mut Trail) -> Option<Estimate> {
+    pub fn estimate(&self, minimum: i64, adjustments: &mut AdjustmentLog) -> Option<Estimate> {
         let (mut shares, mut offers) = (self.shares()?.peekable(), Vec::new());
         let (mut covered, mut used) = (0.0, 0.0);
-        let mut best = Offer { request: 0, cost: f64::MAX, overrun: 1.0 };
+        let mut best = CostedRequest { request: 0, cost: f64::MAX, overrun: 1.0 };
         let first = shares.peek()?.0;
         let mut ends = (0..).scan(end_of(first), |end, _| Some(std::mem::replace(end, *end * BUCKET_RATIO)));
         for bucket in first.. {
@@ -73,14 +73,14 @@ impl Samples {
             }
             let (request, overrun) = ((end.ceil() as i64).max(minimum), (1.0 - covered).max(0.0));
             let cost = covered - used / request as f64 + OVERRUN_PRICE * overrun;
-            let offer = Offer { request, cost, overrun };
+            let offer = CostedRequest { request, cost, overrun };
             best = if cost < best.cost { offer } else { best };
             offers.push(offer);
             if shares.peek().is_none() && (!offer.rivals(best) || bucket > LAST_BUCKET) {
                 break;
             }
         }
-        trail.note(Resource::Cpu, Step::Cheapest { overrun: best.overrun }, best.request);
+        adjustments.note(Resource::Cpu, Adjustment::Cheapest { overrun: best.overrun }, best.request);
         let mut rivals = offers.into_iter().filter(|it| it.rivals(best)).map(|it| it.request);
         let lower = rivals.next()?;
         Some(Estimate { lower, target: best.request, upper: rivals.next_back().unwrap_or(lower) })
@@ -115,13 +115,13 @@ impl Samples {
 }
 
 #[derive(Clone, Copy)]
-struct Offer {
+struct CostedRequest {
     request: i64,
     cost: f64,
     overrun: f64,
 }
 
-impl Offer {
+impl CostedRequest {
     fn rivals(self, best: Self) -> bool {
         self.cost <= best.cost + WORTH_A_MOVE && self.request <= best.request.saturating_mul(3)
     }

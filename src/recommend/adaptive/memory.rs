@@ -9,7 +9,7 @@ use crate::{
     recommend::{
         classic::scale,
         estimate::Estimate,
-        evidence::{Bar, Step, Trail},
+        evidence::{Adjustment, AdjustmentLog, Bar},
     },
 };
 
@@ -64,22 +64,26 @@ impl Days {
         self.0.values().map(|day| day.peak).max()
     }
 
-    pub fn estimate(&self, seconds_seen: i64, trail: &mut Trail) -> Option<Estimate> {
+    pub fn estimate(&self, seconds_seen: i64, adjustments: &mut AdjustmentLog) -> Option<Estimate> {
         let peak = self.peak()?;
-        trail.note(Resource::Memory, Step::Peak { days: self.0.len() }, peak);
+        adjustments.note(Resource::Memory, Adjustment::Peak { days: self.0.len() }, peak);
 
         let weight = self.0.values().map(|day| day.weight).sum::<f64>().max(f64::MIN_POSITIVE);
         let usual_peak = self.0.values().map(|day| day.peak as f64 * day.weight).sum::<f64>() / weight;
         let mean = self.0.values().map(|day| day.sum).sum::<f64>() / weight;
         let base = peak.max((usual_peak + SPREAD_SHARE * (usual_peak - mean)) as i64);
-        trail.note(Resource::Memory, Step::Spread { usual_peak: usual_peak as i64, mean: mean as i64 }, base);
+        adjustments.note(
+            Resource::Memory,
+            Adjustment::Spread { usual_peak: usual_peak as i64, mean: mean as i64 },
+            base,
+        );
 
         let margin = MARGIN + FIRST_DAYS_MARGIN / (seconds_seen as f64 / DAY as f64).max(1.0);
         let target = scale(base, 1.0 + margin);
-        trail.note(Resource::Memory, Step::Margin(margin), target);
+        adjustments.note(Resource::Memory, Adjustment::Margin(margin), target);
         let bump = self.0.values().map(|day| day.bump).max()?;
         let (lower, target) = (scale(peak, 1.0 + MARGIN / 2.0).max(bump), target.max(bump));
-        trail.note(Resource::Memory, Step::Kill, target);
+        adjustments.note(Resource::Memory, Adjustment::Kill, target);
         Some(Estimate { lower, target, upper: scale(target, 1.0 + WORTH_A_MOVE) })
     }
 

@@ -8,7 +8,7 @@ mod memory;
 
 use serde::{Deserialize, Serialize};
 
-use super::{estimate::Estimate, evidence::Trail};
+use super::{estimate::Estimate, evidence::AdjustmentLog};
 use crate::model::Resource;
 
 /// What the model keeps, beside the histograms that upstream can read. Times are Unix seconds.
@@ -72,10 +72,15 @@ impl Profile {
     }
 
     /// `None` without samples.
-    pub fn estimate(&self, resource: Resource, minimum: i64, trail: &mut Trail) -> Option<Estimate> {
+    pub fn estimate(
+        &self,
+        resource: Resource,
+        minimum: i64,
+        adjustments: &mut AdjustmentLog,
+    ) -> Option<Estimate> {
         match resource {
-            Resource::Cpu => self.cpu.estimate(minimum, trail),
-            Resource::Memory => self.memory.estimate(self.last - self.first, trail),
+            Resource::Cpu => self.cpu.estimate(minimum, adjustments),
+            Resource::Memory => self.memory.estimate(self.last - self.first, adjustments),
         }
     }
 }

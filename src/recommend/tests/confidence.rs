@@ -1,11 +1,11 @@
 //! When a recommendation is too thin or too old to shrink by.
 
 use super::*;
-use crate::api::Doubt;
+use crate::api::LowConfidence;
 
 impl Rig {
-    fn doubts(&self) -> [Option<Doubt>; 2] {
-        Resource::ALL.map(|resource| self.status().doubt(resource))
+    fn low_confidence_reasons(&self) -> [Option<LowConfidence>; 2] {
+        Resource::ALL.map(|resource| self.status().low_confidence(resource))
     }
 
     fn message(&self, kind: &str) -> String {
@@ -22,14 +22,18 @@ fn a_day_of_cpu_history_gives_no_confidence_in_one_sample_of_memory() {
     rig.histories = Histories::default();
     rig.restore(&upstreams).unwrap();
     rig.run(1, "100m", "200Mi");
-    assert_eq!(rig.doubts(), [None, Some(Doubt::ShortHistory)]);
+    assert_eq!(rig.low_confidence_reasons(), [None, Some(LowConfidence::ShortHistory)]);
     assert!(rig.message(Condition::LOW_CONFIDENCE).starts_with("little memory history"));
 
     rig.run(30, "100m", "200Mi");
     rig.restart();
-    assert_eq!(rig.doubts(), [None, Some(Doubt::ShortHistory)], "a checkpoint keeps the count");
+    assert_eq!(
+        rig.low_confidence_reasons(),
+        [None, Some(LowConfidence::ShortHistory)],
+        "a checkpoint keeps the count"
+    );
     rig.run(30, "100m", "200Mi");
-    assert_eq!(rig.doubts(), [None; 2]);
+    assert_eq!(rig.low_confidence_reasons(), [None; 2]);
 }
 
 #[test]
@@ -38,10 +42,10 @@ fn short_runs_count_for_their_own_length_and_not_for_the_time_between_them() {
     for _ in 0..20 {
         rig.world.advance("24h");
         rig.run(3, "100m", "200Mi");
-        assert_eq!(rig.doubts(), [Some(Doubt::ShortHistory); 2]);
+        assert_eq!(rig.low_confidence_reasons(), [Some(LowConfidence::ShortHistory); 2]);
     }
     rig.run(1, "100m", "200Mi");
-    assert_eq!(rig.doubts(), [None; 2]);
+    assert_eq!(rig.low_confidence_reasons(), [None; 2]);
 }
 
 #[test]
@@ -49,7 +53,7 @@ fn a_resource_that_is_no_longer_reported_loses_its_confidence() {
     let mut rig = Rig::new();
     rig.run(61, "100m", "200Mi");
     rig.run(10, "-1", "200Mi");
-    assert_eq!(rig.doubts(), [Some(Doubt::ShortHistory), None]);
+    assert_eq!(rig.low_confidence_reasons(), [Some(LowConfidence::ShortHistory), None]);
 }
 
 #[test]
@@ -60,15 +64,15 @@ fn a_stale_sample_is_no_sample_and_stops_all_shrinking() {
     assert_eq!(rig.status().recommendation, None);
 
     rig.run(61, "100m", "200Mi");
-    assert_eq!(rig.doubts(), [None; 2]);
+    assert_eq!(rig.low_confidence_reasons(), [None; 2]);
     rig.sample_at(three_hours_ago(&rig), "100m", "200Mi");
-    assert_eq!(rig.doubts(), [Some(Doubt::NoRecentUsage); 2]);
+    assert_eq!(rig.low_confidence_reasons(), [Some(LowConfidence::NoRecentUsage); 2]);
     assert!(
         rig.message(Condition::METRICS_UNAVAILABLE)
             .starts_with("the metrics API's sample of pod web-0 is over 2h old")
     );
     rig.run(1, "100m", "200Mi");
-    assert_eq!(rig.doubts(), [None; 2]);
+    assert_eq!(rig.low_confidence_reasons(), [None; 2]);
 }
 
 #[test]
@@ -77,9 +81,9 @@ fn an_old_history_shrinks_nothing_while_the_metrics_api_leaves_its_pods_out() {
     rig.run(61, "100m", "200Mi");
     rig.world.advance("720h");
     rig.restart();
-    assert_eq!(rig.doubts(), [Some(Doubt::NoRecentUsage); 2]);
+    assert_eq!(rig.low_confidence_reasons(), [Some(LowConfidence::NoRecentUsage); 2]);
     rig.world.cluster.remove(Kind::Pod, &Key::new("shop", "web-0"));
-    assert_eq!(rig.doubts(), [None; 2], "a CronJob between its runs");
+    assert_eq!(rig.low_confidence_reasons(), [None; 2], "a CronJob between its runs");
 }
 
 #[test]
@@ -90,7 +94,7 @@ fn one_pod_without_samples_counts_once_its_first_is_overdue() {
         pod("web-1").owned_by("ReplicaSet", "web-1").running_on("a").with("status.startTime", rig.world.now);
     rig.world.add(newcomer);
     rig.run(6, "100m", "200Mi");
-    assert_eq!(rig.doubts(), [None; 2]);
+    assert_eq!(rig.low_confidence_reasons(), [None; 2]);
     rig.run(1, "100m", "200Mi");
     assert!(
         rig.message(Condition::METRICS_UNAVAILABLE)

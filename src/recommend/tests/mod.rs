@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::*;
 use crate::{
-    api::{Checkpoint, CheckpointStatus, Condition, Subject, VpaStatus},
+    api::{Checkpoint, CheckpointStatus, Condition, HistoryId, VpaStatus},
     cluster::{
         Kind,
         fixture::{Draft, RATIO, World, object, pod, vpa},
@@ -173,7 +173,7 @@ fn a_misspelt_kind_is_blamed_rather_than_the_pods() {
 
 impl Rig {
     fn checkpoint(&self) -> Checkpoint {
-        let subject = Subject { vpa: Key::new("shop", "web"), container: "app".into() };
+        let subject = HistoryId { vpa: Key::new("shop", "web"), container: "app".into() };
         let mut object =
             self.histories.checkpoint(&subject, self.world.now).unwrap().to_object("web-app", Some("1"));
         object["metadata"]["namespace"] = "shop".into();

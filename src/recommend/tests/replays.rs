@@ -2,7 +2,7 @@ use super::*;
 use crate::model::{PerResource, TracePoint};
 
 /// Hourly points, each with the advice that follows it. Memory mirrors CPU.
-fn score(hours: &[(usize, i64, [i64; 3])]) -> replay::Tally {
+fn score(hours: &[(usize, i64, [i64; 3])]) -> replay::ReplayTotals {
     let rows = hours.iter().flat_map(|&(count, used, advice)| std::iter::repeat_n((used, advice), count));
     let (points, advice): (Vec<_>, Vec<_>) = rows
         .zip(0..)
@@ -19,15 +19,15 @@ fn score(hours: &[(usize, i64, [i64; 3])]) -> replay::Tally {
 
 #[test]
 fn a_sample_is_judged_by_the_advice_before_it_and_the_first_day_is_not() {
-    assert_eq!(score(&[(24, 900, [0, 100, 999])]), replay::Tally::default());
-    let tally = score(&[
+    assert_eq!(score(&[(24, 900, [0, 100, 999])]), replay::ReplayTotals::default());
+    let totals = score(&[
         (24, 900, [0, 100, 999]),
         (2, 50, [0, 100, 999]),
         (1, 150, [150, 200, 999]),
         (1, 150, [0, 0, 0]),
     ]);
-    assert_eq!((tally.samples, tally.samples_over_cpu, tally.resizes), (4, 1, 1));
-    assert_eq!((tally.days, tally.days_over_memory, tally.slack.cpu), (1, 1, 150.0 / 500.0));
+    assert_eq!((totals.samples, totals.samples_over_cpu, totals.resizes), (4, 1, 1));
+    assert_eq!((totals.days, totals.days_over_memory, totals.slack.cpu), (1, 1, 150.0 / 500.0));
 }
 
 #[test]

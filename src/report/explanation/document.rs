@@ -3,7 +3,7 @@
 use super::{Container, Derivation, Explanation, History, NodeUse, PendingPod};
 use crate::{
     model::{Resource, counted, joined, rough_duration},
-    report::{Document, Size, Tone, node::NodeFate, plan::Workload},
+    report::{Document, Size, Tone, node::NodeSummary, plan::Workload},
 };
 
 impl Explanation {
@@ -109,13 +109,13 @@ impl NodeUse {
         let states =
             [Some(if self.ready { "Ready" } else { "not Ready" }), self.cordoned.then_some("cordoned")];
         let group = self
-            .fate
+            .summary
             .group
             .as_ref()
             .map_or("no group that plimsoll knows".into(), |it| format!("group {it}"));
         let (states, pods) = (joined(states.into_iter().flatten(), " and "), counted(self.pods, "pod"));
         page.opening.push(format!("It is {states}, runs {pods}, and belongs to {group}."));
-        let NodeFate { action, why, tone, .. } = &self.fate;
+        let NodeSummary { action, why, tone, .. } = &self.summary;
         page.add_toned(
             "What happens next",
             &["Action", "Why"],

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 pub use self::subject::Subject;
-use super::{Forecast, Reason, full_name, node::NodeFate, plan::Workload};
+use super::{Forecast, Reason, full_name, node::NodeSummary, plan::Workload};
 use crate::{
     api::{Condition, Model, Vpa},
     model::{Amounts, Name, PerResource, Pod, Resource, ResourceName},
@@ -56,7 +56,7 @@ struct History {
 #[serde(rename_all = "camelCase")]
 pub struct Derivation {
     pub usage: Vec<Bar>,
-    steps: Vec<Step>,
+    steps: Vec<DerivationStep>,
     pub lower_bound: Option<i64>,
     pub target: i64,
     pub upper_bound: Option<i64>,
@@ -64,7 +64,7 @@ pub struct Derivation {
 }
 
 #[derive(Serialize)]
-struct Step {
+struct DerivationStep {
     amount: i64,
     #[serde(flatten)]
     why: Reason,
@@ -89,7 +89,7 @@ struct Group {
 #[derive(Serialize)]
 struct NodeUse {
     #[serde(flatten)]
-    fate: NodeFate,
+    summary: NodeSummary,
     ready: bool,
     cordoned: bool,
     pods: usize,
@@ -175,7 +175,10 @@ fn containers(
             let target = published.target.amount(resource)?;
             let steps = evidence.iter().flat_map(|it| &it.steps[resource]);
             let mut steps: Vec<_> = steps
-                .map(|(step, amount)| Step { amount: *amount, why: Reason::new(step.label(), step) })
+                .map(|(step, amount)| DerivationStep {
+                    amount: *amount,
+                    why: Reason::new(step.label(), step),
+                })
                 .collect();
             let uncapped = published.uncapped_target.amount(resource);
             let gap = match steps.last().map(|step| step.amount) {
@@ -194,7 +197,7 @@ fn containers(
                 )),
                 None => Some(Reason::new("Published", "the target that another recommender has published")),
             };
-            steps.extend(gap.map(|why| Step { amount: target, why }));
+            steps.extend(gap.map(|why| DerivationStep { amount: target, why }));
             let size = workload.sizes.iter().find(|it| it.container == *name && it.resource == resource);
             Some(Derivation {
                 usage: evidence.map(|it| it.usage[resource].clone()).unwrap_or_default(),
@@ -249,7 +252,7 @@ impl NodeUse {
             })
         };
         Self {
-            fate: NodeFate::new(verdict),
+            summary: NodeSummary::new(verdict),
             ready: node.ready,
             cordoned: node.cordoned,
             pods: cluster.pods_on(&node.name).count(),

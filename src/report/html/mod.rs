@@ -1,13 +1,13 @@
 //! The dashboard's pages. They have no script, and maud escapes all that comes from the cluster.
 
 mod chart;
-mod listing;
 mod pages;
+mod table_query;
 mod workloads;
 
 use maud::{DOCTYPE, Markup, html};
 
-pub use self::{listing::Listing, workloads::Row};
+pub use self::{table_query::TableQuery, workloads::Row};
 use super::{Section, Tone};
 
 pub const STYLE: &str = include_str!("style.css");

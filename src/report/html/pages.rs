@@ -2,14 +2,14 @@
 
 use maud::html;
 
-use super::{Listing, Page, chart, explain, section, table};
+use super::{Page, TableQuery, chart, explain, section, table};
 use crate::{
     actors::events::PastAction,
     cluster::Kind,
     config::NodeSettings,
     model::{Resource, rough_duration},
     plan::scale_up::GroupHealth,
-    report::{Document, Explanation, Forecast, Tone, node::NodeFate},
+    report::{Document, Explanation, Forecast, Tone, node::NodeSummary},
 };
 
 impl Page {
@@ -31,10 +31,10 @@ impl Page {
         Self { title: explanation.subject.clone(), body }
     }
 
-    pub fn pending(forecast: &Forecast, listing: &Listing) -> Self {
+    pub fn pending(forecast: &Forecast, table_query: &TableQuery) -> Self {
         let mut pods = forecast.pending_pods();
-        pods.retain(|(pod, ..)| listing.admits(&pod.key.to_string()));
-        let (shown, controls) = listing.show(&pods);
+        pods.retain(|(pod, ..)| table_query.admits(&pod.key.to_string()));
+        let (shown, controls) = table_query.show(&pods);
         let rows = html! {
             @for (pod, reason, message) in shown {
                 tr {
@@ -51,13 +51,13 @@ impl Page {
     }
 
     /// Those that go come first, and then those that somebody could free.
-    pub fn nodes(forecast: &Forecast, listing: &Listing) -> Self {
-        let nodes = forecast.nodes.iter().map(|(name, verdict)| (name, NodeFate::new(verdict)));
-        let mut nodes: Vec<_> = nodes.filter(|(name, _)| listing.admits(name)).collect();
-        nodes.sort_by_key(|(_, fate)| fate.tone);
-        let (shown, controls) = listing.show(&nodes);
+    pub fn nodes(forecast: &Forecast, table_query: &TableQuery) -> Self {
+        let nodes = forecast.nodes.iter().map(|(name, verdict)| (name, NodeSummary::new(verdict)));
+        let mut nodes: Vec<_> = nodes.filter(|(name, _)| table_query.admits(name)).collect();
+        nodes.sort_by_key(|(_, summary)| summary.tone);
+        let (shown, controls) = table_query.show(&nodes);
         let rows = html! {
-            @for (name, NodeFate { group, action, why, .. }) in shown {
+            @for (name, NodeSummary { group, action, why, .. }) in shown {
                 tr {
                     td { a href=(explain(&format!("node/{name}"))) { (name) } }
                     td { (group.as_deref().unwrap_or_default()) }

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use maud::{Markup, html};
 
-use super::{Listing, Page, class, explain};
+use super::{Page, TableQuery, class, explain};
 use crate::{
     api::{Condition, UpdateMode, Vpa},
     cluster::Kind,
     model::{PerResource, Resource, counted, joined},
-    plan::resize::{Standing, Verdict},
-    report::{Forecast, Sizes, Tone, Totals, full_name},
+    plan::resize::{PodVerdict, Severity},
+    report::{Forecast, RequestTotals, Sizes, Tone, full_name},
     sizing::Sizer,
 };
 
@@ -18,7 +18,7 @@ use crate::{
 pub struct Row {
     vpa: Arc<Vpa>,
     pods: usize,
-    totals: Totals,
+    totals: RequestTotals,
     shortfall: PerResource<f64>,
     /// Its pods that were OOM-killed within a day.
     killed: usize,
@@ -29,7 +29,7 @@ impl Row {
         let Forecast { cluster, settings, now, .. } = forecast;
         let sizer = Sizer::new(cluster, settings).without_boosts();
         let was_killed =
-            |it: &&Verdict| it.pod.kills.iter().any(|kill| now.duration_since(kill.at).as_hours() < 24);
+            |it: &&PodVerdict| it.pod.kills.iter().any(|kill| now.duration_since(kill.at).as_hours() < 24);
         let rows = cluster.vpas().map(|vpa| {
             let Sizes { pods, totals, shortfall, .. } = Sizes::new(cluster, &sizer, vpa);
             let killed = forecast.verdicts_of(&vpa.key).iter().filter(was_killed).count();
@@ -39,7 +39,7 @@ impl Row {
     }
 
     /// Its share of all the CPU that is requested, plus that of the memory, that it could give back.
-    fn waste(&self, all: &Totals) -> f64 {
+    fn waste(&self, all: &RequestTotals) -> f64 {
         Resource::ALL
             .into_iter()
             .map(|it| self.totals.of(it).reclaimed as f64 / all.of(it).current.max(1) as f64)
@@ -54,15 +54,15 @@ impl Row {
 
     fn state(&self, forecast: &Forecast) -> (Tone, String) {
         let verdicts = forecast.verdicts_of(&self.vpa.key);
-        let hold = |standing| {
-            verdicts.iter().find_map(|it| it.decision.as_ref().err().filter(|it| it.standing() == standing))
+        let skip_reason = |severity| {
+            verdicts.iter().find_map(|it| it.decision.as_ref().err().filter(|it| it.severity() == severity))
         };
         let changing = verdicts.iter().filter(|it| it.decision.is_ok() || it.postponed.is_some()).count();
         let status = &self.vpa.status;
         let unprovided =
             status.condition(Condition::RECOMMENDATION_PROVIDED).filter(|it| it.status != "True");
         let blocked = status.condition(Condition::UPDATE_BLOCKED).map(|it| &*it.reason);
-        if let Some(reason) = hold(Standing::Blocked).map(|it| it.label()).or(blocked) {
+        if let Some(reason) = skip_reason(Severity::Blocked).map(|it| it.label()).or(blocked) {
             (Tone::Blocked, format!("Blocked: {reason}"))
         } else if let Some(condition) = unprovided.or(status.condition(Condition::OVERLAP)) {
             (Tone::Blocked, condition.reason.clone())
@@ -75,7 +75,10 @@ impl Row {
         } else {
             (
                 Tone::Plain,
-                hold(Standing::Waiting).or(hold(Standing::Content)).map_or("No pods", |it| it.label()).into(),
+                skip_reason(Severity::Waiting)
+                    .or(skip_reason(Severity::Content))
+                    .map_or("No pods", |it| it.label())
+                    .into(),
             )
         }
     }
@@ -102,19 +105,20 @@ impl Row {
 }
 
 impl Page {
-    pub fn workloads(forecast: &Forecast, rows: &[Row], listing: &Listing) -> Self {
-        let all: Totals = rows.iter().map(|it| it.totals).sum();
-        let sort = ["risk", "name"].into_iter().find(|it| *it == listing.sort).unwrap_or("waste");
-        let mut shown: Vec<_> = rows.iter().filter(|it| listing.admits(&full_name(&it.vpa.target))).collect();
+    pub fn workloads(forecast: &Forecast, rows: &[Row], table_query: &TableQuery) -> Self {
+        let all: RequestTotals = rows.iter().map(|it| it.totals).sum();
+        let sort = ["risk", "name"].into_iter().find(|it| *it == table_query.sort).unwrap_or("waste");
+        let mut shown: Vec<_> =
+            rows.iter().filter(|it| table_query.admits(&full_name(&it.vpa.target))).collect();
         match sort {
             "waste" => shown.sort_by(|a, b| b.waste(&all).total_cmp(&a.waste(&all))),
             "risk" => shown.sort_by(|a, b| b.risk().total_cmp(&a.risk())),
             _ => shown.sort_by_key(|it| &it.vpa.target.key),
         }
-        let (shown, controls) = listing.show(&shown);
+        let (shown, controls) = table_query.show(&shown);
         let sortable = |title: &str, by: &str| {
             let order = if by == "name" { "ascending" } else { "descending" };
-            html! { th.number[by == "waste"] aria-sort=[(by == sort).then_some(order)] { a href=(listing.sorted_by(by)) { (title) } } }
+            html! { th.number[by == "waste"] aria-sort=[(by == sort).then_some(order)] { a href=(table_query.sorted_by(by)) { (title) } } }
         };
         let body = html! {
             (cards(forecast, rows, &all))
@@ -134,7 +138,7 @@ impl Page {
     }
 }
 
-fn cards(forecast: &Forecast, rows: &[Row], all: &Totals) -> Markup {
+fn cards(forecast: &Forecast, rows: &[Row], all: &RequestTotals) -> Markup {
     let Forecast { cluster, growth, .. } = forecast;
     let ordered: u32 = growth.iter().flat_map(|it| &it.scale_ups).map(|up| up.to - up.from).sum();
     html! {
@@ -162,7 +166,7 @@ fn cards(forecast: &Forecast, rows: &[Row], all: &Totals) -> Markup {
     }
 }
 
-fn step(totals: &Totals, resource: Resource) -> String {
+fn step(totals: &RequestTotals, resource: Resource) -> String {
     let [current, proposed] =
         [totals.of(resource).current, totals.of(resource).proposed].map(|it| resource.roughly(it));
     if current == proposed { current } else { format!("{current} → {proposed}") }

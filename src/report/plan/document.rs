@@ -33,8 +33,9 @@ impl Plan {
             self.withdrawals.iter().map(|it| vec![it.group.to_string(), format!("{} -> {}", it.from, it.to)]);
         page.add("Orders to take back", &["Group", "Size"], withdrawals);
         let nodes = self.nodes.iter().filter(|_| self.scales_down);
-        let nodes =
-            nodes.map(|Node { name, fate }| ((fate.tone, fate.action, &fate.why.message), name.to_string()));
+        let nodes = nodes.map(|Node { name, summary }| {
+            ((summary.tone, summary.action, &summary.why.message), name.to_string())
+        });
         let nodes =
             alike(nodes).map(|((tone, action, why), nodes)| (tone, vec![nodes, action.into(), why.clone()]));
         page.add_toned("Nodes", &["Node", "Action", "Why"], nodes);
@@ -77,7 +78,7 @@ impl Plan {
             others => format!(", and {} without one", counted(others, "workload")),
         };
         let (resizes, evictions) = (counted(count(Action::Resize), "pod"), count(Action::Evict));
-        let unneeded = self.nodes.iter().filter(|node| node.fate.action != "keep").count();
+        let unneeded = self.nodes.iter().filter(|node| node.summary.action != "keep").count();
         let unneeded = if self.scales_down { format!(" and {unneeded} to remove") } else { String::new() };
         format!(
             "{}{others}; {resizes} to resize and {evictions} to evict; {nodes} to add{unneeded}.",

@@ -6,7 +6,7 @@ mod workload;
 use serde::Serialize;
 
 pub(super) use self::workload::Workload;
-use super::{Forecast, Reason, Totals, node::NodeFate};
+use super::{Forecast, Reason, RequestTotals, node::NodeSummary};
 use crate::{
     config::NodeSettings,
     model::{Name, Pod},
@@ -20,7 +20,7 @@ pub struct Plan {
     dry_run: bool,
     caveats: Vec<String>,
     workloads: Vec<Workload>,
-    totals: Totals,
+    totals: RequestTotals,
     scale_ups: Vec<ScaleUp>,
     withdrawals: Vec<Withdrawal>,
     node_notes: Vec<String>,
@@ -35,7 +35,7 @@ pub struct Plan {
 struct Node {
     name: Name,
     #[serde(flatten)]
-    fate: NodeFate,
+    summary: NodeSummary,
 }
 
 #[derive(Serialize)]
@@ -78,7 +78,7 @@ impl Plan {
             nodes: forecast
                 .nodes
                 .iter()
-                .map(|(name, it)| Node { name: name.clone(), fate: NodeFate::new(it) })
+                .map(|(name, it)| Node { name: name.clone(), summary: NodeSummary::new(it) })
                 .collect(),
             scales_down: settings.nodes.scale_down.enabled,
             unusable_groups: unusable.map(|it| UnusableGroup { group: it.id, message: it.problem }).collect(),

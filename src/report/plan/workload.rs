@@ -5,8 +5,8 @@ use serde::Serialize;
 use crate::{
     api::{Condition, UpdateMode, Vpa},
     model::Name,
-    plan::resize::{self, Hold, Means, Standing, Verdict},
-    report::{Forecast, Reason, Size, Sizes, Tone, Totals, full_name},
+    plan::resize::{self, PodVerdict, Severity, SkipReason, UpdateMethod},
+    report::{Forecast, Reason, RequestTotals, Size, Sizes, Tone, full_name},
     sizing::{self, Change, Sizer},
 };
 
@@ -21,7 +21,7 @@ pub(in crate::report) struct Workload {
     target: String,
     pub update_mode: Option<String>,
     pub sizes: Vec<Size>,
-    pub totals: Totals,
+    pub totals: RequestTotals,
     /// From the size that is written to the size that a new pod gets.
     pub changes: Vec<Change>,
     pub notes: Vec<Reason>,
@@ -103,24 +103,28 @@ impl Workload {
 impl RunningPod {
     fn new(
         Forecast { settings, .. }: &Forecast,
-        verdict @ Verdict { pod, vpa, decision, .. }: &Verdict,
+        verdict @ PodVerdict { pod, vpa, decision, .. }: &PodVerdict,
     ) -> Self {
         let (action, why) = match decision.as_deref() {
-            Ok(resize::Action { motive, means, .. }) => match means {
-                Means::Evict(None) => (Action::Evict, Reason::new(motive.label(), motive)),
-                Means::Evict(Some(cause)) => {
-                    (Action::Evict, Reason::new(motive.label(), format!("{motive}; {cause}")))
+            Ok(resize::Action { update_reason, method, .. }) => match method {
+                UpdateMethod::Evict(None) => {
+                    (Action::Evict, Reason::new(update_reason.label(), update_reason))
                 }
-                Means::Resize(_) => (Action::Resize, Reason::new(motive.label(), motive)),
+                UpdateMethod::Evict(Some(cause)) => {
+                    (Action::Evict, Reason::new(update_reason.label(), format!("{update_reason}; {cause}")))
+                }
+                UpdateMethod::Resize(_) => {
+                    (Action::Resize, Reason::new(update_reason.label(), update_reason))
+                }
             },
-            Err(Hold::Mode(UpdateMode::Off)) if vpa.is_stand_in() => {
+            Err(SkipReason::Mode(UpdateMode::Off)) if vpa.is_stand_in() => {
                 (Action::Keep, Reason::new("NoVpa", "it has no VPA"))
             }
-            Err(hold) => (Action::Keep, Reason::new(hold.label(), hold)),
+            Err(skip_reason) => (Action::Keep, Reason::new(skip_reason.label(), skip_reason)),
         };
         let tone = match decision {
             Ok(_) => Tone::Active,
-            Err(hold) if hold.standing() == Standing::Blocked => Tone::Blocked,
+            Err(skip_reason) if skip_reason.severity() == Severity::Blocked => Tone::Blocked,
             Err(_) => Tone::Plain,
         };
         Self { name: pod.key.name.clone(), action, why, next: verdict.advice(settings), tone }

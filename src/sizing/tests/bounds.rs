@@ -110,7 +110,8 @@ fn pod_level_values_that_are_filled_in_after_admission_are_met_and_then_bind_not
         let pod = serde_json::from_str(&pod.0.to_string()).unwrap();
         Sizer::new(&world.cluster, &world.settings).size(&pod).unwrap()
     };
-    let request = |sized: &Sized| sized.spec.containers[0].resources.requests.get(Resource::Memory).unwrap();
+    let request =
+        |sized: &SizedPod| sized.spec.containers[0].resources.requests.get(Resource::Memory).unwrap();
     let grown = size(&submitted, "2Gi");
     assert_eq!(request(&grown).to_string(), "1Gi");
     assert!(joined(&grown.caps, "").contains("spec.resources has a limit of 1Gi"), "{:?}", grown.caps);

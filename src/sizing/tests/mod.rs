@@ -24,7 +24,7 @@ fn limit_range(limits: &str) -> Draft {
     object("v1", "LimitRange", "bounds").with_yaml("spec.limits", limits)
 }
 
-fn sized(world: &World) -> Sized {
+fn sized(world: &World) -> SizedPod {
     Sizer::new(&world.cluster, &world.settings).size(&world.pod("web-0")).unwrap()
 }
 

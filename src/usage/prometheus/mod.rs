@@ -1,7 +1,7 @@
 //! Recorded usage, read from Prometheus a bounded piece at a time.
 
 mod client;
-mod lineage;
+mod pod_names;
 pub mod traces;
 
 use std::{collections::BTreeMap, ops::Range};
@@ -10,40 +10,40 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use self::client::Client;
-pub use self::{client::PrometheusError, lineage::Lineage};
+pub use self::{client::PrometheusError, pod_names::WorkloadPodNames};
 use crate::{
     config::PrometheusSettings,
     model::{Labels, Name, PastSeries, Resource, shortened},
 };
 
 /// The record of one workload.
-pub struct Archive<'a> {
+pub struct WorkloadQueries<'a> {
     client: Client,
     settings: &'a PrometheusSettings,
-    lineage: Lineage,
+    pod_names: WorkloadPodNames,
     /// Cut whenever a query proves too large or too slow.
     steps_per_query: i64,
     /// The value of each of `CLUSTER_LABELS` that the series so far have had.
     clusters: BTreeMap<&'static str, Name>,
 }
 
-impl<'a> Archive<'a> {
+impl<'a> WorkloadQueries<'a> {
     pub async fn open(
         settings: &'a PrometheusSettings,
-        mut lineage: Lineage,
+        mut pod_names: WorkloadPodNames,
         now: Timestamp,
     ) -> Result<Self, PrometheusError> {
         let client = tokio::task::block_in_place(|| Client::new(settings))?;
-        let mut form: Vec<_> = lineage.ownership_series().map(|series| ("match[]", series)).collect();
+        let mut form: Vec<_> = pod_names.ownership_series().map(|series| ("match[]", series)).collect();
         form.push(("start", (now.as_second() - settings.length.0.as_secs()).max(0).to_string()));
         form.push(("end", now.as_second().to_string()));
         match client.call::<Vec<Labels>>("series", &form).await {
-            Ok(ownership) => lineage.learn(&ownership),
+            Ok(ownership) => pod_names.learn(&ownership),
             // So many pods are a CronJob's or a DaemonSet's, whose names suffice.
             Err(PrometheusError::TooMuch(_) | PrometheusError::TooSlow(_)) => {}
             Err(error) => return Err(error),
         }
-        Ok(Self { client, settings, lineage, steps_per_query: MOST_STEPS, clusters: BTreeMap::new() })
+        Ok(Self { client, settings, pod_names, steps_per_query: MOST_STEPS, clusters: BTreeMap::new() })
     }
 
     /// Gives `take` what a container used during a period, each pod's points in order of time.
@@ -54,7 +54,7 @@ impl<'a> Archive<'a> {
         period: &Range<i64>,
         mut take: impl FnMut(&PastSeries),
     ) -> Result<(), PrometheusError> {
-        let (step, candidates) = (self.settings.step.seconds(), self.lineage.candidates());
+        let (step, candidates) = (self.settings.step.seconds(), self.pod_names.candidates());
         let query = self.query(&candidates, container, resource);
         // Each point looks back over its step. At round times, a cache in front can reuse answers.
         let mut from = (period.start.max(0) + 2 * step - 1) / step * step;
@@ -92,7 +92,7 @@ impl<'a> Archive<'a> {
     /// has pods in `kube-system`. The query selects other clusters alone, so it costs little where there are none.
     async fn rule_out_other_clusters(&mut self) -> Result<(), PrometheusError> {
         let PrometheusSettings { series, labels, matchers, .. } = self.settings;
-        let namespaces = quoted(&format!("kube-system|{}", regex::escape(&self.lineage.namespace)));
+        let namespaces = quoted(&format!("kube-system|{}", regex::escape(&self.pod_names.namespace)));
         for (label, value) in self.clusters.clone() {
             let others = format!("{label}!=\"\",{label}!={}", quoted(&value));
             let selector =
@@ -125,7 +125,7 @@ impl<'a> Archive<'a> {
             "{}{{{}={},{}=~{},{}={},{matchers}}}",
             series[resource],
             labels.namespace,
-            quoted(&self.lineage.namespace),
+            quoted(&self.pod_names.namespace),
             labels.pod,
             quoted(pods),
             labels.container,
@@ -144,7 +144,7 @@ impl<'a> Archive<'a> {
         resource: Resource,
         asked: Range<i64>,
     ) -> Option<PastSeries> {
-        let pod = metric.get(&self.settings.labels.pod).filter(|pod| !self.lineage.disowns(pod))?;
+        let pod = metric.get(&self.settings.labels.pod).filter(|pod| !self.pod_names.disowns(pod))?;
         let per_unit = if resource == Resource::Cpu { 1000.0 } else { 1.0 };
         let points = values.into_iter().filter(|(time, _)| asked.contains(&(*time as i64))).filter_map(
             |(time, value)| {

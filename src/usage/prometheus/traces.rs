@@ -7,17 +7,17 @@ use std::{
 
 use regex::escape;
 
-use super::{Archive, Client, Lineage, MOST_STEPS, Matrix, PrometheusError, quoted};
+use super::{Client, MOST_STEPS, Matrix, PrometheusError, WorkloadPodNames, WorkloadQueries, quoted};
 use crate::{
     config::PrometheusSettings,
     model::{Name, PastSeries, PerResource, Resource, TracePoint, joined},
 };
 
 /// One container of one workload.
-pub struct Recorded {
+pub struct RecordedContainer {
     /// `NAMESPACE_WORKLOAD_CONTAINER`.
     pub name: String,
-    lineage: Lineage,
+    pod_names: WorkloadPodNames,
     container: Name,
 }
 
@@ -26,7 +26,7 @@ pub async fn find(
     settings: &PrometheusSettings,
     namespaces: &[Name],
     period: &Range<i64>,
-) -> Result<Vec<Recorded>, PrometheusError> {
+) -> Result<Vec<RecordedContainer>, PrometheusError> {
     let PrometheusSettings { series, labels, matchers, .. } = settings;
     let (namespace, pod, container) = (&labels.namespace, &labels.pod, &labels.container);
     let wanted =
@@ -54,17 +54,17 @@ pub async fn find(
         }
     }
     let recorded = pods.into_iter().flat_map(|((namespace, container), pods)| {
-        Lineage::by_name(namespace, &pods).into_iter().map(move |(workload, lineage)| {
+        WorkloadPodNames::by_name(namespace, &pods).into_iter().map(move |(workload, pod_names)| {
             // The name becomes a file's, and a label may hold anything.
             let name = format!("{namespace}_{workload}_{container}");
             let name = name.replace(|it: char| !it.is_ascii_alphanumeric() && !"-_.".contains(it), "-");
-            Recorded { name, lineage, container: container.clone() }
+            RecordedContainer { name, pod_names, container: container.clone() }
         })
     });
     Ok(recorded.collect())
 }
 
-impl Recorded {
+impl RecordedContainer {
     /// At each step, the most that any of the workload's pods used.
     pub async fn read(
         &self,
@@ -72,10 +72,10 @@ impl Recorded {
         period: &Range<i64>,
     ) -> Result<Vec<TracePoint>, PrometheusError> {
         let client = tokio::task::block_in_place(|| Client::new(settings))?;
-        let mut archive = Archive {
+        let mut queries = WorkloadQueries {
             client,
             settings,
-            lineage: self.lineage.clone(),
+            pod_names: self.pod_names.clone(),
             steps_per_query: MOST_STEPS,
             clusters: BTreeMap::new(),
         };
@@ -87,7 +87,7 @@ impl Recorded {
                     *most = Some(*amount).max(*most);
                 }
             };
-            archive.read(&self.container, resource, period, take).await?;
+            queries.read(&self.container, resource, period, take).await?;
         }
         let whole = steps.into_iter().filter_map(|(time, usage)| {
             Some(TracePoint { time, usage: PerResource { cpu: usage.cpu?, memory: usage.memory? } })

@@ -3,33 +3,33 @@
 //! Resizes without a restart come first. Each of those pods gives the same share of its growth, so that no pod is
 //! left at its written size while another keeps all of its own. After that, as few pods as possible are disrupted.
 
-mod giver;
+mod overcharged_pod;
 
 use std::collections::BTreeMap;
 
-use self::giver::Giver;
-use super::{Action, Context, Hold, Motive};
+use self::overcharged_pod::OverchargedPod;
+use super::{Action, PlanContext, SkipReason, UpdateReason};
 use crate::{
     gate::{Gate, QuotaRefusal},
     model::{Key, Name, Pod, ResourceName, ResourceQuota},
-    sizing::{Meter, quota_charge},
+    sizing::{QuotaEntry, quota_charge},
 };
 
 /// By pod. `Err` is a pod that the updater has to measure first.
-pub type GiveBacks = BTreeMap<Key, Result<Action, Hold>>;
+pub type GiveBacks = BTreeMap<Key, Result<Action, SkipReason>>;
 
 /// One entry of one quota. Amounts are in thousandths.
 struct Entry<'a> {
     quota: &'a ResourceQuota,
     /// `None` if the entry counts something that plimsoll does not size, such as pods.
-    meter: Option<Meter<'a>>,
+    quota_entry: Option<QuotaEntry<'a>>,
     free: i128,
     /// What one missing pod of each refused controller is charged.
     charges: Vec<i128>,
-    givers: Vec<Giver<'a>>,
+    overcharged_pods: Vec<OverchargedPod<'a>>,
 }
 
-pub fn plan(context: &Context) -> GiveBacks {
+pub fn plan(context: &PlanContext) -> GiveBacks {
     let (mut give_backs, mut gate) = (GiveBacks::new(), None);
     for (namespace, refusals) in context.quota_refusals() {
         make_room(context, gate.get_or_insert_with(|| context.gate()), namespace, refusals, &mut give_backs);
@@ -38,7 +38,7 @@ pub fn plan(context: &Context) -> GiveBacks {
 }
 
 fn make_room(
-    context: &Context,
+    context: &PlanContext,
     gate: &mut Gate,
     namespace: &Name,
     refusals: &[QuotaRefusal],
@@ -54,23 +54,31 @@ fn make_room(
     let mut admitted = pods_that_would_fit(&entries, &missing);
     // An evicted pod's replacement competes with the missing pods, so there must be room for all of them.
     if admitted != missing {
-        entries.iter_mut().for_each(|entry| entry.givers.retain(|giver| !giver.is_evicted()));
+        entries
+            .iter_mut()
+            .for_each(|entry| entry.overcharged_pods.retain(|overcharged_pod| !overcharged_pod.is_evicted()));
         admitted = pods_that_would_fit(&entries, &missing);
     }
     for entry in &entries {
         let demands: Vec<_> =
             entry.charges.iter().zip(&admitted).map(|(charge, pods)| charge * pods).collect();
         let first = refusals.iter().zip(&demands).find(|(_, demand)| **demand > 0);
-        let Some((meter, (refusal, _))) = entry.meter.as_ref().zip(first) else { continue };
+        let Some((quota_entry, (refusal, _))) = entry.quota_entry.as_ref().zip(first) else { continue };
         let (quota, refused) = (entry.quota.key.name.clone(), refusal.controller.to_string().into());
-        let needed = demands.iter().sum::<i128>() - free_after(context, meter, give_backs);
-        take(context, &entry.givers, needed, &Motive::GivesBack { quota, refused }, give_backs);
+        let needed = demands.iter().sum::<i128>() - free_after(context, quota_entry, give_backs);
+        take(
+            context,
+            &entry.overcharged_pods,
+            needed,
+            &UpdateReason::GivesBack { quota, refused },
+            give_backs,
+        );
     }
 }
 
 impl<'a> Entry<'a> {
     fn new(
-        context: &Context<'a>,
+        context: &PlanContext<'a>,
         gate: &mut Gate,
         quota: &'a ResourceQuota,
         name: &'a ResourceName,
@@ -80,8 +88,8 @@ impl<'a> Entry<'a> {
             .iter()
             .map(|refusal| refusal.charge(context.cluster, &context.at_admission, quota, name))
             .collect();
-        let meter = Meter::all(quota).find(|meter| meter.entry == name);
-        let Some(sized) = meter else {
+        let quota_entry = QuotaEntry::all(quota).find(|quota_entry| quota_entry.entry == name);
+        let Some(sized) = quota_entry else {
             let [hard, used] = [&quota.hard, &quota.used].map(|it| it.get(name.clone()).unwrap_or_default());
             let leaving = context
                 .cluster
@@ -89,20 +97,23 @@ impl<'a> Entry<'a> {
                 .filter(|pod| pod.is_terminating() && !pod.is_finished() && quota.covers(&pod.spec));
             let returned: i128 = leaving.map(|pod| quota_charge(name, &pod.spec).millis()).sum();
             let free = hard.millis_down() - used.millis() + returned;
-            return Self { quota, meter, free, charges, givers: Vec::new() };
+            return Self { quota, quota_entry, free, charges, overcharged_pods: Vec::new() };
         };
         let free = free_after(context, &sized, &GiveBacks::new());
         let demand: i128 = charges.iter().zip(refusals).map(|(charge, it)| charge * it.missing_pods).sum();
         let pods = context.cluster.pods_in(&quota.key.namespace).filter(|pod| demand > free && pod.is_live());
-        let mut givers: Vec<_> = pods.filter_map(|pod| Giver::of(context, gate, sized, pod)).collect();
-        givers.sort_by_key(|giver| -giver.most);
-        Self { quota, meter, free, charges, givers }
+        let mut overcharged_pods: Vec<_> =
+            pods.filter_map(|pod| OverchargedPod::of(context, gate, sized, pod)).collect();
+        overcharged_pods.sort_by_key(|overcharged_pod| -overcharged_pod.most);
+        Self { quota, quota_entry, free, charges, overcharged_pods }
     }
 }
 
 /// For each refused controller, how many of its missing pods every entry would admit once all growth is given back.
 fn pods_that_would_fit(entries: &[Entry], missing: &[i128]) -> Vec<i128> {
-    let room = |entry: &Entry| entry.free + entry.givers.iter().map(|giver| giver.most).sum::<i128>();
+    let room = |entry: &Entry| {
+        entry.free + entry.overcharged_pods.iter().map(|overcharged_pod| overcharged_pod.most).sum::<i128>()
+    };
     let mut rooms: Vec<_> = entries.iter().map(room).collect();
     let admit = |(at, missing): (usize, &i128)| {
         let charges = || entries.iter().map(|entry| entry.charges[at]);
@@ -115,33 +126,40 @@ fn pods_that_would_fit(entries: &[Entry], missing: &[i128]) -> Vec<i128> {
 }
 
 /// The quota's own count lags, and includes what terminating and shrinking pods are about to free.
-fn free_after(context: &Context, meter: &Meter, give_backs: &GiveBacks) -> i128 {
+fn free_after(context: &PlanContext, quota_entry: &QuotaEntry, give_backs: &GiveBacks) -> i128 {
     let charge = |pod: &Pod| match give_backs.get(&pod.key) {
         Some(Ok(action)) => match action.patch() {
-            Some(patch) => meter.charge(&patch.spec),
-            None => meter.charge(&context.at_admission.admitted_spec(pod)),
+            Some(patch) => quota_entry.charge(&patch.spec),
+            None => quota_entry.charge(&context.at_admission.admitted_spec(pod)),
         },
-        _ => meter.charge(&pod.spec),
+        _ => quota_entry.charge(&pod.spec),
     };
-    let live = context.cluster.pods_in(&meter.quota.key.namespace).filter(|pod| pod.is_live());
-    meter.hard.millis_down() - live.map(|pod| charge(pod)).sum::<i128>()
+    let live = context.cluster.pods_in(&quota_entry.quota.key.namespace).filter(|pod| pod.is_live());
+    quota_entry.hard.millis_down() - live.map(|pod| charge(pod)).sum::<i128>()
 }
 
-fn take(context: &Context, givers: &[Giver], mut needed: i128, motive: &Motive, give_backs: &mut GiveBacks) {
-    let (disrupted, undisturbed): (Vec<_>, Vec<_>) = givers.iter().partition(|giver| giver.is_disrupted());
-    let growth: i128 = undisturbed.iter().map(|giver| giver.most).sum();
+fn take(
+    context: &PlanContext,
+    overcharged_pods: &[OverchargedPod],
+    mut needed: i128,
+    update_reason: &UpdateReason,
+    give_backs: &mut GiveBacks,
+) {
+    let (disrupted, undisturbed): (Vec<_>, Vec<_>) =
+        overcharged_pods.iter().partition(|overcharged_pod| overcharged_pod.is_disrupted());
+    let growth: i128 = undisturbed.iter().map(|overcharged_pod| overcharged_pod.most).sum();
     let quarters = (4 * needed + growth - 1).checked_div(growth).unwrap_or(4);
     let shares =
         undisturbed.into_iter().map(|it| (it, quarters)).chain(disrupted.into_iter().map(|it| (it, 4)));
-    for (giver, quarters) in shares {
+    for (overcharged_pod, quarters) in shares {
         if needed <= 0 {
             return;
         }
-        let key = &giver.pod.key;
+        let key = &overcharged_pod.pod.key;
         if give_backs.contains_key(key) {
             // It gives for another entry now, and for this one at the next pass.
-            needed -= giver.most;
-        } else if let Some((outcome, freed)) = giver.give(context, quarters, motive) {
+            needed -= overcharged_pod.most;
+        } else if let Some((outcome, freed)) = overcharged_pod.give(context, quarters, update_reason) {
             needed -= freed;
             give_backs.insert(key.clone(), outcome);
         }

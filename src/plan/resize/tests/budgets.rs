@@ -209,9 +209,9 @@ fn when_no_turn_can_come_one_unready_pod_goes_and_the_rest_are_reported() {
     world.add(replica("web-0", "100m").unready()).add(replica("web-1", "100m").unready());
     assert_eq!(outcomes(world.advance("9m")), ["Budget"; 2]);
     let verdicts = pass(world.advance("1m"), &mut seasoned(&web(2, starved())), &Facts::default());
-    let hold = verdicts[1].decision.as_ref().unwrap_err();
-    assert_eq!((labels(&verdicts), hold.standing()), (vec!["evict", "Budget"], Standing::Blocked));
-    assert!(hold.to_string().ends_with("web-0 has long been unready"), "{hold}");
+    let skip_reason = verdicts[1].decision.as_ref().unwrap_err();
+    assert_eq!((labels(&verdicts), skip_reason.severity()), (vec!["evict", "Budget"], Severity::Blocked));
+    assert!(skip_reason.to_string().ends_with("web-0 has long been unready"), "{skip_reason}");
 }
 
 #[test]

@@ -18,7 +18,7 @@ fn crowded(mode: &str, hard: &str, missing: u32) -> World {
 
 fn requests_after(world: &World) -> Vec<String> {
     let verdicts = pass(world, &mut seasoned(world), &Facts::default());
-    let after = |it: &Verdict| {
+    let after = |it: &PodVerdict| {
         it.decision.as_ref().map_or("-".into(), |action| action.changes[0].to.unwrap().exact())
     };
     verdicts.iter().map(after).collect()

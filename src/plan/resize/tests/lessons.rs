@@ -1,5 +1,5 @@
 use super::*;
-use crate::{plan::PodEffect, sizing::Sizer, state::Mishap};
+use crate::{plan::PodEffect, sizing::Sizer, state::PauseReason};
 
 fn replace(world: &mut World, cpu: &str) {
     world.add(replica("web-0", cpu).with("metadata.uid", world.now.to_string() + cpu));
@@ -155,7 +155,7 @@ fn while_sizing_is_paused_pods_grow_in_place_and_do_not_shrink() {
         let world = web(1, vpa("web").recommends("app", target, "250Mi").mode("InPlace"));
         let planner = &mut seasoned(&world);
         let record = planner.state.updates.vpas.values_mut().next().unwrap();
-        crate::plan::resize::lessons::pause(record, Mishap::PodsRefused, "denied".into(), world.now);
+        crate::plan::resize::lessons::pause(record, PauseReason::PodsRefused, "denied".into(), world.now);
         assert_eq!(next(&world, planner), [expected]);
     }
 }
@@ -192,7 +192,7 @@ fn no_pod_is_evicted_before_admission_has_heard_that_a_refusal_has_lapsed() {
     let mut world = web(2, starved());
     let planner = &mut seasoned(&world);
     let record = planner.state.updates.vpas.values_mut().next().unwrap();
-    crate::plan::resize::lessons::pause(record, Mishap::PodsRefused, "denied".into(), world.now);
+    crate::plan::resize::lessons::pause(record, PauseReason::PodsRefused, "denied".into(), world.now);
     world.store(&planner.state);
     assert_eq!(next(world.advance("1h"), planner), ["PodsRefused"; 2]);
     world.store(&planner.state);

@@ -5,8 +5,8 @@ mod in_place;
 mod kills;
 mod lessons;
 mod limits;
-mod motives;
 mod places;
+mod update_reasons;
 
 use serde_json::json;
 
@@ -76,15 +76,18 @@ fn restarted(world: &World, planner: &Planner) -> Planner {
 }
 
 /// One pass, of which the cache shows nothing afterwards. In the order of the pods' names.
-fn pass(world: &World, planner: &mut Planner, facts: &Facts) -> Vec<Verdict> {
+fn pass(world: &World, planner: &mut Planner, facts: &Facts) -> Vec<PodVerdict> {
     let mut verdicts = planner.update_all(world, facts, |_| Outcome::Done);
     verdicts.sort_by_key(|verdict| verdict.pod.key.clone());
     verdicts
 }
 
-fn labels(verdicts: &[Verdict]) -> Vec<&'static str> {
-    let means = |action: &Action| if action.patch().is_some() { "resize" } else { "evict" };
-    verdicts.iter().map(|verdict| verdict.decision.as_deref().map_or_else(Hold::label, means)).collect()
+fn labels(verdicts: &[PodVerdict]) -> Vec<&'static str> {
+    let method = |action: &Action| if action.patch().is_some() { "resize" } else { "evict" };
+    verdicts
+        .iter()
+        .map(|verdict| verdict.decision.as_deref().map_or_else(SkipReason::label, method))
+        .collect()
 }
 
 fn next(world: &World, planner: &mut Planner) -> Vec<&'static str> {

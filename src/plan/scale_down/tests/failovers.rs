@@ -67,7 +67,7 @@ fn at_every_step_a_new_leader_undoes_a_removal_or_sees_it_through() {
 fn a_drain_goes_on_after_a_restart_of_the_updater() {
     let mut yard = removal_at(Step::DrainNode);
     // The updater ends with its plan in hand, and the planner outlives it.
-    drop(yard.planner.step(yard.world.inputs(&yard.facts), Task::UpdatePods(Scope::AllPods)));
+    drop(yard.planner.step(yard.world.inputs(&yard.facts), Task::UpdatePods(PodScope::AllPods)));
     yard.world.advance("1m");
     assert_eq!((yard.labels()[0], yard.evictions()), ("Draining", vec!["web-0".to_owned()]));
 }

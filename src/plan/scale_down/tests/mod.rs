@@ -12,7 +12,7 @@ use crate::{
         fixture::{Draft, World, node, object, pod, vpa},
     },
     model::{Instance, Key, NodeGroup, Pod},
-    plan::{Facts, Listing, Outcome, PodEffect, Scope, Task, WebhookProbe, tests::listing_of},
+    plan::{Facts, GroupListing, Outcome, PodEffect, PodScope, Task, WebhookProbe, tests::listing_of},
 };
 
 /// Nodes of 4 cores in one group, whose every call succeeds. Evicted pods stay in the cache.
@@ -90,7 +90,7 @@ impl Yard {
         self
     }
 
-    fn listing(&self) -> Listing {
+    fn listing(&self) -> GroupListing {
         listing_of(std::slice::from_ref(&self.group))
     }
 
@@ -141,7 +141,7 @@ impl Yard {
 
     fn evictions(&mut self) -> Vec<String> {
         let (mut evicted, no_vpas) = (Vec::new(), BTreeSet::new());
-        self.planner.update(&self.world, &self.facts, Scope::Rescues(&no_vpas), |effect| {
+        self.planner.update(&self.world, &self.facts, PodScope::Rescues(&no_vpas), |effect| {
             let PodEffect::Drain(pod) = effect else { panic!("only drains are in scope") };
             evicted.push(pod.key.name.to_string());
             Outcome::Done

@@ -97,29 +97,29 @@ fn budgets_quotas_and_floors_of_replicas_keep_a_node() {
 #[test]
 fn utilization_is_the_larger_share_or_that_of_the_gpus() {
     let daemon = pod("logs").requests("2", "1Gi").owned_by("DaemonSet", "logs").running_on("a");
-    let judge = |rules, change: &dyn Fn(&mut Yard)| {
+    let node_filter = |rules, change: &dyn Fn(&mut Yard)| {
         let mut yard = Yard::new(&["a", "b"], rules);
         yard.app("big", "10m", &["b"]).world.add(member("b").annotated(candidates::DISABLED, "true"));
         change(&mut yard);
         yard.words("a")
     };
     assert!(
-        judge("", &|yard| _ = yard.app("web", "2", &["a"]))
+        node_filter("", &|yard| _ = yard.app("web", "2", &["a"]))
             .contains("50% of its cpu, and other nodes have room")
     );
     let hungry = |yard: &mut Yard| _ = yard.app_of("web", pod("").requests("1", "12Gi"), &["a"]);
-    assert_eq!(judge("", &hungry), "pods request 75% of its memory, more than the threshold of 50%");
+    assert_eq!(node_filter("", &hungry), "pods request 75% of its memory, more than the threshold of 50%");
     assert!(
-        judge("", &|yard| (hungry(yard), yard.group.options.utilization_threshold = Some(0.8)).0)
+        node_filter("", &|yard| (hungry(yard), yard.group.options.utilization_threshold = Some(0.8)).0)
             .contains("have room")
     );
     let with_daemon = |yard: &mut Yard| _ = yard.app("web", "500m", &["a"]).world.add(daemon.clone());
-    assert!(judge("", &with_daemon).contains("more than the threshold"));
-    assert!(judge("ignoreDaemonSets: true", &with_daemon).starts_with("pods request 25% of its cpu"));
+    assert!(node_filter("", &with_daemon).contains("more than the threshold"));
+    assert!(node_filter("ignoreDaemonSets: true", &with_daemon).starts_with("pods request 25% of its cpu"));
     let gpu = member("a")
         .with("status.allocatable", json!({"cpu": 4, "memory": "16Gi", "pods": 9, "nvidia.com/gpu": 1}));
     assert!(
-        judge("", &|yard| (hungry(yard), _ = yard.world.add(gpu.clone())).0)
+        node_filter("", &|yard| (hungry(yard), _ = yard.world.add(gpu.clone())).0)
             .starts_with("pods request 0% of its nvidia.com/gpu")
     );
 }

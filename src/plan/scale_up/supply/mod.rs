@@ -1,7 +1,7 @@
 //! What one node group can deliver: the nodes on their way, and those that it could add.
 
+mod members;
 mod record;
-mod roster;
 mod taints;
 mod template;
 
@@ -10,8 +10,8 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use self::{
+    members::{GroupMembers, InstanceClassifier},
     record::note_order,
-    roster::{InstanceClassifier, Roster},
 };
 pub use self::{
     record::{back_off, note_resize},
@@ -19,19 +19,19 @@ pub use self::{
 };
 use super::{
     ScaleUp, Withdrawal,
-    limits::{Limit, Totals},
+    limits::{ClusterTotals, ScaleUpLimit},
 };
 use crate::{
     cluster::Cluster,
     config::NodeSettings,
-    fit::{self, Guest, Host},
+    fit::{self, Host, IncomingPod},
     model::{Container, Labels, Name, Node, NodeGroup, Pod, PodSpec, Requirements, ResourceName, Role},
     state::{AddableNode, Backoff, GroupRecord, NodeTemplate},
 };
 
-pub struct Supply<'a> {
+pub struct GroupSupply<'a> {
     pub group: &'a NodeGroup,
-    pub roster: Roster<'a>,
+    pub members: GroupMembers<'a>,
     pub record: GroupRecord,
     /// The failure that this pass has found.
     pub new_backoff: Option<Backoff>,
@@ -45,12 +45,12 @@ pub struct Supply<'a> {
     ordered: u32,
     named: u32,
     /// What rules out ordering, other than a size.
-    stoppages: Vec<Limit>,
-    pub offers: Vec<Offer>,
+    stoppages: Vec<ScaleUpLimit>,
+    pub next_nodes: Vec<NextNode>,
 }
 
 /// A node that the layout could be given next.
-pub struct Offer {
+pub struct NextNode {
     pub host: Host,
     pub origin: Origin,
     variant: usize,
@@ -63,12 +63,12 @@ pub enum Origin {
     ToOrder,
 }
 
-impl<'a> Supply<'a> {
+impl<'a> GroupSupply<'a> {
     pub fn new(
         cluster: &'a Cluster,
         settings: &NodeSettings,
         group: &'a NodeGroup,
-        daemons: &[Guest],
+        daemons: &[IncomingPod],
         now: Timestamp,
     ) -> Self {
         let mut record = cluster.state().groups.get(&group.id).cloned().unwrap_or_default();
@@ -78,7 +78,7 @@ impl<'a> Supply<'a> {
             .backoff
             .take_if(|it| now >= it.until && now.duration_since(it.failed) >= settings.backoff.reset_after.0);
         let expected = record.learnt.clone().or_else(|| template::declared(cluster, settings, group));
-        let roster = InstanceClassifier {
+        let members = InstanceClassifier {
             cluster,
             settings,
             group,
@@ -86,16 +86,16 @@ impl<'a> Supply<'a> {
             expected: expected.as_ref(),
             now,
         }
-        .roster();
+        .members();
         record.learnt =
-            template::learnt(cluster, settings, group, &roster, expected.as_ref(), earlier.as_ref())
+            template::learnt(cluster, settings, group, &members, expected.as_ref(), earlier.as_ref())
                 .or(record.learnt);
 
         let mut this = Self {
             template: record.learnt.clone().or(expected),
-            unregistered: roster.unregistered,
+            unregistered: members.unregistered,
             group,
-            roster,
+            members,
             record,
             new_backoff: None,
             variants: Vec::new(),
@@ -103,7 +103,7 @@ impl<'a> Supply<'a> {
             ordered: 0,
             named: 0,
             stoppages: Vec::new(),
-            offers: Vec::new(),
+            next_nodes: Vec::new(),
         };
         this.update_record(settings, now);
         this.add_per_node_pods(cluster, settings, daemons);
@@ -113,49 +113,49 @@ impl<'a> Supply<'a> {
 
     fn update_record(&mut self, settings: &NodeSettings, now: Timestamp) {
         let must_withdraw = self.withdrawal().is_some();
-        let Self { roster, record, .. } = self;
+        let Self { members, record, .. } = self;
         let is_paused = record.backoff.as_ref().is_some_and(|backoff| now < backoff.until);
-        let news = roster.failures.iter().find(|failure| !record.blamed.contains(&failure.id));
+        let news = members.failures.iter().find(|failure| !record.blamed.contains(&failure.id));
         // An old failure that takes the place of a new order must not lead to a loop of orders.
-        if let Some(failure) = news.or(roster.failures.first().filter(|_| must_withdraw && !is_paused)) {
-            self.new_backoff = Some(back_off(record, settings, failure.setback, failure.cause.clone(), now));
+        if let Some(failure) = news.or(members.failures.first().filter(|_| must_withdraw && !is_paused)) {
+            self.new_backoff = Some(back_off(record, settings, failure.reason, failure.cause.clone(), now));
         }
-        record.blamed = roster.failures.iter().map(|failure| failure.id.clone()).collect();
-        record.missing.clone_from(&roster.missing);
-        record.grown_from.take_if(|_| roster.upcoming() == 0 && !must_withdraw);
+        record.blamed = members.failures.iter().map(|failure| failure.id.clone()).collect();
+        record.missing.clone_from(&members.missing);
+        record.grown_from.take_if(|_| members.upcoming() == 0 && !must_withdraw);
         record.failed_before.retain(|_| record.grown_from.is_some());
-        match roster.upcoming() {
+        match members.upcoming() {
             0 => record.order = None,
             _ => note_order(record, self.group.target, now),
         }
 
         self.stoppages
-            .extend(record.backoff.clone().filter(|backoff| now < backoff.until).map(Limit::Backoff));
-        let (unready, nodes) = (roster.unready.len(), roster.registered());
+            .extend(record.backoff.clone().filter(|backoff| now < backoff.until).map(ScaleUpLimit::Backoff));
+        let (unready, nodes) = (members.unready.len(), members.registered());
         self.stoppages.extend(
             settings
                 .unhealthy_beyond
                 .is_passed(unready, nodes)
-                .then_some(Limit::GroupUnhealthy { unready, nodes }),
+                .then_some(ScaleUpLimit::GroupUnhealthy { unready, nodes }),
         );
     }
 
     /// Puts on a new member, and on each idle starting one, the pods that every node gets.
-    fn add_per_node_pods(&mut self, cluster: &Cluster, settings: &NodeSettings, daemons: &[Guest]) {
+    fn add_per_node_pods(&mut self, cluster: &Cluster, settings: &NodeSettings, daemons: &[IncomingPod]) {
         let Some(template) = &self.template else { return };
         let statics: Vec<_> =
-            template.static_pods.iter().map(|it| Guest::new(cluster, static_pod(it.clone()))).collect();
+            template.static_pods.iter().map(|it| IncomingPod::new(cluster, static_pod(it.clone()))).collect();
         let with_per_node_pods = |node: Node| {
             let mut host = Host::new(Arc::new(node), template.drivers.clone());
             let node = host.node.clone();
-            let runs_here = |it: &&Guest| {
+            let runs_here = |it: &&IncomingPod| {
                 it.pod.node.is_none() && fit::exclusions(&it.pod.spec.placement, &node).next().is_none()
             };
-            daemons.iter().filter(runs_here).chain(&statics).for_each(|guest| host.add(guest));
+            daemons.iter().filter(runs_here).chain(&statics).for_each(|incoming| host.add(incoming));
             host
         };
         let members =
-            || [&self.roster.ready, &self.roster.starting, &self.roster.unready].into_iter().flatten();
+            || [&self.members.ready, &self.members.starting, &self.members.unready].into_iter().flatten();
         let zones = if template.zones.is_empty() { &[Labels::default()][..] } else { &template.zones };
         self.variants = zones
             .iter()
@@ -172,7 +172,7 @@ impl<'a> Supply<'a> {
                 (with_per_node_pods(self.with_name(node, 0)), in_zone.count() as u32)
             })
             .collect();
-        let idle = self.roster.starting.iter().filter(|it| is_idle(cluster, it.node));
+        let idle = self.members.starting.iter().filter(|it| is_idle(cluster, it.node));
         self.idle = idle.map(|it| with_per_node_pods(self.once_started(it.node, settings))).collect();
 
         // If the newest member did not go to the emptiest zone, the next will not either.
@@ -205,17 +205,17 @@ impl<'a> Supply<'a> {
     /// Any new member, to judge the group by.
     pub fn samples(&self) -> impl Iterator<Item = &Host> {
         self.variants.iter().map(|(host, _)| host).chain(
-            self.offers.iter().filter(|it| matches!(it.origin, Origin::Starting(_))).map(|it| &it.host),
+            self.next_nodes.iter().filter(|it| matches!(it.origin, Origin::Starting(_))).map(|it| &it.host),
         )
     }
 
     /// The member that would come after those that the plan uses.
     pub fn next(&self) -> Option<&Host> {
-        self.offers.last().map(|offer| &offer.host)
+        self.next_nodes.last().map(|next_node| &next_node.host)
     }
 
-    pub fn take(&mut self, offer: usize, totals: &mut Totals) -> (Host, Origin) {
-        let Offer { host, origin, variant } = self.offers.swap_remove(offer);
+    pub fn take(&mut self, next_node: usize, totals: &mut ClusterTotals) -> (Host, Origin) {
+        let NextNode { host, origin, variant } = self.next_nodes.swap_remove(next_node);
         match origin {
             Origin::Starting(at) => drop(self.idle.remove(at)),
             Origin::Unregistered => self.unregistered -= 1,
@@ -231,11 +231,15 @@ impl<'a> Supply<'a> {
 
     /// One starting member of each zone, and then a new one. Clouds put that in their emptiest zone.
     fn refresh_offers(&mut self) {
-        self.offers.clear();
+        self.next_nodes.clear();
         let zone = |host: &Host| host.node.labels.value(Node::ZONE).cloned();
         for (at, host) in self.idle.iter().enumerate() {
-            if self.offers.iter().all(|offer| zone(&offer.host) != zone(host)) {
-                self.offers.push(Offer { host: host.clone(), origin: Origin::Starting(at), variant: 0 });
+            if self.next_nodes.iter().all(|next_node| zone(&next_node.host) != zone(host)) {
+                self.next_nodes.push(NextNode {
+                    host: host.clone(),
+                    origin: Origin::Starting(at),
+                    variant: 0,
+                });
             }
         }
         self.named += 1;
@@ -245,7 +249,7 @@ impl<'a> Supply<'a> {
             return;
         };
         let origin = if self.unregistered > 0 { Origin::Unregistered } else { Origin::ToOrder };
-        self.offers.push(Offer {
+        self.next_nodes.push(NextNode {
             host: host.moved_to(self.with_name(Node::clone(&host.node), self.named)),
             origin,
             variant,
@@ -260,14 +264,14 @@ impl<'a> Supply<'a> {
     }
 
     /// All that forbids ordering one more node.
-    pub fn limits(&self, totals: &Totals) -> Vec<Limit> {
-        let full = (self.headroom() == 0).then_some(Limit::GroupMaximum(self.group.max));
+    pub fn limits(&self, totals: &ClusterTotals) -> Vec<ScaleUpLimit> {
+        let full = (self.headroom() == 0).then_some(ScaleUpLimit::GroupMaximum(self.group.max));
         let reached = self.next().into_iter().flat_map(|next| totals.limits(&next.node.capacity));
         self.stoppages.iter().cloned().chain(full).chain(reached).collect()
     }
 
     /// How many more nodes could be ordered.
-    pub fn room(&self, totals: &Totals) -> u32 {
+    pub fn room(&self, totals: &ClusterTotals) -> u32 {
         let next = self.next().filter(|_| self.stoppages.is_empty());
         next.map_or(0, |next| self.headroom().min(totals.room(&next.node.capacity)))
     }
@@ -283,10 +287,10 @@ impl<'a> Supply<'a> {
     }
 
     pub fn is_healthy(&self) -> bool {
-        !self.stoppages.iter().any(|limit| matches!(limit, Limit::GroupUnhealthy { .. }))
+        !self.stoppages.iter().any(|limit| matches!(limit, ScaleUpLimit::GroupUnhealthy { .. }))
     }
 
-    pub fn order_up_to_minimum(&mut self, totals: &mut Totals) {
+    pub fn order_up_to_minimum(&mut self, totals: &mut ClusterTotals) {
         let missing = self.group.min.saturating_sub(self.group.target + self.ordered).min(self.room(totals));
         self.next().inspect(|next| totals.add(&next.node.capacity, missing));
         self.ordered += missing;
@@ -304,23 +308,23 @@ impl<'a> Supply<'a> {
 
     pub fn withdrawal(&self) -> Option<Withdrawal> {
         let NodeGroup { id, target, min, .. } = self.group;
-        let to = self.roster.target_without_failed.max(*min).max(self.record.grown_from?);
+        let to = self.members.target_without_failed.max(*min).max(self.record.grown_from?);
         (to < *target).then(|| Withdrawal {
             group: id.clone(),
             from: *target,
             to,
-            instances: self.roster.to_remove.clone(),
+            instances: self.members.to_remove.clone(),
         })
     }
 
     /// A new member of each zone, if one is on its way or its size would allow one. A back-off
     /// passes, and must not change the size of pods meanwhile.
-    pub fn addable(&self, totals: &Totals) -> impl Iterator<Item = AddableNode> {
+    pub fn addable(&self, totals: &ClusterTotals) -> impl Iterator<Item = AddableNode> {
         let is_allowed = |node: &Node| self.headroom() > 0 && totals.allows_size(&node.capacity);
         let coming = self
             .variants
             .iter()
-            .filter(move |(host, _)| self.roster.upcoming() > 0 || is_allowed(&host.node));
+            .filter(move |(host, _)| self.members.upcoming() > 0 || is_allowed(&host.node));
         coming.map(|(host, _)| {
             let Node { labels, taints, .. } = Node::clone(&host.node);
             AddableNode { group: self.group.id.clone(), labels, taints, room: (&host.free()).into() }

@@ -5,7 +5,7 @@ use jiff::{SignedDuration, Timestamp};
 use crate::{
     config::NodeSettings,
     model::{NodeGroup, doubled},
-    state::{Backoff, GroupRecord, Order, Setback},
+    state::{Backoff, BackoffReason, GroupRecord, Order},
 };
 
 pub fn note_resize(record: &mut GroupRecord, resized: &NodeGroup, to: u32, now: Timestamp) {
@@ -29,7 +29,7 @@ pub(super) fn note_order(record: &mut GroupRecord, target: u32, now: Timestamp) 
 pub fn back_off(
     record: &mut GroupRecord,
     settings: &NodeSettings,
-    setback: Setback,
+    reason: BackoffReason,
     cause: String,
     now: Timestamp,
 ) -> Backoff {
@@ -39,5 +39,5 @@ pub fn back_off(
         doubled(earlier.until.duration_since(earlier.failed), (now >= earlier.until).into(), most)
     });
     let until = now.checked_add(pause.max(initial)).unwrap_or(now);
-    record.backoff.insert(Backoff { failed: now, until, setback, cause }).clone()
+    record.backoff.insert(Backoff { failed: now, until, reason, cause }).clone()
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    roster::{Member, Roster},
+    members::{GroupMembers, Member},
     taints,
 };
 use crate::{
@@ -84,21 +84,21 @@ pub fn learnt(
     cluster: &Cluster,
     settings: &NodeSettings,
     group: &NodeGroup,
-    roster: &Roster,
+    members: &GroupMembers,
     expected: Option<&NodeTemplate>,
     earlier: Option<&NodeTemplate>,
 ) -> Option<NodeTemplate> {
     let current = |members: &[Member<'_>]| -> Vec<_> {
         members.iter().filter(|it| it.node.ready && !it.is_outdated).map(|it| it.node.clone()).collect()
     };
-    let (mut teachers, starting) = (current(&roster.ready), current(&roster.starting));
+    let (mut teachers, starting) = (current(&members.ready), current(&members.starting));
     if teachers.is_empty() {
         match (starting.iter().max_by_key(|node| node.created), expected) {
             (Some(node), Some(expected)) => return Some(corrected(expected, node)),
             (Some(node), None) => teachers.push(node.clone()),
             (None, Some(_)) => return None,
             // Members of an earlier shape are better than no idea at all.
-            (None, None) => teachers.extend(roster.ready.iter().map(|member| member.node.clone())),
+            (None, None) => teachers.extend(members.ready.iter().map(|member| member.node.clone())),
         }
     }
     let teachers: Vec<&Node> = teachers.iter().map(|node| &**node).collect();

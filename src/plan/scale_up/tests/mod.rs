@@ -1,6 +1,6 @@
+mod backoffs;
 mod choices;
 mod refusals;
-mod setbacks;
 mod templates;
 
 use super::*;

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use kube::Client;
 
 pub use self::live::daemon_namespace;
-use super::{ClusterArguments, CredentialsArguments, Failed, complain, prometheus_at};
+use super::{ClusterArguments, CommandError, CredentialsArguments, complain, prometheus_at};
 use crate::{
     actors,
     api::Vpa,
@@ -26,7 +26,7 @@ use crate::{
 };
 
 #[derive(Args)]
-pub struct Source {
+pub struct SnapshotArguments {
     /// Read manifests or `kubectl get -o yaml|json` dumps instead of a cluster: a file, a folder, or - for stdin
     #[arg(short, long = "filename", value_name = "PATH")]
     files: Vec<PathBuf>,
@@ -45,7 +45,7 @@ pub struct Source {
     credentials: CredentialsArguments,
 }
 
-pub struct Scene {
+pub struct Snapshot {
     pub cluster: Cluster,
     pub settings: Settings,
     pub histories: Histories,
@@ -58,8 +58,8 @@ pub struct Scene {
     rejected: Vec<String>,
 }
 
-impl Source {
-    pub async fn read(&self) -> Result<Scene, Failed> {
+impl SnapshotArguments {
+    pub async fn read(&self) -> Result<Snapshot, CommandError> {
         // Settings from a ConfigMap are someone else's, and must not send this machine's files anywhere.
         if self.config.is_none() {
             credentials::confine_to(self.credentials.credentials_dir.clone());
@@ -68,7 +68,7 @@ impl Source {
             return live::read(self).await;
         }
         let Loaded { cluster, usage, checkpoints, rejected, .. } =
-            manifests::load(&self.files, self.plimsoll_namespace.clone()).map_err(Failed::bad_input)?;
+            manifests::load(&self.files, self.plimsoll_namespace.clone()).map_err(CommandError::bad_input)?;
         let missing: BTreeSet<_> = cluster.pods().filter_map(|pod| cluster.missing_controller(pod)).collect();
         if !missing.is_empty() {
             let examples = joined(missing.iter().take(3), ", ");
@@ -80,7 +80,7 @@ impl Source {
         if cluster.pods().next().is_none() && cluster.vpas().next().is_none() && rejected.is_empty() {
             complain("warning", "the files hold no pod and no VPA");
         }
-        let mut scene = Scene {
+        let mut snapshot = Snapshot {
             settings: self.settings(&cluster)?,
             cluster,
             histories: Histories::default(),
@@ -90,16 +90,16 @@ impl Source {
             resizing: ResizeSupport::Full,
             rejected,
         };
-        checkpoints.iter().for_each(|checkpoint| scene.restore(checkpoint));
-        Ok(scene)
+        checkpoints.iter().for_each(|checkpoint| snapshot.restore(checkpoint));
+        Ok(snapshot)
     }
 
-    fn settings(&self, cluster: &Cluster) -> Result<Settings, Failed> {
+    fn settings(&self, cluster: &Cluster) -> Result<Settings, CommandError> {
         let settings = match &self.config {
-            Some(path) => actors::settings::read_file(path).map_err(Failed::bad_input)?,
+            Some(path) => actors::settings::read_file(path).map_err(CommandError::bad_input)?,
             None => cluster.settings().or_else(|(fault, last_good)| {
                 let problem = format!("ConfigMap {CONFIG_MAP_NAME}: {fault}");
-                let Some(last_good) = last_good else { return Err(Failed::BadInput(problem)) };
+                let Some(last_good) = last_good else { return Err(CommandError::BadInput(problem)) };
                 complain(
                     "warning",
                     format!("{problem}. This report uses the last good settings, as the daemon does"),
@@ -111,7 +111,7 @@ impl Source {
     }
 }
 
-impl Scene {
+impl Snapshot {
     /// That of the kubeconfig's context.
     pub fn default_namespace(&self) -> Name {
         self.client.as_ref().map_or("default", Client::default_namespace).into()
@@ -129,13 +129,14 @@ impl Scene {
     }
 
     /// Fails if anything had to be left out.
-    pub fn report_faults(&self) -> Result<(), Failed> {
+    pub fn report_faults(&self) -> Result<(), CommandError> {
         self.rejected.iter().for_each(|rejection| complain("error", rejection));
         match self.rejected.len() {
             0 => Ok(()),
-            count => {
-                Err(Failed::BadInput(format!("the report leaves out {}", counted(count, "faulty object"))))
-            }
+            count => Err(CommandError::BadInput(format!(
+                "the report leaves out {}",
+                counted(count, "faulty object")
+            ))),
         }
     }
 }

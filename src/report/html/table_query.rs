@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use maud::{Markup, html};
 
 #[derive(Clone, Default)]
-pub struct Listing {
+pub struct TableQuery {
     pub(super) sort: String,
     filter: String,
     /// From 0.
     page: usize,
 }
 
-impl From<&BTreeMap<String, String>> for Listing {
+impl From<&BTreeMap<String, String>> for TableQuery {
     fn from(query: &BTreeMap<String, String>) -> Self {
         let [sort, filter, page] = ["sort", "q", "page"].map(|key| query.get(key).map_or("", |it| it.trim()));
         Self {
@@ -23,7 +23,7 @@ impl From<&BTreeMap<String, String>> for Listing {
     }
 }
 
-impl Listing {
+impl TableQuery {
     pub(super) fn admits(&self, name: &str) -> bool {
         self.filter.is_empty() || name.to_lowercase().contains(&self.filter.to_lowercase())
     }

@@ -4,28 +4,32 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 
-use super::{Scene, Source};
+use super::{Snapshot, SnapshotArguments};
 use crate::{
     actors::recommender::backfills,
     api::{self, Checkpoint, Vpa},
-    cli::{Failed, complain, output::progress, prometheus_failed},
+    cli::{CommandError, complain, output::progress, prometheus_failed},
     cluster::{Kind, Record},
     feed,
     model::counted,
     recommend::Histories,
     sizing::Sizer,
-    usage::prometheus::Lineage,
+    usage::prometheus::WorkloadPodNames,
 };
 
-impl Scene {
+impl Snapshot {
     /// Whether the status that a VPA has is no answer: there is none, or other settings are being tried.
-    pub fn wants_a_status(&self, source: &Source, vpa: &Vpa) -> bool {
+    pub fn wants_a_status(&self, source: &SnapshotArguments, vpa: &Vpa) -> bool {
         vpa.status.containers().is_empty() || source.config.is_some()
     }
 
     /// Loads the history of these VPAs. Those that want a status get, in this copy of the cache only,
     /// the one that the daemon's first pass would write.
-    pub async fn recommend(&mut self, source: &Source, mut vpas: Vec<Arc<Vpa>>) -> Result<(), Failed> {
+    pub async fn recommend(
+        &mut self,
+        source: &SnapshotArguments,
+        mut vpas: Vec<Arc<Vpa>>,
+    ) -> Result<(), CommandError> {
         vpas.retain(|vpa| self.settings.recommends_for(vpa));
         self.read_checkpoints(&vpas).await;
         // The ConfigMap's address is for the daemon, and is tried only where nothing else would do.
@@ -115,14 +119,14 @@ impl Scene {
         }
     }
 
-    async fn backfill(&mut self, vpas: &[Arc<Vpa>]) -> Result<(), Failed> {
+    async fn backfill(&mut self, vpas: &[Arc<Vpa>]) -> Result<(), CommandError> {
         let Self { cluster, settings, histories, now, .. } = self;
         let (now, prometheus) = (*now, &settings.recommender.prometheus);
         let wanted = vpas.iter().map(|vpa| (vpa, histories.backfills(cluster, settings, vpa, now)));
         let wanted: Vec<_> = wanted.filter(|(_, backfills)| !backfills.is_empty()).collect();
         let bar = progress("Loading history", wanted.len());
         let loads = stream::iter(wanted).map(async |(vpa, missing)| {
-            (vpa, backfills::load(prometheus, Lineage::of(cluster, &vpa.target), missing, now).await)
+            (vpa, backfills::load(prometheus, WorkloadPodNames::of(cluster, &vpa.target), missing, now).await)
         });
         let mut loads = loads.buffer_unordered(CONCURRENT_LOADS);
         while let Some((vpa, outcomes)) = loads.next().await {

@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 
 use super::{
     BOOST_ANNOTATION, Sizer,
-    cap::{Cap, Source},
-    limits::{LimitBounds, Limitation},
+    cap::{Cap, CapSource},
+    limits::{LimitBound, LimitBounds},
 };
 use crate::{
-    api::{ContainerPolicy, CpuBoost, Doubt, LimitPolicy, UpdateMode, Vpa},
+    api::{ContainerPolicy, CpuBoost, LimitPolicy, LowConfidence, UpdateMode, Vpa},
     cluster::Originals,
     model::{Container, Field, Name, Owner, PerResource, Pod, PodSpec, Quantity, Resource, Role},
 };
 
 /// For one resource. Amounts are millicores or bytes.
 #[derive(Clone)]
-pub struct Wish {
+pub struct DesiredSize {
     /// The container's place in [`PodSpec::containers`].
     pub index: usize,
     pub written_request: i64,
@@ -26,7 +26,7 @@ pub struct Wish {
     pub request: i64,
     /// The request is a multiple of this: 1000 for a container that keeps whole cores, and otherwise 1.
     pub granularity: i64,
-    pub limit: Limit,
+    pub limit: LimitRule,
     pub limit_bounds: LimitBounds,
     /// A limit that follows its request stays at least this high, even if requests must give way for
     /// it. This is never above the written limit, so a pod that is valid as written can keep it.
@@ -34,7 +34,7 @@ pub struct Wish {
 }
 
 #[derive(Clone, Copy)]
-pub enum Limit {
+pub enum LimitRule {
     Absent,
     Fixed(Quantity),
     /// Always equal to the request, so that the pod stays Guaranteed.
@@ -58,37 +58,44 @@ pub struct SizesGiven {
 
 impl Sizer<'_> {
     /// The wishes for one resource in container order, and the caps that shaped them.
-    pub(super) fn wishes(
+    pub(super) fn desired_sizes(
         &self,
         vpa: &Vpa,
         pod: &Pod,
         written: &PodSpec,
         resource: Resource,
-    ) -> (Vec<Wish>, Vec<Cap>) {
+    ) -> (Vec<DesiredSize>, Vec<Cap>) {
         let is_guaranteed = written.is_guaranteed_by_containers();
         let mut caps = Vec::new();
         let containers =
             written.containers.iter().enumerate().filter(|(_, container)| container.role != Role::Init);
-        let wishes = containers.filter_map(|(index, container)| {
+        let desired_sizes = containers.filter_map(|(index, container)| {
             let policy = vpa.policy(&container.name);
             let boost = vpa
                 .boost(&container.name)
                 .filter(|_| self.boosts && resource == Resource::Cpu && !policy.is_off());
-            Wisher { sizer: self, vpa, pod, container, policy, boost, resource, caps: &mut caps }
-                .wish(index, is_guaranteed)
+            DesiredSizeBuilder { sizer: self, vpa, pod, container, policy, boost, resource, caps: &mut caps }
+                .desired(index, is_guaranteed)
         });
-        (wishes.collect(), caps)
+        (desired_sizes.collect(), caps)
     }
 
     /// The least request that shrinks nothing, while the recommendation is in doubt.
-    fn request_in_doubt(&self, doubt: Doubt, pod: &Pod, container: &Container, resource: Resource) -> i64 {
+    fn low_confidence_request(
+        &self,
+        low_confidence: LowConfidence,
+        pod: &Pod,
+        container: &Container,
+        resource: Resource,
+    ) -> i64 {
         let written = container.resources.requests.amount(resource).unwrap_or(0);
         let Some(controller) = pod.controller.as_deref() else { return written };
         let mut known = self.sizes_given.borrow_mut();
         let sizes = known.entry(controller.clone()).or_insert_with(|| self.sizes_given_to(controller));
         let given = sizes.largest.get(&container.name).map_or(0, |sizes| sizes[resource]);
         // A gap in the samples does not undo the history that the running pods were sized by.
-        let is_settled = doubt == Doubt::NoRecentUsage && given > 0 && !sizes.has_unsized_pod;
+        let is_settled =
+            low_confidence == LowConfidence::NoRecentUsage && given > 0 && !sizes.has_unsized_pod;
         if is_settled { given } else { given.max(written) }
     }
 
@@ -115,7 +122,7 @@ impl Sizer<'_> {
     }
 }
 
-struct Wisher<'a, 'cluster> {
+struct DesiredSizeBuilder<'a, 'cluster> {
     sizer: &'a Sizer<'cluster>,
     vpa: &'a Vpa,
     pod: &'a Pod,
@@ -126,8 +133,8 @@ struct Wisher<'a, 'cluster> {
     caps: &'a mut Vec<Cap>,
 }
 
-impl Wisher<'_, '_> {
-    fn wish(mut self, index: usize, is_guaranteed: bool) -> Option<Wish> {
+impl DesiredSizeBuilder<'_, '_> {
+    fn desired(mut self, index: usize, is_guaranteed: bool) -> Option<DesiredSize> {
         let Self { sizer, vpa, pod, policy, resource, container, .. } = self;
         let written_request = container.resources.requests.amount(resource).unwrap_or(0);
         let limit_bounds = sizer.limit_bounds(vpa, pod, container, resource);
@@ -148,41 +155,41 @@ impl Wisher<'_, '_> {
         }
 
         let limit = match container.resources.limits.get(resource) {
-            None => Limit::Absent,
-            Some(limit) if !limit.is_positive() => return self.leave(request, Source::FixedLimit(limit)),
+            None => LimitRule::Absent,
+            Some(limit) if !limit.is_positive() => return self.leave(request, CapSource::FixedLimit(limit)),
             Some(limit) if is_guaranteed && !policy.controls_limits() => {
                 let source = match target > written_request {
-                    true => Source::FixedLimit(limit),
-                    false => Source::Guaranteed { controls_limits: false },
+                    true => CapSource::FixedLimit(limit),
+                    false => CapSource::Guaranteed { controls_limits: false },
                 };
                 return self.leave(if target == written_request { request } else { target }, source);
             }
-            Some(limit) if !policy.controls_limits() => Limit::Fixed(limit),
-            Some(_) if is_guaranteed => Limit::Locked,
+            Some(limit) if !policy.controls_limits() => LimitRule::Fixed(limit),
+            Some(_) if is_guaranteed => LimitRule::Locked,
             Some(limit) => {
                 let written = resource.amount(limit);
                 // Beyond maxAllowed, need keeps a limit from falling but does not raise it:
                 // maxAllowed is how people contain a leak.
                 let need = if resource == Resource::Memory { target.max(need.min(written)) } else { 0 };
-                Limit::Follows { written, policy: sizer.settings.limit_policy(vpa, resource), need }
+                LimitRule::Follows { written, policy: sizer.settings.limit_policy(vpa, resource), need }
             }
         };
         let request = match limit {
             // At its limit the pod could turn Guaranteed, and then the boost could not be taken back.
-            Limit::Fixed(limit) if request > target && request >= resource.amount(limit) => {
-                self.step(request, (resource.amount(limit) - 1).max(target), Source::FixedLimit(limit))
+            LimitRule::Fixed(limit) if request > target && request >= resource.amount(limit) => {
+                self.step(request, (resource.amount(limit) - 1).max(target), CapSource::FixedLimit(limit))
             }
             _ => request,
         };
         let (min_allowed, max_allowed) = (policy.bound(resource, 0), policy.bound(resource, i64::MAX));
         let least_limit = match limit {
-            Limit::Follows { written, policy: LimitPolicy::Floor, .. } => written,
-            Limit::Follows { written, .. } => {
+            LimitRule::Follows { written, policy: LimitPolicy::Floor, .. } => written,
+            LimitRule::Follows { written, .. } => {
                 limit_bounds.highest_floor().map_or(0, |floor| floor.amount.min(written))
             }
             _ => 0,
         };
-        Some(Wish {
+        Some(DesiredSize {
             index,
             written_request,
             min_allowed,
@@ -198,7 +205,7 @@ impl Wisher<'_, '_> {
 
     /// The request of a Guaranteed container is its limit, so whatever keeps the limit up keeps the request up.
     fn guaranteed(&mut self, target: i64, written: i64, bounds: &LimitBounds) -> i64 {
-        let kept = self.step(target, target.max(written), Source::Guaranteed { controls_limits: true });
+        let kept = self.step(target, target.max(written), CapSource::Guaranteed { controls_limits: true });
         bounds
             .highest_floor()
             .map_or(kept, |floor| self.step(kept, kept.max(floor.amount), floor.source.clone()))
@@ -207,18 +214,18 @@ impl Wisher<'_, '_> {
     /// Rounds up, or down where that would pass `most`.
     fn in_whole_cores(&mut self, millicores: i64, most: i64) -> i64 {
         let rounded = millicores.saturating_add(CORE - 1).min(most) / CORE * CORE;
-        self.step(millicores, rounded, Source::WholeCores)
+        self.step(millicores, rounded, CapSource::WholeCores)
     }
 
     /// The target within the policy, whatever the status holds, and the need before any policy.
-    fn recommended(&mut self, written_request: i64, ceiling: Option<&Limitation>) -> Option<(i64, i64)> {
+    fn recommended(&mut self, written_request: i64, ceiling: Option<&LimitBound>) -> Option<(i64, i64)> {
         let Self { sizer, vpa, pod, policy, resource, container, .. } = *self;
         let name = &container.name;
         let target = sizer.target(vpa, name, resource).filter(|_| vpa.mode() != UpdateMode::Off)?;
         if let Some(hpa) =
             sizer.cluster.hpa_depending_on(pod, name, resource).filter(|_| !vpa.overrides_hpa())
         {
-            self.step(target, written_request, Source::Hpa(hpa.key.name.clone()));
+            self.step(target, written_request, CapSource::Hpa(hpa.key.name.clone()));
             return None;
         }
         let recommendation = vpa.status.container(name)?;
@@ -227,13 +234,18 @@ impl Wisher<'_, '_> {
         let unbounded =
             [uncapped, published].into_iter().find(|amount| policy.bound(resource, *amount) == target);
         let wanted = unbounded.unwrap_or(target);
-        self.step(wanted, target, if wanted < target { Source::MinAllowed } else { Source::MaxAllowed });
+        self.step(
+            wanted,
+            target,
+            if wanted < target { CapSource::MinAllowed } else { CapSource::MaxAllowed },
+        );
 
         let mut target =
             ceiling.map_or(target, |most| self.step(target, target.min(most.amount), most.source.clone()));
-        if let Some(doubt) = sizer.settings.doubt(vpa, resource) {
-            let least = policy.bound(resource, sizer.request_in_doubt(doubt, pod, container, resource));
-            target = self.step(target, target.max(least), Source::Doubt(doubt));
+        if let Some(low_confidence) = sizer.settings.low_confidence(vpa, resource) {
+            let least = policy
+                .bound(resource, sizer.low_confidence_request(low_confidence, pod, container, resource));
+            target = self.step(target, target.max(least), CapSource::LowConfidence(low_confidence));
         }
         Some((target, uncapped.max(published)))
     }
@@ -242,18 +254,18 @@ impl Wisher<'_, '_> {
         let Some(boost) = self.boost else { return base };
         let wanted = boost.apply(base);
         match Resource::Cpu.amount_down(self.sizer.settings.sizing.max_cpu_boost) {
-            _ if self.container.restarts_for.cpu => self.step(wanted, base, Source::BoostRestarts),
+            _ if self.container.restarts_for.cpu => self.step(wanted, base, CapSource::BoostRestarts),
             0 => wanted,
-            most => self.step(wanted, wanted.min(most).max(base), Source::MaxBoost),
+            most => self.step(wanted, wanted.min(most).max(base), CapSource::MaxBoost),
         }
     }
 
-    fn leave(&mut self, wanted: i64, source: Source) -> Option<Wish> {
+    fn leave(&mut self, wanted: i64, source: CapSource) -> Option<DesiredSize> {
         self.step(wanted, self.container.resources.requests.amount(self.resource).unwrap_or(0), source);
         None
     }
 
-    fn step(&mut self, wanted: i64, given: i64, source: Source) -> i64 {
+    fn step(&mut self, wanted: i64, given: i64, source: CapSource) -> i64 {
         self.caps.extend(Cap::between(
             self.container,
             self.resource,

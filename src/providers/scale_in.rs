@@ -1,20 +1,20 @@
 //! How a provider without conditional writes lowers a target, from a fresh read of the group.
 
-use super::{Resize, ResizeError};
+use super::{ResizeError, ResizeRequest};
 use crate::model::{Instance, Name};
 
 #[derive(Debug, PartialEq)]
-pub struct Cut<'a> {
+pub struct ScaleIn<'a> {
     /// Each of these takes one off the target as it goes.
     pub remove: Vec<&'a Name>,
     /// What the target then is, and what it is lowered to after that.
     pub lower: Option<(u32, u32)>,
 }
 
-impl<'a> Cut<'a> {
+impl<'a> ScaleIn<'a> {
     /// The target never falls below the instances that stay, or the cloud would choose which go.
     pub fn new(
-        Resize { group, to, doomed, .. }: Resize<'a>,
+        ResizeRequest { group, to, to_remove, .. }: ResizeRequest<'a>,
         instances: &[Instance],
     ) -> Result<Self, ResizeError> {
         let present: Vec<_> = instances.iter().filter(|it| !it.terminating).map(|it| &it.id).collect();
@@ -22,7 +22,7 @@ impl<'a> Cut<'a> {
             return Err(ResizeError::Changed);
         }
         let most = group.target.saturating_sub(to) as usize;
-        let remove: Vec<_> = doomed.iter().filter(|id| present.contains(id)).take(most).collect();
+        let remove: Vec<_> = to_remove.iter().filter(|id| present.contains(id)).take(most).collect();
         let (then, staying) = (group.target - remove.len() as u32, (present.len() - remove.len()) as u32);
         let lower = Some((then, to.max(staying))).filter(|(then, to)| to < then);
         if remove.is_empty() && lower.is_none() {
@@ -40,7 +40,7 @@ mod tests {
 
     #[test]
     fn only_the_doomed_go_and_the_target_never_falls_below_the_rest() {
-        for (target, to, doomed, expected) in [
+        for (target, to, to_remove, expected) in [
             (3, 2, "b", "b"),
             (3, 2, "a,b", "a"),
             (5, 2, "c", "c, then 4 to 2"),
@@ -53,11 +53,13 @@ mod tests {
                 terminating: id == "leaving",
                 ..Instance::default()
             });
-            let (group, doomed) = (NodeGroup { target, ..NodeGroup::default() }, doomed.split(','));
-            let doomed: Vec<_> = doomed.map(Name::from).collect();
-            let cut =
-                Cut::new(Resize { group: &group, to, doomed: &doomed, may_write: &|| true }, &instances);
-            let described = cut.map_or("changed".into(), |Cut { remove, lower }| {
+            let (group, to_remove) = (NodeGroup { target, ..NodeGroup::default() }, to_remove.split(','));
+            let to_remove: Vec<_> = to_remove.map(Name::from).collect();
+            let scale_in = ScaleIn::new(
+                ResizeRequest { group: &group, to, to_remove: &to_remove, may_write: &|| true },
+                &instances,
+            );
+            let described = scale_in.map_or("changed".into(), |ScaleIn { remove, lower }| {
                 joined(remove, ",") + &joined(lower.map(|(from, to)| format!(", then {from} to {to}")), "")
             });
             assert_eq!(described, expected, "from {target} to {to}");

@@ -7,35 +7,35 @@ use std::{
 
 use jiff::SignedDuration;
 
-use super::{Action, Context, Hold, Motive, Patch, not_in_place::NotInPlace};
+use super::{Action, Patch, PlanContext, SkipReason, UpdateReason, not_in_place::NotInPlace};
 use crate::{
     api::Vpa,
     capacity::{NotReserved, Reservations},
     fit::Unmodelled,
     gate::{Blocked, Gate},
     model::{Key, Pod, PodSpec},
-    plan::scale_up::Outlook,
-    state::{Mishap, Step},
+    plan::scale_up::ReplacementFit,
+    state::{PauseReason, Step},
 };
 
 /// Drains and updates take their turns here, so that no budget and no room is spent twice.
-pub struct Turns<'a> {
-    context: &'a Context<'a>,
-    outlooks: &'a BTreeMap<Key, Outlook>,
+pub struct Disruptions<'a> {
+    context: &'a PlanContext<'a>,
+    replacement_fits: &'a BTreeMap<Key, ReplacementFit>,
     pub gate: Gate<'a>,
     pub reservations: Reservations<'a>,
     /// The VPAs that have a pod evicted in this step.
     evicting: BTreeSet<Key>,
     /// The VPAs that need a node, with what their pods are told.
-    needing_nodes: BTreeMap<Key, Hold>,
+    needing_nodes: BTreeMap<Key, SkipReason>,
 }
 
-impl<'a> Turns<'a> {
-    pub fn new(context: &'a Context<'a>, outlooks: &'a BTreeMap<Key, Outlook>) -> Self {
+impl<'a> Disruptions<'a> {
+    pub fn new(context: &'a PlanContext<'a>, replacement_fits: &'a BTreeMap<Key, ReplacementFit>) -> Self {
         let (gate, reservations) = (context.gate(), context.reservations());
         Self {
             context,
-            outlooks,
+            replacement_fits,
             gate,
             reservations,
             evicting: BTreeSet::new(),
@@ -44,7 +44,7 @@ impl<'a> Turns<'a> {
     }
 
     /// Gives an action all that it needs, or nothing.
-    pub fn take(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), Hold> {
+    pub fn take(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), SkipReason> {
         let request = action.request(vpa, pod);
         self.gate.check(request)?;
         match action.patch() {
@@ -55,31 +55,31 @@ impl<'a> Turns<'a> {
         Ok(())
     }
 
-    fn resize(&mut self, pod: &Arc<Pod>, patch: &Patch) -> Result<(), Hold> {
+    fn resize(&mut self, pod: &Arc<Pod>, patch: &Patch) -> Result<(), SkipReason> {
         self.reservations.resize(pod, &patch.spec, patch.must_fit).map_err(|cause| match cause {
             NotReserved::NoNode(_) => {
-                Hold::NotInPlace(NotInPlace::NoRoom(pod.node.clone().unwrap_or_default()))
+                SkipReason::NotInPlace(NotInPlace::NoRoom(pod.node.clone().unwrap_or_default()))
             }
-            NotReserved::OthersFirst => Hold::OthersFirst,
+            NotReserved::OthersFirst => SkipReason::OthersFirst,
         })
     }
 
-    fn evict(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), Hold> {
-        let Context { cluster, at_admission: sizer, .. } = self.context;
+    fn evict(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), SkipReason> {
+        let PlanContext { cluster, at_admission: sizer, .. } = self.context;
         let record = cluster.updates().vpas.get(&vpa.key);
         let is_replacing = self.evicting.contains(&vpa.key) || record.is_some_and(|it| it.trial.is_some());
         if is_replacing && record.is_none_or(|it| it.proven.is_none()) {
-            return Err(Hold::FirstOutcome);
+            return Err(SkipReason::FirstOutcome);
         }
-        if action.motive == Motive::Stranded {
+        if action.update_reason == UpdateReason::Stranded {
             let next = sizer.admitted_spec(pod);
             let gains_a_chance = || !sizer.has_node_for(pod, &pod.spec) && sizer.has_node_for(pod, &next);
             if self.reservations.fits_as_it_is(pod) {
-                return Err(Hold::Unscheduled);
+                return Err(SkipReason::Unscheduled);
             }
             match self.reserve(pod, &next) {
-                Err(Hold::NoPlace { .. }) if gains_a_chance() => {}
-                Err(Hold::NoPlace { .. }) => return Err(Hold::Unscheduled),
+                Err(SkipReason::NoPlace { .. }) if gains_a_chance() => {}
+                Err(SkipReason::NoPlace { .. }) => return Err(SkipReason::Unscheduled),
                 reserved => reserved?,
             }
         } else {
@@ -99,87 +99,92 @@ impl<'a> Turns<'a> {
         next: &Arc<PodSpec>,
         is_replacing: bool,
         may_risk_a_wait: bool,
-    ) -> Result<(), Hold> {
-        let Context { cluster, settings, at_admission: sizer, .. } = self.context;
+    ) -> Result<(), SkipReason> {
+        let PlanContext { cluster, settings, at_admission: sizer, .. } = self.context;
         let operation = cluster.state().replacements.get(&vpa.key).filter(|_| settings.nodes.has_provider());
-        let outlook = self.outlooks.get(&vpa.key);
+        let replacement_fit = self.replacement_fits.get(&vpa.key);
         // Only scale-up can tell when a new node has all that its group's other nodes have.
         let awaited =
-            operation.filter(|it| it.target.pod == pod.key.name).and_then(|operation| match outlook {
-                Some(outlook) => outlook.group(),
-                None => operation
-                    .target
-                    .order
-                    .as_ref()
-                    .map(|it| &it.group)
-                    .filter(|_| operation.step == Step::AwaitNode),
-            });
+            operation.filter(|it| it.target.pod == pod.key.name).and_then(
+                |operation| match replacement_fit {
+                    Some(replacement_fit) => replacement_fit.group(),
+                    None => operation
+                        .target
+                        .order
+                        .as_ref()
+                        .map(|it| &it.group)
+                        .filter(|_| operation.step == Step::AwaitNode),
+                },
+            );
         if let Some(group) = awaited {
-            return Err(self.ask_for_node(vpa, Hold::AwaitsNode(Some(group.clone()))));
+            return Err(self.ask_for_node(vpa, SkipReason::AwaitsNode(Some(group.clone()))));
         }
         let no_place = match self.reserve(pod, next) {
             Err(_) if self.needing_nodes.contains_key(&vpa.key) => {
                 return Err(self.needing_nodes[&vpa.key].clone());
             }
-            Err(hold @ Hold::NoPlace { .. }) => hold,
+            Err(skip_reason @ SkipReason::NoPlace { .. }) => skip_reason,
             reserved => return reserved,
         };
-        let can_move = matches!(no_place, Hold::NoPlace { unmodelled: None, .. })
+        let can_move = matches!(no_place, SkipReason::NoPlace { unmodelled: None, .. })
             && !pod.is_per_node()
             && sizer.tied_node(pod).is_none();
         if is_replacing {
-            return Err(Hold::OthersFirst);
+            return Err(SkipReason::OthersFirst);
         } else if self.reservations.is_room_being_freed(pod, next) {
-            return Err(Hold::RoomBeingFreed);
+            return Err(SkipReason::RoomBeingFreed);
         } else if !can_move {
             return Err(no_place);
         }
-        let is_refused = matches!(outlook, Some(Outlook::Refused(_))) || !settings.nodes.has_provider();
+        let is_refused =
+            matches!(replacement_fit, Some(ReplacementFit::Refused(_))) || !settings.nodes.has_provider();
         if is_refused
             && settings.nodes.other_autoscaler.enabled
             && self.reservations.fits_a_node_of_another_autoscaler(pod, next)
         {
-            return if may_risk_a_wait { Ok(()) } else { Err(Hold::OthersFirst) };
+            return if may_risk_a_wait { Ok(()) } else { Err(SkipReason::OthersFirst) };
         }
-        if let Some(pause) = cluster.updates().pause(&vpa.key, Mishap::RoomTaken) {
-            return Err(Blocked::BackedOff(Mishap::RoomTaken, pause.clone()).into());
+        if let Some(pause) = cluster.updates().pause(&vpa.key, PauseReason::RoomTaken) {
+            return Err(Blocked::BackedOff(PauseReason::RoomTaken, pause.clone()).into());
         }
-        Err(match outlook {
+        Err(match replacement_fit {
             _ if !settings.nodes.has_provider() && !settings.nodes.other_autoscaler.enabled => {
                 let hint =
                     "if another autoscaler, such as Karpenter, adds nodes, enable nodes.otherAutoscaler";
-                Hold::Lasting(Box::new(no_place), hint.into())
+                SkipReason::Lasting(Box::new(no_place), hint.into())
             }
             _ if !settings.nodes.has_provider() => no_place,
-            None if self.needing_nodes.len() >= MOST_REPLACEMENTS => Hold::OthersFirst,
-            Some(Outlook::Refused(refusal)) => self.ask_for_node(vpa, Hold::NoNodeCanCome(refusal.clone())),
-            Some(Outlook::ToOrder(group) | Outlook::Coming(group)) => {
-                self.ask_for_node(vpa, Hold::AwaitsNode(Some(group.clone())))
+            None if self.needing_nodes.len() >= MOST_REPLACEMENTS => SkipReason::OthersFirst,
+            Some(ReplacementFit::Refused(refusal)) => {
+                self.ask_for_node(vpa, SkipReason::NoNodeCanCome(refusal.clone()))
+            }
+            Some(ReplacementFit::ToOrder(group) | ReplacementFit::Coming(group)) => {
+                self.ask_for_node(vpa, SkipReason::AwaitsNode(Some(group.clone())))
             }
             // The scheduler leaves pods pending that seem to fit, so they remain rivals for the room that there is.
-            Some(Outlook::Fits)
+            Some(ReplacementFit::Fits)
                 if operation
                     .is_some_and(|it| self.context.now.duration_since(it.progressed) > LONGEST_RIVALRY) =>
             {
-                self.ask_for_node(vpa, Hold::RoomContested)
+                self.ask_for_node(vpa, SkipReason::RoomContested)
             }
-            _ => self.ask_for_node(vpa, Hold::AwaitsNode(None)),
+            _ => self.ask_for_node(vpa, SkipReason::AwaitsNode(None)),
         })
     }
 
-    fn reserve(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> Result<(), Hold> {
+    fn reserve(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> Result<(), SkipReason> {
         self.reservations.reserve(pod, replacement).map_err(|cause| match cause {
-            NotReserved::NoNode(obstacles) => Hold::NoPlace {
+            NotReserved::NoNode(obstacles) => SkipReason::NoPlace {
                 node: pod.node.clone().unwrap_or_default(),
                 obstacles,
                 unmodelled: Unmodelled::of(&pod.spec.placement, &self.context.settings.nodes),
             },
-            NotReserved::OthersFirst => Hold::OthersFirst,
+            NotReserved::OthersFirst => SkipReason::OthersFirst,
         })
     }
 
-    fn ask_for_node(&mut self, vpa: &Vpa, hold: Hold) -> Hold {
-        self.needing_nodes.entry(vpa.key.clone()).or_insert(hold).clone()
+    fn ask_for_node(&mut self, vpa: &Vpa, skip_reason: SkipReason) -> SkipReason {
+        self.needing_nodes.entry(vpa.key.clone()).or_insert(skip_reason).clone()
     }
 }
 

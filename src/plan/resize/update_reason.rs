@@ -4,25 +4,25 @@ use std::sync::Arc;
 
 use jiff::SignedDuration;
 
-use super::{Action, Context, Hold, Means, Motive, limit_motive};
+use super::{Action, PlanContext, SkipReason, UpdateMethod, UpdateReason, limit_change};
 use crate::{
     api::{LimitPolicy, Vpa},
     model::{Field, Kill, Labels, Owner, PerResource, Pod, PodSpec, Quantity, Resource, Restart},
-    sizing::{self, Cap, Change, Sized},
+    sizing::{self, Cap, Change, SizedPod},
 };
 
 /// The eviction that would take the pod from the size that it has to `next`, if that is worth it.
 /// `next` is the size in `sized`, less whatever the pod keeps.
 pub fn assess(
-    context: &Context,
+    context: &PlanContext,
     vpa: &Vpa,
     pod: &Pod,
     next: &Arc<PodSpec>,
-    sized: &Sized,
-) -> Result<Action, Hold> {
+    sized: &SizedPod,
+) -> Result<Action, SkipReason> {
     let age = pod.started.map(|it| context.now.duration_since(it)).unwrap_or_default();
     let is_young = age < context.settings.updater.min_pod_age.0;
-    let question = Question {
+    let question = AssessmentKey {
         owners: (pod.controller.clone(), pod.labels.clone()),
         sizes: [pod.applied().clone(), next.clone(), sized.written.clone()],
         caps: sized.caps.clone(),
@@ -33,11 +33,11 @@ pub fn assess(
         is_young,
         is_unsized: vpa.has_missed(pod),
     };
-    context.memos.assessed.or(question, || weigh(context, vpa, pod, next, sized, is_young))
+    context.caches.assessed.or(question, || weigh(context, vpa, pod, next, sized, is_young))
 }
 
 #[derive(PartialEq)]
-pub struct Question {
+pub struct AssessmentKey {
     owners: (Option<Arc<Owner>>, Labels),
     sizes: [Arc<PodSpec>; 3],
     caps: Vec<Cap>,
@@ -50,14 +50,14 @@ pub struct Question {
 }
 
 fn weigh(
-    context: &Context,
+    context: &PlanContext,
     vpa: &Vpa,
     pod: &Pod,
     next: &PodSpec,
-    sized: &Sized,
+    sized: &SizedPod,
     is_young: bool,
-) -> Result<Action, Hold> {
-    let Context { cluster, settings, once_started: sizer, .. } = context;
+) -> Result<Action, SkipReason> {
+    let PlanContext { cluster, settings, once_started: sizer, .. } = context;
     let changes = sizing::changes(pod.applied(), next);
     let is_left_to_hpa = |change: &Change| {
         !vpa.overrides_hpa() && cluster.hpa_depending_on(pod, &change.container, change.resource).is_some()
@@ -70,13 +70,13 @@ fn weigh(
     let request_caps = || sized.caps.iter().filter(|cap| cap.field == Field::Request);
     let (threshold, min_age) = (settings.updater.change_threshold, settings.updater.min_pod_age);
     let after_oom = cure_for_a_kill(context, vpa, pod, &changes, &requests);
-    let urgent = after_oom.or_else(|| limit_motive::too_low(pod, sized, &changes, threshold));
+    let urgent = after_oom.or_else(|| limit_change::too_low(pod, sized, &changes, threshold));
     // A pod that is down gains more by memory than it can lose of CPU.
     let matters = |change: &Change| change.resource == Resource::Memory || pod.ready || urgent.is_none();
     if let Some(change) = requests.iter().find(|change| starves(context, vpa, change) && matters(change)) {
         let cap = request_caps()
             .rfind(|cap| (&cap.container, cap.resource) == (&change.container, change.resource));
-        return Err(Hold::WouldStarve {
+        return Err(SkipReason::WouldStarve {
             change: Box::new((*change).clone()),
             cause: cap.map(|cap| Box::new(cap.source.clone())),
         });
@@ -104,25 +104,25 @@ fn weigh(
 
     let beyond_bounds = || helpful.iter().find_map(|it| Some((out_of_bounds(vpa, it, threshold)?, *it)));
     let higher_limit =
-        || limit_motive::off_policy(&changes, threshold).find(|(_, change)| change.to > change.from);
+        || limit_change::off_policy(&changes, threshold).find(|(_, change)| change.to > change.from);
     let drifted = || {
-        Some((Motive::Drifted { difference, min_age }, largest?))
+        Some((UpdateReason::Drifted { difference, min_age }, largest?))
             .filter(|_| difference >= threshold && !is_young)
     };
     let missed_growth = || {
         let growth: Vec<_> = helpful.iter().copied().filter(|change| change.to > change.from).collect();
-        Some((Motive::Unsized, *growth.first()?))
+        Some((UpdateReason::Unsized, *growth.first()?))
             .filter(|_| vpa.has_missed(pod) && share(&growth) >= threshold)
     };
     // Under `floor` a limit falls only together with its request.
     let lower_limit = || {
-        limit_motive::off_policy(&changes, threshold).find(|(_, change)| {
+        limit_change::off_policy(&changes, threshold).find(|(_, change)| {
             settings.limit_policy(vpa, change.resource) != LimitPolicy::Floor
-                && settings.doubt(vpa, change.resource).is_none()
+                && settings.low_confidence(vpa, change.resource).is_none()
                 && !only_grows
         })
     };
-    let Some((motive, lead)) = urgent
+    let Some((update_reason, lead)) = urgent
         .or_else(beyond_bounds)
         .or_else(higher_limit)
         .or_else(drifted)
@@ -130,36 +130,36 @@ fn weigh(
         .or_else(lower_limit)
     else {
         return Err(match request_caps().next_back() {
-            _ if largest.is_some() && difference >= threshold => Hold::Young { difference, min_age },
-            _ if largest.is_some() => Hold::SmallChange { difference, threshold },
-            _ if !withheld.is_empty() => Hold::Guaranteed,
-            Some(cap) => Hold::Capped(Box::new(cap.clone())),
-            None => Hold::RightSize,
+            _ if largest.is_some() && difference >= threshold => SkipReason::Young { difference, min_age },
+            _ if largest.is_some() => SkipReason::SmallChange { difference, threshold },
+            _ if !withheld.is_empty() => SkipReason::Guaranteed,
+            Some(cap) => SkipReason::Capped(Box::new(cap.clone())),
+            None => SkipReason::RightSize,
         });
     };
-    let is_oom = matches!(motive, Motive::QuickOom { .. });
+    let is_oom = matches!(update_reason, UpdateReason::QuickOom { .. });
     let mut falling = requests.iter().filter(|change| change.to < change.from && !is_oom);
-    if let Some(doubt) = falling.find_map(|change| settings.doubt(vpa, change.resource)) {
-        return Err(Hold::InDoubt(doubt));
+    if let Some(low_confidence) = falling.find_map(|change| settings.low_confidence(vpa, change.resource)) {
+        return Err(SkipReason::LowConfidence(low_confidence));
     }
     Ok(Action {
-        motive,
+        update_reason,
         lead: Some(lead.clone()),
         changes: changes.into(),
         difference,
-        means: Means::Evict(None),
+        method: UpdateMethod::Evict(None),
     })
 }
 
 /// The change that gives more memory to a container which was killed soon after it started. For a
 /// container with a limit, only a higher limit helps.
 fn cure_for_a_kill<'a>(
-    context: &Context,
+    context: &PlanContext,
     vpa: &Vpa,
     pod: &Pod,
     changes: &'a [Change],
     requests: &[&'a Change],
-) -> Option<(Motive, &'a Change)> {
+) -> Option<(UpdateReason, &'a Change)> {
     quick_kills(context, vpa, pod).find_map(|(kill, after)| {
         let is_more_memory = |change: &&Change| {
             (&change.container, change.resource) == (&kill.container, Resource::Memory)
@@ -170,12 +170,12 @@ fn cure_for_a_kill<'a>(
             None => requests.iter().copied().find(is_more_memory),
         };
         let is_down = pod.is_down_by(&kill.container);
-        Some((Motive::QuickOom { container: kill.container.clone(), after, is_down }, cure?))
+        Some((UpdateReason::QuickOom { container: kill.container.clone(), after, is_down }, cure?))
     })
 }
 
 /// A cap can make a new size worse, as when a quota has filled up since the pod was created.
-pub fn starves(context: &Context, vpa: &Vpa, change: &Change) -> bool {
+pub fn starves(context: &PlanContext, vpa: &Vpa, change: &Change) -> bool {
     let target = context.once_started.target(vpa, &change.container, change.resource);
     change.field == Field::Request
         && change.to < change.from.min(target.map(|it| change.resource.quantity(it)))
@@ -184,7 +184,7 @@ pub fn starves(context: &Context, vpa: &Vpa, change: &Change) -> bool {
 /// The OOM kills that came soon after a start, with how soon. One that the container has long
 /// outlived is no emergency.
 pub fn quick_kills<'a>(
-    context: &Context,
+    context: &PlanContext,
     vpa: &Vpa,
     pod: &'a Pod,
 ) -> impl Iterator<Item = (&'a Kill, SignedDuration)> {
@@ -198,11 +198,11 @@ pub fn quick_kills<'a>(
 
 /// A request outside its bounds is a motive if the replacement comes within them, or at least
 /// moves a good step their way: a cap that loosens by a hair must not cost an eviction.
-fn out_of_bounds(vpa: &Vpa, change: &Change, threshold: f64) -> Option<Motive> {
+fn out_of_bounds(vpa: &Vpa, change: &Change, threshold: f64) -> Option<UpdateReason> {
     let Change { container, resource, from, to, .. } = change;
     let recommendation = vpa.status.container(container)?;
     let (container, resource) = (container.clone(), *resource);
-    let Some(request) = *from else { return Some(Motive::NoRequest { container, resource }) };
+    let Some(request) = *from else { return Some(UpdateReason::NoRequest { container, resource }) };
     let to = (*to)?;
     let is_a_good_step = moved(change) >= threshold * resource.amount(request) as f64;
 
@@ -213,15 +213,11 @@ fn out_of_bounds(vpa: &Vpa, change: &Change, threshold: f64) -> Option<Motive> {
         && to > request
         && (to >= bound || is_a_good_step)
     {
-        return Some(Motive::BelowLowerBound { container, resource, request, bound });
+        return Some(UpdateReason::BelowLowerBound { container, resource, request, bound });
     }
     let bound = recommendation.upper_bound.get(resource).map(whole)?;
-    (request > bound && to < request && (to <= bound || is_a_good_step)).then_some(Motive::AboveUpperBound {
-        container,
-        resource,
-        request,
-        bound,
-    })
+    (request > bound && to < request && (to <= bound || is_a_good_step))
+        .then_some(UpdateReason::AboveUpperBound { container, resource, request, bound })
 }
 
 /// The relative change in requests, summed over resources. Containers that move in opposite

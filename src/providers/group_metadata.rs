@@ -9,7 +9,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy)]
-pub struct Notes<'a> {
+pub struct GroupMetadata<'a> {
     /// What the provider calls one.
     pub noun: &'static str,
     pub entries: &'a Labels,
@@ -21,14 +21,14 @@ pub struct Expected(pub &'static str);
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("its {noun} {key}, {text:?}, is not {}", .expected.0)]
-pub struct InvalidNote {
+pub struct InvalidMetadata {
     noun: &'static str,
     key: String,
     text: String,
     expected: Expected,
 }
 
-impl<'a> Notes<'a> {
+impl<'a> GroupMetadata<'a> {
     pub fn annotations(entries: &'a Labels) -> Self {
         Self { noun: "annotation", entries }
     }
@@ -37,8 +37,8 @@ impl<'a> Notes<'a> {
         self,
         key: &str,
         parse: impl Fn(&'a str) -> Result<T, Expected>,
-    ) -> Result<Option<T>, InvalidNote> {
-        let describe = |text: &str, expected| InvalidNote {
+    ) -> Result<Option<T>, InvalidMetadata> {
+        let describe = |text: &str, expected| InvalidMetadata {
             noun: self.noun,
             key: key.into(),
             text: truncated(text, 80).into(),
@@ -50,7 +50,7 @@ impl<'a> Notes<'a> {
 
     /// cluster-autoscaler's options, with what keeps the group from shrinking: a faulty option for
     /// scale-down may have been meant to protect its nodes, and need not stop its growth.
-    pub fn options(self, prefix: &str) -> Result<(GroupOptions, Option<String>), InvalidNote> {
+    pub fn options(self, prefix: &str) -> Result<(GroupOptions, Option<String>), InvalidMetadata> {
         let key = |name: &str| format!("{prefix}{name}");
         let positive = |text| duration(text).ok().filter(|it| it.is_positive()).ok_or(Expected("a duration"));
         let growth = GroupOptions {
@@ -59,7 +59,7 @@ impl<'a> Notes<'a> {
             ..GroupOptions::default()
         };
         let all = || {
-            Ok::<_, InvalidNote>(GroupOptions {
+            Ok::<_, InvalidMetadata>(GroupOptions {
                 utilization_threshold: self.parsed(&key("scaledownutilizationthreshold"), fraction)?,
                 gpu_utilization_threshold: self.parsed(&key("scaledowngpuutilizationthreshold"), fraction)?,
                 unneeded_time: self.parsed(&key("scaledownunneededtime"), duration)?,

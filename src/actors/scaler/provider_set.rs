@@ -7,16 +7,16 @@ use tokio::sync::{Mutex, Notify};
 
 use super::poller::{Polled, Poller};
 use crate::{
-    actors::Context,
+    actors::ActorContext,
     cluster::{Cluster, Kind},
     config::NodeSettings,
     feed::{FeedState, Store},
     model::{Name, NodeGroups},
-    plan::Listing,
-    providers::{self, Clients, ListError, NodeIds, Provider, Source},
+    plan::GroupListing,
+    providers::{self, Clients, ListError, NodeIds, Provider, ProviderSettings},
 };
 
-pub struct Fleet {
+pub struct ProviderSet {
     clients: Clients,
     pollers: Mutex<Vec<Poller>>,
     /// Notified when a polled provider's groups have changed.
@@ -27,22 +27,22 @@ pub struct Fleet {
 pub struct Inventory {
     /// The cache that the groups were matched with.
     pub cluster: Cluster,
-    pub listing: Listing,
+    pub listing: GroupListing,
     /// By group.
     pub providers: BTreeMap<Name, Arc<dyn Provider>>,
     /// The groups that no other replica can see.
     pub polled: Option<NodeGroups>,
 }
 
-impl Fleet {
+impl ProviderSet {
     pub fn new(clients: Clients) -> Self {
         Self { clients, pollers: Mutex::default(), news: Arc::default() }
     }
 
     /// `None` until the watches that the scaler depends on have caught up.
-    pub async fn list(&self, context: &Context, settings: &NodeSettings) -> Option<Inventory> {
+    pub async fn list(&self, context: &ActorContext, settings: &NodeSettings) -> Option<Inventory> {
         let (polled, watched): (Vec<_>, Vec<_>) =
-            Source::enabled(settings).into_iter().partition(Source::is_polled);
+            ProviderSettings::enabled(settings).into_iter().partition(ProviderSettings::is_polled);
         let mut pollers = self.pollers.lock().await;
         pollers.retain(|poller| polled.contains(&poller.source) && poller.is_running());
         for (at, source) in polled.into_iter().enumerate() {

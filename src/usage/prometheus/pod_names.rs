@@ -14,7 +14,7 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub struct Lineage {
+pub struct WorkloadPodNames {
     pub namespace: Name,
     /// The target, and the built-in workloads beneath a custom one, by kind and name.
     owners: BTreeSet<(String, Name)>,
@@ -24,7 +24,7 @@ pub struct Lineage {
     verdicts: BTreeMap<Name, bool>,
 }
 
-impl Lineage {
+impl WorkloadPodNames {
     pub fn of(cluster: &Cluster, target: &Owner) -> Self {
         let pods = cluster.pods_of(target);
         let beneath = cluster.workloads_of(target).map(|workload| &workload.id);
@@ -35,7 +35,7 @@ impl Lineage {
             cluster.pods_named(&target.key.namespace, stem).map(|pod| (pod.key.name.clone(), false));
         Self {
             namespace: target.key.namespace.clone(),
-            pattern: joined(owners.iter().filter_map(|owner| pod_names(owner)), "|"),
+            pattern: joined(owners.iter().filter_map(|owner| name_pattern(owner)), "|"),
             owners: owners.iter().map(|owner| (owner.kind.name().into(), owner.key.name.clone())).collect(),
             verdicts: strangers.chain(pods.iter().map(|pod| (pod.key.name.clone(), true))).collect(),
         }
@@ -127,7 +127,7 @@ fn stem(name: &str) -> &str {
 
 /// A generated name is cut to 58 characters before its five random ones. Where that would cut into
 /// what tells workloads apart, there is no pattern.
-fn pod_names(Owner { kind, key }: &Owner) -> Option<String> {
+fn name_pattern(Owner { kind, key }: &Owner) -> Option<String> {
     let (name, room) = (escape(&key.name), 57_usize.checked_sub(key.name.len()));
     let (hash, random) = (HASH, "[a-z0-9]{5}");
     Some(match kind {
@@ -159,8 +159,9 @@ mod tests {
         model::Key,
     };
 
-    fn claims(lineage: &Lineage, pod: &str) -> bool {
-        Regex::new(&format!("^(?:{})$", lineage.candidates())).unwrap().is_match(pod) && !lineage.disowns(pod)
+    fn claims(pod_names: &WorkloadPodNames, pod: &str) -> bool {
+        Regex::new(&format!("^(?:{})$", pod_names.candidates())).unwrap().is_match(pod)
+            && !pod_names.disowns(pod)
     }
 
     fn owner(kind: OwnerKind, name: &str) -> Owner {
@@ -180,8 +181,8 @@ mod tests {
             (OwnerKind::Job, "load", "load-3-x7k2p", "load-29456789-x7k2p"),
             (OwnerKind::CronJob, "load", "load-29456789-x7k2p", "load-x7k2p"),
         ] {
-            let lineage = Lineage::of(&World::default().cluster, &owner(kind, name));
-            assert!(claims(&lineage, ours) && !claims(&lineage, theirs), "{ours} and {theirs}");
+            let pod_names = WorkloadPodNames::of(&World::default().cluster, &owner(kind, name));
+            assert!(claims(&pod_names, ours) && !claims(&pod_names, theirs), "{ours} and {theirs}");
         }
     }
 
@@ -189,7 +190,7 @@ mod tests {
     fn the_cache_and_then_the_record_of_owners_outrank_the_name() {
         let mut world = World::default();
         world.deployment("web", 1, "1", "1Gi").add(pod("web-55555-alive"));
-        let mut lineage = Lineage::of(&world.cluster, &owner(OwnerKind::Deployment, "web"));
+        let mut pod_names = WorkloadPodNames::of(&world.cluster, &owner(OwnerKind::Deployment, "web"));
         let owned = |series, label, name, kind, owner| {
             Labels::from_iter([
                 ("__name__", series),
@@ -198,13 +199,13 @@ mod tests {
                 ("owner_name", owner),
             ])
         };
-        lineage.learn(&[
+        pod_names.learn(&[
             owned("kube_pod_owner", "pod", "web-odd", "ReplicaSet", "web-old"),
             owned("kube_replicaset_owner", "replicaset", "web-old", "Deployment", "web"),
             owned("kube_pod_owner", "pod", "web-55555-agent", "DaemonSet", "web-55555"),
             owned("kube_pod_owner", "pod", "web-66666-x7k2p", "ReplicaSet", "web-66666"),
         ]);
         let pods = ["web-0", "web-odd", "web-66666-x7k2p", "web-55555-alive", "web-55555-agent"];
-        assert_eq!(pods.map(|pod| claims(&lineage, pod)), [true, true, true, false, false]);
+        assert_eq!(pods.map(|pod| claims(&pod_names, pod)), [true, true, true, false, false]);
     }
 }

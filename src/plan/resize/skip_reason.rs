@@ -4,24 +4,24 @@ use std::{fmt, sync::Arc};
 
 use super::{action::percent, not_in_place::NotInPlace};
 use crate::{
-    api::{Doubt, UpdateMode},
+    api::{LowConfidence, UpdateMode},
     config::Period,
     fit::{Obstacle, Unmodelled},
-    gate::{Blocked, Standing},
+    gate::{Blocked, Severity},
     model::{InitContainerKill, Name, Quantity, ResizeState, joined},
     plan::scale_up::Refusal,
-    sizing::{Cap, Change, Source, Untouched},
+    sizing::{Cap, CapSource, Change, Untouched},
 };
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Hold {
+pub enum SkipReason {
     Mode(UpdateMode),
     Untouched(Untouched),
     RightSize,
     Capped(Box<Cap>),
     WouldStarve {
         change: Box<Change>,
-        cause: Option<Box<Source>>,
+        cause: Option<Box<CapSource>>,
     },
     SmallChange {
         difference: f64,
@@ -31,7 +31,7 @@ pub enum Hold {
         difference: f64,
         min_age: Period,
     },
-    InDoubt(Doubt),
+    LowConfidence(LowConfidence),
     /// It has grown past its written size, and its target has fallen since.
     Guaranteed,
     OnlyLowerLimit,
@@ -71,18 +71,18 @@ pub enum Hold {
     },
 }
 
-impl From<Blocked> for Hold {
+impl From<Blocked> for SkipReason {
     fn from(blocked: Blocked) -> Self {
         Self::Gate(blocked)
     }
 }
 
-impl Hold {
+impl SkipReason {
     pub fn label(&self) -> &'static str {
         self.traits().0
     }
 
-    pub fn standing(&self) -> Standing {
+    pub fn severity(&self) -> Severity {
         self.traits().1
     }
 
@@ -91,8 +91,8 @@ impl Hold {
         matches!(self, Self::AwaitsNode(_) | Self::NoNodeCanCome(_) | Self::RoomContested)
     }
 
-    fn traits(&self) -> (&'static str, Standing) {
-        use Standing::{Blocked, Content, Waiting};
+    fn traits(&self) -> (&'static str, Severity) {
+        use Severity::{Blocked, Content, Waiting};
         match self {
             Self::Mode(_) => ("UpdateMode", Content),
             Self::Untouched(cause @ Untouched::PodsRefused(_)) => (cause.label(), Blocked),
@@ -102,8 +102,8 @@ impl Hold {
             Self::WouldStarve { .. } => ("WouldStarve", Content),
             Self::SmallChange { .. } => ("SmallChange", Content),
             Self::Young { .. } => ("Young", Content),
-            Self::InDoubt(Doubt::NoRecentUsage) => ("MetricsUnavailable", Content),
-            Self::InDoubt(_) => ("LowConfidence", Content),
+            Self::LowConfidence(LowConfidence::NoRecentUsage) => ("MetricsUnavailable", Content),
+            Self::LowConfidence(_) => ("LowConfidence", Content),
             Self::Guaranteed => ("Guaranteed", Content),
             Self::OnlyLowerLimit => ("OnlyLowerLimit", Content),
             Self::InitContainerKilled(_) => ("InitContainerOomKilled", Blocked),
@@ -116,9 +116,9 @@ impl Hold {
             Self::Unmeasured(_) => ("Unmeasured", Blocked),
             Self::MemoryInUse { .. } => ("MemoryInUse", Blocked),
             Self::EvictionRequirements => ("EvictionRequirements", Blocked),
-            Self::Gate(blocked) => (blocked.label(), blocked.standing()),
+            Self::Gate(blocked) => (blocked.label(), blocked.severity()),
             Self::Unsized(_) => ("Unsized", Blocked),
-            Self::Lasting(hold, _) => (hold.label(), Blocked),
+            Self::Lasting(skip_reason, _) => (skip_reason.label(), Blocked),
             Self::FirstOutcome => ("FirstOutcome", Waiting),
             Self::OthersFirst => ("OthersFirst", Waiting),
             Self::RoomBeingFreed => ("RoomBeingFreed", Waiting),
@@ -129,7 +129,7 @@ impl Hold {
     }
 }
 
-impl fmt::Display for Hold {
+impl fmt::Display for SkipReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Mode(mode) => write!(f, "updateMode is {mode}"),
@@ -152,7 +152,7 @@ impl fmt::Display for Hold {
                  the pod is younger than updater.minPodAge ({min_age})",
                 percent(*difference)
             ),
-            Self::InDoubt(doubt) => write!(f, "it would shrink, and {doubt}"),
+            Self::LowConfidence(low_confidence) => write!(f, "it would shrink, and {low_confidence}"),
             Self::Guaranteed => f.write_str("it is Guaranteed, so a lower request would lower its limit too"),
             Self::OnlyLowerLimit => f.write_str("only a limit would fall, which is not worth a restart"),
             Self::InitContainerKilled(kill) => kill.fmt(f),
@@ -177,8 +177,8 @@ impl fmt::Display for Hold {
                 f.write_str("the change does not meet updatePolicy.evictionRequirements")
             }
             Self::Gate(blocked) => blocked.fmt(f),
-            Self::Unsized(hold) => write!(f, "it was created unsized, and {hold}"),
-            Self::Lasting(hold, cause) => write!(f, "{hold}; {cause}"),
+            Self::Unsized(skip_reason) => write!(f, "it was created unsized, and {skip_reason}"),
+            Self::Lasting(skip_reason, cause) => write!(f, "{skip_reason}; {cause}"),
             Self::FirstOutcome => {
                 f.write_str("one pod goes first, to see that its replacement gets the new size")
             }

@@ -10,30 +10,30 @@ use super::decision::{KeepReason, NeedsRoom};
 use crate::{
     api::{UpdateMode, Vpa},
     capacity::{Arrival, ArrivalKind, Arrivals, Move, Projection},
-    fit::{Guest, HostId, Search},
+    fit::{HostId, IncomingPod, Search},
     gate::{Blocked, Call, Cause, Request},
     model::{Amounts, Key, Name, Node, PerResource, Pod, ResizeState},
     plan::{
-        Context,
-        resize::{Hold, choice},
+        PlanContext,
+        resize::{SkipReason, choice},
     },
 };
 
-pub struct Room<'a> {
-    context: &'a Context<'a>,
+pub struct Rescheduling<'a> {
+    context: &'a PlanContext<'a>,
     projection: Projection<'a>,
     /// By node, the first pod that has been given room on it.
     kept: BTreeMap<Name, NeedsRoom>,
     /// The running pods whose replacements have been given room for their growth.
     outgrowing: BTreeSet<Key>,
     /// The pods that need room anyway and fit no node that stays.
-    unplaced: Vec<(Rc<Guest>, NeedsRoom)>,
+    unplaced: Vec<(Rc<IncomingPod>, NeedsRoom)>,
 }
 
-impl<'a> Room<'a> {
+impl<'a> Rescheduling<'a> {
     /// Pods fill the `open` nodes in their order, and none of the `leaving` nodes.
-    pub fn new(context: &'a Context<'a>, open: &[&Arc<Node>], leaving: &[&Arc<Node>]) -> Self {
-        let Context { cluster, settings, at_admission, now, .. } = context;
+    pub fn new(context: &'a PlanContext<'a>, open: &[&Arc<Node>], leaving: &[&Arc<Node>]) -> Self {
+        let PlanContext { cluster, settings, at_admission, now, .. } = context;
         let nodes = open.iter().chain(leaving).map(|node| Arc::clone(node));
         let mut projection = Projection::new(cluster, settings, at_admission, nodes, *now);
         (0..projection.hosts().len()).for_each(|host| projection.set_closed(host, host >= open.len()));
@@ -62,13 +62,13 @@ impl<'a> Room<'a> {
                 ArrivalKind::Replacement(_) => NeedsRoom::Replacement(pod.key.clone()),
                 ArrivalKind::MissingReplica(controller) => NeedsRoom::MissingReplica((*controller).clone()),
             };
-            self.reserve(Guest::new(self.context.cluster, pod.clone()).into(), *count, claim);
+            self.reserve(IncomingPod::new(self.context.cluster, pod.clone()).into(), *count, claim);
         }
     }
 
     /// Each pod is counted at the size that it is to grow to, on its own node if that node has room.
     fn reserve_for_growth(&mut self) {
-        let Context { cluster, settings, once_started, at_admission, .. } = self.context;
+        let PlanContext { cluster, settings, once_started, at_admission, .. } = self.context;
         for vpa in cluster.vpas().filter(|vpa| !matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial)) {
             for pod in cluster.pods_under(vpa).filter(|pod| !settings.nodes.is_expendable(pod)) {
                 let host = pod.node.as_ref().and_then(|node| self.projection.find(node));
@@ -86,7 +86,8 @@ impl<'a> Room<'a> {
                     self.projection.hold_room(host, growth);
                 } else if self.is_to_be_evicted(vpa, pod) {
                     self.projection.leave_only_the_room_of(pod);
-                    let replacement = Guest::like(cluster, pod, at_admission.largest_admitted_spec(pod));
+                    let replacement =
+                        IncomingPod::like(cluster, pod, at_admission.largest_admitted_spec(pod));
                     if self.reserve(replacement.into(), 1, NeedsRoom::Growth(pod.key.clone())) {
                         self.outgrowing.insert(pod.key.clone());
                     }
@@ -101,11 +102,14 @@ impl<'a> Room<'a> {
             Ok(action) => {
                 matches!(
                     self.context.check_controls(vpa, pod, &action),
-                    Ok(()) | Err(Hold::Gate(Blocked::OutsideWindow(_)))
+                    Ok(()) | Err(SkipReason::Gate(Blocked::OutsideWindow(_)))
                 )
             }
             // The review has no usage samples, so it takes an eviction that awaits one to be due.
-            Err(hold) => matches!(hold, Hold::Young { .. } | Hold::Resizing(_) | Hold::Unmeasured(_)),
+            Err(skip_reason) => matches!(
+                skip_reason,
+                SkipReason::Young { .. } | SkipReason::Resizing(_) | SkipReason::Unmeasured(_)
+            ),
         };
         let eviction = Request { pod, vpa: Some(vpa), cause: Cause::Update, call: Call::Evict };
         vpa.mode() != UpdateMode::InPlace
@@ -115,14 +119,14 @@ impl<'a> Room<'a> {
     }
 
     /// Places so many pods that are alike. Returns whether all of them fit.
-    fn reserve(&mut self, guest: Rc<Guest>, count: usize, claim: NeedsRoom) -> bool {
+    fn reserve(&mut self, incoming: Rc<IncomingPod>, count: usize, claim: NeedsRoom) -> bool {
         let mut search = Search::default();
         for _ in 0..count {
-            let Some(host) = self.projection.judge(&guest).first_fit(&mut search) else {
-                self.unplaced.extend((self.unplaced.len() < MOST_UNPLACED).then_some((guest, claim)));
+            let Some(host) = self.projection.node_filter(&incoming).first_fit(&mut search) else {
+                self.unplaced.extend((self.unplaced.len() < MOST_UNPLACED).then_some((incoming, claim)));
                 return false;
             };
-            self.projection.place(host, &guest);
+            self.projection.place(host, &incoming);
             self.keep(host, &claim);
         }
         true
@@ -138,9 +142,9 @@ impl<'a> Room<'a> {
         let at = self
             .unplaced
             .iter()
-            .position(|(guest, _)| self.projection.judge(guest).obstacles(host).is_empty())?;
-        let (guest, claim) = self.unplaced.swap_remove(at);
-        self.projection.place(host, &guest);
+            .position(|(incoming, _)| self.projection.node_filter(incoming).obstacles(host).is_empty())?;
+        let (incoming, claim) = self.unplaced.swap_remove(at);
+        self.projection.place(host, &incoming);
         Some(KeepReason::KeptFor(claim))
     }
 
@@ -150,7 +154,7 @@ impl<'a> Room<'a> {
 
     /// Closes a node and moves all its pods, or changes nothing.
     pub fn vacate(&mut self, node: &Node, pods: &[&Arc<Pod>]) -> Result<(), KeepReason> {
-        let Context { cluster, at_admission, .. } = self.context;
+        let PlanContext { cluster, at_admission, .. } = self.context;
         let Some(source) = self.projection.find(&node.name) else { return Ok(()) };
         let pods: Vec<_> = pods
             .iter()
@@ -158,7 +162,7 @@ impl<'a> Room<'a> {
             .collect();
         let moves = pods.iter().map(|pod| Move {
             pod,
-            replacement: Guest::like(cluster, pod, at_admission.largest_admitted_spec(pod)).into(),
+            replacement: IncomingPod::like(cluster, pod, at_admission.largest_admitted_spec(pod)).into(),
         });
         let hosts = self.projection.attempt(|projection| {
             projection.set_closed(source, true);

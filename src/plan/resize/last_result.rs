@@ -3,9 +3,9 @@
 use std::cell::RefCell;
 
 /// The last answer. Its copies share their parts, which saves memory as well as time.
-pub struct Last<Question, Answer>(RefCell<Option<(Question, Answer)>>);
+pub struct LastResult<Question, Answer>(RefCell<Option<(Question, Answer)>>);
 
-impl<Question: PartialEq, Answer: Clone> Last<Question, Answer> {
+impl<Question: PartialEq, Answer: Clone> LastResult<Question, Answer> {
     /// `question` must hold everything about the pod that `work_out` reads.
     pub fn or(&self, question: Question, work_out: impl FnOnce() -> Answer) -> Answer {
         if let Some((_, answer)) = self.0.borrow().as_ref().filter(|(asked, _)| *asked == question) {
@@ -17,7 +17,7 @@ impl<Question: PartialEq, Answer: Clone> Last<Question, Answer> {
     }
 }
 
-impl<Question, Answer> Default for Last<Question, Answer> {
+impl<Question, Answer> Default for LastResult<Question, Answer> {
     fn default() -> Self {
         Self(RefCell::default())
     }

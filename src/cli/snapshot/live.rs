@@ -7,9 +7,9 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, api::ListParams};
 use tokio::{sync::watch, time::timeout};
 
-use super::{Scene, Source};
+use super::{Snapshot, SnapshotArguments};
 use crate::{
-    cli::{ClusterArguments, Failed, complain, output::progress},
+    cli::{ClusterArguments, CommandError, complain, output::progress},
     cluster::{Cluster, Kind},
     config::{CONFIG_MAP_NAME, DEFAULT_NAMESPACE, NodeSettings},
     feed::{self, AccountReviews, Connection, FeedState, Store},
@@ -20,10 +20,11 @@ use crate::{
     usage,
 };
 
-pub async fn read(source: &Source) -> Result<Scene, Failed> {
+pub async fn read(source: &SnapshotArguments) -> Result<Snapshot, CommandError> {
     let ClusterArguments { kubeconfig, context } = &source.cluster;
-    let connection =
-        Connection::open(kubeconfig.as_deref(), context.as_deref()).await.map_err(Failed::at_run_time)?;
+    let connection = Connection::open(kubeconfig.as_deref(), context.as_deref())
+        .await
+        .map_err(CommandError::at_run_time)?;
     let namespace = daemon_namespace(&connection, source.plimsoll_namespace.clone()).await;
     let (store, bar) = (Store::new(namespace.clone()), progress("Reading the cluster", Kind::CORE.len() + 1));
     try_join_all(
@@ -57,8 +58,8 @@ pub async fn read(source: &Source) -> Result<Scene, Failed> {
     for (kind, key, error) in cluster.unreadable() {
         complain("warning", format!("ignoring {kind} {key}: {error}"));
     }
-    Ok(Scene {
-        resizing: feed::resize_support(&connection.client).await.map_err(Failed::at_run_time)?,
+    Ok(Snapshot {
+        resizing: feed::resize_support(&connection.client).await.map_err(CommandError::at_run_time)?,
         client: Some(connection.client),
         now: jiff::Timestamp::now(),
         histories: Histories::default(),
@@ -97,7 +98,10 @@ pub async fn daemon_namespace(connection: &Connection, given: Option<Name>) -> N
 async fn with_polled_groups(cluster: &Cluster, own: &Connection, settings: &NodeSettings) -> Cluster {
     let mut groups = NodeGroups::default();
     let clients = Clients { own: own.client.clone(), management: watch::channel(None).1 };
-    for remote in providers::Source::enabled(settings).into_iter().filter(providers::Source::is_polled) {
+    for remote in providers::ProviderSettings::enabled(settings)
+        .into_iter()
+        .filter(providers::ProviderSettings::is_polled)
+    {
         let listed = providers::list(&*remote.open(&clients), cluster).await;
         groups.merge(listed.unwrap_or_else(|problem| NodeGroups::outage(remote.name(), problem)));
     }
@@ -105,12 +109,12 @@ async fn with_polled_groups(cluster: &Cluster, own: &Connection, settings: &Node
     cluster.with_state(State { polled_groups, ..cluster.state().clone() })
 }
 
-async fn read_groups(store: &Store, own: &Connection, settings: &NodeSettings) -> Result<(), Failed> {
+async fn read_groups(store: &Store, own: &Connection, settings: &NodeSettings) -> Result<(), CommandError> {
     let provider = &settings.cluster_api;
     let management = match &*provider.kubeconfig {
         path if path.is_empty() || !provider.enabled => own.clone(),
         path => Connection::to_management_cluster(path).await.map_err(|cause| {
-            Failed::AtRunTime(format!("{cause}. With --config, the settings can name a file of yours"))
+            CommandError::AtRunTime(format!("{cause}. With --config, the settings can name a file of yours"))
         })?,
     };
     let lists = Kind::of_providers(settings).into_iter().map(|kind| match kind.is_cluster_api() {
@@ -128,7 +132,7 @@ async fn list(
     connection: &Connection,
     kind: Kind,
     namespace: Option<&Name>,
-) -> Result<(), Failed> {
+) -> Result<(), CommandError> {
     let is_optional = Kind::OPTIONAL.contains(&kind);
     match feed::list_into(store, &connection.client, kind, namespace).await {
         // A plan is of use before any CRD is installed.
@@ -138,7 +142,7 @@ async fn list(
             Ok(())
         }
         outcome => {
-            outcome.map(drop).map_err(|failure| Failed::at_run_time(FeedState::Failing(kind, failure)))
+            outcome.map(drop).map_err(|failure| CommandError::at_run_time(FeedState::Failing(kind, failure)))
         }
     }
 }

@@ -9,26 +9,28 @@ use crate::{
     gate::{Blocked, Call, Cause, Gate, Request, Stall, controls},
     model::{Container, Field, Heap, Name, Phase, Pod, PodSpec, Qos, ResizeState, Resource},
     plan::{
-        Context,
-        resize::{Action, Hold, Means, Motive, Standing, in_place, keep, refusals::Refusals},
+        PlanContext,
+        resize::{
+            Action, Severity, SkipReason, UpdateMethod, UpdateReason, in_place, keep, refusals::Refusals,
+        },
     },
-    sizing::{self, Meter},
+    sizing::{self, QuotaEntry},
 };
 
 /// A running pod that one entry of a quota charges more than as written.
-pub struct Giver<'a> {
+pub struct OverchargedPod<'a> {
     pub pod: &'a Pod,
     /// The most that it can free, in thousandths.
     pub most: i128,
     vpa: &'a Vpa,
-    meter: Meter<'a>,
+    quota_entry: QuotaEntry<'a>,
     /// The written size, raised to what is safe.
     floor: PodSpec,
-    way: Way,
+    method: GiveBackMethod,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Way {
+enum GiveBackMethod {
     /// By at most so many quarters of its growth.
     Resize {
         quarters: i128,
@@ -38,57 +40,86 @@ enum Way {
 }
 
 /// The action, unless the pod has to be measured first, and the charge that it frees.
-type Gift = (Result<Action, Hold>, i128);
+type GiveBackAction = (Result<Action, SkipReason>, i128);
 
-impl<'a> Giver<'a> {
-    pub fn of(context: &Context<'a>, gate: &mut Gate, meter: Meter<'a>, pod: &'a Pod) -> Option<Self> {
+impl<'a> OverchargedPod<'a> {
+    pub fn of(
+        context: &PlanContext<'a>,
+        gate: &mut Gate,
+        quota_entry: QuotaEntry<'a>,
+        pod: &'a Pod,
+    ) -> Option<Self> {
         let vpa = context.cluster.vpa_for(pod).filter(|vpa| vpa.mode() != UpdateMode::Off)?;
         let floor = safe_floor(vpa, pod, context.in_place.written(pod));
-        let may_give = meter.charge(&pod.spec) > meter.charge(&floor)
+        let may_give = quota_entry.charge(&pod.spec) > quota_entry.charge(&floor)
             && context.settings.namespaces.covers(&pod.key.namespace)
             && controls::check_annotations(context.cluster, Some(vpa), pod).is_ok();
-        let giver = may_give.then_some(Self { pod, most: 0, vpa, meter, floor, way: Way::Eviction })?;
-        let motive = Motive::GivesBack { quota: Name::default(), refused: Name::default() };
+        let overcharged_pod = may_give.then_some(Self {
+            pod,
+            most: 0,
+            vpa,
+            quota_entry,
+            floor,
+            method: GiveBackMethod::Eviction,
+        })?;
+        let update_reason = UpdateReason::GivesBack { quota: Name::default(), refused: Name::default() };
         // A pod whose turn would never come must not be counted on.
         let passes = |blocked: Blocked| {
-            blocked.standing() == Standing::Waiting
+            blocked.severity() == Severity::Waiting
                 || matches!(blocked, Blocked::Stalled(_, Stall::PodsRefused))
         };
         let eviction = Request { pod, vpa: Some(vpa), cause: Cause::GiveBack, call: Call::Evict };
         let may_disrupt = gate.blocks(eviction).all(passes);
-        let mut may_resize = |(outcome, _): &Gift| match outcome {
+        let mut may_resize = |(outcome, _): &GiveBackAction| match outcome {
             Ok(action) => gate.blocks(action.request(vpa, pod)).all(passes),
             Err(_) => {
                 may_disrupt || !pod.spec.containers.iter().any(|container| container.restarts_for.memory)
             }
         };
         let largest_resize = (1..=4).rev().find_map(|quarters| {
-            let (outcome, most) = giver.resize(context, quarters, &motive).filter(&mut may_resize)?;
-            Some((Way::Resize { quarters, restarts: outcome.is_ok_and(|it| it.disrupts()) }, most))
+            let (outcome, most) =
+                overcharged_pod.resize(context, quarters, &update_reason).filter(&mut may_resize)?;
+            Some((GiveBackMethod::Resize { quarters, restarts: outcome.is_ok_and(|it| it.disrupts()) }, most))
         });
-        let (way, most) = largest_resize
-            .or_else(|| Some((Way::Eviction, giver.eviction(context, &motive).filter(|_| may_disrupt)?.1)))?;
-        Some(Self { way, most, ..giver })
+        let (method, most) = largest_resize.or_else(|| {
+            Some((
+                GiveBackMethod::Eviction,
+                overcharged_pod.eviction(context, &update_reason).filter(|_| may_disrupt)?.1,
+            ))
+        })?;
+        Some(Self { method, most, ..overcharged_pod })
     }
 
     pub fn is_evicted(&self) -> bool {
-        self.way == Way::Eviction
+        self.method == GiveBackMethod::Eviction
     }
 
     pub fn is_disrupted(&self) -> bool {
-        !matches!(self.way, Way::Resize { restarts: false, .. })
+        !matches!(self.method, GiveBackMethod::Resize { restarts: false, .. })
     }
 
     /// A resize gives so many quarters of the growth, and an eviction whatever its replacement does without.
-    pub fn give(&self, context: &Context, quarters: i128, motive: &Motive) -> Option<Gift> {
-        match self.way {
-            Way::Resize { quarters: most, .. } => self.resize(context, quarters.min(most), motive),
-            Way::Eviction => self.eviction(context, motive),
+    pub fn give(
+        &self,
+        context: &PlanContext,
+        quarters: i128,
+        update_reason: &UpdateReason,
+    ) -> Option<GiveBackAction> {
+        match self.method {
+            GiveBackMethod::Resize { quarters: most, .. } => {
+                self.resize(context, quarters.min(most), update_reason)
+            }
+            GiveBackMethod::Eviction => self.eviction(context, update_reason),
         }
     }
 
-    fn resize(&self, context: &Context, quarters: i128, motive: &Motive) -> Option<Gift> {
-        let Self { pod, vpa, meter, .. } = *self;
+    fn resize(
+        &self,
+        context: &PlanContext,
+        quarters: i128,
+        update_reason: &UpdateReason,
+    ) -> Option<GiveBackAction> {
+        let Self { pod, vpa, quota_entry, .. } = *self;
         let is_being_resized = pod
             .resize
             .as_ref()
@@ -97,22 +128,23 @@ impl<'a> Giver<'a> {
             return None;
         }
         // The other field follows only where the API server would refuse one alone.
-        let fields = [&[meter.field][..], &Field::ALL];
+        let fields = [&[quota_entry.field][..], &Field::ALL];
         let mut sizes = fields.into_iter().map(|fields| self.lowered(fields, quarters));
         let mut next = sizes.find(|next| self.is_valid(context, next))?;
         keep::limits(context, pod, &mut next, |container, resource| container.program.reads_limit[resource]);
-        if let Err(hold) = keep::memory_limits(context, pod, &mut next, &Refusals::recorded(pod, context.now))
+        if let Err(skip_reason) =
+            keep::memory_limits(context, pod, &mut next, &Refusals::recorded(pod, context.now))
         {
-            return Some((Err(hold), self.freed_by(&next)?));
+            return Some((Err(skip_reason), self.freed_by(&next)?));
         }
         let freed = self.freed_by(&next).filter(|_| self.is_valid(context, &next))?;
-        let action = in_place::action(context, pod, next, motive.clone(), |_| {}).ok()?;
+        let action = in_place::action(context, pod, next, update_reason.clone(), |_| {}).ok()?;
         let is_allowed = !action.disrupts() || vpa.mode() != UpdateMode::Initial;
         is_allowed.then_some((Ok(action), freed))
     }
 
-    fn eviction(&self, context: &Context, motive: &Motive) -> Option<Gift> {
-        let Self { pod, vpa, meter, .. } = *self;
+    fn eviction(&self, context: &PlanContext, update_reason: &UpdateReason) -> Option<GiveBackAction> {
+        let Self { pod, vpa, quota_entry, .. } = *self;
         let next = context.at_admission.admitted_spec(pod);
         let mut containers =
             next.containers.iter().zip(&self.floor.containers).zip(&pod.applied().containers);
@@ -126,28 +158,31 @@ impl<'a> Giver<'a> {
         }
         let freed = self.freed_by(&next)?;
         let changes = sizing::changes(&pod.spec, &next);
-        let lead =
-            changes.iter().find(|it| (it.field, it.resource) == (meter.field, meter.resource)).cloned();
+        let lead = changes
+            .iter()
+            .find(|it| (it.field, it.resource) == (quota_entry.field, quota_entry.resource))
+            .cloned();
         let action = Action {
-            motive: motive.clone(),
+            update_reason: update_reason.clone(),
             lead,
             changes: changes.into(),
             difference: 0.0,
-            means: Means::Evict(None),
+            method: UpdateMethod::Evict(None),
         };
         match keep::check_replacement(context, pod, &next) {
             Ok(()) => Some((Ok(action), freed)),
-            Err(hold @ Hold::Unmeasured(_)) => Some((Err(hold), freed)),
+            Err(skip_reason @ SkipReason::Unmeasured(_)) => Some((Err(skip_reason), freed)),
             Err(_) => None,
         }
     }
 
     fn freed_by(&self, next: &PodSpec) -> Option<i128> {
-        Some(self.meter.charge(&self.pod.spec) - self.meter.charge(next)).filter(|freed| *freed > 0)
+        Some(self.quota_entry.charge(&self.pod.spec) - self.quota_entry.charge(next))
+            .filter(|freed| *freed > 0)
     }
 
     fn lowered(&self, fields: &[Field], quarters: i128) -> Arc<PodSpec> {
-        let (mut next, resource) = (PodSpec::clone(&self.pod.spec), self.meter.resource);
+        let (mut next, resource) = (PodSpec::clone(&self.pod.spec), self.quota_entry.resource);
         for (container, floor) in next.containers.iter_mut().zip(&self.floor.containers) {
             for &field in fields {
                 let values =
@@ -161,8 +196,8 @@ impl<'a> Giver<'a> {
         next.into()
     }
 
-    fn is_valid(&self, context: &Context, next: &PodSpec) -> bool {
-        let resource = self.meter.resource;
+    fn is_valid(&self, context: &PlanContext, next: &PodSpec) -> bool {
+        let resource = self.quota_entry.resource;
         let is_within_limit = |it: &Container| {
             it.limit(resource).is_none_or(|limit| it.resources.requests.amount(resource) <= Some(limit))
         };

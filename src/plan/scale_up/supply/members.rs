@@ -9,11 +9,11 @@ use crate::{
     cluster::Cluster,
     config::NodeSettings,
     model::{Instance, Name, Node, NodeGroup, ResourceName, Taint, counted, joined, rough_duration},
-    state::{GroupRecord, NodeTemplate, Setback},
+    state::{BackoffReason, GroupRecord, NodeTemplate},
 };
 
 #[derive(Default)]
-pub struct Roster<'a> {
+pub struct GroupMembers<'a> {
     pub ready: Vec<Member<'a>>,
     /// Registered, but not yet all that the template promises.
     pub starting: Vec<Member<'a>>,
@@ -25,7 +25,7 @@ pub struct Roster<'a> {
     /// What one of the starting members is waiting for.
     pub awaited: Option<String>,
     pub missing: BTreeMap<Name, Timestamp>,
-    pub failures: Vec<Failure>,
+    pub failures: Vec<FailedInstance>,
     /// How many of the target will never register, and the instances among them that can be removed.
     pub never_registering: u32,
     pub to_remove: Vec<Name>,
@@ -39,10 +39,10 @@ pub struct Member<'a> {
     pub is_outdated: bool,
 }
 
-pub struct Failure {
+pub struct FailedInstance {
     /// Each is counted against the group once.
     pub id: Name,
-    pub setback: Setback,
+    pub reason: BackoffReason,
     pub cause: String,
 }
 
@@ -56,18 +56,20 @@ pub struct InstanceClassifier<'a, 'b> {
 }
 
 impl<'a> InstanceClassifier<'a, '_> {
-    pub fn roster(&self) -> Roster<'a> {
+    pub fn members(&self) -> GroupMembers<'a> {
         let Self { cluster, group, record, now, .. } = *self;
         let raised =
             record.order.filter(|order| order.target >= group.target).map_or(now, |order| order.raised);
         let present: Vec<_> = group.present().collect();
-        let mut roster = Roster::default();
+        let mut members = GroupMembers::default();
         for instance in &present {
             match instance.node.as_ref().and_then(|name| cluster.node(name)) {
-                Some(node) => self.sort_member(&mut roster, instance, node),
-                None => {
-                    self.sort_instance_without_node(&mut roster, instance, instance.created.unwrap_or(raised))
-                }
+                Some(node) => self.sort_member(&mut members, instance, node),
+                None => self.sort_instance_without_node(
+                    &mut members,
+                    instance,
+                    instance.created.unwrap_or(raised),
+                ),
             }
         }
 
@@ -85,7 +87,7 @@ impl<'a> InstanceClassifier<'a, '_> {
         if not_yet_created > 0 && (is_overdue || failure.is_some()) {
             let late = || {
                 (
-                    Setback::TimedOut,
+                    BackoffReason::TimedOut,
                     format!(
                         "{} did not appear within {}",
                         counted(not_yet_created as usize, "machine"),
@@ -93,43 +95,44 @@ impl<'a> InstanceClassifier<'a, '_> {
                     ),
                 )
             };
-            let (setback, cause) = failure.map_or_else(late, |it| (Setback::MachineFailed, it.words.clone()));
-            roster.failures.push(Failure { id, setback, cause });
+            let (reason, cause) =
+                failure.map_or_else(late, |it| (BackoffReason::MachineFailed, it.words.clone()));
+            members.failures.push(FailedInstance { id, reason, cause });
             given_up = not_yet_created;
         } else if not_yet_created > 0 {
-            roster.unregistered += not_yet_created;
-            roster.expect_by(deadline);
+            members.unregistered += not_yet_created;
+            members.expect_by(deadline);
         }
-        roster.never_registering += given_up;
+        members.never_registering += given_up;
         // Counting instances, and not lowering the target by a number, makes a second try harmless.
-        roster.target_without_failed =
-            group.target.min((present.len() - roster.to_remove.len()) as u32 + not_yet_created - given_up);
+        members.target_without_failed =
+            group.target.min((present.len() - members.to_remove.len()) as u32 + not_yet_created - given_up);
         // What a rollout surges adds no room.
-        roster.unregistered =
-            roster.unregistered.min(group.target.saturating_sub(roster.registered() as u32));
-        roster
+        members.unregistered =
+            members.unregistered.min(group.target.saturating_sub(members.registered() as u32));
+        members
     }
 
-    fn sort_instance_without_node(&self, roster: &mut Roster, instance: &Instance, since: Timestamp) {
+    fn sort_instance_without_node(&self, members: &mut GroupMembers, instance: &Instance, since: Timestamp) {
         let (id, mut deadline) = (&instance.id, self.after(since, self.provision_time()));
         // The node may be a moment behind its machine in the cache, or it may have been deleted.
         if instance.node.is_some() && self.now < deadline {
             let noticed = self.record.missing.get(id).copied().unwrap_or(self.now);
-            roster.missing.insert(id.clone(), noticed);
+            members.missing.insert(id.clone(), noticed);
             deadline = self.after(noticed, CACHE_LAG);
         }
-        let (setback, cause) = match (&instance.failure, &instance.node) {
-            (Some(words), None) => (Setback::MachineFailed, format!("machine {id} failed: {words}")),
+        let (reason, cause) = match (&instance.failure, &instance.node) {
+            (Some(words), None) => (BackoffReason::MachineFailed, format!("machine {id} failed: {words}")),
             (None, _) if self.now < deadline && !self.record.blamed.contains(id) => {
-                roster.unregistered += 1;
-                return roster.expect_by(deadline);
+                members.unregistered += 1;
+                return members.expect_by(deadline);
             }
             // It had a node, so it is no failure to scale up, and it may be another cluster's.
-            (_, Some(_)) => return roster.never_registering += 1,
+            (_, Some(_)) => return members.never_registering += 1,
             (None, None) => {
                 let words = instance.progress.as_ref().map(|words| format!(": {words}")).unwrap_or_default();
                 (
-                    Setback::TimedOut,
+                    BackoffReason::TimedOut,
                     format!(
                         "machine {id} did not register within {}{words}",
                         rough_duration(self.provision_time())
@@ -137,13 +140,13 @@ impl<'a> InstanceClassifier<'a, '_> {
                 )
             }
         };
-        roster.failures.push(Failure { id: id.clone(), setback, cause });
-        roster.never_registering += 1;
+        members.failures.push(FailedInstance { id: id.clone(), reason, cause });
+        members.never_registering += 1;
         let is_ours = !instance.is_anonymous && !self.record.failed_before.contains(id);
-        roster.to_remove.extend(is_ours.then(|| id.clone()));
+        members.to_remove.extend(is_ours.then(|| id.clone()));
     }
 
-    fn sort_member(&self, roster: &mut Roster<'a>, instance: &Instance, node: &'a Arc<Node>) {
+    fn sort_member(&self, members: &mut GroupMembers<'a>, instance: &Instance, node: &'a Arc<Node>) {
         let member = Member { node, is_outdated: instance.is_outdated };
         let startup_time = self.group.options.max_startup_time.unwrap_or(self.settings.max_startup_time.0);
         let created = node.created.unwrap_or(Timestamp::UNIX_EPOCH);
@@ -152,15 +155,19 @@ impl<'a> InstanceClassifier<'a, '_> {
             self.record.order.is_some_and(|order| created.as_second() >= order.opened.as_second());
         let awaited = lack.clone().or_else(|| self.shortfall(node, created).filter(|_| was_ordered));
         if let Some(awaited) = awaited.filter(|_| self.now < deadline && !node.unreachable) {
-            roster.awaited.get_or_insert(format!("node {} still {awaited}", node.name));
-            roster.starting.push(member);
-            return roster.expect_by(deadline);
+            members.awaited.get_or_insert(format!("node {} still {awaited}", node.name));
+            members.starting.push(member);
+            return members.expect_by(deadline);
         }
-        let Some(lack) = lack else { return roster.ready.push(member) };
-        roster.unready.push(member);
+        let Some(lack) = lack else { return members.ready.push(member) };
+        members.unready.push(member);
         if was_ordered && (deadline..self.after(deadline, JUST_OVERDUE)).contains(&self.now) {
             let cause = format!("after {}, node {} still {lack}", rough_duration(startup_time), node.name);
-            roster.failures.push(Failure { id: instance.id.clone(), setback: Setback::TimedOut, cause });
+            members.failures.push(FailedInstance {
+                id: instance.id.clone(),
+                reason: BackoffReason::TimedOut,
+                cause,
+            });
         }
     }
 
@@ -224,7 +231,7 @@ impl<'a> InstanceClassifier<'a, '_> {
     }
 }
 
-impl Roster<'_> {
+impl GroupMembers<'_> {
     pub fn registered(&self) -> usize {
         self.ready.len() + self.starting.len() + self.unready.len()
     }

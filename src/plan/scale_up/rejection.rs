@@ -2,25 +2,25 @@
 
 use std::{fmt, sync::Arc};
 
-use super::{Refusal, limits::Limit, supply::Supply};
+use super::{Refusal, limits::ScaleUpLimit, supply::GroupSupply};
 use crate::{
-    fit::{Judge, Obstacle},
+    fit::{NodeFilter, Obstacle},
     model::{BrokenGroup, Labels, Name, Node, Pod, ResourceName, joined},
 };
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Verdict {
+pub struct GroupRejection {
     pub group: Name,
     pub obstacles: Vec<Obstacle>,
     /// What the pod requests and nothing says whether the group has. That is not "insufficient".
     pub unknown: Vec<ResourceName>,
-    pub limits: Vec<Limit>,
-    basis: Basis,
+    pub limits: Vec<ScaleUpLimit>,
+    basis: TemplateSource,
 }
 
 /// What a new node was judged by.
 #[derive(Clone, Debug, PartialEq)]
-enum Basis {
+enum TemplateSource {
     Member(Name),
     /// The group spans zones, and its next node is expected in this one, where another would do better.
     Zone(Name),
@@ -32,26 +32,26 @@ enum Basis {
 
 /// The first thing in the way of some other groups, and how many they are.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Others(Result<Obstacle, Option<Limit>>, usize);
+pub struct Others(Result<Obstacle, Option<ScaleUpLimit>>, usize);
 
 /// `limits` are each supply's, once the plan is complete.
 pub fn refusal(
-    judge: &Judge,
+    node_filter: &NodeFilter,
     pod: &Pod,
-    supplies: &[Supply],
-    limits: &[Vec<Limit>],
+    supplies: &[GroupSupply],
+    limits: &[Vec<ScaleUpLimit>],
     broken: &Arc<[BrokenGroup]>,
 ) -> Refusal {
-    if !judge.blockers.is_empty() {
-        return Refusal::Claims(judge.blockers.clone());
+    if !node_filter.blockers.is_empty() {
+        return Refusal::Claims(node_filter.blockers.clone());
     }
     let terms = pod.spec.placement.node_terms.as_deref().unwrap_or_default();
     if !terms.is_empty() && terms.iter().all(|term| term.names_a_node()) {
         return Refusal::Pinned(terms.to_vec());
     }
-    let mut judged = judge_all(judge, supplies, limits);
+    let mut judged = judge_all(node_filter, supplies, limits);
     let nearest = (0..judged.len()).min_by_key(|at| distance(&judged[*at].1, &judged[*at].2, judged[*at].3));
-    let Some(closest) = nearest.map(|at| Verdict::new(judge, judged.remove(at))) else {
+    let Some(closest) = nearest.map(|at| GroupRejection::new(node_filter, judged.remove(at))) else {
         return Refusal::NoGroup { closest: None, others: Vec::new(), broken: broken.clone() };
     };
     if let Some(tie) = closest.obstacles.iter().find(|it| matches!(it, Obstacle::Claim { .. })) {
@@ -74,20 +74,27 @@ pub fn refusal(
 }
 
 /// A verdict on every group that has a next node.
-pub fn survey(judge: &Judge, supplies: &[Supply], limits: &[Vec<Limit>]) -> Vec<Verdict> {
-    judge_all(judge, supplies, limits).into_iter().map(|judged| Verdict::new(judge, judged)).collect()
+pub fn survey(
+    node_filter: &NodeFilter,
+    supplies: &[GroupSupply],
+    limits: &[Vec<ScaleUpLimit>],
+) -> Vec<GroupRejection> {
+    judge_all(node_filter, supplies, limits)
+        .into_iter()
+        .map(|judged| GroupRejection::new(node_filter, judged))
+        .collect()
 }
 
-type Judged<'a, 'b> = (&'a Supply<'b>, Vec<Obstacle>, Vec<ResourceName>, &'a Vec<Limit>);
+type Judged<'a, 'b> = (&'a GroupSupply<'b>, Vec<Obstacle>, Vec<ResourceName>, &'a Vec<ScaleUpLimit>);
 
 fn judge_all<'a, 'b>(
-    judge: &Judge,
-    supplies: &'a [Supply<'b>],
-    limits: &'a [Vec<Limit>],
+    node_filter: &NodeFilter,
+    supplies: &'a [GroupSupply<'b>],
+    limits: &'a [Vec<ScaleUpLimit>],
 ) -> Vec<Judged<'a, 'b>> {
     let judged = supplies.iter().zip(limits).filter_map(|(supply, limits)| {
         let next = supply.next()?;
-        let mut obstacles = judge.obstacles_on_new(next);
+        let mut obstacles = node_filter.obstacles_on_new(next);
         let is_unseen = supply.record.learnt.is_none();
         let is_unknown = |it: &mut Obstacle| {
             is_unseen && matches!(it, Obstacle::Insufficient { resource, .. } if !next.node.allocatable.lists(resource))
@@ -104,7 +111,7 @@ fn judge_all<'a, 'b>(
 
 /// A group that the pod is not meant for is further off than one that is too small, and one that
 /// would fit it but has failed is the nearest of all.
-fn distance(obstacles: &[Obstacle], unknown: &[ResourceName], limits: &[Limit]) -> impl Ord + use<> {
+fn distance(obstacles: &[Obstacle], unknown: &[ResourceName], limits: &[ScaleUpLimit]) -> impl Ord + use<> {
     let is_mismatch =
         |it: &&Obstacle| matches!(it, Obstacle::NodeSelector { .. } | Obstacle::NodeAffinity(_));
     let shortfalls = obstacles.iter().filter_map(|obstacle| match obstacle {
@@ -116,16 +123,16 @@ fn distance(obstacles: &[Obstacle], unknown: &[ResourceName], limits: &[Limit]) 
     });
     // Almost every node has some ephemeral storage, and almost none has a device that it does not declare.
     let devices = unknown.iter().filter(|name| name.is_extended()).count();
-    let failed = limits
-        .iter()
-        .find_map(|limit| if let Limit::Backoff(backoff) = limit { Some(backoff.failed) } else { None });
+    let failed = limits.iter().find_map(|limit| {
+        if let ScaleUpLimit::Backoff(backoff) = limit { Some(backoff.failed) } else { None }
+    });
     let taints = obstacles.iter().filter(|it| matches!(it, Obstacle::Taint(_))).count();
     let counts =
         (devices, obstacles.iter().filter(is_mismatch).count(), taints, obstacles.len(), unknown.len());
     (counts, shortfalls.max(), std::cmp::Reverse(failed.filter(|_| obstacles.is_empty())))
 }
 
-fn is_alike(a: &Result<Obstacle, Option<Limit>>, b: &Result<Obstacle, Option<Limit>>) -> bool {
+fn is_alike(a: &Result<Obstacle, Option<ScaleUpLimit>>, b: &Result<Obstacle, Option<ScaleUpLimit>>) -> bool {
     match (a, b) {
         (Ok(a @ (Obstacle::NodeSelector { .. } | Obstacle::Taint(_))), Ok(b)) => a == b,
         (Ok(Obstacle::Insufficient { resource: a, .. }), Ok(Obstacle::Insufficient { resource: b, .. })) => {
@@ -137,32 +144,32 @@ fn is_alike(a: &Result<Obstacle, Option<Limit>>, b: &Result<Obstacle, Option<Lim
     }
 }
 
-fn basis(judge: &Judge, supply: &Supply, obstacles: &[Obstacle]) -> Basis {
+fn basis(node_filter: &NodeFilter, supply: &GroupSupply, obstacles: &[Obstacle]) -> TemplateSource {
     let labels = supply.next().map(|next| next.node.labels.clone()).unwrap_or_default();
     let would_help = |zone: &Labels| {
         supply.next().is_some_and(|next| {
             let elsewhere = next.moved_to(Node { labels: labels.overlaid(zone), ..Node::clone(&next.node) });
-            judge.obstacles_on_new(&elsewhere).len() < judge.obstacles_on_new(next).len()
+            node_filter.obstacles_on_new(&elsewhere).len() < node_filter.obstacles_on_new(next).len()
         })
     };
     let zone =
         labels.value(Node::ZONE).filter(|_| supply.template.iter().flat_map(|it| &it.zones).any(would_help));
     match (zone, supply.template.as_ref().and_then(|it| it.model.clone())) {
-        (Some(zone), _) => Basis::Zone(zone.clone()),
-        (None, Some(member)) => Basis::Member(member),
+        (Some(zone), _) => TemplateSource::Zone(zone.clone()),
+        (None, Some(member)) => TemplateSource::Member(member),
         (None, None) => {
             let mut unknown_labels: Vec<_> =
                 obstacles.iter().flat_map(|it| it.missing_labels(&labels)).collect();
             unknown_labels.sort();
             unknown_labels.dedup();
-            Basis::Declaration { unknown_labels, advice: supply.group.declared.advice.clone() }
+            TemplateSource::Declaration { unknown_labels, advice: supply.group.declared.advice.clone() }
         }
     }
 }
 
-impl Verdict {
-    fn new(judge: &Judge, (supply, obstacles, unknown, limits): Judged) -> Self {
-        let basis = basis(judge, supply, &obstacles);
+impl GroupRejection {
+    fn new(node_filter: &NodeFilter, (supply, obstacles, unknown, limits): Judged) -> Self {
+        let basis = basis(node_filter, supply, &obstacles);
         Self { group: supply.group.id.clone(), obstacles, unknown, limits: limits.clone(), basis }
     }
 
@@ -170,7 +177,7 @@ impl Verdict {
     pub fn causes(&self) -> Vec<(&'static str, String)> {
         let obstacles = self.obstacles.iter().map(|it| (it.label(), it.describe("DaemonSets").to_string()));
         let mut causes: Vec<_> = obstacles.collect();
-        if let Basis::Declaration { unknown_labels, advice } = &self.basis {
+        if let TemplateSource::Declaration { unknown_labels, advice } = &self.basis {
             let unseen =
                 |what| format!("no node of the group has been seen, so its {what} is unknown; {advice}");
             causes.extend(
@@ -178,7 +185,7 @@ impl Verdict {
             );
             causes.extend(unknown_labels.iter().map(|it| ("UnknownLabel", unseen(format!("label {it}")))));
         }
-        let limit = |it: &Limit| {
+        let limit = |it: &ScaleUpLimit| {
             joined([format!("the group {it}")].into_iter().chain(it.advice().map(Into::into)), "; ")
         };
         causes.extend(self.limits.iter().map(|it| (it.label(), limit(it))));
@@ -188,8 +195,8 @@ impl Verdict {
     /// The cause, without the figures that move while it stays the same.
     pub fn gist(&self) -> String {
         let limits = self.limits.iter().map(|limit| match limit {
-            Limit::Backoff(_) | Limit::GroupMaximum(_) => limit.to_string(),
-            Limit::Total { most, .. } => format!("{} {most}", limit.label()),
+            ScaleUpLimit::Backoff(_) | ScaleUpLimit::GroupMaximum(_) => limit.to_string(),
+            ScaleUpLimit::Total { most, .. } => format!("{} {most}", limit.label()),
             _ => limit.label().into(),
         });
         format!("{} {:?} {:?} {}", self.group, self.obstacles, self.unknown, joined(limits, " "))
@@ -197,24 +204,26 @@ impl Verdict {
 
     pub fn label(&self) -> &'static str {
         match (self.obstacles.first(), &self.basis, self.limits.first()) {
-            (Some(_), Basis::Declaration { unknown_labels, .. }, _) if !unknown_labels.is_empty() => {
+            (Some(_), TemplateSource::Declaration { unknown_labels, .. }, _)
+                if !unknown_labels.is_empty() =>
+            {
                 "UnknownLabel"
             }
             (Some(obstacle), ..) => obstacle.label(),
             _ if !self.unknown.is_empty() => "UnknownCapacity",
-            (None, _, limit) => limit.map_or("NextPass", Limit::label),
+            (None, _, limit) => limit.map_or("NextPass", ScaleUpLimit::label),
         }
     }
 }
 
-impl fmt::Display for Verdict {
+impl fmt::Display for GroupRejection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { group, obstacles, unknown, limits, basis } = self;
         if obstacles.is_empty() && unknown.is_empty() {
             if limits.is_empty() {
                 return write!(f, "group {group} would fit it once other pending pods have their places.");
             }
-            let advice: Vec<_> = limits.iter().filter_map(Limit::advice).collect();
+            let advice: Vec<_> = limits.iter().filter_map(ScaleUpLimit::advice).collect();
             let advice =
                 if advice.is_empty() { String::new() } else { format!("; {}", joined(advice, " and ")) };
             return write!(f, "group {group} would fit it but {}{advice}.", joined(limits, " and "));
@@ -222,14 +231,14 @@ impl fmt::Display for Verdict {
 
         match basis {
             _ if obstacles.is_empty() => write!(f, "group {group} might fit it"),
-            Basis::Member(member) => {
+            TemplateSource::Member(member) => {
                 write!(f, "a new node of group {group}, judged by its member {member}, could not take it")
             }
-            Basis::Zone(zone) => write!(
+            TemplateSource::Zone(zone) => write!(
                 f,
                 "the next node of group {group}, which spans zones and should add it in {zone}, could not take it"
             ),
-            Basis::Declaration { .. } => write!(f, "a new node of group {group} could not take it"),
+            TemplateSource::Declaration { .. } => write!(f, "a new node of group {group} could not take it"),
         }?;
         // Every obstacle must fit in one event, however long a user's terms are.
         let longest = ROOM_FOR_OBSTACLES / obstacles.len().max(1);
@@ -245,7 +254,7 @@ impl fmt::Display for Verdict {
         }
         f.write_str(".")?;
         match basis {
-            Basis::Declaration { unknown_labels, advice }
+            TemplateSource::Declaration { unknown_labels, advice }
                 if !(unknown_labels.is_empty() && unknown.is_empty()) =>
             {
                 let gaps = unknown
@@ -261,12 +270,12 @@ impl fmt::Display for Verdict {
             _ if obstacles.iter().all(|it| matches!(it, Obstacle::Insufficient { .. })) => {
                 f.write_str(" Lower the request, or add a group of larger nodes.")?;
             }
-            Basis::Zone(_) => f.write_str(" Only a group for each zone lets the zone be chosen.")?,
+            TemplateSource::Zone(_) => f.write_str(" Only a group for each zone lets the zone be chosen.")?,
             _ => f.write_str(" Change that, or add a group that suits the pod.")?,
         }
         match &limits[..] {
             [] => Ok(()),
-            [Limit::GroupMaximum(_)] if !obstacles.is_empty() => {
+            [ScaleUpLimit::GroupMaximum(_)] if !obstacles.is_empty() => {
                 write!(f, " The group also {}, but raising the maximum would not help.", limits[0])
             }
             _ => write!(f, " The group also {}.", joined(limits, " and ")),
@@ -291,9 +300,9 @@ impl fmt::Display for Others {
             Ok(Obstacle::Taint(taint)) => write!(f, "{has} the taint {taint}"),
             Ok(Obstacle::Insufficient { resource, .. }) => write!(f, "{has} too little {resource}"),
             Ok(obstacle) => write!(f, "{is} ruled out by {}", obstacle.rule()),
-            Err(Some(Limit::GroupMaximum(_))) => write!(f, "would fit it but {is} at the maximum"),
-            Err(Some(Limit::Backoff(_))) => write!(f, "would fit it but {is} in back-off"),
-            Err(Some(Limit::GroupUnhealthy { .. })) => write!(f, "would fit it but {is} unhealthy"),
+            Err(Some(ScaleUpLimit::GroupMaximum(_))) => write!(f, "would fit it but {is} at the maximum"),
+            Err(Some(ScaleUpLimit::Backoff(_))) => write!(f, "would fit it but {is} in back-off"),
+            Err(Some(ScaleUpLimit::GroupUnhealthy { .. })) => write!(f, "would fit it but {is} unhealthy"),
             Err(Some(_)) => f.write_str("would fit it but may not grow the cluster"),
             Err(None) => write!(f, "{has} unknown capacity for it"),
         }

@@ -4,7 +4,7 @@ use crate::model::{joined, root_cause, truncated};
 
 /// Why a call to the API server failed, in words for a person.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum Failure {
+pub enum ApiError {
     #[error("{message}")]
     Refused { code: u16, message: String },
     #[error("{0}")]
@@ -13,7 +13,7 @@ pub enum Failure {
     Malformed(String),
 }
 
-impl Failure {
+impl ApiError {
     /// Whether the server answered with this HTTP status.
     pub fn is(&self, status: u16) -> bool {
         matches!(self, Self::Refused { code, .. } if *code == status)
@@ -29,7 +29,7 @@ impl Failure {
     }
 }
 
-impl From<kube::Error> for Failure {
+impl From<kube::Error> for ApiError {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => {
@@ -46,13 +46,13 @@ impl From<kube::Error> for Failure {
     }
 }
 
-impl From<kube::core::request::Error> for Failure {
+impl From<kube::core::request::Error> for ApiError {
     fn from(error: kube::core::request::Error) -> Self {
         kube::Error::BuildRequest(error).into()
     }
 }
 
-impl From<serde_json::Error> for Failure {
+impl From<serde_json::Error> for ApiError {
     fn from(error: serde_json::Error) -> Self {
         Self::Malformed(truncated(&error.to_string(), 300).to_owned())
     }

@@ -6,7 +6,7 @@ use super::{Cluster, journal::Journal};
 use crate::model::{Key, Name, Owner, OwnerKind, Pod};
 
 #[derive(Clone)]
-pub enum QuotaNews {
+pub enum QuotaChange {
     /// An object that is, or was, the [`Cluster::quota_holder`] of some pods.
     Holder(Owner),
     Namespace(Name),
@@ -14,8 +14,8 @@ pub enum QuotaNews {
 
 impl Cluster {
     /// Nothing is noted about a namespace without a quota.
-    pub fn quota_news(&self) -> &Journal<QuotaNews> {
-        &self.quota_news
+    pub fn quota_changes(&self) -> &Journal<QuotaChange> {
+        &self.quota_changes
     }
 
     /// The workload whose share of a quota a pod takes. A pod without a controller holds its own.
@@ -69,11 +69,11 @@ impl Cluster {
     }
 
     pub(super) fn note_namespace_for_quotas(&mut self, namespace: &Name) {
-        self.quota_news.note(QuotaNews::Namespace(namespace.clone()));
+        self.quota_changes.note(QuotaChange::Namespace(namespace.clone()));
     }
 
     fn note_holders(&mut self, holders: Vec<Owner>) {
-        holders.into_iter().for_each(|holder| self.quota_news.note(QuotaNews::Holder(holder)));
+        holders.into_iter().for_each(|holder| self.quota_changes.note(QuotaChange::Holder(holder)));
     }
 
     fn has_quota(&self, namespace: &Name) -> bool {

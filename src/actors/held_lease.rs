@@ -9,13 +9,13 @@ use tower::BoxError;
 
 /// Good until a time on the monotonic clock. Once that has passed, nothing revives it.
 #[derive(Clone)]
-pub struct Mandate(watch::Sender<Instant>);
+pub struct HeldLease(watch::Sender<Instant>);
 
 /// Since when an actor has been at work without a sign of progress, unless it is waiting for work.
 #[derive(Clone, Default)]
-pub struct Pulse(Arc<watch::Sender<Option<Instant>>>);
+pub struct Heartbeat(Arc<watch::Sender<Option<Instant>>>);
 
-impl Mandate {
+impl HeldLease {
     pub fn until(deadline: Instant) -> Self {
         Self(watch::Sender::new(deadline))
     }
@@ -38,13 +38,14 @@ impl Mandate {
 
     /// A client that checks the mandate as each write leaves, so that a process which was frozen
     /// between deciding and acting does nothing when it wakes.
-    pub fn guard(&self, inner: Client, pulse: &Pulse) -> Client {
-        let (mandate, pulse, namespace) = (self.clone(), pulse.clone(), inner.default_namespace().to_owned());
+    pub fn guard(&self, inner: Client, heartbeat: &Heartbeat) -> Client {
+        let (held_lease, heartbeat, namespace) =
+            (self.clone(), heartbeat.clone(), inner.default_namespace().to_owned());
         let service = tower::service_fn(move |request: Request<Body>| {
-            let (inner, mandate) = (inner.clone(), mandate.clone());
-            pulse.progress();
+            let (inner, held_lease) = (inner.clone(), held_lease.clone());
+            heartbeat.progress();
             async move {
-                if request.method() != Method::GET && !mandate.is_valid() {
+                if request.method() != Method::GET && !held_lease.is_valid() {
                     return Err(BoxError::from("this replica no longer leads"));
                 }
                 Ok(inner.send(request).await?)
@@ -54,7 +55,7 @@ impl Mandate {
     }
 }
 
-impl Pulse {
+impl Heartbeat {
     pub fn rest(&self) {
         self.0.send_replace(None);
     }
@@ -81,14 +82,14 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_mandate_that_has_run_out_stops_writes_for_good_and_not_reads() {
         let server = tower::service_fn(async |_| Ok::<_, BoxError>(hyper::Response::new(Body::empty())));
-        let mandate = Mandate::until(Instant::now() + Duration::from_secs(10));
-        let client = mandate.guard(Client::new(server, ""), &Pulse::default());
+        let held_lease = HeldLease::until(Instant::now() + Duration::from_secs(10));
+        let client = held_lease.guard(Client::new(server, ""), &Heartbeat::default());
         let goes_out = async |method| {
             client.send(Request::builder().method(method).body(Body::empty()).unwrap()).await.is_ok()
         };
         assert!(goes_out("POST").await);
         tokio::time::advance(Duration::from_secs(10)).await;
-        mandate.extend(Instant::now() + Duration::from_secs(10));
+        held_lease.extend(Instant::now() + Duration::from_secs(10));
         assert_eq!(
             [goes_out("POST").await, goes_out("PATCH").await, goes_out("GET").await],
             [false, false, true]

@@ -1,9 +1,9 @@
 //! Whether a change of limits is worth acting on by itself, when the requests are close enough.
 
-use super::Motive;
+use super::UpdateReason;
 use crate::{
     model::{Field, Pod, Quantity},
-    sizing::{Change, Sized},
+    sizing::{Change, SizedPod},
 };
 
 /// The first limit that is below the least that sizing allows, and would be raised.
@@ -12,29 +12,29 @@ use crate::{
 /// peak which creeps up does not restart the pod again and again.
 pub fn too_low<'a>(
     pod: &Pod,
-    sized: &Sized,
+    sized: &SizedPod,
     changes: &'a [Change],
     threshold: f64,
-) -> Option<(Motive, &'a Change)> {
+) -> Option<(UpdateReason, &'a Change)> {
     limit_changes(changes).find_map(|(change, from, to)| {
         let Change { container, index, resource, .. } = change;
         let least = sized.least_limits[*index][*resource];
         let is_restored = to >= least && sized.written.containers[*index].limit(*resource) == Some(least);
         let is_worth_it = is_restored || to as f64 >= from as f64 * (1.0 + threshold);
-        let motive = || Motive::LimitTooLow {
+        let update_reason = || UpdateReason::LimitTooLow {
             container: container.clone(),
             resource: *resource,
             limit: resource.quantity(from),
             least: resource.quantity(least),
             is_down: pod.is_down_by(container),
         };
-        (from < least && to > from && is_worth_it).then(|| (motive(), change))
+        (from < least && to > from && is_worth_it).then(|| (update_reason(), change))
     })
 }
 
 /// The limits that would move by `threshold` further than the change of their request explains, as
 /// they do when the limit policy has changed.
-pub fn off_policy(changes: &[Change], threshold: f64) -> impl Iterator<Item = (Motive, &Change)> {
+pub fn off_policy(changes: &[Change], threshold: f64) -> impl Iterator<Item = (UpdateReason, &Change)> {
     limit_changes(changes).filter_map(move |(change, from, to)| {
         let Change { container, index, resource, .. } = change;
         let request = changes
@@ -45,7 +45,9 @@ pub fn off_policy(changes: &[Change], threshold: f64) -> impl Iterator<Item = (M
         let factor = to as f64 / from as f64;
         let is_off = factor > explained.max(1.0) * (1.0 + threshold)
             || factor < explained.min(1.0) * (1.0 - threshold);
-        is_off.then(|| (Motive::LimitOffPolicy { container: container.clone(), resource: *resource }, change))
+        is_off.then(|| {
+            (UpdateReason::LimitOffPolicy { container: container.clone(), resource: *resource }, change)
+        })
     })
 }
 
