@@ -49,7 +49,7 @@ impl Backfill {
         // A point stands for as many live samples as would have been taken during its step.
         let weight = settings.prometheus.step.seconds() as f64 / settings.interval.seconds() as f64;
         for &(time, amount) in points {
-            found.add(pod, resource, (time, amount), weight, settings);
+            found.add(pod, resource, time, amount, weight, settings);
             found.extend_to(time);
             self.points[resource] += 1;
             let step = settings.prometheus.step.seconds();
@@ -99,12 +99,12 @@ impl Histories {
         };
         // If a checkpoint has turned up meanwhile, the search starts again from that checkpoint.
         if backfill.periods.iter().all(is_still_missing) {
-            history.take_in(backfill);
+            history.apply_backfill(backfill);
         }
     }
 
     pub fn fail_backfill(&mut self, vpa: &Key, backfill: &Backfill, message: String, now: Timestamp) {
-        self.entry(vpa, now).containers.entry(backfill.container.clone()).or_default().search =
+        self.entry(vpa, now).containers.entry(backfill.container.clone()).or_default().backfill_state =
             BackfillState::Failed(message);
     }
 
@@ -113,7 +113,7 @@ impl Histories {
         self.0
             .values_mut()
             .flat_map(|vpa| vpa.containers.values_mut())
-            .for_each(|it| it.search = BackfillState::Due);
+            .for_each(|history| history.backfill_state = BackfillState::Due);
     }
 }
 
@@ -122,23 +122,24 @@ fn missing_periods(
     settings: &RecommenderSettings,
     now: Timestamp,
 ) -> Vec<Range<i64>> {
-    if history
-        .is_some_and(|history| matches!(history.search, BackfillState::FoundNothing | BackfillState::Done))
-    {
+    if history.is_some_and(|history| {
+        matches!(history.backfill_state, BackfillState::FoundNothing | BackfillState::Done)
+    }) {
         return Vec::new();
     }
     let earliest = now.as_second() - settings.prometheus.length.0.as_secs();
     let first = history.and_then(|history| history.sampled).map_or(now, |(first, _)| first).as_second();
     let outage = history.and_then(|history| history.outage.clone());
-    let periods = std::iter::once(earliest..first).chain(outage.map(|it| it.start.max(earliest)..it.end));
+    let periods =
+        std::iter::once(earliest..first).chain(outage.map(|outage| outage.start.max(earliest)..outage.end));
     periods.filter(|period| period.end - period.start > settings.prometheus.step.seconds()).collect()
 }
 
 impl ContainerHistory {
-    fn take_in(&mut self, Backfill { mut found, settings, points, .. }: Backfill) {
+    fn apply_backfill(&mut self, Backfill { mut found, settings, points, .. }: Backfill) {
         self.outage = None;
         let Some((first, last)) = found.sampled else {
-            self.search = BackfillState::FoundNothing;
+            self.backfill_state = BackfillState::FoundNothing;
             return;
         };
         // A pod whose last window is still open has one peak in it, not one from each source.
@@ -146,13 +147,13 @@ impl ContainerHistory {
         for (pod, past) in std::mem::take(&mut found.pods) {
             match (past.window, self.pods.get(&pod).and_then(|live| live.last)) {
                 (Some(window), Some(latest)) if window.end > latest.as_second() => {
-                    window.withdraw(&mut found.histograms.memory, &settings);
+                    window.remove_from(&mut found.histograms.memory, &settings);
                     open_peaks.insert(pod, (latest, window.peak));
                 }
                 _ => drop(self.pods.entry(pod).or_insert(past)),
             }
         }
-        self.absorb(&found, &settings);
+        self.merge_earlier(&found, &settings);
         open_peaks
             .into_iter()
             .for_each(|(pod, (time, peak))| self.observe_memory(&pod, time, peak, &settings));
@@ -161,6 +162,6 @@ impl ContainerHistory {
             points.cpu.max(points.memory).saturating_mul(settings.prometheus.step.seconds().unsigned_abs())
                 / 60;
         self.samples = self.samples.saturating_add(minutes.max(1));
-        (self.search, self.unsaved) = (BackfillState::Done, self.unsaved.max(Unsaved::RaisedPeak));
+        (self.backfill_state, self.unsaved) = (BackfillState::Done, self.unsaved.max(Unsaved::RaisedPeak));
     }
 }

@@ -11,8 +11,9 @@ use crate::{
 };
 
 /// `None` if nothing that is controlled has an estimate.
-pub fn publishable(
-    (name, policy): (&Name, &ContainerPolicy),
+pub fn to_status_entry(
+    name: &Name,
+    policy: &ContainerPolicy,
     settings: &RecommenderSettings,
     estimates: PerResource<Option<Estimate>>,
     largest_request: PerResource<i64>,
@@ -22,12 +23,12 @@ pub fn publishable(
     for resource in Resource::ALL.into_iter().filter(|resource| policy.controls(*resource)) {
         let Some(wanted) = estimates[resource] else { continue };
         let Estimate { lower, target, upper } = wanted.map(|amount| settings.bound(policy, resource, amount));
-        let step = match policy.max(resource) {
+        let adjustment = match policy.max(resource) {
             _ if target > wanted.target => Adjustment::MinAllowed,
             Some(_) => Adjustment::MaxAllowed,
             None => Adjustment::ContainerMaximum(resource),
         };
-        adjustments.note(resource, step, target);
+        adjustments.note(resource, adjustment, target);
 
         // With little history the model's upper bound is astronomical. No current request lies
         // above this cap, so it changes no eviction.
@@ -41,7 +42,7 @@ pub fn publishable(
 }
 
 /// What an entry says, with its target as it was before any cap.
-pub fn published(entry: &ContainerRecommendation, resource: Resource) -> Option<Estimate> {
+pub fn from_status_entry(entry: &ContainerRecommendation, resource: Resource) -> Option<Estimate> {
     let capped = entry.target.amount(resource)?;
     let [lower, target, upper] =
         [&entry.lower_bound, &entry.uncapped_target, &entry.upper_bound].map(|list| list.amount(resource));

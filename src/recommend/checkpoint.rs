@@ -60,8 +60,8 @@ impl Histories {
         Ok(())
     }
 
-    pub fn holds(&self, subject: &HistoryId) -> bool {
-        self.container(&subject.vpa, &subject.container).is_some()
+    pub fn holds(&self, id: &HistoryId) -> bool {
+        self.container(&id.vpa, &id.container).is_some()
     }
 
     /// The histories that have changed since they were saved, the most pressing first.
@@ -77,41 +77,41 @@ impl Histories {
     }
 
     /// A kill should not wait for the checkpoint interval.
-    pub fn has_unsaved_kill(&self, subject: &HistoryId) -> bool {
-        self.container(&subject.vpa, &subject.container)
-            .is_some_and(|history| history.unsaved == Unsaved::Kill)
+    pub fn has_unsaved_kill(&self, id: &HistoryId) -> bool {
+        self.container(&id.vpa, &id.container).is_some_and(|history| history.unsaved == Unsaved::Kill)
     }
 
-    pub fn checkpoint(&self, subject: &HistoryId, now: Timestamp) -> Option<Checkpoint> {
-        Some(self.container(&subject.vpa, &subject.container)?.to_checkpoint(subject.clone(), now))
+    pub fn checkpoint(&self, id: &HistoryId, now: Timestamp) -> Option<Checkpoint> {
+        Some(self.container(&id.vpa, &id.container)?.to_checkpoint(id.clone(), now))
     }
 
-    pub fn mark_saved(&mut self, subject: &HistoryId) {
-        if let Some(history) =
-            self.0.get_mut(&subject.vpa).and_then(|it| it.containers.get_mut(&subject.container))
-        {
+    pub fn mark_saved(&mut self, id: &HistoryId) {
+        if let Some(history) = self.0.get_mut(&id.vpa).and_then(|vpa| vpa.containers.get_mut(&id.container)) {
             history.unsaved = Unsaved::Nothing;
         }
     }
 }
 
 impl ContainerHistory {
-    pub(super) fn to_checkpoint(&self, subject: HistoryId, now: Timestamp) -> Checkpoint {
+    pub(super) fn to_checkpoint(&self, id: HistoryId, now: Timestamp) -> Checkpoint {
         let updated = Timestamp::from_second(now.as_second()).ok();
-        let mut open: Vec<_> =
-            self.pods.iter().filter_map(|(pod, stream)| Some((pod.clone(), stream.window?))).collect();
+        let mut open: Vec<_> = self
+            .pods
+            .iter()
+            .filter_map(|(pod, pod_samples)| Some((pod.clone(), pod_samples.window?)))
+            .collect();
         // Annotations are bounded. A peak left unlisted is counted twice, so the highest are listed.
         open.sort_by_key(|(_, window)| Reverse(window.peak));
-        let mut room = ROOM_FOR_WINDOWS;
-        let listed = open
-            .into_iter()
-            .take_while(|(pod, _)| room.checked_sub(pod.len() + 110).map(|left| room = left).is_some());
+        let mut bytes_left = MAX_OPEN_WINDOWS_BYTES;
+        let listed = open.into_iter().take_while(|(pod, _)| {
+            bytes_left.checked_sub(pod.len() + 110).map(|left| bytes_left = left).is_some()
+        });
         Checkpoint {
-            subject,
+            subject: id,
             open_windows: serde_json::to_string(&OpenWindows {
                 of: updated,
                 pods: listed.collect(),
-                floor: self.floor,
+                floor: self.oom_floor,
                 outage: self.outage.clone(),
                 coverage: Some(self.coverage),
             })
@@ -134,17 +134,18 @@ impl ContainerHistory {
         settings: &RecommenderSettings,
         now: Timestamp,
     ) -> Result<Self, CheckpointError> {
-        let Checkpoint { subject, status, open_windows, profile } = checkpoint;
+        let Checkpoint { subject: id, status, open_windows, profile } = checkpoint;
         if status.version != Checkpoint::VERSION {
             return Err(CheckpointError::Version(status.version.to_string()));
         }
-        if subject.vpa.name.is_empty() || subject.container.is_empty() {
+        if id.vpa.name.is_empty() || id.container.is_empty() {
             return Err(CheckpointError::NoOwner);
         }
         // Beside a time in the far future, no real sample would weigh anything or count as new.
-        let horizon = now + CLOCK_SKEW;
+        let latest_valid = now + CLOCK_SKEW;
         // A memory peak is dated at the end of its window, which a VPA may have made long.
-        let latest_window_end = horizon.as_second() + settings.memory_window.seconds().max(LONGEST_WINDOW);
+        let latest_window_end =
+            latest_valid.as_second() + settings.memory_window.seconds().max(LONGEST_WINDOW);
         let load = |resource: Resource, saved| {
             let latest = latest_window_end + settings.of(resource).half_life.seconds();
             Histogram::load(resource, saved, latest)
@@ -158,18 +159,18 @@ impl ContainerHistory {
             .first_sample_start
             .zip(status.last_sample_start)
             .filter(|_| status.total_samples_count > 0);
-        if sampled.is_some_and(|(first, last)| first > last || last > horizon) {
+        if sampled.is_some_and(|(first, last)| first > last || last > latest_valid) {
             return Err(CheckpointError::SampleTimes);
         }
 
         let open = open_windows.as_deref().and_then(|json| serde_json::from_str::<OpenWindows>(json).ok());
         let floor =
-            open.as_ref().and_then(|open| open.floor).filter(|floor| floor.since <= horizon.as_second());
+            open.as_ref().and_then(|open| open.floor).filter(|floor| floor.since <= latest_valid.as_second());
         let outage = sampled.map(|(_, last)| last.as_second()..now.as_second());
         let unfilled = open.as_ref().and_then(|open| open.outage.clone());
         let outage = outage
             .filter(|outage| outage.end - outage.start > SHORTEST_OUTAGE)
-            .or(unfilled.filter(|outage| (0..=horizon.as_second()).contains(&outage.end)));
+            .or(unfilled.filter(|outage| (0..=latest_valid.as_second()).contains(&outage.end)));
         let open = open.filter(|open| open.of == status.last_update_time);
         let coverage = open.as_ref().and_then(|open| open.coverage).unwrap_or_else(|| {
             // Upstream samples once a minute. It saves no memory until the first day's window has closed.
@@ -191,19 +192,20 @@ impl ContainerHistory {
         let profile = profile.as_deref().and_then(|json| serde_json::from_str::<Box<Profile>>(json).ok());
         Ok(Self {
             histograms,
-            profile: profile.filter(|it| sampled.is_some_and(|(_, last)| it.is_sound(last.as_second()))),
+            profile: profile
+                .filter(|profile| sampled.is_some_and(|(_, last)| profile.is_valid(last.as_second()))),
             sampled,
             samples: status.total_samples_count,
             coverage,
             pods: pods.collect(),
-            floor,
+            oom_floor: floor,
             outage,
             ..Self::default()
         })
     }
 }
 
-const ROOM_FOR_WINDOWS: usize = 200 << 10;
+const MAX_OPEN_WINDOWS_BYTES: usize = 200 << 10;
 const LONGEST_WINDOW: i64 = 31 * 86_400;
 /// Less is not worth a search of Prometheus for every VPA.
 const SHORTEST_OUTAGE: i64 = 3600;

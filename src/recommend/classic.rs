@@ -17,22 +17,29 @@ pub fn estimate(
     settings: &RecommenderSettings,
     adjustments: &mut AdjustmentLog,
 ) -> Option<Estimate> {
-    let tuning = settings.of(resource);
+    let resource_settings = settings.of(resource);
     let percentile = |fraction: Fraction| history.histograms[resource].percentile(fraction.get());
     let with_margin = |base: i64| base + scale(base, settings.margin_fraction);
     // History is measured in confidence intervals, at no more than a minute per sample.
-    let interval = tuning.confidence_interval.duration().as_secs_f64();
+    let interval = resource_settings.confidence_interval.duration().as_secs_f64();
     let confidence =
         (history.span().as_secs_f64() / interval).min(history.samples as f64 / (interval / 60.0));
     let narrowing = 1.0 + 0.001 / confidence;
 
-    let base = percentile(tuning.target_percentile)?;
-    adjustments.note(resource, Adjustment::Percentile(resource, tuning.target_percentile.get()), base);
+    let base = percentile(resource_settings.target_percentile)?;
+    adjustments.note(
+        resource,
+        Adjustment::Percentile(resource, resource_settings.target_percentile.get()),
+        base,
+    );
     adjustments.note(resource, Adjustment::Margin(settings.margin_fraction), with_margin(base));
     Some(Estimate {
-        lower: scale(with_margin(percentile(tuning.lower_percentile)?), 1.0 / (narrowing * narrowing)),
+        lower: scale(
+            with_margin(percentile(resource_settings.lower_percentile)?),
+            1.0 / (narrowing * narrowing),
+        ),
         target: with_margin(base),
-        upper: scale(with_margin(percentile(tuning.upper_percentile)?), 1.0 + 1.0 / confidence),
+        upper: scale(with_margin(percentile(resource_settings.upper_percentile)?), 1.0 + 1.0 / confidence),
     })
 }
 

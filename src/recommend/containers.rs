@@ -67,10 +67,10 @@ impl<'a> Containers<'a> {
     }
 
     pub fn recommend(&self, settings: &RecommenderSettings, now: Timestamp) -> Vec<ContainerRecommendation> {
-        let one = |name: &Name| {
+        let recommend = |name: &Name| {
             self.recommend_one(name, &tuned(settings, self.vpa, name), now, &mut AdjustmentLog::default())
         };
-        self.names().filter_map(one).collect()
+        self.names().filter_map(recommend).collect()
     }
 
     fn recommend_one(
@@ -91,14 +91,15 @@ impl<'a> Containers<'a> {
                 .and_then(|template| template.spec.container(name)?.limit(Resource::Memory))
                 .unwrap_or(0),
             wants_whole_cores: self.vpa.wants_whole_cores(name),
-            published: PerResource::from_fn(|resource| bounds::published(published?, resource)),
+            published: PerResource::from_fn(|resource| bounds::from_status_entry(published?, resource)),
             is_fetching: self.is_fetching,
         };
-        let none = ContainerHistory::default();
+        let empty = ContainerHistory::default();
         let estimates =
-            self.history(name).unwrap_or(&none).estimates(settings, &inputs, now.as_second(), adjustments);
-        bounds::publishable(
-            (name, policy),
+            self.history(name).unwrap_or(&empty).estimates(settings, &inputs, now.as_second(), adjustments);
+        bounds::to_status_entry(
+            name,
+            policy,
             settings,
             estimates,
             *self.largest_requests.get(name)?,
@@ -113,16 +114,17 @@ impl<'a> Containers<'a> {
         let profile = |resource| history.profile_in_use(resource, &settings);
         Some(Evidence {
             container: name.clone(),
-            models: PerResource::from_fn(|it| {
-                if profile(it).is_some() { Model::Adaptive } else { Model::Classic }
+            models: PerResource::from_fn(|resource| {
+                if profile(resource).is_some() { Model::Adaptive } else { Model::Classic }
             }),
             chosen: settings.model,
             samples: history.samples,
             sampled: history.sampled,
             usage: PerResource {
-                cpu: profile(Resource::Cpu).map_or_else(|| history.histograms.cpu.bars(), |it| it.cpu.bars()),
+                cpu: profile(Resource::Cpu)
+                    .map_or_else(|| history.histograms.cpu.bars(), |profile| profile.cpu.bars()),
                 memory: profile(Resource::Memory)
-                    .map_or_else(|| history.histograms.memory.bars(), |it| it.memory.bars()),
+                    .map_or_else(|| history.histograms.memory.bars(), |profile| profile.memory.bars()),
             },
             steps: adjustments.into_steps(),
         })
@@ -137,14 +139,15 @@ impl<'a> Containers<'a> {
         // A live pod shows the limit that a LimitRange fills in. Without one, that may equal the request.
         let may_be_defaulted =
             self.live.is_empty() && self.cluster.limit_ranges_in(&self.vpa.key.namespace).next().is_some();
-        let unlike = self.live.chunk_by(|a, b| a.is_sized_like(b)).map(|pods| pods[0]);
-        let shares = unlike.chain(self.template).filter_map(|pod| {
+        let distinct_pods = self.live.chunk_by(|a, b| a.is_sized_like(b)).map(|pods| pods[0]);
+        let shares = distinct_pods.chain(self.template).filter_map(|pod| {
             let written = Originals::of(self.cluster, pod).restore(&pod.spec);
-            let resources = &written.running().find(|it| it.name == *name)?.resources;
-            let Some(limit) = resources.limits.amount(Resource::Memory).filter(|it| *it > 0) else {
+            let resources = &written.running().find(|container| container.name == *name)?.resources;
+            let Some(limit) = resources.limits.amount(Resource::Memory).filter(|bytes| *bytes > 0) else {
                 return may_be_defaulted.then_some(1.0);
             };
-            let request = resources.requests.amount(Resource::Memory).filter(|it| *it > 0).unwrap_or(limit);
+            let request =
+                resources.requests.amount(Resource::Memory).filter(|bytes| *bytes > 0).unwrap_or(limit);
             Some((request as f64 / limit as f64).min(1.0))
         });
         shares.fold(0.0, f64::max)

@@ -28,7 +28,7 @@ impl Coverage {
     }
 
     /// Takes in the coverage of a period that may overlap this one.
-    pub fn overlay(&mut self, other: Self) {
+    pub fn merge_overlapping(&mut self, other: Self) {
         *self = Self { seconds: self.seconds.max(other.seconds), last: self.last.max(other.last) };
     }
 }

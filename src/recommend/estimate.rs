@@ -68,16 +68,18 @@ impl ContainerHistory {
         let mut estimates =
             PerResource::from_fn(|resource| self.estimate(resource, settings, inputs, now, adjustments));
         // `adaptive` keeps both targets until one leaves its bounds, so one restart serves both.
-        let targets = PerResource::from_fn(|resource| {
-            self.profile_in_use(resource, settings).and(inputs.published[resource]).map(|it| it.target)
+        let published_targets = PerResource::from_fn(|resource| {
+            self.profile_in_use(resource, settings)
+                .and(inputs.published[resource])
+                .map(|published| published.target)
         });
-        let stands = |resource| match (estimates[resource], targets[resource]) {
+        let is_within_bounds = |resource| match (estimates[resource], published_targets[resource]) {
             (Some(fresh), Some(target)) => (fresh.lower..=fresh.upper).contains(&target),
             _ => true,
         };
-        if Resource::ALL.into_iter().all(stands) {
+        if Resource::ALL.into_iter().all(is_within_bounds) {
             for resource in Resource::ALL {
-                if let (Some(fresh), Some(target)) = (&mut estimates[resource], targets[resource]) {
+                if let (Some(fresh), Some(target)) = (&mut estimates[resource], published_targets[resource]) {
                     fresh.target = target;
                     adjustments.note(resource, Adjustment::Held, target);
                 }
@@ -111,9 +113,9 @@ impl ContainerHistory {
             .and_then(|profile| profile.estimate(resource, minimum, adjustments))
             .or_else(|| classic::estimate(self, resource, settings, adjustments));
         let mut estimate = modelled.or(published)?;
-        let mut raise = |step, floor| {
+        let mut raise = |adjustment, floor| {
             estimate = estimate.at_least(floor);
-            adjustments.note(resource, step, estimate.target);
+            adjustments.note(resource, adjustment, estimate.target);
         };
         if modelled.is_some() {
             raise(Adjustment::PodMinimum { resource, containers }, Estimate::flat(minimum));
@@ -126,7 +128,7 @@ impl ContainerHistory {
                     .map(|slack| scale(peak, (1.0 + margin + slack) * inputs.share_of_limit));
                 raise(Adjustment::SafeLimit { margin }, Estimate { lower, target, upper });
             }
-            raise(Adjustment::Kill, Estimate::flat(self.floor_at(now, settings)));
+            raise(Adjustment::Kill, Estimate::flat(self.oom_floor_at(now, settings)));
         }
         published.into_iter().for_each(|published| raise(Adjustment::Fetching, published));
 

@@ -59,11 +59,11 @@ impl AdjustmentLog {
     }
 
     /// A step that leaves the target as it was is not noted.
-    pub fn note(&mut self, resource: Resource, step: Adjustment, target: i64) {
+    pub fn note(&mut self, resource: Resource, adjustment: Adjustment, target: i64) {
         if let Some(steps) = &mut self.0
             && steps[resource].last().is_none_or(|(_, before)| *before != target)
         {
-            steps[resource].push((step, target));
+            steps[resource].push((adjustment, target));
         }
     }
 
@@ -109,7 +109,7 @@ impl fmt::Display for Adjustment {
             Self::Peak { days: 1 } => f.write_str("the peak of the last day"),
             Self::Peak { days } => write!(f, "the peak of the last {days} days"),
             Self::Spread { usual_peak, mean } => {
-                let [peak, mean] = [usual_peak, mean].map(|it| Resource::Memory.roughly(it));
+                let [peak, mean] = [usual_peak, mean].map(|bytes| Resource::Memory.roughly(bytes));
                 write!(f, "raised for its spread: a day's peak is usually {peak}, and its mean {mean}")
             }
             Self::Margin(fraction) => write!(f, "plus a margin of {}%", percent(fraction)),

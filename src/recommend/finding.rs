@@ -149,7 +149,7 @@ impl fmt::Display for Finding {
             Self::NoRecentSample { pod, others, stale_by } => {
                 match stale_by {
                     Some(age) => {
-                        write!(f, "the metrics API's sample of pod {pod} is {} old", in_doublings(*age))?
+                        write!(f, "the metrics API's sample of pod {pod} is {} old", coarse_duration(*age))?
                     }
                     None => write!(f, "the metrics API has no recent sample of pod {pod}")?,
                 }
@@ -209,11 +209,11 @@ impl fmt::Display for Finding {
 
 /// The first minutes get no figure, since each new figure is a status write for every new VPA.
 fn amount_of_history(duration: SignedDuration) -> String {
-    if duration.as_mins() < 30 { "little".into() } else { format!("{} of", in_doublings(duration)) }
+    if duration.as_mins() < 30 { "little".into() } else { format!("{} of", coarse_duration(duration)) }
 }
 
 /// Coarse, so that a growing duration is not a status write at every pass.
-fn in_doublings(duration: SignedDuration) -> String {
+fn coarse_duration(duration: SignedDuration) -> String {
     let steps =
         [5, 15].into_iter().chain((0..18).map(|doublings| 30 << doublings)).map(SignedDuration::from_mins);
     let reached = steps.take_while(|step| *step <= duration).last();
@@ -228,7 +228,8 @@ pub fn conditions(
     before: &[Condition],
     now: Timestamp,
 ) -> Vec<Condition> {
-    let mut conditions: Vec<_> = before.iter().filter(|old| !OURS.contains(&&*old.kind)).cloned().collect();
+    let mut conditions: Vec<_> =
+        before.iter().filter(|old| !OWN_CONDITIONS.contains(&&*old.kind)).cloned().collect();
     let cause = findings.first().filter(|_| !provided);
     let why = (cause.map_or("", Finding::reason), cause.map(Finding::to_string).unwrap_or_default());
     conditions.push(Condition::new(Condition::RECOMMENDATION_PROVIDED, provided, why, before, now));
@@ -240,17 +241,18 @@ pub fn conditions(
 /// The conditions that may stay on a VPA once plimsoll has gone: other programs', and the three that the
 /// upstream recommender keeps up to date.
 pub fn without_own_conditions(conditions: &[Condition]) -> Vec<Condition> {
-    let upstreams =
+    let kept_by_upstream =
         [Condition::RECOMMENDATION_PROVIDED, Condition::NO_PODS_MATCHED, Condition::CONFIG_UNSUPPORTED];
-    let stays =
-        |condition: &&Condition| !OURS.contains(&&*condition.kind) || upstreams.contains(&&*condition.kind);
+    let stays = |condition: &&Condition| {
+        !OWN_CONDITIONS.contains(&&*condition.kind) || kept_by_upstream.contains(&&*condition.kind)
+    };
     conditions.iter().filter(stays).cloned().collect()
 }
 
 const INIT_CONTAINER_KILLED: &str = "InitContainerOomKilled";
 const HPA_CONFLICT: &str = "HpaConflict";
 const WEBHOOK_UNREACHABLE: &str = "WebhookUnreachable";
-const OURS: [&str; 13] = [
+const OWN_CONDITIONS: [&str; 13] = [
     // Old releases of upstream leave it behind.
     "ConfigDeprecated",
     HPA_CONFLICT,

@@ -47,8 +47,8 @@ impl Histories {
             .pods_of(&vpa.target)
             .into_iter()
             .filter(|pod| pod.is_live() && pod.phase == Phase::Running);
-        let horizon = now.checked_sub(longest_gap(&settings.recommender)).unwrap_or(Timestamp::MIN);
-        running.filter_map(|pod| Some((&**pod, history.freshness(pod, horizon)?))).collect()
+        let cutoff = now.checked_sub(longest_gap(&settings.recommender)).unwrap_or(Timestamp::MIN);
+        running.filter_map(|pod| Some((&**pod, history.freshness(pod, cutoff)?))).collect()
     }
 
     /// The finding about the pods that have no recent sample, if there are any.
@@ -76,20 +76,21 @@ impl Histories {
 
 impl VpaHistory {
     /// A sample from before `horizon` is not recent.
-    fn freshness(&self, pod: &Pod, horizon: Timestamp) -> Option<Freshness> {
+    fn freshness(&self, pod: &Pod, cutoff: Timestamp) -> Option<Freshness> {
         if let Some(time) = self.stale_samples.get(&pod.key.name) {
             return Some(Freshness::Stale(*time));
         }
-        let of_pod =
+        let latest_of_pod =
             self.containers.values().filter_map(|history| history.pods.get(&pod.key.name)?.last).max();
-        if of_pod >= Some(horizon) {
+        if latest_of_pod >= Some(cutoff) {
             return Some(Freshness::Recent);
         }
         // A new pod has no sample yet. That matters only if no other pod has had one lately either.
-        let of_workload = self.containers.values().filter_map(|history| Some(history.sampled?.1)).max();
+        let latest_of_workload =
+            self.containers.values().filter_map(|history| Some(history.sampled?.1)).max();
         let ready_since = pod.ready_changed.or(pod.started).filter(|_| pod.ready);
-        let is_overdue = ready_since.is_some_and(|since| since.max(self.first_seen) < horizon);
-        (is_overdue || of_workload.is_some_and(|last| last < horizon)).then_some(Freshness::Missing)
+        let is_overdue = ready_since.is_some_and(|since| since.max(self.first_seen) < cutoff);
+        (is_overdue || latest_of_workload.is_some_and(|last| last < cutoff)).then_some(Freshness::Missing)
     }
 }
 

@@ -27,7 +27,7 @@ impl Histogram {
     }
 
     pub fn add(&mut self, amount: i64, weight: f64, time: i64, half_life: i64) {
-        let weight = weight * self.growth(time, half_life);
+        let weight = weight * self.decay_factor(time, half_life);
         *self.weights.entry(self.bucket_of(amount)).or_default() += weight;
         self.total += weight;
     }
@@ -36,8 +36,8 @@ impl Histogram {
     pub fn subtract(&mut self, amount: i64, weight: f64, time: i64, half_life: i64) {
         let bucket = self.bucket_of(amount);
         // A checkpoint rounds weights, so the bucket may hold a little less than was added.
-        let weight =
-            (weight * self.growth(time, half_life)).min(self.weights.get(&bucket).copied().unwrap_or(0.0));
+        let weight = (weight * self.decay_factor(time, half_life))
+            .min(self.weights.get(&bucket).copied().unwrap_or(0.0));
         let less = |before: f64| Some(before - weight).filter(|left| *left >= NEGLIGIBLE);
         if let Some(left) = self.weights.remove(&bucket).and_then(less) {
             self.weights.insert(bucket, left);
@@ -125,7 +125,7 @@ impl Histogram {
     }
 
     /// The factor by which a sample at `time` outweighs one at the reference time.
-    fn growth(&mut self, time: i64, half_life: i64) -> f64 {
+    fn decay_factor(&mut self, time: i64, half_life: i64) -> f64 {
         if time > self.reference + 100 * half_life {
             let nearest = YEAR_ONE + (time - YEAR_ONE + half_life / 2).div_euclid(half_life) * half_life;
             self.move_reference(nearest, half_life);
@@ -144,7 +144,7 @@ impl Histogram {
     }
 
     fn bucket_of(&self, amount: i64) -> u8 {
-        let (first_size, per_unit) = self.scale();
+        let (first_size, per_unit) = self.units();
         let value = amount as f64 / per_unit;
         if value < first_size {
             return 0;
@@ -161,12 +161,12 @@ impl Histogram {
             }
             square *= square;
         }
-        let (first_size, per_unit) = self.scale();
+        let (first_size, per_unit) = self.units();
         (first_size * (power - 1.0) / (RATIO - 1.0) * per_unit) as i64
     }
 
     /// The first bucket's size in cores or bytes, and the amounts in one of those.
-    fn scale(&self) -> (f64, f64) {
+    fn units(&self) -> (f64, f64) {
         match self.resource {
             Resource::Cpu => (0.01, 1000.0),
             Resource::Memory => (1e7, 1.0),

@@ -25,10 +25,10 @@ pub struct ContainerHistory {
     pub(super) samples: u64,
     pub(super) coverage: PerResource<Coverage>,
     pub(super) pods: BTreeMap<Name, PodSamples>,
-    pub(super) floor: Option<OomFloor>,
+    pub(super) oom_floor: Option<OomFloor>,
     /// Unix seconds during which no daemon took samples.
     pub(super) outage: Option<Range<i64>>,
-    pub(super) search: BackfillState,
+    pub(super) backfill_state: BackfillState,
     pub(super) unsaved: Unsaved,
 }
 
@@ -81,9 +81,9 @@ impl Default for ContainerHistory {
             samples: 0,
             coverage: PerResource::default(),
             pods: BTreeMap::new(),
-            floor: None,
+            oom_floor: None,
             outage: None,
-            search: BackfillState::Due,
+            backfill_state: BackfillState::Due,
             unsaved: Unsaved::Nothing,
         }
     }
@@ -98,17 +98,18 @@ impl ContainerHistory {
         usage: PerResource<Option<i64>>,
         settings: &RecommenderSettings,
     ) {
-        let stream = self.pods.entry(pod.clone()).or_default();
-        if stream.last >= Some(time) {
+        let pod_samples = self.pods.entry(pod.clone()).or_default();
+        if pod_samples.last >= Some(time) {
             return;
         }
-        stream.last = Some(time);
-        let measured =
-            |resource: Resource| usage[resource].filter(|it| (0..=LARGEST_SAMPLE[resource]).contains(it));
+        pod_samples.last = Some(time);
+        let measured = |resource: Resource| {
+            usage[resource].filter(|amount| (0..=LARGEST_SAMPLE[resource]).contains(amount))
+        };
 
         for resource in Resource::ALL {
             if let Some(amount) = measured(resource) {
-                self.add(pod, resource, (time, amount), 1.0, settings);
+                self.add(pod, resource, time, amount, 1.0, settings);
                 self.coverage[resource].add_sample(time.as_second(), settings);
             }
         }
@@ -124,7 +125,8 @@ impl ContainerHistory {
         &mut self,
         pod: &Name,
         resource: Resource,
-        (time, amount): (Timestamp, i64),
+        time: Timestamp,
+        amount: i64,
         weight: f64,
         settings: &RecommenderSettings,
     ) {
@@ -153,7 +155,7 @@ impl ContainerHistory {
     }
 
     /// Adds the samples of an earlier time.
-    pub(super) fn absorb(&mut self, other: &Self, settings: &RecommenderSettings) {
+    pub(super) fn merge_earlier(&mut self, other: &Self, settings: &RecommenderSettings) {
         for resource in Resource::ALL {
             self.histograms[resource]
                 .merge(&other.histograms[resource], settings.of(resource).half_life.seconds());
@@ -175,9 +177,9 @@ impl ContainerHistory {
         bytes: i64,
         settings: &RecommenderSettings,
     ) {
-        let stream = self.pods.entry(pod.clone()).or_default();
-        let before = stream.window;
-        let window = stream.raise_peak(bytes, time.as_second(), &mut self.histograms.memory, settings);
+        let pod_samples = self.pods.entry(pod.clone()).or_default();
+        let before = pod_samples.window;
+        let window = pod_samples.raise_peak(bytes, time.as_second(), &mut self.histograms.memory, settings);
         window.usage = window.usage.max(bytes);
         if before != Some(*window) {
             self.unsaved = self.unsaved.max(Unsaved::RaisedPeak);
@@ -200,35 +202,36 @@ impl ContainerHistory {
     ) -> bool {
         let time = kill.at.as_second();
         let latest = self.sampled.map_or(time, |(_, last)| last.as_second());
-        let stream = self.pods.entry(pod.clone()).or_default();
+        let pod_samples = self.pods.entry(pod.clone()).or_default();
         if time < latest - settings.memory_window.seconds()
-            || stream.window.is_some_and(|it| it.killed >= Some(time))
+            || pod_samples.window.is_some_and(|window| window.killed >= Some(time))
         {
             return false;
         }
         let bump = |bytes| settings.oom_bump(bytes);
         let request = killed_at.request.unwrap_or(0);
-        let bumped =
-            bump(kill.evicted_using.unwrap_or(request).max(stream.window.map_or(0, |window| window.usage)));
-        stream.raise_peak(bumped, time, &mut self.histograms.memory, settings).killed = Some(time);
+        let bumped = bump(
+            kill.evicted_using.unwrap_or(request).max(pod_samples.window.map_or(0, |window| window.usage)),
+        );
+        pod_samples.raise_peak(bumped, time, &mut self.histograms.memory, settings).killed = Some(time);
         if let Some(profile) = self.profile(time, settings) {
             profile.memory.add_kill(bumped, time);
         }
 
-        if let Some(fatal) = killed_at.limit.filter(|_| kill.evicted_using.is_none()) {
+        if let Some(limit_at_kill) = killed_at.limit.filter(|_| kill.evicted_using.is_none()) {
             // The limit may have stood above its written ratio. This request's ratio clears it.
             let share = written.request.zip(written.limit);
-            let clearing =
-                share.map_or(0, |(request, limit)| scale(bump(fatal), request as f64 / limit as f64));
-            let bytes = bumped.max(clearing).max(self.floor_at(time, settings));
-            self.floor = Some(OomFloor { bytes, since: time });
+            let request_for_bumped_limit =
+                share.map_or(0, |(request, limit)| scale(bump(limit_at_kill), request as f64 / limit as f64));
+            let bytes = bumped.max(request_for_bumped_limit).max(self.oom_floor_at(time, settings));
+            self.oom_floor = Some(OomFloor { bytes, since: time });
         }
         self.unsaved = Unsaved::Kill;
         true
     }
 
-    pub fn floor_at(&self, time: i64, settings: &RecommenderSettings) -> i64 {
-        self.floor
+    pub fn oom_floor_at(&self, time: i64, settings: &RecommenderSettings) -> i64 {
+        self.oom_floor
             .filter(|floor| time.saturating_sub(floor.since) < settings.retention_seconds())
             .map_or(0, |floor| floor.bytes)
     }
@@ -255,50 +258,52 @@ impl ContainerHistory {
     /// Takes in a stored history of the same container. One that ended before this one began is
     /// added to it. Otherwise they share samples, and the one with more of them stands.
     pub fn reconcile(&mut self, stored: Self, settings: &RecommenderSettings) {
-        let floor = [self.floor, stored.floor].into_iter().flatten().max_by_key(|floor| floor.since);
+        let floor = [self.oom_floor, stored.oom_floor].into_iter().flatten().max_by_key(|floor| floor.since);
         match (self.sampled, stored.sampled) {
             (Some((first, last)), Some((stored_first, stored_last))) if stored_last < first => {
-                self.absorb(&stored, settings);
+                self.merge_earlier(&stored, settings);
                 self.sampled = Some((stored_first, last));
                 self.samples = self.samples.saturating_add(stored.samples);
             }
             _ if stored.samples > self.samples || self.is_empty() => {
                 let replaced = std::mem::replace(self, stored);
-                Resource::ALL.into_iter().for_each(|it| self.coverage[it].overlay(replaced.coverage[it]));
-                self.profile = Profile::better([replaced.profile, self.profile.take()]);
+                Resource::ALL.into_iter().for_each(|resource| {
+                    self.coverage[resource].merge_overlapping(replaced.coverage[resource])
+                });
+                self.profile = Profile::most_complete([replaced.profile, self.profile.take()]);
                 replaced
                     .pods
                     .into_iter()
-                    .for_each(|(pod, stream)| self.keep_open_peak(pod, stream, settings));
+                    .for_each(|(pod, pod_samples)| self.keep_open_peak(pod, pod_samples, settings));
             }
             _ => {}
         }
-        self.floor = floor;
+        self.oom_floor = floor;
     }
 
     /// Upstream's checkpoints leave open windows out, so even a longer history lacks their peaks.
-    fn keep_open_peak(&mut self, pod: Name, seen: PodSamples, settings: &RecommenderSettings) {
-        let Some(window) = seen.window else { return };
-        let listed = self.pods.get(&pod).and_then(|listed| listed.window);
-        match listed {
-            Some(listed)
-                if listed.end > window.end || (listed.end == window.end && listed.peak >= window.peak) =>
+    fn keep_open_peak(&mut self, pod: Name, observed: PodSamples, settings: &RecommenderSettings) {
+        let Some(window) = observed.window else { return };
+        let stored = self.pods.get(&pod).and_then(|stored| stored.window);
+        match stored {
+            Some(stored)
+                if stored.end > window.end || (stored.end == window.end && stored.peak >= window.peak) =>
             {
                 return;
             }
-            Some(listed) if listed.end == window.end => {
-                listed.withdraw(&mut self.histograms.memory, settings)
+            Some(stored) if stored.end == window.end => {
+                stored.remove_from(&mut self.histograms.memory, settings)
             }
             _ => {}
         }
         self.histograms.memory.add(window.peak, PEAK_WEIGHT, window.end, settings.memory.half_life.seconds());
-        self.pods.insert(pod, seen);
+        self.pods.insert(pod, observed);
         self.unsaved = self.unsaved.max(Unsaved::RaisedPeak);
     }
 }
 
 impl MemoryWindow {
-    pub(super) fn withdraw(&self, histogram: &mut Histogram, settings: &RecommenderSettings) {
+    pub(super) fn remove_from(&self, histogram: &mut Histogram, settings: &RecommenderSettings) {
         histogram.subtract(self.peak, PEAK_WEIGHT, self.end, settings.memory.half_life.seconds());
     }
 }
@@ -318,7 +323,7 @@ impl PodSamples {
             window.end += ((time - window.end) / length + 1) * length;
             window.usage = 0;
         } else if bytes > window.peak {
-            window.withdraw(histogram, settings);
+            window.remove_from(histogram, settings);
         } else {
             return window;
         }

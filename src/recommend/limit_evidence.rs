@@ -57,8 +57,10 @@ impl AllEvidence {
         &mut self,
         cluster: &Cluster,
         settings: &RecommenderSettings,
-        (pod, container): (&Pod, &Name),
-        (at, bytes): (Timestamp, i64),
+        pod: &Pod,
+        container: &Name,
+        at: Timestamp,
+        bytes: i64,
     ) {
         let mut least_limit = with_margin(bytes, settings);
         let limit_in = |spec: &PodSpec| spec.container(container)?.limit(Resource::Memory);
@@ -173,8 +175,10 @@ impl Histories {
             let limit =
                 container.limit(Resource::Memory).filter(|_| vpa.policy(&container.name).controls_limits());
             let tuned = tuned(&settings.recommender, vpa, &container.name);
-            let earlier =
-                history.containers.get(&container.name).and_then(|it| highest_peak(it, &tuned, now));
+            let earlier = history
+                .containers
+                .get(&container.name)
+                .and_then(|history| highest_peak(history, &tuned, now));
             if let Some(((at, bytes), limit)) = earlier.zip(limit).filter(|_| limits_fall) {
                 let least_limit = with_margin(bytes, &tuned).min(limit);
                 add_peak(&mut entry.peak, MemoryPeak { at, least_limit });
@@ -235,7 +239,7 @@ fn is_restart_loop(pod: &Pod, restart: &Restart, now: Timestamp) -> bool {
     let restarts_for_resize = pod
         .spec
         .container(&restart.container)
-        .is_some_and(|it| it.restarts_for.cpu || it.restarts_for.memory);
+        .is_some_and(|container| container.restarts_for.cpu || container.restarts_for.memory);
     let stop_time = SignedDuration::from_mins(if restarts_for_resize { 2 } else { 0 });
     let is_after_resize =
         pod.resized_at().is_none_or(|resized| restart.last_stop.duration_since(resized) >= stop_time);

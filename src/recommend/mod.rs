@@ -58,7 +58,7 @@ struct VpaHistory {
     ages: Ages,
     first_seen: Timestamp,
     /// When the VPA was last seen to exist.
-    seen: Timestamp,
+    last_seen: Timestamp,
 }
 
 impl Histories {
@@ -67,10 +67,10 @@ impl Histories {
         // One sample from the far future would outweigh all others, and shut out every later one.
         let usage = usage.iter().filter(|sample| sample.time.duration_since(now) < CLOCK_SKEW);
         let usage: Vec<_> = usage.filter_map(|sample| Some((cluster.pod(&sample.pod)?, sample))).collect();
-        for siblings in usage.chunk_by(|a, b| a.0.is_owned_like(b.0)) {
-            for vpa in cluster
-                .vpas_claiming(siblings[0].0)
-                .filter(|vpa| settings.namespaces.covers(&vpa.key.namespace))
+        for siblings in usage.chunk_by(|(a, _), (b, _)| a.is_owned_like(b)) {
+            let (first_pod, _) = siblings[0];
+            for vpa in
+                cluster.vpas_claiming(first_pod).filter(|vpa| settings.namespaces.covers(&vpa.key.namespace))
             {
                 let history = self.entry(&vpa.key, now);
                 for (pod, sample) in siblings {
@@ -102,17 +102,18 @@ impl Histories {
                             .is_none_or(|(_, last)| now.duration_since(last).as_secs() < retention)
                 });
             }
-            let own: BTreeSet<_> =
+            let target_pods: BTreeSet<_> =
                 cluster.pods_of(&vpa.target).into_iter().map(|pod| &pod.key.name).collect();
             let exists = |pod: &Name| {
-                own.contains(pod) || cluster.pod(&Key::new(vpa.key.namespace.clone(), pod.clone())).is_some()
+                target_pods.contains(pod)
+                    || cluster.pod(&Key::new(vpa.key.namespace.clone(), pod.clone())).is_some()
             };
             containers.values_mut().for_each(|history| history.pods.retain(|pod, _| exists(pod)));
             stale_samples.retain(|pod, _| exists(pod));
         }
         self.0.retain(|vpa, history| {
-            history.seen == now
-                || now.duration_since(history.seen) < settings.recommender.keep_orphans_for.0
+            history.last_seen == now
+                || now.duration_since(history.last_seen) < settings.recommender.keep_orphans_for.0
                 || !settings.namespaces.covers(&vpa.namespace)
         });
     }
@@ -128,7 +129,7 @@ impl Histories {
         let mut affected = BTreeSet::new();
         for RecordedKill { kill, pod, vpas } in cluster.kills().since(seen) {
             for vpa in vpas.iter().filter_map(|vpa| cluster.vpa(vpa)).chain(cluster.vpas_claiming(pod)) {
-                if self.observe_kill(cluster, settings, vpa, (pod, kill), now) {
+                if self.observe_kill(cluster, settings, vpa, pod, kill, now) {
                     affected.insert(vpa.key.clone());
                 }
             }
@@ -139,7 +140,7 @@ impl Histories {
     /// Takes in the kills that a VPA's pods show, which may have come before the VPA did.
     pub fn recall_kills(&mut self, cluster: &Cluster, settings: &Settings, vpa: &Vpa, now: Timestamp) {
         for pod in cluster.pods_of(&vpa.target) {
-            pod.kills.iter().for_each(|kill| _ = self.observe_kill(cluster, settings, vpa, (pod, kill), now));
+            pod.kills.iter().for_each(|kill| _ = self.observe_kill(cluster, settings, vpa, pod, kill, now));
         }
     }
 
@@ -149,7 +150,8 @@ impl Histories {
         cluster: &Cluster,
         settings: &Settings,
         vpa: &Vpa,
-        (pod, kill): (&Pod, &Kill),
+        pod: &Pod,
+        kill: &Kill,
         now: Timestamp,
     ) -> bool {
         let written = Originals::of(cluster, pod).restore(&pod.spec);
@@ -179,14 +181,16 @@ impl Histories {
             let since =
                 pod.started.map(|started| vpa.created.map_or(started, |created| created.max(started)));
             pod.is_live()
-                && since.is_some_and(|since| now.duration_since(since) < FIRST_SAMPLE_PATIENCE)
+                && since.is_some_and(|since| now.duration_since(since) < FIRST_SAMPLE_TIMEOUT)
                 && pod.spec.running().any(|container| is_unsampled(&container.name))
         })
     }
 
     /// Whether there are samples of any of a VPA's containers.
     pub fn knows(&self, vpa: &Key) -> bool {
-        self.0.get(vpa).is_some_and(|history| history.containers.values().any(|it| it.samples > 0))
+        self.0
+            .get(vpa)
+            .is_some_and(|history| history.containers.values().any(|container| container.samples > 0))
     }
 
     fn entry(&mut self, vpa: &Key, now: Timestamp) -> &mut VpaHistory {
@@ -196,9 +200,9 @@ impl Histories {
             stale_samples: BTreeMap::new(),
             ages: Ages::default(),
             first_seen: now,
-            seen: now,
+            last_seen: now,
         });
-        history.seen = now;
+        history.last_seen = now;
         history
     }
 
@@ -215,7 +219,7 @@ impl VpaHistory {
             };
             let (name, tuned) = (&container.name, tuned(&settings.recommender, vpa, name));
             if let Some(bytes) = usage.memory.filter(|bytes| *bytes <= history::LARGEST_SAMPLE.memory) {
-                self.limit_evidence.note_usage(cluster, &tuned, (pod, name), (sample.time, bytes));
+                self.limit_evidence.note_usage(cluster, &tuned, pod, name, sample.time, bytes);
             }
             if settings.recommends_for(vpa) {
                 let history = self.containers.entry(name.clone()).or_default();
@@ -227,4 +231,4 @@ impl VpaHistory {
 
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
 /// metrics-server needs two scrapes of a new pod, by default a minute apart.
-const FIRST_SAMPLE_PATIENCE: SignedDuration = SignedDuration::from_mins(3);
+const FIRST_SAMPLE_TIMEOUT: SignedDuration = SignedDuration::from_mins(3);

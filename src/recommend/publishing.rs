@@ -20,7 +20,7 @@ use crate::{
 pub(super) struct Ages {
     published: Age,
     /// Of the spec and the annotations.
-    edited: Age,
+    spec: Age,
     /// By container.
     targets: Box<[PerResource<Age>]>,
 }
@@ -34,7 +34,7 @@ struct Age {
 }
 
 impl Age {
-    fn seconds(&mut self, value: impl IntoIterator<Item = impl Hash>, now: Timestamp) -> i64 {
+    fn update(&mut self, value: impl IntoIterator<Item = impl Hash>, now: Timestamp) -> i64 {
         let mut hasher = DefaultHasher::new();
         value.into_iter().for_each(|part| part.hash(&mut hasher));
         let (fingerprint, now) = (hasher.finish() as u32, now.as_second() as u32);
@@ -57,14 +57,16 @@ impl Histories {
     ) -> VpaStatus {
         let (published, interval) = (&vpa.status, settings.recommender.interval.seconds());
         let ages = &mut self.entry(&vpa.key, now).ages;
-        let figures =
-            published.containers().iter().flat_map(|it| [&it.lower_bound, &it.target, &it.upper_bound]);
-        let figures = figures.map(|list| Resource::ALL.map(|resource| list.amount(resource)));
-        let is_old = ages.published.seconds(figures, now) >= REFRESH_PASSES * interval;
+        let amounts = published
+            .containers()
+            .iter()
+            .flat_map(|entry| [&entry.lower_bound, &entry.target, &entry.upper_bound]);
+        let amounts = amounts.map(|list| Resource::ALL.map(|resource| list.amount(resource)));
+        let is_old = ages.published.update(amounts, now) >= REFRESH_PASSES * interval;
         let annotations = vpa.annotations.iter().filter(|(key, _)| &***key != LimitEvidence::ANNOTATION);
-        let (is_known, earlier) = (!ages.targets.is_empty(), ages.edited.fingerprint);
-        ages.edited.seconds([(vpa.spec_hash, annotations.collect::<Vec<_>>())], now);
-        let is_edited = is_known && earlier != ages.edited.fingerprint;
+        let (is_known, earlier) = (!ages.targets.is_empty(), ages.spec.fingerprint);
+        ages.spec.update([(vpa.spec_hash, annotations.collect::<Vec<_>>())], now);
+        let is_edited = is_known && earlier != ages.spec.fingerprint;
         if ages.targets.len() != latest.containers().len() {
             ages.targets = latest.containers().iter().map(|_| PerResource::default()).collect();
         }
@@ -74,8 +76,8 @@ impl Histories {
             published.containers().iter().zip(latest.containers()).zip(&mut ages.targets)
         {
             for resource in Resource::ALL {
-                let targets = [&latest.target, &latest.uncapped_target].map(|it| it.amount(resource));
-                let has_settled = ages[resource].seconds(targets, now) >= SETTLING_PASSES * interval;
+                let targets = [&latest.target, &latest.uncapped_target].map(|list| list.amount(resource));
+                let has_settled = ages[resource].update(targets, now) >= SETTLING_PASSES * interval;
                 can_wait = can_wait
                     && TargetChange { published, latest, resource }.can_wait(cluster, vpa, has_settled);
             }
@@ -90,9 +92,14 @@ impl Histories {
 
 /// Sizing adds the condition `Capped` afterwards.
 fn is_written_anyway(published: &VpaStatus, latest: &VpaStatus) -> bool {
-    let [before, after] = [published, latest].map(|it| it.containers().iter().map(|it| &it.container_name));
+    let [before, after] =
+        [published, latest].map(|status| status.containers().iter().map(|entry| &entry.container_name));
     published.observed_generation.is_some_and(|seen| Some(seen) != latest.observed_generation)
-        || published.conditions.iter().filter(|it| it.kind != Condition::CAPPED).ne(&latest.conditions)
+        || published
+            .conditions
+            .iter()
+            .filter(|condition| condition.kind != Condition::CAPPED)
+            .ne(&latest.conditions)
         || before.ne(after)
 }
 
@@ -124,8 +131,8 @@ impl TargetChange<'_> {
         specs.dedup();
         specs.iter().filter_map(|spec| spec.container(&latest.container_name)).all(|container| {
             let request = container.resources.requests.amount(resource);
-            let [was_outside, is_outside] = [published, latest].map(|it| {
-                request < it.lower_bound.amount(resource) || request > it.upper_bound.amount(resource)
+            let [was_outside, is_outside] = [published, latest].map(|entry| {
+                request < entry.lower_bound.amount(resource) || request > entry.upper_bound.amount(resource)
             });
             was_outside == is_outside && !(is_outside && has_moved && is_updated)
         })

@@ -54,14 +54,17 @@ pub fn score(
     let (mut totals, mut pod) = (ReplayTotals::default(), None::<Replica>);
     let (mut requested, mut idle) = (PerResource::<f64>::default(), PerResource::<f64>::default());
     let (mut last_day, mut last_day_over) = (None, None);
-    for (TracePoint { time, usage }, advice) in later.iter().zip(recommendations) {
+    for (TracePoint { time, usage }, recommendation) in later.iter().zip(recommendations) {
         let elapsed = time.duration_since(first.time);
         if elapsed < WARM_UP {
             continue;
         }
-        let next = Replica { requests: PerResource::from_fn(|it| advice[it].target), started: *time };
+        let next = Replica {
+            requests: PerResource::from_fn(|resource| recommendation[resource].target),
+            started: *time,
+        };
         let pod = pod.get_or_insert(next);
-        if pod.requests != next.requests && pod.must_move(advice, *time, settings) {
+        if pod.requests != next.requests && pod.needs_resize(recommendation, *time, settings) {
             (*pod, totals.resizes) = (next, totals.resizes + 1);
         }
         for resource in Resource::ALL {
@@ -86,18 +89,30 @@ struct Replica {
 }
 
 impl Replica {
-    fn must_move(&self, advice: &PerResource<Estimate>, now: Timestamp, settings: &Settings) -> bool {
-        let is_outside = |it| !(advice[it].lower..=advice[it].upper).contains(&self.requests[it]);
-        let off = |it| advice[it].target.abs_diff(self.requests[it]) as f64 / self.requests[it].max(1) as f64;
+    fn needs_resize(
+        &self,
+        recommendation: &PerResource<Estimate>,
+        now: Timestamp,
+        settings: &Settings,
+    ) -> bool {
+        let is_outside = |resource| {
+            !(recommendation[resource].lower..=recommendation[resource].upper)
+                .contains(&self.requests[resource])
+        };
+        let relative_change = |resource| {
+            recommendation[resource].target.abs_diff(self.requests[resource]) as f64
+                / self.requests[resource].max(1) as f64
+        };
         Resource::ALL.into_iter().any(is_outside)
             || now.duration_since(self.started) >= settings.updater.min_pod_age.0
-                && Resource::ALL.into_iter().map(off).sum::<f64>() >= settings.updater.change_threshold
+                && Resource::ALL.into_iter().map(relative_change).sum::<f64>()
+                    >= settings.updater.change_threshold
     }
 }
 
 impl std::iter::Sum for ReplayTotals {
-    fn sum<I: Iterator<Item = Self>>(tallies: I) -> Self {
-        tallies.fold(Self::default(), |a, b| Self {
+    fn sum<I: Iterator<Item = Self>>(totals: I) -> Self {
+        totals.fold(Self::default(), |a, b| Self {
             traces: a.traces + b.traces,
             slack: PerResource::from_fn(|resource| a.slack[resource] + b.slack[resource]),
             samples: a.samples + b.samples,

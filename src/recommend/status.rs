@@ -25,8 +25,8 @@ impl Histories {
         metrics_failure: Option<&str>,
         now: Timestamp,
     ) -> VpaStatus {
-        let fetching = self.fetching(cluster, settings, vpa, now);
-        let containers = Containers::new(cluster, settings, vpa, self, fetching.is_some());
+        let backfill_finding = self.backfill_finding(cluster, settings, vpa, now);
+        let containers = Containers::new(cluster, settings, vpa, self, backfill_finding.is_some());
         let Containers { live, template, .. } = &containers;
         let pods = || live.iter().copied().chain(*template);
         let recommendations = containers.recommend(&settings.recommender, now);
@@ -36,7 +36,10 @@ impl Histories {
         if live.is_empty() {
             findings.push(Finding::NoPods(vpa.target.clone()));
         }
-        if !containers.names().any(|name| Resource::ALL.iter().any(|it| vpa.policy(name).controls(*it))) {
+        if !containers
+            .names()
+            .any(|name| Resource::ALL.iter().any(|resource| vpa.policy(name).controls(*resource)))
+        {
             findings.push(Finding::NothingControlled);
         }
         let failure = metrics_failure.map(|cause| Finding::MetricsUnavailable(cause.into()));
@@ -47,8 +50,8 @@ impl Histories {
             let unsized_kill = kills.find(|kill| !vpa.policy(&kill.container).controls(Resource::Memory));
             findings.push(Finding::NoSamples(unsized_kill.map(|kill| kill.container.clone())));
         }
-        findings.extend(self.shortage(&settings.recommender, vpa, &recommendations));
-        findings.extend(fetching);
+        findings.extend(self.short_history(&settings.recommender, vpa, &recommendations));
+        findings.extend(backfill_finding);
         let of_each_owner = live.chunk_by(|a, b| a.is_owned_like(b)).map(|pods| pods[0]).chain(*template);
         match of_each_owner.filter_map(|pod| cluster.vpa_for(pod)).find(|winner| winner.key != vpa.key) {
             Some(winner) => findings.push(Finding::Overlap(winner.key.name.clone())),
@@ -75,7 +78,7 @@ impl Histories {
         status
     }
 
-    fn shortage(
+    fn short_history(
         &self,
         settings: &RecommenderSettings,
         vpa: &Vpa,
@@ -95,7 +98,7 @@ impl Histories {
             have,
             since: history.sampled.map(|(first, _)| first),
             need: settings.min_history,
-            none_in_prometheus: history.search == BackfillState::FoundNothing,
+            none_in_prometheus: history.backfill_state == BackfillState::FoundNothing,
         })
     }
 
@@ -109,13 +112,20 @@ impl Histories {
         }
     }
 
-    fn fetching(&self, cluster: &Cluster, settings: &Settings, vpa: &Vpa, now: Timestamp) -> Option<Finding> {
+    fn backfill_finding(
+        &self,
+        cluster: &Cluster,
+        settings: &Settings,
+        vpa: &Vpa,
+        now: Timestamp,
+    ) -> Option<Finding> {
         let backfills = self.backfills(cluster, settings, vpa, now);
-        let failure =
-            backfills.iter().find_map(|it| match &self.container(&vpa.key, &it.container)?.search {
+        let failure = backfills.iter().find_map(|backfill| {
+            match &self.container(&vpa.key, &backfill.container)?.backfill_state {
                 BackfillState::Failed(cause) => Some(Finding::HistoryUnavailable(cause.clone())),
                 _ => None,
-            });
+            }
+        });
         failure.or((!backfills.is_empty()).then_some(Finding::FetchingHistory))
     }
 }
@@ -145,7 +155,7 @@ fn target_problem(cluster: &Cluster, target: &Owner, has_pods: bool) -> Option<F
 
 fn hpa_conflict(cluster: &Cluster, vpa: &Vpa, pod: &Pod) -> Option<Finding> {
     let hpa_for = |resource| {
-        let mut sized = pod.spec.running().filter(|it| vpa.policy(&it.name).controls(resource));
+        let mut sized = pod.spec.running().filter(|container| vpa.policy(&container.name).controls(resource));
         sized.find_map(|container| cluster.hpa_depending_on(pod, &container.name, resource))
     };
     let hpa = Resource::ALL.into_iter().find_map(hpa_for).filter(|_| vpa.mode() != UpdateMode::Off)?;

@@ -26,12 +26,14 @@ pub fn tuned<'a>(
     }
     let seconds = policy.memory_aggregation_interval_seconds.filter(|seconds| *seconds <= i32::MAX.into());
     if let Some(window) =
-        seconds.and_then(|it| Interval::try_from(Period(SignedDuration::from_secs(it))).ok())
+        seconds.and_then(|seconds| Interval::try_from(Period(SignedDuration::from_secs(seconds))).ok())
     {
         tuned.to_mut().memory_window = window;
     }
-    if let Some(count) =
-        policy.memory_aggregation_interval_count.and_then(|it| u32::try_from(it).ok()).filter(|it| *it > 0)
+    if let Some(count) = policy
+        .memory_aggregation_interval_count
+        .and_then(|count| u32::try_from(count).ok())
+        .filter(|count| *count > 0)
     {
         tuned.to_mut().memory_window_count = count;
     }

@@ -38,10 +38,10 @@ struct Point {
 fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
     let series: Vec<Series> = serde_json::from_str(include_str!("../../tests/vectors/classic.json")).unwrap();
     let settings = Settings::default().recommender;
-    let subject = HistoryId { vpa: Key::new("shop", "web"), container: "app".into() };
+    let id = HistoryId { vpa: Key::new("shop", "web"), container: "app".into() };
     let amounts = |history: &ContainerHistory| {
-        Resource::ALL.map(|it| {
-            history.estimates(&settings, &Default::default(), 0, &mut Default::default())[it]
+        Resource::ALL.map(|resource| {
+            history.estimates(&settings, &Default::default(), 0, &mut Default::default())[resource]
                 .map(|Estimate { lower, target, upper }| [lower, target, upper])
         })
     };
@@ -57,7 +57,7 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
                 Resource::ALL
                     .into_iter()
                     .zip(measured)
-                    .for_each(|(it, amount)| usage.set(it, it.quantity(amount)));
+                    .for_each(|(resource, amount)| usage.set(resource, resource.quantity(amount)));
                 now = Timestamp::from_second(time).unwrap();
                 history.observe(&"pod".into(), now, usage.amounts(), &settings);
                 fed += 1;
@@ -81,7 +81,7 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
             }
 
             // The memory histogram differs on purpose: ours includes the open window.
-            let ours = history.to_checkpoint(subject.clone(), now).status;
+            let ours = history.to_checkpoint(id.clone(), now).status;
             let mut comparable =
                 CheckpointStatus { memory_histogram: checkpoint.memory_histogram.clone(), ..ours };
             let total = std::mem::replace(
@@ -96,12 +96,8 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
 
             // Where upstream has no memory samples it recommends the minimum, and we nothing.
             let has_memory = !checkpoint.memory_histogram.bucket_weights.is_empty();
-            let theirs = Checkpoint {
-                subject: subject.clone(),
-                status: checkpoint,
-                open_windows: None,
-                profile: None,
-            };
+            let theirs =
+                Checkpoint { subject: id.clone(), status: checkpoint, open_windows: None, profile: None };
             let loaded = ContainerHistory::from_checkpoint(&theirs, &settings, now).unwrap();
             assert_eq!(
                 amounts(&loaded),

@@ -43,7 +43,7 @@ pub enum CapSource {
     Windows,
     OomKill,
     RestartLoop,
-    KillBound,
+    OomKillBound,
     PodsRefused,
     LimitRange {
         name: Name,
@@ -69,7 +69,7 @@ pub enum CapSource {
         hard: Quantity,
         pods: usize,
         /// The further replicas that HPAs may add.
-        spare: usize,
+        hpa_headroom: usize,
     },
     /// A quota that does not cover the pod as written would cover and refuse it once sized.
     QuotaScope {
@@ -77,7 +77,7 @@ pub enum CapSource {
         entry: ResourceName,
     },
     Node {
-        place: CeilingSource,
+        source: CeilingSource,
         room: Quantity,
     },
     NoNode,
@@ -124,7 +124,7 @@ impl CapSource {
             Self::Windows => "Windows",
             Self::OomKill => "OomKill",
             Self::RestartLoop => "RestartLoop",
-            Self::KillBound => "OomKillBound",
+            Self::OomKillBound => "OomKillBound",
             Self::PodsRefused => "PodsRefused",
             Self::LimitRange { .. } => "LimitRange",
             Self::PodLevel { .. } => "PodLevelResources",
@@ -176,7 +176,7 @@ impl fmt::Display for CapSource {
             Self::Windows => f.write_str("the limits of a Windows container are never lowered"),
             Self::OomKill => f.write_str("the container has been OOM-killed"),
             Self::RestartLoop => f.write_str("the container kept restarting under a limit below the written one"),
-            Self::KillBound => write!(
+            Self::OomKillBound => write!(
                 f,
                 "OOM kills raise memory to at most {KILL_GROWTH_FACTOR} times the written size (set maxAllowed to allow more)"
             ),
@@ -199,25 +199,25 @@ impl fmt::Display for CapSource {
             Self::QuotaFree { name, entry, hard, used, .. } => {
                 write!(f, "ResourceQuota {name} has {used} of its {hard} {entry} in use")
             }
-            Self::QuotaShare { name, entry, hard, pods, spare } => {
+            Self::QuotaShare { name, entry, hard, pods, hpa_headroom } => {
                 let pods = counted(*pods, "pod");
                 write!(f, "ResourceQuota {name} allows {hard} {entry}, which must hold {pods}, rollout surge included")?;
-                match spare {
+                match hpa_headroom {
                     0 => Ok(()),
-                    _ => write!(f, ", and the {spare} more that HorizontalPodAutoscalers may add"),
+                    _ => write!(f, ", and the {hpa_headroom} more that HorizontalPodAutoscalers may add"),
                 }
             }
             Self::QuotaScope { name, entry } => {
                 write!(f, "with requests the pod would come under ResourceQuota {name}, which would refuse it over {entry}")
             }
-            Self::Node { place: CeilingSource::OwnNode(node), room } => write!(f, "its node {node} has {room} for it"),
-            Self::Node { place: CeilingSource::Node(node), room } => {
+            Self::Node { source: CeilingSource::OwnNode(node), room } => write!(f, "its node {node} has {room} for it"),
+            Self::Node { source: CeilingSource::Node(node), room } => {
                 write!(f, "the roomiest node that it may run on, {node}, has {room} after DaemonSets")
             }
-            Self::Node { place: CeilingSource::Group(group), room } => {
+            Self::Node { source: CeilingSource::Group(group), room } => {
                 write!(f, "the roomiest node that it may run on, a new one of {group}, has {room} after DaemonSets")
             }
-            Self::Node { place: CeilingSource::OtherAutoscaler, room } => {
+            Self::Node { source: CeilingSource::OtherAutoscaler, room } => {
                 write!(f, "the setting nodes.otherAutoscaler.largestNode gives {room}")
             }
             Self::NoNode => f.write_str(
@@ -233,7 +233,8 @@ impl Cap {
         container: &Container,
         resource: Resource,
         field: Field,
-        (wanted, given): (i64, i64),
+        wanted: i64,
+        given: i64,
         source: CapSource,
     ) -> Option<Self> {
         let [wanted, given] = [wanted, given].map(|amount| resource.quantity(amount));

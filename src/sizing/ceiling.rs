@@ -3,6 +3,7 @@
 use super::{
     Sizer,
     cap::{CapSource, CeilingSource},
+    rooms::NodeRoom,
     rules::Bound,
 };
 use crate::{
@@ -25,33 +26,39 @@ impl Sizer<'_> {
         let granted = |room: &Amounts, resource| {
             amount(room, resource).max(amount(&written, resource)).min(amount(&wanted, resource))
         };
-        let suffices =
-            |room: &Amounts| Resource::ALL.into_iter().all(|it| granted(room, it) == amount(&wanted, it));
+        let suffices = |room: &Amounts| {
+            Resource::ALL.into_iter().all(|resource| granted(room, resource) == amount(&wanted, resource))
+        };
         if suffices(&Amounts::default()) {
             return None;
         }
 
         let mut best: Option<(_, CeilingSource, Amounts)> = None;
-        for (place, room) in self.places(pod, &wanted)? {
+        for (candidate, room) in self.candidate_nodes(pod, &wanted)? {
             // Growth is no use on a node that is too small for the rest of the pod.
-            let holds_the_rest =
+            let fits_as_written =
                 wanted.iter().all(|(name, amount)| amount.min(written.get(name)) <= room.get(name).max(0));
-            if holds_the_rest && suffices(&room) {
+            if fits_as_written && suffices(&room) {
                 return None;
             }
-            let shares = Resource::ALL
-                .map(|it| (i128::from(granted(&room, it)) << 40) / i128::from(amount(&wanted, it).max(1)));
-            let score = (holds_the_rest, shares[0].min(shares[1]), shares[0] + shares[1]);
+            let granted_fractions = Resource::ALL.map(|resource| {
+                (i128::from(granted(&room, resource)) << 40) / i128::from(amount(&wanted, resource).max(1))
+            });
+            let score = (
+                fits_as_written,
+                granted_fractions[0].min(granted_fractions[1]),
+                granted_fractions[0] + granted_fractions[1],
+            );
             if best.as_ref().is_none_or(|(best, ..)| score > *best) {
-                best = Some((score, place, room));
+                best = Some((score, candidate, room));
             }
         }
         Some(PerResource::from_fn(|resource| {
-            let Some((_, place, room)) = &best else {
+            let Some((_, candidate, room)) = &best else {
                 return Bound::new(resource.quantity(amount(&written, resource)), CapSource::NoNode);
             };
             let source = CapSource::Node {
-                place: place.clone(),
+                source: candidate.clone(),
                 room: resource.quantity(amount(room, resource).max(0)),
             };
             Bound::new(resource.quantity(amount(room, resource).max(amount(&written, resource))), source)
@@ -61,7 +68,8 @@ impl Sizer<'_> {
     /// Whether some node, present or addable, is large enough for the pod at this size.
     pub fn has_node_for(&self, pod: &Pod, spec: &PodSpec) -> bool {
         let demand = spec.demand();
-        self.places(pod, &demand).is_none_or(|mut places| places.any(|(_, room)| room.holds(&demand)))
+        self.candidate_nodes(pod, &demand)
+            .is_none_or(|mut candidate_nodes| candidate_nodes.any(|(_, room)| room.holds(&demand)))
     }
 
     /// The most of a resource that any node which the pod may run on, present or addable, has for it.
@@ -70,17 +78,18 @@ impl Sizer<'_> {
         let is_allowed = |node: &Node| fit::exclusions(&pod.spec.placement, node).next().is_none();
         // `room` already subtracts DaemonSets' pods, so a DaemonSet's pod is held to the node's whole allocatable.
         let rooms = self.rooms.allowing(self.cluster, &pod.spec.placement);
-        let existing =
-            rooms.map(|(node, room)| if pod.is_per_node() { &node.allocatable } else { &room }.get(&name));
+        let existing = rooms.map(|NodeRoom { node, room }| {
+            if pod.is_per_node() { &node.allocatable } else { &room }.get(&name)
+        });
         let addable = self.addable_nodes().iter().map(|next| next.as_node()).filter(is_allowed);
-        let elsewhere = nodes
+        let from_other_autoscaler = nodes
             .other_autoscaler
             .enabled
             .then(|| resource.amount_down(nodes.other_autoscaler.largest_node[resource]));
         addable
             .map(|node| node.allocatable.get(&name))
             .chain(existing)
-            .chain(elsewhere)
+            .chain(from_other_autoscaler)
             .max()
             .filter(|room| *room > 0)
     }
@@ -90,7 +99,7 @@ impl Sizer<'_> {
     }
 
     /// Where the pod is allowed, with the room there. `None` if no node can be a ceiling.
-    fn places<'a>(
+    fn candidate_nodes<'a>(
         &'a self,
         pod: &'a Pod,
         wanted: &Amounts,
@@ -106,7 +115,7 @@ impl Sizer<'_> {
         }
 
         let addable = self.addable_nodes();
-        let elsewhere = nodes.other_autoscaler.enabled.then(|| {
+        let from_other_autoscaler = nodes.other_autoscaler.enabled.then(|| {
             let mut room = Amounts::default();
             for (name, amount) in
                 wanted.iter().filter(|(name, _)| !matches!(name, ResourceName::Cpu | ResourceName::Memory))
@@ -122,40 +131,43 @@ impl Sizer<'_> {
             (CeilingSource::OtherAutoscaler, room)
         });
         // Manifests alone say nothing about nodes.
-        if cluster.nodes().len() == 0 && addable.is_empty() && elsewhere.is_none() {
+        if cluster.nodes().len() == 0 && addable.is_empty() && from_other_autoscaler.is_none() {
             return None;
         }
 
         let is_allowed = |node: &Node| fit::exclusions(&pod.spec.placement, node).next().is_none();
         let existing = self.rooms.allowing(cluster, &pod.spec.placement);
-        let existing = existing.map(|(node, room)| (CeilingSource::Node(node.name.clone()), room));
+        let existing = existing.map(|NodeRoom { node, room }| (CeilingSource::Node(node.name.clone()), room));
         let addable =
             addable.iter().map(|next| (next, next.as_node())).filter(move |(_, node)| is_allowed(node));
         let addable =
             addable.map(|(next, node)| (CeilingSource::Group(next.group.clone()), node.allocatable));
-        Some(Box::new(elsewhere.into_iter().chain(existing).chain(addable)))
+        Some(Box::new(from_other_autoscaler.into_iter().chain(existing).chain(addable)))
     }
 
     /// The only node that the pod can have. A running pod always has a node, so only its template
     /// shows whether `nodeName` was written.
     pub fn tied_node<'a>(&'a self, pod: &'a Pod) -> Option<&'a Name> {
-        if self.stays {
+        if self.stays_on_node {
             return pod.node.as_ref();
         }
-        let template =
-            pod.controller.as_ref().and_then(|owner| self.cluster.workload(owner)).map(|it| &it.template);
+        let template = pod
+            .controller
+            .as_ref()
+            .and_then(|owner| self.cluster.workload(owner))
+            .map(|workload| &workload.template);
         let written = if self.is_cached(pod) { template } else { Some(pod) };
-        pod.spec.placement.only_node().or(written.and_then(|it| it.node.as_ref()))
+        pod.spec.placement.only_node().or(written.and_then(|written| written.node.as_ref()))
     }
 
     fn room_on_own_node(&self, pod: &Pod, node: &Node) -> Amounts {
         let is_sibling = |other: &Pod| other.controller == pod.controller;
-        let mut room =
-            self.room(node, |other| other.key != pod.key && !(other.is_terminating() && is_sibling(other)));
+        let mut room = self
+            .free_room(node, |other| other.key != pod.key && !(other.is_terminating() && is_sibling(other)));
         // A DaemonSet that surges runs two pods on the node during a rollout.
         let workload = pod.controller.as_ref().and_then(|owner| self.cluster.workload(owner));
         if pod.is_per_node() && workload.is_some_and(|workload| workload.surge > 0) {
-            let for_both = self.room(node, |other| !is_sibling(other));
+            let for_both = self.free_room(node, |other| !is_sibling(other));
             for name in Resource::ALL.map(ResourceName::from) {
                 room.add_amount(&name, (for_both.get(&name) / 2).saturating_sub(room.get(&name)).min(0));
             }
@@ -163,7 +175,7 @@ impl Sizer<'_> {
         room
     }
 
-    fn room(&self, node: &Node, counts: impl Fn(&Pod) -> bool) -> Amounts {
+    fn free_room(&self, node: &Node, counts: impl Fn(&Pod) -> bool) -> Amounts {
         let mut room = node.allocatable.clone();
         self.cluster
             .pods_on(&node.name)

@@ -55,6 +55,8 @@ impl fmt::Display for Change {
 /// The record of what was there before these changes.
 pub fn originals(changes: &[Change]) -> Originals {
     let mut originals = Originals::default();
-    changes.iter().for_each(|it| originals.record(&it.container, it.field, it.resource, it.from));
+    changes
+        .iter()
+        .for_each(|change| originals.record(&change.container, change.field, change.resource, change.from));
     originals
 }

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 #[derive(Default)]
 pub struct Curve {
     /// The points at which the slope changes, and by how much. None is below zero.
-    bends: BTreeMap<i128, i128>,
-    at: i128,
+    slope_changes: BTreeMap<i128, i128>,
+    cursor: i128,
     value: i128,
     /// To the right of `at`.
     slope: i128,
@@ -21,13 +21,13 @@ impl Curve {
     /// Adds a function that is zero up to `from`, rises with this slope up to `to`, and is then flat.
     pub fn add_ramp(&mut self, from: i128, to: i128, slope: i128) {
         for (point, change) in [(from, slope), (to, -slope)] {
-            let bend = self.bends.entry(point).or_default();
-            *bend += change;
-            if *bend == 0 {
-                self.bends.remove(&point);
+            let slope_change = self.slope_changes.entry(point).or_default();
+            *slope_change += change;
+            if *slope_change == 0 {
+                self.slope_changes.remove(&point);
             }
-            if point <= self.at {
-                self.value += change * (self.at - point);
+            if point <= self.cursor {
+                self.value += change * (self.cursor - point);
                 self.slope += change;
             }
         }
@@ -35,21 +35,21 @@ impl Curve {
 
     /// The largest point at which the value is at most `limit`, or else zero. `None` if it never passes that.
     pub fn last_within(&mut self, limit: i128) -> Option<i128> {
-        while self.value > limit && self.at > 0 {
-            let previous = self.bends.range(..self.at).next_back().map_or(0, |(point, _)| *point);
-            self.slope -= self.bends.get(&self.at).unwrap_or(&0);
-            self.value -= self.slope * (self.at - previous);
-            self.at = previous;
+        while self.value > limit && self.cursor > 0 {
+            let previous = self.slope_changes.range(..self.cursor).next_back().map_or(0, |(point, _)| *point);
+            self.slope -= self.slope_changes.get(&self.cursor).unwrap_or(&0);
+            self.value -= self.slope * (self.cursor - previous);
+            self.cursor = previous;
         }
         if self.value > limit {
             return Some(0);
         }
-        for (&next, &change) in self.bends.range(self.at + 1..) {
-            let value = self.value + self.slope * (next - self.at);
+        for (&next, &change) in self.slope_changes.range(self.cursor + 1..) {
+            let value = self.value + self.slope * (next - self.cursor);
             if value > limit {
-                return Some(self.at + (limit - self.value) / self.slope);
+                return Some(self.cursor + (limit - self.value) / self.slope);
             }
-            (self.at, self.value, self.slope) = (next, value, self.slope + change);
+            (self.cursor, self.value, self.slope) = (next, value, self.slope + change);
         }
         None
     }
@@ -60,7 +60,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_agrees_with_a_plain_sum_through_additions_and_removals() {
+    fn the_curve_agrees_with_a_plain_sum_through_additions_and_removals() {
         let (mut random, mut curve) = (fastrand::Rng::with_seed(0), Curve::default());
         let mut ramps: Vec<(i128, i128, i128)> = Vec::new();
         for _ in 0..2000 {

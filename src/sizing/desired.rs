@@ -73,9 +73,9 @@ impl Sizer<'_> {
             let policy = vpa.policy(&container.name);
             let boost = vpa
                 .boost(&container.name)
-                .filter(|_| self.boosts && resource == Resource::Cpu && !policy.is_off());
+                .filter(|_| self.applies_boosts && resource == Resource::Cpu && !policy.is_off());
             DesiredSizeBuilder { sizer: self, vpa, pod, container, policy, boost, resource, caps: &mut caps }
-                .desired(index, is_guaranteed)
+                .build(index, is_guaranteed)
         });
         (desired_sizes.collect(), caps)
     }
@@ -90,13 +90,14 @@ impl Sizer<'_> {
     ) -> i64 {
         let written = container.resources.requests.amount(resource).unwrap_or(0);
         let Some(controller) = pod.controller.as_deref() else { return written };
-        let mut known = self.sizes_given.borrow_mut();
-        let sizes = known.entry(controller.clone()).or_insert_with(|| self.sizes_given_to(controller));
+        let mut by_controller = self.sizes_given.borrow_mut();
+        let sizes =
+            by_controller.entry(controller.clone()).or_insert_with(|| self.sizes_given_to(controller));
         let given = sizes.largest.get(&container.name).map_or(0, |sizes| sizes[resource]);
         // A gap in the samples does not undo the history that the running pods were sized by.
-        let is_settled =
+        let keeps_given_size =
             low_confidence == LowConfidence::NoRecentUsage && given > 0 && !sizes.has_unsized_pod;
-        if is_settled { given } else { given.max(written) }
+        if keeps_given_size { given } else { given.max(written) }
     }
 
     /// A pod on its way out counts: its replacement is the one that must not shrink.
@@ -105,13 +106,15 @@ impl Sizer<'_> {
         for pod in
             self.cluster.pods_of(controller).iter().filter(|pod| pod.node.is_some() && !pod.is_finished())
         {
-            let marks = [Pod::SIZED_AT_ADMISSION, Originals::ANNOTATION];
-            if marks.iter().all(|mark| pod.annotations.get(mark).is_none()) {
+            let annotations = [Pod::SIZED_AT_ADMISSION, Originals::ANNOTATION];
+            if annotations.iter().all(|key| pod.annotations.get(key).is_none()) {
                 sizes.has_unsized_pod = true;
                 continue;
             }
             let is_boosted = pod.annotations.iter().any(|(key, _)| key.starts_with(BOOST_ANNOTATION));
-            for resource in Resource::ALL.into_iter().filter(|it| !(is_boosted && *it == Resource::Cpu)) {
+            for resource in
+                Resource::ALL.into_iter().filter(|resource| !(is_boosted && *resource == Resource::Cpu))
+            {
                 for container in pod.spec.running() {
                     let largest = &mut sizes.largest.entry(container.name.clone()).or_default()[resource];
                     *largest = container.resources.requests.amount(resource).unwrap_or(0).max(*largest);
@@ -134,7 +137,7 @@ struct DesiredSizeBuilder<'a, 'cluster> {
 }
 
 impl DesiredSizeBuilder<'_, '_> {
-    fn desired(mut self, index: usize, is_guaranteed: bool) -> Option<DesiredSize> {
+    fn build(mut self, index: usize, is_guaranteed: bool) -> Option<DesiredSize> {
         let Self { sizer, vpa, pod, policy, resource, container, .. } = self;
         let written_request = container.resources.requests.amount(resource).unwrap_or(0);
         let limit_bounds = sizer.limit_bounds(vpa, pod, container, resource);
@@ -144,7 +147,7 @@ impl DesiredSizeBuilder<'_, '_> {
         // Whole cores let a node with the static CPU policy pin the container.
         let keeps_whole_cores = is_locked && resource == Resource::Cpu && written_request % CORE == 0;
         if is_locked && recommended.is_some() {
-            target = self.guaranteed(target, written_request, &limit_bounds);
+            target = self.guaranteed_request(target, written_request, &limit_bounds);
         }
         if keeps_whole_cores {
             target = self.in_whole_cores(target, policy.bound(resource, i64::MAX).max(written_request));
@@ -156,13 +159,16 @@ impl DesiredSizeBuilder<'_, '_> {
 
         let limit = match container.resources.limits.get(resource) {
             None => LimitRule::Absent,
-            Some(limit) if !limit.is_positive() => return self.leave(request, CapSource::FixedLimit(limit)),
+            Some(limit) if !limit.is_positive() => {
+                return self.leave_as_written(request, CapSource::FixedLimit(limit));
+            }
             Some(limit) if is_guaranteed && !policy.controls_limits() => {
                 let source = match target > written_request {
                     true => CapSource::FixedLimit(limit),
                     false => CapSource::Guaranteed { controls_limits: false },
                 };
-                return self.leave(if target == written_request { request } else { target }, source);
+                return self
+                    .leave_as_written(if target == written_request { request } else { target }, source);
             }
             Some(limit) if !policy.controls_limits() => LimitRule::Fixed(limit),
             Some(_) if is_guaranteed => LimitRule::Locked,
@@ -176,9 +182,8 @@ impl DesiredSizeBuilder<'_, '_> {
         };
         let request = match limit {
             // At its limit the pod could turn Guaranteed, and then the boost could not be taken back.
-            LimitRule::Fixed(limit) if request > target && request >= resource.amount(limit) => {
-                self.step(request, (resource.amount(limit) - 1).max(target), CapSource::FixedLimit(limit))
-            }
+            LimitRule::Fixed(limit) if request > target && request >= resource.amount(limit) => self
+                .record_cap(request, (resource.amount(limit) - 1).max(target), CapSource::FixedLimit(limit)),
             _ => request,
         };
         let (min_allowed, max_allowed) = (policy.bound(resource, 0), policy.bound(resource, i64::MAX));
@@ -204,17 +209,18 @@ impl DesiredSizeBuilder<'_, '_> {
     }
 
     /// The request of a Guaranteed container is its limit, so whatever keeps the limit up keeps the request up.
-    fn guaranteed(&mut self, target: i64, written: i64, bounds: &LimitBounds) -> i64 {
-        let kept = self.step(target, target.max(written), CapSource::Guaranteed { controls_limits: true });
+    fn guaranteed_request(&mut self, target: i64, written: i64, bounds: &LimitBounds) -> i64 {
+        let kept =
+            self.record_cap(target, target.max(written), CapSource::Guaranteed { controls_limits: true });
         bounds
             .highest_floor()
-            .map_or(kept, |floor| self.step(kept, kept.max(floor.amount), floor.source.clone()))
+            .map_or(kept, |floor| self.record_cap(kept, kept.max(floor.amount), floor.source.clone()))
     }
 
     /// Rounds up, or down where that would pass `most`.
     fn in_whole_cores(&mut self, millicores: i64, most: i64) -> i64 {
         let rounded = millicores.saturating_add(CORE - 1).min(most) / CORE * CORE;
-        self.step(millicores, rounded, CapSource::WholeCores)
+        self.record_cap(millicores, rounded, CapSource::WholeCores)
     }
 
     /// The target within the policy, whatever the status holds, and the need before any policy.
@@ -225,7 +231,7 @@ impl DesiredSizeBuilder<'_, '_> {
         if let Some(hpa) =
             sizer.cluster.hpa_depending_on(pod, name, resource).filter(|_| !vpa.overrides_hpa())
         {
-            self.step(target, written_request, CapSource::Hpa(hpa.key.name.clone()));
+            self.record_cap(target, written_request, CapSource::Hpa(hpa.key.name.clone()));
             return None;
         }
         let recommendation = vpa.status.container(name)?;
@@ -234,18 +240,18 @@ impl DesiredSizeBuilder<'_, '_> {
         let unbounded =
             [uncapped, published].into_iter().find(|amount| policy.bound(resource, *amount) == target);
         let wanted = unbounded.unwrap_or(target);
-        self.step(
+        self.record_cap(
             wanted,
             target,
             if wanted < target { CapSource::MinAllowed } else { CapSource::MaxAllowed },
         );
 
-        let mut target =
-            ceiling.map_or(target, |most| self.step(target, target.min(most.amount), most.source.clone()));
+        let mut target = ceiling
+            .map_or(target, |most| self.record_cap(target, target.min(most.amount), most.source.clone()));
         if let Some(low_confidence) = sizer.settings.low_confidence(vpa, resource) {
             let least = policy
                 .bound(resource, sizer.low_confidence_request(low_confidence, pod, container, resource));
-            target = self.step(target, target.max(least), CapSource::LowConfidence(low_confidence));
+            target = self.record_cap(target, target.max(least), CapSource::LowConfidence(low_confidence));
         }
         Some((target, uncapped.max(published)))
     }
@@ -254,25 +260,19 @@ impl DesiredSizeBuilder<'_, '_> {
         let Some(boost) = self.boost else { return base };
         let wanted = boost.apply(base);
         match Resource::Cpu.amount_down(self.sizer.settings.sizing.max_cpu_boost) {
-            _ if self.container.restarts_for.cpu => self.step(wanted, base, CapSource::BoostRestarts),
+            _ if self.container.restarts_for.cpu => self.record_cap(wanted, base, CapSource::BoostRestarts),
             0 => wanted,
-            most => self.step(wanted, wanted.min(most).max(base), CapSource::MaxBoost),
+            most => self.record_cap(wanted, wanted.min(most).max(base), CapSource::MaxBoost),
         }
     }
 
-    fn leave(&mut self, wanted: i64, source: CapSource) -> Option<DesiredSize> {
-        self.step(wanted, self.container.resources.requests.amount(self.resource).unwrap_or(0), source);
+    fn leave_as_written(&mut self, wanted: i64, source: CapSource) -> Option<DesiredSize> {
+        self.record_cap(wanted, self.container.resources.requests.amount(self.resource).unwrap_or(0), source);
         None
     }
 
-    fn step(&mut self, wanted: i64, given: i64, source: CapSource) -> i64 {
-        self.caps.extend(Cap::between(
-            self.container,
-            self.resource,
-            Field::Request,
-            (wanted, given),
-            source,
-        ));
+    fn record_cap(&mut self, wanted: i64, given: i64, source: CapSource) -> i64 {
+        self.caps.extend(Cap::between(self.container, self.resource, Field::Request, wanted, given, source));
         given
     }
 }

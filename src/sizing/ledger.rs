@@ -19,12 +19,12 @@ use crate::{
 #[derive(Default)]
 pub struct Ledgers {
     by_namespace: BTreeMap<Name, Ledger>,
-    news_seen: u64,
+    changes_seen: u64,
 }
 
 struct Ledger {
     /// By the name of the quota, and its entry.
-    accounts: BTreeMap<(Name, ResourceName), EntryCharges>,
+    entries: BTreeMap<(Name, ResourceName), EntryCharges>,
     outdated: BTreeSet<Owner>,
 }
 
@@ -32,15 +32,15 @@ impl Ledgers {
     /// `cluster` must be no older than at the last call.
     pub(super) fn catch_up(&mut self, cluster: &Cluster) {
         let journal = cluster.quota_changes();
-        let seen = std::mem::replace(&mut self.news_seen, journal.count());
+        let seen = std::mem::replace(&mut self.changes_seen, journal.count());
         if self.by_namespace.is_empty() || journal.has_dropped_since(seen) {
             return self.by_namespace.clear();
         }
-        for news in journal.since(seen) {
-            match news {
+        for change in journal.since(seen) {
+            match change {
                 QuotaChange::Namespace(namespace) => drop(self.by_namespace.remove(namespace)),
                 QuotaChange::Holder(holder) => match self.by_namespace.get_mut(&holder.key.namespace) {
-                    Some(ledger) if ledger.outdated.len() < MOST_OUTDATED => {
+                    Some(ledger) if ledger.outdated.len() < MAX_OUTDATED_WORKLOADS => {
                         ledger.outdated.insert(holder.clone());
                     }
                     _ => drop(self.by_namespace.remove(&holder.key.namespace)),
@@ -49,70 +49,70 @@ impl Ledgers {
         }
     }
 
-    pub(super) fn account(&mut self, sizer: &Sizer, quota_entry: &QuotaEntry) -> &mut EntryCharges {
+    pub(super) fn entry_charges(&mut self, sizer: &Sizer, quota_entry: &QuotaEntry) -> &mut EntryCharges {
         let (cluster, namespace) = (sizer.cluster, &quota_entry.quota.key.namespace);
         let ledger = self.by_namespace.entry(namespace.clone()).or_insert_with(|| {
             let of_pods = cluster.pods_in(namespace).map(|pod| cluster.quota_holder(pod));
             let workloads = cluster.workloads_in(namespace).map(|workload| workload.id.clone());
-            Ledger { accounts: BTreeMap::new(), outdated: of_pods.chain(workloads).collect() }
+            Ledger { entries: BTreeMap::new(), outdated: of_pods.chain(workloads).collect() }
         });
         while let Some(holder) = ledger.outdated.pop_first() {
-            let holdings = WorkloadPods::of(sizer, &holder);
+            let pods = WorkloadPods::of(sizer, &holder);
             for quota_entry in cluster.quotas_in(namespace).flat_map(|quota| QuotaEntry::all(quota)) {
-                ledger.account(&quota_entry).replace(&holder, holdings.claim(&quota_entry));
+                ledger.entry_charges(&quota_entry).replace(&holder, pods.charges(&quota_entry));
             }
         }
-        ledger.account(quota_entry)
+        ledger.entry_charges(quota_entry)
     }
 }
 
 impl Ledger {
-    fn account(&mut self, quota_entry: &QuotaEntry) -> &mut EntryCharges {
-        self.accounts.entry((quota_entry.quota.key.name.clone(), quota_entry.entry.clone())).or_default()
+    fn entry_charges(&mut self, quota_entry: &QuotaEntry) -> &mut EntryCharges {
+        self.entries.entry((quota_entry.quota.key.name.clone(), quota_entry.entry.clone())).or_default()
     }
 }
 
 /// What one workload has and wants.
 #[derive(Default)]
 struct WorkloadPods {
-    live: Specs,
-    terminating: Specs,
+    live: SpecCounts,
+    terminating: SpecCounts,
     /// Replicas plus surge.
-    places: usize,
+    replicas_with_surge: usize,
     /// The further replicas that an HPA may add.
-    spare: usize,
+    hpa_headroom: usize,
     /// The template's, and a live pod's for what admission injects.
-    shapes: Vec<ThreeSizes>,
+    pod_sizes: Vec<ThreeSizes>,
 }
 
 impl WorkloadPods {
     fn of(sizer: &Sizer, holder: &Owner) -> Self {
-        let (cluster, mut holdings) = (sizer.cluster, Self::default());
+        let (cluster, mut pods) = (sizer.cluster, Self::default());
         let hpa_maximum = cluster.hpa_maximum(holder);
         for pod in cluster.pods_held_by(holder) {
             if pod.is_terminating() {
-                holdings.terminating.add(&pod.spec);
+                pods.terminating.add(&pod.spec);
                 continue;
             }
-            if holdings.live.0.is_empty() && (hpa_maximum.is_some() || cluster.vpa_for(pod).is_some()) {
-                holdings.shapes.push(sizer.shape(pod));
+            if pods.live.0.is_empty() && (hpa_maximum.is_some() || cluster.vpa_for(pod).is_some()) {
+                pods.pod_sizes.push(sizer.three_sizes(pod));
             }
-            holdings.live.add(&pod.spec);
+            pods.live.add(&pod.spec);
         }
-        let mut replicas = holdings.live.count();
+        let mut replicas = pods.live.count();
         if let Some(workload) = cluster.workload(holder) {
             if cluster.replicating_controller(&workload.template) != Some(holder) {
-                return holdings;
+                return pods;
             }
             replicas = workload.replicas as usize;
-            holdings.places = replicas + workload.surge as usize;
-            holdings.shapes.push(sizer.shape(&workload.template));
+            pods.replicas_with_surge = replicas + workload.surge as usize;
+            pods.pod_sizes.push(sizer.three_sizes(&workload.template));
         }
-        holdings.spare = hpa_maximum.map_or(0, |most| (most as usize).saturating_sub(replicas));
-        holdings
+        pods.hpa_headroom = hpa_maximum.map_or(0, |most| (most as usize).saturating_sub(replicas));
+        pods
     }
 
-    fn claim(&self, quota_entry: &QuotaEntry) -> WorkloadCharges {
+    fn charges(&self, quota_entry: &QuotaEntry) -> WorkloadCharges {
         WorkloadCharges {
             live: self.live.charges(quota_entry).collect(),
             terminating: self
@@ -120,12 +120,12 @@ impl WorkloadPods {
                 .charges(quota_entry)
                 .map(|(charge, count)| charge * count as i128)
                 .sum(),
-            vacant: self.places.saturating_sub(self.live.count()),
-            spare: self.spare,
+            uncreated: self.replicas_with_surge.saturating_sub(self.live.count()),
+            hpa_headroom: self.hpa_headroom,
             sizes: self
-                .shapes
+                .pod_sizes
                 .iter()
-                .map(|shape| shape.charges(quota_entry))
+                .map(|sizes| sizes.charges(quota_entry))
                 .reduce(|a, b| a.max(b))
                 .unwrap_or_default(),
         }
@@ -134,9 +134,9 @@ impl WorkloadPods {
 
 /// Specs with their counts. Replicas share theirs, so the list stays short.
 #[derive(Default)]
-struct Specs(Vec<(Arc<PodSpec>, usize)>);
+struct SpecCounts(Vec<(Arc<PodSpec>, usize)>);
 
-impl Specs {
+impl SpecCounts {
     fn add(&mut self, spec: &Arc<PodSpec>) {
         match self.0.iter_mut().rev().take(4).find(|(known, _)| Arc::ptr_eq(known, spec)) {
             Some((_, count)) => *count += 1,
@@ -154,4 +154,4 @@ impl Specs {
 }
 
 /// With more, reading the namespace afresh costs no more.
-const MOST_OUTDATED: usize = 5000;
+const MAX_OUTDATED_WORKLOADS: usize = 5000;

@@ -19,8 +19,9 @@ pub fn apply_defaults(spec: &mut PodSpec, ranges: &[&LimitRange]) {
 
 pub fn rules(spec: &PodSpec, resource: Resource, ranges: &[&LimitRange]) -> Rules {
     let tightest = |scope| {
-        let all =
-            |rule| bounds(ranges, scope, resource).filter(move |(of, _)| *of == rule).map(|(_, bound)| bound);
+        let all = |rule| {
+            bounds(ranges, scope, resource).filter(move |(kind, _)| *kind == rule).map(|(_, bound)| bound)
+        };
         Range {
             min: all(RangeRule::Min).max_by_key(|bound| bound.millis),
             max: all(RangeRule::Max).min_by_key(|bound| bound.millis),
@@ -37,46 +38,50 @@ pub fn rules(spec: &PodSpec, resource: Resource, ranges: &[&LimitRange]) -> Rule
             (Field::Limit, bound) => rules.largest_limit = bound,
         }
     }
-    rules.totals.extend(most_requested(spec, resource).map(|bound| (Field::Request, bound)));
+    rules.totals.extend(bound_on_total_request(spec, resource).map(|bound| (Field::Request, bound)));
     rules
 }
 
 /// The rule by which the API server would refuse the pod. This shares no arithmetic with the
 /// solver, whose answer it checks.
 pub fn violation(spec: &PodSpec, resource: Resource, ranges: &[&LimitRange]) -> Option<CapSource> {
-    let broken = |scope, request: Option<Quantity>, limit: Option<Quantity>| {
+    let broken_rule = |scope, request: Option<Quantity>, limit: Option<Quantity>| {
         let (request, limit) = (request.map(Quantity::millis), limit.map(Quantity::millis));
         let mut failing = bounds(ranges, scope, resource).filter(|(rule, bound)| match rule {
             RangeRule::Min => {
-                request.is_none_or(|it| it < bound.millis) || limit.is_some_and(|it| it < bound.millis)
+                request.is_none_or(|request| request < bound.millis)
+                    || limit.is_some_and(|limit| limit < bound.millis)
             }
             RangeRule::Max => {
-                limit.is_none_or(|it| it > bound.millis) || request.is_some_and(|it| it > bound.millis)
+                limit.is_none_or(|limit| limit > bound.millis)
+                    || request.is_some_and(|request| request > bound.millis)
             }
             RangeRule::Ratio => !bound.allows_ratio(limit.unwrap_or(0), request.unwrap_or(0)),
         });
         failing.next().map(|(_, bound)| bound.source)
     };
     let above = |bound: Option<Bound>, value: Option<Quantity>| {
-        bound.filter(|bound| value.map(Quantity::millis) > Some(bound.millis)).map(|it| it.source)
+        bound.filter(|bound| value.map(Quantity::millis) > Some(bound.millis)).map(|bound| bound.source)
     };
     let in_a_container = spec.containers.iter().find_map(|container| {
         let (request, limit) =
             (container.resources.requests.get(resource), container.resources.limits.get(resource));
         (limit.filter(|limit| request > Some(*limit)).map(CapSource::FixedLimit))
-            .or_else(|| broken(Scope::Container, request, limit))
+            .or_else(|| broken_rule(Scope::Container, request, limit))
             .or_else(|| above(pod_level(spec, Field::Limit, resource), limit.filter(|_| container.is_main())))
     });
     in_a_container
-        .or_else(|| above(most_requested(spec, resource), spec.containers_total(Field::Request, resource)))
         .or_else(|| {
-            broken(Scope::Pod, spec.total(Field::Request, resource), spec.total(Field::Limit, resource))
+            above(bound_on_total_request(spec, resource), spec.containers_total(Field::Request, resource))
+        })
+        .or_else(|| {
+            broken_rule(Scope::Pod, spec.total(Field::Request, resource), spec.total(Field::Limit, resource))
         })
 }
 
 /// From Kubernetes 1.37 a missing pod-level request is filled in after the webhooks, with the
 /// containers' total, and must then be within the limit.
-fn most_requested(spec: &PodSpec, resource: Resource) -> Option<Bound> {
+fn bound_on_total_request(spec: &PodSpec, resource: Resource) -> Option<Bound> {
     pod_level(spec, Field::Request, resource).or_else(|| pod_level(spec, Field::Limit, resource))
 }
 

@@ -62,15 +62,15 @@ impl Sizer<'_> {
             return bounds;
         };
         let evidence = vpa.limit_evidence.of(&container.name);
-        let mut keep = |amount: i64, source| bounds.floors.push(LimitBound { amount, source });
-        if evidence.is_some_and(|seen| seen.restart_loop.is_some()) {
-            keep(written, CapSource::RestartLoop);
+        let mut add_floor = |amount: i64, source| bounds.floors.push(LimitBound { amount, source });
+        if evidence.is_some_and(|evidence| evidence.restart_loop.is_some()) {
+            add_floor(written, CapSource::RestartLoop);
         }
         // On Windows nothing would report that a limit is too low.
         if self.settings.limit_policy(vpa, resource) != LimitPolicy::Floor
             && self.cluster.runs_on_windows(pod)
         {
-            keep(written, CapSource::Windows);
+            add_floor(written, CapSource::Windows);
         }
         if resource == Resource::Cpu {
             return bounds;
@@ -82,34 +82,34 @@ impl Sizer<'_> {
             let scaled = i128::from(max) * i128::from(written) / i128::from(request.unwrap_or(written));
             i64::try_from(scaled).unwrap_or(i64::MAX).max(written)
         });
-        if let Some(peak) = evidence.and_then(|seen| seen.peak) {
-            keep(peak.least_limit.min(at_max_allowed), CapSource::KnownNeed);
+        if let Some(peak) = evidence.and_then(|evidence| evidence.peak) {
+            add_floor(peak.least_limit.min(at_max_allowed), CapSource::KnownNeed);
         }
         if let Some(heap) = container.program.heap {
             let bytes = if let Heap::Bytes(bytes) = heap { Some(resource.quantity(bytes)) } else { None };
             let least = heap.least_limit();
             // A written limit that is too low for the heap is not raised, but one that has grown does not fall back.
-            let had = if least > written { self.limit_of_replicas(pod, container) } else { written };
-            keep(least.min(had), CapSource::DeclaredHeap(bytes));
+            let current = if least > written { self.limit_of_replicas(pod, container) } else { written };
+            add_floor(least.min(current), CapSource::DeclaredHeap(bytes));
         }
-        let kill = evidence.and_then(|seen| seen.oom_kill);
+        let kill = evidence.and_then(|evidence| evidence.oom_kill);
         if kill.is_some() {
-            keep(written, CapSource::OomKill);
+            add_floor(written, CapSource::OomKill);
         }
         if container.program.reads_limit.memory {
             // Its usage follows its limit, so a limit that followed usage would run away. Only a kill raises it.
-            keep(self.limit_of_replicas(pod, container).min(at_max_allowed), CapSource::SizesItself);
+            add_floor(self.limit_of_replicas(pod, container).min(at_max_allowed), CapSource::SizesItself);
             let after_kill = kill.map_or(0, |kill| kill.next_limit).min(at_max_allowed);
             let kill_bound = bounds.ceiling.take().filter(|bound| bound.amount < after_kill);
-            keep(kill_bound.as_ref().map_or(after_kill, |bound| bound.amount), CapSource::OomKill);
+            add_floor(kill_bound.as_ref().map_or(after_kill, |bound| bound.amount), CapSource::OomKill);
             let amount = bounds.highest_floor().map_or(written, |floor| floor.amount);
-            let held = LimitBound {
+            let fixed = LimitBound {
                 amount: amount.max(policy.min(resource).unwrap_or(0)),
                 source: kill_bound.map_or(CapSource::SizesItself, |bound| bound.source),
             };
-            let tighter = bounds.request_ceiling.take().filter(|bound| bound.amount < held.amount);
-            bounds.request_ceiling = tighter.or(Some(held.clone()));
-            bounds.ceiling = Some(held);
+            let tighter = bounds.request_ceiling.take().filter(|bound| bound.amount < fixed.amount);
+            bounds.request_ceiling = tighter.or(Some(fixed.clone()));
+            bounds.ceiling = Some(fixed);
         }
         bounds
     }
@@ -135,7 +135,8 @@ impl Sizer<'_> {
         let policy = vpa.policy(&container.name);
         let evidence =
             vpa.limit_evidence.of(&container.name).filter(|_| policy.max(Resource::Memory).is_none());
-        let Some((evidence, kill)) = evidence.and_then(|seen| Some((seen, seen.oom_kill?))) else {
+        let Some((evidence, kill)) = evidence.and_then(|evidence| Some((evidence, evidence.oom_kill?)))
+        else {
             return LimitBounds::default();
         };
         let pod_minimum = Resource::Memory.amount(self.settings.recommender.memory.pod_minimum);
@@ -143,7 +144,7 @@ impl Sizer<'_> {
             evidence.peak.map_or(0, |peak| peak.least_limit).max(policy.bound(Resource::Memory, pod_minimum));
         let bound = |written: i64, when_killed: i64| LimitBound {
             amount: written.saturating_mul(KILL_GROWTH_FACTOR).max(when_killed).max(without_kills),
-            source: CapSource::KillBound,
+            source: CapSource::OomKillBound,
         };
         let written_request =
             container.resources.requests.amount(Resource::Memory).filter(|request| *request > 0);

@@ -56,13 +56,13 @@ use crate::{
 pub struct Sizer<'a> {
     cluster: &'a Cluster,
     settings: &'a Settings,
-    boosts: bool,
+    applies_boosts: bool,
     is_in_place: bool,
-    stays: bool,
+    stays_on_node: bool,
     ledgers: RefCell<Ledgers>,
     rooms: NodeRooms<'a>,
     /// The last running pod that was sized. Its replicas come next, and get the same.
-    last: RefCell<Option<(&'a Pod, Result<SizedPod, Untouched>)>>,
+    last_sized: RefCell<Option<(&'a Pod, Result<SizedPod, Untouched>)>>,
     sizes_given: RefCell<BTreeMap<Owner, SizesGiven>>,
 }
 
@@ -96,12 +96,12 @@ impl<'a> Sizer<'a> {
         Self {
             cluster,
             settings,
-            boosts: true,
+            applies_boosts: true,
             is_in_place: false,
-            stays: false,
+            stays_on_node: false,
             ledgers: RefCell::default(),
             rooms: NodeRooms::default(),
-            last: RefCell::default(),
+            last_sized: RefCell::default(),
             sizes_given: RefCell::default(),
         }
     }
@@ -118,7 +118,7 @@ impl<'a> Sizer<'a> {
 
     /// Gives the sizes that pods should have once they have started.
     pub fn without_boosts(self) -> Self {
-        Self { boosts: false, ..self }
+        Self { applies_boosts: false, ..self }
     }
 
     /// Gives the sizes that running pods could be resized to.
@@ -128,22 +128,22 @@ impl<'a> Sizer<'a> {
 
     /// Gives those within what each pod's own node has free.
     pub fn on_own_node(self) -> Self {
-        Self { stays: true, ..self.in_place() }
+        Self { stays_on_node: true, ..self.in_place() }
     }
 
     /// Sizes a pod that is being created, or predicts the replacement of one that exists.
     pub fn size(&self, pod: &Pod) -> Result<SizedPod, Untouched> {
-        let afresh = || self.size_under(self.cluster.vpa_for(pod).ok_or(Untouched::NoVpa)?, pod);
+        let compute = || self.size_under(self.cluster.vpa_for(pod).ok_or(Untouched::NoVpa)?, pod);
         let cached = self.cluster.pod(&pod.key).filter(|cached| std::ptr::eq(&***cached, pod));
-        let Some(cached) = cached.filter(|_| pod.is_live() && !self.stays) else { return afresh() };
-        match &*self.last.borrow() {
+        let Some(cached) = cached.filter(|_| pod.is_live() && !self.stays_on_node) else { return compute() };
+        match &*self.last_sized.borrow() {
             Some((last, sized)) if last.is_sized_like(pod) && last.is_owned_like(pod) => {
                 return sized.clone();
             }
             _ => {}
         }
-        let sized = afresh();
-        self.last.replace(self.tied_node(pod).is_none().then(|| (&**cached, sized.clone())));
+        let sized = compute();
+        self.last_sized.replace(self.tied_node(pod).is_none().then(|| (&**cached, sized.clone())));
         sized
     }
 
@@ -173,10 +173,11 @@ impl<'a> Sizer<'a> {
     fn size_within(&self, quota_room: QuotaRoom, vpa: &Vpa, pod: &Pod) -> Result<SizedPod, Untouched> {
         self.check_preconditions(vpa, pod)?;
         let written = self.written(pod);
-        let mut cases = self.cases(vpa, pod, &written);
+        let mut sizings = self.resource_sizings(vpa, pod, &written);
         if Resource::ALL
             .iter()
-            .all(|it| cases[*it].desired_sizes.is_empty() && cases[*it].policy_caps.is_empty())
+            .map(|resource| &sizings[*resource])
+            .all(|sizing| sizing.desired_sizes.is_empty() && sizing.policy_caps.is_empty())
         {
             return Err(if vpa.mode() == UpdateMode::Off {
                 Untouched::ModeOff
@@ -186,32 +187,37 @@ impl<'a> Sizer<'a> {
         }
 
         if !self.is_in_place && self.cluster.updates().pause(&vpa.key, PauseReason::PodsRefused).is_some() {
-            let caps =
-                take_back(&mut written.clone(), &written, Resource::Cpu, &cases.cpu, &CapSource::PodsRefused);
-            (cases.cpu.desired_sizes, cases.cpu.policy_caps) = (Vec::new(), caps);
+            let caps = revert_to_written(
+                &mut written.clone(),
+                &written,
+                Resource::Cpu,
+                &sizings.cpu,
+                &CapSource::PodsRefused,
+            );
+            (sizings.cpu.desired_sizes, sizings.cpu.policy_caps) = (Vec::new(), caps);
         }
 
         // Quotas and nodes limit growth only, so it takes a first size to see whether they matter.
-        let (wanted, _) = solve(&written, &cases);
+        let (wanted, _) = solve(&written, &sizings);
         let allowances = self.allowances(quota_room, pod, &written, &wanted);
         for (quota_entry, allowance) in &allowances {
-            cases[quota_entry.resource].bound_whole_pod(
+            sizings[quota_entry.resource].bound_whole_pod(
                 &written,
                 quota_entry.field,
                 quota_entry.resource,
                 allowance,
             );
         }
-        if let Some(ceiling) = self.node_ceiling(pod, &written, &solve(&written, &cases).0) {
-            Resource::ALL
-                .into_iter()
-                .for_each(|it| cases[it].bound_whole_pod(&written, Field::Request, it, &ceiling[it]));
+        if let Some(ceiling) = self.node_ceiling(pod, &written, &solve(&written, &sizings).0) {
+            for resource in Resource::ALL {
+                sizings[resource].bound_whole_pod(&written, Field::Request, resource, &ceiling[resource]);
+            }
         }
-        let (spec, caps) = self.checked_solution(pod, &written, &cases, &allowances)?;
+        let (spec, caps) = self.checked_solution(pod, &written, &sizings, &allowances)?;
 
         let cpu =
             |desired: &DesiredSize| spec.containers[desired.index].resources.requests.amount(Resource::Cpu);
-        let boosted = cases
+        let boosted = sizings
             .cpu
             .desired_sizes
             .iter()
@@ -221,7 +227,7 @@ impl<'a> Sizer<'a> {
         caps.sort_by(|a, b| a.container.cmp(&b.container));
         let mut least_limits = limits_of(&written);
         for resource in Resource::ALL {
-            for desired in cases[resource]
+            for desired in sizings[resource]
                 .desired_sizes
                 .iter()
                 .filter(|desired| matches!(desired.limit, LimitRule::Follows { .. }))
@@ -237,7 +243,7 @@ impl<'a> Sizer<'a> {
         &self,
         pod: &Pod,
         written: &PodSpec,
-        cases: &PerResource<ResourceSizing>,
+        sizings: &PerResource<ResourceSizing>,
         allowances: &[(QuotaEntry, Bound)],
     ) -> Result<(PodSpec, PerResource<Vec<Cap>>), Untouched> {
         let ranges = self.limit_ranges(pod);
@@ -247,7 +253,7 @@ impl<'a> Sizer<'a> {
             limit_range::violation(spec, resource, &ranges)
                 .or(exceeded.map(|(_, allowance)| allowance.source.clone()))
         };
-        let (mut spec, mut caps) = solve(written, cases);
+        let (mut spec, mut caps) = solve(written, sizings);
         // Only a pod that is refused as written can get here with too low a limit for its heap.
         if limits::cuts_into_a_heap(written, &spec)
             && let Some(source) = refusal(written, Resource::Memory)
@@ -259,14 +265,14 @@ impl<'a> Sizer<'a> {
                 if refusal(written, resource).is_some() {
                     return Err(Untouched::NoValidSize(source));
                 }
-                caps[resource] = take_back(&mut spec, written, resource, &cases[resource], &source);
+                caps[resource] = revert_to_written(&mut spec, written, resource, &sizings[resource], &source);
             }
         }
         let mut quotas = self.cluster.quotas_in(&pod.key.namespace);
         if let Some(source) = quotas.find_map(|quota| quota::refusal_on_entering_scope(quota, written, &spec))
         {
             caps = PerResource::from_fn(|resource| {
-                take_back(&mut spec, written, resource, &cases[resource], &source)
+                revert_to_written(&mut spec, written, resource, &sizings[resource], &source)
             });
         }
         Ok((spec, caps))
@@ -274,11 +280,11 @@ impl<'a> Sizer<'a> {
 
     fn check_preconditions(&self, vpa: &Vpa, pod: &Pod) -> Result<(), Untouched> {
         let namespace = &pod.key.namespace;
-        let is_a_rule = |kind| matches!(kind, Kind::LimitRange | Kind::ResourceQuota);
+        let restricts_sizes = |kind| matches!(kind, Kind::LimitRange | Kind::ResourceQuota);
         let mut unreadable = self
             .cluster
             .unreadable()
-            .filter(|(kind, key, _)| is_a_rule(*kind) && key.namespace == *namespace);
+            .filter(|(kind, key, _)| restricts_sizes(*kind) && key.namespace == *namespace);
         if namespace == self.cluster.own_namespace() {
             Err(Untouched::OwnNamespace)
         } else if !self.settings.namespaces.covers(namespace) {
@@ -308,8 +314,8 @@ impl<'a> Sizer<'a> {
         match updates.pause(&vpa.key, PauseReason::PodsRefused) {
             Some(pause) if !gets_memory => Some(Untouched::PodsRefused(pause.clone())),
             _ => suspicion
-                .filter(|it| it.cleared.is_none())
-                .map(|it| Untouched::TryingAsWritten(it.words.clone())),
+                .filter(|suspicion| suspicion.cleared.is_none())
+                .map(|suspicion| Untouched::TryingAsWritten(suspicion.words.clone())),
         }
     }
 
@@ -318,13 +324,15 @@ impl<'a> Sizer<'a> {
         let Some(quota_entry) = QuotaEntry::all(quota).find(|quota_entry| quota_entry.entry == entry) else {
             return Quantity::ZERO;
         };
-        let owed = self.ledgers.borrow_mut().account(self, &quota_entry).owed();
-        Quantity::from_millis(owed.try_into().unwrap_or(i64::MAX))
+        let reserved = self.ledgers.borrow_mut().entry_charges(self, &quota_entry).reserved();
+        Quantity::from_millis(reserved.try_into().unwrap_or(i64::MAX))
     }
 
     /// The LimitRange that would refuse a pod at this size.
     pub fn range_against(&self, pod: &Pod, spec: &PodSpec) -> Option<CapSource> {
-        Resource::ALL.into_iter().find_map(|it| limit_range::violation(spec, it, &self.limit_ranges(pod)))
+        Resource::ALL
+            .into_iter()
+            .find_map(|resource| limit_range::violation(spec, resource, &self.limit_ranges(pod)))
     }
 
     /// The pod's spec as it would be admitted without plimsoll.
@@ -335,15 +343,17 @@ impl<'a> Sizer<'a> {
     }
 
     /// The pod as written, and as it would be with no quota and no node to fit.
-    fn shape(&self, pod: &Pod) -> ThreeSizes {
+    fn three_sizes(&self, pod: &Pod) -> ThreeSizes {
         let written = self.written(pod);
         let vpa = self.cluster.vpa_for(pod).filter(|vpa| vpa.acts());
-        let wanted =
-            vpa.map_or_else(|| written.clone(), |vpa| solve(&written, &self.cases(vpa, pod, &written)).0);
+        let wanted = vpa.map_or_else(
+            || written.clone(),
+            |vpa| solve(&written, &self.resource_sizings(vpa, pod, &written)).0,
+        );
         ThreeSizes::new(written, wanted)
     }
 
-    fn cases(&self, vpa: &Vpa, pod: &Pod, written: &PodSpec) -> PerResource<ResourceSizing> {
+    fn resource_sizings(&self, vpa: &Vpa, pod: &Pod, written: &PodSpec) -> PerResource<ResourceSizing> {
         let ranges = self.limit_ranges(pod);
         PerResource::from_fn(|resource| {
             let (desired_sizes, policy_caps) = self.desired_sizes(vpa, pod, written, resource);
@@ -382,17 +392,21 @@ impl<'a> Sizer<'a> {
         let mut ledgers = self.ledgers.borrow_mut();
         let pod_to_size = PodToSize {
             workload: self.cluster.replicating_controller(pod),
-            shape: ThreeSizes::new(written.clone(), wanted.clone()),
+            sizes: ThreeSizes::new(written.clone(), wanted.clone()),
             replaces: self.is_cached(pod).then_some(pod),
             is_in_place: self.is_in_place,
-            is_at_risk: self.cluster.vpa_for(pod).is_some_and(|vpa| vpa.limit_evidence.has_kill()),
+            has_oom_kill: self.cluster.vpa_for(pod).is_some_and(|vpa| vpa.limit_evidence.has_kill()),
         };
         quota_entries
             .into_iter()
             .map(|quota_entry| {
                 (
                     quota_entry,
-                    quota_entry.allowance(quota_room, ledgers.account(self, &quota_entry), &pod_to_size),
+                    quota_entry.allowance(
+                        quota_room,
+                        ledgers.entry_charges(self, &quota_entry),
+                        &pod_to_size,
+                    ),
                 )
             })
             .collect()
@@ -422,8 +436,8 @@ impl ResourceSizing {
     /// Adds a bound on what the whole pod is charged, unless a pod-level value fixes that.
     fn bound_whole_pod(&mut self, written: &PodSpec, field: Field, resource: Resource, bound: &Bound) {
         if written.resources[field].get(resource).is_none() {
-            let has_overhead =
-                field == Field::Request || written.total(field, resource).is_some_and(|it| it.is_positive());
+            let has_overhead = field == Field::Request
+                || written.total(field, resource).is_some_and(|total| total.is_positive());
             let overhead = written.overhead.get(resource).filter(|_| has_overhead).unwrap_or_default();
             self.rules
                 .totals
@@ -440,25 +454,25 @@ fn limits_of(spec: &PodSpec) -> Vec<PerResource<i64>> {
     spec.containers.iter().map(limits).collect()
 }
 
-fn solve(written: &PodSpec, cases: &PerResource<ResourceSizing>) -> (PodSpec, PerResource<Vec<Cap>>) {
+fn solve(written: &PodSpec, sizings: &PerResource<ResourceSizing>) -> (PodSpec, PerResource<Vec<Cap>>) {
     let mut spec = written.clone();
     let caps = PerResource::from_fn(|resource| {
-        let ResourceSizing { desired_sizes, policy_caps, rules } = &cases[resource];
+        let ResourceSizing { desired_sizes, policy_caps, rules } = &sizings[resource];
         [policy_caps.clone(), solver::solve(&mut spec, resource, desired_sizes, rules)].concat()
     });
     (spec, caps)
 }
 
 /// Puts one resource back as it was written, and returns the caps that say why.
-fn take_back(
+fn revert_to_written(
     spec: &mut PodSpec,
     written: &PodSpec,
     resource: Resource,
-    case: &ResourceSizing,
+    sizing: &ResourceSizing,
     source: &CapSource,
 ) -> Vec<Cap> {
-    let mut caps = case.policy_caps.clone();
-    for desired in &case.desired_sizes {
+    let mut caps = sizing.policy_caps.clone();
+    for desired in &sizing.desired_sizes {
         let container = &written.containers[desired.index];
         for field in Field::ALL {
             spec.containers[desired.index].resources[field]
@@ -468,7 +482,8 @@ fn take_back(
             container,
             resource,
             Field::Request,
-            (desired.request, desired.written_request),
+            desired.request,
+            desired.written_request,
             source.clone(),
         ));
     }

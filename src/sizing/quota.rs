@@ -27,7 +27,7 @@ pub(super) enum QuotaRoom {
 impl<'a> QuotaEntry<'a> {
     pub fn all(quota: &'a ResourceQuota) -> impl Iterator<Item = Self> {
         quota.hard.iter().filter_map(move |(entry, hard)| {
-            let (field, name) = measured(entry);
+            let (field, name) = parse_entry(entry);
             let resource = Resource::ALL.into_iter().find(|resource| resource.name() == name)?;
             Some(Self { quota, entry, field, resource, hard })
         })
@@ -48,34 +48,35 @@ impl<'a> QuotaEntry<'a> {
     pub(super) fn allowance(
         &self,
         room: QuotaRoom,
-        account: &mut EntryCharges,
+        charges: &mut EntryCharges,
         pod_to_size: &PodToSize,
     ) -> Bound {
         let (name, entry, hard) = (self.quota.key.name.clone(), self.entry.clone(), self.hard);
         let used = self.quota.used.get(entry.clone()).unwrap_or_default();
-        let Share { each, pods, spare, held, owed } = account.share(self, pod_to_size);
-        let (written, most) = (self.charge(&pod_to_size.shape.written), hard.millis_down());
+        let Share { per_pod, pods, hpa_headroom, existing, reserved } = charges.share(self, pod_to_size);
+        let (written, most) = (self.charge(&pod_to_size.sizes.written), hard.millis_down());
         if room == QuotaRoom::WholeShare {
             return Bound {
-                millis: each.min(most).max(written),
-                source: CapSource::QuotaShare { name, entry, hard, pods, spare },
+                millis: per_pod.min(most).max(written),
+                source: CapSource::QuotaShare { name, entry, hard, pods, hpa_headroom },
             };
         }
 
         // A ReplicaSet creates a replacement while the old pod is still charged, unless the quota
         // refuses it until that pod is gone. Other controllers wait for that anyway.
-        let comes_after = |pod: &&Pod| {
+        let frees_its_charge_first = |pod: &&Pod| {
             let kind = pod.controller.as_ref().map(|owner| &owner.kind);
             pod_to_size.is_in_place
                 || matches!(kind, Some(OwnerKind::StatefulSet | OwnerKind::DaemonSet))
                 || most - used.millis() < written
         };
-        let returned = pod_to_size.replaces.filter(comes_after).map_or(0, |pod| self.charge(&pod.spec));
-        let free = most - used.millis() + returned;
-        let share = each.min((most + returned).saturating_sub(held).saturating_sub(owed));
+        let freed =
+            pod_to_size.replaces.filter(frees_its_charge_first).map_or(0, |pod| self.charge(&pod.spec));
+        let free = most - used.millis() + freed;
+        let share = per_pod.min((most + freed).saturating_sub(existing).saturating_sub(reserved));
         let source = match free <= share {
-            true => CapSource::QuotaFree { name, entry, hard, used, is_stale: used.millis() > held },
-            false => CapSource::QuotaShare { name, entry, hard, pods, spare },
+            true => CapSource::QuotaFree { name, entry, hard, used, is_stale: used.millis() > existing },
+            false => CapSource::QuotaShare { name, entry, hard, pods, hpa_headroom },
         };
         Bound { millis: free.min(share).max(written), source }
     }
@@ -92,7 +93,7 @@ pub fn refusal_on_entering_scope(
         return None;
     }
     let (entry, _) = quota.hard.iter().find(|&(entry, hard)| {
-        let (field, name) = measured(entry);
+        let (field, name) = parse_entry(entry);
         let name = ResourceName::named(name);
         let amount = quota_charge(entry, sized);
         let is_unstated = matches!(name, ResourceName::Cpu | ResourceName::Memory)
@@ -109,13 +110,13 @@ pub fn refusal_on_entering_scope(
 
 /// What one entry of a quota that covers the pod counts for it.
 pub fn quota_charge(entry: &ResourceName, spec: &PodSpec) -> Quantity {
-    match measured(entry) {
+    match parse_entry(entry) {
         (_, "pods" | "count/pods") => Quantity::from_count(1),
         (field, name) => charge(spec, field, &ResourceName::named(name)),
     }
 }
 
-fn measured(entry: &ResourceName) -> (Field, &str) {
+fn parse_entry(entry: &ResourceName) -> (Field, &str) {
     match entry.as_str().split_once('.') {
         Some(("limits", name)) => (Field::Limit, name),
         Some(("requests", name)) => (Field::Request, name),

@@ -10,7 +10,11 @@ use crate::{
     model::{Amounts, Node, Placement},
 };
 
-type NodeRoom<'a> = (&'a Node, Amounts);
+#[derive(Clone)]
+pub struct NodeRoom<'a> {
+    pub node: &'a Node,
+    pub room: Amounts,
+}
 
 /// An admission asks once, and mostly stops at the first node. A pass asks for every workload, so
 /// from the second time on the nodes are read whole, once for each set of rules.
@@ -25,17 +29,17 @@ impl<'a> NodeRooms<'a> {
         placement: &Placement,
     ) -> Box<dyn Iterator<Item = NodeRoom<'a>> + 'a> {
         let rules = fit::excluding_rules(placement);
-        let mut known = self.0.borrow_mut();
-        let Some(known) = known.as_mut() else {
-            *known = Some(HashMap::default());
+        let mut cache = self.0.borrow_mut();
+        let Some(cache) = cache.as_mut() else {
+            *cache = Some(HashMap::default());
             return Box::new(scan(cluster, rules));
         };
-        let rooms = known.entry(rules).or_insert_with_key(|rules| {
+        let rooms = cache.entry(rules).or_insert_with_key(|rules| {
             let mut seen = HashSet::default();
-            scan(cluster, rules.clone()).filter(|(_, room)| seen.insert(room.clone())).collect()
+            scan(cluster, rules.clone()).filter(|NodeRoom { room, .. }| seen.insert(room.clone())).collect()
         });
         let rooms = rooms.clone();
-        Box::new((0..rooms.len()).map(move |at| rooms[at].clone()))
+        Box::new((0..rooms.len()).map(move |i| rooms[i].clone()))
     }
 }
 
@@ -43,6 +47,6 @@ fn scan(cluster: &Cluster, rules: Placement) -> impl Iterator<Item = NodeRoom<'_
     cluster.nodes().filter(move |node| fit::exclusions(&rules, node).next().is_none()).map(|node| {
         let mut room = node.allocatable.clone();
         cluster.per_node_pods_on(&node.name).for_each(|pod| room.subtract(&pod.demand()));
-        (&**node, room)
+        NodeRoom { node, room }
     })
 }

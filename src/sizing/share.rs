@@ -14,7 +14,7 @@ use crate::model::{Field, Owner, Pod, PodSpec};
 /// The claims on one entry, with their running totals.
 #[derive(Default)]
 pub struct EntryCharges {
-    claims: BTreeMap<Owner, WorkloadCharges>,
+    by_workload: BTreeMap<Owner, WorkloadCharges>,
     /// The total charge, by how far each pod grows from its written size toward the size that it needs.
     toward_needed: Curve,
     /// The same, from there toward the size that it wants.
@@ -26,9 +26,9 @@ pub struct EntryCharges {
 struct ChargeTotals {
     live: i128,
     terminating: i128,
-    owed: i128,
+    reserved: i128,
     pods: i128,
-    spare: i128,
+    hpa_headroom: i128,
 }
 
 /// What one workload is charged, and will be.
@@ -39,22 +39,22 @@ pub struct WorkloadCharges {
     /// Successors have these pods' places, so they count only against what is free now.
     pub terminating: i128,
     /// The replicas and surge that have yet to be created.
-    pub vacant: usize,
+    pub uncreated: usize,
     /// The further replicas that an HPA may add.
-    pub spare: usize,
+    pub hpa_headroom: usize,
     pub sizes: ChargeBySize,
 }
 
 /// The pod that is being sized.
 pub struct PodToSize<'a> {
     pub workload: Option<&'a Owner>,
-    pub shape: ThreeSizes,
+    pub sizes: ThreeSizes,
     /// The live pod whose replacement is being predicted. Without one, a pod is being created.
     pub replaces: Option<&'a Pod>,
     /// That pod is to be resized instead.
     pub is_in_place: bool,
     /// Its workload has had an OOM kill, so a limit near the written one would kill it again.
-    pub is_at_risk: bool,
+    pub has_oom_kill: bool,
 }
 
 /// One pod's spec at three sizes.
@@ -76,75 +76,80 @@ pub struct ChargeBySize {
 /// What a quota holds for the applicant.
 pub struct Share {
     /// The most that each pod of its workload may be charged.
-    pub each: i128,
+    pub per_pod: i128,
     /// How many pods the quota was divided among.
     pub pods: usize,
     /// How many more replicas HPAs may add.
-    pub spare: usize,
+    pub hpa_headroom: usize,
     /// The charge for all the pods that exist.
-    pub held: i128,
+    pub existing: i128,
     /// The written size of the other replicas that have yet to be created.
-    pub owed: i128,
+    pub reserved: i128,
 }
 
 impl EntryCharges {
-    pub fn replace(&mut self, holder: &Owner, claim: WorkloadCharges) {
-        self.count(&claim, 1);
-        let earlier = match claim == WorkloadCharges::default() {
-            true => self.claims.remove(holder),
-            false => self.claims.insert(holder.clone(), claim),
+    pub fn replace(&mut self, holder: &Owner, charges: WorkloadCharges) {
+        self.add_to_totals(&charges, 1);
+        let earlier = match charges == WorkloadCharges::default() {
+            true => self.by_workload.remove(holder),
+            false => self.by_workload.insert(holder.clone(), charges),
         };
-        self.count(&earlier.unwrap_or_default(), -1);
+        self.add_to_totals(&earlier.unwrap_or_default(), -1);
     }
 
     /// The written size of all the replicas that have yet to be created.
-    pub fn owed(&self) -> i128 {
-        self.totals.owed
+    pub fn reserved(&self) -> i128 {
+        self.totals.reserved
     }
 
     pub fn share(&mut self, quota_entry: &QuotaEntry, pod_to_size: &PodToSize) -> Share {
         let stored =
-            pod_to_size.workload.and_then(|holder| self.claims.get(holder)).cloned().unwrap_or_default();
-        let own = stored.as_seen_by(pod_to_size, quota_entry);
-        self.count(&own, 1);
-        self.count(&stored, -1);
+            pod_to_size.workload.and_then(|holder| self.by_workload.get(holder)).cloned().unwrap_or_default();
+        let adjusted = stored.adjusted_for(pod_to_size, quota_entry);
+        self.add_to_totals(&adjusted, 1);
+        self.add_to_totals(&stored, -1);
 
         // Every pod gets what it needs before any gets a limit beyond that.
-        let (ChargeBySize { written, needed, .. }, hard) = (own.sizes, quota_entry.hard.millis_down());
-        let each = match self.toward_needed.last_within(hard) {
+        let (ChargeBySize { written, needed, .. }, hard) = (adjusted.sizes, quota_entry.hard.millis_down());
+        let per_pod = match self.toward_needed.last_within(hard) {
             Some(growth) => (written + growth).min(written.max(needed)),
             None => {
                 self.toward_wanted.last_within(hard).map_or(i128::MAX, |growth| written.max(needed) + growth)
             }
         };
-        let ChargeTotals { live, terminating, owed, pods, spare } = self.totals;
-        self.count(&stored, 1);
-        self.count(&own, -1);
+        let ChargeTotals { live, terminating, reserved, pods, hpa_headroom } = self.totals;
+        self.add_to_totals(&stored, 1);
+        self.add_to_totals(&adjusted, -1);
 
-        let owed = owed - if pod_to_size.is_in_place { 0 } else { written };
+        let reserved = reserved - if pod_to_size.is_in_place { 0 } else { written };
         Share {
-            each,
+            per_pod,
             pods: pods as usize,
-            spare: spare as usize,
-            held: live + terminating,
+            hpa_headroom: hpa_headroom as usize,
+            existing: live + terminating,
             // Rather than kill this pod, later ones wait for the room that terminating pods are about to free.
-            owed: if pod_to_size.is_at_risk { (owed - terminating).max(0).min(owed) } else { owed },
+            reserved: if pod_to_size.has_oom_kill {
+                (reserved - terminating).max(0).min(reserved)
+            } else {
+                reserved
+            },
         }
     }
 
     /// Adds a claim to the totals, or with a `sign` of -1 takes it out.
-    fn count(&mut self, claim: &WorkloadCharges, sign: i128) {
-        let ChargeBySize { written, needed, wanted } = claim.sizes;
-        let [vacant, spare] = [claim.vacant, claim.spare].map(|count| sign * count as i128);
-        let live = || claim.live.iter().map(|&(charge, count)| (charge, sign * count as i128));
+    fn add_to_totals(&mut self, charges: &WorkloadCharges, sign: i128) {
+        let ChargeBySize { written, needed, wanted } = charges.sizes;
+        let [uncreated, hpa_headroom] =
+            [charges.uncreated, charges.hpa_headroom].map(|count| sign * count as i128);
+        let live = || charges.live.iter().map(|&(charge, count)| (charge, sign * count as i128));
         let enough = written.max(needed);
         for (curve, from, to) in
             [(&mut self.toward_needed, written, enough), (&mut self.toward_wanted, enough, wanted)]
         {
             let to = to.min(wanted);
-            curve.add_constant(spare * written);
+            curve.add_constant(hpa_headroom * written);
             // A live pod may be replaced or may stay, so it counts at the larger of its two sizes.
-            for (charge, count) in live().chain([(0, vacant)]) {
+            for (charge, count) in live().chain([(0, uncreated)]) {
                 let start = charge.max(from.min(to));
                 curve.add_constant(count * start);
                 if to > start && count != 0 {
@@ -153,31 +158,32 @@ impl EntryCharges {
             }
         }
         self.totals.live += live().map(|(charge, count)| charge * count).sum::<i128>();
-        self.totals.terminating += sign * claim.terminating;
-        self.totals.owed += vacant * written.min(wanted) + spare * written;
+        self.totals.terminating += sign * charges.terminating;
+        self.totals.reserved += uncreated * written.min(wanted) + hpa_headroom * written;
         if wanted > 0 {
-            self.totals.pods += vacant + live().map(|(_, count)| count).sum::<i128>();
-            self.totals.spare += spare;
+            self.totals.pods += uncreated + live().map(|(_, count)| count).sum::<i128>();
+            self.totals.hpa_headroom += hpa_headroom;
         }
     }
 }
 
 impl WorkloadCharges {
     /// A prediction must see what admission will: the pod terminating, and its place vacant.
-    fn as_seen_by(&self, pod_to_size: &PodToSize, quota_entry: &QuotaEntry) -> Self {
-        let mut claim = Self { sizes: pod_to_size.shape.charges(quota_entry), ..self.clone() };
+    fn adjusted_for(&self, pod_to_size: &PodToSize, quota_entry: &QuotaEntry) -> Self {
+        let mut charges = Self { sizes: pod_to_size.sizes.charges(quota_entry), ..self.clone() };
         if !pod_to_size.is_in_place {
             let leaving =
                 pod_to_size.replaces.filter(|pod| pod.is_live()).map(|pod| quota_entry.charge(&pod.spec));
-            if let Some((charge, count)) = claim.live.iter_mut().find(|(charge, _)| Some(*charge) == leaving)
+            if let Some((charge, count)) =
+                charges.live.iter_mut().find(|(charge, _)| Some(*charge) == leaving)
             {
                 *count -= 1;
-                claim.terminating += *charge;
-                claim.vacant += 1;
+                charges.terminating += *charge;
+                charges.uncreated += 1;
             }
-            claim.vacant = claim.vacant.max(1);
+            charges.uncreated = charges.uncreated.max(1);
         }
-        claim
+        charges
     }
 }
 

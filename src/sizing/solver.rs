@@ -8,7 +8,7 @@ use super::{
     cap::{Cap, CapSource},
     desired::{DesiredSize, LimitRule},
     rules::{Bound, Rules},
-    search::{Pace, furthest, largest},
+    search::{Distribution, furthest_allowed, largest_passing},
 };
 use crate::{
     api::LimitPolicy,
@@ -24,18 +24,18 @@ pub fn solve(
     rules: &Rules,
 ) -> Vec<Cap> {
     let mut by_name: Vec<usize> = (0..desired_sizes.len()).collect();
-    by_name.sort_by_key(|at| &spec.containers[desired_sizes[*at].index].name);
-    let unit = resource.quantity(1).millis();
-    let problem = Problem { written: spec, resource, unit, desired_sizes, rules, by_name };
+    by_name.sort_by_key(|i| &spec.containers[desired_sizes[*i].index].name);
+    let millis_per_amount = resource.quantity(1).millis();
+    let problem = Problem { written: spec, resource, millis_per_amount, desired_sizes, rules, by_name };
 
     let mut caps = Vec::new();
     let requests = problem.requests(&mut caps);
     let limits = problem.limits(&requests, &mut caps);
-    for (at, desired) in desired_sizes.iter().enumerate() {
+    for (i, desired) in desired_sizes.iter().enumerate() {
         let resources = &mut spec.containers[desired.index].resources;
-        resources.requests.set(resource, resource.quantity(requests[at]));
-        if desired.moves(Field::Limit) {
-            resources.limits.set(resource, resource.quantity(limits[at]));
+        resources.requests.set(resource, resource.quantity(requests[i]));
+        if desired.sets(Field::Limit) {
+            resources.limits.set(resource, resource.quantity(limits[i]));
         }
     }
     caps
@@ -46,7 +46,7 @@ struct Problem<'a> {
     written: &'a PodSpec,
     resource: Resource,
     /// Thousandths in one amount.
-    unit: i128,
+    millis_per_amount: i128,
     desired_sizes: &'a [DesiredSize],
     rules: &'a Rules,
     /// Breaks ties, so that the order of containers does not matter.
@@ -54,7 +54,7 @@ struct Problem<'a> {
 }
 
 /// A list of amounts that notes each move and its cause.
-struct Tracked<'a> {
+struct TrackedAmounts<'a> {
     problem: &'a Problem<'a>,
     field: Field,
     values: Vec<i64>,
@@ -63,121 +63,138 @@ struct Tracked<'a> {
 
 impl Problem<'_> {
     fn requests(&self, caps: &mut Vec<Cap>) -> Vec<i64> {
-        let mut requests = Tracked {
+        let mut requests = TrackedAmounts {
             problem: self,
             field: Field::Request,
-            values: self.each(|_, desired| desired.request),
+            values: self.per_container(|_, desired| desired.request),
             caps,
         };
         let (least, most) = self.bound_each_request(&mut requests);
 
         // Boosts go first, then growth beyond minAllowed, then all growth, and only then what was written.
-        let kept = self.each(|at, desired| desired.target.min(desired.written_request).max(least[at]));
-        let assured = self.each(|at, desired| kept[at].max(desired.min_allowed.min(desired.target)));
-        let unboosted = self.each(|at, desired| assured[at].max(desired.target));
-        let of = |wanted| self.rules.totals.iter().filter(move |(field, _)| *field == wanted);
+        let without_growth =
+            self.per_container(|i, desired| desired.target.min(desired.written_request).max(least[i]));
+        let up_to_min_allowed =
+            self.per_container(|i, desired| without_growth[i].max(desired.min_allowed.min(desired.target)));
+        let unboosted = self.per_container(|i, desired| up_to_min_allowed[i].max(desired.target));
+        let totals_of = |wanted| self.rules.totals.iter().filter(move |(field, _)| *field == wanted);
         // A limit is at least its request, so a total of limits bounds those requests too.
-        for (field, bound) in of(Field::Limit).chain(of(Field::Request)) {
-            let counted_as =
-                self.each(|_, desired| if *field == Field::Limit { desired.least_limit } else { 0 });
-            requests.shrink(*field, bound, &[&least, &kept, &assured, &unboosted], &counted_as, Pace::Level);
+        for (field, bound) in totals_of(Field::Limit).chain(totals_of(Field::Request)) {
+            let counted_at_least =
+                self.per_container(|_, desired| if *field == Field::Limit { desired.least_limit } else { 0 });
+            requests.shrink(
+                *field,
+                bound,
+                &[&least, &without_growth, &up_to_min_allowed, &unboosted],
+                &counted_at_least,
+                Distribution::Equal,
+            );
         }
 
-        let polite = self.each(|at, desired| most[at].min(desired.max_allowed));
+        let within_max_allowed = self.per_container(|i, desired| most[i].min(desired.max_allowed));
         if let Some(min) = &self.rules.pod.min {
-            requests.grow(&[&most, &polite], &min.source, |requests| {
-                let limits = self.each(|at, desired| self.highest_limit(desired, requests[at]));
+            requests.grow(&[&most, &within_max_allowed], &min.source, |requests| {
+                let limits = self.per_container(|i, desired| self.highest_limit(desired, requests[i]));
                 let reaches = |total: Option<i128>| total.is_none_or(|total| total >= min.millis);
                 reaches(self.total(Field::Request, requests)) && reaches(self.total(Field::Limit, &limits))
             });
         }
         if let Some(ratio) = &self.rules.pod.ratio {
-            requests.grow(&[&most, &polite], &ratio.source, |requests| {
+            requests.grow(&[&most, &within_max_allowed], &ratio.source, |requests| {
                 self.keeps_pod_ratio(ratio, &self.least_limits(requests), requests)
             });
         }
-        for (at, desired) in self.desired_sizes.iter().enumerate() {
-            let whole = requests.values[at] / desired.granularity * desired.granularity;
-            if whole > 0 && whole >= least[at] {
-                requests.set(at, whole, &CapSource::WholeCores);
+        for (i, desired) in self.desired_sizes.iter().enumerate() {
+            let whole = requests.values[i] / desired.granularity * desired.granularity;
+            if whole > 0 && whole >= least[i] {
+                requests.set(i, whole, &CapSource::WholeCores);
             }
         }
         requests.values
     }
 
     /// Applies the rules that concern one container, and returns the range left for each request.
-    fn bound_each_request(&self, requests: &mut Tracked) -> (Vec<i64>, Vec<i64>) {
+    fn bound_each_request(&self, requests: &mut TrackedAmounts) -> (Vec<i64>, Vec<i64>) {
         let Rules { container, largest_limit, .. } = self.rules;
-        let (mut least, mut most) = (self.each(|_, _| 1), self.each(|_, _| i64::MAX));
-        for (at, desired) in self.desired_sizes.iter().enumerate() {
+        let (mut least, mut most) = (self.per_container(|_, _| 1), self.per_container(|_, _| i64::MAX));
+        for (i, desired) in self.desired_sizes.iter().enumerate() {
             let fixed = if let LimitRule::Fixed(limit) = desired.limit {
                 Some(Bound::new(limit, CapSource::FixedLimit(limit)))
             } else {
                 None
             };
             let mut floors: Vec<_> =
-                container.min.iter().map(|min| (self.up(min.millis), &min.source)).collect();
+                container.min.iter().map(|min| (self.amount_up(min.millis), &min.source)).collect();
             let least_limit = fixed.as_ref().map_or(self.millis(desired.least_limit), |limit| limit.millis);
             if let Some(ratio) = container.ratio.as_ref().filter(|_| least_limit > 0) {
                 let too_small = |request| !ratio.allows_ratio(least_limit, self.millis(request));
-                floors.push((largest(0, self.up(least_limit), too_small).saturating_add(1), &ratio.source));
+                floors.push((
+                    largest_passing(0, self.amount_up(least_limit), too_small).saturating_add(1),
+                    &ratio.source,
+                ));
             }
             for (floor, source) in floors {
-                least[at] = least[at].max(floor);
-                requests.set(at, requests.values[at].max(floor), source);
+                least[i] = least[i].max(floor);
+                requests.set(i, requests.values[i].max(floor), source);
             }
-            let through_limit = largest_limit.as_ref().filter(|_| desired.moves(Field::Limit));
-            for ceiling in container.max.iter().chain(&fixed).chain(through_limit) {
-                most[at] = most[at].min(self.down(ceiling.millis));
-                requests.set(at, requests.values[at].min(most[at]), &ceiling.source);
+            let pod_limit = largest_limit.as_ref().filter(|_| desired.sets(Field::Limit));
+            for ceiling in container.max.iter().chain(&fixed).chain(pod_limit) {
+                most[i] = most[i].min(self.amount_down(ceiling.millis));
+                requests.set(i, requests.values[i].min(most[i]), &ceiling.source);
             }
         }
         (least, most)
     }
 
     fn limits(&self, requests: &[i64], caps: &mut Vec<Cap>) -> Vec<i64> {
-        let by_ratio = self.each(|at, desired| desired.limit_by_ratio(requests[at]));
-        let mut limits = Tracked { problem: self, field: Field::Limit, values: by_ratio, caps };
+        let by_ratio = self.per_container(|i, desired| desired.limit_by_ratio(requests[i]));
+        let mut limits = TrackedAmounts { problem: self, field: Field::Limit, values: by_ratio, caps };
         let (least, mut needs) = (self.least_limits(requests), requests.to_vec());
-        for (at, desired) in self.desired_sizes.iter().enumerate() {
+        for (i, desired) in self.desired_sizes.iter().enumerate() {
             let LimitRule::Follows { written, policy, need } = desired.limit else { continue };
             match policy {
                 LimitPolicy::Ratio => {}
                 // Keeping the written limit is the default, so no cap reports it.
-                LimitPolicy::Floor => limits.values[at] = limits.values[at].max(written),
+                LimitPolicy::Floor => limits.values[i] = limits.values[i].max(written),
                 LimitPolicy::Cap(ceiling) => {
-                    let ceiling = ceiling.map_or(written, |it| self.resource.amount_down(it));
-                    let capped = limits.values[at].min(ceiling).max(requests[at]);
-                    limits.set(at, capped, &CapSource::LimitPolicy(policy));
+                    let ceiling = ceiling.map_or(written, |quantity| self.resource.amount_down(quantity));
+                    let capped = limits.values[i].min(ceiling).max(requests[i]);
+                    limits.set(i, capped, &CapSource::LimitPolicy(policy));
                 }
             }
             if let Some(ceiling) = &desired.limit_bounds.ceiling {
-                limits.set(at, limits.values[at].min(ceiling.amount).max(requests[at]), &ceiling.source);
+                limits.set(i, limits.values[i].min(ceiling.amount).max(requests[i]), &ceiling.source);
             }
             let floor = desired.limit_bounds.highest_floor();
             if let Some(floor) = floor {
-                limits.set(at, limits.values[at].max(floor.amount), &floor.source);
+                limits.set(i, limits.values[i].max(floor.amount), &floor.source);
             }
-            limits.set(at, limits.values[at].max(need), &CapSource::KnownNeed);
-            needs[at] = least[at].max(need).max(floor.map_or(0, |floor| floor.amount));
-            for (ceiling, source) in self.limit_ceilings(requests[at]) {
-                limits.set(at, limits.values[at].min(ceiling), source);
+            limits.set(i, limits.values[i].max(need), &CapSource::KnownNeed);
+            needs[i] = least[i].max(need).max(floor.map_or(0, |floor| floor.amount));
+            for (ceiling, source) in self.limit_ceilings(requests[i]) {
+                limits.set(i, limits.values[i].min(ceiling), source);
             }
         }
 
         for (_, bound) in self.rules.totals.iter().filter(|(field, _)| *field == Field::Limit) {
-            limits.shrink(Field::Limit, bound, &[&least, &needs], &self.each(|_, _| 0), Pace::Proportional);
+            limits.shrink(
+                Field::Limit,
+                bound,
+                &[&least, &needs],
+                &self.per_container(|_, _| 0),
+                Distribution::Proportional,
+            );
         }
         if let Some(ratio) = &self.rules.pod.ratio {
             let waypoints = limits.waypoints(&[&least, &needs], i64::min);
-            limits.travel(&waypoints, Pace::Proportional, &ratio.source, |limits| {
+            limits.move_along(&waypoints, Distribution::Proportional, &ratio.source, |limits| {
                 self.keeps_pod_ratio(ratio, limits, requests)
             });
         }
         if let Some(min) = &self.rules.pod.min {
-            let highest = self.each(|at, desired| self.highest_limit(desired, requests[at]));
+            let highest = self.per_container(|i, desired| self.highest_limit(desired, requests[i]));
             limits.grow(&[&highest], &min.source, |limits| {
-                self.total(Field::Limit, limits).is_none_or(|it| it >= min.millis)
+                self.total(Field::Limit, limits).is_none_or(|total| total >= min.millis)
             });
         }
         limits.values
@@ -185,14 +202,14 @@ impl Problem<'_> {
 
     /// The lowest limits that can go with these requests.
     fn least_limits(&self, requests: &[i64]) -> Vec<i64> {
-        self.each(|at, desired| requests[at].max(desired.least_limit))
+        self.per_container(|i, desired| requests[i].max(desired.least_limit))
     }
 
     fn limit_ceilings(&self, request: i64) -> impl Iterator<Item = (i64, &CapSource)> {
         let Rules { container, largest_limit, .. } = self.rules;
         let by_ratio = container.ratio.iter().map(move |ratio| {
             (
-                largest(request, i64::MAX, |limit| {
+                largest_passing(request, i64::MAX, |limit| {
                     ratio.allows_ratio(self.millis(limit), self.millis(request))
                 }),
                 &ratio.source,
@@ -202,7 +219,7 @@ impl Problem<'_> {
             .max
             .iter()
             .chain(largest_limit)
-            .map(|max| (self.down(max.millis), &max.source))
+            .map(|max| (self.amount_down(max.millis), &max.source))
             .chain(by_ratio)
     }
 
@@ -225,13 +242,13 @@ impl Problem<'_> {
         if let Some(pod_level) = self.written.resources[field].get(self.resource) {
             return Some(pod_level.millis());
         }
-        let exists = self.desired_sizes.iter().any(|desired| desired.moves(field))
+        let exists = self.desired_sizes.iter().any(|desired| desired.sets(field))
             || self.written.containers_total(field, self.resource).is_some();
-        self.moments().map(|last| self.sum_at(last, field, values)).max().filter(|_| exists)
+        self.peak_indexes().map(|last| self.sum_at(last, field, values)).max().filter(|_| exists)
     }
 
     /// The containers at whose start the pod's total may peak: each init container, and the last.
-    fn moments(&self) -> impl Iterator<Item = usize> {
+    fn peak_indexes(&self) -> impl Iterator<Item = usize> {
         let containers = &self.written.containers;
         (0..containers.len())
             .filter(|index| containers[*index].role == Role::Init || index + 1 == containers.len())
@@ -240,58 +257,65 @@ impl Problem<'_> {
     /// The sum, in thousandths, over the containers that run while the one at `last` does.
     fn sum_at(&self, last: usize, field: Field, values: &[i64]) -> i128 {
         let mut sized =
-            self.desired_sizes.iter().zip(values).filter(|(desired, _)| desired.moves(field)).peekable();
+            self.desired_sizes.iter().zip(values).filter(|(desired, _)| desired.sets(field)).peekable();
         let started = self.written.containers.iter().enumerate().take(last + 1);
         let running = started.filter(|(index, container)| container.role != Role::Init || *index == last);
-        let each =
+        let amounts =
             running.map(|(index, container)| match sized.next_if(|(desired, _)| desired.index == index) {
                 Some((_, value)) => self.millis(*value),
                 None => container.resources[field].get(self.resource).map_or(0, Quantity::millis),
             });
-        each.sum()
+        amounts.sum()
     }
 
-    fn each(&self, value: impl Fn(usize, &DesiredSize) -> i64) -> Vec<i64> {
-        self.desired_sizes.iter().enumerate().map(|(at, desired)| value(at, desired)).collect()
+    fn per_container(&self, value: impl Fn(usize, &DesiredSize) -> i64) -> Vec<i64> {
+        self.desired_sizes.iter().enumerate().map(|(i, desired)| value(i, desired)).collect()
     }
 
     fn millis(&self, amount: i64) -> i128 {
-        i128::from(amount) * self.unit
+        i128::from(amount) * self.millis_per_amount
     }
 
-    fn down(&self, millis: i128) -> i64 {
-        i64::try_from(millis.max(0) / self.unit).unwrap_or(i64::MAX)
+    fn amount_down(&self, millis: i128) -> i64 {
+        i64::try_from(millis.max(0) / self.millis_per_amount).unwrap_or(i64::MAX)
     }
 
-    fn up(&self, millis: i128) -> i64 {
-        self.down(millis + self.unit - 1)
+    fn amount_up(&self, millis: i128) -> i64 {
+        self.amount_down(millis + self.millis_per_amount - 1)
     }
 }
 
-impl Tracked<'_> {
-    fn set(&mut self, at: usize, value: i64, source: &CapSource) {
+impl TrackedAmounts<'_> {
+    fn set(&mut self, i: usize, value: i64, source: &CapSource) {
         let Problem { written, desired_sizes, resource, .. } = self.problem;
-        let wanted = std::mem::replace(&mut self.values[at], value);
+        let wanted = std::mem::replace(&mut self.values[i], value);
         if wanted != value {
-            let container = &written.containers[desired_sizes[at].index];
-            self.caps.extend(Cap::between(container, *resource, self.field, (wanted, value), source.clone()));
+            let container = &written.containers[desired_sizes[i].index];
+            self.caps.extend(Cap::between(container, *resource, self.field, wanted, value, source.clone()));
         }
     }
 
     /// Lowers the values, through `floors` from the last to the first, until the sum of `field` is
     /// within the bound at every moment. Only the containers that count in a sum give way for it.
     /// Each value counts as at least its entry in `counted_as`, so it is not lowered past that.
-    fn shrink(&mut self, field: Field, bound: &Bound, floors: &[&[i64]], counted_as: &[i64], pace: Pace) {
+    fn shrink(
+        &mut self,
+        field: Field,
+        bound: &Bound,
+        floors: &[&[i64]],
+        counted_at_least: &[i64],
+        distribution: Distribution,
+    ) {
         let problem = self.problem;
-        for last in problem.moments() {
+        for last in problem.peak_indexes() {
             let mut waypoints = self.waypoints(floors, i64::min);
-            for (at, desired) in problem.desired_sizes.iter().enumerate() {
-                let counts = desired.index <= last && desired.moves(field);
-                let lowest = if counts { self.values[at].min(counted_as[at]) } else { self.values[at] };
-                waypoints.iter_mut().for_each(|waypoint| waypoint[at] = waypoint[at].max(lowest));
+            for (i, desired) in problem.desired_sizes.iter().enumerate() {
+                let counts = desired.index <= last && desired.sets(field);
+                let lowest = if counts { self.values[i].min(counted_at_least[i]) } else { self.values[i] };
+                waypoints.iter_mut().for_each(|waypoint| waypoint[i] = waypoint[i].max(lowest));
             }
-            self.travel(&waypoints, pace, &bound.source, |values| {
-                let counted = problem.each(|at, _| values[at].max(counted_as[at]));
+            self.move_along(&waypoints, distribution, &bound.source, |values| {
+                let counted = problem.per_container(|i, _| values[i].max(counted_at_least[i]));
                 problem.sum_at(last, field, &counted) <= bound.millis
             });
         }
@@ -299,31 +323,31 @@ impl Tracked<'_> {
 
     /// Raises the values, through `ceilings` from the last to the first, until they are `enough`.
     fn grow(&mut self, ceilings: &[&[i64]], source: &CapSource, enough: impl Fn(&[i64]) -> bool) {
-        self.travel(&self.waypoints(ceilings, i64::max), Pace::Level, source, enough);
+        self.move_along(&self.waypoints(ceilings, i64::max), Distribution::Equal, source, enough);
     }
 
     /// The stops, each kept to one side of the present values, and then those values.
-    fn waypoints(&self, stops: &[&[i64]], side: fn(i64, i64) -> i64) -> Vec<Vec<i64>> {
-        let kept = stops
+    fn waypoints(&self, stops: &[&[i64]], clamp: fn(i64, i64) -> i64) -> Vec<Vec<i64>> {
+        let clamped = stops
             .iter()
-            .map(|stop| stop.iter().zip(&self.values).map(|(stop, value)| side(*stop, *value)).collect());
-        kept.chain([self.values.clone()]).collect()
+            .map(|stop| stop.iter().zip(&self.values).map(|(stop, value)| clamp(*stop, *value)).collect());
+        clamped.chain([self.values.clone()]).collect()
     }
 
-    fn travel(
+    fn move_along(
         &mut self,
         waypoints: &[Vec<i64>],
-        pace: Pace,
+        distribution: Distribution,
         source: &CapSource,
         allowed: impl Fn(&[i64]) -> bool,
     ) {
-        let reached = furthest(waypoints, pace, &self.problem.by_name, allowed);
-        reached.into_iter().enumerate().for_each(|(at, value)| self.set(at, value, source));
+        let reached = furthest_allowed(waypoints, distribution, &self.problem.by_name, allowed);
+        reached.into_iter().enumerate().for_each(|(i, value)| self.set(i, value, source));
     }
 }
 
 impl DesiredSize {
-    fn moves(&self, field: Field) -> bool {
+    fn sets(&self, field: Field) -> bool {
         field == Field::Request || matches!(self.limit, LimitRule::Locked | LimitRule::Follows { .. })
     }
 

@@ -38,9 +38,12 @@ impl Sizer<'_> {
         match self.size_under(vpa, pod) {
             Ok(sized) => {
                 // The last cap decided the value, but the bound on kills can keep a pod down, so it comes first.
-                let main =
-                    sized.caps.iter().find(|cap| cap.source == CapSource::KillBound).or(sized.caps.last())?;
-                Some(Capped { reason: main.source.label(), message: joined(&sized.caps, "; ") })
+                let main_cap = sized
+                    .caps
+                    .iter()
+                    .find(|cap| cap.source == CapSource::OomKillBound)
+                    .or(sized.caps.last())?;
+                Some(Capped { reason: main_cap.source.label(), message: joined(&sized.caps, "; ") })
             }
             Err(
                 cause @ (Untouched::NoValidSize(_)
@@ -71,8 +74,11 @@ impl Sizer<'_> {
         };
         for container in self.written(example).running() {
             let Some(ceiling) = self.bounds_after_kills(vpa, container).request_ceiling else { continue };
-            let entries =
-                vpa.status.recommendation.iter_mut().flat_map(|it| &mut it.container_recommendations);
+            let entries = vpa
+                .status
+                .recommendation
+                .iter_mut()
+                .flat_map(|recommendation| &mut recommendation.container_recommendations);
             for entry in entries.filter(|entry| entry.container_name == container.name) {
                 if entry.target.amount(Resource::Memory) > Some(ceiling.amount) {
                     entry.cut_to(Resource::Memory, ceiling.amount);
@@ -98,10 +104,13 @@ impl Sizer<'_> {
         for resource in Resource::ALL {
             let Some(room) = self.largest_room(example, resource) else { continue };
             for entry in &mut recommendation.container_recommendations {
-                let containers =
-                    specs.iter().flat_map(|spec| spec.running()).filter(|it| it.name == entry.container_name);
-                let most =
-                    containers.filter_map(|it| it.resources.requests.amount(resource)).fold(room, i64::max);
+                let containers = specs
+                    .iter()
+                    .flat_map(|spec| spec.running())
+                    .filter(|container| container.name == entry.container_name);
+                let most = containers
+                    .filter_map(|container| container.resources.requests.amount(resource))
+                    .fold(room, i64::max);
                 entry.cut_to(resource, most);
             }
         }

@@ -56,10 +56,10 @@ impl fmt::Display for Untouched {
                  are left as written until {until:.0} or an edit of the VPA's spec; keep the VPA within the policy by minAllowed \
                  and maxAllowed. The refusal: {evidence}"
             ),
-            Self::TryingAsWritten(words) => write!(
+            Self::TryingAsWritten(message) => write!(
                 f,
                 "the API server refuses the workload's pods, so the next is left as written, to see whether \
-                 its size is the cause. The refusal: {words}"
+                 its size is the cause. The refusal: {message}"
             ),
             Self::StateFull => f.write_str(
                 "the ConfigMap plimsoll-state has no room for this namespace's pauses, so its new pods are left as written",

@@ -31,34 +31,34 @@ impl Samples {
     pub fn add(&mut self, millicores: i64, weight: f64, time: i64) {
         // Smaller steps would be lost to rounding.
         if time - self.at >= 300 {
-            self.fade_until(time);
+            self.decay_until(time);
         }
         let bucket = ((millicores.max(1) as f64).ln() / BUCKET_RATIO.ln()) as u16;
         let weights = self.weights.entry(bucket.min(LAST_BUCKET)).or_default();
         weights
             .iter_mut()
-            .zip(growth(time - self.at))
+            .zip(decay_factors(time - self.at))
             .for_each(|(sum, growth)| *sum += weight as f32 * growth);
     }
 
     pub fn merge(&mut self, other: &Self) {
-        self.fade_until(self.at.max(other.at));
-        let growth = growth(other.at - self.at);
+        self.decay_until(self.at.max(other.at));
+        let growth = decay_factors(other.at - self.at);
         for (bucket, theirs) in &other.weights {
             let ours = self.weights.entry(*bucket).or_default();
-            *ours = [0, 1].map(|at| ours[at] + theirs[at] * growth[at]);
+            *ours = [0, 1].map(|i| ours[i] + theirs[i] * growth[i]);
         }
     }
 
-    pub fn is_sound(&self, latest: i64) -> bool {
-        let is_sound = |(bucket, weights): (&u16, &[f32; 2])| {
-            *bucket <= LAST_BUCKET && weights.iter().all(|it| (0.0..1e20).contains(it))
+    pub fn is_valid(&self, latest: i64) -> bool {
+        let is_valid = |(bucket, weights): (&u16, &[f32; 2])| {
+            *bucket <= LAST_BUCKET && weights.iter().all(|weight| (0.0..1e20).contains(weight))
         };
-        (0..=latest).contains(&self.at) && self.weights.iter().all(is_sound)
+        (0..=latest).contains(&self.at) && self.weights.iter().all(is_valid)
     }
 
     pub fn estimate(&self, minimum: i64, adjustments: &mut AdjustmentLog) -> Option<Estimate> {
-        let (mut shares, mut offers) = (self.shares()?.peekable(), Vec::new());
+        let (mut shares, mut candidates) = (self.shares()?.peekable(), Vec::new());
         let (mut covered, mut used) = (0.0, 0.0);
         let mut best = CostedRequest { request: 0, cost: f64::MAX, overrun: 1.0 };
         let first = shares.peek()?.0;
@@ -73,17 +73,20 @@ impl Samples {
             }
             let (request, overrun) = ((end.ceil() as i64).max(minimum), (1.0 - covered).max(0.0));
             let cost = covered - used / request as f64 + OVERRUN_PRICE * overrun;
-            let offer = CostedRequest { request, cost, overrun };
-            best = if cost < best.cost { offer } else { best };
-            offers.push(offer);
-            if shares.peek().is_none() && (!offer.rivals(best) || bucket > LAST_BUCKET) {
+            let candidate = CostedRequest { request, cost, overrun };
+            best = if cost < best.cost { candidate } else { best };
+            candidates.push(candidate);
+            if shares.peek().is_none() && (!candidate.is_nearly_as_good_as(best) || bucket > LAST_BUCKET) {
                 break;
             }
         }
         adjustments.note(Resource::Cpu, Adjustment::Cheapest { overrun: best.overrun }, best.request);
-        let mut rivals = offers.into_iter().filter(|it| it.rivals(best)).map(|it| it.request);
-        let lower = rivals.next()?;
-        Some(Estimate { lower, target: best.request, upper: rivals.next_back().unwrap_or(lower) })
+        let mut nearly_as_good = candidates
+            .into_iter()
+            .filter(|candidate| candidate.is_nearly_as_good_as(best))
+            .map(|candidate| candidate.request);
+        let lower = nearly_as_good.next()?;
+        Some(Estimate { lower, target: best.request, upper: nearly_as_good.next_back().unwrap_or(lower) })
     }
 
     pub fn bars(&self) -> Vec<Bar> {
@@ -96,18 +99,22 @@ impl Samples {
 
     /// Each bucket's share of the two histograms mixed.
     fn shares(&self) -> Option<impl Iterator<Item = (u16, f64)>> {
-        let [slow, fast] = [0, 1].map(|at| self.weights.values().map(|it| f64::from(it[at])).sum::<f64>());
+        let [slow, fast] =
+            [0, 1].map(|i| self.weights.values().map(|weights| f64::from(weights[i])).sum::<f64>());
         let recent = if fast > 0.0 { RECENT_SHARE } else { 0.0 };
         let share = move |[of_slow, of_fast]: [f64; 2]| {
             (1.0 - recent) * of_slow / slow + recent * of_fast / fast.max(f64::MIN_POSITIVE)
         };
-        (slow > 0.0).then(|| self.weights.iter().map(move |(bucket, it)| (*bucket, share(it.map(f64::from)))))
+        (slow > 0.0).then(|| {
+            self.weights.iter().map(move |(bucket, weights)| (*bucket, share(weights.map(f64::from))))
+        })
     }
 
-    fn fade_until(&mut self, time: i64) {
-        let growth = growth(self.at - time);
+    fn decay_until(&mut self, time: i64) {
+        let growth = decay_factors(self.at - time);
         self.weights.retain(|_, weights| {
-            *weights = [0, 1].map(|at| Some(weights[at] * growth[at]).filter(|it| *it > 1e-4).unwrap_or(0.0));
+            *weights =
+                [0, 1].map(|i| Some(weights[i] * growth[i]).filter(|weight| *weight > 1e-4).unwrap_or(0.0));
             weights[0] > 0.0
         });
         self.at = time;
@@ -122,12 +129,12 @@ struct CostedRequest {
 }
 
 impl CostedRequest {
-    fn rivals(self, best: Self) -> bool {
-        self.cost <= best.cost + WORTH_A_MOVE && self.request <= best.request.saturating_mul(3)
+    fn is_nearly_as_good_as(self, best: Self) -> bool {
+        self.cost <= best.cost + COST_TOLERANCE && self.request <= best.request.saturating_mul(3)
     }
 }
 
-fn growth(seconds: i64) -> [f32; 2] {
+fn decay_factors(seconds: i64) -> [f32; 2] {
     HALF_LIVES.map(|half_life| (seconds as f64 / half_life).exp2() as f32)
 }
 
@@ -143,4 +150,4 @@ const RECENT_SHARE: f64 = 0.35;
 const MARGIN: f64 = 0.02;
 /// Being above the request 1% of the time costs as much as this many percent of it standing idle.
 const OVERRUN_PRICE: f64 = 1.95;
-const WORTH_A_MOVE: f64 = 0.065;
+const COST_TOLERANCE: f64 = 0.065;

@@ -32,14 +32,14 @@ struct Day {
 impl Days {
     pub fn add(&mut self, bytes: i64, weight: f64, time: i64) {
         let hours = 1 << (time.rem_euclid(DAY) / 3600);
-        self.take_in(
+        self.merge_day(
             time.div_euclid(DAY),
             Day { peak: bytes, sum: bytes as f64 * weight, weight, hours, bump: 0 },
         );
     }
 
     pub fn add_kill(&mut self, bump: i64, time: i64) {
-        self.take_in(time.div_euclid(DAY), Day { bump, ..Day::default() });
+        self.merge_day(time.div_euclid(DAY), Day { bump, ..Day::default() });
     }
 
     pub fn hours_seen(&self) -> i64 {
@@ -47,17 +47,17 @@ impl Days {
     }
 
     pub fn merge(&mut self, other: &Self) {
-        other.0.iter().for_each(|(date, day)| self.take_in(*date, *day));
+        other.0.iter().for_each(|(date, day)| self.merge_day(*date, *day));
     }
 
-    pub fn is_sound(&self, latest: i64) -> bool {
-        let is_sound = |(date, day): (&i64, &Day)| {
+    pub fn is_valid(&self, latest: i64) -> bool {
+        let is_valid = |(date, day): (&i64, &Day)| {
             *date <= latest / DAY
                 && [day.peak as f64, day.bump as f64, day.sum, day.weight]
                     .iter()
-                    .all(|it| (0.0..1e30).contains(it))
+                    .all(|value| (0.0..1e30).contains(value))
         };
-        self.0.len() <= KEPT && self.0.iter().all(is_sound)
+        self.0.len() <= DAYS_KEPT && self.0.iter().all(is_valid)
     }
 
     pub fn peak(&self) -> Option<i64> {
@@ -84,7 +84,7 @@ impl Days {
         let bump = self.0.values().map(|day| day.bump).max()?;
         let (lower, target) = (scale(peak, 1.0 + MARGIN / 2.0).max(bump), target.max(bump));
         adjustments.note(Resource::Memory, Adjustment::Kill, target);
-        Some(Estimate { lower, target, upper: scale(target, 1.0 + WORTH_A_MOVE) })
+        Some(Estimate { lower, target, upper: scale(target, 1.0 + UPPER_BOUND_MARGIN) })
     }
 
     /// The daily peaks.
@@ -96,7 +96,7 @@ impl Days {
         bars
     }
 
-    fn take_in(&mut self, date: i64, more: Day) {
+    fn merge_day(&mut self, date: i64, more: Day) {
         let day = self.0.entry(date).or_default();
         *day = Day {
             peak: day.peak.max(more.peak),
@@ -105,7 +105,7 @@ impl Days {
             hours: day.hours | more.hours,
             bump: day.bump.max(more.bump),
         };
-        if self.0.len() > KEPT {
+        if self.0.len() > DAYS_KEPT {
             self.0.pop_first();
         }
     }
@@ -113,8 +113,8 @@ impl Days {
 
 const DAY: i64 = 86_400;
 /// A whole week, and today.
-const KEPT: usize = 8;
+const DAYS_KEPT: usize = 8;
 const SPREAD_SHARE: f64 = 0.2;
 const MARGIN: f64 = 0.045;
 const FIRST_DAYS_MARGIN: f64 = 0.02;
-const WORTH_A_MOVE: f64 = 0.08;
+const UPPER_BOUND_MARGIN: f64 = 0.08;

@@ -37,22 +37,23 @@ impl Profile {
 
     /// Takes in earlier samples. `began` is the time of the histograms' first until now: if they have
     /// some that this lacks, the gap between remains.
-    pub fn merge(&mut self, other: &Self, began: i64) {
-        self.first = if self.reaches_back_to(began) { self.first.min(other.first) } else { self.first };
+    pub fn merge(&mut self, other: &Self, histograms_start: i64) {
+        self.first =
+            if self.reaches_back_to(histograms_start) { self.first.min(other.first) } else { self.first };
         self.last = self.last.max(other.last);
         self.cpu.merge(&other.cpu);
         self.memory.merge(&other.memory);
     }
 
     /// Of two that share samples, the one that is up to date, and of those the longer.
-    pub fn better(both: [Option<Box<Self>>; 2]) -> Option<Box<Self>> {
-        both.into_iter().flatten().max_by_key(|it| (it.last / HOUR, -it.first))
+    pub fn most_complete(both: [Option<Box<Self>>; 2]) -> Option<Box<Self>> {
+        both.into_iter().flatten().max_by_key(|profile| (profile.last / HOUR, -profile.first))
     }
 
     /// Margins this narrow are safe only once most of a daily cycle has been seen. And a memory peak
     /// that the histograms, which `began` earlier, have from the last week must not be overlooked.
-    pub fn is_ready(&self, resource: Resource, began: i64) -> bool {
-        let knows_the_week = self.reaches_back_to(began) || self.last - self.first >= WEEK;
+    pub fn is_ready(&self, resource: Resource, histograms_start: i64) -> bool {
+        let knows_the_week = self.reaches_back_to(histograms_start) || self.last - self.first >= WEEK;
         self.last - self.first >= LEARNING_SECONDS
             && self.memory.hours_seen() * HOUR >= LEARNING_SECONDS
             && (resource == Resource::Cpu || knows_the_week)
@@ -60,11 +61,11 @@ impl Profile {
 
     /// Whether a stored one holds only what samples could have made, and ends where its histograms
     /// do. Upstream carries the annotation along without adding to it.
-    pub fn is_sound(&self, ended: i64) -> bool {
+    pub fn is_valid(&self, histograms_end: i64) -> bool {
         (0..=self.last).contains(&self.first)
-            && self.last.abs_diff(ended) <= HOUR as u64
-            && self.cpu.is_sound(self.last)
-            && self.memory.is_sound(self.last + HOUR)
+            && self.last.abs_diff(histograms_end) <= HOUR as u64
+            && self.cpu.is_valid(self.last)
+            && self.memory.is_valid(self.last + HOUR)
     }
 
     fn reaches_back_to(&self, time: i64) -> bool {

@@ -68,7 +68,7 @@ fn an_outage_is_filled_once_however_often_the_daemon_restarts() {
 }
 
 #[test]
-fn a_load_that_a_checkpoint_overtook_is_not_added_to_it() {
+fn a_backfill_is_dropped_if_a_checkpoint_arrives_while_it_runs() {
     let mut rig = Rig::with_prometheus();
     rig.run(600, "2", "2Gi");
     let checkpoint = rig.checkpoint();

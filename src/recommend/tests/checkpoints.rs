@@ -13,7 +13,7 @@ fn an_open_memory_peak_survives_restarts_and_counts_once() {
 }
 
 #[test]
-fn a_checkpoint_found_late_adds_to_the_history_or_yields_to_a_longer_one() {
+fn a_checkpoint_found_late_is_added_to_the_history_only_once() {
     let mut rig = Rig::new();
     rig.run(100, "2", "4Gi");
     let old = rig.checkpoint();
@@ -27,15 +27,15 @@ fn a_checkpoint_found_late_adds_to_the_history_or_yields_to_a_longer_one() {
 }
 
 #[test]
-fn a_checkpoint_that_would_poison_the_history_is_refused() {
+fn a_corrupt_checkpoint_is_refused() {
     let mut rig = Rig::new();
     rig.run(5, "500m", "1Gi");
     let damages: [fn(&mut CheckpointStatus); 5] = [
-        |it| it.version = "v2".into(),
-        |it| it.cpu_histogram.total_weight = -1.0,
-        |it| it.memory_histogram.bucket_weights = [(176, 1)].into(),
-        |it| it.cpu_histogram.reference_timestamp = Some(Timestamp::MAX),
-        |it| it.last_sample_start = Some(Timestamp::MAX),
+        |status| status.version = "v2".into(),
+        |status| status.cpu_histogram.total_weight = -1.0,
+        |status| status.memory_histogram.bucket_weights = [(176, 1)].into(),
+        |status| status.cpu_histogram.reference_timestamp = Some(Timestamp::MAX),
+        |status| status.last_sample_start = Some(Timestamp::MAX),
     ];
     for damage in damages {
         let mut checkpoint = rig.checkpoint();
@@ -57,13 +57,13 @@ fn history_is_dropped_eight_days_after_its_vpa_and_not_before() {
 }
 
 #[test]
-fn a_peak_seen_beside_upstream_survives_its_longer_checkpoint() {
+fn a_sampled_peak_survives_loading_a_longer_checkpoint_from_upstream() {
     let mut rig = Rig::new();
     rig.run(3 * 1440, "500m", "100Mi");
-    let upstreams = Checkpoint { open_windows: None, profile: None, ..rig.checkpoint() };
+    let from_upstream = Checkpoint { open_windows: None, profile: None, ..rig.checkpoint() };
     rig.histories = Histories::default();
     rig.sample_at(rig.world.now, "500m", "3Gi");
-    rig.restore(&upstreams).unwrap();
+    rig.restore(&from_upstream).unwrap();
     assert_eq!(rig.range(Resource::Memory)[1], "3861631195");
     assert_eq!(rig.checkpoint().status.total_samples_count, 3 * 1440);
 }

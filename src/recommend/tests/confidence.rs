@@ -17,10 +17,10 @@ impl Rig {
 fn a_day_of_cpu_history_gives_no_confidence_in_one_sample_of_memory() {
     let mut rig = Rig::new();
     rig.run(20 * 60, "100m", "200Mi");
-    let mut upstreams = rig.checkpoint();
-    (upstreams.open_windows, upstreams.status.memory_histogram) = (None, Default::default());
+    let mut from_upstream = rig.checkpoint();
+    (from_upstream.open_windows, from_upstream.status.memory_histogram) = (None, Default::default());
     rig.histories = Histories::default();
-    rig.restore(&upstreams).unwrap();
+    rig.restore(&from_upstream).unwrap();
     rig.run(1, "100m", "200Mi");
     assert_eq!(rig.low_confidence_reasons(), [None, Some(LowConfidence::ShortHistory)]);
     assert!(rig.message(Condition::LOW_CONFIDENCE).starts_with("little memory history"));
@@ -57,7 +57,7 @@ fn a_resource_that_is_no_longer_reported_loses_its_confidence() {
 }
 
 #[test]
-fn a_stale_sample_is_no_sample_and_stops_all_shrinking() {
+fn a_stale_sample_is_ignored_and_stops_all_shrinking() {
     let mut rig = Rig::new();
     let three_hours_ago = |rig: &Rig| rig.world.now - SignedDuration::from_hours(3);
     rig.sample_at(three_hours_ago(&rig), "100m", "200Mi");
@@ -87,7 +87,7 @@ fn an_old_history_shrinks_nothing_while_the_metrics_api_leaves_its_pods_out() {
 }
 
 #[test]
-fn one_pod_without_samples_counts_once_its_first_is_overdue() {
+fn a_pod_without_samples_is_reported_once_its_first_sample_is_overdue() {
     let mut rig = Rig::new();
     rig.run(61, "100m", "200Mi");
     let newcomer =

@@ -71,7 +71,7 @@ fn a_node_pressure_eviction_counts_at_its_usage_with_the_vpas_own_bump() {
 }
 
 #[test]
-fn a_limit_that_stood_above_its_ratio_is_cleared_too() {
+fn after_a_kill_the_new_limit_exceeds_a_limit_that_was_above_the_written_ratio() {
     let mut rig = Rig::new();
     let written = r#"{"app": {"requests": {"memory": "1000Mi"}}}"#;
     let victim = limited("web-0", "4000Mi").requests("100m", "300Mi");
@@ -133,7 +133,7 @@ fn kills_after_a_resize_that_may_not_have_been_applied_count_at_the_earlier_size
         rig.target_after_kills()
     };
     assert_eq!([killed_after("2s", 3), killed_after("20s", 1), killed_after("5m", 1)], [first; 3]);
-    assert!(killed_after("30m", 1200) > 1800, "it has lived with the new limit");
+    assert!(killed_after("30m", 1200) > 1800, "the container has run with the new limit");
 }
 
 #[test]

@@ -28,14 +28,14 @@ impl Rig {
     }
 }
 
-fn foreign() -> Draft {
+fn vpa_of_another_recommender() -> Draft {
     vpa("web").with_yaml("spec.recommenders", "[{name: other}]")
 }
 
 #[test]
 fn a_peak_is_published_only_where_a_limit_could_fall_below_it() {
     let mut rig = Rig::new();
-    rig.world.add(foreign()).add(with_limit("2Gi"));
+    rig.world.add(vpa_of_another_recommender()).add(with_limit("2Gi"));
     rig.run(1, "10m", "1000Mi");
     rig.run(5, "10m", "250Mi");
     assert_eq!(rig.least_limit(), None);
@@ -48,10 +48,10 @@ fn a_peak_is_published_only_where_a_limit_could_fall_below_it() {
 }
 
 #[test]
-fn a_container_that_fills_its_limit_gets_no_more_than_it_has_or_was_written() {
+fn the_margin_on_a_peak_stops_at_the_higher_of_the_current_and_written_limits() {
     for (limit, expected) in [("1000Mi", 1150), ("1900Mi", 2048), ("3000Mi", 3000)] {
         let mut rig = Rig::new();
-        rig.world.configure(RATIO).add(foreign()).add(with_limit(limit));
+        rig.world.configure(RATIO).add(vpa_of_another_recommender()).add(with_limit(limit));
         rig.run(1, "10m", limit);
         assert_eq!(rig.least_limit(), Some(expected));
     }
@@ -60,10 +60,12 @@ fn a_container_that_fills_its_limit_gets_no_more_than_it_has_or_was_written() {
 #[test]
 fn a_peak_outlasts_a_restart_and_expires_after_eight_days() {
     let mut rig = Rig::new();
-    rig.world.configure(RATIO).add(foreign()).add(with_limit("2Gi"));
+    rig.world.configure(RATIO).add(vpa_of_another_recommender()).add(with_limit("2Gi"));
     rig.run(1, "10m", "1000Mi");
     let published = rig.limit_evidence();
-    rig.world.add(foreign().annotated(LimitEvidence::ANNOTATION, &published.to_json().unwrap()));
+    rig.world.add(
+        vpa_of_another_recommender().annotated(LimitEvidence::ANNOTATION, &published.to_json().unwrap()),
+    );
     rig.run(30, "10m", "1030Mi");
     assert_eq!(rig.limit_evidence(), published, "a rise within the margin is not worth a write");
 
@@ -102,7 +104,9 @@ fn a_restart_loop_is_noted_only_below_the_written_limit() {
 fn a_kill_is_noted_for_another_recommenders_vpa_without_any_history() {
     let mut rig = Rig::new();
     let status = json!({"name": "app", "lastState": {"terminated": {"reason": "OOMKilled", "finishedAt": rig.world.now}}});
-    rig.world.add(foreign()).add(with_limit("1000Mi").with("status.containerStatuses", [status]));
+    rig.world
+        .add(vpa_of_another_recommender())
+        .add(with_limit("1000Mi").with("status.containerStatuses", [status]));
     let kill = rig.app_evidence().oom_kill.unwrap();
     assert_eq!([kill.limit >> 20, kill.next_limit >> 20], [1000, 1200]);
     assert_eq!(rig.histories.unsaved(Unsaved::Samples).len(), 0);
@@ -111,7 +115,7 @@ fn a_kill_is_noted_for_another_recommenders_vpa_without_any_history() {
 #[test]
 fn when_the_highest_peak_expires_the_next_highest_takes_its_place() {
     let mut rig = Rig::new();
-    rig.world.configure(RATIO).add(foreign()).add(with_limit("2Gi"));
+    rig.world.configure(RATIO).add(vpa_of_another_recommender()).add(with_limit("2Gi"));
     for (wait, memory) in [("0s", "1600Mi"), ("72h", "1000Mi"), ("1h", "200Mi"), ("120h", "200Mi")] {
         rig.world.advance(wait);
         rig.run(1, "10m", memory);

@@ -165,7 +165,7 @@ fn foreign_conditions_and_unchanged_transition_times_are_kept() {
 }
 
 #[test]
-fn a_misspelt_kind_is_blamed_rather_than_the_pods() {
+fn a_misspelt_kind_is_reported_rather_than_missing_pods() {
     let mut rig = Rig::new();
     rig.world.add(vpa("web").with("spec.targetRef.kind", "deployment"));
     assert_eq!(rig.status().condition(Condition::RECOMMENDATION_PROVIDED).unwrap().reason, "UnknownKind");
@@ -208,7 +208,7 @@ fn rounding_whole_cores_and_the_global_maximum_apply_in_upstreams_order() {
 }
 
 #[test]
-fn of_two_vpas_the_one_that_loses_says_so() {
+fn of_two_overlapping_vpas_the_newer_reports_the_overlap() {
     let mut rig = Rig::new();
     assert!(!rig.status().holds(Condition::OVERLAP));
     rig.world.add(vpa("web").named("older").with("metadata.creationTimestamp", "2020-01-01T00:00:00Z"));
@@ -249,7 +249,7 @@ fn a_native_sidecar_is_recommended_for_and_an_init_container_is_not() {
         .status()
         .containers()
         .iter()
-        .map(|it| (it.container_name.clone(), json!(it.target)["cpu"].take()))
+        .map(|entry| (entry.container_name.clone(), json!(entry.target)["cpu"].take()))
         .collect::<Vec<_>>();
     assert_eq!(listed, [("proxy".into(), json!("247m"))]);
 }

@@ -41,11 +41,11 @@ fn a_change_that_someone_would_act_on_is_published_at_once() {
     assert_eq!(
         first_write(starved, &[with_cpu("600m", "750m", "2")]),
         Some(0),
-        "they are about to be resized"
+        "the pods are about to be resized"
     );
-    let doubted = with_cpu("400m", "550m", "2")
+    let low_confidence = with_cpu("400m", "550m", "2")
         .with_yaml("status.conditions", "[{type: LowConfidence, status: 'True'}]");
-    assert_eq!(first_write(published(), &[doubted]), Some(0), "a condition changes too");
+    assert_eq!(first_write(published(), &[low_confidence]), Some(0), "a condition changes too");
 }
 
 #[test]

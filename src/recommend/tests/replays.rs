@@ -3,8 +3,10 @@ use crate::model::{PerResource, TracePoint};
 
 /// Hourly points, each with the advice that follows it. Memory mirrors CPU.
 fn score(hours: &[(usize, i64, [i64; 3])]) -> replay::ReplayTotals {
-    let rows = hours.iter().flat_map(|&(count, used, advice)| std::iter::repeat_n((used, advice), count));
-    let (points, advice): (Vec<_>, Vec<_>) = rows
+    let rows = hours
+        .iter()
+        .flat_map(|&(count, used, recommendation)| std::iter::repeat_n((used, recommendation), count));
+    let (points, recommendation): (Vec<_>, Vec<_>) = rows
         .zip(0..)
         .map(|((used, [lower, target, upper]), hour)| {
             let point = TracePoint {
@@ -14,11 +16,11 @@ fn score(hours: &[(usize, i64, [i64; 3])]) -> replay::ReplayTotals {
             (point, PerResource::from_fn(|_| Estimate { lower, target, upper }))
         })
         .unzip();
-    replay::score(&points, &advice, &Settings::default())
+    replay::score(&points, &recommendation, &Settings::default())
 }
 
 #[test]
-fn a_sample_is_judged_by_the_advice_before_it_and_the_first_day_is_not() {
+fn a_sample_is_scored_against_the_previous_recommendation_except_on_the_first_day() {
     assert_eq!(score(&[(24, 900, [0, 100, 999])]), replay::ReplayTotals::default());
     let totals = score(&[
         (24, 900, [0, 100, 999]),

@@ -9,14 +9,14 @@ fn with_cpu(each: &[(&str, &str)]) -> World {
         format!("{{name: {name}, resources: {{requests: {{cpu: 100m}}, limits: {{cpu: {limit}}}}}}}")
     };
     let autoscaler = names()
-        .fold(vpa("web").policy("controlledResources: [cpu]"), |it, (name, (_, target))| {
-            it.recommends(&name, target, "0")
+        .fold(vpa("web").policy("controlledResources: [cpu]"), |vpa, (name, (_, target))| {
+            vpa.recommends(&name, target, "0")
         });
     web(containers(&format!("[{}]", joined(names().map(container), ", "))), autoscaler)
 }
 
 #[test]
-fn limits_give_way_first_and_meet_a_total_exactly() {
+fn limits_are_lowered_before_requests_and_meet_a_total_exactly() {
     let mut world = with_cpu(&[("125m", "171m"), ("175m", "381m"), ("125m", "274m")]);
     world.add(limit_range("[{type: Pod, max: {cpu: 1}}]"));
     assert_eq!(cpu(&world), ["171m/189m", "381m/507m", "274m/304m"]);
@@ -26,7 +26,7 @@ fn limits_give_way_first_and_meet_a_total_exactly() {
 }
 
 #[test]
-fn requests_then_share_fairly_and_a_modest_one_gets_all_that_it_asks() {
+fn large_requests_share_a_total_equally_and_a_small_request_is_met_in_full() {
     let mut world = with_cpu(&[("200m", "9"), ("200m", "150m"), ("200m", "2")]);
     world.add(limit_range("[{type: Pod, max: {cpu: 1001m}}]"));
     assert_eq!(cpu(&world), ["401m/401m", "150m/200m", "400m/400m"], "b keeps its written limit");
@@ -34,7 +34,7 @@ fn requests_then_share_fairly_and_a_modest_one_gets_all_that_it_asks() {
 }
 
 #[test]
-fn a_boost_gives_way_before_another_containers_target() {
+fn a_boost_is_dropped_before_another_containers_target_is_cut() {
     let mut world = with_cpu(&[("100m", "100m"), ("100m", "800m")]);
     let boost = "[{containerName: a, startupBoost: {cpu: {type: Factor, factor: 9}}}]";
     let autoscaler = vpa("web").with_yaml("spec.resourcePolicy.containerPolicies", boost);
@@ -87,7 +87,7 @@ fn under_requests_only_a_ratio_holds_the_request_up() {
 }
 
 #[test]
-fn only_the_sidecars_that_run_beside_a_large_init_container_give_way_for_it() {
+fn only_sidecars_that_run_beside_a_large_init_container_are_cut_for_it() {
     let template = pod("").requests("100m", "0").with("spec.resources.requests.cpu", "1").with_yaml(
         "spec.initContainers",
         "[{name: early, restartPolicy: Always}, {name: migrate, resources: {requests: {cpu: 900m}}},
@@ -95,12 +95,12 @@ fn only_the_sidecars_that_run_beside_a_large_init_container_give_way_for_it() {
     );
     let autoscaler = ["early", "migrate", "late", "app"]
         .iter()
-        .fold(vpa("web"), |it, name| it.recommends(name, "400m", "0"));
+        .fold(vpa("web"), |vpa, name| vpa.recommends(name, "400m", "0"));
     assert_eq!(cpu(&web(template, autoscaler)), ["100m/-", "900m/-", "400m/-", "400m/-"]);
 }
 
 #[test]
-fn pod_level_values_that_are_filled_in_after_admission_are_met_and_then_bind_nothing() {
+fn a_pod_level_limit_caps_requests_but_a_defaulted_pod_level_request_does_not() {
     let submitted = pod("new")
         .owned_by("ReplicaSet", "web-1")
         .with("spec.resources.limits.memory", "1Gi")

@@ -74,7 +74,11 @@ fn no_policy_lowers_a_memory_limit_to_a_declared_heap() {
     assert_eq!(memory(&world), ["1920Mi/3840Mi"]);
 
     let tight = with_variable(burstable(), "GOMEMLIMIT", "3900MiB");
-    assert_eq!(memory(web(tight, idle()).configure(RATIO)), ["250Mi/4Gi"], "the room never raises a limit");
+    assert_eq!(
+        memory(web(tight, idle()).configure(RATIO)),
+        ["250Mi/4Gi"],
+        "the margin above a heap never raises a limit"
+    );
     let guaranteed = java().requests("2", "4Gi");
     assert_eq!(
         memory(web(guaranteed, idle().policy("maxAllowed: {memory: 1Gi}")).configure(RATIO)),
@@ -109,7 +113,7 @@ fn the_limit_of_a_process_that_sizes_itself_moves_only_after_a_kill() {
 }
 
 #[test]
-fn a_windows_pod_keeps_its_limits_however_it_is_known_to_be_one() {
+fn a_windows_pod_keeps_its_limits_however_its_os_is_detected() {
     let os = json!({"kubernetes.io/os": "windows"});
     let terms = "[{matchExpressions: [{key: kubernetes.io/os, operator: In, values: [windows]}]}]";
     let affinity =
@@ -135,7 +139,11 @@ fn a_limit_stays_above_the_highest_use_of_any_pod() {
         ["250Mi/1800Mi"]
     );
     let small = || pod("").requests("1", "500Mi").limits("1", "500Mi");
-    assert_eq!(memory(&web(small(), with_evidence(idle(), peak.clone()))), ["1800Mi/1800Mi"], "it had grown");
+    assert_eq!(
+        memory(&web(small(), with_evidence(idle(), peak.clone()))),
+        ["1800Mi/1800Mi"],
+        "the limit had grown past the written one"
+    );
     let contained = with_evidence(idle(), peak).policy("maxAllowed: {memory: 1Gi}");
     assert_eq!(memory(&web(small(), contained)), ["1Gi/1Gi"]);
 }
@@ -180,14 +188,14 @@ fn kills_raise_memory_to_eight_times_the_written_size_unless_max_allowed_gives_m
 }
 
 #[test]
-fn doubt_about_one_resource_holds_only_that_resource() {
-    let doubted = |kind, reason| {
+fn low_confidence_in_one_resource_stops_only_that_resource_from_shrinking() {
+    let with_condition = |kind, reason| {
         idle().with("status.conditions", [json!({"type": kind, "status": "True", "reason": reason})])
     };
-    let world = web(burstable(), doubted("LowConfidence", "ShortMemoryHistory"));
+    let world = web(burstable(), with_condition("LowConfidence", "ShortMemoryHistory"));
     assert_eq!([cpu(&world), memory(&world)], [["25m/2"], ["2Gi/4Gi"]]);
 
-    let mut world = web(burstable(), doubted("MetricsUnavailable", "NoRecentSample"));
+    let mut world = web(burstable(), with_condition("MetricsUnavailable", "NoRecentSample"));
     assert_eq!([cpu(&world), memory(&world)], [["1/2"], ["2Gi/4Gi"]]);
     let written = r#"{"app": {"requests": {"cpu": "1", "memory": "2Gi"}}}"#;
     world.deployment_of(

@@ -34,7 +34,7 @@ fn sizes(world: &World, resource: Resource) -> Vec<String> {
     let spec = sized(world).spec;
     spec.containers
         .iter()
-        .map(|it| joined(Field::ALL.map(|field| show(it.resources[field].get(resource))), "/"))
+        .map(|container| joined(Field::ALL.map(|field| show(container.resources[field].get(resource))), "/"))
         .collect()
 }
 

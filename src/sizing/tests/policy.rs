@@ -17,7 +17,7 @@ fn the_policy_is_applied_whatever_the_status_holds_and_the_fallback_is_not_merge
                      {containerName: c, mode: Off}]";
     let autoscaler = vpa("web").with_yaml("spec.resourcePolicy.containerPolicies", policies);
     let autoscaler =
-        ["c", "gone", "b", "a"].iter().fold(autoscaler, |it, name| it.recommends(name, "1", "1Gi"));
+        ["c", "gone", "b", "a"].iter().fold(autoscaler, |vpa, name| vpa.recommends(name, "1", "1Gi"));
     let world = web(containers("[{name: a}, {name: b}, {name: c}]"), autoscaler);
     assert_eq!(cpu(&world), ["200m/-", "2/-", "-/-"]);
     assert!(
@@ -81,7 +81,7 @@ fn low_confidence_stops_shrinking_only_for_our_own_recommendations() {
 }
 
 #[test]
-fn a_boost_builds_on_the_target_and_its_cap_never_cuts_into_it() {
+fn a_boost_builds_on_the_target_and_max_cpu_boost_never_cuts_the_target() {
     let boosting =
         |boost| vpa("web").recommends("app", "500m", "1Gi").with_yaml("spec.startupBoost.cpu", boost);
     let mut world =
@@ -116,11 +116,11 @@ fn a_record_of_originals_that_was_pasted_into_the_template_is_ignored() {
 }
 
 #[test]
-fn on_thin_history_a_pod_keeps_the_size_that_its_siblings_were_given() {
-    let thin = vpa("web")
+fn under_low_confidence_a_pod_keeps_the_size_that_its_siblings_were_given() {
+    let low_confidence = vpa("web")
         .recommends("app", "200m", "2Gi")
         .with_yaml("status.conditions", "[{type: LowConfidence, status: 'True'}]");
-    let mut world = web(pod("").requests("100m", "1Gi"), thin);
+    let mut world = web(pod("").requests("100m", "1Gi"), low_confidence);
     let sibling = pod("web-1").requests("587m", "1Gi").owned_by("ReplicaSet", "web-1").running_on("a");
     assert_eq!(cpu(world.add(sibling.clone())), ["200m/-"], "a size that its author wrote is no floor");
     world.add(sibling.annotated(Pod::SIZED_AT_ADMISSION, "sized"));

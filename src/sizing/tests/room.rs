@@ -7,13 +7,13 @@ fn quota(hard: &str, used: &str) -> Draft {
     object("v1", "ResourceQuota", "team").with("status.hard.cpu", hard).with("status.used.cpu", used)
 }
 
-fn hungry() -> World {
+fn wanting_nine_cores() -> World {
     web(pod("").requests("100m", "1Gi"), vpa("web").recommends("app", "9", "1Gi"))
 }
 
 #[test]
 fn growth_leaves_room_for_every_replica_the_surge_and_other_pods() {
-    let mut world = hungry();
+    let mut world = wanting_nine_cores();
     world.deployment("web", 4, "100m", "1Gi").add(pod("bare").requests("1", "0")).add(quota("6", "1400m"));
     assert_eq!(cpu(&world), ["1/-"]);
     assert!(
@@ -35,8 +35,8 @@ fn growth_leaves_room_for_every_replica_the_surge_and_other_pods() {
 }
 
 #[test]
-fn workloads_share_a_quota_and_what_one_does_not_want_goes_to_the_other() {
-    let mut world = hungry();
+fn workloads_share_a_quota_and_an_unwanted_share_goes_to_the_other_workload() {
+    let mut world = wanting_nine_cores();
     world.deployment("api", 1, "100m", "1Gi").add(quota("4", "200m"));
     assert_eq!(cpu(world.add(vpa("api").recommends("app", "9", "1Gi"))), ["1/-"]);
     assert_eq!(cpu(world.add(vpa("api").recommends("app", "200m", "1Gi"))), ["1800m/-"]);
@@ -52,7 +52,7 @@ fn growth_leaves_the_room_that_an_hpa_needs_to_reach_its_maximum() {
             ),
         )
     };
-    let mut world = hungry();
+    let mut world = wanting_nine_cores();
     assert_eq!(cpu(world.add(quota("4", "100m"))), ["2/-"]);
     assert_eq!(cpu(world.add(hpa("web"))), ["1500m/-"]);
     assert!(
@@ -68,15 +68,16 @@ fn suspended_jobs_and_cron_jobs_hold_no_quota() {
     let template = pod("").requests("2", "1Gi").0["spec"].take();
     for (kind, path) in [("Job", "spec.template.spec"), ("CronJob", "spec.jobTemplate.spec.template.spec")] {
         let batch = object("batch/v1", kind, "batch").with(path, &template);
-        let mut world = hungry();
+        let mut world = wanting_nine_cores();
         assert_ne!(cpu(world.add(quota("4", "100m")).add(batch.clone())), ["2/-"]);
         assert_eq!(cpu(world.add(batch.with("spec.suspend", true))), ["2/-"]);
     }
 }
 
 #[test]
-fn ledgers_that_are_kept_give_the_same_sizes_as_new_ones() {
-    let (mut random, mut world, mut ledgers) = (fastrand::Rng::with_seed(0), hungry(), Ledgers::default());
+fn reused_ledgers_give_the_same_sizes_as_new_ledgers() {
+    let (mut random, mut world, mut ledgers) =
+        (fastrand::Rng::with_seed(0), wanting_nine_cores(), Ledgers::default());
     let mut seen = std::collections::BTreeSet::new();
     for _ in 0..3000 {
         let (app, cpu) = (["api", "db", "queue"][random.usize(..3)], format!("{}m", 100 * random.u32(1..9)));
@@ -122,14 +123,14 @@ fn ledgers_that_are_kept_give_the_same_sizes_as_new_ones() {
 }
 
 #[test]
-fn growth_never_exceeds_what_is_free_now_and_a_full_quota_starves_nobody() {
-    assert_eq!(cpu(hungry().add(quota("10", "9700m"))), ["300m/-"]);
-    assert_eq!(cpu(hungry().add(quota("10", "11"))), ["100m/-"]);
+fn growth_never_exceeds_the_free_quota_and_a_full_quota_leaves_the_written_size() {
+    assert_eq!(cpu(wanting_nine_cores().add(quota("10", "9700m"))), ["300m/-"]);
+    assert_eq!(cpu(wanting_nine_cores().add(quota("10", "11"))), ["100m/-"]);
 }
 
 #[test]
-fn a_quota_whose_scope_excludes_the_pod_has_no_say() {
-    assert_eq!(cpu(hungry().add(quota("1", "0").with("spec.scopes", ["Terminating"]))), ["9/-"]);
+fn a_quota_whose_scope_excludes_the_pod_is_ignored() {
+    assert_eq!(cpu(wanting_nine_cores().add(quota("1", "0").with("spec.scopes", ["Terminating"]))), ["9/-"]);
 }
 
 #[test]
@@ -142,7 +143,7 @@ fn a_best_effort_pod_is_not_moved_under_a_quota_that_would_refuse_it() {
 }
 
 #[test]
-fn the_whole_pod_fits_the_roomiest_allowed_node_after_daemon_sets() {
+fn the_whole_pod_fits_the_largest_allowed_node_after_daemon_sets() {
     let template =
         containers("[{name: a, resources: {requests: {memory: 1Gi}, limits: {memory: 1Gi}}}, {name: b}]");
     let mut world = web(
@@ -168,15 +169,15 @@ fn both_resources_fit_the_same_node() {
 
 #[test]
 fn a_node_cap_never_takes_a_pod_below_what_is_written() {
-    assert_eq!(cpu(hungry().add(node("a", "50m", "8Gi"))), ["100m/-"]);
-    let mut world = hungry();
+    assert_eq!(cpu(wanting_nine_cores().add(node("a", "50m", "8Gi"))), ["100m/-"]);
+    let mut world = wanting_nine_cores();
     world.add(node("a", "64", "8Gi").with("spec.unschedulable", true));
     assert!(cpu(&world) == ["100m/-"] && caps(&world).contains("no node that it may run on"));
 }
 
 #[test]
 fn nodes_that_can_be_added_raise_the_ceiling() {
-    let mut world = hungry();
+    let mut world = wanting_nine_cores();
     world.add(node("a", "2", "8Gi"));
     let room = serde_json::from_str(r#"{"cpu": 6, "memory": "8Gi", "pods": 9}"#).unwrap();
     world.cluster = world.cluster.with_state(State {
@@ -207,12 +208,12 @@ fn a_pod_tied_to_a_node_gets_that_nodes_free_room() {
 
 #[test]
 fn a_workload_without_a_vpa_keeps_room_for_its_rollout() {
-    let mut world = hungry();
+    let mut world = wanting_nine_cores();
     assert_eq!(cpu(world.deployment("plain", 1, "1", "1Gi").add(quota("4", "1100m"))), ["1/-"]);
 }
 
 #[test]
-fn a_neighbours_request_comes_before_our_limit() {
+fn a_quota_serves_requests_before_another_workloads_higher_limit() {
     let mut world =
         web(pod("").requests("1", "100Mi").limits("2", "100Mi"), vpa("web").recommends("app", "1", "1200Mi"));
     world
@@ -227,7 +228,7 @@ fn a_neighbours_request_comes_before_our_limit() {
 
 #[test]
 fn while_old_pods_terminate_growth_leaves_the_missing_replicas_their_written_size() {
-    let mut world = hungry();
+    let mut world = wanting_nine_cores();
     let leaving = pod("old")
         .requests("1500m", "0")
         .owned_by("ReplicaSet", "web-1")
@@ -238,7 +239,7 @@ fn while_old_pods_terminate_growth_leaves_the_missing_replicas_their_written_siz
 }
 
 #[test]
-fn a_stateful_sets_replacement_gets_back_what_its_predecessor_holds() {
+fn a_stateful_sets_replacement_can_use_the_quota_that_its_predecessor_frees() {
     let mut world = World::default();
     world.add(object("apps/v1", "StatefulSet", "web").with("spec.replicas", 2)).add(quota("200m", "140m"));
     world.add(vpa("web").with("spec.targetRef.kind", "StatefulSet").recommends("app", "100m", "0"));
