@@ -1,4 +1,4 @@
-# One of every kind, with most of the fields that are read, for the tests beside this file to damage.
+# One object of every kind, with most of the fields that plimsoll reads. The tests in this folder damage these objects.
 - apiVersion: v1
   kind: ConfigMap
   metadata: {namespace: plimsoll, name: plimsoll-state}

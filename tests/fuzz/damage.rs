@@ -1,10 +1,10 @@
-//! Damages sound input, which reaches further into a parser than noise does.
+//! Damages valid input. Such input gets further into a parser than random bytes do.
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 
 #[rustfmt::skip]
-const WORDS: &[&str] = &[
+const FRAGMENTS: &[&str] = &[
     "", " ", "0", "-1", "1e400", "1e-400", "0.0000000001", "9223372036854775807", "-9223372036854775808", "4294967295",
     "99999999999999999999999999999999999999999Ei", "8Ei", "NaN", "inf", "101%", "4294967295%", "9999999999d", "1ns",
     "0001-01-01T00:00:00Z", "9999-12-29T00:00:00Z", "-009999-01-03T00:00:00Z", "é", "𝕏\u{301}", "\u{0}", "\u{1b}[2J", "\n", "\t",
@@ -17,12 +17,13 @@ pub fn text(rng: &mut Rng, sound: &str) -> String {
         let from = rng.usize(..=letters.len());
         let to = letters.len().min(from + rng.choice([0, 0, 1, 3, usize::MAX / 2]).unwrap());
         let copies = if rng.u8(..20) == 0 { 300 } else { 1 };
-        letters.splice(from..to, rng.choice(WORDS).unwrap().repeat(copies).chars());
+        letters.splice(from..to, rng.choice(FRAGMENTS).unwrap().repeat(copies).chars());
     }
     letters.into_iter().collect()
 }
 
-/// Mostly with a value of the same type, so that the object still decodes and its numbers get used.
+/// Damages one part of `value`. The new part usually has the same type, so that the object still decodes
+/// and its numbers get used.
 pub fn value(rng: &mut Rng, value: &mut Value) {
     let goes_deeper = rng.u8(..30) > 0;
     match value {
@@ -41,7 +42,7 @@ pub fn value(rng: &mut Rng, value: &mut Value) {
                     inner.to_string()
                 }
                 _ if rng.bool() => text(rng, sound),
-                _ => rng.choice(&WORDS[..21]).unwrap().to_string(),
+                _ => rng.choice(&FRAGMENTS[..21]).unwrap().to_string(),
             }
         }
         Value::Number(_) if goes_deeper => {
@@ -58,7 +59,7 @@ pub fn value(rng: &mut Rng, value: &mut Value) {
     }
 }
 
-/// By size, so that each leaf is about as likely as any other.
+/// Picks an index, weighted by the length of each value's JSON, so that each leaf is about as likely as any other.
 fn weighted<'a>(rng: &mut Rng, values: impl Iterator<Item = &'a Value>) -> usize {
     let sizes: Vec<_> = values.map(|value| value.to_string().len()).collect();
     let mut left = rng.usize(..sizes.iter().sum::<usize>());

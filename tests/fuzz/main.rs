@@ -1,5 +1,5 @@
-//! Feeds seeded garbage to every parser, and whatever is accepted to every decision. None may
-//! panic, and with overflow checks on, none may overflow.
+//! Feeds seeded, damaged input to every parser, and passes whatever a parser accepts to every decision. Nothing may
+//! panic. Overflow checks are on, so an overflow panics too.
 
 mod damage;
 #[path = "../generators/sizing.rs"]
@@ -32,7 +32,8 @@ updater:
   timeZone: Europe/London
 ";
 
-/// `case` says whether its input was accepted. Both must happen often, or little was tested.
+/// Runs `case` once for each seed. `case` returns whether its input was accepted. Inputs must be both accepted and
+/// rejected often enough, or little was tested.
 fn try_seeds(usual_cases: u64, case: impl Fn(&mut Rng) -> bool) {
     let number = |name| std::env::var(name).ok().map(|it| it.parse::<u64>().unwrap());
     let (first, cases) =
@@ -60,14 +61,15 @@ fn kind_of(object: &Value) -> Option<Kind> {
     Some(if object["data"]["priorities"].is_string() { Kind::Priorities } else { kind })
 }
 
-/// Returns the plan, and whether every object could be read. `sound` gives each object's kind.
+/// Runs every decision on `objects`. Returns the plan, and whether every object could be decoded. `sound` holds the
+/// undamaged objects, which give each object's kind.
 fn decide(sound: &[Value], objects: &[Value], settings: &Settings) -> (String, bool) {
     let now: Timestamp = "2026-01-01T00:05:00Z".parse().unwrap();
     let (mut cluster, mut histories, mut usage) =
         (Cluster::new("plimsoll".into()), Histories::default(), Vec::new());
-    let mut is_whole = true;
+    let mut all_decoded = true;
     for (sound, json) in sound.iter().zip(objects.iter().map(Value::to_string)) {
-        is_whole &= match kind_of(sound) {
+        all_decoded &= match kind_of(sound) {
             Some(kind) => kind.decode(&json).map(|record| cluster.apply(kind, record)).is_ok(),
             None if sound["kind"] == "PodMetrics" => from_json(&json).map(|it| usage.push(it)).is_ok(),
             None => from_json::<Checkpoint>(&json)
@@ -102,10 +104,11 @@ fn decide(sound: &[Value], objects: &[Value], settings: &Settings) -> (String, b
             .show(&Explanation::new(&forecast, &subject, &evidence.unwrap_or_default()).document());
     }
     assert!(!plan.contains(['\u{1b}', '\u{0}']), "a control character would reach the terminal");
-    (plan, is_whole)
+    (plan, all_decoded)
 }
 
-/// The sample has the first format of the state. This has the present one.
+/// `cluster.yaml` holds the state in its first format. This test converts the state to the current
+/// format, and damages the records.
 #[test]
 fn stored_records() {
     let (mut sound, settings) = (objects(), Settings::parse(SETTINGS).unwrap());
@@ -131,8 +134,8 @@ fn stored_records() {
 #[test]
 fn objects_of_every_kind() {
     let (sound, settings) = (objects(), Settings::parse(SETTINGS).unwrap());
-    let (plan, is_whole) = decide(&sound, &sound, &settings);
-    assert!(is_whole && plan.contains("web-1-a") && plan.contains("db-1"), "{plan}");
+    let (plan, all_decoded) = decide(&sound, &sound, &settings);
+    assert!(all_decoded && plan.contains("web-1-a") && plan.contains("db-1"), "{plan}");
     try_seeds(1500, |rng| {
         let mut objects = Value::from(sound.clone());
         (0..rng.u8(1..5)).for_each(|_| damage::value(rng, &mut objects));

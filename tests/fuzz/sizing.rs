@@ -1,4 +1,5 @@
-//! What holds for every generated case. The API server's verdict on them is a cluster test.
+//! Properties of sizing that hold for every generated case. A cluster test checks the same
+//! cases against the API server.
 
 use std::collections::BTreeMap;
 

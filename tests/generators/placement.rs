@@ -1,22 +1,23 @@
-//! Small worlds of nodes, placed pods and volumes, each with candidates for the scheduler.
+//! Generates small "worlds": sets of nodes, bound pods and volumes, each with candidate pods
+//! for the scheduler to place.
 //!
-//! Many share one cluster. A world's topology keys and storage classes carry its name, and its
-//! candidates select only its nodes, so none can affect another.
+//! Many worlds share one cluster. A world's topology keys and storage classes contain its name, and its candidates
+//! select only its nodes, so no world can affect another.
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 
 pub const CANDIDATES_PER_WORLD: u64 = 2;
-/// With the value of each one's label `team`.
+/// Each namespace, with the value of its label `team`.
 pub const NAMESPACES: [(&str, &str); 3] = [("red", "x"), ("green", "x"), ("blue", "y")];
-/// With whether each tracks its capacity.
+/// Each CSI driver, with whether it tracks storage capacity.
 pub const DRIVERS: [(&str, bool); 2] = [(EBS, false), ("local.example.com", true)];
 const EBS: &str = "ebs.csi.aws.com";
 const ZONE: &str = "topology.kubernetes.io/zone";
 const BETA_ZONE: &str = "failure-domain.beta.kubernetes.io/zone";
 const EBS_ZONE: &str = "topology.ebs.csi.aws.com/zone";
 
-/// An object to create, and what must then be done to it.
+/// An object to create, the status to give it afterwards, and whether to delete it then.
 pub struct Step {
     pub object: Value,
     pub status: Option<Value>,
@@ -25,18 +26,19 @@ pub struct Step {
 
 pub struct World {
     pub name: String,
-    /// In order. An owner reference lacks its UID, which is that of the last pod before it.
+    /// The steps, in order. An owner reference has no UID: the caller fills in the UID of the
+    /// last pod created before it.
     pub steps: Vec<Step>,
     rng: Rng,
     nodes: Vec<String>,
-    /// Namespace and name.
+    /// The namespace and name of each PersistentVolumeClaim.
     claims: Vec<(&'static str, String)>,
-    /// How likely a pod is to use the rules of nodes, of neighbours and of storage.
-    leaning: [f64; 3],
+    /// How likely a pod is to use node rules, inter-pod rules and storage, in that order.
+    rule_likelihoods: [f64; 3],
     theme: Theme,
 }
 
-/// Rules that would seldom decide a verdict if every world mixed them all.
+/// The rules on which a world concentrates. These rules would seldom decide a verdict if every world mixed them all.
 #[derive(Clone, Copy, PartialEq)]
 enum Theme {
     Mixed,
@@ -50,7 +52,7 @@ enum Theme {
 impl World {
     pub fn new(seed: u64, scheduler: &str) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let mut leaning = [0.04; 3];
+        let mut rule_likelihoods = [0.04; 3];
         let storage = [
             Theme::Mixed,
             Theme::Mixed,
@@ -62,22 +64,22 @@ impl World {
         let others =
             [(0, Theme::Mixed), (0, Theme::Mixed), (1, Theme::Mixed), (1, Theme::Mixed), (1, Theme::Spreads)];
         let (field, theme) = rng.choice([&others[..], &storage.map(|theme| (2, theme))].concat()).unwrap();
-        leaning[field] = 0.4;
+        rule_likelihoods[field] = 0.4;
         let mut world = Self {
             name: format!("w{seed}"),
             steps: Vec::new(),
             rng,
             nodes: Vec::new(),
             claims: Vec::new(),
-            leaning,
+            rule_likelihoods,
             theme,
         };
         (0..world.rng.usize(2..=4)).for_each(|at| world.add_node(at));
-        if world.leaning[2] > 0.1 {
+        if world.rule_likelihoods[2] > 0.1 {
             world.add_storage();
         }
         (0..world.rng.usize(1..=5) + if theme == Theme::Spreads { 3 } else { 0 })
-            .for_each(|at| world.add_resident(at));
+            .for_each(|at| world.add_bound_pod(at));
         (0..CANDIDATES_PER_WORLD).for_each(|at| world.add_candidate(at, scheduler));
         world
     }
@@ -93,8 +95,8 @@ impl World {
         }
         self.maybe(0.7, &mut labels["disk"], |it| json!(it.pick(&["ssd", "hdd"])));
         self.maybe(0.7, &mut labels["generation"], |it| json!(it.pick(&["3", "5", "new"])));
-        let mut spec = json!({"unschedulable": self.chance(self.leaning[0] / 3.0)});
-        self.maybe(self.leaning[0].max(0.15), &mut spec["taints"], |it| {
+        let mut spec = json!({"unschedulable": self.chance(self.rule_likelihoods[0] / 3.0)});
+        self.maybe(self.rule_likelihoods[0].max(0.15), &mut spec["taints"], |it| {
             json!([{"key": it.pick(&["k", "l"]), "value": it.pick(&["", "v"]), "effect": it.pick(&["NoSchedule", "NoExecute", "PreferNoSchedule"])}])
         });
         let mut size = json!({"cpu": self.pick(&["1", "1500m", "2"]), "memory": self.pick(&["1Gi", "2Gi"]), "pods": self.pick(&["2", "9", "9", "9"])});
@@ -109,7 +111,7 @@ impl World {
         self.nodes.push(name);
     }
 
-    fn add_resident(&mut self, at: usize) {
+    fn add_bound_pod(&mut self, at: usize) {
         let mut pod = self.pod(&format!("r{at}"));
         pod["spec"]["nodeName"] = json!(self.node());
         self.maybe(
@@ -119,7 +121,7 @@ impl World {
         );
         let mut status =
             json!({"phase": self.pick(&["Running", "Running", "Running", "Running", "Succeeded"])});
-        if self.chance(self.leaning[0]) {
+        if self.chance(self.rule_likelihoods[0]) {
             let [applied, allocated] = [(); 2].map(|()| json!({"cpu": self.pick(&["100m", "500m", "1"])}));
             let container = json!({
                 "name": "app", "image": "app", "imageID": "", "ready": true, "restartCount": 0,
@@ -140,22 +142,22 @@ impl World {
 
     fn add_candidate(&mut self, at: u64, scheduler: &str) {
         let mut pod = self.pod(&format!("c{at}"));
-        let ([of_nodes, of_neighbours, of_storage], spec) = (self.leaning, &mut pod["spec"]);
+        let ([of_nodes, of_neighbours, of_storage], spec) = (self.rule_likelihoods, &mut pod["spec"]);
         spec["schedulerName"] = scheduler.into();
         spec["nodeSelector"]["world"] = json!(self.name);
         self.maybe(of_nodes.max(0.2) / 2.0, &mut spec["nodeSelector"]["disk"], |it| {
             json!(it.pick(&["ssd", "hdd"]))
         });
         self.maybe(of_nodes, &mut spec["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"], |it| {
-            it.some(Self::node_term)
+            it.one_or_two(Self::node_term)
         });
-        // Admission gives every new node the first of these taints.
+        // Every candidate tolerates `not-ready`, because admission gives that taint to every new node.
         let mut tolerations = vec![json!({"key": "node.kubernetes.io/not-ready", "operator": "Exists"})];
         tolerations.extend((0..self.rng.usize(..3)).map(|_| self.toleration()));
         spec["tolerations"] = tolerations.into();
         for kind in ["podAffinity", "podAntiAffinity"] {
             self.maybe(self.affinity_likelihood() * 0.8, &mut spec["affinity"][kind][REQUIRED], |it| {
-                it.some(Self::pod_term)
+                it.one_or_two(Self::pod_term)
             });
         }
         let likelihood = if self.theme == Theme::Spreads { 0.8 } else { of_neighbours };
@@ -185,21 +187,21 @@ impl World {
         let mut labels = json!({"app": self.pick(&["web", "web", "db"])});
         self.maybe(0.6, &mut labels["revision"], |it| json!(it.pick(&["1", "2"])));
         let mut spec = json!({"containers": [self.container("app")]});
-        self.maybe(self.leaning[0], &mut spec["initContainers"], |it| {
+        self.maybe(self.rule_likelihoods[0], &mut spec["initContainers"], |it| {
             let mut containers = ["first", "second"].map(|name| it.container(name));
             containers
                 .iter_mut()
                 .for_each(|container| it.maybe(0.5, &mut container["restartPolicy"], |_| json!("Always")));
             json!(containers)
         });
-        self.maybe(self.leaning[0] / 2.0, &mut spec["runtimeClassName"], |_| json!("heavy"));
+        self.maybe(self.rule_likelihoods[0] / 2.0, &mut spec["runtimeClassName"], |_| json!("heavy"));
         if spec["initContainers"].is_null() {
-            self.maybe(self.leaning[0] / 2.0, &mut spec["resources"]["requests"]["cpu"], |it| {
+            self.maybe(self.rule_likelihoods[0] / 2.0, &mut spec["resources"]["requests"]["cpu"], |it| {
                 json!(it.pick(&["500m", "1500m"]))
             });
         }
         // The API server refuses a pod that wants one host port twice.
-        let port = self.chance(self.leaning[0] * 1.5).then(|| {
+        let port = self.chance(self.rule_likelihoods[0] * 1.5).then(|| {
             json!([{"containerPort": 80, "hostPort": self.pick(&[80, 80, 81]), "protocol": self.pick(&["TCP", "TCP", "UDP"]), "hostIP": self.pick(&["", "0.0.0.0", "127.0.0.2", "127.0.0.3"])}])
         });
         let list = if spec["initContainers"].is_null() {
@@ -208,14 +210,14 @@ impl World {
             self.pick(&["containers", "initContainers"])
         };
         spec[list][0]["ports"] = json!(port);
-        let count = if self.leaning[2] > 0.1 { self.pick(&[0, 1, 1, 1, 2]) } else { 0 };
+        let count = if self.rule_likelihoods[2] > 0.1 { self.pick(&[0, 1, 1, 1, 2]) } else { 0 };
         spec["volumes"] = (0..count).map(|at| self.volume(at, namespace)).collect();
         json!({"metadata": {"namespace": namespace, "name": format!("{}-{name}", self.name), "labels": labels}, "spec": spec})
     }
 
     fn container(&mut self, name: &str) -> Value {
         let mut resources = json!({});
-        let likelihood = (self.leaning[0] * 2.0).max(0.15);
+        let likelihood = (self.rule_likelihoods[0] * 2.0).max(0.15);
         self.maybe(likelihood, &mut resources["requests"]["cpu"], |it| {
             json!(it.pick(&["0", "250m", "500m", "500m"]))
         });
@@ -246,14 +248,14 @@ impl World {
             2 | 3 => {
                 json!({"matchExpressions": [{"key": "generation", "operator": self.pick(&["Gt", "Lt"]), "values": [self.pick(&["3", "4"])]}]})
             }
-            _ => json!({"matchExpressions": self.some(|it| it.expression("disk", &["ssd", "hdd"]))}),
+            _ => json!({"matchExpressions": self.one_or_two(|it| it.expression("disk", &["ssd", "hdd"]))}),
         }
     }
 
     fn expression(&mut self, key: &str, values: &[&'static str]) -> Value {
         match self.pick(&["In", "In", "NotIn", "Exists", "DoesNotExist"]) {
             operator @ ("In" | "NotIn") => {
-                json!({"key": key, "operator": operator, "values": self.some(|it| json!(it.pick(values)))})
+                json!({"key": key, "operator": operator, "values": self.one_or_two(|it| json!(it.pick(values)))})
             }
             operator => json!({"key": key, "operator": operator}),
         }
@@ -320,11 +322,14 @@ impl World {
             ),
             6 => (
                 "rbd",
-                json!({"monitors": self.some(|it| json!(it.pick(&["127.0.0.7", "127.0.0.8"]))), "image": id, "readOnly": read_only}),
+                json!({"monitors": self.one_or_two(|it| json!(it.pick(&["127.0.0.7", "127.0.0.8"]))), "image": id, "readOnly": read_only}),
             ),
             _ => {
-                let existing =
-                    self.claims.iter().filter(|(home, _)| *home == namespace).map(|(_, name)| name.clone());
+                let existing = self
+                    .claims
+                    .iter()
+                    .filter(|(claim_namespace, _)| *claim_namespace == namespace)
+                    .map(|(_, name)| name.clone());
                 let existing: Vec<_> = existing.collect();
                 let existing = self.rng.choice(existing).filter(|_| self.chance(reuse));
                 (
@@ -415,7 +420,7 @@ impl World {
             _ => {}
         }
         let is_deleted = self.chance(0.04);
-        // The finalizer keeps a deleted claim in view.
+        // The finalizer keeps a deleted claim in the API server.
         metadata["finalizers"] = json!(["example.com/hold"]);
         let step = self.add("v1", "PersistentVolumeClaim", json!({"metadata": metadata, "spec": spec}));
         (step.status, step.is_deleted) = ((phase != "Pending").then(|| json!({"phase": phase})), is_deleted);
@@ -437,7 +442,7 @@ impl World {
             _ => spec["csi"] = json!({"driver": self.pick(&DRIVERS).0, "volumeHandle": handle}),
         }
         self.maybe(0.5, &mut spec["nodeAffinity"]["required"]["nodeSelectorTerms"], |it| {
-            it.some(|it| json!({"matchExpressions": [{"key": it.pick(&[ZONE, BETA_ZONE, EBS_ZONE]), "operator": "In", "values": [it.pick(&["a", "b"])]}]}))
+            it.one_or_two(|it| json!({"matchExpressions": [{"key": it.pick(&[ZONE, BETA_ZONE, EBS_ZONE]), "operator": "In", "values": [it.pick(&["a", "b"])]}]}))
         });
         let (mut metadata, key) = (json!({"name": name}), self.pick(&[ZONE, BETA_ZONE]));
         self.maybe(0.35, &mut metadata["labels"][key], |it| json!(it.pick(&["a", "b", "a__c"])));
@@ -463,7 +468,7 @@ impl World {
     }
 
     fn affinity_likelihood(&self) -> f64 {
-        if self.theme == Theme::Spreads { 0.0 } else { self.leaning[1] }
+        if self.theme == Theme::Spreads { 0.0 } else { self.rule_likelihoods[1] }
     }
 
     fn key(&self, topology: &str) -> String {
@@ -488,13 +493,13 @@ impl World {
         }
     }
 
-    /// A list of one or two.
-    fn some(&mut self, mut make: impl FnMut(&mut Self) -> Value) -> Value {
+    /// A list of one or two generated values.
+    fn one_or_two(&mut self, mut make: impl FnMut(&mut Self) -> Value) -> Value {
         (0..self.pick(&[1, 1, 2])).map(|_| make(self)).collect()
     }
 }
 
-/// Drops what `maybe` left unset, and the parents that were made only for that. A `{}` that was meant stays.
+/// Removes the nulls that `maybe` left behind, and any object that held only such nulls. An explicit `{}` is kept.
 fn prune(value: &mut Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(prune),

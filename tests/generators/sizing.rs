@@ -1,7 +1,7 @@
 //! Seeded namespaces and pods for the property tests and the differential test of sizing.
 //!
-//! Values come from a coarse grid, now and then off by one unit, so that sums land on bounds and
-//! just beside them.
+//! Values come from a coarse grid and are sometimes off by one unit, so that sums land both exactly on
+//! bounds and just beside them.
 
 use fastrand::Rng;
 use serde_json::{Map, Value, json};
@@ -20,9 +20,9 @@ pub struct Namespace {
 }
 
 pub struct Case {
-    /// With a status from another recommender.
+    /// A VPA whose status comes from another recommender.
     pub vpa: Value,
-    /// Controlled by the VPA's target.
+    /// A pod that the VPA's target controls.
     pub pod: Value,
 }
 
@@ -34,6 +34,7 @@ pub fn namespace(seed: u64, cases: usize) -> Namespace {
     Namespace { rules, cases: (0..cases).map(|index| generator.case(&format!("case-{index}"))).collect() }
 }
 
+/// Formats an amount in millicores or bytes. `resource` is an index into `RESOURCES`.
 pub fn quantity(resource: usize, amount: i64) -> Value {
     format!("{amount}{}", ["m", ""][resource]).into()
 }
@@ -51,7 +52,8 @@ impl Generator {
             if self.chance(30) {
                 container["min"][name] = self.steps(resource, 1..=2);
             }
-            // Which of two defaults the API server takes is not defined, and a maximum implies one.
+            // Only the first LimitRange gets a maximum. A maximum implies a default, and it is undefined which of two
+            // defaults the API server uses.
             if index == 0 && self.chance(45) {
                 container["max"][name] = self.steps(resource, 8..=30);
                 container["default"][name] = quantity(resource, 6 * STEP[resource]);
@@ -99,20 +101,22 @@ impl Generator {
     }
 
     fn case(&mut self, name: &str) -> Case {
-        let shape = self.pick(&[
-            Shape::BestEffort,
-            Shape::Guaranteed,
-            Shape::Limited,
-            Shape::Limited,
-            Shape::Limited,
-            Shape::Mixed,
-            Shape::Mixed,
+        let pattern = self.pick(&[
+            ResourcePattern::BestEffort,
+            ResourcePattern::Guaranteed,
+            ResourcePattern::Limited,
+            ResourcePattern::Limited,
+            ResourcePattern::Limited,
+            ResourcePattern::Mixed,
+            ResourcePattern::Mixed,
         ]);
-        let mains: Vec<_> =
-            ["c", "a", "b"][..self.rng.usize(1..=3)].iter().map(|name| self.container(name, shape)).collect();
+        let mains: Vec<_> = ["c", "a", "b"][..self.rng.usize(1..=3)]
+            .iter()
+            .map(|name| self.container(name, pattern))
+            .collect();
         let mut inits = Vec::new();
         for name in &["y", "x", "z"][..self.pick(&[0, 0, 0, 1, 2, 3])] {
-            let mut container = self.container(name, shape);
+            let mut container = self.container(name, pattern);
             if self.chance(60) {
                 container["restartPolicy"] = "Always".into();
             }
@@ -159,24 +163,26 @@ impl Generator {
         Case { vpa: self.vpa(name, target, &names), pod }
     }
 
-    fn container(&mut self, name: &str, shape: Shape) -> Value {
+    fn container(&mut self, name: &str, pattern: ResourcePattern) -> Value {
         let mut resources = json!({});
         for (resource, name) in RESOURCES.into_iter().enumerate() {
             let request = self.amount(resource, 2..=5);
             let limit = request * self.pick(&[10, 10, 11, 15, 20, 20, 30]) / 10;
-            let [request, limit] = match (shape, self.rng.u8(0..12)) {
-                (Shape::BestEffort, _) | (Shape::Mixed, 0) => [None, None],
-                (Shape::Guaranteed, _) => [Some(request); 2],
-                (Shape::Mixed, 1..=3) => [Some(request), None],
-                (Shape::Mixed, 4) => [None, Some(limit)],
-                (Shape::Mixed, 5) => [Some(0), Some(self.pick(&[0, limit]))],
+            let [request, limit] = match (pattern, self.rng.u8(0..12)) {
+                (ResourcePattern::BestEffort, _) | (ResourcePattern::Mixed, 0) => [None, None],
+                (ResourcePattern::Guaranteed, _) => [Some(request); 2],
+                (ResourcePattern::Mixed, 1..=3) => [Some(request), None],
+                (ResourcePattern::Mixed, 4) => [None, Some(limit)],
+                (ResourcePattern::Mixed, 5) => [Some(0), Some(self.pick(&[0, limit]))],
                 _ => [Some(request), Some(limit)],
             };
             for (list, amount) in [("requests", request), ("limits", limit)] {
                 amount.into_iter().for_each(|amount| resources[list][name] = quantity(resource, amount));
             }
-            // What 1.2Gi and its like come to.
-            if let (Some(limit @ 1..), "memory", Shape::Mixed, true) = (limit, name, shape, self.chance(15)) {
+            // A quantity such as 1.2Gi is not a whole number of bytes, so the API server stores it in millibytes.
+            if let (Some(limit @ 1..), "memory", ResourcePattern::Mixed, true) =
+                (limit, name, pattern, self.chance(15))
+            {
                 resources["limits"][name] = format!("{limit}800m").into();
             }
         }
@@ -263,13 +269,13 @@ impl Generator {
     }
 }
 
-/// Of the RuntimeClass `heavy`.
+/// The pod overhead of the RuntimeClass `heavy`.
 pub fn overhead() -> Value {
     json!({"cpu": "100m", "memory": "100Mi"})
 }
 
 #[derive(Clone, Copy)]
-enum Shape {
+enum ResourcePattern {
     BestEffort,
     Guaranteed,
     Limited,

@@ -1,4 +1,4 @@
-//! What a test with real nodes leaves on the machine.
+//! Checks that a test with real nodes leaves nothing behind on the machine.
 
 use std::{
     env, fs,
@@ -18,27 +18,28 @@ fn a_killed_test_leaves_nothing_behind() {
 #[test]
 #[ignore = "needs root, to run real nodes"]
 fn a_failed_test_leaves_nothing_behind() {
-    leaves_nothing_behind(|_, note| fs::remove_file(note).unwrap());
+    leaves_nothing_behind(|_, marker| fs::remove_file(marker).unwrap());
 }
 
-/// Names the file in which the victim says where it runs. The victim fails once that file is gone.
-const NOTE: &str = "PLIMSOLL_TEST_VICTIM";
+/// The environment variable with the path of a marker, which the victim creates as a link to its folder. The victim
+/// fails once the marker is removed.
+const MARKER_VARIABLE: &str = "PLIMSOLL_TEST_VICTIM";
 
-/// Runs the calling test again as a victim, and ends that once it has a running pod.
+/// Runs the calling test again in a child process, the victim, and calls `end` once the victim has a running pod.
 fn leaves_nothing_behind(end: fn(&mut Child, &Path)) {
-    if let Some(note) = env::var_os(NOTE) {
-        return Cluster::test(|cluster| be_the_victim(cluster, note.as_ref()));
+    if let Some(marker) = env::var_os(MARKER_VARIABLE) {
+        return Cluster::test(|cluster| be_the_victim(cluster, marker.as_ref()));
     }
     let scratch = tempfile::tempdir().unwrap();
-    let note = scratch.path().join("note");
+    let marker = scratch.path().join("note");
     let mut victim = Command::new(env::current_exe().unwrap())
         .args(["--exact", thread::current().name().unwrap(), "--ignored"])
-        .env(NOTE, &note)
+        .env(MARKER_VARIABLE, &marker)
         .stdout(Stdio::null())
         .spawn()
         .unwrap();
     // The victim may have programs to install first, so only its own timeouts limit this wait.
-    while !note.exists() {
+    while !marker.exists() {
         assert_eq!(
             victim.try_wait().unwrap(),
             None,
@@ -46,7 +47,7 @@ fn leaves_nothing_behind(end: fn(&mut Child, &Path)) {
         );
         thread::sleep(std::time::Duration::from_millis(200));
     }
-    let folder = fs::read_link(&note).unwrap();
+    let folder = fs::read_link(&marker).unwrap();
     let name = folder.file_name().unwrap().to_str().unwrap();
     let running = processes_in(name);
     for program in ["etcd", "kubelet", "kube-proxy", "containerd", "workload"] {
@@ -59,13 +60,13 @@ fn leaves_nothing_behind(end: fn(&mut Child, &Path)) {
     let places: Vec<PathBuf> = cgroups::below_own(name).into_iter().chain([folder.clone()]).collect();
     assert!(places.iter().all(|it| it.exists()), "{places:?}");
 
-    end(&mut victim, &note);
+    end(&mut victim, &marker);
     assert!(!victim.wait().unwrap().success());
     wait_for("its cgroups and its folder to go", || places.iter().find(|it| it.exists()).map_or(Ok(()), Err));
     assert_eq!(processes_in(name), [""; 0]);
 }
 
-fn be_the_victim(cluster: &Cluster, note: &Path) {
+fn be_the_victim(cluster: &Cluster, marker: &Path) {
     cluster.add_nodes(&[Node::named("node-1")]);
     cluster.start(&workload("web", 1, "{}", "listen"));
     let routes = fs::read_to_string("/proc/net/route").unwrap();
@@ -73,12 +74,12 @@ fn be_the_victim(cluster: &Cluster, note: &Path) {
         routes.lines().skip(1).all(|it| it.starts_with("nodes\t") && !it.starts_with("nodes\t00000000")),
         "{routes}"
     );
-    std::os::unix::fs::symlink(isolation::folder().unwrap(), note).unwrap();
-    wait_for("the order to fail", || if note.exists() { Err(()) } else { Ok(()) });
+    std::os::unix::fs::symlink(isolation::folder().unwrap(), marker).unwrap();
+    wait_for("the order to fail", || if marker.exists() { Err(()) } else { Ok(()) });
     panic!("as ordered");
 }
 
-/// The names of the live processes in a test's cgroups. One that has ended has no executable.
+/// The names of the live processes in a test's cgroups. A process that has ended has no executable, and is left out.
 fn processes_in(cgroup: &str) -> Vec<String> {
     let processes = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
     let inside =

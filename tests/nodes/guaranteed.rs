@@ -39,7 +39,7 @@ fn guaranteed_pods_only_grow() {
 fn a_limit_that_only_the_start_needs_stays(cluster: &Cluster) {
     let written = Size { millicores: 300, mebibytes: 600 };
     let pods = cluster.start(&guaranteed("starter", 2, written, "hold=400 wait=3 hold=20 listen"));
-    // As with a VPA that is added later, no sample shows the start.
+    // Create the VPA only after start-up, as a user might, so that no sample shows the start-up peak.
     wait_for("samples from after the start", || {
         let samples = cluster.api.list("/apis/metrics.k8s.io/v1beta1/namespaces/default/pods");
         let of_starter = samples.iter().filter(|it| it["metadata"]["labels"]["app"] == "starter");
@@ -99,7 +99,7 @@ fn guaranteed(name: &str, replicas: u32, size: Size, steps: &str) -> Object {
     workload(name, replicas, &format!("{{requests: {size}, limits: {size}}}"), steps)
 }
 
-/// The running pods keep their limits, the VPA says why, and a replacement starts with them too.
+/// Asserts that the running pods keep their limits, that the VPA says why, and that a replacement gets the same limits.
 fn keeps_its_limits(cluster: &Cluster, name: &str, pods: &[Value], written: Size) {
     cluster.during_passes(10, || cluster.undisturbed(pods).iter().for_each(|pod| has_at_least(pod, written)));
     cluster.wait_for_message(name, Some("Capped"), &["Guaranteed"]);

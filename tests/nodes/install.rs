@@ -20,11 +20,12 @@ use crate::{
 fn a_first_install_on_one_node_logs_no_error() {
     Cluster::test(|cluster| {
         cluster.set_up(None);
-        // One more pass, a minute after the start, so that every loop has run.
+        // Wait for the updater's next pass, a minute after the start, so that every loop has run.
         cluster.during_passes(0, || ());
         for replica in cluster.replicas() {
             assert_eq!(replica["status"]["containerStatuses"][0]["restartCount"], 0);
-            // The API server has called this port, one of the two that a private GKE cluster can reach.
+            // The API server has called the webhook on this port, which is one of the two that a private
+            // GKE control plane can reach.
             let webhook = &replica["spec"]["containers"][0]["ports"][0];
             assert_eq!([&webhook["name"], &webhook["containerPort"]], [&json!("webhook"), &json!(10250)]);
             let log = cluster.log_of(&replica);
@@ -90,7 +91,7 @@ fn no_admission_goes_unsized_during_a_rolling_restart() {
                         .all(|new| old.iter().all(|old| old["metadata"]["uid"] != new["metadata"]["uid"]))
                 );
             });
-            // The rollout's timeout bounds this stream.
+            // This loop ends at the latest when the wait for the rollout times out.
             while !rollout.is_finished() {
                 admitted += 1;
                 missed.extend((!is_sized()).then(Timestamp::now));

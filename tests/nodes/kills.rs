@@ -22,8 +22,8 @@ fn kills_at_start_up_are_cured_or_explained_with_default_settings() {
         for name in CRASH_LOOPING {
             cluster.create(&workload(name, 2, WRITTEN, &format!("hold={NEED} listen")));
         }
-        // A resize that lands in the moment in which a container runs does cure it. From the third
-        // restart on, such moments are 40 s or more apart, and plimsoll's first passes fall between them.
+        // A resize does cure a container if it arrives during the moment in which the container runs. From the third
+        // restart on, such moments are at least 40 s apart, so plimsoll's first passes fall between them.
         for name in CRASH_LOOPING {
             wait_for(&format!("three restarts of {name}"), || have_restarted(&cluster.pods(name), 3));
         }
@@ -42,14 +42,14 @@ fn kills_at_start_up_are_cured_or_explained_with_default_settings() {
 }
 
 fn in_place_or_recreate_rescues_crash_looping_pods(cluster: &Cluster) {
-    is_rescued(cluster, "either", "InPlaceOrRecreate");
+    create_vpa_and_wait_for_rescue(cluster, "either", "InPlaceOrRecreate");
 }
 
 fn recreate_rescues_crash_looping_pods(cluster: &Cluster) {
-    is_rescued(cluster, "recreate", "Recreate");
+    create_vpa_and_wait_for_rescue(cluster, "recreate", "Recreate");
 }
 
-/// Here a container shows as running for a second at each start, and a resize could land in that second.
+/// In this scenario a container shows as running for a second at each start, and a resize could arrive in that second.
 fn pods_are_rescued_from_their_very_first_kill(cluster: &Cluster) {
     cluster.create(&vpa("new", "InPlaceOrRecreate"));
     cluster.create(&workload("new", 2, WRITTEN, &format!("hold={NEED} listen")));
@@ -59,7 +59,7 @@ fn pods_are_rescued_from_their_very_first_kill(cluster: &Cluster) {
 fn in_place_says_that_the_kubelet_cannot_resize_a_crash_looping_pod(cluster: &Cluster) {
     let pods = cluster.pods("in-place");
     cluster.create(&vpa("in-place", "InPlace"));
-    // This takes two more minutes, and each kill is a chance to raise the limit in vain.
+    // This takes two more minutes. At each kill, plimsoll could wrongly raise the limit again, to no effect.
     wait_at_most(200, "five restarts of each pod", || {
         let now = cluster.same_pods(&pods);
         for pod in &now {
@@ -83,7 +83,7 @@ fn a_killed_init_container_is_named(cluster: &Cluster) {
     cluster.wait_for_message("init", None, &["migrate", "OOM"]);
 }
 
-fn is_rescued(cluster: &Cluster, name: &str, mode: &str) {
+fn create_vpa_and_wait_for_rescue(cluster: &Cluster, name: &str, mode: &str) {
     cluster.create(&vpa(name, mode));
     wait_until_rescued(cluster, name);
 }
@@ -103,6 +103,7 @@ fn have_restarted(pods: &[Value], times: u64) -> Result<(), Vec<u64>> {
 
 const CRASH_LOOPING: [&str; 3] = ["either", "recreate", "in-place"];
 const WRITTEN: &str = "{requests: {cpu: 50m, memory: 64Mi}, limits: {memory: 64Mi}}";
-/// In MiB.
+/// The memory that each workload uses, in MiB.
 const NEED: u64 = 120;
+/// A memory limit of this many MiB or more means that plimsoll kept raising it.
 const TOO_MUCH: u64 = 500;

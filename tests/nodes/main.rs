@@ -22,7 +22,7 @@ mod node_first;
 mod resizes;
 mod simulation;
 
-/// Seconds stand for hours, and a small workload gets a small recommendation.
+/// Settings that shorten waits from hours to seconds, and let a small workload get a small recommendation.
 const FAST: &str = "
 recommender: {interval: 1s, minHistory: 10s, memory: {podMinimum: 50Mi}}
 updater: {interval: 1s, minPodAge: 5s, resizeTimeouts: {deferred: 5s, inProgress: 20s}}

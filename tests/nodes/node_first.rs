@@ -27,7 +27,7 @@ fn a_pod_that_outgrows_its_node_is_evicted_only_once_a_new_one_is_ready() {
         cluster.install_cluster_api(Duration::ZERO);
         let group = machine_deployment("workers", 3, "1900m", "6Gi").annotated("sandbox/real", "true");
         cluster.create(&group);
-        // plimsoll's replicas leave 768Mi of this.
+        // plimsoll's own replicas leave 768Mi of this node's memory free.
         cluster.add_nodes(&[Node { mebibytes: 1024, ..Node::named("node-1") }]);
         cluster.install(Some(&format!("{FAST}nodes: {{interval: 1s, clusterApi: {{enabled: true}}}}")));
         let (sender, ready_nodes) = mpsc::channel();
@@ -58,7 +58,7 @@ fn a_pod_that_outgrows_its_node_is_evicted_only_once_a_new_one_is_ready() {
             "{size:?}, {limits:?}"
         );
 
-        // Nodes and pods share one etcd, so their versions tell which came first.
+        // Nodes and pods share one etcd, so their resource versions show which change came first.
         let version = |object: &Value| text(&object["metadata"]["resourceVersion"]).parse::<u64>().unwrap();
         let ready = ready_nodes.try_iter().find(|node| node["metadata"]["name"] == name).unwrap();
         let evicted =

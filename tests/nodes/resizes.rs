@@ -52,15 +52,15 @@ fn the_vpa_of_the_readme_sizes_a_workload(cluster: &Cluster) {
             let (size, limits) = (requests(pod), enforced_limits(pod)?);
             let shares =
                 [Cgroup::of_container(pod).number("cpu.shares")?, Cgroup::of_pod(pod).number("cpu.shares")?];
-            // A change of less than a tenth is not made.
+            // plimsoll skips a change of less than a tenth, so a request may differ a little from the target.
             let is_near = |request: u64, target: u64| request.abs_diff(target) * 8 <= target;
-            let follows = size.millicores > 25
+            let is_on_target = size.millicores > 25
                 && size.mebibytes > 150
                 && is_near(size.millicores, target.millicores)
                 && is_near(size.mebibytes, target.mebibytes)
                 && shares == [size.millicores as i64 * 1024 / 1000; 2]
                 && limits.mebibytes.is_some_and(|limit| limit / 2 == size.mebibytes);
-            follows
+            is_on_target
                 .then_some(())
                 .ok_or(format!("{size:?}, {limits:?} and the shares {shares:?} for {target:?}"))
         })
@@ -129,7 +129,7 @@ fn page_cache_does_not_turn_a_shrink_into_an_eviction(cluster: &Cluster) {
     }
     cluster.create(&vpa("cached", "InPlaceOrRecreate").annotated(MEMORY_POLICY, "ratio"));
     wait_for_memory_requests_below(cluster, &pods, 120);
-    // Longer than both of the resize timeouts.
+    // These passes take longer than both resize timeouts.
     cluster.during_passes(30, || drop(cluster.undisturbed(&pods)));
     for pod in cluster.undisturbed(&pods) {
         assert!(requests(&pod).mebibytes < 120, "the request came back: {:?}", requests(&pod));
@@ -143,7 +143,7 @@ fn wait_for_memory_requests_below(cluster: &Cluster, pods: &[Value], mebibytes: 
     });
 }
 
-/// In MiB.
+/// The JVM's maximum heap size, in MiB.
 const HEAP: u64 = 256;
 
 fn idle_jvm(cluster: &Cluster, name: &str) -> Vec<Value> {

@@ -1,5 +1,6 @@
-//! The same scenarios, without plimsoll, on real kubelets and on the testbed's simulated ones. Each
-//! workload says what it does twice: in its steps, and in `sandbox/` annotations.
+//! Runs the same scenarios, without plimsoll, on real kubelets and on the testbed's simulated kubelets.
+//! Each workload describes its behaviour twice: in its steps for a real kubelet, and in `sandbox/`
+//! annotations for a simulated kubelet.
 
 use serde_json::{Value, json};
 
@@ -33,7 +34,8 @@ fn simulated_kubelets_do_what_the_real_ones_do() {
     run_shared_scenarios(&bed);
 }
 
-/// No real kubelet here is new enough for the first, and none can be made to do the others at will.
+/// This test has no real counterpart. The real kubelets are older than 1.37, and cannot be made to report kills without
+/// `OOMKilled` or to serve old samples.
 #[test]
 fn a_simulated_node_can_have_a_newer_kubelet_unlabelled_kills_and_old_samples() {
     let bed = Testbed::empty();
@@ -101,10 +103,10 @@ fn page_cache_blocks_a_lower_memory_limit_and_the_rest_of_its_resize(bed: &Testb
     let pod = bed.start(&simulated(cached, "sandbox/memory: 10Mi, sandbox/cache: 192Mi")).remove(0);
     resize(bed, &pod, "{requests: {cpu: 100m, memory: 30Mi}, limits: {memory: 40Mi}}");
     let (pod, message) = wait_for_obstacle(bed, "cached", "PodResizeInProgress", "Error");
-    let words =
+    let prefix =
         "cannot decrease memory limits: [attempting to set pod memory limit (41943040) below current usage (";
     assert!(
-        message.starts_with(words) && message.contains(r#"set container "app" memory limit"#),
+        message.starts_with(prefix) && message.contains(r#"set container "app" memory limit"#),
         "{message}"
     );
     assert_eq!(requests(&pod), Size { millicores: 200, mebibytes: 100 });
@@ -137,7 +139,8 @@ fn a_resize_beyond_the_node_is_infeasible(bed: &Testbed) {
     assert_eq!(message, "Node didn't have enough capacity: cpu, requested: 9000, capacity: 1900");
 }
 
-/// Gives enough memory to a pod that was just killed for the third time, so its next start is not near.
+/// Creates a pod that lacks memory, and gives it enough just after its third kill, when its
+/// next start is still far off.
 fn resize_while_down(bed: &Testbed, more_annotations: &str) -> Value {
     let doomed = workload(
         "doomed",
@@ -190,9 +193,9 @@ fn wait_until_applied(bed: &Testbed, app: &str, size: Size) -> Value {
     })
 }
 
-fn wait_for_pod(bed: &Testbed, app: &str, what: &str, has_it: impl Fn(&Value) -> bool) -> Value {
+fn wait_for_pod(bed: &Testbed, app: &str, what: &str, is_expected: impl Fn(&Value) -> bool) -> Value {
     wait_for(&format!("{what} of {app}"), || {
         let pod = bed.pods(app).pop().unwrap_or_default();
-        if has_it(&pod) { Ok(pod) } else { Err(pod["status"].to_string()) }
+        if is_expected(&pod) { Ok(pod) } else { Err(pod["status"].to_string()) }
     })
 }

@@ -1,7 +1,7 @@
 //! The model's machines, kubelets, controllers and scheduler.
 
 use crate::{
-    model::{Machine, Model, Pod, Size, held_for_the_kubelet, held_for_the_scheduler},
+    model::{Machine, Model, Pod, Size, reserved_by_kubelet, reserved_by_scheduler},
     referee::Change,
     run::Simulation,
 };
@@ -12,8 +12,8 @@ impl Simulation {
             while let group = &mut self.model.groups[at]
                 && group.machines.len() < group.target as usize
             {
-                self.model.names_given += 1;
-                let name = format!("{}-{}", group.id, self.model.names_given);
+                self.model.name_counter += 1;
+                let name = format!("{}-{}", group.id, self.model.name_counter);
                 let ready_at = (self.now >= group.out_of_stock_until).then(|| self.now + self.rng.i64(1..=5));
                 group.machines.push(Machine {
                     name: name.clone(),
@@ -24,7 +24,7 @@ impl Simulation {
                 if ready_at.is_none() {
                     self.referee.note_need_of_one_node(self.now);
                 }
-                self.tell(if ready_at.is_some() { "machine" } else { "stock-out" }, name);
+                self.log_event(if ready_at.is_some() { "machine" } else { "stock-out" }, name);
             }
         }
     }
@@ -38,16 +38,16 @@ impl Simulation {
                 continue;
             };
             let mut restarts = false;
-            if pod.asked != pod.applied && model.fits(&pod, pod.asked, node, held_for_the_kubelet) {
-                restarts = model.restarts(&pod, pod.asked);
-                pod.was_given_more |= pod.asked.memory_limit > pod.applied.memory_limit;
-                (pod.applied, pod.pending_resize) = (pod.asked, None);
+            if pod.desired != pod.applied && model.fits(&pod, pod.desired, node, reserved_by_kubelet) {
+                restarts = model.restarts(&pod, pod.desired);
+                pod.was_limit_raised |= pod.desired.memory_limit > pod.applied.memory_limit;
+                (pod.applied, pod.pending_resize) = (pod.desired, None);
                 if !pod.is_down || model.has_new_kubelets {
                     pod.cgroup_limit = pod.applied.memory_limit;
                 }
                 pod.killed.take_if(|_| restarts);
-            } else if pod.asked != pod.applied {
-                let is_too_large = pod.asked.cpu > node.1.cpu || pod.asked.memory > node.1.memory();
+            } else if pod.desired != pod.applied {
+                let is_too_large = pod.desired.cpu > node.1.cpu || pod.desired.memory > node.1.memory();
                 pod.pending_resize.get_or_insert((if is_too_large { "Infeasible" } else { "Deferred" }, now));
             }
             let limit = pod.applied.memory_limit.min(pod.cgroup_limit);
@@ -58,13 +58,13 @@ impl Simulation {
                 pod.killed = Some(now);
             }
             pod.is_ready = pod.started.is_some() && !restarts && !is_killed;
-            pod.was_given_more &= !pod.is_ready;
+            pod.was_limit_raised &= !pod.is_ready;
             if pod.is_ready != self.model.pods[at].is_ready {
                 pod.ready_changed = now;
             }
             pod.started.get_or_insert(now);
             if is_first_kill {
-                self.tell("OOM kill", &pod.name);
+                self.log_event("OOM kill", &pod.name);
             }
             self.model.pods[at] = pod;
         }
@@ -73,20 +73,21 @@ impl Simulation {
     pub fn run_controllers(&mut self) {
         for at in 0..self.model.apps.len() {
             let (app, model) = (&self.model.apps[at], &self.model);
-            // One pod at a time, the unready first, and in a rollout only while the rest are Ready.
+            // Delete one pod at a time, an unready one first. A rollout proceeds only while the app has all its
+            // replicas and every pod of the new revision is Ready.
             let is_surplus = model.live_pods(at).count() > app.replicas;
             let all_new_serve = model.live_pods(at).all(|pod| pod.revision != app.revision || pod.is_ready);
             let may_roll = all_new_serve && model.live_pods(at).count() == app.replicas;
-            let doomed =
+            let deletable =
                 model.live_pods(at).filter(|pod| is_surplus || (may_roll && pod.revision != app.revision));
-            if let Some(name) = doomed.min_by_key(|pod| pod.is_ready).map(|pod| pod.name.clone()) {
+            if let Some(name) = deletable.min_by_key(|pod| pod.is_ready).map(|pod| pod.name.clone()) {
                 self.delete(&name);
                 if !is_surplus {
                     self.referee.note_need_of_one_node(self.now);
                 } else if self.model.cpu_quota.is_some() {
                     self.referee.note_larger_quota_shares();
                 }
-                self.tell("deletion", name);
+                self.log_event("deletion", name);
             }
             let is_counted =
                 |pod: &&Pod, model: &Model| pod.app == at && (pod.is_live() || model.apps[at].is_stateful);
@@ -97,13 +98,13 @@ impl Simulation {
         }
     }
 
-    /// A resize or an eviction, as the API server carries it out.
+    /// Has the referee judge a resize or an eviction, and then carries it out as the API server would.
     pub fn change(&mut self, name: &str, change: Change) {
         let at = self.model.pods.iter().position(|pod| pod.name == name).unwrap();
         self.judge_change(&self.model.pods[at].clone(), change);
         match change {
             Change::Resize(size) => {
-                (self.model.pods[at].asked, self.model.pods[at].pending_resize) = (size, None)
+                (self.model.pods[at].desired, self.model.pods[at].pending_resize) = (size, None)
             }
             Change::Evict | Change::Drain => self.delete(name),
         }
@@ -112,7 +113,7 @@ impl Simulation {
     pub fn remove_node(&mut self, name: &str) {
         self.judge_removal(name);
         self.model.remove_machine(name);
-        self.tell("removal", name);
+        self.log_event("removal", name);
     }
 
     fn delete(&mut self, name: &str) {
@@ -123,16 +124,16 @@ impl Simulation {
 
     /// Returns whether the pod was admitted.
     fn create(&mut self, app: usize) -> bool {
-        self.model.names_given += 1;
+        self.model.name_counter += 1;
         let spec = &self.model.apps[app];
-        let written = Size { cpu_limit: self.model.largest_cpu, ..spec.written };
+        let written = Size { cpu_limit: self.model.max_container_cpu, ..spec.written };
         let mut pod = Pod {
-            name: format!("{}-{:04}", spec.name, self.model.names_given),
+            name: format!("{}-{:04}", spec.name, self.model.name_counter),
             app,
             revision: spec.revision,
-            asked: written,
+            desired: written,
             applied: written,
-            was_given_more: false,
+            was_limit_raised: false,
             cgroup_limit: None,
             is_down: false,
             annotations: Default::default(),
@@ -146,25 +147,26 @@ impl Simulation {
             pending_resize: None,
         };
         self.admit(&mut pod);
-        pod.cgroup_limit = pod.asked.memory_limit;
-        let refusal = self.refusal(pod.asked, 0);
+        pod.cgroup_limit = pod.desired.memory_limit;
+        let refusal = self.refusal(pod.desired, 0);
         self.judge_creation(&pod, written);
         self.model.apps[app].refused = refusal.map(|_| self.now);
         if refusal.is_none() {
-            self.tell("creation", format!("{} at {:?}", pod.name, pod.asked));
+            self.log_event("creation", format!("{} at {:?}", pod.name, pod.desired));
             self.model.pods.push(pod);
         }
         refusal.is_none()
     }
 
-    /// Why the API server would refuse a size, for a pod that is charged so much CPU already.
+    /// Why the API server would refuse `size`, if it would. `charged` is the CPU that the quota
+    /// already counts for the pod.
     pub fn refusal(&self, size: Size, charged: i64) -> Option<&'static str> {
         let model = &self.model;
         if size.cpu_limit.is_some_and(|it| it < size.cpu)
             || size.memory_limit.is_some_and(|it| it < size.memory)
         {
             Some("a request above its limit")
-        } else if model.largest_cpu.is_some_and(|most| size.cpu_limit.is_none_or(|it| it > most)) {
+        } else if model.max_container_cpu.is_some_and(|most| size.cpu_limit.is_none_or(|it| it > most)) {
             Some("the LimitRange")
         } else if size.cpu > charged
             && model.cpu_quota.is_some_and(|it| model.cpu_charged() - charged + size.cpu > it)
@@ -175,7 +177,8 @@ impl Simulation {
         }
     }
 
-    /// In any order and on any node that fits, which is the worst that a scheduler may do.
+    /// Binds pending pods in random order, each to a random node that fits, which covers the
+    /// worst that a scheduler may do.
     pub fn run_scheduler(&mut self) {
         let mut queue: Vec<_> =
             (0..self.model.pods.len()).filter(|at| self.model.pods[*at].node.is_none()).collect();
@@ -183,10 +186,10 @@ impl Simulation {
         for at in queue {
             let (model, pod) = (&self.model, &self.model.pods[at]);
             let fitting = model.nodes(self.now).filter(|node| {
-                node.0.tainted.is_none() && model.fits(pod, pod.asked, *node, held_for_the_scheduler)
+                node.0.tainted.is_none() && model.fits(pod, pod.desired, *node, reserved_by_scheduler)
             });
             if let Some(node) = self.rng.choice(fitting.map(|(it, _)| it.name.clone()).collect::<Vec<_>>()) {
-                self.tell("binding", format!("{} to {node}", self.model.pods[at].name));
+                self.log_event("binding", format!("{} to {node}", self.model.pods[at].name));
                 self.model.pods[at].node = Some(node);
             }
         }

@@ -1,4 +1,5 @@
-//! The real planner, recommender and sizing. This file makes the planner's calls on the model, as the actors do on a cluster.
+//! Runs the real planner, recommender and sizing, and applies the planner's effects to the model, as
+//! the actors do to a cluster.
 
 use std::collections::BTreeMap;
 
@@ -16,24 +17,24 @@ use crate::{
     objects::{Object, object},
     referee::Change,
     run::{MAX_DISRUPTIONS, Simulation},
-    watch::{NAMESPACE, apply, draft_of, time},
+    watch::{NAMESPACE, apply, pod_manifest, time},
 };
 
 pub struct Daemon {
     pub cluster: Cluster,
     pub now: Timestamp,
     settings: Settings,
-    /// These stand for their checkpoints too, and so outlast a restart.
+    /// The histories also stand in for their checkpoints, so they survive a restart.
     histories: Histories,
     kills_seen: u64,
     planner: Planner,
-    /// What the ConfigMap holds.
+    /// The state that was last saved to the ConfigMap.
     saved: State,
-    /// A review that is slow, and so is acted on only in the next pass.
+    /// A node review that is held until the next pass, to simulate a slow review.
     slow_review: Option<NodeReview>,
 }
 
-/// What plimsoll says about a pod.
+/// The reason that plimsoll reports for a pod.
 #[derive(Debug)]
 pub struct Reason {
     pub needs_nothing: bool,
@@ -43,11 +44,11 @@ pub struct Reason {
 
 impl Daemon {
     pub fn new(scales_down: bool, lowers_limits: bool, defect: Option<Defect>) -> Self {
-        // History fades within hours, so that a few days hold many changes of size.
-        let fading = json!({"halfLife": "1h", "confidenceInterval": "30m"});
+        // History decays within hours, so that a few simulated days contain many changes of size.
+        let decay = json!({"halfLife": "1h", "confidenceInterval": "30m"});
         let policy = if lowers_limits { "ratio" } else { "floor" };
         let mut settings = Object(json!({
-            "recommender": {"memoryWindow": "1h", "cpu": fading, "memory": fading},
+            "recommender": {"memoryWindow": "1h", "cpu": decay, "memory": decay},
             "sizing": {"limitPolicy": {"cpu": policy, "memory": policy}},
             "updater": {"minPodAge": "3h", "maxDisruptions": MAX_DISRUPTIONS},
             "nodes": {"clusterApi": {"enabled": true}, "scaleDown": {"enabled": scales_down}},
@@ -73,11 +74,11 @@ impl Daemon {
         self.slow_review = None;
     }
 
-    /// The pod with the requests that its VPA recommends before any cap, but for the LimitRange's.
+    /// The pod's size with its VPA's uncapped target as requests. Only the LimitRange's CPU maximum is applied.
     pub fn target_of(&self, model: &Model, pod: &Pod) -> Option<Size> {
         let vpa = self.cluster.vpa(&Key::new(NAMESPACE, model.apps[pod.app].name.as_str()))?;
         let [cpu, memory] = Resource::ALL.map(|it| vpa.status.container("app")?.uncapped_target.amount(it));
-        let cpu = cpu.unwrap_or(pod.applied.cpu).min(model.largest_cpu.unwrap_or(i64::MAX));
+        let cpu = cpu.unwrap_or(pod.applied.cpu).min(model.max_container_cpu.unwrap_or(i64::MAX));
         Some(Size { cpu, memory: memory?, ..pod.applied })
     }
 
@@ -110,16 +111,16 @@ fn size_of(spec: &PodSpec) -> Size {
 }
 
 impl Simulation {
-    /// The webhook.
+    /// Sizes a new pod as the webhook would.
     pub fn admit(&mut self, pod: &mut Pod) {
-        self.catch_up();
+        self.sync_cache();
         let Daemon { cluster, settings, .. } = &self.daemon;
         let submitted =
-            serde_json::from_str(&draft_of(&self.model.apps[pod.app], pod).0.to_string()).unwrap();
+            serde_json::from_str(&pod_manifest(&self.model.apps[pod.app], pod).0.to_string()).unwrap();
         let Ok(sized) = Sizer::new(cluster, settings).size(&submitted) else { return };
-        pod.asked = size_of(&sized.spec);
-        pod.asked.cpu += self.model.cpu_quota.filter(|_| self.has(Defect::OverrunsQuotas)).unwrap_or(0);
-        pod.applied = pod.asked;
+        pod.desired = size_of(&sized.spec);
+        pod.desired.cpu += self.model.cpu_quota.filter(|_| self.has(Defect::OverrunsQuotas)).unwrap_or(0);
+        pod.applied = pod.desired;
         pod.annotations = [
             (Originals::ANNOTATION, json!(sized.originals()).to_string()),
             (real::Pod::SIZED_AT_ADMISSION, String::new()),
@@ -128,17 +129,17 @@ impl Simulation {
     }
 
     pub fn run_daemon(&mut self) {
-        self.catch_up();
+        self.sync_cache();
         let usage = self.usage();
         self.recommend(&usage);
         self.scale();
         self.update(&usage);
-        // A second pass, before the watch has shown anything of the first.
-        if self.last_happening == self.now && self.rng.bool() {
+        // Sometimes run a second pass before the cache has seen any effect of the first.
+        if self.last_event_at == self.now && self.rng.bool() {
             self.update(&usage);
         }
-        if self.last_happening == self.now || !self.daemon.saved.replacements.is_empty() {
-            self.catch_up();
+        if self.last_event_at == self.now || !self.daemon.saved.replacements.is_empty() {
+            self.sync_cache();
             if self.rng.u8(..20) == 0 {
                 self.daemon.restart();
             }
@@ -146,7 +147,7 @@ impl Simulation {
         }
     }
 
-    /// By the pod's name.
+    /// The reason that plimsoll reports for each pod, by pod name.
     pub fn reasons(&mut self) -> BTreeMap<String, Reason> {
         let is_truthful = !self.has(Defect::ReportsEveryPodAsBlocked);
         let reason = |PodVerdict { pod, decision, .. }| {
@@ -193,8 +194,9 @@ impl Simulation {
                     self.referee.note_change_of_demand(self.now);
                 }
                 if new[0] > old[0] || new[1] > old[1] {
-                    self.referee
-                        .note_edit(self.model.apps.iter().position(|it| it.name == *vpa.key.name).unwrap());
+                    self.referee.note_app_change(
+                        self.model.apps.iter().position(|it| it.name == *vpa.key.name).unwrap(),
+                    );
                 }
                 cluster.apply(Kind::Vpa, Record::Vpa(next));
             }
@@ -222,23 +224,23 @@ impl Simulation {
                 has_ordered = true;
                 (0..added).for_each(|_| self.judge_purchase());
                 let kind = if is_for_a_replacement { "node first" } else { "scale-up" };
-                self.tell(kind, format!("{} to {}", resize.group.id, resize.to));
+                self.log_event(kind, format!("{} to {}", resize.group.id, resize.to));
             }
         }
         self.daemon.save();
-        self.shrink();
+        self.scale_down();
         if has_ordered {
             let (listing, Daemon { cluster, settings, now, .. }) = (self.listing(), &self.daemon);
             let inputs = Inputs { cluster, settings, facts: &Facts::default(), now: *now };
-            let successors = Planner::new(cluster, *now).step(inputs, Task::AddNodes(&listing));
-            self.judge_orders(successors.scale_up.unwrap().scale_ups.len());
+            let new_leaders_plan = Planner::new(cluster, *now).step(inputs, Task::AddNodes(&listing));
+            self.judge_orders(new_leaders_plan.scale_up.unwrap().scale_ups.len());
         }
     }
 
-    fn shrink(&mut self) {
+    fn scale_down(&mut self) {
         let (listing, Daemon { cluster, settings, now, planner, slow_review, .. }) =
             (self.listing(), &mut self.daemon);
-        let is_slow = slow_review.is_none() && self.rng.u8(..4) == 0 && self.now - self.last_happening < 6;
+        let is_slow = slow_review.is_none() && self.rng.u8(..4) == 0 && self.now - self.last_event_at < 6;
         let review =
             slow_review.take().unwrap_or_else(|| planner.reviewer(cluster, &listing, *now).review(settings));
         if is_slow {
@@ -249,14 +251,16 @@ impl Simulation {
             self.daemon.step(Task::RemoveNodes(&listing, &review), &[]);
         self.daemon.save();
         let NodeEffects { marks, resizes, .. } = self.daemon.planner.release(node_effects);
-        undone.iter().for_each(|(node, reason)| self.tell("undoing", format!("{}: {reason}", node.name)));
+        undone
+            .iter()
+            .for_each(|(node, reason)| self.log_event("undoing", format!("{}: {reason}", node.name)));
         for (node, mark) in
             marks.iter().filter(|(node, mark)| [node.mark(), *mark].contains(&Some(Mark::Leaving)))
         {
             let mut machines = self.model.groups.iter_mut().flat_map(|it| &mut it.machines);
             let machine = machines.find(|it| *it.name == *node.name).unwrap();
             machine.tainted = (*mark == Some(Mark::Leaving)).then_some(self.now);
-            self.tell("taint", format!("{}: {}", node.name, nodes[&node.name].decision));
+            self.log_event("taint", format!("{}: {}", node.name, nodes[&node.name].decision));
         }
         for resize in resizes {
             self.remove_node(&resize.instances[0]);
@@ -264,7 +268,7 @@ impl Simulation {
             planner.record_resize(&resize, &Ok(()), settings, *now);
         }
         self.daemon.save();
-        self.catch_up();
+        self.sync_cache();
     }
 
     fn update(&mut self, usage: &[PodUsage]) {
@@ -278,7 +282,7 @@ impl Simulation {
             match &effect {
                 PodEffect::Drain(pod) => {
                     self.change(&pod.key.name, Change::Drain);
-                    self.tell("move", &pod.key.name);
+                    self.log_event("move", &pod.key.name);
                 }
                 PodEffect::Update(update) => self.make_update(update),
                 // The model's controllers never back off.
@@ -308,6 +312,6 @@ impl Simulation {
             None if action.is_rescue() => "rescue",
             None => "eviction",
         };
-        self.tell(kind, format!("{name}: {action}"));
+        self.log_event(kind, format!("{name}: {action}"));
     }
 }

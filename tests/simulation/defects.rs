@@ -10,14 +10,16 @@ use crate::{
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Defect {
-    /// The daemon runs with this JSON value at this path of its settings, and the referee expects the usual one.
+    /// A settings path and a JSON value for it. The daemon runs with that value, while the
+    /// referee expects the usual value.
     WrongSetting(&'static str, &'static str),
     /// The daemon's cache lacks every object of this kind.
     Overlooks(Kind),
+    /// The daemon sees every node at twice its real size.
     OverestimatesNodes,
-    /// The daemon takes every kubelet for one of 1.37.
+    /// The daemon sees every kubelet as version 1.37.
     OverestimatesKubelets,
-    /// A group's target seems to be no more than the nodes that it has.
+    /// The daemon sees a group's current number of machines as its target size.
     ForgetsOrders,
     OrdersThreeTimesTooMany,
     EvictsAtRandom,
@@ -62,7 +64,7 @@ impl Simulation {
         self.defect == Some(defect)
     }
 
-    /// The defects that act at random, on a running pod or its node.
+    /// Occasionally applies a defect of the `…AtRandom` kind to a running pod or its node.
     pub fn act_on_defect(&mut self) {
         let Some(defect) = self.defect.filter(|_| self.rng.u8(..20) == 0) else { return };
         let running: Vec<&Pod> = self.model.pods.iter().filter(|pod| pod.is_ready && pod.is_live()).collect();
@@ -70,8 +72,8 @@ impl Simulation {
         match defect {
             Defect::EvictsAtRandom => self.change(&pod.name, Change::Evict),
             Defect::DrainsAtRandom => self.change(&pod.name, Change::Drain),
-            Defect::HalvesLimitsAtRandom if let Some(limit) = pod.asked.memory_limit => {
-                let size = Size { memory: limit / 2, memory_limit: Some(limit / 2), ..pod.asked };
+            Defect::HalvesLimitsAtRandom if let Some(limit) = pod.desired.memory_limit => {
+                let size = Size { memory: limit / 2, memory_limit: Some(limit / 2), ..pod.desired };
                 self.change(&pod.name, Change::Resize(size));
             }
             Defect::RemovesNodesAtRandom if let Some(node) = &pod.node => self.remove_node(node),

@@ -1,8 +1,8 @@
-//! Days of a cluster's life in a second: the real recommender, sizing and planning against a model cluster
-//! that shares no code with them, and a referee that watches the model.
+//! Simulates days of a cluster in about a second. The real recommender, sizing and planner run against a model cluster
+//! that shares no code with them, and a referee checks the model against a list of rules.
 //!
-//! `PLIMSOLL_TEST_CASES` sets how many seeds run, and `PLIMSOLL_TEST_SEED` the first. With one case, its whole
-//! story is printed.
+//! `PLIMSOLL_TEST_CASES` sets how many seeds run, and `PLIMSOLL_TEST_SEED` sets the first seed. If only one seed runs,
+//! all its events are printed.
 
 mod control_plane;
 mod daemon;
@@ -87,7 +87,7 @@ fn the_referee_catches_a_planner_that_breaks_any_one_rule() {
     }
 }
 
-/// For `objects`.
+/// The `objects` module, which is shared with the testbed, imports this function from its parent.
 fn text(value: &serde_json::Value) -> &str {
     value.as_str().unwrap_or_default()
 }

@@ -9,13 +9,14 @@ pub struct Model {
     pub apps: Vec<App>,
     pub pods: Vec<Pod>,
     pub groups: Vec<Group>,
-    /// A ResourceQuota on CPU requests, and a LimitRange on a container's CPU.
+    /// The hard limit of a ResourceQuota on CPU requests.
     pub cpu_quota: Option<i64>,
-    pub largest_cpu: Option<i64>,
-    pub names_given: u32,
+    /// The maximum of a LimitRange on a container's CPU, which is also the default CPU limit.
+    pub max_container_cpu: Option<i64>,
+    pub name_counter: u32,
     /// The limit policy is `ratio` rather than the default.
     pub lowers_limits: bool,
-    /// The kubelets are of 1.37, and so raise a pod's cgroup even while its container is down.
+    /// The kubelets are version 1.37, and so raise a pod's cgroup limit even while its container is down.
     pub has_new_kubelets: bool,
 }
 
@@ -34,9 +35,13 @@ pub struct App {
     pub mode: &'static str,
     pub replicas: usize,
     pub revision: u32,
+    /// The size in the pod template.
     pub written: Size,
+    /// What each pod uses. The limits are not set.
     pub load: Size,
+    /// The container's `resizePolicy` restarts it when its memory changes.
     pub restarts_for_memory: bool,
+    /// The pods have a required anti-affinity to each other by hostname.
     pub one_per_node: bool,
     /// A PodDisruptionBudget with `maxUnavailable: 1`.
     pub has_pdb: bool,
@@ -47,15 +52,18 @@ pub struct App {
 #[derive(Clone, PartialEq)]
 pub struct Pod {
     pub name: String,
+    /// An index into `Model::apps`.
     pub app: usize,
     pub revision: u32,
-    pub asked: Size,
+    /// The size in the pod's spec.
+    pub desired: Size,
+    /// The size that the kubelet has applied, as the pod's status shows it.
     pub applied: Size,
-    /// A resize has raised its memory limit since it was last Ready.
-    pub was_given_more: bool,
+    /// A resize has raised the pod's memory limit since the pod was last Ready.
+    pub was_limit_raised: bool,
     /// The memory limit of the pod's cgroup, which its status does not show.
     pub cgroup_limit: Option<i64>,
-    /// It is in CrashLoopBackOff.
+    /// The container is in CrashLoopBackOff.
     pub is_down: bool,
     pub annotations: BTreeMap<&'static str, String>,
     pub created: i64,
@@ -63,9 +71,11 @@ pub struct Pod {
     pub started: Option<i64>,
     pub is_ready: bool,
     pub ready_changed: i64,
+    /// When the container was last OOM-killed.
     pub killed: Option<i64>,
+    /// When the pod finishes terminating, if it has been deleted.
     pub gone_at: Option<i64>,
-    /// The reason of its `PodResizePending`, and since when.
+    /// The reason of the pod's `PodResizePending` condition, and when the condition began.
     pub pending_resize: Option<(&'static str, i64)>,
 }
 
@@ -81,7 +91,7 @@ pub struct Group {
 pub struct Machine {
     pub name: String,
     pub created: i64,
-    /// `None` if it has failed.
+    /// When the machine becomes a Ready node, or `None` if the machine has failed.
     pub ready_at: Option<i64>,
     /// When it was tainted for removal.
     pub tainted: Option<i64>,
@@ -142,13 +152,13 @@ impl Model {
         self.pods.iter().filter(move |pod| pod.app == app && pod.is_live())
     }
 
-    /// The replicas that serve, and are not about to be restarted by a resize.
+    /// The number of replicas that are Ready and are not about to be restarted by a resize.
     pub fn serving(&self, app: usize) -> usize {
         self.live_pods(app).filter(|pod| pod.is_ready && !self.will_restart(pod)).count()
     }
 
     pub fn will_restart(&self, pod: &Pod) -> bool {
-        !matches!(pod.pending_resize, Some(("Infeasible", _))) && self.restarts(pod, pod.asked)
+        !matches!(pod.pending_resize, Some(("Infeasible", _))) && self.restarts(pod, pod.desired)
     }
 
     pub fn restarts(&self, pod: &Pod, size: Size) -> bool {
@@ -161,16 +171,16 @@ impl Model {
     }
 
     pub fn cpu_charged(&self) -> i64 {
-        self.pods.iter().map(|pod| pod.asked.cpu).sum()
+        self.pods.iter().map(|pod| pod.desired.cpu).sum()
     }
 
-    /// Each node, with its CPU and memory.
+    /// Each machine that has become a node, with its group.
     pub fn nodes(&self, now: i64) -> impl Iterator<Item = (&Machine, &Group)> {
         let machines = self.groups.iter().flat_map(|group| group.machines.iter().map(move |it| (it, group)));
         machines.filter(move |(machine, _)| machine.ready_at.is_some_and(|ready| ready <= now))
     }
 
-    /// With its pods.
+    /// Removes a machine and its pods, and lowers its group's target size.
     pub fn remove_machine(&mut self, name: &str) {
         for group in self.groups.iter_mut().filter(|group| group.machines.iter().any(|it| it.name == name)) {
             group.machines.retain(|machine| machine.name != name);
@@ -179,35 +189,46 @@ impl Model {
         self.pods.retain(|pod| pod.node.as_deref() != Some(name));
     }
 
-    /// Whether a pod of this size fits a node beside the node's pods, each of which takes what `holds` says.
-    pub fn fits(&self, pod: &Pod, size: Size, node: (&Machine, &Group), holds: fn(&Pod) -> [i64; 2]) -> bool {
-        self.fits_among(pod, size, node, holds, |_| true)
+    /// Whether `pod` fits `node` at `size`. `reserved_by` gives the CPU and memory that each
+    /// other pod on the node takes.
+    pub fn fits(
+        &self,
+        pod: &Pod,
+        size: Size,
+        node: (&Machine, &Group),
+        reserved_by: fn(&Pod) -> [i64; 2],
+    ) -> bool {
+        self.fits_among(pod, size, node, reserved_by, |_| true)
     }
 
-    /// As [`Self::fits`], beside only the pods that `counts`.
+    /// As [`Self::fits`], but ignores the pods for which `is_counted` is false.
     pub fn fits_among(
         &self,
         pod: &Pod,
         size: Size,
         (node, group): (&Machine, &Group),
-        holds: fn(&Pod) -> [i64; 2],
-        counts: impl Fn(&Pod) -> bool,
+        reserved_by: fn(&Pod) -> [i64; 2],
+        is_counted: impl Fn(&Pod) -> bool,
     ) -> bool {
         let is_neighbour =
-            |it: &&Pod| it.node.as_ref() == Some(&node.name) && it.name != pod.name && counts(it);
+            |it: &&Pod| it.node.as_ref() == Some(&node.name) && it.name != pod.name && is_counted(it);
         let others = || self.pods.iter().filter(is_neighbour);
-        let taken = |at: usize| others().map(|it| holds(it)[at]).sum::<i64>();
+        let taken = |at: usize| others().map(|it| reserved_by(it)[at]).sum::<i64>();
         taken(0) + size.cpu <= group.cpu
             && taken(1) + size.memory <= group.memory()
             && !(self.apps[pod.app].one_per_node && others().any(|it| it.app == pod.app))
     }
 }
 
-pub fn held_for_the_scheduler(pod: &Pod) -> [i64; 2] {
-    let asked = if matches!(pod.pending_resize, Some(("Infeasible", _))) { pod.applied } else { pod.asked };
-    [asked.cpu.max(pod.applied.cpu), asked.memory.max(pod.applied.memory)]
+/// The CPU and memory that the scheduler counts for a pod: the larger of its spec and its status, unless
+/// its resize is infeasible.
+pub fn reserved_by_scheduler(pod: &Pod) -> [i64; 2] {
+    let desired =
+        if matches!(pod.pending_resize, Some(("Infeasible", _))) { pod.applied } else { pod.desired };
+    [desired.cpu.max(pod.applied.cpu), desired.memory.max(pod.applied.memory)]
 }
 
-pub fn held_for_the_kubelet(pod: &Pod) -> [i64; 2] {
+/// The CPU and memory that the kubelet counts for a pod.
+pub fn reserved_by_kubelet(pod: &Pod) -> [i64; 2] {
     [pod.applied.cpu, pod.applied.memory]
 }

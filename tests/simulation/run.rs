@@ -1,6 +1,6 @@
-//! One seed's run. It makes a cluster, upsets it for two days, and then leaves it in peace for two.
+//! One seed's run. It generates a cluster, disturbs it at random for two days, and then leaves it alone for two days.
 //!
-//! Two runs in three have scale-down on. Half have the limit policy `ratio`, and half the kubelets of 1.34.
+//! Two runs in three have scale-down enabled. Half have the limit policy `ratio`, and half have 1.34 kubelets.
 
 use std::collections::BTreeMap;
 
@@ -23,15 +23,17 @@ pub struct Simulation {
     pub daemon: Daemon,
     pub defect: Option<Defect>,
     pub referee: Referee,
+    /// One line for each event of the run.
     pub story: Vec<String>,
-    /// How often each kind of thing has happened.
+    /// The number of events of each kind.
     pub tally: BTreeMap<&'static str, u64>,
-    pub last_happening: i64,
+    pub last_event_at: i64,
 }
 
 pub const HOUR: i64 = 60;
-const PEACE_BEGINS: i64 = 48 * HOUR;
-pub const STILLNESS_BEGINS: i64 = 90 * HOUR;
+const STEADY_LOAD_BEGINS: i64 = 48 * HOUR;
+/// From this time on, no pod may be resized or evicted.
+pub const SETTLED_BY: i64 = 90 * HOUR;
 const END: i64 = 96 * HOUR;
 pub const MAX_DISRUPTIONS: usize = 3;
 
@@ -44,7 +46,7 @@ impl Simulation {
         let written: i64 = apps.iter().map(|app| app.written.cpu * (app.replicas as i64 + 1)).sum();
         let model = Model {
             cpu_quota: (rng.u8(..3) == 0).then(|| written + rng.i64(1000..30_000)),
-            largest_cpu: (rng.u8(..3) == 0).then(|| rng.i64(1000..3000)),
+            max_container_cpu: (rng.u8(..3) == 0).then(|| rng.i64(1000..3000)),
             apps,
             groups: groups.into(),
             lowers_limits: seed % 4 >= 2,
@@ -61,17 +63,17 @@ impl Simulation {
             referee: Referee::default(),
             story: Vec::new(),
             tally: BTreeMap::new(),
-            last_happening: 0,
+            last_event_at: 0,
         }
     }
 
-    /// Stops early once a rule is broken that `stops_at` accepts.
+    /// Runs to the end, or until a rule is broken for which `stops_at` is true.
     pub fn run(mut self, stops_at: impl Fn(Rule) -> bool) -> Self {
         while self.now < END {
-            let step = if self.now - self.last_happening < 7 { 1 } else { 30 };
+            let step = if self.now - self.last_event_at < 7 { 1 } else { 30 };
             self.now += step;
-            if self.now < PEACE_BEGINS && self.rng.i64(..).rem_euclid(2 * HOUR) < step {
-                self.upset();
+            if self.now < STEADY_LOAD_BEGINS && self.rng.i64(..).rem_euclid(2 * HOUR) < step {
+                self.disturb();
             }
             self.run_machines();
             self.run_kubelets();
@@ -88,7 +90,7 @@ impl Simulation {
         self
     }
 
-    fn upset(&mut self) {
+    fn disturb(&mut self) {
         let (rng, now) = (&mut self.rng, self.now);
         let (at, group) = (rng.usize(..self.model.apps.len()), rng.usize(..self.model.groups.len()));
         let app = &mut self.model.apps[at];
@@ -99,12 +101,12 @@ impl Simulation {
             }
             4 => {
                 app.revision += 1;
-                self.referee.note_edit(at);
+                self.referee.note_app_change(at);
                 ("rollout", app.name.clone())
             }
             5 => {
                 app.replicas = rng.usize(1..=6);
-                self.referee.note_edit(at);
+                self.referee.note_app_change(at);
                 ("scaling", format!("{} to {}", app.name, app.replicas))
             }
             6 => {
@@ -126,12 +128,12 @@ impl Simulation {
         if matches!(kind, "scaling" | "node loss") {
             self.referee.note_change_of_demand(now);
         }
-        self.tell(kind, detail);
+        self.log_event(kind, detail);
     }
 
-    pub fn tell(&mut self, kind: &'static str, detail: impl AsRef<str>) {
+    pub fn log_event(&mut self, kind: &'static str, detail: impl AsRef<str>) {
         self.story.push(format!("{:>2}:{:02} {kind}: {}", self.now / HOUR, self.now % HOUR, detail.as_ref()));
         *self.tally.entry(kind).or_default() += 1;
-        self.last_happening = self.now;
+        self.last_event_at = self.now;
     }
 }

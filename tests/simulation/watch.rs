@@ -1,4 +1,4 @@
-//! Shows the model to the cache, as the API server's JSON.
+//! Feeds the model into the daemon's cache, as the JSON that the API server would send.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +21,7 @@ pub fn apply(cluster: &mut Cluster, kind: Kind, object: Object) {
     cluster.apply(kind, kind.decode(&object.with("metadata.uid", uid).0.to_string()).unwrap());
 }
 
-/// What was last shown of each object, cheap to compare.
+/// The version of each object that the cache last received, in a form that is cheap to compare.
 #[derive(Default)]
 pub struct Watch {
     pods: BTreeMap<String, Pod>,
@@ -33,18 +33,19 @@ pub fn time(minutes: i64) -> Timestamp {
 }
 
 impl Simulation {
-    pub fn catch_up(&mut self) {
+    /// Applies every change in the model since the last call to the daemon's cache.
+    pub fn sync_cache(&mut self) {
         let node_factor = if self.has(Defect::OverestimatesNodes) { 2 } else { 1 };
         let has_new_kubelets = self.model.has_new_kubelets || self.has(Defect::OverestimatesKubelets);
         let (model, cluster, now) = (&self.model, &mut self.daemon.cluster, self.now);
         self.daemon.now = time(now);
         let mut earlier = std::mem::take(&mut self.watch.others);
-        let mut show = |kind, name: &str, gist, draft: &dyn Fn() -> Object| {
-            let is_news = earlier.remove(&(kind, name.to_owned())) != Some(gist);
-            if is_news && self.defect != Some(Defect::Overlooks(kind)) {
-                apply(cluster, kind, draft());
+        let mut show = |kind, name: &str, fingerprint, manifest: &dyn Fn() -> Object| {
+            let has_changed = earlier.remove(&(kind, name.to_owned())) != Some(fingerprint);
+            if has_changed && self.defect != Some(Defect::Overlooks(kind)) {
+                apply(cluster, kind, manifest());
             }
-            self.watch.others.insert((kind, name.to_owned()), gist);
+            self.watch.others.insert((kind, name.to_owned()), fingerprint);
         };
         for (at, app) in model.apps.iter().enumerate() {
             show_app(model, at, app, &mut show);
@@ -52,13 +53,13 @@ impl Simulation {
         for (machine, group) in model.nodes(now) {
             show(Kind::Node, &machine.name, [machine.tainted.unwrap_or(-1); 4], &|| {
                 let (cpu, memory) = (format!("{}m", node_factor * group.cpu), node_factor * group.memory());
-                let draft = node(&machine.name, &cpu, &memory.to_string())
+                let manifest = node(&machine.name, &cpu, &memory.to_string())
                     .with(
                         "status.nodeInfo.kubeletVersion",
                         if has_new_kubelets { "v1.37.0" } else { "v1.34.3" },
                     )
                     .with("metadata.creationTimestamp", machine.ready_at.map(time));
-                machine.tainted.into_iter().fold(draft, tainted_for_removal)
+                machine.tainted.into_iter().fold(manifest, tainted_for_removal)
             });
         }
         let (used, cpu) = (model.cpu_charged(), |millis: i64| json!({"cpu": format!("{millis}m")}));
@@ -68,7 +69,7 @@ impl Simulation {
                 object("v1", "ResourceQuota", "q").with("status", &status)
             });
         }
-        if let Some(most) = model.largest_cpu {
+        if let Some(most) = model.max_container_cpu {
             let limits = json!([{"type": "Container", "max": cpu(most), "default": cpu(most)}]);
             show(Kind::LimitRange, "r", [0; 4], &|| {
                 object("v1", "LimitRange", "r").with("spec.limits", &limits)
@@ -119,7 +120,7 @@ impl Watch {
         let mut earlier = std::mem::take(&mut self.pods);
         for pod in &model.pods {
             if earlier.remove(&pod.name).as_ref() != Some(pod) {
-                apply(cluster, Kind::Pod, draft_of(&model.apps[pod.app], pod));
+                apply(cluster, Kind::Pod, pod_manifest(&model.apps[pod.app], pod));
             }
             self.pods.insert(pod.name.clone(), pod.clone());
         }
@@ -183,7 +184,7 @@ fn show_app(
     }
 }
 
-/// The kind and the name.
+/// The kind and name of the controller that owns the app's pods of this revision.
 fn controller(app: &App, revision: u32) -> (&'static str, String) {
     if app.is_stateful {
         ("StatefulSet", app.name.clone())
@@ -215,22 +216,22 @@ fn resources(size: Size) -> Value {
 }
 
 fn template(app: &App, size: Size) -> Object {
-    let mut draft = object("v1", "Pod", "")
+    let mut manifest = object("v1", "Pod", "")
         .with("spec.containers", json!([{"name": "app", "resources": resources(size)}]));
     if app.restarts_for_memory {
         let policy = json!([{"resourceName": "memory", "restartPolicy": "RestartContainer"}]);
-        draft = draft.with("spec.containers.0.resizePolicy", policy);
+        manifest = manifest.with("spec.containers.0.resizePolicy", policy);
     }
     if app.one_per_node {
         let terms = json!([{"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": app.name}}}]);
-        draft =
-            draft.with("spec.affinity.podAntiAffinity.requiredDuringSchedulingIgnoredDuringExecution", terms);
+        manifest = manifest
+            .with("spec.affinity.podAntiAffinity.requiredDuringSchedulingIgnoredDuringExecution", terms);
     }
-    draft
+    manifest
 }
 
-pub fn draft_of(app: &App, pod: &Pod) -> Object {
-    let draft = template(app, pod.asked)
+pub fn pod_manifest(app: &App, pod: &Pod) -> Object {
+    let manifest = template(app, pod.desired)
         .with("metadata.name", &pod.name)
         .with(
             "metadata.labels",
@@ -240,13 +241,13 @@ pub fn draft_of(app: &App, pod: &Pod) -> Object {
         .with("metadata.creationTimestamp", time(pod.created))
         .with("metadata.deletionTimestamp", pod.gone_at.map(time));
     let (kind, name) = controller(app, pod.revision);
-    let draft = owned_by(draft, kind, &name);
+    let manifest = owned_by(manifest, kind, &name);
     let Some(node) = &pod.node else {
         let refusal = json!([{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]);
-        return draft.with("status.conditions", refusal);
+        return manifest.with("status.conditions", refusal);
     };
-    let draft = draft.with("spec.nodeName", node);
-    let Some(started) = pod.started else { return draft };
+    let manifest = manifest.with("spec.nodeName", node);
+    let Some(started) = pod.started else { return manifest };
     let status = if pod.is_ready { "True" } else { "False" };
     let mut conditions =
         vec![json!({"type": "Ready", "status": status, "lastTransitionTime": time(pod.ready_changed)})];
@@ -259,7 +260,7 @@ pub fn draft_of(app: &App, pod: &Pod) -> Object {
     let state =
         if pod.is_down { json!({"waiting": {"reason": "CrashLoopBackOff"}}) } else { json!({"running": {}}) };
     let container = json!({"name": "app", "resources": resources(pod.applied), "state": state, "lastState": {"terminated": kill}});
-    draft.with(
+    manifest.with(
         "status",
         json!({"phase": "Running", "startTime": time(started), "conditions": conditions, "containerStatuses": [container]}),
     )

@@ -1,4 +1,4 @@
-//! The API server in plain JSON.
+//! A client for the API server that sends and returns untyped JSON.
 
 use std::{path::Path, pin::pin, time::Duration};
 
@@ -16,7 +16,7 @@ pub struct Api {
     pub runtime: Handle,
 }
 
-/// A code of 0 means that there was no answer.
+/// A failed request. `code` is the HTTP status, or 0 if there was no answer.
 #[derive(Debug)]
 pub struct Refusal {
     pub code: u16,
@@ -34,7 +34,7 @@ impl Api {
         Self { client, runtime: runtime.clone() }
     }
 
-    /// For another server that speaks JSON on loopback.
+    /// A client for any other JSON server on loopback, without TLS or credentials.
     pub(super) fn plain(port: u16, runtime: &Handle) -> Self {
         let mut config = Config::new(format!("http://127.0.0.1:{port}").parse().unwrap());
         (config.root_cert, config.default_retry) = (Some(Vec::new()), false);
@@ -60,7 +60,7 @@ impl Api {
         self.runtime.block_on(self.call("POST", path, body))
     }
 
-    /// A JSON merge patch.
+    /// Sends a JSON merge patch, and panics if it fails.
     pub fn patch(&self, path: &str, patch: Value) -> Value {
         self.try_patch(path, patch).unwrap_or_else(|refusal| panic!("PATCH {path}: {refusal:?}"))
     }
@@ -77,7 +77,7 @@ impl Api {
         self.runtime.block_on(self.call("DELETE", path, &Value::Null))
     }
 
-    /// Installs a CRD that takes any fields.
+    /// Installs a CRD that accepts any fields. With `scales`, the CRD has the `scale` subresource.
     pub(super) fn define(&self, api_version: &str, kind: &str, scales: bool) {
         let ((group, version), plural) =
             (api_version.split_once('/').unwrap(), format!("{}s", kind.to_lowercase()));
@@ -106,7 +106,7 @@ impl Api {
         self.wait_for_service_account(name);
     }
 
-    /// Pods are refused until their namespace has one.
+    /// The API server refuses pods until their namespace has its default ServiceAccount.
     pub(super) fn wait_for_service_account(&self, namespace: &str) {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/default");
         wait_for("the default ServiceAccount", || self.try_get(&path));
@@ -126,7 +126,8 @@ impl Api {
         }
     }
 
-    /// Calls `observe` for ever with each version of each object, and whether it has been deleted.
+    /// Watches a collection in the background. `observe` gets each version of each object, and
+    /// whether the object was deleted.
     pub fn follow(&self, collection: &str, mut observe: impl FnMut(Value, bool) + Send + 'static) {
         let (client, collection, mut version) = (self.client.clone(), collection.to_owned(), "0".to_owned());
         self.runtime.spawn(async move {
@@ -137,7 +138,7 @@ impl Api {
                     let mut lines = pin!(stream.lines());
                     while let Some(Ok(line)) = lines.next().await {
                         let Ok(mut event) = serde_json::from_str::<Value>(&line) else { break };
-                        // An error has no version, and then the next watch starts over.
+                        // An error event has no resource version, so the next watch starts over from "0".
                         version =
                             event["object"]["metadata"]["resourceVersion"].as_str().unwrap_or("0").into();
                         match text(&event["type"]) {

@@ -17,17 +17,18 @@ pub struct ControlPlane {
     pub authority: Authority,
     pub admin_kubeconfig: PathBuf,
     pub url: String,
-    /// Its process id.
+    /// The process id of kube-controller-manager.
     pub controller_manager: u32,
-    /// Its process, and how to start another.
+    /// The API server's process id, and the program and flags with which to restart it.
     api_server: Mutex<(u32, PathBuf, String)>,
 }
 
-/// The addresses of a cluster whose nodes are real. Without one, everything is on loopback.
+/// The addresses of a cluster with real nodes. A cluster without a `Network` runs entirely on loopback.
 pub struct Network {
     pub api_server: &'static str,
+    /// The CIDR range of Service addresses.
     pub services: &'static str,
-    /// The first of `services`, at which pods find the API server.
+    /// The first address in `services`, at which pods reach the API server.
     pub api_service: &'static str,
 }
 
@@ -73,7 +74,7 @@ impl ControlPlane {
         write("server.key", &key.serialize_pem());
         write("tokens.csv", &format!("{token},admin,admin,system:masters\n"));
         write("admin.kubeconfig", &this.kubeconfig(&token));
-        // Endpoints may not hold a loopback address.
+        // The reconciler publishes the API server's address in Endpoints, which may not hold a loopback address.
         let reconciler = if network.is_some() { "lease" } else { "none" };
         let flags = format!(
             "--etcd-servers={clients} --secure-port={port} --bind-address={address} --advertise-address={address}
@@ -90,7 +91,7 @@ impl ControlPlane {
             api.try_get("/readyz").and_then(|_| api.try_get("/api/v1/namespaces/default"))
         });
 
-        // Without --secure-port=0 these two listen on a fixed port of every interface.
+        // Without --secure-port=0, the scheduler and the controller manager listen on a fixed port of every interface.
         let common = "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=400 --kube-api-burst=800";
         run("kube-scheduler", common);
         let controllers = if network.is_some() { "*".into() } else { CONTROLLERS.join(",") };
@@ -135,7 +136,7 @@ pub fn kubeconfig(cluster: serde_json::Value, token: &str) -> String {
     .to_string()
 }
 
-/// Without `nodelifecycle`, simulated nodes need no heartbeat.
+/// The controllers for a cluster of simulated nodes. `nodelifecycle` is left out, so that the nodes need no heartbeat.
 const CONTROLLERS: [&str; 13] = [
     "deployment",
     "replicaset",

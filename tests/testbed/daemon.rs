@@ -38,20 +38,21 @@ impl Testbed {
         daemon
     }
 
-    /// Starts the only daemon, which need not wait for a killed predecessor's Lease to expire, and
-    /// waits for nothing. `{webhook}` and `{dashboard}` in an argument are those ports.
+    /// Starts a daemon and returns at once. The Lease is deleted first, so that the daemon need not wait for a killed
+    /// predecessor's Lease to expire. `{webhook}` and `{dashboard}` in an argument are replaced with those ports.
     pub fn launch(&self, kubeconfig: &Path, arguments: &[&str]) -> Daemon {
         let _ = self.api.try_delete(LEASE);
         self.launch_beside(kubeconfig, arguments)
     }
 
+    /// As [`Self::launch`], but leaves the Lease alone, for a replica that runs beside another.
     pub fn launch_beside(&self, kubeconfig: &Path, arguments: &[&str]) -> Daemon {
         let mut command = Command::new(env!("CARGO_BIN_EXE_plimsoll"));
         command.env_clear().arg("run").arg("--kubeconfig").arg(kubeconfig);
         self.launch_as(command, arguments)
     }
 
-    /// `command` ends in `plimsoll run`.
+    /// Starts `command`, which must end in `plimsoll run`, with free ports and a log file in the scratch folder.
     pub fn launch_as(&self, mut command: Command, arguments: &[&str]) -> Daemon {
         let [http_port, webhook_port, dashboard_port] = [(); 3].map(|()| self.processes.port());
         for (flag, port) in [("http", http_port), ("webhook", webhook_port), ("dashboard", dashboard_port)] {
@@ -68,7 +69,7 @@ impl Testbed {
         Daemon { child, log: self.scratch().join(log), http_port, webhook_port, dashboard_port }
     }
 
-    /// Runs a command of plimsoll's as an administrator, and returns what it prints.
+    /// Runs a plimsoll command as an administrator, and returns its standard output.
     pub fn plimsoll(&self, arguments: &[&str]) -> String {
         let output = self.try_plimsoll(arguments);
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
@@ -101,7 +102,8 @@ impl Testbed {
         }
     }
 
-    /// A registration takes effect a moment after it is written.
+    /// Waits until the API server calls both webhooks. A webhook configuration takes effect a
+    /// moment after it is written.
     pub fn wait_for_admission(&self, daemon: &Daemon) {
         let pod = objects::object("v1", "Pod", "probe")
             .with("spec.containers", [json!({"name": "app", "image": "app"})]);
@@ -114,7 +116,7 @@ impl Testbed {
         }
     }
 
-    /// A TLS connection to the webhook that trusts what the API server was told to trust.
+    /// Opens a TLS connection to the webhook, trusting only the `caBundle` of the webhook configuration.
     pub fn dial_webhook(&self, daemon: &Daemon) -> impl Read + Write + use<> {
         let configuration =
             self.api.get("/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/plimsoll");
@@ -147,14 +149,14 @@ impl Daemon {
     pub fn exchange(mut stream: impl Read + Write, request: &str) -> Option<(u16, String)> {
         stream.write_all(request.as_bytes()).ok()?;
         let mut reply = Vec::new();
-        // An abrupt close after the reply is no fault.
+        // It is not an error if the server closes the connection abruptly after its reply.
         let _ = stream.read_to_end(&mut reply);
         let reply = String::from_utf8(reply).ok()?;
         let (head, body) = reply.split_once("\r\n\r\n")?;
         Some((head.split(' ').nth(1)?.parse().ok()?, body.to_owned()))
     }
 
-    /// In HTTP/1.0, which has no chunks.
+    /// Fetches `/metrics`. It uses HTTP/1.0, so that the reply is not chunked.
     pub fn scrape(&self) -> String {
         let reply = Self::exchange(dial(self.http_port).unwrap(), "GET /metrics HTTP/1.0\r\n\r\n");
         reply.expect("the daemon serves /metrics").1
@@ -174,9 +176,9 @@ impl Daemon {
     /// Waits until an actor has begun and finished `count` more passes.
     pub fn wait_for_passes(&self, actor: &str, count: u32) {
         let passes = || self.metric(&format!("plimsoll_pass_duration_seconds_count{{actor=\"{actor}\"}}"));
-        let under_way = passes() + 1.0;
+        let after_current_pass = passes() + 1.0;
         wait_until(&format!("{count} passes of the {actor}"), true, || {
-            passes() >= under_way + f64::from(count)
+            passes() >= after_current_pass + f64::from(count)
         });
     }
 

@@ -1,4 +1,4 @@
-//! Other people's webhooks, in miniature.
+//! Minimal stand-ins for third-party mutating webhooks.
 
 use base64::prelude::*;
 use http_body_util::{BodyExt, Full};
@@ -16,7 +16,8 @@ impl Testbed {
         self.add_webhook("/spec/initContainers", json!([container]), "Never");
     }
 
-    /// Webhooks run in the order of their names, so this happens after each of plimsoll's turns.
+    /// Sets `path` in every new pod. Webhook configurations run in the order of their names, so this patch follows each
+    /// call of plimsoll's webhook.
     pub fn patch_every_pod(&self, path: &str, value: Value) {
         self.add_webhook(path, value, "IfNeeded");
     }

@@ -1,7 +1,7 @@
 //! Asks a real kube-scheduler which nodes pass its filters, without letting it place anything.
 //!
-//! It calls an extender with the nodes that are left after its own filters. This one notes them
-//! and rejects them all.
+//! The scheduler calls an extender with the nodes that pass its own filters. The extender here records those
+//! nodes and rejects them all.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -49,18 +49,18 @@ impl Jury {
         Self { api, control_plane, _runtime: runtime, processes }
     }
 
-    /// The feasible nodes of each pod, by its name, with the scheduler's words. The scheduler
-    /// starts only now, so it has seen every object before it tries the first pod.
+    /// Returns, by pod name, the feasible nodes and the scheduler's message. The scheduler is started only by this
+    /// call, so it has seen every object before it tries the first pod.
     pub fn verdicts(&self) -> BTreeMap<String, (BTreeSet<String>, String)> {
         let feasible = Shared::<BTreeMap<String, BTreeSet<String>>>::default();
-        let noted = feasible.clone();
+        let recorded = feasible.clone();
         let extender = Server::start(&self.api.runtime, None, move |request: Request<Incoming>| {
-            let noted = noted.clone();
+            let recorded = recorded.clone();
             async move {
                 let call: Value =
                     serde_json::from_slice(&request.into_body().collect().await.unwrap().to_bytes()).unwrap();
                 let nodes = items(&call["NodeNames"]).iter().map(|name| text(name).to_owned()).collect();
-                noted.lock().insert(text(&call["Pod"]["metadata"]["name"]).into(), nodes);
+                recorded.lock().insert(text(&call["Pod"]["metadata"]["name"]).into(), nodes);
                 json_response::<Full<Bytes>>(200, json!({"NodeNames": []}))
             }
         });
@@ -80,7 +80,7 @@ impl Jury {
 
         let pods = wait_for("a verdict on every pod", || {
             self.processes.assert_all_running();
-            // The list is long, and the scheduler needs the cores.
+            // Poll slowly, because the list of pods is long and the scheduler needs the CPU.
             std::thread::sleep(Duration::from_millis(500));
             let pods = self
                 .api

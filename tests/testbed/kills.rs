@@ -14,22 +14,22 @@ use serde_json::{Value, json};
 
 use super::{items, objects::thousandths, runtime::containers, text};
 
-pub(super) fn is_prone(pod: &Value) -> bool {
+pub(super) fn may_be_killed(pod: &Value) -> bool {
     ["sandbox/needs", "sandbox/init-needs"].iter().any(|key| pod["metadata"]["annotations"][key].is_string())
 }
 
-pub(super) fn is_down(entry: &Value) -> bool {
-    entry["state"]["waiting"].is_object() || entry["state"]["terminated"].is_object()
+pub(super) fn is_down(status: &Value) -> bool {
+    status["state"]["waiting"].is_object() || status["state"]["terminated"].is_object()
 }
 
-/// Whether a container dies at the limit in its status, or at that of its pod's cgroup.
-pub(super) fn lacks_memory(pod: &Value, entry: &Value, pod_limit: Option<f64>) -> bool {
+/// Whether a container needs more memory than the limit in its status, or than the limit of its pod's cgroup allows.
+pub(super) fn lacks_memory(pod: &Value, status: &Value, pod_limit: Option<f64>) -> bool {
     let need = thousandths(&pod["metadata"]["annotations"]["sandbox/needs"]);
-    memory_limit(entry).is_some_and(|limit| limit < need)
+    memory_limit(status).is_some_and(|limit| limit < need)
         || pod_limit.is_some_and(|limit| limit < need * containers(pod).count() as f64)
 }
 
-/// Where the init container is that cannot finish.
+/// The index of the first plain init container, if it has too little memory to finish.
 pub(super) fn failing_init_container(pod: &Value) -> Option<usize> {
     let all = items(&pod["spec"]["initContainers"]);
     let at = all.iter().position(|it| it["restartPolicy"] != "Always")?;
@@ -37,40 +37,40 @@ pub(super) fn failing_init_container(pod: &Value) -> Option<usize> {
         .then_some(at)
 }
 
-/// Of a container, or of its status.
+/// The memory limit in a container's spec or status, in thousandths of a byte.
 pub(super) fn memory_limit(container: &Value) -> Option<f64> {
     container["resources"]["limits"].get("memory").map(thousandths)
 }
 
-/// Moves a container's status on by one step, if that is due.
-pub(super) fn advance(pod: &Value, entry: &mut Value, is_doomed: bool, now: Timestamp) {
+/// Moves a container's status to the next step of its crash loop, if that step is due.
+pub(super) fn advance(pod: &Value, status: &mut Value, will_be_killed: bool, now: Timestamp) {
     let seconds_since = |state: &Value| {
         let end = text(&state["terminated"]["finishedAt"]).parse();
         end.map_or(0, |end| now.duration_since(end).as_secs())
     };
-    if entry["state"]["terminated"].is_object() {
-        if seconds_since(&entry["state"]) >= 1 {
-            entry["lastState"] = entry["state"].take();
-            entry["state"] = json!({"waiting": {"reason": "CrashLoopBackOff"}});
+    if status["state"]["terminated"].is_object() {
+        if seconds_since(&status["state"]) >= 1 {
+            status["lastState"] = status["state"].take();
+            status["state"] = json!({"waiting": {"reason": "CrashLoopBackOff"}});
         }
         return;
     }
-    if entry["state"]["waiting"].is_object() {
-        if seconds_since(&entry["lastState"]) < 3 {
+    if status["state"]["waiting"].is_object() {
+        if seconds_since(&status["lastState"]) < 3 {
             return;
         }
-        restart(entry, now);
+        restart(status, now);
     }
-    if is_doomed {
+    if will_be_killed {
         let reason = pod["metadata"]["annotations"]["sandbox/killed-as"].as_str().unwrap_or("OOMKilled");
         let started = now - SignedDuration::from_secs(1);
-        entry["state"] = json!({"terminated": {"reason": reason, "exitCode": 137, "startedAt": started, "finishedAt": now}});
-        (entry["ready"], entry["started"]) = (false.into(), false.into());
+        status["state"] = json!({"terminated": {"reason": reason, "exitCode": 137, "startedAt": started, "finishedAt": now}});
+        (status["ready"], status["started"]) = (false.into(), false.into());
     }
 }
 
-pub(super) fn restart(entry: &mut Value, now: Timestamp) {
-    entry["restartCount"] = (entry["restartCount"].as_u64().unwrap_or(0) + 1).into();
-    entry["state"] = json!({"running": {"startedAt": now}});
-    (entry["ready"], entry["started"]) = (true.into(), true.into());
+pub(super) fn restart(status: &mut Value, now: Timestamp) {
+    status["restartCount"] = (status["restartCount"].as_u64().unwrap_or(0) + 1).into();
+    status["state"] = json!({"running": {"startedAt": now}});
+    (status["ready"], status["started"]) = (true.into(), true.into());
 }

@@ -1,4 +1,4 @@
-//! Plays every node's kubelet: starts the pods that are bound, and finishes those that are deleted.
+//! Simulates every node's kubelet: starts bound pods, and completes the deletion of terminating pods.
 //!
 //! The annotation `sandbox/stops-in` on a pod, such as `3s`, makes it slow to terminate.
 
@@ -16,8 +16,8 @@ use super::{Api, Refusal, Shared, items, text};
 pub struct Kubelets {
     pods: Shared<BTreeMap<String, Value>>,
     history: Shared<VecDeque<Transition>>,
-    /// Those that are being resized or killed.
-    pub(super) restless: Shared<BTreeMap<String, Value>>,
+    /// The pods that are being resized or may be OOM-killed, by UID.
+    pub(super) pods_to_sync: Shared<BTreeMap<String, Value>>,
     is_simulating: Shared<bool>,
 }
 
@@ -33,7 +33,7 @@ pub enum PodState {
     Gone,
 }
 
-/// A pod entering a state, in the order that the API server saw it.
+/// A pod's change to a new state. Transitions are recorded in the order in which the API server saw them.
 #[derive(Clone, Debug)]
 pub struct Transition {
     pub pod: Value,
@@ -57,7 +57,7 @@ impl PodState {
 }
 
 impl Kubelets {
-    /// Follows every pod, and touches none until `simulate` is called.
+    /// Watches every pod, but changes none until `simulate` is called.
     pub(super) fn watch(api: &Api) -> Self {
         let (kubelets, api) = (Self::default(), api.clone());
         let this = kubelets.clone();
@@ -65,10 +65,10 @@ impl Kubelets {
             let uid = text(&pod["metadata"]["uid"]).to_owned();
             let state = if deleted { PodState::Gone } else { PodState::of(&pod) };
             match matches!(state, PodState::Starting | PodState::Ready | PodState::Unready)
-                && super::runtime::needs_attention(&pod)
+                && super::runtime::needs_sync(&pod)
             {
-                true => drop(this.restless.lock().insert(uid.clone(), pod.clone())),
-                false => drop(this.restless.lock().remove(&uid)),
+                true => drop(this.pods_to_sync.lock().insert(uid.clone(), pod.clone())),
+                false => drop(this.pods_to_sync.lock().remove(&uid)),
             }
             let before = if deleted {
                 this.pods.lock().remove(&uid)
@@ -81,7 +81,7 @@ impl Kubelets {
                 let excess = history.len().saturating_sub(LONGEST_HISTORY);
                 history.drain(..excess);
                 if *this.is_simulating.lock() {
-                    tokio::spawn(react(api.clone(), pod, state));
+                    tokio::spawn(start_or_stop(api.clone(), pod, state));
                 }
             }
         });
@@ -120,8 +120,9 @@ impl Kubelets {
     }
 }
 
-/// A 404 or a 409 only means that the pod has moved on.
-async fn react(api: Api, pod: Value, state: PodState) {
+/// Starts a bound pod, or deletes a terminating pod. A 404 or 409 is not retried, because it only means that the pod
+/// has since changed or gone.
+async fn start_or_stop(api: Api, pod: Value, state: PodState) {
     let metadata = &pod["metadata"];
     let path =
         format!("/api/v1/namespaces/{}/pods/{}", text(&metadata["namespace"]), text(&metadata["name"]));

@@ -1,14 +1,14 @@
 //! Stands in for Cluster API's controllers and for a cloud: each replica of a group becomes a
 //! machine, and after a boot time a Node.
 //!
-//! The node is as the group's `capacity.…` annotations declare it. These change that:
+//! The Node matches the group's `capacity.…` annotations. These annotations on the group change the outcome:
 //!
 //! | Annotation | Effect |
 //! |---|---|
 //! | `sandbox/node` | YAML that is merged into the Node |
 //! | `sandbox/drivers` | YAML for the drivers of its CSINode |
-//! | `sandbox/failure` | The machine fails with these words |
-//! | `sandbox/stall` | It waits for ever with these words |
+//! | `sandbox/failure` | The machine fails with this message |
+//! | `sandbox/stall` | The machine never becomes ready, and reports this message |
 //! | `sandbox/real` | The test boots a real node for each Machine, with its name and its `providerID` |
 
 use std::{collections::BTreeMap, time::Duration};
@@ -20,10 +20,11 @@ use super::{Api, Refusal, items, kubelet, objects, text};
 
 #[derive(Clone)]
 pub struct Cloud {
-    /// Holds the groups and their machines.
+    /// The cluster that holds the groups and their machines.
     pub management: Api,
-    /// Holds the nodes.
+    /// The cluster that holds the nodes.
     pub workload: Api,
+    /// The version of the `cluster.x-k8s.io` API, such as `v1beta1`.
     pub version: &'static str,
     pub boot_time: Duration,
 }
@@ -47,7 +48,7 @@ impl Cloud {
                             .entry(text(&group["metadata"]["uid"]).to_owned())
                             .or_insert_with(|| {
                                 let (sender, versions) = mpsc::unbounded_channel();
-                                tokio::spawn(cloud.clone().control(versions));
+                                tokio::spawn(cloud.clone().reconcile(versions));
                                 sender
                             });
                         let _ = controller.send(group);
@@ -57,10 +58,10 @@ impl Cloud {
         }
     }
 
-    async fn control(self, mut versions: mpsc::UnboundedReceiver<Value>) {
+    async fn reconcile(self, mut versions: mpsc::UnboundedReceiver<Value>) {
         let (mut machines, mut made) = (Vec::<(String, tokio::task::JoinHandle<_>)>::new(), 0);
         while let Some(group) = versions.recv().await {
-            let wanted = group["spec"]["replicas"].as_u64().unwrap_or(0).min(MOST_MACHINES) as usize;
+            let wanted = group["spec"]["replicas"].as_u64().unwrap_or(0).min(MAX_MACHINES) as usize;
             let before = machines.len();
             while machines.len() < wanted {
                 made += 1;
@@ -79,7 +80,7 @@ impl Cloud {
                         it["name"] == name && it["annotations"]["cluster.x-k8s.io/delete-machine"].is_string()
                     })
                 };
-                // Unless told otherwise the oldest goes, which is the worst that could happen.
+                // If no machine is marked for deletion, delete the oldest, which is the worst case for the caller.
                 let (name, boot) =
                     machines.remove(machines.iter().position(|(name, _)| is_marked(name)).unwrap_or(0));
                 boot.abort();
@@ -104,10 +105,10 @@ impl Cloud {
             self.create_machine(&group, &name).await?;
         }
         let status = match (annotation("sandbox/failure"), annotation("sandbox/stall")) {
-            (Some(words), _) if self.version == "v1beta1" => json!({"failureMessage": words}),
-            (Some(words), _) => json!({"deprecated": {"v1beta1": {"failureMessage": words}}}),
-            (_, Some(words)) => {
-                json!({"conditions": [{"type": "InfrastructureReady", "status": "False", "message": words}]})
+            (Some(message), _) if self.version == "v1beta1" => json!({"failureMessage": message}),
+            (Some(message), _) => json!({"deprecated": {"v1beta1": {"failureMessage": message}}}),
+            (_, Some(message)) => {
+                json!({"conditions": [{"type": "InfrastructureReady", "status": "False", "message": message}]})
             }
             _ if annotation("sandbox/real").is_some() => {
                 let path = format!("/api/v1/nodes/{name}");
@@ -208,4 +209,4 @@ fn provider_id(name: &str) -> String {
     format!("sandbox://{name}")
 }
 
-const MOST_MACHINES: u64 = 1000;
+const MAX_MACHINES: u64 = 1000;

@@ -64,7 +64,8 @@ impl Metrics {
         metrics
     }
 
-    /// Its metric `cpu` says whose each value is. Its metric `memory` answers only about one pod.
+    /// Registers the external metrics API. Its metric `cpu` labels each value with its pod. Its metric `memory` has no
+    /// pod label, and answers only a query that selects one pod.
     pub fn serve_external(&self, api: &Api) {
         self.register(api, "external.metrics.k8s.io");
     }
@@ -74,18 +75,18 @@ impl Metrics {
         self.state.lock().is_broken = broken;
     }
 
-    /// From now on every list has the same samples.
+    /// Freezes the sample time, so that every later list repeats the same samples.
     pub fn stop_the_clock(&self) {
         self.state.lock().stopped_at = Some(Timestamp::now());
     }
 
-    /// Takes each pod's item from this instead of from its annotations.
+    /// Gets each pod's `PodMetrics` from `source` instead of from the pod's annotations.
     #[allow(dead_code, reason = "for the benchmark and the real nodes")]
     pub fn use_source(&self, source: impl Fn(&Value, Timestamp) -> Option<Value> + Send + 'static) {
         self.state.lock().source = Some(Box::new(source));
     }
 
-    /// How many different samples a pod that ran throughout has had read.
+    /// The number of distinct sample times served so far. A pod that ran the whole time has had this many samples read.
     pub fn samples_served(&self) -> usize {
         self.state.lock().times_served.len()
     }

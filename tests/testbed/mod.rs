@@ -95,17 +95,19 @@ impl Testbed {
         Self { api, kubelets, metrics, control_plane, runtime, processes }
     }
 
-    /// Two empty clusters. Only one test waits for its second at a time, so that none waits for ever.
+    /// Two empty clusters. The number of clusters is limited, so tests take turns here. Otherwise each could hold one
+    /// cluster and wait for ever for its second.
     pub fn pair() -> (Self, Self) {
-        static TURN: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-        let _turn = TURN.lock();
+        static PAIR_LOCK: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        let _guard = PAIR_LOCK.lock();
         (Self::empty(), Self::empty())
     }
 
-    /// Applies the shipped manifests. The daemon's pod is scaled away, because the real binary
-    /// stands in for it.
+    /// Applies the shipped manifests. The Deployment is scaled to zero, because the tests run the
+    /// daemon as a local process.
     pub fn install(&self) {
-        // Building OpenAPI documents would be a third of a short test. `lifecycle` applies them plainly.
+        // Building the OpenAPI documents would take a third of a short test's time. The `lifecycle` tests apply the
+        // manifests without these flags.
         self.kubectl(&["apply", "-k", "manifests", "--validate=false", "--openapi-patch=false"]);
         self.api.patch(
             "/apis/apps/v1/namespaces/plimsoll/deployments/plimsoll",
@@ -122,12 +124,12 @@ impl Testbed {
             .start();
     }
 
-    /// Kills the API server and starts it again, which also ends every watch for good.
+    /// Kills the API server, which ends every watch, runs `meanwhile`, and starts the API server again.
     pub fn restart_api_server(&self, meanwhile: impl FnOnce()) {
         self.control_plane.restart_api_server(&self.processes, &self.api, meanwhile);
     }
 
-    /// Stops kube-controller-manager for a while, as if it lagged.
+    /// Suspends kube-controller-manager while `meanwhile` runs, to simulate lagging controllers.
     pub fn freeze_controllers(&self, meanwhile: impl FnOnce()) {
         processes::signal(self.control_plane.controller_manager, "STOP");
         meanwhile();
@@ -162,14 +164,15 @@ impl Testbed {
         self.api.post(&format!("{}?dryRun=All", object.collection()), &object.0)
     }
 
-    /// Creates a VPA of another recommender, and plays that one: `targets` is YAML, by container.
+    /// Creates a VPA that names another recommender, and writes its status as that recommender would. `targets` is a
+    /// YAML map from container name to target.
     pub fn recommend(&self, vpa: Object, targets: &str) {
         let vpa = vpa.with("spec.recommenders", [json!({"name": "test"})]);
         self.create(&vpa);
         self.retarget(&vpa, targets);
     }
 
-    /// Its bounds are the target itself.
+    /// Writes new targets to a VPA's status. The lower and upper bounds equal the target.
     pub fn retarget(&self, vpa: &Object, targets: &str) {
         let targets = objects::yaml(targets);
         let entries = targets
@@ -231,6 +234,7 @@ impl Testbed {
         self.vpa(vpa)["status"]["recommendation"]["containerRecommendations"][0]["target"].clone()
     }
 
+    /// The `totalSamplesCount` of a checkpoint, or 0 if the checkpoint does not exist.
     pub fn samples_saved(&self, checkpoint: &str) -> usize {
         let path =
             objects::object("autoscaling.k8s.io/v1", "VerticalPodAutoscalerCheckpoint", checkpoint).path();
@@ -238,6 +242,7 @@ impl Testbed {
             as usize
     }
 
+    /// Installs a CRD that accepts any fields. With `scales`, the CRD has the `scale` subresource.
     pub fn define(&self, api_version: &str, kind: &str, scales: bool) {
         self.api.define(api_version, kind, scales);
     }
@@ -282,7 +287,7 @@ impl Testbed {
         file
     }
 
-    /// The API server's URL, and the certificate that signs its own.
+    /// The API server's URL, and its CA certificate in PEM.
     pub fn server(&self) -> (&str, String) {
         (&self.control_plane.url, self.control_plane.authority.pem())
     }

@@ -1,4 +1,4 @@
-//! Objects with sound defaults, so that a test states only what matters to it.
+//! Builders of objects with valid defaults, so that a test states only what matters to it.
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -14,7 +14,7 @@ pub fn yaml(text: &str) -> Value {
     serde_yaml::from_str(text).unwrap()
 }
 
-/// A quantity in thousandths, or 0.
+/// A quantity in thousandths of its unit, or 0 if it is missing or invalid.
 pub fn thousandths(quantity: &Value) -> f64 {
     let digits = text(quantity).trim_end_matches(char::is_alphabetic);
     let power = |base: f64, prefix| 1000.0 * base.powi("KMGT".find(prefix).unwrap_or(0) as i32 + 1);
@@ -35,7 +35,7 @@ pub fn object(api_version: &str, kind: &str, name: &str) -> Object {
     )
 }
 
-/// Its pods have the label `app=NAME` and one container, `app`.
+/// A Deployment whose pods have the label `app=NAME` and one container, `app`.
 pub fn deployment(name: &str, replicas: u32, cpu: &str, memory: &str) -> Object {
     let container =
         json!({"name": "app", "image": "app", "resources": {"requests": {"cpu": cpu, "memory": memory}}});
@@ -46,14 +46,14 @@ pub fn deployment(name: &str, replicas: u32, cpu: &str, memory: &str) -> Object 
         .with("spec.template.spec.containers", [container])
 }
 
-/// For the Deployment of the same name.
+/// A VPA that targets the Deployment of the same name.
 pub fn vpa(name: &str, mode: &str) -> Object {
     object("autoscaling.k8s.io/v1", "VerticalPodAutoscaler", name)
         .with("spec.targetRef", json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": name}))
         .with("spec.updatePolicy.updateMode", mode)
 }
 
-/// A node group at zero.
+/// A node group with no replicas and a minimum size of 0.
 pub fn machine_deployment(name: &str, max: u32, cpu: &str, memory: &str) -> Object {
     object("cluster.x-k8s.io/v1beta1", "MachineDeployment", name)
         .with("spec.replicas", 0)
@@ -63,7 +63,7 @@ pub fn machine_deployment(name: &str, max: u32, cpu: &str, memory: &str) -> Obje
         .annotated(&format!("{CAPACITY}memory"), memory)
 }
 
-/// Its kubelet is the one that the real nodes run. A test may set another under `status.nodeInfo.kubeletVersion`.
+/// A Ready node with the same kubelet version as the real nodes. A test may override `status.nodeInfo.kubeletVersion`.
 pub fn node(name: &str, cpu: &str, memory: &str) -> Object {
     let size = json!({"cpu": cpu, "memory": memory, "pods": "110"});
     let labels =
@@ -91,11 +91,12 @@ impl Object {
         self
     }
 
-    /// What the metrics API will report for each container of a workload's pods.
+    /// Sets the usage that the metrics API reports for each container of a workload's pods.
     pub fn using(self, cpu: &str, memory: &str) -> Self {
         self.with("spec.template.metadata.annotations", json!({"sandbox/cpu": cpu, "sandbox/memory": memory}))
     }
 
+    /// The API path of the collection that holds this object.
     pub fn collection(&self) -> String {
         let version = text(&self.0["apiVersion"]);
         let root = if version == "v1" { "api" } else { "apis" };

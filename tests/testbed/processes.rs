@@ -22,12 +22,12 @@ pub struct Processes {
 
 static RUNNING: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
 /// A control plane takes half a gigabyte, and a machine may run many tests at once.
-const MOST_AT_ONCE: usize = 4;
+const MAX_CLUSTERS: usize = 4;
 
 impl Processes {
     pub(super) fn new() -> Self {
         let mut running = RUNNING.0.lock();
-        RUNNING.1.wait_while(&mut running, |running| *running >= MOST_AT_ONCE);
+        RUNNING.1.wait_while(&mut running, |running| *running >= MAX_CLUSTERS);
         *running += 1;
 
         let folder = tempfile::Builder::new().prefix("plimsoll-").tempdir().unwrap().keep();
@@ -57,7 +57,7 @@ impl Processes {
         command.spawn().unwrap_or_else(|error| panic!("cannot start {:?}: {error}", command.get_program()))
     }
 
-    /// Starts a child that runs to the end, and returns its id.
+    /// Starts a child that runs until `end` is called or `self` is dropped, and returns its process id.
     pub(super) fn keep(&self, command: &mut Command, log: &str) -> u32 {
         let child = self.spawn(command, log);
         let id = child.id();
@@ -87,8 +87,8 @@ impl Processes {
         assert!(!died, "a process of the control plane ended:\n{}", tails().collect::<String>());
     }
 
-    /// A free TCP port. It lies below the range that outgoing connections take theirs from, and the
-    /// UDP port of the same number is held as a lock against other test processes.
+    /// Reserves a free TCP port below the ephemeral range of outgoing connections. The UDP port of the same number
+    /// stays bound, as a lock against other test processes.
     pub(super) fn port(&self) -> u16 {
         let reserve = |port| {
             UdpSocket::bind(("127.0.0.1", port))
@@ -105,11 +105,11 @@ impl Processes {
 impl Drop for Processes {
     fn drop(&mut self) {
         for mut child in self.children.get_mut().drain(..) {
-            // With watches open, the API server takes long to heed SIGTERM.
+            // Use SIGKILL, because an API server with open watches is slow to exit on SIGTERM.
             let _ = child.kill();
             let _ = child.wait();
         }
-        // Waiting closes its standard input.
+        // `wait` closes the keeper's standard input, which makes the keeper clean up.
         let _ = self.keeper.wait();
         *RUNNING.0.lock() -= 1;
         RUNNING.1.notify_one();

@@ -11,10 +11,10 @@ use std::{
 };
 
 pub const KUBERNETES: &str = "1.34.3";
-/// conda-forge's newest.
+/// The newest version on conda-forge.
 const ETCD_FROM_CONDA: &str = "3.4.16";
 pub const ETCD_FROM_RELEASES: &str = "3.6.4";
-/// conda-forge's newest.
+/// The newest version on conda-forge.
 const PROMETHEUS: &str = "2.34.0";
 const PYTHON_PACKAGES: [&str; 3] = ["moto[server]==5.2.7", "grpcio==1.86.1", "grpcio-tools==1.86.0"];
 pub const KUBERNETES_PROGRAMS: [&str; 4] =
@@ -38,7 +38,8 @@ pub fn locate() -> &'static Path {
     found.as_deref().unwrap_or_else(|error| panic!("the test cluster's programs are not available: {error}"))
 }
 
-/// The `bin` folder of a prefix in the cache, which `install` fills unless an earlier run finished.
+/// Returns the `bin` folder of the cache entry `name`. Calls `install` to fill the entry, unless an
+/// earlier run completed it.
 pub fn cached(name: &str, install: impl Fn(&Path) -> Result<(), String>) -> Result<PathBuf, String> {
     let cache =
         env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or(env::home_dir().map(|home| home.join(".cache")));
@@ -50,7 +51,8 @@ pub fn cached(name: &str, install: impl Fn(&Path) -> Result<(), String>) -> Resu
 
     let prefix = cache.join(name);
     if !prefix.join("complete").exists() {
-        // Past the test harness's capture, so that the wait is explained.
+        // Write to stderr directly, bypassing the test harness's capture, so that the user
+        // sees the reason for the wait.
         let _ = writeln!(io::stderr(), "installing {name} into {}, once", cache.display());
         let _ = fs::remove_dir_all(&prefix);
         install(&prefix)?;
@@ -74,7 +76,7 @@ pub fn prometheus() -> PathBuf {
     folder.unwrap_or_else(|error| panic!("Prometheus is not available: {error}")).join("prometheus")
 }
 
-/// A virtual environment with the servers that stand in for AWS and for an externalgrpc provider.
+/// The interpreter of a virtual environment that has the packages for the simulated AWS and externalgrpc providers.
 pub fn python() -> PathBuf {
     let folder =
         cached(&format!("python-{}", &sha256(PYTHON_PACKAGES.join(" ").as_bytes())[..8]), |prefix| {
@@ -91,7 +93,7 @@ fn install(prefix: &Path) -> Result<(), String> {
     })
 }
 
-/// `None` without a conda.
+/// Installs packages from conda-forge. Returns `None` if none of micromamba, mamba and conda is on `PATH`.
 pub fn from_conda(prefix: &Path, packages: &[String]) -> Option<Result<(), String>> {
     let is_on_path = |tool: &&str| {
         env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(tool).is_file())
@@ -116,7 +118,7 @@ pub fn download(prefix: &Path, kubernetes_releases: &str, etcd_releases: &str) -
     unpack(prefix, &format!("{etcd_releases}/v{ETCD_FROM_RELEASES}"), "SHA256SUMS", &archive, "etcd")
 }
 
-/// Takes one program from a release's archive.
+/// Downloads a release's archive and extracts one program from it.
 fn unpack(prefix: &Path, release: &str, checksums: &str, name: &str, program: &str) -> Result<(), String> {
     let (archive, bin) = (prefix.join(format!("{name}.tar.gz")), prefix.join("bin"));
     fs::create_dir_all(&bin).map_err(|error| error.to_string())?;

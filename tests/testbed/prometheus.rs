@@ -1,4 +1,4 @@
-//! A real Prometheus, filled by remote write, behind a TLS gate that checks credentials.
+//! A real Prometheus, filled by remote write, behind a TLS proxy that checks credentials.
 
 use std::{collections::BTreeMap, fs, ops::Range, path::PathBuf, process::Command, sync::Arc};
 
@@ -14,16 +14,16 @@ use super::{
 };
 
 pub struct Prometheus {
-    /// The gate, which serves Prometheus under a base path.
+    /// The URL of the proxy, which serves Prometheus under a base path.
     pub url: String,
     pub ca_file: PathBuf,
-    /// Prometheus itself.
+    /// A client that reaches Prometheus directly, without the proxy.
     pub api: Api,
-    demanded: Shared<Option<BTreeMap<String, String>>>,
+    required_headers: Shared<Option<BTreeMap<String, String>>>,
 }
 
 impl Testbed {
-    /// The gate answers 503 until [`Prometheus::admit`].
+    /// Starts Prometheus. Its proxy answers 503 until [`Prometheus::admit`] is called.
     pub fn start_prometheus(&self, flags: &[&str]) -> Prometheus {
         self.start_prometheus_with("{}", flags)
     }
@@ -35,7 +35,7 @@ impl Testbed {
         command.current_dir(self.scratch()).env_clear().args(flags);
         command
             .args(["--web.enable-remote-write-receiver", &format!("--web.listen-address=127.0.0.1:{port}")]);
-        // Samples may be up to half of this older than the newest.
+        // Prometheus accepts only samples that are at most half a block duration older than its newest sample.
         command.args(["--storage.tsdb.min-block-duration=30d", "--storage.tsdb.max-block-duration=30d"]);
         self.processes.keep(&mut command, "prometheus.log");
 
@@ -46,16 +46,16 @@ impl Testbed {
             api.try_get("/-/ready")
         });
 
-        let demanded: Shared<Option<BTreeMap<String, String>>> = Arc::new(Mutex::new(None));
-        let (authority, rule) = (&self.control_plane.authority, demanded.clone());
-        let gate = Server::start(
+        let required_headers: Shared<Option<BTreeMap<String, String>>> = Arc::new(Mutex::new(None));
+        let (authority, required) = (&self.control_plane.authority, required_headers.clone());
+        let proxy = Server::start(
             &api.runtime,
             Some(authority.acceptor("127.0.0.1")),
             move |request: Request<Incoming>| {
                 let (client, (mut head, body)) = (client.clone(), request.into_parts());
                 let has =
                     |(name, value): (&String, &String)| head.headers.get(name).is_some_and(|it| it == value);
-                let is_admitted = rule.lock().as_ref().map(|headers| headers.iter().all(has));
+                let is_admitted = required.lock().as_ref().map(|headers| headers.iter().all(has));
                 async move {
                     match (is_admitted, head.uri.to_string().strip_prefix("/base")) {
                         (None, _) => json_response(503, ""),
@@ -72,24 +72,24 @@ impl Testbed {
         );
         let ca_file = self.scratch().join("prometheus-ca.pem");
         fs::write(&ca_file, authority.pem()).unwrap();
-        Prometheus { url: format!("https://127.0.0.1:{}/base/", gate.port), ca_file, api, demanded }
+        Prometheus { url: format!("https://127.0.0.1:{}/base/", proxy.port), ca_file, api, required_headers }
     }
 }
 
 impl Prometheus {
-    /// Opens the gate to requests with these headers.
+    /// Makes the proxy forward requests that have these headers, and answer others with 401.
     pub fn admit(&self, headers: &[(&str, &str)]) {
-        *self.demanded.lock() =
+        *self.required_headers.lock() =
             Some(headers.iter().map(|(name, value)| ((*name).into(), (*value).into())).collect());
     }
 
-    /// The series of an instant query, which must be valid.
+    /// Runs an instant query and returns its series. Panics if the query is invalid.
     pub fn query(&self, query: &str) -> Vec<serde_json::Value> {
         let encoded = form_urlencoded::Serializer::new(String::new()).append_pair("query", query).finish();
         super::items(&self.api.get(&format!("/api/v1/query?{encoded}"))["data"]["result"]).to_vec()
     }
 
-    /// Records a steady container `app` as kube-prometheus would, between so many hours ago.
+    /// Records constant usage for a pod's container `app`, with kube-prometheus's labels, over a range of hours ago.
     pub fn record_usage(&self, pod: &str, hours_ago: Range<i64>, cores: f64, bytes: i64) {
         let labels =
             [("container", "app"), ("job", "kubelet"), ("metrics_path", "/metrics/cadvisor"), ("pod", pod)];
@@ -99,7 +99,8 @@ impl Prometheus {
         self.record("container_memory_working_set_bytes", &labels, &hours_ago, |_| bytes as f64);
     }
 
-    /// A series of the namespace `default`, scraped every 30 s. `value` is given the seconds since its start.
+    /// Records a series in the namespace `default`, with a sample every 30 s. `value` gets the
+    /// seconds since the first sample.
     pub fn record(
         &self,
         name: &str,

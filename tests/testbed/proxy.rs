@@ -1,4 +1,4 @@
-//! Sits between the daemon and the API server, to inject faults and to see what is asked.
+//! A proxy between the daemon and the API server that injects faults and records requests.
 
 use std::{fs, path::PathBuf, sync::Arc};
 
@@ -14,18 +14,19 @@ use super::{
 };
 
 pub struct Proxy {
-    /// Leads through the proxy, as the shipped ServiceAccount.
+    /// A kubeconfig that connects through the proxy, as the shipped ServiceAccount.
     pub kubeconfig: PathBuf,
     rule: Shared<Rule>,
     requests: Shared<Vec<String>>,
     server: Server,
 }
 
-/// Chooses by the request's path and query.
+/// Chooses how to handle a request from its path and query.
 type Rule = Box<dyn FnMut(&str) -> Handling + Send>;
 
 pub enum Handling {
     Forward,
+    /// Forward with this path and query instead.
     ForwardAs(String),
     /// Answer with a `Status` of this code.
     Refuse(u16),
@@ -35,7 +36,7 @@ pub enum Handling {
     Hang,
     /// Forward, and never pass the answer on.
     Swallow,
-    /// Answer with this text, as if all were well.
+    /// Answer with status 200 and this body.
     Answer(&'static str),
 }
 
@@ -77,7 +78,7 @@ impl Proxy {
         self.requests.lock().clone()
     }
 
-    /// How many requests so far hold `text`.
+    /// The number of requests so far that contain `text`.
     pub fn count(&self, text: &str) -> usize {
         self.requests.lock().iter().filter(|request| request.contains(text)).count()
     }

@@ -1,4 +1,4 @@
-//! Why a kubelet does not apply a resize, in a real one's words.
+//! The reasons why a simulated kubelet does not apply a resize, with a real kubelet's messages.
 //!
 //! | Annotation | On | Effect |
 //! |---|---|---|
@@ -23,7 +23,7 @@ impl Obstacle {
         Self { reason: reason.into(), message: message.into() }
     }
 
-    /// Whether the kubelet has already set the new requests aside.
+    /// Whether the kubelet has already allocated the new requests to the pod.
     pub fn is_after_allocation(&self) -> bool {
         matches!(&*self.reason, "Error" | "InProgress")
     }
@@ -36,7 +36,7 @@ pub(super) fn is_resizing(pod: &Value) -> bool {
     })
 }
 
-/// For a pod that is resizing. The node is null if it does not exist.
+/// Finds what blocks the resize of a pod, if anything does. `node` is null if the pod's node does not exist.
 pub(super) fn obstacle(kubelets: &Kubelets, pod: &Value, node: &Value) -> Option<Obstacle> {
     let forced = pod["metadata"]["annotations"]["sandbox/resize"].as_str();
     forced
@@ -46,18 +46,18 @@ pub(super) fn obstacle(kubelets: &Kubelets, pod: &Value, node: &Value) -> Option
         .or_else(|| memory_in_use(pod))
 }
 
-/// Whether the container's `resizePolicy` restarts it for what differs from its status.
-pub(super) fn restarts(container: &Value, entry: &Value) -> bool {
+/// Whether the container's `resizePolicy` demands a restart for a resource that differs between its spec and status.
+pub(super) fn restarts(container: &Value, status: &Value) -> bool {
     let mut policies = items(&container["resizePolicy"]).iter();
     policies.any(|it| {
-        it["restartPolicy"] == "RestartContainer" && changes(container, entry, text(&it["resourceName"]))
+        it["restartPolicy"] == "RestartContainer" && changes(container, status, text(&it["resourceName"]))
     })
 }
 
-fn changes(container: &Value, entry: &Value, resource: &str) -> bool {
+fn changes(container: &Value, status: &Value, resource: &str) -> bool {
     ["requests", "limits"]
         .iter()
-        .any(|it| entry["resources"][it][resource] != container["resources"][it][resource])
+        .any(|it| status["resources"][it][resource] != container["resources"][it][resource])
 }
 
 fn pinned_cores(pod: &Value, node: &Value) -> Option<Obstacle> {
@@ -76,8 +76,8 @@ fn lack_of_room(kubelets: &Kubelets, pod: &Value, node: &Value) -> Option<Obstac
     let obstacles = [("cpu", 1.0), ("memory", 1000.0)].into_iter().filter_map(|(resource, unit)| {
         let amount = |list: &Value| thousandths(&list[resource]) / unit;
         let asked: f64 = containers(pod).map(|(it, ..)| amount(&it["resources"]["requests"])).sum();
-        let entries = others.iter().flat_map(|it| containers(it).map(move |(_, list, at)| &it["status"][list][at]));
-        let taken: f64 = entries.map(|it| amount(&it["resources"]["requests"]).max(amount(&it["allocatedResources"]))).sum();
+        let statuses = others.iter().flat_map(|it| containers(it).map(move |(_, list, at)| &it["status"][list][at]));
+        let taken: f64 = statuses.map(|it| amount(&it["resources"]["requests"]).max(amount(&it["allocatedResources"]))).sum();
         let room = amount(&node["status"]["allocatable"]);
         if asked > room {
             let message = format!("Node didn't have enough capacity: {resource}, requested: {asked}, capacity: {room}");
@@ -98,12 +98,12 @@ fn memory_in_use(pod: &Value) -> Option<Obstacle> {
     };
     let (mut refusals, mut pod_limit, mut pod_used) = (Vec::new(), Some(0.0), 0.0);
     for (container, list, at) in containers(pod) {
-        let entry = &pod["status"][list][at];
-        let (old, new) = (kills::memory_limit(entry).unwrap_or(f64::MAX), kills::memory_limit(container));
+        let status = &pod["status"][list][at];
+        let (old, new) = (kills::memory_limit(status).unwrap_or(f64::MAX), kills::memory_limit(container));
         let used = (stated("sandbox/memory") + stated("sandbox/cache")).min(old);
         (pod_limit, pod_used) = (pod_limit.zip(new).map(|(sum, limit)| sum + limit), pod_used + used);
         if let Some(new) =
-            new.filter(|new| *new < old && !kills::is_down(entry) && !restarts(container, entry))
+            new.filter(|new| *new < old && !kills::is_down(status) && !restarts(container, status))
         {
             refusals.extend(refusal(&format!("container {}", container["name"]), new, used));
         }

@@ -1,9 +1,8 @@
 //! The status that a kubelet writes for a pod: at its start, as it is resized, and as its containers
 //! are killed. `resizes.rs` and `kills.rs` list the annotations that cause trouble.
 //!
-//! A resize that finds its container down looks applied, but leaves the pod's own cgroup at the old
-//! limit, so the kills go on. Only a node whose `status.nodeInfo.kubeletVersion` is 1.37 or later
-//! raises that cgroup too.
+//! A resize of a container that is not running looks applied, but leaves the pod's own cgroup at the old limit, so the
+//! kills continue. Only a node whose `status.nodeInfo.kubeletVersion` is 1.37 or later raises that cgroup too.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -17,20 +16,20 @@ use super::{
 };
 
 pub(super) async fn run(api: Api, kubelets: Kubelets) {
-    // By UID, the memory limits of the pods' cgroups that a resize has left behind.
+    // By pod UID, the old memory limit of each pod cgroup that a resize failed to update.
     let mut stale_limits = BTreeMap::new();
     loop {
         tokio::time::sleep(Duration::from_millis(200)).await;
-        let restless = kubelets.restless.lock().clone();
-        stale_limits.retain(|uid, _| restless.contains_key(uid));
-        for (uid, pod) in restless {
+        let pods_to_sync = kubelets.pods_to_sync.lock().clone();
+        stale_limits.retain(|uid, _| pods_to_sync.contains_key(uid));
+        for (uid, pod) in pods_to_sync {
             let mut sync =
                 PodSync { stale_limit: stale_limits.get(&uid).copied().flatten(), ..PodSync::default() };
             if is_resizing(&pod) {
                 let path = format!("/api/v1/nodes/{}", text(&pod["spec"]["nodeName"]));
                 let node = api.call("GET", &path, &Value::Null).await.unwrap_or_default();
-                (sync.obstacle, sync.is_kubelet_fixed) =
-                    (resizes::obstacle(&kubelets, &pod, &node), is_fixed(&node));
+                (sync.obstacle, sync.kubelet_has_cgroup_fix) =
+                    (resizes::obstacle(&kubelets, &pod, &node), has_cgroup_fix(&node));
             }
             let (status, metadata) = (sync.next_status(&pod), &pod["metadata"]);
             if status != pod["status"] {
@@ -38,7 +37,7 @@ pub(super) async fn run(api: Api, kubelets: Kubelets) {
                 let path = format!("/api/v1/namespaces/{namespace}/pods/{name}/status");
                 let patch =
                     json!({"metadata": {"resourceVersion": metadata["resourceVersion"]}, "status": status});
-                // A conflict only means that the pod has changed, and is seen again.
+                // A conflict only means that the pod has changed. A later round syncs the new version.
                 if api.call("PATCH", &path, &patch).await.is_ok() {
                     stale_limits.insert(uid, sync.stale_limit);
                 }
@@ -47,7 +46,7 @@ pub(super) async fn run(api: Api, kubelets: Kubelets) {
     }
 }
 
-/// Each container that keeps running, with where its status is.
+/// Each sidecar and regular container, with the name of its status list and its index in that list.
 pub(super) fn containers(pod: &Value) -> impl Iterator<Item = (&Value, &'static str, usize)> {
     let listed = move |spec: &str, statuses| {
         items(&pod["spec"][spec]).iter().enumerate().map(move |(at, container)| (container, statuses, at))
@@ -57,25 +56,29 @@ pub(super) fn containers(pod: &Value) -> impl Iterator<Item = (&Value, &'static 
     sidecars.chain(listed("containers", "containerStatuses"))
 }
 
-pub(super) fn needs_attention(pod: &Value) -> bool {
-    let is_ours = |condition: &Value| {
+pub(super) fn needs_sync(pod: &Value) -> bool {
+    let is_transient = |condition: &Value| {
         text(&condition["type"]).starts_with("PodResize")
             || [RESTARTING, NOT_READY].contains(&text(&condition["reason"]))
     };
     pod["status"]["containerStatuses"].is_array()
         && (is_resizing(pod)
-            || items(&pod["status"]["conditions"]).iter().any(is_ours)
-            || kills::is_prone(pod))
+            || items(&pod["status"]["conditions"]).iter().any(is_transient)
+            || kills::may_be_killed(pod))
 }
 
-/// A pod that lacks memory is never Ready, not even at first.
+/// The status of a pod that has just started. A pod that lacks memory is not Ready even in this first status.
 pub(super) fn first_status(pod: &Value) -> Value {
     let mut started = pod.clone();
     started["status"] = all_running(pod);
     if let Some(at) = kills::failing_init_container(pod) {
-        hold_back(&mut started["status"], at);
+        keep_pending(&mut started["status"], at);
     }
-    if kills::is_prone(pod) { PodSync::default().next_status(&started) } else { started["status"].take() }
+    if kills::may_be_killed(pod) {
+        PodSync::default().next_status(&started)
+    } else {
+        started["status"].take()
+    }
 }
 
 fn all_running(pod: &Value) -> Value {
@@ -107,16 +110,18 @@ fn all_running(pod: &Value) -> Value {
     })
 }
 
-fn is_fixed(node: &Value) -> bool {
+/// Whether the node's kubelet raises a pod's cgroup limit even while the container is not running.
+fn has_cgroup_fix(node: &Value) -> bool {
     let minor = text(&node["status"]["nodeInfo"]["kubeletVersion"]).split('.').nth(1);
     minor.and_then(|it| it.parse::<u32>().ok()).is_some_and(|minor| minor >= 37)
 }
 
-/// One look of the kubelet at one pod.
+/// One sync of one pod by the kubelet.
 #[derive(Default)]
 struct PodSync {
     obstacle: Option<Obstacle>,
-    is_kubelet_fixed: bool,
+    kubelet_has_cgroup_fix: bool,
+    /// The old memory limit of the pod's cgroup, if a resize failed to update it.
     stale_limit: Option<f64>,
 }
 
@@ -135,8 +140,8 @@ impl PodSync {
         } else {
             let has_restarted = self.resize(pod, &mut status, now);
             for (_, list, at) in containers(pod) {
-                let is_doomed = kills::lacks_memory(pod, &status[list][at], self.stale_limit);
-                kills::advance(pod, &mut status[list][at], is_doomed, now);
+                let will_be_killed = kills::lacks_memory(pod, &status[list][at], self.stale_limit);
+                kills::advance(pod, &mut status[list][at], will_be_killed, now);
             }
             let is_down = containers(pod).any(|(_, list, at)| kills::is_down(&status[list][at]));
             is_down.then_some(NOT_READY).or(has_restarted.then_some(RESTARTING))
@@ -154,58 +159,59 @@ impl PodSync {
         status
     }
 
-    /// Returns whether it restarted a container.
+    /// Applies a pending resize to `status` as far as the obstacle allows. Returns whether a container was restarted.
     fn resize(&mut self, pod: &Value, status: &mut Value, now: Timestamp) -> bool {
         let pod_limit =
             containers(pod).map(|(_, list, at)| kills::memory_limit(&status[list][at])).sum::<Option<f64>>();
         let (mut has_restarted, mut found_down, mut found_running) = (false, false, false);
         for (container, list, at) in containers(pod) {
-            let (entry, asked) = (&mut status[list][at], &container["resources"]);
+            let (container_status, asked) = (&mut status[list][at], &container["resources"]);
             if self.obstacle.as_ref().is_none_or(Obstacle::is_after_allocation)
                 && asked["requests"].is_object()
             {
-                entry["allocatedResources"] = asked["requests"].clone();
+                container_status["allocatedResources"] = asked["requests"].clone();
             }
-            if self.obstacle.is_some() || entry["resources"] == *asked {
+            if self.obstacle.is_some() || container_status["resources"] == *asked {
                 continue;
             }
-            if kills::is_down(entry) {
+            if kills::is_down(container_status) {
                 found_down = true;
             } else {
                 found_running = true;
-                if resizes::restarts(container, entry) {
-                    let started = &entry["state"]["running"]["startedAt"];
+                if resizes::restarts(container, container_status) {
+                    let started = &container_status["state"]["running"]["startedAt"];
                     let end = json!({"reason": "Completed", "exitCode": 0, "startedAt": started, "finishedAt": now});
-                    (entry["lastState"], has_restarted) = (json!({"terminated": end}), true);
-                    kills::restart(entry, now);
+                    (container_status["lastState"], has_restarted) = (json!({"terminated": end}), true);
+                    kills::restart(container_status, now);
                 }
             }
-            entry["resources"] = asked.clone();
+            container_status["resources"] = asked.clone();
         }
         if found_running {
             self.stale_limit = None;
-        } else if found_down && !self.is_kubelet_fixed {
+        } else if found_down && !self.kubelet_has_cgroup_fix {
             self.stale_limit = self.stale_limit.or(pod_limit);
         }
         has_restarted
     }
 }
 
-/// Keeps a starting pod Pending behind an init container. Those after it have no resources in their status.
-fn hold_back(status: &mut Value, failing: usize) {
+/// Keeps a starting pod Pending on a failing init container. Later containers have no resources in their status.
+fn keep_pending(status: &mut Value, failing: usize) {
     status["phase"] = "Pending".into();
     status["initContainerStatuses"][failing]["state"] = json!({"running": {}});
     for (list, first) in [("initContainerStatuses", failing + 1), ("containerStatuses", 0)] {
-        for entry in status[list].as_array_mut().unwrap().iter_mut().skip(first) {
-            *entry = json!({
-                "name": entry["name"], "image": entry["image"], "imageID": "", "restartCount": 0,
+        for container_status in status[list].as_array_mut().unwrap().iter_mut().skip(first) {
+            *container_status = json!({
+                "name": container_status["name"], "image": container_status["image"], "imageID": "", "restartCount": 0,
                 "ready": false, "started": false, "state": {"waiting": {"reason": "PodInitializing"}},
             });
         }
     }
 }
 
-/// A condition that has not changed keeps its time. One about a resize goes unless it is among the new.
+/// Merges `new` into `before`. An unchanged condition keeps its transition time, and a resize condition
+/// that is not in `new` is dropped.
 fn replace_conditions(before: &[Value], new: Vec<Value>, now: Timestamp) -> Value {
     let is_replaced = |old: &&Value| {
         text(&old["type"]).starts_with("PodResize") || new.iter().any(|it| it["type"] == old["type"])

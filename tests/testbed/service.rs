@@ -1,4 +1,4 @@
-//! Plays kube-proxy for several replicas: each new connection goes to one that was lately ready.
+//! Simulates kube-proxy for several replicas: each new connection goes to a replica that passed its last probe.
 
 use std::{thread, time::Duration};
 
@@ -7,8 +7,9 @@ use tokio::net::{TcpListener, TcpStream};
 use super::{Daemon, Shared, Testbed, daemon::dial, wait_until};
 
 pub struct Service {
-    /// The ports for probes and for the webhook of every replica, and the latter of the ready ones.
+    /// The probe port and the webhook port of each replica.
     replicas: Shared<Vec<(u16, u16)>>,
+    /// The webhook ports of the ready replicas.
     endpoints: Shared<Vec<u16>>,
 }
 

@@ -1,5 +1,5 @@
-//! What `cargo sandbox` shows. Every line reports something that was read from the cluster, and
-//! the story panics if it does not happen.
+//! The demonstration that `cargo sandbox` runs. Every line reports something that was read from the cluster, and the
+//! run panics if an expected step does not happen.
 
 use std::{
     collections::BTreeSet,
@@ -19,7 +19,7 @@ updater: {interval: 2s}
 nodes: {interval: 2s, clusterApi: {enabled: true}}
 ";
 
-const THRIFTY_SETTINGS: &str = "\
+const SCALE_DOWN_SETTINGS: &str = "\
 recommender: {interval: 2s, minHistory: 0s}
 updater: {interval: 2s, minPodAge: 0s}
 nodes:
@@ -36,7 +36,7 @@ impl Narrator {
     }
 }
 
-/// The daemon comes first in the pair so that it is dropped first.
+/// Runs the demonstration. The daemon comes first in the returned pair, so that it is dropped before its cluster.
 pub fn tell() -> (Daemon, Testbed) {
     let narrator = Narrator(Instant::now());
     let bed = Testbed::empty();
@@ -56,7 +56,7 @@ pub fn tell() -> (Daemon, Testbed) {
     right_size(&bed, &narrator);
     add_nodes(&bed, &daemon, &narrator);
     node_first(&bed, &narrator);
-    give_back(&bed, &narrator);
+    shrink_and_remove_nodes(&bed, &narrator);
     let port = daemon.dashboard_port;
     wait_until("the dashboard", true, || {
         daemon.get(port, "/").is_some_and(|(_, page)| page.contains("giraffe"))
@@ -70,10 +70,10 @@ fn right_size(bed: &Testbed, narrator: &Narrator) {
     println!("\nPods that ask for too little");
     bed.create(&deployment("hamster", 2, "100m", "50Mi").using("500m", "40Mi"));
     bed.wait_until_ready("hamster", 2);
-    let mut told = 0;
+    let mut narrated = 0;
     let mut narrate_pods = || {
         let history = bed.kubelets.history("hamster");
-        for transition in &history[told..] {
+        for transition in &history[narrated..] {
             let (name, requests) = (
                 text(&transition.pod["metadata"]["name"]),
                 &transition.pod["spec"]["containers"][0]["resources"]["requests"],
@@ -88,7 +88,7 @@ fn right_size(bed: &Testbed, narrator: &Narrator) {
                 _ => {}
             }
         }
-        told = history.len();
+        narrated = history.len();
         let is_resized =
             |pod: &serde_json::Value| pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] == "587m";
         history.iter().filter(|it| it.state == PodState::Ready && is_resized(&it.pod)).count()
@@ -142,14 +142,14 @@ fn node_first(bed: &Testbed, narrator: &Narrator) {
         "Created 2 giraffe pods that request 200m and use 2500m, and their VPA. No node has that much free.",
     );
 
-    let (mut told, mut nodes_told, mut grown) = (bed.kubelets.history("giraffe").len(), 4, 0);
+    let (mut narrated, mut nodes_narrated, mut grown) = (bed.kubelets.history("giraffe").len(), 4, 0);
     narrator.say(format!("Event: {}", bed.wait_for_event("WaitingForNode", "Pod keeps running")));
     wait_until("the number of grown pods", 2, || {
         let (history, nodes) = (bed.kubelets.history("giraffe"), bed.api.list("/api/v1/nodes"));
-        for node in &nodes[nodes_told..] {
+        for node in &nodes[nodes_narrated..] {
             narrator.say(format!("Node {} has joined.", text(&node["metadata"]["name"])));
         }
-        for Transition { pod, state } in &history[told..] {
+        for Transition { pod, state } in &history[narrated..] {
             let (name, node) = (text(&pod["metadata"]["name"]), text(&pod["spec"]["nodeName"]));
             let cpu = text(&pod["spec"]["containers"][0]["resources"]["requests"]["cpu"]);
             match state {
@@ -159,28 +159,28 @@ fn node_first(bed: &Testbed, narrator: &Narrator) {
             }
             grown += usize::from(*state == PodState::Ready);
         }
-        (told, nodes_told) = (history.len(), nodes.len());
+        (narrated, nodes_narrated) = (history.len(), nodes.len());
         grown
     });
     assert!(!bed.kubelets.was_ever("giraffe", PodState::Unschedulable), "each node must come first");
-    assert_eq!(nodes_told, 6, "each needs a node of its own, and only one");
+    assert_eq!(nodes_narrated, 6, "each needs a node of its own, and only one");
     narrator.say("Each node came first: no giraffe was ever unschedulable.");
 }
 
-fn give_back(bed: &Testbed, narrator: &Narrator) {
+fn shrink_and_remove_nodes(bed: &Testbed, narrator: &Narrator) {
     println!("\nPods that ask for too much");
     let before = bed.kubelets.history("elephant").len();
-    bed.configure(THRIFTY_SETTINGS);
+    bed.configure(SCALE_DOWN_SETTINGS);
     bed.create(&vpa("elephant", "Recreate"));
     narrator.say("Each elephant uses only 100m. Gave them a VPA, and turned on scale-down, with hours of waiting cut to seconds.");
     narrator.say(format!("Event: {}", bed.wait_for_event("EvictedByVPA", "1500m ->")));
 
-    let mut told = BTreeSet::new();
+    let mut narrated = BTreeSet::new();
     wait_until("the number of nodes", 3, || {
         let nodes = bed.api.list("/api/v1/nodes").len();
         for event in bed.api.list("/api/v1/namespaces/default/events?fieldSelector=reason%3DScaleDown") {
             let line = format!("{}: {}", text(&event["involvedObject"]["name"]), text(&event["message"]));
-            if told.insert(line.clone()) {
+            if narrated.insert(line.clone()) {
                 narrator.say(format!("Event on {line}"));
             }
         }

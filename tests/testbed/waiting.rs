@@ -11,7 +11,7 @@ pub fn wait_for<T, Seen: Debug>(what: &str, probe: impl FnMut() -> Result<T, See
     poll(what, Duration::from_secs(90), Duration::from_millis(100), probe)
 }
 
-/// As `wait_for`, with a timeout and a pace of the caller's choice.
+/// As `wait_for`, with the caller's timeout and longest pause between polls.
 pub fn poll<T, Seen: Debug>(
     what: &str,
     timeout: Duration,

@@ -28,8 +28,8 @@ fresh tmpfs dev
 cp -a /dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/tty dev/
 touch dev/kmsg
 
-# The kubelet wants these kernel settings, which belong to the whole machine. It reads files of ours instead, and
-# everything else outside the node's own network is read-only.
+# The kubelet requires these kernel settings, but they apply to the whole machine, so plain files are mounted over them.
+# The rest of /proc/sys is read-only, except for the node's own network settings.
 fresh proc proc
 echo "$name" >proc/sys/kernel/hostname
 echo 1 >proc/sys/net/ipv4/ip_forward
@@ -69,6 +69,6 @@ containerd --config /etc/containerd.toml >/var/log/containerd.log 2>&1 &
 for _ in $(seq 600); do [ -S /run/containerd/containerd.sock ] || sleep 0.1; done
 for image in /images/*.tar; do ctr --namespace k8s.io images import "$image"; done
 kube-proxy --config /etc/kube-proxy.yaml &
-# This shell stays as process 1, to reap what containerd's shims leave.
+# This shell stays as process 1, to reap the orphans of containerd's shims.
 kubelet --config /etc/kubelet.yaml --kubeconfig /etc/kubeconfig "$@" &
 wait $!

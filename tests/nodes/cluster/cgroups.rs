@@ -22,7 +22,7 @@ fn hierarchies() -> Vec<(String, PathBuf)> {
         .collect()
 }
 
-/// Panics with an explanation on a machine that has only cgroup v2.
+/// This process's cgroup for a v1 controller. Panics with an explanation on a machine that has only cgroup v2.
 pub fn own(controller: &str) -> PathBuf {
     let found =
         hierarchies().into_iter().find(|(controllers, _)| controllers.split(',').any(|it| it == controller));
@@ -41,7 +41,7 @@ pub fn create(cgroups: &[PathBuf]) {
     for cgroup in cgroups {
         fs::create_dir(cgroup)
             .unwrap_or_else(|error| panic!("real nodes need to make {}: {error}", cgroup.display()));
-        // A new cpuset has no CPUs and takes no process.
+        // A new cpuset has no CPUs, and accepts no process until it is given some.
         if cgroup.join("cpuset.cpus").exists() {
             for file in ["cpuset.cpus", "cpuset.mems"] {
                 fs::write(cgroup.join(file), fs::read(cgroup.with_file_name(file)).unwrap()).unwrap();
@@ -51,7 +51,7 @@ pub fn create(cgroups: &[PathBuf]) {
     }
 }
 
-/// A command that joins these cgroups, and then becomes the program that its arguments name.
+/// A command that joins these cgroups, and then executes the program named by the arguments that the caller adds.
 pub fn command_in(cgroups: &[PathBuf]) -> Command {
     let join = r#"until [ "$1" = -- ]; do echo $$ >"$1/cgroup.procs"; shift; done; shift; exec "$@""#;
     let mut command = Command::new("sh");
@@ -76,7 +76,7 @@ impl Cgroup {
         Self(node.join("kubepods").join(class).join(format!("pod{}", text(&pod["metadata"]["uid"]))))
     }
 
-    /// That of the pod's first container, which exists only while it runs.
+    /// The cgroup of the pod's first container, which exists only while the container runs.
     pub fn of_container(pod: &Value) -> Self {
         let id = pod["status"]["containerStatuses"][0]["containerID"].as_str().unwrap_or("none");
         Self(Self::of_pod(pod).0.join(id.trim_start_matches("containerd://")))
@@ -93,7 +93,7 @@ impl Cgroup {
         Ok(self.read(file.split('.').next().unwrap(), file)?.parse().unwrap())
     }
 
-    /// One line of a file such as `memory.stat`.
+    /// Reads the counter `name` from a file such as `memory.stat`.
     pub fn memory_counter(&self, file: &str, name: &str) -> u64 {
         let lines = self.read("memory", file).unwrap();
         lines.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok()).expect(name)
@@ -109,8 +109,8 @@ impl Cgroup {
     }
 }
 
-/// The limits of a pod's only container, if the pod's own cgroup has the same. The lower of the two
-/// is what counts, and the pod's status shows only the container's.
+/// The limits of a pod's only container, or an error if the pod's own cgroup has different limits. The kernel enforces
+/// the lower of the two, but the pod's status shows only the container's.
 pub fn enforced_limits(pod: &Value) -> Result<Limits, String> {
     match (Cgroup::of_container(pod).limits()?, Cgroup::of_pod(pod).limits()?) {
         (container, pod) if container == pod => Ok(container),

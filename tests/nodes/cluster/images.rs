@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{script, tools};
 use crate::testbed::programs::{release_platform, run, sha256};
 
-/// Also the pause image, in `etc/containerd.toml`.
+/// `etc/containerd.toml` also uses this image as the pause image.
 pub const WORKLOAD: &str = "workload:test";
 pub const JAVA: &str = "java:test";
 
@@ -30,7 +30,7 @@ impl Images {
         });
     }
 
-    /// The binary under test, with the Dockerfile's user and entry point and the manifests' tag.
+    /// Adds an image of the binary under test, with the Dockerfile's user and entry point, and the manifests' tag.
     pub fn add_plimsoll(&self) {
         let instruction = |name: &str| {
             include_str!("../../../Dockerfile").lines().find_map(|line| line.strip_prefix(name)).unwrap()

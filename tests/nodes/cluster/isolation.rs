@@ -12,10 +12,10 @@ use std::{
 use super::{cgroups, script, tools};
 use crate::testbed::programs;
 
-/// Names the test's folder, and tells a process that it is the isolated one.
-const FOLDER: &str = "PLIMSOLL_TEST_ISOLATED_IN";
+/// The environment variable with the test's folder. It is set only in the isolated process.
+const FOLDER_VARIABLE: &str = "PLIMSOLL_TEST_ISOLATED_IN";
 const MEMORY_LIMIT: &str = "8G";
-const MOST_SECONDS: &str = "420";
+const TIMEOUT_SECONDS: &str = "420";
 
 /// Starts the calling test again in a new process, with no route out, and runs `test` only there.
 pub fn isolated(test: impl FnOnce()) {
@@ -27,7 +27,7 @@ pub fn isolated(test: impl FnOnce()) {
     for needed in ["memory", "cpu", "cpuset"] {
         cgroups::own(needed);
     }
-    // Installing takes the network, so it comes first.
+    // Install the programs first, because the isolated process has no network.
     programs::locate();
     tools::node_programs();
     tools::java_runtime();
@@ -35,18 +35,18 @@ pub fn isolated(test: impl FnOnce()) {
     let keeper = Keeper::start();
     let log = File::create(keeper.folder.join("output")).unwrap();
     let status = cgroups::command_in(&keeper.cgroups)
-        .args(["timeout", "--signal=KILL", MOST_SECONDS])
+        .args(["timeout", "--signal=KILL", TIMEOUT_SECONDS])
         .args("unshare --net --mount --pid --ipc --uts --kill-child --mount-proc".split(' '))
         .arg(env::current_exe().unwrap())
         .args(["--exact", thread::current().name().unwrap(), "--ignored", "--nocapture"])
-        .envs([(FOLDER, &keeper.folder), ("TMPDIR", &keeper.folder)])
+        .envs([(FOLDER_VARIABLE, &keeper.folder), ("TMPDIR", &keeper.folder)])
         .stdin(Stdio::null())
         .stdout(log.try_clone().unwrap())
         .stderr(log)
         .status()
         .unwrap();
     let output = fs::read_to_string(keeper.folder.join("output")).unwrap();
-    // Tools that count tests must not count this one twice.
+    // The prefix keeps tools that parse test output from counting this test twice.
     output.lines().for_each(|line| println!("| {line}"));
     assert!(
         status.success() && keeper.folder.join("passed").exists(),
@@ -56,7 +56,7 @@ pub fn isolated(test: impl FnOnce()) {
 
 /// The test's folder, in the isolated process only. Its cgroups have the same name.
 pub fn folder() -> Option<PathBuf> {
-    env::var_os(FOLDER).map(PathBuf::from)
+    env::var_os(FOLDER_VARIABLE).map(PathBuf::from)
 }
 
 /// A folder and a cgroup in each hierarchy, with the `keeper.sh` that removes them.
@@ -91,7 +91,7 @@ impl Keeper {
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        // Waiting closes its standard input.
+        // `wait` closes the shell's standard input, which makes the shell clean up.
         let is_clean = self.shell.wait().is_ok_and(|status| status.success());
         assert!(
             is_clean || thread::panicking(),

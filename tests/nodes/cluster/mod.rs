@@ -31,7 +31,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Runs a test on a cluster that has no nodes yet. Whatever the test does before this call, it does twice.
+    /// Runs a test on a cluster that has no nodes yet. The test function is started again in an isolated process, so
+    /// any code before this call runs twice.
     pub fn test(test: impl FnOnce(&Self)) {
         isolation::isolated(|| {
             node::create_network();
@@ -114,16 +115,18 @@ impl Cluster {
         });
     }
 
-    /// Waits for a condition of a VPA, of this type or of any, to be True with all these words in its message.
+    /// Waits until a VPA has a True condition whose message contains all of `words`. `kind`
+    /// limits the condition's type.
     pub fn wait_for_message(&self, vpa: &str, kind: Option<&str>, words: &[&str]) {
         wait_for(&format!("{} of {vpa} to say {words:?}", kind.unwrap_or("a condition")), || {
             let conditions = self.vpa(vpa)["status"]["conditions"].take();
-            let is_meant = |it: &&Value| it["status"] == "True" && kind.is_none_or(|kind| it["type"] == kind);
-            let says_it = |it: &Value| words.iter().all(|word| text(&it["message"]).contains(word));
+            let is_selected =
+                |it: &&Value| it["status"] == "True" && kind.is_none_or(|kind| it["type"] == kind);
+            let has_all_words = |it: &Value| words.iter().all(|word| text(&it["message"]).contains(word));
             items(&conditions)
                 .iter()
-                .filter(is_meant)
-                .any(says_it)
+                .filter(is_selected)
+                .any(has_all_words)
                 .then_some(())
                 .ok_or_else(|| conditions.to_string())
         });
@@ -134,9 +137,9 @@ impl Cluster {
         wait_for(&format!("a confident target for {vpa}"), || {
             let status = self.vpa(vpa)["status"].take();
             let target = &status["recommendation"]["containerRecommendations"][0]["target"];
-            let doubts = |it: &Value| it["type"] == "LowConfidence" && it["status"] == "True";
+            let is_low_confidence = |it: &Value| it["type"] == "LowConfidence" && it["status"] == "True";
             let is_confident = objects::thousandths(&target["memory"]) > 0.0
-                && !items(&status["conditions"]).iter().any(doubts);
+                && !items(&status["conditions"]).iter().any(is_low_confidence);
             is_confident.then(|| pods::Size::of(target)).ok_or_else(|| status.to_string())
         })
     }
@@ -158,7 +161,8 @@ impl Drop for Cluster {
     }
 }
 
-/// Real containers take longer than simulated ones, and need the processor that polling would use.
+/// Waits longer and polls less often than the testbed's `wait_for`, because real containers are slower than
+/// simulated ones and need the CPU.
 pub fn wait_for<T, Seen: Debug>(what: &str, probe: impl FnMut() -> Result<T, Seen>) -> T {
     wait_at_most(150, what, probe)
 }

@@ -7,11 +7,11 @@ use serde_json::Value;
 use super::{Cluster, cgroups, script, tools, wait_for};
 use crate::testbed::{control_plane::Network, items, programs};
 
-/// As `network.sh` lays it out.
+/// The addresses that `network.sh` sets up.
 pub const NETWORK: Network =
     Network { api_server: "198.18.0.1", services: "198.18.1.0/24", api_service: "198.18.1.1" };
 
-/// A kubelet sees the whole machine, and reserves whatever exceeds this size.
+/// A node to boot. Its kubelet sees the whole machine, so everything beyond this size is set as system-reserved.
 pub struct Node {
     pub name: String,
     pub millicores: u64,
@@ -46,7 +46,7 @@ impl Node {
 }
 
 impl Cluster {
-    /// Returns once all of them take pods.
+    /// Boots the nodes, and returns once all of them are Ready and untainted.
     pub fn add_nodes(&self, nodes: &[Node]) {
         nodes.iter().for_each(|node| self.boot(node));
         for node in nodes {
@@ -84,7 +84,7 @@ pub fn is_ready(node: &Value) -> bool {
     items(&node["status"]["conditions"]).iter().any(|it| it["type"] == "Ready" && it["status"] == "True")
 }
 
-/// Nothing else of the environment goes with it, so that no proxy setting reaches a node.
+/// Gives a command the node tools and otherwise an empty environment, so that no proxy setting reaches a node.
 fn with_tools(command: &mut Command) -> &mut Command {
     let tools = tools::node_programs();
     let path = env::join_paths([tools.join("bin"), "/usr/sbin".into(), "/usr/bin".into()]).unwrap();

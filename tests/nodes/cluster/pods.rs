@@ -1,4 +1,4 @@
-//! Workloads that really run, and what their kubelets say of them.
+//! Workloads that run in real containers, and the status that their kubelets report.
 
 use std::collections::BTreeSet;
 
@@ -66,7 +66,7 @@ impl Testbed {
         if states == vec![PodState::Ready; replicas] { Ok(pods) } else { Err(format!("{states:?}")) }
     }
 
-    /// These pods as they are now. It panics if one of them was evicted.
+    /// Reads these pods again. Panics if any of them was replaced.
     pub fn same_pods(&self, before: &[Value]) -> Vec<Value> {
         let app = text(&before[0]["metadata"]["labels"]["app"]);
         let now = self.pods(app);
@@ -76,7 +76,7 @@ impl Testbed {
         now
     }
 
-    /// As `same_pods`, and it also panics if a container has ended.
+    /// As `same_pods`, but also panics if a container has stopped or restarted.
     pub fn undisturbed(&self, before: &[Value]) -> Vec<Value> {
         let now = self.same_pods(before);
         for status in now.iter().map(status) {
@@ -89,12 +89,12 @@ impl Testbed {
     }
 }
 
-/// That of the pod's first container.
+/// The status of the pod's first container.
 pub fn status(pod: &Value) -> &Value {
     &pod["status"]["containerStatuses"][0]
 }
 
-/// What the kubelet says that it has applied. On cgroup v1 a memory request shows nowhere else.
+/// The requests that the kubelet reports as applied. On cgroup v1, a memory request is visible nowhere else.
 pub fn requests(pod: &Value) -> Size {
     Size::of(&status(pod)["resources"]["requests"])
 }

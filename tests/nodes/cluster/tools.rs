@@ -42,7 +42,7 @@ pub fn java_runtime() -> PathBuf {
     prefix.join("image")
 }
 
-/// A change to the recipe gives a new folder.
+/// Installs into a cache folder that is named after a hash of `recipe`, so a changed recipe is installed afresh.
 fn install(name: &str, recipe: &str, fill: impl Fn(&Path) -> Result<(), String>) -> PathBuf {
     let bin = cached(&format!("{name}-{}", &sha256(recipe.as_bytes())[..8]), fill);
     bin.unwrap_or_else(|error| panic!("the programs for real nodes are not available: {error}"))

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::testbed::{Api, Testbed, text};
 
-/// By node.
+/// The readings of the containers on each node, by node name.
 #[derive(Clone, Default)]
 pub struct Usage(Arc<Mutex<BTreeMap<String, Containers>>>);
 
@@ -79,7 +79,7 @@ fn record(known: &mut Containers, readings: BTreeMap<Container, Reading>) {
     let readings = readings.into_iter().filter(|(_, it)| it.cpu_seconds > 0.0 && it.working_set > 0.0);
     let pairs = readings.map(|(container, new)| {
         let pair = match known.get(&container) {
-            // A container that has restarted begins again.
+            // The readings from before a container's restart are discarded.
             Some((last, _)) if last.started != new.started || last.cpu_seconds > new.cpu_seconds => {
                 (new, None)
             }

@@ -38,7 +38,7 @@ fn main() -> io::Result<()> {
             }
             "cache" => {
                 write_file(amount)?;
-                // Again and again, because some machines drop page cache that is idle.
+                // Keep rewriting the file, because some machines drop idle page cache.
                 thread::spawn(move || {
                     while write_file(amount).is_ok() {
                         thread::sleep(Duration::from_secs(5));
@@ -59,7 +59,7 @@ fn main() -> io::Result<()> {
     }
 }
 
-/// Uses its share of each second, or as much of it as it is given.
+/// Uses `millicores` milliseconds of CPU in each second, or as much of that as the kernel allows.
 fn burn(millicores: u64) {
     loop {
         let end = Instant::now() + Duration::from_secs(1);

@@ -3,13 +3,13 @@
 use super::Rule;
 use crate::{
     model::{Pod, Size},
-    run::{HOUR, MAX_DISRUPTIONS, STILLNESS_BEGINS, Simulation},
+    run::{HOUR, MAX_DISRUPTIONS, SETTLED_BY, Simulation},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Change {
     Resize(Size),
-    /// For a new size.
+    /// An eviction that gives the pod a new size.
     Evict,
     /// An eviction that empties a node.
     Drain,
@@ -17,8 +17,9 @@ pub enum Change {
 
 /// An app's disrupted pods that are not back yet.
 #[derive(Clone, Copy)]
-pub struct UnderWay {
+pub struct DisruptedPods {
     pods: usize,
+    /// When the most recent of these pods was disrupted.
     latest: i64,
 }
 
@@ -28,18 +29,18 @@ impl Simulation {
         let (model, app) = (&self.model, &self.model.apps[pod.app]);
         let size = if let Change::Resize(size) = change { Some(size) } else { None };
         let stops_the_pod = size.is_none_or(|size| model.restarts(pod, size));
-        // Exempt: a pod without a node, or one that is down from OOM kills, serves nobody.
+        // Exempt: an unready pod that has no node, or that is down from OOM kills, serves no traffic.
         let is_rescue = !pod.is_ready && (pod.node.is_none() || pod.killed.is_some());
-        // Exempt: the resize only takes back an earlier one that the kubelet has not applied.
+        // Exempt: the resize only reverts an earlier resize that the kubelet has not applied.
         let is_taken_back = size == Some(pod.applied);
         // Exempt: a drain loses nothing by evicting an unready pod, and its node could otherwise never go.
         let is_disruption = stops_the_pod && !is_rescue && (pod.is_ready || change != Change::Drain);
-        // Exempt: a rollout that a long-unready pod holds up would keep its nodes for ever.
+        // Exempt: if a long-unready pod stalls a rollout, the app's nodes could otherwise never be drained.
         let drains_a_stalled_rollout =
             change == Change::Drain && model.live_pods(pod.app).any(|it| self.is_long_unready(it));
         let node = model.nodes(self.now).find(|(machine, _)| Some(&machine.name) == pod.node.as_ref());
         let rules = [
-            (Rule::NothingMovesUnderASteadyLoad, self.now < STILLNESS_BEGINS),
+            (Rule::NothingMovesUnderASteadyLoad, self.now < SETTLED_BY),
             (Rule::MinReplicasHolds, !is_disruption || change == Change::Drain || app.replicas >= 2),
             (
                 Rule::RolloutsAreLeftAlone,
@@ -70,9 +71,9 @@ impl Simulation {
         let (model, app) = (&self.model, &self.model.apps[pod.app]);
         let lowers_limit = size.memory_limit < pod.applied.memory_limit;
         let clears_usage = size.memory_limit.is_none_or(|limit| limit >= app.load.memory);
-        let raises_limit = size.memory_limit > pod.asked.memory_limit;
+        let raises_limit = size.memory_limit > pod.desired.memory_limit;
         [
-            (Rule::ResizesAreAdmitted, self.refusal(size, pod.asked.cpu).is_none()),
+            (Rule::ResizesAreAdmitted, self.refusal(size, pod.desired.cpu).is_none()),
             (Rule::LimitsStayAboveUsage, !lowers_limit || clears_usage || model.restarts(pod, size)),
             (
                 Rule::WrittenLimitsAreKept,
@@ -84,16 +85,17 @@ impl Simulation {
 
     fn judge_budgets(&mut self, pod: &Pod, change: Change) {
         let (model, app) = (&self.model, &self.model.apps[pod.app]);
-        // A pod that waits for a restart was counted when its resize was asked for. Its siblings' pending
-        // restarts are not held against it, or none of them could ever go.
+        // A pod that waits for a restart was already counted when its resize was requested. The pending restarts of the
+        // app's other pods do not count against this pod, or none of them could ever be disrupted.
         let is_counted = model.will_restart(pod);
         let serving = match is_counted {
             true => model.live_pods(pod.app).filter(|it| it.is_ready).count(),
             false => model.serving(pod.app),
         };
         let down = (app.replicas + usize::from(pod.is_ready)).saturating_sub(serving);
-        // Exempt: a pod that has long been unready, as its size may be why. Only one of an app at a time.
-        let is_sole_unready_pod = self.is_long_unready(pod) && !self.referee.under_way.contains_key(&pod.app);
+        // Exempt: a pod that has long been unready, because its size may be the cause. This applies to only
+        // one pod of an app at a time.
+        let is_sole_unready_pod = self.is_long_unready(pod) && !self.referee.disrupted.contains_key(&pod.app);
         let rules = [
             (Rule::EvictionToleranceHolds, down <= (app.replicas / 2).max(1) || is_sole_unready_pod),
             (Rule::PodDisruptionBudgetHolds, down <= 1 || !(app.has_pdb && pod.is_ready)),
@@ -102,23 +104,23 @@ impl Simulation {
             self.require(rule, holds, || format!("{change:?} of {} leaves {down} replicas down", pod.name));
         }
         if !is_counted {
-            // No more pods can be away than the app lacks: stopping an unready replacement only prolongs the
-            // disruption that caused it.
-            let earlier = self.referee.under_way.get(&pod.app).map_or(0, |it| it.pods);
+            // The count cannot exceed the replicas that the app lacks, because stopping an unready replacement only
+            // prolongs the disruption that created it.
+            let earlier = self.referee.disrupted.get(&pod.app).map_or(0, |it| it.pods);
             self.referee
-                .under_way
-                .insert(pod.app, UnderWay { pods: down.min(earlier + 1), latest: self.now });
-            let total: usize = self.referee.under_way.values().map(|it| it.pods).sum();
+                .disrupted
+                .insert(pod.app, DisruptedPods { pods: down.min(earlier + 1), latest: self.now });
+            let total: usize = self.referee.disrupted.values().map(|it| it.pods).sum();
             self.require(Rule::MaxDisruptionsHolds, total <= MAX_DISRUPTIONS, || {
                 format!("{total} are under way")
             });
         }
     }
 
-    /// Exempt: a pod that stays away counts for an hour, as the manual says.
+    /// Exempt: a pod that does not come back counts as disrupted for only an hour, as `docs/updates.md` says.
     pub(super) fn forget_finished_disruptions(&mut self) {
         let (model, now) = (&self.model, self.now);
-        self.referee.under_way.retain(|app, UnderWay { pods, latest }| {
+        self.referee.disrupted.retain(|app, DisruptedPods { pods, latest }| {
             *pods = model.apps[*app].replicas.saturating_sub(model.serving(*app)).min(*pods);
             *pods > 0 && now - *latest < HOUR
         });

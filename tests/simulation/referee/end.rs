@@ -2,7 +2,7 @@
 
 use super::Rule;
 use crate::{
-    model::{Pod, Size, held_for_the_scheduler},
+    model::{Pod, Size, reserved_by_scheduler},
     run::Simulation,
 };
 
@@ -15,7 +15,7 @@ impl Simulation {
             let reason = reasons.get(&pod.name);
             let fault =
                 || format!("{} ends at {:?} for a target of {target:?}: {reason:?}", pod.name, pod.applied);
-            // Without a recommendation, which takes a Ready pod, the written size is the target.
+            // A recommendation needs a Ready pod. Without a recommendation, the pod's current size is its target.
             let target = target.unwrap_or(pod.applied);
             if pod.is_ready
                 && is_near(pod.applied.cpu, target.cpu)
@@ -45,10 +45,11 @@ impl Simulation {
         });
     }
 
-    /// What in the model keeps this pod from its target. Over many runs, under a third of the pods may be excused.
+    /// The fact in the model, if any, that keeps this pod from its target. Over many runs, fewer than a third
+    /// of the pods may be excused.
     fn excuse(&self, pod: &Pod, target: Size) -> Option<&'static str> {
         let (model, app) = (&self.model, &self.model.apps[pod.app]);
-        let fits = |node| model.fits(pod, target, node, held_for_the_scheduler);
+        let fits = |node| model.fits(pod, target, node, reserved_by_scheduler);
         let fits_its_node =
             model.nodes(self.now).any(|node| Some(&node.0.name) == pod.node.as_ref() && fits(node));
         let needs_eviction = app.mode == "Recreate" || !fits_its_node;
@@ -60,9 +61,11 @@ impl Simulation {
             .groups
             .iter()
             .any(|it| it.target < it.max && it.cpu >= target.cpu && it.memory() >= target.memory);
-        // A pending pod may take any room that there is, or that an eviction frees.
-        let has_rival = model.pods.iter().any(|other| other.node.is_none() && other.name != pod.name);
-        let lacks_room = !can_add_a_node && needs_eviction && (has_rival || !model.nodes(self.now).any(fits));
+        // Another pending pod may take any free room, including the room that an eviction frees.
+        let has_other_pending_pod =
+            model.pods.iter().any(|other| other.node.is_none() && other.name != pod.name);
+        let lacks_room =
+            !can_add_a_node && needs_eviction && (has_other_pending_pod || !model.nodes(self.now).any(fits));
 
         let wanted_by_all: i64 = model
             .apps
@@ -73,9 +76,11 @@ impl Simulation {
             model.cpu_quota.is_some_and(|hard| hard < wanted_by_all.max(model.cpu_charged() + target.cpu));
         let only_cpu_is_off = pod.is_ready && is_near(pod.applied.memory, target.memory);
 
-        // A pod that is down gets one resize from a new kubelet and none from an old one, as the manual says.
-        let only_eviction_helps = pod.is_down && (!model.has_new_kubelets || pod.was_given_more);
-        // The API server evicts an unready pod only while its PodDisruptionBudget is met and wants a healthy pod.
+        // As `docs/updates.md` says, a pod that is down gets one resize on a 1.37 kubelet, and
+        // none on an older kubelet.
+        let only_eviction_helps = pod.is_down && (!model.has_new_kubelets || pod.was_limit_raised);
+        // The API server evicts an unready pod only if its PodDisruptionBudget is met and requires
+        // at least one healthy pod.
         let pdb_refuses = app.has_pdb && (down > 1 || app.replicas == 1);
 
         let excuses = [
@@ -86,7 +91,7 @@ impl Simulation {
                 "excused: InPlace on a full node",
             ),
             (pod.is_ready && needs_disruption && app.replicas < 2, "excused: a lone replica"),
-            // The unready or missing siblings need an excuse of their own.
+            // The app's unready or missing pods are judged too, and each needs its own excuse.
             (pod.is_ready && needs_disruption && down >= tolerated, "excused: siblings are down"),
             (pod.is_ready && model.is_rolling_out(pod.app) && down > 0, "excused: a stalled rollout"),
             (

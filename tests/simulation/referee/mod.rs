@@ -1,8 +1,8 @@
 //! Judges plimsoll by what happens in the model.
 //!
-//! Of plimsoll's own data, the referee reads only what a user could read: each VPA's recommendation, and in
-//! the end the reason that each pod is given. Neither can excuse a disruption. Every exemption from a rule
-//! stands beside that rule, with its reason and its bound.
+//! Of plimsoll's own data, the referee reads only what a user could read: each VPA's recommendation and, at the end of
+//! a run, the reason reported for each pod. Neither can excuse a disruption. Every exemption from a rule is written
+//! next to that rule, with its reason and its bound.
 
 mod disruptions;
 mod end;
@@ -12,7 +12,7 @@ mod replacements;
 use std::collections::BTreeMap;
 
 pub use self::disruptions::Change;
-use self::{disruptions::UnderWay, nodes::Purchases, replacements::Replacement};
+use self::{disruptions::DisruptedPods, nodes::Purchases, replacements::Replacement};
 use crate::run::Simulation;
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::EnumIter)]
@@ -43,18 +43,19 @@ pub enum Rule {
 #[derive(Default)]
 pub struct Referee {
     pub faults: Vec<(Rule, String)>,
-    /// By app.
-    under_way: BTreeMap<usize, UnderWay>,
-    /// Those that have no node yet.
+    /// The disrupted pods of each app, by the app's index.
+    disrupted: BTreeMap<usize, DisruptedPods>,
+    /// The replacements of evicted pods that have no node yet.
     replacements: Vec<Replacement>,
     purchases: Purchases,
 }
 
 impl Simulation {
+    /// Records a fault unless `holds`. Only the first fault of each rule is kept.
     fn require(&mut self, rule: Rule, holds: bool, fault: impl FnOnce() -> String) {
         if !holds && self.referee.faults.iter().all(|(broken, _)| *broken != rule) {
             let fault = fault();
-            self.tell("FAULT", format!("{rule:?}: {fault}"));
+            self.log_event("FAULT", format!("{rule:?}: {fault}"));
             self.referee.faults.push((rule, fault));
         }
     }

@@ -7,9 +7,9 @@ use crate::run::Simulation;
 pub struct Purchases {
     /// When a recommendation or a replica count last changed, or a node was lost.
     demand_changed: i64,
-    /// The time of each step of a rollout, and of each failed machine, that has not excused a node yet.
+    /// The times of the rollout steps and failed machines that have not yet been used to excuse the order of a node.
     extra_needs: Vec<i64>,
-    /// The node that was last removed, and when it was tainted for that.
+    /// The node that was removed last, and when it was tainted for removal.
     last_removal: Option<(String, i64)>,
 }
 
@@ -18,7 +18,8 @@ impl Referee {
         self.purchases.demand_changed = now;
     }
 
-    /// A step of a rollout creates its pod before the old pod has gone, and a failed machine is ordered again.
+    /// Excuses the order of one node. A rollout step creates its new pod before the old pod has gone, and a failed
+    /// machine has to be ordered again.
     pub fn note_need_of_one_node(&mut self, now: i64) {
         self.purchases.extra_needs.push(now);
     }
@@ -49,11 +50,12 @@ impl Simulation {
         self.require(Rule::RemovedNodesAreNotBoughtBack, is_excused, || format!("{node} went for nothing"));
     }
 
-    /// Called after a pass that has ordered nodes. A second pass at once would have ordered `again` more.
+    /// Called after a pass that has ordered nodes. `again` is the number of scale-ups that a new leader would
+    /// plan straight afterwards.
     pub fn judge_orders(&mut self, again: usize) {
         self.require(Rule::NoNodeIsOrderedTwice, again == 0, || format!("{again} groups would grow again"));
         let (model, now) = (&self.model, self.now);
-        // Exempt: nodes of earlier passes that are still starting, as their pods may have found other nodes.
+        // Exempt: nodes from earlier passes that are still starting, because their pods may have found other nodes.
         let ordered: usize =
             model.groups.iter().map(|it| (it.target as usize).saturating_sub(it.machines.len())).sum();
         let pending = model.pods.iter().filter(|pod| pod.node.is_none()).count();

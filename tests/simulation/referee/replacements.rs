@@ -1,19 +1,19 @@
-//! The rules for new pods. An evicted pod's replacement must be admitted, and wait for no more than the end
-//! of its predecessor.
+//! The rules for new pods. An evicted pod's replacement must be admitted, and must have a node as soon as its
+//! predecessor has terminated.
 
 use super::{Referee, Rule};
 use crate::{
-    model::{Model, Pod, Size, held_for_the_scheduler},
+    model::{Model, Pod, Size, reserved_by_scheduler},
     run::Simulation,
 };
 
 pub struct Replacement {
     app: usize,
-    /// `None` until it is created.
+    /// `None` until the replacement is created.
     name: Option<String>,
     /// A rescued pod's replacement may wait for the quota that the rescued pod still holds.
     is_rescue: bool,
-    /// The pods created since the eviction that nobody could have foreseen.
+    /// The pods created since the eviction that replace no evicted pod, and that plimsoll therefore could not foresee.
     latecomers: Vec<String>,
 }
 
@@ -29,7 +29,7 @@ impl Referee {
 
     /// Exempt: after a rollout, a scaling or a rise of the recommendation, the app's next pods are not the
     /// ones that were planned for. Replacements that exist, and those of other apps, are still judged.
-    pub fn note_edit(&mut self, app: usize) {
+    pub fn note_app_change(&mut self, app: usize) {
         self.replacements.retain(|it| it.app != app || it.name.is_some());
     }
 
@@ -39,13 +39,15 @@ impl Referee {
         self.replacements.retain(|it| it.name.is_some());
     }
 
-    /// Exempt: the replacements that could have been meant for the lost node.
+    /// Exempt: replacements that plimsoll may have planned to run on the lost node.
     pub fn note_node_loss(&mut self, model: &Model, lost: &str, now: i64) {
         let Some(node) = model.nodes(now).find(|(machine, _)| machine.name == lost) else { return };
         self.replacements.retain(|replacement| {
             let pod = model.pods.iter().find(|pod| Some(&pod.name) == replacement.name.as_ref());
             let holds_room = |other: &Pod| other.is_live() && !replacement.latecomers.contains(&other.name);
-            pod.is_some_and(|pod| !model.fits_among(pod, pod.asked, node, held_for_the_scheduler, holds_room))
+            pod.is_some_and(|pod| {
+                !model.fits_among(pod, pod.desired, node, reserved_by_scheduler, holds_room)
+            })
         });
     }
 }
@@ -53,22 +55,22 @@ impl Referee {
 impl Simulation {
     /// Called with each pod that a controller submits, once the webhook has sized it.
     pub fn judge_creation(&mut self, pod: &Pod, written: Size) {
-        let (model, refusal) = (&self.model, self.refusal(pod.asked, 0));
+        let (model, refusal) = (&self.model, self.refusal(pod.desired, 0));
         let at = self.referee.replacements.iter().position(|it| it.app == pod.app && it.name.is_none());
-        // Exempt: a pod that the quota would refuse as written too. For a replacement, only if the pods that
-        // hold its part of the quota are latecomers, or its rescued predecessor.
+        // Exempt: a pod that the quota would also refuse at its written size. A replacement is exempt only if its share
+        // of the quota is held by latecomers or by its rescued predecessor.
         let may_be_refused = self.refusal(written, 0).is_some()
             && at.map(|at| &self.referee.replacements[at]).is_none_or(|replacement| {
                 let is_excuse = |it: &&Pod| {
                     replacement.latecomers.contains(&it.name)
                         || (replacement.is_rescue && it.app == pod.app && !it.is_live())
                 };
-                let held: i64 = model.pods.iter().filter(is_excuse).map(|it| it.asked.cpu).sum();
+                let held: i64 = model.pods.iter().filter(is_excuse).map(|it| it.desired.cpu).sum();
                 model.cpu_quota.is_some_and(|hard| model.cpu_charged() - held + written.cpu <= hard)
             });
-        let keeps_limit = model.lowers_limits || pod.asked.memory_limit >= written.memory_limit;
+        let keeps_limit = model.lowers_limits || pod.desired.memory_limit >= written.memory_limit;
         self.require(Rule::WrittenLimitsAreKept, keeps_limit, || {
-            format!("{} gets {:?}", pod.name, pod.asked)
+            format!("{} gets {:?}", pod.name, pod.desired)
         });
         self.require(Rule::NewPodsAreAdmitted, refusal.is_none() || may_be_refused, || {
             format!("{} is refused by {refusal:?}", pod.name)
@@ -92,10 +94,10 @@ impl Simulation {
             if model.pods.iter().any(|it| it.app == pod.app && !it.is_live()) {
                 return true;
             }
-            // Exempt: a replacement that would fit a node but for latecomers.
+            // Exempt: a replacement that would fit a node if the latecomers were not there.
             let was_foreseen = |other: &Pod| !replacement.latecomers.contains(&other.name);
             let mut open = model.nodes(now).filter(|(machine, _)| machine.tainted.is_none());
-            if !open.any(|node| model.fits_among(pod, pod.asked, node, held_for_the_scheduler, was_foreseen))
+            if !open.any(|node| model.fits_among(pod, pod.desired, node, reserved_by_scheduler, was_foreseen))
             {
                 stranded = Some(name.clone());
             }

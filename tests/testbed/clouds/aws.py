@@ -1,4 +1,4 @@
-"""moto's server, checking signatures and an IAM policy, with the stock-outs that it lacks.
+"""A simulated AWS: moto's server, which checks signatures and an IAM policy, extended with stock-outs.
 
 Arguments: the port for the tests, the port for AWS, and the policy.
 """
@@ -20,7 +20,7 @@ from werkzeug.serving import make_server
 
 REGION = "eu-west-1"
 TEMPLATE = "k8s.io/cluster-autoscaler/node-template/"
-stock_outs, activities, turn = {}, {}, threading.Lock()
+stock_outs, activities, moto_lock = {}, {}, threading.Lock()
 launch = FakeAutoScalingGroup.replace_autoscaling_group_instances
 
 
@@ -53,7 +53,7 @@ class Cloud:
         self.admin = self.user("admin", json.dumps(everything))
         settings.INITIAL_NO_AUTH_ACTION_COUNT = 0
         self.scaling, ec2 = self.client("autoscaling"), self.client("ec2")
-        # It has 4 cores and 16Gi.
+        # An m5.xlarge has 4 cores and 16Gi.
         data = {"InstanceType": "m5.xlarge", "ImageId": "ami-12345678"}
         ec2.create_launch_template(LaunchTemplateName="nodes", LaunchTemplateData=data)
 
@@ -101,7 +101,7 @@ class Cloud:
         self.scaling.set_desired_capacity(AutoScalingGroupName=name, DesiredCapacity=size)
 
     def groups(self):
-        with turn:
+        with moto_lock:
             return {
                 name: {
                     "target": group.desired_capacity,
@@ -118,7 +118,7 @@ def main(control_port, port, policy):
     moto = DomainDispatcherApplication(create_backend_app)
 
     def one_at_a_time(*request):
-        with turn:
+        with moto_lock:
             return list(moto(*request))
 
     server = make_server("127.0.0.1", int(port), one_at_a_time, threaded=True)

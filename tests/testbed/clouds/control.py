@@ -1,4 +1,4 @@
-"""The tests' way into a simulated cloud: POST /METHOD calls that method, with JSON both ways."""
+"""Lets tests control a simulated cloud: POST /METHOD calls that method, with JSON arguments and a JSON result."""
 
 import json
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer

@@ -24,7 +24,7 @@ class Cloud(services.CloudProviderServicer):
         return {}
 
     def add_group(self, name, most, stock_out, layout="1.35", hangs=False, unneeded=None):
-        """With the layout None the optional calls are not implemented. `hangs` holds back each increase's answer."""
+        """With `layout=None`, the optional calls are unimplemented. With `hangs`, no increase is answered in time."""
         self.all[name] = {
             "most": most,
             "stock_out": stock_out,
@@ -61,7 +61,7 @@ class Cloud(services.CloudProviderServicer):
         group = self.all[request.id]
         self.increases.append(f"{request.id}+{request.delta}")
         if group["hangs"]:
-            # It takes effect only after the caller has given up.
+            # The increase takes effect only after the caller has given up and the test has called `release`.
             gone = threading.Event()
             context.add_callback(gone.set)
             gone.wait()

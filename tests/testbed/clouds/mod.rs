@@ -1,5 +1,5 @@
-//! The providers that live outside the cluster, each a Python server that shares no code with
-//! plimsoll. Every machine of theirs becomes a Node of 4 cores and 16Gi, labelled `pool=GROUP`.
+//! Simulated providers outside the cluster. Each is a Python server that shares no code with plimsoll. Each of their
+//! machines becomes a Node of 4 cores and 16Gi, labelled `pool=GROUP`.
 
 use std::{collections::BTreeSet, fs, path::Path, process::Command, time::Duration};
 
@@ -15,7 +15,7 @@ pub struct RemoteCloud {
 }
 
 impl Testbed {
-    /// The daemon's user has the policy that the manual gives.
+    /// Starts a simulated AWS in which the daemon's IAM user has the policy from `docs/aws.md`.
     pub fn start_aws(&self) -> RemoteCloud {
         let policy = include_str!("../../../docs/aws.md")
             .split("```json")
@@ -46,6 +46,7 @@ impl Testbed {
         self.start_daemon_with(cloud.ask("environment", json!({})))
     }
 
+    /// As [`Self::start_daemon`], with the environment variables of a JSON object.
     pub fn start_daemon_with(&self, environment: Value) -> Daemon {
         let mut command = Command::new(env!("CARGO_BIN_EXE_plimsoll"));
         command
@@ -67,7 +68,7 @@ impl Testbed {
         let mut command = Command::new(programs::python());
         command.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/testbed/clouds")).env_clear();
         command.envs([("PYTHONDONTWRITEBYTECODE", "1"), ("AWS_EC2_METADATA_DISABLED", "true")]);
-        // It would take seconds to load the images that moto knows by default.
+        // moto would take seconds to load its default AMIs.
         command.env("MOTO_EC2_LOAD_DEFAULT_AMIS", "false");
         command.args([script, &control_port.to_string(), &port.to_string(), argument]);
         let process = self.processes.keep(&mut command, &format!("{script}.log"));
@@ -88,6 +89,7 @@ impl RemoteCloud {
     }
 }
 
+/// Keeps one Node in the cluster for each machine of the cloud, until the cloud stops answering.
 async fn mirror_machines(cloud: Api, cluster: Api) {
     let mut known = BTreeSet::new();
     while let Ok(Value::Object(groups)) = cloud.call("POST", "/groups", &json!({})).await {
