@@ -1,4 +1,5 @@
-//! Usage from before a history began, or from an outage, added to it once.
+//! Adds usage from Prometheus to a history: the time before its first sample, and any outage. Each period is added
+//! only once.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,7 +21,7 @@ use crate::{
     model::{Key, Name, PastSeries, PerResource, Resource},
 };
 
-/// How the search for a container's earlier usage stands.
+/// The progress of loading a container's earlier usage.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) enum BackfillState {
     #[default]
@@ -30,15 +31,16 @@ pub(super) enum BackfillState {
     Done,
 }
 
-/// One container's missing usage, gathered apart from its history so that a failure leaves no trace.
+/// One container's missing usage. It is collected apart from the history, so that a failed load leaves the history
+/// unchanged.
 pub struct Backfill {
     pub container: Name,
-    /// Unix seconds, in order.
+    /// The periods to load, in Unix seconds and in order.
     pub periods: Vec<Range<i64>>,
     settings: RecommenderSettings,
     found: ContainerHistory,
     points: PerResource<u64>,
-    /// The steps that have a point of any pod, each by its number since 1970.
+    /// The Prometheus query steps in which any pod has a point, numbered from 1970.
     steps: PerResource<BTreeSet<i64>>,
 }
 
@@ -61,7 +63,7 @@ impl Backfill {
 }
 
 impl Histories {
-    /// What remains to be looked for on behalf of a VPA.
+    /// The backfills that a VPA's containers still need.
     pub fn backfills(
         &self,
         cluster: &Cluster,
@@ -97,7 +99,8 @@ impl Histories {
                 .iter()
                 .any(|missing| period.end <= missing.end + CLOCK_SKEW.as_secs() && missing.start < period.end)
         };
-        // If a checkpoint has turned up meanwhile, the search starts again from that checkpoint.
+        // If a checkpoint was loaded meanwhile, the result may overlap it. The result is then dropped, and the next
+        // backfill loads the periods that are still missing.
         if backfill.periods.iter().all(is_still_missing) {
             history.apply_backfill(backfill);
         }
@@ -108,7 +111,7 @@ impl Histories {
             BackfillState::Failed(message);
     }
 
-    /// After a change of settings there may be something to find where there was nothing.
+    /// Makes every backfill due again, because new settings may find usage that the old settings did not.
     pub fn search_again(&mut self) {
         self.0
             .values_mut()
@@ -142,7 +145,7 @@ impl ContainerHistory {
             self.backfill_state = BackfillState::FoundNothing;
             return;
         };
-        // A pod whose last window is still open has one peak in it, not one from each source.
+        // A pod's open memory window must hold one peak, not one from Prometheus and another from live samples.
         let mut open_peaks = BTreeMap::new();
         for (pod, past) in std::mem::take(&mut found.pods) {
             match (past.window, self.pods.get(&pod).and_then(|live| live.last)) {

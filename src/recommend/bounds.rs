@@ -1,4 +1,4 @@
-//! From what a container needs to the figures that its status shows.
+//! Converts between a container's estimates and its entry in the VPA's status.
 
 use super::{
     estimate::Estimate,
@@ -10,7 +10,7 @@ use crate::{
     model::{Name, PerResource, Resource},
 };
 
-/// `None` if nothing that is controlled has an estimate.
+/// Applies the container's policy to its estimates. `None` if no controlled resource has an estimate.
 pub fn to_status_entry(
     name: &Name,
     policy: &ContainerPolicy,
@@ -30,8 +30,8 @@ pub fn to_status_entry(
         };
         adjustments.note(resource, adjustment, target);
 
-        // With little history the model's upper bound is astronomical. No current request lies
-        // above this cap, so it changes no eviction.
+        // With little history, the model's upper bound is far too large to be useful. No current request is above
+        // this cap, so the cap never causes an eviction.
         let plausible = target.saturating_mul(10).max(largest_request[resource]);
         entry.lower_bound.set(resource, resource.quantity(lower));
         entry.target.set(resource, resource.quantity(target));
@@ -41,7 +41,7 @@ pub fn to_status_entry(
     (!entry.target.is_empty()).then_some(entry)
 }
 
-/// What an entry says, with its target as it was before any cap.
+/// Reads an estimate back from a status entry, with `uncappedTarget` as the target.
 pub fn from_status_entry(entry: &ContainerRecommendation, resource: Resource) -> Option<Estimate> {
     let capped = entry.target.amount(resource)?;
     let [lower, target, upper] =

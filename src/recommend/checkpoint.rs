@@ -1,8 +1,8 @@
-//! Histories to checkpoints and back.
+//! Converts histories to checkpoints and back.
 //!
-//! Upstream leaves out the memory peaks whose windows are still open, and so forgets up to a day
-//! of them at each restart. Here they are included, and an annotation says which they are, so that
-//! after a restart a pod goes on raising its peak instead of adding a second one.
+//! Upstream leaves out the memory peaks whose windows are still open, and so forgets up to a day of peaks at each
+//! restart. plimsoll includes those peaks and lists them in an annotation. After a restart, a pod then keeps
+//! raising its listed peak instead of adding a second peak.
 
 use std::{cmp::Reverse, collections::BTreeMap, ops::Range};
 
@@ -22,9 +22,11 @@ use crate::{
     model::{Name, PerResource, Resource},
 };
 
+/// The state that upstream's checkpoint status has no fields for. It is stored in an annotation.
 #[derive(Serialize, Deserialize)]
 struct OpenWindows {
-    /// Upstream replaces the status and keeps the annotations, which then describe an older one.
+    /// The `lastUpdateTime` of the status that this describes. Upstream replaces the status but keeps the
+    /// annotations, which are then out of date.
     of: Option<Timestamp>,
     pods: BTreeMap<Name, MemoryWindow>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -47,7 +49,8 @@ pub enum CheckpointError {
 }
 
 impl Histories {
-    /// Takes in a checkpoint, or says what is wrong with it. History is never lost by this.
+    /// Merges a checkpoint into the history in memory, or says what is wrong with the checkpoint. No history is
+    /// lost by the merge.
     pub fn restore(
         &mut self,
         checkpoint: &Checkpoint,
@@ -60,11 +63,12 @@ impl Histories {
         Ok(())
     }
 
+    /// Whether there is a history for this container of this VPA.
     pub fn holds(&self, id: &HistoryId) -> bool {
         self.container(&id.vpa, &id.container).is_some()
     }
 
-    /// The histories that have changed since they were saved, the most pressing first.
+    /// The histories that have changed since they were saved, the most urgent first.
     pub fn unsaved(&self, at_least: Unsaved) -> Vec<HistoryId> {
         let all =
             self.0.iter().flat_map(|(vpa, history)| history.containers.iter().map(move |entry| (vpa, entry)));
@@ -76,7 +80,7 @@ impl Histories {
             .collect()
     }
 
-    /// A kill should not wait for the checkpoint interval.
+    /// Whether the history has an unsaved kill, which should be saved without waiting for the checkpoint interval.
     pub fn has_unsaved_kill(&self, id: &HistoryId) -> bool {
         self.container(&id.vpa, &id.container).is_some_and(|history| history.unsaved == Unsaved::Kill)
     }
@@ -100,7 +104,8 @@ impl ContainerHistory {
             .iter()
             .filter_map(|(pod, pod_samples)| Some((pod.clone(), pod_samples.window?)))
             .collect();
-        // Annotations are bounded. A peak left unlisted is counted twice, so the highest are listed.
+        // Annotations have a size limit. An unlisted peak is counted twice after a restart, so the highest peaks
+        // are listed first.
         open.sort_by_key(|(_, window)| Reverse(window.peak));
         let mut bytes_left = MAX_OPEN_WINDOWS_BYTES;
         let listed = open.into_iter().take_while(|(pod, _)| {
@@ -141,7 +146,8 @@ impl ContainerHistory {
         if id.vpa.name.is_empty() || id.container.is_empty() {
             return Err(CheckpointError::NoOwner);
         }
-        // Beside a time in the far future, no real sample would weigh anything or count as new.
+        // If a timestamp from the far future were loaded, real samples would have no weight and would never count
+        // as new.
         let latest_valid = now + CLOCK_SKEW;
         // A memory peak is dated at the end of its window, which a VPA may have made long.
         let latest_window_end =
@@ -188,7 +194,7 @@ impl ContainerHistory {
         let pods = open.map(|(pod, window)| {
             (pod, PodSamples { last: sampled.map(|(_, last)| last), window: Some(window) })
         });
-        // Without it `adaptive` learns again, and the histograms serve meanwhile.
+        // If the profile is missing or invalid, `adaptive` starts learning again, and `classic` is used meanwhile.
         let profile = profile.as_deref().and_then(|json| serde_json::from_str::<Box<Profile>>(json).ok());
         Ok(Self {
             histograms,
@@ -207,5 +213,5 @@ impl ContainerHistory {
 
 const MAX_OPEN_WINDOWS_BYTES: usize = 200 << 10;
 const LONGEST_WINDOW: i64 = 31 * 86_400;
-/// Less is not worth a search of Prometheus for every VPA.
+/// A shorter outage is not worth a Prometheus query for every VPA.
 const SHORTEST_OUTAGE: i64 = 3600;

@@ -1,4 +1,4 @@
-//! The containers of one VPA: what each is recommended, and on what evidence.
+//! Computes the recommendation for each container of one VPA, and the evidence behind it.
 
 use std::collections::BTreeMap;
 
@@ -24,14 +24,15 @@ pub(super) struct Containers<'a> {
     histories: &'a Histories,
     pub live: Vec<&'a Pod>,
     pub template: Option<&'a Pod>,
-    /// Those that exist and are not off, each with the largest request that it has in any of the pods.
+    /// The containers that exist and whose mode is not `Off`, each with its largest requests in any pod or the
+    /// template.
     largest_requests: BTreeMap<&'a Name, PerResource<i64>>,
     is_fetching: bool,
     keeps_written_limits: bool,
 }
 
 impl Histories {
-    /// Works a VPA's recommendation out again, and notes each step.
+    /// Recomputes a VPA's recommendation and records each adjustment, for an explanation.
     pub fn evidence(
         &self,
         cluster: &Cluster,
@@ -134,9 +135,10 @@ impl<'a> Containers<'a> {
         self.histories.container(&self.vpa.key, name).filter(|history| !history.is_empty())
     }
 
-    /// The largest share of its limit that the container's written memory request is in any pod.
+    /// The largest ratio of the container's written memory request to its written limit, over all pods.
     fn share_of_limit(&self, name: &Name) -> f64 {
-        // A live pod shows the limit that a LimitRange fills in. Without one, that may equal the request.
+        // A live pod shows the limit that a LimitRange fills in. Without a live pod, assume that this limit equals
+        // the request.
         let may_be_defaulted =
             self.live.is_empty() && self.cluster.limit_ranges_in(&self.vpa.key.namespace).next().is_some();
         let distinct_pods = self.live.chunk_by(|a, b| a.is_sized_like(b)).map(|pods| pods[0]);

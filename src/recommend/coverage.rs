@@ -14,7 +14,7 @@ pub(super) struct Coverage {
 }
 
 impl Coverage {
-    /// A sample covers the time since the one before, or one interval after a gap.
+    /// A sample covers the time since the previous sample, or one sampling interval if it follows a gap.
     pub fn add_sample(&mut self, time: i64, settings: &RecommenderSettings) {
         let interval = settings.interval.seconds();
         let gap = self.last.map_or(0, |last| time.saturating_sub(last).max(0));
@@ -27,7 +27,7 @@ impl Coverage {
         *self = Self { seconds: self.seconds.saturating_add(other.seconds), last: self.last.max(other.last) };
     }
 
-    /// Takes in the coverage of a period that may overlap this one.
+    /// Merges the coverage of a period that may overlap this period.
     pub fn merge_overlapping(&mut self, other: Self) {
         *self = Self { seconds: self.seconds.max(other.seconds), last: self.last.max(other.last) };
     }

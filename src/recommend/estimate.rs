@@ -1,4 +1,4 @@
-//! From one container's history to what it needs, before the VPA's policy has its say.
+//! Estimates a container's needs from its history, before the VPA's policy is applied.
 
 use super::{
     adaptive::Profile,
@@ -11,7 +11,7 @@ use crate::{
     model::{PerResource, Resource},
 };
 
-/// Millicores or bytes.
+/// A target with its lower and upper bounds, in millicores or bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Estimate {
     pub lower: i64,
@@ -19,7 +19,7 @@ pub struct Estimate {
     pub upper: i64,
 }
 
-/// What counts beside the history. The default is a lone container without limits.
+/// The inputs to an estimate other than the history. The default describes a pod's only container, without limits.
 #[derive(Default)]
 pub struct EstimateInputs {
     /// How many other containers share the pod's minimum.
@@ -33,7 +33,8 @@ pub struct EstimateInputs {
     pub wants_whole_cores: bool,
     /// The last recommendation, with its uncapped target.
     pub published: PerResource<Option<Estimate>>,
-    /// That may rest on the very history that has not arrived yet, so no figure falls below it.
+    /// Whether earlier usage is still being loaded. `published` may be based on that usage, so meanwhile no amount
+    /// falls below `published`.
     pub is_fetching: bool,
 }
 
@@ -67,7 +68,7 @@ impl ContainerHistory {
     ) -> PerResource<Option<Estimate>> {
         let mut estimates =
             PerResource::from_fn(|resource| self.estimate(resource, settings, inputs, now, adjustments));
-        // `adaptive` keeps both targets until one leaves its bounds, so one restart serves both.
+        // `adaptive` keeps both published targets until either leaves its bounds, so that one restart updates both.
         let published_targets = PerResource::from_fn(|resource| {
             self.profile_in_use(resource, settings)
                 .and(inputs.published[resource])
@@ -121,7 +122,7 @@ impl ContainerHistory {
             raise(Adjustment::PodMinimum { resource, containers }, Estimate::flat(minimum));
         }
         if resource == Resource::Memory && inputs.controls_limits {
-            // Passing a request costs little, and passing a limit kills.
+            // Usage above the request does little harm, but usage above the limit kills the container.
             let (peak, margin) = (profile.and_then(|profile| profile.memory.peak()), settings.limit_margin());
             if let Some(peak) = peak.filter(|peak| scale(*peak, 1.0 + margin) > inputs.kept_limit) {
                 let [lower, target, upper] = [0.0, 0.05, 0.12]
@@ -150,7 +151,7 @@ fn round_up(amount: i64, step: i64) -> i64 {
     if step > 1 { amount.saturating_add((step - amount % step) % step) } else { amount }
 }
 
-/// To two decimals of the largest unit from Ki to Ti that fits, and then up to a whole byte.
+/// Rounds to two decimals of the largest unit from Ki to Ti that fits, and then up to a whole byte.
 fn humanized(bytes: i64) -> i64 {
     let Some(unit) = [1 << 40, 1 << 30, 1 << 20, 1 << 10].into_iter().find(|unit| bytes >= *unit) else {
         return bytes;

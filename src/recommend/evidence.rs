@@ -1,4 +1,4 @@
-//! What a recommendation rests on, and each step from there to its target.
+//! The usage behind a recommendation, and each adjustment that leads from that usage to the target.
 
 use std::fmt;
 
@@ -10,16 +10,20 @@ use crate::{
     model::{Name, PerResource, Resource},
 };
 
-/// One container's.
+/// The evidence for one container's recommendation.
 #[derive(Clone, Debug)]
 pub struct Evidence {
     pub container: Name,
+    /// The model that the settings or the VPA select.
     pub chosen: Model,
-    /// Those that gave the figures: `classic` serves while `adaptive` learns.
+    /// The model that produced each resource's recommendation. `classic` is used until `adaptive` has enough
+    /// samples.
     pub models: PerResource<Model>,
     pub samples: u64,
+    /// The times of the first and the last sample.
     pub sampled: Option<(Timestamp, Timestamp)>,
     pub usage: PerResource<Vec<Bar>>,
+    /// Each adjustment in order, with the target after it.
     pub steps: PerResource<Vec<(Adjustment, i64)>>,
 }
 
@@ -31,6 +35,7 @@ pub struct Bar {
     pub share: f64,
 }
 
+/// One step in the computation of a target. Its `Display` text is the explanation that users see.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Adjustment {
     Percentile(Resource, f64),
@@ -49,7 +54,8 @@ pub enum Adjustment {
     ContainerMaximum(Resource),
 }
 
-/// Takes notes only for an explanation, so that the same code serves every pass.
+/// Records adjustments for an explanation. The default log records nothing, so ordinary passes run the same code
+/// cheaply.
 #[derive(Default)]
 pub struct AdjustmentLog(Option<PerResource<Vec<(Adjustment, i64)>>>);
 
@@ -58,7 +64,7 @@ impl AdjustmentLog {
         Self(Some(PerResource::default()))
     }
 
-    /// A step that leaves the target as it was is not noted.
+    /// Records an adjustment, unless it leaves the target unchanged.
     pub fn note(&mut self, resource: Resource, adjustment: Adjustment, target: i64) {
         if let Some(steps) = &mut self.0
             && steps[resource].last().is_none_or(|(_, before)| *before != target)
@@ -103,14 +109,17 @@ impl fmt::Display for Adjustment {
             }
             Self::Cheapest { overrun } => write!(
                 f,
-                "the best trade between idle CPU and running above the request, which it would {}% of the time",
+                "the best trade-off between idle CPU and overruns: usage would exceed it {}% of the time",
                 percent(overrun)
             ),
             Self::Peak { days: 1 } => f.write_str("the peak of the last day"),
             Self::Peak { days } => write!(f, "the peak of the last {days} days"),
             Self::Spread { usual_peak, mean } => {
                 let [peak, mean] = [usual_peak, mean].map(|bytes| Resource::Memory.roughly(bytes));
-                write!(f, "raised for its spread: a day's peak is usually {peak}, and its mean {mean}")
+                write!(
+                    f,
+                    "raised because usage varies: the daily peak is usually {peak}, and the mean is {mean}"
+                )
             }
             Self::Margin(fraction) => write!(f, "plus a margin of {}%", percent(fraction)),
             Self::PodMinimum { resource, containers: 1 } => {
@@ -129,7 +138,7 @@ impl fmt::Display for Adjustment {
             Self::Kill => f.write_str("raised after an OOM kill"),
             Self::Fetching => f.write_str("kept as published while earlier usage is loaded"),
             Self::Rounded => f.write_str("rounded as the settings or the VPA ask"),
-            Self::Held => f.write_str("the published target stands, as it is within the bounds"),
+            Self::Held => f.write_str("kept at the published target, which is still within the bounds"),
             Self::MinAllowed => f.write_str("raised to the VPA's minAllowed"),
             Self::MaxAllowed => f.write_str("lowered to the VPA's maxAllowed"),
             Self::ContainerMaximum(resource) => {

@@ -1,4 +1,4 @@
-//! What the recommender has to say about a VPA, and how that becomes its conditions.
+//! The facts that the recommender reports about a VPA, and the conditions that they become.
 
 use std::fmt;
 
@@ -20,7 +20,7 @@ pub enum Finding {
     TargetMissing(Owner),
     NoPods(Owner),
     NothingControlled,
-    /// With a container that has no samples because it keeps being OOM-killed.
+    /// Names the container, if it has no samples because it keeps being OOM-killed.
     NoSamples(Option<Name>),
     /// The VPA of this name governs some or all of the pods.
     Overlap(Name),
@@ -75,7 +75,7 @@ impl Finding {
         }
     }
 
-    /// `before` holds the VPA's conditions until now.
+    /// `before` is the VPA's current conditions, from which an unchanged condition keeps its transition time.
     pub fn to_condition(&self, before: &[Condition], now: Timestamp) -> Option<Condition> {
         Some(Condition::new(self.condition()?, true, (self.reason(), self.to_string()), before, now))
     }
@@ -118,7 +118,7 @@ impl fmt::Display for Finding {
             ),
             Self::NotScalable(target) => write!(
                 f,
-                "no pod has {target} among its controllers, and its kind has no /scale to find any by; target the workload that owns the pods"
+                "{target} controls no pod, and its kind has no /scale subresource with a pod selector; target the workload that owns the pods"
             ),
             Self::ScaleUnreadable(target, cause) => {
                 write!(f, "the /scale of {target} cannot be read: {cause}")
@@ -130,7 +130,9 @@ impl fmt::Display for Finding {
                     target.key.namespace
                 )
             }
-            Self::NoPods(target) => write!(f, "{target} has no live pod; if it should have, see its events"),
+            Self::NoPods(target) => {
+                write!(f, "{target} has no live pod; if that is unexpected, see its events")
+            }
             Self::NothingControlled => {
                 f.write_str("spec.resourcePolicy leaves no container's cpu or memory to size")
             }
@@ -182,8 +184,8 @@ impl fmt::Display for Finding {
             }
             Self::HistoryUnavailable(cause) => write!(
                 f,
-                "earlier usage cannot be loaded from Prometheus ({cause}); it is tried again, and until then nothing shrinks. \
-                 Check recommender.prometheus, or empty its url"
+                "earlier usage cannot be loaded from Prometheus ({cause}); plimsoll keeps trying, and nothing shrinks meanwhile. \
+                 Check recommender.prometheus, or set its url to an empty string"
             ),
             Self::HpaConflict { hpa, resources, is_overridden } => {
                 let resources = joined(resources, " and ");
@@ -207,12 +209,14 @@ impl fmt::Display for Finding {
     }
 }
 
-/// The first minutes get no figure, since each new figure is a status write for every new VPA.
+/// A history under 30 minutes is described without a number, because each new number would cost a status write for
+/// every new VPA.
 fn amount_of_history(duration: SignedDuration) -> String {
     if duration.as_mins() < 30 { "little".into() } else { format!("{} of", coarse_duration(duration)) }
 }
 
-/// Coarse, so that a growing duration is not a status write at every pass.
+/// Rounds down to steps that roughly double, so that a growing duration does not cause a status write at every
+/// pass.
 fn coarse_duration(duration: SignedDuration) -> String {
     let steps =
         [5, 15].into_iter().chain((0..18).map(|doublings| 30 << doublings)).map(SignedDuration::from_mins);
@@ -220,8 +224,8 @@ fn coarse_duration(duration: SignedDuration) -> String {
     reached.map_or("under 5m".into(), |step| format!("over {}", rough_duration(step)))
 }
 
-/// The conditions after a pass, sorted by type. Without a recommendation, the first finding is the
-/// cause. Conditions that others wrote are kept.
+/// The conditions after a pass, sorted by type. If no recommendation is `provided`, the first finding is given as
+/// the cause. Conditions that other programs wrote are kept.
 pub fn conditions(
     provided: bool,
     findings: &[Finding],
@@ -238,8 +242,8 @@ pub fn conditions(
     conditions
 }
 
-/// The conditions that may stay on a VPA once plimsoll has gone: other programs', and the three that the
-/// upstream recommender keeps up to date.
+/// The conditions that may stay on a VPA after plimsoll is uninstalled: those of other programs, and the three that
+/// the upstream recommender keeps up to date.
 pub fn without_own_conditions(conditions: &[Condition]) -> Vec<Condition> {
     let kept_by_upstream =
         [Condition::RECOMMENDATION_PROVIDED, Condition::NO_PODS_MATCHED, Condition::CONFIG_UNSUPPORTED];
@@ -252,8 +256,9 @@ pub fn without_own_conditions(conditions: &[Condition]) -> Vec<Condition> {
 const INIT_CONTAINER_KILLED: &str = "InitContainerOomKilled";
 const HPA_CONFLICT: &str = "HpaConflict";
 const WEBHOOK_UNREACHABLE: &str = "WebhookUnreachable";
+/// The condition types that plimsoll replaces or removes at each pass.
 const OWN_CONDITIONS: [&str; 13] = [
-    // Old releases of upstream leave it behind.
+    // Old releases of upstream leave this condition behind.
     "ConfigDeprecated",
     HPA_CONFLICT,
     Condition::FETCHING_HISTORY,

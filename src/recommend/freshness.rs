@@ -14,7 +14,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Freshness {
     Recent,
-    /// The metrics API serves a sample of this time.
+    /// The metrics API serves an old sample, which was taken at this time.
     Stale(Timestamp),
     /// The metrics API leaves the pod out.
     Missing,
@@ -34,7 +34,7 @@ impl Freshness {
 }
 
 impl Histories {
-    /// The running pods of a VPA, apart from those whose first sample is not due yet.
+    /// The freshness of each running pod of a VPA, except pods whose first sample is not due yet.
     pub fn freshness<'a>(
         &self,
         cluster: &'a Cluster,
@@ -75,7 +75,7 @@ impl Histories {
 }
 
 impl VpaHistory {
-    /// A sample from before `horizon` is not recent.
+    /// A sample from before `cutoff` is not recent. `None` if the pod's first sample is not due yet.
     fn freshness(&self, pod: &Pod, cutoff: Timestamp) -> Option<Freshness> {
         if let Some(time) = self.stale_samples.get(&pod.key.name) {
             return Some(Freshness::Stale(*time));
@@ -85,7 +85,8 @@ impl VpaHistory {
         if latest_of_pod >= Some(cutoff) {
             return Some(Freshness::Recent);
         }
-        // A new pod has no sample yet. That matters only if no other pod has had one lately either.
+        // A new pod normally has no sample yet. It counts as missing only once it has been Ready since before the
+        // cutoff, or if the workload's latest sample is old too.
         let latest_of_workload =
             self.containers.values().filter_map(|history| Some(history.sampled?.1)).max();
         let ready_since = pod.ready_changed.or(pod.started).filter(|_| pod.ready);
@@ -94,7 +95,7 @@ impl VpaHistory {
     }
 }
 
-/// The longest that a pod's latest sample can be behind while all is well.
+/// The greatest age that a pod's latest sample can have when sampling works normally.
 pub(super) fn longest_gap(settings: &RecommenderSettings) -> SignedDuration {
     let step = if settings.prometheus.is_enabled() { settings.prometheus.step.seconds() } else { 0 };
     PodUsage::MAX_AGE.saturating_add(SignedDuration::from_secs(settings.interval.seconds().max(step)))

@@ -1,6 +1,6 @@
-//! A histogram whose buckets grow by 5% and whose samples fade with a half-life.
+//! A histogram whose buckets grow by 5% and whose samples decay with a half-life.
 //!
-//! The floating-point steps are in upstream's order, because its results must be met to the byte.
+//! The floating-point operations are in upstream's order, because the results must match upstream's to the byte.
 
 use std::collections::BTreeMap;
 
@@ -32,7 +32,7 @@ impl Histogram {
         self.total += weight;
     }
 
-    /// Takes back an earlier `add` with the same arguments.
+    /// Undoes an earlier `add` with the same arguments.
     pub fn subtract(&mut self, amount: i64, weight: f64, time: i64, half_life: i64) {
         let bucket = self.bucket_of(amount);
         // A checkpoint rounds weights, so the bucket may hold a little less than was added.
@@ -59,8 +59,8 @@ impl Histogram {
         Some(self.bucket_start((bucket + 1).min(LAST_BUCKET)))
     }
 
-    /// The end of the highest bucket that outweighs a sample of weight 1 at `since`, and the time at
-    /// which one such sample would have the bucket's weight.
+    /// Finds the highest bucket that outweighs a sample of weight 1 taken at `since`. Returns the bucket's end, and
+    /// the time at which a single sample of weight 1 would weigh as much as the bucket.
     pub fn highest_since(&self, since: i64, half_life: i64) -> Option<(i64, i64)> {
         let time_of = |weight: f64| self.reference.saturating_add((weight.log2() * half_life as f64) as i64);
         let mut buckets = self.weights.iter().rev().map(|(bucket, weight)| (*bucket, time_of(*weight)));
@@ -100,11 +100,11 @@ impl Histogram {
         }
     }
 
-    /// Refuses a reference time after `latest`.
+    /// Loads a checkpoint's histogram. Fails if it is corrupt, or if its reference time is after `latest`.
     pub fn load(resource: Resource, saved: &SavedHistogram, latest: i64) -> Result<Self, &'static str> {
         let reference = saved.reference_timestamp.map_or(YEAR_ONE, Timestamp::as_second);
         if !(0.0..1e60).contains(&saved.total_weight) {
-            return Err("has a totalWeight that is negative or absurd");
+            return Err("has a totalWeight that is negative or too large");
         }
         if saved.bucket_weights.keys().any(|bucket| *bucket > LAST_BUCKET) {
             return Err("has a bucket beyond 175");
@@ -165,7 +165,7 @@ impl Histogram {
         (first_size * (power - 1.0) / (RATIO - 1.0) * per_unit) as i64
     }
 
-    /// The first bucket's size in cores or bytes, and the amounts in one of those.
+    /// The first bucket's size in cores or bytes, and the factor from that unit to millicores or bytes.
     fn units(&self) -> (f64, f64) {
         match self.resource {
             Resource::Cpu => (0.01, 1000.0),

@@ -1,4 +1,4 @@
-//! What has been learnt about one container name across a workload's pods.
+//! The usage history of one container name, across all of a workload's pods.
 
 use std::{collections::BTreeMap, ops::Range};
 
@@ -18,7 +18,7 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 pub struct ContainerHistory {
     pub(super) histograms: PerResource<Histogram>,
-    /// Kept from the time that `adaptive` is first chosen.
+    /// The `adaptive` model's state. It is kept from the time that the model is first chosen.
     pub(super) profile: Option<Box<Profile>>,
     /// The times of the first and the last sample.
     pub(super) sampled: Option<(Timestamp, Timestamp)>,
@@ -26,13 +26,13 @@ pub struct ContainerHistory {
     pub(super) coverage: PerResource<Coverage>,
     pub(super) pods: BTreeMap<Name, PodSamples>,
     pub(super) oom_floor: Option<OomFloor>,
-    /// Unix seconds during which no daemon took samples.
+    /// A period, in Unix seconds, during which no daemon took samples and which has not been backfilled yet.
     pub(super) outage: Option<Range<i64>>,
     pub(super) backfill_state: BackfillState,
     pub(super) unsaved: Unsaved,
 }
 
-/// The most pressing thing that has changed since the last checkpoint.
+/// The most urgent kind of change since the last checkpoint, in rising order of urgency.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Unsaved {
     Nothing,
@@ -41,11 +41,12 @@ pub enum Unsaved {
     Kill,
 }
 
-/// The least memory that a container which was killed at its limit is recommended. One kill among
-/// many replicas does not move a percentile, and the next pod would get the limit that killed.
+/// The lowest memory recommendation for a container that was OOM-killed at its limit. One kill among many replicas
+/// does not move a percentile, so without this floor the next pod would get the same limit and be killed too.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct OomFloor {
     pub bytes: i64,
+    /// The time of the kill, in Unix seconds.
     pub since: i64,
 }
 
@@ -59,17 +60,20 @@ pub(super) struct PodSamples {
 /// Memory enters the histogram as one peak per window, dated at the window's end.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct MemoryWindow {
+    /// In Unix seconds.
     pub end: i64,
-    /// What is in the histogram: `usage`, or more after a kill.
+    /// The bytes that this window has added to the histogram: `usage`, or more after a kill.
     pub peak: i64,
-    /// Kills are bumped from this and never from `peak`, so that they do not compound.
+    /// The highest sampled usage. The bump after a kill is computed from this and never from `peak`, so that
+    /// repeated kills do not compound.
     usage: i64,
-    /// The pod's latest kill. Its status goes on showing that, also to the next daemon.
+    /// The time of the pod's latest kill. The pod's status keeps showing that kill, so this stops it from being
+    /// counted again, even after the daemon restarts.
     #[serde(skip_serializing_if = "Option::is_none")]
     killed: Option<i64>,
 }
 
-/// No machine has more, so a larger sample is a fault of its source: a counter that wrapped, say.
+/// No machine has more than this, so a larger sample is a fault in the metrics source, such as a wrapped counter.
 pub(super) const LARGEST_SAMPLE: PerResource<i64> = PerResource { cpu: 10_000_000, memory: 1 << 48 };
 
 impl Default for ContainerHistory {
@@ -90,7 +94,8 @@ impl Default for ContainerHistory {
 }
 
 impl ContainerHistory {
-    /// The metrics API repeats a sample until it has a newer one, so only a newer one counts.
+    /// Records a sample if it is newer than the pod's last sample. The metrics API repeats a sample until it has a
+    /// newer one.
     pub fn observe(
         &mut self,
         pod: &Name,
@@ -154,7 +159,7 @@ impl ContainerHistory {
         self.profile.as_deref_mut()
     }
 
-    /// Adds the samples of an earlier time.
+    /// Adds the histograms, coverage and profile of an earlier period.
     pub(super) fn merge_earlier(&mut self, other: &Self, settings: &RecommenderSettings) {
         for resource in Resource::ALL {
             self.histograms[resource]
@@ -191,7 +196,8 @@ impl ContainerHistory {
             Some(self.sampled.map_or((time, time), |(first, last)| (first.min(time), last.max(time))));
     }
 
-    /// Counts a kill as usage above the greater of the request and the peak. Returns whether it was news.
+    /// Counts a kill as usage somewhat above the greater of the request and the sampled peak. Returns false if the
+    /// kill is too old or has been counted already.
     pub fn observe_kill(
         &mut self,
         pod: &Name,
@@ -219,7 +225,8 @@ impl ContainerHistory {
         }
 
         if let Some(limit_at_kill) = killed_at.limit.filter(|_| kill.evicted_using.is_none()) {
-            // The limit may have stood above its written ratio. This request's ratio clears it.
+            // The limit at the kill may have been higher than the written ratio gives. So compute the request that,
+            // at the written ratio, gives a limit above that limit.
             let share = written.request.zip(written.limit);
             let request_for_bumped_limit =
                 share.map_or(0, |(request, limit)| scale(bump(limit_at_kill), request as f64 / limit as f64));
@@ -241,8 +248,8 @@ impl ContainerHistory {
         self.sampled.map_or(SignedDuration::ZERO, |(first, last)| last.duration_since(first))
     }
 
-    /// How much time the samples of a resource cover. None count once the metrics source has stopped
-    /// reporting that resource and reports only the other.
+    /// How much time the samples of a resource cover. This is zero once the metrics source has stopped reporting
+    /// the resource while it still reports the other resource.
     pub fn covered(&self, resource: Resource, settings: &RecommenderSettings) -> SignedDuration {
         let Coverage { seconds, last } = self.coverage[resource];
         let behind =
@@ -255,8 +262,8 @@ impl ContainerHistory {
         Resource::ALL.into_iter().all(|resource| self.histograms[resource].percentile(1.0).is_none())
     }
 
-    /// Takes in a stored history of the same container. One that ended before this one began is
-    /// added to it. Otherwise they share samples, and the one with more of them stands.
+    /// Merges a stored history of the same container. If the stored history ended before this history began, the
+    /// two are added. Otherwise they overlap, and the history with more samples is kept.
     pub fn reconcile(&mut self, stored: Self, settings: &RecommenderSettings) {
         let floor = [self.oom_floor, stored.oom_floor].into_iter().flatten().max_by_key(|floor| floor.since);
         match (self.sampled, stored.sampled) {
@@ -281,7 +288,8 @@ impl ContainerHistory {
         self.oom_floor = floor;
     }
 
-    /// Upstream's checkpoints leave open windows out, so even a longer history lacks their peaks.
+    /// Carries a pod's open memory window into a history that was just loaded. Upstream's checkpoints leave open
+    /// windows out, so even a longer history lacks their peaks.
     fn keep_open_peak(&mut self, pod: Name, observed: PodSamples, settings: &RecommenderSettings) {
         let Some(window) = observed.window else { return };
         let stored = self.pods.get(&pod).and_then(|stored| stored.window);
@@ -309,7 +317,8 @@ impl MemoryWindow {
 }
 
 impl PodSamples {
-    /// Moves on to the window that holds `time` if that is a later one, and raises its peak.
+    /// Raises the current window's peak to `bytes`, or starts a new window if `time` is past the end of the current
+    /// window.
     fn raise_peak(
         &mut self,
         bytes: i64,

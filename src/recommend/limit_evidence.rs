@@ -1,7 +1,7 @@
-//! Gathers the peaks, OOM kills and restart loops that keep limits up.
+//! Gathers the memory peaks, OOM kills and restart loops that keep limits up.
 //!
-//! Limits are plimsoll's doing whoever recommends the requests, so this covers the VPAs of other
-//! recommenders too. The annotation on the VPA is its only store, and is merged back in after a restart.
+//! plimsoll sets limits whichever recommender computes the requests, so this covers the VPAs of other recommenders
+//! too. The evidence is stored only in an annotation on the VPA, which is merged back in after a restart.
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -13,14 +13,14 @@ use crate::{
     model::{Container, Name, Pod, PodSpec, Resource, Restart, RunState},
 };
 
-/// Everything that has been seen, of which [`Histories::limit_evidence`] gives the part that matters.
+/// All the evidence for one VPA, sorted by container. [`Histories::limit_evidence`] selects the part to publish.
 #[derive(Default)]
 pub(super) struct AllEvidence(Vec<Entry>);
 
 struct Entry {
     evidence: ContainerEvidence,
-    /// The sampled peaks that no later one has reached, at most one a day. When the highest expires, the
-    /// next takes its place.
+    /// The sampled peaks that no later peak has reached, highest first, and at most one a day. When the highest
+    /// expires, the next takes its place.
     peaks: Vec<MemoryPeak>,
 }
 
@@ -38,7 +38,7 @@ impl Entry {
         }
     }
 
-    /// Drops what has expired, and returns whether anything is left.
+    /// Drops expired evidence, and returns whether any is left.
     fn expire(&mut self, retention_seconds: i64, now: Timestamp) -> bool {
         let has_expired =
             |at: Timestamp| now.duration_since(at).as_secs().saturating_abs() >= retention_seconds;
@@ -64,6 +64,8 @@ impl AllEvidence {
     ) {
         let mut least_limit = with_margin(bytes, settings);
         let limit_in = |spec: &PodSpec| spec.container(container)?.limit(Resource::Memory);
+        // Page cache can fill any limit, so the margin must not raise a limit beyond the current or the written
+        // limit.
         if let Some(limit) = limit_in(pod.applied()).filter(|limit| *limit < least_limit) {
             let written = limit_in(&Originals::of(cluster, pod).restore(&pod.spec));
             least_limit = least_limit.min(limit.max(written.unwrap_or(0)));
@@ -122,7 +124,7 @@ impl AllEvidence {
 }
 
 impl Histories {
-    /// Takes in what a VPA's annotation and its pods' restarts show, and drops what has expired.
+    /// Merges the evidence from a VPA's annotation and from its pods' restarts, and drops expired evidence.
     pub fn update_limit_evidence(
         &mut self,
         cluster: &Cluster,
@@ -135,7 +137,8 @@ impl Histories {
             entry
                 .expire(tuned(&settings.recommender, vpa, &entry.evidence.container).retention_seconds(), now)
         };
-        // An expired entry must not lend its size to a newer one, so each side expires by itself.
+        // Merging keeps the larger size and the later time, which would revive an expired size. So both sides are
+        // expired before the merge.
         seen.0.retain_mut(expire);
         for evidence in &vpa.limit_evidence.0 {
             let mut published = Entry { evidence: evidence.clone(), peaks: Vec::new() };
@@ -146,8 +149,8 @@ impl Histories {
         cluster.pods_of(&vpa.target).into_iter().for_each(|pod| seen.note_restart_loops(cluster, pod, now));
     }
 
-    /// The evidence that a VPA should have in its annotation. It is the published one until a change
-    /// is worth a write.
+    /// The evidence that a VPA's annotation should hold. This returns the published evidence until a change is
+    /// large enough to be worth a write.
     pub fn limit_evidence(
         &self,
         cluster: &Cluster,
@@ -183,7 +186,8 @@ impl Histories {
                 let least_limit = with_margin(bytes, &tuned).min(limit);
                 add_peak(&mut entry.peak, MemoryPeak { at, least_limit });
             }
-            // A peak matters where the limit could otherwise end up below it, and for the bound on kills.
+            // A peak is published only if the limit could otherwise end up below it, or if the bound on OOM kills
+            // needs it.
             let could_fall_below =
                 |peak: &MemoryPeak| limit.is_some_and(|limit| limits_fall || peak.least_limit > limit);
             entry.peak = entry.peak.filter(|peak| entry.oom_kill.is_some() || could_fall_below(peak));
@@ -195,8 +199,8 @@ impl Histories {
     }
 }
 
-/// The time and size of the highest peak in a history that has not expired. Checkpoints and Prometheus
-/// know of peaks from before this daemon's samples.
+/// The time and size of the highest unexpired peak in a history. Through checkpoints and Prometheus, the history
+/// has peaks from before this daemon started sampling.
 fn highest_peak(
     history: &ContainerHistory,
     settings: &RecommenderSettings,
@@ -211,7 +215,7 @@ fn with_margin(bytes: i64, settings: &RecommenderSettings) -> i64 {
     bytes.saturating_add(scale(bytes, settings.limit_margin()))
 }
 
-/// A peak within 5% of an earlier one counts as having reached it, and so renews it.
+/// A peak at most 5% below an earlier peak counts as reaching it, and so postpones its expiry.
 fn reaches(peak: &MemoryPeak, earlier: &MemoryPeak) -> bool {
     peak.least_limit >= earlier.least_limit - earlier.least_limit / 20
 }
@@ -234,7 +238,8 @@ fn add_kill(known: &mut Option<OomKill>, kill: OomKill) {
     };
 }
 
-/// A JVM whose heap is full, and a process that fails its probes under throttling, restart with no OOM kill.
+/// Whether a container keeps restarting, other than because of a resize. Too low a limit does not always cause an
+/// OOM kill: a JVM exits when its heap is full, and a throttled process fails its probes.
 fn is_restart_loop(pod: &Pod, restart: &Restart, now: Timestamp) -> bool {
     let restarts_for_resize = pod
         .spec

@@ -45,15 +45,15 @@ use crate::{
     model::{ContainerUsage, Key, Kill, Name, Pod, PodUsage},
 };
 
-/// The usage history behind every VPA, by its name, so that it survives a change of target.
+/// The usage history of every VPA. It is keyed by the VPA's name, so that it survives a change of target.
 #[derive(Default)]
 pub struct Histories(BTreeMap<Key, VpaHistory>);
 
 struct VpaHistory {
-    /// Boxed, since a node of the map has room for eleven.
+    /// The histories are boxed because each node of a `BTreeMap` allocates room for eleven values.
     containers: BTreeMap<Name, Box<ContainerHistory>>,
     limit_evidence: AllEvidence,
-    /// By pod, the time of the sample that the metrics API serves, while that is stale.
+    /// The pods for which the metrics API serves a stale sample, each with that sample's time.
     stale_samples: BTreeMap<Name, Timestamp>,
     ages: Ages,
     first_seen: Timestamp,
@@ -62,9 +62,9 @@ struct VpaHistory {
 }
 
 impl Histories {
-    /// Takes in samples, which may be those of only some pods.
+    /// Records usage samples. They need not cover every pod.
     pub fn observe(&mut self, cluster: &Cluster, settings: &Settings, usage: &[PodUsage], now: Timestamp) {
-        // One sample from the far future would outweigh all others, and shut out every later one.
+        // One sample from the far future would outweigh all others, and make every later sample look old.
         let usage = usage.iter().filter(|sample| sample.time.duration_since(now) < CLOCK_SKEW);
         let usage: Vec<_> = usage.filter_map(|sample| Some((cluster.pod(&sample.pod)?, sample))).collect();
         for siblings in usage.chunk_by(|(a, _), (b, _)| a.is_owned_like(b)) {
@@ -85,7 +85,8 @@ impl Histories {
         }
     }
 
-    /// Frees what was kept for pods that are gone, and for containers and VPAs that are long gone.
+    /// Drops the state of deleted pods, and of containers and VPAs that have been gone for longer than their
+    /// retention.
     pub fn expire(&mut self, cluster: &Cluster, settings: &Settings, now: Timestamp) {
         for (_, key, _) in cluster.unreadable().filter(|(kind, ..)| *kind == Kind::Vpa) {
             self.entry(key, now);
@@ -118,7 +119,8 @@ impl Histories {
         });
     }
 
-    /// Takes in the kills since the journal's count was `seen`, and returns the VPAs that they affect.
+    /// Records the OOM kills and memory evictions after position `seen` in the cluster's journal of kills, and
+    /// returns the VPAs that they affect.
     pub fn observe_kills(
         &mut self,
         cluster: &Cluster,
@@ -137,14 +139,15 @@ impl Histories {
         affected
     }
 
-    /// Takes in the kills that a VPA's pods show, which may have come before the VPA did.
+    /// Records the kills that the statuses of a VPA's pods show. These may have happened before the VPA was
+    /// created.
     pub fn recall_kills(&mut self, cluster: &Cluster, settings: &Settings, vpa: &Vpa, now: Timestamp) {
         for pod in cluster.pods_of(&vpa.target) {
             pod.kills.iter().for_each(|kill| _ = self.observe_kill(cluster, settings, vpa, pod, kill, now));
         }
     }
 
-    /// Returns whether it was news.
+    /// Returns whether the kill was added to the container's history, which happens at most once.
     fn observe_kill(
         &mut self,
         cluster: &Cluster,
@@ -173,7 +176,7 @@ impl Histories {
         }
     }
 
-    /// Whether a pod has just started with a container of which there is no sample yet.
+    /// Whether a recently started pod has a container that has never been sampled.
     pub fn awaits_first_sample(&self, cluster: &Cluster, vpa: &Vpa, now: Timestamp) -> bool {
         let is_unsampled =
             |name| self.container(&vpa.key, name).is_none_or(|history| history.sampled.is_none());
@@ -229,6 +232,7 @@ impl VpaHistory {
     }
 }
 
+/// How far in the future a timestamp may be and still be accepted.
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
 /// metrics-server needs two scrapes of a new pod, by default a minute apart.
 const FIRST_SAMPLE_TIMEOUT: SignedDuration = SignedDuration::from_mins(3);

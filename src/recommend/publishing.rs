@@ -1,7 +1,7 @@
-//! Holds back a change of a recommendation that nobody would act on yet.
+//! Delays publishing a change of a recommendation that nothing would act on yet.
 //!
-//! With a young history the target flips between neighbouring buckets and the bounds move at every
-//! sample. Writing each of those would be most of the daemon's API calls, and half of its CPU.
+//! With a short history, the target flips between neighbouring buckets and the bounds move at every sample. Writing
+//! each such change would account for most of the daemon's API calls, and half of its CPU.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -15,17 +15,17 @@ use crate::{
     model::{PerResource, Resource},
 };
 
-/// How long a VPA's published recommendation, and each of its latest targets, have been what they are.
+/// How long a VPA's published recommendation, and each of its latest targets, have stayed unchanged.
 #[derive(Default)]
 pub(super) struct Ages {
     published: Age,
-    /// Of the spec and the annotations.
+    /// Tracks the VPA's spec and annotations, to detect an edit.
     spec: Age,
     /// By container.
     targets: Box<[PerResource<Age>]>,
 }
 
-/// It is small because there is one for every target.
+/// A value's hash and the time when it last changed. This is kept small because every target has one.
 #[derive(Clone, Copy, Default)]
 struct Age {
     fingerprint: u32,
@@ -34,6 +34,7 @@ struct Age {
 }
 
 impl Age {
+    /// Records the current value, and returns the seconds for which it has been unchanged.
     fn update(&mut self, value: impl IntoIterator<Item = impl Hash>, now: Timestamp) -> i64 {
         let mut hasher = DefaultHasher::new();
         value.into_iter().for_each(|part| part.hash(&mut hasher));
@@ -46,7 +47,7 @@ impl Age {
 }
 
 impl Histories {
-    /// The status `latest`, but with the published recommendation for as long as that one will do.
+    /// Returns `latest`, but with the published recommendation if the new recommendation can wait.
     pub fn worth_publishing(
         &mut self,
         cluster: &Cluster,
@@ -90,7 +91,8 @@ impl Histories {
     }
 }
 
-/// Sizing adds the condition `Capped` afterwards.
+/// Whether the status must be written for another reason than its amounts. `Capped` is ignored, because sizing adds
+/// that condition later.
 fn is_written_anyway(published: &VpaStatus, latest: &VpaStatus) -> bool {
     let [before, after] =
         [published, latest].map(|status| status.containers().iter().map(|entry| &entry.container_name));
@@ -141,5 +143,5 @@ impl TargetChange<'_> {
 
 /// A small change of the target is published once it has lasted for this many passes.
 const SETTLING_PASSES: i64 = 5;
-/// Any other change is published after this many.
+/// A delayed change of any kind is published once the published recommendation is this many passes old.
 const REFRESH_PASSES: i64 = 30;

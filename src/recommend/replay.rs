@@ -1,7 +1,7 @@
 //! Replays recorded usage through a model, and scores the requests that a pod would have had.
 //!
-//! The pod moves to its targets when a request is out of bounds, or when it is old enough and they
-//! are far enough off, as the updater would move it. Its usage does not depend on its size.
+//! The pod is resized as the updater would resize it: when a request is out of bounds, or when the pod is old
+//! enough and its requests are far enough from the targets. Its usage does not depend on its size.
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -12,20 +12,22 @@ use crate::{
     model::{PerResource, Resource, TracePoint},
 };
 
-/// Sums over traces.
+/// Scores, summed over traces.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ReplayTotals {
     pub traces: u64,
-    /// Each trace's idle share of its requests.
+    /// The sum over traces of the idle share of the requests. Divide by `traces` for the mean.
     pub slack: PerResource<f64>,
     pub samples: u64,
+    /// The samples in which CPU usage was above the request.
     pub samples_over_cpu: u64,
     pub days: u64,
+    /// The days on which memory usage was above the request at least once.
     pub days_over_memory: u64,
     pub resizes: u64,
 }
 
-/// The samples before this are learnt from, and not scored.
+/// The model learns from the samples in this first part of a trace, but they are not scored.
 pub const WARM_UP: SignedDuration = SignedDuration::from_hours(24);
 
 /// The recommendation after each point. The points must be in order of time.
@@ -44,7 +46,7 @@ pub fn recommendations(points: &[TracePoint], settings: &Settings) -> Vec<PerRes
     points.iter().map(after).collect()
 }
 
-/// The tally is empty if the trace ends within the warm-up.
+/// Scores one trace. The totals are zero if the trace ends within the warm-up.
 pub fn score(
     points: &[TracePoint],
     recommendations: &[PerResource<Estimate>],

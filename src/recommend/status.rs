@@ -1,4 +1,4 @@
-//! Derives a VPA's whole status afresh.
+//! Derives a VPA's whole status from its history and the current cluster.
 
 use jiff::Timestamp;
 
@@ -71,7 +71,7 @@ impl Histories {
             conditions: finding::conditions(provided, &findings, &vpa.status.conditions, now),
             observed_generation: Some(vpa.generation),
         };
-        // Until the updater's first pass, its predecessor's word stands.
+        // Until the updater's first pass, keep the `UpdateBlocked` condition that the previous leader wrote.
         let inherited =
             vpa.status.condition(Condition::UPDATE_BLOCKED).filter(|_| cluster.blocked_updates().is_none());
         inherited.into_iter().for_each(|condition| status.add(condition.clone()));
@@ -84,7 +84,7 @@ impl Histories {
         vpa: &Vpa,
         recommendations: &[ContainerRecommendation],
     ) -> Option<Finding> {
-        // For each resource that is recommended, the container whose samples of it cover the least time.
+        // For each recommended resource, find the container whose samples cover the least time.
         let shortest = Resource::ALL.into_iter().filter_map(|resource| {
             let entries = recommendations.iter().filter(|entry| entry.target.get(resource).is_some());
             let histories = entries.filter_map(|entry| self.container(&vpa.key, &entry.container_name));
@@ -130,14 +130,16 @@ impl Histories {
     }
 }
 
-/// A Job's pod fails for good at the first kill, so one that has failed in the last hour counts too.
+/// A Job's pod fails permanently at the first kill, so a pod that was killed in the last hour counts even if it is
+/// no longer live.
 fn init_container_kill(cluster: &Cluster, vpa: &Vpa, now: Timestamp) -> Option<Finding> {
     let has_just_failed = |pod: &Pod| pod.kills.iter().any(|kill| now.duration_since(kill.at).as_hours() < 1);
     let pods = cluster.pods_of(&vpa.target).into_iter().filter(|pod| pod.is_live() || has_just_failed(pod));
     pods.filter_map(|pod| pod.init_container_kill()).next().map(Finding::InitContainerKilled)
 }
 
-/// A custom resource that has pods works, whatever its `/scale` last said.
+/// Why the VPA's target cannot be used, if it cannot. A custom resource that has pods is usable, whatever its
+/// `/scale` last returned.
 fn target_problem(cluster: &Cluster, target: &Owner, has_pods: bool) -> Option<Finding> {
     let finding = match (&target.kind, cluster.scale(target)) {
         (OwnerKind::Custom { .. }, _) if has_pods => return None,

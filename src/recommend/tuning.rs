@@ -7,8 +7,8 @@ use crate::{
     config::{Interval, Period, RecommenderSettings},
 };
 
-/// The settings with a VPA's overrides for one container. They are resolved at each use, so removing
-/// an override takes effect at once. One that is out of range is ignored.
+/// The settings with a VPA's overrides for one container. Overrides are resolved at each use, so removing one takes
+/// effect at once. An override that is out of range is ignored.
 pub fn tuned<'a>(
     settings: &'a RecommenderSettings,
     vpa: &Vpa,

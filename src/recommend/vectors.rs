@@ -1,4 +1,5 @@
-//! What the Vertical Pod Autoscaler 1.2.2 computed for synthetic series, in `tests/vectors/`.
+//! Compares the `classic` model with the results of the Vertical Pod Autoscaler 1.2.2 for the synthetic series in
+//! `tests/vectors/`.
 
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -14,12 +15,12 @@ use crate::{
 #[derive(Deserialize)]
 struct Series {
     name: String,
-    /// Runs of count, first time, seconds apart, millicores and bytes.
+    /// Runs of equal samples. Each run is `[count, first time, seconds apart, millicores, bytes]`.
     samples: Vec<[i64; 5]>,
-    /// The samples before each, its time, and the request.
+    /// Each OOM kill is `(number of samples before it, time, memory request)`.
     #[serde(default)]
     kills: Vec<(usize, i64, i64)>,
-    /// A memory window opens with a sample of 0, after which upstream ignores the rest of it.
+    /// Whether a memory window opens with a sample of 0. Upstream ignores the rest of such a window.
     #[serde(default)]
     frozen: bool,
     points: Vec<Point>,
@@ -94,7 +95,7 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
             );
             assert_eq!(comparable, checkpoint, "{name} after {after}");
 
-            // Where upstream has no memory samples it recommends the minimum, and we nothing.
+            // Without memory samples, upstream recommends the minimum and plimsoll recommends nothing.
             let has_memory = !checkpoint.memory_histogram.bucket_weights.is_empty();
             let theirs =
                 Checkpoint { subject: id.clone(), status: checkpoint, open_windows: None, profile: None };

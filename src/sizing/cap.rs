@@ -1,4 +1,4 @@
-//! Why a value differs from the plain target.
+//! Why a request or limit differs from the VPA's target.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ use crate::{
     model::{Container, Field, Name, Quantity, Resource, ResourceName, counted},
 };
 
-/// One step by which a container's request or limit was moved.
+/// One step by which a container's request or limit was moved, up or down.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cap {
     pub container: Name,
@@ -19,6 +19,7 @@ pub struct Cap {
     pub source: CapSource,
 }
 
+/// The cause of a [`Cap`]. Its `Display` text is the explanation that users see.
 #[derive(Clone, Debug, PartialEq)]
 pub enum CapSource {
     MinAllowed,
@@ -28,11 +29,11 @@ pub enum CapSource {
     MaxBoost,
     BoostRestarts,
     LimitPolicy(LimitPolicy),
-    /// A memory limit is kept up to what the container is known to need.
+    /// A memory limit is kept at or above the container's known need.
     KnownNeed,
-    /// The limit is zero, or is not controlled.
+    /// The limit is zero, or the VPA does not control it, so the request cannot exceed it.
     FixedLimit(Quantity),
-    /// A Guaranteed pod under `RequestsOnly`, or one that would shrink.
+    /// The pod is Guaranteed, and either the VPA is `RequestsOnly` or the request would shrink.
     Guaranteed {
         controls_limits: bool,
     },
@@ -55,7 +56,8 @@ pub enum CapSource {
         field: Field,
         bound: Quantity,
     },
-    /// It is stale if `used` counts more than the pods that exist, as it does just after a deletion.
+    /// The quota has too little free now. `is_stale` means that `used` counts more than the pods that exist, as it
+    /// does just after a deletion.
     QuotaFree {
         name: Name,
         entry: ResourceName,
@@ -68,7 +70,7 @@ pub enum CapSource {
         entry: ResourceName,
         hard: Quantity,
         pods: usize,
-        /// The further replicas that HPAs may add.
+        /// How many more replicas HPAs may add.
         hpa_headroom: usize,
     },
     /// A quota that does not cover the pod as written would cover and refuse it once sized.
@@ -96,6 +98,7 @@ pub enum RangeRule {
     Ratio,
 }
 
+/// The node, existing or possible, whose room capped a pod.
 #[derive(Clone, Debug, PartialEq)]
 pub enum CeilingSource {
     /// The one node that the pod is tied to.
@@ -148,20 +151,20 @@ impl fmt::Display for CapSource {
             Self::MinAllowed => f.write_str("the VPA's minAllowed"),
             Self::MaxAllowed => f.write_str("the VPA's maxAllowed"),
             Self::LowConfidence(low_confidence) => low_confidence.fmt(f),
-            Self::Hpa(name) => write!(f, "HorizontalPodAutoscaler {name} scales on its utilisation"),
-            Self::BoostRestarts => f.write_str("by its resizePolicy, taking a boost back would restart it"),
+            Self::Hpa(name) => write!(f, "HorizontalPodAutoscaler {name} scales on the utilisation of this request"),
+            Self::BoostRestarts => f.write_str("removing a boost would restart the container, because of its resizePolicy"),
             Self::MaxBoost => f.write_str("the setting sizing.maxCpuBoost"),
             Self::LimitPolicy(policy) => write!(f, "the limit policy {policy}"),
             Self::KnownNeed => f.write_str("a lower limit would be less than the container is known to need"),
             Self::FixedLimit(limit) if limit.is_positive() => {
                 write!(f, "its limit of {limit} stays as written under RequestsOnly")
             }
-            Self::FixedLimit(_) => f.write_str("its limit is written as 0, which no request may pass (remove that limit)"),
+            Self::FixedLimit(_) => f.write_str("its limit is written as 0, which no request may exceed (remove that limit)"),
             Self::Guaranteed { controls_limits: false } => {
                 f.write_str("the pod stays Guaranteed, and under RequestsOnly its limit cannot follow")
             }
             Self::Guaranteed { controls_limits: true } => f.write_str(
-                "the pod stays Guaranteed, so a lower request would lower its limit too, and such a pod only grows",
+                "the pod stays Guaranteed, so its request is never lowered, because that would lower its limit too",
             ),
             Self::WholeCores => f.write_str("a Guaranteed container that was written with whole cores keeps whole cores"),
             Self::DeclaredHeap(Some(heap)) => {
@@ -193,7 +196,7 @@ impl fmt::Display for CapSource {
             }
             Self::PodLevel { field: Field::Request, bound } => write!(
                 f,
-                "the pod-level spec.resources has a request of {bound} (if not written, it is filled in beside a pod-level limit)"
+                "the pod-level spec.resources has a request of {bound} (the API server fills it in if only a pod-level limit is written)"
             ),
             Self::PodLevel { field, bound } => write!(f, "the pod-level spec.resources has a {} of {bound}", field.name()),
             Self::QuotaFree { name, entry, hard, used, .. } => {
@@ -208,17 +211,17 @@ impl fmt::Display for CapSource {
                 }
             }
             Self::QuotaScope { name, entry } => {
-                write!(f, "with requests the pod would come under ResourceQuota {name}, which would refuse it over {entry}")
+                write!(f, "with requests the pod would come under ResourceQuota {name}, which would refuse it because of {entry}")
             }
             Self::Node { source: CeilingSource::OwnNode(node), room } => write!(f, "its node {node} has {room} for it"),
             Self::Node { source: CeilingSource::Node(node), room } => {
-                write!(f, "the roomiest node that it may run on, {node}, has {room} after DaemonSets")
+                write!(f, "the largest node that it may run on, {node}, has {room} after DaemonSets")
             }
             Self::Node { source: CeilingSource::Group(group), room } => {
-                write!(f, "the roomiest node that it may run on, a new one of {group}, has {room} after DaemonSets")
+                write!(f, "the largest node that it may run on, a new node of {group}, has {room} after DaemonSets")
             }
             Self::Node { source: CeilingSource::OtherAutoscaler, room } => {
-                write!(f, "the setting nodes.otherAutoscaler.largestNode gives {room}")
+                write!(f, "the setting nodes.otherAutoscaler.largestNode allows {room}")
             }
             Self::NoNode => f.write_str(
                 "no node that it may run on exists or can be added (if another autoscaler adds one, set nodes.otherAutoscaler)",
@@ -228,7 +231,7 @@ impl fmt::Display for CapSource {
 }
 
 impl Cap {
-    /// `None` if the amount given is the one wanted.
+    /// Returns `None` if `given` equals `wanted`.
     pub(super) fn between(
         container: &Container,
         resource: Resource,

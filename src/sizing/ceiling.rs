@@ -13,8 +13,8 @@ use crate::{
 };
 
 impl Sizer<'_> {
-    /// The most that the whole pod may request, overhead included, or `None` if `wanted` has a
-    /// place. Never less than was written: a pod that fits nowhere is not ours to starve.
+    /// The most that the whole pod may request, overhead included, or `None` if nodes do not limit `wanted`. The
+    /// result is never below the written size, because plimsoll does not shrink a pod to make it fit.
     pub(super) fn node_ceiling(
         &self,
         pod: &Pod,
@@ -35,12 +35,14 @@ impl Sizer<'_> {
 
         let mut best: Option<(_, CeilingSource, Amounts)> = None;
         for (candidate, room) in self.candidate_nodes(pod, &wanted)? {
-            // Growth is no use on a node that is too small for the rest of the pod.
+            // Room to grow is useless on a node that is too small for the pod's other requests.
             let fits_as_written =
                 wanted.iter().all(|(name, amount)| amount.min(written.get(name)) <= room.get(name).max(0));
             if fits_as_written && suffices(&room) {
                 return None;
             }
+            // Prefer the node that grants the largest fraction of its scarcer resource. The fractions are
+            // fixed-point.
             let granted_fractions = Resource::ALL.map(|resource| {
                 (i128::from(granted(&room, resource)) << 40) / i128::from(amount(&wanted, resource).max(1))
             });
@@ -72,7 +74,7 @@ impl Sizer<'_> {
             .is_none_or(|mut candidate_nodes| candidate_nodes.any(|(_, room)| room.holds(&demand)))
     }
 
-    /// The most of a resource that any node which the pod may run on, present or addable, has for it.
+    /// The most room for a resource on any node, present or addable, that the pod may run on.
     pub(super) fn largest_room(&self, pod: &Pod, resource: Resource) -> Option<i64> {
         let (name, nodes) = (resource.into(), &self.settings.nodes);
         let is_allowed = |node: &Node| fit::exclusions(&pod.spec.placement, node).next().is_none();
@@ -98,7 +100,8 @@ impl Sizer<'_> {
         if self.settings.nodes.has_provider() { &self.cluster.state().addable_nodes } else { &[] }
     }
 
-    /// Where the pod is allowed, with the room there. `None` if no node can be a ceiling.
+    /// The nodes, present or addable, that the pod may run on, each with its room. `None` if node sizes do not
+    /// limit this pod.
     fn candidate_nodes<'a>(
         &'a self,
         pod: &'a Pod,
@@ -109,7 +112,8 @@ impl Sizer<'_> {
             let free = cluster.node(name).map(|node| self.room_on_own_node(pod, node));
             return Some(Box::new(free.into_iter().map(|room| (CeilingSource::OwnNode(name.clone()), room))));
         }
-        // A DaemonSet's template: the room on other nodes is what is left after its size.
+        // This is a DaemonSet's template. It gets no ceiling, because the room on nodes is measured after
+        // DaemonSets have been sized.
         if pod.is_per_node() {
             return None;
         }
@@ -130,7 +134,7 @@ impl Sizer<'_> {
             }
             (CeilingSource::OtherAutoscaler, room)
         });
-        // Manifests alone say nothing about nodes.
+        // Without any node, as when `plan` reads only manifests, there is no size to compare with.
         if cluster.nodes().len() == 0 && addable.is_empty() && from_other_autoscaler.is_none() {
             return None;
         }
@@ -145,8 +149,8 @@ impl Sizer<'_> {
         Some(Box::new(from_other_autoscaler.into_iter().chain(existing).chain(addable)))
     }
 
-    /// The only node that the pod can have. A running pod always has a node, so only its template
-    /// shows whether `nodeName` was written.
+    /// The only node that the pod can run on, if it is tied to one. A running pod always has a `nodeName`, so only
+    /// its template shows whether the author wrote one.
     pub fn tied_node<'a>(&'a self, pod: &'a Pod) -> Option<&'a Name> {
         if self.stays_on_node {
             return pod.node.as_ref();
@@ -175,6 +179,7 @@ impl Sizer<'_> {
         room
     }
 
+    /// The node's allocatable minus the pods that `counts` selects.
     fn free_room(&self, node: &Node, counts: impl Fn(&Pod) -> bool) -> Amounts {
         let mut room = node.allocatable.clone();
         self.cluster

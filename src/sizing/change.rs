@@ -7,10 +7,11 @@ use serde::Serialize;
 use crate::cluster::Originals;
 use crate::model::{Field, Name, PodSpec, Quantity, Resource};
 
+/// A change to one request or limit of one container. `None` means that the value is not set.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Change {
     pub container: Name,
-    /// The container's place in [`PodSpec::containers`].
+    /// The container's index in [`PodSpec::containers`].
     #[serde(skip)]
     pub index: usize,
     pub resource: Resource,
@@ -19,7 +20,7 @@ pub struct Change {
     pub to: Option<Quantity>,
 }
 
-/// By container, then requests before limits. The two specs must have the same containers.
+/// Lists the changes by container, with requests before limits. The two specs must have the same containers.
 pub fn changes(from: &PodSpec, to: &PodSpec) -> Vec<Change> {
     let mut changes = Vec::with_capacity(4 * from.containers.len());
     for (index, (before, after)) in from.containers.iter().zip(&to.containers).enumerate() {
@@ -36,7 +37,7 @@ pub fn changes(from: &PodSpec, to: &PodSpec) -> Vec<Change> {
 }
 
 impl Change {
-    /// Such as `100m -> 587m`.
+    /// Formats the old and new values, such as `100m -> 587m`.
     pub fn step(&self) -> String {
         let [from, to] = match (self.from, self.to) {
             (Some(from), Some(to)) => from.told_apart(to),
@@ -52,7 +53,7 @@ impl fmt::Display for Change {
     }
 }
 
-/// The record of what was there before these changes.
+/// Records the values that these changes replace.
 pub fn originals(changes: &[Change]) -> Originals {
     let mut originals = Originals::default();
     changes

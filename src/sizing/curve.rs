@@ -1,15 +1,16 @@
-//! A rising, piecewise linear function, which is changed one piece at a time and solved in few steps.
+//! A non-decreasing, piecewise linear function that is cheap to update one piece at a time and cheap to invert.
 
 use std::collections::BTreeMap;
 
-/// It keeps its value at one point. A solution walks from there, and the next one is seldom far away.
+/// The function's value is stored at one point, `cursor`. Each search walks from there, and is short because the
+/// answer is usually close to the previous answer.
 #[derive(Default)]
 pub struct Curve {
-    /// The points at which the slope changes, and by how much. None is below zero.
+    /// The points at which the slope changes, and by how much. No point is negative.
     slope_changes: BTreeMap<i128, i128>,
     cursor: i128,
     value: i128,
-    /// To the right of `at`.
+    /// The slope to the right of `cursor`.
     slope: i128,
 }
 
@@ -33,7 +34,8 @@ impl Curve {
         }
     }
 
-    /// The largest point at which the value is at most `limit`, or else zero. `None` if it never passes that.
+    /// The largest point at which the value is at most `limit`, or zero if there is no such point. `None` if the
+    /// value never exceeds `limit`.
     pub fn last_within(&mut self, limit: i128) -> Option<i128> {
         while self.value > limit && self.cursor > 0 {
             let previous = self.slope_changes.range(..self.cursor).next_back().map_or(0, |(point, _)| *point);

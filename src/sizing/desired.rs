@@ -1,4 +1,4 @@
-//! What a VPA asks for one container, before anything outside the VPA has a say.
+//! The size that a VPA asks for one container, before LimitRanges, quotas and nodes are considered.
 
 use std::collections::BTreeMap;
 
@@ -13,10 +13,10 @@ use crate::{
     model::{Container, Field, Name, Owner, PerResource, Pod, PodSpec, Quantity, Resource, Role},
 };
 
-/// For one resource. Amounts are millicores or bytes.
+/// The desired size of one resource of one container. Amounts are millicores or bytes.
 #[derive(Clone)]
 pub struct DesiredSize {
-    /// The container's place in [`PodSpec::containers`].
+    /// The container's index in [`PodSpec::containers`].
     pub index: usize,
     pub written_request: i64,
     pub min_allowed: i64,
@@ -28,23 +28,23 @@ pub struct DesiredSize {
     pub granularity: i64,
     pub limit: LimitRule,
     pub limit_bounds: LimitBounds,
-    /// A limit that follows its request stays at least this high, even if requests must give way for
-    /// it. This is never above the written limit, so a pod that is valid as written can keep it.
+    /// A limit that follows its request stays at least this high, even if requests must be lowered to allow it.
+    /// This is never above the written limit, so a pod that is valid as written can always meet it.
     pub least_limit: i64,
 }
 
+/// How a container's limit changes with its request.
 #[derive(Clone, Copy)]
 pub enum LimitRule {
+    /// The container has no limit, and none is added.
     Absent,
+    /// The limit stays as written, under `RequestsOnly`.
     Fixed(Quantity),
-    /// Always equal to the request, so that the pod stays Guaranteed.
+    /// The limit always equals the request, so that the pod stays Guaranteed.
     Locked,
-    /// `need` is the least that it should be, whatever becomes of the request.
-    Follows {
-        written: i64,
-        policy: LimitPolicy,
-        need: i64,
-    },
+    /// The limit follows the request according to `policy`. It should stay at least `need`, even if the request is
+    /// capped.
+    Follows { written: i64, policy: LimitPolicy, need: i64 },
 }
 
 /// The sizes of the pods of one controller.
@@ -57,7 +57,7 @@ pub struct SizesGiven {
 }
 
 impl Sizer<'_> {
-    /// The wishes for one resource in container order, and the caps that shaped them.
+    /// The desired sizes for one resource in container order, and the caps that applied to them.
     pub(super) fn desired_sizes(
         &self,
         vpa: &Vpa,
@@ -80,7 +80,7 @@ impl Sizer<'_> {
         (desired_sizes.collect(), caps)
     }
 
-    /// The least request that shrinks nothing, while the recommendation is in doubt.
+    /// The lowest request that shrinks nothing. It applies while confidence in the recommendation is low.
     fn low_confidence_request(
         &self,
         low_confidence: LowConfidence,
@@ -94,13 +94,14 @@ impl Sizer<'_> {
         let sizes =
             by_controller.entry(controller.clone()).or_insert_with(|| self.sizes_given_to(controller));
         let given = sizes.largest.get(&container.name).map_or(0, |sizes| sizes[resource]);
-        // A gap in the samples does not undo the history that the running pods were sized by.
+        // The running pods were sized from a full history. A gap in the samples does not invalidate that size, so a
+        // new pod need not grow back to the written size.
         let keeps_given_size =
             low_confidence == LowConfidence::NoRecentUsage && given > 0 && !sizes.has_unsized_pod;
         if keeps_given_size { given } else { given.max(written) }
     }
 
-    /// A pod on its way out counts: its replacement is the one that must not shrink.
+    /// Terminating pods count too, because their replacements are the pods that must not shrink.
     fn sizes_given_to(&self, controller: &Owner) -> SizesGiven {
         let mut sizes = SizesGiven::default();
         for pod in
@@ -137,6 +138,7 @@ struct DesiredSizeBuilder<'a, 'cluster> {
 }
 
 impl DesiredSizeBuilder<'_, '_> {
+    /// Returns `None` if this resource of the container stays as written.
     fn build(mut self, index: usize, is_guaranteed: bool) -> Option<DesiredSize> {
         let Self { sizer, vpa, pod, policy, resource, container, .. } = self;
         let written_request = container.resources.requests.amount(resource).unwrap_or(0);
@@ -174,14 +176,15 @@ impl DesiredSizeBuilder<'_, '_> {
             Some(_) if is_guaranteed => LimitRule::Locked,
             Some(limit) => {
                 let written = resource.amount(limit);
-                // Beyond maxAllowed, need keeps a limit from falling but does not raise it:
-                // maxAllowed is how people contain a leak.
+                // A need beyond maxAllowed keeps a limit from falling but does not raise it, because people set
+                // maxAllowed to contain a memory leak.
                 let need = if resource == Resource::Memory { target.max(need.min(written)) } else { 0 };
                 LimitRule::Follows { written, policy: sizer.settings.limit_policy(vpa, resource), need }
             }
         };
         let request = match limit {
-            // At its limit the pod could turn Guaranteed, and then the boost could not be taken back.
+            // A request equal to its limit could make the pod Guaranteed. A resize cannot change the QoS class, so
+            // the boost could then never be removed.
             LimitRule::Fixed(limit) if request > target && request >= resource.amount(limit) => self
                 .record_cap(request, (resource.amount(limit) - 1).max(target), CapSource::FixedLimit(limit)),
             _ => request,
@@ -208,7 +211,8 @@ impl DesiredSizeBuilder<'_, '_> {
         })
     }
 
-    /// The request of a Guaranteed container is its limit, so whatever keeps the limit up keeps the request up.
+    /// A Guaranteed container's request equals its limit, so every floor on the limit is a floor on the request
+    /// too.
     fn guaranteed_request(&mut self, target: i64, written: i64, bounds: &LimitBounds) -> i64 {
         let kept =
             self.record_cap(target, target.max(written), CapSource::Guaranteed { controls_limits: true });
@@ -217,13 +221,14 @@ impl DesiredSizeBuilder<'_, '_> {
             .map_or(kept, |floor| self.record_cap(kept, kept.max(floor.amount), floor.source.clone()))
     }
 
-    /// Rounds up, or down where that would pass `most`.
+    /// Rounds up to whole cores, or down if rounding up would exceed `most`.
     fn in_whole_cores(&mut self, millicores: i64, most: i64) -> i64 {
         let rounded = millicores.saturating_add(CORE - 1).min(most) / CORE * CORE;
         self.record_cap(millicores, rounded, CapSource::WholeCores)
     }
 
-    /// The target within the policy, whatever the status holds, and the need before any policy.
+    /// Returns the target within the VPA's container policy, even if the status ignores that policy, and the need,
+    /// which is the target before any policy. `None` if the VPA does not size this resource.
     fn recommended(&mut self, written_request: i64, ceiling: Option<&LimitBound>) -> Option<(i64, i64)> {
         let Self { sizer, vpa, pod, policy, resource, container, .. } = *self;
         let name = &container.name;
@@ -266,11 +271,13 @@ impl DesiredSizeBuilder<'_, '_> {
         }
     }
 
+    /// Records why the request stays as written instead of becoming `wanted`.
     fn leave_as_written(&mut self, wanted: i64, source: CapSource) -> Option<DesiredSize> {
         self.record_cap(wanted, self.container.resources.requests.amount(self.resource).unwrap_or(0), source);
         None
     }
 
+    /// Records a cap if `given` differs from `wanted`, and returns `given`.
     fn record_cap(&mut self, wanted: i64, given: i64, source: CapSource) -> i64 {
         self.caps.extend(Cap::between(self.container, self.resource, Field::Request, wanted, given, source));
         given

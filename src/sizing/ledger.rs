@@ -15,21 +15,24 @@ use crate::{
     model::{Name, Owner, PodSpec, ResourceName},
 };
 
-/// The webhook keeps these from one admission to the next. They are good for one set of settings.
+/// The cached quota charges of each namespace. The webhook keeps them between admissions. They are valid only while
+/// the settings stay the same.
 #[derive(Default)]
 pub struct Ledgers {
     by_namespace: BTreeMap<Name, Ledger>,
+    /// How far [`Cluster::quota_changes`] has been read.
     changes_seen: u64,
 }
 
 struct Ledger {
-    /// By the name of the quota, and its entry.
+    /// Keyed by the quota's name and the entry's name.
     entries: BTreeMap<(Name, ResourceName), EntryCharges>,
+    /// The workloads whose charges must be recomputed before the next use.
     outdated: BTreeSet<Owner>,
 }
 
 impl Ledgers {
-    /// `cluster` must be no older than at the last call.
+    /// Marks the charges that have changed since the last call. `cluster` must be no older than at that call.
     pub(super) fn catch_up(&mut self, cluster: &Cluster) {
         let journal = cluster.quota_changes();
         let seen = std::mem::replace(&mut self.changes_seen, journal.count());
@@ -72,16 +75,16 @@ impl Ledger {
     }
 }
 
-/// What one workload has and wants.
+/// One workload's existing pods, and the number and sizes of the pods that it may create.
 #[derive(Default)]
 struct WorkloadPods {
     live: SpecCounts,
     terminating: SpecCounts,
-    /// Replicas plus surge.
+    /// The desired replicas plus the surge of a rollout.
     replicas_with_surge: usize,
-    /// The further replicas that an HPA may add.
+    /// How many more replicas an HPA may add.
     hpa_headroom: usize,
-    /// The template's, and a live pod's for what admission injects.
+    /// The sizes of the template, and of one live pod, which also shows the containers that admission injects.
     pod_sizes: Vec<ThreeSizes>,
 }
 
@@ -132,7 +135,7 @@ impl WorkloadPods {
     }
 }
 
-/// Specs with their counts. Replicas share theirs, so the list stays short.
+/// Pod specs, each with its number of pods. Replicas share one spec, so the list stays short.
 #[derive(Default)]
 struct SpecCounts(Vec<(Arc<PodSpec>, usize)>);
 
@@ -153,5 +156,5 @@ impl SpecCounts {
     }
 }
 
-/// With more, reading the namespace afresh costs no more.
+/// With more outdated workloads than this, rebuilding the namespace's ledger is as cheap as updating it.
 const MAX_OUTDATED_WORKLOADS: usize = 5000;

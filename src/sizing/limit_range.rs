@@ -7,7 +7,8 @@ use super::{
 };
 use crate::model::{Field, LimitRange, Limits, PodSpec, Quantity, Resource};
 
-/// A template, or a container that an earlier webhook injected, has not had its defaults yet.
+/// Fills in the LimitRanges' defaults. The API server has not applied them to a template, or to a container that an
+/// earlier webhook injected.
 pub fn apply_defaults(spec: &mut PodSpec, ranges: &[&LimitRange]) {
     for container in &mut spec.containers {
         for range in ranges {
@@ -17,6 +18,7 @@ pub fn apply_defaults(spec: &mut PodSpec, ranges: &[&LimitRange]) {
     }
 }
 
+/// The bounds that LimitRanges and pod-level resources put on one resource of the pod.
 pub fn rules(spec: &PodSpec, resource: Resource, ranges: &[&LimitRange]) -> Rules {
     let tightest = |scope| {
         let all = |rule| {
@@ -30,7 +32,8 @@ pub fn rules(spec: &PodSpec, resource: Resource, ranges: &[&LimitRange]) -> Rule
     };
     let mut rules =
         Rules { container: tightest(Scope::Container), pod: tightest(Scope::Pod), ..Rules::default() };
-    // A pod-level value stands in for the containers' total wherever that would count.
+    // A LimitRange checks a pod-level value instead of the containers' total, so its pod maximum bounds the total
+    // only if there is no pod-level value.
     for field in Field::ALL {
         match (field, pod_level(spec, field, resource)) {
             (_, None) => rules.totals.extend(rules.pod.max.clone().map(|max| (field, max))),
@@ -42,8 +45,8 @@ pub fn rules(spec: &PodSpec, resource: Resource, ranges: &[&LimitRange]) -> Rule
     rules
 }
 
-/// The rule by which the API server would refuse the pod. This shares no arithmetic with the
-/// solver, whose answer it checks.
+/// The rule by which the API server would refuse the pod, if any. This function checks the solver's result, so it
+/// deliberately does not use the solver's arithmetic.
 pub fn violation(spec: &PodSpec, resource: Resource, ranges: &[&LimitRange]) -> Option<CapSource> {
     let broken_rule = |scope, request: Option<Quantity>, limit: Option<Quantity>| {
         let (request, limit) = (request.map(Quantity::millis), limit.map(Quantity::millis));
@@ -79,8 +82,8 @@ pub fn violation(spec: &PodSpec, resource: Resource, ranges: &[&LimitRange]) -> 
         })
 }
 
-/// From Kubernetes 1.37 a missing pod-level request is filled in after the webhooks, with the
-/// containers' total, and must then be within the limit.
+/// The pod-level request, or else the pod-level limit. From Kubernetes 1.37, the API server sets a missing
+/// pod-level request to the containers' total after the webhooks have run, and that total must be within the limit.
 fn bound_on_total_request(spec: &PodSpec, resource: Resource) -> Option<Bound> {
     pod_level(spec, Field::Request, resource).or_else(|| pod_level(spec, Field::Limit, resource))
 }

@@ -1,6 +1,6 @@
 //! How low and how high one container's limit may go, whatever the limit policy says.
 //!
-//! Requests cost money and limits do not, so every doubt keeps a limit up.
+//! Requests cost money and limits do not, so whenever a lower limit might be unsafe, the limit stays up.
 
 use super::{Sizer, cap::CapSource};
 use crate::{
@@ -44,7 +44,7 @@ pub fn cuts_into_a_heap(written: &PodSpec, sized: &PodSpec) -> bool {
 }
 
 impl Sizer<'_> {
-    /// `container` is as it was written.
+    /// `container` must hold the written values.
     pub(super) fn limit_bounds(
         &self,
         vpa: &Vpa,
@@ -76,7 +76,8 @@ impl Sizer<'_> {
             return bounds;
         }
 
-        // maxAllowed is how people contain a leak, so no evidence raises a limit past the one that it gives.
+        // People set maxAllowed to contain a memory leak. So no evidence raises a limit beyond maxAllowed times the
+        // written ratio of limit to request.
         let request = container.resources.requests.amount(resource).filter(|request| *request > 0);
         let at_max_allowed = policy.max(resource).map_or(i64::MAX, |max| {
             let scaled = i128::from(max) * i128::from(written) / i128::from(request.unwrap_or(written));
@@ -88,7 +89,8 @@ impl Sizer<'_> {
         if let Some(heap) = container.program.heap {
             let bytes = if let Heap::Bytes(bytes) = heap { Some(resource.quantity(bytes)) } else { None };
             let least = heap.least_limit();
-            // A written limit that is too low for the heap is not raised, but one that has grown does not fall back.
+            // A written limit that is too low for the heap is not raised, but a limit that has already grown is not
+            // lowered again.
             let current = if least > written { self.limit_of_replicas(pod, container) } else { written };
             add_floor(least.min(current), CapSource::DeclaredHeap(bytes));
         }
@@ -97,7 +99,8 @@ impl Sizer<'_> {
             add_floor(written, CapSource::OomKill);
         }
         if container.program.reads_limit.memory {
-            // Its usage follows its limit, so a limit that followed usage would run away. Only a kill raises it.
+            // This process's usage follows its limit, so a limit that followed usage would grow without end. Only
+            // an OOM kill or minAllowed raises the limit.
             add_floor(self.limit_of_replicas(pod, container).min(at_max_allowed), CapSource::SizesItself);
             let after_kill = kill.map_or(0, |kill| kill.next_limit).min(at_max_allowed);
             let kill_bound = bounds.ceiling.take().filter(|bound| bound.amount < after_kill);
@@ -114,8 +117,8 @@ impl Sizer<'_> {
         bounds
     }
 
-    /// The highest memory limit of a container as written, in this pod and in its replicas. A replica that
-    /// was written with another limit does not count, so that an edit of the template takes effect.
+    /// The highest memory limit of a container: as written, in this pod, or in any of its replicas. A replica with
+    /// a different written limit does not count, so that an edit of the template takes effect.
     fn limit_of_replicas(&self, pod: &Pod, written: &Container) -> i64 {
         let limit_in = |spec: &PodSpec| spec.container(&written.name)?.limit(Resource::Memory);
         let replicas =
@@ -129,8 +132,8 @@ impl Sizer<'_> {
         highest.unwrap_or(0)
     }
 
-    /// The ceilings on memory while a container has a recent OOM kill and its VPA has no `maxAllowed`.
-    /// They never take away what the container has had or is known to use.
+    /// The ceilings on memory while a container has a recent OOM kill and its VPA has no `maxAllowed`. They are
+    /// never below the size at which the container was killed, or below its known peak.
     pub(super) fn bounds_after_kills(&self, vpa: &Vpa, container: &Container) -> LimitBounds {
         let policy = vpa.policy(&container.name);
         let evidence =
@@ -156,5 +159,5 @@ impl Sizer<'_> {
     }
 }
 
-/// Replicas mostly have one size, and an admission must not cost more in a large workload.
+/// Replicas mostly have the same size, and an admission must not take longer in a large workload.
 const REPLICAS_TO_LOOK_AT: usize = 32;

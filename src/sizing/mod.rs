@@ -1,11 +1,15 @@
-//! The one sizing function: what a pod would be given if it were created now.
+//! Computes the size that a pod would be given if it were created now.
 //!
-//! The webhook, the updater, the scaler and `plan` all ask here, so they cannot disagree. It reads
-//! only watched objects, so every replica gives the same answer.
+//! The webhook, the updater, the scaler and `plan` all use [`Sizer`], so they cannot disagree. It reads only
+//! watched objects, so every replica of plimsoll gives the same answer.
 //!
-//! `wish` says what the VPA asks for, within the bounds of `limits`. `limit_range`, `quota` and `ceiling` turn everything else
-//! into `rules`, and `solver` meets those together. The result is then tested as the API server
-//! will test it, and a resource that fails stays as it was written.
+//! `desired` computes the size that the VPA asks for, within the bounds from `limits`. `limit_range`, `quota` and
+//! `ceiling` turn LimitRanges, ResourceQuotas and node sizes into `rules`, and `solver` meets all the rules
+//! together. The result is then checked as the API server will check it, and a resource that fails keeps its
+//! written values.
+//!
+//! "Written" always means the value that a pod would have without plimsoll. A [`Cap`] records each step by which a
+//! value moved away from the VPA's target, whether up or down.
 
 mod cap;
 mod ceiling;
@@ -52,16 +56,18 @@ use crate::{
     state::{Omission, PauseReason},
 };
 
-/// Sizes pods against one snapshot. Keep it for a whole pass: it remembers each namespace's ledger.
+/// Sizes pods against one snapshot of the cluster. Reuse it for a whole pass, because it caches each namespace's
+/// quota charges.
 pub struct Sizer<'a> {
     cluster: &'a Cluster,
     settings: &'a Settings,
     applies_boosts: bool,
     is_in_place: bool,
+    /// Whether a pod's size must fit the node that the pod runs on.
     stays_on_node: bool,
     ledgers: RefCell<Ledgers>,
     rooms: NodeRooms<'a>,
-    /// The last running pod that was sized. Its replicas come next, and get the same.
+    /// The last running pod that was sized, and its result. Its replicas usually come next and reuse the result.
     last_sized: RefCell<Option<(&'a Pod, Result<SizedPod, Untouched>)>>,
     sizes_given: RefCell<BTreeMap<Owner, SizesGiven>>,
 }
@@ -70,23 +76,25 @@ pub struct Sizer<'a> {
 pub struct SizedPod {
     /// The pod's spec as it would be admitted without plimsoll.
     pub written: Arc<PodSpec>,
+    /// The pod's spec with its new size.
     pub spec: Arc<PodSpec>,
     pub caps: Vec<Cap>,
     /// The containers, by index, whose CPU includes a start-up boost.
     pub boosted: Vec<usize>,
-    /// By container, the lowest limits that it may have. A running pod below them gets a new size.
+    /// The lowest limits that each container may have, by index. A running pod with lower limits gets a new size.
     pub least_limits: Vec<PerResource<i64>>,
 }
 
-/// Upstream's annotation, followed by a container's name, on a pod whose CPU is boosted.
+/// The prefix of upstream's annotation on a pod whose CPU is boosted. The container's name follows it.
 pub const BOOST_ANNOTATION: &str = "vpaCpuStartupBoost/";
 
-/// On a sized pod, why it did not get the plain target.
+/// The annotation that says why a sized pod did not get the VPA's target.
 pub const CAPS_ANNOTATION: &str = "plimsoll.dev/caps";
 
-/// One resource of one pod, on its way to a size.
+/// The solver's inputs for one resource of one pod.
 struct ResourceSizing {
     desired_sizes: Vec<DesiredSize>,
+    /// The caps that applied before the solver ran, such as `maxAllowed`.
     policy_caps: Vec<Cap>,
     rules: Rules,
 }
@@ -126,7 +134,7 @@ impl<'a> Sizer<'a> {
         Self { is_in_place: true, ..self.without_boosts() }
     }
 
-    /// Gives those within what each pod's own node has free.
+    /// Gives the sizes that running pods could be resized to within the free room of their own nodes.
     pub fn on_own_node(self) -> Self {
         Self { stays_on_node: true, ..self.in_place() }
     }
@@ -153,8 +161,9 @@ impl<'a> Sizer<'a> {
         sized.map_or_else(|| Arc::new(self.written(pod)), |sized| sized.spec)
     }
 
-    /// The spec for which a pod's replacement needs a node. That is more than [`Self::admitted_spec`] while other
-    /// pods hold part of the pod's share of a quota, since they may free it before the replacement is created.
+    /// The largest spec that a pod's replacement may get, and so may need a node for. It exceeds
+    /// [`Self::admitted_spec`] while other pods use part of this pod's share of a quota, because they may free that
+    /// part before the replacement is created.
     pub fn largest_admitted_spec(&self, pod: &Pod) -> Arc<PodSpec> {
         let has_quota = self.cluster.quotas_in(&pod.key.namespace).next().is_some();
         let vpa = has_quota
@@ -165,7 +174,7 @@ impl<'a> Sizer<'a> {
         sized.map_or_else(|| self.admitted_spec(pod), |sized| sized.spec)
     }
 
-    /// As [`Self::size`], under a VPA whose status the cache may not hold yet.
+    /// Like [`Self::size`], but uses the given VPA, whose status may be newer than the cached one.
     pub fn size_under(&self, vpa: &Vpa, pod: &Pod) -> Result<SizedPod, Untouched> {
         self.size_within(QuotaRoom::FreeNow, vpa, pod)
     }
@@ -186,6 +195,7 @@ impl<'a> Sizer<'a> {
             });
         }
 
+        // A workload whose sized pods were refused gets here only after an OOM kill, so only its memory is sized.
         if !self.is_in_place && self.cluster.updates().pause(&vpa.key, PauseReason::PodsRefused).is_some() {
             let caps = revert_to_written(
                 &mut written.clone(),
@@ -197,7 +207,7 @@ impl<'a> Sizer<'a> {
             (sizings.cpu.desired_sizes, sizings.cpu.policy_caps) = (Vec::new(), caps);
         }
 
-        // Quotas and nodes limit growth only, so it takes a first size to see whether they matter.
+        // Quotas and nodes limit only growth, so a first solution without them shows whether they matter.
         let (wanted, _) = solve(&written, &sizings);
         let allowances = self.allowances(quota_room, pod, &written, &wanted);
         for (quota_entry, allowance) in &allowances {
@@ -238,7 +248,7 @@ impl<'a> Sizer<'a> {
         Ok(SizedPod { written: Arc::new(written), spec: Arc::new(spec), caps, boosted, least_limits })
     }
 
-    /// Solves, tests the answer as the API server will, and takes back whatever would be refused.
+    /// Solves, checks the result as the API server will, and reverts each resource that would be refused.
     fn checked_solution(
         &self,
         pod: &Pod,
@@ -254,7 +264,8 @@ impl<'a> Sizer<'a> {
                 .or(exceeded.map(|(_, allowance)| allowance.source.clone()))
         };
         let (mut spec, mut caps) = solve(written, sizings);
-        // Only a pod that is refused as written can get here with too low a limit for its heap.
+        // The solver cuts a limit below its heap only if the pod is refused as written too. Such a pod is left
+        // untouched, because sizing would get it admitted with too little memory for its heap.
         if limits::cuts_into_a_heap(written, &spec)
             && let Some(source) = refusal(written, Resource::Memory)
         {
@@ -300,8 +311,9 @@ impl<'a> Sizer<'a> {
         }
     }
 
-    /// A policy that refuses new pods says nothing about resizes. A workload that is being OOM-killed
-    /// still gets its memory, unless that alone is refused too.
+    /// Why a new pod is left as written after an admission policy refused, or may have refused, its workload's
+    /// sized pods. Such a policy says nothing about resizes, so they go ahead. A workload that is being OOM-killed
+    /// still has its memory sized, unless pods with only that change were refused too.
     fn untouched_after_refusal(&self, vpa: &Vpa, pod: &Pod) -> Option<Untouched> {
         let (updates, omissions) = (self.cluster.updates(), &self.cluster.stored().omissions);
         if !self.is_in_place && omissions.contains(&Omission::Namespace(vpa.key.namespace.clone())) {
@@ -319,7 +331,7 @@ impl<'a> Sizer<'a> {
         }
     }
 
-    /// What sizing keeps free in an entry of a quota for the pods that are yet to come.
+    /// The amount of a quota's entry that sizing keeps free for replicas that have not been created yet.
     pub fn kept_free(&self, quota: &ResourceQuota, entry: &ResourceName) -> Quantity {
         let Some(quota_entry) = QuotaEntry::all(quota).find(|quota_entry| quota_entry.entry == entry) else {
             return Quantity::ZERO;
@@ -365,8 +377,8 @@ impl<'a> Sizer<'a> {
         })
     }
 
-    /// Whether this is a pod that exists. One in admission has no UID yet, and may have the name of
-    /// a predecessor that the cache still holds.
+    /// Whether the pod already exists. A pod in admission has no UID yet, and may have the name of a predecessor
+    /// that is still in the cache.
     fn is_cached(&self, pod: &Pod) -> bool {
         self.cluster.pod(&pod.key).is_some_and(|known| known.uid == pod.uid)
     }
@@ -375,7 +387,8 @@ impl<'a> Sizer<'a> {
         self.cluster.limit_ranges_in(&pod.key.namespace).map(|range| &**range).collect()
     }
 
-    /// Empty if the pod would be charged no more than as written.
+    /// The most that each quota entry may charge the pod. Empty if the pod would be charged no more than as
+    /// written.
     fn allowances(
         &self,
         quota_room: QuotaRoom,
@@ -419,21 +432,22 @@ impl SizedPod {
         Self { written: spec.clone(), spec, caps: Vec::new(), boosted: Vec::new(), least_limits }
     }
 
-    /// The record that goes on the pod as it is admitted.
+    /// The record of written values, which the webhook stores in an annotation on the pod.
     pub fn originals(&self) -> Originals {
         let mut record = originals(&changes(&self.written, &self.spec));
         record.record_unwritten_pod_level(&self.written);
         record
     }
 
-    /// Whether a quota held it back that is about to report more room.
+    /// Whether the size was capped by a quota whose `status.used` is stale, and so will soon show more room.
     pub fn awaits_quota(&self) -> bool {
         self.caps.iter().any(|cap| matches!(cap.source, CapSource::QuotaFree { is_stale: true, .. }))
     }
 }
 
 impl ResourceSizing {
-    /// Adds a bound on what the whole pod is charged, unless a pod-level value fixes that.
+    /// Bounds the pod's total request or limit, unless a pod-level value already fixes that total. `bound` includes
+    /// the pod's overhead.
     fn bound_whole_pod(&mut self, written: &PodSpec, field: Field, resource: Resource, bound: &Bound) {
         if written.resources[field].get(resource).is_none() {
             let has_overhead = field == Field::Request
@@ -442,7 +456,7 @@ impl ResourceSizing {
             self.rules
                 .totals
                 .push((field, Bound { millis: bound.millis - overhead.millis(), ..bound.clone() }));
-            // The tightest goes first, so that it alone is named.
+            // The tightest bound is applied first, so that the caps name only that bound.
             self.rules.totals.sort_by_key(|(_, bound)| bound.millis);
         }
     }
@@ -463,7 +477,7 @@ fn solve(written: &PodSpec, sizings: &PerResource<ResourceSizing>) -> (PodSpec, 
     (spec, caps)
 }
 
-/// Puts one resource back as it was written, and returns the caps that say why.
+/// Reverts one resource to its written values, and returns the caps that say why.
 fn revert_to_written(
     spec: &mut PodSpec,
     written: &PodSpec,

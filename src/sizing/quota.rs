@@ -11,16 +11,19 @@ use crate::model::{Field, OwnerKind, Pod, PodSpec, Quantity, Resource, ResourceN
 #[derive(Clone, Copy)]
 pub struct QuotaEntry<'a> {
     pub quota: &'a ResourceQuota,
+    /// The entry's key in `hard`, such as `limits.memory`.
     pub entry: &'a ResourceName,
     pub field: Field,
     pub resource: Resource,
     pub hard: Quantity,
 }
 
+/// How much of its share of a quota a pod may use.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum QuotaRoom {
     /// A pod gets as much of its share as other pods leave free.
     FreeNow,
+    /// A pod gets its whole share, even if other pods are using part of it now.
     WholeShare,
 }
 
@@ -33,18 +36,18 @@ impl<'a> QuotaEntry<'a> {
         })
     }
 
-    /// In thousandths; nothing for a pod outside the quota's scopes.
+    /// The pod's charge in thousandths, or zero if the quota's scopes exclude the pod.
     pub fn charge(&self, spec: &PodSpec) -> i128 {
         if self.quota.covers(spec) { charge(spec, self.field, &self.resource.into()).millis() } else { 0 }
     }
 
-    /// In thousandths, by the quota's own count.
+    /// `hard` minus `used` in the quota's status, in thousandths.
     pub fn free(&self) -> i128 {
         self.hard.millis_down() - self.quota.used.get(self.entry.clone()).unwrap_or_default().millis()
     }
 
-    /// The most that the applicant may be charged. A quota limits growth only: a pod that it
-    /// refuses as written must wait for room, not be starved to get in.
+    /// The most that the pod may be charged. A quota limits only growth: a pod that does not fit as written must
+    /// wait for room, and is not shrunk to fit.
     pub(super) fn allowance(
         &self,
         room: QuotaRoom,
@@ -62,8 +65,8 @@ impl<'a> QuotaEntry<'a> {
             };
         }
 
-        // A ReplicaSet creates a replacement while the old pod is still charged, unless the quota
-        // refuses it until that pod is gone. Other controllers wait for that anyway.
+        // A ReplicaSet creates a replacement while the old pod is still charged, unless the quota refuses the
+        // replacement until the old pod is gone. StatefulSets and DaemonSets always wait for the old pod to go.
         let frees_its_charge_first = |pod: &&Pod| {
             let kind = pod.controller.as_ref().map(|owner| &owner.kind);
             pod_to_size.is_in_place
@@ -82,8 +85,9 @@ impl<'a> QuotaEntry<'a> {
     }
 }
 
-/// Giving a BestEffort pod requests can bring it under a quota that did not cover it. Beyond CPU
-/// and memory, that quota then counts the pod itself, and wants every container to state values.
+/// Why a quota that covers the pod only once it is sized would refuse the pod. Giving a BestEffort pod requests can
+/// bring it into a quota's scope. That quota then counts the pod in all its entries, not only CPU and memory, and
+/// requires every container to set the CPU and memory values that it tracks.
 pub fn refusal_on_entering_scope(
     quota: &ResourceQuota,
     written: &PodSpec,
@@ -108,7 +112,7 @@ pub fn refusal_on_entering_scope(
     Some(CapSource::QuotaScope { name: quota.key.name.clone(), entry: entry.clone() })
 }
 
-/// What one entry of a quota that covers the pod counts for it.
+/// The amount that a quota's entry charges a pod, assuming that the quota's scopes cover the pod.
 pub fn quota_charge(entry: &ResourceName, spec: &PodSpec) -> Quantity {
     match parse_entry(entry) {
         (_, "pods" | "count/pods") => Quantity::from_count(1),
@@ -126,7 +130,7 @@ fn parse_entry(entry: &ResourceName) -> (Field, &str) {
 
 fn charge(spec: &PodSpec, field: Field, name: &ResourceName) -> Quantity {
     let total = spec.total(field, name.clone()).unwrap_or_default();
-    // No limit stays no limit, whatever the overhead.
+    // Overhead is added to a limit only if the pod has a limit.
     let has_overhead = field == Field::Request || total.is_positive();
     total + spec.overhead.get(name.clone()).filter(|_| has_overhead).unwrap_or_default()
 }

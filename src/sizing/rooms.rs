@@ -1,4 +1,4 @@
-//! What the nodes that a pod may run on have left after their DaemonSets.
+//! The room on each node that a pod may run on: the node's allocatable minus its DaemonSet and static pods.
 
 use std::{cell::RefCell, rc::Rc};
 
@@ -16,13 +16,14 @@ pub struct NodeRoom<'a> {
     pub room: Amounts,
 }
 
-/// An admission asks once, and mostly stops at the first node. A pass asks for every workload, so
-/// from the second time on the nodes are read whole, once for each set of rules.
+/// An admission asks once and usually stops at the first node, so the first call scans lazily. A pass asks for
+/// every workload, so later calls scan all nodes and cache the result for each set of placement rules.
 #[derive(Default)]
 pub struct NodeRooms<'a>(RefCell<Option<HashMap<Placement, Rc<[NodeRoom<'a>]>>>>);
 
 impl<'a> NodeRooms<'a> {
-    /// In the order of their names. A node with the same room as an earlier one may be left out.
+    /// The nodes that `placement` allows, in order of name. A node with the same room as an earlier node may be
+    /// left out.
     pub fn allowing(
         &self,
         cluster: &'a Cluster,

@@ -1,4 +1,5 @@
-//! Every bound on one resource of one pod, gathered from wherever it comes, for the solver.
+//! The solver's input: every bound that LimitRanges, pod-level resources, quotas and nodes put on one resource of
+//! one pod.
 
 use super::cap::CapSource;
 use crate::model::{Field, Quantity};
@@ -7,13 +8,13 @@ use crate::model::{Field, Quantity};
 pub struct Rules {
     pub container: Range,
     pub pod: Range,
-    /// The pod-level limit, which no container's may pass.
+    /// The pod-level limit, which no container's limit may exceed.
     pub largest_limit: Option<Bound>,
     /// The most that the containers' requests, or their limits, may add up to.
     pub totals: Vec<(Field, Bound)>,
 }
 
-/// The tightest rules of one type among a namespace's LimitRanges.
+/// The tightest rules of one type, `Container` or `Pod`, among a namespace's LimitRanges.
 #[derive(Clone, Default)]
 pub struct Range {
     pub min: Option<Bound>,
@@ -21,7 +22,8 @@ pub struct Range {
     pub ratio: Option<Bound>,
 }
 
-/// In thousandths: the precision at which the API server stores a pod's quantities.
+/// A bound and its cause. It is in thousandths of a core or a byte, which is the precision at which the API server
+/// stores a pod's quantities.
 #[derive(Clone)]
 pub struct Bound {
     pub millis: i128,

@@ -1,6 +1,8 @@
-//! Exact searches over whole amounts. They ask a predicate, so they share its rounding.
+//! Binary searches over integer amounts. They call a predicate instead of inverting a formula, so their results
+//! round exactly as the predicate does.
 
-/// The largest value up to `most` that passes, given that smaller values do; `least` if none does.
+/// The largest value from `least` to `most` that passes, or `least` if none does. If a value passes, every smaller
+/// value must pass too.
 pub fn largest_passing(least: i64, most: i64, mut passes: impl FnMut(i64) -> bool) -> i64 {
     if most <= least || passes(most) {
         return most.max(least);
@@ -13,17 +15,19 @@ pub fn largest_passing(least: i64, most: i64, mut passes: impl FnMut(i64) -> boo
     good
 }
 
-/// How amounts travel together from one list of values to another.
+/// How a change from one list of amounts to another is divided among the amounts.
 #[derive(Clone, Copy)]
 pub enum Distribution {
-    /// Like water finding its level: small wishes are met in full, and large ones share equally.
+    /// All amounts move toward a common level, each within its own range. So small amounts are met in full, and
+    /// large amounts end up equal.
     Equal,
-    /// Each covers the same fraction of its way.
+    /// Each amount moves by the same fraction of its own range.
     Proportional,
 }
 
-/// Goes from the first waypoint through the others for as long as `allowed` holds. What is left
-/// after an even split goes out in `order`, so that a bound is met to the last unit.
+/// Finds the furthest point that is `allowed` on the path from the first waypoint through the others, or returns
+/// the first waypoint if none is allowed. The remainder of an even split is handed out in `order`, so that a bound
+/// is met to the last unit.
 pub fn furthest_allowed(
     waypoints: &[Vec<i64>],
     distribution: Distribution,

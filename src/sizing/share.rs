@@ -1,23 +1,23 @@
 //! Divides one entry of a quota among a namespace's workloads.
 //!
-//! Every pod under a VPA may grow by the same amount, up to what it wants: the largest amount at which
-//! every workload's replicas, its rollout's surge and the replicas that an HPA may add still fit. The
-//! answer does not depend on how many of those pods exist yet, so simultaneous admissions agree.
+//! Every pod under a VPA may grow by the same amount, up to the size that it wants. That amount is the largest at
+//! which the quota still holds every workload's replicas, the surge of its rollout, and the replicas that an HPA
+//! may add. The answer does not depend on how many of those pods exist yet, so simultaneous admissions agree.
 //!
-//! Charges are in thousandths.
+//! Charges are in thousandths of a core or a byte.
 
 use std::collections::BTreeMap;
 
 use super::{changes, curve::Curve, quota::QuotaEntry};
 use crate::model::{Field, Owner, Pod, PodSpec};
 
-/// The claims on one entry, with their running totals.
+/// Every workload's charges against one entry of a quota, with their running totals.
 #[derive(Default)]
 pub struct EntryCharges {
     by_workload: BTreeMap<Owner, WorkloadCharges>,
-    /// The total charge, by how far each pod grows from its written size toward the size that it needs.
+    /// The total charge, as a function of how far each pod grows from its written size toward its needed size.
     toward_needed: Curve,
-    /// The same, from there toward the size that it wants.
+    /// The total charge, as a function of how far each pod grows from its needed size toward its wanted size.
     toward_wanted: Curve,
     totals: ChargeTotals,
 }
@@ -31,16 +31,17 @@ struct ChargeTotals {
     hpa_headroom: i128,
 }
 
-/// What one workload is charged, and will be.
+/// The charges for one workload's existing and future pods.
 #[derive(Clone, Default, PartialEq)]
 pub struct WorkloadCharges {
     /// Each charge, with the number of pods that have it.
     pub live: Vec<(i128, usize)>,
-    /// Successors have these pods' places, so they count only against what is free now.
+    /// The total charge for terminating pods. Their replacements are counted too, so this charge reduces only the
+    /// room that is free now, and not the shares.
     pub terminating: i128,
-    /// The replicas and surge that have yet to be created.
+    /// How many replicas, surge included, have yet to be created.
     pub uncreated: usize,
-    /// The further replicas that an HPA may add.
+    /// How many more replicas an HPA may add.
     pub hpa_headroom: usize,
     pub sizes: ChargeBySize,
 }
@@ -49,19 +50,20 @@ pub struct WorkloadCharges {
 pub struct PodToSize<'a> {
     pub workload: Option<&'a Owner>,
     pub sizes: ThreeSizes,
-    /// The live pod whose replacement is being predicted. Without one, a pod is being created.
+    /// The existing pod whose replacement is being predicted, or `None` if a pod is being created.
     pub replaces: Option<&'a Pod>,
-    /// That pod is to be resized instead.
+    /// Whether the pod in `replaces` is resized instead of replaced.
     pub is_in_place: bool,
-    /// Its workload has had an OOM kill, so a limit near the written one would kill it again.
+    /// Whether the workload has had an OOM kill, so that a limit near the written one would kill the pod again.
     pub has_oom_kill: bool,
 }
 
 /// One pod's spec at three sizes.
 pub struct ThreeSizes {
     pub written: PodSpec,
-    /// As wanted, but with each limit that would move brought down to its request.
+    /// Like `wanted`, but with each changed limit lowered to its request.
     needed: PodSpec,
+    /// The size that the pod would get if no quota or node limited it.
     wanted: PodSpec,
 }
 
@@ -73,9 +75,9 @@ pub struct ChargeBySize {
     wanted: i128,
 }
 
-/// What a quota holds for the applicant.
+/// The part of a quota's entry that is available to the pod that is being sized.
 pub struct Share {
-    /// The most that each pod of its workload may be charged.
+    /// The most that each pod of the workload may be charged.
     pub per_pod: i128,
     /// How many pods the quota was divided among.
     pub pods: usize,
@@ -83,7 +85,7 @@ pub struct Share {
     pub hpa_headroom: usize,
     /// The charge for all the pods that exist.
     pub existing: i128,
-    /// The written size of the other replicas that have yet to be created.
+    /// The charge, at their written size, for the other replicas that have yet to be created.
     pub reserved: i128,
 }
 
@@ -97,11 +99,12 @@ impl EntryCharges {
         self.add_to_totals(&earlier.unwrap_or_default(), -1);
     }
 
-    /// The written size of all the replicas that have yet to be created.
+    /// The charge, at their written size, for all the replicas that have yet to be created.
     pub fn reserved(&self) -> i128 {
         self.totals.reserved
     }
 
+    /// Computes the pod's share. The totals change during the computation, and are restored before it returns.
     pub fn share(&mut self, quota_entry: &QuotaEntry, pod_to_size: &PodToSize) -> Share {
         let stored =
             pod_to_size.workload.and_then(|holder| self.by_workload.get(holder)).cloned().unwrap_or_default();
@@ -109,7 +112,7 @@ impl EntryCharges {
         self.add_to_totals(&adjusted, 1);
         self.add_to_totals(&stored, -1);
 
-        // Every pod gets what it needs before any gets a limit beyond that.
+        // Every pod gets its needed size before any pod gets a higher limit.
         let (ChargeBySize { written, needed, .. }, hard) = (adjusted.sizes, quota_entry.hard.millis_down());
         let per_pod = match self.toward_needed.last_within(hard) {
             Some(growth) => (written + growth).min(written.max(needed)),
@@ -127,7 +130,8 @@ impl EntryCharges {
             pods: pods as usize,
             hpa_headroom: hpa_headroom as usize,
             existing: live + terminating,
-            // Rather than kill this pod, later ones wait for the room that terminating pods are about to free.
+            // After an OOM kill, this pod may take reserved room so that it is not killed again. Later pods then
+            // wait for the room that terminating pods are about to free.
             reserved: if pod_to_size.has_oom_kill {
                 (reserved - terminating).max(0).min(reserved)
             } else {
@@ -136,7 +140,7 @@ impl EntryCharges {
         }
     }
 
-    /// Adds a claim to the totals, or with a `sign` of -1 takes it out.
+    /// Adds a workload's charges to the totals, or subtracts them if `sign` is -1.
     fn add_to_totals(&mut self, charges: &WorkloadCharges, sign: i128) {
         let ChargeBySize { written, needed, wanted } = charges.sizes;
         let [uncreated, hpa_headroom] =
@@ -168,7 +172,8 @@ impl EntryCharges {
 }
 
 impl WorkloadCharges {
-    /// A prediction must see what admission will: the pod terminating, and its place vacant.
+    /// The workload's charges as they will be when the pod is admitted. A prediction must match that admission, so
+    /// the old pod counts as terminating and its replacement as not yet created.
     fn adjusted_for(&self, pod_to_size: &PodToSize, quota_entry: &QuotaEntry) -> Self {
         let mut charges = Self { sizes: pod_to_size.sizes.charges(quota_entry), ..self.clone() };
         if !pod_to_size.is_in_place {

@@ -1,8 +1,8 @@
-//! Meets all the bounds on one resource together, giving way in a fixed order.
+//! Meets all the bounds on one resource together. When they conflict, values are lowered in a fixed order.
 //!
-//! Requests are settled first, against the least that their limits could be. Limits then take what
-//! is left. So under a total, every limit comes down to its request, or to the least limit of its
-//! wish, before any request falls short.
+//! Requests are decided first, assuming the lowest limits that they could have. Limits then take the room that is
+//! left. So under a bound on a total, every limit comes down to its request or to its `least_limit` before any
+//! request falls short of its target.
 
 use super::{
     cap::{Cap, CapSource},
@@ -15,8 +15,8 @@ use crate::{
     model::{Field, PodSpec, Quantity, Resource, Role},
 };
 
-/// Writes the sizes into `spec`, which holds the written values, and returns the caps that applied.
-/// Where the rules contradict each other the result breaks one, so the caller checks it.
+/// Writes the sizes into `spec`, which holds the written values, and returns the caps that applied. If the rules
+/// contradict each other, the result breaks one of them, so the caller must check it.
 pub fn solve(
     spec: &mut PodSpec,
     resource: Resource,
@@ -41,19 +41,20 @@ pub fn solve(
     caps
 }
 
-/// Lists of amounts here run parallel to `wishes`.
+/// Every list of amounts here has one element for each of `desired_sizes`, in millicores or bytes.
 struct Problem<'a> {
     written: &'a PodSpec,
     resource: Resource,
-    /// Thousandths in one amount.
+    /// Converts an amount to the unit of a [`Bound`]: 1 for CPU, and 1000 for memory.
     millis_per_amount: i128,
     desired_sizes: &'a [DesiredSize],
     rules: &'a Rules,
-    /// Breaks ties, so that the order of containers does not matter.
+    /// Indexes into `desired_sizes`, sorted by container name. This order breaks ties, so that the order of
+    /// containers in the spec does not matter.
     by_name: Vec<usize>,
 }
 
-/// A list of amounts that notes each move and its cause.
+/// A list of requests or limits that records a [`Cap`] for each change.
 struct TrackedAmounts<'a> {
     problem: &'a Problem<'a>,
     field: Field,
@@ -71,14 +72,16 @@ impl Problem<'_> {
         };
         let (least, most) = self.bound_each_request(&mut requests);
 
-        // Boosts go first, then growth beyond minAllowed, then all growth, and only then what was written.
+        // To meet a total, requests first lose their boosts, then their growth beyond minAllowed, then all growth.
+        // Only then do they fall below the written values.
         let without_growth =
             self.per_container(|i, desired| desired.target.min(desired.written_request).max(least[i]));
         let up_to_min_allowed =
             self.per_container(|i, desired| without_growth[i].max(desired.min_allowed.min(desired.target)));
         let unboosted = self.per_container(|i, desired| up_to_min_allowed[i].max(desired.target));
         let totals_of = |wanted| self.rules.totals.iter().filter(move |(field, _)| *field == wanted);
-        // A limit is at least its request, so a total of limits bounds those requests too.
+        // A limit is at least its request, so a bound on the total of limits also bounds the requests under those
+        // limits.
         for (field, bound) in totals_of(Field::Limit).chain(totals_of(Field::Request)) {
             let counted_at_least =
                 self.per_container(|_, desired| if *field == Field::Limit { desired.least_limit } else { 0 });
@@ -113,7 +116,8 @@ impl Problem<'_> {
         requests.values
     }
 
-    /// Applies the rules that concern one container, and returns the range left for each request.
+    /// Applies the rules for single containers, and returns the lowest and the highest value that each request may
+    /// still take.
     fn bound_each_request(&self, requests: &mut TrackedAmounts) -> (Vec<i64>, Vec<i64>) {
         let Rules { container, largest_limit, .. } = self.rules;
         let (mut least, mut most) = (self.per_container(|_, _| 1), self.per_container(|_, _| i64::MAX));
@@ -237,7 +241,7 @@ impl Problem<'_> {
         totals.is_none_or(|(limit, request)| ratio.allows_ratio(limit, request))
     }
 
-    /// The pod's total in thousandths, if anything in it has this field.
+    /// The pod's total in thousandths, or `None` if neither the pod nor any container sets this field.
     fn total(&self, field: Field, values: &[i64]) -> Option<i128> {
         if let Some(pod_level) = self.written.resources[field].get(self.resource) {
             return Some(pod_level.millis());
@@ -247,14 +251,16 @@ impl Problem<'_> {
         self.peak_indexes().map(|last| self.sum_at(last, field, values)).max().filter(|_| exists)
     }
 
-    /// The containers at whose start the pod's total may peak: each init container, and the last.
+    /// The indexes of the containers at whose start the pod's total may peak: each init container, and the last
+    /// container.
     fn peak_indexes(&self) -> impl Iterator<Item = usize> {
         let containers = &self.written.containers;
         (0..containers.len())
             .filter(|index| containers[*index].role == Role::Init || index + 1 == containers.len())
     }
 
-    /// The sum, in thousandths, over the containers that run while the one at `last` does.
+    /// The sum, in thousandths, over the containers that are running once the container at index `last` has
+    /// started.
     fn sum_at(&self, last: usize, field: Field, values: &[i64]) -> i128 {
         let mut sized =
             self.desired_sizes.iter().zip(values).filter(|(desired, _)| desired.sets(field)).peekable();
@@ -295,9 +301,10 @@ impl TrackedAmounts<'_> {
         }
     }
 
-    /// Lowers the values, through `floors` from the last to the first, until the sum of `field` is
-    /// within the bound at every moment. Only the containers that count in a sum give way for it.
-    /// Each value counts as at least its entry in `counted_as`, so it is not lowered past that.
+    /// Lowers the values until the sum of `field` is within `bound` at every point of the pod's start-up. They fall
+    /// to the last list in `floors`, then to the list before it, and so on. Only the containers that count in a sum
+    /// are lowered for it. A value counts as at least its element of `counted_at_least`, so it is not lowered below
+    /// that element.
     fn shrink(
         &mut self,
         field: Field,
@@ -321,12 +328,14 @@ impl TrackedAmounts<'_> {
         }
     }
 
-    /// Raises the values, through `ceilings` from the last to the first, until they are `enough`.
+    /// Raises the values until they are `enough`. They rise to the last list in `ceilings`, then to the list before
+    /// it, and so on.
     fn grow(&mut self, ceilings: &[&[i64]], source: &CapSource, enough: impl Fn(&[i64]) -> bool) {
         self.move_along(&self.waypoints(ceilings, i64::max), Distribution::Equal, source, enough);
     }
 
-    /// The stops, each kept to one side of the present values, and then those values.
+    /// Builds a path from `stops` to the current values. `clamp` keeps every stop at or below the current values
+    /// (`min`), or at or above them (`max`).
     fn waypoints(&self, stops: &[&[i64]], clamp: fn(i64, i64) -> i64) -> Vec<Vec<i64>> {
         let clamped = stops
             .iter()
@@ -347,6 +356,7 @@ impl TrackedAmounts<'_> {
 }
 
 impl DesiredSize {
+    /// Whether sizing writes this field of the container.
     fn sets(&self, field: Field) -> bool {
         field == Field::Request || matches!(self.limit, LimitRule::Locked | LimitRule::Follows { .. })
     }

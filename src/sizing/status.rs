@@ -8,6 +8,7 @@ use crate::{
     model::{Resource, joined},
 };
 
+/// The reason and message of a VPA's `Capped` condition.
 pub struct Capped {
     pub reason: &'static str,
     pub message: String,
@@ -31,13 +32,14 @@ impl Sizer<'_> {
         next
     }
 
-    /// `None` if a new pod would get the plain target, or if another VPA governs it.
+    /// Why the VPA's next pod would not get its target. `None` if it would, or if another VPA governs the pod.
     pub fn capped(&self, vpa: &Vpa) -> Option<Capped> {
         let governs = |pod: &_| self.cluster.vpa_for(pod).is_some_and(|winner| winner.key == vpa.key);
         let pod = self.cluster.example_pod(&vpa.target).filter(|pod| governs(pod))?;
         match self.size_under(vpa, pod) {
             Ok(sized) => {
-                // The last cap decided the value, but the bound on kills can keep a pod down, so it comes first.
+                // The last cap decided the value, so it normally gives the reason. The bound on OOM kills takes
+                // precedence, because it can leave a pod crashing.
                 let main_cap = sized
                     .caps
                     .iter()
@@ -54,8 +56,9 @@ impl Sizer<'_> {
         }
     }
 
-    /// The target within the VPA's policy, whatever the status holds. If plimsoll's own target was
-    /// cut to a node's size or the bound on kills, this is the one before that: sizing judges those afresh.
+    /// The target within the VPA's container policy, even if the status ignores that policy. If plimsoll cut its
+    /// own published target to a node's size or to the bound on OOM kills, this returns the target before the cut,
+    /// because sizing applies those bounds again itself.
     pub fn target(&self, vpa: &Vpa, container: &str, resource: Resource) -> Option<i64> {
         let policy = Some(vpa.policy(container)).filter(|policy| policy.controls(resource))?;
         let published = vpa.status.container(container)?;
@@ -87,7 +90,8 @@ impl Sizer<'_> {
         }
     }
 
-    /// No bound falls below what a pod with a node requests, so this changes no eviction.
+    /// Cuts the recommendation to the largest node's room. No amount is cut below the request of a scheduled pod,
+    /// so the cut never causes an eviction.
     fn keep_within_nodes(&self, vpa: &mut Vpa) {
         let (Some(example), Some(recommendation)) =
             (self.cluster.example_pod(&vpa.target), &mut vpa.status.recommendation)

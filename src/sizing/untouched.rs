@@ -3,7 +3,7 @@ use std::fmt;
 use super::CapSource;
 use crate::{cluster::Kind, model::Name, state::Pause};
 
-/// Why a pod goes through exactly as it was submitted.
+/// Why a pod is admitted exactly as it was submitted.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Untouched {
     NoVpa,
@@ -11,10 +11,12 @@ pub enum Untouched {
     NamespaceExcluded,
     ModeOff,
     NoRecommendation,
+    /// A LimitRange or ResourceQuota in the pod's namespace could not be decoded.
     UnreadableRule(Kind, Name),
     NoValidSize(CapSource),
     PodsRefused(Pause),
-    /// With the words of the refusal whose cause this is to show.
+    /// The workload's pods are being refused with this message. The pod is left as written to test whether its size
+    /// is the cause.
     TryingAsWritten(Name),
     /// The state ConfigMap has no room for the records of the pod's namespace.
     StateFull,
@@ -42,7 +44,7 @@ impl fmt::Display for Untouched {
         match self {
             Self::NoVpa => f.write_str("no VPA targets a controller of the pod"),
             Self::OwnNamespace => f.write_str("pods in plimsoll's own namespace are never sized"),
-            Self::NamespaceExcluded => f.write_str("the setting namespaces leaves this namespace out"),
+            Self::NamespaceExcluded => f.write_str("the setting `namespaces` excludes this namespace"),
             Self::ModeOff => f.write_str("updateMode is Off"),
             Self::NoRecommendation => {
                 f.write_str("there is no recommendation yet for any of the pod's containers")
@@ -53,12 +55,12 @@ impl fmt::Display for Untouched {
             Self::PodsRefused(Pause { until, evidence, .. }) => write!(
                 f,
                 "the API server refused the workload's sized pods but accepted an unsized one, so new pods \
-                 are left as written until {until:.0} or an edit of the VPA's spec; keep the VPA within the policy by minAllowed \
-                 and maxAllowed. The refusal: {evidence}"
+                 are left as written until {until:.0} or until the VPA's spec is edited; set minAllowed and \
+                 maxAllowed to sizes that the admission policy accepts. The refusal: {evidence}"
             ),
             Self::TryingAsWritten(message) => write!(
                 f,
-                "the API server refuses the workload's pods, so the next is left as written, to see whether \
+                "the API server refuses the workload's pods, so the next pod is left as written to test whether \
                  its size is the cause. The refusal: {message}"
             ),
             Self::StateFull => f.write_str(

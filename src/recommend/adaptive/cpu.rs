@@ -1,7 +1,8 @@
-//! CPU: each request costs its idle share, plus a price for the time that usage spends above it.
+//! The `adaptive` model for CPU. The cost of a request is its idle share, plus a price for the time that usage
+//! spends above it.
 //!
-//! The target is the cheapest request. The bounds hold all that cost little more, so a pod is moved
-//! only for a gain that is worth a restart.
+//! The target is the cheapest request. The bounds span all requests that cost only a little more, so a pod is
+//! resized only when the gain is worth a restart.
 
 use std::collections::BTreeMap;
 
@@ -15,10 +16,10 @@ use crate::{
     },
 };
 
-/// A histogram whose buckets each have two weights: one that fades slowly, and one quickly.
+/// A histogram in which each bucket has two weights: one decays slowly, and the other quickly.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Samples {
-    /// A sample at this time has its plain weight.
+    /// The time, in Unix seconds, to which the weights have been decayed.
     at: i64,
     weights: BTreeMap<u16, [f32; 2]>,
 }
@@ -29,7 +30,7 @@ impl Samples {
     }
 
     pub fn add(&mut self, millicores: i64, weight: f64, time: i64) {
-        // Smaller steps would be lost to rounding.
+        // Decay over less than five minutes would be lost to rounding.
         if time - self.at >= 300 {
             self.decay_until(time);
         }
@@ -50,6 +51,7 @@ impl Samples {
         }
     }
 
+    /// Whether stored values are within the ranges that real samples up to `latest` could produce.
     pub fn is_valid(&self, latest: i64) -> bool {
         let is_valid = |(bucket, weights): (&u16, &[f32; 2])| {
             *bucket <= LAST_BUCKET && weights.iter().all(|weight| (0.0..1e20).contains(weight))
@@ -97,7 +99,7 @@ impl Samples {
         self.shares().into_iter().flatten().map(bar).collect()
     }
 
-    /// Each bucket's share of the two histograms mixed.
+    /// Each bucket's share of the total, as a blend of its slow and fast weights. `None` without samples.
     fn shares(&self) -> Option<impl Iterator<Item = (u16, f64)>> {
         let [slow, fast] =
             [0, 1].map(|i| self.weights.values().map(|weights| f64::from(weights[i])).sum::<f64>());
@@ -125,6 +127,7 @@ impl Samples {
 struct CostedRequest {
     request: i64,
     cost: f64,
+    /// The fraction of the time that usage is above the request.
     overrun: f64,
 }
 
@@ -134,6 +137,7 @@ impl CostedRequest {
     }
 }
 
+/// The factor by which a sample outweighs a sample that is `seconds` older, for each half-life.
 fn decay_factors(seconds: i64) -> [f32; 2] {
     HALF_LIVES.map(|half_life| (seconds as f64 / half_life).exp2() as f32)
 }
@@ -143,11 +147,13 @@ fn end_of(bucket: u16) -> f64 {
 }
 
 const BUCKET_RATIO: f64 = 1.03;
-/// Above 10,000 cores.
+/// This bucket is above 10,000 cores.
 const LAST_BUCKET: u16 = 550;
 const HALF_LIVES: [f64; 2] = [7.0 * 86_400.0, 3600.0];
+/// The share of the quickly decaying weights in the blend.
 const RECENT_SHARE: f64 = 0.35;
 const MARGIN: f64 = 0.02;
-/// Being above the request 1% of the time costs as much as this many percent of it standing idle.
+/// Usage above the request for 1% of the time costs as much as leaving this many percent of the request idle.
 const OVERRUN_PRICE: f64 = 1.95;
+/// A request that costs at most this much more than the cheapest request is within the bounds.
 const COST_TOLERANCE: f64 = 0.065;

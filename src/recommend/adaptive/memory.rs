@@ -1,4 +1,5 @@
-//! Memory: no less than the week's peak, and more where a day's peak stands far above its mean.
+//! The `adaptive` model for memory. The target is at least the week's peak, and more if the daily peak is usually
+//! far above the mean.
 
 use std::collections::BTreeMap;
 
@@ -13,11 +14,12 @@ use crate::{
     },
 };
 
-/// The latest days that had samples, so that a weekly job remembers as many runs.
+/// The latest days that had samples, by days since 1970. Days without samples do not count, so a weekly job keeps
+/// as many runs as a daily job.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Days(BTreeMap<i64, Day>);
 
-/// Of all the workload's pods.
+/// One day's memory usage in bytes, across all the workload's pods.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Day {
     peak: i64,
@@ -25,7 +27,7 @@ struct Day {
     weight: f64,
     /// A bit for each hour that had a sample.
     hours: u32,
-    /// What its worst OOM kill calls for.
+    /// The memory that the day's worst OOM kill calls for.
     bump: i64,
 }
 
@@ -50,6 +52,7 @@ impl Days {
         other.0.iter().for_each(|(date, day)| self.merge_day(*date, *day));
     }
 
+    /// Whether stored values are within the ranges that real samples up to `latest` could produce.
     pub fn is_valid(&self, latest: i64) -> bool {
         let is_valid = |(date, day): (&i64, &Day)| {
             *date <= latest / DAY
@@ -114,7 +117,9 @@ impl Days {
 const DAY: i64 = 86_400;
 /// A whole week, and today.
 const DAYS_KEPT: usize = 8;
+/// The share of the gap between the usual daily peak and the mean that is added to that peak.
 const SPREAD_SHARE: f64 = 0.2;
 const MARGIN: f64 = 0.045;
+/// An extra margin, which is divided by the number of days observed.
 const FIRST_DAYS_MARGIN: f64 = 0.02;
 const UPPER_BOUND_MARGIN: f64 = 0.08;

@@ -11,10 +11,10 @@ use serde::{Deserialize, Serialize};
 use super::{estimate::Estimate, evidence::AdjustmentLog};
 use crate::model::Resource;
 
-/// What the model keeps, beside the histograms that upstream can read. Times are Unix seconds.
+/// The model's state, which is stored beside the histograms that upstream can read. Times are Unix seconds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
-    /// From here on it has had every sample that the histograms have.
+    /// From this time on, the profile has received every sample that the histograms have.
     first: i64,
     last: i64,
     pub cpu: cpu::Samples,
@@ -35,8 +35,9 @@ impl Profile {
         }
     }
 
-    /// Takes in earlier samples. `began` is the time of the histograms' first until now: if they have
-    /// some that this lacks, the gap between remains.
+    /// Merges a profile of earlier samples. `histograms_start` is the time of the histograms' first sample before
+    /// the merge. If the histograms have samples that this profile lacks, a gap remains, so `first` does not move
+    /// back.
     pub fn merge(&mut self, other: &Self, histograms_start: i64) {
         self.first =
             if self.reaches_back_to(histograms_start) { self.first.min(other.first) } else { self.first };
@@ -45,13 +46,14 @@ impl Profile {
         self.memory.merge(&other.memory);
     }
 
-    /// Of two that share samples, the one that is up to date, and of those the longer.
+    /// Of two overlapping profiles, picks the more recent. If both end in the same hour, picks the longer.
     pub fn most_complete(both: [Option<Box<Self>>; 2]) -> Option<Box<Self>> {
         both.into_iter().flatten().max_by_key(|profile| (profile.last / HOUR, -profile.first))
     }
 
-    /// Margins this narrow are safe only once most of a daily cycle has been seen. And a memory peak
-    /// that the histograms, which `began` earlier, have from the last week must not be overlooked.
+    /// Whether the model may be used. Its margins are narrow, so they are safe only once most of a daily cycle has
+    /// been seen. For memory, the profile must also cover the last week or reach back to `histograms_start`, so
+    /// that it misses no recent peak that the histograms have.
     pub fn is_ready(&self, resource: Resource, histograms_start: i64) -> bool {
         let knows_the_week = self.reaches_back_to(histograms_start) || self.last - self.first >= WEEK;
         self.last - self.first >= LEARNING_SECONDS
@@ -59,8 +61,8 @@ impl Profile {
             && (resource == Resource::Cpu || knows_the_week)
     }
 
-    /// Whether a stored one holds only what samples could have made, and ends where its histograms
-    /// do. Upstream carries the annotation along without adding to it.
+    /// Whether a stored profile holds only values that samples could produce, and ends when its histograms end.
+    /// Upstream keeps the profile's annotation on a checkpoint without updating it.
     pub fn is_valid(&self, histograms_end: i64) -> bool {
         (0..=self.last).contains(&self.first)
             && self.last.abs_diff(histograms_end) <= HOUR as u64

@@ -8,7 +8,7 @@ impl Rig {
         rig
     }
 
-    /// Each is filled with a point an hour of `web-0` at 2 cores and 2Gi.
+    /// The due backfills, each filled with hourly points of `web-0` at 2 cores and 2Gi.
     fn filled_backfills(&self) -> Vec<Backfill> {
         let World { cluster, settings, now } = &self.world;
         let mut backfills = self.histories.backfills(cluster, settings, &self.world.vpa("web"), *now);

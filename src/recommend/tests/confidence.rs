@@ -1,4 +1,4 @@
-//! When a recommendation is too thin or too old to shrink by.
+//! When a history is too short or too old to justify shrinking a pod.
 
 use super::*;
 use crate::api::LowConfidence;

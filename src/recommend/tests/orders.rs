@@ -29,7 +29,7 @@ fn event() -> impl Strategy<Value = Event> {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
-    /// The status is refreshed only when the cache says that there is news, as between full passes.
+    /// The status is refreshed only when the cache marks the VPA dirty, as happens between full passes.
     #[test]
     fn no_pods_matched_holds_exactly_while_the_target_has_no_live_pod(events in prop::collection::vec(event(), 1..60)) {
         let mut rig = Rig { world: World::default(), histories: Histories::default() };

@@ -5,7 +5,7 @@ use crate::{
     recommend::Histories,
 };
 
-/// Pods request 500m.
+/// A VPA with this CPU recommendation. The pods in these tests request 500m.
 fn with_cpu(lower: &str, target: &str, upper: &str) -> Draft {
     let entry = "status.recommendation.containerRecommendations.0";
     vpa("web")
@@ -14,7 +14,8 @@ fn with_cpu(lower: &str, target: &str, upper: &str) -> Draft {
         .with(&format!("{entry}.upperBound.cpu"), upper)
 }
 
-/// The minute in which the first of these recommendations, which come in turn, replaces the published one.
+/// Computes the recommendations in `latest` in rotation, one a minute, and returns the first minute in which the
+/// published recommendation is replaced.
 fn first_write(published: Draft, latest: &[Draft]) -> Option<usize> {
     let (mut world, mut histories) = (World::default(), Histories::default());
     world.deployment("web", 2, "500m", "1Gi").add(published);

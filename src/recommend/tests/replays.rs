@@ -1,7 +1,8 @@
 use super::*;
 use crate::model::{PerResource, TracePoint};
 
-/// Hourly points, each with the advice that follows it. Memory mirrors CPU.
+/// Scores runs of hourly points. Each run is `(hours, usage, recommendation)`, and memory has the same numbers as
+/// CPU.
 fn score(hours: &[(usize, i64, [i64; 3])]) -> replay::ReplayTotals {
     let rows = hours
         .iter()

@@ -1,4 +1,4 @@
-//! LimitRanges and pod-level resources, and the order of giving way.
+//! LimitRanges, pod-level resources, and the order in which values are lowered to meet them.
 
 use super::*;
 

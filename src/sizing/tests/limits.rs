@@ -1,4 +1,4 @@
-//! What keeps a limit up, and what keeps it from running away.
+//! The floors and ceilings on limits.
 
 use serde_json::json;
 
@@ -19,7 +19,7 @@ fn with_variable(template: Draft, name: &str, value: &str) -> Draft {
     template.with("spec.containers.0.env", [json!({"name": name, "value": value})])
 }
 
-/// `fields` are those of the container `app`.
+/// Publishes `fields` as the limit evidence of the container `app`.
 fn with_evidence(autoscaler: Draft, mut fields: serde_json::Value) -> Draft {
     fields["container"] = "app".into();
     autoscaler.annotated(LimitEvidence::ANNOTATION, &json!([fields]).to_string())

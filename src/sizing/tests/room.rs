@@ -139,7 +139,7 @@ fn a_best_effort_pod_is_not_moved_under_a_quota_that_would_refuse_it() {
     let wants_limits = object("v1", "ResourceQuota", "team").with("spec.scopes", ["NotBestEffort"]);
     world.add(wants_limits.with_yaml("status", "{hard: {limits.cpu: 9}, used: {limits.cpu: 0}}"));
     assert_eq!([cpu(&world), memory(&world)], [["-/-"]; 2]);
-    assert!(caps(&world).contains("would refuse it over limits.cpu"));
+    assert!(caps(&world).contains("would refuse it because of limits.cpu"));
 }
 
 #[test]
@@ -157,7 +157,7 @@ fn the_whole_pod_fits_the_largest_allowed_node_after_daemon_sets() {
     world.add(node("tainted", "4", "64Gi").with_yaml("spec.taints", "[{key: gpu, effect: NoSchedule}]"));
     world.add(pod("agent").requests("0", "1Gi").owned_by("DaemonSet", "agent").running_on("b"));
     assert_eq!(memory(&world), ["3Gi/5Gi", "3Gi/-"], "a's limit stays at its need");
-    assert!(caps(&world).contains("the roomiest node that it may run on, b, has 7Gi after DaemonSets"));
+    assert!(caps(&world).contains("the largest node that it may run on, b, has 7Gi after DaemonSets"));
 }
 
 #[test]
