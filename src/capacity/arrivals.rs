@@ -46,9 +46,9 @@ impl<'a> Arrivals<'a> {
             if let Some(controller) = pod.controller.as_deref().filter(|_| pod.is_about_to_go(now)) {
                 terminating.entry(controller).or_default().push(pod);
             } else if pod.is_live() && pod.occupied_node().is_none() && pod.spec.placement.gates.is_empty() {
-                let is_refused = pod.unschedulable.is_some();
+                let is_unschedulable = pod.unschedulable.is_some();
                 unscheduled
-                    .entry((&pod.controller, Arc::as_ptr(&pod.spec), is_refused))
+                    .entry((&pod.controller, Arc::as_ptr(&pod.spec), is_unschedulable))
                     .or_default()
                     .push(pod);
             }
@@ -58,14 +58,14 @@ impl<'a> Arrivals<'a> {
             pod: pods[0].clone(),
             count: pods.len(),
         });
-        let mut this = Self { all: unscheduled.collect(), terminating };
-        this.all.sort_by(|a, b| a.pod.key.cmp(&b.pod.key));
-        this.add_replacements(cluster, sizer);
-        this.add_missing_replicas(cluster, sizer);
-        this.all.retain(|arrival| {
+        let mut arrivals = Self { all: unscheduled.collect(), terminating };
+        arrivals.all.sort_by(|a, b| a.pod.key.cmp(&b.pod.key));
+        arrivals.add_replacements(cluster, sizer);
+        arrivals.add_missing_replicas(cluster, sizer);
+        arrivals.all.retain(|arrival| {
             matches!(arrival.kind, ArrivalKind::Replacement(_)) || !settings.nodes.is_expendable(&arrival.pod)
         });
-        this
+        arrivals
     }
 
     /// Nothing says which pod replaces which, so a pod may count on the room of all its terminating siblings.
@@ -84,14 +84,14 @@ impl<'a> Arrivals<'a> {
                     false => REPLICATING_KINDS.contains(&controller.kind) || cluster.vpa_for(pod).is_some(),
                 }
             };
-            let lacking = match cluster.workload(controller) {
+            let missing = match cluster.workload(controller) {
                 Some(workload) => {
                     (workload.replicas as usize).saturating_sub(live_pods(cluster, controller).count())
                 }
                 None if controller.kind.is_built_in() => 0,
                 None => usize::MAX,
             };
-            self.all.extend(pods.iter().filter(comes_back).take(lacking).map(|pod| Arrival {
+            self.all.extend(pods.iter().filter(comes_back).take(missing).map(|pod| Arrival {
                 kind: ArrivalKind::Replacement(pod),
                 pod: Arc::new(pod.recreated_with(sizer.largest_admitted_spec(pod))),
                 count: 1,

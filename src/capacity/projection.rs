@@ -78,10 +78,10 @@ impl<'a> Projection<'a> {
         });
         let with_expendable_pods =
             has_expendable_pods.then(|| Layout::of_nodes(cluster, nodes.into_iter(), |_| true));
-        let mut this = Self { cluster, settings, layout, with_expendable_pods, undo_log: None };
-        leaving.into_iter().for_each(|host| this.set_closed(host, true));
-        this.add_missing_daemon_pods(sizer, now);
-        this
+        let mut projection = Self { cluster, settings, layout, with_expendable_pods, undo_log: None };
+        leaving.into_iter().for_each(|host| projection.set_closed(host, true));
+        projection.add_missing_daemon_pods(sizer, now);
+        projection
     }
 
     pub fn hosts(&self) -> &[Host] {
@@ -154,7 +154,7 @@ impl<'a> Projection<'a> {
 
     /// Takes room on a node for no pod in particular.
     pub fn hold_room(&mut self, host: HostId, amounts: Amounts) {
-        self.place(host, &Rc::new(IncomingPod::ballast(self.cluster, amounts)));
+        self.place(host, &Rc::new(IncomingPod::placeholder(self.cluster, amounts)));
     }
 
     /// Takes a pod of the cluster off its node.
@@ -198,7 +198,7 @@ impl<'a> Projection<'a> {
         };
         let allowed = self.hosts().iter().enumerate().filter(|(_, host)| is_allowed(host));
         let nodes: Vec<_> =
-            allowed.take(MOST_NODES_EXAMINED).map(|(id, host)| (id, host.node.name.clone())).collect();
+            allowed.take(MAX_NODES_EXAMINED).map(|(id, host)| (id, host.node.name.clone())).collect();
         let node_filter = self.node_filter(incoming);
         let misses = nodes.into_iter().map(|(host, node)| (node, node_filter.obstacles(host)));
         misses.min_by_key(|(_, obstacles)| obstacles.len())
@@ -248,7 +248,7 @@ impl<'a> Projection<'a> {
         let (cluster, mut daemons) = (self.cluster, None);
         for host in 0..self.hosts().len() {
             let node = self.hosts()[host].node.clone();
-            if node.created.is_none_or(|created| now.duration_since(created) >= NEW_NODE) {
+            if node.created.is_none_or(|created| now.duration_since(created) >= NEW_NODE_AGE) {
                 continue;
             }
             for daemon in daemons.get_or_insert_with(|| daemon_pods(cluster, sizer)).iter() {
@@ -263,6 +263,6 @@ impl<'a> Projection<'a> {
     }
 }
 
-const NEW_NODE: SignedDuration = SignedDuration::from_mins(15);
+const NEW_NODE_AGE: SignedDuration = SignedDuration::from_mins(15);
 /// Listing a node's obstacles costs more than a search does.
-const MOST_NODES_EXAMINED: usize = 16;
+const MAX_NODES_EXAMINED: usize = 16;

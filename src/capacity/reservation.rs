@@ -19,15 +19,15 @@ pub struct Reservation {
     /// Some or all of the nodes that could take the pod. A pod with none is only a rival to others.
     pub options: Vec<NodeOption>,
     /// The nodes that more room would not open to the pod, unless a sibling leaves them.
-    pub barred: BTreeSet<Name>,
+    pub excluded_nodes: BTreeSet<Name>,
 }
 
 pub struct NodeOption {
     pub node: Arc<Node>,
     /// What a rival could take when the pass began.
-    pub vacant: Amounts,
+    pub free_at_start: Amounts,
     /// What the pod can count on once its predecessor is gone.
-    pub assured: Amounts,
+    pub free_without_predecessors: Amounts,
 }
 
 /// By node, what terminating pods and resizes are about to free and to take.
@@ -45,21 +45,22 @@ impl Reservation {
         changes: &RoomChanges,
     ) -> bool {
         let holds = |option: &NodeOption, demand: &Amounts| {
-            let mut left = option.assured.clone();
+            let mut left = option.free_without_predecessors.clone();
             changes.taken.get(&option.node.name).into_iter().for_each(|taken| left.subtract(taken));
             left.holds(demand)
         };
         let options = || self.options.iter().filter(|option| holds(option, &self.demand));
-        let outnumbers = |rivals: usize| options().nth(rivals).is_some();
-        outnumbers(others.clone().count())
-            || outnumbers(others.clone().filter(|other| other.is_rival_of(self, changes)).count())
+        let has_more_options_than = |rivals: usize| options().nth(rivals).is_some();
+        has_more_options_than(others.clone().count())
+            || has_more_options_than(others.clone().filter(|other| other.is_rival_of(self, changes)).count())
             || options().any(|option| {
-                let (mut total, mut may_clash) = (self.demand.clone(), false);
+                let (mut total, mut may_conflict) = (self.demand.clone(), false);
                 for rival in others.clone().filter(|other| other.could_take(option, self, changes)) {
                     total.add(&rival.demand);
-                    may_clash |= self.may_clash_with_neighbours() || rival.may_clash_with_neighbours();
+                    may_conflict |=
+                        self.may_conflict_with_neighbours() || rival.may_conflict_with_neighbours();
                 }
-                !may_clash && holds(option, &total)
+                !may_conflict && holds(option, &total)
             })
     }
 
@@ -82,18 +83,18 @@ impl Reservation {
     /// Whether this pod could be scheduled to a node that `other` counts on.
     fn could_take(
         &self,
-        NodeOption { node, vacant, .. }: &NodeOption,
+        NodeOption { node, free_at_start, .. }: &NodeOption,
         other: &Self,
         changes: &RoomChanges,
     ) -> bool {
-        let mut at_most = vacant.clone();
+        let mut at_most = free_at_start.clone();
         changes.freed.get(&node.name).into_iter().for_each(|freed| at_most.add(freed));
         at_most.holds(&self.demand)
-            && (!self.barred.contains(&node.name) || self.pod.controller == other.pod.controller)
+            && (!self.excluded_nodes.contains(&node.name) || self.pod.controller == other.pod.controller)
             && fit::exclusions(&self.pod.spec.placement, node).next().is_none()
     }
 
-    fn may_clash_with_neighbours(&self) -> bool {
+    fn may_conflict_with_neighbours(&self) -> bool {
         let placement = &self.pod.spec.placement;
         !(placement.pod_anti_affinity.is_empty()
             && placement.spreads.is_empty()

@@ -29,11 +29,11 @@ pub struct Reservations<'a> {
     /// The pods that fit nowhere. They take any room that is freed.
     waiting: Vec<Rc<Reservation>>,
     /// By controller.
-    searches: BTreeMap<Arc<Owner>, Searched>,
+    searches: BTreeMap<Arc<Owner>, CachedSearch>,
 }
 
 /// The nodes that fit a pod with these labels and this spec.
-struct Searched {
+struct CachedSearch {
     labels: Labels,
     spec: Arc<PodSpec>,
     hosts: Vec<HostId>,
@@ -54,7 +54,7 @@ impl<'a> Reservations<'a> {
         now: Timestamp,
     ) -> Self {
         let (cluster, settings) = (projection.cluster, projection.settings);
-        let mut this = Self {
+        let mut reservations = Self {
             projection,
             sizer,
             changes: RoomChanges::default(),
@@ -64,18 +64,18 @@ impl<'a> Reservations<'a> {
         };
         for pod in cluster.pods().filter(|pod| !settings.nodes.is_expendable(pod)) {
             if pod.is_about_to_go(now) {
-                this.free(pod, &pod.demand());
+                reservations.record_freed(pod, &pod.demand());
             } else if is_being_resized(pod, now) {
-                this.free(pod, &pod.demand().beyond(&pod.spec.demand()));
+                reservations.record_freed(pod, &pod.demand().beyond(&pod.spec.demand()));
             }
         }
         // There is a limit on reservations, and plimsoll has promised the replacements theirs.
         let is_replacement = |arrival: &&Arrival| matches!(arrival.kind, ArrivalKind::Replacement(_));
         let (replacements, others): (Vec<_>, Vec<_>) = arrivals.all.iter().partition(is_replacement);
         for arrival in replacements.into_iter().chain(others) {
-            this.expect(arrival, arrivals.predecessors_of(&arrival.pod));
+            reservations.add_arrival(arrival, arrivals.predecessors_of(&arrival.pod));
         }
-        this
+        reservations
     }
 
     /// Whether an unscheduled pod fits a node as it is, and needs only the scheduler's attention.
@@ -90,15 +90,15 @@ impl<'a> Reservations<'a> {
         let (reservation, node) =
             (Rc::new(self.options_for(&incoming, &[pod])), pod.node.clone().unwrap_or_default());
         let freed_before = self.changes.freed.get(&node).cloned().unwrap_or_default();
-        self.free(pod, &pod.demand());
+        self.record_freed(pod, &pod.demand());
         // A pod without a node is being rescued, and so are its siblings.
-        let is_ahead = |it: &&Reservation| pod.node.is_some() || it.pod.controller != pod.controller;
-        let follows_a_sibling = self.granted.iter().any(|it| it.pod.controller == pod.controller);
+        let is_ahead = |other: &&Reservation| pod.node.is_some() || other.pod.controller != pod.controller;
+        let follows_a_sibling = self.granted.iter().any(|other| other.pod.controller == pod.controller);
         let outcome = if !reservation
             .holds_against(self.waiting.iter().map(|it| &**it).filter(is_ahead), &self.changes)
         {
             Err(NotReserved::NoNode(self.obstacles_on_own_node(pod, &incoming)))
-        } else if self.granted.len() >= MOST_RESERVATIONS
+        } else if self.granted.len() >= MAX_RESERVATIONS
             || (follows_a_sibling && reservation.has_rules_across_nodes())
         {
             Err(NotReserved::OthersFirst)
@@ -106,7 +106,7 @@ impl<'a> Reservations<'a> {
             self.granted.push(reservation.clone());
             let is_affected =
                 |other: &Reservation| other.counts_on(&node) || reservation.is_rival_of(other, &self.changes);
-            self.check(is_affected).inspect_err(|_| drop(self.granted.pop()))
+            self.check_granted(is_affected).inspect_err(|_| drop(self.granted.pop()))
         };
         outcome.inspect_err(|_| drop(self.changes.freed.insert(node, freed_before)))
     }
@@ -122,10 +122,10 @@ impl<'a> Reservations<'a> {
                 return Err(NotReserved::NoNode(Vec::new()));
             }
             self.changes.taken.entry(node.clone()).or_default().add(&growth);
-            self.check(|it| it.counts_on(node))
+            self.check_granted(|reservation| reservation.counts_on(node))
                 .inspect_err(|_| drop(self.changes.taken.insert(node.clone(), taken_before)))?;
         }
-        self.free(pod, &pod.demand().beyond(&next.demand()));
+        self.record_freed(pod, &pod.demand().beyond(&next.demand()));
         Ok(())
     }
 
@@ -143,7 +143,7 @@ impl<'a> Reservations<'a> {
                 room.add(freed);
                 !node_filter.host(host).is_closed()
                     && room.holds(&incoming.demand)
-                    && node_filter.obstacles(host).iter().all(is_about_room)
+                    && node_filter.obstacles(host).iter().all(is_insufficient_resource)
             })
         })
     }
@@ -171,41 +171,44 @@ impl<'a> Reservations<'a> {
     }
 
     /// Fails if a reservation that a change `affects` no longer holds.
-    fn check(&self, affects: impl Fn(&Reservation) -> bool) -> Result<(), NotReserved> {
+    fn check_granted(&self, affects: impl Fn(&Reservation) -> bool) -> Result<(), NotReserved> {
         let holds = |(at, reservation): (usize, &Rc<Reservation>)| {
             let others = self.granted[..at].iter().chain(&self.granted[at + 1..]).chain(&self.waiting);
             // A rescued pod that is waiting is no rival of its own replacement.
-            let others = others.filter(|it| it.pod.key != reservation.pod.key || !it.options.is_empty());
+            let others =
+                others.filter(|other| other.pod.key != reservation.pod.key || !other.options.is_empty());
             !affects(reservation) || reservation.holds_against(others.map(|it| &**it), &self.changes)
         };
         self.granted.iter().enumerate().all(holds).then_some(()).ok_or(NotReserved::OthersFirst)
     }
 
-    fn free(&mut self, pod: &Pod, amounts: &Amounts) {
+    fn record_freed(&mut self, pod: &Pod, amounts: &Amounts) {
         pod.node.iter().for_each(|node| self.changes.freed.entry(node.clone()).or_default().add(amounts));
     }
 
-    fn expect(&mut self, Arrival { pod, count, .. }: &Arrival, predecessors: &[&Arc<Pod>]) {
-        if self.granted.len() >= MOST_RESERVATIONS {
+    fn add_arrival(&mut self, Arrival { pod, count, .. }: &Arrival, predecessors: &[&Arc<Pod>]) {
+        if self.granted.len() >= MAX_RESERVATIONS {
             return;
         }
         let incoming = IncomingPod::new(self.projection.cluster, pod.clone());
         let mut reservation = self.options_for(&incoming, predecessors);
         // If the scheduler has refused a pod whose rules plimsoll cannot judge, those rules keep the pod off the
         // nodes that have room for it already.
-        let is_refused_with_room = pod.unschedulable.is_some() && self.unmodelled(pod).is_some();
+        let is_unschedulable_by_unmodelled_rule =
+            pod.unschedulable.is_some() && self.unmodelled(pod).is_some();
         if !reservation.options.is_empty() {
-            self.granted.extend(iter::repeat_n(Rc::new(reservation), MOST_RESERVATIONS.min(*count)));
-        } else if self.waiting.len() < MOST_RESERVATIONS {
+            self.granted.extend(iter::repeat_n(Rc::new(reservation), MAX_RESERVATIONS.min(*count)));
+        } else if self.waiting.len() < MAX_RESERVATIONS {
             let hosts = self.projection.hosts().len();
             let node_filter = self.projection.node_filter(&incoming);
-            let is_barred = |host: &HostId| {
+            let is_excluded = |host: &HostId| {
                 let obstacles = node_filter.obstacles(*host);
-                !obstacles.iter().all(is_about_room) || (is_refused_with_room && obstacles.is_empty())
+                !obstacles.iter().all(is_insufficient_resource)
+                    || (is_unschedulable_by_unmodelled_rule && obstacles.is_empty())
             };
-            reservation.barred =
-                (0..hosts).filter(is_barred).map(|host| node_filter.host(host).node.name.clone()).collect();
-            self.waiting.extend(iter::repeat_n(Rc::new(reservation), MOST_WAITING_SIBLINGS.min(*count)));
+            reservation.excluded_nodes =
+                (0..hosts).filter(is_excluded).map(|host| node_filter.host(host).node.name.clone()).collect();
+            self.waiting.extend(iter::repeat_n(Rc::new(reservation), MAX_WAITING_SIBLINGS.min(*count)));
         }
     }
 
@@ -217,14 +220,14 @@ impl<'a> Reservations<'a> {
             self.unmodelled(pod).is_some() || (pod.node.is_some() && self.sizer.tied_node(pod).is_some());
         let (own, vacated): (_, BTreeSet<_>) = (
             self.projection.host_of(pod),
-            predecessors.iter().filter_map(|it| self.projection.host_of(it)).collect(),
+            predecessors.iter().filter_map(|predecessor| self.projection.host_of(predecessor)).collect(),
         );
         let known = if must_stay { Some(Vec::new()) } else { self.nodes_that_fit_siblings(incoming) };
         let fitting = self.projection.what_if(|projection| {
             predecessors.iter().for_each(|predecessor| projection.remove(predecessor));
             let node_filter = projection.node_filter(incoming);
             let hosts: BTreeSet<_> = match known {
-                None => node_filter.fitting().take(MOST_OPTIONS).map(|(host, _)| host).collect(),
+                None => node_filter.fitting().take(MAX_OPTIONS).map(|(host, _)| host).collect(),
                 Some(known) => {
                     let vacated = vacated.into_iter().filter(|host| !must_stay || Some(*host) == own);
                     vacated.filter(|host| node_filter.fits(*host)).chain(known).collect()
@@ -232,16 +235,16 @@ impl<'a> Reservations<'a> {
             };
             hosts.into_iter().map(|host| (host, node_filter.host(host).free())).collect::<Vec<_>>()
         });
-        let options = fitting.into_iter().map(|(host, assured)| NodeOption {
+        let options = fitting.into_iter().map(|(host, free_without_predecessors)| NodeOption {
             node: self.projection.hosts()[host].node.clone(),
-            vacant: self.projection.room_with_preemption(host),
-            assured,
+            free_at_start: self.projection.room_with_preemption(host),
+            free_without_predecessors,
         });
         Reservation {
             pod: pod.clone(),
             demand: incoming.demand.clone(),
             options: options.collect(),
-            barred: BTreeSet::new(),
+            excluded_nodes: BTreeSet::new(),
         }
     }
 
@@ -264,13 +267,15 @@ impl<'a> Reservations<'a> {
                 .projection
                 .node_filter(incoming)
                 .fitting()
-                .take(MOST_OPTIONS)
+                .take(MAX_OPTIONS)
                 .map(|(host, _)| host)
                 .collect();
-            self.searches
-                .insert(controller.clone(), Searched { labels: labels.clone(), spec: spec.clone(), hosts });
+            self.searches.insert(
+                controller.clone(),
+                CachedSearch { labels: labels.clone(), spec: spec.clone(), hosts },
+            );
         }
-        self.searches.get(&controller).map(|searched| searched.hosts.clone())
+        self.searches.get(&controller).map(|search| search.hosts.clone())
     }
 
     fn obstacles_on_own_node(&mut self, pod: &Arc<Pod>, replacement: &IncomingPod) -> Vec<Obstacle> {
@@ -287,7 +292,7 @@ impl<'a> Reservations<'a> {
     }
 }
 
-fn is_about_room(obstacle: &Obstacle) -> bool {
+fn is_insufficient_resource(obstacle: &Obstacle) -> bool {
     matches!(obstacle, Obstacle::Insufficient { .. })
 }
 
@@ -300,8 +305,8 @@ fn is_being_resized(pod: &Pod, now: Timestamp) -> bool {
 }
 
 /// With this many pods about to be scheduled, the next eviction waits.
-const MOST_RESERVATIONS: usize = 100;
+const MAX_RESERVATIONS: usize = 100;
 /// Enough to outnumber every rival.
-const MOST_OPTIONS: usize = 2 * MOST_RESERVATIONS;
+const MAX_OPTIONS: usize = 2 * MAX_RESERVATIONS;
 /// How many of one workload's pending pods are counted as rivals, so that other workloads' pods are counted too.
-const MOST_WAITING_SIBLINGS: usize = 20;
+const MAX_WAITING_SIBLINGS: usize = 20;

@@ -32,15 +32,19 @@ fn an_expendable_pod_is_in_the_way_only_of_a_pod_that_may_not_preempt() {
     world
         .add(node("a", "4", "8Gi"))
         .add(pod("filler").requests("4", "1Gi").with("spec.priority", -100).running_on("a"));
-    let usual = incoming(&world, pod("usual").requests("1", "1Gi"));
-    let polite = incoming(&world, pod("polite").requests("1", "1Gi").with("spec.preemptionPolicy", "Never"));
+    let ordinary = incoming(&world, pod("usual").requests("1", "1Gi"));
+    let never_preempts =
+        incoming(&world, pod("polite").requests("1", "1Gi").with("spec.preemptionPolicy", "Never"));
     let mut projection = project(&world);
     for _ in 0..2 {
-        assert_eq!(nodes_for(&mut projection, &usual), ["a"]);
-        assert_eq!(nodes_for(&mut projection, &polite), [""; 0]);
+        assert_eq!(nodes_for(&mut projection, &ordinary), ["a"]);
+        assert_eq!(nodes_for(&mut projection, &never_preempts), [""; 0]);
         projection.what_if(|projection| {
             projection.remove(&world.pod("filler"));
-            assert_eq!([nodes_for(projection, &polite), nodes_for(projection, &usual)], [["a"]; 2]);
+            assert_eq!(
+                [nodes_for(projection, &never_preempts), nodes_for(projection, &ordinary)],
+                [["a"]; 2]
+            );
         });
     }
 }
@@ -100,8 +104,8 @@ fn a_missing_replica_is_expected_unless_its_controller_cannot_create_it() {
     assert_eq!(expected(world.add(ordered)), 1, "one ordinal at a time");
     let stuck =
         pod("db-0").owned_by("StatefulSet", "db").with("metadata.deletionTimestamp", "2026-01-01T08:00:00Z");
-    let mut lone = World::default();
-    assert_eq!(expected(lone.add(object("apps/v1", "StatefulSet", "db")).add(stuck)), 0);
+    let mut with_stuck_pod = World::default();
+    assert_eq!(expected(with_stuck_pod.add(object("apps/v1", "StatefulSet", "db")).add(stuck)), 0);
     let refusal = object("v1", "Event", "e")
         .with("lastTimestamp", world.now)
         .with("involvedObject", json!({"kind": "StatefulSet", "name": "db"}));

@@ -90,11 +90,11 @@ impl Cluster {
             None => return None,
         };
         let since_resize = kill.at.duration_since(resized);
-        let was_down_for_it = kill.started? >= resized || since_resize < TIME_TO_APPLY;
-        let is_same_loop =
-            kill.run_time()? < SHORT_RUN && (since_resize < LONGEST_LOOP || is_unready_since(resized));
+        let was_down_for_resize = kill.started? >= resized || since_resize < TIME_TO_APPLY;
+        let is_same_crash_loop =
+            kill.run_time()? < SHORT_RUN && (since_resize < MAX_CRASH_LOOP || is_unready_since(resized));
         let is_raised = before.limit < pod.spec.container(&kill.container)?.limit(Resource::Memory);
-        (was_down_for_it && is_same_loop && is_raised).then_some((resized, before))
+        (was_down_for_resize && is_same_crash_loop && is_raised).then_some((resized, before))
     }
 
     fn written_size(&self, pod: &Pod, container: &str) -> Option<MemorySize> {
@@ -107,4 +107,4 @@ const TIME_TO_APPLY: SignedDuration = SignedDuration::from_secs(10);
 /// A container that runs for longer has shown that it can live with its limit.
 const SHORT_RUN: SignedDuration = SignedDuration::from_mins(10);
 /// A later kill of a pod that has been Ready meanwhile is taken for a new problem.
-const LONGEST_LOOP: SignedDuration = SignedDuration::from_hours(1);
+const MAX_CRASH_LOOP: SignedDuration = SignedDuration::from_hours(1);

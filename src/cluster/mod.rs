@@ -124,9 +124,8 @@ impl Cluster {
         namespace: &'a Name,
         prefix: &'a str,
     ) -> impl Iterator<Item = &'a Arc<Pod>> {
-        let from_the_first = self.pods.range(Key::new(namespace.clone(), prefix)..).map(|(_, pod)| pod);
-        from_the_first
-            .take_while(move |pod| pod.key.namespace == *namespace && pod.key.name.starts_with(prefix))
+        let range = self.pods.range(Key::new(namespace.clone(), prefix)..).map(|(_, pod)| pod);
+        range.take_while(move |pod| pod.key.namespace == *namespace && pod.key.name.starts_with(prefix))
     }
 
     /// The pods that take room on a node.
@@ -203,15 +202,17 @@ impl Cluster {
     }
 
     pub fn workloads(&self, kind: OwnerKind) -> impl Iterator<Item = &Arc<Workload>> {
-        let from_the_first = self.workloads.range(Owner { kind: kind.clone(), key: Key::default() }..);
-        from_the_first.take_while(move |(id, _)| id.kind == kind).map(|(_, workload)| workload)
+        let range = self.workloads.range(Owner { kind: kind.clone(), key: Key::default() }..);
+        range.take_while(move |(id, _)| id.kind == kind).map(|(_, workload)| workload)
     }
 
     pub fn workloads_in<'a>(&'a self, namespace: &'a Name) -> impl Iterator<Item = &'a Arc<Workload>> {
         OwnerKind::BUILT_IN.into_iter().flat_map(move |kind| {
             let first = Owner { kind: kind.clone(), key: Key::new(namespace.clone(), Name::default()) };
-            let from_the_first = self.workloads.range(first..).map(|(_, workload)| workload);
-            from_the_first.take_while(move |it| it.id.kind == kind && it.id.key.namespace == *namespace)
+            let range = self.workloads.range(first..).map(|(_, workload)| workload);
+            range.take_while(move |workload| {
+                workload.id.kind == kind && workload.id.key.namespace == *namespace
+            })
         })
     }
 

@@ -44,7 +44,8 @@ impl Originals {
     /// author's, they would keep the pod from ever growing.
     pub fn record_unwritten_pod_level(&mut self, written: &PodSpec) {
         for field in Field::ALL.into_iter().filter(|_| written.has_pod_level_resources()) {
-            for resource in Resource::ALL.into_iter().filter(|it| written.resources[field].get(*it).is_none())
+            for resource in
+                Resource::ALL.into_iter().filter(|resource| written.resources[field].get(*resource).is_none())
             {
                 self.record(&POD_LEVEL.into(), field, resource, None);
             }
@@ -57,12 +58,13 @@ impl Originals {
 
     pub fn restore(&self, spec: &PodSpec) -> PodSpec {
         let mut spec = spec.clone();
-        let containers = spec.containers.iter_mut().map(|it| (&*it.name, &mut it.resources));
+        let containers =
+            spec.containers.iter_mut().map(|container| (&*container.name, &mut container.resources));
         for (name, resources) in containers.chain([(POD_LEVEL, &mut spec.resources)]) {
             let Some(WrittenResources { requests, limits }) = self.0.get(name) else { continue };
             for (list, written) in [(&mut resources.requests, requests), (&mut resources.limits, limits)] {
                 written.iter().for_each(|(resource, value)| {
-                    list.set(*resource, value.map(|it| it.max(Quantity::ZERO)))
+                    list.set(*resource, value.map(|quantity| quantity.max(Quantity::ZERO)))
                 });
             }
         }

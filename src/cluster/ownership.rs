@@ -16,13 +16,13 @@ use crate::{
 impl Cluster {
     /// The pod's controllers, nearest first.
     pub fn controllers<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Owner> {
-        let known = self.references(pod.controller.as_deref()).take_while(|owner| self.has(owner));
+        let known = self.controller_references(pod.controller.as_deref()).take_while(|owner| self.has(owner));
         known.flat_map(|owner| iter::once(owner).chain(self.inferred_controller(owner, pod)))
     }
 
     /// The first controller above the pod that the cache has not seen, or that is gone.
     pub fn missing_controller<'a>(&'a self, pod: &'a Pod) -> Option<&'a Owner> {
-        self.references(pod.controller.as_deref()).find(|owner| !self.has(owner))
+        self.controller_references(pod.controller.as_deref()).find(|owner| !self.has(owner))
     }
 
     /// The workload that a pod is a replica of: its highest built-in controller, or else its own.
@@ -44,7 +44,7 @@ impl Cluster {
 
     /// Every pod that has `target` among its controllers, live or not.
     pub fn pods_of(&self, target: &Owner) -> Vec<&Arc<Pod>> {
-        if self.scale(target).and_then(|scale| self.standing_in(target, scale)).is_none() {
+        if self.scale(target).and_then(|scale| self.fallback_selector(target, scale)).is_none() {
             return self.descendants(target);
         }
         let in_namespace = self.pods_in(&target.key.namespace);
@@ -58,7 +58,7 @@ impl Cluster {
     pub(super) fn descendants(&self, target: &Owner) -> Vec<&Arc<Pod>> {
         let mut pods = Vec::new();
         let mut generation = if self.has(target) { vec![target] } else { Vec::new() };
-        for _ in 0..DEEPEST_CHAIN {
+        for _ in 0..MAX_OWNER_DEPTH {
             pods.extend(generation.iter().flat_map(|owner| self.pods_by_controller.get(owner)));
             let children = generation.iter().flat_map(|owner| self.workloads_by_controller.get(owner));
             // Each object has one controller, so a cycle can only lead back to the target.
@@ -79,15 +79,16 @@ impl Cluster {
 
     /// The VPAs that target an object or one of its controllers.
     pub fn vpas_above<'a>(&'a self, owner: &'a Owner) -> impl Iterator<Item = &'a Arc<Vpa>> {
-        self.references(Some(owner)).flat_map(|owner| self.vpas_by_target.get(owner))
+        self.controller_references(Some(owner)).flat_map(|owner| self.vpas_by_target.get(owner))
     }
 
     /// The live pods that a VPA governs.
     pub fn pods_under<'a>(&'a self, vpa: &'a Vpa) -> impl Iterator<Item = &'a Arc<Pod>> {
-        let mut last = None::<(&Pod, bool)>;
+        let mut previous = None::<(&Pod, bool)>;
         self.pods_of(&vpa.target).into_iter().filter(|pod| pod.is_live()).filter(move |&pod| {
-            last.take_if(|(sibling, _)| !sibling.is_owned_like(pod));
-            last.get_or_insert_with(|| (pod, self.vpa_for(pod).is_some_and(|winner| winner.key == vpa.key))).1
+            previous.take_if(|(sibling, _)| !sibling.is_owned_like(pod));
+            let is_governed = || self.vpa_for(pod).is_some_and(|winner| winner.key == vpa.key);
+            previous.get_or_insert_with(|| (pod, is_governed())).1
         })
     }
 
@@ -98,24 +99,30 @@ impl Cluster {
         hpas.find(|hpa| hpa.depends_on(container, resource))
     }
 
-    pub(super) fn references<'a>(&'a self, first: Option<&'a Owner>) -> impl Iterator<Item = &'a Owner> {
-        iter::successors(first, |owner| self.workloads.get(*owner)?.controller.as_ref()).take(DEEPEST_CHAIN)
+    pub(super) fn controller_references<'a>(
+        &'a self,
+        first: Option<&'a Owner>,
+    ) -> impl Iterator<Item = &'a Owner> {
+        iter::successors(first, |owner| self.workloads.get(*owner)?.controller.as_ref()).take(MAX_OWNER_DEPTH)
     }
 
-    fn inferred_controller(&self, of: &Owner, pod: &Pod) -> Option<&Owner> {
+    fn inferred_controller(&self, owner: &Owner, pod: &Pod) -> Option<&Owner> {
         // A static pod's controller is its Node, which is no custom resource.
-        if !matches!(&of.kind, OwnerKind::Custom { group, .. } if !group.is_empty()) {
+        if !matches!(&owner.kind, OwnerKind::Custom { group, .. } if !group.is_empty()) {
             return None;
         }
-        let mut others =
-            self.scales.iter().filter(|(it, _)| it.key.namespace == of.key.namespace && it.kind != of.kind);
-        let selects =
-            |target, scale| self.standing_in(target, scale).is_some_and(|it| it.matches(&pod.labels));
+        let mut others = self
+            .scales
+            .iter()
+            .filter(|(target, _)| target.key.namespace == owner.key.namespace && target.kind != owner.kind);
+        let selects = |target, scale| {
+            self.fallback_selector(target, scale).is_some_and(|selector| selector.matches(&pod.labels))
+        };
         others.find(|(target, scale)| selects(target, scale)).map(|(target, _)| target)
     }
 
     /// The selector of a target that no pod or workload names as its controller.
-    fn standing_in<'a>(&self, target: &Owner, scale: &'a Scale) -> Option<&'a Selector> {
+    fn fallback_selector<'a>(&self, target: &Owner, scale: &'a Scale) -> Option<&'a Selector> {
         let Scale::Found { selector, .. } = scale else { return None };
         selector.as_ref().filter(|_| !self.is_named_as_controller(target))
     }
@@ -125,7 +132,7 @@ impl Cluster {
     }
 }
 
-const DEEPEST_CHAIN: usize = 8;
+const MAX_OWNER_DEPTH: usize = 8;
 
 #[cfg(test)]
 mod tests {
@@ -152,19 +159,22 @@ mod tests {
 
     #[test]
     fn the_oldest_vpa_that_acts_wins() {
-        let rival = |name: &str, year: u32| {
+        let created_in = |name: &str, year: u32| {
             vpa("web")
                 .with("metadata.name", name)
                 .with("metadata.creationTimestamp", format!("{year}-01-01T00:00:00Z"))
         };
         let mut world = World::default();
         world.deployment("web", 1, "100m", "50Mi");
-        world.add(rival("a", 2022)).add(rival("b", 2021)).add(rival("watcher", 2020).mode("Off"));
+        world
+            .add(created_in("a", 2022))
+            .add(created_in("b", 2021))
+            .add(created_in("watcher", 2020).mode("Off"));
         assert_eq!(&*world.cluster.vpa_for(&world.pod("web-0")).unwrap().key.name, "b");
     }
 
     #[test]
-    fn a_cycle_of_owners_ends() {
+    fn a_cycle_of_owners_does_not_loop_for_ever() {
         let mut world = World::default();
         world.add(object("apps/v1", "Deployment", "web").owned_by("ReplicaSet", "web-1"));
         world.add(object("apps/v1", "ReplicaSet", "web-1").owned_by("Deployment", "web"));

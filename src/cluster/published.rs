@@ -44,7 +44,7 @@ impl Cluster {
         // A copy that cannot be read still shows that there were settings.
         let had_settings = copy.as_ref().is_some_and(|copy| !copy.as_ref().is_ok_and(Settings::is_default));
         Settings::from_config_map(config_map, had_settings)
-            .map_err(|fault| (fault, copy.and_then(Result::ok).map(Box::new)))
+            .map_err(|error| (error, copy.and_then(Result::ok).map(Box::new)))
     }
 
     pub fn with_state(&self, state: State) -> Self {
@@ -74,7 +74,7 @@ impl Cluster {
         }
         // The test of a suspicion begins once admission can see that suspicion.
         let suspicions =
-            |updates: &Updates| updates.vpas.values().map(|it| it.suspicions.len()).sum::<usize>();
+            |updates: &Updates| updates.vpas.values().map(|record| record.suspicions.len()).sum::<usize>();
         self.refusal_count += u64::from(suspicions(updates) > suspicions(earlier));
     }
 }

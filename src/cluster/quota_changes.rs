@@ -20,22 +20,22 @@ impl Cluster {
 
     /// The workload whose share of a quota a pod takes. A pod without a controller holds its own.
     pub fn quota_holder(&self, pod: &Pod) -> Owner {
-        self.replicating_controller(pod).cloned().unwrap_or_else(|| lone_pod(&pod.key))
+        self.replicating_controller(pod).cloned().unwrap_or_else(|| bare_pod(&pod.key))
     }
 
     /// The unfinished pods that have this holder.
     pub fn pods_held_by(&self, holder: &Owner) -> Vec<&Arc<Pod>> {
-        let mut pods = if *holder == lone_pod(&holder.key) {
+        let mut pods = if *holder == bare_pod(&holder.key) {
             Vec::from_iter(self.pod(&holder.key))
         } else if self.has(holder) {
             self.descendants(holder)
         } else {
             self.pods_by_controller.get(holder).collect()
         };
-        let mut last = None::<(&Pod, bool)>;
+        let mut previous = None::<(&Pod, bool)>;
         pods.retain(|&pod| {
-            last.take_if(|(sibling, _)| !sibling.is_owned_like(pod));
-            !pod.is_finished() && last.get_or_insert_with(|| (pod, self.quota_holder(pod) == *holder)).1
+            previous.take_if(|(sibling, _)| !sibling.is_owned_like(pod));
+            !pod.is_finished() && previous.get_or_insert_with(|| (pod, self.quota_holder(pod) == *holder)).1
         });
         pods
     }
@@ -43,14 +43,16 @@ impl Cluster {
     /// The most replicas that an HPA may give a workload, or the custom resource above it.
     pub fn hpa_maximum(&self, holder: &Owner) -> Option<u32> {
         let is_in_use = self.workload(holder).is_none_or(|workload| workload.replicas > 0);
-        let targets = self.references(Some(holder)).take(if is_in_use { 2 } else { 1 });
+        let targets = self.controller_references(Some(holder)).take(if is_in_use { 2 } else { 1 });
         targets.flat_map(|target| self.hpas_by_target.get(target)).map(|hpa| hpa.max_replicas).max()
     }
 
     pub(super) fn note_pod_for_quotas(&mut self, pod: &Pod) {
         if self.has_quota(&pod.key.namespace) {
-            let lone = pod.controller.is_none().then(|| lone_pod(&pod.key));
-            self.note_holders(self.references(pod.controller.as_deref()).cloned().chain(lone).collect());
+            let bare = pod.controller.is_none().then(|| bare_pod(&pod.key));
+            self.note_holders(
+                self.controller_references(pod.controller.as_deref()).cloned().chain(bare).collect(),
+            );
         }
     }
 
@@ -62,7 +64,7 @@ impl Cluster {
         // A custom resource that nothing names as its controller may select any pod.
         if id.kind.is_built_in() || self.is_named_as_controller(id) {
             let children = self.workloads_of(id).map(|child| &child.id);
-            self.note_holders(self.references(Some(id)).chain(children).cloned().collect());
+            self.note_holders(self.controller_references(Some(id)).chain(children).cloned().collect());
         } else {
             self.note_namespace_for_quotas(&id.key.namespace);
         }
@@ -81,6 +83,6 @@ impl Cluster {
     }
 }
 
-fn lone_pod(key: &Key) -> Owner {
+fn bare_pod(key: &Key) -> Owner {
     Owner { kind: OwnerKind::Custom { group: Name::default(), kind: "Pod".into() }, key: key.clone() }
 }

@@ -19,12 +19,12 @@ impl Cluster {
 
     /// Two siblings are enough to catch both sizes of a half-updated workload.
     fn share_into_pod(&self, pod: &mut Pod) {
-        let controller = pod.controller.as_mut().and_then(Arc::get_mut).map(|it| &mut it.key);
+        let controller = pod.controller.as_mut().and_then(Arc::get_mut).map(|owner| &mut owner.key);
         self.share_namespace([&mut pod.key].into_iter().chain(controller));
         let controller = pod.controller.clone();
         let mut siblings = controller.iter().flat_map(|controller| self.pods_by_controller.get(controller));
-        let neighbour = pod.node.as_ref().and_then(|node| self.pods_by_node.get(node).next());
-        for relative in [self.pods.get(&pod.key), neighbour, siblings.next_back(), siblings.next()] {
+        let on_same_node = pod.node.as_ref().and_then(|node| self.pods_by_node.get(node).next());
+        for relative in [self.pods.get(&pod.key), on_same_node, siblings.next_back(), siblings.next()] {
             relative.into_iter().for_each(|relative| pod.share_with(relative));
         }
     }
@@ -32,11 +32,13 @@ impl Cluster {
     /// Most revisions differ only in an image, which the cache does not hold.
     fn share_into_workload(&self, Workload { id, controller, template, .. }: &mut Workload) {
         self.share_namespace(
-            [&mut id.key, &mut template.key].into_iter().chain(controller.iter_mut().map(|it| &mut it.key)),
+            [&mut id.key, &mut template.key]
+                .into_iter()
+                .chain(controller.iter_mut().map(|owner| &mut owner.key)),
         );
         template.controller = Some(Arc::new(Owner::clone(id)));
-        let parent = controller.as_ref().and_then(|it| self.workloads.get(it));
-        let sibling = controller.as_ref().and_then(|it| self.workloads_by_controller.get(it).next());
+        let parent = controller.as_ref().and_then(|owner| self.workloads.get(owner));
+        let sibling = controller.as_ref().and_then(|owner| self.workloads_by_controller.get(owner).next());
         let child = self.workloads_by_controller.get(id).next();
         for relative in [child, sibling, parent, self.workloads.get(id)].into_iter().flatten() {
             template.share_with(&relative.template);

@@ -36,7 +36,11 @@ impl Cluster {
 
     /// Those without which the scheduler keeps their volumes' pods off a node.
     pub fn required_drivers(&self) -> impl Iterator<Item = &Name> {
-        self.plain.csi_drivers.values().filter(|it| it.must_be_installed).map(|it| &it.key.name)
+        self.plain
+            .csi_drivers
+            .values()
+            .filter(|driver| driver.must_be_installed)
+            .map(|driver| &driver.key.name)
     }
 
     pub fn storage_capacities(&self) -> impl Iterator<Item = &Arc<StorageCapacity>> {

@@ -18,8 +18,8 @@ pub fn in_namespace<'a, T>(
     namespace: &Name,
 ) -> impl Iterator<Item = &'a Arc<T>> + use<'a, T> {
     let namespace = namespace.clone();
-    let from_the_first = table.range(Key::new(namespace.clone(), Name::default())..);
-    from_the_first.take_while(move |(key, _)| key.namespace == namespace).map(|(_, record)| record)
+    let range = table.range(Key::new(namespace.clone(), Name::default())..);
+    range.take_while(move |(key, _)| key.namespace == namespace).map(|(_, record)| record)
 }
 
 /// Records grouped by something that they refer to, each group in the order of its records' keys.

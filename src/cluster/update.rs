@@ -21,22 +21,22 @@ impl Cluster {
             Record::Pod(pod) => self.apply_pod(pod),
             Record::Workload(workload) => {
                 let (id, workload) = (workload.id.clone(), Arc::new(workload));
-                let is_resized =
+                let wants_other_pods =
                     self.workloads.get(&id).is_none_or(|earlier| !earlier.wants_the_same(&workload));
-                if is_resized {
+                if wants_other_pods {
                     self.note_workload_for_quotas(&id);
                 }
                 let earlier = self.workloads.insert(id.clone(), workload.clone());
                 self.workloads_by_controller
-                    .remove(earlier.as_ref().and_then(|it| it.controller.as_ref()), &workload);
+                    .remove(earlier.as_ref().and_then(|earlier| earlier.controller.as_ref()), &workload);
                 self.workloads_by_controller.insert(workload.controller.as_ref(), &workload);
-                if is_resized {
+                if wants_other_pods {
                     self.note_workload_for_quotas(&id);
                 }
-                if let Some(words) = &workload.refusal
-                    && earlier.as_ref().is_none_or(|it| it.refusal.is_none())
+                if let Some(message) = &workload.refusal
+                    && earlier.as_ref().is_none_or(|earlier| earlier.refusal.is_none())
                 {
-                    self.note_refusal(&id, words);
+                    self.note_refusal(&id, message);
                 }
                 if earlier.is_none_or(|earlier| earlier.controller != workload.controller) {
                     self.mark_owners_dirty(&id);
@@ -47,11 +47,12 @@ impl Cluster {
                 let earlier = self.vpas.insert(key.clone(), vpa.clone());
                 self.vpas_by_target.remove(earlier.as_ref().map(|earlier| &earlier.target), &vpa);
                 self.vpas_by_target.insert(Some(&vpa.target), &vpa);
-                let earlier_target = earlier.as_ref().map(|it| &it.target).filter(|it| **it != vpa.target);
+                let earlier_target =
+                    earlier.as_ref().map(|earlier| &earlier.target).filter(|target| **target != vpa.target);
                 earlier_target
                     .into_iter()
                     .chain([&vpa.target])
-                    .for_each(|it| self.note_workload_for_quotas(it));
+                    .for_each(|target| self.note_workload_for_quotas(target));
                 let gives_new_sizes = earlier.as_ref().is_none_or(|earlier| {
                     (&earlier.status.recommendation, earlier.spec_hash, &earlier.annotations)
                         != (&vpa.status.recommendation, vpa.spec_hash, &vpa.annotations)
@@ -78,8 +79,9 @@ impl Cluster {
                 self.hpas.insert(key, hpa);
             }
             Record::Event(event) => {
-                let victim = self.pods.get(&event.pod).cloned();
-                if let Some(pod) = victim.filter(|pod| event.pod_uid.is_empty() || pod.uid == event.pod_uid) {
+                let evicted = self.pods.get(&event.pod).cloned();
+                if let Some(pod) = evicted.filter(|pod| event.pod_uid.is_empty() || pod.uid == event.pod_uid)
+                {
                     event.kills.into_iter().for_each(|kill| self.note_kill(&pod, kill));
                 }
             }
@@ -192,34 +194,39 @@ impl Cluster {
         }
         let pod = Arc::new(pod);
         let earlier = self.take_pod(&pod.key);
-        let is_charged_alike = |earlier: &Pod| {
+        let has_the_same_quota_charge = |earlier: &Pod| {
             earlier.is_sized_like(&pod)
                 && earlier.labels == pod.labels
                 && (earlier.is_finished(), earlier.is_terminating(), &earlier.node)
                     == (pod.is_finished(), pod.is_terminating(), &pod.node)
         };
-        if !earlier.as_deref().is_some_and(is_charged_alike) {
-            let former = earlier.iter().filter(|earlier| earlier.controller != pod.controller);
-            former.chain([&pod]).for_each(|it| self.note_pod_for_quotas(it));
+        if !earlier.as_deref().is_some_and(has_the_same_quota_charge) {
+            let with_other_controller = earlier.iter().filter(|earlier| earlier.controller != pod.controller);
+            with_other_controller.chain([&pod]).for_each(|pod| self.note_pod_for_quotas(pod));
         }
         let earlier = earlier.as_deref().filter(|earlier| earlier.uid == pod.uid);
-        for kill in pod.kills.iter().filter(|kill| earlier.is_none_or(|it| !it.kills.contains(kill))) {
+        for kill in
+            pod.kills.iter().filter(|kill| earlier.is_none_or(|earlier| !earlier.kills.contains(kill)))
+        {
             self.note_kill(&pod, kill.clone());
         }
-        if earlier.is_none_or(|it| (it.phase, it.is_terminating()) != (pod.phase, pod.is_terminating())) {
+        if earlier.is_none_or(|earlier| {
+            (earlier.phase, earlier.is_terminating()) != (pod.phase, pod.is_terminating())
+        }) {
             self.mark_pods_vpas_dirty(&pod);
         }
         if !pod.restarts.is_empty()
-            && earlier.is_none_or(|it| (&it.restarts, it.ready) != (&pod.restarts, pod.ready))
+            && earlier.is_none_or(|earlier| (&earlier.restarts, earlier.ready) != (&pod.restarts, pod.ready))
         {
             self.mark_pods_vpas_dirty(&pod);
             let vpa = self.vpa_for(&pod).map(|vpa| vpa.key.clone());
             vpa.into_iter().for_each(|vpa| self.crashing_vpas.note(vpa));
         }
         if pod.needs_a_node() {
-            let was_refused = earlier
-                .is_some_and(|it| it.unschedulable.is_some() && it.nominated_node == pod.nominated_node);
-            self.capacity_changes += u64::from(!was_refused);
+            let was_unschedulable = earlier.is_some_and(|earlier| {
+                earlier.unschedulable.is_some() && earlier.nominated_node == pod.nominated_node
+            });
+            self.capacity_changes += u64::from(!was_unschedulable);
             self.pods_needing_nodes.insert(pod.key.clone(), pod.clone());
         }
         if pod.spec.upstream.is_some() && pod.phase == Phase::Running {
@@ -247,9 +254,9 @@ impl Cluster {
         self.kills.note(RecordedKill { kill, pod: pod.clone(), vpas });
     }
 
-    fn note_refusal(&mut self, controller: &Owner, words: &str) {
+    fn note_refusal(&mut self, controller: &Owner, message: &str) {
         self.refusal_count +=
-            u64::from(may_concern_size(words) && self.vpas_above(controller).next().is_some());
+            u64::from(may_concern_size(message) && self.vpas_above(controller).next().is_some());
     }
 
     fn mark_pods_vpas_dirty(&mut self, pod: &Pod) {
@@ -309,7 +316,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_newly_unschedulable_pod_counts_as_news() {
+    fn only_a_newly_unschedulable_pod_counts_as_a_capacity_change() {
         let mut world = World::default();
         world.add(pod("p").unschedulable()).add(pod("p").unschedulable().with("metadata.labels.a", "b"));
         assert_eq!(world.cluster.capacity_changes(), 1);

@@ -41,14 +41,14 @@ impl Cluster {
         });
         let webhooks = self.plain.webhook_configurations.values().filter(|it| it.is_upstream_vpa());
         let lease = self.plain.leases.get(&Key::new(SYSTEM_NAMESPACE, Lease::ADMISSION_CONTROLLER));
-        let lease = lease.filter(|lease| is_recent(lease.renewed, LEASE_LAPSE, now));
-        let signs: Vec<_> = pods
+        let lease = lease.filter(|lease| is_recent(lease.renewed, LEASE_MAX_AGE, now));
+        let objects: Vec<_> = pods
             .map(|(component, pod)| UpstreamObject::Pod(component.clone(), pod.clone()))
             .chain(webhooks.map(|configuration| UpstreamObject::Webhook(configuration.key.name.clone())))
             .chain(lease.map(|lease| UpstreamObject::Lease(lease.key.clone())))
-            .take(MOST_SIGNS)
+            .take(MAX_OBJECTS_LISTED)
             .collect();
-        (settings.yield_to_upstream && !signs.is_empty()).then_some(Upstream(signs))
+        (settings.yield_to_upstream && !objects.is_empty()).then_some(Upstream(objects))
     }
 
     /// Without a provider, cluster-autoscaler is no rival.
@@ -56,12 +56,13 @@ impl Cluster {
         if !(settings.nodes.has_provider() && settings.nodes.yield_to_cluster_autoscaler) {
             return None;
         }
-        let pod = self.trusted_upstream_pods().find(|(it, _)| **it == Component::ClusterAutoscaler);
+        let pod =
+            self.trusted_upstream_pods().find(|(component, _)| **component == Component::ClusterAutoscaler);
         let in_namespace = |namespace: &str| {
             let lease = self.plain.autoscaler_leases.get(&Key::new(namespace, Lease::CLUSTER_AUTOSCALER));
-            let lease = lease.filter(|lease| is_recent(lease.renewed, LEASE_LAPSE, now));
+            let lease = lease.filter(|lease| is_recent(lease.renewed, LEASE_MAX_AGE, now));
             let status = self.plain.autoscaler_statuses.get(&Key::new(namespace, AutoscalerStatus::NAME));
-            let status = status.filter(|status| is_recent(status.written_by_another, STATUS_LAPSE, now));
+            let status = status.filter(|status| is_recent(status.written_by_another, STATUS_MAX_AGE, now));
             lease
                 .map(|lease| UpstreamObject::Lease(lease.key.clone()))
                 .or(status.map(|status| UpstreamObject::StatusConfigMap(status.key.clone())))
@@ -111,8 +112,8 @@ impl Cluster {
     }
 }
 
-fn is_recent(time: Option<Timestamp>, lapse: SignedDuration, now: Timestamp) -> bool {
-    time.is_some_and(|time| (-CLOCK_SKEW..lapse).contains(&now.duration_since(time)))
+fn is_recent(time: Option<Timestamp>, max_age: SignedDuration, now: Timestamp) -> bool {
+    time.is_some_and(|time| (-CLOCK_SKEW..max_age).contains(&now.duration_since(time)))
 }
 
 impl StandBy {
@@ -128,7 +129,7 @@ impl fmt::Display for StandBy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::DryRun => f.write_str("dryRun is on"),
-            Self::ClusterAutoscaler(sign) => write!(f, "cluster-autoscaler is active ({sign})"),
+            Self::ClusterAutoscaler(object) => write!(f, "cluster-autoscaler is active ({object})"),
         }
     }
 }
@@ -157,11 +158,11 @@ impl fmt::Display for Upstream {
 }
 
 const SYSTEM_NAMESPACE: &str = "kube-system";
-const MOST_SIGNS: usize = 6;
+const MAX_OBJECTS_LISTED: usize = 6;
 /// Three missed renewals.
-const LEASE_LAPSE: SignedDuration = SignedDuration::from_secs(30);
+const LEASE_MAX_AGE: SignedDuration = SignedDuration::from_secs(30);
 /// cluster-autoscaler writes its status every 10 s, and less often when it is busy.
-const STATUS_LAPSE: SignedDuration = SignedDuration::from_secs(60);
+const STATUS_MAX_AGE: SignedDuration = SignedDuration::from_secs(60);
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(5);
 
 #[cfg(test)]
@@ -184,7 +185,7 @@ mod tests {
     }
 
     #[test]
-    fn upstream_is_known_by_its_image_or_its_stock_name_unless_it_serves_other_vpas() {
+    fn upstream_is_recognised_by_its_image_or_default_name_unless_it_serves_other_vpas() {
         for (pod, expected) in [
             (running("p", "registry.k8s.io/autoscaling/vpa-updater:1.7.1", &[]), true),
             (running("p", "mirror:5000/vpa-recommender@sha256:00", &["--v", "4"]), true),

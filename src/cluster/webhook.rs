@@ -43,10 +43,11 @@ impl Cluster {
     /// that they hold.
     pub fn webhook_may_skip(&self, pod: &Pod) -> Option<WebhookFault> {
         self.own_webhooks()?.pod_webhook().filter(|webhook| webhook.has_match_conditions())?;
-        let marks = [Pod::SEEN_AT_ADMISSION, Pod::SIZED_AT_ADMISSION];
-        let came_through =
-            self.replicas_of(pod).any(|it| marks.iter().any(|mark| it.annotations.get(mark).is_some()));
-        (!came_through).then_some(WebhookFault::UntestedConditions)
+        let annotations = [Pod::SEEN_AT_ADMISSION, Pod::SIZED_AT_ADMISSION];
+        let was_seen_by_webhook = self
+            .replicas_of(pod)
+            .any(|replica| annotations.iter().any(|key| replica.annotations.get(key).is_some()));
+        (!was_seen_by_webhook).then_some(WebhookFault::UntestedConditions)
     }
 
     /// Why a new pod like this one would not be sized. Only the leader knows the probe's result.

@@ -14,7 +14,7 @@ pub struct VolumeNeeds {
     pub blockers: Vec<Obstacle>,
     pub bound: Vec<BoundClaim>,
     /// The claims that wait for their first pod, the smallest first.
-    pub delayed: Vec<(Arc<Claim>, Arc<StorageClass>)>,
+    pub delayed: Vec<DelayedClaim>,
     /// The `ReadWriteOncePod` claims.
     pub exclusive: Vec<Key>,
     pub attachments: Vec<Attachment>,
@@ -25,6 +25,11 @@ pub struct BoundClaim {
     pub volume: Arc<PersistentVolume>,
     /// The scheduler does not read the zone labels of an ephemeral volume.
     pub is_ephemeral: bool,
+}
+
+pub struct DelayedClaim {
+    pub claim: Arc<Claim>,
+    pub class: Arc<StorageClass>,
 }
 
 /// A volume that counts toward a driver's limit.
@@ -44,18 +49,19 @@ impl VolumeNeeds {
                 Volume::Ephemeral(_) if pod.key.name.is_empty() => continue,
                 Volume::Ephemeral(volume) => (format!("{}-{volume}", pod.key.name).into(), true),
                 Volume::Inline(disk) => {
-                    needs.attach(disk.migration().map(|it| (it.driver.into(), disk.handle())));
+                    needs.attach(disk.migration().map(|migration| (migration.driver.into(), disk.handle())));
                     continue;
                 }
             };
             let claim = cluster.claim(&Key::new(pod.key.namespace.clone(), name.clone()));
-            if let Err(problem) =
-                claim.ok_or(ClaimProblem::Missing).and_then(|it| needs.add(cluster, pod, it, is_ephemeral))
+            if let Err(problem) = claim
+                .ok_or(ClaimProblem::Missing)
+                .and_then(|claim| needs.add(cluster, pod, claim, is_ephemeral))
             {
                 needs.blockers.push(Obstacle::Claim { claim: name, problem });
             }
         }
-        needs.delayed.sort_by_key(|(claim, _)| claim.traits.size);
+        needs.delayed.sort_by_key(|delayed| delayed.claim.traits.size);
         needs
     }
 
@@ -74,9 +80,10 @@ impl VolumeNeeds {
                 Some((disk.migration()?.driver.into(), disk.handle()))
             }),
             None => class.map(|class| {
-                let migrated = Migration::ALL.into_iter().find(|it| it.plugin == &*class.provisioner);
+                let migrated =
+                    Migration::ALL.into_iter().find(|migration| migration.plugin == &*class.provisioner);
                 (
-                    migrated.map_or(class.provisioner.clone(), |it| it.driver.into()),
+                    migrated.map_or(class.provisioner.clone(), |migration| migration.driver.into()),
                     format!("claim {}", claim.key).into(),
                 )
             }),
@@ -86,10 +93,10 @@ impl VolumeNeeds {
         }
 
         let is_owned =
-            claim.controller.as_ref().is_some_and(|it| it.kind.name() == "Pod" && it.key == pod.key);
+            claim.controller.as_ref().is_some_and(|owner| owner.kind.name() == "Pod" && owner.key == pod.key);
         match (&claim.volume, volume, class) {
             _ if claim.terminating => return Err(ClaimProblem::Terminating),
-            _ if is_ephemeral && !is_owned => return Err(ClaimProblem::Foreign),
+            _ if is_ephemeral && !is_owned => return Err(ClaimProblem::NotOwnedByPod),
             (Some(name), ..) if claim.is_lost => return Err(ClaimProblem::VolumeMissing(name.clone())),
             (Some(name), None, _) => return Err(ClaimProblem::VolumeMissing(name.clone())),
             (_, Some(volume), _) if claim.is_bound => {
@@ -100,7 +107,7 @@ impl VolumeNeeds {
                 });
             }
             (None, _, Some(class)) if class.waits_for_a_pod() => {
-                self.delayed.push((claim.clone(), class.clone()))
+                self.delayed.push(DelayedClaim { claim: claim.clone(), class: class.clone() })
             }
             (_, _, class) => {
                 return Err(ClaimProblem::Unbound {
@@ -114,7 +121,7 @@ impl VolumeNeeds {
 
     fn attach(&mut self, volume: Option<(Name, Name)>) {
         let attachment = volume.map(|(driver, handle)| Attachment { driver, handle });
-        if let Some(attachment) = attachment.filter(|it| !self.attachments.contains(it)) {
+        if let Some(attachment) = attachment.filter(|attachment| !self.attachments.contains(attachment)) {
             self.attachments.push(attachment);
         }
     }

@@ -16,7 +16,7 @@ pub struct Host {
     /// Once for each pod that uses it.
     pub(super) attached: Vec<Attachment>,
     /// Those of its VolumeAttachments, which outlast their pods.
-    pub(super) lingering: Vec<Attachment>,
+    pub(super) volume_attachments: Vec<Attachment>,
 }
 
 impl Host {
@@ -29,7 +29,7 @@ impl Host {
             taken: Amounts::default(),
             ports: Vec::new(),
             attached: Vec::new(),
-            lingering: Vec::new(),
+            volume_attachments: Vec::new(),
         }
     }
 
@@ -43,14 +43,14 @@ impl Host {
         self.taken.add(&incoming.demand);
         self.ports
             .extend(pod.spec.placement.host_ports.iter().map(|port| (port.clone(), pod.controller.clone())));
-        self.attached.extend(incoming.needs.attachments.iter().cloned());
+        self.attached.extend(incoming.volume_needs.attachments.iter().cloned());
         self.pods.push(pod.clone());
     }
 
     /// Returns whether the guest was here.
     pub(super) fn remove(&mut self, incoming: &IncomingPod) -> bool {
-        fn remove_one<T>(list: &mut Vec<T>, is_it: impl FnMut(&T) -> bool) -> bool {
-            list.iter().position(is_it).map(|at| list.swap_remove(at)).is_some()
+        fn remove_one<T>(list: &mut Vec<T>, matches: impl FnMut(&T) -> bool) -> bool {
+            list.iter().position(matches).map(|at| list.swap_remove(at)).is_some()
         }
         if !remove_one(&mut self.pods, |pod| Arc::ptr_eq(pod, &incoming.pod)) {
             return false;
@@ -59,9 +59,9 @@ impl Host {
         for port in &incoming.pod.spec.placement.host_ports {
             remove_one(&mut self.ports, |(held, _)| held == port);
         }
-        for attachment in &incoming.needs.attachments {
-            remove_one(&mut self.attached, |it| it == attachment);
-            remove_one(&mut self.lingering, |it| it == attachment);
+        for attachment in &incoming.volume_needs.attachments {
+            remove_one(&mut self.attached, |other| other == attachment);
+            remove_one(&mut self.volume_attachments, |other| other == attachment);
         }
         true
     }
@@ -93,10 +93,12 @@ impl Host {
 
     pub(super) fn obstacles<'a>(&'a self, incoming: &'a IncomingPod) -> impl Iterator<Item = Obstacle> + 'a {
         let placement = &incoming.pod.spec.placement;
-        exclusions(placement, &self.node).chain(self.port_clashes(placement)).chain(self.shortfalls(incoming))
+        exclusions(placement, &self.node)
+            .chain(self.port_conflicts(placement))
+            .chain(self.shortfalls(incoming))
     }
 
-    fn port_clashes<'a>(&'a self, placement: &'a Placement) -> impl Iterator<Item = Obstacle> + 'a {
+    fn port_conflicts<'a>(&'a self, placement: &'a Placement) -> impl Iterator<Item = Obstacle> + 'a {
         placement.host_ports.iter().filter_map(|wanted| {
             let (_, holder) = self.ports.iter().find(|(held, _)| held.conflicts_with(wanted))?;
             Some(Obstacle::HostPort { port: wanted.clone(), holder: holder.clone() })

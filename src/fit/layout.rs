@@ -27,16 +27,19 @@ pub struct Layout<'a> {
     storage: Storage<'a>,
 }
 
-/// Pod slots, CPU and memory.
 #[derive(Clone, Copy)]
-struct FreeResources([i64; 3]);
+struct FreeResources {
+    pods: i64,
+    cpu: i64,
+    memory: i64,
+}
 
 impl<'a> Layout<'a> {
     /// These nodes, with those of their pods that `counts`. A search tries the nodes in this order.
     pub fn of_nodes(
         cluster: &'a Cluster,
         nodes: impl Iterator<Item = Arc<Node>>,
-        mut counts: impl FnMut(&Pod) -> bool,
+        mut includes: impl FnMut(&Pod) -> bool,
     ) -> Self {
         let mut layout = Self {
             hosts: Vec::new(),
@@ -47,14 +50,16 @@ impl<'a> Layout<'a> {
         };
         for node in nodes {
             let id = layout.add_host(Host::new(node.clone(), cluster.drivers_of(&node.name).cloned()));
-            for pod in cluster.pods_on(&node.name).filter(|pod| counts(pod)) {
-                layout.seat(id, &IncomingPod::new(cluster, pod.clone()));
+            for pod in cluster.pods_on(&node.name).filter(|pod| includes(pod)) {
+                layout.add_pod(id, &IncomingPod::new(cluster, pod.clone()));
             }
         }
         for attachment in cluster.attachments() {
             let handle = cluster.volume(&attachment.volume).and_then(|volume| volume.csi.clone());
             if let (Some(id), Some((_, handle))) = (layout.find(&attachment.node), handle) {
-                layout.hosts[id].lingering.push(Attachment { driver: attachment.driver.clone(), handle });
+                layout.hosts[id]
+                    .volume_attachments
+                    .push(Attachment { driver: attachment.driver.clone(), handle });
             }
         }
         layout
@@ -82,7 +87,7 @@ impl<'a> Layout<'a> {
     pub fn add_host(&mut self, host: Host) -> HostId {
         let id = self.hosts.len();
         self.tallies.add_host(&host.node);
-        host.pods.iter().for_each(|pod| self.tallies.count((id, &host.node), pod, 1));
+        host.pods.iter().for_each(|pod| self.tallies.count(id, &host.node, pod, 1));
         self.by_name.insert(host.node.name.clone(), id);
         self.free_resources.push(FreeResources::of(&host));
         self.hosts.push(host);
@@ -91,13 +96,13 @@ impl<'a> Layout<'a> {
 
     pub fn place(&mut self, id: HostId, incoming: &IncomingPod) {
         self.storage.bind(incoming, &self.hosts[id]);
-        self.seat(id, incoming);
+        self.add_pod(id, incoming);
     }
 
     /// Undoes the last [`Self::add_host`].
     pub fn remove_last_host(&mut self) {
         let Some(host) = self.hosts.pop() else { return };
-        host.pods.iter().for_each(|pod| self.tallies.count((self.hosts.len(), &host.node), pod, -1));
+        host.pods.iter().for_each(|pod| self.tallies.count(self.hosts.len(), &host.node, pod, -1));
         self.tallies.remove_last_host(&host.node);
         self.by_name.remove(&host.node.name);
         self.free_resources.pop();
@@ -108,7 +113,7 @@ impl<'a> Layout<'a> {
         let host = &mut self.hosts[id];
         let was_there = host.remove(incoming);
         if was_there {
-            self.tallies.count((id, &host.node), &incoming.pod, -1);
+            self.tallies.count(id, &host.node, &incoming.pod, -1);
             self.storage.release(incoming);
             self.free_resources[id] = FreeResources::of(host);
         }
@@ -122,13 +127,14 @@ impl<'a> Layout<'a> {
     }
 
     pub fn node_filter<'b>(&'b mut self, incoming: &'b IncomingPod) -> NodeFilter<'b> {
-        let rules =
-            incoming.rules.get_or_init(|| TopologyRules::of(&incoming.pod, &mut self.tallies, &self.hosts));
+        let rules = incoming
+            .topology_rules
+            .get_or_init(|| TopologyRules::of(&incoming.pod, &mut self.tallies, &self.hosts));
         let neighbours = Neighbours {
             tallies: &self.tallies,
             pod: &incoming.pod,
             rules,
-            bans: self.tallies.bans_on(&incoming.pod),
+            others_anti_affinity: self.tallies.anti_affinity_against(&incoming.pod),
         };
         let blockers = self.storage.blockers(incoming);
         NodeFilter {
@@ -141,11 +147,11 @@ impl<'a> Layout<'a> {
         }
     }
 
-    fn seat(&mut self, id: HostId, incoming: &IncomingPod) {
+    fn add_pod(&mut self, id: HostId, incoming: &IncomingPod) {
         let host = &mut self.hosts[id];
         host.add(incoming);
-        self.tallies.count((id, &host.node), &incoming.pod, 1);
-        self.storage.note_use(incoming);
+        self.tallies.count(id, &host.node, &incoming.pod, 1);
+        self.storage.record_use(incoming);
         self.free_resources[id] = FreeResources::of(host);
     }
 }
@@ -177,10 +183,10 @@ impl StorageRules for Storage<'_> {
 pub struct Search {
     next_unseen: HostId,
     /// Those seen so far that may take another such pod.
-    open: Vec<HostId>,
+    candidates: Vec<HostId>,
     /// Those that affinity or a spread ruled out, and will until the balance changes.
     blocked: Vec<HostId>,
-    balance: Vec<usize>,
+    affinity_and_spread_state: Vec<usize>,
 }
 
 impl NodeFilter<'_> {
@@ -205,12 +211,16 @@ impl NodeFilter<'_> {
 
     pub fn fits_new(&self, host: &Host) -> bool {
         self.suits_new(host)
-            && self.neighbours.imbalances(HostToCheck { host, is_new: true }).next().is_none()
+            && self
+                .neighbours
+                .affinity_and_spread_conflicts(HostToCheck { host, is_new: true })
+                .next()
+                .is_none()
     }
 
     /// Whether a new host could take the guest, now or once other pods are placed.
     pub fn suits_new(&self, host: &Host) -> bool {
-        self.blockers.is_empty() && self.suits(HostToCheck { host, is_new: true })
+        self.blockers.is_empty() && self.could_ever_fit(HostToCheck { host, is_new: true })
     }
 
     /// How many of the pods that the guest spreads from are in a new host's domains.
@@ -228,27 +238,30 @@ impl NodeFilter<'_> {
         if !self.blockers.is_empty() {
             return None;
         }
-        let (needed, balance) = (FreeResources::for_demand(&self.incoming.demand), self.neighbours.balance());
-        if search.balance != balance {
-            search.balance = balance;
-            search.open.append(&mut search.blocked);
-            search.open.sort_unstable_by_key(|id| Reverse(*id));
+        let (needed, state) =
+            (FreeResources::for_demand(&self.incoming.demand), self.neighbours.affinity_and_spread_state());
+        if search.affinity_and_spread_state != state {
+            search.affinity_and_spread_state = state;
+            search.candidates.append(&mut search.blocked);
+            search.candidates.sort_unstable_by_key(|id| Reverse(*id));
         }
         loop {
-            let id = search.open.pop().or_else(|| {
-                let skipped = self.free_resources[search.next_unseen..]
-                    .iter()
-                    .position(|vacancy| vacancy.holds(needed));
+            let id = search.candidates.pop().or_else(|| {
+                let skipped =
+                    self.free_resources[search.next_unseen..].iter().position(|free| free.holds(needed));
                 search.next_unseen =
                     skipped.map_or(self.hosts.len(), |skipped| search.next_unseen + skipped + 1);
                 skipped.map(|_| search.next_unseen - 1)
             })?;
-            let site = HostToCheck { host: &self.hosts[id], is_new: false };
-            if !(self.free_resources[id].holds(needed) && site.host.node.ready && self.suits(site)) {
+            let candidate = HostToCheck { host: &self.hosts[id], is_new: false };
+            if !(self.free_resources[id].holds(needed)
+                && candidate.host.node.ready
+                && self.could_ever_fit(candidate))
+            {
                 continue;
             }
-            if self.neighbours.imbalances(site).next().is_none() {
-                search.open.push(id);
+            if self.neighbours.affinity_and_spread_conflicts(candidate).next().is_none() {
+                search.candidates.push(id);
                 return Some(id);
             }
             search.blocked.push(id);
@@ -260,31 +273,37 @@ impl NodeFilter<'_> {
         let mut search = Search::default();
         std::iter::from_fn(move || {
             let id = self.first_fit(&mut search)?;
-            search.open.pop();
+            search.candidates.pop();
             Some((id, &self.hosts[id]))
         })
     }
 
-    fn suits(&self, site: HostToCheck) -> bool {
-        site.host.admits(self.incoming)
-            && self.neighbours.repulsions(site).next().is_none()
-            && self.storage.obstacles(self.incoming, site.host).is_empty()
+    fn could_ever_fit(&self, candidate: HostToCheck) -> bool {
+        candidate.host.admits(self.incoming)
+            && self.neighbours.anti_affinity_conflicts(candidate).next().is_none()
+            && self.storage.obstacles(self.incoming, candidate.host).is_empty()
     }
 
-    fn obstacles_at(&self, site: HostToCheck) -> Vec<Obstacle> {
-        let clashes =
-            self.neighbours.repulsions(site).chain(self.neighbours.imbalances(site)).map(Obstacle::from);
+    fn obstacles_at(&self, candidate: HostToCheck) -> Vec<Obstacle> {
+        let conflicts = self
+            .neighbours
+            .anti_affinity_conflicts(candidate)
+            .chain(self.neighbours.affinity_and_spread_conflicts(candidate))
+            .map(Obstacle::from);
         let mut obstacles = self.blockers.clone();
         obstacles.extend(
-            site.host.obstacles(self.incoming).chain(self.storage.obstacles(self.incoming, site.host)),
+            candidate
+                .host
+                .obstacles(self.incoming)
+                .chain(self.storage.obstacles(self.incoming, candidate.host)),
         );
-        for clash in clashes {
+        for conflict in conflicts {
             // Replicas shun each other by the same term, which is one obstacle and not two.
-            let is_mutual = matches!(&clash, Obstacle::Shunned { term, .. } if obstacles.iter().any(|it| {
-                matches!(it, Obstacle::PodAntiAffinity { term: own, .. } if own == term)
+            let is_mutual = matches!(&conflict, Obstacle::OthersAntiAffinity { term, .. } if obstacles.iter().any(|obstacle| {
+                matches!(obstacle, Obstacle::PodAntiAffinity { term: own, .. } if own == term)
             }));
             if !is_mutual {
-                obstacles.push(clash);
+                obstacles.push(conflict);
             }
         }
         obstacles
@@ -292,23 +311,26 @@ impl NodeFilter<'_> {
 }
 
 impl FreeResources {
-    const RESOURCES: [ResourceName; 3] = [ResourceName::Pods, ResourceName::Cpu, ResourceName::Memory];
+    fn from_fn(amount: impl Fn(&ResourceName) -> i64) -> Self {
+        Self {
+            pods: amount(&ResourceName::Pods),
+            cpu: amount(&ResourceName::Cpu),
+            memory: amount(&ResourceName::Memory),
+        }
+    }
 
     fn of(host: &Host) -> Self {
         if host.is_closed {
-            return Self([-1; 3]);
+            return Self::from_fn(|_| -1);
         }
-        Self(
-            Self::RESOURCES
-                .map(|it| host.node.allocatable.get(&it).saturating_sub(host.taken().get(&it)).max(0)),
-        )
+        Self::from_fn(|name| host.node.allocatable.get(name).saturating_sub(host.taken().get(name)).max(0))
     }
 
     fn for_demand(demand: &Amounts) -> Self {
-        Self(Self::RESOURCES.map(|it| demand.get(&it)))
+        Self::from_fn(|name| demand.get(name))
     }
 
-    fn holds(self, Self(needed): Self) -> bool {
-        (self.0[0] >= needed[0]) & (self.0[1] >= needed[1]) & (self.0[2] >= needed[2])
+    fn holds(self, needed: Self) -> bool {
+        (self.pods >= needed.pods) & (self.cpu >= needed.cpu) & (self.memory >= needed.memory)
     }
 }

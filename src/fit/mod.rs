@@ -33,13 +33,18 @@ use crate::{
 pub struct IncomingPod {
     pub pod: Arc<Pod>,
     pub demand: Amounts,
-    needs: VolumeNeeds,
-    rules: OnceCell<TopologyRules>,
+    volume_needs: VolumeNeeds,
+    topology_rules: OnceCell<TopologyRules>,
 }
 
 impl IncomingPod {
     pub fn new(cluster: &Cluster, pod: Arc<Pod>) -> Self {
-        Self { demand: pod.demand(), needs: VolumeNeeds::of(cluster, &pod), pod, rules: OnceCell::new() }
+        Self {
+            demand: pod.demand(),
+            volume_needs: VolumeNeeds::of(cluster, &pod),
+            pod,
+            topology_rules: OnceCell::new(),
+        }
     }
 
     /// A new pod like `pod`, with another spec.
@@ -48,7 +53,7 @@ impl IncomingPod {
     }
 
     /// Takes room, and plays no other part.
-    pub fn ballast(cluster: &Cluster, demand: Amounts) -> Self {
+    pub fn placeholder(cluster: &Cluster, demand: Amounts) -> Self {
         Self { demand, ..Self::new(cluster, Arc::default()) }
     }
 }

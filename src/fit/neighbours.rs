@@ -12,38 +12,48 @@ use crate::model::{Name, Placement, Pod, PodTerm, Spread};
 pub struct TopologyRules {
     affinity: Vec<TallyId>,
     /// The pod is one of those that it seeks, so it may be the first.
-    seeks_its_like: bool,
+    matches_own_affinity: bool,
     anti_affinity: Vec<TallyId>,
-    /// With the constraint's scope, and whether the pod matches its selector.
-    spreads: Vec<(TallyId, ScopeId, bool)>,
+    spreads: Vec<SpreadTally>,
+}
+
+#[derive(Clone, Copy)]
+struct SpreadTally {
+    tally: TallyId,
+    scope: ScopeId,
+    matches_own_selector: bool,
 }
 
 impl TopologyRules {
     pub fn of(pod: &Pod, tallies: &mut Tallies, hosts: &[Host]) -> Self {
         let placement = &pod.spec.placement;
-        let sought: Vec<_> = placement.pod_affinity.iter().map(|term| term.filter(pod)).collect();
+        let affinity_filters: Vec<_> = placement.pod_affinity.iter().map(|term| term.filter(pod)).collect();
         let mut matching = |filters, term: &PodTerm| {
             tallies.tally(
-                CountQuery { filters, key: term.topology_key.clone(), subject: Counted::Matches },
+                CountQuery { filters, topology_key: term.topology_key.clone(), counted: Counted::Matches },
                 hosts,
             )
         };
-        let affinity = placement.pod_affinity.iter().map(|term| matching(sought.clone(), term)).collect();
+        let affinity =
+            placement.pod_affinity.iter().map(|term| matching(affinity_filters.clone(), term)).collect();
         let anti_affinity =
             placement.pod_anti_affinity.iter().map(|term| matching(vec![term.filter(pod)], term)).collect();
         let spreads = placement.spreads.iter().map(|spread| {
             let (scope, filters) =
                 (tallies.scope_for(eligibility(placement, spread), hosts), vec![spread.filter(pod)]);
-            let is_among_them = tallies.matches(&filters, pod);
-            let question =
-                CountQuery { filters, key: spread.topology_key.clone(), subject: Counted::Spread(scope) };
-            (tallies.tally(question, hosts), scope, is_among_them)
+            let matches_own_selector = tallies.matches(&filters, pod);
+            let query = CountQuery {
+                filters,
+                topology_key: spread.topology_key.clone(),
+                counted: Counted::Spread(scope),
+            };
+            SpreadTally { tally: tallies.tally(query, hosts), scope, matches_own_selector }
         });
         Self {
             affinity,
             anti_affinity,
             spreads: spreads.collect(),
-            seeks_its_like: tallies.matches(&sought, pod),
+            matches_own_affinity: tallies.matches(&affinity_filters, pod),
         }
     }
 }
@@ -58,8 +68,8 @@ fn eligibility(placement: &Placement, spread: &Spread) -> Eligibility {
         honoured.tolerations.clone_from(&placement.tolerations);
     }
     Eligibility {
-        key: spread.topology_key.clone(),
-        required_keys: placement.spreads.iter().map(|it| it.topology_key.clone()).collect(),
+        topology_key: spread.topology_key.clone(),
+        required_keys: placement.spreads.iter().map(|other| other.topology_key.clone()).collect(),
         placement: honoured,
         honours_taints: spread.honours_taints(),
     }
@@ -70,7 +80,7 @@ pub struct Neighbours<'a> {
     pub tallies: &'a Tallies<'a>,
     pub pod: &'a Pod,
     pub rules: &'a TopologyRules,
-    pub bans: Vec<TallyId>,
+    pub others_anti_affinity: Vec<TallyId>,
 }
 
 /// A host to judge. The node and the pods of a new one are in no tally yet.
@@ -82,115 +92,123 @@ pub struct HostToCheck<'a> {
 
 /// An obstacle by reference, because a search meets thousands and keeps none.
 pub enum Conflict<'a> {
-    Lonely { term: &'a PodTerm, domain: Option<&'a Name> },
-    Crowded { term: &'a PodTerm, domain: &'a Name },
-    Shunned { by: &'a Arc<Pod>, term: &'a PodTerm, domain: &'a Name },
-    Skewed { spread: &'a Spread, domain: &'a Name, count: u32, least: u32, domains: usize },
-    Unlabelled(&'a Spread),
+    AffinityUnmet { term: &'a PodTerm, domain: Option<&'a Name> },
+    OwnAntiAffinity { term: &'a PodTerm, domain: &'a Name },
+    OthersAntiAffinity { by: &'a Arc<Pod>, term: &'a PodTerm, domain: &'a Name },
+    MaxSkewExceeded { spread: &'a Spread, domain: &'a Name, count: u32, min_count: u32, domains: usize },
+    NoSpreadLabel(&'a Spread),
 }
 
 impl<'a> Neighbours<'a> {
     /// The clashes that more pods cannot mend.
-    pub fn repulsions(&'a self, site: HostToCheck<'a>) -> impl Iterator<Item = Conflict<'a>> {
+    pub fn anti_affinity_conflicts(
+        &'a self,
+        candidate: HostToCheck<'a>,
+    ) -> impl Iterator<Item = Conflict<'a>> {
         let terms = self.pod.spec.placement.pod_anti_affinity.iter().zip(&self.rules.anti_affinity);
         let own = terms.filter_map(move |(term, tally)| {
-            let domain = site.domain(&term.topology_key)?;
-            (self.count(*tally, domain, site) > 0).then_some(Conflict::Crowded { term, domain })
+            let domain = candidate.domain(&term.topology_key)?;
+            (self.count(*tally, domain, candidate) > 0).then_some(Conflict::OwnAntiAffinity { term, domain })
         });
-        let of_others = self.bans.iter().filter_map(move |ban| {
-            let tally = self.tallies.get(*ban);
-            let domain = site.domain(&tally.question.key).filter(|domain| tally.in_domain(domain) > 0)?;
-            tally.example.as_ref().map(|(by, term)| Conflict::Shunned { by, term, domain })
+        let of_others = self.others_anti_affinity.iter().filter_map(move |id| {
+            let tally = self.tallies.get(*id);
+            let domain =
+                candidate.domain(&tally.query.topology_key).filter(|domain| tally.in_domain(domain) > 0)?;
+            tally.example.as_ref().map(|(by, term)| Conflict::OthersAntiAffinity { by, term, domain })
         });
-        let of_newcomers = site.uncounted().iter().flat_map(move |by| {
-            by.spec.placement.pod_anti_affinity.iter().filter_map(move |term| {
-                let domain = site.domain(&term.topology_key)?;
-                self.tallies.matches(&[term.filter(by)], self.pod).then_some(Conflict::Shunned {
-                    by,
-                    term,
-                    domain,
+        let of_pods_on_new_host =
+            candidate.uncounted_pods().iter().flat_map(move |by| {
+                by.spec.placement.pod_anti_affinity.iter().filter_map(move |term| {
+                    let domain = candidate.domain(&term.topology_key)?;
+                    self.tallies
+                        .matches(&[term.filter(by)], self.pod)
+                        .then_some(Conflict::OthersAntiAffinity { by, term, domain })
                 })
-            })
-        });
-        own.chain(of_others).chain(of_newcomers)
+            });
+        own.chain(of_others).chain(of_pods_on_new_host)
     }
 
     /// The clashes that can pass as other pods are placed.
-    pub fn imbalances(&'a self, site: HostToCheck<'a>) -> impl Iterator<Item = Conflict<'a>> {
-        let TopologyRules { affinity, seeks_its_like, spreads, .. } = self.rules;
+    pub fn affinity_and_spread_conflicts(
+        &'a self,
+        candidate: HostToCheck<'a>,
+    ) -> impl Iterator<Item = Conflict<'a>> {
+        let TopologyRules { affinity, matches_own_affinity, spreads, .. } = self.rules;
         let placement = &self.pod.spec.placement;
         let is_first =
-            *seeks_its_like && affinity.iter().all(|tally| self.tallies.get(*tally).domains() == 0);
-        let lonely = placement.pod_affinity.iter().zip(affinity).filter_map(move |(term, tally)| {
-            let domain = site.domain(&term.topology_key);
-            let has_company = domain.is_some_and(|domain| is_first || self.count(*tally, domain, site) > 0);
-            (!has_company).then_some(Conflict::Lonely { term, domain })
+            *matches_own_affinity && affinity.iter().all(|tally| self.tallies.get(*tally).domains() == 0);
+        let unmet_affinity = placement.pod_affinity.iter().zip(affinity).filter_map(move |(term, tally)| {
+            let domain = candidate.domain(&term.topology_key);
+            let is_met = domain.is_some_and(|domain| is_first || self.count(*tally, domain, candidate) > 0);
+            (!is_met).then_some(Conflict::AffinityUnmet { term, domain })
         });
         let skewed = placement.spreads.iter().zip(spreads).filter_map(
-            move |(spread, &(tally, scope, is_among_them))| {
-                let Some(domain) = site.domain(&spread.topology_key) else {
-                    return Some(Conflict::Unlabelled(spread));
+            move |(spread, &SpreadTally { tally, scope, matches_own_selector })| {
+                let Some(domain) = candidate.domain(&spread.topology_key) else {
+                    return Some(Conflict::NoSpreadLabel(spread));
                 };
-                let (scope, count) = (self.tallies.scope(scope), self.count(tally, domain, site));
-                let is_new_domain = site.is_new
+                let (scope, count) = (self.tallies.scope(scope), self.count(tally, domain, candidate));
+                let is_new_domain = candidate.is_new
                     && !scope.domains.contains_key(domain)
-                    && scope.domain_of(&site.host.node).is_some();
+                    && scope.domain_of(&candidate.host.node).is_some();
                 let domains = scope.domains.len() + usize::from(is_new_domain);
-                let least = match self.tallies.get(tally).least(scope.domains.len()) {
+                let min_count = match self.tallies.get(tally).min_count(scope.domains.len()) {
                     _ if domains < spread.min_domains.unwrap_or(1) as usize => 0,
-                    least if is_new_domain && domains > 1 => least.min(count),
+                    min_count if is_new_domain && domains > 1 => min_count.min(count),
                     _ if is_new_domain => count,
-                    least => least,
+                    min_count => min_count,
                 };
-                let is_skewed = (count + u32::from(is_among_them)).saturating_sub(least) > spread.max_skew;
-                is_skewed.then_some(Conflict::Skewed { spread, domain, count, least, domains })
+                let is_skewed =
+                    (count + u32::from(matches_own_selector)).saturating_sub(min_count) > spread.max_skew;
+                is_skewed.then_some(Conflict::MaxSkewExceeded { spread, domain, count, min_count, domains })
             },
         );
-        lonely.chain(skewed)
+        unmet_affinity.chain(skewed)
     }
 
     /// While pods are only added, no imbalance passes unless this changes.
-    pub fn balance(&self) -> Vec<usize> {
-        let company = self.rules.affinity.iter().map(|tally| self.tallies.get(*tally).domains());
+    pub fn affinity_and_spread_state(&self) -> Vec<usize> {
+        let affinity_domains = self.rules.affinity.iter().map(|tally| self.tallies.get(*tally).domains());
         let spreads = self.pod.spec.placement.spreads.iter().zip(&self.rules.spreads);
-        company
-            .chain(spreads.map(|(spread, (tally, scope, _))| {
+        affinity_domains
+            .chain(spreads.map(|(spread, SpreadTally { tally, scope, .. })| {
                 let domains = self.tallies.scope(*scope).domains.len();
                 if domains < spread.min_domains.unwrap_or(1) as usize {
                     0
                 } else {
-                    self.tallies.get(*tally).least(domains) as usize
+                    self.tallies.get(*tally).min_count(domains) as usize
                 }
             }))
             .collect()
     }
 
     /// The keys of the spreads for which a site would be a domain that does not exist yet.
-    pub fn new_domains(&self, site: HostToCheck) -> Vec<Name> {
+    pub fn new_domains(&self, candidate: HostToCheck) -> Vec<Name> {
         let spreads = self.pod.spec.placement.spreads.iter().zip(&self.rules.spreads);
         let is_new = |scope| {
             let scope = self.tallies.scope(scope);
-            scope.domain_of(&site.host.node).is_some_and(|domain| !scope.domains.contains_key(domain))
+            scope.domain_of(&candidate.host.node).is_some_and(|domain| !scope.domains.contains_key(domain))
         };
         spreads
-            .filter(|(_, (_, scope, _))| is_new(*scope))
+            .filter(|(_, SpreadTally { scope, .. })| is_new(*scope))
             .map(|(spread, _)| spread.topology_key.clone())
             .collect()
     }
 
     /// How many of the pods that this one spreads from are in the domains of a site.
-    pub fn crowding(&self, site: HostToCheck) -> u32 {
+    pub fn crowding(&self, candidate: HostToCheck) -> u32 {
         let spreads = self.pod.spec.placement.spreads.iter().zip(&self.rules.spreads);
         spreads
-            .filter_map(|(spread, (tally, ..))| {
-                Some(self.count(*tally, site.domain(&spread.topology_key)?, site))
+            .filter_map(|(spread, SpreadTally { tally, .. })| {
+                Some(self.count(*tally, candidate.domain(&spread.topology_key)?, candidate))
             })
             .sum()
     }
 
-    fn count(&self, tally: TallyId, domain: &str, site: HostToCheck) -> u32 {
-        let uncounted = site.uncounted().iter().filter(|pod| self.tallies.would_count(tally, pod));
-        self.tallies.get(tally).in_domain(domain) + uncounted.count() as u32
+    fn count(&self, tally: TallyId, domain: &str, candidate: HostToCheck) -> u32 {
+        let uncounted_pods =
+            candidate.uncounted_pods().iter().filter(|pod| self.tallies.would_count(tally, pod));
+        self.tallies.get(tally).in_domain(domain) + uncounted_pods.count() as u32
     }
 }
 
@@ -199,36 +217,36 @@ impl<'a> HostToCheck<'a> {
         self.host.node.labels.value(key)
     }
 
-    fn uncounted(self) -> &'a [Arc<Pod>] {
+    fn uncounted_pods(self) -> &'a [Arc<Pod>] {
         if self.is_new { &self.host.pods } else { &[] }
     }
 }
 
 impl From<Conflict<'_>> for Obstacle {
-    fn from(clash: Conflict) -> Self {
-        match clash {
-            Conflict::Lonely { term, domain: Some(_) } => Self::PodAffinity(Box::new(term.clone())),
-            Conflict::Lonely { term, .. } => {
+    fn from(conflict: Conflict) -> Self {
+        match conflict {
+            Conflict::AffinityUnmet { term, domain: Some(_) } => Self::PodAffinity(Box::new(term.clone())),
+            Conflict::AffinityUnmet { term, .. } => {
                 Self::NoTopologyLabel { key: term.topology_key.clone(), rule: "pod affinity" }
             }
-            Conflict::Unlabelled(spread) => {
+            Conflict::NoSpreadLabel(spread) => {
                 Self::NoTopologyLabel { key: spread.topology_key.clone(), rule: "topology spread constraint" }
             }
-            Conflict::Crowded { term, domain } => {
+            Conflict::OwnAntiAffinity { term, domain } => {
                 Self::PodAntiAffinity { term: Box::new(term.clone()), domain: domain.clone() }
             }
-            Conflict::Shunned { by, term, domain } => Self::Shunned {
+            Conflict::OthersAntiAffinity { by, term, domain } => Self::OthersAntiAffinity {
                 by: by.controller.as_ref().map_or(format!("pod {}", by.key), |owner| {
                     format!("{} {}", owner.kind.name(), owner.key)
                 }),
                 term: Box::new(term.clone()),
                 domain: domain.clone(),
             },
-            Conflict::Skewed { spread, domain, count, least, domains } => Self::Spread {
+            Conflict::MaxSkewExceeded { spread, domain, count, min_count, domains } => Self::Spread {
                 constraint: Box::new(spread.clone()),
                 domain: domain.clone(),
                 count,
-                least,
+                min_count,
                 domains,
             },
         }

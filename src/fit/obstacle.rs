@@ -34,7 +34,7 @@ pub enum Obstacle {
         domain: Name,
     },
     /// Another pod's anti-affinity is against this one.
-    Shunned {
+    OthersAntiAffinity {
         by: String,
         term: Box<PodTerm>,
         domain: Name,
@@ -43,7 +43,7 @@ pub enum Obstacle {
         constraint: Box<Spread>,
         domain: Name,
         count: u32,
-        least: u32,
+        min_count: u32,
         domains: usize,
     },
     NoTopologyLabel {
@@ -97,7 +97,7 @@ pub enum ClaimProblem {
     Missing,
     Terminating,
     /// An ephemeral volume's claim that some other pod owns.
-    Foreign,
+    NotOwnedByPod,
     VolumeMissing(Name),
     Unbound {
         class: Name,
@@ -133,13 +133,13 @@ impl Obstacle {
             Self::Insufficient { .. } => "Insufficient",
             Self::PodAffinity(_) => "PodAffinity",
             Self::PodAntiAffinity { .. } => "PodAntiAffinity",
-            Self::Shunned { .. } => "OthersAntiAffinity",
+            Self::OthersAntiAffinity { .. } => "OthersAntiAffinity",
             Self::Spread { .. } => "TopologySpread",
             Self::NoTopologyLabel { .. } => "NoTopologyLabel",
             Self::Claim { problem, .. } => match problem {
                 ClaimProblem::Missing => "ClaimMissing",
                 ClaimProblem::Terminating => "ClaimTerminating",
-                ClaimProblem::Foreign => "ClaimOfAnotherPod",
+                ClaimProblem::NotOwnedByPod => "ClaimOfAnotherPod",
                 ClaimProblem::VolumeMissing(_) => "VolumeMissing",
                 ClaimProblem::Unbound { .. } => "ClaimUnbound",
                 ClaimProblem::InUse(_) => "ClaimInUse",
@@ -165,7 +165,7 @@ impl Obstacle {
             Self::HostPort { .. } => "a host port",
             Self::Insufficient { .. } => "resources",
             Self::PodAffinity(_) => "pod affinity",
-            Self::PodAntiAffinity { .. } | Self::Shunned { .. } => "pod anti-affinity",
+            Self::PodAntiAffinity { .. } | Self::OthersAntiAffinity { .. } => "pod anti-affinity",
             Self::Spread { .. } => "topology spread",
             Self::NoTopologyLabel { rule, .. } => rule,
             Self::Claim { .. }
@@ -224,10 +224,10 @@ impl Obstacle {
             Self::PodAntiAffinity { term, domain } => {
                 write!(f, "the required pod anti-affinity {term} matches a pod in {domain}")
             }
-            Self::Shunned { by, term, domain } => {
+            Self::OthersAntiAffinity { by, term, domain } => {
                 write!(f, "in {domain}, the required pod anti-affinity {term} of {by} is against the pod")
             }
-            Self::Spread { constraint, domain, count, least, domains } => {
+            Self::Spread { constraint, domain, count, min_count, domains } => {
                 let Spread { topology_key, max_skew, min_domains, .. } = &**constraint;
                 let pods = counted(*count as usize, "matching pod");
                 write!(
@@ -238,7 +238,7 @@ impl Obstacle {
                     Some(min) => {
                         write!(f, "while there are fewer domains ({domains}) than minDomains ({min})")
                     }
-                    None => write!(f, "while another domain has {least}"),
+                    None => write!(f, "while another domain has {min_count}"),
                 }
             }
             Self::NoTopologyLabel { key, rule } => {
@@ -290,7 +290,9 @@ impl fmt::Display for ClaimProblem {
         match self {
             Self::Missing => f.write_str("does not exist"),
             Self::Terminating => f.write_str("is being deleted"),
-            Self::Foreign => f.write_str("has the name of its ephemeral volume's claim, but another owner"),
+            Self::NotOwnedByPod => {
+                f.write_str("has the name of its ephemeral volume's claim, but another owner")
+            }
             Self::VolumeMissing(volume) => write!(f, "names the volume {volume}, which does not exist"),
             Self::Unbound { class, .. } if class.is_empty() => {
                 f.write_str("is unbound and has no StorageClass")

@@ -15,12 +15,12 @@ use crate::{
 
 pub struct Tallies<'a> {
     cluster: &'a Cluster,
-    counts: Vec<Tally>,
-    by_question: HashMap<CountQuery, TallyId>,
+    tallies: Vec<Tally>,
+    by_query: HashMap<CountQuery, TallyId>,
     /// Those that count the pods which match their filters.
-    of_matches: TalliesByLabel,
+    match_tallies: TalliesByLabel,
     /// Those that count the pods which have an anti-affinity term, by the pods that it is against.
-    of_bans: TalliesByLabel,
+    anti_affinity_tallies: TalliesByLabel,
     scopes: Vec<SpreadScope>,
     by_eligibility: HashMap<Eligibility, ScopeId>,
     /// Built with the first tally of matches.
@@ -29,14 +29,19 @@ pub struct Tallies<'a> {
 
 pub type TallyId = usize;
 pub type ScopeId = usize;
-type PodOnHost = (HostId, Arc<Pod>);
+
+#[derive(Clone)]
+struct PodOnHost {
+    host: HostId,
+    pod: Arc<Pod>,
+}
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct CountQuery {
     /// A pod must match all of them.
     pub filters: Vec<PodFilter>,
-    pub key: Name,
-    pub subject: Counted,
+    pub topology_key: Name,
+    pub counted: Counted,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -45,11 +50,11 @@ pub enum Counted {
     /// Matches that are not terminating, on the nodes of a scope.
     Spread(ScopeId),
     /// The pods that shun the matches.
-    Bans,
+    AntiAffinityOwners,
 }
 
 pub struct Tally {
-    pub question: CountQuery,
+    pub query: CountQuery,
     by_domain: HashMap<Name, u32>,
     /// How many domains have each count above zero.
     domains_by_count: BTreeMap<u32, usize>,
@@ -60,7 +65,7 @@ pub struct Tally {
 /// Which nodes a spread constraint looks at.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Eligibility {
-    pub key: Name,
+    pub topology_key: Name,
     pub required_keys: Vec<Name>,
     /// Only its node selector, node affinity and tolerations are set.
     pub placement: Placement,
@@ -69,7 +74,7 @@ pub struct Eligibility {
 
 pub struct SpreadScope {
     eligibility: Eligibility,
-    includes: Vec<bool>,
+    includes_host: Vec<bool>,
     /// With how many nodes each domain has.
     pub domains: HashMap<Name, u32>,
 }
@@ -85,10 +90,10 @@ impl<'a> Tallies<'a> {
     pub fn new(cluster: &'a Cluster) -> Self {
         Self {
             cluster,
-            counts: Vec::new(),
-            by_question: HashMap::default(),
-            of_matches: TalliesByLabel::default(),
-            of_bans: TalliesByLabel::default(),
+            tallies: Vec::new(),
+            by_query: HashMap::default(),
+            match_tallies: TalliesByLabel::default(),
+            anti_affinity_tallies: TalliesByLabel::default(),
             scopes: Vec::new(),
             by_eligibility: HashMap::default(),
             pods_by_label: None,
@@ -96,7 +101,7 @@ impl<'a> Tallies<'a> {
     }
 
     pub fn get(&self, id: TallyId) -> &Tally {
-        &self.counts[id]
+        &self.tallies[id]
     }
 
     pub fn scope(&self, id: ScopeId) -> &SpreadScope {
@@ -116,10 +121,10 @@ impl<'a> Tallies<'a> {
     }
 
     /// The tallies of the anti-affinity terms that are against a pod.
-    pub fn bans_on(&self, pod: &Pod) -> Vec<TallyId> {
-        self.of_bans
+    pub fn anti_affinity_against(&self, pod: &Pod) -> Vec<TallyId> {
+        self.anti_affinity_tallies
             .candidates(&pod.labels)
-            .filter(|id| self.matches(&self.counts[*id].question.filters, pod))
+            .filter(|id| self.matches(&self.tallies[*id].query.filters, pod))
             .collect()
     }
 
@@ -131,28 +136,29 @@ impl<'a> Tallies<'a> {
         self.scopes.iter_mut().for_each(|scope| scope.remove_last(node));
     }
 
-    pub fn count(&mut self, (host, node): (HostId, &Node), pod: &Arc<Pod>, change: i32) {
-        for id in self.of_matches.candidates(&pod.labels).collect::<Vec<_>>() {
-            self.count_if_it_matches(id, (host, node), pod, change);
+    pub fn count(&mut self, host: HostId, node: &Node, pod: &Arc<Pod>, change: i32) {
+        for id in self.match_tallies.candidates(&pod.labels).collect::<Vec<_>>() {
+            self.count_if_it_matches(id, host, node, pod, change);
         }
         for term in &pod.spec.placement.pod_anti_affinity {
-            let question = CountQuery {
+            let query = CountQuery {
                 filters: vec![term.filter(pod)],
-                key: term.topology_key.clone(),
-                subject: Counted::Bans,
+                topology_key: term.topology_key.clone(),
+                counted: Counted::AntiAffinityOwners,
             };
-            let id = self.tally(question, &[]);
-            self.counts[id].example.get_or_insert_with(|| (pod.clone(), term.clone()));
-            self.counts[id].change(node, change);
+            let id = self.tally(query, &[]);
+            self.tallies[id].example.get_or_insert_with(|| (pod.clone(), term.clone()));
+            self.tallies[id].change(node, change);
         }
         let Some(index) = &mut self.pods_by_label else { return };
         for (key, value) in pod.labels.iter() {
-            let residents = index.entry((key.clone(), value.clone())).or_default();
+            let labelled = index.entry((key.clone(), value.clone())).or_default();
             if change > 0 {
-                residents.push((host, pod.clone()));
-            } else if let Some(at) = residents.iter().position(|(at, it)| *at == host && Arc::ptr_eq(it, pod))
+                labelled.push(PodOnHost { host, pod: pod.clone() });
+            } else if let Some(at) =
+                labelled.iter().position(|entry| entry.host == host && Arc::ptr_eq(&entry.pod, pod))
             {
-                residents.swap_remove(at);
+                labelled.swap_remove(at);
             }
         }
     }
@@ -161,7 +167,7 @@ impl<'a> Tallies<'a> {
         *self.by_eligibility.entry(eligibility).or_insert_with_key(|eligibility| {
             let mut scope = SpreadScope {
                 eligibility: eligibility.clone(),
-                includes: Vec::new(),
+                includes_host: Vec::new(),
                 domains: Default::default(),
             };
             hosts.iter().for_each(|host| scope.add(&host.node));
@@ -170,65 +176,75 @@ impl<'a> Tallies<'a> {
         })
     }
 
-    pub fn tally(&mut self, question: CountQuery, hosts: &[Host]) -> TallyId {
-        if let Some(id) = self.by_question.get(&question) {
+    pub fn tally(&mut self, query: CountQuery, hosts: &[Host]) -> TallyId {
+        if let Some(id) = self.by_query.get(&query) {
             return *id;
         }
-        let id = self.counts.len();
-        self.by_question.insert(question.clone(), id);
-        self.counts.push(Tally {
-            question: question.clone(),
+        let id = self.tallies.len();
+        self.by_query.insert(query.clone(), id);
+        self.tallies.push(Tally {
+            query: query.clone(),
             by_domain: HashMap::default(),
             domains_by_count: BTreeMap::new(),
             example: None,
         });
-        let selectors = question.filters.iter().flat_map(|filter| &filter.selector);
+        let selectors = query.filters.iter().flat_map(|filter| &filter.selector);
         let mut required = selectors.flat_map(|selector| selector.required_labels());
-        if question.subject == Counted::Bans {
-            self.of_bans.add(id, required.next());
+        if query.counted == Counted::AntiAffinityOwners {
+            self.anti_affinity_tallies.add(id, required.next());
             return id;
         }
 
-        let everyone = || {
-            hosts.iter().enumerate().flat_map(|(at, host)| host.pods.iter().map(move |pod| (at, pod.clone())))
+        let all_pods = || {
+            hosts.iter().enumerate().flat_map(|(at, host)| {
+                host.pods.iter().map(move |pod| PodOnHost { host: at, pod: pod.clone() })
+            })
         };
         let index = self.pods_by_label.get_or_insert_with(|| {
             let mut index = HashMap::<_, Vec<_>>::default();
-            for (host, pod) in everyone() {
+            for PodOnHost { host, pod } in all_pods() {
                 pod.labels.iter().for_each(|(key, value)| {
-                    index.entry((key.clone(), value.clone())).or_default().push((host, pod.clone()))
+                    index
+                        .entry((key.clone(), value.clone()))
+                        .or_default()
+                        .push(PodOnHost { host, pod: pod.clone() })
                 });
             }
             index
         });
-        let having = |(key, values): (&Name, &[Name])| -> Vec<&Vec<PodOnHost>> {
+        let pods_with = |(key, values): (&Name, &[Name])| -> Vec<&Vec<PodOnHost>> {
             distinct(values).filter_map(|value| index.get(&(key.clone(), value.clone()))).collect()
         };
-        let rarest = required.min_by_key(|label| having(*label).iter().map(|pods| pods.len()).sum::<usize>());
+        let rarest =
+            required.min_by_key(|label| pods_with(*label).iter().map(|pods| pods.len()).sum::<usize>());
         let candidates: Vec<_> = rarest.map_or_else(
-            || everyone().collect(),
-            |label| having(label).into_iter().flatten().cloned().collect(),
+            || all_pods().collect(),
+            |label| pods_with(label).into_iter().flatten().cloned().collect(),
         );
-        self.of_matches.add(id, rarest);
-        candidates
-            .iter()
-            .for_each(|(host, pod)| self.count_if_it_matches(id, (*host, &hosts[*host].node), pod, 1));
+        self.match_tallies.add(id, rarest);
+        for PodOnHost { host, pod } in candidates {
+            self.count_if_it_matches(id, host, &hosts[host].node, &pod, 1);
+        }
         id
     }
 
     /// Whether a tally would count a pod, were its node within the scope.
     pub fn would_count(&self, id: TallyId, pod: &Pod) -> bool {
-        let CountQuery { filters, subject, .. } = &self.counts[id].question;
+        let CountQuery { filters, counted, .. } = &self.tallies[id].query;
         // An empty selector matches every pod, and yet in a spread the scheduler counts none.
-        let is_blank = || filters.iter().flat_map(|it| &it.selector).all(|selector| selector.is_empty());
-        !(matches!(subject, Counted::Spread(_)) && (pod.is_terminating() || is_blank()))
+        let is_selector_empty =
+            || filters.iter().flat_map(|filter| &filter.selector).all(|selector| selector.is_empty());
+        !(matches!(counted, Counted::Spread(_)) && (pod.is_terminating() || is_selector_empty()))
             && self.matches(filters, pod)
     }
 
-    fn count_if_it_matches(&mut self, id: TallyId, (host, node): (HostId, &Node), pod: &Pod, change: i32) {
-        let is_in_scope = !matches!(self.counts[id].question.subject, Counted::Spread(scope) if !self.scopes[scope].includes[host]);
+    fn count_if_it_matches(&mut self, id: TallyId, host: HostId, node: &Node, pod: &Pod, change: i32) {
+        let is_in_scope = match self.tallies[id].query.counted {
+            Counted::Spread(scope) => self.scopes[scope].includes_host[host],
+            Counted::Matches | Counted::AntiAffinityOwners => true,
+        };
         if is_in_scope && self.would_count(id, pod) {
-            self.counts[id].change(node, change);
+            self.tallies[id].change(node, change);
         }
     }
 }
@@ -244,13 +260,13 @@ impl Tally {
     }
 
     /// The smallest count among so many domains.
-    pub fn least(&self, domains: usize) -> u32 {
-        let least = self.domains_by_count.first_key_value().filter(|_| self.by_domain.len() >= domains);
-        least.map_or(0, |(count, _)| *count)
+    pub fn min_count(&self, domains: usize) -> u32 {
+        let min_count = self.domains_by_count.first_key_value().filter(|_| self.by_domain.len() >= domains);
+        min_count.map_or(0, |(count, _)| *count)
     }
 
     fn change(&mut self, node: &Node, change: i32) {
-        let Some(domain) = node.labels.value(&self.question.key) else { return };
+        let Some(domain) = node.labels.value(&self.query.topology_key) else { return };
         let before = self.by_domain.remove(domain).unwrap_or(0);
         if let Some(domains) = self.domains_by_count.remove(&before).filter(|domains| *domains > 1) {
             self.domains_by_count.insert(before, domains - 1);
@@ -265,21 +281,21 @@ impl Tally {
 impl SpreadScope {
     /// The node's domain, if the constraint looks at the node.
     pub fn domain_of<'a>(&self, node: &'a Node) -> Option<&'a Name> {
-        let Eligibility { key, required_keys, placement, honours_taints } = &self.eligibility;
+        let Eligibility { topology_key, required_keys, placement, honours_taints } = &self.eligibility;
         let is_eligible = required_keys.iter().all(|key| node.labels.get(key).is_some())
             && placement.selects(node)
             && !(*honours_taints && placement.repelled_by(node).next().is_some());
-        node.labels.value(key).filter(|_| is_eligible)
+        node.labels.value(topology_key).filter(|_| is_eligible)
     }
 
     fn add(&mut self, node: &Node) {
         let domain = self.domain_of(node);
-        self.includes.push(domain.is_some());
+        self.includes_host.push(domain.is_some());
         domain.into_iter().for_each(|domain| *self.domains.entry(domain.clone()).or_default() += 1);
     }
 
     fn remove_last(&mut self, node: &Node) {
-        self.includes.pop();
+        self.includes_host.pop();
         if let Some(domain) = self.domain_of(node)
             && let Some(nodes @ 2..) = self.domains.remove(domain)
         {

@@ -2,11 +2,11 @@ use super::*;
 use crate::cluster::fixture::{Draft, World, node, pod};
 
 /// What keeps `candidate` off `host`, a node named `a` that runs `residents`.
-fn obstacles(host: Draft, residents: &[Draft], candidate: Draft) -> Vec<String> {
+fn obstacles(host: Draft, running: &[Draft], candidate: Draft) -> Vec<String> {
     let mut world = World::default();
     world.add(host).add(candidate.named("candidate"));
-    for resident in residents {
-        world.add(resident.clone().running_on("a"));
+    for running_pod in running {
+        world.add(running_pod.clone().running_on("a"));
     }
     let incoming = IncomingPod::new(&world.cluster, world.pod("candidate"));
     let obstacles = Layout::whole(&world.cluster).node_filter(&incoming).obstacles(0);
@@ -34,7 +34,7 @@ fn every_obstacle_is_reported_with_its_numbers() {
 }
 
 #[test]
-fn init_containers_peak_and_sidecars_and_overhead_add() {
+fn a_pod_needs_its_largest_init_container_plus_sidecars_and_overhead() {
     let candidate = pod("").requests("1", "0").with("spec.overhead.cpu", "10m").with_yaml(
         "spec.initContainers",
         "[{name: early, resources: {requests: {cpu: 2100m}}},
@@ -104,10 +104,11 @@ fn tolerations_match_key_value_and_effect() {
 }
 
 #[test]
-fn host_ports_clash_on_a_shared_address() {
+fn host_ports_conflict_on_a_shared_address() {
     let listening = |name, port| pod(name).with_yaml("spec.containers.0.ports", port);
-    let resident = [listening("r", "[{hostPort: 80, hostIP: 127.0.0.2}]").owned_by("DaemonSet", "ingress")];
-    let clashes = |port| obstacles(node("a", "1", "1Gi"), &resident, listening("", port));
-    assert_eq!(clashes("[{hostPort: 80}]"), ["DaemonSet ingress holds host port 80/TCP"]);
-    assert!(clashes("[{hostPort: 80, hostIP: 127.0.0.3}, {hostPort: 80, protocol: UDP}]").is_empty());
+    let running_pod =
+        [listening("r", "[{hostPort: 80, hostIP: 127.0.0.2}]").owned_by("DaemonSet", "ingress")];
+    let conflicts = |port| obstacles(node("a", "1", "1Gi"), &running_pod, listening("", port));
+    assert_eq!(conflicts("[{hostPort: 80}]"), ["DaemonSet ingress holds host port 80/TCP"]);
+    assert!(conflicts("[{hostPort: 80, hostIP: 127.0.0.3}, {hostPort: 80, protocol: UDP}]").is_empty());
 }

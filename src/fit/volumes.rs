@@ -6,7 +6,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::{
     ClaimProblem, Host, IncomingPod, Obstacle,
-    claims::{Attachment, BoundClaim},
+    claims::{Attachment, BoundClaim, DelayedClaim},
 };
 use crate::{
     cluster::Cluster,
@@ -48,8 +48,8 @@ impl<'a> Storage<'a> {
         }
     }
 
-    pub fn note_use(&mut self, incoming: &IncomingPod) {
-        for claim in &incoming.needs.exclusive {
+    pub fn record_use(&mut self, incoming: &IncomingPod) {
+        for claim in &incoming.volume_needs.exclusive {
             self.users.entry(claim.clone()).or_default().push(incoming.pod.key.name.clone());
         }
     }
@@ -57,10 +57,10 @@ impl<'a> Storage<'a> {
     /// Undoes [`Self::note_use`] and [`Self::bind`].
     pub fn release(&mut self, incoming: &IncomingPod) {
         let pod = &incoming.pod.key.name;
-        for claim in &incoming.needs.exclusive {
+        for claim in &incoming.volume_needs.exclusive {
             self.users.entry(claim.clone()).or_default().retain(|user| user != pod);
         }
-        for (claim, _) in &incoming.needs.delayed {
+        for DelayedClaim { claim, .. } in &incoming.volume_needs.delayed {
             if self.bindings.get(&claim.key).is_some_and(|binding| binding.pod == *pod)
                 && let Some(Binding { volume: Some(volume), .. }) = self.bindings.remove(&claim.key)
             {
@@ -71,9 +71,10 @@ impl<'a> Storage<'a> {
 
     /// Settles the guest's delayed claims as the scheduler would on this host.
     pub fn bind(&mut self, incoming: &IncomingPod, host: &Host) {
-        for (claim, _) in &incoming.needs.delayed {
+        for DelayedClaim { claim, .. } in &incoming.volume_needs.delayed {
             if !self.bindings.contains_key(&claim.key) {
-                let volume = self.matching_volume(claim, &host.node, &[]).map(|it| it.key.name.clone());
+                let volume =
+                    self.matching_volume(claim, &host.node, &[]).map(|volume| volume.key.name.clone());
                 self.promised_volumes.extend(volume.clone());
                 let (pod, node) = (incoming.pod.key.name.clone(), host.node.name.clone());
                 self.bindings.insert(claim.key.clone(), Binding { pod, node, volume });
@@ -83,21 +84,25 @@ impl<'a> Storage<'a> {
 
     /// What rules out every node.
     pub fn blockers(&self, incoming: &IncomingPod) -> Vec<Obstacle> {
-        let in_use = incoming.needs.exclusive.iter().filter_map(|claim| {
+        let in_use = incoming.volume_needs.exclusive.iter().filter_map(|claim| {
             let user = self.users.get(claim)?.first()?.clone();
             Some(Obstacle::Claim { claim: claim.name.clone(), problem: ClaimProblem::InUse(user) })
         });
-        incoming.needs.blockers.iter().cloned().chain(in_use).collect()
+        incoming.volume_needs.blockers.iter().cloned().chain(in_use).collect()
     }
 
     pub fn obstacles(&self, incoming: &IncomingPod, host: &Host) -> Vec<Obstacle> {
         if incoming.pod.volumes.is_empty() {
             return Vec::new();
         }
-        let mut obstacles: Vec<_> =
-            incoming.needs.bound.iter().flat_map(|bound| out_of_reach(bound, host)).collect();
+        let mut obstacles: Vec<_> = incoming
+            .volume_needs
+            .bound
+            .iter()
+            .flat_map(|bound| bound_volume_obstacles(bound, host))
+            .collect();
         let mut chosen = Vec::new();
-        for (claim, class) in &incoming.needs.delayed {
+        for DelayedClaim { claim, class } in &incoming.volume_needs.delayed {
             let selected =
                 claim.selected_node.as_ref().or(self.bindings.get(&claim.key).map(|binding| &binding.node));
             let volume = self.matching_volume(claim, &host.node, &chosen).filter(|_| selected.is_none());
@@ -108,19 +113,19 @@ impl<'a> Storage<'a> {
                 }),
                 (Some(_), _) if claim.selected_node.is_none() => {}
                 (_, Some(volume)) => chosen.push(&volume.key.name),
-                (_, None) => obstacles.extend(self.cannot_provision(claim, class, &host.node.labels)),
+                (_, None) => obstacles.extend(self.provisioning_obstacle(claim, class, &host.node.labels)),
             }
         }
-        obstacles.extend(self.missing_drivers(&incoming.needs.attachments, host));
-        obstacles.extend(over_attach_limits(&incoming.needs.attachments, host));
-        obstacles.extend(disk_clashes(&incoming.pod, &host.pods));
+        obstacles.extend(self.missing_drivers(&incoming.volume_needs.attachments, host));
+        obstacles.extend(over_attach_limits(&incoming.volume_needs.attachments, host));
+        obstacles.extend(disk_conflicts(&incoming.pod, &host.pods));
         obstacles
     }
 
     fn missing_drivers(&self, wanted: &[Attachment], host: &Host) -> impl Iterator<Item = Obstacle> {
         let is_missing = |driver: &&Name| {
-            wanted.iter().any(|it| it.driver == **driver)
-                && host.drivers.as_ref().is_none_or(|it| !it.limits.contains_key(*driver))
+            wanted.iter().any(|attachment| attachment.driver == **driver)
+                && host.drivers.as_ref().is_none_or(|drivers| !drivers.limits.contains_key(*driver))
         };
         self.cluster.required_drivers().filter(is_missing).cloned().map(Obstacle::MissingDriver)
     }
@@ -129,16 +134,17 @@ impl<'a> Storage<'a> {
     fn matching_volume(&self, claim: &Claim, node: &Node, chosen: &[&Name]) -> Option<&'a PersistentVolume> {
         let unbound = self.unbound.get_or_init(|| {
             let mut by_class = HashMap::<_, Vec<_>>::default();
-            let is_open = |volume: &PersistentVolume| match &volume.claim {
+            let can_be_bound = |volume: &PersistentVolume| match &volume.claim {
                 Some((claim, _)) => self.cluster.claim(claim).is_some_and(|claim| !claim.is_bound),
                 None => volume.is_available,
             };
-            for volume in self.cluster.volumes().filter(|it| !it.terminating && is_open(it)) {
+            for volume in self.cluster.volumes().filter(|volume| !volume.terminating && can_be_bound(volume))
+            {
                 by_class.entry(&volume.traits.class).or_default().push(&**volume);
             }
-            by_class
-                .values_mut()
-                .for_each(|volumes| volumes.sort_by_key(|it| (it.claim.is_none(), it.traits.size)));
+            by_class.values_mut().for_each(|volumes| {
+                volumes.sort_by_key(|volume| (volume.claim.is_none(), volume.traits.size))
+            });
             by_class
         });
         let wanted = &claim.traits;
@@ -152,12 +158,12 @@ impl<'a> Storage<'a> {
             {
                 continue;
             }
-            let is_in_reach = || reaches(volume.node_terms.as_deref(), &node.labels);
+            let is_in_reach = || matches_any_term(volume.node_terms.as_deref(), &node.labels);
             match &volume.claim {
                 Some((key, uid)) if *key == claim.key && (uid.is_empty() || *uid == claim.uid) => {
                     return is_in_reach().then_some(volume);
                 }
-                None if claim.selector.as_ref().is_none_or(|it| it.matches(&volume.labels))
+                None if claim.selector.as_ref().is_none_or(|selector| selector.matches(&volume.labels))
                     && wanted.access_modes.iter().all(|mode| offered.access_modes.contains(mode))
                     && is_in_reach() =>
                 {
@@ -169,7 +175,7 @@ impl<'a> Storage<'a> {
         None
     }
 
-    fn cannot_provision(
+    fn provisioning_obstacle(
         &self,
         claim: &Claim,
         class: &Arc<StorageClass>,
@@ -180,38 +186,44 @@ impl<'a> Storage<'a> {
         if !class.can_provision() {
             return Some(Obstacle::NoVolume { claim, class: name });
         }
-        if !topologies.is_empty() && !reaches(Some(&topologies), labels) {
+        if !topologies.is_empty() && !matches_any_term(Some(&topologies), labels) {
             return Some(Obstacle::ClassTopology { claim, class: name, terms: topologies });
         }
         self.cluster.csi_driver(&class.provisioner).filter(|driver| driver.tracks_capacity)?;
         let capacities = self.capacities.get_or_init(|| {
             let mut by_class = HashMap::<_, Vec<_>>::default();
-            self.cluster
-                .storage_capacities()
-                .for_each(|it| by_class.entry(&it.storage_class_name).or_default().push(&**it));
+            self.cluster.storage_capacities().for_each(|capacity| {
+                by_class.entry(&capacity.storage_class_name).or_default().push(&**capacity)
+            });
             by_class
         });
         let in_reach = capacities.get(&name).into_iter().flatten();
-        let in_reach = in_reach.filter(|it| it.node_topology.as_ref().is_some_and(|it| it.matches(labels)));
+        let in_reach = in_reach.filter(|capacity| {
+            capacity.node_topology.as_ref().is_some_and(|selector| selector.matches(labels))
+        });
         let largest = in_reach.filter_map(|capacity| capacity.largest_volume()).max();
         (largest < Some(size)).then_some(Obstacle::StorageCapacity { claim, class: name, size, largest })
     }
 }
 
-fn reaches(terms: Option<&[NodeTerm]>, labels: &Labels) -> bool {
+fn matches_any_term(terms: Option<&[NodeTerm]>, labels: &Labels) -> bool {
     terms.is_none_or(|terms| terms.iter().any(|term| term.matches_labels(labels)))
 }
 
-fn out_of_reach(BoundClaim { claim, volume, is_ephemeral }: &BoundClaim, host: &Host) -> Vec<Obstacle> {
+fn bound_volume_obstacles(
+    BoundClaim { claim, volume, is_ephemeral }: &BoundClaim,
+    host: &Host,
+) -> Vec<Obstacle> {
     let labels = &host.node.labels;
     let mut obstacles = Vec::new();
-    if let Some(terms) = node_terms(volume, host).filter(|terms| !reaches(Some(terms), labels)) {
+    if let Some(terms) = node_terms(volume, host).filter(|terms| !matches_any_term(Some(terms), labels)) {
         obstacles.push(Obstacle::VolumeAffinity { claim: claim.clone(), terms: terms.into_owned() });
     }
     // A node without any of these labels is taken to be in every zone.
     if !is_ephemeral && TOPOLOGY_LABELS.iter().any(|(key, _)| labels.get(key).is_some()) {
         for (key, stable) in TOPOLOGY_LABELS {
-            let Some(listed) = volume.labels.value(key).filter(|it| !zones(it).any(str::is_empty)) else {
+            let Some(listed) = volume.labels.value(key).filter(|listed| !zones(listed).any(str::is_empty))
+            else {
                 continue;
             };
             if !labels
@@ -229,14 +241,23 @@ fn out_of_reach(BoundClaim { claim, volume, is_ephemeral }: &BoundClaim, host: &
 /// Where a node has migrated a volume's plugin, the volume's zone is sought under the driver's label.
 fn node_terms<'a>(volume: &'a PersistentVolume, host: &Host) -> Option<Cow<'a, [NodeTerm]>> {
     let written = volume.node_terms.as_deref();
-    let is_migrated =
-        |plugin| host.drivers.iter().flat_map(|it| &it.migrated_plugins).any(|it| &**it == plugin);
-    let migration =
-        volume.disk.as_ref().and_then(|disk| disk.migration()).filter(|it| is_migrated(it.plugin));
-    let Some(driver_key) = migration.and_then(|it| it.zone_label) else { return written.map(Cow::Borrowed) };
+    let is_migrated = |plugin| {
+        host.drivers
+            .iter()
+            .flat_map(|drivers| &drivers.migrated_plugins)
+            .any(|migrated| &**migrated == plugin)
+    };
+    let migration = volume
+        .disk
+        .as_ref()
+        .and_then(|disk| disk.migration())
+        .filter(|migration| is_migrated(migration.plugin));
+    let Some(driver_key) = migration.and_then(|migration| migration.zone_label) else {
+        return written.map(Cow::Borrowed);
+    };
     let terms = written.unwrap_or_default();
     if let Some(key) =
-        ZONE_LABELS.into_iter().find(|key| terms.iter().any(|it| it.rekeyed(key, driver_key).is_some()))
+        ZONE_LABELS.into_iter().find(|key| terms.iter().any(|term| term.rekeyed(key, driver_key).is_some()))
     {
         return Some(
             terms.iter().map(|term| term.rekeyed(key, driver_key).unwrap_or(term.clone())).collect(),
@@ -264,9 +285,16 @@ fn zones(listed: &str) -> impl Iterator<Item = &str> {
 fn over_attach_limits<'a>(wanted: &'a [Attachment], host: &'a Host) -> impl Iterator<Item = Obstacle> + 'a {
     let limits = host.drivers.iter().flat_map(|drivers| &drivers.limits);
     limits.filter_map(|(driver, limit)| {
-        let wanted = wanted.iter().filter(|it| it.driver == *driver && !host.attached.contains(it)).count();
+        let wanted = wanted
+            .iter()
+            .filter(|attachment| attachment.driver == *driver && !host.attached.contains(attachment))
+            .count();
         let limit = limit.filter(|_| wanted > 0)?;
-        let present = host.attached.iter().chain(&host.lingering).filter(|it| it.driver == *driver);
+        let present = host
+            .attached
+            .iter()
+            .chain(&host.volume_attachments)
+            .filter(|attachment| attachment.driver == *driver);
         let attached = present.map(|it| &it.handle).collect::<BTreeSet<_>>().len();
         (attached + wanted > limit as usize).then(|| Obstacle::AttachLimit {
             driver: driver.clone(),
@@ -277,14 +305,14 @@ fn over_attach_limits<'a>(wanted: &'a [Attachment], host: &'a Host) -> impl Iter
     })
 }
 
-fn disk_clashes<'a>(pod: &'a Pod, residents: &'a [Arc<Pod>]) -> impl Iterator<Item = Obstacle> + 'a {
+fn disk_conflicts<'a>(pod: &'a Pod, others: &'a [Arc<Pod>]) -> impl Iterator<Item = Obstacle> + 'a {
     fn disks(pod: &Pod) -> impl Iterator<Item = &crate::model::Disk> {
         pod.volumes
             .iter()
             .filter_map(|volume| if let Volume::Inline(disk) = volume { Some(disk) } else { None })
     }
     disks(pod).filter_map(|disk| {
-        let holder = residents.iter().find(|other| disks(other).any(|held| held.conflicts_with(disk)))?;
+        let holder = others.iter().find(|other| disks(other).any(|held| held.conflicts_with(disk)))?;
         Some(Obstacle::DiskInUse { disk: disk.id.clone(), pod: holder.key.clone() })
     })
 }

@@ -69,9 +69,9 @@ pub enum Stall {
 pub struct QuotaShortage {
     pub quota: Name,
     pub entry: ResourceName,
-    pub short: Quantity,
+    pub shortfall: Quantity,
     /// The replacement is created while the old pod is still charged.
-    pub overlaps: bool,
+    pub is_old_pod_still_charged: bool,
 }
 
 /// What a reason means for whoever runs the workload.
@@ -87,11 +87,11 @@ pub enum Severity {
 
 impl Blocked {
     pub fn label(&self) -> &'static str {
-        self.traits().0
+        self.label_and_severity().0
     }
 
     pub fn severity(&self) -> Severity {
-        self.traits().1
+        self.label_and_severity().1
     }
 
     /// Whether it is about the whole cluster at this moment, and says nothing about the pod.
@@ -102,7 +102,7 @@ impl Blocked {
         )
     }
 
-    fn traits(&self) -> (&'static str, Severity) {
+    fn label_and_severity(&self) -> (&'static str, Severity) {
         use Severity::{Blocked, Content, Waiting};
         match self {
             Self::Paused(_) => ("Paused", Blocked),
@@ -150,8 +150,8 @@ impl fmt::Display for Blocked {
                 write!(f, "the next of updater.windows opens on {}", opens.strftime("%a %F at %R %Z"))
             }
             Self::BackedOff(pause_reason, pause) => describe_pause(f, *pause_reason, pause),
-            Self::ReplacementRefused(words) => {
-                write!(f, "the API server refuses the workload's new pods even at their written size: {words}")
+            Self::ReplacementRefused(message) => {
+                write!(f, "the API server refuses the workload's new pods even at their written size: {message}")
             }
             Self::Upstream(upstream) => upstream.fmt(f),
             Self::Rollout => f.write_str("its workload is rolling out"),
@@ -179,14 +179,14 @@ impl fmt::Display for Blocked {
                 joined(names, ", ")
             ),
             Self::EarlierOrdinal(pod) => write!(f, "its StatefulSet would not recreate it before {pod} is Ready"),
-            Self::MaxDisruptions(most) => {
-                write!(f, "it waits its turn: updater.maxDisruptions ({most}) are under way in the cluster")
+            Self::MaxDisruptions(max) => {
+                write!(f, "it waits its turn: updater.maxDisruptions ({max}) are under way in the cluster")
             }
             Self::RateLimit => f.write_str("it waits its turn under updater.rateLimit"),
             Self::QuotaFull(shortage) => {
-                let QuotaShortage { quota, entry, short, overlaps } = &**shortage;
-                write!(f, "ResourceQuota {quota} is {short} short of {entry} for the change")?;
-                f.write_str(if *overlaps {
+                let QuotaShortage { quota, entry, shortfall, is_old_pod_still_charged } = &**shortage;
+                write!(f, "ResourceQuota {quota} is {shortfall} short of {entry} for the change")?;
+                f.write_str(if *is_old_pod_still_charged {
                     "; a replacement is created while the old pod is still charged"
                 } else {
                     ""

@@ -28,7 +28,7 @@ pub struct Budget {
 /// How many replicas a workload needs before any of its pods is disrupted.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ReplicaFloor {
-    least: u32,
+    min: u32,
     setting: MinReplicas,
     is_from_vpa: bool,
 }
@@ -36,40 +36,40 @@ pub struct ReplicaFloor {
 impl ReplicaFloor {
     /// A VPA's `minReplicas` replaces the updater's setting, and can only raise the setting of scale-down.
     pub(super) fn of(setting: MinReplicas, settings: &Settings, vpa: Option<&Vpa>) -> Self {
-        let written =
-            vpa.and_then(|vpa| vpa.update_policy.as_ref()?.min_replicas).map(|least| least.max(1) as u32);
-        let (written, otherwise) = match setting {
-            MinReplicas::OfUpdater => (written, settings.updater.min_replicas),
+        let from_vpa =
+            vpa.and_then(|vpa| vpa.update_policy.as_ref()?.min_replicas).map(|min| min.max(1) as u32);
+        let (from_vpa, from_settings) = match setting {
+            MinReplicas::OfUpdater => (from_vpa, settings.updater.min_replicas),
             MinReplicas::OfScaleDown => {
-                let least = settings.nodes.scale_down.min_replicas;
-                (written.filter(|written| *written > least), least)
+                let min = settings.nodes.scale_down.min_replicas;
+                (from_vpa.filter(|from_vpa| *from_vpa > min), min)
             }
         };
-        Self { least: written.unwrap_or(otherwise), setting, is_from_vpa: written.is_some() }
+        Self { min: from_vpa.unwrap_or(from_settings), setting, is_from_vpa: from_vpa.is_some() }
     }
 
     pub fn check(self, replicas: u32) -> Result<(), Blocked> {
-        if replicas < self.least { Err(Blocked::TooFewReplicas { replicas, floor: self }) } else { Ok(()) }
+        if replicas < self.min { Err(Blocked::TooFewReplicas { replicas, floor: self }) } else { Ok(()) }
     }
 
     /// As upstream's updater does, an update also waits until that many replicas exist.
-    pub(super) fn least_live(self) -> u32 {
-        if self.setting == MinReplicas::OfUpdater { self.least } else { 0 }
+    pub(super) fn min_live(self) -> u32 {
+        if self.setting == MinReplicas::OfUpdater { self.min } else { 0 }
     }
 }
 
 impl fmt::Display for ReplicaFloor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let least = self.least;
+        let min = self.min;
         match self.setting {
             MinReplicas::OfUpdater => write!(
                 f,
-                "fewer than minReplicas ({least}); lower the VPA's updatePolicy.minReplicas to accept the downtime"
+                "fewer than minReplicas ({min}); lower the VPA's updatePolicy.minReplicas to accept the downtime"
             ),
             MinReplicas::OfScaleDown if self.is_from_vpa => {
-                write!(f, "fewer than its VPA's updatePolicy.minReplicas ({least})")
+                write!(f, "fewer than its VPA's updatePolicy.minReplicas ({min})")
             }
-            MinReplicas::OfScaleDown => write!(f, "fewer than nodes.scaleDown.minReplicas ({least})"),
+            MinReplicas::OfScaleDown => write!(f, "fewer than nodes.scaleDown.minReplicas ({min})"),
         }
     }
 }
@@ -78,9 +78,10 @@ impl fmt::Display for ReplicaFloor {
 /// Deployment's part. A custom resource whose replica count is unknown yields to the one above it.
 pub fn holder<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Option<&'a Owner> {
     let nearest = cluster.replicating_controller(pod)?;
-    let above = cluster.workload(nearest).and_then(|it| it.controller.as_ref());
-    let holder =
-        above.filter(|it| nearest.kind == OwnerKind::ReplicaSet && !it.kind.is_built_in()).unwrap_or(nearest);
+    let above = cluster.workload(nearest).and_then(|workload| workload.controller.as_ref());
+    let holder = above
+        .filter(|owner| nearest.kind == OwnerKind::ReplicaSet && !owner.kind.is_built_in())
+        .unwrap_or(nearest);
     if holder.kind.is_built_in() {
         return Some(holder);
     }
@@ -94,22 +95,22 @@ fn scale_replicas(cluster: &Cluster, owner: &Owner) -> Option<u32> {
 /// How many pods an owner should have, including those that are missing.
 fn wanted_replicas(cluster: &Cluster, owner: &Owner, pods: &[&Arc<Pod>]) -> u32 {
     if let Some(workload) = cluster.workload(owner) {
-        return workload.replicas.saturating_add(missing_above(cluster, owner, pods));
+        return workload.replicas.saturating_add(missing_from_custom_owner(cluster, owner, pods));
     }
     let live = pods.iter().filter(|pod| pod.is_live()).count() as u32;
     // A `/scale` may count something larger than a pod, such as a shard.
     scale_replicas(cluster, owner).map(|replicas| replicas.max(live)).unwrap_or_else(|| {
-        let of_its_sets = cluster.workloads_of(owner).map(|set| set.replicas).fold(0, u32::saturating_add);
+        let of_workloads = cluster.workloads_of(owner).map(|set| set.replicas).fold(0, u32::saturating_add);
         let existing = pods.iter().filter(|pod| !pod.is_finished()).count() as u32;
         // Nothing states a count, so the pods that were there before the last eviction stand in for it.
         let trials =
             cluster.vpas_above(owner).filter_map(|vpa| cluster.updates().vpas.get(&vpa.key)?.trial.as_ref());
-        trials.map(|trial| trial.pods as u32).fold(of_its_sets.max(existing), u32::max)
+        trials.map(|trial| trial.pods as u32).fold(of_workloads.max(existing), u32::max)
     })
 }
 
 /// The replicas that a custom resource above a workload wants, beyond those of its workloads that have pods.
-fn missing_above(cluster: &Cluster, workload: &Owner, pods: &[&Arc<Pod>]) -> u32 {
+fn missing_from_custom_owner(cluster: &Cluster, workload: &Owner, pods: &[&Arc<Pod>]) -> u32 {
     let mut above =
         pods.iter().take(1).flat_map(|pod| cluster.controllers(pod)).filter(|owner| *owner != workload);
     let Some((top, wanted)) = above.find_map(|owner| Some((owner, scale_replicas(cluster, owner)?))) else {
@@ -118,7 +119,7 @@ fn missing_above(cluster: &Cluster, workload: &Owner, pods: &[&Arc<Pod>]) -> u32
     let all = cluster.pods_of(top);
     let members: BTreeSet<_> = all.iter().filter_map(|pod| cluster.replicating_controller(pod)).collect();
     let of_workloads =
-        members.into_iter().filter_map(|member| cluster.workload(member)).map(|it| it.replicas);
+        members.into_iter().filter_map(|member| cluster.workload(member)).map(|workload| workload.replicas);
     let live = all.iter().filter(|pod| pod.is_live()).count() as u32;
     wanted.saturating_sub(of_workloads.fold(0, u32::saturating_add).max(live))
 }
@@ -128,25 +129,26 @@ impl Budget {
         let (pods, workload) = (cluster.pods_of(owner), cluster.workload(owner));
         let live = || pods.iter().filter(|pod| pod.is_live());
         let replicas = wanted_replicas(cluster, owner, &pods);
-        let sets =
-            live().filter_map(|pod| pod.controller.as_ref()).filter(|it| it.kind == OwnerKind::ReplicaSet);
-        let is_rolling_out =
-            workload.is_some_and(|it| it.is_rolling_out(&pods)) || sets.collect::<BTreeSet<_>>().len() > 1;
+        let sets = live()
+            .filter_map(|pod| pod.controller.as_ref())
+            .filter(|owner| owner.kind == OwnerKind::ReplicaSet);
+        let is_rolling_out = workload.is_some_and(|workload| workload.is_rolling_out(&pods))
+            || sets.collect::<BTreeSet<_>>().len() > 1;
         let ready = live().filter(|pod| pod.ready).count() as u32;
         let restarting = live().filter(|pod| pod.ready && will_restart(pod)).count() as u32;
         // The status still counts the pods that were evicted a moment ago.
-        let going = pods.iter().filter(|pod| pod.ready && pod.is_terminating()).count() as u32;
-        let available = workload
-            .and_then(|it| it.available)
-            .map(|it| if it > ready { it.saturating_sub(going) } else { it });
-        let long_down = live().find(|pod| is_long_down(pod, now));
-        let stall = match (workload.filter(|it| it.is_stalled && is_rolling_out), long_down) {
+        let terminating = pods.iter().filter(|pod| pod.ready && pod.is_terminating()).count() as u32;
+        let available = workload.and_then(|workload| workload.available).map(|available| {
+            if available > ready { available.saturating_sub(terminating) } else { available }
+        });
+        let long_unready = live().find(|pod| is_long_unready(pod, now));
+        let stall = match (workload.filter(|workload| workload.is_stalled && is_rolling_out), long_unready) {
             (Some(_), _) => Some(Stall::RolloutStopped),
             (None, Some(pod)) => Some(Stall::LongUnready(pod.key.name.clone())),
             (None, None) => cluster
                 .workloads_of(owner)
                 .chain(workload)
-                .find_map(|it| it.refusal.as_ref())
+                .find_map(|workload| workload.refusal.as_ref())
                 .map(|_| Stall::PodsRefused),
         };
         Self {
@@ -166,19 +168,19 @@ impl Budget {
         Self { replicas, tolerated: tolerated(settings, replicas), ..self.clone() }
     }
 
-    pub fn check(&self, pod: &Pod, least_live: u32) -> Result<(), Blocked> {
+    pub fn check(&self, pod: &Pod, min_live: u32) -> Result<(), Blocked> {
         let Self { replicas, ready, tolerated, .. } = *self;
         let left = match will_restart(pod) {
             // It has spent its share. Were the others' restarts counted against it, none could ever go.
             true => (ready + self.restarting).saturating_sub(pod.ready.into()),
             false => ready.saturating_sub(pod.ready.into()),
         };
-        let is_short = self.live.min(replicas) < least_live || replicas.saturating_sub(left) > tolerated;
+        let is_short = self.live.min(replicas) < min_live || replicas.saturating_sub(left) > tolerated;
         if is_short { Err(Blocked::Tolerance { ready, replicas, tolerated }) } else { Ok(()) }
     }
 
     /// Turns a wait for the workload into a block, if the workload is not going to recover.
-    pub fn unless_stalled(&self, blocked: Blocked) -> Blocked {
+    pub fn escalate_if_stalled(&self, blocked: Blocked) -> Blocked {
         match &self.stall {
             Some(stall) if blocked.severity() == Severity::Waiting => {
                 Blocked::Stalled(blocked.into(), stall.clone())
@@ -203,7 +205,7 @@ fn tolerated(settings: &Settings, replicas: u32) -> u32 {
 }
 
 /// Unready for longer than a start should take.
-pub fn is_long_down(pod: &Pod, now: Timestamp) -> bool {
+pub fn is_long_unready(pod: &Pod, now: Timestamp) -> bool {
     !pod.ready
         && pod.ready_changed.or(pod.created).is_some_and(|since| now.duration_since(since).as_mins() >= 10)
 }
@@ -213,13 +215,14 @@ pub fn earlier_ordinal(cluster: &Cluster, pod: &Pod) -> Option<Name> {
     let set = cluster.workload(pod.controller.as_ref()?)?;
     let names = (set.ordered_from?..pod.ordinal()?).map(|ordinal| format!("{}-{ordinal}", set.id.key.name));
     let mut keys = names.map(|name| Key::new(pod.key.namespace.clone(), name));
-    keys.find(|key| cluster.pod(key).is_none_or(|it| !(it.ready && it.is_live()))).map(|key| key.name)
+    keys.find(|key| cluster.pod(key).is_none_or(|earlier| !(earlier.ready && earlier.is_live())))
+        .map(|key| key.name)
 }
 
 /// Whether a resize that restarts it has been asked for.
 pub fn will_restart(pod: &Pod) -> bool {
     pod.resize
         .as_ref()
-        .filter(|it| !matches!(it.state, ResizeState::Infeasible | ResizeState::DidNotHelp))
-        .is_some_and(|it| it.applied.restarts_to_become(&pod.spec))
+        .filter(|resize| !matches!(resize.state, ResizeState::Infeasible | ResizeState::DidNotHelp))
+        .is_some_and(|resize| resize.applied.restarts_to_become(&pod.spec))
 }

@@ -35,7 +35,7 @@ pub fn check_annotations(cluster: &Cluster, vpa: Option<&Vpa>, pod: &Pod) -> Res
     let workload = cluster.replicating_controller(pod).and_then(|owner| cluster.workload(owner));
     if let Some(vpa) = vpa.filter(|vpa| is_set(&vpa.annotations, Vpa::PAUSED)) {
         Err(Blocked::Paused(format!("the VPA {}", vpa.key.name)))
-    } else if let Some(workload) = workload.filter(|it| is_set(&it.annotations, Vpa::PAUSED)) {
+    } else if let Some(workload) = workload.filter(|workload| is_set(&workload.annotations, Vpa::PAUSED)) {
         Err(Blocked::Paused(workload.id.to_string()))
     } else if is_set(&pod.annotations, PROTECTED) {
         Err(Blocked::Protected)
@@ -79,7 +79,7 @@ fn check_replacement(Inputs { cluster, .. }: Inputs, request: Request) -> Result
     }
     let Some(vpa) = request.vpa else { return Ok(()) };
     if let Some(suspicion) =
-        cluster.updates().suspicion(&vpa.key, controller).filter(|it| !it.words.is_empty())
+        cluster.updates().suspicion(&vpa.key, controller).filter(|suspicion| !suspicion.words.is_empty())
     {
         return Err(Blocked::ReplacementRefused(suspicion.words.clone()));
     }

@@ -163,7 +163,7 @@ impl<'a> Gate<'a> {
             DuringRollouts::GoesAhead => Ok(()),
             DuringRollouts::WaitsUnlessStalled if budget.stall.is_some() => Ok(()),
             DuringRollouts::Waits | DuringRollouts::WaitsUnlessStalled => {
-                Err(budget.unless_stalled(Blocked::Rollout))
+                Err(budget.escalate_if_stalled(Blocked::Rollout))
             }
         }
     }
@@ -177,13 +177,15 @@ impl<'a> Gate<'a> {
         let Some(budget) = self.budget_for_cause(request).filter(|_| request.spends_budget()) else {
             return Ok(());
         };
-        let least_live = request.replica_floor(self.inputs.settings).map_or(0, |floor| floor.least_live());
-        match budget.check(request.pod, least_live) {
+        let min_live = request.replica_floor(self.inputs.settings).map_or(0, |floor| floor.min_live());
+        match budget.check(request.pod, min_live) {
             // The pod's size may be why it is unready, and then its turn would never come.
-            Err(_) if budget::is_long_down(request.pod, self.inputs.now) && !self.has_disruption(request) => {
+            Err(_)
+                if budget::is_long_unready(request.pod, self.inputs.now) && !self.has_disruption(request) =>
+            {
                 Ok(())
             }
-            checked => checked.map_err(|blocked| budget.unless_stalled(blocked)),
+            checked => checked.map_err(|blocked| budget.escalate_if_stalled(blocked)),
         }
     }
 
@@ -203,7 +205,7 @@ impl<'a> Gate<'a> {
             }
             None => return Ok(()),
         };
-        Err(self.unless_stalled(request, blocked))
+        Err(self.escalate_if_stalled(request, blocked))
     }
 
     fn check_pdbs(&mut self, request: Request) -> Result<(), Blocked> {
@@ -212,7 +214,9 @@ impl<'a> Gate<'a> {
             return Ok(());
         }
         let is_recovering = self.replicas_down(request) > 0;
-        self.pdbs.check(request.pod, is_recovering).map_err(|blocked| self.unless_stalled(request, blocked))
+        self.pdbs
+            .check(request.pod, is_recovering)
+            .map_err(|blocked| self.escalate_if_stalled(request, blocked))
     }
 
     /// The upstream VPA would give the pod or its replacement a size of its own.
@@ -220,13 +224,13 @@ impl<'a> Gate<'a> {
         self.upstream
             .clone()
             .filter(|_| request.vpa.is_some())
-            .map_or(Ok(()), |it| Err(Blocked::Upstream(it)))
+            .map_or(Ok(()), |upstream| Err(Blocked::Upstream(upstream)))
     }
 
     fn check_max_disruptions(&mut self, request: Request) -> Result<(), Blocked> {
-        let most = self.inputs.settings.updater.max_disruptions;
-        let is_over = request.adds_a_disruption() && most > 0 && self.under_way >= most;
-        if is_over { Err(Blocked::MaxDisruptions(most)) } else { Ok(()) }
+        let max = self.inputs.settings.updater.max_disruptions;
+        let is_over = request.adds_a_disruption() && max > 0 && self.under_way >= max;
+        if is_over { Err(Blocked::MaxDisruptions(max)) } else { Ok(()) }
     }
 
     fn check_quotas(&mut self, request: Request) -> Result<(), Blocked> {
@@ -264,21 +268,26 @@ impl<'a> Gate<'a> {
             return Some(budget);
         }
         let record = request.vpa.and_then(|vpa| cluster.updates().vpas.get(&vpa.key));
-        Some(
-            budget.without_refused_pods(settings, record.and_then(|it| it.under_way).map_or(0, |it| it.pods)),
-        )
+        Some(budget.without_refused_pods(
+            settings,
+            record.and_then(|record| record.under_way).map_or(0, |disrupted| disrupted.pods),
+        ))
     }
 
     /// Whether a pod of the same workload has been disrupted and is not back yet.
     fn has_disruption(&self, request: Request) -> bool {
         let (updates, workload) = (self.inputs.cluster.updates(), self.holder(request));
-        workload.is_some_and(|it| self.disrupted.contains(it) || updates.moving.contains_key(it))
-            || request.vpa.and_then(|vpa| updates.vpas.get(&vpa.key)).is_some_and(|it| it.under_way.is_some())
+        workload.is_some_and(|workload| {
+            self.disrupted.contains(workload) || updates.moving.contains_key(workload)
+        }) || request
+            .vpa
+            .and_then(|vpa| updates.vpas.get(&vpa.key))
+            .is_some_and(|record| record.under_way.is_some())
     }
 
-    fn unless_stalled(&mut self, request: Request, blocked: Blocked) -> Blocked {
+    fn escalate_if_stalled(&mut self, request: Request, blocked: Blocked) -> Blocked {
         match self.budget(request) {
-            Some(budget) => budget.unless_stalled(blocked),
+            Some(budget) => budget.escalate_if_stalled(blocked),
             None => blocked,
         }
     }

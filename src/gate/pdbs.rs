@@ -46,11 +46,12 @@ impl<'a> Pdbs<'a> {
             [] => Ok(()),
             [at] => {
                 let Entry { pdb, healthy, restarting, spent } = index.entries[at];
-                let gone = pdb.status.current_healthy.saturating_sub(healthy).max(0);
-                let unseen = gone.saturating_add(spent + if will_restart(pod) { 0 } else { restarting });
-                let is_passing = unseen > 0 || (is_recovering && pod.ready);
+                let no_longer_healthy = pdb.status.current_healthy.saturating_sub(healthy).max(0);
+                let not_in_status =
+                    no_longer_healthy.saturating_add(spent + if will_restart(pod) { 0 } else { restarting });
+                let is_passing = not_in_status > 0 || (is_recovering && pod.ready);
                 let blocked = || Blocked::Pdb { name: pdb.key.name.clone(), status: pdb.status, is_passing };
-                pdb.allows(pod, unseen).then_some(()).ok_or_else(blocked)
+                pdb.allows(pod, not_in_status).then_some(()).ok_or_else(blocked)
             }
             ref several => Err(Blocked::SeveralPdbs(
                 several.iter().map(|at| index.entries[*at].pdb.key.name.clone()).collect(),
@@ -77,10 +78,15 @@ impl<'a> Index<'a> {
         let mut index = Self::default();
         for (at, pdb) in cluster.pdbs_in(namespace).enumerate() {
             index.entries.push(Entry { pdb, healthy: 0, restarting: 0, spent: 0 });
-            let listed = |(key, values): &(&Name, &[Name])| -> usize {
+            let entries_listed_under = |(key, values): &(&Name, &[Name])| -> usize {
                 values.iter().filter_map(|value| index.by_label.get(key)?.get(value)).map(Vec::len).sum()
             };
-            match pdb.selector.iter().flat_map(|selector| selector.required_labels()).min_by_key(listed) {
+            match pdb
+                .selector
+                .iter()
+                .flat_map(|selector| selector.required_labels())
+                .min_by_key(entries_listed_under)
+            {
                 Some((key, values)) => {
                     let by_value = index.by_label.entry(key).or_default();
                     values.iter().for_each(|value| by_value.entry(value).or_default().push(at));

@@ -23,19 +23,20 @@ pub type QuotaRefusals<'a> = BTreeMap<Name, Vec<QuotaRefusal<'a>>>;
 /// A ReplicaSet says in its status that its pods are refused, and every controller in events.
 pub fn quota_refusals(cluster: &Cluster, now: Timestamp) -> QuotaRefusals<'_> {
     let sets = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController];
-    let severity = sets.into_iter().flat_map(|kind| cluster.workloads(kind));
-    let severity = severity.filter_map(|set| Some((&set.id, set.refusal.as_ref()?)));
+    let from_status = sets.into_iter().flat_map(|kind| cluster.workloads(kind));
+    let from_status = from_status.filter_map(|set| Some((&set.id, set.refusal.as_ref()?)));
     // An event outlives the refusal, but not a pod that was created after it.
-    let events = cluster.failed_creates().filter(|event| {
-        event.at.is_some_and(|at| now.duration_since(at) < LONGEST_SILENCE)
+    let from_events = cluster.failed_creates().filter(|event| {
+        event.at.is_some_and(|at| now.duration_since(at) < EVENT_MAX_AGE)
             && cluster.pods_of(&event.controller).iter().all(|pod| pod.created <= event.at)
     });
-    let reports = events.map(|event| (&event.controller, &event.message)).chain(severity);
+    let reports = from_events.map(|event| (&event.controller, &event.message)).chain(from_status);
     let messages: BTreeMap<_, _> = reports.filter(|(_, message)| refusing_quota(message).is_some()).collect();
     let mut by_namespace = BTreeMap::<_, Vec<_>>::new();
     for (controller, message) in messages.into_iter().filter(|(controller, _)| cluster.has(controller)) {
         let live = cluster.pods_of(controller).iter().filter(|pod| pod.is_live()).count() as i128;
-        let missing_pods = cluster.workload(controller).map_or(1, |it| i128::from(it.replicas) - live);
+        let missing_pods =
+            cluster.workload(controller).map_or(1, |workload| i128::from(workload.replicas) - live);
         if missing_pods > 0 {
             let refusal = QuotaRefusal { controller, missing_pods, message };
             by_namespace.entry(controller.key.namespace.clone()).or_default().push(refusal);
@@ -57,7 +58,7 @@ impl QuotaRefusal<'_> {
         let charge = example.and_then(|pod| {
             let specs = [sizer.admitted_spec(pod), sizer.written(pod).into()];
             let charges =
-                specs.map(|it| if quota.covers(&it) { quota_charge(entry, &it).millis() } else { 0 });
+                specs.map(|spec| if quota.covers(&spec) { quota_charge(entry, &spec).millis() } else { 0 });
             charges.into_iter().min()
         });
         // A template lacks the sidecars that admission injects, and the API server's figure has them.
@@ -70,4 +71,4 @@ impl QuotaRefusal<'_> {
 }
 
 /// A controller whose pods are refused tries again, and reports it, at least every 17 minutes.
-const LONGEST_SILENCE: SignedDuration = SignedDuration::from_mins(20);
+const EVENT_MAX_AGE: SignedDuration = SignedDuration::from_mins(20);

@@ -16,65 +16,77 @@ pub struct Quotas<'a> {
     arrivals: &'a Arrivals<'a>,
     refusals: &'a QuotaRefusals<'a>,
     /// What will be charged beyond each quota's `used`. A namespace is listed once it has been looked at.
-    claims: BTreeMap<Name, BTreeMap<(Key, ResourceName), Quantity>>,
+    pending: BTreeMap<Name, BTreeMap<(Key, ResourceName), Quantity>>,
 }
 
 /// What one change adds to each entry of each quota that must admit it.
 #[derive(Default)]
 struct Charges<'a> {
-    entries: Vec<(&'a ResourceQuota, &'a ResourceName, Quantity)>,
-    overlaps: bool,
+    entries: Vec<Charge<'a>>,
+    is_old_pod_still_charged: bool,
+}
+
+struct Charge<'a> {
+    quota: &'a ResourceQuota,
+    entry: &'a ResourceName,
+    added: Quantity,
 }
 
 impl<'a> Charges<'a> {
     /// A ReplicaSet creates the new pod while the old one is still charged.
     fn of_replacement(cluster: &'a Cluster, pod: &Pod, next: &PodSpec) -> Self {
         let kind = pod.controller.as_ref().map(|owner| &owner.kind);
-        let comes_after = matches!(kind, Some(OwnerKind::StatefulSet | OwnerKind::DaemonSet));
-        Self::new(cluster, &pod.key.namespace, comes_after.then_some(&pod.spec), next)
+        let waits_for_old_pod = matches!(kind, Some(OwnerKind::StatefulSet | OwnerKind::DaemonSet));
+        Self::new(cluster, &pod.key.namespace, waits_for_old_pod.then_some(&pod.spec), next)
     }
 
     /// What `next` is charged beyond the pod as it is.
     fn of_growth(cluster: &'a Cluster, pod: &Pod, next: &PodSpec) -> Self {
         let mut charges = Self::new(cluster, &pod.key.namespace, Some(&pod.spec), next);
-        charges.entries.retain(|(.., added)| added.is_positive());
+        charges.entries.retain(|charge| charge.added.is_positive());
         charges
     }
 
-    fn new(cluster: &'a Cluster, namespace: &Name, returned: Option<&PodSpec>, next: &PodSpec) -> Self {
+    fn new(cluster: &'a Cluster, namespace: &Name, released: Option<&PodSpec>, next: &PodSpec) -> Self {
         let mut entries = Vec::new();
         for quota in cluster.quotas_in(namespace).filter(|quota| quota.covers(next)) {
             for (entry, _) in quota.hard.iter() {
-                let returned = returned.filter(|it| quota.covers(it)).map(|it| quota_charge(entry, it));
+                let released =
+                    released.filter(|spec| quota.covers(spec)).map(|spec| quota_charge(entry, spec));
                 let charge = Some(quota_charge(entry, next)).filter(|charge| charge.is_positive());
-                entries.extend(charge.map(|charge| (&**quota, entry, charge - returned.unwrap_or_default())));
+                entries.extend(charge.map(|charge| Charge {
+                    quota,
+                    entry,
+                    added: charge - released.unwrap_or_default(),
+                }));
             }
         }
-        Self { entries, overlaps: returned.is_none() }
+        Self { entries, is_old_pod_still_charged: released.is_none() }
     }
 }
 
 impl<'a> Quotas<'a> {
     pub fn new(inputs: Inputs<'a>, arrivals: &'a Arrivals<'a>, refusals: &'a QuotaRefusals<'a>) -> Self {
         let Inputs { cluster, settings, .. } = inputs;
-        Self { cluster, sizer: Sizer::new(cluster, settings), arrivals, refusals, claims: BTreeMap::new() }
+        Self { cluster, sizer: Sizer::new(cluster, settings), arrivals, refusals, pending: BTreeMap::new() }
     }
 
     pub fn check(&mut self, request: Request) -> Result<(), Blocked> {
-        let Charges { entries, overlaps } = self.charges(request);
-        for (quota, entry, needed) in entries {
+        let Charges { entries, is_old_pod_still_charged } = self.charges(request);
+        for Charge { quota, entry, added } in entries {
             let [hard, used] =
                 [&quota.hard, &quota.used].map(|list| list.get(entry.clone()).unwrap_or_default());
-            let claims = self.claims_in(&quota.key.namespace);
-            let claimed = claims.get(&(quota.key.clone(), entry.clone())).copied().unwrap_or_default();
+            let pending = self.pending_in(&quota.key.namespace);
+            let promised = pending.get(&(quota.key.clone(), entry.clone())).copied().unwrap_or_default();
             // Each size was predicted as if it were the only change.
             let kept_free =
-                || if needed.is_positive() { self.sizer.kept_free(quota, entry) } else { Quantity::ZERO };
-            if used + needed > hard {
+                || if added.is_positive() { self.sizer.kept_free(quota, entry) } else { Quantity::ZERO };
+            if used + added > hard {
                 let (quota, entry) = (quota.key.name.clone(), entry.clone());
-                let shortage = QuotaShortage { quota, entry, short: used + needed - hard, overlaps };
+                let shortage =
+                    QuotaShortage { quota, entry, shortfall: used + added - hard, is_old_pod_still_charged };
                 return Err(Blocked::QuotaFull(Box::new(shortage)));
-            } else if claimed.is_positive() && used + claimed + needed + kept_free() > hard {
+            } else if promised.is_positive() && used + promised + added + kept_free() > hard {
                 return Err(Blocked::QuotaClaimed(quota.key.name.clone()));
             }
         }
@@ -82,7 +94,7 @@ impl<'a> Quotas<'a> {
     }
 
     pub fn spend(&mut self, request: Request) {
-        self.claim(self.charges(request));
+        self.add_pending(self.charges(request));
     }
 
     fn charges(&self, Request { pod, cause, call, .. }: Request) -> Charges<'a> {
@@ -99,38 +111,44 @@ impl<'a> Quotas<'a> {
         }
     }
 
-    fn claim(&mut self, charges: Charges) {
-        for (quota, entry, added) in charges.entries.into_iter().filter(|(.., added)| added.is_positive()) {
-            let claimed =
-                self.claims_in(&quota.key.namespace).entry((quota.key.clone(), entry.clone())).or_default();
-            *claimed = *claimed + added;
+    fn add_pending(&mut self, charges: Charges) {
+        for Charge { quota, entry, added } in
+            charges.entries.into_iter().filter(|charge| charge.added.is_positive())
+        {
+            let promised =
+                self.pending_in(&quota.key.namespace).entry((quota.key.clone(), entry.clone())).or_default();
+            *promised = *promised + added;
         }
     }
 
-    fn claims_in(&mut self, namespace: &Name) -> &mut BTreeMap<(Key, ResourceName), Quantity> {
-        if !self.claims.contains_key(namespace) {
-            self.claims.insert(namespace.clone(), BTreeMap::new());
-            self.earlier_claims(namespace).into_iter().for_each(|charges| self.claim(charges));
+    fn pending_in(&mut self, namespace: &Name) -> &mut BTreeMap<(Key, ResourceName), Quantity> {
+        if !self.pending.contains_key(namespace) {
+            self.pending.insert(namespace.clone(), BTreeMap::new());
+            self.initial_pending_charges(namespace).into_iter().for_each(|charges| self.add_pending(charges));
         }
-        self.claims.entry(namespace.clone()).or_default()
+        self.pending.entry(namespace.clone()).or_default()
     }
 
     /// Of replacements, of replicas that are missing, and of resizes that the quota's watch may not show yet.
-    fn earlier_claims(&self, namespace: &Name) -> Vec<Charges<'a>> {
+    fn initial_pending_charges(&self, namespace: &Name) -> Vec<Charges<'a>> {
         let (cluster, sizer) = (self.cluster, &self.sizer);
-        let mut claims = Vec::new();
-        for arrival in self.arrivals.all.iter().filter(|it| it.pod.key.namespace == *namespace) {
+        let mut pending = Vec::new();
+        for arrival in self.arrivals.all.iter().filter(|arrival| arrival.pod.key.namespace == *namespace) {
             if let ArrivalKind::Replacement(predecessor) = arrival.kind {
-                claims.push(Charges::of_replacement(cluster, predecessor, &sizer.admitted_spec(predecessor)));
+                pending.push(Charges::of_replacement(
+                    cluster,
+                    predecessor,
+                    &sizer.admitted_spec(predecessor),
+                ));
             }
         }
         for set in cluster
             .workloads_in(namespace)
-            .filter(|it| matches!(it.id.kind, OwnerKind::ReplicaSet | OwnerKind::StatefulSet))
+            .filter(|workload| matches!(workload.id.kind, OwnerKind::ReplicaSet | OwnerKind::StatefulSet))
         {
             let present = cluster.pods_of(&set.id).iter().filter(|pod| !pod.is_finished()).count();
-            for _ in present..(set.replicas as usize).min(present + MOST_MISSING) {
-                claims.push(Charges::new(cluster, namespace, None, &sizer.written(&set.template)));
+            for _ in present..(set.replicas as usize).min(present + MAX_MISSING_REPLICAS) {
+                pending.push(Charges::new(cluster, namespace, None, &sizer.written(&set.template)));
             }
         }
         // Only its refusal shows that a custom controller lacks a pod.
@@ -139,19 +157,19 @@ impl<'a> Quotas<'a> {
             let entries = cluster.quotas_in(namespace).flat_map(|quota| {
                 quota.hard.iter().map(|(entry, _)| {
                     let millis = refusal.charge(cluster, sizer, quota, entry).try_into().unwrap_or(i64::MAX);
-                    (&**quota, entry, Quantity::from_millis(millis))
+                    Charge { quota, entry, added: Quantity::from_millis(millis) }
                 })
             });
-            claims.push(Charges { entries: entries.collect(), overlaps: false });
+            pending.push(Charges { entries: entries.collect(), is_old_pod_still_charged: false });
         }
         for pod in cluster.pods_in(namespace) {
             let asked = pod.resize.as_ref().filter(|resize| resize.state == ResizeState::Asked);
-            claims.extend(
+            pending.extend(
                 asked.map(|resize| Charges::new(cluster, namespace, Some(&resize.applied), &pod.spec)),
             );
         }
-        claims
+        pending
     }
 }
 
-const MOST_MISSING: usize = 100;
+const MAX_MISSING_REPLICAS: usize = 100;
