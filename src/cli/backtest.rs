@@ -13,9 +13,9 @@ use clap::{
 use jiff::Timestamp;
 
 use super::{
-    CommandError, complain,
+    CommandError,
     output::{Output, progress},
-    prometheus_at, prometheus_failed,
+    print_diagnostic, prometheus_failed, with_prometheus_url,
 };
 use crate::{
     actors,
@@ -27,7 +27,7 @@ use crate::{
         Estimate,
         replay::{self, ReplayTotals},
     },
-    report::Backtest,
+    report::{Backtest, ScoredTrace},
     usage::prometheus,
 };
 
@@ -40,7 +40,7 @@ pub struct Arguments {
     /// CSV with the columns timestamp,cpu_cores,memory_bytes: a file, plain or gzipped, a folder, or - for stdin
     #[arg(value_name = "PATH", required_unless_present = "prometheus")]
     paths: Vec<PathBuf>,
-    /// Replay every container that this Prometheus has a record of
+    /// Replay every container that this Prometheus has usage data for
     #[arg(long, value_name = "URL", conflicts_with = "paths")]
     prometheus: Option<String>,
     /// With --prometheus: only these namespaces [default: all]
@@ -51,7 +51,7 @@ pub struct Arguments {
     since: Option<Period>,
     /// Replay only this model [default: all, side by side]
     #[arg(long = "model", value_name = "NAME", value_delimiter = ',')]
-    #[arg(value_parser = PossibleValuesParser::new(Model::ALL.map(Model::name)).try_map(|it| it.parse::<Model>()))]
+    #[arg(value_parser = PossibleValuesParser::new(Model::ALL.map(Model::name)).try_map(|name| name.parse::<Model>()))]
     models: Vec<Model>,
     /// Write DIR/NAME.csv for each trace, with the recommendation after each sample
     #[arg(long, value_name = "DIR")]
@@ -64,10 +64,11 @@ pub struct Arguments {
 }
 
 struct Replay {
-    /// For each model.
+    /// A copy of the settings for each model to replay.
     settings: Vec<Settings>,
     emit: Option<PathBuf>,
-    tallies: Vec<(String, Model, ReplayTotals)>,
+    scored: Vec<ScoredTrace>,
+    /// The names of the traces that end within the warm-up, and so get no score.
     too_short: Vec<String>,
 }
 
@@ -76,29 +77,29 @@ pub async fn execute(arguments: Arguments) -> Result<(), CommandError> {
     let mut settings = settings.map_err(CommandError::bad_input)?;
     settings.recommender.prometheus.length =
         arguments.since.unwrap_or(settings.recommender.prometheus.length);
-    let settings = prometheus_at(arguments.prometheus.as_deref(), settings)?;
+    let settings = with_prometheus_url(arguments.prometheus.as_deref(), settings)?;
     let mut replay = Replay::new(&arguments, &settings)?;
-    let faults = match arguments.prometheus {
+    let errors = match arguments.prometheus {
         Some(_) => replay.prometheus(&settings, &arguments.namespaces).await.map(|()| Vec::new())?,
         None => replay.files(&arguments.paths)?,
     };
 
-    let Replay { tallies, too_short, emit, .. } = replay;
+    let Replay { scored, too_short, emit, .. } = replay;
     let unscored = too_short.first().map(|first| {
         let (count, warm_up) = (counted(too_short.len(), "trace"), rough_duration(replay::WARM_UP));
-        format!("no score for {count} within the warm-up of {warm_up}, such as {first}")
+        format!("no score for {count} shorter than the warm-up of {warm_up}, such as {first}")
     });
-    if !tallies.is_empty() {
-        arguments.output.print(&Backtest::new(&tallies), Backtest::document)?;
+    if !scored.is_empty() {
+        arguments.output.print(&Backtest::new(&scored), Backtest::document)?;
     }
-    faults.iter().for_each(|fault| complain("error", fault));
+    errors.iter().for_each(|error| print_diagnostic("error", error));
     match unscored {
-        Some(unscored) if tallies.is_empty() && emit.is_none() => {
+        Some(unscored) if scored.is_empty() && emit.is_none() => {
             return Err(CommandError::BadInput(unscored));
         }
-        unscored => unscored.into_iter().for_each(|it| complain("warning", it)),
+        unscored => unscored.into_iter().for_each(|message| print_diagnostic("warning", message)),
     }
-    match faults.len() {
+    match errors.len() {
         0 => Ok(()),
         count => Err(CommandError::BadInput(format!("{} could not be read", counted(count, "file")))),
     }
@@ -106,24 +107,26 @@ pub async fn execute(arguments: Arguments) -> Result<(), CommandError> {
 
 impl Replay {
     fn new(Arguments { models, emit, .. }: &Arguments, settings: &Settings) -> Result<Self, CommandError> {
-        let usual = if emit.is_some() { vec![settings.recommender.model] } else { Model::ALL.into() };
-        let is_wanted =
-            |model: &Model| if models.is_empty() { usual.contains(model) } else { models.contains(model) };
-        let with = |model| {
+        let default_models =
+            if emit.is_some() { vec![settings.recommender.model] } else { Model::ALL.into() };
+        let is_wanted = |model: &Model| {
+            if models.is_empty() { default_models.contains(model) } else { models.contains(model) }
+        };
+        let with_model = |model| {
             let mut settings = settings.clone();
             settings.recommender.model = model;
             settings
         };
-        let settings: Vec<_> = Model::ALL.into_iter().filter(is_wanted).map(with).collect();
+        let settings: Vec<_> = Model::ALL.into_iter().filter(is_wanted).map(with_model).collect();
         if emit.is_some() && settings.len() > 1 {
             return Err(CommandError::bad_input("--emit writes one model's figures; give one --model"));
         }
-        Ok(Self { settings, emit: emit.clone(), tallies: Vec::new(), too_short: Vec::new() })
+        Ok(Self { settings, emit: emit.clone(), scored: Vec::new(), too_short: Vec::new() })
     }
 
-    /// Returns what is wrong with the files that it had to leave out.
+    /// Replays every trace under these paths. Returns an error message for each file that could not be read.
     fn files(&mut self, paths: &[PathBuf]) -> Result<Vec<String>, CommandError> {
-        let (found, mut faults) = (traces::find(paths).map_err(CommandError::bad_input)?, Vec::new());
+        let (found, mut errors) = (traces::find(paths).map_err(CommandError::bad_input)?, Vec::new());
         for (name, path) in &found {
             let emitted =
                 self.emit.as_ref().and_then(|folder| folder.join(format!("{name}.csv")).canonicalize().ok());
@@ -137,20 +140,20 @@ impl Replay {
         for (name, path) in progress("Replaying", found.len()).wrap_iter(found.into_iter()) {
             match traces::read(&path) {
                 Ok(points) => self.add(name, &points)?,
-                Err(fault) => faults.push(fault.to_string()),
+                Err(error) => errors.push(error.to_string()),
             }
         }
-        Ok(faults)
+        Ok(errors)
     }
 
     async fn prometheus(&mut self, settings: &Settings, namespaces: &[Name]) -> Result<(), CommandError> {
         let (source, now) = (&settings.recommender.prometheus, Timestamp::now().as_second());
         let (period, failed) =
-            (now - source.length.0.as_secs().max(1)..now, |it| prometheus_failed(source, &it));
+            (now - source.length.0.as_secs().max(1)..now, |error| prometheus_failed(source, &error));
         let found = prometheus::traces::find(source, namespaces, &period).await.map_err(failed)?;
         if found.is_empty() {
             return Err(CommandError::AtRunTime(format!(
-                "Prometheus has no {} series there with {}; check recommender.prometheus in --config",
+                "Prometheus has no {} series that match {} in those namespaces and that period; check recommender.prometheus in --config",
                 source.series.memory, source.matchers
             )));
         }
@@ -163,16 +166,20 @@ impl Replay {
 
     fn add(&mut self, name: String, points: &[TracePoint]) -> Result<(), CommandError> {
         for settings in &self.settings {
-            let advice = replay::recommendations(points, settings);
+            let estimates = replay::recommendations(points, settings);
             if let Some(folder) = &self.emit {
-                emit(folder, &name, points, &advice).map_err(|error| {
+                emit(folder, &name, points, &estimates).map_err(|error| {
                     CommandError::AtRunTime(format!("--emit {}: {error}", folder.display()))
                 })?;
             }
-            match replay::score(points, &advice, settings) {
+            match replay::score(points, &estimates, settings) {
                 ReplayTotals { traces: 0, .. } if self.too_short.last() == Some(&name) => {}
                 ReplayTotals { traces: 0, .. } => self.too_short.push(name.clone()),
-                totals => self.tallies.push((name.clone(), settings.recommender.model, totals)),
+                totals => self.scored.push(ScoredTrace {
+                    name: name.clone(),
+                    model: settings.recommender.model,
+                    totals,
+                }),
             }
         }
         Ok(())
@@ -183,12 +190,12 @@ fn emit(
     folder: &Path,
     name: &str,
     points: &[TracePoint],
-    advice: &[PerResource<Estimate>],
+    estimates: &[PerResource<Estimate>],
 ) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     let mut file = BufWriter::new(File::create(folder.join(format!("{name}.csv")))?);
     writeln!(file, "timestamp,target_cpu,target_mem,lower_cpu,lower_mem,upper_cpu,upper_mem")?;
-    for (point, PerResource { cpu, memory }) in points.iter().zip(advice) {
+    for (point, PerResource { cpu, memory }) in points.iter().zip(estimates) {
         let row = [
             point.time.as_second(),
             cpu.target,

@@ -1,11 +1,12 @@
-//! `plimsoll clean-up`: takes off what an uninstalled daemon has left on nodes and VPAs.
+//! `plimsoll clean-up`: removes the taints, cordons and conditions that an uninstalled daemon left on nodes and
+//! VPAs.
 
 use clap::Args;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::Api;
 
-use super::{ClusterArguments, CommandError, complain, print, snapshot::daemon_namespace};
+use super::{ClusterArguments, CommandError, print, print_diagnostic, snapshot::daemon_namespace};
 use crate::{
     actors::{
         recommender::statuses::{self, Write},
@@ -26,7 +27,7 @@ pub struct Arguments {
     dry_run: bool,
     #[command(flatten)]
     cluster: ClusterArguments,
-    /// The daemon's namespace, in which its Lease must have lapsed [default: found in the cluster]
+    /// The daemon's namespace, where its Lease is checked to be sure that it has stopped [default: found in the cluster]
     #[arg(long, env = "PLIMSOLL_NAMESPACE", value_name = "NAMESPACE", value_parser = super::namespace)]
     plimsoll_namespace: Option<Name>,
 }
@@ -38,30 +39,30 @@ pub async fn execute(
     let connection = connection.map_err(CommandError::at_run_time)?;
     let namespace = daemon_namespace(&connection, plimsoll_namespace).await;
     if !dry_run {
-        check_that_it_has_stopped(&connection, &namespace).await?;
+        check_daemon_has_stopped(&connection, &namespace).await?;
     }
     let (store, client) = (Store::new(namespace), &connection.client);
     for kind in [Kind::Node, Kind::Vpa] {
         if let Some(failure) =
-            feed::list_into(&store, client, kind, None).await.err().filter(|it| !it.is(404))
+            feed::list_into(&store, client, kind, None).await.err().filter(|error| !error.is(404))
         {
             return Err(CommandError::at_run_time(FeedState::Failing(kind, failure)));
         }
     }
-    let (cluster, mut totals) = (store.snapshot(), CleanUpCounts { dry_run, done: 0, failed: 0 });
+    let (cluster, mut counts) = (store.snapshot(), CleanUpCounts { dry_run, done: 0, failed: 0 });
     for node in cluster.nodes().filter(|node| node.mark().is_some()) {
         let change = async { marks::set(client, node, None).await.map(drop) };
-        totals.make(&format!("scale-down's taint and cordon from node {}", node.name), change).await?;
+        counts.apply(&format!("scale-down's taint and cordon from node {}", node.name), change).await?;
     }
     for vpa in cluster.vpas() {
         let status =
             VpaStatus { conditions: without_own_conditions(&vpa.status.conditions), ..vpa.status.clone() };
         if status != vpa.status {
             let change = statuses::write(client, Write::of_status(vpa, &status));
-            totals.make(&format!("plimsoll's conditions from VPA {}", vpa.key), change).await?;
+            counts.apply(&format!("plimsoll's conditions from VPA {}", vpa.key), change).await?;
         }
     }
-    match totals {
+    match counts {
         CleanUpCounts { done: 0, failed: 0, .. } => print("There is nothing to clean up."),
         CleanUpCounts { failed: 0, .. } => Ok(()),
         CleanUpCounts { failed, .. } => {
@@ -70,18 +71,19 @@ pub async fn execute(
     }
 }
 
-/// A running daemon undoes its own drains, and must not have a node uncordoned in the middle of one.
-async fn check_that_it_has_stopped(connection: &Connection, namespace: &str) -> Result<(), CommandError> {
+/// Fails if the daemon still renews its Lease. A running daemon undoes its own drains, and a node must not be
+/// uncordoned in the middle of a drain.
+async fn check_daemon_has_stopped(connection: &Connection, namespace: &str) -> Result<(), CommandError> {
     let lease = Api::<Lease>::namespaced(connection.client.clone(), namespace).get_opt(LEASE_NAME).await;
     let lease =
         lease.map_err(|error| CommandError::at_run_time(ApiError::from(error)))?.and_then(|lease| lease.spec);
     let held = lease.filter(|lease| lease.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty()));
     match held.and_then(|lease| lease.renew_time) {
-        Some(renewed) if Timestamp::now().duration_since(renewed.0) < LEASE_LAPSE => {
+        Some(renewed) if Timestamp::now().duration_since(renewed.0) < LEASE_DURATION => {
             Err(CommandError::AtRunTime(format!(
                 "plimsoll is still running: it has renewed the Lease {namespace}/{LEASE_NAME} in the last {}s. \
              Delete its Deployment first",
-                LEASE_LAPSE.as_secs()
+                LEASE_DURATION.as_secs()
             )))
         }
         _ => Ok(()),
@@ -95,7 +97,9 @@ struct CleanUpCounts {
 }
 
 impl CleanUpCounts {
-    async fn make(
+    /// Makes one change, unless this is a dry run, and prints and counts the outcome. `what` names the thing
+    /// removed.
+    async fn apply(
         &mut self,
         what: &str,
         change: impl Future<Output = Result<(), ApiError>>,
@@ -110,11 +114,11 @@ impl CleanUpCounts {
             }
             Err(failure) => {
                 self.failed += 1;
-                complain("error", format!("cannot remove {what}: {failure}"));
+                print_diagnostic("error", format!("cannot remove {what}: {failure}"));
                 Ok(())
             }
         }
     }
 }
 
-const LEASE_LAPSE: SignedDuration = SignedDuration::from_secs(15);
+const LEASE_DURATION: SignedDuration = SignedDuration::from_secs(15);

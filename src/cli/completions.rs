@@ -1,4 +1,4 @@
-//! Completion for shells, and for kubectl when this is its plugin.
+//! Completion for shells, and for kubectl when plimsoll is installed as a kubectl plugin.
 
 use clap::Command;
 use clap_complete::Shell;
@@ -17,20 +17,21 @@ pub fn for_kubectl(words: &[String], mut root: Command) -> Result<(), CommandErr
     let (last, earlier) = words.split_last().map_or(("", &[][..]), |(last, earlier)| (last, earlier));
     let command =
         earlier.iter().fold(&root, |command, word| command.find_subcommand(word).unwrap_or(command));
-    let flags = || command.get_arguments().filter(|it| !it.is_hide_set());
+    let flags = || command.get_arguments().filter(|flag| !flag.is_hide_set());
     let names = |flag: &clap::Arg| {
-        [flag.get_long().map(|it| format!("--{it}")), flag.get_short().map(|it| format!("-{it}"))]
+        [flag.get_long().map(|name| format!("--{name}")), flag.get_short().map(|name| format!("-{name}"))]
     };
-    let open = flags().find(|it| {
-        it.get_action().takes_values() && names(it).iter().flatten().any(|it| Some(it) == earlier.last())
+    let flag_awaiting_value = flags().find(|flag| {
+        flag.get_action().takes_values()
+            && names(flag).iter().flatten().any(|name| Some(name) == earlier.last())
     });
-    let mut candidates: Vec<String> = match open {
-        Some(flag) => flag.get_possible_values().iter().map(|it| it.get_name().into()).collect(),
-        None if last.starts_with('-') => flags().filter_map(|it| names(it)[0].clone()).collect(),
-        None => command.get_subcommands().map(|it| it.get_name().into()).collect(),
+    let mut candidates: Vec<String> = match flag_awaiting_value {
+        Some(flag) => flag.get_possible_values().iter().map(|value| value.get_name().into()).collect(),
+        None if last.starts_with('-') => flags().filter_map(|flag| names(flag)[0].clone()).collect(),
+        None => command.get_subcommands().map(|subcommand| subcommand.get_name().into()).collect(),
     };
-    candidates.retain(|it| it.starts_with(last));
-    // The last line tells the shell whether to offer files instead.
+    candidates.retain(|candidate| candidate.starts_with(last));
+    // The last line is a directive for the shell: `:0` lets it offer file names, and `:4` does not.
     candidates.push(if candidates.is_empty() { ":0" } else { ":4" }.into());
     print(&candidates.join("\n"))
 }

@@ -1,3 +1,5 @@
+//! `plimsoll config`: prints the default settings, checks a settings file, or imports upstream's flags.
+
 use std::{
     io::{self, IsTerminal},
     path::{Path, PathBuf},
@@ -5,7 +7,7 @@ use std::{
 
 use clap::Subcommand;
 
-use super::{CommandError, complain, print};
+use super::{CommandError, print, print_diagnostic};
 use crate::{
     actors,
     config::{self, import::Imported},
@@ -20,7 +22,8 @@ pub enum Command {
     Defaults,
     /// Check a settings file, or with - standard input
     Check { file: PathBuf },
-    /// Turn the Deployments or flags of the upstream VPA and of cluster-autoscaler into settings, and list what cannot be carried over
+    /// Turn the Deployments or flags of the upstream VPA and of cluster-autoscaler into settings, and list what cannot
+    /// be carried over
     #[command(
         after_help = "Examples:\n  kubectl get deployments -A -o yaml | plimsoll config import -\n  plimsoll config import -- --recommendation-margin-fraction=0.2 --min-replicas=1"
     )]
@@ -50,10 +53,10 @@ fn import(mut inputs: Vec<String>) -> Result<(), CommandError> {
     }
     inputs.retain(|word| word != "-f" && word != "--filename");
     let (paths, words) =
-        inputs.split_at(inputs.iter().take_while(|it| *it == "-" || !it.starts_with('-')).count());
+        inputs.split_at(inputs.iter().take_while(|input| *input == "-" || !input.starts_with('-')).count());
     let mut flags = Flag::parse_all(words);
     for path in paths {
-        let text = files::read_text(Path::new(path), LARGEST_INPUT).map_err(CommandError::bad_input)?;
+        let text = files::read_text(Path::new(path), MAX_INPUT_BYTES).map_err(CommandError::bad_input)?;
         let found = config::import::flags_in(&text)
             .map_err(|problem| CommandError::BadInput(format!("{path}: {problem}")))?;
         flags.splice(..0, found);
@@ -65,11 +68,14 @@ fn import(mut inputs: Vec<String>) -> Result<(), CommandError> {
     }
     let imported = Imported::from_flags(&flags).map_err(CommandError::bad_input)?;
     print(&printable(&imported.to_string()))?;
-    // The list is in the output too, where it would go unseen if that is a file.
+    // The output lists these flags too, but nobody would see them there when it is redirected to a file.
     if !io::stdout().is_terminal() {
-        imported.left_behind.iter().for_each(|it| complain("warning", format!("not carried over: {it}")));
+        imported
+            .left_behind
+            .iter()
+            .for_each(|flag| print_diagnostic("warning", format!("not carried over: {flag}")));
     }
     Ok(())
 }
 
-const LARGEST_INPUT: u64 = 256 << 20;
+const MAX_INPUT_BYTES: u64 = 256 << 20;

@@ -1,4 +1,4 @@
-//! `plimsoll explain`: one workload's, pod's or node's story.
+//! `plimsoll explain`: shows the evidence and the decisions for one workload, pod or node.
 
 use clap::Args;
 
@@ -17,7 +17,7 @@ pub struct Arguments {
     /// A workload, VPA, pod or node, as kubectl would name it
     #[arg(value_name = "KIND/NAME", required = true, num_args = 1..=2)]
     subject: Vec<String>,
-    /// Its namespace [default: that of the kubeconfig's context]
+    /// The object's namespace [default: the namespace of the kubeconfig's context]
     #[arg(short, long, value_name = "NAMESPACE", value_parser = super::namespace)]
     namespace: Option<Name>,
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
@@ -30,17 +30,19 @@ pub async fn execute(
     Arguments { subject, namespace, output, source }: Arguments,
 ) -> Result<(), CommandError> {
     let written = subject.join("/");
+    // Reject a malformed name before the slow read of the cluster.
     Subject::split(&written, &Name::default()).map_err(CommandError::bad_input)?;
     let mut snapshot = source.read().await?;
     let namespace = namespace.unwrap_or_else(|| snapshot.default_namespace());
     let subject = Subject::find(&snapshot.cluster, &written, &namespace).map_err(|problem| {
-        let _ = snapshot.report_faults();
+        let _ = snapshot.report_rejected();
         CommandError::bad_input(problem)
     })?;
     if let (Subject::Workload(target), None) = (&subject, subject.vpa(&snapshot.cluster)) {
         snapshot.add_stand_in(target);
     }
-    // Other VPAs' pods compete with this one's for budgets and room.
+    // Other VPAs that lack a recommendation get one too, because their pods compete with this VPA's pods for
+    // disruption budgets and for room on nodes.
     let own = subject.vpa(&snapshot.cluster).map(|vpa| &vpa.key);
     let vpas =
         snapshot.cluster.vpas().filter(|vpa| Some(&vpa.key) == own || vpa.status.containers().is_empty());
@@ -53,5 +55,5 @@ pub async fn execute(
         &Explanation::new(&snapshot.forecast(), &subject, &evidence.unwrap_or_default()),
         Explanation::document,
     )?;
-    snapshot.report_faults()
+    snapshot.report_rejected()
 }

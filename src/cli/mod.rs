@@ -42,7 +42,7 @@ enum Command {
     Run(run::Arguments),
     /// Print what the daemon would do now and why, changing nothing
     Plan(plan::Arguments),
-    /// Tell one workload's, pod's or node's story: evidence, size, caps, and what happens next
+    /// Explain one workload, pod or node: evidence, size, caps, and what happens next
     Explain(explain::Arguments),
     /// Replay recorded usage through the recommenders and score them
     Backtest(backtest::Arguments),
@@ -67,14 +67,16 @@ struct ClusterArguments {
 
 #[derive(Args)]
 struct CredentialsArguments {
-    /// The only folder from which the files that the daemon's settings name are read
+    /// The folder that must hold every credential file named in the daemon's settings
     #[arg(long, env = "PLIMSOLL_CREDENTIALS_DIR", value_name = "DIR", default_value = credentials::DEFAULT_FOLDER)]
     credentials_dir: PathBuf,
 }
 
 /// How a command failed, which decides the exit code.
 enum CommandError {
+    /// Exit code 1.
     AtRunTime(String),
+    /// Exit code 2.
     BadInput(String),
 }
 
@@ -89,12 +91,12 @@ impl CommandError {
 }
 
 pub fn main() -> ExitCode {
-    let mut words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
-    let definition = match words.next().as_deref().and_then(|path| Path::new(path).file_name()?.to_str()) {
+    let mut args = std::env::args_os().map(|arg| arg.to_string_lossy().into_owned());
+    let definition = match args.next().as_deref().and_then(|path| Path::new(path).file_name()?.to_str()) {
         Some("kubectl-plimsoll") => Cli::command().bin_name("kubectl plimsoll"),
         Some("kubectl_complete-plimsoll") => {
             return ExitCode::from(u8::from(
-                completions::for_kubectl(&Vec::from_iter(words), Cli::command()).is_err(),
+                completions::for_kubectl(&Vec::from_iter(args), Cli::command()).is_err(),
             ));
         }
         _ => Cli::command(),
@@ -110,15 +112,16 @@ pub fn main() -> ExitCode {
     };
     match log_format {
         Some(_) => tracing::error!("{}", printable(&cause)),
-        None => complain("error", cause),
+        None => print_diagnostic("error", cause),
     }
     ExitCode::from(code)
 }
 
 fn execute(command: Command) -> Result<(), CommandError> {
-    // Fails only if a provider is installed already, and then that one serves.
+    // This fails only if a crypto provider is already installed, and then that provider is used.
     let _ = crate::daemon::crypto_provider().install_default();
-    // Passes and the webhook have threads of their own. With one here, a relist leaves them a core.
+    // Planning passes and the webhook have their own threads. A single worker here leaves them a core during a
+    // relist.
     let runtime = Builder::new_multi_thread()
         .worker_threads(1)
         .enable_all()
@@ -133,12 +136,12 @@ fn execute(command: Command) -> Result<(), CommandError> {
         Command::CleanUp(arguments) => runtime.block_on(clean_up::execute(arguments)),
         Command::Completions { shell } => completions::script(shell, Cli::command()),
     };
-    // A name lookup that hangs must not hold up the exit.
+    // Do not wait for blocking tasks, because a hung DNS lookup must not delay the exit.
     runtime.shutdown_background();
     outcome
 }
 
-/// A reader that stops early, such as `head`, is no failure.
+/// Prints to stdout. A broken pipe, as when the output goes to `head`, is not an error.
 fn print(text: &str) -> Result<(), CommandError> {
     match writeln!(io::stdout(), "{}", text.trim_end()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(CommandError::at_run_time(error)),
@@ -146,11 +149,11 @@ fn print(text: &str) -> Result<(), CommandError> {
     }
 }
 
-fn complain(severity: &str, message: impl Display) {
+fn print_diagnostic(severity: &str, message: impl Display) {
     let _ = writeln!(io::stderr(), "{severity}: {}", printable(&message.to_string()));
 }
 
-/// Namespaces go into request paths, so only a DNS label will do.
+/// Parses a namespace argument. It must be a DNS label, because namespaces go into request paths.
 fn namespace(text: &str) -> Result<Name, &'static str> {
     if is_dns_label(text) {
         Ok(text.into())
@@ -159,8 +162,8 @@ fn namespace(text: &str) -> Result<Name, &'static str> {
     }
 }
 
-/// The settings with the address of `--prometheus`, if that is given.
-fn prometheus_at(url: Option<&str>, mut settings: Settings) -> Result<Settings, CommandError> {
+/// Overrides the Prometheus URL in the settings with the value of `--prometheus`, if that was given.
+fn with_prometheus_url(url: Option<&str>, mut settings: Settings) -> Result<Settings, CommandError> {
     let Some(url) = url else { return Ok(settings) };
     settings.recommender.prometheus.url =
         if url.contains("://") { url.into() } else { format!("http://{url}") };

@@ -1,4 +1,4 @@
-//! How a report reaches its reader, and what is shown while it takes long.
+//! Prints a report in the chosen format, and shows progress during slow steps.
 
 use std::io::{self, IsTerminal};
 
@@ -21,6 +21,7 @@ pub enum Output {
 }
 
 impl Output {
+    /// Prints the report as JSON or YAML, or as the tables that `document` makes of it.
     pub fn print<R: Serialize>(self, report: &R, document: fn(&R) -> Document) -> Result<(), CommandError> {
         print(&match self {
             Self::Table => terminal().show(&document(report)),
@@ -31,13 +32,14 @@ impl Output {
 }
 
 fn terminal() -> Terminal {
-    let asked = std::env::var("COLUMNS").ok().and_then(|it| it.parse().ok()).filter(|it| *it > 0);
-    let width = Term::stdout().size_checked().map(|(_, columns)| columns.into()).or(asked);
+    let from_environment =
+        std::env::var("COLUMNS").ok().and_then(|text| text.parse().ok()).filter(|width| *width > 0);
+    let width = Term::stdout().size_checked().map(|(_, columns)| columns.into()).or(from_environment);
     let has_colour = io::stdout().is_terminal() && console::colors_enabled();
     Terminal { width: width.unwrap_or(Terminal::FILE.width), has_colour }
 }
 
-/// On stderr, and only if that is a terminal. It vanishes when it is dropped.
+/// A progress bar on stderr, shown only if that is a terminal. The bar is cleared when it is dropped.
 pub fn progress(what: &'static str, steps: usize) -> ProgressBar {
     let style =
         ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}").unwrap_or(ProgressStyle::default_bar());

@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use super::{CommandError, complain, output::Output, snapshot::SnapshotArguments};
+use super::{CommandError, output::Output, print_diagnostic, snapshot::SnapshotArguments};
 use crate::{
     cluster::Cluster,
     model::{Name, Owner, OwnerKind, Workload},
@@ -21,7 +21,7 @@ pub struct Arguments {
     /// Leave these namespaces out
     #[arg(long = "exclude-namespace", value_name = "NAMESPACE", value_delimiter = ',', value_parser = super::namespace)]
     excluded: Vec<Name>,
-    /// The default, and accepted out of habit
+    /// Accepted for kubectl users; all namespaces is already the default
     #[arg(short = 'A', long, hide = true, conflicts_with = "namespaces")]
     all_namespaces: bool,
     /// Also propose sizes for the workloads that have no VPA
@@ -35,40 +35,47 @@ pub struct Arguments {
 
 pub async fn execute(arguments: Arguments) -> Result<(), CommandError> {
     let Arguments { namespaces, excluded, all_workloads, output, source, .. } = arguments;
-    let is_shown = |it: &Name| (namespaces.is_empty() || namespaces.contains(it)) && !excluded.contains(it);
+    let is_shown =
+        |name: &Name| (namespaces.is_empty() || namespaces.contains(name)) && !excluded.contains(name);
     let mut snapshot = source.read().await?;
-    for namespace in namespaces.iter().filter(|it| snapshot.cluster.pods_in(it).next().is_none()) {
-        complain("warning", format!("namespace {namespace} has no pod"));
+    for namespace in namespaces.iter().filter(|name| snapshot.cluster.pods_in(name).next().is_none()) {
+        print_diagnostic("warning", format!("namespace {namespace} has no pod"));
     }
     if all_workloads {
         let mut targets = without_a_vpa(&snapshot.cluster);
-        targets.retain(|it| {
-            is_shown(&it.key.namespace) && snapshot.settings.namespaces.covers(&it.key.namespace)
+        targets.retain(|target| {
+            is_shown(&target.key.namespace) && snapshot.settings.namespaces.covers(&target.key.namespace)
         });
         targets.iter().for_each(|target| snapshot.add_stand_in(target));
     }
     let vpas = snapshot
         .cluster
         .vpas()
-        .filter(|vpa| is_shown(&vpa.key.namespace) && snapshot.wants_a_status(&source, vpa));
+        .filter(|vpa| is_shown(&vpa.key.namespace) && snapshot.needs_new_status(&source, vpa));
     snapshot.recommend(&source, vpas.cloned().collect()).await?;
     snapshot
         .cluster
         .upstream(&snapshot.settings, snapshot.now)
         .into_iter()
-        .for_each(|it| complain("warning", it));
+        .for_each(|warning| print_diagnostic("warning", warning));
     output.print(&Plan::new(&snapshot.forecast(), is_shown), Plan::document)?;
-    snapshot.report_faults()
+    snapshot.report_rejected()
 }
 
-/// The workloads that a person would give a VPA: those at the top that are meant to have pods.
+/// The workloads that a user could give a VPA: those that have no built-in controller, want at least one replica,
+/// have no VPA yet, and are outside plimsoll's namespace.
 fn without_a_vpa(cluster: &Cluster) -> Vec<Owner> {
-    let is_on_top = |it: &Workload| it.controller.as_ref().is_none_or(|above| !above.kind.is_built_in());
-    let has_vpa = |it: &Workload| {
-        cluster.vpas_above(&it.id).next().is_some()
-            || cluster.pods_of(&it.id).iter().any(|pod| cluster.vpa_for(pod).is_some())
+    let is_top_level =
+        |workload: &Workload| workload.controller.as_ref().is_none_or(|owner| !owner.kind.is_built_in());
+    let has_vpa = |workload: &Workload| {
+        cluster.vpas_above(&workload.id).next().is_some()
+            || cluster.pods_of(&workload.id).iter().any(|pod| cluster.vpa_for(pod).is_some())
     };
     let workloads = OwnerKind::BUILT_IN.into_iter().flat_map(|kind| cluster.workloads(kind));
-    let wanted = workloads.filter(|it| is_on_top(it) && it.replicas > 0 && !has_vpa(it));
-    wanted.filter(|it| it.id.key.namespace != *cluster.own_namespace()).map(|it| it.id.clone()).collect()
+    let wanted =
+        workloads.filter(|workload| is_top_level(workload) && workload.replicas > 0 && !has_vpa(workload));
+    wanted
+        .filter(|workload| workload.id.key.namespace != *cluster.own_namespace())
+        .map(|workload| workload.id.clone())
+        .collect()
 }

@@ -1,3 +1,5 @@
+//! `plimsoll run`: starts the daemon.
+
 use std::path::PathBuf;
 
 use clap::Args;
@@ -34,7 +36,7 @@ pub struct Arguments {
     /// Where to serve the dashboard, read-only and without authentication
     #[arg(long, env = "PLIMSOLL_DASHBOARD_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:8081")]
     dashboard_listen: ListenAddress,
-    /// The form of the log on stderr; PLIMSOLL_LOG=debug gives more of it
+    /// The format of the log on stderr; set PLIMSOLL_LOG=debug for more detail
     #[arg(long, env = "PLIMSOLL_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     pub log_format: LogFormat,
 }
@@ -59,7 +61,8 @@ pub async fn execute(arguments: Arguments) -> Result<(), CommandError> {
                 path.display()
             )));
         }
-        // The file may be a mounted ConfigMap that has been wiped, and no earlier settings are known.
+        // Refuse to start with an invalid file. It may be a mounted ConfigMap that has been emptied, and there are
+        // no earlier settings to fall back on.
         actors::settings::read_file(path).map_err(CommandError::bad_input)?;
     }
     let webhook_listen = webhook_listen.or(webhook_url.as_ref().map(WebhookUrl::listen_address));

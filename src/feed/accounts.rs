@@ -1,4 +1,4 @@
-//! Asks the API server which of the pods that look like another autoscaler have an autoscaler's rights.
+//! Asks the API server whether the pods that look like another autoscaler also have an autoscaler's permissions.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::{ApiError, Store};
 use crate::model::Key;
 
-/// The last answer about each ServiceAccount.
+/// The latest SubjectAccessReview result for each ServiceAccount of such a pod.
 #[derive(Default)]
 pub struct AccountReviews(BTreeMap<Key, AccessReview>);
 
@@ -20,27 +20,28 @@ struct AccessReview {
 }
 
 impl AccountReviews {
+    /// How long a result is used before its account is reviewed again.
     pub const LIFE: Duration = Duration::from_mins(5);
 
-    /// Reviews the accounts without a recent answer, for at most `LONGEST_ROUND`, and stores the result.
-    /// After a failure, an account keeps its last answer.
+    /// Reviews the accounts that have no recent result, for at most `REFRESH_TIMEOUT`, and updates the store. An
+    /// account whose review fails keeps its previous result.
     pub async fn refresh(&mut self, store: &Store, client: &Client) -> Result<(), ApiError> {
         let mut accounts = store.snapshot().upstream_accounts();
         self.0.retain(|account, _| accounts.contains(account));
-        accounts.retain(|account| self.0.get(account).is_none_or(|answer| answer.at.elapsed() >= Self::LIFE));
+        accounts.retain(|account| self.0.get(account).is_none_or(|review| review.at.elapsed() >= Self::LIFE));
         let mut reviews = stream::iter(accounts)
             .map(async |account| (is_privileged(client, &account).await, account))
             .buffer_unordered(CONCURRENT_REVIEWS);
         let round = async {
-            while let Some((answer, account)) = reviews.next().await {
-                self.0.insert(account, AccessReview { is_privileged: answer?, at: Instant::now() });
+            while let Some((allowed, account)) = reviews.next().await {
+                self.0.insert(account, AccessReview { is_privileged: allowed?, at: Instant::now() });
             }
             Ok(())
         };
-        let outcome = tokio::time::timeout(LONGEST_ROUND, round).await;
-        let privileged = self.0.iter().filter(|(_, answer)| answer.is_privileged);
+        let outcome = tokio::time::timeout(REFRESH_TIMEOUT, round).await;
+        let privileged = self.0.iter().filter(|(_, review)| review.is_privileged);
         store.set_privileged_accounts(privileged.map(|(account, _)| account.clone()).collect());
-        outcome.unwrap_or(Err(ApiError::no_answer(LONGEST_ROUND)))
+        outcome.unwrap_or(Err(ApiError::no_answer(REFRESH_TIMEOUT)))
     }
 }
 
@@ -77,4 +78,4 @@ async fn is_privileged(client: &Client, Key { namespace, name }: &Key) -> Result
 }
 
 const CONCURRENT_REVIEWS: usize = 8;
-const LONGEST_ROUND: Duration = Duration::from_secs(10);
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(10);

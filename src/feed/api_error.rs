@@ -2,14 +2,16 @@ use std::{iter, time::Duration};
 
 use crate::model::{joined, root_cause, truncated};
 
-/// Why a call to the API server failed, in words for a person.
+/// Why a call to the API server failed.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum ApiError {
+    /// The server answered with the HTTP error status `code`.
     #[error("{message}")]
     Refused { code: u16, message: String },
+    /// No complete reply arrived, because the connection failed or the call timed out.
     #[error("{0}")]
     Transport(String),
-    #[error("the reply makes no sense: {0}")]
+    #[error("the reply cannot be decoded: {0}")]
     Malformed(String),
 }
 
@@ -19,7 +21,7 @@ impl ApiError {
         matches!(self, Self::Refused { code, .. } if *code == status)
     }
 
-    /// Whether the same call may well succeed in a moment.
+    /// Whether the failure is likely to be temporary, so that a retry may succeed.
     pub fn may_pass(&self) -> bool {
         matches!(self, Self::Transport(_) | Self::Refused { code: 429 | 500.., .. })
     }

@@ -1,4 +1,4 @@
-//! The way to the API server.
+//! Connects to the API server.
 
 use std::{path::Path, time::Duration};
 
@@ -23,9 +23,11 @@ use crate::{
 pub struct Connection {
     /// Every call has a deadline and a limit on its reply, and none is retried.
     pub client: Client,
-    /// Without those bounds, for watches, which set their own.
+    /// A client without the deadline and the size limit. Watches use it, and apply their own limits.
     pub(super) streaming: Client,
+    /// The API server's URL.
     pub server: String,
+    /// The API server's version, such as `v1.34.1`.
     pub version: String,
 }
 
@@ -64,15 +66,15 @@ impl Connection {
     /// Finds the cluster as kubectl would, or else as a pod would, and checks that it answers.
     pub async fn open(kubeconfig: Option<&Path>, context: Option<&str>) -> Result<Self, ConnectError> {
         let mut config = configuration(kubeconfig, context).await?;
-        // kube would retry a 429 for minutes, and 429 is how a PodDisruptionBudget says no.
+        // kube would retry a 429 for minutes, but a 429 is how an eviction is refused by a PodDisruptionBudget.
         config.default_retry = false;
         config.connect_timeout = Some(CONNECT_DEADLINE);
         config.headers.push((hyper::header::USER_AGENT, hyper::header::HeaderValue::from_static(USER_AGENT)));
         let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
         let streaming =
             Client::try_from(config).map_err(|error| ConnectError::Kubeconfig(root_cause(&error)))?;
-        let streaming = counted(streaming);
-        let client = bounded(streaming.clone());
+        let streaming = with_request_counter(streaming);
+        let client = with_limits(streaming.clone());
 
         let answer = tokio::time::timeout(CONNECT_DEADLINE, client.apiserver_version()).await;
         match answer.map_err(|_| ApiError::no_answer(CONNECT_DEADLINE)).and_then(|answer| Ok(answer?)) {
@@ -82,7 +84,7 @@ impl Connection {
         }
     }
 
-    /// By the kubeconfig that the setting `nodes.clusterApi.kubeconfig` names.
+    /// Connects to Cluster API's management cluster. `kubeconfig` is the setting `nodes.clusterApi.kubeconfig`.
     pub async fn to_management_cluster(kubeconfig: &str) -> Result<Self, ManagementClusterError> {
         let file = credentials::locate(MANAGEMENT_SETTING, kubeconfig)?;
         Self::open(Some(&file), None).await.map_err(|error| match error {
@@ -106,12 +108,12 @@ async fn configuration(kubeconfig: Option<&Path>, context: Option<&str>) -> Resu
     Config::from_custom_kubeconfig(file.map_err(unusable)?, &options).await.map_err(unusable)
 }
 
-/// A parser's message quotes the lines around the fault, and a kubeconfig holds credentials.
+/// Keeps only the first line of the error. The rest quotes the kubeconfig, which holds credentials.
 fn kubeconfig_problem(error: &kube::config::KubeconfigError) -> String {
     error.to_string().lines().next().unwrap_or_default().to_owned()
 }
 
-fn counted(inner: Client) -> Client {
+fn with_request_counter(inner: Client) -> Client {
     let namespace = inner.default_namespace().to_owned();
     let service = tower::service_fn(move |request: Request<Body>| {
         metrics::counter!("plimsoll_api_requests_total", "method" => request.method().to_string())
@@ -122,18 +124,21 @@ fn counted(inner: Client) -> Client {
     Client::new(service, namespace)
 }
 
-fn bounded(inner: Client) -> Client {
+/// Applies `CALL_DEADLINE` and `MAX_REPLY_BYTES` to every call. The deadline covers reading the body too.
+fn with_limits(inner: Client) -> Client {
     let namespace = inner.default_namespace().to_owned();
     let service = tower::service_fn(move |request: Request<Body>| {
         let inner = inner.clone();
         async move {
-            let (deadline, late) = (Instant::now() + CALL_DEADLINE, |_| ApiError::no_answer(CALL_DEADLINE));
-            let reply = timeout_at(deadline, inner.send(request)).await.map_err(late)??;
+            let (deadline, timed_out) =
+                (Instant::now() + CALL_DEADLINE, |_| ApiError::no_answer(CALL_DEADLINE));
+            let reply = timeout_at(deadline, inner.send(request)).await.map_err(timed_out)??;
             Ok::<_, BoxError>(reply.map(|body| {
                 StreamBody::new(stream::try_unfold(
-                    Limited::new(body, LARGEST_REPLY),
+                    Limited::new(body, MAX_REPLY_BYTES),
                     move |mut body| async move {
-                        let frame = timeout_at(deadline, body.frame()).await.map_err(late)?.transpose()?;
+                        let frame =
+                            timeout_at(deadline, body.frame()).await.map_err(timed_out)?.transpose()?;
                         Ok::<_, BoxError>(frame.map(|frame| (frame, body)))
                     },
                 ))
@@ -146,5 +151,5 @@ fn bounded(inner: Client) -> Client {
 const USER_AGENT: &str = concat!("plimsoll/", env!("CARGO_PKG_VERSION"));
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 pub(super) const CALL_DEADLINE: Duration = Duration::from_secs(30);
-/// The metrics API does not page, and answers for 150,000 pods in about 100 MiB.
-const LARGEST_REPLY: usize = 256 << 20;
+/// The metrics API has no pagination, and its reply for 150,000 pods is about 100 MiB.
+const MAX_REPLY_BYTES: usize = 256 << 20;

@@ -1,7 +1,7 @@
-//! Asks about objects whose kinds are known only from references to them: the `/scale` of VPAs'
-//! custom targets, which cannot be watched, and Cluster API's infrastructure templates.
+//! Reads objects whose kinds are known only from references to them: the `/scale` subresource of VPAs' custom
+//! targets, which cannot be watched, and Cluster API's infrastructure templates.
 //!
-//! A passing failure leaves the last answer in the cache.
+//! If a read fails, the cache keeps the result of the last successful read.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,13 +16,14 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use super::{ApiError, Store};
 use crate::model::{Infrastructure, InfrastructureError, Object, Owner, OwnerKind, Scale};
 
-/// Targets that are not custom resources are skipped.
+/// Reads each target's `/scale` into the store. Targets that are not custom resources are skipped.
 pub async fn read_scales(store: &Store, client: &Client, mut targets: BTreeSet<Owner>) {
     targets.retain(|target| matches!(&target.kind, OwnerKind::Custom { group, .. } if group.contains('.')));
-    let reads =
-        locate(client, targets).await.for_each_concurrent(CONCURRENT_READS, |(target, home)| async move {
-            let answer = match home {
-                Ok(Some(ApiPath { path, scales: true })) => read_scale(client, path).await,
+    let reads = locate(client, targets).await.for_each_concurrent(
+        CONCURRENT_READS,
+        |(target, api_path)| async move {
+            let answer = match api_path {
+                Ok(Some(ApiPath { path, has_scale: true })) => read_scale(client, path).await,
                 Ok(Some(_)) => Ok(Scale::NotScalable),
                 Ok(None) => Ok(Scale::KindNotServed),
                 Err(failure) => Err(failure),
@@ -32,20 +33,22 @@ pub async fn read_scales(store: &Store, client: &Client, mut targets: BTreeSet<O
                 Err(_) if matches!(store.snapshot().scale(&target), Some(Scale::Found { .. })) => {}
                 Err(failure) => store.set_scale(&target, Scale::Unreadable(failure.to_string())),
             }
-        });
+        },
+    );
     reads.await;
 }
 
+/// Reads the status of each infrastructure template into the store.
 pub async fn read_infrastructure(store: &Store, client: &Client, templates: BTreeSet<Owner>) {
     let reads = locate(client, templates).await.for_each_concurrent(
         CONCURRENT_READS,
-        |(template, home)| async move {
-            let answer = match home {
-                Ok(Some(home)) => get::<Object<IgnoredAny, Infrastructure>>(client, home.path).await,
+        |(template, api_path)| async move {
+            let answer = match api_path {
+                Ok(Some(api_path)) => get::<Object<IgnoredAny, Infrastructure>>(client, api_path.path).await,
                 other => other.map(|_| None),
             };
             let answer = match answer {
-                Ok(found) => found.map(|it| it.status).ok_or(InfrastructureError::Missing),
+                Ok(found) => found.map(|object| object.status).ok_or(InfrastructureError::Missing),
                 Err(_) if store.snapshot().infrastructure(&template).is_some_and(Result::is_ok) => return,
                 Err(failure) => Err(InfrastructureError::Unreadable(failure.to_string())),
             };
@@ -59,30 +62,30 @@ pub async fn read_infrastructure(store: &Store, client: &Client, templates: BTre
 #[derive(Clone)]
 struct ApiPath {
     path: String,
-    scales: bool,
+    has_scale: bool,
 }
 
-/// `None` for an object whose kind is not served.
+/// Finds the API path of each object. The path is `None` if the object's kind is not served.
 async fn locate(
     client: &Client,
     objects: BTreeSet<Owner>,
 ) -> impl futures_util::Stream<Item = (Owner, Result<Option<ApiPath>, ApiError>)> {
-    let mut homes = BTreeMap::new();
+    let mut api_paths = BTreeMap::new();
     for kind in objects.iter().map(|object| object.kind.clone()).collect::<BTreeSet<_>>() {
-        let home = discover(client, &kind).await;
-        homes.insert(kind, home);
+        let api_path = discover(client, &kind).await;
+        api_paths.insert(kind, api_path);
     }
     stream::iter(objects).map(move |object| {
-        let of_object = |ApiPath { path, scales }| ApiPath {
+        let of_object = |ApiPath { path, has_scale }| ApiPath {
             path: format!("{}/{}", path.replace(NAMESPACE, &object.key.namespace), segment(&object.key.name)),
-            scales,
+            has_scale,
         };
-        let home = homes[&object.kind].clone().map(|home| home.map(of_object));
-        (object, home)
+        let api_path = api_paths[&object.kind].clone().map(|api_path| api_path.map(of_object));
+        (object, api_path)
     })
 }
 
-/// A version that scales is preferred.
+/// Finds the API path of a kind, with a placeholder for the namespace. Prefers a version that has `/scale`.
 async fn discover(client: &Client, kind: &OwnerKind) -> Result<Option<ApiPath>, ApiError> {
     let OwnerKind::Custom { group, kind } = kind else { return Ok(None) };
     let mut first = None;
@@ -90,13 +93,16 @@ async fn discover(client: &Client, kind: &OwnerKind) -> Result<Option<ApiPath>, 
     for version in served.into_iter().flat_map(|group| group.versions) {
         let root = format!("/apis/{}", version.group_version);
         let resources = get::<APIResourceList>(client, root.clone()).await?.unwrap_or_default().resources;
-        if let Some(found) = resources.iter().find(|it| it.kind == **kind && !it.name.contains('/')) {
-            let scales = resources.iter().any(|it| it.name == format!("{}/scale", found.name));
-            let home = ApiPath { path: format!("{root}/namespaces/{NAMESPACE}/{}", found.name), scales };
-            if scales {
-                return Ok(Some(home));
+        if let Some(found) =
+            resources.iter().find(|resource| resource.kind == **kind && !resource.name.contains('/'))
+        {
+            let has_scale = resources.iter().any(|resource| resource.name == format!("{}/scale", found.name));
+            let api_path =
+                ApiPath { path: format!("{root}/namespaces/{NAMESPACE}/{}", found.name), has_scale };
+            if has_scale {
+                return Ok(Some(api_path));
             }
-            first.get_or_insert(home);
+            first.get_or_insert(api_path);
         }
     }
     Ok(first)
@@ -112,6 +118,7 @@ async fn read_scale(client: &Client, object: String) -> Result<Scale, ApiError> 
     })
 }
 
+/// Returns `None` for a 404.
 async fn get<T: DeserializeOwned>(client: &Client, path: String) -> Result<Option<T>, ApiError> {
     match client.request_text(Request::new(path).list(&Default::default())?).await.map_err(ApiError::from) {
         Ok(json) => Ok(Some(serde_json::from_str(&json)?)),
@@ -120,8 +127,8 @@ async fn get<T: DeserializeOwned>(client: &Client, path: String) -> Result<Optio
     }
 }
 
-/// A target's group and name are a user's text. An invalid name becomes `-`, which no object has, so the
-/// request gets a 404 and the text cannot alter the URL.
+/// Makes a URL path segment of a target's group or name, which a user wrote. An invalid name becomes `-`, which no
+/// object has, so the request gets a 404 and the text cannot alter the URL.
 fn segment(text: &str) -> String {
     let is_plain = |it: char| it.is_ascii_alphanumeric() || it == '-' || it == '.';
     if text.starts_with(char::is_alphanumeric) && text.chars().all(is_plain) {

@@ -1,4 +1,4 @@
-//! What the API server can do.
+//! Finds out how far the API server supports in-place resizes.
 
 use kube::Client;
 
@@ -6,7 +6,13 @@ use super::ApiError;
 use crate::model::ResizeSupport;
 
 pub async fn resize_support(client: &Client) -> Result<ResizeSupport, ApiError> {
-    if !client.list_core_api_resources("v1").await?.resources.iter().any(|it| it.name == "pods/resize") {
+    if !client
+        .list_core_api_resources("v1")
+        .await?
+        .resources
+        .iter()
+        .any(|resource| resource.name == "pods/resize")
+    {
         return Ok(ResizeSupport::None);
     }
     // Some providers write the minor version as `33+`.

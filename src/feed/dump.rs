@@ -1,5 +1,5 @@
-//! Cuts the text of a file into the parts that are decoded one at a time: documents, and the items of
-//! JSON lists. So a dump of a large cluster takes little more memory than its text.
+//! Splits the text of a file into parts that are decoded one at a time: documents, and the items of JSON lists.
+//! That way, loading a JSON dump of a large cluster takes little more memory than the text itself.
 
 use std::fmt;
 
@@ -12,23 +12,23 @@ use serde_json::{Value, value::RawValue};
 use crate::api::yaml::{self, TooLarge, YamlError};
 
 pub struct Part<'a> {
-    /// The place of its document in the file.
+    /// The index of the part's document in the file.
     pub document: usize,
-    /// Where it is in that document.
+    /// The part's path within that document, such as `.items[3]`. Empty if the part is the whole document.
     pub path: &'a str,
     pub value: Value,
-    /// The apiVersion and kind that a typed list gives its items.
+    /// The apiVersion and kind that a typed list, such as a PodList, implies for its items.
     pub implied: Option<(&'a str, &'a str)>,
 }
 
 pub fn for_each_part(text: &str, mut take: impl FnMut(Part)) -> Result<(), YamlError> {
     let stream = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
-    let Ok(documents) = stream.take(MOST_ITEMS + 1).collect::<Result<Vec<_>, _>>() else {
+    let Ok(documents) = stream.take(MAX_ITEMS + 1).collect::<Result<Vec<_>, _>>() else {
         let documents = yaml::documents(text)?.into_iter().enumerate();
         documents.for_each(|(document, value)| take(Part { document, path: "", value, implied: None }));
         return Ok(());
     };
-    let mut left = MOST_ITEMS.checked_sub(documents.len()).ok_or_else(too_many)?;
+    let mut remaining = MAX_ITEMS.checked_sub(documents.len()).ok_or_else(too_many)?;
     for (document, json) in documents.into_iter().map(RawValue::get).enumerate() {
         let list = serde_json::from_str::<List>(json).ok().filter(|_| json.starts_with('{'));
         let list =
@@ -46,9 +46,9 @@ pub fn for_each_part(text: &str, mut take: impl FnMut(Part)) -> Result<(), YamlE
         };
         match items {
             Some(Items(items)) if !items.is_empty() => {
-                left = left.checked_sub(items.len()).ok_or_else(too_many)?;
-                for (at, item) in items.into_iter().enumerate() {
-                    decode(item.get(), &format!("{prefix}[{at}]"), implied)?;
+                remaining = remaining.checked_sub(items.len()).ok_or_else(too_many)?;
+                for (index, item) in items.into_iter().enumerate() {
+                    decode(item.get(), &format!("{prefix}[{index}]"), implied)?;
                 }
             }
             _ => decode(json, "", None)?,
@@ -58,7 +58,7 @@ pub fn for_each_part(text: &str, mut take: impl FnMut(Part)) -> Result<(), YamlE
 }
 
 fn too_many() -> YamlError {
-    TooLarge::Objects(MOST_ITEMS).into()
+    TooLarge::Objects(MAX_ITEMS).into()
 }
 
 #[derive(Deserialize)]
@@ -69,7 +69,7 @@ struct List<'a> {
     items: Items<'a>,
 }
 
-/// At most one more than the limit.
+/// The undecoded items of a JSON array. Holds at most `MAX_ITEMS + 1`, which is enough to detect too many.
 struct Items<'a>(Vec<&'a RawValue>);
 
 impl<'de: 'a, 'a> Deserialize<'de> for Items<'a> {
@@ -90,11 +90,11 @@ impl<'de> de::Visitor<'de> for ItemsVisitor {
     fn visit_seq<S: SeqAccess<'de>>(self, mut list: S) -> Result<Items<'de>, S::Error> {
         let mut items = Vec::new();
         while let Some(item) = list.next_element()? {
-            items.extend((items.len() <= MOST_ITEMS).then_some::<&RawValue>(item));
+            items.extend((items.len() <= MAX_ITEMS).then_some::<&RawValue>(item));
         }
         Ok(Items(items))
     }
 }
 
-/// Kubernetes supports 150,000 pods in a cluster.
-const MOST_ITEMS: usize = 1_000_000;
+/// This leaves ample room: Kubernetes supports 150,000 pods in a cluster.
+const MAX_ITEMS: usize = 1_000_000;

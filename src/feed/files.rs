@@ -1,4 +1,4 @@
-//! Finds the files that a path stands for, and reads them as text.
+//! Expands a path into files, and reads files as text.
 
 use std::{
     fs::{self, File},
@@ -23,10 +23,11 @@ impl FileError {
     }
 }
 
-/// Reads a file, or with `-` standard input, of at most `limit` bytes once any gzip is undone.
+/// Reads a file, or standard input if the path is `-`. Gzip is decompressed, and `limit` bounds the resulting
+/// bytes.
 pub fn read_text(path: &Path, limit: u64) -> Result<String, FileError> {
     let too_large = || FileError::new(path, format!("is larger than the limit of {} MiB", limit >> 20));
-    if fs::metadata(path).is_ok_and(|it| it.len() > limit) {
+    if fs::metadata(path).is_ok_and(|metadata| metadata.len() > limit) {
         return Err(too_large());
     }
     let read = || {
@@ -45,17 +46,17 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String, FileError> {
     yaml::decode_text(bytes).map_err(|error| FileError::new(path, error))
 }
 
-/// The path itself or, if it is a folder, the files beneath it that have one of these extensions.
+/// Returns the path itself or, if it is a folder, the files under it that have one of these extensions.
 pub fn under(path: &Path, extensions: &[&str]) -> Result<Vec<PathBuf>, FileError> {
     walk(path, extensions, 0)
 }
 
 /// A file's name without `.gz`, split before its extension.
 pub fn stem_and_extension(path: &Path) -> (String, String) {
-    let is_gzip = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("gz"));
+    let is_gzip = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz"));
     let path = if is_gzip { path.with_extension("") } else { path.into() };
     let [stem, extension] =
-        [path.file_stem(), path.extension()].map(|it| it.unwrap_or_default().to_string_lossy());
+        [path.file_stem(), path.extension()].map(|part| part.unwrap_or_default().to_string_lossy());
     (stem.into(), extension.to_lowercase())
 }
 
@@ -64,8 +65,8 @@ fn walk(path: &Path, extensions: &[&str], depth: u32) -> Result<Vec<PathBuf>, Fi
         let wanted = depth == 0 || extensions.contains(&&*stem_and_extension(path).1);
         return Ok(if wanted { vec![path.into()] } else { Vec::new() });
     }
-    if depth == DEEPEST_FOLDER {
-        return Err(FileError::new(path, format!("folders nest more than {DEEPEST_FOLDER} deep")));
+    if depth == MAX_FOLDER_DEPTH {
+        return Err(FileError::new(path, format!("folders nest more than {MAX_FOLDER_DEPTH} deep")));
     }
     let entries = fs::read_dir(path).and_then(Iterator::collect::<io::Result<Vec<_>>>);
     let mut entries = entries.map_err(|error| FileError::new(path, error))?;
@@ -75,4 +76,4 @@ fn walk(path: &Path, extensions: &[&str], depth: u32) -> Result<Vec<PathBuf>, Fi
     Ok(nested.collect::<Result<Vec<_>, _>>()?.concat())
 }
 
-const DEEPEST_FOLDER: u32 = 16;
+const MAX_FOLDER_DEPTH: u32 = 16;

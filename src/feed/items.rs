@@ -8,7 +8,7 @@ use kube::{Client, api::ListParams, core::Request};
 use super::ApiError;
 use crate::{api::ListReader, model::root_cause};
 
-/// Follows the list through its pages, and returns its resource version.
+/// Calls `take` with the JSON of each item, following the list's pages. Returns the list's resource version.
 pub async fn read_items(
     client: &Client,
     collection: &Request,
@@ -20,9 +20,9 @@ pub async fn read_items(
         let mut reader = ListReader::default();
         loop {
             let arrived = reply.fill_buf().await.map_err(|error| ApiError::Transport(root_cause(&error)))?;
-            let piece = &arrived[..arrived.len().min(LARGEST_PIECE)];
-            let length @ 1.. = piece.len() else { break };
-            reader.feed(piece, &mut take)?;
+            let chunk = &arrived[..arrived.len().min(MAX_CHUNK_BYTES)];
+            let length @ 1.. = chunk.len() else { break };
+            reader.feed(chunk, &mut take)?;
             reply.consume_unpin(length);
             tokio::task::yield_now().await;
         }
@@ -34,5 +34,5 @@ pub async fn read_items(
     }
 }
 
-/// About a millisecond's work, after which other tasks have their turn.
-const LARGEST_PIECE: usize = 128 << 10;
+/// Decoding this much takes about a millisecond. The reader then yields to other tasks.
+const MAX_CHUNK_BYTES: usize = 128 << 10;

@@ -11,22 +11,22 @@ use crate::{
     model::Name,
 };
 
-/// Where a finished list leaves off, for a watch to take up.
+/// The collection and resource version at which a list ended, and from which a watch can start.
 pub struct Cursor {
     pub(super) collection: Request,
     pub(super) version: String,
 }
 
-/// Objects are stored as they arrive, but what has vanished is removed only after the last page.
-/// A list that breaks off therefore loses nothing.
+/// Lists one kind into the store. Objects are stored as they arrive, but deleted objects are removed only after the
+/// last page, so an interrupted list removes nothing from the cache.
 pub async fn list_into(
     store: &Store,
     client: &Client,
     kind: Kind,
     namespace: Option<&Name>,
 ) -> Result<Cursor, ApiError> {
-    let own = kind.is_private().then(|| store.snapshot().own_namespace().clone());
-    let collection = collection(client, kind, own.as_ref().or(namespace)).await?;
+    let own_namespace = kind.is_private().then(|| store.snapshot().own_namespace().clone());
+    let collection = collection(client, kind, own_namespace.as_ref().or(namespace)).await?;
     let parameters =
         ListParams { field_selector: kind.field_selector(), ..Default::default() }.limit(PAGE_SIZE);
     let mut present = HashSet::new();
@@ -36,11 +36,11 @@ pub async fn list_into(
     Ok(Cursor { collection, version })
 }
 
-/// A cursor at the present, found without reading the objects. Those of this kind that the cache holds
+/// Returns a cursor at the current resource version, without listing the objects. The cached objects of this kind
 /// are dropped, because their deletions may have been missed.
 pub(super) async fn skip_to_now(store: &Store, client: &Client, kind: Kind) -> Result<Cursor, ApiError> {
     let collection = collection(client, kind, None).await?;
-    // With a field selector, the API server would scan until it had a match.
+    // This omits the field selector, which would make the API server scan until it found a match.
     let first_page = client.request_text(collection.list(&ListParams::default().limit(1))?).await?;
     store.retain(kind, &HashSet::new());
     Ok(Cursor { collection, version: Identity::of(&first_page)?.resource_version })

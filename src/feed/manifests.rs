@@ -16,71 +16,78 @@ use crate::{
     state::State,
 };
 
+/// Everything that was read from the files.
 #[derive(Default)]
 pub struct Loaded {
     pub cluster: Cluster,
     pub usage: Vec<PodUsage>,
     pub checkpoints: Vec<Checkpoint>,
-    /// Objects that were left out because they are faulty, each with its file, line and cause.
+    /// A message for each invalid object that was left out, with its file, its line and the cause.
     pub rejected: Vec<String>,
-    /// Those of the document being read: the path to each fault, and its cause.
-    faults: Vec<(String, String)>,
-    /// Those with the names of plimsoll's, until it is known which namespace is the daemon's.
+    /// The invalid objects of the part being read. They move to `rejected` once their lines have been looked up.
+    invalid_objects: Vec<InvalidObject>,
+    /// ConfigMaps that have the name of one of plimsoll's. They wait here until the daemon's namespace is known.
     config_maps: Vec<Record>,
 }
 
-/// Each path is a file, a folder of them, or `-` for standard input. Without `own_namespace`, the daemon's
-/// is found in the files.
+struct InvalidObject {
+    /// The path to the invalid field within its document.
+    field: String,
+    cause: String,
+}
+
+/// Each path is a file, a folder, or `-` for standard input. Without `own_namespace`, the daemon's namespace is
+/// inferred from the files.
 pub fn load(paths: &[PathBuf], own_namespace: Option<Name>) -> Result<Loaded, FileError> {
     let mut loaded = Loaded::default();
     for path in paths {
-        let (mut objects, rejected) = (0, loaded.rejected.len());
+        let (mut objects, rejected_before) = (0, loaded.rejected.len());
         for file in files::under(path, &["yaml", "yml", "json"])? {
-            let text = files::read_text(&file, LARGEST_DUMP)?;
+            let text = files::read_text(&file, MAX_DUMP_BYTES)?;
             let read = dump::for_each_part(&text, |Part { document, path, value, implied }| {
                 objects += loaded.add(path, value, implied);
-                for (field, cause) in std::mem::take(&mut loaded.faults) {
-                    // Each line takes another reading of the file.
-                    let is_worth_it = loaded.rejected.len().saturating_mul(text.len()) < MOST_REREAD;
-                    let line = is_worth_it.then(|| yaml::line_of(&text, document, &field)).flatten();
+                for InvalidObject { field, cause } in std::mem::take(&mut loaded.invalid_objects) {
+                    // Finding a line number parses the file again, so only the first errors get one.
+                    let is_affordable = loaded.rejected.len().saturating_mul(text.len()) < MAX_REPARSED_BYTES;
+                    let line = is_affordable.then(|| yaml::line_of(&text, document, &field)).flatten();
                     let line = line.map(|line| format!("line {line}: ")).unwrap_or_default();
                     loaded.rejected.push(format!("{}: {line}{cause}", file.display()));
                 }
             });
             read.map_err(|error| FileError::new(&file, error))?;
         }
-        if objects == 0 && loaded.rejected.len() == rejected {
+        if objects == 0 && loaded.rejected.len() == rejected_before {
             return Err(FileError::new(
                 path,
                 "holds no Kubernetes object; each needs an apiVersion and a kind",
             ));
         }
     }
-    loaded.settle_in(own_namespace);
+    loaded.resolve_own_namespace(own_namespace);
     Ok(loaded)
 }
 
 impl Loaded {
-    fn settle_in(&mut self, own_namespace: Option<Name>) {
-        let of_config_maps: BTreeSet<_> = self.config_maps.iter().map(|it| it.key().namespace).collect();
-        let found =
-            self.cluster.webhook_namespace().or(of_config_maps.first().filter(|_| of_config_maps.len() == 1));
+    /// Decides which namespace is the daemon's, and caches plimsoll's ConfigMaps from that namespace only.
+    fn resolve_own_namespace(&mut self, own_namespace: Option<Name>) {
+        let namespaces: BTreeSet<_> = self.config_maps.iter().map(|record| record.key().namespace).collect();
+        let found = self.cluster.webhook_namespace().or(namespaces.first().filter(|_| namespaces.len() == 1));
         let namespace = own_namespace.or(found.cloned()).unwrap_or(DEFAULT_NAMESPACE.into());
         self.cluster.set_own_namespace(namespace.clone());
-        for record in self.config_maps.drain(..).filter(|it| it.key().namespace == namespace) {
+        for record in self.config_maps.drain(..).filter(|record| record.key().namespace == namespace) {
             self.cluster.apply(Kind::ConfigMap, record);
         }
     }
 
-    /// Returns how many Kubernetes objects the value at `path` holds. The items of a typed list take
-    /// their `implied` apiVersion and kind from it.
+    /// Adds the Kubernetes objects in the value at `path`, and returns how many there are. `implied` is the
+    /// apiVersion and kind that the items of a typed list inherit from the list.
     fn add(&mut self, path: &str, mut document: Value, implied: Option<(&str, &str)>) -> usize {
-        // As `jq .items` leaves them.
+        // A bare array of objects is what `jq .items` produces.
         if let Value::Array(items) = document {
             return items
                 .into_iter()
                 .enumerate()
-                .map(|(at, it)| self.add(&format!("{path}[{at}]"), it, implied))
+                .map(|(index, item)| self.add(&format!("{path}[{index}]"), item, implied))
                 .sum();
         }
         let text = |value: &Value| value.as_str().map(str::to_owned);
@@ -108,17 +115,17 @@ impl Loaded {
         if api_version.starts_with("infrastructure.cluster.x-k8s.io/") {
             self.add_infrastructure(OwnerKind::new(&api_version, &kind), &document);
         } else if known.is_none() && !["PodMetrics", "VerticalPodAutoscalerCheckpoint"].contains(&&*kind) {
-            if let Some(problem) = misnaming(&api_version, &kind) {
+            if let Some(problem) = misspelt_kind(&api_version, &kind) {
                 self.reject(&format!("{path}.kind"), &kind, &document, problem);
             }
-        } else if let Err(error) = self.store((known, &kind), &mut document) {
+        } else if let Err(error) = self.store(known, &kind, &mut document) {
             self.reject(&format!("{path}.{}", error.field), &kind, &document, error);
         }
         1
     }
 
-    /// Stores an object of a cached kind, or else a PodMetrics or a checkpoint.
-    fn store(&mut self, (kind, written): (Option<Kind>, &str), object: &mut Value) -> Result<(), FieldError> {
+    /// Stores an object. `kind` is `None` for a PodMetrics or a checkpoint, which `kind_name` tells apart.
+    fn store(&mut self, kind: Option<Kind>, kind_name: &str, object: &mut Value) -> Result<(), FieldError> {
         let metadata = &object["metadata"];
         let Some(name) = metadata["name"].as_str().or(metadata["generateName"].as_str()) else {
             return Err(FieldError {
@@ -126,7 +133,7 @@ impl Loaded {
                 problem: "a name in quotes is required".into(),
             });
         };
-        // As `kubectl apply` would fill them in.
+        // Fill in the namespace as `kubectl apply` would.
         let namespace =
             metadata["namespace"].as_str().filter(|namespace| !namespace.is_empty()).unwrap_or("default");
         let key = Key::new(if kind.is_none_or(Kind::is_namespaced) { namespace } else { "" }, name);
@@ -136,7 +143,7 @@ impl Loaded {
         quote_bare_values(object);
         let json = object.to_string();
         match kind {
-            None if written == "PodMetrics" => self.usage.push(api::from_json(&json)?),
+            None if kind_name == "PodMetrics" => self.usage.push(api::from_json(&json)?),
             None => self.checkpoints.push(api::from_json(&json)?),
             Some(Kind::ConfigMap) if [CONFIG_MAP_NAME, State::CONFIG_MAP].contains(&&*key.name) => {
                 self.config_maps.push(Kind::ConfigMap.decode(&json)?)
@@ -167,11 +174,13 @@ impl Loaded {
 
     fn reject(&mut self, path: &str, kind: &str, object: &Value, cause: impl std::fmt::Display) {
         let name = object["metadata"]["name"].as_str().unwrap_or("without a name");
-        self.faults.push((path.into(), format!("{kind} {name}: {cause}")));
+        self.invalid_objects
+            .push(InvalidObject { field: path.into(), cause: format!("{kind} {name}: {cause}") });
     }
 }
 
-/// Where only text can be meant. A bare `1.10` has lost its zero by now, and so is left to be refused.
+/// Turns unquoted booleans and integers into strings in fields that can only hold strings, such as label values.
+/// Decimals are left to be rejected, because parsing has already turned `1.10` into `1.1`.
 fn quote_bare_values(value: &mut Value) {
     let quote = |value: &mut Value| match value {
         Value::Bool(_) => *value = value.to_string().into(),
@@ -199,8 +208,9 @@ fn quote_bare_values(value: &mut Value) {
     }
 }
 
-/// Unknown kinds are skipped, so a slip in a known one would silently change the plan.
-fn misnaming(api_version: &str, kind: &str) -> Option<String> {
+/// Returns an error message if a kind looks like a typo. Unknown kinds are skipped, so a misspelt kind would
+/// otherwise change the plan silently.
+fn misspelt_kind(api_version: &str, kind: &str) -> Option<String> {
     if !kind.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
         return Some("a kind has only ASCII letters and digits".into());
     }
@@ -211,5 +221,5 @@ fn misnaming(api_version: &str, kind: &str) -> Option<String> {
         .then(|| format!("the kind is spelt {}, and its apiVersion is in the {group} group", meant.kind))
 }
 
-const LARGEST_DUMP: u64 = 1 << 30;
-const MOST_REREAD: usize = 16 << 20;
+const MAX_DUMP_BYTES: u64 = 1 << 30;
+const MAX_REPARSED_BYTES: usize = 16 << 20;

@@ -1,4 +1,4 @@
-//! The shared home of the cache, and of what is known about each watch behind it.
+//! Holds the shared cache, and the health of each watch that fills it.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
@@ -16,19 +16,21 @@ use crate::{
     model::{Infrastructure, InfrastructureError, Key, Name, Owner, Scale},
 };
 
-/// The lock inside is held for one record's update or one snapshot's clone, never longer.
+/// A cheaply cloned handle to the cache. Its lock is held only to update one record or to clone a snapshot.
 #[derive(Clone)]
 pub struct Store {
     cluster: watch::Sender<Cluster>,
     feeds: watch::Sender<BTreeMap<Kind, Feed>>,
     /// When each watch last showed that it is alive.
-    heard: watch::Sender<BTreeMap<Kind, Instant>>,
-    /// When each watch was last asked to connect afresh.
-    doubted: watch::Sender<BTreeMap<Kind, Instant>>,
+    last_heard: watch::Sender<BTreeMap<Kind, Instant>>,
+    /// When each watch was last asked to reconnect.
+    reconnect_requests: watch::Sender<BTreeMap<Kind, Instant>>,
 }
 
+/// The health of the list and watch of one kind.
 #[derive(Default)]
 struct Feed {
+    /// Whether the kind has been listed completely at least once.
     listed: bool,
     failure: Option<ApiError>,
 }
@@ -39,11 +41,12 @@ impl Feed {
     }
 }
 
+/// Why the cached objects of a kind cannot be relied on.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum FeedState {
     #[error("still listing {0} objects")]
     Listing(Kind),
-    #[error("{}", advice(*.0, .1))]
+    #[error("{}", failure_message(*.0, .1))]
     Failing(Kind, ApiError),
 }
 
@@ -52,8 +55,8 @@ impl Store {
         Self {
             cluster: watch::Sender::new(Cluster::new(own_namespace)),
             feeds: watch::Sender::default(),
-            heard: watch::Sender::default(),
-            doubted: watch::Sender::default(),
+            last_heard: watch::Sender::default(),
+            reconnect_requests: watch::Sender::default(),
         }
     }
 
@@ -61,12 +64,12 @@ impl Store {
         self.cluster.borrow().clone()
     }
 
-    /// Waits until `test`, which runs under the lock and must be quick, holds.
+    /// Waits until `test` holds, and returns that snapshot. `test` runs under the lock, so it must be quick.
     pub async fn when(&self, test: impl FnMut(&Cluster) -> bool) -> Cluster {
         self.cluster.subscribe().wait_for(test).await.expect("the store holds the sender").clone()
     }
 
-    /// Whether each kind has been listed whole at least once.
+    /// Checks that each kind has been listed completely at least once.
     pub fn synced(&self, kinds: &[Kind]) -> Result<(), FeedState> {
         check(&self.feeds.borrow(), kinds, |feed| feed.listed)
     }
@@ -76,60 +79,67 @@ impl Store {
         let _ = feeds.wait_for(|feeds| check(feeds, kinds, |feed| feed.listed).is_ok()).await;
     }
 
-    /// Whether each kind is being followed right now, so that the cache is fit to disrupt by.
+    /// Checks that each kind has been listed and its watch is not failing. Disruptions need a cache this current.
     pub fn live(&self, kinds: &[Kind]) -> Result<(), FeedState> {
         check(&self.feeds.borrow(), kinds, Feed::is_live)
     }
 
     /// How long each watch has been silent.
     pub fn ages(&self) -> Vec<(Kind, Duration)> {
-        self.heard.borrow().iter().map(|(kind, heard)| (*kind, heard.elapsed())).collect()
+        self.last_heard.borrow().iter().map(|(kind, at)| (*kind, at.elapsed())).collect()
     }
 
-    /// A watch that hangs looks like a quiet cluster. So those that have been silent connect afresh,
-    /// which brings whatever they have missed. Returns whether any had to.
-    pub async fn rule_out_a_hang(&self, kinds: &[Kind]) -> Result<bool, FeedState> {
+    /// Makes the watches that have been silent reconnect, and waits for them to deliver any events that they
+    /// missed. This is needed because a hung watch looks the same as a quiet cluster.
+    pub async fn rule_out_a_hang(&self, kinds: &[Kind]) -> Result<(), FeedState> {
         let (began, ages) = (Instant::now(), self.ages().into_iter());
         let silent: Vec<_> = ages
-            .filter(|(kind, age)| kinds.contains(kind) && *age > TRUSTED_SILENCE)
-            .map(|it| it.0)
+            .filter(|(kind, age)| kinds.contains(kind) && *age > MAX_TRUSTED_SILENCE)
+            .map(|(kind, _)| kind)
             .collect();
         if silent.is_empty() {
-            return Ok(false);
+            return Ok(());
         }
-        self.doubted.send_modify(|doubted| doubted.extend(silent.iter().map(|kind| (*kind, began))));
-        let mut heard = self.heard.subscribe();
+        self.reconnect_requests.send_modify(|reconnect_requests| {
+            reconnect_requests.extend(silent.iter().map(|kind| (*kind, began)))
+        });
+        let mut last_heard = self.last_heard.subscribe();
         for kind in silent {
-            let answered = heard.wait_for(|heard| heard.get(&kind) >= Some(&began));
-            if timeout_at(began + TRUSTED_SILENCE, answered).await.is_err() {
-                return Err(FeedState::Failing(kind, ApiError::no_answer(TRUSTED_SILENCE)));
+            let answered = last_heard.wait_for(|last_heard| last_heard.get(&kind) >= Some(&began));
+            if timeout_at(began + MAX_TRUSTED_SILENCE, answered).await.is_err() {
+                return Err(FeedState::Failing(kind, ApiError::no_answer(MAX_TRUSTED_SILENCE)));
             }
         }
         sleep(TIME_TO_CATCH_UP).await;
-        // A quiet watch often cannot resume, and lists again instead.
+        // The resource version of a quiet watch has often expired, so wait for the relist that follows.
         let mut feeds = self.feeds.subscribe();
         let relisted = feeds.wait_for(|feeds| check(feeds, kinds, Feed::is_live).is_ok());
-        drop(timeout_at(began + TRUSTED_SILENCE, relisted).await);
-        self.live(kinds).map(|()| true)
+        drop(timeout_at(began + MAX_TRUSTED_SILENCE, relisted).await);
+        self.live(kinds)
     }
 
-    pub(super) async fn until_doubted(&self, kind: Kind, since: Instant) {
-        let _ = self.doubted.subscribe().wait_for(|doubted| doubted.get(&kind) > Some(&since)).await;
+    pub(super) async fn until_reconnect_requested(&self, kind: Kind, since: Instant) {
+        let _ = self
+            .reconnect_requests
+            .subscribe()
+            .wait_for(|reconnect_requests| reconnect_requests.get(&kind) > Some(&since))
+            .await;
     }
 
-    pub(super) fn note_heard(&self, kind: Kind) {
-        self.heard.send_modify(|heard| _ = heard.insert(kind, Instant::now()));
+    pub(super) fn record_activity(&self, kind: Kind) {
+        self.last_heard.send_modify(|last_heard| _ = last_heard.insert(kind, Instant::now()));
     }
 
-    /// Empties a kind that is no longer watched.
+    /// Drops the objects and the watch health of a kind that is no longer watched.
     pub fn forget(&self, kind: Kind) {
         self.feeds.send_modify(|feeds| drop(feeds.remove(&kind)));
-        self.heard.send_modify(|heard| _ = heard.remove(&kind));
+        self.last_heard.send_modify(|last_heard| _ = last_heard.remove(&kind));
         self.cluster.send_modify(|cluster| cluster.set_watch_failure(kind, None));
         self.retain(kind, &HashSet::new());
     }
 
-    /// Decodes and stores one object. One that does not decode is set aside, and costs nothing else.
+    /// Decodes and stores one object, and returns its key. An object that does not decode is recorded as
+    /// unreadable, and affects no other object.
     pub(super) fn ingest(&self, kind: Kind, json: &str) -> Option<Key> {
         match kind.decode(json) {
             Ok(record) => {
@@ -174,6 +184,7 @@ impl Store {
         self.cluster.send_modify(|cluster| cluster.remove(kind, key));
     }
 
+    /// Removes the cached objects of a kind whose keys are not in `present`, unreadable objects included.
     pub(super) fn retain(&self, kind: Kind, present: &HashSet<Key>) {
         let cluster = self.snapshot();
         let unreadable = cluster.unreadable().filter(|(of, ..)| *of == kind).map(|(_, key, _)| key.clone());
@@ -184,9 +195,9 @@ impl Store {
             .for_each(|key| self.remove(kind, &key));
     }
 
-    /// Records how a kind's feed is doing, and returns whether that is news.
+    /// Records that a kind's list and watch are working (`None`) or failing. Returns whether that is a change.
     pub fn report(&self, kind: Kind, failure: Option<ApiError>) -> bool {
-        let cause = failure.as_ref().map(|failure| advice(kind, failure).into());
+        let cause = failure.as_ref().map(|failure| failure_message(kind, failure).into());
         if self.cluster.borrow().watch_failure(kind) != cause.as_ref() {
             self.cluster.send_modify(|cluster| cluster.set_watch_failure(kind, cause));
         }
@@ -199,7 +210,9 @@ impl Store {
     }
 }
 
-const TRUSTED_SILENCE: Duration = Duration::from_secs(5);
+/// A watch that has been silent for longer must reconnect before it is trusted, and gets as long to do so.
+const MAX_TRUSTED_SILENCE: Duration = Duration::from_secs(5);
+/// How long a reconnected watch gets to deliver the events that it missed.
 const TIME_TO_CATCH_UP: Duration = Duration::from_millis(300);
 
 fn check(feeds: &BTreeMap<Kind, Feed>, kinds: &[Kind], is_good: fn(&Feed) -> bool) -> Result<(), FeedState> {
@@ -208,7 +221,7 @@ fn check(feeds: &BTreeMap<Kind, Feed>, kinds: &[Kind], is_good: fn(&Feed) -> boo
     Err(failure.map_or(FeedState::Listing(kind), |failure| FeedState::Failing(kind, failure)))
 }
 
-fn advice(kind: Kind, failure: &ApiError) -> String {
+fn failure_message(kind: Kind, failure: &ApiError) -> String {
     if failure.is(404) && Kind::CLUSTER_API.contains(&kind) {
         format!(
             "Cluster API's {kind} CRD is not installed; install Cluster API, or set nodes.clusterApi.enabled to false"
@@ -218,11 +231,11 @@ fn advice(kind: Kind, failure: &ApiError) -> String {
     } else if failure.is(403) {
         format!("no permission to read {kind} objects ({failure}); grant what manifests/rbac.yaml grants")
     } else {
-        format!("cannot follow {kind} objects: {failure}")
+        format!("cannot watch {kind} objects: {failure}")
     }
 }
 
-/// What can be read of any object, however odd the rest of it is.
+/// The metadata that identifies an object. It can be read even if the rest of the object does not decode.
 #[derive(Default, serde::Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Identity {

@@ -1,7 +1,7 @@
-//! Follows one kind for ever: list, watch, and list again when the watch cannot resume.
+//! Keeps one kind up to date in the cache: lists, watches, and lists again when the watch cannot resume.
 //!
-//! kube's own watcher starts its whole list again at one undecodable object, keeps retrying an
-//! expired version, and puts no bound on a line. This one does none of those.
+//! kube's own watcher is not used because it restarts the whole list at one undecodable object, keeps retrying an
+//! expired resource version, and does not limit the length of an event.
 
 use std::{pin::pin, time::Duration};
 
@@ -21,22 +21,23 @@ use super::{
 };
 use crate::{cluster::Kind, model::Name};
 
+/// Lists and watches one kind, retrying after every failure. Never returns.
 pub async fn follow(store: Store, connection: Connection, kind: Kind, namespace: Option<Name>) {
     let is_events = Kind::EVENTS.contains(&kind);
-    let longest_pause = if is_events { LONGEST_PAUSE_FOR_EVENTS } else { LONGEST_PAUSE };
+    let max_backoff = if is_events { MAX_BACKOFF_FOR_EVENTS } else { MAX_BACKOFF };
     let backoff = ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(100))
-        .with_max_delay(longest_pause)
+        .with_max_delay(max_backoff)
         .with_jitter()
         .without_max_times();
-    let mut pauses = backoff.build();
+    let mut delays = backoff.build();
     let (mut cursor, mut start) = (None, Start::List);
     loop {
         let began = Instant::now();
         let version = |cursor: &Option<Cursor>| cursor.as_ref().map(|cursor| cursor.version.clone());
         let from = version(&cursor);
-        let outcome = step(&store, &connection, (kind, namespace.as_ref()), start, &mut cursor).await;
-        // A list of events scans all of them in etcd, which is worth one try.
+        let outcome = watch_once(&store, &connection, kind, namespace.as_ref(), start, &mut cursor).await;
+        // Listing events scans all of them in etcd. That is worth doing once, so later watches start from now.
         if is_events {
             start = Start::Now;
         }
@@ -44,13 +45,15 @@ pub async fn follow(store: Store, connection: Connection, kind: Kind, namespace:
             store.retain(kind, &Default::default());
             store.report(kind, None);
             cursor = None;
-            sleep(UNTIL_INSTALLED).await;
+            sleep(MISSING_CRD_RETRY).await;
             continue;
         }
-        // In a burst the server closes a watch that lags, and that is no time to back off.
-        let is_healthy = outcome.is_ok() && version(&cursor) != from;
+        // During a burst of changes the server closes a watch that lags. A watch that made progress must reconnect
+        // without backing off.
+        let made_progress = outcome.is_ok() && version(&cursor) != from;
         if let Err(failure) = outcome {
-            // A broken connection can resume. A refusal, 410 above all, calls for a fresh list.
+            // After a broken connection or a 429 the watch can resume. Any other error, usually 410, needs a new
+            // list.
             if !matches!(failure, ApiError::Transport(_)) && !failure.is(429) {
                 cursor = None;
             }
@@ -63,25 +66,27 @@ pub async fn follow(store: Store, connection: Connection, kind: Kind, namespace:
                 }
             }
         }
-        if is_healthy || began.elapsed() > longest_pause {
-            pauses = backoff.build();
+        if made_progress || began.elapsed() > max_backoff {
+            delays = backoff.build();
         }
-        sleep(pauses.next().unwrap_or(longest_pause)).await;
+        sleep(delays.next().unwrap_or(max_backoff)).await;
     }
 }
 
-/// Where a watch begins that cannot resume.
+/// How a watch gets its starting point when it has no cursor to resume from.
 #[derive(Clone, Copy)]
 enum Start {
     List,
+    /// Start at the current resource version, without listing.
     Now,
 }
 
 /// Finds a cursor if there is none, then watches until the server ends the stream.
-async fn step(
+async fn watch_once(
     store: &Store,
     connection: &Connection,
-    (kind, namespace): (Kind, Option<&Name>),
+    kind: Kind,
+    namespace: Option<&Name>,
     start: Start,
     cursor: &mut Option<Cursor>,
 ) -> Result<(), ApiError> {
@@ -105,18 +110,21 @@ async fn step(
         tracing::debug!(%kind, "watching");
     }
 
-    let low_confidence = store.until_doubted(kind, Instant::now());
+    let reconnect_requested = store.until_reconnect_requested(kind, Instant::now());
     let events = async {
         loop {
-            store.note_heard(kind);
-            let (mut line, mut rest) = (Vec::new(), stream.as_mut().take(LONGEST_EVENT));
-            let Ok(read) = timeout(LONGEST_SILENCE, rest.read_until(b'\n', &mut line)).await else {
+            store.record_activity(kind);
+            let (mut line, mut rest) = (Vec::new(), stream.as_mut().take(MAX_EVENT_BYTES));
+            let Ok(read) = timeout(MAX_SILENCE, rest.read_until(b'\n', &mut line)).await else {
                 return Ok(());
             };
             match read.map_err(|error| ApiError::Transport(error.to_string()))? {
                 _ if line.ends_with(b"\n") => cursor.version = handle(store, kind, &line)?,
-                length if length as u64 == LONGEST_EVENT => {
-                    return Err(ApiError::Malformed("an endless event".into()));
+                length if length as u64 == MAX_EVENT_BYTES => {
+                    return Err(ApiError::Malformed(format!(
+                        "a watch event is larger than {} MiB",
+                        MAX_EVENT_BYTES >> 20
+                    )));
                 }
                 _ => return Ok(()),
             }
@@ -124,7 +132,7 @@ async fn step(
     };
     tokio::select! {
         outcome = events => outcome,
-        () = low_confidence => Ok(()),
+        () = reconnect_requested => Ok(()),
     }
 }
 
@@ -136,7 +144,7 @@ struct Event<'a> {
     object: &'a RawValue,
 }
 
-/// Applies one event, and returns the version that it brings the cache to.
+/// Applies one watch event to the cache, and returns the event's resource version.
 fn handle(store: &Store, kind: Kind, line: &[u8]) -> Result<String, ApiError> {
     let event: Event = serde_json::from_slice(line)?;
     let json = event.object.get();
@@ -153,11 +161,11 @@ fn handle(store: &Store, kind: Kind, line: &[u8]) -> Result<String, ApiError> {
 }
 
 const WATCH_SECONDS: u32 = 290;
-/// The API server sends a bookmark every minute, so after this the connection may be dead.
-const LONGEST_SILENCE: Duration = Duration::from_secs(75);
-const LONGEST_PAUSE: Duration = Duration::from_secs(4);
-const LONGEST_PAUSE_FOR_EVENTS: Duration = Duration::from_secs(60);
-/// etcd stores at most 1.5 MiB, which JSON's escapes can multiply.
-const LONGEST_EVENT: u64 = 16 << 20;
-/// How often an optional kind without a CRD is looked for.
-const UNTIL_INSTALLED: Duration = Duration::from_secs(20);
+/// The API server sends a bookmark every minute, so a connection that is silent for this long may be dead.
+const MAX_SILENCE: Duration = Duration::from_secs(75);
+const MAX_BACKOFF: Duration = Duration::from_secs(4);
+const MAX_BACKOFF_FOR_EVENTS: Duration = Duration::from_secs(60);
+/// etcd stores objects of at most 1.5 MiB, but JSON escaping can make them several times larger.
+const MAX_EVENT_BYTES: u64 = 16 << 20;
+/// How long to wait before checking again whether the CRD of an optional kind has been installed.
+const MISSING_CRD_RETRY: Duration = Duration::from_secs(20);

@@ -12,11 +12,12 @@ pub struct CallError {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CallErrorKind {
+    /// The provider rejected the call or gave an unusable reply, so a retry will not help.
     Refused,
     Unimplemented,
     /// The call was throttled or never sent, so it had no effect.
-    NotTaken,
-    /// The call may have had its effect.
+    NotApplied,
+    /// The call timed out, or the connection or the server failed. The call may have taken effect.
     Unanswered,
 }
 
@@ -26,13 +27,13 @@ impl CallError {
     }
 }
 
-/// Each message follows the group's name.
+/// Why a group cannot be used. Each message is written to follow the group's name.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum GroupError {
     #[error(transparent)]
     Call(#[from] CallError),
     #[error(transparent)]
-    InvalidNote(#[from] InvalidMetadata),
+    InvalidMetadata(#[from] InvalidMetadata),
 
     #[error("{0}")]
     WatchFailing(Name),
@@ -51,14 +52,16 @@ pub enum GroupError {
     LaunchSuspended,
     #[error("its desired capacity is weighted, so it is not a number of nodes")]
     Weighted,
-    #[error("its sizes in nodes.aws.groups lie outside its own, {min} to {max}")]
+    #[error(
+        "its min and max in nodes.aws.groups are outside the Auto Scaling group's own range, {min} to {max}"
+    )]
     SettingsOutsideOwnSizes { min: u32, max: u32 },
     #[error("it has no launch template")]
     NoLaunchTemplate,
     #[error("EC2 describes no instance type for it")]
     NoInstanceType,
 
-    #[error("its sizes, {min} to {max}, make no range")]
+    #[error("its minimum size ({min}) and maximum size ({max}) are not a valid range")]
     InvalidSizes { min: i32, max: i32 },
     #[error("it has the option zeroOrMaxNodeScaling, which plimsoll does not support")]
     ZeroOrMax,

@@ -1,4 +1,4 @@
-//! Reads what people write on a group, in annotations or tags.
+//! Parses the annotations or tags that users put on a node group.
 
 use jiff::SignedDuration;
 use serde_json::Value;
@@ -10,12 +10,12 @@ use crate::{
 
 #[derive(Clone, Copy)]
 pub struct GroupMetadata<'a> {
-    /// What the provider calls one.
+    /// What the provider calls an entry, for error messages: "annotation" or "tag".
     pub noun: &'static str,
     pub entries: &'a Labels,
 }
 
-/// What a text should have been, such as "a duration".
+/// What an invalid value should have been, such as "a duration".
 #[derive(Clone, Copy, Debug)]
 pub struct Expected(pub &'static str);
 
@@ -33,6 +33,7 @@ impl<'a> GroupMetadata<'a> {
         Self { noun: "annotation", entries }
     }
 
+    /// Parses the value of `key`, or returns `None` if the group has no such entry.
     pub fn parsed<T>(
         self,
         key: &str,
@@ -48,12 +49,14 @@ impl<'a> GroupMetadata<'a> {
         text.map(|text| parse(text.trim()).map_err(|problem| describe(text, problem))).transpose()
     }
 
-    /// cluster-autoscaler's options, with what keeps the group from shrinking: a faulty option for
-    /// scale-down may have been meant to protect its nodes, and need not stop its growth.
+    /// Parses cluster-autoscaler's per-group options. An invalid scale-down option is not an error, because it need
+    /// not stop scale-up. It may have been meant to protect nodes, though, so it is returned as a reason not to
+    /// shrink the group.
     pub fn options(self, prefix: &str) -> Result<(GroupOptions, Option<String>), InvalidMetadata> {
         let key = |name: &str| format!("{prefix}{name}");
-        let positive = |text| duration(text).ok().filter(|it| it.is_positive()).ok_or(Expected("a duration"));
-        let growth = GroupOptions {
+        let positive =
+            |text| duration(text).ok().filter(|time| time.is_positive()).ok_or(Expected("a duration"));
+        let scale_up = GroupOptions {
             max_provision_time: self.parsed(&key("maxnodeprovisiontime"), positive)?,
             max_startup_time: self.parsed(&key("maxnodestartuptime"), positive)?,
             ..GroupOptions::default()
@@ -64,17 +67,19 @@ impl<'a> GroupMetadata<'a> {
                 gpu_utilization_threshold: self.parsed(&key("scaledowngpuutilizationthreshold"), fraction)?,
                 unneeded_time: self.parsed(&key("scaledownunneededtime"), duration)?,
                 unready_time: self.parsed(&key("scaledownunreadytime"), duration)?,
-                ignore_daemon_sets: self.parsed(&key("ignoredaemonsetsutilization"), switch)?,
-                ..growth
+                ignore_daemon_sets: self.parsed(&key("ignoredaemonsetsutilization"), boolean)?,
+                ..scale_up
             })
         };
-        Ok(all()
-            .map_or_else(|fault| (growth, Some(format!("has a faulty option: {fault}"))), |all| (all, None)))
+        Ok(all().map_or_else(
+            |error| (scale_up, Some(format!("has an invalid option: {error}"))),
+            |all| (all, None),
+        ))
     }
 }
 
 pub fn quantity(text: &str) -> Result<Quantity, Expected> {
-    text.parse().ok().filter(|it| *it >= Quantity::ZERO).ok_or(Expected("a quantity"))
+    text.parse().ok().filter(|quantity| *quantity >= Quantity::ZERO).ok_or(Expected("a quantity"))
 }
 
 fn duration(text: &str) -> Result<SignedDuration, Expected> {
@@ -82,10 +87,10 @@ fn duration(text: &str) -> Result<SignedDuration, Expected> {
 }
 
 fn fraction(text: &str) -> Result<f64, Expected> {
-    text.parse().ok().filter(|it| (0.0..=1.0).contains(it)).ok_or(Expected("a number from 0 to 1"))
+    text.parse().ok().filter(|number| (0.0..=1.0).contains(number)).ok_or(Expected("a number from 0 to 1"))
 }
 
-fn switch(text: &str) -> Result<bool, Expected> {
+fn boolean(text: &str) -> Result<bool, Expected> {
     match &*text.to_lowercase() {
         "true" | "t" | "1" => Ok(true),
         "false" | "f" | "0" => Ok(false),

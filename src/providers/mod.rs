@@ -23,12 +23,12 @@ use crate::{
 };
 
 pub trait Provider: Send + Sync {
-    /// A faulty group is listed as broken, and hides no other. An instance whose id is a node's
-    /// provider id need not name that node: [`NodeIds::join`] does.
+    /// Lists the groups. An invalid group is listed as broken, and does not affect the others. If an instance's id
+    /// is a provider id, its `node` may be left empty for [`NodeIds::join`] to fill in.
     fn groups<'a>(&'a self, cluster: &'a Cluster) -> BoxFuture<'a, Result<NodeGroups, ListError>>;
 
-    /// Sets a group's target, unless that has changed since it was listed. No instance with a node
-    /// goes but the doomed ones.
+    /// Sets a group's target size, unless the target has changed since the group was listed. An instance that has a
+    /// node is removed only if it is in `to_remove`.
     fn resize<'a>(
         &'a self,
         cluster: &'a Cluster,
@@ -39,16 +39,18 @@ pub trait Provider: Send + Sync {
 #[derive(Clone, Copy)]
 pub struct ResizeRequest<'a> {
     pub group: &'a NodeGroup,
+    /// The new target size.
     pub to: u32,
-    /// The ids of instances.
+    /// The ids of the instances to remove.
     pub to_remove: &'a [Name],
-    /// Asked as each write leaves, since leadership may have been lost meanwhile.
+    /// Checked just before each write, because this replica may have lost leadership in the meantime.
     pub may_write: &'a (dyn Fn() -> bool + Sync),
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum ListError {
-    /// Only for a moment, and no group should be judged meanwhile.
+    /// The provider's objects are still being loaded. This is brief, and nothing should be concluded about its
+    /// groups meanwhile.
     #[error("its groups are still being read")]
     NotReady,
     #[error("{0}")]
@@ -64,15 +66,15 @@ pub enum ListError {
 pub enum ProviderSettings {
     ClusterApi(ClusterApiSettings),
     Aws(AwsSettings),
-    /// With all the settings, as its server is told the defaults of a group's options.
+    /// Holds all the node settings, because the server is sent the defaults for a group's options.
     ExternalGrpc(Box<NodeSettings>),
 }
 
 #[derive(Clone)]
 pub struct Clients {
-    /// For the cluster that has the nodes.
+    /// A client for the cluster that plimsoll scales.
     pub own: Client,
-    /// For the cluster that holds Cluster API's objects, once that has been reached.
+    /// A client for the management cluster, which holds Cluster API's objects. `None` until it has connected.
     pub management: watch::Receiver<Option<Client>>,
 }
 
@@ -95,7 +97,7 @@ impl ProviderSettings {
         all.into_iter().flatten().collect()
     }
 
-    /// Its key in the settings.
+    /// The provider's key under `nodes` in the settings.
     pub fn name(&self) -> &'static str {
         match self {
             Self::ClusterApi(_) => "clusterApi",
@@ -104,28 +106,28 @@ impl ProviderSettings {
         }
     }
 
-    /// Otherwise its groups are read from the cache, and listing them takes no call.
+    /// Whether listing the groups takes calls to the provider. If not, the groups are read from the cache.
     pub fn is_polled(&self) -> bool {
         !matches!(self, Self::ClusterApi(_))
     }
 
-    /// How many intervals pass between two listings while no node is coming or going.
+    /// How many `nodes.interval`s pass between two listings while no node is being added or removed.
     pub fn intervals_at_rest(&self) -> u32 {
         match self {
-            // An account's rate limits are shared with all else that runs in it.
+            // AWS's rate limits are shared with everything else in the account.
             Self::Aws(_) => 6,
             Self::ClusterApi(_) | Self::ExternalGrpc(_) => 1,
         }
     }
 
-    /// Connects on first use.
+    /// Creates the provider, which connects on first use.
     pub fn open(&self, Clients { own: client, management }: &Clients) -> Arc<dyn Provider> {
         match self {
-            Self::ClusterApi(own) => Arc::new(cluster_api::ClusterApi {
+            Self::ClusterApi(settings) => Arc::new(cluster_api::ClusterApi {
                 client: management.borrow().clone(),
-                settings: own.clone(),
+                settings: settings.clone(),
             }),
-            Self::Aws(own) => Arc::new(aws::Aws::new(own.clone())),
+            Self::Aws(settings) => Arc::new(aws::Aws::new(settings.clone())),
             Self::ExternalGrpc(settings) => {
                 Arc::new(external_grpc::ExternalGrpc::new(settings, client.clone()))
             }
@@ -133,13 +135,15 @@ impl ProviderSettings {
     }
 }
 
-/// [`Provider::groups`] within a deadline. Its calls have their own, but there may be many.
+/// Calls [`Provider::groups`] with an overall deadline. Each call to a provider has its own, but a listing may make
+/// many calls.
 pub async fn list(provider: &dyn Provider, cluster: &Cluster) -> Result<NodeGroups, ListError> {
     let listed = tokio::time::timeout(Duration::from_mins(2), provider.groups(cluster)).await;
     listed.unwrap_or(Err(ListError::TimedOut))
 }
 
-/// The groups as any replica can know them: from the cache, and as the leader last published them.
+/// The groups that any replica can know without calling a provider: Cluster API's from the cache, and those of
+/// polled providers as the leader last published them.
 pub fn known_groups(cluster: &Cluster, settings: &NodeSettings) -> NodeGroups {
     let mut groups = NodeGroups::default();
     if settings.cluster_api.enabled {
@@ -153,7 +157,7 @@ pub fn known_groups(cluster: &Cluster, settings: &NodeSettings) -> NodeGroups {
     groups
 }
 
-/// A short text that changes when a declaration does, and is the same in every replica and release.
+/// A checksum of a group's declaration, for `NodeGroup::shape`. It must be the same in every replica and release.
 fn shape_of(declaration: &impl serde::Serialize) -> Name {
     let mut checksum = flate2::Crc::new();
     checksum.update(&serde_json::to_vec(declaration).unwrap_or_default());

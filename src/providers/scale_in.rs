@@ -1,30 +1,34 @@
-//! How a provider without conditional writes lowers a target, from a fresh read of the group.
+//! Works out the calls that shrink a group, for providers that have no conditional writes.
 
 use super::{ResizeError, ResizeRequest};
 use crate::model::{Instance, Name};
 
 #[derive(Debug, PartialEq)]
 pub struct ScaleIn<'a> {
-    /// Each of these takes one off the target as it goes.
+    /// The instances to remove. Each removal lowers the target by one.
     pub remove: Vec<&'a Name>,
-    /// What the target then is, and what it is lowered to after that.
+    /// If the target must fall further after the removals, its value before and after that last change.
     pub lower: Option<(u32, u32)>,
 }
 
 impl<'a> ScaleIn<'a> {
-    /// The target never falls below the instances that stay, or the cloud would choose which go.
+    /// `instances` must be freshly read. The target never falls below the number of instances that stay, because
+    /// the cloud would then choose which to remove.
     pub fn new(
         ResizeRequest { group, to, to_remove, .. }: ResizeRequest<'a>,
         instances: &[Instance],
     ) -> Result<Self, ResizeError> {
-        let present: Vec<_> = instances.iter().filter(|it| !it.terminating).map(|it| &it.id).collect();
+        let present: Vec<_> =
+            instances.iter().filter(|instance| !instance.terminating).map(|instance| &instance.id).collect();
         if present.len() > group.target as usize {
             return Err(ResizeError::Changed);
         }
-        let most = group.target.saturating_sub(to) as usize;
-        let remove: Vec<_> = to_remove.iter().filter(|id| present.contains(id)).take(most).collect();
-        let (then, staying) = (group.target - remove.len() as u32, (present.len() - remove.len()) as u32);
-        let lower = Some((then, to.max(staying))).filter(|(then, to)| to < then);
+        let max_removals = group.target.saturating_sub(to) as usize;
+        let remove: Vec<_> = to_remove.iter().filter(|id| present.contains(id)).take(max_removals).collect();
+        let (after_removals, staying) =
+            (group.target - remove.len() as u32, (present.len() - remove.len()) as u32);
+        let lower =
+            Some((after_removals, to.max(staying))).filter(|(after_removals, to)| to < after_removals);
         if remove.is_empty() && lower.is_none() {
             Err(ResizeError::Changed)
         } else {
@@ -39,7 +43,7 @@ mod tests {
     use crate::model::{NodeGroup, joined};
 
     #[test]
-    fn only_the_doomed_go_and_the_target_never_falls_below_the_rest() {
+    fn only_the_named_instances_are_removed_and_the_target_covers_the_rest() {
         for (target, to, to_remove, expected) in [
             (3, 2, "b", "b"),
             (3, 2, "a,b", "a"),

@@ -7,15 +7,22 @@ use serde::Serialize;
 use super::Document;
 use crate::{api::Model, model::counted, recommend::replay::ReplayTotals};
 
+/// The result of replaying one trace through one model.
+pub struct ScoredTrace {
+    pub name: String,
+    pub model: Model,
+    pub totals: ReplayTotals,
+}
+
 #[derive(Serialize)]
 pub struct Backtest {
     total: Vec<Scores>,
-    /// Traces whose names begin alike, up to a `-` or a `_`.
+    /// Scores for each set of traces whose names share a prefix, up to the first `-` or `_`.
     sets: Vec<Scores>,
     traces: Vec<Scores>,
 }
 
-/// Slacks and overruns are shares from 0 to 1.
+/// One model's scores over one or more traces. Slacks and overruns are fractions from 0 to 1.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Scores {
@@ -35,15 +42,15 @@ struct Scores {
 }
 
 impl Backtest {
-    pub fn new(tallies: &[(String, Model, ReplayTotals)]) -> Self {
+    pub fn new(scored: &[ScoredTrace]) -> Self {
         let by = |group: fn(&str) -> &str| {
             let mut groups = BTreeMap::<_, Vec<_>>::new();
-            tallies.iter().for_each(|(name, model, totals)| {
+            scored.iter().for_each(|ScoredTrace { name, model, totals }| {
                 groups.entry((group(name), *model)).or_default().push(*totals)
             });
             groups
                 .into_iter()
-                .map(|((name, model), it)| Scores::new(name, model, it.into_iter().sum()))
+                .map(|((name, model), totals)| Scores::new(name, model, totals.into_iter().sum()))
                 .collect()
         };
         Self {
@@ -55,14 +62,21 @@ impl Backtest {
 
     pub fn document(&self) -> Document {
         let models = self.total.len();
-        let parts = [&self.traces, &self.sets]
+        // Break the total down by trace, or else by set, if that gives each model a few rows.
+        let breakdown = [&self.traces, &self.sets]
             .into_iter()
-            .find(|it| (2 * models..=MOST_PARTS * models).contains(&it.len()));
+            .find(|scores| (2 * models..=MAX_BREAKDOWN_ROWS * models).contains(&scores.len()));
         let percent = |share: f64| format!("{:.2}%", share * 100.0);
-        let rows = self.total.iter().chain(parts.into_iter().flatten()).map(|it| {
-            let name = if it.traces == 1 { it.name.clone() } else { format!("{} ({})", it.name, it.traces) };
-            let shares = [it.cpu_slack, it.cpu_overrun, it.memory_slack, it.memory_overrun].map(percent);
-            [&[name, it.model.to_string()][..], &shares, &[format!("{:.2}", it.resizes_per_week)]].concat()
+        let rows = self.total.iter().chain(breakdown.into_iter().flatten()).map(|scores| {
+            let name = if scores.traces == 1 {
+                scores.name.clone()
+            } else {
+                format!("{} ({})", scores.name, scores.traces)
+            };
+            let shares = [scores.cpu_slack, scores.cpu_overrun, scores.memory_slack, scores.memory_overrun]
+                .map(percent);
+            [&[name, scores.model.to_string()][..], &shares, &[format!("{:.2}", scores.resizes_per_week)]]
+                .concat()
         });
         let mut page = Document::default();
         let header = ["Traces", "Model", "CPU slack", "Overrun", "Mem slack", "Overrun", "Resizes"];
@@ -82,7 +96,7 @@ impl Backtest {
             page.closing
                 .push(format!("Against classic, adaptive has {cpu} CPU slack and {memory} memory slack."));
         }
-        let days = counted(self.total.first().map_or(0, |it| it.days as usize), "workload-day");
+        let days = counted(self.total.first().map_or(0, |scores| scores.days as usize), "workload-day");
         page.closing.push(format!(
             "Over {days}. Slack is the idle share of the request. Overrun is the share of samples (CPU) or of days \
              (memory) above it. Resizes are per workload and week."
@@ -114,4 +128,4 @@ impl Scores {
     }
 }
 
-const MOST_PARTS: usize = 12;
+const MAX_BREAKDOWN_ROWS: usize = 12;

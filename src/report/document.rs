@@ -1,9 +1,11 @@
-//! A report as titled tables of plain text, before a terminal or a browser gives it a form.
+//! A report as titled tables of plain text, which can be rendered for a terminal or as HTML.
 
 #[derive(Default)]
 pub struct Document {
+    /// Paragraphs that go above the tables.
     pub opening: Vec<String>,
     pub sections: Vec<Section>,
+    /// Paragraphs that go below the tables.
     pub closing: Vec<String>,
 }
 
@@ -13,17 +15,18 @@ pub struct Section {
     pub rows: Vec<(Tone, Vec<String>)>,
 }
 
+/// How a row is highlighted. Rows that are sorted by tone come in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tone {
     /// Something is about to change.
     Active,
-    /// Somebody has to step in.
+    /// The user has to do something.
     Blocked,
     Plain,
 }
 
 impl Document {
-    /// A section without rows is left out.
+    /// Adds a section of plain rows. A section without rows is left out.
     pub fn add(&mut self, title: &str, header: &[&'static str], rows: impl IntoIterator<Item = Vec<String>>) {
         self.add_toned(title, header, rows.into_iter().map(|row| (Tone::Plain, row)));
     }

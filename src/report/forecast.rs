@@ -1,4 +1,4 @@
-//! What the planner would do now, with nothing carried out.
+//! Runs the planner once to find what it would do now, without carrying anything out.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -16,17 +16,17 @@ use crate::{
 };
 
 pub struct Forecast {
-    /// With what the planner would have learnt.
+    /// The cluster, with the state that the planner would have stored.
     pub cluster: Cluster,
     pub settings: Arc<Settings>,
     pub now: Timestamp,
-    /// What the verdicts lack.
+    /// The checks that the daemon would still make before it acts on the verdicts.
     pub checks: Checks,
-    /// By VPA, and then by the pod's name.
+    /// The verdict on each pod, by VPA and sorted by the pod's name.
     pub verdicts: BTreeMap<Key, Vec<PodVerdict>>,
-    /// `None` without a provider.
+    /// The scale-up plan. `None` if no provider is enabled.
     pub growth: Option<scale_up::Plan>,
-    /// By the name of every node.
+    /// The scale-down verdict on every node, by the node's name.
     pub nodes: BTreeMap<Name, NodeVerdict>,
     groups: NodeGroups,
 }
@@ -44,7 +44,7 @@ impl Forecast {
             ..planner.step(inputs, Task::UpdatePods(PodScope::AllPods))
         };
         let mut plan = round(&mut planner);
-        // The daemon would go on at once to find nodes for these replacements.
+        // The daemon would at once look for nodes for the replacement pods, so plan a second round.
         if planner.news().replacements_begun > 0 {
             plan = round(&mut planner);
         }
@@ -53,7 +53,9 @@ impl Forecast {
         let nodes = planner.step(inputs, Task::RemoveNodes(&listing, &review)).nodes;
 
         let mut verdicts = BTreeMap::<_, Vec<PodVerdict>>::new();
-        plan.pods.into_iter().for_each(|it| verdicts.entry(it.vpa.key.clone()).or_default().push(it));
+        plan.pods
+            .into_iter()
+            .for_each(|verdict| verdicts.entry(verdict.vpa.key.clone()).or_default().push(verdict));
         verdicts.values_mut().for_each(|pods| pods.sort_by(|a, b| a.pod.key.name.cmp(&b.pod.key.name)));
         Self {
             cluster,
@@ -67,7 +69,8 @@ impl Forecast {
         }
     }
 
-    /// The closing lines of a report: what keeps the daemon from carrying it out, and whose settings it uses.
+    /// The closing lines of a report: why the daemon would not carry it out, which stored records it leaves out,
+    /// and whether it uses the default settings.
     pub fn caveats(&self) -> Vec<String> {
         let Self { cluster, settings, now, .. } = self;
         let dry_run = settings.dry_run.then(|| "dryRun is on, so nothing shown here is carried out.".into());
@@ -86,7 +89,7 @@ impl Forecast {
         self.verdicts.get(vpa).map_or(&[], Vec::as_slice)
     }
 
-    /// What each group's next node holds against a pending pod.
+    /// For each group, why its next node would not take this pending pod.
     pub(super) fn survey(&self, pod: &Pod) -> Vec<scale_up::GroupRejection> {
         scale_up::survey(&self.cluster, &self.settings, &self.groups, &pod.key, self.now)
     }

@@ -1,7 +1,8 @@
-//! Decisions gathered for people and scripts to read. The serialised field names are a stable interface.
+//! Reports of the daemon's decisions, for people and for scripts. The serialised field names are a stable
+//! interface.
 //!
-//! A [`Forecast`] runs the daemon's decisions once. Each report is drawn from it, and becomes either
-//! data or a [`Document`], which the terminal and the dashboard both show.
+//! A [`Forecast`] runs the daemon's decisions once. Each report is built from the forecast, and is either
+//! serialised or turned into a [`Document`], which both the terminal and the dashboard can show.
 
 mod backtest;
 mod document;
@@ -16,7 +17,7 @@ mod terminal;
 use serde::Serialize;
 
 pub use self::{
-    backtest::Backtest,
+    backtest::{Backtest, ScoredTrace},
     document::{Document, Section, Tone},
     explanation::{Explanation, Subject},
     forecast::Forecast,
@@ -24,8 +25,9 @@ pub use self::{
     sizes::{RequestTotals, Size, Sizes},
     terminal::Terminal,
 };
-use crate::model::Owner;
+use crate::{cluster::Cluster, config::Settings, model::Owner, sizing::Sizer};
 
+/// A machine-readable reason with its message, as in a Kubernetes condition.
 #[derive(Clone, Serialize)]
 struct Reason {
     reason: String,
@@ -38,7 +40,23 @@ impl Reason {
     }
 }
 
-/// As `explain` takes it.
+struct Sizers<'a> {
+    /// Gives the size of a new pod, including any start-up boost.
+    at_admission: Sizer<'a>,
+    /// Gives the size without start-up boosts.
+    once_started: Sizer<'a>,
+}
+
+impl<'a> Sizers<'a> {
+    fn new(cluster: &'a Cluster, settings: &'a Settings) -> Self {
+        Self {
+            at_admission: Sizer::new(cluster, settings),
+            once_started: Sizer::new(cluster, settings).without_boosts(),
+        }
+    }
+}
+
+/// `KIND/NAMESPACE/NAME`, which `plimsoll explain` accepts.
 fn full_name(Owner { kind, key }: &Owner) -> String {
     format!("{}/{key}", kind.name())
 }

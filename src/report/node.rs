@@ -1,4 +1,4 @@
-//! What becomes of a node, as every report gives it.
+//! Summarises the scale-down decision on a node, in the form that all reports share.
 
 use serde::Serialize;
 

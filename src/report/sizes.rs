@@ -1,4 +1,4 @@
-//! What a workload's pods have, beside what they would be given.
+//! Compares the current sizes of a workload's pods with the sizes that they would be given.
 
 use std::{borrow::Cow, sync::Arc};
 
@@ -12,12 +12,13 @@ use crate::{
 };
 
 pub struct Sizes {
-    /// Those of the size that most of its pods have.
+    /// The containers' sizes for the most common size among the workload's pods.
     pub rows: Vec<Size>,
+    /// The caps that limit the proposed size in `rows`, or why such a pod is left untouched.
     pub caps: Result<Vec<Cap>, Untouched>,
     pub pods: usize,
     pub totals: RequestTotals,
-    /// The largest share of its proposed request that any container lacks.
+    /// The largest fraction of its proposed request that any container lacks.
     pub shortfall: PerResource<f64>,
 }
 
@@ -35,7 +36,7 @@ pub struct Values {
     pub limit: Option<Quantity>,
 }
 
-/// Of requests, over live pods.
+/// Requests, summed over live pods.
 #[derive(Clone, Copy, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RequestTotals {
@@ -47,14 +48,15 @@ pub struct RequestTotals {
 pub struct Total {
     pub current: i64,
     pub proposed: i64,
-    /// By the containers that shrink.
+    /// The sum of the decreases, over the containers that shrink.
     pub reclaimed: i64,
-    /// By those that grow.
+    /// The sum of the increases, over the containers that grow.
     pub needed: i64,
 }
 
 impl Sizes {
-    /// A VPA that is `Off` proposes what it would give if it were on. `sizer` must give no boosts.
+    /// For a VPA in mode `Off`, proposes the sizes that it would give in mode `Initial`. `sizer` must not apply
+    /// start-up boosts.
     pub fn new(cluster: &Cluster, sizer: &Sizer, vpa: &Vpa) -> Self {
         let mut acting = Cow::Borrowed(vpa);
         if vpa.mode() == UpdateMode::Off {
@@ -62,13 +64,14 @@ impl Sizes {
         }
         let mut pods: Vec<&Pod> = cluster.pods_under(vpa).map(|pod| &**pod).collect();
         pods.sort_by_key(|pod| Arc::as_ptr(&pod.spec));
-        let mut alike: Vec<_> =
-            pods.chunk_by(|a, b| a.is_sized_like(b)).map(|it| (it[0], it.len())).collect();
+        let mut size_classes: Vec<_> =
+            pods.chunk_by(|a, b| a.is_sized_like(b)).map(|class| (class[0], class.len())).collect();
         let is_governed = |pod: &&Pod| cluster.vpa_for(pod).is_some_and(|winner| winner.key == vpa.key);
-        if alike.is_empty() {
-            alike.extend(cluster.example_pod(&vpa.target).filter(is_governed).map(|pod| (pod, 0)));
+        if size_classes.is_empty() {
+            size_classes.extend(cluster.example_pod(&vpa.target).filter(is_governed).map(|pod| (pod, 0)));
         }
-        alike.sort_by_key(|(pod, count)| (*count, &pod.key));
+        // The largest class comes last, so that the loop below leaves its rows and caps in the result.
+        size_classes.sort_by_key(|(pod, count)| (*count, &pod.key));
 
         let (rows, caps) = (Vec::new(), Ok(Vec::new()));
         let mut sizes = Self {
@@ -78,20 +81,21 @@ impl Sizes {
             totals: RequestTotals::default(),
             shortfall: PerResource::default(),
         };
-        for (pod, count) in alike {
+        for (pod, count) in size_classes {
             let sized = sizer.size_under(&acting, pod);
             sizes.rows = compare(pod.applied(), sized.as_ref().map_or(pod.applied(), |sized| &sized.spec));
             sizes.caps = sized.map(|sized| sized.caps);
-            sizes.count(count);
+            sizes.add_to_totals(count);
         }
         sizes
     }
 
-    /// Counts so many pods like `rows`.
-    fn count(&mut self, pods: usize) {
+    /// Adds `pods` pods of the size in `rows` to the totals and the shortfall.
+    fn add_to_totals(&mut self, pods: usize) {
         for Size { resource, current, proposed, .. } in self.rows.iter().filter(|_| pods > 0) {
-            let [current, proposed] = [current, proposed]
-                .map(|it| resource.amount(it.request.unwrap_or_default()).max(0).saturating_mul(pods as i64));
+            let [current, proposed] = [current, proposed].map(|values| {
+                resource.amount(values.request.unwrap_or_default()).max(0).saturating_mul(pods as i64)
+            });
             let (reclaimed, needed) = ((current - proposed).max(0), (proposed - current).max(0));
             self.totals.of_mut(*resource).add(Total { current, proposed, reclaimed, needed });
             let share = needed as f64 / proposed.max(1) as f64;
@@ -123,10 +127,13 @@ impl Size {
 
     pub fn cells(&self) -> [String; 4] {
         let Self { container, resource, current, proposed } = self;
-        let show =
-            |it: Option<Quantity>| it.map_or("none".into(), |it| resource.roughly(resource.amount(it)));
-        let step = |from, to| if from == to { show(from) } else { format!("{} -> {}", show(from), show(to)) };
-        let [request, limit] = [step(current.request, proposed.request), step(current.limit, proposed.limit)];
+        let show = |value: Option<Quantity>| {
+            value.map_or("none".into(), |value| resource.roughly(resource.amount(value)))
+        };
+        let change =
+            |from, to| if from == to { show(from) } else { format!("{} -> {}", show(from), show(to)) };
+        let [request, limit] =
+            [change(current.request, proposed.request), change(current.limit, proposed.limit)];
         [container.to_string(), resource.to_string(), request, limit]
     }
 }
@@ -144,7 +151,7 @@ impl RequestTotals {
 impl std::iter::Sum for RequestTotals {
     fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
         all.fold(Self::default(), |mut sum, more| {
-            Resource::ALL.into_iter().for_each(|it| sum.of_mut(it).add(more.of(it)));
+            Resource::ALL.into_iter().for_each(|resource| sum.of_mut(resource).add(more.of(resource)));
             sum
         })
     }

@@ -1,4 +1,4 @@
-//! `external.metrics.k8s.io`, as an adapter such as prometheus-adapter serves it.
+//! Reads usage from `external.metrics.k8s.io`, which an adapter such as prometheus-adapter serves.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +8,7 @@ use kube::{Client, api::ListParams, core::Request};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Reading, in_words};
+use super::{ReadFailure, Reading, error_message};
 use crate::{
     cluster::Cluster,
     config::Settings,
@@ -23,6 +23,7 @@ struct Item {
     value: Quantity,
 }
 
+/// Reads the usage of the running pods that plimsoll recommends for. `only` limits the namespaces.
 pub async fn read(
     client: &Client,
     cluster: &Cluster,
@@ -38,15 +39,15 @@ pub async fn read(
             wanted.entry(&vpa.key.namespace).or_default().extend(running.map(|pod| pod.key.name.clone()));
         }
     }
-    let mut questions = Vec::new();
+    let mut requests = Vec::new();
     for (namespace, pods) in wanted.iter().filter(|(_, pods)| !pods.is_empty()) {
-        for resource in Resource::ALL.into_iter().filter(|it| !external.series[*it].is_empty()) {
-            questions.push(async move {
+        for resource in Resource::ALL.into_iter().filter(|resource| !external.series[*resource].is_empty()) {
+            requests.push(async move {
                 (*namespace, resource, by_pod(client, namespace, &external.series[resource], pods).await)
             });
         }
     }
-    let answers: Vec<_> = stream::iter(questions).buffered(CONCURRENT_READS).collect().await;
+    let answers: Vec<_> = stream::iter(requests).buffered(CONCURRENT_READS).collect().await;
 
     let mut reading = Reading::default();
     let mut pods = BTreeMap::<Key, (Timestamp, BTreeMap<Name, ResourceList>)>::new();
@@ -54,10 +55,10 @@ pub async fn read(
         reading.failures.extend(failure.map(|cause| {
             let metric = &external.series[resource];
             let advice = "check the adapter and recommender.externalMetrics";
-            (
-                Some(namespace.clone()),
-                format!("{metric} cannot be read from external.metrics.k8s.io ({cause}); {advice}"),
-            )
+            ReadFailure {
+                namespace: Some(namespace.clone()),
+                message: format!("{metric} cannot be read from external.metrics.k8s.io ({cause}); {advice}"),
+            }
         }));
         for (pod, Item { metric_labels, timestamp, value }) in items {
             let Some(container) = metric_labels.get(&external.container_label) else { continue };
@@ -80,8 +81,9 @@ pub async fn read(
     reading
 }
 
-/// One call serves a namespace if the adapter says whose each value is. Otherwise it is asked about
-/// each pod, as upstream does.
+/// Reads one metric for a namespace, and returns the values by pod name, with the error that cut the read short, if
+/// any. One call is enough if the adapter labels each value with its pod. Otherwise this makes a call for each pod,
+/// as upstream does.
 async fn by_pod(
     client: &Client,
     namespace: &str,
@@ -100,9 +102,9 @@ async fn by_pod(
                 .await
             {
                 Ok(found) => items.extend(found.into_iter().map(|item| (pod.clone(), item))),
-                // A name of over 63 characters makes no selector.
+                // A name of over 63 characters is not a valid label value, so that pod is skipped.
                 Err(kube::Error::Api(status)) if status.code == 400 && pod.len() > 63 => {}
-                Err(error) => return (items, Some(in_words(error))),
+                Err(error) => return (items, Some(error_message(error))),
             }
         }
     }

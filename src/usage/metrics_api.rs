@@ -11,8 +11,8 @@ use crate::{
     model::{Name, PodUsage},
 };
 
-/// The latest sample of every pod that the cache holds, or of those in a namespace. An item that
-/// does not decode is left out.
+/// Returns the latest sample of every cached pod, or of the cached pods in one namespace. An item that does not
+/// decode is left out.
 pub async fn pod_usage(
     client: &Client,
     cluster: &Cluster,
@@ -20,25 +20,25 @@ pub async fn pod_usage(
 ) -> kube::Result<Vec<PodUsage>> {
     let scope = namespace.map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
     let collection = Request::new(format!("/apis/metrics.k8s.io/v1beta1{scope}/pods"));
-    let (mut usage, mut damaged, mut first_error) = (Vec::new(), 0, None);
+    let (mut usage, mut undecodable, mut first_error) = (Vec::new(), 0, None);
     usage.reserve_exact(if namespace.is_none() { cluster.count(Kind::Pod) } else { 0 });
     let mut take = |item: &str| match api::from_json::<PodUsage>(item) {
         Ok(sample) => usage.extend(cluster.pod(&sample.pod).map(|pod| sample.sharing_names_with(pod))),
         Err(error) => {
-            damaged += 1;
+            undecodable += 1;
             first_error.get_or_insert(error);
         }
     };
     let request = collection.list(&Default::default()).map_err(Error::BuildRequest)?;
     let (mut reply, mut reader) = (pin!(client.request_stream(request).await?), ListReader::default());
-    let mut piece = vec![0; 64 << 10];
-    while let length @ 1.. = reply.read(&mut piece).await.map_err(Error::ReadEvents)? {
-        reader.feed(&piece[..length], &mut take).map_err(Error::SerdeError)?;
+    let mut chunk = vec![0; 64 << 10];
+    while let length @ 1.. = reply.read(&mut chunk).await.map_err(Error::ReadEvents)? {
+        reader.feed(&chunk[..length], &mut take).map_err(Error::SerdeError)?;
         tokio::task::yield_now().await;
     }
     reader.finish(&mut take).map_err(Error::SerdeError)?;
     if let Some(first) = first_error {
-        tracing::warn!(count = damaged, %first, "ignoring pod metrics that cannot be decoded");
+        tracing::warn!(count = undecodable, %first, "ignoring pod metrics that cannot be decoded");
     }
     Ok(usage)
 }
@@ -51,7 +51,7 @@ mod tests {
     use crate::cluster::fixture::{World, pod};
 
     #[tokio::test]
-    async fn one_bad_item_does_not_cost_the_rest() {
+    async fn an_undecodable_item_is_skipped_and_the_rest_are_kept() {
         let item = |name, cpu| {
             format!(
                 r#"{{"metadata": {{"namespace": "shop", "name": "{name}"}}, "timestamp": "2026-01-01T00:00:00Z",

@@ -1,4 +1,4 @@
-//! Where usage samples come from.
+//! Reads usage samples from the metrics API, an external metrics adapter, or Prometheus.
 
 mod external_metrics;
 mod metrics_api;
@@ -19,8 +19,13 @@ use crate::{
 #[derive(Default)]
 pub struct Reading {
     pub samples: Vec<PodUsage>,
-    /// The namespace that could not be read, or `None` for all of them, and why.
-    failures: Vec<(Option<Name>, String)>,
+    failures: Vec<ReadFailure>,
+}
+
+struct ReadFailure {
+    /// The namespace that could not be read. `None` means all namespaces.
+    namespace: Option<Name>,
+    message: String,
 }
 
 impl Reading {
@@ -28,17 +33,20 @@ impl Reading {
         Self { samples, failures: Vec::new() }
     }
 
+    /// The message of the first failure in any namespace.
     pub fn failure(&self) -> Option<&str> {
-        self.failures.first().map(|(_, cause)| &**cause)
+        self.failures.first().map(|failure| &*failure.message)
     }
 
+    /// The message of the first failure that affects this namespace.
     pub fn failure_in(&self, namespace: &Name) -> Option<&str> {
-        let mut failures = self.failures.iter();
-        failures.find(|(scope, _)| scope.as_ref().is_none_or(|it| it == namespace)).map(|(_, cause)| &**cause)
+        let applies =
+            |failure: &&ReadFailure| failure.namespace.as_ref().is_none_or(|failed| failed == namespace);
+        self.failures.iter().find(applies).map(|failure| &*failure.message)
     }
 }
 
-/// Reads the source that the settings choose, for some namespaces or else for all.
+/// Reads the latest usage from the source that the settings choose. `only` limits the namespaces.
 pub async fn read(
     client: &Client,
     cluster: &Cluster,
@@ -55,19 +63,19 @@ pub async fn read(
         match answer {
             Ok(samples) if reading.samples.is_empty() => reading.samples = samples,
             Ok(samples) => reading.samples.extend(samples),
-            Err(error) => reading.failures.push((
-                scope.cloned(),
-                format!(
+            Err(error) => reading.failures.push(ReadFailure {
+                namespace: scope.cloned(),
+                message: format!(
                     "usage cannot be read from metrics.k8s.io ({}); check that `kubectl top pod` works",
-                    in_words(error)
+                    error_message(error)
                 ),
-            )),
+            }),
         }
     }
     reading
 }
 
-fn in_words(error: kube::Error) -> String {
+fn error_message(error: kube::Error) -> String {
     match error {
         kube::Error::Api(status) => shortened(&status.message),
         other => shortened(&root_cause(&other)),

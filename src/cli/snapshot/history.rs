@@ -1,4 +1,4 @@
-//! Gathers usage as the recommender would, and recommends where nobody has.
+//! Loads usage history as the recommender would, and computes the recommendations that are missing.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use super::{Snapshot, SnapshotArguments};
 use crate::{
     actors::recommender::backfills,
     api::{self, Checkpoint, Vpa},
-    cli::{CommandError, complain, output::progress, prometheus_failed},
+    cli::{CommandError, output::progress, print_diagnostic, prometheus_failed},
     cluster::{Kind, Record},
     feed,
     model::counted,
@@ -18,13 +18,13 @@ use crate::{
 };
 
 impl Snapshot {
-    /// Whether the status that a VPA has is no answer: there is none, or other settings are being tried.
-    pub fn wants_a_status(&self, source: &SnapshotArguments, vpa: &Vpa) -> bool {
+    /// Whether a VPA's recommendation must be computed here: it has none, or `--config` tries other settings.
+    pub fn needs_new_status(&self, source: &SnapshotArguments, vpa: &Vpa) -> bool {
         vpa.status.containers().is_empty() || source.config.is_some()
     }
 
-    /// Loads the history of these VPAs. Those that want a status get, in this copy of the cache only,
-    /// the one that the daemon's first pass would write.
+    /// Loads the history of these VPAs. Each VPA that needs a new status gets the status that the daemon's first
+    /// pass would write, in this copy of the cache only.
     pub async fn recommend(
         &mut self,
         source: &SnapshotArguments,
@@ -32,7 +32,8 @@ impl Snapshot {
     ) -> Result<(), CommandError> {
         vpas.retain(|vpa| self.settings.recommends_for(vpa));
         self.read_checkpoints(&vpas).await;
-        // The ConfigMap's address is for the daemon, and is tried only where nothing else would do.
+        // The Prometheus URL in the ConfigMap is meant for the daemon, and may be unreachable from here. It is
+        // tried only for workloads without a VPA, which have no checkpoints to take their history from.
         let has_stand_ins = vpas.iter().any(|vpa| vpa.is_stand_in());
         if source.prometheus.is_some() || source.config.is_some() || has_stand_ins && self.client.is_some() {
             self.backfill(&vpas).await?;
@@ -40,34 +41,39 @@ impl Snapshot {
             self.settings.recommender.prometheus.url.clear();
         }
         if has_stand_ins && !self.settings.recommender.prometheus.is_enabled() {
-            complain(
+            print_diagnostic(
                 "warning",
-                "a workload without a VPA is judged by one sample, and cannot shrink; add --prometheus URL",
+                "a workload without a VPA is sized from a single sample, so it cannot shrink; add --prometheus URL",
             );
         }
         vpas.retain(|vpa| {
             vpa.status.containers().is_empty()
-                || self.wants_a_status(source, vpa) && self.histories.knows(&vpa.key)
+                || self.needs_new_status(source, vpa) && self.histories.knows(&vpa.key)
         });
         let Self { cluster, settings, histories, usage, now, .. } = self;
         let before = cluster.clone();
         histories.observe_kills(&before, settings, 0, *now);
-        // Beside a published status, a lone sample would pass for its evidence.
-        let counts = |vpa: &Arc<Vpa>| vpa.status.containers().is_empty() || histories.knows(&vpa.key);
+        // Drop the samples of a VPA that has a published status but no history here. A single sample would
+        // otherwise be shown as the evidence for that status.
+        let uses_samples = |vpa: &Arc<Vpa>| vpa.status.containers().is_empty() || histories.knows(&vpa.key);
         let mut samples = usage.samples.clone();
-        samples.retain(|it| before.pod(&it.pod).is_some_and(|pod| before.vpas_claiming(pod).any(counts)));
+        samples.retain(|sample| {
+            before.pod(&sample.pod).is_some_and(|pod| before.vpas_claiming(pod).any(uses_samples))
+        });
         histories.observe(&before, settings, &samples, *now);
         let sizer = Sizer::new(&before, settings);
         let is_learning = |vpa: &&Arc<Vpa>| {
             let evidence = histories.evidence(&before, settings, vpa, *now);
-            evidence.iter().any(|it| [it.models.cpu, it.models.memory] != [it.chosen; 2])
+            evidence
+                .iter()
+                .any(|container| [container.models.cpu, container.models.memory] != [container.chosen; 2])
         };
         if let learning @ 1.. = vpas.iter().filter(is_learning).count() {
             let workloads = counted(learning, "workload");
-            complain(
+            print_diagnostic(
                 "warning",
                 format!(
-                    "adaptive has not learnt enough of {workloads}, so classic's figures stand in; `plimsoll backtest --prometheus` compares the two"
+                    "the adaptive model has too little history of {workloads}, so the classic model's figures are shown; `plimsoll backtest --prometheus` compares the two"
                 ),
             );
         }
@@ -83,8 +89,8 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Gives every VPA what the daemon's next pass would add to a published recommendation: the
-    /// peaks and kills that its pods show now, and the condition about stale samples.
+    /// Gives every VPA what the daemon's next pass would add to a published recommendation: the usage peaks and OOM
+    /// kills that its pods show now, and the condition about stale samples.
     fn add_latest_evidence(&mut self) {
         let Self { cluster, settings, usage, now, .. } = self;
         let (before, mut latest) = (cluster.clone(), Histories::default());
@@ -105,17 +111,25 @@ impl Snapshot {
 
     pub(super) fn restore(&mut self, checkpoint: &Checkpoint) {
         if let Err(problem) = self.histories.restore(checkpoint, &self.settings.recommender, self.now) {
-            complain("warning", format!("ignoring a checkpoint of {}: {problem}", checkpoint.subject.vpa));
+            print_diagnostic(
+                "warning",
+                format!("ignoring a checkpoint of {}: {problem}", checkpoint.subject.vpa),
+            );
         }
     }
 
     async fn read_checkpoints(&mut self, vpas: &[Arc<Vpa>]) {
         let mut namespaces = vpas.iter().filter(|vpa| !vpa.is_stand_in()).map(|vpa| &*vpa.key.namespace);
         let Some((client, first)) = self.client.clone().zip(namespaces.next()) else { return };
-        let only = namespaces.all(|it| it == first).then_some(first);
-        let take = |json: &str| api::from_json::<Checkpoint>(json).iter().for_each(|it| self.restore(it));
+        let only = namespaces.all(|namespace| namespace == first).then_some(first);
+        let take = |json: &str| {
+            api::from_json::<Checkpoint>(json).iter().for_each(|checkpoint| self.restore(checkpoint))
+        };
         if let Err(failure) = feed::read_checkpoints(&client, only, take).await {
-            complain("warning", format!("going on without the checkpoints, which cannot be read: {failure}"));
+            print_diagnostic(
+                "warning",
+                format!("going on without the checkpoints, which cannot be read: {failure}"),
+            );
         }
     }
 

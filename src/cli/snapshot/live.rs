@@ -1,4 +1,4 @@
-//! Fills a cache once from a cluster.
+//! Builds a snapshot from a live cluster, by listing each kind once.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use tokio::{sync::watch, time::timeout};
 
 use super::{Snapshot, SnapshotArguments};
 use crate::{
-    cli::{ClusterArguments, CommandError, complain, output::progress},
+    cli::{ClusterArguments, CommandError, output::progress, print_diagnostic},
     cluster::{Cluster, Kind},
     config::{CONFIG_MAP_NAME, DEFAULT_NAMESPACE, NodeSettings},
     feed::{self, AccountReviews, Connection, FeedState, Store},
@@ -31,23 +31,25 @@ pub async fn read(source: &SnapshotArguments) -> Result<Snapshot, CommandError> 
         Kind::CORE.iter().map(async |kind| list(&store, &connection, *kind, None).await.map(|()| bar.inc(1))),
     )
     .await?;
-    // Without these, the report lacks only node-pressure evictions, refused pods and a rival outside kube-system.
+    // The next two steps may fail. The report then lacks only node-pressure evictions, refused pods, and any other
+    // autoscaler that runs outside kube-system.
     let events = Kind::EVENTS.iter().map(|kind| feed::list_into(&store, &connection.client, *kind, None));
-    drop(timeout(LONGEST_EVENT_LIST, join_all(events)).await);
+    drop(timeout(EVENT_LIST_TIMEOUT, join_all(events)).await);
     drop(AccountReviews::default().refresh(&store, &connection.client).await);
     let settings = source.settings(&store.snapshot())?;
     read_groups(&store, &connection, &settings.nodes).await?;
     let targets = store.snapshot().vpas().map(|vpa| vpa.target.clone()).collect();
     feed::read_scales(&store, &connection.client, targets).await;
     let mut cluster = store.snapshot();
-    // What the daemon has published goes with its own settings.
+    // The groups that the daemon published reflect its own settings, so with `--config` the providers are asked
+    // again.
     if source.config.is_some() || cluster.state().polled_groups.is_none() {
         cluster = with_polled_groups(&cluster, &connection, &settings.nodes).await;
     }
     let usage = usage::read(&connection.client, &cluster, &settings, None).await;
     drop(bar);
     if source.config.is_none() && settings.is_default() && cluster.config_map(CONFIG_MAP_NAME).is_none() {
-        complain(
+        print_diagnostic(
             "warning",
             format!(
                 "there is no ConfigMap {CONFIG_MAP_NAME} in namespace {namespace}, so the default settings are used; \
@@ -56,7 +58,7 @@ pub async fn read(source: &SnapshotArguments) -> Result<Snapshot, CommandError> 
         );
     }
     for (kind, key, error) in cluster.unreadable() {
-        complain("warning", format!("ignoring {kind} {key}: {error}"));
+        print_diagnostic("warning", format!("ignoring {kind} {key}: {error}"));
     }
     Ok(Snapshot {
         resizing: feed::resize_support(&connection.client).await.map_err(CommandError::at_run_time)?,
@@ -70,8 +72,8 @@ pub async fn read(source: &SnapshotArguments) -> Result<Snapshot, CommandError> 
     })
 }
 
-/// Goes by the Service of plimsoll's webhook, which no tenant can change. A daemon outside the cluster
-/// has no Service, and is found by its ConfigMap if there is only one.
+/// Finds the daemon's namespace from the Service in plimsoll's webhook configuration, which no tenant can change. A
+/// daemon outside the cluster has no Service, and is found by its ConfigMap if there is only one.
 pub async fn daemon_namespace(connection: &Connection, given: Option<Name>) -> Name {
     if let Some(namespace) = given {
         return namespace;
@@ -86,15 +88,19 @@ pub async fn daemon_namespace(connection: &Connection, given: Option<Name>) -> N
     match found.as_ref().map(|list| &list.items[..]) {
         Ok([only])
             if let Some(namespace) =
-                only.metadata.namespace.as_deref().filter(|it| *it != DEFAULT_NAMESPACE) =>
+                only.metadata.namespace.as_deref().filter(|namespace| *namespace != DEFAULT_NAMESPACE) =>
         {
-            complain("note", format!("using the ConfigMap {CONFIG_MAP_NAME} in namespace {namespace}"));
+            print_diagnostic(
+                "note",
+                format!("using the ConfigMap {CONFIG_MAP_NAME} in namespace {namespace}"),
+            );
             namespace.into()
         }
         _ => DEFAULT_NAMESPACE.into(),
     }
 }
 
+/// Lists the groups of the polled providers, and puts them in the state as if the daemon had published them.
 async fn with_polled_groups(cluster: &Cluster, own: &Connection, settings: &NodeSettings) -> Cluster {
     let mut groups = NodeGroups::default();
     let clients = Clients { own: own.client.clone(), management: watch::channel(None).1 };
@@ -109,12 +115,13 @@ async fn with_polled_groups(cluster: &Cluster, own: &Connection, settings: &Node
     cluster.with_state(State { polled_groups, ..cluster.state().clone() })
 }
 
+/// Lists the kinds that the enabled providers need, and Cluster API's infrastructure templates, into the store.
 async fn read_groups(store: &Store, own: &Connection, settings: &NodeSettings) -> Result<(), CommandError> {
     let provider = &settings.cluster_api;
     let management = match &*provider.kubeconfig {
         path if path.is_empty() || !provider.enabled => own.clone(),
         path => Connection::to_management_cluster(path).await.map_err(|cause| {
-            CommandError::AtRunTime(format!("{cause}. With --config, the settings can name a file of yours"))
+            CommandError::AtRunTime(format!("{cause}. To use a kubeconfig on this machine, name it in a settings file and pass that with --config"))
         })?,
     };
     let lists = Kind::of_providers(settings).into_iter().map(|kind| match kind.is_cluster_api() {
@@ -135,10 +142,13 @@ async fn list(
 ) -> Result<(), CommandError> {
     let is_optional = Kind::OPTIONAL.contains(&kind);
     match feed::list_into(store, &connection.client, kind, namespace).await {
-        // A plan is of use before any CRD is installed.
+        // A plan is useful even before any CRD is installed.
         Err(failure) if failure.is(404) && (kind == Kind::Vpa || is_optional) => Ok(()),
         Err(failure) if failure.is(403) && (kind == Kind::WebhookConfiguration || is_optional) => {
-            complain("warning", format!("going on with {}", FeedState::Failing(kind, failure)));
+            print_diagnostic(
+                "warning",
+                format!("{}. Going on without these objects", FeedState::Failing(kind, failure)),
+            );
             Ok(())
         }
         outcome => {
@@ -147,4 +157,4 @@ async fn list(
     }
 }
 
-const LONGEST_EVENT_LIST: Duration = Duration::from_secs(5);
+const EVENT_LIST_TIMEOUT: Duration = Duration::from_secs(5);

@@ -1,4 +1,4 @@
-//! What `plan` and `explain` start from: the cache, the settings and the history, from files or a cluster.
+//! The input of `plan` and `explain`: the cache, the settings and the usage history, read from files or a cluster.
 
 mod history;
 mod live;
@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use kube::Client;
 
 pub use self::live::daemon_namespace;
-use super::{ClusterArguments, CommandError, CredentialsArguments, complain, prometheus_at};
+use super::{ClusterArguments, CommandError, CredentialsArguments, print_diagnostic, with_prometheus_url};
 use crate::{
     actors,
     api::Vpa,
@@ -50,17 +50,19 @@ pub struct Snapshot {
     pub settings: Settings,
     pub histories: Histories,
     pub now: Timestamp,
-    /// `None` with files.
+    /// `None` if the snapshot was read from files.
     client: Option<Client>,
     usage: Reading,
     resizing: ResizeSupport,
-    /// Faulty objects in files. The report is printed without them, and the command then fails.
+    /// A message for each invalid object in the files. The report is printed without those objects, and the command
+    /// then fails.
     rejected: Vec<String>,
 }
 
 impl SnapshotArguments {
     pub async fn read(&self) -> Result<Snapshot, CommandError> {
-        // Settings from a ConfigMap are someone else's, and must not send this machine's files anywhere.
+        // Someone else may have written the ConfigMap's settings, so they must not be able to send this machine's
+        // files to a server.
         if self.config.is_none() {
             credentials::confine_to(self.credentials.credentials_dir.clone());
         }
@@ -72,13 +74,15 @@ impl SnapshotArguments {
         let missing: BTreeSet<_> = cluster.pods().filter_map(|pod| cluster.missing_controller(pod)).collect();
         if !missing.is_empty() {
             let examples = joined(missing.iter().take(3), ", ");
-            complain(
+            print_diagnostic(
                 "warning",
-                format!("some pods belong to controllers that the files lack, such as {examples}; add those"),
+                format!(
+                    "some pods belong to controllers that are not in the files, such as {examples}; add those controllers"
+                ),
             );
         }
         if cluster.pods().next().is_none() && cluster.vpas().next().is_none() && rejected.is_empty() {
-            complain("warning", "the files hold no pod and no VPA");
+            print_diagnostic("warning", "the files hold no pod and no VPA");
         }
         let mut snapshot = Snapshot {
             settings: self.settings(&cluster)?,
@@ -100,24 +104,24 @@ impl SnapshotArguments {
             None => cluster.settings().or_else(|(fault, last_good)| {
                 let problem = format!("ConfigMap {CONFIG_MAP_NAME}: {fault}");
                 let Some(last_good) = last_good else { return Err(CommandError::BadInput(problem)) };
-                complain(
+                print_diagnostic(
                     "warning",
                     format!("{problem}. This report uses the last good settings, as the daemon does"),
                 );
                 Ok(*last_good)
             })?,
         };
-        prometheus_at(self.prometheus.as_deref(), settings)
+        with_prometheus_url(self.prometheus.as_deref(), settings)
     }
 }
 
 impl Snapshot {
-    /// That of the kubeconfig's context.
+    /// The namespace of the kubeconfig's context, or `default` for a snapshot from files.
     pub fn default_namespace(&self) -> Name {
         self.client.as_ref().map_or("default", Client::default_namespace).into()
     }
 
-    /// In this copy of the cache only.
+    /// Gives a workload a placeholder VPA in mode `Off`, in this copy of the cache only.
     pub fn add_stand_in(&mut self, target: &Owner) {
         self.cluster.apply(Kind::Vpa, Record::Vpa(Vpa::stand_in(target)));
     }
@@ -128,9 +132,9 @@ impl Snapshot {
         Forecast::new(&self.cluster, Arc::new(self.settings.clone()), &facts, self.now)
     }
 
-    /// Fails if anything had to be left out.
-    pub fn report_faults(&self) -> Result<(), CommandError> {
-        self.rejected.iter().for_each(|rejection| complain("error", rejection));
+    /// Prints an error for each invalid object in the files, and fails if there was any.
+    pub fn report_rejected(&self) -> Result<(), CommandError> {
+        self.rejected.iter().for_each(|rejection| print_diagnostic("error", rejection));
         match self.rejected.len() {
             0 => Ok(()),
             count => Err(CommandError::BadInput(format!(

@@ -12,14 +12,12 @@ use csv::{ReaderBuilder, StringRecord, Trim};
 use super::files::{self, FileError};
 use crate::model::{PerResource, Resource, TracePoint};
 
-/// Each message follows the file's name.
+/// Each message is written to follow the file's name.
 #[derive(Debug, thiserror::Error)]
 pub enum TraceError {
     #[error(transparent)]
     Csv(#[from] csv::Error),
-    #[error(
-        "has {lines} lines with {fields} fields; the limit is {MOST_LINES} lines and {MOST_FIELDS} fields"
-    )]
+    #[error("has {lines} lines with {fields} fields; the limit is {MAX_LINES} lines and {MAX_FIELDS} fields")]
     TooLarge { lines: usize, fields: usize },
     #[error("line 1: no header here or in the next lines; write {HEADER}")]
     NoHeader,
@@ -33,11 +31,13 @@ pub enum TraceError {
     TooManyFields { line: usize },
     #[error("line {line}: {column}: {problem}")]
     InvalidCell { line: usize, column: String, problem: String },
-    #[error("line {second}: has the time of line {first}, with other usage; a file holds one container")]
+    #[error(
+        "line {second}: has the same time as line {first} but different usage; put each container in its own file"
+    )]
     RepeatedTime { first: usize, second: usize },
 }
 
-/// The name and the file of each trace.
+/// Finds the trace files under these paths. Returns each trace's name, which is its file's stem, and its path.
 pub fn find(paths: &[PathBuf]) -> Result<Vec<(String, PathBuf)>, FileError> {
     let mut found = std::collections::BTreeMap::<String, PathBuf>::new();
     for path in paths {
@@ -60,10 +60,10 @@ pub fn find(paths: &[PathBuf]) -> Result<Vec<(String, PathBuf)>, FileError> {
 }
 
 pub fn read(path: &Path) -> Result<Vec<TracePoint>, FileError> {
-    parse(&files::read_text(path, LARGEST_TRACE)?).map_err(|problem| FileError::new(path, problem))
+    parse(&files::read_text(path, MAX_TRACE_BYTES)?).map_err(|problem| FileError::new(path, problem))
 }
 
-/// The points in order of time.
+/// Parses one trace, and returns its points in order of time.
 pub fn parse(text: &str) -> Result<Vec<TracePoint>, TraceError> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     check_size(&text)?;
@@ -71,9 +71,10 @@ pub fn parse(text: &str) -> Result<Vec<TracePoint>, TraceError> {
     let mut rows = Vec::new();
     for record in records(body, layout.separator) {
         let record = record?;
-        // The reader gives the place where it began to look, and it skips empty lines.
-        let line = record.position().map_or(0, |at| {
-            at.line() as usize + body.bytes().skip(at.byte() as usize).take_while(|it| *it == b'\n').count()
+        // The reader reports the position before any empty lines that it skipped, so add those lines.
+        let line = record.position().map_or(0, |position| {
+            position.line() as usize
+                + body.bytes().skip(position.byte() as usize).take_while(|byte| *byte == b'\n').count()
         });
         let is_filler = record.iter().all(str::is_empty)
             || record[0].starts_with(['#', '`'])
@@ -82,36 +83,38 @@ pub fn parse(text: &str) -> Result<Vec<TracePoint>, TraceError> {
         rows.extend((!is_filler).then_some((layout.line + line, record)));
     }
     if let Some((line, _)) =
-        rows.iter().find(|(_, row)| row.iter().skip(layout.header.len()).any(|it| !it.is_empty()))
+        rows.iter().find(|(_, row)| row.iter().skip(layout.header.len()).any(|cell| !cell.is_empty()))
     {
         return Err(TraceError::TooManyFields { line: *line });
     }
-    let column =
-        |at: usize| Vec::from_iter(rows.iter().map(|(line, row)| (*line, row.get(at).unwrap_or_default())));
-    let in_column = |at: usize| {
-        let name = &layout.header[at];
-        move |(line, problem): Problem| TraceError::InvalidCell { line, column: name.into(), problem }
+    let column = |index: usize| {
+        Vec::from_iter(rows.iter().map(|(line, row)| (*line, row.get(index).unwrap_or_default())))
+    };
+    let in_column = |index: usize| {
+        let name = &layout.header[index];
+        move |CellError { line, problem }| TraceError::InvalidCell { line, column: name.into(), problem }
     };
     let times = times::read(&column(layout.time)).map_err(in_column(layout.time))?;
     let [cpu, memory] = Resource::ALL.map(|resource| {
-        let (at, unit) = layout.amounts[resource];
-        amounts::read(&column(at), resource, unit, layout.separator).map_err(in_column(at))
+        let Column { index, unit } = layout.amounts[resource];
+        amounts::read(&column(index), resource, unit, layout.separator).map_err(in_column(index))
     });
     let usage = cpu?.into_iter().zip(memory?).map(|(cpu, memory)| PerResource { cpu, memory });
     let points = times.into_iter().zip(usage).map(|(time, usage)| TracePoint { time, usage });
     in_order(points.zip(rows.iter().map(|(line, _)| *line)).collect())
 }
 
-/// A row in memory is many times the size of a short line.
+/// Limits lines and fields as well as bytes, because a parsed row takes many times the memory of a short line.
 fn check_size(text: &str) -> Result<(), TraceError> {
     let lines = text.lines().count();
     let fields = lines + text.bytes().filter(|byte| SEPARATORS.contains(byte)).count();
-    if lines > MOST_LINES || fields > MOST_FIELDS {
+    if lines > MAX_LINES || fields > MAX_FIELDS {
         return Err(TraceError::TooLarge { lines, fields });
     }
     Ok(())
 }
 
+/// Sorts the points, each given with its line number, and drops exact duplicates.
 fn in_order(mut points: Vec<(TracePoint, usize)>) -> Result<Vec<TracePoint>, TraceError> {
     points.sort_by_key(|(point, _)| point.time);
     points.dedup_by_key(|(point, _)| *point);
@@ -122,48 +125,67 @@ fn in_order(mut points: Vec<(TracePoint, usize)>) -> Result<Vec<TracePoint>, Tra
     }
 }
 
-/// A line, and what is wrong in it.
-type Problem = (usize, String);
+/// What is wrong with a cell of some column. Errors are ordered by line.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct CellError {
+    line: usize,
+    problem: String,
+}
 
+impl CellError {
+    fn new(line: usize, problem: impl Into<String>) -> Self {
+        Self { line, problem: problem.into() }
+    }
+}
+
+/// What the header row says about a file's format.
 struct Layout {
     separator: u8,
     header: StringRecord,
+    /// The header's line number.
     line: usize,
+    /// The index of the time column.
     time: usize,
-    /// Each column, with the millicores or bytes in its unit.
-    amounts: PerResource<(usize, f64)>,
+    amounts: PerResource<Column>,
+}
+
+#[derive(Clone, Copy)]
+struct Column {
+    index: usize,
+    /// The number of millicores or bytes in the column's unit.
+    unit: f64,
 }
 
 impl Layout {
-    /// Returns the text below the header too.
+    /// Finds the header among the first lines. Returns the layout and the text below the header.
     fn find(text: &str) -> Result<(Self, &str), TraceError> {
-        let (mut rest, mut nearest) = (text, None);
-        for (at, line) in text.split_inclusive('\n').enumerate().take(MOST_TITLE_ROWS) {
+        let (mut rest, mut first_error) = (text, None);
+        for (index, line) in text.split_inclusive('\n').enumerate().take(MAX_TITLE_ROWS) {
             rest = &rest[line.len()..];
             for separator in SEPARATORS {
                 let Some(Ok(header)) = records(line, separator).next() else { continue };
-                match Self::new(header, separator, at + 1) {
+                match Self::new(header, separator, index + 1) {
                     Some(Ok(layout)) => return Ok((layout, rest)),
-                    Some(Err(problem)) => _ = nearest.get_or_insert(problem),
+                    Some(Err(problem)) => _ = first_error.get_or_insert(problem),
                     None => {}
                 }
             }
         }
-        Err(nearest.unwrap_or(TraceError::NoHeader))
+        Err(first_error.unwrap_or(TraceError::NoHeader))
     }
 
-    /// `None` if this is no header at all.
+    /// Returns `None` if the row does not look like a header, and an error if it is an invalid header.
     fn new(header: StringRecord, separator: u8, line: usize) -> Option<Result<Self, TraceError>> {
         let plain =
             |name: &str| name.chars().filter(char::is_ascii_alphanumeric).collect::<String>().to_lowercase();
         let names: Vec<_> = header.iter().map(plain).collect();
-        let only = |what: &'static str, units: &[(&str, f64)]| {
+        let find_column = |what: &'static str, units: &[(&str, f64)]| {
             let unit_of =
                 |name: &String| units.iter().find(|(known, _)| name == known).map(|(_, unit)| *unit);
             match names
                 .iter()
                 .enumerate()
-                .filter_map(|(at, name)| Some((at, unit_of(name)?)))
+                .filter_map(|(index, name)| Some(Column { index, unit: unit_of(name)? }))
                 .collect::<Vec<_>>()[..]
             {
                 [column] => Ok(column),
@@ -171,15 +193,18 @@ impl Layout {
                 _ => Err(TraceError::RepeatedColumn { line, what }),
             }
         };
-        let columns =
-            [only("the time", TIME), only("CPU with its unit", CPU), only("memory with its unit", MEMORY)];
+        let columns = [
+            find_column("the time", TIME),
+            find_column("CPU with its unit", CPU),
+            find_column("memory with its unit", MEMORY),
+        ];
         (names.len() > 1 && columns.iter().any(Result::is_ok)).then(|| {
             let [time, cpu, memory] = columns;
             Ok(Self {
                 separator,
                 header,
                 line,
-                time: time?.0,
+                time: time?.index,
                 amounts: PerResource { cpu: cpu?, memory: memory? },
             })
         })
@@ -202,8 +227,8 @@ const MEMORY: &[(&str, f64)] = &[
     ("memorygib", 1_073_741_824.0),
 ];
 const SEPARATORS: [u8; 4] = *b",;\t|";
-const MOST_LINES: usize = 4_000_000;
-const MOST_FIELDS: usize = 32_000_000;
-const MOST_TITLE_ROWS: usize = 50;
+const MAX_LINES: usize = 4_000_000;
+const MAX_FIELDS: usize = 32_000_000;
+const MAX_TITLE_ROWS: usize = 50;
 /// A year of samples every ten seconds is 90 MiB.
-const LARGEST_TRACE: u64 = 128 << 20;
+const MAX_TRACE_BYTES: u64 = 128 << 20;

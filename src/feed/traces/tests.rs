@@ -1,7 +1,7 @@
 use super::parse;
 
 #[test]
-fn each_way_of_saving_a_trace_gives_the_clean_files_points() {
+fn every_supported_csv_dialect_gives_the_same_points() {
     let clean =
         parse("timestamp,cpu_cores,memory_bytes\n1768437000,0.5,1048576\n1768483800,1.25,2097152\n").unwrap();
     assert_eq!(
@@ -21,7 +21,7 @@ fn each_way_of_saving_a_trace_gives_the_clean_files_points() {
 }
 
 #[test]
-fn what_is_ambiguous_or_wrong_is_refused_with_its_line() {
+fn ambiguous_or_invalid_input_is_rejected_with_its_line_number() {
     for (rows, cause) in [
         (
             "01/02/2026 10:00,1,1",
@@ -33,7 +33,7 @@ fn what_is_ambiguous_or_wrong_is_refused_with_its_line() {
         ("1,1,1\n\n2,NaN,1", "line 5: cpu_cores: \"NaN\" is not a number"),
         ("1,1,-1", "line 3: memory_bytes: \"-1\" is negative"),
         ("1,1", "line 3: memory_bytes: is empty"),
-        ("1,1,1\n1,2,1", "line 4: has the time of line 3"),
+        ("1,1,1\n1,2,1", "line 4: has the same time as line 3"),
         ("", "has no row below its header"),
     ] {
         let problem =

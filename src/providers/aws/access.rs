@@ -1,4 +1,4 @@
-//! Where AWS is, and who plimsoll is there.
+//! Finds the AWS region, endpoints and credentials.
 
 use std::time::{Duration, SystemTime};
 
@@ -21,10 +21,10 @@ use crate::model::{is_dns_label, root_cause, shortened};
 pub struct Access {
     pub region: String,
     pub connector: Connector,
-    /// Serves every service, in place of the environment's endpoints and the region's.
+    /// If set, every service is called at this endpoint instead of the environment's or the region's.
     endpoint: Option<String>,
     chain: SharedCredentialsProvider,
-    /// With when to ask the chain again.
+    /// The current credentials, and the time at which to renew them.
     cached: Mutex<Option<(Credentials, SystemTime)>>,
 }
 
@@ -36,8 +36,8 @@ pub enum Service {
 }
 
 impl Access {
-    /// The standard chain: variables, profiles, a web identity (IRSA), a container's endpoint (Pod
-    /// Identity), and last the instance's own role.
+    /// Uses AWS's standard credential chain: environment variables, profiles, a web identity (IRSA), a container
+    /// endpoint (Pod Identity), and last the instance's role. An empty `region` is looked up too.
     pub async fn standard(region: &str) -> Result<Self, CallError> {
         let client = Builder::new().build_with_connector_fn(|settings, _| connector(settings.cloned()));
         let mut loader = aws_config::defaults(BehaviorVersion::latest()).http_client(client);
@@ -45,7 +45,7 @@ impl Access {
             loader = loader.region(Region::new(region.to_owned()));
         }
         let config = loader.load().await;
-        let region = config.region().map(Region::to_string).filter(|it| is_dns_label(it));
+        let region = config.region().map(Region::to_string).filter(|region| is_dns_label(region));
         let found = region.zip(config.credentials_provider());
         let (region, chain) =
             found.ok_or_else(|| CallError::refused("the region is unknown; set nodes.aws.region"))?;
@@ -59,24 +59,29 @@ impl Access {
 
     pub fn endpoint(&self, service: Service) -> String {
         let (region, variable) =
-            (&self.region, |name: &str| std::env::var(name).ok().filter(|it| !it.is_empty()));
+            (&self.region, |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty()));
         let domain = match region.split('-').next() {
             Some("cn") => "amazonaws.com.cn",
             Some("eusc") => "amazonaws.eu",
             _ => "amazonaws.com",
         };
-        let own = match service {
+        let service_variable = match service {
             Service::AutoScaling => "AWS_ENDPOINT_URL_AUTO_SCALING",
             Service::Ec2 => "AWS_ENDPOINT_URL_EC2",
             Service::Eks => "AWS_ENDPOINT_URL_EKS",
         };
-        let given = self.endpoint.clone().or_else(|| variable(own)).or_else(|| variable("AWS_ENDPOINT_URL"));
-        given.map_or(format!("https://{}.{region}.{domain}", service.name()), |it| {
-            it.trim_end_matches('/').into()
+        let given = self
+            .endpoint
+            .clone()
+            .or_else(|| variable(service_variable))
+            .or_else(|| variable("AWS_ENDPOINT_URL"));
+        given.map_or(format!("https://{}.{region}.{domain}", service.name()), |url| {
+            url.trim_end_matches('/').into()
         })
     }
 
-    /// If they cannot be renewed, the old ones serve until they expire.
+    /// Returns the cached credentials, and renews them halfway to their expiry or after `MAX_CREDENTIALS_AGE`. If
+    /// renewal fails, the old credentials are used until they expire.
     pub async fn credentials(&self) -> Result<Credentials, CallError> {
         let (mut cached, now) = (self.cached.lock().await, SystemTime::now());
         if let Some((credentials, _)) = cached.as_ref().filter(|(_, due)| now < *due) {
@@ -84,12 +89,14 @@ impl Access {
         }
         match self.chain.provide_credentials().await {
             Ok(fresh) => {
-                let life =
-                    fresh.expiry().map_or(LONGEST_USE, |it| it.duration_since(now).unwrap_or_default() / 2);
-                Ok(cached.insert((fresh, now + life.min(LONGEST_USE))).0.clone())
+                let renew_after = fresh
+                    .expiry()
+                    .map_or(MAX_CREDENTIALS_AGE, |expiry| expiry.duration_since(now).unwrap_or_default() / 2);
+                Ok(cached.insert((fresh, now + renew_after.min(MAX_CREDENTIALS_AGE))).0.clone())
             }
             Err(error) => {
-                let valid = cached.as_ref().filter(|(it, _)| it.expiry().is_some_and(|expiry| now < expiry));
+                let valid =
+                    cached.as_ref().filter(|(old, _)| old.expiry().is_some_and(|expiry| now < expiry));
                 valid.map(|(credentials, _)| credentials.clone()).ok_or_else(|| match error {
                     CredentialsError::CredentialsNotLoaded(_) => CallError::refused(
                         "no AWS credentials were found; give plimsoll's ServiceAccount a role, through IRSA or Pod Identity",
@@ -117,4 +124,4 @@ fn connector(settings: Option<HttpConnectorSettings>) -> Connector {
     builder.tls_provider(tls::Provider::Rustls(CryptoMode::Ring)).build()
 }
 
-const LONGEST_USE: Duration = Duration::from_mins(15);
+const MAX_CREDENTIALS_AGE: Duration = Duration::from_mins(15);

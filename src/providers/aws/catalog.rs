@@ -1,4 +1,5 @@
-//! What a group's instances are made from. That changes seldom, so each answer is kept for a while.
+//! Looks up the launch templates, instance types and managed node groups behind Auto Scaling groups. These seldom
+//! change, so the results are cached.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -24,43 +25,47 @@ pub struct Catalog {
     nodegroups: ExpiringCache<String, Nodegroup>,
 }
 
-/// The least that any of a group's instances has.
+/// The smallest hardware that an instance of a group can have, taken separately for each resource.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hardware {
-    /// Empty if they are chosen by their attributes.
+    /// The instance types. Empty if the group selects instance types by their attributes.
     pub types: Vec<String>,
     pub cpus: u32,
     pub mebibytes: u32,
     pub gpus: u32,
-    /// As Kubernetes names it.
+    /// The architecture as Kubernetes names it, such as `amd64`. `None` if it is unknown or differs between types.
     pub architecture: Option<&'static str>,
 }
 
 impl Catalog {
     pub async fn hardware(&mut self, client: &Client, group: &Group) -> Result<Hardware, GroupError> {
         let overrides = &group.mixed_instances_policy.launch_template.overrides.items;
-        let says_which = |it: &&Launch| !it.instance_type.is_empty() || it.instance_requirements.is_some();
-        let mut choices: Vec<_> = overrides.iter().filter(says_which).cloned().collect();
+        let names_hardware =
+            |launch: &&Launch| !launch.instance_type.is_empty() || launch.instance_requirements.is_some();
+        let mut choices: Vec<_> = overrides.iter().filter(names_hardware).cloned().collect();
         if choices.is_empty() {
             choices.push(self.launch(client, group).await?);
         }
-        let mut types: Vec<_> = choices.iter().map(|it| it.instance_type.clone()).collect();
+        let mut types: Vec<_> = choices.iter().map(|launch| launch.instance_type.clone()).collect();
         types.retain(|name| !name.is_empty());
         types.sort();
         types.dedup();
         if !types.is_empty() {
             let found = self.types.get(&types, describe_types(client, &types)).await?;
-            return least(found.iter().map(Hardware::of_type), types);
+            return smallest(found.iter().map(Hardware::of_type), types);
         }
         let image = self.launch(client, group).await?.image_id;
         let mut architecture = None;
-        // Any other is the name of a parameter, which would take one more permission to read.
+        // Any other image id names an SSM parameter, which would take one more IAM permission to read.
         if image.starts_with("ami-") {
             architecture =
                 known_architecture(&self.architectures.get(&image, describe_image(client, &image)).await?);
         }
-        let minimums = choices.iter().filter_map(|it| it.instance_requirements.as_ref());
-        least(minimums.map(|it| Hardware { architecture, ..Hardware::required(it) }), types)
+        let minimums = choices.iter().filter_map(|launch| launch.instance_requirements.as_ref());
+        smallest(
+            minimums.map(|requirements| Hardware { architecture, ..Hardware::required(requirements) }),
+            types,
+        )
     }
 
     pub async fn nodegroup(
@@ -70,13 +75,13 @@ impl Catalog {
         name: &str,
     ) -> Result<Nodegroup, GroupError> {
         let [cluster, name] =
-            [cluster, name].map(|it| form_urlencoded::byte_serialize(it.as_bytes()).collect::<String>());
+            [cluster, name].map(|part| form_urlencoded::byte_serialize(part.as_bytes()).collect::<String>());
         let path = format!("/clusters/{cluster}/node-groups/{name}");
         let ask = async {
             client
                 .read_json(Service::Eks, "DescribeNodegroup", &path)
                 .await
-                .map(|it: NodegroupReply| it.nodegroup)
+                .map(|reply: NodegroupReply| reply.nodegroup)
         };
         self.nodegroups.get(&path, ask).await
     }
@@ -93,15 +98,19 @@ impl Catalog {
 
 impl Hardware {
     fn of_type(described: &InstanceType) -> Self {
-        let nvidia =
-            described.gpu_info.gpus.items.iter().filter(|it| it.manufacturer.eq_ignore_ascii_case("nvidia"));
+        let nvidia = described
+            .gpu_info
+            .gpus
+            .items
+            .iter()
+            .filter(|gpu| gpu.manufacturer.eq_ignore_ascii_case("nvidia"));
         let architectures = &described.processor_info.supported_architectures.items;
         Self {
             types: Vec::new(),
             cpus: described.v_cpu_info.count,
             mebibytes: described.memory_info.count,
             gpus: nvidia.map(|gpu| gpu.count).fold(0, u32::saturating_add),
-            architecture: architectures.iter().find_map(|it| known_architecture(it)),
+            architecture: architectures.iter().find_map(|name| known_architecture(name)),
         }
     }
 
@@ -116,15 +125,15 @@ impl Hardware {
     }
 }
 
-fn least(all: impl Iterator<Item = Hardware>, types: Vec<String>) -> Result<Hardware, GroupError> {
-    let least = all.reduce(|a, b| Hardware {
+fn smallest(all: impl Iterator<Item = Hardware>, types: Vec<String>) -> Result<Hardware, GroupError> {
+    let minimum = all.reduce(|a, b| Hardware {
         cpus: a.cpus.min(b.cpus),
         mebibytes: a.mebibytes.min(b.mebibytes),
         gpus: a.gpus.min(b.gpus),
         architecture: a.architecture.filter(|_| a.architecture == b.architecture),
         ..a
     });
-    Ok(Hardware { types, ..least.ok_or(GroupError::NoInstanceType)? })
+    Ok(Hardware { types, ..minimum.ok_or(GroupError::NoInstanceType)? })
 }
 
 fn known_architecture(name: &str) -> Option<&'static str> {
@@ -133,41 +142,42 @@ fn known_architecture(name: &str) -> Option<&'static str> {
 
 async fn describe_template(client: &Client, template: &TemplateName) -> Result<Launch, CallError> {
     let TemplateName { id, name, version } = template;
-    let which = if id.is_empty() { ("LaunchTemplateName", &**name) } else { ("LaunchTemplateId", &**id) };
-    let asked = parameters([
-        which,
+    let (key, value) =
+        if id.is_empty() { ("LaunchTemplateName", &**name) } else { ("LaunchTemplateId", &**id) };
+    let request = parameters([
+        (key, value),
         ("LaunchTemplateVersion.1", if version.is_empty() { "$Default" } else { version }),
     ]);
     let page: Page<TemplateVersion> =
-        client.read(Service::Ec2, "DescribeLaunchTemplateVersions", &asked).await?;
-    the_one(page, "launch template", which.1).map(|it| it.launch_template_data)
+        client.read(Service::Ec2, "DescribeLaunchTemplateVersions", &request).await?;
+    single_item(page, "launch template", value).map(|version| version.launch_template_data)
 }
 
 async fn describe_configuration(client: &Client, name: &str) -> Result<Launch, CallError> {
-    let asked = parameters([("LaunchConfigurationNames.member.1", name)]);
+    let request = parameters([("LaunchConfigurationNames.member.1", name)]);
     let reply: Reply<Launch> =
-        client.read(Service::AutoScaling, "DescribeLaunchConfigurations", &asked).await?;
-    the_one(reply.page, "launch configuration", name)
+        client.read(Service::AutoScaling, "DescribeLaunchConfigurations", &request).await?;
+    single_item(reply.page, "launch configuration", name)
 }
 
 async fn describe_image(client: &Client, id: &str) -> Result<String, CallError> {
     let page: Page<Image> =
         client.read(Service::Ec2, "DescribeImages", &parameters([("ImageId.1", id)])).await?;
-    the_one(page, "image", id).map(|image| image.architecture)
+    single_item(page, "image", id).map(|image| image.architecture)
 }
 
-/// A group has at most 40, and a call takes 100.
+/// One call is enough: a group has at most 40 instance types, and a call accepts 100.
 async fn describe_types(client: &Client, names: &[String]) -> Result<Vec<InstanceType>, CallError> {
     client
         .read_pages(Service::Ec2, "DescribeInstanceTypes", &numbered("InstanceType", names), Page::split)
         .await
 }
 
-fn the_one<T>(page: Page<T>, what: &str, name: &str) -> Result<T, CallError> {
+fn single_item<T>(page: Page<T>, what: &str, name: &str) -> Result<T, CallError> {
     page.split().0.pop().ok_or_else(|| CallError::refused(format!("its {what} {name} is not found")))
 }
 
-/// Answers, each with when to ask again.
+/// Caches the results of calls, each with the time at which it expires.
 struct ExpiringCache<K, V>(BTreeMap<K, (Result<V, GroupError>, Instant)>);
 
 impl<K, V> Default for ExpiringCache<K, V> {
@@ -177,27 +187,30 @@ impl<K, V> Default for ExpiringCache<K, V> {
 }
 
 impl<K: Ord + Clone, V: Clone> ExpiringCache<K, V> {
-    /// The last good answer outlasts a failure to renew it.
+    /// Returns the cached result, or awaits `fetch` if that has expired. If `fetch` fails, the last successful
+    /// result is kept.
     async fn get(
         &mut self,
         key: &K,
-        ask: impl Future<Output = Result<V, CallError>>,
+        fetch: impl Future<Output = Result<V, CallError>>,
     ) -> Result<V, GroupError> {
         let now = Instant::now();
-        self.0.retain(|_, (_, due)| now < *due + UNUSED_LIFE);
+        self.0.retain(|_, (_, expiry)| now < *expiry + KEEP_AFTER_EXPIRY);
         let earlier = self.0.get(key).cloned();
-        let (answer, life) = match earlier {
-            Some((answer, due)) if now < due => return answer,
-            _ => match ask.await {
-                Ok(answer) => (Ok(answer), LIFE),
-                Err(fault) => (earlier.and_then(|(it, _)| it.ok()).ok_or(fault.into()), PAUSE_AFTER_FAILURE),
+        let (answer, ttl) = match earlier {
+            Some((answer, expiry)) if now < expiry => return answer,
+            _ => match fetch.await {
+                Ok(answer) => (Ok(answer), TTL),
+                Err(error) => {
+                    (earlier.and_then(|(result, _)| result.ok()).ok_or(error.into()), TTL_AFTER_FAILURE)
+                }
             },
         };
-        self.0.insert(key.clone(), (answer.clone(), now + life));
+        self.0.insert(key.clone(), (answer.clone(), now + ttl));
         answer
     }
 }
 
-const LIFE: Duration = Duration::from_mins(10);
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(30);
-const UNUSED_LIFE: Duration = Duration::from_hours(1);
+const TTL: Duration = Duration::from_mins(10);
+const TTL_AFTER_FAILURE: Duration = Duration::from_secs(30);
+const KEEP_AFTER_EXPIRY: Duration = Duration::from_hours(1);

@@ -1,4 +1,4 @@
-//! Signed calls to AWS, with a deadline each, and retries where those are safe.
+//! Makes signed calls to AWS. Each call has a deadline, and is retried where that is safe.
 
 use std::time::{Duration, SystemTime};
 
@@ -20,11 +20,13 @@ use super::{
 };
 use crate::model::{root_cause, shortened};
 
-pub struct Client(pub Access);
+pub struct Client {
+    pub access: Access,
+}
 
 pub type Parameters = Vec<(String, String)>;
 
-/// One call. Without a form it is a GET of `path`.
+/// One API call. It is a POST of `form` if there is one, and otherwise a GET of `path`.
 struct Call<'a> {
     service: Service,
     action: &'a str,
@@ -40,11 +42,11 @@ impl Client {
         parameters: &Parameters,
     ) -> Result<T, CallError> {
         let call = Call::query(service, action, parameters);
-        let body = retried(|| self.send(&call), |fault| fault.kind != CallErrorKind::Refused).await?;
+        let body = retried(|| self.send(&call), |error| error.kind != CallErrorKind::Refused).await?;
         quick_xml::de::from_reader(&body[..]).map_err(|error| call.malformed(error))
     }
 
-    /// `items` takes a page apart, into its items and the token for the next.
+    /// Reads every page of a list. `items` splits a page into its items and the token for the next page.
     pub async fn read_pages<Page: DeserializeOwned, T>(
         &self,
         service: Service,
@@ -52,16 +54,16 @@ impl Client {
         parameters: &Parameters,
         items: impl Fn(Page) -> (Vec<T>, String),
     ) -> Result<Vec<T>, CallError> {
-        let (mut all, mut asked) = (Vec::new(), parameters.clone());
-        for _ in 0..MOST_PAGES {
-            let (more, token) = items(self.read(service, action, &asked).await?);
+        let (mut all, mut request) = (Vec::new(), parameters.clone());
+        for _ in 0..MAX_PAGES {
+            let (more, token) = items(self.read(service, action, &request).await?);
             all.extend(more);
             if token.is_empty() {
                 return Ok(all);
             }
-            asked.splice(parameters.len().., [("NextToken".into(), token)]);
+            request.splice(parameters.len().., [("NextToken".into(), token)]);
         }
-        Err(CallError::refused(format!("{action} has more than {MOST_PAGES} pages")))
+        Err(CallError::refused(format!("{action} has more than {MAX_PAGES} pages")))
     }
 
     pub async fn read_json<T: DeserializeOwned>(
@@ -71,11 +73,12 @@ impl Client {
         path: &str,
     ) -> Result<T, CallError> {
         let call = Call { service, action, path, form: None };
-        let body = retried(|| self.send(&call), |fault| fault.kind != CallErrorKind::Refused).await?;
+        let body = retried(|| self.send(&call), |error| error.kind != CallErrorKind::Refused).await?;
         serde_json::from_slice(&body).map_err(|error| call.malformed(error))
     }
 
-    /// Tried again only if it is known to have had no effect, and while `may_write`.
+    /// Makes an Auto Scaling call that changes something. It is retried only if the failed attempt is known to have
+    /// had no effect, and only while `may_write` returns true.
     pub async fn write(
         &self,
         action: &str,
@@ -83,7 +86,7 @@ impl Client {
         may_write: &(dyn Fn() -> bool + Sync),
     ) -> Result<(), CallError> {
         let call = Call::query(Service::AutoScaling, action, parameters);
-        retried(|| self.send(&call), |fault| fault.kind == CallErrorKind::NotTaken && may_write())
+        retried(|| self.send(&call), |error| error.kind == CallErrorKind::NotApplied && may_write())
             .await
             .map(drop)
     }
@@ -91,20 +94,20 @@ impl Client {
     async fn send(&self, call: &Call<'_>) -> Result<Bytes, CallError> {
         let exchange = async {
             let request = HttpRequest::try_from(self.signed(call).await?.map(Into::into))?;
-            let (head, body) = self.0.connector.call(request).await?.try_into_http1x()?.into_parts();
-            let body = Limited::new(body, LARGEST_REPLY).collect().await?.to_bytes();
+            let (head, body) = self.access.connector.call(request).await?.try_into_http1x()?.into_parts();
+            let body = Limited::new(body, MAX_REPLY_BYTES).collect().await?.to_bytes();
             Ok::<_, BoxError>(Response::from_parts(head, body))
         };
         match timeout(DEADLINE, exchange).await {
             Ok(Ok(reply)) if reply.status().is_success() => Ok(reply.into_body()),
             Ok(Ok(reply)) => Err(call.refused(&reply)),
             Ok(Err(error)) => Err(match error.downcast::<CallError>() {
-                Ok(fault) => *fault,
-                Err(error) => call.fault(CallErrorKind::Unanswered, root_cause(&*error)),
+                Ok(call_error) => *call_error,
+                Err(error) => call.error(CallErrorKind::Unanswered, root_cause(&*error)),
             }),
             Err(_) => {
                 Err(call
-                    .fault(CallErrorKind::Unanswered, format!("no answer within {}s", DEADLINE.as_secs())))
+                    .error(CallErrorKind::Unanswered, format!("no answer within {}s", DEADLINE.as_secs())))
             }
         }
     }
@@ -113,11 +116,11 @@ impl Client {
         &self,
         Call { service, path, form, .. }: &Call<'_>,
     ) -> Result<Request<Vec<u8>>, BoxError> {
-        let credentials = self.0.credentials().await?;
-        let (identity, url) = (credentials.into(), self.0.endpoint(*service) + path);
+        let credentials = self.access.credentials().await?;
+        let (identity, url) = (credentials.into(), self.access.endpoint(*service) + path);
         let parameters = SigningParams::builder()
             .identity(&identity)
-            .region(&self.0.region)
+            .region(&self.access.region)
             .name(service.name())
             .time(SystemTime::now())
             .settings(SigningSettings::default())
@@ -143,44 +146,44 @@ impl<'a> Call<'a> {
         Self { service, action, path: "/", form: Some(form.finish()) }
     }
 
-    fn fault(&self, kind: CallErrorKind, cause: String) -> CallError {
+    fn error(&self, kind: CallErrorKind, cause: String) -> CallError {
         CallError { kind, message: format!("{}:{}: {cause}", self.service.name(), self.action) }
     }
 
     fn malformed(&self, error: impl ToString) -> CallError {
-        self.fault(
+        self.error(
             CallErrorKind::Refused,
-            format!("the reply makes no sense: {}", shortened(&error.to_string())),
+            format!("the reply cannot be decoded: {}", shortened(&error.to_string())),
         )
     }
 
     fn refused(&self, reply: &Response<Bytes>) -> CallError {
         let (status, body) = (reply.status(), &reply.body()[..]);
-        let from_xml = quick_xml::de::from_reader(body)
-            .ok()
-            .and_then(|it: ErrorReply| it.error.or(it.errors.into_iter().flat_map(|list| list.error).next()));
+        let from_xml = quick_xml::de::from_reader(body).ok().and_then(|parsed: ErrorReply| {
+            parsed.error.or(parsed.errors.into_iter().flat_map(|list| list.error).next())
+        });
         let ErrorDetail { mut code, message } =
             from_xml.or_else(|| serde_json::from_slice(body).ok()).unwrap_or_default();
-        if let Some(named) = reply.headers().get("x-amzn-errortype").and_then(|it| it.to_str().ok()) {
+        if let Some(named) = reply.headers().get("x-amzn-errortype").and_then(|header| header.to_str().ok()) {
             code = named.split(':').next().unwrap_or_default().into();
         }
         let kind = match status.as_u16() {
-            _ if code.contains("Throttl") || BUSY.contains(&&*code) => CallErrorKind::NotTaken,
-            429 => CallErrorKind::NotTaken,
+            _ if code.contains("Throttl") || BUSY_CODES.contains(&&*code) => CallErrorKind::NotApplied,
+            429 => CallErrorKind::NotApplied,
             500.. => CallErrorKind::Unanswered,
             _ => CallErrorKind::Refused,
         };
-        // The rest of a complaint about a signature quotes the request, session token and all.
-        let message = message.split("The Canonical String").next().and_then(|it| it.lines().next());
-        let cause = match message.filter(|it| !it.is_empty()) {
+        // The rest of a signature error quotes the request, including the session token, so it is cut off.
+        let message = message.split("The Canonical String").next().and_then(|text| text.lines().next());
+        let cause = match message.filter(|text| !text.is_empty()) {
             Some(message) => format!("{code}: {message}"),
             None => format!("{code} {status}"),
         };
-        self.fault(kind, shortened(cause.trim_start_matches(": ")))
+        self.error(kind, shortened(cause.trim_start_matches(": ")))
     }
 }
 
-/// Auto Scaling has the first form and EC2 the second.
+/// Auto Scaling replies with `error`, and EC2 with `errors`.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct ErrorReply {
@@ -211,7 +214,8 @@ async fn retried<F: Future<Output = Result<Bytes, CallError>>>(
     attempt.retry(pauses).when(may_repeat).await
 }
 
-const BUSY: [&str; 5] = [
+/// Error codes with which AWS rejects a call for now, without carrying it out.
+const BUSY_CODES: [&str; 5] = [
     "RequestLimitExceeded",
     "TooManyRequestsException",
     "PriorRequestNotComplete",
@@ -219,5 +223,5 @@ const BUSY: [&str; 5] = [
     "ScalingActivityInProgress",
 ];
 const DEADLINE: Duration = Duration::from_secs(10);
-const LARGEST_REPLY: usize = 32 << 20;
-const MOST_PAGES: usize = 100;
+const MAX_REPLY_BYTES: usize = 32 << 20;
+const MAX_PAGES: usize = 100;

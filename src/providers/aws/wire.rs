@@ -1,5 +1,5 @@
-//! The parts of AWS's replies that plimsoll reads. Auto Scaling's names begin with a capital, and
-//! EC2's and EKS's do not.
+//! The parts of AWS's replies that plimsoll reads. Auto Scaling's field names begin with a capital letter, and
+//! those of EC2 and EKS do not.
 
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -18,7 +18,8 @@ impl<T> Default for List<T> {
     }
 }
 
-/// A reply of Auto Scaling's. Without its result it is some other program's, and must not read as empty.
+/// A reply from Auto Scaling. The result element is required, so that a reply from some other program is an error
+/// and not an empty list.
 #[derive(Deserialize)]
 pub struct Reply<T> {
     #[serde(
@@ -46,6 +47,7 @@ pub struct Page<T> {
 }
 
 impl<T> Page<T> {
+    /// Returns the items and the next page's token, which is empty on the last page.
     pub fn split(self) -> (Vec<T>, String) {
         (self.list.items, self.next_token)
     }
@@ -60,7 +62,7 @@ pub struct Group {
     pub max_size: u32,
     pub desired_capacity: u32,
     pub desired_capacity_type: String,
-    /// Set only while it is being deleted.
+    /// Set only while the group is being deleted.
     pub status: String,
     pub availability_zones: List<String>,
     pub instances: List<Instance>,
@@ -117,7 +119,7 @@ pub struct MixedTemplate {
     pub overrides: List<Launch>,
 }
 
-/// A launch configuration, a launch template's data, or an override of that.
+/// A launch configuration, a launch template's data, or an override of a launch template.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Launch {

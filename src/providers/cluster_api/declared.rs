@@ -1,4 +1,4 @@
-//! What a group's annotations and templates say about its nodes.
+//! Derives what a group's new nodes will be like from its annotations and templates.
 
 use crate::{
     cluster::Cluster,
@@ -10,8 +10,11 @@ use crate::{
 pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, InvalidMetadata> {
     let (annotations, key) =
         (GroupMetadata::annotations(&group.annotations), |suffix: &str| format!("{CAPACITY}{suffix}"));
-    let template =
-        group.revision.infrastructure.as_ref().and_then(|it| Some((it, cluster.infrastructure(it)?)));
+    let template = group
+        .revision
+        .infrastructure
+        .as_ref()
+        .and_then(|template| Some((template, cluster.infrastructure(template)?)));
     let Infrastructure { mut capacity, node_info } =
         template.and_then(|(_, read)| read.clone().ok()).unwrap_or_default();
 
@@ -28,7 +31,7 @@ pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, Inv
         .parsed(&key("labels"), |text| list(text, "a list of key=value", |entry| entry.split_once('=')))?;
     let machine =
         [("kubernetes.io/os", &*node_info.operating_system), ("kubernetes.io/arch", &node_info.architecture)];
-    // Azure numbers its failure domains, and its zones have other names.
+    // Azure's failure domains are numbers, which differ from its zone labels, so a numeric domain is not used.
     let zone = match &group.revision.failure_domains[..] {
         [zone] if zone.parse::<u32>().is_err() => Some((Node::ZONE, &**zone)),
         _ => None,
@@ -43,7 +46,8 @@ pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, Inv
     let mut taints = annotations
         .parsed(&key("taints"), |text| list(text, "a list of key=value:Effect", taint))?
         .unwrap_or_default();
-    let is_new = |taint: &&Taint| !taints.iter().any(|it| (&it.key, it.effect) == (&taint.key, taint.effect));
+    let is_new =
+        |taint: &&Taint| !taints.iter().any(|other| (&other.key, other.effect) == (&taint.key, taint.effect));
     taints.extend(group.taints.iter().filter(is_new).cloned().collect::<Vec<_>>());
 
     let limit = |entry: &str| {
@@ -60,7 +64,7 @@ pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, Inv
     Ok(Declared { capacity, labels, taints, attach_limits, advice, ..Declared::default() })
 }
 
-/// Cluster API copies only these of a Machine's labels.
+/// Whether Cluster API copies this label from a Machine to its node.
 fn reaches_the_node(key: &str) -> bool {
     let domain = key.split_once('/').map_or("", |(domain, _)| domain);
     let is_under =
@@ -70,6 +74,7 @@ fn reaches_the_node(key: &str) -> bool {
         || is_under("node.cluster.x-k8s.io")
 }
 
+/// Parses a comma-separated list. `form` describes the expected format for the error message.
 fn list<'a, T>(
     text: &'a str,
     form: &'static str,

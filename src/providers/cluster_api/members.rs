@@ -7,33 +7,38 @@ use foldhash::{HashMap, HashSet};
 use crate::{
     cluster::Cluster,
     model::{Instance, Key, Machine, MachineGroup, Name},
-    providers::node_ids::{NodeIds, comparable},
+    providers::node_ids::{NodeIds, comparable_part},
 };
 
 pub struct Members<'a> {
     cluster: &'a Cluster,
-    /// By the kind and key of each group.
+    /// The machines of each group, by the group's kind and key.
     machines: BTreeMap<(&'a str, &'a Key), Vec<Member<'a>>>,
     node_ids: NodeIds<'a>,
     nodes_by_machine: HashMap<&'a Key, &'a Name>,
 }
 
-/// With the MachineSet between it and its group, if there is one.
-pub type Member<'a> = (&'a Machine, Option<&'a MachineGroup>);
+pub struct Member<'a> {
+    pub machine: &'a Machine,
+    /// The MachineSet that owns the machine, if there is one.
+    pub set: Option<&'a MachineGroup>,
+}
 
 impl<'a> Members<'a> {
     pub fn of(cluster: &'a Cluster) -> Self {
         let mut machines = BTreeMap::<_, Vec<_>>::new();
-        for (machine, owner) in cluster.machines().filter_map(|it| Some((&**it, it.controller.as_ref()?))) {
+        for (machine, owner) in
+            cluster.machines().filter_map(|machine| Some((&**machine, machine.controller.as_ref()?)))
+        {
             let set = cluster
                 .machine_set(&owner.key)
                 .filter(|_| owner.kind.name() == "MachineSet")
                 .map(|set| &**set);
             let deployment = set
                 .and_then(|set| set.controller.as_ref())
-                .filter(|it| it.kind.name() == "MachineDeployment");
+                .filter(|controller| controller.kind.name() == "MachineDeployment");
             let group = deployment.unwrap_or(owner);
-            machines.entry((group.kind.name(), &group.key)).or_default().push((machine, set));
+            machines.entry((group.kind.name(), &group.key)).or_default().push(Member { machine, set });
         }
         Self {
             cluster,
@@ -50,10 +55,11 @@ impl<'a> Members<'a> {
         self.machines.get(&(kind, &group.key)).map_or(&[], Vec::as_slice)
     }
 
-    /// A lower replica count removes a marked machine only if no other ranks as high, as these may.
-    fn rank(&self, machine: &Machine, node: Option<&Name>) -> Option<&'static str> {
+    /// Why Cluster API would prefer to delete this machine when the replica count falls. Such a machine may be
+    /// deleted instead of the one that plimsoll has marked.
+    fn deletion_priority_reason(&self, machine: &Machine, node: Option<&Name>) -> Option<&'static str> {
         match (&machine.delete_mark, node.and_then(|name| self.cluster.node(name))) {
-            (Some(mark), _) if !super::scale::is_ours(mark) => Some("is marked for deletion"),
+            (Some(mark), _) if !super::scale::is_own_mark(mark) => Some("is marked for deletion"),
             _ if machine.failure.is_some() => Some("has failed"),
             (_, Some(node)) if machine.node.is_some() => (!node.ready).then_some("is not Ready"),
             _ => Some("has no node"),
@@ -63,10 +69,14 @@ impl<'a> Members<'a> {
     pub fn instances(&self, kind: &'a str, group: &'a MachineGroup) -> Vec<Instance> {
         let machines = self.machines(kind, group);
         let node_with = |provider_id: &str| self.node_ids.node(provider_id);
-        // There the Auto Scaling group chooses, whichever Machine is marked.
-        let is_on_aws =
-            group.revision.infrastructure.as_ref().is_some_and(|it| it.kind.name().starts_with("AWS"));
-        let of_machines = machines.iter().map(|(machine, set)| {
+        // In a MachinePool on AWS, the Auto Scaling group chooses the instance to remove, whichever Machine is
+        // marked.
+        let is_on_aws = group
+            .revision
+            .infrastructure
+            .as_ref()
+            .is_some_and(|template| template.kind.name().starts_with("AWS"));
+        let of_machines = machines.iter().map(|Member { machine, set }| {
             let node = node_with(&machine.provider_id)
                 .or(machine.node.as_ref())
                 .or(self.nodes_by_machine.get(&machine.key).copied());
@@ -81,12 +91,16 @@ impl<'a> Members<'a> {
                     set.revision.infrastructure.is_some() && set.revision != group.revision
                 }),
                 is_anonymous: kind == "MachinePool" && is_on_aws,
-                goes_first: self.rank(machine, node).map(|state| format!("{} {state}", machine.key.name)),
+                goes_first: self
+                    .deletion_priority_reason(machine, node)
+                    .map(|state| format!("{} {state}", machine.key.name)),
             }
         });
-        // A pool has Machines only if its infrastructure provider makes them.
-        let with_a_machine: HashSet<_> = machines.iter().map(|(it, _)| comparable(&it.provider_id)).collect();
-        let listed = group.provider_ids.iter().filter(|id| !with_a_machine.contains(comparable(id)));
+        // A MachinePool has Machines only if its infrastructure provider creates them. Its other instances are
+        // known only by their provider ids.
+        let with_a_machine: HashSet<_> =
+            machines.iter().map(|member| comparable_part(&member.machine.provider_id)).collect();
+        let listed = group.provider_ids.iter().filter(|id| !with_a_machine.contains(comparable_part(id)));
         of_machines
             .chain(listed.map(|id| Instance {
                 id: id.clone(),

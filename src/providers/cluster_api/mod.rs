@@ -25,7 +25,7 @@ use crate::{
 };
 
 pub struct ClusterApi {
-    /// For the cluster that holds Cluster API's objects, once that has been reached.
+    /// A client for the management cluster, which holds Cluster API's objects. `None` until it has connected.
     pub client: Option<Client>,
     pub settings: ClusterApiSettings,
 }
@@ -35,7 +35,9 @@ impl Provider for ClusterApi {
         let listing = async {
             if let Some(failure) = Kind::CLUSTER_API.iter().find_map(|kind| cluster.watch_failure(*kind)) {
                 Err(ListError::WatchFailing(failure.clone()))
-            } else if templates(cluster, &self.settings).iter().any(|it| cluster.infrastructure(it).is_none())
+            } else if templates(cluster, &self.settings)
+                .iter()
+                .any(|template| cluster.infrastructure(template).is_none())
             {
                 Err(ListError::NotReady)
             } else {
@@ -50,13 +52,15 @@ impl Provider for ClusterApi {
         cluster: &'a Cluster,
         resize: ResizeRequest<'a>,
     ) -> BoxFuture<'a, Result<(), ResizeError>> {
-        let unreached = || ResizeError::Passing("the management cluster has not been reached".into());
+        let unreached =
+            || ResizeError::Passing("there is no connection to the management cluster yet".into());
         async move { scale::resize(self.client.as_ref().ok_or_else(unreached)?, cluster, resize).await }
             .boxed()
     }
 }
 
-/// Every group that discovery finds and that has a maximum size. A faulty one is reported and hides no other.
+/// Lists every group that matches the discovery settings and has a maximum size. An invalid group is listed as
+/// broken, and does not affect the others.
 pub fn groups(cluster: &Cluster, settings: &ClusterApiSettings) -> NodeGroups {
     let members = Members::of(cluster);
     let mut groups = NodeGroups::default();
@@ -68,8 +72,8 @@ pub fn groups(cluster: &Cluster, settings: &ClusterApiSettings) -> NodeGroups {
             .and_then(|()| belongs_here(cluster, settings, &instances))
             .and_then(|()| group(cluster, &id, found, instances))
             .map(|mut group| {
-                let low_confidence = unsettled(&group, members.machines(kind.address().kind, found));
-                group.unsettled = group.unsettled.or(low_confidence);
+                let in_transition = unsettled(&group, members.machines(kind.address().kind, found));
+                group.unsettled = group.unsettled.or(in_transition);
                 group
             });
         groups.add(id, group);
@@ -92,11 +96,11 @@ fn discovered<'a>(
 ) -> impl Iterator<Item = (Kind, &'a MachineGroup)> {
     cluster.machine_groups().map(|(kind, group)| (kind, &**group)).filter(|(_, group)| {
         let selects = |Discovery { namespace, cluster_name, labels }: &Discovery| {
-            namespace.as_ref().is_none_or(|it| *it == group.key.namespace)
-                && cluster_name.as_ref().is_none_or(|it| *it == group.cluster_name)
+            namespace.as_ref().is_none_or(|namespace| *namespace == group.key.namespace)
+                && cluster_name.as_ref().is_none_or(|name| *name == group.cluster_name)
                 && labels.iter().all(|(key, value)| group.labels.value(key) == Some(value))
         };
-        // A MachineDeployment hands its annotations down to its MachineSets.
+        // A MachineDeployment copies its annotations to its MachineSets, which must not count as groups too.
         group.controller.as_ref().is_none_or(|owner| owner.kind.name() != "MachineDeployment")
             && group.annotations.get(MAX_SIZE).is_some_and(|max| max.trim() != "0")
             && !group.terminating
@@ -104,14 +108,18 @@ fn discovered<'a>(
     })
 }
 
-/// A management cluster holds the groups of many clusters, and growing another's helps no pod here.
+/// Rejects a group whose nodes are in another cluster. A management cluster holds the groups of many clusters, and
+/// growing another cluster's group helps no pod here.
 fn belongs_here(
     cluster: &Cluster,
     settings: &ClusterApiSettings,
     instances: &[Instance],
 ) -> Result<(), GroupError> {
-    let nodes: Vec<_> =
-        instances.iter().filter(|it| !it.terminating).filter_map(|it| it.node.as_ref()).collect();
+    let nodes: Vec<_> = instances
+        .iter()
+        .filter(|instance| !instance.terminating)
+        .filter_map(|instance| instance.node.as_ref())
+        .collect();
     let is_foreign = settings.discovery.is_empty()
         && nodes.len() > 1
         && nodes.iter().all(|node| cluster.node(node).is_none());
@@ -127,7 +135,7 @@ fn group(
     let (annotations, group_metadata) = (&found.annotations, GroupMetadata::annotations(&found.annotations));
     let size = |key| {
         group_metadata.parsed(key, |text| {
-            text.parse::<u32>().ok().filter(|it| *it <= i32::MAX as u32).ok_or(Expected("a whole number"))
+            text.parse::<u32>().ok().filter(|size| *size <= i32::MAX as u32).ok_or(Expected("a whole number"))
         })
     };
     let (min, max) = (size(MIN_SIZE)?.unwrap_or(0), size(MAX_SIZE)?.unwrap_or(0));
@@ -148,7 +156,7 @@ fn group(
     let parts = revision
         .infrastructure
         .iter()
-        .map(|it| &it.key.name)
+        .map(|template| &template.key.name)
         .chain([&revision.bootstrap])
         .chain(&revision.failure_domains);
     Ok(NodeGroup {
@@ -166,10 +174,11 @@ fn group(
     })
 }
 
+/// Why the group must not shrink now: it is rolling out, or it is still creating machines.
 fn unsettled(group: &NodeGroup, machines: &[Member]) -> Option<String> {
-    let present = machines.iter().filter(|(machine, _)| !machine.terminating);
-    let sets: BTreeSet<_> = present.filter_map(|(_, set)| set.map(|set| &set.key)).collect();
-    if sets.len() > 1 || group.present().any(|it| it.is_outdated) {
+    let present = machines.iter().filter(|member| !member.machine.terminating);
+    let sets: BTreeSet<_> = present.filter_map(|member| member.set.map(|set| &set.key)).collect();
+    if sets.len() > 1 || group.present().any(|instance| instance.is_outdated) {
         return Some("is rolling out".into());
     }
     (group.present().count() < group.target as usize).then(|| "is creating machines".into())

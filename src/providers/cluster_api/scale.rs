@@ -1,4 +1,4 @@
-//! Writes a group's replica count, and the marks that say which machines go.
+//! Writes a group's replica count, and the annotations that mark which Machines to delete.
 
 use jiff::Timestamp;
 use kube::{
@@ -27,23 +27,26 @@ pub async fn resize(
     resize: ResizeRequest<'_>,
 ) -> Result<(), ResizeError> {
     let ResizeRequest { group: listed, to, to_remove, .. } = resize;
-    let found = cluster.machine_groups().find(|(kind, it)| id(*kind, &it.key) == listed.id);
+    let found = cluster.machine_groups().find(|(kind, group)| id(*kind, &group.key) == listed.id);
     let (kind, group) = found.ok_or(ResizeError::Changed)?;
     let writer = Writer { client, group, resize };
-    // Without a surplus, a mark of ours is left from a resize that never landed.
+    // If the group has no surplus machines, any delete mark of plimsoll's is left over from a resize that never
+    // took effect. Clear those marks, or Cluster API could delete the wrong machine.
     let mut stale = Vec::new();
     if to < listed.target && listed.present().count() <= listed.target as usize {
         let members = Members::of(cluster);
-        let machines = members.machines(kind.address().kind, group).iter().map(|(machine, _)| *machine);
-        let marked = machines.filter(|it| !it.terminating && it.delete_mark.as_deref().is_some_and(is_ours));
+        let machines = members.machines(kind.address().kind, group).iter().map(|member| member.machine);
+        let marked = machines.filter(|machine| {
+            !machine.terminating && machine.delete_mark.as_deref().is_some_and(is_own_mark)
+        });
         stale.extend(marked.map(|machine| machine.key.name.clone()));
     }
     writer.mark(&stale, Value::Null).await?;
     let scale = json!({"metadata": {"resourceVersion": listed.version}, "spec": {"replicas": to}});
     let written = async {
-        writer.mark(to_remove, format!("{OURS}{:.0}", Timestamp::now()).into()).await?;
+        writer.mark(to_remove, format!("{OWN_MARK_PREFIX}{:.0}", Timestamp::now()).into()).await?;
         writer
-            .send(writer.all(kind).patch_subresource(
+            .send(writer.collection(kind).patch_subresource(
                 "scale",
                 &group.key.name,
                 &Default::default(),
@@ -58,21 +61,27 @@ pub async fn resize(
     result
 }
 
-pub fn is_ours(mark: &str) -> bool {
-    mark.starts_with(OURS)
+/// Whether plimsoll wrote this value of the delete annotation.
+pub fn is_own_mark(mark: &str) -> bool {
+    mark.starts_with(OWN_MARK_PREFIX)
 }
 
 impl Writer<'_> {
+    /// Sets the delete annotation on these Machines, or with `Value::Null` removes it.
     async fn mark(&self, machines: &[Name], value: Value) -> Result<(), ResizeError> {
         for machine in machines {
             let mark = json!({"metadata": {"annotations": {Machine::DELETE_MARK: value}}});
-            self.send(self.all(Kind::Machine).patch(machine, &Default::default(), &Patch::Merge(mark)))
-                .await?;
+            self.send(self.collection(Kind::Machine).patch(
+                machine,
+                &Default::default(),
+                &Patch::Merge(mark),
+            ))
+            .await?;
         }
         Ok(())
     }
 
-    fn all(&self, kind: Kind) -> Request {
+    fn collection(&self, kind: Kind) -> Request {
         let MachineGroup { api_version, key, .. } = self.group;
         Request::new(format!("/apis/{api_version}/namespaces/{}/{}", key.namespace, kind.address().plural))
     }
@@ -94,4 +103,4 @@ impl Writer<'_> {
     }
 }
 
-const OURS: &str = "plimsoll ";
+const OWN_MARK_PREFIX: &str = "plimsoll ";

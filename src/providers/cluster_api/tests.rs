@@ -23,7 +23,7 @@ fn ids(world: &World) -> Vec<String> {
 }
 
 #[test]
-fn annotations_are_laid_over_the_infrastructure_template_in_either_version() {
+fn annotations_override_the_infrastructure_template_in_both_api_versions() {
     for reference in
         ["apiVersion: infrastructure.cluster.x-k8s.io/v1beta2", "apiGroup: infrastructure.cluster.x-k8s.io"]
     {
@@ -43,7 +43,7 @@ fn annotations_are_laid_over_the_infrastructure_template_in_either_version() {
         world.add(
             annotations
                 .iter()
-                .fold(group, |it, (key, value)| it.annotated(&format!("{CAPACITY}{key}"), value)),
+                .fold(group, |group, (key, value)| group.annotated(&format!("{CAPACITY}{key}"), value)),
         );
         let status = r#"{"capacity": {"cpu": 8, "memory": "16Gi"}, "nodeInfo": {"architecture": "arm64"}}"#;
         for template in templates(&world.cluster, &world.settings.nodes.cluster_api) {
@@ -66,7 +66,7 @@ fn annotations_are_laid_over_the_infrastructure_template_in_either_version() {
 }
 
 #[test]
-fn a_machine_set_is_a_group_unless_a_deployment_owns_it_and_filters_narrow_them_all() {
+fn discovery_skips_owned_machine_sets_and_filters_every_kind_of_group() {
     let mut world = World::default();
     world
         .add(sized("MachineDeployment", "md").with("spec.clusterName", "prod"))
@@ -83,7 +83,7 @@ fn a_machine_set_is_a_group_unless_a_deployment_owns_it_and_filters_narrow_them_
 }
 
 #[test]
-fn members_are_found_by_provider_id_and_failures_in_either_version() {
+fn nodes_are_matched_by_provider_id_and_failures_are_read_in_both_api_versions() {
     let mut world = World::default();
     let machine = |name| capi("Machine", name).owned_by("MachineSet", "ms");
     world
@@ -98,13 +98,14 @@ fn members_are_found_by_provider_id_and_failures_in_either_version() {
         world.add(node(name, "1", "1Gi").with("spec.providerID", id));
     }
     let instances = found(&world).usable.into_iter().flat_map(|group| group.instances);
-    let states =
-        instances.map(|it| it.node.map(|node| node.to_string()).or(it.failure).unwrap_or("-".into()));
+    let states = instances.map(|instance| {
+        instance.node.map(|node| node.to_string()).or(instance.failure).unwrap_or("-".into())
+    });
     assert_eq!(joined(states, ","), "n,quota,no capacity,-,p,-");
 }
 
 #[test]
-fn a_broken_group_is_named_and_hides_no_other() {
+fn a_broken_group_is_reported_and_does_not_affect_the_others() {
     let mut world = World::default();
     world
         .add(capi("MachineDeployment", "bad").annotated(MAX_SIZE, "ten"))
@@ -121,7 +122,7 @@ fn a_broken_group_is_named_and_hides_no_other() {
 }
 
 #[test]
-fn no_node_goes_while_cluster_api_could_choose_another_machine() {
+fn no_node_is_removed_while_cluster_api_could_delete_another_machine() {
     let machine = |name| capi("Machine", name).owned_by("MachineSet", "ms").with("status.nodeRef.name", name);
     let marked = |by| machine("b").annotated("cluster.x-k8s.io/delete-machine", by);
     for (second, expected) in [
@@ -143,13 +144,13 @@ fn no_node_goes_while_cluster_api_could_choose_another_machine() {
             .add(node("b", "1", "1Gi"))
             .add(node("sick", "1", "1Gi").with("status.conditions.0.status", "False"));
         let group = found(world.add(machine("a")).add(second)).usable.remove(0);
-        let rival = group.instances.into_iter().find_map(|it| it.goes_first);
+        let rival = group.instances.into_iter().find_map(|instance| instance.goes_first);
         assert_eq!(group.unsettled.or(rival).unwrap_or_default(), expected);
     }
 }
 
 #[test]
-fn a_faulty_option_for_scale_down_stops_only_that() {
+fn an_invalid_scale_down_option_blocks_only_scale_down() {
     let option = |name: &str| format!("cluster.x-k8s.io/autoscaling-options-scaledown{name}");
     let mut world = World::default();
     world.add(sized("MachineSet", "a").annotated(&option("utilizationthreshold"), "0.7"));

@@ -1,4 +1,4 @@
-//! The connection to the server: one call at a time, as cluster-autoscaler makes them.
+//! The connection to the gRPC server. Like cluster-autoscaler, it makes one call at a time.
 
 use std::net::IpAddr;
 
@@ -22,8 +22,8 @@ use crate::{
     model::{root_cause, shortened},
 };
 
-/// The calls add and delete machines, so they need TLS. A fault here stops this provider alone: the
-/// other settings stay in force.
+/// Requires TLS unless the address is on loopback or the settings allow plaintext, because the calls add and delete
+/// machines. This is separate from validating the settings, so that an error here stops only this provider.
 pub fn check_transport(settings: &GrpcSettings) -> Result<(), NeedsTls> {
     let host = settings.address.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
     let is_loopback = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback());
@@ -35,7 +35,7 @@ pub fn check_transport(settings: &GrpcSettings) -> Result<(), NeedsTls> {
 
 pub struct Client {
     settings: GrpcSettings,
-    /// Dropped when a call is lost, so that the next connects afresh and takes up renewed certificates.
+    /// Dropped when a call goes unanswered, so that the next call reconnects and picks up renewed certificates.
     channel: Mutex<Option<Channel>>,
 }
 
@@ -52,7 +52,7 @@ enum ConnectError {
     NeedsTls(#[from] NeedsTls),
     #[error(transparent)]
     File(#[from] CredentialError),
-    #[error("its PEM files: {}", root_cause(.0))]
+    #[error("the PEM files cannot be used: {}", root_cause(.0))]
     Pem(tonic::transport::Error),
     #[error("{}", root_cause(.0))]
     Transport(#[from] tonic::transport::Error),
@@ -63,41 +63,42 @@ impl Client {
         Self { settings, channel: Mutex::default() }
     }
 
-    pub async fn call<Ask: Message + 'static, Reply: Message + Default + 'static>(
+    pub async fn call<Body: Message + 'static, Reply: Message + Default + 'static>(
         &self,
         method: &'static str,
-        ask: Ask,
+        body: Body,
     ) -> Result<Reply, CallError> {
-        self.call_if(method, ask, &|| true).await
+        self.call_if(method, body, &|| true).await
     }
 
-    /// `may_send` is asked once it is this call's turn.
-    pub async fn call_if<Ask: Message + 'static, Reply: Message + Default + 'static>(
+    /// Like `call`, but checks `may_send` just before sending, after waiting for earlier calls and for the
+    /// connection.
+    pub async fn call_if<Body: Message + 'static, Reply: Message + Default + 'static>(
         &self,
         method: &'static str,
-        ask: Ask,
+        body: Body,
         may_send: &(dyn Fn() -> bool + Sync),
     ) -> Result<Reply, CallError> {
-        let (mut kept, deadline) = (self.channel.lock().await, self.settings.timeout.duration());
-        let late = || format!("no answer within {}s", deadline.as_secs());
+        let (mut cached, deadline) = (self.channel.lock().await, self.settings.timeout.duration());
+        let timed_out = || format!("no answer within {}s", deadline.as_secs());
         let unreachable = |cause| CallError {
-            kind: CallErrorKind::NotTaken,
+            kind: CallErrorKind::NotApplied,
             message: format!("cannot reach {}: {cause}", self.settings.address),
         };
-        let channel = match kept.take() {
+        let channel = match cached.take() {
             Some(channel) => channel,
             None => match timeout(deadline, self.connect()).await {
                 Ok(connected) => connected.map_err(|error| unreachable(error.to_string()))?,
-                Err(_) => return Err(unreachable(late())),
+                Err(_) => return Err(unreachable(timed_out())),
             },
         };
         if !may_send() {
             return Err(unreachable("this replica no longer leads".into()));
         }
-        let (mut request, began) = (Request::new(ask), Instant::now());
+        let (mut request, began) = (Request::new(body), Instant::now());
         request.set_timeout(deadline);
         let exchange = async {
-            let mut grpc = Grpc::new(channel.clone()).max_decoding_message_size(LARGEST_REPLY);
+            let mut grpc = Grpc::new(channel.clone()).max_decoding_message_size(MAX_REPLY_BYTES);
             grpc.ready().await.map_err(|error| tonic::Status::from_error(error.into()))?;
             let path =
                 PathAndQuery::try_from(format!("/{SERVICE}/{method}")).expect("the methods' names are ours");
@@ -105,14 +106,14 @@ impl Client {
         };
         let (kind, cause) = match timeout(deadline, exchange).await {
             Ok(Ok(reply)) => {
-                *kept = Some(channel);
+                *cached = Some(channel);
                 return Ok(reply.into_inner());
             }
-            Err(_) => (CallErrorKind::Unanswered, late()),
+            Err(_) => (CallErrorKind::Unanswered, timed_out()),
             Ok(Err(status)) => match status.code() {
-                // tonic has a timer of its own, which may be the first to fire.
-                _ if began.elapsed() >= deadline => (CallErrorKind::Unanswered, late()),
-                // One that has a source was made up on this side, from a failure of the connection.
+                // tonic has its own timeout, which may fire first.
+                _ if began.elapsed() >= deadline => (CallErrorKind::Unanswered, timed_out()),
+                // A status with a source did not come from the server. tonic made it from a connection failure.
                 _ if std::error::Error::source(&status).is_some() => {
                     (CallErrorKind::Unanswered, root_cause(&status))
                 }
@@ -126,7 +127,7 @@ impl Client {
                 _ => (CallErrorKind::Refused, status.message().into()),
             },
         };
-        *kept = Some(channel).filter(|_| kind != CallErrorKind::Unanswered);
+        *cached = Some(channel).filter(|_| kind != CallErrorKind::Unanswered);
         Err(CallError { kind, message: format!("{method}: {}", shortened(&cause)) })
     }
 
@@ -150,4 +151,4 @@ impl Client {
 }
 
 const SERVICE: &str = "clusterautoscaler.cloudprovider.v1.externalgrpc.CloudProvider";
-const LARGEST_REPLY: usize = 16 << 20;
+const MAX_REPLY_BYTES: usize = 16 << 20;

@@ -1,4 +1,4 @@
-//! The answers to the two optional calls: a group's template, and its options.
+//! Converts the replies to the two optional calls: a group's template node, and its autoscaling options.
 
 use std::collections::BTreeMap;
 
@@ -13,12 +13,12 @@ use crate::{
 
 pub fn declared(template: wire::Template) -> Result<Declared, GroupError> {
     let node =
-        template.node.filter(|it| it.status.is_some()).or(template.node_before_1_35).unwrap_or_default();
+        template.node.filter(|node| node.status.is_some()).or(template.node_before_1_35).unwrap_or_default();
     let (metadata, status) = (node.metadata.unwrap_or_default(), node.status.unwrap_or_default());
-    // Servers make up a name for each answer.
-    let is_its_name =
+    // Servers invent a node name for each reply, so labels that hold the name are dropped.
+    let holds_node_name =
         |key: &str, value: &str| key == Node::HOSTNAME || (!value.is_empty() && value == metadata.name);
-    let labels = metadata.labels.iter().filter(|(key, value)| !is_its_name(key, value));
+    let labels = metadata.labels.iter().filter(|(key, value)| !holds_node_name(key, value));
     let taints = node.spec.unwrap_or_default().taints.into_iter().filter_map(|taint| {
         Some(Taint {
             effect: TaintEffect::named(&taint.effect)?,
@@ -37,17 +37,17 @@ pub fn declared(template: wire::Template) -> Result<Declared, GroupError> {
     })
 }
 
-/// Servers list a device that the group lacks with a count of 0.
+/// Drops resources with an amount of 0, which is how servers list a device that the group does not have.
 fn resources(listed: BTreeMap<String, wire::Quantity>) -> Result<ResourceList, GroupError> {
     let mut list = ResourceList::default();
     for (name, wire::Quantity { text }) in listed {
         let amount = quantity(&text).map_err(|_| GroupError::InvalidCapacity(name.clone()))?;
-        list.set(ResourceName::named(&name), Some(amount).filter(|it| it.is_positive()));
+        list.set(ResourceName::named(&name), Some(amount).filter(|amount| amount.is_positive()));
     }
     Ok(list)
 }
 
-/// What the server is told that it may return unchanged.
+/// The default options that are sent to the server, which may return them unchanged.
 pub fn defaults(settings: &NodeSettings) -> Options {
     let down = &settings.scale_down;
     let seconds = |Period(time)| Some(Count { count: time.as_secs() });
@@ -66,13 +66,15 @@ pub fn defaults(settings: &NodeSettings) -> Options {
     }
 }
 
-/// A server may echo the form that it does not know, so the one that it has changed counts. A time
-/// that is given in neither is the settings'; upstream would take it for zero, and remove nodes at once.
+/// Converts the server's options. Each duration has two wire forms, and a server may echo the form that it does not
+/// know, so the form that differs from `sent` is used. A duration that is set in neither form falls back to the
+/// settings. Upstream would read it as zero, and remove nodes at once.
 pub fn options(options: Options, sent: &Options) -> GroupOptions {
     let time = |seconds: Option<Count>, nanoseconds: Option<Count>, sent: Option<Count>| {
-        let forms = [seconds.map(|it| it.count), nanoseconds.map(|it| it.count / NANOSECONDS)];
-        let changed = forms.into_iter().flatten().find(|seconds| Some(*seconds) != sent.map(|it| it.count));
-        changed.filter(|it| *it >= 0).map(SignedDuration::from_secs)
+        let forms = [seconds.map(|time| time.count), nanoseconds.map(|time| time.count / NANOSECONDS)];
+        let changed =
+            forms.into_iter().flatten().find(|seconds| Some(*seconds) != sent.map(|time| time.count));
+        changed.filter(|seconds| *seconds >= 0).map(SignedDuration::from_secs)
     };
     let fraction = |number: f64| Some(if number.is_nan() { 0.0 } else { number.clamp(0.0, 1.0) });
     GroupOptions {
@@ -81,7 +83,7 @@ pub fn options(options: Options, sent: &Options) -> GroupOptions {
             options.provision_nanoseconds,
             sent.provision_seconds,
         )
-        .filter(|it| it.is_positive()),
+        .filter(|time| time.is_positive()),
         max_startup_time: None,
         utilization_threshold: fraction(options.utilization_threshold),
         gpu_utilization_threshold: fraction(options.gpu_utilization_threshold),
@@ -99,7 +101,7 @@ mod tests {
     use crate::config::Settings;
 
     #[test]
-    fn a_time_counts_in_whichever_form_the_server_has_set() {
+    fn a_duration_is_read_from_whichever_form_the_server_changed() {
         let sent = defaults(&Settings::default().nodes);
         let (hour, hour_in_nanoseconds) =
             (Some(Count { count: 3600 }), Some(Count { count: 3600 * NANOSECONDS }));

@@ -29,14 +29,14 @@ pub struct ExternalGrpc {
     client: Client,
     nodes: kube::Api<Node>,
     default_options: wire::Options,
-    /// By group.
+    /// The cached details of each group, by its id.
     details: Mutex<BTreeMap<String, Details>>,
 }
 
-/// The answers to the optional calls, which are made less often.
+/// The results of the optional calls, which are cached for `DETAILS_TTL`.
 #[derive(Clone)]
 struct Details {
-    asked: Instant,
+    fetched_at: Instant,
     template: Result<Declared, GroupError>,
     options: Result<Option<wire::Options>, CallError>,
 }
@@ -75,7 +75,7 @@ impl ExternalGrpc {
         let mut groups = NodeGroups::default();
         for group in &listed {
             match self.group(group).await {
-                Err(GroupError::Call(fault)) if fault.kind == CallErrorKind::NotTaken => return Err(fault),
+                Err(GroupError::Call(error)) if error.kind == CallErrorKind::NotApplied => return Err(error),
                 read => groups.add((*group.id).into(), read),
             }
         }
@@ -94,7 +94,7 @@ impl ExternalGrpc {
         if matches!(options, Ok(Some(options)) if options.is_zero_or_max) {
             return Err(GroupError::ZeroOrMax);
         }
-        let advice = "have the server give it in NodeGroupTemplateNodeInfo";
+        let advice = "make the server return it from NodeGroupTemplateNodeInfo";
         let declared = match template {
             Ok(template) => Declared { advice: advice.into(), ..template },
             Err(cause) => Declared { advice: format!("{advice} ({cause})"), ..Declared::default() },
@@ -112,32 +112,35 @@ impl ExternalGrpc {
                 .clone()
                 .ok()
                 .flatten()
-                .map(|it| details::options(it, &self.default_options))
+                .map(|options| details::options(options, &self.default_options))
                 .unwrap_or_default(),
             failure: None,
             unsettled: options.err().map(|cause| format!("has options that cannot be read ({cause})")),
         })
     }
 
-    /// The last good answer outlasts a failure to renew it.
+    /// Returns the cached details, and fetches them again once they expire. If a call fails, its last successful
+    /// result is kept.
     async fn details(&self, id: &str) -> Details {
         let earlier = self.details.lock().await.get(id).cloned();
-        if let Some(fresh) = earlier.clone().filter(|it| it.asked.elapsed() < DETAILS_LIFE) {
+        if let Some(fresh) = earlier.clone().filter(|details| details.fetched_at.elapsed() < DETAILS_TTL) {
             return fresh;
         }
         let template = self.client.call("NodeGroupTemplateNodeInfo", Id { id: id.into() }).await;
         let template = template.map_err(GroupError::Call).and_then(details::declared);
-        let ask = wire::OptionsRequest { id: id.into(), defaults: Some(self.default_options) };
-        let options = match self.client.call("NodeGroupGetOptions", ask).await {
+        let request = wire::OptionsRequest { id: id.into(), defaults: Some(self.default_options) };
+        let options = match self.client.call("NodeGroupGetOptions", request).await {
             Ok(wire::OptionsReply { options }) => Ok(options),
-            Err(fault) if fault.kind == CallErrorKind::Unimplemented => Ok(None),
-            Err(fault) => Err(fault),
+            Err(error) if error.kind == CallErrorKind::Unimplemented => Ok(None),
+            Err(error) => Err(error),
         };
         let earlier = earlier.as_ref();
         let latest = Details {
-            asked: Instant::now(),
-            template: template.or_else(|cause| earlier.and_then(|it| it.template.clone().ok()).ok_or(cause)),
-            options: options.or_else(|cause| earlier.and_then(|it| it.options.clone().ok()).ok_or(cause)),
+            fetched_at: Instant::now(),
+            template: template
+                .or_else(|cause| earlier.and_then(|details| details.template.clone().ok()).ok_or(cause)),
+            options: options
+                .or_else(|cause| earlier.and_then(|details| details.options.clone().ok()).ok_or(cause)),
         };
         self.details.lock().await.insert(id.into(), latest.clone());
         latest
@@ -156,11 +159,11 @@ impl ExternalGrpc {
         let wire::Instances { instances } = self.client.call("NodeGroupNodes", Id { id: id.into() }).await?;
         let instances = instances.into_iter().map(|wire::Instance { id, status }| {
             let InstanceStatus { state, error } = status.unwrap_or_default();
-            let error = error.filter(|it| state != InstanceStatus::UNSPECIFIED && !it.code.is_empty());
+            let error = error.filter(|info| state != InstanceStatus::UNSPECIFIED && !info.code.is_empty());
             Instance {
                 id: id.into(),
                 failure: error
-                    .map(|it| shortened(format!("{}: {}", it.code, it.message).trim_end_matches(": "))),
+                    .map(|info| shortened(format!("{}: {}", info.code, info.message).trim_end_matches(": "))),
                 terminating: state == InstanceStatus::DELETING,
                 ..Instance::default()
             }
@@ -172,21 +175,22 @@ impl ExternalGrpc {
 
     async fn change(&self, resize: ResizeRequest<'_>) -> Result<(), ResizeError> {
         let ResizeRequest { group, to, may_write, .. } = resize;
-        let read = |fault: CallError| match fault.kind {
-            CallErrorKind::Unanswered | CallErrorKind::NotTaken => ResizeError::Passing(fault.message),
-            CallErrorKind::Refused | CallErrorKind::Unimplemented => ResizeError::Refused(fault.message),
+        let read_error = |error: CallError| match error.kind {
+            CallErrorKind::Unanswered | CallErrorKind::NotApplied => ResizeError::Passing(error.message),
+            CallErrorKind::Refused | CallErrorKind::Unimplemented => ResizeError::Refused(error.message),
         };
-        // Every write is relative to a target that a lost one may yet change.
-        let write = |fault: CallError| match fault.kind {
-            CallErrorKind::Unanswered => ResizeError::LowConfidence(fault.message),
-            _ => read(fault),
+        // Writes are relative to the current target, and an unanswered write may still change that. So it must not
+        // be retried.
+        let write_error = |error: CallError| match error.kind {
+            CallErrorKind::Unanswered => ResizeError::LowConfidence(error.message),
+            _ => read_error(error),
         };
         let delta = |from: u32, to: u32| Delta {
             delta: i32::try_from(i64::from(to) - i64::from(from)).unwrap_or(0),
             id: group.id.to_string(),
         };
-        self.refresh().await.map_err(read)?;
-        if self.target(&group.id).await.map_err(read)? != group.target {
+        self.refresh().await.map_err(read_error)?;
+        if self.target(&group.id).await.map_err(read_error)? != group.target {
             return Err(ResizeError::Changed);
         }
         if to > group.target {
@@ -194,24 +198,32 @@ impl ExternalGrpc {
                 .client
                 .call_if("NodeGroupIncreaseSize", delta(group.target, to), may_write)
                 .await
-                .map_err(write);
+                .map_err(write_error);
         }
         let ScaleIn { remove, lower } =
-            ScaleIn::new(resize, &self.instances(&group.id).await.map_err(read)?)?;
+            ScaleIn::new(resize, &self.instances(&group.id).await.map_err(read_error)?)?;
         let mut deletion = Deletion { nodes: Vec::new(), id: group.id.to_string() };
         for id in remove {
-            deletion.nodes.push(self.named(group, id).await?);
+            deletion.nodes.push(self.node_to_delete(group, id).await?);
         }
         if !deletion.nodes.is_empty() {
-            self.client.call_if::<_, ()>("NodeGroupDeleteNodes", deletion, may_write).await.map_err(write)?;
+            self.client
+                .call_if::<_, ()>("NodeGroupDeleteNodes", deletion, may_write)
+                .await
+                .map_err(write_error)?;
         }
         let Some((from, to)) = lower else { return Ok(()) };
-        self.client.call_if("NodeGroupDecreaseTargetSize", delta(from, to), may_write).await.map_err(write)
+        self.client
+            .call_if("NodeGroupDecreaseTargetSize", delta(from, to), may_write)
+            .await
+            .map_err(write_error)
     }
 
-    /// Servers may go by any label or annotation, and the cache holds only some.
-    async fn named(&self, group: &NodeGroup, id: &Name) -> Result<NamedNode, ResizeError> {
-        let instance = group.instances.iter().find(|it| it.id == *id).ok_or(ResizeError::Changed)?;
+    /// Describes an instance's node for a deletion request. The node is fetched from the API server, because the
+    /// gRPC server may use any label or annotation and the cache holds only some.
+    async fn node_to_delete(&self, group: &NodeGroup, id: &Name) -> Result<NamedNode, ResizeError> {
+        let instance =
+            group.instances.iter().find(|instance| instance.id == *id).ok_or(ResizeError::Changed)?;
         let Some(name) = &instance.node else {
             let reason = if instance.failure.is_some() { "create-error" } else { "unregistered" };
             let annotations = [("k8s.io/cluster-autoscaler/fake-node-reason".into(), reason.into())].into();
@@ -232,4 +244,4 @@ impl ExternalGrpc {
     }
 }
 
-const DETAILS_LIFE: Duration = Duration::from_mins(1);
+const DETAILS_TTL: Duration = Duration::from_mins(1);

@@ -1,12 +1,13 @@
 //! The messages of cluster-autoscaler's `externalgrpc.proto`, by their field numbers.
 //!
-//! 1.35 moved some fields to new numbers and reused none, so both forms are sent and either is read.
+//! cluster-autoscaler 1.35 moved some fields to new numbers and reused no old number. So plimsoll sends both forms
+//! and reads either.
 
 use std::collections::BTreeMap;
 
 use prost::Message;
 
-/// Serves for every request that is one group's id, and when empty for every empty message.
+/// Any request that holds only a group's id. With an empty id, it also encodes every empty message.
 #[derive(Clone, PartialEq, Message)]
 pub struct Id {
     #[prost(string, tag = 1)]
@@ -102,7 +103,7 @@ pub struct InstanceError {
 pub struct Template {
     #[prost(message, optional, tag = 1)]
     pub node_before_1_35: Option<Node>,
-    /// It is declared as bytes, which on the wire is the same.
+    /// The protocol declares this field as bytes, which have the same wire format as an embedded message.
     #[prost(message, optional, tag = 2)]
     pub node: Option<Node>,
 }
@@ -193,7 +194,7 @@ pub struct Options {
     pub provision_seconds: Option<Count>,
 }
 
-/// The first field of both kinds of duration: meta/v1's nanoseconds, and protobuf's seconds.
+/// A duration in either form. The first field is nanoseconds in meta/v1's `Duration`, and seconds in protobuf's.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct Count {
     #[prost(int64, tag = 1)]

@@ -1,4 +1,4 @@
-//! One workload's, pod's or node's story.
+//! The evidence and the decisions for one workload, pod or node, as `plimsoll explain` and the dashboard show them.
 
 mod document;
 mod subject;
@@ -7,7 +7,11 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 pub use self::subject::Subject;
-use super::{Forecast, Reason, full_name, node::NodeSummary, plan::Workload};
+use super::{
+    Forecast, Reason, Sizers, full_name,
+    node::NodeSummary,
+    plan::{PendingPodStatus, Workload},
+};
 use crate::{
     api::{Condition, Model, Vpa},
     model::{Amounts, Name, PerResource, Pod, Resource, ResourceName},
@@ -24,9 +28,9 @@ pub struct Explanation {
     caveats: Vec<String>,
     workload: Option<Workload>,
     pub containers: Vec<Container>,
-    /// The pod itself, or the first of a workload's pods that wait for a node.
+    /// The subject if it is a pending pod, or else the first of the subject's pods that waits for a node.
     pending_pod: Option<PendingPod>,
-    node: Option<NodeUse>,
+    node: Option<NodeDetails>,
     notes: Vec<Reason>,
 }
 
@@ -34,7 +38,7 @@ pub struct Explanation {
 #[serde(rename_all = "camelCase")]
 pub struct Container {
     pub name: Name,
-    /// `None` if there is no history of it here.
+    /// `None` if no usage history of the container has been loaded.
     history: Option<History>,
     #[serde(flatten)]
     pub resources: PerResource<Option<Derivation>>,
@@ -43,15 +47,17 @@ pub struct Container {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct History {
+    /// The model that is configured.
     model: Model,
-    /// Those that gave the figures.
+    /// The models that produced the figures. `classic` is used while `adaptive` is still learning.
     serving: PerResource<Model>,
     samples: u64,
     first_sample: Option<Timestamp>,
     last_sample: Option<Timestamp>,
 }
 
-/// Amounts are millicores or bytes. The bounds and the target are those in the VPA's status.
+/// How one resource's target was derived. Amounts are millicores or bytes. The bounds and the target are those in
+/// the VPA's status.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Derivation {
@@ -76,6 +82,7 @@ struct PendingPod {
     name: Name,
     #[serde(flatten)]
     why: Reason,
+    /// kube-scheduler's message about the pod.
     scheduler: Option<Name>,
     groups: Vec<Group>,
 }
@@ -87,7 +94,7 @@ struct Group {
 }
 
 #[derive(Serialize)]
-struct NodeUse {
+struct NodeDetails {
     #[serde(flatten)]
     summary: NodeSummary,
     ready: bool,
@@ -95,38 +102,38 @@ struct NodeUse {
     pods: usize,
     allocatable: PerResource<i64>,
     requested: PerResource<i64>,
-    /// If each pod had the size that admission would give it now.
+    /// The total requests if each pod had the size that admission would give it now, without start-up boosts.
     proposed: PerResource<i64>,
 }
 
 impl Explanation {
-    /// `evidence` is that of the subject's VPA.
+    /// `evidence` holds the evidence for each container of the subject's VPA.
     pub fn new(forecast: &Forecast, subject: &Subject, evidence: &[Evidence]) -> Self {
         let Forecast { cluster, settings, now, .. } = forecast;
-        let sizers = [Sizer::new(cluster, settings), Sizer::new(cluster, settings).without_boosts()];
+        let sizers = Sizers::new(cluster, settings);
         let vpa = subject.vpa(cluster);
         let mut workload = vpa.map(|vpa| Workload::new(forecast, &sizers, vpa));
-        let mut notes =
-            Vec::from_iter(cluster.upstream(settings, *now).map(|it| Reason::new("UpstreamActive", it)));
-        let blocked = vpa.and_then(|vpa| vpa.status.condition(Condition::UPDATE_BLOCKED));
-        notes.extend(
-            blocked.map(|it| Reason::new(&it.kind, format!("at the updater's last pass, {}", it.message))),
+        let mut notes = Vec::from_iter(
+            cluster.upstream(settings, *now).map(|message| Reason::new("UpstreamActive", message)),
         );
+        let blocked = vpa.and_then(|vpa| vpa.status.condition(Condition::UPDATE_BLOCKED));
+        notes.extend(blocked.map(|condition| {
+            Reason::new(&condition.kind, format!("at the updater's last pass, {}", condition.message))
+        }));
 
         let (name, pods) = match subject {
             Subject::Workload(owner) => {
-                let advice =
-                    "it has no VPA, so it keeps its size; `plimsoll explain` tells what one would recommend";
+                let advice = "it has no VPA, so it keeps its size; `plimsoll explain` shows what a VPA would recommend";
                 notes.extend(vpa.is_none().then(|| Reason::new("NoVpa", advice)));
                 (full_name(owner), cluster.pods_of(owner))
             }
             Subject::Vpa(key) => (
                 format!("VerticalPodAutoscaler/{key}"),
-                vpa.map(|it| cluster.pods_of(&it.target)).unwrap_or_default(),
+                vpa.map(|vpa| cluster.pods_of(&vpa.target)).unwrap_or_default(),
             ),
             Subject::Node(name) => (format!("Node/{name}"), Vec::new()),
             Subject::Pod(key) => {
-                workload.iter_mut().for_each(|it| it.pods.retain(|pod| pod.name == key.name));
+                workload.iter_mut().for_each(|workload| workload.pods.retain(|pod| pod.name == key.name));
                 let pod = cluster.pod(key);
                 notes.extend(pod.and_then(|pod| note_on(pod, vpa)));
                 (format!("Pod/{key}"), Vec::from_iter(pod))
@@ -140,11 +147,11 @@ impl Explanation {
             caveats: forecast.caveats(),
             containers: vpa
                 .zip(workload.as_ref())
-                .map(|it| containers(forecast, it, evidence))
+                .map(|(vpa, workload)| containers(forecast, vpa, workload, evidence))
                 .unwrap_or_default(),
             workload,
             pending_pod: waiting.and_then(|pod| PendingPod::new(forecast, pod)),
-            node: node.map(|node| NodeUse::new(forecast, &sizers[1], node)),
+            node: node.map(|node| NodeDetails::new(forecast, &sizers.once_started, node)),
             notes,
         }
     }
@@ -162,18 +169,14 @@ fn note_on(pod: &Pod, vpa: Option<&Vpa>) -> Option<Reason> {
     }
 }
 
-fn containers(
-    forecast: &Forecast,
-    (vpa, workload): (&Vpa, &Workload),
-    evidence: &[Evidence],
-) -> Vec<Container> {
+fn containers(forecast: &Forecast, vpa: &Vpa, workload: &Workload, evidence: &[Evidence]) -> Vec<Container> {
     let is_ours = forecast.settings.recommends_for(vpa);
     let containers = vpa.status.containers().iter().map(|published| {
         let name = &published.container_name;
-        let evidence = evidence.iter().find(|it| it.container == *name && is_ours);
+        let evidence = evidence.iter().find(|evidence| evidence.container == *name && is_ours);
         let derive = |resource: Resource| {
             let target = published.target.amount(resource)?;
-            let steps = evidence.iter().flat_map(|it| &it.steps[resource]);
+            let steps = evidence.iter().flat_map(|evidence| &evidence.steps[resource]);
             let mut steps: Vec<_> = steps
                 .map(|(step, amount)| DerivationStep {
                     amount: *amount,
@@ -181,15 +184,15 @@ fn containers(
                 })
                 .collect();
             let uncapped = published.uncapped_target.amount(resource);
+            // If the steps do not end at the published target, add a last step that explains the difference.
             let gap = match steps.last().map(|step| step.amount) {
                 Some(last) if last == target => None,
-                Some(last) if last > target && uncapped >= Some(last) => Some(Reason::new(
-                    "NodeSize",
-                    "lowered to what the largest node that the pod can have would hold",
-                )),
+                Some(last) if last > target && uncapped >= Some(last) => {
+                    Some(Reason::new("NodeSize", "lowered to fit the largest node that the pod can run on"))
+                }
                 Some(_) => Some(Reason::new(
                     "Published",
-                    "the published target, which rests on earlier or later samples than these",
+                    "the published target, which was computed from earlier or later samples than these",
                 )),
                 None if is_ours => Some(Reason::new(
                     "Published",
@@ -198,22 +201,25 @@ fn containers(
                 None => Some(Reason::new("Published", "the target that another recommender has published")),
             };
             steps.extend(gap.map(|why| DerivationStep { amount: target, why }));
-            let size = workload.sizes.iter().find(|it| it.container == *name && it.resource == resource);
+            let size =
+                workload.sizes.iter().find(|size| size.container == *name && size.resource == resource);
             Some(Derivation {
-                usage: evidence.map(|it| it.usage[resource].clone()).unwrap_or_default(),
+                usage: evidence.map(|evidence| evidence.usage[resource].clone()).unwrap_or_default(),
                 steps,
                 lower_bound: published.lower_bound.amount(resource),
                 target,
                 upper_bound: published.upper_bound.amount(resource),
-                current_request: size.and_then(|it| it.current.request).map(|it| resource.amount(it)),
+                current_request: size
+                    .and_then(|size| size.current.request)
+                    .map(|request| resource.amount(request)),
             })
         };
-        let history = evidence.map(|it| History {
-            model: it.chosen,
-            serving: it.models,
-            samples: it.samples,
-            first_sample: it.sampled.map(|(first, _)| first),
-            last_sample: it.sampled.map(|(_, last)| last),
+        let history = evidence.map(|evidence| History {
+            model: evidence.chosen,
+            serving: evidence.models,
+            samples: evidence.samples,
+            first_sample: evidence.sampled.map(|(first, _)| first),
+            last_sample: evidence.sampled.map(|(_, last)| last),
         });
         Container { name: name.clone(), history, resources: PerResource::from_fn(derive) }
     });
@@ -222,24 +228,31 @@ fn containers(
 
 impl PendingPod {
     fn new(forecast: &Forecast, pod: &Pod) -> Option<Self> {
-        let (_, reason, message) = forecast.pending_pods().into_iter().find(|(it, ..)| it.key == pod.key)?;
-        let judged = forecast.survey(pod).into_iter().map(|verdict| Group {
-            obstacles: verdict.causes().into_iter().map(|(label, words)| Reason::new(label, words)).collect(),
-            group: verdict.group,
+        let PendingPodStatus { reason, message, .. } =
+            forecast.pending_pods().into_iter().find(|status| status.pod.key == pod.key)?;
+        let usable = forecast.survey(pod).into_iter().map(|rejection| Group {
+            obstacles: rejection
+                .causes()
+                .into_iter()
+                .map(|(label, message)| Reason::new(label, message))
+                .collect(),
+            group: rejection.group,
         });
-        let unusable = forecast.growth.iter().flat_map(|it| &*it.unusable);
-        let unusable = unusable
-            .map(|it| Group { group: it.id.clone(), obstacles: vec![Reason::new("Unusable", &it.problem)] });
+        let unusable = forecast.growth.iter().flat_map(|plan| &*plan.unusable);
+        let unusable = unusable.map(|group| Group {
+            group: group.id.clone(),
+            obstacles: vec![Reason::new("Unusable", &group.problem)],
+        });
         Some(Self {
             name: pod.key.name.clone(),
             why: Reason::new(reason, message),
-            scheduler: pod.unschedulable.clone().filter(|it| !it.is_empty()),
-            groups: judged.chain(unusable).collect(),
+            scheduler: pod.unschedulable.clone().filter(|message| !message.is_empty()),
+            groups: usable.chain(unusable).collect(),
         })
     }
 }
 
-impl NodeUse {
+impl NodeDetails {
     fn new(
         Forecast { cluster, .. }: &Forecast,
         sizer: &Sizer,
@@ -247,8 +260,8 @@ impl NodeUse {
     ) -> Self {
         let sum = |demand: &dyn Fn(&Pod) -> Amounts| {
             let demands: Vec<_> = cluster.pods_on(&node.name).map(|pod| demand(pod)).collect();
-            PerResource::from_fn(|it| {
-                demands.iter().fold(0, |sum: i64, demand| sum.saturating_add(demand.get(&it.into())))
+            PerResource::from_fn(|resource| {
+                demands.iter().fold(0, |sum: i64, demand| sum.saturating_add(demand.get(&resource.into())))
             })
         };
         Self {
@@ -256,7 +269,7 @@ impl NodeUse {
             ready: node.ready,
             cordoned: node.cordoned,
             pods: cluster.pods_on(&node.name).count(),
-            allocatable: PerResource::from_fn(|it| node.allocatable.get(&ResourceName::from(it))),
+            allocatable: PerResource::from_fn(|resource| node.allocatable.get(&ResourceName::from(resource))),
             requested: sum(&Pod::demand),
             proposed: sum(&|pod| sizer.size(pod).map_or_else(|_| pod.demand(), |sized| sized.spec.demand())),
         }

@@ -1,4 +1,4 @@
-//! What a person asks about, in the words that kubectl takes.
+//! Resolves the `KIND/NAME` argument of `explain`, with kinds spelt as kubectl accepts them.
 
 use crate::{
     api::Vpa,
@@ -20,36 +20,41 @@ pub enum SubjectError {
     Malformed(String),
     #[error(
         "the kind {0:?} is unknown; write pod, node, vpa, {built_in}, or a custom kind that a VPA targets",
-        built_in = joined(OwnerKind::BUILT_IN.map(|it| it.name().to_lowercase()), ", ")
+        built_in = joined(OwnerKind::BUILT_IN.map(|kind| kind.name().to_lowercase()), ", ")
     )]
     UnknownKind(String),
     #[error("there is no node {0}")]
     NoNode(Name),
     #[error(
         "there is no {kind} {} in namespace {}{}", .key.name, .key.namespace,
-        .found_in.as_ref().map(|it| format!("; there is one in namespace {it}")).unwrap_or_default()
+        .found_in.as_ref().map(|namespace| format!("; there is one in namespace {namespace}")).unwrap_or_default()
     )]
     NotFound { kind: String, key: Key, found_in: Option<Name> },
 }
 
 impl Subject {
-    /// `KIND/NAME`, or `KIND/NAMESPACE/NAME` as reports write it. It must exist.
+    /// Resolves `KIND/NAME`, or `KIND/NAMESPACE/NAME` as reports write it. Fails if the object does not exist.
     pub fn find(cluster: &Cluster, written: &str, namespace: &Name) -> Result<Self, SubjectError> {
         let (kind, key) = Self::split(written, namespace)?;
-        let is = |name: &str, short: &str| {
+        let names_kind = |name: &str, short: &str| {
             let word = kind.split('.').next().unwrap_or_default().to_lowercase();
             [short, &name.to_lowercase(), &format!("{}s", name.to_lowercase())].contains(&&*word)
         };
-        let custom =
-            cluster.vpas().map(|vpa| &vpa.target.kind).find(|it| !it.is_built_in() && is(it.name(), "/"));
-        let built_in =
-            OwnerKind::BUILT_IN.into_iter().zip(SHORT_NAMES).find(|(it, short)| is(it.name(), short));
+        // A custom kind has no short name, and `/` cannot match any kind.
+        let custom = cluster
+            .vpas()
+            .map(|vpa| &vpa.target.kind)
+            .find(|known| !known.is_built_in() && names_kind(known.name(), "/"));
+        let built_in = OwnerKind::BUILT_IN
+            .into_iter()
+            .zip(SHORT_NAMES)
+            .find(|(known, short)| names_kind(known.name(), short));
         let in_namespace = |namespace: &Name| {
             let key = Key::new(namespace.clone(), key.name.clone());
             Ok(match built_in.as_ref().map(|(kind, _)| kind).or(custom) {
-                _ if is("Pod", "po") => Self::Pod(key),
-                _ if is("Node", "no") => Self::Node(key.name),
-                _ if is("VerticalPodAutoscaler", "vpa") => Self::Vpa(key),
+                _ if names_kind("Pod", "po") => Self::Pod(key),
+                _ if names_kind("Node", "no") => Self::Node(key.name),
+                _ if names_kind("VerticalPodAutoscaler", "vpa") => Self::Vpa(key),
                 Some(kind) => Self::Workload(Owner { kind: kind.clone(), key }),
                 None => return Err(SubjectError::UnknownKind(kind.into())),
             })
@@ -61,14 +66,16 @@ impl Subject {
             return Err(SubjectError::NoNode(name));
         }
         let namespaces =
-            cluster.pods().map(|it| &it.key.namespace).chain(cluster.vpas().map(|it| &it.key.namespace));
+            cluster.pods().map(|pod| &pod.key.namespace).chain(cluster.vpas().map(|vpa| &vpa.key.namespace));
         let mut namespaces: Vec<_> = namespaces.collect();
         namespaces.dedup();
-        let elsewhere = namespaces.into_iter().find(|it| in_namespace(it).is_ok_and(|it| it.exists(cluster)));
+        let elsewhere = namespaces
+            .into_iter()
+            .find(|other| in_namespace(other).is_ok_and(|subject| subject.exists(cluster)));
         Err(SubjectError::NotFound { kind: kind.into(), key, found_in: elsewhere.cloned() })
     }
 
-    /// The kind as written, and the key.
+    /// Splits the argument into the kind as written and the object's key.
     pub fn split<'a>(written: &'a str, namespace: &Name) -> Result<(&'a str, Key), SubjectError> {
         match written.split('/').collect::<Vec<_>>()[..] {
             [kind, name] if !kind.is_empty() && !name.is_empty() => {
@@ -79,7 +86,7 @@ impl Subject {
         }
     }
 
-    /// The VPA whose story this is, or is part of.
+    /// The VPA that the subject is, or that governs the subject.
     pub fn vpa<'a>(&'a self, cluster: &'a Cluster) -> Option<&'a Vpa> {
         let vpa = match self {
             Self::Vpa(key) => cluster.vpa(key),
@@ -103,5 +110,5 @@ impl Subject {
     }
 }
 
-/// In the order of [`OwnerKind::BUILT_IN`].
+/// kubectl's short names, in the order of [`OwnerKind::BUILT_IN`].
 const SHORT_NAMES: [&str; 7] = ["deploy", "rs", "sts", "ds", "rc", "job", "cj"];

@@ -1,4 +1,4 @@
-//! The dashboard's pages. They have no script, and maud escapes all that comes from the cluster.
+//! The dashboard's pages. They contain no JavaScript, and maud escapes all text that comes from the cluster.
 
 mod chart;
 mod pages;
@@ -18,10 +18,12 @@ pub struct Page {
 }
 
 impl Page {
+    /// A page that shows only a title and a message.
     pub fn problem(title: &str, cause: &str) -> Self {
         Self { title: title.into(), body: html! { h1 { (title) } p { (cause) } } }
     }
 
+    /// Renders the whole HTML document, with `notices` as banners above the body.
     pub fn render(&self, notices: &[String]) -> String {
         let page = html! {
             (DOCTYPE)
@@ -55,11 +57,11 @@ fn section(Section { title, header, rows }: &Section) -> Markup {
     html! {
         h2 { (title) }
         (table(header, html! {
-            @for (tone, cells) in rows.iter().take(MOST_ROWS) {
+            @for (tone, cells) in rows.iter().take(MAX_ROWS) {
                 tr class=[class(*tone)] { @for cell in cells { td { (cell) } } }
             }
         }))
-        @if rows.len() > MOST_ROWS { p.quiet { (rows.len() - MOST_ROWS) " more; plimsoll explain shows them all." } }
+        @if rows.len() > MAX_ROWS { p.quiet { (rows.len() - MAX_ROWS) " more; plimsoll explain shows them all." } }
     }
 }
 
@@ -75,7 +77,7 @@ fn class(tone: Tone) -> Option<&'static str> {
     }
 }
 
-/// The address of a subject's own page.
+/// The relative URL of a subject's explanation page.
 fn explain(subject: &str) -> String {
     format!(
         "explain?{}",
@@ -90,4 +92,4 @@ const TABS: [(&str, &str); 5] = [
     ("Node groups", "groups"),
     ("Recent actions", "actions"),
 ];
-const MOST_ROWS: usize = 200;
+const MAX_ROWS: usize = 200;

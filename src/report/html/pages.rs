@@ -1,4 +1,4 @@
-//! The pages beside the front one.
+//! Every dashboard page except the front page.
 
 use maud::html;
 
@@ -9,14 +9,14 @@ use crate::{
     config::NodeSettings,
     model::{Resource, rough_duration},
     plan::scale_up::GroupHealth,
-    report::{Document, Explanation, Forecast, Tone, node::NodeSummary},
+    report::{Document, Explanation, Forecast, Tone, node::NodeSummary, plan::PendingPodStatus},
 };
 
 impl Page {
     pub fn explanation(explanation: &Explanation) -> Self {
         let Document { opening, sections, .. } = explanation.document();
         let body = html! {
-            @for (at, line) in opening.iter().enumerate() { @if at == 0 { h1 { (line) } } @else { p { (line) } } }
+            @for (index, line) in opening.iter().enumerate() { @if index == 0 { h1 { (line) } } @else { p { (line) } } }
             div.charts {
                 @for container in &explanation.containers {
                     @for resource in Resource::ALL {
@@ -26,17 +26,17 @@ impl Page {
                     }
                 }
             }
-            @for it in &sections { (section(it)) }
+            @for part in &sections { (section(part)) }
         };
         Self { title: explanation.subject.clone(), body }
     }
 
     pub fn pending(forecast: &Forecast, table_query: &TableQuery) -> Self {
         let mut pods = forecast.pending_pods();
-        pods.retain(|(pod, ..)| table_query.admits(&pod.key.to_string()));
+        pods.retain(|status| table_query.matches_filter(&status.pod.key.to_string()));
         let (shown, controls) = table_query.show(&pods);
         let rows = html! {
-            @for (pod, reason, message) in shown {
+            @for PendingPodStatus { pod, reason, message } in shown {
                 tr {
                     td { a href=(explain(&format!("pod/{}", pod.key))) { (pod.key) } }
                     td { @if let Some(created) = pod.created { (rough_duration(forecast.now.duration_since(created))) } }
@@ -50,10 +50,10 @@ impl Page {
         Self { title: "Pending pods".into(), body }
     }
 
-    /// Those that go come first, and then those that somebody could free.
+    /// Nodes that are due for removal come first, then the nodes whose removal the user could unblock.
     pub fn nodes(forecast: &Forecast, table_query: &TableQuery) -> Self {
         let nodes = forecast.nodes.iter().map(|(name, verdict)| (name, NodeSummary::new(verdict)));
-        let mut nodes: Vec<_> = nodes.filter(|(name, _)| table_query.admits(name)).collect();
+        let mut nodes: Vec<_> = nodes.filter(|(name, _)| table_query.matches_filter(name)).collect();
         nodes.sort_by_key(|(_, summary)| summary.tone);
         let (shown, controls) = table_query.show(&nodes);
         let rows = html! {
@@ -76,7 +76,9 @@ impl Page {
         };
         let usable = growth.groups.iter().map(|GroupHealth { id, min, max, target, health, backoff }| {
             let (tone, state) = match (backoff, growth.scale_ups.iter().find(|up| up.group == *id)) {
-                (Some(it), _) => (Tone::Blocked, format!("in back-off until {:.0}: {}", it.until, it.cause)),
+                (Some(backoff), _) => {
+                    (Tone::Blocked, format!("in back-off until {:.0}: {}", backoff.until, backoff.cause))
+                }
                 _ if !health.is_healthy => (Tone::Blocked, "unhealthy, so it does not grow".into()),
                 (_, Some(up)) => (Tone::Active, format!("to grow to {}", up.to)),
                 _ if health.is_growing => (Tone::Active, "growing".into()),
@@ -84,18 +86,21 @@ impl Page {
                 _ => (Tone::Plain, "healthy".into()),
             };
             let coming = health.not_started + health.unregistered as usize;
-            let counts = [*target as usize, health.ready, coming, health.unready].map(|it| it.to_string());
+            let counts =
+                [*target as usize, health.ready, coming, health.unready].map(|count| count.to_string());
             (tone, [&[id.to_string(), format!("{min} to {max}")][..], &counts, &[state]].concat())
         });
         let mut page = Document::default();
         page.add_toned("Groups", &["Group", "Bounds", "Size", "Ready", "Coming", "Unready", "State"], usable);
-        let unusable =
-            growth.unusable.iter().map(|it| (Tone::Blocked, vec![it.id.to_string(), it.problem.clone()]));
+        let unusable = growth
+            .unusable
+            .iter()
+            .map(|group| (Tone::Blocked, vec![group.id.to_string(), group.problem.clone()]));
         page.add_toned("Unusable", &["Group", "Why"], unusable);
         let body = html! {
             h1 { "Node groups" }
             @if page.sections.is_empty() { p { "The enabled providers have no node group; give one a maximum size." } }
-            @for it in &page.sections { (section(it)) }
+            @for part in &page.sections { (section(part)) }
         };
         Self { title: "Node groups".into(), body }
     }
@@ -114,7 +119,7 @@ impl Page {
         let body = html! {
             h1 { "Recent actions" }
             (table(&["Time", "Event", "Pod or node", "What and why"], rows))
-            p.quiet { "The latest that this replica has taken since it started. Each is also a Kubernetes event." }
+            p.quiet { "The latest actions that this replica has taken since it started. Each is also a Kubernetes event." }
         };
         Self { title: "Recent actions".into(), body }
     }

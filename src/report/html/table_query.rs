@@ -1,4 +1,4 @@
-//! The part of a long list that a page shows.
+//! The sort order, filter and page number of a long table, as given in the URL's query.
 
 use std::collections::BTreeMap;
 
@@ -8,13 +8,14 @@ use maud::{Markup, html};
 pub struct TableQuery {
     pub(super) sort: String,
     filter: String,
-    /// From 0.
+    /// The page's index. It counts from 0, whereas the URL counts from 1.
     page: usize,
 }
 
 impl From<&BTreeMap<String, String>> for TableQuery {
     fn from(query: &BTreeMap<String, String>) -> Self {
-        let [sort, filter, page] = ["sort", "q", "page"].map(|key| query.get(key).map_or("", |it| it.trim()));
+        let [sort, filter, page] =
+            ["sort", "q", "page"].map(|key| query.get(key).map_or("", |value| value.trim()));
         Self {
             sort: sort.into(),
             filter: filter.into(),
@@ -24,28 +25,29 @@ impl From<&BTreeMap<String, String>> for TableQuery {
 }
 
 impl TableQuery {
-    pub(super) fn admits(&self, name: &str) -> bool {
+    pub(super) fn matches_filter(&self, name: &str) -> bool {
         self.filter.is_empty() || name.to_lowercase().contains(&self.filter.to_lowercase())
     }
 
-    /// This page's items, and the controls to go above them.
+    /// Returns the items on the current page, and the filter and paging controls that go above them.
     pub(super) fn show<'a, T>(&self, items: &'a [T]) -> (&'a [T], Markup) {
         let page = self.page.min(items.len().saturating_sub(1) / PAGE_LENGTH);
         let (from, to) = (page * PAGE_LENGTH, items.len().min((page + 1) * PAGE_LENGTH));
-        let turned = |page| Self { page, ..self.clone() }.address();
+        let link_to = |page| Self { page, ..self.clone() }.address();
         let controls = html! {
             form.controls {
                 input type="search" name="q" value=(self.filter) placeholder="Filter by name" aria-label="Filter by name";
                 input type="hidden" name="sort" value=(self.sort);
                 button { "Filter" }
                 span.quiet { @if items.is_empty() { "None" } @else { (from + 1) "–" (to) " of " (items.len()) } }
-                @if page > 0 { a rel="prev" href=(turned(page - 1)) { "Previous" } }
-                @if to < items.len() { a rel="next" href=(turned(page + 1)) { "Next" } }
+                @if page > 0 { a rel="prev" href=(link_to(page - 1)) { "Previous" } }
+                @if to < items.len() { a rel="next" href=(link_to(page + 1)) { "Next" } }
             }
         };
         (&items[from..to], controls)
     }
 
+    /// The URL of the first page in another sort order.
     pub(super) fn sorted_by(&self, sort: &str) -> String {
         Self { sort: sort.into(), page: 0, ..self.clone() }.address()
     }

@@ -14,13 +14,13 @@ use crate::{
     sizing::Sizer,
 };
 
-/// All that is kept of each workload between requests.
+/// One workload's row on the front page. This is all that is cached about a workload between HTTP requests.
 pub struct Row {
     vpa: Arc<Vpa>,
     pods: usize,
     totals: RequestTotals,
     shortfall: PerResource<f64>,
-    /// Its pods that were OOM-killed within a day.
+    /// How many of the workload's pods were OOM-killed in the last 24 hours.
     killed: usize,
 }
 
@@ -28,8 +28,9 @@ impl Row {
     pub fn all(forecast: &Forecast) -> Vec<Self> {
         let Forecast { cluster, settings, now, .. } = forecast;
         let sizer = Sizer::new(cluster, settings).without_boosts();
-        let was_killed =
-            |it: &&PodVerdict| it.pod.kills.iter().any(|kill| now.duration_since(kill.at).as_hours() < 24);
+        let was_killed = |verdict: &&PodVerdict| {
+            verdict.pod.kills.iter().any(|kill| now.duration_since(kill.at).as_hours() < 24)
+        };
         let rows = cluster.vpas().map(|vpa| {
             let Sizes { pods, totals, shortfall, .. } = Sizes::new(cluster, &sizer, vpa);
             let killed = forecast.verdicts_of(&vpa.key).iter().filter(was_killed).count();
@@ -38,15 +39,18 @@ impl Row {
         rows.collect()
     }
 
-    /// Its share of all the CPU that is requested, plus that of the memory, that it could give back.
+    /// The CPU that the workload could give back, as a fraction of `all` CPU requests, plus the same for memory.
     fn waste(&self, all: &RequestTotals) -> f64 {
         Resource::ALL
             .into_iter()
-            .map(|it| self.totals.of(it).reclaimed as f64 / all.of(it).current.max(1) as f64)
+            .map(|resource| {
+                self.totals.of(resource).reclaimed as f64 / all.of(resource).current.max(1) as f64
+            })
             .sum()
     }
 
-    /// Kills come before any shortfall. Memory that is short kills, and so counts double.
+    /// A score for sorting. OOM kills outrank any shortfall, and a memory shortfall counts double because it leads
+    /// to kills.
     fn risk(&self) -> f64 {
         let short = self.shortfall.cpu.max(2.0 * self.shortfall.memory);
         short + if self.killed > 0 { 2.0 } else { 0.0 }
@@ -55,14 +59,18 @@ impl Row {
     fn state(&self, forecast: &Forecast) -> (Tone, String) {
         let verdicts = forecast.verdicts_of(&self.vpa.key);
         let skip_reason = |severity| {
-            verdicts.iter().find_map(|it| it.decision.as_ref().err().filter(|it| it.severity() == severity))
+            verdicts.iter().find_map(|verdict| {
+                verdict.decision.as_ref().err().filter(|reason| reason.severity() == severity)
+            })
         };
-        let changing = verdicts.iter().filter(|it| it.decision.is_ok() || it.postponed.is_some()).count();
+        let changing =
+            verdicts.iter().filter(|verdict| verdict.decision.is_ok() || verdict.postponed.is_some()).count();
         let status = &self.vpa.status;
-        let unprovided =
-            status.condition(Condition::RECOMMENDATION_PROVIDED).filter(|it| it.status != "True");
-        let blocked = status.condition(Condition::UPDATE_BLOCKED).map(|it| &*it.reason);
-        if let Some(reason) = skip_reason(Severity::Blocked).map(|it| it.label()).or(blocked) {
+        let unprovided = status
+            .condition(Condition::RECOMMENDATION_PROVIDED)
+            .filter(|condition| condition.status != "True");
+        let blocked = status.condition(Condition::UPDATE_BLOCKED).map(|condition| &*condition.reason);
+        if let Some(reason) = skip_reason(Severity::Blocked).map(|reason| reason.label()).or(blocked) {
             (Tone::Blocked, format!("Blocked: {reason}"))
         } else if let Some(condition) = unprovided.or(status.condition(Condition::OVERLAP)) {
             (Tone::Blocked, condition.reason.clone())
@@ -77,7 +85,7 @@ impl Row {
                 Tone::Plain,
                 skip_reason(Severity::Waiting)
                     .or(skip_reason(Severity::Content))
-                    .map_or("No pods", |it| it.label())
+                    .map_or("No pods", |reason| reason.label())
                     .into(),
             )
         }
@@ -90,11 +98,11 @@ impl Row {
                 td { a href=(explain(&format!("vpa/{}", vpa.key))) { (vpa.target.key) } " " span.quiet { (vpa.target.kind.name()) } }
                 td { (vpa.mode()) }
                 td.number { (self.pods) }
-                @for resource in Resource::ALL { td.number { (step(&self.totals, resource)) } }
-                td.number { (amounts(|it| self.totals.of(it).reclaimed)) }
+                @for resource in Resource::ALL { td.number { (current_to_proposed(&self.totals, resource)) } }
+                td.number { (amounts(|resource| self.totals.of(resource).reclaimed)) }
                 td {
                     @if self.killed > 0 { strong { (counted(self.killed, "pod")) " OOM-killed" } " " }
-                    @for resource in Resource::ALL.into_iter().filter(|it| self.shortfall[*it] >= 0.005) {
+                    @for resource in Resource::ALL.into_iter().filter(|resource| self.shortfall[*resource] >= 0.005) {
                         div { (resource) (format!(" {:.0}% short", self.shortfall[resource] * 100.0)) }
                     }
                 }
@@ -106,14 +114,14 @@ impl Row {
 
 impl Page {
     pub fn workloads(forecast: &Forecast, rows: &[Row], table_query: &TableQuery) -> Self {
-        let all: RequestTotals = rows.iter().map(|it| it.totals).sum();
-        let sort = ["risk", "name"].into_iter().find(|it| *it == table_query.sort).unwrap_or("waste");
+        let all: RequestTotals = rows.iter().map(|row| row.totals).sum();
+        let sort = ["risk", "name"].into_iter().find(|order| *order == table_query.sort).unwrap_or("waste");
         let mut shown: Vec<_> =
-            rows.iter().filter(|it| table_query.admits(&full_name(&it.vpa.target))).collect();
+            rows.iter().filter(|row| table_query.matches_filter(&full_name(&row.vpa.target))).collect();
         match sort {
             "waste" => shown.sort_by(|a, b| b.waste(&all).total_cmp(&a.waste(&all))),
             "risk" => shown.sort_by(|a, b| b.risk().total_cmp(&a.risk())),
-            _ => shown.sort_by_key(|it| &it.vpa.target.key),
+            _ => shown.sort_by_key(|row| &row.vpa.target.key),
         }
         let (shown, controls) = table_query.show(&shown);
         let sortable = |title: &str, by: &str| {
@@ -140,7 +148,7 @@ impl Page {
 
 fn cards(forecast: &Forecast, rows: &[Row], all: &RequestTotals) -> Markup {
     let Forecast { cluster, growth, .. } = forecast;
-    let ordered: u32 = growth.iter().flat_map(|it| &it.scale_ups).map(|up| up.to - up.from).sum();
+    let ordered: u32 = growth.iter().flat_map(|plan| &plan.scale_ups).map(|up| up.to - up.from).sum();
     html! {
         div.cards {
             @for (resource, title) in [(Resource::Cpu, "Cores requested"), (Resource::Memory, "Memory requested")] {
@@ -148,14 +156,14 @@ fn cards(forecast: &Forecast, rows: &[Row], all: &RequestTotals) -> Markup {
                 @let allocatable = cluster.nodes().fold(0, |sum: i64, node| sum.saturating_add(node.allocatable.get(&name)));
                 div {
                     h2 { (title) }
-                    strong { (step(all, resource)) }
+                    strong { (current_to_proposed(all, resource)) }
                     p { (resource.roughly(total.reclaimed)) " to reclaim, " (resource.roughly(total.needed)) " to grow by; nodes have " (resource.roughly(allocatable)) }
                 }
             }
             div {
                 h2 { "Workloads" }
                 strong { (counted(rows.len(), "VPA")) }
-                p { (rows.iter().map(|it| it.pods).sum::<usize>()) " of " (counted(cluster.count(Kind::Pod), "pod")) }
+                p { (rows.iter().map(|row| row.pods).sum::<usize>()) " of " (counted(cluster.count(Kind::Pod), "pod")) }
             }
             div {
                 h2 { "Nodes" }
@@ -166,13 +174,14 @@ fn cards(forecast: &Forecast, rows: &[Row], all: &RequestTotals) -> Markup {
     }
 }
 
-fn step(totals: &RequestTotals, resource: Resource) -> String {
+fn current_to_proposed(totals: &RequestTotals, resource: Resource) -> String {
     let [current, proposed] =
-        [totals.of(resource).current, totals.of(resource).proposed].map(|it| resource.roughly(it));
+        [totals.of(resource).current, totals.of(resource).proposed].map(|amount| resource.roughly(amount));
     if current == proposed { current } else { format!("{current} → {proposed}") }
 }
 
 fn amounts(of: impl Fn(Resource) -> i64) -> String {
-    let [cpu, memory] = Resource::ALL.map(|it| (of(it) > 0).then(|| it.roughly(of(it))));
-    joined(cpu.map(|it| format!("{it} CPU")).into_iter().chain(memory), ", ")
+    let [cpu, memory] =
+        Resource::ALL.map(|resource| (of(resource) > 0).then(|| resource.roughly(of(resource))));
+    joined(cpu.map(|cores| format!("{cores} CPU")).into_iter().chain(memory), ", ")
 }

@@ -1,4 +1,4 @@
-//! The plan for a person to read.
+//! Turns a plan into tables.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +21,11 @@ impl Plan {
         });
         page.add("Notes", &["Workload", "Note"], notes);
 
-        let pods = self.workloads.iter().filter(|it| it.vpa.is_some()).flat_map(|it| it.pod_rows(false));
+        let pods = self
+            .workloads
+            .iter()
+            .filter(|workload| workload.vpa.is_some())
+            .flat_map(|workload| workload.pod_rows(false));
         page.add_toned("Running pods", &["Pod", "Action", "Why"], pods);
 
         let scale_ups = self.scale_ups.iter();
@@ -29,15 +33,17 @@ impl Plan {
             .map(|up| vec![up.group.to_string(), format!("{} -> {}", up.from, up.to), up.max.to_string()]);
         page.add("Nodes to add", &["Group", "Size", "Maximum"], scale_ups);
 
-        let withdrawals =
-            self.withdrawals.iter().map(|it| vec![it.group.to_string(), format!("{} -> {}", it.from, it.to)]);
+        let withdrawals = self
+            .withdrawals
+            .iter()
+            .map(|order| vec![order.group.to_string(), format!("{} -> {}", order.from, order.to)]);
         page.add("Orders to take back", &["Group", "Size"], withdrawals);
         let nodes = self.nodes.iter().filter(|_| self.scales_down);
         let nodes = nodes.map(|Node { name, summary }| {
             ((summary.tone, summary.action, &summary.why.message), name.to_string())
         });
-        let nodes =
-            alike(nodes).map(|((tone, action, why), nodes)| (tone, vec![nodes, action.into(), why.clone()]));
+        let nodes = merge_rows(nodes)
+            .map(|((tone, action, why), nodes)| (tone, vec![nodes, action.into(), why.clone()]));
         page.add_toned("Nodes", &["Node", "Action", "Why"], nodes);
         page.add("Notes on nodes", &["Note"], self.node_notes.iter().map(|note| vec![note.clone()]));
 
@@ -46,16 +52,17 @@ impl Plan {
         page.add(
             "Pending pods",
             &["Pod", "Answer"],
-            alike(pending).map(|(message, pods)| vec![pods, message.clone()]),
+            merge_rows(pending).map(|(message, pods)| vec![pods, message.clone()]),
         );
 
-        let unusable = self.unusable_groups.iter().map(|it| vec![it.group.to_string(), it.message.clone()]);
+        let unusable =
+            self.unusable_groups.iter().map(|group| vec![group.group.to_string(), group.message.clone()]);
         page.add("Unusable node groups", &["Group", "Why"], unusable);
 
         let totals = Resource::ALL.map(|resource| {
             let total = self.totals.of(resource);
             let amounts = [total.current, total.proposed, total.reclaimed, total.needed];
-            [&[resource.to_string()][..], &amounts.map(|it| resource.roughly(it))].concat()
+            [&[resource.to_string()][..], &amounts.map(|amount| resource.roughly(amount))].concat()
         });
         let header = ["Resource", "Current", "Proposed", "Reclaimed", "Growth"];
         page.add(
@@ -69,13 +76,18 @@ impl Plan {
     }
 
     fn summary(&self) -> String {
-        let count =
-            |action| self.workloads.iter().flat_map(|it| &it.pods).filter(|pod| pod.action == action).count();
+        let count = |action| {
+            self.workloads
+                .iter()
+                .flat_map(|workload| &workload.pods)
+                .filter(|pod| pod.action == action)
+                .count()
+        };
         let nodes = counted(self.scale_ups.iter().map(|up| (up.to - up.from) as usize).sum(), "node");
-        let vpas = self.workloads.iter().filter(|it| it.vpa.is_some()).count();
+        let vpas = self.workloads.iter().filter(|workload| workload.vpa.is_some()).count();
         let others = match self.workloads.len() - vpas {
             0 => String::new(),
-            others => format!(", and {} without one", counted(others, "workload")),
+            others => format!(", and {} without a VPA", counted(others, "workload")),
         };
         let (resizes, evictions) = (counted(count(Action::Resize), "pod"), count(Action::Evict));
         let unneeded = self.nodes.iter().filter(|node| node.summary.action != "keep").count();
@@ -88,27 +100,28 @@ impl Plan {
 }
 
 impl Workload {
-    /// Its pods, their action and its reason, and if asked what comes next.
+    /// Table rows with each pod's action and its reason. With `with_next`, the rows also say what happens next, and
+    /// omit the namespace.
     pub fn pod_rows(&self, with_next: bool) -> impl Iterator<Item = (Tone, Vec<String>)> {
         let namespace = if with_next { "" } else { &self.namespace };
         let pods = self.pods.iter().map(move |pod| {
             let name = Key::new(namespace, pod.name.clone()).to_string();
             ((pod.action, pod.tone, &pod.why.message, pod.next.as_ref().filter(|_| with_next)), name)
         });
-        alike(pods).map(|((action, tone, why, next), pods)| {
+        merge_rows(pods).map(|((action, tone, why, next), pods)| {
             let why = next.map_or(why.clone(), |next| format!("{why}. {next}"));
             (tone, vec![pods, action.to_string(), why])
         })
     }
 }
 
-/// Pods or nodes with the same answer share a row.
-fn alike<K: Ord>(pods: impl Iterator<Item = (K, String)>) -> impl Iterator<Item = (K, String)> {
+/// Merges the names of the pods or nodes that have the same key into one cell, such as `web-0 +2 more`.
+fn merge_rows<K: Ord>(names: impl Iterator<Item = (K, String)>) -> impl Iterator<Item = (K, String)> {
     let mut groups = BTreeMap::<K, (String, usize)>::new();
-    for (answer, pod) in pods {
-        groups.entry(answer).and_modify(|(_, more)| *more += 1).or_insert((pod, 0));
+    for (key, name) in names {
+        groups.entry(key).and_modify(|(_, more)| *more += 1).or_insert((name, 0));
     }
-    groups.into_iter().map(|(answer, (first, more))| {
-        (answer, if more == 0 { first } else { format!("{first} +{more} more") })
-    })
+    groups
+        .into_iter()
+        .map(|(key, (first, more))| (key, if more == 0 { first } else { format!("{first} +{more} more") }))
 }

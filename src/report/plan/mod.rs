@@ -3,15 +3,16 @@
 mod document;
 mod workload;
 
+use std::fmt::Display;
+
 use serde::Serialize;
 
 pub(super) use self::workload::Workload;
-use super::{Forecast, Reason, RequestTotals, node::NodeSummary};
+use super::{Forecast, Reason, RequestTotals, Sizers, node::NodeSummary};
 use crate::{
     config::NodeSettings,
     model::{Name, Pod},
     plan::scale_up::{Notice, ScaleUp, Withdrawal},
-    sizing::Sizer,
 };
 
 #[derive(Serialize)]
@@ -52,52 +53,70 @@ struct UnusableGroup {
     message: String,
 }
 
+/// A pod that needs a node, with what plimsoll does about it.
+pub struct PendingPodStatus<'a> {
+    pub pod: &'a Pod,
+    pub reason: &'static str,
+    pub message: &'a (dyn Display + Sync),
+}
+
 impl Plan {
-    /// Nodes serve every namespace, so they are listed whatever `is_shown` says.
+    /// `is_shown` selects the namespaces to report on. Nodes serve every namespace, so they are always listed.
     pub fn new(forecast: &Forecast, is_shown: impl Fn(&Name) -> bool) -> Self {
         let Forecast { cluster, settings, growth, .. } = forecast;
-        let sizers = [Sizer::new(cluster, settings), Sizer::new(cluster, settings).without_boosts()];
+        let sizers = Sizers::new(cluster, settings);
         let vpas = cluster.vpas().filter(|vpa| is_shown(&vpa.key.namespace));
         let workloads: Vec<_> = vpas.map(|vpa| Workload::new(forecast, &sizers, vpa)).collect();
-        let pending = forecast.pending_pods().into_iter().filter(|(pod, ..)| is_shown(&pod.key.namespace));
-        let pending = pending.map(|(pod, reason, message)| PendingPod {
+        let pending =
+            forecast.pending_pods().into_iter().filter(|status| is_shown(&status.pod.key.namespace));
+        let pending = pending.map(|PendingPodStatus { pod, reason, message }| PendingPod {
             namespace: pod.key.namespace.clone(),
             name: pod.key.name.clone(),
             why: Reason::new(reason, message),
         });
-        let unusable = growth.iter().flat_map(|it| it.unusable.iter().cloned());
+        let unusable = growth.iter().flat_map(|plan| plan.unusable.iter().cloned());
         Self {
             dry_run: settings.dry_run,
             caveats: forecast.caveats(),
-            totals: workloads.iter().map(|it| it.totals).sum(),
+            totals: workloads.iter().map(|workload| workload.totals).sum(),
             workloads,
-            scale_ups: growth.iter().flat_map(|it| it.scale_ups.clone()).collect(),
-            withdrawals: growth.iter().flat_map(|it| it.withdrawals.clone()).collect(),
-            node_notes: growth.iter().flat_map(|it| &it.notices).map(note).collect(),
+            scale_ups: growth.iter().flat_map(|plan| plan.scale_ups.clone()).collect(),
+            withdrawals: growth.iter().flat_map(|plan| plan.withdrawals.clone()).collect(),
+            node_notes: growth.iter().flat_map(|plan| &plan.notices).map(note).collect(),
             pending_pods: pending.collect(),
             nodes: forecast
                 .nodes
                 .iter()
-                .map(|(name, it)| Node { name: name.clone(), summary: NodeSummary::new(it) })
+                .map(|(name, verdict)| Node { name: name.clone(), summary: NodeSummary::new(verdict) })
                 .collect(),
             scales_down: settings.nodes.scale_down.enabled,
-            unusable_groups: unusable.map(|it| UnusableGroup { group: it.id, message: it.problem }).collect(),
+            unusable_groups: unusable
+                .map(|group| UnusableGroup { group: group.id, message: group.problem })
+                .collect(),
         }
     }
 }
 
 impl Forecast {
-    /// Each with the label and the words of its answer, by name.
-    pub fn pending_pods(&self) -> Vec<(&Pod, &'static str, &(dyn std::fmt::Display + Sync))> {
-        let mut pods: Vec<(&Pod, _, &(dyn std::fmt::Display + Sync))> = match &self.growth {
-            Some(growth) => growth.answers.iter().map(|(pod, it)| (&**pod, it.label(), &**it as _)).collect(),
+    /// The pods that need a node, sorted by namespace and name.
+    pub fn pending_pods(&self) -> Vec<PendingPodStatus<'_>> {
+        let mut pods: Vec<_> = match &self.growth {
+            Some(growth) => growth
+                .answers
+                .iter()
+                .map(|(pod, answer)| PendingPodStatus { pod, reason: answer.label(), message: &**answer })
+                .collect(),
             None => self
                 .cluster
                 .pods_needing_nodes()
-                .map(|pod| (&**pod, "NoProvider", &NodeSettings::NO_PROVIDER as _))
+                .map(|pod| PendingPodStatus {
+                    pod,
+                    reason: "NoProvider",
+                    message: &NodeSettings::NO_PROVIDER,
+                })
                 .collect(),
         };
-        pods.sort_by_key(|(pod, ..)| &pod.key);
+        pods.sort_by_key(|status| &status.pod.key);
         pods
     }
 }

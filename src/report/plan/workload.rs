@@ -6,8 +6,8 @@ use crate::{
     api::{Condition, UpdateMode, Vpa},
     model::Name,
     plan::resize::{self, PodVerdict, Severity, SkipReason, UpdateMethod},
-    report::{Forecast, Reason, RequestTotals, Size, Sizes, Tone, full_name},
-    sizing::{self, Change, Sizer},
+    report::{Forecast, Reason, RequestTotals, Size, Sizers, Sizes, Tone, full_name},
+    sizing::{self, Change},
 };
 
 #[derive(Serialize)]
@@ -16,13 +16,13 @@ pub(in crate::report) struct Workload {
     #[serde(skip)]
     pub full_name: String,
     pub namespace: Name,
-    /// `None` if it has none.
+    /// The VPA's name, or `None` if the workload has no VPA.
     pub vpa: Option<Name>,
     target: String,
     pub update_mode: Option<String>,
     pub sizes: Vec<Size>,
     pub totals: RequestTotals,
-    /// From the size that is written to the size that a new pod gets.
+    /// The differences between the size in the pod template and the size that a new pod gets.
     pub changes: Vec<Change>,
     pub notes: Vec<Reason>,
     pub pods: Vec<RunningPod>,
@@ -34,7 +34,7 @@ pub(in crate::report) struct RunningPod {
     pub action: Action,
     #[serde(flatten)]
     pub why: Reason,
-    /// What happens next and when, or how to unblock it.
+    /// What happens to the pod next and when, or how to unblock its update.
     pub next: Option<String>,
     #[serde(skip)]
     pub tone: Tone,
@@ -49,16 +49,19 @@ pub(in crate::report) enum Action {
 }
 
 impl Workload {
-    /// The sizers are with start-up boosts and without.
-    pub fn new(forecast: &Forecast, [at_admission, once_started]: &[Sizer; 2], vpa: &Vpa) -> Self {
+    pub fn new(forecast: &Forecast, Sizers { at_admission, once_started }: &Sizers, vpa: &Vpa) -> Self {
         let cluster = &forecast.cluster;
-        let is_notable =
-            |it: &&Condition| (it.status == "True") != (it.kind == Condition::RECOMMENDATION_PROVIDED);
-        let conditions = vpa.status.conditions.iter().filter(is_notable).filter(|it| {
-            !it.message.is_empty()
-                && ![Condition::CAPPED, Condition::OVERLAP, Condition::UPDATE_BLOCKED].contains(&&*it.kind)
+        // `RecommendationProvided` signals a problem when it is not true, and the other conditions when they are.
+        let is_notable = |condition: &&Condition| {
+            (condition.status == "True") != (condition.kind == Condition::RECOMMENDATION_PROVIDED)
+        };
+        let conditions = vpa.status.conditions.iter().filter(is_notable).filter(|condition| {
+            !condition.message.is_empty()
+                && ![Condition::CAPPED, Condition::OVERLAP, Condition::UPDATE_BLOCKED]
+                    .contains(&&*condition.kind)
         });
-        let mut notes: Vec<_> = conditions.map(|it| Reason::new(&it.kind, &it.message)).collect();
+        let mut notes: Vec<_> =
+            conditions.map(|condition| Reason::new(&condition.kind, &condition.message)).collect();
         notes.sort_by(|a, b| a.message.cmp(&b.message));
         notes.dedup_by(|a, b| a.message == b.message);
 
@@ -95,7 +98,11 @@ impl Workload {
             totals: sizes.totals,
             changes,
             notes,
-            pods: forecast.verdicts_of(&vpa.key).iter().map(|it| RunningPod::new(forecast, it)).collect(),
+            pods: forecast
+                .verdicts_of(&vpa.key)
+                .iter()
+                .map(|verdict| RunningPod::new(forecast, verdict))
+                .collect(),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Prometheus's HTTP API.
 //!
-//! kube's client serves for the transport: it already has custom roots, a base path and gzip.
+//! The transport is kube's client, because that already supports custom root certificates, a base path and gzip.
 
 use std::time::Duration;
 
@@ -26,10 +26,10 @@ pub struct Client {
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum PrometheusError {
-    /// A shorter range may succeed.
+    /// The query or its reply was too large. A shorter range may succeed.
     #[error("{0}")]
-    TooMuch(String),
-    /// So may one for this, unless the server has hung.
+    TooLarge(String),
+    /// The query timed out. A shorter range may succeed, unless the server has hung.
     #[error("{0}")]
     TooSlow(String),
     #[error("{0}")]
@@ -42,7 +42,7 @@ pub enum PrometheusError {
     InvalidSetting { key: &'static str, problem: &'static str },
     #[error(
         "the series are from several clusters, {label}={first} and {label}={second}; \
-         name this one in recommender.prometheus.matchers"
+         select this cluster in recommender.prometheus.matchers"
     )]
     SeveralClusters { label: &'static str, first: String, second: String },
 }
@@ -56,13 +56,13 @@ struct Envelope<T> {
     error_type: String,
     #[serde(default)]
     warnings: Vec<String>,
-    /// VictoriaMetrics says this when a storage node is down.
+    /// VictoriaMetrics sets this when a storage node is down.
     #[serde(default, rename = "isPartial")]
     is_partial: bool,
 }
 
 impl Client {
-    /// Reads the credentials, so a new client takes up rotated ones.
+    /// Reads the credential files, so each new client picks up rotated credentials.
     pub fn new(settings: &PrometheusSettings) -> Result<Self, PrometheusError> {
         let invalid = |key, problem| PrometheusError::InvalidSetting { key, problem };
         let url = settings.url.trim_end_matches('/').parse().map_err(|_| invalid("url", "is not a URL"))?;
@@ -75,7 +75,7 @@ impl Client {
             let roots = Some(roots.collect::<Vec<_>>()).filter(|roots| !roots.is_empty());
             config.root_cert = Some(roots.ok_or(invalid("caFile", "holds no PEM certificate"))?);
         } else if settings.url.starts_with("http:") {
-            // Spares loading the system's roots, which may not exist.
+            // Plain HTTP needs no root certificates, and the system may have none to load.
             config.root_cert = Some(Vec::new());
         }
         if let Some(credentials) = authorization(settings)? {
@@ -86,12 +86,15 @@ impl Client {
         }
         if !settings.tenant.is_empty() {
             let header = HeaderName::try_from(&settings.tenant_header).ok().zip(settings.tenant.parse().ok());
-            config.headers.push(header.ok_or(invalid("tenantHeader", "and tenant make no header"))?);
+            config
+                .headers
+                .push(header.ok_or(invalid("tenantHeader", "and tenant do not form a valid HTTP header"))?);
         }
         let transport = config.try_into().map_err(|error| PrometheusError::Failed(root_cause(&error)))?;
         Ok(Self { transport, timeout: settings.timeout.duration() })
     }
 
+    /// Posts a form to `/api/v1/{endpoint}`, and returns the reply's `data`. A partial answer is an error.
     pub async fn call<T: DeserializeOwned>(
         &self,
         endpoint: &str,
@@ -105,15 +108,15 @@ impl Client {
             let (head, body) = self.transport.send(request?).await?.into_parts();
             Ok::<_, tower::BoxError>((
                 head.status,
-                Limited::new(body, LARGEST_REPLY).collect().await?.to_bytes(),
+                Limited::new(body, MAX_REPLY_BYTES).collect().await?.to_bytes(),
             ))
         };
         let (status, body) = match tokio::time::timeout(self.timeout, exchange).await {
             Ok(Ok(reply)) => reply,
             Ok(Err(error)) if error.is::<LengthLimitError>() => {
-                return Err(PrometheusError::TooMuch(format!(
+                return Err(PrometheusError::TooLarge(format!(
                     "a reply is larger than {} MiB",
-                    LARGEST_REPLY >> 20
+                    MAX_REPLY_BYTES >> 20
                 )));
             }
             Ok(Err(error)) => return Err(PrometheusError::Failed(root_cause(&*error))),
@@ -130,7 +133,7 @@ impl Client {
                 "the answer is partial: the server has marked it isPartial".into(),
             )),
             Ok(Envelope { data: Some(data), warnings, .. }) if status.is_success() => {
-                // Thanos answers without the stores that are down, and only warns of it.
+                // Thanos leaves out the data of stores that are down, and reports that only as a warning.
                 match warnings.iter().find(|warning| !warning.starts_with("PromQL")) {
                     Some(warning) => {
                         Err(PrometheusError::Failed(format!("the answer is partial: {}", short(warning))))
@@ -138,15 +141,18 @@ impl Client {
                     None => Ok(data),
                 }
             }
-            Ok(Envelope { error, .. }) if status == 422 => Err(PrometheusError::TooMuch(short(&error))),
+            Ok(Envelope { error, .. }) if status == 422 => Err(PrometheusError::TooLarge(short(&error))),
             Ok(Envelope { error, error_type, .. }) if error_type == "timeout" => {
                 Err(PrometheusError::TooSlow(short(&error)))
             }
             Ok(Envelope { error, .. }) if !error.is_empty() => {
                 Err(PrometheusError::Failed(format!("{status}: {}", short(&error))))
             }
-            // Any other body is a proxy's or another program's, and could echo the credentials.
-            _ if status.is_success() => Err(PrometheusError::Failed("the reply is not Prometheus's".into())),
+            // Any other body comes from a proxy or another program. It could echo the credentials, so it is not
+            // shown.
+            _ if status.is_success() => {
+                Err(PrometheusError::Failed("the reply is not from a Prometheus API".into()))
+            }
             _ => Err(PrometheusError::Failed(status.to_string())),
         }
     }
@@ -163,4 +169,4 @@ fn authorization(settings: &PrometheusSettings) -> Result<Option<String>, Creden
     Ok((!username.is_empty()).then(|| format!("Basic {}", BASE64_STANDARD.encode(pair))))
 }
 
-const LARGEST_REPLY: usize = 8 << 20;
+const MAX_REPLY_BYTES: usize = 8 << 20;

@@ -1,4 +1,4 @@
-//! Recorded usage, read from Prometheus a bounded piece at a time.
+//! Reads usage history from Prometheus, in queries of bounded size.
 
 mod client;
 mod pod_names;
@@ -16,18 +16,19 @@ use crate::{
     model::{Labels, Name, PastSeries, Resource, shortened},
 };
 
-/// The record of one workload.
+/// Queries the usage history of one workload.
 pub struct WorkloadQueries<'a> {
     client: Client,
     settings: &'a PrometheusSettings,
     pod_names: WorkloadPodNames,
-    /// Cut whenever a query proves too large or too slow.
+    /// Reduced whenever a query turns out too large or too slow.
     steps_per_query: i64,
-    /// The value of each of `CLUSTER_LABELS` that the series so far have had.
+    /// For each of `CLUSTER_LABELS` seen so far, the value that all the series have had.
     clusters: BTreeMap<&'static str, Name>,
 }
 
 impl<'a> WorkloadQueries<'a> {
+    /// Creates a client, and asks kube-state-metrics' series which past pods belonged to the workload.
     pub async fn open(
         settings: &'a PrometheusSettings,
         mut pod_names: WorkloadPodNames,
@@ -38,15 +39,16 @@ impl<'a> WorkloadQueries<'a> {
         form.push(("start", (now.as_second() - settings.length.0.as_secs()).max(0).to_string()));
         form.push(("end", now.as_second().to_string()));
         match client.call::<Vec<Labels>>("series", &form).await {
-            Ok(ownership) => pod_names.learn(&ownership),
-            // So many pods are a CronJob's or a DaemonSet's, whose names suffice.
-            Err(PrometheusError::TooMuch(_) | PrometheusError::TooSlow(_)) => {}
+            Ok(ownership) => pod_names.learn_owners(&ownership),
+            // Only a CronJob or a DaemonSet has this many pods, and their pods can be recognised by name alone.
+            Err(PrometheusError::TooLarge(_) | PrometheusError::TooSlow(_)) => {}
             Err(error) => return Err(error),
         }
-        Ok(Self { client, settings, pod_names, steps_per_query: MOST_STEPS, clusters: BTreeMap::new() })
+        Ok(Self { client, settings, pod_names, steps_per_query: MAX_STEPS, clusters: BTreeMap::new() })
     }
 
-    /// Gives `take` what a container used during a period, each pod's points in order of time.
+    /// Calls `take` with a container's usage during `period`, which is in Unix seconds. Each pod's points arrive in
+    /// order of time, possibly over several calls.
     pub async fn read(
         &mut self,
         container: &str,
@@ -54,14 +56,15 @@ impl<'a> WorkloadQueries<'a> {
         period: &Range<i64>,
         mut take: impl FnMut(&PastSeries),
     ) -> Result<(), PrometheusError> {
-        let (step, candidates) = (self.settings.step.seconds(), self.pod_names.candidates());
-        let query = self.query(&candidates, container, resource);
-        // Each point looks back over its step. At round times, a cache in front can reuse answers.
+        let (step, candidate_pattern) = (self.settings.step.seconds(), self.pod_names.candidate_pattern());
+        let query = self.query(&candidate_pattern, container, resource);
+        // Each point covers the step before it, so the first point is a full step into the period. Points are
+        // aligned to multiples of the step, so that a caching query frontend can reuse its results.
         let mut from = (period.start.max(0) + 2 * step - 1) / step * step;
-        while from < period.end && !candidates.is_empty() {
+        while from < period.end && !candidate_pattern.is_empty() {
             let until = (period.end - 1).min(from + (self.steps_per_query - 1) * step);
-            let range =
-                [("start", from), ("end", until), ("step", step)].map(|(key, it)| (key, it.to_string()));
+            let range = [("start", from), ("end", until), ("step", step)]
+                .map(|(key, value)| (key, value.to_string()));
             let form: Vec<_> = range.into_iter().chain([("query", query.clone())]).collect();
             match self.client.call::<Matrix>("query_range", &form).await {
                 Ok(Matrix { result }) => {
@@ -76,10 +79,12 @@ impl<'a> WorkloadQueries<'a> {
                     tokio::task::block_in_place(|| decoded.for_each(|series| take(&series)));
                     from += self.steps_per_query * step;
                 }
-                Err(PrometheusError::TooMuch(_)) if until - from >= step => {
+                Err(PrometheusError::TooLarge(_)) if until - from >= step => {
                     self.steps_per_query = ((until - from) / step + 1) / 2
                 }
-                Err(PrometheusError::TooSlow(_)) if (until - from) / step >= FEWEST_SLOW_STEPS => {
+                Err(PrometheusError::TooSlow(_))
+                    if (until - from) / step >= MIN_STEPS_TO_SPLIT_ON_TIMEOUT =>
+                {
                     self.steps_per_query = ((until - from) / step + 1) / 4
                 }
                 Err(error) => return Err(error),
@@ -88,8 +93,9 @@ impl<'a> WorkloadQueries<'a> {
         Ok(())
     }
 
-    /// The series so far may all be another cluster's, if only that cluster has run the workload. Every cluster
-    /// has pods in `kube-system`. The query selects other clusters alone, so it costs little where there are none.
+    /// Fails if this Prometheus also holds another cluster's series. The series seen so far could all be from the
+    /// wrong cluster, if only that cluster has run the workload. So this looks at `kube-system` too, where every
+    /// cluster has pods. The query selects only other clusters, so it is cheap when there are none.
     async fn rule_out_other_clusters(&mut self) -> Result<(), PrometheusError> {
         let PrometheusSettings { series, labels, matchers, .. } = self.settings;
         let namespaces = quoted(&format!("kube-system|{}", regex::escape(&self.pod_names.namespace)));
@@ -104,7 +110,8 @@ impl<'a> WorkloadQueries<'a> {
         Ok(())
     }
 
-    /// Workloads of one name in several clusters would otherwise pass for one.
+    /// Fails if a series is from a different cluster than the earlier ones. Otherwise, workloads with the same name
+    /// in several clusters would be mixed together.
     fn check_cluster(&mut self, labels: &Labels) -> Result<(), PrometheusError> {
         for (label, value) in
             CLUSTER_LABELS.into_iter().filter_map(|label| Some((label, labels.value(label)?)))
@@ -118,7 +125,8 @@ impl<'a> WorkloadQueries<'a> {
         Ok(())
     }
 
-    /// `max` folds restarts of a container, and a kubelet that is scraped twice, into one series.
+    /// Builds the PromQL query. `max` merges a container's restarts, and duplicate scrapes of a kubelet, into one
+    /// series.
     fn query(&self, pods: &str, container: &str, resource: Resource) -> String {
         let PrometheusSettings { series, labels, matchers, step, .. } = self.settings;
         let selector = format!(
@@ -132,7 +140,7 @@ impl<'a> WorkloadQueries<'a> {
             quoted(container),
         );
         let (function, window) = match resource {
-            Resource::Cpu => ("rate", step.seconds().max(SHORTEST_RATE_WINDOW)),
+            Resource::Cpu => ("rate", step.seconds().max(MIN_RATE_WINDOW_SECONDS)),
             Resource::Memory => ("max_over_time", step.seconds()),
         };
         format!("max by ({}, {}) ({function}({selector}[{window}s]))", labels.pod, CLUSTER_LABELS.join(", "))
@@ -142,14 +150,14 @@ impl<'a> WorkloadQueries<'a> {
         &self,
         Series { metric, values }: Series,
         resource: Resource,
-        asked: Range<i64>,
+        requested: Range<i64>,
     ) -> Option<PastSeries> {
-        let pod = metric.get(&self.settings.labels.pod).filter(|pod| !self.pod_names.disowns(pod))?;
+        let pod = metric.get(&self.settings.labels.pod).filter(|pod| !self.pod_names.excludes(pod))?;
         let per_unit = if resource == Resource::Cpu { 1000.0 } else { 1.0 };
-        let points = values.into_iter().filter(|(time, _)| asked.contains(&(*time as i64))).filter_map(
+        let points = values.into_iter().filter(|(time, _)| requested.contains(&(*time as i64))).filter_map(
             |(time, value)| {
-                let amount =
-                    Some(value.parse::<f64>().ok()? * per_unit).filter(|it| (0.0..1e14).contains(it))?;
+                let amount = Some(value.parse::<f64>().ok()? * per_unit)
+                    .filter(|amount| (0.0..1e14).contains(amount))?;
                 Some((Timestamp::from_second(time as i64).ok()?, amount.round() as i64))
             },
         );
@@ -169,12 +177,12 @@ struct Series {
     values: Vec<(f64, String)>,
 }
 
-/// A PromQL string. Every escape that JSON writes is one of Go's too.
+/// Quotes text as a PromQL string. PromQL uses Go's escapes, which include every escape that JSON writes.
 fn quoted(text: &str) -> String {
     serde_json::Value::from(text).to_string()
 }
 
-/// The labels by which shared stores usually tell clusters, or their tenants, apart.
+/// The labels that multi-cluster Prometheus setups commonly use to tell clusters or tenants apart.
 const CLUSTER_LABELS: [&str; 9] = [
     "cluster",
     "cluster_name",
@@ -186,9 +194,9 @@ const CLUSTER_LABELS: [&str; 9] = [
     "__tenant_id__",
     "vm_account_id",
 ];
-/// Prometheus refuses more than 11,000 points a series.
-const MOST_STEPS: i64 = 2880;
-/// If a query of fewer times out, a smaller one is unlikely to do better.
-const FEWEST_SLOW_STEPS: i64 = 200;
-/// A rate needs two scrapes.
-const SHORTEST_RATE_WINDOW: i64 = 300;
+/// Prometheus refuses a query with more than 11,000 points per series.
+const MAX_STEPS: i64 = 2880;
+/// If a query with fewer steps than this times out, a smaller query is unlikely to do better.
+const MIN_STEPS_TO_SPLIT_ON_TIMEOUT: i64 = 200;
+/// The window of a rate must contain at least two scrapes.
+const MIN_RATE_WINDOW_SECONDS: i64 = 300;

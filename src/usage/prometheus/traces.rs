@@ -1,4 +1,4 @@
-//! Every container that Prometheus has a record of, as a trace to replay.
+//! Finds every container that Prometheus has usage for, and reads each as a trace for `plimsoll backtest`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,7 +7,7 @@ use std::{
 
 use regex::escape;
 
-use super::{Client, MOST_STEPS, Matrix, PrometheusError, WorkloadPodNames, WorkloadQueries, quoted};
+use super::{Client, MAX_STEPS, Matrix, PrometheusError, WorkloadPodNames, WorkloadQueries, quoted};
 use crate::{
     config::PrometheusSettings,
     model::{Name, PastSeries, PerResource, Resource, TracePoint, joined},
@@ -21,7 +21,8 @@ pub struct RecordedContainer {
     container: Name,
 }
 
-/// Without `namespaces`, in all of them. `period` is in Unix seconds.
+/// Finds the containers that ran during `period`, which is in Unix seconds. Empty `namespaces` means all
+/// namespaces.
 pub async fn find(
     settings: &PrometheusSettings,
     namespaces: &[Name],
@@ -29,8 +30,11 @@ pub async fn find(
 ) -> Result<Vec<RecordedContainer>, PrometheusError> {
     let PrometheusSettings { series, labels, matchers, .. } = settings;
     let (namespace, pod, container) = (&labels.namespace, &labels.pod, &labels.container);
-    let wanted =
-        if namespaces.is_empty() { ".+".into() } else { joined(namespaces.iter().map(|it| escape(it)), "|") };
+    let wanted = if namespaces.is_empty() {
+        ".+".into()
+    } else {
+        joined(namespaces.iter().map(|name| escape(name)), "|")
+    };
     let selector =
         format!("{}{{{namespace}=~{},{container}!~\"|POD\",{matchers}}}", series.memory, quoted(&wanted));
     let length = period.end - period.start;
@@ -40,7 +44,7 @@ pub async fn find(
     let found =
         match client.call::<Matrix>("query", &[("query", query), ("time", period.end.to_string())]).await {
             Ok(Matrix { result }) => result,
-            Err(PrometheusError::TooMuch(cause) | PrometheusError::TooSlow(cause)) => {
+            Err(PrometheusError::TooLarge(cause) | PrometheusError::TooSlow(cause)) => {
                 return Err(PrometheusError::TooManyContainers(cause));
             }
             Err(error) => return Err(error),
@@ -48,14 +52,14 @@ pub async fn find(
     let mut pods = BTreeMap::<_, BTreeSet<Name>>::new();
     for labels in found.iter().map(|series| &series.metric) {
         if let [Some(namespace), Some(pod), Some(container)] =
-            [namespace, pod, container].map(|it| labels.value(it))
+            [namespace, pod, container].map(|label| labels.value(label))
         {
             pods.entry((namespace, container)).or_default().insert(pod.clone());
         }
     }
     let recorded = pods.into_iter().flat_map(|((namespace, container), pods)| {
         WorkloadPodNames::by_name(namespace, &pods).into_iter().map(move |(workload, pod_names)| {
-            // The name becomes a file's, and a label may hold anything.
+            // The name is used as a file name, and a label value may contain any character.
             let name = format!("{namespace}_{workload}_{container}");
             let name = name.replace(|it: char| !it.is_ascii_alphanumeric() && !"-_.".contains(it), "-");
             RecordedContainer { name, pod_names, container: container.clone() }
@@ -65,7 +69,8 @@ pub async fn find(
 }
 
 impl RecordedContainer {
-    /// At each step, the most that any of the workload's pods used.
+    /// Returns, for each step, the highest usage among the workload's pods. Steps that lack CPU or memory are left
+    /// out.
     pub async fn read(
         &self,
         settings: &PrometheusSettings,
@@ -76,22 +81,22 @@ impl RecordedContainer {
             client,
             settings,
             pod_names: self.pod_names.clone(),
-            steps_per_query: MOST_STEPS,
+            steps_per_query: MAX_STEPS,
             clusters: BTreeMap::new(),
         };
         let mut steps = BTreeMap::<_, PerResource<Option<i64>>>::new();
         for resource in Resource::ALL {
             let take = |series: &PastSeries| {
                 for (time, amount) in &series.points {
-                    let most = &mut steps.entry(*time).or_default()[resource];
-                    *most = Some(*amount).max(*most);
+                    let highest = &mut steps.entry(*time).or_default()[resource];
+                    *highest = Some(*amount).max(*highest);
                 }
             };
             queries.read(&self.container, resource, period, take).await?;
         }
-        let whole = steps.into_iter().filter_map(|(time, usage)| {
+        let complete = steps.into_iter().filter_map(|(time, usage)| {
             Some(TracePoint { time, usage: PerResource { cpu: usage.cpu?, memory: usage.memory? } })
         });
-        Ok(whole.collect())
+        Ok(complete.collect())
     }
 }
