@@ -73,22 +73,17 @@ impl<'a> PlanContext<'a> {
         self.quota_refusals.get_or_init(|| gate::quota_refusals(self.cluster, self.now))
     }
 
-    pub fn inputs(&self) -> gate::Inputs<'_> {
+    pub fn gate_inputs(&self) -> gate::Inputs<'_> {
         let Self { cluster, settings, facts, now, .. } = self;
-        gate::Inputs {
-            cluster,
-            settings,
-            webhook_failure: if let WebhookProbe::Failed(cause) = &facts.webhook {
-                Some(cause)
-            } else {
-                None
-            },
-            now: *now,
-        }
+        let webhook_failure = match &facts.webhook {
+            WebhookProbe::Failed(cause) => Some(&**cause),
+            WebhookProbe::NotMade | WebhookProbe::Passed => None,
+        };
+        gate::Inputs { cluster, settings, webhook_failure, now: *now }
     }
 
     pub fn gate(&self) -> Gate<'_> {
-        Gate::new(self.inputs(), self.arrivals(), self.quota_refusals(), self.allowance)
+        Gate::new(self.gate_inputs(), self.arrivals(), self.quota_refusals(), self.allowance)
     }
 
     /// What forbids an action whatever becomes of other pods.
@@ -96,7 +91,7 @@ impl<'a> PlanContext<'a> {
         if !action.meets_eviction_requirements(vpa) {
             return Err(SkipReason::EvictionRequirements);
         }
-        controls::blocks(self.inputs(), action.request(vpa, pod))
+        controls::blocks(self.gate_inputs(), action.request(vpa, pod))
             .next()
             .map_or(Ok(()), |blocked| Err(blocked.into()))
     }

@@ -66,9 +66,10 @@ impl Facts {
 
     pub fn measure(&mut self, samples: &[PodUsage], now: Timestamp) {
         let recent = samples.iter().filter(|sample| !sample.is_stale(now));
-        let containers = recent.flat_map(|pod| pod.containers.iter().map(move |it| (pod, it)));
-        let used =
-            containers.filter_map(|(pod, it)| Some(((pod.pod.clone(), it.name.clone()), it.usage.memory?)));
+        let containers = recent.flat_map(|pod| pod.containers.iter().map(move |container| (pod, container)));
+        let used = containers.filter_map(|(pod, container)| {
+            Some(((pod.pod.clone(), container.name.clone()), container.usage.memory?))
+        });
         self.memory_in_use = Some(used.collect());
     }
 }
@@ -87,19 +88,20 @@ impl Checks {
         verdicts: &[PodVerdict],
         drained: &[Arc<Pod>],
     ) -> Self {
-        let unmeasured = verdicts.iter().filter(|it| matches!(it.decision, Err(SkipReason::Unmeasured(_))));
+        let unmeasured =
+            verdicts.iter().filter(|verdict| matches!(verdict.decision, Err(SkipReason::Unmeasured(_))));
         let unmeasured = unmeasured.filter(|_| facts.memory_in_use.is_none());
-        let acts = !drained.is_empty() || verdicts.iter().any(|it| it.decision.is_ok());
+        let changes_pods = !drained.is_empty() || verdicts.iter().any(|it| it.decision.is_ok());
         // Without the webhook a replacement comes back at its written size, so no node is ordered for one either.
-        let is_to_be_replaced = |it: &PodVerdict| {
-            it.decision.as_ref().map_or_else(SkipReason::needs_a_node, |it| it.patch().is_none())
+        let will_be_replaced = |verdict: &PodVerdict| {
+            verdict.decision.as_ref().map_or_else(SkipReason::needs_a_node, |action| action.patch().is_none())
         };
         let needs_webhook = || {
-            verdicts.iter().any(is_to_be_replaced) || drained.iter().any(|pod| cluster.vpa_for(pod).is_some())
+            verdicts.iter().any(will_be_replaced) || drained.iter().any(|pod| cluster.vpa_for(pod).is_some())
         };
         Self {
-            usage: unmeasured.map(|it| it.pod.key.namespace.clone()).collect(),
-            watches: acts && !facts.are_watches_checked && !settings.dry_run,
+            usage: unmeasured.map(|verdict| verdict.pod.key.namespace.clone()).collect(),
+            watches: changes_pods && !facts.are_watches_checked && !settings.dry_run,
             webhook: facts.webhook == WebhookProbe::NotMade && needs_webhook(),
         }
     }

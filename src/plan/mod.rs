@@ -57,14 +57,14 @@ pub struct Planner {
     group_writes: GroupWrites,
     rate_limits: RateLimits,
     /// What the last scale-up found.
-    growth: ScaleUpSummary,
+    last_scale_up: ScaleUpSummary,
     /// By VPA, what the last scale-up found for its replacement.
     replacement_fits: BTreeMap<Key, ReplacementFit>,
     /// By node, what held up its drain when pods were last looked at.
     drain_waits: BTreeMap<Name, DrainWait>,
     /// By namespace, when a pod last gave growth back to a quota.
-    gave_back: BTreeMap<Name, Timestamp>,
-    news: WorkCounters,
+    last_give_backs: BTreeMap<Name, Timestamp>,
+    counters: WorkCounters,
 }
 
 #[derive(Clone, Copy)]
@@ -127,11 +127,11 @@ impl Planner {
             pod_writes: PodWrites::default(),
             group_writes: GroupWrites::default(),
             rate_limits: RateLimits::default(),
-            growth: ScaleUpSummary::default(),
+            last_scale_up: ScaleUpSummary::default(),
             replacement_fits: BTreeMap::new(),
             drain_waits: BTreeMap::new(),
-            gave_back: BTreeMap::new(),
-            news: WorkCounters::default(),
+            last_give_backs: BTreeMap::new(),
+            counters: WorkCounters::default(),
         }
     }
 
@@ -154,7 +154,12 @@ impl Planner {
     /// What a review of nodes starts from. The review is slow, and so runs without the planner.
     pub fn reviewer(&self, cluster: &Cluster, listing: &GroupListing, now: Timestamp) -> Reviewer {
         let groups = self.group_writes.applied_to(listing);
-        Reviewer { cluster: self.view(cluster, now), groups, starting: self.growth.starting.clone(), now }
+        Reviewer {
+            cluster: self.view(cluster, now),
+            groups,
+            starting: self.last_scale_up.starting.clone(),
+            now,
+        }
     }
 
     /// The cluster as it will be once the cache shows the planner's state and its writes to pods.
@@ -176,13 +181,16 @@ impl Planner {
     }
 
     pub fn news(&self) -> WorkCounters {
-        self.news
+        self.counters
     }
 
     pub fn set_polled_groups(&mut self, mut groups: Option<NodeGroups>) {
         // Readers decide nothing by the id of a machine that has a node, and there are thousands of those.
-        let instances = groups.iter_mut().flat_map(|it| &mut it.usable).flat_map(|it| &mut it.instances);
-        instances.filter(|it| it.node.is_some()).for_each(|instance| instance.id = Name::default());
+        let instances =
+            groups.iter_mut().flat_map(|groups| &mut groups.usable).flat_map(|group| &mut group.instances);
+        instances
+            .filter(|instance| instance.node.is_some())
+            .for_each(|instance| instance.id = Name::default());
         self.state.polled_groups = groups.map(Arc::new);
     }
 
@@ -199,11 +207,11 @@ impl Planner {
         listing: &GroupListing,
     ) -> Plan {
         if !settings.nodes.has_provider() {
-            (self.growth, self.replacement_fits) = Default::default();
-            self.news.scale_ups_planned += 1;
+            (self.last_scale_up, self.replacement_fits) = Default::default();
+            self.counters.scale_ups_planned += 1;
             return Plan::default();
         }
-        self.settle_group_writes(listing, settings, now);
+        self.expire_group_writes(listing, settings, now);
         let groups = self.group_writes.applied_to(listing);
         let mut plan = scale_up::plan(&self.view(cluster, now), settings, &groups, now);
         let resizes = GroupResize::for_scale_up(&plan, &groups, now);
@@ -217,9 +225,9 @@ impl Planner {
         if settings.nodes.scale_down.enabled && (plan.health.is_growing || orders_nodes) {
             self.state.removals.cool_downs.last_added = Some(now);
         }
-        self.growth = ScaleUpSummary::of(&plan);
+        self.last_scale_up = ScaleUpSummary::of(&plan);
         self.set_replacement_fits(std::mem::take(&mut plan.replacement_fits));
-        self.news.scale_ups_planned += 1;
+        self.counters.scale_ups_planned += 1;
         let node_effects = UnsavedEffects(NodeEffects { resizes, ..NodeEffects::default() });
         Plan { scale_up: Some(plan), node_effects, ..Plan::default() }
     }
@@ -266,7 +274,7 @@ impl Planner {
             return Plan { checks: Checks::WATCHES, ..Plan::default() };
         }
         self.state.removals = removals;
-        self.news.removals_begun += begun;
+        self.counters.removals_begun += begun;
         Plan { nodes: verdicts, undone, node_effects: UnsavedEffects(effects), ..Plan::default() }
     }
 }

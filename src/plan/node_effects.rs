@@ -61,7 +61,7 @@ pub enum ResizeOutcome {
 pub(super) struct GroupWrites {
     unlisted: BTreeMap<Name, GroupWrite>,
     /// By group, the failures in a row that may have been passing ones.
-    strikes: BTreeMap<Name, u32>,
+    transient_failures: BTreeMap<Name, u32>,
     /// The back-offs that the next scale-up reports.
     pub notices: Vec<Notice>,
 }
@@ -73,7 +73,7 @@ struct GroupWrite {
     target: u32,
     instances: Vec<Name>,
     /// Why the write is not known to have landed.
-    low_confidence: Option<ResizeError>,
+    unconfirmed: Option<ResizeError>,
 }
 
 impl GroupResize {
@@ -101,10 +101,12 @@ impl GroupWrites {
     pub fn applied_to(&self, listing: &GroupListing) -> NodeGroups {
         let mut groups = listing.groups.clone();
         for group in &mut groups.usable {
-            if let Some(write) = self.unlisted.get(&group.id).filter(|it| it.is_missing_from(listing, group))
+            if let Some(write) =
+                self.unlisted.get(&group.id).filter(|write| write.is_missing_from(listing, group))
             {
                 group.target = write.target;
-                let removed = group.instances.iter_mut().filter(|it| write.instances.contains(&it.id));
+                let removed =
+                    group.instances.iter_mut().filter(|instance| write.instances.contains(&instance.id));
                 removed.for_each(|instance| instance.terminating = true);
             }
         }
@@ -117,11 +119,8 @@ impl Planner {
     /// finish or undo the removal. An order needs no such record, because the group's target shows it.
     pub fn release(&self, UnsavedEffects(mut effects): UnsavedEffects) -> NodeEffects {
         let is_saved = |node: &Name| {
-            self.state
-                .removals
-                .under_way
-                .get(node)
-                .is_some_and(|it| self.saved_removals.get(node) == Some(&it.step))
+            let removal = self.state.removals.under_way.get(node);
+            removal.is_some_and(|removal| self.saved_removals.get(node) == Some(&removal.step))
         };
         effects.marks.retain(|(node, mark)| *mark != Some(Mark::Leaving) || is_saved(&node.name));
         effects.last_pods.retain(|pod| pod.node.as_ref().is_some_and(is_saved));
@@ -149,14 +148,14 @@ impl Planner {
         now: Timestamp,
     ) -> ResizeOutcome {
         let (id, is_order) = (&resize.group.id, resize.nodes_added() > 0);
-        let strikes = self.group_writes.strikes.remove(id).unwrap_or(0) + 1;
+        let transient_failures = self.group_writes.transient_failures.remove(id).unwrap_or(0) + 1;
         if let Ok(()) | Err(ResizeError::LowConfidence(_)) = result {
             self.note_group_write(resize, result.clone().err(), now);
         }
         match (result, &resize.node) {
             (Ok(()), _) => ResizeOutcome::Done,
-            (Err(ResizeError::Refused(words)), Some(node)) => {
-                let cause = format!("group {id} refused to remove it: {words}");
+            (Err(ResizeError::Refused(message)), Some(node)) => {
+                let cause = format!("group {id} refused to remove it: {message}");
                 ResizeOutcome::RemovalFailed(self.state.removals.fail(&node.name, cause, now))
             }
             (Err(ResizeError::Changed), None) if is_order => ResizeOutcome::PlanAgain,
@@ -165,8 +164,8 @@ impl Planner {
             }
             (Err(error), None) if !is_order => ResizeOutcome::WithdrawalFailed(error.clone()),
             // The order may have landed, so trying the same group again is safe, and turning to another is not.
-            (Err(ResizeError::Passing(_)), None) if strikes < MOST_STRIKES => {
-                self.group_writes.strikes.insert(id.clone(), strikes);
+            (Err(ResizeError::Passing(_)), None) if transient_failures < MAX_ATTEMPTS => {
+                self.group_writes.transient_failures.insert(id.clone(), transient_failures);
                 ResizeOutcome::PlanAgain
             }
             (Err(error), None) => {
@@ -176,17 +175,13 @@ impl Planner {
         }
     }
 
-    fn note_group_write(
-        &mut self,
-        resize: &GroupResize,
-        low_confidence: Option<ResizeError>,
-        now: Timestamp,
-    ) {
+    fn note_group_write(&mut self, resize: &GroupResize, unconfirmed: Option<ResizeError>, now: Timestamp) {
         let GroupResize { group, to, instances, node, planned_at } = resize;
-        let earlier = self.group_writes.unlisted.remove(&group.id).into_iter().flat_map(|it| it.instances);
+        let earlier =
+            self.group_writes.unlisted.remove(&group.id).into_iter().flat_map(|write| write.instances);
         let instances = earlier.chain(instances.iter().cloned()).collect();
         let write =
-            GroupWrite { at: now, version: group.version.clone(), target: *to, instances, low_confidence };
+            GroupWrite { at: now, version: group.version.clone(), target: *to, instances, unconfirmed };
         self.group_writes.unlisted.insert(group.id.clone(), write);
         if let Some(removal) =
             node.as_ref().and_then(|node| self.state.removals.under_way.get_mut(&node.name))
@@ -194,35 +189,34 @@ impl Planner {
             removal.go_to(Step::AwaitDeletion, now);
             self.state.removals.cool_downs.last_removed = Some(now);
         } else if resize.nodes_added() > 0 {
-            scale_up::note_resize(
-                self.state.groups.entry(group.id.clone()).or_default(),
-                group,
-                *to,
-                *planned_at,
-            );
+            let record = self.state.groups.entry(group.id.clone()).or_default();
+            scale_up::note_resize(record, group, *to, *planned_at);
             self.note_order_for_replacements(&group.id, *planned_at);
         }
     }
 
     /// Forgets the writes that the listing shows. An order that got no answer and never shows counts as refused.
-    pub(super) fn settle_group_writes(
+    pub(super) fn expire_group_writes(
         &mut self,
         listing: &GroupListing,
         settings: &Settings,
         now: Timestamp,
     ) {
-        let is_settled = |id: &Name, write: &mut GroupWrite| {
-            let has_lapsed = listing.asked_at.get(id).unwrap_or(&now).duration_since(write.at) >= LONGEST_LAG;
-            has_lapsed || listing.groups.get(id).is_some_and(|group| !write.is_missing_from(listing, group))
+        let is_expired = |id: &Name, write: &mut GroupWrite| {
+            let has_timed_out =
+                listing.asked_at.get(id).unwrap_or(&now).duration_since(write.at) >= MAX_LISTING_LAG;
+            has_timed_out
+                || listing.groups.get(id).is_some_and(|group| !write.is_missing_from(listing, group))
         };
-        let settled: Vec<_> = self.group_writes.unlisted.extract_if(.., is_settled).collect();
-        for (id, GroupWrite { version, target, low_confidence, .. }) in settled {
-            let is_lost =
-                listing.groups.get(&id).is_some_and(|it| it.version == version && it.target < target);
-            low_confidence
-                .iter()
-                .filter(|_| is_lost)
-                .for_each(|error| self.back_off(&id, target, error, settings, now));
+        let expired: Vec<_> = self.group_writes.unlisted.extract_if(.., is_expired).collect();
+        for (id, GroupWrite { version, target, unconfirmed, .. }) in expired {
+            let is_lost = listing
+                .groups
+                .get(&id)
+                .is_some_and(|group| group.version == version && group.target < target);
+            if let Some(error) = unconfirmed.filter(|_| is_lost) {
+                self.back_off(&id, target, &error, settings, now);
+            }
         }
     }
 
@@ -234,15 +228,13 @@ impl Planner {
         settings: &Settings,
         now: Timestamp,
     ) {
-        let (record, cause) = (
-            self.state.groups.entry(group.clone()).or_default(),
-            format!("the resize to {size} failed: {error}"),
-        );
+        let record = self.state.groups.entry(group.clone()).or_default();
+        let cause = format!("the resize to {size} failed: {error}");
         let backoff = scale_up::back_off(record, &settings.nodes, BackoffReason::ResizeRefused, cause, now);
         self.group_writes.notices.push(Notice::BackedOff(group.clone(), backoff));
     }
 }
 
-const MOST_STRIKES: u32 = 3;
+const MAX_ATTEMPTS: u32 = 3;
 /// A write that no listing has shown by then did not land.
-const LONGEST_LAG: SignedDuration = SignedDuration::from_mins(1);
+const MAX_LISTING_LAG: SignedDuration = SignedDuration::from_mins(1);

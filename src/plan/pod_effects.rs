@@ -98,16 +98,18 @@ impl Planner {
         now: Timestamp,
     ) -> Option<PodEffect> {
         let age = now.duration_since(effects.planned_at).unsigned_abs();
-        let is_still_good = |effect: &PodEffect| match effect {
-            PodEffect::Drain(_) => age < FRESH_FOR,
+        let is_current = |effect: &PodEffect| match effect {
+            PodEffect::Drain(_) => age < MAX_PLAN_AGE,
             PodEffect::Update(Update { vpa, action, .. }) => {
-                let has_been_refused = self.state.updates.pause(&vpa.key, refusal_of(action)).is_some();
+                let has_been_refused =
+                    self.state.updates.pause(&vpa.key, pause_reason_if_refused(action)).is_some();
                 !has_been_refused
-                    && (age < FRESH_FOR || !action.disrupts() && age < settings.updater.interval.duration())
+                    && (age < MAX_PLAN_AGE
+                        || !action.disrupts() && age < settings.updater.interval.duration())
             }
             PodEffect::WakeController(_) => true,
         };
-        std::iter::from_fn(|| effects.queue.pop_front()).find(is_still_good)
+        std::iter::from_fn(|| effects.queue.pop_front()).find(is_current)
     }
 
     pub fn record_pod_effect(
@@ -118,15 +120,17 @@ impl Planner {
         now: Timestamp,
     ) {
         match effect {
-            PodEffect::Drain(_) => self.rate_limits.evictions_owed += 1.0,
-            PodEffect::Update(it) if it.action.patch().is_none() => self.rate_limits.evictions_owed += 1.0,
-            PodEffect::Update(_) => self.rate_limits.resizes_owed += 1.0,
+            PodEffect::Drain(_) => self.rate_limits.evictions_spent += 1.0,
+            PodEffect::Update(update) if update.action.patch().is_none() => {
+                self.rate_limits.evictions_spent += 1.0
+            }
+            PodEffect::Update(_) => self.rate_limits.resizes_spent += 1.0,
             PodEffect::WakeController(_) => {}
         }
         match (effect, outcome) {
             (PodEffect::WakeController(_), _) | (_, Outcome::PodGone) => {}
             (PodEffect::Drain(pod), Outcome::Done | Outcome::Unknown) => {
-                self.note_move(&effects.planned_on, pod, now)
+                self.note_drain_eviction(&effects.planned_on, pod, now)
             }
             (PodEffect::Drain(pod), Outcome::Refused { message, .. }) => {
                 if let Some(removal) =
@@ -143,13 +147,14 @@ impl Planner {
             }
             (PodEffect::Update(_), Outcome::Refused { code: 500, .. }) => {}
             (PodEffect::Update(Update { pod, vpa, action }), Outcome::Refused { code, message }) => {
-                let (record, pause_reason) = (self.state.updates.record_of(vpa), refusal_of(action));
+                let (record, pause_reason) =
+                    (self.state.updates.record_of(vpa), pause_reason_if_refused(action));
                 lessons::pause(record, pause_reason, message.into(), now);
                 let would_hit_any_pod = action.patch().is_some() && matches!(code, 401 | 408 | 429);
                 record
                     .pauses
                     .entry(pause_reason)
-                    .and_modify(|it| it.pod = (!would_hit_any_pod).then(|| pod.key.name.clone()));
+                    .and_modify(|pause| pause.pod = (!would_hit_any_pod).then(|| pod.key.name.clone()));
             }
         }
         if outcome == Outcome::Unknown {
@@ -160,12 +165,12 @@ impl Planner {
     /// Reads the outcome of earlier effects off the cluster.
     pub(super) fn learn(&mut self, Inputs { cluster, settings, now, .. }: Inputs) {
         self.pod_writes.0.retain(|_, write| write.is_unseen_in(cluster, now));
-        self.gave_back.retain(|_, at| now.duration_since(*at) < LONGEST_CONTROLLER_BACKOFF);
+        self.last_give_backs.retain(|_, at| now.duration_since(*at) < LONGEST_CONTROLLER_BACKOFF);
         let view = self.pod_writes.applied_to(cluster.with_state(self.state.clone()), now);
         lessons::learn(&mut self.state.updates, &view, settings, now);
     }
 
-    fn note_move(&mut self, cluster: &Cluster, pod: &Arc<Pod>, now: Timestamp) {
+    fn note_drain_eviction(&mut self, cluster: &Cluster, pod: &Arc<Pod>, now: Timestamp) {
         self.pod_writes.note(pod, None, now);
         if let Some(workload) = budget::holder(cluster, pod).filter(|_| pod.ready) {
             let earlier = self.state.updates.moving.get(workload).copied();
@@ -179,13 +184,14 @@ impl Planner {
         }
         self.pod_writes.note(pod, action.patch(), now);
         if matches!(action.update_reason, UpdateReason::GivesBack { .. }) {
-            self.gave_back.insert(pod.key.namespace.clone(), now);
+            self.last_give_backs.insert(pod.key.namespace.clone(), now);
         }
         let record = self.state.updates.record_of(vpa);
         if action.request(vpa, pod).adds_a_disruption() {
             record.under_way = Some(DisruptedPods::one_more_than(record.under_way, now));
         }
-        let Some(lead) = action.lead.as_ref().filter(|_| action.patch().is_none()) else {
+        let Some(deciding_change) = action.deciding_change.as_ref().filter(|_| action.patch().is_none())
+        else {
             record.pauses.remove(&PauseReason::ResizeRefused);
             return;
         };
@@ -194,18 +200,18 @@ impl Planner {
         if self.state.replacements.remove(&vpa.key).is_some() {
             record.pauses.remove(&PauseReason::RoomTaken);
         }
-        let Change { container, resource, field, from: value, .. } = lead.clone();
+        let Change { container, resource, field, from: value, .. } = deciding_change.clone();
         let pods = cluster.pods_under(vpa).count().max(record.trial.as_ref().map_or(0, |trial| trial.pods));
         let mut trial = EvictionTrial { at: now, container, resource, field, value, pods, alike: 0 };
         let stays =
             |pod: &&Arc<Pod>| self.pod_writes.0.get(&pod.key).is_none_or(|write| write.spec.is_some());
         trial.alike =
-            cluster.pods_under(vpa).filter(stays).filter(|pod| lessons::is_alike(&trial, pod)).count();
+            cluster.pods_under(vpa).filter(stays).filter(|pod| lessons::has_old_value(&trial, pod)).count();
         record.trial = Some(trial);
     }
 }
 
-fn refusal_of(action: &Action) -> PauseReason {
+fn pause_reason_if_refused(action: &Action) -> PauseReason {
     if action.patch().is_some() { PauseReason::ResizeRefused } else { PauseReason::EvictionRefused }
 }
 
@@ -224,7 +230,7 @@ struct PodWrite {
 
 impl PodWrite {
     fn is_unseen_in(&self, cluster: &Cluster, now: Timestamp) -> bool {
-        now.duration_since(self.at) < LONGEST_LAG
+        now.duration_since(self.at) < MAX_CACHE_LAG
             && cluster.pod(&self.before.key).is_some_and(|pod| {
                 pod.uid == self.before.uid
                     && pod.is_live()
@@ -236,7 +242,7 @@ impl PodWrite {
 impl PodWrites {
     fn note(&mut self, pod: &Arc<Pod>, resize: Option<&Patch>, at: Timestamp) {
         let (spec, originals) =
-            (resize.map(|it| it.spec.clone()), resize.and_then(|it| it.originals.clone()));
+            (resize.map(|patch| patch.spec.clone()), resize.and_then(|patch| patch.originals.clone()));
         self.0.insert(pod.key.clone(), PodWrite { at, before: pod.clone(), spec, originals });
     }
 
@@ -265,7 +271,7 @@ impl PodWrites {
 }
 
 /// No pod is disrupted on the word of an older plan.
-const FRESH_FOR: std::time::Duration = std::time::Duration::from_secs(10);
+const MAX_PLAN_AGE: std::time::Duration = std::time::Duration::from_secs(10);
 /// A write that the cache has not shown by then did not land.
-const LONGEST_LAG: SignedDuration = SignedDuration::from_mins(1);
+const MAX_CACHE_LAG: SignedDuration = SignedDuration::from_mins(1);
 const LONGEST_CONTROLLER_BACKOFF: SignedDuration = SignedDuration::from_mins(17);

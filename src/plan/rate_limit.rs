@@ -10,9 +10,9 @@ use crate::{
 #[derive(Default)]
 pub struct RateLimits {
     /// The tokens that have been spent and have not come back yet.
-    pub evictions_owed: f64,
-    pub resizes_owed: f64,
-    counted: Option<Timestamp>,
+    pub evictions_spent: f64,
+    pub resizes_spent: f64,
+    last_refill: Option<Timestamp>,
 }
 
 impl RateLimits {
@@ -25,11 +25,11 @@ impl RateLimits {
             return Self::UNLIMITED;
         }
         let elapsed =
-            self.counted.replace(now).map_or(0.0, |then| now.duration_since(then).as_secs_f64().max(0.0));
-        let [evictions, resizes] = [&mut self.evictions_owed, &mut self.resizes_owed].map(|owed| {
-            *owed = (*owed - elapsed * per_second).max(0.0);
+            self.last_refill.replace(now).map_or(0.0, |then| now.duration_since(then).as_secs_f64().max(0.0));
+        let [evictions, resizes] = [&mut self.evictions_spent, &mut self.resizes_spent].map(|spent| {
+            *spent = (*spent - elapsed * per_second).max(0.0);
             // Passes are at least a second apart, so one may spend a second's worth.
-            (f64::from(burst.get()).max(per_second) - *owed) as usize
+            (f64::from(burst.get()).max(per_second) - *spent) as usize
         });
         Allowance { evictions, resizes }
     }

@@ -52,10 +52,9 @@ impl Planner {
                 Err(Ending::Overdue) => {}
                 Err(Ending::RoomTaken(group)) => {
                     self.replacement_fits.remove(key);
-                    let record = cluster.vpa(key).map(|vpa| self.state.updates.record_of(vpa));
-                    record
-                        .into_iter()
-                        .for_each(|it| lessons::pause(it, PauseReason::RoomTaken, group.clone(), now));
+                    if let Some(vpa) = cluster.vpa(key) {
+                        lessons::pause(self.state.updates.record_of(vpa), PauseReason::RoomTaken, group, now);
+                    }
                 }
             }
             false
@@ -76,13 +75,13 @@ impl Planner {
                 },
                 |action| action.patch().is_none(),
             );
-            match operation.filter(|it| it.target.pod == pod.key.name) {
+            match operation.filter(|operation| operation.target.pod == pod.key.name) {
                 Some(operation) if needs_a_node || awaits_its_turn => {
                     current.insert(vpa.key.clone(), operation.clone());
                 }
                 _ if needs_a_node && !current.contains_key(&vpa.key) => {
                     // A sibling can use the node that was ordered for a pod that no longer needs it.
-                    let order = operation.and_then(|it| it.target.order.clone());
+                    let order = operation.and_then(|operation| operation.target.order.clone());
                     current
                         .insert(vpa.key.clone(), Replacement { pod: pod.key.name.clone(), order }.begin(now));
                 }
@@ -90,7 +89,7 @@ impl Planner {
             }
         }
         let is_new = |(vpa, operation): (&Key, &Operation<Replacement>)| earlier.get(vpa) != Some(operation);
-        self.news.replacements_begun += u64::from(current.iter().any(is_new));
+        self.counters.replacements_begun += u64::from(current.iter().any(is_new));
         self.replacement_fits.retain(|vpa, _| current.contains_key(vpa));
         self.state.replacements = current;
     }
@@ -99,7 +98,7 @@ impl Planner {
         for operation in self.state.replacements.values_mut() {
             operation.target.order.take_if(|order| order.has_failed(&self.state.groups));
         }
-        self.news.replacement_fits_changed += u64::from(replacement_fits != self.replacement_fits);
+        self.counters.replacement_fits_changed += u64::from(replacement_fits != self.replacement_fits);
         self.replacement_fits = replacement_fits;
     }
 

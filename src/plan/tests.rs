@@ -92,12 +92,12 @@ fn orders(
 ) -> String {
     let plan = planner.step(world.inputs(&Facts::default()), Task::AddNodes(&listing_of(groups)));
     let resizes = planner.release(plan.node_effects).resizes;
-    resizes.iter().for_each(|it| _ = planner.record_resize(it, &result, &world.settings, world.now));
-    resizes.iter().map(|it| &*it.group.id).collect()
+    resizes.iter().for_each(|resize| _ = planner.record_resize(resize, &result, &world.settings, world.now));
+    resizes.iter().map(|resize| &*resize.group.id).collect()
 }
 
 #[test]
-fn an_order_that_got_no_answer_counts_until_it_shows_or_lapses() {
+fn an_unanswered_order_counts_until_a_listing_shows_it_or_it_times_out() {
     for (has_landed, expected) in [(true, ""), (false, "large")] {
         let (mut world, mut planner, mut groups) = one_pending_pod();
         assert_eq!(
@@ -114,10 +114,10 @@ fn an_order_that_got_no_answer_counts_until_it_shows_or_lapses() {
 }
 
 #[test]
-fn a_passing_failure_is_tried_three_times_and_a_refusal_once() {
-    let (passing, refused) = (ResizeError::Passing("busy".into()), ResizeError::Refused("quota".into()));
+fn an_order_is_tried_three_times_after_transient_failures_and_once_if_refused() {
+    let (transient, refused) = (ResizeError::Passing("busy".into()), ResizeError::Refused("quota".into()));
     for (error, expected) in
-        [(passing, &["small", "small", "small", "large"][..]), (refused, &["small", "large"])]
+        [(transient, &["small", "small", "small", "large"][..]), (refused, &["small", "large"])]
     {
         let (world, mut planner, groups) = one_pending_pod();
         let tried: Vec<_> =
@@ -127,7 +127,7 @@ fn a_passing_failure_is_tried_three_times_and_a_refusal_once() {
 }
 
 #[test]
-fn nothing_is_ordered_or_evicted_before_the_checks_that_it_rests_on() {
+fn nothing_is_ordered_or_evicted_until_its_checks_have_run() {
     let (mut world, mut planner, groups) = one_pending_pod();
     let plan = planner.step(world.inputs(&Facts::unchecked()), Task::AddNodes(&listing_of(&groups)));
     assert!(plan.checks == Checks::WATCHES && planner.release(plan.node_effects).resizes.is_empty());
@@ -145,7 +145,7 @@ fn nothing_is_ordered_or_evicted_before_the_checks_that_it_rests_on() {
 }
 
 #[test]
-fn a_stale_plan_disrupts_nothing_and_trouble_at_the_api_server_ends_any_plan() {
+fn a_stale_plan_disrupts_nothing_and_an_unknown_outcome_cancels_the_rest_of_a_plan() {
     let calls = |mode, delay, outcome| {
         let mut world = World::default();
         world.add(node("a", "64", "256Gi")).deployment("web", 3, "100m", "250Mi");

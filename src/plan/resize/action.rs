@@ -18,7 +18,7 @@ pub struct Action {
     /// From the size that the pod has, or in a resize from the size in its spec.
     pub changes: Arc<[Change]>,
     /// The change of a request or a limit that the motive rests on.
-    pub lead: Option<Change>,
+    pub deciding_change: Option<Change>,
     /// The relative change of the requests.
     pub difference: f64,
     pub method: UpdateMethod,
@@ -111,6 +111,21 @@ pub enum UpdateReason {
 }
 
 impl Action {
+    /// An eviction whose turn does not depend on how much the requests change.
+    pub(super) fn eviction(
+        update_reason: UpdateReason,
+        changes: Vec<Change>,
+        deciding_change: Option<Change>,
+    ) -> Self {
+        Self {
+            update_reason,
+            changes: changes.into(),
+            deciding_change,
+            difference: 0.0,
+            method: UpdateMethod::Evict(None),
+        }
+    }
+
     /// Whether a container stops for it.
     pub fn disrupts(&self) -> bool {
         self.patch().is_none_or(|patch| patch.restarts)
@@ -152,10 +167,11 @@ impl Action {
     /// One container must meet every requirement, each through any of the resources that it lists.
     /// Where the motive is a limit, the limits stand in for the requests.
     pub fn meets_eviction_requirements(&self, vpa: &Vpa) -> bool {
-        if !self.disrupts() || self.update_reason.takes_back() {
+        if !self.disrupts() || self.update_reason.undoes_earlier_change() {
             return true;
         }
-        let field = self.lead.as_ref().map_or(Field::Request, |lead| lead.field);
+        let field =
+            self.deciding_change.as_ref().map_or(Field::Request, |deciding_change| deciding_change.field);
         let changes: Vec<_> = self.changes.iter().filter(|change| change.field == field).collect();
         changes.chunk_by(|a, b| a.index == b.index).any(|of_one_container| {
             vpa.update_policy.iter().flat_map(|policy| &policy.eviction_requirements).all(|requirement| {
@@ -171,17 +187,17 @@ impl Action {
     /// Limits cost nothing, so a lower one is not worth a disruption.
     pub(super) fn only_lowers_a_limit(&self) -> bool {
         matches!(self.update_reason, UpdateReason::LimitOffPolicy { .. })
-            && self.lead.as_ref().is_some_and(|it| it.to < it.from)
+            && self.deciding_change.as_ref().is_some_and(|change| change.to < change.from)
     }
 
     fn grows(&self) -> bool {
         matches!(self.update_reason, UpdateReason::LimitTooLow { .. })
-            || self.changes.iter().any(|it| it.field == Field::Request && it.to > it.from)
+            || self.changes.iter().any(|change| change.field == Field::Request && change.to > change.from)
     }
 
     /// Resizes that only free room go first, then rescues. After that starved pods go before
     /// wasteful ones, and the larger difference first.
-    pub(super) fn turn(&self) -> impl Ord + use<> {
+    pub(super) fn priority(&self) -> impl Ord + use<> {
         let frees_room = self.patch().is_some() && !self.disrupts() && !self.grows();
         Reverse((frees_room, self.is_rescue(), self.grows(), self.difference.to_bits()))
     }
@@ -224,7 +240,7 @@ impl UpdateReason {
     }
 
     /// It only undoes what plimsoll did.
-    pub(super) fn takes_back(&self) -> bool {
+    pub(super) fn undoes_earlier_change(&self) -> bool {
         matches!(self, Self::BoostOver | Self::ResizeNeedless | Self::Stranded | Self::GivesBack { .. })
     }
 }

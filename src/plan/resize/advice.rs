@@ -98,7 +98,7 @@ fn remedy(skip_reason: &SkipReason) -> Option<&'static str> {
             "It is resized once its use has fallen, or gets the new size when it is next created."
         }
         SkipReason::EvictionRequirements => "Relax those, or use an in-place mode, to let it change.",
-        SkipReason::Gate(blocked) => return remedy_at_the_gate(blocked),
+        SkipReason::Gate(blocked) => return remedy_for_gate(blocked),
         SkipReason::NoPlace { .. } | SkipReason::NoNodeCanCome(_) => {
             "It changes once a node has room for it; a lower maxAllowed would take less."
         }
@@ -106,9 +106,9 @@ fn remedy(skip_reason: &SkipReason) -> Option<&'static str> {
     })
 }
 
-fn remedy_at_the_gate(blocked: &Blocked) -> Option<&'static str> {
+fn remedy_for_gate(blocked: &Blocked) -> Option<&'static str> {
     Some(match blocked {
-        Blocked::Stalled(wait, _) => return remedy_at_the_gate(wait),
+        Blocked::Stalled(wait, _) => return remedy_for_gate(wait),
         Blocked::OutdatedRevision => "Finish the rollout, or delete the pod, to give it the new size.",
         Blocked::OutsideWindow(_) => "Until then only a change that restarts nothing is made.",
         Blocked::Rollout => "It is looked at again when the rollout has ended; see `kubectl rollout status`.",

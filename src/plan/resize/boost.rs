@@ -15,8 +15,10 @@ use crate::{
 pub fn take_back(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Option<Result<Action, SkipReason>> {
     let boosted = || pod.spec.running().filter(|container| is_boosted(pod, &container.name));
     boosted().next()?;
-    let over: Vec<_> =
-        boosted().filter(|it| is_over(context, vpa, pod, it)).map(|it| it.name.clone()).collect();
+    let over: Vec<_> = boosted()
+        .filter(|container| is_over(context, vpa, pod, container))
+        .map(|container| container.name.clone())
+        .collect();
     if over.is_empty() || pod.phase == Phase::Pending || pod.resize.is_some() {
         return Some(Err(SkipReason::Boosted));
     }
@@ -42,8 +44,10 @@ pub fn take_back(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Option<Result<A
 /// `next`, with the CPU of the containers that are still boosted as it is: a boost is no motive.
 pub fn kept(pod: &Pod, next: &Arc<PodSpec>) -> Arc<PodSpec> {
     let mut next = next.clone();
-    for (at, now) in pod.applied().containers.iter().enumerate().filter(|(_, it)| is_boosted(pod, &it.name)) {
-        copy(&mut Arc::make_mut(&mut next).containers[at], now, Resource::Cpu);
+    for (at, current) in
+        pod.applied().containers.iter().enumerate().filter(|(_, container)| is_boosted(pod, &container.name))
+    {
+        copy(&mut Arc::make_mut(&mut next).containers[at], current, Resource::Cpu);
     }
     next
 }
@@ -53,12 +57,15 @@ pub fn is_boosted(pod: &Pod, container: &str) -> bool {
 }
 
 pub fn copy(to: &mut Container, from: &Container, resource: Resource) {
-    Field::ALL.into_iter().for_each(|it| to.resources[it].set(resource, from.resources[it].get(resource)));
+    Field::ALL
+        .into_iter()
+        .for_each(|field| to.resources[field].set(resource, from.resources[field].get(resource)));
 }
 
 fn is_over(context: &PlanContext, vpa: &Vpa, pod: &Pod, container: &Container) -> bool {
-    let length =
-        SignedDuration::from_secs(vpa.boost(&container.name).map_or(0, |it| it.duration_seconds.into()));
+    let length = SignedDuration::from_secs(
+        vpa.boost(&container.name).map_or(0, |boost| boost.duration_seconds.into()),
+    );
     let since = |time: Option<_>| time.map(|time| context.now.duration_since(time)).unwrap_or_default();
     (pod.ready && (length.is_zero() || since(pod.ready_changed) >= length))
         || since(pod.started) >= length + LONGEST_START

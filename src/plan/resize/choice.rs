@@ -21,27 +21,29 @@ pub fn choose(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, Ski
         return outcome.clone();
     }
     if pod.node.is_none() {
-        return rescue(context, vpa, pod);
+        return rescue_unschedulable(context, vpa, pod);
     }
     if let Some(kill) = pod.init_container_kill().filter(|_| vpa.mode() != UpdateMode::Off) {
         return Err(SkipReason::InitContainerKilled(Box::new(kill)));
     }
     match boost::take_back(context, vpa, pod) {
         None => change_size(context, vpa, pod).map_err(|skip_reason| {
-            unless_killed(context, vpa, pod, unless_unsized(context, vpa, pod, skip_reason))
+            report_oom_kills(context, vpa, pod, report_missed_webhook(context, vpa, pod, skip_reason))
         }),
         Some(Ok(action)) => Ok(action),
-        Some(Err(SkipReason::Boosted)) if update_reason::quick_kills(context, vpa, pod).next().is_none() => {
+        Some(Err(SkipReason::Boosted))
+            if update_reason::quick_oom_kills(context, vpa, pod).next().is_none() =>
+        {
             Err(SkipReason::Boosted)
         }
-        Some(Err(about_boost)) => change_size(context, vpa, pod).map_err(|skip_reason| {
-            if skip_reason.severity() == Severity::Content { about_boost } else { skip_reason }
+        Some(Err(boost_reason)) => change_size(context, vpa, pod).map_err(|skip_reason| {
+            if skip_reason.severity() == Severity::Content { boost_reason } else { skip_reason }
         }),
     }
 }
 
 /// Names a pod that missed the webhook, if it keeps a size that admission would clearly have changed.
-fn unless_unsized(context: &PlanContext, vpa: &Vpa, pod: &Pod, skip_reason: SkipReason) -> SkipReason {
+fn report_missed_webhook(context: &PlanContext, vpa: &Vpa, pod: &Pod, skip_reason: SkipReason) -> SkipReason {
     let is_expected = matches!(skip_reason, SkipReason::Mode(UpdateMode::Initial) | SkipReason::Young { .. });
     let would_differ = || {
         let sized = context.once_started.size(pod).ok()?;
@@ -54,13 +56,13 @@ fn unless_unsized(context: &PlanContext, vpa: &Vpa, pod: &Pod, skip_reason: Skip
 }
 
 /// A pod that is down from OOM kills and gets no new size is blocked, whatever else the reason is.
-fn unless_killed(context: &PlanContext, vpa: &Vpa, pod: &Pod, skip_reason: SkipReason) -> SkipReason {
+fn report_oom_kills(context: &PlanContext, vpa: &Vpa, pod: &Pod, skip_reason: SkipReason) -> SkipReason {
     let is_left_alone_on_purpose = match &skip_reason {
         SkipReason::Untouched(cause) => *cause != Untouched::NoRecommendation,
         other => matches!(other, SkipReason::Mode(_)),
     };
     let kill =
-        update_reason::quick_kills(context, vpa, pod).find(|(kill, _)| pod.is_down_by(&kill.container));
+        update_reason::quick_oom_kills(context, vpa, pod).find(|(kill, _)| pod.is_down_by(&kill.container));
     match kill.filter(|_| skip_reason.severity() == Severity::Content && !is_left_alone_on_purpose) {
         Some((kill, _)) => SkipReason::Lasting(
             Box::new(skip_reason),
@@ -75,7 +77,7 @@ fn change_size(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, Sk
     if matches!(mode, UpdateMode::Off | UpdateMode::Initial) {
         return Err(SkipReason::Mode(mode));
     }
-    if let Some(resize) = pod.resize.as_deref().filter(|resize| !is_blocked(context, vpa, pod, resize)) {
+    if let Some(resize) = pod.resize.as_deref().filter(|resize| !is_resize_stuck(context, vpa, pod, resize)) {
         return Err(SkipReason::Resizing(resize.state));
     }
     let eviction = |cause| eviction(context, vpa, pod, cause);
@@ -87,11 +89,15 @@ fn change_size(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, Sk
             return Err(SkipReason::OnlyLowerLimit);
         }
         Ok(action)
-            if action.patch().is_some_and(|it| it.must_fit || in_place::has_room(context, pod, &it.spec)) =>
+            if action
+                .patch()
+                .is_some_and(|patch| patch.must_fit || in_place::has_room(context, pod, &patch.spec)) =>
         {
             return Ok(action);
         }
-        Ok(action) if eviction(None).is_ok_and(|it| is_allowed(context, vpa, pod, &it)) => return Ok(action),
+        Ok(action) if eviction(None).is_ok_and(|fallback| is_allowed(context, vpa, pod, &fallback)) => {
+            return Ok(action);
+        }
         Ok(_) => NotInPlace::NoRoom(pod.node.clone().unwrap_or_default()),
         Err(NoResize::SkipReason(skip_reason)) => return Err(skip_reason),
         Err(NoResize::Impossible(cause)) if mode == UpdateMode::InPlace => {
@@ -139,7 +145,7 @@ fn eviction(
     }
     if let Some(refusal) = cause.clone().filter(NotInPlace::is_refusal) {
         // Whoever chose an in-place mode did not ask for a restart in order to save.
-        keep::what_would_fall(pod, &mut next);
+        keep::falling_resources(pod, &mut next);
         update_reason::assess(context, vpa, pod, &next, &replacement)
             .map_err(|_| SkipReason::ShrinkRefused(refusal))?;
     }
@@ -150,31 +156,31 @@ fn eviction(
 /// Whether nothing lasting forbids an eviction.
 pub fn is_allowed(context: &PlanContext, vpa: &Vpa, pod: &Pod, eviction: &Action) -> bool {
     let request = eviction.request(vpa, pod);
-    let soon_passes = |blocked| matches!(blocked, Blocked::BackedOff(..) | Blocked::WebhookDown(_));
+    let is_temporary = |blocked| matches!(blocked, Blocked::BackedOff(..) | Blocked::WebhookDown(_));
     eviction.meets_eviction_requirements(vpa)
-        && controls::blocks(context.inputs(), request).all(soon_passes)
+        && controls::blocks(context.gate_inputs(), request).all(is_temporary)
         && context.has_min_replicas(vpa, request)
 }
 
 /// Whether waiting for the kubelet has lost its point.
-fn is_blocked(context: &PlanContext, vpa: &Vpa, pod: &Pod, resize: &Resize) -> bool {
+fn is_resize_stuck(context: &PlanContext, vpa: &Vpa, pod: &Pod, resize: &Resize) -> bool {
     let timeouts = &context.settings.updater.resize_timeouts;
-    let patience = match resize.state {
+    let timeout = match resize.state {
         ResizeState::Infeasible | ResizeState::DidNotHelp => return true,
-        _ if refusals::is_stopped_by_cache(resize) => return true,
+        _ if refusals::is_blocked_by_page_cache(resize) => return true,
         ResizeState::Deferred
-            if !pod.ready && update_reason::quick_kills(context, vpa, pod).next().is_some() =>
+            if !pod.ready && update_reason::quick_oom_kills(context, vpa, pod).next().is_some() =>
         {
             return true;
         }
         ResizeState::Deferred | ResizeState::Failing => timeouts.deferred,
         ResizeState::Asked | ResizeState::InProgress => timeouts.in_progress,
     };
-    resize.since.is_some_and(|since| context.now.duration_since(since) >= patience.0)
+    resize.since.is_some_and(|since| context.now.duration_since(since) >= timeout.0)
 }
 
 /// Nothing of such a pod has ever run, so even the modes that never evict have it recreated.
-fn rescue(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, SkipReason> {
+fn rescue_unschedulable(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, SkipReason> {
     if vpa.mode() == UpdateMode::Off {
         return Err(SkipReason::Mode(UpdateMode::Off));
     }
@@ -189,15 +195,8 @@ fn rescue(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, SkipRea
         Err(cause) => return Err(SkipReason::Untouched(cause)),
     };
     let changes = sizing::changes(&pod.spec, &next);
-    let lead = changes
-        .iter()
-        .find(|it| it.field == Field::Request && it.to < it.from)
-        .ok_or(SkipReason::Unscheduled)?;
-    Ok(Action {
-        update_reason: UpdateReason::Stranded,
-        lead: Some(lead.clone()),
-        changes: changes.into(),
-        difference: 0.0,
-        method: UpdateMethod::Evict(None),
-    })
+    let deciding_change =
+        changes.iter().find(|change| change.field == Field::Request && change.to < change.from);
+    let deciding_change = deciding_change.cloned().ok_or(SkipReason::Unscheduled)?;
+    Ok(Action::eviction(UpdateReason::Stranded, changes, Some(deciding_change)))
 }

@@ -67,25 +67,27 @@ impl<'a> Disruptions<'a> {
     fn evict(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), SkipReason> {
         let PlanContext { cluster, at_admission: sizer, .. } = self.context;
         let record = cluster.updates().vpas.get(&vpa.key);
-        let is_replacing = self.evicting.contains(&vpa.key) || record.is_some_and(|it| it.trial.is_some());
-        if is_replacing && record.is_none_or(|it| it.proven.is_none()) {
+        let is_replacing =
+            self.evicting.contains(&vpa.key) || record.is_some_and(|record| record.trial.is_some());
+        if is_replacing && record.is_none_or(|record| record.proven.is_none()) {
             return Err(SkipReason::FirstOutcome);
         }
         if action.update_reason == UpdateReason::Stranded {
             let next = sizer.admitted_spec(pod);
-            let gains_a_chance = || !sizer.has_node_for(pod, &pod.spec) && sizer.has_node_for(pod, &next);
+            let would_fit_some_node =
+                || !sizer.has_node_for(pod, &pod.spec) && sizer.has_node_for(pod, &next);
             if self.reservations.fits_as_it_is(pod) {
                 return Err(SkipReason::Unscheduled);
             }
             match self.reserve(pod, &next) {
-                Err(SkipReason::NoPlace { .. }) if gains_a_chance() => {}
+                Err(SkipReason::NoPlace { .. }) if would_fit_some_node() => {}
                 Err(SkipReason::NoPlace { .. }) => return Err(SkipReason::Unscheduled),
                 reserved => reserved?,
             }
         } else {
-            let may_risk_a_wait =
+            let may_leave_pending =
                 action.is_rescue() || self.gate.replicas_down(action.request(vpa, pod)) == 0;
-            self.find_place(vpa, pod, &sizer.largest_admitted_spec(pod), is_replacing, may_risk_a_wait)?;
+            self.find_place(vpa, pod, &sizer.largest_admitted_spec(pod), is_replacing, may_leave_pending)?;
         }
         self.evicting.insert(vpa.key.clone());
         Ok(())
@@ -98,26 +100,22 @@ impl<'a> Disruptions<'a> {
         pod: &Arc<Pod>,
         next: &Arc<PodSpec>,
         is_replacing: bool,
-        may_risk_a_wait: bool,
+        may_leave_pending: bool,
     ) -> Result<(), SkipReason> {
         let PlanContext { cluster, settings, at_admission: sizer, .. } = self.context;
         let operation = cluster.state().replacements.get(&vpa.key).filter(|_| settings.nodes.has_provider());
         let replacement_fit = self.replacement_fits.get(&vpa.key);
         // Only scale-up can tell when a new node has all that its group's other nodes have.
-        let awaited =
-            operation.filter(|it| it.target.pod == pod.key.name).and_then(
-                |operation| match replacement_fit {
-                    Some(replacement_fit) => replacement_fit.group(),
-                    None => operation
-                        .target
-                        .order
-                        .as_ref()
-                        .map(|it| &it.group)
-                        .filter(|_| operation.step == Step::AwaitNode),
-                },
-            );
+        let own_operation = operation.filter(|operation| operation.target.pod == pod.key.name);
+        let awaited = own_operation.and_then(|operation| match replacement_fit {
+            Some(replacement_fit) => replacement_fit.group(),
+            None if operation.step == Step::AwaitNode => {
+                operation.target.order.as_ref().map(|order| &order.group)
+            }
+            None => None,
+        });
         if let Some(group) = awaited {
-            return Err(self.ask_for_node(vpa, SkipReason::AwaitsNode(Some(group.clone()))));
+            return Err(self.request_node(vpa, SkipReason::AwaitsNode(Some(group.clone()))));
         }
         let no_place = match self.reserve(pod, next) {
             Err(_) if self.needing_nodes.contains_key(&vpa.key) => {
@@ -142,7 +140,7 @@ impl<'a> Disruptions<'a> {
             && settings.nodes.other_autoscaler.enabled
             && self.reservations.fits_a_node_of_another_autoscaler(pod, next)
         {
-            return if may_risk_a_wait { Ok(()) } else { Err(SkipReason::OthersFirst) };
+            return if may_leave_pending { Ok(()) } else { Err(SkipReason::OthersFirst) };
         }
         if let Some(pause) = cluster.updates().pause(&vpa.key, PauseReason::RoomTaken) {
             return Err(Blocked::BackedOff(PauseReason::RoomTaken, pause.clone()).into());
@@ -154,21 +152,22 @@ impl<'a> Disruptions<'a> {
                 SkipReason::Lasting(Box::new(no_place), hint.into())
             }
             _ if !settings.nodes.has_provider() => no_place,
-            None if self.needing_nodes.len() >= MOST_REPLACEMENTS => SkipReason::OthersFirst,
+            None if self.needing_nodes.len() >= MAX_REPLACEMENTS => SkipReason::OthersFirst,
             Some(ReplacementFit::Refused(refusal)) => {
-                self.ask_for_node(vpa, SkipReason::NoNodeCanCome(refusal.clone()))
+                self.request_node(vpa, SkipReason::NoNodeCanCome(refusal.clone()))
             }
             Some(ReplacementFit::ToOrder(group) | ReplacementFit::Coming(group)) => {
-                self.ask_for_node(vpa, SkipReason::AwaitsNode(Some(group.clone())))
+                self.request_node(vpa, SkipReason::AwaitsNode(Some(group.clone())))
             }
             // The scheduler leaves pods pending that seem to fit, so they remain rivals for the room that there is.
             Some(ReplacementFit::Fits)
-                if operation
-                    .is_some_and(|it| self.context.now.duration_since(it.progressed) > LONGEST_RIVALRY) =>
+                if operation.is_some_and(|operation| {
+                    self.context.now.duration_since(operation.progressed) > MAX_WAIT_FOR_PENDING_PODS
+                }) =>
             {
-                self.ask_for_node(vpa, SkipReason::RoomContested)
+                self.request_node(vpa, SkipReason::RoomContested)
             }
-            _ => self.ask_for_node(vpa, SkipReason::AwaitsNode(None)),
+            _ => self.request_node(vpa, SkipReason::AwaitsNode(None)),
         })
     }
 
@@ -183,11 +182,11 @@ impl<'a> Disruptions<'a> {
         })
     }
 
-    fn ask_for_node(&mut self, vpa: &Vpa, skip_reason: SkipReason) -> SkipReason {
+    fn request_node(&mut self, vpa: &Vpa, skip_reason: SkipReason) -> SkipReason {
         self.needing_nodes.entry(vpa.key.clone()).or_insert(skip_reason).clone()
     }
 }
 
 /// Scale-up packs each of them in every step.
-const MOST_REPLACEMENTS: usize = 200;
-const LONGEST_RIVALRY: SignedDuration = SignedDuration::from_mins(10);
+const MAX_REPLACEMENTS: usize = 200;
+const MAX_WAIT_FOR_PENDING_PODS: SignedDuration = SignedDuration::from_mins(10);

@@ -22,9 +22,16 @@ use crate::{
     state::PauseReason,
 };
 
-/// From one size to another, for a pod with these annotations: the changes, and what to record.
-pub type LastPatch =
-    LastResult<([Arc<PodSpec>; 2], Annotations, Option<Arc<Owner>>), (Arc<[Change]>, Option<Arc<Originals>>)>;
+/// Caches the changes of a resize, and the new annotation of original resources if the pod needs one.
+pub type LastPatch = LastResult<PatchKey, (Arc<[Change]>, Option<Arc<Originals>>)>;
+
+#[derive(PartialEq)]
+pub struct PatchKey {
+    from: Arc<PodSpec>,
+    to: Arc<PodSpec>,
+    annotations: Annotations,
+    controller: Option<Arc<Owner>>,
+}
 
 pub enum NoResize {
     SkipReason(SkipReason),
@@ -33,76 +40,76 @@ pub enum NoResize {
 }
 
 /// Any resize that the pod already has is a blocked one. A pod that `stays` takes what its node has free.
-pub fn resize(context: &PlanContext, vpa: &Vpa, pod: &Pod, stays: bool) -> Result<Action, NoResize> {
-    let sized = if stays { &context.on_own_node } else { &context.in_place }
+pub fn resize(context: &PlanContext, vpa: &Vpa, pod: &Pod, must_stay: bool) -> Result<Action, NoResize> {
+    let sized = if must_stay { &context.on_own_node } else { &context.in_place }
         .size(pod)
         .map_err(SkipReason::Untouched)?;
     let mut next = size_for_running_pod(context, vpa, pod, &sized);
-    let need = match (update_reason::assess(context, vpa, pod, &next, &sized), pod.resize.as_deref()) {
-        (need, Some(Resize { state: state @ ResizeState::DidNotHelp, message, .. })) => {
-            return Err(need
+    let assessment = match (update_reason::assess(context, vpa, pod, &next, &sized), pod.resize.as_deref()) {
+        (assessment, Some(Resize { state: state @ ResizeState::DidNotHelp, message, .. })) => {
+            return Err(assessment
                 .map_or_else(NoResize::SkipReason, |_| NotInPlace::Blocked(*state, message.clone()).into()));
         }
         // What a resize asks for is held for it on the node, however long it stays blocked.
         (Err(_), Some(resize)) => {
             return Ok(action(context, pod, resize.applied.clone(), UpdateReason::ResizeNeedless, |_| {})?);
         }
-        (need, _) => need?,
+        (assessment, _) => assessment?,
     };
     if sized.written.is_guaranteed_by_containers() {
-        keep::what_would_fall(pod, &mut next);
+        keep::falling_resources(pod, &mut next);
     }
     // While a policy refuses plimsoll's sizes, pods only grow.
-    let need = match context.cluster.updates().pause(&vpa.key, PauseReason::PodsRefused) {
+    let assessment = match context.cluster.updates().pause(&vpa.key, PauseReason::PodsRefused) {
         Some(pause) => {
-            keep::what_would_fall(pod, &mut next);
+            keep::falling_resources(pod, &mut next);
             let growth = update_reason::assess(context, vpa, pod, &next, &sized);
             growth.map_err(|_| SkipReason::Untouched(Untouched::PodsRefused(pause.clone())))?
         }
-        None => need,
+        None => assessment,
     };
-    let need = leave_out_what_a_quota_refuses(context, vpa, pod, &mut next, &sized).unwrap_or(need);
+    let assessment =
+        leave_out_what_a_quota_refuses(context, vpa, pod, &mut next, &sized).unwrap_or(assessment);
     check(context, pod, &next)?;
-    if pod.phase == Phase::Pending && !need.is_rescue() {
+    if pod.phase == Phase::Pending && !assessment.is_rescue() {
         return Err(SkipReason::Starting.into());
     }
-    check_containers_run(context, vpa, pod, &next, &need)?;
-    let Remainder { need, refusals: refused, left_out } =
-        leave_out_refused(context, vpa, pod, (&mut next, &sized), need)?;
+    check_containers_run(context, vpa, pod, &next, &assessment)?;
+    let Remainder { assessment, refusals: refused, left_out } =
+        leave_out_refused(context, vpa, pod, &mut next, &sized, assessment)?;
     let refusals = context.cluster.updates().pause(&vpa.key, PauseReason::ResizeRefused);
     if let Some(pause) =
-        refusals.filter(|pause| pause.count > PASSING_REFUSALS && pause.pod.as_ref() == Some(&pod.key.name))
+        refusals.filter(|pause| pause.count > TOLERATED_REFUSALS && pause.pod.as_ref() == Some(&pod.key.name))
     {
         return Err(NotInPlace::Refused(pause.evidence.clone()).into());
     }
-    let resize = action(context, pod, next, need.update_reason, |patch| {
-        (patch.caps, patch.must_fit, patch.left_out) = (Some(sized.caps), stays, left_out);
+    let resize = action(context, pod, next, assessment.update_reason, |patch| {
+        (patch.caps, patch.must_fit, patch.left_out) = (Some(sized.caps), must_stay, left_out);
         patch.record(pod, Refusals::ANNOTATION, refused.to_json());
     })?;
-    Ok(Action { lead: need.lead, difference: need.difference, ..resize })
+    Ok(Action { deciding_change: assessment.deciding_change, difference: assessment.difference, ..resize })
 }
 
 /// The size that a new pod would get, without the changes that only a new pod can take.
 fn size_for_running_pod(context: &PlanContext, vpa: &Vpa, pod: &Pod, sized: &SizedPod) -> Arc<PodSpec> {
     let mut next = boost::kept(pod, &sized.spec);
-    for (at, now) in pod.spec.containers.iter().enumerate().filter(|(_, it)| it.role == Role::Init) {
-        if next.containers[at] != *now {
-            Arc::make_mut(&mut next).containers[at].clone_from(now);
+    for (at, current) in
+        pod.spec.containers.iter().enumerate().filter(|(_, container)| container.role == Role::Init)
+    {
+        if next.containers[at] != *current {
+            Arc::make_mut(&mut next).containers[at].clone_from(current);
         }
     }
     // If the new size would cut a request to below its target, keep that resource as it is. Only a resize can do this.
-    for change in
-        sizing::changes(pod.applied(), &next).iter().filter(|it| update_reason::starves(context, vpa, it))
-    {
-        boost::copy(
-            &mut Arc::make_mut(&mut next).containers[change.index],
-            &pod.applied().containers[change.index],
-            change.resource,
-        );
+    for change in sizing::changes(pod.applied(), &next) {
+        if update_reason::starves(context, vpa, &change) {
+            let current = &pod.applied().containers[change.index];
+            boost::copy(&mut Arc::make_mut(&mut next).containers[change.index], current, change.resource);
+        }
     }
     keep::limits(context, pod, &mut next, |container, resource| {
-        let depends_on_it = container.program.reads_limit[resource] && !container.restarts_for[resource];
-        depends_on_it || context.settings.low_confidence(vpa, resource).is_some()
+        let reads_limit = container.program.reads_limit[resource] && !container.restarts_for[resource];
+        reads_limit || context.settings.low_confidence(vpa, resource).is_some()
     });
     next
 }
@@ -123,14 +130,14 @@ fn leave_out_what_a_quota_refuses(
     })?;
     let mut rest = next.clone();
     keep::resource(pod, &mut rest, full.resource);
-    let need = update_reason::assess(context, vpa, pod, &rest, sized).ok()?;
+    let assessment = update_reason::assess(context, vpa, pod, &rest, sized).ok()?;
     *next = rest;
-    Some(need)
+    Some(assessment)
 }
 
 /// What is left of a resize once the refused parts are out.
 struct Remainder {
-    need: Action,
+    assessment: Action,
     /// To record on the pod.
     refusals: Refusals,
     left_out: Option<NotInPlace>,
@@ -141,13 +148,14 @@ fn leave_out_refused(
     context: &PlanContext,
     vpa: &Vpa,
     pod: &Pod,
-    (next, sized): (&mut Arc<PodSpec>, &SizedPod),
-    need: Action,
+    next: &mut Arc<PodSpec>,
+    sized: &SizedPod,
+    assessment: Action,
 ) -> Result<Remainder, NoResize> {
     let recorded = Refusals::recorded(pod, context.now);
     let refused = recorded.clone().with_latest(pod, context.now);
     let changes = |next: &PodSpec, resource| {
-        sizing::changes(pod.applied(), next).iter().any(|it| it.resource == resource)
+        sizing::changes(pod.applied(), next).iter().any(|change| change.resource == resource)
     };
     let mut cause = keep::memory_limits(context, pod, next, &refused)?;
     for resource in Resource::ALL.into_iter().filter(|resource| recorded.has((*resource).into())) {
@@ -157,12 +165,12 @@ fn leave_out_refused(
         }
     }
     let left_out = if let Some(NoResize::Impossible(cause)) = &cause { Some(cause.clone()) } else { None };
-    let need = match cause {
+    let assessment = match cause {
         Some(cause) => update_reason::assess(context, vpa, pod, next, sized).map_err(|_| cause)?,
-        None => need,
+        None => assessment,
     };
     let Some(resize) = pod.resize.as_deref() else {
-        return Ok(Remainder { need, refusals: recorded, left_out });
+        return Ok(Remainder { assessment, refusals: recorded, left_out });
     };
     let infeasible = Some(NotInPlace::Blocked(resize.state, resize.message.clone()));
     match refusals::infeasible_resources(pod)[..] {
@@ -171,25 +179,25 @@ fn leave_out_refused(
             if changes(next, Resource::Memory) {
                 keep::resource(pod, next, Resource::Cpu);
             }
-            let need = update_reason::assess(context, vpa, pod, next, sized).unwrap_or(need);
-            return Ok(Remainder { need, refusals: refused, left_out: infeasible });
+            let assessment = update_reason::assess(context, vpa, pod, next, sized).unwrap_or(assessment);
+            return Ok(Remainder { assessment, refusals: refused, left_out: infeasible });
         }
         [resource] => {
             let mut other_alone = next.clone();
             keep::resource(pod, &mut other_alone, resource);
-            if let Ok(need) = update_reason::assess(context, vpa, pod, &other_alone, sized) {
+            if let Ok(assessment) = update_reason::assess(context, vpa, pod, &other_alone, sized) {
                 *next = other_alone;
-                return Ok(Remainder { need, refusals: refused, left_out: infeasible });
+                return Ok(Remainder { assessment, refusals: refused, left_out: infeasible });
             }
         }
         _ => {}
     }
     // Without its lower limit, this is a different resize however alike its requests are.
-    if refusals::is_stopped_by_cache(resize) {
-        return Ok(Remainder { need, refusals: refused, left_out });
+    if refusals::is_blocked_by_page_cache(resize) {
+        return Ok(Remainder { assessment, refusals: refused, left_out });
     }
-    check_second_try(context, pod, resize, next)?;
-    Ok(Remainder { need, refusals: recorded, left_out })
+    check_retry(context, pod, resize, next)?;
+    Ok(Remainder { assessment, refusals: recorded, left_out })
 }
 
 /// A kubelet before 1.37 leaves the pod's cgroup as it is when it resizes a container that is not running.
@@ -198,24 +206,24 @@ fn check_containers_run(
     vpa: &Vpa,
     pod: &Pod,
     next: &PodSpec,
-    need: &Action,
+    assessment: &Action,
 ) -> Result<(), NoResize> {
     if pod.restarts.is_empty() || kubelet_minor_version(context, pod) >= Some(37) {
         return Ok(());
     }
     for change in sizing::changes(pod.applied(), next).iter().filter(|change| change.to > change.from) {
         let Some(restart) = pod.restart_of(&change.container) else { continue };
-        let is_killed_at_start =
-            update_reason::quick_kills(context, vpa, pod).any(|(kill, _)| kill.container == change.container);
+        let is_killed_at_start = update_reason::quick_oom_kills(context, vpa, pod)
+            .any(|(kill, _)| kill.container == change.container);
         match restart.state {
             // The status shows a container as running for a second or so after it has been killed again.
             RunState::Running { since: Some(since) }
-                if is_killed_at_start && context.now.duration_since(since) < STEADY_AFTER =>
+                if is_killed_at_start && context.now.duration_since(since) < STABLE_AFTER =>
             {
                 return Err(SkipReason::Starting.into());
             }
             _ if restart.is_running() || pod.ready => {}
-            _ if need.is_rescue() || restart.is_repeated() => {
+            _ if assessment.is_rescue() || restart.is_repeated() => {
                 return Err(NotInPlace::ContainerDown(change.container.clone()).into());
             }
             _ => return Err(SkipReason::Starting.into()),
@@ -239,12 +247,13 @@ fn memory_before_resize(
     next: &PodSpec,
     update_reason: &UpdateReason,
 ) -> Option<String> {
-    let raised = pod.applied().containers.iter().zip(&next.containers).filter(|(now, next)| {
+    let raised = pod.applied().containers.iter().zip(&next.containers).filter(|(current, next)| {
         let is_killed =
-            matches!(update_reason, UpdateReason::QuickOom { container, .. } if *container == now.name);
-        (is_killed || pod.is_down_by(&now.name)) && now.limit(Resource::Memory) < next.limit(Resource::Memory)
+            matches!(update_reason, UpdateReason::QuickOom { container, .. } if *container == current.name);
+        (is_killed || pod.is_down_by(&current.name))
+            && current.limit(Resource::Memory) < next.limit(Resource::Memory)
     });
-    let containers = raised.map(|(now, _)| (now.name.clone(), MemorySize::of(now))).collect();
+    let containers = raised.map(|(current, _)| (current.name.clone(), MemorySize::of(current))).collect();
     // A container's start is reported in whole seconds.
     let record = MemoryBeforeResize { at: Timestamp::from_second(context.now.as_second()).ok()?, containers };
     (!record.containers.is_empty()).then(|| serde_json::to_string(&record).ok())?
@@ -258,14 +267,19 @@ pub fn action(
     update_reason: UpdateReason,
     complete: impl FnOnce(&mut Patch),
 ) -> Result<Action, NotInPlace> {
-    let question = ([pod.spec.clone(), next.clone()], pod.annotations.clone(), pod.controller.clone());
-    let (changes, originals) = context.caches.recorded.or(question, || {
+    let key = PatchKey {
+        from: pod.spec.clone(),
+        to: next.clone(),
+        annotations: pod.annotations.clone(),
+        controller: pod.controller.clone(),
+    };
+    let (changes, originals) = context.caches.last_patch.get_or_compute(key, || {
         // The resize may yet fail, so the record must serve the present size as well.
         let written = context.in_place.written(pod);
         let originals =
-            sizing::originals(&[&pod.spec, &next].map(|it| sizing::changes(&written, it)).concat());
-        let is_news = originals != Originals::of(context.cluster, pod);
-        (sizing::changes(&pod.spec, &next).into(), is_news.then(|| originals.into()))
+            sizing::originals(&[&pod.spec, &next].map(|spec| sizing::changes(&written, spec)).concat());
+        let is_changed = originals != Originals::of(context.cluster, pod);
+        (sizing::changes(&pod.spec, &next).into(), is_changed.then(|| originals.into()))
     });
     if !changes.is_empty() {
         check(context, pod, &next)?;
@@ -286,7 +300,7 @@ pub fn action(
     Ok(Action {
         update_reason,
         changes,
-        lead: None,
+        deciding_change: None,
         difference: 0.0,
         method: UpdateMethod::Resize(Box::new(patch)),
     })
@@ -315,21 +329,18 @@ fn check(context: &PlanContext, pod: &Pod, next: &PodSpec) -> Result<(), NotInPl
         () if pod.spec.qos() != next.qos() => Some(NotInPlace::Qos(pod.spec.qos(), next.qos())),
         () => removal().map(|change| NotInPlace::Removal(Box::new(change))),
     };
-    let range = || context.in_place.range_against(pod, next).map(|it| NotInPlace::LimitRange(Box::new(it)));
+    let range =
+        || context.in_place.range_against(pod, next).map(|range| NotInPlace::LimitRange(Box::new(range)));
     cause.or_else(range).or_else(too_large).map_or(Ok(()), Err)
 }
 
 /// A blocked resize gives way only to one that has room now, and is clearly different. For a deferred
 /// resize, a smaller one will do: a little growth that does not fit must not hold up a large shrink.
-fn check_second_try(
-    context: &PlanContext,
-    pod: &Pod,
-    resize: &Resize,
-    next: &PodSpec,
-) -> Result<(), NotInPlace> {
+fn check_retry(context: &PlanContext, pod: &Pod, resize: &Resize, next: &PodSpec) -> Result<(), NotInPlace> {
     let changes = sizing::changes(&pod.spec, next);
     let requests: Vec<_> = changes.iter().filter(|change| change.field == Field::Request).collect();
-    let is_smaller = resize.state == ResizeState::Deferred && requests.iter().all(|it| it.to < it.from);
+    let is_smaller =
+        resize.state == ResizeState::Deferred && requests.iter().all(|change| change.to < change.from);
     let is_different = !requests.is_empty()
         && (is_smaller
             || update_reason::difference(&pod.spec, &requests) >= context.settings.updater.change_threshold);
@@ -341,10 +352,10 @@ fn check_second_try(
 
 pub fn has_room(context: &PlanContext, pod: &Pod, next: &PodSpec) -> bool {
     let Some(node) = node_of(context, pod) else { return false };
-    let mut free = context.caches.free.borrow_mut();
+    let mut free = context.caches.free_by_node.borrow_mut();
     let free = free.entry(node.name.clone()).or_insert_with(|| {
         let mut free = node.allocatable.clone();
-        context.cluster.pods_on(&node.name).for_each(|it| free.subtract(&it.demand()));
+        context.cluster.pods_on(&node.name).for_each(|other| free.subtract(&other.demand()));
         free
     });
     // Only what grows needs room.
@@ -366,5 +377,5 @@ impl From<NotInPlace> for NoResize {
 }
 
 /// With pauses of 1, 2 and 4 minutes after these, the next has lasted too long to be passing.
-const PASSING_REFUSALS: u32 = 3;
-const STEADY_AFTER: SignedDuration = SignedDuration::from_secs(10);
+const TOLERATED_REFUSALS: u32 = 3;
+const STABLE_AFTER: SignedDuration = SignedDuration::from_secs(10);

@@ -15,16 +15,16 @@ use crate::{
 
 /// Keeps one resource of every container as it is.
 pub fn resource(pod: &Pod, next: &mut Arc<PodSpec>, resource: Resource) {
-    for (next, now) in Arc::make_mut(next).containers.iter_mut().zip(&pod.applied().containers) {
-        boost::copy(next, now, resource);
+    for (next, current) in Arc::make_mut(next).containers.iter_mut().zip(&pod.applied().containers) {
+        boost::copy(next, current, resource);
     }
 }
 
 /// Keeps each container's resource whose request or limit would fall.
-pub fn what_would_fall(pod: &Pod, next: &mut Arc<PodSpec>) {
+pub fn falling_resources(pod: &Pod, next: &mut Arc<PodSpec>) {
     for change in sizing::changes(pod.applied(), next).into_iter().filter(|change| change.to < change.from) {
-        let now = &pod.applied().containers[change.index];
-        boost::copy(&mut Arc::make_mut(next).containers[change.index], now, change.resource);
+        let current = &pod.applied().containers[change.index];
+        boost::copy(&mut Arc::make_mut(next).containers[change.index], current, change.resource);
     }
 }
 
@@ -36,9 +36,9 @@ pub fn limits(
     next: &mut Arc<PodSpec>,
     applies: impl Fn(&Container, Resource) -> bool,
 ) {
-    for (at, now) in pod.applied().containers.iter().enumerate() {
+    for (at, current) in pod.applied().containers.iter().enumerate() {
         for resource in Resource::ALL {
-            if falls(now, &next.containers[at], resource) && applies(now, resource) {
+            if falls(current, &next.containers[at], resource) && applies(current, resource) {
                 limit(context, pod, next, at, resource);
             }
         }
@@ -53,21 +53,21 @@ pub fn memory_limits(
     refusals: &Refusals,
 ) -> Result<Option<NoResize>, SkipReason> {
     let mut cause = None;
-    for (at, now) in pod.applied().containers.iter().enumerate() {
-        if !falls(now, &next.containers[at], Resource::Memory) {
+    for (at, current) in pod.applied().containers.iter().enumerate() {
+        if !falls(current, &next.containers[at], Resource::Memory) {
             continue;
         }
-        let needs_proof = !now.restarts_for.memory;
-        cause = Some(if needs_proof && refusals.has(Refused::LowerMemoryLimit) {
+        let needs_sample = !current.restarts_for.memory;
+        cause = Some(if needs_sample && refusals.has(Refused::LowerMemoryLimit) {
             NotInPlace::PageCache.into()
-        } else if needs_proof && context.facts.resizing == ResizeSupport::Limited {
+        } else if needs_sample && context.facts.resizing == ResizeSupport::Limited {
             NotInPlace::LimitCannotFall.into()
         } else {
-            match memory_in_use(context, pod, now)? {
+            match memory_in_use(context, pod, current)? {
                 Some(used) if let Some(skip_reason) = too_low_for(used, &next.containers[at]) => {
                     skip_reason.into()
                 }
-                None if needs_proof => SkipReason::Unmeasured(now.name.clone()).into(),
+                None if needs_sample => SkipReason::Unmeasured(current.name.clone()).into(),
                 _ => continue,
             }
         });
@@ -78,9 +78,11 @@ pub fn memory_limits(
 
 /// Fails if a replacement would get a lower memory limit than one of the pod's containers uses now.
 pub fn check_replacement(context: &PlanContext, pod: &Pod, replacement: &PodSpec) -> Result<(), SkipReason> {
-    for (now, next) in pod.applied().containers.iter().zip(&replacement.containers) {
-        if falls(now, next, Resource::Memory) {
-            memory_in_use(context, pod, now)?.and_then(|used| too_low_for(used, next)).map_or(Ok(()), Err)?;
+    for (current, next) in pod.applied().containers.iter().zip(&replacement.containers) {
+        if falls(current, next, Resource::Memory) {
+            memory_in_use(context, pod, current)?
+                .and_then(|used| too_low_for(used, next))
+                .map_or(Ok(()), Err)?;
         }
     }
     Ok(())
@@ -99,14 +101,14 @@ fn too_low_for(used: i64, next: &Container) -> Option<SkipReason> {
     Some(SkipReason::MemoryInUse { container: next.name.clone(), limit: Resource::Memory.quantity(limit) })
 }
 
-fn falls(now: &Container, next: &Container, resource: Resource) -> bool {
-    next.limit(resource).is_some_and(|to| now.limit(resource).is_none_or(|from| to < from))
+fn falls(current: &Container, next: &Container, resource: Resource) -> bool {
+    next.limit(resource).is_some_and(|to| current.limit(resource).is_none_or(|from| to < from))
 }
 
 fn limit(context: &PlanContext, pod: &Pod, next: &mut Arc<PodSpec>, at: usize, resource: Resource) {
-    let (now, next) = (&pod.applied().containers[at], Arc::make_mut(next));
-    next.containers[at].resources.limits.set(resource, now.resources.limits.get(resource));
+    let (current, next) = (&pod.applied().containers[at], Arc::make_mut(next));
+    next.containers[at].resources.limits.set(resource, current.resources.limits.get(resource));
     if next.qos() != pod.spec.qos() || context.in_place.range_against(pod, next).is_some() {
-        boost::copy(&mut next.containers[at], now, resource);
+        boost::copy(&mut next.containers[at], current, resource);
     }
 }

@@ -3,21 +3,21 @@
 use std::cell::RefCell;
 
 /// The last answer. Its copies share their parts, which saves memory as well as time.
-pub struct LastResult<Question, Answer>(RefCell<Option<(Question, Answer)>>);
+pub struct LastResult<Key, Value>(RefCell<Option<(Key, Value)>>);
 
-impl<Question: PartialEq, Answer: Clone> LastResult<Question, Answer> {
+impl<Key: PartialEq, Value: Clone> LastResult<Key, Value> {
     /// `question` must hold everything about the pod that `work_out` reads.
-    pub fn or(&self, question: Question, work_out: impl FnOnce() -> Answer) -> Answer {
-        if let Some((_, answer)) = self.0.borrow().as_ref().filter(|(asked, _)| *asked == question) {
-            return answer.clone();
+    pub fn get_or_compute(&self, key: Key, compute: impl FnOnce() -> Value) -> Value {
+        if let Some((_, value)) = self.0.borrow().as_ref().filter(|(cached, _)| *cached == key) {
+            return value.clone();
         }
-        let answer = work_out();
-        self.0.replace(Some((question, answer.clone())));
-        answer
+        let value = compute();
+        self.0.replace(Some((key, value.clone())));
+        value
     }
 }
 
-impl<Question, Answer> Default for LastResult<Question, Answer> {
+impl<Key, Value> Default for LastResult<Key, Value> {
     fn default() -> Self {
         Self(RefCell::default())
     }

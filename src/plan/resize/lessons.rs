@@ -19,14 +19,15 @@ pub fn learn(updates: &mut Updates, cluster: &Cluster, settings: &Settings, now:
     let sizer = Sizer::new(cluster, settings);
     updates.vpas.retain(|key, record| {
         let Some(vpa) = cluster.vpa(key).filter(|vpa| record.is_about(vpa)) else { return false };
-        age(record, vpa, now);
-        judge_trial(record, cluster, &sizer, vpa, now);
-        record.under_way = record.under_way.and_then(|it| still_under_way(it, cluster, settings, vpa, now));
+        expire_record(record, vpa, now);
+        check_trial(record, cluster, &sizer, vpa, now);
+        record.under_way =
+            record.under_way.and_then(|pods| still_under_way(pods, cluster, settings, vpa, now));
         !record.is_empty()
     });
     updates.moving.retain(|workload, DisruptedPods { at, pods }| {
         *pods = Budget::new(cluster, settings, workload, now).down().min(*pods);
-        *pods > 0 && now.duration_since(*at) < LONGEST_WAIT
+        *pods > 0 && now.duration_since(*at) < MAX_WAIT
     });
     if !settings.dry_run && cluster.upstream(settings, now).is_none() {
         suspicions::review(updates, &sizer, cluster, now);
@@ -55,7 +56,7 @@ pub fn pause(record: &mut UpdateRecord, pause_reason: PauseReason, evidence: Nam
 }
 
 /// Whether a pod has the value that a trial was to change.
-pub fn is_alike(trial: &EvictionTrial, pod: &Pod) -> bool {
+pub fn has_old_value(trial: &EvictionTrial, pod: &Pod) -> bool {
     let is_boosted = trial.resource == Resource::Cpu && boost::is_boosted(pod, &trial.container);
     // A pod whose resize turns out not to have helped is no replacement that came back unchanged.
     let did_not_help = pod.resize.as_ref().is_some_and(|resize| resize.state == ResizeState::DidNotHelp);
@@ -63,11 +64,13 @@ pub fn is_alike(trial: &EvictionTrial, pod: &Pod) -> bool {
 }
 
 fn has_value(trial: &EvictionTrial, spec: &PodSpec) -> bool {
-    spec.running()
-        .any(|it| it.name == trial.container && it.resources[trial.field].get(trial.resource) == trial.value)
+    spec.running().any(|container| {
+        container.name == trial.container
+            && container.resources[trial.field].get(trial.resource) == trial.value
+    })
 }
 
-fn age(record: &mut UpdateRecord, vpa: &Vpa, now: Timestamp) {
+fn expire_record(record: &mut UpdateRecord, vpa: &Vpa, now: Timestamp) {
     let is_edited = record.spec_hash.replace(vpa.spec_hash).is_some_and(|earlier| earlier != vpa.spec_hash);
     for pause in record.pauses.values_mut() {
         if is_edited {
@@ -78,15 +81,15 @@ fn age(record: &mut UpdateRecord, vpa: &Vpa, now: Timestamp) {
     record.pauses.retain(|_, pause| now.duration_since(pause.until).as_mins() < DAY_IN_MINUTES);
     record.refuses_memory_alone &=
         record.pauses.get(&PauseReason::PodsRefused).is_some_and(|pause| !pause.is_over);
-    record.size_refused_at.take_if(|at| now.duration_since(*at) >= LONGEST_WAIT);
-    record.proven.take_if(|proven| now.duration_since(*proven) >= LONGEST_WAIT);
+    record.size_refused_at.take_if(|at| now.duration_since(*at) >= MAX_WAIT);
+    record.proven.take_if(|proven| now.duration_since(*proven) >= MAX_WAIT);
 }
 
 /// More pods with the old value than were left shows that admission is not doing its part,
 /// whatever the cause. Counting needs neither names nor a common clock.
-fn judge_trial(record: &mut UpdateRecord, cluster: &Cluster, sizer: &Sizer, vpa: &Vpa, now: Timestamp) {
+fn check_trial(record: &mut UpdateRecord, cluster: &Cluster, sizer: &Sizer, vpa: &Vpa, now: Timestamp) {
     let Some(trial) = record.trial.take() else { return };
-    let alike: Vec<_> = cluster.pods_under(vpa).filter(|pod| is_alike(&trial, pod)).collect();
+    let alike: Vec<_> = cluster.pods_under(vpa).filter(|pod| has_old_value(&trial, pod)).collect();
     let wanted = cluster.workload(&vpa.target).map_or(usize::MAX, |it| it.replicas as usize).min(trial.pods);
     if let Some(newest) = alike.iter().max_by_key(|pod| pod.created).filter(|_| alike.len() > trial.alike) {
         // The target may have moved back meanwhile.
@@ -96,7 +99,7 @@ fn judge_trial(record: &mut UpdateRecord, cluster: &Cluster, sizer: &Sizer, vpa:
         }
     } else if cluster.pods_under(vpa).count() < wanted {
         let is_leaving = cluster.pods_of(&vpa.target).iter().any(|pod| pod.is_about_to_go(now));
-        record.trial = Some(trial).filter(|trial| is_leaving || now.duration_since(trial.at) < LONGEST_WAIT);
+        record.trial = Some(trial).filter(|trial| is_leaving || now.duration_since(trial.at) < MAX_WAIT);
     } else if record.pauses.get(&PauseReason::PodsRefused).is_none_or(|pause| pause.is_over) {
         record.proven = Some(now);
         record.pauses.remove(&PauseReason::CameBackUnchanged);
@@ -111,15 +114,15 @@ fn still_under_way(
     now: Timestamp,
 ) -> Option<DisruptedPods> {
     let members = cluster.pods_of(&vpa.target);
-    let mut holders: BTreeSet<_> = members.iter().filter_map(|pod| budget::holder(cluster, pod)).collect();
-    holders.extend(holders.is_empty().then_some(&vpa.target));
-    let down = holders
+    let mut workloads: BTreeSet<_> = members.iter().filter_map(|pod| budget::holder(cluster, pod)).collect();
+    workloads.extend(workloads.is_empty().then_some(&vpa.target));
+    let down = workloads
         .into_iter()
-        .map(|it| Budget::new(cluster, settings, it, now).down())
+        .map(|workload| Budget::new(cluster, settings, workload, now).down())
         .fold(0, u32::saturating_add);
-    (down > 0 && now.duration_since(at) < LONGEST_WAIT).then_some(DisruptedPods { at, pods: pods.min(down) })
+    (down > 0 && now.duration_since(at) < MAX_WAIT).then_some(DisruptedPods { at, pods: pods.min(down) })
 }
 
 const DAY_IN_MINUTES: i64 = 24 * 60;
 /// After this, a pod that has not come back no longer holds others up.
-const LONGEST_WAIT: SignedDuration = SignedDuration::from_hours(1);
+const MAX_WAIT: SignedDuration = SignedDuration::from_hours(1);

@@ -39,7 +39,7 @@ pub fn off_policy(changes: &[Change], threshold: f64) -> impl Iterator<Item = (U
         let Change { container, index, resource, .. } = change;
         let request = changes
             .iter()
-            .find(|it| (it.index, it.resource, it.field) == (*index, *resource, Field::Request));
+            .find(|other| (other.index, other.resource, other.field) == (*index, *resource, Field::Request));
         let amount = |value: Option<Quantity>| resource.amount(value.unwrap_or_default()).max(1) as f64;
         let explained = request.map_or(1.0, |request| amount(request.to) / amount(request.from));
         let factor = to as f64 / from as f64;

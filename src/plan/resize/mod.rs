@@ -63,11 +63,11 @@ pub(super) type LazyDisruptions<'a, 'b> = LazyCell<Disruptions<'a>, &'b dyn Fn()
 /// Answers that hold for a whole step.
 #[derive(Default)]
 pub(super) struct StepCaches {
-    assessed: LastResult<update_reason::AssessmentKey, Result<Action, SkipReason>>,
-    recorded: in_place::LastPatch,
+    last_assessment: LastResult<update_reason::AssessmentKey, Result<Action, SkipReason>>,
+    last_patch: in_place::LastPatch,
     give_backs: OnceCell<give_back::GiveBacks>,
     /// By node, as the step found it.
-    free: RefCell<HashMap<Name, Amounts>>,
+    free_by_node: RefCell<HashMap<Name, Amounts>>,
 }
 
 /// A verdict on each live pod in the scope that is not `drained`, with the actions in the order to take them.
@@ -82,31 +82,31 @@ pub(super) fn plan(
         PodScope::AllPods => {
             verdicts.reserve(cluster.count(Kind::Pod));
             for vpa in cluster.vpas() {
-                verdicts.extend(cluster.pods_under(vpa).map(|pod| judge(context, vpa, pod)));
+                verdicts.extend(cluster.pods_under(vpa).map(|pod| decide(context, vpa, pod)));
             }
         }
         PodScope::Rescues(_) if context.settings.dry_run => {}
         PodScope::Rescues(vpas) => {
             for vpa in vpas.iter().filter_map(|key| cluster.vpa(key)) {
                 let crashing = cluster.pods_under(vpa).filter(|pod| !pod.ready && !pod.restarts.is_empty());
-                verdicts.extend(crashing.map(|pod| judge(context, vpa, pod)));
+                verdicts.extend(crashing.map(|pod| decide(context, vpa, pod)));
             }
             verdicts.retain(|verdict| verdict.decision.as_ref().ok().is_none_or(|action| action.is_rescue()));
         }
     }
     let drained: BTreeSet<_> = drained.iter().map(|pod| &pod.key).collect();
     verdicts.retain(|verdict| !drained.contains(&verdict.pod.key));
-    take_turns(context, disruptions, verdicts)
+    schedule_actions(context, disruptions, verdicts)
 }
 
-fn judge(context: &PlanContext, vpa: &Arc<Vpa>, pod: &Arc<Pod>) -> PodVerdict {
+fn decide(context: &PlanContext, vpa: &Arc<Vpa>, pod: &Arc<Pod>) -> PodVerdict {
     let decision = choice::choose(context, vpa, pod)
         .and_then(|action| context.check_controls(vpa, pod, &action).map(|()| Box::new(action)));
     PodVerdict { pod: pod.clone(), vpa: vpa.clone(), decision, postponed: None }
 }
 
 /// Puts the actions in order, and holds back those for which there is no budget, quota or room.
-fn take_turns(
+fn schedule_actions(
     context: &PlanContext,
     disruptions: &mut LazyDisruptions,
     mut verdicts: Vec<PodVerdict>,
@@ -114,11 +114,12 @@ fn take_turns(
     let cluster = context.cluster;
     // A pod that the API server has refused must not stand in its siblings' way.
     let was_refused = |PodVerdict { pod, vpa, .. }: &PodVerdict| {
-        let mut pauses = cluster.updates().vpas.get(&vpa.key).into_iter().flat_map(|it| it.pauses.values());
+        let mut pauses =
+            cluster.updates().vpas.get(&vpa.key).into_iter().flat_map(|record| record.pauses.values());
         pauses.any(|pause| pause.pod.as_ref() == Some(&pod.key.name))
     };
-    verdicts.sort_by_cached_key(|it| {
-        it.decision.as_ref().ok().map(|action| Box::new((was_refused(it), action.turn())))
+    verdicts.sort_by_cached_key(|verdict| {
+        verdict.decision.as_ref().ok().map(|action| Box::new((was_refused(verdict), action.priority())))
     });
 
     for PodVerdict { pod, vpa, decision, postponed } in &mut verdicts {

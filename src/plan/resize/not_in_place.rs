@@ -93,16 +93,16 @@ impl fmt::Display for NotInPlace {
                 f,
                 "{container} is still OOM-killed after a resize, which its kubelet may not have applied to the pod's cgroup"
             ),
-            Self::Blocked(state, words) => {
+            Self::Blocked(state, message) => {
                 f.write_str(match state {
                     ResizeState::Infeasible => "the kubelet finds its resize infeasible",
                     ResizeState::Deferred => "the kubelet keeps deferring its resize",
                     ResizeState::Failing => "its resize keeps failing",
                     _ => "its resize has not finished within updater.resizeTimeouts.inProgress",
                 })?;
-                if words.is_empty() { Ok(()) } else { write!(f, " ({words})") }
+                if message.is_empty() { Ok(()) } else { write!(f, " ({message})") }
             }
-            Self::Refused(words) => write!(f, "the API server keeps refusing its resize ({words})"),
+            Self::Refused(message) => write!(f, "the API server keeps refusing its resize ({message})"),
         }
     }
 }

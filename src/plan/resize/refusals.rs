@@ -40,7 +40,11 @@ impl Refusals {
     pub fn with_latest(mut self, pod: &Pod, now: Timestamp) -> Self {
         let latest = match infeasible_resources(pod)[..] {
             [resource] => Some(resource.into()),
-            _ => pod.resize.as_deref().is_some_and(is_stopped_by_cache).then_some(Refused::LowerMemoryLimit),
+            _ => pod
+                .resize
+                .as_deref()
+                .is_some_and(is_blocked_by_page_cache)
+                .then_some(Refused::LowerMemoryLimit),
         };
         self.0.extend(latest.map(|refused| (refused, now)));
         self
@@ -75,7 +79,7 @@ pub fn infeasible_resources(pod: &Pod) -> Vec<Resource> {
 }
 
 /// The kubelet holds a new limit against all usage, page cache included, which no metrics API shows.
-pub fn is_stopped_by_cache(resize: &Resize) -> bool {
+pub fn is_blocked_by_page_cache(resize: &Resize) -> bool {
     resize.state == ResizeState::Failing && resize.message.contains("below current usage")
 }
 

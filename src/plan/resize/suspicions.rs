@@ -21,11 +21,12 @@ pub fn review(updates: &mut Updates, sizer: &Sizer, cluster: &Cluster, now: Time
     let this_second = Timestamp::from_second(now.as_second()).unwrap_or(now);
     for (vpa, record) in &mut updates.vpas {
         for mut suspicion in std::mem::take(&mut record.suspicions) {
-            let seen =
-                published.suspicion(vpa, &suspicion.controller).filter(|it| it.since == suspicion.since);
+            let seen = published
+                .suspicion(vpa, &suspicion.controller)
+                .filter(|stored| stored.since == suspicion.since);
             suspicion.published = suspicion.published.or(seen.map(|_| now));
             let event = events.get(&suspicion.controller).copied();
-            match judge(&mut suspicion, cluster, event, now) {
+            match evaluate(&mut suspicion, cluster, event, now) {
                 Conclusion::Open => record.suspicions.push(suspicion),
                 Conclusion::RetestIsDue if refusals.contains_key(&suspicion.controller) => {
                     let (since, published, cleared) = (this_second, None, None);
@@ -42,23 +43,23 @@ pub fn review(updates: &mut Updates, sizer: &Sizer, cluster: &Cluster, now: Time
             }
         }
     }
-    for (controller, (words, at)) in refusals {
+    for (controller, (message, at)) in refusals {
         let Some(pod) = next_pod(cluster, controller) else { continue };
         let Some(vpa) = cluster.vpa_for(pod) else { continue };
         let record = updates.vpas.get(&vpa.key);
-        let has_room = record.is_none_or(|record| record.suspicions.len() < MOST_PER_VPA);
-        let is_news = updates.suspicion(&vpa.key, controller).is_none()
-            && record.and_then(|it| it.size_refused_at).is_none_or(|confirmed| at > confirmed + LAG);
+        let has_room = record.is_none_or(|record| record.suspicions.len() < MAX_PER_VPA);
+        let is_new = updates.suspicion(&vpa.key, controller).is_none()
+            && record.and_then(|record| record.size_refused_at).is_none_or(|confirmed| at > confirmed + LAG);
         // `sizer` does not know of a pause that has just begun, but `is_news` covers that.
         let is_patched =
-            || sizer.size(pod).is_ok_and(|it| !sizing::changes(&it.written, &it.spec).is_empty());
-        if has_room && is_news && is_patched() {
+            || sizer.size(pod).is_ok_and(|sized| !sizing::changes(&sized.written, &sized.spec).is_empty());
+        if has_room && is_new && is_patched() {
             let record = updates.record_of(vpa);
             (record.trial, record.proven) = (None, None);
             record.suspicions.push(SuspectedRefusal {
                 controller: controller.clone(),
                 revision: revision_of(cluster, controller),
-                words: truncated(words, LONGEST_WORDS).into(),
+                words: truncated(message, MAX_MESSAGE_BYTES).into(),
                 since: this_second,
                 published: None,
                 cleared: None,
@@ -74,7 +75,8 @@ pub fn review_while_not_sizing(updates: &mut Updates, cluster: &Cluster, now: Ti
     for record in updates.vpas.values_mut() {
         record.suspicions.retain_mut(|suspicion| {
             let event = events.get(&suspicion.controller).copied();
-            suspicion.cleared.is_some() && !matches!(judge(suspicion, cluster, event, now), Conclusion::Over)
+            suspicion.cleared.is_some()
+                && !matches!(evaluate(suspicion, cluster, event, now), Conclusion::Over)
         });
     }
 }
@@ -86,7 +88,7 @@ enum Conclusion {
     SizeWasTheCause,
 }
 
-fn judge(
+fn evaluate(
     suspicion: &mut SuspectedRefusal,
     cluster: &Cluster,
     event: Option<&FailedCreate>,
@@ -109,14 +111,15 @@ fn judge(
         // After a long refusal, someone has more likely mended another cause. If the size was the cause after
         // all, the next sized pod is refused, and that test is prompt.
         (None, Some(created)) => {
-            let is_prompt = suspicion.published.is_none_or(|published| created <= published + PROMPT);
-            if is_prompt && !suspicion.is_retest { Conclusion::SizeWasTheCause } else { Conclusion::Over }
+            let came_promptly =
+                suspicion.published.is_none_or(|published| created <= published + PROMPT_CREATION);
+            if came_promptly && !suspicion.is_retest { Conclusion::SizeWasTheCause } else { Conclusion::Over }
         }
         _ if has_recovered => Conclusion::Over,
         (None, None) => {
             if let Some(event) = suspicion.published.and_then(event_after) {
                 (suspicion.words, suspicion.cleared) = (event.message.clone(), Some(now));
-            } else if now.duration_since(suspicion.since) >= LONGEST_TEST {
+            } else if now.duration_since(suspicion.since) >= MAX_TEST_TIME {
                 suspicion.cleared = Some(now);
             }
             Conclusion::Open
@@ -130,11 +133,11 @@ fn judge(
 }
 
 /// A refusal during a pause is of a pod that was given memory alone, to end its OOM kills.
-fn pause_sizing(record: &mut UpdateRecord, words: Name, now: Timestamp) {
+fn pause_sizing(record: &mut UpdateRecord, message: Name, now: Timestamp) {
     record.refuses_memory_alone =
         record.pauses.get(&PauseReason::PodsRefused).is_some_and(|pause| !pause.is_over);
     record.size_refused_at = Some(now);
-    pause(record, PauseReason::PodsRefused, words, now);
+    pause(record, PauseReason::PodsRefused, message, now);
 }
 
 fn latest_events(cluster: &Cluster) -> BTreeMap<&Owner, &FailedCreate> {
@@ -152,19 +155,20 @@ fn refusals<'a>(
 ) -> BTreeMap<&'a Owner, (&'a Name, Timestamp)> {
     let sets = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController];
     let sets = sets.into_iter().flat_map(|kind| cluster.workloads(kind));
-    let severity = sets.filter_map(|set| Some((&set.id, (set.refusal.as_ref()?, now))));
-    let reported = events.values().filter_map(|event| Some((&event.controller, (&event.message, event.at?))));
-    let current = reported.filter(|(controller, (_, at))| {
-        now.duration_since(*at) < FRESH_EVENT
+    let from_status = sets.filter_map(|set| Some((&set.id, (set.refusal.as_ref()?, now))));
+    let from_events =
+        events.values().filter_map(|event| Some((&event.controller, (&event.message, event.at?))));
+    let current = from_events.filter(|(controller, (_, at))| {
+        now.duration_since(*at) < MAX_EVENT_AGE
             && cluster.pods_of(controller).iter().all(|pod| pod.created <= Some(*at))
     });
-    severity.filter(|(_, (words, _))| may_concern_size(words)).chain(current).collect()
+    from_status.filter(|(_, (message, _))| may_concern_size(message)).chain(current).collect()
 }
 
 /// A pod like the next of a controller that lacks some.
 fn next_pod<'a>(cluster: &'a Cluster, controller: &Owner) -> Option<&'a Pod> {
     let live = cluster.pods_of(controller).iter().filter(|pod| pod.is_live()).count();
-    let lacks_pods = cluster.workload(controller).is_none_or(|it| live < it.replicas as usize);
+    let lacks_pods = cluster.workload(controller).is_none_or(|workload| live < workload.replicas as usize);
     cluster.example_pod(controller).filter(|_| lacks_pods)
 }
 
@@ -175,12 +179,12 @@ fn revision_of(cluster: &Cluster, controller: &Owner) -> Option<Name> {
 /// Events carry whole seconds, and the other replica's cache may be a moment behind this one's.
 const LAG: SignedDuration = SignedDuration::from_secs(2);
 /// A controller that keeps failing may report it only every five minutes.
-const FRESH_EVENT: SignedDuration = SignedDuration::from_mins(6);
+const MAX_EVENT_AGE: SignedDuration = SignedDuration::from_mins(6);
 /// plimsoll wakes the controller, so a pod that is admitted as written comes within this time.
-const PROMPT: SignedDuration = SignedDuration::from_mins(2);
+const PROMPT_CREATION: SignedDuration = SignedDuration::from_mins(2);
 /// Every controller has tried again by then, so no new pod means that one was refused as written.
-const LONGEST_TEST: SignedDuration = SignedDuration::from_mins(20);
-const LONGEST_WORDS: usize = 500;
+const MAX_TEST_TIME: SignedDuration = SignedDuration::from_mins(20);
+const MAX_MESSAGE_BYTES: usize = 500;
 /// In case the refusal that cleared plimsoll was of a pod that it had sized after all.
 const RETEST_AFTER: SignedDuration = SignedDuration::from_hours(1);
-const MOST_PER_VPA: usize = 8;
+const MAX_PER_VPA: usize = 8;

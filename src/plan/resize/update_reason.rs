@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jiff::SignedDuration;
 
-use super::{Action, PlanContext, SkipReason, UpdateMethod, UpdateReason, limit_change};
+use super::{Action, PlanContext, SkipReason, UpdateReason, limit_change};
 use crate::{
     api::{LimitPolicy, Vpa},
     model::{Field, Kill, Labels, Owner, PerResource, Pod, PodSpec, Quantity, Resource, Restart},
@@ -20,11 +20,14 @@ pub fn assess(
     next: &Arc<PodSpec>,
     sized: &SizedPod,
 ) -> Result<Action, SkipReason> {
-    let age = pod.started.map(|it| context.now.duration_since(it)).unwrap_or_default();
+    let age = pod.started.map(|started| context.now.duration_since(started)).unwrap_or_default();
     let is_young = age < context.settings.updater.min_pod_age.0;
-    let question = AssessmentKey {
-        owners: (pod.controller.clone(), pod.labels.clone()),
-        sizes: [pod.applied().clone(), next.clone(), sized.written.clone()],
+    let key = AssessmentKey {
+        controller: pod.controller.clone(),
+        labels: pod.labels.clone(),
+        applied: pod.applied().clone(),
+        next: next.clone(),
+        written: sized.written.clone(),
         caps: sized.caps.clone(),
         least_limits: sized.least_limits.clone(),
         kills: pod.kills.clone(),
@@ -33,13 +36,19 @@ pub fn assess(
         is_young,
         is_unsized: vpa.has_missed(pod),
     };
-    context.caches.assessed.or(question, || weigh(context, vpa, pod, next, sized, is_young))
+    context
+        .caches
+        .last_assessment
+        .get_or_compute(key, || assess_uncached(context, vpa, pod, next, sized, is_young))
 }
 
 #[derive(PartialEq)]
 pub struct AssessmentKey {
-    owners: (Option<Arc<Owner>>, Labels),
-    sizes: [Arc<PodSpec>; 3],
+    controller: Option<Arc<Owner>>,
+    labels: Labels,
+    applied: Arc<PodSpec>,
+    next: Arc<PodSpec>,
+    written: Arc<PodSpec>,
     caps: Vec<Cap>,
     least_limits: Vec<PerResource<i64>>,
     kills: Box<[Kill]>,
@@ -49,7 +58,7 @@ pub struct AssessmentKey {
     is_unsized: bool,
 }
 
-fn weigh(
+fn assess_uncached(
     context: &PlanContext,
     vpa: &Vpa,
     pod: &Pod,
@@ -63,13 +72,13 @@ fn weigh(
         !vpa.overrides_hpa() && cluster.hpa_depending_on(pod, &change.container, change.resource).is_some()
     };
     let requests: Vec<&Change> =
-        changes.iter().filter(|it| it.field == Field::Request && !is_left_to_hpa(it)).collect();
+        changes.iter().filter(|change| change.field == Field::Request && !is_left_to_hpa(change)).collect();
     let target = |change: &Change| {
         sizer.target(vpa, &change.container, change.resource).map(|target| change.resource.quantity(target))
     };
     let request_caps = || sized.caps.iter().filter(|cap| cap.field == Field::Request);
     let (threshold, min_age) = (settings.updater.change_threshold, settings.updater.min_pod_age);
-    let after_oom = cure_for_a_kill(context, vpa, pod, &changes, &requests);
+    let after_oom = change_after_oom_kill(context, vpa, pod, &changes, &requests);
     let urgent = after_oom.or_else(|| limit_change::too_low(pod, sized, &changes, threshold));
     // A pod that is down gains more by memory than it can lose of CPU.
     let matters = |change: &Change| change.resource == Resource::Memory || pod.ready || urgent.is_none();
@@ -96,13 +105,14 @@ fn weigh(
         let reached = target(change).map_or(change.to, |target| Some(target).clamp(low, high));
         Change { to: reached, ..(*change).clone() }
     };
-    let share = |changes: &[&Change]| {
+    let relative_gain = |changes: &[&Change]| {
         difference(pod.applied(), &changes.iter().map(gained).collect::<Vec<_>>().iter().collect::<Vec<_>>())
     };
-    let difference = share(&helpful);
-    let largest = helpful.iter().copied().max_by_key(|change| share(&[change]).to_bits());
+    let difference = relative_gain(&helpful);
+    let largest = helpful.iter().copied().max_by_key(|change| relative_gain(&[change]).to_bits());
 
-    let beyond_bounds = || helpful.iter().find_map(|it| Some((out_of_bounds(vpa, it, threshold)?, *it)));
+    let beyond_bounds =
+        || helpful.iter().find_map(|change| Some((out_of_bounds(vpa, change, threshold)?, *change)));
     let higher_limit =
         || limit_change::off_policy(&changes, threshold).find(|(_, change)| change.to > change.from);
     let drifted = || {
@@ -112,7 +122,7 @@ fn weigh(
     let missed_growth = || {
         let growth: Vec<_> = helpful.iter().copied().filter(|change| change.to > change.from).collect();
         Some((UpdateReason::Unsized, *growth.first()?))
-            .filter(|_| vpa.has_missed(pod) && share(&growth) >= threshold)
+            .filter(|_| vpa.has_missed(pod) && relative_gain(&growth) >= threshold)
     };
     // Under `floor` a limit falls only together with its request.
     let lower_limit = || {
@@ -122,7 +132,7 @@ fn weigh(
                 && !only_grows
         })
     };
-    let Some((update_reason, lead)) = urgent
+    let Some((update_reason, deciding_change)) = urgent
         .or_else(beyond_bounds)
         .or_else(higher_limit)
         .or_else(drifted)
@@ -142,35 +152,30 @@ fn weigh(
     if let Some(low_confidence) = falling.find_map(|change| settings.low_confidence(vpa, change.resource)) {
         return Err(SkipReason::LowConfidence(low_confidence));
     }
-    Ok(Action {
-        update_reason,
-        lead: Some(lead.clone()),
-        changes: changes.into(),
-        difference,
-        method: UpdateMethod::Evict(None),
-    })
+    let deciding_change = Some(deciding_change.clone());
+    Ok(Action { difference, ..Action::eviction(update_reason, changes, deciding_change) })
 }
 
 /// The change that gives more memory to a container which was killed soon after it started. For a
 /// container with a limit, only a higher limit helps.
-fn cure_for_a_kill<'a>(
+fn change_after_oom_kill<'a>(
     context: &PlanContext,
     vpa: &Vpa,
     pod: &Pod,
     changes: &'a [Change],
     requests: &[&'a Change],
 ) -> Option<(UpdateReason, &'a Change)> {
-    quick_kills(context, vpa, pod).find_map(|(kill, after)| {
+    quick_oom_kills(context, vpa, pod).find_map(|(kill, after)| {
         let is_more_memory = |change: &&Change| {
             (&change.container, change.resource) == (&kill.container, Resource::Memory)
                 && change.to > change.from
         };
-        let cure = match pod.applied().container(&kill.container)?.limit(Resource::Memory) {
+        let change = match pod.applied().container(&kill.container)?.limit(Resource::Memory) {
             Some(_) => changes.iter().filter(|change| change.field == Field::Limit).find(is_more_memory),
             None => requests.iter().copied().find(is_more_memory),
         };
         let is_down = pod.is_down_by(&kill.container);
-        Some((UpdateReason::QuickOom { container: kill.container.clone(), after, is_down }, cure?))
+        Some((UpdateReason::QuickOom { container: kill.container.clone(), after, is_down }, change?))
     })
 }
 
@@ -178,22 +183,22 @@ fn cure_for_a_kill<'a>(
 pub fn starves(context: &PlanContext, vpa: &Vpa, change: &Change) -> bool {
     let target = context.once_started.target(vpa, &change.container, change.resource);
     change.field == Field::Request
-        && change.to < change.from.min(target.map(|it| change.resource.quantity(it)))
+        && change.to < change.from.min(target.map(|target| change.resource.quantity(target)))
 }
 
 /// The OOM kills that came soon after a start, with how soon. One that the container has long
 /// outlived is no emergency.
-pub fn quick_kills<'a>(
+pub fn quick_oom_kills<'a>(
     context: &PlanContext,
     vpa: &Vpa,
     pod: &'a Pod,
 ) -> impl Iterator<Item = (&'a Kill, SignedDuration)> {
     let written = vpa.update_policy.as_ref().and_then(|policy| policy.evict_after_oom_seconds);
-    let soon =
-        written.map_or(context.settings.updater.quick_oom.0, |it| SignedDuration::from_secs(it.into()));
+    let window = written
+        .map_or(context.settings.updater.quick_oom.0, |seconds| SignedDuration::from_secs(seconds.into()));
     let now = context.now;
-    let fresh = pod.kills.iter().filter(move |kill| now.duration_since(kill.at) < soon.max(STALE_KILL));
-    fresh.filter_map(move |kill| Some((kill, kill.run_time()?)).filter(|(_, ran)| *ran < soon))
+    let fresh = pod.kills.iter().filter(move |kill| now.duration_since(kill.at) < window.max(MAX_KILL_AGE));
+    fresh.filter_map(move |kill| Some((kill, kill.run_time()?)).filter(|(_, ran)| *ran < window))
 }
 
 /// A request outside its bounds is a motive if the replacement comes within them, or at least
@@ -204,19 +209,19 @@ fn out_of_bounds(vpa: &Vpa, change: &Change, threshold: f64) -> Option<UpdateRea
     let (container, resource) = (container.clone(), *resource);
     let Some(request) = *from else { return Some(UpdateReason::NoRequest { container, resource }) };
     let to = (*to)?;
-    let is_a_good_step = moved(change) >= threshold * resource.amount(request) as f64;
+    let reaches_threshold = moved(change) >= threshold * resource.amount(request) as f64;
 
     // Bounds are rounded as admission rounds, so that a fraction of a byte is no motive.
     let whole = |bound: Quantity| resource.quantity(resource.amount(bound));
     if let Some(bound) = recommendation.lower_bound.get(resource).map(whole)
         && request < bound
         && to > request
-        && (to >= bound || is_a_good_step)
+        && (to >= bound || reaches_threshold)
     {
         return Some(UpdateReason::BelowLowerBound { container, resource, request, bound });
     }
     let bound = recommendation.upper_bound.get(resource).map(whole)?;
-    (request > bound && to < request && (to <= bound || is_a_good_step))
+    (request > bound && to < request && (to <= bound || reaches_threshold))
         .then_some(UpdateReason::AboveUpperBound { container, resource, request, bound })
 }
 
@@ -238,4 +243,4 @@ fn moved(change: &Change) -> f64 {
     from.abs_diff(to) as f64
 }
 
-const STALE_KILL: SignedDuration = SignedDuration::from_hours(1);
+const MAX_KILL_AGE: SignedDuration = SignedDuration::from_hours(1);

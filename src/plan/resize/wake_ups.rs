@@ -21,8 +21,9 @@ pub const WAKE_UP_ANNOTATION: &str = "plimsoll.dev/controller-woken-at";
 impl Planner {
     /// Whether a controller may need waking in the next seconds.
     pub fn expects_wake_ups(&self, now: Timestamp) -> bool {
-        let is_recent = |at: Timestamp| now.duration_since(at) < PROMPT_FOR;
-        self.gave_back.values().copied().any(is_recent) || self.on_trial(now).next().is_some()
+        let is_recent = |at: Timestamp| now.duration_since(at) < WAKE_UP_WINDOW;
+        self.last_give_backs.values().copied().any(is_recent)
+            || self.controllers_under_test(now).next().is_some()
     }
 
     /// One pod of each such controller. One without pods backs off for only about as long as it has failed.
@@ -32,8 +33,8 @@ impl Planner {
         settings: &Settings,
         now: Timestamp,
     ) -> Vec<Arc<Pod>> {
-        let mut controllers: Vec<_> = self.on_trial(now).collect();
-        if !self.gave_back.is_empty() {
+        let mut controllers: Vec<_> = self.controllers_under_test(now).collect();
+        if !self.last_give_backs.is_empty() {
             let sizer = Sizer::new(cluster, settings);
             let fits = |controller: &&Owner| {
                 let mut quota_entries =
@@ -44,34 +45,35 @@ impl Planner {
                 })
             };
             for (namespace, refusals) in quota_refusals(cluster, now) {
-                if self.gave_back.contains_key(&namespace) {
+                if self.last_give_backs.contains_key(&namespace) {
                     controllers.extend(refusals.iter().map(|refusal| refusal.controller).filter(fits));
                 }
             }
         }
         let was_woken = |pod: &&Arc<Pod>| {
             let at = pod.annotations.get(WAKE_UP_ANNOTATION).and_then(|at| at.parse().ok());
-            at.is_some_and(|at| now.duration_since(at).abs() < SHORTEST_GAP)
+            at.is_some_and(|at| now.duration_since(at).abs() < MIN_INTERVAL)
         };
         let pods = controllers.into_iter().filter_map(|controller| {
             let live: Vec<_> = cluster.pods_of(controller).into_iter().filter(|pod| pod.is_live()).collect();
-            let lacks_pods = cluster.workload(controller).is_some_and(|it| live.len() < it.replicas as usize);
+            let lacks_pods =
+                cluster.workload(controller).is_some_and(|workload| live.len() < workload.replicas as usize);
             live.first().filter(|_| lacks_pods && !live.iter().any(was_woken)).map(|pod| Arc::clone(pod))
         });
-        pods.take(MOST_AT_ONCE).collect()
+        pods.take(MAX_AT_ONCE).collect()
     }
 
     /// The controllers whose next pod has lately been left as written, to see whether that is refused too.
-    fn on_trial(&self, now: Timestamp) -> impl Iterator<Item = &Owner> {
+    fn controllers_under_test(&self, now: Timestamp) -> impl Iterator<Item = &Owner> {
         let suspicions = self.state.updates.vpas.values().flat_map(|record| &record.suspicions);
         let open = suspicions.filter(move |suspicion| {
             suspicion.cleared.is_none()
-                && suspicion.published.is_some_and(|at| now.duration_since(at) < PROMPT_FOR)
+                && suspicion.published.is_some_and(|at| now.duration_since(at) < WAKE_UP_WINDOW)
         });
         open.map(|suspicion| &suspicion.controller)
     }
 }
 
-const PROMPT_FOR: SignedDuration = SignedDuration::from_mins(1);
-const SHORTEST_GAP: SignedDuration = SignedDuration::from_secs(10);
-const MOST_AT_ONCE: usize = 50;
+const WAKE_UP_WINDOW: SignedDuration = SignedDuration::from_mins(1);
+const MIN_INTERVAL: SignedDuration = SignedDuration::from_secs(10);
+const MAX_AT_ONCE: usize = 50;

@@ -19,15 +19,15 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 pub enum DrainBlocker {
     /// One of the updater's reasons, which include the gate's.
-    Held(SkipReason),
+    Skipped(SkipReason),
     ControllerGone(Owner),
-    NotRecreated(Name),
+    PodsRefused(Name),
     NoController,
     CustomController(Owner),
     SystemPod,
     LocalStorage(Vec<Name>),
     ToleratesDrain,
-    Tied,
+    TiedToNode,
     Unmodelled(Unmodelled),
     /// Found only in the middle of a drain.
     NoPlace,
@@ -36,7 +36,7 @@ pub enum DrainBlocker {
 
 impl PlanContext<'_> {
     /// Whether a drain must evict it, and wait for it to go. The others end with their node.
-    pub(in crate::plan) fn has_to_move(&self, pod: &Pod) -> bool {
+    pub(in crate::plan) fn must_be_evicted(&self, pod: &Pod) -> bool {
         let is_stuck = pod.is_terminating() && !pod.is_about_to_go(self.now);
         // As under cluster-autoscaler, its own mark on a DaemonSet's pod does not keep every node.
         let is_marked = || {
@@ -62,12 +62,16 @@ pub fn check(context: &PlanContext, gate: &mut Gate, pod: &Pod) -> Result<(), Dr
         return Err(SkipReason::Untouched(Untouched::NamespaceExcluded).into());
     }
     // A mark against eviction explains more than the rules below do.
-    if let Some(blocked) = controls::blocks(context.inputs(), request).find(|it| !it.is_cluster_wide()) {
+    if let Some(blocked) =
+        controls::blocks(context.gate_inputs(), request).find(|blocked| !blocked.is_cluster_wide())
+    {
         return Err(blocked.into());
     }
     check_can_move(context, pod)?;
     let blocks = gate.blocks(request).filter(|blocked| !blocked.is_cluster_wide());
-    blocks.min_by_key(|blocked| blocked.severity() == Severity::Waiting).map_or(Ok(()), |it| Err(it.into()))
+    blocks
+        .min_by_key(|blocked| blocked.severity() == Severity::Waiting)
+        .map_or(Ok(()), |blocked| Err(blocked.into()))
 }
 
 /// Whether the pod would come back on another node, and lose nothing by that.
@@ -78,15 +82,15 @@ fn check_can_move(context: &PlanContext, pod: &Pod) -> Result<(), DrainBlocker> 
     if let Some(owner) = controller.filter(|owner| owner.kind.is_built_in() && workload.is_none()) {
         return Err(DrainBlocker::ControllerGone(owner.clone()));
     } else if pod.annotations.get(SAFE_TO_EVICT) != Some("true") {
-        check_unannotated(context, pod)?;
+        check_rules_lifted_by_safe_to_evict(context, pod)?;
     }
     // Nothing replaces a pod without a controller, so it needs no other node.
     if controller.is_none() {
         Ok(())
-    } else if let Some(words) = workload.and_then(|it| it.refusal.clone()) {
-        Err(DrainBlocker::NotRecreated(words))
+    } else if let Some(message) = workload.and_then(|workload| workload.refusal.clone()) {
+        Err(DrainBlocker::PodsRefused(message))
     } else if at_admission.tied_node(pod).is_some() {
-        Err(DrainBlocker::Tied)
+        Err(DrainBlocker::TiedToNode)
     } else {
         Unmodelled::of(&pod.spec.placement, &settings.nodes)
             .map_or(Ok(()), |rule| Err(DrainBlocker::Unmodelled(rule)))
@@ -94,7 +98,7 @@ fn check_can_move(context: &PlanContext, pod: &Pod) -> Result<(), DrainBlocker> 
 }
 
 /// The rules that `safe-to-evict: "true"` lifts.
-fn check_unannotated(
+fn check_rules_lifted_by_safe_to_evict(
     PlanContext { cluster, settings, now, .. }: &PlanContext,
     pod: &Pod,
 ) -> Result<(), DrainBlocker> {
@@ -107,8 +111,9 @@ fn check_unannotated(
     } = settings.nodes.scale_down;
     let controller = pod.controller.as_deref().ok_or(DrainBlocker::NoController)?;
     let is_young = || pod.created.is_none_or(|created| now.duration_since(created) < system_pod_timeout.0);
-    let excused = pod.annotations.get(SAFE_VOLUMES).unwrap_or_default().split(',').map(str::trim);
-    let local = pod.spec.local_volumes.iter().filter(|name| !excused.clone().any(|it| it == &***name));
+    let safe_volumes = pod.annotations.get(SAFE_VOLUMES).unwrap_or_default().split(',').map(str::trim);
+    let local =
+        pod.spec.local_volumes.iter().filter(|name| !safe_volumes.clone().any(|safe| safe == &***name));
     let local: Vec<_> = local.cloned().collect();
     let tolerates = |key: &str| {
         pod.spec.placement.tolerates(&Taint {
@@ -136,32 +141,32 @@ fn check_unannotated(
 
 impl From<SkipReason> for DrainBlocker {
     fn from(skip_reason: SkipReason) -> Self {
-        Self::Held(skip_reason)
+        Self::Skipped(skip_reason)
     }
 }
 
 impl From<Blocked> for DrainBlocker {
     fn from(blocked: Blocked) -> Self {
-        Self::Held(blocked.into())
+        Self::Skipped(blocked.into())
     }
 }
 
 impl DrainBlocker {
     /// Whether it ends without anyone's help.
-    pub fn is_passing(&self) -> bool {
-        matches!(self, Self::Held(skip_reason) if skip_reason.severity() == Severity::Waiting)
+    pub fn is_temporary(&self) -> bool {
+        matches!(self, Self::Skipped(skip_reason) if skip_reason.severity() == Severity::Waiting)
     }
 
     pub fn label(&self) -> &'static str {
         match self {
-            Self::Held(skip_reason) => skip_reason.label(),
+            Self::Skipped(skip_reason) => skip_reason.label(),
             Self::ControllerGone(_) | Self::NoController => "NotReplicated",
-            Self::NotRecreated(_) => "PodsRefused",
+            Self::PodsRefused(_) => "PodsRefused",
             Self::CustomController(_) => "CustomController",
             Self::SystemPod => "SystemPod",
             Self::LocalStorage(_) => "LocalStorage",
             Self::ToleratesDrain => "ToleratesDrain",
-            Self::Tied => "TiedToNode",
+            Self::TiedToNode => "TiedToNode",
             Self::Unmodelled(_) => "Unmodelled",
             Self::NoPlace => "NoPlace",
             Self::EvictionFailed(_) => "EvictionRefused",
@@ -173,9 +178,9 @@ impl fmt::Display for DrainBlocker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let or_annotate = format!("annotate it {SAFE_TO_EVICT}=true");
         match self {
-            Self::Held(skip_reason) => skip_reason.fmt(f),
+            Self::Skipped(skip_reason) => skip_reason.fmt(f),
             Self::ControllerGone(owner) => write!(f, "its {owner} no longer exists, so nothing would replace it"),
-            Self::NotRecreated(words) => write!(f, "the API server refuses its controller's new pods: {words}"),
+            Self::PodsRefused(message) => write!(f, "the API server refuses its controller's new pods: {message}"),
             Self::NoController => write!(f, "it has no controller to replace it; {or_annotate} to let it go"),
             Self::CustomController(owner) => write!(
                 f,
@@ -192,10 +197,10 @@ impl fmt::Display for DrainBlocker {
             Self::ToleratesDrain => {
                 write!(f, "it tolerates a drain's taint and cordon, so its replacement could land here again; {or_annotate} to try")
             }
-            Self::Tied => f.write_str("its template names this node"),
+            Self::TiedToNode => f.write_str("its template names this node"),
             Self::Unmodelled(rule) => write!(f, "it uses {rule}, so no other node is sure to suit it"),
             Self::NoPlace => f.write_str("no other node has room that its replacement is sure to get"),
-            Self::EvictionFailed(words) => write!(f, "its eviction failed: {words}"),
+            Self::EvictionFailed(message) => write!(f, "its eviction failed: {message}"),
         }
     }
 }

@@ -23,8 +23,12 @@ pub fn protecting_annotation(node: &Node) -> Option<&'static str> {
     [DISABLED, DO_NOT_DISRUPT].into_iter().find(|key| controls::is_set(&node.annotations, key))
 }
 
-/// A node's place in a group.
-pub type Membership<'a> = (&'a NodeGroup, &'a Instance);
+/// A node's group, and its instance in that group.
+#[derive(Clone, Copy)]
+pub struct Membership<'a> {
+    pub group: &'a NodeGroup,
+    pub instance: &'a Instance,
+}
 
 pub struct Candidate<'a> {
     pub node: &'a Arc<Node>,
@@ -44,19 +48,24 @@ pub struct Candidates<'a, 'c> {
 
 impl<'a, 'c> Candidates<'a, 'c> {
     pub fn new(context: &'a PlanContext<'c>, groups: &'a NodeGroups, starting: &'a BTreeSet<Name>) -> Self {
-        let instances =
-            groups.usable.iter().flat_map(|group| group.instances.iter().map(move |it| (group, it)));
-        let members = instances.filter_map(|member| Some((member.1.node.as_ref()?, member))).collect();
-        let minimums =
-            Minimums { settings: context.settings, going: BTreeMap::new(), capacity: PerResource::default() };
+        let instances = groups
+            .usable
+            .iter()
+            .flat_map(|group| group.instances.iter().map(move |instance| Membership { group, instance }));
+        let members = instances.filter_map(|member| Some((member.instance.node.as_ref()?, member))).collect();
+        let minimums = Minimums {
+            settings: context.settings,
+            removed_by_group: BTreeMap::new(),
+            capacity: PerResource::default(),
+        };
         let mut this = Self { context, groups, starting, members, minimums };
         let removals = &context.cluster.state().removals.under_way;
         let stays = |node: &&Arc<Node>| {
             !this.is_terminating(node) && !removals.get(&node.name).is_some_and(Operation::is_accepted)
         };
         let staying: Vec<_> = context.cluster.nodes().filter(stays).collect();
-        this.minimums.capacity = PerResource::from_fn(|it| {
-            staying.iter().map(|node| node.capacity.get(&it.into())).fold(0, i64::saturating_add)
+        this.minimums.capacity = PerResource::from_fn(|resource| {
+            staying.iter().map(|node| node.capacity.get(&resource.into())).fold(0, i64::saturating_add)
         });
         this
     }
@@ -66,10 +75,10 @@ impl<'a, 'c> Candidates<'a, 'c> {
     }
 
     pub fn is_terminating(&self, node: &Node) -> bool {
-        self.member(&node.name).is_some_and(|(_, instance)| instance.terminating)
+        self.member(&node.name).is_some_and(|member| member.instance.terminating)
     }
 
-    pub fn is_leaving_otherwise(&self, node: &Node) -> bool {
+    pub fn is_removed_by_others(&self, node: &Node) -> bool {
         self.is_terminating(node) || (node.doomed_at().is_some() && node.mark() != Some(Mark::Leaving))
     }
 
@@ -86,15 +95,15 @@ impl<'a, 'c> Candidates<'a, 'c> {
             return Err(KeepReason::Disabled);
         }
         let no_group = KeepReason::NoGroup { is_partial: self.groups.is_partial };
-        let member @ (group, instance) = self.member(&node.name).ok_or(no_group)?;
-        if self.is_leaving_otherwise(node) {
+        let member @ Membership { group, instance } = self.member(&node.name).ok_or(no_group)?;
+        if self.is_removed_by_others(node) {
             return Err(KeepReason::LeavingOtherwise);
         } else if self.starting.contains(&node.name) {
             return Err(KeepReason::Starting);
         } else if let Some(key) = protecting_annotation(node) {
             return Err(KeepReason::Annotated(key));
         } else if instance.is_anonymous {
-            return Err(KeepReason::Anonymous(group.id.clone()));
+            return Err(KeepReason::NotRemovable(group.id.clone()));
         }
         let utilization = utilization(self.context, node, group);
         if utilization.ratio > utilization.threshold {
@@ -135,7 +144,7 @@ fn utilization(
         );
     }
     let threshold = options.utilization_threshold.unwrap_or(rules.utilization_threshold.get());
-    let [cpu, memory] = Resource::ALL.map(|it| of(it.into(), threshold));
+    let [cpu, memory] = Resource::ALL.map(|resource| of(resource.into(), threshold));
     if memory.ratio > cpu.ratio { memory } else { cpu }
 }
 
@@ -143,30 +152,33 @@ fn utilization(
 pub struct Minimums<'a> {
     settings: &'a Settings,
     /// By group, how many of its target go.
-    going: BTreeMap<Name, u32>,
+    removed_by_group: BTreeMap<Name, u32>,
     capacity: PerResource<i64>,
 }
 
 impl Minimums<'_> {
     pub fn check(&self, node: &Node, group: &NodeGroup) -> Result<(), KeepReason> {
         let rules = &self.settings.nodes.scale_down;
-        if group.target.saturating_sub(self.going.get(&group.id).copied().unwrap_or(0)) <= group.min {
+        if group.target.saturating_sub(self.removed_by_group.get(&group.id).copied().unwrap_or(0))
+            <= group.min
+        {
             return Err(KeepReason::GroupMinimum { group: group.id.clone(), min: group.min });
         }
-        for (resource, least) in
+        for (resource, minimum) in
             [(Resource::Cpu, rules.min_cores_total), (Resource::Memory, rules.min_memory_total)]
         {
             let left = self.capacity[resource].saturating_sub(node.capacity.get(&resource.into()));
-            if least.is_positive() && left < resource.amount(least) {
-                return Err(KeepReason::ClusterMinimum { resource, least });
+            if minimum.is_positive() && left < resource.amount(minimum) {
+                return Err(KeepReason::ClusterMinimum { resource, minimum });
             }
         }
         Ok(())
     }
 
     pub fn take(&mut self, node: &Node, group: &NodeGroup) {
-        *self.going.entry(group.id.clone()).or_default() += 1;
-        self.capacity =
-            PerResource::from_fn(|it| self.capacity[it].saturating_sub(node.capacity.get(&it.into())));
+        *self.removed_by_group.entry(group.id.clone()).or_default() += 1;
+        self.capacity = PerResource::from_fn(|resource| {
+            self.capacity[resource].saturating_sub(node.capacity.get(&resource.into()))
+        });
     }
 }

@@ -33,7 +33,7 @@ pub enum KeepReason {
     LeavingOtherwise,
     Annotated(&'static str),
     Starting,
-    Anonymous(Name),
+    NotRemovable(Name),
     Utilized(Utilization),
     GroupMinimum {
         group: Name,
@@ -41,7 +41,7 @@ pub enum KeepReason {
     },
     ClusterMinimum {
         resource: Resource,
-        least: Quantity,
+        minimum: Quantity,
     },
     Failed(RemovalFailure),
     Undone(Box<UndoCause>),
@@ -78,8 +78,8 @@ pub enum DrainWait {
 
 impl DrainWait {
     /// Whether the wait ends without anyone's help.
-    pub fn is_passing(&self) -> bool {
-        !matches!(self, Self::Blocked(_, blocker) if !blocker.is_passing())
+    pub fn is_temporary(&self) -> bool {
+        !matches!(self, Self::Blocked(_, blocker) if !blocker.is_temporary())
     }
 }
 
@@ -151,7 +151,7 @@ impl NodeDecision {
                 KeepReason::LeavingOtherwise => "LeavingOtherwise",
                 KeepReason::Annotated(_) => "ScaleDownDisabled",
                 KeepReason::Starting => "Starting",
-                KeepReason::Anonymous(_) => "NotRemovable",
+                KeepReason::NotRemovable(_) => "NotRemovable",
                 KeepReason::Utilized(_) => "Utilized",
                 KeepReason::GroupMinimum { .. } => "GroupAtMinimum",
                 KeepReason::ClusterMinimum { .. } => "ClusterAtMinimum",
@@ -185,7 +185,7 @@ impl fmt::Display for NodeDecision {
         match self {
             Self::Stays(reason) => reason.fmt(f),
             Self::Waits(delay) => write!(f, "it is not needed, {delay}"),
-            Self::Goes(step) => step.fmt(f),
+            Self::Goes(status) => status.fmt(f),
         }
     }
 }
@@ -203,16 +203,18 @@ impl fmt::Display for KeepReason {
             Self::Starting => f.write_str(
                 "it is new, and still lacks readiness, a device or a label, or has a start-up taint",
             ),
-            Self::Anonymous(group) => {
+            Self::NotRemovable(group) => {
                 write!(f, "group {group} cannot be told to remove this node rather than any")
             }
-            Self::Utilized(it) => write!(f, "{it}, more than the threshold of {}", percent(it.threshold)),
+            Self::Utilized(utilization) => {
+                write!(f, "{utilization}, more than the threshold of {}", percent(utilization.threshold))
+            }
             Self::GroupMinimum { group, min } => {
                 write!(f, "group {group} would fall below its minimum size ({min})")
             }
-            Self::ClusterMinimum { resource, least } => {
+            Self::ClusterMinimum { resource, minimum } => {
                 let setting = if *resource == Resource::Cpu { "minCoresTotal" } else { "minMemoryTotal" };
-                write!(f, "the cluster would fall below nodes.scaleDown.{setting} ({least})")
+                write!(f, "the cluster would fall below nodes.scaleDown.{setting} ({minimum})")
             }
             Self::Failed(RemovalFailure { until, cause, .. }) => {
                 write!(
@@ -221,9 +223,10 @@ impl fmt::Display for KeepReason {
                 )
             }
             Self::Undone(cause) => write!(f, "its removal was undone: {cause}"),
-            Self::Pod(pod, blocker) => f.write_str(&about_pod(pod, blocker)),
+            Self::Pod(pod, blocker) => f.write_str(&describe_blocked_pod(pod, blocker)),
             Self::NoPlace { pod, demand, nearest } => {
-                let size = Resource::ALL.map(|it| format!("{it} {}", it.roughly(demand[it])));
+                let size = Resource::ALL
+                    .map(|resource| format!("{resource} {}", resource.roughly(demand[resource])));
                 write!(
                     f,
                     "the replacement of pod {pod}, with {}, would fit no node that stays",
@@ -237,10 +240,10 @@ impl fmt::Display for KeepReason {
                 write!(
                     f,
                     " (node {node}: {})",
-                    joined(obstacles.iter().map(|it| it.describe("other pods")), "; ")
+                    joined(obstacles.iter().map(|obstacle| obstacle.describe("other pods")), "; ")
                 )
             }
-            Self::KeptFor(claim) => match claim {
+            Self::KeptFor(needed_by) => match needed_by {
                 NeedsRoom::Pending(pod) => write!(f, "its room is needed by the pending pod {pod}"),
                 NeedsRoom::MissingReplica(owner) => {
                     write!(f, "its room is needed by a pod that {owner} has yet to create")
@@ -272,7 +275,7 @@ impl fmt::Display for RemovalDelay {
             Self::Window(opens) => {
                 write!(f, "and is drained once updater.windows opens on {}", opens.strftime("%a %F at %R %Z"))
             }
-            Self::Pod(pod, blocker) => write!(f, "but {}", about_pod(pod, blocker)),
+            Self::Pod(pod, blocker) => write!(f, "but {}", describe_blocked_pod(pod, blocker)),
             Self::NewPod(pod) => write!(f, "but room has yet to be found for its new pod {pod}"),
             Self::StateNotSaved(cause) => write!(f, "but {NOT_SAVED}: {cause}"),
             Self::Parallelism(setting, most) => {
@@ -310,10 +313,10 @@ impl fmt::Display for RemovalStatus {
             Self::Unconfirmed => {
                 f.write_str("its provider may have been asked to remove it, and is given time to")
             }
-            Self::Overdue(patience) => write!(
+            Self::Overdue(duration) => write!(
                 f,
                 "its group's target was lowered over {} ago, and its machine is still there; it stays cordoned, as it may go at any moment",
-                rough_duration(*patience)
+                rough_duration(*duration)
             ),
             Self::Accepted => f.write_str("its provider is removing it"),
         }
@@ -339,7 +342,7 @@ impl fmt::Display for UndoCause {
 impl fmt::Display for DrainWait {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Blocked(pod, blocker) => f.write_str(&about_pod(pod, blocker)),
+            Self::Blocked(pod, blocker) => f.write_str(&describe_blocked_pod(pod, blocker)),
             Self::Stopping(pod, until) => write!(f, "pod {pod} is stopping, and has until {until:.0}"),
         }
     }
@@ -351,8 +354,8 @@ impl fmt::Display for Utilization {
     }
 }
 
-fn about_pod(pod: &Key, blocker: &DrainBlocker) -> String {
-    format!("pod {pod} cannot move{}: {blocker}", if blocker.is_passing() { " yet" } else { "" })
+fn describe_blocked_pod(pod: &Key, blocker: &DrainBlocker) -> String {
+    format!("pod {pod} cannot move{}: {blocker}", if blocker.is_temporary() { " yet" } else { "" })
 }
 
 const DRAINED: &str = "it has been drained, but";

@@ -35,8 +35,9 @@ pub(in crate::plan) fn drain(
         return drains;
     }
     for (name, removal) in &cluster.state().removals.under_way {
-        let node =
-            cluster.node(name).filter(|node| node.uid == removal.target.uid && context.is_fenced(node));
+        let node = cluster
+            .node(name)
+            .filter(|node| node.uid == removal.target.uid && context.is_taint_in_effect(node));
         let node = node.filter(|_| removal.is_draining() && removal.began >= leading_since);
         let pods = node.map(|node| context.pods_to_move(node)).unwrap_or_default();
         if !pods.is_empty() {
@@ -56,31 +57,37 @@ fn drain_node(
     evictions: &mut Vec<Arc<Pod>>,
 ) -> Option<DrainWait> {
     // No pod is moved for a drain that cannot end.
-    let refused =
-        removal.refused_eviction.as_ref().filter(|it| context.now.duration_since(it.at) < EVICTION_RETRY);
+    let refused = removal
+        .refused_eviction
+        .as_ref()
+        .filter(|refused| context.now.duration_since(refused.at) < EVICTION_RETRY_DELAY);
     for pod in pods {
-        let refusal =
-            refused.filter(|it| it.pod == pod.key).map(|it| DrainBlocker::EvictionFailed(it.message.clone()));
-        let lasting =
-            || blocker::check(context, &mut disruptions.gate, pod).err().filter(|it| !it.is_passing());
+        let refusal = refused
+            .filter(|refused| refused.pod == pod.key)
+            .map(|refused| DrainBlocker::EvictionFailed(refused.message.clone()));
+        let lasting = || {
+            blocker::check(context, &mut disruptions.gate, pod)
+                .err()
+                .filter(|blocker| !blocker.is_temporary())
+        };
         if let Some(blocker) = refusal.or_else(lasting) {
             return Some(DrainWait::Blocked(pod.key.clone(), blocker));
         }
     }
     let mut wait = None;
     for pod in pods {
-        match take_turn(context, disruptions, pod)
+        match reserve_eviction(context, disruptions, pod)
             .map_err(|blocker| DrainWait::Blocked(pod.key.clone(), blocker))
         {
             Ok(()) => evictions.push(Arc::clone(pod)),
-            Err(passing) if passing.is_passing() => wait = wait.or(Some(passing)),
+            Err(temporary) if temporary.is_temporary() => wait = wait.or(Some(temporary)),
             Err(lasting) => return Some(lasting),
         }
     }
     wait
 }
 
-fn take_turn(
+fn reserve_eviction(
     context: &PlanContext,
     Disruptions { gate, reservations, .. }: &mut Disruptions,
     pod: &Arc<Pod>,
@@ -104,7 +111,7 @@ fn take_turn(
 
 impl<'a> PlanContext<'a> {
     /// Whether the scheduler has had time to see plimsoll's taint.
-    pub(super) fn is_fenced(&self, node: &Node) -> bool {
+    pub(super) fn is_taint_in_effect(&self, node: &Node) -> bool {
         let delay = self.settings.nodes.scale_down.delay_after_taint.0;
         node.mark() == Some(Mark::Leaving)
             && node.doomed_at().is_some_and(|at| self.now.duration_since(at) >= delay)
@@ -112,8 +119,11 @@ impl<'a> PlanContext<'a> {
 
     /// The largest first, since those have the fewest places to go.
     pub(super) fn pods_to_move(&self, node: &Node) -> Vec<&'a Arc<Pod>> {
-        let mut pods: Vec<_> =
-            self.cluster.pods_on(&node.name).filter(|pod| pod.is_live() && self.has_to_move(pod)).collect();
+        let mut pods: Vec<_> = self
+            .cluster
+            .pods_on(&node.name)
+            .filter(|pod| pod.is_live() && self.must_be_evicted(pod))
+            .collect();
         pods.sort_by_cached_key(|pod| {
             let demand = pod.demand();
             let shares = demand.iter().filter(|(name, _)| **name != ResourceName::Pods);
@@ -126,4 +136,4 @@ impl<'a> PlanContext<'a> {
     }
 }
 
-const EVICTION_RETRY: SignedDuration = SignedDuration::from_secs(10);
+const EVICTION_RETRY_DELAY: SignedDuration = SignedDuration::from_secs(10);

@@ -24,7 +24,7 @@ use jiff::SignedDuration;
 
 pub(super) use self::drain::drain;
 use self::{
-    candidates::Candidates,
+    candidates::{Candidates, Membership},
     removal::{Ending, LeavingNode},
     review::Unneeded,
 };
@@ -62,18 +62,26 @@ pub(super) struct ScaleUpSummary {
     pub starting: BTreeSet<Name>,
     pub resized_groups: BTreeSet<Name>,
     /// The existing nodes that pending pods were found to fit, so that no node was ordered for them.
-    pub nodes_counted_on: BTreeSet<Name>,
+    pub nodes_for_pending_pods: BTreeSet<Name>,
 }
 
 impl ScaleUpSummary {
     pub fn of(plan: &scale_up::Plan) -> Self {
-        let resized =
-            plan.scale_ups.iter().map(|it| &it.group).chain(plan.withdrawals.iter().map(|it| &it.group));
+        let resized = plan
+            .scale_ups
+            .iter()
+            .map(|up| &up.group)
+            .chain(plan.withdrawals.iter().map(|withdrawal| &withdrawal.group));
         Self {
             is_cluster_healthy: plan.health.is_healthy,
             starting: plan.starting.clone(),
             resized_groups: resized.cloned().collect(),
-            nodes_counted_on: plan.answers.iter().filter_map(|(_, it)| it.existing_node()).cloned().collect(),
+            nodes_for_pending_pods: plan
+                .answers
+                .iter()
+                .filter_map(|(_, answer)| answer.existing_node())
+                .cloned()
+                .collect(),
         }
     }
 }
@@ -92,26 +100,32 @@ pub(super) fn plan(
     groups: &NodeGroups,
     review: &NodeReview,
 ) -> Plan {
-    let (cluster, candidates) = (context.cluster, Candidates::new(context, groups, &planner.growth.starting));
+    let (cluster, candidates) =
+        (context.cluster, Candidates::new(context, groups, &planner.last_scale_up.starting));
     let mut removals = cluster.state().removals.clone();
     // A node's time goes on running while its provider cannot be listed.
     let is_unlisted =
         |name: &Name| groups.is_partial && cluster.node(name).is_some() && candidates.member(name).is_none();
     removals.unneeded.retain(|name, _| is_unlisted(name));
-    removals.under_way.retain(|name, it| cluster.node(name).is_some_and(|node| node.uid == it.target.uid));
-    removals.failures.retain(|name, it| {
-        cluster.node(name).is_some() && context.now.duration_since(it.until) < FAILURE_LIFE
+    removals
+        .under_way
+        .retain(|name, removal| cluster.node(name).is_some_and(|node| node.uid == removal.target.uid));
+    removals.failures.retain(|name, failure| {
+        cluster.node(name).is_some() && context.now.duration_since(failure.until) < FAILURE_RETENTION
     });
     let mut this = ScaleDown { context, planner, candidates, plan: Plan { removals, ..Plan::default() } };
     this.advance_removals(review);
     for (reviewed, finding) in &review.findings {
         let node = cluster.node(&reviewed.name).filter(|node| node.uid == reviewed.uid);
         if let Some(node) = node.filter(|node| !this.plan.verdicts.contains_key(&node.name)) {
-            let decision = finding.as_ref().map_err(Clone::clone).and_then(|it| this.begin_removal(node, it));
+            let decision = finding
+                .as_ref()
+                .map_err(Clone::clone)
+                .and_then(|unneeded| this.begin_removal(node, unneeded));
             this.decide(node, decision.unwrap_or_else(NodeDecision::Stays));
         }
     }
-    this.list_marks();
+    this.update_marks();
     this.plan
 }
 
@@ -123,8 +137,8 @@ impl<'a> ScaleDown<'a, '_> {
         for (name, mut removal) in under_way {
             let Some(node) = context.cluster.node(&name) else { continue };
             let mut others = self.plan.removals.under_way.values();
-            let is_queued =
-                others.any(|it| it.step == Step::DeleteNode && it.target.group == removal.target.group);
+            let is_queued = others
+                .any(|other| other.step == Step::DeleteNode && other.target.group == removal.target.group);
             let (planner, candidates, before) = (self.planner, &self.candidates, removal.step);
             let leaving = LeavingNode { context, planner, candidates, review, node, is_queued };
             match leaving.advance(&mut removal) {
@@ -133,7 +147,9 @@ impl<'a> ScaleDown<'a, '_> {
                     if removal.step == Step::StopLastPods && before != removal.step {
                         effects.last_pods.extend(removal::last_pods(context, node, removal.target.cause));
                     }
-                    if let Some((group, instance)) = member.filter(|_| status == RemovalStatus::Asked) {
+                    if let Some(Membership { group, instance }) =
+                        member.filter(|_| status == RemovalStatus::Asked)
+                    {
                         effects.resizes.push(GroupResize {
                             group: group.clone(),
                             to: group.target.saturating_sub(1),
@@ -169,7 +185,7 @@ impl<'a> ScaleDown<'a, '_> {
         reviewed: &Unneeded,
     ) -> Result<NodeDecision, KeepReason> {
         let (PlanContext { cluster, now, .. }, candidate) = (self.context, self.candidates.check(node)?);
-        let (group, pods) = (candidate.member.0, candidate.pods.len());
+        let (group, pods) = (candidate.member.group, candidate.pods.len());
         self.candidates.minimums.take(node, group);
         let earlier = cluster.state().removals.unneeded.get(&node.name).copied();
         let since =
@@ -193,13 +209,13 @@ impl<'a> ScaleDown<'a, '_> {
     }
 
     /// A node's taint follows its operation, so the taint goes when the operation has ended or been lost.
-    fn list_marks(&mut self) {
+    fn update_marks(&mut self) {
         let PlanContext { cluster, settings, now, .. } = self.context;
         let (is_standing_by, mut soft_changes) = (cluster.node_stand_by(settings, *now).is_some(), 0);
         for NodeVerdict { node, decision, .. } in self.plan.verdicts.values() {
             let removal = self.plan.removals.under_way.get(&node.name);
             let wanted = match decision {
-                _ if removal.is_some_and(|it| it.undos().any(|undo| undo == Undo::RemoveTaint)) => {
+                _ if removal.is_some_and(|removal| removal.undos().any(|undo| undo == Undo::RemoveTaint)) => {
                     Some(Mark::Leaving)
                 }
                 NodeDecision::Waits(_) if !is_standing_by => Some(Mark::Candidate),
@@ -208,7 +224,8 @@ impl<'a> ScaleDown<'a, '_> {
             };
             let is_soft = ![wanted, node.mark()].contains(&Some(Mark::Leaving));
             let has_lost_its_taint = wanted == Some(Mark::Leaving) && node.doomed_at().is_none();
-            if (wanted != node.mark() || has_lost_its_taint) && (!is_soft || soft_changes < MOST_SOFT_CHANGES)
+            if (wanted != node.mark() || has_lost_its_taint)
+                && (!is_soft || soft_changes < MAX_SOFT_TAINT_CHANGES)
             {
                 soft_changes += usize::from(is_soft);
                 self.plan.effects.marks.push((node.clone(), wanted));
@@ -217,10 +234,10 @@ impl<'a> ScaleDown<'a, '_> {
     }
 
     fn decide(&mut self, node: &Arc<Node>, decision: NodeDecision) {
-        let group = self.candidates.member(&node.name).map(|(group, _)| group.id.clone());
+        let group = self.candidates.member(&node.name).map(|member| member.group.id.clone());
         self.plan.verdicts.insert(node.name.clone(), NodeVerdict { node: node.clone(), group, decision });
     }
 }
 
-const MOST_SOFT_CHANGES: usize = 10;
-const FAILURE_LIFE: SignedDuration = SignedDuration::from_hours(24);
+const MAX_SOFT_TAINT_CHANGES: usize = 10;
+const FAILURE_RETENTION: SignedDuration = SignedDuration::from_hours(24);

@@ -46,7 +46,7 @@ impl LeavingNode<'_, '_> {
             return Ok(RemovalStatus::Accepted);
         }
         if removal.can_be_undone() {
-            self.may_go_on(removal)?;
+            self.check_may_continue(removal)?;
             let pods = self.context.pods_to_move(self.node).len();
             if pods < removal.target.pods || self.stopping_pod().is_some() {
                 removal.progressed = now;
@@ -67,21 +67,21 @@ impl LeavingNode<'_, '_> {
         status?.ok_or(Ending::Undone(UndoCause::UnknownSteps))
     }
 
-    fn may_go_on(&self, removal: &Operation<Removal>) -> Result<(), Ending> {
+    fn check_may_continue(&self, removal: &Operation<Removal>) -> Result<(), Ending> {
         if removal.began < self.planner.leading_since {
             // The cache may not show the earlier leader's last evictions yet.
             return Err(Ending::Undone(UndoCause::NewLeader));
         }
-        self.still_wanted(&removal.target).map_err(Ending::Undone)?;
+        self.check_still_wanted(&removal.target).map_err(Ending::Undone)?;
         if let Some(reason) = self.review.needed_again.get(&self.node.name) {
             return Err(Ending::Undone(UndoCause::Needed(reason.clone())));
         }
         let failed =
             |pod: &Pod| Ending::Failed(format!("pod {} was put on it in spite of its taint", pod.key));
-        self.intruder().map_or(Ok(()), |pod| Err(failed(pod)))
+        self.pod_scheduled_after_taint().map_or(Ok(()), |pod| Err(failed(pod)))
     }
 
-    fn still_wanted(&self, removal: &Removal) -> Result<Membership<'_>, UndoCause> {
+    fn check_still_wanted(&self, removal: &Removal) -> Result<Membership<'_>, UndoCause> {
         let PlanContext { cluster, settings, now, .. } = self.context;
         if let Some(cause) = cluster.node_stand_by(settings, *now) {
             return Err(UndoCause::StandingBy(cause));
@@ -98,15 +98,15 @@ impl LeavingNode<'_, '_> {
     }
 
     fn await_taint(&self, removal: &Removal) -> Progress {
-        if self.context.is_fenced(self.node) {
+        if self.context.is_taint_in_effect(self.node) {
             return Ok(None);
         } else if let Some(cause) =
             self.planner.save_failure.clone().filter(|_| self.node.mark() != Some(Mark::Leaving))
         {
             return Err(Ending::Undone(UndoCause::StateNotSaved(cause)));
         }
-        let deadline = TURN_PATIENCE + self.context.settings.nodes.scale_down.delay_after_taint.0;
-        let failure = format!("it could not be tainted within {}", rough_duration(TURN_PATIENCE));
+        let deadline = STEP_TIMEOUT + self.context.settings.nodes.scale_down.delay_after_taint.0;
+        let failure = format!("it could not be tainted within {}", rough_duration(STEP_TIMEOUT));
         fail_after(deadline, RemovalStatus::Draining { pods: removal.pods, wait: None }, failure)
     }
 
@@ -119,20 +119,20 @@ impl LeavingNode<'_, '_> {
         let wait = self.planner.drain_waits.get(&self.node.name).filter(|_| pods > 0).cloned().or(stopping);
         let limit = self.context.settings.nodes.scale_down.max_eviction_time.0;
         let deadline =
-            if wait.as_ref().is_none_or(DrainWait::is_passing) { limit.max(TURN_PATIENCE) } else { limit };
+            if wait.as_ref().is_none_or(DrainWait::is_temporary) { limit.max(STEP_TIMEOUT) } else { limit };
         let cause = wait.as_ref().map(|wait| format!(", as {wait}")).unwrap_or_default();
         let failure = format!("the drain made no progress for {}{cause}", rough_duration(deadline));
         fail_after(deadline, RemovalStatus::Draining { pods, wait }, failure)
     }
 
     fn await_last_pods(&self, removal: &Operation<Removal>) -> Progress {
-        let are_to_be_asked = removal.step != Step::StopLastPods
+        let need_eviction = removal.step != Step::StopLastPods
             && !last_pods(self.context, self.node, removal.target.cause).is_empty();
         let are_stopping =
             self.context.cluster.pods_on(&self.node.name).any(|pod| pod.is_about_to_go(self.context.now));
-        Ok((are_to_be_asked || are_stopping).then_some(Wait {
+        Ok((need_eviction || are_stopping).then_some(Wait {
             status: RemovalStatus::LastPodsStopping,
-            deadline: LAST_PODS_PATIENCE,
+            deadline: LAST_PODS_TIMEOUT,
             when_overdue: Overdue::GoOn,
         }))
     }
@@ -147,13 +147,13 @@ impl LeavingNode<'_, '_> {
     }
 
     fn await_group(&self, removal: &Removal) -> Progress {
-        let (growth, member) = (&self.planner.growth, self.candidates.member(&self.node.name));
-        if let Some(state) = member.and_then(|member| unsettled(growth, member)) {
+        let (last_scale_up, member) = (&self.planner.last_scale_up, self.candidates.member(&self.node.name));
+        if let Some(state) = member.and_then(|member| unsettled_reason(last_scale_up, member)) {
             let failure = format!("group {} {state}", removal.group);
-            fail_after(TURN_PATIENCE, RemovalStatus::GroupUnsettled(removal.group.clone(), state), failure)
-        } else if growth.nodes_counted_on.contains(&self.node.name) {
+            fail_after(STEP_TIMEOUT, RemovalStatus::GroupUnsettled(removal.group.clone(), state), failure)
+        } else if last_scale_up.nodes_for_pending_pods.contains(&self.node.name) {
             // Scale-up has seen a pending pod that the review has not.
-            fail_after(TURN_PATIENCE, RemovalStatus::MayBeNeeded, "a pending pod may need it".into())
+            fail_after(STEP_TIMEOUT, RemovalStatus::MayBeNeeded, "a pending pod may need it".into())
         } else if self.is_queued {
             let failure = "its provider stayed busy with other nodes for 1h".into();
             fail_after(SignedDuration::from_hours(1), RemovalStatus::Queued, failure)
@@ -165,8 +165,9 @@ impl LeavingNode<'_, '_> {
     /// These steps are never done: the operation ends when the node has gone.
     fn await_provider(&self, step: Step, removal: &Removal) -> Progress {
         let may_ask = || {
-            self.still_wanted(removal).is_ok_and(|member| unsettled(&self.planner.growth, member).is_none())
-                && self.context.is_fenced(self.node)
+            self.check_still_wanted(removal)
+                .is_ok_and(|member| unsettled_reason(&self.planner.last_scale_up, member).is_none())
+                && self.context.is_taint_in_effect(self.node)
                 && self.context.pods_to_move(self.node).is_empty()
         };
         let status = match step {
@@ -175,11 +176,13 @@ impl LeavingNode<'_, '_> {
             _ => RemovalStatus::Accepted,
         };
         let member = self.candidates.member(&self.node.name);
-        let deadline = if member.is_some() { PROVIDER_PATIENCE } else { TURN_PATIENCE };
+        let deadline = if member.is_some() { PROVIDER_TIMEOUT } else { STEP_TIMEOUT };
         let is_only_the_node_left = self.candidates.groups.get(&removal.group).is_some() && !self.node.ready;
         let when_overdue = match member {
             None if is_only_the_node_left => Overdue::Report(status.clone()),
-            Some((group, _)) if has_surplus(group) => Overdue::Report(RemovalStatus::Overdue(deadline)),
+            Some(Membership { group, .. }) if has_surplus(group) => {
+                Overdue::Report(RemovalStatus::Overdue(deadline))
+            }
             _ => Overdue::End(Ending::Failed(format!(
                 "its provider had not removed it after {}",
                 rough_duration(deadline)
@@ -192,16 +195,16 @@ impl LeavingNode<'_, '_> {
         self.context
             .cluster
             .pods_on(&self.node.name)
-            .find(|pod| pod.is_terminating() && self.context.has_to_move(pod))
+            .find(|pod| pod.is_terminating() && self.context.must_be_evicted(pod))
     }
 
     /// A pod that was put on the node after its taint. Its replacement would come back too, and the drain would
     /// never end.
-    fn intruder(&self) -> Option<&Arc<Pod>> {
+    fn pod_scheduled_after_taint(&self) -> Option<&Arc<Pod>> {
         let slack = self.context.settings.nodes.scale_down.delay_after_taint.0.max(SCHEDULER_LAG);
-        let fenced = self.node.doomed_at()?.checked_add(slack).ok()?;
+        let in_effect_at = self.node.doomed_at()?.checked_add(slack).ok()?;
         let mut pods = self.context.cluster.pods_on(&self.node.name);
-        pods.find(|pod| pod.created > Some(fenced) && self.context.has_to_move(pod))
+        pods.find(|pod| pod.created > Some(in_effect_at) && self.context.must_be_evicted(pod))
     }
 }
 
@@ -210,13 +213,19 @@ fn fail_after(deadline: SignedDuration, status: RemovalStatus, failure: String) 
 }
 
 /// What keeps a group from losing exactly this member. It completes the sentence "the group …".
-pub fn unsettled(growth: &ScaleUpSummary, (group, instance): Membership) -> Option<String> {
-    let rival = group.present().filter(|it| it.node != instance.node).find_map(|it| it.goes_first.as_ref());
+pub fn unsettled_reason(
+    last_scale_up: &ScaleUpSummary,
+    Membership { group, instance }: Membership,
+) -> Option<String> {
+    let removed_first = group
+        .present()
+        .filter(|other| other.node != instance.node)
+        .find_map(|other| other.goes_first.as_ref());
     let causes = [
         group.unsettled.clone(),
         has_surplus(group).then(|| "has more machines than its target".into()),
-        growth.resized_groups.contains(&group.id).then(|| "is being resized".into()),
-        rival.map(|state| format!("could lose the wrong machine, as {state}")),
+        last_scale_up.resized_groups.contains(&group.id).then(|| "is being resized".into()),
+        removed_first.map(|state| format!("could lose the wrong machine, as {state}")),
     ];
     causes.into_iter().flatten().next()
 }
@@ -227,20 +236,20 @@ fn has_surplus(group: &NodeGroup) -> bool {
 
 /// The pods that end with the node, and are first asked to stop. No refusal keeps the node.
 pub fn last_pods(context: &PlanContext, node: &Node, cause: RemovalCause) -> Vec<Arc<Pod>> {
-    let is_asked = |pod: &&Arc<Pod>| match pod.annotations.get(EVICT_DAEMON) {
+    let is_evicted = |pod: &&Arc<Pod>| match pod.annotations.get(ENABLE_DS_EVICTION) {
         _ if !pod.is_live() || pod.is_mirror() || pod.node.is_none() => false,
         _ if !context.settings.namespaces.covers(&pod.key.namespace) => false,
         _ if !pod.is_per_node() => true,
-        Some(desired) => desired == "true",
+        Some(value) => value == "true",
         None => cause == RemovalCause::Underutilized,
     };
-    context.cluster.pods_on(&node.name).filter(is_asked).cloned().collect()
+    context.cluster.pods_on(&node.name).filter(is_evicted).cloned().collect()
 }
 
 const DELAY_DELETION: &str = "delay-deletion.cluster-autoscaler.kubernetes.io/";
-const EVICT_DAEMON: &str = "cluster-autoscaler.kubernetes.io/enable-ds-eviction";
+const ENABLE_DS_EVICTION: &str = "cluster-autoscaler.kubernetes.io/enable-ds-eviction";
 const SCHEDULER_LAG: SignedDuration = SignedDuration::from_secs(5);
-const LAST_PODS_PATIENCE: SignedDuration = SignedDuration::from_mins(1);
-const PROVIDER_PATIENCE: SignedDuration = SignedDuration::from_mins(5);
+const LAST_PODS_TIMEOUT: SignedDuration = SignedDuration::from_mins(1);
+const PROVIDER_TIMEOUT: SignedDuration = SignedDuration::from_mins(5);
 /// For what passes by itself, such as a sibling's start.
-const TURN_PATIENCE: SignedDuration = SignedDuration::from_mins(15);
+const STEP_TIMEOUT: SignedDuration = SignedDuration::from_mins(15);

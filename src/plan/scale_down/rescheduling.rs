@@ -23,7 +23,7 @@ pub struct Rescheduling<'a> {
     context: &'a PlanContext<'a>,
     projection: Projection<'a>,
     /// By node, the first pod that has been given room on it.
-    kept: BTreeMap<Name, NeedsRoom>,
+    needed_nodes: BTreeMap<Name, NeedsRoom>,
     /// The running pods whose replacements have been given room for their growth.
     outgrowing: BTreeSet<Key>,
     /// The pods that need room anyway and fit no node that stays.
@@ -37,7 +37,7 @@ impl<'a> Rescheduling<'a> {
         let nodes = open.iter().chain(leaving).map(|node| Arc::clone(node));
         let mut projection = Projection::new(cluster, settings, at_admission, nodes, *now);
         (0..projection.hosts().len()).for_each(|host| projection.set_closed(host, host >= open.len()));
-        let mut kept = BTreeMap::new();
+        let mut needed_nodes = BTreeMap::new();
         for pod in cluster.pods().filter(|pod| !settings.nodes.is_expendable(pod)) {
             // A drain waits for room that is being freed, so the review can count on that room.
             if pod.is_about_to_go(*now) {
@@ -45,10 +45,11 @@ impl<'a> Rescheduling<'a> {
             } else if let Some(node) =
                 pod.nominated_node.clone().filter(|_| pod.node.is_none() && pod.is_live())
             {
-                kept.insert(node, NeedsRoom::Pending(pod.key.clone()));
+                needed_nodes.insert(node, NeedsRoom::Pending(pod.key.clone()));
             }
         }
-        let mut this = Self { context, projection, kept, outgrowing: BTreeSet::new(), unplaced: Vec::new() };
+        let mut this =
+            Self { context, projection, needed_nodes, outgrowing: BTreeSet::new(), unplaced: Vec::new() };
         this.reserve_for_arrivals(context.arrivals());
         this.reserve_for_growth();
         this
@@ -56,13 +57,15 @@ impl<'a> Rescheduling<'a> {
 
     fn reserve_for_arrivals(&mut self, arrivals: &Arrivals) {
         let nodes = &self.context.settings.nodes;
-        for Arrival { kind, pod, count } in arrivals.all.iter().filter(|it| !nodes.is_expendable(&it.pod)) {
-            let claim = match kind {
+        for Arrival { kind, pod, count } in
+            arrivals.all.iter().filter(|arrival| !nodes.is_expendable(&arrival.pod))
+        {
+            let needed_by = match kind {
                 ArrivalKind::Unscheduled => NeedsRoom::Pending(pod.key.clone()),
                 ArrivalKind::Replacement(_) => NeedsRoom::Replacement(pod.key.clone()),
                 ArrivalKind::MissingReplica(controller) => NeedsRoom::MissingReplica((*controller).clone()),
             };
-            self.reserve(IncomingPod::new(self.context.cluster, pod.clone()).into(), *count, claim);
+            self.reserve(IncomingPod::new(self.context.cluster, pod.clone()).into(), *count, needed_by);
         }
     }
 
@@ -77,14 +80,15 @@ impl<'a> Rescheduling<'a> {
                 };
                 let growth = once_started
                     .size(pod)
-                    .map(|it| it.spec.demand().beyond(&pod.demand()))
+                    .map(|sized| sized.spec.demand().beyond(&pod.demand()))
                     .unwrap_or_default();
-                let is_deferred = pod.resize.as_ref().is_some_and(|it| it.state == ResizeState::Deferred);
+                let is_deferred =
+                    pod.resize.as_ref().is_some_and(|resize| resize.state == ResizeState::Deferred);
                 if !is_deferred && growth == Amounts::default() {
                     continue;
                 } else if !is_deferred && self.projection.room_with_preemption(host).holds(&growth) {
                     self.projection.hold_room(host, growth);
-                } else if self.is_to_be_evicted(vpa, pod) {
+                } else if self.will_be_evicted(vpa, pod) {
                     self.projection.leave_only_the_room_of(pod);
                     let replacement =
                         IncomingPod::like(cluster, pod, at_admission.largest_admitted_spec(pod));
@@ -97,7 +101,7 @@ impl<'a> Rescheduling<'a> {
     }
 
     /// A pod that will never move must not keep a node for ever.
-    fn is_to_be_evicted(&self, vpa: &Vpa, pod: &Pod) -> bool {
+    fn will_be_evicted(&self, vpa: &Vpa, pod: &Pod) -> bool {
         let is_due = || match choice::choose(self.context, vpa, pod) {
             Ok(action) => {
                 matches!(
@@ -119,37 +123,39 @@ impl<'a> Rescheduling<'a> {
     }
 
     /// Places so many pods that are alike. Returns whether all of them fit.
-    fn reserve(&mut self, incoming: Rc<IncomingPod>, count: usize, claim: NeedsRoom) -> bool {
+    fn reserve(&mut self, incoming: Rc<IncomingPod>, count: usize, needed_by: NeedsRoom) -> bool {
         let mut search = Search::default();
         for _ in 0..count {
             let Some(host) = self.projection.node_filter(&incoming).first_fit(&mut search) else {
-                self.unplaced.extend((self.unplaced.len() < MOST_UNPLACED).then_some((incoming, claim)));
+                self.unplaced.extend((self.unplaced.len() < MAX_UNPLACED).then_some((incoming, needed_by)));
                 return false;
             };
             self.projection.place(host, &incoming);
-            self.keep(host, &claim);
+            self.mark_needed(host, &needed_by);
         }
         true
     }
 
-    fn keep(&mut self, host: HostId, claim: &NeedsRoom) {
-        self.kept.entry(self.projection.hosts()[host].node.name.clone()).or_insert_with(|| claim.clone());
+    fn mark_needed(&mut self, host: HostId, needed_by: &NeedsRoom) {
+        self.needed_nodes
+            .entry(self.projection.hosts()[host].node.name.clone())
+            .or_insert_with(|| needed_by.clone());
     }
 
     /// Gives a leaving node to a pod that fits no other node, if there is such a pod.
-    pub fn take_back(&mut self, node: &Node) -> Option<KeepReason> {
+    pub fn reclaim(&mut self, node: &Node) -> Option<KeepReason> {
         let host = self.projection.find(&node.name).filter(|_| node.ready)?;
         let at = self
             .unplaced
             .iter()
             .position(|(incoming, _)| self.projection.node_filter(incoming).obstacles(host).is_empty())?;
-        let (incoming, claim) = self.unplaced.swap_remove(at);
+        let (incoming, needed_by) = self.unplaced.swap_remove(at);
         self.projection.place(host, &incoming);
-        Some(KeepReason::KeptFor(claim))
+        Some(KeepReason::KeptFor(needed_by))
     }
 
-    pub fn claim_on(&self, node: &Node) -> Option<KeepReason> {
-        self.kept.get(&node.name).cloned().map(KeepReason::KeptFor)
+    pub fn keep_reason(&self, node: &Node) -> Option<KeepReason> {
+        self.needed_nodes.get(&node.name).cloned().map(KeepReason::KeptFor)
     }
 
     /// Closes a node and moves all its pods, or changes nothing.
@@ -170,14 +176,14 @@ impl<'a> Rescheduling<'a> {
         });
         let hosts = hosts.map_err(|unplaced| KeepReason::NoPlace {
             pod: unplaced.replacement.pod.key.clone(),
-            demand: PerResource::from_fn(|it| unplaced.replacement.demand.get(&it.into())),
+            demand: PerResource::from_fn(|resource| unplaced.replacement.demand.get(&resource.into())),
             nearest: unplaced.nearest,
         })?;
         for (host, pod) in hosts.into_iter().zip(pods) {
-            self.keep(host, &NeedsRoom::Move { pod: pod.key.clone(), from: node.name.clone() });
+            self.mark_needed(host, &NeedsRoom::Move { pod: pod.key.clone(), from: node.name.clone() });
         }
         Ok(())
     }
 }
 
-const MOST_UNPLACED: usize = 200;
+const MAX_UNPLACED: usize = 200;

@@ -51,44 +51,48 @@ impl Reviewer {
             &PlanContext::new(Inputs { cluster, settings, facts, now: self.now }, RateLimits::UNLIMITED);
         let mut candidates = Candidates::new(context, &self.groups, &self.starting);
         let removal_of =
-            |node: &Node| removals.under_way.get(&node.name).filter(|it| it.target.uid == node.uid);
+            |node: &Node| removals.under_way.get(&node.name).filter(|removal| removal.target.uid == node.uid);
         let (mut leaving, others): (Vec<_>, Vec<_>) =
             cluster.nodes().partition(|node| removal_of(node).is_some());
-        leaving.iter().for_each(|node| _ = removal_of(node).inspect(|it| candidates.count_removal(node, it)));
+        for node in &leaving {
+            if let Some(removal) = removal_of(node) {
+                candidates.count_removal(node, removal);
+            }
+        }
 
-        let (mut review, mut open, mut little_used) = (NodeReview::default(), Vec::new(), Vec::new());
+        let (mut review, mut open, mut underutilized) = (NodeReview::default(), Vec::new(), Vec::new());
         for node in others {
             match candidates.check(node) {
-                Ok(candidate) => little_used.push(candidate),
+                Ok(candidate) => underutilized.push(candidate),
                 Err(reason) => {
-                    if candidates.is_leaving_otherwise(node) { &mut leaving } else { &mut open }.push(node);
+                    if candidates.is_removed_by_others(node) { &mut leaving } else { &mut open }.push(node);
                     review.findings.push((node.clone(), Err(reason)));
                 }
             }
         }
-        if little_used.is_empty() && !removals.is_busy() {
+        if underutilized.is_empty() && !removals.is_busy() {
             return review;
         }
         // The empty nodes go first, and then those whose time is already running.
-        little_used.sort_by_key(|it| {
-            let since = removals.unneeded.get(&it.node.name).copied().unwrap_or(Timestamp::MAX);
-            (!it.pods.is_empty(), it.node.ready, since, it.utilization.ratio.to_bits())
+        underutilized.sort_by_key(|candidate| {
+            let since = removals.unneeded.get(&candidate.node.name).copied().unwrap_or(Timestamp::MAX);
+            (!candidate.pods.is_empty(), candidate.node.ready, since, candidate.utilization.ratio.to_bits())
         });
         // Pods go to the nodes that stay anyway, and then to the candidates that would go last.
-        open.extend(little_used.iter().rev().map(|it| it.node));
-        let mut room = Rescheduling::new(context, &open, &leaving);
+        open.extend(underutilized.iter().rev().map(|candidate| candidate.node));
+        let mut rescheduling = Rescheduling::new(context, &open, &leaving);
         for node in leaving.into_iter().filter(|node| removal_of(node).is_some_and(|it| it.can_be_undone())) {
-            match room.take_back(node) {
+            match rescheduling.reclaim(node) {
                 Some(reason) => _ = review.needed_again.insert(node.name.clone(), reason),
                 // If its pods have no place now, the drain finds that out and says so.
-                None => _ = room.vacate(node, &context.pods_to_move(node)),
+                None => _ = rescheduling.vacate(node, &context.pods_to_move(node)),
             }
         }
         let (mut gate, mut unneeded) = (context.gate(), 0);
-        for candidate in little_used {
+        for candidate in underutilized {
             let finding = match unneeded {
-                MOST_UNNEEDED.. => Err(KeepReason::Unreviewed),
-                _ => node_filter(context, &candidate, &mut candidates, &mut gate, &mut room),
+                MAX_UNNEEDED.. => Err(KeepReason::Unreviewed),
+                _ => review_candidate(context, &candidate, &mut candidates, &mut gate, &mut rescheduling),
             };
             unneeded += usize::from(finding.is_ok());
             review.findings.push((candidate.node.clone(), finding));
@@ -97,29 +101,29 @@ impl Reviewer {
     }
 }
 
-fn node_filter(
+fn review_candidate(
     context: &PlanContext,
-    Candidate { node, member: (group, _), pods, .. }: &Candidate,
+    Candidate { node, member, pods, .. }: &Candidate,
     candidates: &mut Candidates,
     gate: &mut Gate,
-    room: &mut Rescheduling,
+    rescheduling: &mut Rescheduling,
 ) -> Result<Unneeded, KeepReason> {
     let mut delay = None;
     for pod in pods {
         match blocker::check(context, gate, pod) {
             Ok(()) => {}
-            Err(blocker) if blocker.is_passing() => {
+            Err(blocker) if blocker.is_temporary() => {
                 delay = delay.or(Some(RemovalDelay::Pod(pod.key.clone(), blocker)))
             }
             Err(blocker) => return Err(KeepReason::Pod(pod.key.clone(), blocker.into())),
         }
     }
-    candidates.minimums.check(node, group)?;
-    room.claim_on(node).map_or(Ok(()), Err)?;
-    room.vacate(node, pods)?;
-    candidates.minimums.take(node, group);
+    candidates.minimums.check(node, member.group)?;
+    rescheduling.keep_reason(node).map_or(Ok(()), Err)?;
+    rescheduling.vacate(node, pods)?;
+    candidates.minimums.take(node, member.group);
     Ok(Unneeded { pods: pods.iter().map(|pod| pod.uid.clone()).collect(), delay })
 }
 
 /// Bounds the time of a review.
-const MOST_UNNEEDED: usize = 500;
+const MAX_UNNEEDED: usize = 500;

@@ -11,21 +11,21 @@ use crate::{
 /// `since` is when the node was first found not to be needed.
 pub fn delay(
     PlanContext { cluster, settings, now, .. }: &PlanContext,
-    Planner { growth, save_failure, .. }: &Planner,
+    Planner { last_scale_up, save_failure, .. }: &Planner,
     removals: &Removals,
-    Candidate { node, member: member @ (group, _), pods, .. }: &Candidate,
+    Candidate { node, member, pods, .. }: &Candidate,
     reviewed: &Unneeded,
     since: Timestamp,
 ) -> Option<RemovalDelay> {
-    let rules = &settings.nodes.scale_down;
+    let (rules, group) = (&settings.nodes.scale_down, member.group);
     let end = |start: Timestamp, time: SignedDuration| {
         Some(start.checked_add(time).unwrap_or(Timestamp::MAX)).filter(|end| end > now)
     };
-    let (own, setting, time) = match node.ready {
+    let (group_option, setting, time) = match node.ready {
         true => (group.options.unneeded_time, "nodes.scaleDown.unneededTime", rules.unneeded_time),
         false => (group.options.unready_time, "nodes.scaleDown.unreadyTime", rules.unready_time),
     };
-    let (setting, time) = own.map_or((setting, time.0), |time| ("its group's option", time));
+    let (setting, time) = group_option.map_or((setting, time.0), |time| ("its group's option", time));
     let cool_downs = [
         ("delayAfterAdd", removals.cool_downs.last_added, rules.delay_after_add),
         ("delayAfterDelete", removals.cool_downs.last_removed, rules.delay_after_delete),
@@ -39,15 +39,16 @@ pub fn delay(
         (
             "maxDrains",
             rules.max_drains,
-            if pods.is_empty() { 0 } else { active().filter(|it| it.target.pods > 0).count() },
+            if pods.is_empty() { 0 } else { active().filter(|removal| removal.target.pods > 0).count() },
         ),
     ];
-    let limit = limits.into_iter().find(|(_, most, count)| *count >= most.get() as usize);
+    let limit = limits.into_iter().find(|(_, max, count)| *count >= max.get() as usize);
     let delays = [
         end(since, time).map(|until| RemovalDelay::Timer(setting, until)),
-        (!growth.is_cluster_healthy).then_some(RemovalDelay::ClusterUnhealthy),
+        (!last_scale_up.is_cluster_healthy).then_some(RemovalDelay::ClusterUnhealthy),
         cool_down.map(|(until, setting)| RemovalDelay::CoolDown(setting, until)),
-        removal::unsettled(growth, *member).map(|state| RemovalDelay::Unsettled(group.id.clone(), state)),
+        removal::unsettled_reason(last_scale_up, *member)
+            .map(|state| RemovalDelay::Unsettled(group.id.clone(), state)),
         settings
             .updater
             .closed_until(*now)
@@ -59,7 +60,7 @@ pub fn delay(
             .map(|pod| RemovalDelay::NewPod(pod.key.clone())),
         cluster.node_stand_by(settings, *now).map(RemovalDelay::StandingBy),
         save_failure.clone().map(RemovalDelay::StateNotSaved),
-        limit.map(|(setting, most, _)| RemovalDelay::Parallelism(setting, most.get() as usize)),
+        limit.map(|(setting, max, _)| RemovalDelay::Parallelism(setting, max.get() as usize)),
     ];
     delays.into_iter().flatten().next()
 }

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::{
     ScaleUp,
     demand::DELAY_ANNOTATION,
-    rejection::{GroupRejection, Others},
+    rejection::{GroupRejection, OtherGroups},
 };
 use crate::{
     cluster::StandBy,
@@ -48,7 +48,7 @@ pub enum Refusal {
     Unmodelled(Unmodelled),
     Pinned(Vec<NodeTerm>),
     Claims(Vec<Obstacle>),
-    NoGroup { closest: Option<Box<GroupRejection>>, others: Vec<Others>, broken: Arc<[BrokenGroup]> },
+    NoGroup { closest: Option<Box<GroupRejection>>, others: Vec<OtherGroups>, broken: Arc<[BrokenGroup]> },
 }
 
 /// Something amiss that is no one pod's answer.
@@ -182,7 +182,7 @@ impl fmt::Display for Refusal {
                 write!(
                     f,
                     "{}, so a new node would not help.",
-                    joined(obstacles.iter().map(|it| it.describe("")), "; ")
+                    joined(obstacles.iter().map(|obstacle| obstacle.describe("")), "; ")
                 )
             }
             Self::NoGroup { closest: None, broken, .. } if broken.is_empty() => {
@@ -190,20 +190,17 @@ impl fmt::Display for Refusal {
             }
             Self::NoGroup { closest, others, broken } => {
                 let mut sentences: Vec<_> = closest.iter().map(ToString::to_string).collect();
-                sentences.extend(others.iter().take(NAMED).map(|others| format!("{others}.")));
-                let more: usize = others.iter().skip(NAMED).map(Others::count).sum();
-                sentences.extend(
-                    (more > 0).then(|| format!("{} cannot help either.", counted(more, "more group"))),
-                );
-                sentences.extend(
-                    broken
-                        .iter()
-                        .take(NAMED)
-                        .map(|it| format!("Group {} is unusable: {}.", it.id, it.problem)),
-                );
-                sentences.extend(
-                    (broken.len() > NAMED).then(|| format!("{} groups are unusable in all.", broken.len())),
-                );
+                sentences.extend(others.iter().take(MAX_LISTED).map(|others| format!("{others}.")));
+                let more: usize = others.iter().skip(MAX_LISTED).map(|others| others.count).sum();
+                if more > 0 {
+                    sentences.push(format!("{} cannot help either.", counted(more, "more group")));
+                }
+                for BrokenGroup { id, problem } in broken.iter().take(MAX_LISTED) {
+                    sentences.push(format!("Group {id} is unusable: {problem}."));
+                }
+                if broken.len() > MAX_LISTED {
+                    sentences.push(format!("{} groups are unusable in all.", broken.len()));
+                }
                 f.write_str(&sentences.join(" "))
             }
         }
@@ -237,4 +234,4 @@ impl fmt::Display for Notice {
     }
 }
 
-const NAMED: usize = 3;
+const MAX_LISTED: usize = 3;

@@ -26,8 +26,24 @@ pub struct PodClass<'a> {
 }
 
 impl PodClass<'_> {
+    pub fn new(incoming: IncomingPod) -> Self {
+        Self {
+            incoming: incoming.into(),
+            pods: Vec::new(),
+            placed: 0,
+            search: Search::default(),
+            may_order: true,
+        }
+    }
+
     pub fn waiting(&self) -> usize {
         self.pods.len() - self.placed
+    }
+
+    /// Whether placing other pods can make a node suitable, because of pod affinity or a topology spread.
+    pub fn depends_on_other_pods(&self) -> bool {
+        let placement = &self.incoming.pod.spec.placement;
+        !(placement.pod_affinity.is_empty() && placement.spreads.is_empty())
     }
 }
 
@@ -61,14 +77,7 @@ pub fn classes<'a>(
             name,
         );
         let at = *by_traits.entry(traits).or_insert_with(|| {
-            let incoming = IncomingPod::new(cluster, pod.clone()).into();
-            classes.push(PodClass {
-                incoming,
-                pods: Vec::new(),
-                placed: 0,
-                search: Search::default(),
-                may_order: true,
-            });
+            classes.push(PodClass::new(IncomingPod::new(cluster, pod.clone())));
             classes.len() - 1
         });
         classes[at].pods.push(pod);

@@ -18,7 +18,7 @@ pub struct NodeEstimate {
 
 /// A fair sample of the waiting pods.
 pub struct PodSample<'a> {
-    lots: Vec<SampledPods<'a>>,
+    sampled: Vec<SampledPods<'a>>,
     /// One class in so many is in it.
     stride: usize,
 }
@@ -26,53 +26,48 @@ pub struct PodSample<'a> {
 struct SampledPods<'a> {
     demand: &'a Amounts,
     count: i64,
-    most_per_node: i64,
+    max_per_node: i64,
 }
 
 impl<'a> PodSample<'a> {
     /// `candidates` are new nodes of the groups that are being compared.
     pub fn of(classes: &'a [PodClass], candidates: &[&Host]) -> Self {
         let waiting: Vec<_> = classes.iter().filter(|class| class.waiting() > 0).collect();
-        let stride = waiting.len().div_ceil(MOST_LOTS).max(1);
-        let domains =
-            |key: &Name| candidates.iter().map(|it| it.node.labels.get(key)).collect::<BTreeSet<_>>().len();
-        let lots = waiting.into_iter().step_by(stride).map(|class| {
-            let (count, most_per_node) = (class.waiting(), most_per_node(&class.incoming.pod));
+        let stride = waiting.len().div_ceil(MAX_SAMPLED_CLASSES).max(1);
+        let domains = |key: &Name| {
+            candidates.iter().map(|host| host.node.labels.get(key)).collect::<BTreeSet<_>>().len()
+        };
+        let sampled = waiting.into_iter().step_by(stride).map(|class| {
+            let (count, max_per_node) = (class.waiting(), max_per_node(&class.incoming.pod));
             // A group in one zone takes only that zone's share of a spread.
-            let spreads = class
-                .incoming
-                .pod
-                .spec
-                .placement
-                .spreads
-                .iter()
-                .filter(|it| &*it.topology_key != Node::HOSTNAME);
-            let count = count.div_ceil(spreads.map(|it| domains(&it.topology_key)).max().unwrap_or(1).max(1));
-            SampledPods { demand: &class.incoming.demand, count: count as i64, most_per_node }
+            let spreads = class.incoming.pod.spec.placement.spreads.iter();
+            let keys = spreads.map(|spread| &spread.topology_key).filter(|key| &***key != Node::HOSTNAME);
+            let count = count.div_ceil(keys.map(domains).max().unwrap_or(1).max(1));
+            SampledPods { demand: &class.incoming.demand, count: count as i64, max_per_node }
         });
-        Self { lots: lots.collect(), stride }
+        Self { sampled: sampled.collect(), stride }
     }
 
     /// First fit, onto at most `room` copies of a host.
-    pub fn on(&self, host: &Host, room: u32) -> NodeEstimate {
+    pub fn pack_onto(&self, host: &Host, room: u32) -> NodeEstimate {
         let (names, empty): (Vec<_>, Vec<_>) =
             host.free().iter().map(|(name, free)| (name.clone(), free)).unzip();
-        let most_nodes = (room as usize).div_ceil(self.stride);
+        let max_nodes = (room as usize).div_ceil(self.stride);
         let (mut nodes, mut pods) = (Vec::<Vec<i64>>::new(), 0);
-        for SampledPods { demand, count, most_per_node } in &self.lots {
+        for SampledPods { demand, count, max_per_node } in &self.sampled {
             let needs: Vec<_> = names.iter().map(|name| demand.get(name)).collect();
             let (mut left, mut at) = (*count, 0);
-            let holds_one = |free: &[i64]| free.iter().zip(&needs).all(|(free, need)| free >= need);
-            while left > 0 && (at < nodes.len() || (at < most_nodes && holds_one(&empty))) {
+            let fits_one_pod = |free: &[i64]| free.iter().zip(&needs).all(|(free, need)| free >= need);
+            while left > 0 && (at < nodes.len() || (at < max_nodes && fits_one_pod(&empty))) {
                 if at == nodes.len() {
                     nodes.push(empty.clone());
                 }
-                if holds_one(&nodes[at]) {
+                if fits_one_pod(&nodes[at]) {
                     let fitting = nodes[at]
                         .iter()
                         .zip(&needs)
                         .filter_map(|(free, need)| free.checked_div(*need).filter(|_| *need > 0));
-                    let taken = fitting.fold(left.min(*most_per_node), i64::min);
+                    let taken = fitting.fold(left.min(*max_per_node), i64::min);
                     nodes[at]
                         .iter_mut()
                         .zip(&needs)
@@ -83,13 +78,13 @@ impl<'a> PodSample<'a> {
             }
             pods += count - left;
         }
-        let is_bought = |name: &ResourceName| {
+        let is_paid_for = |name: &ResourceName| {
             matches!(name, ResourceName::Cpu | ResourceName::Memory) || name.is_extended()
         };
-        let waste = names.iter().enumerate().filter(|(_, name)| is_bought(name)).map(|(at, name)| {
+        let waste = names.iter().enumerate().filter(|(_, name)| is_paid_for(name)).map(|(at, name)| {
             let used: i128 = nodes.iter().map(|free| i128::from(empty[at]) - i128::from(free[at])).sum();
-            let bought = i128::from(host.node.capacity.get(name).max(empty[at])) * nodes.len() as i128;
-            (bought - used) * 1_000_000 / bought.max(1)
+            let capacity = i128::from(host.node.capacity.get(name).max(empty[at])) * nodes.len() as i128;
+            (capacity - used) * 1_000_000 / capacity.max(1)
         });
         NodeEstimate {
             waste: waste.sum(),
@@ -99,18 +94,17 @@ impl<'a> PodSample<'a> {
     }
 }
 
-fn most_per_node(pod: &Pod) -> i64 {
+fn max_per_node(pod: &Pod) -> i64 {
     let placement = &pod.spec.placement;
-    let is_about_itself =
+    let selects_itself =
         |selector: Option<crate::model::Selector>| selector.is_some_and(|it| it.matches(&pod.labels));
-    let shuns_its_like =
-        placement.pod_anti_affinity.iter().any(|term| is_about_itself(term.filter(pod).selector));
-    let by_host = placement
-        .spreads
-        .iter()
-        .filter(|it| &*it.topology_key == Node::HOSTNAME && is_about_itself(it.filter(pod).selector));
+    let avoids_its_siblings =
+        placement.pod_anti_affinity.iter().any(|term| selects_itself(term.filter(pod).selector));
+    let by_host = placement.spreads.iter().filter(|spread| {
+        &*spread.topology_key == Node::HOSTNAME && selects_itself(spread.filter(pod).selector)
+    });
     let skew = by_host.map(|spread| i64::from(spread.max_skew.max(1))).min();
-    if shuns_its_like || !placement.host_ports.is_empty() { 1 } else { skew.unwrap_or(i64::MAX) }
+    if avoids_its_siblings || !placement.host_ports.is_empty() { 1 } else { skew.unwrap_or(i64::MAX) }
 }
 
-const MOST_LOTS: usize = 128;
+const MAX_SAMPLED_CLASSES: usize = 128;

@@ -46,14 +46,14 @@ impl<'a> Expanders<'a> {
         let priorities: Vec<_> = supplies.iter().map(|supply| priorities.of(&supply.group.id)).collect();
         let mut families = Vec::new();
         for (at, supply) in supplies.iter().enumerate() {
-            let is_kin = |other: &usize| {
+            let is_same_family = |other: &usize| {
                 let pair = supplies[*other].next().zip(supply.next());
                 families[*other] == *other
                     && priorities[*other] == priorities[at]
                     && pair.is_some_and(|(a, b)| is_similar(a, b, settings))
             };
-            let kin = (0..at).filter(|_| settings.balance_similar_groups).find(is_kin);
-            families.push(kin.unwrap_or(at));
+            let family = (0..at).filter(|_| settings.balance_similar_groups).find(is_same_family);
+            families.push(family.unwrap_or(at));
         }
         Self { settings, priorities, families }
     }
@@ -64,8 +64,9 @@ impl<'a> Expanders<'a> {
         &self,
         classes: &[PodClass],
         candidates: &[usize],
-        (supplies, totals): (&[GroupSupply], &ClusterTotals),
-        served: &[u64],
+        supplies: &[GroupSupply],
+        totals: &ClusterTotals,
+        pods_placed: &[u64],
     ) -> Vec<(usize, Rank)> {
         let room = |at: usize| supplies[at].unused().saturating_add(supplies[at].room(totals));
         let open: Vec<_> = candidates
@@ -81,16 +82,17 @@ impl<'a> Expanders<'a> {
         let mut scored: Vec<_> = open
             .iter()
             .map(|&(at, host)| {
-                let estimate = if open.len() > 1 { sample.on(host, room(at)) } else { Default::default() };
+                let estimate =
+                    if open.len() > 1 { sample.pack_onto(host, room(at)) } else { Default::default() };
                 let scores = self.settings.expanders.iter().map(|expander| match expander {
                     Expander::Priority => priority(at).into(),
                     Expander::LeastWaste => estimate.waste,
-                    Expander::MostPods => -i128::from(estimate.pods + served[at]),
+                    Expander::MostPods => -i128::from(estimate.pods + pods_placed[at]),
                     Expander::LeastNodes => {
                         (i128::from(estimate.nodes) << 32) / i128::from(estimate.pods.max(1))
                     }
                     // The same pods draw the same lot, so that the next pass agrees with this one.
-                    Expander::Random => lot(&(oldest.map(|pod| &pod.uid), &supplies[at].group.id)).into(),
+                    Expander::Random => hash_of(&(oldest.map(|pod| &pod.uid), &supplies[at].group.id)).into(),
                 });
                 (scores.collect::<Vec<i128>>(), at)
             })
@@ -102,11 +104,11 @@ impl<'a> Expanders<'a> {
             // that both have none could take turns for ever, and a third would never be tried.
             let failed = supplies[at].record.backoff.as_ref().map(|backoff| backoff.failed);
             let failed = failed.filter(|failed| oldest.is_some_and(|pod| pod.created <= Some(*failed)));
-            let leading =
+            let leading_priority =
                 if self.settings.expanders.first() == Some(&Expander::Priority) { priority(at) } else { 0 };
             let place =
                 scored.iter().position(|(_, other)| self.families[*other] == self.families[at]).unwrap_or(0);
-            (at, Rank { tier: (failed, leading), place })
+            (at, Rank { tier: (failed, leading_priority), place })
         });
         ranks.collect()
     }
@@ -134,7 +136,7 @@ fn priorities(cluster: &Cluster, settings: &NodeSettings) -> Result<Priorities, 
     }
 }
 
-fn lot(seed: &impl Hash) -> u64 {
+fn hash_of(seed: &impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     seed.hash(&mut hasher);
     hasher.finish()

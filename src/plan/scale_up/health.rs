@@ -3,7 +3,12 @@
 use jiff::Timestamp;
 
 use super::supply::{GroupSupply, is_start_up};
-use crate::{cluster::Cluster, config::NodeSettings, model::Name, state::Backoff};
+use crate::{
+    cluster::Cluster,
+    config::NodeSettings,
+    model::{Name, Node},
+    state::Backoff,
+};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Health {
@@ -42,7 +47,7 @@ impl Health {
         for node in cluster.nodes() {
             let is_young =
                 node.created.is_some_and(|created| now.duration_since(created) < settings.max_startup_time.0);
-            *match node.ready && !node.taints.iter().any(|taint| is_start_up(taint, settings)) {
+            *match has_started(node, settings) {
                 true => &mut health.ready,
                 false if is_young && !node.unreachable => &mut health.not_started,
                 false => &mut health.unready,
@@ -79,18 +84,22 @@ impl GroupHealth {
             without_devices: members
                 .unready
                 .iter()
-                .filter(|it| it.node.ready && !it.node.taints.iter().any(|it| is_start_up(it, settings)))
+                .filter(|member| has_started(member.node, settings))
                 .count(),
             unregistered: members.unregistered,
             long_unregistered: members.never_registering,
             is_growing: members.upcoming() > 0,
             unneeded: group
                 .present()
-                .flat_map(|it| &it.node)
-                .filter(|it| cluster.state().removals.unneeded.contains_key(*it))
+                .flat_map(|instance| &instance.node)
+                .filter(|node| cluster.state().removals.unneeded.contains_key(*node))
                 .count(),
         };
         let backoff = record.backoff.clone().filter(|backoff| now < backoff.until);
         Self { id: group.id.clone(), min: group.min, max: group.max, target: group.target, health, backoff }
     }
+}
+
+fn has_started(node: &Node, settings: &NodeSettings) -> bool {
+    node.ready && !node.taints.iter().any(|taint| is_start_up(taint, settings))
 }

@@ -25,16 +25,23 @@ pub enum ScaleUpLimit {
     /// `None` is the count of nodes.
     Total {
         resource: Option<ResourceName>,
-        most: Quantity,
+        max: Quantity,
         used: Quantity,
     },
 }
 
 /// The cluster's size, with the nodes on their way and those that the plan orders.
 pub struct ClusterTotals {
-    /// What is limited, with the limit and the amount in use.
-    caps: Vec<(Option<ResourceName>, i64, i64)>,
+    caps: Vec<Total>,
     unhealthy: Option<ScaleUpLimit>,
+}
+
+/// A cluster-wide total that a setting limits.
+struct Total {
+    /// `None` stands for the number of nodes.
+    resource: Option<ResourceName>,
+    max: i64,
+    used: i64,
 }
 
 impl ClusterTotals {
@@ -43,13 +50,14 @@ impl ClusterTotals {
             (ResourceName::Cpu, settings.max_cores_total),
             (ResourceName::Memory, settings.max_memory_total),
         ];
-        let gpus = settings.max_gpus_total.iter().map(|(name, most)| (name.clone(), most));
+        let gpus = settings.max_gpus_total.iter().map(|(name, max)| (name.clone(), max));
         let caps = sizes
             .into_iter()
-            .filter(|(_, most)| most.is_positive())
+            .filter(|(_, max)| max.is_positive())
             .chain(gpus)
-            .map(|(name, most)| (Some(name.clone()), name.amount(most), 0));
-        let nodes = (settings.max_nodes_total > 0).then_some((None, settings.max_nodes_total.into(), 0));
+            .map(|(name, max)| Total { max: name.amount(max), resource: Some(name), used: 0 });
+        let nodes = Total { resource: None, max: settings.max_nodes_total.into(), used: 0 };
+        let nodes = (settings.max_nodes_total > 0).then_some(nodes);
         let mut totals = Self { caps: nodes.into_iter().chain(caps).collect(), unhealthy };
         for node in cluster.nodes() {
             // A virtual kubelet's capacity is not anything that has been bought.
@@ -60,18 +68,18 @@ impl ClusterTotals {
     }
 
     pub fn add(&mut self, capacity: &Amounts, nodes: u32) {
-        for (resource, _, used) in &mut self.caps {
+        for Total { resource, used, .. } in &mut self.caps {
             *used = used.saturating_add(size(resource, capacity).saturating_mul(nodes.into()));
         }
     }
 
     /// Counts the devices that a starting node will advertise.
     pub fn add_devices(&mut self, promised: &Amounts, advertised: &Amounts) {
-        for (resource, _, used) in
-            self.caps.iter_mut().filter(|(it, ..)| it.as_ref().is_some_and(ResourceName::is_extended))
-        {
-            *used = used
-                .saturating_add(size(resource, promised).saturating_sub(size(resource, advertised)).max(0));
+        for Total { resource, used, .. } in &mut self.caps {
+            if resource.as_ref().is_some_and(ResourceName::is_extended) {
+                let missing = size(resource, promised).saturating_sub(size(resource, advertised));
+                *used = used.saturating_add(missing.max(0));
+            }
         }
     }
 
@@ -85,12 +93,12 @@ impl ClusterTotals {
     }
 
     pub fn limits<'a>(&'a self, capacity: &'a Amounts) -> impl Iterator<Item = ScaleUpLimit> + 'a {
-        let reached =
-            self.caps.iter().filter(|cap| nodes_within(cap, capacity) == 0).map(|(resource, most, used)| {
-                let [most, used] = [most, used]
-                    .map(|it| resource.as_ref().map_or(Quantity::from_count(*it), |name| name.quantity(*it)));
-                ScaleUpLimit::Total { resource: resource.clone(), most, used }
-            });
+        let reached = self.caps.iter().filter(|cap| nodes_within(cap, capacity) == 0);
+        let reached = reached.map(|Total { resource, max, used }| {
+            let quantity =
+                |amount| resource.as_ref().map_or(Quantity::from_count(amount), |name| name.quantity(amount));
+            ScaleUpLimit::Total { resource: resource.clone(), max: quantity(*max), used: quantity(*used) }
+        });
         self.unhealthy.clone().into_iter().chain(reached)
     }
 
@@ -103,8 +111,8 @@ fn size(resource: &Option<ResourceName>, capacity: &Amounts) -> i64 {
     resource.as_ref().map_or(1, |name| capacity.get(name).max(0))
 }
 
-fn nodes_within((resource, most, used): &(Option<ResourceName>, i64, i64), capacity: &Amounts) -> u32 {
-    let nodes = most.saturating_sub(*used).max(0).checked_div(size(resource, capacity));
+fn nodes_within(Total { resource, max, used }: &Total, capacity: &Amounts) -> u32 {
+    let nodes = max.saturating_sub(*used).max(0).checked_div(size(resource, capacity));
     nodes.and_then(|nodes| nodes.try_into().ok()).unwrap_or(u32::MAX)
 }
 
@@ -150,14 +158,14 @@ impl fmt::Display for ScaleUpLimit {
                     "may not grow while the cluster is unhealthy, with {unready} of {nodes} nodes unready"
                 )
             }
-            Self::Total { resource, most, used } => {
+            Self::Total { resource, max, used } => {
                 match resource {
                     None => f.write_str("would pass nodes.maxNodesTotal"),
                     Some(ResourceName::Cpu) => f.write_str("would pass nodes.maxCoresTotal"),
                     Some(ResourceName::Memory) => f.write_str("would pass nodes.maxMemoryTotal"),
                     Some(gpu) => write!(f, "would pass nodes.maxGpusTotal for {gpu}"),
                 }?;
-                write!(f, " ({most}) with one more node, as the cluster has or awaits {used}")
+                write!(f, " ({max}) with one more node, as the cluster has or awaits {used}")
             }
         }
     }

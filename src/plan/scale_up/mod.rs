@@ -97,6 +97,15 @@ struct Inputs<'a, 'b> {
     now: Timestamp,
 }
 
+/// A pending pod that was placed on a node which has not started yet.
+struct PodOnNewNode<'a> {
+    pod: &'a Arc<Pod>,
+    /// The index of the node's group in the supplies.
+    supply: usize,
+    /// Whether this plan orders the node. Otherwise the node is already on its way.
+    is_ordered: bool,
+}
+
 pub fn plan(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Timestamp) -> Plan {
     plan_and_survey(cluster, settings, groups, None, now)
 }
@@ -109,7 +118,10 @@ pub fn survey(
     pod: &Key,
     now: Timestamp,
 ) -> Vec<GroupRejection> {
-    plan_and_survey(cluster, settings, groups, Some(pod), now).survey.map(|(_, it)| it).unwrap_or_default()
+    plan_and_survey(cluster, settings, groups, Some(pod), now)
+        .survey
+        .map(|(_, rejections)| rejections)
+        .unwrap_or_default()
 }
 
 fn plan_and_survey(
@@ -128,31 +140,32 @@ fn plan_and_survey(
     let health = Health::of_cluster(cluster, settings, &supplies, now);
     let mut totals = totals(cluster, settings, &supplies, &health);
 
-    let shapeless = supplies.iter().filter(|supply| supply.template.is_none()).map(|supply| BrokenGroup {
-        id: supply.group.id.clone(),
-        problem: format!(
-            "no node of it has been seen, so its cpu and memory are unknown; {}",
-            supply.group.declared.advice
-        ),
-    });
+    let without_template =
+        supplies.iter().filter(|supply| supply.template.is_none()).map(|supply| BrokenGroup {
+            id: supply.group.id.clone(),
+            problem: format!(
+                "no node of it has been seen, so its cpu and memory are unknown; {}",
+                supply.group.declared.advice
+            ),
+        });
     let mut plan = Plan {
         withdrawals: supplies.iter().filter_map(GroupSupply::withdrawal).collect(),
         groups: supplies.iter().map(|supply| GroupHealth::of(cluster, supply, settings, now)).collect(),
-        unusable: groups.broken.iter().cloned().chain(shapeless).collect(),
+        unusable: groups.broken.iter().cloned().chain(without_template).collect(),
         starting: supplies
             .iter()
-            .flat_map(|it| &it.members.starting)
-            .map(|it| it.node.name.clone())
+            .flat_map(|supply| &supply.members.starting)
+            .map(|member| member.node.name.clone())
             .collect(),
         health,
         stand_by,
         survey: surveyed.map(|pod| (pod.clone(), Vec::new())),
         ..Plan::default()
     };
-    remember(cluster, groups, &supplies, &totals, &mut plan);
+    record_groups(cluster, groups, &supplies, &totals, &mut plan);
     let classes = demand::classes(cluster, settings, now, &mut plan);
     let expanders = Expanders::new(cluster, settings, &supplies, &mut plan.notices);
-    let places = place(inputs, classes, &mut supplies, &mut totals, &expanders, &mut plan);
+    let on_new_nodes = place(inputs, classes, &mut supplies, &mut totals, &expanders, &mut plan);
 
     for supply in &mut supplies {
         let group = supply.group;
@@ -170,7 +183,7 @@ fn plan_and_survey(
     }
     plan.scale_ups = supplies.iter().filter_map(GroupSupply::scale_up).collect();
     let mut shared = BTreeMap::new();
-    for (pod, supply, is_ordered) in places {
+    for PodOnNewNode { pod, supply, is_ordered } in on_new_nodes {
         let answer = shared.entry((supply, is_ordered)).or_insert_with(|| {
             let GroupSupply { group, members, .. } = &supplies[supply];
             let awaits = Answer::AwaitsNode {
@@ -186,10 +199,10 @@ fn plan_and_survey(
         });
         plan.answers.push((pod.clone(), answer.clone()));
     }
-    let makers = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController]
+    let replica_sets = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController]
         .into_iter()
         .flat_map(|kind| cluster.workloads(kind));
-    plan.notices.extend(makers.filter(|it| it.refusal.is_some()).cloned().map(Notice::PodsRefused));
+    plan.notices.extend(replica_sets.filter(|set| set.refusal.is_some()).cloned().map(Notice::PodsRefused));
     plan
 }
 
@@ -202,14 +215,16 @@ fn place<'a>(
     totals: &mut ClusterTotals,
     expanders: &Expanders,
     plan: &mut Plan,
-) -> Vec<(&'a Arc<Pod>, usize, bool)> {
+) -> Vec<PodOnNewNode<'a>> {
     if classes.is_empty() && cluster.state().replacements.is_empty() {
         return Vec::new();
     }
     let starting: BTreeMap<_, _> = supplies
         .iter()
         .enumerate()
-        .flat_map(|(at, it)| it.members.starting.iter().map(move |it| (it.node.name.clone(), at)))
+        .flat_map(|(at, supply)| {
+            supply.members.starting.iter().map(move |member| (member.node.name.clone(), at))
+        })
         .collect();
     // An idle node that is still starting enters the projection only when a pod needs it, as an order does.
     // A node that is being removed comes last, so that only a pod that fits nowhere else counts on it.
@@ -229,14 +244,15 @@ fn place<'a>(
     }
     // No node is added for the room that a pending pod's predecessor is about to leave.
     let waiting: BTreeSet<_> =
-        classes.iter().flat_map(|it| &it.pods).filter_map(|it| it.controller.as_deref()).collect();
+        classes.iter().flat_map(|class| &class.pods).filter_map(|pod| pod.controller.as_deref()).collect();
     let is_predecessor = |pod: &Pod| {
-        pod.is_about_to_go(now) && pod.controller.as_deref().is_some_and(|it| waiting.contains(it))
+        pod.is_about_to_go(now) && pod.controller.as_deref().is_some_and(|owner| waiting.contains(owner))
     };
     let siblings = waiting.iter().flat_map(|controller| cluster.pods_of(controller));
     siblings.filter(|pod| is_predecessor(pod)).for_each(|pod| projection.remove(pod));
     for (node, at) in &starting {
-        if let Some(drivers) = supplies[*at].template.as_ref().and_then(|it| it.drivers.as_ref()) {
+        if let Some(drivers) = supplies[*at].template.as_ref().and_then(|template| template.drivers.as_ref())
+        {
             projection.expect_drivers(node, drivers);
         }
     }
@@ -246,8 +262,7 @@ fn place<'a>(
     if let Some((pod, rejections)) = &mut plan.survey
         && let Some(class) = classes.iter().find(|class| class.pods.iter().any(|it| it.key == *pod))
     {
-        let limits: Vec<_> = supplies.iter().map(|supply| supply.limits(totals)).collect();
-        *rejections = rejection::survey(&projection.node_filter(&class.incoming), supplies, &limits);
+        *rejections = rejection::survey(&projection.node_filter(&class.incoming), supplies, totals);
     }
     let mut packer = Packer {
         projection: &mut projection,
@@ -259,22 +274,19 @@ fn place<'a>(
     let batches = packer.pack(classes, expanders);
     let Packer { projection, supplies, totals, origins, .. } = &mut packer;
 
-    let limits: Vec<_> = supplies.iter().map(|supply| supply.limits(totals)).collect();
     let is_growing = origins.iter().any(Option::is_some);
-    let mut places = Vec::new();
+    let mut on_new_nodes = Vec::new();
     for (class, hosts) in batches.iter().flat_map(|batch| batch.classes.iter().zip(&batch.places)) {
-        let placement = &class.incoming.pod.spec.placement;
-        let follows_others =
-            is_growing && !(placement.pod_affinity.is_empty() && placement.spreads.is_empty());
+        let depends_on_others = is_growing && class.depends_on_other_pods();
         for (pod, host) in class.pods.iter().zip(hosts) {
             let node = projection.hosts()[*host].node.name.clone();
             let answer = match (origins[*host], cluster.pods_on(&node).find(|it| is_predecessor(it))) {
                 (Some((supply, origin)), _) => {
-                    places.push((*pod, supply, origin == Origin::ToOrder));
+                    on_new_nodes.push(PodOnNewNode { pod, supply, is_ordered: origin == Origin::ToOrder });
                     continue;
                 }
                 (None, Some(leaving)) => Answer::AwaitsPredecessor { node, pod: leaving.key.name.clone() },
-                (None, None) if follows_others => Answer::FitsAfterOthers(node),
+                (None, None) if depends_on_others => Answer::FitsAfterOthers(node),
                 (None, None) => Answer::Fits(node),
             };
             plan.answers.push(((*pod).clone(), Arc::new(answer)));
@@ -284,17 +296,17 @@ fn place<'a>(
             if let Some((pod, rejections)) = &mut plan.survey
                 && class.pods[class.placed..].iter().any(|it| it.key == *pod)
             {
-                *rejections = rejection::survey(&node_filter, supplies, &limits);
+                *rejections = rejection::survey(&node_filter, supplies, totals);
             }
             let refusal =
-                rejection::refusal(&node_filter, &class.incoming.pod, supplies, &limits, &plan.unusable);
+                rejection::refusal(&node_filter, &class.incoming.pod, supplies, totals, &plan.unusable);
             let answer = Arc::new(Answer::Refused(refusal));
             plan.answers
                 .extend(class.pods[class.placed..].iter().map(|pod| ((*pod).clone(), answer.clone())));
         }
     }
     plan.replacement_fits = packer.place_replacements(cluster, sizer, expanders, plan);
-    places
+    on_new_nodes
 }
 
 fn totals(
@@ -308,29 +320,28 @@ fn totals(
     for supply in supplies {
         let capacity = supply.next().map(|next| next.node.capacity.clone()).unwrap_or_default();
         totals.add(&capacity, supply.members.unregistered);
-        supply
-            .members
-            .starting
-            .iter()
-            .for_each(|member| totals.add_devices(&capacity, &member.node.capacity));
+        for member in &supply.members.starting {
+            totals.add_devices(&capacity, &member.node.capacity);
+        }
     }
     totals
 }
 
 /// A group that is broken for now keeps its record. One whose provider is away keeps its next node
 /// too, so that an outage does not change the size of pods.
-fn remember(
+fn record_groups(
     cluster: &Cluster,
     groups: &NodeGroups,
     supplies: &[GroupSupply],
     totals: &ClusterTotals,
     plan: &mut Plan,
 ) {
-    let (earlier, is_broken) = (cluster.state(), |id: &Name| groups.broken.iter().any(|it| it.id == *id));
-    let is_away = |id: &Name| groups.is_partial && groups.get(id).is_none() && !is_broken(id);
-    let kept = earlier.groups.iter().filter(|(id, _)| is_broken(id) || is_away(id));
+    let (earlier, is_broken) =
+        (cluster.state(), |id: &Name| groups.broken.iter().any(|group| group.id == *id));
+    let is_unlisted = |id: &Name| groups.is_partial && groups.get(id).is_none() && !is_broken(id);
+    let kept = earlier.groups.iter().filter(|(id, _)| is_broken(id) || is_unlisted(id));
     let records = kept.chain(supplies.iter().map(|supply| (&supply.group.id, &supply.record)));
-    let awaited = earlier.addable_nodes.iter().filter(|node| is_away(&node.group)).cloned();
+    let awaited = earlier.addable_nodes.iter().filter(|node| is_unlisted(&node.group)).cloned();
     plan.addable_nodes = supplies.iter().flat_map(|supply| supply.addable(totals)).chain(awaited).collect();
     plan.addable_nodes.sort_by(|a, b| a.group.cmp(&b.group));
     let records = records.filter(|(_, record)| **record != GroupRecord::default());

@@ -36,19 +36,25 @@ pub struct PodBatch<'a> {
     pub places: Vec<Vec<HostId>>,
 }
 
+/// Classes with equal keys form a batch, and batches are packed in the order of their keys.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct BatchKey {
+    priority: Reverse<i32>,
+    /// False if each candidate opens an unusable spread domain.
+    may_wait: bool,
+    candidate_count: usize,
+    candidates: Vec<usize>,
+}
+
 impl<'a> Packer<'a, '_> {
     pub fn pack(&mut self, classes: Vec<PodClass<'a>>, expanders: &Expanders) -> Vec<PodBatch<'a>> {
         let mut batches = self.batches(classes);
-        let mut served = vec![0; self.supplies.len()];
-        // A pod that seeks others, or spreads from them, may get a place once they have theirs.
-        let may_follow = |class: &PodClass| {
-            let placement = &class.incoming.pod.spec.placement;
-            class.waiting() > 0 && !(placement.pod_affinity.is_empty() && placement.spreads.is_empty())
-        };
-        for _ in 0..MOST_ROUNDS {
+        let mut pods_placed = vec![0; self.supplies.len()];
+        let depends_on_others = |class: &PodClass| class.waiting() > 0 && class.depends_on_other_pods();
+        for _ in 0..MAX_ROUNDS {
             let placed: usize =
-                batches.iter_mut().map(|batch| self.pack_batch(batch, expanders, &mut served)).sum();
-            if placed == 0 || !batches.iter().flat_map(|batch| &batch.classes).any(may_follow) {
+                batches.iter_mut().map(|batch| self.pack_batch(batch, expanders, &mut pods_placed)).sum();
+            if placed == 0 || !batches.iter().flat_map(|batch| &batch.classes).any(depends_on_others) {
                 break;
             }
         }
@@ -60,31 +66,33 @@ impl<'a> Packer<'a, '_> {
             .into_iter()
             .map(|class| {
                 let node_filter = self.projection.node_filter(&class.incoming);
-                let suits = |at: &usize| self.supplies[*at].samples().any(|host| node_filter.suits_new(host));
+                let suits =
+                    |at: &usize| self.supplies[*at].sample_nodes().any(|host| node_filter.suits_new(host));
                 let candidates: Vec<_> = (0..self.supplies.len()).filter(suits).collect();
                 for (at, host) in
-                    self.supplies.iter().enumerate().filter_map(|(at, it)| Some((at, it.next()?)))
+                    self.supplies.iter().enumerate().filter_map(|(at, supply)| Some((at, supply.next()?)))
                 {
-                    let is_served = |key: &str| {
-                        let mut hosts = candidates.iter().flat_map(|at| self.supplies[*at].samples());
+                    let is_usable = |key: &str| {
+                        let mut hosts = candidates.iter().flat_map(|at| self.supplies[*at].sample_nodes());
                         key == Node::HOSTNAME
-                            || hosts.any(|it| it.node.labels.get(key) == host.node.labels.get(key))
+                            || hosts.any(|other| other.node.labels.get(key) == host.node.labels.get(key))
                     };
                     if !candidates.is_empty()
                         && !candidates.contains(&at)
-                        && !node_filter.new_domains(host).iter().all(|key| is_served(key))
+                        && !node_filter.new_domains(host).iter().all(|key| is_usable(key))
                     {
                         self.opening_unusable_domain.insert(at);
                     }
                 }
-                ((Reverse(class.incoming.pod.spec.priority), true, candidates.len(), candidates), class)
+                let priority = Reverse(class.incoming.pod.spec.priority);
+                (BatchKey { priority, may_wait: true, candidate_count: candidates.len(), candidates }, class)
             })
             .collect();
         // First place the pods whose only groups open a new spread domain. Adding that domain later would
         // invalidate earlier placements.
-        keyed.iter_mut().for_each(|((_, may_wait, _, candidates), _)| {
-            *may_wait = !candidates.iter().all(|at| self.opening_unusable_domain.contains(at))
-        });
+        for (key, _) in &mut keyed {
+            key.may_wait = !key.candidates.iter().all(|at| self.opening_unusable_domain.contains(at));
+        }
         // Within a cohort the largest go first, which packs best.
         let size = |class: &PodClass| {
             Reverse([ResourceName::Cpu, ResourceName::Memory].map(|it| class.incoming.demand.get(&it)))
@@ -95,7 +103,11 @@ impl<'a> Packer<'a, '_> {
         let mut last = None;
         for (key, class) in keyed {
             if last.as_ref() != Some(&key) {
-                batches.push(PodBatch { candidates: key.3.clone(), classes: Vec::new(), places: Vec::new() });
+                batches.push(PodBatch {
+                    candidates: key.candidates.clone(),
+                    classes: Vec::new(),
+                    places: Vec::new(),
+                });
                 last = Some(key);
             }
             if let Some(batch) = batches.last_mut() {
@@ -111,7 +123,7 @@ impl<'a> Packer<'a, '_> {
         &mut self,
         PodBatch { candidates, classes, places }: &mut PodBatch,
         expanders: &Expanders,
-        served: &mut [u64],
+        pods_placed: &mut [u64],
     ) -> usize {
         let (mut ranks, mut placed) = (None, 0);
         for at in 0..classes.len() {
@@ -120,12 +132,13 @@ impl<'a> Packer<'a, '_> {
                 let node_filter = self.projection.node_filter(&classes[at].incoming);
                 let found = node_filter.first_fit(&mut search).ok_or_else(|| {
                     let ranks = ranks.get_or_insert_with(|| {
-                        expanders.rank(&classes[at..], candidates, (self.supplies, self.totals), served)
+                        expanders.rank(&classes[at..], candidates, self.supplies, self.totals, pods_placed)
                     });
-                    best_offer(
+                    best_next_node(
                         &node_filter,
                         ranks,
-                        (self.supplies, self.totals),
+                        self.supplies,
+                        self.totals,
                         &self.opening_unusable_domain,
                     )
                     .filter(|(supply, next_node)| {
@@ -140,16 +153,15 @@ impl<'a> Packer<'a, '_> {
                     Err(Some((supply, next_node))) => {
                         let (host, origin) = self.supplies[supply].take(next_node, self.totals);
                         self.origins.push(Some((supply, origin)));
-                        if self.supplies[supply].unused() + self.supplies[supply].room(self.totals).min(1)
-                            == 0
-                        {
+                        let supply = &self.supplies[supply];
+                        if supply.unused() == 0 && supply.room(self.totals) == 0 {
                             ranks = None;
                         }
                         self.projection.add_node(host)
                     }
                 };
                 self.projection.place(host, &classes[at].incoming);
-                self.origins[host].inspect(|(supply, _)| served[*supply] += 1);
+                self.origins[host].inspect(|(supply, _)| pods_placed[*supply] += 1);
                 places[at].push(host);
                 classes[at].placed += 1;
                 placed += 1;
@@ -161,10 +173,11 @@ impl<'a> Packer<'a, '_> {
 
 /// A node that is coming anyway goes before any order. A pod that spreads takes its emptiest
 /// domain: opened later, that domain would undo the places given before it.
-fn best_offer(
+fn best_next_node(
     node_filter: &NodeFilter,
     ranks: &[(usize, Rank)],
-    (supplies, totals): (&[GroupSupply], &ClusterTotals),
+    supplies: &[GroupSupply],
+    totals: &ClusterTotals,
     opening_unusable_domain: &BTreeSet<usize>,
 ) -> Option<(usize, usize)> {
     let next_nodes = ranks.iter().flat_map(|&(at, rank)| {
@@ -172,21 +185,19 @@ fn best_offer(
         supply.next_nodes.iter().enumerate().filter_map(move |(index, next_node)| {
             let is_an_order = next_node.origin == Origin::ToOrder;
             ((!is_an_order || supply.room(totals) > 0) && node_filter.fits_new(&next_node.host)).then(|| {
-                (
-                    (
-                        is_an_order,
-                        opening_unusable_domain.contains(&at),
-                        rank.tier,
-                        node_filter.crowding(&next_node.host),
-                        rank.place,
-                        supply.size_in_use(),
-                    ),
-                    (at, index),
-                )
+                let preference = (
+                    is_an_order,
+                    opening_unusable_domain.contains(&at),
+                    rank.tier,
+                    node_filter.crowding(&next_node.host),
+                    rank.place,
+                    supply.size_in_use(),
+                );
+                (preference, (at, index))
             })
         })
     });
     next_nodes.min().map(|(_, next_node)| next_node)
 }
 
-const MOST_ROUNDS: usize = 8;
+const MAX_ROUNDS: usize = 8;

@@ -1,8 +1,12 @@
 //! Why no group gives a pod a node: all about the one that came closest, and a count of the rest.
 
-use std::{fmt, sync::Arc};
+use std::{cmp::Reverse, fmt, mem::discriminant, sync::Arc};
 
-use super::{Refusal, limits::ScaleUpLimit, supply::GroupSupply};
+use super::{
+    Refusal,
+    limits::{ClusterTotals, ScaleUpLimit},
+    supply::GroupSupply,
+};
 use crate::{
     fit::{NodeFilter, Obstacle},
     model::{BrokenGroup, Labels, Name, Node, Pod, ResourceName, joined},
@@ -15,7 +19,7 @@ pub struct GroupRejection {
     /// What the pod requests and nothing says whether the group has. That is not "insufficient".
     pub unknown: Vec<ResourceName>,
     pub limits: Vec<ScaleUpLimit>,
-    basis: TemplateSource,
+    template_source: TemplateSource,
 }
 
 /// What a new node was judged by.
@@ -30,16 +34,34 @@ enum TemplateSource {
     },
 }
 
-/// The first thing in the way of some other groups, and how many they are.
+/// The groups, other than the closest, that are ruled out by the same kind of cause.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Others(Result<Obstacle, Option<ScaleUpLimit>>, usize);
+pub struct OtherGroups {
+    cause: FirstCause,
+    pub count: usize,
+}
 
-/// `limits` are each supply's, once the plan is complete.
+#[derive(Clone, Debug, PartialEq)]
+enum FirstCause {
+    Obstacle(Obstacle),
+    Limit(ScaleUpLimit),
+    Unknown,
+}
+
+/// A [`GroupRejection`] without its [`TemplateSource`], which is slow to find.
+struct CheckedGroup<'a, 'b> {
+    supply: &'a GroupSupply<'b>,
+    obstacles: Vec<Obstacle>,
+    unknown: Vec<ResourceName>,
+    limits: Vec<ScaleUpLimit>,
+}
+
+/// Explains why a pod gets no node. Call this after packing, so that `totals` include the plan's orders.
 pub fn refusal(
     node_filter: &NodeFilter,
     pod: &Pod,
     supplies: &[GroupSupply],
-    limits: &[Vec<ScaleUpLimit>],
+    totals: &ClusterTotals,
     broken: &Arc<[BrokenGroup]>,
 ) -> Refusal {
     if !node_filter.blockers.is_empty() {
@@ -49,27 +71,31 @@ pub fn refusal(
     if !terms.is_empty() && terms.iter().all(|term| term.names_a_node()) {
         return Refusal::Pinned(terms.to_vec());
     }
-    let mut judged = judge_all(node_filter, supplies, limits);
-    let nearest = (0..judged.len()).min_by_key(|at| distance(&judged[*at].1, &judged[*at].2, judged[*at].3));
-    let Some(closest) = nearest.map(|at| GroupRejection::new(node_filter, judged.remove(at))) else {
+    let mut checked = check_groups(node_filter, supplies, totals);
+    let nearest = (0..checked.len()).min_by_key(|at| distance(&checked[*at]));
+    let Some(closest) = nearest.map(|at| GroupRejection::new(node_filter, checked.remove(at))) else {
         return Refusal::NoGroup { closest: None, others: Vec::new(), broken: broken.clone() };
     };
-    if let Some(tie) = closest.obstacles.iter().find(|it| matches!(it, Obstacle::Claim { .. })) {
-        return Refusal::Claims(vec![tie.clone()]);
+    if let Some(claim) = closest.obstacles.iter().find(|obstacle| matches!(obstacle, Obstacle::Claim { .. }))
+    {
+        return Refusal::Claims(vec![claim.clone()]);
     }
 
-    let mut others = Vec::<Others>::new();
-    for (_, obstacles, unknown, limits) in judged {
-        let first = obstacles
-            .into_iter()
-            .next()
-            .ok_or_else(|| limits.first().filter(|_| unknown.is_empty()).cloned());
-        match others.iter_mut().find(|it| is_alike(&it.0, &first)) {
-            Some(alike) => alike.1 += 1,
-            None => others.push(Others(first, 1)),
+    let mut others = Vec::<OtherGroups>::new();
+    for CheckedGroup { obstacles, unknown, limits, .. } in checked {
+        let cause = match (obstacles.into_iter().next(), limits.into_iter().next()) {
+            (Some(obstacle), _) => FirstCause::Obstacle(obstacle),
+            (None, Some(limit)) if unknown.is_empty() => FirstCause::Limit(limit),
+            (None, _) => FirstCause::Unknown,
+        };
+        match others.iter_mut().find(|others| is_alike(&others.cause, &cause)) {
+            Some(alike) => alike.count += 1,
+            None => others.push(OtherGroups { cause, count: 1 }),
         }
     }
-    others.sort_by_key(|Others(cause, count)| (cause.is_ok(), std::cmp::Reverse(*count)));
+    others.sort_by_key(|OtherGroups { cause, count }| {
+        (matches!(cause, FirstCause::Obstacle(_)), Reverse(*count))
+    });
     Refusal::NoGroup { closest: Some(Box::new(closest)), others, broken: broken.clone() }
 }
 
@@ -77,43 +103,39 @@ pub fn refusal(
 pub fn survey(
     node_filter: &NodeFilter,
     supplies: &[GroupSupply],
-    limits: &[Vec<ScaleUpLimit>],
+    totals: &ClusterTotals,
 ) -> Vec<GroupRejection> {
-    judge_all(node_filter, supplies, limits)
-        .into_iter()
-        .map(|judged| GroupRejection::new(node_filter, judged))
-        .collect()
+    let checked = check_groups(node_filter, supplies, totals);
+    checked.into_iter().map(|group| GroupRejection::new(node_filter, group)).collect()
 }
 
-type Judged<'a, 'b> = (&'a GroupSupply<'b>, Vec<Obstacle>, Vec<ResourceName>, &'a Vec<ScaleUpLimit>);
-
-fn judge_all<'a, 'b>(
+fn check_groups<'a, 'b>(
     node_filter: &NodeFilter,
     supplies: &'a [GroupSupply<'b>],
-    limits: &'a [Vec<ScaleUpLimit>],
-) -> Vec<Judged<'a, 'b>> {
-    let judged = supplies.iter().zip(limits).filter_map(|(supply, limits)| {
+    totals: &ClusterTotals,
+) -> Vec<CheckedGroup<'a, 'b>> {
+    let checked = supplies.iter().filter_map(|supply| {
         let next = supply.next()?;
         let mut obstacles = node_filter.obstacles_on_new(next);
         let is_unseen = supply.record.learnt.is_none();
-        let is_unknown = |it: &mut Obstacle| {
-            is_unseen && matches!(it, Obstacle::Insufficient { resource, .. } if !next.node.allocatable.lists(resource))
+        let is_unknown = |obstacle: &mut Obstacle| {
+            is_unseen && matches!(obstacle, Obstacle::Insufficient { resource, .. } if !next.node.allocatable.lists(resource))
         };
         let unknown = obstacles.extract_if(.., is_unknown).filter_map(|obstacle| match obstacle {
             Obstacle::Insufficient { resource, .. } => Some(resource),
             _ => None,
         });
         let unknown: Vec<_> = unknown.collect();
-        Some((supply, obstacles, unknown, limits))
-    });
-    judged.collect()
+Some(CheckedGroup { supply, obstacles, unknown, limits: supply.limits(totals) })
+});
+    checked.collect()
 }
 
 /// A group that the pod is not meant for is further off than one that is too small, and one that
 /// would fit it but has failed is the nearest of all.
-fn distance(obstacles: &[Obstacle], unknown: &[ResourceName], limits: &[ScaleUpLimit]) -> impl Ord + use<> {
+fn distance(CheckedGroup { obstacles, unknown, limits, .. }: &CheckedGroup) -> impl Ord + use<> {
     let is_mismatch =
-        |it: &&Obstacle| matches!(it, Obstacle::NodeSelector { .. } | Obstacle::NodeAffinity(_));
+        |obstacle: &&Obstacle| matches!(obstacle, Obstacle::NodeSelector { .. } | Obstacle::NodeAffinity(_));
     let shortfalls = obstacles.iter().filter_map(|obstacle| match obstacle {
         Obstacle::Insufficient { wanted, allocatable, taken, .. } => Some(
             (i128::from(*wanted) - i128::from(*allocatable) + i128::from(*taken)) * 1000
@@ -129,22 +151,24 @@ fn distance(obstacles: &[Obstacle], unknown: &[ResourceName], limits: &[ScaleUpL
     let taints = obstacles.iter().filter(|it| matches!(it, Obstacle::Taint(_))).count();
     let counts =
         (devices, obstacles.iter().filter(is_mismatch).count(), taints, obstacles.len(), unknown.len());
-    (counts, shortfalls.max(), std::cmp::Reverse(failed.filter(|_| obstacles.is_empty())))
+    (counts, shortfalls.max(), Reverse(failed.filter(|_| obstacles.is_empty())))
 }
 
-fn is_alike(a: &Result<Obstacle, Option<ScaleUpLimit>>, b: &Result<Obstacle, Option<ScaleUpLimit>>) -> bool {
+fn is_alike(a: &FirstCause, b: &FirstCause) -> bool {
     match (a, b) {
-        (Ok(a @ (Obstacle::NodeSelector { .. } | Obstacle::Taint(_))), Ok(b)) => a == b,
-        (Ok(Obstacle::Insufficient { resource: a, .. }), Ok(Obstacle::Insufficient { resource: b, .. })) => {
-            a == b
-        }
-        (Ok(a), Ok(b)) => a.label() == b.label(),
-        (Err(a), Err(b)) => a.as_ref().map(std::mem::discriminant) == b.as_ref().map(std::mem::discriminant),
-        _ => false,
+        (FirstCause::Obstacle(a), FirstCause::Obstacle(b)) => match (a, b) {
+            (Obstacle::NodeSelector { .. } | Obstacle::Taint(_), _) => a == b,
+            (Obstacle::Insufficient { resource: a, .. }, Obstacle::Insufficient { resource: b, .. }) => {
+                a == b
+            }
+            _ => a.label() == b.label(),
+        },
+        (FirstCause::Limit(a), FirstCause::Limit(b)) => discriminant(a) == discriminant(b),
+        _ => a == b,
     }
 }
 
-fn basis(node_filter: &NodeFilter, supply: &GroupSupply, obstacles: &[Obstacle]) -> TemplateSource {
+fn template_source(node_filter: &NodeFilter, supply: &GroupSupply, obstacles: &[Obstacle]) -> TemplateSource {
     let labels = supply.next().map(|next| next.node.labels.clone()).unwrap_or_default();
     let would_help = |zone: &Labels| {
         supply.next().is_some_and(|next| {
@@ -152,14 +176,15 @@ fn basis(node_filter: &NodeFilter, supply: &GroupSupply, obstacles: &[Obstacle])
             node_filter.obstacles_on_new(&elsewhere).len() < node_filter.obstacles_on_new(next).len()
         })
     };
-    let zone =
-        labels.value(Node::ZONE).filter(|_| supply.template.iter().flat_map(|it| &it.zones).any(would_help));
-    match (zone, supply.template.as_ref().and_then(|it| it.model.clone())) {
+    let zone = labels
+        .value(Node::ZONE)
+        .filter(|_| supply.template.iter().flat_map(|template| &template.zones).any(would_help));
+    match (zone, supply.template.as_ref().and_then(|template| template.model.clone())) {
         (Some(zone), _) => TemplateSource::Zone(zone.clone()),
         (None, Some(member)) => TemplateSource::Member(member),
         (None, None) => {
             let mut unknown_labels: Vec<_> =
-                obstacles.iter().flat_map(|it| it.missing_labels(&labels)).collect();
+                obstacles.iter().flat_map(|obstacle| obstacle.missing_labels(&labels)).collect();
             unknown_labels.sort();
             unknown_labels.dedup();
             TemplateSource::Declaration { unknown_labels, advice: supply.group.declared.advice.clone() }
@@ -168,27 +193,33 @@ fn basis(node_filter: &NodeFilter, supply: &GroupSupply, obstacles: &[Obstacle])
 }
 
 impl GroupRejection {
-    fn new(node_filter: &NodeFilter, (supply, obstacles, unknown, limits): Judged) -> Self {
-        let basis = basis(node_filter, supply, &obstacles);
-        Self { group: supply.group.id.clone(), obstacles, unknown, limits: limits.clone(), basis }
+    fn new(
+        node_filter: &NodeFilter,
+        CheckedGroup { supply, obstacles, unknown, limits }: CheckedGroup,
+    ) -> Self {
+        let template_source = template_source(node_filter, supply, &obstacles);
+        Self { group: supply.group.id.clone(), obstacles, unknown, limits, template_source }
     }
 
     /// Everything in the way, each with its label, and nothing cut short.
     pub fn causes(&self) -> Vec<(&'static str, String)> {
-        let obstacles = self.obstacles.iter().map(|it| (it.label(), it.describe("DaemonSets").to_string()));
+        let obstacles = self
+            .obstacles
+            .iter()
+            .map(|obstacle| (obstacle.label(), obstacle.describe("DaemonSets").to_string()));
         let mut causes: Vec<_> = obstacles.collect();
-        if let TemplateSource::Declaration { unknown_labels, advice } = &self.basis {
+        if let TemplateSource::Declaration { unknown_labels, advice } = &self.template_source {
             let unseen =
                 |what| format!("no node of the group has been seen, so its {what} is unknown; {advice}");
             causes.extend(
-                self.unknown.iter().map(|it| ("UnknownCapacity", unseen(format!("capacity of {it}")))),
+                self.unknown.iter().map(|name| ("UnknownCapacity", unseen(format!("capacity of {name}")))),
             );
-            causes.extend(unknown_labels.iter().map(|it| ("UnknownLabel", unseen(format!("label {it}")))));
+            causes.extend(unknown_labels.iter().map(|key| ("UnknownLabel", unseen(format!("label {key}")))));
         }
-        let limit = |it: &ScaleUpLimit| {
-            joined([format!("the group {it}")].into_iter().chain(it.advice().map(Into::into)), "; ")
+        let describe = |limit: &ScaleUpLimit| {
+            joined([format!("the group {limit}")].into_iter().chain(limit.advice().map(Into::into)), "; ")
         };
-        causes.extend(self.limits.iter().map(|it| (it.label(), limit(it))));
+        causes.extend(self.limits.iter().map(|limit| (limit.label(), describe(limit))));
         causes
     }
 
@@ -196,14 +227,14 @@ impl GroupRejection {
     pub fn gist(&self) -> String {
         let limits = self.limits.iter().map(|limit| match limit {
             ScaleUpLimit::Backoff(_) | ScaleUpLimit::GroupMaximum(_) => limit.to_string(),
-            ScaleUpLimit::Total { most, .. } => format!("{} {most}", limit.label()),
+            ScaleUpLimit::Total { max, .. } => format!("{} {max}", limit.label()),
             _ => limit.label().into(),
         });
         format!("{} {:?} {:?} {}", self.group, self.obstacles, self.unknown, joined(limits, " "))
     }
 
     pub fn label(&self) -> &'static str {
-        match (self.obstacles.first(), &self.basis, self.limits.first()) {
+        match (self.obstacles.first(), &self.template_source, self.limits.first()) {
             (Some(_), TemplateSource::Declaration { unknown_labels, .. }, _)
                 if !unknown_labels.is_empty() =>
             {
@@ -218,7 +249,7 @@ impl GroupRejection {
 
 impl fmt::Display for GroupRejection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { group, obstacles, unknown, limits, basis } = self;
+        let Self { group, obstacles, unknown, limits, template_source } = self;
         if obstacles.is_empty() && unknown.is_empty() {
             if limits.is_empty() {
                 return write!(f, "group {group} would fit it once other pending pods have their places.");
@@ -229,7 +260,7 @@ impl fmt::Display for GroupRejection {
             return write!(f, "group {group} would fit it but {}{advice}.", joined(limits, " and "));
         }
 
-        match basis {
+        match template_source {
             _ if obstacles.is_empty() => write!(f, "group {group} might fit it"),
             TemplateSource::Member(member) => {
                 write!(f, "a new node of group {group}, judged by its member {member}, could not take it")
@@ -241,19 +272,15 @@ impl fmt::Display for GroupRejection {
             TemplateSource::Declaration { .. } => write!(f, "a new node of group {group} could not take it"),
         }?;
         // Every obstacle must fit in one event, however long a user's terms are.
-        let longest = ROOM_FOR_OBSTACLES / obstacles.len().max(1);
+        let longest = MAX_OBSTACLE_BYTES / obstacles.len().max(1);
         for (at, obstacle) in obstacles.iter().enumerate() {
-            let words = obstacle.describe("DaemonSets").to_string();
-            let (kept, cut) = words.split_at(words.floor_char_boundary(longest));
-            write!(
-                f,
-                "{} {kept}{}",
-                if at == 0 { ":" } else { ";" },
-                if cut.is_empty() { "" } else { "..." }
-            )?;
+            let message = obstacle.describe("DaemonSets").to_string();
+            let (kept, cut) = message.split_at(message.floor_char_boundary(longest));
+            let separator = if at == 0 { ":" } else { ";" };
+            write!(f, "{separator} {kept}{}", if cut.is_empty() { "" } else { "..." })?;
         }
         f.write_str(".")?;
-        match basis {
+        match template_source {
             TemplateSource::Declaration { unknown_labels, advice }
                 if !(unknown_labels.is_empty() && unknown.is_empty()) =>
             {
@@ -283,30 +310,28 @@ impl fmt::Display for GroupRejection {
     }
 }
 
-impl Others {
-    pub fn count(&self) -> usize {
-        self.1
-    }
-}
-
-impl fmt::Display for Others {
+impl fmt::Display for OtherGroups {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(cause, count) = self;
+        let Self { cause, count } = self;
         let (groups, s, is, has) =
             if *count == 1 { ("group", "s", "is", "has") } else { ("groups", "", "are", "have") };
         write!(f, "{count} other {groups} ")?;
         match cause {
-            Ok(Obstacle::NodeSelector { key, value }) => write!(f, "lack{s} label {key}={value}"),
-            Ok(Obstacle::Taint(taint)) => write!(f, "{has} the taint {taint}"),
-            Ok(Obstacle::Insufficient { resource, .. }) => write!(f, "{has} too little {resource}"),
-            Ok(obstacle) => write!(f, "{is} ruled out by {}", obstacle.rule()),
-            Err(Some(ScaleUpLimit::GroupMaximum(_))) => write!(f, "would fit it but {is} at the maximum"),
-            Err(Some(ScaleUpLimit::Backoff(_))) => write!(f, "would fit it but {is} in back-off"),
-            Err(Some(ScaleUpLimit::GroupUnhealthy { .. })) => write!(f, "would fit it but {is} unhealthy"),
-            Err(Some(_)) => f.write_str("would fit it but may not grow the cluster"),
-            Err(None) => write!(f, "{has} unknown capacity for it"),
+            FirstCause::Obstacle(obstacle) => match obstacle {
+                Obstacle::NodeSelector { key, value } => write!(f, "lack{s} label {key}={value}"),
+                Obstacle::Taint(taint) => write!(f, "{has} the taint {taint}"),
+                Obstacle::Insufficient { resource, .. } => write!(f, "{has} too little {resource}"),
+                _ => write!(f, "{is} ruled out by {}", obstacle.rule()),
+            },
+            FirstCause::Limit(limit) => match limit {
+                ScaleUpLimit::GroupMaximum(_) => write!(f, "would fit it but {is} at the maximum"),
+                ScaleUpLimit::Backoff(_) => write!(f, "would fit it but {is} in back-off"),
+                ScaleUpLimit::GroupUnhealthy { .. } => write!(f, "would fit it but {is} unhealthy"),
+                _ => f.write_str("would fit it but may not grow the cluster"),
+            },
+            FirstCause::Unknown => write!(f, "{has} unknown capacity for it"),
         }
     }
 }
 
-const ROOM_FOR_OBSTACLES: usize = 600;
+const MAX_OBSTACLE_BYTES: usize = 600;

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::{Plan, Refusal, demand::PodClass, expanders::Expanders, pack::Packer, rejection, supply::Origin};
 use crate::{
     cluster::Cluster,
-    fit::{IncomingPod, Search},
+    fit::IncomingPod,
     model::{Key, Name},
     sizing::Sizer,
 };
@@ -45,20 +45,12 @@ impl<'a> Packer<'a, '_> {
             let Some(pod) = cluster.pod(&key).filter(|pod| pod.is_live()) else { continue };
             self.projection.leave_only_the_room_of(pod);
             let order = operation.target.order.as_ref().filter(|order| !order.has_failed(records));
-            let (incoming, may_order) =
-                (IncomingPod::like(cluster, pod, sizer.largest_admitted_spec(pod)).into(), order.is_none());
-            classes.push(PodClass {
-                incoming,
-                pods: vec![pod],
-                placed: 0,
-                search: Search::default(),
-                may_order,
-            });
+            let incoming = IncomingPod::like(cluster, pod, sizer.largest_admitted_spec(pod));
+            classes.push(PodClass { pods: vec![pod], may_order: order.is_none(), ..PodClass::new(incoming) });
             by_pod.insert(&pod.key, (vpa, order));
         }
 
         let (batches, mut replacement_fits) = (self.pack(classes, expanders), BTreeMap::new());
-        let limits: Vec<_> = self.supplies.iter().map(|supply| supply.limits(self.totals)).collect();
         for (class, hosts) in batches.iter().flat_map(|batch| batch.classes.iter().zip(&batch.places)) {
             let Some((vpa, order)) = by_pod.remove(&class.incoming.pod.key) else { continue };
             let replacement_fit = match (hosts.first().map(|host| self.origins[*host]), order) {
@@ -74,17 +66,10 @@ impl<'a> Packer<'a, '_> {
                 (Some(Some((at, _))), _) => ReplacementFit::Coming(self.supplies[at].group.id.clone()),
                 (None, Some(order)) => ReplacementFit::RoomTaken(order.group.clone()),
                 (None, None) => {
-                    let node_filter = self.projection.node_filter(&class.incoming);
-                    ReplacementFit::Refused(
-                        rejection::refusal(
-                            &node_filter,
-                            &class.incoming.pod,
-                            self.supplies,
-                            &limits,
-                            unusable,
-                        )
-                        .into(),
-                    )
+                    let (node_filter, pod) =
+                        (self.projection.node_filter(&class.incoming), &class.incoming.pod);
+                    let refusal = rejection::refusal(&node_filter, pod, self.supplies, self.totals, unusable);
+                    ReplacementFit::Refused(refusal.into())
                 }
             };
             replacement_fits.insert(vpa.clone(), replacement_fit);

@@ -10,7 +10,7 @@ pub fn is_similar(a: &Host, b: &Host, settings: &NodeSettings) -> bool {
     let labels = |host: &Host| {
         host.node.labels.filtered(|key, value| {
             *value != host.node.name
-                && !tells_of_place(key)
+                && !is_location_label(key)
                 && !settings.balancing_ignored_labels.contains(key)
         })
     };
@@ -30,8 +30,8 @@ fn is_within(a: &Amounts, b: &Amounts, tolerance: impl Fn(&ResourceName) -> f64)
     })
 }
 
-fn tells_of_place(key: &Name) -> bool {
-    let names_a_group = [
+fn is_location_label(key: &Name) -> bool {
+    let group_labels = [
         "beta.kubernetes.io/fluentd-ds-ready",
         "kops.k8s.io/instancegroup",
         "alpha.eksctl.io/instance-id",
@@ -39,5 +39,5 @@ fn tells_of_place(key: &Name) -> bool {
         "eks.amazonaws.com/nodegroup",
         "k8s.amazonaws.com/eniConfig",
     ];
-    ["/zone", "/zone-id", "/region"].iter().any(|end| key.ends_with(end)) || names_a_group.contains(&&**key)
+    ["/zone", "/zone-id", "/region"].iter().any(|end| key.ends_with(end)) || group_labels.contains(&&**key)
 }

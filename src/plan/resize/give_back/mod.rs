@@ -56,7 +56,7 @@ fn make_room(
     if admitted != missing {
         entries
             .iter_mut()
-            .for_each(|entry| entry.overcharged_pods.retain(|overcharged_pod| !overcharged_pod.is_evicted()));
+            .for_each(|entry| entry.overcharged_pods.retain(|overcharged| !overcharged.is_evicted()));
         admitted = pods_that_would_fit(&entries, &missing);
     }
     for entry in &entries {
@@ -66,7 +66,7 @@ fn make_room(
         let Some((quota_entry, (refusal, _))) = entry.quota_entry.as_ref().zip(first) else { continue };
         let (quota, refused) = (entry.quota.key.name.clone(), refusal.controller.to_string().into());
         let needed = demands.iter().sum::<i128>() - free_after(context, quota_entry, give_backs);
-        take(
+        choose_give_backs(
             context,
             &entry.overcharged_pods,
             needed,
@@ -100,11 +100,12 @@ impl<'a> Entry<'a> {
             return Self { quota, quota_entry, free, charges, overcharged_pods: Vec::new() };
         };
         let free = free_after(context, &sized, &GiveBacks::new());
-        let demand: i128 = charges.iter().zip(refusals).map(|(charge, it)| charge * it.missing_pods).sum();
+        let demand: i128 =
+            charges.iter().zip(refusals).map(|(charge, refusal)| charge * refusal.missing_pods).sum();
         let pods = context.cluster.pods_in(&quota.key.namespace).filter(|pod| demand > free && pod.is_live());
         let mut overcharged_pods: Vec<_> =
             pods.filter_map(|pod| OverchargedPod::of(context, gate, sized, pod)).collect();
-        overcharged_pods.sort_by_key(|overcharged_pod| -overcharged_pod.most);
+        overcharged_pods.sort_by_key(|overcharged| -overcharged.max_freed);
         Self { quota, quota_entry, free, charges, overcharged_pods }
     }
 }
@@ -112,7 +113,7 @@ impl<'a> Entry<'a> {
 /// For each refused controller, how many of its missing pods every entry would admit once all growth is given back.
 fn pods_that_would_fit(entries: &[Entry], missing: &[i128]) -> Vec<i128> {
     let room = |entry: &Entry| {
-        entry.free + entry.overcharged_pods.iter().map(|overcharged_pod| overcharged_pod.most).sum::<i128>()
+        entry.free + entry.overcharged_pods.iter().map(|overcharged| overcharged.max_freed).sum::<i128>()
     };
     let mut rooms: Vec<_> = entries.iter().map(room).collect();
     let admit = |(at, missing): (usize, &i128)| {
@@ -138,7 +139,7 @@ fn free_after(context: &PlanContext, quota_entry: &QuotaEntry, give_backs: &Give
     quota_entry.hard.millis_down() - live.map(|pod| charge(pod)).sum::<i128>()
 }
 
-fn take(
+fn choose_give_backs(
     context: &PlanContext,
     overcharged_pods: &[OverchargedPod],
     mut needed: i128,
@@ -146,22 +147,22 @@ fn take(
     give_backs: &mut GiveBacks,
 ) {
     let (disrupted, undisturbed): (Vec<_>, Vec<_>) =
-        overcharged_pods.iter().partition(|overcharged_pod| overcharged_pod.is_disrupted());
-    let growth: i128 = undisturbed.iter().map(|overcharged_pod| overcharged_pod.most).sum();
+        overcharged_pods.iter().partition(|overcharged| overcharged.is_disrupted());
+    let growth: i128 = undisturbed.iter().map(|overcharged| overcharged.max_freed).sum();
     let quarters = (4 * needed + growth - 1).checked_div(growth).unwrap_or(4);
     let shares =
-        undisturbed.into_iter().map(|it| (it, quarters)).chain(disrupted.into_iter().map(|it| (it, 4)));
-    for (overcharged_pod, quarters) in shares {
+        undisturbed.into_iter().map(|pod| (pod, quarters)).chain(disrupted.into_iter().map(|pod| (pod, 4)));
+    for (overcharged, quarters) in shares {
         if needed <= 0 {
             return;
         }
-        let key = &overcharged_pod.pod.key;
+        let key = &overcharged.pod.key;
         if give_backs.contains_key(key) {
             // It gives for another entry now, and for this one at the next pass.
-            needed -= overcharged_pod.most;
-        } else if let Some((outcome, freed)) = overcharged_pod.give(context, quarters, update_reason) {
-            needed -= freed;
-            give_backs.insert(key.clone(), outcome);
+            needed -= overcharged.max_freed;
+        } else if let Some(give_back) = overcharged.give_back(context, quarters, update_reason) {
+            needed -= give_back.freed;
+            give_backs.insert(key.clone(), give_back.outcome);
         }
     }
 }

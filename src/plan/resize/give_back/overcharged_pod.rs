@@ -10,18 +10,16 @@ use crate::{
     model::{Container, Field, Heap, Name, Phase, Pod, PodSpec, Qos, ResizeState, Resource},
     plan::{
         PlanContext,
-        resize::{
-            Action, Severity, SkipReason, UpdateMethod, UpdateReason, in_place, keep, refusals::Refusals,
-        },
+        resize::{Action, Severity, SkipReason, UpdateReason, in_place, keep, refusals::Refusals},
     },
-    sizing::{self, QuotaEntry},
+    sizing::{self, Change, QuotaEntry},
 };
 
 /// A running pod that one entry of a quota charges more than as written.
 pub struct OverchargedPod<'a> {
     pub pod: &'a Pod,
     /// The most that it can free, in thousandths.
-    pub most: i128,
+    pub max_freed: i128,
     vpa: &'a Vpa,
     quota_entry: QuotaEntry<'a>,
     /// The written size, raised to what is safe.
@@ -39,8 +37,12 @@ enum GiveBackMethod {
     Eviction,
 }
 
-/// The action, unless the pod has to be measured first, and the charge that it frees.
-type GiveBackAction = (Result<Action, SkipReason>, i128);
+pub struct GiveBackAction {
+    /// `Err` if the pod's memory usage has to be measured first.
+    pub outcome: Result<Action, SkipReason>,
+    /// How much of the quota entry the action frees, in thousandths.
+    pub freed: i128,
+}
 
 impl<'a> OverchargedPod<'a> {
     pub fn of(
@@ -51,12 +53,12 @@ impl<'a> OverchargedPod<'a> {
     ) -> Option<Self> {
         let vpa = context.cluster.vpa_for(pod).filter(|vpa| vpa.mode() != UpdateMode::Off)?;
         let floor = safe_floor(vpa, pod, context.in_place.written(pod));
-        let may_give = quota_entry.charge(&pod.spec) > quota_entry.charge(&floor)
+        let may_give_back = quota_entry.charge(&pod.spec) > quota_entry.charge(&floor)
             && context.settings.namespaces.covers(&pod.key.namespace)
             && controls::check_annotations(context.cluster, Some(vpa), pod).is_ok();
-        let overcharged_pod = may_give.then_some(Self {
+        let overcharged_pod = may_give_back.then_some(Self {
             pod,
-            most: 0,
+            max_freed: 0,
             vpa,
             quota_entry,
             floor,
@@ -64,30 +66,29 @@ impl<'a> OverchargedPod<'a> {
         })?;
         let update_reason = UpdateReason::GivesBack { quota: Name::default(), refused: Name::default() };
         // A pod whose turn would never come must not be counted on.
-        let passes = |blocked: Blocked| {
+        let is_temporary = |blocked: Blocked| {
             blocked.severity() == Severity::Waiting
                 || matches!(blocked, Blocked::Stalled(_, Stall::PodsRefused))
         };
         let eviction = Request { pod, vpa: Some(vpa), cause: Cause::GiveBack, call: Call::Evict };
-        let may_disrupt = gate.blocks(eviction).all(passes);
-        let mut may_resize = |(outcome, _): &GiveBackAction| match outcome {
-            Ok(action) => gate.blocks(action.request(vpa, pod)).all(passes),
+        let may_disrupt = gate.blocks(eviction).all(is_temporary);
+        let mut may_resize = |GiveBackAction { outcome, .. }: &GiveBackAction| match outcome {
+            Ok(action) => gate.blocks(action.request(vpa, pod)).all(is_temporary),
             Err(_) => {
                 may_disrupt || !pod.spec.containers.iter().any(|container| container.restarts_for.memory)
             }
         };
         let largest_resize = (1..=4).rev().find_map(|quarters| {
-            let (outcome, most) =
+            let GiveBackAction { outcome, freed } =
                 overcharged_pod.resize(context, quarters, &update_reason).filter(&mut may_resize)?;
-            Some((GiveBackMethod::Resize { quarters, restarts: outcome.is_ok_and(|it| it.disrupts()) }, most))
+            let restarts = outcome.is_ok_and(|action| action.disrupts());
+            Some((GiveBackMethod::Resize { quarters, restarts }, freed))
         });
-        let (method, most) = largest_resize.or_else(|| {
-            Some((
-                GiveBackMethod::Eviction,
-                overcharged_pod.eviction(context, &update_reason).filter(|_| may_disrupt)?.1,
-            ))
+        let (method, max_freed) = largest_resize.or_else(|| {
+            let eviction = overcharged_pod.eviction(context, &update_reason).filter(|_| may_disrupt)?;
+            Some((GiveBackMethod::Eviction, eviction.freed))
         })?;
-        Some(Self { method, most, ..overcharged_pod })
+        Some(Self { method, max_freed, ..overcharged_pod })
     }
 
     pub fn is_evicted(&self) -> bool {
@@ -99,15 +100,15 @@ impl<'a> OverchargedPod<'a> {
     }
 
     /// A resize gives so many quarters of the growth, and an eviction whatever its replacement does without.
-    pub fn give(
+    pub fn give_back(
         &self,
         context: &PlanContext,
         quarters: i128,
         update_reason: &UpdateReason,
     ) -> Option<GiveBackAction> {
         match self.method {
-            GiveBackMethod::Resize { quarters: most, .. } => {
-                self.resize(context, quarters.min(most), update_reason)
+            GiveBackMethod::Resize { quarters: max_quarters, .. } => {
+                self.resize(context, quarters.min(max_quarters), update_reason)
             }
             GiveBackMethod::Eviction => self.eviction(context, update_reason),
         }
@@ -123,7 +124,7 @@ impl<'a> OverchargedPod<'a> {
         let is_being_resized = pod
             .resize
             .as_ref()
-            .is_some_and(|it| !matches!(it.state, ResizeState::Deferred | ResizeState::Infeasible));
+            .is_some_and(|resize| !matches!(resize.state, ResizeState::Deferred | ResizeState::Infeasible));
         if pod.phase != Phase::Running || is_being_resized {
             return None;
         }
@@ -135,12 +136,12 @@ impl<'a> OverchargedPod<'a> {
         if let Err(skip_reason) =
             keep::memory_limits(context, pod, &mut next, &Refusals::recorded(pod, context.now))
         {
-            return Some((Err(skip_reason), self.freed_by(&next)?));
+            return Some(GiveBackAction { outcome: Err(skip_reason), freed: self.freed_by(&next)? });
         }
         let freed = self.freed_by(&next).filter(|_| self.is_valid(context, &next))?;
         let action = in_place::action(context, pod, next, update_reason.clone(), |_| {}).ok()?;
         let is_allowed = !action.disrupts() || vpa.mode() != UpdateMode::Initial;
-        is_allowed.then_some((Ok(action), freed))
+        is_allowed.then_some(GiveBackAction { outcome: Ok(action), freed })
     }
 
     fn eviction(&self, context: &PlanContext, update_reason: &UpdateReason) -> Option<GiveBackAction> {
@@ -148,9 +149,10 @@ impl<'a> OverchargedPod<'a> {
         let next = context.at_admission.admitted_spec(pod);
         let mut containers =
             next.containers.iter().zip(&self.floor.containers).zip(&pod.applied().containers);
-        let is_safe = containers.all(|((next, floor), now)| {
-            let [next, floor, now] = [next, floor, now].map(|it| it.limit(Resource::Memory));
-            next >= floor.min(now)
+        let is_safe = containers.all(|((next, floor), current)| {
+            let [next, floor, current] =
+                [next, floor, current].map(|container| container.limit(Resource::Memory));
+            next >= floor.min(current)
         });
         if matches!(vpa.mode(), UpdateMode::InPlace | UpdateMode::Initial) || pod.resize.is_some() || !is_safe
         {
@@ -158,22 +160,15 @@ impl<'a> OverchargedPod<'a> {
         }
         let freed = self.freed_by(&next)?;
         let changes = sizing::changes(&pod.spec, &next);
-        let lead = changes
-            .iter()
-            .find(|it| (it.field, it.resource) == (quota_entry.field, quota_entry.resource))
-            .cloned();
-        let action = Action {
-            update_reason: update_reason.clone(),
-            lead,
-            changes: changes.into(),
-            difference: 0.0,
-            method: UpdateMethod::Evict(None),
+        let is_charged =
+            |change: &&Change| (change.field, change.resource) == (quota_entry.field, quota_entry.resource);
+        let deciding_change = changes.iter().find(is_charged).cloned();
+        let outcome = match keep::check_replacement(context, pod, &next) {
+            Ok(()) => Ok(Action::eviction(update_reason.clone(), changes, deciding_change)),
+            Err(skip_reason @ SkipReason::Unmeasured(_)) => Err(skip_reason),
+            Err(_) => return None,
         };
-        match keep::check_replacement(context, pod, &next) {
-            Ok(()) => Some((Ok(action), freed)),
-            Err(skip_reason @ SkipReason::Unmeasured(_)) => Some((Err(skip_reason), freed)),
-            Err(_) => None,
-        }
+        Some(GiveBackAction { outcome, freed })
     }
 
     fn freed_by(&self, next: &PodSpec) -> Option<i128> {
@@ -187,8 +182,8 @@ impl<'a> OverchargedPod<'a> {
             for &field in fields {
                 let values =
                     container.resources[field].amount(resource).zip(floor.resources[field].amount(resource));
-                if let Some((now, floor)) = values.filter(|(now, floor)| now > floor) {
-                    let kept = i128::from(now - floor) * (4 - quarters) / 4;
+                if let Some((current, floor)) = values.filter(|(current, floor)| current > floor) {
+                    let kept = i128::from(current - floor) * (4 - quarters) / 4;
                     container.resources[field].set(resource, resource.quantity(floor + kept as i64));
                 }
             }
@@ -198,8 +193,10 @@ impl<'a> OverchargedPod<'a> {
 
     fn is_valid(&self, context: &PlanContext, next: &PodSpec) -> bool {
         let resource = self.quota_entry.resource;
-        let is_within_limit = |it: &Container| {
-            it.limit(resource).is_none_or(|limit| it.resources.requests.amount(resource) <= Some(limit))
+        let is_within_limit = |container: &Container| {
+            container
+                .limit(resource)
+                .is_none_or(|limit| container.resources.requests.amount(resource) <= Some(limit))
         };
         next.containers.iter().all(is_within_limit)
             && next.qos() == self.pod.spec.qos()
@@ -211,15 +208,15 @@ impl<'a> OverchargedPod<'a> {
 fn safe_floor(vpa: &Vpa, pod: &Pod, mut written: PodSpec) -> PodSpec {
     let memory = Resource::Memory;
     for (floor, running) in written.containers.iter_mut().zip(&pod.applied().containers) {
-        let Some((written, now)) = floor.limit(memory).zip(running.limit(memory)) else { continue };
+        let Some((written, current)) = floor.limit(memory).zip(running.limit(memory)) else { continue };
         let evidence = vpa.limit_evidence.of(&running.name);
         let needs = [
             evidence.and_then(|seen| seen.peak).map(|peak| peak.least_limit),
-            evidence.and_then(|seen| seen.oom_kill).map(|_| now),
+            evidence.and_then(|seen| seen.oom_kill).map(|_| current),
             running.program.heap.map(Heap::least_limit),
         ];
         if let Some(need) =
-            needs.into_iter().flatten().map(|need| need.min(now)).max().filter(|it| *it > written)
+            needs.into_iter().flatten().map(|need| need.min(current)).max().filter(|need| *need > written)
         {
             floor.resources.limits.set(memory, memory.quantity(need));
             if pod.spec.qos() == Qos::Guaranteed {

@@ -52,9 +52,9 @@ fn a_stateful_sets_rollout_and_min_ready_seconds_are_respected() {
 }
 
 #[test]
-fn an_eviction_that_the_cache_does_not_show_yet_is_charged() {
+fn an_eviction_that_the_cache_does_not_show_yet_counts_against_the_budget() {
     let world = web(2, starved());
-    let planner = &mut seasoned(&world);
+    let planner = &mut proven_planner(&world);
     assert_eq!([next(&world, planner), next(&world, planner)], [&["evict", "Budget"][..], &["Budget"]]);
 }
 
@@ -85,7 +85,7 @@ fn a_custom_resource_has_one_budget_across_its_replica_sets() {
 }
 
 #[test]
-fn pods_that_are_down_for_want_of_memory_cost_nothing_even_in_a_stalled_rollout() {
+fn oom_killed_pods_that_are_down_need_no_budget_even_in_a_stalled_rollout() {
     let mut world = web(3, vpa("web").recommends("app", "100m", "500Mi"));
     world.configure("updater: {windows: [{from: '01:00', to: '02:00'}], maxDisruptions: 1}");
     world.add(object("apps/v1", "ReplicaSet", "web-2").owned_by("Deployment", "web"));
@@ -105,18 +105,20 @@ fn a_disruption_budget_is_spent_before_its_status_shows_it() {
             .with("status", status)
     };
     let mut world = web(6, starved());
-    let planner = &mut seasoned(world.add(budget("one", 1)));
+    let planner = &mut proven_planner(world.add(budget("one", 1)));
     assert_eq!(next(&world, planner)[..2], ["evict", "PodDisruptionBudget"]);
     assert_eq!(next(&world, planner), ["PodDisruptionBudget"; 5]);
-    assert!(words(world.add(budget("one", 0)), &Facts::default()).ends_with("it needs 6 healthy and has 6"));
-    assert!(words(world.add(budget("two", 3)), &Facts::default()).contains("one, two all select it"));
+    assert!(
+        message(world.add(budget("one", 0)), &Facts::default()).ends_with("it needs 6 healthy and has 6")
+    );
+    assert!(message(world.add(budget("two", 3)), &Facts::default()).contains("one, two all select it"));
 }
 
 #[test]
-fn the_cluster_waits_for_only_so_many_pods_even_across_a_restart() {
+fn max_disruptions_holds_across_a_restart() {
     let mut world = web(2, starved());
     world.configure("updater: {maxDisruptions: 1}").deployment("zoo", 2, "100m", "250Mi");
-    let planner = &mut seasoned(world.add(vpa("zoo").recommends("app", "500m", "250Mi")));
+    let planner = &mut proven_planner(world.add(vpa("zoo").recommends("app", "500m", "250Mi")));
     assert_eq!(next(&world, planner), ["evict", "Budget", "MaxDisruptions", "MaxDisruptions"]);
 
     let replacement = replica("web-0", "587m").with("metadata.uid", "new");
@@ -131,7 +133,7 @@ fn evictions_and_resizes_have_a_rate_limit_each() {
     let limited = |mode, burst| {
         let mut world = web(4, starved().mode(mode));
         world.configure(&format!("updater: {{rateLimit: {{perSecond: 0.1, burst: {burst}}}}}"));
-        let planner = &mut seasoned(&world);
+        let planner = &mut proven_planner(&world);
         [next(&world, planner), next(world.advance("9s"), planner), next(world.advance("1s"), planner)]
     };
     assert_eq!(
@@ -158,7 +160,7 @@ fn a_replacement_must_fit_the_quota_beside_the_old_pod_but_a_resize_need_not() {
         [outcomes(&full("Recreate")), outcomes(&full("InPlaceOrRecreate"))],
         [["QuotaFull"; 2], ["resize"; 2]]
     );
-    assert!(words(&full("Recreate"), &Facts::default()).contains("ResourceQuota q is 1 short of pods"));
+    assert!(message(&full("Recreate"), &Facts::default()).contains("ResourceQuota q is 1 short of pods"));
 }
 
 #[test]
@@ -188,7 +190,7 @@ fn an_ordered_stateful_set_loses_no_pod_that_it_would_not_recreate() {
 }
 
 #[test]
-fn a_pod_below_a_partition_comes_back_as_it_was_and_so_may_go() {
+fn a_pod_below_a_partition_keeps_its_revision_and_so_may_be_evicted() {
     let mut world = web(0, starved().with("spec.targetRef.kind", "StatefulSet"));
     let spec = "{replicas: 2, updateStrategy: {rollingUpdate: {partition: 2}}}";
     let set = object("apps/v1", "StatefulSet", "web").with_yaml("spec", spec);
@@ -204,11 +206,11 @@ fn a_pod_below_a_partition_comes_back_as_it_was_and_so_may_go() {
 }
 
 #[test]
-fn when_no_turn_can_come_one_unready_pod_goes_and_the_rest_are_reported() {
+fn when_all_pods_stay_unready_one_is_evicted_and_the_rest_are_reported_as_blocked() {
     let mut world = web(2, starved());
     world.add(replica("web-0", "100m").unready()).add(replica("web-1", "100m").unready());
     assert_eq!(outcomes(world.advance("9m")), ["Budget"; 2]);
-    let verdicts = pass(world.advance("1m"), &mut seasoned(&web(2, starved())), &Facts::default());
+    let verdicts = pass(world.advance("1m"), &mut proven_planner(&web(2, starved())), &Facts::default());
     let skip_reason = verdicts[1].decision.as_ref().unwrap_err();
     assert_eq!((labels(&verdicts), skip_reason.severity()), (vec!["evict", "Budget"], Severity::Blocked));
     assert!(skip_reason.to_string().ends_with("web-0 has long been unready"), "{skip_reason}");
@@ -274,7 +276,7 @@ fn without_any_replica_count_an_evicted_pod_counts_until_it_is_replaced() {
     for name in ["web-0", "web-1", "web-2"] {
         world.add(owned_by_custom(replica(name, "100m"), "Cluster"));
     }
-    let planner = &mut seasoned(&world);
+    let planner = &mut proven_planner(&world);
     assert_eq!(next(&world, planner), ["evict", "Budget", "Budget"]);
     world.cluster.remove(Kind::Pod, &Key::new("shop", "web-0"));
     assert_eq!(next(&world, planner), ["Budget"; 2]);

@@ -47,14 +47,14 @@ fn a_pod_that_is_not_safe_to_evict_can_still_be_resized() {
 fn outside_its_windows_only_an_oom_kill_is_worth_a_disruption() {
     let settings = "updater: {timeZone: Asia/Tokyo, windows: [{days: [Thu], from: '19:00', to: '20:00'}]}";
     let mut world = web(2, vpa("web").recommends("app", "100m", "500Mi"));
-    assert!(words(world.configure(settings), &Facts::default()).ends_with("Thu 2026-01-01 at 19:00 JST"));
+    assert!(message(world.configure(settings), &Facts::default()).ends_with("Thu 2026-01-01 at 19:00 JST"));
     assert_eq!(outcomes(world.add(replica("web-1", "100m").killed_after(3))), ["OutsideWindow", "evict"]);
     assert_eq!(outcomes(world.advance("1h")), ["evict", "Budget"]);
     assert_eq!(outcomes(web(2, starved().mode("InPlace")).configure(settings)), ["resize"; 2]);
 }
 
 #[test]
-fn a_jobs_pods_are_resized_but_evicted_only_by_leave() {
+fn a_jobs_pods_are_resized_but_evicted_only_with_evict_job_pods() {
     let job = |mode| {
         let mut world = web(0, starved().mode(mode).with("spec.targetRef.kind", "Job"));
         world.add(object("batch/v1", "Job", "web").with("spec.parallelism", 2));
@@ -73,20 +73,21 @@ fn a_jobs_pods_are_resized_but_evicted_only_by_leave() {
 #[test]
 fn only_an_eviction_needs_the_webhook() {
     let facts = Facts { webhook: WebhookProbe::Failed("it is down".into()), ..Facts::default() };
-    assert_eq!(words(&web(2, starved()), &facts), "its replacement would not be sized: it is down");
+    assert_eq!(message(&web(2, starved()), &facts), "its replacement would not be sized: it is down");
     assert!(
-        words(&web(2, starved().mode("InPlace")), &facts).ends_with("It gets app cpu request 100m -> 587m.")
+        message(&web(2, starved().mode("InPlace")), &facts)
+            .ends_with("It gets app cpu request 100m -> 587m.")
     );
 }
 
 #[test]
 fn every_mark_against_eviction_is_honoured_and_named_also_in_a_rescue() {
-    let said = |key, value, victim: fn(Draft) -> Draft| {
+    let message_of = |key, value, victim: fn(Draft) -> Draft| {
         let mut world = web(2, vpa("web").recommends("app", "100m", "500Mi"));
         world
             .add(victim(replica("web-0", "100m").annotated(key, value)))
             .add(replica("web-1", "100m").requests("100m", "500Mi"));
-        words(world.advance("10m"), &Facts::default())
+        message(world.advance("10m"), &Facts::default())
     };
     for (key, value) in [
         ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"),
@@ -97,15 +98,15 @@ fn every_mark_against_eviction_is_honoured_and_named_also_in_a_rescue() {
         ("descheduler.alpha.kubernetes.io/prefer-no-eviction", ""),
     ] {
         let expected = format!("it has the annotation {key}={value}");
-        assert_eq!(said(key, value, |pod| pod), expected);
-        assert_eq!(said(key, value, |pod| pod.unready().killed_after(1)), expected);
+        assert_eq!(message_of(key, value, |pod| pod), expected);
+        assert_eq!(message_of(key, value, |pod| pod.unready().killed_after(1)), expected);
     }
     for (key, value) in [
         ("cluster-autoscaler.kubernetes.io/safe-to-evict", "true"),
         ("karpenter.sh/do-not-disrupt", "false"),
         ("karpenter.sh/do-not-disrupt", "10m"),
     ] {
-        assert!(said(key, value, |pod| pod).contains("Its replacement should get"), "{key}={value}");
+        assert!(message_of(key, value, |pod| pod).contains("Its replacement should get"), "{key}={value}");
     }
 }
 
@@ -115,7 +116,7 @@ fn no_pod_is_evicted_unless_the_live_webhook_is_known_to_cover_it() {
     assert_eq!(outcomes(world.own_webhook("name: probe.plimsoll.dev")), ["WebhookUnreachable"; 2]);
     assert_eq!(outcomes(world.own_webhook("name: pods.plimsoll.dev")), ["evict", "Budget"]);
     world.own_webhook("name: pods.plimsoll.dev, matchConditions: [{name: a, expression: 'true'}]");
-    assert!(words(&world, &Facts::default()).contains("has matchConditions"));
+    assert!(message(&world, &Facts::default()).contains("has matchConditions"));
     world.add(replica("web-1", "100m").annotated(Pod::SEEN_AT_ADMISSION, "app"));
     assert_eq!(outcomes(&world), ["evict", "Budget"]);
 }

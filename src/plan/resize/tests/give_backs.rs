@@ -2,7 +2,7 @@ use super::*;
 use crate::{api::LimitEvidence, model::Resource};
 
 /// Four pods that were written with 100m and have grown to 500m, and a refused workload that lacks some of 1 core.
-fn crowded(mode: &str, hard: &str, missing: u32) -> World {
+fn over_quota(mode: &str, hard: &str, missing: u32) -> World {
     let mut world = web(4, vpa("web").recommends("app", "500m", "250Mi").mode(mode));
     (0..4).for_each(|at| _ = world.add(replica(&format!("web-{at}"), "500m").sized_from("100m")));
     let refusal = json!({"type": "ReplicaFailure", "status": "True", "reason": "FailedCreate", "message": "pods \"api-x\" is forbidden: exceeded quota: team, requested: cpu=1"});
@@ -17,7 +17,7 @@ fn crowded(mode: &str, hard: &str, missing: u32) -> World {
 }
 
 fn requests_after(world: &World) -> Vec<String> {
-    let verdicts = pass(world, &mut seasoned(world), &Facts::default());
+    let verdicts = pass(world, &mut proven_planner(world), &Facts::default());
     let after = |it: &PodVerdict| {
         it.decision.as_ref().map_or("-".into(), |action| action.changes[0].to.unwrap().exact())
     };
@@ -27,22 +27,22 @@ fn requests_after(world: &World) -> Vec<String> {
 #[test]
 fn grown_pods_give_back_equal_shares_in_place_until_the_refused_pod_fits() {
     for mode in ["InPlace", "Recreate", "Initial"] {
-        assert_eq!(requests_after(&crowded(mode, "2200m", 1)), ["300m"; 4], "{mode}");
+        assert_eq!(requests_after(&over_quota(mode, "2200m", 1)), ["300m"; 4], "{mode}");
     }
-    assert_eq!(requests_after(&crowded("InPlace", "2850m", 1)), ["400m", "400m", "-", "-"]);
-    assert_eq!(requests_after(&crowded("Off", "2200m", 1)), ["-"; 4]);
+    assert_eq!(requests_after(&over_quota("InPlace", "2850m", 1)), ["400m", "400m", "-", "-"]);
+    assert_eq!(requests_after(&over_quota("Off", "2200m", 1)), ["-"; 4]);
 }
 
 #[test]
 fn nothing_is_given_back_for_a_pod_that_would_be_refused_anyway() {
-    assert_eq!(requests_after(&crowded("InPlace", "1300m", 1)), ["-"; 4]);
-    assert_eq!(requests_after(&crowded("InPlace", "2200m", 9)), ["300m"; 4], "one of the nine fits");
+    assert_eq!(requests_after(&over_quota("InPlace", "1300m", 1)), ["-"; 4]);
+    assert_eq!(requests_after(&over_quota("InPlace", "2200m", 9)), ["300m"; 4], "one of the nine fits");
 }
 
 #[test]
-fn a_resize_that_is_under_way_counts_as_given() {
-    let world = crowded("InPlace", "2850m", 1);
-    let planner = &mut seasoned(&world);
+fn a_resize_that_is_under_way_counts_as_given_back() {
+    let world = over_quota("InPlace", "2850m", 1);
+    let planner = &mut proven_planner(&world);
     assert_eq!(next(&world, planner)[..2], ["resize"; 2]);
     assert!(!next(&world, planner).contains(&"resize"));
 }
@@ -51,30 +51,30 @@ fn a_resize_that_is_under_way_counts_as_given() {
 fn without_in_place_resizes_only_as_many_are_evicted_as_it_takes() {
     let facts = Facts { resizing: ResizeSupport::None, ..Facts::default() };
     for (mode, expected) in [("Recreate", 1), ("Initial", 0)] {
-        let world = crowded(mode, "2850m", 1);
-        let outcomes = labels(&pass(&world, &mut seasoned(&world), &facts));
+        let world = over_quota(mode, "2850m", 1);
+        let outcomes = labels(&pass(&world, &mut proven_planner(&world), &facts));
         assert_eq!(outcomes.iter().filter(|it| **it == "evict").count(), expected, "{outcomes:?}");
     }
 }
 
 #[test]
 fn a_protected_pod_gives_nothing_and_the_others_give_more() {
-    let mut world = crowded("InPlace", "2200m", 1);
+    let mut world = over_quota("InPlace", "2200m", 1);
     world.add(replica("web-0", "500m").sized_from("100m").annotated("plimsoll.dev/protected", "true"));
     assert_eq!(requests_after(&world), ["-", "200m", "200m", "200m"]);
 }
 
-fn refused_with(world: &mut World, kind: (&str, &str), message: &str) {
+fn refused_with(world: &mut World, api_version: &str, kind: &str, message: &str) {
     let event = object("v1", "Event", "e")
         .with("message", message)
         .with("lastTimestamp", world.now)
-        .with("involvedObject", json!({"apiVersion": kind.0, "kind": kind.1, "name": "api"}));
+        .with("involvedObject", json!({"apiVersion": api_version, "kind": kind, "name": "api"}));
     world.cluster.apply(Kind::FailedCreate, Kind::FailedCreate.decode(&event.0.to_string()).unwrap());
 }
 
 #[test]
 fn room_is_made_for_a_sidecar_that_the_template_lacks() {
-    let mut world = crowded("InPlace", "3", 1);
+    let mut world = over_quota("InPlace", "3", 1);
     assert_eq!(requests_after(&world), ["-"; 4], "the template alone fits");
     let message = "exceeded quota: team, requested: cpu=1400m, used: cpu=2, limited: cpu=3";
     world.add(
@@ -82,14 +82,14 @@ fn room_is_made_for_a_sidecar_that_the_template_lacks() {
             .with("spec.replicas", 1)
             .with("spec.template.spec", &pod("").requests("1", "0").0["spec"]),
     );
-    refused_with(&mut world, ("apps/v1", "ReplicaSet"), message);
+    refused_with(&mut world, "apps/v1", "ReplicaSet", message);
     assert_eq!(requests_after(&world), ["400m"; 4]);
     assert_eq!(requests_after(world.advance("20m")), ["-"; 4], "the controller has fallen silent");
 }
 
 #[test]
 fn nothing_is_given_back_while_another_entry_of_the_quota_is_full() {
-    let mut world = crowded("InPlace", "2200m", 1);
+    let mut world = over_quota("InPlace", "2200m", 1);
     world.add(
         object("v1", "ResourceQuota", "count").with("status.hard.pods", "4").with("status.used.pods", "4"),
     );
@@ -97,11 +97,11 @@ fn nothing_is_given_back_while_another_entry_of_the_quota_is_full() {
 }
 
 #[test]
-fn no_pod_is_counted_on_whose_eviction_is_blocked() {
+fn a_pod_whose_eviction_is_blocked_gives_nothing_back() {
     let facts = Facts { resizing: ResizeSupport::None, ..Facts::default() };
-    let mut world = crowded("Recreate", "2850m", 1);
+    let mut world = over_quota("Recreate", "2850m", 1);
     world.configure("updater: {minReplicas: 5}");
-    assert_eq!(labels(&pass(&world, &mut seasoned(&world), &facts)), ["WouldStarve"; 4]);
+    assert_eq!(labels(&pass(&world, &mut proven_planner(&world), &facts)), ["WouldStarve"; 4]);
 }
 
 #[test]
@@ -128,11 +128,12 @@ fn a_memory_limit_is_given_back_no_further_than_the_known_peak_and_not_after_a_k
         world.add(api.with("spec.replicas", 1)).add(quota);
         refused_with(
             &mut world,
-            ("apps/v1", "ReplicaSet"),
+            "apps/v1",
+            "ReplicaSet",
             "exceeded quota: team, requested: limits.memory=300Mi",
         );
         let facts = Facts { memory_in_use: Some(Default::default()), ..Facts::default() };
-        let verdict = pass(&world, &mut seasoned(&world), &facts).remove(0);
+        let verdict = pass(&world, &mut proven_planner(&world), &facts).remove(0);
         let limit = verdict.decision.ok()?.patch()?.spec.containers[0].limit(Resource::Memory);
         limit.map(|bytes| bytes >> 20)
     };
@@ -156,6 +157,6 @@ fn the_room_for_a_custom_controllers_pod_is_not_taken_again_by_growth() {
             .with("status.used.cpu", "1200m"),
     );
     assert_eq!(outcomes(&world), ["resize"; 2]);
-    refused_with(&mut world, ("x.io/v1", "Thing"), "exceeded quota: team, requested: cpu=1");
+    refused_with(&mut world, "x.io/v1", "Thing", "exceeded quota: team, requested: cpu=1");
     assert_eq!(outcomes(&world), ["QuotaClaimed"; 2]);
 }

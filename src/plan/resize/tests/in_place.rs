@@ -27,7 +27,7 @@ fn a_resize_needs_a_second_replica_and_budget_only_if_it_restarts() {
     assert_eq!(outcomes(web(1, autoscaler()).deployment_of("web", 1, &template)), ["TooFewReplicas"]);
 
     let mut world = web(2, autoscaler());
-    let planner = &mut seasoned(world.deployment_of("web", 2, &template));
+    let planner = &mut proven_planner(world.deployment_of("web", 2, &template));
     assert_eq!(
         [next(&world, planner), next(&world, planner)],
         [["resize", "Budget"], ["Resizing", "Budget"]]
@@ -36,7 +36,7 @@ fn a_resize_needs_a_second_replica_and_budget_only_if_it_restarts() {
 }
 
 #[test]
-fn no_call_is_made_that_must_fail() {
+fn no_resize_is_tried_that_is_certain_to_fail() {
     let plain = || pod("").requests("100m", "250Mi");
     let old_kubelet = json!([{"name": "app", "state": {"running": {}}}]);
     for (member, resizing, expected) in [
@@ -55,16 +55,16 @@ fn no_call_is_made_that_must_fail() {
             "kubelet cannot",
         ),
     ] {
-        let said = |mode| {
+        let message_of = |mode| {
             let mut world = web(2, starved().mode(mode));
             let os = member.0["spec"]["nodeSelector"].as_object().cloned().unwrap_or_default();
             world
                 .add(node("a", "64", "256Gi").with("metadata.labels", os))
                 .add(replica("web-1", "587m"))
                 .add(member.clone().named("web-0").owned_by("ReplicaSet", "web-1"));
-            words(&world, &Facts { resizing, ..Facts::default() })
+            message(&world, &Facts { resizing, ..Facts::default() })
         };
-        let [fallback, refusal] = ["InPlaceOrRecreate", "InPlace"].map(said);
+        let [fallback, refusal] = ["InPlaceOrRecreate", "InPlace"].map(message_of);
         assert!(fallback.contains("Its replacement should get") && fallback.contains(expected), "{fallback}");
         assert!(refusal.ends_with("never evicts") && refusal.contains(expected), "{refusal}");
     }
@@ -74,15 +74,15 @@ fn no_call_is_made_that_must_fail() {
 fn a_pod_too_large_for_its_node_moves_or_else_takes_what_is_there() {
     let on_a_small_node = |mode| {
         let mut world = web(2, starved().mode(mode));
-        words(world.add(node("a", "500m", "4Gi")).add(node("b", "4", "4Gi")), &Facts::default())
+        message(world.add(node("a", "500m", "4Gi")).add(node("b", "4", "4Gi")), &Facts::default())
     };
     assert!(on_a_small_node("InPlaceOrRecreate").ends_with("more cpu than the 500m that its node a has."));
     assert!(on_a_small_node("InPlace").ends_with("It gets app cpu request 100m -> 400m."));
 }
 
 #[test]
-fn each_state_of_a_resize_has_its_patience() {
-    for (condition, patience) in [
+fn each_state_of_a_resize_has_its_own_timeout() {
+    for (condition, timeout) in [
         (DEFERRED, "5m"),
         ("{type: PodResizeInProgress, reason: Error}", "5m"),
         ("{type: PodResizeInProgress}", "1h"),
@@ -90,19 +90,16 @@ fn each_state_of_a_resize_has_its_patience() {
     ] {
         for (mode, expected) in [("InPlaceOrRecreate", true), ("Recreate", true), ("InPlace", false)] {
             let mut world = web(2, starved().mode(mode));
-            world.add(replica("web-1", "587m")).add(resizing("587m", condition)).advance(patience);
+            world.add(replica("web-1", "587m")).add(resizing("587m", condition)).advance(timeout);
             let after = outcomes(&world)[0];
             assert_eq!((after == "evict", after == "Resizing"), (expected, false), "{condition} {mode}");
-            assert!(
-                patience == "0s" || outcomes(world.advance("-1s"))[0] == "Resizing",
-                "{condition} {mode}"
-            );
+            assert!(timeout == "0s" || outcomes(world.advance("-1s"))[0] == "Resizing", "{condition} {mode}");
         }
     }
 }
 
 #[test]
-fn a_condition_about_an_earlier_resize_is_not_held_against_the_next() {
+fn a_condition_about_an_earlier_resize_is_ignored() {
     let stale = resizing("587m", "{type: PodResizePending, reason: Infeasible, observedGeneration: 2}");
     let mut world = web(2, starved().mode("InPlaceOrRecreate"));
     assert_eq!(outcomes(world.add(stale.with("metadata.generation", 3)))[0], "Resizing");
@@ -110,12 +107,15 @@ fn a_condition_about_an_earlier_resize_is_not_held_against_the_next() {
 
 #[test]
 fn a_blocked_resize_follows_a_target_that_has_fallen() {
-    let said = |target| {
+    let message_of = |target| {
         let mut world = web(2, vpa("web").mode("InPlaceOrRecreate").recommends("app", target, "250Mi"));
-        words(world.add(resizing("8", DEFERRED)).advance("5m"), &Facts::default())
+        message(world.add(resizing("8", DEFERRED)).advance("5m"), &Facts::default())
     };
-    assert!(said("1").ends_with("It gets app cpu request 8 -> 1."));
-    assert_eq!(said("100m"), "its blocked resize is no longer needed. It gets app cpu request 8 -> 100m.");
+    assert!(message_of("1").ends_with("It gets app cpu request 8 -> 1."));
+    assert_eq!(
+        message_of("100m"),
+        "its blocked resize is no longer needed. It gets app cpu request 8 -> 100m."
+    );
 }
 
 #[test]
@@ -124,8 +124,8 @@ fn a_little_growth_that_is_deferred_does_not_hold_up_a_shrink() {
     let mut world = web(2, autoscaler.with(&format!("{BOUNDS}.lowerBound.cpu"), "50m"));
     world.add(node("a", "1", "4Gi")).add(pod("hog").requests("796m", "1Gi").running_on("a"));
     world.add(resizing("109m", DEFERRED).with("spec.containers.0.resources.requests.memory", "100Mi"));
-    let said = words(world.advance("5m"), &Facts::default());
-    assert!(said.ends_with("It gets app cpu request 109m -> 104m."), "{said}");
+    let text = message(world.advance("5m"), &Facts::default());
+    assert!(text.ends_with("It gets app cpu request 109m -> 104m."), "{text}");
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn a_resize_is_credited_with_its_own_share_of_the_quota() {
     world.add(
         object("v1", "ResourceQuota", "q").with_yaml("status", "{hard: {cpu: 587m}, used: {cpu: 100m}}"),
     );
-    assert!(words(&world, &Facts::default()).ends_with("100m -> 587m."));
+    assert!(message(&world, &Facts::default()).ends_with("100m -> 587m."));
 }
 
 #[test]
@@ -147,7 +147,7 @@ fn a_boost_is_taken_back_in_every_mode_once_it_is_over() {
         world.add(pod(member.with("status.conditions.0.lastTransitionTime", world.now)));
         world
     };
-    let said = |world: &World| words(world, &Facts::default());
+    let message_of = |world: &World| message(world, &Facts::default());
     assert_eq!(outcomes(boosted(starved(), |it| it).advance("29s")), ["Boosted"]);
     for (autoscaler, cpu) in [
         (starved(), "587m"),
@@ -156,14 +156,14 @@ fn a_boost_is_taken_back_in_every_mode_once_it_is_over() {
         (starved().policy("controlledResources: [memory]"), "100m"),
     ] {
         let expected = format!("its start-up boost is over. It gets app cpu request 1761m -> {cpu}.");
-        assert_eq!(said(boosted(autoscaler, |it| it).advance("30s")), expected);
+        assert_eq!(message_of(boosted(autoscaler, |it| it).advance("30s")), expected);
     }
     let mut never_ready = boosted(starved(), Draft::unready);
     assert_eq!(outcomes(never_ready.advance("1h")), ["Boosted"]);
     assert_eq!(outcomes(never_ready.advance("30s")), ["resize"]);
     let facts = Facts { resizing: ResizeSupport::None, ..Facts::default() };
     assert!(
-        words(boosted(starved(), |it| it).advance("100h"), &facts).contains("boost cannot be taken back")
+        message(boosted(starved(), |it| it).advance("100h"), &facts).contains("boost cannot be taken back")
     );
 }
 
@@ -171,9 +171,9 @@ fn a_boost_is_taken_back_in_every_mode_once_it_is_over() {
 fn a_pod_that_may_not_move_takes_what_its_node_has_and_gives_up_a_deferred_resize() {
     let mut world = web(1, starved().mode("InPlaceOrRecreate"));
     world.add(node("a", "1", "4Gi")).add(pod("hog").requests("600m", "1Gi").running_on("a"));
-    assert!(words(&world, &Facts::default()).ends_with("100m -> 400m."));
+    assert!(message(&world, &Facts::default()).ends_with("100m -> 400m."));
     assert!(
-        words(world.add(resizing("587m", DEFERRED)).advance("5m"), &Facts::default())
+        message(world.add(resizing("587m", DEFERRED)).advance("5m"), &Facts::default())
             .ends_with("587m -> 400m.")
     );
     assert_eq!(outcomes(world.add(replica("web-0", "400m").sized_from("100m"))), ["TooFewReplicas"]);
@@ -182,7 +182,7 @@ fn a_pod_that_may_not_move_takes_what_its_node_has_and_gives_up_a_deferred_resiz
 #[test]
 fn a_resize_that_the_cache_does_not_show_yet_is_not_taken_for_the_written_size() {
     let world = web(1, starved().mode("InPlace"));
-    let planner = &mut seasoned(&world);
+    let planner = &mut proven_planner(&world);
     assert_eq!(next(&world, planner), ["resize"]);
     let cluster = planner.view(&world.cluster, world.now);
     let resized = cluster.pod(&Key::new("shop", "web-0")).unwrap();
@@ -196,5 +196,5 @@ fn a_pod_gets_its_memory_although_a_quota_has_no_room_for_its_written_cpu() {
     let full = object("v1", "ResourceQuota", "team")
         .with("status", json!({"hard": {"cpu": "3"}, "used": {"cpu": "3"}}));
     world.add(replica("web-0", "100m").sized_from("1")).add(full);
-    assert!(words(&world, &Facts::default()).ends_with("It gets app memory request 250Mi -> 1Gi."));
+    assert!(message(&world, &Facts::default()).ends_with("It gets app memory request 250Mi -> 1Gi."));
 }

@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// A lone replica that was written at 64Mi, on a node of this version, with a target of 250Mi.
-fn tiny(mode: &str, kubelet: &str) -> World {
+fn undersized(mode: &str, kubelet: &str) -> World {
     let mut world = web(0, vpa("web").mode(mode).recommends("app", "100m", "250Mi"));
     world.add(node("a", "4", "16Gi").with("status.nodeInfo.kubeletVersion", kubelet));
     world.deployment_of("web", 1, &sized("64Mi"));
@@ -41,7 +41,7 @@ const WRITTEN: &str = r#"{"app": {"requests": {"memory": "64Mi"}, "limits": {"me
 
 #[test]
 fn a_container_that_is_down_is_resized_only_by_a_kubelet_that_can_do_it() {
-    let outcome = |mode, kubelet| outcomes(tiny(mode, kubelet).add(crashing(sized("64Mi"))))[0];
+    let outcome = |mode, kubelet| outcomes(undersized(mode, kubelet).add(crashing(sized("64Mi"))))[0];
     for kubelet in ["v1.34.3", "v1.36.1-eks-1", ""] {
         assert_eq!(
             ["Recreate", "InPlaceOrRecreate", "InPlace"].map(|mode| outcome(mode, kubelet)),
@@ -53,7 +53,7 @@ fn a_container_that_is_down_is_resized_only_by_a_kubelet_that_can_do_it() {
 
 #[test]
 fn a_container_that_has_just_started_again_is_resized_once_it_has_stayed_up() {
-    let mut world = tiny("InPlace", "v1.34.3");
+    let mut world = undersized("InPlace", "v1.34.3");
     let state = format!("{{running: {{startedAt: '{}'}}}}", world.now);
     world.add(with_spec_applied(killed(sized("64Mi"), 3, &state)));
     assert_eq!([outcomes(world.advance("9s")), outcomes(world.advance("1s"))], [["Starting"], ["resize"]]);
@@ -62,7 +62,7 @@ fn a_container_that_has_just_started_again_is_resized_once_it_has_stayed_up() {
 #[test]
 fn a_lone_replica_that_is_starting_up_after_one_kill_is_not_evicted() {
     let outcome = |restarts| {
-        outcomes(tiny("Recreate", "v1.34.3").add(with_spec_applied(killed(
+        outcomes(undersized("Recreate", "v1.34.3").add(with_spec_applied(killed(
             sized("64Mi"),
             restarts,
             "{running: {}}",
@@ -74,9 +74,9 @@ fn a_lone_replica_that_is_starting_up_after_one_kill_is_not_evicted() {
 #[test]
 fn a_resize_that_did_not_help_is_not_repeated() {
     let after_resize = |mode| {
-        let mut world = tiny(mode, "v1.37.0");
+        let mut world = undersized(mode, "v1.37.0");
         world.advance("-1m").add(crashing(sized("64Mi")));
-        let verdicts = pass(&world, &mut seasoned(&world), &Facts::default());
+        let verdicts = pass(&world, &mut proven_planner(&world), &Facts::default());
         let [(key, Some(record))] = &verdicts[0].decision.as_ref().unwrap().patch().unwrap().records[..]
         else {
             panic!()
@@ -87,8 +87,8 @@ fn a_resize_that_did_not_help_is_not_repeated() {
             .add(crashing(sized("250Mi")).annotated(key, record).annotated(Originals::ANNOTATION, WRITTEN));
         world
     };
-    let said = words(&after_resize("InPlaceOrRecreate"), &Facts::default());
-    assert!(said.contains("Its replacement should get app memory request 64Mi -> 250Mi"), "{said}");
+    let text = message(&after_resize("InPlaceOrRecreate"), &Facts::default());
+    assert!(text.contains("Its replacement should get app memory request 64Mi -> 250Mi"), "{text}");
     let mut world = after_resize("InPlace");
     assert_eq!(outcomes(&world), ["ResizeDidNotHelp"]);
     world.add(vpa("web").mode("InPlace").recommends("app", "100m", "400Mi"));
@@ -97,17 +97,17 @@ fn a_resize_that_did_not_help_is_not_repeated() {
 
 #[test]
 fn a_pod_that_has_never_been_ready_through_any_number_of_resizes_is_replaced() {
-    let mut world = tiny("InPlaceOrRecreate", "v1.34.3");
+    let mut world = undersized("InPlaceOrRecreate", "v1.34.3");
     let inflated = crashing(sized("932Mi"))
         .annotated(Originals::ANNOTATION, WRITTEN)
         .annotated(Resize::ANNOTATION, "2026-01-01T07:00:00Z")
         .with("status.conditions.0.lastTransitionTime", "2026-01-01T06:00:00Z");
-    assert!(words(world.add(inflated), &Facts::default()).contains("app memory limit 64Mi -> 250Mi"));
+    assert!(message(world.add(inflated), &Facts::default()).contains("app memory limit 64Mi -> 250Mi"));
 }
 
 #[test]
 fn a_higher_request_under_the_same_limit_is_no_rescue() {
-    let mut world = tiny("Recreate", "v1.34.3");
+    let mut world = undersized("Recreate", "v1.34.3");
     world.add(vpa("web").policy("controlledValues: RequestsOnly").recommends("app", "100m", "250Mi"));
     let pod = crashing(sized("64Mi").with("spec.containers.0.resources.limits.memory", "1Gi"));
     assert_eq!(outcomes(world.add(pod)), ["TooFewReplicas"]);
@@ -115,7 +115,7 @@ fn a_higher_request_under_the_same_limit_is_no_rescue() {
 
 #[test]
 fn between_passes_only_rescues_are_planned() {
-    let mut world = tiny("Recreate", "v1.34.3");
+    let mut world = undersized("Recreate", "v1.34.3");
     world.deployment_of("web", 3, &sized("64Mi")).add(crashing(sized("64Mi")));
     let crashing_vpas = world.cluster.crashing_vpas().since(0).cloned().collect();
     let verdicts =
@@ -126,21 +126,21 @@ fn between_passes_only_rescues_are_planned() {
 
 #[test]
 fn a_sibling_whose_resize_did_not_help_either_is_not_taken_for_an_unchanged_replacement() {
-    let mut world = tiny("InPlaceOrRecreate", "v1.37.0");
+    let mut world = undersized("InPlaceOrRecreate", "v1.37.0");
     let before = json!({"at": "2026-01-01T08:59:00Z", "containers": {"app": {"request": 64 << 20, "limit": 64 << 20}}});
     let resized = |name| {
         let pod = sized("250Mi").named(name).annotated(Originals::ANNOTATION, WRITTEN);
         pod.annotated(MemoryBeforeResize::ANNOTATION, &before.to_string())
     };
     world.deployment_of("web", 2, &sized("64Mi")).add(crashing(resized("web-0"))).add(resized("web-1"));
-    let planner = &mut seasoned(&world);
+    let planner = &mut proven_planner(&world);
     assert_eq!(next(&world, planner), ["evict", "RightSize"]);
     assert_eq!(next(world.add(crashing(resized("web-1"))), planner), ["evict"]);
 }
 
 #[test]
 fn old_restarts_do_not_make_a_pod_that_has_just_turned_unready_a_rescue() {
-    let mut world = tiny("Recreate", "v1.34.3");
+    let mut world = undersized("Recreate", "v1.34.3");
     let lowered = r#"{"app": {"requests": {"memory": "1Gi"}, "limits": {"memory": "1Gi"}}}"#;
     let state = format!("{{running: {{startedAt: '{}'}}}}", world.now);
     let pod = with_spec_applied(killed(sized("250Mi").annotated(Originals::ANNOTATION, lowered), 2, &state));
@@ -153,7 +153,7 @@ fn old_restarts_do_not_make_a_pod_that_has_just_turned_unready_a_rescue() {
 
 #[test]
 fn a_pod_that_is_down_and_gets_no_more_memory_is_reported_as_blocked() {
-    let mut world = tiny("Recreate", "v1.34.3");
+    let mut world = undersized("Recreate", "v1.34.3");
     world.add(crashing(sized("64Mi"))).add(vpa("web").policy("controlledResources: [cpu]"));
-    assert!(words(&world, &Facts::default()).ends_with("app keeps being OOM-killed at this size"));
+    assert!(message(&world, &Facts::default()).ends_with("app keeps being OOM-killed at this size"));
 }

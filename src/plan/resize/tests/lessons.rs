@@ -121,7 +121,7 @@ fn a_pod_that_comes_long_after_the_refusal_proves_nothing_against_the_size() {
 }
 
 #[test]
-fn a_spell_of_dry_run_does_not_undo_the_finding_that_the_size_was_not_the_cause() {
+fn dry_run_does_not_undo_the_finding_that_the_size_was_not_the_cause() {
     let mut refused = Refused::with(DENIAL);
     assert_eq!(refused.refuse_after("3s", DENIAL), "sized");
     for settings in ["dryRun: true", "{}"] {
@@ -132,7 +132,7 @@ fn a_spell_of_dry_run_does_not_undo_the_finding_that_the_size_was_not_the_cause(
 }
 
 #[test]
-fn a_test_that_brings_neither_a_pod_nor_an_event_ends() {
+fn a_refusal_test_times_out_without_a_new_pod_or_event() {
     let mut refused = Refused::with(DENIAL);
     refused.world.advance("19m");
     assert_eq!(refused.admission(), "TryingAsWritten");
@@ -153,7 +153,7 @@ fn a_refusal_with_a_known_other_cause_is_not_tested() {
 fn while_sizing_is_paused_pods_grow_in_place_and_do_not_shrink() {
     for (target, expected) in [("587m", "resize"), ("25m", "PodsRefused")] {
         let world = web(1, vpa("web").recommends("app", target, "250Mi").mode("InPlace"));
-        let planner = &mut seasoned(&world);
+        let planner = &mut proven_planner(&world);
         let record = planner.state.updates.vpas.values_mut().next().unwrap();
         crate::plan::resize::lessons::pause(record, PauseReason::PodsRefused, "denied".into(), world.now);
         assert_eq!(next(&world, planner), [expected]);
@@ -171,7 +171,7 @@ fn a_pause_that_was_stored_without_a_hash_of_the_spec_holds() {
 }
 
 #[test]
-fn a_pod_that_missed_the_webhook_grows_in_place_or_is_named() {
+fn a_pod_that_missed_the_webhook_grows_in_place_or_is_reported() {
     for (mode, expected) in
         [("InPlace", "resize"), ("Recreate", "Unsized"), ("Initial", "Unsized"), ("Off", "UpdateMode")]
     {
@@ -188,9 +188,9 @@ fn a_pod_that_missed_the_webhook_grows_in_place_or_is_named() {
 }
 
 #[test]
-fn no_pod_is_evicted_before_admission_has_heard_that_a_refusal_has_lapsed() {
+fn no_pod_is_evicted_until_the_end_of_a_sizing_pause_is_saved() {
     let mut world = web(2, starved());
-    let planner = &mut seasoned(&world);
+    let planner = &mut proven_planner(&world);
     let record = planner.state.updates.vpas.values_mut().next().unwrap();
     crate::plan::resize::lessons::pause(record, PauseReason::PodsRefused, "denied".into(), world.now);
     world.store(&planner.state);
@@ -202,7 +202,7 @@ fn no_pod_is_evicted_before_admission_has_heard_that_a_refusal_has_lapsed() {
 /// Minute by minute, what happens to `web-0`, whose resizes alone are refused with this code.
 fn with_refusals(code: u16) -> Vec<&'static str> {
     let mut world = web(2, starved().mode("InPlaceOrRecreate"));
-    let (mut planner, mut seen) = (seasoned(&world), Vec::new());
+    let (mut planner, mut seen) = (proven_planner(&world), Vec::new());
     for _ in 0..10 {
         let verdicts = planner.update_all(&world, &Facts::default(), |effect| match effect {
             PodEffect::Update(it) if &*it.pod.key.name == "web-0" => {
@@ -210,12 +210,9 @@ fn with_refusals(code: u16) -> Vec<&'static str> {
             }
             _ => Outcome::Done,
         });
+        let labelled = verdicts.iter().zip(labels(&verdicts));
         seen.extend(
-            verdicts
-                .iter()
-                .zip(labels(&verdicts))
-                .filter(|(it, _)| &*it.pod.key.name == "web-0")
-                .map(|it| it.1),
+            labelled.filter(|(verdict, _)| &*verdict.pod.key.name == "web-0").map(|(_, label)| label),
         );
         if planner.view(&world.cluster, world.now).pods().any(|pod| pod.resize.is_some()) {
             world.add(replica("web-1", "587m"));
@@ -238,9 +235,9 @@ fn a_refused_resize_becomes_an_eviction_only_when_it_has_lasted_and_only_for_tha
 }
 
 #[test]
-fn a_record_goes_once_it_holds_nothing() {
+fn an_empty_record_is_removed() {
     let mut world = web(2, starved());
-    let mut planner = seasoned(&world);
+    let mut planner = proven_planner(&world);
     planner.learn(world.inputs(&Facts::default()));
     assert_eq!(planner.state.updates.vpas.len(), 1);
     world.advance("1h");

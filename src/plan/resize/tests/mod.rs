@@ -60,7 +60,7 @@ impl Draft {
 }
 
 /// An updater that has seen its evictions work, and so evicts more than one pod at a time.
-fn seasoned(world: &World) -> Planner {
+fn proven_planner(world: &World) -> Planner {
     let mut planner = planner_of(world);
     world.cluster.vpas().for_each(|vpa| planner.state.updates.record_of(vpa).proven = Some(world.now));
     planner
@@ -95,11 +95,11 @@ fn next(world: &World, planner: &mut Planner) -> Vec<&'static str> {
 }
 
 fn outcomes(world: &World) -> Vec<&'static str> {
-    next(world, &mut seasoned(world))
+    next(world, &mut proven_planner(world))
 }
 
 /// What is said of the first pod.
-fn words(world: &World, facts: &Facts) -> String {
-    let verdicts = pass(world, &mut seasoned(world), facts);
+fn message(world: &World, facts: &Facts) -> String {
+    let verdicts = pass(world, &mut proven_planner(world), facts);
     verdicts[0].decision.as_ref().map_or_else(ToString::to_string, ToString::to_string)
 }

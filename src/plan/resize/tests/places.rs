@@ -19,7 +19,7 @@ impl Rig {
         let capacity = serde_json::from_value(json!({"cpu": 4, "memory": "16Gi", "pods": 110})).unwrap();
         let declared = Declared { capacity, ..Declared::default() };
         let group = NodeGroup { id: "workers".into(), max: 9, declared, ..NodeGroup::default() };
-        Self { planner: seasoned(&world), world, group }
+        Self { planner: proven_planner(&world), world, group }
     }
 
     fn scale(&mut self) -> scale_up::Plan {
@@ -64,7 +64,7 @@ fn a_pending_pod_has_the_first_claim_to_freed_room() {
 }
 
 #[test]
-fn a_pending_pod_that_could_not_use_the_freed_room_is_no_rival() {
+fn a_pending_pod_that_could_not_use_the_freed_room_blocks_no_eviction() {
     let elsewhere = pod("early").requests("550m", "1Mi").with("spec.nodeSelector.pool", "gpu");
     for pending in [elsewhere, pod("early").requests("650m", "1Mi")] {
         let mut world = web(2, starved());
@@ -147,8 +147,8 @@ fn beside_another_autoscaler_pods_go_one_at_a_time_within_its_node_size() {
     let mut world = web(4, vpa("web").recommends("app", "9", "250Mi"));
     world.add(node("a", "1", "4Gi"));
     world.configure("nodes: {otherAutoscaler: {enabled: true, largestNode: {cpu: 8, memory: 8Gi}}}");
-    assert!(words(&world, &Facts::default()).ends_with("100m -> 8."));
-    let planner = &mut seasoned(&world);
+    assert!(message(&world, &Facts::default()).ends_with("100m -> 8."));
+    let planner = &mut proven_planner(&world);
     assert_eq!(next(&world, planner), ["evict", "OthersFirst", "OthersFirst", "OthersFirst"]);
     world.add(
         pod("web-0")
@@ -177,7 +177,7 @@ fn a_node_is_ordered_for_a_replacement_that_may_not_preempt_the_pods_in_its_way(
 }
 
 #[test]
-fn a_pod_that_is_refused_for_its_resource_claims_is_no_rival_where_it_has_room_already() {
+fn a_pod_that_is_unschedulable_for_its_resource_claims_does_not_compete_for_free_room() {
     let trainer = pod("trainer").requests("100m", "250Mi").with_yaml("spec.resourceClaims", "[{name: gpu}]");
     for (trainer, expected) in [(trainer.clone().unschedulable(), "evict"), (trainer, "AwaitsNode")] {
         let mut rig = Rig::new("Recreate");

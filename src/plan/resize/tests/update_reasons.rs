@@ -1,7 +1,7 @@
 use super::*;
 
 #[test]
-fn a_pod_within_bounds_goes_only_when_old_and_far_off() {
+fn a_pod_within_bounds_is_evicted_only_when_old_and_far_from_its_target() {
     let loose =
         |cpu| vpa("web").recommends("app", cpu, "250Mi").with(&format!("{BOUNDS}.lowerBound.cpu"), "50m");
     assert_eq!(outcomes(web(2, loose("110m")).advance("11h59m")), ["Young"; 2]);
@@ -18,7 +18,7 @@ fn a_pod_is_not_evicted_for_a_size_that_admission_cannot_give() {
 }
 
 #[test]
-fn a_fraction_of_a_byte_is_no_motive() {
+fn a_fraction_of_a_byte_causes_no_update() {
     let mut world = web(2, vpa("web").recommends("app", "100m", "1288490188800m"));
     assert_eq!(outcomes(world.deployment("web", 2, "100m", "1288490189")), ["RightSize"; 2]);
 }
@@ -36,7 +36,7 @@ fn a_well_sized_pod_is_not_evicted_into_a_full_quota() {
 }
 
 #[test]
-fn a_boost_is_no_motive() {
+fn a_startup_boost_causes_no_update() {
     let boost = "{cpu: {type: Factor, factor: 3}}";
     let mut world =
         web(2, vpa("web").recommends("app", "100m", "250Mi").with_yaml("spec.startupBoost", boost));
@@ -44,7 +44,7 @@ fn a_boost_is_no_motive() {
 }
 
 #[test]
-fn each_mode_has_its_means() {
+fn each_update_mode_uses_its_own_method() {
     for (mode, expected) in [
         ("Off", ["UpdateMode"; 2]),
         ("Initial", ["UpdateMode"; 2]),
@@ -68,7 +68,7 @@ fn starved_pods_go_first_and_then_the_larger_difference() {
 }
 
 #[test]
-fn a_quick_kill_is_a_motive_only_if_memory_would_grow() {
+fn a_quick_oom_kill_causes_an_update_only_if_memory_would_grow() {
     let after = |seconds, memory, autoscaler: fn(Draft) -> Draft| {
         let within_bounds =
             vpa("web").recommends("app", "100m", memory).with(&format!("{BOUNDS}.lowerBound.memory"), 1);
@@ -81,7 +81,7 @@ fn a_quick_kill_is_a_motive_only_if_memory_would_grow() {
 }
 
 #[test]
-fn a_pod_that_is_stranded_at_a_size_we_gave_it_is_recreated_at_no_cost() {
+fn a_pod_that_is_unschedulable_at_plimsolls_size_is_recreated_without_a_budget() {
     let stranded = |written: fn(Draft) -> Draft, target, mode| {
         let mut world = web(1, vpa("web").mode(mode).recommends("app", target, "250Mi"));
         let pending = pod("web-0").requests("6", "250Mi").owned_by("ReplicaSet", "web-1").unschedulable();

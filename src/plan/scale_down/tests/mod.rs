@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Nodes of 4 cores in one group, whose every call succeeds. Evicted pods stay in the cache.
-struct Yard {
+struct Rig {
     world: World,
     group: NodeGroup,
     planner: Planner,
@@ -35,7 +35,7 @@ struct Pass {
     deletions: Vec<GroupResize>,
 }
 
-impl Yard {
+impl Rig {
     /// `rules` are further keys of `scaleDown`. Unless they say otherwise, nothing is waited for.
     fn new(nodes: &[&str], rules: &str) -> Self {
         let mut world = World::default();
@@ -53,7 +53,7 @@ impl Yard {
         };
         nodes.iter().for_each(|name| _ = world.add(member(name)));
         world.advance("2h");
-        let mut yard = Self {
+        let mut rig = Self {
             planner: Planner::new(&world.cluster, Timestamp::MIN),
             world,
             group,
@@ -62,8 +62,8 @@ impl Yard {
             provider_answers: true,
             removed: Vec::new(),
         };
-        yard.configure(rules, "");
-        yard
+        rig.configure(rules, "");
+        rig
     }
 
     fn configure(&mut self, rules: &str, others: &str) -> &mut Self {
@@ -111,8 +111,8 @@ impl Yard {
         let plan = self.planner.step(self.world.inputs(&self.facts), Task::RemoveNodes(&listing, review));
         self.save();
         let NodeEffects { marks, last_pods, resizes } = self.planner.release(plan.node_effects);
-        let review = Pass { verdicts: plan.nodes, undone: plan.undone, marks, last_pods, deletions: resizes };
-        for (node, mark) in &review.marks {
+        let pass = Pass { verdicts: plan.nodes, undone: plan.undone, marks, last_pods, deletions: resizes };
+        for (node, mark) in &pass.marks {
             let mut node = node.unmarked();
             node.annotations = Default::default();
             if *mark == Some(Mark::Leaving) {
@@ -121,21 +121,21 @@ impl Yard {
             }
             self.world.cluster.apply(Kind::Node, crate::cluster::Record::Node(node));
         }
-        for deletion in &review.deletions {
+        for deletion in &pass.deletions {
             self.removed.push(deletion.instances[0].to_string());
             if self.provider_answers {
                 self.planner.resize(&self.world, &mut self.group, deletion);
             }
         }
         self.save();
-        review
+        pass
     }
 
     fn labels(&mut self) -> Vec<&'static str> {
         self.pass().verdicts.values().map(|it| it.decision.label()).collect()
     }
 
-    fn words(&mut self, node: &str) -> String {
+    fn message(&mut self, node: &str) -> String {
         self.pass().verdicts[node].decision.to_string()
     }
 
@@ -163,7 +163,7 @@ impl Yard {
         self.planner = Planner::new(cluster, *now);
     }
 
-    fn forget_pod(&mut self, name: &str) {
+    fn remove_pod(&mut self, name: &str) {
         self.world.cluster.remove(Kind::Pod, &Key::new("shop", name));
     }
 
@@ -181,10 +181,10 @@ fn small() -> Draft {
 }
 
 /// The node `a` is nearly empty and `b` is busy, with 1 core free.
-fn two_nodes(rules: &str) -> Yard {
-    let mut yard = Yard::new(&["a", "b"], rules);
-    yard.app("big", "3", &["b"]);
-    yard
+fn two_nodes(rules: &str) -> Rig {
+    let mut rig = Rig::new(&["a", "b"], rules);
+    rig.app("big", "3", &["b"]);
+    rig
 }
 
 fn pdb(app: &str, allowed: i32, healthy: i32) -> Draft {

@@ -64,44 +64,39 @@ impl<'a> InstanceClassifier<'a, '_> {
         let mut members = GroupMembers::default();
         for instance in &present {
             match instance.node.as_ref().and_then(|name| cluster.node(name)) {
-                Some(node) => self.sort_member(&mut members, instance, node),
-                None => self.sort_instance_without_node(
-                    &mut members,
-                    instance,
-                    instance.created.unwrap_or(raised),
-                ),
+                Some(node) => self.classify_member(&mut members, instance, node),
+                None => {
+                    let since = instance.created.unwrap_or(raised);
+                    self.classify_instance_without_node(&mut members, instance, since);
+                }
             }
         }
 
         // The part of the target that has no instance yet. A replacement waits for its predecessor to go.
         let not_yet_created = group.target.saturating_sub(present.len() as u32);
         let (id, deadline) =
-            (Name::from(format!("target {}", group.target)), self.after(raised, self.provision_time()));
+            (Name::from(format!("target {}", group.target)), after(raised, self.provision_time()));
         let is_overdue =
             (now >= deadline || record.blamed.contains(&id)) && present.len() == group.instances.len();
         // An attempt that failed before the target was raised says nothing about this order.
-        let failure = group.failure.as_ref().filter(|it| {
-            it.at.is_none_or(|at| self.after(at, CLOCK_SKEW) >= raised) || record.blamed.contains(&id)
+        let failure = group.failure.as_ref().filter(|failure| {
+            failure.at.is_none_or(|at| after(at, CLOCK_SKEW) >= raised) || record.blamed.contains(&id)
         });
         let mut given_up = 0;
         if not_yet_created > 0 && (is_overdue || failure.is_some()) {
-            let late = || {
-                (
-                    BackoffReason::TimedOut,
-                    format!(
-                        "{} did not appear within {}",
-                        counted(not_yet_created as usize, "machine"),
-                        rough_duration(self.provision_time())
-                    ),
-                )
+            let (reason, cause) = match failure {
+                Some(failure) => (BackoffReason::MachineFailed, failure.words.clone()),
+                None => {
+                    let machines = counted(not_yet_created as usize, "machine");
+                    let timeout = rough_duration(self.provision_time());
+                    (BackoffReason::TimedOut, format!("{machines} did not appear within {timeout}"))
+                }
             };
-            let (reason, cause) =
-                failure.map_or_else(late, |it| (BackoffReason::MachineFailed, it.words.clone()));
             members.failures.push(FailedInstance { id, reason, cause });
             given_up = not_yet_created;
         } else if not_yet_created > 0 {
             members.unregistered += not_yet_created;
-            members.expect_by(deadline);
+            members.note_deadline(deadline);
         }
         members.never_registering += given_up;
         // Counting instances, and not lowering the target by a number, makes a second try harmless.
@@ -113,31 +108,34 @@ impl<'a> InstanceClassifier<'a, '_> {
         members
     }
 
-    fn sort_instance_without_node(&self, members: &mut GroupMembers, instance: &Instance, since: Timestamp) {
-        let (id, mut deadline) = (&instance.id, self.after(since, self.provision_time()));
+    fn classify_instance_without_node(
+        &self,
+        members: &mut GroupMembers,
+        instance: &Instance,
+        since: Timestamp,
+    ) {
+        let (id, mut deadline) = (&instance.id, after(since, self.provision_time()));
         // The node may be a moment behind its machine in the cache, or it may have been deleted.
         if instance.node.is_some() && self.now < deadline {
             let noticed = self.record.missing.get(id).copied().unwrap_or(self.now);
             members.missing.insert(id.clone(), noticed);
-            deadline = self.after(noticed, CACHE_LAG);
+            deadline = after(noticed, CACHE_LAG);
         }
         let (reason, cause) = match (&instance.failure, &instance.node) {
-            (Some(words), None) => (BackoffReason::MachineFailed, format!("machine {id} failed: {words}")),
+            (Some(message), None) => {
+                (BackoffReason::MachineFailed, format!("machine {id} failed: {message}"))
+            }
             (None, _) if self.now < deadline && !self.record.blamed.contains(id) => {
                 members.unregistered += 1;
-                return members.expect_by(deadline);
+                return members.note_deadline(deadline);
             }
             // It had a node, so it is no failure to scale up, and it may be another cluster's.
             (_, Some(_)) => return members.never_registering += 1,
             (None, None) => {
-                let words = instance.progress.as_ref().map(|words| format!(": {words}")).unwrap_or_default();
-                (
-                    BackoffReason::TimedOut,
-                    format!(
-                        "machine {id} did not register within {}{words}",
-                        rough_duration(self.provision_time())
-                    ),
-                )
+                let progress =
+                    instance.progress.as_ref().map(|message| format!(": {message}")).unwrap_or_default();
+                let timeout = rough_duration(self.provision_time());
+                (BackoffReason::TimedOut, format!("machine {id} did not register within {timeout}{progress}"))
             }
         };
         members.failures.push(FailedInstance { id: id.clone(), reason, cause });
@@ -146,23 +144,26 @@ impl<'a> InstanceClassifier<'a, '_> {
         members.to_remove.extend(is_ours.then(|| id.clone()));
     }
 
-    fn sort_member(&self, members: &mut GroupMembers<'a>, instance: &Instance, node: &'a Arc<Node>) {
+    fn classify_member(&self, members: &mut GroupMembers<'a>, instance: &Instance, node: &'a Arc<Node>) {
         let member = Member { node, is_outdated: instance.is_outdated };
         let startup_time = self.group.options.max_startup_time.unwrap_or(self.settings.max_startup_time.0);
         let created = node.created.unwrap_or(Timestamp::UNIX_EPOCH);
-        let (deadline, lack) = (self.after(created, startup_time), self.lack(member));
+        let (deadline, unready_reason) = (after(created, startup_time), self.unready_reason(member));
         let was_ordered =
             self.record.order.is_some_and(|order| created.as_second() >= order.opened.as_second());
-        let awaited = lack.clone().or_else(|| self.shortfall(node, created).filter(|_| was_ordered));
+        let awaited = unready_reason
+            .clone()
+            .or_else(|| self.difference_from_template(node, created).filter(|_| was_ordered));
         if let Some(awaited) = awaited.filter(|_| self.now < deadline && !node.unreachable) {
             members.awaited.get_or_insert(format!("node {} still {awaited}", node.name));
             members.starting.push(member);
-            return members.expect_by(deadline);
+            return members.note_deadline(deadline);
         }
-        let Some(lack) = lack else { return members.ready.push(member) };
+        let Some(unready_reason) = unready_reason else { return members.ready.push(member) };
         members.unready.push(member);
-        if was_ordered && (deadline..self.after(deadline, JUST_OVERDUE)).contains(&self.now) {
-            let cause = format!("after {}, node {} still {lack}", rough_duration(startup_time), node.name);
+        if was_ordered && (deadline..after(deadline, STARTUP_FAILURE_WINDOW)).contains(&self.now) {
+            let cause =
+                format!("after {}, node {} still {unready_reason}", rough_duration(startup_time), node.name);
             members.failures.push(FailedInstance {
                 id: instance.id.clone(),
                 reason: BackoffReason::TimedOut,
@@ -172,7 +173,7 @@ impl<'a> InstanceClassifier<'a, '_> {
     }
 
     /// What shows that a node has not started, however old it is.
-    fn lack(&self, Member { node, is_outdated }: Member) -> Option<String> {
+    fn unready_reason(&self, Member { node, is_outdated }: Member) -> Option<String> {
         let declared = self
             .group
             .declared
@@ -192,43 +193,46 @@ impl<'a> InstanceClassifier<'a, '_> {
 
     /// Plugins lift their taints and add their labels and drivers after a node turns Ready. Which
     /// they are need not be known: a node that was just ordered is held to its template.
-    fn shortfall(&self, node: &Node, created: Timestamp) -> Option<String> {
-        let NodeTemplate { labels, taints: usual, allocatable, drivers, model, .. } = self.expected?;
-        let is_odd = |taint: &&Taint| {
-            taint.repels() && !usual.contains(taint) && !taints::is_passing(taint, self.settings)
+    fn difference_from_template(&self, node: &Node, created: Timestamp) -> Option<String> {
+        let NodeTemplate { labels, taints: expected_taints, allocatable, drivers, model, .. } =
+            self.expected?;
+        let is_unexpected = |taint: &&Taint| {
+            taint.repels() && !expected_taints.contains(taint) && !taints::is_temporary(taint, self.settings)
         };
         let taint = node
             .taints
             .iter()
-            .find(is_odd)
-            .filter(|_| self.now < self.after(created, UNKNOWN_TAINT_PATIENCE));
+            .find(is_unexpected)
+            .filter(|_| self.now < after(created, UNKNOWN_TAINT_TIMEOUT));
         let label = labels.iter().find(|(key, _)| node.labels.get(key).is_none());
         let device = allocatable
             .iter()
             .find(|(name, count)| count.is_positive() && name.is_extended() && !advertises(node, name));
-        let installed =
-            |driver| self.cluster.drivers_of(&node.name).is_some_and(|it| it.limits.contains_key(driver));
-        let is_sure = |driver| model.is_some() || self.cluster.required_drivers().any(|it| it == driver);
+        let installed = |driver| {
+            self.cluster.drivers_of(&node.name).is_some_and(|drivers| drivers.limits.contains_key(driver))
+        };
+        let is_expected =
+            |driver| model.is_some() || self.cluster.required_drivers().any(|required| required == driver);
         let driver = drivers
             .iter()
-            .flat_map(|it| it.limits.keys())
-            .find(|driver| is_sure(*driver) && !installed(*driver));
-        let lacks = [
+            .flat_map(|drivers| drivers.limits.keys())
+            .find(|driver| is_expected(*driver) && !installed(*driver));
+        let differences = [
             taint.map(|taint| format!("has the taint {taint}")),
             device.map(|(name, _)| format!("advertises no {name}")),
             label.map(|(key, _)| format!("lacks the label {key}")),
             driver.map(|driver| format!("lacks the driver {driver}")),
         ];
-        lacks.into_iter().flatten().next()
+        differences.into_iter().flatten().next()
     }
 
     fn provision_time(&self) -> SignedDuration {
         self.group.options.max_provision_time.unwrap_or(self.settings.max_provision_time.0)
     }
+}
 
-    fn after(&self, start: Timestamp, duration: SignedDuration) -> Timestamp {
-        start.checked_add(duration).unwrap_or(Timestamp::MAX)
-    }
+fn after(start: Timestamp, duration: SignedDuration) -> Timestamp {
+    start.checked_add(duration).unwrap_or(Timestamp::MAX)
 }
 
 impl GroupMembers<'_> {
@@ -240,23 +244,23 @@ impl GroupMembers<'_> {
         self.unregistered + self.starting.len() as u32
     }
 
-    fn expect_by(&mut self, deadline: Timestamp) {
+    fn note_deadline(&mut self, deadline: Timestamp) {
         self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
     }
 }
 
 /// A provider counts whole GPUs, which NVIDIA's plugin may advertise as shares or slices.
 fn advertises(node: &Node, device: &ResourceName) -> bool {
-    let is_part = |name: &str| {
+    let is_shared_gpu = |name: &str| {
         device.as_str() == "nvidia.com/gpu"
-            && ["nvidia.com/gpu.", "nvidia.com/mig-"].iter().any(|it| name.starts_with(it))
+            && ["nvidia.com/gpu.", "nvidia.com/mig-"].iter().any(|prefix| name.starts_with(prefix))
     };
-    node.allocatable.iter().any(|(name, count)| count > 0 && (name == device || is_part(name.as_str())))
+    node.allocatable.iter().any(|(name, count)| count > 0 && (name == device || is_shared_gpu(name.as_str())))
 }
 
 /// A node that is unready later than this has broken down, which is no failure to scale up.
-const JUST_OVERDUE: SignedDuration = SignedDuration::from_mins(5);
+const STARTUP_FAILURE_WINDOW: SignedDuration = SignedDuration::from_mins(5);
 /// After this, a taint that is not known to be for start-up is taken to be the group's own.
-const UNKNOWN_TAINT_PATIENCE: SignedDuration = SignedDuration::from_mins(5);
+const UNKNOWN_TAINT_TIMEOUT: SignedDuration = SignedDuration::from_mins(5);
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(2);
 const CACHE_LAG: SignedDuration = SignedDuration::from_secs(20);

@@ -36,24 +36,31 @@ pub struct GroupSupply<'a> {
     /// The failure that this pass has found.
     pub new_backoff: Option<Backoff>,
     pub template: Option<NodeTemplate>,
-    /// A new member with its DaemonSets' pods, for each zone, and how many members that zone has.
-    variants: Vec<(Host, u32)>,
+    /// Has one entry if the group does not span zones, and none if the group has no template.
+    zones: Vec<Zone>,
     /// Starting members that run nothing yet, as they will be. Like the unregistered ones, each
     /// enters the layout only when a pod needs it, so that a later pass repeats this one's packing.
     idle: Vec<Host>,
     unregistered: u32,
     ordered: u32,
-    named: u32,
+    names_used: u32,
     /// What rules out ordering, other than a size.
-    stoppages: Vec<ScaleUpLimit>,
+    blocking_limits: Vec<ScaleUpLimit>,
     pub next_nodes: Vec<NextNode>,
+}
+
+struct Zone {
+    /// A new node in this zone, with its DaemonSet and static pods.
+    host: Host,
+    /// How many members the zone has, including the new nodes that the plan uses.
+    members: u32,
 }
 
 /// A node that the layout could be given next.
 pub struct NextNode {
     pub host: Host,
     pub origin: Origin,
-    variant: usize,
+    zone_index: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,9 +81,9 @@ impl<'a> GroupSupply<'a> {
         let mut record = cluster.state().groups.get(&group.id).cloned().unwrap_or_default();
         let earlier = record.learnt.clone();
         record.learnt.take_if(|learnt| learnt.shape != group.shape);
-        record
-            .backoff
-            .take_if(|it| now >= it.until && now.duration_since(it.failed) >= settings.backoff.reset_after.0);
+        record.backoff.take_if(|backoff| {
+            now >= backoff.until && now.duration_since(backoff.failed) >= settings.backoff.reset_after.0
+        });
         let expected = record.learnt.clone().or_else(|| template::declared(cluster, settings, group));
         let members = InstanceClassifier {
             cluster,
@@ -98,26 +105,28 @@ impl<'a> GroupSupply<'a> {
             members,
             record,
             new_backoff: None,
-            variants: Vec::new(),
+            zones: Vec::new(),
             idle: Vec::new(),
             ordered: 0,
-            named: 0,
-            stoppages: Vec::new(),
+            names_used: 0,
+            blocking_limits: Vec::new(),
             next_nodes: Vec::new(),
         };
         this.update_record(settings, now);
         this.add_per_node_pods(cluster, settings, daemons);
-        this.refresh_offers();
+        this.refresh_next_nodes();
         this
     }
 
     fn update_record(&mut self, settings: &NodeSettings, now: Timestamp) {
         let must_withdraw = self.withdrawal().is_some();
         let Self { members, record, .. } = self;
-        let is_paused = record.backoff.as_ref().is_some_and(|backoff| now < backoff.until);
-        let news = members.failures.iter().find(|failure| !record.blamed.contains(&failure.id));
+        let is_backed_off = record.backoff.as_ref().is_some_and(|backoff| now < backoff.until);
+        let new_failure = members.failures.iter().find(|failure| !record.blamed.contains(&failure.id));
         // An old failure that takes the place of a new order must not lead to a loop of orders.
-        if let Some(failure) = news.or(members.failures.first().filter(|_| must_withdraw && !is_paused)) {
+        if let Some(failure) =
+            new_failure.or(members.failures.first().filter(|_| must_withdraw && !is_backed_off))
+        {
             self.new_backoff = Some(back_off(record, settings, failure.reason, failure.cause.clone(), now));
         }
         record.blamed = members.failures.iter().map(|failure| failure.id.clone()).collect();
@@ -129,10 +138,10 @@ impl<'a> GroupSupply<'a> {
             _ => note_order(record, self.group.target, now),
         }
 
-        self.stoppages
+        self.blocking_limits
             .extend(record.backoff.clone().filter(|backoff| now < backoff.until).map(ScaleUpLimit::Backoff));
         let (unready, nodes) = (members.unready.len(), members.registered());
-        self.stoppages.extend(
+        self.blocking_limits.extend(
             settings
                 .unhealthy_beyond
                 .is_passed(unready, nodes)
@@ -143,21 +152,25 @@ impl<'a> GroupSupply<'a> {
     /// Puts on a new member, and on each idle starting one, the pods that every node gets.
     fn add_per_node_pods(&mut self, cluster: &Cluster, settings: &NodeSettings, daemons: &[IncomingPod]) {
         let Some(template) = &self.template else { return };
-        let statics: Vec<_> =
-            template.static_pods.iter().map(|it| IncomingPod::new(cluster, static_pod(it.clone()))).collect();
+        let statics: Vec<_> = template
+            .static_pods
+            .iter()
+            .map(|requests| IncomingPod::new(cluster, static_pod(requests.clone())))
+            .collect();
         let with_per_node_pods = |node: Node| {
             let mut host = Host::new(Arc::new(node), template.drivers.clone());
             let node = host.node.clone();
-            let runs_here = |it: &&IncomingPod| {
-                it.pod.node.is_none() && fit::exclusions(&it.pod.spec.placement, &node).next().is_none()
+            let runs_here = |daemon: &&IncomingPod| {
+                daemon.pod.node.is_none()
+                    && fit::exclusions(&daemon.pod.spec.placement, &node).next().is_none()
             };
             daemons.iter().filter(runs_here).chain(&statics).for_each(|incoming| host.add(incoming));
             host
         };
         let members =
             || [&self.members.ready, &self.members.starting, &self.members.unready].into_iter().flatten();
-        let zones = if template.zones.is_empty() { &[Labels::default()][..] } else { &template.zones };
-        self.variants = zones
+        let zone_labels = if template.zones.is_empty() { &[Labels::default()][..] } else { &template.zones };
+        self.zones = zone_labels
             .iter()
             .map(|zone| {
                 let node = Node {
@@ -168,24 +181,23 @@ impl<'a> GroupSupply<'a> {
                     ready: true,
                     ..Node::default()
                 };
-                let in_zone = members().filter(|it| it.node.labels.get(Node::ZONE) == zone.get(Node::ZONE));
-                (with_per_node_pods(self.with_name(node, 0)), in_zone.count() as u32)
+                let in_zone =
+                    members().filter(|member| member.node.labels.get(Node::ZONE) == zone.get(Node::ZONE));
+                Zone { host: with_per_node_pods(self.with_name(node, 0)), members: in_zone.count() as u32 }
             })
             .collect();
-        let idle = self.members.starting.iter().filter(|it| is_idle(cluster, it.node));
-        self.idle = idle.map(|it| with_per_node_pods(self.once_started(it.node, settings))).collect();
+        let idle = self.members.starting.iter().filter(|member| is_idle(cluster, member.node));
+        self.idle = idle.map(|member| with_per_node_pods(self.once_started(member.node, settings))).collect();
 
         // If the newest member did not go to the emptiest zone, the next will not either.
         let newest = members()
-            .max_by_key(|it| (it.node.created, &it.node.name))
-            .and_then(|it| it.node.labels.get(Node::ZONE));
-        let fewest = self.variants.iter().map(|(_, members)| *members).min().unwrap_or(0);
-        if let Some(at) = self
-            .variants
-            .iter()
-            .position(|(host, members)| host.node.labels.get(Node::ZONE) == newest && *members > fewest + 1)
-        {
-            self.variants = vec![self.variants.swap_remove(at)];
+            .max_by_key(|member| (member.node.created, &member.node.name))
+            .and_then(|member| member.node.labels.get(Node::ZONE));
+        let fewest = self.zones.iter().map(|zone| zone.members).min().unwrap_or(0);
+        let is_overfilled =
+            |zone: &Zone| zone.host.node.labels.get(Node::ZONE) == newest && zone.members > fewest + 1;
+        if let Some(at) = self.zones.iter().position(is_overfilled) {
+            self.zones = vec![self.zones.swap_remove(at)];
         }
     }
 
@@ -193,20 +205,19 @@ impl<'a> GroupSupply<'a> {
     pub fn once_started(&self, node: &Node, settings: &NodeSettings) -> Node {
         let mut node = Node { ready: true, ..node.clone() };
         let Some(template) = &self.template else { return node };
-        node.taints.retain(|taint| template.taints.contains(taint) && !taints::is_passing(taint, settings));
+        node.taints.retain(|taint| template.taints.contains(taint) && !taints::is_temporary(taint, settings));
         node.labels = template.labels.overlaid(&node.labels);
         for (name, quantity) in template.allocatable.iter() {
-            let lack = if node.allocatable.get(name) == 0 { name.amount(quantity) } else { 0 };
-            node.allocatable.add_amount(name, lack);
+            let missing = if node.allocatable.get(name) == 0 { name.amount(quantity) } else { 0 };
+            node.allocatable.add_amount(name, missing);
         }
         node
     }
 
     /// Any new member, to judge the group by.
-    pub fn samples(&self) -> impl Iterator<Item = &Host> {
-        self.variants.iter().map(|(host, _)| host).chain(
-            self.next_nodes.iter().filter(|it| matches!(it.origin, Origin::Starting(_))).map(|it| &it.host),
-        )
+    pub fn sample_nodes(&self) -> impl Iterator<Item = &Host> {
+        let starting = self.next_nodes.iter().filter(|next| matches!(next.origin, Origin::Starting(_)));
+        self.zones.iter().map(|zone| &zone.host).chain(starting.map(|next| &next.host))
     }
 
     /// The member that would come after those that the plan uses.
@@ -215,7 +226,7 @@ impl<'a> GroupSupply<'a> {
     }
 
     pub fn take(&mut self, next_node: usize, totals: &mut ClusterTotals) -> (Host, Origin) {
-        let NextNode { host, origin, variant } = self.next_nodes.swap_remove(next_node);
+        let NextNode { host, origin, zone_index } = self.next_nodes.swap_remove(next_node);
         match origin {
             Origin::Starting(at) => drop(self.idle.remove(at)),
             Origin::Unregistered => self.unregistered -= 1,
@@ -224,13 +235,13 @@ impl<'a> GroupSupply<'a> {
                 totals.add(&host.node.capacity, 1);
             }
         }
-        self.variants[variant].1 += u32::from(!matches!(origin, Origin::Starting(_)));
-        self.refresh_offers();
+        self.zones[zone_index].members += u32::from(!matches!(origin, Origin::Starting(_)));
+        self.refresh_next_nodes();
         (host, origin)
     }
 
     /// One starting member of each zone, and then a new one. Clouds put that in their emptiest zone.
-    fn refresh_offers(&mut self) {
+    fn refresh_next_nodes(&mut self) {
         self.next_nodes.clear();
         let zone = |host: &Host| host.node.labels.value(Node::ZONE).cloned();
         for (at, host) in self.idle.iter().enumerate() {
@@ -238,28 +249,32 @@ impl<'a> GroupSupply<'a> {
                 self.next_nodes.push(NextNode {
                     host: host.clone(),
                     origin: Origin::Starting(at),
-                    variant: 0,
+                    zone_index: 0,
                 });
             }
         }
-        self.named += 1;
-        let Some((variant, (host, _))) =
-            self.variants.iter().enumerate().min_by_key(|(_, (_, members))| *members)
+        self.names_used += 1;
+        let Some((zone_index, Zone { host, .. })) =
+            self.zones.iter().enumerate().min_by_key(|(_, zone)| zone.members)
         else {
             return;
         };
         let origin = if self.unregistered > 0 { Origin::Unregistered } else { Origin::ToOrder };
         self.next_nodes.push(NextNode {
-            host: host.moved_to(self.with_name(Node::clone(&host.node), self.named)),
+            host: host.moved_to(self.with_name(Node::clone(&host.node), self.names_used)),
             origin,
-            variant,
+            zone_index,
         });
     }
 
     fn with_name(&self, node: Node, number: u32) -> Node {
         let name = Name::from(format!("new node {number} of {}", self.group.id));
-        let keys =
-            self.template.iter().flat_map(|it| &it.name_labels).map(|key| &**key).chain([Node::HOSTNAME]);
+        let keys = self
+            .template
+            .iter()
+            .flat_map(|template| &template.name_labels)
+            .map(|key| &**key)
+            .chain([Node::HOSTNAME]);
         Node { labels: node.labels.overlaid(&keys.map(|key| (key, name.clone())).collect()), name, ..node }
     }
 
@@ -267,12 +282,12 @@ impl<'a> GroupSupply<'a> {
     pub fn limits(&self, totals: &ClusterTotals) -> Vec<ScaleUpLimit> {
         let full = (self.headroom() == 0).then_some(ScaleUpLimit::GroupMaximum(self.group.max));
         let reached = self.next().into_iter().flat_map(|next| totals.limits(&next.node.capacity));
-        self.stoppages.iter().cloned().chain(full).chain(reached).collect()
+        self.blocking_limits.iter().cloned().chain(full).chain(reached).collect()
     }
 
     /// How many more nodes could be ordered.
     pub fn room(&self, totals: &ClusterTotals) -> u32 {
-        let next = self.next().filter(|_| self.stoppages.is_empty());
+        let next = self.next().filter(|_| self.blocking_limits.is_empty());
         next.map_or(0, |next| self.headroom().min(totals.room(&next.node.capacity)))
     }
 
@@ -287,7 +302,7 @@ impl<'a> GroupSupply<'a> {
     }
 
     pub fn is_healthy(&self) -> bool {
-        !self.stoppages.iter().any(|limit| matches!(limit, ScaleUpLimit::GroupUnhealthy { .. }))
+        !self.blocking_limits.iter().any(|limit| matches!(limit, ScaleUpLimit::GroupUnhealthy { .. }))
     }
 
     pub fn order_up_to_minimum(&mut self, totals: &mut ClusterTotals) {
@@ -321,11 +336,9 @@ impl<'a> GroupSupply<'a> {
     /// passes, and must not change the size of pods meanwhile.
     pub fn addable(&self, totals: &ClusterTotals) -> impl Iterator<Item = AddableNode> {
         let is_allowed = |node: &Node| self.headroom() > 0 && totals.allows_size(&node.capacity);
-        let coming = self
-            .variants
-            .iter()
-            .filter(move |(host, _)| self.members.upcoming() > 0 || is_allowed(&host.node));
-        coming.map(|(host, _)| {
+        let coming =
+            self.zones.iter().filter(move |zone| self.members.upcoming() > 0 || is_allowed(&zone.host.node));
+        coming.map(|Zone { host, .. }| {
             let Node { labels, taints, .. } = Node::clone(&host.node);
             AddableNode { group: self.group.id.clone(), labels, taints, room: (&host.free()).into() }
         })

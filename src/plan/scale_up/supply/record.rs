@@ -11,7 +11,8 @@ use crate::{
 pub fn note_resize(record: &mut GroupRecord, resized: &NodeGroup, to: u32, now: Timestamp) {
     let from = resized.target;
     if record.grown_from.is_none() {
-        let nodeless = resized.present().filter(|it| it.node.is_none()).map(|it| it.id.clone());
+        let nodeless =
+            resized.present().filter(|instance| instance.node.is_none()).map(|instance| instance.id.clone());
         record.failed_before = nodeless.chain(record.blamed.iter().cloned()).collect();
     }
     record.grown_from = Some(record.grown_from.map_or(from, |earlier| earlier.min(from)));
@@ -33,11 +34,11 @@ pub fn back_off(
     cause: String,
     now: Timestamp,
 ) -> Backoff {
-    let [initial, most] =
+    let [initial, max] =
         [settings.backoff.initial, settings.backoff.max].map(|it| SignedDuration::from_secs(it.seconds()));
-    let pause = record.backoff.as_ref().map_or(initial, |earlier| {
-        doubled(earlier.until.duration_since(earlier.failed), (now >= earlier.until).into(), most)
+    let length = record.backoff.as_ref().map_or(initial, |earlier| {
+        doubled(earlier.until.duration_since(earlier.failed), (now >= earlier.until).into(), max)
     });
-    let until = now.checked_add(pause.max(initial)).unwrap_or(now);
+    let until = now.checked_add(length.max(initial)).unwrap_or(now);
     record.backoff.insert(Backoff { failed: now, until, reason, cause }).clone()
 }

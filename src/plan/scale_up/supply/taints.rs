@@ -7,20 +7,20 @@ use crate::{
 
 /// One that a node has until it can take pods.
 pub fn is_start_up(taint: &Taint, settings: &NodeSettings) -> bool {
-    let begins = [
+    let prefixes = [
         "node.kubernetes.io/not-ready",
         "node.kubernetes.io/network-unavailable",
         "startup-taint.cluster-autoscaler.kubernetes.io/",
         "ignore-taint.cluster-autoscaler.kubernetes.io/",
     ];
     // Cloud controllers and Cluster API use the first ending; Cilium and CSI drivers the second.
-    ["/uninitialized", "/agent-not-ready"].iter().any(|end| taint.key.ends_with(end))
-        || begins_with_any(taint, &begins, &settings.startup_taints)
+    ["/uninitialized", "/agent-not-ready"].iter().any(|suffix| taint.key.ends_with(suffix))
+        || has_any_prefix(taint, &prefixes, &settings.startup_taints)
 }
 
 /// One that the next node will not keep.
-pub fn is_passing(taint: &Taint, settings: &NodeSettings) -> bool {
-    let begins = [
+pub fn is_temporary(taint: &Taint, settings: &NodeSettings) -> bool {
+    let prefixes = [
         "node.kubernetes.io/",
         "node.cloudprovider.kubernetes.io/",
         "node.cluster.x-k8s.io/outdated-revision",
@@ -31,9 +31,9 @@ pub fn is_passing(taint: &Taint, settings: &NodeSettings) -> bool {
         "aws-node-termination-handler/",
         "NodeWithImpairedVolumes",
     ];
-    is_start_up(taint, settings) || begins_with_any(taint, &begins, &settings.status_taints)
+    is_start_up(taint, settings) || has_any_prefix(taint, &prefixes, &settings.status_taints)
 }
 
-fn begins_with_any(taint: &Taint, known: &[&str], configured: &[Name]) -> bool {
-    known.iter().copied().chain(configured.iter().map(|it| &**it)).any(|start| taint.key.starts_with(start))
+fn has_any_prefix(taint: &Taint, known: &[&str], configured: &[Name]) -> bool {
+    known.iter().copied().chain(configured.iter().map(|it| &**it)).any(|prefix| taint.key.starts_with(prefix))
 }

@@ -28,15 +28,16 @@ pub fn declared(cluster: &Cluster, settings: &NodeSettings, group: &NodeGroup) -
 
     let mut allocatable = capacity.clone();
     // A peer's reservation counts only up to what kubelets plausibly keep back.
-    for (resource, kubelet_default, plausible_share) in
+    for (resource, kubelet_default, max_reserved_divisor) in
         [(Resource::Cpu, 0, 10), (Resource::Memory, 100 << 20, 4)]
     {
         let (whole, name) = (capacity.amount(resource).unwrap_or(0), resource.into());
         let seen = peer.map_or(kubelet_default, |peer| {
             peer.capacity.get(&name).saturating_sub(peer.allocatable.get(&name))
         });
-        let reserved = seen.min(whole / plausible_share).max(resource.amount(settings.reserved[resource]));
-        let stated = group.declared.allocatable.amount(resource).filter(|it| (1..whole).contains(it));
+        let reserved =
+            seen.min(whole / max_reserved_divisor).max(resource.amount(settings.reserved[resource]));
+        let stated = group.declared.allocatable.amount(resource).filter(|amount| (1..whole).contains(amount));
         let left = stated.unwrap_or(whole.saturating_sub(reserved).max(0));
         allocatable.set(resource, resource.quantity(left));
     }
@@ -54,7 +55,7 @@ pub fn declared(cluster: &Cluster, settings: &NodeSettings, group: &NodeGroup) -
         labels: with_aliases(labels),
         zones: zones.iter().map(with_aliases).collect(),
         name_labels: vec![Node::HOSTNAME.into()],
-        taints: lasting(taints, settings).collect(),
+        taints: permanent_taints(taints, settings).collect(),
         capacity,
         allocatable,
         drivers,
@@ -65,14 +66,15 @@ pub fn declared(cluster: &Cluster, settings: &NodeSettings, group: &NodeGroup) -
 /// CSI drivers repeat a node's zone under keys of their own, which volumes then require.
 fn zone_aliases(cluster: &Cluster, declared: &Labels, peer: Option<&Node>) -> Labels {
     let Some(zone) = declared.get(Node::ZONE) else { return Labels::default() };
-    let installed = Migration::ALL.into_iter().filter(|it| cluster.csi_driver(&it.driver.into()).is_some());
+    let installed =
+        Migration::ALL.into_iter().filter(|migration| cluster.csi_driver(&migration.driver.into()).is_some());
     let repeated = peer.into_iter().flat_map(|peer| {
         peer.labels
             .iter()
             .filter(|(key, value)| key.ends_with("/zone") && peer.labels.value(Node::ZONE) == Some(value))
     });
     installed
-        .filter_map(|it| it.zone_label)
+        .filter_map(|migration| migration.zone_label)
         .chain(repeated.map(|(key, _)| &**key))
         .map(|key| (key, zone))
         .collect()
@@ -89,38 +91,42 @@ pub fn learnt(
     earlier: Option<&NodeTemplate>,
 ) -> Option<NodeTemplate> {
     let current = |members: &[Member<'_>]| -> Vec<_> {
-        members.iter().filter(|it| it.node.ready && !it.is_outdated).map(|it| it.node.clone()).collect()
+        members
+            .iter()
+            .filter(|member| member.node.ready && !member.is_outdated)
+            .map(|member| member.node.clone())
+            .collect()
     };
-    let (mut teachers, starting) = (current(&members.ready), current(&members.starting));
-    if teachers.is_empty() {
+    let (mut samples, starting) = (current(&members.ready), current(&members.starting));
+    if samples.is_empty() {
         match (starting.iter().max_by_key(|node| node.created), expected) {
-            (Some(node), Some(expected)) => return Some(corrected(expected, node)),
-            (Some(node), None) => teachers.push(node.clone()),
+            (Some(node), Some(expected)) => return Some(corrected_by_starting_node(expected, node)),
+            (Some(node), None) => samples.push(node.clone()),
             (None, Some(_)) => return None,
             // Members of an earlier shape are better than no idea at all.
-            (None, None) => teachers.extend(members.ready.iter().map(|member| member.node.clone())),
+            (None, None) => samples.extend(members.ready.iter().map(|member| member.node.clone())),
         }
     }
-    let teachers: Vec<&Node> = teachers.iter().map(|node| &**node).collect();
-    let model = *teachers.iter().max_by_key(|node| (node.created, &node.name))?;
+    let samples: Vec<&Node> = samples.iter().map(|node| &**node).collect();
+    let model = *samples.iter().max_by_key(|node| (node.created, &node.name))?;
     let is_name = |value: &Name| *value == model.name || model.labels.value(Node::HOSTNAME) == Some(value);
-    let zones = zones(&teachers, expected);
+    let zones = zones(&samples, expected);
     let is_common = |key: &Name, value: &Name| {
-        teachers.iter().all(|node| node.labels.value(key) == Some(value))
+        samples.iter().all(|node| node.labels.value(key) == Some(value))
             && zones.iter().all(|zone| zone.get(key).is_none())
     };
     let mut labels = model.labels.filtered(|key, value| !is_name(value) && is_common(key, value));
-    let mut taints: Vec<_> = lasting(&model.taints, settings)
-        .filter(|taint| teachers.iter().all(|it| it.taints.contains(taint)))
+    let mut taints: Vec<_> = permanent_taints(&model.taints, settings)
+        .filter(|taint| samples.iter().all(|node| node.taints.contains(taint)))
         .collect();
     // A change to a member that is already known was made by hand, unless it is a driver's label.
-    if let Some(known) = earlier.filter(|it| it.model.as_ref() == Some(&model.name)) {
+    if let Some(known) = earlier.filter(|earlier| earlier.model.as_ref() == Some(&model.name)) {
         labels = known
             .labels
             .overlaid(&labels.filtered(|key, _| key.contains("topology") && known.labels.get(key).is_none()));
         let has_changed = known.shape != group.shape;
-        let declared =
-            lasting(&group.declared.taints, settings).filter(|it| has_changed || known.taints.contains(it));
+        let declared = permanent_taints(&group.declared.taints, settings)
+            .filter(|taint| has_changed || known.taints.contains(taint));
         taints.retain(|taint| known.taints.contains(taint) && !group.declared.taints.contains(taint));
         taints.extend(declared);
         if has_changed {
@@ -131,16 +137,16 @@ pub fn learnt(
     let is_static = |pod: &&std::sync::Arc<crate::model::Pod>| {
         pod.is_per_node()
             && pod.is_live()
-            && pod.controller.as_ref().is_none_or(|it| it.kind != OwnerKind::DaemonSet)
+            && pod.controller.as_ref().is_none_or(|owner| owner.kind != OwnerKind::DaemonSet)
     };
     let declared_drivers =
         || Some(NodeDrivers { limits: group.declared.attach_limits.clone(), ..Default::default() });
-    let allocatable = allocatable(model, &teachers, group, expected);
+    let allocatable = allocatable(model, &samples, group, expected);
     let mut capacity = ResourceList::from(&model.capacity);
     allocatable
         .iter()
         .filter(|(name, _)| model.capacity.get(name) == 0)
-        .for_each(|(name, it)| capacity.set(name.clone(), it));
+        .for_each(|(name, quantity)| capacity.set(name.clone(), quantity));
     Some(NodeTemplate {
         shape: group.shape.clone(),
         model: Some(model.name.clone()),
@@ -155,7 +161,7 @@ pub fn learnt(
         drivers: cluster
             .drivers_of(&model.name)
             .cloned()
-            .or_else(|| declared_drivers().filter(|it| !it.limits.is_empty())),
+            .or_else(|| declared_drivers().filter(|drivers| !drivers.limits.is_empty())),
         static_pods: cluster
             .pods_on(&model.name)
             .filter(is_static)
@@ -168,7 +174,7 @@ pub fn learnt(
 }
 
 /// A member that is still starting shows its true size and labels, but not yet what it will lack.
-fn corrected(expected: &NodeTemplate, node: &Node) -> NodeTemplate {
+fn corrected_by_starting_node(expected: &NodeTemplate, node: &Node) -> NodeTemplate {
     let mut template = expected.clone();
     for (known, seen) in
         [(&mut template.capacity, &node.capacity), (&mut template.allocatable, &node.allocatable)]
@@ -177,36 +183,37 @@ fn corrected(expected: &NodeTemplate, node: &Node) -> NodeTemplate {
             .filter(|(_, amount)| *amount > 0)
             .for_each(|(name, amount)| known.set(name.clone(), name.quantity(amount)));
     }
-    let is_its_own = |key: &Name, value: &Name| {
+    let is_node_specific = |key: &Name, value: &Name| {
         *value == node.name
             || &**key == Node::HOSTNAME
             || expected.zones.iter().any(|zone| zone.get(key).is_some())
     };
-    template.labels = expected.labels.overlaid(&node.labels.filtered(|key, value| !is_its_own(key, value)));
+    template.labels =
+        expected.labels.overlaid(&node.labels.filtered(|key, value| !is_node_specific(key, value)));
     template
 }
 
 /// A device comes and goes with its plugin, so one node's word on it is not the last.
 fn allocatable(
     model: &Node,
-    teachers: &[&Node],
+    samples: &[&Node],
     group: &NodeGroup,
     expected: Option<&NodeTemplate>,
 ) -> ResourceList {
     let mut list = ResourceList::from(&model.allocatable);
-    let devices: BTreeSet<_> = teachers
+    let devices: BTreeSet<_> = samples
         .iter()
         .flat_map(|node| node.allocatable.iter())
         .map(|(name, _)| name)
-        .filter(|it| it.is_extended())
+        .filter(|name| name.is_extended())
         .collect();
     for device in devices {
-        let listing = teachers.iter().filter(|node| node.allocatable.lists(device));
+        let listing = samples.iter().filter(|node| node.allocatable.lists(device));
         let most = listing.clone().map(|node| node.allocatable.get(device)).max().filter(|most| *most > 0);
         let count = most
             .map(|most| device.quantity(most))
-            .or(expected.and_then(|it| it.allocatable.get(device.clone())));
-        list.set(device.clone(), count.filter(|_| listing.count() * 2 >= teachers.len()));
+            .or(expected.and_then(|template| template.allocatable.get(device.clone())));
+        list.set(device.clone(), count.filter(|_| listing.count() * 2 >= samples.len()));
     }
     for (name, declared) in group.declared.capacity.iter() {
         if !list.get(name.clone()).is_some_and(Quantity::is_positive) {
@@ -217,14 +224,16 @@ fn allocatable(
 }
 
 /// Empty for a group that has only ever been seen in one zone.
-fn zones(teachers: &[&Node], expected: Option<&NodeTemplate>) -> Vec<Labels> {
-    let earlier = expected.into_iter().flat_map(|it| &it.zones).cloned();
-    let present = teachers.iter().map(|node| node.labels.filtered(|key, _| key.contains("zone")));
-    let by_zone: BTreeMap<_, _> =
-        earlier.chain(present).filter_map(|it| Some((it.value(Node::ZONE)?.clone(), it))).collect();
+fn zones(samples: &[&Node], expected: Option<&NodeTemplate>) -> Vec<Labels> {
+    let earlier = expected.into_iter().flat_map(|template| &template.zones).cloned();
+    let present = samples.iter().map(|node| node.labels.filtered(|key, _| key.contains("zone")));
+    let by_zone: BTreeMap<_, _> = earlier
+        .chain(present)
+        .filter_map(|labels| Some((labels.value(Node::ZONE)?.clone(), labels)))
+        .collect();
     if by_zone.len() > 1 { by_zone.into_values().collect() } else { Vec::new() }
 }
 
-fn lasting<'a>(all: &'a [Taint], settings: &'a NodeSettings) -> impl Iterator<Item = Taint> + 'a {
-    all.iter().filter(|taint| !taints::is_passing(taint, settings)).cloned()
+fn permanent_taints<'a>(all: &'a [Taint], settings: &'a NodeSettings) -> impl Iterator<Item = Taint> + 'a {
+    all.iter().filter(|taint| !taints::is_temporary(taint, settings)).cloned()
 }

@@ -28,7 +28,7 @@ fn a_node_is_on_its_way_until_any_start_up_taint_is_gone() {
 }
 
 #[test]
-fn a_node_that_never_advertises_its_gpu_is_awaited_and_then_rests_its_group() {
+fn a_node_that_never_advertises_its_gpu_times_out_and_its_group_backs_off() {
     let mut rig = Rig::new([group("gpu", small().with("status.allocatable.nvidia/gpu", 1))]);
     assert_eq!(
         rig.pending(1, pod("").with("spec.containers.0.resources.limits.nvidia/gpu", 1)).growth(),
@@ -45,7 +45,7 @@ fn a_node_that_never_advertises_its_gpu_is_awaited_and_then_rests_its_group() {
 }
 
 #[test]
-fn a_gpu_that_is_advertised_in_shares_has_come() {
+fn a_shared_gpu_counts_as_advertised() {
     let with = |device: &str| {
         small().with("status.allocatable", json!({"cpu": 4, "memory": "16Gi", "pods": 9, device: 1}))
     };
@@ -55,7 +55,7 @@ fn a_gpu_that_is_advertised_in_shares_has_come() {
 }
 
 #[test]
-fn a_failed_machine_is_taken_back_and_its_error_is_told_with_a_doubling_pause() {
+fn a_failed_machine_is_withdrawn_and_reported_with_a_doubling_back_off() {
     let mut rig = one_large_pod([group("spot", small())]);
     for (attempt, pause) in [5, 10, 20, 30, 30].into_iter().enumerate() {
         assert_eq!(rig.growth(), ["spot 0->1"]);
@@ -75,7 +75,7 @@ fn a_failed_machine_is_taken_back_and_its_error_is_told_with_a_doubling_pause() 
 }
 
 #[test]
-fn each_spot_group_is_tried_once_even_if_only_a_timeout_shows_that_it_has_nothing() {
+fn each_spot_group_is_tried_once_even_if_only_a_timeout_shows_its_lack_of_capacity() {
     let mut rig = one_large_pod(["spot-a", "spot-b", "spot-c", "on-demand"].map(|id| group(id, small())));
     rig.world.configure("nodes: {priorities: {50: [spot], 40: [on-demand]}}");
     let mut history = rig.growth();
@@ -100,7 +100,7 @@ fn each_spot_group_is_tried_once_even_if_only_a_timeout_shows_that_it_has_nothin
 }
 
 #[test]
-fn only_what_plimsoll_ordered_is_taken_back_and_only_once() {
+fn only_plimsolls_own_orders_are_withdrawn_and_only_once() {
     let failed = |id: &str| Instance { id: id.into(), failure: Some("quota".into()), ..Default::default() };
     let mut rig =
         Rig::new([NodeGroup { instances: vec![failed("of-a-rollout")], ..group("small", small()) }]);
@@ -116,7 +116,7 @@ fn only_what_plimsoll_ordered_is_taken_back_and_only_once() {
 }
 
 #[test]
-fn an_unknown_taint_is_named_while_it_is_awaited_and_then_taken_to_be_the_groups() {
+fn an_unknown_taint_is_waited_for_and_then_treated_as_permanent() {
     let mut rig = one_large_pod([group("small", small())]);
     rig.growth();
     rig.join("n", small().with_yaml("spec.taints", "[{key: dedicated, effect: NoSchedule}]"));

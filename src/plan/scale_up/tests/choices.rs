@@ -23,7 +23,7 @@ fn pods_with_few_choices_go_first_and_the_rest_fill_their_gaps() {
 }
 
 #[test]
-fn each_expander_has_its_way_and_the_next_breaks_its_ties() {
+fn each_expander_picks_its_group_and_the_next_expander_breaks_ties() {
     for (settings, expected) in [
         ("expanders: [least-waste]", vec!["snug 0->2", "small 0->1"]),
         ("expanders: [least-nodes]", vec!["large 0->1"]),
@@ -76,7 +76,7 @@ fn a_zone_spread_grows_only_the_empty_zone_and_resolves_at_once() {
 }
 
 #[test]
-fn anti_affinity_buys_small_nodes_and_a_pod_follows_the_one_that_it_seeks() {
+fn anti_affinity_orders_small_nodes_and_pods_with_affinity_share_them() {
     let mut rig = Rig::new([group("large", node("", "12", "12Gi")), group("small", node("", "5", "16Gi"))]);
     rig.pending(
         3,
@@ -99,7 +99,7 @@ fn a_minimum_is_reported_or_enforced_within_the_clusters_totals() {
 }
 
 #[test]
-fn expendable_pods_give_way_and_nominated_ones_hold_their_room() {
+fn expendable_pods_are_preempted_and_nominated_pods_keep_their_room() {
     let mut rig = Rig::new([group("small", small())]);
     rig.world
         .add(small().named("a"))

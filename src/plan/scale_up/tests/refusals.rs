@@ -58,7 +58,7 @@ fn each_cluster_total_counts_nodes_on_their_way_and_is_named_with_its_value() {
 }
 
 #[test]
-fn what_no_group_could_mend_is_said_once_and_blames_no_group() {
+fn a_problem_that_no_group_can_solve_is_reported_without_naming_a_group() {
     let pinned = "[{matchFields: [{key: metadata.name, operator: In, values: [a]}]}]";
     let terms = "spec.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms";
     for (template, expected) in [

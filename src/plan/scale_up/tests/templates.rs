@@ -10,7 +10,7 @@ fn empty_the_group(rig: &mut Rig) {
 }
 
 #[test]
-fn what_a_member_taught_outlasts_it_until_the_group_changes_shape() {
+fn a_learnt_template_outlasts_its_node_until_the_group_changes_shape() {
     let mut rig = Rig::new([NodeGroup { id: "g".into(), max: 10, ..Default::default() }]);
     rig.join("a", node("", "3900m", "15Gi").labelled("disk", "ssd")).pass();
     empty_the_group(&mut rig);
@@ -23,7 +23,7 @@ fn what_a_member_taught_outlasts_it_until_the_group_changes_shape() {
 }
 
 #[test]
-fn from_zero_a_kubelet_reserves_what_its_peers_do() {
+fn an_empty_group_assumes_the_kubelet_reservation_of_a_similar_node() {
     let mut rig = Rig::new([group("small", small())]);
     let peer =
         node("peer", "3900m", "15Gi").with_yaml("status.capacity", "{cpu: 4, memory: 16Gi, pods: 110}");
@@ -44,7 +44,7 @@ fn a_live_node_erases_no_declared_resource_and_an_undeclared_one_is_unknown() {
 }
 
 #[test]
-fn a_taint_or_a_cordon_that_a_member_gains_says_nothing_about_the_next() {
+fn a_taint_or_cordon_added_to_a_member_does_not_change_the_template() {
     let mut rig = Rig::new([group("small", small())]);
     rig.join("a", small()).pass();
     let marked = small()
@@ -138,7 +138,7 @@ fn a_driver_that_must_be_installed_rules_out_a_node_without_it_but_not_one_that_
 }
 
 #[test]
-fn an_empty_group_is_tried_once_for_such_a_driver_and_its_node_is_given_time() {
+fn an_empty_group_is_tried_once_for_a_required_driver_and_its_node_gets_time_to_install_it() {
     let mut rig = Rig::new([group("first", small()), group("second", node("", "64", "256Gi"))]);
     rig.world.add(global("CSINode", "bare"));
     with_a_bare_node(&mut rig);
@@ -151,7 +151,7 @@ fn an_empty_group_is_tried_once_for_such_a_driver_and_its_node_is_given_time() {
 }
 
 #[test]
-fn hand_edits_of_a_known_member_teach_nothing_and_a_new_declaration_counts() {
+fn manual_edits_of_a_known_member_are_ignored_but_a_new_declaration_is_used() {
     let mut rig = Rig::new([group("small", small().labelled("pool", "c"))]);
     rig.join("a", small().labelled("pool", "c")).pass();
     let edited = small().named("a").labelled("pool", "quarantine").labelled("special", "yes");
@@ -167,7 +167,7 @@ fn hand_edits_of_a_known_member_teach_nothing_and_a_new_declaration_counts() {
 }
 
 #[test]
-fn a_group_that_does_not_even_out_its_zones_is_not_grown_in_the_hope() {
+fn a_group_that_does_not_balance_its_zones_is_not_grown_for_its_emptiest_zone() {
     let mut rig = Rig::new([group("wide", small())]);
     for (name, zone) in [("a1", "a"), ("b1", "b"), ("b2", "b"), ("b3", "b")] {
         rig.join(name, small().in_zone(zone)).fill(name);
