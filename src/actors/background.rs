@@ -29,7 +29,7 @@ impl<T: Send + 'static> Background<T> {
                 call.await
             });
             self.0 = Some(Call { task: AbortOnDropHandle::new(task), finished });
-            let _ = timeout(PATIENCE, self.until_finished()).await;
+            let _ = timeout(INITIAL_WAIT, self.until_finished()).await;
         }
     }
 
@@ -55,4 +55,4 @@ impl<T: Send + 'static> Background<T> {
     }
 }
 
-const PATIENCE: Duration = Duration::from_secs(1);
+const INITIAL_WAIT: Duration = Duration::from_secs(1);

@@ -53,10 +53,10 @@ pub struct InvolvedObject {
 
 struct Event {
     subject: InvolvedObject,
-    severity: &'static str,
+    event_type: &'static str,
     reason: &'static str,
     message: String,
-    is_news: bool,
+    skips_deduplication: bool,
 }
 
 impl Events {
@@ -79,27 +79,27 @@ impl Events {
     }
 
     /// A Normal event that the caller knows to be news. Returns whether the queue had room for it.
-    pub fn once(
+    pub fn normal_always(
         &self,
         subject: impl Into<InvolvedObject>,
         reason: &'static str,
         message: impl ToString,
     ) -> bool {
         self.send(Event {
-            is_news: true,
+            skips_deduplication: true,
             ..Event::new(subject.into(), "Normal", reason, message.to_string())
         })
     }
 
     /// A Warning that is written even if the same one was written a moment ago.
-    pub fn warning_once(
+    pub fn warning_always(
         &self,
         subject: impl Into<InvolvedObject>,
         reason: &'static str,
         message: impl ToString,
     ) {
         self.send(Event {
-            is_news: true,
+            skips_deduplication: true,
             ..Event::new(subject.into(), "Warning", reason, message.to_string())
         });
     }
@@ -113,39 +113,39 @@ impl Events {
 }
 
 impl Event {
-    fn new(subject: InvolvedObject, severity: &'static str, reason: &'static str, message: String) -> Self {
-        Self { subject, severity, reason, message, is_news: false }
+    fn new(subject: InvolvedObject, event_type: &'static str, reason: &'static str, message: String) -> Self {
+        Self { subject, event_type, reason, message, skips_deduplication: false }
     }
 }
 
 impl Queue {
     /// Writes events until `flush` is cancelled and the queue is empty.
     pub async fn run(mut self, client: Client, flush: CancellationToken) {
-        let mut said: HashMap<(InvolvedObject, &str), (String, Instant)> = HashMap::new();
-        let mut swept = Instant::now();
+        let mut last_written: HashMap<(InvolvedObject, &str), (String, Instant)> = HashMap::new();
+        let mut last_pruned = Instant::now();
         loop {
             let event = tokio::select! {
                 biased;
                 Some(event) = self.events.recv() => event,
                 () = flush.cancelled() => return,
             };
-            if swept.elapsed() > REPEAT_AFTER || said.len() >= MOST_REMEMBERED {
-                let keep_any = said.len() < MOST_REMEMBERED;
-                said.retain(|_, (_, at)| keep_any && at.elapsed() < REPEAT_AFTER);
-                swept = Instant::now();
+            if last_pruned.elapsed() > REPEAT_AFTER || last_written.len() >= MAX_DEDUPLICATION_ENTRIES {
+                let keep_any = last_written.len() < MAX_DEDUPLICATION_ENTRIES;
+                last_written.retain(|_, (_, at)| keep_any && at.elapsed() < REPEAT_AFTER);
+                last_pruned = Instant::now();
             }
-            let topic = (event.subject.clone(), event.reason);
-            if !event.is_news
-                && said
-                    .get(&topic)
+            let event_key = (event.subject.clone(), event.reason);
+            if !event.skips_deduplication
+                && last_written
+                    .get(&event_key)
                     .is_some_and(|(message, at)| *message == event.message && at.elapsed() < REPEAT_AFTER)
             {
                 continue;
             }
-            self.remember(&event);
+            self.record_action(&event);
             match write(&client, &event).await {
-                Ok(()) if event.is_news => {}
-                Ok(()) => drop(said.insert(topic, (event.message, Instant::now()))),
+                Ok(()) if event.skips_deduplication => {}
+                Ok(()) => drop(last_written.insert(event_key, (event.message, Instant::now()))),
                 Err(error) => {
                     metrics::counter!("plimsoll_events_dropped_total").increment(1);
                     tracing::warn!(object = %event.subject.key, reason = event.reason, %error, "cannot write an event");
@@ -154,9 +154,9 @@ impl Queue {
         }
     }
 
-    fn remember(&self, Event { subject, reason, message, .. }: &Event) {
+    fn record_action(&self, Event { subject, reason, message, .. }: &Event) {
         // The status ConfigMap only repeats what the node is told.
-        if ACTIONS.contains(reason) && (subject.kind, *reason) != (Kind::ConfigMap, "ScaleDown") {
+        if ACTION_REASONS.contains(reason) && (subject.kind, *reason) != (Kind::ConfigMap, "ScaleDown") {
             let action = PastAction {
                 at: Timestamp::now(),
                 subject: subject.clone(),
@@ -164,7 +164,7 @@ impl Queue {
                 message: shortened(message),
             };
             self.actions.send_modify(|actions| {
-                actions.truncate(MOST_ACTIONS - 1);
+                actions.truncate(MAX_RECENT_ACTIONS - 1);
                 actions.push_front(action);
             });
         }
@@ -173,7 +173,7 @@ impl Queue {
 
 async fn write(
     client: &Client,
-    Event { subject, severity, reason, message, .. }: &Event,
+    Event { subject, event_type, reason, message, .. }: &Event,
 ) -> Result<(), ApiError> {
     let InvolvedObject { kind, key, uid } = subject;
     let address = kind.address();
@@ -189,7 +189,7 @@ async fn write(
             uid: Some(uid.to_string()),
             ..v1::ObjectReference::default()
         },
-        type_: Some(severity.to_string()),
+        type_: Some(event_type.to_string()),
         reason: Some(reason.to_string()),
         message: Some(shortened(message)),
         source: Some(v1::EventSource { component: Some("plimsoll".into()), host: None }),
@@ -205,10 +205,10 @@ async fn write(
 }
 
 fn shortened(message: &str) -> String {
-    if message.len() <= LONGEST_MESSAGE {
+    if message.len() <= MAX_MESSAGE_BYTES {
         return message.into();
     }
-    format!("{}...", truncated(message, LONGEST_MESSAGE - 3))
+    format!("{}...", truncated(message, MAX_MESSAGE_BYTES - 3))
 }
 
 impl From<&Pod> for InvolvedObject {
@@ -229,7 +229,7 @@ impl From<&Vpa> for InvolvedObject {
     }
 }
 
-const ACTIONS: &[&str] = &[
+const ACTION_REASONS: &[&str] = &[
     "EvictedByVPA",
     "InPlaceResizedByVPA",
     "EvictionFailed",
@@ -246,9 +246,9 @@ const ACTIONS: &[&str] = &[
     "ScaleDownUndone",
     "DryRunScaleDown",
 ];
-const MOST_ACTIONS: usize = 200;
+const MAX_RECENT_ACTIONS: usize = 200;
 const QUEUE_LENGTH: usize = 32_768;
-const MOST_REMEMBERED: usize = 200_000;
-const LONGEST_MESSAGE: usize = 1024;
+const MAX_DEDUPLICATION_ENTRIES: usize = 200_000;
+const MAX_MESSAGE_BYTES: usize = 1024;
 /// The API server forgets an event after an hour, and a lasting reason should stay visible.
 pub const REPEAT_AFTER: Duration = Duration::from_mins(30);

@@ -13,9 +13,9 @@ use crate::{
 };
 
 /// It is conditional on the UID, as a StatefulSet's next pod has the same name.
-pub async fn evict(client: &Client, pod: &Pod, longest_grace: Option<Interval>) -> Result<(), ApiError> {
+pub async fn evict(client: &Client, pod: &Pod, max_grace_period: Option<Interval>) -> Result<(), ApiError> {
     let Key { namespace, name } = &pod.key;
-    let grace = longest_grace.map(Interval::seconds).filter(|most| pod.spec.grace_period > Some(*most));
+    let grace = max_grace_period.map(Interval::seconds).filter(|max| pod.spec.grace_period > Some(*max));
     let eviction = Eviction {
         metadata: ObjectMeta {
             namespace: Some(namespace.to_string()),

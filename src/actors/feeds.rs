@@ -38,14 +38,14 @@ pub async fn upstream_accounts(ActorContext { store, client, stopping, .. }: Act
     let reviewing = async {
         let (mut reviews, mut last_failure) = (AccountReviews::default(), None);
         loop {
-            let news_seen = store.snapshot().upstream_news();
+            let upstream_pods_seen = store.snapshot().upstream_news();
             let failure = reviews.refresh(&store, &client).await.err();
             if let Some(error) = failure.as_ref().filter(|_| failure != last_failure) {
                 tracing::warn!(%error, "cannot tell whether a pod that looks like another autoscaler has its rights");
             }
             let pause = if failure.is_some() { Duration::from_secs(10) } else { AccountReviews::LIFE };
             last_failure = failure;
-            let _ = timeout(pause, store.when(|cluster| cluster.upstream_news() > news_seen)).await;
+            let _ = timeout(pause, store.when(|cluster| cluster.upstream_news() > upstream_pods_seen)).await;
             sleep(Duration::from_millis(500)).await;
         }
     };
@@ -55,18 +55,18 @@ pub async fn upstream_accounts(ActorContext { store, client, stopping, .. }: Act
 /// The providers' kinds are watched only while those are enabled, and Cluster API's in the cluster
 /// that its settings name. `management` is given a client for that cluster.
 pub async fn providers(context: ActorContext, own: Connection, management: watch::Sender<Option<Client>>) {
-    let source = |settings: &Option<Arc<Settings>>| {
+    let watch_targets = |settings: &Option<Arc<Settings>>| {
         let nodes = &settings.as_ref()?.nodes;
-        let provider = Some(&nodes.cluster_api).filter(|it| it.enabled);
+        let provider = Some(&nodes.cluster_api).filter(|provider| provider.enabled);
         Some((
             Kind::of_providers(nodes),
-            provider.map(|it| (it.kubeconfig.clone(), it.only_namespace().cloned())),
+            provider.map(|provider| (provider.kubeconfig.clone(), provider.only_namespace().cloned())),
         ))
     };
     let mut edits = context.settings.subscribe();
-    let toggling = async {
+    let following = async {
         loop {
-            let current = source(&edits.borrow_and_update());
+            let current = watch_targets(&edits.borrow_and_update());
             let (kinds, cluster_api) = current.clone().unwrap_or_default();
             let follow = |connection: &Connection, is_cluster_api: bool, namespace: Option<Name>| {
                 let kinds = kinds.iter().filter(|kind| kind.is_cluster_api() == is_cluster_api);
@@ -74,10 +74,13 @@ pub async fn providers(context: ActorContext, own: Connection, management: watch
                     feed::follow(context.store.clone(), connection.clone(), *kind, namespace.clone())
                 }))
             };
-            let managed = async {
+            let follow_cluster_api = async {
                 let Some((kubeconfig, namespace)) = cluster_api else { return };
-                let connection =
-                    if kubeconfig.is_empty() { own.clone() } else { reach(&context, &kubeconfig).await };
+                let connection = if kubeconfig.is_empty() {
+                    own.clone()
+                } else {
+                    connect_to_management_cluster(&context, &kubeconfig).await
+                };
                 management.send_replace(Some(connection.client.clone()));
                 join(
                     follow(&connection, true, namespace),
@@ -86,51 +89,54 @@ pub async fn providers(context: ActorContext, own: Connection, management: watch
                 .await;
             };
             tokio::select! {
-                _ = join3(managed, follow(&own, false, None), future::pending::<()>()) => {}
-                _ = edits.wait_for(|settings| source(settings) != current) => {}
+                _ = join3(follow_cluster_api, follow(&own, false, None), future::pending::<()>()) => {}
+                _ = edits.wait_for(|settings| watch_targets(settings) != current) => {}
             }
             management.send_replace(None);
             kinds.iter().for_each(|kind| context.store.forget(*kind));
         }
     };
-    context.stopping.run_until_cancelled(toggling).await;
+    context.stopping.run_until_cancelled(following).await;
 }
 
 /// Cluster API's templates can be of any kind, and so cannot be watched. A new one is read at once, and all of
 /// them once a minute.
 async fn infrastructure_templates(context: &ActorContext, client: &Client) {
-    let (store, mut edits, mut all_read) = (&context.store, context.settings.subscribe(), Instant::now());
+    let (store, mut edits, mut last_full_read) =
+        (&context.store, context.settings.subscribe(), Instant::now());
     while let Some(settings) = { edits.borrow_and_update().clone() } {
         let cluster = store.snapshot();
         let mut templates = cluster_api::templates(&cluster, &settings.nodes.cluster_api);
-        let unused = cluster.infrastructure_templates().filter(|it| !templates.contains(it));
-        unused.for_each(|it| store.set_infrastructure(it, None));
-        if all_read.elapsed() < TEMPLATE_LIFE {
+        let unused = cluster.infrastructure_templates().filter(|template| !templates.contains(template));
+        unused.for_each(|template| store.set_infrastructure(template, None));
+        if last_full_read.elapsed() < TEMPLATE_REFRESH_INTERVAL {
             templates.retain(|template| cluster.infrastructure(template).is_none());
         } else {
-            all_read = Instant::now();
+            last_full_read = Instant::now();
         }
         let seen = cluster.capacity_changes();
         drop(cluster);
         let _ =
-            timeout(LONGEST_TEMPLATE_READ, feed::read_infrastructure(store, client, templates.clone())).await;
-        for unanswered in templates.iter().filter(|it| store.snapshot().infrastructure(it).is_none()) {
+            timeout(TEMPLATE_READ_TIMEOUT, feed::read_infrastructure(store, client, templates.clone())).await;
+        for unanswered in
+            templates.iter().filter(|template| store.snapshot().infrastructure(template).is_none())
+        {
             store.set_infrastructure(
                 unanswered,
                 Some(Err(InfrastructureError::Unreadable(
-                    ApiError::no_answer(LONGEST_TEMPLATE_READ).to_string(),
+                    ApiError::no_answer(TEMPLATE_READ_TIMEOUT).to_string(),
                 ))),
             );
         }
         tokio::select! {
             _ = store.when(|cluster| cluster.capacity_changes() > seen) => sleep(Duration::from_millis(100)).await,
             _ = edits.changed() => {}
-            () = sleep_until(all_read + TEMPLATE_LIFE) => {}
+            () = sleep_until(last_full_read + TEMPLATE_REFRESH_INTERVAL) => {}
         }
     }
 }
 
-async fn reach(context: &ActorContext, kubeconfig: &str) -> Connection {
+async fn connect_to_management_cluster(context: &ActorContext, kubeconfig: &str) -> Connection {
     loop {
         let cause = match Connection::to_management_cluster(kubeconfig).await {
             Ok(connection) => return connection,
@@ -152,7 +158,8 @@ pub async fn scales(context: ActorContext) {
             context.store.when(|cluster| cluster.dirty_vpas().count() > dirty_seen).await;
             sleep(Duration::from_millis(200)).await;
         };
-        let Some(settings) = context.next_pass(last, |it| it.recommender.interval, dirty).await else {
+        let Some(settings) = context.next_pass(last, |settings| settings.recommender.interval, dirty).await
+        else {
             return;
         };
         let cluster = context.store.snapshot();
@@ -174,5 +181,5 @@ pub async fn scales(context: ActorContext) {
     }
 }
 
-const TEMPLATE_LIFE: Duration = Duration::from_mins(1);
-const LONGEST_TEMPLATE_READ: Duration = Duration::from_secs(5);
+const TEMPLATE_REFRESH_INTERVAL: Duration = Duration::from_mins(1);
+const TEMPLATE_READ_TIMEOUT: Duration = Duration::from_secs(5);

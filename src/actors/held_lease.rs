@@ -43,7 +43,7 @@ impl HeldLease {
             (self.clone(), heartbeat.clone(), inner.default_namespace().to_owned());
         let service = tower::service_fn(move |request: Request<Body>| {
             let (inner, held_lease) = (inner.clone(), held_lease.clone());
-            heartbeat.progress();
+            heartbeat.record_progress();
             async move {
                 if request.method() != Method::GET && !held_lease.is_valid() {
                     return Err(BoxError::from("this replica no longer leads"));
@@ -56,11 +56,11 @@ impl HeldLease {
 }
 
 impl Heartbeat {
-    pub fn rest(&self) {
+    pub fn mark_idle(&self) {
         self.0.send_replace(None);
     }
 
-    pub fn work(&self) {
+    pub fn mark_busy(&self) {
         self.0.send_replace(Some(Instant::now()));
     }
 
@@ -68,7 +68,7 @@ impl Heartbeat {
         *self.0.borrow()
     }
 
-    fn progress(&self) {
+    fn record_progress(&self) {
         self.0.send_modify(|last| *last = last.map(|_| Instant::now()));
     }
 }
@@ -80,18 +80,18 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_mandate_that_has_run_out_stops_writes_for_good_and_not_reads() {
+    async fn an_expired_lease_blocks_writes_permanently_but_allows_reads() {
         let server = tower::service_fn(async |_| Ok::<_, BoxError>(hyper::Response::new(Body::empty())));
         let held_lease = HeldLease::until(Instant::now() + Duration::from_secs(10));
         let client = held_lease.guard(Client::new(server, ""), &Heartbeat::default());
-        let goes_out = async |method| {
+        let is_sent = async |method| {
             client.send(Request::builder().method(method).body(Body::empty()).unwrap()).await.is_ok()
         };
-        assert!(goes_out("POST").await);
+        assert!(is_sent("POST").await);
         tokio::time::advance(Duration::from_secs(10)).await;
         held_lease.extend(Instant::now() + Duration::from_secs(10));
         assert_eq!(
-            [goes_out("POST").await, goes_out("PATCH").await, goes_out("GET").await],
+            [is_sent("POST").await, is_sent("PATCH").await, is_sent("GET").await],
             [false, false, true]
         );
     }

@@ -69,15 +69,15 @@ impl ActorContext {
     }
 
     /// A plan that was made under earlier settings is not carried out: the edit may be `dryRun`.
-    fn still_has(&self, settings: &Settings) -> bool {
+    fn settings_are_current(&self, settings: &Settings) -> bool {
         self.settings.borrow().as_deref() == Some(settings)
     }
 
-    /// Waits until an interval has passed since `last`, or until `wake`, and returns the settings
+    /// Waits until an interval has passed since `last_pass`, or until `wake`, and returns the settings
     /// for the next pass. An edit of the interval takes effect at once. `None` means stop.
     async fn next_pass(
         &self,
-        last: Option<Instant>,
+        last_pass: Option<Instant>,
         interval: fn(&Settings) -> Interval,
         wake: impl Future<Output = ()>,
     ) -> Option<Arc<Settings>> {
@@ -86,10 +86,10 @@ impl ActorContext {
             loop {
                 let settings = edits.borrow_and_update().clone();
                 let elapsed = async {
-                    match (settings, last) {
+                    match (settings, last_pass) {
                         (None, _) => future::pending().await,
-                        (Some(settings), Some(last)) => {
-                            sleep_until(last + interval(&settings).duration()).await
+                        (Some(settings), Some(last_pass)) => {
+                            sleep_until(last_pass + interval(&settings).duration()).await
                         }
                         (Some(_), None) => {}
                     }
@@ -100,14 +100,14 @@ impl ActorContext {
                 }
             }
         };
-        self.heartbeat.rest();
+        self.heartbeat.mark_idle();
         let settings = tokio::select! {
             biased;
             () = self.stopping.cancelled() => None,
             () = due => self.settings(),
-            () = wake, if last.is_some() => self.settings(),
+            () = wake, if last_pass.is_some() => self.settings(),
         };
-        self.heartbeat.work();
+        self.heartbeat.mark_busy();
         settings
     }
 }

@@ -17,7 +17,7 @@ use crate::{
 pub struct SharedPlanner {
     /// Held only while computing, and never across a call.
     planner: Arc<Mutex<Planner>>,
-    news: watch::Sender<WorkCounters>,
+    counters: watch::Sender<WorkCounters>,
     writer: Arc<Mutex<StateWriter>>,
 }
 
@@ -25,7 +25,7 @@ impl SharedPlanner {
     pub fn new(cluster: &Cluster) -> Self {
         Self {
             planner: Arc::new(Planner::new(cluster, Timestamp::now()).into()),
-            news: watch::Sender::default(),
+            counters: watch::Sender::default(),
             writer: Arc::default(),
         }
     }
@@ -33,7 +33,7 @@ impl SharedPlanner {
     pub async fn with<T>(&self, work: impl FnOnce(&mut Planner) -> T) -> T {
         let mut planner = self.planner.lock().await;
         let outcome = work(&mut planner);
-        self.news.send_if_modified(|news| std::mem::replace(news, planner.news()) != *news);
+        self.counters.send_if_modified(|counters| std::mem::replace(counters, planner.news()) != *counters);
         outcome
     }
 
@@ -52,12 +52,12 @@ impl SharedPlanner {
         self.with(step).await
     }
 
-    pub fn news(&self) -> WorkCounters {
-        *self.news.borrow()
+    pub fn work_counters(&self) -> WorkCounters {
+        *self.counters.borrow()
     }
 
-    pub async fn until(&self, test: impl FnMut(&WorkCounters) -> bool) {
-        let _ = self.news.subscribe().wait_for(test).await;
+    pub async fn until(&self, condition: impl FnMut(&WorkCounters) -> bool) {
+        let _ = self.counters.subscribe().wait_for(condition).await;
     }
 
     /// Brings the state ConfigMap up to date.

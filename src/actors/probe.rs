@@ -46,7 +46,7 @@ pub async fn run(context: LeaderContext, registration: RegistrationStatus) {
         let retry = async move {
             match failing_since {
                 Some(_) => sleep(RETRY_INTERVAL).await,
-                None => sleep(LONGEST_INTERVAL).await,
+                None => sleep(MAX_INTERVAL).await,
             }
         };
         if context.next_pass(last, |settings| settings.updater.interval, retry).await.is_none() {
@@ -62,14 +62,15 @@ pub async fn run(context: LeaderContext, registration: RegistrationStatus) {
         };
         context.gauges.set("plimsoll_webhook_reachable", outcome.is_ok());
         failing_since = outcome.is_err().then(|| failing_since.unwrap_or(began));
-        let lasting =
-            outcome.err().filter(|_| failing_since.is_some_and(|since| since.elapsed() >= PATIENCE));
-        match (std::mem::replace(&mut is_reported, lasting.is_some()), &lasting) {
+        let lasting_failure = outcome
+            .err()
+            .filter(|_| failing_since.is_some_and(|since| since.elapsed() >= REPORT_FAILURE_AFTER));
+        match (std::mem::replace(&mut is_reported, lasting_failure.is_some()), &lasting_failure) {
             (false, Some(cause)) => tracing::warn!("new pods are not sized: {cause}"),
             (true, None) => tracing::info!("the API server reaches the webhook again"),
             _ => {}
         }
-        context.store.set_probe_failure(lasting.map(|cause| cause.to_string().into()));
+        context.store.set_probe_failure(lasting_failure.map(|cause| cause.to_string().into()));
     }
 }
 
@@ -88,7 +89,7 @@ async fn probe(
     field_manager: &str,
 ) -> Result<(), WebhookError> {
     let namespace = context.store.snapshot().own_namespace().clone();
-    let ask = async {
+    let dry_run_write = async {
         let metadata = json!({"name": State::CONFIG_MAP, "labels": {PROBE_LABEL: "asked"}});
         let body = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata});
         let config_maps = Request::new(format!("/api/v1/namespaces/{namespace}/configmaps"));
@@ -96,7 +97,7 @@ async fn probe(
         let request = config_maps.patch(State::CONFIG_MAP, &options, &Patch::Apply(body))?;
         Ok::<Value, ApiError>(context.client.request(request).await?)
     };
-    let cause = match ask.await {
+    let cause = match dry_run_write.await {
         Ok(reply) if reply["metadata"]["labels"][PROBE_LABEL] == "answered" => return Ok(()),
         Ok(_) => WebhookError::NotReached,
         Err(failure) => WebhookError::ProbeFailed(failure),
@@ -104,7 +105,7 @@ async fn probe(
     Err(registration.borrow().clone().err().unwrap_or(cause))
 }
 
-const LONGEST_INTERVAL: Duration = Duration::from_secs(30);
+const MAX_INTERVAL: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(3);
 /// A Service takes a few seconds to route to a new replica, and that must not rewrite every VPA's status.
-const PATIENCE: Duration = Duration::from_secs(15);
+const REPORT_FAILURE_AFTER: Duration = Duration::from_secs(15);

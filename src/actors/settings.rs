@@ -30,13 +30,13 @@ pub async fn run(context: ActorContext, file: Option<PathBuf>) {
 
 /// An empty file is refused, because a failed export leaves one.
 pub fn read_file(path: &Path) -> Result<Settings, SettingsError> {
-    let text = files::read_text(path, LARGEST_FILE).map_err(SettingsError::new)?;
+    let text = files::read_text(path, MAX_FILE_BYTES).map_err(SettingsError::new)?;
     Settings::parse_edit(&text, true)
         .map_err(|error| SettingsError::new(format!("{}: {}", path.display(), error.with_lines(&text))))
 }
 
 /// Whether settings other than the defaults are in force.
-fn has_settings(context: &ActorContext) -> bool {
+fn has_custom_settings(context: &ActorContext) -> bool {
     context.settings().is_some_and(|settings| !settings.is_default())
 }
 
@@ -51,10 +51,10 @@ async fn follow_config_map(context: &ActorContext) {
             uid: current.as_ref().map(|map| map.uid.clone()).unwrap_or_default(),
         };
         let read = match context.settings() {
-            Some(_) => Settings::from_config_map(current.as_deref(), has_settings(context)),
-            None => cluster.settings().map_err(|(fault, last_good)| {
+            Some(_) => Settings::from_config_map(current.as_deref(), has_custom_settings(context)),
+            None => cluster.settings().map_err(|(error, last_good)| {
                 context.settings.send_replace(last_good.map(Arc::from));
-                fault
+                error
             }),
         };
         apply(context, read, Some(subject));
@@ -70,16 +70,17 @@ pub async fn keep_last_good(context: LeaderContext) {
         loop {
             let cluster = context.store.snapshot();
             let config_map = cluster.config_map(CONFIG_MAP_NAME).cloned();
-            if Settings::from_config_map(config_map.as_deref(), has_settings(&context)).is_ok() {
+            if Settings::from_config_map(config_map.as_deref(), has_custom_settings(&context)).is_ok() {
                 let text =
                     config_map.as_ref().and_then(|map| map.data.get(CONFIG_MAP_KEY)).unwrap_or_default();
                 // An older copy is worse than none, so one that is too large is stored as invalid.
                 last_good =
-                    Some(if text.len() <= LARGEST_COPY { text } else { "too large to keep" }.to_owned());
+                    Some(if text.len() <= MAX_COPY_BYTES { text } else { "too large to keep" }.to_owned());
             }
             if let Some(text) = last_good.as_deref().filter(|text| cluster.last_good_settings() != Some(text))
                 && let Err(error) =
-                    state::merge(&context, json!({"data": {State::LAST_GOOD_SETTINGS: text}})).await
+                    state::patch_config_map(&context, json!({"data": {State::LAST_GOOD_SETTINGS: text}}))
+                        .await
             {
                 tracing::warn!(%error, "cannot keep a copy of the settings in the ConfigMap {}", State::CONFIG_MAP);
             }
@@ -118,24 +119,24 @@ fn apply(context: &ActorContext, read: Result<Settings, SettingsError>, subject:
             context.settings.send_replace(Some(Arc::new(settings)));
         }
         Err(error) => {
-            let meanwhile = match context.settings() {
+            let consequence = match context.settings() {
                 Some(_) if subject.is_some() => {
                     "The last good settings stay in force, and are under settings.yaml in the ConfigMap plimsoll-state"
                 }
                 Some(_) => "The last good settings stay in force",
                 None => "Until this is mended, pods pass untouched and nothing acts",
             };
-            let message = format!("invalid settings: {error} ({meanwhile}.)");
+            let message = format!("invalid settings: {error} ({consequence}.)");
             tracing::error!("{}", printable(&message));
             subject
                 .into_iter()
-                .for_each(|subject| context.events.warning_once(subject, "InvalidSettings", &message));
+                .for_each(|subject| context.events.warning_always(subject, "InvalidSettings", &message));
         }
     }
     metrics::counter!("plimsoll_settings_loads_total", "result" => result).increment(1);
 }
 
-const LARGEST_COPY: usize = 64 << 10;
+const MAX_COPY_BYTES: usize = 64 << 10;
 const POLL_INTERVAL: Duration = Duration::from_millis(400);
 /// The limit of a ConfigMap.
-const LARGEST_FILE: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 20;

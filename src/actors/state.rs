@@ -20,7 +20,7 @@ pub struct StateWriter {
     /// The state that was last encoded.
     latest: Option<(State, Encoded)>,
     /// The unreadable records that were last reported.
-    reported: Vec<Unreadable>,
+    reported_unreadable: Vec<Unreadable>,
 }
 
 impl StateWriter {
@@ -28,8 +28,8 @@ impl StateWriter {
     pub async fn write(&mut self, context: &LeaderContext, state: &State) -> Result<(), ApiError> {
         let cluster = context.store.snapshot();
         let StoredState { unreadable, checksum, state: stored, .. } = cluster.stored();
-        if *unreadable != self.reported {
-            self.reported.clone_from(unreadable);
+        if *unreadable != self.reported_unreadable {
+            self.reported_unreadable.clone_from(unreadable);
             report_unreadable(context, &cluster, unreadable);
         }
         let is_changed = self.latest.take_if(|(latest, _)| latest != state).is_some();
@@ -39,7 +39,7 @@ impl StateWriter {
         // Just after a write, the cache may still show an earlier state that equals this one.
         let outcome = match !is_changed && (is_blank || *checksum == Some(encoded.checksum())) {
             true => Ok(()),
-            false => merge(context, encoded.patch(unreadable)).await,
+            false => patch_config_map(context, encoded.patch(unreadable)).await,
         };
         if let Err(error) = &outcome {
             tracing::warn!(%error, "cannot write the ConfigMap {}, so no node is removed", State::CONFIG_MAP);
@@ -52,7 +52,7 @@ impl StateWriter {
                 joined(encoded.omissions.iter().take(10), "; ")
             );
             is_changed.then(|| tracing::warn!(config_map = State::CONFIG_MAP, "{}", printable(&message)));
-            context.events.warning(subject(&cluster), "StateFull", message);
+            context.events.warning(state_config_map(&cluster), "StateFull", message);
         }
         outcome
     }
@@ -65,12 +65,12 @@ fn report_unreadable(context: &ActorContext, cluster: &Cluster, unreadable: &[Un
         "Set aside {count} that could not be read, under the key unreadable.jsonl. The first: {first}"
     );
     tracing::warn!(config_map = State::CONFIG_MAP, "{}", printable(&message));
-    context.events.warning(subject(cluster), "StateUnreadable", message);
+    context.events.warning(state_config_map(cluster), "StateUnreadable", message);
     metrics::counter!("plimsoll_state_unreadable_records_total").increment(unreadable.len() as u64);
 }
 
-fn subject(cluster: &Cluster) -> InvolvedObject {
-    let uid = cluster.config_map(State::CONFIG_MAP).map(|it| it.uid.clone()).unwrap_or_default();
+fn state_config_map(cluster: &Cluster) -> InvolvedObject {
+    let uid = cluster.config_map(State::CONFIG_MAP).map(|map| map.uid.clone()).unwrap_or_default();
     InvolvedObject {
         kind: Kind::ConfigMap,
         key: Key::new(cluster.own_namespace().clone(), State::CONFIG_MAP),
@@ -79,7 +79,7 @@ fn subject(cluster: &Cluster) -> InvolvedObject {
 }
 
 /// Sends a merge patch, and creates the ConfigMap if there is none.
-pub async fn merge(context: &ActorContext, patch: Value) -> Result<(), ApiError> {
+pub async fn patch_config_map(context: &ActorContext, patch: Value) -> Result<(), ApiError> {
     let config_maps = format!("/api/v1/namespaces/{}/configmaps", context.store.snapshot().own_namespace());
     let send = async |options: &PatchParams, patch: &Patch<Value>| {
         let request = Request::new(&config_maps).patch(State::CONFIG_MAP, options, patch)?;

@@ -37,20 +37,22 @@ impl Election {
     }
 
     /// Waits for the Lease. `follow` is told of each other replica that is seen to hold it.
-    pub async fn campaign(&mut self, mut follow: impl FnMut(&str)) -> HeldLease {
-        let (mut unchanged, mut was_held, mut trouble) = (None::<(Option<String>, Instant)>, false, None);
+    pub async fn acquire(&mut self, mut follow: impl FnMut(&str)) -> HeldLease {
+        let mut last_seen: Option<(Option<String>, Instant)> = None;
+        let (mut was_held, mut last_failure) = (false, None);
         loop {
             let attempt = async {
                 self.read().await?;
                 let version = self.lease.as_ref().and_then(|lease| lease.metadata.resource_version.clone());
                 let holder = self.holder();
-                let since = unchanged
+                let since = last_seen
                     .take()
                     .filter(|(seen, _)| *seen == version)
-                    .map_or_else(Instant::now, |it| it.1);
-                unchanged = Some((version, since));
+                    .map_or_else(Instant::now, |(_, since)| since);
+                last_seen = Some((version, since));
                 let duration = self.spec().and_then(|spec| spec.lease_duration_seconds).unwrap_or(0);
-                let duration = Duration::from_secs(duration.clamp(DURATION, 600).unsigned_abs().into());
+                let duration =
+                    Duration::from_secs(duration.clamp(LEASE_DURATION_SECONDS, 600).unsigned_abs().into());
                 // A Lease that someone has deleted may still have its holder.
                 let is_free =
                     holder == self.identity || (holder.is_empty() && !(was_held && self.lease.is_none()));
@@ -62,40 +64,40 @@ impl Election {
                 let began = Instant::now();
                 self.write(true).await.map(|()| Some(HeldLease::until(began + RENEW_DEADLINE)))
             };
-            match within_its_time(attempt).await {
+            match with_timeout(attempt).await {
                 Ok(Some(held_lease)) => return held_lease,
-                Ok(None) => trouble = None,
+                Ok(None) => last_failure = None,
                 Err(failure) if failure.is(409) => {}
                 Err(failure) => {
                     // After an outage the holder gets its whole time again, and so keeps its history.
-                    unchanged = None;
-                    if trouble.replace(failure.clone()).as_ref() != Some(&failure) {
+                    last_seen = None;
+                    if last_failure.replace(failure.clone()).as_ref() != Some(&failure) {
                         tracing::error!(
                             "cannot take part in the election by the Lease {LEASE_NAME}: {failure}"
                         );
                     }
                 }
             }
-            sleep(POLL).await;
+            sleep(RETRY_INTERVAL).await;
         }
     }
 
     /// Renews until that fails for too long, or another has the Lease. Returns why.
-    pub async fn hold(&mut self, held_lease: &HeldLease) -> String {
-        let (mut pause, mut cause) = (RENEWAL, "this process did not run".to_owned());
+    pub async fn keep_renewing(&mut self, held_lease: &HeldLease) -> String {
+        let (mut pause, mut cause) = (RENEW_INTERVAL, "this process did not run".to_owned());
         loop {
             let renewal = async {
                 sleep(pause).await;
                 let began = Instant::now();
-                within_its_time(self.renew()).await.map(|is_held| is_held.then_some(began + RENEW_DEADLINE))
+                with_timeout(self.renew()).await.map(|is_held| is_held.then_some(began + RENEW_DEADLINE))
             };
             match timeout_at(held_lease.deadline(), renewal).await {
                 Ok(Ok(Some(deadline))) if held_lease.is_valid() => {
                     held_lease.extend(deadline);
-                    pause = RENEWAL;
+                    pause = RENEW_INTERVAL;
                 }
                 Ok(Ok(None)) => return format!("{} has taken the Lease", self.holder()),
-                Ok(Err(failure)) => (pause, cause) = (POLL, failure.to_string()),
+                Ok(Err(failure)) => (pause, cause) = (RETRY_INTERVAL, failure.to_string()),
                 _ => {
                     return format!(
                         "the Lease was not renewed within {}s: {cause}",
@@ -107,12 +109,12 @@ impl Election {
     }
 
     /// Lets a successor start at once. If this fails, it waits for the Lease to expire.
-    pub async fn resign(&mut self) {
+    pub async fn release(&mut self) {
         let release = async {
             self.read().await?;
             if self.holder() == self.identity { self.write(false).await } else { Ok(()) }
         };
-        match within_its_time(release).await {
+        match with_timeout(release).await {
             Ok(()) => tracing::info!("handed the Lease over"),
             Err(error) => tracing::warn!(%error, "cannot hand the Lease over"),
         }
@@ -147,16 +149,16 @@ impl Election {
     /// Without a version, an update of a Lease creates it, and fails if it exists.
     async fn write(&mut self, holds: bool) -> Result<(), ApiError> {
         let (now, before) = (Some(MicroTime(Timestamp::now())), self.spec().cloned().unwrap_or_default());
-        let is_new = self.holder() != self.identity;
+        let is_new_holder = self.holder() != self.identity;
         let transitions =
-            before.lease_transitions.map_or(0, |count| count.checked_add(is_new.into()).unwrap_or(0));
-        let unsaved = || ObjectMeta { name: Some(LEASE_NAME.into()), ..ObjectMeta::default() };
+            before.lease_transitions.map_or(0, |count| count.checked_add(is_new_holder.into()).unwrap_or(0));
+        let new_metadata = || ObjectMeta { name: Some(LEASE_NAME.into()), ..ObjectMeta::default() };
         let lease = Lease {
-            metadata: self.lease.as_ref().map_or_else(unsaved, |lease| lease.metadata.clone()),
+            metadata: self.lease.as_ref().map_or_else(new_metadata, |lease| lease.metadata.clone()),
             spec: Some(LeaseSpec {
                 holder_identity: holds.then(|| self.identity.clone()),
-                lease_duration_seconds: Some(DURATION),
-                acquire_time: if is_new { now.clone() } else { before.acquire_time },
+                lease_duration_seconds: Some(LEASE_DURATION_SECONDS),
+                acquire_time: if is_new_holder { now.clone() } else { before.acquire_time },
                 renew_time: now,
                 lease_transitions: Some(transitions),
                 ..LeaseSpec::default()
@@ -177,13 +179,13 @@ impl Election {
     }
 }
 
-async fn within_its_time<T>(call: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
-    timeout(CALL, call).await.unwrap_or_else(|_| Err(ApiError::no_answer(CALL)))
+async fn with_timeout<T>(call: impl Future<Output = Result<T, ApiError>>) -> Result<T, ApiError> {
+    timeout(CALL_TIMEOUT, call).await.unwrap_or_else(|_| Err(ApiError::no_answer(CALL_TIMEOUT)))
 }
 
 /// In seconds. What it has over the mandate is for writes that are still in flight.
-const DURATION: i32 = 15;
+const LEASE_DURATION_SECONDS: i32 = 15;
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
-const RENEWAL: Duration = Duration::from_secs(2);
-const POLL: Duration = Duration::from_secs(1);
-const CALL: Duration = Duration::from_secs(4);
+const RENEW_INTERVAL: Duration = Duration::from_secs(2);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const CALL_TIMEOUT: Duration = Duration::from_secs(4);

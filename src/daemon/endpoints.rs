@@ -42,7 +42,7 @@ pub struct Endpoints {
     pub role: watch::Receiver<Role>,
     pub draining: CancellationToken,
     pub views: Views,
-    pub ledgers: webhook::KeptLedgers,
+    pub ledgers: webhook::LedgerCache,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -58,15 +58,15 @@ pub(super) enum NotReady {
 }
 
 impl Endpoints {
-    pub async fn operations(self: Arc<Self>, request: Request<Incoming>) -> Reply {
+    pub async fn health_and_metrics(self: Arc<Self>, request: Request<Incoming>) -> Reply {
         match request.uri().path() {
-            "/healthz" => verdict(self.supervisor.health()),
-            "/readyz" => verdict(self.readiness()),
+            "/healthz" => probe_reply(self.supervisor.health()),
+            "/readyz" => probe_reply(self.readiness()),
             "/metrics" => {
                 let role = self.role.borrow().clone();
                 let page = block_in_place(|| telemetry::render(&self.metrics, &self.context, &role));
-                let pieces = StreamBody::new(stream::iter(page.map(|piece| Ok(Frame::data(piece.into())))));
-                reply(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", pieces)
+                let chunks = StreamBody::new(stream::iter(page.map(|chunk| Ok(Frame::data(chunk.into())))));
+                reply(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", chunks)
             }
             _ => text(StatusCode::NOT_FOUND, "this port serves /metrics, /healthz and /readyz"),
         }
@@ -118,7 +118,7 @@ impl Endpoints {
     }
 }
 
-fn verdict(state: Result<(), impl ToString>) -> Reply {
+fn probe_reply(state: Result<(), impl ToString>) -> Reply {
     state.map_or_else(
         |cause| text(StatusCode::SERVICE_UNAVAILABLE, cause.to_string()),
         |()| text(StatusCode::OK, "ok"),
@@ -127,15 +127,15 @@ fn verdict(state: Result<(), impl ToString>) -> Reply {
 
 async fn read_body(body: Incoming) -> Result<String, (StatusCode, String)> {
     let too_large =
-        || (StatusCode::PAYLOAD_TOO_LARGE, format!("a review may be at most {} MiB", LARGEST_REVIEW >> 20));
-    if body.size_hint().lower() > LARGEST_REVIEW as u64 {
+        || (StatusCode::PAYLOAD_TOO_LARGE, format!("a review may be at most {} MiB", MAX_REVIEW_BYTES >> 20));
+    if body.size_hint().lower() > MAX_REVIEW_BYTES as u64 {
         return Err(too_large());
     }
-    let length = body.size_hint().upper().unwrap_or(LARGEST_REVIEW as u64);
+    let length = body.size_hint().upper().unwrap_or(MAX_REVIEW_BYTES as u64);
     let reading = async {
         // Ordinary reviews are bounded by the number of connections, and never queue behind these.
-        let _turn = if length > ORDINARY_REVIEW { LARGE_REVIEWS.acquire().await.ok() } else { None };
-        Limited::new(body, LARGEST_REVIEW).collect().await
+        let _permit = if length > LARGE_REVIEW_BYTES { LARGE_REVIEWS.acquire().await.ok() } else { None };
+        Limited::new(body, MAX_REVIEW_BYTES).collect().await
     };
     match timeout(BODY_DEADLINE, reading).await {
         Ok(Ok(body)) => String::from_utf8(body.to_bytes().into())
@@ -165,7 +165,7 @@ pub(super) fn reply(
 }
 
 /// The API server takes objects of up to 3 MiB, and a review of an update holds two.
-const LARGEST_REVIEW: usize = 7 << 20;
+const MAX_REVIEW_BYTES: usize = 7 << 20;
 const BODY_DEADLINE: Duration = Duration::from_secs(5);
-const ORDINARY_REVIEW: u64 = 128 << 10;
+const LARGE_REVIEW_BYTES: u64 = 128 << 10;
 static LARGE_REVIEWS: Semaphore = Semaphore::const_new(8);

@@ -54,7 +54,7 @@ impl Leadership {
                 }
                 self.role.send_replace(Role::Follower(leader.into()));
             };
-            let Some(held_lease) = draining.run_until_cancelled(election.campaign(follow)).await else {
+            let Some(held_lease) = draining.run_until_cancelled(election.acquire(follow)).await else {
                 return;
             };
             tracing::info!("leading");
@@ -62,10 +62,10 @@ impl Leadership {
             self.role
                 .send_replace(Role::Leader { gauges: gauges.clone(), histories: Arc::clone(&histories) });
             let lost = {
-                let acting = pin!(self.act(&held_lease, &gauges, &histories, &draining));
+                let acting = pin!(self.run_actors(&held_lease, &gauges, &histories, &draining));
                 tokio::select! {
                     biased;
-                    cause = election.hold(&held_lease) => Some(cause),
+                    cause = election.keep_renewing(&held_lease) => Some(cause),
                     () = acting => None,
                 }
             };
@@ -75,19 +75,19 @@ impl Leadership {
             self.context.store.set_probe_failure(None);
             match lost {
                 Some(cause) => tracing::warn!(cause, "no longer leading"),
-                None => return election.resign().await,
+                None => return election.release().await,
             }
         }
     }
 
-    async fn act(
+    async fn run_actors(
         &self,
         held_lease: &HeldLease,
         gauges: &Gauges,
         histories: &Arc<Mutex<Histories>>,
         draining: &CancellationToken,
     ) {
-        let term = |heartbeat: Heartbeat| {
+        let leader_context = |heartbeat: Heartbeat| {
             let client = held_lease.guard(self.context.client.clone(), &heartbeat);
             let context =
                 ActorContext { client, heartbeat, stopping: draining.clone(), ..self.context.clone() };
@@ -98,21 +98,33 @@ impl Leadership {
         let clients = Clients { own: self.context.client.clone(), management: management.clone() };
         let scaler = Scaler::new(planner.clone(), clients);
         tokio::join!(
-            supervisor
-                .run("recommender", |heartbeat| actors::recommender::run(term(heartbeat), histories.clone())),
+            supervisor.run("recommender", |heartbeat| actors::recommender::run(
+                leader_context(heartbeat),
+                histories.clone()
+            )),
             supervisor.run("updater", |heartbeat| actors::updater::run(
-                term(heartbeat),
+                leader_context(heartbeat),
                 planner.clone(),
                 registration.clone()
             )),
-            supervisor.run("probe", |heartbeat| actors::probe::run(term(heartbeat), registration.clone())),
-            supervisor.run("scaler", |heartbeat| actors::scaler::add_nodes(term(heartbeat), scaler.clone())),
-            supervisor
-                .run("scale-down", |heartbeat| actors::scaler::remove_nodes(term(heartbeat), scaler.clone())),
+            supervisor.run("probe", |heartbeat| actors::probe::run(
+                leader_context(heartbeat),
+                registration.clone()
+            )),
+            supervisor.run("scaler", |heartbeat| actors::scaler::add_nodes(
+                leader_context(heartbeat),
+                scaler.clone()
+            )),
+            supervisor.run("scale-down", |heartbeat| actors::scaler::remove_nodes(
+                leader_context(heartbeat),
+                scaler.clone()
+            )),
             async {
                 if self.config_file.is_none() {
                     supervisor
-                        .run("settings", |heartbeat| actors::settings::keep_last_good(term(heartbeat)))
+                        .run("settings", |heartbeat| {
+                            actors::settings::keep_last_good(leader_context(heartbeat))
+                        })
                         .await;
                 }
             },

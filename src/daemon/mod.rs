@@ -76,7 +76,7 @@ pub async fn run(options: Options) -> Result<(), DaemonError> {
     let mut daemon = Daemon::default();
     let (outcome, drain) = tokio::select! {
         Err(error) = daemon.start_and_supervise(options) => (Err(error), Duration::ZERO),
-        _ = terminate.recv() => (Ok(()), DRAIN),
+        _ = terminate.recv() => (Ok(()), DRAIN_TIME),
         _ = interrupt.recv() => (Ok(()), Duration::ZERO),
     };
     daemon.stop(drain).await;
@@ -134,12 +134,16 @@ impl Daemon {
             heartbeat: Default::default(),
         };
         self.spawn("watches", actors::feeds::core(context.clone(), connection.clone()));
-        let (reached, management) = watch::channel(None);
-        self.spawn("providers' watches", actors::feeds::providers(context.clone(), connection, reached));
+        let (management_sender, management) = watch::channel(None);
+        self.spawn(
+            "providers' watches",
+            actors::feeds::providers(context.clone(), connection, management_sender),
+        );
         self.spawn("settings", actors::settings::run(context.clone(), options.config.clone()));
         self.spawn("metrics upkeep", telemetry::upkeep(metrics.clone(), self.stopping.clone()));
 
-        let (registered, registration) = watch::channel(Err(actors::probe::WebhookError::NotRegisteredYet));
+        let (registration_sender, registration) =
+            watch::channel(Err(actors::probe::WebhookError::NotRegisteredYet));
         let (supervisor, role) = (Supervisor::default(), watch::Sender::default());
         let endpoints = Arc::new(Endpoints {
             context: context.clone(),
@@ -152,17 +156,21 @@ impl Daemon {
             views: Default::default(),
             ledgers: Default::default(),
         });
-        self.spawn("HTTP server", server::serve(http, None, endpoints.clone(), Endpoints::operations));
-        let (webhook, thread) = server::own_thread(webhook)
+        self.spawn(
+            "HTTP server",
+            server::serve(http, None, endpoints.clone(), Endpoints::health_and_metrics),
+        );
+        let (webhook, thread) = server::move_to_own_thread(webhook)
             .map_err(|error| DaemonError::SetUp(format!("the webhook's thread: {error}")))?;
-        let admitting =
+        let webhook_server =
             server::serve(webhook, Some(certificates.acceptor()?), endpoints.clone(), Endpoints::webhook);
-        self.tasks.spawn_on(admitting.map(|()| "webhook server"), &thread);
+        self.tasks.spawn_on(webhook_server.map(|()| "webhook server"), &thread);
         match options.dashboard_listen.bind("--dashboard-listen").await {
-            Ok(listener) if listener.local_addr().is_ok_and(|it| it.ip().is_loopback()) => self.spawn(
-                "dashboard",
-                server::serve(listener, None, endpoints, Endpoints::dashboard_on_loopback),
-            ),
+            Ok(listener) if listener.local_addr().is_ok_and(|address| address.ip().is_loopback()) => self
+                .spawn(
+                    "dashboard",
+                    server::serve(listener, None, endpoints, Endpoints::dashboard_on_loopback),
+                ),
             Ok(listener) => {
                 self.spawn("dashboard", server::serve(listener, None, endpoints, Endpoints::dashboard))
             }
@@ -170,7 +178,11 @@ impl Daemon {
         }
 
         let webhooks = Registration { certificates, url: options.webhook_url };
-        self.spawn_when_synced("registration", &context, webhooks.maintain(context.clone(), registered));
+        self.spawn_when_synced(
+            "registration",
+            &context,
+            webhooks.maintain(context.clone(), registration_sender),
+        );
         self.spawn_when_synced("custom targets", &context, actors::feeds::scales(context.clone()));
         self.spawn_when_synced(
             "upstream's accounts",
@@ -183,12 +195,12 @@ impl Daemon {
         self.leadership.spawn(async move {
             // A replica that could not act must not keep one that can from leading.
             let ActorContext { store, settings, .. } = &leadership.context;
-            let able = async {
+            let ready_to_lead = async {
                 store.until_synced(Kind::CORE).await;
                 store.when(Cluster::has_reviewed_accounts).await;
                 let _ = settings.subscribe().wait_for(Option::is_some).await;
             };
-            if draining.run_until_cancelled(able).await.is_some() {
+            if draining.run_until_cancelled(ready_to_lead).await.is_some() {
                 leadership.run(draining).await;
             }
         });
@@ -221,18 +233,20 @@ impl Daemon {
             return;
         }
         tracing::info!("stopping");
-        let deadline = Instant::now() + GRACE;
+        let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
         self.draining.cancel();
-        let _ = tokio::join!(timeout_at(deadline - LAST_SECONDS, self.leadership.join_next()), sleep(drain));
+        let _ =
+            tokio::join!(timeout_at(deadline - FINAL_STEP_TIME, self.leadership.join_next()), sleep(drain));
         self.stopping.cancel();
         let _ = timeout_at(deadline, async { while self.tasks.join_next().await.is_some() {} }).await;
         self.flush_events.cancel();
-        let _ = timeout_at(deadline.min(Instant::now() + LAST_SECONDS), self.event_writer.join_next()).await;
+        let _ =
+            timeout_at(deadline.min(Instant::now() + FINAL_STEP_TIME), self.event_writer.join_next()).await;
         tracing::info!("stopped");
     }
 }
 
 /// Mostly for saving checkpoints, and within the pod's `terminationGracePeriodSeconds`.
-const GRACE: Duration = Duration::from_secs(57);
-const LAST_SECONDS: Duration = Duration::from_secs(5);
-const DRAIN: Duration = Duration::from_secs(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(57);
+const FINAL_STEP_TIME: Duration = Duration::from_secs(5);
+const DRAIN_TIME: Duration = Duration::from_secs(5);

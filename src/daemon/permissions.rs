@@ -25,27 +25,27 @@ pub async fn check(client: &Client, namespace: &str) -> Result<(), PermissionErr
     let reads = Kind::CORE.iter().flat_map(|kind| {
         let address = kind.address();
         let scope = kind.is_private().then_some(namespace);
-        ["list", "watch"].map(|verb| need(verb, address.group, address.plural, scope, kind.only_name()))
+        ["list", "watch"].map(|verb| permission(verb, address.group, address.plural, scope, kind.only_name()))
     });
-    let secret = need("get", "", "secrets", Some(namespace), Some(certificate::SECRET_NAME));
+    let secret = permission("get", "", "secrets", Some(namespace), Some(certificate::SECRET_NAME));
     let missing = denied(client, reads.chain([secret])).await?;
     if !missing.is_empty() {
         return Err(PermissionError::Missing(missing));
     }
 
     let webhooks =
-        |plural| need("patch", "admissionregistration.k8s.io", plural, None, Some(registration::NAME));
+        |plural| permission("patch", "admissionregistration.k8s.io", plural, None, Some(registration::NAME));
     let others = [
-        need("patch", "autoscaling.k8s.io", "verticalpodautoscalers/status", None, None),
-        need("update", "autoscaling.k8s.io", "verticalpodautoscalercheckpoints", None, None),
-        need("create", "", "pods/eviction", None, None),
-        need("patch", "", "pods/resize", None, None),
-        need("patch", "", "pods", None, None),
-        need("update", "coordination.k8s.io", "leases", Some(namespace), Some(LEASE_NAME)),
-        need("create", "", "events", None, None),
-        need("watch", "", "events", None, None),
-        need("create", "authorization.k8s.io", "subjectaccessreviews", None, None),
-        need("list", "metrics.k8s.io", "pods", None, None),
+        permission("patch", "autoscaling.k8s.io", "verticalpodautoscalers/status", None, None),
+        permission("update", "autoscaling.k8s.io", "verticalpodautoscalercheckpoints", None, None),
+        permission("create", "", "pods/eviction", None, None),
+        permission("patch", "", "pods/resize", None, None),
+        permission("patch", "", "pods", None, None),
+        permission("update", "coordination.k8s.io", "leases", Some(namespace), Some(LEASE_NAME)),
+        permission("create", "", "events", None, None),
+        permission("watch", "", "events", None, None),
+        permission("create", "authorization.k8s.io", "subjectaccessreviews", None, None),
+        permission("list", "metrics.k8s.io", "pods", None, None),
         webhooks("mutatingwebhookconfigurations"),
         webhooks("validatingwebhookconfigurations"),
     ];
@@ -56,7 +56,7 @@ pub async fn check(client: &Client, namespace: &str) -> Result<(), PermissionErr
     Ok(())
 }
 
-fn need(
+fn permission(
     verb: &str,
     group: &str,
     resource: &str,
@@ -78,11 +78,12 @@ fn need(
 /// The needs that are not met, in words and grouped by verb; empty if all are.
 async fn denied(
     client: &Client,
-    needs: impl Iterator<Item = ResourceAttributes>,
+    permissions: impl Iterator<Item = ResourceAttributes>,
 ) -> Result<String, PermissionError> {
     let reviews = Api::<SelfSubjectAccessReview>::all(client.clone());
-    let answers = try_join_all(needs.map(|need| async {
-        let spec = SelfSubjectAccessReviewSpec { resource_attributes: Some(need), ..Default::default() };
+    let answers = try_join_all(permissions.map(|permission| async {
+        let spec =
+            SelfSubjectAccessReviewSpec { resource_attributes: Some(permission), ..Default::default() };
         reviews.create(&Default::default(), &SelfSubjectAccessReview { spec, ..Default::default() }).await
     }));
     let answers = answers.await.map_err(|error| PermissionError::Check(error.into()))?;
@@ -91,23 +92,23 @@ async fn denied(
     let mut refused: Vec<_> = refused.filter_map(|answer| answer.spec.resource_attributes).collect();
     refused.sort_by(|a, b| a.verb.cmp(&b.verb));
     refused.dedup();
-    let by_verb = refused.chunk_by(|a, b| a.verb == b.verb).map(|needs| {
+    let by_verb = refused.chunk_by(|a, b| a.verb == b.verb).map(|permissions| {
         format!(
             "{} {}",
-            needs[0].verb.as_deref().unwrap_or_default(),
-            joined(needs.iter().map(describe), ", ")
+            permissions[0].verb.as_deref().unwrap_or_default(),
+            joined(permissions.iter().map(describe), ", ")
         )
     });
     Ok(joined(by_verb, "; "))
 }
 
-fn describe(need: &ResourceAttributes) -> String {
+fn describe(permission: &ResourceAttributes) -> String {
     let parts = [
-        ("", &need.resource),
-        (".", &need.group),
-        ("/", &need.subresource),
-        (" ", &need.name),
-        (" in ", &need.namespace),
+        ("", &permission.resource),
+        (".", &permission.group),
+        ("/", &permission.subresource),
+        (" ", &permission.name),
+        (" in ", &permission.namespace),
     ];
     let present = parts
         .into_iter()

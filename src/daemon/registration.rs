@@ -62,15 +62,15 @@ impl Registration {
     /// Publishes in `state` what, if anything, keeps the API server from calling the webhook.
     pub async fn maintain(mut self, context: ActorContext, state: watch::Sender<Result<(), WebhookError>>) {
         let maintaining = async {
-            let mut trouble = None;
+            let mut last_error = None;
             loop {
-                let refreshed = self.certificates.refresh().await.err();
-                if let Some(error) = refreshed.as_ref().filter(|_| refreshed != trouble) {
+                let refresh_error = self.certificates.refresh().await.err();
+                if let Some(error) = refresh_error.as_ref().filter(|_| refresh_error != last_error) {
                     tracing::error!("{error}. The present certificate stays in use");
                 }
-                trouble = refreshed;
+                last_error = refresh_error;
                 let latest = self.ensure_all(&context).await;
-                self.certificates.note_round(latest.is_ok());
+                self.certificates.finish_round(latest.is_ok());
                 metrics::gauge!("plimsoll_webhook_registered").set(u8::from(latest.is_ok()));
                 if latest != *state.borrow() {
                     match &latest {
@@ -110,7 +110,7 @@ impl Registration {
         let request = match found.map_err(ApiError::from) {
             Ok(found) => {
                 let mut wanted = found.clone();
-                self.point_at_us(&mut wanted, &shipped);
+                self.set_client_configs(&mut wanted, &shipped);
                 if wanted == found {
                     return Ok(());
                 }
@@ -125,7 +125,7 @@ impl Registration {
                     *skipped = json!([context.store.snapshot().own_namespace()]);
                 }
                 let mut created = shipped.clone();
-                self.point_at_us(&mut created, &shipped);
+                self.set_client_configs(&mut created, &shipped);
                 collection.create(&Default::default(), created.to_string().into_bytes())?
             }
             Err(failure) => return Err(failure),
@@ -134,7 +134,7 @@ impl Registration {
         Ok(())
     }
 
-    fn point_at_us(&self, configuration: &mut Value, shipped: &Value) {
+    fn set_client_configs(&self, configuration: &mut Value, shipped: &Value) {
         let path = shipped["webhooks"][0]["clientConfig"]["service"]["path"].as_str().unwrap_or_default();
         let mut annotations = configuration["metadata"]["annotations"].as_object().into_iter().flatten();
         let is_injected = annotations.any(|(key, _)| key.starts_with("cert-manager.io/inject-"));
@@ -154,19 +154,21 @@ impl Registration {
         }
         // The probe vouches for the pods' webhook, so it must take the same way, or none.
         if let Some(webhooks) = configuration.get_mut("webhooks").and_then(Value::as_array_mut) {
-            let way = webhooks
+            let pod_client_config = webhooks
                 .iter()
-                .find(|it| it["name"] == WebhookConfiguration::POD_WEBHOOK)
-                .map(|it| it["clientConfig"].clone());
-            webhooks.retain(|it| it["name"] != PROBE || way.is_some());
-            if let Some((probe, way)) = webhooks.iter_mut().find(|it| it["name"] == PROBE).zip(way) {
-                probe["clientConfig"] = way;
+                .find(|webhook| webhook["name"] == WebhookConfiguration::POD_WEBHOOK)
+                .map(|webhook| webhook["clientConfig"].clone());
+            webhooks.retain(|webhook| webhook["name"] != PROBE_WEBHOOK || pod_client_config.is_some());
+            if let Some((probe, pod_client_config)) =
+                webhooks.iter_mut().find(|webhook| webhook["name"] == PROBE_WEBHOOK).zip(pod_client_config)
+            {
+                probe["clientConfig"] = pod_client_config;
             }
         }
     }
 }
 
-const PROBE: &str = "probe.plimsoll.dev";
+const PROBE_WEBHOOK: &str = "probe.plimsoll.dev";
 static SHIPPED: LazyLock<Vec<Value>> =
     LazyLock::new(|| yaml::documents(include_str!("../../manifests/webhooks.yaml")).unwrap_or_default());
 const CHECK_INTERVAL: Duration = Duration::from_secs(4);

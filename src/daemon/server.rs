@@ -32,12 +32,13 @@ use super::endpoints::Endpoints;
 pub type Reply = Response<UnsyncBoxBody<Bytes, Infallible>>;
 
 /// Moves a listener to a new thread, where its requests never queue behind a list or a pass.
-pub fn own_thread(listener: TcpListener) -> io::Result<(TcpListener, Handle)> {
+pub fn move_to_own_thread(listener: TcpListener) -> io::Result<(TcpListener, Handle)> {
     let (listener, (send, started)) = (listener.into_std()?, mpsc::channel());
     thread::Builder::new().name("admission".into()).spawn(move || {
         match Builder::new_current_thread().enable_all().build() {
             Ok(runtime) => runtime.block_on(async {
-                let _ = send.send(TcpListener::from_std(listener).map(|it| (it, Handle::current())));
+                let _ =
+                    send.send(TcpListener::from_std(listener).map(|listener| (listener, Handle::current())));
                 future::pending().await
             }),
             Err(error) => drop(send.send(Err(error))),
@@ -55,7 +56,7 @@ pub async fn serve<F>(
 ) where
     F: Future<Output = Reply> + Send + 'static,
 {
-    let slots = Arc::new(Semaphore::new(MOST_CONNECTIONS as usize));
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
     let accepting = async {
         while let Ok(slot) = slots.clone().acquire_owned().await {
             let stream = match listener.accept().await {
@@ -71,13 +72,16 @@ pub async fn serve<F>(
             let (tls, endpoints) = (tls.clone(), endpoints.clone());
             tokio::spawn(async move {
                 match tls {
-                    None => converse(stream, endpoints, route).await,
+                    None => handle_connection(stream, endpoints, route).await,
                     // rustls reads 4 KiB at a time, and a review is longer.
                     Some(tls) => {
-                        match timeout(FIRST_REQUEST, tls.accept(BufReader::with_capacity(16 << 10, stream)))
-                            .await
+                        match timeout(
+                            FIRST_REQUEST_TIMEOUT,
+                            tls.accept(BufReader::with_capacity(16 << 10, stream)),
+                        )
+                        .await
                         {
-                            Ok(Ok(stream)) => converse(stream, endpoints, route).await,
+                            Ok(Ok(stream)) => handle_connection(stream, endpoints, route).await,
                             failed => {
                                 tracing::debug!(error = ?failed.map(Result::err), "TLS handshake failed")
                             }
@@ -90,34 +94,34 @@ pub async fn serve<F>(
     };
     endpoints.context.stopping.run_until_cancelled(accepting).await;
     drop(listener);
-    let _all_closed = slots.acquire_many(MOST_CONNECTIONS).await;
+    let _all_closed = slots.acquire_many(MAX_CONNECTIONS).await;
 }
 
-async fn converse<F>(
+async fn handle_connection<F>(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     endpoints: Arc<Endpoints>,
     route: fn(Arc<Endpoints>, Request<Incoming>) -> F,
 ) where
     F: Future<Output = Reply>,
 {
-    let asked = CancellationToken::new();
+    let got_request = CancellationToken::new();
     let service = service_fn(|request| {
-        asked.cancel();
+        got_request.cancel();
         let reply = route(endpoints.clone(), request);
         async { Ok::<_, Infallible>(reply.await) }
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(64 << 10);
+    builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(64 << 10);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     tokio::select! {
         _ = connection.as_mut() => return,
-        Err(_) = timeout(FIRST_REQUEST, asked.cancelled()) => return,
+        Err(_) = timeout(FIRST_REQUEST_TIMEOUT, got_request.cancelled()) => return,
         () = endpoints.context.stopping.cancelled() => connection.as_mut().graceful_shutdown(),
     }
     let _ = connection.await;
 }
 
-const MOST_CONNECTIONS: u32 = 1024;
-const FIRST_REQUEST: Duration = Duration::from_secs(5);
+const MAX_CONNECTIONS: u32 = 1024;
+const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// Longer than the API server's 90 s, so that it closes first and never sends into a closing socket.
-const IDLE: Duration = Duration::from_secs(120);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);

@@ -21,7 +21,10 @@ struct ActorHealth {
 }
 
 /// Takes an actor off the list, however its run ends.
-struct RunningActor<'a>(&'a Supervisor, &'static str);
+struct RunningActor<'a> {
+    supervisor: &'a Supervisor,
+    name: &'static str,
+}
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Unhealthy {
@@ -38,14 +41,15 @@ impl Supervisor {
         name: &'static str,
         start: impl Fn(Heartbeat) -> F,
     ) {
-        let (_listing, mut panics_in_a_row) = (RunningActor(self, name), 0);
+        let _running = RunningActor { supervisor: self, name };
+        let mut panics_in_a_row = 0;
         loop {
             let (heartbeat, began) = (Heartbeat::default(), Instant::now());
-            self.0.send_modify(|all| {
-                drop(all.insert(name, ActorHealth { heartbeat: heartbeat.clone(), panics_in_a_row }))
+            self.0.send_modify(|actors| {
+                drop(actors.insert(name, ActorHealth { heartbeat: heartbeat.clone(), panics_in_a_row }))
             });
             let Err(panic) = AbortOnDropHandle::new(tokio::spawn(start(heartbeat))).await else { return };
-            panics_in_a_row = if began.elapsed() < LONGEST_STALL { panics_in_a_row + 1 } else { 1 };
+            panics_in_a_row = if began.elapsed() < STALL_TIMEOUT { panics_in_a_row + 1 } else { 1 };
             metrics::counter!("plimsoll_actor_restarts_total", "actor" => name).increment(1);
             tracing::error!(actor = name, %panic, "restarting an actor");
             sleep(Duration::from_secs(1 << panics_in_a_row.min(5))).await;
@@ -55,10 +59,10 @@ impl Supervisor {
     pub fn health(&self) -> Result<(), Unhealthy> {
         self.0.borrow().iter().try_for_each(|(name, ActorHealth { heartbeat, panics_in_a_row })| {
             match heartbeat.last_progress().map(|last| last.elapsed()) {
-                Some(stall) if stall >= LONGEST_STALL => {
+                Some(stall) if stall >= STALL_TIMEOUT => {
                     Err(Unhealthy::Stalled { actor: name, seconds: stall.as_secs() })
                 }
-                _ if *panics_in_a_row >= MOST_PANICS => {
+                _ if *panics_in_a_row >= MAX_PANICS => {
                     Err(Unhealthy::Panicking { actor: name, count: *panics_in_a_row })
                 }
                 _ => Ok(()),
@@ -69,13 +73,13 @@ impl Supervisor {
 
 impl Drop for RunningActor<'_> {
     fn drop(&mut self) {
-        self.0.0.send_modify(|all| drop(all.remove(self.1)));
+        self.supervisor.0.send_modify(|actors| drop(actors.remove(self.name)));
     }
 }
 
 /// Every call has a deadline of 30 s, and counts as progress.
-const LONGEST_STALL: Duration = Duration::from_mins(5);
-const MOST_PANICS: u32 = 5;
+const STALL_TIMEOUT: Duration = Duration::from_mins(5);
+const MAX_PANICS: u32 = 5;
 
 #[cfg(test)]
 mod tests {
@@ -103,14 +107,14 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn an_actor_that_panics_is_restarted_and_one_that_keeps_at_it_is_reported() {
+    async fn a_panicking_actor_is_restarted_and_repeated_panics_are_reported() {
         for (panics, expected) in [(2, Ok(())), (5, Err(Unhealthy::Panicking { actor: "updater", count: 5 }))]
         {
             let starts = AtomicU32::new(0);
             let start = |_| {
-                let is_sound = starts.fetch_add(1, Ordering::Relaxed) >= panics;
+                let succeeds = starts.fetch_add(1, Ordering::Relaxed) >= panics;
                 async move {
-                    assert!(is_sound, "a planted fault");
+                    assert!(succeeds, "a planted fault");
                     future::pending().await
                 }
             };
@@ -119,18 +123,18 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_stall_is_reported_and_a_long_rest_is_not() {
+    async fn a_stalled_actor_is_reported_and_an_idle_actor_is_not() {
         let actor = |state: fn(&Heartbeat)| {
             move |heartbeat| async move {
                 state(&heartbeat);
                 future::pending().await
             }
         };
-        assert_eq!(health_after(299, actor(Heartbeat::work)).await, Ok(()));
+        assert_eq!(health_after(299, actor(Heartbeat::mark_busy)).await, Ok(()));
         assert_eq!(
-            health_after(300, actor(Heartbeat::work)).await,
+            health_after(300, actor(Heartbeat::mark_busy)).await,
             Err(Unhealthy::Stalled { actor: "updater", seconds: 300 })
         );
-        assert_eq!(health_after(9999, actor(Heartbeat::rest)).await, Ok(()));
+        assert_eq!(health_after(9999, actor(Heartbeat::mark_idle)).await, Ok(()));
     }
 }

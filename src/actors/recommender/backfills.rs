@@ -20,12 +20,12 @@ use crate::{
 /// At most one load is under way, or waiting its turn, for each VPA.
 pub struct Backfills {
     loads: JoinSet<(Key, Vec<Load>)>,
-    under_way: BTreeSet<Key>,
+    in_progress: BTreeSet<Key>,
     /// A failed load is tried again after the next full pass.
     failed: BTreeSet<Key>,
-    turns: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     finished: Arc<Notify>,
-    source: Option<PrometheusSettings>,
+    prometheus_settings: Option<PrometheusSettings>,
 }
 
 pub struct Load {
@@ -37,11 +37,11 @@ impl Default for Backfills {
     fn default() -> Self {
         Self {
             loads: JoinSet::new(),
-            under_way: BTreeSet::new(),
+            in_progress: BTreeSet::new(),
             failed: BTreeSet::new(),
-            turns: Arc::new(Semaphore::new(CONCURRENT_LOADS)),
+            permits: Arc::new(Semaphore::new(CONCURRENT_LOADS)),
             finished: Arc::default(),
-            source: None,
+            prometheus_settings: None,
         }
     }
 }
@@ -57,8 +57,11 @@ impl Backfills {
 
     /// Adds finished loads to the histories, and returns their VPAs.
     pub fn collect(&mut self, settings: &Settings, histories: &mut Histories, now: Timestamp) -> Vec<Key> {
-        if self.source.as_ref() != Some(&settings.recommender.prometheus) {
-            *self = Self { source: Some(settings.recommender.prometheus.clone()), ..Self::default() };
+        if self.prometheus_settings.as_ref() != Some(&settings.recommender.prometheus) {
+            *self = Self {
+                prometheus_settings: Some(settings.recommender.prometheus.clone()),
+                ..Self::default()
+            };
             histories.search_again();
         }
         let mut finished = Vec::new();
@@ -78,7 +81,7 @@ impl Backfills {
                     }
                 }
             }
-            self.under_way.remove(&vpa);
+            self.in_progress.remove(&vpa);
             finished.push(vpa);
         }
         if let Some(cause) = failure {
@@ -96,13 +99,14 @@ impl Backfills {
         now: Timestamp,
     ) {
         let backfills = histories.backfills(cluster, settings, vpa, now);
-        if backfills.is_empty() || self.failed.contains(&vpa.key) || !self.under_way.insert(vpa.key.clone()) {
+        if backfills.is_empty() || self.failed.contains(&vpa.key) || !self.in_progress.insert(vpa.key.clone())
+        {
             return;
         }
         let (key, pod_names) = (vpa.key.clone(), WorkloadPodNames::of(cluster, &vpa.target));
-        let (settings, turns, finished) = (settings.clone(), self.turns.clone(), self.finished.clone());
+        let (settings, permits, finished) = (settings.clone(), self.permits.clone(), self.finished.clone());
         self.loads.spawn(async move {
-            let _turn = turns.acquire().await;
+            let _permit = permits.acquire().await;
             let outcomes = load(&settings.recommender.prometheus, pod_names, backfills, now).await;
             finished.notify_one();
             (key, outcomes)
@@ -112,12 +116,13 @@ impl Backfills {
 
 /// Fills one VPA's backfills.
 pub async fn load(
-    source: &PrometheusSettings,
+    prometheus_settings: &PrometheusSettings,
     pod_names: WorkloadPodNames,
     backfills: Vec<Backfill>,
     now: Timestamp,
 ) -> Vec<Load> {
-    let (mut queries, mut outcomes) = (WorkloadQueries::open(source, pod_names, now).await, Vec::new());
+    let (mut queries, mut outcomes) =
+        (WorkloadQueries::open(prometheus_settings, pod_names, now).await, Vec::new());
     for mut backfill in backfills {
         let outcome = match &mut queries {
             Ok(queries) => fill(queries, &mut backfill).await,

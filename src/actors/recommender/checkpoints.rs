@@ -30,7 +30,7 @@ use crate::{
 pub struct Checkpoints {
     stored: BTreeMap<HistoryId, StoredCheckpoint>,
     /// Names held by a damaged checkpoint or by another subject's. Those are never written.
-    taken: BTreeSet<Key>,
+    used_names: BTreeSet<Key>,
     next_save: BTreeMap<HistoryId, Instant>,
 }
 
@@ -40,11 +40,16 @@ struct StoredCheckpoint {
     version: Name,
 }
 
+struct WriteTarget {
+    name: Name,
+    version: Option<Name>,
+}
+
 enum WriteOutcome {
     Saved(StoredCheckpoint),
     /// Something else is under that name: this JSON.
     Conflict(String),
-    Vanished,
+    Deleted,
 }
 
 impl Checkpoints {
@@ -56,8 +61,8 @@ impl Checkpoints {
         histories: &mut Histories,
         namespace: Option<&Name>,
     ) -> Result<(), ApiError> {
-        let take = |item: &str| self.take_in(context, settings, histories, item);
-        read_checkpoints(&context.client, namespace.map(|it| &**it), take).await
+        let restore_one = |item: &str| self.restore(context, settings, histories, item);
+        read_checkpoints(&context.client, namespace.map(|it| &**it), restore_one).await
     }
 
     /// Saves kills. A full pass also saves what would otherwise be over a checkpoint interval old by
@@ -76,17 +81,17 @@ impl Checkpoints {
             return;
         }
         let mut due = histories.unsaved(Unsaved::Samples);
-        due.retain(|subject| {
+        due.retain(|id| {
             // A first save comes at a point of its own in the interval, which spreads all later ones.
-            let first = || now + interval.mul_f64(fingerprint(subject) as f64 / f64::from(u32::MAX));
-            let next = self.next_save.entry(subject.clone()).or_insert_with(first);
+            let first = || now + interval.mul_f64(fingerprint(id) as f64 / f64::from(u32::MAX));
+            let next = self.next_save.entry(id.clone()).or_insert_with(first);
             *next = (*next).min(now + interval);
-            *next < now + settings.recommender.interval.duration() || histories.has_unsaved_kill(subject)
+            *next < now + settings.recommender.interval.duration() || histories.has_unsaved_kill(id)
         });
         self.save(context, settings, histories, due).await;
-        self.next_save.retain(|subject, _| histories.holds(subject));
+        self.next_save.retain(|id, _| histories.holds(id));
         if context.store.live(&[Kind::Vpa]).is_ok() {
-            self.collect(context, histories).await;
+            self.delete_orphans(context, histories).await;
         }
     }
 
@@ -95,7 +100,7 @@ impl Checkpoints {
         let (began, mut unsaved) = (Instant::now(), histories.unsaved(Unsaved::Samples));
         loop {
             unsaved = self.save(context, settings, histories, unsaved).await;
-            if unsaved.is_empty() || began.elapsed() >= LONGEST_FLUSH || !context.held_lease.is_valid() {
+            if unsaved.is_empty() || began.elapsed() >= FLUSH_TIMEOUT || !context.held_lease.is_valid() {
                 return;
             }
             sleep(Duration::from_millis(500)).await;
@@ -108,23 +113,22 @@ impl Checkpoints {
         context: &ActorContext,
         settings: &Settings,
         histories: &mut Histories,
-        mut subjects: Vec<HistoryId>,
+        mut ids: Vec<HistoryId>,
     ) -> Vec<HistoryId> {
         let mut failed = Vec::new();
         let cluster = context.store.snapshot();
-        subjects.retain(|subject| cluster.vpa(&subject.vpa).is_some_and(|vpa| settings.recommends_for(vpa)));
+        ids.retain(|id| cluster.vpa(&id.vpa).is_some_and(|vpa| settings.recommends_for(vpa)));
         let settings = &settings.recommender;
-        for _ in 0..ATTEMPTS {
+        for _ in 0..MAX_ATTEMPTS {
             let now = Timestamp::now();
-            let attempts: Vec<_> =
-                subjects.drain(..).map(|subject| (self.place(&subject), subject)).collect();
-            let saved_state = &*histories;
-            let writes = paced(context, settings, attempts).map(|(place, subject)| async move {
-                let checkpoint = saved_state.checkpoint(&subject, now)?;
-                Some((subject, write(context, &checkpoint, place).await))
+            let attempts: Vec<_> = ids.drain(..).map(|id| (self.write_target(&id), id)).collect();
+            let shared_histories = &*histories;
+            let writes = paced(context, settings, attempts).map(|(target, id)| async move {
+                let checkpoint = shared_histories.checkpoint(&id, now)?;
+                Some((id, write(context, &checkpoint, target).await))
             });
             let outcomes: Vec<_> = writes.buffered(CONCURRENT_WRITES).collect().await;
-            for (subject, outcome) in outcomes.into_iter().flatten() {
+            for (id, outcome) in outcomes.into_iter().flatten() {
                 let result = if matches!(outcome, Ok(WriteOutcome::Saved(_))) {
                     "written"
                 } else if outcome.is_ok() {
@@ -135,23 +139,21 @@ impl Checkpoints {
                 metrics::counter!("plimsoll_checkpoint_writes_total", "result" => result).increment(1);
                 match outcome {
                     Ok(WriteOutcome::Saved(stored)) => {
-                        histories.mark_saved(&subject);
-                        self.next_save.insert(
-                            subject.clone(),
-                            Instant::now() + settings.checkpoint_interval.duration(),
-                        );
-                        self.stored.insert(subject, stored);
+                        histories.mark_saved(&id);
+                        self.next_save
+                            .insert(id.clone(), Instant::now() + settings.checkpoint_interval.duration());
+                        self.stored.insert(id, stored);
                     }
                     Ok(found) => {
-                        self.stored.remove(&subject);
+                        self.stored.remove(&id);
                         if let WriteOutcome::Conflict(json) = found {
-                            self.take_in(context, settings, histories, &json);
+                            self.restore(context, settings, histories, &json);
                         }
-                        subjects.push(subject);
+                        ids.push(id);
                     }
                     Err(error) => {
-                        tracing::warn!(vpa = %subject.vpa, %error, "cannot save a checkpoint");
-                        failed.extend(error.may_pass().then_some(subject));
+                        tracing::warn!(vpa = %id.vpa, %error, "cannot save a checkpoint");
+                        failed.extend(error.may_pass().then_some(id));
                     }
                 }
             }
@@ -159,7 +161,7 @@ impl Checkpoints {
         failed
     }
 
-    fn take_in(
+    fn restore(
         &mut self,
         context: &ActorContext,
         settings: &RecommenderSettings,
@@ -167,7 +169,7 @@ impl Checkpoints {
         json: &str,
     ) {
         let Ok(metadata) = metadata(json) else { return };
-        self.taken.insert(metadata.key());
+        self.used_names.insert(metadata.key());
         let restored =
             api::from_json::<Checkpoint>(json).map_err(|error| error.to_string()).and_then(|checkpoint| {
                 // Reading an orphan again must not renew it.
@@ -175,7 +177,7 @@ impl Checkpoints {
                     && self
                         .stored
                         .get(&checkpoint.subject)
-                        .is_some_and(|it| it.version == metadata.resource_version);
+                        .is_some_and(|stored| stored.version == metadata.resource_version);
                 if !is_known {
                     histories
                         .restore(&checkpoint, settings, Timestamp::now())
@@ -184,10 +186,10 @@ impl Checkpoints {
                 Ok(checkpoint.subject)
             });
         match restored {
-            Ok(subject) => drop(self.stored.insert(
-                subject,
-                StoredCheckpoint { name: metadata.name, version: metadata.resource_version },
-            )),
+            Ok(id) => drop(
+                self.stored
+                    .insert(id, StoredCheckpoint { name: metadata.name, version: metadata.resource_version }),
+            ),
             Err(problem) => {
                 tracing::warn!(checkpoint = %metadata.key(), problem, "setting a damaged checkpoint aside");
                 let spec = serde_json::from_str::<serde_json::Value>(json).unwrap_or_default()["spec"].take();
@@ -203,42 +205,37 @@ impl Checkpoints {
 
     /// The name to write under, and the version that must be there. A new checkpoint gets
     /// upstream's name if that is free and short enough.
-    fn place(&self, subject: &HistoryId) -> (Name, Option<Name>) {
-        if let Some(StoredCheckpoint { name, version }) = self.stored.get(subject) {
-            return (name.clone(), Some(version.clone()));
+    fn write_target(&self, id: &HistoryId) -> WriteTarget {
+        if let Some(StoredCheckpoint { name, version }) = self.stored.get(id) {
+            return WriteTarget { name: name.clone(), version: Some(version.clone()) };
         }
-        let usual = format!("{}-{}", subject.vpa.name, subject.container);
-        let stem = truncated(&usual, 240).trim_end_matches(['.', '-']);
-        let others = (0..).map(|attempt| format!("{stem}-{:08x}", fingerprint(&(subject, attempt))));
+        let upstream_name = format!("{}-{}", id.vpa.name, id.container);
+        let stem = truncated(&upstream_name, 240).trim_end_matches(['.', '-']);
+        let hashed_names = (0..).map(|attempt| format!("{stem}-{:08x}", fingerprint(&(id, attempt))));
         let is_free = |name: &String| {
-            name.len() <= 253 && !self.taken.contains(&Key::new(subject.vpa.namespace.clone(), &**name))
+            name.len() <= 253 && !self.used_names.contains(&Key::new(id.vpa.namespace.clone(), &**name))
         };
-        ([usual.clone()].into_iter().chain(others).find(is_free).unwrap_or_default().into(), None)
+        let name = [upstream_name.clone()].into_iter().chain(hashed_names).find(is_free).unwrap_or_default();
+        WriteTarget { name: name.into(), version: None }
     }
 
     /// A history is dropped only once its VPA, or its container, has been gone for a long time.
-    async fn collect(&mut self, context: &ActorContext, histories: &Histories) {
-        let orphans: Vec<_> = self
-            .stored
-            .iter()
-            .filter(|(subject, _)| !histories.holds(subject))
-            .take(MOST_DELETIONS)
-            .collect();
+    async fn delete_orphans(&mut self, context: &ActorContext, histories: &Histories) {
+        let orphans: Vec<_> =
+            self.stored.iter().filter(|(id, _)| !histories.holds(id)).take(MAX_DELETIONS_PER_PASS).collect();
         let mut done = Vec::new();
-        for (subject, stored) in orphans {
-            match delete(context, &subject.vpa.namespace, stored).await {
+        for (id, stored) in orphans {
+            match delete(context, &id.vpa.namespace, stored).await {
                 // A conflict means that someone else is writing it, so it is theirs.
                 Err(error) if !error.is(404) && !error.is(409) => {
                     tracing::warn!(%error, "cannot delete an orphaned checkpoint")
                 }
-                _ => {
-                    done.push((subject.clone(), Key::new(subject.vpa.namespace.clone(), stored.name.clone())))
-                }
+                _ => done.push((id.clone(), Key::new(id.vpa.namespace.clone(), stored.name.clone()))),
             }
         }
-        for (subject, name) in done {
-            self.stored.remove(&subject);
-            self.taken.remove(&name);
+        for (id, name) in done {
+            self.stored.remove(&id);
+            self.used_names.remove(&name);
         }
     }
 }
@@ -246,7 +243,7 @@ impl Checkpoints {
 async fn write(
     context: &ActorContext,
     checkpoint: &Checkpoint,
-    (name, version): (Name, Option<Name>),
+    WriteTarget { name, version }: WriteTarget,
 ) -> Result<WriteOutcome, ApiError> {
     let collection = checkpoints_in(Some(&checkpoint.subject.vpa.namespace));
     let body = checkpoint.to_object(&name, version.as_deref()).to_string().into_bytes();
@@ -261,7 +258,7 @@ async fn write(
         Err(failure) if failure.is(409) => Ok(WriteOutcome::Conflict(
             context.client.request_text(collection.get(&name, &Default::default())?).await?,
         )),
-        Err(failure) if failure.is(404) && version.is_some() => Ok(WriteOutcome::Vanished),
+        Err(failure) if failure.is(404) && version.is_some() => Ok(WriteOutcome::Deleted),
         Err(failure) => Err(failure),
     }
 }
@@ -289,6 +286,6 @@ fn fingerprint(value: &impl Hash) -> u32 {
 }
 
 const CONCURRENT_WRITES: usize = 16;
-const ATTEMPTS: u32 = 3;
-const MOST_DELETIONS: usize = 200;
-const LONGEST_FLUSH: Duration = Duration::from_secs(30);
+const MAX_ATTEMPTS: u32 = 3;
+const MAX_DELETIONS_PER_PASS: usize = 200;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);

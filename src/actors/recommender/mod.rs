@@ -51,14 +51,14 @@ struct Recommender {
     kills_seen: u64,
     dirty_seen: u64,
     /// VPAs to come back to soon: they await a first sample, or their status write was overtaken.
-    unsettled: BTreeSet<Key>,
+    to_recheck: BTreeSet<Key>,
     is_standing_by: bool,
 }
 
 /// `histories` outlast the term, for a leader that loses its Lease only to an outage. Between passes
 /// the dashboard may read them.
 pub async fn run(context: LeaderContext, histories: Arc<Mutex<Histories>>) {
-    let mut this = Recommender {
+    let mut recommender = Recommender {
         context: context.clone(),
         checkpoints: None,
         loaded_for: BTreeSet::new(),
@@ -69,20 +69,21 @@ pub async fn run(context: LeaderContext, histories: Arc<Mutex<Histories>>) {
         has_read_all: false,
         kills_seen: 0,
         dirty_seen: 0,
-        unsettled: BTreeSet::new(),
+        to_recheck: BTreeSet::new(),
         is_standing_by: false,
     };
-    while let Some(settings) =
-        context.next_pass(this.last_reading, |it| it.recommender.interval, this.news()).await
+    while let Some(settings) = context
+        .next_pass(recommender.last_reading, |settings| settings.recommender.interval, recommender.wake())
+        .await
     {
         let histories = &mut histories.lock().await;
-        context.stopping.run_until_cancelled(this.pass(&settings, histories)).await;
+        context.stopping.run_until_cancelled(recommender.pass(&settings, histories)).await;
     }
     let (histories, cluster, now) = (&mut histories.lock().await, context.store.snapshot(), Timestamp::now());
-    if let (Some(settings), Some(checkpoints)) = (context.settings(), &mut this.checkpoints)
+    if let (Some(settings), Some(checkpoints)) = (context.settings(), &mut recommender.checkpoints)
         && cluster.upstream(&settings, now).is_none()
     {
-        histories.observe_kills(&cluster, &settings, this.kills_seen, now);
+        histories.observe_kills(&cluster, &settings, recommender.kills_seen, now);
         checkpoints.flush(&context, &settings, histories).await;
         let cluster = context.store.snapshot();
         let writes = cluster.vpas().filter(|vpa| settings.recommends_for(vpa));
@@ -93,38 +94,38 @@ pub async fn run(context: LeaderContext, histories: Arc<Mutex<Histories>>) {
 }
 
 impl Recommender {
-    async fn news(&self) {
-        let has_news = |cluster: &Cluster| {
+    async fn wake(&self) {
+        let has_changes = |cluster: &Cluster| {
             cluster.kills().count() > self.kills_seen || cluster.dirty_vpas().count() > self.dirty_seen
         };
-        let second_look = async {
-            if self.unsettled.is_empty() && !self.is_standing_by {
+        let recheck = async {
+            if self.to_recheck.is_empty() && !self.is_standing_by {
                 future::pending().await
             } else {
-                sleep(SECOND_LOOK).await
+                sleep(RECHECK_INTERVAL).await
             }
         };
         tokio::select! {
-            _ = self.context.store.when(has_news) => {}
+            _ = self.context.store.when(has_changes) => {}
             () = self.backfills.until_one_finishes() => {}
             () = self.sampler.until_one_finishes() => {}
-            () = second_look => {}
+            () = recheck => {}
         }
         // A storm of news then costs a pass a second.
         sleep(Duration::from_secs(1)).await;
     }
 
     async fn pass(&mut self, settings: &Arc<Settings>, histories: &mut Histories) {
-        self.heed_upstream(settings);
+        self.check_upstream(settings);
         if self.checkpoints.is_none() {
-            return self.load(settings, histories).await;
+            return self.load_checkpoints(settings, histories).await;
         }
         let (began, interval) = (Instant::now(), settings.recommender.interval.duration());
         if self.last_reading.is_none_or(|last| began >= last + interval) {
             self.last_reading = Some(began);
             self.sampler.read_all(&self.context, settings).await;
         }
-        let mut dirty = mem::take(&mut self.unsettled);
+        let mut dirty = mem::take(&mut self.to_recheck);
         let cluster = self.context.store.snapshot();
         dirty.extend(cluster.dirty_vpas().since(self.dirty_seen).cloned());
         self.dirty_seen = cluster.dirty_vpas().count();
@@ -144,10 +145,11 @@ impl Recommender {
         samples.extend(self.sampler.collect_early().await);
 
         let cluster = self.context.store.snapshot();
-        let unread =
-            self.load_for_newcomers(&cluster, settings, histories, (!is_full).then_some(&dirty)).await;
+        let not_loaded = self
+            .load_checkpoints_of_new_vpas(&cluster, settings, histories, (!is_full).then_some(&dirty))
+            .await;
         let now = Timestamp::now();
-        let changed = decide(if is_full { "recommender" } else { "recommender_news" }, || {
+        let writes = decide(if is_full { "recommender" } else { "recommender_news" }, || {
             // Kills come first, while the peaks of pods that have just gone are still known.
             let killed =
                 BTreeSet::from_iter(histories.observe_kills(&cluster, settings, self.kills_seen, now));
@@ -165,12 +167,12 @@ impl Recommender {
                 // Before the first samples, a status would say that there are none. Only a kill cannot wait.
                 vpas.filter(|vpa| self.has_read_all || killed.contains(&vpa.key)).collect()
             };
-            vpas.retain(|vpa| !unread.contains(&vpa.key));
-            self.review(&cluster, settings, histories, &vpas, now)
+            vpas.retain(|vpa| !not_loaded.contains(&vpa.key));
+            self.plan_status_writes(&cluster, settings, histories, &vpas, now)
         });
         drop((cluster, samples));
-        self.unsettled.extend(unread);
-        self.unsettled.extend(statuses::write_all(&self.context, &settings.recommender, changed).await);
+        self.to_recheck.extend(not_loaded);
+        self.to_recheck.extend(statuses::write_all(&self.context, &settings.recommender, writes).await);
         if let Some(checkpoints) = self.checkpoints.as_mut().filter(|_| !self.is_standing_by) {
             checkpoints.maintain(&self.context, settings, histories, is_full).await;
         }
@@ -180,7 +182,7 @@ impl Recommender {
     }
 
     /// Returns the writes that would bring these VPAs up to date.
-    fn review(
+    fn plan_status_writes(
         &mut self,
         cluster: &Cluster,
         settings: &Arc<Settings>,
@@ -190,8 +192,8 @@ impl Recommender {
     ) -> Vec<statuses::Write> {
         if let Some(upstream) = cluster.upstream(settings, now) {
             self.is_standing_by = true;
-            let ours = vpas.iter().filter(|vpa| settings.recommends_for(vpa));
-            ours.for_each(|vpa| self.context.events.normal(&***vpa, "UpstreamActive", &upstream));
+            let own_vpas = vpas.iter().filter(|vpa| settings.recommends_for(vpa));
+            own_vpas.for_each(|vpa| self.context.events.normal(&***vpa, "UpstreamActive", &upstream));
             return Vec::new();
         }
         for vpa in vpas {
@@ -201,7 +203,7 @@ impl Recommender {
         for vpa in vpas.iter().filter(|vpa| settings.recommends_for(vpa)) {
             self.backfills.start(cluster, settings, histories, vpa, now);
             if histories.awaits_first_sample(cluster, vpa, now) {
-                self.unsettled.insert(vpa.key.clone());
+                self.to_recheck.insert(vpa.key.clone());
             }
         }
         let sizer = Sizer::new(cluster, settings);
@@ -241,7 +243,7 @@ impl Recommender {
     }
 
     /// Samples are taken beside upstream too. When it goes, what it has saved meanwhile is read first.
-    fn heed_upstream(&mut self, settings: &Settings) {
+    fn check_upstream(&mut self, settings: &Settings) {
         let upstream = self.context.store.snapshot().upstream(settings, Timestamp::now());
         self.context.gauges.set("plimsoll_upstream_active", upstream.is_some());
         match (mem::replace(&mut self.is_standing_by, upstream.is_some()), upstream) {
@@ -254,47 +256,47 @@ impl Recommender {
         }
     }
 
-    async fn load(&mut self, settings: &Settings, histories: &mut Histories) {
+    async fn load_checkpoints(&mut self, settings: &Settings, histories: &mut Histories) {
         let mut checkpoints = Checkpoints::default();
-        let present = ours(&self.context.store.snapshot(), settings);
+        let present = own_vpas(&self.context.store.snapshot(), settings);
         match checkpoints.load(&self.context, &settings.recommender, histories, None).await {
             Ok(()) => (self.checkpoints, self.loaded_for) = (Some(checkpoints), present),
             Err(error) => {
-                let mend = if error.is(404) { "; run `kubectl apply -f manifests/crds/`" } else { "" };
-                tracing::error!("recommending nothing until the checkpoints can be read: {error}{mend}");
+                let advice = if error.is(404) { "; run `kubectl apply -f manifests/crds/`" } else { "" };
+                tracing::error!("recommending nothing until the checkpoints can be read: {error}{advice}");
                 sleep(Duration::from_secs(2)).await;
             }
         }
     }
 
     /// A VPA that has just become ours may bring checkpoints, from a backup or another recommender.
-    /// Returns the VPAs, of those `among`, whose checkpoints could not be read.
-    async fn load_for_newcomers(
+    /// Returns the VPAs, of those `candidates`, whose checkpoints could not be read.
+    async fn load_checkpoints_of_new_vpas(
         &mut self,
         cluster: &Cluster,
         settings: &Settings,
         histories: &mut Histories,
-        among: Option<&BTreeSet<Key>>,
+        candidates: Option<&BTreeSet<Key>>,
     ) -> BTreeSet<Key> {
         let is_ours = |key: &Key| cluster.vpa(key).is_some_and(|vpa| settings.recommends_for(vpa));
-        let mut newcomers = match among {
+        let mut new_vpas = match candidates {
             Some(dirty) => dirty.iter().filter(|vpa| is_ours(vpa)).cloned().collect(),
-            None => ours(cluster, settings),
+            None => own_vpas(cluster, settings),
         };
         self.loaded_for.retain(is_ours);
-        newcomers.retain(|vpa| !self.loaded_for.contains(vpa));
+        new_vpas.retain(|vpa| !self.loaded_for.contains(vpa));
         if let (Some(checkpoints), Some(first), Some(last)) =
-            (&mut self.checkpoints, newcomers.first(), newcomers.last())
+            (&mut self.checkpoints, new_vpas.first(), new_vpas.last())
         {
             let namespace = (first.namespace == last.namespace).then_some(&first.namespace);
             match checkpoints.load(&self.context, &settings.recommender, histories, namespace).await {
-                Ok(()) => self.loaded_for.append(&mut newcomers),
+                Ok(()) => self.loaded_for.append(&mut new_vpas),
                 Err(error) => {
                     tracing::warn!(%error, "new VPAs get no status until the checkpoints can be read")
                 }
             }
         }
-        newcomers
+        new_vpas
     }
 
     /// Keeps the reading for its failures.
@@ -309,7 +311,7 @@ impl Recommender {
     }
 }
 
-fn ours(cluster: &Cluster, settings: &Settings) -> BTreeSet<Key> {
+fn own_vpas(cluster: &Cluster, settings: &Settings) -> BTreeSet<Key> {
     cluster.vpas().filter(|vpa| settings.recommends_for(vpa)).map(|vpa| vpa.key.clone()).collect()
 }
 
@@ -327,13 +329,13 @@ fn paced<T>(
     let mut next = Instant::now();
     stream::iter(writes).then(move |write| {
         // A slow server earns no more than a second's burst afterwards.
-        let turn = next.max(Instant::now().checked_sub(Duration::from_secs(1)).unwrap_or(next));
-        next = turn + gap;
+        let due = next.max(Instant::now().checked_sub(Duration::from_secs(1)).unwrap_or(next));
+        next = due + gap;
         async move {
-            sleep_until(turn).await;
+            sleep_until(due).await;
             write
         }
     })
 }
 
-const SECOND_LOOK: Duration = Duration::from_secs(4);
+const RECHECK_INTERVAL: Duration = Duration::from_secs(4);

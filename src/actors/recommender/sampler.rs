@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use tokio::time::Instant;
 
-use super::SECOND_LOOK;
+use super::RECHECK_INTERVAL;
 use crate::{
     actors::{ActorContext, background::Background},
     cluster::Cluster,
@@ -42,12 +42,12 @@ impl Sampler {
         settings: &Arc<Settings>,
         waiting: BTreeSet<Key>,
     ) {
-        if waiting.is_empty() || self.last_early.is_some_and(|last| last.elapsed() < SECOND_LOOK) {
+        if waiting.is_empty() || self.last_early.is_some_and(|last| last.elapsed() < RECHECK_INTERVAL) {
             return;
         }
         self.last_early = Some(Instant::now());
         let namespaces: BTreeSet<_> = waiting.iter().map(|vpa| vpa.namespace.clone()).collect();
-        let namespaces = namespaces.into_iter().take(MOST_EARLY_READS).collect();
+        let namespaces = namespaces.into_iter().take(MAX_EARLY_NAMESPACES).collect();
         let (client, settings) = (context.client.clone(), settings.clone());
         let read = async move {
             let mut samples = usage::read(&client, &cluster, &settings, Some(&namespaces)).await.samples;
@@ -70,4 +70,4 @@ impl Sampler {
 }
 
 /// Namespaces at a time. The rest wait for their turn or for the next full pass.
-const MOST_EARLY_READS: usize = 16;
+const MAX_EARLY_NAMESPACES: usize = 16;

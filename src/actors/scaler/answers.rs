@@ -16,7 +16,7 @@ use crate::{
 
 pub struct Answers {
     /// By the UID of each pending pod.
-    told: HashMap<Name, LastReport>,
+    last_reports: HashMap<Name, LastReport>,
     counts_by_reason: CountsByReason,
 }
 
@@ -24,44 +24,53 @@ struct LastReport {
     label: &'static str,
     since: Instant,
     /// The last event, by its reason and gist.
-    said: Option<(&'static str, Arc<str>, Instant)>,
+    last_event: Option<SentEvent>,
+}
+
+struct SentEvent {
+    reason: &'static str,
+    gist: Arc<str>,
+    at: Instant,
 }
 
 impl Default for Answers {
     fn default() -> Self {
-        Self { told: HashMap::default(), counts_by_reason: CountsByReason::new("plimsoll_pending_pods") }
+        Self {
+            last_reports: HashMap::default(),
+            counts_by_reason: CountsByReason::new("plimsoll_pending_pods"),
+        }
     }
 }
 
 impl Answers {
-    pub fn tell(
+    pub fn report(
         &mut self,
         context: &LeaderContext,
         answers: &[(Arc<Pod>, Arc<Answer>)],
         outcomes: &BTreeMap<Name, ResizeOutcome>,
     ) {
         self.counts_by_reason.publish(&context.gauges, answers.iter().map(|(_, answer)| answer.label()));
-        let (mut earlier, now) = (std::mem::take(&mut self.told), Instant::now());
-        let mut wordings = HashMap::<_, [Arc<str>; 2]>::default();
+        let (mut earlier, now) = (std::mem::take(&mut self.last_reports), Instant::now());
+        let mut texts = HashMap::<_, [Arc<str>; 2]>::default();
         for (pod, answer) in answers {
             let label = answer.label();
-            let mut told = earlier.remove(&pod.uid).unwrap_or(LastReport { label, since: now, said: None });
-            if told.label != label {
-                (told.label, told.since) = (label, now);
+            let mut last_report =
+                earlier.remove(&pod.uid).unwrap_or(LastReport { label, since: now, last_event: None });
+            if last_report.label != label {
+                (last_report.label, last_report.since) = (label, now);
             }
-            let [wording, gist] = wordings
+            let [answer_text, gist] = texts
                 .entry(Arc::as_ptr(answer))
                 .or_insert_with(|| [answer.to_string(), answer.gist()].map(Into::into));
-            if let Some((reason, message)) = event(pod, (answer, wording), &told, outcomes)
-                && told
-                    .said
-                    .as_ref()
-                    .is_none_or(|(was, said, at)| (*was, said) != (reason, gist) || now - *at >= REPEAT_AFTER)
-                && context.events.once(&**pod, reason, &message)
+            if let Some((reason, message)) = event(pod, answer, answer_text, &last_report, outcomes)
+                && last_report.last_event.as_ref().is_none_or(|sent| {
+                    sent.reason != reason || sent.gist != *gist || now - sent.at >= REPEAT_AFTER
+                })
+                && context.events.normal_always(&**pod, reason, &message)
             {
-                told.said = Some((reason, gist.clone(), now));
+                last_report.last_event = Some(SentEvent { reason, gist: gist.clone(), at: now });
             }
-            self.told.insert(pod.uid.clone(), told);
+            self.last_reports.insert(pod.uid.clone(), last_report);
         }
     }
 }
@@ -69,36 +78,38 @@ impl Answers {
 /// `None` while there is nothing to say, or it is too early to say it.
 fn event(
     pod: &Pod,
-    (answer, wording): (&Answer, &Arc<str>),
-    told: &LastReport,
+    answer: &Answer,
+    answer_text: &Arc<str>,
+    last_report: &LastReport,
     outcomes: &BTreeMap<Name, ResizeOutcome>,
 ) -> Option<(&'static str, Arc<str>)> {
-    let has_lasted = |patience| told.since.elapsed() >= patience;
-    let was_promised_a_node = told.said.as_ref().is_some_and(|(reason, ..)| *reason == TRIGGERED);
+    let has_lasted = |delay| last_report.since.elapsed() >= delay;
+    let was_promised_a_node = last_report.last_event.as_ref().is_some_and(|sent| sent.reason == TRIGGERED);
     let (reason, message) = match answer {
         Answer::Triggers(ScaleUp { group, .. }) => {
-            return matches!(outcomes.get(group)?, ResizeOutcome::Done).then(|| (TRIGGERED, wording.clone()));
+            return matches!(outcomes.get(group)?, ResizeOutcome::Done)
+                .then(|| (TRIGGERED, answer_text.clone()));
         }
-        Answer::Refused(_) => return Some((REFUSED, wording.clone())),
+        Answer::Refused(_) => return Some((REFUSED, answer_text.clone())),
         // The scheduler takes a moment to notice room. If it never does, it has a rule that we lack.
         Answer::Fits(node) => {
-            let words = pod.unschedulable.as_deref().filter(|_| has_lasted(SCHEDULER_PATIENCE))?;
+            let scheduler_message = pod.unschedulable.as_deref().filter(|_| has_lasted(SCHEDULER_DELAY))?;
             let cause = format!(
                 "by the default scheduler's filters it fits the existing node {node}, so another would not help"
             );
             (
                 REFUSED,
                 format!(
-                    "pod didn't trigger scale-up: {cause}. Check the scheduler's profile and extenders; it says: {words}"
+                    "pod didn't trigger scale-up: {cause}. Check the scheduler's profile and extenders; it says: {scheduler_message}"
                 ),
             )
         }
-        _ if was_promised_a_node && !has_lasted(NODE_PATIENCE) => return None,
+        _ if was_promised_a_node && !has_lasted(NODE_START_DELAY) => return None,
         Answer::AwaitsNode { .. }
         | Answer::FitsAfterOthers(_)
         | Answer::AwaitsPredecessor { .. }
         | Answer::Nominated(_) => {
-            return Some(("WaitingForNode", wording.clone()));
+            return Some(("WaitingForNode", answer_text.clone()));
         }
     };
     Some((reason, message.into()))
@@ -107,5 +118,5 @@ fn event(
 const TRIGGERED: &str = "TriggeredScaleUp";
 const REFUSED: &str = "NotTriggerScaleUp";
 /// Its longest back-off is 10 s.
-const SCHEDULER_PATIENCE: Duration = Duration::from_secs(15);
-const NODE_PATIENCE: Duration = Duration::from_mins(3);
+const SCHEDULER_DELAY: Duration = Duration::from_secs(15);
+const NODE_START_DELAY: Duration = Duration::from_mins(3);

@@ -32,12 +32,14 @@ impl Scaler {
         if resizes.is_empty() {
             return Vec::new();
         }
-        let _one_batch_at_a_time = self.resizing.lock().await;
+        let _one_batch_at_a_time = self.resize_lock.lock().await;
         let calls = stream::iter(resizes).map(|resize| async move {
             let result = call(context, settings, inventory, &resize).await;
-            count(&resize, &result);
-            let outcome =
-                self.planner.with(|it| it.record_resize(&resize, &result, settings, Timestamp::now())).await;
+            report(&resize, &result);
+            let outcome = self
+                .planner
+                .with(|planner| planner.record_resize(&resize, &result, settings, Timestamp::now()))
+                .await;
             Resized { resize, error: result.err(), outcome }
         });
         let resized = calls.buffer_unordered(CONCURRENT_CALLS).collect().await;
@@ -56,18 +58,19 @@ async fn call(
     let provider = inventory
         .providers
         .get(&group.id)
-        .filter(|_| context.still_has(settings))
+        .filter(|_| context.settings_are_current(settings))
         .ok_or(ResizeError::Changed)?;
     let may_write = || context.held_lease.is_valid();
     let call = provider.resize(
         &inventory.cluster,
         ResizeRequest { group, to: *to, to_remove: instances, may_write: &may_write },
     );
-    let late = |_| Err(ResizeError::LowConfidence(format!("no answer within {}s", LONGEST_CALL.as_secs())));
-    timeout(LONGEST_CALL, call).await.unwrap_or_else(late)
+    let timed_out =
+        |_| Err(ResizeError::LowConfidence(format!("no answer within {}s", CALL_TIMEOUT.as_secs())));
+    timeout(CALL_TIMEOUT, call).await.unwrap_or_else(timed_out)
 }
 
-fn count(resize @ GroupResize { group, to, .. }: &GroupResize, result: &Result<(), ResizeError>) {
+fn report(resize @ GroupResize { group, to, .. }: &GroupResize, result: &Result<(), ResizeError>) {
     match result {
         Ok(()) => tracing::info!(group = %group.id, from = group.target, to, "resized"),
         Err(ResizeError::Changed) => {}
@@ -81,4 +84,4 @@ fn count(resize @ GroupResize { group, to, .. }: &GroupResize, result: &Result<(
 }
 
 const CONCURRENT_CALLS: usize = 8;
-const LONGEST_CALL: Duration = Duration::from_secs(40);
+const CALL_TIMEOUT: Duration = Duration::from_secs(40);

@@ -18,7 +18,8 @@ pub fn measure(gauges: &Gauges, plan: Option<&Plan>) {
         counts.map(|(state, count)| (vec![("group", id.to_string()), ("state", state.into())], count.into()))
     });
     gauges.set_all("plimsoll_node_group_size", sizes);
-    let backoffs = groups().map(|it| (vec![("group", it.id.to_string())], it.backoff.is_some().into()));
+    let backoffs =
+        groups().map(|group| (vec![("group", group.id.to_string())], group.backoff.is_some().into()));
     gauges.set_all("plimsoll_node_group_backoff", backoffs);
 
     let nodes = plan.into_iter().flat_map(|Plan { health, .. }| {
@@ -37,7 +38,7 @@ pub fn measure(gauges: &Gauges, plan: Option<&Plan>) {
     gauges.set_all("cluster_autoscaler_unschedulable_pods_count", unschedulable);
     gauges.set_all(
         "cluster_autoscaler_cluster_safe_to_autoscale",
-        plan.map(|it| (vec![], it.health.is_healthy.into())),
+        plan.map(|plan| (vec![], plan.health.is_healthy.into())),
     );
     let now = plan.map(|_| (vec![("activity", "main".into())], Timestamp::now().as_second() as f64));
     gauges.set_all("cluster_autoscaler_last_activity", now);

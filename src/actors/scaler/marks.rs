@@ -26,22 +26,25 @@ pub async fn set(client: &Client, node: &Node, mark: Option<Mark>) -> Result<boo
 }
 
 fn patch(node: &Value, mark: Option<Mark>, now: Timestamp) -> Option<Value> {
-    let earlier = node["metadata"]["annotations"][Mark::ANNOTATION].as_str();
-    let was_leaving = earlier.is_some_and(|it| it != Mark::CANDIDATE);
-    let is_cordoned_by_others = node["spec"]["unschedulable"] == true && earlier != Some(Mark::CORDONED);
+    let old_annotation = node["metadata"]["annotations"][Mark::ANNOTATION].as_str();
+    let was_leaving = old_annotation.is_some_and(|value| value != Mark::CANDIDATE);
+    let is_cordoned_by_others =
+        node["spec"]["unschedulable"] == true && old_annotation != Some(Mark::CORDONED);
     let annotation = mark.map(|mark| match mark {
         Mark::Candidate => Mark::CANDIDATE,
         Mark::Leaving if is_cordoned_by_others => Mark::TAINTED,
         Mark::Leaving => Mark::CORDONED,
     });
     let mut taints = node["spec"]["taints"].as_array().cloned().unwrap_or_default();
-    if annotation == earlier && mark.is_none_or(|mark| taints.iter().any(|it| it["key"] == mark.taint())) {
+    if annotation == old_annotation
+        && mark.is_none_or(|mark| taints.iter().any(|taint| taint["key"] == mark.taint()))
+    {
         return None;
     }
     let is_leaving = mark == Some(Mark::Leaving);
-    taints.retain(|it| {
-        it["key"] != Mark::Candidate.taint()
-            && (it["key"] != Mark::Leaving.taint() || !(was_leaving || is_leaving))
+    taints.retain(|taint| {
+        taint["key"] != Mark::Candidate.taint()
+            && (taint["key"] != Mark::Leaving.taint() || !(was_leaving || is_leaving))
     });
     let effect = if is_leaving { "NoSchedule" } else { "PreferNoSchedule" };
     taints.extend(
@@ -58,7 +61,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn undoing_leaves_what_others_put_there() {
+    fn unmarking_keeps_the_taints_and_cordon_that_others_set() {
         for was_cordoned in [false, true] {
             let spec = json!({"taints": [{"key": "theirs"}], "unschedulable": was_cordoned});
             let mut node = json!({"spec": spec});

@@ -38,15 +38,15 @@ pub struct Scaler {
     planner: SharedPlanner,
     provider_set: ProviderSet,
     /// Held while groups are resized, because not every provider can make a write conditional.
-    resizing: Mutex<()>,
+    resize_lock: Mutex<()>,
     /// cluster-autoscaler's status ConfigMap, once it has been written. Events about groups are put on it.
     status_config_map: watch::Sender<Option<InvolvedObject>>,
 }
 
 impl Scaler {
     pub fn new(planner: SharedPlanner, clients: Clients) -> Arc<Self> {
-        let (resizing, status_config_map) = Default::default();
-        Arc::new(Self { planner, provider_set: ProviderSet::new(clients), resizing, status_config_map })
+        let (resize_lock, status_config_map) = Default::default();
+        Arc::new(Self { planner, provider_set: ProviderSet::new(clients), resize_lock, status_config_map })
     }
 
     /// Lists the groups and takes a step: scale-down's with a review, or else scale-up's. `None` if a watch is in
@@ -58,7 +58,7 @@ impl Scaler {
         review: Option<&NodeReview>,
     ) -> Option<(Inventory, Plan)> {
         let mut facts = Facts::unchecked();
-        while context.still_has(settings) {
+        while context.settings_are_current(settings) {
             let inventory = self.provider_set.list(context, &settings.nodes).await?;
             let (label, task) = match review {
                 Some(review) => ("scale-down_step", Task::RemoveNodes(&inventory.listing, review)),
@@ -77,7 +77,7 @@ impl Scaler {
     }
 }
 
-struct ScaleUps {
+struct ScaleUpLoop {
     context: LeaderContext,
     scaler: Arc<Scaler>,
     /// As of the start of the last pass.
@@ -90,7 +90,7 @@ struct ScaleUps {
 }
 
 pub async fn add_nodes(context: LeaderContext, scaler: Arc<Scaler>) {
-    let mut this = ScaleUps {
+    let mut scale_ups = ScaleUpLoop {
         context: context.clone(),
         status: Status::new(scaler.status_config_map.clone()),
         scaler,
@@ -101,35 +101,35 @@ pub async fn add_nodes(context: LeaderContext, scaler: Arc<Scaler>) {
         saw_cluster_autoscaler: false,
     };
     let mut last = None;
-    while context.next_pass(last, |settings| settings.nodes.interval, this.wake()).await.is_some() {
-        let _ = timeout(LONGEST_BATCH, this.rest_of_the_burst()).await;
+    while context.next_pass(last, |settings| settings.nodes.interval, scale_ups.wake()).await.is_some() {
+        let _ = timeout(MAX_BATCH_WAIT, scale_ups.until_changes_stop()).await;
         let Some(settings) = context.settings() else { continue };
         let began = *last.insert(Instant::now());
-        this.pass(&settings).await;
+        scale_ups.pass(&settings).await;
         record_pass("scaler", began.elapsed());
     }
 }
 
-impl ScaleUps {
+impl ScaleUpLoop {
     async fn wake(&self) {
         let mut edits = self.context.settings.subscribe();
         tokio::select! {
-            () = sleep(QUIET_SPELL), if self.retries_soon => {}
+            () = sleep(DEBOUNCE), if self.retries_soon => {}
             () = self.changes_since(self.changes_seen) => {}
-            () = self.scaler.planner.until(|news| news.replacements_begun > self.replacements_seen) => {}
-            () = self.scaler.provider_set.news.notified() => {}
+            () = self.scaler.planner.until(|counters| counters.replacements_begun > self.replacements_seen) => {}
+            () = self.scaler.provider_set.groups_changed.notified() => {}
             _ = edits.changed() => {}
         }
     }
 
     /// Pods turn unschedulable one by one, and pack better together.
-    async fn rest_of_the_burst(&self) {
+    async fn until_changes_stop(&self) {
         let mut seen = self.changes_seen;
         while let latest = self.context.store.snapshot().capacity_changes()
             && latest > seen
         {
             seen = latest;
-            let _ = timeout(QUIET_SPELL, self.changes_since(seen)).await;
+            let _ = timeout(DEBOUNCE, self.changes_since(seen)).await;
         }
     }
 
@@ -141,13 +141,13 @@ impl ScaleUps {
         self.report_cluster_autoscaler(settings);
         let Self { context, scaler, answers, status, .. } = self;
         self.changes_seen = context.store.snapshot().capacity_changes();
-        self.replacements_seen = scaler.planner.news().replacements_begun;
+        self.replacements_seen = scaler.planner.work_counters().replacements_begun;
         let planned = scaler.plan(context, settings, None).await;
         self.retries_soon = planned.is_none() && settings.nodes.has_provider();
         let Some((mut inventory, Plan { scale_up, node_effects, .. })) = planned else { return };
         // Without a provider the pending pods are another autoscaler's business.
         let Some(plan) = scale_up else {
-            answers.tell(context, &[], &BTreeMap::new());
+            answers.report(context, &[], &BTreeMap::new());
             return gauges::measure(&context.gauges, None);
         };
         let (NodeEffects { resizes, .. }, is_removing) = {
@@ -157,22 +157,26 @@ impl ScaleUps {
             });
             released.await
         };
-        let is_at_rest = !plan.health.is_growing && !is_removing && resizes.is_empty();
-        scaler.provider_set.set_pace(&settings.nodes, is_at_rest).await;
+        let is_idle = !plan.health.is_growing && !is_removing && resizes.is_empty();
+        scaler.provider_set.set_poll_interval(&settings.nodes, is_idle).await;
         let resized = scaler.resize(context, settings, &inventory, resizes).await.into_iter();
-        let outcomes: BTreeMap<_, _> = resized.map(|it| (it.resize.group.id, it.outcome)).collect();
+        let outcomes: BTreeMap<_, _> =
+            resized.map(|resized| (resized.resize.group.id, resized.outcome)).collect();
         self.retries_soon = outcomes.values().any(|outcome| *outcome == ResizeOutcome::PlanAgain);
         scaler.planner.save(context).await;
-        block_in_place(|| answers.tell(context, &plan.answers, &outcomes));
+        block_in_place(|| answers.report(context, &plan.answers, &outcomes));
         status.publish(context, settings, &plan, &outcomes).await;
     }
 
     fn report_cluster_autoscaler(&mut self, settings: &Settings) {
-        let sign = self.context.store.snapshot().cluster_autoscaler(settings, Timestamp::now());
-        self.context.gauges.set("plimsoll_cluster_autoscaler_active", sign.is_some());
-        match (mem::replace(&mut self.saw_cluster_autoscaler, sign.is_some()), sign) {
-            (false, Some(sign)) => {
-                tracing::warn!("{}, so plimsoll adds and removes no node", StandBy::ClusterAutoscaler(sign))
+        let evidence = self.context.store.snapshot().cluster_autoscaler(settings, Timestamp::now());
+        self.context.gauges.set("plimsoll_cluster_autoscaler_active", evidence.is_some());
+        match (mem::replace(&mut self.saw_cluster_autoscaler, evidence.is_some()), evidence) {
+            (false, Some(evidence)) => {
+                tracing::warn!(
+                    "{}, so plimsoll adds and removes no node",
+                    StandBy::ClusterAutoscaler(evidence)
+                )
             }
             (true, None) => tracing::info!("no longer standing by for cluster-autoscaler"),
             _ => {}
@@ -180,5 +184,5 @@ impl ScaleUps {
     }
 }
 
-const QUIET_SPELL: Duration = Duration::from_millis(500);
-const LONGEST_BATCH: Duration = Duration::from_millis(1800);
+const DEBOUNCE: Duration = Duration::from_millis(500);
+const MAX_BATCH_WAIT: Duration = Duration::from_millis(1800);

@@ -16,12 +16,12 @@ use crate::{
 };
 
 pub struct Poller {
-    pub source: ProviderSettings,
+    pub settings: ProviderSettings,
     pub provider: Arc<dyn Provider>,
     latest: watch::Receiver<Option<Polled>>,
     /// The pause between listings.
-    pub pace: watch::Sender<Duration>,
-    hurry: Arc<Notify>,
+    pub interval: watch::Sender<Duration>,
+    list_now: Arc<Notify>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -32,23 +32,24 @@ pub struct Polled {
 }
 
 impl Poller {
-    /// `news` is notified of each listing that differs from the one before.
+    /// `groups_changed` is notified of each listing that differs from the one before.
     pub fn start(
-        source: ProviderSettings,
+        settings: ProviderSettings,
         provider: Arc<dyn Provider>,
         store: Store,
-        pace: Duration,
-        news: Arc<Notify>,
+        interval: Duration,
+        groups_changed: Arc<Notify>,
     ) -> Self {
         let (listings, latest) = watch::channel(None);
-        let (pace, hurry) = (watch::Sender::new(pace), Arc::new(Notify::new()));
-        let task = Task { name: source.name(), provider: provider.clone(), store, listings, news };
-        let task = tokio::spawn(task.run(pace.subscribe(), hurry.clone()));
-        Self { source, provider, latest, pace, hurry, _task: AbortOnDropHandle::new(task) }
+        let (interval, list_now) = (watch::Sender::new(interval), Arc::new(Notify::new()));
+        let task =
+            PollTask { name: settings.name(), provider: provider.clone(), store, listings, groups_changed };
+        let task = tokio::spawn(task.run(interval.subscribe(), list_now.clone()));
+        Self { settings, provider, latest, interval, list_now, _task: AbortOnDropHandle::new(task) }
     }
 
     pub async fn await_first_listing(&mut self) {
-        let _ = timeout(FIRST_LISTING, self.latest.wait_for(Option::is_some)).await;
+        let _ = timeout(FIRST_LISTING_TIMEOUT, self.latest.wait_for(Option::is_some)).await;
     }
 
     pub fn is_running(&self) -> bool {
@@ -57,26 +58,26 @@ impl Poller {
 
     pub fn latest(&self) -> Polled {
         self.latest.borrow().clone().unwrap_or_else(|| Polled {
-            groups: NodeGroups::outage(self.source.name(), "its groups are still being listed"),
+            groups: NodeGroups::outage(self.settings.name(), "its groups are still being listed"),
             asked_at: Timestamp::now(),
         })
     }
 
     pub fn list_again(&self) {
-        self.hurry.notify_one();
+        self.list_now.notify_one();
     }
 }
 
-struct Task {
+struct PollTask {
     name: &'static str,
     provider: Arc<dyn Provider>,
     store: Store,
     listings: watch::Sender<Option<Polled>>,
-    news: Arc<Notify>,
+    groups_changed: Arc<Notify>,
 }
 
-impl Task {
-    async fn run(self, mut pace: watch::Receiver<Duration>, hurry: Arc<Notify>) {
+impl PollTask {
+    async fn run(self, mut interval: watch::Receiver<Duration>, list_now: Arc<Notify>) {
         let mut has_failed = true;
         loop {
             let asked_at = Timestamp::now();
@@ -94,27 +95,34 @@ impl Task {
                 }
             }
             loop {
-                let pause = (*pace.borrow_and_update()).min(if has_failed { RETRY } else { Duration::MAX });
+                let pause = (*interval.borrow_and_update()).min(if has_failed {
+                    RETRY_INTERVAL
+                } else {
+                    Duration::MAX
+                });
                 tokio::select! {
                     () = sleep_until(ended + pause) => break,
-                    () = hurry.notified() => break,
-                    Ok(()) = pace.changed() => {}
+                    () = list_now.notified() => break,
+                    Ok(()) = interval.changed() => {}
                 }
             }
         }
     }
 
     fn publish(&self, listing: Polled) {
-        let is_news = self.listings.borrow().as_ref().is_none_or(|earlier| earlier.groups != listing.groups);
-        if let Some(outage) = listing.groups.broken.first().filter(|_| is_news && listing.groups.is_partial) {
+        let has_changed_groups =
+            self.listings.borrow().as_ref().is_none_or(|earlier| earlier.groups != listing.groups);
+        if let Some(outage) =
+            listing.groups.broken.first().filter(|_| has_changed_groups && listing.groups.is_partial)
+        {
             tracing::error!(provider = self.name, "cannot list node groups: {}", outage.problem);
         }
         self.listings.send_replace(Some(listing));
-        if is_news {
-            self.news.notify_one();
+        if has_changed_groups {
+            self.groups_changed.notify_one();
         }
     }
 }
 
-const FIRST_LISTING: Duration = Duration::from_secs(5);
-const RETRY: Duration = Duration::from_secs(10);
+const FIRST_LISTING_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_secs(10);

@@ -20,7 +20,7 @@ pub struct ProviderSet {
     clients: Clients,
     pollers: Mutex<Vec<Poller>>,
     /// Notified when a polled provider's groups have changed.
-    pub news: Arc<Notify>,
+    pub groups_changed: Arc<Notify>,
 }
 
 #[derive(Default)]
@@ -36,7 +36,7 @@ pub struct Inventory {
 
 impl ProviderSet {
     pub fn new(clients: Clients) -> Self {
-        Self { clients, pollers: Mutex::default(), news: Arc::default() }
+        Self { clients, pollers: Mutex::default(), groups_changed: Arc::default() }
     }
 
     /// `None` until the watches that the scaler depends on have caught up.
@@ -44,24 +44,33 @@ impl ProviderSet {
         let (polled, watched): (Vec<_>, Vec<_>) =
             ProviderSettings::enabled(settings).into_iter().partition(ProviderSettings::is_polled);
         let mut pollers = self.pollers.lock().await;
-        pollers.retain(|poller| polled.contains(&poller.source) && poller.is_running());
-        for (at, source) in polled.into_iter().enumerate() {
-            if pollers.get(at).is_none_or(|poller| poller.source != source) {
-                let (provider, pace) = (source.open(&self.clients), settings.interval.duration());
+        pollers.retain(|poller| polled.contains(&poller.settings) && poller.is_running());
+        for (index, provider_settings) in polled.into_iter().enumerate() {
+            if pollers.get(index).is_none_or(|poller| poller.settings != provider_settings) {
+                let (provider, interval) =
+                    (provider_settings.open(&self.clients), settings.interval.duration());
                 pollers.insert(
-                    at,
-                    Poller::start(source, provider, context.store.clone(), pace, self.news.clone()),
+                    index,
+                    Poller::start(
+                        provider_settings,
+                        provider,
+                        context.store.clone(),
+                        interval,
+                        self.groups_changed.clone(),
+                    ),
                 );
-                pollers[at].await_first_listing().await;
+                pollers[index].await_first_listing().await;
             }
         }
         has_caught_up(&context.store, settings).then_some(())?;
         let mut inventory = Inventory { cluster: context.store.snapshot(), ..Inventory::default() };
-        for source in watched {
-            let provider = source.open(&self.clients);
+        for provider_settings in watched {
+            let provider = provider_settings.open(&self.clients);
             let groups = match providers::list(&*provider, &inventory.cluster).await {
                 Err(ListError::NotReady) => return None,
-                listed => listed.unwrap_or_else(|problem| NodeGroups::outage(source.name(), problem)),
+                listed => {
+                    listed.unwrap_or_else(|problem| NodeGroups::outage(provider_settings.name(), problem))
+                }
             };
             inventory.add(provider, groups, Timestamp::now());
         }
@@ -74,10 +83,10 @@ impl ProviderSet {
         Some(inventory)
     }
 
-    pub async fn set_pace(&self, settings: &NodeSettings, is_at_rest: bool) {
+    pub async fn set_poll_interval(&self, settings: &NodeSettings, is_idle: bool) {
         for poller in self.pollers.lock().await.iter() {
-            let intervals = if is_at_rest { poller.source.intervals_at_rest() } else { 1 };
-            poller.pace.send_replace(settings.interval.duration() * intervals);
+            let intervals = if is_idle { poller.settings.intervals_at_rest() } else { 1 };
+            poller.interval.send_replace(settings.interval.duration() * intervals);
         }
     }
 
@@ -88,14 +97,15 @@ impl ProviderSet {
 
 /// A lasting failure of a provider's watch is that provider's outage, and holds up no other.
 fn has_caught_up(store: &Store, settings: &NodeSettings) -> bool {
-    let is_passing = |state: &FeedState| !matches!(state, FeedState::Failing(_, failure) if !failure.is(410));
+    let is_temporary =
+        |state: &FeedState| !matches!(state, FeedState::Failing(_, failure) if !failure.is(410));
     let states: Vec<_> =
         Kind::of_providers(settings).into_iter().filter_map(|kind| store.live(&[kind]).err()).collect();
     let has_outage =
         |state: &FeedState| matches!(state, FeedState::Failing(kind, _) if !Kind::OPTIONAL.contains(kind));
     store.live(Kind::CORE).and(store.live(Kind::of_cluster_autoscaler(settings))).is_ok()
-        && (!states.iter().any(is_passing)
-            || states.iter().any(|state| has_outage(state) && !is_passing(state)))
+        && (!states.iter().any(is_temporary)
+            || states.iter().any(|state| has_outage(state) && !is_temporary(state)))
 }
 
 impl Inventory {

@@ -33,7 +33,7 @@ struct RemovalLoop {
 pub async fn remove_nodes(context: LeaderContext, scaler: Arc<Scaler>) {
     let (planner, counts_by_reason) =
         (scaler.planner.clone(), CountsByReason::new("plimsoll_scale_down_nodes"));
-    let mut this = RemovalLoop {
+    let mut removals = RemovalLoop {
         context: context.clone(),
         scaler,
         counts_by_reason,
@@ -42,21 +42,21 @@ pub async fn remove_nodes(context: LeaderContext, scaler: Arc<Scaler>) {
     };
     let (mut seen, mut began) = (0, Instant::now());
     loop {
-        context.heartbeat.rest();
+        context.heartbeat.mark_idle();
         let due = async {
             tokio::select! {
-                () = planner.until(|news| news.scale_ups_planned > seen) => {}
-                () = sleep(BUSY_PAUSE), if this.is_busy => {}
+                () = planner.until(|counters| counters.scale_ups_planned > seen) => {}
+                () = sleep(BUSY_PAUSE), if removals.is_busy => {}
             }
             // Reviews take at most a third of the time while a node is going, and otherwise a twentieth.
-            let pause = this.review_time * if this.is_busy { 3 } else { 20 };
-            sleep_until(began + if pause > NEGLIGIBLE { pause } else { Duration::ZERO }).await;
+            let pause = removals.review_time * if removals.is_busy { 3 } else { 20 };
+            sleep_until(began + if pause > NEGLIGIBLE_PAUSE { pause } else { Duration::ZERO }).await;
         };
         let settings = context.stopping.run_until_cancelled(due).await.and_then(|()| context.settings());
         let Some(settings) = settings else { return };
-        context.heartbeat.work();
-        (seen, began) = (planner.news().scale_ups_planned, Instant::now());
-        this.is_busy = this.pass(&settings).await.unwrap_or(true);
+        context.heartbeat.mark_busy();
+        (seen, began) = (planner.work_counters().scale_ups_planned, Instant::now());
+        removals.is_busy = removals.pass(&settings).await.unwrap_or(true);
         record_pass("scale-down", began.elapsed());
     }
 }
@@ -77,7 +77,7 @@ impl RemovalLoop {
             let inventory = scaler.provider_set.list(context, &settings.nodes).await?;
             let reviewer = scaler
                 .planner
-                .with(|it| it.reviewer(&inventory.cluster, &inventory.listing, Timestamp::now()));
+                .with(|planner| planner.reviewer(&inventory.cluster, &inventory.listing, Timestamp::now()));
             let (reviewer, began) = (reviewer.await, Instant::now());
             let review = decide("scale-down", || reviewer.review(settings));
             self.review_time = began.elapsed();
@@ -93,11 +93,11 @@ impl RemovalLoop {
         self.report(&plan, unneeded);
 
         let mut must_retry = false;
-        for (node, mark) in marks.into_iter().filter(|_| context.still_has(settings)) {
+        for (node, mark) in marks.into_iter().filter(|_| context.settings_are_current(settings)) {
             must_retry |= !self.mark(&plan.nodes[&node.name], mark).await;
         }
         stream::iter(last_pods)
-            .for_each_concurrent(CONCURRENT_EVICTIONS, |pod| stop(context, settings, pod))
+            .for_each_concurrent(CONCURRENT_EVICTIONS, |pod| evict_last_pod(context, settings, pod))
             .await;
         for resized in scaler.resize(context, settings, &inventory, resizes).await {
             self.report_deletion(resized).await;
@@ -109,11 +109,11 @@ impl RemovalLoop {
     /// Returns false if the failure may pass.
     async fn mark(&self, NodeVerdict { node, decision, .. }: &NodeVerdict, mark: Option<Mark>) -> bool {
         let (node, events) = (&**node, &self.context.events);
-        let [was_leaving, is_leaving] = [node.mark(), mark].map(|it| it == Some(Mark::Leaving));
+        let [was_leaving, is_leaving] = [node.mark(), mark].map(|mark| mark == Some(Mark::Leaving));
         match marks::set(&self.context.client, node, mark).await {
             Ok(true) if is_leaving && !was_leaving => {
                 tracing::info!(node = %node.name, "removing: {decision}");
-                events.once(
+                events.normal_always(
                     node,
                     "ScaleDown",
                     format!("marked the node as toBeDeleted/unschedulable: {decision}"),
@@ -121,7 +121,7 @@ impl RemovalLoop {
             }
             Ok(true) if was_leaving && !is_leaving => {
                 let message = format!("removed {} taint from node {}", Mark::Leaving.taint(), node.name);
-                events.once(node, "ClusterAutoscalerCleanup", message);
+                events.normal_always(node, "ClusterAutoscalerCleanup", message);
             }
             Ok(_) => {}
             Err(error) if error.is(404) || error.is(409) || error.may_pass() => return false,
@@ -130,10 +130,10 @@ impl RemovalLoop {
                 match self
                     .scaler
                     .planner
-                    .with(|it| it.record_refused_mark(node, &message, Timestamp::now()))
+                    .with(|planner| planner.record_refused_mark(node, &message, Timestamp::now()))
                     .await
                 {
-                    Some(failure) => self.report_undoing(node, &KeepReason::Failed(failure)),
+                    Some(failure) => self.report_undone_removal(node, &KeepReason::Failed(failure)),
                     None => events.warning(
                         node,
                         "ScaleDownFailed",
@@ -149,10 +149,10 @@ impl RemovalLoop {
         let (Some(node), events) = (resize.node.as_deref(), &self.context.events) else { return };
         match (outcome, error) {
             (ResizeOutcome::RemovalFailed(failure), _) => {
-                self.report_undoing(node, &KeepReason::Failed(failure))
+                self.report_undone_removal(node, &KeepReason::Failed(failure))
             }
-            (_, Some(ResizeError::Passing(words))) => {
-                let message = format!("the provider failed to remove the node, and is asked again: {words}");
+            (_, Some(ResizeError::Passing(cause))) => {
+                let message = format!("the provider failed to remove the node, and is asked again: {cause}");
                 events.warning(node, "ScaleDownFailed", message);
             }
             (_, Some(_)) => {}
@@ -161,10 +161,10 @@ impl RemovalLoop {
                 let cause = self
                     .scaler
                     .planner
-                    .with(|it| Some(it.state().removals.under_way.get(name)?.target.cause));
+                    .with(|planner| Some(planner.state().removals.under_way.get(name)?.target.cause));
                 let Some(cause) = cause.await else { return };
                 tracing::info!(node = %name, %group, cause = cause.label(), "removed");
-                events.once(node, "ScaleDown", format!("node removed from group {group}"));
+                events.normal_always(node, "ScaleDown", format!("node removed from group {group}"));
                 let (reason, message) = match cause {
                     RemovalCause::Empty => {
                         ("ScaleDownEmpty", format!("Scale-down: empty node {name} removed"))
@@ -175,7 +175,7 @@ impl RemovalLoop {
                     .status_config_map
                     .borrow()
                     .clone()
-                    .map(|subject| events.once(subject, reason, message));
+                    .map(|subject| events.normal_always(subject, reason, message));
                 metrics::counter!("plimsoll_nodes_removed_total", "group" => group.to_string(), "reason" => cause.label()).increment(1);
                 metrics::counter!("cluster_autoscaler_scaled_down_nodes_total", "reason" => cause.label())
                     .increment(1);
@@ -185,8 +185,9 @@ impl RemovalLoop {
 
     fn report(&mut self, Plan { nodes, undone, .. }: &Plan, unneeded: usize) {
         let LeaderContext { context, gauges, .. } = &self.context;
-        let judged = nodes.values().filter(|it| it.decision != NodeDecision::Stays(KeepReason::Disabled));
-        self.counts_by_reason.publish(gauges, judged.map(|it| it.decision.label()));
+        let reviewed =
+            nodes.values().filter(|verdict| verdict.decision != NodeDecision::Stays(KeepReason::Disabled));
+        self.counts_by_reason.publish(gauges, reviewed.map(|verdict| verdict.decision.label()));
         gauges.set("cluster_autoscaler_unneeded_nodes_count", unneeded as f64);
         for NodeVerdict { node, decision, .. } in nodes.values() {
             match decision {
@@ -199,25 +200,25 @@ impl RemovalLoop {
                 _ => {}
             }
         }
-        undone.iter().for_each(|(node, reason)| self.report_undoing(node, reason));
+        undone.iter().for_each(|(node, reason)| self.report_undone_removal(node, reason));
     }
 
-    fn report_undoing(&self, node: &Node, reason: &KeepReason) {
+    fn report_undone_removal(&self, node: &Node, reason: &KeepReason) {
         let (events, message) = (&self.context.events, format!("Node stays: {reason}"));
         tracing::warn!(node = %node.name, "{reason}");
         let result = if let KeepReason::Failed(_) = reason {
             events.warning(node, "ScaleDownFailed", message);
             "failed"
         } else {
-            events.once(node, "ScaleDownUndone", message);
+            events.normal_always(node, "ScaleDownUndone", message);
             "unwanted"
         };
         metrics::counter!("plimsoll_removals_undone_total", "reason" => result).increment(1);
     }
 }
 
-async fn stop(context: &LeaderContext, settings: &Settings, pod: Arc<Pod>) {
-    if context.still_has(settings)
+async fn evict_last_pod(context: &LeaderContext, settings: &Settings, pod: Arc<Pod>) {
+    if context.settings_are_current(settings)
         && let Err(error) =
             evict(&context.client, &pod, Some(settings.nodes.scale_down.max_grace_period)).await
     {
@@ -226,5 +227,5 @@ async fn stop(context: &LeaderContext, settings: &Settings, pod: Arc<Pod>) {
 }
 
 const BUSY_PAUSE: Duration = Duration::from_secs(2);
-const NEGLIGIBLE: Duration = Duration::from_millis(500);
+const NEGLIGIBLE_PAUSE: Duration = Duration::from_millis(500);
 const CONCURRENT_EVICTIONS: usize = 8;

@@ -61,25 +61,25 @@ impl Status {
                 Err(error) => tracing::warn!(%error, "cannot write the ConfigMap {key}"),
             }
         }
-        plan.notices.iter().for_each(|notice| self.report(context, notice));
+        plan.notices.iter().for_each(|notice| self.report_notice(context, notice));
         self.report_groups(context, plan, outcomes);
     }
 
-    fn report(&self, context: &ActorContext, notice: &Notice) {
+    fn report_notice(&self, context: &ActorContext, notice: &Notice) {
         let events = &context.events;
         match notice {
             Notice::BackedOff(group, backoff) => {
                 tracing::warn!("{notice}");
                 let reason = backoff.reason.label();
                 metrics::counter!("plimsoll_scale_up_failures_total", "group" => group.to_string(), "reason" => reason).increment(1);
-                let (event, upstreams) = match backoff.reason {
+                let (event, upstream_reason) = match backoff.reason {
                     BackoffReason::ResizeRefused => ("FailedToScaleUpGroup", "apiCallError"),
                     BackoffReason::MachineFailed => ("ScaleUpFailed", "cloudProviderError"),
                     BackoffReason::TimedOut => ("ScaleUpTimedOut", "timeout"),
                 };
-                metrics::counter!("cluster_autoscaler_failed_scale_ups_total", "reason" => upstreams)
+                metrics::counter!("cluster_autoscaler_failed_scale_ups_total", "reason" => upstream_reason)
                     .increment(1);
-                self.warn(context, event, notice.to_string());
+                self.warning_event(context, event, notice.to_string());
             }
             Notice::InvalidDelay(pod, _) => events.warning(&**pod, "InvalidScaleUpDelay", notice),
             Notice::InvalidPriorities(map, _) => {
@@ -104,22 +104,22 @@ impl Status {
     /// What lasts is said of all groups in one event, which is then not repeated.
     fn report_groups(&self, context: &ActorContext, plan: &Plan, outcomes: &BTreeMap<Name, ResizeOutcome>) {
         let below = plan.notices.iter().filter(|notice| matches!(notice, Notice::BelowMinimum { .. }));
-        self.warn(context, "GroupBelowMinimum", joined(below, ". "));
-        self.warn(
+        self.warning_event(context, "GroupBelowMinimum", joined(below, ". "));
+        self.warning_event(
             context,
             "GroupUnusable",
-            joined(plan.unusable.iter().map(|it| format!("{}: {}", it.id, it.problem)), ". "),
+            joined(plan.unusable.iter().map(|group| format!("{}: {}", group.id, group.problem)), ". "),
         );
         if !plan.health.is_healthy {
             let (unready, nodes) = (plan.health.unready, plan.health.registered());
-            self.warn(
+            self.warning_event(
                 context,
                 "ClusterUnhealthy",
                 format!("Cluster is unhealthy: {unready} of {nodes} nodes are unready, so none is added"),
             );
         }
         if plan.answers.iter().any(|(_, answer)| answer.label() == "MaxNodesTotal") {
-            self.warn(
+            self.warning_event(
                 context,
                 "MaxNodesTotalReached",
                 "Max total nodes in cluster reached: see nodes.maxNodesTotal".into(),
@@ -128,7 +128,7 @@ impl Status {
         for ScaleUp { group, from, to, max } in
             plan.scale_ups.iter().filter(|up| matches!(outcomes.get(&up.group), Some(ResizeOutcome::Done)))
         {
-            self.note(
+            self.normal_event(
                 context,
                 "ScaledUpGroup",
                 format!("Scale-up: group {group} size set to {to} instead of {from} (max: {max})"),
@@ -140,10 +140,10 @@ impl Status {
                     let message = format!(
                         "Group {group} size set to {to} instead of {from}, to remove machines that will not register"
                     );
-                    self.note(context, "DeleteUnregistered", message);
+                    self.normal_event(context, "DeleteUnregistered", message);
                 }
                 Some(ResizeOutcome::WithdrawalFailed(error)) => {
-                    self.warn(
+                    self.warning_event(
                         context,
                         "FailedToRevertScaleUp",
                         format!("Failed to decrease target size for group {group}: {error}"),
@@ -154,13 +154,13 @@ impl Status {
         }
     }
 
-    fn note(&self, context: &ActorContext, reason: &'static str, message: String) {
+    fn normal_event(&self, context: &ActorContext, reason: &'static str, message: String) {
         if let Some(subject) = self.config_map.borrow().clone() {
-            context.events.once(subject, reason, message);
+            context.events.normal_always(subject, reason, message);
         }
     }
 
-    fn warn(&self, context: &ActorContext, reason: &'static str, message: String) {
+    fn warning_event(&self, context: &ActorContext, reason: &'static str, message: String) {
         if let Some(subject) = self.config_map.borrow().clone().filter(|_| !message.is_empty()) {
             context.events.warning(subject, reason, message);
         }
@@ -171,12 +171,11 @@ impl Status {
         let now = Timestamp::now();
         let time = now.strftime("%F %T.%9f +0000 UTC").to_string();
         self.transitions
-            .retain(|(group, _), _| group.is_empty() || plan.groups.iter().any(|it| it.id == *group));
-        let groups: Vec<_> = plan.groups.iter().map(|group| self.group(group, now)).collect();
-        let growth = if plan.health.is_growing { "InProgress" } else { "NoActivity" };
-        let whole = self.blocks(&Name::default(), &plan.health, growth, now);
-        let status =
-            json!({"time": time, "autoscalerStatus": "Running", "clusterWide": whole, "nodeGroups": groups});
+            .retain(|(group, _), _| group.is_empty() || plan.groups.iter().any(|known| known.id == *group));
+        let groups: Vec<_> = plan.groups.iter().map(|group| self.group_status(group, now)).collect();
+        let scale_up_status = if plan.health.is_growing { "InProgress" } else { "NoActivity" };
+        let cluster_wide = self.conditions(&Name::default(), &plan.health, scale_up_status, now);
+        let status = json!({"time": time, "autoscalerStatus": "Running", "clusterWide": cluster_wide, "nodeGroups": groups});
         let object = json!({
             "apiVersion": "v1",
             "kind": "ConfigMap",
@@ -193,7 +192,7 @@ impl Status {
         Ok(written["metadata"]["uid"].as_str().unwrap_or_default().into())
     }
 
-    fn group(
+    fn group_status(
         &mut self,
         GroupHealth { id, min, max, target, health, backoff }: &GroupHealth,
         now: Timestamp,
@@ -203,8 +202,9 @@ impl Status {
             (!health.is_healthy, "Unhealthy"),
             (backoff.is_some(), "Backoff"),
         ];
-        let growth = states.into_iter().find(|(holds, _)| *holds).map_or("NoActivity", |(_, state)| state);
-        let mut group = self.blocks(id, health, growth, now);
+        let scale_up_status =
+            states.into_iter().find(|(holds, _)| *holds).map_or("NoActivity", |(_, state)| state);
+        let mut group = self.conditions(id, health, scale_up_status, now);
         group["name"] = json!(id);
         for (key, size) in [("cloudProviderTarget", target), ("minSize", min), ("maxSize", max)] {
             group["health"][key] = json!(size);
@@ -217,21 +217,29 @@ impl Status {
         group
     }
 
-    fn blocks(&mut self, group: &Name, health: &Health, growth: &'static str, now: Timestamp) -> Value {
-        let mut blocks = json!({});
-        let severity = if health.is_healthy { "Healthy" } else { "Unhealthy" };
-        let surplus = if health.unneeded > 0 { "CandidatesPresent" } else { "NoCandidates" };
-        for (block, status) in [("health", severity), ("scaleUp", growth), ("scaleDown", surplus)] {
-            let (last, since) = self.transitions.entry((group.clone(), block)).or_insert((status, now));
+    fn conditions(
+        &mut self,
+        group: &Name,
+        health: &Health,
+        scale_up_status: &'static str,
+        now: Timestamp,
+    ) -> Value {
+        let mut conditions = json!({});
+        let health_status = if health.is_healthy { "Healthy" } else { "Unhealthy" };
+        let scale_down_status = if health.unneeded > 0 { "CandidatesPresent" } else { "NoCandidates" };
+        for (condition, status) in
+            [("health", health_status), ("scaleUp", scale_up_status), ("scaleDown", scale_down_status)]
+        {
+            let (last, since) = self.transitions.entry((group.clone(), condition)).or_insert((status, now));
             if std::mem::replace(last, status) != status {
                 *since = now;
             }
-            blocks[block] = json!({"status": status, "lastProbeTime": format!("{now:.0}"), "lastTransitionTime": format!("{since:.0}")});
+            conditions[condition] = json!({"status": status, "lastProbeTime": format!("{now:.0}"), "lastTransitionTime": format!("{since:.0}")});
         }
         if health.unneeded > 0 {
-            blocks["scaleDown"]["candidates"] = health.unneeded.into();
+            conditions["scaleDown"]["candidates"] = health.unneeded.into();
         }
-        blocks["health"]["nodeCounts"] = json!({
+        conditions["health"]["nodeCounts"] = json!({
             "registered": {
                 "total": health.registered(), "ready": health.ready, "notStarted": health.not_started, "suspended": 0,
                 "unready": {"total": health.unready, "resourceUnready": health.without_devices},
@@ -239,7 +247,7 @@ impl Status {
             "longUnregistered": health.long_unregistered,
             "unregistered": health.unregistered,
         });
-        blocks
+        conditions
     }
 }
 

@@ -22,7 +22,7 @@ use crate::{
     sizing::{BOOST_ANNOTATION, CAPS_ANNOTATION},
 };
 
-pub async fn make(client: &Client, effect: &PodEffect, settings: &Settings) -> Result<(), ApiError> {
+pub async fn apply(client: &Client, effect: &PodEffect, settings: &Settings) -> Result<(), ApiError> {
     match effect {
         PodEffect::Drain(pod) => evict(client, pod, Some(settings.nodes.scale_down.max_grace_period)).await,
         PodEffect::Update(Update { pod, action, .. }) => match action.patch() {
@@ -37,12 +37,12 @@ pub async fn make(client: &Client, effect: &PodEffect, settings: &Settings) -> R
 
 /// The written values are recorded first: without them, the next size would start from this one.
 async fn resize(client: &Client, pod: &Pod, action: &Action, patch: &Patch) -> Result<(), ApiError> {
-    let mut marks = Map::new();
-    marks.extend(
+    let mut annotations = Map::new();
+    annotations.extend(
         patch.unboosted.iter().map(|container| (format!("{BOOST_ANNOTATION}{container}"), Value::Null)),
     );
     if action.changes.is_empty() {
-        return annotate(client, pod, marks.into()).await;
+        return annotate(client, pod, annotations.into()).await;
     }
     let originals =
         patch.originals.iter().map(|originals| (Originals::ANNOTATION, Some(originals.to_json())));
@@ -53,26 +53,26 @@ async fn resize(client: &Client, pod: &Pod, action: &Action, patch: &Patch) -> R
     if !records.is_empty() {
         annotate(client, pod, records.into()).await?;
     }
-    let body = Body::Merge(operations(pod, action));
+    let body = Body::Merge(resize_operations(pod, action));
     let mut request = pods(pod).patch_subresource("resize", &pod.key.name, &PatchParams::default(), &body)?;
     request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json-patch+json"));
     client.request_text(request).await?;
 
-    marks.insert("vpaInPlaceUpdated".into(), "true".into());
-    marks.insert(Resize::ANNOTATION.into(), format!("{:.0}", Timestamp::now()).into());
+    annotations.insert("vpaInPlaceUpdated".into(), "true".into());
+    annotations.insert(Resize::ANNOTATION.into(), format!("{:.0}", Timestamp::now()).into());
     if let Some(caps) = &patch.caps {
-        marks.insert(CAPS_ANNOTATION.into(), (!caps.is_empty()).then(|| joined(caps, "; ")).into());
+        annotations.insert(CAPS_ANNOTATION.into(), (!caps.is_empty()).then(|| joined(caps, "; ")).into());
     }
-    if let Err(error) = annotate(client, pod, marks.into()).await {
+    if let Err(error) = annotate(client, pod, annotations.into()).await {
         tracing::warn!(pod = %pod.key, %error, "cannot annotate a resized pod");
     }
     Ok(())
 }
 
-fn operations(pod: &Pod, action: &Action) -> Vec<Value> {
+fn resize_operations(pod: &Pod, action: &Action) -> Vec<Value> {
     let containers = &pod.spec.containers;
     let init_containers = containers.iter().filter(|container| !container.is_main()).count();
-    let mut operations = vec![json!({"op": "test", "path": "/metadata/uid", "value": pod.uid})];
+    let mut resize_operations = vec![json!({"op": "test", "path": "/metadata/uid", "value": pod.uid})];
     for change in action.changes.iter() {
         let (list, index) = match change.index.checked_sub(init_containers) {
             Some(index) => ("containers", index),
@@ -80,13 +80,15 @@ fn operations(pod: &Pod, action: &Action) -> Vec<Value> {
         };
         let values = format!("/spec/{list}/{index}/resources/{}s", change.field.name());
         let creation = json!({"op": "add", "path": values, "value": {}});
-        if containers[change.index].resources[change.field].is_empty() && !operations.contains(&creation) {
-            operations.push(creation);
+        if containers[change.index].resources[change.field].is_empty()
+            && !resize_operations.contains(&creation)
+        {
+            resize_operations.push(creation);
         }
-        operations
+        resize_operations
             .push(json!({"op": "add", "path": format!("{values}/{}", change.resource), "value": change.to}));
     }
-    operations
+    resize_operations
 }
 
 async fn annotate(client: &Client, pod: &Pod, annotations: Value) -> Result<(), ApiError> {

@@ -41,13 +41,13 @@ impl Measurements {
         settings: &Settings,
         namespaces: BTreeSet<Name>,
     ) -> Option<Vec<PodUsage>> {
-        if let Some(late) = self.late.take().filter(|it| it.namespaces.is_superset(&namespaces)) {
+        if let Some(late) = self.late.take().filter(|late| late.namespaces.is_superset(&namespaces)) {
             return Some(late.samples);
         }
         let (client, cluster, settings) =
             (context.client.clone(), context.store.snapshot(), settings.clone());
         let read = async move {
-            let only = Some(&namespaces).filter(|it| it.len() <= FEW_NAMESPACES);
+            let only = Some(&namespaces).filter(|namespaces| namespaces.len() <= MAX_NAMESPACED_READS);
             let samples = usage::read(&client, &cluster, &settings, only).await.samples;
             Measurement { namespaces, samples }
         };
@@ -56,12 +56,12 @@ impl Measurements {
     }
 
     /// The answer to a call that is still under way, if that comes in time.
-    pub async fn late_answer(&mut self, longest: Duration) -> Option<Vec<PodUsage>> {
+    pub async fn late_answer(&mut self, max_wait: Duration) -> Option<Vec<PodUsage>> {
         self.call.has_call().then_some(())?;
-        timeout(longest, self.call.until_finished()).await.ok()?;
+        timeout(max_wait, self.call.until_finished()).await.ok()?;
         Some(self.call.collect().await?.samples)
     }
 }
 
 /// For more, one call about all is cheaper.
-const FEW_NAMESPACES: usize = 8;
+const MAX_NAMESPACED_READS: usize = 8;

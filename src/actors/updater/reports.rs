@@ -40,7 +40,7 @@ impl Reports {
         };
         self.counts_by_reason.publish(
             &self.context.gauges,
-            verdicts.iter().map(|it| it.decision.as_deref().map_or_else(SkipReason::label, method)),
+            verdicts.iter().map(|verdict| verdict.decision.as_deref().map_or_else(SkipReason::label, method)),
         );
 
         let (events, mut blocked) = (&self.context.events, BTreeMap::<_, Vec<_>>::new());
@@ -49,7 +49,7 @@ impl Reports {
                 .iter()
                 .chain(decision)
                 .filter(|_| settings.dry_run)
-                .for_each(|action| self.dry_run(verdict, action));
+                .for_each(|action| self.report_dry_run(verdict, action));
             match decision {
                 Err(skip_reason) if skip_reason.severity() == Severity::Blocked => {
                     blocked.entry(&vpa.key).or_default().push((verdict, skip_reason));
@@ -63,7 +63,7 @@ impl Reports {
         let mut blocked_updates = BTreeMap::new();
         for (key, mut pods) in blocked {
             pods.sort_by_key(|(verdict, _)| &verdict.pod.key);
-            for (PodVerdict { pod, .. }, skip_reason) in pods.iter().take(MOST_EVENTS_PER_VPA) {
+            for (PodVerdict { pod, .. }, skip_reason) in pods.iter().take(MAX_EVENTS_PER_VPA) {
                 events.normal(&**pod, "NotResized", format!("Pod keeps its size: {skip_reason}."));
             }
             let (PodVerdict { pod, vpa, .. }, skip_reason) = pods[0];
@@ -78,7 +78,9 @@ impl Reports {
             }
             blocked_updates.insert(key.clone(), BlockedUpdate { reason: skip_reason.label(), message });
         }
-        for PodVerdict { vpa, .. } in verdicts.iter().filter(|it| settings.dry_run && it.decision.is_ok()) {
+        for PodVerdict { vpa, .. } in
+            verdicts.iter().filter(|verdict| settings.dry_run && verdict.decision.is_ok())
+        {
             blocked_updates.entry(vpa.key.clone()).or_insert_with(|| BlockedUpdate {
                 reason: StandBy::DryRun.label(),
                 message: format!("pods keep their size, because {}", StandBy::DryRun),
@@ -95,7 +97,7 @@ impl Reports {
         }
     }
 
-    fn dry_run(&self, PodVerdict { pod, decision, .. }: &PodVerdict, action: &Action) {
+    fn report_dry_run(&self, PodVerdict { pod, decision, .. }: &PodVerdict, action: &Action) {
         let (reason, verb) = if action.patch().is_some() {
             ("DryRunResize", "resized in place")
         } else {
@@ -109,11 +111,11 @@ impl Reports {
         );
     }
 
-    pub fn outcome(&mut self, effect: &PodEffect, outcome: Outcome, error: Option<&ApiError>) {
+    pub fn report_outcome(&mut self, effect: &PodEffect, outcome: Outcome, error: Option<&ApiError>) {
         let result = match outcome {
             Outcome::Done
-                if let PodEffect::Update(it) = effect
-                    && it.action.patch().is_some() =>
+                if let PodEffect::Update(update) = effect
+                    && update.action.patch().is_some() =>
             {
                 "resized"
             }
@@ -124,7 +126,7 @@ impl Reports {
         };
         let error = error.filter(|_| outcome != Outcome::PodGone);
         match (effect, error) {
-            (PodEffect::Drain(pod), _) => self.report_move(pod, result, error),
+            (PodEffect::Drain(pod), _) => self.report_drain_eviction(pod, result, error),
             (PodEffect::Update(update), _) => self.report_update(update, result, error),
             (PodEffect::WakeController(pod), Some(error)) => {
                 tracing::warn!(pod = %pod.key, %error, "cannot wake the pod's controller, which will try again by itself");
@@ -133,33 +135,33 @@ impl Reports {
         }
     }
 
-    fn report_move(&self, pod: &Pod, result: &'static str, error: Option<&ApiError>) {
+    fn report_drain_eviction(&self, pod: &Pod, result: &'static str, error: Option<&ApiError>) {
         let (events, node) = (&self.context.events, pod.node.as_deref().unwrap_or_default());
         if let Some(error) = error {
             tracing::warn!(pod = %pod.key, node, %error, "a pod could not be evicted for a drain");
             events.warning(pod, "ScaleDownFailed", format!("failed to delete pod for ScaleDown: {error}"));
         } else if result == "evicted" {
             tracing::info!(pod = %pod.key, node, "evicted for a drain");
-            events.once(
+            events.normal_always(
                 pod,
                 "ScaleDown",
                 format!("deleting pod for node scale down: node {node} is not needed"),
             );
         }
-        let upstreams = if error.is_some() { "failed" } else { "succeeded" };
+        let upstream_result = if error.is_some() { "failed" } else { "succeeded" };
         metrics::counter!("plimsoll_evictions_total", "result" => result, "reason" => "Drain").increment(1);
-        metrics::counter!("cluster_autoscaler_evicted_pods_total", "eviction_result" => upstreams)
+        metrics::counter!("cluster_autoscaler_evicted_pods_total", "eviction_result" => upstream_result)
             .increment(1);
     }
 
     fn report_update(
         &mut self,
         Update { pod, vpa, action }: &Update,
-        label: &'static str,
+        result: &'static str,
         error: Option<&ApiError>,
     ) {
         let (events, is_resize) = (&self.context.events, action.patch().is_some());
-        match (label, error) {
+        match (result, error) {
             (_, Some(error)) => {
                 let (reason, verb) =
                     if is_resize { ("ResizeFailed", "resized") } else { ("EvictionFailed", "evicted") };
@@ -173,7 +175,7 @@ impl Reports {
             ("resized", _) if action.changes.is_empty() => return,
             ("resized", _) => {
                 tracing::info!(pod = %pod.key, vpa = %vpa.key.name, "resized: {action}");
-                events.once(
+                events.normal_always(
                     &**pod,
                     "InPlaceResizedByVPA",
                     format!("Pod was resized in place by VPA Updater: {action}"),
@@ -182,25 +184,30 @@ impl Reports {
             ("evicted", _) => {
                 tracing::info!(pod = %pod.key, vpa = %vpa.key.name, "evicted: {action}");
                 let why = format!("to apply resource recommendation: {action}");
-                events.once(&**pod, "EvictedByVPA", format!("Pod was evicted by VPA Updater {why}"));
-                events.once(&**vpa, "EvictedPod", format!("VPA Updater evicted Pod {} {why}", pod.key.name));
+                events.normal_always(&**pod, "EvictedByVPA", format!("Pod was evicted by VPA Updater {why}"));
+                events.normal_always(
+                    &**vpa,
+                    "EvictedPod",
+                    format!("VPA Updater evicted Pod {} {why}", pod.key.name),
+                );
             }
             _ => {}
         }
-        let own = if is_resize { "plimsoll_resizes_total" } else { "plimsoll_evictions_total" };
-        metrics::counter!(own, "result" => label, "reason" => action.update_reason.label()).increment(1);
+        let own_metric = if is_resize { "plimsoll_resizes_total" } else { "plimsoll_evictions_total" };
+        metrics::counter!(own_metric, "result" => result, "reason" => action.update_reason.label())
+            .increment(1);
 
         let Key { namespace, name } = &vpa.key;
         let mut labels = vec![("vpa_name", name.to_string()), ("vpa_namespace", namespace.to_string())];
         labels.extend((!is_resize).then(|| ("update_mode", vpa.mode().to_string())));
-        let upstream = match (label, is_resize) {
+        let upstream_metric = match (result, is_resize) {
             ("gone", _) => return,
             ("evicted", _) => "vpa_updater_evicted_pods_total",
             ("resized", _) => "vpa_updater_in_place_updated_pods_total",
             (_, false) => "vpa_updater_failed_eviction_attempts_total",
             (_, true) => "vpa_updater_failed_in_place_update_attempts_total",
         };
-        *self.counts.entry(upstream).or_default().entry((vpa.key.clone(), labels)).or_default() += 1;
+        *self.counts.entry(upstream_metric).or_default().entry((vpa.key.clone(), labels)).or_default() += 1;
     }
 
     pub fn publish_counts(&mut self, cluster: &Cluster, settings: &Settings) {
@@ -214,4 +221,4 @@ impl Reports {
 }
 
 /// A paused DaemonSet of thousands must not crowd out all other events.
-const MOST_EVENTS_PER_VPA: usize = 50;
+const MAX_EVENTS_PER_VPA: usize = 50;

@@ -29,12 +29,12 @@ impl Rescues {
         if self.watched.is_empty() {
             store.when(|cluster| cluster.crashing_vpas().count() > self.seen).await;
         }
-        sleep(PAUSE).await;
+        sleep(MIN_INTERVAL).await;
     }
 
     /// The VPAs to look at now.
     pub fn take_due(&mut self, cluster: &Cluster) -> BTreeSet<Key> {
-        self.watched.retain(|_, news| news.elapsed() < LONGEST_WATCH);
+        self.watched.retain(|_, last_change| last_change.elapsed() < WATCH_TIMEOUT);
         self.watched
             .extend(cluster.crashing_vpas().since(self.seen).map(|vpa| (vpa.clone(), Instant::now())));
         self.seen = cluster.crashing_vpas().count();
@@ -42,22 +42,22 @@ impl Rescues {
     }
 
     /// Goes on watching only the VPAs with a crashing pod that waits for its turn, or for the webhook.
-    pub fn follow_up(&mut self, verdicts: &[PodVerdict]) {
-        let waits = |skip_reason: &SkipReason| {
+    pub fn retain_waiting(&mut self, verdicts: &[PodVerdict]) {
+        let is_waiting = |skip_reason: &SkipReason| {
             skip_reason.severity() == Severity::Waiting
                 || matches!(skip_reason, SkipReason::Gate(Blocked::WebhookDown(_) | Blocked::WebhookSkips(_)))
         };
         let crashing =
             verdicts.iter().filter(|verdict| !verdict.pod.ready && !verdict.pod.restarts.is_empty());
         let waiting: BTreeSet<_> = crashing
-            .filter(|verdict| verdict.decision.as_ref().is_err_and(waits))
-            .map(|it| &it.vpa.key)
+            .filter(|verdict| verdict.decision.as_ref().is_err_and(is_waiting))
+            .map(|verdict| &verdict.vpa.key)
             .collect();
         self.watched.retain(|vpa, _| waiting.contains(vpa));
     }
 }
 
 /// However many pods crash, there is at most one look in this time.
-const PAUSE: Duration = Duration::from_secs(2);
+const MIN_INTERVAL: Duration = Duration::from_secs(2);
 /// After this, the regular passes take over.
-const LONGEST_WATCH: Duration = Duration::from_secs(30);
+const WATCH_TIMEOUT: Duration = Duration::from_secs(30);

@@ -30,27 +30,31 @@ pub const PROBE_LABEL: &str = "plimsoll.dev/probe";
 
 /// The quotas' ledgers, with the settings that they were made under.
 #[derive(Default)]
-pub struct KeptLedgers(Mutex<Option<(Arc<Settings>, Ledgers)>>);
+pub struct LedgerCache(Mutex<Option<(Arc<Settings>, Ledgers)>>);
 
 /// Sizes a pod that is being created.
-pub async fn mutate(context: &ActorContext, ledgers: &KeptLedgers, body: &str) -> Result<String, FieldError> {
+pub async fn mutate(context: &ActorContext, ledgers: &LedgerCache, body: &str) -> Result<String, FieldError> {
     let began = Instant::now();
     let request = match api::from_json::<Review<Pod>>(body) {
         Ok(Review { request }) => request,
         Err(error) => {
             let Review::<IgnoredAny> { request } = api::from_json(body)?;
             tracing::warn!(%error, "passing a pod that cannot be decoded");
-            return Ok(count(&request, began, Err("Unreadable")));
+            return Ok(count_and_respond(&request, began, Err("Unreadable")));
         }
     };
     if object_of(&request, Kind::ConfigMap).is_some() {
         return Ok(answer_probe(context).into_review(&request.uid));
     }
-    Ok(count(&request, began, size(context, ledgers, &request, body).await))
+    Ok(count_and_respond(&request, began, size(context, ledgers, &request, body).await))
 }
 
 /// Returns the answer.
-fn count<T>(request: &Request<T>, began: Instant, outcome: Result<Response, &'static str>) -> String {
+fn count_and_respond<T>(
+    request: &Request<T>,
+    began: Instant,
+    outcome: Result<Response, &'static str>,
+) -> String {
     let (response, result) = match outcome {
         Ok(response) => (response, "Patched"),
         Err(reason) => (Response::Allow, reason),
@@ -94,7 +98,7 @@ fn settings_once_ready(context: &ActorContext) -> Option<Arc<Settings>> {
 /// The patch, or the label of the reason that there is none.
 async fn size(
     context: &ActorContext,
-    ledgers: &KeptLedgers,
+    ledgers: &LedgerCache,
     request: &Request<Pod>,
     body: &str,
 ) -> Result<Response, &'static str> {
@@ -125,36 +129,37 @@ fn object_of<T>(request: &Request<T>, kind: Kind) -> Option<&T> {
 async fn size_when_the_cache_has_caught_up(
     context: &ActorContext,
     settings: &Arc<Settings>,
-    ledgers: &KeptLedgers,
+    ledgers: &LedgerCache,
     pod: &Pod,
 ) -> Result<(Name, SizedPod), &'static str> {
     let (store, namespace) = (&context.store, &pod.key.namespace);
     // A StatefulSet reuses a name only when its last bearer is gone.
     let has_caught_up = |cluster: &Cluster| {
-        is_decidable(cluster, pod) && cluster.pod(&pod.key).is_none_or(|old| !old.is_terminating())
+        can_find_vpa(cluster, pod) && cluster.pod(&pod.key).is_none_or(|old| !old.is_terminating())
     };
-    let deadline = Instant::now() + LONGEST_WAIT;
+    let deadline = Instant::now() + MAX_CACHE_WAIT;
     if !has_caught_up(&store.snapshot()) {
         drop(timeout_at(deadline, store.when(has_caught_up)).await);
     }
     loop {
         // The snapshot is taken under the lock, so that the ledgers never go back in time.
-        let mut kept = ledgers.0.lock().await;
+        let mut cached = ledgers.0.lock().await;
         let cluster = store.snapshot();
-        let no_vpa = if is_decidable(&cluster, pod) { Untouched::NoVpa.label() } else { "OwnerUnknown" };
+        let no_vpa = if can_find_vpa(&cluster, pod) { Untouched::NoVpa.label() } else { "OwnerUnknown" };
         let vpa = cluster.vpa_for(pod).ok_or(no_vpa)?.clone();
         let sized = {
-            let earlier = kept.take().filter(|(made_under, _)| Arc::ptr_eq(made_under, settings));
-            let sizer =
-                Sizer::new(&cluster, settings).with_ledgers(earlier.map(|(_, it)| it).unwrap_or_default());
+            let earlier = cached.take().filter(|(built_with, _)| Arc::ptr_eq(built_with, settings));
+            let sizer = Sizer::new(&cluster, settings)
+                .with_ledgers(earlier.map(|(_, ledgers)| ledgers).unwrap_or_default());
             let sized = sizer.size_under(&vpa, pod);
-            *kept = Some((settings.clone(), sizer.into_ledgers()));
+            *cached = Some((settings.clone(), sizer.into_ledgers()));
             sized.map_err(|untouched| untouched.label())?
         };
-        drop(kept);
+        drop(cached);
         if sized.awaits_quota() && Instant::now() < deadline {
-            let recounted = store.when(|later| later.quotas_in(namespace).ne(cluster.quotas_in(namespace)));
-            if timeout_at(deadline, recounted).await.is_ok() {
+            let quota_updated =
+                store.when(|later| later.quotas_in(namespace).ne(cluster.quotas_in(namespace)));
+            if timeout_at(deadline, quota_updated).await.is_ok() {
                 continue;
             }
         }
@@ -162,8 +167,8 @@ async fn size_when_the_cache_has_caught_up(
     }
 }
 
-fn is_decidable(cluster: &Cluster, pod: &Pod) -> bool {
+fn can_find_vpa(cluster: &Cluster, pod: &Pod) -> bool {
     cluster.missing_controller(pod).is_none() || cluster.vpas_in(&pod.key.namespace).next().is_none()
 }
 
-const LONGEST_WAIT: Duration = Duration::from_millis(500);
+const MAX_CACHE_WAIT: Duration = Duration::from_millis(500);

@@ -15,7 +15,7 @@ use crate::{
 const UPDATES: &str = Pod::SIZED_AT_ADMISSION;
 const OBSERVED_CONTAINERS: &str = Pod::SEEN_AT_ADMISSION;
 /// A pod's annotations may total 256 KiB, and ours must never be why it is refused.
-const ROOM_FOR_ANNOTATIONS: usize = 256 << 10;
+const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 
 /// What a patch must know of the submitted pod: it can add only beneath a parent that exists.
 #[derive(Default, Deserialize)]
@@ -50,34 +50,39 @@ struct ResourcesOutline {
 
 /// Empty if the pod has the size and its annotations already, or has no room for them.
 pub fn build(pod: &Pod, outline: &Outline, vpa: &str, sized: &SizedPod) -> Vec<PatchOperation> {
-    let ours = sizing::changes(&sized.written, &sized.spec);
+    let own_changes = sizing::changes(&sized.written, &sized.spec);
     let mut patch = Patch(Vec::with_capacity(16));
     for change in sizing::changes(&pod.spec, &sized.spec) {
         // LimitRange defaults are the API server's to fill in. But it would first copy a limit of
         // ours into a missing request, so that request is written too.
-        let is_ours = |it: &Change| {
-            (it.index, it.resource) == (change.index, change.resource)
-                && (it.field == change.field || it.field == Field::Limit)
+        let requires_write = |own: &Change| {
+            (own.index, own.resource) == (change.index, change.resource)
+                && (own.field == change.field || own.field == Field::Limit)
         };
-        if change.from.is_some() || ours.iter().any(is_ours) {
+        if change.from.is_some() || own_changes.iter().any(requires_write) {
             patch.resize(&outline.spec, &change);
         }
     }
 
-    let (before, ours) = (outline.metadata.annotations.as_ref(), annotations(vpa, sized, &ours));
-    let is_renewed = |key: &str| ours.iter().any(|(it, _)| it == key);
+    let before = outline.metadata.annotations.as_ref();
+    let own_annotations = annotations(vpa, sized, &own_changes);
+    let is_rewritten = |key: &str| own_annotations.iter().any(|(own_key, _)| own_key == key);
     let is_stale = |key: &str| {
         [UPDATES, CAPS, Originals::ANNOTATION].contains(&key) || key.starts_with(BOOST_ANNOTATION)
     };
-    let (stale, kept): (Vec<_>, Vec<_>) =
-        before.into_iter().flatten().filter(|(key, _)| !is_renewed(key)).partition(|(key, _)| is_stale(key));
-    let after = kept.into_iter().chain(ours.iter().map(|(key, value)| (key, value)));
-    if after.map(|(key, value)| key.len() + value.len()).sum::<usize>() > ROOM_FOR_ANNOTATIONS {
+    let (stale, kept): (Vec<_>, Vec<_>) = before
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| !is_rewritten(key))
+        .partition(|(key, _)| is_stale(key));
+    let after = kept.into_iter().chain(own_annotations.iter().map(|(key, value)| (key, value)));
+    if after.map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_ANNOTATION_BYTES {
         return Vec::new();
     }
     let path = |key: &str| ["/metadata/annotations/", &key.replace('/', "~1")].concat();
-    for (key, value) in
-        ours.into_iter().filter(|(key, value)| before.and_then(|it| it.get(key)) != Some(value))
+    for (key, value) in own_annotations
+        .into_iter()
+        .filter(|(key, value)| before.and_then(|before| before.get(key)) != Some(value))
     {
         patch.ensure_object(&["/metadata/annotations"], before.is_some());
         patch.set(path(&key), Some(value.into()));
@@ -96,8 +101,8 @@ impl Patch {
         };
         let present = containers.get(index).and_then(|container| container.resources.as_ref());
         let (values, has_values) = match change.field {
-            Field::Request => ("/requests", present.is_some_and(|it| it.requests.is_some())),
-            Field::Limit => ("/limits", present.is_some_and(|it| it.limits.is_some())),
+            Field::Request => ("/requests", present.is_some_and(|resources| resources.requests.is_some())),
+            Field::Limit => ("/limits", present.is_some_and(|resources| resources.limits.is_some())),
         };
         let path =
             ["/spec/", list, "/", &index.to_string(), "/resources", values, "/", change.resource.name()];
@@ -159,7 +164,7 @@ mod tests {
     };
 
     /// The patch's steps on the pod's spec.
-    fn steps(submitted: Draft, limits: &str, policy: &str) -> Vec<String> {
+    fn spec_operations(submitted: Draft, limits: &str, policy: &str) -> Vec<String> {
         let mut world = World::default();
         world.deployment("web", 0, "1", "1").add(vpa("web").policy(policy).recommends("app", "2", "1Gi"));
         world.add(object("v1", "LimitRange", "bounds").with_yaml("spec.limits", limits));
@@ -172,31 +177,35 @@ mod tests {
         };
         let patch =
             build(&pod, &serde_json::from_str(&json).unwrap(), "web", &sized).into_iter().map(describe);
-        patch.filter_map(|step| Some(step.strip_prefix("/spec/containers/0/")?.to_owned())).collect()
+        patch
+            .filter_map(|operation| Some(operation.strip_prefix("/spec/containers/0/")?.to_owned()))
+            .collect()
     }
 
     #[test]
     fn defaults_that_the_api_server_has_yet_to_fill_in_are_not_written() {
         let defaults = "[{type: Container, default: {cpu: 4, memory: 1Gi}, defaultRequest: {cpu: 1}}]";
         assert_eq!(
-            steps(pod(""), defaults, "controlledResources: [cpu], controlledValues: RequestsOnly"),
+            spec_operations(pod(""), defaults, "controlledResources: [cpu], controlledValues: RequestsOnly"),
             ["resources = {}", "resources/requests = {}", "resources/requests/cpu = \"2\""]
         );
     }
 
     #[test]
-    fn a_second_call_can_take_back_what_the_first_added() {
+    fn a_second_call_removes_a_request_that_the_first_added() {
         let record = r#"{"app": {"requests": {"memory": null}}}"#;
         let once_sized = pod("").requests("2", "1Gi").annotated(Originals::ANNOTATION, record);
         assert_eq!(
-            steps(once_sized, "[]", "controlledResources: [cpu]"),
+            spec_operations(once_sized, "[]", "controlledResources: [cpu]"),
             ["resources/requests/memory removed"]
         );
     }
 
     #[test]
     fn a_pod_with_no_room_for_annotations_is_left_alone() {
-        let crowded = pod("").annotated("notes", &"x".repeat(ROOM_FOR_ANNOTATIONS - 50));
-        assert!(steps(crowded, "[]", "").is_empty() && !steps(pod(""), "[]", "").is_empty());
+        let crowded = pod("").annotated("notes", &"x".repeat(MAX_ANNOTATION_BYTES - 50));
+        assert!(
+            spec_operations(crowded, "[]", "").is_empty() && !spec_operations(pod(""), "[]", "").is_empty()
+        );
     }
 }

@@ -43,16 +43,16 @@ pub enum CertificateError {
 }
 
 pub struct Certificates {
-    store: Store,
+    store: SecretStore,
     served: Certificate,
     resolver: Arc<Resolver>,
     /// What the Secret holds, since when, and whether the last round left it trusted.
     latest: Certificate,
-    changed: Instant,
+    changed_at: Instant,
     is_trusted: bool,
 }
 
-struct Store {
+struct SecretStore {
     secrets: Api<Secret>,
     namespace: String,
     names: Vec<String>,
@@ -80,19 +80,19 @@ impl Certificates {
             .chain(url.map(|url| url.host().into()))
             .collect();
         let secrets = Api::namespaced(client.clone(), namespace);
-        let mut store = Store { secrets, namespace: namespace.into(), names, checked: None };
+        let mut store = SecretStore { secrets, namespace: namespace.into(), names, checked: None };
         let latest = store.current().await?;
         let resolver = Arc::new(Resolver(watch::Sender::new(latest.key.clone())));
-        let mut this = Self {
+        let mut certificates = Self {
             store,
             served: latest.clone(),
             resolver,
             latest,
-            changed: Instant::now(),
+            changed_at: Instant::now(),
             is_trusted: false,
         };
-        this.serve_latest();
-        Ok(this)
+        certificates.serve_latest();
+        Ok(certificates)
     }
 
     pub fn acceptor(&self) -> Result<TlsAcceptor, CertificateError> {
@@ -106,29 +106,29 @@ impl Certificates {
     pub async fn refresh(&mut self) -> Result<(), CertificateError> {
         let stored = self.store.current().await?;
         if stored != self.latest {
-            (self.changed, self.is_trusted) = (Instant::now(), false);
+            (self.changed_at, self.is_trusted) = (Instant::now(), false);
         }
         self.latest = stored;
         Ok(())
     }
 
     /// What a `caBundle` should hold instead of `registered`, if anything. Unless another program
-    /// `shares` it, authorities that are no longer needed are dropped in the end.
-    pub fn bundle(&self, registered: &[u8], shares: bool) -> Option<String> {
+    /// `is_shared` it, authorities that are no longer needed are dropped in the end.
+    pub fn bundle(&self, registered: &[u8], is_shared: bool) -> Option<String> {
         let registered = pem::certificates(registered);
-        let keeps_others = shares || self.changed.elapsed() < OVERLAP;
-        let others = registered.iter().take(MOST_AUTHORITIES).filter(|_| keeps_others);
+        let keeps_others = is_shared || self.changed_at.elapsed() < OVERLAP;
+        let others = registered.iter().take(MAX_AUTHORITIES).filter(|_| keeps_others);
         let mut wanted = Vec::new();
         for authority in self.latest.authorities.iter().chain(&self.served.authorities).chain(others) {
             wanted.extend((!wanted.contains(&authority)).then_some(authority));
         }
-        let is_right = wanted.iter().all(|it| registered.contains(it))
+        let is_up_to_date = wanted.iter().all(|authority| registered.contains(authority))
             && (keeps_others || wanted.len() == registered.len());
-        (!is_right).then(|| wanted.into_iter().map(pem::to_pem).collect())
+        (!is_up_to_date).then(|| wanted.into_iter().map(pem::to_pem).collect())
     }
 
     /// Ends a round, which has or has not left every `caBundle` as it should be.
-    pub fn note_round(&mut self, is_trusted: bool) {
+    pub fn finish_round(&mut self, is_trusted: bool) {
         if std::mem::replace(&mut self.is_trusted, is_trusted) && is_trusted && self.served != self.latest {
             self.serve_latest();
         }
@@ -143,7 +143,7 @@ impl Certificates {
     }
 }
 
-impl Store {
+impl SecretStore {
     /// Replaces a certificate of our own that is unusable or near its end. Writes are conditional,
     /// so of two racing daemons one adopts the other's.
     async fn current(&mut self) -> Result<Certificate, CertificateError> {
@@ -154,24 +154,30 @@ impl Store {
                 .get_opt(SECRET_NAME)
                 .await
                 .map_err(|error| CertificateError::Secret(error.into()))?;
-            let (version, now) =
-                (stored.as_ref().and_then(|it| it.metadata.resource_version.clone()), Timestamp::now());
-            let known = self.checked.clone().filter(|(checked, _)| *checked == version).map(|(_, it)| Ok(it));
+            let (version, now) = (
+                stored.as_ref().and_then(|secret| secret.metadata.resource_version.clone()),
+                Timestamp::now(),
+            );
+            let known = self
+                .checked
+                .clone()
+                .filter(|(checked, _)| *checked == version)
+                .map(|(_, certificate)| Ok(certificate));
             let loaded = known.unwrap_or_else(|| {
-                pem::load(stored.as_ref().and_then(|it| it.data.as_ref()), &self.names, now)
+                pem::load(stored.as_ref().and_then(|secret| secret.data.as_ref()), &self.names, now)
             });
             let is_external = stored.as_ref().is_some_and(is_external);
             let cause = match loaded {
-                Ok(it) if is_external || it.expires.duration_since(now) > LEAST_LIFE_LEFT => {
-                    self.checked = Some((version, it.clone()));
-                    return Ok(it);
+                Ok(certificate) if is_external || certificate.expires.duration_since(now) > RENEW_BEFORE => {
+                    self.checked = Some((version, certificate.clone()));
+                    return Ok(certificate);
                 }
-                Ok(it) => format!("it expires at {}", it.expires),
+                Ok(certificate) => format!("it expires at {}", certificate.expires),
                 Err(cause) if is_external => return Err(CertificateError::External(cause)),
                 Err(cause) => cause.to_string(),
             };
             attempts += 1;
-            if attempts > MOST_ATTEMPTS {
+            if attempts > MAX_ATTEMPTS {
                 return Err(CertificateError::Issue(cause));
             }
             tracing::info!(cause, "issuing a certificate for the webhook");
@@ -220,8 +226,8 @@ fn is_external(secret: &Secret) -> bool {
         || secret.metadata.annotations.iter().flatten().any(|(key, _)| key.starts_with("cert-manager.io/"))
 }
 
-const LEAST_LIFE_LEFT: SignedDuration = SignedDuration::from_hours(90 * 24);
+const RENEW_BEFORE: SignedDuration = SignedDuration::from_hours(90 * 24);
 /// Far longer than the two rounds that a replica takes to change.
 const OVERLAP: Duration = Duration::from_mins(10);
-const MOST_AUTHORITIES: usize = 8;
-const MOST_ATTEMPTS: u32 = 3;
+const MAX_AUTHORITIES: usize = 8;
+const MAX_ATTEMPTS: u32 = 3;

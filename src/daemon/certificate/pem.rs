@@ -70,13 +70,13 @@ pub fn load(data: Option<&SecretData>, names: &[String], now: Timestamp) -> Resu
     }
 
     let provider = Arc::new(crypto_provider());
-    let trusting = |authorities: &[CertificateDer<'static>]| {
+    let verifier_for = |authorities: &[CertificateDer<'static>]| {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(authorities.to_vec());
         let verifier = WebPkiServerVerifier::builder_with_provider(Arc::new(roots), provider.clone());
         verifier.build().map_err(|error| Unusable::InvalidAuthority(error.to_string()))
     };
-    let verifier = trusting(&authorities)?;
+    let verifier = verifier_for(&authorities)?;
     let mut expires = Timestamp::MAX;
     for name in names {
         let name = ServerName::try_from(name.as_str()).map_err(|_| Unusable::InvalidName(name.clone()))?;
@@ -85,7 +85,9 @@ pub fn load(data: Option<&SecretData>, names: &[String], now: Timestamp) -> Resu
         };
         verify(&verifier).map_err(Unusable::Rejected)?;
         // Unlike rustls, the API server heeds an authority's own end.
-        let signers = authorities.chunks(1).filter(|it| trusting(it).is_ok_and(|it| verify(&it).is_ok()));
+        let signers = authorities
+            .chunks(1)
+            .filter(|authority| verifier_for(authority).is_ok_and(|verifier| verify(&verifier).is_ok()));
         let trusted_until = signers.flatten().map(expiry).max().unwrap_or(Timestamp::MAX);
         if trusted_until < now {
             return Err(Unusable::AuthorityExpired(trusted_until));
@@ -110,12 +112,15 @@ fn unix(time: Timestamp) -> UnixTime {
 /// Names the mend for the usual slips with openssl. rustls has no variants for two of them.
 fn describe(error: &Error) -> String {
     let text = error.to_string();
-    let slips = [
+    let mistakes = [
         ("CaUsedAsEndEntity", "tls.crt is marked as an authority; issue it with basicConstraints=CA:FALSE"),
         ("UnsupportedCertVersion", "tls.crt has no extensions; issue it with a subjectAltName"),
         ("UnknownIssuer", "ca.crt does not hold the authority that signed tls.crt"),
     ];
-    slips.into_iter().find(|(sign, _)| text.contains(sign)).map_or(text, |(_, advice)| advice.into())
+    mistakes
+        .into_iter()
+        .find(|(error_name, _)| text.contains(error_name))
+        .map_or(text, |(_, advice)| advice.into())
 }
 
 /// Whatever else the text holds is skipped.
@@ -159,7 +164,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stored_certificate_is_kept_only_while_it_is_good_for_every_name() {
+    fn a_stored_certificate_is_usable_only_while_it_is_valid_for_every_name() {
         let now: Timestamp = "2026-01-01T00:00:00Z".parse().unwrap();
         let names = ["plimsoll.plimsoll.svc", "127.0.0.1", "laptop.example"].map(String::from);
         let mut data = issue(&names[..2], now).unwrap();
@@ -177,7 +182,7 @@ mod tests {
     }
 
     #[test]
-    fn a_users_certificate_ends_with_its_authority_and_may_not_be_one() {
+    fn a_users_certificate_expires_with_its_ca_and_must_not_be_a_ca() {
         let names = ["plimsoll.plimsoll.svc".to_owned()];
         let until = |year, is_ca| {
             let mut parameters = CertificateParams::new(&names[..]).unwrap();

@@ -33,10 +33,11 @@ use crate::{
 impl Endpoints {
     /// A web page elsewhere could otherwise have its own name resolve to a forwarded port, and read it.
     pub async fn dashboard_on_loopback(self: Arc<Self>, request: Request<Incoming>) -> Reply {
-        let authority = request.headers().get(HOST).and_then(|it| Authority::try_from(it.as_bytes()).ok());
+        let authority =
+            request.headers().get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
         let is_local =
             |host: &str| host == "localhost" || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
-        if authority.is_none_or(|it| is_local(it.host())) {
+        if authority.is_none_or(|authority| is_local(authority.host())) {
             self.dashboard(request).await
         } else {
             text(
@@ -96,8 +97,8 @@ impl Endpoints {
             "/nodes" => block_in_place(|| Page::nodes(forecast, &table_query)),
             "/groups" => Page::groups(forecast),
             _ => {
-                let written = query.get("subject").map_or("", String::as_str);
-                let subject = Subject::find(&forecast.cluster, written, &"default".into());
+                let subject_text = query.get("subject").map_or("", String::as_str);
+                let subject = Subject::find(&forecast.cluster, subject_text, &"default".into());
                 let subject = subject.map_err(|cause| (StatusCode::NOT_FOUND, cause.to_string()))?;
                 let evidence = match subject.vpa(&forecast.cluster) {
                     Some(vpa) => self.evidence(forecast, vpa, role).await,
@@ -116,16 +117,19 @@ impl Endpoints {
         role: &Role,
     ) -> Vec<Evidence> {
         if let Role::Leader { histories, .. } = role
-            && let Ok(histories) = timeout(LONGEST_WAIT_FOR_HISTORY, histories.lock()).await
+            && let Ok(histories) = timeout(HISTORY_LOCK_TIMEOUT, histories.lock()).await
         {
             return histories.evidence(cluster, settings, vpa, *now);
         }
         let mut histories = Histories::default();
-        let take = |json: &str| {
-            let own = api::from_json::<Checkpoint>(json).ok().filter(|it| it.subject.vpa == vpa.key);
-            own.iter().for_each(|it| _ = histories.restore(it, &settings.recommender, *now));
+        let restore_own = |json: &str| {
+            let own = api::from_json::<Checkpoint>(json)
+                .ok()
+                .filter(|checkpoint| checkpoint.subject.vpa == vpa.key);
+            own.iter().for_each(|checkpoint| _ = histories.restore(checkpoint, &settings.recommender, *now));
         };
-        if let Err(error) = feed::read_checkpoints(&self.context.client, Some(&vpa.key.namespace), take).await
+        if let Err(error) =
+            feed::read_checkpoints(&self.context.client, Some(&vpa.key.namespace), restore_own).await
         {
             tracing::warn!(%error, "the dashboard cannot read checkpoints");
         }
@@ -148,8 +152,10 @@ impl Endpoints {
         let stale = self.context.store.live(Kind::CORE).err();
         let stale = stale.map(|cause| format!("What is shown may be out of date: {cause}."));
         let now = jiff::Timestamp::now();
-        let stand_by =
-            self.context.settings().and_then(|it| self.context.store.snapshot().node_stand_by(&it, now));
+        let stand_by = self
+            .context
+            .settings()
+            .and_then(|settings| self.context.store.snapshot().node_stand_by(&settings, now));
         let stand_by = stand_by.map(|cause| match cause {
             StandBy::DryRun => format!("{cause}, so nothing shown here is carried out."),
             StandBy::ClusterAutoscaler(_) => format!("{cause}, so plimsoll adds and removes no node."),
@@ -158,4 +164,4 @@ impl Endpoints {
     }
 }
 
-const LONGEST_WAIT_FOR_HISTORY: Duration = Duration::from_secs(1);
+const HISTORY_LOCK_TIMEOUT: Duration = Duration::from_secs(1);

@@ -34,13 +34,13 @@ impl Views {
         let mut latest = self.0.lock().await;
         if let Some(view) = latest
             .upgrade()
-            .filter(|it| Timestamp::now().duration_since(it.forecast.now).unsigned_abs() < OLDEST)
+            .filter(|view| Timestamp::now().duration_since(view.forecast.now).unsigned_abs() < MAX_AGE)
         {
             return Some(view);
         }
         context.store.synced(Kind::CORE).ok()?;
         let (settings, cluster) = (context.settings()?, context.store.snapshot());
-        let resizing = tokio::time::timeout(LONGEST_CALL, feed::resize_support(&context.client)).await;
+        let resizing = tokio::time::timeout(DISCOVERY_TIMEOUT, feed::resize_support(&context.client)).await;
         let resizing = resizing.ok().and_then(Result::ok).unwrap_or_default();
         let mut facts = Facts { resizing, memory_in_use: None, ..Facts::default() };
         let began = Instant::now();
@@ -51,7 +51,7 @@ impl Views {
         if !forecast.checks.is_empty() {
             let mut measurements = Measurements::default();
             let prompt_answer = measurements.read(context, &settings, forecast.checks.usage).await;
-            let samples = prompt_answer.or(measurements.late_answer(LONGEST_MEASUREMENT).await);
+            let samples = prompt_answer.or(measurements.late_answer(MEASUREMENT_TIMEOUT).await);
             facts.measure(&samples.unwrap_or_default(), Timestamp::now());
             forecast = decide(&facts);
         }
@@ -59,15 +59,15 @@ impl Views {
         *latest = Arc::downgrade(&view);
 
         // However often it is asked, making views takes at most a tenth of the time.
-        let (kept, life) = (view.clone(), (10 * began.elapsed()).min(OLDEST));
+        let (kept, keep_for) = (view.clone(), (10 * began.elapsed()).min(MAX_AGE));
         tokio::spawn(async move {
-            sleep(life).await;
+            sleep(keep_for).await;
             block_in_place(|| drop(kept));
         });
         Some(view)
     }
 }
 
-const OLDEST: Duration = Duration::from_secs(30);
-const LONGEST_CALL: Duration = Duration::from_secs(1);
-const LONGEST_MEASUREMENT: Duration = Duration::from_secs(5);
+const MAX_AGE: Duration = Duration::from_secs(30);
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(1);
+const MEASUREMENT_TIMEOUT: Duration = Duration::from_secs(5);

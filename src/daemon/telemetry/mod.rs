@@ -34,22 +34,22 @@ pub fn render(
     context: &ActorContext,
     role: &Role,
 ) -> impl Iterator<Item = String> + use<> {
-    let mut of_each_vpa = None;
+    let mut per_vpa = None;
     let (mut page, cluster) = (Page::default(), context.store.snapshot());
     for kind in Kind::all() {
-        let unreadable = cluster.unreadable().filter(|(of, ..)| *of == kind).count();
+        let unreadable = cluster.unreadable().filter(|(other, ..)| *other == kind).count();
         page.add("plimsoll_cache_objects", &[("kind", &kind.to_string())], cluster.count(kind) as f64);
         page.add("plimsoll_cache_unreadable_objects", &[("kind", &kind.to_string())], unreadable as f64);
     }
     for (kind, age) in context.store.ages() {
         page.add("plimsoll_cache_age_seconds", &[("kind", &kind.to_string())], age.as_secs_f64());
     }
-    let for_nodes =
+    let autoscaler_kinds =
         context.settings().map_or(&[][..], |settings| Kind::of_cluster_autoscaler(&settings.nodes));
     page.add(
         "plimsoll_cache_live",
         &[],
-        context.store.live(Kind::CORE).and(context.store.live(for_nodes)).is_ok().into(),
+        context.store.live(Kind::CORE).and(context.store.live(autoscaler_kinds)).is_ok().into(),
     );
     page.add("plimsoll_dry_run", &[], context.settings().is_some_and(|settings| settings.dry_run).into());
     page.add("plimsoll_leader", &[], matches!(role, Role::Leader { .. }).into());
@@ -64,10 +64,13 @@ pub fn render(
                 );
             }
         }
-        let accounts = vpas::measure(&mut page, &cluster);
-        of_each_vpa = context.settings().filter(|it| it.metrics.per_vpa).map(|_| vpas::one_by_one(accounts));
+        let totals = vpas::measure(&mut page, &cluster);
+        per_vpa = context
+            .settings()
+            .filter(|settings| settings.metrics.per_vpa)
+            .map(|_| vpas::per_vpa_chunks(totals));
     }
-    iter::once(page.after(handle.render())).chain(of_each_vpa.into_iter().flatten())
+    iter::once(page.append_to(handle.render())).chain(per_vpa.into_iter().flatten())
 }
 
 /// Histogram samples pile up until they are drained, which must not depend on being scraped.
@@ -86,7 +89,7 @@ impl Page {
         write_line(self.0.entry(name).or_default(), name, labels, value);
     }
 
-    fn after(self, mut text: String) -> String {
+    fn append_to(self, mut text: String) -> String {
         for (name, lines) in self.0 {
             text.extend([heading(name), lines]);
         }
@@ -101,13 +104,13 @@ fn heading(name: &str) -> String {
 
 fn write_line(lines: &mut String, name: &str, labels: &[(&str, &str)], value: f64) {
     lines.push_str(name);
-    for (at, (key, text)) in labels.iter().enumerate() {
-        lines.extend([if at == 0 { "{" } else { "," }, key, "=\""]);
+    for (index, (key, text)) in labels.iter().enumerate() {
+        lines.extend([if index == 0 { "{" } else { "," }, key, "=\""]);
         match text.bytes().any(|byte| matches!(byte, b'\\' | b'"' | b'\n')) {
             true => lines.push_str(&text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")),
             false => lines.push_str(text),
         }
-        lines.push_str(if at + 1 == labels.len() { "\"}" } else { "\"" });
+        lines.push_str(if index + 1 == labels.len() { "\"}" } else { "\"" });
     }
     let _ = writeln!(lines, " {value}");
 }

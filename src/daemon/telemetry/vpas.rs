@@ -20,7 +20,7 @@ const TOTALS: Names = PerResource {
         "plimsoll_reclaimable_memory_bytes",
     ],
 };
-const OF_ONE: Names = PerResource {
+const PER_VPA: Names = PerResource {
     cpu: [
         "plimsoll_vpa_requested_cpu_cores",
         "plimsoll_vpa_saved_cpu_cores",
@@ -36,8 +36,8 @@ const RECOMMENDATION: PerResource<&str> = PerResource {
     cpu: "plimsoll_vpa_recommendation_cpu_cores",
     memory: "plimsoll_vpa_recommendation_memory_bytes",
 };
-const VPAS_IN_A_PIECE: usize = 100;
-const AMOUNTS_IN_A_UNIT: PerResource<f64> = PerResource { cpu: 1000.0, memory: 1.0 };
+const VPAS_PER_CHUNK: usize = 100;
+const AMOUNTS_PER_UNIT: PerResource<f64> = PerResource { cpu: 1000.0, memory: 1.0 };
 
 /// One VPA's pods, and by container what they request, have saved and could give back.
 pub struct VpaTotals {
@@ -59,35 +59,43 @@ enum Family {
 
 /// Adds the totals, and returns what they are made of.
 pub fn measure(page: &mut Page, cluster: &Cluster) -> Vec<VpaTotals> {
-    let accounts: Vec<_> = cluster.vpas().map(|vpa| VpaTotals::new(cluster, vpa)).collect();
+    let vpa_totals: Vec<_> = cluster.vpas().map(|vpa| VpaTotals::new(cluster, vpa)).collect();
     for resource in Resource::ALL {
-        for (at, name) in TOTALS[resource].into_iter().enumerate() {
-            let sums = accounts.iter().flat_map(|it| &it.sums).map(|(_, sums)| sums[resource][at]);
-            page.add(name, &[], sums.fold(0.0, |total, sum| total + sum) / AMOUNTS_IN_A_UNIT[resource]);
+        for (index, name) in TOTALS[resource].into_iter().enumerate() {
+            let sums =
+                vpa_totals.iter().flat_map(|totals| &totals.sums).map(|(_, sums)| sums[resource][index]);
+            page.add(name, &[], sums.fold(0.0, |total, sum| total + sum) / AMOUNTS_PER_UNIT[resource]);
         }
     }
     let mut conditions = BTreeMap::<_, u32>::new();
-    for it in cluster.vpas().flat_map(|vpa| &vpa.status.conditions) {
-        *conditions.entry((&it.kind, &it.status)).or_default() += 1;
+    for condition in cluster.vpas().flat_map(|vpa| &vpa.status.conditions) {
+        *conditions.entry((&condition.kind, &condition.status)).or_default() += 1;
     }
     for ((kind, status), count) in conditions {
         page.add("plimsoll_vpas", &[("condition", kind), ("status", status)], count.into());
     }
     count_as_upstream_does(page, cluster);
-    accounts
+    vpa_totals
 }
 
 /// Each VPA's own series. At 15,000 VPAs they are 60 MB, so they are written only as they are sent.
-pub fn one_by_one(accounts: Vec<VpaTotals>) -> impl Iterator<Item = String> {
-    let of = |it| [Family::Recommendation(it), Family::Sum(it, 0), Family::Sum(it, 1), Family::Sum(it, 2)];
+pub fn per_vpa_chunks(vpa_totals: Vec<VpaTotals>) -> impl Iterator<Item = String> {
+    let families_of = |resource| {
+        [
+            Family::Recommendation(resource),
+            Family::Sum(resource, 0),
+            Family::Sum(resource, 1),
+            Family::Sum(resource, 2),
+        ]
+    };
     let families =
-        [Family::Pods, Family::Conditions].into_iter().chain(Resource::ALL.into_iter().flat_map(of));
-    let count = accounts.len();
-    let pieces =
-        families.flat_map(move |family| (0..count).step_by(VPAS_IN_A_PIECE).map(move |from| (family, from)));
-    pieces.map(move |(family, from)| {
+        [Family::Pods, Family::Conditions].into_iter().chain(Resource::ALL.into_iter().flat_map(families_of));
+    let count = vpa_totals.len();
+    let chunks =
+        families.flat_map(move |family| (0..count).step_by(VPAS_PER_CHUNK).map(move |from| (family, from)));
+    chunks.map(move |(family, from)| {
         let mut lines = if from == 0 { heading(family.name()) } else { String::new() };
-        accounts[from..].iter().take(VPAS_IN_A_PIECE).for_each(|account| account.write(family, &mut lines));
+        vpa_totals[from..].iter().take(VPAS_PER_CHUNK).for_each(|totals| totals.write(family, &mut lines));
         lines
     })
 }
@@ -98,7 +106,7 @@ impl Family {
             Self::Pods => "plimsoll_vpa_pods",
             Self::Conditions => "plimsoll_vpa_condition",
             Self::Recommendation(resource) => RECOMMENDATION[resource],
-            Self::Sum(resource, at) => OF_ONE[resource][at],
+            Self::Sum(resource, index) => PER_VPA[resource][index],
         }
     }
 }
@@ -106,17 +114,25 @@ impl Family {
 impl VpaTotals {
     fn new(cluster: &Cluster, vpa: &Arc<Vpa>) -> Self {
         let (pods, mut sums) = (Vec::from_iter(cluster.pods_under(vpa)), BTreeMap::<_, Sums>::new());
-        for alike in pods.chunk_by(|a, b| a.is_sized_like(b)) {
-            let written = Originals::of(cluster, alike[0]).restore(&alike[0].spec);
-            for (container, written) in alike[0].applied().running().zip(written.running()) {
+        for same_size in pods.chunk_by(|a, b| a.is_sized_like(b)) {
+            let written = Originals::of(cluster, same_size[0]).restore(&same_size[0].spec);
+            for (container, written) in same_size[0].applied().running().zip(written.running()) {
                 for resource in Resource::ALL {
-                    let [has, wrote] = [container, written]
-                        .map(|it| it.resources.requests.amount(resource).unwrap_or(0) as f64);
-                    let target =
-                        vpa.status.container(&container.name).and_then(|it| it.target.amount(resource));
-                    let each = [has, wrote - has, target.map_or(0.0, |target| has - target as f64)];
+                    let [request, written_request] = [container, written]
+                        .map(|container| container.resources.requests.amount(resource).unwrap_or(0) as f64);
+                    let target = vpa
+                        .status
+                        .container(&container.name)
+                        .and_then(|recommended| recommended.target.amount(resource));
+                    let per_pod = [
+                        request,
+                        written_request - request,
+                        target.map_or(0.0, |target| request - target as f64),
+                    ];
                     let sums = &mut sums.entry(container.name.clone()).or_default()[resource];
-                    sums.iter_mut().zip(each).for_each(|(sum, each)| *sum += each * alike.len() as f64);
+                    sums.iter_mut()
+                        .zip(per_pod)
+                        .for_each(|(sum, per_pod)| *sum += per_pod * same_size.len() as f64);
                 }
             }
         }
@@ -137,21 +153,27 @@ impl VpaTotals {
                     );
                 }
             }
-            Family::Sum(resource, at) => {
+            Family::Sum(resource, index) => {
                 for (container, sums) in sums {
                     line(
                         &[namespace, name, ("container", container)],
-                        sums[resource][at] / AMOUNTS_IN_A_UNIT[resource],
+                        sums[resource][index] / AMOUNTS_PER_UNIT[resource],
                     );
                 }
             }
             Family::Recommendation(resource) => {
-                for it in vpa.status.containers() {
-                    let lists = [&it.lower_bound, &it.target, &it.upper_bound, &it.uncapped_target];
+                for recommended in vpa.status.containers() {
+                    let lists = [
+                        &recommended.lower_bound,
+                        &recommended.target,
+                        &recommended.upper_bound,
+                        &recommended.uncapped_target,
+                    ];
                     for (bound, list) in ["lower", "target", "upper", "uncapped"].into_iter().zip(lists) {
                         let Some(amount) = list.amount(resource) else { continue };
-                        let labels = [namespace, name, ("container", &it.container_name), ("bound", bound)];
-                        line(&labels, amount as f64 / AMOUNTS_IN_A_UNIT[resource]);
+                        let labels =
+                            [namespace, name, ("container", &recommended.container_name), ("bound", bound)];
+                        line(&labels, amount as f64 / AMOUNTS_PER_UNIT[resource]);
                     }
                 }
             }
@@ -163,20 +185,20 @@ fn count_as_upstream_does(page: &mut Page, cluster: &Cluster) {
     let mut counts = BTreeMap::<_, u32>::new();
     for vpa in cluster.vpas() {
         let holds = |condition| vpa.status.holds(condition);
-        let traits = [
+        let flags = [
             !vpa.status.containers().is_empty(),
             !holds(Condition::NO_PODS_MATCHED),
             holds(Condition::CONFIG_UNSUPPORTED),
         ];
-        *counts.entry((vpa.mode() as u8, traits)).or_default() += 1;
+        *counts.entry((vpa.mode() as u8, flags)).or_default() += 1;
     }
     for (mode, bits) in UpdateMode::ALL.into_iter().flat_map(|mode| (0..8).map(move |bits| (mode, bits))) {
-        let traits = [1, 2, 4].map(|bit| bits & bit != 0);
+        let flags = [1, 2, 4].map(|bit| bits & bit != 0);
         let names = ["has_recommendation", "matches_pods", "unsupported_config"];
-        let written = mode.to_string();
-        let mut labels = vec![("update_mode", &*written), ("api", "v1")];
-        labels.extend(names.into_iter().zip(traits.map(|holds| if holds { "true" } else { "false" })));
-        let count = counts.get(&(mode as u8, traits)).copied().unwrap_or(0);
+        let mode_name = mode.to_string();
+        let mut labels = vec![("update_mode", &*mode_name), ("api", "v1")];
+        labels.extend(names.into_iter().zip(flags.map(|holds| if holds { "true" } else { "false" })));
+        let count = counts.get(&(mode as u8, flags)).copied().unwrap_or(0);
         page.add("vpa_recommender_vpa_objects_count", &labels, count.into());
     }
 }
