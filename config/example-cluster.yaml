@@ -73,7 +73,7 @@ items:
             target: {cpu: 587m, memory: 250Mi}
             upperBound: {cpu: 1174m, memory: 500Mi}
 ---
-# Pods that fit nowhere: two that a new node would take, and one that none would.
+# Pods that fit nowhere: two would fit a new node, and one is too large for any node.
 apiVersion: v1
 kind: List
 items:

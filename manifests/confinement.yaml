@@ -1,6 +1,6 @@
 # RBAC can only allow or forbid a patch as a whole. These policies confine plimsoll's ServiceAccount to the
 # fields that it needs, so that its token cannot change an image, a label or where pods are sent for admission.
-# They match the ServiceAccount in whichever namespace plimsoll is installed.
+# The policies match the ServiceAccount in whichever namespace plimsoll is installed.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -59,7 +59,7 @@ spec:
   policyName: plimsoll-confinement
   validationActions: [Deny]
 ---
-# A mutating webhook that pointed elsewhere could change any new pod.
+# Whoever could point the mutating webhook at another server could change any new pod.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

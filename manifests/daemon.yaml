@@ -6,7 +6,7 @@ metadata:
     pod-security.kubernetes.io/enforce: restricted
 ---
 # Your settings go under the data key config.yaml; `plimsoll config defaults` prints them all.
-# It ships without data, so that applying the manifests again never resets them.
+# The ConfigMap ships without data, so that applying the manifests again never resets your settings.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -30,7 +30,7 @@ spec:
     - {name: webhook, port: 443, targetPort: webhook}
     - {name: http, port: 8080, targetPort: http}
 ---
-# Above every workload that it sizes, and below the cluster's own components.
+# plimsoll's priority is above the workloads that it sizes, and below the cluster's own components.
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
@@ -57,7 +57,7 @@ metadata:
   labels:
     app.kubernetes.io/name: plimsoll
 spec:
-  # Both serve the webhook. The Lease plimsoll picks the one that acts.
+  # Both replicas serve the webhook. The holder of the Lease plimsoll is the leader, and does everything else.
   replicas: 2
   minReadySeconds: 5
   strategy:
@@ -75,10 +75,10 @@ spec:
     spec:
       serviceAccountName: plimsoll
       priorityClassName: plimsoll
-      # The leader saves every checkpoint before it goes.
+      # The leader saves every checkpoint before it exits.
       terminationGracePeriodSeconds: 60
-      # Preferred, so that both replicas still run on a single node. It is no spread constraint, because
-      # the scheduler ignores all of those on a node that lacks the label of any one, such as the zone.
+      # The anti-affinity is only preferred, so that both replicas still run on a single node. Spread constraints
+      # would not do: the scheduler ignores them all on a node that lacks one of their labels, such as the zone.
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:

@@ -1,5 +1,6 @@
 # Deleting a CRD deletes every object of its kind: here each VPA and all its history. This policy refuses
-# that. Its finalizer keeps it in force after `kubectl delete -k manifests`, however often that is run.
+# the deletion of the two CRDs. Its finalizer keeps the policy in force after `kubectl delete -k manifests`,
+# so repeating that command is safe too.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

@@ -11,7 +11,7 @@ resources:
   - confinement.yaml
   - webhooks.yaml
 
-# The first two need the Prometheus Operator, and the third a Grafana that loads labelled ConfigMaps.
+# service-monitor and alerts need the Prometheus Operator. grafana needs a Grafana that loads labelled ConfigMaps.
 # components:
 #   - components/service-monitor
 #   - components/alerts

@@ -9,7 +9,7 @@ kind: ClusterRole
 metadata:
   name: plimsoll
 rules:
-  # The cache: pods, nodes, the controllers that own pods, and the VPAs themselves.
+  # plimsoll caches pods, nodes, the controllers that own pods, and the VPAs themselves.
   - apiGroups: [""]
     resources: [pods, nodes, replicationcontrollers]
     verbs: [list, watch]
@@ -22,7 +22,7 @@ rules:
   - apiGroups: [autoscaling.k8s.io]
     resources: [verticalpodautoscalers]
     verbs: [list, watch]
-  # A VPA may target any custom resource that scales.
+  # A VPA may target any custom resource that has a scale subresource.
   - apiGroups: ["*"]
     resources: ["*/scale"]
     verbs: [get]
@@ -30,8 +30,8 @@ rules:
   - apiGroups: [autoscaling]
     resources: [horizontalpodautoscalers]
     verbs: [list, watch]
-  # plimsoll stands by while the upstream VPA or cluster-autoscaler is at work. It sees them by their
-  # Leases, by the VPA's webhook, and by asking whether a pod of theirs has an autoscaler's rights.
+  # plimsoll yields while the upstream VPA or cluster-autoscaler is active. It detects them by their Leases,
+  # by the VPA's webhook configuration, and by checking whether their pods have an autoscaler's permissions.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [vpa-admission-controller, cluster-autoscaler]
@@ -42,7 +42,7 @@ rules:
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]
     verbs: [create]
-  # Sizing keeps within these.
+  # A pod's new size must satisfy its namespace's LimitRanges and ResourceQuotas.
   - apiGroups: [""]
     resources: [limitranges, resourcequotas]
     verbs: [list, watch]
@@ -53,37 +53,37 @@ rules:
   - apiGroups: [external.metrics.k8s.io]
     resources: ["*"]
     verbs: [list]
-  # The object itself holds the annotation plimsoll.dev/limit-evidence, and under upstream's CRDs before 1.0 the status.
+  # The VPA object itself is patched for the annotation plimsoll.dev/limit-evidence, and for the status under
+  # upstream's CRDs before 1.0, which have no status subresource.
   - apiGroups: [autoscaling.k8s.io]
     resources: [verticalpodautoscalers/status, verticalpodautoscalers]
     verbs: [patch]
-  # It learns of node-pressure evictions from the kubelets' events, and of refused pods from the controllers'.
-  # It runs without this rule.
+  # Events reveal node-pressure evictions, and pods that a controller could not create. This rule is optional.
   - apiGroups: [""]
     resources: [events]
     verbs: [list, watch]
-  # It keeps its history in checkpoints, and deletes those of VPAs that are gone.
+  # The recommender saves usage history in checkpoints, and deletes the checkpoints of VPAs that are gone.
   - apiGroups: [autoscaling.k8s.io]
     resources: [verticalpodautoscalercheckpoints]
     verbs: [get, list, create, update, delete]
-  # The webhook keeps its own two registrations trusting its certificate.
+  # The daemon keeps caBundle up to date in its own two webhook configurations.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [plimsoll]
     verbs: [get, patch]
-  # The updater evicts, so PodDisruptionBudgets apply. It cannot delete or create a pod.
+  # The updater uses the Eviction API, so PodDisruptionBudgets apply. plimsoll cannot delete or create a pod.
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list, watch]
-  # It resizes pods in place, and records their written sizes in annotations. confinement.yaml allows no
-  # other change to a pod.
+  # The updater resizes pods in place, and records their original sizes in annotations. confinement.yaml
+  # allows no other change to a pod.
   - apiGroups: [""]
     resources: [pods/resize, pods]
     verbs: [patch]
-  # Whether a pod fits a node depends on these too.
+  # Whether a pod fits a node also depends on namespace labels and on storage.
   - apiGroups: [""]
     resources: [namespaces, persistentvolumeclaims, persistentvolumes]
     verbs: [list, watch]
@@ -100,11 +100,11 @@ rules:
   - apiGroups: [cluster.x-k8s.io]
     resources: [machinedeployments/scale, machinesets/scale, machinepools/scale]
     verbs: [patch]
-  # It marks a machine that never registered as the one to remove.
+  # The scaler annotates the Machine that Cluster API is to delete, in a scale-down or after a failed scale-up.
   - apiGroups: [cluster.x-k8s.io]
     resources: [machines]
     verbs: [patch]
-  # Scale-down taints and cordons a node, and an externalgrpc server is told the one to remove.
+  # Scale-down taints and cordons a node, and reads the node to describe it to an externalgrpc server.
   # confinement.yaml allows no other change to a node.
   - apiGroups: [""]
     resources: [nodes]
@@ -118,7 +118,7 @@ rules:
     resources: [configmaps]
     resourceNames: [cluster-autoscaler-status]
     verbs: [list, watch, create, patch]
-  # Every actor gives its reasons.
+  # plimsoll reports its decisions as events.
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
@@ -137,11 +137,11 @@ metadata:
   name: plimsoll
   namespace: plimsoll
 rules:
-  # The settings.
+  # The daemon watches its settings in plimsoll-config, and the leader's state in plimsoll-state.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch]
-  # The leader publishes what it has learnt. The webhook's probe is a dry run of this.
+  # The leader saves its state. The webhook's probe is a dry-run write of the same ConfigMap.
   - apiGroups: [""]
     resources: [configmaps]
     resourceNames: [plimsoll-state]
@@ -151,7 +151,7 @@ rules:
     resources: [secrets]
     resourceNames: [plimsoll-webhook-tls]
     verbs: [get, create, patch, update]
-  # The election.
+  # The replicas elect a leader with this Lease.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [plimsoll]

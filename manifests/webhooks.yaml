@@ -15,14 +15,14 @@ webhooks:
     namespaceSelector:
       matchExpressions:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: [plimsoll]}
-    # Called again if a later webhook changes the pod, so that injected sidecars are sized and counted.
+    # The webhook is called again if a later webhook changes the pod, so that injected sidecars are sized and counted.
     reinvocationPolicy: IfNeeded
     failurePolicy: Ignore
     timeoutSeconds: 3
     sideEffects: None
     admissionReviewVersions: [v1]
-  # The daemon keeps testing, by a dry run, that the API server reaches it. It keeps this
-  # clientConfig the same as the one above.
+  # The leader sends a dry-run write through this webhook, to check that the API server reaches the daemon.
+  # The daemon keeps this clientConfig the same as the one above.
   - name: probe.plimsoll.dev
     clientConfig:
       service: {namespace: plimsoll, name: plimsoll, path: /mutate}

@@ -1,4 +1,4 @@
-# Field for field the v1 API of the Kubernetes Vertical Pod Autoscaler, so either CRD serves either program.
+# This CRD has the same v1 fields as the upstream Vertical Pod Autoscaler's, so both programs work with either CRD.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -50,7 +50,7 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                 memoryHistogram: *histogram
-    # Listed so that this CRD can replace an old one whose storedVersions still name it.
+    # This version is listed so that the CRD can replace an old CRD whose storedVersions still include it.
     - name: v1beta2
       served: false
       storage: false

@@ -1,4 +1,4 @@
-# Field for field the v1 API of the Kubernetes Vertical Pod Autoscaler, so either CRD serves either program.
+# This CRD has the same v1 fields as the upstream Vertical Pod Autoscaler's, so both programs work with either CRD.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -177,7 +177,7 @@ spec:
                       message: {type: string}
                       lastTransitionTime: {type: string, format: date-time}
                       observedGeneration: {type: integer, format: int64, minimum: 0}
-    # Listed so that this CRD can replace an old one whose storedVersions still name it.
+    # This version is listed so that the CRD can replace an old CRD whose storedVersions still include it.
     - name: v1beta2
       served: false
       storage: false

@@ -1,5 +1,5 @@
-# The metrics name every workload and its size. With this, only pods in the namespace monitoring, or in one
-# with the label plimsoll.dev/scrapes: "true", can read them.
+# The metrics name every workload and its size. With this policy, only pods in the namespace monitoring, or in
+# a namespace with the label plimsoll.dev/scrapes: "true", can read the metrics.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -11,7 +11,7 @@ spec:
       app.kubernetes.io/name: plimsoll
   policyTypes: [Ingress]
   ingress:
-    # No selector can name the API server.
+    # The webhook's port stays open to all, because no selector can name the API server.
     - ports:
         - {port: webhook}
     - ports:
