@@ -1,7 +1,8 @@
 //! Reads the token, password, PEM and kubeconfig files that settings name.
 //!
-//! Whoever edits the settings chooses both a file and the URL that it is sent to. So the files must be
-//! in one folder, which a flag names and the settings cannot.
+//! Whoever edits the settings chooses both a file and the URL that its contents are sent to. To keep that person
+//! from reading arbitrary files, all the files must be in one folder. A flag names the folder, and the settings
+//! cannot change it.
 
 use std::{
     fs, io,
@@ -12,10 +13,10 @@ use std::{
 /// Where the manifests mount the Secret `plimsoll-credentials`.
 pub const DEFAULT_FOLDER: &str = "/etc/plimsoll/credentials";
 
-/// Unset only in a command that its user has given a settings file of their own.
+/// The credentials folder. It is unset only in a command that the user runs with their own settings file.
 static FOLDER: OnceLock<PathBuf> = OnceLock::new();
 
-/// It never quotes the file.
+/// Why a credentials file could not be read. The error never includes the file's contents.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{setting} {path}: {cause}")]
 pub struct CredentialError {
@@ -30,24 +31,26 @@ impl CredentialError {
     }
 }
 
-/// Holds for the rest of the process.
+/// Allows credentials to be read only from `folder`, for the rest of the process. Later calls have no effect.
 pub fn confine_to(folder: PathBuf) {
     FOLDER.get_or_init(|| folder);
 }
 
-/// The file that a setting names. A relative path starts at the folder.
+/// Resolves the path that a setting gives. A relative path starts at the credentials folder.
 pub fn locate(setting: &str, path: &str) -> Result<PathBuf, CredentialError> {
-    let found = FOLDER.get().map_or_else(|| Ok(path.into()), |folder| within(folder, Path::new(path)));
+    let found =
+        FOLDER.get().map_or_else(|| Ok(path.into()), |folder| resolve_within(folder, Path::new(path)));
     found.map_err(|error| CredentialError::new(setting, path, error))
 }
 
 pub fn read(setting: &str, path: &str) -> Result<String, CredentialError> {
     let file = locate(setting, path)?;
     // Opening a pipe would block for ever.
-    let text = fs::metadata(&file).and_then(|it| match it.is_file() && it.len() <= LARGEST_FILE {
-        true => fs::read_to_string(&file),
-        false => Err(io::Error::other("not a regular file of at most 1 MiB")),
-    });
+    let text =
+        fs::metadata(&file).and_then(|metadata| match metadata.is_file() && metadata.len() <= LARGEST_FILE {
+            true => fs::read_to_string(&file),
+            false => Err(io::Error::other("not a regular file of at most 1 MiB")),
+        });
     text.map(|text| text.trim_start_matches('\u{feff}').into())
         .map_err(|error| CredentialError::new(setting, path, error))
 }
@@ -58,8 +61,9 @@ pub fn read_pem(setting: &str, path: &str) -> Result<String, CredentialError> {
         .ok_or_else(|| CredentialError::new(setting, path, io::Error::other("it is not a PEM file")))
 }
 
-/// Links are followed first. A missing file gets the same error, which so tells nothing about other folders.
-fn within(folder: &Path, path: &Path) -> io::Result<PathBuf> {
+/// Resolves symbolic links, and then checks that the file is inside `folder`. A missing file and a file outside the
+/// folder get the same error, so the error does not reveal which files exist elsewhere.
+fn resolve_within(folder: &Path, path: &Path) -> io::Result<PathBuf> {
     let resolved =
         fs::canonicalize(folder).and_then(|folder| Ok((fs::canonicalize(folder.join(path))?, folder)));
     resolved.ok().filter(|(file, folder)| file.starts_with(folder)).map(|(file, _)| file).ok_or_else(|| {
@@ -88,10 +92,10 @@ mod tests {
             .and_then(|()| symlink(&outside, folder.join("link")))
             .unwrap();
         for path in ["token".into(), folder.join("token")] {
-            assert!(within(&folder, &path).is_ok(), "{path:?}");
+            assert!(resolve_within(&folder, &path).is_ok(), "{path:?}");
         }
         for path in [outside, "../credentials-of-others".into(), "link".into(), "missing".into()] {
-            assert!(within(&folder, &path).is_err(), "{path:?}");
+            assert!(resolve_within(&folder, &path).is_err(), "{path:?}");
         }
     }
 }

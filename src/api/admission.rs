@@ -44,36 +44,35 @@ pub enum PatchOperation {
 pub enum Response {
     Allow,
     Patch(Vec<PatchOperation>),
-    /// Denies if there are errors, in the object of this name.
+    /// Holds the object's name and the result of validating it. The request is denied if there are errors.
     Judge(String, Findings),
 }
 
 impl Response {
     /// The review that answers the request with this `uid`.
     pub fn into_review(self, uid: &str) -> String {
-        let verdict = match self {
+        let fields = match self {
             Self::Allow => r#""allowed":true"#.into(),
             Self::Patch(patch) => {
-                let mut verdict = r#""allowed":true,"patchType":"JSONPatch","patch":""#.to_owned();
+                let mut fields = r#""allowed":true,"patchType":"JSONPatch","patch":""#.to_owned();
                 let mut json = Vec::with_capacity(2048);
                 let _ = serde_json::to_writer(&mut json, &patch);
-                BASE64_STANDARD.encode_string(json, &mut verdict);
-                verdict + "\""
+                BASE64_STANDARD.encode_string(json, &mut fields);
+                fields + "\""
             }
-            Self::Judge(name, findings) => judgement(&name, &findings),
+            Self::Judge(name, findings) => validation_fields(&name, &findings),
         };
         let head = r#""apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview""#;
-        format!(r#"{{{head},"response":{{"uid":{},{verdict}}}}}"#, Value::from(uid))
+        format!(r#"{{{head},"response":{{"uid":{},{fields}}}}}"#, Value::from(uid))
     }
 }
 
-fn judgement(name: &str, Findings { errors, warnings }: &Findings) -> String {
+fn validation_fields(name: &str, Findings { errors, warnings }: &Findings) -> String {
     let warnings: Value = warnings.iter().map(FieldError::to_string).collect();
     if errors.is_empty() {
         return format!(r#""allowed":true,"warnings":{warnings}"#);
     }
-    let cause =
-        |it: &FieldError| json!({"reason": "FieldValueInvalid", "field": it.field, "message": it.problem});
+    let cause = |error: &FieldError| json!({"reason": "FieldValueInvalid", "field": error.field, "message": error.problem});
     let details = json!({"kind": "VerticalPodAutoscaler", "name": name, "causes": errors.iter().map(cause).collect::<Value>()});
     let status =
         json!({"code": 422, "reason": "Invalid", "message": joined(errors, "; "), "details": details});

@@ -14,13 +14,14 @@ use crate::model::{Key, Name, Object};
 pub struct Checkpoint {
     pub subject: HistoryId,
     pub status: CheckpointStatus,
-    /// JSON that says which memory peaks are still open. Upstream has no use for it.
+    /// JSON that describes the memory windows that have not ended, whose peaks may still rise. Upstream ignores it.
     pub open_windows: Option<String>,
     /// JSON that only the `adaptive` model reads.
     pub profile: Option<String>,
 }
 
-/// Whose history a checkpoint holds. Its name does not tell: `a-b` with `c` is `a` with `b-c`.
+/// The VPA and container that a checkpoint belongs to. The checkpoint's name is ambiguous: VPA `a-b` with container
+/// `c` gives the same name as VPA `a` with container `b-c`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct HistoryId {
     pub vpa: Key,
@@ -43,7 +44,7 @@ pub struct CheckpointStatus {
 #[serde(default, rename_all = "camelCase")]
 pub struct SavedHistogram {
     pub reference_timestamp: Option<Timestamp>,
-    /// By bucket, scaled so that the heaviest is 10,000.
+    /// The weight of each bucket, scaled so that the largest is 10,000.
     pub bucket_weights: BTreeMap<u8, u32>,
     pub total_weight: f64,
 }
@@ -60,7 +61,8 @@ impl Checkpoint {
     const OPEN_WINDOWS: &str = "plimsoll.dev/open-windows";
     const PROFILE: &str = "plimsoll.dev/adaptive-profile";
 
-    /// The whole object. With a `version`, writing it succeeds only over that one.
+    /// The checkpoint as a Kubernetes object. If `version` is given, a write succeeds only while the stored object
+    /// has that `resourceVersion`.
     pub fn to_object(&self, name: &str, version: Option<&str>) -> Value {
         let annotations = [(Self::OPEN_WINDOWS, &self.open_windows), (Self::PROFILE, &self.profile)];
         let annotations: BTreeMap<_, _> =

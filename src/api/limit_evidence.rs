@@ -1,4 +1,4 @@
-//! What the leader has seen of a VPA's containers that bears on their limits.
+//! Memory peaks, OOM kills and restart loops of a VPA's containers, which sizing uses to keep limits high enough.
 //!
 //! A VPA's status has no field for this, so the leader publishes it in an annotation on the VPA.
 //! Sizing has no clock, so the leader also removes the entries that have expired.
@@ -11,7 +11,7 @@ use crate::model::{Annotations, Name};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LimitEvidence(pub Vec<ContainerEvidence>);
 
-/// Amounts are bytes.
+/// The evidence about one container. All amounts are in bytes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ContainerEvidence {
@@ -30,8 +30,8 @@ pub struct ContainerEvidence {
 #[serde(rename_all = "camelCase")]
 pub struct MemoryPeak {
     pub at: Timestamp,
-    /// That use plus a margin. It is no more than the pod's limit or the written one, whichever is
-    /// higher, so a container that fills any limit with page cache does not raise its own limit.
+    /// The peak plus a margin. It is capped at the pod's limit or the written limit, whichever is higher, so that a
+    /// container that fills any limit with page cache does not keep raising its own limit.
     pub least_limit: i64,
 }
 
@@ -43,14 +43,14 @@ pub struct OomKill {
     pub request: i64,
     /// 0 for a container without a limit.
     pub limit: i64,
-    /// That limit, raised by the OOM bump.
+    /// `limit` raised by the OOM bump.
     pub next_limit: i64,
 }
 
 impl LimitEvidence {
     pub const ANNOTATION: &str = "plimsoll.dev/limit-evidence";
 
-    /// A damaged annotation counts as none, and the leader then writes it again.
+    /// A damaged annotation is read as empty, and the leader then writes it again.
     pub fn read(annotations: &Annotations) -> Self {
         annotations.get(Self::ANNOTATION).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
     }
@@ -68,8 +68,9 @@ impl LimitEvidence {
         self.0.iter().any(|entry| entry.oom_kill.is_some())
     }
 
-    /// Whether this is worth a write over `published`. A peak that has moved by up to 5% is within
-    /// its margin, and a time that is less than an hour later hardly moves an expiry.
+    /// Whether this evidence differs enough from `published` to be worth a write. A change of up to 5% in a peak
+    /// does not count, because the margin covers it. A later timestamp hardly moves the expiry, so it counts only
+    /// after a day for a peak, and after an hour otherwise.
     pub fn supersedes(&self, published: &Self) -> bool {
         let is_soon_after =
             |ours: Timestamp, theirs: Timestamp, hours| ours.duration_since(theirs).as_hours() < hours;

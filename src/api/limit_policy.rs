@@ -11,9 +11,9 @@ use crate::model::{Quantity, Resource};
 pub enum LimitPolicy {
     /// Keep the written ratio of limit to request.
     Ratio,
-    /// The ratio, but never below the written limit.
+    /// Keep the ratio, but never go below the written limit.
     Floor,
-    /// The ratio, but never above this quantity, or without one the written limit.
+    /// Keep the ratio, but never go above this quantity. `None` means the written limit.
     Cap(Option<Quantity>),
 }
 
@@ -35,7 +35,7 @@ impl FromStr for LimitPolicy {
 
     fn from_str(text: &str) -> Result<Self, UnknownLimitPolicy> {
         let ceiling =
-            |text: &str| text.strip_prefix("cap=")?.parse().ok().filter(|it: &Quantity| it.is_positive());
+            |text: &str| text.strip_prefix("cap=")?.parse().ok().filter(|cap: &Quantity| cap.is_positive());
         match text.trim() {
             "ratio" => Ok(Self::Ratio),
             "floor" => Ok(Self::Floor),

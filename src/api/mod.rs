@@ -21,11 +21,11 @@ pub use vpa::{ChangeRequirement, ContainerPolicy, CpuBoost, UpdateMode, Vpa};
 
 /// Decodes JSON, and on failure names the field at fault.
 pub fn from_json<'a, T: serde::Deserialize<'a>>(json: &'a str) -> Result<T, FieldError> {
-    // Tracking the path is slow, so it is left to a second try.
+    // Tracking the field path is slow, so it is done only on a second attempt, after a failure.
     serde_json::from_str(json).or_else(|_| {
         serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json)).map_err(|error| {
             let problem = error.inner().to_string();
-            // The position is within JSON that the user never sees.
+            // The line and column are dropped, because they refer to JSON that the user never sees.
             let problem = problem.rsplit_once(" at line ").map_or(&*problem, |(cause, _)| cause);
             FieldError {
                 field: error.path().to_string(),

@@ -13,7 +13,7 @@ pub enum Model {
 impl Model {
     pub const ALL: [Self; 2] = [Self::Classic, Self::Adaptive];
 
-    /// On a VPA, it overrides the setting.
+    /// On a VPA, this annotation overrides the setting `recommender.model`.
     pub const ANNOTATION: &str = "plimsoll.dev/model";
 
     pub fn name(self) -> &'static str {
@@ -28,7 +28,7 @@ impl FromStr for Model {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        Self::ALL.into_iter().find(|it| it.name() == text).ok_or("must be classic or adaptive")
+        Self::ALL.into_iter().find(|model| model.name() == text).ok_or("must be classic or adaptive")
     }
 }
 

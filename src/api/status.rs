@@ -29,8 +29,8 @@ impl VpaStatus {
         self.conditions.iter().find(|condition| condition.kind == kind)
     }
 
-    /// Whether this is worth a write over `published`. Bounds narrow a little with every sample,
-    /// so a drift of up to 5% is not.
+    /// Whether this status differs enough from `published` to be worth a write. Bounds narrow a little with every
+    /// sample, so a change of up to 5% in a bound does not count.
     pub fn supersedes(&self, published: &Self) -> bool {
         let is_near = |ours: &ResourceList, theirs: &ResourceList| {
             Resource::ALL.into_iter().all(|resource| match (ours.amount(resource), theirs.amount(resource)) {
@@ -53,27 +53,37 @@ impl VpaStatus {
 
     /// Adds a condition, keeping the list sorted by type.
     pub fn add(&mut self, condition: Condition) {
-        self.conditions.insert(self.conditions.partition_point(|it| it.kind < condition.kind), condition);
+        self.conditions
+            .insert(self.conditions.partition_point(|other| other.kind < condition.kind), condition);
     }
 
-    /// The upstream recommender saves no checkpoint while `FetchingHistory` is true, and never clears it.
-    /// So a leader that stops leaves `LowConfidence` in its place, which keeps pods from shrinking as well.
+    /// The status with `FetchingHistory` replaced by `LowConfidence`, or `None` if `FetchingHistory` is not true.
+    ///
+    /// A leader writes this status when it stops. The upstream recommender saves no checkpoint while
+    /// `FetchingHistory` is true, and never clears that condition. `LowConfidence` also keeps pods from shrinking.
     pub fn without_fetching(&self, now: Timestamp) -> Option<Self> {
         let mut status = self.holds(Condition::FETCHING_HISTORY).then(|| self.clone())?;
-        status
-            .conditions
-            .retain(|it| ![Condition::FETCHING_HISTORY, Condition::LOW_CONFIDENCE].contains(&&*it.kind));
-        let why =
+        status.conditions.retain(|other| {
+            ![Condition::FETCHING_HISTORY, Condition::LOW_CONFIDENCE].contains(&&*other.kind)
+        });
+        let reason_and_message =
             ("ShortHistory", "plimsoll stopped before it had loaded earlier usage from Prometheus".into());
-        status.add(Condition::new(Condition::LOW_CONFIDENCE, true, why, &self.conditions, now));
+        status.add(Condition::new(
+            Condition::LOW_CONFIDENCE,
+            true,
+            reason_and_message,
+            &self.conditions,
+            now,
+        ));
         Some(status)
     }
 
+    /// Whether the condition of this type has the status `True`.
     pub fn holds(&self, kind: &str) -> bool {
         self.condition(kind).is_some_and(|condition| condition.status == "True")
     }
 
-    /// Why the recommendation for a resource is too uncertain for a pod to shrink by it.
+    /// Why the recommendation for a resource is too uncertain to shrink a pod.
     pub fn low_confidence(&self, resource: Resource) -> Option<LowConfidence> {
         let other = if resource == Resource::Cpu { Resource::Memory } else { Resource::Cpu };
         let is_short = self.condition(Condition::LOW_CONFIDENCE).is_some_and(|condition| {
@@ -97,7 +107,7 @@ pub enum LowConfidence {
 }
 
 impl LowConfidence {
-    /// The type of the condition that shows it.
+    /// The type of the VPA condition that reports this cause.
     pub fn condition(self) -> &'static str {
         match self {
             Self::FetchingHistory => Condition::FETCHING_HISTORY,
@@ -134,10 +144,11 @@ pub struct ContainerRecommendation {
 }
 
 impl ContainerRecommendation {
-    /// Lowers the target and its bounds to `most`. The uncapped target keeps the need.
-    pub fn cut_to(&mut self, resource: Resource, most: i64) {
+    /// Lowers the target and its bounds to at most `max`. `uncapped_target` is left alone, so that it still shows
+    /// what the container needs.
+    pub fn cut_to(&mut self, resource: Resource, max: i64) {
         for list in [&mut self.lower_bound, &mut self.target, &mut self.upper_bound] {
-            list.set(resource, list.amount(resource).map(|amount| resource.quantity(amount.min(most))));
+            list.set(resource, list.amount(resource).map(|amount| resource.quantity(amount.min(max))));
         }
     }
 }
@@ -157,16 +168,16 @@ pub struct Condition {
 }
 
 impl Condition {
-    /// The transition time is taken from `before` unless the status has flipped.
+    /// The transition time is kept from `previous`, unless the condition's status has changed.
     pub fn new(
         kind: &str,
         holds: bool,
         (reason, message): (&str, String),
-        before: &[Self],
+        previous: &[Self],
         now: Timestamp,
     ) -> Self {
         let status = if holds { "True" } else { "False" };
-        let unchanged = before.iter().find(|old| old.kind == kind && old.status == status);
+        let unchanged = previous.iter().find(|old| old.kind == kind && old.status == status);
         let since = unchanged
             .and_then(|old| old.last_transition_time)
             .or(Timestamp::from_second(now.as_second()).ok());

@@ -1,4 +1,4 @@
-//! What is wrong with a VPA, beyond what its CRD's schema can say.
+//! Validates a VPA with the rules that its CRD's schema cannot express.
 
 use super::{
     ChangeRequirement, ContainerPolicy, FieldError, LimitEvidence, LimitPolicy, Model, UpdateMode, Vpa,
@@ -12,12 +12,12 @@ pub struct Findings {
     pub warnings: Vec<FieldError>,
 }
 
-/// Judges a VPA that is being created, or one that replaces `old`. A fault that the old version
-/// had already is only a warning, so that whatever was once accepted can still be updated.
+/// Validates a VPA that is being created, or one that replaces `old`. An error that the old version already had
+/// becomes a warning, so that a VPA that was once accepted can still be updated.
 pub fn validate(new: &str, old: Option<&str>) -> Findings {
     let mut findings = Findings::of(new);
     let mut inherited = old.map(Findings::of).unwrap_or_default().errors;
-    // Lists get reordered, so a fault is the same wherever in them it stands.
+    // Lists may be reordered, so errors are compared without the list indexes in their paths.
     let identity =
         |error: &FieldError| (error.field.replace(|c: char| c.is_ascii_digit(), ""), error.problem.clone());
     let is_inherited = |error: &mut FieldError| {
@@ -38,14 +38,14 @@ impl Findings {
         findings
     }
 
-    fn reject(&mut self, faulty: bool, field: &str, problem: impl ToString) {
-        if faulty && self.errors.len() < MOST_FINDINGS {
+    fn reject(&mut self, is_invalid: bool, field: &str, problem: impl ToString) {
+        if is_invalid && self.errors.len() < MOST_FINDINGS {
             self.errors.push(FieldError { field: field.into(), problem: problem.to_string() });
         }
     }
 
-    fn warn(&mut self, doubtful: bool, field: &str, problem: impl ToString) {
-        if doubtful && self.warnings.len() < MOST_FINDINGS {
+    fn warn(&mut self, is_suspicious: bool, field: &str, problem: impl ToString) {
+        if is_suspicious && self.warnings.len() < MOST_FINDINGS {
             self.warnings.push(FieldError { field: field.into(), problem: problem.to_string() });
         }
     }
@@ -92,7 +92,7 @@ impl Findings {
                     "must be \"true\" or \"false\"",
                 ),
                 _ if !known.contains(&&**key) => {
-                    self.warn(true, &field, format!("has no effect; known are {known:?}"))
+                    self.warn(true, &field, format!("has no effect; the known annotations are {known:?}"))
                 }
                 Err(problem) => self.reject(true, &field, problem),
                 Ok(LimitPolicy::Cap(Some(ceiling)))
@@ -140,7 +140,7 @@ impl Findings {
         self.reject(
             !can_be_met,
             &field("evictionRequirements"),
-            "no change can meet all of these; list cpu or memory in each, and ask one direction of each resource",
+            "no change can meet all of these requirements; list cpu or memory in each, and do not require one resource to both rise and fall",
         );
     }
 
@@ -192,7 +192,8 @@ impl Findings {
             ResourceName::Cpu => {
                 self.reject(!is_whole, field, format!("{bound} is finer than 1m; write whole millicores"))
             }
-            // 1.2Gi is no whole number of bytes either, but it is clear what was meant.
+            // A fraction of a byte is rejected only below 1Mi. 1.2Gi is not a whole number of bytes either, but its
+            // intent is clear.
             ResourceName::Memory => {
                 let problem = format!(
                     "{} is not a whole number of bytes; m means thousandths, so for megabytes write Mi",
@@ -231,7 +232,7 @@ impl Findings {
 const AT_LEAST_ONE: &str = "must be at least 1; raise it, or remove it for the default";
 const NOT_NEGATIVE: &str = "must not be negative; raise it or remove it";
 const MOST_FINDINGS: usize = 50;
-/// Looking for repeats is quadratic.
+/// Only this many container policies are checked, because the search for duplicates takes quadratic time.
 const MOST_POLICIES: usize = 1000;
 
 #[cfg(test)]
@@ -264,7 +265,7 @@ mod tests {
     }
 
     #[test]
-    fn each_fault_is_reported_once_at_its_field() {
+    fn each_error_is_reported_once_at_its_field() {
         for (object, field) in [
             (vpa("recommenders: [{name: a}, {name: b}]"), "spec.recommenders"),
             (vpa("updatePolicy: {minReplicas: 1}"), "spec.updatePolicy.updateMode"),
@@ -297,7 +298,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_merely_unusual_is_accepted() {
+    fn unusual_but_valid_specs_are_accepted() {
         for object in [
             policy("minAllowed: {memory: 1.2Gi}"),
             vpa("startupBoost: {}"),
@@ -313,7 +314,7 @@ mod tests {
     }
 
     #[test]
-    fn an_update_may_keep_a_fault_but_not_add_one() {
+    fn an_update_may_keep_an_existing_error_but_not_add_one() {
         let old = policies("{containerName: a}, {containerName: a}");
         let kept =
             validate(&policies("{containerName: b}, {containerName: a}, {containerName: a}"), Some(&old));

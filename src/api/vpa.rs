@@ -19,8 +19,8 @@ pub struct Vpa {
     pub uid: Name,
     pub resource_version: Name,
     pub generation: i64,
-    /// Changes with each edit of the spec. Under a CRD without a status subresource, `generation` rises
-    /// with each status too.
+    /// Changes with each edit of the spec. `generation` cannot serve for this, because under a CRD without a status
+    /// subresource it also rises with each status write.
     pub spec_hash: u32,
     pub created: Option<Timestamp>,
     pub annotations: Annotations,
@@ -37,22 +37,24 @@ impl Vpa {
     /// With the value `true`, a resource is sized even if an HPA scales on its utilisation.
     pub const OVERRIDE_HPA: &str = "plimsoll.dev/size-despite-hpa";
 
-    /// Here or on the workload, it has the updater leave the running pods alone.
+    /// On a VPA or its workload, this annotation tells the updater to leave the running pods alone.
     pub const PAUSED: &str = "plimsoll.dev/paused";
 
-    /// The API server always writes a spec's keys in one order. The hash is stored, so it must never change.
+    /// Decodes a VPA and computes its `spec_hash`. Hashing the raw JSON works because the API server always writes
+    /// a spec's keys in the same order. The hash is stored, so the algorithm must never change.
     pub fn decode(json: &str) -> Result<Self, FieldError> {
         #[derive(Deserialize)]
-        struct Outline<'a> {
+        struct RawSpec<'a> {
             #[serde(borrow)]
             spec: &'a RawValue,
         }
         let (vpa, mut hasher) = (from_json::<Self>(json)?, FnvHasher::default());
-        hasher.write(from_json::<Outline>(json)?.spec.get().as_bytes());
+        hasher.write(from_json::<RawSpec>(json)?.spec.get().as_bytes());
         Ok(Self { spec_hash: hasher.finish() as u32, ..vpa })
     }
 
-    /// One that only recommends, for a report on a workload that has none. No real VPA has such a name.
+    /// A placeholder VPA in mode `Off`, for reports on a workload that has no VPA. Its name contains a slash, so it
+    /// cannot collide with a real VPA.
     pub fn stand_in(target: &Owner) -> Self {
         Self {
             key: Key::new(
@@ -79,13 +81,13 @@ impl Vpa {
         self.key.name.contains('/')
     }
 
-    /// Whether a pod was created while the VPA had a size for it, and yet was not given that size, as
-    /// happens while the webhook is away.
+    /// Whether the pod was created while the VPA had a recommendation, but was not sized. That happens while the
+    /// webhook is unavailable.
     pub fn has_missed(&self, pod: &Pod) -> bool {
         let provided = self.status.condition(Condition::RECOMMENDATION_PROVIDED);
         let since = self.created.max(provided.and_then(|condition| condition.last_transition_time));
-        let marks = [Pod::SEEN_AT_ADMISSION, Pod::SIZED_AT_ADMISSION, Resize::ANNOTATION];
-        pod.created > since && marks.iter().all(|mark| pod.annotations.get(mark).is_none())
+        let annotations = [Pod::SEEN_AT_ADMISSION, Pod::SIZED_AT_ADMISSION, Resize::ANNOTATION];
+        pod.created > since && annotations.iter().all(|key| pod.annotations.get(key).is_none())
     }
 
     pub fn overrides_hpa(&self) -> bool {
@@ -100,7 +102,7 @@ impl Vpa {
         self.update_policy.as_ref().and_then(|policy| policy.update_mode).unwrap_or(UpdateMode::Recreate)
     }
 
-    /// Whether it changes new pods. In mode `Off` it still applies a start-up boost.
+    /// Whether the VPA changes new pods. In mode `Off` it still applies a start-up boost.
     pub fn acts(&self) -> bool {
         let mut boosts = self.container_policies.iter().filter_map(|policy| policy.startup_boost.as_ref());
         self.mode() != UpdateMode::Off
@@ -108,7 +110,8 @@ impl Vpa {
             || boosts.any(|boost| boost.cpu.is_some())
     }
 
-    /// A container policy's boost, even an empty one, replaces the one in `spec`.
+    /// The container's start-up boost. A boost in its container policy, even an empty one, overrides
+    /// `spec.startupBoost`.
     pub fn boost(&self, container: &str) -> Option<&CpuBoost> {
         self.policy(container).startup_boost.as_ref().unwrap_or(&self.startup_boost).cpu.as_ref()
     }
@@ -122,7 +125,7 @@ impl Vpa {
         self.annotations.get(LimitPolicy::annotation(resource))?.parse().ok()
     }
 
-    /// The first policy with the container's name, or else the last `*`. They are never merged.
+    /// The first policy with the container's name, or else the last policy named `*`. Policies are never merged.
     pub fn policy(&self, container: &str) -> &ContainerPolicy {
         static UNRESTRICTED: std::sync::LazyLock<ContainerPolicy> =
             std::sync::LazyLock::new(Default::default);
@@ -267,17 +270,17 @@ impl ContainerPolicy {
         self.controlled_values != Some(ControlledValues::RequestsOnly)
     }
 
-    /// `minAllowed`, rounded up. Zero is no bound.
+    /// `minAllowed`, rounded up. Zero means no bound.
     pub fn min(&self, resource: Resource) -> Option<i64> {
         self.min_allowed.amount(resource).filter(|min| *min > 0)
     }
 
-    /// `maxAllowed`, rounded down. Zero is no bound.
+    /// `maxAllowed`, rounded down. Zero means no bound.
     pub fn max(&self, resource: Resource) -> Option<i64> {
         self.max_allowed.get(resource).map(|max| resource.amount_down(max)).filter(|max| *max > 0)
     }
 
-    /// Brings an amount within the policy's bounds. Where they cross, the maximum wins.
+    /// Clamps an amount to the policy's bounds. If the minimum is above the maximum, the maximum wins.
     pub fn bound(&self, resource: Resource, amount: i64) -> i64 {
         amount.max(self.min(resource).unwrap_or(0)).min(self.max(resource).unwrap_or(i64::MAX))
     }

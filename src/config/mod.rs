@@ -86,12 +86,12 @@ pub struct RecommenderSettings {
 }
 
 impl RecommenderSettings {
-    /// How long a removed container's history, or the mark of an OOM kill, is kept.
+    /// How long a removed container's history, or the record of an OOM kill, is kept.
     pub fn retention_seconds(&self) -> i64 {
         self.memory_window.seconds().saturating_mul(self.memory_window_count.into())
     }
 
-    /// The memory that a container which was OOM-killed at this size is taken to need.
+    /// The memory, in bytes, that a container is assumed to need after an OOM kill at `bytes`.
     pub fn oom_bump(&self, bytes: i64) -> i64 {
         let by_ratio = (bytes as f64 * self.oom_bump_up_ratio) as i64;
         by_ratio.max(bytes.saturating_add(self.oom_min_bump_up.units())).clamp(0, 100_000_000_000_000)
@@ -102,7 +102,8 @@ impl RecommenderSettings {
         self.margin_fraction.max(0.15)
     }
 
-    /// Brings an amount within a container's policy, or without a `maxAllowed` within the setting.
+    /// Clamps an amount to a container's policy. If the policy has no `maxAllowed`, the setting `containerMaximum`
+    /// applies instead.
     pub fn bound(&self, policy: &ContainerPolicy, resource: Resource, amount: i64) -> i64 {
         let maximum = resource.amount_down(self.of(resource).container_maximum);
         let applies = maximum > 0 && policy.max(resource).is_none();
@@ -144,12 +145,13 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Whether a VPA's status and checkpoints are plimsoll's to write.
+    /// Whether plimsoll is the VPA's recommender, and so writes its status and checkpoints.
     pub fn recommends_for(&self, vpa: &Vpa) -> bool {
         vpa.is_served_by(&self.recommender.name) && self.namespaces.covers(&vpa.key.namespace)
     }
 
-    /// Why no pod may shrink by a VPA's recommendation for a resource. Another recommender's is not doubted.
+    /// Why a VPA's recommendation for a resource is too uncertain to shrink a pod. Always `None` if the
+    /// recommendation comes from another recommender.
     pub fn low_confidence(&self, vpa: &Vpa, resource: Resource) -> Option<LowConfidence> {
         vpa.status.low_confidence(resource).filter(|_| self.recommends_for(vpa))
     }
@@ -158,7 +160,7 @@ impl Settings {
         vpa.limit_policy(resource).unwrap_or(self.sizing.limit_policy[resource])
     }
 
-    /// What the types alone cannot rule out, as `key: problem`.
+    /// Checks the rules that the types cannot enforce. Each error has the form `key: problem`.
     fn contradictions(&self) -> Vec<String> {
         let mut problems = Vec::new();
         let mut require = |holds: bool, key: &str, rule: &str| {
@@ -209,7 +211,7 @@ impl Settings {
             "must name a metric for cpu or for memory",
         );
         for (key, list) in [("include", &namespaces.include), ("exclude", &namespaces.exclude)] {
-            let rule = "must list names of namespaces, one to an item, without wildcards";
+            let rule = "must list names of namespaces, one per item, without wildcards";
             require(list.iter().all(|name| is_dns_label(name)), &format!("namespaces.{key}"), rule);
         }
         require(sizing.max_cpu_boost >= Quantity::ZERO, "sizing.maxCpuBoost", "must not be negative");

@@ -4,7 +4,9 @@ use std::{collections::BTreeMap, num::NonZeroU32};
 
 use serde::Deserialize;
 
-use super::{AwsSettings, ClusterApiSettings, Fraction, GrpcSettings, Interval, Period, ValueError};
+use super::{
+    AwsSettings, ClusterApiSettings, Fraction, GrpcSettings, Interval, Period, ValueError, providers::Rule,
+};
 use crate::model::{Name, PerResource, Quantity, Resource, ResourceList, is_dns_label};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -29,7 +31,7 @@ pub struct NodeSettings {
     pub max_provision_time: Period,
     pub max_startup_time: Period,
     pub backoff: BackoffSettings,
-    pub unhealthy_beyond: Unready,
+    pub unhealthy_beyond: UnreadyThreshold,
     pub config_map_namespace: Name,
     pub write_status: bool,
     pub yield_to_cluster_autoscaler: bool,
@@ -50,11 +52,11 @@ pub enum Expander {
     Random,
 }
 
-/// Patterns for the ids of groups, by priority.
+/// For each priority, the patterns of the group ids that have it.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Priorities(BTreeMap<i64, Vec<Pattern>>);
 
-/// An unanchored regular expression, whose classes are ASCII as they are in RE2.
+/// An unanchored regular expression. Character classes such as `\w` match only ASCII, as they do in RE2.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 struct Pattern(regex::bytes::Regex);
@@ -67,9 +69,10 @@ pub struct BackoffSettings {
     pub reset_after: Period,
 }
 
+/// A group or the cluster is unhealthy when its unready nodes exceed both the count and the fraction.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Unready {
+pub struct UnreadyThreshold {
     unready_nodes: usize,
     unready_fraction: Fraction,
 }
@@ -114,9 +117,10 @@ impl Priorities {
         self.0.is_empty()
     }
 
-    /// The highest that matches.
+    /// The highest priority that has a pattern matching the group's id.
     pub fn of(&self, group: &str) -> Option<i64> {
-        let matches = |patterns: &[Pattern]| patterns.iter().any(|it| it.0.is_match(group.as_bytes()));
+        let matches =
+            |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.0.is_match(group.as_bytes()));
         self.0.iter().rfind(|(_, patterns)| matches(patterns)).map(|(priority, _)| *priority)
     }
 }
@@ -136,7 +140,7 @@ impl PartialEq for Pattern {
     }
 }
 
-impl Unready {
+impl UnreadyThreshold {
     pub fn is_passed(&self, unready: usize, nodes: usize) -> bool {
         unready > self.unready_nodes && unready as f64 > nodes as f64 * self.unready_fraction.get()
     }
@@ -155,7 +159,7 @@ impl NodeSettings {
         self.cluster_api.enabled || self.aws.enabled || self.external_grpc.enabled
     }
 
-    /// Each rule that is broken, with its key.
+    /// The key and the error message of each rule that is broken.
     pub(super) fn contradictions(&self) -> Vec<(String, &'static str)> {
         let mut problems = Vec::new();
         let mut require =
@@ -169,34 +173,35 @@ impl NodeSettings {
             );
             require(self.reserved[resource] >= Quantity::ZERO, &format!("reserved.{resource}"), negative);
         }
-        let down = &self.scale_down;
+        let scale_down = &self.scale_down;
         for (key, cores) in
-            [("maxCoresTotal", self.max_cores_total), ("scaleDown.minCoresTotal", down.min_cores_total)]
+            [("maxCoresTotal", self.max_cores_total), ("scaleDown.minCoresTotal", scale_down.min_cores_total)]
         {
             require(cores >= Quantity::ZERO, key, negative);
         }
-        for (key, memory) in
-            [("maxMemoryTotal", self.max_memory_total), ("scaleDown.minMemoryTotal", down.min_memory_total)]
-        {
+        for (key, memory) in [
+            ("maxMemoryTotal", self.max_memory_total),
+            ("scaleDown.minMemoryTotal", scale_down.min_memory_total),
+        ] {
             require(
                 memory == Quantity::ZERO || memory >= Quantity::from_bytes(1 << 28),
                 key,
                 "must be 0 or a quantity of memory with its unit, such as 4096Gi",
             );
         }
-        for (key, least, most) in [
-            ("scaleDown.minCoresTotal", down.min_cores_total, self.max_cores_total),
-            ("scaleDown.minMemoryTotal", down.min_memory_total, self.max_memory_total),
+        for (key, min, max) in [
+            ("scaleDown.minCoresTotal", scale_down.min_cores_total, self.max_cores_total),
+            ("scaleDown.minMemoryTotal", scale_down.min_memory_total, self.max_memory_total),
         ] {
-            require(least <= most || most == Quantity::ZERO, key, "must not be above the cluster's maximum");
+            require(min <= max || max == Quantity::ZERO, key, "must not be above the cluster's maximum");
         }
         require(
-            self.max_gpus_total.iter().all(|(name, most)| name.is_extended() && most >= Quantity::ZERO),
+            self.max_gpus_total.iter().all(|(name, max)| name.is_extended() && max >= Quantity::ZERO),
             "maxGpusTotal",
-            "must give counts by the name of a resource, such as {nvidia.com/gpu: 16}",
+            "must map resource names to counts, such as {nvidia.com/gpu: 16}",
         );
         let is_repeated = |at: usize| self.expanders[..at].contains(&self.expanders[at]);
-        require(!(0..self.expanders.len()).any(is_repeated), "expanders", "must not name one twice");
+        require(!(0..self.expanders.len()).any(is_repeated), "expanders", "must not list an expander twice");
         for (key, time) in
             [("maxProvisionTime", self.max_provision_time), ("maxStartupTime", self.max_startup_time)]
         {
@@ -209,14 +214,14 @@ impl NodeSettings {
             require(
                 prefixes.iter().all(is_key),
                 key,
-                "must list keys, or their beginnings, without a value or an effect",
+                "must list taint keys or key prefixes, without a value or an effect",
             );
         }
         require(is_dns_label(&self.config_map_namespace), "configMapNamespace", namespace);
-        for (holds, key, rule) in
+        for Rule { holds, key, message } in
             [self.cluster_api.rules(), self.aws.rules(), self.external_grpc.rules()].into_iter().flatten()
         {
-            require(holds, key, rule);
+            require(holds, key, message);
         }
         problems
     }

@@ -1,4 +1,4 @@
-//! Lays a user's settings over the defaults, and says exactly what is wrong with them.
+//! Merges a user's settings into the defaults, and reports each error with its key.
 
 use serde_json::Value;
 
@@ -22,7 +22,7 @@ impl SettingsError {
         Self(vec![problem.to_string()])
     }
 
-    /// Puts its line in `text` before each problem that starts with a key.
+    /// Prefixes each problem that starts with a key with that key's line number in `text`.
     pub fn with_lines(self, text: &str) -> Self {
         let locate = |problem: String| {
             let key = problem.split_once(": ").map(|(key, _)| key).filter(|key| !key.contains(' '));
@@ -38,7 +38,7 @@ impl Settings {
         let defaults = single_document(DEFAULTS)?;
         let mut merged = defaults.clone();
         let (mut written, mut problems) = (single_document(text)?, Vec::new());
-        find_blank_switches(&written, &defaults, "", &mut problems);
+        find_blank_booleans(&written, &defaults, "", &mut problems);
         yaml::drop_null_members(&mut written);
         overlay(&mut merged, written, "", &defaults, &mut problems);
         match api::from_json::<Self>(&merged.to_string()) {
@@ -48,7 +48,7 @@ impl Settings {
                     return Ok(settings);
                 }
             }
-            Err(error) => problems.push(in_plain_words(&error.to_string())),
+            Err(error) => problems.push(without_rust_terms(&error.to_string())),
         }
         problems.truncate(MOST_PROBLEMS);
         Err(SettingsError(problems))
@@ -58,8 +58,9 @@ impl Settings {
         *self == Self::default()
     }
 
-    /// Empty settings mean the defaults only if there have been no others. Otherwise an accident, such
-    /// as a ConfigMap that is deleted or pruned, would end `dryRun` and every exclusion.
+    /// Parses settings that may replace earlier ones. Empty text means the defaults only if there were no earlier
+    /// settings. Otherwise an accident, such as a deleted or pruned ConfigMap, would turn off `dryRun` and every
+    /// exclusion.
     pub fn parse_edit(text: &str, had_settings: bool) -> Result<Self, SettingsError> {
         let is_empty = yaml::documents(text).is_ok_and(|documents| documents.iter().all(Value::is_null));
         if is_empty && had_settings {
@@ -70,7 +71,8 @@ impl Settings {
         Self::parse(text)
     }
 
-    /// Data under some other key is a mistake that would otherwise go unnoticed.
+    /// A ConfigMap that has data, but none under `config.yaml`, is an error. That mistake would otherwise go
+    /// unnoticed.
     pub fn from_config_map(
         config_map: Option<&ConfigMap>,
         had_settings: bool,
@@ -96,21 +98,21 @@ fn single_document(text: &str) -> Result<Value, SettingsError> {
     }
 }
 
-/// An unset variable in a template leaves `dryRun:` blank, and that must not pass for `false`.
-fn find_blank_switches(written: &Value, defaults: &Value, path: &str, problems: &mut Vec<String>) {
+/// An unset variable in a template leaves `dryRun:` blank, which must not be read as `false`.
+fn find_blank_booleans(written: &Value, defaults: &Value, path: &str, problems: &mut Vec<String>) {
     if written.is_null() && defaults.is_boolean() {
         problems.push(format!("{path}: has no value; write true or false, or remove the key"));
     }
     for (key, value) in written.as_object().into_iter().flatten() {
         defaults
             .get(key)
-            .inspect(|default| find_blank_switches(value, default, &child_path(path, key), problems));
+            .inspect(|default| find_blank_booleans(value, default, &child_path(path, key), problems));
     }
 }
 
 fn overlay(base: &mut Value, written: Value, path: &str, defaults: &Value, problems: &mut Vec<String>) {
     match (base, written) {
-        // A map that is empty by default takes keys of the user's own.
+        // A map that is empty by default, such as `nodes.priorities`, accepts any keys.
         (base, written) if base.as_object().is_some_and(|known| known.is_empty()) => *base = written,
         (Value::Object(known), Value::Object(written)) => {
             for (key, value) in written {
@@ -151,24 +153,24 @@ fn unknown_key(path: &str, defaults: &Value) -> String {
     if known.contains(&path) {
         return format!("{path}: unknown key; nest its parts instead of joining them with dots");
     }
-    // The last part weighs most, so that a key in the wrong section is found too.
+    // The last part of the path has the most weight, so that a key in the wrong section is found too.
     let distance = |a: &str, b: &str| strsim::osa_distance(&a.to_lowercase(), &b.to_lowercase());
     let leaf = |path: &str| path.rsplit('.').next().unwrap_or_default().to_owned();
     let all_leaves: Vec<_> = known.iter().map(|path| leaf(path)).collect();
     let is_near = |known: &&String| {
         let (written, known_leaf) = (leaf(&path), leaf(known));
-        let slips = distance(&known_leaf, &written);
+        let typos = distance(&known_leaf, &written);
         let is_sibling = known.strip_suffix(&known_leaf) == path.strip_suffix(&written);
         let is_shortened =
             written.len() >= 4 && known_leaf.to_lowercase().starts_with(&written.to_lowercase());
-        // A key such as `enabled`, which many sections have, points to none of them.
-        let is_unique = || all_leaves.iter().filter(|it| **it == known_leaf).count() == 1;
-        (slips <= written.len().div_ceil(4) || is_shortened) && (is_sibling || is_unique())
+        // A key that many sections have, such as `enabled`, does not show which section was meant.
+        let is_unique = || all_leaves.iter().filter(|other| **other == known_leaf).count() == 1;
+        (typos <= written.len().div_ceil(4) || is_shortened) && (is_sibling || is_unique())
     };
     let near = known.iter().filter(is_near);
     match near.min_by_key(|known| 4 * distance(&leaf(known), &leaf(&path)) + distance(known, &path)) {
         Some(nearest) => format!("{path}: unknown key; did you mean {nearest}?"),
-        None => format!("{path}: unknown key; `plimsoll config defaults` prints all that there are"),
+        None => format!("{path}: unknown key; `plimsoll config defaults` lists the valid keys"),
     }
 }
 
@@ -184,8 +186,8 @@ fn child_path(parent: &str, key: &str) -> String {
     if parent.is_empty() { key.to_owned() } else { format!("{parent}.{key}") }
 }
 
-/// serde names Rust's types.
-fn in_plain_words(message: &str) -> String {
+/// Replaces the names of Rust types in serde's messages with words that users know.
+fn without_rust_terms(message: &str) -> String {
     message
         .replace("expected u32", "expected a whole number, 0 or more")
         .replace("expected a nonzero u32", "expected a whole number, 1 or more")
@@ -196,7 +198,7 @@ fn in_plain_words(message: &str) -> String {
         .replace("unknown variant", "unknown value")
 }
 
-/// Keeps the message within an event.
+/// Keeps the message short enough for an event.
 const MOST_PROBLEMS: usize = 8;
 
 #[cfg(test)]

@@ -47,22 +47,22 @@ impl PrometheusSettings {
         !self.url.is_empty()
     }
 
-    /// Each rule that is broken, by its key.
+    /// The error message of each rule that is broken, by the setting's key.
     pub fn contradictions(&self) -> BTreeMap<&'static str, &'static str> {
         let is_made_of = |text: &str, others: &str| {
             !text.is_empty() && text.chars().all(|it| it.is_ascii_alphanumeric() || others.contains(it))
         };
         let is_name = |text: &str, others| is_made_of(text, others) && !text.starts_with(char::is_numeric);
         let address = self.url.strip_prefix("http://").or(self.url.strip_prefix("https://"));
-        let is_base_url =
-            address.is_some_and(|it| is_made_of(it, "-._~:/[]%") && !it.starts_with(['/', ':']));
+        let is_base_url = address
+            .is_some_and(|address| is_made_of(address, "-._~:/[]%") && !address.starts_with(['/', ':']));
         let (metric, label) =
             ("must be a metric's name; put selectors under matchers", "must be a label's name");
         let rules = [
             (
                 "url",
                 is_base_url || !self.is_enabled(),
-                "must read like http://prometheus-k8s.monitoring:9090, with no query and no password in it",
+                "must be a URL such as http://prometheus-k8s.monitoring:9090, with no query and no password in it",
             ),
             (
                 "length",

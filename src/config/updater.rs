@@ -38,7 +38,7 @@ pub struct ResizeTimeouts {
     pub in_progress: Period,
 }
 
-/// It opens on each of `days`, and if `to` is not after `from` it closes on the day after.
+/// A maintenance window that opens on each of `days`. If `to` is not after `from`, it closes on the next day.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Window {
@@ -67,13 +67,14 @@ struct Time(civil::Time);
 struct TimeZone(tz::TimeZone);
 
 impl UpdaterSettings {
-    /// When the next window opens, if there are windows and none is open.
+    /// When the next maintenance window opens. `None` if a window is open now, or if no windows are configured.
     pub fn closed_until(&self, now: Timestamp) -> Option<jiff::Zoned> {
         let zone = &self.time_zone.0;
         let today = zone.to_datetime(now).date();
         let dates = (-1..=7).filter_map(|days| today.checked_add(days.days()).ok());
-        let spells = dates.flat_map(|date| self.windows.iter().filter_map(move |it| it.on(date, zone)));
-        let (opens, _) = spells.filter(|(_, closes)| now < *closes).min()?;
+        let openings = dates
+            .flat_map(|date| self.windows.iter().filter_map(move |window| window.opening_on(date, zone)));
+        let (opens, _) = openings.filter(|(_, closes)| now < *closes).min()?;
         (now < opens).then(|| opens.to_zoned(zone.clone()))
     }
 
@@ -82,7 +83,7 @@ impl UpdaterSettings {
             (self.min_replicas >= 1, "minReplicas", "must be at least 1"),
             (self.change_threshold >= 0.0, "changeThreshold", "must not be negative"),
             (
-                self.windows.iter().all(|it| it.days.as_ref().is_none_or(|days| !days.is_empty())),
+                self.windows.iter().all(|window| window.days.as_ref().is_none_or(|days| !days.is_empty())),
                 "windows",
                 "days must not be empty; leave it out to mean every day",
             ),
@@ -92,9 +93,10 @@ impl UpdaterSettings {
 }
 
 impl Window {
-    fn on(&self, date: civil::Date, zone: &tz::TimeZone) -> Option<(Timestamp, Timestamp)> {
+    /// When the window opens and closes, if it opens on `date`.
+    fn opening_on(&self, date: civil::Date, zone: &tz::TimeZone) -> Option<(Timestamp, Timestamp)> {
         let is_listed =
-            |days: &Vec<Day>| days.iter().any(|it| *it as i8 == date.weekday().to_monday_zero_offset());
+            |days: &Vec<Day>| days.iter().any(|day| *day as i8 == date.weekday().to_monday_zero_offset());
         let last = if self.to > self.from { date } else { date.tomorrow().ok()? };
         let at = |date: civil::Date, Time(time)| zone.to_timestamp(date.to_datetime(time)).ok();
         at(date, self.from).zip(at(last, self.to)).filter(|_| self.days.as_ref().is_none_or(is_listed))
@@ -129,14 +131,14 @@ mod tests {
         let text = "updater: {timeZone: Europe/Berlin, windows: [{days: [Sat], from: '22:00', to: '04:00'}]}";
         let updater = Settings::parse(text).unwrap().updater;
         let opens =
-            |now: &str| updater.closed_until(now.parse().unwrap()).map(|it| it.timestamp().to_string());
+            |now: &str| updater.closed_until(now.parse().unwrap()).map(|time| time.timestamp().to_string());
         assert_eq!(opens("2026-03-28T20:59:59Z").as_deref(), Some("2026-03-28T21:00:00Z"));
         assert_eq!([opens("2026-03-28T21:00:00Z"), opens("2026-03-29T01:59:59Z")], [None, None]);
         assert_eq!(opens("2026-03-29T02:00:00Z").as_deref(), Some("2026-04-04T20:00:00Z"));
     }
 
     #[test]
-    fn a_faulty_window_is_named() {
+    fn an_invalid_window_gives_an_error_that_names_the_problem() {
         for (text, expected) in [
             ("timeZone: Mars/Olympus", "updater.timeZone"),
             ("windows: [{from: 22, to: '04:00'}]", "not a time of day"),

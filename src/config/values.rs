@@ -1,4 +1,4 @@
-//! The kinds of value that settings hold, valid by construction.
+//! Types for the values of settings. Each is validated when it is decoded.
 
 use std::{fmt, time::Duration};
 
@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::model::rough_duration;
 
-/// Each has the value as it was written.
+/// Why a value is invalid. A variant's field is the value as the user wrote it.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum ValueError {
     #[error("{0} is not a duration; write it like 90s, 12h or 8d")]
@@ -56,7 +56,7 @@ impl fmt::Display for Period {
     }
 }
 
-/// A [`Period`] of at least a second, so that it can pace a loop or divide a time.
+/// A [`Period`] of at least a second, which is safe to use as a loop's interval or as a divisor.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Period")]
 pub struct Interval(SignedDuration);

@@ -2,8 +2,8 @@
 
 use super::{ResourceList, ResourceName, resources::position};
 
-/// Millicores of CPU and whole units of everything else. What is not listed is zero, and
-/// arithmetic saturates.
+/// Amounts by resource: millicores of CPU, and whole units of every other resource. A resource that is not listed
+/// is zero. Arithmetic saturates.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Amounts(Vec<(ResourceName, i64)>);
 
@@ -12,6 +12,7 @@ impl Amounts {
         position(&self.0, name).map_or(0, |at| self.0[at].1)
     }
 
+    /// Whether the resource has an entry, even one of zero.
     pub fn lists(&self, name: &ResourceName) -> bool {
         position(&self.0, name).is_some()
     }
@@ -31,12 +32,12 @@ impl Amounts {
         other.iter().for_each(|(name, amount)| self.add_amount(name, amount.saturating_neg()));
     }
 
-    /// Whether there is room in this for all of `demand`.
+    /// Whether `demand` fits within these amounts. A negative amount counts as zero.
     pub fn holds(&self, demand: &Self) -> bool {
         demand.iter().all(|(name, amount)| amount <= self.get(name).max(0))
     }
 
-    /// By how much each of these is greater than the other's, where it is.
+    /// The difference `self - other`, with only the resources for which it is positive.
     pub fn beyond(&self, other: &Self) -> Self {
         let excess = self.iter().map(|(name, amount)| (name.clone(), amount.saturating_sub(other.get(name))));
         Self(excess.filter(|(_, amount)| *amount > 0).collect())

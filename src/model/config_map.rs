@@ -11,12 +11,13 @@ pub struct ConfigMap {
     pub key: Key,
     pub uid: Name,
     pub data: Labels,
-    /// For the state ConfigMap. It is read here, because decoding happens outside the cache's lock.
+    /// The decoded state, if this is the state ConfigMap. It is parsed together with the object so that the work
+    /// happens outside the cache's lock.
     pub stored: Option<Arc<StoredState>>,
 }
 
 impl ConfigMap {
-    /// The name under which cluster-autoscaler keeps the priorities of groups.
+    /// The name of the ConfigMap in which cluster-autoscaler keeps the priorities of node groups.
     pub const PRIORITIES: &str = "cluster-autoscaler-priority-expander";
 }
 

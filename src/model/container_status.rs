@@ -73,31 +73,36 @@ struct Termination {
 }
 
 impl ContainerStatus {
-    /// The OOM kills that the status shows, whether the container is now running, waiting or dead for good.
+    /// The OOM kills that the status shows, whether the container is running, waiting or terminated.
     ///
-    /// `grace_period` is how long the kubelet would wait before it sent SIGKILL itself.
+    /// `grace_period` is how long the kubelet would wait before sending SIGKILL itself.
     pub fn kills(&self, grace_period: SignedDuration) -> impl Iterator<Item = Kill> {
-        let ends = [&self.last_state, &self.state].into_iter().filter_map(|state| state.terminated.as_ref());
-        ends.filter_map(move |end| {
-            let at = end.finished_at?;
-            let failed_to_start = end.reason == "StartError" && end.message.contains("OOM-killed");
-            // containerd often reports a kill soon after a start as a plain error. A failed probe ends
-            // in SIGKILL too, but only after the grace period.
-            let is_unlabelled = end.reason == "Error"
-                && end.exit_code == Some(SIGKILL_EXIT_CODE)
-                && end.started_at.is_some_and(|start| at.duration_since(start) < grace_period.min(SOON));
-            (end.reason == "OOMKilled" || failed_to_start || is_unlabelled).then(|| Kill {
+        let terminations =
+            [&self.last_state, &self.state].into_iter().filter_map(|state| state.terminated.as_ref());
+        terminations.filter_map(move |termination| {
+            let at = termination.finished_at?;
+            let failed_to_start =
+                termination.reason == "StartError" && termination.message.contains("OOM-killed");
+            // containerd often reports an OOM kill soon after a start as a plain `Error`. A failed probe also ends
+            // in SIGKILL, but only after the grace period.
+            let is_unreported_kill = termination.reason == "Error"
+                && termination.exit_code == Some(SIGKILL_EXIT_CODE)
+                && termination
+                    .started_at
+                    .is_some_and(|start| at.duration_since(start) < grace_period.min(SOON_AFTER_START));
+            (termination.reason == "OOMKilled" || failed_to_start || is_unreported_kill).then(|| Kill {
                 container: self.name.clone(),
                 at,
                 evicted_using: None,
-                started: if failed_to_start { Some(at) } else { end.started_at },
+                started: if failed_to_start { Some(at) } else { termination.started_at },
             })
         })
     }
 
+    /// `None` if the container has never stopped, or has exited with code 0 and stays stopped.
     pub fn restart(&self) -> Option<Restart> {
         let State { running, waiting, terminated } = &self.state;
-        if terminated.as_ref().is_some_and(|end| end.exit_code == Some(0)) {
+        if terminated.as_ref().is_some_and(|termination| termination.exit_code == Some(0)) {
             return None;
         }
         Some(Restart {
@@ -118,4 +123,4 @@ impl ContainerStatus {
 }
 
 const SIGKILL_EXIT_CODE: i32 = 137;
-const SOON: SignedDuration = SignedDuration::from_secs(10);
+const SOON_AFTER_START: SignedDuration = SignedDuration::from_secs(10);

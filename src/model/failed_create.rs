@@ -14,8 +14,8 @@ pub struct FailedCreate {
     pub message: Name,
 }
 
-/// Whether the API server's words could be about a pod's size. A quota is left out because sizing
-/// keeps within it, and the rest of these have causes of their own.
+/// Whether the pod's size could be the cause of this refusal by the API server. Quota refusals do not count,
+/// because sizing stays within quotas. The other excluded messages name causes that are unrelated to size.
 pub fn may_concern_size(refusal: &str) -> bool {
     const OTHER_CAUSES: [&str; 9] = [
         "exceeded quota",
@@ -28,34 +28,36 @@ pub fn may_concern_size(refusal: &str) -> bool {
         "pod rejected: RuntimeClass",
         "failed to create PVC",
     ];
-    let says = |words: &&str| refusal.contains(words);
-    VERDICTS.iter().any(says) && !OTHER_CAUSES.iter().any(says)
+    let contains = |phrase: &&str| refusal.contains(phrase);
+    REFUSAL_PHRASES.iter().any(contains) && !OTHER_CAUSES.iter().any(contains)
 }
 
-/// The name of the ResourceQuota that the API server's words blame, if they blame one.
+/// The name of the exceeded ResourceQuota, if the refusal names one.
 pub fn refusing_quota(refusal: &str) -> Option<&str> {
     refusal.split_once("exceeded quota: ")?.1.split(',').next()
 }
 
-/// What the refused pod would have been charged under an entry of the quota. Only exceeded entries are listed.
+/// The amount that the refused pod requested of a quota entry, such as `requests.cpu`. The API server's message
+/// lists only the entries that were exceeded.
 pub fn requested_of_quota(refusal: &str, entry: &str) -> Option<Quantity> {
     let amounts = refusal.split_once(", requested: ")?.1.split(", used: ").next()?;
     amounts.split(',').find_map(|amount| amount.strip_prefix(entry)?.strip_prefix('=')?.parse().ok())
 }
 
-/// The start of a refusal's cause, without the pod's name, which differs from one try to the next.
+/// The first 300 bytes of a refusal's cause. The pod's name is cut off, because it differs with each attempt.
 pub fn policy_words(refusal: &str) -> &str {
-    let cause = &refusal[VERDICTS.iter().filter_map(|verdict| refusal.find(verdict)).min().unwrap_or(0)..];
+    let cause =
+        &refusal[REFUSAL_PHRASES.iter().filter_map(|phrase| refusal.find(phrase)).min().unwrap_or(0)..];
     truncated(cause, 300)
 }
 
-const VERDICTS: [&str; 3] = ["forbidden", "denied", "is invalid"];
+const REFUSAL_PHRASES: [&str; 3] = ["forbidden", "denied", "is invalid"];
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct WireEvent {
     metadata: Metadata,
-    involved_object: Involved,
+    involved_object: InvolvedObject,
     last_timestamp: Option<Timestamp>,
     series: Option<Series>,
     message: String,
@@ -63,7 +65,7 @@ struct WireEvent {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Involved {
+struct InvolvedObject {
     api_version: String,
     kind: String,
     name: Name,
@@ -76,16 +78,16 @@ struct Series {
 }
 
 impl From<WireEvent> for FailedCreate {
-    fn from(WireEvent { metadata, involved_object: it, last_timestamp, series, message }: WireEvent) -> Self {
+    fn from(WireEvent { metadata, involved_object, last_timestamp, series, message }: WireEvent) -> Self {
         let message = message.trim_start_matches("(combined from similar events): ");
         Self {
             key: metadata.key(),
             controller: Owner {
-                kind: OwnerKind::new(&it.api_version, &it.kind),
-                key: Key::new(metadata.namespace, it.name),
+                kind: OwnerKind::new(&involved_object.api_version, &involved_object.kind),
+                key: Key::new(metadata.namespace, involved_object.name),
             },
             at: series
-                .and_then(|it| it.last_observed_time)
+                .and_then(|series| series.last_observed_time)
                 .or(last_timestamp)
                 .or(metadata.creation_timestamp),
             message: truncated(message, 500).into(),

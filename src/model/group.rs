@@ -12,7 +12,7 @@ use super::{Labels, Name, ResourceList, Taint};
 pub struct NodeGroups {
     pub usable: Vec<NodeGroup>,
     pub broken: Vec<BrokenGroup>,
-    /// A provider cannot be reached, so a group that is not listed may still exist.
+    /// Whether a provider cannot be reached. If so, a group that is not listed may still exist.
     pub is_partial: bool,
 }
 
@@ -22,22 +22,24 @@ pub struct NodeGroup {
     pub id: Name,
     pub min: u32,
     pub max: u32,
-    /// The size that has been asked for, nodes still on their way included.
+    /// The requested number of nodes, including those that are still being created.
     pub target: u32,
     pub instances: Vec<Instance>,
     pub declared: Declared,
-    /// Changes when new members would differ from earlier ones, which voids what was learnt from those.
+    /// A fingerprint of the group's node configuration. It changes when new nodes would differ from earlier nodes,
+    /// and the template that was learnt from the earlier nodes is then discarded.
     pub shape: Name,
-    /// Changes whenever the target does, so that a resize can be conditional.
+    /// Changes whenever `target` does, so that a resize can fail if someone else has resized the group first.
     pub version: Name,
     pub options: GroupOptions,
-    /// What the provider says is wrong with the group as a whole.
+    /// An error that the provider reports for the whole group rather than for one instance.
     pub failure: Option<GroupFailure>,
-    /// Why none of its nodes may be removed now, as a predicate of the group.
+    /// Why none of the group's nodes may be removed now. The text completes the sentence "the group …", as "is
+    /// rolling out" does.
     pub unsettled: Option<String>,
 }
 
-/// The group's own values for the settings of these names.
+/// A group's overrides of the settings with the same names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct GroupOptions {
@@ -52,80 +54,83 @@ pub struct GroupOptions {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GroupFailure {
+    /// The provider's error message.
     pub words: String,
-    /// If it is an attempt that failed, rather than a state that lasts, when that began.
+    /// When the failed attempt began. `None` if the failure is a lasting state rather than one attempt.
     pub at: Option<Timestamp>,
 }
 
-/// One machine of a group. There are thousands to publish, so what is usual is left out.
+/// One machine of a group. The state ConfigMap may hold thousands, so fields at their default are not stored.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Instance {
     #[serde(skip_serializing_if = "is_default")]
     pub id: Name,
-    /// The node that it registered as, which may since have been deleted.
+    /// The Node that the machine registered as. That Node may have been deleted since.
     #[serde(skip_serializing_if = "is_default")]
     pub node: Option<Name>,
     #[serde(skip_serializing_if = "is_default")]
     pub created: Option<Timestamp>,
-    /// The provider's words, if it has given up on it.
+    /// The provider's error message, if the provider has given up on the machine.
     #[serde(skip_serializing_if = "is_default")]
     pub failure: Option<String>,
-    /// The provider's words on what it is waiting for.
+    /// The provider's message about what the machine is waiting for.
     #[serde(skip_serializing_if = "is_default")]
     pub progress: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub terminating: bool,
-    /// It is of an earlier shape.
+    /// Whether the machine was created from an earlier configuration of its group.
     #[serde(skip_serializing_if = "is_default")]
     pub is_outdated: bool,
-    /// The provider cannot be told to remove this one rather than any.
+    /// Whether the provider has no way to remove this particular machine when its group shrinks.
     #[serde(skip_serializing_if = "is_default")]
     pub is_anonymous: bool,
-    /// Why the provider might remove it in place of another that it is told to.
+    /// Why the provider might remove this machine when it is asked to remove a different one.
     #[serde(skip_serializing_if = "is_default")]
     pub goes_first: Option<String>,
 }
 
-/// What the provider says about a new member. Whatever it leaves out is unknown, not absent.
+/// The provider's description of a new node of a group. A value that is missing is unknown: the node may still have
+/// it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Declared {
     pub capacity: ResourceList,
     pub allocatable: ResourceList,
     pub labels: Labels,
-    /// For a group that spans zones, the labels of each.
+    /// For a group that spans zones, the labels of each zone.
     pub zones: Vec<Labels>,
     pub taints: Vec<Taint>,
+    /// By CSI driver, how many volumes a node can attach. `None` means no limit.
     pub attach_limits: BTreeMap<Name, Option<u32>>,
-    /// How a person can declare more.
+    /// Tells the user how to declare the missing values to this provider.
     pub advice: String,
 }
 
-/// A group that is meant to be scaled and cannot be.
+/// A group that is configured for autoscaling but cannot be scaled.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BrokenGroup {
     pub id: Name,
     pub problem: String,
 }
 
-/// Why a group's size was not set, with the provider's own words.
+/// Why a group could not be resized. Each string is the provider's error message.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum ResizeError {
     #[error("the group changed meanwhile")]
     Changed,
     #[error("{0}")]
     Refused(String),
-    /// The resize may have landed, and it is safe to try again.
+    /// The resize may or may not have taken effect, and a retry is safe.
     #[error("{0}")]
     Passing(String),
-    /// The resize may have landed, and must not be tried again.
+    /// The resize may or may not have taken effect, and must not be retried.
     #[error("{0}")]
     LowConfidence(String),
 }
 
 impl NodeGroups {
-    /// All that is known of a provider that cannot be reached.
+    /// The listing for a provider that cannot be reached: no usable groups, and one broken entry for the provider.
     pub fn outage(provider: &str, problem: impl ToString) -> Self {
         let broken = vec![BrokenGroup { id: provider.into(), problem: problem.to_string() }];
         Self { usable: Vec::new(), broken, is_partial: true }
@@ -138,12 +143,13 @@ impl NodeGroups {
         }
     }
 
-    /// Adds another provider's. An id names one group everywhere, so the earlier provider keeps it.
+    /// Adds another provider's groups. Group ids must be unique across providers, so a group whose id is already
+    /// taken is listed as broken.
     pub fn merge(&mut self, later: Self) {
         for group in later.usable {
             let is_taken = self.get(&group.id).is_some();
-            let clash = || Err("another provider has a group of this name, which is used instead");
-            self.add(group.id.clone(), if is_taken { clash() } else { Ok(group) });
+            let conflict = || Err("another provider has a group of this name, which is used instead");
+            self.add(group.id.clone(), if is_taken { conflict() } else { Ok(group) });
         }
         self.broken.extend(later.broken);
         self.is_partial |= later.is_partial;
@@ -155,7 +161,7 @@ impl NodeGroups {
 }
 
 impl NodeGroup {
-    /// Those that are not on their way out.
+    /// The instances that are not terminating.
     pub fn present(&self) -> impl Iterator<Item = &Instance> {
         self.instances.iter().filter(|instance| !instance.terminating)
     }

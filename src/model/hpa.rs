@@ -1,4 +1,4 @@
-//! A HorizontalPodAutoscaler, as far as it depends on requests and on quotas.
+//! The parts of a HorizontalPodAutoscaler that interact with requests and quotas.
 
 use serde::Deserialize;
 
@@ -10,15 +10,23 @@ pub struct Hpa {
     pub key: Key,
     pub target: Owner,
     pub max_replicas: u32,
-    /// The resources whose usage it divides by the request, each of one container or of all.
-    utilizations: Vec<(Name, Option<Name>)>,
+    /// The metrics that divide usage by the request, and so change when the request does.
+    utilizations: Vec<Utilization>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Utilization {
+    resource: Name,
+    /// `None` means all the containers of the pod.
+    container: Option<Name>,
 }
 
 impl Hpa {
     /// Whether changing this request would change the number of replicas.
     pub fn depends_on(&self, container: &str, resource: Resource) -> bool {
-        self.utilizations.iter().any(|(name, only)| {
-            &**name == resource.name() && only.as_deref().is_none_or(|only| only == container)
+        self.utilizations.iter().any(|metric| {
+            &*metric.resource == resource.name()
+                && metric.container.as_deref().is_none_or(|name| name == container)
         })
     }
 }
@@ -64,12 +72,15 @@ struct Target {
 impl From<Object<Spec, serde::de::IgnoredAny>> for Hpa {
     fn from(Object { metadata, spec, .. }: Object<Spec, serde::de::IgnoredAny>) -> Self {
         let Spec { scale_target_ref: target, max_replicas, measures } = spec;
-        // Without metrics, as in autoscaling/v1, it follows CPU utilisation.
-        let implied = measures.is_empty().then(|| (Resource::Cpu.name().into(), None));
+        // An HPA without metrics, as in autoscaling/v1, scales on CPU utilisation.
+        let implied = measures
+            .is_empty()
+            .then(|| Utilization { resource: Resource::Cpu.name().into(), container: None });
         let written = measures
             .into_iter()
             .filter_map(|metric| metric.resource.or(metric.container_resource))
-            .filter(|metric| metric.target.average_utilization.is_some());
+            .filter(|metric| metric.target.average_utilization.is_some())
+            .map(|metric| Utilization { resource: metric.name, container: metric.container });
         Self {
             key: metadata.key(),
             target: Owner {
@@ -77,7 +88,7 @@ impl From<Object<Spec, serde::de::IgnoredAny>> for Hpa {
                 key: Key::new(metadata.namespace, target.name),
             },
             max_replicas,
-            utilizations: written.map(|metric| (metric.name, metric.container)).chain(implied).collect(),
+            utilizations: written.chain(implied).collect(),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The ways in which a container is seen to have run out of memory.
+//! Signs that a container ran out of memory: OOM kills, and evictions under memory pressure.
 
 use std::fmt;
 
@@ -7,11 +7,12 @@ use serde::Deserialize;
 
 use super::{Key, Labels, Name, Quantity};
 
+/// One time that a container was stopped for using too much memory.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kill {
     pub container: Name,
     pub at: Timestamp,
-    /// What it was using, if its node evicted it. Otherwise the kernel killed it.
+    /// The container's memory use in bytes, if the kubelet evicted the pod. `None` for an OOM kill by the kernel.
     pub evicted_using: Option<i64>,
     pub started: Option<Timestamp>,
 }
@@ -23,7 +24,8 @@ impl Kill {
     }
 }
 
-/// A plain init container that was OOM-killed. plimsoll does not size those, so it can only say so.
+/// An OOM kill of an init container that is not a sidecar. plimsoll does not size such containers, so it only
+/// reports the kill.
 #[derive(Clone, Debug, PartialEq)]
 pub struct InitContainerKill {
     pub container: Name,
@@ -52,7 +54,7 @@ pub struct PressureEviction {
 #[serde(default, rename_all = "camelCase")]
 struct WireEvent {
     metadata: EventMetadata,
-    involved_object: Involved,
+    involved_object: InvolvedObject,
 }
 
 #[derive(Default, Deserialize)]
@@ -66,7 +68,7 @@ struct EventMetadata {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Involved {
+struct InvolvedObject {
     name: Name,
     uid: Name,
 }

@@ -20,11 +20,13 @@ impl Labels {
         Some(&self.0[at].1)
     }
 
+    /// The entries of both maps. For a key that both have, `later` wins.
     pub fn overlaid(&self, later: &Self) -> Self {
         self.iter().chain(later.iter()).map(|(key, value)| (key.clone(), value.clone())).collect()
     }
 
-    /// Drops this copy of the whole, or else of each string, that `other` holds too.
+    /// Saves memory by sharing `other`'s allocations: the whole map if the two are equal, and otherwise each equal
+    /// key and value.
     pub fn share_with(&mut self, other: &Self) {
         share(self, other);
         for (key, value) in Arc::get_mut(&mut self.0).into_iter().flatten() {
@@ -56,7 +58,7 @@ impl Serialize for Labels {
     }
 }
 
-/// Of two entries with one key, the later wins.
+/// If a key is repeated, its last value wins.
 impl<K: Into<Name>, V: Into<Name>> FromIterator<(K, V)> for Labels {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(entries: I) -> Self {
         entries.into_iter().map(|(key, value)| (key.into(), value.into())).collect::<BTreeMap<_, _>>().into()

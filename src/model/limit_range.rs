@@ -10,7 +10,7 @@ pub struct LimitRange {
     pub pods: Limits,
 }
 
-/// The entry of one type. The API server allows no second one in the same object.
+/// A LimitRange's entry for one `type`, such as `Container`. The API server allows one entry per type.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Limits {
@@ -30,13 +30,14 @@ struct WireSpec {
 
 impl From<Object<WireSpec, IgnoredAny>> for LimitRange {
     fn from(Object { metadata, spec, .. }: Object<WireSpec, IgnoredAny>) -> Self {
-        let of =
-            |kind| spec.limits.iter().flatten().find(|it| &*it.kind == kind).cloned().unwrap_or_default();
-        let mut containers = of("Container");
-        // The API server fills these in; a file has not been through it.
+        let limits_of = |kind| {
+            spec.limits.iter().flatten().find(|limits| &*limits.kind == kind).cloned().unwrap_or_default()
+        };
+        let mut containers = limits_of("Container");
+        // The API server applies these defaults, but an object that is read from a file does not have them yet.
         containers.default.fill_from(&containers.max);
         containers.default_request.fill_from(&containers.default);
         containers.default_request.fill_from(&containers.min);
-        Self { key: metadata.key(), containers, pods: of("Pod") }
+        Self { key: metadata.key(), containers, pods: limits_of("Pod") }
     }
 }

@@ -25,15 +25,15 @@ pub struct MachineGroup {
     pub paused: bool,
     pub terminating: bool,
     pub revision: MachineRevision,
-    /// The labels and taints of the template of its Machines.
+    /// The labels of the group's Machine template. `taints` comes from the same template.
     pub machine_labels: Labels,
     pub taints: Vec<Taint>,
-    /// A pool's members.
+    /// The provider IDs of a MachinePool's instances.
     pub provider_ids: Vec<Name>,
     pub failure: Option<String>,
 }
 
-/// What a Machine is made from. A change to it is rolled out by replacing machines.
+/// The configuration from which a Machine is created. Cluster API rolls out a change by replacing Machines.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct MachineRevision {
     pub infrastructure: Option<Owner>,
@@ -58,7 +58,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Makes it the first to go when its group shrinks.
+    /// The annotation that makes a Machine the first to be deleted when its group shrinks.
     pub const DELETE_MARK: &str = "cluster.x-k8s.io/delete-machine";
 }
 
@@ -74,7 +74,7 @@ pub struct Infrastructure {
 pub enum InfrastructureError {
     #[error("it does not exist")]
     Missing,
-    /// With the API server's message.
+    /// Holds the API server's message.
     #[error("{0}")]
     Unreadable(String),
 }
@@ -142,7 +142,7 @@ struct Bootstrap {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Reference {
-    /// v1beta1 gives the first and v1beta2 the second.
+    /// v1beta1 sets `api_version`, and v1beta2 sets `api_group`.
     api_version: String,
     api_group: String,
     kind: String,
@@ -164,17 +164,22 @@ struct Status {
 
 impl Status {
     fn failure(&self) -> Option<String> {
-        let layers = iter::successors(Some(self), |status| status.deprecated.as_deref());
-        let words =
-            layers.flat_map(|it| [&it.failure_message, &it.failure_reason]).find(|words| !words.is_empty());
+        let statuses = iter::successors(Some(self), |status| status.deprecated.as_deref());
+        let message = statuses
+            .flat_map(|status| [&status.failure_message, &status.failure_reason])
+            .find(|message| !message.is_empty());
         let has_failed = self.phase == "Failed";
-        words
-            .map(|words| shortened(words))
+        message
+            .map(|message| shortened(message))
             .or_else(|| has_failed.then(|| self.progress().unwrap_or("its phase is Failed".into())))
     }
 
     fn progress(&self) -> Option<String> {
-        let unmet = |kind| self.conditions.iter().find(|it| it.is(kind, "False") && !it.message.is_empty());
+        let unmet = |kind| {
+            self.conditions
+                .iter()
+                .find(|condition| condition.is(kind, "False") && !condition.message.is_empty())
+        };
         ["InfrastructureReady", "Ready"]
             .into_iter()
             .find_map(unmet)
@@ -185,23 +190,30 @@ impl Status {
 impl From<Object<GroupSpec, Status>> for MachineGroup {
     fn from(Object { api_version, metadata, spec, status }: Object<GroupSpec, Status>) -> Self {
         let (template, machine) = (spec.template.metadata, spec.template.spec);
-        let infrastructure = machine.infrastructure_ref.map(|it| {
-            let version = if it.api_group.is_empty() { it.api_version } else { format!("{}/", it.api_group) };
+        let infrastructure = machine.infrastructure_ref.map(|reference| {
+            let version = if reference.api_group.is_empty() {
+                reference.api_version
+            } else {
+                format!("{}/", reference.api_group)
+            };
             Owner {
-                kind: OwnerKind::new(&version, &it.kind),
-                key: Key::new(metadata.namespace.clone(), it.name),
+                kind: OwnerKind::new(&version, &reference.kind),
+                key: Key::new(metadata.namespace.clone(), reference.name),
             }
         });
-        let failure_domains =
-            spec.failure_domains.into_iter().chain([machine.failure_domain]).filter(|it| !it.is_empty());
-        let labelled = metadata.labels.get("cluster.x-k8s.io/cluster-name").unwrap_or_default();
-        // A taint that is put on only at the start is there to be taken off.
+        let failure_domains = spec
+            .failure_domains
+            .into_iter()
+            .chain([machine.failure_domain])
+            .filter(|domain| !domain.is_empty());
+        let cluster_label = metadata.labels.get("cluster.x-k8s.io/cluster-name").unwrap_or_default();
+        // A taint that is applied only at initialization is meant to be removed later, so it is left out.
         let taints = machine.taints.into_iter().filter(|taint| taint.propagation != "OnInitialization");
         Self {
             key: metadata.key(),
             api_version,
             controller: metadata.controller(),
-            cluster_name: if spec.cluster_name.is_empty() { labelled.into() } else { spec.cluster_name },
+            cluster_name: if spec.cluster_name.is_empty() { cluster_label.into() } else { spec.cluster_name },
             terminating: metadata.deletion_timestamp.is_some(),
             resource_version: metadata.resource_version,
             labels: metadata.labels,

@@ -1,20 +1,25 @@
-//! The taints by which others see that scale-down may remove a node.
+//! The taints that tell other programs that scale-down may remove a node.
 
 use jiff::Timestamp;
 
 use super::Node;
 
+/// The scale-down taint that plimsoll has put on a node.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mark {
+    /// The node is not needed, and may be removed later.
     Candidate,
+    /// The node is being removed.
     Leaving,
 }
 
 impl Mark {
-    /// Says that the taint is plimsoll's, and whether the cordon is.
+    /// Shows that plimsoll added the taint. Its value is one of the three constants below.
     pub const ANNOTATION: &str = "plimsoll.dev/scale-down";
     pub const CANDIDATE: &str = "candidate";
+    /// The node is being removed, and someone else had already cordoned it.
     pub const TAINTED: &str = "leaving";
+    /// The node is being removed, and plimsoll cordoned it.
     pub const CORDONED: &str = "leaving,cordoned";
 
     pub fn taint(self) -> &'static str {
@@ -26,26 +31,34 @@ impl Mark {
 }
 
 impl Node {
-    /// The one that plimsoll has put on it.
+    /// The mark that plimsoll has put on the node. Another program's taint does not count.
     pub fn mark(&self) -> Option<Mark> {
         self.annotations
             .get(Mark::ANNOTATION)
-            .map(|it| if it == Mark::CANDIDATE { Mark::Candidate } else { Mark::Leaving })
+            .map(|value| if value == Mark::CANDIDATE { Mark::Candidate } else { Mark::Leaving })
     }
 
-    /// When it was tainted for removal, by whomever. The value is in Unix seconds.
+    /// When the node was tainted for removal, by plimsoll or by another program. The taint's value is in Unix
+    /// seconds, and an unreadable value counts as the epoch.
     pub fn doomed_at(&self) -> Option<Timestamp> {
         let taint = self.taints.iter().find(|taint| *taint.key == *Mark::Leaving.taint())?;
-        Some(taint.value.parse().ok().and_then(|it| Timestamp::from_second(it).ok()).unwrap_or_default())
+        Some(
+            taint
+                .value
+                .parse()
+                .ok()
+                .and_then(|seconds| Timestamp::from_second(seconds).ok())
+                .unwrap_or_default(),
+        )
     }
 
-    /// As it would be if its removal were undone.
+    /// The node as it would be if its removal were undone.
     pub fn unmarked(&self) -> Self {
         let mut node = self.clone();
         node.cordoned &= self.annotations.get(Mark::ANNOTATION) != Some(Mark::CORDONED);
-        node.taints.retain(|it| {
-            *it.key != *Mark::Leaving.taint()
-                && (node.cordoned || &*it.key != "node.kubernetes.io/unschedulable")
+        node.taints.retain(|taint| {
+            *taint.key != *Mark::Leaving.taint()
+                && (node.cordoned || &*taint.key != "node.kubernetes.io/unschedulable")
         });
         node
     }

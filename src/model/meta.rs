@@ -1,4 +1,4 @@
-//! What every object has: a name, and perhaps a controller.
+//! Metadata that all objects have in common, such as names and owners.
 
 use std::{fmt, sync::Arc};
 
@@ -10,14 +10,14 @@ use super::{Annotations, Labels};
 /// A string that many records can share.
 pub type Name = Arc<str>;
 
-/// Drops a copy of what someone else holds too.
-pub fn share<T: Clone + PartialEq>(mine: &mut T, theirs: &T) {
-    if mine == theirs {
-        mine.clone_from(theirs);
+/// If the two are equal, replaces `value` with a clone of `other`, so that they share one allocation.
+pub fn share<T: Clone + PartialEq>(value: &mut T, other: &T) {
+    if value == other {
+        value.clone_from(other);
     }
 }
 
-/// Names an object within its kind. The namespace is empty for a cluster-scoped one.
+/// Identifies an object within its kind. The namespace is empty for a cluster-scoped object.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", from = "String")]
 pub struct Key {
@@ -59,7 +59,7 @@ impl fmt::Display for Key {
     }
 }
 
-/// Names an object that can control others, whether or not it exists.
+/// A reference to an object that can control other objects. The object need not exist.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Owner {
     pub kind: OwnerKind,
@@ -121,7 +121,7 @@ impl OwnerKind {
     }
 }
 
-/// The outline of an object on the wire, from which a slim record is made.
+/// The top-level fields of an object's JSON. The types of this module are converted from it.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Object<Spec: Default, Status: Default> {

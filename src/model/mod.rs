@@ -1,6 +1,6 @@
 //! Exact quantities, and Kubernetes objects reduced to the fields that decisions read.
 //!
-//! Each record decodes straight from the API server's JSON; everything else is skipped unparsed.
+//! Each type decodes directly from the API server's JSON, and skips the fields that it does not keep.
 
 mod amounts;
 mod backoff;

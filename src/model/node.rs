@@ -20,9 +20,9 @@ pub struct Node {
     pub allocatable: Amounts,
     pub cordoned: bool,
     pub ready: bool,
-    /// Its kubelet has stopped reporting.
+    /// Whether the kubelet has stopped reporting.
     pub unreachable: bool,
-    /// The 34 of its kubelet's v1.34.3.
+    /// For example, 34 for a kubelet of version v1.34.3.
     pub kubelet_minor_version: Option<u16>,
 }
 
@@ -68,13 +68,14 @@ struct WireStatus {
 
 impl From<Object<WireSpec, WireStatus>> for Node {
     fn from(Object { metadata, spec, status, .. }: Object<WireSpec, WireStatus>) -> Self {
-        let is = |kind, state| status.conditions.iter().any(|condition| condition.is(kind, state));
+        let has_condition = |kind, state| status.conditions.iter().any(|condition| condition.is(kind, state));
         let (capacity, allocatable) = (status.capacity.as_ref(), status.allocatable.as_ref());
-        let machine = ["cluster.x-k8s.io/cluster-namespace", "cluster.x-k8s.io/machine"]
-            .map(|key| metadata.annotations.get(key));
+        let [machine_namespace, machine_name] =
+            ["cluster.x-k8s.io/cluster-namespace", "cluster.x-k8s.io/machine"]
+                .map(|key| metadata.annotations.get(key));
         let version = &status.node_info.kubelet_version;
         Self {
-            machine: machine[0].zip(machine[1]).map(|(namespace, name)| Key::new(namespace, name)),
+            machine: machine_namespace.zip(machine_name).map(|(namespace, name)| Key::new(namespace, name)),
             name: metadata.name,
             provider_id: spec.provider_id,
             created: metadata.creation_timestamp,
@@ -85,8 +86,8 @@ impl From<Object<WireSpec, WireStatus>> for Node {
             capacity: capacity.or(allocatable).map(Into::into).unwrap_or_default(),
             allocatable: allocatable.or(capacity).map(Into::into).unwrap_or_default(),
             cordoned: spec.unschedulable,
-            ready: is("Ready", "True") && !is("NetworkUnavailable", "True"),
-            unreachable: is("Ready", "Unknown"),
+            ready: has_condition("Ready", "True") && !has_condition("NetworkUnavailable", "True"),
+            unreachable: has_condition("Ready", "Unknown"),
             kubelet_minor_version: version.split('.').nth(1).and_then(|minor| minor.parse().ok()),
         }
     }

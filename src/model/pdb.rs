@@ -1,4 +1,4 @@
-//! A PodDisruptionBudget, and what the Eviction API will make of it.
+//! A PodDisruptionBudget, and a prediction of whether the Eviction API will allow an eviction under it.
 
 use serde::Deserialize;
 
@@ -27,11 +27,14 @@ impl Pdb {
         self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
     }
 
-    /// Whether the pod may go, after `spent` other Ready ones that the status does not show.
-    pub fn allows(&self, pod: &Pod, spent: i32) -> bool {
+    /// Whether the budget allows this pod's eviction. `already_disrupted` is the number of other Ready pods whose
+    /// disruption the status does not show yet.
+    pub fn allows(&self, pod: &Pod, already_disrupted: i32) -> bool {
         let PdbStatus { disruptions_allowed, current_healthy, desired_healthy, .. } = self.status;
-        let is_met = desired_healthy > 0 && current_healthy.saturating_sub(spent) >= desired_healthy;
-        disruptions_allowed > spent || (!pod.ready && (self.always_allows_unready || is_met))
+        let has_enough_healthy =
+            desired_healthy > 0 && current_healthy.saturating_sub(already_disrupted) >= desired_healthy;
+        disruptions_allowed > already_disrupted
+            || (!pod.ready && (self.always_allows_unready || has_enough_healthy))
     }
 }
 

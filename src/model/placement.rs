@@ -1,4 +1,4 @@
-//! The rules, other than size, by which pods and nodes choose each other.
+//! A pod's scheduling constraints other than its resource requests.
 
 use std::fmt;
 
@@ -18,17 +18,18 @@ pub struct Placement {
     pub host_ports: Vec<HostPort>,
     pub pod_affinity: Vec<PodTerm>,
     pub pod_anti_affinity: Vec<PodTerm>,
-    /// Only the constraints that filter.
+    /// Only the constraints with `whenUnsatisfiable: DoNotSchedule`.
     pub spreads: Vec<Spread>,
-    /// `None` is the default one.
+    /// `None` means the default scheduler.
     pub scheduler: Option<Name>,
+    /// The names of the pod's scheduling gates.
     pub gates: Vec<Name>,
     pub has_resource_claims: bool,
     pub never_preempts: bool,
 }
 
 impl Placement {
-    /// The node that the affinity names, if it allows no other, as that of a DaemonSet's pod does.
+    /// The node's name, if the affinity pins the pod to one node, as it does for a DaemonSet's pod.
     pub fn only_node(&self) -> Option<&Name> {
         let mut named = self.node_terms.iter().flatten().map(NodeTerm::named_node);
         let first = named.next()??;
@@ -134,14 +135,14 @@ impl NodeTerm {
         Self { match_expressions, match_fields: Vec::new() }
     }
 
-    /// Whether the term asks for a label to be among values that include this one.
+    /// Whether the term has an `In` expression for `key` whose values include `value`.
     pub fn lists(&self, key: &str, value: &str) -> bool {
         let mut rules =
             self.match_expressions.iter().filter(|rule| *rule.key == *key && &*rule.operator == "In");
         rules.any(|rule| rule.matches(Some(value)))
     }
 
-    /// The term with another key in place of `from`, or `None` if it does not mention that.
+    /// A copy of the term with the label key `from` replaced by `to`, or `None` if the term does not use `from`.
     pub fn rekeyed(&self, from: &str, to: &str) -> Option<Self> {
         let mut term = self.clone();
         term.match_expressions
@@ -168,7 +169,7 @@ impl NodeTerm {
         self.named_node().is_some()
     }
 
-    /// As a volume's term is matched, without its fields.
+    /// Evaluates `matchExpressions` and ignores `matchFields`, as the scheduler does for a volume's node affinity.
     pub fn matches_labels(&self, labels: &Labels) -> bool {
         !(self.match_expressions.is_empty() && self.match_fields.is_empty())
             && self.match_expressions.iter().all(|rule| rule.matches(labels.get(&rule.key)))
@@ -198,7 +199,7 @@ impl fmt::Display for NodeTerm {
 pub struct HostPort {
     pub number: i32,
     pub protocol: Name,
-    /// `None` is every address.
+    /// `None` means every address.
     pub address: Option<Name>,
 }
 

@@ -18,26 +18,27 @@ pub struct Pod {
     pub annotations: Annotations,
     pub controller: Option<Arc<Owner>>,
     pub spec: Arc<PodSpec>,
-    /// Kept apart from the spec, which a StatefulSet's replicas could not share otherwise.
+    /// Kept outside `spec` because each replica of a StatefulSet has its own claims, which would prevent the
+    /// replicas from sharing one spec.
     pub volumes: Box<[Volume]>,
     pub node: Option<Name>,
-    /// The node on which the scheduler is preempting others to make room.
+    /// The node on which the scheduler is preempting other pods to make room for this pod.
     pub nominated_node: Option<Name>,
     pub phase: Phase,
     pub created: Option<Timestamp>,
     pub started: Option<Timestamp>,
-    /// When its grace period ends, once it is being deleted.
+    /// The `deletionTimestamp`, which is when the grace period of a terminating pod ends.
     pub deleted: Option<Timestamp>,
     pub ready: bool,
     /// When `ready` last changed.
     pub ready_changed: Option<Timestamp>,
-    /// The scheduler's words, if it has tried the pod and found no node.
+    /// The scheduler's message, if it has tried to place the pod and found no node.
     pub unschedulable: Option<Name>,
-    /// What it holds on its node during a resize, if that is not what its spec asks for.
+    /// The resources that the pod occupies on its node during a resize, if they differ from its spec.
     pub resizing_demand: Option<Box<Amounts>>,
     pub resize: Option<Box<Resize>>,
-    /// Whether its kubelet reports the resources of containers, which one that can resize them does.
-    /// `None` while no container has shown that.
+    /// Whether the containers' statuses include their resources, which shows that the kubelet supports in-place
+    /// resize. `None` until a container is running or has reported its resources.
     pub reports_resources: Option<bool>,
     /// The OOM kills that its status shows.
     pub kills: Box<[Kill]>,
@@ -65,7 +66,7 @@ impl Pod {
         matches!(self.phase, Phase::Succeeded | Phase::Failed)
     }
 
-    /// Neither finished nor on its way out.
+    /// Whether the pod is neither finished nor terminating.
     pub fn is_live(&self) -> bool {
         !self.is_finished() && !self.is_terminating()
     }
@@ -74,25 +75,27 @@ impl Pod {
         self.deleted.is_some()
     }
 
-    /// Terminating, and not stuck at it, as on a lost node or behind a finalizer.
+    /// Whether the pod is terminating and should be gone soon. A pod that is a minute past its grace period counts
+    /// as stuck, as happens on a lost node or with a finalizer.
     pub fn is_about_to_go(&self, now: Timestamp) -> bool {
         !self.is_finished()
             && self.deleted.is_some_and(|due| now.duration_since(due) < SignedDuration::from_mins(1))
     }
 
-    /// Whether the two are sure to have the same controllers, and so the same VPAs.
+    /// Whether the two pods are certain to have the same controllers, and so the same VPAs.
     pub fn is_owned_like(&self, other: &Self) -> bool {
         self.controller == other.controller && self.labels == other.labels
     }
 
-    /// Whether the two are replicas with one size, and one account of how they came by it.
+    /// Whether the two pods are replicas with the same spec, the same resize in progress, and the same annotations,
+    /// which record how they were sized.
     pub fn is_sized_like(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.spec, &other.spec)
             && (&self.annotations, &self.controller, &self.resize)
                 == (&other.annotations, &other.controller, &other.resize)
     }
 
-    /// The size that its containers really have.
+    /// The spec with the resources that the containers actually have, which differ from `spec` during a resize.
     pub fn applied(&self) -> &Arc<PodSpec> {
         self.resize.as_ref().map_or(&self.spec, |resize| &resize.applied)
     }
@@ -106,8 +109,8 @@ impl Pod {
         self.restarts.iter().find(|restart| *restart.container == *container)
     }
 
-    /// Whether the pod serves nobody because this container keeps stopping. A container that is
-    /// starting up after a single stop, such as a database that replays its log, is not down.
+    /// Whether the pod is not Ready because this container keeps stopping. A container that is starting up after a
+    /// single stop, such as a database that replays its log, does not count as down.
     pub fn is_down_by(&self, container: &str) -> bool {
         let is_down = |restart: &Restart| match restart.state {
             // Old restarts say nothing about a pod that has been Ready since.
@@ -123,7 +126,8 @@ impl Pod {
     /// The init container that has been OOM-killed and has not completed since, if there is one.
     pub fn init_container_kill(&self) -> Option<InitContainerKill> {
         self.kills.iter().find_map(|kill| {
-            let container = self.spec.container(&kill.container).filter(|it| it.role == Role::Init)?;
+            let container =
+                self.spec.container(&kill.container).filter(|container| container.role == Role::Init)?;
             self.restart_of(&kill.container).map(|_| InitContainerKill {
                 container: container.name.clone(),
                 limit: container.resources.limits.get(Resource::Memory),
@@ -131,7 +135,7 @@ impl Pod {
         })
     }
 
-    /// A DaemonSet's pod, one marked as such, or a static pod, whose controller is its node.
+    /// Whether the pod belongs to its node: a DaemonSet's pod, a pod that is annotated as one, or a static pod.
     pub fn is_per_node(&self) -> bool {
         self.is_mirror()
             || self.controller.as_ref().is_some_and(|owner| owner.kind == OwnerKind::DaemonSet)
@@ -142,21 +146,23 @@ impl Pod {
         self.controller.as_ref().is_some_and(|owner| owner.kind.name() == "Node")
     }
 
-    /// Its place in a StatefulSet.
+    /// The number at the end of the pod's name, which for a StatefulSet's pod is its ordinal.
     pub fn ordinal(&self) -> Option<u32> {
         self.key.name.rsplit_once('-')?.1.parse().ok()
     }
 
+    /// Whether the pod is live, has no node, and is unschedulable or has a scheduling gate.
     pub fn needs_a_node(&self) -> bool {
-        let is_stopped = self.unschedulable.is_some() || !self.spec.placement.gates.is_empty();
-        is_stopped && self.node.is_none() && self.is_live()
+        let is_blocked = self.unschedulable.is_some() || !self.spec.placement.gates.is_empty();
+        is_blocked && self.node.is_none() && self.is_live()
     }
 
+    /// The resources that the scheduler counts against the pod's node.
     pub fn demand(&self) -> Amounts {
         self.resizing_demand.as_deref().map_or_else(|| self.spec.demand(), Clone::clone)
     }
 
-    /// The node whose room the pod takes, as it does until it is gone or finished.
+    /// The node that the pod is bound or nominated to. A pod occupies its node until it finishes or is gone.
     pub fn occupied_node(&self) -> Option<&Name> {
         self.node.as_ref().or(self.nominated_node.as_ref()).filter(|_| !self.is_finished())
     }
@@ -166,7 +172,7 @@ impl Pod {
         Self { spec, resizing_demand: None, resize: None, deleted: None, unschedulable: None, ..self.clone() }
     }
 
-    /// Drops this pod's copy of whatever `other` holds too.
+    /// Saves memory by sharing the allocations of the fields that are equal in `other`.
     pub fn share_with(&mut self, other: &Self) {
         share(&mut self.key.namespace, &other.key.namespace);
         share(&mut self.key.name, &other.key.name);
@@ -181,10 +187,11 @@ impl Pod {
 
 impl From<Object<WirePodSpec, WireStatus>> for Pod {
     fn from(Object { metadata, mut spec, status, .. }: Object<WirePodSpec, WireStatus>) -> Self {
-        let present = |name: &Name| (!name.is_empty()).then(|| name.clone());
+        let non_empty = |name: &Name| (!name.is_empty()).then(|| name.clone());
         let conditions = || status.conditions.iter();
-        let refusal = conditions().find(|it| it.is("PodScheduled", "False") && it.reason == "Unschedulable");
-        let (node, volumes) = (present(&spec.node_name), spec.take_volumes());
+        let unschedulable = conditions()
+            .find(|condition| condition.is("PodScheduled", "False") && condition.reason == "Unschedulable");
+        let (node, volumes) = (non_empty(&spec.node_name), spec.take_volumes());
         let spec = Arc::new(PodSpec { upstream: spec.upstream(&metadata.name), ..spec.into() });
         // The kubelet may stop a pod that is being deleted without any wait.
         let grace_seconds = spec.grace_period.unwrap_or(30);
@@ -201,7 +208,9 @@ impl From<Object<WirePodSpec, WireStatus>> for Pod {
                 .filter(|container| container.is_running() || container.resources.is_some())
                 .map(|container| container.resources.is_some())
                 .min(),
-            ready_changed: conditions().find(|it| it.kind == "Ready").and_then(|it| it.last_transition_time),
+            ready_changed: conditions()
+                .find(|condition| condition.kind == "Ready")
+                .and_then(|condition| condition.last_transition_time),
             uid: metadata.uid,
             labels: metadata.labels,
             annotations: metadata.annotations,
@@ -209,13 +218,13 @@ impl From<Object<WirePodSpec, WireStatus>> for Pod {
             node,
             spec,
             volumes,
-            nominated_node: present(&status.nominated_node_name),
+            nominated_node: non_empty(&status.nominated_node_name),
             kills: status.containers().flat_map(|container| container.kills(grace_period)).collect(),
             restarts: status.containers().filter_map(ContainerStatus::restart).collect(),
             phase: status.phase,
             started: status.start_time,
             ready: conditions().any(|condition| condition.is("Ready", "True")),
-            unschedulable: refusal.map(|it| truncated(&it.message, 500).into()),
+            unschedulable: unschedulable.map(|condition| truncated(&condition.message, 500).into()),
         }
     }
 }

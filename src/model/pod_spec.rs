@@ -15,14 +15,15 @@ pub struct PodSpec {
     pub placement: Placement,
     pub priority: i32,
     pub priority_class: Name,
-    /// These two matter only to the scopes of quotas.
+    /// This field and the next are used only to match ResourceQuota scopes.
     pub has_deadline: bool,
     pub has_cross_namespace_affinity: bool,
     pub is_for_windows: bool,
-    /// In seconds.
+    /// `terminationGracePeriodSeconds`.
     pub grace_period: Option<i64>,
-    /// The names of those that are on its node's disk.
+    /// The names of the volumes that are on the node's disk: `hostPath`, and `emptyDir` unless it is in memory.
     pub local_volumes: Box<[Name]>,
+    /// Set if the pod seems to run one of the programs that plimsoll replaces.
     pub upstream: Option<Box<UpstreamProgram>>,
 }
 
@@ -31,7 +32,7 @@ pub struct Container {
     pub name: Name,
     pub role: Role,
     pub resources: Requirements,
-    /// Whether its `resizePolicy` has it restarted to change that resource.
+    /// For each resource, whether the `resizePolicy` requires a restart to change it.
     pub restarts_for: PerResource<bool>,
     pub program: Program,
 }
@@ -79,7 +80,8 @@ impl PodSpec {
         !self.has_pod_level_resources() && self.qos() == Qos::Guaranteed
     }
 
-    /// The most that the containers state at any one moment, if any of them states a value.
+    /// The highest sum of a request or limit over the containers that run at the same time, init containers
+    /// included. `None` if no container sets the value.
     pub fn containers_total(&self, field: Field, name: impl Into<ResourceName>) -> Option<Quantity> {
         let name = name.into();
         let (mut running, mut peak) = (Quantity::ZERO, None);
@@ -101,8 +103,10 @@ impl PodSpec {
     /// Whether resizing to `next` would restart a container.
     pub fn restarts_to_become(&self, next: &Self) -> bool {
         self.containers.iter().zip(&next.containers).any(|(from, to)| {
-            let differs = |it| {
-                Field::ALL.iter().any(|field| from.resources[*field].get(it) != to.resources[*field].get(it))
+            let differs = |resource| {
+                Field::ALL
+                    .iter()
+                    .any(|field| from.resources[*field].get(resource) != to.resources[*field].get(resource))
             };
             Resource::ALL.into_iter().any(|resource| from.restarts_for[resource] && differs(resource))
         })
@@ -119,7 +123,8 @@ impl PodSpec {
         let pairs = || {
             counted.iter().flat_map(|resources| {
                 Resource::ALL.map(|resource| {
-                    Field::ALL.map(|field| resources[field].get(resource).filter(|it| it.is_positive()))
+                    Field::ALL
+                        .map(|field| resources[field].get(resource).filter(|quantity| quantity.is_positive()))
                 })
             })
         };
@@ -143,7 +148,7 @@ impl PodSpec {
         self
     }
 
-    /// What the scheduler charges a node for this pod, its place in the pod count included.
+    /// The resources that the scheduler counts against a node for this pod, including 1 of the resource `pods`.
     pub fn demand(&self) -> Amounts {
         let lists = self.containers.iter().map(|container| &container.resources.requests);
         let lists = lists.chain([&self.resources.requests, &self.overhead]);

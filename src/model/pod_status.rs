@@ -1,4 +1,5 @@
-//! Decodes a pod's status, and works out how far a resize has come and what it holds on its node.
+//! Decodes a pod's status. For a pod that is being resized, works out the state of the resize and the resources
+//! that the pod occupies on its node.
 
 use std::sync::Arc;
 
@@ -32,14 +33,16 @@ impl WireStatus {
     pub fn resize(&self, spec: &PodSpec, metadata: &Metadata) -> Option<Resize> {
         let applied = Arc::new(self.applied(spec)?);
         let current = |kind: &str| {
-            let mut conditions = self.conditions.iter().filter(|it| it.is(kind, "True"));
-            conditions.find(|it| it.observed_generation.is_none_or(|seen| seen >= metadata.generation))
+            let mut conditions = self.conditions.iter().filter(|condition| condition.is(kind, "True"));
+            conditions.find(|condition| {
+                condition.observed_generation.is_none_or(|seen| seen >= metadata.generation)
+            })
         };
         let (state, condition) = match (current("PodResizePending"), current("PodResizeInProgress")) {
-            (Some(it), _) if it.reason == "Infeasible" => (ResizeState::Infeasible, it),
-            (Some(it), _) => (ResizeState::Deferred, it),
-            (_, Some(it)) if it.reason == "Error" => (ResizeState::Failing, it),
-            (_, Some(it)) => (ResizeState::InProgress, it),
+            (Some(condition), _) if condition.reason == "Infeasible" => (ResizeState::Infeasible, condition),
+            (Some(condition), _) => (ResizeState::Deferred, condition),
+            (_, Some(condition)) if condition.reason == "Error" => (ResizeState::Failing, condition),
+            (_, Some(condition)) => (ResizeState::InProgress, condition),
             // A container that is not running takes its new size when it next starts.
             _ if self.observed_generation.is_some_and(|seen| seen >= metadata.generation) => return None,
             _ => {
@@ -51,21 +54,25 @@ impl WireStatus {
         Some(Resize { state, since: condition.last_transition_time, message, applied })
     }
 
-    /// `None` if the containers have what the spec asks for.
+    /// The spec with the resources that the containers actually have. `None` if those match `spec`.
     fn applied(&self, spec: &PodSpec) -> Option<PodSpec> {
         let mut applied = None::<PodSpec>;
-        for (index, container) in spec.containers.iter().enumerate().filter(|(_, it)| it.role != Role::Init) {
+        for (index, container) in
+            spec.containers.iter().enumerate().filter(|(_, container)| container.role != Role::Init)
+        {
             let status = self.containers().find(|status| status.name == container.name);
-            let Some(reported) = status.and_then(|it| it.resources.as_ref()) else { continue };
-            for (field, resource) in Field::ALL.into_iter().flat_map(|it| Resource::ALL.map(|of| (it, of))) {
-                let [asked, has] =
-                    [&container.resources, reported].map(|it| it[field].amount(resource).unwrap_or(0));
-                // The runtime rounds: to its least share or quota of CPU, and to pages of memory.
+            let Some(reported) = status.and_then(|status| status.resources.as_ref()) else { continue };
+            for (field, resource) in
+                Field::ALL.into_iter().flat_map(|field| Resource::ALL.map(|resource| (field, resource)))
+            {
+                let [desired, actual] = [&container.resources, reported]
+                    .map(|resources| resources[field].amount(resource).unwrap_or(0));
+                // The runtime rounds CPU up to its minimum share or quota, and memory to whole pages.
                 let is_rounding = match resource {
-                    Resource::Cpu => asked.max(has) <= 10,
-                    Resource::Memory => field == Field::Limit && asked.abs_diff(has) < 1 << 16,
+                    Resource::Cpu => desired.max(actual) <= 10,
+                    Resource::Memory => field == Field::Limit && desired.abs_diff(actual) < 1 << 16,
                 };
-                if asked != has && !is_rounding {
+                if desired != actual && !is_rounding {
                     let resources =
                         &mut applied.get_or_insert_with(|| spec.clone()).containers[index].resources;
                     resources[field].set(resource, reported[field].get(resource));
@@ -75,28 +82,32 @@ impl WireStatus {
         applied
     }
 
-    /// An increase takes room at once, and a decrease frees it only when the kubelet has applied it.
-    /// `None` if that comes to what the spec asks for.
+    /// The resources that the pod occupies on its node during a resize. An increase counts at once, and a decrease
+    /// only when the kubelet has applied it. `None` if the status agrees with the spec.
     pub fn demand_while_resizing(&self, spec: &PodSpec) -> Option<Amounts> {
-        let is_infeasible =
-            self.conditions.iter().any(|it| it.kind == "PodResizePending" && it.reason == "Infeasible");
-        let held = |asked: &ResourceList, applied: &Option<Requirements>, allocated: &ResourceList| {
+        let is_infeasible = self
+            .conditions
+            .iter()
+            .any(|condition| condition.kind == "PodResizePending" && condition.reason == "Infeasible");
+        let held = |desired: &ResourceList, applied: &Option<Requirements>, allocated: &ResourceList| {
             let applied = &applied.as_ref()?.requests;
-            if applied == asked && (allocated == asked || allocated.is_empty()) {
+            if applied == desired && (allocated == desired || allocated.is_empty()) {
                 return None;
             }
-            let mut held = if is_infeasible { ResourceList::default() } else { asked.clone() };
+            let mut held = if is_infeasible { ResourceList::default() } else { desired.clone() };
             for (name, quantity) in applied.iter().chain(allocated.iter()) {
                 held.set(name.clone(), held.get(name.clone()).max(Some(quantity)));
             }
             Some(held)
         };
         let mut resized = None::<PodSpec>;
-        for (index, container) in spec.containers.iter().enumerate().filter(|(_, it)| it.role != Role::Init) {
+        for (index, container) in
+            spec.containers.iter().enumerate().filter(|(_, container)| container.role != Role::Init)
+        {
             let status = self.containers().find(|status| status.name == container.name);
-            if let Some(held) = status
-                .and_then(|it| held(&container.resources.requests, &it.resources, &it.allocated_resources))
-            {
+            if let Some(held) = status.and_then(|status| {
+                held(&container.resources.requests, &status.resources, &status.allocated_resources)
+            }) {
                 resized.get_or_insert_with(|| spec.clone()).containers[index].resources.requests = held;
             }
         }

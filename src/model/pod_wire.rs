@@ -57,12 +57,13 @@ impl From<WirePodSpec> for PodSpec {
             if role != Role::Init {
                 host_ports.extend(ports.into_iter().filter_map(|port| port.on_host(wire.host_network)));
             }
-            // The API server does this to pods, but not to templates or to files.
+            // The API server defaults requests to limits in pods, but not in templates or in objects read from
+            // files.
             resources.requests.fill_from(&resources.limits);
             let restarts_for = PerResource::from_fn(|resource| {
-                resize_policy
-                    .iter()
-                    .any(|it| it.resource_name == resource.name() && it.restart_policy == "RestartContainer")
+                resize_policy.iter().any(|policy| {
+                    policy.resource_name == resource.name() && policy.restart_policy == "RestartContainer"
+                })
             });
             let variables: Vec<Variable> = items(&variables);
             for reference in variables.iter().filter_map(Variable::resource_field_ref) {
@@ -118,7 +119,8 @@ impl From<WirePodSpec> for PodSpec {
 
 impl WirePodSpec {
     pub(super) fn upstream(&self, pod: &str) -> Option<Box<UpstreamProgram>> {
-        // The program comes first, and a sidecar in a pod of the stock name must not be taken for it.
+        // The pod's name identifies only the first container. Otherwise a sidecar in a pod with upstream's standard
+        // name would be mistaken for the upstream program.
         let names = std::iter::once(pod).chain(std::iter::repeat(""));
         let component = self.containers.iter().zip(names).find_map(|(container, pod)| {
             let arguments = || [items(&container.command), items(&container.args)].concat();
@@ -131,7 +133,7 @@ impl WirePodSpec {
 
     pub(super) fn take_volumes(&mut self) -> Box<[Volume]> {
         self.volumes
-            .extract_if(.., |it| it.local_name().is_none() && it.limits_read().next().is_none())
+            .extract_if(.., |volume| volume.local_name().is_none() && volume.limits_read().next().is_none())
             .filter_map(WireVolume::into_volume)
             .collect()
     }
@@ -213,7 +215,8 @@ struct PodAffinity {
 
 impl PodAffinity {
     fn crosses_namespaces(&self) -> bool {
-        let mut terms = self.required.iter().chain(self.preferred.iter().map(|it| &it.pod_affinity_term));
+        let mut terms =
+            self.required.iter().chain(self.preferred.iter().map(|weighted| &weighted.pod_affinity_term));
         terms.any(PodTerm::crosses_namespaces)
     }
 }

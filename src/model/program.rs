@@ -9,10 +9,11 @@ use serde_json::Value;
 
 use super::{Name, PerResource, Resource};
 
+/// How a container's process sizes itself, as far as the pod's spec shows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Program {
     pub heap: Option<Heap>,
-    /// The process reads this limit once, when it starts, and sizes itself from it.
+    /// For each resource, whether the process reads its limit once at start-up and sizes itself from that value.
     pub reads_limit: PerResource<bool>,
 }
 
@@ -39,7 +40,7 @@ impl Heap {
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Variable {
     name: String,
-    /// A number in a manifest that was typed without quotes is read too.
+    /// Not a `String`, so that an unquoted number in a manifest is accepted too.
     value: Value,
     value_from: Option<VariableSource>,
 }
@@ -58,7 +59,8 @@ pub(super) struct ResourceFieldRef {
 }
 
 impl ResourceFieldRef {
-    /// A process that sizes its heap from the memory request depends on the limit staying above that.
+    /// The resource whose limit the process depends on. A reference to the memory request counts too, because a
+    /// heap that is sized from the request needs the limit to stay above that request.
     pub fn limit_read(&self) -> Option<Resource> {
         match &*self.resource {
             "limits.cpu" => Some(Resource::Cpu),
@@ -95,45 +97,48 @@ impl Program {
             scan.read_variable(&variable.name);
         }
 
-        let uses_unread_variable = || {
-            let mut names =
-                command_line.iter().flat_map(|text| words(text)).filter_map(|word| Some(reference(word)?.0));
+        let uses_unknown_variable = || {
+            let mut names = command_line
+                .iter()
+                .flat_map(|text| words(text))
+                .filter_map(|word| variable_reference(word).map(|(name, _)| name));
             names.any(|name| values.get(name).is_some_and(Option::is_none))
         };
-        if scan.found.has_runtime && uses_unread_variable() {
+        if scan.found.has_runtime && uses_unknown_variable() {
             scan.found.heap = Some(Heap::Unknown);
         }
 
-        let Declarations { heap, has_maximum, beside_heap, has_percentage, has_runtime } = scan.found;
-        // Without a maximum, the JVM takes 25% of the limit for its heap, and .NET takes 75%. A percentage
-        // counts even beside a maximum, which may be for another process.
-        let takes_a_share = has_percentage || (has_runtime && !has_maximum);
+        let Declarations { heap, has_maximum, non_heap, has_percentage, has_runtime } = scan.found;
+        // Without a maximum, the JVM takes 25% of the limit for its heap, and .NET takes 75%. A percentage counts
+        // even if a maximum is declared too, because the maximum may be for another process.
+        let takes_share_of_limit = has_percentage || (has_runtime && !has_maximum);
         let heap = heap.map(|heap| match heap {
-            Heap::Bytes(bytes) => Heap::Bytes(beside_heap.into_values().fold(bytes, i64::saturating_add)),
+            Heap::Bytes(bytes) => Heap::Bytes(non_heap.into_values().fold(bytes, i64::saturating_add)),
             Heap::Unknown => Heap::Unknown,
         });
-        Self { heap, reads_limit: PerResource { cpu: false, memory: takes_a_share } }
+        Self { heap, reads_limit: PerResource { cpu: false, memory: takes_share_of_limit } }
     }
 }
 
 struct Scan<'a> {
-    /// By variable, its value if that is in the spec.
+    /// The value of each variable, or `None` if the value comes from outside the spec.
     values: &'a BTreeMap<&'a str, Option<String>>,
-    /// The variables that a shell string sets.
+    /// The variables that the command line assigns, as in `H=3g; java -Xmx$H`. Their values in `env` may not apply.
     assigned: &'a BTreeSet<&'a str>,
     found: Declarations,
 }
 
 #[derive(Default)]
 struct Declarations {
-    /// The largest of all the values, since which of them wins depends on the image's scripts.
+    /// The largest heap that is declared. Which declaration takes effect depends on the image's scripts.
     heap: Option<Heap>,
-    /// A maximum heap is declared for a JVM or for .NET.
+    /// Whether a maximum heap is declared for a JVM or for .NET.
     has_maximum: bool,
     /// By option, the declared memory that comes on top of the heap.
-    beside_heap: BTreeMap<String, i64>,
+    non_heap: BTreeMap<String, i64>,
+    /// Whether an option sets the heap as a share of the memory limit.
     has_percentage: bool,
-    /// The container runs a JVM or .NET.
+    /// Whether the container runs a JVM or .NET.
     has_runtime: bool,
 }
 
@@ -163,7 +168,7 @@ impl Scan<'_> {
         }
     }
 
-    /// An option's value is the word after it, as `=` separates words.
+    /// An option's value is always the next word, because [`words`] also splits at `=`.
     fn read_words<'w>(&mut self, words: impl Iterator<Item = &'w str>) {
         let mut words = words.peekable();
         while let Some(word) = words.next() {
@@ -187,11 +192,9 @@ impl Scan<'_> {
                 self.note_heap(value, Unit::Mebibytes);
             }
             "GCHeapHardLimit" | "GCHeapHardLimitSOH" => self.note_maximum(value, Unit::HexBytes),
-            "GCHeapHardLimitLOH" | "GCHeapHardLimitPOH" => {
-                self.note_beside_heap(option, value, Unit::HexBytes)
-            }
+            "GCHeapHardLimitLOH" | "GCHeapHardLimitPOH" => self.note_non_heap(option, value, Unit::HexBytes),
             "MaxDirectMemorySize" | "MaxMetaspaceSize" | "ReservedCodeCacheSize" => {
-                self.note_beside_heap(option, value, Unit::Bytes);
+                self.note_non_heap(option, value, Unit::Bytes);
             }
             "MaxRAMPercentage"
             | "MaxRAMFraction"
@@ -215,23 +218,23 @@ impl Scan<'_> {
         self.found.heap = self.found.heap.max(Some(self.size(text, unit).map_or(Heap::Unknown, Heap::Bytes)));
     }
 
-    fn note_beside_heap(&mut self, option: &str, text: &str, unit: Unit) {
+    fn note_non_heap(&mut self, option: &str, text: &str, unit: Unit) {
         match self.size(text, unit) {
-            Some(bytes) => drop(self.found.beside_heap.insert(option.into(), bytes)),
+            Some(bytes) => drop(self.found.non_heap.insert(option.into(), bytes)),
             None => self.found.heap = Some(Heap::Unknown),
         }
     }
 
     /// Reads `3g`, `1800MiB`, or a reference to a variable such as `$(HEAP)m`, `${HEAP}` or `$HEAP`.
     fn size(&self, text: &str, unit: Unit) -> Option<i64> {
-        let Some((name, suffix)) = reference(text) else { return parse_size(text, unit) };
+        let Some((name, suffix)) = variable_reference(text) else { return parse_size(text, unit) };
         let value = self.values.get(name)?.as_ref().filter(|value| value.len() <= LONGEST_SIZE)?;
         parse_size(&format!("{}{suffix}", value.trim()), unit).filter(|_| !self.assigned.contains(name))
     }
 }
 
 /// The name of the variable that a word begins with, and the text after it.
-fn reference(word: &str) -> Option<(&str, &str)> {
+fn variable_reference(word: &str) -> Option<(&str, &str)> {
     let rest = word.strip_prefix('$')?;
     rest.strip_prefix(['(', '{']).map_or(Some((rest, "")), |inner| inner.split_once([')', '}']))
 }
@@ -284,7 +287,7 @@ fn text_of(value: &Value) -> String {
 }
 
 const MIB: i64 = 1 << 20;
-/// A longer value is no size, and reading it at each reference would take quadratic time.
+/// A longer value cannot be a size, and parsing it at each reference would take quadratic time.
 const LONGEST_SIZE: usize = 32;
 
 #[cfg(test)]
@@ -304,7 +307,7 @@ mod tests {
     }
 
     #[test]
-    fn a_declared_heap_is_found_wherever_it_is_written() {
+    fn a_declared_heap_is_found_in_commands_arguments_and_variables() {
         for (fields, mebibytes) in [
             ("command: [java, -Xmx3g, -jar, app.jar]".into(), 3072),
             ("args: ['-XX:MaxHeapSize=2147483648']".into(), 2048),
@@ -331,7 +334,7 @@ mod tests {
     }
 
     #[test]
-    fn a_heap_whose_value_is_elsewhere_is_unknown() {
+    fn a_heap_whose_value_is_not_in_the_spec_is_unknown() {
         let from_config_map =
             |name| format!("env: [{{name: {name}, valueFrom: {{configMapKeyRef: {{key: k}}}}}}]");
         let computed = [
@@ -371,7 +374,7 @@ mod tests {
     }
 
     #[test]
-    fn other_settings_declare_nothing() {
+    fn unrelated_options_and_variables_declare_no_heap() {
         for fields in [
             variable("GOMEMLIMIT", "off"),
             variable("HEAP_DUMP_PATH", "/tmp"),

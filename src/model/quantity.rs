@@ -78,11 +78,12 @@ impl Quantity {
     }
 }
 
-/// By a power of ten, rounding down. Dividing 128 bits is slow, and with the twos shifted out
-/// nearly every quantity fits in 64.
+/// Divides by 10^`POWER`, rounding down. 128-bit division is slow, so the factors of two are shifted out first.
+/// Nearly every quantity then fits in 64 bits.
 fn divide<const POWER: u32>(number: i128) -> i128 {
     let (shifted, fives) = (number >> POWER, const { 5_i64.pow(POWER) });
-    i64::try_from(shifted).map_or_else(|_| shifted.div_euclid(fives.into()), |it| it.div_euclid(fives).into())
+    i64::try_from(shifted)
+        .map_or_else(|_| shifted.div_euclid(fives.into()), |narrow| narrow.div_euclid(fives).into())
 }
 
 impl FromStr for Quantity {
@@ -143,8 +144,8 @@ fn scale_digits(whole: &str, fraction: &str, shift: i64, multiplier: i128) -> i1
     integer.saturating_mul(multiplier).saturating_add(carry + i128::from(inexact))
 }
 
-/// For people: the exact form if that is short, and otherwise rounded bytes, such as `933Mi`.
-/// Whatever a program reads takes [`Quantity::exact`].
+/// Formats for people: the exact form if that is short, and otherwise rounded bytes, such as `933Mi`. Use
+/// [`Quantity::exact`] for text that a program will read.
 impl fmt::Display for Quantity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.readable(3))
@@ -152,14 +153,15 @@ impl fmt::Display for Quantity {
 }
 
 impl Quantity {
-    /// Two quantities for one sentence, with as many digits as it takes to tell them apart.
+    /// Formats two quantities for one message, with enough digits that different quantities look different.
     pub fn told_apart(self, other: Self) -> [String; 2] {
         let mut pairs = (3..=12).map(|digits| [self, other].map(|quantity| quantity.readable(digits)));
         let is_clear = |[a, b]: &[String; 2]| (a.parse::<Self>() == b.parse()) == (self == other);
         pairs.find(is_clear).unwrap_or_else(|| [self.exact(), other.exact()])
     }
 
-    /// No count of cores or devices reaches a million, so such a quantity is bytes in any notation.
+    /// No count of cores or devices reaches a million, so a quantity that large is shown as bytes whatever its
+    /// notation.
     fn readable(self, digits: i32) -> String {
         let exact = self.exact();
         let is_bytes = self.notation == Notation::Binary || self.nanos.abs() >= NANOS_PER_UNIT << 20;
@@ -187,22 +189,23 @@ impl Quantity {
     }
 }
 
-/// In the largest binary unit that it reaches.
+/// Formats bytes in the largest binary unit that gives a number of at least 1.
 pub(super) fn rounded_bytes(bytes: i64, digits: i32) -> String {
     let step = bytes.unsigned_abs().checked_ilog(1024).unwrap_or(0) as usize;
     rounded(bytes as f64 / 1024_f64.powi(step as i32), digits) + BINARY_SUFFIXES[step]
 }
 
-/// To so many digits, or to the whole number if that has more.
+/// Rounds to `digits` digits, but never drops a digit before the decimal point.
 pub(super) fn rounded(value: f64, digits: i32) -> String {
     let whole_digits = value.abs().max(1.0).log10() as i32 + 1;
     let scale = 10_f64.powi((digits - whole_digits).max(0));
     ((value * scale).round() / scale).to_string()
 }
 
-fn factor_out(mut number: i128, base: i128, most: usize) -> (i128, usize) {
+/// Divides by `base` while that leaves no remainder. Returns the quotient and the number of divisions.
+fn factor_out(mut number: i128, base: i128, max_times: usize) -> (i128, usize) {
     let mut times = 0;
-    while times < most && number % base == 0 {
+    while times < max_times && number % base == 0 {
         number /= base;
         times += 1;
     }
@@ -318,7 +321,7 @@ mod tests {
     }
 
     #[test]
-    fn people_read_long_amounts_of_bytes_in_a_binary_unit() {
+    fn displays_long_byte_amounts_rounded_in_a_binary_unit() {
         for (written, shown) in [
             ("978270031", "933Mi"),
             ("1470157273", "1.37Gi"),
@@ -370,7 +373,7 @@ mod tests {
     }
 
     #[test]
-    fn stops_at_the_largest_magnitude() {
+    fn saturates_at_the_largest_magnitude() {
         for huge in ["8Ei", "1e400", "1e9223372036854775807", &"9".repeat(500)] {
             assert_eq!(parsed(huge).units(), i64::MAX, "{huge}");
         }
@@ -425,7 +428,7 @@ mod tests {
         }
 
         #[test]
-        fn garbage_is_refused_or_prints_as_itself(text in r"[-+.0-9eEiKMmné ]{0,12}") {
+        fn arbitrary_text_is_refused_or_survives_printing_and_parsing(text in r"[-+.0-9eEiKMmné ]{0,12}") {
             if let Ok(quantity) = text.parse::<Quantity>() {
                 prop_assert_eq!(parsed(&quantity.exact()), quantity);
             }

@@ -69,7 +69,7 @@ struct WireStatus {
 
 impl From<Object<WireSpec, WireStatus>> for ResourceQuota {
     fn from(Object { metadata, spec, status, .. }: Object<WireSpec, WireStatus>) -> Self {
-        // The API server enforces the status, and the spec is about to become that. Both must hold.
+        // The API server enforces `status.hard`, and `spec.hard` will soon replace it, so the lower value applies.
         let mut hard = status.hard;
         for (name, next) in spec.hard.iter() {
             hard.set(name.clone(), hard.get(name.clone()).map_or(next, |enforced| enforced.min(next)));

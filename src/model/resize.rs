@@ -10,9 +10,9 @@ use super::{Name, PodSpec};
 pub struct Resize {
     pub state: ResizeState,
     pub since: Option<Timestamp>,
-    /// The kubelet's words.
+    /// The kubelet's message.
     pub message: Name,
-    /// The size that the containers really have.
+    /// The spec with the resources that the containers actually have.
     pub applied: Arc<PodSpec>,
 }
 
@@ -21,9 +21,9 @@ pub enum ResizeState {
     /// The kubelet has not answered.
     Asked,
     InProgress,
-    /// The node has no room for it now.
+    /// The node has no room for the new size at present.
     Deferred,
-    /// The node can never give it.
+    /// The node can never provide the new size.
     Infeasible,
     /// The runtime reported an error, and the kubelet keeps trying.
     Failing,
@@ -32,11 +32,12 @@ pub enum ResizeState {
 }
 
 impl Resize {
-    /// When plimsoll last asked for one. A kubelet that does not answer leaves no other time.
+    /// The pod annotation that records when plimsoll last requested a resize. If the kubelet does not answer, no
+    /// other timestamp shows how long the resize has waited.
     pub const ANNOTATION: &str = "plimsoll.dev/resized-at";
 }
 
-/// What the API server allows.
+/// How far the API server supports in-place resize.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum ResizeSupport {
     None,

@@ -1,4 +1,4 @@
-//! Resource names, and lists of quantities as they stand in a spec.
+//! Resource names, and lists of quantities as they appear in a spec.
 
 use std::{
     fmt,
@@ -47,7 +47,8 @@ impl Resource {
         ResourceName::from(self).quantity(amount)
     }
 
-    /// For people: `587m`, `12.5` or `1.15Gi`, to three digits or the whole number.
+    /// Formats an amount for people, such as `587m`, `12.5` or `1.15Gi`. It is rounded to three digits, but no
+    /// digit before the decimal point is dropped.
     pub fn roughly(self, amount: i64) -> String {
         match self {
             Self::Cpu if (1..1000).contains(&amount.unsigned_abs()) => format!("{amount}m"),
@@ -110,7 +111,8 @@ impl ResourceName {
         known.unwrap_or_else(|| Self::Other(name.into()))
     }
 
-    /// A device, such as a GPU, which a plugin advertises some time after the node has started.
+    /// Whether this is an extended resource, such as a GPU. A device plugin advertises such a resource some time
+    /// after the node has started.
     pub fn is_extended(&self) -> bool {
         self.as_str().contains('/')
     }
@@ -162,7 +164,7 @@ pub(super) fn position<T>(list: &[(ResourceName, T)], name: &ResourceName) -> Op
     }
 }
 
-/// Quantities by resource name. Absent and zero are different things.
+/// Quantities by resource name. A missing entry is not the same as an entry of zero.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ResourceList(Vec<(ResourceName, Quantity)>);
 
@@ -235,7 +237,7 @@ impl<'de> de::Visitor<'de> for ListVisitor {
         while let Some((name, quantity)) = map.next_entry::<String, Quantity>()? {
             entries.push((ResourceName::named(&name), quantity));
         }
-        // Of two entries with one name, the later wins.
+        // If a name is repeated, its last value wins.
         entries.reverse();
         entries.sort_by(|(a, _), (b, _)| a.cmp(b));
         entries.dedup_by(|(a, _), (b, _)| a == b);

@@ -1,4 +1,4 @@
-//! Measured usage: live, in the shape of `metrics.k8s.io`'s PodMetrics, and past.
+//! Measured usage: live samples in the format of `metrics.k8s.io`'s PodMetrics, and historical series.
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Deserializer};
@@ -22,14 +22,14 @@ pub struct ContainerUsage {
 }
 
 impl PodUsage {
-    /// An older sample counts as none. metrics-server takes one every minute by default.
+    /// An older sample is ignored. metrics-server takes a sample every minute by default.
     pub const MAX_AGE: SignedDuration = SignedDuration::from_mins(5);
 
     pub fn is_stale(&self, now: Timestamp) -> bool {
         now.duration_since(self.time) > Self::MAX_AGE
     }
 
-    /// There is a sample for every pod, so none keeps strings of its own.
+    /// Shares the pod's strings to save memory, since a sample is kept for every pod.
     pub fn sharing_names_with(mut self, pod: &Pod) -> Self {
         self.pod.clone_from(&pod.key);
         for ContainerUsage { name, .. } in &mut self.containers {
@@ -41,10 +41,10 @@ impl PodUsage {
 
 fn amounts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PerResource<Option<i64>>, D::Error> {
     let usage = PerResource::<Option<Quantity>>::deserialize(deserializer)?;
-    Ok(PerResource::from_fn(|resource: Resource| usage[resource].map(|it| resource.amount(it))))
+    Ok(PerResource::from_fn(|resource: Resource| usage[resource].map(|quantity| resource.amount(quantity))))
 }
 
-/// One pod's recorded use of one resource by one container, in millicores or bytes, in order of time.
+/// The recorded usage of one resource by one container of a pod, in millicores or bytes, oldest first.
 #[derive(Debug, PartialEq)]
 pub struct PastSeries {
     pub pod: Name,

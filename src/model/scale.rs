@@ -1,6 +1,6 @@
 use super::Selector;
 
-/// What the API server says about a custom resource when it is asked for its `/scale`.
+/// The result of reading a custom resource's `/scale` subresource.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Scale {
     Found {

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{Labels, Name, joined};
 
-/// Matches the labels that meet all of its expressions. An empty one matches any.
+/// Matches a set of labels that satisfies all of its expressions. An empty selector matches everything.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(from = "WireSelector")]
 pub struct Selector(Vec<Expression>);
@@ -20,12 +20,12 @@ impl Selector {
         self.0.is_empty()
     }
 
-    /// The keys that every match has, each with the values that it may have there.
+    /// The label keys that a matching object must have, each with its allowed values.
     pub fn required_labels(&self) -> impl Iterator<Item = (&Name, &[Name])> {
         self.0.iter().filter(|rule| &*rule.operator == "In").map(|rule| (&rule.key, &rule.values[..]))
     }
 
-    /// Adds, for each of the keys that `labels` has, an expression about its value there.
+    /// Adds an expression `key operator (value)` for each of `keys` that `labels` has, as `matchLabelKeys` does.
     pub(super) fn narrowed(mut self, operator: &str, keys: &[Name], labels: &Labels) -> Self {
         for (key, value) in labels.iter().filter(|(key, _)| keys.contains(key)) {
             self.0.push(Expression {
@@ -59,7 +59,7 @@ impl fmt::Display for Selector {
     }
 }
 
-/// As kubectl's `-l` takes it: `app=web,tier in (a, b),!canary`.
+/// Parses the syntax of kubectl's `-l`: `app=web,tier in (a, b),!canary`.
 impl FromStr for Selector {
     type Err = ();
 
@@ -128,7 +128,7 @@ impl fmt::Display for Expression {
     }
 }
 
-/// The operators `Gt` and `Lt`, which hold only between integers.
+/// Evaluates the operators `Gt` and `Lt`, which are false unless both sides are integers.
 pub(super) fn compares(operator: &str, value: &str, bound: &str) -> bool {
     match (operator, value.parse::<i64>(), bound.parse::<i64>()) {
         ("Gt", Ok(value), Ok(bound)) => value > bound,

@@ -9,6 +9,7 @@ use super::{
     ResourceName, Selector, placement::NodeSelector, volume::WireVolume,
 };
 
+/// A PersistentVolumeClaim.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Object<ClaimSpec, Phase>")]
 pub struct Claim {
@@ -25,7 +26,7 @@ pub struct Claim {
     pub selected_node: Option<Name>,
 }
 
-/// What a claim asks for, or a volume offers.
+/// The properties that a claim requests or a volume offers.
 #[derive(Clone, Debug, PartialEq)]
 pub struct VolumeTraits {
     pub class: Name,
@@ -42,11 +43,11 @@ pub struct PersistentVolume {
     pub labels: Labels,
     pub traits: VolumeTraits,
     pub node_terms: Option<Vec<NodeTerm>>,
-    /// The claim that it is bound to or reserved for, with that one's UID if it is given.
+    /// The claim that the volume is bound to or reserved for, and the claim's UID, which is empty if not given.
     pub claim: Option<(Key, Name)>,
     pub is_available: bool,
     pub terminating: bool,
-    /// The driver and its handle.
+    /// The CSI driver's name and the volume handle.
     pub csi: Option<(Name, Name)>,
     pub disk: Option<Disk>,
 }
@@ -74,7 +75,7 @@ pub struct CsiNode {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeDrivers {
-    /// How many volumes each can attach, if it has a limit.
+    /// By driver, how many volumes can be attached. `None` means no limit.
     pub limits: BTreeMap<Name, Option<u32>>,
     pub migrated_plugins: Vec<Name>,
 }
@@ -84,7 +85,7 @@ pub struct NodeDrivers {
 pub struct CsiDriver {
     pub key: Key,
     pub tracks_capacity: bool,
-    /// The scheduler keeps its volumes' pods off nodes where it is not installed.
+    /// Whether the scheduler keeps pods that use this driver's volumes off nodes where the driver is not installed.
     pub must_be_installed: bool,
 }
 
@@ -117,12 +118,14 @@ impl StorageClass {
         !matches!(&*self.provisioner, "" | "kubernetes.io/no-provisioner")
     }
 
-    /// `allowedTopologies`, of which one must match unless there is none.
+    /// The class's `allowedTopologies`. A node must match one of the terms, unless the list is empty.
     pub fn topologies(&self) -> Vec<NodeTerm> {
         let terms = self.allowed_topologies.iter();
         terms
             .map(|term| {
-                NodeTerm::of_labels(term.match_label_expressions.iter().map(|it| (&it.key, &it.values[..])))
+                NodeTerm::of_labels(
+                    term.match_label_expressions.iter().map(|label| (&label.key, &label.values[..])),
+                )
             })
             .collect()
     }
@@ -247,7 +250,7 @@ impl From<Object<VolumeSpec, Phase>> for PersistentVolume {
             key: metadata.key(),
             traits: spec.traits.with_size(&spec.capacity, &metadata),
             node_terms: spec.node_affinity.required.map(|required| required.node_selector_terms),
-            claim: spec.claim_ref.map(|it| (Key::new(it.namespace, it.name), it.uid)),
+            claim: spec.claim_ref.map(|claim| (Key::new(claim.namespace, claim.name), claim.uid)),
             is_available: status.phase == "Available",
             terminating: metadata.deletion_timestamp.is_some(),
             csi: spec.csi.map(|csi| (csi.driver, csi.volume_handle)),
@@ -275,8 +278,11 @@ struct Count {
 
 impl From<Object<CsiNodeSpec, IgnoredAny>> for CsiNode {
     fn from(Object { metadata, spec, .. }: Object<CsiNodeSpec, IgnoredAny>) -> Self {
-        let limits =
-            spec.drivers.into_iter().flatten().map(|it| (it.name, it.allocatable.and_then(|it| it.count)));
+        let limits = spec
+            .drivers
+            .into_iter()
+            .flatten()
+            .map(|driver| (driver.name, driver.allocatable.and_then(|allocatable| allocatable.count)));
         let migrated =
             metadata.annotations.get("storage.alpha.kubernetes.io/migrated-plugins").unwrap_or_default();
         let migrated_plugins = migrated.split_terminator(',').map(Into::into).collect();

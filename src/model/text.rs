@@ -1,4 +1,4 @@
-//! Small pieces of wording that reasons share.
+//! Helpers that format and check text for messages.
 
 use std::{error::Error, fmt::Display, iter};
 
@@ -8,7 +8,7 @@ pub fn joined(items: impl IntoIterator<Item = impl Display>, separator: &str) ->
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
 
-/// `1 pod`, `2 pods`.
+/// A count with its noun, such as `1 pod` or `2 pods`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
@@ -36,24 +36,24 @@ pub fn printable(text: &str) -> String {
     })
 }
 
-/// Another program's words, cut to what an event has room for.
-pub fn shortened(words: &str) -> String {
-    truncated(words.trim(), 400).into()
+/// Trims another program's message, and truncates it to fit in an event.
+pub fn shortened(message: &str) -> String {
+    truncated(message.trim(), 400).into()
 }
 
-/// At most this many bytes of the text, cut between characters.
-pub fn truncated(text: &str, most_bytes: usize) -> &str {
-    &text[..text.floor_char_boundary(most_bytes)]
+/// The first `max_bytes` of the text, or fewer so that no character is split.
+pub fn truncated(text: &str, max_bytes: usize) -> &str {
+    &text[..text.floor_char_boundary(max_bytes)]
 }
 
-/// What a namespace may be called.
+/// Whether the text is an RFC 1123 label, as the name of a namespace must be.
 pub fn is_dns_label(text: &str) -> bool {
     (1..=63).contains(&text.len())
         && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
         && text.trim_matches('-') == text
 }
 
-/// The innermost cause: the layers above it say only that something failed.
+/// The message of the innermost cause. The outer errors usually say only that something failed.
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
     iter::successors(Some(error), |&error| error.source()).take(16).last().unwrap_or(error).to_string()
 }

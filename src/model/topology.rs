@@ -1,4 +1,4 @@
-//! The rules by which a pod seeks or shuns other pods.
+//! Pod affinity, pod anti-affinity and topology spread constraints.
 
 use std::fmt;
 
@@ -33,7 +33,7 @@ pub struct Spread {
     node_taints_policy: Name,
 }
 
-/// The pods that a term or a constraint is about, once it is known whose it is.
+/// The pods that an affinity term or a spread constraint selects, resolved for the pod that carries the rule.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PodFilter {
     pub selector: Option<Selector>,
@@ -86,7 +86,7 @@ impl Spread {
             selector: self
                 .label_selector
                 .clone()
-                .map(|it| it.narrowed("In", &self.match_label_keys, &owner.labels)),
+                .map(|selector| selector.narrowed("In", &self.match_label_keys, &owner.labels)),
             namespaces: vec![owner.key.namespace.clone()],
             namespace_selector: None,
         }

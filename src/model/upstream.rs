@@ -7,7 +7,7 @@ use serde::{Deserialize, de::IgnoredAny};
 
 use super::{Key, Name, Object};
 
-/// What a pod seems to run, going by names that its author chose.
+/// The upstream program that a pod seems to run. This is a guess from the names of its image and of the pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UpstreamProgram {
     pub component: Component,
@@ -16,7 +16,7 @@ pub struct UpstreamProgram {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Component {
-    /// With the name that VPAs choose it by.
+    /// Holds the name by which a VPA selects this recommender in `spec.recommenders`.
     Recommender(Name),
     Updater,
     AdmissionController,
@@ -24,7 +24,8 @@ pub enum Component {
 }
 
 impl Component {
-    /// Recognises the upstream VPA's image in any registry, or else the name of a pod of its stock Deployments.
+    /// Recognises a component of the upstream VPA by its image, in any registry, or else by a pod name that
+    /// upstream's own Deployments produce.
     pub fn recognise(image: &str, pod: &str, arguments: impl FnOnce() -> Vec<String>) -> Option<Self> {
         let role = [repository(image), pod]
             .into_iter()
@@ -34,14 +35,15 @@ impl Component {
             "updater" => Self::Updater,
             "recommender" => {
                 let named =
-                    Flag::parse_all(&arguments()).into_iter().rfind(|it| it.name == "recommender-name");
+                    Flag::parse_all(&arguments()).into_iter().rfind(|flag| flag.name == "recommender-name");
                 Self::Recommender(named.and_then(|flag| flag.value).map_or("default".into(), Into::into))
             }
             _ => Self::AdmissionController,
         })
     }
 
-    /// With `--kubeconfig`, cluster-autoscaler serves another cluster than the one that it runs in.
+    /// Recognises cluster-autoscaler by its image. One that is given `--kubeconfig` does not count, because it
+    /// scales a different cluster from the one that it runs in.
     pub fn cluster_autoscaler(image: &str, arguments: impl FnOnce() -> Vec<String>) -> Option<Self> {
         let is_local = || Flag::parse_all(&arguments()).iter().all(|flag| flag.name != "kubeconfig");
         (repository(image).ends_with("cluster-autoscaler") && is_local()).then_some(Self::ClusterAutoscaler)
@@ -76,7 +78,8 @@ impl Flag {
     /// A word that follows a flag without `=` is its value. Other words, such as the program, are skipped.
     pub fn parse_all(words: &[String]) -> Vec<Self> {
         let is_flag = |word: &str| {
-            word.starts_with('-') && word.trim_start_matches('-').starts_with(|it: char| it.is_alphabetic())
+            word.starts_with('-')
+                && word.trim_start_matches('-').starts_with(|first: char| first.is_alphabetic())
         };
         let mut words = words.iter().peekable();
         let mut flags = Vec::new();
@@ -95,7 +98,8 @@ impl Flag {
     }
 }
 
-/// Upstream's Leases show even where its pods do not, as on a managed control plane.
+/// A Lease of an upstream program. It is visible even where the program's pods are not, as on a managed control
+/// plane.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Object<LeaseSpec, IgnoredAny>")]
 pub struct Lease {

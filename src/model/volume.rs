@@ -1,4 +1,4 @@
-//! What a pod mounts, as far as that limits where it can run.
+//! The volumes of a pod that limit which nodes it can run on.
 
 use serde::{Deserialize, de::IgnoredAny};
 
@@ -7,12 +7,12 @@ use super::{Name, Resource, program::ResourceFieldRef};
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Volume {
     Claim(Name),
-    /// The volume's name. Its claim is named after that and the pod.
+    /// Holds the volume's name. The claim's name is made from the pod's name and the volume's.
     Ephemeral(Name),
     Inline(Disk),
 }
 
-/// A disk that is named directly, by one of the plugins that predate CSI.
+/// A disk that is referenced through one of the in-tree volume plugins that predate CSI.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Disk {
     kind: DiskKind,
@@ -24,7 +24,7 @@ pub struct Disk {
 enum DiskKind {
     Migrated(&'static Migration),
     Iscsi,
-    /// With its monitors.
+    /// Holds the addresses of the Ceph monitors.
     Rbd(Vec<Name>),
 }
 
@@ -33,7 +33,7 @@ enum DiskKind {
 pub struct Migration {
     pub plugin: &'static str,
     pub driver: &'static str,
-    /// The driver's own label for a node's zone, if volumes are translated to it.
+    /// The driver's own node label for the zone, if CSI migration translates a volume's zone to that label.
     pub zone_label: Option<&'static str>,
 }
 
@@ -75,13 +75,13 @@ impl Disk {
             .map_or(self.id.clone(), Into::into)
     }
 
-    /// Whether two pods on one node cannot both mount these.
+    /// Whether the two disks cannot be mounted by two pods on the same node.
     pub fn conflicts_with(&self, other: &Self) -> bool {
         let is_written = !(self.read_only && other.read_only);
         self.id == other.id
             && match (&self.kind, &other.kind) {
                 (DiskKind::Rbd(ours), DiskKind::Rbd(theirs)) => {
-                    is_written && ours.iter().any(|it| theirs.contains(it))
+                    is_written && ours.iter().any(|monitor| theirs.contains(monitor))
                 }
                 (ours, theirs) if ours != theirs => false,
                 (DiskKind::Migrated(migration), _) => {
@@ -148,16 +148,17 @@ struct DownwardFile {
 }
 
 impl WireVolume {
-    /// The containers whose limits this volume shows to the pod.
+    /// The limits that this volume exposes through the downward API, each as a container's name and a resource.
     pub fn limits_read(&self) -> impl Iterator<Item = (Name, Resource)> {
         let files = self.downward_api.iter().flat_map(|volume| &volume.items);
         let references = files.filter_map(|file| file.resource_field_ref.as_ref());
         references.filter_map(|reference| Some((reference.container_name.clone(), reference.limit_read()?)))
     }
 
+    /// The volume's name, if its data is on the node's disk.
     pub fn local_name(&self) -> Option<Name> {
-        let is_local =
-            self.host_path.is_some() || self.empty_dir.as_ref().is_some_and(|it| it.medium != "Memory");
+        let is_local = self.host_path.is_some()
+            || self.empty_dir.as_ref().is_some_and(|empty_dir| empty_dir.medium != "Memory");
         is_local.then(|| self.name.as_str().into())
     }
 
@@ -186,6 +187,8 @@ impl WireVolume {
             .into_iter()
             .zip(migrated)
             .chain([(DiskKind::Iscsi, self.iscsi)]);
-        sources.find_map(|(kind, source)| source.map(|it| Disk { kind, id: it.id, read_only: it.read_only }))
+        sources.find_map(|(kind, source)| {
+            source.map(|source| Disk { kind, id: source.id, read_only: source.read_only })
+        })
     }
 }

@@ -23,7 +23,7 @@ pub struct Webhook {
 }
 
 impl WebhookConfiguration {
-    /// The name of plimsoll's two configurations.
+    /// The name of both plimsoll's mutating and its validating webhook configuration.
     pub const OWN_NAME: &str = "plimsoll";
     /// The name of the webhook that sizes pods.
     pub const POD_WEBHOOK: &str = "pods.plimsoll.dev";
@@ -34,7 +34,8 @@ impl WebhookConfiguration {
 
     /// Charts and cloud providers rename the configuration, but not the webhook in it.
     pub fn is_upstream_vpa(&self) -> bool {
-        &*self.key.name == "vpa-webhook-config" || self.webhooks.iter().any(|it| &*it.name == "vpa.k8s.io")
+        &*self.key.name == "vpa-webhook-config"
+            || self.webhooks.iter().any(|webhook| &*webhook.name == "vpa.k8s.io")
     }
 }
 

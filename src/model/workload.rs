@@ -1,4 +1,4 @@
-//! The built-in controllers of pods, in one shape.
+//! One type for all the built-in controllers of pods, such as Deployments and Jobs.
 
 use std::sync::Arc;
 
@@ -15,30 +15,31 @@ pub struct Workload {
     pub id: Owner,
     pub uid: Name,
     pub controller: Option<Owner>,
-    /// How many pods it wants at once.
+    /// How many pods the workload should run at once.
     pub replicas: u32,
-    /// How many more a rollout, or an overlapping run, may add.
+    /// How many extra pods a rollout, or an overlapping run of a CronJob, may add.
     pub surge: u32,
     pub annotations: Annotations,
-    /// Some pods are of an earlier template.
+    /// Whether the status counts pods from an earlier template.
     pub has_outdated_pods: bool,
-    /// By its status it is replacing those. Under `OnDelete`, or below a partition, it is not.
-    is_behind: bool,
-    /// Its controller has not seen its latest edit.
-    is_unseen: bool,
-    /// The label that the pods of a StatefulSet's or a DaemonSet's current template carry.
+    /// Whether the status shows outdated pods that the controller will replace. It replaces none under `OnDelete`,
+    /// and none below a partition.
+    is_replacing_pods: bool,
+    /// Whether the controller has yet to observe the latest generation of the spec.
+    has_unobserved_edit: bool,
+    /// The key and value of the label on pods from a StatefulSet's or a DaemonSet's current template.
     revision: Option<(&'static str, Name)>,
-    /// A StatefulSet recreates the pods below this ordinal as they were.
+    /// A StatefulSet recreates the pods below this ordinal from their old template.
     partition: u32,
-    /// The first ordinal of a StatefulSet that creates a pod only when all before it are Ready.
+    /// The first ordinal, if this is a StatefulSet that creates a pod only when all earlier pods are Ready.
     pub ordered_from: Option<u32>,
-    /// Its rollout is paused, or past its deadline.
+    /// Whether the rollout is paused or past its progress deadline.
     pub is_stalled: bool,
-    /// The pods that have been Ready for `minReadySeconds`, if that is set.
+    /// How many pods have been Ready for `minReadySeconds`. `None` if that is not set.
     pub available: Option<u32>,
-    /// The API server's words, while it refuses the pods that this creates.
+    /// The API server's message, while it refuses to create this workload's pods.
     pub refusal: Option<Name>,
-    /// The pod that it would create now, before admission.
+    /// The pod that the controller would create now, before admission.
     pub template: Pod,
 }
 
@@ -58,7 +59,7 @@ impl Workload {
                     .conditions
                     .iter()
                     .flatten()
-                    .any(|it| it.is("Complete", "True") || it.is("Failed", "True")) =>
+                    .any(|condition| condition.is("Complete", "True") || condition.is("Failed", "True")) =>
             {
                 0
             }
@@ -66,7 +67,7 @@ impl Workload {
         };
         let surge = match kind {
             OwnerKind::Deployment => spec.strategy.surge(replicas, "25%"),
-            // Its first pods are created before its status counts them.
+            // A DaemonSet's first pods are created before its status counts them.
             OwnerKind::DaemonSet => spec.update_strategy.surge(replicas.max(1), "0%"),
             OwnerKind::CronJob if may_overlap => replicas,
             _ => 0,
@@ -74,17 +75,17 @@ impl Workload {
         let rolls_out = matches!(kind, OwnerKind::Deployment | OwnerKind::StatefulSet | OwnerKind::DaemonSet);
         let has_outdated_pods = rolls_out && status.updated_replicas < status.replicas;
         let Strategy { kind: strategy, rolling_update } = &spec.update_strategy;
-        let is_behind = strategy != "OnDelete"
+        let is_replacing_pods = strategy != "OnDelete"
             && status.updated_replicas < status.replicas.saturating_sub(rolling_update.partition);
-        let is_unseen = status.observed_generation.is_some_and(|seen| seen < metadata.generation);
+        let has_unobserved_edit = status.observed_generation.is_some_and(|seen| seen < metadata.generation);
         let revision = match metadata.annotations.value("deprecated.daemonset.template.generation") {
             Some(generation) => Some(("pod-template-generation", generation.clone())),
             None => status.update_revision.clone().map(|revision| ("controller-revision-hash", revision)),
         };
         let available = (spec.min_ready_seconds > 0).then_some(status.available_replicas);
         let is_ordered = kind == OwnerKind::StatefulSet && spec.pod_management_policy != "Parallel";
-        let is_stalled =
-            spec.paused || status.conditions.iter().flatten().any(|it| it.is("Progressing", "False"));
+        let is_stalled = spec.paused
+            || status.conditions.iter().flatten().any(|condition| condition.is("Progressing", "False"));
         let id = Owner { kind, key: metadata.key() };
         let template = Pod {
             key: Key::new(metadata.namespace.clone(), ""),
@@ -104,14 +105,16 @@ impl Workload {
                 .conditions
                 .iter()
                 .flatten()
-                .find(|it| it.is("ReplicaFailure", "True") && it.reason == "FailedCreate")
-                .map(|it| it.message.as_str().into()),
+                .find(|condition| {
+                    condition.is("ReplicaFailure", "True") && condition.reason == "FailedCreate"
+                })
+                .map(|condition| condition.message.as_str().into()),
             replicas,
             surge,
             annotations: metadata.annotations,
             has_outdated_pods,
-            is_behind: rolls_out && is_behind,
-            is_unseen: rolls_out && is_unseen,
+            is_replacing_pods: rolls_out && is_replacing_pods,
+            has_unobserved_edit: rolls_out && has_unobserved_edit,
             revision,
             partition: spec.update_strategy.rolling_update.partition,
             ordered_from: is_ordered.then_some(spec.ordinals.start),
@@ -121,10 +124,13 @@ impl Workload {
         }
     }
 
-    /// A StatefulSet's status counts no terminating pod as updated, so its pods must bear it out.
+    /// A StatefulSet's status never counts a terminating pod as updated, which looks like a rollout. So for a
+    /// StatefulSet, one of `pods` must also be outdated.
     pub fn is_rolling_out(&self, pods: &[&Arc<Pod>]) -> bool {
-        let is_borne_out = || self.revision.is_none() || pods.iter().any(|pod| self.has_outgrown(pod));
-        self.is_unseen || (self.is_behind && (self.id.kind != OwnerKind::StatefulSet || is_borne_out()))
+        let is_confirmed_by_pods =
+            || self.revision.is_none() || pods.iter().any(|pod| self.has_outgrown(pod));
+        self.has_unobserved_edit
+            || (self.is_replacing_pods && (self.id.kind != OwnerKind::StatefulSet || is_confirmed_by_pods()))
     }
 
     /// Whether two versions of a workload ask for the same pods, whatever their statuses say.
@@ -133,16 +139,16 @@ impl Workload {
             == (other.replicas, other.surge, &other.controller, &other.template)
     }
 
-    /// Names a StatefulSet's or a DaemonSet's current template.
+    /// The revision of a StatefulSet's or a DaemonSet's current template.
     pub fn revision(&self) -> Option<&Name> {
         self.revision.as_ref().map(|(_, revision)| revision)
     }
 
     /// Whether this pod's replacement would come from another template.
     pub fn has_outgrown(&self, pod: &Pod) -> bool {
-        let differs = |(key, value): &(&str, Name)| pod.labels.value(key).is_some_and(|it| it != value);
-        let is_held_back = pod.ordinal().is_some_and(|ordinal| ordinal < self.partition);
-        self.has_outdated_pods && !is_held_back && self.revision.as_ref().is_some_and(differs)
+        let differs = |(key, value): &(&str, Name)| pod.labels.value(key).is_some_and(|label| label != value);
+        let is_below_partition = pod.ordinal().is_some_and(|ordinal| ordinal < self.partition);
+        self.has_outdated_pods && !is_below_partition && self.revision.as_ref().is_some_and(differs)
     }
 }
 

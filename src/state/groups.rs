@@ -14,71 +14,76 @@ pub struct AddableNode {
     pub group: Name,
     pub labels: Labels,
     pub taints: Vec<Taint>,
-    /// Allocatable, less what DaemonSets will take.
+    /// The node's allocatable resources minus the requests of its DaemonSet pods.
     pub room: ResourceList,
 }
 
-/// What the provider's listing of a group does not show.
+/// The facts about a group that plimsoll must remember because the provider does not report them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct GroupRecord {
+    /// The template that was learnt from the group's nodes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub learnt: Option<NodeTemplate>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub order: Option<Order>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backoff: Option<Backoff>,
-    /// The size before plimsoll's resizes that are still under way. Nothing below it is taken back.
+    /// The group's target before plimsoll's unfinished scale-ups. Cancelling a failed scale-up never lowers the
+    /// target below this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grown_from: Option<u32>,
-    /// The instances that had failed by then, or had no node, which are not plimsoll's to remove.
+    /// The instances that had already failed, or had no node, when those scale-ups began. plimsoll does not remove
+    /// them as failed instances, because it did not order them.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub failed_before: BTreeSet<Name>,
-    /// Since when each instance has named a node that is not there.
+    /// For each instance that names a Node that does not exist, when that was first noticed.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub missing: BTreeMap<Name, Timestamp>,
-    /// The instances whose failure has been counted.
+    /// The instances whose failure has already been counted, so that it does not start a second back-off.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub blamed: BTreeSet<Name>,
 }
 
-/// A new member of a group, before any DaemonSet's pod is on it.
+/// A new node of a group, before any DaemonSet pod runs on it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeTemplate {
-    /// The group's shape when this was learnt.
+    /// The group's `shape` when the template was learnt. The template is discarded when the shape changes.
     pub shape: Name,
-    /// The fully started member that this was learnt from.
+    /// The fully started node that the template was learnt from.
     pub model: Option<Name>,
     pub labels: Labels,
-    /// The keys whose value is each node's own name.
+    /// The label keys whose value is each node's own name.
     pub name_labels: Vec<Name>,
-    /// For a group that spans zones, the labels of each.
+    /// For a group that spans zones, the labels of each zone.
     pub zones: Vec<Labels>,
     pub taints: Vec<Taint>,
     pub capacity: ResourceList,
     pub allocatable: ResourceList,
     pub drivers: Option<NodeDrivers>,
-    /// The requests of the pods that every member runs without a DaemonSet.
+    /// The requests of the pods that every node of the group runs without a DaemonSet.
     pub static_pods: Vec<ResourceList>,
 }
 
-/// Nodes are on their way, whoever asked for them.
+/// A scale-up in progress, whether plimsoll or someone else requested it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Order {
+    /// When the scale-up was first requested or seen.
     pub opened: Timestamp,
-    /// When the target was last seen to rise, and to what.
+    /// When the group's target was last seen to rise. `target` is the value that it rose to.
     pub raised: Timestamp,
     pub target: u32,
 }
 
+/// A period after a failed scale-up during which the group is not grown.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Backoff {
     pub failed: Timestamp,
     pub until: Timestamp,
     #[serde(rename = "setback")]
     pub reason: BackoffReason,
-    /// In the provider's own words, where it gave any.
+    /// Describes the failure, with the provider's message if there was one.
     pub cause: String,
 }
 
@@ -90,7 +95,7 @@ pub enum BackoffReason {
 }
 
 impl AddableNode {
-    /// A node whose allocatable is this one's room.
+    /// A Node with `room` as its allocatable resources.
     pub fn as_node(&self) -> Node {
         Node {
             labels: self.labels.clone(),

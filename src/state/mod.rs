@@ -1,8 +1,8 @@
 //! The planner's checkpoint. The leader stores it in the ConfigMap `plimsoll-state`, so that every replica's
 //! webhook, a later leader and `plan` decide from the same facts.
 //!
-//! `record` cuts the state into records that can each be read alone. `write` and `read` turn those into the
-//! ConfigMap's data and back, and `version_1` reads the earlier format.
+//! `record` splits the state into records that can be decoded independently. `write` and `read` convert between
+//! those records and the ConfigMap's data, and `version_1` reads the earlier format.
 
 mod groups;
 mod operation;
@@ -31,26 +31,30 @@ use crate::model::{Key, Name, NodeGroups};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct State {
     pub removals: Removals,
-    /// By VPA, since a workload waits for one node at a time.
+    /// The pods that wait for a new node before their eviction. The key is the VPA, since a workload waits for one
+    /// node at a time.
     pub replacements: BTreeMap<Key, Operation<Replacement>>,
     pub updates: Updates,
     pub groups: BTreeMap<Name, GroupRecord>,
-    /// In the order of their groups' ids.
+    /// Sorted by group id.
     pub addable_nodes: Vec<AddableNode>,
-    /// The groups of the providers that only the leader asks, for `plan` and the other replica's dashboard.
+    /// The groups of the providers that only the leader polls. They are stored so that `plan` and the dashboards of
+    /// other replicas can show them.
     pub polled_groups: Option<Arc<NodeGroups>>,
 }
 
 impl State {
     pub const CONFIG_MAP: &str = "plimsoll-state";
+    /// The ConfigMap key that holds the last settings that were valid.
     pub const LAST_GOOD_SETTINGS: &str = "settings.yaml";
 }
 
 const VERSION: &str = "2";
 const VERSION_KEY: &str = "version";
 const RECORDS_KEY: &str = "records.jsonl";
-/// In `binaryData`, instead of [`RECORDS_KEY`].
+/// A key in `binaryData`, which replaces [`RECORDS_KEY`] when the records are large.
 const COMPRESSED_RECORDS_KEY: &str = "records.jsonl.gz";
+/// Holds a copy of the records that could not be decoded.
 const SET_ASIDE_KEY: &str = "unreadable.jsonl";
-/// Of the records before compression, so that no ConfigMap can exhaust a replica's memory.
+/// The most bytes that the uncompressed records may take, so that no ConfigMap can exhaust a replica's memory.
 const LONGEST_TEXT: usize = 64 << 20;

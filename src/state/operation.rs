@@ -13,9 +13,9 @@ pub struct Operation<Target> {
     pub target: Target,
     pub began: Timestamp,
     pub steps: Vec<Step>,
-    /// The step that is not done yet.
+    /// The current step, which is the first that is not done.
     pub step: Step,
-    /// When that step began or last made progress. Its deadline counts from here.
+    /// When the current step began or last made progress. Its deadline counts from this time.
     pub progressed: Timestamp,
 }
 
@@ -24,7 +24,7 @@ pub enum Step {
     /// Have a group add a node that fits the pod's replacement.
     OrderNode,
     AwaitNode,
-    /// Evict the pod once the gate allows.
+    /// Evict the pod once the disruption checks in `gate` allow it.
     EvictPod,
 
     /// Taint and cordon the node, and give the scheduler time to see that.
@@ -35,20 +35,21 @@ pub enum Step {
     StopLastPods,
     /// Wait while the node has an annotation that delays its deletion.
     AwaitAnnotations,
-    /// Wait until the group can lose exactly this node, and no pending pod needs it.
+    /// Wait until the provider would remove exactly this node from its group, and no pending pod needs the node.
     AwaitGroup,
     /// Ask the provider to remove the machine.
     DeleteNode,
     AwaitDeletion,
 }
 
-/// What takes a step back when its operation ends early.
+/// How a step is undone when its operation ends early.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Undo {
-    /// A moved pod stays where it is, and an ordered node is left to scale-down.
+    /// No undo is needed: an evicted pod stays where it went, and scale-down removes an ordered node that is not
+    /// used.
     Nothing,
     RemoveTaint,
-    /// The provider may have been told to remove the machine.
+    /// The provider may already have been told to remove the machine.
     Impossible,
 }
 
@@ -100,11 +101,11 @@ impl<Target> Operation<Target> {
     }
 }
 
-/// A pod that is to get a new size, and whose replacement fits no node yet.
+/// A pod that needs a new size, and whose replacement does not fit on any node yet.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Replacement {
     pub pod: Name,
-    /// No second node is ordered, unless this order fails.
+    /// The node that was ordered for the replacement. No second node is ordered unless this order fails.
     pub order: Option<NodeOrder>,
 }
 
@@ -115,10 +116,11 @@ pub struct NodeOrder {
 }
 
 impl NodeOrder {
+    /// Whether a scale-up of the group has failed since the order was placed.
     pub fn has_failed(&self, groups: &BTreeMap<Name, GroupRecord>) -> bool {
         groups
             .get(&self.group)
-            .and_then(|it| it.backoff.as_ref())
+            .and_then(|record| record.backoff.as_ref())
             .is_some_and(|backoff| backoff.failed >= self.at)
     }
 }
@@ -129,15 +131,15 @@ impl Replacement {
     }
 }
 
-/// A node that is to go.
+/// The removal of one node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Removal {
-    /// A later node may have the same name.
+    /// The node's UID, since a later node may have the same name.
     pub uid: Name,
     pub group: Name,
     pub cause: RemovalCause,
-    /// How many pods were left to move at the last look.
+    /// How many pods were left to move at the last pass.
     pub pods: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub refused_eviction: Option<RefusedEviction>,
@@ -154,7 +156,7 @@ pub enum RemovalCause {
 pub struct RefusedEviction {
     pub pod: Key,
     pub at: Timestamp,
-    /// The API server's.
+    /// The API server's message.
     pub message: String,
 }
 
@@ -181,7 +183,7 @@ impl Operation<Removal> {
 }
 
 impl RemovalCause {
-    /// As cluster-autoscaler's metric has it.
+    /// The label value that cluster-autoscaler's metric uses for this cause.
     pub fn label(self) -> &'static str {
         match self {
             Self::Empty => "empty",

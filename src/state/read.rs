@@ -14,13 +14,14 @@ use fnv::FnvHasher;
 use super::{COMPRESSED_RECORDS_KEY, LONGEST_TEXT, Omission, RECORDS_KEY, State, version_1};
 use crate::model::{Labels, shortened, truncated};
 
-/// What the ConfigMap holds.
+/// The decoded contents of the state ConfigMap.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct StoredState {
     pub state: Arc<State>,
     pub omissions: BTreeSet<Omission>,
     pub unreadable: Vec<Unreadable>,
-    /// Of the records as they are stored. `None` if there are none, or they are in the earlier format.
+    /// The checksum of the records as they are stored. `None` if there are no records, or they are in the earlier
+    /// format.
     pub checksum: Option<u64>,
 }
 
@@ -34,7 +35,8 @@ pub struct Unreadable {
 impl StoredState {
     pub fn read(data: &Labels, binary_data: &Labels) -> Self {
         let mut stored = Self::default();
-        // Each write removes the earlier format's keys, so a release that is rolled back to has written them since.
+        // Each write removes the keys of version 1. If they are present, an older release wrote last, as after a
+        // rollback, so they are more recent than any records.
         if version_1::KEYS.iter().any(|key| data.get(key).is_some()) {
             version_1::read(data, &mut stored);
         } else if let Some(compressed) = binary_data.get(COMPRESSED_RECORDS_KEY) {
@@ -68,7 +70,7 @@ impl StoredState {
     }
 }
 
-/// Leaves in `text` whatever comes before a damaged part.
+/// On an error, `text` still holds the data that came before the damaged part.
 fn decompress(base64: &str, text: &mut Vec<u8>) -> Result<(), Box<dyn std::error::Error>> {
     use std::io::Read;
     GzDecoder::new(&BASE64_STANDARD.decode(base64)?[..]).take(LONGEST_TEXT as u64).read_to_end(text)?;

@@ -1,4 +1,4 @@
-//! The state as a list of records. A record that cannot be read costs no other.
+//! The state as a list of records. A record that cannot be decoded does not affect the others.
 
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
@@ -32,21 +32,24 @@ pub(super) enum Record {
 #[serde(rename_all = "camelCase")]
 pub enum Omission {
     PolledGroups,
-    /// The API server's words in pauses and suspicions.
+    /// The API server's messages in pauses and suspected refusals.
     Messages,
-    /// The records of this namespace's VPAs. Admission cannot tell which are paused, and so sizes none.
+    /// The records of this namespace's VPAs. Admission cannot tell which of those VPAs are paused, so it sizes no
+    /// pod in the namespace.
     Namespace(Name),
-    /// This group's learnt template and addable nodes. No pod grows on the promise of such a node.
+    /// This group's learnt template and addable nodes. No pod is given a size that needs a new node of the group.
     Template(Name),
 }
 
 impl State {
     pub(super) fn records(&self) -> impl Iterator<Item = Record> {
         let Self { removals, replacements, updates, groups, addable_nodes, polled_groups } = self.clone();
-        let cool_downs = Some(removals.cool_downs).filter(|it| *it != CoolDowns::default());
-        // A group's addable nodes repeat its template's labels, which compresses well only at close range.
-        let groups =
-            groups.into_iter().map(|(group, it)| (group.clone(), Record::Group { group, record: it.into() }));
+        let cool_downs = Some(removals.cool_downs).filter(|cool_downs| *cool_downs != CoolDowns::default());
+        // A group's addable nodes repeat its template's labels. They are stored next to the template, because gzip
+        // finds only repeats that are close together.
+        let groups = groups
+            .into_iter()
+            .map(|(group, record)| (group.clone(), Record::Group { group, record: record.into() }));
         let addable = addable_nodes.into_iter().map(|node| (node.group.clone(), Record::AddableNode(node)));
         let mut by_group: Vec<_> = groups.chain(addable).collect();
         by_group.sort_by(|(a, _), (b, _)| a.cmp(b));
@@ -77,7 +80,10 @@ impl State {
         }
         let is_omitted = |group: &Name| omissions.contains(&Omission::Template(group.clone()));
         self.addable_nodes.retain(|node| !is_omitted(&node.group));
-        self.groups.iter_mut().filter(|(group, _)| is_omitted(group)).for_each(|(_, it)| it.learnt = None);
+        self.groups
+            .iter_mut()
+            .filter(|(group, _)| is_omitted(group))
+            .for_each(|(_, record)| record.learnt = None);
     }
 }
 
@@ -107,13 +113,13 @@ impl StoredState {
 impl fmt::Display for Omission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::PolledGroups => f.write_str("the providers' groups, which the dashboard then cannot show"),
+            Self::PolledGroups => f.write_str("the providers' groups, so the dashboard cannot show them"),
             Self::Messages => f.write_str("the API server's messages in pauses"),
             Self::Namespace(name) => {
-                write!(f, "the pauses of namespace {name}, whose new pods are left as written")
+                write!(f, "the pauses of namespace {name}, so its new pods are left as written")
             }
             Self::Template(group) => {
-                write!(f, "the template of group {group}, whose nodes no pod grows into")
+                write!(f, "the template of group {group}, so no pod is sized for a new node of that group")
             }
         }
     }

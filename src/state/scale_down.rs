@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Operation, Removal};
 use crate::model::{Mark, Name, Node, doubled};
 
-/// The maps are by node.
+/// The state of scale-down. Each map's key is a node's name.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Removals {
     pub under_way: BTreeMap<Name, Operation<Removal>>,
@@ -19,6 +19,7 @@ pub struct Removals {
     pub cool_downs: CoolDowns,
 }
 
+/// The times from which `delayAfterAdd`, `delayAfterDelete` and `delayAfterFailure` count.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CoolDowns {
@@ -29,13 +30,16 @@ pub struct CoolDowns {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RemovalFailure {
+    /// No removal of the node is tried again before this time.
     pub until: Timestamp,
+    /// How many removals of the node have failed in a row.
     pub count: u32,
     pub cause: String,
 }
 
 impl Removals {
-    /// Whether the node's removal could still be undone, or has been and the node does not show that yet.
+    /// Whether the node is marked as leaving and its removal can still be undone. That includes a removal that has
+    /// ended while the node still carries the mark.
     pub fn can_take_back(&self, node: &Node) -> bool {
         node.mark() == Some(Mark::Leaving)
             && self.under_way.get(&node.name).is_none_or(Operation::can_be_undone)
@@ -46,7 +50,8 @@ impl Removals {
         self.under_way.values().any(|removal| !removal.is_accepted())
     }
 
-    /// Ends a removal. Its node is then left alone for 5 minutes, and twice as long each time.
+    /// Ends a removal as failed. The node is then left alone for 5 minutes, which doubles with each further
+    /// failure.
     pub fn fail(&mut self, node: &Name, cause: String, now: Timestamp) -> RemovalFailure {
         let count = self.failures.get(node).map_or(0, |earlier| earlier.count);
         let pause = doubled(SignedDuration::from_mins(5), count, SignedDuration::from_mins(1280));

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::{api::Vpa, model::Labels};
 
-/// As the API server would hold it after this merge patch.
+/// Reads the ConfigMap that the API server would hold after this merge patch.
 fn read(mut patch: Value) -> StoredState {
     let [data, binary_data] = ["data", "binaryData"].map(|field| {
         patch[field].as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| !value.is_null()));
@@ -19,7 +19,7 @@ fn round_trip(state: &State) -> StoredState {
 
 const TIME: &str = "2026-01-01T09:00:00Z";
 
-/// The first format, with every field that it had, in the middle of drains and orders.
+/// The three documents of version 1, with every field set, and with drains and scale-ups in progress.
 fn version_1() -> [Value; 3] {
     let removal = |stage| {
         json!({"uid": "u", "group": "g", "cause": "Underutilized", "began": TIME, "stage": stage,
@@ -59,12 +59,12 @@ fn read_version_1([state, updates, groups]: &[Value; 3]) -> StoredState {
 }
 
 #[test]
-fn the_first_format_opens_whole_and_survives_being_written_again() {
+fn version_1_is_read_completely_and_survives_being_written_again() {
     let (documents, time) = (version_1(), TIME.parse::<Timestamp>().unwrap());
     let StoredState { state, unreadable, .. } = read_version_1(&documents);
     assert_eq!(unreadable, []);
     let Removals { under_way, unneeded, failures, cool_downs } = &state.removals;
-    let steps: Vec<_> = under_way.values().map(|it| it.step).collect();
+    let steps: Vec<_> = under_way.values().map(|removal| removal.step).collect();
     assert_eq!(steps, [Step::DrainNode, Step::StopLastPods, Step::DeleteNode, Step::AwaitDeletion]);
     let Operation { target, began, progressed, .. } = &under_way["a"];
     assert_eq!(
@@ -73,17 +73,20 @@ fn the_first_format_opens_whole_and_survives_being_written_again() {
     );
     assert_eq!((unneeded["e"], failures["f"].count, cool_downs.last_added), (time, 2, Some(time)));
 
-    let replacements: Vec<_> =
-        state.replacements.values().map(|it| (it.step, it.target.order.is_some())).collect();
+    let replacements: Vec<_> = state
+        .replacements
+        .values()
+        .map(|replacement| (replacement.step, replacement.target.order.is_some()))
+        .collect();
     assert_eq!(replacements, [(Step::OrderNode, false), (Step::AwaitNode, true), (Step::EvictPod, false)]);
     assert_eq!(
         [json!(state.groups), json!(state.addable_nodes)],
-        ["groups", "addableNodes"].map(|it| documents[0][it].clone())
+        ["groups", "addableNodes"].map(|key| documents[0][key].clone())
     );
     let paused = &state.updates.vpas[&Key::new("shop", "paused")];
     assert_eq!(&*paused.pauses[&PauseReason::PodsRefused].evidence, "denied");
     assert_eq!(
-        paused.trial.as_ref().map(|it| (it.field, it.value)),
+        paused.trial.as_ref().map(|trial| (trial.field, trial.value)),
         Some((Default::default(), "100m".parse().ok()))
     );
     assert_eq!((state.updates.under_way(), state.polled_groups.as_ref().unwrap().usable[0].max), (2, 3));
@@ -92,7 +95,7 @@ fn the_first_format_opens_whole_and_survives_being_written_again() {
 }
 
 #[test]
-fn one_unreadable_record_is_set_aside_and_costs_no_other() {
+fn an_unreadable_record_is_set_aside_and_the_other_records_are_kept() {
     let mut documents = version_1();
     let whole = read_version_1(&documents).state;
     let mut expected = State::clone(&whole);
@@ -107,7 +110,7 @@ fn one_unreadable_record_is_set_aside_and_costs_no_other() {
         text.replace(r#""step":"DrainNode""#, r#""step":"Surging""#).replace("PodsRefused", "Surging").into();
     for StoredState { state, unreadable, .. } in [read_version_1(&documents), read(patch)] {
         assert_eq!((&*state, unreadable.len()), (&expected, 2));
-        assert!(unreadable.iter().all(|it| it.error.contains("Surging")));
+        assert!(unreadable.iter().all(|record| record.error.contains("Surging")));
         assert_eq!(
             state.encode().patch(&unreadable)["data"][SET_ASIDE_KEY]
                 .as_str()
@@ -120,8 +123,8 @@ fn one_unreadable_record_is_set_aside_and_costs_no_other() {
 }
 
 #[test]
-fn a_document_that_is_cut_short_keeps_the_records_before_the_cut() {
-    let state = crowded(0, &[2000]);
+fn a_truncated_document_keeps_the_records_before_the_cut() {
+    let state = large_state(0, &[2000]);
     let mut patch = state.encode().patch(&[]);
     let gzip = patch["binaryData"][COMPRESSED_RECORDS_KEY].as_str().unwrap();
     patch["binaryData"][COMPRESSED_RECORDS_KEY] = gzip[..gzip.len() / 8 * 4].into();
@@ -133,9 +136,10 @@ fn a_document_that_is_cut_short_keeps_the_records_before_the_cut() {
     assert_eq!((stored.state.groups.len(), stored.unreadable.len()), (1, 1));
 }
 
-/// Three-zone groups with 100 labels each, and for each count a namespace with so many paused workloads. All that
-/// differs in a real cluster differs here, since what repeats costs next to nothing.
-fn crowded(groups: usize, namespaces: &[usize]) -> State {
+/// A state with `groups` three-zone groups of 100 labels each. Each entry of `namespaces` adds a namespace with
+/// that many paused workloads. Every value that varies in a real cluster varies here too, because repeated values
+/// compress to almost nothing.
+fn large_state(groups: usize, namespaces: &[usize]) -> State {
     let (mut rng, mut state) = (fastrand::Rng::with_seed(1), State::default());
     let mut random = |length| (0..length).map(|_| rng.digit(16)).collect::<String>();
     for at in 0..groups {
@@ -149,7 +153,7 @@ fn crowded(groups: usize, namespaces: &[usize]) -> State {
         };
         let labels: Labels = (0..100).map(label).collect();
         let zones = ["a", "b", "c"]
-            .map(|it| [("topology.kubernetes.io/zone", format!("eu-west-1{it}"))].into_iter().collect());
+            .map(|zone| [("topology.kubernetes.io/zone", format!("eu-west-1{zone}"))].into_iter().collect());
         let room =
             serde_json::from_value(json!({"cpu": "7910m", "memory": 31_000_000 + at, "pods": 110})).unwrap();
         let addable = AddableNode { group: group.clone(), room, ..AddableNode::default() };
@@ -199,11 +203,12 @@ fn crowded(groups: usize, namespaces: &[usize]) -> State {
 
 #[test]
 fn there_is_room_for_500_groups_and_15_000_paused_workloads_at_once() {
-    let state = crowded(500, &[100; 150]);
+    let state = large_state(500, &[100; 150]);
     let encoded = state.encode();
     let stored = read(encoded.patch(&[]));
     assert!(
-        encoded.bytes < (1 << 20) - (64 << 10) && stored.omissions.iter().all(|it| *it == Omission::Messages)
+        encoded.bytes < (1 << 20) - (64 << 10)
+            && stored.omissions.iter().all(|omission| *omission == Omission::Messages)
     );
     assert!(stored.state.groups == state.groups && stored.state.addable_nodes == state.addable_nodes);
     assert!(
@@ -216,8 +221,8 @@ fn there_is_room_for_500_groups_and_15_000_paused_workloads_at_once() {
 }
 
 #[test]
-fn what_does_not_fit_is_named_and_the_largest_tenant_goes_first() {
-    let mut state = crowded(2, &[1000, 20]);
+fn omissions_are_recorded_and_the_largest_namespace_is_omitted_first() {
+    let mut state = large_state(2, &[1000, 20]);
     state.removals = read_version_1(&version_1()).state.removals.clone();
     let omissions = |room| {
         let encoded = state.encode_within(room);

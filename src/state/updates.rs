@@ -10,34 +10,35 @@ use crate::model::{Field, Key, Name, Owner, Quantity, Resource};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Updates {
-    /// Only those with something to remember are listed.
+    /// Only the VPAs that have something to remember are listed.
     pub vpas: BTreeMap<Key, UpdateRecord>,
-    /// By workload, the pods that drains have evicted.
+    /// By workload, the pods that drains have evicted and that are not back yet.
     pub moving: BTreeMap<Owner, DisruptedPods>,
 }
 
+/// What the planner remembers about one VPA.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct UpdateRecord {
-    /// The end of the VPA's UID, since a later VPA may have the same name. Whole UIDs do not compress, and those
-    /// of 15,000 VPAs would take a third of the ConfigMap.
+    /// The last 8 characters of the VPA's UID, since a later VPA may have the same name. Whole UIDs do not
+    /// compress, and for 15,000 VPAs they would take a third of the ConfigMap.
     pub uid: Name,
-    /// An edit of the VPA's spec ends its pauses.
+    /// Detects an edit of the VPA's spec, which ends its pauses.
     pub spec_hash: Option<u32>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub suspicions: Vec<SuspectedRefusal>,
-    /// When plimsoll's size was last shown to be why pods were refused.
+    /// When a test last confirmed that the API server refused pods because of plimsoll's size.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub size_refused_at: Option<Timestamp>,
-    /// During the pause for refused pods, even a pod with only its memory sized was refused.
+    /// Whether, during a `PodsRefused` pause, the API server also refused a pod in which only memory was changed.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub refuses_memory_alone: bool,
-    /// One that is over stays for a while, so that the next is longer.
+    /// A pause that is over stays listed for a while, so that the next pause for the same reason is longer.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub pauses: BTreeMap<PauseReason, Pause>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trial: Option<EvictionTrial>,
-    /// When a replacement was last seen to come back changed.
+    /// When an eviction was last seen to work, in that the replacement pod had a different size.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub proven: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -48,6 +49,7 @@ pub struct UpdateRecord {
 pub enum PauseReason {
     /// The API server refused pods that plimsoll had sized.
     PodsRefused,
+    /// An evicted pod's replacement had the same size as before.
     CameBackUnchanged,
     EvictionRefused,
     ResizeRefused,
@@ -59,35 +61,38 @@ pub enum PauseReason {
 #[serde(rename_all = "camelCase")]
 pub struct Pause {
     pub until: Timestamp,
-    /// Set by the updater, since sizing has no clock.
+    /// Whether `until` has passed. The planner sets this, because sizing has no clock.
     pub is_over: bool,
-    /// How many there have been in a row.
+    /// How many pauses there have been in a row for this reason.
     pub count: u32,
-    /// The API server's words, or the name of a pod or a group.
+    /// The API server's message, or the name of a pod or a group, depending on the reason.
     pub evidence: Name,
-    /// The pod for which a call was refused, unless that would have happened to any.
+    /// The pod whose eviction or resize was refused. `None` if the pause applies to all the VPA's pods.
     pub pod: Option<Name>,
 }
 
-/// The API server refuses a controller's pods, and plimsoll's size may be why.
+/// A suspicion that plimsoll's size is why the API server refuses a controller's pods. To test the suspicion,
+/// admission leaves the controller's pods as written for a while.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SuspectedRefusal {
     pub controller: Owner,
-    /// Of a StatefulSet's or a DaemonSet's template.
+    /// The revision of the template, if the controller is a StatefulSet or a DaemonSet.
     pub revision: Option<Name>,
-    /// The API server's words.
+    /// The API server's message.
     pub words: Name,
     pub since: Timestamp,
-    /// When admission began to leave the controller's pods as written.
+    /// When the suspicion was first seen in the state ConfigMap. From then on, admission leaves the controller's
+    /// pods as written.
     pub published: Option<Timestamp>,
-    /// When a pod was refused as written too, so that sizing went on.
+    /// When the test ended without blaming the size, and sizing resumed. That happens when a pod is refused as
+    /// written too, the test times out, or the template changes.
     pub cleared: Option<Timestamp>,
-    /// Pods were refused as written in an earlier test, and have been refused ever since.
+    /// Whether an earlier test ended without blaming the size, and pods have been refused ever since.
     #[serde(default)]
     pub is_retest: bool,
 }
 
-/// Evictions whose outcome is not known yet. They were meant to change this request or limit.
+/// Evictions whose outcome is not known yet. The fields name the request or limit that they should change.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EvictionTrial {
     pub at: Timestamp,
@@ -95,10 +100,13 @@ pub struct EvictionTrial {
     pub resource: Resource,
     #[serde(default)]
     pub field: Field,
+    /// The value before the evictions.
     #[serde(rename = "request")]
     pub value: Option<Quantity>,
-    /// How many live pods there were before, and how many of the others had that value.
+    /// How many live pods the VPA had before the evictions.
     pub pods: usize,
+    /// How many of the pods that were not evicted had `value`. If more pods have it later, a replacement came back
+    /// unchanged.
     pub alike: usize,
 }
 
@@ -111,7 +119,7 @@ pub struct DisruptedPods {
 
 impl DisruptedPods {
     pub fn one_more_than(earlier: Option<Self>, now: Timestamp) -> Self {
-        Self { at: now, pods: earlier.map_or(0, |it| it.pods).saturating_add(1) }
+        Self { at: now, pods: earlier.map_or(0, |disrupted| disrupted.pods).saturating_add(1) }
     }
 }
 
@@ -128,8 +136,10 @@ impl UpdateRecord {
         let refusals = [PauseReason::PodsRefused, PauseReason::EvictionRefused, PauseReason::ResizeRefused];
         let pauses = self.pauses.iter_mut().filter(|(pause_reason, _)| refusals.contains(pause_reason));
         let suspicions = self.suspicions.iter_mut().map(|suspicion| &mut suspicion.words);
-        for message in
-            pauses.map(|(_, pause)| &mut pause.evidence).chain(suspicions).filter(|it| !it.is_empty())
+        for message in pauses
+            .map(|(_, pause)| &mut pause.evidence)
+            .chain(suspicions)
+            .filter(|message| !message.is_empty())
         {
             *message = "not stored for lack of room; see the workload's events".into();
         }
@@ -137,6 +147,7 @@ impl UpdateRecord {
 }
 
 impl Updates {
+    /// The VPA's record, which is created if it does not exist.
     pub fn record_of(&mut self, vpa: &Vpa) -> &mut UpdateRecord {
         self.vpas.entry(vpa.key.clone()).or_insert_with(|| UpdateRecord {
             uid: vpa.uid[vpa.uid.floor_char_boundary(vpa.uid.len().saturating_sub(8))..].into(),
@@ -145,7 +156,7 @@ impl Updates {
         })
     }
 
-    /// The pause that is in force.
+    /// The VPA's pause for this reason, unless it is over.
     pub fn pause(&self, vpa: &Key, pause_reason: PauseReason) -> Option<&Pause> {
         self.vpas.get(vpa)?.pauses.get(&pause_reason).filter(|pause| !pause.is_over)
     }
@@ -154,9 +165,10 @@ impl Updates {
         self.vpas.get(vpa)?.suspicions.iter().find(|suspicion| suspicion.controller == *controller)
     }
 
-    /// The disrupted pods of the whole cluster that are not back yet.
+    /// How many disrupted pods in the whole cluster are not back yet.
     pub fn under_way(&self) -> u32 {
-        let all = self.vpas.values().filter_map(|it| it.under_way).chain(self.moving.values().copied());
-        all.map(|it| it.pods).fold(0, u32::saturating_add)
+        let all =
+            self.vpas.values().filter_map(|record| record.under_way).chain(self.moving.values().copied());
+        all.map(|disrupted| disrupted.pods).fold(0, u32::saturating_add)
     }
 }

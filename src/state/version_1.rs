@@ -18,19 +18,22 @@ pub fn read(data: &Labels, stored: &mut StoredState) {
     });
     let removals = &state["removals"];
     let unchanged = (items(&state["addableNodes"]).map(|node| json!({"addableNode": node})))
-        .chain(entries(&state["groups"]).map(|(id, it)| json!({"group": {"group": id, "record": it}})))
+        .chain(
+            entries(&state["groups"]).map(|(id, record)| json!({"group": {"group": id, "record": record}})),
+        )
         .chain(
             entries(&removals["unneeded"])
-                .map(|(node, it)| json!({"unneededNode": {"node": node, "since": it}})),
+                .map(|(node, since)| json!({"unneededNode": {"node": node, "since": since}})),
         )
         .chain(
             entries(&removals["failures"])
-                .map(|(node, it)| json!({"failedRemoval": {"node": node, "failure": it}})),
+                .map(|(node, failure)| json!({"failedRemoval": {"node": node, "failure": failure}})),
         )
         .chain(removals.is_object().then(|| json!({"coolDowns": removals})))
-        .chain(entries(&updates["vpas"]).map(|(vpa, it)| json!({"vpa": {"vpa": vpa, "record": it}})))
+        .chain(entries(&updates["vpas"]).map(|(vpa, record)| json!({"vpa": {"vpa": vpa, "record": record}})))
         .chain(
-            items(&updates["moving"]).map(|it| json!({"movedPods": {"workload": it[0], "underWay": it[1]}})),
+            items(&updates["moving"])
+                .map(|pair| json!({"movedPods": {"workload": pair[0], "underWay": pair[1]}})),
         )
         .chain(groups.is_object().then(|| json!({"polledGroups": groups})));
     let mut add = |source: &Value, record: serde_json::Result<Record>| match record {
@@ -65,7 +68,7 @@ fn removal(node: &str, source: &Value) -> serde_json::Result<Record> {
     Ok(Record::Removal { node: node.into(), operation })
 }
 
-/// The updater stored a demand for a node, and the scaler its reply.
+/// In version 1, the updater stored a demand for a node, and the scaler stored its reply separately.
 fn replacement(vpa: &str, demand: &Value, reply: &Value) -> serde_json::Result<Record> {
     let reply = if reply["since"] == demand["since"] { reply } else { &Value::Null };
     let order = Option::<(Name, Timestamp)>::deserialize(&reply["ordered"])?

@@ -1,4 +1,4 @@
-//! Turns the state into the ConfigMap's data, and leaves out what there is no room for.
+//! Encodes the state as the ConfigMap's data, and omits parts of it if the whole does not fit.
 
 use std::{
     cmp::Reverse,
@@ -17,7 +17,7 @@ use super::{
 };
 
 pub struct Encoded {
-    /// The text, or else its gzip in base64.
+    /// The records as JSON lines, or the gzip of those lines in base64.
     records: String,
     is_compressed: bool,
     /// How much of the ConfigMap's 1 MiB the records take.
@@ -30,29 +30,30 @@ impl State {
         self.encode_within(ROOM_FOR_RECORDS)
     }
 
-    /// Leaves out first what is only reported, and then the largest namespaces and templates, so that no tenant
-    /// can crowd out the others. Operations are never left out.
-    pub(super) fn encode_within(&self, room: usize) -> Encoded {
+    /// If the state does not fit, first omits the data that is only used in reports. Then omits the largest
+    /// namespaces and templates, so that no tenant can crowd out the others. Operations are never omitted.
+    pub(super) fn encode_within(&self, max_bytes: usize) -> Encoded {
         let (mut state, mut omissions) = (self.clone(), BTreeSet::new());
         loop {
             let omitted = omissions.iter().cloned().map(Record::Omitted);
             let text = lines(omitted.chain(state.records()));
-            let compressed = (text.len() > LONGEST_PLAIN_TEXT.min(room)).then(|| compress(&text));
+            let compressed = (text.len() > LONGEST_PLAIN_TEXT.min(max_bytes)).then(|| compress(&text));
             let bytes = compressed.as_ref().map_or(text.len(), Vec::len);
             let excess =
-                bytes.saturating_sub(room).max(text.len().saturating_sub(LONGEST_TEXT).div_ceil(100));
-            let further = if excess > 0 { state.next_omissions(&omissions, excess) } else { Vec::new() };
-            if further.is_empty() {
+                bytes.saturating_sub(max_bytes).max(text.len().saturating_sub(LONGEST_TEXT).div_ceil(100));
+            let more_omissions =
+                if excess > 0 { state.next_omissions(&omissions, excess) } else { Vec::new() };
+            if more_omissions.is_empty() {
                 let is_compressed = compressed.is_some();
                 let records = compressed.map_or(text, |gzip| BASE64_STANDARD.encode(gzip));
                 return Encoded { records, is_compressed, bytes, omissions };
             }
-            omissions.extend(further);
+            omissions.extend(more_omissions);
             state.omit(&omissions);
         }
     }
 
-    /// What frees about `excess` bytes more.
+    /// The parts to omit next, to free about `excess` more bytes.
     fn next_omissions(&self, earlier: &BTreeSet<Omission>, mut excess: usize) -> Vec<Omission> {
         if self.polled_groups.is_some() {
             return vec![Omission::PolledGroups];
@@ -84,7 +85,7 @@ impl State {
 }
 
 impl Encoded {
-    /// As [`super::Stored`] will have it.
+    /// The checksum that [`super::StoredState`] will have once these records are read back.
     pub fn checksum(&self) -> u64 {
         checksum(&self.records)
     }

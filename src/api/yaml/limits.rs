@@ -1,5 +1,5 @@
-//! Refuses YAML that would take minutes or gigabytes to read: countless values, deep nesting, and
-//! aliases that multiply.
+//! Refuses YAML that would take minutes or gigabytes to read: too many values, deep nesting, or aliases that expand
+//! to a huge size.
 
 use std::cell::Cell;
 
@@ -23,7 +23,8 @@ pub enum TooLarge {
     AliasedMemory,
 }
 
-/// A decoded value takes a hundred times the memory of its shortest text, and a map several hundred.
+/// Estimates from the punctuation how much memory decoding would take. A decoded value can take a hundred times the
+/// size of its text, and a map several hundred times.
 pub fn check_size(text: &str) -> Result<(), TooLarge> {
     let pairs = text.as_bytes().windows(2);
     let cost = pairs.map(|pair| match pair {
@@ -57,7 +58,7 @@ pub fn check_depth(text: &str) -> Result<(), TooLarge> {
     Ok(())
 }
 
-/// The bytes that the values of one file may still take.
+/// How many more bytes of expanded text and of memory the values of one file may take.
 pub struct Budget {
     text: Cell<u64>,
     memory: Cell<u64>,
@@ -68,7 +69,7 @@ impl Budget {
         Self { text: (text.len() as u64 * 4).max(LEAST_EXPANSION).into(), memory: MOST_MEMORY.into() }
     }
 
-    /// For the value alone. Its children have been counted already.
+    /// Charges the budget for the value itself. Its children were charged when they were read.
     pub fn spend(&self, value: &Value) -> Result<(), TooLarge> {
         let length = value.as_str().map_or(0, str::len) as u64;
         let overhead =

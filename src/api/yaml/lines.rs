@@ -1,6 +1,6 @@
-//! Finds the line of a value after the fact, so that reading keeps no positions.
+//! Finds the line of a value by parsing the text again, so that normal decoding need not track positions.
 //!
-//! A parser tells a position only with an error, so this walks to the value and fails there.
+//! The parsers report a position only in an error, so this module walks to the value and fails there on purpose.
 
 use std::fmt;
 
@@ -10,18 +10,19 @@ use serde::{
 };
 use serde_json::Value;
 
-/// The line of a path such as `items[2].spec.replicas`, or of as much of it as exists, in one of the
-/// documents that [`super::documents`] returns.
+/// The line of a path such as `items[2].spec.replicas`, or of its nearest parent that exists. `document` is an
+/// index into the result of [`super::documents`].
 pub fn line_of(text: &str, document: usize, path: &str) -> Option<usize> {
     let steps: Vec<_> = path.split(['.', '[', ']']).filter(|step| !step.is_empty()).collect();
-    if serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>().all(|it| it.is_ok()) {
+    if serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>().all(|parsed| parsed.is_ok()) {
         let mut json = serde_json::Deserializer::from_str(text);
         (0..document).try_for_each(|_| IgnoredAny::deserialize(&mut json).map(drop)).ok()?;
         return Some(Seek(&steps).deserialize(&mut json).err()?.line());
     }
     let documents = || serde_yaml::Deserializer::from_str(text);
-    let are_there = documents().map_while(|it| Some(Option::<IgnoredAny>::deserialize(it).ok()?.is_some()));
-    let (yaml, _) = documents().zip(are_there).filter(|(_, is_there)| *is_there).nth(document)?;
+    let has_content =
+        documents().map_while(|yaml| Some(Option::<IgnoredAny>::deserialize(yaml).ok()?.is_some()));
+    let (yaml, _) = documents().zip(has_content).filter(|(_, has_content)| *has_content).nth(document)?;
     Some(Seek(&steps).deserialize(yaml).err()?.location()?.line())
 }
 
@@ -35,7 +36,7 @@ impl<'de> DeserializeSeed<'de> for Seek<'_> {
     }
 }
 
-/// A scalar fails by default.
+/// Scalars need no methods here: the default ones return an error, which gives the position.
 impl<'de> de::Visitor<'de> for Seek<'_> {
     type Value = ();
 
@@ -74,7 +75,7 @@ mod tests {
     fn finds_a_value_or_its_nearest_parent_past_empty_documents() {
         let yaml = "a: 1\n---\n# nothing\n---\nitems:\n- b: 1\n- b: 2\n  c: 3\n";
         assert_eq!(
-            ["items[1].c", "items[1].absent", "."].map(|it| line_of(yaml, 1, it)),
+            ["items[1].c", "items[1].absent", "."].map(|path| line_of(yaml, 1, path)),
             [8, 7, 5].map(Some)
         );
         assert_eq!(line_of("{}\n{\"items\": [1,\n{\"b\":\n2}]}", 1, "items[1].b"), Some(4));

@@ -1,4 +1,4 @@
-//! YAML as people save it, read into JSON values. No other module touches a YAML crate.
+//! Reads users' YAML files into JSON values, and writes YAML. No other module uses a YAML crate.
 
 mod limits;
 mod lines;
@@ -44,8 +44,8 @@ pub fn documents_with_blank_keys(text: &str) -> Result<Vec<Value>, YamlError> {
         Err(_) => {
             limits::check_depth(text)?;
             let budget = Budget::for_text(text);
-            let read =
-                serde_yaml::Deserializer::from_str(text).map(|it| ValueReader(&budget).deserialize(it));
+            let read = serde_yaml::Deserializer::from_str(text)
+                .map(|document| ValueReader(&budget).deserialize(document));
             read.collect::<Result<_, _>>().map_err(|error| YamlError::Syntax(error.to_string()))?
         }
     };
@@ -64,7 +64,8 @@ pub fn drop_null_members(value: &mut Value) {
     }
 }
 
-/// Writes YAML that kubectl reads back the same: `Off`, for one, is quoted.
+/// Writes YAML that kubectl reads as the same values. For example, `Off` is quoted so that it is not read as a
+/// boolean.
 pub fn to_string(value: &impl Serialize) -> Result<String, YamlError> {
     serde_saphyr::to_string(value).map_err(|error| YamlError::Syntax(error.to_string()))
 }

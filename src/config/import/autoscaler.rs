@@ -1,22 +1,22 @@
-//! cluster-autoscaler's flags that are more than one value for one key.
+//! Converts the cluster-autoscaler flags that do not map to a single value of a single setting.
 
 use serde_json::{Value, json};
 
 use super::{
     convert,
-    flags::{FlagMapping, ValueFormat, fate},
+    flags::{FlagMapping, ValueFormat, mapping_of},
 };
 
-/// Whether only cluster-autoscaler has it.
-pub fn is_its_flag(name: &str) -> bool {
-    match fate(name) {
+/// Whether only cluster-autoscaler has this flag, and no component of the VPA does.
+pub fn is_exclusive_flag(name: &str) -> bool {
+    match mapping_of(name) {
         FlagMapping::Setting(key, _) => key.starts_with("nodes.") && name != "namespace",
         FlagMapping::Converted(_) => true,
         _ => name == "cloud-provider",
     }
 }
 
-/// What one use of a flag sets. Lists add up.
+/// The keys and values that one occurrence of a flag sets. The caller concatenates the lists of repeated flags.
 pub fn settings(
     name: &str,
     value: Option<&str>,
@@ -32,8 +32,8 @@ pub fn settings(
     match name {
         "cores-total" => range(text, "", ["nodes.scaleDown.minCoresTotal", "nodes.maxCoresTotal"]),
         "memory-total" => range(text, "Gi", ["nodes.scaleDown.minMemoryTotal", "nodes.maxMemoryTotal"]),
-        "nodes" if provider.is_some_and(|it| it != "aws") => {
-            Err("only the provider for AWS takes groups by name")
+        "nodes" if provider.is_some_and(|provider| provider != "aws") => {
+            Err("only the AWS provider accepts groups by name")
         }
         "nodes" => named_group(text)
             .map(|group| vec![("nodes.aws.groups", json!([group]))])
@@ -54,7 +54,7 @@ fn range(
 
 fn named_group(text: &str) -> Option<Value> {
     let mut parts = text.splitn(3, ':');
-    let [min, max] = [parts.next()?, parts.next()?].map(|it| it.parse::<u32>().ok());
+    let [min, max] = [parts.next()?, parts.next()?].map(|size| size.parse::<u32>().ok());
     Some(json!({"name": parts.next()?, "min": min?, "max": max?}))
 }
 

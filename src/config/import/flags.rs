@@ -1,13 +1,14 @@
-//! What becomes of each of upstream's flags. `docs/migration.md` shows the same map, and a test compares them.
+//! Maps each of upstream's flags to plimsoll's settings. `docs/migration.md` shows the same table, and a test
+//! compares the two.
 
 pub enum FlagMapping {
     /// The value goes to this key.
     Setting(&'static str, ValueFormat),
-    /// `autoscaler` converts it, to these keys.
+    /// The `autoscaler` module converts the value. The text names the keys that it sets.
     Converted(&'static str),
-    /// It changed nothing that plimsoll does differently, for this reason.
+    /// plimsoll does not need the flag. The text says why.
     Needless(&'static str),
-    /// Someone must act, as this says.
+    /// The flag cannot be imported. The text is advice for the user.
     Manual(&'static str),
 }
 
@@ -17,7 +18,7 @@ pub enum ValueFormat {
     Number,
     Switch,
     List,
-    /// A number, which takes this suffix to become a quantity.
+    /// A number, to which this unit is appended.
     Unit(&'static str),
     Percent,
     /// The value of this label, as a PromQL matcher.
@@ -27,7 +28,7 @@ pub enum ValueFormat {
 use FlagMapping::{Converted, Manual, Needless, Setting};
 use ValueFormat::{List, Matcher, Number, Percent, Switch, Text, Unit};
 
-/// A name that ends in `*` stands for all that begin so.
+/// A name that ends in `*` matches every flag with that prefix.
 #[rustfmt::skip]
 pub const FLAGS: &[(&[&str], FlagMapping)] = &[
     (&["vpa-object-namespace"], Setting("namespaces.include", List)),
@@ -124,17 +125,17 @@ pub const FLAGS: &[(&[&str], FlagMapping)] = &[
     (&["max-pod-eviction-time"], Setting("nodes.scaleDown.maxEvictionTime", Text)),
     (&["max-graceful-termination-sec"], Setting("nodes.scaleDown.maxGracePeriod", Unit("s"))),
     (&["node-deletion-delay-timeout"], Setting("nodes.scaleDown.maxDeletionDelay", Text)),
-    (&["scale-down-unready-enabled"], Converted("nodes.scaleDown.unreadyTime, which is ten years for never")),
+    (&["scale-down-unready-enabled"], Converted("nodes.scaleDown.unreadyTime, where false becomes ten years")),
     (&["nodes"], Converted("nodes.aws.groups")),
     (&["node-group-auto-discovery"], Converted("nodes.aws.tags or nodes.clusterApi.discovery")),
     (&["cloud-provider"], Manual("stop cluster-autoscaler, and then enable nodes.aws (and give its region), nodes.clusterApi or nodes.externalGrpc")),
     (&["cloud-config", "clusterapi-cloud-config-authoritative"], Manual("mount the files, and set nodes.clusterApi.kubeconfig or nodes.externalGrpc")),
-    (&["gpu-total"], Manual("set nodes.maxGpusTotal, which goes by resource name")),
+    (&["gpu-total"], Manual("set nodes.maxGpusTotal, whose keys are resource names")),
     (&["scale-down-candidates-pool-*", "scale-down-non-empty-candidates-count", "scale-down-simulation-timeout", "unremovable-node-recheck-timeout"], Needless("every node is reviewed at every pass")),
     (&["daemonset-eviction-for-*"], Manual("annotate the pods with cluster-autoscaler.kubernetes.io/enable-ds-eviction")),
-    (&["scale-down-delay-type-local"], Manual("each delay holds for the whole cluster")),
+    (&["scale-down-delay-type-local"], Manual("each delay applies to the whole cluster")),
     (&["cordon-node-before-terminating"], Needless("a node is always cordoned")),
-    (&["aws-use-static-instance-list"], Needless("only the instance types in use are described")),
+    (&["aws-use-static-instance-list"], Needless("only the instance types in use are looked up")),
     (&["password"], Manual("mount it from a Secret, and set recommender.prometheus.passwordFile")),
     (&["prometheus-bearer-token"], Manual("mount it from a Secret, and set recommender.prometheus.bearerTokenFile")),
     (&["webhook-timeout-seconds", "webhook-failure-policy-fail", "webhook-labels"], Manual("edit manifests/webhooks.yaml")),
@@ -143,20 +144,20 @@ pub const FLAGS: &[(&[&str], FlagMapping)] = &[
     (&["storage"], Needless("checkpoints are always kept, and Prometheus adds to them")),
     (&["checkpoints-*", "min-checkpoints"], Needless("see recommender.checkpointInterval and recommender.keepOrphansFor")),
     (&["metric-for-pod-labels", "pod-label-prefix", "pod-namespace-label", "pod-name-label"], Needless("past pods are found by owner, not by label")),
-    (&["in-place-skip-disruption-budget"], Needless("a resize spends budget only if it restarts a container")),
+    (&["in-place-skip-disruption-budget"], Needless("a resize counts as a disruption only if it restarts a container")),
     (&["memory-saver"], Needless("only pods under a VPA are tracked")),
-    (&["feature-gates"], Needless("no field of the API is gated")),
-    (&["use-admission-controller-status", "status-lease-*", "admission-controller-status-*", "leader-elect*"], Needless("the programs are one")),
-    (&["client-ca-file", "tls-cert-file", "tls-private-key", "reload-cert", "register-*", "webhook-service", "webhook-address", "webhook-port"], Needless("plimsoll makes its certificate and keeps its registration")),
+    (&["feature-gates"], Needless("every field of the API is always enabled")),
+    (&["use-admission-controller-status", "status-lease-*", "admission-controller-status-*", "leader-elect*"], Needless("plimsoll is a single program with its own leader election")),
+    (&["client-ca-file", "tls-cert-file", "tls-private-key", "reload-cert", "register-*", "webhook-service", "webhook-address", "webhook-port"], Needless("plimsoll creates its own certificate and maintains its webhook registration")),
     (&["address", "port", "kubeconfig", "profiling"], Needless("plimsoll runs in the cluster that it scales; see the flags of plimsoll run")),
     (&["v", "vmodule", "log*", "alsologtostderr*", "stderrthreshold", "legacy-stderr-*", "add-dir-header", "one-output", "skip-*"], Needless("see --log-format and PLIMSOLL_LOG")),
 ];
 
-pub fn fate(flag: &str) -> &'static FlagMapping {
-    let names =
+pub fn mapping_of(flag: &str) -> &'static FlagMapping {
+    let matches =
         |listed: &&str| listed.strip_suffix('*').map_or(*listed == flag, |start| flag.starts_with(start));
-    let found = FLAGS.iter().find(|(listed, _)| listed.iter().any(names));
-    found.map_or(&Manual("plimsoll has no setting for it"), |(_, fate)| fate)
+    let found = FLAGS.iter().find(|(listed, _)| listed.iter().any(matches));
+    found.map_or(&Manual("plimsoll has no setting for it"), |(_, mapping)| mapping)
 }
 
 #[cfg(test)]
@@ -165,9 +166,9 @@ mod tests {
     use crate::model::joined;
 
     #[test]
-    fn the_manual_shows_this_map() {
-        let rows = FLAGS.iter().map(|(names, fate)| {
-            let outcome = match fate {
+    fn the_migration_guide_shows_this_table() {
+        let rows = FLAGS.iter().map(|(names, mapping)| {
+            let outcome = match mapping {
                 Setting(key, _) => format!("`{key}`"),
                 Converted(keys) => format!("Converted to {keys}"),
                 Needless(reason) => format!("Not needed: {reason}"),

@@ -7,7 +7,7 @@ use crate::{
     model::{Component, Flag, Name, joined},
 };
 
-/// Each message follows the file's name.
+/// Each message is printed after the file's name, which is the subject of the sentence.
 #[derive(Debug, thiserror::Error)]
 pub enum ImportError {
     #[error(transparent)]
@@ -37,26 +37,33 @@ pub fn flags_in(text: &str) -> Result<Vec<Flag>, ImportError> {
         return if flags.is_empty() { Err(ImportError::NoFlags) } else { Ok(flags) };
     }
     let mut programs = Vec::new();
-    yaml::documents(text)?.iter().for_each(|it| collect(it, &mut programs));
+    yaml::documents(text)?.iter().for_each(|document| collect_programs(document, &mut programs));
     let mut recommenders: Vec<_> = programs
         .iter()
-        .filter_map(
-            |(it, _)| if let Some(Component::Recommender(name)) = it { Some(name.clone()) } else { None },
-        )
+        .filter_map(|program| match &program.vpa_component {
+            Some(Component::Recommender(name)) => Some(name.clone()),
+            _ => None,
+        })
         .collect();
     recommenders.sort();
     recommenders.dedup();
     match &recommenders[..] {
         _ if programs.is_empty() => Err(ImportError::NoAutoscaler),
         [_, _, ..] => Err(ImportError::SeveralRecommenders(recommenders)),
-        _ => Ok(programs.into_iter().flat_map(|(_, words)| Flag::parse_all(&words)).collect()),
+        _ => Ok(programs.into_iter().flat_map(|program| Flag::parse_all(&program.arguments)).collect()),
     }
 }
 
-/// A program that is no component of the VPA is cluster-autoscaler.
-fn collect(object: &Value, programs: &mut Vec<(Option<Component>, Vec<String>)>) {
-    items(object).iter().chain(items(&object["items"])).for_each(|item| collect(item, programs));
-    // Those of earlier rollouts hold earlier flags.
+/// A container that runs one of the programs that plimsoll replaces.
+struct Program {
+    /// `None` for cluster-autoscaler.
+    vpa_component: Option<Component>,
+    arguments: Vec<String>,
+}
+
+fn collect_programs(object: &Value, programs: &mut Vec<Program>) {
+    items(object).iter().chain(items(&object["items"])).for_each(|item| collect_programs(item, programs));
+    // ReplicaSets are skipped, because those of earlier rollouts hold outdated flags.
     if object["kind"] == "ReplicaSet" {
         return;
     }
@@ -102,17 +109,18 @@ fn collect(object: &Value, programs: &mut Vec<(Option<Component>, Vec<String>)>)
         let is_autoscaler = text(&container["image"])
             .rsplit('/')
             .next()
-            .is_some_and(|it| it.starts_with("cluster-autoscaler"));
+            .is_some_and(|image| image.starts_with("cluster-autoscaler"));
         if is_autoscaler && Flag::parse_all(&arguments).iter().all(|flag| flag.name != "scale-down-enabled") {
             arguments.push("--scale-down-enabled=true".into());
         }
         if component.is_some() || is_autoscaler {
-            programs.push((component, arguments));
+            programs.push(Program { vpa_component: component, arguments });
         }
     }
 }
 
-/// As a shell splits them. That also reads a YAML list of arguments, whose dashes are no flags.
+/// Splits text into words as a shell does. It also reads a JSON or YAML list of arguments, and drops the dashes
+/// that start YAML list items.
 fn words(text: &str) -> Result<Vec<String>, ImportError> {
     if text.len() > LONGEST_FLAGS {
         return Err(ImportError::TooLong);

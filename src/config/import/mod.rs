@@ -19,13 +19,22 @@ use crate::{
 
 pub struct Imported {
     yaml: String,
-    /// What has no setting and may matter, each with its cause. No secret is among them.
+    /// The flags that were not imported and may need the user's attention, each with the reason. No entry contains
+    /// a secret.
     pub left_behind: Vec<String>,
+    /// The flags that plimsoll does not need, each with the reason.
     needless: Vec<String>,
 }
 
+/// The flag that a setting was taken from.
+struct SettingSource<'a> {
+    key: &'a str,
+    flag: &'a str,
+}
+
 impl Imported {
-    /// As in Go, the last of a repeated flag counts, except that lists add up: a namespace that any program ignored stays excluded.
+    /// As in Go, the last value of a repeated flag wins. Lists are concatenated instead, so a namespace that any of
+    /// the programs ignored stays excluded.
     pub fn from_flags(flags: &[Flag]) -> Result<Self, ImportError> {
         let mut given: BTreeMap<_, _> =
             flags.iter().map(|flag| (&*flag.name, flag.value.as_deref())).collect();
@@ -35,13 +44,13 @@ impl Imported {
         if uses_prometheus {
             given.entry("prometheus-address").or_insert(Some("http://prometheus.monitoring.svc"));
         }
-        // There it is on by default.
-        if given.keys().any(|name| autoscaler::is_its_flag(name)) {
+        // Scale-down is on by default in cluster-autoscaler, but off by default in plimsoll.
+        if given.keys().any(|name| autoscaler::is_exclusive_flag(name)) {
             given.entry("scale-down-enabled").or_insert(Some("true"));
         }
         if given
             .get("scale-down-unready-enabled")
-            .is_some_and(|it| convert(*it, ValueFormat::Switch) == Ok(false.into()))
+            .is_some_and(|value| convert(*value, ValueFormat::Switch) == Ok(false.into()))
         {
             given.remove("scale-down-unready-time");
         }
@@ -49,15 +58,15 @@ impl Imported {
         let (mut settings, mut left_behind, mut needless) = (json!({}), Vec::new(), Vec::new());
         let mut sources = Vec::new();
         let mut set = |key, flag, value| {
-            match (place(&mut settings, key), value) {
+            match (value_at(&mut settings, key), value) {
                 (Value::Array(listed), Value::Array(more)) => listed.extend(more),
-                (place, value) => *place = value,
+                (slot, value) => *slot = value,
             }
-            sources.push((key, flag));
+            sources.push(SettingSource { key, flag });
         };
         for (&name, &value) in &given {
             let shown: String = name.chars().filter(|it| !it.is_control()).take(80).collect();
-            match flags::fate(name) {
+            match flags::mapping_of(name) {
                 FlagMapping::Needless(reason) => needless.push(format!("--{shown}: {reason}")),
                 FlagMapping::Manual(advice) => left_behind.push(format!("--{shown}: {advice}")),
                 FlagMapping::Converted(keys) => {
@@ -67,8 +76,8 @@ impl Imported {
                         converted.into_iter().flatten().for_each(|(key, value)| set(key, name, value));
                     }
                 }
-                FlagMapping::Setting(key, form) => {
-                    let is_list = matches!(form, ValueFormat::List) && name != "expander";
+                FlagMapping::Setting(key, format) => {
+                    let is_list = matches!(format, ValueFormat::List) && name != "expander";
                     let all = joined(values(name).flatten(), ",");
                     let value = if is_list { Some(&*all) } else { value };
                     if !is_list && values(name).any(|other| other != value) {
@@ -82,7 +91,7 @@ impl Imported {
                         Some(*key).filter(|key| uses_prometheus || !key.starts_with(PROMETHEUS)),
                         is_external.then_some("recommender.externalMetrics.containerLabel"),
                     ];
-                    match convert(value, *form) {
+                    match convert(value, *format) {
                         _ if keys == [None, None] => {
                             needless.push(format!("--{name}: it had no effect without --storage=prometheus"))
                         }
@@ -104,54 +113,60 @@ impl Imported {
     }
 }
 
-/// Upstream lets the target's percentile pass a bound's. Here the bound's moves with it.
+/// Upstream allows the target percentile to lie outside the percentiles of the bounds, and plimsoll does not. So a
+/// bound that the target crosses is moved to the target.
 fn widen_bounds(settings: &mut Value) {
     let defaults = Settings::default().recommender;
     for resource in Resource::ALL {
         let given = |key: &str| settings["recommender"][resource.name()][key].as_f64();
-        let Some(target) = given("targetPercentile").filter(|it| (0.0..=1.0).contains(it)) else { continue };
+        let Some(target) = given("targetPercentile").filter(|target| (0.0..=1.0).contains(target)) else {
+            continue;
+        };
         let lower = given("lowerPercentile").unwrap_or(defaults.of(resource).lower_percentile.get());
         let upper = given("upperPercentile").unwrap_or(defaults.of(resource).upper_percentile.get());
-        for (key, is_passed) in [("lowerPercentile", target < lower), ("upperPercentile", target > upper)] {
-            if is_passed {
+        for (key, is_crossed) in [("lowerPercentile", target < lower), ("upperPercentile", target > upper)] {
+            if is_crossed {
                 settings["recommender"][resource.name()][key] = target.into();
             }
         }
     }
 }
 
-/// Takes out the values that the settings refuse, so that what is printed always works.
+/// Removes the values that fail validation, so that the printed settings are always valid.
 fn drop_invalid(
     settings: &mut Value,
-    mut sources: Vec<(&str, &str)>,
+    mut sources: Vec<SettingSource>,
     left_behind: &mut Vec<String>,
 ) -> Result<(), ImportError> {
     while let Err(error) = Settings::parse(&settings.to_string()) {
         let problem = error.first();
-        // A rule about several keys names only one of them, which may be at its default.
-        let shared = |key: &str| key.bytes().zip(problem.bytes()).take_while(|(a, b)| a == b).count();
+        // The error for a rule about several keys names only one key, which no flag may have set. So the flag whose
+        // key is most similar to the named key is dropped.
+        let common_prefix_length =
+            |key: &str| key.bytes().zip(problem.bytes()).take_while(|(a, b)| a == b).count();
         let is_named = |key: &str| key.rsplit('.').next().is_some_and(|leaf| problem.contains(leaf));
-        let culprit = (0..sources.len()).max_by_key(|at| (shared(sources[*at].0), is_named(sources[*at].0)));
-        let (key, flag) =
+        let culprit = (0..sources.len())
+            .max_by_key(|at| (common_prefix_length(sources[*at].key), is_named(sources[*at].key)));
+        let SettingSource { key, flag } =
             sources.remove(culprit.ok_or_else(|| ImportError::InvalidSettings(problem.into()))?);
-        place(settings, key).take();
+        value_at(settings, key).take();
         left_behind.push(format!("--{flag}: {problem}"));
     }
     Ok(())
 }
 
-fn place<'a>(settings: &'a mut Value, key: &str) -> &'a mut Value {
+fn value_at<'a>(settings: &'a mut Value, key: &str) -> &'a mut Value {
     key.split('.').fold(settings, |section, part| &mut section[part])
 }
 
-fn convert(value: Option<&str>, form: ValueFormat) -> Result<Value, &'static str> {
+fn convert(value: Option<&str>, format: ValueFormat) -> Result<Value, &'static str> {
     let Some(text) = value.map(str::trim) else {
-        return if matches!(form, ValueFormat::Switch) { Ok(true.into()) } else { Err("it has no value") };
+        return if matches!(format, ValueFormat::Switch) { Ok(true.into()) } else { Err("it has no value") };
     };
     let number = || text.parse::<f64>().ok().filter(|it| it.is_finite()).ok_or("its value is not a number");
-    Ok(match form {
+    Ok(match format {
         _ if text.contains("$(") => {
-            return Err("its value comes from a variable that the manifest does not hold");
+            return Err("its value comes from a variable whose value is not in the manifest");
         }
         ValueFormat::Text => text.into(),
         ValueFormat::Number => text.parse::<i64>().map(Value::from).or_else(|_| number().map(Value::from))?,
@@ -168,7 +183,7 @@ fn convert(value: Option<&str>, form: ValueFormat) -> Result<Value, &'static str
     })
 }
 
-/// Settings, and then as comments the flags that are not in them.
+/// Prints the settings as YAML, followed by comments that list the flags that were not imported.
 impl fmt::Display for Imported {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.yaml.trim_end())?;
@@ -176,7 +191,7 @@ impl fmt::Display for Imported {
             if !flags.is_empty() {
                 writeln!(f, "# {heading}:")?;
             }
-            // YAML ends a comment at any of its line breaks.
+            // Any YAML line break would end the comment, and the rest of the text would be read as settings.
             let is_break = |it: char| it.is_control() || matches!(it, '\u{2028}' | '\u{2029}');
             flags.iter().try_for_each(|flag| writeln!(f, "#   {}", flag.replace(is_break, " ")))?;
         }
@@ -198,9 +213,9 @@ mod tests {
     #[test]
     fn every_flag_with_a_setting_names_a_key_that_exists() {
         let defaults = yaml::documents(crate::config::DEFAULTS).unwrap().remove(0);
-        for (_, fate) in flags::FLAGS {
-            if let FlagMapping::Setting(key, _) = fate {
-                assert!(!place(&mut defaults.clone(), key).is_null(), "{key}");
+        for (_, mapping) in flags::FLAGS {
+            if let FlagMapping::Setting(key, _) = mapping {
+                assert!(!value_at(&mut defaults.clone(), key).is_null(), "{key}");
             }
         }
     }
@@ -228,7 +243,7 @@ mod tests {
     }
 
     #[test]
-    fn scale_down_is_on_wherever_cluster_autoscaler_had_it_on_and_its_groups_are_carried() {
+    fn cluster_autoscalers_scale_down_default_and_node_groups_are_imported() {
         for (flags, nodes) in [
             ("kind: Pod\nspec: {containers: [{image: cluster-autoscaler}]}", "scaleDown: {enabled: true}"),
             ("--cloud-provider=aws --scale-down-enabled=false", ""),
@@ -249,7 +264,7 @@ mod tests {
     }
 
     #[test]
-    fn what_cannot_be_carried_is_listed_without_its_secret_and_the_rest_still_is() {
+    fn unusable_flags_are_listed_without_secrets_and_the_other_flags_are_imported() {
         let (settings, printed) = import(
             "--storage=prometheus --password -hunter2 --min-replicas=4 --prometheus-address=http://me:hunter2@prom --frobnicate=hunter2 \
              --target-cpu-percentile=99 --eviction-tolerance=lots --min-replicas=3",
