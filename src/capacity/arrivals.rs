@@ -21,10 +21,11 @@ pub struct Arrivals<'a> {
     terminating: BTreeMap<&'a Owner, Vec<&'a Arc<Pod>>>,
 }
 
-/// One or more pods that are alike.
+/// One or more identical pods.
 pub struct Arrival<'a> {
     pub kind: ArrivalKind<'a>,
-    /// As the scheduler will see it. A pod that does not exist yet has the name of the pod that it is modelled on.
+    /// The pod as the scheduler will see it. A pod that does not exist yet has the name of the pod that it is
+    /// modelled on.
     pub pod: Arc<Pod>,
     pub count: usize,
 }
@@ -32,14 +33,15 @@ pub struct Arrival<'a> {
 #[derive(Clone, Copy)]
 pub enum ArrivalKind<'a> {
     Unscheduled,
-    /// Its controller has yet to create it for this terminating pod.
+    /// The replacement for this terminating pod, which its controller has yet to create.
     Replacement(&'a Arc<Pod>),
-    /// This controller has yet to create it, and has no terminating pod that it would replace.
+    /// A replica that this controller has yet to create, and that replaces no terminating pod.
     MissingReplica(&'a Owner),
 }
 
 impl<'a> Arrivals<'a> {
-    /// The scheduler preempts an expendable pod for any other, so only the replacements among those are listed.
+    /// Expendable pods are left out unless they are replacements, because the scheduler preempts them for any other
+    /// pod.
     pub fn of(cluster: &'a Cluster, settings: &Settings, sizer: &Sizer, now: Timestamp) -> Self {
         let (mut unscheduled, mut terminating) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
         for pod in cluster.pods() {
@@ -68,7 +70,8 @@ impl<'a> Arrivals<'a> {
         arrivals
     }
 
-    /// Nothing says which pod replaces which, so a pod may count on the room of all its terminating siblings.
+    /// The terminating pods of the same controller. Kubernetes does not record which pod replaces which, so a pod
+    /// may count on the room of all of them.
     pub fn predecessors_of(&self, pod: &Pod) -> &[&'a Arc<Pod>] {
         pod.controller.as_deref().and_then(|owner| self.terminating.get(owner)).map_or(&[], Vec::as_slice)
     }

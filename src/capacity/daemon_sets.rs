@@ -14,7 +14,8 @@ pub fn daemon_pods(cluster: &Cluster, sizer: &Sizer) -> Vec<IncomingPod> {
     cluster.workloads(OwnerKind::DaemonSet).map(|daemon_set| next_pod(cluster, sizer, daemon_set)).collect()
 }
 
-/// A running pod shows what admission adds to the template, such as a sidecar or a runtime's overhead.
+/// Starts from a running pod if possible, because that pod shows what admission adds to the template, such as a
+/// sidecar or a RuntimeClass's overhead.
 fn next_pod(cluster: &Cluster, sizer: &Sizer, daemon_set: &Workload) -> IncomingPod {
     let template = &daemon_set.template;
     let running =

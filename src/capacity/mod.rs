@@ -1,9 +1,9 @@
-//! The one projection of the cluster, which answers every "where would this pod go?".
+//! The projection of the cluster that answers every "where would this pod go?".
 //!
-//! A [`Projection`] has the nodes and their pods. [`Arrivals`] are the pods that will need a node but have
-//! none yet. Scale-up and the review of nodes ask whether pods can fit, and so place them in the projection.
-//! An eviction needs more, because the scheduler may place the arrivals in any order: [`Reservations`] finds
-//! a replacement a node that no order can take from it.
+//! A [`Projection`] has the nodes and their pods. [`Arrivals`] are the pods that will need a node but have none
+//! yet. Scale-up and scale-down ask only whether pods can fit, so they place those pods in the projection. An
+//! eviction needs a stronger guarantee, because the scheduler may place the arrivals in any order. [`Reservations`]
+//! checks that a node is left for the evicted pod's replacement in every such order.
 
 mod arrivals;
 mod daemon_sets;

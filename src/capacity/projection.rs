@@ -1,9 +1,9 @@
 //! The nodes and their pods, with changes that can be tried and rolled back.
 //!
-//! Whoever asks gets the same rules:
+//! The same rules apply to every caller:
 //! - A node that is being removed takes no pod, unless its removal is undone with [`Projection::set_closed`].
 //! - A new node has its DaemonSets' pods, even before they are created.
-//! - An expendable pod is in the way only of a pod that may not preempt it.
+//! - An expendable pod's room counts as free, except for a pod that may not preempt it.
 //! - A terminating pod holds its room until [`Projection::remove`] takes it off.
 
 use std::{rc::Rc, sync::Arc};
@@ -22,9 +22,9 @@ use crate::{
 pub struct Projection<'a> {
     pub(super) cluster: &'a Cluster,
     pub(super) settings: &'a Settings,
-    /// Without the expendable pods, as a pod sees it that may preempt them.
+    /// The layout without the expendable pods, for incoming pods that may preempt them.
     layout: Layout<'a>,
-    /// With them, if there are any. Every change is made to both layouts.
+    /// The layout with the expendable pods, if there are any. Every change is made to both layouts.
     with_expendable_pods: Option<Layout<'a>>,
     /// The changes that an open trial may have to roll back. `None` outside a trial.
     undo_log: Option<Vec<Edit>>,
@@ -51,7 +51,7 @@ pub struct Move<'a> {
 /// The first replacement that fits no node.
 pub struct Unplaced {
     pub replacement: Rc<IncomingPod>,
-    /// The node that comes nearest to taking it, and what rules that node out.
+    /// The node with the fewest obstacles for the replacement, and those obstacles.
     pub nearest: Option<(Name, Vec<Obstacle>)>,
 }
 
@@ -107,7 +107,7 @@ impl<'a> Projection<'a> {
             .node_filter(incoming)
     }
 
-    /// What is free on a node for a pod that may preempt the expendable pods.
+    /// The resources that are free on a node for a pod that may preempt the expendable pods.
     pub fn room_with_preemption(&self, host: HostId) -> Amounts {
         self.hosts()[host].free()
     }
@@ -152,7 +152,7 @@ impl<'a> Projection<'a> {
         Some(host)
     }
 
-    /// Takes room on a node for no pod in particular.
+    /// Marks resources on a node as taken, without placing a real pod.
     pub fn hold_room(&mut self, host: HostId, amounts: Amounts) {
         self.place(host, &Rc::new(IncomingPod::placeholder(self.cluster, amounts)));
     }
@@ -166,8 +166,8 @@ impl<'a> Projection<'a> {
         }
     }
 
-    /// For a pod whose replacement needs another node. The pod's room stays taken, but its ports, volumes and
-    /// anti-affinity will be gone, and so must not rule out any node for the replacement.
+    /// Removes a pod whose replacement needs another node. The pod's resources stay taken. Its ports, volumes and
+    /// anti-affinity will be gone, so they must not rule out any node for the replacement.
     pub fn leave_only_the_room_of(&mut self, pod: &Arc<Pod>) {
         let Some(host) = self.host_of(pod) else { return };
         self.remove(pod);
@@ -189,7 +189,8 @@ impl<'a> Projection<'a> {
         })
     }
 
-    /// Only nodes that the pod's selectors and tolerations allow, since the others explain nothing.
+    /// The node with the fewest obstacles for a pod. Only nodes that the pod's selectors and tolerations allow are
+    /// considered, since the others would not explain why the pod does not fit.
     fn nearest_miss(&mut self, incoming: &IncomingPod) -> Option<(Name, Vec<Obstacle>)> {
         let is_allowed = |host: &Host| {
             host.node.ready
@@ -263,6 +264,7 @@ impl<'a> Projection<'a> {
     }
 }
 
+/// A node that is younger than this may still lack some of its DaemonSets' pods.
 const NEW_NODE_AGE: SignedDuration = SignedDuration::from_mins(15);
 /// Listing a node's obstacles costs more than a search does.
 const MAX_NODES_EXAMINED: usize = 16;

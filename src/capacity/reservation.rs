@@ -1,7 +1,7 @@
-//! The nodes that could take a pod which has none yet, and whether other such pods can take them all.
+//! The nodes that could take an unscheduled pod, and whether other unscheduled pods could fill them all first.
 //!
-//! The scheduler may put each pod on any node that fits it, in any order. So a reservation holds only if no
-//! choice for the other pods, its rivals, can break it.
+//! The scheduler may put each pod on any node that fits it, in any order. So a reservation holds only if the pod
+//! still has a node wherever the other pods go. A pod that could take one of those nodes is called a rival.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,21 +16,21 @@ use crate::{
 pub struct Reservation {
     pub pod: Arc<Pod>,
     pub demand: Amounts,
-    /// Some or all of the nodes that could take the pod. A pod with none is only a rival to others.
+    /// Some or all of the nodes that could take the pod. If the list is empty, the pod matters only as a rival.
     pub options: Vec<NodeOption>,
-    /// The nodes that more room would not open to the pod, unless a sibling leaves them.
+    /// The nodes that the pod could not use even with more free resources, unless a sibling leaves them.
     pub excluded_nodes: BTreeSet<Name>,
 }
 
 pub struct NodeOption {
     pub node: Arc<Node>,
-    /// What a rival could take when the pass began.
+    /// The resources that were free when the pass began, which a rival could take.
     pub free_at_start: Amounts,
-    /// What the pod can count on once its predecessor is gone.
+    /// The resources that are free for the pod once the pods that it replaces are gone.
     pub free_without_predecessors: Amounts,
 }
 
-/// By node, what terminating pods and resizes are about to free and to take.
+/// By node, the resources that terminating pods and resizes are about to free and to take.
 #[derive(Default)]
 pub struct RoomChanges {
     pub freed: BTreeMap<Name, Amounts>,
@@ -38,7 +38,8 @@ pub struct RoomChanges {
 }
 
 impl Reservation {
-    /// Each rival can spoil one node at most. With as many rivals as nodes, one node must hold the pod and every rival.
+    /// Whether the pod has a node wherever `others` go. Each rival can fill at most one node, so it is enough to
+    /// have more nodes than rivals. Otherwise one node must hold the pod and every rival that could go there.
     pub fn holds_against<'a>(
         &self,
         others: impl Iterator<Item = &'a Self> + Clone,

@@ -1,4 +1,4 @@
-//! Finds each replacement a node that the pods ahead of it cannot take away.
+//! Checks that each replacement will have a node, wherever the scheduler puts the pods that are ahead of it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,15 +20,16 @@ use crate::{
 };
 
 pub struct Reservations<'a> {
-    /// As the pass found it. Reservations are kept apart, because the node of each is not known.
+    /// The cluster as it was when the pass began. Reserved pods are not placed in it, because their nodes are not
+    /// known.
     projection: Projection<'a>,
     sizer: &'a Sizer<'a>,
     changes: RoomChanges,
-    /// For the pods that fit somewhere.
+    /// The reservations of the pods that fit some node.
     granted: Vec<Rc<Reservation>>,
-    /// The pods that fit nowhere. They take any room that is freed.
+    /// The pods that fit no node. They could take any room that is freed.
     waiting: Vec<Rc<Reservation>>,
-    /// By controller.
+    /// The last search for each controller's pods.
     searches: BTreeMap<Arc<Owner>, CachedSearch>,
 }
 
@@ -40,9 +41,9 @@ struct CachedSearch {
 }
 
 pub enum NotReserved {
-    /// With what rules out the pod's own node.
+    /// No node is sure to have room. Holds the obstacles on the pod's own node.
     NoNode(Vec<Obstacle>),
-    /// The change could cost a pod that is ahead in line its node.
+    /// The change could take the node that an earlier pod needs, or must wait for earlier pods to be scheduled.
     OthersFirst,
 }
 
@@ -69,7 +70,8 @@ impl<'a> Reservations<'a> {
                 reservations.record_freed(pod, &pod.demand().beyond(&pod.spec.demand()));
             }
         }
-        // There is a limit on reservations, and plimsoll has promised the replacements theirs.
+        // Replacements go first, because the number of reservations is limited and plimsoll has promised them a
+        // node.
         let is_replacement = |arrival: &&Arrival| matches!(arrival.kind, ArrivalKind::Replacement(_));
         let (replacements, others): (Vec<_>, Vec<_>) = arrivals.all.iter().partition(is_replacement);
         for arrival in replacements.into_iter().chain(others) {
@@ -78,7 +80,7 @@ impl<'a> Reservations<'a> {
         reservations
     }
 
-    /// Whether an unscheduled pod fits a node as it is, and needs only the scheduler's attention.
+    /// Whether an unscheduled pod fits a node at its current size, and so is only waiting for the scheduler.
     pub fn fits_as_it_is(&mut self, pod: &Arc<Pod>) -> bool {
         let incoming = IncomingPod::new(self.projection.cluster, pod.clone());
         self.projection.node_filter(&incoming).fitting().next().is_some()
@@ -91,7 +93,8 @@ impl<'a> Reservations<'a> {
             (Rc::new(self.options_for(&incoming, &[pod])), pod.node.clone().unwrap_or_default());
         let freed_before = self.changes.freed.get(&node).cloned().unwrap_or_default();
         self.record_freed(pod, &pod.demand());
-        // A pod without a node is being rescued, and so are its siblings.
+        // A pod without a node is being rescued. Its pending siblings are being rescued too, so they are not ahead
+        // of it.
         let is_ahead = |other: &&Reservation| pod.node.is_some() || other.pod.controller != pod.controller;
         let follows_a_sibling = self.granted.iter().any(|other| other.pod.controller == pod.controller);
         let outcome = if !reservation
@@ -111,7 +114,8 @@ impl<'a> Reservations<'a> {
         outcome.inspect_err(|_| drop(self.changes.freed.insert(node, freed_before)))
     }
 
-    /// Takes the room for a resize. Unless the resize `must_fit`, the kubelet may find no room and defer it.
+    /// Reserves the room for a resize. Unless `must_fit` is set, the resize is allowed even if the node is full, in
+    /// which case the kubelet defers it.
     pub fn resize(&mut self, pod: &Arc<Pod>, next: &PodSpec, must_fit: bool) -> Result<(), NotReserved> {
         let (Some(node), growth) = (&pod.node, next.demand().beyond(&pod.demand())) else { return Ok(()) };
         if let Some(host) = self.projection.find(node).filter(|_| growth != Amounts::default()) {
@@ -148,8 +152,8 @@ impl<'a> Reservations<'a> {
         })
     }
 
-    /// Whether the replacement could run on a node like the pod's own, of the size that another autoscaler is
-    /// said to add.
+    /// Whether the replacement could run on a new node that is like the pod's own, but has the size in
+    /// `nodes.otherAutoscaler.largestNode`.
     pub fn fits_a_node_of_another_autoscaler(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> bool {
         let (cluster, largest) =
             (self.projection.cluster, self.projection.settings.nodes.other_autoscaler.largest_node);
@@ -170,11 +174,11 @@ impl<'a> Reservations<'a> {
         })
     }
 
-    /// Fails if a reservation that a change `affects` no longer holds.
+    /// Fails if any granted reservation for which `affects` is true no longer holds.
     fn check_granted(&self, affects: impl Fn(&Reservation) -> bool) -> Result<(), NotReserved> {
         let holds = |(at, reservation): (usize, &Rc<Reservation>)| {
             let others = self.granted[..at].iter().chain(&self.granted[at + 1..]).chain(&self.waiting);
-            // A rescued pod that is waiting is no rival of its own replacement.
+            // A pending pod that is being rescued does not compete with its own replacement.
             let others =
                 others.filter(|other| other.pod.key != reservation.pod.key || !other.options.is_empty());
             !affects(reservation) || reservation.holds_against(others.map(|it| &**it), &self.changes)
@@ -192,8 +196,8 @@ impl<'a> Reservations<'a> {
         }
         let incoming = IncomingPod::new(self.projection.cluster, pod.clone());
         let mut reservation = self.options_for(&incoming, predecessors);
-        // If the scheduler has refused a pod whose rules plimsoll cannot judge, those rules keep the pod off the
-        // nodes that have room for it already.
+        // If the scheduler has refused a pod with rules that plimsoll cannot evaluate, those rules must be what
+        // keeps the pod off the nodes that already have room for it.
         let is_unschedulable_by_unmodelled_rule =
             pod.unschedulable.is_some() && self.unmodelled(pod).is_some();
         if !reservation.options.is_empty() {
@@ -215,7 +219,7 @@ impl<'a> Reservations<'a> {
     /// The nodes that would fit the pod once its predecessors are gone.
     fn options_for(&mut self, incoming: &IncomingPod, predecessors: &[&Arc<Pod>]) -> Reservation {
         let pod = &incoming.pod;
-        // A rule that plimsoll cannot judge is known to be met only on the node where the pod runs now.
+        // A rule that plimsoll cannot evaluate is known to be met only on the node where the pod runs.
         let must_stay =
             self.unmodelled(pod).is_some() || (pod.node.is_some() && self.sizer.tied_node(pod).is_some());
         let (own, vacated): (_, BTreeSet<_>) = (
@@ -248,8 +252,9 @@ impl<'a> Reservations<'a> {
         }
     }
 
-    /// The nodes that fit the pod with no predecessor gone. The search is made once for all replicas, since it may
-    /// have to try every node. `None` if a predecessor's going could change the answer on other nodes than its own.
+    /// The nodes that fit the pod while its predecessors are still there. The search may have to try every node, so
+    /// its result is shared by all replicas. Returns `None` if removing a predecessor could change the answer for a
+    /// node other than the predecessor's own.
     fn nodes_that_fit_siblings(&mut self, incoming: &IncomingPod) -> Option<Vec<HostId>> {
         let Pod { controller, labels, spec, volumes, .. } = &*incoming.pod;
         let placement = &spec.placement;
@@ -296,7 +301,8 @@ fn is_insufficient_resource(obstacle: &Obstacle) -> bool {
     matches!(obstacle, Obstacle::Insufficient { .. })
 }
 
-/// Room that takes a kubelet over five minutes to free is not waited for.
+/// Whether the kubelet is applying a resize. After five minutes plimsoll stops counting on the room that the resize
+/// would free.
 fn is_being_resized(pod: &Pod, now: Timestamp) -> bool {
     pod.resize.as_ref().is_some_and(|resize| {
         matches!(resize.state, ResizeState::Asked | ResizeState::InProgress)
@@ -306,7 +312,7 @@ fn is_being_resized(pod: &Pod, now: Timestamp) -> bool {
 
 /// With this many pods about to be scheduled, the next eviction waits.
 const MAX_RESERVATIONS: usize = 100;
-/// Enough to outnumber every rival.
+/// A search stops at this many nodes, which is enough to outnumber the rivals.
 const MAX_OPTIONS: usize = 2 * MAX_RESERVATIONS;
 /// How many of one workload's pending pods are counted as rivals, so that other workloads' pods are counted too.
 const MAX_WAITING_SIBLINGS: usize = 20;

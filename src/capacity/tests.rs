@@ -70,7 +70,8 @@ fn pods_move_all_together_or_not_at_all() {
 #[test]
 fn a_node_that_is_rolled_back_is_no_longer_a_domain_to_spread_over() {
     let in_zone = |name| node(name, "4", "8Gi").with("metadata.labels.zone", name);
-    let spread = "[{maxSkew: 1, topologyKey: zone, whenUnsatisfiable: DoNotSchedule, labelSelector: {matchLabels: {app: web}}}]";
+    let spread = "[{maxSkew: 1, topologyKey: zone, whenUnsatisfiable: DoNotSchedule,
+                    labelSelector: {matchLabels: {app: web}}}]";
     let replica =
         pod("").with("metadata.labels.app", "web").with_yaml("spec.topologySpreadConstraints", spread);
     let mut world = World::default();

@@ -1,4 +1,4 @@
-//! The vocabulary of decision tests. Objects are built as JSON and pass through the real decoders.
+//! Builders for the tests of decisions. Objects are built as JSON and pass through the real decoders.
 
 use std::sync::Arc;
 
@@ -88,7 +88,7 @@ impl World {
         self
     }
 
-    /// plimsoll's configuration, with one webhook for new pods that has these further fields.
+    /// Adds plimsoll's MutatingWebhookConfiguration. It has one webhook for new pods, with `fields` added as YAML.
     pub fn own_webhook(&mut self, fields: &str) -> &mut Self {
         let webhooks = format!("[{{rules: [{{operations: [CREATE], resources: [pods]}}], {fields}}}]");
         let own = Draft(json!({"metadata": {"name": "plimsoll"}})).with_yaml("webhooks", &webhooks);
@@ -106,6 +106,7 @@ impl World {
     }
 }
 
+/// An object that is being built, as JSON.
 #[derive(Clone, Debug)]
 pub struct Draft(pub Value);
 
@@ -180,7 +181,7 @@ impl Draft {
         self.with_yaml("status.conditions", "[{type: PodScheduled, status: 'False', reason: Unschedulable}]")
     }
 
-    /// A node as scale-down leaves it for a drain.
+    /// Taints and cordons a node, as scale-down does before a drain.
     pub fn leaving_since(self, at: Timestamp) -> Self {
         let taint = json!({"key": Mark::Leaving.taint(), "value": at.as_second().to_string(), "effect": "NoSchedule"});
         self.annotated(Mark::ANNOTATION, Mark::CORDONED)

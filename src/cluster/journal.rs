@@ -1,4 +1,4 @@
-//! A bounded record of happenings, which each reader follows from its own place.
+//! A bounded log of changes. Each reader remembers how far it has read.
 
 use imbl::OrdMap;
 
@@ -6,17 +6,17 @@ use imbl::OrdMap;
 pub struct Journal<T>(OrdMap<u64, T>);
 
 impl<T: Clone> Journal<T> {
-    /// How many have ever been noted.
+    /// How many entries have ever been added.
     pub fn count(&self) -> u64 {
         self.0.get_max().map_or(0, |(number, _)| *number)
     }
 
-    /// Those noted since [`Self::count`] was `seen`.
+    /// The entries that were added since [`Self::count`] returned `seen`.
     pub fn since(&self, seen: u64) -> impl Iterator<Item = &T> {
         self.0.range(seen + 1..).map(|(_, entry)| entry)
     }
 
-    /// Whether some of those have already been dropped.
+    /// Whether the reader has fallen so far behind that [`Self::since`] misses some entries.
     pub fn has_dropped_since(&self, seen: u64) -> bool {
         self.count().saturating_sub(seen) > LENGTH
     }
@@ -34,5 +34,5 @@ impl<T> Default for Journal<T> {
     }
 }
 
-/// Readers follow within seconds; the length is for the first list of a large cluster.
+/// Readers catch up within seconds. The journal is this long to hold the first list of a large cluster.
 const LENGTH: u64 = 20_000;

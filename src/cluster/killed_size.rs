@@ -1,8 +1,8 @@
 //! The memory that an OOM-killed container really had.
 //!
-//! A pod's status can be wrong about that. When a container is resized while it is not running,
-//! kubelets before 1.37 report the new limit but leave the pod's cgroup at the old one, and the
-//! kills go on there. So a resize counts only once the container has been seen to live with it.
+//! A pod's status can report the wrong limit. When a container is resized while it is not running, kubelets before
+//! 1.37 report the new limit but leave the pod's cgroup at the old limit, where the kills continue. So a resize
+//! counts only once the container has been seen to survive with the new size.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{Cluster, Originals};
 use crate::model::{Container, Kill, Name, Pod, PodSpec, Resize, ResizeState, Resource};
 
-/// Bytes.
+/// A container's memory request and limit, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MemorySize {
     pub request: Option<i64>,
@@ -40,12 +40,12 @@ impl MemorySize {
 }
 
 impl Cluster {
-    /// `None` if the pod has no such container.
+    /// The memory that the container had when it was killed. `None` if the pod has no such container.
     pub fn size_at_kill(&self, pod: &Pod, kill: &Kill) -> Option<MemorySize> {
         let applied = MemorySize::of(pod.applied().container(&kill.container)?);
         Some(match self.size_before_unproven_resize(pod, kill) {
             Some((_, before)) => before,
-            // The size that it had then is not recorded, so the lower of the two known sizes stands in.
+            // The size before the resize was not recorded, so the lower of the two known sizes is used.
             None if pod.resized_at().is_some_and(|resized| kill.at < resized) => {
                 let written = self.written_size(pod, &kill.container)?;
                 if written.limit < applied.limit { written } else { applied }
@@ -76,7 +76,8 @@ impl Cluster {
         })
     }
 
-    /// The time of the resize and the size before it, unless the killed container has lived with the new size.
+    /// The time of the last resize and the size before it, if that resize raised the limit and the killed container
+    /// has not yet been seen to survive with the new size.
     fn size_before_unproven_resize(&self, pod: &Pod, kill: &Kill) -> Option<(Timestamp, MemorySize)> {
         let is_unready_since = |time| !pod.ready && pod.ready_changed.is_some_and(|changed| changed <= time);
         let record = pod.annotations.get(MemoryBeforeResize::ANNOTATION);
@@ -104,7 +105,7 @@ impl Cluster {
 
 /// How long a kubelet may take to apply a resize to a running container.
 const TIME_TO_APPLY: SignedDuration = SignedDuration::from_secs(10);
-/// A container that runs for longer has shown that it can live with its limit.
+/// A container that runs for longer than this has shown that it can survive with its limit.
 const SHORT_RUN: SignedDuration = SignedDuration::from_mins(10);
-/// A later kill of a pod that has been Ready meanwhile is taken for a new problem.
+/// A kill this long after a resize counts as a new problem, unless the pod has been unready the whole time.
 const MAX_CRASH_LOOP: SignedDuration = SignedDuration::from_hours(1);

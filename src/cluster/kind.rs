@@ -29,14 +29,14 @@ pub enum Kind {
     CsiDriver,
     StorageCapacity,
     VolumeAttachment,
-    /// Only those that report a node-pressure eviction.
+    /// Only the events that report a node-pressure eviction.
     Event,
     /// The events of controllers that cannot create a pod.
     FailedCreate,
     Pdb,
     Vpa,
     Hpa,
-    /// Only that of upstream's admission controller.
+    /// Only the Lease of the upstream VPA's admission controller.
     Lease,
     WebhookConfiguration,
     ConfigMap,
@@ -56,7 +56,7 @@ pub enum Kind {
 pub struct Address {
     pub kind: &'static str,
     pub group: &'static str,
-    /// `None` is whichever version the server prefers.
+    /// `None` means the version that the server prefers.
     pub version: Option<&'static str>,
     pub plural: &'static str,
 }
@@ -74,7 +74,7 @@ pub enum Record {
 }
 
 impl Kind {
-    /// Watched at all times, and nothing acts without them.
+    /// The kinds that are always watched. No actor starts until they have all been listed.
     pub const CORE: &[Self] = &[
         Self::Pod,
         Self::Node,
@@ -103,14 +103,14 @@ impl Kind {
         Self::ConfigMap,
     ];
 
-    /// Watched at all times, but nothing waits for them: the API server serves events from etcd, and
-    /// cannot list them in an event storm.
+    /// The kinds that are always watched but never waited for. The API server serves events straight from etcd, and
+    /// cannot list them during an event storm.
     pub const EVENTS: &[Self] = &[Self::Event, Self::FailedCreate];
 
-    /// Watched while that provider is enabled.
+    /// The kinds that are watched while the Cluster API provider is enabled.
     pub const CLUSTER_API: &[Self] = &[Self::MachineDeployment, Self::MachineSet, Self::Machine];
 
-    /// Watched for a provider, but not every installation needs them.
+    /// The kinds that are watched for a provider, but that not every installation needs.
     pub const OPTIONAL: &[Self] =
         &[Self::MachinePool, Self::Priorities, Self::AutoscalerLease, Self::AutoscalerStatus];
 
@@ -118,7 +118,7 @@ impl Kind {
         Self::CORE.iter().chain(Self::EVENTS).chain(Self::CLUSTER_API).chain(Self::OPTIONAL).copied()
     }
 
-    /// Those beyond the core that the enabled providers need.
+    /// The kinds that the enabled providers need in addition to [`Self::CORE`].
     pub fn of_providers(settings: &crate::config::NodeSettings) -> Vec<Self> {
         let is_needed = |kind: &Self| {
             if kind.is_cluster_api() { settings.cluster_api.enabled } else { settings.has_provider() }
@@ -126,7 +126,8 @@ impl Kind {
         Self::CLUSTER_API.iter().chain(Self::OPTIONAL).copied().filter(is_needed).collect()
     }
 
-    /// The watches without which no node is changed, beyond [`Self::CORE`]: they show an active cluster-autoscaler.
+    /// The kinds that show whether cluster-autoscaler is active. No node is changed unless these watches work, as
+    /// well as those of [`Self::CORE`].
     pub fn of_cluster_autoscaler(settings: &crate::config::NodeSettings) -> &'static [Self] {
         match settings.has_provider() && settings.yield_to_cluster_autoscaler {
             true => &[Self::AutoscalerLease, Self::AutoscalerStatus],
@@ -202,12 +203,12 @@ impl Kind {
         )
     }
 
-    /// Only the daemon's own namespace is watched for this kind.
+    /// Whether this kind is watched only in the daemon's own namespace.
     pub fn is_private(self) -> bool {
         self == Self::ConfigMap
     }
 
-    /// Only the objects of this name are watched.
+    /// The name that the watch is limited to, if it is limited to one.
     pub fn only_name(self) -> Option<&'static str> {
         match self {
             Self::Lease => Some(Lease::ADMISSION_CONTROLLER),

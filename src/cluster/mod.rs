@@ -1,4 +1,4 @@
-//! The one cache: slim records of everything that decisions read, and indexes over them.
+//! The cache that every decision reads: slim records of the watched objects, and indexes over them.
 //!
 //! A [`Cluster`] is a value. A clone is a consistent snapshot that costs a few reference counts,
 //! so a planning pass holds no lock and delays neither the watches nor an admission.
@@ -57,9 +57,11 @@ pub struct Cluster {
     per_node_pods: Index<Name, Pod>,
     pods_needing_nodes: Table<Pod>,
     capacity_changes: u64,
+    /// The running pods that look like a part of the upstream VPA, or like cluster-autoscaler.
     upstream_pods: Table<Pod>,
     upstream_news: u64,
-    /// The ServiceAccounts of those pods that have an autoscaler's rights. `None` before the first review.
+    /// The ServiceAccounts of `upstream_pods` that have an autoscaler's rights. `None` until the rights have first
+    /// been checked.
     privileged_accounts: Option<Arc<BTreeSet<Key>>>,
     kills: Journal<RecordedKill>,
     dirty_vpas: Journal<Key>,
@@ -84,7 +86,8 @@ pub struct Cluster {
     unreadable: OrdMap<(Kind, Key), FieldError>,
 }
 
-/// A kill with all that it takes to count it, though the pod and its controllers may since have gone.
+/// A container's kill, with its pod and that pod's VPAs. They are kept here because the pod and its controllers may
+/// be gone by the time the kill is read.
 #[derive(Clone)]
 pub struct RecordedKill {
     pub kill: Kill,
@@ -102,7 +105,7 @@ impl Cluster {
         &self.own_namespace
     }
 
-    /// For files, which show the daemon's namespace only once they have been read.
+    /// For a cluster that is read from files, where the daemon's namespace is known only after reading them.
     pub fn set_own_namespace(&mut self, namespace: Name) {
         self.own_namespace = namespace;
     }
@@ -119,6 +122,7 @@ impl Cluster {
         in_namespace(&self.pods, namespace)
     }
 
+    /// The pods in a namespace whose names start with `prefix`.
     pub fn pods_named<'a>(
         &'a self,
         namespace: &'a Name,
@@ -128,31 +132,32 @@ impl Cluster {
         range.take_while(move |pod| pod.key.namespace == *namespace && pod.key.name.starts_with(prefix))
     }
 
-    /// The pods that take room on a node.
+    /// The unfinished pods that are bound or nominated to a node, and so take up its resources.
     pub fn pods_on<'a>(&'a self, node: &Name) -> impl Iterator<Item = &'a Arc<Pod>> + use<'a> {
         self.pods_by_node.get(node)
     }
 
-    /// Those of them that every node has.
+    /// The DaemonSet pods and static pods among [`Self::pods_on`].
     pub fn per_node_pods_on<'a>(&'a self, node: &Name) -> impl Iterator<Item = &'a Arc<Pod>> + use<'a> {
         self.per_node_pods.get(node)
     }
 
+    /// The pods that are unschedulable or have scheduling gates.
     pub fn pods_needing_nodes(&self) -> impl Iterator<Item = &Arc<Pod>> {
         self.pods_needing_nodes.values()
     }
 
-    /// Rises each time a pod starts to need a node, and with each change to a node or a group.
+    /// A counter that rises when a pod starts to need a node, and when a node or a node group changes.
     pub fn capacity_changes(&self) -> u64 {
         self.capacity_changes
     }
 
-    /// Rises when the API server refuses the pods of a VPA.
+    /// A counter that rises when the API server refuses the pods of a VPA, perhaps because of their size.
     pub fn refusal_count(&self) -> u64 {
         self.refusal_count
     }
 
-    /// Why the objects of this kind may be out of date.
+    /// The error of this kind's watch, while the watch is failing and the cached objects may be out of date.
     pub fn watch_failure(&self, kind: Kind) -> Option<&Name> {
         self.watch_failures.get(&kind)
     }
@@ -161,7 +166,7 @@ impl Cluster {
         &self.kills
     }
 
-    /// The VPAs whose conditions may have changed: by an edit, or by what has come, gone or started.
+    /// The VPAs whose conditions must be recomputed, because the VPA was edited or a related object has changed.
     pub fn dirty_vpas(&self) -> &Journal<Key> {
         &self.dirty_vpas
     }
@@ -184,7 +189,7 @@ impl Cluster {
         pod.spec.is_for_windows || node.and_then(|name| self.node(name)).is_some_and(|node| node.is_windows())
     }
 
-    /// The last answer about a custom resource that a VPA targets.
+    /// The latest result of polling the `/scale` of a custom resource that a VPA targets.
     pub fn scale(&self, target: &Owner) -> Option<&Scale> {
         self.scales.get(target)
     }
@@ -279,7 +284,7 @@ impl Cluster {
         self.plain.machines.values()
     }
 
-    /// The last answer about an infrastructure template, or why there is none.
+    /// The latest result of reading a Cluster API infrastructure template.
     pub fn infrastructure(&self, template: &Owner) -> Option<&Result<Infrastructure, InfrastructureError>> {
         self.infrastructure.get(template)
     }
@@ -288,6 +293,7 @@ impl Cluster {
         self.infrastructure.keys()
     }
 
+    /// The ConfigMap of cluster-autoscaler's priority expander.
     pub fn priorities(&self, namespace: &Name) -> Option<&Arc<ConfigMap>> {
         self.plain.priorities.get(&Key::new(namespace.clone(), ConfigMap::PRIORITIES))
     }

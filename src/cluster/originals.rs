@@ -1,7 +1,7 @@
-//! The record, on a sized pod, of the values that its author wrote.
+//! The annotation in which a sized pod keeps the requests and limits that its author wrote.
 //!
-//! Sizing always starts from these, so limit ratios never drift, sizing twice changes nothing, and
-//! a size can be taken back.
+//! Sizing always starts from these values, so limit ratios never drift, sizing twice changes nothing, and the
+//! written size can be restored.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::Cluster;
 use crate::model::{Field, Name, Pod, PodSpec, Quantity, Resource};
 
-/// By container. Only what was changed is listed, and `null` is a value that was not written.
+/// The written values of each container. Only the values that plimsoll changed are listed, and `null` means that
+/// the author wrote no value.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Originals(BTreeMap<Name, WrittenResources>);
 
@@ -26,8 +27,8 @@ struct WrittenResources {
 impl Originals {
     pub const ANNOTATION: &str = "plimsoll.dev/original-resources";
 
-    /// A record that is damaged, or was pasted into the template with some other pod's metadata,
-    /// counts as none.
+    /// Reads a pod's annotation. The annotation is ignored if it is damaged, or if it was pasted into the
+    /// workload's template with some other pod's metadata.
     pub fn of(cluster: &Cluster, pod: &Pod) -> Self {
         let in_template =
             || cluster.workload(pod.controller.as_ref()?)?.template.annotations.get(Self::ANNOTATION);
@@ -40,8 +41,8 @@ impl Originals {
         if field == Field::Request { requests } else { limits }.insert(resource, value);
     }
 
-    /// From Kubernetes 1.37 the API server fills these in from the sized containers. Taken for the
-    /// author's, they would keep the pod from ever growing.
+    /// Records which pod-level resources the author left out. From Kubernetes 1.37 the API server fills those in
+    /// from the sized containers. If they were mistaken for the author's values, the pod could never grow.
     pub fn record_unwritten_pod_level(&mut self, written: &PodSpec) {
         for field in Field::ALL.into_iter().filter(|_| written.has_pod_level_resources()) {
             for resource in
@@ -56,6 +57,7 @@ impl Originals {
         serde_json::to_string(self).unwrap_or_default()
     }
 
+    /// A copy of `spec` with the written values put back.
     pub fn restore(&self, spec: &PodSpec) -> PodSpec {
         let mut spec = spec.clone();
         let containers =
@@ -72,5 +74,5 @@ impl Originals {
     }
 }
 
-/// No container can have this name.
+/// The key under which pod-level resources are recorded. No container can have this name.
 const POD_LEVEL: &str = "spec.resources";

@@ -1,9 +1,11 @@
-//! The one ownership rule: a pod belongs to every controller above it.
+//! The ownership rule that all of plimsoll uses: a pod belongs to every controller in its chain of owner
+//! references.
 //!
-//! A built-in controller counts only while it exists; a custom one is known from the references to
-//! it. Labels play no part, so workloads with overlapping selectors never mix. The exception is a
-//! custom resource that reaches its pods through another one. Reading the one between would take
-//! the right to read everything, so there the selector in the target's `/scale` stands in.
+//! A built-in controller counts only while it exists. A custom controller is known only from the references to it.
+//! Labels play no part, so workloads with overlapping selectors are never confused.
+//!
+//! The exception is a custom resource that owns its pods through another custom resource. Reading that intermediate
+//! resource would need permission to read everything, so the selector in the target's `/scale` is used instead.
 
 use std::{iter, sync::Arc};
 
@@ -25,19 +27,20 @@ impl Cluster {
         self.controller_references(pod.controller.as_deref()).find(|owner| !self.has(owner))
     }
 
-    /// The workload that a pod is a replica of: its highest built-in controller, or else its own.
+    /// The workload that a pod is a replica of: its highest built-in controller, or else its direct controller.
     pub fn replicating_controller<'a>(&'a self, pod: &'a Pod) -> Option<&'a Owner> {
         self.controllers(pod).filter(|owner| owner.kind.is_built_in()).last().or(pod.controller.as_deref())
     }
 
-    /// A pod to stand for the target's next one. A live pod shows what admission adds to the
-    /// template, such as injected sidecars, so the newest of those is preferred.
+    /// A pod that shows what the target's next pod will look like. The newest live pod is preferred to the
+    /// template, because it includes what admission adds, such as injected sidecars.
     pub fn example_pod(&self, target: &Owner) -> Option<&Pod> {
         let live = self.pods_of(target).into_iter().filter(|pod| pod.is_live());
         let newest = live.max_by_key(|pod| (pod.started.is_none(), pod.started)).map(|pod| &**pod);
         newest.or(self.workload(target).map(|workload| &workload.template))
     }
 
+    /// Whether an owner exists. Custom resources are not watched, and are assumed to exist.
     pub fn has(&self, owner: &Owner) -> bool {
         !owner.kind.is_built_in() || self.workloads.contains_key(owner)
     }
@@ -51,10 +54,12 @@ impl Cluster {
         in_namespace.filter(|pod| self.controllers(pod).any(|owner| owner == target)).collect()
     }
 
+    /// The workloads whose direct controller is `owner`, such as a Deployment's ReplicaSets.
     pub fn workloads_of<'a>(&'a self, owner: &Owner) -> impl Iterator<Item = &'a Arc<Workload>> + use<'a> {
         self.workloads_by_controller.get(owner)
     }
 
+    /// The pods that lead to `target` by owner references alone.
     pub(super) fn descendants(&self, target: &Owner) -> Vec<&Arc<Pod>> {
         let mut pods = Vec::new();
         let mut generation = if self.has(target) { vec![target] } else { Vec::new() };
@@ -67,12 +72,13 @@ impl Cluster {
         pods
     }
 
-    /// The one VPA that governs a pod: the oldest, except that one that only watches never
-    /// displaces one that acts.
+    /// The VPA that governs a pod. The oldest VPA wins, except that a VPA that changes pods always wins over a VPA
+    /// that only recommends.
     pub fn vpa_for(&self, pod: &Pod) -> Option<&Arc<Vpa>> {
         self.vpas_claiming(pod).min_by_key(|vpa| (!vpa.acts(), vpa.created, &vpa.key))
     }
 
+    /// Every VPA that targets one of the pod's controllers.
     pub fn vpas_claiming<'a: 'b, 'b>(&'a self, pod: &'b Pod) -> impl Iterator<Item = &'a Arc<Vpa>> + 'b {
         self.controllers(pod).flat_map(|owner| self.vpas_by_target.get(owner))
     }
@@ -84,6 +90,7 @@ impl Cluster {
 
     /// The live pods that a VPA governs.
     pub fn pods_under<'a>(&'a self, vpa: &'a Vpa) -> impl Iterator<Item = &'a Arc<Pod>> {
+        // Consecutive pods mostly have the same owners, so the previous pod's answer is reused.
         let mut previous = None::<(&Pod, bool)>;
         self.pods_of(&vpa.target).into_iter().filter(|pod| pod.is_live()).filter(move |&pod| {
             previous.take_if(|(sibling, _)| !sibling.is_owned_like(pod));
@@ -99,6 +106,7 @@ impl Cluster {
         hpas.find(|hpa| hpa.depends_on(container, resource))
     }
 
+    /// Follows controller references upward from `first`, which is included. The last owner may not exist.
     pub(super) fn controller_references<'a>(
         &'a self,
         first: Option<&'a Owner>,
@@ -106,8 +114,10 @@ impl Cluster {
         iter::successors(first, |owner| self.workloads.get(*owner)?.controller.as_ref()).take(MAX_OWNER_DEPTH)
     }
 
+    /// The VPA target that is taken to control the custom resource `owner`, because the selector in the target's
+    /// `/scale` matches the pod.
     fn inferred_controller(&self, owner: &Owner, pod: &Pod) -> Option<&Owner> {
-        // A static pod's controller is its Node, which is no custom resource.
+        // A static pod's controller is its Node, which is not a custom resource.
         if !matches!(&owner.kind, OwnerKind::Custom { group, .. } if !group.is_empty()) {
             return None;
         }
@@ -121,7 +131,7 @@ impl Cluster {
         others.find(|(target, scale)| selects(target, scale)).map(|(target, _)| target)
     }
 
-    /// The selector of a target that no pod or workload names as its controller.
+    /// The selector in a target's `/scale`, if no pod or workload names that target as its controller.
     fn fallback_selector<'a>(&self, target: &Owner, scale: &'a Scale) -> Option<&'a Selector> {
         let Scale::Found { selector, .. } = scale else { return None };
         selector.as_ref().filter(|_| !self.is_named_as_controller(target))

@@ -1,4 +1,4 @@
-//! The kinds that need a table and no index. Each is one line of the list at the end.
+//! The kinds that need a table but no index. To add a kind, add a line to the list at the end of this file.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! What the leader has found out, as the cache holds it.
+//! The leader's state and findings, as the cache holds them.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -17,7 +17,8 @@ pub struct BlockedUpdate {
 }
 
 impl Cluster {
-    /// What decisions go by: the stored state, or in the planner's own copy of the cache the planner's latest.
+    /// The state that decisions read. It is the stored state, except in the planner's own copy of the cache, which
+    /// has the planner's latest state.
     pub fn state(&self) -> &State {
         &self.state
     }
@@ -26,18 +27,19 @@ impl Cluster {
         &self.state.updates
     }
 
-    /// What the state ConfigMap holds, and so what every replica's webhook goes by.
+    /// The content of the state ConfigMap, which is the state that every replica's webhook sees.
     pub fn stored(&self) -> &StoredState {
         &self.stored
     }
 
-    /// The stored copy of the settings that stay in force while the ConfigMap's are invalid or missing.
+    /// A stored copy of the last valid settings. They stay in force while the settings ConfigMap is invalid or
+    /// missing.
     pub fn last_good_settings(&self) -> Option<&str> {
         self.config_map(State::CONFIG_MAP)?.data.get(State::LAST_GOOD_SETTINGS)
     }
 
-    /// The ConfigMap's settings for a program that has just started, or else the fault in them with the
-    /// last good ones.
+    /// The settings that a process should start with. If the ConfigMap cannot be used, returns the error together
+    /// with the last valid settings, if there are any.
     pub fn settings(&self) -> Result<Settings, (SettingsError, Option<Box<Settings>>)> {
         let config_map = self.config_map(CONFIG_MAP_NAME).map(|config_map| &**config_map);
         let copy = self.last_good_settings().map(Settings::parse);
@@ -47,11 +49,12 @@ impl Cluster {
             .map_err(|error| (error, copy.and_then(Result::ok).map(Box::new)))
     }
 
+    /// A copy of the cache in which decisions read `state` instead of the stored state.
     pub fn with_state(&self, state: State) -> Self {
         Self { state: Arc::new(state), ..self.clone() }
     }
 
-    /// By VPA, as of the updater's last pass. `None` before its first.
+    /// The blocked update of each VPA, as of the updater's last pass. `None` before the updater's first pass.
     pub fn blocked_updates(&self) -> Option<&BTreeMap<Key, BlockedUpdate>> {
         self.blocked_updates.as_deref()
     }
@@ -72,7 +75,8 @@ impl Cluster {
                 self.dirty_vpas.note(vpa.clone());
             }
         }
-        // The test of a suspicion begins once admission can see that suspicion.
+        // A suspected refusal can be tested only once it is stored, because the webhook then leaves the pods
+        // unsized. A newly stored suspicion therefore counts as a refusal too.
         let suspicions =
             |updates: &Updates| updates.vpas.values().map(|record| record.suspicions.len()).sum::<usize>();
         self.refusal_count += u64::from(suspicions(updates) > suspicions(earlier));

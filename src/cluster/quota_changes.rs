@@ -1,4 +1,4 @@
-//! Which workloads' claims on a quota may have changed, so that admission need not read a whole namespace.
+//! Records which workloads' quota usage may have changed, so that admission need not read a whole namespace.
 
 use std::sync::Arc;
 
@@ -9,21 +9,22 @@ use crate::model::{Key, Name, Owner, OwnerKind, Pod};
 pub enum QuotaChange {
     /// An object that is, or was, the [`Cluster::quota_holder`] of some pods.
     Holder(Owner),
+    /// The usage of any workload in this namespace may have changed.
     Namespace(Name),
 }
 
 impl Cluster {
-    /// Nothing is noted about a namespace without a quota.
+    /// Changes to pods and workloads are recorded only in namespaces that have a quota.
     pub fn quota_changes(&self) -> &Journal<QuotaChange> {
         &self.quota_changes
     }
 
-    /// The workload whose share of a quota a pod takes. A pod without a controller holds its own.
+    /// The workload that a pod's quota usage is counted under. A pod without a controller is its own holder.
     pub fn quota_holder(&self, pod: &Pod) -> Owner {
         self.replicating_controller(pod).cloned().unwrap_or_else(|| bare_pod(&pod.key))
     }
 
-    /// The unfinished pods that have this holder.
+    /// The unfinished pods whose [`Self::quota_holder`] is `holder`.
     pub fn pods_held_by(&self, holder: &Owner) -> Vec<&Arc<Pod>> {
         let mut pods = if *holder == bare_pod(&holder.key) {
             Vec::from_iter(self.pod(&holder.key))
@@ -32,6 +33,7 @@ impl Cluster {
         } else {
             self.pods_by_controller.get(holder).collect()
         };
+        // Consecutive pods mostly have the same owners, so the previous pod's answer is reused.
         let mut previous = None::<(&Pod, bool)>;
         pods.retain(|&pod| {
             previous.take_if(|(sibling, _)| !sibling.is_owned_like(pod));
@@ -40,7 +42,8 @@ impl Cluster {
         pods
     }
 
-    /// The most replicas that an HPA may give a workload, or the custom resource above it.
+    /// The highest `maxReplicas` of the HPAs that target a workload or, unless the workload is scaled to zero, the
+    /// custom resource that controls it.
     pub fn hpa_maximum(&self, holder: &Owner) -> Option<u32> {
         let is_in_use = self.workload(holder).is_none_or(|workload| workload.replicas > 0);
         let targets = self.controller_references(Some(holder)).take(if is_in_use { 2 } else { 1 });
@@ -56,7 +59,7 @@ impl Cluster {
         }
     }
 
-    /// For a change to a workload, or to a VPA or an HPA that targets it.
+    /// Call this when a workload changes, or a VPA or an HPA that targets the workload.
     pub(super) fn note_workload_for_quotas(&mut self, id: &Owner) {
         if !self.has_quota(&id.key.namespace) {
             return;
@@ -83,6 +86,7 @@ impl Cluster {
     }
 }
 
+/// The quota holder of a pod without a controller.
 fn bare_pod(key: &Key) -> Owner {
     Owner { kind: OwnerKind::Custom { group: Name::default(), kind: "Pod".into() }, key: key.clone() }
 }

@@ -1,6 +1,6 @@
 //! Lets a new record use the copies of specs, labels and strings that the cache already holds.
 //!
-//! It looks only at near relatives, so there is no pool that would need collecting.
+//! Only closely related objects are compared, so there is no global pool to garbage-collect.
 
 use std::sync::Arc;
 
@@ -17,7 +17,8 @@ impl Cluster {
         }
     }
 
-    /// Two siblings are enough to catch both sizes of a half-updated workload.
+    /// Compares the pod with its earlier version, a pod on the same node, and the first and last of its siblings.
+    /// Two siblings are enough to find both sizes of a half-updated workload.
     fn share_into_pod(&self, pod: &mut Pod) {
         let controller = pod.controller.as_mut().and_then(Arc::get_mut).map(|owner| &mut owner.key);
         self.share_namespace([&mut pod.key].into_iter().chain(controller));
@@ -29,7 +30,8 @@ impl Cluster {
         }
     }
 
-    /// Most revisions differ only in an image, which the cache does not hold.
+    /// Most revisions of a workload differ only in an image. The cache does not hold images, so those revisions can
+    /// share one template.
     fn share_into_workload(&self, Workload { id, controller, template, .. }: &mut Workload) {
         self.share_namespace(
             [&mut id.key, &mut template.key]
@@ -46,7 +48,7 @@ impl Cluster {
         }
     }
 
-    /// The keys are all in one namespace.
+    /// The keys must all be in the same namespace.
     fn share_namespace<'a>(&self, keys: impl IntoIterator<Item = &'a mut Key>) {
         let mut keys = keys.into_iter().peekable();
         if let Some(known) =

@@ -1,4 +1,4 @@
-//! Lookups of claims, volumes and what provides them.
+//! Lookups of PersistentVolumeClaims, volumes, storage classes and CSI objects.
 
 use std::sync::Arc;
 
@@ -34,7 +34,7 @@ impl Cluster {
         self.plain.csi_drivers.get(&Key::global(name))
     }
 
-    /// Those without which the scheduler keeps their volumes' pods off a node.
+    /// The CSI drivers that must be installed on a node before the scheduler puts a pod with their volumes there.
     pub fn required_drivers(&self) -> impl Iterator<Item = &Name> {
         self.plain
             .csi_drivers

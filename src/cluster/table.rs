@@ -22,9 +22,11 @@ pub fn in_namespace<'a, T>(
     range.take_while(move |(key, _)| key.namespace == namespace).map(|(_, record)| record)
 }
 
-/// Records grouped by something that they refer to, each group in the order of its records' keys.
+/// Records grouped by an object that they refer to, such as pods by node. Each group is sorted by its records'
+/// keys.
 ///
-/// Groups are many and mostly small, so each is a plain list, which a write copies if a snapshot holds it.
+/// There are many groups and most are small, so each group is a plain list. A write copies that list if a snapshot
+/// shares it.
 pub struct Index<Group, T>(GenericHashMap<Group, Arc<Vec<Arc<T>>>, RandomState, DefaultSharedPtr>);
 
 pub trait Keyed {

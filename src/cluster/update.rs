@@ -1,4 +1,4 @@
-//! The only code that changes the cache's tables, and so the only code that keeps their indexes true.
+//! Applies changes to the cache. No other code writes to its tables, so the indexes are kept consistent here.
 
 use std::sync::Arc;
 
@@ -23,6 +23,7 @@ impl Cluster {
                 let (id, workload) = (workload.id.clone(), Arc::new(workload));
                 let wants_other_pods =
                     self.workloads.get(&id).is_none_or(|earlier| !earlier.wants_the_same(&workload));
+                // The controller may change, so the quota holders are noted both before and after the update.
                 if wants_other_pods {
                     self.note_workload_for_quotas(&id);
                 }
@@ -114,7 +115,7 @@ impl Cluster {
         }
     }
 
-    /// Notes an object that does not decode. Its earlier version is no longer true, so it goes.
+    /// Records that an object cannot be decoded, and removes its earlier version, which is out of date.
     pub fn set_aside(&mut self, kind: Kind, key: Key, error: FieldError) {
         self.remove(kind, &key);
         self.unreadable.insert((kind, key), error);
@@ -176,7 +177,7 @@ impl Cluster {
         self.watch_failures = self.watch_failures.alter(|_| failure, kind);
     }
 
-    /// With `None`, forgets the template.
+    /// Stores the result of reading an infrastructure template. `None` removes the template from the cache.
     pub fn set_infrastructure(
         &mut self,
         template: &Owner,

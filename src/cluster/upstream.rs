@@ -1,7 +1,8 @@
-//! Whether the upstream VPA or cluster-autoscaler is at work in the cluster.
+//! Whether the upstream VPA or cluster-autoscaler is active in the cluster.
 //!
-//! plimsoll stands by for them, so only evidence that takes cluster rights to make counts: a webhook
-//! configuration, an object in `kube-system`, or a pod whose ServiceAccount has an autoscaler's rights.
+//! plimsoll stands by while they are active, and a tenant must not be able to cause that. So it accepts only
+//! evidence that takes cluster-wide rights to create: a webhook configuration, an object in `kube-system`, or a pod
+//! whose ServiceAccount has an autoscaler's rights.
 
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
@@ -13,7 +14,7 @@ use crate::{
     model::{AutoscalerStatus, Component, Key, Lease, Name, joined},
 };
 
-/// The signs of the upstream VPA, of which there is at least one.
+/// The objects that show that the upstream VPA is active. The list is never empty.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Upstream(Vec<UpstreamObject>);
 
@@ -33,7 +34,8 @@ pub enum StandBy {
 }
 
 impl Cluster {
-    /// A recommender under another name serves other VPAs, and does not count.
+    /// The evidence that the upstream VPA is active, if plimsoll should yield to it. A recommender with another
+    /// name serves other VPAs, and does not count.
     pub fn upstream(&self, settings: &Settings, now: Timestamp) -> Option<Upstream> {
         let pods = self.trusted_upstream_pods().filter(|(component, _)| match component {
             Component::Recommender(name) => *name == settings.recommender.name,
@@ -51,7 +53,8 @@ impl Cluster {
         (settings.yield_to_upstream && !objects.is_empty()).then_some(Upstream(objects))
     }
 
-    /// Without a provider, cluster-autoscaler is no rival.
+    /// The evidence that cluster-autoscaler is active, if plimsoll should yield to it. Without a provider plimsoll
+    /// changes no nodes, so the two cannot conflict.
     pub fn cluster_autoscaler(&self, settings: &Settings, now: Timestamp) -> Option<UpstreamObject> {
         if !(settings.nodes.has_provider() && settings.nodes.yield_to_cluster_autoscaler) {
             return None;
@@ -88,7 +91,7 @@ impl Cluster {
         .collect()
     }
 
-    /// Rises each time a pod that looks like an autoscaler is seen running.
+    /// A counter that rises each time a pod that looks like an autoscaler is seen running.
     pub fn upstream_news(&self) -> u64 {
         self.upstream_news
     }
@@ -97,6 +100,7 @@ impl Cluster {
         self.privileged_accounts = Some(Arc::new(accounts));
     }
 
+    /// Whether the rights of [`Self::upstream_accounts`] have been checked at least once.
     pub fn has_reviewed_accounts(&self) -> bool {
         self.privileged_accounts.is_some()
     }
@@ -159,7 +163,7 @@ impl fmt::Display for Upstream {
 
 const SYSTEM_NAMESPACE: &str = "kube-system";
 const MAX_OBJECTS_LISTED: usize = 6;
-/// Three missed renewals.
+/// This is long enough for three missed renewals.
 const LEASE_MAX_AGE: SignedDuration = SignedDuration::from_secs(30);
 /// cluster-autoscaler writes its status every 10 s, and less often when it is busy.
 const STATUS_MAX_AGE: SignedDuration = SignedDuration::from_secs(60);

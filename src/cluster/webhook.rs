@@ -7,10 +7,11 @@ use crate::model::{Key, Name, Pod, WebhookConfiguration};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum WebhookFault {
-    /// With the cause.
+    /// The leader's probe of the webhook failed, for this reason.
     ProbeFailed(Name),
-    /// With the field of the webhook that leaves the pod out.
+    /// This field of the webhook's configuration excludes the pod.
     NotSelected(&'static str),
+    /// The webhook has `matchConditions`, and no replica shows that the pod would meet them.
     UntestedConditions,
 }
 
@@ -20,8 +21,9 @@ impl Cluster {
         self.own_webhooks()?.pod_webhook()?.service_namespace()
     }
 
-    /// Whether the live webhook's selectors or rules leave out a pod like this one. An operator may have
-    /// narrowed them, and AKS does. A configuration that is missing altogether fails the probe instead.
+    /// Whether the registered webhook's selectors or rules exclude a pod like this one. An operator may have
+    /// narrowed them, and AKS does so itself. A missing configuration is not reported here, because it fails the
+    /// probe.
     pub fn webhook_skips(&self, pod: &Pod) -> Option<WebhookFault> {
         let Some(webhook) = self.own_webhooks()?.pod_webhook() else {
             return Some(WebhookFault::NotSelected("webhooks"));
@@ -39,8 +41,8 @@ impl Cluster {
         Some(WebhookFault::NotSelected(field))
     }
 
-    /// plimsoll cannot evaluate `matchConditions`, so only a replica that has come through the webhook shows
-    /// that they hold.
+    /// Whether the webhook's `matchConditions` might exclude the pod. plimsoll cannot evaluate them, so the only
+    /// proof that they are met is a replica that has passed through the webhook.
     pub fn webhook_may_skip(&self, pod: &Pod) -> Option<WebhookFault> {
         self.own_webhooks()?.pod_webhook().filter(|webhook| webhook.has_match_conditions())?;
         let annotations = [Pod::SEEN_AT_ADMISSION, Pod::SIZED_AT_ADMISSION];
@@ -83,7 +85,7 @@ impl fmt::Display for WebhookFault {
             Self::ProbeFailed(cause) => f.write_str(cause),
             Self::UntestedConditions => f.write_str(
                 "plimsoll's webhook has matchConditions, and no pod of this workload has been seen to meet them; \
-                 restart one pod",
+                 restart one pod to test them",
             ),
             Self::NotSelected(field) => write!(
                 f,

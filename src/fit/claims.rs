@@ -1,4 +1,4 @@
-//! What a pod's volumes come to, whichever node it is tried on.
+//! Resolves a pod's volumes into requirements that are the same for every node.
 
 use std::sync::Arc;
 
@@ -10,10 +10,10 @@ use crate::{
 
 #[derive(Default)]
 pub struct VolumeNeeds {
-    /// These rule out every node.
+    /// The obstacles that rule out every node.
     pub blockers: Vec<Obstacle>,
     pub bound: Vec<BoundClaim>,
-    /// The claims that wait for their first pod, the smallest first.
+    /// The unbound `WaitForFirstConsumer` claims, smallest first.
     pub delayed: Vec<DelayedClaim>,
     /// The `ReadWriteOncePod` claims.
     pub exclusive: Vec<Key>,
@@ -45,7 +45,7 @@ impl VolumeNeeds {
         for volume in &pod.volumes {
             let (name, is_ephemeral) = match volume {
                 Volume::Claim(name) => (name.clone(), false),
-                // A template has no name, and its claims do not exist yet.
+                // A pod template has no name, and its ephemeral claims do not exist yet.
                 Volume::Ephemeral(_) if pod.key.name.is_empty() => continue,
                 Volume::Ephemeral(volume) => (format!("{}-{volume}", pod.key.name).into(), true),
                 Volume::Inline(disk) => {

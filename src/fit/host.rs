@@ -1,4 +1,4 @@
-//! One node with its pods, and the filters that need to see no more than that.
+//! One node with its pods, and the filters that look only at that node.
 
 use std::sync::{Arc, LazyLock};
 
@@ -12,10 +12,11 @@ pub struct Host {
     pub(super) drivers: Option<Arc<NodeDrivers>>,
     pub(super) pods: Vec<Arc<Pod>>,
     taken: Amounts,
+    /// The host ports in use, each with the controller of the pod that holds it.
     ports: Vec<(HostPort, Option<Arc<Owner>>)>,
-    /// Once for each pod that uses it.
+    /// The volumes of the host's pods. A volume is listed once for each pod that uses it.
     pub(super) attached: Vec<Attachment>,
-    /// Those of its VolumeAttachments, which outlast their pods.
+    /// The volumes of the node's VolumeAttachment objects, which can outlast their pods.
     pub(super) volume_attachments: Vec<Attachment>,
 }
 
@@ -33,7 +34,7 @@ impl Host {
         }
     }
 
-    /// The same pods on another node.
+    /// A copy of the host with the same pods on another node.
     pub fn moved_to(&self, node: Node) -> Self {
         Self { node: Arc::new(node), ..self.clone() }
     }
@@ -47,7 +48,7 @@ impl Host {
         self.pods.push(pod.clone());
     }
 
-    /// Returns whether the guest was here.
+    /// Returns whether the pod was on this host.
     pub(super) fn remove(&mut self, incoming: &IncomingPod) -> bool {
         fn remove_one<T>(list: &mut Vec<T>, matches: impl FnMut(&T) -> bool) -> bool {
             list.iter().position(matches).map(|at| list.swap_remove(at)).is_some()
@@ -70,6 +71,7 @@ impl Host {
         self.is_closed
     }
 
+    /// The total that the host's pods request.
     pub fn taken(&self) -> &Amounts {
         &self.taken
     }
@@ -86,7 +88,7 @@ impl Host {
         &self.pods
     }
 
-    /// Most hosts fail for want of room, which is the cheapest to find.
+    /// Checks resources first, because most hosts fail that check and it is the cheapest.
     pub(super) fn admits(&self, incoming: &IncomingPod) -> bool {
         self.shortfalls(incoming).next().is_none() && self.obstacles(incoming).next().is_none()
     }
@@ -119,7 +121,7 @@ impl Host {
     }
 }
 
-/// What keeps a pod off a node however empty the node is.
+/// The obstacles that apply even if the node is empty: a cordon, taints, the node selector and node affinity.
 pub fn exclusions<'a>(placement: &'a Placement, node: &'a Node) -> impl Iterator<Item = Obstacle> + 'a {
     let cordon = is_cordoned_for(placement, node).then_some(Obstacle::Cordoned);
     let taints = placement.repelled_by(node).cloned().map(Obstacle::Taint);
@@ -129,7 +131,7 @@ pub fn exclusions<'a>(placement: &'a Placement, node: &'a Node) -> impl Iterator
     cordon.into_iter().chain(taints).chain(labels).chain(terms.cloned().map(Obstacle::NodeAffinity))
 }
 
-/// All that [`exclusions`] reads, so that pods which differ otherwise can share its answers.
+/// The part of a placement that [`exclusions`] reads. Pods that agree on this part can share the result.
 pub fn excluding_rules(placement: &Placement) -> Placement {
     let Placement { node_selector, node_terms, tolerations, .. } = placement;
     let (node_selector, node_terms, tolerations) =

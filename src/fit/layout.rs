@@ -20,13 +20,14 @@ pub type HostId = usize;
 
 pub struct Layout<'a> {
     hosts: Vec<Host>,
-    /// By host, side by side, so that a search passes the full ones quickly.
+    /// Indexed by host. A separate, compact list lets a search skip full hosts quickly.
     free_resources: Vec<FreeResources>,
     by_name: HashMap<Name, HostId>,
     tallies: Tallies<'a>,
     storage: Storage<'a>,
 }
 
+/// The amounts that a search compares before it runs the full filters.
 #[derive(Clone, Copy)]
 struct FreeResources {
     pods: i64,
@@ -35,7 +36,7 @@ struct FreeResources {
 }
 
 impl<'a> Layout<'a> {
-    /// These nodes, with those of their pods that `counts`. A search tries the nodes in this order.
+    /// A layout of these nodes, with the pods for which `includes` is true. A search tries the nodes in this order.
     pub fn of_nodes(
         cluster: &'a Cluster,
         nodes: impl Iterator<Item = Arc<Node>>,
@@ -65,6 +66,7 @@ impl<'a> Layout<'a> {
         layout
     }
 
+    /// A layout of every node and pod in the cluster.
     pub fn whole(cluster: &'a Cluster) -> Self {
         Self::of_nodes(cluster, cluster.nodes().cloned(), |_| true)
     }
@@ -120,7 +122,7 @@ impl<'a> Layout<'a> {
         was_there
     }
 
-    /// No search finds a closed host, which keeps its pods and its place in their topologies.
+    /// Searches skip a closed host. The host keeps its pods, and still counts for affinity and topology spread.
     pub fn set_closed(&mut self, id: HostId, is_closed: bool) {
         self.hosts[id].is_closed = is_closed;
         self.free_resources[id] = FreeResources::of(&self.hosts[id]);
@@ -156,14 +158,14 @@ impl<'a> Layout<'a> {
     }
 }
 
-/// Answers for one guest, against a layout as it is now.
+/// Checks one incoming pod against the hosts of a layout.
 pub struct NodeFilter<'a> {
     hosts: &'a [Host],
     free_resources: &'a [FreeResources],
     storage: &'a dyn StorageRules,
     incoming: &'a IncomingPod,
     neighbours: Neighbours<'a>,
-    /// What rules out every node, present or new.
+    /// The obstacles that rule out every node, existing or new.
     pub blockers: Vec<Obstacle>,
 }
 
@@ -178,13 +180,15 @@ impl StorageRules for Storage<'_> {
     }
 }
 
-/// How far the search for pods that are all alike has come. It holds while pods are only added.
+/// The progress of a search, which can be resumed for further identical pods. It stays valid only while no pod is
+/// removed from the layout.
 #[derive(Default)]
 pub struct Search {
     next_unseen: HostId,
-    /// Those seen so far that may take another such pod.
+    /// The hosts seen so far that may have room for another such pod.
     candidates: Vec<HostId>,
-    /// Those that affinity or a spread ruled out, and will until the balance changes.
+    /// The hosts that pod affinity or topology spread ruled out. They are tried again when
+    /// `affinity_and_spread_state` changes.
     blocked: Vec<HostId>,
     affinity_and_spread_state: Vec<usize>,
 }
@@ -194,7 +198,7 @@ impl NodeFilter<'_> {
         &self.hosts[id]
     }
 
-    /// Whether a search could find this host.
+    /// Whether the host is Ready, is not closed, and has no obstacle for the pod.
     pub fn fits(&self, id: HostId) -> bool {
         self.hosts[id].node.ready && !self.hosts[id].is_closed && self.obstacles(id).is_empty()
     }
@@ -204,11 +208,12 @@ impl NodeFilter<'_> {
         self.obstacles_at(HostToCheck { host: &self.hosts[id], is_new: false })
     }
 
-    /// Every obstacle on a host, were it added to the layout.
+    /// Every obstacle that a new host would have if it were added to the layout.
     pub fn obstacles_on_new(&self, host: &Host) -> Vec<Obstacle> {
         self.obstacles_at(HostToCheck { host, is_new: true })
     }
 
+    /// Whether the pod would fit a new host that is not in the layout yet.
     pub fn fits_new(&self, host: &Host) -> bool {
         self.suits_new(host)
             && self
@@ -218,22 +223,22 @@ impl NodeFilter<'_> {
                 .is_none()
     }
 
-    /// Whether a new host could take the guest, now or once other pods are placed.
+    /// Whether the pod would fit a new host, either now or once other pods satisfy its affinity and spread.
     pub fn suits_new(&self, host: &Host) -> bool {
         self.blockers.is_empty() && self.could_ever_fit(HostToCheck { host, is_new: true })
     }
 
-    /// How many of the pods that the guest spreads from are in a new host's domains.
+    /// How many pods in a new host's domains match the incoming pod's spread constraints.
     pub fn crowding(&self, host: &Host) -> u32 {
         self.neighbours.crowding(HostToCheck { host, is_new: true })
     }
 
-    /// The keys of the guest's spreads for which a new host would open a domain.
+    /// The topology keys of the pod's spread constraints for which a new host would add a domain.
     pub fn new_domains(&self, host: &Host) -> Vec<Name> {
         self.neighbours.new_domains(HostToCheck { host, is_new: true })
     }
 
-    /// The first Ready host that can take the guest.
+    /// The first Ready host that fits the pod.
     pub fn first_fit(&self, search: &mut Search) -> Option<HostId> {
         if !self.blockers.is_empty() {
             return None;
@@ -268,7 +273,7 @@ impl NodeFilter<'_> {
         }
     }
 
-    /// Every Ready host that can take the guest.
+    /// Every Ready host that fits the pod.
     pub fn fitting(&self) -> impl Iterator<Item = (HostId, &Host)> {
         let mut search = Search::default();
         std::iter::from_fn(move || {
@@ -278,6 +283,7 @@ impl NodeFilter<'_> {
         })
     }
 
+    /// Runs every filter except pod affinity and topology spread, which placing other pods can satisfy.
     fn could_ever_fit(&self, candidate: HostToCheck) -> bool {
         candidate.host.admits(self.incoming)
             && self.neighbours.anti_affinity_conflicts(candidate).next().is_none()
@@ -298,10 +304,13 @@ impl NodeFilter<'_> {
                 .chain(self.storage.obstacles(self.incoming, candidate.host)),
         );
         for conflict in conflicts {
-            // Replicas shun each other by the same term, which is one obstacle and not two.
-            let is_mutual = matches!(&conflict, Obstacle::OthersAntiAffinity { term, .. } if obstacles.iter().any(|obstacle| {
-                matches!(obstacle, Obstacle::PodAntiAffinity { term: own, .. } if own == term)
-            }));
+            // Replicas exclude each other by the same anti-affinity term, which is reported only once.
+            let is_mutual = obstacles.iter().any(|earlier| match (earlier, &conflict) {
+                (Obstacle::PodAntiAffinity { term: own, .. }, Obstacle::OthersAntiAffinity { term, .. }) => {
+                    own == term
+                }
+                _ => false,
+            });
             if !is_mutual {
                 obstacles.push(conflict);
             }

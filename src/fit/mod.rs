@@ -1,11 +1,12 @@
 //! Whether a pod can run on a node, answered as kube-scheduler's filters would, with every
 //! obstacle rather than the first.
 //!
-//! A [`Layout`] holds every node as a [`Host`] with its pods. A [`NodeFilter`] answers for one
-//! [`IncomingPod`] against it, and [`Layout::place`] commits the choice. `host` has the filters that look
-//! at one node, `neighbours` those that look at other pods, and `volumes` those of storage.
+//! A [`Layout`] holds every node as a [`Host`] with its pods. A [`NodeFilter`] checks one [`IncomingPod`] against
+//! the layout's hosts, and [`Layout::place`] records the chosen host. `host` has the filters that look at one node,
+//! `neighbours` the filters that look at other pods, and `volumes` the storage filters.
 //!
-//! Callers must not promise a place to a pod for which [`Unmodelled::of`] finds a rule.
+//! If [`Unmodelled::of`] returns a rule for a pod, the answers for that pod are incomplete, and callers must not
+//! rely on the pod being schedulable.
 
 mod claims;
 mod host;
@@ -29,9 +30,11 @@ use crate::{
     model::{Amounts, Pod, PodSpec},
 };
 
-/// A pod that is looking for a place in one layout, with what it needs worked out once.
+/// A pod to be scheduled, with its requirements computed once. Use it with one layout only, because it caches the
+/// IDs of that layout's tallies.
 pub struct IncomingPod {
     pub pod: Arc<Pod>,
+    /// The resources that the scheduler counts for the pod.
     pub demand: Amounts,
     volume_needs: VolumeNeeds,
     topology_rules: OnceCell<TopologyRules>,
@@ -52,7 +55,7 @@ impl IncomingPod {
         Self::new(cluster, Arc::new(pod.recreated_with(spec)))
     }
 
-    /// Takes room, and plays no other part.
+    /// A pod that takes up resources, and has no labels, ports, volumes or scheduling rules.
     pub fn placeholder(cluster: &Cluster, demand: Amounts) -> Self {
         Self { demand, ..Self::new(cluster, Arc::default()) }
     }

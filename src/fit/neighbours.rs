@@ -8,10 +8,10 @@ use super::{
 };
 use crate::model::{Name, Placement, Pod, PodTerm, Spread};
 
-/// The tally behind each of a pod's terms and constraints, in their order.
+/// The tally for each of a pod's affinity terms and spread constraints, in the order of the pod's spec.
 pub struct TopologyRules {
     affinity: Vec<TallyId>,
-    /// The pod is one of those that it seeks, so it may be the first.
+    /// The pod matches its own affinity terms, so the scheduler lets it be the first such pod.
     matches_own_affinity: bool,
     anti_affinity: Vec<TallyId>,
     spreads: Vec<SpreadTally>,
@@ -21,6 +21,7 @@ pub struct TopologyRules {
 struct SpreadTally {
     tally: TallyId,
     scope: ScopeId,
+    /// The pod matches the constraint's selector, so placing the pod raises its domain's count.
     matches_own_selector: bool,
 }
 
@@ -75,22 +76,23 @@ fn eligibility(placement: &Placement, spread: &Spread) -> Eligibility {
     }
 }
 
-/// One pod's view of the others.
+/// Checks one pod against the pods that are already in a layout.
 pub struct Neighbours<'a> {
     pub tallies: &'a Tallies<'a>,
     pub pod: &'a Pod,
     pub rules: &'a TopologyRules,
+    /// The tallies of other pods' anti-affinity terms that match this pod.
     pub others_anti_affinity: Vec<TallyId>,
 }
 
-/// A host to judge. The node and the pods of a new one are in no tally yet.
+/// A host and whether it is new. A new host is not in the layout, so no tally counts its node or its pods.
 #[derive(Clone, Copy)]
 pub struct HostToCheck<'a> {
     pub host: &'a Host,
     pub is_new: bool,
 }
 
-/// An obstacle by reference, because a search meets thousands and keeps none.
+/// A borrowed form of [`Obstacle`]. A search finds thousands of conflicts and keeps none, so it must not clone.
 pub enum Conflict<'a> {
     AffinityUnmet { term: &'a PodTerm, domain: Option<&'a Name> },
     OwnAntiAffinity { term: &'a PodTerm, domain: &'a Name },
@@ -100,7 +102,7 @@ pub enum Conflict<'a> {
 }
 
 impl<'a> Neighbours<'a> {
-    /// The clashes that more pods cannot mend.
+    /// The conflicts with anti-affinity, which placing more pods cannot resolve.
     pub fn anti_affinity_conflicts(
         &'a self,
         candidate: HostToCheck<'a>,
@@ -128,7 +130,7 @@ impl<'a> Neighbours<'a> {
         own.chain(of_others).chain(of_pods_on_new_host)
     }
 
-    /// The clashes that can pass as other pods are placed.
+    /// The conflicts with pod affinity and topology spread, which placing more pods can resolve.
     pub fn affinity_and_spread_conflicts(
         &'a self,
         candidate: HostToCheck<'a>,
@@ -166,7 +168,8 @@ impl<'a> Neighbours<'a> {
         unmet_affinity.chain(skewed)
     }
 
-    /// While pods are only added, no imbalance passes unless this changes.
+    /// The number of domains that satisfy each affinity term, and the minimum count of each spread constraint.
+    /// While pods are only added, no affinity or spread conflict is resolved unless this value changes.
     pub fn affinity_and_spread_state(&self) -> Vec<usize> {
         let affinity_domains = self.rules.affinity.iter().map(|tally| self.tallies.get(*tally).domains());
         let spreads = self.pod.spec.placement.spreads.iter().zip(&self.rules.spreads);
@@ -182,7 +185,7 @@ impl<'a> Neighbours<'a> {
             .collect()
     }
 
-    /// The keys of the spreads for which a site would be a domain that does not exist yet.
+    /// The topology keys of the spread constraints for which the host would add a new domain.
     pub fn new_domains(&self, candidate: HostToCheck) -> Vec<Name> {
         let spreads = self.pod.spec.placement.spreads.iter().zip(&self.rules.spreads);
         let is_new = |scope| {
@@ -195,7 +198,7 @@ impl<'a> Neighbours<'a> {
             .collect()
     }
 
-    /// How many of the pods that this one spreads from are in the domains of a site.
+    /// How many pods in the host's domains match this pod's spread constraints, summed over the constraints.
     pub fn crowding(&self, candidate: HostToCheck) -> u32 {
         let spreads = self.pod.spec.placement.spreads.iter().zip(&self.rules.spreads);
         spreads

@@ -1,3 +1,5 @@
+//! The reasons that a pod cannot run on a node, and their messages.
+
 use std::{fmt, sync::Arc};
 
 use crate::{
@@ -33,7 +35,7 @@ pub enum Obstacle {
         term: Box<PodTerm>,
         domain: Name,
     },
-    /// Another pod's anti-affinity is against this one.
+    /// Another pod's anti-affinity matches this pod. `by` names the other pod's controller, or else the other pod.
     OthersAntiAffinity {
         by: String,
         term: Box<PodTerm>,
@@ -42,7 +44,9 @@ pub enum Obstacle {
     Spread {
         constraint: Box<Spread>,
         domain: Name,
+        /// The number of matching pods in `domain`.
         count: u32,
+        /// The number of matching pods in the emptiest domain, or 0 while there are fewer than `minDomains`.
         min_count: u32,
         domains: usize,
     },
@@ -50,7 +54,7 @@ pub enum Obstacle {
         key: Name,
         rule: &'static str,
     },
-    /// No new node can mend this.
+    /// The claim itself is the problem, so adding a node cannot help.
     Claim {
         claim: Name,
         problem: ClaimProblem,
@@ -96,19 +100,20 @@ pub enum Obstacle {
 pub enum ClaimProblem {
     Missing,
     Terminating,
-    /// An ephemeral volume's claim that some other pod owns.
+    /// The claim has the name that the pod's ephemeral volume needs, but the pod does not own the claim.
     NotOwnedByPod,
     VolumeMissing(Name),
     Unbound {
         class: Name,
         class_exists: bool,
     },
-    /// It is `ReadWriteOncePod`, and this pod has it.
+    /// The claim is `ReadWriteOncePod`, and the named pod is using it.
     InUse(Name),
+    /// The claim's volume is being provisioned for the named node.
     TiedToNode(Name),
 }
 
-/// A rule that a pod is scheduled by and `fit` cannot judge.
+/// A scheduling rule that applies to a pod, and that `fit` cannot evaluate.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Unmodelled {
     ResourceClaims,
@@ -156,7 +161,7 @@ impl Obstacle {
         }
     }
 
-    /// The kind of rule behind it, by its name in Kubernetes.
+    /// The kind of scheduling rule that causes the obstacle, by its name in Kubernetes.
     pub fn rule(&self) -> &'static str {
         match self {
             Self::Cordoned | Self::Taint(_) => "taints",
@@ -180,7 +185,7 @@ impl Obstacle {
         }
     }
 
-    /// The keys that this obstacle is about, and that a node with these labels lacks altogether.
+    /// The label keys that this obstacle refers to and that are absent from `labels`.
     pub fn missing_labels(&self, labels: &Labels) -> Vec<Name> {
         let mut keys = match self {
             Self::NodeSelector { key, .. } | Self::NoTopologyLabel { key, .. } => vec![key.clone()],
@@ -196,7 +201,7 @@ impl Obstacle {
         keys
     }
 
-    /// `occupants` names whatever has taken room on the node, such as "DaemonSets".
+    /// Describes the obstacle. `occupants` names the pods that are on the node, such as "DaemonSets".
     pub fn describe<'a>(&'a self, occupants: &'a str) -> impl fmt::Display + 'a {
         let any_of = |terms: &[NodeTerm]| {
             if terms.is_empty() { "with no terms".into() } else { joined(terms, " or ") }
@@ -225,7 +230,7 @@ impl Obstacle {
                 write!(f, "the required pod anti-affinity {term} matches a pod in {domain}")
             }
             Self::OthersAntiAffinity { by, term, domain } => {
-                write!(f, "in {domain}, the required pod anti-affinity {term} of {by} is against the pod")
+                write!(f, "the required pod anti-affinity {term} of {by} keeps the pod out of {domain}")
             }
             Self::Spread { constraint, domain, count, min_count, domains } => {
                 let Spread { topology_key, max_skew, min_domains, .. } = &**constraint;
@@ -254,7 +259,7 @@ impl Obstacle {
             Self::NoVolume { claim, class } => {
                 write!(
                     f,
-                    "no free volume that it can reach suits claim {claim}, and StorageClass {class} provisions none"
+                    "claim {claim} matches no free volume there, and StorageClass {class} cannot provision one"
                 )
             }
             Self::ClassTopology { claim, class, terms } => {
@@ -275,10 +280,10 @@ impl Obstacle {
             Self::AttachLimit { driver, limit, attached, wanted } => {
                 write!(
                     f,
-                    "the pod needs {} of {driver}, which can attach {limit}",
+                    "the pod needs {} of CSI driver {driver}, whose attach limit is {limit}",
                     counted(*wanted, "volume")
                 )?;
-                if *attached > 0 { write!(f, " and has {attached} attached") } else { Ok(()) }
+                if *attached > 0 { write!(f, ", with {attached} already attached") } else { Ok(()) }
             }
             Self::DiskInUse { disk, pod } => write!(f, "pod {pod} has disk {disk} mounted"),
         })
@@ -291,7 +296,7 @@ impl fmt::Display for ClaimProblem {
             Self::Missing => f.write_str("does not exist"),
             Self::Terminating => f.write_str("is being deleted"),
             Self::NotOwnedByPod => {
-                f.write_str("has the name of its ephemeral volume's claim, but another owner")
+                f.write_str("is needed for an ephemeral volume, but the pod does not own it")
             }
             Self::VolumeMissing(volume) => write!(f, "names the volume {volume}, which does not exist"),
             Self::Unbound { class, .. } if class.is_empty() => {

@@ -1,7 +1,7 @@
 //! Counts of pods by topology domain, kept up to date so that no check scans the pods.
 //!
-//! A tally is made when a rule first asks for it, from an index of pods by label. After that a pod
-//! that comes or goes touches only the tallies that its labels could match.
+//! A tally is built when a rule first asks for it, from an index of pods by label. After that, adding or removing a
+//! pod updates only the tallies that the pod's labels could match.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -17,13 +17,13 @@ pub struct Tallies<'a> {
     cluster: &'a Cluster,
     tallies: Vec<Tally>,
     by_query: HashMap<CountQuery, TallyId>,
-    /// Those that count the pods which match their filters.
+    /// The tallies that count the pods which match their filters.
     match_tallies: TalliesByLabel,
-    /// Those that count the pods which have an anti-affinity term, by the pods that it is against.
+    /// The tallies that count the pods which have an anti-affinity term, indexed by a label that the term selects.
     anti_affinity_tallies: TalliesByLabel,
     scopes: Vec<SpreadScope>,
     by_eligibility: HashMap<Eligibility, ScopeId>,
-    /// Built with the first tally of matches.
+    /// Built only when the first of `match_tallies` is needed.
     pods_by_label: Option<HashMap<(Name, Name), Vec<PodOnHost>>>,
 }
 
@@ -36,9 +36,10 @@ struct PodOnHost {
     pod: Arc<Pod>,
 }
 
+/// Identifies a tally. Rules with equal queries share one tally.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct CountQuery {
-    /// A pod must match all of them.
+    /// A pod must match every filter.
     pub filters: Vec<PodFilter>,
     pub topology_key: Name,
     pub counted: Counted,
@@ -46,10 +47,11 @@ pub struct CountQuery {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Counted {
+    /// The pods that match the filters.
     Matches,
-    /// Matches that are not terminating, on the nodes of a scope.
+    /// The pods that match the filters, are not terminating, and are on a node of this scope.
     Spread(ScopeId),
-    /// The pods that shun the matches.
+    /// The pods that have an anti-affinity term with these filters.
     AntiAffinityOwners,
 }
 
@@ -58,7 +60,7 @@ pub struct Tally {
     by_domain: HashMap<Name, u32>,
     /// How many domains have each count above zero.
     domains_by_count: BTreeMap<u32, usize>,
-    /// A pod that has this ban, with its term.
+    /// For `AntiAffinityOwners`, one of the counted pods and its term, to name in messages.
     pub example: Option<(Arc<Pod>, PodTerm)>,
 }
 
@@ -66,23 +68,27 @@ pub struct Tally {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Eligibility {
     pub topology_key: Name,
+    /// The topology keys of all the pod's spread constraints. A node that lacks any of them is ignored.
     pub required_keys: Vec<Name>,
-    /// Only its node selector, node affinity and tolerations are set.
+    /// Only the node selector, node affinity and tolerations are set.
     pub placement: Placement,
     pub honours_taints: bool,
 }
 
+/// The nodes and domains that one [`Eligibility`] selects.
 pub struct SpreadScope {
     eligibility: Eligibility,
+    /// Indexed by host.
     includes_host: Vec<bool>,
-    /// With how many nodes each domain has.
+    /// The number of nodes in each domain.
     pub domains: HashMap<Name, u32>,
 }
 
-/// Tallies by a label that each of their matches must have.
+/// Indexes each tally under a label that every pod which matches its filters must have.
 #[derive(Default)]
 struct TalliesByLabel {
     by_label: HashMap<Name, HashMap<Name, Vec<TallyId>>>,
+    /// The tallies whose filters require no particular label.
     of_any_label: Vec<TallyId>,
 }
 
@@ -120,7 +126,7 @@ impl<'a> Tallies<'a> {
         })
     }
 
-    /// The tallies of the anti-affinity terms that are against a pod.
+    /// The tallies of the anti-affinity terms that match a pod.
     pub fn anti_affinity_against(&self, pod: &Pod) -> Vec<TallyId> {
         self.anti_affinity_tallies
             .candidates(&pod.labels)
@@ -136,6 +142,7 @@ impl<'a> Tallies<'a> {
         self.scopes.iter_mut().for_each(|scope| scope.remove_last(node));
     }
 
+    /// Updates the tallies for a pod that is added to a host (`change` is 1) or removed from it (-1).
     pub fn count(&mut self, host: HostId, node: &Node, pod: &Arc<Pod>, change: i32) {
         for id in self.match_tallies.candidates(&pod.labels).collect::<Vec<_>>() {
             self.count_if_it_matches(id, host, node, pod, change);
@@ -176,6 +183,7 @@ impl<'a> Tallies<'a> {
         })
     }
 
+    /// The tally for a query, which is built on first use.
     pub fn tally(&mut self, query: CountQuery, hosts: &[Host]) -> TallyId {
         if let Some(id) = self.by_query.get(&query) {
             return *id;
@@ -228,10 +236,10 @@ impl<'a> Tallies<'a> {
         id
     }
 
-    /// Whether a tally would count a pod, were its node within the scope.
+    /// Whether a tally would count a pod, assuming that the pod's node is in the tally's scope.
     pub fn would_count(&self, id: TallyId, pod: &Pod) -> bool {
         let CountQuery { filters, counted, .. } = &self.tallies[id].query;
-        // An empty selector matches every pod, and yet in a spread the scheduler counts none.
+        // An empty selector matches every pod, but for a spread constraint the scheduler counts no pods.
         let is_selector_empty =
             || filters.iter().flat_map(|filter| &filter.selector).all(|selector| selector.is_empty());
         !(matches!(counted, Counted::Spread(_)) && (pod.is_terminating() || is_selector_empty()))
@@ -259,7 +267,7 @@ impl Tally {
         self.by_domain.len()
     }
 
-    /// The smallest count among so many domains.
+    /// The smallest count in any domain, given the total number of `domains`, including the empty ones.
     pub fn min_count(&self, domains: usize) -> u32 {
         let min_count = self.domains_by_count.first_key_value().filter(|_| self.by_domain.len() >= domains);
         min_count.map_or(0, |(count, _)| *count)

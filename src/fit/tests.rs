@@ -1,7 +1,7 @@
 use super::*;
 use crate::cluster::fixture::{Draft, World, node, pod};
 
-/// What keeps `candidate` off `host`, a node named `a` that runs `residents`.
+/// The obstacles to `candidate` on `host`, a node named `a` that has the pods in `running`.
 fn obstacles(host: Draft, running: &[Draft], candidate: Draft) -> Vec<String> {
     let mut world = World::default();
     world.add(host).add(candidate.named("candidate"));

@@ -1,4 +1,4 @@
-//! The filters of storage: binding, zones, attach limits and volumes that cannot be shared.
+//! The storage filters: binding, zones, attach limits and volumes that cannot be shared.
 
 use std::{borrow::Cow, cell::OnceCell, collections::BTreeSet, sync::Arc};
 
@@ -16,23 +16,25 @@ use crate::{
     },
 };
 
-/// What pods have taken of the cluster's storage.
+/// The claims and volumes that the pods of a layout use.
 pub struct Storage<'a> {
     cluster: &'a Cluster,
-    /// The pod that uses each `ReadWriteOncePod` claim.
+    /// The pods that use each `ReadWriteOncePod` claim.
     users: HashMap<Key, Vec<Name>>,
-    /// The volumes that placed pods' delayed claims have been given, and by claim how each was settled.
+    /// The volumes that have been chosen for the delayed claims of placed pods.
     promised_volumes: HashSet<Name>,
+    /// By claim, the node and volume that were chosen for it.
     bindings: HashMap<Key, Binding>,
-    /// By class, the smallest first.
+    /// The volumes that can still be bound, by class. Reserved volumes come first, and then the smallest.
     unbound: OnceCell<HashMap<&'a Name, Vec<&'a PersistentVolume>>>,
     capacities: OnceCell<HashMap<&'a Name, Vec<&'a StorageCapacity>>>,
 }
 
 struct Binding {
-    /// The pod whose placement settled the claim.
+    /// The pod whose placement bound the claim.
     pod: Name,
     node: Name,
+    /// `None` if no existing volume matches, so that a new volume is provisioned.
     volume: Option<Name>,
 }
 
@@ -54,7 +56,7 @@ impl<'a> Storage<'a> {
         }
     }
 
-    /// Undoes [`Self::note_use`] and [`Self::bind`].
+    /// Undoes [`Self::record_use`] and [`Self::bind`].
     pub fn release(&mut self, incoming: &IncomingPod) {
         let pod = &incoming.pod.key.name;
         for claim in &incoming.volume_needs.exclusive {
@@ -69,7 +71,7 @@ impl<'a> Storage<'a> {
         }
     }
 
-    /// Settles the guest's delayed claims as the scheduler would on this host.
+    /// Binds the pod's delayed claims as the scheduler would on this host.
     pub fn bind(&mut self, incoming: &IncomingPod, host: &Host) {
         for DelayedClaim { claim, .. } in &incoming.volume_needs.delayed {
             if !self.bindings.contains_key(&claim.key) {
@@ -82,7 +84,7 @@ impl<'a> Storage<'a> {
         }
     }
 
-    /// What rules out every node.
+    /// The obstacles that rule out every node.
     pub fn blockers(&self, incoming: &IncomingPod) -> Vec<Obstacle> {
         let in_use = incoming.volume_needs.exclusive.iter().filter_map(|claim| {
             let user = self.users.get(claim)?.first()?.clone();
@@ -130,7 +132,8 @@ impl<'a> Storage<'a> {
         self.cluster.required_drivers().filter(is_missing).cloned().map(Obstacle::MissingDriver)
     }
 
-    /// A volume that is reserved for the claim settles the search, in reach or not.
+    /// The existing volume that the claim would be bound to on this node. A volume that is reserved for the claim
+    /// ends the search, even if the node cannot reach that volume.
     fn matching_volume(&self, claim: &Claim, node: &Node, chosen: &[&Name]) -> Option<&'a PersistentVolume> {
         let unbound = self.unbound.get_or_init(|| {
             let mut by_class = HashMap::<_, Vec<_>>::default();
@@ -238,7 +241,8 @@ fn bound_volume_obstacles(
     obstacles
 }
 
-/// Where a node has migrated a volume's plugin, the volume's zone is sought under the driver's label.
+/// The volume's node affinity. If the node has migrated the volume's in-tree plugin to CSI, the zone is looked up
+/// under the CSI driver's label.
 fn node_terms<'a>(volume: &'a PersistentVolume, host: &Host) -> Option<Cow<'a, [NodeTerm]>> {
     let written = volume.node_terms.as_deref();
     let is_migrated = |plugin| {
@@ -318,7 +322,7 @@ fn disk_conflicts<'a>(pod: &'a Pod, others: &'a [Arc<Pod>]) -> impl Iterator<Ite
 }
 
 const ZONE_LABELS: [&str; 2] = [Node::ZONE, "failure-domain.beta.kubernetes.io/zone"];
-/// Each with the stable key that stands in for it on a node.
+/// Each topology label of a volume, with the stable label that is used if the node lacks the first.
 const TOPOLOGY_LABELS: [(&str, &str); 4] = [
     (ZONE_LABELS[0], Node::ZONE),
     (ZONE_LABELS[1], Node::ZONE),

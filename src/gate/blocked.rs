@@ -15,16 +15,19 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Blocked {
-    /// By an annotation on this object.
+    /// The named object has the annotation `plimsoll.dev/paused`.
     Paused(String),
+    /// The pod has the annotation `plimsoll.dev/protected`.
     Protected,
     Marked(NoEvictionMark),
     Job,
+    /// The replacement would come from a newer template.
     OutdatedRevision,
-    /// With the API server's words. plimsoll's size is not the cause.
+    /// The API server refuses the workload's new pods, with this message.
     ReplacementRefused(Name),
     WebhookSkips(WebhookFault),
     WebhookDown(String),
+    /// Holds the time at which the next window opens.
     OutsideWindow(Box<Zoned>),
     BackedOff(PauseReason, Pause),
     NodeLeaving(Name),
@@ -34,25 +37,28 @@ pub enum Blocked {
         replicas: u32,
         floor: ReplicaFloor,
     },
+    /// More replicas would be down than `updater.evictionTolerance` allows, or fewer than `minReplicas` pods exist.
     Tolerance {
         ready: u32,
         replicas: u32,
         tolerated: u32,
     },
-    /// Its StatefulSet would not recreate it before this pod is Ready.
+    /// The StatefulSet would not recreate the pod until the named earlier pod is Ready.
     EarlierOrdinal(Name),
     OneOrdinalAtATime,
     Pdb {
         name: Name,
         status: PdbStatus,
+        /// The budget is used up only until other pods are back.
         is_passing: bool,
     },
     SeveralPdbs(Vec<Name>),
-    /// A wait for the workload, which is not going to end by itself.
+    /// The inner reason is normally temporary, but the workload is not going to recover by itself.
     Stalled(Box<Self>, Stall),
     Upstream(Upstream),
     MaxDisruptions(u32),
     QuotaFull(Box<QuotaShortage>),
+    /// The named quota has room, but earlier changes and missing pods need that room.
     QuotaClaimed(Name),
     RateLimit,
 }
@@ -68,18 +74,19 @@ pub enum Stall {
 #[derive(Clone, Debug, PartialEq)]
 pub struct QuotaShortage {
     pub quota: Name,
+    /// The key in the quota's `hard`, such as `requests.cpu`.
     pub entry: ResourceName,
     pub shortfall: Quantity,
     /// The replacement is created while the old pod is still charged.
     pub is_old_pod_still_charged: bool,
 }
 
-/// What a reason means for whoever runs the workload.
+/// How serious a reason is for the workload's owner.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Severity {
-    /// Nothing is to be done for the pod.
+    /// The pod needs no change, or plimsoll is not meant to change it.
     Content,
-    /// The pod's turn comes without anyone's help.
+    /// The change will go ahead without anyone's help.
     Waiting,
     /// The pod stays as it is for a long time, or until someone steps in.
     Blocked,
@@ -94,7 +101,7 @@ impl Blocked {
         self.label_and_severity().1
     }
 
-    /// Whether it is about the whole cluster at this moment, and says nothing about the pod.
+    /// Whether the reason applies to the whole cluster at this moment, and says nothing about the pod.
     pub fn is_cluster_wide(&self) -> bool {
         matches!(
             self,
@@ -143,15 +150,23 @@ impl fmt::Display for Blocked {
             Self::Paused(object) => write!(f, "{object} has the annotation {}", Vpa::PAUSED),
             Self::Protected => write!(f, "it has the annotation {PROTECTED}"),
             Self::Marked(mark) => write!(f, "it has the annotation {mark}"),
-            Self::Job => f.write_str("a Job's pod would lose its work, and count toward backoffLimit; updater.evictJobPods allows that"),
-            Self::OutdatedRevision => f.write_str("its replacement would be of a newer template, so it is left to its rollout"),
+            Self::Job => f.write_str(
+                "a Job's pod would lose its work and count toward backoffLimit; \
+                 set updater.evictJobPods to allow that",
+            ),
+            Self::OutdatedRevision => f.write_str(
+                "its replacement would come from a newer template, so the pod is left to the rollout",
+            ),
             Self::NodeLeaving(node) => write!(f, "its node {node} is being removed"),
             Self::OutsideWindow(opens) => {
-                write!(f, "the next of updater.windows opens on {}", opens.strftime("%a %F at %R %Z"))
+                write!(f, "the next window in updater.windows opens on {}", opens.strftime("%a %F at %R %Z"))
             }
             Self::BackedOff(pause_reason, pause) => describe_pause(f, *pause_reason, pause),
             Self::ReplacementRefused(message) => {
-                write!(f, "the API server refuses the workload's new pods even at their written size: {message}")
+                write!(
+                    f,
+                    "the API server refuses the workload's new pods even at their written size: {message}"
+                )
             }
             Self::Upstream(upstream) => upstream.fmt(f),
             Self::Rollout => f.write_str("its workload is rolling out"),
@@ -175,12 +190,15 @@ impl fmt::Display for Blocked {
             ),
             Self::SeveralPdbs(names) => write!(
                 f,
-                "the PodDisruptionBudgets {} all select it, and the API server evicts no pod that has more than one",
+                "the PodDisruptionBudgets {} all select it, \
+                 and the API server evicts no pod that has more than one",
                 joined(names, ", ")
             ),
-            Self::EarlierOrdinal(pod) => write!(f, "its StatefulSet would not recreate it before {pod} is Ready"),
+            Self::EarlierOrdinal(pod) => {
+                write!(f, "its StatefulSet would not recreate it until {pod} is Ready")
+            }
             Self::MaxDisruptions(max) => {
-                write!(f, "it waits its turn: updater.maxDisruptions ({max}) are under way in the cluster")
+                write!(f, "it waits its turn: the cluster has reached updater.maxDisruptions ({max})")
             }
             Self::RateLimit => f.write_str("it waits its turn under updater.rateLimit"),
             Self::QuotaFull(shortage) => {
@@ -193,17 +211,26 @@ impl fmt::Display for Blocked {
                 })
             }
             Self::QuotaClaimed(name) => {
-                write!(f, "pods that are yet to be created need what ResourceQuota {name} has free")
+                write!(
+                    f,
+                    "the room left in ResourceQuota {name} is needed for pods that are yet to be created"
+                )
             }
             Self::WebhookSkips(fault) => write!(f, "its replacement would not be sized: {fault}"),
             Self::WebhookDown(cause) => write!(f, "its replacement would not be sized: {cause}"),
             Self::TooFewReplicas { replicas, floor } => {
                 write!(f, "its workload has {}, {floor}", counted(*replicas as usize, "replica"))
             }
-            Self::OneOrdinalAtATime => f.write_str("its StatefulSet recreates one pod at a time, and another pod goes first"),
-            Self::Stalled(wait, Stall::RolloutStopped) => write!(f, "{wait}; that rollout is paused, or past its deadline"),
+            Self::OneOrdinalAtATime => {
+                f.write_str("its StatefulSet recreates one pod at a time, and another pod goes first")
+            }
+            Self::Stalled(wait, Stall::RolloutStopped) => {
+                write!(f, "{wait}; the rollout is paused or past its deadline")
+            }
             Self::Stalled(wait, Stall::LongUnready(pod)) => write!(f, "{wait}; {pod} has long been unready"),
-            Self::Stalled(wait, Stall::PodsRefused) => write!(f, "{wait}; its missing pods are refused"),
+            Self::Stalled(wait, Stall::PodsRefused) => {
+                write!(f, "{wait}; the API server refuses the missing pods")
+            }
         }
     }
 }
@@ -214,7 +241,7 @@ fn describe_pause(f: &mut fmt::Formatter<'_>, pause_reason: PauseReason, pause: 
         PauseReason::PodsRefused => write!(f, "{}", Untouched::PodsRefused(pause.clone())),
         PauseReason::CameBackUnchanged => write!(
             f,
-            "after the last eviction, {evidence} was created at the old size, so no other is evicted before \
+            "after the last eviction, {evidence} was created at the old size, so no other pod is evicted before \
              {until:.0}; check that the selectors of plimsoll's webhook include this pod, and that no later webhook \
              resets resources"
         ),
@@ -227,7 +254,7 @@ fn describe_pause(f: &mut fmt::Formatter<'_>, pause_reason: PauseReason, pause: 
         PauseReason::RoomTaken => write!(
             f,
             "its replacement would fit no node: other pods took the room that group {evidence} added for it, \
-             so no other node is asked for before {until:.0}"
+             so plimsoll orders no other node before {until:.0}"
         ),
     }
 }

@@ -1,4 +1,4 @@
-//! The one disruption budget of a workload, across all its ReplicaSets.
+//! A workload's disruption budget, which all its ReplicaSets share.
 
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
@@ -14,12 +14,14 @@ use crate::{
 
 #[derive(Clone)]
 pub struct Budget {
+    /// How many pods the workload should have.
     pub replicas: u32,
     live: u32,
-    /// Not counting those that a resize is about to restart.
+    /// The Ready pods, except those that a resize is about to restart.
     ready: u32,
-    /// Ready for now, but about to restart.
+    /// The Ready pods that a resize is about to restart.
     restarting: u32,
+    /// How many replicas may be down at once.
     tolerated: u32,
     pub is_rolling_out: bool,
     pub stall: Option<Stall>,
@@ -52,7 +54,8 @@ impl ReplicaFloor {
         if replicas < self.min { Err(Blocked::TooFewReplicas { replicas, floor: self }) } else { Ok(()) }
     }
 
-    /// As upstream's updater does, an update also waits until that many replicas exist.
+    /// How many live pods the workload needs. As in upstream's updater, an update waits until `minReplicas` pods
+    /// exist.
     pub(super) fn min_live(self) -> u32 {
         if self.setting == MinReplicas::OfUpdater { self.min } else { 0 }
     }
@@ -74,8 +77,9 @@ impl fmt::Display for ReplicaFloor {
     }
 }
 
-/// The workload whose budget a pod spends. A custom resource right above ReplicaSets plays a
-/// Deployment's part. A custom resource whose replica count is unknown yields to the one above it.
+/// The workload whose budget a pod spends. A custom resource that directly controls ReplicaSets is treated like a
+/// Deployment. If a custom resource's replica count is unknown, the first of the pod's controllers with a known
+/// `/scale` is used instead.
 pub fn holder<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Option<&'a Owner> {
     let nearest = cluster.replicating_controller(pod)?;
     let above = cluster.workload(nearest).and_then(|workload| workload.controller.as_ref());
@@ -102,14 +106,14 @@ fn wanted_replicas(cluster: &Cluster, owner: &Owner, pods: &[&Arc<Pod>]) -> u32 
     scale_replicas(cluster, owner).map(|replicas| replicas.max(live)).unwrap_or_else(|| {
         let of_workloads = cluster.workloads_of(owner).map(|set| set.replicas).fold(0, u32::saturating_add);
         let existing = pods.iter().filter(|pod| !pod.is_finished()).count() as u32;
-        // Nothing states a count, so the pods that were there before the last eviction stand in for it.
+        // No object states a replica count, so the number of pods before the last eviction is used.
         let trials =
             cluster.vpas_above(owner).filter_map(|vpa| cluster.updates().vpas.get(&vpa.key)?.trial.as_ref());
         trials.map(|trial| trial.pods as u32).fold(of_workloads.max(existing), u32::max)
     })
 }
 
-/// The replicas that a custom resource above a workload wants, beyond those of its workloads that have pods.
+/// How many replicas a custom resource above a workload wants, beyond the replicas of its workloads that have pods.
 fn missing_from_custom_owner(cluster: &Cluster, workload: &Owner, pods: &[&Arc<Pod>]) -> u32 {
     let mut above =
         pods.iter().take(1).flat_map(|pod| cluster.controllers(pod)).filter(|owner| *owner != workload);
@@ -162,7 +166,7 @@ impl Budget {
         }
     }
 
-    /// As if the workload wanted only the pods that it has, and the `disrupted` ones that are not back yet.
+    /// The budget if the workload wanted only its live pods, plus the `disrupted` pods that are not back yet.
     pub fn without_refused_pods(&self, settings: &Settings, disrupted: u32) -> Self {
         let replicas = self.replicas.min(self.live.saturating_add(disrupted));
         Self { replicas, tolerated: tolerated(settings, replicas), ..self.clone() }
@@ -171,7 +175,8 @@ impl Budget {
     pub fn check(&self, pod: &Pod, min_live: u32) -> Result<(), Blocked> {
         let Self { replicas, ready, tolerated, .. } = *self;
         let left = match will_restart(pod) {
-            // It has spent its share. Were the others' restarts counted against it, none could ever go.
+            // This pod was counted when its resize was requested. If the other pods' pending restarts counted
+            // against it, none of those pods could ever be disrupted.
             true => (ready + self.restarting).saturating_sub(pod.ready.into()),
             false => ready.saturating_sub(pod.ready.into()),
         };
@@ -179,7 +184,7 @@ impl Budget {
         if is_short { Err(Blocked::Tolerance { ready, replicas, tolerated }) } else { Ok(()) }
     }
 
-    /// Turns a wait for the workload into a block, if the workload is not going to recover.
+    /// Turns a temporary wait into [`Blocked::Stalled`] if the workload is not going to recover by itself.
     pub fn escalate_if_stalled(&self, blocked: Blocked) -> Blocked {
         match &self.stall {
             Some(stall) if blocked.severity() == Severity::Waiting => {
@@ -204,13 +209,14 @@ fn tolerated(settings: &Settings, replicas: u32) -> u32 {
     ((f64::from(replicas) * settings.updater.eviction_tolerance.get()) as u32).max(1)
 }
 
-/// Unready for longer than a start should take.
+/// Whether the pod has been unready for longer than a start should take.
 pub fn is_long_unready(pod: &Pod, now: Timestamp) -> bool {
     !pod.ready
         && pod.ready_changed.or(pod.created).is_some_and(|since| now.duration_since(since).as_mins() >= 10)
 }
 
-/// The pod before this one in its StatefulSet that is missing or unready, if that holds up a replacement.
+/// The first earlier pod of an ordered StatefulSet that is missing or unready. The StatefulSet would not recreate
+/// `pod` until that earlier pod is Ready.
 pub fn earlier_ordinal(cluster: &Cluster, pod: &Pod) -> Option<Name> {
     let set = cluster.workload(pod.controller.as_ref()?)?;
     let names = (set.ordered_from?..pod.ordinal()?).map(|ordinal| format!("{}-{ordinal}", set.id.key.name));
@@ -219,7 +225,7 @@ pub fn earlier_ordinal(cluster: &Cluster, pod: &Pod) -> Option<Name> {
         .map(|key| key.name)
 }
 
-/// Whether a resize that restarts it has been asked for.
+/// Whether the pod has a pending resize that will restart a container.
 pub fn will_restart(pod: &Pod) -> bool {
     pod.resize
         .as_ref()

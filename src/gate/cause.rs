@@ -6,12 +6,13 @@ pub enum Cause {
     Update,
     /// The pod still serves, but was OOM-killed soon after a start.
     OomKill,
-    /// The pod serves nobody because of its size, so there is nothing to lose.
+    /// The pod is down because of its size, so disrupting it loses nothing.
     Rescue,
     /// A ResourceQuota refuses another pod until this pod gives its growth back.
     GiveBack,
-    /// A resize that the kubelet has not applied is taken back.
+    /// A resize that the kubelet has not applied is reverted.
     CancelResize,
+    /// The pod's start-up CPU boost is over.
     EndBoost,
     /// The pod's node is being removed.
     Drain,
@@ -19,7 +20,8 @@ pub enum Cause {
 
 #[derive(Clone, Copy)]
 pub(super) struct CauseRules {
-    /// The budgets are `evictionTolerance` and `maxDisruptions`, and for a restart the PodDisruptionBudget.
+    /// Whether the change counts against `evictionTolerance` and `maxDisruptions`, and for a restart also against
+    /// the PodDisruptionBudget.
     pub spends_budget: bool,
     pub unready_pods_spend_budget: bool,
     /// Whether replicas that a quota refuses count as down.
@@ -27,13 +29,14 @@ pub(super) struct CauseRules {
     pub min_replicas: Option<MinReplicas>,
     pub during_rollouts: DuringRollouts,
     pub waits_for_a_window: bool,
-    /// A quota need hold only what the replacement adds, so it may refuse that pod until the evicted one is gone.
+    /// Whether a quota needs room only for the replacement's growth. The quota may then refuse the replacement
+    /// until the evicted pod is gone.
     pub charges_only_growth: bool,
     /// Whether `plimsoll.dev/paused` and `plimsoll.dev/protected` forbid even a resize without a restart.
     pub pause_forbids_resizes: bool,
-    /// Whether `safe-to-evict: "true"` lets a Job's pod go, as it does under cluster-autoscaler.
+    /// Whether `safe-to-evict: "true"` allows evicting a Job's pod, as it does under cluster-autoscaler.
     pub honours_safe_to_evict: bool,
-    /// The eviction is pointless unless the webhook sizes the replacement.
+    /// Whether the eviction is pointless unless the webhook sizes the replacement.
     pub is_for_a_new_size: bool,
 }
 
@@ -77,14 +80,15 @@ impl Cause {
                 charges_only_growth: true,
                 ..UNDO
             },
-            // The quota is full, and the refused replicas cannot come before this pod has given back.
+            // The quota is full, so the refused replicas cannot be created until this pod has shrunk.
             Self::GiveBack => {
                 CauseRules { counts_refused_replicas: false, charges_only_growth: true, ..UNDO }
             }
             Self::CancelResize => UNDO,
-            // Admission goes on boosting the pods of a paused workload, so boosts must go on ending too.
+            // Admission still boosts the new pods of a paused workload, so those boosts must still end.
             Self::EndBoost => CauseRules { pause_forbids_resizes: false, ..UNDO },
-            // An unready pod or a stalled rollout would otherwise keep its node for ever.
+            // Without these exceptions, an unready pod or a stalled rollout would block the node's removal for
+            // ever.
             Self::Drain => CauseRules {
                 unready_pods_spend_budget: false,
                 min_replicas: Some(MinReplicas::OfScaleDown),

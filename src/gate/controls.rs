@@ -1,4 +1,5 @@
-//! The checks that look at one pod alone: what its operators forbid, and what went wrong earlier.
+//! The checks that look at one pod alone: what annotations and settings forbid, and back-offs after earlier
+//! failures.
 
 use super::{
     Blocked, Inputs, Request,
@@ -15,7 +16,7 @@ pub const PROTECTED: &str = "plimsoll.dev/protected";
 
 type Check = fn(Inputs, Request) -> Result<(), Blocked>;
 
-/// Every control that blocks the request, found one at a time.
+/// Every reason from this module that blocks the request. The checks run lazily.
 pub fn blocks(inputs: Inputs, request: Request) -> impl Iterator<Item = Blocked> {
     let checks: [Check; 8] = [
         check_pause,
@@ -30,8 +31,10 @@ pub fn blocks(inputs: Inputs, request: Request) -> impl Iterator<Item = Blocked>
     checks.into_iter().filter_map(move |check| check(inputs, request).err())
 }
 
+/// Fails if the VPA or the workload is paused, or the pod is protected.
 pub fn check_annotations(cluster: &Cluster, vpa: Option<&Vpa>, pod: &Pod) -> Result<(), Blocked> {
-    // A ReplicaSet is not asked, because it keeps the copy of an annotation that its Deployment has since lost.
+    // A Deployment's ReplicaSet is not checked, because it keeps its copy of an annotation that has been removed
+    // from the Deployment.
     let workload = cluster.replicating_controller(pod).and_then(|owner| cluster.workload(owner));
     if let Some(vpa) = vpa.filter(|vpa| is_set(&vpa.annotations, Vpa::PAUSED)) {
         Err(Blocked::Paused(format!("the VPA {}", vpa.key.name)))
@@ -44,7 +47,7 @@ pub fn check_annotations(cluster: &Cluster, vpa: Option<&Vpa>, pod: &Pod) -> Res
     }
 }
 
-/// Whoever writes any value but `false` means to be careful.
+/// Any value but `false` counts as set, so that a mistyped value still protects the pod.
 pub fn is_set(annotations: &Annotations, key: &str) -> bool {
     annotations.get(key).is_some_and(|value| !value.trim().eq_ignore_ascii_case("false"))
 }
@@ -84,7 +87,7 @@ fn check_replacement(Inputs { cluster, .. }: Inputs, request: Request) -> Result
         return Err(Blocked::ReplacementRefused(suspicion.words.clone()));
     }
     let fault = cluster.webhook_skips(pod).or_else(|| cluster.webhook_may_skip(pod));
-    // A pod that is only moved, and has its written size, loses nothing by missing the webhook.
+    // If a pod is only being moved and has its written size, its replacement does not need the webhook.
     let matters =
         || request.cause.rules().is_for_a_new_size || Originals::of(cluster, pod) != Originals::default();
     fault.filter(|_| matters()).map_or(Ok(()), |fault| Err(Blocked::WebhookSkips(fault)))
@@ -102,7 +105,8 @@ fn check_back_offs(Inputs { cluster, .. }: Inputs, request: Request) -> Result<(
         true if request.cause.rules().is_for_a_new_size => {
             &[PauseReason::CameBackUnchanged, PauseReason::EvictionRefused]
         }
-        // A drain has its own retries after a refused eviction, but it must know the replacement's size too.
+        // A drain has its own retries after a refused eviction, but it also relies on predicting the replacement's
+        // size.
         true => &[PauseReason::CameBackUnchanged],
     };
     let Some(vpa) = request.vpa else { return Ok(()) };
@@ -125,5 +129,5 @@ fn check_node_stays(Inputs { cluster, .. }: Inputs, request: Request) -> Result<
     leaving.map_or(Ok(()), |node| Err(Blocked::NodeLeaving(node.name.clone())))
 }
 
-/// Those of cluster-autoscaler, which plimsoll uses too, and of Karpenter.
+/// The taints of a node that is being drained: cluster-autoscaler's, which plimsoll uses too, and Karpenter's.
 const DRAIN_TAINTS: [&str; 2] = ["ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"];

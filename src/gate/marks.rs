@@ -8,7 +8,7 @@ use crate::model::{Name, Pod, truncated};
 
 pub const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
-/// Karpenter's name for it before its 0.32.
+/// The name of [`DO_NOT_DISRUPT`] before Karpenter 0.32.
 const DO_NOT_EVICT: &str = "karpenter.sh/do-not-evict";
 const PREFER_NO_EVICTION: &str = "descheduler.alpha.kubernetes.io/prefer-no-eviction";
 

@@ -1,8 +1,8 @@
-//! The one answer to "may this pod be resized or evicted now?".
+//! Answers "may this pod be resized or evicted now?" for every part of plimsoll.
 //!
-//! Updates, rescues and drains all pass the same checks in the same order. What is meant to differ between
-//! them is data, in `cause`. `controls` has the checks that look at one pod alone. The [`Gate`] adds those
-//! for which pods compete: the workload's `budget`, `pdbs`, `quotas`, and the limits for the whole cluster.
+//! Updates, rescues and drains all pass the same checks in the same order. Their intended differences are listed as
+//! data in `cause`. `controls` has the checks that look at one pod alone. The [`Gate`] adds the limits that pods
+//! share: the workload's `budget`, `pdbs`, `quotas`, and the limits for the whole cluster.
 
 mod blocked;
 pub mod budget;
@@ -40,11 +40,12 @@ use crate::{
 pub struct Inputs<'a> {
     pub cluster: &'a Cluster,
     pub settings: &'a Settings,
-    /// What keeps the API server from calling the webhook.
+    /// Why the API server cannot call the webhook, if it cannot.
     pub webhook_failure: Option<&'a str>,
     pub now: Timestamp,
 }
 
+/// A proposed eviction or resize of one pod.
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
     pub pod: &'a Pod,
@@ -53,6 +54,7 @@ pub struct Request<'a> {
     pub call: Call<'a>,
 }
 
+/// The API call that would make the change.
 #[derive(Clone, Copy)]
 pub enum Call<'a> {
     Evict,
@@ -66,7 +68,8 @@ pub struct Allowance {
     pub resizes: usize,
 }
 
-/// Lives for one pass. Ask [`Gate::check`], and call [`Gate::spend`] if the change is then made.
+/// Create a gate for each pass. Call [`Gate::check`] for each change, and [`Gate::spend`] if the change is then
+/// made.
 pub struct Gate<'a> {
     inputs: Inputs<'a>,
     allowance: Allowance,
@@ -75,7 +78,7 @@ pub struct Gate<'a> {
     budgets: BTreeMap<Owner, Budget>,
     pdbs: Pdbs<'a>,
     quotas: Quotas<'a>,
-    /// The disrupted pods of the whole cluster that are not back yet.
+    /// How many disrupted pods in the whole cluster are not back yet.
     under_way: u32,
     /// The workloads that have spent budget in this pass.
     disrupted: BTreeSet<Owner>,
@@ -107,12 +110,12 @@ impl<'a> Gate<'a> {
         }
     }
 
-    /// Fails with the first thing that blocks the request.
+    /// Fails with the first reason that blocks the request.
     pub fn check(&mut self, request: Request) -> Result<(), Blocked> {
         self.blocks(request).next().map_or(Ok(()), Err)
     }
 
-    /// Everything that blocks the request, found one at a time.
+    /// Every reason that blocks the request. The checks run lazily.
     pub fn blocks(&mut self, request: Request) -> impl Iterator<Item = Blocked> {
         let checks: [Check<'a>; 9] = [
             Self::check_rollout,
@@ -129,6 +132,7 @@ impl<'a> Gate<'a> {
         controls.chain(checks.into_iter().filter_map(move |check| check(self, request).err()))
     }
 
+    /// Counts a change against every budget and limit, so that later requests in this pass see it.
     pub fn spend(&mut self, request: Request) {
         let Request { pod, call, .. } = request;
         self.quotas.spend(request);
@@ -179,7 +183,7 @@ impl<'a> Gate<'a> {
         };
         let min_live = request.replica_floor(self.inputs.settings).map_or(0, |floor| floor.min_live());
         match budget.check(request.pod, min_live) {
-            // The pod's size may be why it is unready, and then its turn would never come.
+            // The pod may be unready because of its size, and would then wait for the budget for ever.
             Err(_)
                 if budget::is_long_unready(request.pod, self.inputs.now) && !self.has_disruption(request) =>
             {
@@ -209,7 +213,7 @@ impl<'a> Gate<'a> {
     }
 
     fn check_pdbs(&mut self, request: Request) -> Result<(), Blocked> {
-        // The API server asks a PodDisruptionBudget even about a rescue, but not about a Pending pod.
+        // The API server checks PodDisruptionBudgets for every eviction, even a rescue, unless the pod is Pending.
         if !(request.spends_budget() || (request.is_eviction() && request.pod.phase != Phase::Pending)) {
             return Ok(());
         }
@@ -255,7 +259,7 @@ impl<'a> Gate<'a> {
         Some(self.budgets.entry(owner.clone()).or_insert_with(|| Budget::new(cluster, settings, owner, now)))
     }
 
-    /// The budget, without the replicas that a quota refuses if the request's cause does not count those.
+    /// The workload's budget. Replicas that a quota refuses are left out, unless the request's cause counts them.
     fn budget_for_cause(&mut self, request: Request) -> Option<Budget> {
         let (Inputs { cluster, settings, .. }, budget) = (self.inputs, self.budget(request)?.clone());
         let workload = self.holder(request)?;
@@ -298,12 +302,13 @@ impl Request<'_> {
         matches!(self.call, Call::Evict)
     }
 
-    /// Whether a container stops for it.
+    /// Whether the change stops a container.
     pub fn disrupts(&self) -> bool {
         !matches!(self.call, Call::Resize { restarts: false, .. })
     }
 
-    /// A pod that is waiting to be restarted has been counted already.
+    /// Whether the change counts toward `updater.maxDisruptions`. A pod that is already waiting for a restart was
+    /// counted earlier.
     pub fn adds_a_disruption(&self) -> bool {
         self.spends_budget() && !budget::will_restart(self.pod)
     }

@@ -27,10 +27,11 @@ struct Index<'a> {
 
 struct Entry<'a> {
     pdb: &'a Pdb,
-    /// The pods that are Ready, and how many of those a resize is about to restart.
+    /// How many of the selected pods are Ready.
     healthy: i32,
+    /// How many of the Ready pods a resize is about to restart.
     restarting: i32,
-    /// The Ready pods that are disrupted in this pass.
+    /// How many Ready pods have been disrupted in this pass.
     spent: i32,
 }
 
@@ -105,7 +106,7 @@ impl<'a> Index<'a> {
         index
     }
 
-    /// In the order of their names.
+    /// The positions in `entries` of the budgets that select a pod, in the order of the budgets' names.
     fn selecting(&self, pod: &Pod) -> Vec<usize> {
         let labelled =
             pod.labels.iter().filter_map(|(key, value)| self.by_label.get(key)?.get(value)).flatten();

@@ -12,20 +12,20 @@ use crate::{
 
 pub struct QuotaRefusal<'a> {
     pub controller: &'a Owner,
-    /// A custom controller counts as lacking one.
+    /// For a custom controller the number is unknown, and is taken to be 1.
     pub missing_pods: i128,
     message: &'a str,
 }
 
-/// By namespace.
+/// The refusals in each namespace.
 pub type QuotaRefusals<'a> = BTreeMap<Name, Vec<QuotaRefusal<'a>>>;
 
-/// A ReplicaSet says in its status that its pods are refused, and every controller in events.
+/// Finds refusals in the status of ReplicaSets and ReplicationControllers, and in any controller's events.
 pub fn quota_refusals(cluster: &Cluster, now: Timestamp) -> QuotaRefusals<'_> {
     let sets = [OwnerKind::ReplicaSet, OwnerKind::ReplicationController];
     let from_status = sets.into_iter().flat_map(|kind| cluster.workloads(kind));
     let from_status = from_status.filter_map(|set| Some((&set.id, set.refusal.as_ref()?)));
-    // An event outlives the refusal, but not a pod that was created after it.
+    // An event remains after the refusal has ended, so it is ignored once a later pod has been created.
     let from_events = cluster.failed_creates().filter(|event| {
         event.at.is_some_and(|at| now.duration_since(at) < EVENT_MAX_AGE)
             && cluster.pods_of(&event.controller).iter().all(|pod| pod.created <= event.at)
@@ -46,7 +46,7 @@ pub fn quota_refusals(cluster: &Cluster, now: Timestamp) -> QuotaRefusals<'_> {
 }
 
 impl QuotaRefusal<'_> {
-    /// What one missing pod is charged without growth, in thousandths.
+    /// What one missing pod is charged at the smaller of its written and admitted sizes, in thousandths of a unit.
     pub fn charge(
         &self,
         cluster: &Cluster,
@@ -61,7 +61,8 @@ impl QuotaRefusal<'_> {
                 specs.map(|spec| if quota.covers(&spec) { quota_charge(entry, &spec).millis() } else { 0 });
             charges.into_iter().min()
         });
-        // A template lacks the sidecars that admission injects, and the API server's figure has them.
+        // A template lacks the sidecars that admission injects, but the amount in the API server's message includes
+        // them.
         let is_from_template = example.is_none_or(|pod| pod.key.name.is_empty());
         let is_this_quota = refusing_quota(self.message) == Some(&*quota.key.name);
         let requested =

@@ -1,4 +1,4 @@
-//! Whether the quotas would admit a change, after the pods that have an earlier claim on them.
+//! Whether the ResourceQuotas would admit a change, after making room for the pods and resizes that come before it.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,8 @@ pub struct Quotas<'a> {
     sizer: Sizer<'a>,
     arrivals: &'a Arrivals<'a>,
     refusals: &'a QuotaRefusals<'a>,
-    /// What will be charged beyond each quota's `used`. A namespace is listed once it has been looked at.
+    /// The charges that each quota's `used` does not show yet, by namespace and then by quota and entry. A
+    /// namespace is added when it is first checked.
     pending: BTreeMap<Name, BTreeMap<(Key, ResourceName), Quantity>>,
 }
 
@@ -33,20 +34,22 @@ struct Charge<'a> {
 }
 
 impl<'a> Charges<'a> {
-    /// A ReplicaSet creates the new pod while the old one is still charged.
+    /// A ReplicaSet creates the new pod while the old pod is still charged. A StatefulSet or a DaemonSet waits
+    /// until the old pod is gone.
     fn of_replacement(cluster: &'a Cluster, pod: &Pod, next: &PodSpec) -> Self {
         let kind = pod.controller.as_ref().map(|owner| &owner.kind);
         let waits_for_old_pod = matches!(kind, Some(OwnerKind::StatefulSet | OwnerKind::DaemonSet));
         Self::new(cluster, &pod.key.namespace, waits_for_old_pod.then_some(&pod.spec), next)
     }
 
-    /// What `next` is charged beyond the pod as it is.
+    /// What `next` is charged in addition to the pod's current charge.
     fn of_growth(cluster: &'a Cluster, pod: &Pod, next: &PodSpec) -> Self {
         let mut charges = Self::new(cluster, &pod.key.namespace, Some(&pod.spec), next);
         charges.entries.retain(|charge| charge.added.is_positive());
         charges
     }
 
+    /// The charges of `next`, less those of the spec that is `released` for it.
     fn new(cluster: &'a Cluster, namespace: &Name, released: Option<&PodSpec>, next: &PodSpec) -> Self {
         let mut entries = Vec::new();
         for quota in cluster.quotas_in(namespace).filter(|quota| quota.covers(next)) {
@@ -78,7 +81,8 @@ impl<'a> Quotas<'a> {
                 [&quota.hard, &quota.used].map(|list| list.get(entry.clone()).unwrap_or_default());
             let pending = self.pending_in(&quota.key.namespace);
             let promised = pending.get(&(quota.key.clone(), entry.clone())).copied().unwrap_or_default();
-            // Each size was predicted as if it were the only change.
+            // Sizing chose each size as if it were the only change, so the room that sizing keeps free is checked
+            // again here.
             let kept_free =
                 || if added.is_positive() { self.sizer.kept_free(quota, entry) } else { Quantity::ZERO };
             if used + added > hard {
@@ -129,7 +133,7 @@ impl<'a> Quotas<'a> {
         self.pending.entry(namespace.clone()).or_default()
     }
 
-    /// Of replacements, of replicas that are missing, and of resizes that the quota's watch may not show yet.
+    /// The charges of replacements, of missing replicas, and of resizes that the quota's status may not show yet.
     fn initial_pending_charges(&self, namespace: &Name) -> Vec<Charges<'a>> {
         let (cluster, sizer) = (self.cluster, &self.sizer);
         let mut pending = Vec::new();
@@ -151,7 +155,7 @@ impl<'a> Quotas<'a> {
                 pending.push(Charges::new(cluster, namespace, None, &sizer.written(&set.template)));
             }
         }
-        // Only its refusal shows that a custom controller lacks a pod.
+        // A refusal is the only sign that a custom controller lacks a pod.
         let refusals = self.refusals.get(namespace).into_iter().flatten();
         for refusal in refusals.filter(|refusal| !refusal.controller.kind.is_built_in()) {
             let entries = cluster.quotas_in(namespace).flat_map(|quota| {
