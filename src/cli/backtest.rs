@@ -153,7 +153,8 @@ impl Replay {
         let found = prometheus::traces::find(source, namespaces, &period).await.map_err(failed)?;
         if found.is_empty() {
             return Err(CommandError::AtRunTime(format!(
-                "Prometheus has no {} series that match {} in those namespaces and that period; check recommender.prometheus in --config",
+                "Prometheus has no {} series that match {} in those namespaces and that period; \
+                 check recommender.prometheus in --config",
                 source.series.memory, source.matchers
             )));
         }

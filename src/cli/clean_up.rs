@@ -27,7 +27,7 @@ pub struct Arguments {
     dry_run: bool,
     #[command(flatten)]
     cluster: ClusterArguments,
-    /// The daemon's namespace, where its Lease is checked to be sure that it has stopped [default: found in the cluster]
+    /// The daemon's namespace, where its Lease must have expired [default: found in the cluster]
     #[arg(long, env = "PLIMSOLL_NAMESPACE", value_name = "NAMESPACE", value_parser = super::namespace)]
     plimsoll_namespace: Option<Name>,
 }

@@ -100,9 +100,8 @@ impl Store {
         if silent.is_empty() {
             return Ok(());
         }
-        self.reconnect_requests.send_modify(|reconnect_requests| {
-            reconnect_requests.extend(silent.iter().map(|kind| (*kind, began)))
-        });
+        self.reconnect_requests
+            .send_modify(|requests| requests.extend(silent.iter().map(|kind| (*kind, began))));
         let mut last_heard = self.last_heard.subscribe();
         for kind in silent {
             let answered = last_heard.wait_for(|last_heard| last_heard.get(&kind) >= Some(&began));
@@ -119,11 +118,8 @@ impl Store {
     }
 
     pub(super) async fn until_reconnect_requested(&self, kind: Kind, since: Instant) {
-        let _ = self
-            .reconnect_requests
-            .subscribe()
-            .wait_for(|reconnect_requests| reconnect_requests.get(&kind) > Some(&since))
-            .await;
+        let _ =
+            self.reconnect_requests.subscribe().wait_for(|requests| requests.get(&kind) > Some(&since)).await;
     }
 
     pub(super) fn record_activity(&self, kind: Kind) {

@@ -73,7 +73,8 @@ impl Snapshot {
             print_diagnostic(
                 "warning",
                 format!(
-                    "the adaptive model has too little history of {workloads}, so the classic model's figures are shown; `plimsoll backtest --prometheus` compares the two"
+                    "the adaptive model has too little history of {workloads}, so the classic model's figures are \
+                     shown; `plimsoll backtest --prometheus` compares the two"
                 ),
             );
         }

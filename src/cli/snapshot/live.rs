@@ -121,7 +121,10 @@ async fn read_groups(store: &Store, own: &Connection, settings: &NodeSettings) -
     let management = match &*provider.kubeconfig {
         path if path.is_empty() || !provider.enabled => own.clone(),
         path => Connection::to_management_cluster(path).await.map_err(|cause| {
-            CommandError::AtRunTime(format!("{cause}. To use a kubeconfig on this machine, name it in a settings file and pass that with --config"))
+            CommandError::AtRunTime(format!(
+                "{cause}. To use a kubeconfig on this machine, name it in a settings file \
+                 and pass that with --config"
+            ))
         })?,
     };
     let lists = Kind::of_providers(settings).into_iter().map(|kind| match kind.is_cluster_api() {

@@ -77,7 +77,8 @@ impl SnapshotArguments {
             print_diagnostic(
                 "warning",
                 format!(
-                    "some pods belong to controllers that are not in the files, such as {examples}; add those controllers"
+                    "some pods belong to controllers that are not in the files, such as {examples}; \
+                     add those controllers"
                 ),
             );
         }
