@@ -1,4 +1,4 @@
-//! All that one step decides from, with what its parts would otherwise each work out again.
+//! The inputs of one planner step, and the values that its parts share so that each is computed only once.
 
 use std::cell::{OnceCell, RefCell};
 
@@ -29,9 +29,13 @@ pub struct PlanContext<'a> {
     pub facts: &'a Facts,
     pub now: Timestamp,
     allowance: Allowance,
+    /// Gives the size that the webhook would give a new pod.
     pub at_admission: Sizer<'a>,
+    /// Gives a new pod's size without its start-up boost.
     pub once_started: Sizer<'a>,
+    /// Gives the size that a running pod could be resized to.
     pub in_place: Sizer<'a>,
+    /// Like `in_place`, but limited to the free room on the pod's own node.
     pub on_own_node: Sizer<'a>,
     pub caches: StepCaches,
     quota_refusals: OnceCell<QuotaRefusals<'a>>,
@@ -86,7 +90,7 @@ impl<'a> PlanContext<'a> {
         Gate::new(self.gate_inputs(), self.arrivals(), self.quota_refusals(), self.allowance)
     }
 
-    /// What forbids an action whatever becomes of other pods.
+    /// Runs the checks that depend on this pod alone, such as pauses, annotations and update windows.
     pub fn check_controls(&self, vpa: &Vpa, pod: &Pod, action: &Action) -> Result<(), SkipReason> {
         if !action.meets_eviction_requirements(vpa) {
             return Err(SkipReason::EvictionRequirements);

@@ -1,5 +1,5 @@
-//! What the planner needs to know and the cache does not hold. Finding out takes calls, so the planner asks
-//! only when a decision rests on the answer.
+//! Facts that the planner needs and the cache does not hold. Finding them out takes API calls, so the planner asks for
+//! a fact only when a decision depends on it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,13 +15,14 @@ use crate::{
     model::{Key, Name, Pod, PodUsage, ResizeSupport},
 };
 
-/// The default is the best case, in which the planner asks for nothing.
+/// The default is the best case, in which the planner asks for no checks.
 pub struct Facts {
+    /// How far the API server supports resizing pods in place.
     pub resizing: ResizeSupport,
     pub webhook: WebhookProbe,
     /// Bytes, by pod and container. `None` if the metrics API has not been asked.
     pub memory_in_use: Option<BTreeMap<(Key, Name), i64>>,
-    /// A watch that hangs looks like a quiet cluster.
+    /// Whether the watches were just confirmed to work. A watch that hangs looks like a quiet cluster.
     pub are_watches_checked: bool,
 }
 
@@ -29,14 +30,14 @@ pub struct Facts {
 pub enum WebhookProbe {
     NotMade,
     Passed,
-    /// With what keeps the API server from calling the webhook.
+    /// Holds the reason why the API server cannot call the webhook.
     Failed(Name),
 }
 
-/// The facts that a step needs before it may act.
+/// The facts that the caller must find out before a step may act.
 #[derive(Default, PartialEq)]
 pub struct Checks {
-    /// The namespaces in which a memory limit waits to be lowered.
+    /// The namespaces whose memory usage must be read before a memory limit is lowered.
     pub usage: BTreeSet<Name>,
     pub watches: bool,
     pub webhook: bool,
@@ -54,7 +55,7 @@ impl Default for Facts {
 }
 
 impl Facts {
-    /// What an actor begins each pass with.
+    /// The facts that an actor starts each pass with.
     pub fn unchecked() -> Self {
         Self {
             webhook: WebhookProbe::NotMade,
@@ -64,6 +65,7 @@ impl Facts {
         }
     }
 
+    /// Sets `memory_in_use` from the samples that are not stale.
     pub fn measure(&mut self, samples: &[PodUsage], now: Timestamp) {
         let recent = samples.iter().filter(|sample| !sample.is_stale(now));
         let containers = recent.flat_map(|pod| pod.containers.iter().map(move |container| (pod, container)));
@@ -92,7 +94,8 @@ impl Checks {
             verdicts.iter().filter(|verdict| matches!(verdict.decision, Err(SkipReason::Unmeasured(_))));
         let unmeasured = unmeasured.filter(|_| facts.memory_in_use.is_none());
         let changes_pods = !drained.is_empty() || verdicts.iter().any(|it| it.decision.is_ok());
-        // Without the webhook a replacement comes back at its written size, so no node is ordered for one either.
+        // Without the webhook, a replacement gets its written size. So the webhook must work before a pod is evicted,
+        // and also before a node is ordered for a replacement.
         let will_be_replaced = |verdict: &PodVerdict| {
             verdict.decision.as_ref().map_or_else(SkipReason::needs_a_node, |action| action.patch().is_none())
         };

@@ -1,8 +1,8 @@
-//! The one planner. It owns all work in flight, and decides every change to pods, nodes and groups.
+//! The planner, which owns all work in progress and decides every change to pods, nodes and node groups.
 //!
-//! [`Planner::step`] does one [`Task`], and returns the effects for an actor to carry out. The actor reports
-//! each outcome back (`pod_effects`, `node_effects`). `scale_up`, `resize` and `scale_down` propose what to do.
-//! Work that takes several steps is a stored `Operation`: a `replacement` or a `scale_down::removal`.
+//! [`Planner::step`] does one [`Task`], and returns effects for an actor to carry out. The actor reports the outcome of
+//! each effect back (`pod_effects`, `node_effects`). `scale_up`, `resize` and `scale_down` propose what to do. Work
+//! that spans several steps is a stored `Operation`: a `replacement` or a `scale_down::removal`.
 
 mod context;
 mod facts;
@@ -46,23 +46,23 @@ use crate::{
 };
 
 pub struct Planner {
-    /// The original. The ConfigMap is a copy, which the planner reads only when it starts.
+    /// The authoritative state. The ConfigMap holds a copy, which the planner loads only when it starts.
     state: State,
-    /// A removal that began earlier was another leader's.
+    /// A removal that began before this time was begun by another leader.
     leading_since: Timestamp,
-    /// By node, the step that the ConfigMap has for its removal.
+    /// By node, the step of its removal that has been saved to the ConfigMap.
     saved_removals: BTreeMap<Name, Step>,
+    /// Why the last write of the ConfigMap failed, if it did.
     save_failure: Option<Name>,
     pod_writes: PodWrites,
     group_writes: GroupWrites,
     rate_limits: RateLimits,
-    /// What the last scale-up found.
     last_scale_up: ScaleUpSummary,
-    /// By VPA, what the last scale-up found for its replacement.
+    /// By VPA, where the last scale-up placed the replacement pod that waits for a node.
     replacement_fits: BTreeMap<Key, ReplacementFit>,
-    /// By node, what held up its drain when pods were last looked at.
+    /// By node, what its drain was waiting for in the last `UpdatePods` step.
     drain_waits: BTreeMap<Name, DrainWait>,
-    /// By namespace, when a pod last gave growth back to a quota.
+    /// By namespace, when a pod was last shrunk to make room in a ResourceQuota.
     last_give_backs: BTreeMap<Name, Timestamp>,
     counters: WorkCounters,
 }
@@ -77,37 +77,37 @@ pub struct Inputs<'a> {
 
 #[derive(Clone, Copy)]
 pub enum Task<'a> {
-    /// Find nodes for the pending pods, and then for the replacements that wait for one.
+    /// Find nodes for the pending pods, and then for the replacements that wait for a node.
     AddNodes(&'a GroupListing),
-    /// Evict for the drains that are under way, and then resize or evict the pods in this scope.
+    /// Evict pods from the nodes that are being drained, and then resize or evict the pods in this scope.
     UpdatePods(PodScope<'a>),
-    /// Take each removal to its next step, and begin new ones.
+    /// Advance each node removal that is in progress, and begin new removals.
     RemoveNodes(&'a GroupListing, &'a NodeReview),
 }
 
 #[derive(Clone, Copy)]
 pub enum PodScope<'a> {
     AllPods,
-    /// The crashing pods of these VPAs, which do not wait for the next look at all pods.
+    /// Only the crashing pods of these VPAs, which should not have to wait for the next pass over all pods.
     Rescues(&'a BTreeSet<Key>),
 }
 
-/// Each task fills its own fields.
+/// The result of one step. Each task fills only its own fields.
 #[derive(Default)]
 pub struct Plan {
-    /// Unless this is empty, the step has begun nothing. Add the answers to the facts, and step again.
+    /// If this is not empty, the plan has no effects. Run the checks, add their results to the facts, and step again.
     pub checks: Checks,
     /// `None` without a provider.
     pub scale_up: Option<scale_up::Plan>,
     pub pods: Vec<PodVerdict>,
     pub nodes: BTreeMap<Name, NodeVerdict>,
-    /// The removals that have ended with the node still there, and why.
+    /// The nodes whose removal was undone or failed in this step, each with the reason.
     pub undone: Vec<(Arc<Node>, KeepReason)>,
     pub pod_effects: PodEffects,
     pub node_effects: UnsavedEffects,
 }
 
-/// Counts that rise when one task leaves work for another.
+/// Counters that rise when one task leaves work for another. The actors wake up when a counter changes.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct WorkCounters {
     pub replacements_begun: u64,
@@ -143,7 +143,7 @@ impl Planner {
         }
     }
 
-    /// Also while scale-down is off, until its records and marks are gone.
+    /// Stays true after scale-down is turned off, until its records and node marks have been cleaned up.
     pub fn has_nodes_to_review(&self, cluster: &Cluster, settings: &Settings) -> bool {
         let Removals { under_way, unneeded, failures, .. } = &self.state.removals;
         settings.nodes.scale_down.enabled
@@ -151,7 +151,7 @@ impl Planner {
             || cluster.nodes().any(|node| node.mark().is_some())
     }
 
-    /// What a review of nodes starts from. The review is slow, and so runs without the planner.
+    /// Takes a snapshot for a review of the nodes. The review is slow, so it runs without holding the planner.
     pub fn reviewer(&self, cluster: &Cluster, listing: &GroupListing, now: Timestamp) -> Reviewer {
         let groups = self.group_writes.applied_to(listing);
         Reviewer {
@@ -164,7 +164,8 @@ impl Planner {
 
     /// The cluster as it will be once the cache shows the planner's state and its writes to pods.
     pub fn view(&self, cluster: &Cluster, now: Timestamp) -> Cluster {
-        // A replacement is sized by the webhook, and so by what the ConfigMap holds.
+        // The webhook sizes a replacement by the state in the ConfigMap. So a sizing pause lasts until its end has been
+        // saved, and a node template that was not saved does not count.
         let (stored, mut state) = (cluster.stored(), self.state.clone());
         for (vpa, record) in &mut state.updates.vpas {
             let pause = stored.state.updates.pause(vpa, PauseReason::PodsRefused);
@@ -185,7 +186,7 @@ impl Planner {
     }
 
     pub fn set_polled_groups(&mut self, mut groups: Option<NodeGroups>) {
-        // Readers decide nothing by the id of a machine that has a node, and there are thousands of those.
+        // No reader needs the id of an instance that has a node, and there can be thousands of such instances.
         let instances =
             groups.iter_mut().flat_map(|groups| &mut groups.usable).flat_map(|group| &mut group.instances);
         instances
@@ -194,7 +195,7 @@ impl Planner {
         self.state.polled_groups = groups.map(Arc::new);
     }
 
-    /// With the state that the ConfigMap now holds, or else why it could not be written.
+    /// Takes the state that the ConfigMap now holds, or the reason why it could not be written.
     pub fn record_save(&mut self, outcome: Result<&State, Name>) {
         let removals = outcome.iter().flat_map(|state| &state.removals.under_way);
         self.saved_removals = removals.map(|(node, removal)| (node.clone(), removal.step)).collect();
@@ -241,7 +242,7 @@ impl Planner {
         let context = PlanContext::new(Inputs { cluster: &cluster, ..inputs }, allowance);
         let new_disruptions = || Disruptions::new(&context, &self.replacement_fits);
         let mut disruptions = LazyDisruptions::new(&new_disruptions);
-        // Drains go first, because their nodes are paid for while they wait.
+        // Drains get the disruption budgets first, because a node costs money while its drain waits.
         let drains = scale_down::drain(&context, &mut disruptions, self.leading_since);
         let pods = resize::plan(&context, &mut disruptions, scope, &drains.evictions);
         drop(disruptions);

@@ -1,4 +1,4 @@
-//! The calls that the scaler makes for a plan, and what the planner makes of each outcome.
+//! The changes that the scaler makes to nodes and groups for a plan, and how the planner records their outcomes.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -18,29 +18,30 @@ use crate::{
 #[derive(Default)]
 pub struct GroupListing {
     pub groups: NodeGroups,
-    /// By group, when its provider was asked. The answer shows every write that was made before.
+    /// By group, when its provider was asked for the listing. The listing includes every write before that time.
     pub asked_at: BTreeMap<Name, Timestamp>,
 }
 
 #[derive(Default)]
 pub struct NodeEffects {
-    /// Each node with the mark that it should have instead of its own.
+    /// The nodes whose mark must change, each with its new mark.
     pub marks: Vec<(Arc<Node>, Option<Mark>)>,
-    /// The pods to ask to stop, because their nodes are about to go.
+    /// The pods that end with their node, such as DaemonSet pods. They are evicted just before the node is deleted.
     pub last_pods: Vec<Arc<Pod>>,
     pub resizes: Vec<GroupResize>,
 }
 
-/// Only [`Planner::release`] opens this.
+/// Effects that may have to wait until the state is saved. Only [`Planner::release`] gives access to them.
 #[derive(Default)]
 pub struct UnsavedEffects(pub(super) NodeEffects);
 
 pub struct GroupResize {
     pub group: NodeGroup,
+    /// The group's new target size.
     pub to: u32,
-    /// The ids of the machines that go.
+    /// The ids of the instances to remove.
     pub instances: Vec<Name>,
-    /// The node whose removal this is.
+    /// The node to remove, if this resize is part of a scale-down.
     pub node: Option<Arc<Node>>,
     pub planned_at: Timestamp,
 }
@@ -48,21 +49,22 @@ pub struct GroupResize {
 #[derive(Debug, PartialEq)]
 pub enum ResizeOutcome {
     Done,
-    /// The group has changed or is backed off, or the failure may pass.
+    /// The order did not go through: the group had changed, is now in back-off, or had a transient failure.
     PlanAgain,
-    /// The next listing tells what is left to do.
+    /// The next listing of the group will show what is left to do.
     Unknown,
     WithdrawalFailed(ResizeError),
     RemovalFailed(RemovalFailure),
 }
 
-/// What the planner knows of its resizes that no listing shows.
+/// What the planner knows about its own resizes of groups that the providers' listings do not show.
 #[derive(Default)]
 pub(super) struct GroupWrites {
+    /// By group, the last write that no listing has shown yet.
     unlisted: BTreeMap<Name, GroupWrite>,
-    /// By group, the failures in a row that may have been passing ones.
+    /// By group, the number of orders in a row that ended in a transient failure.
     transient_failures: BTreeMap<Name, u32>,
-    /// The back-offs that the next scale-up reports.
+    /// The new back-offs, for the next scale-up plan to report.
     pub notices: Vec<Notice>,
 }
 
@@ -72,7 +74,7 @@ struct GroupWrite {
     version: Name,
     target: u32,
     instances: Vec<Name>,
-    /// Why the write is not known to have landed.
+    /// The error, if it is not known whether the write took effect.
     unconfirmed: Option<ResizeError>,
 }
 
@@ -115,8 +117,9 @@ impl GroupWrites {
 }
 
 impl Planner {
-    /// Holds back each effect of a removal until the ConfigMap has that removal's step, so that a new leader can
-    /// finish or undo the removal. An order needs no such record, because the group's target shows it.
+    /// Returns the effects that may be carried out now. An effect of a removal is held back until the removal's step
+    /// has been saved to the ConfigMap, so that a new leader can finish or undo the removal. An order for nodes needs
+    /// no such record, because the group's target size shows the order.
     pub fn release(&self, UnsavedEffects(mut effects): UnsavedEffects) -> NodeEffects {
         let is_saved = |node: &Name| {
             let removal = self.state.removals.under_way.get(node);
@@ -128,7 +131,7 @@ impl Planner {
         effects
     }
 
-    /// A node that cannot be tainted cannot be drained.
+    /// Fails the removal of a node whose taint was refused, because such a node cannot be drained.
     pub fn record_refused_mark(
         &mut self,
         node: &Node,
@@ -163,7 +166,7 @@ impl Planner {
                 ResizeOutcome::Unknown
             }
             (Err(error), None) if !is_order => ResizeOutcome::WithdrawalFailed(error.clone()),
-            // The order may have landed, so trying the same group again is safe, and turning to another is not.
+            // The order may have taken effect. So retrying the same group is safe, but trying another group is not.
             (Err(ResizeError::Passing(_)), None) if transient_failures < MAX_ATTEMPTS => {
                 self.group_writes.transient_failures.insert(id.clone(), transient_failures);
                 ResizeOutcome::PlanAgain
@@ -195,7 +198,8 @@ impl Planner {
         }
     }
 
-    /// Forgets the writes that the listing shows. An order that got no answer and never shows counts as refused.
+    /// Forgets the writes that the listing shows, and those that are too old to wait for. An order that got no answer
+    /// and never appeared in a listing counts as refused.
     pub(super) fn expire_group_writes(
         &mut self,
         listing: &GroupListing,
@@ -235,6 +239,7 @@ impl Planner {
     }
 }
 
+/// A group is backed off after this many transient failures in a row.
 const MAX_ATTEMPTS: u32 = 3;
-/// A write that no listing has shown by then did not land.
+/// A write that no listing shows after this long did not take effect.
 const MAX_LISTING_LAG: SignedDuration = SignedDuration::from_mins(1);

@@ -1,10 +1,10 @@
-//! Takes any operation to its next step. What each step waits for is up to the operation's kind.
+//! Advances a stored operation through its steps. Each kind of operation defines what its steps wait for.
 
 use jiff::{SignedDuration, Timestamp};
 
 use crate::state::{Operation, Step};
 
-/// A step that is not done yet. `Status` says what it waits for, and `Ending` why an operation ends early.
+/// A step that is not done yet. `Status` says what the step waits for, and `Ending` why an operation ends early.
 pub struct Wait<Status, Ending> {
     pub status: Status,
     /// Counted from when the step began or last made progress.
@@ -12,10 +12,12 @@ pub struct Wait<Status, Ending> {
     pub when_overdue: Overdue<Status, Ending>,
 }
 
+/// What happens when a step misses its deadline.
 pub enum Overdue<Status, Ending> {
+    /// Skip to the next step.
     GoOn,
     End(Ending),
-    /// For a step that can be neither skipped nor undone.
+    /// Keep waiting, and report this status. This is for a step that can be neither skipped nor undone.
     Report(Status),
 }
 
@@ -25,7 +27,7 @@ pub type Progress<Status, Ending> = Result<Option<Wait<Status, Ending>>, Ending>
 /// Moves an operation to its first step that is not done, and returns what that step waits for. `Ok(None)` means
 /// that every step is done.
 ///
-/// Earlier steps are checked again for as long as the operation can be undone, so the cluster as it is now
+/// Earlier steps are checked again for as long as the operation can be undone. So the current state of the cluster
 /// decides, and no step depends on having seen an event.
 pub fn advance<Target, Status, Ending>(
     operation: &mut Operation<Target>,

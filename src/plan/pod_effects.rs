@@ -1,4 +1,4 @@
-//! The calls that the updater makes for a plan, and what the planner makes of each outcome.
+//! The changes that the updater makes to pods for a plan, and how the planner records their outcomes.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -25,7 +25,7 @@ pub enum PodEffect {
     /// Evict a pod, to empty its node.
     Drain(Arc<Pod>),
     Update(Update),
-    /// Annotate a pod, so that its controller tries again to create the pods that it lacks.
+    /// Annotate a pod, so that its controller retries creating its missing pods.
     WakeController(Arc<Pod>),
 }
 
@@ -53,12 +53,13 @@ pub enum Outcome<'a> {
         code: u16,
         message: &'a str,
     },
-    /// The API server is in trouble, and the call may have landed.
+    /// The API server gave no clear answer, so the call may have taken effect.
     Unknown,
 }
 
 impl<'a> Outcome<'a> {
-    /// From the API server's answer to a call that failed. An eviction gets a 500 if several budgets select the pod.
+    /// Classifies a failed call. A 500 counts as a refusal, because an eviction gets that status if several
+    /// PodDisruptionBudgets select the pod.
     pub fn of_failure(code: u16, message: &'a str) -> Self {
         match code {
             404 | 409 => Self::PodGone,
@@ -69,7 +70,7 @@ impl<'a> Outcome<'a> {
 }
 
 impl PodEffects {
-    /// Disruptions go first, while the plan is fresh.
+    /// Queues the disruptive effects first, because they are carried out only while the plan is fresh.
     pub(super) fn new(
         cluster: &Cluster,
         drained: Vec<Arc<Pod>>,
@@ -90,7 +91,7 @@ impl PodEffects {
 }
 
 impl Planner {
-    /// Skips the effects that have grown stale. A later step plans those again.
+    /// Returns the next effect to carry out. Stale effects are skipped, and a later step plans them again.
     pub fn next_pod_effect(
         &mut self,
         effects: &mut PodEffects,
@@ -139,7 +140,7 @@ impl Planner {
                     let (pod, message) = (pod.key.clone(), shortened(message));
                     removal.target.refused_eviction = Some(RefusedEviction { pod, at: now, message });
                 }
-                // The other evictions of the drains were planned on this pod's going.
+                // The other evictions of the drains were planned on the assumption that this pod leaves.
                 effects.queue.retain(|effect| !matches!(effect, PodEffect::Drain(_)));
             }
             (PodEffect::Update(update), Outcome::Done | Outcome::Unknown) => {
@@ -162,7 +163,7 @@ impl Planner {
         }
     }
 
-    /// Reads the outcome of earlier effects off the cluster.
+    /// Finds the outcome of earlier effects in the cluster, and updates the state.
     pub(super) fn learn(&mut self, Inputs { cluster, settings, now, .. }: Inputs) {
         self.pod_writes.0.retain(|_, write| write.is_unseen_in(cluster, now));
         self.last_give_backs.retain(|_, at| now.duration_since(*at) < LONGEST_CONTROLLER_BACKOFF);
@@ -224,7 +225,7 @@ struct PodWrite {
     before: Arc<Pod>,
     /// The spec after a resize, or `None` after an eviction.
     spec: Option<Arc<PodSpec>>,
-    /// The record of written values, if the resize came with a new one.
+    /// The new annotation of original resources, if the resize wrote one.
     originals: Option<Arc<Originals>>,
 }
 
@@ -270,8 +271,8 @@ impl PodWrites {
     }
 }
 
-/// No pod is disrupted on the word of an older plan.
+/// An older plan disrupts no pod.
 const MAX_PLAN_AGE: std::time::Duration = std::time::Duration::from_secs(10);
-/// A write that the cache has not shown by then did not land.
+/// A write that the cache does not show after this long did not take effect.
 const MAX_CACHE_LAG: SignedDuration = SignedDuration::from_mins(1);
 const LONGEST_CONTROLLER_BACKOFF: SignedDuration = SignedDuration::from_mins(17);

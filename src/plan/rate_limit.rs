@@ -9,7 +9,7 @@ use crate::{
 
 #[derive(Default)]
 pub struct RateLimits {
-    /// The tokens that have been spent and have not come back yet.
+    /// The tokens that have been spent and not yet refilled.
     pub evictions_spent: f64,
     pub resizes_spent: f64,
     last_refill: Option<Timestamp>,
@@ -28,7 +28,7 @@ impl RateLimits {
             self.last_refill.replace(now).map_or(0.0, |then| now.duration_since(then).as_secs_f64().max(0.0));
         let [evictions, resizes] = [&mut self.evictions_spent, &mut self.resizes_spent].map(|spent| {
             *spent = (*spent - elapsed * per_second).max(0.0);
-            // Passes are at least a second apart, so one may spend a second's worth.
+            // Passes are at least a second apart, so a pass may always spend one second's tokens.
             (f64::from(burst.get()).max(per_second) - *spent) as usize
         });
         Allowance { evictions, resizes }

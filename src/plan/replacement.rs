@@ -1,5 +1,5 @@
-//! Node first: the operation for a pod whose replacement would fit no node. The pod keeps running until a node
-//! for that replacement has come.
+//! The operation for a pod whose replacement would fit no node. A node is added first, and the pod keeps running until
+//! that node is ready.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +20,7 @@ use crate::{
 enum Ending {
     /// If the pod still needs a node, a new operation begins in the same step.
     Overdue,
-    /// Other pods have filled the node of this group.
+    /// Other pods have filled the node that was ordered from this group.
     RoomTaken(Name),
 }
 
@@ -36,7 +36,7 @@ fn check(
         (Step::OrderNode | Step::AwaitNode, Some(ReplacementFit::Fits)) => return Ok(None),
         (Step::OrderNode, Some(ReplacementFit::Coming(_))) => return Ok(None),
         (Step::OrderNode | Step::AwaitNode, _) => 1,
-        // The pod's turn may not come before the next of `updater.windows`.
+        // The eviction may have to wait for the next of the `updater.windows`.
         _ => 24,
     };
     let deadline = SignedDuration::from_hours(hours);
@@ -61,8 +61,8 @@ impl Planner {
         });
     }
 
-    /// Begins an operation for each VPA with a pod that needs a node. An operation lasts while its pod waits for
-    /// that node or only for its turn, so that one node is ordered for it.
+    /// Begins an operation for each VPA that has a pod whose replacement needs a node. The operation lasts while the
+    /// pod waits for that node, or only for its turn to be evicted, so that only one node is ordered for the pod.
     pub(super) fn update_replacements(&mut self, verdicts: &[PodVerdict], now: Timestamp) {
         let (earlier, mut current) = (&self.state.replacements, BTreeMap::new());
         for PodVerdict { pod, vpa, decision, .. } in verdicts {
@@ -102,7 +102,7 @@ impl Planner {
         self.replacement_fits = replacement_fits;
     }
 
-    /// Notes that a group has been grown for the replacements that were to get a node of it.
+    /// Records a group's scale-up in the operation of each replacement that waits for a node of that group.
     pub(super) fn note_order_for_replacements(&mut self, group: &Name, at: Timestamp) {
         for (vpa, replacement_fit) in &mut self.replacement_fits {
             if let Some(operation) =

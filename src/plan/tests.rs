@@ -1,4 +1,4 @@
-//! Plays the actors' part for the decision tests, and tests what the planner makes of the calls' outcomes.
+//! Helpers that stand in for the actors in the planner's tests, and tests of how the planner handles outcomes.
 
 use serde_json::json;
 
@@ -83,7 +83,7 @@ fn one_pending_pod() -> (World, Planner, Vec<NodeGroup>) {
     (world, planner, [("small", 2), ("large", 8)].map(group).into())
 }
 
-/// The groups that one step orders from. Each call ends with `result`, and no listing shows it.
+/// Returns the groups that one step orders nodes from. Each order ends with `result`, and no listing shows it.
 fn orders(
     world: &World,
     planner: &mut Planner,

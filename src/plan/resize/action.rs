@@ -1,4 +1,4 @@
-//! What is done to a pod, and why.
+//! A resize or an eviction of one pod, with its reason.
 
 use std::{cmp::Reverse, fmt, sync::Arc};
 
@@ -15,18 +15,18 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 pub struct Action {
     pub update_reason: UpdateReason,
-    /// From the size that the pod has, or in a resize from the size in its spec.
+    /// For an eviction these start from the pod's applied size, and for a resize from the size in its spec.
     pub changes: Arc<[Change]>,
-    /// The change of a request or a limit that the motive rests on.
+    /// The change of a request or a limit that `update_reason` is about.
     pub deciding_change: Option<Change>,
-    /// The relative change of the requests.
+    /// The relative change of the requests, summed over CPU and memory. 0.5 means 50%.
     pub difference: f64,
     pub method: UpdateMethod,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum UpdateMethod {
-    /// With why a resize would not do, if the mode prefers one.
+    /// Holds why the pod cannot be resized in place, if the update mode prefers a resize.
     Evict(Option<NotInPlace>),
     Resize(Box<Patch>),
 }
@@ -34,22 +34,24 @@ pub enum UpdateMethod {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Patch {
     pub spec: Arc<PodSpec>,
+    /// Whether the resize restarts a container.
     pub restarts: bool,
-    /// It cannot become an eviction, so if it were deferred it would only hold room.
+    /// The resize must fit the node now. The pod cannot be evicted instead, so a deferred resize would only hold room.
     pub must_fit: bool,
-    /// What must be recorded on the pod first, unless it is there.
+    /// The annotation of original resources to write before the resize, unless the pod already has this value.
     pub originals: Option<Arc<Originals>>,
-    /// `None` leaves the pod's account of its caps as it is.
+    /// The caps to record in the pod's annotation. `None` leaves that annotation unchanged.
     pub caps: Option<Vec<Cap>>,
-    /// The containers whose boost ends with this.
+    /// The containers whose start-up boost this resize ends.
     pub unboosted: Vec<Name>,
-    /// Other annotations to write before the resize. `None` removes one.
+    /// Other annotations to write before the resize. A value of `None` removes the annotation.
     pub records: Vec<(&'static str, Option<String>)>,
     /// Why a part of the new size is left out.
     pub left_out: Option<NotInPlace>,
 }
 
 impl Patch {
+    /// Adds an annotation to write, unless the pod already has this value.
     pub(super) fn record(&mut self, pod: &Pod, key: &'static str, value: Option<String>) {
         if pod.annotations.get(key) != value.as_deref() {
             self.records.push((key, value));
@@ -79,8 +81,9 @@ pub enum UpdateReason {
         difference: f64,
         min_age: Period,
     },
-    /// It missed the webhook, and would have been given more.
+    /// The pod missed the webhook, which would have given it larger requests.
     Unsized,
+    /// A container was OOM-killed soon after it started.
     QuickOom {
         container: Name,
         after: jiff::SignedDuration,
@@ -93,20 +96,20 @@ pub enum UpdateReason {
         least: Quantity,
         is_down: bool,
     },
-    /// The limit policy gives another limit for much the same request.
+    /// The limit policy gives a different limit for about the same request.
     LimitOffPolicy {
         container: Name,
         resource: Resource,
     },
-    /// Unschedulable at a size that plimsoll gave it and would no longer give.
+    /// The pod is unschedulable at a size that plimsoll gave it and would no longer give.
     Stranded,
-    /// A quota refuses the pods of this controller, and this pod has grown.
+    /// A quota refuses the pods of the controller `refused`, and this pod has grown past its written size.
     GivesBack {
         quota: Name,
         refused: Name,
     },
     BoostOver,
-    /// A blocked resize is taken back.
+    /// A resize that is stuck is no longer needed, and is reverted.
     ResizeNeedless,
 }
 
@@ -126,7 +129,7 @@ impl Action {
         }
     }
 
-    /// Whether a container stops for it.
+    /// Whether the action stops a container.
     pub fn disrupts(&self) -> bool {
         self.patch().is_none_or(|patch| patch.restarts)
     }
@@ -138,7 +141,7 @@ impl Action {
         }
     }
 
-    /// The pod serves nobody because of its size, so there is nothing to lose.
+    /// Whether the pod is down or unschedulable because of its size, so that disrupting it loses nothing.
     pub fn is_rescue(&self) -> bool {
         matches!(
             self.update_reason,
@@ -148,7 +151,7 @@ impl Action {
         )
     }
 
-    /// What the gate is asked.
+    /// The request that the gate must allow.
     pub fn request<'a>(&'a self, vpa: &'a Vpa, pod: &'a Pod) -> Request<'a> {
         let cause = match self.update_reason {
             _ if self.is_rescue() => Cause::Rescue,
@@ -164,8 +167,8 @@ impl Action {
         Request { pod, vpa: Some(vpa), cause, call }
     }
 
-    /// One container must meet every requirement, each through any of the resources that it lists.
-    /// Where the motive is a limit, the limits stand in for the requests.
+    /// Checks the VPA's `evictionRequirements`. One container must meet every requirement, each through any of the
+    /// resources that the requirement lists. If the update is about a limit, limits are compared instead of requests.
     pub fn meets_eviction_requirements(&self, vpa: &Vpa) -> bool {
         if !self.disrupts() || self.update_reason.undoes_earlier_change() {
             return true;
@@ -184,7 +187,7 @@ impl Action {
         })
     }
 
-    /// Limits cost nothing, so a lower one is not worth a disruption.
+    /// A high limit costs nothing, so lowering a limit is not worth a disruption.
     pub(super) fn only_lowers_a_limit(&self) -> bool {
         matches!(self.update_reason, UpdateReason::LimitOffPolicy { .. })
             && self.deciding_change.as_ref().is_some_and(|change| change.to < change.from)
@@ -195,8 +198,8 @@ impl Action {
             || self.changes.iter().any(|change| change.field == Field::Request && change.to > change.from)
     }
 
-    /// Resizes that only free room go first, then rescues. After that starved pods go before
-    /// wasteful ones, and the larger difference first.
+    /// The sort key of actions. Resizes that only free room go first, and then rescues. After those, pods that grow go
+    /// before pods that shrink, and larger differences before smaller ones.
     pub(super) fn priority(&self) -> impl Ord + use<> {
         let frees_room = self.patch().is_some() && !self.disrupts() && !self.grows();
         Reverse((frees_room, self.is_rescue(), self.grows(), self.difference.to_bits()))
@@ -239,7 +242,7 @@ impl UpdateReason {
         }
     }
 
-    /// It only undoes what plimsoll did.
+    /// Whether the update only undoes an earlier change by plimsoll.
     pub(super) fn undoes_earlier_change(&self) -> bool {
         matches!(self, Self::BoostOver | Self::ResizeNeedless | Self::Stranded | Self::GivesBack { .. })
     }
@@ -258,7 +261,11 @@ impl fmt::Display for UpdateReason {
                 write!(f, "{container} requests {resource} {request}, above the upper bound of {bound}")
             }
             Self::Drifted { difference, min_age } => {
-                write!(f, "it has run for over {min_age} and its requests are {} off", percent(*difference))
+                write!(
+                    f,
+                    "it has run for over {min_age} and its requests would change by {}",
+                    percent(*difference)
+                )
             }
             Self::Unsized => f.write_str("it was created unsized"),
             Self::QuickOom { container, after, .. } => {

@@ -1,4 +1,4 @@
-//! What happens to a pod next and when, or what a person can do about it.
+//! Tells the user what will happen to a pod next and when, or what they can do about it.
 
 use super::{PodVerdict, Severity, SkipReason, not_in_place::NotInPlace};
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
 };
 
 impl PodVerdict {
-    /// `None` if there is nothing to add to its reason.
+    /// `None` if there is nothing to add to the verdict's reason.
     pub fn advice(&self, settings: &Settings) -> Option<String> {
         let next_pass = rough_duration(settings.updater.interval.duration().try_into().ok()?);
         let mut skip_reason = match &self.decision {
@@ -29,7 +29,7 @@ impl PodVerdict {
                 Some(format!("It is old enough at {due:.0}."))
             }
             (SkipReason::Mode(_), _) if self.vpa.is_stand_in() => {
-                Some("Give its workload one to have it sized.".into())
+                Some("Create a VPA for its workload to have it sized.".into())
             }
             (SkipReason::Gate(Blocked::Paused(_)), _) => {
                 Some(format!("Remove {} to let it change.", Vpa::PAUSED))
@@ -74,7 +74,7 @@ fn remedy(skip_reason: &SkipReason) -> Option<&'static str> {
             "To let it shrink, lower its size in the pod template, or write a request that is below its limit."
         }
         SkipReason::Capped(cap) if matches!(cap.source, CapSource::LowConfidence(_)) => {
-            "It may shrink once that has passed."
+            "It may shrink once the recommendation has enough evidence behind it."
         }
         SkipReason::Capped(cap) if matches!(cap.source, CapSource::SizesItself) => {
             "Raise its memory limit in the pod template, or declare a fixed heap, to give it more."
@@ -88,19 +88,19 @@ fn remedy(skip_reason: &SkipReason) -> Option<&'static str> {
         SkipReason::Capped(_) | SkipReason::WouldStarve { .. } => {
             "To let the pod reach its target, change the rule that the reason names."
         }
-        SkipReason::Boosted => {
-            "The boost is taken back once it has been Ready for the boost's durationSeconds."
-        }
-        SkipReason::BoostStuck(_) => "Delete the pod, or remove the startupBoost, to be rid of it.",
+        SkipReason::Boosted => "The boost ends once the pod has been Ready for the boost's durationSeconds.",
+        SkipReason::BoostStuck(_) => "Delete the pod, or remove the startupBoost, to end the boost.",
         SkipReason::NotInPlace(_) => "Set updateMode to InPlaceOrRecreate to let it be evicted instead.",
-        SkipReason::Unmeasured(_) => "Check that `kubectl top pod` shows it.",
+        SkipReason::Unmeasured(_) => "Check that `kubectl top pod` shows the pod.",
         SkipReason::MemoryInUse { .. } => {
             "It is resized once its use has fallen, or gets the new size when it is next created."
         }
-        SkipReason::EvictionRequirements => "Relax those, or use an in-place mode, to let it change.",
+        SkipReason::EvictionRequirements => {
+            "Relax the evictionRequirements, or use an in-place mode, to let it change."
+        }
         SkipReason::Gate(blocked) => return remedy_for_gate(blocked),
         SkipReason::NoPlace { .. } | SkipReason::NoNodeCanCome(_) => {
-            "It changes once a node has room for it; a lower maxAllowed would take less."
+            "It changes once a node has room for it; with a lower maxAllowed it would need less room."
         }
         _ => return None,
     })
@@ -112,8 +112,10 @@ fn remedy_for_gate(blocked: &Blocked) -> Option<&'static str> {
         Blocked::OutdatedRevision => "Finish the rollout, or delete the pod, to give it the new size.",
         Blocked::OutsideWindow(_) => "Until then only a change that restarts nothing is made.",
         Blocked::Rollout => "It is looked at again when the rollout has ended; see `kubectl rollout status`.",
-        Blocked::Pdb { is_passing: false, .. } => "Add a replica, or loosen that budget, to let it go.",
-        Blocked::SeveralPdbs(_) => "Narrow their selectors until only one selects it.",
+        Blocked::Pdb { is_passing: false, .. } => {
+            "Add a replica, or loosen that budget, to allow the eviction."
+        }
+        Blocked::SeveralPdbs(_) => "Narrow the budgets' selectors until only one budget selects the pod.",
         Blocked::QuotaFull(_) => "Raise that quota, or free some of it, to let it change.",
         _ => return None,
     })

@@ -1,4 +1,4 @@
-//! Takes a start-up boost back, in place and in every mode.
+//! Ends a pod's start-up boost with an in-place resize, in every update mode.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::{
     sizing::{BOOST_ANNOTATION, Untouched},
 };
 
-/// `None` if the pod holds no boost.
+/// `None` if no container of the pod is boosted.
 pub fn take_back(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Option<Result<Action, SkipReason>> {
     let boosted = || pod.spec.running().filter(|container| is_boosted(pod, &container.name));
     boosted().next()?;
@@ -41,7 +41,7 @@ pub fn take_back(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Option<Result<A
     Some(action.map_err(SkipReason::BoostStuck))
 }
 
-/// `next`, with the CPU of the containers that are still boosted as it is: a boost is no motive.
+/// Returns `next` with the current CPU of each boosted container, so that a boost never causes an update.
 pub fn kept(pod: &Pod, next: &Arc<PodSpec>) -> Arc<PodSpec> {
     let mut next = next.clone();
     for (at, current) in
@@ -56,6 +56,7 @@ pub fn is_boosted(pod: &Pod, container: &str) -> bool {
     pod.annotations.iter().any(|(key, _)| key.strip_prefix(BOOST_ANNOTATION) == Some(container))
 }
 
+/// Copies the request and the limit of one resource.
 pub fn copy(to: &mut Container, from: &Container, resource: Resource) {
     Field::ALL
         .into_iter()
@@ -71,5 +72,5 @@ fn is_over(context: &PlanContext, vpa: &Vpa, pod: &Pod, container: &Container) -
         || since(pod.started) >= length + LONGEST_START
 }
 
-/// A pod that never turns Ready does not keep its boost for ever.
+/// A pod that never turns Ready loses its boost this long after the boost's duration.
 const LONGEST_START: SignedDuration = SignedDuration::from_hours(1);

@@ -1,4 +1,4 @@
-//! What should be done for one pod, were it the only one.
+//! Chooses the action for one pod, without regard to the budgets and the room that it shares with other pods.
 
 use super::{
     Action, PlanContext, Severity, SkipReason, UpdateMethod, UpdateReason, boost, give_back,
@@ -42,7 +42,8 @@ pub fn choose(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, Ski
     }
 }
 
-/// Names a pod that missed the webhook, if it keeps a size that admission would clearly have changed.
+/// Changes the reason to `Unsized` if the pod missed the webhook and keeps a size that admission would clearly have
+/// changed.
 fn report_missed_webhook(context: &PlanContext, vpa: &Vpa, pod: &Pod, skip_reason: SkipReason) -> SkipReason {
     let is_expected = matches!(skip_reason, SkipReason::Mode(UpdateMode::Initial) | SkipReason::Young { .. });
     let would_differ = || {
@@ -55,7 +56,7 @@ fn report_missed_webhook(context: &PlanContext, vpa: &Vpa, pod: &Pod, skip_reaso
     if is_unsized { SkipReason::Unsized(Box::new(skip_reason)) } else { skip_reason }
 }
 
-/// A pod that is down from OOM kills and gets no new size is blocked, whatever else the reason is.
+/// Reports a pod as blocked if OOM kills keep it down and it gets no new size, even if its reason is usually harmless.
 fn report_oom_kills(context: &PlanContext, vpa: &Vpa, pod: &Pod, skip_reason: SkipReason) -> SkipReason {
     let is_left_alone_on_purpose = match &skip_reason {
         SkipReason::Untouched(cause) => *cause != Untouched::NoRecommendation,
@@ -105,16 +106,16 @@ fn change_size(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, Sk
         }
         Err(NoResize::Impossible(cause)) => cause,
     };
-    // A pod that may not move does better with what its node has than with a resize that only waits.
+    // If the pod may not be evicted, growing into its node's free room is better than a resize that stays deferred.
     match eviction(Some(cause)) {
         Ok(action) if is_allowed(context, vpa, pod, &action) => Ok(action),
-        // The updater measures the pod, and then asks again.
+        // The updater measures the pod's memory, and then plans again.
         Err(skip_reason @ SkipReason::Unmeasured(_)) => Err(skip_reason),
         forbidden => in_place::resize(context, vpa, pod, true).or(forbidden),
     }
 }
 
-/// `cause` is why a resize will not do, if the mode prefers one.
+/// `cause` is why the pod cannot be resized in place, if the update mode prefers a resize.
 fn eviction(
     context: &PlanContext,
     vpa: &Vpa,
@@ -133,7 +134,7 @@ fn eviction(
         return Err(SkipReason::Untouched(Untouched::PodsRefused(pause.clone())));
     }
     let action = action?;
-    // A pod that missed the webhook is not worth an eviction any sooner than others.
+    // Missing the webhook justifies an early resize, but not an early eviction.
     if action.update_reason == UpdateReason::Unsized {
         return Err(SkipReason::Young {
             difference: action.difference,
@@ -144,7 +145,8 @@ fn eviction(
         return Err(SkipReason::OnlyLowerLimit);
     }
     if let Some(refusal) = cause.clone().filter(NotInPlace::is_refusal) {
-        // Whoever chose an in-place mode did not ask for a restart in order to save.
+        // A user who chose an in-place mode does not want an eviction just to shrink, so the growth alone must justify
+        // it.
         keep::falling_resources(pod, &mut next);
         update_reason::assess(context, vpa, pod, &next, &replacement)
             .map_err(|_| SkipReason::ShrinkRefused(refusal))?;
@@ -153,7 +155,7 @@ fn eviction(
     Ok(Action { method: UpdateMethod::Evict(cause), ..action })
 }
 
-/// Whether nothing lasting forbids an eviction.
+/// Whether the eviction is allowed, apart from blocks that are temporary.
 pub fn is_allowed(context: &PlanContext, vpa: &Vpa, pod: &Pod, eviction: &Action) -> bool {
     let request = eviction.request(vpa, pod);
     let is_temporary = |blocked| matches!(blocked, Blocked::BackedOff(..) | Blocked::WebhookDown(_));
@@ -162,7 +164,7 @@ pub fn is_allowed(context: &PlanContext, vpa: &Vpa, pod: &Pod, eviction: &Action
         && context.has_min_replicas(vpa, request)
 }
 
-/// Whether waiting for the kubelet has lost its point.
+/// Whether it is pointless to wait any longer for the kubelet to finish this resize.
 fn is_resize_stuck(context: &PlanContext, vpa: &Vpa, pod: &Pod, resize: &Resize) -> bool {
     let timeouts = &context.settings.updater.resize_timeouts;
     let timeout = match resize.state {
@@ -179,7 +181,8 @@ fn is_resize_stuck(context: &PlanContext, vpa: &Vpa, pod: &Pod, resize: &Resize)
     resize.since.is_some_and(|since| context.now.duration_since(since) >= timeout.0)
 }
 
-/// Nothing of such a pod has ever run, so even the modes that never evict have it recreated.
+/// Evicts a pod that is unschedulable at a size which plimsoll gave it. None of the pod's containers has run, so this
+/// applies in every mode but `Off`, even those that otherwise never evict.
 fn rescue_unschedulable(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, SkipReason> {
     if vpa.mode() == UpdateMode::Off {
         return Err(SkipReason::Mode(UpdateMode::Off));

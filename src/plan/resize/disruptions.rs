@@ -1,4 +1,4 @@
-//! Takes the updates in order. Each needs leave from the gate, and room for the resized pod or its replacement.
+//! Approves updates one at a time. Each needs the gate's permission, and room for the resized pod or its replacement.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,7 +18,7 @@ use crate::{
     state::{PauseReason, Step},
 };
 
-/// Drains and updates take their turns here, so that no budget and no room is spent twice.
+/// Drains and updates all reserve through this, so that no budget and no room is spent twice.
 pub struct Disruptions<'a> {
     context: &'a PlanContext<'a>,
     replacement_fits: &'a BTreeMap<Key, ReplacementFit>,
@@ -26,7 +26,7 @@ pub struct Disruptions<'a> {
     pub reservations: Reservations<'a>,
     /// The VPAs that have a pod evicted in this step.
     evicting: BTreeSet<Key>,
-    /// The VPAs that need a node, with what their pods are told.
+    /// The VPAs that need a node, each with the reason that its waiting pods are given.
     needing_nodes: BTreeMap<Key, SkipReason>,
 }
 
@@ -43,7 +43,7 @@ impl<'a> Disruptions<'a> {
         }
     }
 
-    /// Gives an action all that it needs, or nothing.
+    /// Reserves the budget and the room that an action needs, or reserves nothing and says why.
     pub fn take(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), SkipReason> {
         let request = action.request(vpa, pod);
         self.gate.check(request)?;
@@ -93,7 +93,8 @@ impl<'a> Disruptions<'a> {
         Ok(())
     }
 
-    /// Node first: without a place, a node is asked for and the pod waits.
+    /// Reserves room for the pod's replacement. If there is none, the pod waits, and a node is requested where
+    /// possible. `may_leave_pending` allows an eviction whose replacement has to wait for another autoscaler's node.
     fn find_place(
         &mut self,
         vpa: &Vpa,
@@ -105,7 +106,7 @@ impl<'a> Disruptions<'a> {
         let PlanContext { cluster, settings, at_admission: sizer, .. } = self.context;
         let operation = cluster.state().replacements.get(&vpa.key).filter(|_| settings.nodes.has_provider());
         let replacement_fit = self.replacement_fits.get(&vpa.key);
-        // Only scale-up can tell when a new node has all that its group's other nodes have.
+        // Only scale-up can tell when a new node has finished starting, so wait until scale-up says so.
         let own_operation = operation.filter(|operation| operation.target.pod == pod.key.name);
         let awaited = own_operation.and_then(|operation| match replacement_fit {
             Some(replacement_fit) => replacement_fit.group(),
@@ -159,7 +160,7 @@ impl<'a> Disruptions<'a> {
             Some(ReplacementFit::ToOrder(group) | ReplacementFit::Coming(group)) => {
                 self.request_node(vpa, SkipReason::AwaitsNode(Some(group.clone())))
             }
-            // The scheduler leaves pods pending that seem to fit, so they remain rivals for the room that there is.
+            // Some pods that seem to fit a node stay Pending, and they keep competing for the room that exists.
             Some(ReplacementFit::Fits)
                 if operation.is_some_and(|operation| {
                     self.context.now.duration_since(operation.progressed) > MAX_WAIT_FOR_PENDING_PODS
@@ -187,6 +188,6 @@ impl<'a> Disruptions<'a> {
     }
 }
 
-/// Scale-up packs each of them in every step.
+/// Limits the work of scale-up, which packs every waiting replacement in every step.
 const MAX_REPLACEMENTS: usize = 200;
 const MAX_WAIT_FOR_PENDING_PODS: SignedDuration = SignedDuration::from_mins(10);

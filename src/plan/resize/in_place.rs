@@ -1,4 +1,4 @@
-//! Whether a pod can be resized where it runs, and to what.
+//! Decides whether a pod can be resized in place, and to which size.
 
 use std::sync::Arc;
 
@@ -35,11 +35,12 @@ pub struct PatchKey {
 
 pub enum NoResize {
     SkipReason(SkipReason),
-    /// Only a new pod could have the size.
+    /// Only a new pod could get the size.
     Impossible(NotInPlace),
 }
 
-/// Any resize that the pod already has is a blocked one. A pod that `stays` takes what its node has free.
+/// Plans an in-place resize. The caller has checked that any resize in progress is stuck. With `must_stay`, the new
+/// size is limited to the free room on the pod's node.
 pub fn resize(context: &PlanContext, vpa: &Vpa, pod: &Pod, must_stay: bool) -> Result<Action, NoResize> {
     let sized = if must_stay { &context.on_own_node } else { &context.in_place }
         .size(pod)
@@ -50,7 +51,7 @@ pub fn resize(context: &PlanContext, vpa: &Vpa, pod: &Pod, must_stay: bool) -> R
             return Err(assessment
                 .map_or_else(NoResize::SkipReason, |_| NotInPlace::Blocked(*state, message.clone()).into()));
         }
-        // What a resize asks for is held for it on the node, however long it stays blocked.
+        // A stuck resize holds its room on the node for as long as it is stuck, so revert one that is not needed.
         (Err(_), Some(resize)) => {
             return Ok(action(context, pod, resize.applied.clone(), UpdateReason::ResizeNeedless, |_| {})?);
         }
@@ -59,7 +60,7 @@ pub fn resize(context: &PlanContext, vpa: &Vpa, pod: &Pod, must_stay: bool) -> R
     if sized.written.is_guaranteed_by_containers() {
         keep::falling_resources(pod, &mut next);
     }
-    // While a policy refuses plimsoll's sizes, pods only grow.
+    // While an admission policy refuses plimsoll's sizes, pods only grow.
     let assessment = match context.cluster.updates().pause(&vpa.key, PauseReason::PodsRefused) {
         Some(pause) => {
             keep::falling_resources(pod, &mut next);
@@ -90,7 +91,7 @@ pub fn resize(context: &PlanContext, vpa: &Vpa, pod: &Pod, must_stay: bool) -> R
     Ok(Action { deciding_change: assessment.deciding_change, difference: assessment.difference, ..resize })
 }
 
-/// The size that a new pod would get, without the changes that only a new pod can take.
+/// The size that a new pod would get, without the changes that cannot be applied to a running pod.
 fn size_for_running_pod(context: &PlanContext, vpa: &Vpa, pod: &Pod, sized: &SizedPod) -> Arc<PodSpec> {
     let mut next = boost::kept(pod, &sized.spec);
     for (at, current) in
@@ -114,8 +115,8 @@ fn size_for_running_pod(context: &PlanContext, vpa: &Vpa, pod: &Pod, sized: &Siz
     next
 }
 
-/// A pod that has shrunk may find no room in a quota to grow back, even to its written size. That must not hold
-/// up the other resource. Returns the need for what is left, if `next` was changed.
+/// Leaves out of `next` a resource that a quota has no room for, so that the other resource can still change. A pod
+/// that has shrunk may find no room even to return to its written size. Returns a new assessment if `next` changed.
 fn leave_out_what_a_quota_refuses(
     context: &PlanContext,
     vpa: &Vpa,
@@ -138,12 +139,12 @@ fn leave_out_what_a_quota_refuses(
 /// What is left of a resize once the refused parts are out.
 struct Remainder {
     assessment: Action,
-    /// To record on the pod.
+    /// The refusals to record on the pod.
     refusals: Refusals,
     left_out: Option<NotInPlace>,
 }
 
-/// Takes out of `next` what the kubelet refuses, and what is unsafe at the present usage.
+/// Removes from `next` the changes that the kubelet refuses, and those that are unsafe at the current memory usage.
 fn leave_out_refused(
     context: &PlanContext,
     vpa: &Vpa,
@@ -174,7 +175,7 @@ fn leave_out_refused(
     };
     let infeasible = Some(NotInPlace::Blocked(resize.state, resize.message.clone()));
     match refusals::infeasible_resources(pod)[..] {
-        // The kubelet does not say which of the two it refuses. Memory goes first, as a lack of it kills.
+        // The kubelet does not say which resource it refuses. Try memory alone first, as a lack of memory kills.
         [_, _] => {
             if changes(next, Resource::Memory) {
                 keep::resource(pod, next, Resource::Cpu);
@@ -192,7 +193,7 @@ fn leave_out_refused(
         }
         _ => {}
     }
-    // Without its lower limit, this is a different resize however alike its requests are.
+    // Without the lower memory limit this is a different resize, even if its requests are the same.
     if refusals::is_blocked_by_page_cache(resize) {
         return Ok(Remainder { assessment, refusals: refused, left_out });
     }
@@ -240,7 +241,7 @@ fn node_of<'a>(context: &PlanContext<'a>, pod: &Pod) -> Option<&'a Arc<Node>> {
     context.cluster.node(pod.node.as_ref()?)
 }
 
-/// The present memory of the containers that get a higher limit because they are being killed.
+/// Builds the annotation with the current memory of each container whose limit rises because of OOM kills.
 fn memory_before_resize(
     context: &PlanContext,
     pod: &Pod,
@@ -259,7 +260,8 @@ fn memory_before_resize(
     (!record.containers.is_empty()).then(|| serde_json::to_string(&record).ok())?
 }
 
-/// The resize to `next`, unless the API server or the kubelet is bound to refuse it.
+/// Builds the resize to `next`, unless the API server or the kubelet is certain to refuse it. `complete` fills in the
+/// rest of the patch.
 pub fn action(
     context: &PlanContext,
     pod: &Pod,
@@ -274,7 +276,7 @@ pub fn action(
         controller: pod.controller.clone(),
     };
     let (changes, originals) = context.caches.last_patch.get_or_compute(key, || {
-        // The resize may yet fail, so the record must serve the present size as well.
+        // The resize may still fail, so the annotation must be right for the current size as well.
         let written = context.in_place.written(pod);
         let originals =
             sizing::originals(&[&pod.spec, &next].map(|spec| sizing::changes(&written, spec)).concat());
@@ -334,8 +336,8 @@ fn check(context: &PlanContext, pod: &Pod, next: &PodSpec) -> Result<(), NotInPl
     cause.or_else(range).or_else(too_large).map_or(Ok(()), Err)
 }
 
-/// A blocked resize gives way only to one that has room now, and is clearly different. For a deferred
-/// resize, a smaller one will do: a little growth that does not fit must not hold up a large shrink.
+/// A stuck resize is replaced only by one that has room now and is clearly different. A deferred resize may also be
+/// replaced by any smaller one, because a little growth that does not fit must not hold up a large shrink.
 fn check_retry(context: &PlanContext, pod: &Pod, resize: &Resize, next: &PodSpec) -> Result<(), NotInPlace> {
     let changes = sizing::changes(&pod.spec, next);
     let requests: Vec<_> = changes.iter().filter(|change| change.field == Field::Request).collect();
@@ -350,6 +352,7 @@ fn check_retry(context: &PlanContext, pod: &Pod, resize: &Resize, next: &PodSpec
     }
 }
 
+/// Whether the pod's node has room for the pod to grow to `next`.
 pub fn has_room(context: &PlanContext, pod: &Pod, next: &PodSpec) -> bool {
     let Some(node) = node_of(context, pod) else { return false };
     let mut free = context.caches.free_by_node.borrow_mut();
@@ -358,7 +361,7 @@ pub fn has_room(context: &PlanContext, pod: &Pod, next: &PodSpec) -> bool {
         context.cluster.pods_on(&node.name).for_each(|other| free.subtract(&other.demand()));
         free
     });
-    // Only what grows needs room.
+    // Only the resources that grow need room.
     let (needed, held) = (next.demand(), pod.demand());
     let growth = needed.beyond(&pod.applied().demand());
     growth.iter().all(|(name, _)| needed.get(name) <= free.get(name).saturating_add(held.get(name)))
@@ -376,6 +379,6 @@ impl From<NotInPlace> for NoResize {
     }
 }
 
-/// With pauses of 1, 2 and 4 minutes after these, the next has lasted too long to be passing.
+/// The first three refusals cause pauses of 1, 2 and 4 minutes. A fourth shows that the problem is not temporary.
 const TOLERATED_REFUSALS: u32 = 3;
 const STABLE_AFTER: SignedDuration = SignedDuration::from_secs(10);

@@ -1,4 +1,4 @@
-//! The parts of a new size that a running pod must not be given, and so keeps as they are.
+//! Resets the parts of a new size that a running pod must not get to the pod's current values.
 
 use std::sync::Arc;
 
@@ -20,7 +20,7 @@ pub fn resource(pod: &Pod, next: &mut Arc<PodSpec>, resource: Resource) {
     }
 }
 
-/// Keeps each container's resource whose request or limit would fall.
+/// Keeps the current values of each container's resource whose request or limit would fall.
 pub fn falling_resources(pod: &Pod, next: &mut Arc<PodSpec>) {
     for change in sizing::changes(pod.applied(), next).into_iter().filter(|change| change.to < change.from) {
         let current = &pod.applied().containers[change.index];
@@ -28,8 +28,8 @@ pub fn falling_resources(pod: &Pod, next: &mut Arc<PodSpec>) {
     }
 }
 
-/// Keeps the limits that would fall, where `applies` says so. The request still moves, unless the
-/// API server would refuse that.
+/// Keeps each limit that would fall and for which `applies` is true. The request still changes, unless the API server
+/// would refuse the result.
 pub fn limits(
     context: &PlanContext,
     pod: &Pod,
@@ -45,7 +45,8 @@ pub fn limits(
     }
 }
 
-/// Keeps each memory limit whose lower value could kill its container, or would be refused. Returns why.
+/// Keeps each memory limit whose lower value could kill its container or would be refused. Returns the reason for the
+/// last limit that was kept.
 pub fn memory_limits(
     context: &PlanContext,
     pod: &Pod,
@@ -88,14 +89,14 @@ pub fn check_replacement(context: &PlanContext, pod: &Pod, replacement: &PodSpec
     Ok(())
 }
 
-/// `None` if the metrics API has no recent sample. Fails if it has not been asked yet, so that the updater asks.
+/// `None` if the metrics API has no recent sample. Fails if that API has not been asked yet, so that the updater asks.
 fn memory_in_use(context: &PlanContext, pod: &Pod, container: &Container) -> Result<Option<i64>, SkipReason> {
     let measured =
         context.facts.memory_in_use.as_ref().ok_or_else(|| SkipReason::Unmeasured(container.name.clone()))?;
     Ok(measured.get(&(pod.key.clone(), container.name.clone())).copied())
 }
 
-/// The sample may be minutes old, so the limit must clear it by 5%.
+/// The sample may be minutes old, so the limit must be at least 5% above the usage.
 fn too_low_for(used: i64, next: &Container) -> Option<SkipReason> {
     let limit = next.limit(Resource::Memory).filter(|limit| used.saturating_add(used / 20) > *limit)?;
     Some(SkipReason::MemoryInUse { container: next.name.clone(), limit: Resource::Memory.quantity(limit) })

@@ -1,12 +1,12 @@
-//! Replicas are judged one after another, and mostly ask the same questions.
+//! A cache of one entry. Replicas are assessed one after another, and mostly have the same inputs.
 
 use std::cell::RefCell;
 
-/// The last answer. Its copies share their parts, which saves memory as well as time.
+/// Clones of the cached value share their `Arc`s, which saves memory as well as time.
 pub struct LastResult<Key, Value>(RefCell<Option<(Key, Value)>>);
 
 impl<Key: PartialEq, Value: Clone> LastResult<Key, Value> {
-    /// `question` must hold everything about the pod that `work_out` reads.
+    /// `key` must hold everything about the pod that `compute` reads.
     pub fn get_or_compute(&self, key: Key, compute: impl FnOnce() -> Value) -> Value {
         if let Some((_, value)) = self.0.borrow().as_ref().filter(|(cached, _)| *cached == key) {
             return value.clone();

@@ -1,4 +1,4 @@
-//! Reads the outcome of earlier actions off the cluster, and pauses what does no good.
+//! Finds the outcome of earlier resizes and evictions in the cluster, and pauses those that do not help.
 
 use std::collections::BTreeSet;
 
@@ -36,7 +36,7 @@ pub fn learn(updates: &mut Updates, cluster: &Cluster, settings: &Settings, now:
     }
 }
 
-/// Each pause of a kind is twice as long as the one before.
+/// Begins a pause, unless one is in force for this reason. Each pause is twice as long as the last for that reason.
 pub fn pause(record: &mut UpdateRecord, pause_reason: PauseReason, evidence: Name, now: Timestamp) {
     let (first, longest) = match pause_reason {
         PauseReason::EvictionRefused | PauseReason::ResizeRefused => (1, 30),
@@ -55,10 +55,10 @@ pub fn pause(record: &mut UpdateRecord, pause_reason: PauseReason, evidence: Nam
     }
 }
 
-/// Whether a pod has the value that a trial was to change.
+/// Whether a pod still has the request or limit that the trial's evictions were meant to change.
 pub fn has_old_value(trial: &EvictionTrial, pod: &Pod) -> bool {
     let is_boosted = trial.resource == Resource::Cpu && boost::is_boosted(pod, &trial.container);
-    // A pod whose resize turns out not to have helped is no replacement that came back unchanged.
+    // A pod whose resize did not help counts as having its old size again, but it is not an unchanged replacement.
     let did_not_help = pod.resize.as_ref().is_some_and(|resize| resize.state == ResizeState::DidNotHelp);
     !is_boosted && !did_not_help && has_value(trial, pod.applied())
 }
@@ -85,14 +85,15 @@ fn expire_record(record: &mut UpdateRecord, vpa: &Vpa, now: Timestamp) {
     record.proven.take_if(|proven| now.duration_since(*proven) >= MAX_WAIT);
 }
 
-/// More pods with the old value than were left shows that admission is not doing its part,
-/// whatever the cause. Counting needs neither names nor a common clock.
+/// Checks whether evicted pods came back with a new size. If more pods have the old value than were left after the
+/// evictions, admission is not sizing them, whatever the cause. Counting pods needs neither their names nor a clock
+/// that is shared with the API server.
 fn check_trial(record: &mut UpdateRecord, cluster: &Cluster, sizer: &Sizer, vpa: &Vpa, now: Timestamp) {
     let Some(trial) = record.trial.take() else { return };
     let alike: Vec<_> = cluster.pods_under(vpa).filter(|pod| has_old_value(&trial, pod)).collect();
     let wanted = cluster.workload(&vpa.target).map_or(usize::MAX, |it| it.replicas as usize).min(trial.pods);
     if let Some(newest) = alike.iter().max_by_key(|pod| pod.created).filter(|_| alike.len() > trial.alike) {
-        // The target may have moved back meanwhile.
+        // The recommendation may have returned to the old value in the meantime.
         if !has_value(&trial, &sizer.admitted_spec(newest)) {
             record.proven = None;
             pause(record, PauseReason::CameBackUnchanged, newest.key.name.clone(), now);
@@ -124,5 +125,5 @@ fn still_under_way(
 }
 
 const DAY_IN_MINUTES: i64 = 24 * 60;
-/// After this, a pod that has not come back no longer holds others up.
+/// After this long, a pod that has not come back no longer holds up other pods.
 const MAX_WAIT: SignedDuration = SignedDuration::from_hours(1);

@@ -1,4 +1,4 @@
-//! Whether a change of limits is worth acting on by itself, when the requests are close enough.
+//! Decides whether a change of limits alone is worth an update, when the requests are close enough to the target.
 
 use super::UpdateReason;
 use crate::{
@@ -6,10 +6,10 @@ use crate::{
     sizing::{Change, SizedPod},
 };
 
-/// The first limit that is below the least that sizing allows, and would be raised.
+/// Finds the first limit that is below the minimum that sizing allows, and that the new size would raise.
 ///
-/// A limit always goes back to its written value. Any other rise must reach `threshold`, so that a
-/// peak which creeps up does not restart the pod again and again.
+/// A return to the written limit always counts. Any other rise must reach `threshold`, so that a slowly rising peak
+/// does not restart the pod again and again.
 pub fn too_low<'a>(
     pod: &Pod,
     sized: &SizedPod,
@@ -32,8 +32,8 @@ pub fn too_low<'a>(
     })
 }
 
-/// The limits that would move by `threshold` further than the change of their request explains, as
-/// they do when the limit policy has changed.
+/// Finds the limits that would change by `threshold` more than the change of their request explains. That happens when
+/// the limit policy has changed.
 pub fn off_policy(changes: &[Change], threshold: f64) -> impl Iterator<Item = (UpdateReason, &Change)> {
     limit_changes(changes).filter_map(move |(change, from, to)| {
         let Change { container, index, resource, .. } = change;
@@ -51,7 +51,7 @@ pub fn off_policy(changes: &[Change], threshold: f64) -> impl Iterator<Item = (U
     })
 }
 
-/// Each with the amounts before and after.
+/// The changes of limits, each with the amounts before and after.
 fn limit_changes(changes: &[Change]) -> impl Iterator<Item = (&Change, i64, i64)> {
     changes.iter().filter(|change| change.field == Field::Limit).filter_map(|change| {
         let [from, to] = [change.from?, change.to?].map(|value| change.resource.amount(value));

@@ -1,8 +1,8 @@
-//! Which pods to resize or evict so that they get a better size, and why the rest stay.
+//! Decides which pods to resize or evict so that they get a better size, and why the other pods are skipped.
 //!
-//! `choice` looks at one pod: whether it has a [`UpdateReason`], and by which [`UpdateMethod`] it can change.
-//! `turns` then takes the pods in order. Each needs leave from the gate and a node for its replacement, or
-//! else gets a [`SkipReason`]. `lessons` and `suspicions` learn from what earlier changes did.
+//! `choice` looks at one pod: whether it has an [`UpdateReason`], and by which [`UpdateMethod`] it can change.
+//! `disruptions` then takes the pods in order. Each needs the gate's permission and room on a node, or else gets a
+//! [`SkipReason`]. `lessons` and `suspicions` learn from the outcomes of earlier changes.
 
 pub(super) mod action;
 mod advice;
@@ -51,26 +51,26 @@ use crate::{
 pub struct PodVerdict {
     pub pod: Arc<Pod>,
     pub vpa: Arc<Vpa>,
-    /// Boxed, since there is one of these for every pod and few have an action.
+    /// The action is boxed, because there is a verdict for every pod and few pods have an action.
     pub decision: Result<Box<Action>, SkipReason>,
-    /// What will be done when its turn comes.
+    /// The action that will be taken once the pod's wait is over.
     pub postponed: Option<Box<Action>>,
 }
 
-/// Taking turns needs the projection, which a step with nothing to do should not pay for.
+/// [`Disruptions`] builds a projection of the cluster, which a step with no actions should not pay for.
 pub(super) type LazyDisruptions<'a, 'b> = LazyCell<Disruptions<'a>, &'b dyn Fn() -> Disruptions<'a>>;
 
-/// Answers that hold for a whole step.
+/// Results that stay valid for a whole step.
 #[derive(Default)]
 pub(super) struct StepCaches {
     last_assessment: LastResult<update_reason::AssessmentKey, Result<Action, SkipReason>>,
     last_patch: in_place::LastPatch,
     give_backs: OnceCell<give_back::GiveBacks>,
-    /// By node, as the step found it.
+    /// By node, the free resources at the start of the step.
     free_by_node: RefCell<HashMap<Name, Amounts>>,
 }
 
-/// A verdict on each live pod in the scope that is not `drained`, with the actions in the order to take them.
+/// Returns a verdict on each live pod that is in the scope and not in `drained`. Actions are in the order to take them.
 pub(super) fn plan(
     context: &PlanContext,
     disruptions: &mut LazyDisruptions,
@@ -112,7 +112,7 @@ fn schedule_actions(
     mut verdicts: Vec<PodVerdict>,
 ) -> Vec<PodVerdict> {
     let cluster = context.cluster;
-    // A pod that the API server has refused must not stand in its siblings' way.
+    // A pod whose update the API server has refused goes last, so that it does not block its siblings.
     let was_refused = |PodVerdict { pod, vpa, .. }: &PodVerdict| {
         let mut pauses =
             cluster.updates().vpas.get(&vpa.key).into_iter().flat_map(|record| record.pauses.values());

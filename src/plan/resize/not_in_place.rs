@@ -1,4 +1,4 @@
-//! Why a pod cannot be given its new size where it runs.
+//! The reasons why a pod cannot be resized in place.
 
 use std::fmt;
 
@@ -16,7 +16,7 @@ pub enum NotInPlace {
     Qos(Qos, Qos),
     Removal(Box<Change>),
     LimitCannotFall,
-    /// The kubelet has refused a lower memory limit.
+    /// The kubelet has refused a lower memory limit, because the usage with page cache is above that limit.
     PageCache,
     /// The kubelet has found a change of this resource infeasible.
     Infeasible(Resource),
@@ -29,12 +29,13 @@ pub enum NotInPlace {
         allocatable: i64,
     },
     NoRoom(Name),
+    /// The pod's resize is stuck in this state. The text is the kubelet's message, or for `DidNotHelp` the container.
     Blocked(ResizeState, Name),
     Refused(Name),
 }
 
 impl NotInPlace {
-    /// Whether the pod can be resized in general, and this one resize is refused.
+    /// Whether the pod can be resized in general, and only this resize is refused.
     pub fn is_refusal(&self) -> bool {
         matches!(
             self,

@@ -1,7 +1,7 @@
-//! What a pod's kubelet has refused to change, so that the rest of a resize can go ahead without it.
+//! Remembers what a pod's kubelet has refused to change, so that the rest of a resize can go ahead.
 //!
-//! A kubelet applies a resize whole or not at all. With the static CPU policy it finds any change to
-//! a Guaranteed pod's CPU infeasible, and it lowers no memory limit below the page cache in use.
+//! A kubelet applies a resize completely or not at all. With the static CPU policy it finds any change to a Guaranteed
+//! pod's CPU infeasible. It also refuses a memory limit that is below the usage including page cache.
 
 use std::collections::BTreeMap;
 
@@ -21,14 +21,14 @@ pub enum Refused {
     LowerMemoryLimit,
 }
 
-/// Each refusal with its time. They are recorded on the pod, because the next resize clears the kubelet's answer.
+/// The refusals, each with its time. They are stored on the pod, because the next resize clears the kubelet's answer.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Refusals(BTreeMap<Refused, Timestamp>);
 
 impl Refusals {
     pub const ANNOTATION: &str = "plimsoll.dev/refused-resizes";
 
-    /// Those in the pod's annotation that have not expired.
+    /// Reads the refusals that have not expired from the pod's annotation.
     pub fn recorded(pod: &Pod, now: Timestamp) -> Self {
         let json = pod.annotations.get(Self::ANNOTATION);
         let mut refusals: Self = json.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
@@ -36,7 +36,7 @@ impl Refusals {
         refusals
     }
 
-    /// Adds what the kubelet's answer to the pod's present resize shows.
+    /// Adds the refusal, if any, that the status of the pod's current resize shows.
     pub fn with_latest(mut self, pod: &Pod, now: Timestamp) -> Self {
         let latest = match infeasible_resources(pod)[..] {
             [resource] => Some(resource.into()),
@@ -78,7 +78,7 @@ pub fn infeasible_resources(pod: &Pod) -> Vec<Resource> {
         .collect()
 }
 
-/// The kubelet holds a new limit against all usage, page cache included, which no metrics API shows.
+/// The kubelet compares a new limit with all memory usage, including page cache, which no metrics API shows.
 pub fn is_blocked_by_page_cache(resize: &Resize) -> bool {
     resize.state == ResizeState::Failing && resize.message.contains("below current usage")
 }

@@ -1,4 +1,4 @@
-//! Why a pod is left as it is.
+//! The reasons why a pod is neither resized nor evicted.
 
 use std::{fmt, sync::Arc};
 
@@ -19,6 +19,7 @@ pub enum SkipReason {
     Untouched(Untouched),
     RightSize,
     Capped(Box<Cap>),
+    /// The new size would cut a request to below its target.
     WouldStarve {
         change: Box<Change>,
         cause: Option<Box<CapSource>>,
@@ -32,7 +33,7 @@ pub enum SkipReason {
         min_age: Period,
     },
     LowConfidence(LowConfidence),
-    /// It has grown past its written size, and its target has fallen since.
+    /// The pod is Guaranteed and has grown past its written size, and its target has fallen since.
     Guaranteed,
     OnlyLowerLimit,
     InitContainerKilled(Box<InitContainerKill>),
@@ -43,6 +44,7 @@ pub enum SkipReason {
     Resizing(ResizeState),
     NotInPlace(NotInPlace),
     ShrinkRefused(NotInPlace),
+    /// This container's memory usage is unknown, so its limit is not lowered.
     Unmeasured(Name),
     MemoryInUse {
         container: Name,
@@ -51,16 +53,17 @@ pub enum SkipReason {
 
     EvictionRequirements,
     Gate(Blocked),
+    /// Another pod of the VPA was evicted first, to check that a replacement gets the new size.
     FirstOutcome,
 
-    /// A hold that would pass, or would not matter, but for this.
+    /// A reason that is usually temporary or harmless. The text says why it blocks this pod.
     Lasting(Box<Self>, String),
-    /// The pod missed the webhook, and keeps its written size because of this hold.
+    /// The pod missed the webhook, and keeps its written size for the inner reason.
     Unsized(Box<Self>),
 
     OthersFirst,
     RoomBeingFreed,
-    /// The group is known once scale-up has chosen one.
+    /// Holds the node's group once scale-up has chosen one.
     AwaitsNode(Option<Name>),
     NoNodeCanCome(Arc<Refusal>),
     RoomContested,
@@ -86,7 +89,7 @@ impl SkipReason {
         self.traits().1
     }
 
-    /// Whether scale-up is to find a node for this pod's replacement.
+    /// Whether scale-up should find a node for this pod's replacement.
     pub fn needs_a_node(&self) -> bool {
         matches!(self, Self::AwaitsNode(_) | Self::NoNodeCanCome(_) | Self::RoomContested)
     }
@@ -187,7 +190,7 @@ impl fmt::Display for SkipReason {
             }
             Self::RoomBeingFreed => f.write_str("it waits for room that other pods are giving up"),
             Self::AwaitsNode(None) => {
-                f.write_str("its replacement would fit no node, so one is asked for first")
+                f.write_str("its replacement would fit no node, so a node is requested first")
             }
             Self::AwaitsNode(Some(group)) => {
                 write!(f, "its replacement would fit no node, so it waits for one from group {group}")

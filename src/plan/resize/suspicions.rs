@@ -1,7 +1,8 @@
 //! Finds out whether plimsoll's size is why the API server refuses a controller's pods.
 //!
-//! A policy does not say which field it objects to, so the controller's next pod is left as written. If
-//! that pod is created, the size was the cause and sizing pauses. If it is refused too, sizing goes on.
+//! An admission policy does not say which field it objects to. So as a test, the controller's next pod is left as
+//! written. If that pod is created, the size was the cause, and sizing pauses. If that pod is refused too, the
+//! suspicion is cleared, and sizing continues.
 
 use std::collections::BTreeMap;
 
@@ -50,7 +51,7 @@ pub fn review(updates: &mut Updates, sizer: &Sizer, cluster: &Cluster, now: Time
         let has_room = record.is_none_or(|record| record.suspicions.len() < MAX_PER_VPA);
         let is_new = updates.suspicion(&vpa.key, controller).is_none()
             && record.and_then(|record| record.size_refused_at).is_none_or(|confirmed| at > confirmed + LAG);
-        // `sizer` does not know of a pause that has just begun, but `is_news` covers that.
+        // `sizer` does not know about a pause that has just begun, but `is_new` covers that case.
         let is_patched =
             || sizer.size(pod).is_ok_and(|sized| !sizing::changes(&sized.written, &sized.spec).is_empty());
         if has_room && is_new && is_patched() {
@@ -69,7 +70,7 @@ pub fn review(updates: &mut Updates, sizer: &Sizer, cluster: &Cluster, now: Time
     }
 }
 
-/// No test can run while every pod is left as written, but what an earlier test has shown still holds.
+/// No test can run while every pod is left as written, but the result of an earlier test stays valid.
 pub fn review_while_not_sizing(updates: &mut Updates, cluster: &Cluster, now: Timestamp) {
     let events = latest_events(cluster);
     for record in updates.vpas.values_mut() {
@@ -96,7 +97,7 @@ fn evaluate(
 ) -> Conclusion {
     let revision = revision_of(cluster, &suspicion.controller);
     if suspicion.revision != revision {
-        // The refusals so far were of another template, so only a later one calls for a new test.
+        // The refusals so far were about another pod template, so only a later refusal starts a new test.
         (suspicion.revision, suspicion.words, suspicion.cleared) = (revision, Name::default(), Some(now));
     }
     let pods = cluster.pods_of(&suspicion.controller);
@@ -108,8 +109,8 @@ fn evaluate(
             && (suspicion.cleared.is_some() || !suspicion.controller.kind.is_built_in());
     let event_after = |time: Timestamp| event.filter(|event| event.at >= Some(time + LAG));
     match (suspicion.cleared, as_written.filter_map(|pod| pod.created).min()) {
-        // After a long refusal, someone has more likely mended another cause. If the size was the cause after
-        // all, the next sized pod is refused, and that test is prompt.
+        // If the pod came only after a long refusal, someone has more likely fixed another cause. If the size was the
+        // cause after all, the next sized pod is refused, and a new test gives a prompt result.
         (None, Some(created)) => {
             let came_promptly =
                 suspicion.published.is_none_or(|published| created <= published + PROMPT_CREATION);
@@ -132,7 +133,8 @@ fn evaluate(
     }
 }
 
-/// A refusal during a pause is of a pod that was given memory alone, to end its OOM kills.
+/// During a pause, only a pod that is being OOM-killed is sized, and only its memory. So a refusal during a pause shows
+/// that even that change is refused.
 fn pause_sizing(record: &mut UpdateRecord, message: Name, now: Timestamp) {
     record.refuses_memory_alone =
         record.pauses.get(&PauseReason::PodsRefused).is_some_and(|pause| !pause.is_over);
@@ -146,8 +148,8 @@ fn latest_events(cluster: &Cluster) -> BTreeMap<&Owner, &FailedCreate> {
     events.into_iter().map(|event| (&event.controller, &**event)).collect()
 }
 
-/// By controller, the API server's words and their time. A ReplicaSet says in its status that its pods
-/// are refused, and every controller says so in events.
+/// By controller, the message and the time of the API server's refusal. A ReplicaSet or ReplicationController reports
+/// refused pods in its status, and every controller reports them in events.
 fn refusals<'a>(
     cluster: &'a Cluster,
     events: &BTreeMap<&'a Owner, &'a FailedCreate>,
@@ -165,7 +167,7 @@ fn refusals<'a>(
     from_status.filter(|(_, (message, _))| may_concern_size(message)).chain(current).collect()
 }
 
-/// A pod like the next of a controller that lacks some.
+/// An example of the controller's next pod, or `None` if the controller has all its replicas.
 fn next_pod<'a>(cluster: &'a Cluster, controller: &Owner) -> Option<&'a Pod> {
     let live = cluster.pods_of(controller).iter().filter(|pod| pod.is_live()).count();
     let lacks_pods = cluster.workload(controller).is_none_or(|workload| live < workload.replicas as usize);
@@ -176,15 +178,15 @@ fn revision_of(cluster: &Cluster, controller: &Owner) -> Option<Name> {
     cluster.workload(controller)?.revision().cloned()
 }
 
-/// Events carry whole seconds, and the other replica's cache may be a moment behind this one's.
+/// Event times are in whole seconds, and another replica's cache may be a moment behind this replica's.
 const LAG: SignedDuration = SignedDuration::from_secs(2);
 /// A controller that keeps failing may report it only every five minutes.
 const MAX_EVENT_AGE: SignedDuration = SignedDuration::from_mins(6);
 /// plimsoll wakes the controller, so a pod that is admitted as written comes within this time.
 const PROMPT_CREATION: SignedDuration = SignedDuration::from_mins(2);
-/// Every controller has tried again by then, so no new pod means that one was refused as written.
+/// Every controller has retried after this long, so if there is no new pod, a pod as written was refused too.
 const MAX_TEST_TIME: SignedDuration = SignedDuration::from_mins(20);
 const MAX_MESSAGE_BYTES: usize = 500;
-/// In case the refusal that cleared plimsoll was of a pod that it had sized after all.
+/// A cleared suspicion is tested again, in case the refusal that cleared it was of a sized pod after all.
 const RETEST_AFTER: SignedDuration = SignedDuration::from_hours(1);
 const MAX_PER_VPA: usize = 8;

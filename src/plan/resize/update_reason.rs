@@ -1,4 +1,4 @@
-//! Whether a new size would do one pod enough good.
+//! Decides whether a new size is enough of an improvement to update a pod.
 
 use std::sync::Arc;
 
@@ -11,8 +11,8 @@ use crate::{
     sizing::{self, Cap, Change, SizedPod},
 };
 
-/// The eviction that would take the pod from the size that it has to `next`, if that is worth it.
-/// `next` is the size in `sized`, less whatever the pod keeps.
+/// Returns the eviction that would take the pod from its applied size to `next`, if that change is worthwhile. `next`
+/// is the size in `sized`, except for the values that the pod keeps.
 pub fn assess(
     context: &PlanContext,
     vpa: &Vpa,
@@ -80,7 +80,7 @@ fn assess_uncached(
     let (threshold, min_age) = (settings.updater.change_threshold, settings.updater.min_pod_age);
     let after_oom = change_after_oom_kill(context, vpa, pod, &changes, &requests);
     let urgent = after_oom.or_else(|| limit_change::too_low(pod, sized, &changes, threshold));
-    // A pod that is down gains more by memory than it can lose of CPU.
+    // A pod that is down gains more from extra memory than it loses from less CPU.
     let matters = |change: &Change| change.resource == Resource::Memory || pod.ready || urgent.is_none();
     if let Some(change) = requests.iter().find(|change| starves(context, vpa, change) && matters(change)) {
         let cap = request_caps()
@@ -99,7 +99,7 @@ fn assess_uncached(
         .copied()
         .filter(is_toward_target)
         .partition(|change| only_grows && change.to < change.from);
-    // A request that passes its target, as it does to get back to the written size, gains only the way there.
+    // A request can pass its target, as when it returns to the written size. Only the part up to the target is a gain.
     let gained = |change: &&Change| {
         let [low, high] = [change.from.min(change.to), change.from.max(change.to)];
         let reached = target(change).map_or(change.to, |target| Some(target).clamp(low, high));
@@ -124,7 +124,7 @@ fn assess_uncached(
         Some((UpdateReason::Unsized, *growth.first()?))
             .filter(|_| vpa.has_missed(pod) && relative_gain(&growth) >= threshold)
     };
-    // Under `floor` a limit falls only together with its request.
+    // Under the limit policy `floor`, a limit falls only together with its request.
     let lower_limit = || {
         limit_change::off_policy(&changes, threshold).find(|(_, change)| {
             settings.limit_policy(vpa, change.resource) != LimitPolicy::Floor
@@ -156,8 +156,8 @@ fn assess_uncached(
     Ok(Action { difference, ..Action::eviction(update_reason, changes, deciding_change) })
 }
 
-/// The change that gives more memory to a container which was killed soon after it started. For a
-/// container with a limit, only a higher limit helps.
+/// Finds the change that gives more memory to a container which was OOM-killed soon after it started. If the container
+/// has a limit, only a higher limit helps.
 fn change_after_oom_kill<'a>(
     context: &PlanContext,
     vpa: &Vpa,
@@ -179,15 +179,16 @@ fn change_after_oom_kill<'a>(
     })
 }
 
-/// A cap can make a new size worse, as when a quota has filled up since the pod was created.
+/// Whether the change cuts a request to below its target. A cap can cause that, as when a quota has filled up since the
+/// pod was created.
 pub fn starves(context: &PlanContext, vpa: &Vpa, change: &Change) -> bool {
     let target = context.once_started.target(vpa, &change.container, change.resource);
     change.field == Field::Request
         && change.to < change.from.min(target.map(|target| change.resource.quantity(target)))
 }
 
-/// The OOM kills that came soon after a start, with how soon. One that the container has long
-/// outlived is no emergency.
+/// The recent OOM kills that came soon after a container's start, each with how long the container had run. An old kill
+/// is left out, because it is no longer an emergency.
 pub fn quick_oom_kills<'a>(
     context: &PlanContext,
     vpa: &Vpa,
@@ -201,8 +202,8 @@ pub fn quick_oom_kills<'a>(
     fresh.filter_map(move |kill| Some((kill, kill.run_time()?)).filter(|(_, ran)| *ran < window))
 }
 
-/// A request outside its bounds is a motive if the replacement comes within them, or at least
-/// moves a good step their way: a cap that loosens by a hair must not cost an eviction.
+/// A request outside the recommendation's bounds justifies an update if the new request is within the bounds, or moves
+/// toward them by at least `threshold`. A cap that loosens slightly must not cause an eviction.
 fn out_of_bounds(vpa: &Vpa, change: &Change, threshold: f64) -> Option<UpdateReason> {
     let Change { container, resource, from, to, .. } = change;
     let recommendation = vpa.status.container(container)?;
@@ -211,7 +212,7 @@ fn out_of_bounds(vpa: &Vpa, change: &Change, threshold: f64) -> Option<UpdateRea
     let to = (*to)?;
     let reaches_threshold = moved(change) >= threshold * resource.amount(request) as f64;
 
-    // Bounds are rounded as admission rounds, so that a fraction of a byte is no motive.
+    // Bounds are rounded as admission rounds them, so that a fraction of a byte causes no update.
     let whole = |bound: Quantity| resource.quantity(resource.amount(bound));
     if let Some(bound) = recommendation.lower_bound.get(resource).map(whole)
         && request < bound
@@ -225,8 +226,8 @@ fn out_of_bounds(vpa: &Vpa, change: &Change, threshold: f64) -> Option<UpdateRea
         .then_some(UpdateReason::AboveUpperBound { container, resource, request, bound })
 }
 
-/// The relative change in requests, summed over resources. Containers that move in opposite
-/// directions do not cancel.
+/// The relative change in requests, summed over resources. Changes of containers in opposite directions do not cancel
+/// out.
 pub fn difference(spec: &PodSpec, requests: &[&Change]) -> f64 {
     let of = |resource: Resource| {
         let requested: Quantity =

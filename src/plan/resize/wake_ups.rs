@@ -1,7 +1,7 @@
-//! Finds the controllers that should try again to create a pod, now that plimsoll has made way for it.
+//! Finds the controllers that should retry creating a pod, because plimsoll has removed the cause of a refusal.
 //!
-//! A controller whose pods are refused backs off for up to 17 minutes, and nothing tells it that a quota
-//! has room again. But any change to one of its pods wakes it, so plimsoll changes an annotation.
+//! A controller whose pods are refused backs off for up to 17 minutes, and is not told when a quota has room again. But
+//! any change to one of its pods wakes the controller, so plimsoll changes an annotation on a pod.
 
 use std::sync::Arc;
 
@@ -26,7 +26,8 @@ impl Planner {
             || self.controllers_under_test(now).next().is_some()
     }
 
-    /// One pod of each such controller. One without pods backs off for only about as long as it has failed.
+    /// Returns one pod of each controller to wake. A controller without pods cannot be woken, but it backs off only for
+    /// about as long as it has been failing.
     pub(in crate::plan) fn pods_to_wake(
         &self,
         cluster: &Cluster,
@@ -63,7 +64,7 @@ impl Planner {
         pods.take(MAX_AT_ONCE).collect()
     }
 
-    /// The controllers whose next pod has lately been left as written, to see whether that is refused too.
+    /// The controllers for which a refusal test has just begun, so that their next pod is left as written.
     fn controllers_under_test(&self, now: Timestamp) -> impl Iterator<Item = &Owner> {
         let suspicions = self.state.updates.vpas.values().flat_map(|record| &record.suspicions);
         let open = suspicions.filter(move |suspicion| {

@@ -1,4 +1,4 @@
-//! What keeps a pod on its node, whatever becomes of other pods.
+//! The reasons why a pod cannot be drained from its node, apart from the room that its replacement needs.
 
 use std::fmt;
 
@@ -15,12 +15,13 @@ use crate::{
     sizing::Untouched,
 };
 
-/// It prints as a sentence about the pod.
+/// Displays as a sentence about the pod.
 #[derive(Clone, Debug, PartialEq)]
 pub enum DrainBlocker {
-    /// One of the updater's reasons, which include the gate's.
+    /// One of the updater's reasons to skip a pod, which include the gate's reasons.
     Skipped(SkipReason),
     ControllerGone(Owner),
+    /// The API server refuses the controller's new pods, with this message.
     PodsRefused(Name),
     NoController,
     CustomController(Owner),
@@ -29,16 +30,16 @@ pub enum DrainBlocker {
     ToleratesDrain,
     TiedToNode,
     Unmodelled(Unmodelled),
-    /// Found only in the middle of a drain.
+    /// This variant and the next arise only during a drain.
     NoPlace,
     EvictionFailed(String),
 }
 
 impl PlanContext<'_> {
-    /// Whether a drain must evict it, and wait for it to go. The others end with their node.
+    /// Whether a drain must evict the pod and wait for it to stop. Other pods end with their node.
     pub(in crate::plan) fn must_be_evicted(&self, pod: &Pod) -> bool {
         let is_stuck = pod.is_terminating() && !pod.is_about_to_go(self.now);
-        // As under cluster-autoscaler, its own mark on a DaemonSet's pod does not keep every node.
+        // As in cluster-autoscaler, `safe-to-evict` on a DaemonSet's pod is ignored. It would keep every node.
         let is_marked = || {
             NoEvictionMark::on(pod, self.now)
                 .is_some_and(|mark| !(pod.is_per_node() && mark.key == SAFE_TO_EVICT))
@@ -54,14 +55,14 @@ pub fn request<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Request<'a> {
     Request { pod, vpa: cluster.vpa_for(pod).map(|vpa| &**vpa), cause: Cause::Drain, call: Call::Evict }
 }
 
-/// What keeps this pod from being drained, preferring a reason that will not pass by itself. Windows and
-/// the limits for the whole cluster are left out, because they say only when a drain may happen.
+/// Returns what blocks draining this pod, and prefers a reason that is not temporary. Update windows and cluster-wide
+/// limits are ignored, because they decide only when a drain may happen.
 pub fn check(context: &PlanContext, gate: &mut Gate, pod: &Pod) -> Result<(), DrainBlocker> {
     let request = request(context.cluster, pod);
     if !context.settings.namespaces.covers(&pod.key.namespace) {
         return Err(SkipReason::Untouched(Untouched::NamespaceExcluded).into());
     }
-    // A mark against eviction explains more than the rules below do.
+    // An annotation against eviction is a more useful explanation than the rules below, so it is checked first.
     if let Some(blocked) =
         controls::blocks(context.gate_inputs(), request).find(|blocked| !blocked.is_cluster_wide())
     {
@@ -74,7 +75,7 @@ pub fn check(context: &PlanContext, gate: &mut Gate, pod: &Pod) -> Result<(), Dr
         .map_or(Ok(()), |blocked| Err(blocked.into()))
 }
 
-/// Whether the pod would come back on another node, and lose nothing by that.
+/// Checks that the pod would be recreated on another node, and would lose no data.
 fn check_can_move(context: &PlanContext, pod: &Pod) -> Result<(), DrainBlocker> {
     let PlanContext { cluster, settings, at_admission, .. } = context;
     let controller = pod.controller.as_deref();
@@ -97,7 +98,6 @@ fn check_can_move(context: &PlanContext, pod: &Pod) -> Result<(), DrainBlocker> 
     }
 }
 
-/// The rules that `safe-to-evict: "true"` lifts.
 fn check_rules_lifted_by_safe_to_evict(
     PlanContext { cluster, settings, now, .. }: &PlanContext,
     pod: &Pod,
@@ -152,7 +152,7 @@ impl From<Blocked> for DrainBlocker {
 }
 
 impl DrainBlocker {
-    /// Whether it ends without anyone's help.
+    /// Whether the blocker ends without anyone's help.
     pub fn is_temporary(&self) -> bool {
         matches!(self, Self::Skipped(skip_reason) if skip_reason.severity() == Severity::Waiting)
     }
@@ -181,7 +181,7 @@ impl fmt::Display for DrainBlocker {
             Self::Skipped(skip_reason) => skip_reason.fmt(f),
             Self::ControllerGone(owner) => write!(f, "its {owner} no longer exists, so nothing would replace it"),
             Self::PodsRefused(message) => write!(f, "the API server refuses its controller's new pods: {message}"),
-            Self::NoController => write!(f, "it has no controller to replace it; {or_annotate} to let it go"),
+            Self::NoController => write!(f, "it has no controller to replace it; {or_annotate} to allow its eviction"),
             Self::CustomController(owner) => write!(
                 f,
                 "its controller, {owner}, is a custom one; {or_annotate}, or turn off nodes.scaleDown.skipCustomControllers"
@@ -195,7 +195,7 @@ impl fmt::Display for DrainBlocker {
                 joined(names, " and ")
             ),
             Self::ToleratesDrain => {
-                write!(f, "it tolerates a drain's taint and cordon, so its replacement could land here again; {or_annotate} to try")
+                write!(f, "it tolerates a drain's taint and cordon, so its replacement could land here again; {or_annotate} to drain it anyway")
             }
             Self::TiedToNode => f.write_str("its template names this node"),
             Self::Unmodelled(rule) => write!(f, "it uses {rule}, so no other node is sure to suit it"),

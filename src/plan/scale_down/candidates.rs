@@ -1,4 +1,4 @@
-//! Which nodes are worth a closer look, and how many of them the minimums let go.
+//! The quick checks that make a node a candidate for removal, and the minimum sizes that limit how many nodes may go.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,7 +18,7 @@ use crate::{
 
 pub const DISABLED: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 
-/// The annotation that says not to remove a node, if it has one.
+/// Returns the key of the annotation that forbids removing the node, if the node has one.
 pub fn protecting_annotation(node: &Node) -> Option<&'static str> {
     [DISABLED, DO_NOT_DISRUPT].into_iter().find(|key| controls::is_set(&node.annotations, key))
 }
@@ -34,10 +34,11 @@ pub struct Candidate<'a> {
     pub node: &'a Arc<Node>,
     pub member: Membership<'a>,
     pub utilization: Utilization,
+    /// The pods that a drain would have to evict.
     pub pods: Vec<&'a Arc<Pod>>,
 }
 
-/// The nodes of the groups, and which of them may be removed as far as each node alone can tell.
+/// Knows each node's group, and runs the checks that need no look at other nodes' room.
 pub struct Candidates<'a, 'c> {
     context: &'a PlanContext<'c>,
     pub groups: &'a NodeGroups,
@@ -148,10 +149,10 @@ fn utilization(
     if memory.ratio > cpu.ratio { memory } else { cpu }
 }
 
-/// What is left once the nodes that go have gone.
+/// Checks the minimum sizes of the groups and the cluster, after subtracting the nodes that are to be removed.
 pub struct Minimums<'a> {
     settings: &'a Settings,
-    /// By group, how many of its target go.
+    /// By group, how many nodes are to be removed that its target size still includes.
     removed_by_group: BTreeMap<Name, u32>,
     capacity: PerResource<i64>,
 }
@@ -175,6 +176,7 @@ impl Minimums<'_> {
         Ok(())
     }
 
+    /// Counts the node as removed.
     pub fn take(&mut self, node: &Node, group: &NodeGroup) {
         *self.removed_by_group.entry(group.id.clone()).or_default() += 1;
         self.capacity = PerResource::from_fn(|resource| {

@@ -1,4 +1,4 @@
-//! What becomes of a node, and why.
+//! The decision on each node in a scale-down, with its reason.
 
 use std::fmt;
 
@@ -15,11 +15,11 @@ use crate::{
     state::{RemovalCause, RemovalFailure},
 };
 
-/// It prints as a sentence about the node.
+/// Displays as a sentence about the node.
 #[derive(Clone, Debug, PartialEq)]
 pub enum NodeDecision {
     Stays(KeepReason),
-    /// It is not needed, and goes once this is over.
+    /// The node is not needed, and is removed once this delay is over.
     Waits(RemovalDelay),
     Goes(RemovalStatus),
 }
@@ -28,11 +28,13 @@ pub enum NodeDecision {
 pub enum KeepReason {
     Disabled,
     NoGroup {
+        /// A provider cannot be listed, so the node may have a group after all.
         is_partial: bool,
     },
     LeavingOtherwise,
     Annotated(&'static str),
     Starting,
+    /// This group's provider cannot be told which instance to remove.
     NotRemovable(Name),
     Utilized(Utilization),
     GroupMinimum {
@@ -46,13 +48,15 @@ pub enum KeepReason {
     Failed(RemovalFailure),
     Undone(Box<UndoCause>),
     Pod(Key, Box<DrainBlocker>),
-    /// With the node that comes nearest to taking it, and what that holds against it.
+    /// The pod's replacement would fit no node that stays.
     NoPlace {
         pod: Key,
         demand: PerResource<i64>,
+        /// The node that comes closest to fitting the replacement, with the obstacles on that node.
         nearest: Option<(Name, Vec<Obstacle>)>,
     },
     KeptFor(NeedsRoom),
+    /// The review had found its maximum of unneeded nodes before it reached this node.
     Unreviewed,
 }
 
@@ -72,7 +76,7 @@ pub enum UndoCause {
 #[derive(Clone, Debug, PartialEq)]
 pub enum DrainWait {
     Blocked(Key, DrainBlocker),
-    /// With the end of the pod's grace period.
+    /// The pod is terminating, and its grace period ends at this time.
     Stopping(Key, Timestamp),
 }
 
@@ -102,15 +106,17 @@ pub struct Utilization {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum RemovalDelay {
-    /// Until this setting has run its time.
+    /// The node has not yet been unneeded for as long as the named setting requires.
     Timer(&'static str, Timestamp),
     CoolDown(&'static str, Timestamp),
     ClusterUnhealthy,
+    /// The group cannot lose a node now. The text is the rest of a sentence that begins "the group".
     Unsettled(Name, String),
+    /// The next update window opens at this time.
     Window(Box<Zoned>),
     Pod(Key, DrainBlocker),
     Parallelism(&'static str, usize),
-    /// This pod has come since the review.
+    /// This pod arrived on the node after the review.
     NewPod(Key),
     StandingBy(StandBy),
     StateNotSaved(Name),
@@ -128,17 +134,17 @@ pub enum RemovalStatus {
         wait: Option<DrainWait>,
     },
     LastPodsStopping,
-    /// By this annotation.
+    /// The node has this annotation, which delays its deletion.
     DeletionDelayed(Name),
     GroupUnsettled(Name, String),
     MayBeNeeded,
     Queued,
-    /// The provider is asked in this step.
+    /// The provider is asked to remove the node in this step.
     Asked,
-    /// The provider may have been asked, and is not asked again.
+    /// The provider may already have been asked to remove the node, and is not asked again.
     Unconfirmed,
     Accepted,
-    /// Its group's target has been lowered for this long.
+    /// The group's target was lowered over this long ago, and the machine still exists.
     Overdue(SignedDuration),
 }
 
@@ -204,7 +210,7 @@ impl fmt::Display for KeepReason {
                 "it is new, and still lacks readiness, a device or a label, or has a start-up taint",
             ),
             Self::NotRemovable(group) => {
-                write!(f, "group {group} cannot be told to remove this node rather than any")
+                write!(f, "group {group} cannot be told which of its nodes to remove")
             }
             Self::Utilized(utilization) => {
                 write!(f, "{utilization}, more than the threshold of {}", percent(utilization.threshold))
@@ -252,13 +258,13 @@ impl fmt::Display for KeepReason {
                     write!(f, "its room is needed by the replacement of pod {pod}")
                 }
                 NeedsRoom::Growth(pod) => {
-                    write!(f, "its room is needed by pod {pod}, which is to outgrow its own node")
+                    write!(f, "its room is needed by pod {pod}, which will outgrow its own node")
                 }
                 NeedsRoom::Move { pod, from: node } => {
                     write!(f, "its room is needed by pod {pod}, so that node {node} can go")
                 }
             },
-            Self::Unreviewed => f.write_str("it is looked at once the nodes with less on them have gone"),
+            Self::Unreviewed => f.write_str("it will be checked once the emptier nodes have been removed"),
         }
     }
 }
@@ -266,11 +272,13 @@ impl fmt::Display for KeepReason {
 impl fmt::Display for RemovalDelay {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Timer(setting, until) => write!(f, "and goes if that lasts until {until:.0} ({setting})"),
+            Self::Timer(setting, until) => {
+                write!(f, "and is removed if it stays unneeded until {until:.0} ({setting})")
+            }
             Self::CoolDown(setting, until) => {
                 write!(f, "but no removal begins before {until:.0} (nodes.scaleDown.{setting})")
             }
-            Self::ClusterUnhealthy => f.write_str("but no node goes while the cluster is unhealthy"),
+            Self::ClusterUnhealthy => f.write_str("but no node is removed while the cluster is unhealthy"),
             Self::Unsettled(group, state) => write!(f, "but group {group} {state}"),
             Self::Window(opens) => {
                 write!(f, "and is drained once updater.windows opens on {}", opens.strftime("%a %F at %R %Z"))
@@ -303,7 +311,7 @@ impl fmt::Display for RemovalStatus {
             Self::DeletionDelayed(key) => {
                 write!(
                     f,
-                    "{DRAINED} it has the annotation {key}, which is waited for up to nodes.scaleDown.maxDeletionDelay"
+                    "{DRAINED} it has the annotation {key}, which delays its deletion by up to nodes.scaleDown.maxDeletionDelay"
                 )
             }
             Self::GroupUnsettled(group, state) => write!(f, "{DRAINED} group {group} {state}"),
@@ -311,7 +319,7 @@ impl fmt::Display for RemovalStatus {
             Self::Queued => write!(f, "{DRAINED} its provider is asked for one node at a time"),
             Self::Asked => f.write_str("its provider is being asked to remove it"),
             Self::Unconfirmed => {
-                f.write_str("its provider may have been asked to remove it, and is given time to")
+                f.write_str("its provider may already have been asked to remove it, so plimsoll waits")
             }
             Self::Overdue(duration) => write!(
                 f,
@@ -334,7 +342,7 @@ impl fmt::Display for UndoCause {
             Self::LeftGroup(group) => write!(f, "it has left group {group}"),
             Self::Needed(reason) => reason.fmt(f),
             Self::StateNotSaved(cause) => write!(f, "{NOT_SAVED}: {cause}"),
-            Self::UnknownSteps => f.write_str("this release cannot take the stored steps"),
+            Self::UnknownSteps => f.write_str("this release of plimsoll does not support its stored steps"),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Which pods of the nodes that are being drained are evicted now.
+//! Chooses the pods to evict now from the nodes that are being drained.
 
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
@@ -21,7 +21,7 @@ use crate::{
 #[derive(Default)]
 pub struct Drains {
     pub evictions: Vec<Arc<Pod>>,
-    /// By node, what holds up the pods that are left.
+    /// By node, why its remaining pods are not evicted yet.
     pub waits: BTreeMap<Name, DrainWait>,
 }
 
@@ -48,7 +48,7 @@ pub(in crate::plan) fn drain(
     drains
 }
 
-/// Returns what holds up a pod that is left, if possible one that will stay so.
+/// Adds the pods to evict now to `evictions`. Returns why a remaining pod waits, and prefers a lasting reason.
 fn drain_node(
     context: &PlanContext,
     disruptions: &mut Disruptions,
@@ -56,7 +56,7 @@ fn drain_node(
     pods: &[&Arc<Pod>],
     evictions: &mut Vec<Arc<Pod>>,
 ) -> Option<DrainWait> {
-    // No pod is moved for a drain that cannot end.
+    // If any pod blocks the drain for good, evicting the other pods would be pointless.
     let refused = removal
         .refused_eviction
         .as_ref()
@@ -117,7 +117,7 @@ impl<'a> PlanContext<'a> {
             && node.doomed_at().is_some_and(|at| self.now.duration_since(at) >= delay)
     }
 
-    /// The largest first, since those have the fewest places to go.
+    /// The pods that a drain must evict. The largest come first, because they fit the fewest nodes.
     pub(super) fn pods_to_move(&self, node: &Node) -> Vec<&'a Arc<Pod>> {
         let mut pods: Vec<_> = self
             .cluster

@@ -1,8 +1,8 @@
-//! Which nodes go, and why each of the others stays.
+//! Decides which nodes to remove, and why each of the others stays.
 //!
-//! A `review` finds the nodes that are not needed: `candidates` whose pods have no `blocker` and all find `room`
-//! elsewhere. [`plan`] begins a `removal` for each of those once `timing` allows, and takes the removals under way
-//! to their next steps. `drain` picks the pods to evict for them.
+//! A `review` finds the unneeded nodes: the `candidates` whose pods have no `blocker` and all fit on other nodes
+//! (`rescheduling`). [`plan`] begins a `removal` of each unneeded node once `timing` allows, and advances the removals
+//! that are in progress. `drain` chooses the pods to evict for those removals.
 
 mod blocker;
 mod candidates;
@@ -54,14 +54,14 @@ pub struct NodeVerdict {
     pub decision: NodeDecision,
 }
 
-/// What scale-down must know of a scale-up.
+/// What scale-down needs to know about the last scale-up.
 #[derive(Default)]
 pub(super) struct ScaleUpSummary {
     pub is_cluster_healthy: bool,
-    /// The new nodes that still lack something.
+    /// The nodes that have registered but not finished starting.
     pub starting: BTreeSet<Name>,
     pub resized_groups: BTreeSet<Name>,
-    /// The existing nodes that pending pods were found to fit, so that no node was ordered for them.
+    /// The existing nodes that pending pods were placed on, instead of ordering nodes for those pods.
     pub nodes_for_pending_pods: BTreeSet<Name>,
 }
 
@@ -93,7 +93,7 @@ struct ScaleDown<'a, 'c> {
     plan: Plan,
 }
 
-/// The review may be some seconds old, so all that is quick to check is checked again.
+/// The review may be some seconds old, so this repeats every check that is quick.
 pub(super) fn plan(
     context: &PlanContext,
     planner: &Planner,
@@ -103,7 +103,7 @@ pub(super) fn plan(
     let (cluster, candidates) =
         (context.cluster, Candidates::new(context, groups, &planner.last_scale_up.starting));
     let mut removals = cluster.state().removals.clone();
-    // A node's time goes on running while its provider cannot be listed.
+    // A node stays unneeded, with its timer running, while its provider cannot be listed.
     let is_unlisted =
         |name: &Name| groups.is_partial && cluster.node(name).is_some() && candidates.member(name).is_none();
     removals.unneeded.retain(|name, _| is_unlisted(name));
@@ -132,7 +132,7 @@ pub(super) fn plan(
 impl<'a> ScaleDown<'a, '_> {
     fn advance_removals(&mut self, review: &NodeReview) {
         let (context, mut under_way) = (self.context, Vec::from_iter(self.plan.removals.under_way.clone()));
-        // If a minimum has been raised, the latest are the ones that are undone.
+        // The oldest removals are counted first, so that the newest removals are undone if a minimum has been raised.
         under_way.sort_by_key(|(_, removal)| removal.began);
         for (name, mut removal) in under_way {
             let Some(node) = context.cluster.node(&name) else { continue };
@@ -208,7 +208,7 @@ impl<'a> ScaleDown<'a, '_> {
         Ok(NodeDecision::Goes(RemovalStatus::Begins { cause, pods, utilization: candidate.utilization }))
     }
 
-    /// A node's taint follows its operation, so the taint goes when the operation has ended or been lost.
+    /// Derives each node's taint from its operation, so the taint is removed when the operation has ended or been lost.
     fn update_marks(&mut self) {
         let PlanContext { cluster, settings, now, .. } = self.context;
         let (is_standing_by, mut soft_changes) = (cluster.node_stand_by(settings, *now).is_some(), 0);
@@ -239,5 +239,6 @@ impl<'a> ScaleDown<'a, '_> {
     }
 }
 
+/// How many nodes may gain or lose the soft `Mark::Candidate` taint in one step.
 const MAX_SOFT_TAINT_CHANGES: usize = 10;
 const FAILURE_RETENTION: SignedDuration = SignedDuration::from_hours(24);

@@ -21,7 +21,7 @@ use crate::{
 pub enum Ending {
     /// Nothing went wrong, but the removal is no longer wanted.
     Undone(UndoCause),
-    /// The node is left alone for a while.
+    /// The node is not tried again for a while.
     Failed(String),
 }
 
@@ -33,8 +33,8 @@ pub struct LeavingNode<'a, 'c> {
     pub candidates: &'a Candidates<'a, 'c>,
     pub review: &'a NodeReview,
     pub node: &'a Node,
-    /// The provider is being asked to remove another node of the group. It is asked for one at a time, so that
-    /// a refusal leaves no doubt about which node has gone.
+    /// The provider is being asked to remove another node of the group. Nodes are removed one at a time, so that it is
+    /// clear which node a refusal is about.
     pub is_queued: bool,
 }
 
@@ -162,7 +162,7 @@ impl LeavingNode<'_, '_> {
         }
     }
 
-    /// These steps are never done: the operation ends when the node has gone.
+    /// These steps are never done. The operation ends when the node no longer exists.
     fn await_provider(&self, step: Step, removal: &Removal) -> Progress {
         let may_ask = || {
             self.check_still_wanted(removal)
@@ -198,8 +198,8 @@ impl LeavingNode<'_, '_> {
             .find(|pod| pod.is_terminating() && self.context.must_be_evicted(pod))
     }
 
-    /// A pod that was put on the node after its taint. Its replacement would come back too, and the drain would
-    /// never end.
+    /// Finds a pod that was scheduled onto the node in spite of its taint. That pod's replacement would come back too,
+    /// so the drain would never end.
     fn pod_scheduled_after_taint(&self) -> Option<&Arc<Pod>> {
         let slack = self.context.settings.nodes.scale_down.delay_after_taint.0.max(SCHEDULER_LAG);
         let in_effect_at = self.node.doomed_at()?.checked_add(slack).ok()?;
@@ -212,7 +212,7 @@ fn fail_after(deadline: SignedDuration, status: RemovalStatus, failure: String) 
     Ok(Some(Wait { status, deadline, when_overdue: Overdue::End(Ending::Failed(failure)) }))
 }
 
-/// What keeps a group from losing exactly this member. It completes the sentence "the group …".
+/// Says why the group cannot remove exactly this member now, as the rest of a sentence that begins "the group".
 pub fn unsettled_reason(
     last_scale_up: &ScaleUpSummary,
     Membership { group, instance }: Membership,
@@ -234,7 +234,8 @@ fn has_surplus(group: &NodeGroup) -> bool {
     group.present().count() > group.target as usize
 }
 
-/// The pods that end with the node, and are first asked to stop. No refusal keeps the node.
+/// The pods that end with the node and are evicted first, so that they can stop cleanly. If such an eviction is
+/// refused, the node is still removed.
 pub fn last_pods(context: &PlanContext, node: &Node, cause: RemovalCause) -> Vec<Arc<Pod>> {
     let is_evicted = |pod: &&Arc<Pod>| match pod.annotations.get(ENABLE_DS_EVICTION) {
         _ if !pod.is_live() || pod.is_mirror() || pod.node.is_none() => false,
@@ -251,5 +252,5 @@ const ENABLE_DS_EVICTION: &str = "cluster-autoscaler.kubernetes.io/enable-ds-evi
 const SCHEDULER_LAG: SignedDuration = SignedDuration::from_secs(5);
 const LAST_PODS_TIMEOUT: SignedDuration = SignedDuration::from_mins(1);
 const PROVIDER_TIMEOUT: SignedDuration = SignedDuration::from_mins(5);
-/// For what passes by itself, such as a sibling's start.
+/// How long to wait for something that should end by itself, such as the start of a sibling pod.
 const STEP_TIMEOUT: SignedDuration = SignedDuration::from_mins(15);

@@ -1,4 +1,5 @@
-//! Finds room on the nodes that stay for the pods of the nodes that go, after the pods that need room anyway.
+//! Simulates moving the pods of nodes that are to be removed onto the nodes that stay. Pending pods, replacements and
+//! growing pods get their room first.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -22,16 +23,16 @@ use crate::{
 pub struct Rescheduling<'a> {
     context: &'a PlanContext<'a>,
     projection: Projection<'a>,
-    /// By node, the first pod that has been given room on it.
+    /// By node, the first pod that was given room on that node.
     needed_nodes: BTreeMap<Name, NeedsRoom>,
-    /// The running pods whose replacements have been given room for their growth.
+    /// The running pods that will outgrow their node, and whose replacements already have room on another node.
     outgrowing: BTreeSet<Key>,
-    /// The pods that need room anyway and fit no node that stays.
+    /// The pending pods, replacements and growing pods that fit no node that stays.
     unplaced: Vec<(Rc<IncomingPod>, NeedsRoom)>,
 }
 
 impl<'a> Rescheduling<'a> {
-    /// Pods fill the `open` nodes in their order, and none of the `leaving` nodes.
+    /// Pods are placed on the `open` nodes in the given order, and never on the `leaving` nodes.
     pub fn new(context: &'a PlanContext<'a>, open: &[&Arc<Node>], leaving: &[&Arc<Node>]) -> Self {
         let PlanContext { cluster, settings, at_admission, now, .. } = context;
         let nodes = open.iter().chain(leaving).map(|node| Arc::clone(node));
@@ -69,7 +70,7 @@ impl<'a> Rescheduling<'a> {
         }
     }
 
-    /// Each pod is counted at the size that it is to grow to, on its own node if that node has room.
+    /// Reserves room for each pod's recommended growth: on its own node if that has room, or else for a replacement.
     fn reserve_for_growth(&mut self) {
         let PlanContext { cluster, settings, once_started, at_admission, .. } = self.context;
         for vpa in cluster.vpas().filter(|vpa| !matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial)) {
@@ -100,7 +101,7 @@ impl<'a> Rescheduling<'a> {
         }
     }
 
-    /// A pod that will never move must not keep a node for ever.
+    /// Whether the updater will evict the pod. A pod that will never move must not keep a node for ever.
     fn will_be_evicted(&self, vpa: &Vpa, pod: &Pod) -> bool {
         let is_due = || match choice::choose(self.context, vpa, pod) {
             Ok(action) => {
@@ -109,7 +110,7 @@ impl<'a> Rescheduling<'a> {
                     Ok(()) | Err(SkipReason::Gate(Blocked::OutsideWindow(_)))
                 )
             }
-            // The review has no usage samples, so it takes an eviction that awaits one to be due.
+            // The review has no usage samples, so it assumes that an eviction which waits for a sample will happen.
             Err(skip_reason) => matches!(
                 skip_reason,
                 SkipReason::Young { .. } | SkipReason::Resizing(_) | SkipReason::Unmeasured(_)
@@ -122,7 +123,7 @@ impl<'a> Rescheduling<'a> {
             && is_due()
     }
 
-    /// Places so many pods that are alike. Returns whether all of them fit.
+    /// Places `count` copies of a pod. Returns whether all of them fit.
     fn reserve(&mut self, incoming: Rc<IncomingPod>, count: usize, needed_by: NeedsRoom) -> bool {
         let mut search = Search::default();
         for _ in 0..count {
@@ -142,7 +143,7 @@ impl<'a> Rescheduling<'a> {
             .or_insert_with(|| needed_by.clone());
     }
 
-    /// Gives a leaving node to a pod that fits no other node, if there is such a pod.
+    /// Returns a reason to undo a node's removal, if a pod that fits no other node would fit this node.
     pub fn reclaim(&mut self, node: &Node) -> Option<KeepReason> {
         let host = self.projection.find(&node.name).filter(|_| node.ready)?;
         let at = self
@@ -158,7 +159,7 @@ impl<'a> Rescheduling<'a> {
         self.needed_nodes.get(&node.name).cloned().map(KeepReason::KeptFor)
     }
 
-    /// Closes a node and moves all its pods, or changes nothing.
+    /// Closes a node and moves all its pods. Changes nothing if any of the pods fits no other node.
     pub fn vacate(&mut self, node: &Node, pods: &[&Arc<Pod>]) -> Result<(), KeepReason> {
         let PlanContext { cluster, at_admission, .. } = self.context;
         let Some(source) = self.projection.find(&node.name) else { return Ok(()) };

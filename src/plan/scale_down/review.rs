@@ -31,16 +31,16 @@ pub struct Reviewer {
 
 #[derive(Default)]
 pub struct NodeReview {
-    /// For each node that has no removal. The unneeded nodes are in the order in which they go.
+    /// The result for each node that is not being removed. The unneeded nodes are in the order of their removal.
     pub(super) findings: Vec<(Arc<Node>, Result<Unneeded, KeepReason>)>,
-    /// The nodes that are being removed, and that a pod has come to need.
+    /// The nodes that are being removed, but that a pod now needs.
     pub(super) needed_again: BTreeMap<Name, KeepReason>,
 }
 
 pub(super) struct Unneeded {
     /// The UIDs of the pods that room was found for.
     pub pods: BTreeSet<Name>,
-    /// What one of those pods has to wait for.
+    /// Why one of those pods cannot be evicted yet.
     pub delay: Option<RemovalDelay>,
 }
 
@@ -73,18 +73,18 @@ impl Reviewer {
         if underutilized.is_empty() && !removals.is_busy() {
             return review;
         }
-        // The empty nodes go first, and then those whose time is already running.
+        // Empty nodes go first, then unready nodes, then the longest unneeded, and then the least utilized.
         underutilized.sort_by_key(|candidate| {
             let since = removals.unneeded.get(&candidate.node.name).copied().unwrap_or(Timestamp::MAX);
             (!candidate.pods.is_empty(), candidate.node.ready, since, candidate.utilization.ratio.to_bits())
         });
-        // Pods go to the nodes that stay anyway, and then to the candidates that would go last.
+        // Pods move to the nodes that stay anyway, and then to the candidates that would be removed last.
         open.extend(underutilized.iter().rev().map(|candidate| candidate.node));
         let mut rescheduling = Rescheduling::new(context, &open, &leaving);
         for node in leaving.into_iter().filter(|node| removal_of(node).is_some_and(|it| it.can_be_undone())) {
             match rescheduling.reclaim(node) {
                 Some(reason) => _ = review.needed_again.insert(node.name.clone(), reason),
-                // If its pods have no place now, the drain finds that out and says so.
+                // If the node's pods no longer fit elsewhere, the drain finds that out and reports it.
                 None => _ = rescheduling.vacate(node, &context.pods_to_move(node)),
             }
         }
@@ -125,5 +125,5 @@ fn review_candidate(
     Ok(Unneeded { pods: pods.iter().map(|pod| pod.uid.clone()).collect(), delay })
 }
 
-/// Bounds the time of a review.
+/// Limits how long a review takes.
 const MAX_UNNEEDED: usize = 500;

@@ -1,4 +1,4 @@
-//! When a node that is not needed may begin to go.
+//! Decides when the removal of an unneeded node may begin.
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -8,7 +8,7 @@ use crate::{
     state::Removals,
 };
 
-/// `since` is when the node was first found not to be needed.
+/// Returns the first thing that the removal must wait for. `since` is when the node was first found unneeded.
 pub fn delay(
     PlanContext { cluster, settings, now, .. }: &PlanContext,
     Planner { last_scale_up, save_failure, .. }: &Planner,

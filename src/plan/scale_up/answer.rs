@@ -1,4 +1,4 @@
-//! What the scaler tells a pending pod, and what else it has to report.
+//! The answers that the scaler gives to pending pods, and the other problems that it reports.
 
 use std::{fmt, sync::Arc};
 
@@ -20,16 +20,18 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 pub enum Answer {
     Triggers(ScaleUp),
-    /// A node of this group is already on its way, and is given up at that time.
+    /// The pod will fit a node that this group is already adding.
     AwaitsNode {
         group: Name,
+        /// When the first of the group's upcoming nodes times out.
         deadline: Option<Timestamp>,
+        /// What one of the group's starting nodes still lacks.
         awaited: Option<String>,
     },
     Fits(Name),
-    /// It will fit this existing node once other pending pods, or the nodes for them, are there.
+    /// The pod will fit this existing node once other pending pods have been placed.
     FitsAfterOthers(Name),
-    /// It will fit this node once a terminating pod has left it.
+    /// The pod will fit this node once a terminating pod has left the node.
     AwaitsPredecessor {
         node: Name,
         pod: Name,
@@ -38,6 +40,7 @@ pub enum Answer {
     Refused(Refusal),
 }
 
+/// Why a pod triggers no scale-up.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Refusal {
     StandingBy(ScaleUp, StandBy),
@@ -51,7 +54,7 @@ pub enum Refusal {
     NoGroup { closest: Option<Box<GroupRejection>>, others: Vec<OtherGroups>, broken: Arc<[BrokenGroup]> },
 }
 
-/// Something amiss that is no one pod's answer.
+/// A problem that is not the answer to any one pod.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notice {
     BackedOff(Name, Backoff),
@@ -62,12 +65,12 @@ pub enum Notice {
     },
     InvalidDelay(Arc<Pod>, ValueError),
     InvalidPriorities(Arc<ConfigMap>, String),
-    /// Its pods are refused at creation, so there is none to be pending.
+    /// The API server refuses to create this workload's pods, so no pending pod can trigger a scale-up.
     PodsRefused(Arc<Workload>),
 }
 
 impl Answer {
-    /// What must change for the answer to be worth repeating.
+    /// The answer without the details that keep changing. An event is repeated early only if this changes.
     pub fn gist(&self) -> String {
         match self {
             Self::Refused(Refusal::NoGroup { closest: Some(closest), .. }) => closest.gist(),
@@ -116,23 +119,23 @@ impl Answer {
 impl fmt::Display for Answer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            // The two openings are cluster-autoscaler's, which people search and alert on.
+            // These two prefixes are cluster-autoscaler's, because people search and alert on them.
             Self::Triggers(ScaleUp { group, from, to, max }) => {
                 write!(f, "pod triggered scale-up: [{{{group} {from}->{to} (max: {max})}}]")
             }
             Self::Refused(refusal) => write!(f, "pod didn't trigger scale-up: {refusal}"),
             Self::AwaitsNode { group, deadline, awaited } => {
                 write!(f, "pod will fit a node that group {group} is already adding")?;
-                deadline
-                    .iter()
-                    .try_for_each(|deadline| write!(f, ", which is awaited until {deadline:.0}"))?;
+                deadline.iter().try_for_each(|deadline| {
+                    write!(f, "; plimsoll waits for that node until {deadline:.0}")
+                })?;
                 awaited.iter().try_for_each(|awaited| write!(f, "; {awaited}"))
             }
             Self::Fits(node) => {
                 write!(f, "pod fits the existing node {node}, so it is left to the scheduler")
             }
             Self::FitsAfterOthers(node) => {
-                write!(f, "pod will fit the existing node {node} once other pending pods have their places")
+                write!(f, "pod will fit the existing node {node} once other pending pods have been scheduled")
             }
             Self::AwaitsPredecessor { node, pod } => {
                 write!(f, "pod will fit the existing node {node} once {pod} has terminated")
@@ -162,7 +165,7 @@ impl fmt::Display for Refusal {
             ),
             Self::Delayed { until, by_annotation } => {
                 let source = if *by_annotation { DELAY_ANNOTATION } else { "nodes.newPodDelay" };
-                write!(f, "{source} delays that until {until:.0}.")
+                write!(f, "{source} delays scale-up until {until:.0}.")
             }
             Self::Unmodelled(rule) => {
                 write!(f, "it uses {rule}, whose rules plimsoll cannot judge on a new node")?;

@@ -1,4 +1,4 @@
-//! Which pending pods a node could help, gathered into classes of pods that are alike.
+//! Finds the pending pods that a new node could help, and sorts them into classes of equivalent pods.
 
 use std::{rc::Rc, sync::Arc};
 
@@ -13,15 +13,15 @@ use crate::{
     model::{Pod, Volume},
 };
 
-/// Pods that every filter treats the same.
+/// Pods that every scheduler filter treats alike.
 pub struct PodClass<'a> {
     pub incoming: Rc<IncomingPod>,
-    /// The oldest first, so that the same ones are served from pass to pass.
+    /// The oldest first, so that every pass places the same pods.
     pub pods: Vec<&'a Arc<Pod>>,
-    /// How many of them have a place.
+    /// How many of the pods, from the start of the list, have been placed.
     pub placed: usize,
     pub search: Search,
-    /// Otherwise they may take only nodes that exist or are coming.
+    /// If false, the pods may use only nodes that exist or are already on their way.
     pub may_order: bool,
 }
 
@@ -47,7 +47,7 @@ impl PodClass<'_> {
     }
 }
 
-/// The pods that no packing concerns get their answer here.
+/// Returns the classes of pods to pack. A pod that needs no packing gets its answer in `plan` instead.
 pub fn classes<'a>(
     cluster: &'a Cluster,
     settings: &NodeSettings,
@@ -114,7 +114,7 @@ fn answer_without_packing(
     Some(Answer::Refused(refusal))
 }
 
-/// The annotation can only lengthen the setting.
+/// The pod's annotation can lengthen `nodes.newPodDelay`, but not shorten it.
 fn delay(pod: &Pod, settings: &NodeSettings) -> Result<SignedDuration, ValueError> {
     let written = pod
         .annotations

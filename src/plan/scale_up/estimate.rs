@@ -1,4 +1,4 @@
-//! A quick packing by size alone, to compare groups by. The real one is in `pack`.
+//! A quick packing by size alone, which is used only to compare groups. The real packing is in `pack`.
 
 use std::collections::BTreeSet;
 
@@ -16,10 +16,10 @@ pub struct NodeEstimate {
     pub waste: i128,
 }
 
-/// A fair sample of the waiting pods.
+/// An evenly spaced sample of the classes that still have pods to place.
 pub struct PodSample<'a> {
     sampled: Vec<SampledPods<'a>>,
-    /// One class in so many is in it.
+    /// The sample holds one class in every `stride`.
     stride: usize,
 }
 
@@ -39,7 +39,7 @@ impl<'a> PodSample<'a> {
         };
         let sampled = waiting.into_iter().step_by(stride).map(|class| {
             let (count, max_per_node) = (class.waiting(), max_per_node(&class.incoming.pod));
-            // A group in one zone takes only that zone's share of a spread.
+            // A group in one zone gets only that zone's share of the pods that spread over zones.
             let spreads = class.incoming.pod.spec.placement.spreads.iter();
             let keys = spreads.map(|spread| &spread.topology_key).filter(|key| &***key != Node::HOSTNAME);
             let count = count.div_ceil(keys.map(domains).max().unwrap_or(1).max(1));
@@ -48,7 +48,7 @@ impl<'a> PodSample<'a> {
         Self { sampled: sampled.collect(), stride }
     }
 
-    /// First fit, onto at most `room` copies of a host.
+    /// Packs the sample first-fit onto at most `room` copies of `host`.
     pub fn pack_onto(&self, host: &Host, room: u32) -> NodeEstimate {
         let (names, empty): (Vec<_>, Vec<_>) =
             host.free().iter().map(|(name, free)| (name.clone(), free)).unzip();

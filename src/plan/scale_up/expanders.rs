@@ -1,4 +1,4 @@
-//! The order in which groups are preferred for a set of pods.
+//! Ranks the groups for a set of pods, as cluster-autoscaler's expanders do.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -18,17 +18,17 @@ pub struct Expanders<'a> {
     settings: &'a NodeSettings,
     /// By supply. A group that no pattern matches comes last.
     priorities: Vec<Option<i64>>,
-    /// By supply, the first that it is similar to.
+    /// By supply, the index of the first supply that is similar to it.
     families: Vec<usize>,
 }
 
-/// A group's standing. Less is better.
+/// How much a group is preferred. Lower is better.
 #[derive(Clone, Copy)]
 pub struct Rank {
-    /// When it last failed these pods, and then its priority if that is asked first. These come
-    /// before the balance of a spread.
+    /// When the group last failed while these pods were pending, and then its negated priority if `priority` is the
+    /// first expander. Both matter more than balancing a topology spread.
     pub tier: (Option<Timestamp>, i64),
-    /// Its place by the whole chain, which similar groups share.
+    /// The group's position when sorted by all expanders. Similar groups share a position.
     pub place: usize,
 }
 
@@ -58,8 +58,8 @@ impl<'a> Expanders<'a> {
         Self { settings, priorities, families }
     }
 
-    /// The rank of each of `candidates` for the pods that still wait. `served` counts, by supply,
-    /// the pods that the plan has put on its new nodes so far.
+    /// Ranks each of `candidates` for the pods that are not placed yet. `pods_placed` counts, by supply, the pods that
+    /// the plan has put on new nodes so far.
     pub fn rank(
         &self,
         classes: &[PodClass],
@@ -91,7 +91,7 @@ impl<'a> Expanders<'a> {
                     Expander::LeastNodes => {
                         (i128::from(estimate.nodes) << 32) / i128::from(estimate.pods.max(1))
                     }
-                    // The same pods draw the same lot, so that the next pass agrees with this one.
+                    // The same pods give the same hash, so that the next pass agrees with this pass.
                     Expander::Random => hash_of(&(oldest.map(|pod| &pod.uid), &supplies[at].group.id)).into(),
                 });
                 (scores.collect::<Vec<i128>>(), at)
@@ -100,8 +100,8 @@ impl<'a> Expanders<'a> {
         scored.sort();
 
         let ranks = scored.iter().map(|&(_, at)| {
-            // A stock-out can take longer to show than a back-off lasts. Without this, two groups
-            // that both have none could take turns for ever, and a third would never be tried.
+            // A lack of capacity can take longer to show than a back-off lasts. If failed groups did not rank last, two
+            // groups without capacity could alternate for ever, and a third would never be tried.
             let failed = supplies[at].record.backoff.as_ref().map(|backoff| backoff.failed);
             let failed = failed.filter(|failed| oldest.is_some_and(|pod| pod.created <= Some(*failed)));
             let leading_priority =
@@ -114,7 +114,7 @@ impl<'a> Expanders<'a> {
     }
 }
 
-/// Those of the settings, or else of cluster-autoscaler's ConfigMap.
+/// Reads the priorities from the settings, or else from cluster-autoscaler's ConfigMap.
 fn priorities(cluster: &Cluster, settings: &NodeSettings) -> Result<Priorities, Notice> {
     let config_map =
         cluster.priorities(&settings.config_map_namespace).filter(|_| settings.priorities.is_empty());

@@ -16,12 +16,14 @@ pub struct Health {
     pub ready: usize,
     pub not_started: usize,
     pub unready: usize,
-    /// Of a group's unready nodes, those that lack only their devices.
+    /// How many of a group's unready nodes lack only their devices.
     pub without_devices: usize,
     pub unregistered: u32,
+    /// How many ordered nodes have failed or timed out without registering.
     pub long_unregistered: u32,
+    /// Whether any node is on its way.
     pub is_growing: bool,
-    /// As of the last review for scale-down.
+    /// How many nodes the last scale-down review found unneeded.
     pub unneeded: usize,
 }
 
@@ -32,7 +34,7 @@ pub struct GroupHealth {
     pub max: u32,
     pub target: u32,
     pub health: Health,
-    /// Only while it lasts.
+    /// `None` once the back-off has ended.
     pub backoff: Option<Backoff>,
 }
 

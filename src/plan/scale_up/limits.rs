@@ -1,4 +1,4 @@
-//! What can forbid a node that would help, and the cluster's totals behind some of that.
+//! The limits that can forbid adding a node, and the cluster-wide totals that some of those limits apply to.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use crate::{
     state::Backoff,
 };
 
-/// It prints as a predicate of a group.
+/// Displays as the rest of a sentence that begins "the group".
 #[derive(Clone, Debug, PartialEq)]
 pub enum ScaleUpLimit {
     Backoff(Backoff),
@@ -22,7 +22,7 @@ pub enum ScaleUpLimit {
         unready: usize,
         nodes: usize,
     },
-    /// `None` is the count of nodes.
+    /// A `resource` of `None` stands for the number of nodes.
     Total {
         resource: Option<ResourceName>,
         max: Quantity,
@@ -30,7 +30,7 @@ pub enum ScaleUpLimit {
     },
 }
 
-/// The cluster's size, with the nodes on their way and those that the plan orders.
+/// The cluster's size, including the nodes on their way and those that the plan orders.
 pub struct ClusterTotals {
     caps: Vec<Total>,
     unhealthy: Option<ScaleUpLimit>,
@@ -60,7 +60,7 @@ impl ClusterTotals {
         let nodes = (settings.max_nodes_total > 0).then_some(nodes);
         let mut totals = Self { caps: nodes.into_iter().chain(caps).collect(), unhealthy };
         for node in cluster.nodes() {
-            // A virtual kubelet's capacity is not anything that has been bought.
+            // A virtual kubelet's capacity is not real hardware, so it counts only as a node.
             let is_virtual = node.labels.get("type") == Some("virtual-kubelet");
             totals.add(&if is_virtual { Amounts::default() } else { node.capacity.clone() }, 1);
         }
@@ -160,10 +160,10 @@ impl fmt::Display for ScaleUpLimit {
             }
             Self::Total { resource, max, used } => {
                 match resource {
-                    None => f.write_str("would pass nodes.maxNodesTotal"),
-                    Some(ResourceName::Cpu) => f.write_str("would pass nodes.maxCoresTotal"),
-                    Some(ResourceName::Memory) => f.write_str("would pass nodes.maxMemoryTotal"),
-                    Some(gpu) => write!(f, "would pass nodes.maxGpusTotal for {gpu}"),
+                    None => f.write_str("would exceed nodes.maxNodesTotal"),
+                    Some(ResourceName::Cpu) => f.write_str("would exceed nodes.maxCoresTotal"),
+                    Some(ResourceName::Memory) => f.write_str("would exceed nodes.maxMemoryTotal"),
+                    Some(gpu) => write!(f, "would exceed nodes.maxGpusTotal for {gpu}"),
                 }?;
                 write!(f, " ({max}) with one more node, as the cluster has or awaits {used}")
             }

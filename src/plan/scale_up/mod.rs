@@ -1,9 +1,9 @@
 //! Which node groups to grow for the pods that the scheduler cannot place, and an answer for
 //! every one of those pods.
 //!
-//! `supply` says what each group has and could add, and `demand` which pods a node could help.
-//! `pack` places those, in the groups that `expanders` prefers and `limits` allows. `verdict`
-//! explains the pods that are left. `replacements` does the same for the replacements that wait for a node.
+//! `supply` says which nodes each group has and could add, and `demand` which pods a node could help. `pack` places
+//! those pods, in the groups that `expanders` prefers and `limits` allows. `rejection` explains why the other pods get
+//! no node. `replacements` then finds nodes for the replacements of running pods.
 
 mod answer;
 mod demand;
@@ -52,23 +52,23 @@ use crate::{
 
 #[derive(Default)]
 pub struct Plan {
-    /// With this, the scale-ups and withdrawals are only reported.
+    /// If set, the scale-ups and withdrawals are reported but not carried out.
     pub stand_by: Option<StandBy>,
     pub scale_ups: Vec<ScaleUp>,
     pub withdrawals: Vec<Withdrawal>,
     pub answers: Vec<(Arc<Pod>, Arc<Answer>)>,
     pub notices: Vec<Notice>,
-    /// By group, before any of this plan is carried out.
+    /// Each group's record, before any of this plan is carried out.
     pub records: BTreeMap<Name, GroupRecord>,
     pub addable_nodes: Vec<AddableNode>,
-    /// By VPA, for each replacement that waits for a node.
+    /// By VPA, where the replacement that waits for a node can run.
     pub replacement_fits: BTreeMap<Key, ReplacementFit>,
     pub health: Health,
     pub groups: Vec<GroupHealth>,
     pub unusable: Arc<[BrokenGroup]>,
-    /// The members that have registered and are not yet all that their group promises.
+    /// The nodes that have registered but not finished starting.
     pub starting: BTreeSet<Name>,
-    /// The one pod that is being explained, with the verdict of every group on it.
+    /// The pod that [`survey`] asks about, with what each group has against it.
     survey: Option<(Key, Vec<GroupRejection>)>,
 }
 
@@ -80,7 +80,7 @@ pub struct ScaleUp {
     pub max: u32,
 }
 
-/// Takes back the part of a target that will never be nodes, so that none turns up unneeded.
+/// Lowers a group's target by the nodes that failed or timed out, so that none of them arrives when no longer needed.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Withdrawal {
     pub group: Name,
@@ -110,7 +110,8 @@ pub fn plan(cluster: &Cluster, settings: &Settings, groups: &NodeGroups, now: Ti
     plan_and_survey(cluster, settings, groups, None, now)
 }
 
-/// Every group's verdict on a pending pod: as the plan finds them or, if it is left out, leaves them.
+/// Lists what each group has against a pending pod. The groups are checked before packing if the plan places the pod,
+/// and after packing if it does not.
 pub fn survey(
     cluster: &Cluster,
     settings: &Settings,
@@ -206,8 +207,8 @@ fn plan_and_survey(
     plan
 }
 
-/// Answers the pods that need no new node or get none. Returns the others, each with the supply
-/// that has its node and whether this plan orders that.
+/// Packs the pending pods, and answers those that fit an existing node or get no node. Returns the other pods, whose
+/// answers depend on the final size of each scale-up.
 fn place<'a>(
     Inputs { cluster, settings, sizer, now }: Inputs<'a, '_>,
     classes: Vec<PodClass<'a>>,
@@ -226,8 +227,8 @@ fn place<'a>(
             supply.members.starting.iter().map(move |member| (member.node.name.clone(), at))
         })
         .collect();
-    // An idle node that is still starting enters the projection only when a pod needs it, as an order does.
-    // A node that is being removed comes last, so that only a pod that fits nowhere else counts on it.
+    // An idle starting node enters the projection only when a pod needs it, just as an ordered node does. Nodes that
+    // are being removed come last, so that a pod is placed on one only if it fits nowhere else.
     let removals = &cluster.state().removals.under_way;
     let (leaving, staying): (Vec<_>, Vec<_>) =
         cluster.nodes().partition(|node| removals.contains_key(&node.name));
@@ -242,7 +243,7 @@ fn place<'a>(
         let removal = removals.get(&projection.hosts()[host].node.name);
         projection.set_closed(host, removal.is_some_and(|removal| !removal.can_be_undone()));
     }
-    // No node is added for the room that a pending pod's predecessor is about to leave.
+    // A terminating sibling of a pending pod is about to free its room, so that room needs no new node.
     let waiting: BTreeSet<_> =
         classes.iter().flat_map(|class| &class.pods).filter_map(|pod| pod.controller.as_deref()).collect();
     let is_predecessor = |pod: &Pod| {
@@ -327,8 +328,8 @@ fn totals(
     totals
 }
 
-/// A group that is broken for now keeps its record. One whose provider is away keeps its next node
-/// too, so that an outage does not change the size of pods.
+/// Fills in the plan's `records` and `addable_nodes`. A broken group keeps its record. A group whose provider cannot be
+/// reached also keeps its addable nodes, so that an outage does not change the size of pods.
 fn record_groups(
     cluster: &Cluster,
     groups: &NodeGroups,

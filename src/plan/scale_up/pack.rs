@@ -1,7 +1,7 @@
-//! Gives every waiting pod a place: on a node that exists, on one that is coming, or on a new one.
+//! Places each pending pod on an existing node, on a node that is on its way, or on a node to order.
 //!
-//! Pods that suit the same groups form a cohort, for which the expanders rank those groups. The
-//! cohorts with the fewest choices go first, so that the others fill the gaps on their nodes.
+//! Pods of one priority that suit the same groups form a batch, and the expanders rank those groups for each batch. The
+//! batches with the fewest groups go first, so that the other pods fill the gaps on their nodes.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
@@ -21,10 +21,10 @@ pub struct Packer<'a, 'b> {
     pub projection: &'b mut Projection<'a>,
     pub supplies: &'b mut [GroupSupply<'a>],
     pub totals: &'b mut ClusterTotals,
-    /// By host, where it comes from, unless it is a node that can take pods now.
+    /// By host, the index of its supply and its origin. `None` for a node that can take pods now.
     pub origins: &'b mut Vec<Option<(usize, Origin)>>,
-    /// The supplies whose node would open a domain in which some spreading pod can have no node.
-    /// That domain would stay empty, and hold all the pod's siblings back.
+    /// The supplies whose node would open a topology domain in which some spreading pod can get no node. That domain
+    /// would stay empty, and the spread's `maxSkew` would then block all of that pod's siblings.
     pub opening_unusable_domain: BTreeSet<usize>,
 }
 
@@ -93,7 +93,7 @@ impl<'a> Packer<'a, '_> {
         for (key, _) in &mut keyed {
             key.may_wait = !key.candidates.iter().all(|at| self.opening_unusable_domain.contains(at));
         }
-        // Within a cohort the largest go first, which packs best.
+        // Within a batch the largest pods go first, which packs best.
         let size = |class: &PodClass| {
             Reverse([ResourceName::Cpu, ResourceName::Memory].map(|it| class.incoming.demand.get(&it)))
         };
@@ -118,7 +118,7 @@ impl<'a> Packer<'a, '_> {
         batches
     }
 
-    /// Returns how many pods it placed.
+    /// Returns how many pods were placed.
     fn pack_batch(
         &mut self,
         PodBatch { candidates, classes, places }: &mut PodBatch,
@@ -171,8 +171,9 @@ impl<'a> Packer<'a, '_> {
     }
 }
 
-/// A node that is coming anyway goes before any order. A pod that spreads takes its emptiest
-/// domain: opened later, that domain would undo the places given before it.
+/// Returns the index of a supply, and an index into its `next_nodes`. A node that is on its way is preferred to any
+/// order. A pod with a topology spread takes its emptiest domain, because opening that domain later would invalidate
+/// earlier placements.
 fn best_next_node(
     node_filter: &NodeFilter,
     ranks: &[(usize, Rank)],

@@ -1,4 +1,4 @@
-//! Why no group gives a pod a node: all about the one that came closest, and a count of the rest.
+//! Explains why no group can give a pod a node. The closest group is described in full, and the others are counted.
 
 use std::{cmp::Reverse, fmt, mem::discriminant, sync::Arc};
 
@@ -16,17 +16,18 @@ use crate::{
 pub struct GroupRejection {
     pub group: Name,
     pub obstacles: Vec<Obstacle>,
-    /// What the pod requests and nothing says whether the group has. That is not "insufficient".
+    /// The resources that the pod requests and the group does not declare. The group's nodes may still have them.
     pub unknown: Vec<ResourceName>,
     pub limits: Vec<ScaleUpLimit>,
     template_source: TemplateSource,
 }
 
-/// What a new node was judged by.
+/// Where the template of a group's next node came from.
 #[derive(Clone, Debug, PartialEq)]
 enum TemplateSource {
+    /// The template was learnt from this node.
     Member(Name),
-    /// The group spans zones, and its next node is expected in this one, where another would do better.
+    /// The group spans zones, and its next node is expected in this zone. Another zone would suit the pod better.
     Zone(Name),
     Declaration {
         unknown_labels: Vec<Name>,
@@ -99,7 +100,7 @@ pub fn refusal(
     Refusal::NoGroup { closest: Some(Box::new(closest)), others, broken: broken.clone() }
 }
 
-/// A verdict on every group that has a next node.
+/// Lists what each group has against the pod, except for groups without a template.
 pub fn survey(
     node_filter: &NodeFilter,
     supplies: &[GroupSupply],
@@ -131,8 +132,8 @@ Some(CheckedGroup { supply, obstacles, unknown, limits: supply.limits(totals) })
     checked.collect()
 }
 
-/// A group that the pod is not meant for is further off than one that is too small, and one that
-/// would fit it but has failed is the nearest of all.
+/// How far a group is from suiting the pod. A group with the wrong labels or taints is further than one that is too
+/// small. A group that would fit the pod but is in back-off is the closest of all.
 fn distance(CheckedGroup { obstacles, unknown, limits, .. }: &CheckedGroup) -> impl Ord + use<> {
     let is_mismatch =
         |obstacle: &&Obstacle| matches!(obstacle, Obstacle::NodeSelector { .. } | Obstacle::NodeAffinity(_));
@@ -201,7 +202,7 @@ impl GroupRejection {
         Self { group: supply.group.id.clone(), obstacles, unknown, limits, template_source }
     }
 
-    /// Everything in the way, each with its label, and nothing cut short.
+    /// Every obstacle and limit, each as a label and a complete message.
     pub fn causes(&self) -> Vec<(&'static str, String)> {
         let obstacles = self
             .obstacles
@@ -223,7 +224,7 @@ impl GroupRejection {
         causes
     }
 
-    /// The cause, without the figures that move while it stays the same.
+    /// The cause, without the figures that change while the cause stays the same.
     pub fn gist(&self) -> String {
         let limits = self.limits.iter().map(|limit| match limit {
             ScaleUpLimit::Backoff(_) | ScaleUpLimit::GroupMaximum(_) => limit.to_string(),
@@ -252,7 +253,7 @@ impl fmt::Display for GroupRejection {
         let Self { group, obstacles, unknown, limits, template_source } = self;
         if obstacles.is_empty() && unknown.is_empty() {
             if limits.is_empty() {
-                return write!(f, "group {group} would fit it once other pending pods have their places.");
+                return write!(f, "group {group} would fit it once other pending pods have been scheduled.");
             }
             let advice: Vec<_> = limits.iter().filter_map(ScaleUpLimit::advice).collect();
             let advice =
@@ -263,11 +264,11 @@ impl fmt::Display for GroupRejection {
         match template_source {
             _ if obstacles.is_empty() => write!(f, "group {group} might fit it"),
             TemplateSource::Member(member) => {
-                write!(f, "a new node of group {group}, judged by its member {member}, could not take it")
+                write!(f, "a new node of group {group}, if it is like node {member}, could not take it")
             }
             TemplateSource::Zone(zone) => write!(
                 f,
-                "the next node of group {group}, which spans zones and should add it in {zone}, could not take it"
+                "group {group} spans zones, and its next node, which is expected in {zone}, could not take it"
             ),
             TemplateSource::Declaration { .. } => write!(f, "a new node of group {group} could not take it"),
         }?;
@@ -297,7 +298,7 @@ impl fmt::Display for GroupRejection {
             _ if obstacles.iter().all(|it| matches!(it, Obstacle::Insufficient { .. })) => {
                 f.write_str(" Lower the request, or add a group of larger nodes.")?;
             }
-            TemplateSource::Zone(_) => f.write_str(" Only a group for each zone lets the zone be chosen.")?,
+            TemplateSource::Zone(_) => f.write_str(" To control the zone, create a group for each zone.")?,
             _ => f.write_str(" Change that, or add a group that suits the pod.")?,
         }
         match &limits[..] {

@@ -1,6 +1,6 @@
 //! Finds nodes for the replacements of pods that are still running.
 //!
-//! They are packed after the pending pods, and so never delay or displace one.
+//! Replacements are packed after the pending pods, so they never delay or displace a pending pod.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -12,14 +12,14 @@ use crate::{
     sizing::Sizer,
 };
 
-/// Where a replacement can run. Each name is a group's.
+/// Where a replacement can run. Each `Name` is the id of a group.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ReplacementFit {
-    /// On a node that can take pods now.
+    /// The replacement fits a node that can take pods now.
     Fits,
     ToOrder(Name),
     Coming(Name),
-    /// Other pods have filled the node that was ordered for it.
+    /// Other pods have filled the node that was ordered for the replacement.
     RoomTaken(Name),
     Refused(Arc<Refusal>),
 }

@@ -1,4 +1,4 @@
-//! Whether two groups differ only in where they are, by cluster-autoscaler's tolerances.
+//! Whether two groups have the same kind of node apart from its location, within cluster-autoscaler's tolerances.
 
 use crate::{
     config::NodeSettings,

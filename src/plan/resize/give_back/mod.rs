@@ -1,7 +1,7 @@
 //! When a quota refuses a pod, running pods give back enough of their growth to admit it.
 //!
-//! Resizes without a restart come first. Each of those pods gives the same share of its growth, so that no pod is
-//! left at its written size while another keeps all of its own. After that, as few pods as possible are disrupted.
+//! Resizes without a restart come first. Each of those pods gives back the same share of its growth, so that no pod is
+//! left at its written size while another keeps all its growth. After that, as few pods as possible are disrupted.
 
 mod overcharged_pod;
 
@@ -15,16 +15,16 @@ use crate::{
     sizing::{QuotaEntry, quota_charge},
 };
 
-/// By pod. `Err` is a pod that the updater has to measure first.
+/// The give-back of each pod. `Err` means that the updater has to measure the pod's memory first.
 pub type GiveBacks = BTreeMap<Key, Result<Action, SkipReason>>;
 
-/// One entry of one quota. Amounts are in thousandths.
+/// One entry of one ResourceQuota, such as `requests.cpu`. Amounts are in thousandths.
 struct Entry<'a> {
     quota: &'a ResourceQuota,
     /// `None` if the entry counts something that plimsoll does not size, such as pods.
     quota_entry: Option<QuotaEntry<'a>>,
     free: i128,
-    /// What one missing pod of each refused controller is charged.
+    /// By refused controller, what one of its missing pods is charged.
     charges: Vec<i128>,
     overcharged_pods: Vec<OverchargedPod<'a>>,
 }
@@ -126,7 +126,8 @@ fn pods_that_would_fit(entries: &[Entry], missing: &[i128]) -> Vec<i128> {
     missing.iter().enumerate().map(admit).collect()
 }
 
-/// The quota's own count lags, and includes what terminating and shrinking pods are about to free.
+/// Computes the free quota from the live pods' specs. The quota's own status lags, and still includes what terminating
+/// and shrinking pods are about to free.
 fn free_after(context: &PlanContext, quota_entry: &QuotaEntry, give_backs: &GiveBacks) -> i128 {
     let charge = |pod: &Pod| match give_backs.get(&pod.key) {
         Some(Ok(action)) => match action.patch() {
@@ -158,7 +159,7 @@ fn choose_give_backs(
         }
         let key = &overcharged.pod.key;
         if give_backs.contains_key(key) {
-            // It gives for another entry now, and for this one at the next pass.
+            // The pod gives back for another entry now, and for this entry in the next pass.
             needed -= overcharged.max_freed;
         } else if let Some(give_back) = overcharged.give_back(context, quarters, update_reason) {
             needed -= give_back.freed;

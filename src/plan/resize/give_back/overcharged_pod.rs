@@ -1,6 +1,6 @@
 //! How one running pod can give growth back, and how much of it.
 //!
-//! Like a start-up boost, growth is taken back in place in every mode that acts.
+//! Growth is given back in place in every update mode but `Off`, even in those that otherwise never resize.
 
 use std::sync::Arc;
 
@@ -15,21 +15,21 @@ use crate::{
     sizing::{self, Change, QuotaEntry},
 };
 
-/// A running pod that one entry of a quota charges more than as written.
+/// A running pod that one entry of a quota charges more than it would at its written size.
 pub struct OverchargedPod<'a> {
     pub pod: &'a Pod,
-    /// The most that it can free, in thousandths.
+    /// The most that the pod can free, in thousandths.
     pub max_freed: i128,
     vpa: &'a Vpa,
     quota_entry: QuotaEntry<'a>,
-    /// The written size, raised to what is safe.
+    /// The written size, with each memory limit raised to a safe value.
     floor: PodSpec,
     method: GiveBackMethod,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum GiveBackMethod {
-    /// By at most so many quarters of its growth.
+    /// A resize that gives back at most this many quarters of the pod's growth.
     Resize {
         quarters: i128,
         restarts: bool,
@@ -65,7 +65,7 @@ impl<'a> OverchargedPod<'a> {
             method: GiveBackMethod::Eviction,
         })?;
         let update_reason = UpdateReason::GivesBack { quota: Name::default(), refused: Name::default() };
-        // A pod whose turn would never come must not be counted on.
+        // Do not count on a pod whose resize or eviction would never be allowed.
         let is_temporary = |blocked: Blocked| {
             blocked.severity() == Severity::Waiting
                 || matches!(blocked, Blocked::Stalled(_, Stall::PodsRefused))
@@ -99,7 +99,8 @@ impl<'a> OverchargedPod<'a> {
         !matches!(self.method, GiveBackMethod::Resize { restarts: false, .. })
     }
 
-    /// A resize gives so many quarters of the growth, and an eviction whatever its replacement does without.
+    /// A resize gives back `quarters` quarters of the growth. An eviction gives back the difference between the pod and
+    /// its replacement.
     pub fn give_back(
         &self,
         context: &PlanContext,
@@ -128,7 +129,7 @@ impl<'a> OverchargedPod<'a> {
         if pod.phase != Phase::Running || is_being_resized {
             return None;
         }
-        // The other field follows only where the API server would refuse one alone.
+        // Lower only the field that the quota counts. Lower both request and limit only if one alone would be refused.
         let fields = [&[quota_entry.field][..], &Field::ALL];
         let mut sizes = fields.into_iter().map(|fields| self.lowered(fields, quarters));
         let mut next = sizes.find(|next| self.is_valid(context, next))?;
@@ -204,7 +205,7 @@ impl<'a> OverchargedPod<'a> {
     }
 }
 
-/// No memory limit falls below what its container is known to need, or at all after an OOM kill.
+/// No memory limit falls below what its container is known to need. After an OOM kill, the limit does not fall at all.
 fn safe_floor(vpa: &Vpa, pod: &Pod, mut written: PodSpec) -> PodSpec {
     let memory = Resource::Memory;
     for (floor, running) in written.containers.iter_mut().zip(&pod.applied().containers) {

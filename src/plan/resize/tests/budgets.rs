@@ -224,7 +224,7 @@ fn a_workload_that_has_no_pod_yet_has_the_first_claim_to_a_quota() {
     assert_eq!(outcomes(world.add(object("apps/v1", "ReplicaSet", "new"))), ["QuotaClaimed"; 2]);
 }
 
-/// A VPA for the custom resource `web`, whose `/scale` gives this count if it has one.
+/// A VPA for the custom resource `web`. With `replicas`, the resource has a `/scale` that reports that count.
 fn custom_target(replicas: Option<u32>) -> World {
     let target = json!({"apiVersion": "example.com/v1", "kind": "Cluster", "name": "web"});
     let mut world = World::default();

@@ -1,7 +1,7 @@
 use super::*;
 use crate::{api::LimitEvidence, model::Resource};
 
-/// Four pods that were written with 100m and have grown to 500m, and a refused workload that lacks some of 1 core.
+/// Four pods that were written with 100m and have grown to 500m, and a ReplicaSet whose 1-core pods a quota refuses.
 fn over_quota(mode: &str, hard: &str, missing: u32) -> World {
     let mut world = web(4, vpa("web").recommends("app", "500m", "250Mi").mode(mode));
     (0..4).for_each(|at| _ = world.add(replica(&format!("web-{at}"), "500m").sized_from("100m")));

@@ -42,7 +42,7 @@ fn a_target_that_has_moved_back_is_not_blamed_on_admission() {
 
 const DENIAL: &str = "pods \"web-1-abcde\" is forbidden: ValidatingAdmissionPolicy 'small' denied request";
 
-/// One of two replicas is missing, and the updater publishes all that it learns.
+/// One of two replicas is missing, and the planner's state is saved after every step.
 struct Refused {
     world: World,
     planner: Planner,
@@ -199,7 +199,7 @@ fn no_pod_is_evicted_until_the_end_of_a_sizing_pause_is_saved() {
     assert_eq!(next(&world, planner), ["evict", "Budget"]);
 }
 
-/// Minute by minute, what happens to `web-0`, whose resizes alone are refused with this code.
+/// Returns what happens to `web-0` in each minute, if only its resizes are refused, with this status code.
 fn with_refusals(code: u16) -> Vec<&'static str> {
     let mut world = web(2, starved().mode("InPlaceOrRecreate"));
     let (mut planner, mut seen) = (proven_planner(&world), Vec::new());

@@ -59,7 +59,7 @@ impl Draft {
     }
 }
 
-/// An updater that has seen its evictions work, and so evicts more than one pod at a time.
+/// A planner that has seen its evictions work, and so evicts more than one pod at a time.
 fn proven_planner(world: &World) -> Planner {
     let mut planner = planner_of(world);
     world.cluster.vpas().for_each(|vpa| planner.state.updates.record_of(vpa).proven = Some(world.now));
@@ -70,12 +70,12 @@ fn planner_of(world: &World) -> Planner {
     Planner::new(&world.cluster, jiff::Timestamp::MIN)
 }
 
-/// A successor, which starts from what the ConfigMap holds.
+/// A new planner, which starts from the saved state of `planner`.
 fn restarted(world: &World, planner: &Planner) -> Planner {
     planner_of(World { cluster: world.cluster.clone(), ..World::default() }.store(&planner.state))
 }
 
-/// One pass, of which the cache shows nothing afterwards. In the order of the pods' names.
+/// Runs one pass, whose writes never reach the cache. Returns the verdicts in the order of the pods' names.
 fn pass(world: &World, planner: &mut Planner, facts: &Facts) -> Vec<PodVerdict> {
     let mut verdicts = planner.update_all(world, facts, |_| Outcome::Done);
     verdicts.sort_by_key(|verdict| verdict.pod.key.clone());
@@ -98,7 +98,7 @@ fn outcomes(world: &World) -> Vec<&'static str> {
     next(world, &mut proven_planner(world))
 }
 
-/// What is said of the first pod.
+/// The message about the first pod.
 fn message(world: &World, facts: &Facts) -> String {
     let verdicts = pass(world, &mut proven_planner(world), facts);
     verdicts[0].decision.as_ref().map_or_else(ToString::to_string, ToString::to_string)

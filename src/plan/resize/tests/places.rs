@@ -227,7 +227,7 @@ fn at_every_step_a_new_leader_orders_one_node_and_evicts_only_once_it_is_usable(
         assert_eq!(rig.round(), (1, "AwaitsNode"));
 
         rig.join(worker().with("metadata.labels.pool", "workers")).scale();
-        // The leader ends between deciding on the eviction and making it.
+        // The leader stops between deciding on the eviction and carrying it out.
         rig.planner.update_all(&rig.world, &Facts::default(), |_| Outcome::PodGone);
         look(&mut rig);
         assert_eq!(rig.round(), (1, "evict"));

@@ -1,4 +1,4 @@
-//! A removal from its taint to its end, or its undoing.
+//! Removals from the taint to the deletion of the node, and removals that are undone.
 
 use super::*;
 
@@ -139,7 +139,7 @@ fn only_our_own_marks_are_undone_and_not_once_the_provider_may_have_been_asked()
     assert!(!rig.is_tainted("a") && rig.is_tainted("b"));
     assert_eq!(rig.configure("", "").labels(), ["Draining", "LeavingOtherwise"]);
 
-    // The provider accepts, and lowers the target long before the machine goes.
+    // The provider accepts the removal, and lowers the target long before it deletes the machine.
     rig.pass();
     rig.group.instances[0].terminating = false;
     rig.world.advance("1h");

@@ -1,10 +1,10 @@
-//! A removal whose leader, updater, ConfigMap or review lets it down.
+//! Removals that meet a change of leader, a restart of the updater, an unwritable ConfigMap or a stale review.
 
 use super::{drains::replace, *};
 
 const DELAY: &str = "delay-deletion.cluster-autoscaler.kubernetes.io/lb";
 
-/// Takes the removal of `a` through each of its steps, and stops at this one.
+/// Takes the removal of node `a` through its steps, and stops at `step`.
 fn removal_at(step: Step) -> Rig {
     let mut rig = two_nodes("delayAfterTaint: 5s");
     rig.app("web", "100m", &["a", "b"]).world.add(pod("logs").owned_by("DaemonSet", "logs").running_on("a"));
@@ -53,7 +53,7 @@ fn at_every_step_a_new_leader_undoes_or_finishes_a_removal() {
         };
         assert_eq!((label, rig.is_tainted("a"), rig.group.target), expected, "{step:?}");
 
-        // Either way the node goes in the end, and no other does.
+        // In both cases node `a` is removed in the end, and no other node is.
         for _ in 0..6 {
             rig.world.advance("5s");
             rig.pass();
@@ -66,7 +66,7 @@ fn at_every_step_a_new_leader_undoes_or_finishes_a_removal() {
 #[test]
 fn a_drain_goes_on_after_a_restart_of_the_updater() {
     let mut rig = removal_at(Step::DrainNode);
-    // The updater ends with its plan in hand, and the planner outlives it.
+    // The updater stops before it carries out its plan, and the planner outlives the updater.
     drop(rig.planner.step(rig.world.inputs(&rig.facts), Task::UpdatePods(PodScope::AllPods)));
     rig.world.advance("1m");
     assert_eq!((rig.labels()[0], rig.evictions()), ("Draining", vec!["web-0".to_owned()]));

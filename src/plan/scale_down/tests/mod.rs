@@ -15,7 +15,7 @@ use crate::{
     plan::{Facts, GroupListing, Outcome, PodEffect, PodScope, Task, WebhookProbe, tests::listing_of},
 };
 
-/// Nodes of 4 cores in one group, whose every call succeeds. Evicted pods stay in the cache.
+/// One group of 4-core nodes, in which every call succeeds. Evicted pods stay in the cache.
 struct Rig {
     world: World,
     group: NodeGroup,
@@ -36,7 +36,8 @@ struct Pass {
 }
 
 impl Rig {
-    /// `rules` are further keys of `scaleDown`. Unless they say otherwise, nothing is waited for.
+    /// `rules` are extra keys of `scaleDown`. By default the unneeded time and the delays after a taint or a failure
+    /// are 0.
     fn new(nodes: &[&str], rules: &str) -> Self {
         let mut world = World::default();
         let instances = nodes.iter().map(|name| Instance {

@@ -1,4 +1,4 @@
-//! Which nodes stay, and when the others begin to go.
+//! Which nodes stay, and when the removal of the others begins.
 
 use super::*;
 
@@ -150,8 +150,8 @@ fn room_is_kept_for_pods_that_will_grow_in_place_or_outgrow_their_node() {
 
     let mut rig = two_nodes("");
     rig.app("web", "400m", &["b", "b"]).world.add(vpa("web").recommends("app", "1500m", "250Mi"));
-    assert_eq!(rig.message("a"), "its room is needed by pod shop/web-0, which is to outgrow its own node");
-    // It will never be evicted, so it has no claim.
+    assert_eq!(rig.message("a"), "its room is needed by pod shop/web-0, which will outgrow its own node");
+    // These pods will never be evicted, so no node is kept for them.
     rig.world.add(vpa("web").recommends("app", "1500m", "250Mi").with("spec.updatePolicy.minReplicas", 3));
     assert_eq!(rig.labels()[0], "Draining");
 }

@@ -1,4 +1,4 @@
-//! Sorts a group's instances into those that work, those on their way and those that never will be.
+//! Classifies a group's instances as ready, starting, unready, not yet registered or failed.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -15,21 +15,23 @@ use crate::{
 #[derive(Default)]
 pub struct GroupMembers<'a> {
     pub ready: Vec<Member<'a>>,
-    /// Registered, but not yet all that the template promises.
+    /// The nodes that have registered, but are not Ready yet or still lack something that the template has.
     pub starting: Vec<Member<'a>>,
     pub unready: Vec<Member<'a>>,
-    /// Asked for, and neither registered nor overdue.
+    /// How many nodes have been ordered, and are neither registered nor overdue.
     pub unregistered: u32,
-    /// When the first of those on their way is given up.
+    /// The earliest time at which an unregistered or starting node times out.
     pub deadline: Option<Timestamp>,
-    /// What one of the starting members is waiting for.
+    /// A message that says what one of the starting nodes still lacks.
     pub awaited: Option<String>,
+    /// The instances that name a node which is not in the cache, each with the time when that was first seen.
     pub missing: BTreeMap<Name, Timestamp>,
     pub failures: Vec<FailedInstance>,
-    /// How many of the target will never register, and the instances among them that can be removed.
+    /// How many nodes of the target size will never register.
     pub never_registering: u32,
+    /// The failed instances that plimsoll may remove.
     pub to_remove: Vec<Name>,
-    /// The target without what can be taken back of those.
+    /// The target size without `to_remove`, and without the instances that timed out or failed before they appeared.
     pub target_without_failed: u32,
 }
 
@@ -40,7 +42,7 @@ pub struct Member<'a> {
 }
 
 pub struct FailedInstance {
-    /// Each is counted against the group once.
+    /// Identifies the failure, so that each failure backs the group off only once.
     pub id: Name,
     pub reason: BackoffReason,
     pub cause: String,
@@ -51,6 +53,7 @@ pub struct InstanceClassifier<'a, 'b> {
     pub settings: &'b NodeSettings,
     pub group: &'b NodeGroup,
     pub record: &'b GroupRecord,
+    /// The template that a starting node is compared with.
     pub expected: Option<&'b NodeTemplate>,
     pub now: Timestamp,
 }
@@ -72,7 +75,8 @@ impl<'a> InstanceClassifier<'a, '_> {
             }
         }
 
-        // The part of the target that has no instance yet. A replacement waits for its predecessor to go.
+        // The part of the target that has no instance yet. It is not overdue while an instance is terminating, because
+        // a provider may wait for that instance to go before it creates the next.
         let not_yet_created = group.target.saturating_sub(present.len() as u32);
         let (id, deadline) =
             (Name::from(format!("target {}", group.target)), after(raised, self.provision_time()));
@@ -99,10 +103,10 @@ impl<'a> InstanceClassifier<'a, '_> {
             members.note_deadline(deadline);
         }
         members.never_registering += given_up;
-        // Counting instances, and not lowering the target by a number, makes a second try harmless.
+        // The new target is counted from the instances, not subtracted from the old target, so a retry is harmless.
         members.target_without_failed =
             group.target.min((present.len() - members.to_remove.len()) as u32 + not_yet_created - given_up);
-        // What a rollout surges adds no room.
+        // The extra machines of a rollout replace others, so nothing beyond the target counts as upcoming.
         members.unregistered =
             members.unregistered.min(group.target.saturating_sub(members.registered() as u32));
         members
@@ -115,7 +119,7 @@ impl<'a> InstanceClassifier<'a, '_> {
         since: Timestamp,
     ) {
         let (id, mut deadline) = (&instance.id, after(since, self.provision_time()));
-        // The node may be a moment behind its machine in the cache, or it may have been deleted.
+        // The cache may show the node a moment later than the provider does, or the node may have been deleted.
         if instance.node.is_some() && self.now < deadline {
             let noticed = self.record.missing.get(id).copied().unwrap_or(self.now);
             members.missing.insert(id.clone(), noticed);
@@ -129,7 +133,7 @@ impl<'a> InstanceClassifier<'a, '_> {
                 members.unregistered += 1;
                 return members.note_deadline(deadline);
             }
-            // It had a node, so it is no failure to scale up, and it may be another cluster's.
+            // The instance did register, so this is no failed scale-up. Its node may be in another cluster.
             (_, Some(_)) => return members.never_registering += 1,
             (None, None) => {
                 let progress =
@@ -172,7 +176,7 @@ impl<'a> InstanceClassifier<'a, '_> {
         }
     }
 
-    /// What shows that a node has not started, however old it is.
+    /// Returns the evidence that a node of any age has not finished starting, as a predicate of the node.
     fn unready_reason(&self, Member { node, is_outdated }: Member) -> Option<String> {
         let declared = self
             .group
@@ -191,8 +195,9 @@ impl<'a> InstanceClassifier<'a, '_> {
         }
     }
 
-    /// Plugins lift their taints and add their labels and drivers after a node turns Ready. Which
-    /// they are need not be known: a node that was just ordered is held to its template.
+    /// Returns something in the template that a newly ordered node still lacks. Plugins remove their taints and add
+    /// their labels and drivers after a node turns Ready. Comparing with the template avoids having to know each
+    /// plugin.
     fn difference_from_template(&self, node: &Node, created: Timestamp) -> Option<String> {
         let NodeTemplate { labels, taints: expected_taints, allocatable, drivers, model, .. } =
             self.expected?;
@@ -258,9 +263,9 @@ fn advertises(node: &Node, device: &ResourceName) -> bool {
     node.allocatable.iter().any(|(name, count)| count > 0 && (name == device || is_shared_gpu(name.as_str())))
 }
 
-/// A node that is unready later than this has broken down, which is no failure to scale up.
+/// A node that is unready this long after its start-up deadline has broken down, which is not a failed scale-up.
 const STARTUP_FAILURE_WINDOW: SignedDuration = SignedDuration::from_mins(5);
-/// After this, a taint that is not known to be for start-up is taken to be the group's own.
+/// After this long, an unknown taint is treated as a permanent taint of the group.
 const UNKNOWN_TAINT_TIMEOUT: SignedDuration = SignedDuration::from_mins(5);
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(2);
 const CACHE_LAG: SignedDuration = SignedDuration::from_secs(20);

@@ -1,4 +1,4 @@
-//! What one node group can deliver: the nodes on their way, and those that it could add.
+//! The nodes that one group can supply: those that are on their way, and those that could be ordered.
 
 mod members;
 mod record;
@@ -29,22 +29,25 @@ use crate::{
     state::{AddableNode, Backoff, GroupRecord, NodeTemplate},
 };
 
+/// A group as a source of nodes for the packer. Other modules refer to a supply by its index in the list of supplies.
 pub struct GroupSupply<'a> {
     pub group: &'a NodeGroup,
     pub members: GroupMembers<'a>,
     pub record: GroupRecord,
-    /// The failure that this pass has found.
+    /// The back-off that began in this pass.
     pub new_backoff: Option<Backoff>,
     pub template: Option<NodeTemplate>,
     /// Has one entry if the group does not span zones, and none if the group has no template.
     zones: Vec<Zone>,
-    /// Starting members that run nothing yet, as they will be. Like the unregistered ones, each
-    /// enters the layout only when a pod needs it, so that a later pass repeats this one's packing.
+    /// The starting nodes that run only per-node pods, as they will be once started. Like an unregistered node, each
+    /// enters the projection only when a pod needs it, so that a later pass repeats this pass's packing.
     idle: Vec<Host>,
+    /// The unregistered nodes that the plan has not used yet.
     unregistered: u32,
+    /// The nodes that this plan orders.
     ordered: u32,
     names_used: u32,
-    /// What rules out ordering, other than a size.
+    /// The back-off or bad health that forbids ordering from this group.
     blocking_limits: Vec<ScaleUpLimit>,
     pub next_nodes: Vec<NextNode>,
 }
@@ -56,7 +59,7 @@ struct Zone {
     members: u32,
 }
 
-/// A node that the layout could be given next.
+/// A node that the packer could add to the projection next.
 pub struct NextNode {
     pub host: Host,
     pub origin: Origin,
@@ -65,6 +68,7 @@ pub struct NextNode {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
+    /// A registered node that is still starting, by its index in `GroupSupply::idle`.
     Starting(usize),
     Unregistered,
     ToOrder,
@@ -123,7 +127,7 @@ impl<'a> GroupSupply<'a> {
         let Self { members, record, .. } = self;
         let is_backed_off = record.backoff.as_ref().is_some_and(|backoff| now < backoff.until);
         let new_failure = members.failures.iter().find(|failure| !record.blamed.contains(&failure.id));
-        // An old failure that takes the place of a new order must not lead to a loop of orders.
+        // If an old failure makes a new order be withdrawn, back off again. Otherwise the order would repeat for ever.
         if let Some(failure) =
             new_failure.or(members.failures.first().filter(|_| must_withdraw && !is_backed_off))
         {
@@ -149,7 +153,7 @@ impl<'a> GroupSupply<'a> {
         );
     }
 
-    /// Puts on a new member, and on each idle starting one, the pods that every node gets.
+    /// Builds `zones` and `idle`, with the DaemonSet and static pods that each of those nodes will run.
     fn add_per_node_pods(&mut self, cluster: &Cluster, settings: &NodeSettings, daemons: &[IncomingPod]) {
         let Some(template) = &self.template else { return };
         let statics: Vec<_> = template
@@ -189,7 +193,7 @@ impl<'a> GroupSupply<'a> {
         let idle = self.members.starting.iter().filter(|member| is_idle(cluster, member.node));
         self.idle = idle.map(|member| with_per_node_pods(self.once_started(member.node, settings))).collect();
 
-        // If the newest member did not go to the emptiest zone, the next will not either.
+        // If the newest member went to a zone that was not the emptiest, assume that the next one goes there too.
         let newest = members()
             .max_by_key(|member| (member.node.created, &member.node.name))
             .and_then(|member| member.node.labels.get(Node::ZONE));
@@ -201,7 +205,7 @@ impl<'a> GroupSupply<'a> {
         }
     }
 
-    /// A starting member as it will be.
+    /// Returns a starting node as it will be once it has started.
     pub fn once_started(&self, node: &Node, settings: &NodeSettings) -> Node {
         let mut node = Node { ready: true, ..node.clone() };
         let Some(template) = &self.template else { return node };
@@ -214,17 +218,18 @@ impl<'a> GroupSupply<'a> {
         node
     }
 
-    /// Any new member, to judge the group by.
+    /// One node of each kind that the group can supply, for checking whether the group suits a pod.
     pub fn sample_nodes(&self) -> impl Iterator<Item = &Host> {
         let starting = self.next_nodes.iter().filter(|next| matches!(next.origin, Origin::Starting(_)));
         self.zones.iter().map(|zone| &zone.host).chain(starting.map(|next| &next.host))
     }
 
-    /// The member that would come after those that the plan uses.
+    /// The new node that would follow those that the plan uses.
     pub fn next(&self) -> Option<&Host> {
         self.next_nodes.last().map(|next_node| &next_node.host)
     }
 
+    /// Uses the node at this index of `next_nodes`.
     pub fn take(&mut self, next_node: usize, totals: &mut ClusterTotals) -> (Host, Origin) {
         let NextNode { host, origin, zone_index } = self.next_nodes.swap_remove(next_node);
         match origin {
@@ -240,7 +245,8 @@ impl<'a> GroupSupply<'a> {
         (host, origin)
     }
 
-    /// One starting member of each zone, and then a new one. Clouds put that in their emptiest zone.
+    /// Offers one idle starting node from each zone, and then a new node in the emptiest zone, where a cloud would put
+    /// it.
     fn refresh_next_nodes(&mut self) {
         self.next_nodes.clear();
         let zone = |host: &Host| host.node.labels.value(Node::ZONE).cloned();
@@ -278,7 +284,7 @@ impl<'a> GroupSupply<'a> {
         Node { labels: node.labels.overlaid(&keys.map(|key| (key, name.clone())).collect()), name, ..node }
     }
 
-    /// All that forbids ordering one more node.
+    /// Every limit that forbids ordering one more node.
     pub fn limits(&self, totals: &ClusterTotals) -> Vec<ScaleUpLimit> {
         let full = (self.headroom() == 0).then_some(ScaleUpLimit::GroupMaximum(self.group.max));
         let reached = self.next().into_iter().flat_map(|next| totals.limits(&next.node.capacity));
@@ -291,12 +297,12 @@ impl<'a> GroupSupply<'a> {
         next.map_or(0, |next| self.headroom().min(totals.room(&next.node.capacity)))
     }
 
-    /// The nodes on their way that the plan has not used yet.
+    /// How many of the nodes on their way the plan has not used yet.
     pub fn unused(&self) -> u32 {
         self.unregistered + self.idle.len() as u32
     }
 
-    /// The members that exist or that the plan uses.
+    /// The group's size with the plan's orders, and without the unused nodes on their way.
     pub fn size_in_use(&self) -> u32 {
         self.group.target.saturating_add(self.ordered).saturating_sub(self.unused())
     }
@@ -332,8 +338,8 @@ impl<'a> GroupSupply<'a> {
         })
     }
 
-    /// A new member of each zone, if one is on its way or its size would allow one. A back-off
-    /// passes, and must not change the size of pods meanwhile.
+    /// A new node for each zone, if a node is on its way or the size limits allow one more. Back-offs are ignored,
+    /// because they are temporary and must not change the size of pods.
     pub fn addable(&self, totals: &ClusterTotals) -> impl Iterator<Item = AddableNode> {
         let is_allowed = |node: &Node| self.headroom() > 0 && totals.allows_size(&node.capacity);
         let coming =
@@ -349,6 +355,7 @@ impl<'a> GroupSupply<'a> {
     }
 }
 
+/// Whether the node runs only DaemonSet and static pods.
 pub fn is_idle(cluster: &Cluster, node: &Node) -> bool {
     cluster.pods_on(&node.name).all(|pod| pod.is_per_node())
 }

@@ -8,6 +8,7 @@ use crate::{
     state::{Backoff, BackoffReason, GroupRecord, Order},
 };
 
+/// Records that plimsoll has raised a group's target size to `to`.
 pub fn note_resize(record: &mut GroupRecord, resized: &NodeGroup, to: u32, now: Timestamp) {
     let from = resized.target;
     if record.grown_from.is_none() {
@@ -19,14 +20,14 @@ pub fn note_resize(record: &mut GroupRecord, resized: &NodeGroup, to: u32, now: 
     note_order(record, to, now);
 }
 
-/// Notes that nodes are on their way toward this target, whoever asked for them.
+/// Records that nodes are on their way to reach this target size, whoever ordered them.
 pub(super) fn note_order(record: &mut GroupRecord, target: u32, now: Timestamp) {
     let earlier = record.order.unwrap_or(Order { opened: now, raised: now, target });
     record.order =
         Some(Order { raised: if target > earlier.target { now } else { earlier.raised }, target, ..earlier });
 }
 
-/// The pause doubles with each failure, but not with one that comes during a pause.
+/// The back-off doubles with each failure, unless the failure comes during a back-off.
 pub fn back_off(
     record: &mut GroupRecord,
     settings: &NodeSettings,

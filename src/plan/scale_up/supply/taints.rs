@@ -1,11 +1,11 @@
-//! Which taints say something about a group, and which only about how one node is doing.
+//! Tells a group's permanent taints from those that only describe the current state of one node.
 
 use crate::{
     config::NodeSettings,
     model::{Name, Taint},
 };
 
-/// One that a node has until it can take pods.
+/// Whether a node has this taint only until it is ready for pods.
 pub fn is_start_up(taint: &Taint, settings: &NodeSettings) -> bool {
     let prefixes = [
         "node.kubernetes.io/not-ready",
@@ -13,12 +13,12 @@ pub fn is_start_up(taint: &Taint, settings: &NodeSettings) -> bool {
         "startup-taint.cluster-autoscaler.kubernetes.io/",
         "ignore-taint.cluster-autoscaler.kubernetes.io/",
     ];
-    // Cloud controllers and Cluster API use the first ending; Cilium and CSI drivers the second.
+    // Cloud controllers and Cluster API use the first suffix; Cilium and CSI drivers use the second.
     ["/uninitialized", "/agent-not-ready"].iter().any(|suffix| taint.key.ends_with(suffix))
         || has_any_prefix(taint, &prefixes, &settings.startup_taints)
 }
 
-/// One that the next node will not keep.
+/// Whether this is a start-up or status taint, which the group's next node will not keep.
 pub fn is_temporary(taint: &Taint, settings: &NodeSettings) -> bool {
     let prefixes = [
         "node.kubernetes.io/",

@@ -1,4 +1,5 @@
-//! What a group's next node will look like: learnt from its members, or else as it is declared.
+//! The template of a group's next node. It is learnt from the group's nodes, or else built from what the provider
+//! declares.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,8 +17,8 @@ use crate::{
     state::NodeTemplate,
 };
 
-/// `None` unless both CPU and memory are declared. What the declaration leaves out is taken, where
-/// that is safe, from the cluster's node of the nearest size.
+/// Builds a template from the provider's declaration, which must include both CPU and memory. Missing values are taken,
+/// where that is safe, from the Ready node with the most similar amount of memory.
 pub fn declared(cluster: &Cluster, settings: &NodeSettings, group: &NodeGroup) -> Option<NodeTemplate> {
     let Declared { capacity, labels, zones, taints, attach_limits, .. } = &group.declared;
     let memory = capacity.amount(Resource::Memory).filter(|_| capacity.get(Resource::Cpu).is_some())?;
@@ -27,7 +28,7 @@ pub fn declared(cluster: &Cluster, settings: &NodeSettings, group: &NodeGroup) -
     capacity.set(ResourceName::Pods, capacity.get(ResourceName::Pods).unwrap_or(Quantity::from_count(110)));
 
     let mut allocatable = capacity.clone();
-    // A peer's reservation counts only up to what kubelets plausibly keep back.
+    // A peer's kubelet reservation counts only up to a tenth of the CPU and a quarter of the memory.
     for (resource, kubelet_default, max_reserved_divisor) in
         [(Resource::Cpu, 0, 10), (Resource::Memory, 100 << 20, 4)]
     {
@@ -45,7 +46,7 @@ pub fn declared(cluster: &Cluster, settings: &NodeSettings, group: &NodeGroup) -
     if !attach_limits.is_empty() {
         drivers.get_or_insert_default().limits.extend(attach_limits.clone());
     }
-    // What another node lacks says nothing of this group, whose first node will tell.
+    // A peer without a required driver says nothing about this group. Assume the driver until a node shows otherwise.
     for driver in cluster.required_drivers() {
         drivers.get_or_insert_default().limits.entry(driver.clone()).or_default();
     }
@@ -80,8 +81,8 @@ fn zone_aliases(cluster: &Cluster, declared: &Labels, peer: Option<&Node>) -> La
         .collect()
 }
 
-/// `None` if no member has anything to teach. `expected` is what was thought until now, and
-/// `earlier` what was last learnt, even under another shape.
+/// Builds a template from the group's nodes, or returns `None` if no node is suitable. `expected` is the template so
+/// far, and `earlier` is the last learnt template, even if the group has changed its shape since.
 pub fn learnt(
     cluster: &Cluster,
     settings: &NodeSettings,
@@ -103,7 +104,7 @@ pub fn learnt(
             (Some(node), Some(expected)) => return Some(corrected_by_starting_node(expected, node)),
             (Some(node), None) => samples.push(node.clone()),
             (None, Some(_)) => return None,
-            // Members of an earlier shape are better than no idea at all.
+            // Nodes of an earlier shape are better than no template.
             (None, None) => samples.extend(members.ready.iter().map(|member| member.node.clone())),
         }
     }
@@ -119,7 +120,8 @@ pub fn learnt(
     let mut taints: Vec<_> = permanent_taints(&model.taints, settings)
         .filter(|taint| samples.iter().all(|node| node.taints.contains(taint)))
         .collect();
-    // A change to a member that is already known was made by hand, unless it is a driver's label.
+    // If the template was learnt from this same node, any later change to the node was made by hand and is ignored. The
+    // exception is a topology label that a driver has added.
     if let Some(known) = earlier.filter(|earlier| earlier.model.as_ref() == Some(&model.name)) {
         labels = known
             .labels
@@ -173,7 +175,7 @@ pub fn learnt(
     })
 }
 
-/// A member that is still starting shows its true size and labels, but not yet what it will lack.
+/// A starting node already shows its true size and labels. Whatever it lacks may still come, so nothing is removed.
 fn corrected_by_starting_node(expected: &NodeTemplate, node: &Node) -> NodeTemplate {
     let mut template = expected.clone();
     for (known, seen) in
@@ -193,7 +195,7 @@ fn corrected_by_starting_node(expected: &NodeTemplate, node: &Node) -> NodeTempl
     template
 }
 
-/// A device comes and goes with its plugin, so one node's word on it is not the last.
+/// A device comes and goes with its plugin, so its count is taken from all the sample nodes and not from one.
 fn allocatable(
     model: &Node,
     samples: &[&Node],

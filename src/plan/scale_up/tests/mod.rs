@@ -13,13 +13,13 @@ use crate::{
     plan::Planner,
 };
 
-/// A cluster with groups, and the part of a scaler that remembers and resizes.
+/// A cluster with node groups, and a stand-in for the scaler that stores the state and resizes the groups.
 struct Rig {
     world: World,
     groups: Vec<NodeGroup>,
 }
 
-/// A group at zero whose nodes are declared to be like this one.
+/// An empty group whose declared node is `like`.
 fn group(id: &str, like: Draft) -> NodeGroup {
     let Node { labels, taints, capacity, .. } = serde_json::from_value(like.0).unwrap();
     let declared = Declared {
@@ -77,7 +77,7 @@ impl Rig {
         self
     }
 
-    /// Registers a node, as of now, for a part of the first group's target or else beyond it.
+    /// Registers a new node in the first group, and raises the group's target if it has no room for the node.
     fn join(&mut self, name: &str, node: Draft) -> &mut Self {
         self.world.add(
             node.named(name)
@@ -107,14 +107,14 @@ impl Rig {
     /// One pass, carried out.
     fn pass(&mut self) -> Plan {
         self.world.settings.nodes.cluster_api.enabled = true;
-        // Each pass is a new leader's, and so rests on nothing but what is stored.
+        // Each pass uses a new planner, so it depends only on the stored state.
         let mut planner = Planner::new(&self.world.cluster, self.world.now);
         let plan = planner.scale_up(&self.world, &mut self.groups);
         self.world.store(planner.state());
         plan
     }
 
-    /// The resizes of one pass. The pass after it must add nothing.
+    /// Returns the resizes of one pass, and checks that the next pass orders nothing more.
     fn growth(&mut self) -> Vec<String> {
         let plan = self.pass();
         assert_eq!(self.pass().scale_ups, [], "ordered twice");
@@ -123,7 +123,7 @@ impl Rig {
         resizes.map(|(group, from, to)| format!("{group} {from}->{to}")).collect()
     }
 
-    /// The label and the words of the last answer of one pass.
+    /// The label and the message of the last answer of one pass.
     fn answer(&mut self) -> String {
         let (_, answer) = self.pass().answers.pop().unwrap();
         format!(

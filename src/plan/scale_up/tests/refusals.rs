@@ -75,7 +75,7 @@ fn a_problem_that_no_group_can_solve_is_reported_without_naming_a_group() {
         ),
         (
             pod("").annotated(demand::DELAY_ANNOTATION, "10m"),
-            "Delayed: cluster-autoscaler.kubernetes.io/pod-scale-up-delay delays that until 2026-01-01T09:10:00Z",
+            "Delayed: cluster-autoscaler.kubernetes.io/pod-scale-up-delay delays scale-up until 2026-01-01T09:10:00Z",
         ),
         (pod("").with_yaml(terms, pinned), "PinnedToNode: its node affinity (metadata.name=a)"),
         (pod("").mounting("absent"), "ClaimMissing: PersistentVolumeClaim absent does not exist"),

@@ -1,4 +1,4 @@
-//! What a new node is taken to look like.
+//! How the template of a group's next node is built.
 
 use super::*;
 
@@ -89,7 +89,11 @@ fn a_group_that_spans_zones_is_expected_to_even_them_out() {
     let in_zone = |zone| {
         pod("").requests("3", "1Gi").with_yaml("spec.nodeSelector", &format!("{{{}: {zone}}}", Node::ZONE))
     };
-    assert!(rig.pending(1, in_zone("a")).answer().contains("which spans zones and should add it in b"));
+    assert!(
+        rig.pending(1, in_zone("a"))
+            .answer()
+            .contains("spans zones, and its next node, which is expected in b")
+    );
     assert_eq!(rig.pending(1, in_zone("b")).pass().scale_ups[0].from, 3);
 }
 
@@ -114,7 +118,7 @@ fn global(kind: &str, name: &str) -> Draft {
     object("storage.k8s.io/v1", kind, name).with("metadata.namespace", "")
 }
 
-/// A pod that waits with a volume of the driver `disks`, beside an empty node without that driver.
+/// Adds a pending pod with a volume of the driver `disks`, and an empty node without that driver.
 fn with_a_bare_node(rig: &mut Rig) {
     rig.bound_claim("data", "{csi: {driver: disks, volumeHandle: one}}");
     rig.world
@@ -178,5 +182,8 @@ fn a_group_that_does_not_balance_its_zones_is_not_grown_for_its_emptiest_zone() 
             pod("").requests("3", "1Gi").with_yaml("spec.nodeSelector", &format!("{{{}: a}}", Node::ZONE)),
         )
         .answer();
-    assert!(answer.contains("should add it in b") && answer.contains("a group for each zone"), "{answer}");
+    assert!(
+        answer.contains("which is expected in b") && answer.contains("a group for each zone"),
+        "{answer}"
+    );
 }
