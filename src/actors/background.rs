@@ -19,7 +19,7 @@ impl<T> Default for Background<T> {
 }
 
 impl<T: Send + 'static> Background<T> {
-    /// Starts a call and waits briefly for it, unless an earlier one has not been collected.
+    /// Starts a call and waits briefly for it to finish. Does nothing if an earlier call has not been collected.
     pub async fn start(&mut self, call: impl Future<Output = T> + Send + 'static) {
         if self.0.is_none() {
             let finished = CancellationToken::new();
@@ -33,7 +33,7 @@ impl<T: Send + 'static> Background<T> {
         }
     }
 
-    /// Never ends if there is no call.
+    /// Never completes if no call has been started.
     pub async fn until_finished(&self) {
         match &self.0 {
             Some(call) => call.finished.cancelled().await,
@@ -45,7 +45,7 @@ impl<T: Send + 'static> Background<T> {
         self.0.is_some()
     }
 
-    /// The result, if the call has finished.
+    /// Takes the result, if the call has finished. A panic in the call is resumed here.
     pub async fn collect(&mut self) -> Option<T> {
         let call = self.0.take_if(|call| call.finished.is_cancelled())?;
         match call.task.await {

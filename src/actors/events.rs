@@ -1,4 +1,5 @@
-//! Kubernetes events: queued without waiting, and not repeated while they say the same.
+//! Writes Kubernetes events from a queue, so that no caller waits. An event with the same object, reason and message as
+//! a recent event is skipped.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -24,18 +25,20 @@ use crate::{
     model::{Key, Name, Node, Pod, truncated},
 };
 
+/// The sending side of the event queue. When the queue is full, new events are dropped.
 #[derive(Clone)]
 pub struct Events {
     queue: mpsc::Sender<Event>,
     actions: watch::Receiver<VecDeque<PastAction>>,
 }
 
+/// The receiving side of the event queue, which writes to the API server.
 pub struct Queue {
     events: mpsc::Receiver<Event>,
     actions: watch::Sender<VecDeque<PastAction>>,
 }
 
-/// An event that tells of something done, or tried, to a pod, a node or a group.
+/// An event that records an action, or an attempted action, on a pod, a node or a node group.
 #[derive(Clone)]
 pub struct PastAction {
     pub at: Timestamp,
@@ -65,7 +68,7 @@ impl Events {
         (Self { queue, actions: actions.subscribe() }, Queue { events, actions })
     }
 
-    /// The newest first.
+    /// The actions that the dashboard lists, newest first.
     pub fn recent_actions(&self) -> Vec<PastAction> {
         self.actions.borrow().iter().cloned().collect()
     }
@@ -78,7 +81,8 @@ impl Events {
         self.send(Event::new(subject.into(), "Warning", reason, message.to_string()));
     }
 
-    /// A Normal event that the caller knows to be news. Returns whether the queue had room for it.
+    /// Queues a Normal event that is written even if an identical event was written recently. Returns whether the queue
+    /// had room for it.
     pub fn normal_always(
         &self,
         subject: impl Into<InvolvedObject>,
@@ -91,7 +95,7 @@ impl Events {
         })
     }
 
-    /// A Warning that is written even if the same one was written a moment ago.
+    /// Queues a Warning event that is written even if an identical event was written recently.
     pub fn warning_always(
         &self,
         subject: impl Into<InvolvedObject>,
@@ -155,7 +159,7 @@ impl Queue {
     }
 
     fn record_action(&self, Event { subject, reason, message, .. }: &Event) {
-        // The status ConfigMap only repeats what the node is told.
+        // A ScaleDown event on the status ConfigMap duplicates the event on the node.
         if ACTION_REASONS.contains(reason) && (subject.kind, *reason) != (Kind::ConfigMap, "ScaleDown") {
             let action = PastAction {
                 at: Timestamp::now(),
@@ -229,6 +233,7 @@ impl From<&Vpa> for InvolvedObject {
     }
 }
 
+/// Events with these reasons are also kept as recent actions.
 const ACTION_REASONS: &[&str] = &[
     "EvictedByVPA",
     "InPlaceResizedByVPA",
@@ -250,5 +255,6 @@ const MAX_RECENT_ACTIONS: usize = 200;
 const QUEUE_LENGTH: usize = 32_768;
 const MAX_DEDUPLICATION_ENTRIES: usize = 200_000;
 const MAX_MESSAGE_BYTES: usize = 1024;
-/// The API server forgets an event after an hour, and a lasting reason should stay visible.
+/// How long an identical event is skipped. The API server deletes events after an hour, so an event about a lasting
+/// problem must be repeated to stay visible.
 pub const REPEAT_AFTER: Duration = Duration::from_mins(30);

@@ -1,4 +1,4 @@
-//! The one way in which plimsoll ends a pod.
+//! Evicts pods. plimsoll removes a pod in no other way.
 
 use k8s_openapi::{
     api::policy::v1::Eviction,
@@ -12,7 +12,8 @@ use crate::{
     model::{Key, Pod},
 };
 
-/// It is conditional on the UID, as a StatefulSet's next pod has the same name.
+/// The eviction is conditional on the pod's UID, because a StatefulSet's replacement pod has the same name.
+/// `max_grace_period` can only shorten the pod's own grace period.
 pub async fn evict(client: &Client, pod: &Pod, max_grace_period: Option<Interval>) -> Result<(), ApiError> {
     let Key { namespace, name } = &pod.key;
     let grace = max_grace_period.map(Interval::seconds).filter(|max| pod.spec.grace_period > Some(*max));

@@ -1,4 +1,4 @@
-//! Keeps one watch running per kind, for the kinds that the settings call for.
+//! Fills the cache: runs one watch for each kind that the settings need, and polls the objects that cannot be watched.
 
 use std::{future, sync::Arc, time::Duration};
 
@@ -19,13 +19,14 @@ use crate::{
     providers::cluster_api,
 };
 
+/// Watches the kinds that are needed under any settings.
 pub async fn core(context: ActorContext, connection: Connection) {
     let follow = |kinds: &[Kind]| {
         join_all(
             kinds.iter().map(|kind| feed::follow(context.store.clone(), connection.clone(), *kind, None)),
         )
     };
-    // An event counts only if the pod or the controller that it is about is known.
+    // The event watches start last, because an event is ignored unless its pod or controller is in the cache.
     let events = async {
         context.store.until_synced(Kind::CORE).await;
         follow(Kind::EVENTS).await
@@ -33,7 +34,8 @@ pub async fn core(context: ActorContext, connection: Connection) {
     context.stopping.run_until_cancelled(join(follow(Kind::CORE), events)).await;
 }
 
-/// Reviews the rights of each pod that looks like another autoscaler, when it starts and then at intervals.
+/// Checks whether each pod that looks like another autoscaler has an autoscaler's RBAC permissions. The check runs when
+/// such a pod starts, and then periodically.
 pub async fn upstream_accounts(ActorContext { store, client, stopping, .. }: ActorContext) {
     let reviewing = async {
         let (mut reviews, mut last_failure) = (AccountReviews::default(), None);
@@ -41,7 +43,7 @@ pub async fn upstream_accounts(ActorContext { store, client, stopping, .. }: Act
             let upstream_pods_seen = store.snapshot().upstream_news();
             let failure = reviews.refresh(&store, &client).await.err();
             if let Some(error) = failure.as_ref().filter(|_| failure != last_failure) {
-                tracing::warn!(%error, "cannot tell whether a pod that looks like another autoscaler has its rights");
+                tracing::warn!(%error, "cannot tell whether a pod that looks like another autoscaler has an autoscaler's permissions");
             }
             let pause = if failure.is_some() { Duration::from_secs(10) } else { AccountReviews::LIFE };
             last_failure = failure;
@@ -52,8 +54,8 @@ pub async fn upstream_accounts(ActorContext { store, client, stopping, .. }: Act
     stopping.run_until_cancelled(reviewing).await;
 }
 
-/// The providers' kinds are watched only while those are enabled, and Cluster API's in the cluster
-/// that its settings name. `management` is given a client for that cluster.
+/// Watches the kinds that the enabled providers need, and restarts those watches when the settings change. Cluster
+/// API's kinds are watched in the management cluster, and a client for that cluster is published in `management`.
 pub async fn providers(context: ActorContext, own: Connection, management: watch::Sender<Option<Client>>) {
     let watch_targets = |settings: &Option<Arc<Settings>>| {
         let nodes = &settings.as_ref()?.nodes;
@@ -99,8 +101,8 @@ pub async fn providers(context: ActorContext, own: Connection, management: watch
     context.stopping.run_until_cancelled(following).await;
 }
 
-/// Cluster API's templates can be of any kind, and so cannot be watched. A new one is read at once, and all of
-/// them once a minute.
+/// Polls Cluster API's infrastructure templates, which can be of any kind and so cannot be watched. A new template is
+/// read at once, and all templates are read again every minute.
 async fn infrastructure_templates(context: &ActorContext, client: &Client) {
     let (store, mut edits, mut last_full_read) =
         (&context.store, context.settings.subscribe(), Instant::now());
@@ -150,7 +152,8 @@ async fn connect_to_management_cluster(context: &ActorContext, kubeconfig: &str)
     }
 }
 
-/// Asks about a custom target as soon as a VPA names it, and again every recommender interval.
+/// Reads the scale subresource of each custom target as soon as a VPA names the target, and again every recommender
+/// interval.
 pub async fn scales(context: ActorContext) {
     let (mut last, mut dirty_seen) = (None::<Instant>, 0);
     loop {

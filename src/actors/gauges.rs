@@ -1,5 +1,5 @@
-//! The series that the leader's actors replace whole, so that each vanishes with its object, and
-//! all with the leadership.
+//! The leader's gauges. An actor replaces all series of a metric at once, so a series disappears with its object. All
+//! the gauges disappear when this replica stops leading.
 
 use std::collections::BTreeMap;
 
@@ -25,7 +25,7 @@ impl Gauges {
     }
 }
 
-/// A gauge of things by reason. A reason that no longer occurs falls to zero.
+/// A gauge that counts objects by a `reason` label. A reason that no longer occurs is reported as zero.
 pub(super) struct CountsByReason {
     metric: &'static str,
     counts: BTreeMap<&'static str, u32>,

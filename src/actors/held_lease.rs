@@ -1,4 +1,5 @@
-//! The leader's right to act, which runs out by itself.
+//! The leader's permission to write, which expires unless it is renewed, and the heartbeat that shows whether an actor
+//! is making progress.
 
 use std::sync::Arc;
 
@@ -7,11 +8,12 @@ use kube::{Client, client::Body};
 use tokio::{sync::watch, time::Instant};
 use tower::BoxError;
 
-/// Good until a time on the monotonic clock. Once that has passed, nothing revives it.
+/// The Lease as its holder sees it: valid until a deadline on the monotonic clock. Once the deadline has passed, it
+/// cannot be extended.
 #[derive(Clone)]
 pub struct HeldLease(watch::Sender<Instant>);
 
-/// Since when an actor has been at work without a sign of progress, unless it is waiting for work.
+/// The time at which a busy actor last made progress, or `None` while the actor waits for work.
 #[derive(Clone, Default)]
 pub struct Heartbeat(Arc<watch::Sender<Option<Instant>>>);
 
@@ -36,8 +38,8 @@ impl HeldLease {
         self.0.send_replace(Instant::now());
     }
 
-    /// A client that checks the mandate as each write leaves, so that a process which was frozen
-    /// between deciding and acting does nothing when it wakes.
+    /// Wraps a client so that it checks the Lease just before each write. A process that was frozen between deciding
+    /// and acting then writes nothing when it resumes. Every request also counts as progress on `heartbeat`.
     pub fn guard(&self, inner: Client, heartbeat: &Heartbeat) -> Client {
         let (held_lease, heartbeat, namespace) =
             (self.clone(), heartbeat.clone(), inner.default_namespace().to_owned());

@@ -1,4 +1,5 @@
-//! The loops that gather, call a decision and carry it out. They hold timers and I/O, and no rules.
+//! The daemon's loops. Each actor gathers inputs, calls the decision code and carries out the result. Actors contain
+//! timers and I/O, but no decision rules.
 
 mod background;
 pub mod events;
@@ -35,19 +36,20 @@ use crate::{
     feed::Store,
 };
 
-/// What every actor is given.
+/// The handles that every actor needs.
 #[derive(Clone)]
 pub struct ActorContext {
     pub client: Client,
     pub store: Store,
-    /// `None` until valid settings have been read, and nothing acts until then.
+    /// `None` until valid settings have been read. No actor changes anything before then.
     pub settings: watch::Sender<Option<Arc<Settings>>>,
     pub events: Events,
+    /// Cancelled when the actor should finish its work and return.
     pub stopping: CancellationToken,
     pub heartbeat: Heartbeat,
 }
 
-/// What an actor that only the leader runs is given. Its client writes only while the mandate holds.
+/// The context of an actor that runs only on the leader. Its client refuses writes once `held_lease` has expired.
 #[derive(Clone)]
 pub struct LeaderContext {
     pub context: ActorContext,
@@ -68,13 +70,14 @@ impl ActorContext {
         self.settings.borrow().clone()
     }
 
-    /// A plan that was made under earlier settings is not carried out: the edit may be `dryRun`.
+    /// Whether `settings` are still in force. A plan made under older settings must not be carried out, because the
+    /// edit may have turned on `dryRun`.
     fn settings_are_current(&self, settings: &Settings) -> bool {
         self.settings.borrow().as_deref() == Some(settings)
     }
 
-    /// Waits until an interval has passed since `last_pass`, or until `wake`, and returns the settings
-    /// for the next pass. An edit of the interval takes effect at once. `None` means stop.
+    /// Waits until `interval` has passed since `last_pass`, or until `wake` completes, and returns the settings for the
+    /// next pass. A change to the interval takes effect at once. Returns `None` when the actor should stop.
     async fn next_pass(
         &self,
         last_pass: Option<Instant>,
@@ -112,7 +115,7 @@ impl ActorContext {
     }
 }
 
-/// Runs a pass's computing, during which the runtime's other tasks move to another thread.
+/// Runs and times the CPU-bound part of a pass. Meanwhile, the runtime moves its other tasks to another thread.
 fn decide<T>(actor: &'static str, decision: impl FnOnce() -> T) -> T {
     let began = Instant::now();
     let decided = block_in_place(decision);

@@ -1,4 +1,4 @@
-//! The leader's one planner, which the updater and the scaler take turns at.
+//! The leader's single planner, which the updater and the scaler share behind a lock.
 
 use std::sync::Arc;
 
@@ -12,10 +12,10 @@ use crate::{
     plan::{Facts, Inputs, Plan, Planner, Task, WorkCounters},
 };
 
-/// It lasts as long as the leadership, so an actor that is restarted finds the work in flight as it was.
+/// The planner lives as long as this replica leads, so work in flight survives the restart of an actor.
 #[derive(Clone)]
 pub struct SharedPlanner {
-    /// Held only while computing, and never across a call.
+    /// Locked only while computing, and never across an API call.
     planner: Arc<Mutex<Planner>>,
     counters: watch::Sender<WorkCounters>,
     writer: Arc<Mutex<StateWriter>>,
@@ -30,6 +30,7 @@ impl SharedPlanner {
         }
     }
 
+    /// Runs `work` on the locked planner, and wakes the callers of [`Self::until`] if the work counters changed.
     pub async fn with<T>(&self, work: impl FnOnce(&mut Planner) -> T) -> T {
         let mut planner = self.planner.lock().await;
         let outcome = work(&mut planner);
@@ -37,7 +38,7 @@ impl SharedPlanner {
         outcome
     }
 
-    /// `label` names the step in the metric of its duration.
+    /// Runs one planning step. `label` is the `actor` label of `plimsoll_decision_duration_seconds`.
     pub async fn step(
         &self,
         label: &'static str,
@@ -56,6 +57,7 @@ impl SharedPlanner {
         *self.counters.borrow()
     }
 
+    /// Waits until the work counters satisfy `condition`.
     pub async fn until(&self, condition: impl FnMut(&WorkCounters) -> bool) {
         let _ = self.counters.subscribe().wait_for(condition).await;
     }

@@ -1,4 +1,4 @@
-//! Tests that the API server reaches the webhook: all the time, and again before an eviction.
+//! Tests that the API server can reach the webhook. The test runs periodically, and again before evictions.
 
 use std::time::Duration;
 
@@ -39,7 +39,8 @@ pub enum WebhookError {
 /// Whether the webhook is registered.
 pub type RegistrationStatus = watch::Receiver<Result<(), WebhookError>>;
 
-/// Sets a gauge at once, and gives the VPAs a condition when a failure has lasted.
+/// Probes periodically. A failure shows in a gauge at once, and in a condition on the VPAs once it has lasted for
+/// `REPORT_FAILURE_AFTER`.
 pub async fn run(context: LeaderContext, registration: RegistrationStatus) {
     let (mut last, mut failing_since, mut is_reported) = (None, None, false);
     loop {
@@ -81,8 +82,9 @@ pub async fn before_eviction(
     probe(context, registration, "plimsoll-probe").await
 }
 
-/// Has the API server call the webhook, by a dry run that takes no right to create a pod. The field
-/// manager tells the two kinds of probe apart in an audit log.
+/// Makes the API server call the webhook, with a dry-run write of the state ConfigMap that the webhook labels. Using a
+/// ConfigMap avoids the need for permission to create pods. `field_manager` distinguishes periodic probes from probes
+/// before an eviction in an audit log.
 async fn probe(
     context: &ActorContext,
     registration: &RegistrationStatus,
@@ -107,5 +109,5 @@ async fn probe(
 
 const MAX_INTERVAL: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(3);
-/// A Service takes a few seconds to route to a new replica, and that must not rewrite every VPA's status.
+/// A Service takes a few seconds to route to a new replica. So short a failure must not rewrite every VPA's status.
 const REPORT_FAILURE_AFTER: Duration = Duration::from_secs(15);

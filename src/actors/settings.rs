@@ -1,5 +1,5 @@
-//! Applies edits of the settings as they happen, and keeps the last good ones through an edit
-//! that is invalid or leaves them empty.
+//! Applies changes to the settings as they happen. If a change is invalid or leaves the settings empty, the last good
+//! settings stay in force.
 
 use std::{
     path::{Path, PathBuf},
@@ -18,6 +18,7 @@ use crate::{
     state::State,
 };
 
+/// Follows `file` if one is given, and otherwise the settings ConfigMap.
 pub async fn run(context: ActorContext, file: Option<PathBuf>) {
     let following = async {
         match file {
@@ -28,7 +29,7 @@ pub async fn run(context: ActorContext, file: Option<PathBuf>) {
     context.stopping.run_until_cancelled(following).await;
 }
 
-/// An empty file is refused, because a failed export leaves one.
+/// An empty file is refused, because it is probably the output of a command that failed.
 pub fn read_file(path: &Path) -> Result<Settings, SettingsError> {
     let text = files::read_text(path, MAX_FILE_BYTES).map_err(SettingsError::new)?;
     Settings::parse_edit(&text, true)
@@ -63,7 +64,8 @@ async fn follow_config_map(context: &ActorContext) {
     }
 }
 
-/// Keeps a copy of the ConfigMap's settings while they are valid, for a start when they are invalid or missing.
+/// Copies valid settings to the state ConfigMap, so that a replica can still start while the settings ConfigMap is
+/// invalid or missing.
 pub async fn keep_last_good(context: LeaderContext) {
     let keeping = async {
         let mut last_good = context.store.snapshot().last_good_settings().map(str::to_owned);
@@ -73,7 +75,8 @@ pub async fn keep_last_good(context: LeaderContext) {
             if Settings::from_config_map(config_map.as_deref(), has_custom_settings(&context)).is_ok() {
                 let text =
                     config_map.as_ref().and_then(|map| map.data.get(CONFIG_MAP_KEY)).unwrap_or_default();
-                // An older copy is worse than none, so one that is too large is stored as invalid.
+                // An outdated copy is worse than no copy, so settings that are too large are replaced by text that does
+                // not parse.
                 last_good =
                     Some(if text.len() <= MAX_COPY_BYTES { text } else { "too large to keep" }.to_owned());
             }
@@ -92,7 +95,7 @@ pub async fn keep_last_good(context: LeaderContext) {
     context.stopping.run_until_cancelled(keeping).await;
 }
 
-/// Polling sees every way of saving a file, a mounted ConfigMap's swap of links included.
+/// Polls the file, because polling notices every way of saving it, including the symlink swap of a mounted ConfigMap.
 async fn follow_file(context: &ActorContext, path: &Path) {
     let read = || tokio::task::block_in_place(|| read_file(path));
     let mut applied = read();
@@ -101,7 +104,7 @@ async fn follow_file(context: &ActorContext, path: &Path) {
     loop {
         tokio::time::sleep(POLL_INTERVAL).await;
         let latest = read();
-        // An editor empties the file before it writes, so a reading counts only when the next agrees.
+        // An editor empties the file before it writes, so a change is applied only after two reads agree.
         if latest == previous && latest != applied {
             applied = latest.clone();
             apply(context, latest.clone(), None);
@@ -124,7 +127,7 @@ fn apply(context: &ActorContext, read: Result<Settings, SettingsError>, subject:
                     "The last good settings stay in force, and are under settings.yaml in the ConfigMap plimsoll-state"
                 }
                 Some(_) => "The last good settings stay in force",
-                None => "Until this is mended, pods pass untouched and nothing acts",
+                None => "Until this is fixed, pods pass untouched and nothing acts",
             };
             let message = format!("invalid settings: {error} ({consequence}.)");
             tracing::error!("{}", printable(&message));
@@ -138,5 +141,5 @@ fn apply(context: &ActorContext, read: Result<Settings, SettingsError>, subject:
 
 const MAX_COPY_BYTES: usize = 64 << 10;
 const POLL_INTERVAL: Duration = Duration::from_millis(400);
-/// The limit of a ConfigMap.
+/// The same as the size limit of a ConfigMap.
 const MAX_FILE_BYTES: u64 = 1 << 20;

@@ -1,4 +1,4 @@
-//! Writes the state ConfigMap, and reports what could not be read or stored.
+//! Writes the state ConfigMap, and reports records that could not be read or did not fit.
 
 use kube::{
     api::{Patch, PatchParams},
@@ -36,7 +36,8 @@ impl StateWriter {
         let (_, encoded) =
             self.latest.get_or_insert_with(|| (state.clone(), block_in_place(|| state.encode())));
         let is_blank = unreadable.is_empty() && **stored == *state && *state == State::default();
-        // Just after a write, the cache may still show an earlier state that equals this one.
+        // A changed state is always written. Just after a write, the cache may still show an older ConfigMap that
+        // happens to equal the new state.
         let outcome = match !is_changed && (is_blank || *checksum == Some(encoded.checksum())) {
             true => Ok(()),
             false => patch_config_map(context, encoded.patch(unreadable)).await,
@@ -48,7 +49,7 @@ impl StateWriter {
         context.gauges.set("plimsoll_state_saved", outcome.is_ok() && encoded.omissions.is_empty());
         if !encoded.omissions.is_empty() {
             let message = format!(
-                "The ConfigMap is full, and leaves out {}",
+                "The ConfigMap is full, so these records are not saved: {}",
                 joined(encoded.omissions.iter().take(10), "; ")
             );
             is_changed.then(|| tracing::warn!(config_map = State::CONFIG_MAP, "{}", printable(&message)));
@@ -61,9 +62,8 @@ impl StateWriter {
 fn report_unreadable(context: &ActorContext, cluster: &Cluster, unreadable: &[Unreadable]) {
     let Some(first) = unreadable.first() else { return };
     let count = counted(unreadable.len(), "record");
-    let message = format!(
-        "Set aside {count} that could not be read, under the key unreadable.jsonl. The first: {first}"
-    );
+    let message =
+        format!("Moved {count} that could not be read to the key unreadable.jsonl. First error: {first}");
     tracing::warn!(config_map = State::CONFIG_MAP, "{}", printable(&message));
     context.events.warning(state_config_map(cluster), "StateUnreadable", message);
     metrics::counter!("plimsoll_state_unreadable_records_total").increment(unreadable.len() as u64);
@@ -78,7 +78,7 @@ fn state_config_map(cluster: &Cluster) -> InvolvedObject {
     }
 }
 
-/// Sends a merge patch, and creates the ConfigMap if there is none.
+/// Sends a merge patch to the state ConfigMap, and creates the ConfigMap if it does not exist.
 pub async fn patch_config_map(context: &ActorContext, patch: Value) -> Result<(), ApiError> {
     let config_maps = format!("/api/v1/namespaces/{}/configmaps", context.store.snapshot().own_namespace());
     let send = async |options: &PatchParams, patch: &Patch<Value>| {
@@ -88,7 +88,7 @@ pub async fn patch_config_map(context: &ActorContext, patch: Value) -> Result<()
     let (options, patch) = (PatchParams::default(), Patch::Merge(patch));
     match send(&options, &patch).await {
         Err(failure) if failure.is(404) => {
-            // Applying needs a right to this one name only, and creating would need a right to any.
+            // RBAC can restrict a server-side apply to one name, but cannot restrict a create.
             let empty =
                 json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": State::CONFIG_MAP}});
             send(&PatchParams::apply("plimsoll"), &Patch::Apply(empty)).await?;

@@ -1,7 +1,7 @@
-//! Chooses the one replica that acts, by a Lease.
+//! Leader election with a Lease.
 //!
-//! Every write is conditional. No clock is compared with another's: a Lease has expired when this
-//! replica has seen it stand still for its duration, and the holder stops acting well before that.
+//! Every write is conditional, and the clocks of different replicas are never compared. A replica treats the Lease as
+//! expired once it has seen no change to it for the Lease's duration. The holder stops acting well before then.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ pub const LEASE_NAME: &str = "plimsoll";
 pub struct Election {
     leases: Api<Lease>,
     identity: String,
-    /// As last read or written.
+    /// The Lease as it was last read or written.
     lease: Option<Lease>,
 }
 
@@ -36,8 +36,9 @@ impl Election {
         }
     }
 
-    /// Waits for the Lease. `follow` is told of each other replica that is seen to hold it.
+    /// Waits until this replica holds the Lease. Meanwhile, `follow` is called with the identity of the current holder.
     pub async fn acquire(&mut self, mut follow: impl FnMut(&str)) -> HeldLease {
+        // The Lease's resource version, and when that version was first seen.
         let mut last_seen: Option<(Option<String>, Instant)> = None;
         let (mut was_held, mut last_failure) = (false, None);
         loop {
@@ -53,7 +54,7 @@ impl Election {
                 let duration = self.spec().and_then(|spec| spec.lease_duration_seconds).unwrap_or(0);
                 let duration =
                     Duration::from_secs(duration.clamp(LEASE_DURATION_SECONDS, 600).unsigned_abs().into());
-                // A Lease that someone has deleted may still have its holder.
+                // If the Lease was deleted, its last holder may still be acting, so the full duration must pass.
                 let is_free =
                     holder == self.identity || (holder.is_empty() && !(was_held && self.lease.is_none()));
                 if !is_free && since.elapsed() < duration {
@@ -69,12 +70,11 @@ impl Election {
                 Ok(None) => last_failure = None,
                 Err(failure) if failure.is(409) => {}
                 Err(failure) => {
-                    // After an outage the holder gets its whole time again, and so keeps its history.
+                    // After an outage the expiry timer starts again, so that the holder can stay the leader and keep
+                    // its in-memory history.
                     last_seen = None;
                     if last_failure.replace(failure.clone()).as_ref() != Some(&failure) {
-                        tracing::error!(
-                            "cannot take part in the election by the Lease {LEASE_NAME}: {failure}"
-                        );
+                        tracing::error!("cannot use the Lease {LEASE_NAME} for leader election: {failure}");
                     }
                 }
             }
@@ -82,9 +82,9 @@ impl Election {
         }
     }
 
-    /// Renews until that fails for too long, or another has the Lease. Returns why.
+    /// Renews the Lease until renewals have failed for too long or another replica has taken it. Returns the cause.
     pub async fn keep_renewing(&mut self, held_lease: &HeldLease) -> String {
-        let (mut pause, mut cause) = (RENEW_INTERVAL, "this process did not run".to_owned());
+        let (mut pause, mut cause) = (RENEW_INTERVAL, "this process was paused or starved of CPU".to_owned());
         loop {
             let renewal = async {
                 sleep(pause).await;
@@ -108,7 +108,8 @@ impl Election {
         }
     }
 
-    /// Lets a successor start at once. If this fails, it waits for the Lease to expire.
+    /// Releases the Lease, so that a successor can start at once. If this fails, the successor waits for the Lease to
+    /// expire.
     pub async fn release(&mut self) {
         let release = async {
             self.read().await?;
@@ -120,7 +121,8 @@ impl Election {
         }
     }
 
-    /// Returns whether the Lease is still ours. A conflict may be with our own write, whose answer was lost.
+    /// Returns whether this replica still holds the Lease. A conflict does not prove a takeover: it may come from this
+    /// replica's own earlier write, whose response was lost.
     async fn renew(&mut self) -> Result<bool, ApiError> {
         match self.write(true).await {
             Err(failure) if failure.is(409) || failure.is(404) => self.read().await?,
@@ -146,7 +148,8 @@ impl Election {
         Ok(())
     }
 
-    /// Without a version, an update of a Lease creates it, and fails if it exists.
+    /// Writes this replica as the holder, or no holder if `holds` is false. An update without a resource version
+    /// creates the Lease, and fails if the Lease exists.
     async fn write(&mut self, holds: bool) -> Result<(), ApiError> {
         let (now, before) = (Some(MicroTime(Timestamp::now())), self.spec().cloned().unwrap_or_default());
         let is_new_holder = self.holder() != self.identity;
@@ -166,7 +169,7 @@ impl Election {
         };
         let written = self.leases.replace(LEASE_NAME, &Default::default(), &lease).await;
         let written = written.map_err(|error| match ApiError::from(error) {
-            // Another replica has just created it. That is a lost race like any other conflict.
+            // Another replica has just created the Lease. That is a lost race, like any other conflict.
             ApiError::Refused { code: 422, message }
                 if self.lease.is_none() && message.contains("resourceVersion") =>
             {
@@ -183,8 +186,9 @@ async fn with_timeout<T>(call: impl Future<Output = Result<T, ApiError>>) -> Res
     timeout(CALL_TIMEOUT, call).await.unwrap_or_else(|_| Err(ApiError::no_answer(CALL_TIMEOUT)))
 }
 
-/// In seconds. What it has over the mandate is for writes that are still in flight.
+/// The margin over `RENEW_DEADLINE` lets the old leader's writes in flight finish before a successor starts.
 const LEASE_DURATION_SECONDS: i32 = 15;
+/// How long the leader may write after it began its last successful renewal.
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 const RENEW_INTERVAL: Duration = Duration::from_secs(2);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);

@@ -1,4 +1,4 @@
-//! What the daemon's three servers share, and the routes of the probes, the metrics and the webhook.
+//! The state that the daemon's three HTTP servers share, and the routes for health checks, metrics and the webhook.
 
 use std::{
     convert::Infallible,
@@ -36,7 +36,8 @@ pub struct Endpoints {
     pub context: ActorContext,
     pub metrics: PrometheusHandle,
     pub registration: RegistrationStatus,
-    /// A check that fails later, as in an outage, must not take the webhook out of its Service.
+    /// Whether registration has ever succeeded. A later failure, as in an API server outage, must not make this replica
+    /// unready and take the webhook out of its Service.
     pub was_registered: AtomicBool,
     pub supervisor: Supervisor,
     pub role: watch::Receiver<Role>,
@@ -96,7 +97,8 @@ impl Endpoints {
             Ok(review) => reply(StatusCode::OK, "application/json", Full::from(review)),
             Err(error) => text(StatusCode::BAD_REQUEST, format!("not an AdmissionReview: {error}")),
         };
-        // The API server then dials the Service again, and in time reaches only the other replica.
+        // Closing the connection makes the API server reconnect through the Service, which soon routes only to other
+        // replicas.
         if self.draining.is_cancelled() {
             answer.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
@@ -133,7 +135,8 @@ async fn read_body(body: Incoming) -> Result<String, (StatusCode, String)> {
     }
     let length = body.size_hint().upper().unwrap_or(MAX_REVIEW_BYTES as u64);
     let reading = async {
-        // Ordinary reviews are bounded by the number of connections, and never queue behind these.
+        // Only a few large reviews are read at a time, to bound memory. Small reviews never wait for a permit, because
+        // the connection limit already bounds their memory.
         let _permit = if length > LARGE_REVIEW_BYTES { LARGE_REVIEWS.acquire().await.ok() } else { None };
         Limited::new(body, MAX_REVIEW_BYTES).collect().await
     };
@@ -164,7 +167,7 @@ pub(super) fn reply(
     reply
 }
 
-/// The API server takes objects of up to 3 MiB, and a review of an update holds two.
+/// The API server accepts objects of up to 3 MiB, and the review of an update contains two objects.
 const MAX_REVIEW_BYTES: usize = 7 << 20;
 const BODY_DEADLINE: Duration = Duration::from_secs(5);
 const LARGE_REVIEW_BYTES: u64 = 128 << 10;

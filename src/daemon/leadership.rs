@@ -22,8 +22,10 @@ use crate::{
 
 #[derive(Clone, Default)]
 pub enum Role {
+    /// Not leading, and no leader is known.
     #[default]
     Candidate,
+    /// Holds the leader's identity from the Lease.
     Follower(String),
     Leader {
         gauges: Gauges,
@@ -36,12 +38,14 @@ pub struct Leadership {
     pub supervisor: Supervisor,
     pub role: watch::Sender<Role>,
     pub registration: RegistrationStatus,
+    /// A client for Cluster API's management cluster, while that provider is enabled.
     pub management: watch::Receiver<Option<Client>>,
     pub config_file: Option<PathBuf>,
 }
 
 impl Leadership {
-    /// On `draining` the actors finish under the Lease, which is then handed over.
+    /// Takes part in the election until `draining` is cancelled. A leader then keeps renewing the Lease while its
+    /// actors finish, and releases the Lease afterwards.
     pub async fn run(self, draining: CancellationToken) {
         let mut election =
             Election::new(self.context.client.clone(), self.context.store.snapshot().own_namespace());

@@ -1,4 +1,4 @@
-//! The addresses that flags name.
+//! Parses and binds the addresses of the `--*-listen` flags.
 
 use std::{fmt, str::FromStr};
 
@@ -20,7 +20,7 @@ impl ListenAddress {
 
     pub(super) async fn bind(&self, flag: &'static str) -> Result<TcpListener, DaemonError> {
         let bound = match &*self.host {
-            // The first serves IPv4 as well; the second is for hosts without IPv6.
+            // `::` accepts IPv4 connections as well. `0.0.0.0` is the fallback for hosts without IPv6.
             "" => match TcpListener::bind(("::", self.port)).await {
                 Err(_) => TcpListener::bind(("0.0.0.0", self.port)).await,
                 bound => bound,

@@ -1,4 +1,4 @@
-//! `plimsoll run`: starts everything in order, watches over it, and stops it cleanly.
+//! `plimsoll run`: starts the daemon's tasks in order, supervises them, and shuts them down cleanly.
 
 mod certificate;
 mod dashboard;
@@ -39,6 +39,7 @@ use crate::{
     model::Name,
 };
 
+/// The flags of `plimsoll run`.
 pub struct Options {
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
@@ -66,8 +67,8 @@ pub enum DaemonError {
     TaskEnded(String),
 }
 
-/// Runs until SIGTERM or SIGINT, or until a server or a watch dies, which ends the process so that
-/// it restarts.
+/// Runs until SIGTERM or SIGINT. If a server or a watch task ends unexpectedly, this returns an error, so that the
+/// process exits and is restarted.
 pub async fn run(options: Options) -> Result<(), DaemonError> {
     let listen_for =
         |kind| signal(kind).map_err(|error| DaemonError::SetUp(format!("signal handling: {error}")));
@@ -86,9 +87,11 @@ pub async fn run(options: Options) -> Result<(), DaemonError> {
 #[derive(Default)]
 struct Daemon {
     tasks: JoinSet<&'static str>,
-    /// Ends first, while the webhook still serves.
+    /// The election and the leader's actors. They stop first, while the webhook still serves.
     leadership: JoinSet<()>,
+    /// Cancelled when shutdown begins. Readiness then fails, and the leader's actors finish.
     draining: CancellationToken,
+    /// Cancelled after the drain, to stop the servers and the watches.
     stopping: CancellationToken,
     /// Outlives the other tasks, to write their last events.
     event_writer: JoinSet<()>,
@@ -193,7 +196,8 @@ impl Daemon {
             Leadership { context, supervisor, role, registration, management, config_file: options.config };
         let draining = self.draining.clone();
         self.leadership.spawn(async move {
-            // A replica that could not act must not keep one that can from leading.
+            // A replica joins the election only once it can act, so that it never holds the Lease in place of a working
+            // replica.
             let ActorContext { store, settings, .. } = &leadership.context;
             let ready_to_lead = async {
                 store.until_synced(Kind::CORE).await;
@@ -211,7 +215,7 @@ impl Daemon {
         self.tasks.spawn(task.map(move |()| name));
     }
 
-    /// Nothing acts on a cache that is still filling.
+    /// Starts the task only after the cache has synced, so that it never acts on a partial cache.
     fn spawn_when_synced(
         &mut self,
         name: &'static str,
@@ -226,8 +230,8 @@ impl Daemon {
         });
     }
 
-    /// Fails readiness, and serves on for `drain` while the Service's endpoints catch up and the
-    /// leader saves its history. Then lets the requests in flight finish.
+    /// Fails readiness, but keeps serving for at least `drain`, while the Service's endpoints are updated and the
+    /// leader saves its checkpoints. Then lets the requests in flight finish.
     async fn stop(mut self, drain: Duration) {
         if self.tasks.is_empty() {
             return;
@@ -246,7 +250,8 @@ impl Daemon {
     }
 }
 
-/// Mostly for saving checkpoints, and within the pod's `terminationGracePeriodSeconds`.
+/// Most of this time is for saving checkpoints. It must be shorter than the pod's `terminationGracePeriodSeconds`.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(57);
+/// The part of `SHUTDOWN_TIMEOUT` that the leader may not use, and also the longest wait for the last events.
 const FINAL_STEP_TIME: Duration = Duration::from_secs(5);
 const DRAIN_TIME: Duration = Duration::from_secs(5);

@@ -1,4 +1,4 @@
-//! Asks at start-up for everything that will be needed, so that one message lists all that is missing.
+//! Checks the daemon's RBAC permissions at start-up, so that one message lists all the missing permissions.
 
 use futures_util::future::try_join_all;
 use k8s_openapi::api::authorization::v1::{
@@ -20,7 +20,8 @@ pub enum PermissionError {
     Check(ApiError),
 }
 
-/// Without the core watches the daemon cannot start. Without any other right, only that call fails.
+/// Fails if the daemon may not watch the core kinds or read its certificate's Secret. Any other missing permission is
+/// only logged, because it breaks only the calls that need it.
 pub async fn check(client: &Client, namespace: &str) -> Result<(), PermissionError> {
     let reads = Kind::CORE.iter().flat_map(|kind| {
         let address = kind.address();
@@ -75,7 +76,7 @@ fn permission(
     }
 }
 
-/// The needs that are not met, in words and grouped by verb; empty if all are.
+/// Describes the permissions that are denied, grouped by verb. Returns an empty string if all are granted.
 async fn denied(
     client: &Client,
     permissions: impl Iterator<Item = ResourceAttributes>,

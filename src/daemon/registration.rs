@@ -30,7 +30,7 @@ impl WebhookUrl {
         self.0.host().unwrap_or_default().trim_matches(['[', ']'])
     }
 
-    /// The URL's port: on loopback alone if that is where the URL points.
+    /// Listens on the URL's port: only on loopback if the URL points there, and otherwise on every interface.
     pub fn listen_address(&self) -> ListenAddress {
         let is_loopback =
             self.host().parse::<IpAddr>().map_or(self.host() == "localhost", |ip| ip.is_loopback());
@@ -59,7 +59,8 @@ pub struct Registration {
 }
 
 impl Registration {
-    /// Publishes in `state` what, if anything, keeps the API server from calling the webhook.
+    /// Periodically refreshes the certificate and corrects the webhook configurations. Publishes in `state` whether the
+    /// registration succeeded.
     pub async fn maintain(mut self, context: ActorContext, state: watch::Sender<Result<(), WebhookError>>) {
         let maintaining = async {
             let mut last_error = None;
@@ -90,7 +91,7 @@ impl Registration {
         for shipped in SHIPPED.iter().cloned() {
             let kind = shipped["kind"].as_str().unwrap_or_default().to_owned();
             let mut outcome = self.ensure(context, &kind, shipped.clone()).await;
-            // The other replica was a moment ahead.
+            // Another replica wrote the configuration first, so it is read again.
             if outcome.as_ref().is_err_and(|failure| failure.is(409)) {
                 outcome = self.ensure(context, &kind, shipped).await;
             }
@@ -102,7 +103,8 @@ impl Registration {
         Ok(())
     }
 
-    /// Only `clientConfig` is ever changed, so that an operator's own selectors stay.
+    /// Corrects one webhook configuration, or creates it if it is missing and `--webhook-url` is set. Selectors and
+    /// rules are never changed, so that an operator's edits to them survive.
     async fn ensure(&self, context: &ActorContext, kind: &str, mut shipped: Value) -> Result<(), ApiError> {
         let collection =
             Request::new(format!("/apis/admissionregistration.k8s.io/v1/{}s", kind.to_lowercase()));
@@ -152,7 +154,8 @@ impl Registration {
                     .insert("url".into(), format!("{}{path}", url.to_string().trim_end_matches('/')).into());
             }
         }
-        // The probe vouches for the pods' webhook, so it must take the same way, or none.
+        // The probe stands in for the pod webhook, so it must use the same `clientConfig`. If the pod webhook has been
+        // removed, the probe's webhook is removed too.
         if let Some(webhooks) = configuration.get_mut("webhooks").and_then(Value::as_array_mut) {
             let pod_client_config = webhooks
                 .iter()
@@ -169,6 +172,7 @@ impl Registration {
 }
 
 const PROBE_WEBHOOK: &str = "probe.plimsoll.dev";
+/// The webhook configurations in the manifests.
 static SHIPPED: LazyLock<Vec<Value>> =
     LazyLock::new(|| yaml::documents(include_str!("../../manifests/webhooks.yaml")).unwrap_or_default());
 const CHECK_INTERVAL: Duration = Duration::from_secs(4);

@@ -1,4 +1,4 @@
-//! An HTTP/1.1 server, with or without TLS, that bounds what any client can hold.
+//! An HTTP/1.1 server, with or without TLS, that limits the connections, buffers and time that clients can use.
 
 use std::{
     convert::Infallible,
@@ -31,7 +31,8 @@ use super::endpoints::Endpoints;
 
 pub type Reply = Response<UnsyncBoxBody<Bytes, Infallible>>;
 
-/// Moves a listener to a new thread, where its requests never queue behind a list or a pass.
+/// Moves a listener to a new thread with its own runtime, so that its requests never wait behind a relist or an actor's
+/// pass.
 pub fn move_to_own_thread(listener: TcpListener) -> io::Result<(TcpListener, Handle)> {
     let (listener, (send, started)) = (listener.into_std()?, mpsc::channel());
     thread::Builder::new().name("admission".into()).spawn(move || {
@@ -62,7 +63,7 @@ pub async fn serve<F>(
             let stream = match listener.accept().await {
                 Ok((stream, _)) => stream,
                 Err(error) => {
-                    // Out of descriptors, most likely, and that takes a moment to pass.
+                    // The process has most likely run out of file descriptors, so an immediate retry would fail too.
                     tracing::warn!(%error, "cannot accept a connection");
                     sleep(Duration::from_millis(100)).await;
                     continue;
@@ -73,7 +74,7 @@ pub async fn serve<F>(
             tokio::spawn(async move {
                 match tls {
                     None => handle_connection(stream, endpoints, route).await,
-                    // rustls reads 4 KiB at a time, and a review is longer.
+                    // The buffer saves system calls: rustls reads 4 KiB at a time, and an AdmissionReview is longer.
                     Some(tls) => {
                         match timeout(
                             FIRST_REQUEST_TIMEOUT,
@@ -123,5 +124,6 @@ async fn handle_connection<F>(
 
 const MAX_CONNECTIONS: u32 = 1024;
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
-/// Longer than the API server's 90 s, so that it closes first and never sends into a closing socket.
+/// Longer than the API server's idle timeout of 90 s, so that the API server closes an idle connection first and never
+/// sends a request into a closing socket.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);

@@ -1,6 +1,7 @@
 //! Restarts an actor that panics, and reports one that stalls or keeps panicking.
 //!
-//! A restart in place keeps the webhook serving. What that cannot cure fails `/healthz`.
+//! Restarting only the actor keeps the webhook serving. A stall or repeated panics fail `/healthz`, so that the kubelet
+//! restarts the container.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -20,7 +21,7 @@ struct ActorHealth {
     panics_in_a_row: u32,
 }
 
-/// Takes an actor off the list, however its run ends.
+/// Removes an actor from the supervisor when dropped, however the actor's run ends.
 struct RunningActor<'a> {
     supervisor: &'a Supervisor,
     name: &'static str,
@@ -35,7 +36,7 @@ pub enum Unhealthy {
 }
 
 impl Supervisor {
-    /// Runs an actor until it returns. Dropping this stops it.
+    /// Runs an actor until it returns, and restarts it after each panic. Dropping the future stops the actor.
     pub async fn run<F: Future<Output = ()> + Send + 'static>(
         &self,
         name: &'static str,
@@ -77,7 +78,7 @@ impl Drop for RunningActor<'_> {
     }
 }
 
-/// Every call has a deadline of 30 s, and counts as progress.
+/// Every API call counts as progress and times out after 30 s, so a working actor never reaches this limit.
 const STALL_TIMEOUT: Duration = Duration::from_mins(5);
 const MAX_PANICS: u32 = 5;
 
@@ -92,7 +93,8 @@ mod tests {
 
     use super::*;
 
-    /// The health after so many seconds of an actor, and after it has been stopped.
+    /// Runs an actor for `seconds` and returns its health. Also checks that the supervisor is healthy once the actor
+    /// has stopped.
     async fn health_after<F: Future<Output = ()> + Send + 'static>(
         seconds: u64,
         start: impl Fn(Heartbeat) -> F,

@@ -1,4 +1,4 @@
-//! Loads from Prometheus beside the recommender's passes, so that a slow one delays no status.
+//! Loads earlier usage from Prometheus in background tasks, so that a slow Prometheus does not delay status updates.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -17,7 +17,7 @@ use crate::{
     usage::prometheus::{PrometheusError, WorkloadPodNames, WorkloadQueries},
 };
 
-/// At most one load is under way, or waiting its turn, for each VPA.
+/// Each VPA has at most one load running or queued.
 pub struct Backfills {
     loads: JoinSet<(Key, Vec<Load>)>,
     in_progress: BTreeSet<Key>,
@@ -25,6 +25,7 @@ pub struct Backfills {
     failed: BTreeSet<Key>,
     permits: Arc<Semaphore>,
     finished: Arc<Notify>,
+    /// The settings that the loads were started with. When they change, all loads are cancelled and start over.
     prometheus_settings: Option<PrometheusSettings>,
 }
 
@@ -114,7 +115,7 @@ impl Backfills {
     }
 }
 
-/// Fills one VPA's backfills.
+/// Runs the Prometheus queries for one VPA's backfills.
 pub async fn load(
     prometheus_settings: &PrometheusSettings,
     pod_names: WorkloadPodNames,

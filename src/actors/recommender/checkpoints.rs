@@ -1,7 +1,7 @@
 //! Keeps the histories in VerticalPodAutoscalerCheckpoints.
 //!
-//! They are listed at the start and for each new VPA, and not watched. Every write is conditional, and a conflict leads to
-//! reading what is there, so that nothing is overwritten unseen.
+//! Checkpoints are not watched. They are listed at the start and for each new VPA. Every write is conditional, and
+//! after a conflict the stored checkpoint is read, so no checkpoint is overwritten unread.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -29,7 +29,8 @@ use crate::{
 #[derive(Default)]
 pub struct Checkpoints {
     stored: BTreeMap<HistoryId, StoredCheckpoint>,
-    /// Names held by a damaged checkpoint or by another subject's. Those are never written.
+    /// The name of every checkpoint that has been read, including damaged checkpoints. A new checkpoint never gets one
+    /// of these names.
     used_names: BTreeSet<Key>,
     next_save: BTreeMap<HistoryId, Instant>,
 }
@@ -40,20 +41,23 @@ struct StoredCheckpoint {
     version: Name,
 }
 
+/// The object that a checkpoint is written to.
 struct WriteTarget {
     name: Name,
+    /// The resource version to replace, or `None` to create the object.
     version: Option<Name>,
 }
 
 enum WriteOutcome {
     Saved(StoredCheckpoint),
-    /// Something else is under that name: this JSON.
+    /// The object was created or changed by another writer. This is its current JSON.
     Conflict(String),
     Deleted,
 }
 
 impl Checkpoints {
-    /// One damaged checkpoint is reported and left as it is, and the rest load.
+    /// Reads checkpoints into `histories`. A damaged checkpoint is reported and left unchanged, and the others still
+    /// load.
     pub async fn load(
         &mut self,
         context: &ActorContext,
@@ -65,8 +69,8 @@ impl Checkpoints {
         read_checkpoints(&context.client, namespace.map(|it| &**it), restore_one).await
     }
 
-    /// Saves kills. A full pass also saves what would otherwise be over a checkpoint interval old by
-    /// the next, and collects what is orphaned.
+    /// Saves the histories that have an unsaved OOM kill. A full pass also saves each history that would be overdue by
+    /// the next full pass, and deletes orphaned checkpoints.
     pub async fn maintain(
         &mut self,
         context: &ActorContext,
@@ -82,7 +86,8 @@ impl Checkpoints {
         }
         let mut due = histories.unsaved(Unsaved::Samples);
         due.retain(|id| {
-            // A first save comes at a point of its own in the interval, which spreads all later ones.
+            // Each history's first save gets its own offset within the interval, which also spreads out all later
+            // saves.
             let first = || now + interval.mul_f64(fingerprint(id) as f64 / f64::from(u32::MAX));
             let next = self.next_save.entry(id.clone()).or_insert_with(first);
             *next = (*next).min(now + interval);
@@ -95,7 +100,8 @@ impl Checkpoints {
         }
     }
 
-    /// Saves everything before the process ends. No later pass can make up for a failure, so it insists.
+    /// Saves every changed history before the process exits. It retries for up to `FLUSH_TIMEOUT`, because no later
+    /// pass can make up for a failure.
     pub async fn flush(&mut self, context: &LeaderContext, settings: &Settings, histories: &mut Histories) {
         let (began, mut unsaved) = (Instant::now(), histories.unsaved(Unsaved::Samples));
         loop {
@@ -107,7 +113,7 @@ impl Checkpoints {
         }
     }
 
-    /// Returns those whose failure may pass.
+    /// Returns the histories whose save failed with an error that is worth retrying.
     async fn save(
         &mut self,
         context: &ActorContext,
@@ -161,6 +167,7 @@ impl Checkpoints {
         failed
     }
 
+    /// Merges one stored checkpoint into `histories`, or reports that it is damaged.
     fn restore(
         &mut self,
         context: &ActorContext,
@@ -172,7 +179,7 @@ impl Checkpoints {
         self.used_names.insert(metadata.key());
         let restored =
             api::from_json::<Checkpoint>(json).map_err(|error| error.to_string()).and_then(|checkpoint| {
-                // Reading an orphan again must not renew it.
+                // An unchanged checkpoint is not restored twice, because that would postpone the expiry of an orphan.
                 let is_known = histories.holds(&checkpoint.subject)
                     && self
                         .stored
@@ -191,7 +198,7 @@ impl Checkpoints {
                     .insert(id, StoredCheckpoint { name: metadata.name, version: metadata.resource_version }),
             ),
             Err(problem) => {
-                tracing::warn!(checkpoint = %metadata.key(), problem, "setting a damaged checkpoint aside");
+                tracing::warn!(checkpoint = %metadata.key(), problem, "ignoring a damaged checkpoint");
                 let spec = serde_json::from_str::<serde_json::Value>(json).unwrap_or_default()["spec"].take();
                 let vpa = Key::new(metadata.namespace, spec["vpaObjectName"].as_str().unwrap_or_default());
                 if let Some(vpa) = context.store.snapshot().vpa(&vpa) {
@@ -203,8 +210,8 @@ impl Checkpoints {
         }
     }
 
-    /// The name to write under, and the version that must be there. A new checkpoint gets
-    /// upstream's name if that is free and short enough.
+    /// A new checkpoint gets the name that the upstream VPA would use, if that name is free and short enough. Otherwise
+    /// the name ends in a hash.
     fn write_target(&self, id: &HistoryId) -> WriteTarget {
         if let Some(StoredCheckpoint { name, version }) = self.stored.get(id) {
             return WriteTarget { name: name.clone(), version: Some(version.clone()) };
@@ -219,14 +226,15 @@ impl Checkpoints {
         WriteTarget { name: name.into(), version: None }
     }
 
-    /// A history is dropped only once its VPA, or its container, has been gone for a long time.
+    /// Deletes the checkpoints whose histories have expired. A history expires only after its VPA or its container has
+    /// been gone for a long time.
     async fn delete_orphans(&mut self, context: &ActorContext, histories: &Histories) {
         let orphans: Vec<_> =
             self.stored.iter().filter(|(id, _)| !histories.holds(id)).take(MAX_DELETIONS_PER_PASS).collect();
         let mut done = Vec::new();
         for (id, stored) in orphans {
             match delete(context, &id.vpa.namespace, stored).await {
-                // A conflict means that someone else is writing it, so it is theirs.
+                // A conflict means that another program writes this checkpoint, so plimsoll stops tracking it.
                 Err(error) if !error.is(404) && !error.is(409) => {
                     tracing::warn!(%error, "cannot delete an orphaned checkpoint")
                 }

@@ -1,7 +1,7 @@
 //! Samples usage, writes each VPA's status when it changes, and keeps the history in checkpoints.
 //!
-//! A full pass runs every interval. In between, a short one serves only the VPAs that have news:
-//! an edit, a pod that came or went, a kill, or history that has arrived.
+//! A full pass runs every interval. In between, a short pass handles only the VPAs for which something changed: the VPA
+//! was edited, a pod was added or removed, a container was OOM-killed, or a backfill finished.
 
 pub mod backfills;
 mod checkpoints;
@@ -36,27 +36,31 @@ use crate::{
 
 struct Recommender {
     context: LeaderContext,
-    /// `None` until they have been read. A status from less history than is stored would be false.
+    /// `None` until the checkpoints have been read. No status is written before then, because it would ignore the
+    /// stored history.
     checkpoints: Option<Checkpoints>,
-    /// The VPAs that were ours when their checkpoints were read, and have been since.
+    /// The VPAs whose checkpoints have been read, and for which plimsoll has been the recommender ever since.
     loaded_for: BTreeSet<Key>,
     backfills: Backfills,
-    /// When usage was last asked for. A full pass follows the answer.
+    /// When the last read of all usage began. A full pass runs when that read finishes.
     last_reading: Option<Instant>,
     sampler: Sampler,
-    /// That of the last full pass, kept for its failures.
+    /// The reading of the last full pass, without its samples. It is kept to report its failures.
     reading: Reading,
+    /// Whether any read of all usage has finished yet.
     has_read_all: bool,
-    /// The counts of the cache's journals at the last pass.
+    /// How many entries of the cache's `kills` and `dirty_vpas` journals have been read.
     kills_seen: u64,
     dirty_seen: u64,
-    /// VPAs to come back to soon: they await a first sample, or their status write was overtaken.
+    /// VPAs to check again soon: they have no sample yet, their checkpoints could not be read, or their status write
+    /// hit a conflict.
     to_recheck: BTreeSet<Key>,
+    /// Whether the upstream VPA is running, in which case plimsoll writes no status and no checkpoint.
     is_standing_by: bool,
 }
 
-/// `histories` outlast the term, for a leader that loses its Lease only to an outage. Between passes
-/// the dashboard may read them.
+/// The caller owns `histories`, so that they survive when an outage makes the leader lose its Lease and then regain it.
+/// The dashboard may read them between passes.
 pub async fn run(context: LeaderContext, histories: Arc<Mutex<Histories>>) {
     let mut recommender = Recommender {
         context: context.clone(),
@@ -94,6 +98,7 @@ pub async fn run(context: LeaderContext, histories: Arc<Mutex<Histories>>) {
 }
 
 impl Recommender {
+    /// Completes when there is a reason for a pass before the interval is over.
     async fn wake(&self) {
         let has_changes = |cluster: &Cluster| {
             cluster.kills().count() > self.kills_seen || cluster.dirty_vpas().count() > self.dirty_seen
@@ -111,7 +116,7 @@ impl Recommender {
             () = self.sampler.until_one_finishes() => {}
             () = recheck => {}
         }
-        // A storm of news then costs a pass a second.
+        // This limits a burst of changes to one pass a second.
         sleep(Duration::from_secs(1)).await;
     }
 
@@ -150,7 +155,7 @@ impl Recommender {
             .await;
         let now = Timestamp::now();
         let writes = decide(if is_full { "recommender" } else { "recommender_news" }, || {
-            // Kills come first, while the peaks of pods that have just gone are still known.
+            // OOM kills are recorded first, while the peak usage of pods that were just deleted is still known.
             let killed =
                 BTreeSet::from_iter(histories.observe_kills(&cluster, settings, self.kills_seen, now));
             dirty.extend(killed.iter().cloned());
@@ -164,7 +169,8 @@ impl Recommender {
                 cluster.vpas().collect()
             } else {
                 let vpas = dirty.iter().filter_map(|vpa| cluster.vpa(vpa));
-                // Before the first samples, a status would say that there are none. Only a kill cannot wait.
+                // Before the first full read, a status would wrongly report that there are no samples. Only an OOM kill
+                // is urgent enough to publish that early.
                 vpas.filter(|vpa| self.has_read_all || killed.contains(&vpa.key)).collect()
             };
             vpas.retain(|vpa| !not_loaded.contains(&vpa.key));
@@ -217,7 +223,7 @@ impl Recommender {
                     let status = histories.worth_publishing(cluster, settings, &next, latest, now);
                     next = sizer.with_status(&next, status, now);
                 } else if let Some(capped) = sizer.capped(&next) {
-                    // Its status is another recommender's.
+                    // Another recommender owns this VPA's status, so the cap is reported in an event.
                     self.context.events.normal(&***vpa, Condition::CAPPED, capped.message);
                 }
                 statuses::Write::between(vpa, &next, settings)
@@ -242,7 +248,8 @@ impl Recommender {
         self.context.gauges.set_all("plimsoll_sampled_pods", series);
     }
 
-    /// Samples are taken beside upstream too. When it goes, what it has saved meanwhile is read first.
+    /// Stands by while the upstream VPA runs, although sampling continues. When the upstream VPA is gone, the
+    /// checkpoints are read again first, because it may have updated them.
     fn check_upstream(&mut self, settings: &Settings) {
         let upstream = self.context.store.snapshot().upstream(settings, Timestamp::now());
         self.context.gauges.set("plimsoll_upstream_active", upstream.is_some());
@@ -269,8 +276,9 @@ impl Recommender {
         }
     }
 
-    /// A VPA that has just become ours may bring checkpoints, from a backup or another recommender.
-    /// Returns the VPAs, of those `candidates`, whose checkpoints could not be read.
+    /// Reads checkpoints for the VPAs that plimsoll has just become the recommender of. Such a VPA may already have
+    /// checkpoints, from a backup or from another recommender. `candidates` limits which VPAs are considered. Returns
+    /// the VPAs whose checkpoints could not be read.
     async fn load_checkpoints_of_new_vpas(
         &mut self,
         cluster: &Cluster,
@@ -299,7 +307,7 @@ impl Recommender {
         new_vpas
     }
 
-    /// Keeps the reading for its failures.
+    /// Returns the reading's samples, and keeps the rest of the reading to report its failures.
     fn take_samples(&mut self, reading: Reading) -> Vec<PodUsage> {
         (self.reading, self.has_read_all) = (reading, true);
         let failure = self.reading.failure();
@@ -311,11 +319,12 @@ impl Recommender {
     }
 }
 
+/// The VPAs for which plimsoll is the recommender.
 fn own_vpas(cluster: &Cluster, settings: &Settings) -> BTreeSet<Key> {
     cluster.vpas().filter(|vpa| settings.recommends_for(vpa)).map(|vpa| vpa.key.clone()).collect()
 }
 
-/// Lets writes through at the set pace, except when the daemon is stopping.
+/// Yields the writes at the rate `writesPerSecond`, or without delay when the daemon is stopping.
 fn paced<T>(
     context: &ActorContext,
     settings: &RecommenderSettings,
@@ -328,7 +337,7 @@ fn paced<T>(
     };
     let mut next = Instant::now();
     stream::iter(writes).then(move |write| {
-        // A slow server earns no more than a second's burst afterwards.
+        // After a slow response, at most one second's worth of writes is sent in a burst.
         let due = next.max(Instant::now().checked_sub(Duration::from_secs(1)).unwrap_or(next));
         next = due + gap;
         async move {

@@ -1,4 +1,5 @@
-//! Reads usage in the background, so that a slow metrics API delays no OOM kill and no edit.
+//! Reads usage in the background, so that a slow metrics API does not delay the reaction to an OOM kill or to an edited
+//! VPA.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -16,6 +17,7 @@ use crate::{
 #[derive(Default)]
 pub struct Sampler {
     all: Background<Reading>,
+    /// A read between two full passes, for VPAs that have no sample yet.
     early: Background<Vec<PodUsage>>,
     last_early: Option<Instant>,
 }
@@ -34,7 +36,8 @@ impl Sampler {
         self.all.start(async move { usage::read(&client, &cluster, &settings, None).await }).await;
     }
 
-    /// Samples only the VPAs that are `waiting` for their first, so that all others keep their even pace.
+    /// Samples only the VPAs that are `waiting` for their first sample, so that the samples of all other VPAs stay
+    /// evenly spaced.
     pub async fn read_early(
         &mut self,
         context: &ActorContext,
@@ -69,5 +72,5 @@ impl Sampler {
     }
 }
 
-/// Namespaces at a time. The rest wait for their turn or for the next full pass.
+/// The most namespaces that one early read covers. The others wait for a later early read or the next full pass.
 const MAX_EARLY_NAMESPACES: usize = 16;

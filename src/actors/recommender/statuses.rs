@@ -21,11 +21,12 @@ use crate::{
     model::{Key, Name, Object},
 };
 
+/// A pending write to one VPA, conditional on its resource version.
 pub struct Write {
     vpa: Key,
     resource_version: Name,
     limit_evidence: Option<LimitEvidence>,
-    /// As text, which is a third of the size: after an install there is one for every VPA.
+    /// Kept as JSON text, which takes a third of the memory. After an install, every VPA has a pending status.
     status: Option<Box<RawValue>>,
 }
 
@@ -35,9 +36,9 @@ impl Write {
         Self { vpa, resource_version, limit_evidence: None, status: to_raw_value(status).ok() }
     }
 
-    /// `None` if no difference is worth a write.
+    /// Returns `None` if `next` does not differ enough from `published` to be worth a write.
     pub fn between(published: &Vpa, next: &Vpa, settings: &Settings) -> Option<Self> {
-        // Limit evidence serves only to size pods.
+        // Limit evidence is used only to size pods, so it is not written for a VPA that sizes none.
         let sizes_pods = next.acts() && !settings.dry_run;
         let has_new_evidence = sizes_pods && next.limit_evidence != published.limit_evidence;
         let has_new_status = next.status.supersedes(&published.status);
@@ -50,7 +51,7 @@ impl Write {
     }
 }
 
-/// Returns the VPAs that had changed meanwhile, and so need another look.
+/// Returns the VPAs that were changed or deleted in the meantime, and so must be checked again.
 pub async fn write_all(
     context: &ActorContext,
     settings: &RecommenderSettings,
@@ -72,7 +73,7 @@ pub async fn write_all(
     writes.buffer_unordered(CONCURRENT_WRITES).filter_map(std::future::ready).collect().await
 }
 
-/// The evidence goes first, so that no pod is sized by a lower target without it.
+/// Writes the limit evidence before the status, so that no pod is sized from a lower target without that evidence.
 pub async fn write(client: &Client, write: Write) -> Result<(), ApiError> {
     let Write { vpa: Key { namespace, name }, mut resource_version, limit_evidence, status } = write;
     let vpas =
@@ -87,7 +88,7 @@ pub async fn write(client: &Client, write: Write) -> Result<(), ApiError> {
                 let reply: Object<IgnoredAny, IgnoredAny> = serde_json::from_str(&reply)?;
                 resource_version = reply.metadata.resource_version;
             }
-            // A policy that refuses the annotation must not freeze the status as well.
+            // If an admission policy refuses the annotation, the status must still be written.
             Err(failure @ ApiError::Refused { code: 400 | 403 | 422, .. }) => outcome = Err(failure),
             Err(failure) => return Err(failure),
         }
@@ -97,7 +98,8 @@ pub async fn write(client: &Client, write: Write) -> Result<(), ApiError> {
     let patch = Patch::Merge(StatusPatch { metadata: &metadata, status: &status });
     let written = match send(vpas.patch_subresource("status", &name, &PatchParams::default(), &patch)?).await
     {
-        // Before 1.0, upstream's CRD had no status subresource, and this write itself raises the generation.
+        // Before VPA 1.0, the CRD had no status subresource. A status write to the object itself raises the generation,
+        // so `observedGeneration` is raised to match.
         Err(failure) if failure.is(404) => {
             let mut status: VpaStatus = serde_json::from_str(status.get())?;
             status.observed_generation = status.observed_generation.map(|seen| seen.saturating_add(1));

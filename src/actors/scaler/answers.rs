@@ -1,4 +1,5 @@
-//! Turns answers into events on pods: a changed one at once, and an unchanged one not again.
+//! Reports the scale-up plan's answer for each pending pod as an event on that pod. A changed answer is reported at
+//! once, and an unchanged answer only every `REPEAT_AFTER`.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -22,13 +23,15 @@ pub struct Answers {
 
 struct LastReport {
     label: &'static str,
+    /// When the pod's answer first had this label.
     since: Instant,
-    /// The last event, by its reason and gist.
+    /// The last event that was queued for the pod.
     last_event: Option<SentEvent>,
 }
 
 struct SentEvent {
     reason: &'static str,
+    /// The answer without the figures that vary while its cause stays the same.
     gist: Arc<str>,
     at: Instant,
 }
@@ -75,7 +78,7 @@ impl Answers {
     }
 }
 
-/// `None` while there is nothing to say, or it is too early to say it.
+/// The reason and message of the pod's event, or `None` if there is nothing to report yet.
 fn event(
     pod: &Pod,
     answer: &Answer,
@@ -91,16 +94,17 @@ fn event(
                 .then(|| (TRIGGERED, answer_text.clone()));
         }
         Answer::Refused(_) => return Some((REFUSED, answer_text.clone())),
-        // The scheduler takes a moment to notice room. If it never does, it has a rule that we lack.
+        // The scheduler takes a moment to notice free room. If the pod stays unschedulable, the scheduler applies a
+        // rule that plimsoll does not know.
         Answer::Fits(node) => {
             let scheduler_message = pod.unschedulable.as_deref().filter(|_| has_lasted(SCHEDULER_DELAY))?;
             let cause = format!(
-                "by the default scheduler's filters it fits the existing node {node}, so another would not help"
+                "it passes the default scheduler's filters on the existing node {node}, so a new node would not help"
             );
             (
                 REFUSED,
                 format!(
-                    "pod didn't trigger scale-up: {cause}. Check the scheduler's profile and extenders; it says: {scheduler_message}"
+                    "pod didn't trigger scale-up: {cause}. Check the scheduler's profile and extenders. The scheduler says: {scheduler_message}"
                 ),
             )
         }
@@ -117,6 +121,7 @@ fn event(
 
 const TRIGGERED: &str = "TriggeredScaleUp";
 const REFUSED: &str = "NotTriggerScaleUp";
-/// Its longest back-off is 10 s.
+/// How long a pod that fits may stay unschedulable before that is reported. The scheduler's longest back-off is 10 s.
 const SCHEDULER_DELAY: Duration = Duration::from_secs(15);
+/// How long a pod that triggered a scale-up waits before it also gets a WaitingForNode event.
 const NODE_START_DELAY: Duration = Duration::from_mins(3);

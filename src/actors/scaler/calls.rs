@@ -74,7 +74,7 @@ fn report(resize @ GroupResize { group, to, .. }: &GroupResize, result: &Result<
     match result {
         Ok(()) => tracing::info!(group = %group.id, from = group.target, to, "resized"),
         Err(ResizeError::Changed) => {}
-        Err(error) => tracing::warn!(group = %group.id, %error, "cannot resize"),
+        Err(error) => tracing::warn!(group = %group.id, %error, "cannot resize a node group"),
     }
     if let (Ok(()) | Err(ResizeError::LowConfidence(_)), added @ 1..) = (result, resize.nodes_added()) {
         metrics::counter!("plimsoll_nodes_added_total", "group" => group.id.to_string())

@@ -1,4 +1,4 @@
-//! How the groups stand, as metrics.
+//! Publishes the state of the node groups as metrics.
 
 use jiff::Timestamp;
 
@@ -7,7 +7,7 @@ use crate::{
     plan::scale_up::{GroupHealth, Plan},
 };
 
-/// Without a plan there is no provider, and no series.
+/// `plan` is `None` when no provider is enabled, and all these series are then removed.
 pub fn measure(gauges: &Gauges, plan: Option<&Plan>) {
     let groups = || plan.into_iter().flat_map(|plan| &plan.groups);
     let sizes = groups().flat_map(|GroupHealth { id, min, max, target, health, .. }| {

@@ -13,7 +13,9 @@ use crate::{
     model::{Mark, Node},
 };
 
-/// A node's taints are one list, so the write is conditional on a fresh read. Returns whether it took one.
+/// Gives the node this mark, or clears its mark. Returns whether a write was needed.
+///
+/// A patch replaces the whole list of taints, so the write is conditional on a fresh read of the node.
 pub async fn set(client: &Client, node: &Node, mark: Option<Mark>) -> Result<bool, ApiError> {
     let nodes = Request::new("/api/v1/nodes");
     let fresh: Value = client.request(nodes.get(&node.name, &GetParams::default())?).await?;

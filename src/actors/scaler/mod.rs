@@ -1,5 +1,5 @@
-//! Carries out the planner's changes to nodes and groups. Adding nodes and removing them are two loops, so that a
-//! slow review of nodes never delays a pending pod.
+//! Carries out the planner's changes to nodes and node groups. Scale-up and scale-down run in separate loops, so that a
+//! slow scale-down review never delays a pending pod.
 
 mod answers;
 mod calls;
@@ -33,7 +33,7 @@ use crate::{
     providers::Clients,
 };
 
-/// What the two loops share.
+/// The state that the scale-up and scale-down loops share.
 pub struct Scaler {
     planner: SharedPlanner,
     provider_set: ProviderSet,
@@ -49,8 +49,8 @@ impl Scaler {
         Arc::new(Self { planner, provider_set: ProviderSet::new(clients), resize_lock, status_config_map })
     }
 
-    /// Lists the groups and takes a step: scale-down's with a review, or else scale-up's. `None` if a watch is in
-    /// doubt or the settings have changed.
+    /// Lists the node groups and runs one planning step: scale-down if `review` is given, and otherwise scale-up.
+    /// Returns `None` if a watch may be out of date or the settings have changed.
     async fn plan(
         &self,
         context: &LeaderContext,
@@ -68,7 +68,7 @@ impl Scaler {
             if plan.checks.is_empty() {
                 return Some((inventory, plan));
             }
-            // A group needs no such check, because its resize is conditional.
+            // The watches of node groups need no check, because a group's resize is conditional.
             let checked = context.store.rule_out_a_hang(&[Kind::Pod, Kind::Node, Kind::ConfigMap]).await;
             checked.inspect_err(|state| tracing::warn!(cause = %state, "resizing no group")).ok()?;
             facts.are_watches_checked = true;
@@ -80,8 +80,9 @@ impl Scaler {
 struct ScaleUpLoop {
     context: LeaderContext,
     scaler: Arc<Scaler>,
-    /// As of the start of the last pass.
+    /// The cache's count of capacity changes at the start of the last pass.
     changes_seen: u64,
+    /// The planner's count of replacements begun, at the start of the last pass.
     replacements_seen: u64,
     retries_soon: bool,
     answers: Answers,
@@ -89,6 +90,7 @@ struct ScaleUpLoop {
     saw_cluster_autoscaler: bool,
 }
 
+/// Runs the scale-up loop.
 pub async fn add_nodes(context: LeaderContext, scaler: Arc<Scaler>) {
     let mut scale_ups = ScaleUpLoop {
         context: context.clone(),
@@ -122,7 +124,8 @@ impl ScaleUpLoop {
         }
     }
 
-    /// Pods turn unschedulable one by one, and pack better together.
+    /// Waits for a burst of changes to end. Pods become unschedulable one at a time, and pack better when they are
+    /// planned together.
     async fn until_changes_stop(&self) {
         let mut seen = self.changes_seen;
         while let latest = self.context.store.snapshot().capacity_changes()
@@ -145,7 +148,7 @@ impl ScaleUpLoop {
         let planned = scaler.plan(context, settings, None).await;
         self.retries_soon = planned.is_none() && settings.nodes.has_provider();
         let Some((mut inventory, Plan { scale_up, node_effects, .. })) = planned else { return };
-        // Without a provider the pending pods are another autoscaler's business.
+        // Without a provider, pending pods are left to another autoscaler.
         let Some(plan) = scale_up else {
             answers.report(context, &[], &BTreeMap::new());
             return gauges::measure(&context.gauges, None);

@@ -1,4 +1,4 @@
-//! Keeps a remote provider's groups listed, beside the scaler, so that no pass waits for a slow one.
+//! Lists a remote provider's node groups in a background task, so that a slow provider does not delay the scaler.
 
 use std::{sync::Arc, time::Duration};
 
@@ -28,6 +28,7 @@ pub struct Poller {
 #[derive(Clone)]
 pub struct Polled {
     pub groups: NodeGroups,
+    /// When the listing began. The groups may not reflect a resize that was made after this time.
     pub asked_at: Timestamp,
 }
 
@@ -88,7 +89,8 @@ impl PollTask {
             metrics::counter!("plimsoll_provider_listings_total", "provider" => self.name, "result" => result).increment(1);
             match listed {
                 Ok(groups) => self.publish(Polled { groups, asked_at }),
-                // One failure is no outage. The last listing serves, as each resize reads afresh.
+                // A single failure is not treated as an outage. The last listing is safe to use, because each resize
+                // reads its group again.
                 Err(_) if !failed_before => {}
                 Err(problem) => {
                     self.publish(Polled { groups: NodeGroups::outage(self.name, problem), asked_at })

@@ -1,4 +1,4 @@
-//! The providers that the settings enable, and their groups as one list.
+//! Opens the providers that the settings enable, and merges their node groups into one list.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -23,14 +23,15 @@ pub struct ProviderSet {
     pub groups_changed: Arc<Notify>,
 }
 
+/// The node groups of all providers at one moment.
 #[derive(Default)]
 pub struct Inventory {
-    /// The cache that the groups were matched with.
+    /// The cache snapshot that the groups' instances were matched against.
     pub cluster: Cluster,
     pub listing: GroupListing,
-    /// By group.
+    /// The provider of each group, by group ID.
     pub providers: BTreeMap<Name, Arc<dyn Provider>>,
-    /// The groups that no other replica can see.
+    /// The groups of polled providers. Only the leader lists these, so it publishes them in the state ConfigMap.
     pub polled: Option<NodeGroups>,
 }
 
@@ -83,6 +84,7 @@ impl ProviderSet {
         Some(inventory)
     }
 
+    /// Some providers are polled less often while no node is being added or removed (`is_idle`).
     pub async fn set_poll_interval(&self, settings: &NodeSettings, is_idle: bool) {
         for poller in self.pollers.lock().await.iter() {
             let intervals = if is_idle { poller.settings.intervals_at_rest() } else { 1 };
@@ -95,7 +97,8 @@ impl ProviderSet {
     }
 }
 
-/// A lasting failure of a provider's watch is that provider's outage, and holds up no other.
+/// Whether the cache is current enough to plan with. A provider's watch that keeps failing counts as an outage of that
+/// provider, and does not block the other providers.
 fn has_caught_up(store: &Store, settings: &NodeSettings) -> bool {
     let is_temporary =
         |state: &FeedState| !matches!(state, FeedState::Failing(_, failure) if !failure.is(410));

@@ -1,4 +1,4 @@
-//! The loop that reviews nodes, and makes the calls of each removal.
+//! The scale-down loop. It reviews which nodes are needed, and makes the API and provider calls that remove the others.
 
 use std::{sync::Arc, time::Duration};
 
@@ -23,13 +23,13 @@ struct RemovalLoop {
     context: LeaderContext,
     scaler: Arc<Scaler>,
     counts_by_reason: CountsByReason,
-    /// Whether the next pass should not wait for a scale-up.
+    /// Whether work is left, so that the next pass should run soon and not wait for a scale-up pass.
     is_busy: bool,
     /// How long the last review took.
     review_time: Duration,
 }
 
-/// A pass follows each scale-up, whose findings it needs.
+/// Runs the scale-down loop. A pass follows each scale-up pass, because it needs that pass's results.
 pub async fn remove_nodes(context: LeaderContext, scaler: Arc<Scaler>) {
     let (planner, counts_by_reason) =
         (scaler.planner.clone(), CountsByReason::new("plimsoll_scale_down_nodes"));
@@ -48,7 +48,7 @@ pub async fn remove_nodes(context: LeaderContext, scaler: Arc<Scaler>) {
                 () = planner.until(|counters| counters.scale_ups_planned > seen) => {}
                 () = sleep(BUSY_PAUSE), if removals.is_busy => {}
             }
-            // Reviews take at most a third of the time while a node is going, and otherwise a twentieth.
+            // Reviews take at most a third of the time while a node is being removed, and otherwise a twentieth.
             let pause = removals.review_time * if removals.is_busy { 3 } else { 20 };
             sleep_until(began + if pause > NEGLIGIBLE_PAUSE { pause } else { Duration::ZERO }).await;
         };
@@ -62,7 +62,7 @@ pub async fn remove_nodes(context: LeaderContext, scaler: Arc<Scaler>) {
 }
 
 impl RemovalLoop {
-    /// Returns whether work is left that should not wait a whole interval.
+    /// Returns whether work is left that should not wait a whole interval, or `None` if no plan could be made.
     async fn pass(&mut self, settings: &Settings) -> Option<bool> {
         let (context, scaler) = (&self.context.clone(), self.scaler.clone());
         if !scaler
@@ -106,7 +106,7 @@ impl RemovalLoop {
         Some(must_retry || scaler.planner.with(|planner| planner.state().removals.is_busy()).await)
     }
 
-    /// Returns false if the failure may pass.
+    /// Sets or clears the node's scale-down mark. Returns false after a failure that is worth retrying.
     async fn mark(&self, NodeVerdict { node, decision, .. }: &NodeVerdict, mark: Option<Mark>) -> bool {
         let (node, events) = (&**node, &self.context.events);
         let [was_leaving, is_leaving] = [node.mark(), mark].map(|mark| mark == Some(Mark::Leaving));
@@ -152,7 +152,8 @@ impl RemovalLoop {
                 self.report_undone_removal(node, &KeepReason::Failed(failure))
             }
             (_, Some(ResizeError::Passing(cause))) => {
-                let message = format!("the provider failed to remove the node, and is asked again: {cause}");
+                let message =
+                    format!("the provider failed to remove the node, and plimsoll will retry: {cause}");
                 events.warning(node, "ScaleDownFailed", message);
             }
             (_, Some(_)) => {}
@@ -191,9 +192,11 @@ impl RemovalLoop {
         gauges.set("cluster_autoscaler_unneeded_nodes_count", unneeded as f64);
         for NodeVerdict { node, decision, .. } in nodes.values() {
             match decision {
-                NodeDecision::Goes(RemovalStatus::Overdue(_)) => {
-                    context.events.warning(&**node, "ScaleDownFailed", format!("Node lingers: {decision}"))
-                }
+                NodeDecision::Goes(RemovalStatus::Overdue(_)) => context.events.warning(
+                    &**node,
+                    "ScaleDownFailed",
+                    format!("Node removal is overdue: {decision}"),
+                ),
                 NodeDecision::Waits(RemovalDelay::StandingBy(StandBy::DryRun)) => {
                     context.events.normal(&**node, "DryRunScaleDown", format!("Node stays: {decision}."))
                 }
@@ -217,12 +220,13 @@ impl RemovalLoop {
     }
 }
 
+/// Lets a pod that is not drained, such as a DaemonSet's pod, shut down gracefully before its node is deleted.
 async fn evict_last_pod(context: &LeaderContext, settings: &Settings, pod: Arc<Pod>) {
     if context.settings_are_current(settings)
         && let Err(error) =
             evict(&context.client, &pod, Some(settings.nodes.scale_down.max_grace_period)).await
     {
-        tracing::info!(pod = %pod.key, %error, "a pod could not be asked to stop before its node");
+        tracing::info!(pod = %pod.key, %error, "cannot evict a pod before its node is deleted");
     }
 }
 

@@ -1,4 +1,4 @@
-//! Publishes how the groups stand: in cluster-autoscaler's status ConfigMap, and in events on that.
+//! Publishes the state of the node groups in cluster-autoscaler's status ConfigMap, and in events on that ConfigMap.
 
 use std::collections::BTreeMap;
 
@@ -25,10 +25,11 @@ use crate::{
 };
 
 pub struct Status {
-    /// What the ConfigMap last said, apart from its times, and when.
+    /// The content of the last attempted write, without its timestamps, and the time of that attempt.
     written: Option<((Health, Vec<GroupHealth>), Instant)>,
     config_map: watch::Sender<Option<InvolvedObject>>,
-    /// By group and block, each status with the time that it began.
+    /// The status of each condition and the time of its last transition, by group and condition. The cluster-wide
+    /// conditions have an empty group name.
     transitions: BTreeMap<(Name, &'static str), (&'static str, Timestamp)>,
 }
 
@@ -101,7 +102,8 @@ impl Status {
         }
     }
 
-    /// What lasts is said of all groups in one event, which is then not repeated.
+    /// Reports each lasting problem in one event for all groups, so that the message stays the same and is
+    /// deduplicated.
     fn report_groups(&self, context: &ActorContext, plan: &Plan, outcomes: &BTreeMap<Name, ResizeOutcome>) {
         let below = plan.notices.iter().filter(|notice| matches!(notice, Notice::BelowMinimum { .. }));
         self.warning_event(context, "GroupBelowMinimum", joined(below, ". "));
@@ -115,7 +117,7 @@ impl Status {
             self.warning_event(
                 context,
                 "ClusterUnhealthy",
-                format!("Cluster is unhealthy: {unready} of {nodes} nodes are unready, so none is added"),
+                format!("Cluster is unhealthy: {unready} of {nodes} nodes are unready, so no node is added"),
             );
         }
         if plan.answers.iter().any(|(_, answer)| answer.label() == "MaxNodesTotal") {
@@ -166,7 +168,7 @@ impl Status {
         }
     }
 
-    /// Returns the ConfigMap's UID. Applying it needs a right to this one name only; creating it would not.
+    /// Returns the ConfigMap's UID. It uses server-side apply, which RBAC can restrict to one name, unlike a create.
     async fn write(&mut self, context: &ActorContext, key: &Key, plan: &Plan) -> Result<Name, ApiError> {
         let now = Timestamp::now();
         let time = now.strftime("%F %T.%9f +0000 UTC").to_string();

@@ -1,4 +1,5 @@
-//! The writes to a pod. Each is conditional on the UID, as a StatefulSet's next pod has the same name.
+//! The updater's writes to pods. Each write is conditional on the pod's UID, because a StatefulSet's replacement pod
+//! has the same name.
 
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use jiff::Timestamp;
@@ -35,7 +36,8 @@ pub async fn apply(client: &Client, effect: &PodEffect, settings: &Settings) -> 
     }
 }
 
-/// The written values are recorded first: without them, the next size would start from this one.
+/// Records the pod's original requests and limits in an annotation before it resizes. Without that record, the next
+/// size would be computed from the resized values.
 async fn resize(client: &Client, pod: &Pod, action: &Action, patch: &Patch) -> Result<(), ApiError> {
     let mut annotations = Map::new();
     annotations.extend(

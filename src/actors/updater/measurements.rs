@@ -1,4 +1,5 @@
-//! Reads the present usage when a memory limit is waiting to be lowered. Only the pods in question wait for it.
+//! Reads current memory usage before a memory limit is lowered. The read runs in the background, so a slow metrics API
+//! delays only the pods that need the answer.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -28,13 +29,13 @@ impl Measurements {
         self.call.until_finished().await;
     }
 
-    /// Called at the start of a pass. Returns whether a late answer has come.
+    /// Call this at the start of a pass. Returns whether a read from an earlier pass has finished.
     pub async fn collect(&mut self) -> bool {
         self.late = self.call.collect().await;
         self.late.is_some()
     }
 
-    /// `None` if the metrics API is slow to answer.
+    /// Returns `None` if the metrics API is slow to answer. The read then continues in the background.
     pub async fn read(
         &mut self,
         context: &ActorContext,
@@ -55,7 +56,7 @@ impl Measurements {
         Some(self.call.collect().await?.samples)
     }
 
-    /// The answer to a call that is still under way, if that comes in time.
+    /// Waits up to `max_wait` for a read that is still running.
     pub async fn late_answer(&mut self, max_wait: Duration) -> Option<Vec<PodUsage>> {
         self.call.has_call().then_some(())?;
         timeout(max_wait, self.call.until_finished()).await.ok()?;
@@ -63,5 +64,5 @@ impl Measurements {
     }
 }
 
-/// For more, one call about all is cheaper.
+/// With more namespaces than this, one cluster-wide call is cheaper than a call for each namespace.
 const MAX_NAMESPACED_READS: usize = 8;

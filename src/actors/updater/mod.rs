@@ -1,4 +1,4 @@
-//! Asks the planner what to do with pods, and makes its resizes and evictions.
+//! Asks the planner which pods to resize or evict, and makes those API calls.
 
 mod calls;
 mod measurements;
@@ -37,13 +37,15 @@ struct Updater {
     planner: SharedPlanner,
     registration: RegistrationStatus,
     measurements: Measurements,
+    /// Whether the API server can resize pods in place, and when that was discovered.
     resize_support: Option<(ResizeSupport, Instant)>,
     reports: Reports,
     rescues: Rescues,
-    /// As of the start of the last pass.
+    /// The planner's work counters at the start of the last pass.
     counters_seen: WorkCounters,
+    /// The cache's count of refused pod creations at the start of the last pass.
     refusals_seen: u64,
-    /// When a drain, the rate limit or a sleeping controller next calls for a pass.
+    /// The delay before an extra pass, if a drain, the rate limit or a controller in back-off needs one.
     next_pass_in: Option<Duration>,
     is_rate_limited: bool,
 }
@@ -62,7 +64,7 @@ pub async fn run(context: LeaderContext, planner: SharedPlanner, registration: R
         next_pass_in: None,
         is_rate_limited: false,
     };
-    // The first interval gives the API server time to take up the webhook's registration.
+    // Waiting one interval before the first full pass gives the API server time to load the webhook's registration.
     let mut last = Instant::now();
     while let Some(settings) =
         context.next_pass(Some(last), |settings| settings.updater.interval, updater.wake()).await
@@ -83,6 +85,7 @@ pub async fn run(context: LeaderContext, planner: SharedPlanner, registration: R
 }
 
 impl Updater {
+    /// Completes when there is a reason for a pass before the interval is over.
     async fn wake(&self) {
         let timer = async {
             match self.next_pass_in {
@@ -122,6 +125,8 @@ impl Updater {
         waits.await.into_iter().flatten().min()
     }
 
+    /// Considers all pods if the interval is over (`is_due`) or a waiting pod may be able to proceed. Otherwise it
+    /// handles only drains and crashing pods.
     async fn pass(&mut self, settings: &Settings, is_due: bool) -> Result<(), FeedState> {
         let (store, counters) = (self.context.store.clone(), self.planner.work_counters());
         let are_pods_waiting = std::mem::take(&mut self.is_rate_limited)
@@ -150,7 +155,8 @@ impl Updater {
         Ok(())
     }
 
-    /// Steps until the planner has all the facts that it asks for. It asks for each at most once.
+    /// Steps the planner repeatedly, and runs the checks that it asks for in between. The planner asks for each check
+    /// at most once.
     async fn plan(&mut self, settings: &Settings, scope: PodScope<'_>) -> Result<Plan, FeedState> {
         let mut facts = Facts { resizing: self.resize_support().await, ..Facts::unchecked() };
         let label = if let PodScope::AllPods = scope { "updater" } else { "updater_rescues" };
@@ -160,6 +166,7 @@ impl Updater {
             if plan.checks.is_empty() {
                 return Ok(plan);
             }
+            // The braces move the plan, so that its other fields are freed before the slow checks.
             let Plan { checks, .. } = { plan };
             if !checks.usage.is_empty() {
                 let samples = self.measurements.read(&self.context, settings, checks.usage).await;
@@ -179,8 +186,9 @@ impl Updater {
         }
     }
 
-    /// An upgrade can change the answer. If there is none the last stands, or else the best case:
-    /// a failed resize costs less than a needless eviction.
+    /// Repeats the discovery periodically, because a cluster upgrade can change the answer. If discovery fails, the
+    /// last answer is used. With no answer at all, full support is assumed, because a failed resize costs less than a
+    /// needless eviction.
     async fn resize_support(&mut self) -> ResizeSupport {
         if self.resize_support.is_none_or(|(_, asked)| asked.elapsed() >= DISCOVERY_INTERVAL) {
             match feed::resize_support(&self.context.client).await {

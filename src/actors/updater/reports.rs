@@ -1,4 +1,4 @@
-//! Says what was done and what was not: in events, metrics, the log and each VPA's condition.
+//! Reports which pods were updated, and why others were not, in events, metrics, the log and each VPA's condition.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,8 @@ use crate::{
 pub struct Reports {
     context: LeaderContext,
     counts_by_reason: CountsByReason,
-    /// Upstream's counters, which name a VPA and so must go when it does.
+    /// The upstream VPA's counters, by metric name. Their labels name a VPA, so each series is dropped when its VPA is
+    /// deleted.
     counts: BTreeMap<&'static str, BTreeMap<(Key, Labels), u32>>,
 }
 
@@ -69,10 +70,10 @@ impl Reports {
             let (PodVerdict { pod, vpa, .. }, skip_reason) = pods[0];
             let others = match pods.len() - 1 {
                 0 => String::new(),
-                more => format!(" ({} too)", counted(more, "other pod")),
+                more => format!(", like {}", counted(more, "other pod")),
             };
             let message = format!("pod {} keeps its size{others}: {skip_reason}", pod.key.name);
-            // The status of another recommender's VPA is not ours to write.
+            // plimsoll does not write the status of another recommender's VPA, so an event replaces the condition.
             if !settings.recommends_for(vpa) {
                 events.normal(&**vpa, "UpdateBlocked", &message);
             }
@@ -89,6 +90,7 @@ impl Reports {
         self.context.store.set_blocked_updates(Some(blocked_updates));
     }
 
+    /// Warns on each VPA that is paused because the API server refused its sized pods.
     pub fn announce_refusals(&self, cluster: &Cluster, updates: &Updates) {
         for vpa in updates.vpas.keys().filter_map(|key| cluster.vpa(key)) {
             if let Some(pause) = updates.pause(&vpa.key, PauseReason::PodsRefused) {
@@ -129,7 +131,7 @@ impl Reports {
             (PodEffect::Drain(pod), _) => self.report_drain_eviction(pod, result, error),
             (PodEffect::Update(update), _) => self.report_update(update, result, error),
             (PodEffect::WakeController(pod), Some(error)) => {
-                tracing::warn!(pod = %pod.key, %error, "cannot wake the pod's controller, which will try again by itself");
+                tracing::warn!(pod = %pod.key, %error, "cannot annotate the pod to wake its controller; the controller will retry after its own back-off");
             }
             (PodEffect::WakeController(_), None) => {}
         }
@@ -220,5 +222,5 @@ impl Reports {
     }
 }
 
-/// A paused DaemonSet of thousands must not crowd out all other events.
+/// Keeps a paused DaemonSet with thousands of pods from crowding out all other events.
 const MAX_EVENTS_PER_VPA: usize = 50;

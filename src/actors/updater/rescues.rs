@@ -1,4 +1,5 @@
-//! Tracks the VPAs whose pods are crashing, so that a rescue does not wait for the updater's next pass.
+//! Tracks the VPAs whose pods are crashing, so that those pods are updated (rescued) without waiting for the updater's
+//! next full pass.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,14 +18,14 @@ use crate::{
 
 #[derive(Default)]
 pub struct Rescues {
-    /// The count of the cache's journal at the last look.
+    /// How many entries of the cache's `crashing_vpas` journal have been read.
     seen: u64,
-    /// The VPAs to look at again, each with the time of its last news.
+    /// The VPAs to check again, each with the time at which it last appeared in that journal.
     watched: BTreeMap<Key, Instant>,
 }
 
 impl Rescues {
-    /// Ends when there is a VPA to look at.
+    /// Completes when there is a VPA to check.
     pub async fn until_due(&self, store: &Store) {
         if self.watched.is_empty() {
             store.when(|cluster| cluster.crashing_vpas().count() > self.seen).await;
@@ -32,7 +33,7 @@ impl Rescues {
         sleep(MIN_INTERVAL).await;
     }
 
-    /// The VPAs to look at now.
+    /// Returns the VPAs to check in this pass.
     pub fn take_due(&mut self, cluster: &Cluster) -> BTreeSet<Key> {
         self.watched.retain(|_, last_change| last_change.elapsed() < WATCH_TIMEOUT);
         self.watched
@@ -41,7 +42,7 @@ impl Rescues {
         self.watched.keys().cloned().collect()
     }
 
-    /// Goes on watching only the VPAs with a crashing pod that waits for its turn, or for the webhook.
+    /// Keeps only the VPAs with a crashing pod that is waiting for its turn or for the webhook.
     pub fn retain_waiting(&mut self, verdicts: &[PodVerdict]) {
         let is_waiting = |skip_reason: &SkipReason| {
             skip_reason.severity() == Severity::Waiting
@@ -57,7 +58,7 @@ impl Rescues {
     }
 }
 
-/// However many pods crash, there is at most one look in this time.
+/// The shortest time between two checks, however many pods crash.
 const MIN_INTERVAL: Duration = Duration::from_secs(2);
-/// After this, the regular passes take over.
+/// A VPA with no new journal entry for this long is left to the full passes.
 const WATCH_TIMEOUT: Duration = Duration::from_secs(30);

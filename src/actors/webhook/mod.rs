@@ -26,9 +26,10 @@ use crate::{
     sizing::{Ledgers, SizedPod, Sizer, Untouched},
 };
 
+/// The label that sends the probe's ConfigMap to the webhook, which changes its value from `asked` to `answered`.
 pub const PROBE_LABEL: &str = "plimsoll.dev/probe";
 
-/// The quotas' ledgers, with the settings that they were made under.
+/// Keeps the ResourceQuota ledgers between admissions, together with the settings that they were built with.
 #[derive(Default)]
 pub struct LedgerCache(Mutex<Option<(Arc<Settings>, Ledgers)>>);
 
@@ -39,7 +40,7 @@ pub async fn mutate(context: &ActorContext, ledgers: &LedgerCache, body: &str) -
         Ok(Review { request }) => request,
         Err(error) => {
             let Review::<IgnoredAny> { request } = api::from_json(body)?;
-            tracing::warn!(%error, "passing a pod that cannot be decoded");
+            tracing::warn!(%error, "admitting a pod unchanged, because it cannot be decoded");
             return Ok(count_and_respond(&request, began, Err("Unreadable")));
         }
     };
@@ -49,7 +50,7 @@ pub async fn mutate(context: &ActorContext, ledgers: &LedgerCache, body: &str) -
     Ok(count_and_respond(&request, began, size(context, ledgers, &request, body).await))
 }
 
-/// Returns the answer.
+/// Counts the outcome in the metrics, and returns the AdmissionReview to send back.
 fn count_and_respond<T>(
     request: &Request<T>,
     began: Instant,
@@ -72,7 +73,7 @@ fn count_and_respond<T>(
     response.into_review(&request.uid)
 }
 
-/// Judges a VPA that is being created or updated.
+/// Validates a VPA that is being created or updated.
 pub fn validate(body: &str) -> Result<String, FieldError> {
     let Review::<&RawValue> { request } = api::from_json(body)?;
     let old = request.old_object.map(|object| object.get());
@@ -82,7 +83,8 @@ pub fn validate(body: &str) -> Result<String, FieldError> {
         .into_review(&request.uid))
 }
 
-/// Only the updater's dry run has the label that brings a ConfigMap here.
+/// Labels the probe's ConfigMap as answered, if this replica is ready. No other ConfigMap has the label that the
+/// webhook's object selector matches.
 fn answer_probe(context: &ActorContext) -> Response {
     let path = format!("/metadata/labels/{}", PROBE_LABEL.replace('/', "~1"));
     match settings_once_ready(context) {
@@ -95,7 +97,7 @@ fn settings_once_ready(context: &ActorContext) -> Option<Arc<Settings>> {
     context.settings().filter(|_| context.store.synced(Kind::CORE).is_ok())
 }
 
-/// The patch, or the label of the reason that there is none.
+/// Returns the patch, or the metric label that says why the pod is not patched.
 async fn size(
     context: &ActorContext,
     ledgers: &LedgerCache,
@@ -124,8 +126,10 @@ fn object_of<T>(request: &Request<T>, kind: Kind) -> Option<&T> {
     request.object.as_ref().filter(|_| is_of_kind)
 }
 
-/// The VPA's name and the size. Two things can reach the webhook ahead of their watch event: a new
-/// ReplicaSet's first pods, and a pod whose deleted predecessor a quota still counts.
+/// Returns the name of the pod's VPA and the sized pod.
+///
+/// Waits up to `MAX_CACHE_WAIT` if the admission is ahead of the cache. That happens to the first pods of a new
+/// ReplicaSet, and to a pod whose deleted predecessor still counts against a quota.
 async fn size_when_the_cache_has_caught_up(
     context: &ActorContext,
     settings: &Arc<Settings>,
@@ -133,7 +137,8 @@ async fn size_when_the_cache_has_caught_up(
     pod: &Pod,
 ) -> Result<(Name, SizedPod), &'static str> {
     let (store, namespace) = (&context.store, &pod.key.namespace);
-    // A StatefulSet reuses a name only when its last bearer is gone.
+    // A StatefulSet reuses a name only after the old pod is gone, so a terminating pod with this name means that the
+    // cache is behind.
     let has_caught_up = |cluster: &Cluster| {
         can_find_vpa(cluster, pod) && cluster.pod(&pod.key).is_none_or(|old| !old.is_terminating())
     };
@@ -142,7 +147,7 @@ async fn size_when_the_cache_has_caught_up(
         drop(timeout_at(deadline, store.when(has_caught_up)).await);
     }
     loop {
-        // The snapshot is taken under the lock, so that the ledgers never go back in time.
+        // The snapshot is taken under the lock, so that the ledgers never see an older snapshot after a newer one.
         let mut cached = ledgers.0.lock().await;
         let cluster = store.snapshot();
         let no_vpa = if can_find_vpa(&cluster, pod) { Untouched::NoVpa.label() } else { "OwnerUnknown" };
@@ -167,6 +172,7 @@ async fn size_when_the_cache_has_caught_up(
     }
 }
 
+/// Whether the cache knows enough to say which VPA, if any, covers the pod.
 fn can_find_vpa(cluster: &Cluster, pod: &Pod) -> bool {
     cluster.missing_controller(pod).is_none() || cluster.vpas_in(&pod.key.namespace).next().is_none()
 }

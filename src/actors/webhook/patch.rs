@@ -1,4 +1,5 @@
-//! Turns a size into a JSON patch that touches only what differs, so that a second call is empty.
+//! Turns a sized pod into a JSON patch. The patch changes only the values that differ, so it is empty when the webhook
+//! is called again for the same pod.
 
 use std::collections::BTreeMap;
 
@@ -14,10 +15,11 @@ use crate::{
 
 const UPDATES: &str = Pod::SIZED_AT_ADMISSION;
 const OBSERVED_CONTAINERS: &str = Pod::SEEN_AT_ADMISSION;
-/// A pod's annotations may total 256 KiB, and ours must never be why it is refused.
+/// A pod's annotations may total 256 KiB. plimsoll's annotations must never cause a pod to be refused.
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 
-/// What a patch must know of the submitted pod: it can add only beneath a parent that exists.
+/// Records which parent objects exist in the submitted pod, because a JSON patch can add a value only under an existing
+/// parent.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Outline {
@@ -48,13 +50,13 @@ struct ResourcesOutline {
     limits: Option<IgnoredAny>,
 }
 
-/// Empty if the pod has the size and its annotations already, or has no room for them.
+/// The patch is empty if the pod already has this size and these annotations, or if the annotations would not fit.
 pub fn build(pod: &Pod, outline: &Outline, vpa: &str, sized: &SizedPod) -> Vec<PatchOperation> {
     let own_changes = sizing::changes(&sized.written, &sized.spec);
     let mut patch = Patch(Vec::with_capacity(16));
     for change in sizing::changes(&pod.spec, &sized.spec) {
-        // LimitRange defaults are the API server's to fill in. But it would first copy a limit of
-        // ours into a missing request, so that request is written too.
+        // LimitRange defaults are left for the API server to fill in. But if plimsoll sets a limit, the API server
+        // would first copy that limit into a missing request, so the request is written too.
         let requires_write = |own: &Change| {
             (own.index, own.resource) == (change.index, change.resource)
                 && (own.field == change.field || own.field == Field::Limit)
@@ -124,7 +126,8 @@ impl Patch {
     }
 }
 
-/// Those without a `plimsoll.dev` prefix are upstream's, which its updater and people's scripts read.
+/// The annotations to put on the pod. The keys without a `plimsoll.dev` prefix come from the upstream VPA, whose
+/// updater reads them, as do users' scripts.
 fn annotations(vpa: &str, sized: &SizedPod, changes: &[Change]) -> Vec<(String, String)> {
     let containers = &sized.written.containers;
     let init_containers = containers.iter().filter(|container| !container.is_main()).count();
@@ -163,7 +166,7 @@ mod tests {
         sizing::Sizer,
     };
 
-    /// The patch's steps on the pod's spec.
+    /// The patch's operations on the pod's first container.
     fn spec_operations(submitted: Draft, limits: &str, policy: &str) -> Vec<String> {
         let mut world = World::default();
         world.deployment("web", 0, "1", "1").add(vpa("web").policy(policy).recommends("app", "2", "1Gi"));

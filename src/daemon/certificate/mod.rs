@@ -1,7 +1,7 @@
-//! The webhook's certificate: kept in a Secret, renewed in good time, and changed without a gap.
+//! Keeps the webhook's certificate in a Secret, renews it before it expires, and rotates it without downtime.
 //!
-//! A new one is served only after the API server has been trusting it for a round, and the old one
-//! stays trusted until every replica has had time to change.
+//! A new certificate is served only after its CA has been in every `caBundle` for a full round of the registration
+//! loop. The old CA stays in the bundles until every replica has had time to switch.
 
 mod pem;
 
@@ -36,7 +36,7 @@ pub enum CertificateError {
         "cannot keep the webhook's certificate in the Secret {SECRET_NAME}: {0}. Run `kubectl apply -k manifests`"
     )]
     Secret(ApiError),
-    #[error("the Secret {SECRET_NAME} is someone else's to fill, and its certificate cannot be used: {0}")]
+    #[error("the Secret {SECRET_NAME} is not managed by plimsoll, and its certificate cannot be used: {0}")]
     External(pem::Unusable),
     #[error("cannot make a certificate for the webhook: {0}")]
     Issue(String),
@@ -46,17 +46,20 @@ pub struct Certificates {
     store: SecretStore,
     served: Certificate,
     resolver: Arc<Resolver>,
-    /// What the Secret holds, since when, and whether the last round left it trusted.
+    /// The certificate in the Secret, which may not be served yet.
     latest: Certificate,
+    /// When `latest` last changed.
     changed_at: Instant,
+    /// Whether every `caBundle` trusted `latest` at the end of the last round.
     is_trusted: bool,
 }
 
 struct SecretStore {
     secrets: Api<Secret>,
     namespace: String,
+    /// The host names that the certificate must be valid for.
     names: Vec<String>,
-    /// The version of the Secret that was last checked, and what came of that.
+    /// The resource version of the Secret that was last validated, and the certificate in that version.
     checked: Option<(Option<String>, Certificate)>,
 }
 
@@ -102,7 +105,8 @@ impl Certificates {
         Ok(Arc::new(builder.with_no_client_auth().with_cert_resolver(self.resolver.clone())).into())
     }
 
-    /// After a failure, the certificate that is being served stays.
+    /// Reads the Secret again, and renews the certificate if necessary. After a failure, the served certificate stays
+    /// in use.
     pub async fn refresh(&mut self) -> Result<(), CertificateError> {
         let stored = self.store.current().await?;
         if stored != self.latest {
@@ -112,8 +116,8 @@ impl Certificates {
         Ok(())
     }
 
-    /// What a `caBundle` should hold instead of `registered`, if anything. Unless another program
-    /// `is_shared` it, authorities that are no longer needed are dropped in the end.
+    /// Returns the new content for a `caBundle` that holds `registered`, or `None` if it needs no change. CAs that are
+    /// no longer needed are dropped after `OVERLAP`, unless another program also writes the bundle (`is_shared`).
     pub fn bundle(&self, registered: &[u8], is_shared: bool) -> Option<String> {
         let registered = pem::certificates(registered);
         let keeps_others = is_shared || self.changed_at.elapsed() < OVERLAP;
@@ -127,7 +131,8 @@ impl Certificates {
         (!is_up_to_date).then(|| wanted.into_iter().map(pem::to_pem).collect())
     }
 
-    /// Ends a round, which has or has not left every `caBundle` as it should be.
+    /// Ends a round of the registration loop. `is_trusted` says whether every `caBundle` is up to date. A new
+    /// certificate is served after two such rounds in a row.
     pub fn finish_round(&mut self, is_trusted: bool) {
         if std::mem::replace(&mut self.is_trusted, is_trusted) && is_trusted && self.served != self.latest {
             self.serve_latest();
@@ -144,8 +149,9 @@ impl Certificates {
 }
 
 impl SecretStore {
-    /// Replaces a certificate of our own that is unusable or near its end. Writes are conditional,
-    /// so of two racing daemons one adopts the other's.
+    /// Returns the Secret's certificate, after replacing it if plimsoll manages the Secret and the certificate is
+    /// unusable or expires soon. Writes are conditional, so when two replicas race, the loser uses the winner's
+    /// certificate.
     async fn current(&mut self) -> Result<Certificate, CertificateError> {
         let mut attempts = 0;
         loop {
@@ -202,8 +208,8 @@ impl SecretStore {
             Some(secret) => {
                 self.secrets.replace(SECRET_NAME, &Default::default(), &Secret { data, ..secret }).await
             }
-            // RBAC can limit an apply to one name, and not a create. Under a manager of its own, it
-            // conflicts with one that came first.
+            // RBAC can restrict a server-side apply to one name, but cannot restrict a create. The unique field manager
+            // makes this apply conflict if another replica created the Secret first.
             None => {
                 let metadata = ObjectMeta { name: Some(SECRET_NAME.into()), ..Default::default() };
                 let options = PatchParams::apply(&format!("plimsoll-{}", now.as_nanosecond()));
@@ -220,6 +226,7 @@ impl SecretStore {
     }
 }
 
+/// Whether a user or another program, such as cert-manager, manages the Secret.
 fn is_external(secret: &Secret) -> bool {
     secret.type_.as_deref() == Some("kubernetes.io/tls")
         || secret.metadata.owner_references.is_some()
@@ -227,7 +234,8 @@ fn is_external(secret: &Secret) -> bool {
 }
 
 const RENEW_BEFORE: SignedDuration = SignedDuration::from_hours(90 * 24);
-/// Far longer than the two rounds that a replica takes to change.
+/// How long an old CA stays trusted. This is far longer than the two rounds that a replica needs to switch
+/// certificates.
 const OVERLAP: Duration = Duration::from_mins(10);
 const MAX_AUTHORITIES: usize = 8;
 const MAX_ATTEMPTS: u32 = 3;

@@ -1,4 +1,4 @@
-//! Makes a certificate, and checks a stored one as the API server will.
+//! Issues a certificate, and validates a stored certificate in the same way as the API server.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -20,19 +20,19 @@ use x509_parser::parse_x509_certificate;
 #[derive(Clone)]
 pub struct Certificate {
     pub key: Arc<CertifiedKey>,
-    /// What the API server must trust.
+    /// The CA certificates that the API server must trust.
     pub authorities: Vec<CertificateDer<'static>>,
     pub expires: Timestamp,
 }
 
-/// An authority can be renewed without its leaf.
+/// The CAs are compared too, because a CA can be renewed while the leaf certificate stays the same.
 impl PartialEq for Certificate {
     fn eq(&self, other: &Self) -> bool {
         (&self.key.cert, &self.authorities) == (&other.key.cert, &other.authorities)
     }
 }
 
-/// ring, which kube and rcgen use too, so that the binary holds one implementation.
+/// Uses ring, as kube and rcgen do, so that the binary contains only one crypto library.
 #[allow(deprecated, reason = "rustls deprecates ring only for its lack of post-quantum key exchange")]
 pub fn crypto_provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
@@ -40,7 +40,7 @@ pub fn crypto_provider() -> CryptoProvider {
 
 type SecretData = BTreeMap<String, ByteString>;
 
-/// No message quotes the Secret's data, which holds a key.
+/// Why a stored certificate cannot be used. No message quotes the Secret's data, because it contains a private key.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Unusable {
     #[error("tls.crt holds no certificate")]
@@ -84,7 +84,7 @@ pub fn load(data: Option<&SecretData>, names: &[String], now: Timestamp) -> Resu
             verifier.verify_server_cert(leaf, intermediates, &name, &[], unix(now))
         };
         verify(&verifier).map_err(Unusable::Rejected)?;
-        // Unlike rustls, the API server heeds an authority's own end.
+        // Unlike rustls, the API server also checks the expiry of the CA certificate.
         let signers = authorities
             .chunks(1)
             .filter(|authority| verifier_for(authority).is_ok_and(|verifier| verify(&verifier).is_ok()));
@@ -92,7 +92,7 @@ pub fn load(data: Option<&SecretData>, names: &[String], now: Timestamp) -> Resu
         if trusted_until < now {
             return Err(Unusable::AuthorityExpired(trusted_until));
         }
-        // One in the chain that has ended already is one that the verifier had no need of.
+        // Expired certificates in the chain are ignored, because verification succeeded without them.
         expires = chain.iter().map(expiry).filter(|end| *end >= now).fold(trusted_until, Timestamp::min);
     }
     let key = CertifiedKey::from_der(chain, key, &provider).map_err(|_| Unusable::WrongKey)?;
@@ -109,7 +109,8 @@ fn unix(time: Timestamp) -> UnixTime {
     UnixTime::since_unix_epoch(Duration::from_secs(time.as_second().unsigned_abs()))
 }
 
-/// Names the mend for the usual slips with openssl. rustls has no variants for two of them.
+/// Explains how to fix the common mistakes made with openssl. It matches on the error's text, because rustls has no
+/// variants for two of them.
 fn describe(error: &Error) -> String {
     let text = error.to_string();
     let mistakes = [
@@ -123,7 +124,7 @@ fn describe(error: &Error) -> String {
         .map_or(text, |(_, advice)| advice.into())
 }
 
-/// Whatever else the text holds is skipped.
+/// Parses the certificates in PEM text, and skips any other content.
 pub fn certificates(pem: &[u8]) -> Vec<CertificateDer<'static>> {
     CertificateDer::pem_slice_iter(pem).map_while(Result::ok).collect()
 }
@@ -133,7 +134,7 @@ pub fn to_pem(certificate: &CertificateDer) -> String {
     pem::encode_config(&Pem::new("CERTIFICATE", certificate.to_vec()), config)
 }
 
-/// The authority signs this one certificate, and its key is then thrown away.
+/// Creates a CA and a serving certificate. The CA signs only this certificate, and its key is then discarded.
 pub fn issue(names: &[String], now: Timestamp) -> Result<SecretData, rcgen::Error> {
     let day = |offset: i64| {
         let date = Offset::UTC.to_datetime(now + SignedDuration::from_hours(24 * offset));
@@ -176,7 +177,7 @@ mod tests {
         let mut retrusted = data.clone();
         retrusted.get_mut("ca.crt").unwrap().0.extend(&issue(&names, now).unwrap()["ca.crt"].0);
         let [before, after] = [&data, &retrusted].map(|it| load(Some(it), &names[..2], now).unwrap());
-        assert!(before != after, "a change of authorities alone is news");
+        assert!(before != after, "a change of authorities alone is a change");
         data.insert("tls.key".into(), issue(&names, now).unwrap().remove("tls.key").unwrap());
         assert!(load(Some(&data), &names[..2], now).is_err(), "another certificate's key");
     }

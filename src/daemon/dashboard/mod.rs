@@ -1,4 +1,4 @@
-//! The read-only dashboard: its routes, and what each page needs fetched. The pages are in `report`.
+//! The read-only dashboard's routes, and the fetching of each page's data. `report::html` renders the pages.
 
 mod view;
 
@@ -31,7 +31,8 @@ use crate::{
 };
 
 impl Endpoints {
-    /// A web page elsewhere could otherwise have its own name resolve to a forwarded port, and read it.
+    /// Checks the Host header to prevent DNS rebinding. Without the check, a web page could point its own host name at
+    /// loopback and read the dashboard through a forwarded port.
     pub async fn dashboard_on_loopback(self: Arc<Self>, request: Request<Incoming>) -> Reply {
         let authority =
             request.headers().get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
@@ -109,7 +110,8 @@ impl Endpoints {
         })
     }
 
-    /// From the recommender's own history if it is here and not busy, and else from the checkpoints.
+    /// Uses the recommender's in-memory history if this replica leads and the history is not locked for long. Otherwise
+    /// it reads the checkpoints.
     async fn evidence(
         &self,
         Forecast { cluster, settings, now, .. }: &Forecast,
@@ -136,6 +138,7 @@ impl Endpoints {
         histories.evidence(cluster, settings, vpa, *now)
     }
 
+    /// The banners shown on every page.
     fn notices(&self, role: &Role) -> Vec<String> {
         let namespace = self.context.store.snapshot().own_namespace().clone();
         let leader = match role {

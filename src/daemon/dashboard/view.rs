@@ -1,4 +1,5 @@
-//! The forecast behind the pages. It is made on demand, shared for a moment, and then freed.
+//! The forecast that the dashboard's pages show. It is computed on demand, shared between requests for a short time,
+//! and then freed.
 
 use std::{
     sync::{Arc, Weak},
@@ -29,7 +30,7 @@ pub struct View {
 pub struct Views(Mutex<Weak<View>>);
 
 impl Views {
-    /// `None` until the cache is full and there are settings.
+    /// Returns `None` until the cache has synced and valid settings have been read.
     pub async fn current(&self, context: &ActorContext) -> Option<Arc<View>> {
         let mut latest = self.0.lock().await;
         if let Some(view) = latest
@@ -58,7 +59,8 @@ impl Views {
         let view = Arc::new(View { rows: block_in_place(|| Row::all(&forecast)), forecast });
         *latest = Arc::downgrade(&view);
 
-        // However often it is asked, making views takes at most a tenth of the time.
+        // Keeping a view for ten times as long as it took to compute limits the dashboard to about a tenth of a core,
+        // however many requests arrive.
         let (kept, keep_for) = (view.clone(), (10 * began.elapsed()).min(MAX_AGE));
         tokio::spawn(async move {
             sleep(keep_for).await;

@@ -1,5 +1,5 @@
-//! The page of metrics. What describes the cluster is read at scrape time, so it cannot drift from
-//! the cache or outlive its object.
+//! The `/metrics` page. Series that describe the cluster are computed at scrape time, so they always match the cache
+//! and disappear with their objects.
 
 mod process;
 mod series;
@@ -28,7 +28,7 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
     Ok(handle)
 }
 
-/// The page, in pieces.
+/// Renders the page as chunks of text, so that it can be streamed.
 pub fn render(
     handle: &PrometheusHandle,
     context: &ActorContext,
@@ -73,14 +73,14 @@ pub fn render(
     iter::once(page.append_to(handle.render())).chain(per_vpa.into_iter().flatten())
 }
 
-/// Histogram samples pile up until they are drained, which must not depend on being scraped.
+/// Drains the histograms' samples periodically. Otherwise they would pile up in memory when nothing scrapes the daemon.
 pub async fn upkeep(handle: PrometheusHandle, stopping: CancellationToken) {
     while stopping.run_until_cancelled(tokio::time::sleep(Duration::from_secs(10))).await.is_some() {
         handle.run_upkeep();
     }
 }
 
-/// The lines of each family, in Prometheus's text format.
+/// The lines of each metric family, by name, in Prometheus's text format.
 #[derive(Default)]
 struct Page(BTreeMap<&'static str, String>);
 

@@ -1,4 +1,4 @@
-//! The usual series about the process.
+//! The standard `process_*` metrics.
 
 use super::Page;
 

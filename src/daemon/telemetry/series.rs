@@ -1,9 +1,9 @@
-//! The name and meaning of every series.
+//! The name and help text of every metric.
 
 const OWN: &[(&str, &str)] = &[
     ("plimsoll_actor_restarts_total", "Restarts of an actor after a panic."),
     ("plimsoll_admission_duration_seconds", "Time to answer an admission review."),
-    ("plimsoll_admissions_total", "Pod creations reviewed, by what was done or why nothing was."),
+    ("plimsoll_admissions_total", "Pod creations reviewed, by result: Patched, or the reason for no patch."),
     ("plimsoll_api_requests_total", "Requests sent to an API server."),
     ("plimsoll_build_info", "Always 1; the label holds the version."),
     ("plimsoll_cache_age_seconds", "Time since a watch last showed that it is alive."),
@@ -16,63 +16,78 @@ const OWN: &[(&str, &str)] = &[
         "plimsoll_cluster_autoscaler_active",
         "1 while cluster-autoscaler runs, and plimsoll therefore changes no node.",
     ),
-    ("plimsoll_decision_duration_seconds", "The part of a pass that is computing."),
+    (
+        "plimsoll_decision_duration_seconds",
+        "Time that an actor's pass spends computing, without its API calls.",
+    ),
     ("plimsoll_dry_run", "1 while dryRun is on, and no pod, node or node group is changed."),
     ("plimsoll_events_dropped_total", "Kubernetes events that could not be written."),
-    ("plimsoll_evictions_total", "Evictions requested, by outcome and motive."),
+    ("plimsoll_evictions_total", "Evictions requested, by outcome and reason."),
     ("plimsoll_history_loads_total", "Loads of a container's earlier usage from Prometheus, by outcome."),
     ("plimsoll_leader", "1 on the replica that acts."),
     ("plimsoll_lists_total", "Complete lists: one at start, and one more whenever a watch cannot resume."),
     ("plimsoll_metrics_api_up", "1 if the last read of live usage succeeded."),
-    ("plimsoll_node_group_backoff", "1 while a group rests after a failure."),
+    ("plimsoll_node_group_backoff", "1 while a node group is in back-off after a failure."),
     ("plimsoll_node_group_size", "A group's bounds and target, and its nodes by state."),
     ("plimsoll_nodes_added_total", "Nodes ordered from a group."),
     ("plimsoll_nodes_removed_total", "Nodes removed from a group, by why they were not needed."),
     ("plimsoll_pass_duration_seconds", "Time that one pass of an actor takes, its API calls included."),
-    ("plimsoll_pending_pods", "Unschedulable pods, by the scaler's answer."),
+    ("plimsoll_pending_pods", "Unschedulable pods, by the result of scale-up planning."),
     ("plimsoll_provider_listings_total", "Listings of a remote provider's groups, by outcome."),
-    ("plimsoll_reclaimable_cpu_cores", "What those pods request, less their targets."),
-    ("plimsoll_reclaimable_memory_bytes", "What those pods request, less their targets."),
+    ("plimsoll_reclaimable_cpu_cores", "Requests minus recommended targets, for all pods under a VPA."),
+    ("plimsoll_reclaimable_memory_bytes", "Requests minus recommended targets, for all pods under a VPA."),
     ("plimsoll_removals_undone_total", "Removals of a node that failed, or were no longer wanted."),
-    ("plimsoll_requested_cpu_cores", "What the pods under any VPA request."),
-    ("plimsoll_requested_memory_bytes", "What the pods under any VPA request."),
-    ("plimsoll_resizes_total", "In-place resizes requested, by outcome and motive."),
+    ("plimsoll_requested_cpu_cores", "Total requests of all pods under a VPA."),
+    ("plimsoll_requested_memory_bytes", "Total requests of all pods under a VPA."),
+    ("plimsoll_resizes_total", "In-place resizes requested, by outcome and reason."),
     (
         "plimsoll_sampled_pods",
         "Running pods under a VPA, by whether their latest sample is recent, stale or missing.",
     ),
-    ("plimsoll_saved_cpu_cores", "What those pods would request as written, less what they do."),
-    ("plimsoll_saved_memory_bytes", "What those pods would request as written, less what they do."),
+    ("plimsoll_saved_cpu_cores", "Original requests minus current requests, for all pods under a VPA."),
+    ("plimsoll_saved_memory_bytes", "Original requests minus current requests, for all pods under a VPA."),
     ("plimsoll_scale_down_nodes", "Nodes, by why they stay or how far their removal has come."),
     ("plimsoll_scale_up_failures_total", "Back-offs of a group, by their cause."),
-    ("plimsoll_settings_loads_total", "Readings of new settings, applied or rejected."),
+    ("plimsoll_settings_loads_total", "Loads of new settings, by whether they were applied or rejected."),
     ("plimsoll_settings_valid", "0 while the latest settings are invalid or missing, and so not in force."),
-    ("plimsoll_state_bytes", "What the planner's records take of the ConfigMap plimsoll-state."),
+    ("plimsoll_state_bytes", "Size of the planner's records in the ConfigMap plimsoll-state."),
     ("plimsoll_state_saved", "1 if the ConfigMap plimsoll-state holds all of the planner's records."),
     ("plimsoll_state_unreadable_records_total", "Stored records that could not be read, and were set aside."),
     ("plimsoll_status_writes_total", "Writes of a VPA's status, by outcome."),
-    ("plimsoll_updater_pods", "Pods under a VPA, by the updater's verdict."),
+    ("plimsoll_updater_pods", "Pods under a VPA, by the updater's action or its reason for taking none."),
     ("plimsoll_upstream_active", "1 while the upstream VPA runs, and plimsoll therefore only watches."),
     ("plimsoll_vpa_condition", "1 for each of a VPA's conditions."),
     ("plimsoll_vpa_pods", "The live pods that a VPA governs."),
-    ("plimsoll_vpa_reclaimable_cpu_cores", "What it requests, less its target."),
-    ("plimsoll_vpa_reclaimable_memory_bytes", "What it requests, less its target."),
+    (
+        "plimsoll_vpa_reclaimable_cpu_cores",
+        "A container's requests minus its target, summed over the VPA's pods.",
+    ),
+    (
+        "plimsoll_vpa_reclaimable_memory_bytes",
+        "A container's requests minus its target, summed over the VPA's pods.",
+    ),
     ("plimsoll_vpa_recommendation_cpu_cores", "A container's target and bounds."),
     ("plimsoll_vpa_recommendation_memory_bytes", "A container's target and bounds."),
-    ("plimsoll_vpa_requested_cpu_cores", "What a container requests, summed over the pods."),
-    ("plimsoll_vpa_requested_memory_bytes", "What a container requests, summed over the pods."),
-    ("plimsoll_vpa_saved_cpu_cores", "What it would request as written, less what it does."),
-    ("plimsoll_vpa_saved_memory_bytes", "What it would request as written, less what it does."),
+    ("plimsoll_vpa_requested_cpu_cores", "A container's requests, summed over the VPA's pods."),
+    ("plimsoll_vpa_requested_memory_bytes", "A container's requests, summed over the VPA's pods."),
+    (
+        "plimsoll_vpa_saved_cpu_cores",
+        "A container's original requests minus its current requests, summed over the VPA's pods.",
+    ),
+    (
+        "plimsoll_vpa_saved_memory_bytes",
+        "A container's original requests minus its current requests, summed over the VPA's pods.",
+    ),
     ("plimsoll_vpas", "VPAs, by the status of each of their conditions."),
     ("plimsoll_watch_errors_total", "Lists and watches that failed or expired."),
     ("plimsoll_webhook_reachable", "1 if the API server reached the webhook in the latest probe."),
     (
         "plimsoll_webhook_registered",
-        "1 if the webhook configurations were last found, or made, to trust this replica.",
+        "1 if the webhook configurations trusted this replica's certificate at the last check.",
     ),
 ];
 
-/// Upstream's series that alerts commonly rest on, under its names.
+/// The metrics of the upstream VPA and cluster-autoscaler that alerts commonly use, under their upstream names.
 const UPSTREAM: &[(&str, &str)] = &[
     ("cluster_autoscaler_cluster_safe_to_autoscale", "0 while too many nodes are unready."),
     ("cluster_autoscaler_evicted_pods_total", "Evictions for a drain, by outcome."),
@@ -107,7 +122,7 @@ pub fn all() -> impl Iterator<Item = (&'static str, &'static str)> {
     OWN.iter().chain(UPSTREAM).chain(PROCESS).copied()
 }
 
-/// The end of a name gives its type.
+/// Derives a metric's Prometheus type from the suffix of its name.
 pub fn kind(name: &str) -> &'static str {
     match ["_total", "_responses", "_duration_seconds", "_latency_seconds"]
         .iter()

@@ -1,4 +1,4 @@
-//! The series about VPAs: each one's, and the totals.
+//! The metrics about VPAs: the series of each VPA, and the totals over all VPAs.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -9,7 +9,7 @@ use crate::{
     model::{Name, PerResource, Resource},
 };
 
-/// For CPU and for memory, the names of what is requested, saved and reclaimable.
+/// For each resource, the names of the requested, saved and reclaimable metrics, in that order.
 type Names = PerResource<[&'static str; 3]>;
 
 const TOTALS: Names = PerResource {
@@ -37,27 +37,30 @@ const RECOMMENDATION: PerResource<&str> = PerResource {
     memory: "plimsoll_vpa_recommendation_memory_bytes",
 };
 const VPAS_PER_CHUNK: usize = 100;
+/// Amounts are in millicores and bytes, but the metrics are in cores and bytes.
 const AMOUNTS_PER_UNIT: PerResource<f64> = PerResource { cpu: 1000.0, memory: 1.0 };
 
-/// One VPA's pods, and by container what they request, have saved and could give back.
+/// One VPA's pod count, and the sums over those pods for each container.
 pub struct VpaTotals {
     vpa: Arc<Vpa>,
     pods: usize,
     sums: Box<[(Name, Sums)]>,
 }
 
+/// For each resource, the requested, saved and reclaimable amounts, in the same order as `Names`.
 type Sums = PerResource<[f64; 3]>;
 
-/// One of the series that each VPA has.
+/// A metric that has series for each VPA.
 #[derive(Clone, Copy)]
 enum Family {
     Pods,
     Conditions,
     Recommendation(Resource),
+    /// The number is an index into the arrays of `Names` and `Sums`.
     Sum(Resource, usize),
 }
 
-/// Adds the totals, and returns what they are made of.
+/// Adds the totals over all VPAs to the page, and returns the totals of each VPA.
 pub fn measure(page: &mut Page, cluster: &Cluster) -> Vec<VpaTotals> {
     let vpa_totals: Vec<_> = cluster.vpas().map(|vpa| VpaTotals::new(cluster, vpa)).collect();
     for resource in Resource::ALL {
@@ -78,7 +81,7 @@ pub fn measure(page: &mut Page, cluster: &Cluster) -> Vec<VpaTotals> {
     vpa_totals
 }
 
-/// Each VPA's own series. At 15,000 VPAs they are 60 MB, so they are written only as they are sent.
+/// Renders the series of each VPA. They take 60 MB for 15,000 VPAs, so each chunk is rendered only when it is sent.
 pub fn per_vpa_chunks(vpa_totals: Vec<VpaTotals>) -> impl Iterator<Item = String> {
     let families_of = |resource| {
         [
