@@ -155,8 +155,9 @@ impl Findings {
             if let (Some(min), Some(max)) =
                 (policy.min_allowed.get(resource), policy.max_allowed.get(resource))
             {
-                let [max, min] = max.told_apart(min);
-                let problem = format!("{max} is below minAllowed ({min}); raise it, or lower minAllowed");
+                let [max_text, min_text] = max.told_apart(min);
+                let problem =
+                    format!("{max_text} is below minAllowed ({min_text}); raise it, or lower minAllowed");
                 self.reject(max < min, &field(&format!("maxAllowed[{resource}]")), problem);
             }
         }
@@ -310,6 +311,26 @@ mod tests {
         for object in [vpa("updatePolicy: {updateMode: Auto}"), policy("maxAllowed: {memory: 2000m}")] {
             let findings = validate(&object, None);
             assert_eq!((findings.errors.len(), findings.warnings.len()), (0, 1), "{object}");
+        }
+    }
+
+    #[test]
+    fn bounds_are_compared_by_value_whatever_their_units() {
+        for (resource, ascending) in
+            [("cpu", &["90m", "500m", "2", "10"][..]), ("memory", &["64Mi", "500Mi", "600M", "1Gi", "16Gi"])]
+        {
+            for (min_rank, min) in ascending.iter().enumerate() {
+                for (max_rank, max) in ascending.iter().enumerate() {
+                    let object = policy(&format!(
+                        "minAllowed: {{{resource}: {min}}}, maxAllowed: {{{resource}: {max}}}"
+                    ));
+                    assert_eq!(
+                        validate(&object, None).errors.len(),
+                        usize::from(max_rank < min_rank),
+                        "{object}"
+                    );
+                }
+            }
         }
     }
 
