@@ -136,7 +136,7 @@ fn a_pod_whose_owner_the_cache_never_hears_of_passes_untouched_and_so_do_our_own
         |target| if target.contains("/replicasets") { Handling::Refuse(503) } else { Handling::Forward },
     );
     proxy.cut();
-    daemon.wait_for_log("cannot follow ReplicaSet objects");
+    daemon.wait_for_log("cannot watch ReplicaSet objects");
 
     bed.api.patch(
         &web.path(),

@@ -329,7 +329,7 @@ async fn an_error_keeps_its_words_and_loses_its_secrets_and_a_stranger_is_no_emp
         ((407, "<html>token</html>".into()), "407 Proxy Authentication Required"),
         (
             (200, "<html></html>".into()),
-            "the reply makes no sense: missing field `DescribeAutoScalingGroupsResult`",
+            "the reply cannot be decoded: missing field `DescribeAutoScalingGroupsResult`",
         ),
     ] {
         let (aws, _) = scripted(ONE, move |_, _| reply.clone()).await;

@@ -71,7 +71,7 @@ fn each_pending_pod_hears_its_real_cause_once_and_a_new_one_at_once() {
     configure(&bed, "maxCoresTotal: 7");
     refusal(&bed, "full", "nodes.maxCoresTotal (7)");
     bed.api.patch(&gpu.path(), json!({"metadata": {"annotations": {"cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size": "2"}}}));
-    refusal(&bed, "full", "would fit it but would pass nodes.maxCoresTotal (7)");
+    refusal(&bed, "full", "would fit it but would exceed nodes.maxCoresTotal (7)");
     configure(&bed, "");
     bed.wait_until_ready("full", 1);
     assert_eq!(daemon.metric("plimsoll_nodes_added_total"), 1.0);

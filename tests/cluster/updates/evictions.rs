@@ -49,7 +49,7 @@ fn each_control_holds_until_it_is_lifted_and_dry_run_only_reports() {
     assert_eq!(daemon.metric("plimsoll_evictions_total") + daemon.metric("plimsoll_resizes_total"), 0.0);
 
     bed.configure(&format!("updater: {{interval: 1s, windows: [{window}]}}"));
-    bed.wait_for_event("NotResized", "the next of updater.windows opens on");
+    bed.wait_for_event("NotResized", "the next window in updater.windows opens on");
     wait_for_cpu(&bed, "still", &["200m"]);
     let pause = |value: Value| json!({"metadata": {"annotations": {"plimsoll.dev/paused": value}}});
     bed.api.patch(&small("web", 2).path(), pause("true".into()));
