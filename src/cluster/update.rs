@@ -123,7 +123,8 @@ impl Cluster {
 
     pub fn remove(&mut self, kind: Kind, key: &Key) {
         self.unreadable.remove(&(kind, key.clone()));
-        self.capacity_changes += u64::from(kind.is_cluster_api() || kind == Kind::Node);
+        self.capacity_changes +=
+            u64::from(kind.is_cluster_api() || matches!(kind, Kind::Node | Kind::CsiNode));
         match kind {
             Kind::Pod => {
                 let Some(pod) = self.take_pod(key) else { return };

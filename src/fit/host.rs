@@ -62,7 +62,10 @@ impl Host {
         }
         for attachment in &incoming.volume_needs.attachments {
             remove_one(&mut self.attached, |other| other == attachment);
-            remove_one(&mut self.volume_attachments, |other| other == attachment);
+            // A pod that was only tried on this node does not take an existing VolumeAttachment with it.
+            if incoming.pod.node.as_ref() == Some(&self.node.name) {
+                remove_one(&mut self.volume_attachments, |other| other == attachment);
+            }
         }
         true
     }

@@ -1,5 +1,5 @@
 use super::*;
-use crate::cluster::fixture::{Draft, World, node, pod};
+use crate::cluster::fixture::{Draft, World, node, object, pod};
 
 /// The obstacles to `candidate` on `host`, a node named `a` that has the pods in `running`.
 fn obstacles(host: Draft, running: &[Draft], candidate: Draft) -> Vec<String> {
@@ -111,4 +111,34 @@ fn host_ports_conflict_on_a_shared_address() {
     let conflicts = |port| obstacles(node("a", "1", "1Gi"), &running_pod, listening("", port));
     assert_eq!(conflicts("[{hostPort: 80}]"), ["DaemonSet ingress holds host port 80/TCP"]);
     assert!(conflicts("[{hostPort: 80, hostIP: 127.0.0.3}, {hostPort: 80, protocol: UDP}]").is_empty());
+}
+
+#[test]
+fn a_volume_stays_attached_when_a_pod_that_was_only_tried_on_the_node_is_taken_back() {
+    let mut world = World::default();
+    let global = |kind, name| object("storage.k8s.io/v1", kind, name).with("metadata.namespace", "");
+    world
+        .add(node("a", "2", "4Gi"))
+        .add(global("CSINode", "a").with_yaml("spec.drivers", "[{name: disks, allocatable: {count: 1}}]"))
+        .add(
+            global("VolumeAttachment", "left")
+                .with_yaml("spec", "{attacher: disks, nodeName: a, source: {persistentVolumeName: one}}"),
+        );
+    for name in ["one", "two"] {
+        let volume = object("v1", "PersistentVolume", name).with("metadata.namespace", "");
+        let claim = object("v1", "PersistentVolumeClaim", name)
+            .with_yaml("metadata.annotations", "{pv.kubernetes.io/bind-completed: 'yes'}");
+        world
+            .add(volume.with("spec.csi.driver", "disks").with("spec.csi.volumeHandle", name))
+            .add(claim.with("spec.volumeName", name).with("status.phase", "Bound"))
+            .add(pod(name).with_yaml(
+                "spec.volumes",
+                &format!("[{{name: data, persistentVolumeClaim: {{claimName: {name}}}}}]"),
+            ));
+    }
+    let [one, two] = ["one", "two"].map(|name| IncomingPod::new(&world.cluster, world.pod(name)));
+    let mut layout = Layout::whole(&world.cluster);
+    layout.place(0, &one);
+    assert!(layout.remove(0, &one));
+    assert!(matches!(layout.node_filter(&two).obstacles(0)[..], [Obstacle::AttachLimit { .. }]));
 }

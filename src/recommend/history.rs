@@ -265,7 +265,8 @@ impl ContainerHistory {
     /// Merges a stored history of the same container. If the stored history ended before this history began, the
     /// two are added. Otherwise they overlap, and the history with more samples is kept.
     pub fn reconcile(&mut self, stored: Self, settings: &RecommenderSettings) {
-        let floor = [self.oom_floor, stored.oom_floor].into_iter().flatten().max_by_key(|floor| floor.since);
+        let stored_floor = stored.oom_floor;
+        let floor = [self.oom_floor, stored_floor].into_iter().flatten().max_by_key(|floor| floor.since);
         match (self.sampled, stored.sampled) {
             (Some((first, last)), Some((stored_first, stored_last))) if stored_last < first => {
                 self.merge_earlier(&stored, settings);
@@ -284,6 +285,9 @@ impl ContainerHistory {
                     .for_each(|(pod, pod_samples)| self.keep_open_peak(pod, pod_samples, settings));
             }
             _ => {}
+        }
+        if floor != stored_floor {
+            self.unsaved = Unsaved::Kill;
         }
         self.oom_floor = floor;
     }

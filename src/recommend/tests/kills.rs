@@ -156,3 +156,15 @@ fn a_killed_init_container_is_named_until_it_has_completed() {
     rig.world.add(starting(json!({"terminated": {"reason": "Completed", "exitCode": 0}})));
     assert!(!rig.status().holds("InitContainerOomKilled"));
 }
+
+#[test]
+fn a_kill_is_still_saved_at_once_after_a_longer_checkpoint_is_loaded() {
+    let mut rig = Rig::new();
+    rig.run(100, "500m", "500Mi");
+    let longer = rig.checkpoint();
+    rig.histories = Histories::default();
+    rig.kill(limited("web-0", "1Gi"), "lastState");
+    rig.target_after_kills();
+    rig.restore(&longer).unwrap();
+    assert_eq!(rig.histories.unsaved(Unsaved::Kill).len(), 1);
+}
