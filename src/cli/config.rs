@@ -54,13 +54,14 @@ fn import(mut inputs: Vec<String>) -> Result<(), CommandError> {
     inputs.retain(|word| word != "-f" && word != "--filename");
     let (paths, words) =
         inputs.split_at(inputs.iter().take_while(|input| *input == "-" || !input.starts_with('-')).count());
-    let mut flags = Flag::parse_all(words);
+    let mut flags = Vec::new();
     for path in paths {
         let text = files::read_text(Path::new(path), MAX_INPUT_BYTES).map_err(CommandError::bad_input)?;
         let found = config::import::flags_in(&text)
             .map_err(|problem| CommandError::BadInput(format!("{path}: {problem}")))?;
-        flags.splice(..0, found);
+        flags.extend(found);
     }
+    flags.extend(Flag::parse_all(words));
     if paths.is_empty() && flags.is_empty() {
         return Err(CommandError::bad_input(
             "nothing to import; try `kubectl get deployments -A -o yaml | plimsoll config import -`",

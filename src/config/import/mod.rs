@@ -103,7 +103,9 @@ impl Imported {
         }
         if settings["recommender"]["prometheus"]["bearerTokenFile"].is_string() {
             left_behind.push(
-                "--prometheus-bearer-token-file: the path is kept; mount the file in plimsoll's pod".into(),
+                "--prometheus-bearer-token-file: mount the file under plimsoll's --credentials-dir, and set \
+                 recommender.prometheus.bearerTokenFile to its name"
+                    .into(),
             );
         }
         widen_bounds(&mut settings);

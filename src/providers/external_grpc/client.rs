@@ -93,7 +93,10 @@ impl Client {
             },
         };
         if !may_send() {
-            return Err(unreachable("this replica no longer leads".into()));
+            return Err(CallError {
+                kind: CallErrorKind::NotApplied,
+                message: "this replica no longer leads".into(),
+            });
         }
         let (mut request, began) = (Request::new(body), Instant::now());
         request.set_timeout(deadline);
