@@ -83,7 +83,7 @@ fn measure(pods: usize) {
     {
         let cluster = with(&cluster, Kind::Vpa, apps.clone().map(|app| recommended(app, mode, share)));
         let inputs = Inputs { cluster: &cluster, settings, facts: &Default::default(), now };
-        let plan = || Planner::new(&cluster, now).step(inputs, Task::UpdatePods(PodScope::AllPods)).pods;
+        let plan = || Planner::new(&cluster).step(inputs, Task::UpdatePods(PodScope::AllPods)).pods;
         let actions = plan().iter().filter(|verdict| verdict.decision.is_ok()).count();
         let state = if share == RIGHT { "all right" } else { "all too small" };
         time(&format!("updater: {mode}, {state}, {actions} actions"), 1, plan);

@@ -24,7 +24,7 @@ pub struct SharedPlanner {
 impl SharedPlanner {
     pub fn new(cluster: &Cluster) -> Self {
         Self {
-            planner: Arc::new(Planner::new(cluster, Timestamp::now()).into()),
+            planner: Arc::new(Planner::take_over(cluster).into()),
             counters: watch::Sender::default(),
             writer: Arc::default(),
         }

@@ -45,11 +45,12 @@ use crate::{
     state::{Omission, PauseReason, Removals, State, Step},
 };
 
+#[derive(Default)]
 pub struct Planner {
     /// The authoritative state. The ConfigMap holds a copy, which the planner loads only when it starts.
     state: State,
-    /// A removal that began before this time was begun by another leader.
-    leading_since: Timestamp,
+    /// The nodes whose removals were begun by an earlier leader.
+    inherited_removals: BTreeSet<Name>,
     /// By node, the step of its removal that has been saved to the ConfigMap.
     saved_removals: BTreeMap<Name, Step>,
     /// Why the last write of the ConfigMap failed, if it did.
@@ -117,21 +118,16 @@ pub struct WorkCounters {
 }
 
 impl Planner {
-    /// Starts from what the ConfigMap holds.
-    pub fn new(cluster: &Cluster, leading_since: Timestamp) -> Self {
+    /// A planner that decides as the leader that wrote the ConfigMap would.
+    pub fn new(cluster: &Cluster) -> Self {
+        Self { state: cluster.state().clone(), ..Self::default() }
+    }
+
+    /// The planner of a new leader, which undoes the stored removals that can still be undone.
+    pub fn take_over(cluster: &Cluster) -> Self {
         Self {
-            state: cluster.state().clone(),
-            leading_since,
-            saved_removals: BTreeMap::new(),
-            save_failure: None,
-            pod_writes: PodWrites::default(),
-            group_writes: GroupWrites::default(),
-            rate_limits: RateLimits::default(),
-            last_scale_up: ScaleUpSummary::default(),
-            replacement_fits: BTreeMap::new(),
-            drain_waits: BTreeMap::new(),
-            last_give_backs: BTreeMap::new(),
-            counters: WorkCounters::default(),
+            inherited_removals: cluster.state().removals.under_way.keys().cloned().collect(),
+            ..Self::new(cluster)
         }
     }
 
@@ -243,7 +239,7 @@ impl Planner {
         let new_disruptions = || Disruptions::new(&context, &self.replacement_fits);
         let mut disruptions = LazyDisruptions::new(&new_disruptions);
         // Drains get the disruption budgets first, because a node costs money while its drain waits.
-        let drains = scale_down::drain(&context, &mut disruptions, self.leading_since);
+        let drains = scale_down::drain(&context, &mut disruptions, &self.inherited_removals);
         let pods = resize::plan(&context, &mut disruptions, scope, &drains.evictions);
         drop(disruptions);
         let checks = Checks::before_changing_pods(facts, settings, &cluster, &pods, &drains.evictions);
@@ -274,6 +270,7 @@ impl Planner {
         if acts && !inputs.facts.are_watches_checked {
             return Plan { checks: Checks::WATCHES, ..Plan::default() };
         }
+        self.inherited_removals.retain(|node| removals.under_way.contains_key(node));
         self.state.removals = removals;
         self.counters.removals_begun += begun;
         Plan { nodes: verdicts, undone, node_effects: UnsavedEffects(effects), ..Plan::default() }

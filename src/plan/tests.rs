@@ -79,7 +79,7 @@ fn one_pending_pod() -> (World, Planner, Vec<NodeGroup>) {
             ..Default::default()
         }
     };
-    let planner = Planner::new(&world.cluster, world.now);
+    let planner = Planner::new(&world.cluster);
     (world, planner, [("small", 2), ("large", 8)].map(group).into())
 }
 
@@ -150,7 +150,7 @@ fn a_stale_plan_disrupts_nothing_and_an_unknown_outcome_cancels_the_rest_of_a_pl
         let mut world = World::default();
         world.add(node("a", "64", "256Gi")).deployment("web", 3, "100m", "250Mi");
         world.add(vpa("web").mode(mode).recommends("app", "1", "250Mi"));
-        let mut planner = Planner::new(&world.cluster, world.now);
+        let mut planner = Planner::new(&world.cluster);
         let mut effects =
             planner.step(world.inputs(&Facts::default()), Task::UpdatePods(PodScope::AllPods)).pod_effects;
         let World { settings, now, .. } = world.advance(delay);

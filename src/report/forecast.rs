@@ -38,7 +38,7 @@ impl Forecast {
             ..GroupListing::default()
         };
         let (mut planner, inputs) =
-            (Planner::new(cluster, Timestamp::MIN), Inputs { cluster, settings: &settings, facts, now });
+            (Planner::new(cluster), Inputs { cluster, settings: &settings, facts, now });
         let round = |planner: &mut Planner| Plan {
             scale_up: planner.step(inputs, Task::AddNodes(&listing)).scale_up,
             ..planner.step(inputs, Task::UpdatePods(PodScope::AllPods))

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use plimsoll::internals::{
     self as real, Cluster, ContainerUsage, Facts, GroupListing, Histories, Inputs, Key, Kind, Mark,
     NodeEffects, NodeReview, Originals, Outcome, Plan, Planner, PodEffect, PodScope, PodSpec, PodUsage,
@@ -58,7 +58,7 @@ impl Daemon {
         }
         let cluster = Cluster::new("plimsoll".into());
         Self {
-            planner: Planner::new(&cluster, time(0)),
+            planner: Planner::new(&cluster),
             cluster,
             now: time(0),
             settings: Settings::parse(&settings.0.to_string()).unwrap(),
@@ -70,7 +70,7 @@ impl Daemon {
     }
 
     pub fn restart(&mut self) {
-        self.planner = Planner::new(&self.cluster, self.now + SignedDuration::from_secs(1));
+        self.planner = Planner::take_over(&self.cluster);
         self.slow_review = None;
     }
 
@@ -232,7 +232,7 @@ impl Simulation {
         if has_ordered {
             let (listing, Daemon { cluster, settings, now, .. }) = (self.listing(), &self.daemon);
             let inputs = Inputs { cluster, settings, facts: &Facts::default(), now: *now };
-            let new_leaders_plan = Planner::new(cluster, *now).step(inputs, Task::AddNodes(&listing));
+            let new_leaders_plan = Planner::take_over(cluster).step(inputs, Task::AddNodes(&listing));
             self.judge_orders(new_leaders_plan.scale_up.unwrap().scale_ups.len());
         }
     }

@@ -1,8 +1,12 @@
 //! Chooses the pods to evict now from the nodes that are being drained.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 
 use super::{
     DrainWait,
@@ -28,7 +32,7 @@ pub struct Drains {
 pub(in crate::plan) fn drain(
     context: &PlanContext,
     disruptions: &mut LazyDisruptions,
-    leading_since: Timestamp,
+    inherited_removals: &BTreeSet<Name>,
 ) -> Drains {
     let (PlanContext { cluster, settings, now, .. }, mut drains) = (context, Drains::default());
     if cluster.node_stand_by(settings, *now).is_some() || !settings.nodes.scale_down.enabled {
@@ -38,7 +42,7 @@ pub(in crate::plan) fn drain(
         let node = cluster
             .node(name)
             .filter(|node| node.uid == removal.target.uid && context.is_taint_in_effect(node));
-        let node = node.filter(|_| removal.is_draining() && removal.began >= leading_since);
+        let node = node.filter(|_| removal.is_draining() && !inherited_removals.contains(name));
         let pods = node.map(|node| context.pods_to_move(node)).unwrap_or_default();
         if !pods.is_empty() {
             let wait = drain_node(context, disruptions, &removal.target, &pods, &mut drains.evictions);

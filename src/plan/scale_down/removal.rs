@@ -68,7 +68,7 @@ impl LeavingNode<'_, '_> {
     }
 
     fn check_may_continue(&self, removal: &Operation<Removal>) -> Result<(), Ending> {
-        if removal.began < self.planner.leading_since {
+        if self.planner.inherited_removals.contains(&self.node.name) {
             // The cache may not show the earlier leader's last evictions yet.
             return Err(Ending::Undone(UndoCause::NewLeader));
         }

@@ -46,7 +46,9 @@ pub struct OtherGroups {
 enum FirstCause {
     Obstacle(Obstacle),
     Limit(ScaleUpLimit),
-    Unknown,
+    UnknownCapacity,
+    /// The group fits the pod, but not before other pending pods have been scheduled.
+    NextPass,
 }
 
 /// A [`GroupRejection`] without its [`TemplateSource`], which is slow to find.
@@ -86,8 +88,8 @@ pub fn refusal(
     for CheckedGroup { obstacles, unknown, limits, .. } in checked {
         let cause = match (obstacles.into_iter().next(), limits.into_iter().next()) {
             (Some(obstacle), _) => FirstCause::Obstacle(obstacle),
-            (None, Some(limit)) if unknown.is_empty() => FirstCause::Limit(limit),
-            (None, _) => FirstCause::Unknown,
+            (None, _) if !unknown.is_empty() => FirstCause::UnknownCapacity,
+            (None, limit) => limit.map_or(FirstCause::NextPass, FirstCause::Limit),
         };
         match others.iter_mut().find(|others| is_alike(&others.cause, &cause)) {
             Some(alike) => alike.count += 1,
@@ -330,7 +332,8 @@ impl fmt::Display for OtherGroups {
                 ScaleUpLimit::GroupUnhealthy { .. } => write!(f, "would fit it but {is} unhealthy"),
                 _ => f.write_str("would fit it but may not grow the cluster"),
             },
-            FirstCause::Unknown => write!(f, "{has} unknown capacity for it"),
+            FirstCause::UnknownCapacity => write!(f, "{has} unknown capacity for it"),
+            FirstCause::NextPass => f.write_str("would fit it once other pending pods have been scheduled"),
         }
     }
 }

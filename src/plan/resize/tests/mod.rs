@@ -67,7 +67,7 @@ fn proven_planner(world: &World) -> Planner {
 }
 
 fn planner_of(world: &World) -> Planner {
-    Planner::new(&world.cluster, jiff::Timestamp::MIN)
+    Planner::new(&world.cluster)
 }
 
 /// A new planner, which starts from the saved state of `planner`.

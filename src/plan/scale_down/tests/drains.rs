@@ -64,7 +64,7 @@ fn a_drain_and_the_updater_spend_one_budget_and_one_cap() {
         .pass();
     assert_eq!((rig.evictions(), rig.evictions()), (vec!["y-0".to_owned()], vec![]));
     rig.remove_pod("y-0");
-    rig.planner = Planner::new(&rig.world.cluster, Timestamp::MIN);
+    rig.planner = Planner::new(&rig.world.cluster);
     assert_eq!(rig.evictions(), [""; 0], "a restart does not bring y back");
 }
 

@@ -55,7 +55,7 @@ impl Rig {
         nodes.iter().for_each(|name| _ = world.add(member(name)));
         world.advance("2h");
         let mut rig = Self {
-            planner: Planner::new(&world.cluster, Timestamp::MIN),
+            planner: Planner::new(&world.cluster),
             world,
             group,
             facts: Facts::default(),
@@ -160,8 +160,8 @@ impl Rig {
     }
 
     fn change_leader(&mut self) {
-        let World { cluster, now, .. } = self.world.advance("1s");
-        self.planner = Planner::new(cluster, *now);
+        // The clock stands still, as it seems to if the new leader's clock is behind.
+        self.planner = Planner::take_over(&self.world.cluster);
     }
 
     fn remove_pod(&mut self, name: &str) {

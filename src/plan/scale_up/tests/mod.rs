@@ -108,7 +108,7 @@ impl Rig {
     fn pass(&mut self) -> Plan {
         self.world.settings.nodes.cluster_api.enabled = true;
         // Each pass uses a new planner, so it depends only on the stored state.
-        let mut planner = Planner::new(&self.world.cluster, self.world.now);
+        let mut planner = Planner::new(&self.world.cluster);
         let plan = planner.scale_up(&self.world, &mut self.groups);
         self.world.store(planner.state());
         plan
