@@ -166,15 +166,18 @@ fn measure(bed: &Testbed, source: &impl Source, pods: usize) {
     });
     println!("dashboard: first page, sorted by risk, one workload: {times:.0?}");
 
-    let pool = workload::pool(0, 0).path();
-    let size = || bed.api.get(&pool)["spec"]["replicas"].take();
     let delays = (0..5).map(|at| {
         sleep(Duration::from_secs(3));
-        let (earlier, marked) = (size(), source.strand_a_pod(at));
-        until(|| size() != earlier);
-        marked.elapsed()
+        time_to_order(bed, source, at)
     });
     println!("unschedulable until resized: {:.2?}", delays.collect::<Vec<_>>());
+}
+
+fn time_to_order(bed: &Testbed, source: &impl Source, pod: usize) -> Duration {
+    let size = || bed.api.get(&workload::pool(0, 0).path())["spec"]["replicas"].take();
+    let (earlier, marked) = (size(), source.strand_a_pod(pod));
+    until(|| size() != earlier);
+    marked.elapsed()
 }
 
 /// Scale-down's hardest pass is one in which every node is a candidate.
@@ -195,7 +198,7 @@ fn review_every_node(bed: &Testbed, source: &Synthetic, pods: usize) {
     sleep(Duration::from_mins(1));
     println!(
         "with every node a candidate for scale-down: {}; {:.1} s of CPU a minute; peak memory {:.0} MiB",
-        Page::of(daemon).decisions(&before, &["scaler", "scale-down"]),
+        Page::of(daemon).decisions(&before, &["scaler", "scale-down", "scale-down_step"]),
         cpu_seconds(daemon) - cpu,
         mebibytes(daemon, "VmHWM")
     );
@@ -203,6 +206,17 @@ fn review_every_node(bed: &Testbed, source: &Synthetic, pods: usize) {
     let verdicts =
         page.lines().filter(|it| it.starts_with("plimsoll_scale_down_nodes") && !it.ends_with(" 0"));
     verdicts.for_each(|line| println!("  {line}"));
+
+    // One pod follows another, so some are pending while each of these reviews runs.
+    let reviews = || Page::of(daemon).sum("plimsoll_decision_duration_seconds_count{actor=\"scale-down\"}");
+    let earlier = reviews();
+    let pods = (0..).take_while(|_| reviews() < earlier + 2.0);
+    let delays: Vec<_> = pods.map(|at| time_to_order(bed, source, at)).collect();
+    let longest = delays.iter().max().unwrap();
+    println!(
+        "unschedulable until resized, through two reviews: at most {longest:.2?} for {} pods",
+        delays.len()
+    );
 }
 
 fn call_flat_out<S: Source>(
