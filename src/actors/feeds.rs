@@ -40,14 +40,15 @@ pub async fn upstream_accounts(ActorContext { store, client, stopping, .. }: Act
     let reviewing = async {
         let (mut reviews, mut last_failure) = (AccountReviews::default(), None);
         loop {
-            let upstream_pods_seen = store.snapshot().upstream_news();
+            let upstream_pods_seen = store.snapshot().upstream_pod_changes();
             let failure = reviews.refresh(&store, &client).await.err();
             if let Some(error) = failure.as_ref().filter(|_| failure != last_failure) {
                 tracing::warn!(%error, "cannot tell whether a pod that looks like another autoscaler has an autoscaler's permissions");
             }
-            let pause = if failure.is_some() { Duration::from_secs(10) } else { AccountReviews::LIFE };
+            let pause = if failure.is_some() { Duration::from_secs(10) } else { AccountReviews::TTL };
             last_failure = failure;
-            let _ = timeout(pause, store.when(|cluster| cluster.upstream_news() > upstream_pods_seen)).await;
+            let _ = timeout(pause, store.when(|cluster| cluster.upstream_pod_changes() > upstream_pods_seen))
+                .await;
             sleep(Duration::from_millis(500)).await;
         }
     };

@@ -34,7 +34,8 @@ impl SharedPlanner {
     pub async fn with<T>(&self, work: impl FnOnce(&mut Planner) -> T) -> T {
         let mut planner = self.planner.lock().await;
         let outcome = work(&mut planner);
-        self.counters.send_if_modified(|counters| std::mem::replace(counters, planner.news()) != *counters);
+        self.counters
+            .send_if_modified(|counters| std::mem::replace(counters, planner.work_counters()) != *counters);
         outcome
     }
 

@@ -45,7 +45,7 @@ pub enum Response {
     Allow,
     Patch(Vec<PatchOperation>),
     /// Holds the object's name and the result of validating it. The request is denied if there are errors.
-    Judge(String, Findings),
+    Validated(String, Findings),
 }
 
 impl Response {
@@ -60,7 +60,7 @@ impl Response {
                 BASE64_STANDARD.encode_string(json, &mut fields);
                 fields + "\""
             }
-            Self::Judge(name, findings) => validation_fields(&name, &findings),
+            Self::Validated(name, findings) => validation_fields(&name, &findings),
         };
         let head = r#""apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview""#;
         format!(r#"{{{head},"response":{{"uid":{},{fields}}}}}"#, Value::from(uid))

@@ -12,7 +12,7 @@ use crate::model::{Key, Name, Object};
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Object<Spec, CheckpointStatus>")]
 pub struct Checkpoint {
-    pub subject: HistoryId,
+    pub history_id: HistoryId,
     pub status: CheckpointStatus,
     /// JSON that describes the memory windows that have not ended, whose peaks may still rise. Upstream ignores it.
     pub open_windows: Option<String>,
@@ -71,7 +71,7 @@ impl Checkpoint {
             "apiVersion": "autoscaling.k8s.io/v1",
             "kind": "VerticalPodAutoscalerCheckpoint",
             "metadata": {"name": name, "resourceVersion": version, "annotations": annotations},
-            "spec": {"vpaObjectName": self.subject.vpa.name, "containerName": self.subject.container},
+            "spec": {"vpaObjectName": self.history_id.vpa.name, "containerName": self.history_id.container},
             "status": self.status,
         })
     }
@@ -82,7 +82,7 @@ impl From<Object<Spec, CheckpointStatus>> for Checkpoint {
         Self {
             open_windows: metadata.annotations.get(Self::OPEN_WINDOWS).map(Into::into),
             profile: metadata.annotations.get(Self::PROFILE).map(Into::into),
-            subject: HistoryId {
+            history_id: HistoryId {
                 vpa: Key::new(metadata.namespace, spec.vpa_object_name),
                 container: spec.container_name,
             },

@@ -61,7 +61,7 @@ impl VpaStatus {
     ///
     /// A leader writes this status when it stops. The upstream recommender saves no checkpoint while
     /// `FetchingHistory` is true, and never clears that condition. `LowConfidence` also keeps pods from shrinking.
-    pub fn without_fetching(&self, now: Timestamp) -> Option<Self> {
+    pub fn without_fetching_history(&self, now: Timestamp) -> Option<Self> {
         let mut status = self.holds(Condition::FETCHING_HISTORY).then(|| self.clone())?;
         status.conditions.retain(|other| {
             ![Condition::FETCHING_HISTORY, Condition::LOW_CONFIDENCE].contains(&&*other.kind)
@@ -146,7 +146,7 @@ pub struct ContainerRecommendation {
 impl ContainerRecommendation {
     /// Lowers the target and its bounds to at most `max`. `uncapped_target` is left alone, so that it still shows
     /// what the container needs.
-    pub fn cut_to(&mut self, resource: Resource, max: i64) {
+    pub fn cap_at(&mut self, resource: Resource, max: i64) {
         for list in [&mut self.lower_bound, &mut self.target, &mut self.upper_bound] {
             list.set(resource, list.amount(resource).map(|amount| resource.quantity(amount.min(max))));
         }

@@ -155,7 +155,7 @@ impl Findings {
             if let (Some(min), Some(max)) =
                 (policy.min_allowed.get(resource), policy.max_allowed.get(resource))
             {
-                let [max_text, min_text] = max.told_apart(min);
+                let [max_text, min_text] = max.format_distinctly(min);
                 let problem =
                     format!("{max_text} is below minAllowed ({min_text}); raise it, or lower minAllowed");
                 self.reject(max < min, &field(&format!("maxAllowed[{resource}]")), problem);

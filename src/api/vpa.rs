@@ -83,7 +83,7 @@ impl Vpa {
 
     /// Whether the pod was created while the VPA had a recommendation, but was not sized. That happens while the
     /// webhook is unavailable.
-    pub fn has_missed(&self, pod: &Pod) -> bool {
+    pub fn missed_at_admission(&self, pod: &Pod) -> bool {
         let provided = self.status.condition(Condition::RECOMMENDATION_PROVIDED);
         let since = self.created.max(provided.and_then(|condition| condition.last_transition_time));
         let annotations = [Pod::SEEN_AT_ADMISSION, Pod::SIZED_AT_ADMISSION, Resize::ANNOTATION];
@@ -103,7 +103,7 @@ impl Vpa {
     }
 
     /// Whether the VPA changes new pods. In mode `Off` it still applies a start-up boost.
-    pub fn acts(&self) -> bool {
+    pub fn changes_new_pods(&self) -> bool {
         let mut boosts = self.container_policies.iter().filter_map(|policy| policy.startup_boost.as_ref());
         self.mode() != UpdateMode::Off
             || self.startup_boost.cpu.is_some()

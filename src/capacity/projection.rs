@@ -67,9 +67,9 @@ impl<'a> Projection<'a> {
         let removals = &cluster.state().removals;
         let mut leaving = Vec::new();
         let nodes = nodes.enumerate().map(|(host, node)| {
-            let can_take_back = removals.can_take_back(&node);
-            leaving.extend((can_take_back || removals.under_way.contains_key(&node.name)).then_some(host));
-            if can_take_back { Arc::new(node.unmarked()) } else { node }
+            let can_undo_removal = removals.can_undo_removal(&node);
+            leaving.extend((can_undo_removal || removals.under_way.contains_key(&node.name)).then_some(host));
+            if can_undo_removal { Arc::new(node.unmarked()) } else { node }
         });
         let (nodes, mut has_expendable_pods) = (nodes.collect::<Vec<_>>(), false);
         let layout = Layout::of_nodes(cluster, nodes.iter().cloned(), |pod| {
@@ -168,7 +168,7 @@ impl<'a> Projection<'a> {
 
     /// Removes a pod whose replacement needs another node. The pod's resources stay taken. Its ports, volumes and
     /// anti-affinity will be gone, so they must not rule out any node for the replacement.
-    pub fn leave_only_the_room_of(&mut self, pod: &Arc<Pod>) {
+    pub fn remove_but_hold_room(&mut self, pod: &Arc<Pod>) {
         let Some(host) = self.host_of(pod) else { return };
         self.remove(pod);
         self.hold_room(host, pod.demand());

@@ -56,7 +56,7 @@ impl Cluster {
 
     /// The resize of a pod whose container has been killed again since it was given more memory.
     pub(super) fn resize_that_did_not_help(&self, pod: &Pod) -> Option<Resize> {
-        pod.kills.iter().filter(|kill| pod.is_down_by(&kill.container)).find_map(|kill| {
+        pod.kills.iter().filter(|kill| pod.is_down_because_of(&kill.container)).find_map(|kill| {
             let (resized, before) = self.size_before_unproven_resize(pod, kill)?;
             let mut applied = PodSpec::clone(&pod.spec);
             let container =

@@ -204,7 +204,7 @@ impl Kind {
     }
 
     /// Whether this kind is watched only in the daemon's own namespace.
-    pub fn is_private(self) -> bool {
+    pub fn is_own_namespace_only(self) -> bool {
         self == Self::ConfigMap
     }
 

@@ -59,7 +59,7 @@ pub struct Cluster {
     capacity_changes: u64,
     /// The running pods that look like a part of the upstream VPA, or like cluster-autoscaler.
     upstream_pods: Table<Pod>,
-    upstream_news: u64,
+    upstream_pod_changes: u64,
     /// The ServiceAccounts of `upstream_pods` that have an autoscaler's rights. `None` until the rights have first
     /// been checked.
     privileged_accounts: Option<Arc<BTreeSet<Key>>>,

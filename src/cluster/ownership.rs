@@ -75,7 +75,7 @@ impl Cluster {
     /// The VPA that governs a pod. The oldest VPA wins, except that a VPA that changes pods always wins over a VPA
     /// that only recommends.
     pub fn vpa_for(&self, pod: &Pod) -> Option<&Arc<Vpa>> {
-        self.vpas_claiming(pod).min_by_key(|vpa| (!vpa.acts(), vpa.created, &vpa.key))
+        self.vpas_claiming(pod).min_by_key(|vpa| (!vpa.changes_new_pods(), vpa.created, &vpa.key))
     }
 
     /// Every VPA that targets one of the pod's controllers.

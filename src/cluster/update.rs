@@ -22,7 +22,7 @@ impl Cluster {
             Record::Workload(workload) => {
                 let (id, workload) = (workload.id.clone(), Arc::new(workload));
                 let wants_other_pods =
-                    self.workloads.get(&id).is_none_or(|earlier| !earlier.wants_the_same(&workload));
+                    self.workloads.get(&id).is_none_or(|earlier| !earlier.wants_the_same_pods(&workload));
                 // The controller may change, so the quota holders are noted both before and after the update.
                 if wants_other_pods {
                     self.note_workload_for_quotas(&id);
@@ -232,7 +232,7 @@ impl Cluster {
             self.pods_needing_nodes.insert(pod.key.clone(), pod.clone());
         }
         if pod.spec.upstream.is_some() && pod.phase == Phase::Running {
-            self.upstream_news += 1;
+            self.upstream_pod_changes += 1;
             self.upstream_pods.insert(pod.key.clone(), pod.clone());
         }
         self.pods_by_controller.insert(pod.controller.as_deref(), &pod);

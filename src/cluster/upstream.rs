@@ -92,8 +92,8 @@ impl Cluster {
     }
 
     /// A counter that rises each time a pod that looks like an autoscaler is seen running.
-    pub fn upstream_news(&self) -> u64 {
-        self.upstream_news
+    pub fn upstream_pod_changes(&self) -> u64 {
+        self.upstream_pod_changes
     }
 
     pub fn set_privileged_accounts(&mut self, accounts: BTreeSet<Key>) {

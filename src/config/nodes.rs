@@ -141,7 +141,7 @@ impl PartialEq for Pattern {
 }
 
 impl UnreadyThreshold {
-    pub fn is_passed(&self, unready: usize, nodes: usize) -> bool {
+    pub fn is_exceeded(&self, unready: usize, nodes: usize) -> bool {
         unready > self.unready_nodes && unready as f64 > nodes as f64 * self.unready_fraction.get()
     }
 }

@@ -25,7 +25,7 @@ pub enum PermissionError {
 pub async fn check(client: &Client, namespace: &str) -> Result<(), PermissionError> {
     let reads = Kind::CORE.iter().flat_map(|kind| {
         let address = kind.address();
-        let scope = kind.is_private().then_some(namespace);
+        let scope = kind.is_own_namespace_only().then_some(namespace);
         ["list", "watch"].map(|verb| permission(verb, address.group, address.plural, scope, kind.only_name()))
     });
     let secret = permission("get", "", "secrets", Some(namespace), Some(certificate::SECRET_NAME));

@@ -21,14 +21,14 @@ struct AccessReview {
 
 impl AccountReviews {
     /// How long a result is used before its account is reviewed again.
-    pub const LIFE: Duration = Duration::from_mins(5);
+    pub const TTL: Duration = Duration::from_mins(5);
 
     /// Reviews the accounts that have no recent result, for at most `REFRESH_TIMEOUT`, and updates the store. An
     /// account whose review fails keeps its previous result.
     pub async fn refresh(&mut self, store: &Store, client: &Client) -> Result<(), ApiError> {
         let mut accounts = store.snapshot().upstream_accounts();
         self.0.retain(|account, _| accounts.contains(account));
-        accounts.retain(|account| self.0.get(account).is_none_or(|review| review.at.elapsed() >= Self::LIFE));
+        accounts.retain(|account| self.0.get(account).is_none_or(|review| review.at.elapsed() >= Self::TTL));
         let mut reviews = stream::iter(accounts)
             .map(async |account| (is_privileged(client, &account).await, account))
             .buffer_unordered(CONCURRENT_REVIEWS);

@@ -22,7 +22,7 @@ impl ApiError {
     }
 
     /// Whether the failure is likely to be temporary, so that a retry may succeed.
-    pub fn may_pass(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         matches!(self, Self::Transport(_) | Self::Refused { code: 429 | 500.., .. })
     }
 

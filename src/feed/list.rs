@@ -25,7 +25,7 @@ pub async fn list_into(
     kind: Kind,
     namespace: Option<&Name>,
 ) -> Result<Cursor, ApiError> {
-    let own_namespace = kind.is_private().then(|| store.snapshot().own_namespace().clone());
+    let own_namespace = kind.is_own_namespace_only().then(|| store.snapshot().own_namespace().clone());
     let collection = collection(client, kind, own_namespace.as_ref().or(namespace)).await?;
     let parameters =
         ListParams { field_selector: kind.field_selector(), ..Default::default() }.limit(PAGE_SIZE);

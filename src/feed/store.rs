@@ -91,7 +91,7 @@ impl Store {
 
     /// Makes the watches that have been silent reconnect, and waits for them to deliver any events that they
     /// missed. This is needed because a hung watch looks the same as a quiet cluster.
-    pub async fn rule_out_a_hang(&self, kinds: &[Kind]) -> Result<(), FeedState> {
+    pub async fn reconnect_silent_watches(&self, kinds: &[Kind]) -> Result<(), FeedState> {
         let (began, ages) = (Instant::now(), self.ages().into_iter());
         let silent: Vec<_> = ages
             .filter(|(kind, age)| kinds.contains(kind) && *age > MAX_TRUSTED_SILENCE)

@@ -106,7 +106,7 @@ impl VolumeNeeds {
                     is_ephemeral,
                 });
             }
-            (None, _, Some(class)) if class.waits_for_a_pod() => {
+            (None, _, Some(class)) if class.waits_for_first_consumer() => {
                 self.delayed.push(DelayedClaim { claim: claim.clone(), class: class.clone() })
             }
             (_, _, class) => {

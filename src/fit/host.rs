@@ -127,7 +127,7 @@ impl Host {
 /// The obstacles that apply even if the node is empty: a cordon, taints, the node selector and node affinity.
 pub fn exclusions<'a>(placement: &'a Placement, node: &'a Node) -> impl Iterator<Item = Obstacle> + 'a {
     let cordon = is_cordoned_for(placement, node).then_some(Obstacle::Cordoned);
-    let taints = placement.repelled_by(node).cloned().map(Obstacle::Taint);
+    let taints = placement.untolerated_taints(node).cloned().map(Obstacle::Taint);
     let labels = placement.node_selector.iter().filter(|(key, value)| node.labels.value(key) != Some(value));
     let labels = labels.map(|(key, value)| Obstacle::NodeSelector { key: key.clone(), value: value.clone() });
     let terms = placement.node_terms.iter().filter(|terms| !terms.iter().any(|term| term.matches(node)));
@@ -135,7 +135,7 @@ pub fn exclusions<'a>(placement: &'a Placement, node: &'a Node) -> impl Iterator
 }
 
 /// The part of a placement that [`exclusions`] reads. Pods that agree on this part can share the result.
-pub fn excluding_rules(placement: &Placement) -> Placement {
+pub fn exclusion_rules(placement: &Placement) -> Placement {
     let Placement { node_selector, node_terms, tolerations, .. } = placement;
     let (node_selector, node_terms, tolerations) =
         (node_selector.clone(), node_terms.clone(), tolerations.clone());

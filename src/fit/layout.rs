@@ -215,7 +215,7 @@ impl NodeFilter<'_> {
 
     /// Whether the pod would fit a new host that is not in the layout yet.
     pub fn fits_new(&self, host: &Host) -> bool {
-        self.suits_new(host)
+        self.could_ever_fit_new(host)
             && self
                 .neighbours
                 .affinity_and_spread_conflicts(HostToCheck { host, is_new: true })
@@ -224,13 +224,13 @@ impl NodeFilter<'_> {
     }
 
     /// Whether the pod would fit a new host, either now or once other pods satisfy its affinity and spread.
-    pub fn suits_new(&self, host: &Host) -> bool {
+    pub fn could_ever_fit_new(&self, host: &Host) -> bool {
         self.blockers.is_empty() && self.could_ever_fit(HostToCheck { host, is_new: true })
     }
 
     /// How many pods in a new host's domains match the incoming pod's spread constraints.
-    pub fn crowding(&self, host: &Host) -> u32 {
-        self.neighbours.crowding(HostToCheck { host, is_new: true })
+    pub fn matching_pods_in_domains(&self, host: &Host) -> u32 {
+        self.neighbours.matching_pods_in_domains(HostToCheck { host, is_new: true })
     }
 
     /// The topology keys of the pod's spread constraints for which a new host would add a domain.

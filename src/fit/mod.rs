@@ -20,7 +20,7 @@ mod volumes;
 
 use std::{cell::OnceCell, sync::Arc};
 
-pub use host::{Host, excluding_rules, exclusions};
+pub use host::{Host, exclusion_rules, exclusions};
 pub use layout::{HostId, Layout, NodeFilter, Search};
 pub use obstacle::{ClaimProblem, Obstacle, Unmodelled};
 

@@ -199,7 +199,7 @@ impl<'a> Neighbours<'a> {
     }
 
     /// How many pods in the host's domains match this pod's spread constraints, summed over the constraints.
-    pub fn crowding(&self, candidate: HostToCheck) -> u32 {
+    pub fn matching_pods_in_domains(&self, candidate: HostToCheck) -> u32 {
         let spreads = self.pod.spec.placement.spreads.iter().zip(&self.rules.spreads);
         spreads
             .filter_map(|(spread, SpreadTally { tally, .. })| {

@@ -221,7 +221,7 @@ impl Obstacle {
             Self::Insufficient { resource, wanted, allocatable, taken } => {
                 let [wanted, allocatable, used] =
                     [wanted, allocatable, taken].map(|amount| resource.quantity(*amount));
-                let [wanted, allocatable] = wanted.told_apart(allocatable);
+                let [wanted, allocatable] = wanted.format_distinctly(allocatable);
                 write!(f, "the pod requests {resource} {wanted}, and it has {allocatable} allocatable")?;
                 if *taken > 0 { write!(f, " of which {occupants} take {used}") } else { Ok(()) }
             }

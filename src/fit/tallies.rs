@@ -292,7 +292,7 @@ impl SpreadScope {
         let Eligibility { topology_key, required_keys, placement, honours_taints } = &self.eligibility;
         let is_eligible = required_keys.iter().all(|key| node.labels.get(key).is_some())
             && placement.selects(node)
-            && !(*honours_taints && placement.repelled_by(node).next().is_some());
+            && !(*honours_taints && placement.untolerated_taints(node).next().is_some());
         node.labels.value(topology_key).filter(|_| is_eligible)
     }
 

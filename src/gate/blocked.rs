@@ -50,7 +50,7 @@ pub enum Blocked {
         name: Name,
         status: PdbStatus,
         /// The budget is used up only until other pods are back.
-        is_passing: bool,
+        is_temporary: bool,
     },
     SeveralPdbs(Vec<Name>),
     /// The inner reason is normally temporary, but the workload is not going to recover by itself.
@@ -85,7 +85,7 @@ pub struct QuotaShortage {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Severity {
     /// The pod needs no change, or plimsoll is not meant to change it.
-    Content,
+    NothingToDo,
     /// The change will go ahead without anyone's help.
     Waiting,
     /// The pod stays as it is for a long time, or until someone steps in.
@@ -110,7 +110,7 @@ impl Blocked {
     }
 
     fn label_and_severity(&self) -> (&'static str, Severity) {
-        use Severity::{Blocked, Content, Waiting};
+        use Severity::{Blocked, NothingToDo, Waiting};
         match self {
             Self::Paused(_) => ("Paused", Blocked),
             Self::Protected | Self::Marked(_) => ("Protected", Blocked),
@@ -130,12 +130,12 @@ impl Blocked {
             Self::Tolerance { .. } => ("Budget", Waiting),
             Self::EarlierOrdinal(_) => ("EarlierOrdinal", Waiting),
             Self::OneOrdinalAtATime => ("OthersFirst", Waiting),
-            Self::Pdb { is_passing, .. } => {
-                ("PodDisruptionBudget", if *is_passing { Waiting } else { Blocked })
+            Self::Pdb { is_temporary, .. } => {
+                ("PodDisruptionBudget", if *is_temporary { Waiting } else { Blocked })
             }
             Self::SeveralPdbs(_) => ("PodDisruptionBudget", Blocked),
             Self::Stalled(wait, _) => (wait.label(), Blocked),
-            Self::Upstream(_) => ("UpstreamActive", Content),
+            Self::Upstream(_) => ("UpstreamActive", NothingToDo),
             Self::MaxDisruptions(_) => ("MaxDisruptions", Waiting),
             Self::QuotaFull(_) => ("QuotaFull", Blocked),
             Self::QuotaClaimed(_) => ("QuotaClaimed", Waiting),
@@ -174,7 +174,7 @@ impl fmt::Display for Blocked {
                 f,
                 "it waits its turn: {ready} of {replicas} replicas are left Ready, and only {tolerated} may be down"
             ),
-            Self::Pdb { name, is_passing: true, .. } => {
+            Self::Pdb { name, is_temporary: true, .. } => {
                 write!(f, "it waits its turn under the PodDisruptionBudget {name}")
             }
             Self::Pdb { name, status, .. } if status.current_healthy < status.desired_healthy => write!(

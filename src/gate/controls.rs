@@ -77,7 +77,7 @@ fn check_job(Inputs { cluster, settings, .. }: Inputs, request: Request) -> Resu
 fn check_replacement(Inputs { cluster, .. }: Inputs, request: Request) -> Result<(), Blocked> {
     let pod = request.pod;
     let Some(controller) = pod.controller.as_deref().filter(|_| request.is_eviction()) else { return Ok(()) };
-    if cluster.workload(controller).is_some_and(|workload| workload.has_outgrown(pod)) {
+    if cluster.workload(controller).is_some_and(|workload| workload.pod_is_outdated(pod)) {
         return Err(Blocked::OutdatedRevision);
     }
     let Some(vpa) = request.vpa else { return Ok(()) };

@@ -50,8 +50,9 @@ impl<'a> Pdbs<'a> {
                 let no_longer_healthy = pdb.status.current_healthy.saturating_sub(healthy).max(0);
                 let not_in_status =
                     no_longer_healthy.saturating_add(spent + if will_restart(pod) { 0 } else { restarting });
-                let is_passing = not_in_status > 0 || (is_recovering && pod.ready);
-                let blocked = || Blocked::Pdb { name: pdb.key.name.clone(), status: pdb.status, is_passing };
+                let is_temporary = not_in_status > 0 || (is_recovering && pod.ready);
+                let blocked =
+                    || Blocked::Pdb { name: pdb.key.name.clone(), status: pdb.status, is_temporary };
                 pdb.allows(pod, not_in_status).then_some(()).ok_or_else(blocked)
             }
             ref several => Err(Blocked::SeveralPdbs(

@@ -93,7 +93,7 @@ impl ContainerStatus {
             (termination.reason == "OOMKilled" || failed_to_start || is_unreported_kill).then(|| Kill {
                 container: self.name.clone(),
                 at,
-                evicted_using: None,
+                usage_at_eviction: None,
                 started: if failed_to_start { Some(at) } else { termination.started_at },
             })
         })

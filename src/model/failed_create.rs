@@ -45,7 +45,7 @@ pub fn requested_of_quota(refusal: &str, entry: &str) -> Option<Quantity> {
 }
 
 /// The first 300 bytes of a refusal's cause. The pod's name is cut off, because it differs with each attempt.
-pub fn policy_words(refusal: &str) -> &str {
+pub fn refusal_cause(refusal: &str) -> &str {
     let cause =
         &refusal[REFUSAL_PHRASES.iter().filter_map(|phrase| refusal.find(phrase)).min().unwrap_or(0)..];
     truncated(cause, 300)

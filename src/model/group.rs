@@ -123,10 +123,10 @@ pub enum ResizeError {
     Refused(String),
     /// The resize may or may not have taken effect, and a retry is safe.
     #[error("{0}")]
-    Passing(String),
+    Transient(String),
     /// The resize may or may not have taken effect, and must not be retried.
     #[error("{0}")]
-    LowConfidence(String),
+    OutcomeUnknown(String),
 }
 
 impl NodeGroups {

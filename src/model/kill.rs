@@ -13,7 +13,7 @@ pub struct Kill {
     pub container: Name,
     pub at: Timestamp,
     /// The container's memory use in bytes, if the kubelet evicted the pod. `None` for an OOM kill by the kernel.
-    pub evicted_using: Option<i64>,
+    pub usage_at_eviction: Option<i64>,
     pub started: Option<Timestamp>,
 }
 
@@ -86,7 +86,7 @@ impl From<WireEvent> for PressureEviction {
                 Some(Kill {
                     container: container.into(),
                     at: metadata.creation_timestamp?,
-                    evicted_using: Some(used),
+                    usage_at_eviction: Some(used),
                     started: None,
                 })
             });

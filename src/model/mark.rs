@@ -40,7 +40,7 @@ impl Node {
 
     /// When the node was tainted for removal, by plimsoll or by another program. The taint's value is in Unix
     /// seconds, and an unreadable value counts as the epoch.
-    pub fn doomed_at(&self) -> Option<Timestamp> {
+    pub fn tainted_for_removal_at(&self) -> Option<Timestamp> {
         let taint = self.taints.iter().find(|taint| *taint.key == *Mark::Leaving.taint())?;
         Some(
             taint

@@ -41,11 +41,11 @@ mod webhook;
 mod workload;
 
 pub use amounts::Amounts;
-pub use backoff::doubled;
+pub use backoff::exponential_backoff;
 pub use cluster_autoscaler::AutoscalerStatus;
 pub use config_map::ConfigMap;
 pub use container_status::{Restart, RunState};
-pub use failed_create::{FailedCreate, may_concern_size, policy_words, refusing_quota, requested_of_quota};
+pub use failed_create::{FailedCreate, may_concern_size, refusal_cause, refusing_quota, requested_of_quota};
 pub use group::{
     BrokenGroup, Declared, GroupFailure, GroupOptions, Instance, NodeGroup, NodeGroups, ResizeError,
 };

@@ -42,8 +42,8 @@ impl Placement {
     }
 
     /// The taints of a node that keep the pod off it.
-    pub fn repelled_by<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a Taint> {
-        node.taints.iter().filter(|taint| taint.repels() && !self.tolerates(taint))
+    pub fn untolerated_taints<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a Taint> {
+        node.taints.iter().filter(|taint| taint.blocks_scheduling() && !self.tolerates(taint))
     }
 
     pub fn tolerates(&self, taint: &Taint) -> bool {
@@ -67,7 +67,7 @@ pub enum TaintEffect {
 }
 
 impl Taint {
-    pub fn repels(&self) -> bool {
+    pub fn blocks_scheduling(&self) -> bool {
         self.effect != TaintEffect::PreferNoSchedule
     }
 }

@@ -111,7 +111,7 @@ impl Pod {
 
     /// Whether the pod is not Ready because this container keeps stopping. A container that is starting up after a
     /// single stop, such as a database that replays its log, does not count as down.
-    pub fn is_down_by(&self, container: &str) -> bool {
+    pub fn is_down_because_of(&self, container: &str) -> bool {
         let is_down = |restart: &Restart| match restart.state {
             // Old restarts say nothing about a pod that has been Ready since.
             RunState::Running { since } => {

@@ -154,7 +154,7 @@ impl fmt::Display for Quantity {
 
 impl Quantity {
     /// Formats two quantities for one message, with enough digits that different quantities look different.
-    pub fn told_apart(self, other: Self) -> [String; 2] {
+    pub fn format_distinctly(self, other: Self) -> [String; 2] {
         let mut pairs = (3..=12).map(|digits| [self, other].map(|quantity| quantity.readable(digits)));
         let is_clear = |[a, b]: &[String; 2]| (a.parse::<Self>() == b.parse()) == (self == other);
         pairs.find(is_clear).unwrap_or_else(|| [self.exact(), other.exact()])
@@ -335,7 +335,7 @@ mod tests {
         ] {
             assert_eq!(parsed(written).to_string(), shown);
         }
-        assert_eq!(parsed("250Mi").told_apart(parsed("262200000")), ["250Mi", "250.1Mi"]);
+        assert_eq!(parsed("250Mi").format_distinctly(parsed("262200000")), ["250Mi", "250.1Mi"]);
     }
 
     #[test]

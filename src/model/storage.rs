@@ -110,7 +110,7 @@ pub struct VolumeAttachment {
 }
 
 impl StorageClass {
-    pub fn waits_for_a_pod(&self) -> bool {
+    pub fn waits_for_first_consumer(&self) -> bool {
         &*self.volume_binding_mode == "WaitForFirstConsumer"
     }
 

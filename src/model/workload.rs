@@ -128,13 +128,13 @@ impl Workload {
     /// StatefulSet, one of `pods` must also be outdated.
     pub fn is_rolling_out(&self, pods: &[&Arc<Pod>]) -> bool {
         let is_confirmed_by_pods =
-            || self.revision.is_none() || pods.iter().any(|pod| self.has_outgrown(pod));
+            || self.revision.is_none() || pods.iter().any(|pod| self.pod_is_outdated(pod));
         self.has_unobserved_edit
             || (self.is_replacing_pods && (self.id.kind != OwnerKind::StatefulSet || is_confirmed_by_pods()))
     }
 
     /// Whether two versions of a workload ask for the same pods, whatever their statuses say.
-    pub fn wants_the_same(&self, other: &Self) -> bool {
+    pub fn wants_the_same_pods(&self, other: &Self) -> bool {
         (self.replicas, self.surge, &self.controller, &self.template)
             == (other.replicas, other.surge, &other.controller, &other.template)
     }
@@ -145,7 +145,7 @@ impl Workload {
     }
 
     /// Whether this pod's replacement would come from another template.
-    pub fn has_outgrown(&self, pod: &Pod) -> bool {
+    pub fn pod_is_outdated(&self, pod: &Pod) -> bool {
         let differs = |(key, value): &(&str, Name)| pod.labels.value(key).is_some_and(|label| label != value);
         let is_below_partition = pod.ordinal().is_some_and(|ordinal| ordinal < self.partition);
         self.has_outdated_pods && !is_below_partition && self.revision.as_ref().is_some_and(differs)

@@ -177,7 +177,7 @@ impl Planner {
         &self.state
     }
 
-    pub fn news(&self) -> WorkCounters {
+    pub fn work_counters(&self) -> WorkCounters {
         self.counters
     }
 

@@ -152,7 +152,7 @@ impl Planner {
     ) -> ResizeOutcome {
         let (id, is_order) = (&resize.group.id, resize.nodes_added() > 0);
         let transient_failures = self.group_writes.transient_failures.remove(id).unwrap_or(0) + 1;
-        if let Ok(()) | Err(ResizeError::LowConfidence(_)) = result {
+        if let Ok(()) | Err(ResizeError::OutcomeUnknown(_)) = result {
             self.note_group_write(resize, result.clone().err(), now);
         }
         match (result, &resize.node) {
@@ -162,12 +162,12 @@ impl Planner {
                 ResizeOutcome::RemovalFailed(self.state.removals.fail(&node.name, cause, now))
             }
             (Err(ResizeError::Changed), None) if is_order => ResizeOutcome::PlanAgain,
-            (Err(ResizeError::Changed | ResizeError::LowConfidence(_)), _) | (_, Some(_)) => {
+            (Err(ResizeError::Changed | ResizeError::OutcomeUnknown(_)), _) | (_, Some(_)) => {
                 ResizeOutcome::Unknown
             }
             (Err(error), None) if !is_order => ResizeOutcome::WithdrawalFailed(error.clone()),
             // The order may have taken effect. So retrying the same group is safe, but trying another group is not.
-            (Err(ResizeError::Passing(_)), None) if transient_failures < MAX_ATTEMPTS => {
+            (Err(ResizeError::Transient(_)), None) if transient_failures < MAX_ATTEMPTS => {
                 self.group_writes.transient_failures.insert(id.clone(), transient_failures);
                 ResizeOutcome::PlanAgain
             }

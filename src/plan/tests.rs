@@ -101,7 +101,7 @@ fn an_unanswered_order_counts_until_a_listing_shows_it_or_it_times_out() {
     for (has_landed, expected) in [(true, ""), (false, "large")] {
         let (mut world, mut planner, mut groups) = one_pending_pod();
         assert_eq!(
-            orders(&world, &mut planner, &groups, Err(ResizeError::LowConfidence("no answer".into()))),
+            orders(&world, &mut planner, &groups, Err(ResizeError::OutcomeUnknown("no answer".into()))),
             "small"
         );
         assert_eq!(orders(world.advance("59s"), &mut planner, &groups, Ok(())), "");
@@ -115,7 +115,7 @@ fn an_unanswered_order_counts_until_a_listing_shows_it_or_it_times_out() {
 
 #[test]
 fn an_order_is_tried_three_times_after_transient_failures_and_once_if_refused() {
-    let (transient, refused) = (ResizeError::Passing("busy".into()), ResizeError::Refused("quota".into()));
+    let (transient, refused) = (ResizeError::Transient("busy".into()), ResizeError::Refused("quota".into()));
     for (error, expected) in
         [(transient, &["small", "small", "small", "large"][..]), (refused, &["small", "large"])]
     {

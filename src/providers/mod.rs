@@ -82,7 +82,7 @@ impl ResizeRequest<'_> {
     fn check_lease(&self) -> Result<(), ResizeError> {
         (self.may_write)()
             .then_some(())
-            .ok_or_else(|| ResizeError::Passing("this replica no longer leads".into()))
+            .ok_or_else(|| ResizeError::Transient("this replica no longer leads".into()))
     }
 }
 
@@ -112,7 +112,7 @@ impl ProviderSettings {
     }
 
     /// How many `nodes.interval`s pass between two listings while no node is being added or removed.
-    pub fn intervals_at_rest(&self) -> u32 {
+    pub fn idle_poll_intervals(&self) -> u32 {
         match self {
             // AWS's rate limits are shared with everything else in the account.
             Self::Aws(_) => 6,

@@ -112,7 +112,7 @@ impl Histories {
     }
 
     /// Makes every backfill due again, because new settings may find usage that the old settings did not.
-    pub fn search_again(&mut self) {
+    pub fn retry_backfills(&mut self) {
         self.0
             .values_mut()
             .flat_map(|vpa| vpa.containers.values_mut())

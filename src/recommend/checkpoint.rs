@@ -58,7 +58,7 @@ impl Histories {
         now: Timestamp,
     ) -> Result<(), CheckpointError> {
         let stored = ContainerHistory::from_checkpoint(checkpoint, settings, now)?;
-        let HistoryId { vpa, container } = &checkpoint.subject;
+        let HistoryId { vpa, container } = &checkpoint.history_id;
         self.entry(vpa, now).containers.entry(container.clone()).or_default().reconcile(stored, settings);
         Ok(())
     }
@@ -112,7 +112,7 @@ impl ContainerHistory {
             bytes_left.checked_sub(pod.len() + 110).map(|left| bytes_left = left).is_some()
         });
         Checkpoint {
-            subject: id,
+            history_id: id,
             open_windows: serde_json::to_string(&OpenWindows {
                 of: updated,
                 pods: listed.collect(),
@@ -139,7 +139,7 @@ impl ContainerHistory {
         settings: &RecommenderSettings,
         now: Timestamp,
     ) -> Result<Self, CheckpointError> {
-        let Checkpoint { subject: id, status, open_windows, profile } = checkpoint;
+        let Checkpoint { history_id: id, status, open_windows, profile } = checkpoint;
         if status.version != Checkpoint::VERSION {
             return Err(CheckpointError::Version(status.version.to_string()));
         }

@@ -217,14 +217,16 @@ impl ContainerHistory {
         let bump = |bytes| settings.oom_bump(bytes);
         let request = killed_at.request.unwrap_or(0);
         let bumped = bump(
-            kill.evicted_using.unwrap_or(request).max(pod_samples.window.map_or(0, |window| window.usage)),
+            kill.usage_at_eviction
+                .unwrap_or(request)
+                .max(pod_samples.window.map_or(0, |window| window.usage)),
         );
         pod_samples.raise_peak(bumped, time, &mut self.histograms.memory, settings).killed = Some(time);
         if let Some(profile) = self.profile(time, settings) {
             profile.memory.add_kill(bumped, time);
         }
 
-        if let Some(limit_at_kill) = killed_at.limit.filter(|_| kill.evicted_using.is_none()) {
+        if let Some(limit_at_kill) = killed_at.limit.filter(|_| kill.usage_at_eviction.is_none()) {
             // The limit at the kill may have been higher than the written ratio gives. So compute the request that,
             // at the written ratio, gives a limit above that limit.
             let share = written.request.zip(written.limit);

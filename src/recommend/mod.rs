@@ -167,7 +167,9 @@ impl Histories {
         };
         let (history, tuned) =
             (self.entry(&vpa.key, now), tuned(&settings.recommender, vpa, &kill.container));
-        if kill.evicted_using.is_none() && now.duration_since(kill.at).as_secs() < tuned.retention_seconds() {
+        if kill.usage_at_eviction.is_none()
+            && now.duration_since(kill.at).as_secs() < tuned.retention_seconds()
+        {
             history.limit_evidence.note_kill(&tuned, &kill.container, kill.at, killed_at);
         }
         settings.recommends_for(vpa) && {
@@ -190,7 +192,7 @@ impl Histories {
     }
 
     /// Whether there are samples of any of a VPA's containers.
-    pub fn knows(&self, vpa: &Key) -> bool {
+    pub fn has_samples(&self, vpa: &Key) -> bool {
         self.0
             .get(vpa)
             .is_some_and(|history| history.containers.values().any(|container| container.samples > 0))

@@ -45,8 +45,9 @@ impl Histories {
         let failure = metrics_failure.map(|cause| Finding::MetricsUnavailable(cause.into()));
         findings.extend(failure.or_else(|| self.unsampled_pods(cluster, settings, vpa, now)));
         if recommendations.is_empty() {
-            let mut kills =
-                live.iter().flat_map(|pod| pod.kills.iter().filter(|kill| pod.is_down_by(&kill.container)));
+            let mut kills = live
+                .iter()
+                .flat_map(|pod| pod.kills.iter().filter(|kill| pod.is_down_because_of(&kill.container)));
             let unsized_kill = kills.find(|kill| !vpa.policy(&kill.container).controls(Resource::Memory));
             findings.push(Finding::NoSamples(unsized_kill.map(|kill| kill.container.clone())));
         }
@@ -62,7 +63,8 @@ impl Histories {
             cluster.blocked_updates().and_then(|all| all.get(&vpa.key)).cloned().map(Finding::UpdateBlocked),
         );
 
-        let sized_pod = pods().next().filter(|_| vpa.acts() && vpa.key.namespace != *cluster.own_namespace());
+        let sized_pod =
+            pods().next().filter(|_| vpa.changes_new_pods() && vpa.key.namespace != *cluster.own_namespace());
         findings.extend(sized_pod.and_then(|pod| cluster.webhook_fault(pod)).map(Finding::Webhook));
 
         let provided = !recommendations.is_empty();

@@ -67,7 +67,7 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
                         started: None,
                         container: "app".into(),
                         at: Timestamp::from_second(*time).unwrap(),
-                        evicted_using: None,
+                        usage_at_eviction: None,
                     };
                     let size = MemorySize { request: Some(*request), limit: None };
                     history.observe_kill(&"pod".into(), &kill, size, size, &settings);
@@ -98,7 +98,7 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
             // Without memory samples, upstream recommends the minimum and plimsoll recommends nothing.
             let has_memory = !checkpoint.memory_histogram.bucket_weights.is_empty();
             let theirs =
-                Checkpoint { subject: id.clone(), status: checkpoint, open_windows: None, profile: None };
+                Checkpoint { history_id: id.clone(), status: checkpoint, open_windows: None, profile: None };
             let loaded = ContainerHistory::from_checkpoint(&theirs, &settings, now).unwrap();
             assert_eq!(
                 amounts(&loaded),

@@ -45,7 +45,7 @@ impl Forecast {
         };
         let mut plan = round(&mut planner);
         // The daemon would at once look for nodes for the replacement pods, so plan a second round.
-        if planner.news().replacements_begun > 0 {
+        if planner.work_counters().replacements_begun > 0 {
             plan = round(&mut planner);
         }
         let cluster = planner.view(cluster, now);

@@ -40,7 +40,7 @@ pub enum CapSource {
     WholeCores,
     /// `None` if the heap's size is not in the pod's spec.
     DeclaredHeap(Option<Quantity>),
-    SizesItself,
+    SizedFromLimit,
     Windows,
     OomKill,
     RestartLoop,
@@ -123,7 +123,7 @@ impl CapSource {
             Self::Guaranteed { .. } => "Guaranteed",
             Self::WholeCores => "WholeCores",
             Self::DeclaredHeap(_) => "DeclaredHeap",
-            Self::SizesItself => "SizedFromLimit",
+            Self::SizedFromLimit => "SizedFromLimit",
             Self::Windows => "Windows",
             Self::OomKill => "OomKill",
             Self::RestartLoop => "RestartLoop",
@@ -140,7 +140,7 @@ impl CapSource {
 impl fmt::Display for Cap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { container, resource, field, wanted, given, source } = self;
-        let [given, wanted] = given.told_apart(*wanted);
+        let [given, wanted] = given.format_distinctly(*wanted);
         write!(f, "{container} {resource} {} {given} instead of {wanted}: {source}", field.name())
     }
 }
@@ -173,7 +173,7 @@ impl fmt::Display for CapSource {
             Self::DeclaredHeap(None) => {
                 f.write_str("the container may declare a heap in a ConfigMap, a Secret or a script, which plimsoll cannot read")
             }
-            Self::SizesItself => f.write_str(
+            Self::SizedFromLimit => f.write_str(
                 "the process sizes its heap from the memory limit, so that limit does not follow usage",
             ),
             Self::Windows => f.write_str("the limits of a Windows container are never lowered"),

@@ -40,7 +40,7 @@ impl Change {
     /// Formats the old and new values, such as `100m -> 587m`.
     pub fn step(&self) -> String {
         let [from, to] = match (self.from, self.to) {
-            (Some(from), Some(to)) => from.told_apart(to),
+            (Some(from), Some(to)) => from.format_distinctly(to),
             (from, to) => [from, to].map(|value| value.map_or("none".into(), |value| value.to_string())),
         };
         format!("{from} -> {to}")

@@ -101,14 +101,14 @@ impl Sizer<'_> {
         if container.program.reads_limit.memory {
             // This process's usage follows its limit, so a limit that followed usage would grow without end. Only
             // an OOM kill or minAllowed raises the limit.
-            add_floor(self.limit_of_replicas(pod, container).min(at_max_allowed), CapSource::SizesItself);
+            add_floor(self.limit_of_replicas(pod, container).min(at_max_allowed), CapSource::SizedFromLimit);
             let after_kill = kill.map_or(0, |kill| kill.next_limit).min(at_max_allowed);
             let kill_bound = bounds.ceiling.take().filter(|bound| bound.amount < after_kill);
             add_floor(kill_bound.as_ref().map_or(after_kill, |bound| bound.amount), CapSource::OomKill);
             let amount = bounds.highest_floor().map_or(written, |floor| floor.amount);
             let fixed = LimitBound {
                 amount: amount.max(policy.min(resource).unwrap_or(0)),
-                source: kill_bound.map_or(CapSource::SizesItself, |bound| bound.source),
+                source: kill_bound.map_or(CapSource::SizedFromLimit, |bound| bound.source),
             };
             let tighter = bounds.request_ceiling.take().filter(|bound| bound.amount < fixed.amount);
             bounds.request_ceiling = tighter.or(Some(fixed.clone()));

@@ -300,7 +300,7 @@ impl<'a> Sizer<'a> {
             Err(Untouched::OwnNamespace)
         } else if !self.settings.namespaces.covers(namespace) {
             Err(Untouched::NamespaceExcluded)
-        } else if !vpa.acts() {
+        } else if !vpa.changes_new_pods() {
             Err(Untouched::ModeOff)
         } else if let Some(cause) = self.untouched_after_refusal(vpa, pod) {
             Err(cause)
@@ -341,7 +341,7 @@ impl<'a> Sizer<'a> {
     }
 
     /// The LimitRange that would refuse a pod at this size.
-    pub fn range_against(&self, pod: &Pod, spec: &PodSpec) -> Option<CapSource> {
+    pub fn violated_limit_range(&self, pod: &Pod, spec: &PodSpec) -> Option<CapSource> {
         Resource::ALL
             .into_iter()
             .find_map(|resource| limit_range::violation(spec, resource, &self.limit_ranges(pod)))
@@ -357,7 +357,7 @@ impl<'a> Sizer<'a> {
     /// The pod as written, and as it would be with no quota and no node to fit.
     fn three_sizes(&self, pod: &Pod) -> ThreeSizes {
         let written = self.written(pod);
-        let vpa = self.cluster.vpa_for(pod).filter(|vpa| vpa.acts());
+        let vpa = self.cluster.vpa_for(pod).filter(|vpa| vpa.changes_new_pods());
         let wanted = vpa.map_or_else(
             || written.clone(),
             |vpa| solve(&written, &self.resource_sizings(vpa, pod, &written)).0,

@@ -29,7 +29,7 @@ impl<'a> NodeRooms<'a> {
         cluster: &'a Cluster,
         placement: &Placement,
     ) -> Box<dyn Iterator<Item = NodeRoom<'a>> + 'a> {
-        let rules = fit::excluding_rules(placement);
+        let rules = fit::exclusion_rules(placement);
         let mut cache = self.0.borrow_mut();
         let Some(cache) = cache.as_mut() else {
             *cache = Some(HashMap::default());

@@ -84,7 +84,7 @@ impl Sizer<'_> {
                 .flat_map(|recommendation| &mut recommendation.container_recommendations);
             for entry in entries.filter(|entry| entry.container_name == container.name) {
                 if entry.target.amount(Resource::Memory) > Some(ceiling.amount) {
-                    entry.cut_to(Resource::Memory, ceiling.amount);
+                    entry.cap_at(Resource::Memory, ceiling.amount);
                 }
             }
         }
@@ -115,7 +115,7 @@ impl Sizer<'_> {
                 let most = containers
                     .filter_map(|container| container.resources.requests.amount(resource))
                     .fold(room, i64::max);
-                entry.cut_to(resource, most);
+                entry.cap_at(resource, most);
             }
         }
     }

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::{Operation, Removal};
-use crate::model::{Mark, Name, Node, doubled};
+use crate::model::{Mark, Name, Node, exponential_backoff};
 
 /// The state of scale-down. Each map's key is a node's name.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -40,7 +40,7 @@ pub struct RemovalFailure {
 impl Removals {
     /// Whether the node is marked as leaving and its removal can still be undone. That includes a removal that has
     /// ended while the node still carries the mark.
-    pub fn can_take_back(&self, node: &Node) -> bool {
+    pub fn can_undo_removal(&self, node: &Node) -> bool {
         node.mark() == Some(Mark::Leaving)
             && self.under_way.get(&node.name).is_none_or(Operation::can_be_undone)
     }
@@ -54,7 +54,7 @@ impl Removals {
     /// failure.
     pub fn fail(&mut self, node: &Name, cause: String, now: Timestamp) -> RemovalFailure {
         let count = self.failures.get(node).map_or(0, |earlier| earlier.count);
-        let pause = doubled(SignedDuration::from_mins(5), count, SignedDuration::from_mins(1280));
+        let pause = exponential_backoff(SignedDuration::from_mins(5), count, SignedDuration::from_mins(1280));
         let until = now.checked_add(pause).unwrap_or(now);
         let failure = RemovalFailure { until, count: count.saturating_add(1), cause };
         self.failures.insert(node.clone(), failure.clone());

@@ -296,7 +296,7 @@ async fn throttling_is_retried_and_a_termination_without_an_answer_is_not() {
         ["Action=SetDesiredCapacity AutoScalingGroupName=a DesiredCapacity=4 HonorCooldown=false"; 2]
     );
     assert!(
-        matches!(resize(&aws, (2, 1), &["i-2"]).await, Err(ResizeError::Passing(words)) if words.contains("ServiceUnavailable"))
+        matches!(resize(&aws, (2, 1), &["i-2"]).await, Err(ResizeError::Transient(words)) if words.contains("ServiceUnavailable"))
     );
     assert_eq!(
         writes(&calls)[2..],

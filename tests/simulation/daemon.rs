@@ -152,7 +152,7 @@ impl Simulation {
         let is_truthful = !self.has(Defect::ReportsEveryPodAsBlocked);
         let reason = |PodVerdict { pod, decision, .. }| {
             let needs_nothing =
-                is_truthful && decision.as_ref().is_err_and(|it| it.severity() == Severity::Content);
+                is_truthful && decision.as_ref().is_err_and(|it| it.severity() == Severity::NothingToDo);
             let text =
                 decision.map_or_else(|skip_reason| skip_reason.to_string(), |action| action.to_string());
             (pod.key.name.to_string(), Reason { needs_nothing, text })
@@ -300,7 +300,7 @@ impl Simulation {
             let annotations = &mut self.model.pods.iter_mut().find(|it| it.name == name).unwrap().annotations;
             annotations
                 .extend(patch.originals.iter().map(|it| (Originals::ANNOTATION, json!(it).to_string())));
-            for (key, value) in &patch.records {
+            for (key, value) in &patch.annotations_to_write {
                 match value {
                     Some(value) => drop(annotations.insert(key, value.clone())),
                     None => drop(annotations.remove(key)),

@@ -63,7 +63,7 @@ impl Backfills {
                 prometheus_settings: Some(settings.recommender.prometheus.clone()),
                 ..Self::default()
             };
-            histories.search_again();
+            histories.retry_backfills();
         }
         let mut finished = Vec::new();
         let mut failure = None;

@@ -159,7 +159,7 @@ impl Checkpoints {
                     }
                     Err(error) => {
                         tracing::warn!(vpa = %id.vpa, %error, "cannot save a checkpoint");
-                        failed.extend(error.may_pass().then_some(id));
+                        failed.extend(error.is_transient().then_some(id));
                     }
                 }
             }
@@ -180,17 +180,17 @@ impl Checkpoints {
         let restored =
             api::from_json::<Checkpoint>(json).map_err(|error| error.to_string()).and_then(|checkpoint| {
                 // An unchanged checkpoint is not restored twice, because that would postpone the expiry of an orphan.
-                let is_known = histories.holds(&checkpoint.subject)
+                let is_known = histories.holds(&checkpoint.history_id)
                     && self
                         .stored
-                        .get(&checkpoint.subject)
+                        .get(&checkpoint.history_id)
                         .is_some_and(|stored| stored.version == metadata.resource_version);
                 if !is_known {
                     histories
                         .restore(&checkpoint, settings, Timestamp::now())
                         .map_err(|error| error.to_string())?;
                 }
-                Ok(checkpoint.subject)
+                Ok(checkpoint.history_id)
             });
         match restored {
             Ok(id) => drop(
@@ -253,7 +253,7 @@ async fn write(
     checkpoint: &Checkpoint,
     WriteTarget { name, version }: WriteTarget,
 ) -> Result<WriteOutcome, ApiError> {
-    let collection = checkpoints_in(Some(&checkpoint.subject.vpa.namespace));
+    let collection = checkpoints_in(Some(&checkpoint.history_id.vpa.namespace));
     let body = checkpoint.to_object(&name, version.as_deref()).to_string().into_bytes();
     let request = match version {
         Some(_) => collection.replace(&name, &Default::default(), body)?,

@@ -91,8 +91,9 @@ pub async fn run(context: LeaderContext, histories: Arc<Mutex<Histories>>) {
         checkpoints.flush(&context, &settings, histories).await;
         let cluster = context.store.snapshot();
         let writes = cluster.vpas().filter(|vpa| settings.recommends_for(vpa));
-        let writes = writes
-            .filter_map(|vpa| Some(statuses::Write::of_status(vpa, &vpa.status.without_fetching(now)?)));
+        let writes = writes.filter_map(|vpa| {
+            Some(statuses::Write::of_status(vpa, &vpa.status.without_fetching_history(now)?))
+        });
         statuses::write_all(&context, &settings.recommender, writes.collect()).await;
     }
 }

@@ -39,7 +39,7 @@ impl Write {
     /// Returns `None` if `next` does not differ enough from `published` to be worth a write.
     pub fn between(published: &Vpa, next: &Vpa, settings: &Settings) -> Option<Self> {
         // Limit evidence is used only to size pods, so it is not written for a VPA that sizes none.
-        let sizes_pods = next.acts() && !settings.dry_run;
+        let sizes_pods = next.changes_new_pods() && !settings.dry_run;
         let has_new_evidence = sizes_pods && next.limit_evidence != published.limit_evidence;
         let has_new_status = next.status.supersedes(&published.status);
         (has_new_evidence || has_new_status).then(|| Self {

@@ -32,7 +32,7 @@ struct LastReport {
 struct SentEvent {
     reason: &'static str,
     /// The answer without the figures that vary while its cause stays the same.
-    gist: Arc<str>,
+    dedup_key: Arc<str>,
     at: Instant,
 }
 
@@ -62,16 +62,16 @@ impl Answers {
             if last_report.label != label {
                 (last_report.label, last_report.since) = (label, now);
             }
-            let [answer_text, gist] = texts
+            let [answer_text, dedup_key] = texts
                 .entry(Arc::as_ptr(answer))
-                .or_insert_with(|| [answer.to_string(), answer.gist()].map(Into::into));
+                .or_insert_with(|| [answer.to_string(), answer.dedup_key()].map(Into::into));
             if let Some((reason, message)) = event(pod, answer, answer_text, &last_report, outcomes)
                 && last_report.last_event.as_ref().is_none_or(|sent| {
-                    sent.reason != reason || sent.gist != *gist || now - sent.at >= REPEAT_AFTER
+                    sent.reason != reason || sent.dedup_key != *dedup_key || now - sent.at >= REPEAT_AFTER
                 })
                 && context.events.normal_always(&**pod, reason, &message)
             {
-                last_report.last_event = Some(SentEvent { reason, gist: gist.clone(), at: now });
+                last_report.last_event = Some(SentEvent { reason, dedup_key: dedup_key.clone(), at: now });
             }
             self.last_reports.insert(pod.uid.clone(), last_report);
         }

@@ -66,7 +66,7 @@ async fn call(
         ResizeRequest { group, to: *to, to_remove: instances, may_write: &may_write },
     );
     let timed_out =
-        |_| Err(ResizeError::LowConfidence(format!("no answer within {}s", CALL_TIMEOUT.as_secs())));
+        |_| Err(ResizeError::OutcomeUnknown(format!("no answer within {}s", CALL_TIMEOUT.as_secs())));
     timeout(CALL_TIMEOUT, call).await.unwrap_or_else(timed_out)
 }
 
@@ -76,7 +76,7 @@ fn report(resize @ GroupResize { group, to, .. }: &GroupResize, result: &Result<
         Err(ResizeError::Changed) => {}
         Err(error) => tracing::warn!(group = %group.id, %error, "cannot resize a node group"),
     }
-    if let (Ok(()) | Err(ResizeError::LowConfidence(_)), added @ 1..) = (result, resize.nodes_added()) {
+    if let (Ok(()) | Err(ResizeError::OutcomeUnknown(_)), added @ 1..) = (result, resize.nodes_added()) {
         metrics::counter!("plimsoll_nodes_added_total", "group" => group.id.to_string())
             .increment(added.into());
         metrics::counter!("cluster_autoscaler_scaled_up_nodes_total").increment(added.into());

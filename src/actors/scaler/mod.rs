@@ -69,7 +69,8 @@ impl Scaler {
                 return Some((inventory, plan));
             }
             // The watches of node groups need no check, because a group's resize is conditional.
-            let checked = context.store.rule_out_a_hang(&[Kind::Pod, Kind::Node, Kind::ConfigMap]).await;
+            let checked =
+                context.store.reconnect_silent_watches(&[Kind::Pod, Kind::Node, Kind::ConfigMap]).await;
             checked.inspect_err(|state| tracing::warn!(cause = %state, "resizing no group")).ok()?;
             facts.are_watches_checked = true;
         }

@@ -87,7 +87,7 @@ impl ProviderSet {
     /// Some providers are polled less often while no node is being added or removed (`is_idle`).
     pub async fn set_poll_interval(&self, settings: &NodeSettings, is_idle: bool) {
         for poller in self.pollers.lock().await.iter() {
-            let intervals = if is_idle { poller.settings.intervals_at_rest() } else { 1 };
+            let intervals = if is_idle { poller.settings.idle_poll_intervals() } else { 1 };
             poller.interval.send_replace(settings.interval.duration() * intervals);
         }
     }

@@ -124,7 +124,7 @@ impl RemovalLoop {
                 events.normal_always(node, "ClusterAutoscalerCleanup", message);
             }
             Ok(_) => {}
-            Err(error) if error.is(404) || error.is(409) || error.may_pass() => return false,
+            Err(error) if error.is(404) || error.is(409) || error.is_transient() => return false,
             Err(error) => {
                 let message = error.to_string();
                 match self
@@ -151,7 +151,7 @@ impl RemovalLoop {
             (ResizeOutcome::RemovalFailed(failure), _) => {
                 self.report_undone_removal(node, &KeepReason::Failed(failure))
             }
-            (_, Some(ResizeError::Passing(cause))) => {
+            (_, Some(ResizeError::Transient(cause))) => {
                 let message =
                     format!("the provider failed to remove the node, and plimsoll will retry: {cause}");
                 events.warning(node, "ScaleDownFailed", message);

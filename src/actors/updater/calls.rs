@@ -48,12 +48,12 @@ async fn resize(client: &Client, pod: &Pod, action: &Action, patch: &Patch) -> R
     }
     let originals =
         patch.originals.iter().map(|originals| (Originals::ANNOTATION, Some(originals.to_json())));
-    let records: Map<_, _> = originals
-        .chain(patch.records.iter().cloned())
+    let annotations_to_write: Map<_, _> = originals
+        .chain(patch.annotations_to_write.iter().cloned())
         .map(|(key, value)| (key.into(), value.into()))
         .collect();
-    if !records.is_empty() {
-        annotate(client, pod, records.into()).await?;
+    if !annotations_to_write.is_empty() {
+        annotate(client, pod, annotations_to_write.into()).await?;
     }
     let body = Body::Merge(resize_operations(pod, action));
     let mut request = pods(pod).patch_subresource("resize", &pod.key.name, &PatchParams::default(), &body)?;

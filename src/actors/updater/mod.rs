@@ -173,7 +173,7 @@ impl Updater {
                 facts.measure(&samples.unwrap_or_default(), Timestamp::now());
             }
             if checks.watches {
-                self.context.store.rule_out_a_hang(Kind::CORE).await?;
+                self.context.store.reconnect_silent_watches(Kind::CORE).await?;
                 facts.are_watches_checked = true;
             }
             if checks.webhook {

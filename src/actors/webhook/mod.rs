@@ -79,7 +79,7 @@ pub fn validate(body: &str) -> Result<String, FieldError> {
     let old = request.old_object.map(|object| object.get());
     let findings = object_of(&request, Kind::Vpa).map(|new| validation::validate(new.get(), old));
     Ok(findings
-        .map_or(Response::Allow, |findings| Response::Judge(request.name, findings))
+        .map_or(Response::Allow, |findings| Response::Validated(request.name, findings))
         .into_review(&request.uid))
 }
 

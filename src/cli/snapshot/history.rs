@@ -48,14 +48,15 @@ impl Snapshot {
         }
         vpas.retain(|vpa| {
             vpa.status.containers().is_empty()
-                || self.needs_new_status(source, vpa) && self.histories.knows(&vpa.key)
+                || self.needs_new_status(source, vpa) && self.histories.has_samples(&vpa.key)
         });
         let Self { cluster, settings, histories, usage, now, .. } = self;
         let before = cluster.clone();
         histories.observe_kills(&before, settings, 0, *now);
         // Drop the samples of a VPA that has a published status but no history here. A single sample would
         // otherwise be shown as the evidence for that status.
-        let uses_samples = |vpa: &Arc<Vpa>| vpa.status.containers().is_empty() || histories.knows(&vpa.key);
+        let uses_samples =
+            |vpa: &Arc<Vpa>| vpa.status.containers().is_empty() || histories.has_samples(&vpa.key);
         let mut samples = usage.samples.clone();
         samples.retain(|sample| {
             before.pod(&sample.pod).is_some_and(|pod| before.vpas_claiming(pod).any(uses_samples))
@@ -114,7 +115,7 @@ impl Snapshot {
         if let Err(problem) = self.histories.restore(checkpoint, &self.settings.recommender, self.now) {
             print_diagnostic(
                 "warning",
-                format!("ignoring a checkpoint of {}: {problem}", checkpoint.subject.vpa),
+                format!("ignoring a checkpoint of {}: {problem}", checkpoint.history_id.vpa),
             );
         }
     }

@@ -127,7 +127,7 @@ impl Endpoints {
         let restore_own = |json: &str| {
             let own = api::from_json::<Checkpoint>(json)
                 .ok()
-                .filter(|checkpoint| checkpoint.subject.vpa == vpa.key);
+                .filter(|checkpoint| checkpoint.history_id.vpa == vpa.key);
             own.iter().for_each(|checkpoint| _ = histories.restore(checkpoint, &settings.recommender, *now));
         };
         if let Err(error) =

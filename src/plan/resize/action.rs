@@ -45,7 +45,7 @@ pub struct Patch {
     /// The containers whose start-up boost this resize ends.
     pub unboosted: Vec<Name>,
     /// Other annotations to write before the resize. A value of `None` removes the annotation.
-    pub records: Vec<(&'static str, Option<String>)>,
+    pub annotations_to_write: Vec<(&'static str, Option<String>)>,
     /// Why a part of the new size is left out.
     pub left_out: Option<NotInPlace>,
 }
@@ -54,7 +54,7 @@ impl Patch {
     /// Adds an annotation to write, unless the pod already has this value.
     pub(super) fn record(&mut self, pod: &Pod, key: &'static str, value: Option<String>) {
         if pod.annotations.get(key) != value.as_deref() {
-            self.records.push((key, value));
+            self.annotations_to_write.push((key, value));
         }
     }
 }
@@ -253,11 +253,11 @@ impl fmt::Display for UpdateReason {
         match self {
             Self::NoRequest { container, resource } => write!(f, "{container} has no {resource} request"),
             Self::BelowLowerBound { container, resource, request, bound } => {
-                let [request, bound] = request.told_apart(*bound);
+                let [request, bound] = request.format_distinctly(*bound);
                 write!(f, "{container} requests {resource} {request}, below the lower bound of {bound}")
             }
             Self::AboveUpperBound { container, resource, request, bound } => {
-                let [request, bound] = request.told_apart(*bound);
+                let [request, bound] = request.format_distinctly(*bound);
                 write!(f, "{container} requests {resource} {request}, above the upper bound of {bound}")
             }
             Self::Drifted { difference, min_age } => {
@@ -272,7 +272,7 @@ impl fmt::Display for UpdateReason {
                 write!(f, "{container} was OOM-killed {} after it started", rough_duration(*after))
             }
             Self::LimitTooLow { container, resource, limit, least, .. } => {
-                let [limit, least] = limit.told_apart(*least);
+                let [limit, least] = limit.format_distinctly(*least);
                 write!(f, "{container} has a {resource} limit of {limit}, and should have at least {least}")
             }
             Self::LimitOffPolicy { container, resource } => {

@@ -76,7 +76,7 @@ fn remedy(skip_reason: &SkipReason) -> Option<&'static str> {
         SkipReason::Capped(cap) if matches!(cap.source, CapSource::LowConfidence(_)) => {
             "It may shrink once the recommendation has enough evidence behind it."
         }
-        SkipReason::Capped(cap) if matches!(cap.source, CapSource::SizesItself) => {
+        SkipReason::Capped(cap) if matches!(cap.source, CapSource::SizedFromLimit) => {
             "Raise its memory limit in the pod template, or declare a fixed heap, to give it more."
         }
         SkipReason::Guaranteed | SkipReason::OnlyLowerLimit | SkipReason::ShrinkRefused(_) => {
@@ -112,7 +112,7 @@ fn remedy_for_gate(blocked: &Blocked) -> Option<&'static str> {
         Blocked::OutdatedRevision => "Finish the rollout, or delete the pod, to give it the new size.",
         Blocked::OutsideWindow(_) => "Until then only a change that restarts nothing is made.",
         Blocked::Rollout => "It is looked at again when the rollout has ended; see `kubectl rollout status`.",
-        Blocked::Pdb { is_passing: false, .. } => {
+        Blocked::Pdb { is_temporary: false, .. } => {
             "Add a replica, or loosen that budget, to allow the eviction."
         }
         Blocked::SeveralPdbs(_) => "Narrow the budgets' selectors until only one budget selects the pod.",

@@ -37,7 +37,7 @@ pub fn choose(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, Ski
             Err(SkipReason::Boosted)
         }
         Some(Err(boost_reason)) => change_size(context, vpa, pod).map_err(|skip_reason| {
-            if skip_reason.severity() == Severity::Content { boost_reason } else { skip_reason }
+            if skip_reason.severity() == Severity::NothingToDo { boost_reason } else { skip_reason }
         }),
     }
 }
@@ -51,8 +51,10 @@ fn report_missed_webhook(context: &PlanContext, vpa: &Vpa, pod: &Pod, skip_reaso
         let outcome = update_reason::assess(context, vpa, pod, &sized.spec, &sized);
         Some(matches!(outcome, Ok(_) | Err(SkipReason::Young { .. })))
     };
-    let is_unsized =
-        is_expected && !context.settings.dry_run && vpa.has_missed(pod) && would_differ() == Some(true);
+    let is_unsized = is_expected
+        && !context.settings.dry_run
+        && vpa.missed_at_admission(pod)
+        && would_differ() == Some(true);
     if is_unsized { SkipReason::Unsized(Box::new(skip_reason)) } else { skip_reason }
 }
 
@@ -62,9 +64,9 @@ fn report_oom_kills(context: &PlanContext, vpa: &Vpa, pod: &Pod, skip_reason: Sk
         SkipReason::Untouched(cause) => *cause != Untouched::NoRecommendation,
         other => matches!(other, SkipReason::Mode(_)),
     };
-    let kill =
-        update_reason::quick_oom_kills(context, vpa, pod).find(|(kill, _)| pod.is_down_by(&kill.container));
-    match kill.filter(|_| skip_reason.severity() == Severity::Content && !is_left_alone_on_purpose) {
+    let kill = update_reason::quick_oom_kills(context, vpa, pod)
+        .find(|(kill, _)| pod.is_down_because_of(&kill.container));
+    match kill.filter(|_| skip_reason.severity() == Severity::NothingToDo && !is_left_alone_on_purpose) {
         Some((kill, _)) => SkipReason::Lasting(
             Box::new(skip_reason),
             format!("{} keeps being OOM-killed at this size", kill.container),

@@ -251,7 +251,7 @@ fn memory_before_resize(
     let raised = pod.applied().containers.iter().zip(&next.containers).filter(|(current, next)| {
         let is_killed =
             matches!(update_reason, UpdateReason::QuickOom { container, .. } if *container == current.name);
-        (is_killed || pod.is_down_by(&current.name))
+        (is_killed || pod.is_down_because_of(&current.name))
             && current.limit(Resource::Memory) < next.limit(Resource::Memory)
     });
     let containers = raised.map(|(current, _)| (current.name.clone(), MemorySize::of(current))).collect();
@@ -294,7 +294,7 @@ pub fn action(
         must_fit: false,
         caps: None,
         unboosted: Vec::new(),
-        records: Vec::new(),
+        annotations_to_write: Vec::new(),
         left_out: None,
     };
     patch.record(pod, MemoryBeforeResize::ANNOTATION, before);
@@ -331,8 +331,9 @@ fn check(context: &PlanContext, pod: &Pod, next: &PodSpec) -> Result<(), NotInPl
         () if pod.spec.qos() != next.qos() => Some(NotInPlace::Qos(pod.spec.qos(), next.qos())),
         () => removal().map(|change| NotInPlace::Removal(Box::new(change))),
     };
-    let range =
-        || context.in_place.range_against(pod, next).map(|range| NotInPlace::LimitRange(Box::new(range)));
+    let range = || {
+        context.in_place.violated_limit_range(pod, next).map(|range| NotInPlace::LimitRange(Box::new(range)))
+    };
     cause.or_else(range).or_else(too_large).map_or(Ok(()), Err)
 }
 

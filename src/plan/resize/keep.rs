@@ -109,7 +109,7 @@ fn falls(current: &Container, next: &Container, resource: Resource) -> bool {
 fn limit(context: &PlanContext, pod: &Pod, next: &mut Arc<PodSpec>, at: usize, resource: Resource) {
     let (current, next) = (&pod.applied().containers[at], Arc::make_mut(next));
     next.containers[at].resources.limits.set(resource, current.resources.limits.get(resource));
-    if next.qos() != pod.spec.qos() || context.in_place.range_against(pod, next).is_some() {
+    if next.qos() != pod.spec.qos() || context.in_place.violated_limit_range(pod, next).is_some() {
         boost::copy(&mut next.containers[at], current, resource);
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     cluster::Cluster,
     config::Settings,
     gate::budget::{self, Budget},
-    model::{Name, Pod, PodSpec, ResizeState, Resource, doubled},
+    model::{Name, Pod, PodSpec, ResizeState, Resource, exponential_backoff},
     sizing::Sizer,
     state::{DisruptedPods, EvictionTrial, Pause, PauseReason, UpdateRecord, Updates},
 };
@@ -46,7 +46,8 @@ pub fn pause(record: &mut UpdateRecord, pause_reason: PauseReason, evidence: Nam
     let earlier = record.pauses.get(&pause_reason);
     if earlier.is_none_or(|pause| pause.is_over) {
         let count = earlier.map_or(0, |pause| pause.count);
-        let length = doubled(SignedDuration::from_mins(first), count, SignedDuration::from_mins(longest));
+        let length =
+            exponential_backoff(SignedDuration::from_mins(first), count, SignedDuration::from_mins(longest));
         let until = now.checked_add(length).unwrap_or(now);
         record.pauses.insert(
             pause_reason,

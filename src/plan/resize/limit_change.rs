@@ -26,7 +26,7 @@ pub fn too_low<'a>(
             resource: *resource,
             limit: resource.quantity(from),
             least: resource.quantity(least),
-            is_down: pod.is_down_by(container),
+            is_down: pod.is_down_because_of(container),
         };
         (from < least && to > from && is_worth_it).then(|| (update_reason(), change))
     })

@@ -129,7 +129,7 @@ fn schedule_actions(
             let is_waiting = skip_reason.severity() == Severity::Waiting;
             let skip_reason = match skip_reason {
                 SkipReason::Gate(Blocked::TooFewReplicas { .. })
-                    if vpa.has_missed(pod) && !context.settings.dry_run =>
+                    if vpa.missed_at_admission(pod) && !context.settings.dry_run =>
                 {
                     SkipReason::Lasting(Box::new(skip_reason), UpdateReason::Unsized.to_string())
                 }

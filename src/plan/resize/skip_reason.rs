@@ -95,24 +95,24 @@ impl SkipReason {
     }
 
     fn traits(&self) -> (&'static str, Severity) {
-        use Severity::{Blocked, Content, Waiting};
+        use Severity::{Blocked, NothingToDo, Waiting};
         match self {
-            Self::Mode(_) => ("UpdateMode", Content),
+            Self::Mode(_) => ("UpdateMode", NothingToDo),
             Self::Untouched(cause @ Untouched::PodsRefused(_)) => (cause.label(), Blocked),
-            Self::Untouched(cause) => (cause.label(), Content),
-            Self::RightSize => ("RightSize", Content),
-            Self::Capped(_) => ("Capped", Content),
-            Self::WouldStarve { .. } => ("WouldStarve", Content),
-            Self::SmallChange { .. } => ("SmallChange", Content),
-            Self::Young { .. } => ("Young", Content),
-            Self::LowConfidence(LowConfidence::NoRecentUsage) => ("MetricsUnavailable", Content),
-            Self::LowConfidence(_) => ("LowConfidence", Content),
-            Self::Guaranteed => ("Guaranteed", Content),
-            Self::OnlyLowerLimit => ("OnlyLowerLimit", Content),
+            Self::Untouched(cause) => (cause.label(), NothingToDo),
+            Self::RightSize => ("RightSize", NothingToDo),
+            Self::Capped(_) => ("Capped", NothingToDo),
+            Self::WouldStarve { .. } => ("WouldStarve", NothingToDo),
+            Self::SmallChange { .. } => ("SmallChange", NothingToDo),
+            Self::Young { .. } => ("Young", NothingToDo),
+            Self::LowConfidence(LowConfidence::NoRecentUsage) => ("MetricsUnavailable", NothingToDo),
+            Self::LowConfidence(_) => ("LowConfidence", NothingToDo),
+            Self::Guaranteed => ("Guaranteed", NothingToDo),
+            Self::OnlyLowerLimit => ("OnlyLowerLimit", NothingToDo),
             Self::InitContainerKilled(_) => ("InitContainerOomKilled", Blocked),
-            Self::Unscheduled => ("Unscheduled", Content),
+            Self::Unscheduled => ("Unscheduled", NothingToDo),
             Self::Starting => ("Starting", Waiting),
-            Self::Boosted => ("Boosted", Content),
+            Self::Boosted => ("Boosted", NothingToDo),
             Self::BoostStuck(_) => ("BoostStuck", Blocked),
             Self::Resizing(_) => ("Resizing", Waiting),
             Self::NotInPlace(cause) | Self::ShrinkRefused(cause) => (cause.label(), Blocked),

@@ -11,7 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::lessons::pause;
 use crate::{
     cluster::Cluster,
-    model::{FailedCreate, Name, Owner, OwnerKind, Pod, may_concern_size, policy_words, truncated},
+    model::{FailedCreate, Name, Owner, OwnerKind, Pod, may_concern_size, refusal_cause, truncated},
     sizing::{self, Sizer},
     state::{PauseReason, SuspectedRefusal, UpdateRecord, Updates},
 };
@@ -126,7 +126,9 @@ fn evaluate(
             Conclusion::Open
         }
         (Some(cleared), _) => match event_after(cleared) {
-            Some(event) if policy_words(&event.message) != policy_words(&suspicion.words) => Conclusion::Over,
+            Some(event) if refusal_cause(&event.message) != refusal_cause(&suspicion.words) => {
+                Conclusion::Over
+            }
             _ if now.duration_since(cleared) >= RETEST_AFTER => Conclusion::RetestIsDue,
             _ => Conclusion::Open,
         },

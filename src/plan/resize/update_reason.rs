@@ -34,7 +34,7 @@ pub fn assess(
         restarts: pod.restarts.clone(),
         is_ready: pod.ready,
         is_young,
-        is_unsized: vpa.has_missed(pod),
+        is_unsized: vpa.missed_at_admission(pod),
     };
     context
         .caches
@@ -122,7 +122,7 @@ fn assess_uncached(
     let missed_growth = || {
         let growth: Vec<_> = helpful.iter().copied().filter(|change| change.to > change.from).collect();
         Some((UpdateReason::Unsized, *growth.first()?))
-            .filter(|_| vpa.has_missed(pod) && relative_gain(&growth) >= threshold)
+            .filter(|_| vpa.missed_at_admission(pod) && relative_gain(&growth) >= threshold)
     };
     // Under the limit policy `floor`, a limit falls only together with its request.
     let lower_limit = || {
@@ -174,7 +174,7 @@ fn change_after_oom_kill<'a>(
             Some(_) => changes.iter().filter(|change| change.field == Field::Limit).find(is_more_memory),
             None => requests.iter().copied().find(is_more_memory),
         };
-        let is_down = pod.is_down_by(&kill.container);
+        let is_down = pod.is_down_because_of(&kill.container);
         Some((UpdateReason::QuickOom { container: kill.container.clone(), after, is_down }, change?))
     })
 }

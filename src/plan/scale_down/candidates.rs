@@ -80,7 +80,8 @@ impl<'a, 'c> Candidates<'a, 'c> {
     }
 
     pub fn is_removed_by_others(&self, node: &Node) -> bool {
-        self.is_terminating(node) || (node.doomed_at().is_some() && node.mark() != Some(Mark::Leaving))
+        self.is_terminating(node)
+            || (node.tainted_for_removal_at().is_some() && node.mark() != Some(Mark::Leaving))
     }
 
     /// Counts a removal against the minimums, unless its group's target has been lowered for it already.

@@ -118,7 +118,7 @@ impl<'a> PlanContext<'a> {
     pub(super) fn is_taint_in_effect(&self, node: &Node) -> bool {
         let delay = self.settings.nodes.scale_down.delay_after_taint.0;
         node.mark() == Some(Mark::Leaving)
-            && node.doomed_at().is_some_and(|at| self.now.duration_since(at) >= delay)
+            && node.tainted_for_removal_at().is_some_and(|at| self.now.duration_since(at) >= delay)
     }
 
     /// The pods that a drain must evict. The largest come first, because they fit the fewest nodes.

@@ -223,7 +223,7 @@ impl<'a> ScaleDown<'a, '_> {
                 _ => None,
             };
             let is_soft = ![wanted, node.mark()].contains(&Some(Mark::Leaving));
-            let has_lost_its_taint = wanted == Some(Mark::Leaving) && node.doomed_at().is_none();
+            let has_lost_its_taint = wanted == Some(Mark::Leaving) && node.tainted_for_removal_at().is_none();
             if (wanted != node.mark() || has_lost_its_taint)
                 && (!is_soft || soft_changes < MAX_SOFT_TAINT_CHANGES)
             {

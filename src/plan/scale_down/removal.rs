@@ -202,7 +202,7 @@ impl LeavingNode<'_, '_> {
     /// so the drain would never end.
     fn pod_scheduled_after_taint(&self) -> Option<&Arc<Pod>> {
         let slack = self.context.settings.nodes.scale_down.delay_after_taint.0.max(SCHEDULER_LAG);
-        let in_effect_at = self.node.doomed_at()?.checked_add(slack).ok()?;
+        let in_effect_at = self.node.tainted_for_removal_at()?.checked_add(slack).ok()?;
         let mut pods = self.context.cluster.pods_on(&self.node.name);
         pods.find(|pod| pod.created > Some(in_effect_at) && self.context.must_be_evicted(pod))
     }

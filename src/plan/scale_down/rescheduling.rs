@@ -90,7 +90,7 @@ impl<'a> Rescheduling<'a> {
                 } else if !is_deferred && self.projection.room_with_preemption(host).holds(&growth) {
                     self.projection.hold_room(host, growth);
                 } else if self.will_be_evicted(vpa, pod) {
-                    self.projection.leave_only_the_room_of(pod);
+                    self.projection.remove_but_hold_room(pod);
                     let replacement =
                         IncomingPod::like(cluster, pod, at_admission.largest_admitted_spec(pod));
                     if self.reserve(replacement.into(), 1, NeedsRoom::Growth(pod.key.clone())) {

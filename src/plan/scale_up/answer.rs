@@ -71,9 +71,9 @@ pub enum Notice {
 
 impl Answer {
     /// The answer without the details that keep changing. An event is repeated early only if this changes.
-    pub fn gist(&self) -> String {
+    pub fn dedup_key(&self) -> String {
         match self {
-            Self::Refused(Refusal::NoGroup { closest: Some(closest), .. }) => closest.gist(),
+            Self::Refused(Refusal::NoGroup { closest: Some(closest), .. }) => closest.dedup_key(),
             Self::AwaitsNode { group, awaited, .. } => format!("{group} {}", awaited.is_some()),
             Self::Fits(_) | Self::FitsAfterOthers(_) => self.label().into(),
             _ => self.to_string(),

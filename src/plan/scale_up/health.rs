@@ -61,7 +61,7 @@ impl Health {
                 health.long_unregistered.saturating_add(supply.members.never_registering);
             health.is_growing |= supply.members.upcoming() > 0;
         }
-        health.is_healthy = !settings.unhealthy_beyond.is_passed(health.unready, health.registered());
+        health.is_healthy = !settings.unhealthy_beyond.is_exceeded(health.unready, health.registered());
         health
     }
 

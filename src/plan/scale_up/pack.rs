@@ -66,8 +66,9 @@ impl<'a> Packer<'a, '_> {
             .into_iter()
             .map(|class| {
                 let node_filter = self.projection.node_filter(&class.incoming);
-                let suits =
-                    |at: &usize| self.supplies[*at].sample_nodes().any(|host| node_filter.suits_new(host));
+                let suits = |at: &usize| {
+                    self.supplies[*at].sample_nodes().any(|host| node_filter.could_ever_fit_new(host))
+                };
                 let candidates: Vec<_> = (0..self.supplies.len()).filter(suits).collect();
                 for (at, host) in
                     self.supplies.iter().enumerate().filter_map(|(at, supply)| Some((at, supply.next()?)))
@@ -190,7 +191,7 @@ fn best_next_node(
                     is_an_order,
                     opening_unusable_domain.contains(&at),
                     rank.tier,
-                    node_filter.crowding(&next_node.host),
+                    node_filter.matching_pods_in_domains(&next_node.host),
                     rank.place,
                     supply.size_in_use(),
                 );

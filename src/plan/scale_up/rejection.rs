@@ -227,7 +227,7 @@ impl GroupRejection {
     }
 
     /// The cause, without the figures that change while the cause stays the same.
-    pub fn gist(&self) -> String {
+    pub fn dedup_key(&self) -> String {
         let limits = self.limits.iter().map(|limit| match limit {
             ScaleUpLimit::Backoff(_) | ScaleUpLimit::GroupMaximum(_) => limit.to_string(),
             ScaleUpLimit::Total { max, .. } => format!("{} {max}", limit.label()),

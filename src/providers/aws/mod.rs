@@ -241,7 +241,7 @@ impl Aws {
 /// A resize is safe to retry, because each attempt reads the group again and sets an absolute size.
 impl From<CallError> for ResizeError {
     fn from(CallError { kind, message }: CallError) -> Self {
-        if kind == CallErrorKind::Refused { Self::Refused(message) } else { Self::Passing(message) }
+        if kind == CallErrorKind::Refused { Self::Refused(message) } else { Self::Transient(message) }
     }
 }
 

@@ -53,7 +53,7 @@ impl Provider for ClusterApi {
         resize: ResizeRequest<'a>,
     ) -> BoxFuture<'a, Result<(), ResizeError>> {
         let unreached =
-            || ResizeError::Passing("there is no connection to the management cluster yet".into());
+            || ResizeError::Transient("there is no connection to the management cluster yet".into());
         async move { scale::resize(self.client.as_ref().ok_or_else(unreached)?, cluster, resize).await }
             .boxed()
     }

@@ -96,9 +96,9 @@ impl Writer<'_> {
             kube::Error::Api(status) => match status.code {
                 404 | 409 => ResizeError::Changed,
                 400..429 => ResizeError::Refused(shortened(&status.message)),
-                _ => ResizeError::Passing(shortened(&status.message)),
+                _ => ResizeError::Transient(shortened(&status.message)),
             },
-            other => ResizeError::Passing(root_cause(&other)),
+            other => ResizeError::Transient(root_cause(&other)),
         })
     }
 }

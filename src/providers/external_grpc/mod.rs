@@ -176,13 +176,13 @@ impl ExternalGrpc {
     async fn change(&self, resize: ResizeRequest<'_>) -> Result<(), ResizeError> {
         let ResizeRequest { group, to, may_write, .. } = resize;
         let read_error = |error: CallError| match error.kind {
-            CallErrorKind::Unanswered | CallErrorKind::NotApplied => ResizeError::Passing(error.message),
+            CallErrorKind::Unanswered | CallErrorKind::NotApplied => ResizeError::Transient(error.message),
             CallErrorKind::Refused | CallErrorKind::Unimplemented => ResizeError::Refused(error.message),
         };
         // Writes are relative to the current target, and an unanswered write may still change that. So it must not
         // be retried.
         let write_error = |error: CallError| match error.kind {
-            CallErrorKind::Unanswered => ResizeError::LowConfidence(error.message),
+            CallErrorKind::Unanswered => ResizeError::OutcomeUnknown(error.message),
             _ => read_error(error),
         };
         let delta = |from: u32, to: u32| Delta {
@@ -234,7 +234,7 @@ impl ExternalGrpc {
                 ..Default::default()
             });
         };
-        let node = self.nodes.get(name).await.map_err(|error| ResizeError::Passing(root_cause(&error)))?;
+        let node = self.nodes.get(name).await.map_err(|error| ResizeError::Transient(root_cause(&error)))?;
         Ok(NamedNode {
             provider_id: node.spec.and_then(|spec| spec.provider_id).unwrap_or_else(|| id.to_string()),
             name: name.to_string(),

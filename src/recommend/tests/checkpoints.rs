@@ -48,12 +48,12 @@ fn a_corrupt_checkpoint_is_refused() {
 fn history_is_dropped_eight_days_after_its_vpa_and_not_before() {
     let mut rig = Rig::new();
     rig.run(5, "500m", "1Gi");
-    let subject = rig.checkpoint().subject;
-    rig.world.cluster.remove(Kind::Vpa, &subject.vpa);
+    let history_id = rig.checkpoint().history_id;
+    rig.world.cluster.remove(Kind::Vpa, &history_id.vpa);
     rig.run(8 * 1440 - 1, "500m", "1Gi");
-    assert!(rig.histories.holds(&subject));
+    assert!(rig.histories.holds(&history_id));
     rig.run(1, "500m", "1Gi");
-    assert!(!rig.histories.holds(&subject));
+    assert!(!rig.histories.holds(&history_id));
 }
 
 #[test]

@@ -84,7 +84,7 @@ impl Row {
             (
                 Tone::Plain,
                 skip_reason(Severity::Waiting)
-                    .or(skip_reason(Severity::Content))
+                    .or(skip_reason(Severity::NothingToDo))
                     .map_or("No pods", |reason| reason.label())
                     .into(),
             )

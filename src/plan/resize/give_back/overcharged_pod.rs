@@ -201,7 +201,7 @@ impl<'a> OverchargedPod<'a> {
         };
         next.containers.iter().all(is_within_limit)
             && next.qos() == self.pod.spec.qos()
-            && context.in_place.range_against(self.pod, next).is_none()
+            && context.in_place.violated_limit_range(self.pod, next).is_none()
     }
 }
 

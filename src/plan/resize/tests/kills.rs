@@ -77,7 +77,8 @@ fn a_resize_that_did_not_help_is_not_repeated() {
         let mut world = undersized(mode, "v1.37.0");
         world.advance("-1m").add(crashing(sized("64Mi")));
         let verdicts = pass(&world, &mut proven_planner(&world), &Facts::default());
-        let [(key, Some(record))] = &verdicts[0].decision.as_ref().unwrap().patch().unwrap().records[..]
+        let [(key, Some(record))] =
+            &verdicts[0].decision.as_ref().unwrap().patch().unwrap().annotations_to_write[..]
         else {
             panic!()
         };

@@ -34,14 +34,14 @@ fn refused(template: &Draft, asked: Draft, condition: serde_json::Value) -> Draf
         .with("status.conditions", json!([{"type": "Ready", "status": "True"}, condition]))
 }
 
-fn records(world: &World, facts: &Facts) -> Vec<(&'static str, Option<String>)> {
+fn annotations_to_write(world: &World, facts: &Facts) -> Vec<(&'static str, Option<String>)> {
     pass(world, &mut proven_planner(world), facts)[0]
         .decision
         .as_ref()
         .unwrap()
         .patch()
         .unwrap()
-        .records
+        .annotations_to_write
         .clone()
 }
 
@@ -153,7 +153,7 @@ fn a_lower_limit_that_page_cache_blocks_is_left_out_and_causes_no_eviction() {
     let facts = using(Some(100));
     assert!(message(&world, &facts).contains("It gets app memory limit 500Mi -> 2Gi. Part of the new size is left out: the kubelet refuses a memory limit"));
 
-    let [(key, Some(record))] = &records(&world, &facts)[..] else { panic!() };
+    let [(key, Some(record))] = &annotations_to_write(&world, &facts)[..] else { panic!() };
     let settled = burstable().requests("1", "250Mi").annotated(Originals::ANNOTATION, WRITTEN);
     world.add(settled.annotated(key, record).named("web-0").owned_by("ReplicaSet", "web-1").running_on("a"));
     assert_eq!(
@@ -193,7 +193,7 @@ fn after_infeasible_each_resource_is_tried_alone_and_only_then_is_the_pod_evicte
     let text = message(&world, &facts);
     assert!(text.contains("app cpu request 1 -> 2, app memory request 2Gi -> 1Gi"), "{text}");
 
-    let [(key, Some(record))] = &records(&world, &facts)[..] else { panic!() };
+    let [(key, Some(record))] = &annotations_to_write(&world, &facts)[..] else { panic!() };
     world.add(refused(&written, size("2", "1Gi"), infeasible).annotated(key, record));
     assert!(message(&world, &facts).contains("Its replacement should get"));
 }

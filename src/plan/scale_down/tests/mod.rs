@@ -169,7 +169,7 @@ impl Rig {
     }
 
     fn is_tainted(&self, node: &str) -> bool {
-        self.world.cluster.node(node).unwrap().doomed_at().is_some()
+        self.world.cluster.node(node).unwrap().tainted_for_removal_at().is_some()
     }
 }
 

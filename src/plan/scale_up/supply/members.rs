@@ -202,7 +202,9 @@ impl<'a> InstanceClassifier<'a, '_> {
         let NodeTemplate { labels, taints: expected_taints, allocatable, drivers, model, .. } =
             self.expected?;
         let is_unexpected = |taint: &&Taint| {
-            taint.repels() && !expected_taints.contains(taint) && !taints::is_temporary(taint, self.settings)
+            taint.blocks_scheduling()
+                && !expected_taints.contains(taint)
+                && !taints::is_temporary(taint, self.settings)
         };
         let taint = node
             .taints

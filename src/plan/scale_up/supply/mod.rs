@@ -148,7 +148,7 @@ impl<'a> GroupSupply<'a> {
         self.blocking_limits.extend(
             settings
                 .unhealthy_beyond
-                .is_passed(unready, nodes)
+                .is_exceeded(unready, nodes)
                 .then_some(ScaleUpLimit::GroupUnhealthy { unready, nodes }),
         );
     }

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     config::NodeSettings,
-    model::{NodeGroup, doubled},
+    model::{NodeGroup, exponential_backoff},
     state::{Backoff, BackoffReason, GroupRecord, Order},
 };
 
@@ -38,7 +38,7 @@ pub fn back_off(
     let [initial, max] =
         [settings.backoff.initial, settings.backoff.max].map(|it| SignedDuration::from_secs(it.seconds()));
     let length = record.backoff.as_ref().map_or(initial, |earlier| {
-        doubled(earlier.until.duration_since(earlier.failed), (now >= earlier.until).into(), max)
+        exponential_backoff(earlier.until.duration_since(earlier.failed), (now >= earlier.until).into(), max)
     });
     let until = now.checked_add(length.max(initial)).unwrap_or(now);
     record.backoff.insert(Backoff { failed: now, until, reason, cause }).clone()
