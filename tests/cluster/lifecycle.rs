@@ -119,6 +119,7 @@ fn uninstalling_however_often_keeps_the_vpas_and_clean_up_takes_off_what_was_lef
     bed.create(&web);
     bed.create(&deployment("web", 1, "100m", "50Mi").using("5m", "40Mi"));
     let mut daemon = bed.start_daemon();
+    bed.wait_for_condition("web", "RecommendationProvided", "True");
     bed.wait_for_condition("web", "FetchingHistory", "True");
     assert!(String::from_utf8(bed.try_plimsoll(&["clean-up"]).stderr).unwrap().contains("still running"));
     daemon.signal("INT");

@@ -260,7 +260,7 @@ fn a_pod_grows_only_as_far_as_a_node_that_exists_or_can_be_added() {
     bed.api.delete(&vpa("foreign", "").path());
 
     bed.create(&machine_deployment("large", 1, "16", "64Gi"));
-    wait_for_cap(&bed, "web", "a new one of MachineDeployment/default/large, has 15500m after DaemonSets");
+    wait_for_cap(&bed, "web", "a new node of MachineDeployment/default/large, has 15500m after DaemonSets");
     bed.api.patch(&web.path(), json!({"spec": {"replicas": 2}}));
     bed.wait_until_ready("web", 2);
     assert!(cpu_requests(&bed, "web").contains(&json!("15500m")));
