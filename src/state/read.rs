@@ -11,7 +11,9 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use flate2::read::GzDecoder;
 use fnv::FnvHasher;
 
-use super::{COMPRESSED_RECORDS_KEY, LONGEST_TEXT, Omission, RECORDS_KEY, State, version_1};
+use super::{
+    COMPRESSED_RECORDS_KEY, LONGEST_TEXT, Omission, RECORDS_KEY, State, VERSION, VERSION_KEY, version_1,
+};
 use crate::model::{Labels, shortened, truncated};
 
 /// The decoded contents of the state ConfigMap.
@@ -49,6 +51,11 @@ impl StoredState {
             stored.checksum = Some(checksum(text));
             stored.read_lines(text);
         }
+        if let Some(version) = data.get(VERSION_KEY).filter(|version| *version != VERSION) {
+            let error =
+                format!("this release writes version {VERSION}, and skips what that version does not have");
+            stored.set_aside(&format!("{VERSION_KEY}: {version}"), error);
+        }
         Arc::make_mut(&mut stored.state).addable_nodes.sort_by(|a, b| a.group.cmp(&b.group));
         stored
     }
@@ -73,8 +80,12 @@ impl StoredState {
 /// On an error, `text` still holds the data that came before the damaged part.
 fn decompress(base64: &str, text: &mut Vec<u8>) -> Result<(), Box<dyn std::error::Error>> {
     use std::io::Read;
-    GzDecoder::new(&BASE64_STANDARD.decode(base64)?[..]).take(LONGEST_TEXT as u64).read_to_end(text)?;
-    Ok(())
+    GzDecoder::new(&BASE64_STANDARD.decode(base64)?[..]).take(LONGEST_TEXT as u64 + 1).read_to_end(text)?;
+    if text.len() > LONGEST_TEXT {
+        Err(format!("only the first {} MiB are read", LONGEST_TEXT >> 20).into())
+    } else {
+        Ok(())
+    }
 }
 
 pub(super) fn checksum(records: &str) -> u64 {

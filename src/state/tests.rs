@@ -239,3 +239,14 @@ fn omissions_are_recorded_and_the_largest_namespace_is_omitted_first() {
     assert_eq!(omissions(10_000), (vec![Omission::Messages, Omission::Namespace("team-0".into())], 20, 6));
     assert_eq!(omissions(900).2, 0);
 }
+
+#[test]
+fn another_version_and_a_field_of_the_wrong_type_are_reported() {
+    for (data, expected) in [
+        (json!({"version": "3", "records.cbor": ""}), "version: 3"),
+        (json!({"state.json": r#"{"removals": {"underWay": [1]}}"#}), "[1]"),
+    ] {
+        let unreadable = read(json!({"data": data})).unreadable;
+        assert!(matches!(&unreadable[..], [only] if only.text == expected), "{unreadable:?}");
+    }
+}

@@ -17,6 +17,13 @@ pub fn read(data: &Labels, stored: &mut StoredState) {
             .unwrap_or_default()
     });
     let removals = &state["removals"];
+    let maps = [&state, &updates, &groups, removals, &state["groups"], &state["replies"], &updates["vpas"]];
+    let maps = maps.into_iter().chain(["unneeded", "failures", "underWay"].map(|key| &removals[key]));
+    let lists = [&state["addableNodes"], &updates["moving"]].into_iter();
+    let misshapen = maps.filter(|map| !map.is_object()).chain(lists.filter(|list| !list.is_array()));
+    for value in misshapen.filter(|value| !value.is_null()) {
+        stored.set_aside(&value.to_string(), "a field has the wrong JSON type");
+    }
     let unchanged = (items(&state["addableNodes"]).map(|node| json!({"addableNode": node})))
         .chain(
             entries(&state["groups"]).map(|(id, record)| json!({"group": {"group": id, "record": record}})),

@@ -98,6 +98,11 @@ mod tests {
     }
 
     #[test]
+    fn a_number_that_json_cannot_hold_is_refused_by_its_key() {
+        assert!(documents("cpu: .inf").unwrap_err().to_string().contains("cpu: a number must be finite"));
+    }
+
+    #[test]
     fn a_syntax_error_names_its_line() {
         let error = documents("a: 1\n---\nb: 1\n  c: 2\n").unwrap_err().to_string();
         assert!(error.contains("line 4"), "{error}");

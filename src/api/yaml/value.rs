@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::de::{self, DeserializeSeed, VariantAccess};
-use serde_json::{Map, Value};
+use serde_json::{Map, Number, Value};
 
 use super::limits::Budget;
 
@@ -34,7 +34,11 @@ impl<'de> de::Visitor<'de> for ValueReader<'_> {
         f.write_str("any YAML value")
     }
 
-    scalars!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+    scalars!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_str(&str));
+
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<Value, E> {
+        Number::from_f64(number).map(Value::Number).ok_or_else(|| E::custom("a number must be finite"))
+    }
 
     fn visit_unit<E>(self) -> Result<Value, E> {
         Ok(Value::Null)
