@@ -12,7 +12,7 @@ pub mod probe;
 pub mod recommender;
 pub mod scaler;
 pub mod settings;
-mod state;
+pub mod state;
 pub mod updater;
 pub mod webhook;
 

@@ -1,7 +1,7 @@
 //! Writes the state ConfigMap, and reports records that could not be read or did not fit.
 
 use kube::{
-    api::{Patch, PatchParams},
+    api::{ListParams, Patch, PatchParams},
     core::Request,
 };
 use serde_json::{Value, json};
@@ -10,7 +10,7 @@ use tokio::task::block_in_place;
 use super::{ActorContext, LeaderContext, events::InvolvedObject};
 use crate::{
     cluster::{Cluster, Kind},
-    feed::ApiError,
+    feed::{ApiError, read_items},
     model::{Key, counted, joined, printable},
     state::{Encoded, State, StoredState, Unreadable},
 };
@@ -57,6 +57,21 @@ impl StateWriter {
         }
         outcome
     }
+}
+
+/// The cache, with the state ConfigMap as the API server has it now. The watch may not have delivered the earlier
+/// leader's last write, which a new leader's first write would then replace.
+pub async fn with_latest_state(context: &ActorContext) -> Cluster {
+    let mut cluster = context.store.snapshot();
+    let config_maps = Request::new(format!("/api/v1/namespaces/{}/configmaps", cluster.own_namespace()));
+    let by_name = ListParams::default().fields(&format!("metadata.name={}", State::CONFIG_MAP));
+    let apply = |json: &str| {
+        Kind::ConfigMap.decode(json).into_iter().for_each(|map| cluster.apply(Kind::ConfigMap, map))
+    };
+    if let Err(error) = read_items(&context.client, &config_maps, by_name, apply).await {
+        tracing::warn!(%error, "cannot read the ConfigMap {}, so starting from the cached copy", State::CONFIG_MAP);
+    }
+    cluster
 }
 
 fn report_unreadable(context: &ActorContext, cluster: &Cluster, unreadable: &[Unreadable]) {

@@ -98,7 +98,7 @@ impl Leadership {
             LeaderContext { context, held_lease: held_lease.clone(), gauges: gauges.clone() }
         };
         let Self { supervisor, registration, management, .. } = self;
-        let planner = SharedPlanner::new(&self.context.store.snapshot());
+        let planner = SharedPlanner::new(&actors::state::with_latest_state(&self.context).await);
         let clients = Clients { own: self.context.client.clone(), management: management.clone() };
         let scaler = Scaler::new(planner.clone(), clients);
         tokio::join!(
