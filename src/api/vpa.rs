@@ -168,6 +168,10 @@ pub enum UpdateMode {
 impl UpdateMode {
     pub const ALL: [Self; 6] =
         [Self::Off, Self::Initial, Self::Recreate, Self::Auto, Self::InPlaceOrRecreate, Self::InPlace];
+
+    pub fn resizes_in_place(self) -> bool {
+        matches!(self, Self::InPlace | Self::InPlaceOrRecreate)
+    }
 }
 
 impl fmt::Display for UpdateMode {

@@ -5,11 +5,12 @@ use std::{
     sync::Arc,
 };
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     cluster::Cluster,
     config::Settings,
+    fit::Unmodelled,
     model::{Owner, OwnerKind, Pod, Workload},
     sizing::Sizer,
 };
@@ -39,6 +40,26 @@ pub enum ArrivalKind<'a> {
     MissingReplica(&'a Owner),
 }
 
+impl Arrival<'_> {
+    /// Whether the pod has been Pending for so long that a scheduler would have used any room that suits it.
+    pub fn is_overdue(&self, now: Timestamp) -> bool {
+        matches!(self.kind, ArrivalKind::Unscheduled)
+            && self.pod.created.is_some()
+            && is_past_scheduling_time(self.pod.created, now)
+    }
+
+    /// Whether a rule that plimsoll cannot evaluate keeps the pod off the nodes that have room for it.
+    pub fn is_held_back_by_unmodelled_rule(&self, settings: &Settings, now: Timestamp) -> bool {
+        (self.pod.unschedulable.is_some() || self.is_overdue(now))
+            && Unmodelled::of(&self.pod.spec.placement, &settings.nodes).is_some()
+    }
+}
+
+/// kube-scheduler retries every unschedulable pod at least every five minutes.
+pub(super) fn is_past_scheduling_time(created: Option<Timestamp>, now: Timestamp) -> bool {
+    created.is_none_or(|created| now.duration_since(created) > SignedDuration::from_mins(10))
+}
+
 impl<'a> Arrivals<'a> {
     /// Expendable pods are left out unless they are replacements, because the scheduler preempts them for any other
     /// pod.
@@ -57,7 +78,8 @@ impl<'a> Arrivals<'a> {
         }
         let unscheduled = unscheduled.into_values().map(|pods| Arrival {
             kind: ArrivalKind::Unscheduled,
-            pod: pods[0].clone(),
+            // The youngest pod stands for its siblings, so that no new pod counts as overdue.
+            pod: Arc::clone(pods.iter().rev().max_by_key(|pod| pod.created).unwrap_or(&pods[0])),
             count: pods.len(),
         });
         let mut arrivals = Self { all: unscheduled.collect(), terminating };

@@ -98,13 +98,18 @@ impl<'a> Projection<'a> {
 
     /// Answers where this pod could run.
     pub fn node_filter<'b>(&'b mut self, incoming: &'b IncomingPod) -> NodeFilter<'b> {
-        let may_preempt =
-            !incoming.pod.spec.placement.never_preempts && !self.settings.nodes.is_expendable(&incoming.pod);
+        let may_preempt = self.may_preempt(&incoming.pod);
         self.with_expendable_pods
             .as_mut()
             .filter(|_| !may_preempt)
             .unwrap_or(&mut self.layout)
             .node_filter(incoming)
+    }
+
+    /// The resources on a node that this pod's replacement could use.
+    pub fn room_for(&self, pod: &Pod, host: HostId) -> Amounts {
+        let layout = self.with_expendable_pods.as_ref().filter(|_| !self.may_preempt(pod));
+        layout.unwrap_or(&self.layout).hosts()[host].free()
     }
 
     /// The resources that are free on a node for a pod that may preempt the expendable pods.
@@ -203,6 +208,10 @@ impl<'a> Projection<'a> {
         let node_filter = self.node_filter(incoming);
         let misses = nodes.into_iter().map(|(host, node)| (node, node_filter.obstacles(host)));
         misses.min_by_key(|(_, obstacles)| obstacles.len())
+    }
+
+    fn may_preempt(&self, pod: &Pod) -> bool {
+        !pod.spec.placement.never_preempts && !self.settings.nodes.is_expendable(pod)
     }
 
     fn layouts(&mut self) -> impl Iterator<Item = &mut Layout<'a>> {

@@ -11,6 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     Arrival, ArrivalKind, Arrivals, Projection,
+    arrivals::is_past_scheduling_time,
     reservation::{NodeOption, Reservation, RoomChanges},
 };
 use crate::{
@@ -27,7 +28,7 @@ pub struct Reservations<'a> {
     changes: RoomChanges,
     /// The reservations of the pods that fit some node.
     granted: Vec<Rc<Reservation>>,
-    /// The pods that fit no node. They could take any room that is freed.
+    /// The pods that fit no node, or are overdue. They could take any room that is or becomes free.
     waiting: Vec<Rc<Reservation>>,
     /// The last search for each controller's pods.
     searches: BTreeMap<Arc<Owner>, CachedSearch>,
@@ -75,7 +76,7 @@ impl<'a> Reservations<'a> {
         let is_replacement = |arrival: &&Arrival| matches!(arrival.kind, ArrivalKind::Replacement(_));
         let (replacements, others): (Vec<_>, Vec<_>) = arrivals.all.iter().partition(is_replacement);
         for arrival in replacements.into_iter().chain(others) {
-            reservations.add_arrival(arrival, arrivals.predecessors_of(&arrival.pod));
+            reservations.add_arrival(arrival, arrivals.predecessors_of(&arrival.pod), now);
         }
         reservations
     }
@@ -86,7 +87,21 @@ impl<'a> Reservations<'a> {
         self.projection.node_filter(&incoming).fitting().next().is_some()
     }
 
-    /// Reserves a node for the replacement of a pod that is about to be evicted.
+    /// Whether pods that wait for room could fill every other node that fits the replacement. A drain of the pod's
+    /// node would then never finish.
+    pub fn is_contested(&mut self, pod: &Arc<Pod>, replacement: impl FnOnce() -> Arc<PodSpec>) -> bool {
+        if self.waiting.is_empty() {
+            return false;
+        }
+        let mut reservation =
+            self.options_for(&IncomingPod::like(self.projection.cluster, pod, replacement()), &[pod]);
+        reservation.options.retain(|option| Some(&option.node.name) != pod.node.as_ref());
+        !reservation.options.is_empty()
+            && !reservation.holds_against(self.waiting.iter().map(|it| &**it), &self.changes)
+    }
+
+    /// Checks that some node will have room for the replacement of a pod that is about to be evicted, and counts the
+    /// replacement for the rest of this pass.
     pub fn reserve(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> Result<(), NotReserved> {
         let incoming = IncomingPod::like(self.projection.cluster, pod, replacement.clone());
         let (reservation, node) =
@@ -190,16 +205,20 @@ impl<'a> Reservations<'a> {
         pod.node.iter().for_each(|node| self.changes.freed.entry(node.clone()).or_default().add(amounts));
     }
 
-    fn add_arrival(&mut self, Arrival { pod, count, .. }: &Arrival, predecessors: &[&Arc<Pod>]) {
+    fn add_arrival(&mut self, arrival: &Arrival, predecessors: &[&Arc<Pod>], now: Timestamp) {
+        let Arrival { pod, count, .. } = arrival;
         if self.granted.len() >= MAX_RESERVATIONS {
             return;
         }
         let incoming = IncomingPod::new(self.projection.cluster, pod.clone());
         let mut reservation = self.options_for(&incoming, predecessors);
-        // If the scheduler has refused a pod with rules that plimsoll cannot evaluate, those rules must be what
-        // keeps the pod off the nodes that already have room for it.
-        let is_unschedulable_by_unmodelled_rule =
-            pod.unschedulable.is_some() && self.unmodelled(pod).is_some();
+        let is_held_back = arrival.is_held_back_by_unmodelled_rule(self.projection.settings, now);
+        // A pod that has long left its room unused may never use it. The pod stays a rival, but holds no
+        // reservation, so a replacement gets a new node instead of waiting behind it for ever.
+        let is_old = |option: &NodeOption| is_past_scheduling_time(option.node.created, now);
+        if arrival.is_overdue(now) && reservation.options.iter().all(is_old) {
+            reservation.options.clear();
+        }
         if !reservation.options.is_empty() {
             self.granted.extend(iter::repeat_n(Rc::new(reservation), MAX_RESERVATIONS.min(*count)));
         } else if self.waiting.len() < MAX_RESERVATIONS {
@@ -207,8 +226,7 @@ impl<'a> Reservations<'a> {
             let node_filter = self.projection.node_filter(&incoming);
             let is_excluded = |host: &HostId| {
                 let obstacles = node_filter.obstacles(*host);
-                !obstacles.iter().all(is_insufficient_resource)
-                    || (is_unschedulable_by_unmodelled_rule && obstacles.is_empty())
+                !obstacles.iter().all(is_insufficient_resource) || (is_held_back && obstacles.is_empty())
             };
             reservation.excluded_nodes =
                 (0..hosts).filter(is_excluded).map(|host| node_filter.host(host).node.name.clone()).collect();

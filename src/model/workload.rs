@@ -52,6 +52,8 @@ impl Workload {
             None => spec,
         };
         let replicas = match kind {
+            // A controller creates no pod for an object that is being deleted.
+            _ if metadata.deletion_timestamp.is_some() => 0,
             OwnerKind::Job | OwnerKind::CronJob if is_suspended => 0,
             OwnerKind::DaemonSet => status.desired_number_scheduled,
             OwnerKind::Job

@@ -63,6 +63,10 @@ pub struct Planner {
     replacement_fits: BTreeMap<Key, ReplacementFit>,
     /// By node, what its drain was waiting for in the last `UpdatePods` step.
     drain_waits: BTreeMap<Name, DrainWait>,
+    /// By node, when its drain first met a lasting blocker since it last made progress.
+    drains_blocked_since: BTreeMap<Name, Timestamp>,
+    /// The nodes at `StopLastPods` whose last pods have been handed to the scaler to evict.
+    last_pods_evicted: BTreeSet<Name>,
     /// By namespace, when a pod was last shrunk to make room in a ResourceQuota.
     last_give_backs: BTreeMap<Name, Timestamp>,
     counters: WorkCounters,
@@ -249,7 +253,7 @@ impl Planner {
         if let PodScope::AllPods = scope {
             self.update_replacements(&pods, now);
         }
-        self.drain_waits = drains.waits;
+        self.record_drain_waits(drains.waits, now);
         let pod_effects = match settings.dry_run {
             true => PodEffects::default(),
             false => {
@@ -270,6 +274,10 @@ impl Planner {
         if acts && !inputs.facts.are_watches_checked {
             return Plan { checks: Checks::WATCHES, ..Plan::default() };
         }
+        self.last_pods_evicted.retain(|node| {
+            removals.under_way.get(node).is_some_and(|removal| removal.step == Step::StopLastPods)
+        });
+        self.drain_waits.retain(|node, _| removals.under_way.contains_key(node));
         self.inherited_removals.retain(|node| removals.under_way.contains_key(node));
         self.state.removals = removals;
         self.counters.removals_begun += begun;

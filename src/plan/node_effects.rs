@@ -117,10 +117,11 @@ impl GroupWrites {
 }
 
 impl Planner {
-    /// Returns the effects that may be carried out now. An effect of a removal is held back until the removal's step
-    /// has been saved to the ConfigMap, so that a new leader can finish or undo the removal. An order for nodes needs
+    /// Returns the effects that may be carried out now. An effect of a removal is dropped, and planned again in
+    /// the next pass, unless the ConfigMap has its step. So a new leader can always finish or undo the removal.
+    /// An order for nodes needs
     /// no such record, because the group's target size shows the order.
-    pub fn release(&self, UnsavedEffects(mut effects): UnsavedEffects) -> NodeEffects {
+    pub fn release(&mut self, UnsavedEffects(mut effects): UnsavedEffects) -> NodeEffects {
         let is_saved = |node: &Name| {
             let removal = self.state.removals.under_way.get(node);
             removal.is_some_and(|removal| self.saved_removals.get(node) == Some(&removal.step))
@@ -128,6 +129,7 @@ impl Planner {
         effects.marks.retain(|(node, mark)| *mark != Some(Mark::Leaving) || is_saved(&node.name));
         effects.last_pods.retain(|pod| pod.node.as_ref().is_some_and(is_saved));
         effects.resizes.retain(|resize| resize.node.as_ref().is_none_or(|node| is_saved(&node.name)));
+        self.last_pods_evicted.extend(effects.last_pods.iter().filter_map(|pod| pod.node.clone()));
         effects
     }
 

@@ -100,7 +100,10 @@ impl Planner {
     ) -> Option<PodEffect> {
         let age = now.duration_since(effects.planned_at).unsigned_abs();
         let is_current = |effect: &PodEffect| match effect {
-            PodEffect::Drain(_) => age < MAX_PLAN_AGE,
+            PodEffect::Drain(pod) => {
+                let removal = pod.node.as_ref().and_then(|node| self.state.removals.under_way.get(node));
+                age < MAX_PLAN_AGE && removal.is_some_and(|removal| removal.is_draining())
+            }
             PodEffect::Update(Update { vpa, action, .. }) => {
                 let has_been_refused =
                     self.state.updates.pause(&vpa.key, pause_reason_if_refused(action)).is_some();

@@ -84,7 +84,7 @@ fn change_size(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, Sk
         return Err(SkipReason::Resizing(resize.state));
     }
     let eviction = |cause| eviction(context, vpa, pod, cause);
-    if !matches!(mode, UpdateMode::InPlace | UpdateMode::InPlaceOrRecreate) {
+    if !mode.resizes_in_place() {
         return eviction(None);
     }
     let cause = match in_place::resize(context, vpa, pod, mode == UpdateMode::InPlace) {

@@ -30,8 +30,9 @@ pub enum DrainBlocker {
     ToleratesDrain,
     TiedToNode,
     Unmodelled(Unmodelled),
-    /// This variant and the next arise only during a drain.
+    /// Pending pods could take the room that the replacement needs.
     NoPlace,
+    /// Arises only during a drain.
     EvictionFailed(String),
 }
 

@@ -70,6 +70,7 @@ pub enum UndoCause {
     LeftGroup(Name),
     Needed(KeepReason),
     StateNotSaved(Name),
+    WindowClosed,
     UnknownSteps,
 }
 
@@ -342,6 +343,7 @@ impl fmt::Display for UndoCause {
             Self::LeftGroup(group) => write!(f, "it has left group {group}"),
             Self::Needed(reason) => reason.fmt(f),
             Self::StateNotSaved(cause) => write!(f, "{NOT_SAVED}: {cause}"),
+            Self::WindowClosed => f.write_str("updater.windows closed before the drain had finished"),
             Self::UnknownSteps => f.write_str("this release of plimsoll does not support its stored steps"),
         }
     }

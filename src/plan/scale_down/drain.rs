@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 
 use super::{
     DrainWait,
@@ -16,7 +16,7 @@ use crate::{
     capacity::NotReserved,
     model::{Mark, Name, Node, Pod, ResourceName},
     plan::{
-        PlanContext,
+        PlanContext, Planner,
         resize::{Disruptions, LazyDisruptions, SkipReason},
     },
     state::Removal,
@@ -111,6 +111,18 @@ fn reserve_eviction(
     }
     gate.spend(request);
     Ok(())
+}
+
+impl Planner {
+    pub(in crate::plan) fn record_drain_waits(&mut self, waits: BTreeMap<Name, DrainWait>, now: Timestamp) {
+        let removals = &self.state.removals.under_way;
+        self.drains_blocked_since
+            .retain(|node, since| removals.get(node).is_some_and(|removal| removal.progressed <= *since));
+        for (node, _) in waits.iter().filter(|(_, wait)| !wait.is_temporary()) {
+            self.drains_blocked_since.entry(node.clone()).or_insert(now);
+        }
+        self.drain_waits = waits;
+    }
 }
 
 impl<'a> PlanContext<'a> {

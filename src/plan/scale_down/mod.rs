@@ -139,12 +139,12 @@ impl<'a> ScaleDown<'a, '_> {
             let mut others = self.plan.removals.under_way.values();
             let is_queued = others
                 .any(|other| other.step == Step::DeleteNode && other.target.group == removal.target.group);
-            let (planner, candidates, before) = (self.planner, &self.candidates, removal.step);
+            let (planner, candidates) = (self.planner, &self.candidates);
             let leaving = LeavingNode { context, planner, candidates, review, node, is_queued };
             match leaving.advance(&mut removal) {
                 Ok(status) => {
                     let (effects, member) = (&mut self.plan.effects, self.candidates.member(&name));
-                    if removal.step == Step::StopLastPods && before != removal.step {
+                    if removal.step == Step::StopLastPods && !planner.last_pods_evicted.contains(&name) {
                         effects.last_pods.extend(removal::last_pods(context, node, removal.target.cause));
                     }
                     if let Some(Membership { group, instance }) =

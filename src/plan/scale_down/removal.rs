@@ -6,14 +6,17 @@ use jiff::SignedDuration;
 
 use super::{
     NodeReview, ScaleUpSummary,
+    blocker::DrainBlocker,
     candidates::{Candidates, Membership, protecting_annotation},
     decision::{DrainWait, RemovalStatus, UndoCause},
 };
 use crate::{
+    gate::Blocked,
     model::{Mark, Node, NodeGroup, Pod, rough_duration},
     plan::{
         PlanContext, Planner,
         operation::{self, Overdue, Wait},
+        resize::SkipReason,
     },
     state::{Operation, Removal, RemovalCause, Step},
 };
@@ -55,7 +58,7 @@ impl LeavingNode<'_, '_> {
         }
         let status = operation::advance(removal, now, |step, removal| match step {
             Step::TaintNode => self.await_taint(&removal.target),
-            Step::DrainNode => self.await_drain(&removal.target),
+            Step::DrainNode => self.await_drain(removal),
             Step::StopLastPods => self.await_last_pods(removal),
             Step::AwaitAnnotations => self.await_annotations(),
             Step::AwaitGroup => self.await_group(&removal.target),
@@ -110,31 +113,50 @@ impl LeavingNode<'_, '_> {
         fail_after(deadline, RemovalStatus::Draining { pods: removal.pods, wait: None }, failure)
     }
 
-    fn await_drain(&self, &Removal { pods, .. }: &Removal) -> Progress {
+    fn await_drain(&self, removal: &Operation<Removal>) -> Progress {
+        let pods = removal.target.pods;
         let stopping =
             self.stopping_pod().and_then(|pod| Some(DrainWait::Stopping(pod.key.clone(), pod.deleted?)));
         if pods == 0 && stopping.is_none() {
             return Ok(None);
         }
         let wait = self.planner.drain_waits.get(&self.node.name).filter(|_| pods > 0).cloned().or(stopping);
+        if let Some(DrainWait::Blocked(
+            _,
+            DrainBlocker::Skipped(SkipReason::Gate(Blocked::OutsideWindow(_))),
+        )) = wait
+        {
+            return Err(Ending::Undone(UndoCause::WindowClosed));
+        }
+        // `maxEvictionTime` counts from when a pod was first blocked, and not from the ordinary waiting before that.
         let limit = self.context.settings.nodes.scale_down.max_eviction_time.0;
-        let deadline =
-            if wait.as_ref().is_none_or(DrainWait::is_temporary) { limit.max(STEP_TIMEOUT) } else { limit };
-        let cause = wait.as_ref().map(|wait| format!(", as {wait}")).unwrap_or_default();
+        let is_blocked = wait.as_ref().is_some_and(|wait| !wait.is_temporary());
+        let blocked_since = self.planner.drains_blocked_since.get(&self.node.name).filter(|_| is_blocked);
+        let deadline = blocked_since
+            .map_or(SignedDuration::MAX, |since| {
+                since.duration_since(removal.progressed).max(SignedDuration::ZERO) + limit
+            })
+            .min(limit.max(STEP_TIMEOUT));
+        let cause = wait.as_ref().map(|wait| format!(": {wait}")).unwrap_or_default();
         let failure = format!("the drain made no progress for {}{cause}", rough_duration(deadline));
         fail_after(deadline, RemovalStatus::Draining { pods, wait }, failure)
     }
 
     fn await_last_pods(&self, removal: &Operation<Removal>) -> Progress {
-        let need_eviction = removal.step != Step::StopLastPods
-            && !last_pods(self.context, self.node, removal.target.cause).is_empty();
+        let Planner { last_pods_evicted, save_failure, .. } = self.planner;
+        let status = RemovalStatus::LastPodsStopping;
+        if !last_pods_evicted.contains(&self.node.name)
+            && !last_pods(self.context, self.node, removal.target.cause).is_empty()
+        {
+            // The evictions are planned in every pass, until this step has been saved and they can be made.
+            let not_saved =
+                UndoCause::StateNotSaved(save_failure.clone().unwrap_or_else(|| "it took too long".into()));
+            let when_overdue = Overdue::End(Ending::Undone(not_saved));
+            return Ok(Some(Wait { status, deadline: LAST_PODS_TIMEOUT, when_overdue }));
+        }
         let are_stopping =
             self.context.cluster.pods_on(&self.node.name).any(|pod| pod.is_about_to_go(self.context.now));
-        Ok((need_eviction || are_stopping).then_some(Wait {
-            status: RemovalStatus::LastPodsStopping,
-            deadline: LAST_PODS_TIMEOUT,
-            when_overdue: Overdue::GoOn,
-        }))
+        Ok(are_stopping.then_some(Wait { status, deadline: LAST_PODS_TIMEOUT, when_overdue: Overdue::GoOn }))
     }
 
     fn await_annotations(&self) -> Progress {
@@ -177,12 +199,21 @@ impl LeavingNode<'_, '_> {
         };
         let member = self.candidates.member(&self.node.name);
         let deadline = if member.is_some() { PROVIDER_TIMEOUT } else { STEP_TIMEOUT };
-        let is_only_the_node_left = self.candidates.groups.get(&removal.group).is_some() && !self.node.ready;
+        let groups = &self.candidates.groups;
+        // The node stays cordoned for as long as its machine may be going.
+        let may_be_going = match groups.get(&removal.group) {
+            Some(_) => !self.node.ready,
+            None => groups.is_partial || groups.broken.iter().any(|group| group.id == removal.group),
+        };
         let when_overdue = match member {
-            None if is_only_the_node_left => Overdue::Report(status.clone()),
+            None if may_be_going => Overdue::Report(status.clone()),
             Some(Membership { group, .. }) if has_surplus(group) => {
                 Overdue::Report(RemovalStatus::Overdue(deadline))
             }
+            _ if step == Step::DeleteNode => Overdue::End(Ending::Failed(format!(
+                "no request to remove it was confirmed within {}",
+                rough_duration(deadline)
+            ))),
             _ => Overdue::End(Ending::Failed(format!(
                 "its provider had not removed it after {}",
                 rough_duration(deadline)

@@ -57,10 +57,12 @@ impl<'a> Rescheduling<'a> {
     }
 
     fn reserve_for_arrivals(&mut self, arrivals: &Arrivals) {
-        let nodes = &self.context.settings.nodes;
-        for Arrival { kind, pod, count } in
-            arrivals.all.iter().filter(|arrival| !nodes.is_expendable(&arrival.pod))
-        {
+        let PlanContext { settings, now, .. } = self.context;
+        let could_use_room = |arrival: &&Arrival| {
+            !settings.nodes.is_expendable(&arrival.pod)
+                && !arrival.is_held_back_by_unmodelled_rule(settings, *now)
+        };
+        for Arrival { kind, pod, count } in arrivals.all.iter().filter(could_use_room) {
             let needed_by = match kind {
                 ArrivalKind::Unscheduled => NeedsRoom::Pending(pod.key.clone()),
                 ArrivalKind::Replacement(_) => NeedsRoom::Replacement(pod.key.clone()),
@@ -70,10 +72,12 @@ impl<'a> Rescheduling<'a> {
         }
     }
 
-    /// Reserves room for each pod's recommended growth: on its own node if that has room, or else for a replacement.
+    /// Reserves room for each pod's recommended growth: on its own node if the pod can stay there, or else for a
+    /// replacement.
     fn reserve_for_growth(&mut self) {
         let PlanContext { cluster, settings, once_started, at_admission, .. } = self.context;
         for vpa in cluster.vpas().filter(|vpa| !matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial)) {
+            let replacement = cluster.state().replacements.get(&vpa.key);
             for pod in cluster.pods_under(vpa).filter(|pod| !settings.nodes.is_expendable(pod)) {
                 let host = pod.node.as_ref().and_then(|node| self.projection.find(node));
                 let Some(host) = host.filter(|host| !self.projection.hosts()[*host].is_closed()) else {
@@ -85,11 +89,15 @@ impl<'a> Rescheduling<'a> {
                     .unwrap_or_default();
                 let is_deferred =
                     pod.resize.as_ref().is_some_and(|resize| resize.state == ResizeState::Deferred);
-                if !is_deferred && growth == Amounts::default() {
+                let awaits_node = replacement.is_some_and(|operation| operation.target.pod == pod.key.name);
+                let cannot_come_back =
+                    self.projection.hosts()[host].node.cordoned && !vpa.mode().resizes_in_place();
+                let may_stay = !(is_deferred || awaits_node || cannot_come_back);
+                if may_stay && growth == Amounts::default() {
                     continue;
-                } else if !is_deferred && self.projection.room_with_preemption(host).holds(&growth) {
+                } else if may_stay && self.projection.room_for(pod, host).holds(&growth) {
                     self.projection.hold_room(host, growth);
-                } else if self.will_be_evicted(vpa, pod) {
+                } else if awaits_node || self.will_be_evicted(vpa, pod) {
                     self.projection.remove_but_hold_room(pod);
                     let replacement =
                         IncomingPod::like(cluster, pod, at_admission.largest_admitted_spec(pod));

@@ -9,16 +9,17 @@ use std::{
 use jiff::Timestamp;
 
 use super::{
-    blocker,
+    blocker::{self, DrainBlocker},
     candidates::{Candidate, Candidates},
     decision::{KeepReason, RemovalDelay},
     rescheduling::Rescheduling,
 };
 use crate::{
+    capacity::Reservations,
     cluster::Cluster,
     config::Settings,
     gate::Gate,
-    model::{Name, Node, NodeGroups},
+    model::{Name, Node, NodeGroups, Pod},
     plan::{Facts, Inputs, PlanContext, RateLimits},
 };
 
@@ -88,11 +89,18 @@ impl Reviewer {
                 None => _ = rescheduling.vacate(node, &context.pods_to_move(node)),
             }
         }
-        let (mut gate, mut unneeded) = (context.gate(), 0);
+        let (mut gate, mut reservations, mut unneeded) = (context.gate(), context.reservations(), 0);
         for candidate in underutilized {
             let finding = match unneeded {
                 MAX_UNNEEDED.. => Err(KeepReason::Unreviewed),
-                _ => review_candidate(context, &candidate, &mut candidates, &mut gate, &mut rescheduling),
+                _ => review_candidate(
+                    context,
+                    &candidate,
+                    &mut candidates,
+                    &mut gate,
+                    &mut reservations,
+                    &mut rescheduling,
+                ),
             };
             unneeded += usize::from(finding.is_ok());
             review.findings.push((candidate.node.clone(), finding));
@@ -106,6 +114,7 @@ fn review_candidate(
     Candidate { node, member, pods, .. }: &Candidate,
     candidates: &mut Candidates,
     gate: &mut Gate,
+    reservations: &mut Reservations,
     rescheduling: &mut Rescheduling,
 ) -> Result<Unneeded, KeepReason> {
     let mut delay = None;
@@ -120,6 +129,13 @@ fn review_candidate(
     }
     candidates.minimums.check(node, member.group)?;
     rescheduling.keep_reason(node).map_or(Ok(()), Err)?;
+    let is_contested = |pod: &&&Arc<Pod>| {
+        pod.controller.is_some()
+            && reservations.is_contested(pod, || context.at_admission.largest_admitted_spec(pod))
+    };
+    if let Some(pod) = pods.iter().find(is_contested) {
+        return Err(KeepReason::Pod(pod.key.clone(), DrainBlocker::NoPlace.into()));
+    }
     rescheduling.vacate(node, pods)?;
     candidates.minimums.take(node, member.group);
     Ok(Unneeded { pods: pods.iter().map(|pod| pod.uid.clone()).collect(), delay })

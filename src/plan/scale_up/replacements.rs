@@ -64,6 +64,10 @@ impl<'a> Packer<'a, '_> {
                     }
                 }
                 (Some(Some((at, _))), _) => ReplacementFit::Coming(self.supplies[at].group.id.clone()),
+                // While the group cannot be listed, its node may still be coming.
+                (None, Some(order)) if self.supplies.iter().all(|supply| supply.group.id != order.group) => {
+                    ReplacementFit::Coming(order.group.clone())
+                }
                 (None, Some(order)) => ReplacementFit::RoomTaken(order.group.clone()),
                 (None, None) => {
                     let (node_filter, pod) =

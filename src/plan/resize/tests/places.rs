@@ -246,3 +246,26 @@ fn a_refusal_that_outlasts_its_operation_stays_the_reason() {
         assert_eq!(rig.round(), (0, "NoNodeCanCome"));
     }
 }
+
+#[test]
+fn a_pod_that_stays_pending_beside_free_room_holds_up_no_update_for_long() {
+    let pending = pod("batch").requests("100m", "250Mi");
+    for (pending, expected) in [
+        (pending.clone().with("spec.schedulerName", "volcano"), (0, "evict")),
+        (pending.unschedulable(), (1, "AwaitsNode")),
+    ] {
+        let mut rig = Rig::new("Recreate");
+        rig.world.add(node("b", "3", "16Gi")).add(pending).advance("11m");
+        let first = rig.round();
+        assert_eq!(if first.1 == "evict" { first } else { rig.round() }, expected);
+    }
+}
+
+#[test]
+fn an_order_outlasts_an_outage_of_its_provider() {
+    let mut rig = Rig::new("Recreate");
+    (0..2).for_each(|_| _ = rig.round());
+    rig.planner.scale_up(&rig.world, &mut []);
+    assert_eq!(next(&rig.world, &mut rig.planner)[0], "AwaitsNode");
+    assert_eq!(rig.round(), (1, "AwaitsNode"));
+}

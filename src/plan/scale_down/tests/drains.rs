@@ -80,7 +80,7 @@ fn a_blocked_drain_moves_no_other_pod_and_is_undone_with_a_growing_pause() {
         assert!(
             message.contains(until)
                 && message
-                    .contains("no progress for 2m, as pod shop/db-0 cannot move: the PodDisruptionBudget db"),
+                    .contains("no progress for 2m: pod shop/db-0 cannot move: the PodDisruptionBudget db"),
             "{message}"
         );
         rig.remove_pod("db-0");
@@ -210,4 +210,28 @@ fn a_drain_evicts_one_pod_of_an_ordered_stateful_set_at_a_time() {
         assert_eq!(rig.evictions(), expected);
         assert_eq!(rig.evictions(), [""; 0]);
     }
+}
+
+#[test]
+fn ordinary_waiting_does_not_use_up_the_time_that_a_blocked_eviction_gets() {
+    let mut rig = started_drain("");
+    assert_eq!(rig.evictions(), ["web-0"]);
+    rig.remove_pod("web-0");
+    rig.pass();
+    rig.world.advance("3m");
+    rig.app("db", "50m", &["a"]).world.add(pdb("db", 0, 1));
+    let labels = ["0s", "119s", "1s"].map(|delay| {
+        rig.world.advance(delay);
+        assert_eq!(rig.evictions(), [""; 0]);
+        rig.labels()[0]
+    });
+    assert_eq!(labels, ["Draining", "Draining", "RemovalFailed"]);
+}
+
+#[test]
+fn a_window_that_closes_during_a_drain_undoes_the_removal_without_a_failure() {
+    let mut rig = started_drain("");
+    rig.configure("", "updater: {windows: [{from: '10:00', to: '11:01'}]}").world.advance("1m");
+    assert_eq!(rig.evictions(), [""; 0]);
+    assert_eq!([rig.labels()[0], rig.labels()[0]], ["RemovalUndone", "OutsideWindow"]);
 }

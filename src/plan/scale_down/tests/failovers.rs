@@ -119,3 +119,37 @@ fn an_eviction_that_never_landed_does_not_make_its_node_look_empty() {
         assert_eq!(rig.labels()[0], "Draining");
     }
 }
+
+#[test]
+fn a_failed_save_only_delays_the_eviction_of_the_last_pods() {
+    let mut rig = removal_at(Step::DrainNode);
+    assert_eq!(rig.evictions(), ["web-0"]);
+    replace(&mut rig, "web-0");
+    let last_pods = [false, false, true, true].map(|can_save| {
+        rig.can_save = can_save;
+        rig.pass().last_pods.len()
+    });
+    assert_eq!(last_pods, [0, 0, 1, 0]);
+}
+
+#[test]
+fn a_node_whose_machine_may_be_going_stays_cordoned_while_its_provider_is_down() {
+    for step in [Step::DeleteNode, Step::AwaitDeletion] {
+        let mut rig = removal_at(step);
+        rig.can_list = false;
+        rig.world.advance("1h");
+        assert!(rig.labels()[0] == "Removing" && rig.is_tainted("a"), "{step:?}");
+    }
+}
+
+#[test]
+fn evictions_that_are_still_queued_are_dropped_when_the_removal_is_undone() {
+    let mut rig = removal_at(Step::DrainNode);
+    let task = Task::UpdatePods(PodScope::AllPods);
+    let [mut taken_before, mut taken_after] =
+        [(); 2].map(|()| rig.planner.step(rig.world.inputs(&rig.facts), task).pod_effects);
+    assert!(rig.planner.next_pod_effect(&mut taken_before, &rig.world.settings, rig.world.now).is_some());
+    rig.world.add(pod("new").requests("2", "1Gi").unschedulable());
+    assert_eq!(rig.labels()[0], "RemovalUndone");
+    assert!(rig.planner.next_pod_effect(&mut taken_after, &rig.world.settings, rig.world.now).is_none());
+}

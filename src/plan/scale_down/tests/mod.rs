@@ -23,6 +23,7 @@ struct Rig {
     facts: Facts,
     can_save: bool,
     provider_answers: bool,
+    can_list: bool,
     /// The machines that the provider has been asked to remove.
     removed: Vec<String>,
 }
@@ -61,6 +62,7 @@ impl Rig {
             facts: Facts::default(),
             can_save: true,
             provider_answers: true,
+            can_list: true,
             removed: Vec::new(),
         };
         rig.configure(rules, "");
@@ -92,7 +94,13 @@ impl Rig {
     }
 
     fn listing(&self) -> GroupListing {
-        listing_of(std::slice::from_ref(&self.group))
+        match self.can_list {
+            true => listing_of(std::slice::from_ref(&self.group)),
+            false => GroupListing {
+                groups: NodeGroups { is_partial: true, ..NodeGroups::default() },
+                ..GroupListing::default()
+            },
+        }
     }
 
     fn review(&mut self) -> NodeReview {

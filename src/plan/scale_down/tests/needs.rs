@@ -308,3 +308,50 @@ fn a_node_is_kept_for_a_growing_pod_whose_memory_limit_is_to_fall() {
     rig.world.add(vpa("web").recommends("app", "1500m", "500Mi"));
     assert_eq!(rig.labels()[0], "KeptForOthers");
 }
+
+#[test]
+fn a_node_is_kept_for_a_growing_pod_that_cannot_come_back_to_its_own_node() {
+    let obstacles: [fn(&mut Rig); 2] = [
+        |rig| _ = rig.world.add(member("b").with("spec.unschedulable", true)),
+        |rig| {
+            _ = rig
+                .world
+                .add(pod("filler").requests("800m", "1Gi").with("spec.priority", -100).running_on("b"))
+        },
+    ];
+    for obstacle in obstacles {
+        let mut rig = two_nodes("unneededTime: 1h");
+        rig.app_of("web", small().with("spec.preemptionPolicy", "Never"), &["b", "b"]);
+        rig.world.add(vpa("web").recommends("app", "300m", "250Mi"));
+        assert_eq!(rig.labels()[0], "Unneeded");
+        obstacle(&mut rig);
+        assert_eq!(rig.labels()[0], "KeptForOthers");
+    }
+}
+
+#[test]
+fn no_node_is_kept_for_pods_that_will_not_come_or_cannot_use_it() {
+    let deleted = object("apps/v1", "ReplicaSet", "old")
+        .with("metadata.deletionTimestamp", Timestamp::UNIX_EPOCH)
+        .with_yaml("spec.template.spec.containers", "[{name: app, resources: {requests: {cpu: 2}}}]");
+    let large = || pod("batch").requests("2", "1Gi");
+    for object in [
+        deleted,
+        large().with_yaml("spec.resourceClaims", "[{name: gpu}]").unschedulable(),
+        large().with("spec.schedulerName", "volcano"),
+    ] {
+        let mut rig = two_nodes("");
+        rig.world.add(object);
+        assert_eq!(rig.labels()[0], "Draining");
+    }
+}
+
+#[test]
+fn no_drain_begins_that_a_long_pending_pod_would_keep_from_finishing() {
+    let mut rig = two_nodes("");
+    rig.app_of("web", small().with_yaml("spec.containers.0.ports", "[{hostPort: 80}]"), &["a"]);
+    rig.world.add(small().named("batch").unschedulable());
+    assert_eq!(rig.labels()[0], "NoPlace");
+    rig.remove_pod("batch");
+    assert_eq!(rig.labels()[0], "Draining");
+}
