@@ -66,7 +66,7 @@ impl<'a> Arrivals<'a> {
     pub fn of(cluster: &'a Cluster, settings: &Settings, sizer: &Sizer, now: Timestamp) -> Self {
         let (mut unscheduled, mut terminating) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
         for pod in cluster.pods() {
-            if let Some(controller) = pod.controller.as_deref().filter(|_| pod.is_about_to_go(now)) {
+            if let Some(controller) = pod.controller.as_deref().filter(|_| pod.is_stopping_in_time(now)) {
                 terminating.entry(controller).or_default().push(pod);
             } else if pod.is_live() && pod.occupied_node().is_none() && pod.spec.placement.gates.is_empty() {
                 let is_unschedulable = pod.unschedulable.is_some();

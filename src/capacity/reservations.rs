@@ -65,7 +65,7 @@ impl<'a> Reservations<'a> {
             searches: BTreeMap::new(),
         };
         for pod in cluster.pods().filter(|pod| !settings.nodes.is_expendable(pod)) {
-            if pod.is_about_to_go(now) {
+            if pod.is_stopping_in_time(now) {
                 reservations.record_freed(pod, &pod.demand());
             } else if is_being_resized(pod, now) {
                 reservations.record_freed(pod, &pod.demand().beyond(&pod.spec.demand()));

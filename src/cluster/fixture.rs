@@ -183,8 +183,8 @@ impl Draft {
 
     /// Taints and cordons a node, as scale-down does before a drain.
     pub fn leaving_since(self, at: Timestamp) -> Self {
-        let taint = json!({"key": Mark::Leaving.taint(), "value": at.as_second().to_string(), "effect": "NoSchedule"});
-        self.annotated(Mark::ANNOTATION, Mark::CORDONED)
+        let taint = json!({"key": Mark::Leaving.taint_key(), "value": at.as_second().to_string(), "effect": "NoSchedule"});
+        self.annotated(Mark::ANNOTATION, Mark::LEAVING_OUR_CORDON)
             .with("spec.unschedulable", true)
             .with("spec.taints", [taint])
     }

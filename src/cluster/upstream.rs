@@ -75,7 +75,7 @@ impl Cluster {
         })
     }
 
-    pub fn node_stand_by(&self, settings: &Settings, now: Timestamp) -> Option<StandBy> {
+    pub fn reason_not_to_change_nodes(&self, settings: &Settings, now: Timestamp) -> Option<StandBy> {
         match settings.dry_run {
             true => Some(StandBy::DryRun),
             false => self.cluster_autoscaler(settings, now).map(StandBy::ClusterAutoscaler),
@@ -233,7 +233,7 @@ mod tests {
         let is_seen = |pod: Draft| {
             let mut world = World::default();
             world.configure("nodes: {clusterApi: {enabled: true}}").add(pod);
-            world.cluster.node_stand_by(&world.settings, world.now).is_some()
+            world.cluster.reason_not_to_change_nodes(&world.settings, world.now).is_some()
         };
         assert!(is_seen(running("p", "platform/acme-cluster-autoscaler:v1.33.0", &[])));
         assert!(!is_seen(running("p", "cluster-autoscaler", &["--kubeconfig=/workload/config"])));

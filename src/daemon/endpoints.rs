@@ -41,7 +41,7 @@ pub struct Endpoints {
     pub was_registered: AtomicBool,
     pub supervisor: Supervisor,
     pub role: watch::Receiver<Role>,
-    pub draining: CancellationToken,
+    pub shutting_down: CancellationToken,
     pub views: Views,
     pub ledgers: webhook::LedgerCache,
 }
@@ -99,14 +99,14 @@ impl Endpoints {
         };
         // Closing the connection makes the API server reconnect through the Service, which soon routes only to other
         // replicas.
-        if self.draining.is_cancelled() {
+        if self.shutting_down.is_cancelled() {
             answer.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
         answer
     }
 
     pub(super) fn readiness(&self) -> Result<(), NotReady> {
-        if self.draining.is_cancelled() {
+        if self.shutting_down.is_cancelled() {
             return Err(NotReady::Stopping);
         }
         self.context.store.synced(Kind::CORE).map_err(NotReady::Cache)?;

@@ -46,7 +46,7 @@ pub struct Leadership {
 impl Leadership {
     /// Takes part in the election until `draining` is cancelled. A leader then keeps renewing the Lease while its
     /// actors finish, and releases the Lease afterwards.
-    pub async fn run(self, draining: CancellationToken) {
+    pub async fn run(self, shutting_down: CancellationToken) {
         let mut election =
             Election::new(self.context.client.clone(), self.context.store.snapshot().own_namespace());
         let mut histories = Arc::default();
@@ -58,7 +58,7 @@ impl Leadership {
                 }
                 self.role.send_replace(Role::Follower(leader.into()));
             };
-            let Some(held_lease) = draining.run_until_cancelled(election.acquire(follow)).await else {
+            let Some(held_lease) = shutting_down.run_until_cancelled(election.acquire(follow)).await else {
                 return;
             };
             tracing::info!("leading");
@@ -66,7 +66,7 @@ impl Leadership {
             self.role
                 .send_replace(Role::Leader { gauges: gauges.clone(), histories: Arc::clone(&histories) });
             let lost = {
-                let acting = pin!(self.run_actors(&held_lease, &gauges, &histories, &draining));
+                let acting = pin!(self.run_actors(&held_lease, &gauges, &histories, &shutting_down));
                 tokio::select! {
                     biased;
                     cause = election.keep_renewing(&held_lease) => Some(cause),
@@ -89,12 +89,12 @@ impl Leadership {
         held_lease: &HeldLease,
         gauges: &Gauges,
         histories: &Arc<Mutex<Histories>>,
-        draining: &CancellationToken,
+        shutting_down: &CancellationToken,
     ) {
         let leader_context = |heartbeat: Heartbeat| {
             let client = held_lease.guard(self.context.client.clone(), &heartbeat);
             let context =
-                ActorContext { client, heartbeat, stopping: draining.clone(), ..self.context.clone() };
+                ActorContext { client, heartbeat, stopping: shutting_down.clone(), ..self.context.clone() };
             LeaderContext { context, held_lease: held_lease.clone(), gauges: gauges.clone() }
         };
         let Self { supervisor, registration, management, .. } = self;

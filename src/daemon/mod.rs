@@ -90,7 +90,7 @@ struct Daemon {
     /// The election and the leader's actors. They stop first, while the webhook still serves.
     leadership: JoinSet<()>,
     /// Cancelled when shutdown begins. Readiness then fails, and the leader's actors finish.
-    draining: CancellationToken,
+    shutting_down: CancellationToken,
     /// Cancelled after the drain, to stop the servers and the watches.
     stopping: CancellationToken,
     /// Outlives the other tasks, to write their last events.
@@ -155,7 +155,7 @@ impl Daemon {
             was_registered: Default::default(),
             supervisor: supervisor.clone(),
             role: role.subscribe(),
-            draining: self.draining.clone(),
+            shutting_down: self.shutting_down.clone(),
             views: Default::default(),
             ledgers: Default::default(),
         });
@@ -194,7 +194,7 @@ impl Daemon {
         );
         let leadership =
             Leadership { context, supervisor, role, registration, management, config_file: options.config };
-        let draining = self.draining.clone();
+        let shutting_down = self.shutting_down.clone();
         self.leadership.spawn(async move {
             // A replica joins the election only once it can act, so that it never holds the Lease in place of a working
             // replica.
@@ -204,8 +204,8 @@ impl Daemon {
                 store.when(Cluster::has_reviewed_accounts).await;
                 let _ = settings.subscribe().wait_for(Option::is_some).await;
             };
-            if draining.run_until_cancelled(ready_to_lead).await.is_some() {
-                leadership.run(draining).await;
+            if shutting_down.run_until_cancelled(ready_to_lead).await.is_some() {
+                leadership.run(shutting_down).await;
             }
         });
         Ok(())
@@ -238,7 +238,7 @@ impl Daemon {
         }
         tracing::info!("stopping");
         let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
-        self.draining.cancel();
+        self.shutting_down.cancel();
         let _ =
             tokio::join!(timeout_at(deadline - FINAL_STEP_TIME, self.leadership.join_next()), sleep(drain));
         self.stopping.cancel();

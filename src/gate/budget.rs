@@ -80,16 +80,16 @@ impl fmt::Display for ReplicaFloor {
 /// The workload whose budget a pod spends. A custom resource that directly controls ReplicaSets is treated like a
 /// Deployment. If a custom resource's replica count is unknown, the first of the pod's controllers with a known
 /// `/scale` is used instead.
-pub fn holder<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Option<&'a Owner> {
+pub fn budget_owner<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Option<&'a Owner> {
     let nearest = cluster.replicating_controller(pod)?;
     let above = cluster.workload(nearest).and_then(|workload| workload.controller.as_ref());
-    let holder = above
+    let budget_owner = above
         .filter(|owner| nearest.kind == OwnerKind::ReplicaSet && !owner.kind.is_built_in())
         .unwrap_or(nearest);
-    if holder.kind.is_built_in() {
-        return Some(holder);
+    if budget_owner.kind.is_built_in() {
+        return Some(budget_owner);
     }
-    cluster.controllers(pod).find(|owner| scale_replicas(cluster, owner).is_some()).or(Some(holder))
+    cluster.controllers(pod).find(|owner| scale_replicas(cluster, owner).is_some()).or(Some(budget_owner))
 }
 
 fn scale_replicas(cluster: &Cluster, owner: &Owner) -> Option<u32> {

@@ -69,7 +69,8 @@ impl Cause {
             is_for_a_new_size: true,
         };
         // Undoing plimsoll's own change cannot wait for a rollout, which that change may be holding up.
-        const UNDO: CauseRules = CauseRules { during_rollouts: DuringRollouts::GoesAhead, ..UPDATE };
+        const IGNORES_ROLLOUTS: CauseRules =
+            CauseRules { during_rollouts: DuringRollouts::GoesAhead, ..UPDATE };
         match self {
             Self::Update => UPDATE,
             Self::OomKill => CauseRules { waits_for_a_window: false, ..UPDATE },
@@ -78,15 +79,15 @@ impl Cause {
                 min_replicas: None,
                 waits_for_a_window: false,
                 charges_only_growth: true,
-                ..UNDO
+                ..IGNORES_ROLLOUTS
             },
             // The quota is full, so the refused replicas cannot be created until this pod has shrunk.
             Self::GiveBack => {
-                CauseRules { counts_refused_replicas: false, charges_only_growth: true, ..UNDO }
+                CauseRules { counts_refused_replicas: false, charges_only_growth: true, ..IGNORES_ROLLOUTS }
             }
-            Self::CancelResize => UNDO,
+            Self::CancelResize => IGNORES_ROLLOUTS,
             // Admission still boosts the new pods of a paused workload, so those boosts must still end.
-            Self::EndBoost => CauseRules { pause_forbids_resizes: false, ..UNDO },
+            Self::EndBoost => CauseRules { pause_forbids_resizes: false, ..IGNORES_ROLLOUTS },
             // Without these exceptions, an unready pod or a stalled rollout would block the node's removal for
             // ever.
             Self::Drain => CauseRules {

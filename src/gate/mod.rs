@@ -157,7 +157,7 @@ impl<'a> Gate<'a> {
     }
 
     /// Whether any disrupted pod is not back yet, or a pod is evicted in this pass.
-    pub fn is_busy(&self) -> bool {
+    pub fn has_disruptions_in_flight(&self) -> bool {
         self.under_way > 0 || !self.evicted_from.is_empty()
     }
 
@@ -201,7 +201,7 @@ impl<'a> Gate<'a> {
             return Ok(());
         };
         let has_terminating_sibling =
-            || cluster.pods_of(&set.id).iter().any(|sibling| sibling.is_about_to_go(now));
+            || cluster.pods_of(&set.id).iter().any(|sibling| sibling.is_stopping_in_time(now));
         let blocked = match budget::earlier_ordinal(cluster, pod) {
             Some(earlier) => Blocked::EarlierOrdinal(earlier),
             None if self.evicted_from.contains(&set.id) || (pod.ready && has_terminating_sibling()) => {
@@ -251,7 +251,7 @@ impl<'a> Gate<'a> {
     where
         'a: 'r,
     {
-        budget::holder(self.inputs.cluster, request.pod).or(request.vpa.map(|vpa| &vpa.target))
+        budget::budget_owner(self.inputs.cluster, request.pod).or(request.vpa.map(|vpa| &vpa.target))
     }
 
     fn budget(&mut self, request: Request) -> Option<&mut Budget> {

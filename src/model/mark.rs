@@ -8,7 +8,7 @@ use super::Node;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mark {
     /// The node is not needed, and may be removed later.
-    Candidate,
+    Unneeded,
     /// The node is being removed.
     Leaving,
 }
@@ -18,13 +18,13 @@ impl Mark {
     pub const ANNOTATION: &str = "plimsoll.dev/scale-down";
     pub const CANDIDATE: &str = "candidate";
     /// The node is being removed, and someone else had already cordoned it.
-    pub const TAINTED: &str = "leaving";
+    pub const LEAVING_THEIR_CORDON: &str = "leaving";
     /// The node is being removed, and plimsoll cordoned it.
-    pub const CORDONED: &str = "leaving,cordoned";
+    pub const LEAVING_OUR_CORDON: &str = "leaving,cordoned";
 
-    pub fn taint(self) -> &'static str {
+    pub fn taint_key(self) -> &'static str {
         match self {
-            Self::Candidate => "DeletionCandidateOfClusterAutoscaler",
+            Self::Unneeded => "DeletionCandidateOfClusterAutoscaler",
             Self::Leaving => "ToBeDeletedByClusterAutoscaler",
         }
     }
@@ -35,13 +35,13 @@ impl Node {
     pub fn mark(&self) -> Option<Mark> {
         self.annotations
             .get(Mark::ANNOTATION)
-            .map(|value| if value == Mark::CANDIDATE { Mark::Candidate } else { Mark::Leaving })
+            .map(|value| if value == Mark::CANDIDATE { Mark::Unneeded } else { Mark::Leaving })
     }
 
     /// When the node was tainted for removal, by plimsoll or by another program. The taint's value is in Unix
     /// seconds, and an unreadable value counts as the epoch.
     pub fn tainted_for_removal_at(&self) -> Option<Timestamp> {
-        let taint = self.taints.iter().find(|taint| *taint.key == *Mark::Leaving.taint())?;
+        let taint = self.taints.iter().find(|taint| *taint.key == *Mark::Leaving.taint_key())?;
         Some(
             taint
                 .value
@@ -55,9 +55,9 @@ impl Node {
     /// The node as it would be if its removal were undone.
     pub fn unmarked(&self) -> Self {
         let mut node = self.clone();
-        node.cordoned &= self.annotations.get(Mark::ANNOTATION) != Some(Mark::CORDONED);
+        node.cordoned &= self.annotations.get(Mark::ANNOTATION) != Some(Mark::LEAVING_OUR_CORDON);
         node.taints.retain(|taint| {
-            *taint.key != *Mark::Leaving.taint()
+            *taint.key != *Mark::Leaving.taint_key()
                 && (node.cordoned || &*taint.key != "node.kubernetes.io/unschedulable")
         });
         node

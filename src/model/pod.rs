@@ -77,7 +77,7 @@ impl Pod {
 
     /// Whether the pod is terminating and should be gone soon. A pod that is a minute past its grace period counts
     /// as stuck, as happens on a lost node or with a finalizer.
-    pub fn is_about_to_go(&self, now: Timestamp) -> bool {
+    pub fn is_stopping_in_time(&self, now: Timestamp) -> bool {
         !self.is_finished()
             && self.deleted.is_some_and(|due| now.duration_since(due) < SignedDuration::from_mins(1))
     }

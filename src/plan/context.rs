@@ -103,8 +103,10 @@ impl<'a> PlanContext<'a> {
     pub fn has_min_replicas(&self, vpa: &Vpa, request: Request) -> bool {
         let Self { cluster, settings, now, .. } = *self;
         let Some(floor) = request.replica_floor(settings) else { return true };
-        let (owner, mut counts) =
-            (budget::holder(cluster, request.pod).unwrap_or(&vpa.target), self.replica_counts.borrow_mut());
+        let (owner, mut counts) = (
+            budget::budget_owner(cluster, request.pod).unwrap_or(&vpa.target),
+            self.replica_counts.borrow_mut(),
+        );
         let replicas = counts
             .entry(owner.clone())
             .or_insert_with(|| Budget::new(cluster, settings, owner, now).replicas);

@@ -36,7 +36,7 @@ pub enum WebhookProbe {
 
 /// The facts that the caller must find out before a step may act.
 #[derive(Default, PartialEq)]
-pub struct Checks {
+pub struct MissingFacts {
     /// The namespaces whose memory usage must be read before a memory limit is lowered.
     pub usage: BTreeSet<Name>,
     pub watches: bool,
@@ -76,7 +76,7 @@ impl Facts {
     }
 }
 
-impl Checks {
+impl MissingFacts {
     pub(super) const WATCHES: Self = Self { usage: BTreeSet::new(), watches: true, webhook: false };
 
     pub fn is_empty(&self) -> bool {

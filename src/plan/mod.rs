@@ -29,13 +29,13 @@ use self::{
     node_effects::GroupWrites,
     pod_effects::PodWrites,
     rate_limit::RateLimits,
-    resize::{Disruptions, LazyDisruptions, PodVerdict},
+    resize::{Approvals, LazyApprovals, PodVerdict},
     scale_down::{DrainWait, KeepReason, NodeReview, NodeVerdict, Reviewer, ScaleUpSummary},
     scale_up::ReplacementFit,
 };
 pub use self::{
-    facts::{Checks, Facts, WebhookProbe},
-    node_effects::{GroupListing, GroupResize, NodeEffects, ResizeOutcome, UnsavedEffects},
+    facts::{Facts, MissingFacts, WebhookProbe},
+    node_effects::{GroupListing, GroupResize, GroupResizeOutcome, NodeEffects, UnsavedEffects},
     pod_effects::{Outcome, PodEffect, PodEffects, Update},
 };
 use crate::{
@@ -52,7 +52,7 @@ pub struct Planner {
     /// The nodes whose removals were begun by an earlier leader.
     inherited_removals: BTreeSet<Name>,
     /// By node, the step of its removal that has been saved to the ConfigMap.
-    saved_removals: BTreeMap<Name, Step>,
+    saved_removal_steps: BTreeMap<Name, Step>,
     /// Why the last write of the ConfigMap failed, if it did.
     save_failure: Option<Name>,
     pod_writes: PodWrites,
@@ -94,20 +94,20 @@ pub enum Task<'a> {
 pub enum PodScope<'a> {
     AllPods,
     /// Only the crashing pods of these VPAs, which should not have to wait for the next pass over all pods.
-    Rescues(&'a BTreeSet<Key>),
+    CrashingPods(&'a BTreeSet<Key>),
 }
 
 /// The result of one step. Each task fills only its own fields.
 #[derive(Default)]
 pub struct Plan {
     /// If this is not empty, the plan has no effects. Run the checks, add their results to the facts, and step again.
-    pub checks: Checks,
+    pub missing_facts: MissingFacts,
     /// `None` without a provider.
     pub scale_up: Option<scale_up::Plan>,
     pub pods: Vec<PodVerdict>,
     pub nodes: BTreeMap<Name, NodeVerdict>,
     /// The nodes whose removal was undone or failed in this step, each with the reason.
-    pub undone: Vec<(Arc<Node>, KeepReason)>,
+    pub ended_early: Vec<(Arc<Node>, KeepReason)>,
     pub pod_effects: PodEffects,
     pub node_effects: UnsavedEffects,
 }
@@ -155,7 +155,7 @@ impl Planner {
     pub fn reviewer(&self, cluster: &Cluster, listing: &GroupListing, now: Timestamp) -> Reviewer {
         let groups = self.group_writes.applied_to(listing);
         Reviewer {
-            cluster: self.view(cluster, now),
+            cluster: self.cluster_with_own_writes(cluster, now),
             groups,
             starting: self.last_scale_up.starting.clone(),
             now,
@@ -163,7 +163,7 @@ impl Planner {
     }
 
     /// The cluster as it will be once the cache shows the planner's state and its writes to pods.
-    pub fn view(&self, cluster: &Cluster, now: Timestamp) -> Cluster {
+    pub fn cluster_with_own_writes(&self, cluster: &Cluster, now: Timestamp) -> Cluster {
         // The webhook sizes a replacement by the state in the ConfigMap. So a sizing pause lasts until its end has been
         // saved, and a node template that was not saved does not count.
         let (stored, mut state) = (cluster.stored(), self.state.clone());
@@ -198,7 +198,7 @@ impl Planner {
     /// Takes the state that the ConfigMap now holds, or the reason why it could not be written.
     pub fn record_save(&mut self, outcome: Result<&State, Name>) {
         let removals = outcome.iter().flat_map(|state| &state.removals.under_way);
-        self.saved_removals = removals.map(|(node, removal)| (node.clone(), removal.step)).collect();
+        self.saved_removal_steps = removals.map(|(node, removal)| (node.clone(), removal.step)).collect();
         self.save_failure = outcome.err();
     }
 
@@ -214,10 +214,10 @@ impl Planner {
         }
         self.expire_group_writes(listing, settings, now);
         let groups = self.group_writes.applied_to(listing);
-        let mut plan = scale_up::plan(&self.view(cluster, now), settings, &groups, now);
+        let mut plan = scale_up::plan(&self.cluster_with_own_writes(cluster, now), settings, &groups, now);
         let resizes = GroupResize::for_scale_up(&plan, &groups, now);
         if !resizes.is_empty() && !facts.are_watches_checked {
-            return Plan { checks: Checks::WATCHES, ..Plan::default() };
+            return Plan { missing_facts: MissingFacts::WATCHES, ..Plan::default() };
         }
         plan.notices.append(&mut self.group_writes.notices);
         self.state.groups.clone_from(&plan.records);
@@ -235,23 +235,26 @@ impl Planner {
 
     fn update_pods(&mut self, inputs: Inputs, scope: PodScope) -> Plan {
         let Inputs { settings, facts, now, .. } = inputs;
-        self.learn(inputs);
+        self.reconcile_earlier_effects(inputs);
         self.advance_replacements(inputs);
-        let (cluster, allowance) =
-            (self.view(inputs.cluster, inputs.now), self.rate_limits.allowance(settings, now));
+        let (cluster, allowance) = (
+            self.cluster_with_own_writes(inputs.cluster, inputs.now),
+            self.rate_limits.allowance(settings, now),
+        );
         let context = PlanContext::new(Inputs { cluster: &cluster, ..inputs }, allowance);
-        let new_disruptions = || Disruptions::new(&context, &self.replacement_fits);
-        let mut disruptions = LazyDisruptions::new(&new_disruptions);
+        let new_approvals = || Approvals::new(&context, &self.replacement_fits);
+        let mut approvals = LazyApprovals::new(&new_approvals);
         // Drains get the disruption budgets first, because a node costs money while its drain waits.
-        let drains = scale_down::drain(&context, &mut disruptions, &self.inherited_removals);
-        let pods = resize::plan(&context, &mut disruptions, scope, &drains.evictions);
-        drop(disruptions);
-        let checks = Checks::before_changing_pods(facts, settings, &cluster, &pods, &drains.evictions);
-        if !checks.is_empty() {
-            return Plan { checks, pods, ..Plan::default() };
+        let drains = scale_down::choose_evictions(&context, &mut approvals, &self.inherited_removals);
+        let pods = resize::plan(&context, &mut approvals, scope, &drains.evictions);
+        drop(approvals);
+        let missing_facts =
+            MissingFacts::before_changing_pods(facts, settings, &cluster, &pods, &drains.evictions);
+        if !missing_facts.is_empty() {
+            return Plan { missing_facts, pods, ..Plan::default() };
         }
         if let PodScope::AllPods = scope {
-            self.update_replacements(&pods, now);
+            self.begin_and_end_replacements(&pods, now);
         }
         self.record_drain_waits(drains.waits, now);
         let pod_effects = match settings.dry_run {
@@ -266,13 +269,13 @@ impl Planner {
 
     fn remove_nodes(&mut self, inputs: Inputs, listing: &GroupListing, review: &NodeReview) -> Plan {
         let (cluster, groups) =
-            (self.view(inputs.cluster, inputs.now), self.group_writes.applied_to(listing));
+            (self.cluster_with_own_writes(inputs.cluster, inputs.now), self.group_writes.applied_to(listing));
         let context = PlanContext::new(Inputs { cluster: &cluster, ..inputs }, RateLimits::UNLIMITED);
-        let scale_down::Plan { removals, verdicts, undone, effects, begun } =
+        let scale_down::Plan { removals, verdicts, ended_early, effects, begun } =
             scale_down::plan(&context, self, &groups, review);
         let acts = begun > 0 || !effects.resizes.is_empty() || !effects.last_pods.is_empty();
         if acts && !inputs.facts.are_watches_checked {
-            return Plan { checks: Checks::WATCHES, ..Plan::default() };
+            return Plan { missing_facts: MissingFacts::WATCHES, ..Plan::default() };
         }
         self.last_pods_evicted.retain(|node| {
             removals.under_way.get(node).is_some_and(|removal| removal.step == Step::StopLastPods)
@@ -281,6 +284,6 @@ impl Planner {
         self.inherited_removals.retain(|node| removals.under_way.contains_key(node));
         self.state.removals = removals;
         self.counters.removals_begun += begun;
-        Plan { nodes: verdicts, undone, node_effects: UnsavedEffects(effects), ..Plan::default() }
+        Plan { nodes: verdicts, ended_early, node_effects: UnsavedEffects(effects), ..Plan::default() }
     }
 }

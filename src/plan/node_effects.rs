@@ -47,7 +47,7 @@ pub struct GroupResize {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum ResizeOutcome {
+pub enum GroupResizeOutcome {
     Done,
     /// The order did not go through: the group had changed, is now in back-off, or had a transient failure.
     PlanAgain,
@@ -61,7 +61,7 @@ pub enum ResizeOutcome {
 #[derive(Default)]
 pub(super) struct GroupWrites {
     /// By group, the last write that no listing has shown yet.
-    unlisted: BTreeMap<Name, GroupWrite>,
+    not_yet_listed: BTreeMap<Name, GroupWrite>,
     /// By group, the number of orders in a row that ended in a transient failure.
     transient_failures: BTreeMap<Name, u32>,
     /// The new back-offs, for the next scale-up plan to report.
@@ -104,7 +104,7 @@ impl GroupWrites {
         let mut groups = listing.groups.clone();
         for group in &mut groups.usable {
             if let Some(write) =
-                self.unlisted.get(&group.id).filter(|write| write.is_missing_from(listing, group))
+                self.not_yet_listed.get(&group.id).filter(|write| write.is_missing_from(listing, group))
             {
                 group.target = write.target;
                 let removed =
@@ -121,10 +121,10 @@ impl Planner {
     /// the next pass, unless the ConfigMap has its step. So a new leader can always finish or undo the removal.
     /// An order for nodes needs
     /// no such record, because the group's target size shows the order.
-    pub fn release(&mut self, UnsavedEffects(mut effects): UnsavedEffects) -> NodeEffects {
+    pub fn effects_safe_to_run(&mut self, UnsavedEffects(mut effects): UnsavedEffects) -> NodeEffects {
         let is_saved = |node: &Name| {
             let removal = self.state.removals.under_way.get(node);
-            removal.is_some_and(|removal| self.saved_removals.get(node) == Some(&removal.step))
+            removal.is_some_and(|removal| self.saved_removal_steps.get(node) == Some(&removal.step))
         };
         effects.marks.retain(|(node, mark)| *mark != Some(Mark::Leaving) || is_saved(&node.name));
         effects.last_pods.retain(|pod| pod.node.as_ref().is_some_and(is_saved));
@@ -145,37 +145,37 @@ impl Planner {
         Some(self.state.removals.fail(&node.name, cause, now))
     }
 
-    pub fn record_resize(
+    pub fn record_group_resize(
         &mut self,
         resize: &GroupResize,
         result: &Result<(), ResizeError>,
         settings: &Settings,
         now: Timestamp,
-    ) -> ResizeOutcome {
+    ) -> GroupResizeOutcome {
         let (id, is_order) = (&resize.group.id, resize.nodes_added() > 0);
         let transient_failures = self.group_writes.transient_failures.remove(id).unwrap_or(0) + 1;
         if let Ok(()) | Err(ResizeError::OutcomeUnknown(_)) = result {
             self.note_group_write(resize, result.clone().err(), now);
         }
         match (result, &resize.node) {
-            (Ok(()), _) => ResizeOutcome::Done,
+            (Ok(()), _) => GroupResizeOutcome::Done,
             (Err(ResizeError::Refused(message)), Some(node)) => {
                 let cause = format!("group {id} refused to remove it: {message}");
-                ResizeOutcome::RemovalFailed(self.state.removals.fail(&node.name, cause, now))
+                GroupResizeOutcome::RemovalFailed(self.state.removals.fail(&node.name, cause, now))
             }
-            (Err(ResizeError::Changed), None) if is_order => ResizeOutcome::PlanAgain,
+            (Err(ResizeError::Changed), None) if is_order => GroupResizeOutcome::PlanAgain,
             (Err(ResizeError::Changed | ResizeError::OutcomeUnknown(_)), _) | (_, Some(_)) => {
-                ResizeOutcome::Unknown
+                GroupResizeOutcome::Unknown
             }
-            (Err(error), None) if !is_order => ResizeOutcome::WithdrawalFailed(error.clone()),
+            (Err(error), None) if !is_order => GroupResizeOutcome::WithdrawalFailed(error.clone()),
             // The order may have taken effect. So retrying the same group is safe, but trying another group is not.
             (Err(ResizeError::Transient(_)), None) if transient_failures < MAX_ATTEMPTS => {
                 self.group_writes.transient_failures.insert(id.clone(), transient_failures);
-                ResizeOutcome::PlanAgain
+                GroupResizeOutcome::PlanAgain
             }
             (Err(error), None) => {
                 self.back_off(id, resize.to, error, settings, now);
-                ResizeOutcome::PlanAgain
+                GroupResizeOutcome::PlanAgain
             }
         }
     }
@@ -183,11 +183,11 @@ impl Planner {
     fn note_group_write(&mut self, resize: &GroupResize, unconfirmed: Option<ResizeError>, now: Timestamp) {
         let GroupResize { group, to, instances, node, planned_at } = resize;
         let earlier =
-            self.group_writes.unlisted.remove(&group.id).into_iter().flat_map(|write| write.instances);
+            self.group_writes.not_yet_listed.remove(&group.id).into_iter().flat_map(|write| write.instances);
         let instances = earlier.chain(instances.iter().cloned()).collect();
         let write =
             GroupWrite { at: now, version: group.version.clone(), target: *to, instances, unconfirmed };
-        self.group_writes.unlisted.insert(group.id.clone(), write);
+        self.group_writes.not_yet_listed.insert(group.id.clone(), write);
         if let Some(removal) =
             node.as_ref().and_then(|node| self.state.removals.under_way.get_mut(&node.name))
         {
@@ -214,7 +214,7 @@ impl Planner {
             has_timed_out
                 || listing.groups.get(id).is_some_and(|group| !write.is_missing_from(listing, group))
         };
-        let expired: Vec<_> = self.group_writes.unlisted.extract_if(.., is_expired).collect();
+        let expired: Vec<_> = self.group_writes.not_yet_listed.extract_if(.., is_expired).collect();
         for (id, GroupWrite { version, target, unconfirmed, .. }) in expired {
             let is_lost = listing
                 .groups

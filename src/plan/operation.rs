@@ -8,17 +8,17 @@ use crate::state::{Operation, Step};
 pub struct Wait<Status, Ending> {
     pub status: Status,
     /// Counted from when the step began or last made progress.
-    pub deadline: SignedDuration,
+    pub timeout: SignedDuration,
     pub when_overdue: Overdue<Status, Ending>,
 }
 
 /// What happens when a step misses its deadline.
 pub enum Overdue<Status, Ending> {
     /// Skip to the next step.
-    GoOn,
+    Skip,
     End(Ending),
     /// Keep waiting, and report this status. This is for a step that can be neither skipped nor undone.
-    Report(Status),
+    KeepWaiting(Status),
 }
 
 /// `Ok(None)` means that the step is done.
@@ -36,16 +36,16 @@ pub fn advance<Target, Status, Ending>(
 ) -> Result<Option<Status>, Ending> {
     let (done, can_go_back) = (operation.steps_done(), operation.can_be_undone());
     for (at, step) in operation.steps.clone().into_iter().enumerate() {
-        if at < done && !(can_go_back && step.must_stay_done()) {
+        if at < done && !(can_go_back && step.is_rechecked()) {
             continue;
         }
-        let Some(Wait { status, deadline, when_overdue }) = check(step, operation)? else { continue };
+        let Some(Wait { status, timeout, when_overdue }) = check(step, operation)? else { continue };
         operation.go_to(step, now);
         match when_overdue {
-            _ if now.duration_since(operation.progressed) < deadline => return Ok(Some(status)),
-            Overdue::GoOn => {}
+            _ if now.duration_since(operation.progressed) < timeout => return Ok(Some(status)),
+            Overdue::Skip => {}
             Overdue::End(ending) => return Err(ending),
-            Overdue::Report(status) => return Ok(Some(status)),
+            Overdue::KeepWaiting(status) => return Ok(Some(status)),
         }
     }
     Ok(None)

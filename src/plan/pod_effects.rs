@@ -167,7 +167,7 @@ impl Planner {
     }
 
     /// Finds the outcome of earlier effects in the cluster, and updates the state.
-    pub(super) fn learn(&mut self, Inputs { cluster, settings, now, .. }: Inputs) {
+    pub(super) fn reconcile_earlier_effects(&mut self, Inputs { cluster, settings, now, .. }: Inputs) {
         self.pod_writes.0.retain(|_, write| write.is_unseen_in(cluster, now));
         self.last_give_backs.retain(|_, at| now.duration_since(*at) < LONGEST_CONTROLLER_BACKOFF);
         let view = self.pod_writes.applied_to(cluster.with_state(self.state.clone()), now);
@@ -176,7 +176,7 @@ impl Planner {
 
     fn note_drain_eviction(&mut self, cluster: &Cluster, pod: &Arc<Pod>, now: Timestamp) {
         self.pod_writes.note(pod, None, now);
-        if let Some(workload) = budget::holder(cluster, pod).filter(|_| pod.ready) {
+        if let Some(workload) = budget::budget_owner(cluster, pod).filter(|_| pod.ready) {
             let earlier = self.state.updates.moving.get(workload).copied();
             self.state.updates.moving.insert(workload.clone(), DisruptedPods::one_more_than(earlier, now));
         }

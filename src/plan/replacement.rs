@@ -39,8 +39,8 @@ fn check(
         // The eviction may have to wait for the next of the `updater.windows`.
         _ => 24,
     };
-    let deadline = SignedDuration::from_hours(hours);
-    Ok(Some(Wait { status: (), deadline, when_overdue: Overdue::End(Ending::Overdue) }))
+    let timeout = SignedDuration::from_hours(hours);
+    Ok(Some(Wait { status: (), timeout, when_overdue: Overdue::End(Ending::Overdue) }))
 }
 
 impl Planner {
@@ -63,7 +63,7 @@ impl Planner {
 
     /// Begins an operation for each VPA that has a pod whose replacement needs a node. The operation lasts while the
     /// pod waits for that node, or only for its turn to be evicted, so that only one node is ordered for the pod.
-    pub(super) fn update_replacements(&mut self, verdicts: &[PodVerdict], now: Timestamp) {
+    pub(super) fn begin_and_end_replacements(&mut self, verdicts: &[PodVerdict], now: Timestamp) {
         let (earlier, mut current) = (&self.state.replacements, BTreeMap::new());
         for PodVerdict { pod, vpa, decision, .. } in verdicts {
             let operation = earlier.get(&vpa.key);

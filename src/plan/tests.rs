@@ -47,7 +47,7 @@ impl Planner {
 
     pub(super) fn scale_up(&mut self, world: &World, groups: &mut [NodeGroup]) -> scale_up::Plan {
         let plan = self.step(world.inputs(&Facts::default()), Task::AddNodes(&listing_of(groups)));
-        for resize in self.release(plan.node_effects).resizes {
+        for resize in self.effects_safe_to_run(plan.node_effects).resizes {
             let group = groups.iter_mut().find(|group| group.id == resize.group.id).unwrap();
             self.resize(world, group, &resize);
         }
@@ -60,7 +60,7 @@ impl Planner {
             instance.terminating |= resize.instances.contains(&instance.id);
             resize.node.is_some() || !resize.instances.contains(&instance.id)
         });
-        self.record_resize(resize, &Ok(()), &world.settings, world.now);
+        self.record_group_resize(resize, &Ok(()), &world.settings, world.now);
     }
 }
 
@@ -91,8 +91,10 @@ fn orders(
     result: Result<(), ResizeError>,
 ) -> String {
     let plan = planner.step(world.inputs(&Facts::default()), Task::AddNodes(&listing_of(groups)));
-    let resizes = planner.release(plan.node_effects).resizes;
-    resizes.iter().for_each(|resize| _ = planner.record_resize(resize, &result, &world.settings, world.now));
+    let resizes = planner.effects_safe_to_run(plan.node_effects).resizes;
+    resizes
+        .iter()
+        .for_each(|resize| _ = planner.record_group_resize(resize, &result, &world.settings, world.now));
     resizes.iter().map(|resize| &*resize.group.id).collect()
 }
 
@@ -130,16 +132,19 @@ fn an_order_is_tried_three_times_after_transient_failures_and_once_if_refused() 
 fn nothing_is_ordered_or_evicted_until_its_checks_have_run() {
     let (mut world, mut planner, groups) = one_pending_pod();
     let plan = planner.step(world.inputs(&Facts::unchecked()), Task::AddNodes(&listing_of(&groups)));
-    assert!(plan.checks == Checks::WATCHES && planner.release(plan.node_effects).resizes.is_empty());
+    assert!(
+        plan.missing_facts == MissingFacts::WATCHES
+            && planner.effects_safe_to_run(plan.node_effects).resizes.is_empty()
+    );
 
     world.add(node("a", "64", "256Gi")).deployment("web", 2, "100m", "250Mi");
     for (mode, cpu, expected) in
         [("Recreate", "100m", [false; 2]), ("InPlace", "1", [true, false]), ("Recreate", "1", [true; 2])]
     {
         world.add(vpa("web").mode(mode).recommends("app", cpu, "250Mi"));
-        let Plan { checks, mut pod_effects, .. } =
+        let Plan { missing_facts, mut pod_effects, .. } =
             planner.step(world.inputs(&Facts::unchecked()), Task::UpdatePods(PodScope::AllPods));
-        assert_eq!([checks.watches, checks.webhook], expected, "{mode} to {cpu}");
+        assert_eq!([missing_facts.watches, missing_facts.webhook], expected, "{mode} to {cpu}");
         assert!(planner.next_pod_effect(&mut pod_effects, &world.settings, world.now).is_none());
     }
 }

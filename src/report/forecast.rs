@@ -9,7 +9,7 @@ use crate::{
     config::Settings,
     model::{Key, Name, NodeGroups, Pod, counted},
     plan::{
-        Checks, Facts, GroupListing, Inputs, Plan, Planner, PodScope, Task, resize::PodVerdict,
+        Facts, GroupListing, Inputs, MissingFacts, Plan, Planner, PodScope, Task, resize::PodVerdict,
         scale_down::NodeVerdict, scale_up,
     },
     providers,
@@ -21,7 +21,7 @@ pub struct Forecast {
     pub settings: Arc<Settings>,
     pub now: Timestamp,
     /// The checks that the daemon would still make before it acts on the verdicts.
-    pub checks: Checks,
+    pub missing_facts: MissingFacts,
     /// The verdict on each pod, by VPA and sorted by the pod's name.
     pub verdicts: BTreeMap<Key, Vec<PodVerdict>>,
     /// The scale-up plan. `None` if no provider is enabled.
@@ -48,7 +48,7 @@ impl Forecast {
         if planner.work_counters().replacements_begun > 0 {
             plan = round(&mut planner);
         }
-        let cluster = planner.view(cluster, now);
+        let cluster = planner.cluster_with_own_writes(cluster, now);
         let review = planner.reviewer(inputs.cluster, &listing, now).review(&settings);
         let nodes = planner.step(inputs, Task::RemoveNodes(&listing, &review)).nodes;
 
@@ -61,7 +61,7 @@ impl Forecast {
             cluster,
             settings,
             now,
-            checks: plan.checks,
+            missing_facts: plan.missing_facts,
             verdicts,
             growth: plan.scale_up,
             nodes,

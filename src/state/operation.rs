@@ -38,7 +38,7 @@ pub enum Step {
     /// Wait until the provider would remove exactly this node from its group, and no pending pod needs the node.
     AwaitGroup,
     /// Ask the provider to remove the machine.
-    DeleteNode,
+    RemoveMachine,
     AwaitDeletion,
 }
 
@@ -57,7 +57,7 @@ impl Step {
     pub fn undo(self) -> Undo {
         match self {
             Self::TaintNode => Undo::RemoveTaint,
-            Self::DeleteNode | Self::AwaitDeletion => Undo::Impossible,
+            Self::RemoveMachine | Self::AwaitDeletion => Undo::Impossible,
             Self::OrderNode
             | Self::AwaitNode
             | Self::EvictPod
@@ -70,7 +70,7 @@ impl Step {
 
     /// Whether the operation returns to this step if the step's result is lost, as when a pod lands on a
     /// drained node.
-    pub fn must_stay_done(self) -> bool {
+    pub fn is_rechecked(self) -> bool {
         !matches!(self, Self::StopLastPods | Self::AwaitAnnotations)
     }
 }
@@ -92,12 +92,12 @@ impl<Target> Operation<Target> {
     }
 
     /// What it would take to undo the steps that have begun.
-    pub fn undos(&self) -> impl Iterator<Item = Undo> {
+    pub fn undos_so_far(&self) -> impl Iterator<Item = Undo> {
         self.steps.iter().take(self.steps_done() + 1).map(|step| step.undo())
     }
 
     pub fn can_be_undone(&self) -> bool {
-        self.undos().all(|undo| undo != Undo::Impossible)
+        self.undos_so_far().all(|undo| undo != Undo::Impossible)
     }
 }
 
@@ -163,10 +163,10 @@ pub struct RefusedEviction {
 impl Removal {
     pub fn begin(self, now: Timestamp) -> Operation<Self> {
         use Step::{
-            AwaitAnnotations, AwaitDeletion, AwaitGroup, DeleteNode, DrainNode, StopLastPods, TaintNode,
+            AwaitAnnotations, AwaitDeletion, AwaitGroup, DrainNode, RemoveMachine, StopLastPods, TaintNode,
         };
         let steps =
-            [TaintNode, DrainNode, StopLastPods, AwaitAnnotations, AwaitGroup, DeleteNode, AwaitDeletion];
+            [TaintNode, DrainNode, StopLastPods, AwaitAnnotations, AwaitGroup, RemoveMachine, AwaitDeletion];
         Operation::new(self, &steps, now)
     }
 }
@@ -177,7 +177,7 @@ impl Operation<Removal> {
     }
 
     /// Whether the provider has agreed to remove the node, so that nothing is left for plimsoll to do.
-    pub fn is_accepted(&self) -> bool {
+    pub fn awaits_deletion(&self) -> bool {
         self.step == Step::AwaitDeletion
     }
 }

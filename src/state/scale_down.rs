@@ -46,8 +46,8 @@ impl Removals {
     }
 
     /// Whether any removal has steps left for plimsoll to take.
-    pub fn is_busy(&self) -> bool {
-        self.under_way.values().any(|removal| !removal.is_accepted())
+    pub fn has_steps_left(&self) -> bool {
+        self.under_way.values().any(|removal| !removal.awaits_deletion())
     }
 
     /// Ends a removal as failed. The node is then left alone for 5 minutes, which doubles with each further

@@ -65,7 +65,7 @@ fn version_1_is_read_completely_and_survives_being_written_again() {
     assert_eq!(unreadable, []);
     let Removals { under_way, unneeded, failures, cool_downs } = &state.removals;
     let steps: Vec<_> = under_way.values().map(|removal| removal.step).collect();
-    assert_eq!(steps, [Step::DrainNode, Step::StopLastPods, Step::DeleteNode, Step::AwaitDeletion]);
+    assert_eq!(steps, [Step::DrainNode, Step::StopLastPods, Step::RemoveMachine, Step::AwaitDeletion]);
     let Operation { target, began, progressed, .. } = &under_way["a"];
     assert_eq!(
         (target.pods, &*target.uid, *began, progressed.duration_since(time).as_secs()),

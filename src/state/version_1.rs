@@ -69,7 +69,7 @@ fn removal(node: &str, source: &Value) -> serde_json::Result<Record> {
     operation.step = match Stage::deserialize(&source["stage"])? {
         Stage::Draining => Step::DrainNode,
         Stage::Emptied => Step::StopLastPods,
-        Stage::Asked => Step::DeleteNode,
+        Stage::Asked => Step::RemoveMachine,
         Stage::Accepted => Step::AwaitDeletion,
     };
     Ok(Record::Removal { node: node.into(), operation })

@@ -211,13 +211,13 @@ impl Simulation {
         let listing = self.listing();
         let plan = self.daemon.step(Task::AddNodes(&listing), &[]);
         let mut has_ordered = false;
-        for resize in self.daemon.planner.release(plan.node_effects).resizes {
+        for resize in self.daemon.planner.effects_safe_to_run(plan.node_effects).resizes {
             let added = resize.nodes_added() * if self.has(Defect::OrdersThreeTimesTooMany) { 3 } else { 1 };
             let group = self.model.groups.iter_mut().find(|it| *it.id == *resize.group.id).unwrap();
             group.target = if added > 0 { resize.group.target + added } else { resize.to };
             group.machines.retain(|machine| !resize.instances.iter().any(|it| **it == machine.name));
             let Daemon { planner, settings, now, .. } = &mut self.daemon;
-            planner.record_resize(&resize, &Ok(()), settings, *now);
+            planner.record_group_resize(&resize, &Ok(()), settings, *now);
             let mut orders = planner.state().replacements.values().filter_map(|it| it.target.order.as_ref());
             let is_for_a_replacement = orders.any(|order| order.group == resize.group.id && order.at == *now);
             if added > 0 {
@@ -247,11 +247,11 @@ impl Simulation {
             *slow_review = Some(review);
             return;
         }
-        let Plan { nodes, undone, node_effects, .. } =
+        let Plan { nodes, ended_early, node_effects, .. } =
             self.daemon.step(Task::RemoveNodes(&listing, &review), &[]);
         self.daemon.save();
-        let NodeEffects { marks, resizes, .. } = self.daemon.planner.release(node_effects);
-        undone
+        let NodeEffects { marks, resizes, .. } = self.daemon.planner.effects_safe_to_run(node_effects);
+        ended_early
             .iter()
             .for_each(|(node, reason)| self.log_event("undoing", format!("{}: {reason}", node.name)));
         for (node, mark) in
@@ -265,7 +265,7 @@ impl Simulation {
         for resize in resizes {
             self.remove_node(&resize.instances[0]);
             let Daemon { planner, settings, now, .. } = &mut self.daemon;
-            planner.record_resize(&resize, &Ok(()), settings, *now);
+            planner.record_group_resize(&resize, &Ok(()), settings, *now);
         }
         self.daemon.save();
         self.sync_cache();

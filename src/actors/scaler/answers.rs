@@ -10,7 +10,7 @@ use crate::{
     actors::{CountsByReason, LeaderContext, events::REPEAT_AFTER},
     model::{Name, Pod},
     plan::{
-        ResizeOutcome,
+        GroupResizeOutcome,
         scale_up::{Answer, ScaleUp},
     },
 };
@@ -50,7 +50,7 @@ impl Answers {
         &mut self,
         context: &LeaderContext,
         answers: &[(Arc<Pod>, Arc<Answer>)],
-        outcomes: &BTreeMap<Name, ResizeOutcome>,
+        outcomes: &BTreeMap<Name, GroupResizeOutcome>,
     ) {
         self.counts_by_reason.publish(&context.gauges, answers.iter().map(|(_, answer)| answer.label()));
         let (mut earlier, now) = (std::mem::take(&mut self.last_reports), Instant::now());
@@ -84,13 +84,13 @@ fn event(
     answer: &Answer,
     answer_text: &Arc<str>,
     last_report: &LastReport,
-    outcomes: &BTreeMap<Name, ResizeOutcome>,
+    outcomes: &BTreeMap<Name, GroupResizeOutcome>,
 ) -> Option<(&'static str, Arc<str>)> {
     let has_lasted = |delay| last_report.since.elapsed() >= delay;
     let was_promised_a_node = last_report.last_event.as_ref().is_some_and(|sent| sent.reason == TRIGGERED);
     let (reason, message) = match answer {
         Answer::Triggers(ScaleUp { group, .. }) => {
-            return matches!(outcomes.get(group)?, ResizeOutcome::Done)
+            return matches!(outcomes.get(group)?, GroupResizeOutcome::Done)
                 .then(|| (TRIGGERED, answer_text.clone()));
         }
         Answer::Refused(_) => return Some((REFUSED, answer_text.clone())),

@@ -11,14 +11,14 @@ use crate::{
     actors::LeaderContext,
     config::Settings,
     model::ResizeError,
-    plan::{GroupResize, ResizeOutcome},
+    plan::{GroupResize, GroupResizeOutcome},
     providers::ResizeRequest,
 };
 
 pub struct Resized {
     pub resize: GroupResize,
     pub error: Option<ResizeError>,
-    pub outcome: ResizeOutcome,
+    pub outcome: GroupResizeOutcome,
 }
 
 impl Scaler {
@@ -38,7 +38,7 @@ impl Scaler {
             report(&resize, &result);
             let outcome = self
                 .planner
-                .with(|planner| planner.record_resize(&resize, &result, settings, Timestamp::now()))
+                .with(|planner| planner.record_group_resize(&resize, &result, settings, Timestamp::now()))
                 .await;
             Resized { resize, error: result.err(), outcome }
         });

@@ -31,27 +31,27 @@ fn patch(node: &Value, mark: Option<Mark>, now: Timestamp) -> Option<Value> {
     let old_annotation = node["metadata"]["annotations"][Mark::ANNOTATION].as_str();
     let was_leaving = old_annotation.is_some_and(|value| value != Mark::CANDIDATE);
     let is_cordoned_by_others =
-        node["spec"]["unschedulable"] == true && old_annotation != Some(Mark::CORDONED);
+        node["spec"]["unschedulable"] == true && old_annotation != Some(Mark::LEAVING_OUR_CORDON);
     let annotation = mark.map(|mark| match mark {
-        Mark::Candidate => Mark::CANDIDATE,
-        Mark::Leaving if is_cordoned_by_others => Mark::TAINTED,
-        Mark::Leaving => Mark::CORDONED,
+        Mark::Unneeded => Mark::CANDIDATE,
+        Mark::Leaving if is_cordoned_by_others => Mark::LEAVING_THEIR_CORDON,
+        Mark::Leaving => Mark::LEAVING_OUR_CORDON,
     });
     let mut taints = node["spec"]["taints"].as_array().cloned().unwrap_or_default();
     if annotation == old_annotation
-        && mark.is_none_or(|mark| taints.iter().any(|taint| taint["key"] == mark.taint()))
+        && mark.is_none_or(|mark| taints.iter().any(|taint| taint["key"] == mark.taint_key()))
     {
         return None;
     }
     let is_leaving = mark == Some(Mark::Leaving);
     taints.retain(|taint| {
-        taint["key"] != Mark::Candidate.taint()
-            && (taint["key"] != Mark::Leaving.taint() || !(was_leaving || is_leaving))
+        taint["key"] != Mark::Unneeded.taint_key()
+            && (taint["key"] != Mark::Leaving.taint_key() || !(was_leaving || is_leaving))
     });
     let effect = if is_leaving { "NoSchedule" } else { "PreferNoSchedule" };
-    taints.extend(
-        mark.map(|mark| json!({"key": mark.taint(), "value": now.as_second().to_string(), "effect": effect})),
-    );
+    taints.extend(mark.map(
+        |mark| json!({"key": mark.taint_key(), "value": now.as_second().to_string(), "effect": effect}),
+    ));
     Some(json!({
         "metadata": {"resourceVersion": node["metadata"]["resourceVersion"], "annotations": {Mark::ANNOTATION: annotation}},
         "spec": {"taints": taints, "unschedulable": is_leaving || is_cordoned_by_others},
@@ -67,7 +67,7 @@ mod tests {
         for was_cordoned in [false, true] {
             let spec = json!({"taints": [{"key": "theirs"}], "unschedulable": was_cordoned});
             let mut node = json!({"spec": spec});
-            for mark in [Some(Mark::Candidate), Some(Mark::Leaving)] {
+            for mark in [Some(Mark::Unneeded), Some(Mark::Leaving)] {
                 node = patch(&node, mark, Timestamp::UNIX_EPOCH).unwrap();
                 assert_eq!(patch(&node, mark, Timestamp::MAX), None);
             }

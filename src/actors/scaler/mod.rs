@@ -29,7 +29,7 @@ use super::{LeaderContext, events::InvolvedObject, planner::SharedPlanner, recor
 use crate::{
     cluster::{Kind, StandBy},
     config::Settings,
-    plan::{Facts, NodeEffects, Plan, ResizeOutcome, Task, scale_down::NodeReview},
+    plan::{Facts, GroupResizeOutcome, NodeEffects, Plan, Task, scale_down::NodeReview},
     providers::Clients,
 };
 
@@ -65,7 +65,7 @@ impl Scaler {
                 None => ("scaler", Task::AddNodes(&inventory.listing)),
             };
             let plan = self.planner.step(label, &inventory.cluster, settings, &facts, task).await;
-            if plan.checks.is_empty() {
+            if plan.missing_facts.is_empty() {
                 return Some((inventory, plan));
             }
             // The watches of node groups need no check, because a group's resize is conditional.
@@ -157,7 +157,7 @@ impl ScaleUpLoop {
         let (NodeEffects { resizes, .. }, is_removing) = {
             let released = scaler.planner.with(|planner| {
                 planner.set_polled_groups(inventory.polled.take());
-                (planner.release(node_effects), planner.state().removals.is_busy())
+                (planner.effects_safe_to_run(node_effects), planner.state().removals.has_steps_left())
             });
             released.await
         };
@@ -166,7 +166,7 @@ impl ScaleUpLoop {
         let resized = scaler.resize(context, settings, &inventory, resizes).await.into_iter();
         let outcomes: BTreeMap<_, _> =
             resized.map(|resized| (resized.resize.group.id, resized.outcome)).collect();
-        self.retries_soon = outcomes.values().any(|outcome| *outcome == ResizeOutcome::PlanAgain);
+        self.retries_soon = outcomes.values().any(|outcome| *outcome == GroupResizeOutcome::PlanAgain);
         scaler.planner.save(context).await;
         block_in_place(|| answers.report(context, &plan.answers, &outcomes));
         status.publish(context, settings, &plan, &outcomes).await;

@@ -13,7 +13,7 @@ use crate::{
     config::Settings,
     model::{Mark, Node, Pod, ResizeError},
     plan::{
-        NodeEffects, Plan, ResizeOutcome,
+        GroupResizeOutcome, NodeEffects, Plan,
         scale_down::{KeepReason, NodeDecision, NodeVerdict, RemovalDelay, RemovalStatus},
     },
     state::RemovalCause,
@@ -88,7 +88,7 @@ impl RemovalLoop {
         let effects = std::mem::take(&mut plan.node_effects);
         let (NodeEffects { marks, last_pods, resizes }, unneeded) = scaler
             .planner
-            .with(|planner| (planner.release(effects), planner.state().removals.unneeded.len()))
+            .with(|planner| (planner.effects_safe_to_run(effects), planner.state().removals.unneeded.len()))
             .await;
         self.report(&plan, unneeded);
 
@@ -103,7 +103,7 @@ impl RemovalLoop {
             self.report_deletion(resized).await;
         }
         scaler.planner.save(context).await;
-        Some(must_retry || scaler.planner.with(|planner| planner.state().removals.is_busy()).await)
+        Some(must_retry || scaler.planner.with(|planner| planner.state().removals.has_steps_left()).await)
     }
 
     /// Sets or clears the node's scale-down mark. Returns false after a failure that is worth retrying.
@@ -120,7 +120,7 @@ impl RemovalLoop {
                 );
             }
             Ok(true) if was_leaving && !is_leaving => {
-                let message = format!("removed {} taint from node {}", Mark::Leaving.taint(), node.name);
+                let message = format!("removed {} taint from node {}", Mark::Leaving.taint_key(), node.name);
                 events.normal_always(node, "ClusterAutoscalerCleanup", message);
             }
             Ok(_) => {}
@@ -148,7 +148,7 @@ impl RemovalLoop {
     async fn report_deletion(&self, Resized { resize, error, outcome }: Resized) {
         let (Some(node), events) = (resize.node.as_deref(), &self.context.events) else { return };
         match (outcome, error) {
-            (ResizeOutcome::RemovalFailed(failure), _) => {
+            (GroupResizeOutcome::RemovalFailed(failure), _) => {
                 self.report_undone_removal(node, &KeepReason::Failed(failure))
             }
             (_, Some(ResizeError::Transient(cause))) => {
@@ -184,10 +184,11 @@ impl RemovalLoop {
         }
     }
 
-    fn report(&mut self, Plan { nodes, undone, .. }: &Plan, unneeded: usize) {
+    fn report(&mut self, Plan { nodes, ended_early, .. }: &Plan, unneeded: usize) {
         let LeaderContext { context, gauges, .. } = &self.context;
-        let reviewed =
-            nodes.values().filter(|verdict| verdict.decision != NodeDecision::Stays(KeepReason::Disabled));
+        let reviewed = nodes
+            .values()
+            .filter(|verdict| verdict.decision != NodeDecision::Stays(KeepReason::ScaleDownOff));
         self.counts_by_reason.publish(gauges, reviewed.map(|verdict| verdict.decision.label()));
         gauges.set("cluster_autoscaler_unneeded_nodes_count", unneeded as f64);
         for NodeVerdict { node, decision, .. } in nodes.values() {
@@ -203,7 +204,7 @@ impl RemovalLoop {
                 _ => {}
             }
         }
-        undone.iter().for_each(|(node, reason)| self.report_undone_removal(node, reason));
+        ended_early.iter().for_each(|(node, reason)| self.report_undone_removal(node, reason));
     }
 
     fn report_undone_removal(&self, node: &Node, reason: &KeepReason) {

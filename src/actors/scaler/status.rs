@@ -18,7 +18,7 @@ use crate::{
     feed::ApiError,
     model::{AutoscalerStatus, Key, Name, joined},
     plan::{
-        ResizeOutcome,
+        GroupResizeOutcome,
         scale_up::{GroupHealth, Health, Notice, Plan, ScaleUp, Withdrawal},
     },
     state::BackoffReason,
@@ -43,7 +43,7 @@ impl Status {
         context: &LeaderContext,
         settings: &Settings,
         plan: &Plan,
-        outcomes: &BTreeMap<Name, ResizeOutcome>,
+        outcomes: &BTreeMap<Name, GroupResizeOutcome>,
     ) {
         super::gauges::measure(&context.gauges, Some(plan));
         let content = (plan.health.clone(), plan.groups.clone());
@@ -104,7 +104,12 @@ impl Status {
 
     /// Reports each lasting problem in one event for all groups, so that the message stays the same and is
     /// deduplicated.
-    fn report_groups(&self, context: &ActorContext, plan: &Plan, outcomes: &BTreeMap<Name, ResizeOutcome>) {
+    fn report_groups(
+        &self,
+        context: &ActorContext,
+        plan: &Plan,
+        outcomes: &BTreeMap<Name, GroupResizeOutcome>,
+    ) {
         let below = plan.notices.iter().filter(|notice| matches!(notice, Notice::BelowMinimum { .. }));
         self.warning_event(context, "GroupBelowMinimum", joined(below, ". "));
         self.warning_event(
@@ -127,8 +132,10 @@ impl Status {
                 "Max total nodes in cluster reached: see nodes.maxNodesTotal".into(),
             );
         }
-        for ScaleUp { group, from, to, max } in
-            plan.scale_ups.iter().filter(|up| matches!(outcomes.get(&up.group), Some(ResizeOutcome::Done)))
+        for ScaleUp { group, from, to, max } in plan
+            .scale_ups
+            .iter()
+            .filter(|up| matches!(outcomes.get(&up.group), Some(GroupResizeOutcome::Done)))
         {
             self.normal_event(
                 context,
@@ -138,13 +145,13 @@ impl Status {
         }
         for Withdrawal { group, from, to, .. } in &plan.withdrawals {
             match outcomes.get(group) {
-                Some(ResizeOutcome::Done) => {
+                Some(GroupResizeOutcome::Done) => {
                     let message = format!(
                         "Group {group} size set to {to} instead of {from}, to remove machines that will not register"
                     );
                     self.normal_event(context, "DeleteUnregistered", message);
                 }
-                Some(ResizeOutcome::WithdrawalFailed(error)) => {
+                Some(GroupResizeOutcome::WithdrawalFailed(error)) => {
                     self.warning_event(
                         context,
                         "FailedToRevertScaleUp",

@@ -135,7 +135,8 @@ impl Updater {
         (self.counters_seen, self.refusals_seen) = (counters, store.snapshot().refusal_count());
         let crashing = self.rescues.take_due(&store.snapshot());
         store.live(Kind::CORE)?;
-        let scope = if is_due || are_pods_waiting { PodScope::AllPods } else { PodScope::Rescues(&crashing) };
+        let scope =
+            if is_due || are_pods_waiting { PodScope::AllPods } else { PodScope::CrashingPods(&crashing) };
         let Plan { pods, pod_effects, .. } = self.plan(settings, scope).await?;
         if let PodScope::AllPods = scope {
             block_in_place(|| self.reports.publish(settings, &pods));
@@ -163,20 +164,20 @@ impl Updater {
         loop {
             let cluster = self.context.store.snapshot();
             let plan = self.planner.step(label, &cluster, settings, &facts, Task::UpdatePods(scope)).await;
-            if plan.checks.is_empty() {
+            if plan.missing_facts.is_empty() {
                 return Ok(plan);
             }
             // The braces move the plan, so that its other fields are freed before the slow checks.
-            let Plan { checks, .. } = { plan };
-            if !checks.usage.is_empty() {
-                let samples = self.measurements.read(&self.context, settings, checks.usage).await;
+            let Plan { missing_facts, .. } = { plan };
+            if !missing_facts.usage.is_empty() {
+                let samples = self.measurements.read(&self.context, settings, missing_facts.usage).await;
                 facts.measure(&samples.unwrap_or_default(), Timestamp::now());
             }
-            if checks.watches {
+            if missing_facts.watches {
                 self.context.store.reconnect_silent_watches(Kind::CORE).await?;
                 facts.are_watches_checked = true;
             }
-            if checks.webhook {
+            if missing_facts.webhook {
                 let outcome = probe::before_eviction(&self.context, &self.registration).await;
                 facts.webhook = outcome.map_or_else(
                     |cause| WebhookProbe::Failed(cause.to_string().into()),

@@ -158,7 +158,7 @@ impl Endpoints {
         let stand_by = self
             .context
             .settings()
-            .and_then(|settings| self.context.store.snapshot().node_stand_by(&settings, now));
+            .and_then(|settings| self.context.store.snapshot().reason_not_to_change_nodes(&settings, now));
         let stand_by = stand_by.map(|cause| match cause {
             StandBy::DryRun => format!("{cause}, so nothing shown here is carried out."),
             StandBy::ClusterAutoscaler(_) => format!("{cause}, so plimsoll adds and removes no node."),

@@ -49,9 +49,9 @@ impl Views {
             block_in_place(|| Forecast::new(&cluster, settings.clone(), facts, Timestamp::now()))
         };
         let mut forecast = decide(&facts);
-        if !forecast.checks.is_empty() {
+        if !forecast.missing_facts.is_empty() {
             let mut measurements = Measurements::default();
-            let prompt_answer = measurements.read(context, &settings, forecast.checks.usage).await;
+            let prompt_answer = measurements.read(context, &settings, forecast.missing_facts.usage).await;
             let samples = prompt_answer.or(measurements.late_answer(MEASUREMENT_TIMEOUT).await);
             facts.measure(&samples.unwrap_or_default(), Timestamp::now());
             forecast = decide(&facts);

@@ -100,7 +100,7 @@ fn check_trial(record: &mut UpdateRecord, cluster: &Cluster, sizer: &Sizer, vpa:
             pause(record, PauseReason::CameBackUnchanged, newest.key.name.clone(), now);
         }
     } else if cluster.pods_under(vpa).count() < wanted {
-        let is_leaving = cluster.pods_of(&vpa.target).iter().any(|pod| pod.is_about_to_go(now));
+        let is_leaving = cluster.pods_of(&vpa.target).iter().any(|pod| pod.is_stopping_in_time(now));
         record.trial = Some(trial).filter(|trial| is_leaving || now.duration_since(trial.at) < MAX_WAIT);
     } else if record.pauses.get(&PauseReason::PodsRefused).is_none_or(|pause| pause.is_over) {
         record.proven = Some(now);
@@ -116,7 +116,8 @@ fn still_under_way(
     now: Timestamp,
 ) -> Option<DisruptedPods> {
     let members = cluster.pods_of(&vpa.target);
-    let mut workloads: BTreeSet<_> = members.iter().filter_map(|pod| budget::holder(cluster, pod)).collect();
+    let mut workloads: BTreeSet<_> =
+        members.iter().filter_map(|pod| budget::budget_owner(cluster, pod)).collect();
     workloads.extend(workloads.is_empty().then_some(&vpa.target));
     let down = workloads
         .into_iter()

@@ -6,9 +6,9 @@
 
 pub(super) mod action;
 mod advice;
+mod approvals;
 mod boost;
 pub(super) mod choice;
-mod disruptions;
 mod give_back;
 mod in_place;
 mod keep;
@@ -32,7 +32,7 @@ use std::{
 
 use foldhash::HashMap;
 
-pub(super) use self::disruptions::Disruptions;
+pub(super) use self::approvals::Approvals;
 use self::last_result::LastResult;
 pub use self::{
     action::{Action, Patch, UpdateMethod, UpdateReason},
@@ -57,8 +57,8 @@ pub struct PodVerdict {
     pub postponed: Option<Box<Action>>,
 }
 
-/// [`Disruptions`] builds a projection of the cluster, which a step with no actions should not pay for.
-pub(super) type LazyDisruptions<'a, 'b> = LazyCell<Disruptions<'a>, &'b dyn Fn() -> Disruptions<'a>>;
+/// [`Approvals`] builds a projection of the cluster, which a step with no actions should not pay for.
+pub(super) type LazyApprovals<'a, 'b> = LazyCell<Approvals<'a>, &'b dyn Fn() -> Approvals<'a>>;
 
 /// Results that stay valid for a whole step.
 #[derive(Default)]
@@ -73,7 +73,7 @@ pub(super) struct StepCaches {
 /// Returns a verdict on each live pod that is in the scope and not in `drained`. Actions are in the order to take them.
 pub(super) fn plan(
     context: &PlanContext,
-    disruptions: &mut LazyDisruptions,
+    approvals: &mut LazyApprovals,
     scope: PodScope,
     drained: &[Arc<Pod>],
 ) -> Vec<PodVerdict> {
@@ -85,8 +85,8 @@ pub(super) fn plan(
                 verdicts.extend(cluster.pods_under(vpa).map(|pod| decide(context, vpa, pod)));
             }
         }
-        PodScope::Rescues(_) if context.settings.dry_run => {}
-        PodScope::Rescues(vpas) => {
+        PodScope::CrashingPods(_) if context.settings.dry_run => {}
+        PodScope::CrashingPods(vpas) => {
             for vpa in vpas.iter().filter_map(|key| cluster.vpa(key)) {
                 let crashing = cluster.pods_under(vpa).filter(|pod| !pod.ready && !pod.restarts.is_empty());
                 verdicts.extend(crashing.map(|pod| decide(context, vpa, pod)));
@@ -96,7 +96,7 @@ pub(super) fn plan(
     }
     let drained: BTreeSet<_> = drained.iter().map(|pod| &pod.key).collect();
     verdicts.retain(|verdict| !drained.contains(&verdict.pod.key));
-    schedule_actions(context, disruptions, verdicts)
+    schedule_actions(context, approvals, verdicts)
 }
 
 fn decide(context: &PlanContext, vpa: &Arc<Vpa>, pod: &Arc<Pod>) -> PodVerdict {
@@ -108,7 +108,7 @@ fn decide(context: &PlanContext, vpa: &Arc<Vpa>, pod: &Arc<Pod>) -> PodVerdict {
 /// Puts the actions in order, and holds back those for which there is no budget, quota or room.
 fn schedule_actions(
     context: &PlanContext,
-    disruptions: &mut LazyDisruptions,
+    approvals: &mut LazyApprovals,
     mut verdicts: Vec<PodVerdict>,
 ) -> Vec<PodVerdict> {
     let cluster = context.cluster;
@@ -124,7 +124,7 @@ fn schedule_actions(
 
     for PodVerdict { pod, vpa, decision, postponed } in &mut verdicts {
         if let Ok(action) = decision
-            && let Err(skip_reason) = disruptions.take(vpa, pod, action)
+            && let Err(skip_reason) = approvals.approve(vpa, pod, action)
         {
             let is_waiting = skip_reason.severity() == Severity::Waiting;
             let skip_reason = match skip_reason {

@@ -33,13 +33,13 @@ pub enum DrainBlocker {
     /// Pending pods could take the room that the replacement needs.
     NoPlace,
     /// Arises only during a drain.
-    EvictionFailed(String),
+    EvictionRefused(String),
 }
 
 impl PlanContext<'_> {
     /// Whether a drain must evict the pod and wait for it to stop. Other pods end with their node.
-    pub(in crate::plan) fn must_be_evicted(&self, pod: &Pod) -> bool {
-        let is_stuck = pod.is_terminating() && !pod.is_about_to_go(self.now);
+    pub(in crate::plan) fn must_leave_before_removal(&self, pod: &Pod) -> bool {
+        let is_stuck = pod.is_terminating() && !pod.is_stopping_in_time(self.now);
         // As in cluster-autoscaler, `safe-to-evict` on a DaemonSet's pod is ignored. It would keep every node.
         let is_marked = || {
             NoEvictionMark::on(pod, self.now)
@@ -133,7 +133,7 @@ fn check_rules_lifted_by_safe_to_evict(
         Err(DrainBlocker::SystemPod)
     } else if skip_local_storage && !local.is_empty() {
         Err(DrainBlocker::LocalStorage(local))
-    } else if tolerates(Mark::Leaving.taint()) && tolerates("node.kubernetes.io/unschedulable") {
+    } else if tolerates(Mark::Leaving.taint_key()) && tolerates("node.kubernetes.io/unschedulable") {
         Err(DrainBlocker::ToleratesDrain)
     } else {
         Ok(())
@@ -170,7 +170,7 @@ impl DrainBlocker {
             Self::TiedToNode => "TiedToNode",
             Self::Unmodelled(_) => "Unmodelled",
             Self::NoPlace => "NoPlace",
-            Self::EvictionFailed(_) => "EvictionRefused",
+            Self::EvictionRefused(_) => "EvictionRefused",
         }
     }
 }
@@ -201,7 +201,7 @@ impl fmt::Display for DrainBlocker {
             Self::TiedToNode => f.write_str("its template names this node"),
             Self::Unmodelled(rule) => write!(f, "it uses {rule}, so no other node is sure to suit it"),
             Self::NoPlace => f.write_str("no other node has room that its replacement is sure to get"),
-            Self::EvictionFailed(message) => write!(f, "its eviction failed: {message}"),
+            Self::EvictionRefused(message) => write!(f, "its eviction failed: {message}"),
         }
     }
 }

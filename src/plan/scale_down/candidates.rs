@@ -39,7 +39,7 @@ pub struct Candidate<'a> {
 }
 
 /// Knows each node's group, and runs the checks that need no look at other nodes' room.
-pub struct Candidates<'a, 'c> {
+pub struct NodeChecks<'a, 'c> {
     context: &'a PlanContext<'c>,
     pub groups: &'a NodeGroups,
     starting: &'a BTreeSet<Name>,
@@ -47,7 +47,7 @@ pub struct Candidates<'a, 'c> {
     pub minimums: Minimums<'a>,
 }
 
-impl<'a, 'c> Candidates<'a, 'c> {
+impl<'a, 'c> NodeChecks<'a, 'c> {
     pub fn new(context: &'a PlanContext<'c>, groups: &'a NodeGroups, starting: &'a BTreeSet<Name>) -> Self {
         let instances = groups
             .usable
@@ -62,7 +62,7 @@ impl<'a, 'c> Candidates<'a, 'c> {
         let mut this = Self { context, groups, starting, members, minimums };
         let removals = &context.cluster.state().removals.under_way;
         let stays = |node: &&Arc<Node>| {
-            !this.is_terminating(node) && !removals.get(&node.name).is_some_and(Operation::is_accepted)
+            !this.is_terminating(node) && !removals.get(&node.name).is_some_and(Operation::awaits_deletion)
         };
         let staying: Vec<_> = context.cluster.nodes().filter(stays).collect();
         this.minimums.capacity = PerResource::from_fn(|resource| {
@@ -86,20 +86,20 @@ impl<'a, 'c> Candidates<'a, 'c> {
 
     /// Counts a removal against the minimums, unless its group's target has been lowered for it already.
     pub fn count_removal(&mut self, node: &Node, removal: &Operation<Removal>) {
-        if let Some(group) = self.groups.get(&removal.target.group).filter(|_| !removal.is_accepted()) {
-            self.minimums.take(node, group);
+        if let Some(group) = self.groups.get(&removal.target.group).filter(|_| !removal.awaits_deletion()) {
+            self.minimums.count_as_removed(node, group);
         }
     }
 
     pub fn check(&self, node: &'a Arc<Node>) -> Result<Candidate<'a>, KeepReason> {
         let PlanContext { cluster, settings, now, .. } = self.context;
         if !settings.nodes.scale_down.enabled {
-            return Err(KeepReason::Disabled);
+            return Err(KeepReason::ScaleDownOff);
         }
         let no_group = KeepReason::NoGroup { is_partial: self.groups.is_partial };
         let member @ Membership { group, instance } = self.member(&node.name).ok_or(no_group)?;
         if self.is_removed_by_others(node) {
-            return Err(KeepReason::LeavingOtherwise);
+            return Err(KeepReason::RemovedByOthers);
         } else if self.starting.contains(&node.name) {
             return Err(KeepReason::Starting);
         } else if let Some(key) = protecting_annotation(node) {
@@ -126,7 +126,7 @@ fn utilization(
 ) -> Utilization {
     let (rules, options) = (&settings.nodes.scale_down, group.options);
     let (mut requested, mut ignored) = (Amounts::default(), Amounts::default());
-    for pod in cluster.pods_on(&node.name).filter(|pod| pod.is_live() || pod.is_about_to_go(*now)) {
+    for pod in cluster.pods_on(&node.name).filter(|pod| pod.is_live() || pod.is_stopping_in_time(*now)) {
         let is_ignored = match pod.is_mirror() {
             true => rules.ignore_mirror_pods,
             false => pod.is_per_node() && options.ignore_daemon_sets.unwrap_or(rules.ignore_daemon_sets),
@@ -178,7 +178,7 @@ impl Minimums<'_> {
     }
 
     /// Counts the node as removed.
-    pub fn take(&mut self, node: &Node, group: &NodeGroup) {
+    pub fn count_as_removed(&mut self, node: &Node, group: &NodeGroup) {
         *self.removed_by_group.entry(group.id.clone()).or_default() += 1;
         self.capacity = PerResource::from_fn(|resource| {
             self.capacity[resource].saturating_sub(node.capacity.get(&resource.into()))

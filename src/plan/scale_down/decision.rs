@@ -26,12 +26,12 @@ pub enum NodeDecision {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum KeepReason {
-    Disabled,
+    ScaleDownOff,
     NoGroup {
         /// A provider cannot be listed, so the node may have a group after all.
         is_partial: bool,
     },
-    LeavingOtherwise,
+    RemovedByOthers,
     Annotated(&'static str),
     Starting,
     /// This group's provider cannot be told which instance to remove.
@@ -108,7 +108,7 @@ pub struct Utilization {
 #[derive(Clone, Debug, PartialEq)]
 pub enum RemovalDelay {
     /// The node has not yet been unneeded for as long as the named setting requires.
-    Timer(&'static str, Timestamp),
+    UnneededTime(&'static str, Timestamp),
     CoolDown(&'static str, Timestamp),
     ClusterUnhealthy,
     /// The group cannot lose a node now. The text is the rest of a sentence that begins "the group".
@@ -141,9 +141,9 @@ pub enum RemovalStatus {
     MayBeNeeded,
     Queued,
     /// The provider is asked to remove the node in this step.
-    Asked,
+    AskNow,
     /// The provider may already have been asked to remove the node, and is not asked again.
-    Unconfirmed,
+    MayHaveBeenAsked,
     Accepted,
     /// The group's target was lowered over this long ago, and the machine still exists.
     Overdue(SignedDuration),
@@ -153,9 +153,9 @@ impl NodeDecision {
     pub fn label(&self) -> &'static str {
         match self {
             Self::Stays(reason) => match reason {
-                KeepReason::Disabled => "ScaleDownOff",
+                KeepReason::ScaleDownOff => "ScaleDownOff",
                 KeepReason::NoGroup { .. } => "NoGroup",
-                KeepReason::LeavingOtherwise => "LeavingOtherwise",
+                KeepReason::RemovedByOthers => "LeavingOtherwise",
                 KeepReason::Annotated(_) => "ScaleDownDisabled",
                 KeepReason::Starting => "Starting",
                 KeepReason::NotRemovable(_) => "NotRemovable",
@@ -170,7 +170,7 @@ impl NodeDecision {
                 KeepReason::Unreviewed => "Unreviewed",
             },
             Self::Waits(delay) => match delay {
-                RemovalDelay::Timer(..) => "Unneeded",
+                RemovalDelay::UnneededTime(..) => "Unneeded",
                 RemovalDelay::CoolDown(..) => "CoolDown",
                 RemovalDelay::ClusterUnhealthy => "ClusterUnhealthy",
                 RemovalDelay::Unsettled(..) => "GroupUnsettled",
@@ -200,10 +200,10 @@ impl fmt::Display for NodeDecision {
 impl fmt::Display for KeepReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Disabled => f.write_str("nodes.scaleDown is not enabled"),
+            Self::ScaleDownOff => f.write_str("nodes.scaleDown is not enabled"),
             Self::NoGroup { is_partial: false } => f.write_str("it is in no group that plimsoll can scale"),
             Self::NoGroup { .. } => f.write_str("its group is not known while a provider cannot be listed"),
-            Self::LeavingOtherwise => {
+            Self::RemovedByOthers => {
                 f.write_str("something else is removing it, or has tainted it for removal")
             }
             Self::Annotated(key) => write!(f, "it has the annotation {key}"),
@@ -273,7 +273,7 @@ impl fmt::Display for KeepReason {
 impl fmt::Display for RemovalDelay {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Timer(setting, until) => {
+            Self::UnneededTime(setting, until) => {
                 write!(f, "and is removed if it stays unneeded until {until:.0} ({setting})")
             }
             Self::CoolDown(setting, until) => {
@@ -318,8 +318,8 @@ impl fmt::Display for RemovalStatus {
             Self::GroupUnsettled(group, state) => write!(f, "{DRAINED} group {group} {state}"),
             Self::MayBeNeeded => write!(f, "{DRAINED} a pending pod may need it"),
             Self::Queued => write!(f, "{DRAINED} its provider is asked for one node at a time"),
-            Self::Asked => f.write_str("its provider is being asked to remove it"),
-            Self::Unconfirmed => {
+            Self::AskNow => f.write_str("its provider is being asked to remove it"),
+            Self::MayHaveBeenAsked => {
                 f.write_str("its provider may already have been asked to remove it, so plimsoll waits")
             }
             Self::Overdue(duration) => write!(

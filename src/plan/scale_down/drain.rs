@@ -17,7 +17,7 @@ use crate::{
     model::{Mark, Name, Node, Pod, ResourceName},
     plan::{
         PlanContext, Planner,
-        resize::{Disruptions, LazyDisruptions, SkipReason},
+        resize::{Approvals, LazyApprovals, SkipReason},
     },
     state::Removal,
 };
@@ -29,13 +29,13 @@ pub struct Drains {
     pub waits: BTreeMap<Name, DrainWait>,
 }
 
-pub(in crate::plan) fn drain(
+pub(in crate::plan) fn choose_evictions(
     context: &PlanContext,
-    disruptions: &mut LazyDisruptions,
+    approvals: &mut LazyApprovals,
     inherited_removals: &BTreeSet<Name>,
 ) -> Drains {
     let (PlanContext { cluster, settings, now, .. }, mut drains) = (context, Drains::default());
-    if cluster.node_stand_by(settings, *now).is_some() || !settings.nodes.scale_down.enabled {
+    if cluster.reason_not_to_change_nodes(settings, *now).is_some() || !settings.nodes.scale_down.enabled {
         return drains;
     }
     for (name, removal) in &cluster.state().removals.under_way {
@@ -45,7 +45,7 @@ pub(in crate::plan) fn drain(
         let node = node.filter(|_| removal.is_draining() && !inherited_removals.contains(name));
         let pods = node.map(|node| context.pods_to_move(node)).unwrap_or_default();
         if !pods.is_empty() {
-            let wait = drain_node(context, disruptions, &removal.target, &pods, &mut drains.evictions);
+            let wait = drain_node(context, approvals, &removal.target, &pods, &mut drains.evictions);
             drains.waits.extend(wait.map(|wait| (name.clone(), wait)));
         }
     }
@@ -55,7 +55,7 @@ pub(in crate::plan) fn drain(
 /// Adds the pods to evict now to `evictions`. Returns why a remaining pod waits, and prefers a lasting reason.
 fn drain_node(
     context: &PlanContext,
-    disruptions: &mut Disruptions,
+    approvals: &mut Approvals,
     removal: &Removal,
     pods: &[&Arc<Pod>],
     evictions: &mut Vec<Arc<Pod>>,
@@ -68,11 +68,9 @@ fn drain_node(
     for pod in pods {
         let refusal = refused
             .filter(|refused| refused.pod == pod.key)
-            .map(|refused| DrainBlocker::EvictionFailed(refused.message.clone()));
+            .map(|refused| DrainBlocker::EvictionRefused(refused.message.clone()));
         let lasting = || {
-            blocker::check(context, &mut disruptions.gate, pod)
-                .err()
-                .filter(|blocker| !blocker.is_temporary())
+            blocker::check(context, &mut approvals.gate, pod).err().filter(|blocker| !blocker.is_temporary())
         };
         if let Some(blocker) = refusal.or_else(lasting) {
             return Some(DrainWait::Blocked(pod.key.clone(), blocker));
@@ -80,7 +78,7 @@ fn drain_node(
     }
     let mut wait = None;
     for pod in pods {
-        match reserve_eviction(context, disruptions, pod)
+        match reserve_eviction(context, approvals, pod)
             .map_err(|blocker| DrainWait::Blocked(pod.key.clone(), blocker))
         {
             Ok(()) => evictions.push(Arc::clone(pod)),
@@ -93,7 +91,7 @@ fn drain_node(
 
 fn reserve_eviction(
     context: &PlanContext,
-    Disruptions { gate, reservations, .. }: &mut Disruptions,
+    Approvals { gate, reservations, .. }: &mut Approvals,
     pod: &Arc<Pod>,
 ) -> Result<(), DrainBlocker> {
     let request = blocker::request(context.cluster, pod);
@@ -101,7 +99,7 @@ fn reserve_eviction(
     if pod.controller.is_some() {
         let replacement = context.at_admission.largest_admitted_spec(pod);
         reservations.reserve(pod, &replacement).map_err(|cause| match cause {
-            NotReserved::NoNode(_) if gate.is_busy() => SkipReason::OthersFirst.into(),
+            NotReserved::NoNode(_) if gate.has_disruptions_in_flight() => SkipReason::OthersFirst.into(),
             NotReserved::NoNode(_) if reservations.is_room_being_freed(pod, &replacement) => {
                 SkipReason::RoomBeingFreed.into()
             }
@@ -138,7 +136,7 @@ impl<'a> PlanContext<'a> {
         let mut pods: Vec<_> = self
             .cluster
             .pods_on(&node.name)
-            .filter(|pod| pod.is_live() && self.must_be_evicted(pod))
+            .filter(|pod| pod.is_live() && self.must_leave_before_removal(pod))
             .collect();
         pods.sort_by_cached_key(|pod| {
             let demand = pod.demand();

@@ -22,9 +22,9 @@ use std::{
 
 use jiff::SignedDuration;
 
-pub(super) use self::drain::drain;
+pub(super) use self::drain::choose_evictions;
 use self::{
-    candidates::{Candidates, Membership},
+    candidates::{Membership, NodeChecks},
     removal::{Ending, LeavingNode},
     review::Unneeded,
 };
@@ -42,7 +42,7 @@ use crate::{
 pub(super) struct Plan {
     pub removals: Removals,
     pub verdicts: BTreeMap<Name, NodeVerdict>,
-    pub undone: Vec<(Arc<Node>, KeepReason)>,
+    pub ended_early: Vec<(Arc<Node>, KeepReason)>,
     pub effects: NodeEffects,
     /// How many of the removals are new.
     pub begun: u64,
@@ -62,7 +62,7 @@ pub(super) struct ScaleUpSummary {
     pub starting: BTreeSet<Name>,
     pub resized_groups: BTreeSet<Name>,
     /// The existing nodes that pending pods were placed on, instead of ordering nodes for those pods.
-    pub nodes_for_pending_pods: BTreeSet<Name>,
+    pub nodes_needed_by_pending_pods: BTreeSet<Name>,
 }
 
 impl ScaleUpSummary {
@@ -76,7 +76,7 @@ impl ScaleUpSummary {
             is_cluster_healthy: plan.health.is_healthy,
             starting: plan.starting.clone(),
             resized_groups: resized.cloned().collect(),
-            nodes_for_pending_pods: plan
+            nodes_needed_by_pending_pods: plan
                 .answers
                 .iter()
                 .filter_map(|(_, answer)| answer.existing_node())
@@ -89,7 +89,7 @@ impl ScaleUpSummary {
 struct ScaleDown<'a, 'c> {
     context: &'a PlanContext<'c>,
     planner: &'a Planner,
-    candidates: Candidates<'a, 'c>,
+    candidates: NodeChecks<'a, 'c>,
     plan: Plan,
 }
 
@@ -101,7 +101,7 @@ pub(super) fn plan(
     review: &NodeReview,
 ) -> Plan {
     let (cluster, candidates) =
-        (context.cluster, Candidates::new(context, groups, &planner.last_scale_up.starting));
+        (context.cluster, NodeChecks::new(context, groups, &planner.last_scale_up.starting));
     let mut removals = cluster.state().removals.clone();
     // A node stays unneeded, with its timer running, while its provider cannot be listed.
     let is_unlisted =
@@ -121,8 +121,8 @@ pub(super) fn plan(
             let decision = finding
                 .as_ref()
                 .map_err(Clone::clone)
-                .and_then(|unneeded| this.begin_removal(node, unneeded));
-            this.decide(node, decision.unwrap_or_else(NodeDecision::Stays));
+                .and_then(|unneeded| this.begin_or_delay_removal(node, unneeded));
+            this.record_verdict(node, decision.unwrap_or_else(NodeDecision::Stays));
         }
     }
     this.update_marks();
@@ -138,7 +138,7 @@ impl<'a> ScaleDown<'a, '_> {
             let Some(node) = context.cluster.node(&name) else { continue };
             let mut others = self.plan.removals.under_way.values();
             let is_queued = others
-                .any(|other| other.step == Step::DeleteNode && other.target.group == removal.target.group);
+                .any(|other| other.step == Step::RemoveMachine && other.target.group == removal.target.group);
             let (planner, candidates) = (self.planner, &self.candidates);
             let leaving = LeavingNode { context, planner, candidates, review, node, is_queued };
             match leaving.advance(&mut removal) {
@@ -148,7 +148,7 @@ impl<'a> ScaleDown<'a, '_> {
                         effects.last_pods.extend(removal::last_pods(context, node, removal.target.cause));
                     }
                     if let Some(Membership { group, instance }) =
-                        member.filter(|_| status == RemovalStatus::Asked)
+                        member.filter(|_| status == RemovalStatus::AskNow)
                     {
                         effects.resizes.push(GroupResize {
                             group: group.clone(),
@@ -160,7 +160,7 @@ impl<'a> ScaleDown<'a, '_> {
                     }
                     self.candidates.count_removal(node, &removal);
                     self.plan.removals.under_way.insert(name, removal);
-                    self.decide(node, NodeDecision::Goes(status));
+                    self.record_verdict(node, NodeDecision::Goes(status));
                 }
                 Err(ending) => self.end_removal(node, ending),
             }
@@ -175,18 +175,18 @@ impl<'a> ScaleDown<'a, '_> {
                 KeepReason::Failed(self.plan.removals.fail(&node.name, cause, self.context.now))
             }
         };
-        self.plan.undone.push((node.clone(), reason.clone()));
-        self.decide(node, NodeDecision::Stays(reason));
+        self.plan.ended_early.push((node.clone(), reason.clone()));
+        self.record_verdict(node, NodeDecision::Stays(reason));
     }
 
-    fn begin_removal(
+    fn begin_or_delay_removal(
         &mut self,
         node: &'a Arc<Node>,
         reviewed: &Unneeded,
     ) -> Result<NodeDecision, KeepReason> {
         let (PlanContext { cluster, now, .. }, candidate) = (self.context, self.candidates.check(node)?);
         let (group, pods) = (candidate.member.group, candidate.pods.len());
-        self.candidates.minimums.take(node, group);
+        self.candidates.minimums.count_as_removed(node, group);
         let earlier = cluster.state().removals.unneeded.get(&node.name).copied();
         let since =
             earlier.filter(|since| node.created.is_none_or(|created| created <= *since)).unwrap_or(*now);
@@ -211,34 +211,37 @@ impl<'a> ScaleDown<'a, '_> {
     /// Derives each node's taint from its operation, so the taint is removed when the operation has ended or been lost.
     fn update_marks(&mut self) {
         let PlanContext { cluster, settings, now, .. } = self.context;
-        let (is_standing_by, mut soft_changes) = (cluster.node_stand_by(settings, *now).is_some(), 0);
+        let (is_standing_by, mut soft_taint_changes) =
+            (cluster.reason_not_to_change_nodes(settings, *now).is_some(), 0);
         for NodeVerdict { node, decision, .. } in self.plan.verdicts.values() {
             let removal = self.plan.removals.under_way.get(&node.name);
             let wanted = match decision {
-                _ if removal.is_some_and(|removal| removal.undos().any(|undo| undo == Undo::RemoveTaint)) => {
+                _ if removal
+                    .is_some_and(|removal| removal.undos_so_far().any(|undo| undo == Undo::RemoveTaint)) =>
+                {
                     Some(Mark::Leaving)
                 }
-                NodeDecision::Waits(_) if !is_standing_by => Some(Mark::Candidate),
+                NodeDecision::Waits(_) if !is_standing_by => Some(Mark::Unneeded),
                 _ if self.candidates.is_terminating(node) => node.mark(),
                 _ => None,
             };
             let is_soft = ![wanted, node.mark()].contains(&Some(Mark::Leaving));
             let has_lost_its_taint = wanted == Some(Mark::Leaving) && node.tainted_for_removal_at().is_none();
             if (wanted != node.mark() || has_lost_its_taint)
-                && (!is_soft || soft_changes < MAX_SOFT_TAINT_CHANGES)
+                && (!is_soft || soft_taint_changes < MAX_SOFT_TAINT_CHANGES)
             {
-                soft_changes += usize::from(is_soft);
+                soft_taint_changes += usize::from(is_soft);
                 self.plan.effects.marks.push((node.clone(), wanted));
             }
         }
     }
 
-    fn decide(&mut self, node: &Arc<Node>, decision: NodeDecision) {
+    fn record_verdict(&mut self, node: &Arc<Node>, decision: NodeDecision) {
         let group = self.candidates.member(&node.name).map(|member| member.group.id.clone());
         self.plan.verdicts.insert(node.name.clone(), NodeVerdict { node: node.clone(), group, decision });
     }
 }
 
-/// How many nodes may gain or lose the soft `Mark::Candidate` taint in one step.
+/// How many nodes may gain or lose the soft `Mark::Unneeded` taint in one step.
 const MAX_SOFT_TAINT_CHANGES: usize = 10;
 const FAILURE_RETENTION: SignedDuration = SignedDuration::from_hours(24);

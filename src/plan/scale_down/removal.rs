@@ -7,7 +7,7 @@ use jiff::SignedDuration;
 use super::{
     NodeReview, ScaleUpSummary,
     blocker::DrainBlocker,
-    candidates::{Candidates, Membership, protecting_annotation},
+    candidates::{Membership, NodeChecks, protecting_annotation},
     decision::{DrainWait, RemovalStatus, UndoCause},
 };
 use crate::{
@@ -33,7 +33,7 @@ type Progress = operation::Progress<RemovalStatus, Ending>;
 pub struct LeavingNode<'a, 'c> {
     pub context: &'a PlanContext<'c>,
     pub planner: &'a Planner,
-    pub candidates: &'a Candidates<'a, 'c>,
+    pub candidates: &'a NodeChecks<'a, 'c>,
     pub review: &'a NodeReview,
     pub node: &'a Node,
     /// The provider is being asked to remove another node of the group. Nodes are removed one at a time, so that it is
@@ -49,7 +49,7 @@ impl LeavingNode<'_, '_> {
             return Ok(RemovalStatus::Accepted);
         }
         if removal.can_be_undone() {
-            self.check_may_continue(removal)?;
+            self.check_for_early_end(removal)?;
             let pods = self.context.pods_to_move(self.node).len();
             if pods < removal.target.pods || self.stopping_pod().is_some() {
                 removal.progressed = now;
@@ -57,12 +57,12 @@ impl LeavingNode<'_, '_> {
             removal.target.pods = pods;
         }
         let status = operation::advance(removal, now, |step, removal| match step {
-            Step::TaintNode => self.await_taint(&removal.target),
-            Step::DrainNode => self.await_drain(removal),
-            Step::StopLastPods => self.await_last_pods(removal),
-            Step::AwaitAnnotations => self.await_annotations(),
-            Step::AwaitGroup => self.await_group(&removal.target),
-            Step::DeleteNode | Step::AwaitDeletion => self.await_provider(step, &removal.target),
+            Step::TaintNode => self.check_taint(&removal.target),
+            Step::DrainNode => self.check_drain(removal),
+            Step::StopLastPods => self.check_last_pods(removal),
+            Step::AwaitAnnotations => self.check_annotations(),
+            Step::AwaitGroup => self.check_group(&removal.target),
+            Step::RemoveMachine | Step::AwaitDeletion => self.check_provider(step, &removal.target),
             Step::OrderNode | Step::AwaitNode | Step::EvictPod => {
                 Err(Ending::Undone(UndoCause::UnknownSteps))
             }
@@ -70,23 +70,23 @@ impl LeavingNode<'_, '_> {
         status?.ok_or(Ending::Undone(UndoCause::UnknownSteps))
     }
 
-    fn check_may_continue(&self, removal: &Operation<Removal>) -> Result<(), Ending> {
+    fn check_for_early_end(&self, removal: &Operation<Removal>) -> Result<(), Ending> {
         if self.planner.inherited_removals.contains(&self.node.name) {
             // The cache may not show the earlier leader's last evictions yet.
             return Err(Ending::Undone(UndoCause::NewLeader));
         }
-        self.check_still_wanted(&removal.target).map_err(Ending::Undone)?;
+        self.check_still_allowed(&removal.target).map_err(Ending::Undone)?;
         if let Some(reason) = self.review.needed_again.get(&self.node.name) {
             return Err(Ending::Undone(UndoCause::Needed(reason.clone())));
         }
         let failed =
             |pod: &Pod| Ending::Failed(format!("pod {} was put on it in spite of its taint", pod.key));
-        self.pod_scheduled_after_taint().map_or(Ok(()), |pod| Err(failed(pod)))
+        self.pod_created_after_taint().map_or(Ok(()), |pod| Err(failed(pod)))
     }
 
-    fn check_still_wanted(&self, removal: &Removal) -> Result<Membership<'_>, UndoCause> {
+    fn check_still_allowed(&self, removal: &Removal) -> Result<Membership<'_>, UndoCause> {
         let PlanContext { cluster, settings, now, .. } = self.context;
-        if let Some(cause) = cluster.node_stand_by(settings, *now) {
+        if let Some(cause) = cluster.reason_not_to_change_nodes(settings, *now) {
             return Err(UndoCause::StandingBy(cause));
         } else if !settings.nodes.scale_down.enabled {
             return Err(UndoCause::TurnedOff);
@@ -100,7 +100,7 @@ impl LeavingNode<'_, '_> {
         self.candidates.minimums.check(self.node, group).map(|()| member).map_err(UndoCause::Needed)
     }
 
-    fn await_taint(&self, removal: &Removal) -> Progress {
+    fn check_taint(&self, removal: &Removal) -> Progress {
         if self.context.is_taint_in_effect(self.node) {
             return Ok(None);
         } else if let Some(cause) =
@@ -108,12 +108,12 @@ impl LeavingNode<'_, '_> {
         {
             return Err(Ending::Undone(UndoCause::StateNotSaved(cause)));
         }
-        let deadline = STEP_TIMEOUT + self.context.settings.nodes.scale_down.delay_after_taint.0;
-        let failure = format!("it could not be tainted within {}", rough_duration(STEP_TIMEOUT));
-        fail_after(deadline, RemovalStatus::Draining { pods: removal.pods, wait: None }, failure)
+        let timeout = DEFAULT_WAIT_TIMEOUT + self.context.settings.nodes.scale_down.delay_after_taint.0;
+        let failure = format!("it could not be tainted within {}", rough_duration(DEFAULT_WAIT_TIMEOUT));
+        fail_after(timeout, RemovalStatus::Draining { pods: removal.pods, wait: None }, failure)
     }
 
-    fn await_drain(&self, removal: &Operation<Removal>) -> Progress {
+    fn check_drain(&self, removal: &Operation<Removal>) -> Progress {
         let pods = removal.target.pods;
         let stopping =
             self.stopping_pod().and_then(|pod| Some(DrainWait::Stopping(pod.key.clone(), pod.deleted?)));
@@ -132,17 +132,17 @@ impl LeavingNode<'_, '_> {
         let limit = self.context.settings.nodes.scale_down.max_eviction_time.0;
         let is_blocked = wait.as_ref().is_some_and(|wait| !wait.is_temporary());
         let blocked_since = self.planner.drains_blocked_since.get(&self.node.name).filter(|_| is_blocked);
-        let deadline = blocked_since
+        let timeout = blocked_since
             .map_or(SignedDuration::MAX, |since| {
                 since.duration_since(removal.progressed).max(SignedDuration::ZERO) + limit
             })
-            .min(limit.max(STEP_TIMEOUT));
+            .min(limit.max(DEFAULT_WAIT_TIMEOUT));
         let cause = wait.as_ref().map(|wait| format!(": {wait}")).unwrap_or_default();
-        let failure = format!("the drain made no progress for {}{cause}", rough_duration(deadline));
-        fail_after(deadline, RemovalStatus::Draining { pods, wait }, failure)
+        let failure = format!("the drain made no progress for {}{cause}", rough_duration(timeout));
+        fail_after(timeout, RemovalStatus::Draining { pods, wait }, failure)
     }
 
-    fn await_last_pods(&self, removal: &Operation<Removal>) -> Progress {
+    fn check_last_pods(&self, removal: &Operation<Removal>) -> Progress {
         let Planner { last_pods_evicted, save_failure, .. } = self.planner;
         let status = RemovalStatus::LastPodsStopping;
         if !last_pods_evicted.contains(&self.node.name)
@@ -152,30 +152,37 @@ impl LeavingNode<'_, '_> {
             let not_saved =
                 UndoCause::StateNotSaved(save_failure.clone().unwrap_or_else(|| "it took too long".into()));
             let when_overdue = Overdue::End(Ending::Undone(not_saved));
-            return Ok(Some(Wait { status, deadline: LAST_PODS_TIMEOUT, when_overdue }));
+            return Ok(Some(Wait { status, timeout: LAST_PODS_TIMEOUT, when_overdue }));
         }
-        let are_stopping =
-            self.context.cluster.pods_on(&self.node.name).any(|pod| pod.is_about_to_go(self.context.now));
-        Ok(are_stopping.then_some(Wait { status, deadline: LAST_PODS_TIMEOUT, when_overdue: Overdue::GoOn }))
+        let are_stopping = self
+            .context
+            .cluster
+            .pods_on(&self.node.name)
+            .any(|pod| pod.is_stopping_in_time(self.context.now));
+        Ok(are_stopping.then_some(Wait { status, timeout: LAST_PODS_TIMEOUT, when_overdue: Overdue::Skip }))
     }
 
-    fn await_annotations(&self) -> Progress {
+    fn check_annotations(&self) -> Progress {
         let annotation = self.node.annotations.iter().find(|(key, _)| key.starts_with(DELAY_DELETION));
         Ok(annotation.map(|(key, _)| Wait {
             status: RemovalStatus::DeletionDelayed(key.clone()),
-            deadline: self.context.settings.nodes.scale_down.max_deletion_delay.0,
-            when_overdue: Overdue::GoOn,
+            timeout: self.context.settings.nodes.scale_down.max_deletion_delay.0,
+            when_overdue: Overdue::Skip,
         }))
     }
 
-    fn await_group(&self, removal: &Removal) -> Progress {
+    fn check_group(&self, removal: &Removal) -> Progress {
         let (last_scale_up, member) = (&self.planner.last_scale_up, self.candidates.member(&self.node.name));
         if let Some(state) = member.and_then(|member| unsettled_reason(last_scale_up, member)) {
             let failure = format!("group {} {state}", removal.group);
-            fail_after(STEP_TIMEOUT, RemovalStatus::GroupUnsettled(removal.group.clone(), state), failure)
-        } else if last_scale_up.nodes_for_pending_pods.contains(&self.node.name) {
+            fail_after(
+                DEFAULT_WAIT_TIMEOUT,
+                RemovalStatus::GroupUnsettled(removal.group.clone(), state),
+                failure,
+            )
+        } else if last_scale_up.nodes_needed_by_pending_pods.contains(&self.node.name) {
             // Scale-up has seen a pending pod that the review has not.
-            fail_after(STEP_TIMEOUT, RemovalStatus::MayBeNeeded, "a pending pod may need it".into())
+            fail_after(DEFAULT_WAIT_TIMEOUT, RemovalStatus::MayBeNeeded, "a pending pod may need it".into())
         } else if self.is_queued {
             let failure = "its provider stayed busy with other nodes for 1h".into();
             fail_after(SignedDuration::from_hours(1), RemovalStatus::Queued, failure)
@@ -185,20 +192,20 @@ impl LeavingNode<'_, '_> {
     }
 
     /// These steps are never done. The operation ends when the node no longer exists.
-    fn await_provider(&self, step: Step, removal: &Removal) -> Progress {
+    fn check_provider(&self, step: Step, removal: &Removal) -> Progress {
         let may_ask = || {
-            self.check_still_wanted(removal)
+            self.check_still_allowed(removal)
                 .is_ok_and(|member| unsettled_reason(&self.planner.last_scale_up, member).is_none())
                 && self.context.is_taint_in_effect(self.node)
                 && self.context.pods_to_move(self.node).is_empty()
         };
         let status = match step {
-            Step::DeleteNode if may_ask() => RemovalStatus::Asked,
-            Step::DeleteNode => RemovalStatus::Unconfirmed,
+            Step::RemoveMachine if may_ask() => RemovalStatus::AskNow,
+            Step::RemoveMachine => RemovalStatus::MayHaveBeenAsked,
             _ => RemovalStatus::Accepted,
         };
         let member = self.candidates.member(&self.node.name);
-        let deadline = if member.is_some() { PROVIDER_TIMEOUT } else { STEP_TIMEOUT };
+        let timeout = if member.is_some() { PROVIDER_TIMEOUT } else { DEFAULT_WAIT_TIMEOUT };
         let groups = &self.candidates.groups;
         // The node stays cordoned for as long as its machine may be going.
         let may_be_going = match groups.get(&removal.group) {
@@ -206,41 +213,41 @@ impl LeavingNode<'_, '_> {
             None => groups.is_partial || groups.broken.iter().any(|group| group.id == removal.group),
         };
         let when_overdue = match member {
-            None if may_be_going => Overdue::Report(status.clone()),
-            Some(Membership { group, .. }) if has_surplus(group) => {
-                Overdue::Report(RemovalStatus::Overdue(deadline))
+            None if may_be_going => Overdue::KeepWaiting(status.clone()),
+            Some(Membership { group, .. }) if has_more_machines_than_target(group) => {
+                Overdue::KeepWaiting(RemovalStatus::Overdue(timeout))
             }
-            _ if step == Step::DeleteNode => Overdue::End(Ending::Failed(format!(
+            _ if step == Step::RemoveMachine => Overdue::End(Ending::Failed(format!(
                 "no request to remove it was confirmed within {}",
-                rough_duration(deadline)
+                rough_duration(timeout)
             ))),
             _ => Overdue::End(Ending::Failed(format!(
                 "its provider had not removed it after {}",
-                rough_duration(deadline)
+                rough_duration(timeout)
             ))),
         };
-        Ok(Some(Wait { status, deadline, when_overdue }))
+        Ok(Some(Wait { status, timeout, when_overdue }))
     }
 
     fn stopping_pod(&self) -> Option<&Arc<Pod>> {
         self.context
             .cluster
             .pods_on(&self.node.name)
-            .find(|pod| pod.is_terminating() && self.context.must_be_evicted(pod))
+            .find(|pod| pod.is_terminating() && self.context.must_leave_before_removal(pod))
     }
 
     /// Finds a pod that was scheduled onto the node in spite of its taint. That pod's replacement would come back too,
     /// so the drain would never end.
-    fn pod_scheduled_after_taint(&self) -> Option<&Arc<Pod>> {
+    fn pod_created_after_taint(&self) -> Option<&Arc<Pod>> {
         let slack = self.context.settings.nodes.scale_down.delay_after_taint.0.max(SCHEDULER_LAG);
         let in_effect_at = self.node.tainted_for_removal_at()?.checked_add(slack).ok()?;
         let mut pods = self.context.cluster.pods_on(&self.node.name);
-        pods.find(|pod| pod.created > Some(in_effect_at) && self.context.must_be_evicted(pod))
+        pods.find(|pod| pod.created > Some(in_effect_at) && self.context.must_leave_before_removal(pod))
     }
 }
 
-fn fail_after(deadline: SignedDuration, status: RemovalStatus, failure: String) -> Progress {
-    Ok(Some(Wait { status, deadline, when_overdue: Overdue::End(Ending::Failed(failure)) }))
+fn fail_after(timeout: SignedDuration, status: RemovalStatus, failure: String) -> Progress {
+    Ok(Some(Wait { status, timeout, when_overdue: Overdue::End(Ending::Failed(failure)) }))
 }
 
 /// Says why the group cannot remove exactly this member now, as the rest of a sentence that begins "the group".
@@ -254,14 +261,14 @@ pub fn unsettled_reason(
         .find_map(|other| other.goes_first.as_ref());
     let causes = [
         group.unsettled.clone(),
-        has_surplus(group).then(|| "has more machines than its target".into()),
+        has_more_machines_than_target(group).then(|| "has more machines than its target".into()),
         last_scale_up.resized_groups.contains(&group.id).then(|| "is being resized".into()),
         removed_first.map(|state| format!("could lose the wrong machine, as {state}")),
     ];
     causes.into_iter().flatten().next()
 }
 
-fn has_surplus(group: &NodeGroup) -> bool {
+fn has_more_machines_than_target(group: &NodeGroup) -> bool {
     group.present().count() > group.target as usize
 }
 
@@ -284,4 +291,4 @@ const SCHEDULER_LAG: SignedDuration = SignedDuration::from_secs(5);
 const LAST_PODS_TIMEOUT: SignedDuration = SignedDuration::from_mins(1);
 const PROVIDER_TIMEOUT: SignedDuration = SignedDuration::from_mins(5);
 /// How long to wait for something that should end by itself, such as the start of a sibling pod.
-const STEP_TIMEOUT: SignedDuration = SignedDuration::from_mins(15);
+const DEFAULT_WAIT_TIMEOUT: SignedDuration = SignedDuration::from_mins(15);

@@ -33,15 +33,16 @@ pub struct Rescheduling<'a> {
 
 impl<'a> Rescheduling<'a> {
     /// Pods are placed on the `open` nodes in the given order, and never on the `leaving` nodes.
-    pub fn new(context: &'a PlanContext<'a>, open: &[&Arc<Node>], leaving: &[&Arc<Node>]) -> Self {
+    pub fn new(context: &'a PlanContext<'a>, destinations: &[&Arc<Node>], leaving: &[&Arc<Node>]) -> Self {
         let PlanContext { cluster, settings, at_admission, now, .. } = context;
-        let nodes = open.iter().chain(leaving).map(|node| Arc::clone(node));
+        let nodes = destinations.iter().chain(leaving).map(|node| Arc::clone(node));
         let mut projection = Projection::new(cluster, settings, at_admission, nodes, *now);
-        (0..projection.hosts().len()).for_each(|host| projection.set_closed(host, host >= open.len()));
+        (0..projection.hosts().len())
+            .for_each(|host| projection.set_closed(host, host >= destinations.len()));
         let mut needed_nodes = BTreeMap::new();
         for pod in cluster.pods().filter(|pod| !settings.nodes.is_expendable(pod)) {
             // A drain waits for room that is being freed, so the review can count on that room.
-            if pod.is_about_to_go(*now) {
+            if pod.is_stopping_in_time(*now) {
                 projection.remove(pod);
             } else if let Some(node) =
                 pod.nominated_node.clone().filter(|_| pod.node.is_none() && pod.is_live())
@@ -152,7 +153,7 @@ impl<'a> Rescheduling<'a> {
     }
 
     /// Returns a reason to undo a node's removal, if a pod that fits no other node would fit this node.
-    pub fn reclaim(&mut self, node: &Node) -> Option<KeepReason> {
+    pub fn place_unplaced_pod_on(&mut self, node: &Node) -> Option<KeepReason> {
         let host = self.projection.find(&node.name).filter(|_| node.ready)?;
         let at = self
             .unplaced
@@ -168,7 +169,7 @@ impl<'a> Rescheduling<'a> {
     }
 
     /// Closes a node and moves all its pods. Changes nothing if any of the pods fits no other node.
-    pub fn vacate(&mut self, node: &Node, pods: &[&Arc<Pod>]) -> Result<(), KeepReason> {
+    pub fn simulate_drain(&mut self, node: &Node, pods: &[&Arc<Pod>]) -> Result<(), KeepReason> {
         let PlanContext { cluster, at_admission, .. } = self.context;
         let Some(source) = self.projection.find(&node.name) else { return Ok(()) };
         let pods: Vec<_> = pods

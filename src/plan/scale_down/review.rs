@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use super::{
     blocker::{self, DrainBlocker},
-    candidates::{Candidate, Candidates},
+    candidates::{Candidate, NodeChecks},
     decision::{KeepReason, RemovalDelay},
     rescheduling::Rescheduling,
 };
@@ -50,7 +50,7 @@ impl Reviewer {
         let (cluster, facts, removals) = (&self.cluster, &Facts::default(), &self.cluster.state().removals);
         let context =
             &PlanContext::new(Inputs { cluster, settings, facts, now: self.now }, RateLimits::UNLIMITED);
-        let mut candidates = Candidates::new(context, &self.groups, &self.starting);
+        let mut candidates = NodeChecks::new(context, &self.groups, &self.starting);
         let removal_of =
             |node: &Node| removals.under_way.get(&node.name).filter(|removal| removal.target.uid == node.uid);
         let (mut leaving, others): (Vec<_>, Vec<_>) =
@@ -61,17 +61,19 @@ impl Reviewer {
             }
         }
 
-        let (mut review, mut open, mut underutilized) = (NodeReview::default(), Vec::new(), Vec::new());
+        let (mut review, mut destinations, mut underutilized) =
+            (NodeReview::default(), Vec::new(), Vec::new());
         for node in others {
             match candidates.check(node) {
                 Ok(candidate) => underutilized.push(candidate),
                 Err(reason) => {
-                    if candidates.is_removed_by_others(node) { &mut leaving } else { &mut open }.push(node);
+                    if candidates.is_removed_by_others(node) { &mut leaving } else { &mut destinations }
+                        .push(node);
                     review.findings.push((node.clone(), Err(reason)));
                 }
             }
         }
-        if underutilized.is_empty() && !removals.is_busy() {
+        if underutilized.is_empty() && !removals.has_steps_left() {
             return review;
         }
         // Empty nodes go first, then unready nodes, then the longest unneeded, and then the least utilized.
@@ -80,13 +82,13 @@ impl Reviewer {
             (!candidate.pods.is_empty(), candidate.node.ready, since, candidate.utilization.ratio.to_bits())
         });
         // Pods move to the nodes that stay anyway, and then to the candidates that would be removed last.
-        open.extend(underutilized.iter().rev().map(|candidate| candidate.node));
-        let mut rescheduling = Rescheduling::new(context, &open, &leaving);
+        destinations.extend(underutilized.iter().rev().map(|candidate| candidate.node));
+        let mut rescheduling = Rescheduling::new(context, &destinations, &leaving);
         for node in leaving.into_iter().filter(|node| removal_of(node).is_some_and(|it| it.can_be_undone())) {
-            match rescheduling.reclaim(node) {
+            match rescheduling.place_unplaced_pod_on(node) {
                 Some(reason) => _ = review.needed_again.insert(node.name.clone(), reason),
                 // If the node's pods no longer fit elsewhere, the drain finds that out and reports it.
-                None => _ = rescheduling.vacate(node, &context.pods_to_move(node)),
+                None => _ = rescheduling.simulate_drain(node, &context.pods_to_move(node)),
             }
         }
         let (mut gate, mut reservations, mut unneeded) = (context.gate(), context.reservations(), 0);
@@ -112,7 +114,7 @@ impl Reviewer {
 fn review_candidate(
     context: &PlanContext,
     Candidate { node, member, pods, .. }: &Candidate,
-    candidates: &mut Candidates,
+    candidates: &mut NodeChecks,
     gate: &mut Gate,
     reservations: &mut Reservations,
     rescheduling: &mut Rescheduling,
@@ -136,8 +138,8 @@ fn review_candidate(
     if let Some(pod) = pods.iter().find(is_contested) {
         return Err(KeepReason::Pod(pod.key.clone(), DrainBlocker::NoPlace.into()));
     }
-    rescheduling.vacate(node, pods)?;
-    candidates.minimums.take(node, member.group);
+    rescheduling.simulate_drain(node, pods)?;
+    candidates.minimums.count_as_removed(node, member.group);
     Ok(Unneeded { pods: pods.iter().map(|pod| pod.uid.clone()).collect(), delay })
 }
 

@@ -33,7 +33,7 @@ pub fn delay(
     ];
     let cool_down =
         cool_downs.into_iter().filter_map(|(setting, last, time)| Some((end(last?, time.0)?, setting))).max();
-    let active = || removals.under_way.values().filter(|removal| !removal.is_accepted());
+    let active = || removals.under_way.values().filter(|removal| !removal.awaits_deletion());
     let limits = [
         ("maxParallel", rules.max_parallel, active().count()),
         (
@@ -44,7 +44,7 @@ pub fn delay(
     ];
     let limit = limits.into_iter().find(|(_, max, count)| *count >= max.get() as usize);
     let delays = [
-        end(since, time).map(|until| RemovalDelay::Timer(setting, until)),
+        end(since, time).map(|until| RemovalDelay::UnneededTime(setting, until)),
         (!last_scale_up.is_cluster_healthy).then_some(RemovalDelay::ClusterUnhealthy),
         cool_down.map(|(until, setting)| RemovalDelay::CoolDown(setting, until)),
         removal::unsettled_reason(last_scale_up, *member)
@@ -58,7 +58,7 @@ pub fn delay(
         pods.iter()
             .find(|pod| !reviewed.pods.contains(&pod.uid))
             .map(|pod| RemovalDelay::NewPod(pod.key.clone())),
-        cluster.node_stand_by(settings, *now).map(RemovalDelay::StandingBy),
+        cluster.reason_not_to_change_nodes(settings, *now).map(RemovalDelay::StandingBy),
         save_failure.clone().map(RemovalDelay::StateNotSaved),
         limit.map(|(setting, max, _)| RemovalDelay::Parallelism(setting, max.get() as usize)),
     ];

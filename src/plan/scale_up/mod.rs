@@ -132,7 +132,7 @@ fn plan_and_survey(
     surveyed: Option<&Key>,
     now: Timestamp,
 ) -> Plan {
-    let stand_by = cluster.node_stand_by(settings, now);
+    let stand_by = cluster.reason_not_to_change_nodes(settings, now);
     let inputs = Inputs { cluster, settings, sizer: &Sizer::new(cluster, settings), now };
     let (sizer, settings) = (inputs.sizer, &settings.nodes);
     let daemons = daemon_pods(cluster, sizer);
@@ -247,7 +247,7 @@ fn place<'a>(
     let waiting: BTreeSet<_> =
         classes.iter().flat_map(|class| &class.pods).filter_map(|pod| pod.controller.as_deref()).collect();
     let is_predecessor = |pod: &Pod| {
-        pod.is_about_to_go(now) && pod.controller.as_deref().is_some_and(|owner| waiting.contains(owner))
+        pod.is_stopping_in_time(now) && pod.controller.as_deref().is_some_and(|owner| waiting.contains(owner))
     };
     let siblings = waiting.iter().flat_map(|controller| cluster.pods_of(controller));
     siblings.filter(|pod| is_predecessor(pod)).for_each(|pod| projection.remove(pod));

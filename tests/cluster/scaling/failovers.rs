@@ -82,7 +82,7 @@ fn a_removal_is_undone_or_finished_by_a_new_leader_at_every_step() {
     // From here on the provider may have been told, so the node stays cordoned.
     unreadable_option(Value::Null);
     wait_until("the call to the provider", true, || proxy.count("/scale") > 0);
-    reach("DeleteNode");
+    reach("RemoveMachine");
     drop(daemon);
     hold_back(&proxy, &[]);
     let daemon = start(&bed, &proxy);

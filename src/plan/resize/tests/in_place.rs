@@ -184,7 +184,7 @@ fn a_resize_that_the_cache_does_not_show_yet_is_not_taken_for_the_written_size()
     let world = web(1, starved().mode("InPlace"));
     let planner = &mut proven_planner(&world);
     assert_eq!(next(&world, planner), ["resize"]);
-    let cluster = planner.view(&world.cluster, world.now);
+    let cluster = planner.cluster_with_own_writes(&world.cluster, world.now);
     let resized = cluster.pod(&Key::new("shop", "web-0")).unwrap();
     assert_ne!(resized.spec, world.pod("web-0").spec);
     assert_eq!(Sizer::new(&cluster, &world.settings).written(resized), *world.pod("web-0").spec);

@@ -121,7 +121,7 @@ fn between_passes_only_rescues_are_planned() {
     let crashing_vpas = world.cluster.crashing_vpas().since(0).cloned().collect();
     let verdicts =
         planner_of(&world)
-            .update(&world, &Facts::default(), PodScope::Rescues(&crashing_vpas), |_| Outcome::Done);
+            .update(&world, &Facts::default(), PodScope::CrashingPods(&crashing_vpas), |_| Outcome::Done);
     assert_eq!((labels(&verdicts), &*verdicts[0].pod.key.name), (vec!["evict"], "web-0"));
 }
 

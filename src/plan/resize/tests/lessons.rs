@@ -72,7 +72,7 @@ impl Refused {
     fn admission(&mut self) -> &'static str {
         let Self { world, planner } = self;
         for _ in 0..2 {
-            planner.learn(world.inputs(&Facts::default()));
+            planner.reconcile_earlier_effects(world.inputs(&Facts::default()));
             *planner = planner_of(world.store(&planner.state));
         }
         Sizer::new(&world.cluster, &world.settings)
@@ -214,7 +214,7 @@ fn with_refusals(code: u16) -> Vec<&'static str> {
         seen.extend(
             labelled.filter(|(verdict, _)| &*verdict.pod.key.name == "web-0").map(|(_, label)| label),
         );
-        if planner.view(&world.cluster, world.now).pods().any(|pod| pod.resize.is_some()) {
+        if planner.cluster_with_own_writes(&world.cluster, world.now).pods().any(|pod| pod.resize.is_some()) {
             world.add(replica("web-1", "587m"));
         }
         world.advance("1m");
@@ -238,9 +238,9 @@ fn a_refused_resize_becomes_an_eviction_only_when_it_has_lasted_and_only_for_tha
 fn an_empty_record_is_removed() {
     let mut world = web(2, starved());
     let mut planner = proven_planner(&world);
-    planner.learn(world.inputs(&Facts::default()));
+    planner.reconcile_earlier_effects(world.inputs(&Facts::default()));
     assert_eq!(planner.state.updates.vpas.len(), 1);
     world.advance("1h");
-    planner.learn(world.inputs(&Facts::default()));
+    planner.reconcile_earlier_effects(world.inputs(&Facts::default()));
     assert_eq!(planner.state.updates.vpas.len(), 0);
 }

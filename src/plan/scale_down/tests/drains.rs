@@ -124,7 +124,7 @@ fn a_drain_is_undone_as_soon_as_it_is_no_longer_wanted() {
         let World { cluster, settings, now } = &rig.world;
         let groups = NodeGroups { usable: vec![rig.group.clone()], ..NodeGroups::default() };
         assert_eq!(scale_up::plan(cluster, settings, &groups, *now).scale_ups, []);
-        let message = rig.pass().undone[0].1.to_string();
+        let message = rig.pass().ended_early[0].1.to_string();
         assert!(message.contains(expected) && !rig.is_tainted("a"), "{message}");
         assert_eq!(rig.evictions(), [""; 0]);
     }

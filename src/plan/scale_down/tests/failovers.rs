@@ -134,7 +134,7 @@ fn a_failed_save_only_delays_the_eviction_of_the_last_pods() {
 
 #[test]
 fn a_node_whose_machine_may_be_going_stays_cordoned_while_its_provider_is_down() {
-    for step in [Step::DeleteNode, Step::AwaitDeletion] {
+    for step in [Step::RemoveMachine, Step::AwaitDeletion] {
         let mut rig = removal_at(step);
         rig.can_list = false;
         rig.world.advance("1h");

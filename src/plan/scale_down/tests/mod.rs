@@ -30,7 +30,7 @@ struct Rig {
 
 struct Pass {
     verdicts: BTreeMap<Name, NodeVerdict>,
-    undone: Vec<(Arc<Node>, KeepReason)>,
+    ended_early: Vec<(Arc<Node>, KeepReason)>,
     marks: Vec<(Arc<Node>, Option<Mark>)>,
     last_pods: Vec<Arc<Pod>>,
     deletions: Vec<GroupResize>,
@@ -119,8 +119,14 @@ impl Rig {
         let (listing, now) = (self.listing(), self.world.now);
         let plan = self.planner.step(self.world.inputs(&self.facts), Task::RemoveNodes(&listing, review));
         self.save();
-        let NodeEffects { marks, last_pods, resizes } = self.planner.release(plan.node_effects);
-        let pass = Pass { verdicts: plan.nodes, undone: plan.undone, marks, last_pods, deletions: resizes };
+        let NodeEffects { marks, last_pods, resizes } = self.planner.effects_safe_to_run(plan.node_effects);
+        let pass = Pass {
+            verdicts: plan.nodes,
+            ended_early: plan.ended_early,
+            marks,
+            last_pods,
+            deletions: resizes,
+        };
         for (node, mark) in &pass.marks {
             let mut node = node.unmarked();
             node.annotations = Default::default();
@@ -150,7 +156,7 @@ impl Rig {
 
     fn evictions(&mut self) -> Vec<String> {
         let (mut evicted, no_vpas) = (Vec::new(), BTreeSet::new());
-        self.planner.update(&self.world, &self.facts, PodScope::Rescues(&no_vpas), |effect| {
+        self.planner.update(&self.world, &self.facts, PodScope::CrashingPods(&no_vpas), |effect| {
             let PodEffect::Drain(pod) = effect else { panic!("only drains are in scope") };
             evicted.push(pod.key.name.to_string());
             Outcome::Done

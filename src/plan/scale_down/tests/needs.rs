@@ -203,7 +203,7 @@ fn a_removal_waits_for_unbroken_unneeded_time_then_cool_downs_windows_and_dry_ru
     rig.world.advance("9m");
     assert_eq!(
         rig.pass().marks.into_iter().map(|(_, mark)| mark).collect::<Vec<_>>(),
-        [Some(Mark::Candidate)]
+        [Some(Mark::Unneeded)]
     );
 
     rig.group.target = 3;

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Drains and updates all reserve through this, so that no budget and no room is spent twice.
-pub struct Disruptions<'a> {
+pub struct Approvals<'a> {
     context: &'a PlanContext<'a>,
     replacement_fits: &'a BTreeMap<Key, ReplacementFit>,
     pub gate: Gate<'a>,
@@ -30,7 +30,7 @@ pub struct Disruptions<'a> {
     needing_nodes: BTreeMap<Key, SkipReason>,
 }
 
-impl<'a> Disruptions<'a> {
+impl<'a> Approvals<'a> {
     pub fn new(context: &'a PlanContext<'a>, replacement_fits: &'a BTreeMap<Key, ReplacementFit>) -> Self {
         let (gate, reservations) = (context.gate(), context.reservations());
         Self {
@@ -44,7 +44,7 @@ impl<'a> Disruptions<'a> {
     }
 
     /// Reserves the budget and the room that an action needs, or reserves nothing and says why.
-    pub fn take(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), SkipReason> {
+    pub fn approve(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), SkipReason> {
         let request = action.request(vpa, pod);
         self.gate.check(request)?;
         match action.patch() {
