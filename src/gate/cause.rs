@@ -36,7 +36,7 @@ pub(super) struct CauseRules {
     pub pause_forbids_resizes: bool,
     /// Whether `safe-to-evict: "true"` allows evicting a Job's pod, as it does under cluster-autoscaler.
     pub honours_safe_to_evict: bool,
-    /// Whether the eviction is pointless unless the webhook sizes the replacement.
+    /// Whether the purpose of the eviction is a new size.
     pub is_for_a_new_size: bool,
 }
 

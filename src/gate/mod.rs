@@ -1,4 +1,5 @@
-//! Answers "may this pod be resized or evicted now?" for every part of plimsoll.
+//! Answers "may this pod be resized or evicted now?". Only the eviction of a drained node's DaemonSet pods
+//! and expendable pods does not ask.
 //!
 //! Updates, rescues and drains all pass the same checks in the same order. Their intended differences are listed as
 //! data in `cause`. `controls` has the checks that look at one pod alone. The [`Gate`] adds the limits that pods

@@ -47,7 +47,7 @@ use crate::{
 
 #[derive(Default)]
 pub struct Planner {
-    /// The authoritative state. The ConfigMap holds a copy, which the planner loads only when it starts.
+    /// The authoritative state. The ConfigMap holds a copy, which the planner loads once per term as leader.
     state: State,
     /// The nodes whose removals were begun by an earlier leader.
     inherited_removals: BTreeSet<Name>,
@@ -97,7 +97,7 @@ pub enum PodScope<'a> {
     CrashingPods(&'a BTreeSet<Key>),
 }
 
-/// The result of one step. Each task fills only its own fields.
+/// The result of one pass. Each task fills only its own fields.
 #[derive(Default)]
 pub struct Plan {
     /// If this is not empty, the plan has no effects. Run the checks, add their results to the facts, and step again.
@@ -106,7 +106,7 @@ pub struct Plan {
     pub scale_up: Option<scale_up::Plan>,
     pub pods: Vec<PodVerdict>,
     pub nodes: BTreeMap<Name, NodeVerdict>,
-    /// The nodes whose removal was undone or failed in this step, each with the reason.
+    /// The nodes whose removal was undone or failed in this pass, each with the reason.
     pub ended_early: Vec<(Arc<Node>, KeepReason)>,
     pub pod_effects: PodEffects,
     pub node_effects: UnsavedEffects,
@@ -122,12 +122,12 @@ pub struct WorkCounters {
 }
 
 impl Planner {
-    /// A planner that decides as the leader that wrote the ConfigMap would.
+    /// Starts from the stored state and carries on with its removals, as reports need.
     pub fn new(cluster: &Cluster) -> Self {
         Self { state: cluster.state().clone(), ..Self::default() }
     }
 
-    /// The planner of a new leader, which undoes the stored removals that can still be undone.
+    /// Starts a new leader. `Task::RemoveNodes` then undoes each stored removal that can still be undone.
     pub fn take_over(cluster: &Cluster) -> Self {
         Self {
             inherited_removals: cluster.state().removals.under_way.keys().cloned().collect(),
@@ -164,8 +164,8 @@ impl Planner {
 
     /// The cluster as it will be once the cache shows the planner's state and its writes to pods.
     pub fn cluster_with_own_writes(&self, cluster: &Cluster, now: Timestamp) -> Cluster {
-        // The webhook sizes a replacement by the state in the ConfigMap. So a sizing pause lasts until its end has been
-        // saved, and a node template that was not saved does not count.
+        // The webhook sees only the saved state. So keep a `PodsRefused` pause that is still in the ConfigMap, and drop
+        // the node templates that did not fit there.
         let (stored, mut state) = (cluster.stored(), self.state.clone());
         for (vpa, record) in &mut state.updates.vpas {
             let pause = stored.state.updates.pause(vpa, PauseReason::PodsRefused);
@@ -195,7 +195,7 @@ impl Planner {
         self.state.polled_groups = groups.map(Arc::new);
     }
 
-    /// Takes the state that the ConfigMap now holds, or the reason why it could not be written.
+    /// Records which removal steps are saved. After a failed write, no step counts as saved.
     pub fn record_save(&mut self, outcome: Result<&State, Name>) {
         let removals = outcome.iter().flat_map(|state| &state.removals.under_way);
         self.saved_removal_steps = removals.map(|(node, removal)| (node.clone(), removal.step)).collect();

@@ -12,7 +12,7 @@ pub struct Wait<Status, Ending> {
     pub when_overdue: Overdue<Status, Ending>,
 }
 
-/// What happens when a step misses its deadline.
+/// What happens when a step times out.
 pub enum Overdue<Status, Ending> {
     /// Skip to the next step.
     Skip,
@@ -27,8 +27,7 @@ pub type Progress<Status, Ending> = Result<Option<Wait<Status, Ending>>, Ending>
 /// Moves an operation to its first step that is not done, and returns what that step waits for. `Ok(None)` means
 /// that every step is done.
 ///
-/// Earlier steps are checked again for as long as the operation can be undone. So the current state of the cluster
-/// decides, and no step depends on having seen an event.
+/// While the operation can be undone, the earlier steps for which `Step::is_rechecked` holds are checked again.
 pub fn advance<Target, Status, Ending>(
     operation: &mut Operation<Target>,
     now: Timestamp,

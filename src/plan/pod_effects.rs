@@ -36,7 +36,7 @@ pub struct Update {
     pub action: Box<Action>,
 }
 
-/// The effects of one step. Take each with [`Planner::next_pod_effect`], and then record its outcome.
+/// The effects of one pass. Take each with [`Planner::next_pod_effect`], and then record its outcome.
 #[derive(Default)]
 pub struct PodEffects {
     queue: VecDeque<PodEffect>,
@@ -91,7 +91,7 @@ impl PodEffects {
 }
 
 impl Planner {
-    /// Returns the next effect to carry out. Stale effects are skipped, and a later step plans them again.
+    /// Returns the next effect to carry out. Stale effects are skipped, and a later pass plans them again.
     pub fn next_pod_effect(
         &mut self,
         effects: &mut PodEffects,
@@ -274,7 +274,7 @@ impl PodWrites {
     }
 }
 
-/// An older plan disrupts no pod.
+/// Evictions and restarts are dropped once their plan is this old.
 const MAX_PLAN_AGE: std::time::Duration = std::time::Duration::from_secs(10);
 /// A write that the cache does not show after this long did not take effect.
 const MAX_CACHE_LAG: SignedDuration = SignedDuration::from_mins(1);

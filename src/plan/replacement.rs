@@ -18,7 +18,7 @@ use crate::{
 };
 
 enum Ending {
-    /// If the pod still needs a node, a new operation begins in the same step.
+    /// If the pod still needs a node, a new operation begins in the same pass.
     Overdue,
     /// Other pods have filled the node that was ordered from this group.
     RoomTaken(Name),
@@ -31,7 +31,8 @@ fn check(
 ) -> Progress<(), Ending> {
     let hours = match (step, replacement_fit) {
         (_, Some(ReplacementFit::RoomTaken(group))) => return Err(Ending::RoomTaken(group.clone())),
-        // Until scale-up has run, a new leader stays at the stored step.
+        // With no result from scale-up yet, the earlier steps count as done, and the operation waits at its stored
+        // step.
         (_, None) if step != operation.step => return Ok(None),
         (Step::OrderNode | Step::AwaitNode, Some(ReplacementFit::Fits)) => return Ok(None),
         (Step::OrderNode, Some(ReplacementFit::Coming(_))) => return Ok(None),
@@ -40,6 +41,7 @@ fn check(
         _ => 24,
     };
     let timeout = SignedDuration::from_hours(hours);
+    // `EvictPod` is never done here. The ordinary update evicts the pod, and `note_update` ends the operation.
     Ok(Some(Wait { status: (), timeout, when_overdue: Overdue::End(Ending::Overdue) }))
 }
 

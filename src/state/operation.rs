@@ -15,7 +15,7 @@ pub struct Operation<Target> {
     pub steps: Vec<Step>,
     /// The current step, which is the first that is not done.
     pub step: Step,
-    /// When the current step began or last made progress. Its deadline counts from this time.
+    /// When the current step began or last made progress. Its timeout counts from this time.
     pub progressed: Timestamp,
 }
 
@@ -31,7 +31,7 @@ pub enum Step {
     TaintNode,
     /// Evict the pods that have to move.
     DrainNode,
-    /// Ask the pods that end with the node, such as a DaemonSet's, to stop.
+    /// Evict the last pods, which end with the node: DaemonSet pods and expendable pods.
     StopLastPods,
     /// Wait while the node has an annotation that delays its deletion.
     AwaitAnnotations,
@@ -42,7 +42,8 @@ pub enum Step {
     AwaitDeletion,
 }
 
-/// How a step is undone when its operation ends early.
+/// What it takes to undo a step. Scale-down derives the taint of a node from this, so the taint goes with the
+/// operation.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Undo {
     /// No undo is needed: an evicted pod stays where it went, and scale-down removes an ordered node that is not
@@ -68,8 +69,7 @@ impl Step {
         }
     }
 
-    /// Whether the operation returns to this step if the step's result is lost, as when a pod lands on a
-    /// drained node.
+    /// Whether the operation returns to this step if the step's result is lost, as when someone removes the taint.
     pub fn is_rechecked(self) -> bool {
         !matches!(self, Self::StopLastPods | Self::AwaitAnnotations)
     }
@@ -176,7 +176,7 @@ impl Operation<Removal> {
         matches!(self.step, Step::TaintNode | Step::DrainNode)
     }
 
-    /// Whether the provider has agreed to remove the node, so that nothing is left for plimsoll to do.
+    /// Whether the provider has accepted the removal, has given no answer, or lists the machine as terminating.
     pub fn awaits_deletion(&self) -> bool {
         self.step == Step::AwaitDeletion
     }

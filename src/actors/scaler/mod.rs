@@ -68,7 +68,7 @@ impl Scaler {
             if plan.missing_facts.is_empty() {
                 return Some((inventory, plan));
             }
-            // The watches of node groups need no check, because a group's resize is conditional.
+            // The watches of node groups need no check, because each resize checks that its group's target is unchanged.
             let checked =
                 context.store.reconnect_silent_watches(&[Kind::Pod, Kind::Node, Kind::ConfigMap]).await;
             checked.inspect_err(|state| tracing::warn!(cause = %state, "resizing no group")).ok()?;

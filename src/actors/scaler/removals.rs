@@ -29,7 +29,8 @@ struct RemovalLoop {
     review_time: Duration,
 }
 
-/// Runs the scale-down loop. A pass follows each scale-up pass, because it needs that pass's results.
+/// A pass follows each scale-up pass, whose findings it needs. While a removal has steps left, a pass also runs every
+/// two seconds.
 pub async fn remove_nodes(context: LeaderContext, scaler: Arc<Scaler>) {
     let (planner, counts_by_reason) =
         (scaler.planner.clone(), CountsByReason::new("plimsoll_scale_down_nodes"));
@@ -106,7 +107,8 @@ impl RemovalLoop {
         Some(must_retry || scaler.planner.with(|planner| planner.state().removals.has_steps_left()).await)
     }
 
-    /// Sets or clears the node's scale-down mark. Returns false after a failure that is worth retrying.
+    /// Sets or clears the node's scale-down mark. Returns false if the call should be retried, and true otherwise, even
+    /// after a refusal. The events use cluster-autoscaler's words.
     async fn mark(&self, NodeVerdict { node, decision, .. }: &NodeVerdict, mark: Option<Mark>) -> bool {
         let (node, events) = (&**node, &self.context.events);
         let [was_leaving, is_leaving] = [node.mark(), mark].map(|mark| mark == Some(Mark::Leaving));

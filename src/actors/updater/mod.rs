@@ -167,7 +167,7 @@ impl Updater {
             if plan.missing_facts.is_empty() {
                 return Ok(plan);
             }
-            // The braces move the plan, so that its other fields are freed before the slow checks.
+            // Drop the rest of the plan before the slow checks.
             let Plan { missing_facts, .. } = { plan };
             if !missing_facts.usage.is_empty() {
                 let samples = self.measurements.read(&self.context, settings, missing_facts.usage).await;

@@ -24,7 +24,7 @@ pub struct Approvals<'a> {
     replacement_fits: &'a BTreeMap<Key, ReplacementFit>,
     pub gate: Gate<'a>,
     pub reservations: Reservations<'a>,
-    /// The VPAs that have a pod evicted in this step.
+    /// The VPAs that have a pod evicted in this pass.
     evicting: BTreeSet<Key>,
     /// The VPAs that need a node, each with the reason that its waiting pods are given.
     needing_nodes: BTreeMap<Key, SkipReason>,
@@ -188,6 +188,6 @@ impl<'a> Approvals<'a> {
     }
 }
 
-/// Limits the work of scale-up, which packs every waiting replacement in every step.
+/// Limits the work of scale-up, which packs every waiting replacement in every pass.
 const MAX_REPLACEMENTS: usize = 200;
 const MAX_WAIT_FOR_PENDING_PODS: SignedDuration = SignedDuration::from_mins(10);

@@ -60,7 +60,7 @@ pub struct PodVerdict {
 /// [`Approvals`] builds a projection of the cluster, which a step with no actions should not pay for.
 pub(super) type LazyApprovals<'a, 'b> = LazyCell<Approvals<'a>, &'b dyn Fn() -> Approvals<'a>>;
 
-/// Results that stay valid for a whole step.
+/// Results that stay valid for a whole pass.
 #[derive(Default)]
 pub(super) struct StepCaches {
     last_assessment: LastResult<update_reason::AssessmentKey, Result<Action, SkipReason>>,

@@ -56,8 +56,8 @@ pub fn request<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Request<'a> {
     Request { pod, vpa: cluster.vpa_for(pod).map(|vpa| &**vpa), cause: Cause::Drain, call: Call::Evict }
 }
 
-/// Returns what blocks draining this pod, and prefers a reason that is not temporary. Update windows and cluster-wide
-/// limits are ignored, because they decide only when a drain may happen.
+/// Returns what blocks draining this pod, and prefers a lasting reason. Update windows, a failed webhook probe and
+/// cluster-wide limits decide only when a drain may happen, so `reserve_eviction` checks those.
 pub fn check(context: &PlanContext, gate: &mut Gate, pod: &Pod) -> Result<(), DrainBlocker> {
     let request = request(context.cluster, pod);
     if !context.settings.namespaces.covers(&pod.key.namespace) {
@@ -71,6 +71,7 @@ pub fn check(context: &PlanContext, gate: &mut Gate, pod: &Pod) -> Result<(), Dr
     }
     check_can_move(context, pod)?;
     let blocks = gate.blocks(request).filter(|blocked| !blocked.is_cluster_wide());
+    // `false` sorts first, so a lasting reason wins.
     blocks
         .min_by_key(|blocked| blocked.severity() == Severity::Waiting)
         .map_or(Ok(()), |blocked| Err(blocked.into()))
@@ -200,7 +201,7 @@ impl fmt::Display for DrainBlocker {
             }
             Self::TiedToNode => f.write_str("its template names this node"),
             Self::Unmodelled(rule) => write!(f, "it uses {rule}, so no other node is sure to suit it"),
-            Self::NoPlace => f.write_str("no other node has room that its replacement is sure to get"),
+            Self::NoPlace => f.write_str("no other node is sure to have room for its replacement"),
             Self::EvictionRefused(message) => write!(f, "its eviction failed: {message}"),
         }
     }

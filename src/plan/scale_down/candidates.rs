@@ -38,7 +38,7 @@ pub struct Candidate<'a> {
     pub pods: Vec<&'a Arc<Pod>>,
 }
 
-/// Knows each node's group, and runs the checks that need no look at other nodes' room.
+/// Knows each node's group, and runs the checks that do not search for room on other nodes.
 pub struct NodeChecks<'a, 'c> {
     context: &'a PlanContext<'c>,
     pub groups: &'a NodeGroups,

@@ -140,9 +140,10 @@ pub enum RemovalStatus {
     GroupUnsettled(Name, String),
     MayBeNeeded,
     Queued,
-    /// The provider is asked to remove the node in this step.
+    /// The provider is asked to remove the node in this pass.
     AskNow,
-    /// The provider may already have been asked to remove the node, and is not asked again.
+    /// The provider may already have been asked. It is asked again only if the removal is still allowed, the group is
+    /// settled, and the node is tainted and empty.
     MayHaveBeenAsked,
     Accepted,
     /// The group's target was lowered over this long ago, and the machine still exists.
@@ -208,7 +209,7 @@ impl fmt::Display for KeepReason {
             }
             Self::Annotated(key) => write!(f, "it has the annotation {key}"),
             Self::Starting => f.write_str(
-                "it is new, and still lacks readiness, a device or a label, or has a start-up taint",
+                "it is still starting: it is not Ready, lacks a device or a label, or has a start-up taint",
             ),
             Self::NotRemovable(group) => {
                 write!(f, "group {group} cannot be told which of its nodes to remove")
@@ -224,10 +225,7 @@ impl fmt::Display for KeepReason {
                 write!(f, "the cluster would fall below nodes.scaleDown.{setting} ({minimum})")
             }
             Self::Failed(RemovalFailure { until, cause, .. }) => {
-                write!(
-                    f,
-                    "its removal failed and was undone, and is not tried again before {until:.0}: {cause}"
-                )
+                write!(f, "its removal failed, and is not retried before {until:.0}: {cause}")
             }
             Self::Undone(cause) => write!(f, "its removal was undone: {cause}"),
             Self::Pod(pod, blocker) => f.write_str(&describe_blocked_pod(pod, blocker)),
@@ -241,7 +239,7 @@ impl fmt::Display for KeepReason {
                 )?;
                 let Some((node, obstacles)) = nearest else {
                     return f.write_str(
-                        " (none is Ready, uncordoned and allowed by its selectors and tolerations)",
+                        " (no other node is Ready, uncordoned and allowed by the pod's selectors and tolerations)",
                     );
                 };
                 write!(
@@ -265,7 +263,9 @@ impl fmt::Display for KeepReason {
                     write!(f, "its room is needed by pod {pod}, so that node {node} can go")
                 }
             },
-            Self::Unreviewed => f.write_str("it will be checked once the emptier nodes have been removed"),
+            Self::Unreviewed => f.write_str(
+                "it was not examined, because the review stops once it has found 500 unneeded nodes",
+            ),
         }
     }
 }
@@ -317,10 +317,10 @@ impl fmt::Display for RemovalStatus {
             }
             Self::GroupUnsettled(group, state) => write!(f, "{DRAINED} group {group} {state}"),
             Self::MayBeNeeded => write!(f, "{DRAINED} a pending pod may need it"),
-            Self::Queued => write!(f, "{DRAINED} its provider is asked for one node at a time"),
+            Self::Queued => write!(f, "{DRAINED} another node of its group is being removed first"),
             Self::AskNow => f.write_str("its provider is being asked to remove it"),
             Self::MayHaveBeenAsked => {
-                f.write_str("its provider may already have been asked to remove it, so plimsoll waits")
+                f.write_str("its provider may already have been asked to remove it, so plimsoll waits to see whether the machine goes")
             }
             Self::Overdue(duration) => write!(
                 f,
@@ -339,7 +339,7 @@ impl fmt::Display for UndoCause {
             Self::StandingBy(cause) => cause.fmt(f),
             Self::TurnedOff => f.write_str("nodes.scaleDown was turned off"),
             Self::Annotated(key) => write!(f, "it was given the annotation {key}"),
-            Self::GroupGone(group) => write!(f, "group {group} can no longer be scaled"),
+            Self::GroupGone(group) => write!(f, "group {group} is no longer listed or usable"),
             Self::LeftGroup(group) => write!(f, "it has left group {group}"),
             Self::Needed(reason) => reason.fmt(f),
             Self::StateNotSaved(cause) => write!(f, "{NOT_SAVED}: {cause}"),

@@ -60,7 +60,7 @@ fn drain_node(
     pods: &[&Arc<Pod>],
     evictions: &mut Vec<Arc<Pod>>,
 ) -> Option<DrainWait> {
-    // If any pod blocks the drain for good, evicting the other pods would be pointless.
+    // Evict nothing while any pod has a lasting blocker, or has just had its eviction refused.
     let refused = removal
         .refused_eviction
         .as_ref()

@@ -1,8 +1,10 @@
 //! Decides which nodes to remove, and why each of the others stays.
 //!
-//! A `review` finds the unneeded nodes: the `candidates` whose pods have no `blocker` and all fit on other nodes
-//! (`rescheduling`). [`plan`] begins a `removal` of each unneeded node once `timing` allows, and advances the removals
-//! that are in progress. `drain` chooses the pods to evict for those removals.
+//! - `review` finds the unneeded nodes. It checks each node (`candidates`), each pod (`blocker`), and the room on
+//!   other nodes (`rescheduling`).
+//! - `timing` says when the removal of an unneeded node may begin, and [`plan`] begins it.
+//! - `removal` takes a removal through its steps.
+//! - `drain` chooses the pods to evict for the removals.
 
 mod blocker;
 mod candidates;
@@ -93,7 +95,8 @@ struct ScaleDown<'a, 'c> {
     plan: Plan,
 }
 
-/// The review may be some seconds old, so this repeats every check that is quick.
+/// The review may be some seconds old, so this repeats the checks of each node. Pod blockers and room are checked again
+/// at each eviction.
 pub(super) fn plan(
     context: &PlanContext,
     planner: &Planner,
@@ -103,7 +106,8 @@ pub(super) fn plan(
     let (cluster, candidates) =
         (context.cluster, NodeChecks::new(context, groups, &planner.last_scale_up.starting));
     let mut removals = cluster.state().removals.clone();
-    // A node stays unneeded, with its timer running, while its provider cannot be listed.
+    // Clear the unneeded timers, which `begin_or_delay_removal` restores. Keep the timer of a node whose provider
+    // cannot be listed.
     let is_unlisted =
         |name: &Name| groups.is_partial && cluster.node(name).is_some() && candidates.member(name).is_none();
     removals.unneeded.retain(|name, _| is_unlisted(name));
@@ -208,7 +212,8 @@ impl<'a> ScaleDown<'a, '_> {
         Ok(NodeDecision::Goes(RemovalStatus::Begins { cause, pods, utilization: candidate.utilization }))
     }
 
-    /// Derives each node's taint from its operation, so the taint is removed when the operation has ended or been lost.
+    /// A node has the hard taint while it has an operation, and the soft taint while its removal waits. A terminating
+    /// node keeps its taint, and any other node has none.
     fn update_marks(&mut self) {
         let PlanContext { cluster, settings, now, .. } = self.context;
         let (is_standing_by, mut soft_taint_changes) =
@@ -242,6 +247,6 @@ impl<'a> ScaleDown<'a, '_> {
     }
 }
 
-/// How many nodes may gain or lose the soft `Mark::Unneeded` taint in one step.
+/// How many nodes may gain or lose the soft `Mark::Unneeded` taint in one pass.
 const MAX_SOFT_TAINT_CHANGES: usize = 10;
 const FAILURE_RETENTION: SignedDuration = SignedDuration::from_hours(24);

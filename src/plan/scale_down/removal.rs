@@ -36,7 +36,7 @@ pub struct LeavingNode<'a, 'c> {
     pub candidates: &'a NodeChecks<'a, 'c>,
     pub review: &'a NodeReview,
     pub node: &'a Node,
-    /// The provider is being asked to remove another node of the group. Nodes are removed one at a time, so that it is
+    /// Whether another node of the group is at `RemoveMachine`. Only one node of a group is at that step, so that it is
     /// clear which node a refusal is about.
     pub is_queued: bool,
 }
@@ -67,6 +67,7 @@ impl LeavingNode<'_, '_> {
                 Err(Ending::Undone(UndoCause::UnknownSteps))
             }
         });
+        // `AwaitDeletion` is never done, so an operation that runs out of steps had an unknown list of steps.
         status?.ok_or(Ending::Undone(UndoCause::UnknownSteps))
     }
 
@@ -80,7 +81,7 @@ impl LeavingNode<'_, '_> {
             return Err(Ending::Undone(UndoCause::Needed(reason.clone())));
         }
         let failed =
-            |pod: &Pod| Ending::Failed(format!("pod {} was put on it in spite of its taint", pod.key));
+            |pod: &Pod| Ending::Failed(format!("pod {} was scheduled on it after it was tainted", pod.key));
         self.pod_created_after_taint().map_or(Ok(()), |pod| Err(failed(pod)))
     }
 
@@ -184,14 +185,15 @@ impl LeavingNode<'_, '_> {
             // Scale-up has seen a pending pod that the review has not.
             fail_after(DEFAULT_WAIT_TIMEOUT, RemovalStatus::MayBeNeeded, "a pending pod may need it".into())
         } else if self.is_queued {
-            let failure = "its provider stayed busy with other nodes for 1h".into();
+            let failure = "it waited 1h behind other removals in its group".into();
             fail_after(SignedDuration::from_hours(1), RemovalStatus::Queued, failure)
         } else {
             Ok(None)
         }
     }
 
-    /// These steps are never done. The operation ends when the node no longer exists.
+    /// Never reports a step as done. `record_group_resize` moves on to `AwaitDeletion`, and `plan` drops the operation
+    /// once the Node is gone.
     fn check_provider(&self, step: Step, removal: &Removal) -> Progress {
         let may_ask = || {
             self.check_still_allowed(removal)
@@ -272,8 +274,8 @@ fn has_more_machines_than_target(group: &NodeGroup) -> bool {
     group.present().count() > group.target as usize
 }
 
-/// The pods that end with the node and are evicted first, so that they can stop cleanly. If such an eviction is
-/// refused, the node is still removed.
+/// The DaemonSet pods and expendable pods to evict after the drain, so that they stop cleanly before the machine is
+/// removed. These evictions do not pass the gate, and a refusal does not keep the node.
 pub fn last_pods(context: &PlanContext, node: &Node, cause: RemovalCause) -> Vec<Arc<Pod>> {
     let is_evicted = |pod: &&Arc<Pod>| match pod.annotations.get(ENABLE_DS_EVICTION) {
         _ if !pod.is_live() || pod.is_mirror() || pod.node.is_none() => false,

@@ -32,7 +32,8 @@ pub struct Reviewer {
 
 #[derive(Default)]
 pub struct NodeReview {
-    /// The result for each node that is not being removed. The unneeded nodes are in the order of their removal.
+    /// The result for each node that is not being removed. The unneeded nodes are in the order in which their removals
+    /// may begin.
     pub(super) findings: Vec<(Arc<Node>, Result<Unneeded, KeepReason>)>,
     /// The nodes that are being removed, but that a pod now needs.
     pub(super) needed_again: BTreeMap<Name, KeepReason>,

@@ -95,7 +95,7 @@ fn no_pod_is_evicted_if_its_replacement_has_no_room_or_an_unknown_size() {
     let mut rig = started_drain("");
     rig.world.add(pod("newcomer").requests("850m", "1Gi").running_on("b"));
     assert_eq!(rig.evictions(), [""; 0]);
-    assert!(rig.message("a").ends_with("no other node has room that its replacement is sure to get"));
+    assert!(rig.message("a").ends_with("no other node is sure to have room for its replacement"));
 
     let mut rig = started_drain("");
     rig.world.add(vpa("web").recommends("app", "100m", "250Mi"));
@@ -112,7 +112,7 @@ fn a_drain_is_undone_as_soon_as_it_is_no_longer_wanted() {
         (|rig| _ = rig.configure("enabled: false", ""), "was turned off"),
         (|rig| _ = rig.configure("", "dryRun: true"), "dryRun"),
         (|rig| rig.group.min = 2, "below its minimum size (2)"),
-        (|rig| rig.group.id = "other".into(), "group g can no longer be scaled"),
+        (|rig| rig.group.id = "other".into(), "group g is no longer listed or usable"),
         (
             |rig| _ = rig.world.add(pod("new").requests("2", "1Gi").unschedulable()),
             "needed by the pending pod shop/new",
@@ -177,14 +177,14 @@ fn a_pod_scheduled_onto_the_tainted_node_ends_the_drain() {
     let mut rig = started_drain("");
     let created = rig.world.advance("10s").now;
     rig.world.add(small().named("again").with("metadata.creationTimestamp", created).running_on("a"));
-    assert!(rig.message("a").ends_with("pod shop/again was put on it in spite of its taint"));
+    assert!(rig.message("a").ends_with("pod shop/again was scheduled on it after it was tainted"));
 }
 
 #[test]
 fn a_removal_that_is_queued_for_the_provider_can_still_be_undone() {
     let mut rig = Rig::new(&["a", "b"], "");
     rig.pass();
-    assert_eq!(rig.message("b"), "it has been drained, but its provider is asked for one node at a time");
+    assert_eq!(rig.message("b"), "it has been drained, but another node of its group is being removed first");
     rig.configure("enabled: false", "").pass();
     assert!(rig.removed == ["a"] && !rig.is_tainted("b"));
 }
