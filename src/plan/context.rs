@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::{
     Facts, Inputs, WebhookProbe,
-    resize::{Action, SkipReason, StepCaches},
+    resize::{Action, PassCaches, SkipReason},
 };
 use crate::{
     api::Vpa,
@@ -37,7 +37,7 @@ pub struct PlanContext<'a> {
     pub in_place: Sizer<'a>,
     /// Like `in_place`, but limited to the free room on the pod's own node.
     pub on_own_node: Sizer<'a>,
-    pub caches: StepCaches,
+    pub caches: PassCaches,
     quota_refusals: OnceCell<QuotaRefusals<'a>>,
     replica_counts: RefCell<HashMap<Owner, u32>>,
     arrivals: OnceCell<Arrivals<'a>>,
@@ -56,7 +56,7 @@ impl<'a> PlanContext<'a> {
             once_started: sizer().without_boosts(),
             in_place: sizer().in_place(),
             on_own_node: sizer().on_own_node(),
-            caches: StepCaches::default(),
+            caches: PassCaches::default(),
             quota_refusals: OnceCell::new(),
             replica_counts: RefCell::default(),
             arrivals: OnceCell::new(),

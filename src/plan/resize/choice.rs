@@ -157,11 +157,11 @@ fn eviction(
     Ok(Action { method: UpdateMethod::Evict(cause), ..action })
 }
 
-/// Whether the eviction is allowed, apart from blocks that are temporary.
-pub fn is_allowed(context: &PlanContext, vpa: &Vpa, pod: &Pod, eviction: &Action) -> bool {
-    let request = eviction.request(vpa, pod);
+/// Whether an eviction or a restart is allowed, apart from blocks that are temporary.
+pub fn is_allowed(context: &PlanContext, vpa: &Vpa, pod: &Pod, action: &Action) -> bool {
+    let request = action.request(vpa, pod);
     let is_temporary = |blocked| matches!(blocked, Blocked::BackedOff(..) | Blocked::WebhookDown(_));
-    eviction.meets_eviction_requirements(vpa)
+    action.meets_eviction_requirements(vpa)
         && controls::blocks(context.gate_inputs(), request).all(is_temporary)
         && context.has_min_replicas(vpa, request)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Action, Patch, PlanContext, SkipReason, UpdateMethod, UpdateReason, boost, keep,
+    Action, Patch, PlanContext, SkipReason, UpdateMethod, UpdateReason, boost, choice, keep,
     last_result::LastResult,
     not_in_place::NotInPlace,
     refusals::{self, Refusals},
@@ -84,11 +84,26 @@ pub fn resize(context: &PlanContext, vpa: &Vpa, pod: &Pod, must_stay: bool) -> R
     {
         return Err(NotInPlace::Refused(pause.evidence.clone()).into());
     }
-    let resize = action(context, pod, next, assessment.update_reason, |patch| {
-        (patch.caps, patch.must_fit, patch.left_out) = (Some(sized.caps), must_stay, left_out);
-        patch.record(pod, Refusals::ANNOTATION, refused.to_json());
-    })?;
-    Ok(Action { deciding_change: assessment.deciding_change, difference: assessment.difference, ..resize })
+    let resize_to = |next, Action { update_reason, deciding_change, difference, .. }| {
+        let resize = action(context, pod, next, update_reason, |patch| {
+            (patch.caps, patch.must_fit, patch.left_out) =
+                (Some(sized.caps.clone()), must_stay, left_out.clone());
+            patch.record(pod, Refusals::ANNOTATION, refused.to_json());
+        })?;
+        Ok::<_, NoResize>(Action { deciding_change, difference, ..resize })
+    };
+    let whole = resize_to(next.clone(), assessment)?;
+    if !whole.disrupts() || pod.resize.is_some() || choice::is_allowed(context, vpa, pod, &whole) {
+        return Ok(whole);
+    }
+    // A restart is forbidden, but a resource that needs no restart can still change.
+    for resource in Resource::ALL {
+        if pod.spec.containers.iter().any(|container| container.restarts_for[resource]) {
+            keep::resource(pod, &mut next, resource);
+        }
+    }
+    let rest = update_reason::assess(context, vpa, pod, &next, &sized).ok();
+    Ok(rest.and_then(|assessment| resize_to(next, assessment).ok()).unwrap_or(whole))
 }
 
 /// The size that a new pod would get, without the changes that cannot be applied to a running pod.

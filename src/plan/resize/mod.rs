@@ -1,7 +1,7 @@
 //! Decides which pods to resize or evict so that they get a better size, and why the other pods are skipped.
 //!
 //! `choice` looks at one pod: whether it has an [`UpdateReason`], and by which [`UpdateMethod`] it can change.
-//! `disruptions` then takes the pods in order. Each needs the gate's permission and room on a node, or else gets a
+//! `approvals` then takes the pods in order. Each needs the gate's permission and room on a node, or else gets a
 //! [`SkipReason`]. `lessons` and `suspicions` learn from the outcomes of earlier changes.
 
 pub(super) mod action;
@@ -57,16 +57,16 @@ pub struct PodVerdict {
     pub postponed: Option<Box<Action>>,
 }
 
-/// [`Approvals`] builds a projection of the cluster, which a step with no actions should not pay for.
+/// [`Approvals`] builds a projection of the cluster, which a pass with no actions should not pay for.
 pub(super) type LazyApprovals<'a, 'b> = LazyCell<Approvals<'a>, &'b dyn Fn() -> Approvals<'a>>;
 
 /// Results that stay valid for a whole pass.
 #[derive(Default)]
-pub(super) struct StepCaches {
+pub(super) struct PassCaches {
     last_assessment: LastResult<update_reason::AssessmentKey, Result<Action, SkipReason>>,
     last_patch: in_place::LastPatch,
     give_backs: OnceCell<give_back::GiveBacks>,
-    /// By node, the free resources at the start of the step.
+    /// By node, the free resources at the start of the pass.
     free_by_node: RefCell<HashMap<Name, Amounts>>,
 }
 

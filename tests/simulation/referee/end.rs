@@ -52,7 +52,12 @@ impl Simulation {
         let fits = |node| model.fits(pod, target, node, reserved_by_scheduler);
         let fits_its_node =
             model.nodes(self.now).any(|node| Some(&node.0.name) == pod.node.as_ref() && fits(node));
-        let needs_eviction = app.mode == "Recreate" || !fits_its_node;
+        // A resize cannot change the QoS class. So a Burstable app's pod whose requests have reached its limits
+        // cannot get a limit above its request again.
+        let is_guaranteed =
+            |size: Size| (size.cpu_limit, size.memory_limit) == (Some(size.cpu), Some(size.memory));
+        let changes_qos = is_guaranteed(pod.applied) && !is_guaranteed(app.written);
+        let needs_eviction = app.mode == "Recreate" || !fits_its_node || changes_qos;
         let needs_disruption = needs_eviction || model.restarts(pod, target);
         let down = app.replicas.saturating_sub(model.serving(pod.app));
         let tolerated = if app.has_pdb { 1 } else { (app.replicas / 2).max(1) };

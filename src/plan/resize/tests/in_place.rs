@@ -198,3 +198,17 @@ fn a_pod_gets_its_memory_although_a_quota_has_no_room_for_its_written_cpu() {
     world.add(replica("web-0", "100m").sized_from("1")).add(full);
     assert!(message(&world, &Facts::default()).ends_with("It gets app memory request 250Mi -> 1Gi."));
 }
+
+#[test]
+fn a_lone_pod_that_may_not_restart_still_gets_the_resource_that_needs_no_restart() {
+    let mut world = web(0, vpa("web").mode("InPlaceOrRecreate").recommends("app", "1", "1Gi"));
+    let restarting = |cpu| {
+        replica("web-0", cpu).with_yaml(
+            "spec.containers.0.resizePolicy",
+            "[{resourceName: memory, restartPolicy: RestartContainer}]",
+        )
+    };
+    world.deployment_of("web", 1, &restarting("100m")).add(restarting("100m"));
+    assert!(message(&world, &Facts::default()).ends_with("It gets app cpu request 100m -> 1."));
+    assert_eq!(outcomes(world.add(restarting("1"))), ["TooFewReplicas"]);
+}
