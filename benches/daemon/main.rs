@@ -193,7 +193,7 @@ fn review_every_node(bed: &Testbed, source: &Synthetic, pods: usize) {
     bed.configure(
         "nodes: {clusterApi: {enabled: true}, scaleDown: {enabled: true, utilizationThreshold: 1}}",
     );
-    until(|| Page::of(daemon).sum("plimsoll_scale_down_nodes{reason=\"ScaleDownOff\"}") == 0.0);
+    until(|| Page::of(daemon).sum("plimsoll_scale_down_nodes{reason=\"Unneeded\"}") > 0.0);
     let (before, cpu) = (Page::of(daemon), cpu_seconds(daemon));
     sleep(Duration::from_mins(1));
     println!(

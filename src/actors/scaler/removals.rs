@@ -95,7 +95,9 @@ impl RemovalLoop {
 
         let mut must_retry = false;
         for (node, mark) in marks.into_iter().filter(|_| context.settings_are_current(settings)) {
-            must_retry |= !self.mark(&plan.nodes[&node.name], mark).await;
+            // A soft taint can wait for the next pass, and is not worth an early review.
+            let is_urgent = [mark, node.mark()].contains(&Some(Mark::Leaving));
+            must_retry |= !self.mark(&plan.nodes[&node.name], mark).await && is_urgent;
         }
         stream::iter(last_pods)
             .for_each_concurrent(CONCURRENT_EVICTIONS, |pod| evict_last_pod(context, settings, pod))
