@@ -62,6 +62,9 @@ impl Simulation {
         let down = app.replicas.saturating_sub(model.serving(pod.app));
         let tolerated = if app.has_pdb { 1 } else { (app.replicas / 2).max(1) };
 
+        // As `docs/updates.md` says, a pod that is down gets one resize on a 1.37 kubelet, and
+        // none on an older kubelet.
+        let only_eviction_helps = pod.is_down && (!model.has_new_kubelets || pod.was_limit_raised);
         let can_add_a_node = model
             .groups
             .iter()
@@ -69,8 +72,9 @@ impl Simulation {
         // Another pending pod may take any free room, including the room that an eviction frees.
         let has_other_pending_pod =
             model.pods.iter().any(|other| other.node.is_none() && other.name != pod.name);
-        let lacks_room =
-            !can_add_a_node && needs_eviction && (has_other_pending_pod || !model.nodes(self.now).any(fits));
+        let lacks_room = !can_add_a_node
+            && (needs_eviction || only_eviction_helps)
+            && (has_other_pending_pod || !model.nodes(self.now).any(fits));
 
         let wanted_by_all: i64 = model
             .apps
@@ -81,9 +85,6 @@ impl Simulation {
             model.cpu_quota.is_some_and(|hard| hard < wanted_by_all.max(model.cpu_charged() + target.cpu));
         let only_cpu_is_off = pod.is_ready && is_near(pod.applied.memory, target.memory);
 
-        // As `docs/updates.md` says, a pod that is down gets one resize on a 1.37 kubelet, and
-        // none on an older kubelet.
-        let only_eviction_helps = pod.is_down && (!model.has_new_kubelets || pod.was_limit_raised);
         // The API server evicts an unready pod only if its PodDisruptionBudget is met and requires
         // at least one healthy pod.
         let pdb_refuses = app.has_pdb && (down > 1 || app.replicas == 1);
