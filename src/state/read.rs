@@ -52,8 +52,7 @@ impl StoredState {
             stored.read_lines(text);
         }
         if let Some(version) = data.get(VERSION_KEY).filter(|version| *version != VERSION) {
-            let error =
-                format!("this release writes version {VERSION}, and skips what that version does not have");
+            let error = format!("this release knows version {VERSION}, and may miss records");
             stored.set_aside(&format!("{VERSION_KEY}: {version}"), error);
         }
         Arc::make_mut(&mut stored.state).addable_nodes.sort_by(|a, b| a.group.cmp(&b.group));
