@@ -142,6 +142,6 @@ fn a_drain_is_undone_by_a_new_leader_for_a_pending_pod_and_when_an_eviction_is_r
     bed.api.delete(&late.path());
     assert!(bed.wait_for_event("ScaleDownFailed", "made no progress for 3s").contains("not today"));
     wait_until("the marks", "", || marks(&bed));
-    await_reason(&bed, "is not tried again before");
+    await_reason(&bed, "is not retried before");
     assert_eq!((bed.kubelets.fewest_ready("web", 3), size(&bed, &workers)), (Some(3), 2));
 }
