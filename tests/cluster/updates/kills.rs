@@ -74,7 +74,8 @@ fn a_resize_that_does_not_cure_the_kills_is_followed_by_an_eviction_and_not_by_a
 #[test]
 fn kills_raise_memory_to_eight_times_the_written_size_until_max_allowed_gives_more() {
     let (_daemon, bed) = start(FAST);
-    start_crashing(&bed, &hungry("leak", "600Mi"), &vpa("leak", "Recreate"));
+    // Only maxAllowed is enough, so no pod can settle at a size that it was given on the way there.
+    start_crashing(&bed, &hungry("leak", "690Mi"), &vpa("leak", "Recreate"));
     bed.wait_for_event("NotResized", "at most 8 times the written size");
     let capped = bed.wait_for_condition("leak", "Capped", "True");
     assert!(capped.starts_with("app memory request 512Mi instead of"), "{capped}");
