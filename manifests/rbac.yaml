@@ -22,7 +22,7 @@ rules:
   - apiGroups: [autoscaling.k8s.io]
     resources: [verticalpodautoscalers]
     verbs: [list, watch]
-  # A VPA may target any custom resource that has a scale subresource.
+  # A VPA may target any custom resource that has a scale subresource, and scale-down drains such a resource's pods.
   - apiGroups: ["*"]
     resources: ["*/scale"]
     verbs: [get]
@@ -94,7 +94,7 @@ rules:
   - apiGroups: [cluster.x-k8s.io]
     resources: [machinedeployments, machinesets, machinepools, machines]
     verbs: [list, watch]
-  - apiGroups: [infrastructure.cluster.x-k8s.io]
+  - apiGroups: [infrastructure.cluster.x-k8s.io, vmware.infrastructure.cluster.x-k8s.io]
     resources: ["*"]
     verbs: [get]
   - apiGroups: [cluster.x-k8s.io]
@@ -109,6 +109,14 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, patch]
+  # Scale-down evicts no pod whose replacement would be refused for lack of one of these. This rule and the next are
+  # optional.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [list, watch]
   # cluster-autoscaler's two ConfigMaps, in whichever namespace the settings name.
   - apiGroups: [""]
     resources: [configmaps]

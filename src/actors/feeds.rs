@@ -153,8 +153,8 @@ async fn connect_to_management_cluster(context: &ActorContext, kubeconfig: &str)
     }
 }
 
-/// Reads the scale subresource of each custom target as soon as a VPA names the target, and again every recommender
-/// interval.
+/// Reads the scale subresource of each custom target as soon as a VPA names the target. Every recommender interval,
+/// it reads those again, with those of pods' custom controllers.
 pub async fn scales(context: ActorContext) {
     let (mut last, mut dirty_seen) = (None::<Instant>, 0);
     loop {
@@ -168,14 +168,13 @@ pub async fn scales(context: ActorContext) {
         };
         let cluster = context.store.snapshot();
         let is_due = last.is_none_or(|last| last.elapsed() >= settings.recommender.interval.duration());
-        let vpas: Vec<_> = if is_due {
+        let targets = if is_due {
             last = Some(Instant::now());
-            cluster.vpas().collect()
+            cluster.scale_targets(&settings)
         } else {
             let dirty = cluster.dirty_vpas().since(dirty_seen).filter_map(|vpa| cluster.vpa(vpa));
-            dirty.filter(|vpa| cluster.scale(&vpa.target).is_none()).collect()
+            dirty.map(|vpa| vpa.target.clone()).filter(|target| cluster.scale(target).is_none()).collect()
         };
-        let targets = vpas.into_iter().map(|vpa| vpa.target.clone()).collect();
         dirty_seen = cluster.dirty_vpas().count();
         drop(cluster);
         context

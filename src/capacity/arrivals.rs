@@ -7,6 +7,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::replacement_spec;
 use crate::{
     cluster::Cluster,
     config::Settings,
@@ -118,7 +119,7 @@ impl<'a> Arrivals<'a> {
             };
             self.all.extend(pods.iter().filter(comes_back).take(missing).map(|pod| Arrival {
                 kind: ArrivalKind::Replacement(pod),
-                pod: Arc::new(pod.recreated_with(sizer.largest_admitted_spec(pod))),
+                pod: Arc::new(pod.recreated_with(replacement_spec(cluster, sizer, pod))),
                 count: 1,
             }));
         }
@@ -136,7 +137,7 @@ impl<'a> Arrivals<'a> {
                 continue;
             }
             let example = cluster.example_pod(&workload.id).unwrap_or(&workload.template);
-            let spec = sizer.largest_admitted_spec(example);
+            let spec = replacement_spec(cluster, sizer, example);
             // The example's claims may be its own, as in a StatefulSet, and would tie the pod to the wrong zone.
             let pod = Pod { volumes: Box::default(), node: None, ..example.recreated_with(spec) };
             self.all.push(Arrival {

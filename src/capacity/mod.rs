@@ -7,6 +7,7 @@
 
 mod arrivals;
 mod daemon_sets;
+mod next_pod;
 mod projection;
 mod reservation;
 mod reservations;
@@ -16,6 +17,7 @@ mod tests;
 pub use self::{
     arrivals::{Arrival, ArrivalKind, Arrivals},
     daemon_sets::daemon_pods,
+    next_pod::{next_pod, replacement_spec},
     projection::{Move, Projection},
     reservations::{NotReserved, Reservations},
 };

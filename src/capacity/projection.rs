@@ -73,8 +73,8 @@ impl<'a> Projection<'a> {
         });
         let (nodes, mut has_expendable_pods) = (nodes.collect::<Vec<_>>(), false);
         let layout = Layout::of_nodes(cluster, nodes.iter().cloned(), |pod| {
-            has_expendable_pods |= settings.nodes.is_expendable(pod);
-            !settings.nodes.is_expendable(pod)
+            has_expendable_pods |= is_preemptible(settings, pod);
+            !is_preemptible(settings, pod)
         });
         let with_expendable_pods =
             has_expendable_pods.then(|| Layout::of_nodes(cluster, nodes.into_iter(), |_| true));
@@ -133,7 +133,8 @@ impl<'a> Projection<'a> {
         self.layout.add_host(host)
     }
 
-    /// A closed node takes no pod. Like a cordoned node, it remains a domain for topology spread.
+    /// A closed node takes no pod. Like a tainted node, it remains a domain for a topology spread, unless that spread
+    /// honours taints.
     pub fn set_closed(&mut self, host: HostId, is_closed: bool) {
         let was_closed = self.hosts()[host].is_closed();
         self.layouts().for_each(|layout| layout.set_closed(host, is_closed));
@@ -211,7 +212,11 @@ impl<'a> Projection<'a> {
     }
 
     fn may_preempt(&self, pod: &Pod) -> bool {
-        !pod.spec.placement.never_preempts && !self.settings.nodes.is_expendable(pod)
+        let placement = &pod.spec.placement;
+        // The scheduler preempts on one node only, so expendable pods on the other nodes still count for such rules.
+        !(placement.never_preempts
+            || placement.depends_on_other_nodes()
+            || self.settings.nodes.is_expendable(pod))
     }
 
     fn layouts(&mut self) -> impl Iterator<Item = &mut Layout<'a>> {
@@ -242,7 +247,7 @@ impl<'a> Projection<'a> {
             }
             Edit::Removed(PlacedPod { host, incoming }) => {
                 self.with_expendable_pods.iter_mut().for_each(|layout| layout.place(host, &incoming));
-                if !self.settings.nodes.is_expendable(&incoming.pod) {
+                if !is_preemptible(self.settings, &incoming.pod) {
                     self.layout.place(host, &incoming);
                 }
             }
@@ -271,6 +276,11 @@ impl<'a> Projection<'a> {
             }
         }
     }
+}
+
+/// Preempting on one node does not lift the anti-affinity of a pod on another node in the same domain.
+fn is_preemptible(settings: &Settings, pod: &Pod) -> bool {
+    settings.nodes.is_expendable(pod) && !pod.spec.placement.has_anti_affinity_across_nodes()
 }
 
 /// A node that is younger than this may still lack some of its DaemonSets' pods.

@@ -10,7 +10,7 @@ use std::{
 
 use crate::{
     fit,
-    model::{Amounts, Name, Node, Pod},
+    model::{Amounts, Name, Node, Pod, PodFilter, Volume},
 };
 
 pub struct Reservation {
@@ -81,6 +81,16 @@ impl Reservation {
         !placement.pod_affinity.is_empty() || keys.any(|key| &**key != Node::HOSTNAME)
     }
 
+    /// Whether the eviction or the scheduling of either pod could rule out nodes for the other, beyond the one node
+    /// that it leaves or lands on.
+    pub fn depends_on(&self, other: &Self) -> bool {
+        let needs_a_new_volume =
+            |pod: &Pod| pod.volumes.iter().any(|it| matches!(it, Volume::RecreatedEphemeral(_)));
+        has_rule_about(&self.pod, &other.pod)
+            || has_rule_about(&other.pod, &self.pod)
+            || (needs_a_new_volume(&self.pod) && needs_a_new_volume(&other.pod))
+    }
+
     /// Whether this pod could be scheduled to a node that `other` counts on.
     fn could_take(
         &self,
@@ -99,6 +109,24 @@ impl Reservation {
         let placement = &self.pod.spec.placement;
         !(placement.pod_anti_affinity.is_empty()
             && placement.spreads.is_empty()
-            && placement.host_ports.is_empty())
+            && placement.host_ports.is_empty()
+            && self.pod.volumes.is_empty())
     }
+}
+
+/// Whether `pod` has a rule that looks beyond one node, and that may select `other`.
+fn has_rule_about(pod: &Pod, other: &Pod) -> bool {
+    let placement = &pod.spec.placement;
+    let anti_affinity =
+        placement.pod_anti_affinity.iter().filter(|term| &*term.topology_key != Node::HOSTNAME);
+    let terms = placement.pod_affinity.iter().chain(anti_affinity).map(|term| term.filter(pod));
+    terms
+        .chain(placement.spreads.iter().map(|spread| spread.filter(pod)))
+        .any(|filter| may_select(&filter, other))
+}
+
+/// Takes any namespace selector to match.
+pub fn may_select(PodFilter { selector, namespaces, namespace_selector }: &PodFilter, pod: &Pod) -> bool {
+    selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
+        && (namespace_selector.is_some() || namespaces.contains(&pod.key.namespace))
 }

@@ -12,7 +12,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::{
     Arrival, ArrivalKind, Arrivals, Projection,
     arrivals::is_past_scheduling_time,
-    reservation::{NodeOption, Reservation, RoomChanges},
+    reservation::{NodeOption, Reservation, RoomChanges, may_select},
 };
 use crate::{
     fit::{Host, HostId, IncomingPod, Obstacle, Unmodelled},
@@ -30,6 +30,8 @@ pub struct Reservations<'a> {
     granted: Vec<Rc<Reservation>>,
     /// The pods that fit no node, or are overdue. They could take any room that is or becomes free.
     waiting: Vec<Rc<Reservation>>,
+    /// The pods that are terminating, or are evicted in this pass.
+    leaving: Vec<Arc<Pod>>,
     /// The last search for each controller's pods.
     searches: BTreeMap<Arc<Owner>, CachedSearch>,
 }
@@ -62,6 +64,7 @@ impl<'a> Reservations<'a> {
             changes: RoomChanges::default(),
             granted: Vec::new(),
             waiting: Vec::new(),
+            leaving: cluster.pods().filter(|pod| pod.is_stopping_in_time(now)).cloned().collect(),
             searches: BTreeMap::new(),
         };
         for pod in cluster.pods().filter(|pod| !settings.nodes.is_expendable(pod)) {
@@ -118,6 +121,7 @@ impl<'a> Reservations<'a> {
             Err(NotReserved::NoNode(self.obstacles_on_own_node(pod, &incoming)))
         } else if self.granted.len() >= MAX_RESERVATIONS
             || (follows_a_sibling && reservation.has_rules_across_nodes())
+            || self.depends_on_moving_pods(pod, &reservation)
         {
             Err(NotReserved::OthersFirst)
         } else {
@@ -126,7 +130,19 @@ impl<'a> Reservations<'a> {
                 |other: &Reservation| other.counts_on(&node) || reservation.is_rival_of(other, &self.changes);
             self.check_granted(is_affected).inspect_err(|_| drop(self.granted.pop()))
         };
+        self.leaving.extend(outcome.is_ok().then(|| pod.clone()));
         outcome.inspect_err(|_| drop(self.changes.freed.insert(node, freed_before)))
+    }
+
+    /// Whether the nodes that fit a drained pod's replacement depend on pods that are about to leave or to be
+    /// scheduled. A pod that is not drained can return to the place that it has left.
+    fn depends_on_moving_pods(&self, pod: &Pod, reservation: &Reservation) -> bool {
+        let is_drained =
+            self.projection.host_of(pod).is_some_and(|host| self.projection.hosts()[host].is_closed());
+        let mut affinity = reservation.pod.spec.placement.pod_affinity.iter().map(|term| term.filter(pod));
+        is_drained
+            && (self.granted.iter().any(|other| reservation.depends_on(other))
+                || affinity.any(|filter| self.leaving.iter().any(|other| may_select(&filter, other))))
     }
 
     /// Reserves the room for a resize. Unless `must_fit` is set, the resize is allowed even if the node is full, in

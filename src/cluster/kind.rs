@@ -50,6 +50,8 @@ pub enum Kind {
     AutoscalerLease,
     /// cluster-autoscaler's status ConfigMap.
     AutoscalerStatus,
+    PriorityClass,
+    ServiceAccount,
 }
 
 /// Where the API server keeps a kind.
@@ -111,8 +113,14 @@ impl Kind {
     pub const CLUSTER_API: &[Self] = &[Self::MachineDeployment, Self::MachineSet, Self::Machine];
 
     /// The kinds that are watched for a provider, but that not every installation needs.
-    pub const OPTIONAL: &[Self] =
-        &[Self::MachinePool, Self::Priorities, Self::AutoscalerLease, Self::AutoscalerStatus];
+    pub const OPTIONAL: &[Self] = &[
+        Self::MachinePool,
+        Self::Priorities,
+        Self::AutoscalerLease,
+        Self::AutoscalerStatus,
+        Self::PriorityClass,
+        Self::ServiceAccount,
+    ];
 
     pub fn all() -> impl Iterator<Item = Self> {
         Self::CORE.iter().chain(Self::EVENTS).chain(Self::CLUSTER_API).chain(Self::OPTIONAL).copied()
@@ -120,8 +128,12 @@ impl Kind {
 
     /// The kinds that the enabled providers need in addition to [`Self::CORE`].
     pub fn of_providers(settings: &crate::config::NodeSettings) -> Vec<Self> {
-        let is_needed = |kind: &Self| {
-            if kind.is_cluster_api() { settings.cluster_api.enabled } else { settings.has_provider() }
+        let is_needed = |kind: &Self| match kind {
+            Self::PriorityClass | Self::ServiceAccount => {
+                settings.has_provider() && settings.scale_down.enabled
+            }
+            _ if kind.is_cluster_api() => settings.cluster_api.enabled,
+            _ => settings.has_provider(),
         };
         Self::CLUSTER_API.iter().chain(Self::OPTIONAL).copied().filter(is_needed).collect()
     }
@@ -151,6 +163,8 @@ impl Kind {
             Self::LimitRange => ("LimitRange", "", V1, "limitranges"),
             Self::ResourceQuota => ("ResourceQuota", "", V1, "resourcequotas"),
             Self::Namespace => ("Namespace", "", V1, "namespaces"),
+            Self::ServiceAccount => ("ServiceAccount", "", V1, "serviceaccounts"),
+            Self::PriorityClass => ("PriorityClass", "scheduling.k8s.io", V1, "priorityclasses"),
             Self::Claim => ("PersistentVolumeClaim", "", V1, "persistentvolumeclaims"),
             Self::PersistentVolume => ("PersistentVolume", "", V1, "persistentvolumes"),
             Self::StorageClass => ("StorageClass", STORAGE, V1, "storageclasses"),
@@ -188,13 +202,14 @@ impl Kind {
 
     pub fn is_namespaced(self) -> bool {
         use Kind::{
-            CsiDriver, CsiNode, Namespace, Node, PersistentVolume, StorageClass, VolumeAttachment,
-            WebhookConfiguration,
+            CsiDriver, CsiNode, Namespace, Node, PersistentVolume, PriorityClass, StorageClass,
+            VolumeAttachment, WebhookConfiguration,
         };
         !matches!(
             self,
             Node | Namespace
                 | PersistentVolume
+                | PriorityClass
                 | StorageClass
                 | CsiNode
                 | CsiDriver

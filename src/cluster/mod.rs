@@ -41,6 +41,7 @@ use self::{
 };
 use crate::{
     api::{FieldError, Vpa},
+    config::Settings,
     model::{
         ConfigMap, FailedCreate, Hpa, Infrastructure, InfrastructureError, Key, Kill, Labels, LimitRange,
         Machine, MachineGroup, Name, Node, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, Workload,
@@ -189,7 +190,7 @@ impl Cluster {
         pod.spec.is_for_windows || node.and_then(|name| self.node(name)).is_some_and(|node| node.is_windows())
     }
 
-    /// The latest result of polling the `/scale` of a custom resource that a VPA targets.
+    /// The latest result of polling the `/scale` of one of the [`Self::scale_targets`].
     pub fn scale(&self, target: &Owner) -> Option<&Scale> {
         self.scales.get(target)
     }
@@ -300,6 +301,27 @@ impl Cluster {
 
     pub fn namespace_labels(&self, name: &Name) -> Option<&Labels> {
         self.plain.namespaces.get(&Key::global(name)).map(|namespace| &namespace.labels)
+    }
+
+    /// Every cluster has two built-in PriorityClasses, so a cache without any has not read that kind.
+    pub fn lacks_priority_class(&self, name: &Name) -> bool {
+        let classes = &self.plain.priority_classes;
+        !(name.is_empty() || classes.is_empty() || classes.contains_key(&Key::global(name)))
+    }
+
+    /// Every namespace has a ServiceAccount `default`, so a cache without that one has not read that kind.
+    pub fn lacks_service_account(&self, namespace: &Name, name: &Name) -> bool {
+        let has = |name: &str| self.plain.service_accounts.contains_key(&Key::new(namespace.clone(), name));
+        !name.is_empty() && has("default") && !has(name)
+    }
+
+    /// The custom resources whose `/scale` is needed: those that VPAs target, and with scale-down also those that
+    /// control pods.
+    pub fn scale_targets(&self, settings: &Settings) -> BTreeSet<Owner> {
+        let pods = settings.nodes.scale_down.enabled.then(|| self.pods()).into_iter().flatten();
+        let controllers = pods.filter_map(|pod| pod.controller.as_deref());
+        let owners = self.vpas().map(|vpa| &vpa.target).chain(controllers);
+        owners.filter(|owner| !owner.kind.is_built_in()).cloned().collect()
     }
 
     /// The objects that exist but could not be decoded, and so are in no table.

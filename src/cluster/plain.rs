@@ -7,7 +7,7 @@ use crate::{
     api::{self, FieldError},
     model::{
         AutoscalerStatus, Claim, ConfigMap, CsiDriver, CsiNode, FailedCreate, Key, Lease, LimitRange,
-        Machine, MachineGroup, Namespace, Pdb, PersistentVolume, ResourceQuota, StorageCapacity,
+        Machine, MachineGroup, Named, Namespace, Pdb, PersistentVolume, ResourceQuota, StorageCapacity,
         StorageClass, VolumeAttachment, WebhookConfiguration,
     },
 };
@@ -79,6 +79,8 @@ plain_tables! {
     Machine => machines: Machine,
     Priorities => priorities: ConfigMap,
     Namespace => namespaces: Namespace,
+    PriorityClass => priority_classes: Named,
+    ServiceAccount => service_accounts: Named,
     Claim => claims: Claim,
     PersistentVolume => volumes: PersistentVolume,
     StorageClass => storage_classes: StorageClass,

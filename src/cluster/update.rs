@@ -6,7 +6,8 @@ use super::{Cluster, Kind, Record, RecordedKill, plain::Plain};
 use crate::{
     api::{FieldError, Vpa},
     model::{
-        Infrastructure, InfrastructureError, Key, Kill, Name, Owner, Phase, Pod, Scale, may_concern_size,
+        Infrastructure, InfrastructureError, Key, Kill, Name, Node, Owner, Phase, Pod, Scale,
+        may_concern_size,
     },
     state::State,
 };
@@ -88,7 +89,11 @@ impl Cluster {
             }
             Record::Node(node) if self.nodes.get(&key.name).is_some_and(|earlier| **earlier == node) => {}
             Record::Node(node) => {
-                self.capacity_changes += 1;
+                let earlier = self.nodes.get(&key.name);
+                let differs_beyond_volumes = |earlier: &Arc<Node>| {
+                    **earlier != Node { volumes: earlier.volumes.clone(), ..node.clone() }
+                };
+                self.capacity_changes += u64::from(earlier.is_none_or(differs_beyond_volumes));
                 self.nodes.insert(key.name, Arc::new(node));
             }
             Record::Plain(record) => {
@@ -130,15 +135,14 @@ impl Cluster {
                 let Some(pod) = self.take_pod(key) else { return };
                 self.mark_pods_vpas_dirty(&pod);
                 self.note_pod_for_quotas(&pod);
+                pod.controller.iter().for_each(|controller| self.forget_unused_scale(controller));
             }
             Kind::Vpa => {
                 let Some(vpa) = self.vpas.remove(key) else { return };
                 self.vpas_by_target.remove(Some(&vpa.target), &vpa);
                 self.mark_owners_dirty(&vpa.target);
                 self.note_workload_for_quotas(&vpa.target);
-                if self.vpas_by_target.get(&vpa.target).next().is_none() {
-                    self.scales.remove(&vpa.target);
-                }
+                self.forget_unused_scale(&vpa.target);
             }
             Kind::Hpa => {
                 let Some(hpa) = self.hpas.remove(key) else { return };
@@ -167,10 +171,23 @@ impl Cluster {
     }
 
     pub fn set_scale(&mut self, target: &Owner, scale: Scale) {
-        if self.scales.get(target) != Some(&scale) && self.vpas_by_target.get(target).next().is_some() {
+        // Of a controller that no VPA targets, only a `/scale` that exists says anything.
+        let is_useful = matches!(scale, Scale::Found { .. }) && self.is_named_as_controller(target);
+        if !is_useful && self.vpas_by_target.get(target).next().is_none() {
+            self.scales.remove(target);
+        } else if self.scales.get(target) != Some(&scale) {
             self.scales.insert(target.clone(), scale);
             self.mark_owners_dirty(target);
             self.note_workload_for_quotas(target);
+        }
+    }
+
+    fn forget_unused_scale(&mut self, owner: &Owner) {
+        if self.scales.contains_key(owner)
+            && self.vpas_by_target.get(owner).next().is_none()
+            && !self.is_named_as_controller(owner)
+        {
+            self.scales.remove(owner);
         }
     }
 

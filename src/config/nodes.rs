@@ -109,6 +109,7 @@ pub struct ScaleDownSettings {
     pub delay_after_taint: Period,
     pub max_eviction_time: Period,
     pub max_grace_period: Interval,
+    pub max_volume_detach_time: Period,
     pub max_deletion_delay: Period,
 }
 

@@ -1,5 +1,5 @@
-//! Reads objects whose kinds are known only from references to them: the `/scale` subresource of VPAs' custom
-//! targets, which cannot be watched, and Cluster API's infrastructure templates.
+//! Reads objects whose kinds are known only from references to them: the `/scale` subresource of custom
+//! controllers, which cannot be watched, and Cluster API's infrastructure templates.
 //!
 //! If a read fails, the cache keeps the result of the last successful read.
 

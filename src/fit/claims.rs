@@ -43,17 +43,19 @@ impl VolumeNeeds {
     pub fn of(cluster: &Cluster, pod: &Pod) -> Self {
         let mut needs = Self::default();
         for volume in &pod.volumes {
-            let (name, is_ephemeral) = match volume {
-                Volume::Claim(name) => (name.clone(), false),
-                // A pod template has no name, and its ephemeral claims do not exist yet.
-                Volume::Ephemeral(_) if pod.key.name.is_empty() => continue,
-                Volume::Ephemeral(volume) => (format!("{}-{volume}", pod.key.name).into(), true),
-                Volume::Inline(disk) => {
-                    needs.attach(disk.migration().map(|migration| (migration.driver.into(), disk.handle())));
-                    continue;
-                }
-            };
+            if let Volume::Inline(disk) = volume {
+                needs.attach(disk.migration().map(|migration| (migration.driver.into(), disk.handle())));
+            }
+            let Some(name) = volume.claim_name(&pod.key.name) else { continue };
             let claim = cluster.claim(&Key::new(pod.key.namespace.clone(), name.clone()));
+            let is_ephemeral = !matches!(volume, Volume::Claim(_));
+            if let Volume::RecreatedEphemeral(_) = volume
+                && let Some(delayed) = claim.and_then(|claim| next_claim(cluster, claim))
+            {
+                needs.attach(Some(future_volume(&delayed.claim, &delayed.class)));
+                needs.delayed.push(delayed);
+                continue;
+            }
             if let Err(problem) = claim
                 .ok_or(ClaimProblem::Missing)
                 .and_then(|claim| needs.add(cluster, pod, claim, is_ephemeral))
@@ -79,14 +81,7 @@ impl VolumeNeeds {
                 let disk = volume.disk.as_ref()?;
                 Some((disk.migration()?.driver.into(), disk.handle()))
             }),
-            None => class.map(|class| {
-                let migrated =
-                    Migration::ALL.into_iter().find(|migration| migration.plugin == &*class.provisioner);
-                (
-                    migrated.map_or(class.provisioner.clone(), |migration| migration.driver.into()),
-                    format!("claim {}", claim.key).into(),
-                )
-            }),
+            None => class.map(|class| future_volume(claim, class)),
         });
         if !is_ephemeral && claim.traits.access_modes.iter().any(|mode| &**mode == "ReadWriteOncePod") {
             self.exclusive.push(claim.key.clone());
@@ -125,4 +120,28 @@ impl VolumeNeeds {
             self.attachments.push(attachment);
         }
     }
+}
+
+/// The unbound claim that an ephemeral volume's next pod will get. Returns `None` if the class provisions volumes
+/// before scheduling. The old volume is then the best guess at where the new one will be.
+fn next_claim(cluster: &Cluster, claim: &Claim) -> Option<DelayedClaim> {
+    let class = cluster.storage_class(&claim.traits.class)?;
+    let key = Key::new(claim.key.namespace.clone(), format!("{} (recreated)", claim.key.name));
+    let claim = Claim {
+        key,
+        volume: None,
+        is_bound: false,
+        terminating: false,
+        selected_node: None,
+        ..claim.clone()
+    };
+    (class.waits_for_first_consumer() || !class.can_provision())
+        .then(|| DelayedClaim { claim: claim.into(), class: class.clone() })
+}
+
+/// The driver of the volume that an unbound claim will get, and a stand-in for its handle.
+fn future_volume(claim: &Claim, class: &StorageClass) -> (Name, Name) {
+    let migrated = Migration::ALL.into_iter().find(|migration| migration.plugin == &*class.provisioner);
+    let driver = migrated.map_or(class.provisioner.clone(), |migration| migration.driver.into());
+    (driver, format!("claim {}", claim.key).into())
 }

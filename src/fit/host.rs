@@ -1,9 +1,9 @@
 //! One node with its pods, and the filters that look only at that node.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use super::{IncomingPod, Obstacle, claims::Attachment};
-use crate::model::{Amounts, HostPort, Node, NodeDrivers, Owner, Placement, Pod, Taint, TaintEffect};
+use crate::model::{Amounts, HostPort, Node, NodeDrivers, Owner, Placement, Pod};
 
 #[derive(Clone)]
 pub struct Host {
@@ -126,7 +126,7 @@ impl Host {
 
 /// The obstacles that apply even if the node is empty: a cordon, taints, the node selector and node affinity.
 pub fn exclusions<'a>(placement: &'a Placement, node: &'a Node) -> impl Iterator<Item = Obstacle> + 'a {
-    let cordon = is_cordoned_for(placement, node).then_some(Obstacle::Cordoned);
+    let cordon = (node.cordoned && !placement.tolerates_cordon()).then_some(Obstacle::Cordoned);
     let taints = placement.untolerated_taints(node).cloned().map(Obstacle::Taint);
     let labels = placement.node_selector.iter().filter(|(key, value)| node.labels.value(key) != Some(value));
     let labels = labels.map(|(key, value)| Obstacle::NodeSelector { key: key.clone(), value: value.clone() });
@@ -140,13 +140,4 @@ pub fn exclusion_rules(placement: &Placement) -> Placement {
     let (node_selector, node_terms, tolerations) =
         (node_selector.clone(), node_terms.clone(), tolerations.clone());
     Placement { node_selector, node_terms, tolerations, ..Placement::default() }
-}
-
-fn is_cordoned_for(placement: &Placement, node: &Node) -> bool {
-    static CORDON: LazyLock<Taint> = LazyLock::new(|| Taint {
-        key: "node.kubernetes.io/unschedulable".into(),
-        value: "".into(),
-        effect: TaintEffect::NoSchedule,
-    });
-    node.cordoned && !placement.tolerates(&CORDON)
 }

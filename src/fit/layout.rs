@@ -88,7 +88,7 @@ impl<'a> Layout<'a> {
 
     pub fn add_host(&mut self, host: Host) -> HostId {
         let id = self.hosts.len();
-        self.tallies.add_host(&host.node);
+        self.tallies.add_host(&host);
         host.pods.iter().for_each(|pod| self.tallies.count(id, &host.node, pod, 1));
         self.by_name.insert(host.node.name.clone(), id);
         self.free_resources.push(FreeResources::of(&host));
@@ -122,9 +122,12 @@ impl<'a> Layout<'a> {
         was_there
     }
 
-    /// Searches skip a closed host. The host keeps its pods, and still counts for affinity and topology spread.
+    /// Searches skip a closed host. The host keeps its pods, and still counts for affinity, and for a topology spread
+    /// that ignores taints.
     pub fn set_closed(&mut self, id: HostId, is_closed: bool) {
-        self.hosts[id].is_closed = is_closed;
+        if std::mem::replace(&mut self.hosts[id].is_closed, is_closed) != is_closed {
+            self.tallies.update_scopes(id, &self.hosts[id]);
+        }
         self.free_resources[id] = FreeResources::of(&self.hosts[id]);
     }
 

@@ -134,8 +134,17 @@ impl<'a> Tallies<'a> {
             .collect()
     }
 
-    pub fn add_host(&mut self, node: &Node) {
-        self.scopes.iter_mut().for_each(|scope| scope.add(node));
+    pub fn add_host(&mut self, host: &Host) {
+        self.scopes.iter_mut().for_each(|scope| scope.add(host));
+    }
+
+    /// Takes a host that has just been closed out of the scopes that honour taints, or puts a reopened host back.
+    pub fn update_scopes(&mut self, id: HostId, host: &Host) {
+        if self.scopes.iter().any(|scope| scope.eligibility.honours_taints) {
+            host.pods.iter().for_each(|pod| self.count_matches(id, &host.node, pod, -1));
+            self.scopes.iter_mut().for_each(|scope| scope.set_included(id, &host.node, scope.includes(host)));
+            host.pods.iter().for_each(|pod| self.count_matches(id, &host.node, pod, 1));
+        }
     }
 
     pub fn remove_last_host(&mut self, node: &Node) {
@@ -144,9 +153,7 @@ impl<'a> Tallies<'a> {
 
     /// Updates the tallies for a pod that is added to a host (`change` is 1) or removed from it (-1).
     pub fn count(&mut self, host: HostId, node: &Node, pod: &Arc<Pod>, change: i32) {
-        for id in self.match_tallies.candidates(&pod.labels).collect::<Vec<_>>() {
-            self.count_if_it_matches(id, host, node, pod, change);
-        }
+        self.count_matches(host, node, pod, change);
         for term in &pod.spec.placement.pod_anti_affinity {
             let query = CountQuery {
                 filters: vec![term.filter(pod)],
@@ -177,7 +184,7 @@ impl<'a> Tallies<'a> {
                 includes_host: Vec::new(),
                 domains: Default::default(),
             };
-            hosts.iter().for_each(|host| scope.add(&host.node));
+            hosts.iter().for_each(|host| scope.add(host));
             self.scopes.push(scope);
             self.scopes.len() - 1
         })
@@ -246,6 +253,12 @@ impl<'a> Tallies<'a> {
             && self.matches(filters, pod)
     }
 
+    fn count_matches(&mut self, host: HostId, node: &Node, pod: &Pod, change: i32) {
+        for id in self.match_tallies.candidates(&pod.labels).collect::<Vec<_>>() {
+            self.count_if_it_matches(id, host, node, pod, change);
+        }
+    }
+
     fn count_if_it_matches(&mut self, id: TallyId, host: HostId, node: &Node, pod: &Pod, change: i32) {
         let is_in_scope = match self.tallies[id].query.counted {
             Counted::Spread(scope) => self.scopes[scope].includes_host[host],
@@ -296,18 +309,31 @@ impl SpreadScope {
         node.labels.value(topology_key).filter(|_| is_eligible)
     }
 
-    fn add(&mut self, node: &Node) {
-        let domain = self.domain_of(node);
-        self.includes_host.push(domain.is_some());
-        domain.into_iter().for_each(|domain| *self.domains.entry(domain.clone()).or_default() += 1);
+    /// A closed host stands for a node with a drain's taints.
+    fn includes(&self, host: &Host) -> bool {
+        let Eligibility { placement, honours_taints, .. } = &self.eligibility;
+        self.domain_of(&host.node).is_some()
+            && !(host.is_closed && *honours_taints && !placement.tolerates_drain())
+    }
+
+    fn add(&mut self, host: &Host) {
+        self.includes_host.push(false);
+        self.set_included(self.includes_host.len() - 1, &host.node, self.includes(host));
     }
 
     fn remove_last(&mut self, node: &Node) {
+        self.set_included(self.includes_host.len() - 1, node, false);
         self.includes_host.pop();
-        if let Some(domain) = self.domain_of(node)
-            && let Some(nodes @ 2..) = self.domains.remove(domain)
+    }
+
+    fn set_included(&mut self, host: HostId, node: &Node, is_included: bool) {
+        let was_included = std::mem::replace(&mut self.includes_host[host], is_included);
+        if let Some(domain) =
+            node.labels.value(&self.eligibility.topology_key).filter(|_| was_included != is_included)
         {
-            self.domains.insert(domain.clone(), nodes - 1);
+            let before = self.domains.remove(domain).unwrap_or(0);
+            let after = if is_included { before + 1 } else { before.saturating_sub(1) };
+            self.domains.extend((after > 0).then(|| (domain.clone(), after)));
         }
     }
 }

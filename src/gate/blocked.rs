@@ -23,6 +23,8 @@ pub enum Blocked {
     Job,
     /// The replacement would come from a newer template.
     OutdatedRevision,
+    /// The replacement would come from a newer template, as has the named pod, which is not getting Ready.
+    NewRevisionFails(Name),
     /// The API server refuses the workload's new pods, with this message.
     ReplacementRefused(Name),
     WebhookSkips(WebhookFault),
@@ -115,7 +117,7 @@ impl Blocked {
             Self::Paused(_) => ("Paused", Blocked),
             Self::Protected | Self::Marked(_) => ("Protected", Blocked),
             Self::Job => ("Job", Blocked),
-            Self::OutdatedRevision => ("OutdatedRevision", Blocked),
+            Self::OutdatedRevision | Self::NewRevisionFails(_) => ("OutdatedRevision", Blocked),
             Self::ReplacementRefused(_) => ("ReplacementRefused", Blocked),
             Self::WebhookSkips(_) | Self::WebhookDown(_) => ("WebhookUnreachable", Blocked),
             Self::OutsideWindow(_) => ("OutsideWindow", Blocked),
@@ -151,12 +153,15 @@ impl fmt::Display for Blocked {
             Self::Protected => write!(f, "it has the annotation {PROTECTED}"),
             Self::Marked(mark) => write!(f, "it has the annotation {mark}"),
             Self::Job => f.write_str(
-                "a Job's pod would lose its work and count toward backoffLimit; \
+                "it runs to completion, so it would lose its work, and a Job would count that toward backoffLimit; \
                  set updater.evictJobPods to allow that",
             ),
             Self::OutdatedRevision => f.write_str(
                 "its replacement would come from a newer template, so the pod is left to the rollout",
             ),
+            Self::NewRevisionFails(pod) => {
+                write!(f, "its replacement would come from a newer template, whose pod {pod} is not getting Ready")
+            }
             Self::NodeLeaving(node) => write!(f, "its node {node} is being removed"),
             Self::OutsideWindow(opens) => {
                 write!(f, "the next window in updater.windows opens on {}", opens.strftime("%a %F at %R %Z"))

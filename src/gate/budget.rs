@@ -24,6 +24,8 @@ pub struct Budget {
     /// How many replicas may be down at once.
     tolerated: u32,
     pub is_rolling_out: bool,
+    /// Whether a rollout has long made no step, as a canary does that waits for its promotion.
+    pub is_rollout_idle: bool,
     pub stall: Option<Stall>,
 }
 
@@ -162,6 +164,7 @@ impl Budget {
             ready: ready.min(available.unwrap_or(ready)).saturating_sub(restarting),
             restarting,
             tolerated: tolerated(settings, replicas),
+            is_rollout_idle: is_rolling_out && has_long_been_unchanged(cluster, &pods, now),
             is_rolling_out,
         }
     }
@@ -203,6 +206,21 @@ impl Budget {
     pub fn down(&self) -> u32 {
         self.replicas.saturating_sub(self.ready)
     }
+}
+
+/// Whether no pod and no ReplicaSet of a workload has been created or deleted for a while. What a drain that is still
+/// under way may have caused is left out.
+fn has_long_been_unchanged(cluster: &Cluster, pods: &[&Arc<Pod>], now: Timestamp) -> bool {
+    let removals = &cluster.state().removals.under_way;
+    let is_drained = |pod: &Pod| pod.node.as_ref().is_some_and(|node| removals.contains_key(node));
+    if pods.iter().any(|pod| pod.is_stopping_in_time(now) && !is_drained(pod)) {
+        return false;
+    }
+    let drains = removals.values().filter(|removal| removal.is_draining());
+    let drain_began = drains.map(|removal| removal.began).min().unwrap_or(Timestamp::MAX);
+    let of_pods = pods.iter().filter_map(|pod| pod.created).filter(|created| *created < drain_began);
+    let of_sets = pods.iter().filter_map(|pod| cluster.workload(pod.controller.as_ref()?)?.created);
+    of_pods.chain(of_sets).max().is_some_and(|last| now.duration_since(last).as_mins() >= 15)
 }
 
 fn tolerated(settings: &Settings, replicas: u32) -> u32 {

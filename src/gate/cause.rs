@@ -50,7 +50,8 @@ pub enum MinReplicas {
 #[derive(Clone, Copy)]
 pub(super) enum DuringRollouts {
     Waits,
-    WaitsUnlessStalled,
+    /// A rollout is at rest if it is paused, has stalled, or has long made no step.
+    WaitsUnlessAtRest,
     GoesAhead,
 }
 
@@ -88,12 +89,12 @@ impl Cause {
             Self::CancelResize => IGNORES_ROLLOUTS,
             // Admission still boosts the new pods of a paused workload, so those boosts must still end.
             Self::EndBoost => CauseRules { pause_forbids_resizes: false, ..IGNORES_ROLLOUTS },
-            // Without these exceptions, an unready pod or a stalled rollout would block the node's removal for
+            // Without these exceptions, an unready pod or a rollout at rest would block the node's removal for
             // ever.
             Self::Drain => CauseRules {
                 unready_pods_spend_budget: false,
                 min_replicas: Some(MinReplicas::OfScaleDown),
-                during_rollouts: DuringRollouts::WaitsUnlessStalled,
+                during_rollouts: DuringRollouts::WaitsUnlessAtRest,
                 honours_safe_to_evict: true,
                 is_for_a_new_size: false,
                 ..UPDATE

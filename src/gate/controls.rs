@@ -3,6 +3,7 @@
 
 use super::{
     Blocked, Inputs, Request,
+    budget::is_long_unready,
     marks::{NoEvictionMark, SAFE_TO_EVICT},
 };
 use crate::{
@@ -69,16 +70,32 @@ fn check_job(Inputs { cluster, settings, .. }: Inputs, request: Request) -> Resu
         || settings.updater.evict_job_pods
         || (request.cause.rules().honours_safe_to_evict
             && request.pod.annotations.get(SAFE_TO_EVICT) == Some("true"))
-        || cluster.controllers(request.pod).all(|owner| owner.kind != OwnerKind::Job);
+        || !is_job_like(cluster, request.pod);
     if is_allowed { Ok(()) } else { Err(Blocked::Job) }
 }
 
-/// Fails if the replacement would come from a newer template, be refused, or miss the webhook.
-fn check_replacement(Inputs { cluster, .. }: Inputs, request: Request) -> Result<(), Blocked> {
+/// Whether the pod does work that an eviction would lose: it belongs to a Job, or to a custom controller that lets it
+/// run to completion.
+fn is_job_like(cluster: &Cluster, pod: &Pod) -> bool {
+    let has_custom_controller = pod.controller.as_ref().is_some_and(|owner| !owner.kind.is_built_in());
+    (has_custom_controller && pod.spec.runs_to_completion)
+        || cluster.controllers(pod).any(|owner| owner.kind == OwnerKind::Job)
+}
+
+/// Fails if the replacement would come from a newer template, be refused, or miss the webhook. A drain does accept a
+/// newer template, unless that template's pods fail.
+fn check_replacement(Inputs { cluster, now, .. }: Inputs, request: Request) -> Result<(), Blocked> {
     let pod = request.pod;
     let Some(controller) = pod.controller.as_deref().filter(|_| request.is_eviction()) else { return Ok(()) };
-    if cluster.workload(controller).is_some_and(|workload| workload.pod_is_outdated(pod)) {
-        return Err(Blocked::OutdatedRevision);
+    if let Some(workload) = cluster.workload(controller).filter(|workload| workload.pod_is_outdated(pod)) {
+        let is_failing = |pod: &Pod| is_long_unready(pod, now) || (!pod.ready && !pod.restarts.is_empty());
+        let mut current =
+            cluster.replicas_of(pod).filter(|sibling| sibling.is_live() && workload.pod_is_current(sibling));
+        if request.cause.rules().is_for_a_new_size {
+            return Err(Blocked::OutdatedRevision);
+        } else if let Some(failing) = current.find(|sibling| is_failing(sibling)) {
+            return Err(Blocked::NewRevisionFails(failing.key.name.clone()));
+        }
     }
     let Some(vpa) = request.vpa else { return Ok(()) };
     if let Some(suspicion) =
@@ -125,9 +142,6 @@ fn check_webhook_works(inputs: Inputs, request: Request) -> Result<(), Blocked> 
 fn check_node_stays(Inputs { cluster, .. }: Inputs, request: Request) -> Result<(), Blocked> {
     let node =
         request.pod.node.as_ref().filter(|_| !request.is_eviction()).and_then(|name| cluster.node(name));
-    let leaving = node.filter(|node| node.taints.iter().any(|taint| DRAIN_TAINTS.contains(&&*taint.key)));
+    let leaving = node.filter(|node| node.has_drain_taint());
     leaving.map_or(Ok(()), |node| Err(Blocked::NodeLeaving(node.name.clone())))
 }
-
-/// The taints of a node that is being drained: cluster-autoscaler's, which plimsoll uses too, and Karpenter's.
-const DRAIN_TAINTS: [&str; 2] = ["ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"];

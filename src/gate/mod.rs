@@ -118,6 +118,11 @@ impl<'a> Gate<'a> {
 
     /// Every reason that blocks the request. The checks run lazily.
     pub fn blocks(&mut self, request: Request) -> impl Iterator<Item = Blocked> {
+        controls::blocks(self.inputs, request).chain(self.shared_limits(request))
+    }
+
+    /// The reasons among [`Self::blocks`] that do not come from `controls`.
+    pub fn shared_limits(&mut self, request: Request) -> impl Iterator<Item = Blocked> {
         let checks: [Check<'a>; 9] = [
             Self::check_rollout,
             Self::check_min_replicas,
@@ -129,8 +134,7 @@ impl<'a> Gate<'a> {
             Self::check_quotas,
             Self::check_rate_limit,
         ];
-        let controls = controls::blocks(self.inputs, request);
-        controls.chain(checks.into_iter().filter_map(move |check| check(self, request).err()))
+        checks.into_iter().filter_map(move |check| check(self, request).err())
     }
 
     /// Counts a change against every budget and limit, so that later requests in this pass see it.
@@ -166,8 +170,8 @@ impl<'a> Gate<'a> {
         let Some(budget) = self.budget(request).filter(|budget| budget.is_rolling_out) else { return Ok(()) };
         match request.cause.rules().during_rollouts {
             DuringRollouts::GoesAhead => Ok(()),
-            DuringRollouts::WaitsUnlessStalled if budget.stall.is_some() => Ok(()),
-            DuringRollouts::Waits | DuringRollouts::WaitsUnlessStalled => {
+            DuringRollouts::WaitsUnlessAtRest if budget.stall.is_some() || budget.is_rollout_idle => Ok(()),
+            DuringRollouts::Waits | DuringRollouts::WaitsUnlessAtRest => {
                 Err(budget.escalate_if_stalled(Blocked::Rollout))
             }
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Blocked, Call, Inputs, QuotaRefusals, Request, blocked::QuotaShortage};
 use crate::{
-    capacity::{ArrivalKind, Arrivals},
+    capacity::{ArrivalKind, Arrivals, next_pod},
     cluster::Cluster,
     model::{Key, Name, OwnerKind, Pod, PodSpec, Quantity, ResizeState, ResourceName, ResourceQuota},
     sizing::{Sizer, quota_charge},
@@ -111,7 +111,9 @@ impl<'a> Quotas<'a> {
             Call::Evict if cause.rules().charges_only_growth => {
                 Charges::of_growth(cluster, pod, &sizer.admitted_spec(pod))
             }
-            Call::Evict => Charges::of_replacement(cluster, pod, &sizer.admitted_spec(pod)),
+            Call::Evict => {
+                Charges::of_replacement(cluster, pod, &sizer.admitted_spec(&next_pod(cluster, sizer, pod)))
+            }
         }
     }
 
@@ -142,7 +144,7 @@ impl<'a> Quotas<'a> {
                 pending.push(Charges::of_replacement(
                     cluster,
                     predecessor,
-                    &sizer.admitted_spec(predecessor),
+                    &sizer.admitted_spec(&next_pod(cluster, sizer, predecessor)),
                 ));
             }
         }

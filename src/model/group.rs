@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Labels, Name, ResourceList, Taint};
+use super::{Amounts, Labels, Name, ResourceList, ResourceName, Taint};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -29,6 +29,9 @@ pub struct NodeGroup {
     /// A fingerprint of the group's node configuration. It changes when new nodes would differ from earlier nodes,
     /// and the template that was learnt from the earlier nodes is then discarded.
     pub shape: Name,
+    /// The fingerprint that format version 1 of the state has for the same configuration, if that one differs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub version_1_shape: Option<Name>,
     /// Changes whenever `target` does, so that a resize can fail if someone else has resized the group first.
     pub version: Name,
     pub options: GroupOptions,
@@ -37,6 +40,18 @@ pub struct NodeGroup {
     /// Why none of the group's nodes may be removed now. The text completes the sentence "the group …", as "is
     /// rolling out" does.
     pub unsettled: Option<String>,
+    /// Like `unsettled`, but for a cause that lasts until someone changes the group.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cannot_shrink: Option<String>,
+    /// Why the group cannot add machines, in the same form as `unsettled`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cannot_grow: Option<String>,
+    /// Whether the provider is replacing the group's machines, and so decides for itself which of them go.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_rolling_out: bool,
+    /// Whether the group is certain to belong to this cluster, even if none of its machines is a node here.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_known_ours: bool,
 }
 
 /// A group's overrides of the settings with the same names.
@@ -79,6 +94,16 @@ pub struct Instance {
     pub progress: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub terminating: bool,
+    /// When the machine's deletion began, if the machine counts toward the group's target until it is gone. The
+    /// provider creates no machine in its place before then.
+    #[serde(skip_serializing_if = "is_default")]
+    pub holds_place_since: Option<Timestamp>,
+    /// Whether the provider is starting the machine. A machine from a warm pool may have an old Node already.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_launching: bool,
+    /// Whether someone has protected the machine from scale-in at the provider.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_protected: bool,
     /// Whether the machine was created from an earlier configuration of its group.
     #[serde(skip_serializing_if = "is_default")]
     pub is_outdated: bool,
@@ -97,6 +122,19 @@ pub struct Instance {
 pub struct Declared {
     pub capacity: ResourceList,
     pub allocatable: ResourceList,
+    /// The provider's estimate of some allocatable resources. A node of the same instance type is better evidence.
+    #[serde(skip_serializing_if = "is_default")]
+    pub estimated: ResourceList,
+    /// Whether the group has several types of machine. `capacity` is then the least that a node will have.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_mixed: bool,
+    /// Whether a look-up has failed, so that neither this description nor the group's `shape` is complete.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_incomplete: bool,
+    /// The error of a failed look-up, if the node may have taints or an operating system that this description
+    /// lacks. No node is ordered on the strength of such a description.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unreliable: Option<String>,
     pub labels: Labels,
     /// For a group that spans zones, the labels of each zone.
     pub zones: Vec<Labels>,
@@ -108,10 +146,16 @@ pub struct Declared {
 }
 
 /// A group that is configured for autoscaling but cannot be scaled.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct BrokenGroup {
     pub id: Name,
     pub problem: String,
+    /// The capacity of the group's nodes. Empty if it is unknown.
+    #[serde(skip_serializing_if = "is_default")]
+    pub capacity: ResourceList,
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_of_another_cluster: bool,
 }
 
 /// Why a group could not be resized. Each string is the provider's error message.
@@ -132,14 +176,14 @@ pub enum ResizeError {
 impl NodeGroups {
     /// The listing for a provider that cannot be reached: no usable groups, and one broken entry for the provider.
     pub fn outage(provider: &str, problem: impl ToString) -> Self {
-        let broken = vec![BrokenGroup { id: provider.into(), problem: problem.to_string() }];
+        let broken = vec![BrokenGroup::new(provider.into(), problem)];
         Self { usable: Vec::new(), broken, is_partial: true }
     }
 
     pub fn add(&mut self, id: Name, group: Result<NodeGroup, impl ToString>) {
         match group {
             Ok(group) => self.usable.push(group),
-            Err(problem) => self.broken.push(BrokenGroup { id, problem: problem.to_string() }),
+            Err(problem) => self.broken.push(BrokenGroup::new(id, problem)),
         }
     }
 
@@ -157,6 +201,21 @@ impl NodeGroups {
 
     pub fn get(&self, id: &str) -> Option<&NodeGroup> {
         self.usable.iter().find(|group| *group.id == *id)
+    }
+}
+
+impl BrokenGroup {
+    pub fn new(id: Name, problem: impl ToString) -> Self {
+        Self { id, problem: problem.to_string(), ..Self::default() }
+    }
+
+    /// Whether a node of the group might hold a pod with this demand, were the group usable.
+    pub fn might_hold(&self, demand: &Amounts) -> bool {
+        let might_have = |(name, wanted): (&ResourceName, i64)| match self.capacity.get(name.clone()) {
+            Some(capacity) => name.amount(capacity) >= wanted,
+            None => self.capacity.is_empty() || !name.is_accelerator(),
+        };
+        !self.is_of_another_cluster && demand.iter().all(might_have)
     }
 }
 

@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{
-    Annotations, Key, Labels, Name, Object, Owner, OwnerKind, ResourceList, Taint, TaintEffect,
-    meta::StatusCondition, shortened,
+    Annotations, Key, Labels, Name, Object, Owner, OwnerKind, ResourceList, Taint, meta::StatusCondition,
+    shortened,
 };
 
 /// A MachineDeployment, a MachineSet or a MachinePool.
@@ -22,7 +22,12 @@ pub struct MachineGroup {
     pub controller: Option<Owner>,
     pub cluster_name: Name,
     pub replicas: u32,
-    pub paused: bool,
+    /// `spec.paused`, which stops a MachineDeployment's rollout but not its scaling.
+    pub is_rollout_paused: bool,
+    /// The message of the condition `Paused`, while Cluster API's controllers ignore the group.
+    pub paused: Option<String>,
+    /// Whether this is Cluster API 1.9 or later, which deletes a marked Machine before an unhealthy one.
+    pub deletes_marked_first: bool,
     pub terminating: bool,
     pub revision: MachineRevision,
     /// The labels of the group's Machine template. `taints` comes from the same template.
@@ -50,7 +55,10 @@ pub struct Machine {
     pub created: Option<Timestamp>,
     pub provider_id: Name,
     pub node: Option<Name>,
-    pub terminating: bool,
+    /// The `deletionTimestamp`.
+    pub deleted: Option<Timestamp>,
+    /// Whether a MachineHealthCheck or the node's conditions have marked the Machine as unhealthy.
+    pub is_unhealthy: bool,
     /// The value of [`Self::DELETE_MARK`].
     pub delete_mark: Option<Name>,
     pub failure: Option<String>,
@@ -120,17 +128,7 @@ struct MachineSpec {
     infrastructure_ref: Option<Reference>,
     bootstrap: Bootstrap,
     failure_domain: Name,
-    taints: Vec<MachineTaint>,
-}
-
-#[derive(Deserialize)]
-struct MachineTaint {
-    key: Name,
-    #[serde(default)]
-    value: Name,
-    effect: TaintEffect,
-    #[serde(default)]
-    propagation: String,
+    taints: Vec<Taint>,
 }
 
 #[derive(Default, Deserialize)]
@@ -160,12 +158,23 @@ struct Status {
     /// v1beta2 keeps the old fields under `deprecated.v1beta1`.
     #[serde(alias = "v1beta1")]
     deprecated: Option<Box<Self>>,
+    /// From Cluster API 1.9, v1beta1 has the new conditions here.
+    v1beta2: Option<Box<Self>>,
 }
 
 impl Status {
+    /// This status, and those in the other API version's form.
+    fn in_every_form(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(Some(self), |status| status.deprecated.as_deref()).chain(self.v1beta2.as_deref())
+    }
+
+    fn condition(&self, kind: &str, state: &str) -> Option<&StatusCondition> {
+        self.in_every_form().flat_map(|status| &status.conditions).find(|it| it.is(kind, state))
+    }
+
     fn failure(&self) -> Option<String> {
-        let statuses = iter::successors(Some(self), |status| status.deprecated.as_deref());
-        let message = statuses
+        let message = self
+            .in_every_form()
             .flat_map(|status| [&status.failure_message, &status.failure_reason])
             .find(|message| !message.is_empty());
         let has_failed = self.phase == "Failed";
@@ -207,9 +216,8 @@ impl From<Object<GroupSpec, Status>> for MachineGroup {
             .chain([machine.failure_domain])
             .filter(|domain| !domain.is_empty());
         let cluster_label = metadata.labels.get("cluster.x-k8s.io/cluster-name").unwrap_or_default();
-        // A taint that is applied only at initialization is meant to be removed later, so it is left out.
-        let taints = machine.taints.into_iter().filter(|taint| taint.propagation != "OnInitialization");
         Self {
+            deletes_marked_first: status.v1beta2.is_some() || !api_version.ends_with("/v1beta1"),
             key: metadata.key(),
             api_version,
             controller: metadata.controller(),
@@ -219,16 +227,15 @@ impl From<Object<GroupSpec, Status>> for MachineGroup {
             labels: metadata.labels,
             annotations: metadata.annotations,
             replicas: spec.replicas,
-            paused: spec.paused,
+            is_rollout_paused: spec.paused,
+            paused: status.condition("Paused", "True").map(|condition| shortened(&condition.message)),
             revision: MachineRevision {
                 infrastructure,
                 bootstrap: machine.bootstrap.config_ref.name,
                 failure_domains: failure_domains.collect(),
             },
             machine_labels: template.labels.overlaid(&machine.metadata.labels),
-            taints: taints
-                .map(|MachineTaint { key, value, effect, .. }| Taint { key, value, effect })
-                .collect(),
+            taints: machine.taints,
             provider_ids: spec.provider_id_list,
             failure: status.failure(),
         }
@@ -243,7 +250,10 @@ impl From<Object<MachineSpec, Status>> for Machine {
             controller: metadata.controller(),
             created: metadata.creation_timestamp,
             provider_id: spec.provider_id,
-            terminating: metadata.deletion_timestamp.is_some(),
+            deleted: metadata.deletion_timestamp,
+            is_unhealthy: ["NodeHealthy", "HealthCheckSucceeded"]
+                .iter()
+                .any(|kind| status.condition(kind, "False").is_some()),
             delete_mark: metadata.annotations.value(Self::DELETE_MARK).cloned(),
             failure: status.failure(),
             progress: status.progress(),

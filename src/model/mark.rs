@@ -52,13 +52,19 @@ impl Node {
         )
     }
 
+    /// Whether the node has the taint that precedes a drain: cluster-autoscaler's, which plimsoll uses too, or
+    /// Karpenter's.
+    pub fn has_drain_taint(&self) -> bool {
+        let keys = [Mark::Leaving.taint_key(), "karpenter.sh/disrupted", "karpenter.sh/disruption"];
+        self.taints.iter().any(|taint| keys.contains(&&*taint.key))
+    }
+
     /// The node as it would be if its removal were undone.
     pub fn unmarked(&self) -> Self {
         let mut node = self.clone();
         node.cordoned &= self.annotations.get(Mark::ANNOTATION) != Some(Mark::LEAVING_OUR_CORDON);
         node.taints.retain(|taint| {
-            *taint.key != *Mark::Leaving.taint_key()
-                && (node.cordoned || &*taint.key != "node.kubernetes.io/unschedulable")
+            *taint.key != *Mark::Leaving.taint_key() && (node.cordoned || &*taint.key != Node::UNSCHEDULABLE)
         });
         node
     }

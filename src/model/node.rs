@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 use serde::Deserialize;
 
@@ -24,12 +26,17 @@ pub struct Node {
     pub unreachable: bool,
     /// For example, 34 for a kubelet of version v1.34.3.
     pub kubelet_minor_version: Option<u16>,
+    /// The volumes that the status lists as attached or in use, such as `kubernetes.io/csi/DRIVER^HANDLE`.
+    pub volumes: Box<[Name]>,
 }
 
 impl Node {
     pub const HOSTNAME: &str = "kubernetes.io/hostname";
     pub const OS: &str = "kubernetes.io/os";
     pub const ZONE: &str = "topology.kubernetes.io/zone";
+    pub const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
+    /// The taint that goes with a cordon.
+    pub const UNSCHEDULABLE: &str = "node.kubernetes.io/unschedulable";
     /// The providers' labels for a node that has, or is about to have, a GPU.
     const GPU_LABELS: [&str; 2] = ["cluster-api/accelerator", "k8s.amazonaws.com/accelerator"];
 
@@ -37,10 +44,23 @@ impl Node {
         self.labels.get(Self::OS) == Some("windows")
     }
 
+    /// The Cluster API Cluster that the node's annotations name.
+    pub fn cluster(&self) -> Option<Key> {
+        let [namespace, name] = [CLUSTER_NAMESPACE, "cluster.x-k8s.io/cluster-name"];
+        Some(Key::new(self.annotations.get(namespace)?, self.annotations.get(name)?))
+    }
+
+    /// Whether the cloud reports the node's machine as stopped, as it is in a warm pool.
+    pub fn is_shut_down(&self) -> bool {
+        self.taints.iter().any(|taint| &*taint.key == "node.cloudprovider.kubernetes.io/shutdown")
+    }
+
     pub fn is_labelled_with_a_gpu(&self) -> bool {
         Self::GPU_LABELS.iter().any(|label| self.labels.get(label).is_some())
     }
 }
+
+const CLUSTER_NAMESPACE: &str = "cluster.x-k8s.io/cluster-namespace";
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -64,6 +84,14 @@ struct WireStatus {
     capacity: Option<ResourceList>,
     allocatable: Option<ResourceList>,
     conditions: Vec<StatusCondition>,
+    volumes_in_use: Vec<Name>,
+    volumes_attached: Vec<AttachedVolume>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct AttachedVolume {
+    name: Name,
 }
 
 impl From<Object<WireSpec, WireStatus>> for Node {
@@ -71,10 +99,12 @@ impl From<Object<WireSpec, WireStatus>> for Node {
         let has_condition = |kind, state| status.conditions.iter().any(|condition| condition.is(kind, state));
         let (capacity, allocatable) = (status.capacity.as_ref(), status.allocatable.as_ref());
         let [machine_namespace, machine_name] =
-            ["cluster.x-k8s.io/cluster-namespace", "cluster.x-k8s.io/machine"]
-                .map(|key| metadata.annotations.get(key));
+            [CLUSTER_NAMESPACE, "cluster.x-k8s.io/machine"].map(|key| metadata.annotations.get(key));
         let version = &status.node_info.kubelet_version;
+        let attached = status.volumes_attached.iter().map(|volume| &volume.name);
+        let volumes: BTreeSet<_> = attached.chain(&status.volumes_in_use).collect();
         Self {
+            volumes: volumes.into_iter().cloned().collect(),
             machine: machine_namespace.zip(machine_name).map(|(namespace, name)| Key::new(namespace, name)),
             name: metadata.name,
             provider_id: spec.provider_id,

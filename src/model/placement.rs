@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Labels, Name, Node, PodTerm, Spread, joined,
+    Labels, Mark, Name, Node, PodTerm, Spread, joined,
     selector::{Expression, compares},
 };
 
@@ -44,6 +44,28 @@ impl Placement {
     /// The taints of a node that keep the pod off it.
     pub fn untolerated_taints<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a Taint> {
         node.taints.iter().filter(|taint| taint.blocks_scheduling() && !self.tolerates(taint))
+    }
+
+    pub fn tolerates_cordon(&self) -> bool {
+        self.tolerates_key(Node::UNSCHEDULABLE)
+    }
+
+    /// Whether the pod tolerates both the taint and the cordon of a node that is being removed.
+    pub fn tolerates_drain(&self) -> bool {
+        self.tolerates_cordon() && self.tolerates_key(Mark::Leaving.taint_key())
+    }
+
+    /// Whether placing or removing a pod on one node can decide if this pod fits another node.
+    pub fn depends_on_other_nodes(&self) -> bool {
+        !(self.pod_affinity.is_empty() && self.spreads.is_empty()) || self.has_anti_affinity_across_nodes()
+    }
+
+    pub fn has_anti_affinity_across_nodes(&self) -> bool {
+        self.pod_anti_affinity.iter().any(|term| &*term.topology_key != Node::HOSTNAME)
+    }
+
+    fn tolerates_key(&self, key: &str) -> bool {
+        self.tolerates(&Taint { key: key.into(), value: Name::default(), effect: TaintEffect::NoSchedule })
     }
 
     pub fn tolerates(&self, taint: &Taint) -> bool {

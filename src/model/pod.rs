@@ -4,9 +4,9 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 
 use super::{
-    Amounts, Annotations, InitContainerKill, Key, Kill, Labels, Name, Object, Owner, OwnerKind, PodSpec,
-    Resize, Resource, Restart, Role, RunState, Volume, container_status::ContainerStatus,
-    pod_status::WireStatus, pod_wire::WirePodSpec, share, truncated,
+    Amounts, Annotations, InitContainerKill, Key, Kill, Labels, Name, Object, Owner, PodSpec, Resize,
+    Resource, Restart, Role, RunState, Volume, container_status::ContainerStatus, pod_status::WireStatus,
+    pod_wire::WirePodSpec, share, truncated,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -135,10 +135,15 @@ impl Pod {
         })
     }
 
-    /// Whether the pod belongs to its node: a DaemonSet's pod, a pod that is annotated as one, or a static pod.
+    /// Whether the pod belongs to its node: a static pod, or the pod of a DaemonSet or of a controller that acts like
+    /// one.
     pub fn is_per_node(&self) -> bool {
+        let (placement, kind) = (&self.spec.placement, self.controller.as_ref().map(|owner| &owner.kind));
+        let is_pinned_like_a_daemon = || placement.only_node().is_some() && placement.tolerates_cordon();
         self.is_mirror()
-            || self.controller.as_ref().is_some_and(|owner| owner.kind == OwnerKind::DaemonSet)
+            || kind.is_some_and(|kind| {
+                kind.name().ends_with("DaemonSet") || (!kind.is_built_in() && is_pinned_like_a_daemon())
+            })
             || self.annotations.get("cluster-autoscaler.kubernetes.io/daemonset-pod") == Some("true")
     }
 
@@ -169,7 +174,16 @@ impl Pod {
 
     /// The pod that its controller would create in its place, with this spec.
     pub fn recreated_with(&self, spec: Arc<PodSpec>) -> Self {
-        Self { spec, resizing_demand: None, resize: None, deleted: None, unschedulable: None, ..self.clone() }
+        let volumes = self.volumes.iter().map(Volume::recreated).collect();
+        Self {
+            spec,
+            volumes,
+            resizing_demand: None,
+            resize: None,
+            deleted: None,
+            unschedulable: None,
+            ..self.clone()
+        }
     }
 
     /// Saves memory by sharing the allocations of the fields that are equal in `other`.

@@ -15,6 +15,10 @@ pub struct PodSpec {
     pub placement: Placement,
     pub priority: i32,
     pub priority_class: Name,
+    /// Empty if the spec names none, which means `default`.
+    pub service_account: Name,
+    /// Whether the `restartPolicy` lets the pod finish, as a Job's pod does.
+    pub runs_to_completion: bool,
     /// This field and the next are used only to match ResourceQuota scopes.
     pub has_deadline: bool,
     pub has_cross_namespace_affinity: bool,

@@ -35,6 +35,7 @@ pub struct WirePodSpec {
     service_account_name: Option<String>,
     scheduling_gates: Vec<Named>,
     preemption_policy: String,
+    restart_policy: String,
     resource_claims: Vec<IgnoredAny>,
 }
 
@@ -93,6 +94,8 @@ impl From<WirePodSpec> for PodSpec {
             overhead: wire.overhead,
             priority: wire.priority,
             priority_class: wire.priority_class_name,
+            service_account: wire.service_account_name.map(Into::into).unwrap_or_default(),
+            runs_to_completion: matches!(&*wire.restart_policy, "Never" | "OnFailure"),
             has_deadline: wire.active_deadline_seconds.is_some(),
             has_cross_namespace_affinity,
             is_for_windows,

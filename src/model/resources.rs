@@ -117,6 +117,13 @@ impl ResourceName {
         self.as_str().contains('/')
     }
 
+    /// Whether this is a GPU or a similar device, which makes a node costly. Other extended resources, such as
+    /// network interfaces, come free with a node.
+    pub fn is_accelerator(&self) -> bool {
+        let words = ["gpu", "/mig-", "neuron", "/tpu", "gaudi", "fpga", "/npu", "ascend"];
+        self.is_extended() && words.iter().any(|word| self.as_str().to_ascii_lowercase().contains(word))
+    }
+
     pub fn as_str(&self) -> &str {
         match self {
             Self::Pods => "pods",

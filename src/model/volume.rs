@@ -9,7 +9,27 @@ pub enum Volume {
     Claim(Name),
     /// Holds the volume's name. The claim's name is made from the pod's name and the volume's.
     Ephemeral(Name),
+    /// An ephemeral volume of a pod that is yet to replace the pod of the same name. It will get a new claim.
+    RecreatedEphemeral(Name),
     Inline(Disk),
+}
+
+impl Volume {
+    /// The name of the volume's claim, or for a recreated volume that of the claim before it.
+    pub fn claim_name(&self, pod: &str) -> Option<Name> {
+        match self {
+            Self::Claim(name) => Some(name.clone()),
+            // A pod template has no name, and its ephemeral claims do not exist yet.
+            Self::Ephemeral(volume) | Self::RecreatedEphemeral(volume) => {
+                (!pod.is_empty()).then(|| format!("{pod}-{volume}").into())
+            }
+            Self::Inline(_) => None,
+        }
+    }
+
+    pub fn recreated(&self) -> Self {
+        if let Self::Ephemeral(name) = self { Self::RecreatedEphemeral(name.clone()) } else { self.clone() }
+    }
 }
 
 /// A disk that is referenced through one of the in-tree volume plugins that predate CSI.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -14,6 +15,7 @@ use super::{
 pub struct Workload {
     pub id: Owner,
     pub uid: Name,
+    pub created: Option<Timestamp>,
     pub controller: Option<Owner>,
     /// How many pods the workload should run at once.
     pub replicas: u32,
@@ -103,6 +105,7 @@ impl Workload {
             id,
             controller: metadata.controller(),
             uid: metadata.uid,
+            created: metadata.creation_timestamp,
             refusal: status
                 .conditions
                 .iter()
@@ -144,6 +147,11 @@ impl Workload {
     /// The revision of a StatefulSet's or a DaemonSet's current template.
     pub fn revision(&self) -> Option<&Name> {
         self.revision.as_ref().map(|(_, revision)| revision)
+    }
+
+    /// Whether this pod is known to come from a StatefulSet's or a DaemonSet's current template.
+    pub fn pod_is_current(&self, pod: &Pod) -> bool {
+        self.revision.as_ref().is_some_and(|(key, value)| pod.labels.value(key) == Some(value))
     }
 
     /// Whether this pod's replacement would come from another template.

@@ -1,6 +1,9 @@
 //! The inputs of one planner step, and the values that its parts share so that each is computed only once.
 
-use std::cell::{OnceCell, RefCell};
+use std::{
+    cell::{OnceCell, RefCell},
+    sync::Arc,
+};
 
 use foldhash::HashMap;
 use jiff::Timestamp;
@@ -11,7 +14,7 @@ use super::{
 };
 use crate::{
     api::Vpa,
-    capacity::{Arrivals, Projection, Reservations},
+    capacity::{Arrivals, Projection, Reservations, replacement_spec},
     cluster::Cluster,
     config::Settings,
     gate::{
@@ -19,7 +22,7 @@ use crate::{
         budget::{self, Budget},
         controls,
     },
-    model::{Owner, Pod},
+    model::{Owner, Pod, PodSpec},
     sizing::Sizer,
 };
 
@@ -71,6 +74,11 @@ impl<'a> PlanContext<'a> {
         let Self { cluster, settings, at_admission, now, .. } = self;
         let projection = Projection::new(cluster, settings, at_admission, cluster.nodes().cloned(), *now);
         Reservations::new(projection, at_admission, self.arrivals(), *now)
+    }
+
+    /// The largest spec that the pod's replacement may be admitted with.
+    pub fn replacement_spec(&self, pod: &Pod) -> Arc<PodSpec> {
+        replacement_spec(self.cluster, &self.at_admission, pod)
     }
 
     pub fn quota_refusals(&self) -> &QuotaRefusals<'a> {

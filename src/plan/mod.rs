@@ -65,8 +65,8 @@ pub struct Planner {
     drain_waits: BTreeMap<Name, DrainWait>,
     /// By node, when its drain first met a lasting blocker since it last made progress.
     drains_blocked_since: BTreeMap<Name, Timestamp>,
-    /// The nodes at `StopLastPods` whose last pods have been handed to the scaler to evict.
-    last_pods_evicted: BTreeSet<Name>,
+    /// By node, the step of its removal whose last pods have been handed to the scaler to evict.
+    last_pods_evicted: BTreeMap<Name, Step>,
     /// By namespace, when a pod was last shrunk to make room in a ResourceQuota.
     last_give_backs: BTreeMap<Name, Timestamp>,
     counters: WorkCounters,
@@ -222,9 +222,9 @@ impl Planner {
         plan.notices.append(&mut self.group_writes.notices);
         self.state.groups.clone_from(&plan.records);
         self.state.addable_nodes.clone_from(&plan.addable_nodes);
-        let orders_nodes = plan.stand_by.is_none() && !plan.scale_ups.is_empty();
-        if settings.nodes.scale_down.enabled && (plan.health.is_growing || orders_nodes) {
-            self.state.removals.cool_downs.last_added = Some(now);
+        if settings.nodes.scale_down.enabled {
+            let last_added = &mut self.state.removals.cool_downs.last_added;
+            *last_added = plan.last_added.map(|added| added.min(now)).max(*last_added);
         }
         self.last_scale_up = ScaleUpSummary::of(&plan);
         self.set_replacement_fits(std::mem::take(&mut plan.replacement_fits));
@@ -277,9 +277,8 @@ impl Planner {
         if acts && !inputs.facts.are_watches_checked {
             return Plan { missing_facts: MissingFacts::WATCHES, ..Plan::default() };
         }
-        self.last_pods_evicted.retain(|node| {
-            removals.under_way.get(node).is_some_and(|removal| removal.step == Step::StopLastPods)
-        });
+        self.last_pods_evicted
+            .retain(|node, step| removals.under_way.get(node).is_some_and(|it| it.step == *step));
         self.drain_waits.retain(|node, _| removals.under_way.contains_key(node));
         self.inherited_removals.retain(|node| removals.under_way.contains_key(node));
         self.state.removals = removals;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 
 use super::{
     Planner,
@@ -11,7 +11,7 @@ use super::{
 use crate::{
     config::Settings,
     model::{Mark, Name, Node, NodeGroup, NodeGroups, Pod, ResizeError},
-    state::{BackoffReason, RemovalFailure, Step},
+    state::{BackoffReason, OwnResize, RemovalFailure, Step},
 };
 
 /// The groups of every provider.
@@ -41,8 +41,8 @@ pub struct GroupResize {
     pub to: u32,
     /// The ids of the instances to remove.
     pub instances: Vec<Name>,
-    /// The node to remove, if this resize is part of a scale-down.
-    pub node: Option<Arc<Node>>,
+    /// The nodes to remove, if this resize is part of a scale-down.
+    pub nodes: Vec<Arc<Node>>,
     pub planned_at: Timestamp,
 }
 
@@ -83,7 +83,7 @@ impl GroupResize {
         let orders = plan.scale_ups.iter().map(|up| (&up.group, up.to, Vec::new()));
         let withdrawals = plan.withdrawals.iter().map(|it| (&it.group, it.to, it.instances.clone()));
         let resizes = orders.chain(withdrawals).filter_map(|(id, to, instances)| {
-            Some(Self { group: groups.get(id)?.clone(), to, instances, node: None, planned_at: now })
+            Some(Self { group: groups.get(id)?.clone(), to, instances, nodes: Vec::new(), planned_at: now })
         });
         resizes.filter(|_| plan.stand_by.is_none()).collect()
     }
@@ -118,9 +118,8 @@ impl GroupWrites {
 
 impl Planner {
     /// Returns the effects that may be carried out now. An effect of a removal is dropped, and planned again in
-    /// the next pass, unless the ConfigMap has its step. So a new leader can always finish or undo the removal.
-    /// An order for nodes needs
-    /// no such record, because the group's target size shows the order.
+    /// the next pass, unless the ConfigMap has its step. So a new leader can always finish or undo the removal. An order
+    /// for nodes needs no such record, because the group's target size shows the order.
     pub fn effects_safe_to_run(&mut self, UnsavedEffects(mut effects): UnsavedEffects) -> NodeEffects {
         let is_saved = |node: &Name| {
             let removal = self.state.removals.under_way.get(node);
@@ -128,8 +127,10 @@ impl Planner {
         };
         effects.marks.retain(|(node, mark)| *mark != Some(Mark::Leaving) || is_saved(&node.name));
         effects.last_pods.retain(|pod| pod.node.as_ref().is_some_and(is_saved));
-        effects.resizes.retain(|resize| resize.node.as_ref().is_none_or(|node| is_saved(&node.name)));
-        self.last_pods_evicted.extend(effects.last_pods.iter().filter_map(|pod| pod.node.clone()));
+        effects.resizes.retain(|resize| resize.nodes.iter().all(|node| is_saved(&node.name)));
+        let nodes = effects.last_pods.iter().filter_map(|pod| pod.node.as_ref());
+        self.last_pods_evicted
+            .extend(nodes.filter_map(|node| Some((node.clone(), *self.saved_removal_steps.get(node)?))));
         effects
     }
 
@@ -157,11 +158,12 @@ impl Planner {
         if let Ok(()) | Err(ResizeError::OutcomeUnknown(_)) = result {
             self.note_group_write(resize, result.clone().err(), now);
         }
-        match (result, &resize.node) {
+        match (result, resize.nodes.split_first()) {
             (Ok(()), _) => GroupResizeOutcome::Done,
-            (Err(ResizeError::Refused(message)), Some(node)) => {
+            (Err(ResizeError::Refused(message)), Some((first, others))) => {
                 let cause = format!("group {id} refused to remove it: {message}");
-                GroupResizeOutcome::RemovalFailed(self.state.removals.fail(&node.name, cause, now))
+                others.iter().for_each(|node| _ = self.state.removals.fail(&node.name, cause.clone(), now));
+                GroupResizeOutcome::RemovalFailed(self.state.removals.fail(&first.name, cause, now))
             }
             (Err(ResizeError::Changed), None) if is_order => GroupResizeOutcome::PlanAgain,
             (Err(ResizeError::Changed | ResizeError::OutcomeUnknown(_)), _) | (_, Some(_)) => {
@@ -181,19 +183,28 @@ impl Planner {
     }
 
     fn note_group_write(&mut self, resize: &GroupResize, unconfirmed: Option<ResizeError>, now: Timestamp) {
-        let GroupResize { group, to, instances, node, planned_at } = resize;
+        let GroupResize { group, to, instances, nodes, planned_at } = resize;
+        // A withdrawal is not watched, and neither is a write that may never have taken effect.
+        let is_watched = unconfirmed.is_none() && (resize.nodes_added() > 0 || !nodes.is_empty());
+        self.state.groups.entry(group.id.clone()).or_default().last_resize = is_watched.then(|| OwnResize {
+            at: now,
+            from: group.target,
+            to: *to,
+            version: Some(group.version.clone()),
+        });
         let earlier =
             self.group_writes.not_yet_listed.remove(&group.id).into_iter().flat_map(|write| write.instances);
         let instances = earlier.chain(instances.iter().cloned()).collect();
         let write =
             GroupWrite { at: now, version: group.version.clone(), target: *to, instances, unconfirmed };
         self.group_writes.not_yet_listed.insert(group.id.clone(), write);
-        if let Some(removal) =
-            node.as_ref().and_then(|node| self.state.removals.under_way.get_mut(&node.name))
-        {
-            removal.go_to(Step::AwaitDeletion, now);
-            self.state.removals.cool_downs.last_removed = Some(now);
-        } else if resize.nodes_added() > 0 {
+        for node in nodes {
+            if let Some(removal) = self.state.removals.under_way.get_mut(&node.name) {
+                removal.go_to(Step::AwaitDeletion, now);
+                self.state.removals.cool_downs.last_removed = Some(now);
+            }
+        }
+        if resize.nodes_added() > 0 {
             let record = self.state.groups.entry(group.id.clone()).or_default();
             scale_up::note_resize(record, group, *to, *planned_at);
             self.note_order_for_replacements(&group.id, *planned_at);
@@ -209,8 +220,8 @@ impl Planner {
         now: Timestamp,
     ) {
         let is_expired = |id: &Name, write: &mut GroupWrite| {
-            let has_timed_out =
-                listing.asked_at.get(id).unwrap_or(&now).duration_since(write.at) >= MAX_LISTING_LAG;
+            let has_timed_out = listing.asked_at.get(id).unwrap_or(&now).duration_since(write.at)
+                >= OwnResize::MAX_LISTING_LAG;
             has_timed_out
                 || listing.groups.get(id).is_some_and(|group| !write.is_missing_from(listing, group))
         };
@@ -243,5 +254,3 @@ impl Planner {
 
 /// A group is backed off after this many transient failures in a row.
 const MAX_ATTEMPTS: u32 = 3;
-/// A write that no listing shows after this long did not take effect.
-const MAX_LISTING_LAG: SignedDuration = SignedDuration::from_mins(1);

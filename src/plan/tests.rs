@@ -58,7 +58,7 @@ impl Planner {
         (group.target, group.version) = (resize.to, format!("{}+", group.version).into());
         group.instances.retain_mut(|instance| {
             instance.terminating |= resize.instances.contains(&instance.id);
-            resize.node.is_some() || !resize.instances.contains(&instance.id)
+            !resize.nodes.is_empty() || !resize.instances.contains(&instance.id)
         });
         self.record_group_resize(resize, &Ok(()), &world.settings, world.now);
     }

@@ -1,7 +1,7 @@
 //! Why a call to a provider failed, and why a group cannot be used.
 
 use super::group_metadata::InvalidMetadata;
-use crate::model::Name;
+use crate::model::{BrokenGroup, Key, Name};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
@@ -38,18 +38,34 @@ pub enum GroupError {
     #[error("{0}")]
     WatchFailing(Name),
     #[error("none of its machines' nodes is in this cluster; see nodes.clusterApi.discovery")]
-    OfAnotherCluster,
+    NodesElsewhere,
+    #[error(
+        "it belongs to the cluster {name}, and this cluster's nodes do not; narrow {setting} to leave it out"
+    )]
+    OfAnotherCluster { name: String, setting: &'static str },
+    #[error(
+        "no node here says which Cluster it belongs to; if this is the Cluster {}, set \
+         nodes.clusterApi.discovery to [{{namespace: {}, clusterName: {}}}]", .0.name, .0.namespace, .0.name
+    )]
+    ClusterUnclear(Key),
     #[error("its maximum size ({max}) is below its minimum ({min})")]
     MaximumBelowMinimum { min: u32, max: u32 },
-    #[error("its spec.paused is true")]
-    Paused,
+    #[error("Cluster API has paused it{}{}", if .0.is_empty() { "" } else { ": " }, .0)]
+    Paused(String),
+    #[error("it has the annotation {0}, so something else sets its size")]
+    SizeManagedElsewhere(&'static str),
     #[error("it has the annotation {0}")]
     PausedByAnnotation(&'static str),
 
     #[error("its status is {0:?}")]
     Status(String),
-    #[error("its Launch process is suspended")]
-    LaunchSuspended,
+    #[error(
+        "nothing shows that it belongs to this cluster; add a tag that only this cluster's groups have to \
+         nodes.aws.tags, such as k8s.io/cluster-autoscaler/CLUSTER, or name the group in nodes.aws.groups"
+    )]
+    TagsUnclear,
+    #[error("only its operator, {0}, may change it")]
+    HasOperator(String),
     #[error("its desired capacity is weighted, so it is not a number of nodes")]
     Weighted,
     #[error(
@@ -67,4 +83,11 @@ pub enum GroupError {
     ZeroOrMax,
     #[error("its {0:.80} is not a quantity")]
     InvalidCapacity(String),
+}
+
+impl GroupError {
+    pub fn into_broken_group(self, id: Name) -> BrokenGroup {
+        let is_of_another_cluster = matches!(self, Self::NodesElsewhere | Self::OfAnotherCluster { .. });
+        BrokenGroup { is_of_another_cluster, ..BrokenGroup::new(id, self) }
+    }
 }

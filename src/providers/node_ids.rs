@@ -1,5 +1,7 @@
 //! Finds the node of a machine by its provider id.
 
+use std::borrow::Cow;
+
 use foldhash::HashMap;
 
 use crate::{
@@ -8,13 +10,13 @@ use crate::{
 };
 
 /// The cluster's nodes, indexed by the comparable part of their provider ids.
-pub struct NodeIds<'a>(HashMap<&'a str, Vec<&'a Node>>);
+pub struct NodeIds<'a>(HashMap<Cow<'a, str>, Vec<&'a Node>>);
 
 impl<'a> NodeIds<'a> {
     pub fn of(cluster: &'a Cluster) -> Self {
         let mut nodes = HashMap::<_, Vec<_>>::default();
         for node in cluster.nodes().filter(|node| !node.provider_id.is_empty()) {
-            nodes.entry(comparable_part(&node.provider_id)).or_default().push(&**node);
+            nodes.entry(index_key(&node.provider_id)).or_default().push(&**node);
         }
         Self(nodes)
     }
@@ -22,7 +24,7 @@ impl<'a> NodeIds<'a> {
     /// Finds the node with this provider id. Without an exact match, the ids may differ in case and either may omit
     /// parts such as the zone, provided that only one node matches.
     pub fn node(&self, provider_id: &str) -> Option<&'a Name> {
-        let candidates = self.0.get(comparable_part(provider_id))?;
+        let candidates = self.0.get(&*index_key(provider_id))?;
         let agrees = |node: &&&Node| {
             parts_appear_in(&node.provider_id, provider_id) || parts_appear_in(provider_id, &node.provider_id)
         };
@@ -48,6 +50,15 @@ pub(super) fn comparable_part(provider_id: &str) -> &str {
     if last.bytes().all(|byte| byte.is_ascii_digit()) { provider_id } else { last }
 }
 
+fn index_key(provider_id: &str) -> Cow<'_, str> {
+    let part = comparable_part(provider_id);
+    if part.bytes().any(|byte| byte.is_ascii_uppercase()) {
+        part.to_ascii_lowercase().into()
+    } else {
+        part.into()
+    }
+}
+
 fn parts_appear_in(shorter: &str, longer: &str) -> bool {
     let mut parts = shorter.split('/').filter(|part| !part.is_empty() && !part.ends_with(':'));
     parts.all(|part| longer.split('/').any(|other| other.eq_ignore_ascii_case(part)))
@@ -65,7 +76,7 @@ mod tests {
             world.add(node(name, "1", "1Gi").with("spec.providerID", id));
         }
         let ids =
-            ["x://z1/vm", "x://z2/vm", "x://z3/vm", "x:///vm", "x://z1/other", "x:///other", "x://z2/other"];
+            ["x://z1/vm", "x://z2/vm", "x://z3/vm", "x:///vm", "x://z1/other", "x:///Other", "x://z2/other"];
         let found = ids.map(|id| NodeIds::of(&world.cluster).node(id).map_or("-", |name| name));
         assert_eq!(found, ["a", "b", "-", "-", "c", "c", "-"]);
     }

@@ -25,6 +25,9 @@ impl<'a> ScaleIn<'a> {
         }
         let max_removals = group.target.saturating_sub(to) as usize;
         let remove: Vec<_> = to_remove.iter().filter(|id| present.contains(id)).take(max_removals).collect();
+        if let Some(instance) = instances.iter().find(|it| it.is_protected && remove.contains(&&it.id)) {
+            return Err(ResizeError::Refused(format!("instance {} is protected from scale-in", instance.id)));
+        }
         let (after_removals, staying) =
             (group.target - remove.len() as u32, (present.len() - remove.len()) as u32);
         let lower =

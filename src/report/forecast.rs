@@ -7,10 +7,12 @@ use jiff::Timestamp;
 use crate::{
     cluster::{Cluster, StandBy},
     config::Settings,
-    model::{Key, Name, NodeGroups, Pod, counted},
+    model::{Key, Name, Node, NodeGroups, Pod, counted},
     plan::{
-        Facts, GroupListing, Inputs, MissingFacts, Plan, Planner, PodScope, Task, resize::PodVerdict,
-        scale_down::NodeVerdict, scale_up,
+        Facts, GroupListing, Inputs, MissingFacts, Plan, Planner, PodScope, Task,
+        resize::PodVerdict,
+        scale_down::{Inspection, NodeVerdict, Reviewer},
+        scale_up,
     },
     providers,
 };
@@ -29,6 +31,7 @@ pub struct Forecast {
     /// The scale-down verdict on every node, by the node's name.
     pub nodes: BTreeMap<Name, NodeVerdict>,
     groups: NodeGroups,
+    reviewer: Reviewer,
 }
 
 impl Forecast {
@@ -49,7 +52,8 @@ impl Forecast {
             plan = round(&mut planner);
         }
         let cluster = planner.cluster_with_own_writes(cluster, now);
-        let review = planner.reviewer(inputs.cluster, &listing, now).review(&settings);
+        let reviewer = planner.reviewer(inputs.cluster, &listing, now);
+        let review = reviewer.review(&settings);
         let nodes = planner.step(inputs, Task::RemoveNodes(&listing, &review)).nodes;
 
         let mut verdicts = BTreeMap::<_, Vec<PodVerdict>>::new();
@@ -66,6 +70,7 @@ impl Forecast {
             growth: plan.scale_up,
             nodes,
             groups: listing.groups,
+            reviewer,
         }
     }
 
@@ -87,6 +92,10 @@ impl Forecast {
 
     pub fn verdicts_of(&self, vpa: &Key) -> &[PodVerdict] {
         self.verdicts.get(vpa).map_or(&[], Vec::as_slice)
+    }
+
+    pub(super) fn inspect(&self, node: &Arc<Node>) -> Inspection {
+        self.reviewer.inspect(&self.settings, node)
     }
 
     /// For each group, why its next node would not take this pending pod.

@@ -50,8 +50,8 @@ use crate::{
     cluster::{Cluster, Kind, Originals},
     config::Settings,
     model::{
-        Container, Field, LimitRange, Owner, PerResource, Pod, PodSpec, Quantity, Resource, ResourceName,
-        ResourceQuota,
+        Container, Field, LimitRange, Name, Owner, PerResource, Pod, PodSpec, Quantity, Resource,
+        ResourceName, ResourceQuota,
     },
     state::{Omission, PauseReason},
 };
@@ -352,6 +352,18 @@ impl<'a> Sizer<'a> {
         let mut written = Originals::of(self.cluster, pod).restore(&pod.spec);
         limit_range::apply_defaults(&mut written, &self.limit_ranges(pod));
         written
+    }
+
+    /// The LimitRange for which the API server would refuse a new pod with this spec.
+    pub fn refusing_limit_range(&self, pod: &Pod, spec: impl FnOnce() -> Arc<PodSpec>) -> Option<Name> {
+        let ranges = Some(self.limit_ranges(pod)).filter(|ranges| !ranges.is_empty())?;
+        let spec = spec();
+        Resource::ALL.into_iter().find_map(|resource| {
+            match limit_range::violation(&spec, resource, &ranges)? {
+                CapSource::LimitRange { name, .. } => Some(name),
+                _ => None,
+            }
+        })
     }
 
     /// The pod as written, and as it would be with no quota and no node to fit.

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::Correction;
 use crate::model::{Labels, Name, Node, NodeDrivers, ResourceList, Taint};
 
 /// The next node of a group that is below its maximum.
@@ -26,7 +27,12 @@ pub struct GroupRecord {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub learnt: Option<NodeTemplate>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub correction: Option<Correction>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub order: Option<Order>,
+    /// The last order that plimsoll placed, which is kept after its nodes have come.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub own_order: Option<Order>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backoff: Option<Backoff>,
     /// The group's target before plimsoll's unfinished scale-ups. Cancelling a failed scale-up never lowers the
@@ -43,6 +49,36 @@ pub struct GroupRecord {
     /// The instances whose failure has already been counted, so that it does not start a second back-off.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub blamed: BTreeSet<Name>,
+    /// When each instance without a node was first listed, if its provider gives no creation time.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub first_listed: BTreeMap<Name, Timestamp>,
+    /// The nodes that were unready before plimsoll's unfinished scale-ups, and so do not come from a warm pool.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub unready_before: BTreeSet<Name>,
+    /// plimsoll's last resize, while it is watched for being reverted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_resize: Option<OwnResize>,
+    /// How many of plimsoll's resizes in a row have been reverted.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub reverts: u32,
+    /// Set after removals have been reverted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub no_removals_until: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OwnResize {
+    pub at: Timestamp,
+    pub from: u32,
+    pub to: u32,
+    /// The group's version before the resize, until a listing shows the resize. After that the same version means a
+    /// revert, because some providers' version is only the size.
+    pub version: Option<Name>,
+}
+
+impl OwnResize {
+    /// A write that no listing shows after this long did not take effect, or has been undone.
+    pub const MAX_LISTING_LAG: SignedDuration = SignedDuration::from_mins(1);
 }
 
 /// A new node of a group, before any DaemonSet pod runs on it.
@@ -90,8 +126,10 @@ pub struct Backoff {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum BackoffReason {
     ResizeRefused,
+    ResizeReverted,
     MachineFailed,
     TimedOut,
+    NodeDiffers,
 }
 
 impl AddableNode {
@@ -112,6 +150,12 @@ impl BackoffReason {
             Self::ResizeRefused => "ResizeRefused",
             Self::MachineFailed => "MachineFailed",
             Self::TimedOut => "TimedOut",
+            Self::ResizeReverted => "ResizeReverted",
+            Self::NodeDiffers => "NodeDiffers",
         }
     }
+}
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
 }

@@ -4,6 +4,7 @@
 //! `record` splits the state into records that can be decoded independently. `write` and `read` convert between
 //! those records and the ConfigMap's data, and `version_1` reads the earlier format.
 
+mod correction;
 mod groups;
 mod operation;
 mod read;
@@ -18,7 +19,8 @@ mod write;
 use std::{collections::BTreeMap, sync::Arc};
 
 pub use self::{
-    groups::{AddableNode, Backoff, BackoffReason, GroupRecord, NodeTemplate, Order},
+    correction::Correction,
+    groups::{AddableNode, Backoff, BackoffReason, GroupRecord, NodeTemplate, Order, OwnResize},
     operation::{NodeOrder, Operation, RefusedEviction, Removal, RemovalCause, Replacement, Step, Undo},
     read::{StoredState, Unreadable},
     record::Omission,
@@ -47,6 +49,11 @@ impl State {
     pub const CONFIG_MAP: &str = "plimsoll-state";
     /// The ConfigMap key that holds the last settings that were valid.
     pub const LAST_GOOD_SETTINGS: &str = "settings.yaml";
+
+    /// Whether one of the group's machines has ever been seen as a node of this cluster.
+    pub fn has_seen_node_of(&self, group: &str) -> bool {
+        self.groups.get(group).is_some_and(|record| record.learnt.is_some())
+    }
 }
 
 const VERSION: &str = "2";

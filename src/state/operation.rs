@@ -31,6 +31,8 @@ pub enum Step {
     TaintNode,
     /// Evict the pods that have to move.
     DrainNode,
+    /// Wait until the volumes of the evicted pods are detached, which takes the node's CSI plugins.
+    DetachVolumes,
     /// Evict the last pods, which end with the node: DaemonSet pods and expendable pods.
     StopLastPods,
     /// Wait while the node has an annotation that delays its deletion.
@@ -63,6 +65,7 @@ impl Step {
             | Self::AwaitNode
             | Self::EvictPod
             | Self::DrainNode
+            | Self::DetachVolumes
             | Self::StopLastPods
             | Self::AwaitAnnotations
             | Self::AwaitGroup => Undo::Nothing,
@@ -71,7 +74,7 @@ impl Step {
 
     /// Whether the operation returns to this step if the step's result is lost, as when someone removes the taint.
     pub fn is_rechecked(self) -> bool {
-        !matches!(self, Self::StopLastPods | Self::AwaitAnnotations)
+        !matches!(self, Self::DetachVolumes | Self::StopLastPods | Self::AwaitAnnotations)
     }
 }
 
@@ -162,11 +165,16 @@ pub struct RefusedEviction {
 
 impl Removal {
     pub fn begin(self, now: Timestamp) -> Operation<Self> {
-        use Step::{
-            AwaitAnnotations, AwaitDeletion, AwaitGroup, DrainNode, RemoveMachine, StopLastPods, TaintNode,
-        };
-        let steps =
-            [TaintNode, DrainNode, StopLastPods, AwaitAnnotations, AwaitGroup, RemoveMachine, AwaitDeletion];
+        let steps = [
+            Step::TaintNode,
+            Step::DrainNode,
+            Step::DetachVolumes,
+            Step::StopLastPods,
+            Step::AwaitAnnotations,
+            Step::AwaitGroup,
+            Step::RemoveMachine,
+            Step::AwaitDeletion,
+        ];
         Operation::new(self, &steps, now)
     }
 }

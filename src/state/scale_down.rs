@@ -20,12 +20,15 @@ pub struct Removals {
 }
 
 /// The times from which `delayAfterAdd`, `delayAfterDelete` and `delayAfterFailure` count.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CoolDowns {
     pub last_added: Option<Timestamp>,
     pub last_removed: Option<Timestamp>,
     pub last_failed: Option<Timestamp>,
+    /// The group whose removal failed at `last_failed`. If it is not known, the delay applies to every group.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failed_group: Option<Name>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,7 +61,7 @@ impl Removals {
         let until = now.checked_add(pause).unwrap_or(now);
         let failure = RemovalFailure { until, count: count.saturating_add(1), cause };
         self.failures.insert(node.clone(), failure.clone());
-        self.under_way.remove(node);
+        self.cool_downs.failed_group = self.under_way.remove(node).map(|removal| removal.target.group);
         self.cool_downs.last_failed = Some(now);
         failure
     }

@@ -217,7 +217,7 @@ async fn a_template_is_the_least_of_the_types_under_the_tags_and_the_managed_gro
     assert_eq!(group.options.unneeded_time.map(|it| it.as_secs()), Some(60));
 
     assert_eq!(list(&aws).await.unwrap().usable, [group]);
-    assert_eq!(calls.lock().len(), 4, "only the groups are read again");
+    assert_eq!(calls.lock().len(), 5, "only the groups are read again");
 }
 
 #[tokio::test]
@@ -243,15 +243,11 @@ async fn attributes_give_their_minimums_and_a_denied_lookup_leaves_the_group_usa
 }
 
 #[tokio::test]
-async fn a_group_that_cannot_be_counted_in_nodes_or_cannot_launch_says_so() {
+async fn a_group_that_cannot_be_counted_in_nodes_or_cannot_be_changed_says_so() {
     for (more, problem) in [
         (mixed(&["<WeightedCapacity>2</WeightedCapacity>"]), "is weighted"),
         ("<DesiredCapacityType>vcpu</DesiredCapacityType>".into(), "is weighted"),
-        (
-            "<SuspendedProcesses><member><ProcessName>Launch</ProcessName></member></SuspendedProcesses>"
-                .into(),
-            "is suspended",
-        ),
+        ("<Operator><Principal>ecs.amazonaws.com</Principal></Operator>".into(), "only its operator"),
         ("<Status>Delete in progress</Status>".into(), "Delete in progress"),
     ] {
         let (aws, _) = scripted(ONE, move |_, _| groups(&[asg("a", 0, &more)])).await;
@@ -338,4 +334,143 @@ async fn an_error_keeps_its_words_and_loses_its_secrets_and_a_stranger_is_no_emp
             format!("autoscaling:DescribeAutoScalingGroups: {expected}")
         );
     }
+}
+
+fn suspended(process: &str) -> String {
+    format!("<SuspendedProcesses><member><ProcessName>{process}</ProcessName></member></SuspendedProcesses>")
+}
+
+fn managed(name: &str) -> String {
+    tagged(&[("eks:cluster-name", "prod"), ("eks:nodegroup-name", name)])
+}
+
+const TWO_ZONES: &str = "<AvailabilityZones><member>b</member><member>a</member></AvailabilityZones>";
+
+#[tokio::test]
+async fn a_suspended_launch_stops_only_growth_and_zone_rebalancing_stops_only_shrinking() {
+    for (more, expected) in [
+        (suspended("Launch"), [true, false]),
+        (TWO_ZONES.into(), [false, true]),
+        (suspended("AZRebalance") + TWO_ZONES, [false, false]),
+        (managed("a") + TWO_ZONES, [false, false]),
+    ] {
+        let (aws, _) = scripted(ONE, move |_, _| groups(&[asg("a", 0, &more)])).await;
+        let group = list(&aws).await.unwrap().usable.remove(0);
+        assert_eq!([group.cannot_grow.is_some(), group.cannot_shrink.is_some()], expected);
+    }
+}
+
+#[tokio::test]
+async fn a_look_up_that_hangs_is_named_and_paused_and_its_groups_are_unknown_rather_than_plain_linux() {
+    let (aws, calls) =
+        scripted("{tags: [eks:cluster-name=prod]}", |call, _| match call.starts_with("/clusters") {
+            true => (0, String::new()),
+            false => groups(&Vec::from_iter(
+                (0..30).map(|at| asg(&format!("g{at}"), 0, &managed(&format!("g{at}")))),
+            )),
+        })
+        .await;
+    for _ in 0..2 {
+        let found = list(&aws).await.unwrap().usable;
+        assert_eq!(found.len(), 30);
+        for declared in found.into_iter().map(|group| group.declared) {
+            assert_eq!(declared.unreliable.unwrap(), "eks:DescribeNodegroup: no answer within 5s");
+            assert!(declared.is_incomplete && declared.labels.get("kubernetes.io/os").is_none());
+        }
+    }
+    assert_eq!(
+        calls.lock().iter().filter(|call| call.starts_with("/clusters")).count(),
+        8,
+        "one batch hangs"
+    );
+}
+
+#[tokio::test]
+async fn a_first_node_is_estimated_from_its_addresses_cpu_options_and_devices() {
+    let (aws, _) = scripted(ONE, |call, _| match call {
+        _ if call.contains("DescribeLaunchTemplateVersions") => {
+            let data = "<launchTemplateData><cpuOptions><threadsPerCore>1</threadsPerCore></cpuOptions></launchTemplateData>";
+            (200, format!("<R><launchTemplateVersionSet><item>{data}</item></launchTemplateVersionSet></R>"))
+        }
+        _ if call.contains("DescribeInstanceTypes") => {
+            let described = "<vCpuInfo><defaultVCpus>4</defaultVCpus><defaultCores>2</defaultCores><defaultThreadsPerCore>2</defaultThreadsPerCore></vCpuInfo>\
+                <memoryInfo><sizeInMiB>4000</sizeInMiB></memoryInfo>\
+                <networkInfo><maximumNetworkInterfaces>3</maximumNetworkInterfaces><ipv4AddressesPerInterface>6</ipv4AddressesPerInterface></networkInfo>\
+                <gpuInfo><gpus><item><manufacturer>NVIDIA</manufacturer><count>0</count><logicalGpuCount>1</logicalGpuCount></item></gpus></gpuInfo>\
+                <neuronInfo><neuronDevices><item><count>2</count></item></neuronDevices></neuronInfo>";
+            (200, format!("<R><instanceTypeSet><item>{described}</item></instanceTypeSet></R>"))
+        }
+        _ if call.starts_with("/clusters") => (200, json!({"nodegroup": {}}).to_string()),
+        _ => groups(&[asg("a", 0, &(managed("a") + &mixed(&["<InstanceType>x</InstanceType>"])))]),
+    })
+    .await;
+    let declared = list(&aws).await.unwrap().usable.remove(0).declared;
+    assert_eq!(
+        json!(declared.capacity),
+        json!({"cpu": "2", "memory": "4000Mi", "nvidia.com/gpu": "1", "aws.amazon.com/neuron": "2"})
+    );
+    // 3700Mi is left by the kernel, and the kubelet reserves 355Mi and 11Mi for each of 17 pods.
+    assert_eq!(json!(declared.estimated), json!({"pods": "17", "memory": "3158Mi"}));
+}
+
+#[tokio::test]
+async fn a_tag_that_every_cluster_has_selects_only_the_groups_of_the_nodes_own_cluster() {
+    let (aws, _) = scripted("{tags: [k8s.io/cluster-autoscaler/enabled]}", |_, _| {
+        let of =
+            |cluster| tagged(&[("k8s.io/cluster-autoscaler/enabled", "true"), ("eks:cluster-name", cluster)]);
+        groups(&[
+            asg("a", 1, &(of("prod") + &members(&["InService"]))),
+            asg("b", 0, &of("prod")),
+            asg("c", 0, &of("staging")),
+        ])
+    })
+    .await;
+    let unclear = list(&aws).await.unwrap();
+    assert!(
+        unclear.usable.is_empty()
+            && unclear.broken[0].problem.contains("add a tag that only this cluster's groups have")
+    );
+
+    let (mut cluster, node) = (
+        Cluster::new("plimsoll".into()),
+        json!({"metadata": {"name": "n"}, "spec": {"providerID": "aws:///z/i-1"}}),
+    );
+    cluster.apply(Kind::Node, Kind::Node.decode(&node.to_string()).unwrap());
+    let found = aws.groups(&cluster).await.unwrap();
+    assert_eq!(joined(found.usable.iter().map(|group| &group.id), ","), "a,b");
+    assert!(found.broken[0].problem.starts_with("it belongs to the cluster staging"));
+}
+
+#[tokio::test]
+async fn a_refill_of_the_warm_pool_or_one_zones_failure_is_no_failed_order() {
+    let launch = |what: &str, status: &str| {
+        let now = jiff::Timestamp::now();
+        format!(
+            "<Description>Launching a new EC2 instance{what}</Description><StartTime>{now}</StartTime><StatusCode>{status}</StatusCode>"
+        )
+    };
+    for (launches, zones, has_failed) in [
+        (vec![launch(" into warm pool: i-1", "Failed")], "", false),
+        (vec![launch("", "Failed"), launch(" into warm pool: i-1", "Successful")], "", true),
+        (vec![launch("", "Failed")], TWO_ZONES, false),
+        (vec![launch("", "Failed"), launch("", "Failed")], TWO_ZONES, true),
+    ] {
+        let (aws, _) = scripted(ONE, move |call, _| match call.contains("Activities") {
+            true => page("DescribeScalingActivities", "Activities", &launches, ""),
+            false => groups(&[asg("a", 1, zones)]),
+        })
+        .await;
+        assert_eq!(list(&aws).await.unwrap().usable[0].failure.is_some(), has_failed);
+    }
+}
+
+#[tokio::test]
+async fn an_instance_that_was_protected_after_the_listing_is_not_terminated() {
+    let protected = members(&["InService"])
+        .replace("</member>", "<ProtectedFromScaleIn>true</ProtectedFromScaleIn></member>");
+    let (aws, calls) = scripted(ONE, move |_, _| groups(&[asg("a", 1, &protected)])).await;
+    assert!(
+        matches!(resize(&aws, (1, 0), &["i-1"]).await, Err(ResizeError::Refused(cause)) if cause.ends_with("protected from scale-in"))
+    );
+    assert_eq!(writes(&calls), [""; 0]);
 }

@@ -12,7 +12,8 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 
-/// Returns its URL. `script` is given the path of a call, or else its form as `key=value key=value`.
+/// Returns its URL. `script` is given the path of a call, or else its form as `key=value key=value`. If the
+/// script gives the status 0, the call hangs.
 pub async fn serve(script: impl Fn(String) -> (u16, String) + Send + Sync + 'static) -> String {
     let (listener, script) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(script));
     let url = format!("http://{}", listener.local_addr().unwrap());
@@ -24,6 +25,9 @@ pub async fn serve(script: impl Fn(String) -> (u16, String) + Send + Sync + 'sta
             let form: Vec<_> =
                 form_urlencoded::parse(&body).map(|(key, value)| format!("{key}={value}")).collect();
             let (status, reply) = script(if form.is_empty() { path } else { form.join(" ") });
+            if status == 0 {
+                std::future::pending::<()>().await;
+            }
             Ok::<_, Infallible>(
                 Response::builder().status(status).body(Full::new(Bytes::from(reply))).unwrap(),
             )

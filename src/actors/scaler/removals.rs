@@ -103,7 +103,9 @@ impl RemovalLoop {
             .for_each_concurrent(CONCURRENT_EVICTIONS, |pod| evict_last_pod(context, settings, pod))
             .await;
         for resized in scaler.resize(context, settings, &inventory, resizes).await {
-            self.report_deletion(resized).await;
+            for node in &resized.resize.nodes {
+                self.report_deletion(node, &resized).await;
+            }
         }
         scaler.planner.save(context).await;
         Some(must_retry || scaler.planner.with(|planner| planner.state().removals.has_steps_left()).await)
@@ -149,11 +151,11 @@ impl RemovalLoop {
         true
     }
 
-    async fn report_deletion(&self, Resized { resize, error, outcome }: Resized) {
-        let (Some(node), events) = (resize.node.as_deref(), &self.context.events) else { return };
+    async fn report_deletion(&self, node: &Node, Resized { resize, error, outcome }: &Resized) {
+        let events = &self.context.events;
         match (outcome, error) {
             (GroupResizeOutcome::RemovalFailed(failure), _) => {
-                self.report_undone_removal(node, &KeepReason::Failed(failure))
+                self.report_undone_removal(node, &KeepReason::Failed(failure.clone()))
             }
             (_, Some(ResizeError::Transient(cause))) => {
                 let message =

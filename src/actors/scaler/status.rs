@@ -74,13 +74,24 @@ impl Status {
                 let reason = backoff.reason.label();
                 metrics::counter!("plimsoll_scale_up_failures_total", "group" => group.to_string(), "reason" => reason).increment(1);
                 let (event, upstream_reason) = match backoff.reason {
-                    BackoffReason::ResizeRefused => ("FailedToScaleUpGroup", "apiCallError"),
-                    BackoffReason::MachineFailed => ("ScaleUpFailed", "cloudProviderError"),
+                    BackoffReason::ResizeRefused | BackoffReason::ResizeReverted => {
+                        ("FailedToScaleUpGroup", "apiCallError")
+                    }
+                    BackoffReason::MachineFailed | BackoffReason::NodeDiffers => {
+                        ("ScaleUpFailed", "cloudProviderError")
+                    }
                     BackoffReason::TimedOut => ("ScaleUpTimedOut", "timeout"),
                 };
                 metrics::counter!("cluster_autoscaler_failed_scale_ups_total", "reason" => upstream_reason)
                     .increment(1);
                 self.warning_event(context, event, notice.to_string());
+            }
+            Notice::TemplateCorrected(..) => {
+                tracing::warn!("{notice}");
+                self.warning_event(context, "TemplateCorrected", notice.to_string());
+            }
+            Notice::WithdrawalHeld(..) => {
+                self.warning_event(context, "FailedToRevertScaleUp", notice.to_string())
             }
             Notice::InvalidDelay(pod, _) => events.warning(&**pod, "InvalidScaleUpDelay", notice),
             Notice::InvalidPriorities(map, _) => {

@@ -38,7 +38,7 @@ pub async fn read(source: &SnapshotArguments) -> Result<Snapshot, CommandError> 
     drop(AccountReviews::default().refresh(&store, &connection.client).await);
     let settings = source.settings(&store.snapshot())?;
     read_groups(&store, &connection, &settings.nodes).await?;
-    let targets = store.snapshot().vpas().map(|vpa| vpa.target.clone()).collect();
+    let targets = store.snapshot().scale_targets(&settings);
     feed::read_scales(&store, &connection.client, targets).await;
     let mut cluster = store.snapshot();
     // The groups that the daemon published reflect its own settings, so with `--config` the providers are asked

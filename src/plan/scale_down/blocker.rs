@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::{
+    capacity::next_pod,
     cluster::Cluster,
     config::ScaleDownSettings,
     fit::Unmodelled,
@@ -10,7 +11,7 @@ use crate::{
         Blocked, Call, Cause, Gate, Request, Severity, controls,
         marks::{NoEvictionMark, SAFE_TO_EVICT},
     },
-    model::{Mark, Name, Owner, Pod, Taint, TaintEffect, joined},
+    model::{Name, Owner, Pod, PodSpec, Scale, joined},
     plan::{PlanContext, resize::SkipReason},
     sizing::Untouched,
 };
@@ -23,6 +24,10 @@ pub enum DrainBlocker {
     ControllerGone(Owner),
     /// The API server refuses the controller's new pods, with this message.
     PodsRefused(Name),
+    /// The replacement would name this object, which does not exist. Holds its kind and its name.
+    NeedsMissing(&'static str, Name),
+    /// This LimitRange would refuse the replacement.
+    OutsideLimitRange(Name),
     NoController,
     CustomController(Owner),
     SystemPod,
@@ -59,51 +64,67 @@ pub fn request<'a>(cluster: &'a Cluster, pod: &'a Pod) -> Request<'a> {
 /// Returns what blocks draining this pod, and prefers a lasting reason. Update windows, a failed webhook probe and
 /// cluster-wide limits decide only when a drain may happen, so `reserve_eviction` checks those.
 pub fn check(context: &PlanContext, gate: &mut Gate, pod: &Pod) -> Result<(), DrainBlocker> {
+    // `false` sorts first.
+    all(context, gate, pod).into_iter().min_by_key(DrainBlocker::is_temporary).map_or(Ok(()), Err)
+}
+
+/// Everything that blocks draining this pod, the most useful explanation first.
+pub fn all(context: &PlanContext, gate: &mut Gate, pod: &Pod) -> Vec<DrainBlocker> {
     let request = request(context.cluster, pod);
     if !context.settings.namespaces.covers(&pod.key.namespace) {
-        return Err(SkipReason::Untouched(Untouched::NamespaceExcluded).into());
+        return vec![SkipReason::Untouched(Untouched::NamespaceExcluded).into()];
     }
-    // An annotation against eviction is a more useful explanation than the rules below, so it is checked first.
-    if let Some(blocked) =
-        controls::blocks(context.gate_inputs(), request).find(|blocked| !blocked.is_cluster_wide())
-    {
-        return Err(blocked.into());
-    }
-    check_can_move(context, pod)?;
-    let blocks = gate.blocks(request).filter(|blocked| !blocked.is_cluster_wide());
-    // `false` sorts first, so a lasting reason wins.
-    blocks
-        .min_by_key(|blocked| blocked.severity() == Severity::Waiting)
-        .map_or(Ok(()), |blocked| Err(blocked.into()))
-}
-
-/// Checks that the pod would be recreated on another node, and would lose no data.
-fn check_can_move(context: &PlanContext, pod: &Pod) -> Result<(), DrainBlocker> {
-    let PlanContext { cluster, settings, at_admission, .. } = context;
+    let mut blockers: Vec<DrainBlocker> = controls::blocks(context.gate_inputs(), request)
+        .filter(|blocked| !blocked.is_cluster_wide())
+        .map(Into::into)
+        .collect();
     let controller = pod.controller.as_deref();
-    let workload = controller.and_then(|owner| cluster.workload(owner));
-    if let Some(owner) = controller.filter(|owner| owner.kind.is_built_in() && workload.is_none()) {
-        return Err(DrainBlocker::ControllerGone(owner.clone()));
-    } else if pod.annotations.get(SAFE_TO_EVICT) != Some("true") {
-        check_rules_lifted_by_safe_to_evict(context, pod)?;
+    let gone = controller.filter(|owner| !context.cluster.has(owner));
+    blockers.extend(gone.cloned().map(DrainBlocker::ControllerGone));
+    if pod.annotations.get(SAFE_TO_EVICT) != Some("true") {
+        blockers.extend(lifted_by_safe_to_evict(context, pod));
     }
     // Nothing replaces a pod without a controller, so it needs no other node.
-    if controller.is_none() {
-        Ok(())
-    } else if let Some(message) = workload.and_then(|workload| workload.refusal.clone()) {
-        Err(DrainBlocker::PodsRefused(message))
-    } else if at_admission.tied_node(pod).is_some() {
-        Err(DrainBlocker::TiedToNode)
-    } else {
-        Unmodelled::of(&pod.spec.placement, &settings.nodes)
-            .map_or(Ok(()), |rule| Err(DrainBlocker::Unmodelled(rule)))
+    if let Some(controller) = controller {
+        blockers.extend(against_replacement(context, pod, controller));
     }
+    blockers.extend(gate.shared_limits(request).filter(|blocked| !blocked.is_cluster_wide()).map(Into::into));
+    blockers
 }
 
-fn check_rules_lifted_by_safe_to_evict(
+/// Why the replacement would not be created, or could not be placed on another node whatever room there is.
+fn against_replacement(
+    context: &PlanContext,
+    pod: &Pod,
+    controller: &Owner,
+) -> impl Iterator<Item = DrainBlocker> {
+    let PlanContext { cluster, settings, at_admission, .. } = context;
+    let next = next_pod(cluster, at_admission, pod);
+    let PodSpec { priority_class, service_account, placement, .. } = &*next.spec;
+    let blockers = [
+        cluster
+            .workload(controller)
+            .and_then(|workload| workload.refusal.clone())
+            .map(DrainBlocker::PodsRefused),
+        cluster
+            .lacks_priority_class(priority_class)
+            .then(|| DrainBlocker::NeedsMissing("PriorityClass", priority_class.clone())),
+        cluster
+            .lacks_service_account(&pod.key.namespace, service_account)
+            .then(|| DrainBlocker::NeedsMissing("ServiceAccount", service_account.clone())),
+        at_admission
+            .refusing_limit_range(pod, || at_admission.admitted_spec(&next))
+            .map(DrainBlocker::OutsideLimitRange),
+        at_admission.tied_node(pod).map(|_| DrainBlocker::TiedToNode),
+        Unmodelled::of(placement, &settings.nodes).map(DrainBlocker::Unmodelled),
+    ];
+    blockers.into_iter().flatten()
+}
+
+fn lifted_by_safe_to_evict(
     PlanContext { cluster, settings, now, .. }: &PlanContext,
     pod: &Pod,
-) -> Result<(), DrainBlocker> {
+) -> impl Iterator<Item = DrainBlocker> {
     let ScaleDownSettings {
         skip_custom_controllers,
         skip_system_pods,
@@ -111,34 +132,29 @@ fn check_rules_lifted_by_safe_to_evict(
         skip_local_storage,
         ..
     } = settings.nodes.scale_down;
-    let controller = pod.controller.as_deref().ok_or(DrainBlocker::NoController)?;
+    // A custom resource that has a `/scale` keeps a number of replicas, as a ReplicaSet does.
+    let keeps_replicas = |owner: &Owner| matches!(cluster.scale(owner), Some(Scale::Found { .. }));
+    let is_unknown =
+        |owner: &&Owner| !owner.kind.is_built_in() && !cluster.controllers(pod).any(keeps_replicas);
     let is_young = || pod.created.is_none_or(|created| now.duration_since(created) < system_pod_timeout.0);
+    let is_system_pod =
+        &*pod.key.namespace == "kube-system" && is_young() && cluster.pdbs_of(pod).next().is_none();
     let safe_volumes = pod.annotations.get(SAFE_VOLUMES).unwrap_or_default().split(',').map(str::trim);
     let local =
         pod.spec.local_volumes.iter().filter(|name| !safe_volumes.clone().any(|safe| safe == &***name));
     let local: Vec<_> = local.cloned().collect();
-    let tolerates = |key: &str| {
-        pod.spec.placement.tolerates(&Taint {
-            key: key.into(),
-            value: "0".into(),
-            effect: TaintEffect::NoSchedule,
-        })
-    };
-    if skip_custom_controllers && !controller.kind.is_built_in() {
-        Err(DrainBlocker::CustomController(controller.clone()))
-    } else if skip_system_pods
-        && &*pod.key.namespace == "kube-system"
-        && is_young()
-        && cluster.pdbs_of(pod).next().is_none()
-    {
-        Err(DrainBlocker::SystemPod)
-    } else if skip_local_storage && !local.is_empty() {
-        Err(DrainBlocker::LocalStorage(local))
-    } else if tolerates(Mark::Leaving.taint_key()) && tolerates("node.kubernetes.io/unschedulable") {
-        Err(DrainBlocker::ToleratesDrain)
-    } else {
-        Ok(())
-    }
+    let blockers = [
+        pod.controller.is_none().then_some(DrainBlocker::NoController),
+        pod.controller
+            .as_deref()
+            .filter(|owner| skip_custom_controllers && is_unknown(owner))
+            .cloned()
+            .map(DrainBlocker::CustomController),
+        (skip_system_pods && is_system_pod).then_some(DrainBlocker::SystemPod),
+        (skip_local_storage && !local.is_empty()).then_some(DrainBlocker::LocalStorage(local)),
+        pod.spec.placement.tolerates_drain().then_some(DrainBlocker::ToleratesDrain),
+    ];
+    blockers.into_iter().flatten()
 }
 
 impl From<SkipReason> for DrainBlocker {
@@ -164,6 +180,7 @@ impl DrainBlocker {
             Self::Skipped(skip_reason) => skip_reason.label(),
             Self::ControllerGone(_) | Self::NoController => "NotReplicated",
             Self::PodsRefused(_) => "PodsRefused",
+            Self::NeedsMissing(..) | Self::OutsideLimitRange(_) => "ReplacementRefused",
             Self::CustomController(_) => "CustomController",
             Self::SystemPod => "SystemPod",
             Self::LocalStorage(_) => "LocalStorage",
@@ -183,10 +200,12 @@ impl fmt::Display for DrainBlocker {
             Self::Skipped(skip_reason) => skip_reason.fmt(f),
             Self::ControllerGone(owner) => write!(f, "its {owner} no longer exists, so nothing would replace it"),
             Self::PodsRefused(message) => write!(f, "the API server refuses its controller's new pods: {message}"),
+            Self::NeedsMissing(kind, name) => write!(f, "the API server would refuse its replacement, because the {kind} {name} does not exist"),
+            Self::OutsideLimitRange(name) => write!(f, "the LimitRange {name} would refuse its replacement"),
             Self::NoController => write!(f, "it has no controller to replace it; {or_annotate} to allow its eviction"),
             Self::CustomController(owner) => write!(
                 f,
-                "its controller, {owner}, is a custom one; {or_annotate}, or turn off nodes.scaleDown.skipCustomControllers"
+                "its controller, {owner}, is a custom one without a scale subresource, so it may not replace the pod; {or_annotate}, or turn off nodes.scaleDown.skipCustomControllers"
             ),
             Self::SystemPod => f.write_str(
                 "it is in kube-system, has no PodDisruptionBudget, and is younger than nodes.scaleDown.systemPodTimeout",

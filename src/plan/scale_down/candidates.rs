@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    iter,
     sync::Arc,
 };
 
@@ -10,7 +11,8 @@ use crate::{
     config::Settings,
     gate::{controls, marks::DO_NOT_DISRUPT},
     model::{
-        Amounts, Instance, Mark, Name, Node, NodeGroup, NodeGroups, PerResource, Pod, Resource, ResourceName,
+        Amounts, GroupOptions, Instance, Mark, Name, Node, NodeGroup, NodeGroups, PerResource, Pod, Resource,
+        ResourceName,
     },
     plan::PlanContext,
     state::{Operation, Removal},
@@ -80,8 +82,7 @@ impl<'a, 'c> NodeChecks<'a, 'c> {
     }
 
     pub fn is_removed_by_others(&self, node: &Node) -> bool {
-        self.is_terminating(node)
-            || (node.tainted_for_removal_at().is_some() && node.mark() != Some(Mark::Leaving))
+        self.is_terminating(node) || (node.has_drain_taint() && node.mark() != Some(Mark::Leaving))
     }
 
     /// Counts a removal against the minimums, unless its group's target has been lowered for it already.
@@ -92,39 +93,61 @@ impl<'a, 'c> NodeChecks<'a, 'c> {
     }
 
     pub fn check(&self, node: &'a Arc<Node>) -> Result<Candidate<'a>, KeepReason> {
-        let PlanContext { cluster, settings, now, .. } = self.context;
-        if !settings.nodes.scale_down.enabled {
-            return Err(KeepReason::ScaleDownOff);
-        }
-        let no_group = KeepReason::NoGroup { is_partial: self.groups.is_partial };
-        let member @ Membership { group, instance } = self.member(&node.name).ok_or(no_group)?;
-        if self.is_removed_by_others(node) {
-            return Err(KeepReason::RemovedByOthers);
-        } else if self.starting.contains(&node.name) {
-            return Err(KeepReason::Starting);
-        } else if let Some(key) = protecting_annotation(node) {
-            return Err(KeepReason::Annotated(key));
-        } else if instance.is_anonymous {
-            return Err(KeepReason::NotRemovable(group.id.clone()));
-        }
-        let utilization = utilization(self.context, node, group);
-        if utilization.ratio > utilization.threshold {
-            return Err(KeepReason::Utilized(utilization));
-        }
-        self.minimums.check(node, group)?;
-        match cluster.state().removals.failures.get(&node.name) {
-            Some(failure) if *now < failure.until => Err(KeepReason::Failed(failure.clone())),
-            _ => Ok(Candidate { node, member, utilization, pods: self.context.pods_to_move(node) }),
-        }
+        self.obstacles(node).next().map_or(Ok(()), Err)?;
+        let member =
+            self.member(&node.name).ok_or(KeepReason::NoGroup { is_partial: self.groups.is_partial })?;
+        let utilization = utilization(self.context, node, member.group.options);
+        Ok(Candidate { node, member, utilization, pods: self.context.pods_to_move(node) })
+    }
+
+    /// Every reason from these checks that keeps the node. The checks run lazily.
+    pub fn obstacles<'s>(&'s self, node: &'s Node) -> impl Iterator<Item = KeepReason> + 's {
+        let (PlanContext { cluster, settings, now, .. }, member) = (self.context, self.member(&node.name));
+        let of_node = [
+            (!settings.nodes.scale_down.enabled).then_some(KeepReason::ScaleDownOff),
+            member.is_none().then_some(KeepReason::NoGroup { is_partial: self.groups.is_partial }),
+            self.is_removed_by_others(node).then_some(KeepReason::RemovedByOthers),
+            self.starting.contains(&node.name).then_some(KeepReason::Starting),
+            protecting_annotation(node).map(KeepReason::Annotated),
+        ];
+        let utilized = iter::once_with(move || {
+            let utilization =
+                utilization(self.context, node, member.map(|it| it.group.options).unwrap_or_default());
+            (utilization.ratio > utilization.threshold).then_some(KeepReason::Utilized(utilization))
+        });
+        let minimum = member.into_iter().map(|member| self.minimums.check(node, member.group).err());
+        let failure =
+            cluster.state().removals.failures.get(&node.name).filter(|failure| *now < failure.until);
+        (of_node.into_iter().flatten())
+            .chain(member.into_iter().flat_map(|member| self.provider_obstacles(member)))
+            .chain(utilized.chain(minimum).flatten())
+            .chain(failure.cloned().map(KeepReason::Failed))
+    }
+
+    /// Why the provider must not be asked to remove this member.
+    pub fn provider_obstacles(
+        &self,
+        Membership { group, instance }: Membership,
+    ) -> impl Iterator<Item = KeepReason> + use<> {
+        let record = self.context.cluster.state().groups.get(&group.id);
+        let reverted =
+            record.and_then(|record| record.no_removals_until).filter(|until| self.context.now < *until);
+        let obstacles = [
+            instance.is_anonymous.then(|| KeepReason::NotRemovable(group.id.clone())),
+            instance.is_protected.then_some(KeepReason::ScaleInProtected),
+            group.cannot_shrink.clone().map(|cause| KeepReason::GroupCannotShrink(group.id.clone(), cause)),
+            reverted.map(|until| KeepReason::RemovalsReverted(group.id.clone(), until)),
+        ];
+        obstacles.into_iter().flatten()
     }
 }
 
 fn utilization(
     PlanContext { cluster, settings, now, .. }: &PlanContext,
     node: &Node,
-    group: &NodeGroup,
+    options: GroupOptions,
 ) -> Utilization {
-    let (rules, options) = (&settings.nodes.scale_down, group.options);
+    let rules = &settings.nodes.scale_down;
     let (mut requested, mut ignored) = (Amounts::default(), Amounts::default());
     for pod in cluster.pods_on(&node.name).filter(|pod| pod.is_live() || pod.is_stopping_in_time(*now)) {
         let is_ignored = match pod.is_mirror() {

@@ -36,6 +36,11 @@ pub enum KeepReason {
     Starting,
     /// This group's provider cannot be told which instance to remove.
     NotRemovable(Name),
+    ScaleInProtected,
+    /// The text is the rest of a sentence that begins "the group".
+    GroupCannotShrink(Name, String),
+    /// Something else has undone this group's last removals, so none is tried before this time.
+    RemovalsReverted(Name, Timestamp),
     Utilized(Utilization),
     GroupMinimum {
         group: Name,
@@ -95,7 +100,15 @@ pub enum NeedsRoom {
     Replacement(Key),
     MissingReplica(Owner),
     Growth(Key),
-    Move { pod: Key, from: Name },
+    Move {
+        pod: Key,
+        from: Name,
+    },
+    /// The pod's node is cordoned, is not Ready, or is being removed by something else.
+    Displaced {
+        pod: Key,
+        from: Name,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -134,6 +147,8 @@ pub enum RemovalStatus {
         pods: usize,
         wait: Option<DrainWait>,
     },
+    /// Holds the volumes that are still attached or mounted.
+    VolumesDetaching(Vec<Name>),
     LastPodsStopping,
     /// The node has this annotation, which delays its deletion.
     DeletionDelayed(Name),
@@ -160,6 +175,9 @@ impl NodeDecision {
                 KeepReason::Annotated(_) => "ScaleDownDisabled",
                 KeepReason::Starting => "Starting",
                 KeepReason::NotRemovable(_) => "NotRemovable",
+                KeepReason::ScaleInProtected => "ScaleInProtected",
+                KeepReason::GroupCannotShrink(..) => "GroupCannotShrink",
+                KeepReason::RemovalsReverted(..) => "ResizeReverted",
                 KeepReason::Utilized(_) => "Utilized",
                 KeepReason::GroupMinimum { .. } => "GroupAtMinimum",
                 KeepReason::ClusterMinimum { .. } => "ClusterAtMinimum",
@@ -214,6 +232,12 @@ impl fmt::Display for KeepReason {
             Self::NotRemovable(group) => {
                 write!(f, "group {group} cannot be told which of its nodes to remove")
             }
+            Self::ScaleInProtected => f.write_str("its instance is protected from scale-in"),
+            Self::GroupCannotShrink(group, cause) => write!(f, "group {group} {cause}"),
+            Self::RemovalsReverted(group, until) => write!(
+                f,
+                "something else keeps setting the size of group {group} back, so none of its nodes is removed before {until:.0}"
+            ),
             Self::Utilized(utilization) => {
                 write!(f, "{utilization}, more than the threshold of {}", percent(utilization.threshold))
             }
@@ -259,6 +283,12 @@ impl fmt::Display for KeepReason {
                 NeedsRoom::Growth(pod) => {
                     write!(f, "its room is needed by pod {pod}, which will outgrow its own node")
                 }
+                NeedsRoom::Displaced { pod, from } => {
+                    write!(
+                        f,
+                        "its room is needed by pod {pod}, whose node {from} is cordoned, not Ready or being removed"
+                    )
+                }
                 NeedsRoom::Move { pod, from: node } => {
                     write!(f, "its room is needed by pod {pod}, so that node {node} can go")
                 }
@@ -300,7 +330,8 @@ impl fmt::Display for RemovalStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Begins { cause: RemovalCause::Empty, .. } => f.write_str("it has no pod to move"),
-            Self::Begins { cause, pods, utilization } => {
+            Self::Begins { cause: RemovalCause::Unready, pods: 0, .. } => f.write_str("it is not Ready, and has no pod to move"),
+Self::Begins { cause, pods, utilization } => {
                 let state = if *cause == RemovalCause::Unready { "it is not Ready, " } else { "" };
                 write!(f, "{state}{utilization}, and other nodes have room for its {}", counted(*pods, "pod"))
             }
@@ -308,6 +339,12 @@ impl fmt::Display for RemovalStatus {
                 write!(f, "it is being drained, with {} left to evict", counted(*pods, "pod"))?;
                 wait.iter().try_for_each(|wait| write!(f, "; {wait}"))
             }
+            Self::VolumesDetaching(volumes) => write!(
+                f,
+                "{DRAINED} it still holds {} ({}), and stays for up to nodes.scaleDown.maxVolumeDetachTime",
+                counted(volumes.len(), "volume"),
+                joined(volumes.iter().take(3), ", ")
+            ),
             Self::LastPodsStopping => write!(f, "{DRAINED} its last pods are stopping"),
             Self::DeletionDelayed(key) => {
                 write!(

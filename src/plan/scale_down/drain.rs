@@ -97,7 +97,7 @@ fn reserve_eviction(
     let request = blocker::request(context.cluster, pod);
     gate.check(request)?;
     if pod.controller.is_some() {
-        let replacement = context.at_admission.largest_admitted_spec(pod);
+        let replacement = context.replacement_spec(pod);
         reservations.reserve(pod, &replacement).map_err(|cause| match cause {
             NotReserved::NoNode(_) if gate.has_disruptions_in_flight() => SkipReason::OthersFirst.into(),
             NotReserved::NoNode(_) if reservations.is_room_being_freed(pod, &replacement) => {
@@ -131,7 +131,8 @@ impl<'a> PlanContext<'a> {
             && node.tainted_for_removal_at().is_some_and(|at| self.now.duration_since(at) >= delay)
     }
 
-    /// The pods that a drain must evict. The largest come first, because they fit the fewest nodes.
+    /// The pods that a drain must evict. The largest come first, because they fit the fewest nodes. Pods with
+    /// pod affinity come last, so that they can follow the pods that they need.
     pub(super) fn pods_to_move(&self, node: &Node) -> Vec<&'a Arc<Pod>> {
         let mut pods: Vec<_> = self
             .cluster
@@ -144,7 +145,7 @@ impl<'a> PlanContext<'a> {
             let shares = shares.map(|(name, amount)| {
                 i128::from(amount) * 1000 / i128::from(node.allocatable.get(name).max(1))
             });
-            (Reverse(shares.max()), pod.key.clone())
+            (!pod.spec.placement.pod_affinity.is_empty(), Reverse(shares.max()), pod.key.clone())
         });
         pods
     }

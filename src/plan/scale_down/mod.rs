@@ -3,19 +3,23 @@
 //! - `review` finds the unneeded nodes. It checks each node (`candidates`), each pod (`blocker`), and the room on
 //!   other nodes (`rescheduling`).
 //! - `timing` says when the removal of an unneeded node may begin, and [`plan`] begins it.
-//! - `removal` takes a removal through its steps.
+//! - `removal` takes a removal through its steps, which wait for `volumes` and for the group's `settling`.
 //! - `drain` chooses the pods to evict for the removals.
+//! - `inspection` lists every obstacle of one node, for `explain`.
 
 mod blocker;
 mod candidates;
 mod decision;
 mod drain;
+mod inspection;
 mod removal;
 mod rescheduling;
 mod review;
+mod settling;
 #[cfg(test)]
 mod tests;
 mod timing;
+mod volumes;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -32,6 +36,7 @@ use self::{
 };
 pub use self::{
     decision::{DrainWait, KeepReason, NodeDecision, RemovalDelay, RemovalStatus},
+    inspection::{InspectedPod, Inspection},
     review::{NodeReview, Reviewer},
 };
 use super::{GroupResize, NodeEffects, PlanContext, Planner, scale_up};
@@ -54,12 +59,18 @@ pub struct NodeVerdict {
     pub node: Arc<Node>,
     pub group: Option<Name>,
     pub decision: NodeDecision,
+    /// What an unneeded node must wait for besides the delay in `decision`.
+    pub further_delays: Vec<RemovalDelay>,
 }
 
 /// What scale-down needs to know about the last scale-up.
 #[derive(Default)]
 pub(super) struct ScaleUpSummary {
     pub is_cluster_healthy: bool,
+    /// If the cluster is unhealthy only because of one group's nodes, that group.
+    pub unhealthy_only_in: Option<Name>,
+    /// The groups that have nodes on their way.
+    pub growing_groups: BTreeSet<Name>,
     /// The nodes that have registered but not finished starting.
     pub starting: BTreeSet<Name>,
     pub resized_groups: BTreeSet<Name>,
@@ -76,6 +87,13 @@ impl ScaleUpSummary {
             .chain(plan.withdrawals.iter().map(|withdrawal| &withdrawal.group));
         Self {
             is_cluster_healthy: plan.health.is_healthy,
+            unhealthy_only_in: plan.health.unhealthy_only_in.clone(),
+            growing_groups: plan
+                .groups
+                .iter()
+                .filter(|it| it.health.is_growing)
+                .map(|it| it.id.clone())
+                .collect(),
             starting: plan.starting.clone(),
             resized_groups: resized.cloned().collect(),
             nodes_needed_by_pending_pods: plan
@@ -122,11 +140,10 @@ pub(super) fn plan(
     for (reviewed, finding) in &review.findings {
         let node = cluster.node(&reviewed.name).filter(|node| node.uid == reviewed.uid);
         if let Some(node) = node.filter(|node| !this.plan.verdicts.contains_key(&node.name)) {
-            let decision = finding
-                .as_ref()
-                .map_err(Clone::clone)
-                .and_then(|unneeded| this.begin_or_delay_removal(node, unneeded));
-            this.record_verdict(node, decision.unwrap_or_else(NodeDecision::Stays));
+            let outcome = finding.as_ref().map_err(Clone::clone);
+            if let Err(reason) = outcome.and_then(|unneeded| this.begin_or_delay_removal(node, unneeded)) {
+                this.record_verdict(node, NodeDecision::Stays(reason));
+            }
         }
     }
     this.update_marks();
@@ -138,29 +155,25 @@ impl<'a> ScaleDown<'a, '_> {
         let (context, mut under_way) = (self.context, Vec::from_iter(self.plan.removals.under_way.clone()));
         // The oldest removals are counted first, so that the newest removals are undone if a minimum has been raised.
         under_way.sort_by_key(|(_, removal)| removal.began);
+        let mut to_ask = BTreeMap::<_, Vec<_>>::new();
         for (name, mut removal) in under_way {
             let Some(node) = context.cluster.node(&name) else { continue };
+            let member = self.candidates.member(&name);
             let mut others = self.plan.removals.under_way.values();
-            let is_queued = others
-                .any(|other| other.step == Step::RemoveMachine && other.target.group == removal.target.group);
+            let is_queued = member.is_none_or(|member| member.instance.goes_first.is_none())
+                && others.any(|other| {
+                    other.step == Step::RemoveMachine && other.target.group == removal.target.group
+                });
             let (planner, candidates) = (self.planner, &self.candidates);
             let leaving = LeavingNode { context, planner, candidates, review, node, is_queued };
             match leaving.advance(&mut removal) {
                 Ok(status) => {
-                    let (effects, member) = (&mut self.plan.effects, self.candidates.member(&name));
-                    if removal.step == Step::StopLastPods && !planner.last_pods_evicted.contains(&name) {
-                        effects.last_pods.extend(removal::last_pods(context, node, removal.target.cause));
+                    if planner.last_pods_evicted.get(&name) != Some(&removal.step) {
+                        let last_pods = removal::last_pods(context, node, removal.step, removal.target.cause);
+                        self.plan.effects.last_pods.extend(last_pods);
                     }
-                    if let Some(Membership { group, instance }) =
-                        member.filter(|_| status == RemovalStatus::AskNow)
-                    {
-                        effects.resizes.push(GroupResize {
-                            group: group.clone(),
-                            to: group.target.saturating_sub(1),
-                            instances: vec![instance.id.clone()],
-                            node: Some(node.clone()),
-                            planned_at: context.now,
-                        });
+                    if let Some(member) = member.filter(|_| status == RemovalStatus::AskNow) {
+                        to_ask.entry(&member.group.id).or_default().push((node, member));
                     }
                     self.candidates.count_removal(node, &removal);
                     self.plan.removals.under_way.insert(name, removal);
@@ -169,6 +182,26 @@ impl<'a> ScaleDown<'a, '_> {
                 Err(ending) => self.end_removal(node, ending),
             }
         }
+        to_ask.into_values().for_each(|nodes| self.ask_provider(&nodes));
+    }
+
+    /// Removes these nodes of one group in one request, unless a node that must go with them is not among them.
+    fn ask_provider(&mut self, nodes: &[(&Arc<Node>, Membership)]) {
+        let Some((_, first @ Membership { group, .. })) = nodes.first() else { return };
+        let goes_too = |other: &Name| nodes.iter().any(|(node, _)| node.name == *other);
+        if let Some(state) = settling::unsettled_reason(&self.planner.last_scale_up, *first, goes_too) {
+            let status = RemovalStatus::GroupUnsettled(group.id.clone(), state);
+            return nodes
+                .iter()
+                .for_each(|(node, _)| self.record_verdict(node, NodeDecision::Goes(status.clone())));
+        }
+        self.plan.effects.resizes.push(GroupResize {
+            group: (*group).clone(),
+            to: group.target.saturating_sub(nodes.len() as u32),
+            instances: nodes.iter().map(|(_, member)| member.instance.id.clone()).collect(),
+            nodes: nodes.iter().map(|(node, _)| Arc::clone(node)).collect(),
+            planned_at: self.context.now,
+        });
     }
 
     fn end_removal(&mut self, node: &Arc<Node>, ending: Ending) {
@@ -183,11 +216,7 @@ impl<'a> ScaleDown<'a, '_> {
         self.record_verdict(node, NodeDecision::Stays(reason));
     }
 
-    fn begin_or_delay_removal(
-        &mut self,
-        node: &'a Arc<Node>,
-        reviewed: &Unneeded,
-    ) -> Result<NodeDecision, KeepReason> {
+    fn begin_or_delay_removal(&mut self, node: &'a Arc<Node>, reviewed: &Unneeded) -> Result<(), KeepReason> {
         let (PlanContext { cluster, now, .. }, candidate) = (self.context, self.candidates.check(node)?);
         let (group, pods) = (candidate.member.group, candidate.pods.len());
         self.candidates.minimums.count_as_removed(node, group);
@@ -195,10 +224,16 @@ impl<'a> ScaleDown<'a, '_> {
         let since =
             earlier.filter(|since| node.created.is_none_or(|created| created <= *since)).unwrap_or(*now);
         let removals = &mut self.plan.removals;
-        if let Some(delay) = timing::delay(self.context, self.planner, removals, &candidate, reviewed, since)
-        {
+        let mut delays =
+            timing::delays(self.context, self.planner, removals, &candidate, reviewed, since).into_iter();
+        if let Some(delay) = delays.next() {
             removals.unneeded.insert(node.name.clone(), since);
-            return Ok(NodeDecision::Waits(delay));
+            let verdict = NodeVerdict {
+                further_delays: delays.collect(),
+                ..self.verdict(node, NodeDecision::Waits(delay))
+            };
+            self.plan.verdicts.insert(node.name.clone(), verdict);
+            return Ok(());
         }
         let cause = match pods {
             0 if node.ready => RemovalCause::Empty,
@@ -209,7 +244,9 @@ impl<'a> ScaleDown<'a, '_> {
             Removal { uid: node.uid.clone(), group: group.id.clone(), cause, pods, refused_eviction: None };
         removals.under_way.insert(node.name.clone(), removal.begin(*now));
         self.plan.begun += 1;
-        Ok(NodeDecision::Goes(RemovalStatus::Begins { cause, pods, utilization: candidate.utilization }))
+        let status = RemovalStatus::Begins { cause, pods, utilization: candidate.utilization };
+        self.record_verdict(node, NodeDecision::Goes(status));
+        Ok(())
     }
 
     /// A node has the hard taint while it has an operation, and the soft taint while its removal waits. A terminating
@@ -242,8 +279,12 @@ impl<'a> ScaleDown<'a, '_> {
     }
 
     fn record_verdict(&mut self, node: &Arc<Node>, decision: NodeDecision) {
+        self.plan.verdicts.insert(node.name.clone(), self.verdict(node, decision));
+    }
+
+    fn verdict(&self, node: &Arc<Node>, decision: NodeDecision) -> NodeVerdict {
         let group = self.candidates.member(&node.name).map(|member| member.group.id.clone());
-        self.plan.verdicts.insert(node.name.clone(), NodeVerdict { node: node.clone(), group, decision });
+        NodeVerdict { node: node.clone(), group, decision, further_delays: Vec::new() }
     }
 }
 

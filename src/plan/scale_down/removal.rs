@@ -5,14 +5,16 @@ use std::sync::Arc;
 use jiff::SignedDuration;
 
 use super::{
-    NodeReview, ScaleUpSummary,
+    NodeReview,
     blocker::DrainBlocker,
     candidates::{Membership, NodeChecks, protecting_annotation},
     decision::{DrainWait, RemovalStatus, UndoCause},
+    settling::{self, has_more_machines_than_target},
+    volumes,
 };
 use crate::{
     gate::Blocked,
-    model::{Mark, Node, NodeGroup, Pod, rough_duration},
+    model::{Mark, Name, Node, Pod, rough_duration},
     plan::{
         PlanContext, Planner,
         operation::{self, Overdue, Wait},
@@ -37,7 +39,7 @@ pub struct LeavingNode<'a, 'c> {
     pub review: &'a NodeReview,
     pub node: &'a Node,
     /// Whether another node of the group is at `RemoveMachine`. Only one node of a group is at that step, so that it is
-    /// clear which node a refusal is about.
+    /// clear which node a refusal is about. The exception is the nodes that can only go together.
     pub is_queued: bool,
 }
 
@@ -59,6 +61,7 @@ impl LeavingNode<'_, '_> {
         let status = operation::advance(removal, now, |step, removal| match step {
             Step::TaintNode => self.check_taint(&removal.target),
             Step::DrainNode => self.check_drain(removal),
+            Step::DetachVolumes => self.check_volumes(removal),
             Step::StopLastPods => self.check_last_pods(removal),
             Step::AwaitAnnotations => self.check_annotations(),
             Step::AwaitGroup => self.check_group(&removal.target),
@@ -98,6 +101,9 @@ impl LeavingNode<'_, '_> {
             self.candidates.groups.get(&removal.group).ok_or(UndoCause::GroupGone(removal.group.clone()))?;
         let member =
             self.candidates.member(&self.node.name).ok_or(UndoCause::LeftGroup(removal.group.clone()))?;
+        if let Some(reason) = self.candidates.provider_obstacles(member).next() {
+            return Err(UndoCause::Needed(reason));
+        }
         self.candidates.minimums.check(self.node, group).map(|()| member).map_err(UndoCause::Needed)
     }
 
@@ -143,18 +149,36 @@ impl LeavingNode<'_, '_> {
         fail_after(timeout, RemovalStatus::Draining { pods, wait }, failure)
     }
 
-    fn check_last_pods(&self, removal: &Operation<Removal>) -> Progress {
+    fn check_volumes(&self, removal: &Operation<Removal>) -> Progress {
+        if let Some(wait) = self.await_evictions(Step::DetachVolumes, removal.target.cause) {
+            return Ok(Some(wait));
+        }
+        let volumes = volumes::being_released(self.context.cluster, self.node);
+        Ok((!volumes.is_empty()).then(|| Wait {
+            status: RemovalStatus::VolumesDetaching(volumes),
+            timeout: self.context.settings.nodes.scale_down.max_volume_detach_time.0,
+            when_overdue: Overdue::Skip,
+        }))
+    }
+
+    /// A step's evictions are planned in every pass, until the step has been saved and they can be made.
+    fn await_evictions(&self, step: Step, cause: RemovalCause) -> Option<Wait<RemovalStatus, Ending>> {
         let Planner { last_pods_evicted, save_failure, .. } = self.planner;
-        let status = RemovalStatus::LastPodsStopping;
-        if !last_pods_evicted.contains(&self.node.name)
-            && !last_pods(self.context, self.node, removal.target.cause).is_empty()
-        {
-            // The evictions are planned in every pass, until this step has been saved and they can be made.
+        let are_due = last_pods_evicted.get(&self.node.name) != Some(&step)
+            && !last_pods(self.context, self.node, step, cause).is_empty();
+        are_due.then(|| {
             let not_saved =
                 UndoCause::StateNotSaved(save_failure.clone().unwrap_or_else(|| "it took too long".into()));
             let when_overdue = Overdue::End(Ending::Undone(not_saved));
-            return Ok(Some(Wait { status, timeout: LAST_PODS_TIMEOUT, when_overdue }));
+            Wait { status: RemovalStatus::LastPodsStopping, timeout: LAST_PODS_TIMEOUT, when_overdue }
+        })
+    }
+
+    fn check_last_pods(&self, removal: &Operation<Removal>) -> Progress {
+        if let Some(wait) = self.await_evictions(Step::StopLastPods, removal.target.cause) {
+            return Ok(Some(wait));
         }
+        let status = RemovalStatus::LastPodsStopping;
         let are_stopping = self
             .context
             .cluster
@@ -174,7 +198,7 @@ impl LeavingNode<'_, '_> {
 
     fn check_group(&self, removal: &Removal) -> Progress {
         let (last_scale_up, member) = (&self.planner.last_scale_up, self.candidates.member(&self.node.name));
-        if let Some(state) = member.and_then(|member| unsettled_reason(last_scale_up, member)) {
+        if let Some(state) = member.and_then(|member| self.unsettled_reason(member)) {
             let failure = format!("group {} {state}", removal.group);
             fail_after(
                 DEFAULT_WAIT_TIMEOUT,
@@ -196,8 +220,7 @@ impl LeavingNode<'_, '_> {
     /// once the Node is gone.
     fn check_provider(&self, step: Step, removal: &Removal) -> Progress {
         let may_ask = || {
-            self.check_still_allowed(removal)
-                .is_ok_and(|member| unsettled_reason(&self.planner.last_scale_up, member).is_none())
+            self.check_still_allowed(removal).is_ok_and(|member| self.unsettled_reason(member).is_none())
                 && self.context.is_taint_in_effect(self.node)
                 && self.context.pods_to_move(self.node).is_empty()
         };
@@ -231,6 +254,14 @@ impl LeavingNode<'_, '_> {
         Ok(Some(Wait { status, timeout, when_overdue }))
     }
 
+    fn unsettled_reason(&self, member: Membership) -> Option<String> {
+        let removals = &self.context.cluster.state().removals.under_way;
+        let is_drained = |node: &Name| {
+            removals.get(node).is_some_and(|it| matches!(it.step, Step::AwaitGroup | Step::RemoveMachine))
+        };
+        settling::unsettled_reason(&self.planner.last_scale_up, member, is_drained)
+    }
+
     fn stopping_pod(&self) -> Option<&Arc<Pod>> {
         self.context
             .cluster
@@ -252,33 +283,13 @@ fn fail_after(timeout: SignedDuration, status: RemovalStatus, failure: String) -
     Ok(Some(Wait { status, timeout, when_overdue: Overdue::End(Ending::Failed(failure)) }))
 }
 
-/// Says why the group cannot remove exactly this member now, as the rest of a sentence that begins "the group".
-pub fn unsettled_reason(
-    last_scale_up: &ScaleUpSummary,
-    Membership { group, instance }: Membership,
-) -> Option<String> {
-    let removed_first = group
-        .present()
-        .filter(|other| other.node != instance.node)
-        .find_map(|other| other.goes_first.as_ref());
-    let causes = [
-        group.unsettled.clone(),
-        has_more_machines_than_target(group).then(|| "has more machines than its target".into()),
-        last_scale_up.resized_groups.contains(&group.id).then(|| "is being resized".into()),
-        removed_first.map(|state| format!("could lose the wrong machine, as {state}")),
-    ];
-    causes.into_iter().flatten().next()
-}
-
-fn has_more_machines_than_target(group: &NodeGroup) -> bool {
-    group.present().count() > group.target as usize
-}
-
 /// The DaemonSet pods and expendable pods to evict after the drain, so that they stop cleanly before the machine is
-/// removed. These evictions do not pass the gate, and a refusal does not keep the node.
-pub fn last_pods(context: &PlanContext, node: &Node, cause: RemovalCause) -> Vec<Arc<Pod>> {
+/// removed. These evictions do not pass the gate, and a refusal does not keep the node. The pods that have volumes go in
+/// the step before the others, while the CSI plugins still run.
+pub fn last_pods(context: &PlanContext, node: &Node, step: Step, cause: RemovalCause) -> Vec<Arc<Pod>> {
     let is_evicted = |pod: &&Arc<Pod>| match pod.annotations.get(ENABLE_DS_EVICTION) {
         _ if !pod.is_live() || pod.is_mirror() || pod.node.is_none() => false,
+        _ if step != if pod.volumes.is_empty() { Step::StopLastPods } else { Step::DetachVolumes } => false,
         _ if !context.settings.namespaces.covers(&pod.key.namespace) => false,
         _ if !pod.is_per_node() => true,
         Some(value) => value == "true",

@@ -1,5 +1,5 @@
-//! Simulates moving the pods of nodes that are to be removed onto the nodes that stay. Pending pods, replacements and
-//! growing pods get their room first.
+//! Simulates moving the pods of nodes that are to be removed onto the nodes that stay. Pending pods, replacements,
+//! the pods that someone else is draining, and growing pods get their room first.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,7 +13,7 @@ use crate::{
     capacity::{Arrival, ArrivalKind, Arrivals, Move, Projection},
     fit::{HostId, IncomingPod, Search},
     gate::{Blocked, Call, Cause, Request},
-    model::{Amounts, Key, Name, Node, PerResource, Pod, ResizeState},
+    model::{Amounts, Key, Mark, Name, Node, PerResource, Pod, ResizeState},
     plan::{
         PlanContext,
         resize::{SkipReason, choice},
@@ -25,14 +25,16 @@ pub struct Rescheduling<'a> {
     projection: Projection<'a>,
     /// By node, the first pod that was given room on that node.
     needed_nodes: BTreeMap<Name, NeedsRoom>,
-    /// The running pods that will outgrow their node, and whose replacements already have room on another node.
-    outgrowing: BTreeSet<Key>,
+    /// The running pods that will leave their node anyway, and whose replacements already have room on another node.
+    already_placed: BTreeSet<Key>,
+    /// Whether any room has been given to the pods of a node that someone else is draining.
+    pub has_displaced_pods: bool,
     /// The pending pods, replacements and growing pods that fit no node that stays.
     unplaced: Vec<(Rc<IncomingPod>, NeedsRoom)>,
 }
 
 impl<'a> Rescheduling<'a> {
-    /// Pods are placed on the `open` nodes in the given order, and never on the `leaving` nodes.
+    /// Pods are placed on the `destinations` in the given order, and never on the `leaving` nodes.
     pub fn new(context: &'a PlanContext<'a>, destinations: &[&Arc<Node>], leaving: &[&Arc<Node>]) -> Self {
         let PlanContext { cluster, settings, at_admission, now, .. } = context;
         let nodes = destinations.iter().chain(leaving).map(|node| Arc::clone(node));
@@ -50,9 +52,24 @@ impl<'a> Rescheduling<'a> {
                 needed_nodes.insert(node, NeedsRoom::Pending(pod.key.clone()));
             }
         }
-        let mut this =
-            Self { context, projection, needed_nodes, outgrowing: BTreeSet::new(), unplaced: Vec::new() };
+        let mut this = Self {
+            context,
+            projection,
+            needed_nodes,
+            already_placed: BTreeSet::new(),
+            has_displaced_pods: false,
+            unplaced: Vec::new(),
+        };
         this.reserve_for_arrivals(context.arrivals());
+        let is_ours = |node: &Node| {
+            cluster.state().removals.under_way.contains_key(&node.name) || node.mark() == Some(Mark::Leaving)
+        };
+        let unusable = destinations.iter().filter(|node| node.cordoned || !node.ready);
+        leaving
+            .iter()
+            .chain(unusable)
+            .filter(|node| !is_ours(node))
+            .for_each(|node| this.reserve_for_displaced_pods(node));
         this.reserve_for_growth();
         this
     }
@@ -73,6 +90,28 @@ impl<'a> Rescheduling<'a> {
         }
     }
 
+    fn reserve_for_displaced_pods(&mut self, node: &Node) {
+        let context = self.context;
+        for pod in context.pods_to_move(node).into_iter().filter(|pod| pod.controller.is_some()) {
+            let needed_by = NeedsRoom::Displaced { pod: pod.key.clone(), from: node.name.clone() };
+            let replacement = Rc::new(IncomingPod::like(context.cluster, pod, context.replacement_spec(pod)));
+            let placed = self.projection.attempt(|projection| {
+                projection.remove_but_hold_room(pod);
+                projection.place_anywhere(&replacement).ok_or(())
+            });
+            match placed {
+                Ok(host) => {
+                    self.mark_needed(host, &needed_by);
+                    self.already_placed.insert(pod.key.clone());
+                    self.has_displaced_pods = true;
+                }
+                Err(()) => self
+                    .unplaced
+                    .extend((self.unplaced.len() < MAX_UNPLACED).then_some((replacement, needed_by))),
+            }
+        }
+    }
+
     /// Reserves room for each pod's recommended growth: on its own node if the pod can stay there, or else for a
     /// replacement.
     fn reserve_for_growth(&mut self) {
@@ -81,7 +120,10 @@ impl<'a> Rescheduling<'a> {
             let replacement = cluster.state().replacements.get(&vpa.key);
             for pod in cluster.pods_under(vpa).filter(|pod| !settings.nodes.is_expendable(pod)) {
                 let host = pod.node.as_ref().and_then(|node| self.projection.find(node));
-                let Some(host) = host.filter(|host| !self.projection.hosts()[*host].is_closed()) else {
+                let stays = |host: &HostId| {
+                    !self.projection.hosts()[*host].is_closed() && !self.already_placed.contains(&pod.key)
+                };
+                let Some(host) = host.filter(stays) else {
                     continue;
                 };
                 let growth = once_started
@@ -103,7 +145,7 @@ impl<'a> Rescheduling<'a> {
                     let replacement =
                         IncomingPod::like(cluster, pod, at_admission.largest_admitted_spec(pod));
                     if self.reserve(replacement.into(), 1, NeedsRoom::Growth(pod.key.clone())) {
-                        self.outgrowing.insert(pod.key.clone());
+                        self.already_placed.insert(pod.key.clone());
                     }
                 }
             }
@@ -170,15 +212,15 @@ impl<'a> Rescheduling<'a> {
 
     /// Closes a node and moves all its pods. Changes nothing if any of the pods fits no other node.
     pub fn simulate_drain(&mut self, node: &Node, pods: &[&Arc<Pod>]) -> Result<(), KeepReason> {
-        let PlanContext { cluster, at_admission, .. } = self.context;
+        let context = self.context;
         let Some(source) = self.projection.find(&node.name) else { return Ok(()) };
         let pods: Vec<_> = pods
             .iter()
-            .filter(|pod| pod.controller.is_some() && !self.outgrowing.contains(&pod.key))
+            .filter(|pod| pod.controller.is_some() && !self.already_placed.contains(&pod.key))
             .collect();
         let moves = pods.iter().map(|pod| Move {
             pod,
-            replacement: IncomingPod::like(cluster, pod, at_admission.largest_admitted_spec(pod)).into(),
+            replacement: IncomingPod::like(context.cluster, pod, context.replacement_spec(pod)).into(),
         });
         let hosts = self.projection.attempt(|projection| {
             projection.set_closed(source, true);

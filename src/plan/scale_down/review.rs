@@ -77,20 +77,24 @@ impl Reviewer {
         if underutilized.is_empty() && !removals.has_steps_left() {
             return review;
         }
-        // Empty nodes go first, then unready nodes, then the longest unneeded, and then the least utilized.
-        underutilized.sort_by_key(|candidate| {
-            let since = removals.unneeded.get(&candidate.node.name).copied().unwrap_or(Timestamp::MAX);
-            (!candidate.pods.is_empty(), candidate.node.ready, since, candidate.utilization.ratio.to_bits())
+        // Empty nodes go first, then unready nodes, then the longest unneeded, and then the least utilized. The nodes of
+        // a group that cannot lose a node now come last, so that they use up no other group's turn.
+        underutilized.sort_by_key(|Candidate { node, member, utilization, pods }| {
+            let since = removals.unneeded.get(&node.name).copied().unwrap_or(Timestamp::MAX);
+            let is_unsettled = member.group.is_rolling_out || member.group.unsettled.is_some();
+            (is_unsettled, !pods.is_empty(), node.ready, since, utilization.ratio.to_bits())
         });
         // Pods move to the nodes that stay anyway, and then to the candidates that would be removed last.
         destinations.extend(underutilized.iter().rev().map(|candidate| candidate.node));
         let mut rescheduling = Rescheduling::new(context, &destinations, &leaving);
         for node in leaving.into_iter().filter(|node| removal_of(node).is_some_and(|it| it.can_be_undone())) {
-            match rescheduling.place_unplaced_pod_on(node) {
-                Some(reason) => _ = review.needed_again.insert(node.name.clone(), reason),
-                // If the node's pods no longer fit elsewhere, the drain finds that out and reports it.
-                None => _ = rescheduling.simulate_drain(node, &context.pods_to_move(node)),
-            }
+            let reason = rescheduling.place_unplaced_pod_on(node).or_else(|| {
+                // If the node's pods no longer fit elsewhere, the drain finds that out and reports it. But the drain
+                // does not see the pods that someone else has yet to evict.
+                let no_place = rescheduling.simulate_drain(node, &context.pods_to_move(node)).err();
+                no_place.filter(|_| rescheduling.has_displaced_pods)
+            });
+            review.needed_again.extend(reason.map(|reason| (node.name.clone(), reason)));
         }
         let (mut gate, mut reservations, mut unneeded) = (context.gate(), context.reservations(), 0);
         for candidate in underutilized {
@@ -133,8 +137,7 @@ fn review_candidate(
     candidates.minimums.check(node, member.group)?;
     rescheduling.keep_reason(node).map_or(Ok(()), Err)?;
     let is_contested = |pod: &&&Arc<Pod>| {
-        pod.controller.is_some()
-            && reservations.is_contested(pod, || context.at_admission.largest_admitted_spec(pod))
+        pod.controller.is_some() && reservations.is_contested(pod, || context.replacement_spec(pod))
     };
     if let Some(pod) = pods.iter().find(is_contested) {
         return Err(KeepReason::Pod(pod.key.clone(), DrainBlocker::NoPlace.into()));

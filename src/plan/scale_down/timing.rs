@@ -2,21 +2,22 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{candidates::Candidate, decision::RemovalDelay, removal, review::Unneeded};
+use super::{candidates::Candidate, decision::RemovalDelay, review::Unneeded, settling};
 use crate::{
+    model::Name,
     plan::{PlanContext, Planner},
-    state::Removals,
+    state::{CoolDowns, Removals},
 };
 
-/// Returns the first thing that the removal must wait for. `since` is when the node was first found unneeded.
-pub fn delay(
+/// Returns everything that the removal must wait for. `since` is when the node was first found unneeded.
+pub fn delays(
     PlanContext { cluster, settings, now, .. }: &PlanContext,
     Planner { last_scale_up, save_failure, .. }: &Planner,
     removals: &Removals,
     Candidate { node, member, pods, .. }: &Candidate,
     reviewed: &Unneeded,
     since: Timestamp,
-) -> Option<RemovalDelay> {
+) -> Vec<RemovalDelay> {
     let (rules, group) = (&settings.nodes.scale_down, member.group);
     let end = |start: Timestamp, time: SignedDuration| {
         Some(start.checked_add(time).unwrap_or(Timestamp::MAX)).filter(|end| end > now)
@@ -26,11 +27,20 @@ pub fn delay(
         false => (group.options.unready_time, "nodes.scaleDown.unreadyTime", rules.unready_time),
     };
     let (setting, time) = group_option.map_or((setting, time.0), |time| ("its group's option", time));
+    let CoolDowns { last_added, last_removed, last_failed, failed_group } = &removals.cool_downs;
+    // An open order, or a failure, holds up only its own group.
+    let last_added = if last_scale_up.growing_groups.contains(&group.id) { Some(*now) } else { *last_added };
+    let last_failed = last_failed.filter(|_| failed_group.as_ref().is_none_or(|failed| *failed == group.id));
     let cool_downs = [
-        ("delayAfterAdd", removals.cool_downs.last_added, rules.delay_after_add),
-        ("delayAfterDelete", removals.cool_downs.last_removed, rules.delay_after_delete),
-        ("delayAfterFailure", removals.cool_downs.last_failed, rules.delay_after_failure),
+        ("delayAfterAdd", last_added, rules.delay_after_add),
+        ("delayAfterDelete", *last_removed, rules.delay_after_delete),
+        ("delayAfterFailure", last_failed, rules.delay_after_failure),
     ];
+    let is_healthy = last_scale_up.is_cluster_healthy
+        || last_scale_up.unhealthy_only_in.as_ref().is_some_and(|it| *it != group.id);
+    let earlier = &cluster.state().removals;
+    let will_go_too =
+        |other: &Name| earlier.unneeded.contains_key(other) || earlier.under_way.contains_key(other);
     let cool_down =
         cool_downs.into_iter().filter_map(|(setting, last, time)| Some((end(last?, time.0)?, setting))).max();
     let active = || removals.under_way.values().filter(|removal| !removal.awaits_deletion());
@@ -45,9 +55,9 @@ pub fn delay(
     let limit = limits.into_iter().find(|(_, max, count)| *count >= max.get() as usize);
     let delays = [
         end(since, time).map(|until| RemovalDelay::UnneededTime(setting, until)),
-        (!last_scale_up.is_cluster_healthy).then_some(RemovalDelay::ClusterUnhealthy),
+        (!is_healthy).then_some(RemovalDelay::ClusterUnhealthy),
         cool_down.map(|(until, setting)| RemovalDelay::CoolDown(setting, until)),
-        removal::unsettled_reason(last_scale_up, *member)
+        settling::unsettled_reason(last_scale_up, *member, will_go_too)
             .map(|state| RemovalDelay::Unsettled(group.id.clone(), state)),
         settings
             .updater
@@ -62,5 +72,5 @@ pub fn delay(
         save_failure.clone().map(RemovalDelay::StateNotSaved),
         limit.map(|(setting, max, _)| RemovalDelay::Parallelism(setting, max.get() as usize)),
     ];
-    delays.into_iter().flatten().next()
+    delays.into_iter().flatten().collect()
 }

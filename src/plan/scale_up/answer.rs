@@ -14,7 +14,7 @@ use crate::{
     config::ValueError,
     fit::{Obstacle, Unmodelled},
     model::{BrokenGroup, ConfigMap, Name, NodeTerm, Pod, Workload, counted, joined},
-    state::Backoff,
+    state::{Backoff, Correction},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -46,18 +46,33 @@ pub enum Refusal {
     StandingBy(ScaleUp, StandBy),
     Gated(Vec<Name>),
     DaemonSetPod,
-    Expendable { priority: i32, cutoff: i32 },
-    Delayed { until: Timestamp, by_annotation: bool },
+    Expendable {
+        priority: i32,
+        cutoff: i32,
+    },
+    Delayed {
+        until: Timestamp,
+        by_annotation: bool,
+    },
     Unmodelled(Unmodelled),
     Pinned(Vec<NodeTerm>),
     Claims(Vec<Obstacle>),
-    NoGroup { closest: Option<Box<GroupRejection>>, others: Vec<OtherGroups>, broken: Arc<[BrokenGroup]> },
+    NoGroup {
+        closest: Option<Box<GroupRejection>>,
+        others: Vec<OtherGroups>,
+        broken: Arc<[BrokenGroup]>,
+        /// The index in `broken` of a group that might fit the pod, if the pod is too large for the closest group.
+        might_fit: Option<usize>,
+    },
 }
 
 /// A problem that is not the answer to any one pod.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notice {
     BackedOff(Name, Backoff),
+    TemplateCorrected(Name, Correction),
+    /// The group keeps machines that will not register. The text is the rest of a sentence that begins "the group".
+    WithdrawalHeld(Name, String),
     BelowMinimum {
         group: Name,
         target: u32,
@@ -73,7 +88,9 @@ impl Answer {
     /// The answer without the details that keep changing. An event is repeated early only if this changes.
     pub fn dedup_key(&self) -> String {
         match self {
-            Self::Refused(Refusal::NoGroup { closest: Some(closest), .. }) => closest.dedup_key(),
+            Self::Refused(Refusal::NoGroup { closest: Some(closest), broken, .. }) => {
+                format!("{} {}", closest.dedup_key(), joined(broken.iter().map(|group| &group.id), " "))
+            }
             Self::AwaitsNode { group, awaited, .. } => format!("{group} {}", awaited.is_some()),
             Self::Fits(_) | Self::FitsAfterOthers(_) => self.label().into(),
             _ => self.to_string(),
@@ -108,6 +125,7 @@ impl Answer {
                 Refusal::Unmodelled(Unmodelled::Scheduler(_)) => "OtherScheduler",
                 Refusal::Pinned(_) => "PinnedToNode",
                 Refusal::Claims(obstacles) => obstacles.first().map_or("ClaimUnbound", Obstacle::label),
+                Refusal::NoGroup { might_fit: Some(_), .. } => "GroupUnusable",
                 Refusal::NoGroup { closest: Some(closest), .. } => closest.label(),
                 Refusal::NoGroup { broken, .. } if broken.is_empty() => "NoGroups",
                 Refusal::NoGroup { .. } => "NoUsableGroup",
@@ -191,17 +209,34 @@ impl fmt::Display for Refusal {
             Self::NoGroup { closest: None, broken, .. } if broken.is_empty() => {
                 f.write_str("the enabled providers have no node group; give one a maximum size.")
             }
-            Self::NoGroup { closest, others, broken } => {
-                let mut sentences: Vec<_> = closest.iter().map(ToString::to_string).collect();
+            Self::NoGroup { closest, others, broken, might_fit } => {
+                let leading = might_fit.and_then(|at| broken.get(at));
+                let mut sentences = Vec::from_iter(leading.map(|BrokenGroup { id, problem, .. }| {
+                    format!("group {id} might fit it but is unusable: {problem}.")
+                }));
+                sentences.extend(closest.iter().map(|closest| match leading {
+                    Some(_) => {
+                        let obstacles =
+                            closest.obstacles.iter().map(|obstacle| obstacle.describe("DaemonSets"));
+                        format!(
+                            "A node of group {} is too small: {}.",
+                            closest.group,
+                            joined(obstacles, "; ")
+                        )
+                    }
+                    None => closest.to_string(),
+                }));
                 sentences.extend(others.iter().take(MAX_LISTED).map(|others| format!("{others}.")));
                 let more: usize = others.iter().skip(MAX_LISTED).map(|others| others.count).sum();
                 if more > 0 {
                     sentences.push(format!("{} cannot help either.", counted(more, "more group")));
                 }
-                for BrokenGroup { id, problem } in broken.iter().take(MAX_LISTED) {
+                let mut unlisted: Vec<_> = broken.iter().filter(|group| Some(*group) != leading).collect();
+                unlisted.sort_by_key(|group| group.is_of_another_cluster);
+                for BrokenGroup { id, problem, .. } in unlisted.iter().take(MAX_LISTED) {
                     sentences.push(format!("Group {id} is unusable: {problem}."));
                 }
-                if broken.len() > MAX_LISTED {
+                if unlisted.len() > MAX_LISTED {
                     sentences.push(format!("{} groups are unusable in all.", broken.len()));
                 }
                 f.write_str(&sentences.join(" "))
@@ -215,6 +250,18 @@ impl fmt::Display for Notice {
         match self {
             Self::BackedOff(group, Backoff { cause, until, .. }) => {
                 write!(f, "Scale-up failed for group {group}: {cause}. Its next try is at {until:.0}")
+            }
+            Self::TemplateCorrected(group, correction) => {
+                write!(
+                    f,
+                    "group {group} was grown for a pod that cannot use the new node: {correction}. plimsoll now expects the same of the group's next nodes"
+                )
+            }
+            Self::WithdrawalHeld(group, state) => {
+                write!(
+                    f,
+                    "the machines of group {group} that will not register stay for now, because the group {state}"
+                )
             }
             Self::BelowMinimum { group, target, min } => {
                 write!(

@@ -12,7 +12,7 @@ use crate::{
 pub struct NodeEstimate {
     pub nodes: u64,
     pub pods: u64,
-    /// The unused shares of CPU, memory and each kind of device, summed, in millionths.
+    /// The unused shares of CPU, memory and each kind of accelerator, summed, in millionths.
     pub waste: i128,
 }
 
@@ -79,7 +79,7 @@ impl<'a> PodSample<'a> {
             pods += count - left;
         }
         let is_paid_for = |name: &ResourceName| {
-            matches!(name, ResourceName::Cpu | ResourceName::Memory) || name.is_extended()
+            matches!(name, ResourceName::Cpu | ResourceName::Memory) || name.is_accelerator()
         };
         let waste = names.iter().enumerate().filter(|(_, name)| is_paid_for(name)).map(|(at, name)| {
             let used: i128 = nodes.iter().map(|free| i128::from(empty[at]) - i128::from(free[at])).sum();

@@ -2,17 +2,14 @@
 
 use jiff::Timestamp;
 
-use super::supply::{GroupSupply, is_start_up};
-use crate::{
-    cluster::Cluster,
-    config::NodeSettings,
-    model::{Name, Node},
-    state::Backoff,
-};
+use super::supply::{GroupSupply, has_started};
+use crate::{cluster::Cluster, config::NodeSettings, model::Name, state::Backoff};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Health {
     pub is_healthy: bool,
+    /// If the cluster is unhealthy only because of one group's nodes, that group.
+    pub unhealthy_only_in: Option<Name>,
     pub ready: usize,
     pub not_started: usize,
     pub unready: usize,
@@ -61,7 +58,19 @@ impl Health {
                 health.long_unregistered.saturating_add(supply.members.never_registering);
             health.is_growing |= supply.members.upcoming() > 0;
         }
-        health.is_healthy = !settings.unhealthy_beyond.is_exceeded(health.unready, health.registered());
+        // The machines of a warm pool are stopped on purpose.
+        let stopped = cluster.nodes().filter(|node| node.unreachable && node.is_shut_down()).count();
+        let is_healthy_without = |left_out: usize| {
+            let [unready, nodes] =
+                [health.unready, health.registered()].map(|count| count.saturating_sub(left_out));
+            !settings.unhealthy_beyond.is_exceeded(unready, nodes)
+        };
+        let worst = supplies.iter().max_by_key(|supply| supply.members.unready.len());
+        let is_healthy = is_healthy_without(stopped);
+        let only_cause =
+            worst.filter(|supply| !is_healthy && is_healthy_without(supply.members.unready.len()));
+        (health.is_healthy, health.unhealthy_only_in) =
+            (is_healthy, only_cause.map(|supply| supply.group.id.clone()));
         health
     }
 
@@ -80,6 +89,7 @@ impl GroupHealth {
         let GroupSupply { group, members, record, .. } = supply;
         let health = Health {
             is_healthy: supply.is_healthy(),
+            unhealthy_only_in: None,
             ready: members.ready.len(),
             not_started: members.starting.len(),
             unready: members.unready.len(),
@@ -100,8 +110,4 @@ impl GroupHealth {
         let backoff = record.backoff.clone().filter(|backoff| now < backoff.until);
         Self { id: group.id.clone(), min: group.min, max: group.max, target: group.target, health, backoff }
     }
-}
-
-fn has_started(node: &Node, settings: &NodeSettings) -> bool {
-    node.ready && !node.taints.iter().any(|taint| is_start_up(taint, settings))
 }

@@ -18,6 +18,8 @@ pub enum ScaleUpLimit {
         nodes: usize,
     },
     GroupMaximum(u32),
+    /// Holds the provider's cause.
+    GroupCannotGrow(String),
     ClusterUnhealthy {
         unready: usize,
         nodes: usize,
@@ -122,6 +124,7 @@ impl ScaleUpLimit {
             Self::Backoff(backoff) => backoff.reason.label(),
             Self::GroupUnhealthy { .. } => "GroupUnhealthy",
             Self::GroupMaximum(_) => "GroupAtMaximum",
+            Self::GroupCannotGrow(_) => "GroupCannotGrow",
             Self::ClusterUnhealthy { .. } => "ClusterUnhealthy",
             Self::Total { resource: None, .. } => "MaxNodesTotal",
             Self::Total { resource: Some(ResourceName::Cpu), .. } => "MaxCoresTotal",
@@ -132,7 +135,7 @@ impl ScaleUpLimit {
 
     pub fn advice(&self) -> Option<&'static str> {
         match self {
-            Self::Backoff(_) => None,
+            Self::Backoff(_) | Self::GroupCannotGrow(_) => None,
             Self::GroupUnhealthy { .. } | Self::ClusterUnhealthy { .. } => {
                 Some("repair or remove those nodes")
             }
@@ -152,6 +155,7 @@ impl fmt::Display for ScaleUpLimit {
                 write!(f, "is unhealthy, with {unready} of its {nodes} nodes unready")
             }
             Self::GroupMaximum(max) => write!(f, "is at its maximum size ({max})"),
+            Self::GroupCannotGrow(cause) => f.write_str(cause),
             Self::ClusterUnhealthy { unready, nodes } => {
                 write!(
                     f,

@@ -7,6 +7,7 @@
 
 mod answer;
 mod demand;
+mod differences;
 mod estimate;
 mod expanders;
 mod health;
@@ -68,6 +69,8 @@ pub struct Plan {
     pub unusable: Arc<[BrokenGroup]>,
     /// The nodes that have registered but not finished starting.
     pub starting: BTreeSet<Name>,
+    /// When the newest ordered node registered, if that node is ready and its order was open before this pass.
+    pub last_added: Option<Timestamp>,
     /// The pod that [`survey`] asks about, with what each group has against it.
     survey: Option<(Key, Vec<GroupRejection>)>,
 }
@@ -141,18 +144,15 @@ fn plan_and_survey(
     let health = Health::of_cluster(cluster, settings, &supplies, now);
     let mut totals = totals(cluster, settings, &supplies, &health);
 
-    let without_template =
-        supplies.iter().filter(|supply| supply.template.is_none()).map(|supply| BrokenGroup {
-            id: supply.group.id.clone(),
-            problem: format!(
-                "no node of it has been seen, so its cpu and memory are unknown; {}",
-                supply.group.declared.advice
-            ),
-        });
+    let unusable_supplies = supplies.iter().filter_map(|GroupSupply { group, problem, .. }| {
+        let capacity = group.declared.capacity.clone();
+        Some(BrokenGroup { capacity, ..BrokenGroup::new(group.id.clone(), problem.as_ref()?) })
+    });
     let mut plan = Plan {
         withdrawals: supplies.iter().filter_map(GroupSupply::withdrawal).collect(),
         groups: supplies.iter().map(|supply| GroupHealth::of(cluster, supply, settings, now)).collect(),
-        unusable: groups.broken.iter().cloned().chain(without_template).collect(),
+        unusable: groups.broken.iter().cloned().chain(unusable_supplies).collect(),
+        last_added: supplies.iter().filter_map(|supply| supply.last_added).max(),
         starting: supplies
             .iter()
             .flat_map(|supply| &supply.members.starting)
@@ -179,8 +179,8 @@ fn plan_and_survey(
                 min: group.min,
             });
         }
-        plan.notices
-            .extend(supply.new_backoff.clone().map(|backoff| Notice::BackedOff(group.id.clone(), backoff)));
+        plan.notices.append(&mut supply.notices);
+        plan.notices.extend(supply.held_withdrawal());
     }
     plan.scale_ups = supplies.iter().filter_map(GroupSupply::scale_up).collect();
     let mut shared = BTreeMap::new();

@@ -4,6 +4,7 @@ use std::{cmp::Reverse, fmt, mem::discriminant, sync::Arc};
 
 use super::{
     Refusal,
+    differences::differences,
     limits::{ClusterTotals, ScaleUpLimit},
     supply::GroupSupply,
 };
@@ -20,6 +21,8 @@ pub struct GroupRejection {
     pub unknown: Vec<ResourceName>,
     pub limits: Vec<ScaleUpLimit>,
     template_source: TemplateSource,
+    /// How the group's real nodes differ from its declaration, in the ways that keep the pod off them.
+    differences: Vec<String>,
 }
 
 /// Where the template of a group's next node came from.
@@ -77,7 +80,12 @@ pub fn refusal(
     let mut checked = check_groups(node_filter, supplies, totals);
     let nearest = (0..checked.len()).min_by_key(|at| distance(&checked[*at]));
     let Some(closest) = nearest.map(|at| GroupRejection::new(node_filter, checked.remove(at))) else {
-        return Refusal::NoGroup { closest: None, others: Vec::new(), broken: broken.clone() };
+        return Refusal::NoGroup {
+            closest: None,
+            others: Vec::new(),
+            broken: broken.clone(),
+            might_fit: None,
+        };
     };
     if let Some(claim) = closest.obstacles.iter().find(|obstacle| matches!(obstacle, Obstacle::Claim { .. }))
     {
@@ -99,7 +107,8 @@ pub fn refusal(
     others.sort_by_key(|OtherGroups { cause, count }| {
         (matches!(cause, FirstCause::Obstacle(_)), Reverse(*count))
     });
-    Refusal::NoGroup { closest: Some(Box::new(closest)), others, broken: broken.clone() }
+    let might_fit = broken.iter().position(|group| closest.is_too_small() && group.might_hold(&pod.demand()));
+    Refusal::NoGroup { closest: Some(Box::new(closest)), others, broken: broken.clone(), might_fit }
 }
 
 /// Lists what each group has against the pod, except for groups without a template.
@@ -130,7 +139,7 @@ fn check_groups<'a, 'b>(
         });
         let unknown: Vec<_> = unknown.collect();
 Some(CheckedGroup { supply, obstacles, unknown, limits: supply.limits(totals) })
-});
+    });
     checked.collect()
 }
 
@@ -201,7 +210,23 @@ impl GroupRejection {
         CheckedGroup { supply, obstacles, unknown, limits }: CheckedGroup,
     ) -> Self {
         let template_source = template_source(node_filter, supply, &obstacles);
-        Self { group: supply.group.id.clone(), obstacles, unknown, limits, template_source }
+        let differences = obstacles.iter().flat_map(|obstacle| differences(supply, obstacle)).collect();
+        Self { group: supply.group.id.clone(), obstacles, unknown, limits, template_source, differences }
+    }
+
+    fn is_too_small(&self) -> bool {
+        !self.obstacles.is_empty()
+            && self.obstacles.iter().all(|it| matches!(it, Obstacle::Insufficient { .. }))
+    }
+
+    fn describe_differences(&self) -> Option<String> {
+        (!self.differences.is_empty()).then(|| {
+            format!(
+                "new nodes differ from what the group declares: they {}; correct the declaration, or mend the nodes and \
+                 add one by hand",
+                joined(&self.differences, " and ")
+            )
+        })
     }
 
     /// Every obstacle and limit, each as a label and a complete message.
@@ -219,6 +244,7 @@ impl GroupRejection {
             );
             causes.extend(unknown_labels.iter().map(|key| ("UnknownLabel", unseen(format!("label {key}")))));
         }
+        causes.extend(self.describe_differences().map(|message| ("NodeDiffers", format!("its {message}"))));
         let describe = |limit: &ScaleUpLimit| {
             joined([format!("the group {limit}")].into_iter().chain(limit.advice().map(Into::into)), "; ")
         };
@@ -252,7 +278,7 @@ impl GroupRejection {
 
 impl fmt::Display for GroupRejection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { group, obstacles, unknown, limits, template_source } = self;
+        let Self { group, obstacles, unknown, limits, template_source, .. } = self;
         if obstacles.is_empty() && unknown.is_empty() {
             if limits.is_empty() {
                 return write!(f, "group {group} would fit it once other pending pods have been scheduled.");
@@ -283,7 +309,9 @@ impl fmt::Display for GroupRejection {
             write!(f, "{separator} {kept}{}", if cut.is_empty() { "" } else { "..." })?;
         }
         f.write_str(".")?;
+        let lacks_a_device = |it: &Obstacle| matches!(it, Obstacle::Insufficient { resource, allocatable: 0, .. } if resource.is_extended());
         match template_source {
+            _ if let Some(differences) = self.describe_differences() => write!(f, " Its {differences}.")?,
             TemplateSource::Declaration { unknown_labels, advice }
                 if !(unknown_labels.is_empty() && unknown.is_empty()) =>
             {
@@ -297,7 +325,10 @@ impl fmt::Display for GroupRejection {
                     joined(gaps, " and ")
                 )?;
             }
-            _ if obstacles.iter().all(|it| matches!(it, Obstacle::Insufficient { .. })) => {
+            _ if obstacles.iter().any(lacks_a_device) => {
+                f.write_str(" Add a group whose nodes have that resource.")?
+            }
+            _ if self.is_too_small() => {
                 f.write_str(" Lower the request, or add a group of larger nodes.")?;
             }
             TemplateSource::Zone(_) => f.write_str(" To control the zone, create a group for each zone.")?,
@@ -329,6 +360,7 @@ impl fmt::Display for OtherGroups {
             FirstCause::Limit(limit) => match limit {
                 ScaleUpLimit::GroupMaximum(_) => write!(f, "would fit it but {is} at the maximum"),
                 ScaleUpLimit::Backoff(_) => write!(f, "would fit it but {is} in back-off"),
+                ScaleUpLimit::GroupCannotGrow(_) => f.write_str("would fit it but cannot grow"),
                 ScaleUpLimit::GroupUnhealthy { .. } => write!(f, "would fit it but {is} unhealthy"),
                 _ => f.write_str("would fit it but may not grow the cluster"),
             },

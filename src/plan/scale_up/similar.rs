@@ -37,6 +37,8 @@ fn is_location_label(key: &Name) -> bool {
         "alpha.eksctl.io/instance-id",
         "alpha.eksctl.io/nodegroup-name",
         "eks.amazonaws.com/nodegroup",
+        "eks.amazonaws.com/sourceLaunchTemplateId",
+        "eks.amazonaws.com/sourceLaunchTemplateVersion",
         "k8s.amazonaws.com/eniConfig",
     ];
     ["/zone", "/zone-id", "/region"].iter().any(|end| key.ends_with(end)) || group_labels.contains(&&**key)

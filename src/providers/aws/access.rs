@@ -13,9 +13,12 @@ use aws_smithy_http_client::{
     tls::{self, rustls_provider::CryptoMode},
 };
 use aws_smithy_runtime_api::client::http::HttpConnectorSettings;
-use tokio::sync::Mutex;
+use tokio::{sync::Mutex, time::timeout};
 
-use super::CallError;
+use super::{
+    CallError, CallErrorKind,
+    endpoints::{self, EndpointVariant},
+};
 use crate::model::{is_dns_label, root_cause, shortened};
 
 pub struct Access {
@@ -23,6 +26,7 @@ pub struct Access {
     pub connector: Connector,
     /// If set, every service is called at this endpoint instead of the environment's or the region's.
     endpoint: Option<String>,
+    variant: EndpointVariant,
     chain: SharedCredentialsProvider,
     /// The current credentials, and the time at which to renew them.
     cached: Mutex<Option<(Credentials, SystemTime)>>,
@@ -36,8 +40,9 @@ pub enum Service {
 }
 
 impl Access {
-    /// Uses AWS's standard credential chain: environment variables, profiles, a web identity (IRSA), a container
-    /// endpoint (Pod Identity), and last the instance's role. An empty `region` is looked up too.
+    /// Uses AWS's standard credential chain: environment variables, profiles (with SSO and `credential_process`), a web
+    /// identity (IRSA), a container endpoint (Pod Identity), and last the instance's role. An empty `region` is looked
+    /// up too.
     pub async fn standard(region: &str) -> Result<Self, CallError> {
         let client = Builder::new().build_with_connector_fn(|settings, _| connector(settings.cloned()));
         let mut loader = aws_config::defaults(BehaviorVersion::latest()).http_client(client);
@@ -49,22 +54,27 @@ impl Access {
         let found = region.zip(config.credentials_provider());
         let (region, chain) =
             found.ok_or_else(|| CallError::refused("the region is unknown; set nodes.aws.region"))?;
-        Ok(Self::new(region, chain, None))
+        let variant = EndpointVariant {
+            is_fips: config.use_fips().unwrap_or_default(),
+            is_dual_stack: config.use_dual_stack().unwrap_or_default(),
+        };
+        Ok(Self { variant, ..Self::new(region, chain, None) })
     }
 
     pub fn new(region: String, chain: impl ProvideCredentials + 'static, endpoint: Option<String>) -> Self {
         let chain = SharedCredentialsProvider::new(chain);
-        Self { region, connector: connector(None), endpoint, chain, cached: Mutex::default() }
+        Self {
+            region,
+            connector: connector(None),
+            endpoint,
+            variant: EndpointVariant::default(),
+            chain,
+            cached: Mutex::default(),
+        }
     }
 
     pub fn endpoint(&self, service: Service) -> String {
-        let (region, variable) =
-            (&self.region, |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty()));
-        let domain = match region.split('-').next() {
-            Some("cn") => "amazonaws.com.cn",
-            Some("eusc") => "amazonaws.eu",
-            _ => "amazonaws.com",
-        };
+        let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let service_variable = match service {
             Service::AutoScaling => "AWS_ENDPOINT_URL_AUTO_SCALING",
             Service::Ec2 => "AWS_ENDPOINT_URL_EC2",
@@ -75,7 +85,7 @@ impl Access {
             .clone()
             .or_else(|| variable(service_variable))
             .or_else(|| variable("AWS_ENDPOINT_URL"));
-        given.map_or(format!("https://{}.{region}.{domain}", service.name()), |url| {
+        given.map_or(endpoints::url(service, &self.region, self.variant), |url| {
             url.trim_end_matches('/').into()
         })
     }
@@ -87,7 +97,7 @@ impl Access {
         if let Some((credentials, _)) = cached.as_ref().filter(|(_, due)| now < *due) {
             return Ok(credentials.clone());
         }
-        match self.chain.provide_credentials().await {
+        match self.fetch_credentials().await {
             Ok(fresh) => {
                 let renew_after = fresh
                     .expiry()
@@ -95,15 +105,29 @@ impl Access {
                 Ok(cached.insert((fresh, now + renew_after.min(MAX_CREDENTIALS_AGE))).0.clone())
             }
             Err(error) => {
-                let valid =
-                    cached.as_ref().filter(|(old, _)| old.expiry().is_some_and(|expiry| now < expiry));
-                valid.map(|(credentials, _)| credentials.clone()).ok_or_else(|| match error {
-                    CredentialsError::CredentialsNotLoaded(_) => CallError::refused(
-                        "no AWS credentials were found; give plimsoll's ServiceAccount a role, through IRSA or Pod Identity",
-                    ),
-                    other => CallError::refused(format!("cannot get AWS credentials: {}", shortened(&root_cause(&other)))),
-                })
+                let (old, due) = cached.as_mut().ok_or_else(|| error.clone())?;
+                let expiry = old.expiry().filter(|expiry| SystemTime::now() < *expiry).ok_or(error)?;
+                *due = expiry.min(SystemTime::now() + RENEWAL_RETRY_DELAY);
+                Ok(old.clone())
             }
+        }
+    }
+
+    async fn fetch_credentials(&self) -> Result<Credentials, CallError> {
+        let message = |cause: String| format!("cannot get AWS credentials: {cause}");
+        match timeout(CREDENTIALS_DEADLINE, self.chain.provide_credentials()).await {
+            Ok(Ok(credentials)) => Ok(credentials),
+            Ok(Err(CredentialsError::CredentialsNotLoaded(_))) => Err(CallError::refused(
+                "no AWS credentials were found; give plimsoll's ServiceAccount a role, through IRSA or Pod Identity",
+            )),
+            Ok(Err(error)) => Err(CallError::refused(message(shortened(&root_cause(&error))))),
+            Err(_) => Err(CallError {
+                kind: CallErrorKind::NotApplied,
+                message: message(format!(
+                    "their source, such as STS, gave no answer within {}s",
+                    CREDENTIALS_DEADLINE.as_secs()
+                )),
+            }),
         }
     }
 }
@@ -124,4 +148,6 @@ fn connector(settings: Option<HttpConnectorSettings>) -> Connector {
     builder.tls_provider(tls::Provider::Rustls(CryptoMode::Ring)).build()
 }
 
+const CREDENTIALS_DEADLINE: Duration = Duration::from_secs(10);
+const RENEWAL_RETRY_DELAY: Duration = Duration::from_mins(1);
 const MAX_CREDENTIALS_AGE: Duration = Duration::from_mins(15);

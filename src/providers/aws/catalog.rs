@@ -1,18 +1,15 @@
 //! Looks up the launch templates, instance types and managed node groups behind Auto Scaling groups. These seldom
 //! change, so the results are cached.
 
-use std::{collections::BTreeMap, time::Duration};
-
-use tokio::time::Instant;
-
 use super::{
-    CallError, GroupError,
+    CallError, CallErrorKind, GroupError,
     access::Service,
     client::Client,
+    look_ups::ExpiringCache,
     numbered, parameters,
     wire::{
-        Group, Image, InstanceType, Launch, Nodegroup, NodegroupReply, Page, Reply, Requirements,
-        TemplateName, TemplateVersion,
+        CpuOptions, Device, Group, Image, InstanceType, Launch, Network, Nodegroup, NodegroupReply, Page,
+        Reply, Requirements, TemplateName, TemplateVersion,
     },
 };
 
@@ -22,7 +19,7 @@ pub struct Catalog {
     templates: ExpiringCache<TemplateName, Launch>,
     types: ExpiringCache<Vec<String>, Vec<InstanceType>>,
     architectures: ExpiringCache<String, String>,
-    nodegroups: ExpiringCache<String, Nodegroup>,
+    nodegroups: ExpiringCache<(String, String), Nodegroup>,
 }
 
 /// The smallest hardware that an instance of a group can have, taken separately for each resource.
@@ -33,12 +30,15 @@ pub struct Hardware {
     pub cpus: u32,
     pub mebibytes: u32,
     pub gpus: u32,
+    pub neurons: u32,
+    /// How many pods the VPC CNI has addresses for, without prefix delegation. 0 if that is unknown.
+    pub pods: u32,
     /// The architecture as Kubernetes names it, such as `amd64`. `None` if it is unknown or differs between types.
     pub architecture: Option<&'static str>,
 }
 
 impl Catalog {
-    pub async fn hardware(&mut self, client: &Client, group: &Group) -> Result<Hardware, GroupError> {
+    pub async fn hardware(&self, client: &Client, group: &Group) -> Result<Hardware, GroupError> {
         let overrides = &group.mixed_instances_policy.launch_template.overrides.items;
         let names_hardware =
             |launch: &&Launch| !launch.instance_type.is_empty() || launch.instance_requirements.is_some();
@@ -50,17 +50,29 @@ impl Catalog {
         types.retain(|name| !name.is_empty());
         types.sort();
         types.dedup();
+        let launch = self.launch(client, group).await;
         if !types.is_empty() {
             let found = self.types.get(&types, describe_types(client, &types)).await?;
-            return smallest(found.iter().map(Hardware::of_type), types);
+            // Overrides name the types by themselves, so the policy need not allow reading the launch template.
+            let cpu_options = match launch {
+                Err(GroupError::Call(error)) if error.kind != CallErrorKind::Refused => {
+                    return Err(error.into());
+                }
+                launch => launch.map(|launch| launch.cpu_options).unwrap_or_default(),
+            };
+            return smallest(found.iter().map(|described| Hardware::of_type(described, cpu_options)), types);
         }
-        let image = self.launch(client, group).await?.image_id;
-        let mut architecture = None;
-        // Any other image id names an SSM parameter, which would take one more IAM permission to read.
-        if image.starts_with("ami-") {
-            architecture =
-                known_architecture(&self.architectures.get(&image, describe_image(client, &image)).await?);
-        }
+        let image = launch?.image_id;
+        let architecture = match image.starts_with("ami-") {
+            true => {
+                known_architecture(&self.architectures.get(&image, describe_image(client, &image)).await?)
+            }
+            // The id names an SSM parameter, which would take one more IAM permission to read. The names of AWS's own
+            // parameters hold the architecture.
+            false => {
+                ["x86_64", "arm64"].into_iter().find(|name| image.contains(name)).and_then(known_architecture)
+            }
+        };
         let minimums = choices.iter().filter_map(|launch| launch.instance_requirements.as_ref());
         smallest(
             minimums.map(|requirements| Hardware { architecture, ..Hardware::required(requirements) }),
@@ -68,48 +80,49 @@ impl Catalog {
         )
     }
 
-    pub async fn nodegroup(
-        &mut self,
-        client: &Client,
-        cluster: &str,
-        name: &str,
-    ) -> Result<Nodegroup, GroupError> {
-        let [cluster, name] =
-            [cluster, name].map(|part| form_urlencoded::byte_serialize(part.as_bytes()).collect::<String>());
-        let path = format!("/clusters/{cluster}/node-groups/{name}");
-        let ask = async {
-            client
-                .read_json(Service::Eks, "DescribeNodegroup", &path)
-                .await
-                .map(|reply: NodegroupReply| reply.nodegroup)
-        };
-        self.nodegroups.get(&path, ask).await
+    /// `None` for a group that EKS does not manage.
+    pub async fn nodegroup(&self, client: &Client, group: &Group) -> Option<Result<Nodegroup, CallError>> {
+        let (cluster, name) = group.nodegroup()?;
+        Some(
+            self.nodegroups
+                .get(&(cluster.into(), name.into()), describe_nodegroup(client, (cluster, name)))
+                .await,
+        )
     }
 
-    async fn launch(&mut self, client: &Client, group: &Group) -> Result<Launch, GroupError> {
+    async fn launch(&self, client: &Client, group: &Group) -> Result<Launch, GroupError> {
         let mixed = &group.mixed_instances_policy.launch_template.launch_template_specification;
-        match (group.launch_template.as_ref().or(mixed.as_ref()), &group.launch_configuration_name) {
-            (Some(template), _) => self.templates.get(template, describe_template(client, template)).await,
-            (None, name) if name.is_empty() => Err(GroupError::NoLaunchTemplate),
-            (None, name) => self.configurations.get(name, describe_configuration(client, name)).await,
-        }
+        Ok(match (group.launch_template.as_ref().or(mixed.as_ref()), &group.launch_configuration_name) {
+            (Some(template), _) => self.templates.get(template, describe_template(client, template)).await?,
+            (None, name) if name.is_empty() => return Err(GroupError::NoLaunchTemplate),
+            (None, name) => self.configurations.get(name, describe_configuration(client, name)).await?,
+        })
     }
 }
 
 impl Hardware {
-    fn of_type(described: &InstanceType) -> Self {
-        let nvidia = described
-            .gpu_info
-            .gpus
-            .items
-            .iter()
-            .filter(|gpu| gpu.manufacturer.eq_ignore_ascii_case("nvidia"));
-        let architectures = &described.processor_info.supported_architectures.items;
+    fn of_type(described: &InstanceType, CpuOptions { core_count, threads_per_core }: CpuOptions) -> Self {
+        let InstanceType {
+            v_cpu_info: cpus,
+            memory_info,
+            gpu_info,
+            neuron_info,
+            network_info,
+            processor_info,
+        } = described;
+        let count = |device: &Device| device.count.max(device.logical_gpu_count);
+        let nvidia = gpu_info.gpus.items.iter().filter(|gpu| gpu.manufacturer.eq_ignore_ascii_case("nvidia"));
+        let architectures = &processor_info.supported_architectures.items;
+        let chosen_cpus = core_count
+            .unwrap_or(cpus.default_cores)
+            .saturating_mul(threads_per_core.unwrap_or(cpus.default_threads_per_core));
         Self {
             types: Vec::new(),
-            cpus: described.v_cpu_info.count,
-            mebibytes: described.memory_info.count,
-            gpus: nvidia.map(|gpu| gpu.count).fold(0, u32::saturating_add),
+            cpus: if chosen_cpus > 0 { chosen_cpus } else { cpus.default_v_cpus },
+            mebibytes: memory_info.size_in_mi_b,
+            gpus: nvidia.map(count).fold(0, u32::saturating_add),
+            neurons: neuron_info.neuron_devices.items.iter().map(count).fold(0, u32::saturating_add),
+            pods: pods_with_addresses(network_info),
             architecture: architectures.iter().find_map(|name| known_architecture(name)),
         }
     }
@@ -125,11 +138,25 @@ impl Hardware {
     }
 }
 
+/// Each interface of the default network card keeps one address for itself. Two pods use the host's network.
+fn pods_with_addresses(network: &Network) -> u32 {
+    let card = network
+        .network_cards
+        .items
+        .iter()
+        .find(|card| card.network_card_index == network.default_network_card_index);
+    let interfaces = card.map_or(network.maximum_network_interfaces, |card| card.maximum_network_interfaces);
+    let addresses = interfaces.saturating_mul(network.ipv4_addresses_per_interface.saturating_sub(1));
+    if addresses > 0 { addresses.saturating_add(2) } else { 0 }
+}
+
 fn smallest(all: impl Iterator<Item = Hardware>, types: Vec<String>) -> Result<Hardware, GroupError> {
     let minimum = all.reduce(|a, b| Hardware {
         cpus: a.cpus.min(b.cpus),
         mebibytes: a.mebibytes.min(b.mebibytes),
         gpus: a.gpus.min(b.gpus),
+        neurons: a.neurons.min(b.neurons),
+        pods: a.pods.min(b.pods),
         architecture: a.architecture.filter(|_| a.architecture == b.architecture),
         ..a
     });
@@ -140,6 +167,17 @@ fn known_architecture(name: &str) -> Option<&'static str> {
     [("x86_64", "amd64"), ("arm64", "arm64")].into_iter().find(|(ec2, _)| *ec2 == name).map(|(_, ours)| ours)
 }
 
+pub async fn describe_nodegroup(
+    client: &Client,
+    (cluster, name): (&str, &str),
+) -> Result<Nodegroup, CallError> {
+    let [cluster, name] =
+        [cluster, name].map(|part| form_urlencoded::byte_serialize(part.as_bytes()).collect::<String>());
+    let path = format!("/clusters/{cluster}/node-groups/{name}");
+    let read = client.read_json(Service::Eks, "DescribeNodegroup", &path);
+    client.look_ups.run("eks:DescribeNodegroup", read).await.map(|reply: NodegroupReply| reply.nodegroup)
+}
+
 async fn describe_template(client: &Client, template: &TemplateName) -> Result<Launch, CallError> {
     let TemplateName { id, name, version } = template;
     let (key, value) =
@@ -148,69 +186,32 @@ async fn describe_template(client: &Client, template: &TemplateName) -> Result<L
         (key, value),
         ("LaunchTemplateVersion.1", if version.is_empty() { "$Default" } else { version }),
     ]);
-    let page: Page<TemplateVersion> =
-        client.read(Service::Ec2, "DescribeLaunchTemplateVersions", &request).await?;
+    let read = client.read(Service::Ec2, "DescribeLaunchTemplateVersions", &request);
+    let page: Page<TemplateVersion> = client.look_ups.run("ec2:DescribeLaunchTemplateVersions", read).await?;
     single_item(page, "launch template", value).map(|version| version.launch_template_data)
 }
 
 async fn describe_configuration(client: &Client, name: &str) -> Result<Launch, CallError> {
     let request = parameters([("LaunchConfigurationNames.member.1", name)]);
-    let reply: Reply<Launch> =
-        client.read(Service::AutoScaling, "DescribeLaunchConfigurations", &request).await?;
+    let read = client.read(Service::AutoScaling, "DescribeLaunchConfigurations", &request);
+    let reply: Reply<Launch> = client.look_ups.run("autoscaling:DescribeLaunchConfigurations", read).await?;
     single_item(reply.page, "launch configuration", name)
 }
 
 async fn describe_image(client: &Client, id: &str) -> Result<String, CallError> {
-    let page: Page<Image> =
-        client.read(Service::Ec2, "DescribeImages", &parameters([("ImageId.1", id)])).await?;
+    let request = parameters([("ImageId.1", id)]);
+    let read = client.read(Service::Ec2, "DescribeImages", &request);
+    let page: Page<Image> = client.look_ups.run("ec2:DescribeImages", read).await?;
     single_item(page, "image", id).map(|image| image.architecture)
 }
 
 /// One call is enough: a group has at most 40 instance types, and a call accepts 100.
 async fn describe_types(client: &Client, names: &[String]) -> Result<Vec<InstanceType>, CallError> {
-    client
-        .read_pages(Service::Ec2, "DescribeInstanceTypes", &numbered("InstanceType", names), Page::split)
-        .await
+    let request = numbered("InstanceType", names);
+    let read = client.read_pages(Service::Ec2, "DescribeInstanceTypes", &request, Page::split);
+    client.look_ups.run("ec2:DescribeInstanceTypes", read).await
 }
 
 fn single_item<T>(page: Page<T>, what: &str, name: &str) -> Result<T, CallError> {
     page.split().0.pop().ok_or_else(|| CallError::refused(format!("its {what} {name} is not found")))
 }
-
-/// Caches the results of calls, each with the time at which it expires.
-struct ExpiringCache<K, V>(BTreeMap<K, (Result<V, GroupError>, Instant)>);
-
-impl<K, V> Default for ExpiringCache<K, V> {
-    fn default() -> Self {
-        Self(BTreeMap::new())
-    }
-}
-
-impl<K: Ord + Clone, V: Clone> ExpiringCache<K, V> {
-    /// Returns the cached result, or awaits `fetch` if that has expired. If `fetch` fails, the last successful
-    /// result is kept.
-    async fn get(
-        &mut self,
-        key: &K,
-        fetch: impl Future<Output = Result<V, CallError>>,
-    ) -> Result<V, GroupError> {
-        let now = Instant::now();
-        self.0.retain(|_, (_, expiry)| now < *expiry + KEEP_AFTER_EXPIRY);
-        let earlier = self.0.get(key).cloned();
-        let (answer, ttl) = match earlier {
-            Some((answer, expiry)) if now < expiry => return answer,
-            _ => match fetch.await {
-                Ok(answer) => (Ok(answer), TTL),
-                Err(error) => {
-                    (earlier.and_then(|(result, _)| result.ok()).ok_or(error.into()), TTL_AFTER_FAILURE)
-                }
-            },
-        };
-        self.0.insert(key.clone(), (answer.clone(), now + ttl));
-        answer
-    }
-}
-
-const TTL: Duration = Duration::from_mins(10);
-const TTL_AFTER_FAILURE: Duration = Duration::from_secs(30);
-const KEEP_AFTER_EXPIRY: Duration = Duration::from_hours(1);

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use aws_credential_types::Credentials;
 use aws_sigv4::{
     http_request::{SignableBody, SignableRequest, SigningSettings, sign},
     sign::v4::SigningParams,
@@ -17,11 +18,13 @@ use tower::BoxError;
 use super::{
     CallError, CallErrorKind,
     access::{Access, Service},
+    look_ups::LookUps,
 };
 use crate::model::{root_cause, shortened};
 
 pub struct Client {
     pub access: Access,
+    pub look_ups: LookUps,
 }
 
 pub type Parameters = Vec<(String, String)>;
@@ -35,6 +38,9 @@ struct Call<'a> {
 }
 
 impl Client {
+    pub fn new(access: Access) -> Self {
+        Self { access, look_ups: LookUps::default() }
+    }
     pub async fn read<T: DeserializeOwned>(
         &self,
         service: Service,
@@ -92,8 +98,9 @@ impl Client {
     }
 
     async fn send(&self, call: &Call<'_>) -> Result<Bytes, CallError> {
+        let credentials = self.access.credentials().await?;
         let exchange = async {
-            let request = HttpRequest::try_from(self.signed(call).await?.map(Into::into))?;
+            let request = HttpRequest::try_from(self.signed(call, credentials)?.map(Into::into))?;
             let (head, body) = self.access.connector.call(request).await?.try_into_http1x()?.into_parts();
             let body = Limited::new(body, MAX_REPLY_BYTES).collect().await?.to_bytes();
             Ok::<_, BoxError>(Response::from_parts(head, body))
@@ -101,10 +108,7 @@ impl Client {
         match timeout(DEADLINE, exchange).await {
             Ok(Ok(reply)) if reply.status().is_success() => Ok(reply.into_body()),
             Ok(Ok(reply)) => Err(call.refused(&reply)),
-            Ok(Err(error)) => Err(match error.downcast::<CallError>() {
-                Ok(call_error) => *call_error,
-                Err(error) => call.error(CallErrorKind::Unanswered, root_cause(&*error)),
-            }),
+            Ok(Err(error)) => Err(call.error(CallErrorKind::Unanswered, root_cause(&*error))),
             Err(_) => {
                 Err(call
                     .error(CallErrorKind::Unanswered, format!("no answer within {}s", DEADLINE.as_secs())))
@@ -112,11 +116,11 @@ impl Client {
         }
     }
 
-    async fn signed(
+    fn signed(
         &self,
         Call { service, path, form, .. }: &Call<'_>,
+        credentials: Credentials,
     ) -> Result<Request<Vec<u8>>, BoxError> {
-        let credentials = self.access.credentials().await?;
         let (identity, url) = (credentials.into(), self.access.endpoint(*service) + path);
         let parameters = SigningParams::builder()
             .identity(&identity)

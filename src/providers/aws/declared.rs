@@ -1,7 +1,7 @@
 //! Derives what a group's new nodes will be like from its hardware, its tags and its EKS managed node group.
 
 use super::{
-    GroupError,
+    CallError, GroupError,
     catalog::Hardware,
     wire::{Nodegroup, NodegroupTaint},
 };
@@ -15,7 +15,10 @@ pub struct Sources<'a> {
     pub zones: &'a [String],
     pub tags: &'a Labels,
     pub hardware: &'a Result<Hardware, GroupError>,
-    pub nodegroup: Option<&'a Nodegroup>,
+    /// `None` for a group that EKS does not manage.
+    pub nodegroup: Option<Result<&'a Nodegroup, &'a CallError>>,
+    /// Whether a node's number of pods is limited by the addresses of its network interfaces.
+    pub pods_need_addresses: bool,
 }
 
 pub const TEMPLATE: &str = "k8s.io/cluster-autoscaler/node-template/";
@@ -23,18 +26,23 @@ pub const TEMPLATE: &str = "k8s.io/cluster-autoscaler/node-template/";
 /// The managed node group overrides the tags, and the tags override the hardware. Like upstream, this skips a tag
 /// that it cannot parse. The second return value lists the skipped tags.
 pub fn declared(sources: &Sources) -> (Declared, Vec<InvalidMetadata>) {
-    let Sources { tags, hardware, nodegroup, .. } = *sources;
+    let Sources { tags, hardware, .. } = *sources;
+    let (nodegroup, nodegroup_error) =
+        (sources.nodegroup.and_then(Result::ok), sources.nodegroup.and_then(Result::err));
+    let mut estimated = hardware.as_ref().map(|hardware| estimated(sources, hardware)).unwrap_or_default();
     let (mut capacity, mut errors) = (ResourceList::default(), Vec::new());
-    if let Ok(Hardware { cpus, mebibytes, gpus, .. }) = hardware {
+    if let Ok(Hardware { cpus, mebibytes, gpus, neurons, .. }) = hardware {
         let count = |count: &u32| (*count > 0).then(|| Quantity::from_count((*count).into()));
         capacity.set(ResourceName::Cpu, count(cpus));
         capacity.set(ResourceName::named("nvidia.com/gpu"), count(gpus));
+        capacity.set(ResourceName::named("aws.amazon.com/neuron"), count(neurons));
         let bytes = i64::from(*mebibytes) << 20;
         capacity.set(ResourceName::Memory, (bytes > 0).then(|| Quantity::from_bytes(bytes)));
     }
     for entries in [Some(tags), nodegroup.and_then(|group| group.tags.as_ref())].into_iter().flatten() {
         for (name, amount) in parse_tags(entries, "resources/", |_, text| quantity(text), &mut errors) {
             capacity.set(ResourceName::named(name), amount);
+            estimated.set(ResourceName::named(name), None);
         }
     }
     let mut taints: Vec<_> =
@@ -52,22 +60,66 @@ pub fn declared(sources: &Sources) -> (Declared, Vec<InvalidMetadata>) {
         }
     }
     let causes = hardware.as_ref().err().map(|cause| format!(" ({cause})")).into_iter();
+    let causes = causes.chain(nodegroup_error.map(|cause| format!(" ({cause})")));
     let causes = causes.chain(errors.iter().map(|cause| format!(" ({cause})")));
     let advice = format!("declare it in the group's {TEMPLATE}* tags{}", joined(causes.take(2), ""));
-    (Declared { capacity, labels, zones, taints, advice, ..Declared::default() }, errors)
+    let is_tagged = |part: &str| {
+        tags.iter().any(|(key, _)| key.strip_prefix(TEMPLATE).is_some_and(|it| it.starts_with(part)))
+    };
+    let declared = Declared {
+        capacity,
+        estimated,
+        labels,
+        zones,
+        taints,
+        advice,
+        is_mixed: hardware.as_ref().is_ok_and(|hardware| hardware.types.len() != 1),
+        is_incomplete: nodegroup_error.is_some() || matches!(hardware, Err(GroupError::Call(_))),
+        unreliable: nodegroup_error
+            .filter(|_| !is_tagged("label/") && !is_tagged("taint/"))
+            .map(ToString::to_string),
+        ..Declared::default()
+    };
+    (declared, errors)
+}
+
+/// The pods and the memory that a kubelet with EKS's defaults would offer.
+fn estimated(sources: &Sources, hardware: &Hardware) -> ResourceList {
+    // A managed group caps the number of pods.
+    let most = if sources.nodegroup.is_none() {
+        u32::MAX
+    } else if hardware.cpus < 30 {
+        110
+    } else {
+        250
+    };
+    let pods = Some(hardware.pods.min(most)).filter(|pods| *pods > 0 && sources.pods_need_addresses);
+    // The kernel and the hypervisor keep up to 7.5% of the memory. The kubelet then reserves 255Mi, 11Mi for each pod,
+    // and 100Mi as its threshold for evictions.
+    let reserved = 355 + 11 * i64::from(pods.unwrap_or(0));
+    let mebibytes = i64::from(hardware.mebibytes) * 925 / 1000 - reserved;
+    let mut estimated = ResourceList::default();
+    estimated.set(ResourceName::Pods, pods.map(|pods| Quantity::from_count(pods.into())));
+    estimated.set(ResourceName::Memory, (mebibytes > 0).then(|| Quantity::from_bytes(mebibytes << 20)));
+    estimated
 }
 
 fn labels(Sources { region, tags, hardware, nodegroup, .. }: &Sources) -> Labels {
-    let is_windows = nodegroup
-        .and_then(|group| group.ami_type.as_ref())
-        .is_some_and(|ami_type| ami_type.starts_with("WINDOWS"));
+    let os = match nodegroup {
+        Some(Ok(Nodegroup { ami_type: Some(ami_type), .. })) if ami_type.starts_with("WINDOWS") => {
+            Some("windows")
+        }
+        Some(Err(_)) => None,
+        _ => Some("linux"),
+    };
+    let nodegroup = nodegroup.and_then(Result::ok);
     let hardware = hardware.as_ref().ok();
     // If the group has several instance types, a new node's type is unknown.
     let only_type = hardware.filter(|hardware| hardware.types.len() == 1).map(|hardware| &*hardware.types[0]);
     let inferred = [
-        ("kubernetes.io/os", Some(if is_windows { "windows" } else { "linux" })),
+        ("kubernetes.io/os", os),
         ("kubernetes.io/arch", hardware.and_then(|hardware| hardware.architecture)),
-        ("node.kubernetes.io/instance-type", only_type),
+        (Node::INSTANCE_TYPE, only_type),
         ("topology.kubernetes.io/region", Some(region)),
         ("eks.amazonaws.com/nodegroup", tags.get("eks:nodegroup-name")),
         ("eks.amazonaws.com/capacityType", nodegroup.and_then(|group| group.capacity_type.as_deref())),

@@ -25,6 +25,7 @@ pub struct Reply<T> {
     #[serde(
         rename = "DescribeAutoScalingGroupsResult",
         alias = "DescribeScalingActivitiesResult",
+        alias = "DescribeInstanceRefreshesResult",
         alias = "DescribeLaunchConfigurationsResult"
     )]
     pub page: Page<T>,
@@ -36,6 +37,7 @@ pub struct Page<T> {
         default = "List::default",
         rename = "AutoScalingGroups",
         alias = "Activities",
+        alias = "InstanceRefreshes",
         alias = "LaunchConfigurations",
         alias = "launchTemplateVersionSet",
         alias = "instanceTypeSet",
@@ -71,6 +73,28 @@ pub struct Group {
     pub launch_configuration_name: String,
     pub launch_template: Option<TemplateName>,
     pub mixed_instances_policy: MixedPolicy,
+    pub operator: Operator,
+}
+
+impl Group {
+    pub fn tag(&self, key: &str) -> Option<&str> {
+        self.tags.items.iter().find(|tag| tag.key == key).map(|tag| &*tag.value)
+    }
+
+    /// The names of the EKS cluster and of the managed node group, if this group belongs to one.
+    pub fn nodegroup(&self) -> Option<(&str, &str)> {
+        self.tag("eks:cluster-name").zip(self.tag("eks:nodegroup-name"))
+    }
+
+    pub fn has_suspended(&self, process: &str) -> bool {
+        self.suspended_processes.items.iter().any(|suspended| suspended.process_name == process)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Operator {
+    pub principal: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -80,6 +104,19 @@ pub struct Instance {
     pub instance_type: String,
     pub availability_zone: String,
     pub lifecycle_state: String,
+    pub protected_from_scale_in: bool,
+}
+
+impl Instance {
+    pub fn provider_id(&self) -> String {
+        format!("aws:///{}/{}", self.availability_zone, self.instance_id)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct InstanceRefresh {
+    pub status: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -130,6 +167,15 @@ pub struct Launch {
     #[serde(alias = "instanceRequirements")]
     pub instance_requirements: Option<Requirements>,
     pub weighted_capacity: String,
+    #[serde(rename = "cpuOptions")]
+    pub cpu_options: CpuOptions,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct CpuOptions {
+    pub core_count: Option<u32>,
+    pub threads_per_core: Option<u32>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -176,30 +222,63 @@ pub struct Image {
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct InstanceType {
-    pub v_cpu_info: Size,
-    pub memory_info: Size,
+    pub v_cpu_info: Cpus,
+    pub memory_info: Memory,
     pub gpu_info: Gpus,
+    pub neuron_info: Neurons,
+    pub network_info: Network,
     pub processor_info: Processor,
 }
 
 #[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct Size {
-    #[serde(rename = "defaultVCpus", alias = "sizeInMiB")]
-    pub count: u32,
+#[serde(default, rename_all = "camelCase")]
+pub struct Cpus {
+    pub default_v_cpus: u32,
+    pub default_cores: u32,
+    pub default_threads_per_core: u32,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Memory {
+    pub size_in_mi_b: u32,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Neurons {
+    pub neuron_devices: List<Device>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Network {
+    pub maximum_network_interfaces: u32,
+    pub ipv4_addresses_per_interface: u32,
+    pub default_network_card_index: u32,
+    pub network_cards: List<NetworkCard>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NetworkCard {
+    pub network_card_index: u32,
+    pub maximum_network_interfaces: u32,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Gpus {
-    pub gpus: List<Gpu>,
+    pub gpus: List<Device>,
 }
 
 #[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct Gpu {
+#[serde(default, rename_all = "camelCase")]
+pub struct Device {
     pub manufacturer: String,
+    /// 0 for a type that has a fraction of a GPU.
     pub count: u32,
+    pub logical_gpu_count: u32,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -221,6 +300,7 @@ pub struct Nodegroup {
     pub taints: Option<Vec<NodegroupTaint>>,
     pub capacity_type: Option<String>,
     pub ami_type: Option<String>,
+    pub status: Option<String>,
 }
 
 #[derive(Clone, Default, Deserialize)]

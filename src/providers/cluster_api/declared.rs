@@ -31,9 +31,8 @@ pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, Inv
         .parsed(&key("labels"), |text| list(text, "a list of key=value", |entry| entry.split_once('=')))?;
     let machine =
         [("kubernetes.io/os", &*node_info.operating_system), ("kubernetes.io/arch", &node_info.architecture)];
-    // Azure's failure domains are numbers, which differ from its zone labels, so a numeric domain is not used.
     let zone = match &group.revision.failure_domains[..] {
-        [zone] if zone.parse::<u32>().is_err() => Some((Node::ZONE, &**zone)),
+        [domain] if failure_domain_is_zone(group, domain) => Some((Node::ZONE, &**domain)),
         _ => None,
     };
     let assumed = [("kubernetes.io/os", "linux"), ("kubernetes.io/arch", "amd64")];
@@ -62,6 +61,13 @@ pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, Inv
     }
     let attach_limits = limits.into_iter().flatten().collect();
     Ok(Declared { capacity, labels, taints, attach_limits, advice, ..Declared::default() })
+}
+
+/// Whether nodes have this failure domain as their zone label. Azure's failure domains are numbers, and Hetzner's
+/// are regions.
+fn failure_domain_is_zone(group: &MachineGroup, domain: &str) -> bool {
+    let kind = group.revision.infrastructure.as_ref().map_or("", |template| template.kind.name());
+    domain.parse::<u32>().is_err() && !["HCloud", "Hetzner"].iter().any(|prefix| kind.starts_with(prefix))
 }
 
 /// Whether Cluster API copies this label from a Machine to its node.

@@ -55,45 +55,64 @@ impl<'a> Members<'a> {
         self.machines.get(&(kind, &group.key)).map_or(&[], Vec::as_slice)
     }
 
-    /// Why Cluster API would prefer to delete this machine when the replica count falls. Such a machine may be
-    /// deleted instead of the one that plimsoll has marked.
-    fn deletion_priority_reason(&self, machine: &Machine, node: Option<&Name>) -> Option<&'static str> {
+    /// The cluster's node that has this provider id.
+    pub fn node_with(&self, provider_id: &str) -> Option<&'a Name> {
+        self.node_ids.node(provider_id)
+    }
+
+    /// The name of a Machine's node, which may have been deleted. Names repeat across clusters, so a node of that name
+    /// is not the Machine's if it has another provider id.
+    fn node_of(&self, machine: &'a Machine) -> Option<&'a Name> {
+        let has_no_other_id = |name: &&Name| {
+            machine.provider_id.is_empty()
+                || self.cluster.node(name).is_none_or(|node| node.provider_id.is_empty())
+        };
+        self.node_with(&machine.provider_id)
+            .or(machine.node.as_ref().filter(has_no_other_id))
+            .or(self.nodes_by_machine.get(&machine.key).copied())
+    }
+
+    /// Why Cluster API might delete this machine, instead of the one that plimsoll has marked, when the replica count
+    /// falls.
+    fn deletion_priority_reason(
+        &self,
+        machine: &Machine,
+        node: Option<&Name>,
+        deletes_marked_first: bool,
+    ) -> Option<&'static str> {
         match (&machine.delete_mark, node.and_then(|name| self.cluster.node(name))) {
             (Some(mark), _) if !super::scale::is_own_mark(mark) => Some("is marked for deletion"),
+            _ if deletes_marked_first => None,
             _ if machine.failure.is_some() => Some("has failed"),
-            (_, Some(node)) if machine.node.is_some() => (!node.ready).then_some("is not Ready"),
+            (_, Some(node)) if machine.node.is_some() && !node.ready => Some("is not Ready"),
+            (_, Some(_)) if machine.node.is_some() => machine.is_unhealthy.then_some("is unhealthy"),
             _ => Some("has no node"),
         }
     }
 
     pub fn instances(&self, kind: &'a str, group: &'a MachineGroup) -> Vec<Instance> {
         let machines = self.machines(kind, group);
-        let node_with = |provider_id: &str| self.node_ids.node(provider_id);
-        // In a MachinePool on AWS, the Auto Scaling group chooses the instance to remove, whichever Machine is
-        // marked.
-        let is_on_aws = group
-            .revision
-            .infrastructure
-            .as_ref()
-            .is_some_and(|template| template.kind.name().starts_with("AWS"));
+        let is_pool = kind == "MachinePool";
+        // A pool's infrastructure provider has its own order of deletion.
+        let deletes_marked_first = group.deletes_marked_first && !is_pool;
         let of_machines = machines.iter().map(|Member { machine, set }| {
-            let node = node_with(&machine.provider_id)
-                .or(machine.node.as_ref())
-                .or(self.nodes_by_machine.get(&machine.key).copied());
+            let node = self.node_of(machine);
             Instance {
                 id: machine.key.name.clone(),
                 node: node.cloned(),
                 created: machine.created,
                 failure: machine.failure.clone(),
                 progress: machine.progress.clone(),
-                terminating: machine.terminating,
+                terminating: machine.deleted.is_some(),
+                holds_place_since: machine.deleted.filter(|_| !is_pool),
                 is_outdated: set.is_some_and(|set| {
                     set.revision.infrastructure.is_some() && set.revision != group.revision
                 }),
-                is_anonymous: kind == "MachinePool" && is_on_aws,
+                is_anonymous: is_pool && !pool_honours_marks(group),
                 goes_first: self
-                    .deletion_priority_reason(machine, node)
+                    .deletion_priority_reason(machine, node, deletes_marked_first)
                     .map(|state| format!("{} {state}", machine.key.name)),
+                ..Instance::default()
             }
         });
         // A MachinePool has Machines only if its infrastructure provider creates them. Its other instances are
@@ -104,10 +123,17 @@ impl<'a> Members<'a> {
         of_machines
             .chain(listed.map(|id| Instance {
                 id: id.clone(),
-                node: node_with(id).cloned(),
+                node: self.node_with(id).cloned(),
                 is_anonymous: true,
                 ..Instance::default()
             }))
             .collect()
     }
+}
+
+/// Whether a MachinePool deletes the Machine that is marked. Most infrastructure providers only lower the size of the
+/// cloud's own group, and the cloud then chooses the instance.
+fn pool_honours_marks(pool: &MachineGroup) -> bool {
+    pool.annotations.get("plimsoll.dev/deletes-marked-machine") == Some("true")
+        || pool.revision.infrastructure.as_ref().is_some_and(|it| it.kind.name() == "AzureMachinePool")
 }

@@ -3,6 +3,7 @@
 
 mod declared;
 mod members;
+mod own_cluster;
 mod scale;
 #[cfg(test)]
 mod tests;
@@ -15,13 +16,14 @@ use kube::Client;
 use self::{
     declared::declared,
     members::{Member, Members},
+    own_cluster::OwnCluster,
 };
 use super::{GroupError, group_metadata::Expected};
 use super::{ListError, Provider, ResizeError, ResizeRequest, group_metadata::GroupMetadata};
 use crate::{
     cluster::{Cluster, Kind},
     config::{ClusterApiSettings, Discovery},
-    model::{GroupFailure, Instance, Key, MachineGroup, Name, NodeGroup, NodeGroups, Owner, joined},
+    model::{BrokenGroup, GroupFailure, Key, MachineGroup, Name, NodeGroup, NodeGroups, Owner, joined},
 };
 
 pub struct ClusterApi {
@@ -66,17 +68,19 @@ pub fn groups(cluster: &Cluster, settings: &ClusterApiSettings) -> NodeGroups {
     let mut groups = NodeGroups::default();
     let stale_pools = cluster.watch_failure(Kind::MachinePool).cloned().map(GroupError::WatchFailing);
     stale_pools.iter().for_each(|failure| groups.add("MachinePool/*".into(), Err(failure.clone())));
+    let own_cluster = OwnCluster::find(cluster, settings, &members);
     for (kind, found) in discovered(cluster, settings) {
-        let (id, instances) = (id(kind, &found.key), members.instances(kind.address().kind, found));
+        let id = id(kind, &found.key);
         let group = (stale_pools.clone().filter(|_| kind == Kind::MachinePool).map_or(Ok(()), Err))
-            .and_then(|()| belongs_here(cluster, settings, &instances))
-            .and_then(|()| group(cluster, &id, found, instances))
-            .map(|mut group| {
-                let in_transition = unsettled(&group, members.machines(kind.address().kind, found));
-                group.unsettled = group.unsettled.or(in_transition);
-                group
-            });
-        groups.add(id, group);
+            .and_then(|()| own_cluster.check(kind, found))
+            .and_then(|()| group(cluster, &members, kind, found));
+        match group {
+            Ok(group) => groups.usable.push(group),
+            Err(error) => groups.broken.push(BrokenGroup {
+                capacity: declared(cluster, found).map(|declared| declared.capacity).unwrap_or_default(),
+                ..error.into_broken_group(id)
+            }),
+        }
     }
     let is_a_group = |kind: Kind| kind.is_cluster_api() && kind != Kind::Machine;
     for (kind, key, error) in cluster.unreadable().filter(|(kind, ..)| is_a_group(*kind)) {
@@ -95,42 +99,26 @@ fn discovered<'a>(
     settings: &'a ClusterApiSettings,
 ) -> impl Iterator<Item = (Kind, &'a MachineGroup)> {
     cluster.machine_groups().map(|(kind, group)| (kind, &**group)).filter(|(_, group)| {
-        let selects = |Discovery { namespace, cluster_name, labels }: &Discovery| {
-            namespace.as_ref().is_none_or(|namespace| *namespace == group.key.namespace)
-                && cluster_name.as_ref().is_none_or(|name| *name == group.cluster_name)
-                && labels.iter().all(|(key, value)| group.labels.value(key) == Some(value))
-        };
         // A MachineDeployment copies its annotations to its MachineSets, which must not count as groups too.
         group.controller.as_ref().is_none_or(|owner| owner.kind.name() != "MachineDeployment")
-            && group.annotations.get(MAX_SIZE).is_some_and(|max| max.trim() != "0")
+            && group.annotations.get(MAX_SIZE).is_some()
             && !group.terminating
-            && (settings.discovery.is_empty() || settings.discovery.iter().any(selects))
+            && (settings.discovery.is_empty()
+                || settings.discovery.iter().any(|filter| selects(filter, group)))
     })
 }
 
-/// Rejects a group whose nodes are in another cluster. A management cluster holds the groups of many clusters, and
-/// growing another cluster's group helps no pod here.
-fn belongs_here(
-    cluster: &Cluster,
-    settings: &ClusterApiSettings,
-    instances: &[Instance],
-) -> Result<(), GroupError> {
-    let nodes: Vec<_> = instances
-        .iter()
-        .filter(|instance| !instance.terminating)
-        .filter_map(|instance| instance.node.as_ref())
-        .collect();
-    let is_foreign = settings.discovery.is_empty()
-        && nodes.len() > 1
-        && nodes.iter().all(|node| cluster.node(node).is_none());
-    if is_foreign { Err(GroupError::OfAnotherCluster) } else { Ok(()) }
+fn selects(Discovery { namespace, cluster_name, labels }: &Discovery, group: &MachineGroup) -> bool {
+    namespace.as_ref().is_none_or(|namespace| *namespace == group.key.namespace)
+        && cluster_name.as_ref().is_none_or(|name| *name == group.cluster_name)
+        && labels.iter().all(|(key, value)| group.labels.value(key) == Some(value))
 }
 
-fn group(
+fn group<'a>(
     cluster: &Cluster,
-    id: &Name,
-    found: &MachineGroup,
-    instances: Vec<Instance>,
+    members: &Members<'a>,
+    kind: Kind,
+    found: &'a MachineGroup,
 ) -> Result<NodeGroup, GroupError> {
     let (annotations, group_metadata) = (&found.annotations, GroupMetadata::annotations(&found.annotations));
     let size = |key| {
@@ -142,13 +130,26 @@ fn group(
     if max < min {
         return Err(GroupError::MaximumBelowMinimum { min, max });
     }
-    if found.paused {
-        return Err(GroupError::Paused);
+    if let Some(message) = &found.paused {
+        return Err(GroupError::Paused(message.clone()));
+    }
+    if annotations.get(MANAGED_BY).is_some_and(|manager| manager != "false") {
+        return Err(GroupError::SizeManagedElsewhere(MANAGED_BY));
     }
     if annotations.get(PAUSED).is_some() {
         return Err(GroupError::PausedByAnnotation(PAUSED));
     }
-    let (options, unsettled) = group_metadata.options("cluster.x-k8s.io/autoscaling-options-")?;
+    let (options, invalid_option) = group_metadata.options("cluster.x-k8s.io/autoscaling-options-")?;
+    let instances = members.instances(kind.address().kind, found);
+    let present = || instances.iter().filter(|instance| !instance.terminating);
+    let is_rolling_out = spans_machine_sets(members.machines(kind.address().kind, found))
+        || present().any(|instance| instance.is_outdated);
+    let is_creating = present().count() < found.replicas as usize;
+    let cannot_shrink = [
+        // A maximum of 0 is how people switch autoscaling off for one group.
+        (max == 0, "has a maximum size of 0, which switches its autoscaling off"),
+        (found.is_rollout_paused, "has spec.paused set, so Cluster API chooses which MachineSet shrinks"),
+    ];
     let revision = &found.revision;
     let declarations = annotations.iter().filter(|(key, _)| key.starts_with(declared::CAPACITY));
     let declarations =
@@ -160,7 +161,7 @@ fn group(
         .chain([&revision.bootstrap])
         .chain(&revision.failure_domains);
     Ok(NodeGroup {
-        id: id.clone(),
+        id: id(kind, &found.key),
         min,
         max,
         target: found.replicas,
@@ -170,18 +171,17 @@ fn group(
         version: found.resource_version.clone(),
         options,
         failure: found.failure.clone().map(|words| GroupFailure { words, at: None }),
-        unsettled,
+        unsettled: invalid_option.or_else(|| is_creating.then(|| "is creating machines".into())),
+        cannot_shrink: cannot_shrink.into_iter().find(|(holds, _)| *holds).map(|(_, cause)| cause.into()),
+        is_rolling_out,
+        is_known_ours: !found.cluster_name.is_empty(),
+        ..NodeGroup::default()
     })
 }
 
-/// Why the group must not shrink now: it is rolling out, or it is still creating machines.
-fn unsettled(group: &NodeGroup, machines: &[Member]) -> Option<String> {
-    let present = machines.iter().filter(|member| !member.machine.terminating);
-    let sets: BTreeSet<_> = present.filter_map(|member| member.set.map(|set| &set.key)).collect();
-    if sets.len() > 1 || group.present().any(|instance| instance.is_outdated) {
-        return Some("is rolling out".into());
-    }
-    (group.present().count() < group.target as usize).then(|| "is creating machines".into())
+fn spans_machine_sets(machines: &[Member]) -> bool {
+    let present = machines.iter().filter(|member| member.machine.deleted.is_none());
+    present.filter_map(|member| member.set.map(|set| &set.key)).collect::<BTreeSet<_>>().len() > 1
 }
 
 fn id(kind: Kind, key: &Key) -> Name {
@@ -191,3 +191,4 @@ fn id(kind: Kind, key: &Key) -> Name {
 const MIN_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
 const MAX_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size";
 const PAUSED: &str = "cluster.x-k8s.io/paused";
+const MANAGED_BY: &str = "cluster.x-k8s.io/replicas-managed-by";

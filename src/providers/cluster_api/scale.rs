@@ -37,7 +37,7 @@ pub async fn resize(
         let members = Members::of(cluster);
         let machines = members.machines(kind.address().kind, group).iter().map(|member| member.machine);
         let marked = machines.filter(|machine| {
-            !machine.terminating && machine.delete_mark.as_deref().is_some_and(is_own_mark)
+            machine.deleted.is_none() && machine.delete_mark.as_deref().is_some_and(is_own_mark)
         });
         stale.extend(marked.map(|machine| machine.key.name.clone()));
     }

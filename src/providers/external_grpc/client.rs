@@ -123,7 +123,10 @@ impl Client {
                 Code::DeadlineExceeded | Code::Cancelled | Code::Unavailable => {
                     (CallErrorKind::Unanswered, status.message().into())
                 }
-                Code::Unimplemented => {
+                // cluster-autoscaler's example server reports a missing method in words only.
+                code if code == Code::Unimplemented
+                    || status.message().to_lowercase().ends_with("not implemented") =>
+                {
                     (CallErrorKind::Unimplemented, "the server does not implement it".into())
                 }
                 code if status.message().is_empty() => (CallErrorKind::Refused, code.description().into()),

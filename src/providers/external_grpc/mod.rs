@@ -8,6 +8,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use k8s_openapi::api::core::v1::Node;
+use prost::Message;
 use tokio::{sync::Mutex, time::Instant};
 
 pub use self::client::check_transport;
@@ -22,7 +23,7 @@ use super::{
 use crate::{
     cluster::Cluster,
     config::NodeSettings,
-    model::{Declared, Instance, Name, NodeGroup, NodeGroups, root_cause, shortened},
+    model::{Declared, Instance, Labels, Name, NodeGroup, NodeGroups, root_cause, shortened},
 };
 
 pub struct ExternalGrpc {
@@ -40,6 +41,9 @@ struct Details {
     template: Result<Declared, GroupError>,
     options: Result<Option<wire::Options>, CallError>,
 }
+
+/// By method, the error of the optional call that got no answer.
+type Unanswered = BTreeMap<&'static str, CallError>;
 
 impl Provider for ExternalGrpc {
     fn groups<'a>(&'a self, _: &'a Cluster) -> BoxFuture<'a, Result<NodeGroups, ListError>> {
@@ -72,9 +76,9 @@ impl ExternalGrpc {
         listed.sort_by(|a, b| a.id.cmp(&b.id));
         listed.dedup_by(|a, b| a.id == b.id);
         self.details.lock().await.retain(|id, _| listed.iter().any(|group| group.id == *id));
-        let mut groups = NodeGroups::default();
+        let (mut groups, mut unanswered) = (NodeGroups::default(), Unanswered::new());
         for group in &listed {
-            match self.group(group).await {
+            match self.group(group, &mut unanswered).await {
                 Err(GroupError::Call(error)) if error.kind == CallErrorKind::NotApplied => return Err(error),
                 read => groups.add((*group.id).into(), read),
             }
@@ -85,27 +89,37 @@ impl ExternalGrpc {
     async fn group(
         &self,
         wire::Group { id, min_size, max_size }: &wire::Group,
+        unanswered: &mut Unanswered,
     ) -> Result<NodeGroup, GroupError> {
         let bounds =
             u32::try_from(*min_size).ok().zip(u32::try_from(*max_size).ok()).filter(|(min, max)| min <= max);
         let (min, max) = bounds.ok_or(GroupError::InvalidSizes { min: *min_size, max: *max_size })?;
         let (target, instances) = (self.target(id).await?, self.instances(id).await?);
-        let Details { template, options, .. } = self.details(id).await;
+        let Details { template, options, .. } = self.details(id, unanswered).await;
         if matches!(options, Ok(Some(options)) if options.is_zero_or_max) {
             return Err(GroupError::ZeroOrMax);
         }
         let advice = "make the server return it from NodeGroupTemplateNodeInfo";
         let declared = match template {
             Ok(template) => Declared { advice: advice.into(), ..template },
-            Err(cause) => Declared { advice: format!("{advice} ({cause})"), ..Declared::default() },
+            Err(cause) => Declared {
+                advice: format!("{advice} ({cause})"),
+                is_incomplete: !matches!(&cause, GroupError::Call(error) if error.kind == CallErrorKind::Unimplemented),
+                ..Declared::default()
+            },
         };
+        let shape = |labels: &Labels| shape_of(&(&declared.capacity, labels, &declared.taints));
+        // For a group that spans zones, a server may name another zone in each reply.
+        let (shape, shape_with_zone) =
+            (shape(&declared.labels.filtered(|key, _| !key.contains("zone"))), shape(&declared.labels));
         Ok(NodeGroup {
             id: (**id).into(),
             min,
             max,
             target,
             instances,
-            shape: shape_of(&(&declared.capacity, &declared.labels, &declared.taints)),
+            version_1_shape: Some(shape_with_zone).filter(|with_zone| *with_zone != shape),
+            shape,
             declared,
             version: target.to_string().into(),
             options: options
@@ -114,22 +128,23 @@ impl ExternalGrpc {
                 .flatten()
                 .map(|options| details::options(options, &self.default_options))
                 .unwrap_or_default(),
-            failure: None,
             unsettled: options.err().map(|cause| format!("has options that cannot be read ({cause})")),
+            ..NodeGroup::default()
         })
     }
 
     /// Returns the cached details, and fetches them again once they expire. If a call fails, its last successful
     /// result is kept.
-    async fn details(&self, id: &str) -> Details {
+    async fn details(&self, id: &str, unanswered: &mut Unanswered) -> Details {
         let earlier = self.details.lock().await.get(id).cloned();
         if let Some(fresh) = earlier.clone().filter(|details| details.fetched_at.elapsed() < DETAILS_TTL) {
             return fresh;
         }
-        let template = self.client.call("NodeGroupTemplateNodeInfo", Id { id: id.into() }).await;
+        let template =
+            self.optional_call("NodeGroupTemplateNodeInfo", Id { id: id.into() }, unanswered).await;
         let template = template.map_err(GroupError::Call).and_then(details::declared);
         let request = wire::OptionsRequest { id: id.into(), defaults: Some(self.default_options) };
-        let options = match self.client.call("NodeGroupGetOptions", request).await {
+        let options = match self.optional_call("NodeGroupGetOptions", request, unanswered).await {
             Ok(wire::OptionsReply { options }) => Ok(options),
             Err(error) if error.kind == CallErrorKind::Unimplemented => Ok(None),
             Err(error) => Err(error),
@@ -144,6 +159,23 @@ impl ExternalGrpc {
         };
         self.details.lock().await.insert(id.into(), latest.clone());
         latest
+    }
+
+    /// Once a method has gone unanswered, it is not called again in the same listing. Otherwise each group would add a
+    /// timeout to the listing.
+    async fn optional_call<Body: Message + 'static, Reply: Message + Default + 'static>(
+        &self,
+        method: &'static str,
+        body: Body,
+        unanswered: &mut Unanswered,
+    ) -> Result<Reply, CallError> {
+        if let Some(error) = unanswered.get(method) {
+            return Err(error.clone());
+        }
+        let result = self.client.call(method, body).await;
+        let error = result.as_ref().err().filter(|error| error.kind == CallErrorKind::Unanswered);
+        unanswered.extend(error.map(|error| (method, error.clone())));
+        result
     }
 
     async fn refresh(&self) -> Result<(), CallError> {

@@ -1,9 +1,9 @@
 //! Turns an explanation into tables.
 
-use super::{Container, Derivation, Explanation, History, NodeDetails, PendingPod};
+use super::{Container, Derivation, Explanation, History, PendingPod};
 use crate::{
     model::{Resource, counted, joined, rough_duration},
-    report::{Document, Size, Tone, node::NodeSummary, plan::Workload},
+    report::{Document, Size, Tone, plan::Workload},
 };
 
 impl Explanation {
@@ -110,31 +110,5 @@ impl PendingPod {
                 .collect::<Vec<_>>()
         });
         page.add_toned("Every node group", &["Group", "Obstacle"], groups);
-    }
-}
-
-impl NodeDetails {
-    fn describe(&self, page: &mut Document) {
-        let states =
-            [Some(if self.ready { "Ready" } else { "not Ready" }), self.cordoned.then_some("cordoned")];
-        let group = self
-            .summary
-            .group
-            .as_ref()
-            .map_or("no group that plimsoll knows".into(), |name| format!("group {name}"));
-        let (states, pods) = (joined(states.into_iter().flatten(), " and "), counted(self.pods, "pod"));
-        page.opening.push(format!("It is {states}, runs {pods}, and belongs to {group}."));
-        let NodeSummary { action, why, tone, .. } = &self.summary;
-        page.add_toned(
-            "What happens next",
-            &["Action", "Why"],
-            [(*tone, vec![action.to_string(), why.message.clone()])],
-        );
-        let rows = Resource::ALL.map(|resource| {
-            let amounts = [self.allocatable, self.requested, self.proposed]
-                .map(|amounts| resource.roughly(amounts[resource]));
-            [&[resource.to_string()][..], &amounts].concat()
-        });
-        page.add("Room", &["Resource", "Allocatable", "Requested", "Once resized"], rows);
     }
 }

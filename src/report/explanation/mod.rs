@@ -1,23 +1,22 @@
 //! The evidence and the decisions for one workload, pod or node, as `plimsoll explain` and the dashboard show them.
 
 mod document;
+mod node;
 mod subject;
 
 use jiff::Timestamp;
 use serde::Serialize;
 
+use self::node::NodeDetails;
 pub use self::subject::Subject;
 use super::{
     Forecast, Reason, Sizers, full_name,
-    node::NodeSummary,
     plan::{PendingPodStatus, Workload},
 };
 use crate::{
     api::{Condition, Model, Vpa},
-    model::{Amounts, Name, PerResource, Pod, Resource, ResourceName},
-    plan::scale_down::NodeVerdict,
+    model::{Name, PerResource, Pod, Resource},
     recommend::{Bar, Evidence},
-    sizing::Sizer,
 };
 
 #[derive(Serialize)]
@@ -91,19 +90,6 @@ struct PendingPod {
 struct Group {
     group: Name,
     obstacles: Vec<Reason>,
-}
-
-#[derive(Serialize)]
-struct NodeDetails {
-    #[serde(flatten)]
-    summary: NodeSummary,
-    ready: bool,
-    cordoned: bool,
-    pods: usize,
-    allocatable: PerResource<i64>,
-    requested: PerResource<i64>,
-    /// The total requests if each pod had the size that admission would give it now, without start-up boosts.
-    proposed: PerResource<i64>,
 }
 
 impl Explanation {
@@ -249,29 +235,5 @@ impl PendingPod {
             scheduler: pod.unschedulable.clone().filter(|message| !message.is_empty()),
             groups: usable.chain(unusable).collect(),
         })
-    }
-}
-
-impl NodeDetails {
-    fn new(
-        Forecast { cluster, .. }: &Forecast,
-        sizer: &Sizer,
-        verdict @ NodeVerdict { node, .. }: &NodeVerdict,
-    ) -> Self {
-        let sum = |demand: &dyn Fn(&Pod) -> Amounts| {
-            let demands: Vec<_> = cluster.pods_on(&node.name).map(|pod| demand(pod)).collect();
-            PerResource::from_fn(|resource| {
-                demands.iter().fold(0, |sum: i64, demand| sum.saturating_add(demand.get(&resource.into())))
-            })
-        };
-        Self {
-            summary: NodeSummary::new(verdict),
-            ready: node.ready,
-            cordoned: node.cordoned,
-            pods: cluster.pods_on(&node.name).count(),
-            allocatable: PerResource::from_fn(|resource| node.allocatable.get(&ResourceName::from(resource))),
-            requested: sum(&Pod::demand),
-            proposed: sum(&|pod| sizer.size(pod).map_or_else(|_| pod.demand(), |sized| sized.spec.demand())),
-        }
     }
 }

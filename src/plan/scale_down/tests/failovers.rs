@@ -4,17 +4,24 @@ use super::{drains::replace, *};
 
 const DELAY: &str = "delay-deletion.cluster-autoscaler.kubernetes.io/lb";
 
+fn logs() -> Draft {
+    pod("logs").owned_by("DaemonSet", "logs").running_on("a")
+}
+
 /// Takes the removal of node `a` through its steps, and stops at `step`.
 fn removal_at(step: Step) -> Rig {
     let mut rig = two_nodes("delayAfterTaint: 5s");
-    rig.app("web", "100m", &["a", "b"]).world.add(pod("logs").owned_by("DaemonSet", "logs").running_on("a"));
-    let events: [fn(&mut Rig); 7] = [
+    rig.app("web", "100m", &["a", "b"]);
+    let events: [fn(&mut Rig); 8] = [
         |_| {},
         |rig| _ = rig.world.advance("5s"),
         |rig| {
             assert_eq!(rig.evictions(), ["web-0"]);
             replace(rig, "web-0");
+            rig.world
+                .add(member("a").leaving_since(Timestamp::UNIX_EPOCH).with("status.volumesInUse", ["disk"]));
         },
+        |rig| _ = rig.world.add(member("a").leaving_since(Timestamp::UNIX_EPOCH)).add(logs()),
         |rig| _ = rig.world.add(member("a").leaving_since(Timestamp::UNIX_EPOCH).annotated(DELAY, "")),
         |rig| {
             rig.world.advance("2m");
@@ -25,7 +32,7 @@ fn removal_at(step: Step) -> Rig {
     ];
     for (at, event) in events.into_iter().enumerate() {
         event(&mut rig);
-        if at == 3 {
+        if at == 4 {
             // The pods are older than any taint that this test writes.
             rig.remove_pod("logs");
         }
@@ -55,7 +62,7 @@ fn at_every_step_a_new_leader_undoes_or_finishes_a_removal() {
 
         // In both cases node `a` is removed in the end, and no other node is.
         for _ in 0..6 {
-            rig.world.advance("5s");
+            rig.world.advance(if step == Step::DetachVolumes { "5m" } else { "5s" });
             rig.pass();
             rig.evictions().iter().for_each(|name| replace(&mut rig, name));
         }
@@ -123,6 +130,7 @@ fn an_eviction_that_never_landed_does_not_make_its_node_look_empty() {
 #[test]
 fn a_failed_save_only_delays_the_eviction_of_the_last_pods() {
     let mut rig = removal_at(Step::DrainNode);
+    rig.world.add(logs());
     assert_eq!(rig.evictions(), ["web-0"]);
     replace(&mut rig, "web-0");
     let last_pods = [false, false, true, true].map(|can_save| {

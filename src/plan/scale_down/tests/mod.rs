@@ -1,6 +1,8 @@
 mod drains;
 mod failovers;
+mod groups;
 mod needs;
+mod replacements;
 
 use jiff::Timestamp;
 use serde_json::json;

@@ -208,8 +208,10 @@ fn a_removal_waits_for_unbroken_unneeded_time_then_cool_downs_windows_and_dry_ru
 
     rig.group.target = 3;
     rig.pass();
-    rig.group.target = 2;
-    rig.world.advance("9m");
+    rig.group.instances.push(Instance { id: "c".into(), node: Some("c".into()), ..Instance::default() });
+    let joined =
+        member("c").with("metadata.creationTimestamp", rig.world.now).annotated(candidates::DISABLED, "true");
+    rig.world.add(joined).advance("9m");
     assert!(rig.message("a").ends_with("before 2026-01-01T11:28:00Z (nodes.scaleDown.delayAfterAdd)"));
     rig.world.advance("1m");
     let night = "updater: {windows: [{from: '02:00', to: '03:00'}]}";

@@ -26,6 +26,10 @@ pub struct GroupMembers<'a> {
     pub awaited: Option<String>,
     /// The instances that name a node which is not in the cache, each with the time when that was first seen.
     pub missing: BTreeMap<Name, Timestamp>,
+    /// When each instance without a node or a creation time was first listed.
+    pub first_listed: BTreeMap<Name, Timestamp>,
+    /// How many places in the target are held by machines whose deletion is slow. Nothing is on its way for those.
+    pub held_places: u32,
     pub failures: Vec<FailedInstance>,
     /// How many nodes of the target size will never register.
     pub never_registering: u32,
@@ -39,6 +43,7 @@ pub struct GroupMembers<'a> {
 pub struct Member<'a> {
     pub node: &'a Arc<Node>,
     pub is_outdated: bool,
+    is_launching: bool,
 }
 
 pub struct FailedInstance {
@@ -68,20 +73,18 @@ impl<'a> InstanceClassifier<'a, '_> {
         for instance in &present {
             match instance.node.as_ref().and_then(|name| cluster.node(name)) {
                 Some(node) => self.classify_member(&mut members, instance, node),
-                None => {
-                    let since = instance.created.unwrap_or(raised);
-                    self.classify_instance_without_node(&mut members, instance, since);
-                }
+                None => self.classify_instance_without_node(&mut members, instance),
             }
         }
 
-        // The part of the target that has no instance yet. It is not overdue while an instance is terminating, because
-        // a provider may wait for that instance to go before it creates the next.
-        let not_yet_created = group.target.saturating_sub(present.len() as u32);
+        // The part of the target that has no instance yet.
+        let gap = group.target.saturating_sub(present.len() as u32);
+        members.held_places =
+            gap.min(group.instances.iter().filter(|it| self.is_slow_to_go(it)).count() as u32);
+        let not_yet_created = gap - members.held_places;
         let (id, deadline) =
             (Name::from(format!("target {}", group.target)), after(raised, self.provision_time()));
-        let is_overdue =
-            (now >= deadline || record.blamed.contains(&id)) && present.len() == group.instances.len();
+        let is_overdue = now >= deadline || record.blamed.contains(&id);
         // An attempt that failed before the target was raised says nothing about this order.
         let failure = group.failure.as_ref().filter(|failure| {
             failure.at.is_none_or(|at| after(at, CLOCK_SKEW) >= raised) || record.blamed.contains(&id)
@@ -105,19 +108,66 @@ impl<'a> InstanceClassifier<'a, '_> {
         members.never_registering += given_up;
         // The new target is counted from the instances, not subtracted from the old target, so a retry is harmless.
         members.target_without_failed =
-            group.target.min((present.len() - members.to_remove.len()) as u32 + not_yet_created - given_up);
+            group.target.min((present.len() - members.to_remove.len()) as u32 + gap - given_up);
         // The extra machines of a rollout replace others, so nothing beyond the target counts as upcoming.
         members.unregistered =
             members.unregistered.min(group.target.saturating_sub(members.registered() as u32));
+        self.find_warm_starts(&mut members);
         members
     }
 
-    fn classify_instance_without_node(
-        &self,
-        members: &mut GroupMembers,
-        instance: &Instance,
-        since: Timestamp,
-    ) {
+    /// Whether the instance keeps its successor from being created, and may go on doing so for long.
+    fn is_slow_to_go(&self, instance: &Instance) -> bool {
+        let node = instance.node.as_ref().and_then(|name| self.cluster.node(name));
+        instance.holds_place_since.is_some_and(|since| {
+            self.now >= after(since, QUICK_DELETION)
+                || node.is_some_and(|node| !super::is_idle(self.cluster, node))
+        })
+    }
+
+    /// A machine from a warm pool comes with its old Node, which stays unready until the machine has started. Moves
+    /// such nodes from `unready` to `starting`.
+    fn find_warm_starts(&self, members: &mut GroupMembers<'a>) {
+        let Self { group, record, now, .. } = *self;
+        let opened = record.order.map_or(now, |order| order.opened);
+        let is_new =
+            |member: &Member| member.node.created.is_some_and(|it| it.as_second() >= opened.as_second());
+        let new_nodes = members.all().filter(|member| is_new(member)).count() as u32;
+        let mut unaccounted =
+            group.target.saturating_sub(record.grown_from.unwrap_or(group.target)).saturating_sub(
+                new_nodes + members.unregistered + members.never_registering + members.held_places,
+            );
+        let deadline = after(record.order.map_or(now, |order| order.raised), self.startup_time());
+        for member in std::mem::take(&mut members.unready) {
+            let name = &member.node.name;
+            let may_be_warm = !member.node.ready && !is_new(&member) && !record.unready_before.contains(name);
+            if !may_be_warm || !(member.is_launching || unaccounted > 0) {
+                members.unready.push(member);
+            } else if now < deadline {
+                unaccounted = unaccounted.saturating_sub(1);
+                members.awaited.get_or_insert(format!("node {name} is still not Ready"));
+                members.starting.push(member);
+                members.note_deadline(deadline);
+            } else {
+                let cause =
+                    format!("after {}, node {name} is still not Ready", rough_duration(self.startup_time()));
+                members.failures.push(FailedInstance {
+                    id: name.clone(),
+                    reason: BackoffReason::TimedOut,
+                    cause,
+                });
+                members.unready.push(member);
+            }
+        }
+    }
+
+    fn classify_instance_without_node(&self, members: &mut GroupMembers, instance: &Instance) {
+        let since = instance.created.unwrap_or_else(|| {
+            let order = self.record.order.filter(|_| self.record.failed_before.contains(&instance.id));
+            let known =
+                self.record.first_listed.get(&instance.id).copied().or(order.map(|order| order.opened));
+            *members.first_listed.entry(instance.id.clone()).or_insert(known.unwrap_or(self.now))
+        });
         let (id, mut deadline) = (&instance.id, after(since, self.provision_time()));
         // The cache may show the node a moment later than the provider does, or the node may have been deleted.
         if instance.node.is_some() && self.now < deadline {
@@ -144,13 +194,14 @@ impl<'a> InstanceClassifier<'a, '_> {
         };
         members.failures.push(FailedInstance { id: id.clone(), reason, cause });
         members.never_registering += 1;
-        let is_ours = !instance.is_anonymous && !self.record.failed_before.contains(id);
+        let is_ours =
+            !instance.is_anonymous && !instance.is_protected && !self.record.failed_before.contains(id);
         members.to_remove.extend(is_ours.then(|| id.clone()));
     }
 
     fn classify_member(&self, members: &mut GroupMembers<'a>, instance: &Instance, node: &'a Arc<Node>) {
-        let member = Member { node, is_outdated: instance.is_outdated };
-        let startup_time = self.group.options.max_startup_time.unwrap_or(self.settings.max_startup_time.0);
+        let member = Member { node, is_outdated: instance.is_outdated, is_launching: instance.is_launching };
+        let startup_time = self.startup_time();
         let created = node.created.unwrap_or(Timestamp::UNIX_EPOCH);
         let (deadline, unready_reason) = (after(created, startup_time), self.unready_reason(member));
         let was_ordered =
@@ -177,16 +228,19 @@ impl<'a> InstanceClassifier<'a, '_> {
     }
 
     /// Returns the evidence that a node of any age has not finished starting, as a predicate of the node.
-    fn unready_reason(&self, Member { node, is_outdated }: Member) -> Option<String> {
+    fn unready_reason(&self, Member { node, is_outdated, .. }: Member) -> Option<String> {
+        let is_ruled_out =
+            |device: &ResourceName| self.record.correction.as_ref().is_some_and(|it| it.rules_out(device));
         let declared = self
             .group
             .declared
             .capacity
             .iter()
-            .filter(|(name, count)| name.is_extended() && count.is_positive());
+            .filter(|(name, count)| name.is_extended() && count.is_positive() && !is_ruled_out(name));
         let devices: Vec<_> =
             declared.map(|(name, _)| name).filter(|name| !is_outdated && !advertises(node, name)).collect();
-        let has_no_device = || !node.allocatable.iter().any(|(name, count)| name.is_extended() && count > 0);
+        let has_no_device =
+            || !node.allocatable.iter().any(|(name, count)| name.is_accelerator() && count > 0);
         match node.taints.iter().find(|taint| taints::is_start_up(taint, self.settings)) {
             _ if !node.ready => Some("is not Ready".into()),
             Some(taint) => Some(format!("has the taint {taint}")),
@@ -233,6 +287,10 @@ impl<'a> InstanceClassifier<'a, '_> {
         differences.into_iter().flatten().next()
     }
 
+    fn startup_time(&self) -> SignedDuration {
+        self.group.options.max_startup_time.unwrap_or(self.settings.max_startup_time.0)
+    }
+
     fn provision_time(&self) -> SignedDuration {
         self.group.options.max_provision_time.unwrap_or(self.settings.max_provision_time.0)
     }
@@ -242,7 +300,17 @@ fn after(start: Timestamp, duration: SignedDuration) -> Timestamp {
     start.checked_add(duration).unwrap_or(Timestamp::MAX)
 }
 
-impl GroupMembers<'_> {
+impl<'a> GroupMembers<'a> {
+    pub fn all(&self) -> impl Iterator<Item = &Member<'a>> {
+        [&self.ready, &self.starting, &self.unready].into_iter().flatten()
+    }
+
+    /// The newest node that has started, or that has had its time to start and lacks only its devices.
+    pub fn newest_started(&self, settings: &NodeSettings) -> Option<&'a Node> {
+        let members = self.ready.iter().chain(&self.unready).filter(|member| !member.is_outdated);
+        let started = members.map(|member| &**member.node).filter(|node| taints::has_started(node, settings));
+        started.max_by_key(|node| (node.created, &node.name))
+    }
     pub fn registered(&self) -> usize {
         self.ready.len() + self.starting.len() + self.unready.len()
     }
@@ -271,3 +339,5 @@ const STARTUP_FAILURE_WINDOW: SignedDuration = SignedDuration::from_mins(5);
 const UNKNOWN_TAINT_TIMEOUT: SignedDuration = SignedDuration::from_mins(5);
 const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(2);
 const CACHE_LAG: SignedDuration = SignedDuration::from_secs(20);
+/// An empty machine that is deleted in the ordinary way is gone within this time.
+const QUICK_DELETION: SignedDuration = SignedDuration::from_mins(1);

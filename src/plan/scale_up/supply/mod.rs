@@ -1,32 +1,36 @@
 //! The nodes that one group can supply: those that are on their way, and those that could be ordered.
 
+mod corrections;
+mod learning;
 mod members;
 mod record;
+mod reverts;
 mod taints;
 mod template;
+mod withdrawal;
 
 use std::sync::Arc;
 
 use jiff::Timestamp;
 
-use self::{
-    members::{GroupMembers, InstanceClassifier},
-    record::note_order,
-};
+use self::{learning::Learnt, members::GroupMembers, record::note_order};
 pub use self::{
     record::{back_off, note_resize},
-    taints::is_start_up,
+    taints::has_started,
 };
 use super::{
-    ScaleUp, Withdrawal,
+    Notice, ScaleUp,
     limits::{ClusterTotals, ScaleUpLimit},
 };
 use crate::{
     cluster::Cluster,
     config::NodeSettings,
     fit::{self, Host, IncomingPod},
-    model::{Container, Labels, Name, Node, NodeGroup, Pod, PodSpec, Requirements, ResourceName, Role},
-    state::{AddableNode, Backoff, GroupRecord, NodeTemplate},
+    model::{
+        Container, Declared, Instance, Labels, Name, Node, NodeGroup, Pod, PodSpec, Requirements,
+        ResourceName, Role,
+    },
+    state::{AddableNode, GroupRecord, NodeTemplate},
 };
 
 /// A group as a source of nodes for the packer. Other modules refer to a supply by its index in the list of supplies.
@@ -34,8 +38,12 @@ pub struct GroupSupply<'a> {
     pub group: &'a NodeGroup,
     pub members: GroupMembers<'a>,
     pub record: GroupRecord,
-    /// The back-off that began in this pass.
-    pub new_backoff: Option<Backoff>,
+    /// The back-offs and corrections that began in this pass.
+    pub notices: Vec<Notice>,
+    /// When the newest node of the open order registered, once that node is ready.
+    pub last_added: Option<Timestamp>,
+    /// Why the group is unusable, if it is. It then has no template.
+    pub problem: Option<String>,
     pub template: Option<NodeTemplate>,
     /// Has one entry if the group does not span zones, and none if the group has no template.
     zones: Vec<Zone>,
@@ -83,32 +91,34 @@ impl<'a> GroupSupply<'a> {
         now: Timestamp,
     ) -> Self {
         let mut record = cluster.state().groups.get(&group.id).cloned().unwrap_or_default();
-        let earlier = record.learnt.clone();
-        record.learnt.take_if(|learnt| learnt.shape != group.shape);
         record.backoff.take_if(|backoff| {
             now >= backoff.until && now.duration_since(backoff.failed) >= settings.backoff.reset_after.0
         });
-        let expected = record.learnt.clone().or_else(|| template::declared(cluster, settings, group));
-        let members = InstanceClassifier {
-            cluster,
-            settings,
-            group,
-            record: &record,
-            expected: expected.as_ref(),
-            now,
-        }
-        .members();
-        record.learnt =
-            template::learnt(cluster, settings, group, &members, expected.as_ref(), earlier.as_ref())
-                .or(record.learnt);
+        let reverted = reverts::check(&mut record, group, settings, now);
+        let Learnt { members, template, notice } =
+            learning::learn(cluster, settings, group, &mut record, now);
+        let is_ordered = |created: &Timestamp| {
+            record.order.is_some_and(|order| created.as_second() >= order.opened.as_second())
+        };
 
         let mut this = Self {
-            template: record.learnt.clone().or(expected),
+            template,
             unregistered: members.unregistered,
+            last_added: members
+                .ready
+                .iter()
+                .filter_map(|member| member.node.created)
+                .filter(is_ordered)
+                .max(),
+            notices: reverted
+                .map(|backoff| Notice::BackedOff(group.id.clone(), backoff))
+                .into_iter()
+                .chain(notice)
+                .collect(),
+            problem: None,
             group,
             members,
             record,
-            new_backoff: None,
             zones: Vec::new(),
             idle: Vec::new(),
             ordered: 0,
@@ -116,27 +126,73 @@ impl<'a> GroupSupply<'a> {
             blocking_limits: Vec::new(),
             next_nodes: Vec::new(),
         };
+        this.check_usable();
         this.update_record(settings, now);
         this.add_per_node_pods(cluster, settings, daemons);
         this.refresh_next_nodes();
         this
     }
 
+    fn check_usable(&mut self) {
+        let Declared { advice, unreliable, .. } = &self.group.declared;
+        let maximum = if self.group.max == 0 { "its maximum size is 0, and " } else { "" };
+        let has_timed_out = |id: &Name| self.members.failures.iter().any(|failure| failure.id == *id);
+        let never_joined = self.instances_of_others().find(|instance| has_timed_out(&instance.id));
+        self.problem = match (never_joined, unreliable) {
+            (Some(instance), _) => Some(format!(
+                "none of its machines, such as {}, has ever joined this cluster, so it may be another cluster's; \
+                 narrow the settings that select groups, or repair those machines",
+                instance.id
+            )),
+            _ if self.template.is_some() => return,
+            (None, Some(cause)) => Some(format!(
+                "{maximum}no node of it has been seen, and its taints and operating system are unknown: {cause}"
+            )),
+            (None, None) => Some(format!(
+                "{maximum}no node of it has been seen, so its cpu and memory are unknown; {advice}"
+            )),
+        };
+        self.template = None;
+    }
+
+    /// The instances that plimsoll did not order, if nothing shows that the group belongs to this cluster.
+    fn instances_of_others(&self) -> impl Iterator<Item = &'a Instance> + use<'a, '_> {
+        let Self { group, members, record, .. } = self;
+        let is_unproven = !group.is_known_ours && record.learnt.is_none() && members.registered() == 0;
+        let is_ordered =
+            |instance: &Instance| record.grown_from.is_some() && !record.failed_before.contains(&instance.id);
+        let instances = is_unproven.then(|| group.present()).into_iter().flatten();
+        instances.filter(move |instance| {
+            instance.node.is_none() && instance.failure.is_none() && !is_ordered(instance)
+        })
+    }
+
     fn update_record(&mut self, settings: &NodeSettings, now: Timestamp) {
-        let must_withdraw = self.withdrawal().is_some();
+        let (must_withdraw, withdraws) = (self.wanted_withdrawal().is_some(), self.withdrawal().is_some());
+        self.blocking_limits.extend(self.group.cannot_grow.clone().map(ScaleUpLimit::GroupCannotGrow));
+        if self.instances_of_others().next().is_some() {
+            let cause =
+                "has machines that plimsoll did not order, and waits for one of them to join this cluster";
+            self.blocking_limits.push(ScaleUpLimit::GroupCannotGrow(cause.into()));
+        }
         let Self { members, record, .. } = self;
         let is_backed_off = record.backoff.as_ref().is_some_and(|backoff| now < backoff.until);
         let new_failure = members.failures.iter().find(|failure| !record.blamed.contains(&failure.id));
         // If an old failure makes a new order be withdrawn, back off again. Otherwise the order would repeat for ever.
         if let Some(failure) =
-            new_failure.or(members.failures.first().filter(|_| must_withdraw && !is_backed_off))
+            new_failure.or(members.failures.first().filter(|_| withdraws && !is_backed_off))
         {
-            self.new_backoff = Some(back_off(record, settings, failure.reason, failure.cause.clone(), now));
+            let backoff = back_off(record, settings, failure.reason, failure.cause.clone(), now);
+            self.notices.push(Notice::BackedOff(self.group.id.clone(), backoff));
         }
         record.blamed = members.failures.iter().map(|failure| failure.id.clone()).collect();
         record.missing.clone_from(&members.missing);
+        record.first_listed.clone_from(&members.first_listed);
         record.grown_from.take_if(|_| members.upcoming() == 0 && !must_withdraw);
         record.failed_before.retain(|_| record.grown_from.is_some());
+        if record.grown_from.is_none() {
+            record.unready_before = members.unready.iter().map(|member| member.node.name.clone()).collect();
+        }
         match members.upcoming() {
             0 => record.order = None,
             _ => note_order(record, self.group.target, now),
@@ -171,8 +227,7 @@ impl<'a> GroupSupply<'a> {
             daemons.iter().filter(runs_here).chain(&statics).for_each(|incoming| host.add(incoming));
             host
         };
-        let members =
-            || [&self.members.ready, &self.members.starting, &self.members.unready].into_iter().flatten();
+        let members = || self.members.all();
         let zone_labels = if template.zones.is_empty() { &[Labels::default()][..] } else { &template.zones };
         self.zones = zone_labels
             .iter()
@@ -327,21 +382,12 @@ impl<'a> GroupSupply<'a> {
         })
     }
 
-    pub fn withdrawal(&self) -> Option<Withdrawal> {
-        let NodeGroup { id, target, min, .. } = self.group;
-        let to = self.members.target_without_failed.max(*min).max(self.record.grown_from?);
-        (to < *target).then(|| Withdrawal {
-            group: id.clone(),
-            from: *target,
-            to,
-            instances: self.members.to_remove.clone(),
-        })
-    }
-
     /// A new node for each zone, if a node is on its way or the size limits allow one more. Back-offs are ignored,
     /// because they are temporary and must not change the size of pods.
     pub fn addable(&self, totals: &ClusterTotals) -> impl Iterator<Item = AddableNode> {
-        let is_allowed = |node: &Node| self.headroom() > 0 && totals.allows_size(&node.capacity);
+        let is_allowed = |node: &Node| {
+            self.headroom() > 0 && self.group.cannot_grow.is_none() && totals.allows_size(&node.capacity)
+        };
         let coming =
             self.zones.iter().filter(move |zone| self.members.upcoming() > 0 || is_allowed(&zone.host.node));
         coming.map(|Zone { host, .. }| {

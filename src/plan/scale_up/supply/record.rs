@@ -18,6 +18,7 @@ pub fn note_resize(record: &mut GroupRecord, resized: &NodeGroup, to: u32, now: 
     }
     record.grown_from = Some(record.grown_from.map_or(from, |earlier| earlier.min(from)));
     note_order(record, to, now);
+    record.own_order = record.order;
 }
 
 /// Records that nodes are on their way to reach this target size, whoever ordered them.

@@ -2,11 +2,11 @@
 
 use crate::{
     config::NodeSettings,
-    model::{Name, Taint},
+    model::{Name, Node, Taint},
 };
 
 /// Whether a node has this taint only until it is ready for pods.
-pub fn is_start_up(taint: &Taint, settings: &NodeSettings) -> bool {
+pub(super) fn is_start_up(taint: &Taint, settings: &NodeSettings) -> bool {
     let prefixes = [
         "node.kubernetes.io/not-ready",
         "node.kubernetes.io/network-unavailable",
@@ -18,11 +18,21 @@ pub fn is_start_up(taint: &Taint, settings: &NodeSettings) -> bool {
         || has_any_prefix(taint, &prefixes, &settings.startup_taints)
 }
 
+pub fn has_started(node: &Node, settings: &NodeSettings) -> bool {
+    node.ready && !node.taints.iter().any(|taint| is_start_up(taint, settings))
+}
+
 /// Whether this is a start-up or status taint, which the group's next node will not keep.
 pub fn is_temporary(taint: &Taint, settings: &NodeSettings) -> bool {
     let prefixes = [
-        "node.kubernetes.io/",
-        "node.cloudprovider.kubernetes.io/",
+        "node.kubernetes.io/unreachable",
+        "node.kubernetes.io/unschedulable",
+        "node.kubernetes.io/memory-pressure",
+        "node.kubernetes.io/disk-pressure",
+        "node.kubernetes.io/pid-pressure",
+        "node.kubernetes.io/out-of-service",
+        "node.cloudprovider.kubernetes.io/shutdown",
+        "karpenter.sh/disrupt",
         "node.cluster.x-k8s.io/outdated-revision",
         "status-taint.cluster-autoscaler.kubernetes.io/",
         "ToBeDeletedByClusterAutoscaler",

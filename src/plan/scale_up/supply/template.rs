@@ -3,6 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
+
 use super::{
     members::{GroupMembers, Member},
     taints,
@@ -11,8 +13,8 @@ use crate::{
     cluster::Cluster,
     config::NodeSettings,
     model::{
-        Declared, Labels, Migration, Name, Node, NodeDrivers, NodeGroup, OwnerKind, Quantity, Resource,
-        ResourceList, ResourceName, Taint,
+        Amounts, Declared, Labels, Migration, Name, Node, NodeDrivers, NodeGroup, OwnerKind, Quantity,
+        Resource, ResourceList, ResourceName, Taint,
     },
     state::NodeTemplate,
 };
@@ -20,10 +22,17 @@ use crate::{
 /// Builds a template from the provider's declaration, which must include both CPU and memory. Missing values are taken,
 /// where that is safe, from the Ready node with the most similar amount of memory.
 pub fn declared(cluster: &Cluster, settings: &NodeSettings, group: &NodeGroup) -> Option<NodeTemplate> {
-    let Declared { capacity, labels, zones, taints, attach_limits, .. } = &group.declared;
-    let memory = capacity.amount(Resource::Memory).filter(|_| capacity.get(Resource::Cpu).is_some())?;
+    let Declared { capacity, estimated, labels, zones, taints, attach_limits, unreliable, .. } =
+        &group.declared;
+    let is_usable = capacity.get(Resource::Cpu).is_some() && unreliable.is_none();
+    let memory = capacity.amount(Resource::Memory).filter(|_| is_usable)?;
+    let has_the_same_type = |node: &Node| {
+        labels.get(Node::INSTANCE_TYPE).is_some_and(|it| node.labels.get(Node::INSTANCE_TYPE) == Some(it))
+    };
     let peers = cluster.nodes().filter(|node| node.ready);
-    let peer = peers.min_by_key(|node| node.capacity.get(&ResourceName::Memory).abs_diff(memory));
+    let peer = peers.min_by_key(|node| {
+        (!has_the_same_type(node), node.capacity.get(&ResourceName::Memory).abs_diff(memory))
+    });
     let mut capacity = capacity.clone();
     capacity.set(ResourceName::Pods, capacity.get(ResourceName::Pods).unwrap_or(Quantity::from_count(110)));
 
@@ -41,6 +50,17 @@ pub fn declared(cluster: &Cluster, settings: &NodeSettings, group: &NodeGroup) -
         let stated = group.declared.allocatable.amount(resource).filter(|amount| (1..whole).contains(amount));
         let left = stated.unwrap_or(whole.saturating_sub(reserved).max(0));
         allocatable.set(resource, resource.quantity(left));
+    }
+    for (name, estimate) in estimated.iter() {
+        let seen =
+            peer.filter(|peer| has_the_same_type(peer)).map(|peer| name.quantity(peer.allocatable.get(name)));
+        let estimate = seen.unwrap_or(estimate);
+        match name {
+            ResourceName::Pods => [&mut capacity, &mut allocatable]
+                .into_iter()
+                .for_each(|list| list.set(name.clone(), estimate)),
+            _ => allocatable.set(name.clone(), allocatable.get(name.clone()).min(Some(estimate))),
+        }
     }
     let mut drivers = peer.and_then(|peer| cluster.drivers_of(&peer.name)).cloned();
     if !attach_limits.is_empty() {
@@ -90,6 +110,7 @@ pub fn learnt(
     members: &GroupMembers,
     expected: Option<&NodeTemplate>,
     earlier: Option<&NodeTemplate>,
+    now: Timestamp,
 ) -> Option<NodeTemplate> {
     let current = |members: &[Member<'_>]| -> Vec<_> {
         members
@@ -120,12 +141,15 @@ pub fn learnt(
     let mut taints: Vec<_> = permanent_taints(&model.taints, settings)
         .filter(|taint| samples.iter().all(|node| node.taints.contains(taint)))
         .collect();
-    // If the template was learnt from this same node, any later change to the node was made by hand and is ignored. The
-    // exception is a topology label that a driver has added.
+    // If the template was learnt from this same node, a later change to the node was made by hand and is ignored. The
+    // exception is a label that an agent has added: one that comes soon, is about topology, or is on several nodes.
     if let Some(known) = earlier.filter(|earlier| earlier.model.as_ref() == Some(&model.name)) {
+        let startup_time = group.options.max_startup_time.unwrap_or(settings.max_startup_time.0);
+        let is_young = model.created.is_some_and(|created| now.duration_since(created) < startup_time);
+        let is_from_an_agent = |key: &Name| is_young || samples.len() > 1 || key.contains("topology");
         labels = known
             .labels
-            .overlaid(&labels.filtered(|key, _| key.contains("topology") && known.labels.get(key).is_none()));
+            .overlaid(&labels.filtered(|key, _| known.labels.get(key).is_none() && is_from_an_agent(key)));
         let has_changed = known.shape != group.shape;
         let declared = permanent_taints(&group.declared.taints, settings)
             .filter(|taint| has_changed || known.taints.contains(taint));
@@ -143,12 +167,19 @@ pub fn learnt(
     };
     let declared_drivers =
         || Some(NodeDrivers { limits: group.declared.attach_limits.clone(), ..Default::default() });
-    let allocatable = allocatable(model, &samples, group, expected);
+    let mut allocatable = allocatable(model, &samples, group, expected);
     let mut capacity = ResourceList::from(&model.capacity);
     allocatable
         .iter()
         .filter(|(name, _)| model.capacity.get(name) == 0)
         .for_each(|(name, quantity)| capacity.set(name.clone(), quantity));
+    for (least_capacity, least_allocatable) in possible_sizes(cluster, settings, group, model, &samples) {
+        lower(&mut capacity, &least_capacity);
+        lower(&mut allocatable, &least_allocatable);
+    }
+    if group.declared.is_mixed {
+        labels = labels.filtered(|key, _| !key.ends_with("/instance-type"));
+    }
     Some(NodeTemplate {
         shape: group.shape.clone(),
         model: Some(model.name.clone()),
@@ -173,6 +204,42 @@ pub fn learnt(
         capacity,
         allocatable,
     })
+}
+
+/// The capacity and the allocatable resources of each size that the group's next node could have.
+fn possible_sizes(
+    cluster: &Cluster,
+    settings: &NodeSettings,
+    group: &NodeGroup,
+    model: &Node,
+    samples: &[&Node],
+) -> Vec<(Amounts, Amounts)> {
+    // The kernel keeps some of the memory that a provider declares.
+    let percent_of_declared = |node: &Node| {
+        Resource::ALL.map(|resource| {
+            let declared = group.declared.capacity.amount(resource).filter(|amount| *amount > 0);
+            declared
+                .map_or(100, |declared| node.capacity.get(&resource.into()).saturating_mul(100) / declared)
+        })
+    };
+    let is_below_declared = |node: &Node| percent_of_declared(node).iter().any(|percent| *percent < 85);
+    let is_above_declared = |node: &Node| percent_of_declared(node).iter().any(|percent| *percent > 105);
+    // A smaller node that is older is left over from before the group was changed.
+    let current = samples.iter().filter(|node| is_below_declared(model) || !is_below_declared(node));
+    let mut sizes: Vec<_> = current.map(|node| (node.capacity.clone(), node.allocatable.clone())).collect();
+    if group.declared.is_mixed && samples.iter().all(|node| is_above_declared(node)) {
+        let smallest = declared(cluster, settings, group);
+        sizes.extend(smallest.map(|template| ((&template.capacity).into(), (&template.allocatable).into())));
+    }
+    sizes
+}
+
+fn lower(list: &mut ResourceList, most: &Amounts) {
+    for name in [ResourceName::Cpu, ResourceName::Memory, ResourceName::Pods] {
+        if most.get(&name) > 0 {
+            list.set(name.clone(), list.get(name.clone()).min(Some(name.quantity(most.get(&name)))));
+        }
+    }
 }
 
 /// A starting node already shows its true size and labels. Whatever it lacks may still come, so nothing is removed.

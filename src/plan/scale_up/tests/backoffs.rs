@@ -30,13 +30,18 @@ fn a_node_is_on_its_way_until_any_start_up_taint_is_gone() {
 #[test]
 fn a_node_that_never_advertises_its_gpu_times_out_and_its_group_backs_off() {
     let mut rig = Rig::new([group("gpu", small().with("status.allocatable.nvidia/gpu", 1))]);
-    assert_eq!(
-        rig.pending(1, pod("").with("spec.containers.0.resources.limits.nvidia/gpu", 1)).growth(),
-        ["gpu 0->1"]
-    );
+    assert_eq!(rig.pending(1, pod("")).growth(), ["gpu 0->1"]);
     rig.join("n", small()).world.advance("14m");
     assert!(rig.answer().starts_with("AwaitsNode"));
-    rig.world.advance("1m");
+    rig.world.add(pod("p0000").running_on("n")).advance("1m");
+    // This pod came after the node, so it is not the node's order that has failed the pod.
+    let created = rig.world.now;
+    rig.pending(
+        1,
+        pod("")
+            .with("spec.containers.0.resources.limits.nvidia/gpu", 1)
+            .with("metadata.creationTimestamp", created),
+    );
     assert_eq!(
         rig.answer(),
         "TimedOut: group gpu would fit it but is in back-off until its next try at 2026-01-01T09:20:00Z \

@@ -1,6 +1,7 @@
 mod backoffs;
 mod choices;
 mod refusals;
+mod surprises;
 mod templates;
 
 use super::*;

@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn empty_the_group(rig: &mut Rig) {
+pub fn empty_the_group(rig: &mut Rig) {
     for instance in std::mem::take(&mut rig.groups[0].instances) {
         rig.world.cluster.remove(Kind::Node, &Key::global(&instance.id));
     }
@@ -158,6 +158,7 @@ fn an_empty_group_is_tried_once_for_a_required_driver_and_its_node_gets_time_to_
 fn manual_edits_of_a_known_member_are_ignored_but_a_new_declaration_is_used() {
     let mut rig = Rig::new([group("small", small().labelled("pool", "c"))]);
     rig.join("a", small().labelled("pool", "c")).pass();
+    rig.world.advance("15m");
     let edited = small().named("a").labelled("pool", "quarantine").labelled("special", "yes");
     rig.world.add(edited.with_yaml("spec.taints", "[{key: debug, effect: NoSchedule}]"));
     assert_eq!(rig.pending(1, pod("").with("spec.nodeSelector.special", "yes")).growth(), NOTHING);

@@ -1,0 +1,63 @@
+//! Lists every obstacle to removing one node. The review stops at a node's first obstacle.
+
+use std::sync::Arc;
+
+use super::{
+    blocker::{self, DrainBlocker},
+    candidates::NodeChecks,
+    decision::KeepReason,
+    rescheduling::Rescheduling,
+    review::Reviewer,
+};
+use crate::{
+    config::Settings,
+    model::{Node, Pod},
+    plan::{Facts, Inputs, PlanContext, RateLimits},
+};
+
+pub struct Inspection {
+    /// The obstacles that concern the node or its group, and none of its pods.
+    pub obstacles: Vec<KeepReason>,
+    pub pods: Vec<InspectedPod>,
+}
+
+pub struct InspectedPod {
+    pub pod: Arc<Pod>,
+    /// Whether a drain would have to evict the pod. Any other pod ends with the node.
+    pub must_move: bool,
+    pub obstacles: Vec<KeepReason>,
+}
+
+impl Reviewer {
+    /// Assumes that every node stays, other than this one and those that are leaving already.
+    pub fn inspect(&self, settings: &Settings, node: &Arc<Node>) -> Inspection {
+        let (cluster, facts) = (&self.cluster, &Facts::default());
+        let context =
+            &PlanContext::new(Inputs { cluster, settings, facts, now: self.now }, RateLimits::UNLIMITED);
+        let checks = NodeChecks::new(context, &self.groups, &self.starting);
+        let is_ours = |node: &Node| cluster.state().removals.under_way.contains_key(&node.name);
+        let (leaving, mut staying): (Vec<_>, Vec<_>) =
+            cluster.nodes().partition(|other| is_ours(other) || checks.is_removed_by_others(other));
+        staying.sort_by_key(|other| other.name == node.name);
+        let mut rescheduling = Rescheduling::new(context, &staying, &leaving);
+        let mut obstacles = if is_ours(node) { Vec::new() } else { checks.obstacles(node).collect() };
+        obstacles.extend(rescheduling.keep_reason(node));
+
+        let (mut gate, to_move, mut pods) = (context.gate(), context.pods_to_move(node), Vec::new());
+        for pod in &to_move {
+            let blocked = |blocker: DrainBlocker| KeepReason::Pod(pod.key.clone(), blocker.into());
+            let mut obstacles: Vec<_> =
+                blocker::all(context, &mut gate, pod).into_iter().map(blocked).collect();
+            obstacles.extend(rescheduling.simulate_drain(node, &[pod]).err());
+            pods.push(InspectedPod { pod: Arc::clone(pod), must_move: true, obstacles });
+        }
+        let others =
+            cluster.pods_on(&node.name).filter(|pod| !to_move.iter().any(|moved| Arc::ptr_eq(moved, pod)));
+        pods.extend(others.map(|pod| InspectedPod {
+            pod: pod.clone(),
+            must_move: false,
+            obstacles: Vec::new(),
+        }));
+        Inspection { obstacles, pods }
+    }
+}
