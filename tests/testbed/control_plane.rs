@@ -91,14 +91,12 @@ impl ControlPlane {
             api.try_get("/readyz").and_then(|_| api.try_get("/api/v1/namespaces/default"))
         });
 
-        // Without --secure-port=0, the scheduler and the controller manager listen on a fixed port of every interface.
-        let common = "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=400 --kube-api-burst=800";
-        run("kube-scheduler", common);
+        run("kube-scheduler", CLIENT_FLAGS);
         let controllers = if network.is_some() { "*".into() } else { CONTROLLERS.join(",") };
         this.controller_manager = run(
             "kube-controller-manager",
             &format!(
-                "{common} --flex-volume-plugin-dir=flex --root-ca-file=ca.crt --controllers={controllers}"
+                "{CLIENT_FLAGS} --flex-volume-plugin-dir=flex --root-ca-file=ca.crt --controllers={controllers}"
             ),
         );
         api.wait_for_service_account("default");
@@ -135,6 +133,10 @@ pub fn kubeconfig(cluster: serde_json::Value, token: &str) -> String {
     })
     .to_string()
 }
+
+/// For the scheduler and the controller manager. Without `--secure-port=0`, each listens on a fixed port of every
+/// interface.
+pub const CLIENT_FLAGS: &str = "--kubeconfig=admin.kubeconfig --leader-elect=false --secure-port=0 --kube-api-qps=400 --kube-api-burst=800";
 
 /// The controllers for a cluster of simulated nodes. `nodelifecycle` is left out, so that the nodes need no heartbeat.
 const CONTROLLERS: [&str; 13] = [

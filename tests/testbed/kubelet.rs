@@ -93,6 +93,11 @@ impl Kubelets {
         api.runtime.spawn(super::runtime::run(api.clone(), self.clone()));
     }
 
+    /// Every pod, as the watch last showed it.
+    pub fn pods(&self) -> Vec<Value> {
+        self.pods.lock().values().cloned().collect()
+    }
+
     pub fn history(&self, app: &str) -> Vec<Transition> {
         self.history.lock().iter().filter(|it| it.pod["metadata"]["labels"]["app"] == app).cloned().collect()
     }

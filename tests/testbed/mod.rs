@@ -124,6 +124,14 @@ impl Testbed {
             .start();
     }
 
+    /// Starts a second kube-controller-manager, for controllers that most tests do without.
+    pub fn start_controllers(&self, names: &str) {
+        let mut command = Command::new(programs::locate().join("kube-controller-manager"));
+        command.env_clear().current_dir(self.scratch()).arg(format!("--controllers={names}"));
+        command.args(control_plane::CLIENT_FLAGS.split(' ')).arg("--flex-volume-plugin-dir=flex");
+        self.processes.keep(&mut command, "more-controllers.log");
+    }
+
     /// Kills the API server, which ends every watch, runs `meanwhile`, and starts the API server again.
     pub fn restart_api_server(&self, meanwhile: impl FnOnce()) {
         self.control_plane.restart_api_server(&self.processes, &self.api, meanwhile);

@@ -1,10 +1,13 @@
 //! The scaler, with the real scheduler putting pods on the nodes that it adds.
 
 mod cluster_api;
+mod drains;
 mod failovers;
 mod generated;
 mod growth;
+mod keeping;
 mod providers;
+mod purchases;
 mod refusals;
 mod removals;
 mod setbacks;
@@ -88,6 +91,23 @@ fn refusal(bed: &Testbed, app: &str, part: &str) -> String {
         let messages: Vec<_> = own.map(|event| text(&event["message"]).to_owned()).collect();
         messages.iter().find(|message| message.contains(part)).cloned().ok_or(messages)
     })
+}
+
+/// Waits until `explain` gives a node a reason that holds `part`.
+fn await_node_reason(bed: &Testbed, node: &str, part: &str) {
+    wait_for(part, || {
+        let node = yaml(&bed.plimsoll(&["explain", &format!("node/{node}"), "-o", "json"]))["node"].take();
+        text(&node["message"]).contains(part).then_some(()).ok_or(node)
+    });
+}
+
+fn node_names(bed: &Testbed) -> Vec<String> {
+    bed.api.list("/api/v1/nodes").iter().map(|node| text(&node["metadata"]["name"]).to_owned()).collect()
+}
+
+fn budget(app: &str, max_unavailable: u32) -> Object {
+    let spec = json!({"maxUnavailable": max_unavailable, "selector": {"matchLabels": {"app": app}}});
+    object("policy/v1", "PodDisruptionBudget", app).with("spec", spec)
 }
 
 fn status(bed: &Testbed) -> Value {

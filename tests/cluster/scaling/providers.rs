@@ -5,16 +5,16 @@ use std::collections::BTreeSet;
 use super::*;
 use crate::testbed::RemoteCloud;
 
-/// Groups whose nodes have 4 cores and the label `pool=NAME`.
+/// Groups that declare 4 cores and the label `pool=NAME`.
 trait Backend {
-    fn add_group(&self, name: &str, most: u32, stock_out: Option<&str>);
+    fn add_group(&self, name: &str, most: u32, stock_out: Option<&str>, real_cores: u32);
     fn target(&self, name: &str) -> u64;
     fn resize(&self, name: &str, size: u32);
 }
 
 fn contract(bed: &Testbed, backend: &impl Backend, provider: &str, start: impl Fn() -> Daemon) {
-    backend.add_group("spot", 5, Some("no capacity in this zone"));
-    backend.add_group("main", 4, None);
+    backend.add_group("spot", 5, Some("no capacity in this zone"), 4);
+    backend.add_group("main", 4, None, 4);
     let configure = |more| {
         bed.configure(&format!(
             "nodes: {{interval: 1s, priorities: {{9: [spot], 1: [main]}}, {provider}, {more}}}"
@@ -70,6 +70,37 @@ fn contract(bed: &Testbed, backend: &impl Backend, provider: &str, start: impl F
     configure(PROMPT_SCALE_DOWN);
     wait_until("the nodes", BTreeSet::from(busy), nodes);
     assert_eq!((targets(&daemon), daemon.metric("plimsoll_nodes_removed_total")), ([0, 2], 2.0));
+
+    // A group that is switched off is named, and the pod's size is not blamed.
+    let pod_for = |pool: &str| large_pods(pool, 1).whose("nodeSelector", &format!("{{pool: {pool}}}"));
+    backend.add_group("off", 0, None, 4);
+    bed.create(&pod_for("off"));
+    refusal(bed, "off", "off would fit it but is at its maximum size (0)");
+
+    // A wrong declaration costs one node, which is not bought again once it has been removed.
+    backend.add_group("wrong", 5, None, 2);
+    bed.create(&pod_for("wrong"));
+    refusal(bed, "wrong", "differ from what the group declares: they have 2 of cpu, not 4");
+    wait_until("the nodes removed", 3.0, || daemon.metric("plimsoll_nodes_removed_total"));
+    wait_until("the nodes", 2, || nodes().len());
+    daemon.wait_for_passes("scaler", 2);
+    assert_eq!((backend.target("wrong"), daemon.metric("plimsoll_nodes_added_total")), (0, 2.0));
+
+    // Something else keeps setting a group's size back.
+    configure("");
+    backend.add_group("pinned", 5, None, 4);
+    bed.create(&pod_for("pinned"));
+    for _ in 0..2 {
+        wait_until("the size", 1, || backend.target("pinned"));
+        bed.wait_until_ready("pinned", 1);
+        daemon.wait_for_passes("scaler", 2);
+        backend.resize("pinned", 0);
+        wait_until("the pod", 0, || {
+            bed.pods("pinned").iter().filter(|it| it["spec"]["nodeName"].is_string()).count()
+        });
+    }
+    refusal(bed, "pinned", "something else set its size back to 0 after plimsoll had raised it to 1");
+    assert_eq!((backend.target("pinned"), daemon.metric("plimsoll_nodes_added_total")), (0, 4.0));
 }
 
 #[test]
@@ -124,6 +155,56 @@ fn aws_refuses_a_wrong_key_which_stops_no_other_provider_and_a_mixed_group_serve
 }
 
 #[test]
+fn aws_keeps_a_protected_instance_and_waits_out_an_instance_refresh() {
+    let bed = without_nodes();
+    let cloud = bed.start_aws();
+    cloud.add_group("main", 2, None, 4);
+    cloud.resize("main", 1);
+    let node =
+        wait_for("the node", || bed.api.list("/api/v1/nodes").pop().ok_or(()))["metadata"]["name"].take();
+    let protect = |is_protected| {
+        cloud.ask("protect", json!({"name": "main", "instance": node, "is_protected": is_protected}))
+    };
+    protect(true);
+    bed.configure(&format!("nodes: {{interval: 1s, {}, {PROMPT_SCALE_DOWN}}}", cloud.settings));
+    let daemon = bed.start_daemon_for(&cloud);
+    await_node_reason(&bed, text(&node), "its instance is protected from scale-in");
+
+    cloud.ask("set_refresh", json!({"name": "main", "status": "InProgress"}));
+    protect(false);
+    await_node_reason(&bed, text(&node), "group main is rolling out");
+    daemon.wait_for_passes("scale-down", 2);
+    assert_eq!(cloud.target("main"), 1);
+    cloud.ask("set_refresh", json!({"name": "main", "status": "Successful"}));
+    wait_until("the size", 0, || cloud.target("main"));
+}
+
+#[test]
+fn aws_takes_its_credentials_from_a_profiles_process_or_from_sso() {
+    let bed = without_nodes();
+    let cloud = bed.start_aws();
+    cloud.add_group("main", 2, None, 4);
+    bed.configure(&format!("nodes: {{interval: 1s, {}}}", cloud.settings));
+    let mut environment = cloud.ask("environment", json!({}));
+    let [id, secret] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
+        .map(|key| environment.as_object_mut().unwrap().remove(key));
+    let (home, keys) = (bed.scratch(), bed.scratch().join("keys.json"));
+    std::fs::write(&keys, json!({"Version": 1, "AccessKeyId": id, "SecretAccessKey": secret}).to_string())
+        .unwrap();
+    let sso = cloud.ask("sign_in", json!({"home": home}));
+    (environment["HOME"], environment["PATH"]) = (json!(home), json!("/usr/bin:/bin"));
+    environment["AWS_ENDPOINT_URL_SSO"] = sso["portal"].clone();
+
+    let process = format!("credential_process = cat {}", keys.display());
+    for (app, profile) in [("process", process.as_str()), ("sso", text(&sso["profile"]))] {
+        std::fs::write(home.join(".aws/config"), format!("[default]\n{profile}\n")).unwrap();
+        let _daemon = bed.start_daemon_with(environment.clone());
+        bed.create(&large_pods(app, 1));
+        bed.wait_until_ready(app, 1);
+    }
+}
+
+#[test]
 fn an_older_grpc_server_works_and_an_increase_without_an_answer_is_not_repeated() {
     let bed = without_nodes();
     let cloud = bed.start_external_grpc();
@@ -168,8 +249,11 @@ fn an_older_grpc_server_works_and_an_increase_without_an_answer_is_not_repeated(
 }
 
 impl Backend for Testbed {
-    fn add_group(&self, name: &str, most: u32, stock_out: Option<&str>) {
-        let group = machine_deployment(name, most, "4", "16Gi").declaring("labels", &format!("pool={name}"));
+    fn add_group(&self, name: &str, most: u32, stock_out: Option<&str>, real_cores: u32) {
+        let node = format!("status: {{capacity: {{cpu: {real_cores}}}, allocatable: {{cpu: {real_cores}}}}}");
+        let group = machine_deployment(name, most, "4", "16Gi")
+            .declaring("labels", &format!("pool={name}"))
+            .annotated("sandbox/node", &node);
         self.create(
             &stock_out.into_iter().fold(group, |group, words| group.annotated("sandbox/failure", words)),
         );
@@ -185,8 +269,11 @@ impl Backend for Testbed {
 }
 
 impl Backend for RemoteCloud {
-    fn add_group(&self, name: &str, most: u32, stock_out: Option<&str>) {
-        self.ask("add_group", json!({"name": name, "most": most, "stock_out": stock_out}));
+    fn add_group(&self, name: &str, most: u32, stock_out: Option<&str>, real_cores: u32) {
+        self.ask(
+            "add_group",
+            json!({"name": name, "most": most, "stock_out": stock_out, "real_cores": real_cores}),
+        );
     }
 
     fn target(&self, name: &str) -> u64 {

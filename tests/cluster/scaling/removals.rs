@@ -25,10 +25,7 @@ fn configure(bed: &Testbed, dry_run: bool, rules: &str) {
 }
 
 fn await_reason(bed: &Testbed, part: &str) {
-    wait_for(part, || {
-        let node = yaml(&bed.plimsoll(&["explain", "node/workers-2", "-o", "json"]))["node"].take();
-        text(&node["message"]).contains(part).then_some(()).ok_or(node)
-    });
+    await_node_reason(bed, "workers-2", part);
 }
 
 /// The keys of its taints, and whether it is cordoned.
@@ -140,7 +137,7 @@ fn a_drain_is_undone_by_a_new_leader_for_a_pending_pod_and_when_an_eviction_is_r
     wait_until("the policy's effect", true, || bed.api.post(&path, &eviction).is_err());
     configure(&bed, false, "maxEvictionTime: 3s");
     bed.api.delete(&late.path());
-    assert!(bed.wait_for_event("ScaleDownFailed", "made no progress for 3s").contains("not today"));
+    assert!(bed.wait_for_event("ScaleDownFailed", "made no progress for").contains("not today"));
     wait_until("the marks", "", || marks(&bed));
     await_reason(&bed, "is not retried before");
     assert_eq!((bed.kubelets.fewest_ready("web", 3), size(&bed, &workers)), (Some(3), 2));

@@ -7,12 +7,14 @@ import itertools
 import pathlib
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import control
 import grpc
 
 pb, services = grpc.protos_and_services("provider.proto")
+DELETION_SECONDS = 2
 
 
 class Cloud(services.CloudProviderServicer):
@@ -23,7 +25,7 @@ class Cloud(services.CloudProviderServicer):
     def environment(self):
         return {}
 
-    def add_group(self, name, most, stock_out, layout="1.35", hangs=False, unneeded=None):
+    def add_group(self, name, most, stock_out, real_cores=4, layout="1.35", hangs=False, unneeded=None):
         """With `layout=None`, the optional calls are unimplemented. With `hangs`, no increase is answered in time."""
         self.all[name] = {
             "most": most,
@@ -31,7 +33,9 @@ class Cloud(services.CloudProviderServicer):
             "layout": layout,
             "hangs": hangs,
             "unneeded": unneeded,
+            "cores": real_cores,
             "machines": [],
+            "deleting": {},
         }
 
     def resize(self, name, size):
@@ -41,7 +45,11 @@ class Cloud(services.CloudProviderServicer):
 
     def groups(self):
         return {
-            name: {"target": len(group["machines"]), "machines": [] if group["stock_out"] else list(group["machines"])}
+            name: {
+                "target": len(group["machines"]),
+                "cores": group["cores"],
+                "machines": [] if group["stock_out"] else group["machines"] + still_deleting(group),
+            }
             for name, group in list(self.all.items())
         }
 
@@ -78,6 +86,7 @@ class Cloud(services.CloudProviderServicer):
             is_fake = node.annotations.get("k8s.io/cluster-autoscaler/fake-node-reason") == "create-error"
             if not (is_fake if group["stock_out"] else node.labels.get("pool") == request.id):
                 context.abort(grpc.StatusCode.UNKNOWN, f"{node.name} is not described as it should be")
+            group["deleting"][node.providerID] = time.monotonic() + DELETION_SECONDS
             group["machines"].remove(node.providerID)
         return pb.Empty()
 
@@ -87,7 +96,9 @@ class Cloud(services.CloudProviderServicer):
         status = (
             {"instanceState": "creating", "errorInfo": error} if group["stock_out"] else {"instanceState": "running"}
         )
-        return pb.Instances(instances=[{"id": id, "status": status} for id in list(group["machines"])])
+        present = [{"id": id, "status": status} for id in list(group["machines"])]
+        deleting = [{"id": id, "status": {"instanceState": "deleting"}} for id in still_deleting(group)]
+        return pb.Instances(instances=present + deleting)
 
     def NodeGroupTemplateNodeInfo(self, request, context):
         name = f"template-{next(self.serial)}"
@@ -105,6 +116,9 @@ class Cloud(services.CloudProviderServicer):
         )
 
     def NodeGroupGetOptions(self, request, context):
+        if not self.all[request.id]["layout"]:
+            # This is how cluster-autoscaler's example server says it.
+            context.abort(grpc.StatusCode.UNKNOWN, "GetOptions not implemented")
         seconds, given = self.all[request.id]["unneeded"], request.defaults
         options = pb.Options(scaleDownUtilizationThreshold=given.scaleDownUtilizationThreshold)
         if self.is_old(request, context):
@@ -117,6 +131,10 @@ class Cloud(services.CloudProviderServicer):
 
     def is_old(self, request, context):
         return (self.all[request.id]["layout"] or context.abort(grpc.StatusCode.UNIMPLEMENTED, "no")) == "1.34"
+
+
+def still_deleting(group):
+    return [id for id, end in list(group["deleting"].items()) if time.monotonic() < end]
 
 
 def main(control_port, port, folder):

@@ -1,5 +1,5 @@
 //! Simulated providers outside the cluster. Each is a Python server that shares no code with plimsoll. Each of their
-//! machines becomes a Node of 4 cores and 16Gi, labelled `pool=GROUP`.
+//! machines becomes a Node of 16Gi, labelled `pool=GROUP`. Each group declares 4 cores, whatever its nodes have.
 
 use std::{collections::BTreeSet, fs, path::Path, process::Command, time::Duration};
 
@@ -98,22 +98,30 @@ async fn mirror_machines(cloud: Api, cluster: Api) {
             for id in items(&state["machines"]) {
                 let name = text(id).rsplit('/').next().unwrap().to_owned();
                 if !known.contains(&name) {
-                    kubelet::register_node(&cluster, node(&name, text(id), group)).await.unwrap();
+                    kubelet::register_node(
+                        &cluster,
+                        node(&name, text(id), group, &state["cores"].to_string()),
+                    )
+                    .await
+                    .unwrap();
                 }
                 present.insert(name);
             }
         }
         for gone in known.difference(&present) {
             let _ = cluster.call("DELETE", &format!("/api/v1/nodes/{gone}"), &Value::Null).await;
+            // The pod garbage collector would do this too, a minute later.
+            let pods = format!("/api/v1/namespaces/default/pods?fieldSelector=spec.nodeName%3D{gone}");
+            let _ = cluster.call("DELETE", &pods, &Value::Null).await;
         }
         known = present;
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
 }
 
-fn node(name: &str, id: &str, group: &str) -> Value {
+fn node(name: &str, id: &str, group: &str, cores: &str) -> Value {
     let mut node =
-        objects::node(name, "4", "16Gi").with("spec.providerID", id).with("metadata.labels.pool", group).0;
+        objects::node(name, cores, "16Gi").with("spec.providerID", id).with("metadata.labels.pool", group).0;
     if let Some((zone, _)) = id.strip_prefix("aws:///").and_then(|it| it.split_once('/')) {
         let labels = &mut node["metadata"]["labels"];
         labels["node.kubernetes.io/instance-type"] = "m5.xlarge".into();

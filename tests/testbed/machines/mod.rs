@@ -7,16 +7,23 @@
 //! |---|---|
 //! | `sandbox/node` | YAML that is merged into the Node |
 //! | `sandbox/drivers` | YAML for the drivers of its CSINode |
+//! | `sandbox/late-labels` | YAML for labels that an agent adds 6 s after the Node is Ready |
+//! | `sandbox/deletes-in` | How long the cloud takes to delete a drained machine, such as `1h` |
 //! | `sandbox/failure` | The machine fails with this message |
 //! | `sandbox/stall` | The machine never becomes ready, and reports this message |
 //! | `sandbox/real` | The test boots a real node for each Machine, with its name and its `providerID` |
 
-use std::{collections::BTreeMap, time::Duration};
+mod deletion;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, task::AbortHandle};
 
-use super::{Api, Refusal, items, kubelet, objects, text};
+use super::{Api, Refusal, Shared, items, kubelet, objects, text};
 
 #[derive(Clone)]
 pub struct Cloud {
@@ -29,14 +36,25 @@ pub struct Cloud {
     pub boot_time: Duration,
 }
 
+/// What wakes a group's controller.
+enum Change {
+    Group(Value),
+    MachineGone(String),
+}
+
+/// By the name of each machine, the task that boots it, and its group's controller.
+type Machines = Shared<BTreeMap<String, (AbortHandle, mpsc::UnboundedSender<Change>)>>;
+
 impl Cloud {
     pub fn start(self) {
         let groups = ["MachineDeployment", "MachineSet", "MachinePool"];
         for kind in groups.into_iter().rev().chain(["Machine"]) {
             self.management.define(&self.api_version(), kind, kind != "Machine");
         }
+        let machines = Machines::default();
+        self.follow_machines(machines.clone());
         for kind in groups {
-            let (cloud, mut controllers) = (self.clone(), BTreeMap::new());
+            let (cloud, machines, mut controllers) = (self.clone(), machines.clone(), BTreeMap::new());
             self.management.follow(
                 &format!("/apis/{}/{}s", self.api_version(), kind.to_lowercase()),
                 move |mut group, deleted| {
@@ -47,63 +65,89 @@ impl Cloud {
                         let controller = controllers
                             .entry(text(&group["metadata"]["uid"]).to_owned())
                             .or_insert_with(|| {
-                                let (sender, versions) = mpsc::unbounded_channel();
-                                tokio::spawn(cloud.clone().reconcile(versions));
+                                let (sender, changes) = mpsc::unbounded_channel();
+                                tokio::spawn(cloud.clone().reconcile(
+                                    machines.clone(),
+                                    sender.clone(),
+                                    changes,
+                                ));
                                 sender
                             });
-                        let _ = controller.send(group);
+                        let _ = controller.send(Change::Group(group));
                     }
                 },
             );
         }
     }
 
-    async fn reconcile(self, mut versions: mpsc::UnboundedReceiver<Value>) {
-        let (mut machines, mut made) = (Vec::<(String, tokio::task::JoinHandle<_>)>::new(), 0);
-        while let Some(group) = versions.recv().await {
+    fn follow_machines(&self, machines: Machines) {
+        let (cloud, mut deleting) = (self.clone(), BTreeSet::new());
+        self.management.follow(&format!("/apis/{}/machines", self.api_version()), move |machine, is_gone| {
+            let name = text(&machine["metadata"]["name"]).to_owned();
+            let Some((boot, controller)) = machines.lock().get(&name).cloned() else { return };
+            if is_gone {
+                let _ = controller.send(Change::MachineGone(name));
+            } else if machine["metadata"]["deletionTimestamp"].is_string() && deleting.insert(name) {
+                boot.abort();
+                tokio::spawn(cloud.clone().tear_down(machine));
+            }
+        });
+    }
+
+    /// As in a MachineSet, a Machine that is being deleted counts as a replica until it is gone.
+    async fn reconcile(
+        self,
+        machines: Machines,
+        sender: mpsc::UnboundedSender<Change>,
+        mut changes: mpsc::UnboundedReceiver<Change>,
+    ) {
+        let (mut group, mut names, mut made) = (Value::Null, Vec::<String>::new(), 0);
+        while let Some(change) = changes.recv().await {
+            match change {
+                Change::Group(latest) => group = latest,
+                Change::MachineGone(name) => names.retain(|other| *other != name),
+            }
+            if !changes.is_empty()
+                || items(&group["status"]["conditions"]).iter().any(|it| it["type"] == "Paused")
+            {
+                continue;
+            }
             let wanted = group["spec"]["replicas"].as_u64().unwrap_or(0).min(MAX_MACHINES) as usize;
-            let before = machines.len();
-            while machines.len() < wanted {
+            let (before, is_pool) = (names.len(), group["kind"] == "MachinePool");
+            while names.len() < wanted {
                 made += 1;
                 let name = format!("{}-{made}", text(&group["metadata"]["name"]));
-                machines.push((name.clone(), tokio::spawn(self.clone().boot(group.clone(), name))));
+                if !is_pool {
+                    let _ = self.create_machine(&group, &name).await;
+                }
+                let boot = tokio::spawn(self.clone().boot(group.clone(), name.clone()));
+                machines.lock().insert(name.clone(), (boot.abort_handle(), sender.clone()));
+                names.push(name);
             }
-            while machines.len() > wanted {
-                let all = self
-                    .management
-                    .call("GET", &self.path(&group, "machines"), &Value::Null)
-                    .await
-                    .unwrap_or_default();
-                let is_marked = |name: &str| {
-                    let mut all = items(&all["items"]).iter().map(|machine| &machine["metadata"]);
-                    all.any(|it| {
-                        it["name"] == name && it["annotations"]["cluster.x-k8s.io/delete-machine"].is_string()
-                    })
-                };
-                // If no machine is marked for deletion, delete the oldest, which is the worst case for the caller.
-                let (name, boot) =
-                    machines.remove(machines.iter().position(|(name, _)| is_marked(name)).unwrap_or(0));
-                boot.abort();
-                let _ = self
-                    .management
-                    .call("DELETE", &self.path(&group, &format!("machines/{name}")), &Value::Null)
-                    .await;
-                let _ = self.workload.call("DELETE", &format!("/api/v1/nodes/{name}"), &Value::Null).await;
-            }
-            if group["kind"] == "MachinePool" && machines.len() != before {
-                let ids: Vec<_> = machines.iter().map(|(name, _)| provider_id(name)).collect();
+            let surplus = names.len().saturating_sub(wanted);
+            if is_pool && wanted != before {
+                // The cloud chooses the instances, and nothing drains them.
+                for name in names.drain(..surplus).collect::<Vec<_>>() {
+                    machines.lock()[&name].0.abort();
+                    let _ =
+                        self.workload.call("DELETE", &format!("/api/v1/nodes/{name}"), &Value::Null).await;
+                }
+                let ids: Vec<_> = names.iter().map(|name| provider_id(name)).collect();
                 let path = self.path(&group, &format!("machinepools/{}", text(&group["metadata"]["name"])));
                 let _ = self.management.call("PATCH", &path, &json!({"spec": {"providerIDList": ids}})).await;
+            } else if surplus > 0 {
+                for name in &self.in_order_of_deletion(&group, &names).await[..surplus] {
+                    let _ = self
+                        .management
+                        .call("DELETE", &self.path(&group, &format!("machines/{name}")), &Value::Null)
+                        .await;
+                }
             }
         }
     }
 
     async fn boot(self, group: Value, name: String) -> Result<(), Refusal> {
         let annotation = |key: &str| group["metadata"]["annotations"][key].as_str();
-        let has_machines = group["kind"] != "MachinePool";
-        if has_machines {
-            self.create_machine(&group, &name).await?;
-        }
         let status = match (annotation("sandbox/failure"), annotation("sandbox/stall")) {
             (Some(message), _) if self.version == "v1beta1" => json!({"failureMessage": message}),
             (Some(message), _) => json!({"deprecated": {"v1beta1": {"failureMessage": message}}}),
@@ -128,14 +172,14 @@ impl Cloud {
                 json!({"nodeRef": {"name": name}})
             }
         };
-        if has_machines {
-            self.management
-                .call(
-                    "PATCH",
-                    &self.path(&group, &format!("machines/{name}/status")),
-                    &json!({"status": status}),
-                )
-                .await?;
+        if group["kind"] != "MachinePool" {
+            let path = self.path(&group, &format!("machines/{name}/status"));
+            self.management.call("PATCH", &path, &json!({"status": status})).await?;
+        }
+        if let Some(labels) = annotation("sandbox/late-labels") {
+            tokio::time::sleep(Duration::from_secs(6)).await;
+            let patch = json!({"metadata": {"labels": objects::yaml(labels)}});
+            self.workload.call("PATCH", &format!("/api/v1/nodes/{name}"), &patch).await?;
         }
         Ok(())
     }
@@ -163,6 +207,10 @@ impl Cloud {
         }
         let mut machine = owned_by("Machine", name, &set);
         machine["spec"]["providerID"] = provider_id(name).into();
+        machine["metadata"]["finalizers"] = json!([deletion::FINALIZER]);
+        if let Some(time) = group["metadata"]["annotations"].get("sandbox/deletes-in") {
+            machine["metadata"]["annotations"]["sandbox/deletes-in"] = time.clone();
+        }
         self.management.call("POST", &self.path(group, "machines"), &machine).await
     }
 
@@ -182,6 +230,13 @@ fn node(group: &Value, name: &str) -> Value {
         objects::node(name, declared("cpu"), declared("memory")).with("spec.providerID", provider_id(name)).0;
     for (key, value) in declared("labels").split(',').filter_map(|label| label.split_once('=')) {
         node["metadata"]["labels"][key] = value.into();
+    }
+    if let Some(cluster) = group["spec"].get("clusterName") {
+        node["metadata"]["annotations"] = json!({
+            "cluster.x-k8s.io/cluster-name": cluster,
+            "cluster.x-k8s.io/cluster-namespace": group["metadata"]["namespace"],
+            "cluster.x-k8s.io/machine": name,
+        });
     }
     let taints =
         declared("taints").split(',').filter_map(|taint| taint.rsplit_once(':')).map(|(pair, effect)| {
