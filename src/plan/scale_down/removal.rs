@@ -224,12 +224,16 @@ impl LeavingNode<'_, '_> {
                 && self.context.is_taint_in_effect(self.node)
                 && self.context.pods_to_move(self.node).is_empty()
         };
-        let status = match step {
+        let member = self.candidates.member(&self.node.name);
+let status = match step {
             Step::RemoveMachine if may_ask() => RemovalStatus::AskNow,
+// The provider may be the first to see the rollout, and then it removes nothing.
+Step::RemoveMachine if member.is_some_and(|member| member.group.is_rolling_out) => {
+    RemovalStatus::GroupUnsettled(removal.group.clone(), settling::ROLLING_OUT.into())
+}
             Step::RemoveMachine => RemovalStatus::MayHaveBeenAsked,
             _ => RemovalStatus::Accepted,
         };
-        let member = self.candidates.member(&self.node.name);
         let timeout = if member.is_some() { PROVIDER_TIMEOUT } else { DEFAULT_WAIT_TIMEOUT };
         let groups = &self.candidates.groups;
         // The node stays cordoned for as long as its machine may be going.

@@ -17,7 +17,7 @@ pub fn unsettled_reason(
         .filter(|other| instance.goes_first.is_none() || !other.node.as_ref().is_some_and(&goes_too))
         .find_map(|other| other.goes_first.as_ref());
     let causes = [
-        group.is_rolling_out.then(|| "is rolling out".into()),
+        group.is_rolling_out.then(|| ROLLING_OUT.into()),
         group.unsettled.clone(),
         has_more_machines_than_target(group).then(|| "has more machines than its target".into()),
         last_scale_up.resized_groups.contains(&group.id).then(|| "is being resized".into()),
@@ -29,3 +29,5 @@ pub fn unsettled_reason(
 pub fn has_more_machines_than_target(group: &NodeGroup) -> bool {
     group.present().count() > group.target as usize
 }
+
+pub const ROLLING_OUT: &str = "is rolling out";

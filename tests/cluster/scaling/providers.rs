@@ -93,7 +93,10 @@ fn contract(bed: &Testbed, backend: &impl Backend, provider: &str, start: impl F
     for _ in 0..2 {
         wait_until("the size", 1, || backend.target("pinned"));
         bed.wait_until_ready("pinned", 1);
-        daemon.wait_for_passes("scaler", 2);
+wait_until("the order to be closed", true, || {
+    let pinned = bed.stored("group").into_iter().find(|group| group["group"] == "pinned");
+pinned.is_some_and(|it| it["record"]["lastResize"].is_object() && it["record"]["order"].is_null())
+});
         backend.resize("pinned", 0);
         wait_until("the pod", 0, || {
             bed.pods("pinned").iter().filter(|it| it["spec"]["nodeName"].is_string()).count()
