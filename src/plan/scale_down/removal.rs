@@ -225,12 +225,12 @@ impl LeavingNode<'_, '_> {
                 && self.context.pods_to_move(self.node).is_empty()
         };
         let member = self.candidates.member(&self.node.name);
-let status = match step {
+        let status = match step {
             Step::RemoveMachine if may_ask() => RemovalStatus::AskNow,
-// The provider may be the first to see the rollout, and then it removes nothing.
-Step::RemoveMachine if member.is_some_and(|member| member.group.is_rolling_out) => {
-    RemovalStatus::GroupUnsettled(removal.group.clone(), settling::ROLLING_OUT.into())
-}
+            // The provider may be the first to see the rollout, and then it removes nothing.
+            Step::RemoveMachine if member.is_some_and(|member| member.group.is_rolling_out) => {
+                RemovalStatus::GroupUnsettled(removal.group.clone(), settling::ROLLING_OUT.into())
+            }
             Step::RemoveMachine => RemovalStatus::MayHaveBeenAsked,
             _ => RemovalStatus::Accepted,
         };

@@ -90,20 +90,25 @@ fn contract(bed: &Testbed, backend: &impl Backend, provider: &str, start: impl F
     configure("");
     backend.add_group("pinned", 5, None, 4);
     bed.create(&pod_for("pinned"));
-    for _ in 0..2 {
-        wait_until("the size", 1, || backend.target("pinned"));
+    // The first revert is enough for a back-off if plimsoll sees it before the new node.
+    let reverted = "something else set its size back to 0 after plimsoll had raised it to 1";
+    let is_backed_off = || bed.events("NotTriggerScaleUp").iter().any(|message| message.contains(reverted));
+    let mut orders = 0;
+    while wait_for("an order or a back-off", || match is_backed_off() {
+        true => Ok(false),
+        false => (backend.target("pinned") == 1).then_some(true).ok_or(()),
+    }) {
+        orders += 1;
+        assert!(orders <= 2);
         bed.wait_until_ready("pinned", 1);
-wait_until("the order to be closed", true, || {
-    let pinned = bed.stored("group").into_iter().find(|group| group["group"] == "pinned");
-pinned.is_some_and(|it| it["record"]["lastResize"].is_object() && it["record"]["order"].is_null())
-});
         backend.resize("pinned", 0);
         wait_until("the pod", 0, || {
             bed.pods("pinned").iter().filter(|it| it["spec"]["nodeName"].is_string()).count()
         });
     }
-    refusal(bed, "pinned", "something else set its size back to 0 after plimsoll had raised it to 1");
-    assert_eq!((backend.target("pinned"), daemon.metric("plimsoll_nodes_added_total")), (0, 4.0));
+    refusal(bed, "pinned", reverted);
+    let added = daemon.metric("plimsoll_nodes_added_total");
+    assert_eq!((backend.target("pinned"), added), (0, 2.0 + f64::from(orders)));
 }
 
 #[test]

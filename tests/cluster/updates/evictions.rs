@@ -87,7 +87,7 @@ fn a_fraction_of_a_byte_a_full_quota_and_a_job_cost_no_eviction() {
     wait_until("the quota's count", "6", || bed.api.get(&quota.path())["status"]["used"]["pods"].take());
     bed.recommend(vpa("web", "Recreate"), "app: {cpu: 200m}");
 
-    bed.wait_for_event("NotResized", "a Job's pod would lose its work");
+    bed.wait_for_event("NotResized", "it runs to completion, so it would lose its work");
     bed.wait_for_event("NotResized", "ResourceQuota six is 1 short of pods");
     bed.api.patch(&quota.path(), json!({"spec": {"hard": {"pods": "7"}}}));
     wait_for_cpu(&bed, "web", &["200m"; 2]);
