@@ -64,7 +64,7 @@ impl Node {
         let mut node = self.clone();
         node.cordoned &= self.annotations.get(Mark::ANNOTATION) != Some(Mark::LEAVING_OUR_CORDON);
         node.taints.retain(|taint| {
-            *taint.key != *Mark::Leaving.taint_key() && (node.cordoned || &*taint.key != Node::UNSCHEDULABLE)
+            *taint.key != *Mark::Leaving.taint_key() && (node.cordoned || &*taint.key != Self::UNSCHEDULABLE)
         });
         node
     }

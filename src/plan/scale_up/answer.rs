@@ -70,7 +70,7 @@ pub enum Refusal {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notice {
     BackedOff(Name, Backoff),
-    TemplateCorrected(Name, Correction),
+    TemplateCorrected(Name, Box<Correction>),
     /// The group keeps machines that will not register. The text is the rest of a sentence that begins "the group".
     WithdrawalHeld(Name, String),
     BelowMinimum {

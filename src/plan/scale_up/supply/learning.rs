@@ -77,7 +77,7 @@ fn note_correction(
     now: Timestamp,
 ) -> Notice {
     let notice = match correction.is_confirmed {
-        true => Notice::TemplateCorrected(group.id.clone(), correction.clone()),
+        true => Notice::TemplateCorrected(group.id.clone(), correction.clone().into()),
         false => {
             let cause = format!("{correction}, unlike the group's earlier nodes");
             Notice::BackedOff(
