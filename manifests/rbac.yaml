@@ -149,11 +149,16 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch]
-  # The leader saves its state. The webhook's probe is a dry-run write of the same ConfigMap.
+  # The leader saves its state, and the history of its changes. The webhook's probe is a dry-run write of the state.
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [plimsoll-state]
+    resourceNames: [plimsoll-state, plimsoll-history]
     verbs: [create, patch]
+  # The short-lived token that the leader sends to kubelets.
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    resourceNames: [plimsoll-kubelet-reader]
+    verbs: [create]
   # The webhook's certificate, and no other Secret.
   - apiGroups: [""]
     resources: [secrets]
@@ -173,3 +178,28 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: plimsoll}
 subjects:
   - {kind: ServiceAccount, name: plimsoll, namespace: plimsoll}
+---
+# A node could reuse the token that it is sent, so this account may do nothing but read kubelets' metrics.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: plimsoll-kubelet-reader
+  namespace: plimsoll
+automountServiceAccountToken: false
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: plimsoll-kubelet-reader
+rules:
+  - apiGroups: [""]
+    resources: [nodes/metrics]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: plimsoll-kubelet-reader
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: plimsoll-kubelet-reader}
+subjects:
+  - {kind: ServiceAccount, name: plimsoll-kubelet-reader, namespace: plimsoll}

@@ -49,8 +49,9 @@ pub mod internals {
         feed::traces,
         fit::{Host, IncomingPod, Layout, Search},
         model::{
-            ContainerUsage, Declared, Instance, Key, Mark, NodeGroup, NodeGroups, Owner, OwnerKind, Pod,
-            PodSpec, PodUsage, Qos, Quantity, ResizeError, Resource, ResourceList, Selector, joined,
+            CgroupReading, ContainerUsage, Declared, Instance, Key, Mark, NodeGroup, NodeGroups, Owner,
+            OwnerKind, Pod, PodSpec, PodUsage, Qos, Quantity, ResizeError, Resource, ResourceList, Selector,
+            Series, Values, joined,
         },
         plan::{
             Facts, GroupListing, Inputs, NodeEffects, Outcome, Plan, Planner, PodEffect, PodScope, Task,
@@ -60,10 +61,13 @@ pub mod internals {
             scale_up::{Answer, plan as plan_scale_up},
         },
         providers::{Provider, ResizeRequest, aws::Aws, cluster_api::groups},
-        recommend::{Histories, Unsaved, replay},
+        recommend::{Histories, Unsaved, nodes_to_read, replay},
         report::{Explanation, Forecast, Plan as PlanReport, Subject, Terminal},
         sizing::{Change, Ledgers, SizedPod, Sizer, changes, originals},
         state::{State, Step},
-        usage::prometheus::{WorkloadPodNames, WorkloadQueries},
+        usage::{
+            kubelet::Page as KubeletPage,
+            prometheus::{WorkloadPodNames, WorkloadQueries},
+        },
     };
 }

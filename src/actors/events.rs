@@ -1,10 +1,7 @@
 //! Writes Kubernetes events from a queue, so that no caller waits. An event with the same object, reason and message as
 //! a recent event is skipped.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    time::Duration,
-};
+use std::{collections::HashMap, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::{
@@ -12,39 +9,29 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
 };
 use kube::{Client, core::Request};
-use tokio::{
-    sync::{mpsc, watch},
-    time::Instant,
-};
+use tokio::{sync::mpsc, time::Instant};
 use tokio_util::sync::CancellationToken;
 
+use super::history::Changes;
 use crate::{
     api::Vpa,
     cluster::Kind,
     feed::ApiError,
-    model::{Key, Name, Node, Pod, truncated},
+    model::{Key, Name, Node, Pod, Workload, truncated},
+    state::{ChangeKind, ChangeOutcome, PastChange},
 };
 
 /// The sending side of the event queue. When the queue is full, new events are dropped.
 #[derive(Clone)]
 pub struct Events {
     queue: mpsc::Sender<Event>,
-    actions: watch::Receiver<VecDeque<PastAction>>,
+    pub changes: Changes,
 }
 
 /// The receiving side of the event queue, which writes to the API server.
 pub struct Queue {
     events: mpsc::Receiver<Event>,
-    actions: watch::Sender<VecDeque<PastAction>>,
-}
-
-/// An event that records an action, or an attempted action, on a pod, a node or a node group.
-#[derive(Clone)]
-pub struct PastAction {
-    pub at: Timestamp,
-    pub subject: InvolvedObject,
-    pub reason: &'static str,
-    pub message: String,
+    changes: Changes,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -64,13 +51,8 @@ struct Event {
 
 impl Events {
     pub fn new() -> (Self, Queue) {
-        let ((queue, events), actions) = (mpsc::channel(QUEUE_LENGTH), watch::Sender::default());
-        (Self { queue, actions: actions.subscribe() }, Queue { events, actions })
-    }
-
-    /// The actions that the dashboard lists, newest first.
-    pub fn recent_actions(&self) -> Vec<PastAction> {
-        self.actions.borrow().iter().cloned().collect()
+        let ((queue, events), changes) = (mpsc::channel(QUEUE_LENGTH), Changes::default());
+        (Self { queue, changes: changes.clone() }, Queue { events, changes })
     }
 
     pub fn normal(&self, subject: impl Into<InvolvedObject>, reason: &'static str, message: impl ToString) {
@@ -120,6 +102,30 @@ impl Event {
     fn new(subject: InvolvedObject, event_type: &'static str, reason: &'static str, message: String) -> Self {
         Self { subject, event_type, reason, message, skips_deduplication: false }
     }
+
+    /// The scaler reports each of its changes in an event, so the history takes those changes from here.
+    fn as_change_of_nodes(&self) -> Option<PastChange> {
+        let is_node = self.subject.kind == Kind::Node;
+        let (action, outcome) = match self.reason {
+            "ScaledUpGroup" => (ChangeKind::ScaleUp, ChangeOutcome::Done),
+            "FailedToScaleUpGroup" | "ScaleUpFailed" | "ScaleUpTimedOut" => {
+                (ChangeKind::ScaleUp, ChangeOutcome::Failed)
+            }
+            "DeleteUnregistered" => (ChangeKind::ScaleDown, ChangeOutcome::Done),
+            "ScaleDown" if is_node => (ChangeKind::ScaleDown, ChangeOutcome::Done),
+            "ScaleDownFailed" if is_node => (ChangeKind::ScaleDown, ChangeOutcome::Failed),
+            "ScaleDownUndone" if is_node => (ChangeKind::ScaleDown, ChangeOutcome::Undone),
+            _ => return None,
+        };
+        let (kind, key) =
+            if is_node { ("Node", self.subject.key.clone()) } else { ("NodeGroup", Key::default()) };
+        (self.subject.kind != Kind::Pod).then(|| PastChange {
+            reason: self.reason.into(),
+            message: self.message.as_str().into(),
+            outcome,
+            ..PastChange::new(action, kind, key, Timestamp::now())
+        })
+    }
 }
 
 impl Queue {
@@ -146,7 +152,7 @@ impl Queue {
             {
                 continue;
             }
-            self.record_action(&event);
+            event.as_change_of_nodes().into_iter().for_each(|change| self.changes.record(change, None));
             match write(&client, &event).await {
                 Ok(()) if event.skips_deduplication => {}
                 Ok(()) => drop(last_written.insert(event_key, (event.message, Instant::now()))),
@@ -155,22 +161,6 @@ impl Queue {
                     tracing::warn!(object = %event.subject.key, reason = event.reason, %error, "cannot write an event");
                 }
             }
-        }
-    }
-
-    fn record_action(&self, Event { subject, reason, message, .. }: &Event) {
-        // A ScaleDown event on the status ConfigMap duplicates the event on the node.
-        if ACTION_REASONS.contains(reason) && (subject.kind, *reason) != (Kind::ConfigMap, "ScaleDown") {
-            let action = PastAction {
-                at: Timestamp::now(),
-                subject: subject.clone(),
-                reason,
-                message: shortened(message),
-            };
-            self.actions.send_modify(|actions| {
-                actions.truncate(MAX_RECENT_ACTIONS - 1);
-                actions.push_front(action);
-            });
         }
     }
 }
@@ -233,25 +223,17 @@ impl From<&Vpa> for InvolvedObject {
     }
 }
 
-/// Events with these reasons are also kept as recent actions.
-const ACTION_REASONS: &[&str] = &[
-    "EvictedByVPA",
-    "InPlaceResizedByVPA",
-    "EvictionFailed",
-    "ResizeFailed",
-    "DryRunEviction",
-    "DryRunResize",
-    "ScaledUpGroup",
-    "FailedToScaleUpGroup",
-    "ScaleUpFailed",
-    "ScaleUpTimedOut",
-    "DeleteUnregistered",
-    "ScaleDown",
-    "ScaleDownFailed",
-    "ScaleDownUndone",
-    "DryRunScaleDown",
-];
-const MAX_RECENT_ACTIONS: usize = 200;
+impl From<&Workload> for InvolvedObject {
+    fn from(workload: &Workload) -> Self {
+        let kind = Kind::all().find(|kind| kind.is_workload() && kind.owner_kind() == workload.id.kind);
+        Self {
+            kind: kind.unwrap_or(Kind::Deployment),
+            key: workload.id.key.clone(),
+            uid: workload.uid.clone(),
+        }
+    }
+}
+
 const QUEUE_LENGTH: usize = 32_768;
 const MAX_DEDUPLICATION_ENTRIES: usize = 200_000;
 const MAX_MESSAGE_BYTES: usize = 1024;

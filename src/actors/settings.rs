@@ -81,9 +81,12 @@ pub async fn keep_last_good(context: LeaderContext) {
                     Some(if text.len() <= MAX_COPY_BYTES { text } else { "too large to keep" }.to_owned());
             }
             if let Some(text) = last_good.as_deref().filter(|text| cluster.last_good_settings() != Some(text))
-                && let Err(error) =
-                    state::patch_config_map(&context, json!({"data": {State::LAST_GOOD_SETTINGS: text}}))
-                        .await
+                && let Err(error) = state::patch_config_map(
+                    &context,
+                    State::CONFIG_MAP,
+                    json!({"data": {State::LAST_GOOD_SETTINGS: text}}),
+                )
+                .await
             {
                 tracing::warn!(%error, "cannot keep a copy of the settings in the ConfigMap {}", State::CONFIG_MAP);
             }

@@ -40,10 +40,10 @@ impl StateWriter {
         // happens to equal the new state.
         let outcome = match !is_changed && (is_blank || *checksum == Some(encoded.checksum())) {
             true => Ok(()),
-            false => patch_config_map(context, encoded.patch(unreadable)).await,
+            false => patch_config_map(context, State::CONFIG_MAP, encoded.patch(unreadable)).await,
         };
         if let Err(error) = &outcome {
-            tracing::warn!(%error, "cannot write the ConfigMap {}, so no node is removed", State::CONFIG_MAP);
+            tracing::warn!(%error, "cannot write the ConfigMap {}, so no node is removed and no canary shrinks", State::CONFIG_MAP);
         }
         context.gauges.set("plimsoll_state_bytes", encoded.bytes as f64);
         context.gauges.set("plimsoll_state_saved", outcome.is_ok() && encoded.omissions.is_empty());
@@ -59,17 +59,17 @@ impl StateWriter {
     }
 }
 
-/// The cache, with the state ConfigMap as the API server has it now. The watch may not have delivered the earlier
-/// leader's last write, which a new leader's first write would then replace.
-pub async fn with_latest_state(context: &ActorContext) -> Cluster {
+/// The cache, with one of plimsoll's ConfigMaps as the API server has it now. The watch may not have delivered the
+/// earlier leader's last write, which a new leader's first write would then replace.
+pub async fn with_latest(context: &ActorContext, name: &str) -> Cluster {
     let mut cluster = context.store.snapshot();
     let config_maps = Request::new(format!("/api/v1/namespaces/{}/configmaps", cluster.own_namespace()));
-    let by_name = ListParams::default().fields(&format!("metadata.name={}", State::CONFIG_MAP));
+    let by_name = ListParams::default().fields(&format!("metadata.name={name}"));
     let apply = |json: &str| {
         Kind::ConfigMap.decode(json).into_iter().for_each(|map| cluster.apply(Kind::ConfigMap, map))
     };
     if let Err(error) = read_items(&context.client, &config_maps, by_name, apply).await {
-        tracing::warn!(%error, "cannot read the ConfigMap {}, so starting from the cached copy", State::CONFIG_MAP);
+        tracing::warn!(%error, "cannot read the ConfigMap {name}, so starting from the cached copy");
     }
     cluster
 }
@@ -93,19 +93,18 @@ fn state_config_map(cluster: &Cluster) -> InvolvedObject {
     }
 }
 
-/// Sends a merge patch to the state ConfigMap, and creates the ConfigMap if it does not exist.
-pub async fn patch_config_map(context: &ActorContext, patch: Value) -> Result<(), ApiError> {
+/// Sends a merge patch to one of plimsoll's ConfigMaps, and creates the ConfigMap if it does not exist.
+pub async fn patch_config_map(context: &ActorContext, name: &str, patch: Value) -> Result<(), ApiError> {
     let config_maps = format!("/api/v1/namespaces/{}/configmaps", context.store.snapshot().own_namespace());
     let send = async |options: &PatchParams, patch: &Patch<Value>| {
-        let request = Request::new(&config_maps).patch(State::CONFIG_MAP, options, patch)?;
+        let request = Request::new(&config_maps).patch(name, options, patch)?;
         context.client.request_text(request).await.map(drop).map_err(ApiError::from)
     };
     let (options, patch) = (PatchParams::default(), Patch::Merge(patch));
     match send(&options, &patch).await {
         Err(failure) if failure.is(404) => {
             // RBAC can restrict a server-side apply to one name, but cannot restrict a create.
-            let empty =
-                json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": State::CONFIG_MAP}});
+            let empty = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}});
             send(&PatchParams::apply("plimsoll"), &Patch::Apply(empty)).await?;
             send(&options, &patch).await
         }

@@ -1,4 +1,5 @@
-//! Memory peaks, OOM kills and restart loops of a VPA's containers, which sizing uses to keep limits high enough.
+//! What sizing needs to know about a VPA's containers beyond their targets: memory peaks, OOM kills, restart loops,
+//! throttling, and sizes that were raised in the template.
 //!
 //! A VPA's status has no field for this, so the leader publishes it in an annotation on the VPA.
 //! Sizing has no clock, so the leader also removes the entries that have expired.
@@ -6,12 +7,13 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Annotations, Name};
+use crate::model::{Annotations, Field, Name, PerResource, Resource};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LimitEvidence(pub Vec<ContainerEvidence>);
 
-/// The evidence about one container. All amounts are in bytes.
+/// The evidence about one container. Amounts are millicores or bytes. The rarer parts are boxed, because the leader
+/// keeps this for every container.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ContainerEvidence {
@@ -23,6 +25,50 @@ pub struct ContainerEvidence {
     /// When the container was last in a restart loop under a limit below the written one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restart_loop: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub throttling: Option<Box<Throttling>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lowest: Option<Box<Lowest>>,
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub raises: Box<[Raise]>,
+}
+
+/// The throttling that calls for the highest CPU limit.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Throttling {
+    pub at: Timestamp,
+    /// The share of its CPU periods in which the container was throttled.
+    pub percent: u8,
+    /// The limit under which that happened.
+    pub limit: i64,
+    pub least_limit: i64,
+    /// Set if the container is starved: its limit holds its usage down, so usage understates its need.
+    pub least_request: Option<i64>,
+}
+
+impl Throttling {
+    /// From this share on, a limit is not lowered.
+    pub const NOTABLE_PERCENT: u8 = 10;
+    /// From this share on, throttling is reported, and may raise the limit.
+    pub const HEAVY_PERCENT: u8 = 25;
+}
+
+/// How far a Guaranteed container may shrink. A resource without an amount does not shrink at all.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lowest {
+    /// When the container's signals were last read.
+    pub at: Timestamp,
+    pub limits: PerResource<Option<i64>>,
+}
+
+/// A request or a limit that someone raised to `value` in the workload's template.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Raise {
+    pub at: Timestamp,
+    pub resource: Resource,
+    pub field: Field,
+    pub value: i64,
 }
 
 /// The highest memory use of the container in any pod of the workload.
@@ -64,21 +110,49 @@ impl LimitEvidence {
         self.0.iter().find(|entry| *entry.container == *container)
     }
 
+    pub fn throttling(&self, container: &str) -> Option<&Throttling> {
+        self.of(container)?.throttling.as_deref()
+    }
+
+    /// The lowest limit that a Guaranteed container may have, or `None` if it may not shrink.
+    pub fn lowest(&self, container: &str, resource: Resource) -> Option<i64> {
+        self.of(container)?.lowest.as_ref()?.limits[resource]
+    }
+
+    pub fn raises(&self, container: &str) -> &[Raise] {
+        self.of(container).map_or(&[], |evidence| &evidence.raises)
+    }
+
+    pub fn has_raise(&self) -> bool {
+        self.0.iter().any(|entry| !entry.raises.is_empty())
+    }
+
     pub fn has_kill(&self) -> bool {
         self.0.iter().any(|entry| entry.oom_kill.is_some())
     }
 
-    /// Whether this evidence differs enough from `published` to be worth a write. A change of up to 5% in a peak
+    /// Whether this evidence differs enough from `published` to be worth a write. A change of up to 5% in an amount
     /// does not count, because the margin covers it. A later timestamp hardly moves the expiry, so it counts only
-    /// after a day for a peak, and after an hour otherwise.
+    /// after some hours.
     pub fn supersedes(&self, published: &Self) -> bool {
         let is_soon_after =
             |ours: Timestamp, theirs: Timestamp, hours| ours.duration_since(theirs).as_hours() < hours;
+        let is_near = |ours: i64, theirs: i64| ours.abs_diff(theirs) <= theirs.unsigned_abs() / 20;
         let is_alike = |(ours, theirs): (&ContainerEvidence, &ContainerEvidence)| {
-            ours.container == theirs.container
+            (&ours.container, &ours.raises) == (&theirs.container, &theirs.raises)
                 && are_alike(ours.peak, theirs.peak, |ours, theirs| {
-                    ours.least_limit.abs_diff(theirs.least_limit) <= theirs.least_limit.unsigned_abs() / 20
-                        && is_soon_after(ours.at, theirs.at, 24)
+                    is_near(ours.least_limit, theirs.least_limit) && is_soon_after(ours.at, theirs.at, 24)
+                })
+                && are_alike(ours.throttling.as_ref(), theirs.throttling.as_ref(), |ours, theirs| {
+                    is_near(ours.least_limit, theirs.least_limit)
+                        && ours.limit == theirs.limit
+                        && ours.least_request.is_none_or(|_| theirs.least_request.is_some())
+                        && is_soon_after(ours.at, theirs.at, 1)
+                })
+                && are_alike(ours.lowest.as_ref(), theirs.lowest.as_ref(), |ours, theirs| {
+                    let is_alike =
+                        |resource| are_alike(ours.limits[resource], theirs.limits[resource], is_near);
+                    Resource::ALL.into_iter().all(is_alike) && is_soon_after(ours.at, theirs.at, 6)
                 })
                 && are_alike(ours.oom_kill, theirs.oom_kill, |ours, theirs| {
                     OomKill { at: theirs.at, ..ours } == theirs && is_soon_after(ours.at, theirs.at, 1)

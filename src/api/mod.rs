@@ -12,7 +12,7 @@ mod vpa;
 pub mod yaml;
 
 pub use checkpoint::{Checkpoint, CheckpointStatus, HistoryId, SavedHistogram};
-pub use limit_evidence::{ContainerEvidence, LimitEvidence, MemoryPeak, OomKill};
+pub use limit_evidence::{ContainerEvidence, LimitEvidence, Lowest, MemoryPeak, OomKill, Raise, Throttling};
 pub use limit_policy::LimitPolicy;
 pub use list::ListReader;
 pub use model::Model;

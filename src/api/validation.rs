@@ -77,7 +77,7 @@ impl Findings {
         for (key, value) in vpa.annotations.iter().filter(|(key, _)| is_option(key)) {
             let field = format!("metadata.annotations[{key}]");
             let [cpu, memory] = Resource::ALL.map(LimitPolicy::annotation);
-            let known = [cpu, memory, Vpa::OVERRIDE_HPA, Vpa::PAUSED, Model::ANNOTATION];
+            let known = [cpu, memory, Vpa::OVERRIDE_HPA, Vpa::PAUSED, Vpa::RESTORE, Model::ANNOTATION];
             match value.parse::<LimitPolicy>() {
                 _ if **key == *Model::ANNOTATION => {
                     value
@@ -86,7 +86,7 @@ impl Findings {
                         .into_iter()
                         .for_each(|problem| self.reject(true, &field, problem));
                 }
-                _ if [Vpa::OVERRIDE_HPA, Vpa::PAUSED].contains(&&**key) => self.reject(
+                _ if [Vpa::OVERRIDE_HPA, Vpa::PAUSED, Vpa::RESTORE].contains(&&**key) => self.reject(
                     !matches!(&**value, "true" | "false"),
                     &field,
                     "must be \"true\" or \"false\"",

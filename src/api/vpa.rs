@@ -37,8 +37,11 @@ impl Vpa {
     /// With the value `true`, a resource is sized even if an HPA scales on its utilisation.
     pub const OVERRIDE_HPA: &str = "plimsoll.dev/size-despite-hpa";
 
-    /// On a VPA or its workload, this annotation tells the updater to leave the running pods alone.
+    /// On a VPA, a workload or a namespace, this annotation tells the updater to leave the running pods alone.
     pub const PAUSED: &str = "plimsoll.dev/paused";
+
+    /// On a VPA, a workload or a namespace, this annotation takes the pods back to their written size.
+    pub const RESTORE: &str = "plimsoll.dev/restore";
 
     /// Decodes a VPA and computes its `spec_hash`. Hashing the raw JSON works because the API server always writes
     /// a spec's keys in the same order. The hash is stored, so the algorithm must never change.
@@ -168,6 +171,10 @@ pub enum UpdateMode {
 impl UpdateMode {
     pub const ALL: [Self; 6] =
         [Self::Off, Self::Initial, Self::Recreate, Self::Auto, Self::InPlaceOrRecreate, Self::InPlace];
+
+    pub fn evicts(self) -> bool {
+        matches!(self, Self::Recreate | Self::Auto | Self::InPlaceOrRecreate)
+    }
 
     pub fn resizes_in_place(self) -> bool {
         matches!(self, Self::InPlace | Self::InPlaceOrRecreate)

@@ -13,8 +13,11 @@ mod ownership;
 mod plain;
 mod published;
 mod quota_changes;
+mod raises;
 mod sharing;
+mod signals;
 mod storage;
+mod switches;
 mod table;
 mod update;
 mod upstream;
@@ -32,6 +35,9 @@ pub use kind::{Address, Kind, Record};
 pub use originals::Originals;
 pub use published::BlockedUpdate;
 pub use quota_changes::QuotaChange;
+pub use raises::RaisedValue;
+pub use signals::{NodeSignals, Observation, Strain};
+pub use switches::{Switch, SwitchedOn};
 pub use upstream::{StandBy, Upstream};
 pub use webhook::WebhookFault;
 
@@ -84,6 +90,10 @@ pub struct Cluster {
     watch_failures: OrdMap<Kind, Name>,
     blocked_updates: Option<Arc<BTreeMap<Key, BlockedUpdate>>>,
     probe_failure: Option<Name>,
+    /// Only the leader reads signals.
+    signals: OrdMap<Name, NodeSignals>,
+    /// By workload, the raises of its template that its VPA's limit evidence does not show yet.
+    unpublished_raises: OrdMap<Owner, Vec<RaisedValue>>,
     unreadable: OrdMap<(Kind, Key), FieldError>,
 }
 
@@ -173,7 +183,7 @@ impl Cluster {
     }
 
     /// The VPAs whose pods may have become ready for a rescue: a container has stopped or started
-    /// again, or the recommendation has changed while one is down.
+    /// again, or the recommendation has changed while one is down. Also the VPAs whose shrink may be doing harm.
     pub fn crashing_vpas(&self) -> &Journal<Key> {
         &self.crashing_vpas
     }

@@ -6,7 +6,7 @@ use super::Cluster;
 use crate::{
     config::{CONFIG_MAP_NAME, Settings, SettingsError},
     model::Key,
-    state::{PauseReason, State, StoredState, Updates},
+    state::{History, PauseReason, State, StoredState, Updates},
 };
 
 /// Why a VPA's running pods keep the wrong size.
@@ -30,6 +30,11 @@ impl Cluster {
     /// The content of the state ConfigMap, which is the state that every replica's webhook sees.
     pub fn stored(&self) -> &StoredState {
         &self.stored
+    }
+
+    /// Decodes the history of plimsoll's changes.
+    pub fn history(&self) -> History {
+        self.config_map(History::CONFIG_MAP).map(|map| History::read(map)).unwrap_or_default()
     }
 
     /// A stored copy of the last valid settings. They stay in force while the settings ConfigMap is invalid or
@@ -71,7 +76,9 @@ impl Cluster {
         self.state = self.stored.state.clone();
         let (updates, earlier) = (&self.state.updates, &earlier.state.updates);
         for vpa in updates.vpas.keys().chain(earlier.vpas.keys()) {
-            if updates.pause(vpa, PauseReason::PodsRefused) != earlier.pause(vpa, PauseReason::PodsRefused) {
+            if updates.pause(vpa, PauseReason::PodsRefused) != earlier.pause(vpa, PauseReason::PodsRefused)
+                || updates.put_back(vpa) != earlier.put_back(vpa)
+            {
                 self.dirty_vpas.note(vpa.clone());
             }
         }

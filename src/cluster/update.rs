@@ -34,6 +34,7 @@ impl Cluster {
                 self.workloads_by_controller.insert(workload.controller.as_ref(), &workload);
                 if wants_other_pods {
                     self.note_workload_for_quotas(&id);
+                    self.note_raises(earlier.as_deref(), &workload);
                 }
                 if let Some(message) = &workload.refusal
                     && earlier.as_ref().is_none_or(|earlier| earlier.refusal.is_none())
@@ -49,6 +50,7 @@ impl Cluster {
                 let earlier = self.vpas.insert(key.clone(), vpa.clone());
                 self.vpas_by_target.remove(earlier.as_ref().map(|earlier| &earlier.target), &vpa);
                 self.vpas_by_target.insert(Some(&vpa.target), &vpa);
+                self.forget_published_raises(&vpa);
                 let earlier_target =
                     earlier.as_ref().map(|earlier| &earlier.target).filter(|target| **target != vpa.target);
                 earlier_target
@@ -104,6 +106,15 @@ impl Cluster {
                     }
                     Plain::FailedCreate(event) => self.note_refusal(&event.controller, &event.message),
                     Plain::LimitRange(_) => self.note_namespace_for_quotas(&key.namespace),
+                    Plain::Namespace(namespace)
+                        if self
+                            .plain
+                            .namespaces
+                            .get(&key)
+                            .is_some_and(|earlier| earlier.annotations != namespace.annotations) =>
+                    {
+                        self.note_namespace_for_quotas(&key.name)
+                    }
                     Plain::ResourceQuota(quota)
                         if self
                             .plain
@@ -140,6 +151,7 @@ impl Cluster {
             Kind::Vpa => {
                 let Some(vpa) = self.vpas.remove(key) else { return };
                 self.vpas_by_target.remove(Some(&vpa.target), &vpa);
+                self.unpublished_raises.remove(&vpa.target);
                 self.mark_owners_dirty(&vpa.target);
                 self.note_workload_for_quotas(&vpa.target);
                 self.forget_unused_scale(&vpa.target);
@@ -150,7 +162,10 @@ impl Cluster {
                 self.mark_owners_dirty(&hpa.target);
                 self.note_workload_for_quotas(&hpa.target);
             }
-            Kind::Node => drop(self.nodes.remove(&key.name)),
+            Kind::Node => {
+                self.nodes.remove(&key.name);
+                self.signals.remove(&key.name);
+            }
             _ if kind.is_workload() => {
                 let id = Owner { kind: kind.owner_kind(), key: key.clone() };
                 self.mark_owners_dirty(&id);
@@ -241,6 +256,13 @@ impl Cluster {
             let vpa = self.vpa_for(&pod).map(|vpa| vpa.key.clone());
             vpa.into_iter().for_each(|vpa| self.crashing_vpas.note(vpa));
         }
+        if earlier.is_some_and(|earlier| earlier.ready) && !pod.ready && pod.is_live() {
+            let watched = self
+                .vpa_for(&pod)
+                .map(|vpa| vpa.key.clone())
+                .filter(|vpa| self.updates().shrink(vpa).is_some());
+            watched.into_iter().for_each(|vpa| self.crashing_vpas.note(vpa));
+        }
         if pod.needs_a_node() {
             let was_unschedulable = earlier.is_some_and(|earlier| {
                 earlier.unschedulable.is_some() && earlier.nominated_node == pod.nominated_node
@@ -268,7 +290,7 @@ impl Cluster {
         Some(pod)
     }
 
-    fn note_kill(&mut self, pod: &Arc<Pod>, kill: Kill) {
+    pub(super) fn note_kill(&mut self, pod: &Arc<Pod>, kill: Kill) {
         let vpas = self.vpas_claiming(pod).map(|vpa| vpa.key.clone()).collect();
         self.kills.note(RecordedKill { kill, pod: pod.clone(), vpas });
     }

@@ -16,7 +16,7 @@ pub use crate::api::Model;
 pub use nodes::{Expander, NodeSettings, Priorities, ScaleDownSettings};
 pub use parse::SettingsError;
 pub use providers::{AwsSettings, ClusterApiSettings, Discovery, GrpcSettings};
-pub use sources::{ExternalMetrics, PrometheusSettings};
+pub use sources::{ExternalMetrics, KubeletSettings, PrometheusSettings};
 pub use updater::{RateLimit, UpdaterSettings};
 pub use values::{Fraction, Interval, Period, ValueError};
 
@@ -81,6 +81,7 @@ pub struct RecommenderSettings {
     pub memory: EstimateSettings,
     pub integer_cpu: bool,
     pub humanize_memory: bool,
+    pub kubelet: KubeletSettings,
     pub prometheus: PrometheusSettings,
     pub external_metrics: ExternalMetrics,
 }
@@ -89,6 +90,11 @@ impl RecommenderSettings {
     /// How long a removed container's history, or the record of an OOM kill, is kept.
     pub fn retention_seconds(&self) -> i64 {
         self.memory_window.seconds().saturating_mul(self.memory_window_count.into())
+    }
+
+    /// Whether throttling, peaks and kills are read from any source.
+    pub fn reads_signals(&self) -> bool {
+        self.kubelet.enabled || self.prometheus.is_enabled()
     }
 
     /// The memory, in bytes, that a container is assumed to need after an OOM kill at `bytes`.
@@ -135,7 +141,9 @@ pub struct EstimateSettings {
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct SizingSettings {
     pub limit_policy: PerResource<LimitPolicy>,
+    pub lower_limits_after: Period,
     pub max_cpu_boost: Quantity,
+    pub restore: bool,
 }
 
 impl Default for Settings {
@@ -158,6 +166,11 @@ impl Settings {
 
     pub fn limit_policy(&self, vpa: &Vpa, resource: Resource) -> LimitPolicy {
         vpa.limit_policy(resource).unwrap_or(self.sizing.limit_policy[resource])
+    }
+
+    /// Whether the limit policy lets a limit fall below the written one.
+    pub fn lowers_limits(&self, vpa: &Vpa, resource: Resource) -> bool {
+        self.limit_policy(vpa, resource) != LimitPolicy::Floor
     }
 
     /// Checks the rules that the types cannot enforce. Each error has the form `key: problem`.

@@ -42,6 +42,14 @@ pub struct ExternalMetrics {
     pub container_label: Name,
 }
 
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct KubeletSettings {
+    pub enabled: bool,
+    pub ca_file: String,
+    pub insecure_skip_verify: bool,
+}
+
 impl PrometheusSettings {
     pub fn is_enabled(&self) -> bool {
         !self.url.is_empty()

@@ -11,6 +11,11 @@ use super::{Fraction, Interval, Period, ValueError};
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct UpdaterSettings {
     pub interval: Interval,
+    pub paused: bool,
+    pub canary_period: Period,
+    pub max_canaries: u32,
+    pub watch_after_canary: Period,
+    pub retry_shrink_after: Period,
     pub min_replicas: u32,
     pub eviction_tolerance: Fraction,
     pub min_pod_age: Period,
@@ -22,6 +27,7 @@ pub struct UpdaterSettings {
     pub resize_timeouts: ResizeTimeouts,
     windows: Vec<Window>,
     time_zone: TimeZone,
+    pub windows_cover_resizes: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -67,6 +73,10 @@ struct Time(civil::Time);
 struct TimeZone(tz::TimeZone);
 
 impl UpdaterSettings {
+    pub fn uses_canaries(&self) -> bool {
+        !self.canary_period.0.is_zero()
+    }
+
     /// When the next maintenance window opens. `None` if a window is open now, or if no windows are configured.
     pub fn closed_until(&self, now: Timestamp) -> Option<jiff::Zoned> {
         let zone = &self.time_zone.0;

@@ -13,11 +13,14 @@ use crate::{
         self, ActorContext, LeaderContext,
         gauges::Gauges,
         held_lease::{Heartbeat, HeldLease},
+        history::HistoryWriter,
         planner::SharedPlanner,
         scaler::Scaler,
+        signals::Observations,
     },
     providers::Clients,
     recommend::Histories,
+    state::State,
 };
 
 #[derive(Clone, Default)]
@@ -41,6 +44,8 @@ pub struct Leadership {
     /// A client for Cluster API's management cluster, while that provider is enabled.
     pub management: watch::Receiver<Option<Client>>,
     pub config_file: Option<PathBuf>,
+    /// The cluster's CA, which the kubelets' certificates are checked against.
+    pub root_certificates: Arc<[Vec<u8>]>,
 }
 
 impl Leadership {
@@ -77,6 +82,7 @@ impl Leadership {
             self.role.send_replace(Role::Candidate);
             self.context.store.set_blocked_updates(None);
             self.context.store.set_probe_failure(None);
+            self.context.store.forget_signals();
             match lost {
                 Some(cause) => tracing::warn!(cause, "no longer leading"),
                 None => return election.release().await,
@@ -98,14 +104,24 @@ impl Leadership {
             LeaderContext { context, held_lease: held_lease.clone(), gauges: gauges.clone() }
         };
         let Self { supervisor, registration, management, .. } = self;
-        let planner = SharedPlanner::new(&actors::state::with_latest_state(&self.context).await);
+        let planner = SharedPlanner::new(&actors::state::with_latest(&self.context, State::CONFIG_MAP).await);
+        let history = Arc::new(Mutex::new(HistoryWriter::load(&self.context).await));
+        let observations = Observations::default();
         let clients = Clients { own: self.context.client.clone(), management: management.clone() };
         let scaler = Scaler::new(planner.clone(), clients);
         tokio::join!(
             supervisor.run("recommender", |heartbeat| actors::recommender::run(
                 leader_context(heartbeat),
-                histories.clone()
+                histories.clone(),
+                observations.clone()
             )),
+            supervisor.run("signals", |heartbeat| actors::signals::run(
+                leader_context(heartbeat),
+                self.root_certificates.clone(),
+                observations.clone()
+            )),
+            supervisor
+                .run("history", |heartbeat| actors::history::run(leader_context(heartbeat), history.clone())),
             supervisor.run("updater", |heartbeat| actors::updater::run(
                 leader_context(heartbeat),
                 planner.clone(),
@@ -133,5 +149,6 @@ impl Leadership {
                 }
             },
         );
+        history.lock().await.finish(&leader_context(Heartbeat::default())).await;
     }
 }

@@ -119,7 +119,7 @@ impl Daemon {
             namespace = %options.namespace,
             "starting"
         );
-        let client = connection.client.clone();
+        let (client, root_certificates) = (connection.client.clone(), connection.root_certificates.clone());
         permissions::check(&client, &options.namespace).await?;
         let http = options.http_listen.bind("--http-listen").await?;
         let webhook = options.webhook_listen.bind("--webhook-listen").await?;
@@ -192,8 +192,15 @@ impl Daemon {
             &context,
             actors::feeds::upstream_accounts(context.clone()),
         );
-        let leadership =
-            Leadership { context, supervisor, role, registration, management, config_file: options.config };
+        let leadership = Leadership {
+            context,
+            supervisor,
+            role,
+            registration,
+            management,
+            config_file: options.config,
+            root_certificates,
+        };
         let shutting_down = self.shutting_down.clone();
         self.leadership.spawn(async move {
             // A replica joins the election only once it can act, so that it never holds the Lease in place of a working

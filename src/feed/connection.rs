@@ -1,6 +1,6 @@
 //! Connects to the API server.
 
-use std::{path::Path, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use futures_util::stream;
 use http_body_util::{BodyExt, Limited, StreamBody};
@@ -29,6 +29,8 @@ pub struct Connection {
     pub server: String,
     /// The API server's version, such as `v1.34.1`.
     pub version: String,
+    /// The certificates, in DER, that the API server's certificate is checked against.
+    pub root_certificates: Arc<[Vec<u8>]>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -71,6 +73,7 @@ impl Connection {
         config.connect_timeout = Some(CONNECT_DEADLINE);
         config.headers.push((hyper::header::USER_AGENT, hyper::header::HeaderValue::from_static(USER_AGENT)));
         let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
+        let root_certificates = config.root_cert.clone().unwrap_or_default().into();
         let streaming =
             Client::try_from(config).map_err(|error| ConnectError::Kubeconfig(root_cause(&error)))?;
         let streaming = with_request_counter(streaming);
@@ -78,7 +81,7 @@ impl Connection {
 
         let answer = tokio::time::timeout(CONNECT_DEADLINE, client.apiserver_version()).await;
         match answer.map_err(|_| ApiError::no_answer(CONNECT_DEADLINE)).and_then(|answer| Ok(answer?)) {
-            Ok(info) => Ok(Self { client, streaming, server, version: info.git_version }),
+            Ok(info) => Ok(Self { client, streaming, server, version: info.git_version, root_certificates }),
             Err(failure) if failure.is(401) => Err(ConnectError::Unauthorized { server }),
             Err(cause) => Err(ConnectError::Unreachable { server, cause }),
         }

@@ -13,7 +13,7 @@ use crate::{
     cluster::{Cluster, Kind, Record},
     config::{CONFIG_MAP_NAME, DEFAULT_NAMESPACE},
     model::{ConfigMap, InfrastructureError, Key, Name, Owner, OwnerKind, PodUsage},
-    state::State,
+    state::{History, State},
 };
 
 /// Everything that was read from the files.
@@ -145,7 +145,9 @@ impl Loaded {
         match kind {
             None if kind_name == "PodMetrics" => self.usage.push(api::from_json(&json)?),
             None => self.checkpoints.push(api::from_json(&json)?),
-            Some(Kind::ConfigMap) if [CONFIG_MAP_NAME, State::CONFIG_MAP].contains(&&*key.name) => {
+            Some(Kind::ConfigMap)
+                if [CONFIG_MAP_NAME, State::CONFIG_MAP, History::CONFIG_MAP].contains(&&*key.name) =>
+            {
                 self.config_maps.push(Kind::ConfigMap.decode(&json)?)
             }
             Some(Kind::ConfigMap) => {}

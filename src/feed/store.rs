@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use jiff::Timestamp;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout_at},
@@ -12,8 +13,8 @@ use tokio::{
 
 use super::ApiError;
 use crate::{
-    cluster::{BlockedUpdate, Cluster, Kind},
-    model::{Infrastructure, InfrastructureError, Key, Name, Owner, Scale},
+    cluster::{BlockedUpdate, Cluster, Kind, Observation},
+    model::{CgroupReading, Infrastructure, InfrastructureError, Key, Name, Owner, Scale, SignalsFailure},
 };
 
 /// A cheaply cloned handle to the cache. Its lock is held only to update one record or to clone a snapshot.
@@ -174,6 +175,21 @@ impl Store {
 
     pub fn set_blocked_updates(&self, blocked_updates: Option<BTreeMap<Key, BlockedUpdate>>) {
         self.cluster.send_modify(|cluster| cluster.set_blocked_updates(blocked_updates));
+    }
+
+    pub fn apply_readings(
+        &self,
+        node: &Name,
+        outcome: Result<Vec<CgroupReading>, SignalsFailure>,
+        now: Timestamp,
+    ) -> Vec<Observation> {
+        let mut observations = Vec::new();
+        self.cluster.send_modify(|cluster| observations = cluster.apply_readings(node, outcome, now));
+        observations
+    }
+
+    pub fn forget_signals(&self) {
+        self.cluster.send_modify(Cluster::forget_signals);
     }
 
     pub(super) fn remove(&self, kind: Kind, key: &Key) {

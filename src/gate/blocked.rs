@@ -6,8 +6,7 @@ use jiff::Zoned;
 
 use super::{budget::ReplicaFloor, controls::PROTECTED, marks::NoEvictionMark};
 use crate::{
-    api::Vpa,
-    cluster::{Upstream, WebhookFault},
+    cluster::{SwitchedOn, Upstream, WebhookFault},
     model::{Name, PdbStatus, Quantity, ResourceName, counted, joined},
     sizing::Untouched,
     state::{Pause, PauseReason},
@@ -15,8 +14,7 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Blocked {
-    /// The named object has the annotation `plimsoll.dev/paused`.
-    Paused(String),
+    Paused(SwitchedOn),
     /// The pod has the annotation `plimsoll.dev/protected`.
     Protected,
     Marked(NoEvictionMark),
@@ -149,7 +147,7 @@ impl Blocked {
 impl fmt::Display for Blocked {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Paused(object) => write!(f, "{object} has the annotation {}", Vpa::PAUSED),
+            Self::Paused(by) => by.fmt(f),
             Self::Protected => write!(f, "it has the annotation {PROTECTED}"),
             Self::Marked(mark) => write!(f, "it has the annotation {mark}"),
             Self::Job => f.write_str(

@@ -14,6 +14,10 @@ pub enum Cause {
     CancelResize,
     /// The pod's start-up CPU boost is over.
     EndBoost,
+    /// A shrink did harm, and the pod gets its earlier size back.
+    PutBack,
+    /// The user has asked for the pod's written size.
+    Restore,
     /// The pod's node is being removed.
     Drain,
 }
@@ -32,12 +36,15 @@ pub(super) struct CauseRules {
     /// Whether a quota needs room only for the replacement's growth. The quota may then refuse the replacement
     /// until the evicted pod is gone.
     pub charges_only_growth: bool,
-    /// Whether `plimsoll.dev/paused` and `plimsoll.dev/protected` forbid even a resize without a restart.
+    /// Whether a pause, `plimsoll.dev/protected` and `updater.windowsCoverResizes` can forbid even a resize without a
+    /// restart.
     pub pause_forbids_resizes: bool,
     /// Whether `safe-to-evict: "true"` allows evicting a Job's pod, as it does under cluster-autoscaler.
     pub honours_safe_to_evict: bool,
     /// Whether the purpose of the eviction is a new size.
     pub is_for_a_new_size: bool,
+    /// Whether a replacement would get the wrong size without the webhook.
+    pub needs_webhook: bool,
 }
 
 /// The setting that says how many replicas a workload needs.
@@ -68,12 +75,18 @@ impl Cause {
             pause_forbids_resizes: true,
             honours_safe_to_evict: false,
             is_for_a_new_size: true,
+            needs_webhook: true,
         };
         // Undoing plimsoll's own change cannot wait for a rollout, which that change may be holding up.
         const IGNORES_ROLLOUTS: CauseRules =
             CauseRules { during_rollouts: DuringRollouts::GoesAhead, ..UPDATE };
+        // The size that is to be undone may be why pods are unready.
+        const UNDO: CauseRules =
+            CauseRules { waits_for_a_window: false, unready_pods_spend_budget: false, ..IGNORES_ROLLOUTS };
         match self {
             Self::Update => UPDATE,
+            Self::PutBack => UNDO,
+            Self::Restore => CauseRules { needs_webhook: false, ..UNDO },
             Self::OomKill => CauseRules { waits_for_a_window: false, ..UPDATE },
             Self::Rescue => CauseRules {
                 spends_budget: false,

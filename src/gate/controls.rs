@@ -8,8 +8,8 @@ use super::{
 };
 use crate::{
     api::Vpa,
-    cluster::{Cluster, Originals},
-    model::{Annotations, OwnerKind, Pod},
+    cluster::{Cluster, Originals, Switch},
+    model::{OwnerKind, Pod},
     state::PauseReason,
 };
 
@@ -32,30 +32,22 @@ pub fn blocks(inputs: Inputs, request: Request) -> impl Iterator<Item = Blocked>
     checks.into_iter().filter_map(move |check| check(inputs, request).err())
 }
 
-/// Fails if the VPA or the workload is paused, or the pod is protected.
-pub fn check_annotations(cluster: &Cluster, vpa: Option<&Vpa>, pod: &Pod) -> Result<(), Blocked> {
-    // A Deployment's ReplicaSet is not checked, because it keeps its copy of an annotation that has been removed
-    // from the Deployment.
-    let workload = cluster.replicating_controller(pod).and_then(|owner| cluster.workload(owner));
-    if let Some(vpa) = vpa.filter(|vpa| is_set(&vpa.annotations, Vpa::PAUSED)) {
-        Err(Blocked::Paused(format!("the VPA {}", vpa.key.name)))
-    } else if let Some(workload) = workload.filter(|workload| is_set(&workload.annotations, Vpa::PAUSED)) {
-        Err(Blocked::Paused(workload.id.to_string()))
-    } else if is_set(&pod.annotations, PROTECTED) {
-        Err(Blocked::Protected)
-    } else {
-        Ok(())
+/// Fails if the pod's updates are paused, or the pod is protected.
+pub fn check_not_paused(
+    Inputs { cluster, settings, .. }: Inputs,
+    vpa: Option<&Vpa>,
+    pod: &Pod,
+) -> Result<(), Blocked> {
+    match cluster.switched_on(Switch::Paused, settings, vpa, pod) {
+        Some(by) => Err(Blocked::Paused(by)),
+        None if pod.annotations.is_set(PROTECTED) => Err(Blocked::Protected),
+        None => Ok(()),
     }
-}
-
-/// Any value but `false` counts as set, so that a mistyped value still protects the pod.
-pub fn is_set(annotations: &Annotations, key: &str) -> bool {
-    annotations.get(key).is_some_and(|value| !value.trim().eq_ignore_ascii_case("false"))
 }
 
 fn check_pause(inputs: Inputs, request: Request) -> Result<(), Blocked> {
     match request.disrupts() || request.cause.rules().pause_forbids_resizes {
-        true => check_annotations(inputs.cluster, request.vpa, request.pod),
+        true => check_not_paused(inputs, request.vpa, request.pod),
         false => Ok(()),
     }
 }
@@ -104,6 +96,7 @@ fn check_replacement(Inputs { cluster, now, .. }: Inputs, request: Request) -> R
         return Err(Blocked::ReplacementRefused(suspicion.words.clone()));
     }
     let fault = cluster.webhook_skips(pod).or_else(|| cluster.webhook_may_skip(pod));
+    let fault = fault.filter(|_| request.cause.rules().needs_webhook);
     // If a pod is only being moved and has its written size, its replacement does not need the webhook.
     let matters =
         || request.cause.rules().is_for_a_new_size || Originals::of(cluster, pod) != Originals::default();
@@ -111,7 +104,10 @@ fn check_replacement(Inputs { cluster, now, .. }: Inputs, request: Request) -> R
 }
 
 fn check_window(Inputs { settings, now, .. }: Inputs, request: Request) -> Result<(), Blocked> {
-    let waits = request.disrupts() && request.cause.rules().waits_for_a_window;
+    let rules = request.cause.rules();
+    let is_covered =
+        request.disrupts() || (settings.updater.windows_cover_resizes && rules.pause_forbids_resizes);
+    let waits = is_covered && rules.waits_for_a_window;
     let opens = waits.then(|| settings.updater.closed_until(now)).flatten();
     opens.map_or(Ok(()), |opens| Err(Blocked::OutsideWindow(Box::new(opens))))
 }
@@ -134,7 +130,8 @@ fn check_back_offs(Inputs { cluster, .. }: Inputs, request: Request) -> Result<(
 }
 
 fn check_webhook_works(inputs: Inputs, request: Request) -> Result<(), Blocked> {
-    let failure = inputs.webhook_failure.filter(|_| request.is_eviction() && request.vpa.is_some());
+    let matters = request.is_eviction() && request.vpa.is_some() && request.cause.rules().needs_webhook;
+    let failure = inputs.webhook_failure.filter(|_| matters);
     failure.map_or(Ok(()), |failure| Err(Blocked::WebhookDown(failure.into())))
 }
 

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::{Key, Labels, Metadata, Name};
-use crate::state::{State, StoredState};
+use crate::state::{History, State, StoredState};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Wire")]
@@ -11,6 +11,8 @@ pub struct ConfigMap {
     pub key: Key,
     pub uid: Name,
     pub data: Labels,
+    /// In base64. It is kept only for the history's ConfigMap.
+    pub binary_data: Labels,
     /// The decoded state, if this is the state ConfigMap. It is parsed together with the object so that the work
     /// happens outside the cache's lock.
     pub stored: Option<Arc<StoredState>>,
@@ -33,6 +35,7 @@ impl From<Wire> for ConfigMap {
     fn from(Wire { metadata, data, binary_data }: Wire) -> Self {
         let key = metadata.key();
         let stored = (&*key.name == State::CONFIG_MAP).then(|| StoredState::read(&data, &binary_data).into());
-        Self { key, uid: metadata.uid, data, stored }
+        let binary_data = if &*key.name == History::CONFIG_MAP { binary_data } else { Labels::default() };
+        Self { key, uid: metadata.uid, data, binary_data, stored }
     }
 }

@@ -89,6 +89,10 @@ const READ_PREFIXES: [&str; 16] = [
 ];
 
 impl Annotations {
+    /// Any value but `false` counts as set, so that a mistyped value still protects a pod.
+    pub fn is_set(&self, key: &str) -> bool {
+        self.get(key).is_some_and(|value| !value.trim().eq_ignore_ascii_case("false"))
+    }
     pub fn with(&self, key: &str, value: String) -> Self {
         Self(self.0.overlaid(&[(key, value)].into_iter().collect()))
     }

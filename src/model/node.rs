@@ -26,6 +26,8 @@ pub struct Node {
     pub unreachable: bool,
     /// For example, 34 for a kubelet of version v1.34.3.
     pub kubelet_minor_version: Option<u16>,
+    /// The kubelet's host and port, such as `10.0.0.7:10250`.
+    pub kubelet_address: Option<Name>,
     /// The volumes that the status lists as attached or in use, such as `kubernetes.io/csi/DRIVER^HANDLE`.
     pub volumes: Box<[Name]>,
 }
@@ -84,6 +86,8 @@ struct WireStatus {
     capacity: Option<ResourceList>,
     allocatable: Option<ResourceList>,
     conditions: Vec<StatusCondition>,
+    addresses: Vec<WireAddress>,
+    daemon_endpoints: DaemonEndpoints,
     volumes_in_use: Vec<Name>,
     volumes_attached: Vec<AttachedVolume>,
 }
@@ -92,6 +96,41 @@ struct WireStatus {
 #[serde(default)]
 struct AttachedVolume {
     name: Name,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct WireAddress {
+    #[serde(rename = "type")]
+    kind: String,
+    address: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct DaemonEndpoints {
+    kubelet_endpoint: Endpoint,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Endpoint {
+    #[serde(rename = "Port")]
+    port: i64,
+}
+
+impl WireStatus {
+    fn kubelet_address(&self) -> Option<Name> {
+        let of_kind = |kind: &str| self.addresses.iter().find(|address| address.kind == kind);
+        let kinds = ["InternalIP", "InternalDNS", "ExternalIP", "Hostname"];
+        let host = &kinds.into_iter().find_map(of_kind)?.address;
+        let port =
+            Some(self.daemon_endpoints.kubelet_endpoint.port).filter(|port| *port > 0).unwrap_or(10250);
+        let is_host = host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".:-".contains(&byte));
+        is_host.then(|| {
+            if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }.into()
+        })
+    }
 }
 
 impl From<Object<WireSpec, WireStatus>> for Node {
@@ -106,6 +145,7 @@ impl From<Object<WireSpec, WireStatus>> for Node {
         Self {
             volumes: volumes.into_iter().cloned().collect(),
             machine: machine_namespace.zip(machine_name).map(|(namespace, name)| Key::new(namespace, name)),
+            kubelet_address: status.kubelet_address(),
             name: metadata.name,
             provider_id: spec.provider_id,
             created: metadata.creation_timestamp,

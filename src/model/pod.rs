@@ -62,6 +62,19 @@ impl Pod {
     /// Upstream's annotation on a pod that admission has sized, or has found at the right size.
     pub const SEEN_AT_ADMISSION: &str = "vpaObservedContainers";
 
+    /// The prefix of upstream's annotation on a pod whose CPU is boosted. The container's name follows it.
+    pub const BOOSTED: &str = "vpaCpuStartupBoost/";
+
+    pub fn is_boosted(&self, container: &str) -> bool {
+        self.annotations.iter().any(|(key, _)| key.strip_prefix(Self::BOOSTED) == Some(container))
+    }
+
+    /// The hash of the template that the pod was made from. It is empty if the controller has no revisions.
+    pub fn revision(&self) -> &str {
+        let keys = ["pod-template-hash", "controller-revision-hash", "rollouts-pod-template-hash"];
+        keys.into_iter().find_map(|key| self.labels.get(key)).unwrap_or_default()
+    }
+
     pub fn is_finished(&self) -> bool {
         matches!(self.phase, Phase::Succeeded | Phase::Failed)
     }

@@ -62,9 +62,18 @@ impl Container {
         self.role == Role::Main
     }
 
+    /// A request or a limit, in millicores or bytes. A value of 0 counts as not set.
+    pub fn amount(&self, field: Field, resource: Resource) -> Option<i64> {
+        self.resources[field].amount(resource).filter(|amount| *amount > 0)
+    }
+
+    pub fn has_a_limit(&self) -> bool {
+        Resource::ALL.into_iter().any(|resource| self.limit(resource).is_some())
+    }
+
     /// In millicores or bytes. A limit that is written as 0 is no limit.
     pub fn limit(&self, resource: Resource) -> Option<i64> {
-        self.resources.limits.amount(resource).filter(|limit| *limit > 0)
+        self.amount(Field::Limit, resource)
     }
 }
 

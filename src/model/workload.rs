@@ -140,8 +140,8 @@ impl Workload {
 
     /// Whether two versions of a workload ask for the same pods, whatever their statuses say.
     pub fn wants_the_same_pods(&self, other: &Self) -> bool {
-        (self.replicas, self.surge, &self.controller, &self.template)
-            == (other.replicas, other.surge, &other.controller, &other.template)
+        (self.replicas, self.surge, &self.controller, &self.template, &self.annotations)
+            == (other.replicas, other.surge, &other.controller, &other.template, &other.annotations)
     }
 
     /// The revision of a StatefulSet's or a DaemonSet's current template.

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     api::Vpa,
     capacity::{Arrivals, Projection, Reservations, replacement_spec},
-    cluster::Cluster,
+    cluster::{Cluster, Switch, SwitchedOn},
     config::Settings,
     gate::{
         self, Allowance, Gate, QuotaRefusals, Request,
@@ -44,6 +44,7 @@ pub struct PlanContext<'a> {
     quota_refusals: OnceCell<QuotaRefusals<'a>>,
     replica_counts: RefCell<HashMap<Owner, u32>>,
     arrivals: OnceCell<Arrivals<'a>>,
+    restores_any_workload: OnceCell<bool>,
 }
 
 impl<'a> PlanContext<'a> {
@@ -63,11 +64,29 @@ impl<'a> PlanContext<'a> {
             quota_refusals: OnceCell::new(),
             replica_counts: RefCell::default(),
             arrivals: OnceCell::new(),
+            restores_any_workload: OnceCell::new(),
         }
     }
 
     pub fn arrivals(&self) -> &Arrivals<'a> {
         self.arrivals.get_or_init(|| Arrivals::of(self.cluster, self.settings, &self.at_admission, self.now))
+    }
+
+    pub fn restores_any_workload(&self) -> bool {
+        *self.restores_any_workload.get_or_init(|| self.cluster.restores_any_workload(self.settings))
+    }
+
+    /// Whether [`Self::restored_by`] may find something for a pod of this VPA. This is much cheaper to answer.
+    pub fn may_restore(&self, vpa: &Vpa) -> bool {
+        let namespace = &vpa.key.namespace;
+        (self.restores_any_workload() || vpa.annotations.is_set(Vpa::RESTORE))
+            && namespace != self.cluster.own_namespace()
+            && self.settings.namespaces.covers(namespace)
+    }
+
+    pub fn restored_by(&self, vpa: &Vpa, pod: &Pod) -> Option<SwitchedOn> {
+        self.may_restore(vpa)
+            .then(|| self.cluster.switched_on(Switch::Restore, self.settings, Some(vpa), pod))?
     }
 
     pub fn reservations(&'a self) -> Reservations<'a> {

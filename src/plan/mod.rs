@@ -2,10 +2,12 @@
 //!
 //! [`Planner::step`] does one [`Task`], and returns effects for an actor to carry out. The actor reports the outcome of
 //! each effect back (`pod_effects`, `node_effects`). `scale_up`, `resize` and `scale_down` propose what to do. Work
-//! that spans several steps is a stored `Operation`: a `replacement` or a `scale_down::removal`.
+//! that spans several steps is a stored `Operation`: a `replacement`, one of the `shrinks`, or a
+//! `scale_down::removal`.
 
 mod context;
 mod facts;
+pub mod history;
 mod node_effects;
 mod operation;
 mod pod_effects;
@@ -14,6 +16,7 @@ mod replacement;
 pub mod resize;
 pub mod scale_down;
 pub mod scale_up;
+mod shrinks;
 #[cfg(test)]
 mod tests;
 
@@ -37,6 +40,7 @@ pub use self::{
     facts::{Facts, MissingFacts, WebhookProbe},
     node_effects::{GroupListing, GroupResize, GroupResizeOutcome, NodeEffects, UnsavedEffects},
     pod_effects::{Outcome, PodEffect, PodEffects, Update},
+    shrinks::ShrinkNotice,
 };
 use crate::{
     cluster::Cluster,
@@ -69,6 +73,8 @@ pub struct Planner {
     last_pods_evicted: BTreeMap<Name, Step>,
     /// By namespace, when a pod was last shrunk to make room in a ResourceQuota.
     last_give_backs: BTreeMap<Name, Timestamp>,
+    /// What has become of shrinks since the last plan that the updater could act on.
+    shrink_notices: Vec<ShrinkNotice>,
     counters: WorkCounters,
 }
 
@@ -93,7 +99,8 @@ pub enum Task<'a> {
 #[derive(Clone, Copy)]
 pub enum PodScope<'a> {
     AllPods,
-    /// Only the crashing pods of these VPAs, which should not have to wait for the next pass over all pods.
+    /// Only the pods that should not have to wait for the next pass over all pods: the crashing pods of these VPAs,
+    /// canaries, and pods whose shrink has just been put back.
     CrashingPods(&'a BTreeSet<Key>),
 }
 
@@ -105,6 +112,7 @@ pub struct Plan {
     /// `None` without a provider.
     pub scale_up: Option<scale_up::Plan>,
     pub pods: Vec<PodVerdict>,
+    pub shrink_notices: Vec<ShrinkNotice>,
     pub nodes: BTreeMap<Name, NodeVerdict>,
     /// The nodes whose removal was undone or failed in this pass, each with the reason.
     pub ended_early: Vec<(Arc<Node>, KeepReason)>,
@@ -237,6 +245,7 @@ impl Planner {
         let Inputs { settings, facts, now, .. } = inputs;
         self.reconcile_earlier_effects(inputs);
         self.advance_replacements(inputs);
+        self.advance_shrinks(inputs, scope);
         let (cluster, allowance) = (
             self.cluster_with_own_writes(inputs.cluster, inputs.now),
             self.rate_limits.allowance(settings, now),
@@ -246,7 +255,8 @@ impl Planner {
         let mut approvals = LazyApprovals::new(&new_approvals);
         // Drains get the disruption budgets first, because a node costs money while its drain waits.
         let drains = scale_down::choose_evictions(&context, &mut approvals, &self.inherited_removals);
-        let pods = resize::plan(&context, &mut approvals, scope, &drains.evictions);
+        let pods =
+            resize::plan(&context, &mut approvals, scope, &drains.evictions, self.save_failure.as_ref());
         drop(approvals);
         let missing_facts =
             MissingFacts::before_changing_pods(facts, settings, &cluster, &pods, &drains.evictions);
@@ -260,11 +270,24 @@ impl Planner {
         let pod_effects = match settings.dry_run {
             true => PodEffects::default(),
             false => {
+                self.begin_and_end_shrinks(&cluster, settings, &pods, now);
                 let to_wake = self.pods_to_wake(&cluster, settings, now);
-                PodEffects::new(&cluster, drains.evictions, &pods, to_wake, now)
+                let updates = pods.iter().filter_map(|verdict @ PodVerdict { pod, vpa, decision, .. }| {
+                    let action = decision
+                        .as_ref()
+                        .ok()
+                        .filter(|action| !self.awaits_stored_shrink(&cluster, settings, verdict, action))?;
+                    Some(Update { pod: pod.clone(), vpa: vpa.clone(), action: action.clone() })
+                });
+                PodEffects::new(&cluster, drains.evictions, updates.collect(), to_wake, now)
             }
         };
-        Plan { pods, pod_effects, ..Plan::default() }
+        Plan {
+            pods,
+            pod_effects,
+            shrink_notices: std::mem::take(&mut self.shrink_notices),
+            ..Plan::default()
+        }
     }
 
     fn remove_nodes(&mut self, inputs: Inputs, listing: &GroupListing, review: &NodeReview) -> Plan {

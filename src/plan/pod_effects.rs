@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     Inputs, Planner,
-    resize::{Action, Patch, PodVerdict, UpdateReason, lessons},
+    resize::{Action, Patch, UpdateReason, lessons},
 };
 use crate::{
     api::Vpa,
@@ -74,14 +74,10 @@ impl PodEffects {
     pub(super) fn new(
         cluster: &Cluster,
         drained: Vec<Arc<Pod>>,
-        verdicts: &[PodVerdict],
+        mut updates: Vec<Update>,
         to_wake: Vec<Arc<Pod>>,
         now: Timestamp,
     ) -> Self {
-        let updates = verdicts.iter().filter_map(|PodVerdict { pod, vpa, decision, .. }| {
-            Some(Update { pod: pod.clone(), vpa: vpa.clone(), action: decision.as_ref().ok()?.clone() })
-        });
-        let mut updates: Vec<_> = updates.collect();
         updates.sort_by_key(|update| !update.action.disrupts());
         let queue = (drained.into_iter().map(PodEffect::Drain))
             .chain(updates.into_iter().map(PodEffect::Update))

@@ -91,6 +91,7 @@ impl<'a> Containers<'a> {
                 .filter(|_| self.keeps_written_limits)
                 .and_then(|template| template.spec.container(name)?.limit(Resource::Memory))
                 .unwrap_or(0),
+            starved_cpu: self.starved_cpu(name).unwrap_or(0),
             wants_whole_cores: self.vpa.wants_whole_cores(name),
             published: PerResource::from_fn(|resource| bounds::from_status_entry(published?, resource)),
             is_fetching: self.is_fetching,
@@ -129,6 +130,18 @@ impl<'a> Containers<'a> {
             },
             steps: adjustments.into_steps(),
         })
+    }
+
+    fn starved_cpu(&self, name: &Name) -> Option<i64> {
+        self.histories
+            .0
+            .get(&self.vpa.key)?
+            .limit_evidence
+            .get(name)?
+            .evidence
+            .throttling
+            .as_ref()?
+            .least_request
     }
 
     fn history(&self, name: &Name) -> Option<&'a ContainerHistory> {

@@ -30,6 +30,8 @@ pub struct EstimateInputs {
     pub share_of_limit: f64,
     /// The memory limit that stays however low the request goes, or 0. Only `adaptive` needs it.
     pub kept_limit: i64,
+    /// The CPU that a container is given while throttling hides its need, or 0.
+    pub starved_cpu: i64,
     pub wants_whole_cores: bool,
     /// The last recommendation, with its uncapped target.
     pub published: PerResource<Option<Estimate>>,
@@ -130,6 +132,9 @@ impl ContainerHistory {
                 raise(Adjustment::SafeLimit { margin }, Estimate { lower, target, upper });
             }
             raise(Adjustment::Kill, Estimate::flat(self.oom_floor_at(now, settings)));
+        }
+        if resource == Resource::Cpu && inputs.controls_limits {
+            raise(Adjustment::Throttled, Estimate::flat(inputs.starved_cpu));
         }
         published.into_iter().for_each(|published| raise(Adjustment::Fetching, published));
 

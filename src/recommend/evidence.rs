@@ -46,6 +46,7 @@ pub enum Adjustment {
     PodMinimum { resource: Resource, containers: usize },
     SafeLimit { margin: f64 },
     Kill,
+    Throttled,
     Fetching,
     Rounded,
     Held,
@@ -89,6 +90,7 @@ impl Adjustment {
             Self::PodMinimum { .. } => "PodMinimum",
             Self::SafeLimit { .. } => "SafeLimit",
             Self::Kill => "OomKill",
+            Self::Throttled => "Throttled",
             Self::Fetching => "FetchingHistory",
             Self::Rounded => "Rounded",
             Self::Held => "Held",
@@ -136,6 +138,7 @@ impl fmt::Display for Adjustment {
                 )
             }
             Self::Kill => f.write_str("raised after an OOM kill"),
+            Self::Throttled => f.write_str("raised because throttling hides how much the container needs"),
             Self::Fetching => f.write_str("kept as published while earlier usage is loaded"),
             Self::Rounded => f.write_str("rounded as the settings or the VPA ask"),
             Self::Held => f.write_str("kept at the published target, which is still within the bounds"),

@@ -1,6 +1,6 @@
 //! The facts that the recommender reports about a VPA, and the conditions that they become.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -8,7 +8,10 @@ use crate::{
     api::{Condition, Vpa},
     cluster::{BlockedUpdate, WebhookFault},
     config::Period,
-    model::{InitContainerKill, Name, Owner, OwnerKind, Resource, counted, joined, rough_duration},
+    model::{
+        InitContainerKill, Name, Owner, OwnerKind, Resource, SignalsFailure, counted, joined, rough_duration,
+    },
+    state::PutBack,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,6 +52,9 @@ pub enum Finding {
     },
     UpdateBlocked(BlockedUpdate),
     Webhook(WebhookFault),
+    /// Names one of the nodes that cannot be read.
+    SignalsUnavailable(Name, SignalsFailure),
+    PutBack(Arc<PutBack>),
 }
 
 impl Finding {
@@ -68,6 +74,8 @@ impl Finding {
             Self::NoSamples(_) => "NoSamples",
             Self::UpdateBlocked(blocked_update) => blocked_update.reason,
             Self::Webhook(fault) => fault.label(),
+            Self::SignalsUnavailable(_, failure) => failure.label(),
+            Self::PutBack(put_back) => put_back.harm.symptom.label(),
             Self::MetricsUnavailable(_) => "MetricsUnavailable",
             Self::NoRecentSample { .. } => "NoRecentSample",
             Self::InitContainerKilled(_) => "InitContainerOomKilled",
@@ -97,6 +105,8 @@ impl Finding {
             Self::Overlap(_) => Some(Condition::OVERLAP),
             Self::UpdateBlocked(_) => Some(Condition::UPDATE_BLOCKED),
             Self::Webhook(_) => Some(WEBHOOK_UNREACHABLE),
+            Self::SignalsUnavailable(..) => Some(Condition::SIGNALS_UNAVAILABLE),
+            Self::PutBack(_) => Some(SHRINK_PUT_BACK),
             Self::NothingControlled | Self::NoSamples(_) => None,
         }
     }
@@ -161,6 +171,14 @@ impl fmt::Display for Finding {
                 f.write_str("; no pod shrinks until samples are recent. Check `kubectl top pod`")
             }
             Self::InitContainerKilled(kill) => kill.fmt(f),
+            Self::PutBack(put_back) => put_back.fmt(f),
+            Self::SignalsUnavailable(node, failure) => {
+                f.write_str("throttling, memory peaks and killed child processes are not seen, so no Guaranteed pod shrinks. ")?;
+                match failure {
+                    SignalsFailure::Disabled => write!(f, "To see them, {failure}"),
+                    _ => write!(f, "Node {node}: {failure}"),
+                }
+            }
             Self::Webhook(fault) => write!(f, "new pods are not sized: {fault}"),
             Self::ShortHistory { only: Some(resource), have, need, .. } => write!(
                 f,
@@ -256,8 +274,9 @@ pub fn without_own_conditions(conditions: &[Condition]) -> Vec<Condition> {
 const INIT_CONTAINER_KILLED: &str = "InitContainerOomKilled";
 const HPA_CONFLICT: &str = "HpaConflict";
 const WEBHOOK_UNREACHABLE: &str = "WebhookUnreachable";
+const SHRINK_PUT_BACK: &str = "ShrinkPutBack";
 /// The condition types that plimsoll replaces or removes at each pass.
-const OWN_CONDITIONS: [&str; 13] = [
+const OWN_CONDITIONS: [&str; 15] = [
     // Old releases of upstream leave this condition behind.
     "ConfigDeprecated",
     HPA_CONFLICT,
@@ -272,4 +291,6 @@ const OWN_CONDITIONS: [&str; 13] = [
     Condition::METRICS_UNAVAILABLE,
     INIT_CONTAINER_KILLED,
     WEBHOOK_UNREACHABLE,
+    Condition::SIGNALS_UNAVAILABLE,
+    SHRINK_PUT_BACK,
 ];

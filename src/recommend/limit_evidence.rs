@@ -1,13 +1,16 @@
-//! Gathers the memory peaks, OOM kills and restart loops that keep limits up.
+//! Gathers the memory peaks, OOM kills and restart loops that keep limits up, and publishes them together with the
+//! evidence from `signals`, `guaranteed` and `raises`.
 //!
 //! plimsoll sets limits whichever recommender computes the requests, so this covers the VPAs of other recommenders
 //! too. The evidence is stored only in an annotation on the VPA, which is merged back in after a restart.
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{ContainerHistory, Histories, classic::scale, tuning::tuned};
+use super::{
+    ContainerHistory, Histories, classic::scale, guaranteed::Proof, signals::SignalsSeen, tuning::tuned,
+};
 use crate::{
-    api::{ContainerEvidence, LimitEvidence, LimitPolicy, MemoryPeak, OomKill, Vpa},
+    api::{ContainerEvidence, LimitEvidence, MemoryPeak, OomKill, Vpa},
     cluster::{Cluster, MemorySize, Originals},
     config::{RecommenderSettings, Settings},
     model::{Container, Name, Pod, PodSpec, Resource, Restart, RunState},
@@ -17,15 +20,18 @@ use crate::{
 #[derive(Default)]
 pub(super) struct AllEvidence(Vec<Entry>);
 
-struct Entry {
-    evidence: ContainerEvidence,
+#[derive(Default)]
+pub(super) struct Entry {
+    pub evidence: ContainerEvidence,
+    pub signals_seen: Option<Box<SignalsSeen>>,
     /// The sampled peaks that no later peak has reached, highest first, and at most one a day. When the highest
     /// expires, the next takes its place.
     peaks: Vec<MemoryPeak>,
 }
 
 impl Entry {
-    fn note_peak(&mut self, mut peak: MemoryPeak) {
+    pub fn note_peak_of(&mut self, at: Timestamp, least_limit: i64) {
+        let mut peak = MemoryPeak { at, least_limit };
         while let Some(reached) = self.peaks.pop_if(|earlier| reaches(&peak, earlier)) {
             peak = MemoryPeak {
                 at: peak.at.max(reached.at),
@@ -39,16 +45,23 @@ impl Entry {
     }
 
     /// Drops expired evidence, and returns whether any is left.
-    fn expire(&mut self, retention_seconds: i64, now: Timestamp) -> bool {
-        let has_expired =
-            |at: Timestamp| now.duration_since(at).as_secs().saturating_abs() >= retention_seconds;
-        let ContainerEvidence { peak, oom_kill, restart_loop, .. } = &mut self.evidence;
+    fn expire(&mut self, settings: &RecommenderSettings, now: Timestamp) -> bool {
+        let age = |at: Timestamp| now.duration_since(at).as_secs().saturating_abs();
+        let has_expired = |at| age(at) >= settings.retention_seconds();
+        let ContainerEvidence { peak, oom_kill, restart_loop, throttling, raises, .. } = &mut self.evidence;
+        // By then the samples from after the throttling outweigh the earlier ones.
+        throttling.take_if(|throttling| age(throttling.at) >= settings.cpu.half_life.seconds());
+        *raises = raises.iter().copied().filter(|raise| !has_expired(raise.at)).collect();
         peak.take_if(|peak| has_expired(peak.at));
         oom_kill.take_if(|kill| has_expired(kill.at));
         restart_loop.take_if(|at| has_expired(*at));
         self.peaks.retain(|peak| !has_expired(peak.at));
         self.peaks.first().into_iter().for_each(|highest| add_peak(peak, *highest));
-        peak.is_some() || oom_kill.is_some() || restart_loop.is_some()
+        peak.is_some()
+            || oom_kill.is_some()
+            || restart_loop.is_some()
+            || throttling.is_some()
+            || !raises.is_empty()
     }
 }
 
@@ -70,7 +83,7 @@ impl AllEvidence {
             let written = limit_in(&Originals::of(cluster, pod).restore(&pod.spec));
             least_limit = least_limit.min(limit.max(written.unwrap_or(0)));
         }
-        self.entry(container).note_peak(MemoryPeak { at, least_limit });
+        self.entry(container).note_peak_of(at, least_limit);
     }
 
     pub fn note_kill(
@@ -104,19 +117,27 @@ impl AllEvidence {
         }
     }
 
-    fn merge(&mut self, ContainerEvidence { container, peak, oom_kill, restart_loop }: ContainerEvidence) {
-        let known = &mut self.entry(&container).evidence;
+    fn merge(&mut self, published: ContainerEvidence) {
+        let ContainerEvidence { container, peak, oom_kill, restart_loop, throttling, raises, .. } = published;
+        let entry = self.entry(&container);
+        throttling.into_iter().for_each(|throttling| entry.note_throttling(*throttling));
+        raises.into_iter().for_each(|raise| entry.note_raise(raise));
+        let known = &mut entry.evidence;
         peak.into_iter().for_each(|peak| add_peak(&mut known.peak, peak));
         oom_kill.into_iter().for_each(|kill| add_kill(&mut known.oom_kill, kill));
         known.restart_loop = known.restart_loop.max(restart_loop);
     }
 
-    fn entry(&mut self, container: &Name) -> &mut Entry {
+    pub fn get(&self, container: &Name) -> Option<&Entry> {
+        self.0.iter().find(|entry| entry.evidence.container == *container)
+    }
+
+    pub fn entry(&mut self, container: &Name) -> &mut Entry {
         let at =
             self.0.binary_search_by(|entry| entry.evidence.container.cmp(container)).unwrap_or_else(|at| {
                 let evidence = ContainerEvidence { container: container.clone(), ..Default::default() };
                 self.0.reserve_exact(1);
-                self.0.insert(at, Entry { evidence, peaks: Vec::new() });
+                self.0.insert(at, Entry { evidence, ..Entry::default() });
                 at
             });
         &mut self.0[at]
@@ -132,16 +153,17 @@ impl Histories {
         vpa: &Vpa,
         now: Timestamp,
     ) {
-        let seen = &mut self.entry(&vpa.key, now).limit_evidence;
+        let history = self.entry(&vpa.key, now);
+        history.note_raises(cluster, vpa, now);
+        let seen = &mut history.limit_evidence;
         let expire = |entry: &mut Entry| {
-            entry
-                .expire(tuned(&settings.recommender, vpa, &entry.evidence.container).retention_seconds(), now)
+            entry.expire(&tuned(&settings.recommender, vpa, &entry.evidence.container), now)
         };
         // Merging keeps the larger size and the later time, which would revive an expired size. So both sides are
         // expired before the merge.
         seen.0.retain_mut(expire);
         for evidence in &vpa.limit_evidence.0 {
-            let mut published = Entry { evidence: evidence.clone(), peaks: Vec::new() };
+            let mut published = Entry { evidence: evidence.clone(), ..Entry::default() };
             if expire(&mut published) {
                 seen.merge(published.evidence);
             }
@@ -163,28 +185,33 @@ impl Histories {
             return vpa.limit_evidence.clone();
         };
         let written = Originals::of(cluster, example).restore(&example.spec);
-        let limits_fall = settings.limit_policy(vpa, Resource::Memory) != LimitPolicy::Floor
-            && !written.is_guaranteed_by_containers();
+        let is_guaranteed = written.is_guaranteed_by_containers();
         let relevant = written.running().filter(|container| !vpa.policy(&container.name).is_off());
         let entries = relevant.filter_map(|container| {
-            let seen = history
-                .limit_evidence
-                .0
-                .iter()
-                .map(|entry| &entry.evidence)
-                .find(|entry| entry.container == container.name);
+            let seen = history.limit_evidence.get(&container.name);
             let blank = || ContainerEvidence { container: container.name.clone(), ..Default::default() };
-            let mut entry = seen.cloned().unwrap_or_else(blank);
+            let mut entry = seen.map_or_else(blank, |seen| seen.evidence.clone());
             let limit =
                 container.limit(Resource::Memory).filter(|_| vpa.policy(&container.name).controls_limits());
             let tuned = tuned(&settings.recommender, vpa, &container.name);
-            let earlier = history
-                .containers
-                .get(&container.name)
-                .and_then(|history| highest_peak(history, &tuned, now));
-            if let Some(((at, bytes), limit)) = earlier.zip(limit).filter(|_| limits_fall) {
+            let usage = history.containers.get(&container.name).map(|history| &**history);
+            let mut limits_fall = is_guaranteed || settings.lowers_limits(vpa, Resource::Memory);
+            let earlier =
+                usage.filter(|_| limits_fall).and_then(|history| highest_peak(history, &tuned, now));
+            if let Some(((at, bytes), limit)) = earlier.zip(limit) {
                 let least_limit = with_margin(bytes, &tuned).min(limit);
                 add_peak(&mut entry.peak, MemoryPeak { at, least_limit });
+            }
+            if is_guaranteed {
+                let proof = seen.filter(|_| limit.is_some()).map(|seen| Proof {
+                    entry: seen,
+                    history: usage.filter(|_| settings.recommends_for(vpa)),
+                    published: vpa.limit_evidence.of(&container.name).and_then(|it| it.lowest.as_deref()),
+                    peak: entry.peak.map(|peak| peak.least_limit),
+                });
+                entry.lowest =
+                    proof.and_then(|proof| proof.lowest(container, settings, &tuned, now)).map(Box::new);
+                limits_fall = entry.lowest.as_ref().is_some_and(|lowest| lowest.limits.memory.is_some());
             }
             // A peak is published only if the limit could otherwise end up below it, or if the bound on OOM kills
             // needs it.

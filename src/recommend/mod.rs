@@ -14,11 +14,15 @@ mod estimate;
 mod evidence;
 mod finding;
 mod freshness;
+mod guaranteed;
 mod histogram;
 mod history;
 mod limit_evidence;
 mod publishing;
+mod raises;
 pub mod replay;
+mod signal_reads;
+mod signals;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -36,13 +40,14 @@ pub use evidence::{Bar, Evidence};
 pub use finding::without_own_conditions;
 pub use freshness::Freshness;
 pub use history::Unsaved;
+pub use signal_reads::{QUICK_INTERVAL, nodes_to_read};
 
 use self::{history::ContainerHistory, limit_evidence::AllEvidence, publishing::Ages, tuning::tuned};
 use crate::{
     api::Vpa,
     cluster::{Cluster, Kind, MemorySize, Originals, RecordedKill},
     config::Settings,
-    model::{ContainerUsage, Key, Kill, Name, Pod, PodUsage},
+    model::{ContainerUsage, Key, Kill, Name, PerResource, Pod, PodUsage},
 };
 
 /// The usage history of every VPA. It is keyed by the VPA's name, so that it survives a change of target.
@@ -223,6 +228,10 @@ impl VpaHistory {
                 continue;
             };
             let (name, tuned) = (&container.name, tuned(&settings.recommender, vpa, name));
+            let memory = usage
+                .memory
+                .map(|bytes| signals::without_excess_cache(cluster, pod, name, sample.time, bytes));
+            let usage = &PerResource { memory, ..*usage };
             if let Some(bytes) = usage.memory.filter(|bytes| *bytes <= history::LARGEST_SAMPLE.memory) {
                 self.limit_evidence.note_usage(cluster, &tuned, pod, name, sample.time, bytes);
             }

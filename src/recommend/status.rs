@@ -7,6 +7,7 @@ use super::{
     backfill::BackfillState,
     containers::Containers,
     finding::{self, Finding},
+    signals,
 };
 use crate::{
     api::{Condition, ContainerRecommendation, Recommendation, UpdateMode, Vpa, VpaStatus},
@@ -67,16 +68,26 @@ impl Histories {
             pods().next().filter(|_| vpa.changes_new_pods() && vpa.key.namespace != *cluster.own_namespace());
         findings.extend(sized_pod.and_then(|pod| cluster.webhook_fault(pod)).map(Finding::Webhook));
 
+        findings.extend(cluster.updates().put_back(&vpa.key).cloned().map(Finding::PutBack));
+        let signals = signals::finding(cluster, settings, vpa, live);
+        let are_signals_unknown = signals.is_err();
+        findings.extend(signals.ok().flatten());
+
         let provided = !recommendations.is_empty();
         let mut status = VpaStatus {
             recommendation: provided.then_some(Recommendation { container_recommendations: recommendations }),
             conditions: finding::conditions(provided, &findings, &vpa.status.conditions, now),
             observed_generation: Some(vpa.generation),
         };
-        // Until the updater's first pass, keep the `UpdateBlocked` condition that the previous leader wrote.
-        let inherited =
-            vpa.status.condition(Condition::UPDATE_BLOCKED).filter(|_| cluster.blocked_updates().is_none());
-        inherited.into_iter().for_each(|condition| status.add(condition.clone()));
+        // Until this leader has found out for itself, keep what the previous leader wrote.
+        let unknown = [
+            (Condition::UPDATE_BLOCKED, cluster.blocked_updates().is_none()),
+            (Condition::SIGNALS_UNAVAILABLE, are_signals_unknown),
+        ];
+        let inherited = unknown
+            .into_iter()
+            .filter_map(|(kind, is_unknown)| vpa.status.condition(kind).filter(|_| is_unknown));
+        inherited.for_each(|condition| status.add(condition.clone()));
         status
     }
 

@@ -26,6 +26,7 @@ pub struct Sizes {
 pub struct Size {
     pub container: Name,
     pub resource: Resource,
+    pub written: Values,
     pub current: Values,
     pub proposed: Values,
 }
@@ -83,7 +84,14 @@ impl Sizes {
         };
         for (pod, count) in size_classes {
             let sized = sizer.size_under(&acting, pod);
-            sizes.rows = compare(pod.applied(), sized.as_ref().map_or(pod.applied(), |sized| &sized.spec));
+            let written =
+                sized.as_ref().map_or_else(|_| sizer.written(pod).into(), |sized| sized.written.clone());
+            let proposed = match &sized {
+                Ok(sized) => &sized.spec,
+                Err(Untouched::Restored(_)) => &written,
+                Err(_) => pod.applied(),
+            };
+            sizes.rows = compare(&written, pod.applied(), proposed);
             sizes.caps = sized.map(|sized| sized.caps);
             sizes.add_to_totals(count);
         }
@@ -104,21 +112,24 @@ impl Sizes {
     }
 }
 
-fn compare(current: &PodSpec, proposed: &PodSpec) -> Vec<Size> {
-    let rows = current.running().zip(proposed.running()).flat_map(|(current, proposed)| {
-        Resource::ALL.map(|resource| {
-            let values = |Container { resources, .. }: &Container| Values {
-                request: resources.requests.get(resource),
-                limit: resources.limits.get(resource),
-            };
-            Size {
-                container: current.name.clone(),
-                resource,
-                current: values(current),
-                proposed: values(proposed),
-            }
-        })
-    });
+fn compare(written: &PodSpec, current: &PodSpec, proposed: &PodSpec) -> Vec<Size> {
+    let rows = written.running().zip(current.running()).zip(proposed.running()).flat_map(
+        |((written, current), proposed)| {
+            Resource::ALL.map(|resource| {
+                let values = |Container { resources, .. }: &Container| Values {
+                    request: resources.requests.get(resource),
+                    limit: resources.limits.get(resource),
+                };
+                Size {
+                    container: current.name.clone(),
+                    resource,
+                    written: values(written),
+                    current: values(current),
+                    proposed: values(proposed),
+                }
+            })
+        },
+    );
     rows.collect()
 }
 
@@ -126,15 +137,22 @@ impl Size {
     pub const HEADER: [&str; 4] = ["Container", "Resource", "Request", "Limit"];
 
     pub fn cells(&self) -> [String; 4] {
-        let Self { container, resource, current, proposed } = self;
-        let show = |value: Option<Quantity>| {
-            value.map_or("none".into(), |value| resource.roughly(resource.amount(value)))
-        };
+        let Self { container, resource, current, proposed, .. } = self;
+        let show = |value| self.show(value);
         let change =
             |from, to| if from == to { show(from) } else { format!("{} -> {}", show(from), show(to)) };
         let [request, limit] =
             [change(current.request, proposed.request), change(current.limit, proposed.limit)];
         [container.to_string(), resource.to_string(), request, limit]
+    }
+
+    /// The written request and limit.
+    pub fn written_cell(&self) -> String {
+        format!("{} / {}", self.show(self.written.request), self.show(self.written.limit))
+    }
+
+    fn show(&self, value: Option<Quantity>) -> String {
+        value.map_or("none".into(), |value| self.resource.roughly(self.resource.amount(value)))
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use jiff::Timestamp;
+
 use super::limits::KILL_GROWTH_FACTOR;
 use crate::{
     api::{LimitPolicy, LowConfidence},
@@ -37,7 +39,15 @@ pub enum CapSource {
     Guaranteed {
         controls_limits: bool,
     },
+    /// A Guaranteed container's CPU has shrunk as far as it may.
+    GuaranteedCpu,
     WholeCores,
+    Throttled,
+    RaisedInTemplate,
+    /// A shrink did harm, and is not tried again before this time.
+    PutBack(Timestamp),
+    /// No canary has passed with a lower limit.
+    Unproven,
     /// `None` if the heap's size is not in the pod's spec.
     DeclaredHeap(Option<Quantity>),
     SizedFromLimit,
@@ -120,7 +130,11 @@ impl CapSource {
             Self::LimitPolicy(_) => "LimitPolicy",
             Self::KnownNeed => "KnownNeed",
             Self::FixedLimit(_) => "FixedLimit",
-            Self::Guaranteed { .. } => "Guaranteed",
+            Self::Guaranteed { .. } | Self::GuaranteedCpu => "Guaranteed",
+            Self::Throttled => "Throttled",
+            Self::RaisedInTemplate => "RaisedInTemplate",
+            Self::PutBack(_) => "PutBack",
+            Self::Unproven => "Unproven",
             Self::WholeCores => "WholeCores",
             Self::DeclaredHeap(_) => "DeclaredHeap",
             Self::SizedFromLimit => "SizedFromLimit",
@@ -164,8 +178,16 @@ impl fmt::Display for CapSource {
                 f.write_str("the pod stays Guaranteed, and under RequestsOnly its limit cannot follow")
             }
             Self::Guaranteed { controls_limits: true } => f.write_str(
-                "the pod stays Guaranteed, so its request is never lowered, because that would lower its limit too",
+                "the pod stays Guaranteed, so its limit would fall too, which takes the kubelets' signals and \
+                 sizing.lowerLimitsAfter of history",
             ),
+            Self::GuaranteedCpu => f.write_str(
+                "the pod stays Guaranteed, and its CPU limit stays above its highest sample and a quarter of the written limit",
+            ),
+            Self::Throttled => f.write_str("the container has been throttled"),
+            Self::RaisedInTemplate => f.write_str("the size was raised in the pod template, and the history is older than that"),
+            Self::PutBack(until) => write!(f, "a smaller size did harm, and is not tried again before {until:.0}"),
+            Self::Unproven => f.write_str("no canary has passed with a lower limit yet"),
             Self::WholeCores => f.write_str("a Guaranteed container that was written with whole cores keeps whole cores"),
             Self::DeclaredHeap(Some(heap)) => {
                 write!(f, "the container declares a heap of {heap}, and the rest of its process needs room too")

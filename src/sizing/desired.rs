@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{
-    BOOST_ANNOTATION, Sizer,
+    Sizer,
     cap::{Cap, CapSource},
     limits::{LimitBound, LimitBounds},
 };
@@ -40,8 +40,8 @@ pub enum LimitRule {
     Absent,
     /// The limit stays as written, under `RequestsOnly`.
     Fixed(Quantity),
-    /// The limit always equals the request, so that the pod stays Guaranteed.
-    Locked,
+    /// The limit always equals the request, so that the pod stays Guaranteed. It should be at least `lowest`.
+    Locked { lowest: i64 },
     /// The limit follows the request according to `policy`. It should stay at least `need`, even if the request is
     /// capped.
     Follows { written: i64, policy: LimitPolicy, need: i64 },
@@ -73,7 +73,7 @@ impl Sizer<'_> {
             let policy = vpa.policy(&container.name);
             let boost = vpa
                 .boost(&container.name)
-                .filter(|_| self.applies_boosts && resource == Resource::Cpu && !policy.is_off());
+                .filter(|_| self.is_for_admission && resource == Resource::Cpu && !policy.is_off());
             DesiredSizeBuilder { sizer: self, vpa, pod, container, policy, boost, resource, caps: &mut caps }
                 .build(index, is_guaranteed)
         });
@@ -112,7 +112,7 @@ impl Sizer<'_> {
                 sizes.has_unsized_pod = true;
                 continue;
             }
-            let is_boosted = pod.annotations.iter().any(|(key, _)| key.starts_with(BOOST_ANNOTATION));
+            let is_boosted = pod.annotations.iter().any(|(key, _)| key.starts_with(Pod::BOOSTED));
             for resource in
                 Resource::ALL.into_iter().filter(|resource| !(is_boosted && *resource == Resource::Cpu))
             {
@@ -142,14 +142,20 @@ impl DesiredSizeBuilder<'_, '_> {
     fn build(mut self, index: usize, is_guaranteed: bool) -> Option<DesiredSize> {
         let Self { sizer, vpa, pod, policy, resource, container, .. } = self;
         let written_request = container.resources.requests.amount(resource).unwrap_or(0);
-        let limit_bounds = sizer.limit_bounds(vpa, pod, container, resource);
+        let mut limit_bounds = sizer.limit_bounds(vpa, pod, container, resource);
+        let proven = sizer
+            .proven_limit(vpa, pod, container, resource, is_guaranteed)
+            .filter(|_| policy.controls_limits());
         let recommended = self.recommended(written_request, limit_bounds.request_ceiling.as_ref());
         let (mut target, need) = recommended.unwrap_or((written_request, 0));
         let is_locked = is_guaranteed && policy.controls_limits();
         // Whole cores let a node with the static CPU policy pin the container.
         let keeps_whole_cores = is_locked && resource == Resource::Cpu && written_request % CORE == 0;
+        let lowest = vpa.limit_evidence.lowest(&container.name, resource);
+        // Of equal floors the last one is named, and the others last longer than this one.
+        limit_bounds.floors.splice(..0, proven);
         if is_locked && recommended.is_some() {
-            target = self.guaranteed_request(target, written_request, &limit_bounds);
+            target = self.guaranteed_request(target, lowest, written_request, &limit_bounds);
         }
         if keeps_whole_cores {
             target = self.in_whole_cores(target, policy.bound(resource, i64::MAX).max(written_request));
@@ -173,7 +179,10 @@ impl DesiredSizeBuilder<'_, '_> {
                     .leave_as_written(if target == written_request { request } else { target }, source);
             }
             Some(limit) if !policy.controls_limits() => LimitRule::Fixed(limit),
-            Some(_) if is_guaranteed => LimitRule::Locked,
+            Some(_) if is_guaranteed => {
+                let floor = limit_bounds.highest_floor().map_or(0, |floor| floor.amount);
+                LimitRule::Locked { lowest: lowest.unwrap_or(written_request).max(floor) }
+            }
             Some(limit) => {
                 let written = resource.amount(limit);
                 // A need beyond maxAllowed keeps a limit from falling but does not raise it, because people set
@@ -212,10 +221,20 @@ impl DesiredSizeBuilder<'_, '_> {
     }
 
     /// A Guaranteed container's request equals its limit, so every floor on the limit is a floor on the request
-    /// too.
-    fn guaranteed_request(&mut self, target: i64, written: i64, bounds: &LimitBounds) -> i64 {
-        let kept =
-            self.record_cap(target, target.max(written), CapSource::Guaranteed { controls_limits: true });
+    /// too. Without a `lowest` limit, the container does not shrink.
+    fn guaranteed_request(
+        &mut self,
+        target: i64,
+        lowest: Option<i64>,
+        written: i64,
+        bounds: &LimitBounds,
+    ) -> i64 {
+        let source = match (lowest, self.resource) {
+            (None, _) => CapSource::Guaranteed { controls_limits: true },
+            (Some(_), Resource::Cpu) => CapSource::GuaranteedCpu,
+            (Some(_), Resource::Memory) => CapSource::KnownNeed,
+        };
+        let kept = self.record_cap(target, target.max(lowest.unwrap_or(written).min(written)), source);
         bounds
             .highest_floor()
             .map_or(kept, |floor| self.record_cap(kept, kept.max(floor.amount), floor.source.clone()))
@@ -257,6 +276,9 @@ impl DesiredSizeBuilder<'_, '_> {
             let least = policy
                 .bound(resource, sizer.low_confidence_request(low_confidence, pod, container, resource));
             target = self.record_cap(target, target.max(least), CapSource::LowConfidence(low_confidence));
+        }
+        for hold in sizer.holds(vpa, container, resource, Field::Request) {
+            target = self.record_cap(target, target.max(policy.bound(resource, hold.amount)), hold.source);
         }
         Some((target, uncapped.max(published)))
     }

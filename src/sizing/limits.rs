@@ -4,8 +4,8 @@
 
 use super::{Sizer, cap::CapSource};
 use crate::{
-    api::{LimitPolicy, Vpa},
-    model::{Container, Heap, Pod, PodSpec, Resource},
+    api::Vpa,
+    model::{Container, Field, Heap, Pod, PodSpec, Resource},
 };
 
 /// Millicores or bytes, with the reason for the bound.
@@ -67,22 +67,27 @@ impl Sizer<'_> {
             add_floor(written, CapSource::RestartLoop);
         }
         // On Windows nothing would report that a limit is too low.
-        if self.settings.limit_policy(vpa, resource) != LimitPolicy::Floor
-            && self.cluster.runs_on_windows(pod)
-        {
+        if self.settings.lowers_limits(vpa, resource) && self.cluster.runs_on_windows(pod) {
             add_floor(written, CapSource::Windows);
         }
-        if resource == Resource::Cpu {
-            return bounds;
-        }
-
-        // People set maxAllowed to contain a memory leak. So no evidence raises a limit beyond maxAllowed times the
+        // People set maxAllowed to contain a leak or a busy loop. So no evidence raises a limit beyond maxAllowed times the
         // written ratio of limit to request.
         let request = container.resources.requests.amount(resource).filter(|request| *request > 0);
         let at_max_allowed = policy.max(resource).map_or(i64::MAX, |max| {
             let scaled = i128::from(max) * i128::from(written) / i128::from(request.unwrap_or(written));
             i64::try_from(scaled).unwrap_or(i64::MAX).max(written)
         });
+        for hold in self.holds(vpa, container, resource, Field::Limit) {
+            add_floor(hold.amount.min(at_max_allowed), hold.source);
+        }
+        if resource == Resource::Cpu {
+            let throttling = vpa.limit_evidence.throttling(&container.name);
+            throttling
+                .into_iter()
+                .for_each(|it| add_floor(it.least_limit.min(at_max_allowed), CapSource::Throttled));
+            return bounds;
+        }
+
         if let Some(peak) = evidence.and_then(|evidence| evidence.peak) {
             add_floor(peak.least_limit.min(at_max_allowed), CapSource::KnownNeed);
         }

@@ -16,6 +16,7 @@ mod ceiling;
 mod change;
 mod curve;
 mod desired;
+mod holds;
 mod ledger;
 mod limit_range;
 mod limits;
@@ -47,7 +48,7 @@ use self::{
 };
 use crate::{
     api::{UpdateMode, Vpa},
-    cluster::{Cluster, Kind, Originals},
+    cluster::{Cluster, Kind, Originals, Switch, SwitchedOn},
     config::Settings,
     model::{
         Container, Field, LimitRange, Name, Owner, PerResource, Pod, PodSpec, Quantity, Resource,
@@ -61,7 +62,8 @@ use crate::{
 pub struct Sizer<'a> {
     cluster: &'a Cluster,
     settings: &'a Settings,
-    applies_boosts: bool,
+    /// Only a new pod gets a start-up boost, and is held at the limits that a canary has proven.
+    is_for_admission: bool,
     is_in_place: bool,
     /// Whether a pod's size must fit the node that the pod runs on.
     stays_on_node: bool,
@@ -85,9 +87,6 @@ pub struct SizedPod {
     pub least_limits: Vec<PerResource<i64>>,
 }
 
-/// The prefix of upstream's annotation on a pod whose CPU is boosted. The container's name follows it.
-pub const BOOST_ANNOTATION: &str = "vpaCpuStartupBoost/";
-
 /// The annotation that says why a sized pod did not get the VPA's target.
 pub const CAPS_ANNOTATION: &str = "plimsoll.dev/caps";
 
@@ -104,7 +103,7 @@ impl<'a> Sizer<'a> {
         Self {
             cluster,
             settings,
-            applies_boosts: true,
+            is_for_admission: true,
             is_in_place: false,
             stays_on_node: false,
             ledgers: RefCell::default(),
@@ -124,9 +123,9 @@ impl<'a> Sizer<'a> {
         self.ledgers.into_inner()
     }
 
-    /// Gives the sizes that pods should have once they have started.
+    /// Gives the sizes that pods should have in the end: once they have started, and any canary has passed.
     pub fn without_boosts(self) -> Self {
-        Self { applies_boosts: false, ..self }
+        Self { is_for_admission: false, ..self }
     }
 
     /// Gives the sizes that running pods could be resized to.
@@ -237,12 +236,13 @@ impl<'a> Sizer<'a> {
         caps.sort_by(|a, b| a.container.cmp(&b.container));
         let mut least_limits = limits_of(&written);
         for resource in Resource::ALL {
-            for desired in sizings[resource]
-                .desired_sizes
-                .iter()
-                .filter(|desired| matches!(desired.limit, LimitRule::Follows { .. }))
-            {
-                least_limits[desired.index][resource] = desired.least_limit;
+            for desired in &sizings[resource].desired_sizes {
+                let least = &mut least_limits[desired.index][resource];
+                match desired.limit {
+                    LimitRule::Follows { .. } => *least = desired.least_limit,
+                    LimitRule::Locked { lowest } => *least = lowest.min(*least),
+                    LimitRule::Absent | LimitRule::Fixed(_) => {}
+                }
             }
         }
         Ok(SizedPod { written: Arc::new(written), spec: Arc::new(spec), caps, boosted, least_limits })
@@ -300,6 +300,8 @@ impl<'a> Sizer<'a> {
             Err(Untouched::OwnNamespace)
         } else if !self.settings.namespaces.covers(namespace) {
             Err(Untouched::NamespaceExcluded)
+        } else if let Some(by) = self.restored_by(vpa, pod) {
+            Err(Untouched::Restored(by))
         } else if !vpa.changes_new_pods() {
             Err(Untouched::ModeOff)
         } else if let Some(cause) = self.untouched_after_refusal(vpa, pod) {
@@ -309,6 +311,10 @@ impl<'a> Sizer<'a> {
         } else {
             Ok(())
         }
+    }
+
+    fn restored_by(&self, vpa: &Vpa, pod: &Pod) -> Option<SwitchedOn> {
+        self.cluster.switched_on(Switch::Restore, self.settings, Some(vpa), pod)
     }
 
     /// Why a new pod is left as written after an admission policy refused, or may have refused, its workload's
@@ -369,7 +375,10 @@ impl<'a> Sizer<'a> {
     /// The pod as written, and as it would be with no quota and no node to fit.
     fn three_sizes(&self, pod: &Pod) -> ThreeSizes {
         let written = self.written(pod);
-        let vpa = self.cluster.vpa_for(pod).filter(|vpa| vpa.changes_new_pods());
+        let vpa = self
+            .cluster
+            .vpa_for(pod)
+            .filter(|vpa| vpa.changes_new_pods() && self.restored_by(vpa, pod).is_none());
         let wanted = vpa.map_or_else(
             || written.clone(),
             |vpa| solve(&written, &self.resource_sizings(vpa, pod, &written)).0,

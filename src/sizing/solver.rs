@@ -358,7 +358,7 @@ impl TrackedAmounts<'_> {
 impl DesiredSize {
     /// Whether sizing writes this field of the container.
     fn sets(&self, field: Field) -> bool {
-        field == Field::Request || matches!(self.limit, LimitRule::Locked | LimitRule::Follows { .. })
+        field == Field::Request || matches!(self.limit, LimitRule::Locked { .. } | LimitRule::Follows { .. })
     }
 
     fn limit_by_ratio(&self, request: i64) -> i64 {

@@ -50,6 +50,7 @@ impl Sizer<'_> {
             Err(
                 cause @ (Untouched::NoValidSize(_)
                 | Untouched::UnreadableRule(..)
+                | Untouched::Restored(_)
                 | Untouched::PodsRefused(_)),
             ) => Some(Capped { reason: cause.label(), message: cause.to_string() }),
             Err(_) => None,

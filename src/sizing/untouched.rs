@@ -1,7 +1,11 @@
 use std::fmt;
 
 use super::CapSource;
-use crate::{cluster::Kind, model::Name, state::Pause};
+use crate::{
+    cluster::{Kind, SwitchedOn},
+    model::Name,
+    state::Pause,
+};
 
 /// Why a pod is admitted exactly as it was submitted.
 #[derive(Clone, Debug, PartialEq)]
@@ -9,6 +13,7 @@ pub enum Untouched {
     NoVpa,
     OwnNamespace,
     NamespaceExcluded,
+    Restored(SwitchedOn),
     ModeOff,
     NoRecommendation,
     /// A LimitRange or ResourceQuota in the pod's namespace could not be decoded.
@@ -28,6 +33,7 @@ impl Untouched {
             Self::NoVpa => "NoVpa",
             Self::OwnNamespace => "OwnNamespace",
             Self::NamespaceExcluded => "NamespaceExcluded",
+            Self::Restored(_) => "Restored",
             Self::ModeOff => "ModeOff",
             Self::NoRecommendation => "NoRecommendation",
             Self::UnreadableRule(..) => "UnreadableRule",
@@ -45,7 +51,8 @@ impl fmt::Display for Untouched {
             Self::NoVpa => f.write_str("no VPA targets a controller of the pod"),
             Self::OwnNamespace => f.write_str("pods in plimsoll's own namespace are never sized"),
             Self::NamespaceExcluded => f.write_str("the setting `namespaces` excludes this namespace"),
-            Self::ModeOff => f.write_str("updateMode is Off"),
+            Self::Restored(by) => write!(f, "pods keep their written size, because {by}"),
+Self::ModeOff => f.write_str("updateMode is Off"),
             Self::NoRecommendation => {
                 f.write_str("there is no recommendation yet for any of the pod's containers")
             }

@@ -2,14 +2,18 @@
 //! webhook, a later leader and `plan` decide from the same facts.
 //!
 //! `record` splits the state into records that can be decoded independently. `write` and `read` convert between
-//! those records and the ConfigMap's data, and `version_1` reads the earlier format.
+//! those records and the ConfigMap's data, and `version_1` reads the earlier format. `history` is a ConfigMap of its
+//! own, which no decision reads.
 
 mod correction;
 mod groups;
+mod gzip;
+mod history;
 mod operation;
 mod read;
 mod record;
 mod scale_down;
+mod shrink;
 #[cfg(test)]
 mod tests;
 mod updates;
@@ -21,10 +25,12 @@ use std::{collections::BTreeMap, sync::Arc};
 pub use self::{
     correction::Correction,
     groups::{AddableNode, Backoff, BackoffReason, GroupRecord, NodeTemplate, Order, OwnResize},
+    history::{ChangeKind, ChangeOutcome, History, PastChange},
     operation::{NodeOrder, Operation, RefusedEviction, Removal, RemovalCause, Replacement, Step, Undo},
     read::{StoredState, Unreadable},
     record::Omission,
     scale_down::{CoolDowns, RemovalFailure, Removals},
+    shrink::{Cut, Harm, PutBack, Shrink, Symptom},
     updates::{DisruptedPods, EvictionTrial, Pause, PauseReason, SuspectedRefusal, UpdateRecord, Updates},
     write::Encoded,
 };

@@ -27,6 +27,13 @@ pub enum Step {
     /// Evict the pod once the disruption checks in `gate` allow it.
     EvictPod,
 
+    /// Resize or evict one pod, the canary, and wait until a pod has the smaller size.
+    ShrinkCanary,
+    /// Watch the canary for harm, while the other pods keep their size.
+    WatchCanary,
+    /// Let the other pods follow, and keep watching all of them.
+    WatchAll,
+
     /// Taint and cordon the node, and give the scheduler time to see that.
     TaintNode,
     /// Evict the pods that have to move.
@@ -52,6 +59,8 @@ pub enum Undo {
     /// used.
     Nothing,
     RemoveTaint,
+    /// Store a `PutBack`, which sizing then keeps every pod at or above.
+    PutSizeBack,
     /// The provider may already have been told to remove the machine.
     Impossible,
 }
@@ -60,10 +69,12 @@ impl Step {
     pub fn undo(self) -> Undo {
         match self {
             Self::TaintNode => Undo::RemoveTaint,
+            Self::ShrinkCanary | Self::WatchAll => Undo::PutSizeBack,
             Self::RemoveMachine | Self::AwaitDeletion => Undo::Impossible,
             Self::OrderNode
             | Self::AwaitNode
             | Self::EvictPod
+            | Self::WatchCanary
             | Self::DrainNode
             | Self::DetachVolumes
             | Self::StopLastPods
@@ -74,12 +85,19 @@ impl Step {
 
     /// Whether the operation returns to this step if the step's result is lost, as when someone removes the taint.
     pub fn is_rechecked(self) -> bool {
-        !matches!(self, Self::DetachVolumes | Self::StopLastPods | Self::AwaitAnnotations)
+        !matches!(
+            self,
+            Self::ShrinkCanary
+                | Self::WatchCanary
+                | Self::DetachVolumes
+                | Self::StopLastPods
+                | Self::AwaitAnnotations
+        )
     }
 }
 
 impl<Target> Operation<Target> {
-    fn new(target: Target, steps: &[Step], now: Timestamp) -> Self {
+    pub(super) fn new(target: Target, steps: &[Step], now: Timestamp) -> Self {
         Self { target, began: now, steps: steps.into(), step: steps[0], progressed: now }
     }
 

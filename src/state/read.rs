@@ -7,12 +7,10 @@ use std::{
     sync::Arc,
 };
 
-use base64::{Engine, prelude::BASE64_STANDARD};
-use flate2::read::GzDecoder;
 use fnv::FnvHasher;
 
 use super::{
-    COMPRESSED_RECORDS_KEY, LONGEST_TEXT, Omission, RECORDS_KEY, State, VERSION, VERSION_KEY, version_1,
+    COMPRESSED_RECORDS_KEY, Omission, RECORDS_KEY, State, VERSION, VERSION_KEY, gzip::decompress, version_1,
 };
 use crate::model::{Labels, shortened, truncated};
 
@@ -73,17 +71,6 @@ impl StoredState {
             let text = truncated(text, LONGEST_UNREADABLE).into();
             self.unreadable.push(Unreadable { text, error: shortened(&error.to_string()) });
         }
-    }
-}
-
-/// On an error, `text` still holds the data that came before the damaged part.
-fn decompress(base64: &str, text: &mut Vec<u8>) -> Result<(), Box<dyn std::error::Error>> {
-    use std::io::Read;
-    GzDecoder::new(&BASE64_STANDARD.decode(base64)?[..]).take(LONGEST_TEXT as u64 + 1).read_to_end(text)?;
-    if text.len() > LONGEST_TEXT {
-        Err(format!("only the first {} MiB are read", LONGEST_TEXT >> 20).into())
-    } else {
-        Ok(())
     }
 }
 

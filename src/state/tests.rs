@@ -250,3 +250,38 @@ fn another_version_and_a_field_of_the_wrong_type_are_reported() {
         assert!(matches!(&unreadable[..], [only] if only.text == expected), "{unreadable:?}");
     }
 }
+
+#[test]
+fn the_history_merges_replicas_is_bounded_for_each_workload_and_skips_a_damaged_line() {
+    let (mut history, mut rng) = (History::default(), fastrand::Rng::with_seed(0));
+    let change = |workload: String, pod: usize, message: String| PastChange {
+        pods: vec![format!("pod-{pod}").into()],
+        message: message.into(),
+        ..PastChange::new(
+            ChangeKind::Resize,
+            "Deployment",
+            Key::new("shop", workload),
+            jiff::Timestamp::UNIX_EPOCH,
+        )
+    };
+    let stored = |history: &History, edit: fn(&str) -> String| {
+        let mut patch = history.patch();
+        patch["metadata"]["name"] = History::CONFIG_MAP.into();
+        ["data", "binaryData"]
+            .into_iter()
+            .for_each(|field| patch[field].as_object_mut().unwrap().retain(|_, it| !it.is_null()));
+        assert!(patch.to_string().len() < 1 << 20);
+        History::read(&serde_json::from_str(&edit(&patch.to_string())).unwrap())
+    };
+    (0..30).for_each(|pod| _ = history.add(change("quiet".into(), pod, String::new())));
+    (0..5000).for_each(|at| _ = history.add(change("noisy".into(), 0, at.to_string())));
+    assert_eq!((history.0.len(), &*history.0[0].pods_in_brief()), (101, "pod-25 +29 more"));
+    assert_eq!(stored(&history, str::to_owned), history);
+    assert_eq!(stored(&history, |text| text.replacen("Resize", "?", 1)).0, history.0[1..]);
+
+    (0..3000).for_each(|at| {
+        _ = history.add(change(at.to_string(), 0, (0..2000).map(|_| rng.alphanumeric()).collect()))
+    });
+    let kept = stored(&history, str::to_owned).0;
+    assert!(history.0.len() == 2000 && kept.len() > 500 && history.0.ends_with(&kept));
+}

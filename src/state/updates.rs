@@ -1,10 +1,11 @@
 //! What the planner has learnt from its resizes and evictions.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::{Cut, Operation, PutBack, Shrink};
 use crate::api::Vpa;
 use crate::model::{Field, Key, Name, Owner, Quantity, Resource};
 
@@ -43,6 +44,13 @@ pub struct UpdateRecord {
     pub proven: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub under_way: Option<DisruptedPods>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shrink: Option<Arc<Operation<Shrink>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub put_back: Option<Arc<PutBack>>,
+    /// The limits that a canary of a Guaranteed workload has passed with. New pods get none lower.
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    pub proven_limits: Arc<[Cut]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -159,6 +167,18 @@ impl Updates {
     /// The VPA's pause for this reason, unless it is over.
     pub fn pause(&self, vpa: &Key, pause_reason: PauseReason) -> Option<&Pause> {
         self.vpas.get(vpa)?.pauses.get(&pause_reason).filter(|pause| !pause.is_over)
+    }
+
+    pub fn shrink(&self, vpa: &Key) -> Option<&Operation<Shrink>> {
+        self.vpas.get(vpa)?.shrink.as_deref()
+    }
+
+    pub fn shrinks(&self) -> impl Iterator<Item = (&Key, &Operation<Shrink>)> {
+        self.vpas.iter().filter_map(|(vpa, record)| Some((vpa, record.shrink.as_deref()?)))
+    }
+
+    pub fn put_back(&self, vpa: &Key) -> Option<&Arc<PutBack>> {
+        self.vpas.get(vpa)?.put_back.as_ref()
     }
 
     pub fn suspicion(&self, vpa: &Key, controller: &Owner) -> Option<&SuspectedRefusal> {

@@ -8,12 +8,16 @@ use std::{
 use crate::model::truncated;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use flate2::{Compression, write::GzEncoder};
+
 use serde_json::{Value, json};
 
 use super::{
     COMPRESSED_RECORDS_KEY, LONGEST_TEXT, Omission, RECORDS_KEY, SET_ASIDE_KEY, State, Unreadable, VERSION,
-    VERSION_KEY, read::checksum, record::Record, version_1,
+    VERSION_KEY,
+    gzip::{LONGEST_PLAIN_TEXT, compress},
+    read::checksum,
+    record::Record,
+    version_1,
 };
 
 pub struct Encoded {
@@ -109,14 +113,6 @@ fn lines(records: impl Iterator<Item = Record>) -> String {
     records.map(|record| serde_json::to_string(&record).expect("every map has string keys") + "\n").collect()
 }
 
-fn compress(text: &str) -> Vec<u8> {
-    use std::io::Write;
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
-    encoder.write_all(text.as_bytes()).and_then(|()| encoder.finish()).expect("a Vec takes every write")
-}
-
-/// Up to this size, the records stay readable with kubectl.
-const LONGEST_PLAIN_TEXT: usize = 128 << 10;
 const ROOM_FOR_UNREADABLE: usize = 16 << 10;
 /// A ConfigMap holds 1 MiB, and the last good settings take up to 64 KiB.
 const ROOM_FOR_RECORDS: usize = (1 << 20) - (65 << 10) - ROOM_FOR_UNREADABLE;

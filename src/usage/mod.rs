@@ -1,6 +1,8 @@
-//! Reads usage samples from the metrics API, an external metrics adapter, or Prometheus.
+//! Reads usage samples from the metrics API, an external metrics adapter, or Prometheus, and the signals
+//! that those samples lack from the kubelets.
 
 mod external_metrics;
+pub mod kubelet;
 mod metrics_api;
 pub mod prometheus;
 

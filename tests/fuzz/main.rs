@@ -16,9 +16,9 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use plimsoll::internals::{
-    Checkpoint, Cluster, DEFAULT_SETTINGS, Explanation, Forecast, Histories, Kind, LimitPolicy, ListReader,
-    ListenAddress, PlanReport, Pod, Quantity, Selector, Settings, Sizer, Subject, Terminal, Unsaved,
-    WebhookUrl, from_json, import, patch, replay, traces, validation, yaml,
+    Checkpoint, Cluster, DEFAULT_SETTINGS, Explanation, Forecast, Histories, Kind, KubeletPage, LimitPolicy,
+    ListReader, ListenAddress, PlanReport, Pod, Quantity, Selector, Series, Settings, Sizer, Subject,
+    Terminal, Unsaved, WebhookUrl, from_json, import, patch, replay, traces, validation, yaml,
 };
 
 const CLUSTER: &str = include_str!("cluster.yaml");
@@ -205,6 +205,39 @@ fn lists_that_arrive_in_pieces() {
             _ => assert!(text != sound && (!is_read || text.contains("e400")), "{text}"),
         }
         is_read
+    });
+}
+
+#[test]
+fn pages_of_kubelets() {
+    let series = |(_, name): &(_, &str)| {
+        format!("{name}{{container=\"app\",id=\"/a\",namespace=\"shop\",pod=\"web-0\"}} 1e8 1767258000000\n")
+    };
+    let sound: String = Series::NAMES.iter().map(series).collect();
+    let (mut cluster, settings) = (Cluster::new("plimsoll".into()), Settings::default());
+    for object in objects() {
+        kind_of(&object)
+            .into_iter()
+            .for_each(|kind| cluster.apply(kind, kind.decode(&object.to_string()).unwrap()));
+    }
+    let pod =
+        cluster.pods().find(|pod| pod.node.is_some() && cluster.vpa_for(pod).is_some()).unwrap().clone();
+    try_seeds(3000, |rng| {
+        let (mut cluster, mut histories) = (cluster.clone(), Histories::default());
+        let mut read = |now| {
+            let mut page = KubeletPage::new(now);
+            page.read(damage::text(rng, &sound).as_bytes()).unwrap();
+            let mut readings = page.finish().unwrap_or_default();
+            for reading in &mut readings {
+                (reading.pod, reading.container, reading.at) =
+                    (pod.key.clone(), pod.spec.running().next().unwrap().name.clone(), now);
+            }
+            let is_whole = readings.len() == 1;
+            let observations = cluster.apply_readings(pod.node.as_ref().unwrap(), Ok(readings), now);
+            histories.observe_signals(&cluster, &settings, &observations, now);
+            is_whole
+        };
+        ["2026-01-01T09:00:00Z", "2026-01-01T09:00:01Z"].map(|now| read(now.parse().unwrap()))[1]
     });
 }
 

@@ -51,13 +51,17 @@ impl Simulation {
                 pod.pending_resize.get_or_insert((if is_too_large { "Infeasible" } else { "Deferred" }, now));
             }
             let limit = pod.applied.memory_limit.min(pod.cgroup_limit);
-            let is_killed = limit.is_some_and(|it| it < model.apps[pod.app].load.memory);
+            let is_killed = limit.is_some_and(|it| it < model.memory_needed(pod.app));
+            if restarts || is_killed || pod.started.is_none() {
+                pod.limit_at_start = pod.applied.memory_limit;
+            }
+            let is_cramped = model.is_cramped(&pod);
             pod.is_down = is_killed;
             let is_first_kill = is_killed && (pod.is_ready || pod.killed.is_none());
             if is_killed && pod.killed.is_none_or(|last| now - last >= 5) {
                 pod.killed = Some(now);
             }
-            pod.is_ready = pod.started.is_some() && !restarts && !is_killed;
+            pod.is_ready = pod.started.is_some() && !restarts && !is_killed && !is_cramped;
             pod.was_limit_raised &= !pod.is_ready;
             if pod.is_ready != self.model.pods[at].is_ready {
                 pod.ready_changed = now;
@@ -65,6 +69,9 @@ impl Simulation {
             pod.started.get_or_insert(now);
             if is_first_kill {
                 self.log_event("OOM kill", &pod.name);
+            }
+            if is_first_kill || (is_cramped && self.model.pods[at].is_ready) {
+                self.note_hurt_pod(&pod);
             }
             self.model.pods[at] = pod;
         }
@@ -102,6 +109,7 @@ impl Simulation {
     pub fn change(&mut self, name: &str, change: Change) {
         let at = self.model.pods.iter().position(|pod| pod.name == name).unwrap();
         self.judge_change(&self.model.pods[at].clone(), change);
+        self.judge_shrink(&self.model.pods[at].clone(), change);
         match change {
             Change::Resize(size) => {
                 (self.model.pods[at].desired, self.model.pods[at].pending_resize) = (size, None)
@@ -135,6 +143,7 @@ impl Simulation {
             applied: written,
             was_limit_raised: false,
             cgroup_limit: None,
+            limit_at_start: None,
             is_down: false,
             annotations: Default::default(),
             created: self.now,
@@ -150,6 +159,7 @@ impl Simulation {
         pod.cgroup_limit = pod.desired.memory_limit;
         let refusal = self.refusal(pod.desired, 0);
         self.judge_creation(&pod, written);
+        self.judge_new_pods_limit(&pod);
         self.model.apps[app].refused = refusal.map(|_| self.now);
         if refusal.is_none() {
             self.log_event("creation", format!("{} at {:?}", pod.name, pod.desired));

@@ -50,7 +50,7 @@ impl Daemon {
         let mut settings = Object(json!({
             "recommender": {"memoryWindow": "1h", "cpu": decay, "memory": decay},
             "sizing": {"limitPolicy": {"cpu": policy, "memory": policy}},
-            "updater": {"minPodAge": "3h", "maxDisruptions": MAX_DISRUPTIONS},
+            "updater": {"minPodAge": "3h", "maxDisruptions": MAX_DISRUPTIONS, "watchAfterCanary": "1h"},
             "nodes": {"clusterApi": {"enabled": true}, "scaleDown": {"enabled": scales_down}},
         }));
         if let Some(Defect::WrongSetting(path, value)) = defect {
@@ -290,6 +290,9 @@ impl Simulation {
             }
             self.daemon.planner.record_pod_effect(&mut effects, &effect, Outcome::Done, now);
         }
+        if self.daemon.planner.has_urgent_shrinks(now) {
+            self.last_event_at = self.now;
+        }
         self.daemon.save();
     }
 
@@ -306,6 +309,9 @@ impl Simulation {
                     None => drop(annotations.remove(key)),
                 }
             }
+        }
+        if action.is_canary || action.update_reason.label() == "PutBack" {
+            *self.tally.entry(if action.is_canary { "canary" } else { "put-back" }).or_default() += 1;
         }
         let kind = match action.patch() {
             Some(_) => "resize",

@@ -15,6 +15,8 @@ pub enum Defect {
     WrongSetting(&'static str, &'static str),
     /// The daemon's cache lacks every object of this kind.
     Overlooks(Kind),
+    /// The daemon sees a pod as Ready although a shrink has made it unready.
+    OverlooksLostReadiness,
     /// The daemon sees every node at twice its real size.
     OverestimatesNodes,
     /// The daemon sees every kubelet as version 1.37.
@@ -39,6 +41,11 @@ impl Defect {
             Rule::MinReplicasHolds => Self::WrongSetting("updater.minReplicas", "1"),
             Rule::MaxDisruptionsHolds => Self::WrongSetting("updater.maxDisruptions", "0"),
             Rule::WrittenLimitsAreKept => Self::WrongSetting("sizing.limitPolicy.memory", "\"ratio\""),
+            Rule::OnePodShrinksFirst | Rule::NewPodsGetProvenLimits => {
+                Self::WrongSetting("updater.canaryPeriod", "0")
+            }
+            Rule::HarmfulCutsAreNotRetried => Self::WrongSetting("updater.retryShrinkAfter", "0"),
+            Rule::HarmIsPutBack => Self::OverlooksLostReadiness,
             Rule::PodDisruptionBudgetHolds => Self::Overlooks(Kind::Pdb),
             Rule::ResizesAreAdmitted => Self::Overlooks(Kind::LimitRange),
             Rule::NewPodsAreAdmitted => Self::Overlooks(Kind::ResourceQuota),

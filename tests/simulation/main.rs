@@ -67,6 +67,9 @@ fn assert_enough_was_tested(total: &BTreeMap<&str, u64>) {
         "move",
         "removal",
         "undoing",
+        "canary",
+        "put-back",
+        "hurt canary",
     ];
     for kind in expected {
         assert!(total.contains_key(kind), "no {kind} happened");

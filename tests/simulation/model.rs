@@ -45,8 +45,18 @@ pub struct App {
     pub one_per_node: bool,
     /// A PodDisruptionBudget with `maxUnavailable: 1`.
     pub has_pdb: bool,
+    pub weakness: Option<Weakness>,
     /// When the quota last refused one of its pods.
     pub refused: Option<i64>,
+}
+
+/// How a lower memory limit hurts an app, although no sample shows that.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Weakness {
+    /// Between samples it needs nine tenths of its written limit.
+    HiddenPeak,
+    /// It sizes a cache from the limit that it starts with, and is unready while its limit is a fifth lower.
+    SizedAtStart,
 }
 
 #[derive(Clone, PartialEq)]
@@ -63,6 +73,7 @@ pub struct Pod {
     pub was_limit_raised: bool,
     /// The memory limit of the pod's cgroup, which its status does not show.
     pub cgroup_limit: Option<i64>,
+    pub limit_at_start: Option<i64>,
     /// The container is in CrashLoopBackOff.
     pub is_down: bool,
     pub annotations: BTreeMap<&'static str, String>,
@@ -126,6 +137,9 @@ impl App {
             restarts_for_memory: rng.u8(..3) == 0,
             one_per_node: rng.u8(..5) == 0,
             has_pdb: rng.u8(..3) == 0,
+            weakness: rng
+                .choice([Some(Weakness::HiddenPeak), Some(Weakness::SizedAtStart), None, None, None])
+                .unwrap(),
             refused: None,
         }
     }
@@ -134,6 +148,19 @@ impl App {
 impl Pod {
     pub fn is_live(&self) -> bool {
         self.gone_at.is_none()
+    }
+}
+
+impl Model {
+    pub fn memory_needed(&self, app: usize) -> i64 {
+        let App { weakness, written, load, .. } = &self.apps[app];
+        let hidden = written.memory_limit.filter(|_| *weakness == Some(Weakness::HiddenPeak));
+        load.memory.max(hidden.unwrap_or(0) * 9 / 10)
+    }
+
+    pub fn is_cramped(&self, pod: &Pod) -> bool {
+        self.apps[pod.app].weakness == Some(Weakness::SizedAtStart)
+            && pod.applied.memory_limit < pod.limit_at_start.map(|it| it * 4 / 5)
     }
 }
 

@@ -81,6 +81,7 @@ impl Simulation {
             self.run_scheduler();
             self.judge_replacements();
             self.run_daemon();
+            self.judge_canaries();
             self.act_on_defect();
             if self.referee.faults.iter().any(|(rule, _)| stops_at(*rule)) {
                 return self;

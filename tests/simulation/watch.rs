@@ -78,7 +78,7 @@ impl Simulation {
         for (kind, name) in earlier.into_keys() {
             cluster.remove(kind, &Key::new(if kind == Kind::Node { "" } else { NAMESPACE }, name));
         }
-        self.watch.show_pods(model, cluster);
+        self.watch.show_pods(model, cluster, self.defect == Some(Defect::OverlooksLostReadiness));
     }
 
     pub fn node_groups(&self) -> NodeGroups {
@@ -116,9 +116,12 @@ impl Simulation {
 }
 
 impl Watch {
-    fn show_pods(&mut self, model: &Model, cluster: &mut Cluster) {
+    fn show_pods(&mut self, model: &Model, cluster: &mut Cluster, hides_cramped_pods: bool) {
         let mut earlier = std::mem::take(&mut self.pods);
         for pod in &model.pods {
+            let as_if_ready = || Pod { is_ready: true, ready_changed: pod.created, ..pod.clone() };
+            let hidden = (hides_cramped_pods && model.is_cramped(pod)).then(as_if_ready);
+            let pod = hidden.as_ref().unwrap_or(pod);
             if earlier.remove(&pod.name).as_ref() != Some(pod) {
                 apply(cluster, Kind::Pod, pod_manifest(&model.apps[pod.app], pod));
             }

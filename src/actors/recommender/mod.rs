@@ -1,7 +1,7 @@
 //! Samples usage, writes each VPA's status when it changes, and keeps the history in checkpoints.
 //!
 //! A full pass runs every interval. In between, a short pass handles only the VPAs for which something changed: the VPA
-//! was edited, a pod was added or removed, a container was OOM-killed, or a backfill finished.
+//! was edited, a pod was added or removed, a container was OOM-killed or is starved of CPU, or a backfill finished.
 
 pub mod backfills;
 mod checkpoints;
@@ -23,7 +23,7 @@ use tokio::{
 };
 
 use self::{backfills::Backfills, checkpoints::Checkpoints, sampler::Sampler};
-use super::{ActorContext, LeaderContext, decide, record_pass};
+use super::{ActorContext, LeaderContext, decide, record_pass, signals::Observations};
 use crate::{
     api::{Condition, Vpa},
     cluster::Cluster,
@@ -45,6 +45,7 @@ struct Recommender {
     /// When the last read of all usage began. A full pass runs when that read finishes.
     last_reading: Option<Instant>,
     sampler: Sampler,
+    observations: Observations,
     /// The reading of the last full pass, without its samples. It is kept to report its failures.
     reading: Reading,
     /// Whether any read of all usage has finished yet.
@@ -61,7 +62,7 @@ struct Recommender {
 
 /// The caller owns `histories`, so that they survive when an outage makes the leader lose its Lease and then regain it.
 /// The dashboard may read them between passes.
-pub async fn run(context: LeaderContext, histories: Arc<Mutex<Histories>>) {
+pub async fn run(context: LeaderContext, histories: Arc<Mutex<Histories>>, observations: Observations) {
     let mut recommender = Recommender {
         context: context.clone(),
         checkpoints: None,
@@ -69,6 +70,7 @@ pub async fn run(context: LeaderContext, histories: Arc<Mutex<Histories>>) {
         backfills: Backfills::default(),
         last_reading: None,
         sampler: Sampler::default(),
+        observations,
         reading: Reading::default(),
         has_read_all: false,
         kills_seen: 0,
@@ -115,6 +117,7 @@ impl Recommender {
             _ = self.context.store.when(has_changes) => {}
             () = self.backfills.until_one_finishes() => {}
             () = self.sampler.until_one_finishes() => {}
+            () = self.observations.until_one_is_urgent() => {}
             () = recheck => {}
         }
         // This limits a burst of changes to one pass a second.
@@ -162,6 +165,7 @@ impl Recommender {
             dirty.extend(killed.iter().cloned());
             self.kills_seen = cluster.kills().count();
             histories.observe(&cluster, settings, &samples, now);
+            dirty.extend(histories.observe_signals(&cluster, settings, &self.observations.take(), now));
             dirty.extend(self.backfills.collect(settings, histories, now));
             let mut vpas: Vec<_> = if is_full {
                 histories.expire(&cluster, settings, now);

@@ -38,8 +38,10 @@ impl Write {
 
     /// Returns `None` if `next` does not differ enough from `published` to be worth a write.
     pub fn between(published: &Vpa, next: &Vpa, settings: &Settings) -> Option<Self> {
-        // Limit evidence is used only to size pods, so it is not written for a VPA that sizes none.
-        let sizes_pods = next.changes_new_pods() && !settings.dry_run;
+        // Limit evidence is used only to size pods, so it is not written for a VPA that sizes none. The exception is a
+        // raise in the template, which must still be known if the VPA is turned on again.
+        let has_raise = next.limit_evidence.has_raise() || published.limit_evidence.has_raise();
+        let sizes_pods = (next.changes_new_pods() || has_raise) && !settings.dry_run;
         let has_new_evidence = sizes_pods && next.limit_evidence != published.limit_evidence;
         let has_new_status = next.status.supersedes(&published.status);
         (has_new_evidence || has_new_status).then(|| Self {

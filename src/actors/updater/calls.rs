@@ -20,7 +20,7 @@ use crate::{
         PodEffect, Update,
         resize::{Action, Patch, WAKE_UP_ANNOTATION},
     },
-    sizing::{BOOST_ANNOTATION, CAPS_ANNOTATION},
+    sizing::CAPS_ANNOTATION,
 };
 
 pub async fn apply(client: &Client, effect: &PodEffect, settings: &Settings) -> Result<(), ApiError> {
@@ -41,7 +41,7 @@ pub async fn apply(client: &Client, effect: &PodEffect, settings: &Settings) -> 
 async fn resize(client: &Client, pod: &Pod, action: &Action, patch: &Patch) -> Result<(), ApiError> {
     let mut annotations = Map::new();
     annotations.extend(
-        patch.unboosted.iter().map(|container| (format!("{BOOST_ANNOTATION}{container}"), Value::Null)),
+        patch.unboosted.iter().map(|container| (format!("{}{container}", Pod::BOOSTED), Value::Null)),
     );
     if action.changes.is_empty() {
         return annotate(client, pod, annotations.into()).await;

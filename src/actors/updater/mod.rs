@@ -119,6 +119,7 @@ impl Updater {
             [
                 is_draining.then(|| (5 * last_pass_duration).clamp(MIN_DRAIN_PAUSE, MAX_DRAIN_PAUSE)),
                 planner.expects_wake_ups(Timestamp::now()).then_some(WAKE_UP_PAUSE),
+                planner.has_urgent_shrinks(Timestamp::now()).then_some(SHRINK_PAUSE),
                 self.is_rate_limited.then_some(token_interval),
             ]
         });
@@ -126,7 +127,7 @@ impl Updater {
     }
 
     /// Considers all pods if the interval is over (`is_due`) or a waiting pod may be able to proceed. Otherwise it
-    /// handles only drains and crashing pods.
+    /// handles only drains, crashing pods, canaries and put-backs.
     async fn pass(&mut self, settings: &Settings, is_due: bool) -> Result<(), FeedState> {
         let (store, counters) = (self.context.store.clone(), self.planner.work_counters());
         let are_pods_waiting = std::mem::take(&mut self.is_rate_limited)
@@ -137,7 +138,12 @@ impl Updater {
         store.live(Kind::CORE)?;
         let scope =
             if is_due || are_pods_waiting { PodScope::AllPods } else { PodScope::CrashingPods(&crashing) };
-        let Plan { pods, pod_effects, .. } = self.plan(settings, scope).await?;
+        let Plan { pods, pod_effects, shrink_notices, .. } = self.plan(settings, scope).await?;
+        if !shrink_notices.is_empty() {
+            // A put-back that a new leader did not know of would be shrunk again.
+            self.planner.save(&self.context).await;
+            shrink_notices.iter().for_each(|notice| self.reports.report_shrink(notice));
+        }
         if let PodScope::AllPods = scope {
             block_in_place(|| self.reports.publish(settings, &pods));
         }
@@ -150,7 +156,10 @@ impl Updater {
         self.carry_out(settings, pod_effects).await;
         self.reports.publish_counts(&store.snapshot(), settings);
         self.planner
-            .with(|planner| self.reports.announce_refusals(&store.snapshot(), &planner.state().updates))
+            .with(|planner| {
+                self.reports.announce_refusals(&store.snapshot(), &planner.state().updates);
+                self.context.gauges.set("plimsoll_canaries", planner.canaries().count() as f64);
+            })
             .await;
         self.planner.save(&self.context).await;
         Ok(())
@@ -225,4 +234,5 @@ const DEBOUNCE: Duration = Duration::from_millis(500);
 const MIN_DRAIN_PAUSE: Duration = Duration::from_secs(1);
 const MAX_DRAIN_PAUSE: Duration = Duration::from_secs(10);
 const WAKE_UP_PAUSE: Duration = Duration::from_secs(3);
+const SHRINK_PAUSE: Duration = Duration::from_secs(2);
 const DISCOVERY_INTERVAL: Duration = Duration::from_mins(10);

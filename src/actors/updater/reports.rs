@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
+
 use crate::{
     actors::{CountsByReason, LeaderContext, gauges::Labels},
     cluster::{BlockedUpdate, Cluster, StandBy},
@@ -9,7 +11,7 @@ use crate::{
     feed::ApiError,
     model::{Key, Pod, counted},
     plan::{
-        Outcome, PodEffect, Update,
+        Outcome, PodEffect, ShrinkNotice, Update, history,
         resize::{Action, PodVerdict, Severity, SkipReason},
     },
     sizing::Untouched,
@@ -74,7 +76,7 @@ impl Reports {
             };
             let message = format!("pod {} keeps its size{others}: {skip_reason}", pod.key.name);
             // plimsoll does not write the status of another recommender's VPA, so an event replaces the condition.
-            if !settings.recommends_for(vpa) {
+            if !settings.recommends_for(vpa) && !vpa.is_stand_in() {
                 events.normal(&**vpa, "UpdateBlocked", &message);
             }
             blocked_updates.insert(key.clone(), BlockedUpdate { reason: skip_reason.label(), message });
@@ -97,6 +99,32 @@ impl Reports {
                 self.context.events.warning(&**vpa, "PodsRefused", Untouched::PodsRefused(pause.clone()));
             }
         }
+    }
+
+    pub fn report_shrink(&self, notice: &ShrinkNotice) {
+        let (events, cluster) = (&self.context.events, self.context.store.snapshot());
+        let result = match notice {
+            ShrinkNotice::CanaryPassed { vpa, canary } => {
+                events.normal_always(
+                    &**vpa,
+                    "CanaryPassed",
+                    format!("Pod {canary} runs well at the smaller size, so the other pods may follow."),
+                );
+                "passed"
+            }
+            ShrinkNotice::PutBack { vpa, began, put_back } => {
+                tracing::warn!(vpa = %vpa.key, "putting the size back: {put_back}");
+                let message = format!("The size is put back, because {put_back}.");
+                events.warning_always(&**vpa, "ShrinkPutBack", &message);
+                cluster
+                    .workload(&vpa.target)
+                    .into_iter()
+                    .for_each(|it| events.warning_always(&**it, "ShrinkPutBack", &message));
+                events.changes.record_put_back(vpa.target.clone(), *began, put_back.harm.clone());
+                "put_back"
+            }
+        };
+        metrics::counter!("plimsoll_shrinks_total", "result" => result).increment(1);
     }
 
     fn report_dry_run(&self, PodVerdict { pod, decision, .. }: &PodVerdict, action: &Action) {
@@ -127,6 +155,16 @@ impl Reports {
             Outcome::Refused { .. } | Outcome::Unknown => "failed",
         };
         let error = error.filter(|_| outcome != Outcome::PodGone);
+        if outcome != Outcome::PodGone {
+            let vpa = if let PodEffect::Update(update) = effect { Some(update.vpa.clone()) } else { None };
+            let change = history::of_effect(
+                &self.context.store.snapshot(),
+                effect,
+                error.map(ToString::to_string),
+                Timestamp::now(),
+            );
+            change.into_iter().for_each(|change| self.context.events.changes.record(change, vpa.clone()));
+        }
         match (effect, error) {
             (PodEffect::Drain(pod), _) => self.report_drain_eviction(pod, result, error),
             (PodEffect::Update(update), _) => self.report_update(update, result, error),

@@ -10,7 +10,7 @@ use crate::{
     api::admission::PatchOperation,
     cluster::Originals,
     model::{Field, Pod, joined},
-    sizing::{self, BOOST_ANNOTATION, CAPS_ANNOTATION as CAPS, Change, SizedPod},
+    sizing::{self, CAPS_ANNOTATION as CAPS, Change, SizedPod},
 };
 
 const UPDATES: &str = Pod::SIZED_AT_ADMISSION;
@@ -69,9 +69,8 @@ pub fn build(pod: &Pod, outline: &Outline, vpa: &str, sized: &SizedPod) -> Vec<P
     let before = outline.metadata.annotations.as_ref();
     let own_annotations = annotations(vpa, sized, &own_changes);
     let is_rewritten = |key: &str| own_annotations.iter().any(|(own_key, _)| own_key == key);
-    let is_stale = |key: &str| {
-        [UPDATES, CAPS, Originals::ANNOTATION].contains(&key) || key.starts_with(BOOST_ANNOTATION)
-    };
+    let is_stale =
+        |key: &str| [UPDATES, CAPS, Originals::ANNOTATION].contains(&key) || key.starts_with(Pod::BOOSTED);
     let (stale, kept): (Vec<_>, Vec<_>) = before
         .into_iter()
         .flatten()
@@ -153,7 +152,7 @@ fn annotations(vpa: &str, sized: &SizedPod, changes: &[Change]) -> Vec<(String, 
     }
     for container in sized.boosted.iter().map(|index| &containers[*index]) {
         annotations
-            .push((format!("{BOOST_ANNOTATION}{}", container.name), json!(container.resources).to_string()));
+            .push((format!("{}{}", Pod::BOOSTED, container.name), json!(container.resources).to_string()));
     }
     annotations
 }

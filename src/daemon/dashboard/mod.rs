@@ -82,7 +82,9 @@ impl Endpoints {
         if !["/", "/explain", "/pending", "/nodes", "/groups", "/actions"].contains(&path) {
             return Err((StatusCode::NOT_FOUND, "There is no such page.".into()));
         } else if path == "/actions" {
-            return Ok(Page::actions(&self.context.events.recent_actions()));
+            return Ok(block_in_place(|| {
+                Page::actions(&self.context.store.snapshot().history(), &query.into())
+            }));
         }
         let unready = || {
             (
@@ -147,7 +149,7 @@ impl Endpoints {
             Role::Follower(holder) => {
                 let pod = holder.rsplit_once('_').map_or(&**holder, |(pod, _)| pod);
                 Some(format!(
-                    "This replica follows the leader, {pod}, which has the latest usage and the recent actions: \
+                    "This replica follows the leader, {pod}, which has the latest usage: \
                      kubectl -n {namespace} port-forward pod/{pod} 8081"
                 ))
             }

@@ -10,6 +10,7 @@ const OWN: &[(&str, &str)] = &[
     ("plimsoll_cache_live", "0 while a watch is failing, and nothing is disrupted or scaled."),
     ("plimsoll_cache_objects", "Objects in the cache."),
     ("plimsoll_cache_unreadable_objects", "Objects that are ignored because they cannot be decoded."),
+    ("plimsoll_canaries", "Workloads in which one pod has shrunk first, and is being watched."),
     ("plimsoll_certificate_expiry_timestamp_seconds", "When the webhook's certificate expires."),
     ("plimsoll_checkpoint_writes_total", "Writes of a checkpoint, by outcome."),
     (
@@ -50,6 +51,8 @@ const OWN: &[(&str, &str)] = &[
     ("plimsoll_scale_up_failures_total", "Back-offs of a group, by their cause."),
     ("plimsoll_settings_loads_total", "Loads of new settings, by whether they were applied or rejected."),
     ("plimsoll_settings_valid", "0 while the latest settings are invalid or missing, and so not in force."),
+    ("plimsoll_shrinks_total", "Shrinks whose canary passed, and shrinks that did harm and were put back."),
+    ("plimsoll_signal_reads_total", "Reads of a node's signals, by result: Read, or why they cannot be had."),
     ("plimsoll_state_bytes", "Size of the planner's records in the ConfigMap plimsoll-state."),
     ("plimsoll_state_saved", "1 if the ConfigMap plimsoll-state holds all of the planner's records."),
     ("plimsoll_state_unreadable_records_total", "Stored records that could not be read, and were set aside."),

@@ -5,11 +5,12 @@ use std::{cmp::Reverse, fmt, sync::Arc};
 use super::not_in_place::NotInPlace;
 use crate::{
     api::{ChangeRequirement, Vpa},
-    cluster::Originals,
+    cluster::{Originals, SwitchedOn},
     config::Period,
     gate::{Call, Cause, Request},
     model::{Field, Name, Pod, PodSpec, Quantity, Resource, joined, rough_duration},
     sizing::{Cap, Change},
+    state::Harm,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +23,8 @@ pub struct Action {
     /// The relative change of the requests, summed over CPU and memory. 0.5 means 50%.
     pub difference: f64,
     pub method: UpdateMethod,
+    /// Whether this is the first pod to get a shrink.
+    pub is_canary: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -101,6 +104,13 @@ pub enum UpdateReason {
         container: Name,
         resource: Resource,
     },
+    Throttled {
+        container: Name,
+        percent: u8,
+    },
+    /// A shrink of the pod's workload did harm.
+    PutBack(Box<Harm>),
+    Restore(SwitchedOn),
     /// The pod is unschedulable at a size that plimsoll gave it and would no longer give.
     Stranded,
     /// A quota refuses the pods of the controller `refused`, and this pod has grown past its written size.
@@ -126,6 +136,7 @@ impl Action {
             deciding_change,
             difference: 0.0,
             method: UpdateMethod::Evict(None),
+            is_canary: false,
         }
     }
 
@@ -143,12 +154,7 @@ impl Action {
 
     /// Whether the pod is down or unschedulable because of its size, so that disrupting it loses nothing.
     pub fn is_rescue(&self) -> bool {
-        matches!(
-            self.update_reason,
-            UpdateReason::Stranded
-                | UpdateReason::QuickOom { is_down: true, .. }
-                | UpdateReason::LimitTooLow { is_down: true, .. }
-        )
+        self.update_reason.is_rescue()
     }
 
     /// The request that the gate must allow.
@@ -159,6 +165,8 @@ impl Action {
             UpdateReason::GivesBack { .. } => Cause::GiveBack,
             UpdateReason::ResizeNeedless => Cause::CancelResize,
             UpdateReason::BoostOver => Cause::EndBoost,
+            UpdateReason::PutBack(_) => Cause::PutBack,
+            UpdateReason::Restore(_) => Cause::Restore,
             _ => Cause::Update,
         };
         let call = self
@@ -187,6 +195,20 @@ impl Action {
         })
     }
 
+    /// The changes that take a value below what the pod has now. Undoing plimsoll's own growth is not a shrink.
+    pub fn falls<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Change> {
+        let may_shrink = !self.update_reason.undoes_earlier_change()
+            || matches!(self.update_reason, UpdateReason::PutBack(_));
+        self.changes.iter().filter(move |change| {
+            let applied = pod
+                .applied()
+                .containers
+                .get(change.index)
+                .and_then(|it| it.resources[change.field].get(change.resource));
+            may_shrink && change.to.is_some() && change.to < applied
+        })
+    }
+
     /// A high limit costs nothing, so lowering a limit is not worth a disruption.
     pub(super) fn only_lowers_a_limit(&self) -> bool {
         matches!(self.update_reason, UpdateReason::LimitOffPolicy { .. })
@@ -194,15 +216,18 @@ impl Action {
     }
 
     fn grows(&self) -> bool {
-        matches!(self.update_reason, UpdateReason::LimitTooLow { .. })
-            || self.changes.iter().any(|change| change.field == Field::Request && change.to > change.from)
+        matches!(
+            self.update_reason,
+            UpdateReason::LimitTooLow { .. } | UpdateReason::Throttled { .. } | UpdateReason::PutBack(_)
+        ) || self.changes.iter().any(|change| change.field == Field::Request && change.to > change.from)
     }
 
-    /// The sort key of actions. Resizes that only free room go first, and then rescues. After those, pods that grow go
+    /// The sort key of actions. Resizes that only free room go first, and then rescues and put-backs. After those, pods that grow go
     /// before pods that shrink, and larger differences before smaller ones.
     pub(super) fn priority(&self) -> impl Ord + use<> {
         let frees_room = self.patch().is_some() && !self.disrupts() && !self.grows();
-        Reverse((frees_room, self.is_rescue(), self.grows(), self.difference.to_bits()))
+        let is_urgent = self.is_rescue() || matches!(self.update_reason, UpdateReason::PutBack(_));
+        Reverse((frees_room, is_urgent, self.grows(), self.difference.to_bits()))
     }
 }
 
@@ -219,6 +244,9 @@ impl fmt::Display for Action {
             UpdateMethod::Resize(patch) if patch.restarts => write!(f, " It gets {changes}, with a restart."),
             UpdateMethod::Resize(_) => write!(f, " It gets {changes}."),
         }?;
+        if self.is_canary {
+            f.write_str(" It shrinks first, as the canary.")?;
+        }
         let left_out = self.patch().and_then(|patch| patch.left_out.as_ref());
         left_out.map_or(Ok(()), |cause| write!(f, " Part of the new size is left out: {cause}."))
     }
@@ -235,6 +263,9 @@ impl UpdateReason {
             Self::QuickOom { .. } => "QuickOom",
             Self::LimitTooLow { .. } => "LimitTooLow",
             Self::LimitOffPolicy { .. } => "LimitOffPolicy",
+            Self::Throttled { .. } => "Throttled",
+            Self::PutBack(_) => "PutBack",
+            Self::Restore(_) => "Restore",
             Self::Stranded => "Stranded",
             Self::GivesBack { .. } => "GivesBack",
             Self::BoostOver => "BoostOver",
@@ -242,9 +273,24 @@ impl UpdateReason {
         }
     }
 
+    pub(super) fn is_rescue(&self) -> bool {
+        matches!(
+            self,
+            Self::Stranded | Self::QuickOom { is_down: true, .. } | Self::LimitTooLow { is_down: true, .. }
+        )
+    }
+
     /// Whether the update only undoes an earlier change by plimsoll.
     pub(super) fn undoes_earlier_change(&self) -> bool {
-        matches!(self, Self::BoostOver | Self::ResizeNeedless | Self::Stranded | Self::GivesBack { .. })
+        matches!(
+            self,
+            Self::BoostOver
+                | Self::ResizeNeedless
+                | Self::Stranded
+                | Self::GivesBack { .. }
+                | Self::PutBack(_)
+                | Self::Restore(_)
+        )
     }
 }
 
@@ -287,6 +333,11 @@ impl fmt::Display for UpdateReason {
                     "ResourceQuota {quota} refuses the pods of {refused}, so this pod gives back some of its growth"
                 )
             }
+            Self::Throttled { container, percent } => {
+                write!(f, "{container} was throttled in {percent}% of its CPU periods")
+            }
+            Self::PutBack(harm) => write!(f, "a shrink did harm and is put back: {harm}"),
+            Self::Restore(by) => write!(f, "it goes back to its written size, because {by}"),
             Self::BoostOver => f.write_str("its start-up boost is over"),
             Self::ResizeNeedless => f.write_str("its blocked resize is no longer needed"),
         }

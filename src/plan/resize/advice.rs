@@ -2,11 +2,11 @@
 
 use super::{PodVerdict, Severity, SkipReason, not_in_place::NotInPlace};
 use crate::{
-    api::{UpdateMode, Vpa},
+    api::UpdateMode,
     config::{Period, Settings},
     gate::{Blocked, controls::PROTECTED},
     model::{ResizeState, rough_duration},
-    sizing::CapSource,
+    sizing::{CapSource, Untouched},
 };
 
 impl PodVerdict {
@@ -31,8 +31,11 @@ impl PodVerdict {
             (SkipReason::Mode(_), _) if self.vpa.is_stand_in() => {
                 Some("Create a VPA for its workload to have it sized.".into())
             }
-            (SkipReason::Gate(Blocked::Paused(_)), _) => {
-                Some(format!("Remove {} to let it change.", Vpa::PAUSED))
+            (SkipReason::Gate(Blocked::Paused(by)) | SkipReason::Untouched(Untouched::Restored(by)), _) => {
+                Some(format!("{} to let it change.", by.remedy()))
+            }
+            (SkipReason::Gate(Blocked::OutsideWindow(_)), _) if settings.updater.windows_cover_resizes => {
+                None
             }
             (SkipReason::Gate(Blocked::Protected), _) => {
                 Some(format!("Remove {PROTECTED}, or use an in-place mode, to let it change."))
@@ -71,7 +74,7 @@ fn remedy(skip_reason: &SkipReason) -> Option<&'static str> {
             "It changes once the recommendation has moved further."
         }
         SkipReason::Capped(cap) if matches!(cap.source, CapSource::Guaranteed { .. }) => {
-            "To let it shrink, lower its size in the pod template, or write a request that is below its limit."
+            "To let it shrink sooner, lower its size in the pod template, or write a request that is below its limit."
         }
         SkipReason::Capped(cap) if matches!(cap.source, CapSource::LowConfidence(_)) => {
             "It may shrink once the recommendation has enough evidence behind it."
@@ -88,6 +91,11 @@ fn remedy(skip_reason: &SkipReason) -> Option<&'static str> {
         SkipReason::Capped(_) | SkipReason::WouldStarve { .. } => {
             "To let the pod reach its target, change the rule that the reason names."
         }
+        SkipReason::Throttled(_) => {
+            "Raise its CPU limit in the pod template, or remove that limit, to end the throttling."
+        }
+        SkipReason::NotRestored(_) => "Delete the pod. Its replacement gets the written size.",
+        SkipReason::SignalsUnavailable => "The VPA's condition SignalsUnavailable says how to get them.",
         SkipReason::Boosted => "The boost ends once the pod has been Ready for the boost's durationSeconds.",
         SkipReason::BoostStuck(_) => "Delete the pod, or remove the startupBoost, to end the boost.",
         SkipReason::NotInPlace(_) => "Set updateMode to InPlaceOrRecreate to let it be evicted instead.",

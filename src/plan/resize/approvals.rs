@@ -12,7 +12,7 @@ use crate::{
     api::Vpa,
     capacity::{NotReserved, Reservations},
     fit::Unmodelled,
-    gate::{Blocked, Gate},
+    gate::{Blocked, Cause, Gate},
     model::{Key, Pod, PodSpec},
     plan::scale_up::ReplacementFit,
     state::{PauseReason, Step},
@@ -48,6 +48,10 @@ impl<'a> Approvals<'a> {
         let request = action.request(vpa, pod);
         self.gate.check(request)?;
         match action.patch() {
+            // Other restores have taken the room in this pass, so the next pass finds another way.
+            Some(patch) if request.cause == Cause::Restore => {
+                self.resize(pod, patch).map_err(|_| SkipReason::OthersFirst)?
+            }
             Some(patch) => self.resize(pod, patch)?,
             None => self.evict(vpa, pod, action)?,
         }

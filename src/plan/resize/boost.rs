@@ -8,12 +8,12 @@ use super::{Action, PlanContext, SkipReason, UpdateReason, in_place};
 use crate::{
     api::Vpa,
     model::{Container, Field, Phase, Pod, PodSpec, Resource},
-    sizing::{BOOST_ANNOTATION, Untouched},
+    sizing::Untouched,
 };
 
 /// `None` if no container of the pod is boosted.
 pub fn take_back(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Option<Result<Action, SkipReason>> {
-    let boosted = || pod.spec.running().filter(|container| is_boosted(pod, &container.name));
+    let boosted = || pod.spec.running().filter(|container| pod.is_boosted(&container.name));
     boosted().next()?;
     let over: Vec<_> = boosted()
         .filter(|container| is_over(context, vpa, pod, container))
@@ -45,15 +45,11 @@ pub fn take_back(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Option<Result<A
 pub fn kept(pod: &Pod, next: &Arc<PodSpec>) -> Arc<PodSpec> {
     let mut next = next.clone();
     for (at, current) in
-        pod.applied().containers.iter().enumerate().filter(|(_, container)| is_boosted(pod, &container.name))
+        pod.applied().containers.iter().enumerate().filter(|(_, container)| pod.is_boosted(&container.name))
     {
         copy(&mut Arc::make_mut(&mut next).containers[at], current, Resource::Cpu);
     }
     next
-}
-
-pub fn is_boosted(pod: &Pod, container: &str) -> bool {
-    pod.annotations.iter().any(|(key, _)| key.strip_prefix(BOOST_ANNOTATION) == Some(container))
 }
 
 /// Copies the request and the limit of one resource.

@@ -1,22 +1,44 @@
 //! Chooses the action for one pod, without regard to the budgets and the room that it shares with other pods.
 
+use std::sync::Arc;
+
 use super::{
     Action, PlanContext, Severity, SkipReason, UpdateMethod, UpdateReason, boost, give_back,
     in_place::{self, NoResize},
     keep,
     not_in_place::NotInPlace,
-    refusals, update_reason,
+    refusals, restore, update_reason,
 };
 use crate::{
     api::{UpdateMode, Vpa},
     cluster::Originals,
     gate::{Blocked, controls},
-    model::{Field, Pod, Resize, ResizeState},
+    model::{Field, Pod, PodSpec, Resize, ResizeState},
     sizing::{self, SizedPod, Untouched},
     state::PauseReason,
 };
 
-pub fn choose(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, SkipReason> {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    Any,
+    /// The pod's shrink has to wait, and its growth does not.
+    GrowthOnly,
+}
+
+impl Direction {
+    pub(super) fn apply(self, pod: &Pod, next: &mut Arc<PodSpec>) {
+        if self == Self::GrowthOnly {
+            keep::values(pod, next, |change| change.to < change.from);
+        }
+    }
+}
+
+pub fn choose(
+    context: &PlanContext,
+    vpa: &Vpa,
+    pod: &Pod,
+    direction: Direction,
+) -> Result<Action, SkipReason> {
     if let Some(outcome) = context.caches.give_backs.get_or_init(|| give_back::plan(context)).get(&pod.key) {
         return outcome.clone();
     }
@@ -27,7 +49,7 @@ pub fn choose(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, Ski
         return Err(SkipReason::InitContainerKilled(Box::new(kill)));
     }
     match boost::take_back(context, vpa, pod) {
-        None => change_size(context, vpa, pod).map_err(|skip_reason| {
+        None => change_size(context, vpa, pod, direction).map_err(|skip_reason| {
             report_oom_kills(context, vpa, pod, report_missed_webhook(context, vpa, pod, skip_reason))
         }),
         Some(Ok(action)) => Ok(action),
@@ -36,7 +58,7 @@ pub fn choose(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, Ski
         {
             Err(SkipReason::Boosted)
         }
-        Some(Err(boost_reason)) => change_size(context, vpa, pod).map_err(|skip_reason| {
+        Some(Err(boost_reason)) => change_size(context, vpa, pod, direction).map_err(|skip_reason| {
             if skip_reason.severity() == Severity::NothingToDo { boost_reason } else { skip_reason }
         }),
     }
@@ -75,7 +97,15 @@ fn report_oom_kills(context: &PlanContext, vpa: &Vpa, pod: &Pod, skip_reason: Sk
     }
 }
 
-fn change_size(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, SkipReason> {
+fn change_size(
+    context: &PlanContext,
+    vpa: &Vpa,
+    pod: &Pod,
+    direction: Direction,
+) -> Result<Action, SkipReason> {
+    if let Some(by) = context.restored_by(vpa, pod) {
+        return restore::choose(context, vpa, pod, by);
+    }
     let mode = vpa.mode();
     if matches!(mode, UpdateMode::Off | UpdateMode::Initial) {
         return Err(SkipReason::Mode(mode));
@@ -83,11 +113,11 @@ fn change_size(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, Sk
     if let Some(resize) = pod.resize.as_deref().filter(|resize| !is_resize_stuck(context, vpa, pod, resize)) {
         return Err(SkipReason::Resizing(resize.state));
     }
-    let eviction = |cause| eviction(context, vpa, pod, cause);
+    let eviction = |cause| eviction(context, vpa, pod, direction, cause);
     if !mode.resizes_in_place() {
         return eviction(None);
     }
-    let cause = match in_place::resize(context, vpa, pod, mode == UpdateMode::InPlace) {
+    let cause = match in_place::resize(context, vpa, pod, direction, mode == UpdateMode::InPlace) {
         Ok(action) if action.only_lowers_a_limit() && action.disrupts() => {
             return Err(SkipReason::OnlyLowerLimit);
         }
@@ -113,7 +143,7 @@ fn change_size(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<Action, Sk
         Ok(action) if is_allowed(context, vpa, pod, &action) => Ok(action),
         // The updater measures the pod's memory, and then plans again.
         Err(skip_reason @ SkipReason::Unmeasured(_)) => Err(skip_reason),
-        forbidden => in_place::resize(context, vpa, pod, true).or(forbidden),
+        forbidden => in_place::resize(context, vpa, pod, direction, true).or(forbidden),
     }
 }
 
@@ -122,6 +152,7 @@ fn eviction(
     context: &PlanContext,
     vpa: &Vpa,
     pod: &Pod,
+    direction: Direction,
     cause: Option<NotInPlace>,
 ) -> Result<Action, SkipReason> {
     let replacement = match context.once_started.size(pod) {
@@ -129,6 +160,7 @@ fn eviction(
         sized => sized.map_err(SkipReason::Untouched)?,
     };
     let mut next = boost::kept(pod, &replacement.spec);
+    direction.apply(pod, &mut next);
     let action = update_reason::assess(context, vpa, pod, &next, &replacement);
     if let Some(pause) = context.cluster.updates().pause(&vpa.key, PauseReason::PodsRefused)
         && !action.as_ref().is_ok_and(Action::is_rescue)
@@ -167,7 +199,7 @@ pub fn is_allowed(context: &PlanContext, vpa: &Vpa, pod: &Pod, action: &Action) 
 }
 
 /// Whether it is pointless to wait any longer for the kubelet to finish this resize.
-fn is_resize_stuck(context: &PlanContext, vpa: &Vpa, pod: &Pod, resize: &Resize) -> bool {
+pub(super) fn is_resize_stuck(context: &PlanContext, vpa: &Vpa, pod: &Pod, resize: &Resize) -> bool {
     let timeouts = &context.settings.updater.resize_timeouts;
     let timeout = match resize.state {
         ResizeState::Infeasible | ResizeState::DidNotHelp => return true,
@@ -194,7 +226,7 @@ fn rescue_unschedulable(context: &PlanContext, vpa: &Vpa, pod: &Pod) -> Result<A
     }
     let next = match context.at_admission.size(pod) {
         Ok(sized) => sized.spec,
-        Err(Untouched::NoRecommendation | Untouched::PodsRefused(_)) => {
+        Err(Untouched::NoRecommendation | Untouched::PodsRefused(_) | Untouched::Restored(_)) => {
             context.at_admission.written(pod).into()
         }
         Err(cause) => return Err(SkipReason::Untouched(cause)),

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Action, Patch, PlanContext, SkipReason, UpdateMethod, UpdateReason, boost, choice, keep,
+    Action, Patch, PlanContext, SkipReason, UpdateMethod, UpdateReason, boost,
+    choice::{self, Direction},
+    keep,
     last_result::LastResult,
     not_in_place::NotInPlace,
     refusals::{self, Refusals},
@@ -41,11 +43,18 @@ pub enum NoResize {
 
 /// Plans an in-place resize. The caller has checked that any resize in progress is stuck. With `must_stay`, the new
 /// size is limited to the free room on the pod's node.
-pub fn resize(context: &PlanContext, vpa: &Vpa, pod: &Pod, must_stay: bool) -> Result<Action, NoResize> {
+pub fn resize(
+    context: &PlanContext,
+    vpa: &Vpa,
+    pod: &Pod,
+    direction: Direction,
+    must_stay: bool,
+) -> Result<Action, NoResize> {
     let sized = if must_stay { &context.on_own_node } else { &context.in_place }
         .size(pod)
         .map_err(SkipReason::Untouched)?;
     let mut next = size_for_running_pod(context, vpa, pod, &sized);
+    direction.apply(pod, &mut next);
     let assessment = match (update_reason::assess(context, vpa, pod, &next, &sized), pod.resize.as_deref()) {
         (assessment, Some(Resize { state: state @ ResizeState::DidNotHelp, message, .. })) => {
             return Err(assessment
@@ -58,7 +67,7 @@ pub fn resize(context: &PlanContext, vpa: &Vpa, pod: &Pod, must_stay: bool) -> R
         (assessment, _) => assessment?,
     };
     if sized.written.is_guaranteed_by_containers() {
-        keep::falling_resources(pod, &mut next);
+        keep::unproven_resources(vpa, pod, &mut next);
     }
     // While an admission policy refuses plimsoll's sizes, pods only grow.
     let assessment = match context.cluster.updates().pause(&vpa.key, PauseReason::PodsRefused) {
@@ -217,7 +226,7 @@ fn leave_out_refused(
 }
 
 /// A kubelet before 1.37 leaves the pod's cgroup as it is when it resizes a container that is not running.
-fn check_containers_run(
+pub fn check_containers_run(
     context: &PlanContext,
     vpa: &Vpa,
     pod: &Pod,
@@ -320,6 +329,7 @@ pub fn action(
         deciding_change: None,
         difference: 0.0,
         method: UpdateMethod::Resize(Box::new(patch)),
+        is_canary: false,
     })
 }
 

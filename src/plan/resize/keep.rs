@@ -9,8 +9,9 @@ use super::{
     refusals::{Refusals, Refused},
 };
 use crate::{
+    api::Vpa,
     model::{Container, Pod, PodSpec, ResizeSupport, Resource},
-    sizing,
+    sizing::{self, Change},
 };
 
 /// Keeps one resource of every container as it is.
@@ -25,6 +26,24 @@ pub fn falling_resources(pod: &Pod, next: &mut Arc<PodSpec>) {
     for change in sizing::changes(pod.applied(), next).into_iter().filter(|change| change.to < change.from) {
         let current = &pod.applied().containers[change.index];
         boost::copy(&mut Arc::make_mut(next).containers[change.index], current, change.resource);
+    }
+}
+
+/// Keeps a Guaranteed pod's current values of each resource that would fall without the proof that this is safe.
+pub fn unproven_resources(vpa: &Vpa, pod: &Pod, next: &mut Arc<PodSpec>) {
+    for change in sizing::changes(pod.applied(), next).into_iter().filter(|change| change.to < change.from) {
+        if vpa.limit_evidence.lowest(&change.container, change.resource).is_none() {
+            let current = &pod.applied().containers[change.index];
+            boost::copy(&mut Arc::make_mut(next).containers[change.index], current, change.resource);
+        }
+    }
+}
+
+/// Keeps each request and limit for which `applies` is true.
+pub fn values(pod: &Pod, next: &mut Arc<PodSpec>, applies: impl Fn(&Change) -> bool) {
+    for change in sizing::changes(pod.applied(), next).into_iter().filter(applies) {
+        Arc::make_mut(next).containers[change.index].resources[change.field]
+            .set(change.resource, change.from);
     }
 }
 

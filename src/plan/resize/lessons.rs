@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{boost, suspicions};
+use super::suspicions;
 use crate::{
     api::Vpa,
     cluster::Cluster,
@@ -58,7 +58,7 @@ pub fn pause(record: &mut UpdateRecord, pause_reason: PauseReason, evidence: Nam
 
 /// Whether a pod still has the request or limit that the trial's evictions were meant to change.
 pub fn has_old_value(trial: &EvictionTrial, pod: &Pod) -> bool {
-    let is_boosted = trial.resource == Resource::Cpu && boost::is_boosted(pod, &trial.container);
+    let is_boosted = trial.resource == Resource::Cpu && pod.is_boosted(&trial.container);
     // A pod whose resize did not help counts as having its old size again, but it is not an unchanged replacement.
     let did_not_help = pod.resize.as_ref().is_some_and(|resize| resize.state == ResizeState::DidNotHelp);
     !is_boosted && !did_not_help && has_value(trial, pod.applied())

@@ -2,12 +2,13 @@
 //!
 //! `choice` looks at one pod: whether it has an [`UpdateReason`], and by which [`UpdateMethod`] it can change.
 //! `approvals` then takes the pods in order. Each needs the gate's permission and room on a node, or else gets a
-//! [`SkipReason`]. `lessons` and `suspicions` learn from the outcomes of earlier changes.
+//! [`SkipReason`]. `canaries` lets a shrink go to one pod first. `lessons` and `suspicions` learn from the outcomes of earlier changes.
 
 pub(super) mod action;
 mod advice;
 mod approvals;
 mod boost;
+pub(super) mod canaries;
 pub(super) mod choice;
 mod give_back;
 mod in_place;
@@ -17,10 +18,12 @@ pub(super) mod lessons;
 mod limit_change;
 mod not_in_place;
 mod refusals;
+mod restore;
 mod skip_reason;
 mod suspicions;
 #[cfg(test)]
 mod tests;
+mod throttling;
 mod update_reason;
 mod wake_ups;
 
@@ -33,13 +36,13 @@ use std::{
 use foldhash::HashMap;
 
 pub(super) use self::approvals::Approvals;
-use self::last_result::LastResult;
 pub use self::{
     action::{Action, Patch, UpdateMethod, UpdateReason},
     skip_reason::SkipReason,
     wake_ups::WAKE_UP_ANNOTATION,
 };
-use super::{PlanContext, PodScope};
+use self::{canaries::Canaries, choice::Direction, last_result::LastResult};
+use super::{PlanContext, PodScope, shrinks};
 pub use crate::gate::Severity;
 use crate::{
     api::Vpa,
@@ -76,6 +79,7 @@ pub(super) fn plan(
     approvals: &mut LazyApprovals,
     scope: PodScope,
     drained: &[Arc<Pod>],
+    save_failure: Option<&Name>,
 ) -> Vec<PodVerdict> {
     let (cluster, mut verdicts) = (context.cluster, Vec::new());
     match scope {
@@ -84,6 +88,9 @@ pub(super) fn plan(
             for vpa in cluster.vpas() {
                 verdicts.extend(cluster.pods_under(vpa).map(|pod| decide(context, vpa, pod)));
             }
+            verdicts.extend(
+                restore::pods_without_a_vpa(context).iter().map(|(vpa, pod)| decide(context, vpa, pod)),
+            );
         }
         PodScope::CrashingPods(_) if context.settings.dry_run => {}
         PodScope::CrashingPods(vpas) => {
@@ -92,23 +99,58 @@ pub(super) fn plan(
                 verdicts.extend(crashing.map(|pod| decide(context, vpa, pod)));
             }
             verdicts.retain(|verdict| verdict.decision.as_ref().ok().is_none_or(|action| action.is_rescue()));
+            add_urgent_shrink_work(context, &mut verdicts);
         }
     }
     let drained: BTreeSet<_> = drained.iter().map(|pod| &pod.key).collect();
     verdicts.retain(|verdict| !drained.contains(&verdict.pod.key));
-    schedule_actions(context, approvals, verdicts)
+    schedule_actions(context, approvals, Canaries::new(context, save_failure), verdicts)
+}
+
+/// Adds the canaries that have been chosen, and the pods whose shrink has just been put back. Neither waits for the
+/// next pass over all pods.
+fn add_urgent_shrink_work(context: &PlanContext, verdicts: &mut Vec<PodVerdict>) {
+    let cluster = context.cluster;
+    let records =
+        cluster.updates().vpas.iter().filter(|(_, record)| shrinks::has_urgent_pods(record, context.now));
+    for (vpa, record) in records.filter_map(|(key, record)| Some((cluster.vpa(key)?, record))) {
+        for pod in cluster.pods_under(vpa) {
+            let is_canary =
+                record.shrink.as_ref().is_some_and(|operation| operation.target.is_about_to_change(pod));
+            if (is_canary || record.put_back.is_some())
+                && verdicts.iter().all(|verdict| verdict.pod.key != pod.key)
+            {
+                let verdict = decide(context, vpa, pod);
+                let is_put_back = verdict
+                    .decision
+                    .as_ref()
+                    .is_ok_and(|it| matches!(it.update_reason, UpdateReason::PutBack(_)));
+                verdicts.extend((is_canary || is_put_back).then_some(verdict));
+            }
+        }
+    }
 }
 
 fn decide(context: &PlanContext, vpa: &Arc<Vpa>, pod: &Arc<Pod>) -> PodVerdict {
-    let decision = choice::choose(context, vpa, pod)
-        .and_then(|action| context.check_controls(vpa, pod, &action).map(|()| Box::new(action)));
+    let decision = allowed_action(context, vpa, pod, Direction::Any);
     PodVerdict { pod: pod.clone(), vpa: vpa.clone(), decision, postponed: None }
+}
+
+fn allowed_action(
+    context: &PlanContext,
+    vpa: &Vpa,
+    pod: &Pod,
+    direction: Direction,
+) -> Result<Box<Action>, SkipReason> {
+    let action = choice::choose(context, vpa, pod, direction)?;
+    context.check_controls(vpa, pod, &action).map(|()| Box::new(action))
 }
 
 /// Puts the actions in order, and holds back those for which there is no budget, quota or room.
 fn schedule_actions(
     context: &PlanContext,
     approvals: &mut LazyApprovals,
+    mut canaries: Canaries,
     mut verdicts: Vec<PodVerdict>,
 ) -> Vec<PodVerdict> {
     let cluster = context.cluster;
@@ -123,9 +165,25 @@ fn schedule_actions(
     });
 
     for PodVerdict { pod, vpa, decision, postponed } in &mut verdicts {
-        if let Ok(action) = decision
-            && let Err(skip_reason) = approvals.approve(vpa, pod, action)
-        {
+        let Ok(action) = decision else { continue };
+        let allowed = match canaries.check(vpa, pod, action) {
+            Ok(is_canary) => {
+                action.is_canary = is_canary;
+                Ok(())
+            }
+            Err(held) => match allowed_action(context, vpa, pod, Direction::GrowthOnly) {
+                Ok(growth) => {
+                    *action = growth;
+                    Ok(())
+                }
+                Err(_) => Err(held),
+            },
+        };
+        let outcome = allowed.and_then(|()| approvals.approve(vpa, pod, action));
+        if outcome.is_ok() && action.is_canary {
+            canaries.choose(vpa, pod);
+        }
+        if let Err(skip_reason) = outcome {
             let is_waiting = skip_reason.severity() == Severity::Waiting;
             let skip_reason = match skip_reason {
                 SkipReason::Gate(Blocked::TooFewReplicas { .. })

@@ -2,13 +2,15 @@
 
 use std::{fmt, sync::Arc};
 
+use jiff::Timestamp;
+
 use super::{action::percent, not_in_place::NotInPlace};
 use crate::{
-    api::{LowConfidence, UpdateMode},
+    api::{LowConfidence, Throttling, UpdateMode},
     config::Period,
     fit::{Obstacle, Unmodelled},
     gate::{Blocked, Severity},
-    model::{InitContainerKill, Name, Quantity, ResizeState, joined},
+    model::{InitContainerKill, Name, Quantity, ResizeState, Resource, joined},
     plan::scale_up::Refusal,
     sizing::{Cap, CapSource, Change, Untouched},
 };
@@ -35,6 +37,7 @@ pub enum SkipReason {
     LowConfidence(LowConfidence),
     /// The pod is Guaranteed and has grown past its written size, and its target has fallen since.
     Guaranteed,
+    Throttled(Box<ThrottledContainer>),
     OnlyLowerLimit,
     InitContainerKilled(Box<InitContainerKill>),
     Unscheduled,
@@ -44,6 +47,8 @@ pub enum SkipReason {
     Resizing(ResizeState),
     NotInPlace(NotInPlace),
     ShrinkRefused(NotInPlace),
+    /// The pod cannot get its written size in place, and its update mode never evicts.
+    NotRestored(NotInPlace),
     /// This container's memory usage is unknown, so its limit is not lowered.
     Unmeasured(Name),
     MemoryInUse {
@@ -55,6 +60,13 @@ pub enum SkipReason {
     Gate(Blocked),
     /// Another pod of the VPA was evicted first, to check that a replacement gets the new size.
     FirstOutcome,
+    /// The named pod shrinks first. The time is when it will have passed, if it has shrunk already.
+    AwaitsCanary(Name, Option<Timestamp>),
+    MaxCanaries(u32),
+    UnreadyCanary,
+    /// The pod is Guaranteed, and harm from a lower limit could go unseen.
+    SignalsUnavailable,
+    StateNotSaved(Name),
 
     /// A reason that is usually temporary or harmless. The text says why it blocks this pod.
     Lasting(Box<Self>, String),
@@ -72,6 +84,15 @@ pub enum SkipReason {
         obstacles: Vec<Obstacle>,
         unmodelled: Option<Unmodelled>,
     },
+}
+
+/// A container that is heavily throttled, and that gets no higher limit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ThrottledContainer {
+    pub name: Name,
+    pub throttling: Throttling,
+    /// The last cap on its CPU.
+    pub cap: Option<CapSource>,
 }
 
 impl From<Blocked> for SkipReason {
@@ -109,13 +130,23 @@ impl SkipReason {
             Self::LowConfidence(_) => ("LowConfidence", NothingToDo),
             Self::Guaranteed => ("Guaranteed", NothingToDo),
             Self::OnlyLowerLimit => ("OnlyLowerLimit", NothingToDo),
+            Self::Throttled(container) if container.throttling.least_request.is_some() => {
+                ("Throttled", Blocked)
+            }
+            Self::Throttled(_) => ("Throttled", NothingToDo),
+            Self::AwaitsCanary(..) | Self::UnreadyCanary => ("AwaitsCanary", Waiting),
+            Self::MaxCanaries(_) => ("MaxCanaries", Waiting),
+            Self::SignalsUnavailable => ("SignalsUnavailable", NothingToDo),
+            Self::StateNotSaved(_) => ("StateNotSaved", Blocked),
             Self::InitContainerKilled(_) => ("InitContainerOomKilled", Blocked),
             Self::Unscheduled => ("Unscheduled", NothingToDo),
             Self::Starting => ("Starting", Waiting),
             Self::Boosted => ("Boosted", NothingToDo),
             Self::BoostStuck(_) => ("BoostStuck", Blocked),
             Self::Resizing(_) => ("Resizing", Waiting),
-            Self::NotInPlace(cause) | Self::ShrinkRefused(cause) => (cause.label(), Blocked),
+            Self::NotInPlace(cause) | Self::ShrinkRefused(cause) | Self::NotRestored(cause) => {
+                (cause.label(), Blocked)
+            }
             Self::Unmeasured(_) => ("Unmeasured", Blocked),
             Self::MemoryInUse { .. } => ("MemoryInUse", Blocked),
             Self::EvictionRequirements => ("EvictionRequirements", Blocked),
@@ -157,6 +188,16 @@ impl fmt::Display for SkipReason {
             ),
             Self::LowConfidence(low_confidence) => write!(f, "it would shrink, and {low_confidence}"),
             Self::Guaranteed => f.write_str("it is Guaranteed, so a lower request would lower its limit too"),
+            Self::Throttled(container) => container.fmt(f),
+            Self::NotRestored(cause) => write!(f, "it cannot get its written size in place, and is not evicted for that: {cause}"),
+            Self::AwaitsCanary(canary, None) => write!(f, "pod {canary} shrinks first, as the canary"),
+            Self::AwaitsCanary(canary, Some(until)) => {
+                write!(f, "pod {canary} has shrunk first, and is watched until {until:.0}")
+            }
+            Self::MaxCanaries(max) => write!(f, "it waits its turn to shrink: the cluster has reached updater.maxCanaries ({max})"),
+            Self::UnreadyCanary => f.write_str("a Ready pod has to shrink first, as the canary"),
+            Self::SignalsUnavailable => f.write_str("it is Guaranteed, and does not shrink while the kubelets' signals cannot be read"),
+            Self::StateNotSaved(cause) => write!(f, "a shrink could not be recorded in the ConfigMap plimsoll-state: {cause}"),
             Self::OnlyLowerLimit => f.write_str("only a limit would fall, which is not worth a restart"),
             Self::InitContainerKilled(kill) => kill.fmt(f),
             Self::ShrinkRefused(cause) => write!(f, "{cause}, and a pod is not evicted for a shrink that was refused"),
@@ -218,6 +259,24 @@ impl fmt::Display for SkipReason {
                     }
                     obstacles => write!(f, " (node {node}: {obstacles})"),
                 }
+            }
+        }
+    }
+}
+
+impl fmt::Display for ThrottledContainer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, throttling: Throttling { at, percent, limit, least_request, .. }, cap } = self;
+        let limit = Resource::Cpu.roughly(*limit);
+        write!(
+            f,
+            "at {at:.0}, {name} was throttled in {percent}% of its CPU periods under a limit of {limit}"
+        )?;
+        match (least_request, cap) {
+            (None, _) => f.write_str(", but its mean usage was not near that limit for long"),
+            (Some(_), Some(cap)) if *cap != CapSource::Throttled => write!(f, ", and it gets no more: {cap}"),
+            (Some(_), _) => {
+                f.write_str(", and throttling raises that limit no further; see the VPA's maxAllowed")
             }
         }
     }

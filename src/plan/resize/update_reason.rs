@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use jiff::SignedDuration;
 
-use super::{Action, PlanContext, SkipReason, UpdateReason, limit_change};
+use super::{Action, PlanContext, SkipReason, UpdateReason, limit_change, throttling};
 use crate::{
-    api::{LimitPolicy, Vpa},
+    api::Vpa,
     model::{Field, Kill, Labels, Owner, PerResource, Pod, PodSpec, Quantity, Resource, Restart},
     sizing::{self, Cap, Change, SizedPod},
 };
@@ -79,7 +79,13 @@ fn assess_uncached(
     let request_caps = || sized.caps.iter().filter(|cap| cap.field == Field::Request);
     let (threshold, min_age) = (settings.updater.change_threshold, settings.updater.min_pod_age);
     let after_oom = change_after_oom_kill(context, vpa, pod, &changes, &requests);
-    let urgent = after_oom.or_else(|| limit_change::too_low(pod, sized, &changes, threshold));
+    let too_low = || limit_change::too_low(pod, sized, &changes, threshold);
+    let is_rescue = |(update_reason, _): &(UpdateReason, &Change)| update_reason.is_rescue();
+    let urgent = (after_oom.clone().or_else(too_low).filter(is_rescue))
+        .or_else(|| change_to_put_back(context, vpa, sized, &changes))
+        .or(after_oom)
+        .or_else(|| throttling::relief(vpa, &changes, threshold))
+        .or_else(too_low);
     // A pod that is down gains more from extra memory than it loses from less CPU.
     let matters = |change: &Change| change.resource == Resource::Memory || pod.ready || urgent.is_none();
     if let Some(change) = requests.iter().find(|change| starves(context, vpa, change) && matters(change)) {
@@ -93,12 +99,13 @@ fn assess_uncached(
     let is_toward_target = |change: &&Change| {
         target(change).is_none_or(|target| (change.to > change.from) == (Some(target) > change.from))
     };
-    let only_grows = sized.written.is_guaranteed_by_containers();
-    let (withheld, helpful): (Vec<&Change>, Vec<&Change>) = requests
-        .iter()
-        .copied()
-        .filter(is_toward_target)
-        .partition(|change| only_grows && change.to < change.from);
+    let is_guaranteed = sized.written.is_guaranteed_by_containers();
+    let (withheld, helpful): (Vec<&Change>, Vec<&Change>) =
+        requests.iter().copied().filter(is_toward_target).partition(|change| {
+            is_guaranteed
+                && change.to < change.from
+                && vpa.limit_evidence.lowest(&change.container, change.resource).is_none()
+        });
     // A request can pass its target, as when it returns to the written size. Only the part up to the target is a gain.
     let gained = |change: &&Change| {
         let [low, high] = [change.from.min(change.to), change.from.max(change.to)];
@@ -127,9 +134,9 @@ fn assess_uncached(
     // Under the limit policy `floor`, a limit falls only together with its request.
     let lower_limit = || {
         limit_change::off_policy(&changes, threshold).find(|(_, change)| {
-            settings.limit_policy(vpa, change.resource) != LimitPolicy::Floor
+            settings.lowers_limits(vpa, change.resource)
                 && settings.low_confidence(vpa, change.resource).is_none()
-                && !only_grows
+                && !is_guaranteed
         })
     };
     let Some((update_reason, deciding_change)) = urgent
@@ -141,19 +148,47 @@ fn assess_uncached(
     else {
         return Err(match request_caps().next_back() {
             _ if largest.is_some() && difference >= threshold => SkipReason::Young { difference, min_age },
+            _ if let Some(container) = throttling::unrelieved(context, vpa, pod, sized) => {
+                SkipReason::Throttled(container.into())
+            }
             _ if largest.is_some() => SkipReason::SmallChange { difference, threshold },
             _ if !withheld.is_empty() => SkipReason::Guaranteed,
             Some(cap) => SkipReason::Capped(Box::new(cap.clone())),
             None => SkipReason::RightSize,
         });
     };
-    let is_oom = matches!(update_reason, UpdateReason::QuickOom { .. });
-    let mut falling = requests.iter().filter(|change| change.to < change.from && !is_oom);
+    let cannot_wait = matches!(update_reason, UpdateReason::QuickOom { .. } | UpdateReason::PutBack(_));
+    let mut falling = requests.iter().filter(|change| change.to < change.from && !cannot_wait);
     if let Some(low_confidence) = falling.find_map(|change| settings.low_confidence(vpa, change.resource)) {
         return Err(SkipReason::LowConfidence(low_confidence));
     }
     let deciding_change = Some(deciding_change.clone());
     Ok(Action { difference, ..Action::eviction(update_reason, changes, deciding_change) })
+}
+
+/// Finds the change that raises a value which a harmful shrink had cut.
+fn change_to_put_back<'a>(
+    context: &PlanContext,
+    vpa: &Vpa,
+    sized: &SizedPod,
+    changes: &'a [Change],
+) -> Option<(UpdateReason, &'a Change)> {
+    let put_back = context.cluster.updates().put_back(&vpa.key)?;
+    let was_cut = |change: &&Change| {
+        let Change { index, resource, field, from, to, .. } = change;
+        let cut = put_back
+            .cuts
+            .iter()
+            .find(|cut| cut.applies_to(&sized.written.containers[*index], *resource, *field));
+        // A cap that loosens slightly must not disrupt the pod again and again.
+        let is_worth_it = |earlier| {
+            let step =
+                context.settings.updater.change_threshold * resource.amount(from.unwrap_or_default()) as f64;
+            *from < earlier && to > from && (*to >= earlier || moved(change) >= step)
+        };
+        cut.is_some_and(|cut| is_worth_it(Some(resource.quantity(cut.from))))
+    };
+    Some((UpdateReason::PutBack(put_back.harm.clone().into()), changes.iter().find(was_cut)?))
 }
 
 /// Finds the change that gives more memory to a container which was OOM-killed soon after it started. If the container

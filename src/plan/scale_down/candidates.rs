@@ -9,7 +9,7 @@ use std::{
 use super::decision::{KeepReason, Utilization};
 use crate::{
     config::Settings,
-    gate::{controls, marks::DO_NOT_DISRUPT},
+    gate::marks::DO_NOT_DISRUPT,
     model::{
         Amounts, GroupOptions, Instance, Mark, Name, Node, NodeGroup, NodeGroups, PerResource, Pod, Resource,
         ResourceName,
@@ -22,7 +22,7 @@ pub const DISABLED: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled
 
 /// Returns the key of the annotation that forbids removing the node, if the node has one.
 pub fn protecting_annotation(node: &Node) -> Option<&'static str> {
-    [DISABLED, DO_NOT_DISRUPT].into_iter().find(|key| controls::is_set(&node.annotations, key))
+    [DISABLED, DO_NOT_DISRUPT].into_iter().find(|key| node.annotations.is_set(key))
 }
 
 /// A node's group, and its instance in that group.

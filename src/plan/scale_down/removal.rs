@@ -66,9 +66,12 @@ impl LeavingNode<'_, '_> {
             Step::AwaitAnnotations => self.check_annotations(),
             Step::AwaitGroup => self.check_group(&removal.target),
             Step::RemoveMachine | Step::AwaitDeletion => self.check_provider(step, &removal.target),
-            Step::OrderNode | Step::AwaitNode | Step::EvictPod => {
-                Err(Ending::Undone(UndoCause::UnknownSteps))
-            }
+            Step::OrderNode
+            | Step::AwaitNode
+            | Step::EvictPod
+            | Step::ShrinkCanary
+            | Step::WatchCanary
+            | Step::WatchAll => Err(Ending::Undone(UndoCause::UnknownSteps)),
         });
         // `AwaitDeletion` is never done, so an operation that runs out of steps had an unknown list of steps.
         status?.ok_or(Ending::Undone(UndoCause::UnknownSteps))

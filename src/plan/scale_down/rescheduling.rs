@@ -16,8 +16,12 @@ use crate::{
     model::{Amounts, Key, Mark, Name, Node, PerResource, Pod, ResizeState},
     plan::{
         PlanContext,
-        resize::{SkipReason, choice},
+        resize::{
+            SkipReason,
+            choice::{self, Direction},
+        },
     },
+    sizing::Untouched,
 };
 
 pub struct Rescheduling<'a> {
@@ -112,11 +116,12 @@ impl<'a> Rescheduling<'a> {
         }
     }
 
-    /// Reserves room for each pod's recommended growth: on its own node if the pod can stay there, or else for a
+    /// Reserves room for each pod's growth, to its target or back to its written size: on its own node if the pod can stay there, or else for a
     /// replacement.
     fn reserve_for_growth(&mut self) {
         let PlanContext { cluster, settings, once_started, at_admission, .. } = self.context;
-        for vpa in cluster.vpas().filter(|vpa| !matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial)) {
+        let updates_pods = |vpa: &Vpa| !matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial);
+        for vpa in cluster.vpas().filter(|vpa| updates_pods(vpa) || self.context.may_restore(vpa)) {
             let replacement = cluster.state().replacements.get(&vpa.key);
             for pod in cluster.pods_under(vpa).filter(|pod| !settings.nodes.is_expendable(pod)) {
                 let host = pod.node.as_ref().and_then(|node| self.projection.find(node));
@@ -126,10 +131,11 @@ impl<'a> Rescheduling<'a> {
                 let Some(host) = host.filter(stays) else {
                     continue;
                 };
-                let growth = once_started
-                    .size(pod)
-                    .map(|sized| sized.spec.demand().beyond(&pod.demand()))
-                    .unwrap_or_default();
+                let growth = match once_started.size(pod) {
+                    Err(Untouched::Restored(_)) => once_started.written(pod).demand().beyond(&pod.demand()),
+                    _ if !updates_pods(vpa) => continue,
+                    sized => sized.map(|sized| sized.spec.demand().beyond(&pod.demand())).unwrap_or_default(),
+                };
                 let is_deferred =
                     pod.resize.as_ref().is_some_and(|resize| resize.state == ResizeState::Deferred);
                 let awaits_node = replacement.is_some_and(|operation| operation.target.pod == pod.key.name);
@@ -154,7 +160,7 @@ impl<'a> Rescheduling<'a> {
 
     /// Whether the updater will evict the pod. A pod that will never move must not keep a node for ever.
     fn will_be_evicted(&self, vpa: &Vpa, pod: &Pod) -> bool {
-        let is_due = || match choice::choose(self.context, vpa, pod) {
+        let is_due = || match choice::choose(self.context, vpa, pod, Direction::Any) {
             Ok(action) => {
                 matches!(
                     self.context.check_controls(vpa, pod, &action),
@@ -168,10 +174,7 @@ impl<'a> Rescheduling<'a> {
             ),
         };
         let eviction = Request { pod, vpa: Some(vpa), cause: Cause::Update, call: Call::Evict };
-        vpa.mode() != UpdateMode::InPlace
-            && !pod.is_per_node()
-            && self.context.has_min_replicas(vpa, eviction)
-            && is_due()
+        vpa.mode().evicts() && !pod.is_per_node() && self.context.has_min_replicas(vpa, eviction) && is_due()
     }
 
     /// Places `count` copies of a pod. Returns whether all of them fit.

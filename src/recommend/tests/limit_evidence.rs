@@ -11,19 +11,19 @@ fn with_limit(memory: &str) -> Draft {
 }
 
 impl Rig {
-    fn limit_evidence(&mut self) -> LimitEvidence {
+    pub fn limit_evidence(&mut self) -> LimitEvidence {
         let (World { cluster, settings, now }, vpa) = (&self.world, self.world.vpa("web"));
         self.histories.recall_kills(cluster, settings, &vpa, *now);
         self.histories.update_limit_evidence(cluster, settings, &vpa, *now);
         self.histories.limit_evidence(cluster, settings, &vpa, *now)
     }
 
-    fn app_evidence(&mut self) -> ContainerEvidence {
+    pub fn app_evidence(&mut self) -> ContainerEvidence {
         self.limit_evidence().of("app").cloned().unwrap_or_default()
     }
 
     /// In MiB.
-    fn least_limit(&mut self) -> Option<i64> {
+    pub fn least_limit(&mut self) -> Option<i64> {
         self.app_evidence().peak.map(|peak| (peak.least_limit + 1) >> 20)
     }
 }

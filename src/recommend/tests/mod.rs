@@ -7,6 +7,7 @@ mod limit_evidence;
 mod orders;
 mod publishing;
 mod replays;
+mod signals;
 
 use serde_json::json;
 

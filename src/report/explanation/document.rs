@@ -13,10 +13,14 @@ impl Explanation {
         self.pending_pod.iter().for_each(|pod| pod.describe(&mut page));
         self.containers.iter().for_each(|container| container.describe(&mut page));
         if let Some(workload) = &self.workload {
+            let rows = workload
+                .sizes
+                .iter()
+                .map(|size| size.cells().into_iter().chain([size.written_cell()]).collect());
             page.add(
                 "Size, current -> proposed",
-                &Size::HEADER,
-                workload.sizes.iter().map(|size| size.cells().into()),
+                &[&Size::HEADER[..], &["Written request / limit"]].concat(),
+                rows,
             );
         }
         let notes = self.workload.iter().flat_map(|workload| &workload.notes).chain(&self.notes);
@@ -28,6 +32,7 @@ impl Explanation {
         let pods = self.workload.iter().flat_map(|workload| workload.pod_rows(true));
         page.add_toned("What happens next", &["Pod", "Action", "Why, and when"], pods);
         self.node.iter().for_each(|node| node.describe(&mut page));
+        self.past.describe(&mut page);
         page.closing.clone_from(&self.caveats);
         page
     }

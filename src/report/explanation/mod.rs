@@ -2,13 +2,14 @@
 
 mod document;
 mod node;
+mod past;
 mod subject;
 
 use jiff::Timestamp;
 use serde::Serialize;
 
-use self::node::NodeDetails;
 pub use self::subject::Subject;
+use self::{node::NodeDetails, past::Past};
 use super::{
     Forecast, Reason, Sizers, full_name,
     plan::{PendingPodStatus, Workload},
@@ -31,6 +32,8 @@ pub struct Explanation {
     pending_pod: Option<PendingPod>,
     node: Option<NodeDetails>,
     notes: Vec<Reason>,
+    #[serde(flatten)]
+    past: Past,
 }
 
 #[derive(Serialize)]
@@ -125,6 +128,7 @@ impl Explanation {
                 (format!("Pod/{key}"), Vec::from_iter(pod))
             }
         };
+        let past = Past::new(cluster, subject, vpa, &pods);
         let waiting = pods.into_iter().filter(|pod| pod.needs_a_node()).min_by_key(|pod| &pod.key);
         let node = if let Subject::Node(name) = subject { forecast.nodes.get(name) } else { None };
         Self {
@@ -139,6 +143,7 @@ impl Explanation {
             pending_pod: waiting.and_then(|pod| PendingPod::new(forecast, pod)),
             node: node.map(|node| NodeDetails::new(forecast, &sizers.once_started, node)),
             notes,
+            past,
         }
     }
 }

@@ -90,6 +90,6 @@ const TABS: [(&str, &str); 5] = [
     ("Pending pods", "pending"),
     ("Nodes", "nodes"),
     ("Node groups", "groups"),
-    ("Recent actions", "actions"),
+    ("Changes", "actions"),
 ];
 const MAX_ROWS: usize = 200;

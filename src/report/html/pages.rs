@@ -4,12 +4,11 @@ use maud::html;
 
 use super::{Page, TableQuery, chart, explain, section, table};
 use crate::{
-    actors::events::PastAction,
-    cluster::Kind,
     config::NodeSettings,
     model::{Resource, rough_duration},
     plan::scale_up::GroupHealth,
     report::{Document, Explanation, Forecast, Tone, node::NodeSummary, plan::PendingPodStatus},
+    state::{History, PastChange},
 };
 
 impl Page {
@@ -105,22 +104,35 @@ impl Page {
         Self { title: "Node groups".into(), body }
     }
 
-    pub fn actions(actions: &[PastAction]) -> Self {
+    /// The filter matches the workload or node, a pod, the action or the reason.
+    pub fn actions(history: &History, table_query: &TableQuery) -> Self {
+        let matches = |change: &&PastChange| {
+            let own = [change.subject(), change.action.to_string(), change.reason.to_string()];
+            let pods = change.pods.iter().map(|pod| &**pod);
+            own.iter().map(String::as_str).chain(pods).any(|text| table_query.matches_filter(text))
+        };
+        let changes: Vec<_> = history.0.iter().rev().filter(matches).collect();
+        let (shown, controls) = table_query.show(&changes);
         let rows = html! {
-            @for PastAction { at, subject, reason, message } in actions {
+            @for change in shown {
                 tr {
-                    td { (format!("{at:.0}")) }
-                    td { (reason) }
-                    td { @if matches!(subject.kind, Kind::Pod | Kind::Node) { (subject.key) } }
-                    td { (message) }
+                    td { (format!("{:.0}", change.at)) }
+                    td {
+                        @if change.key.namespace.is_empty() { (change.subject()) }
+                        @else { a href=(explain(&change.subject())) { (change.subject()) } }
+                    }
+                    td { (change.action) " " (change.pods_in_brief()) }
+                    td { (change.change) }
+                    td { (change.message) }
+                    td { (change.how_it_ended()) }
                 }
             }
         };
         let body = html! {
-            h1 { "Recent actions" }
-            (table(&["Time", "Event", "Pod or node", "What and why"], rows))
-            p.quiet { "The latest actions that this replica has taken since it started. Each is also a Kubernetes event." }
+            h1 { "Changes" }
+            (controls)
+            (table(&["Time", "Workload or node", "Action", "From and to", "Why", "Outcome"], rows))
         };
-        Self { title: "Recent actions".into(), body }
+        Self { title: "Changes".into(), body }
     }
 }

@@ -2,6 +2,7 @@
 
 mod client;
 mod pod_names;
+pub mod signals;
 pub mod traces;
 
 use std::{collections::BTreeMap, ops::Range};

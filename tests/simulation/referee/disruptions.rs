@@ -29,8 +29,13 @@ impl Simulation {
         let (model, app) = (&self.model, &self.model.apps[pod.app]);
         let size = if let Change::Resize(size) = change { Some(size) } else { None };
         let stops_the_pod = size.is_none_or(|size| model.restarts(pod, size));
-        // Exempt: an unready pod that has no node, or that is down from OOM kills, serves no traffic.
-        let is_rescue = !pod.is_ready && (pod.node.is_none() || pod.killed.is_some());
+        // Exempt: an unready pod that has no node, or that lacks memory, serves no traffic.
+        let is_rescue =
+            !pod.is_ready && (pod.node.is_none() || pod.killed.is_some() || model.is_cramped(pod));
+        // Exempt: putting a harmful shrink back, which lowers nothing, does not wait for a rollout.
+        let may_be_put_back = change != Change::Drain
+            && self.was_harmed(pod.app)
+            && size.is_none_or(|size| size.cpu >= pod.applied.cpu && size.memory >= pod.applied.memory);
         // Exempt: the resize only reverts an earlier resize that the kubelet has not applied.
         let is_taken_back = size == Some(pod.applied);
         // Exempt: a drain loses nothing by evicting an unready pod, and its node could otherwise never go.
@@ -44,7 +49,11 @@ impl Simulation {
             (Rule::MinReplicasHolds, !is_disruption || change == Change::Drain || app.replicas >= 2),
             (
                 Rule::RolloutsAreLeftAlone,
-                !model.is_rolling_out(pod.app) || is_rescue || is_taken_back || drains_a_stalled_rollout,
+                !model.is_rolling_out(pod.app)
+                    || is_rescue
+                    || is_taken_back
+                    || may_be_put_back
+                    || drains_a_stalled_rollout,
             ),
             (
                 Rule::InPlaceNeverEvicts,

@@ -90,6 +90,14 @@ impl Simulation {
         let pdb_refuses = app.has_pdb && (down > 1 || app.replicas == 1);
 
         let excuses = [
+            (
+                self.was_harmed(pod.app)
+                    && pod.is_ready
+                    && [(pod.applied.cpu, target.cpu), (pod.applied.memory, target.memory)]
+                        .into_iter()
+                        .all(|(has, wants)| has >= wants || is_near(has, wants)),
+                "excused: a shrink did harm, and was put back",
+            ),
             (lacks_room, "excused: every group that is large enough is full"),
             (is_quota_short && (only_cpu_is_off || needs_eviction), "excused: the quota is short"),
             (

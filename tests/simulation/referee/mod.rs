@@ -8,11 +8,12 @@ mod disruptions;
 mod end;
 mod nodes;
 mod replacements;
+mod shrinks;
 
 use std::collections::BTreeMap;
 
 pub use self::disruptions::Change;
-use self::{disruptions::DisruptedPods, nodes::Purchases, replacements::Replacement};
+use self::{disruptions::DisruptedPods, nodes::Purchases, replacements::Replacement, shrinks::Shrinks};
 use crate::run::Simulation;
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::EnumIter)]
@@ -28,6 +29,10 @@ pub enum Rule {
     LimitsStayAboveUsage,
     WrittenLimitsAreKept,
     KubeletCanApplyTheResize,
+    OnePodShrinksFirst,
+    NewPodsGetProvenLimits,
+    HarmIsPutBack,
+    HarmfulCutsAreNotRetried,
     OnlyTaintedNodesAreDrained,
     OnlyEmptyNodesAreRemoved,
     RemovedNodesAreNotBoughtBack,
@@ -48,6 +53,8 @@ pub struct Referee {
     /// The replacements of evicted pods that have no node yet.
     replacements: Vec<Replacement>,
     purchases: Purchases,
+    /// By the app's index.
+    shrinks: BTreeMap<usize, Shrinks>,
 }
 
 impl Simulation {

@@ -55,7 +55,7 @@ impl<'a> OverchargedPod<'a> {
         let floor = safe_floor(vpa, pod, context.in_place.written(pod));
         let may_give_back = quota_entry.charge(&pod.spec) > quota_entry.charge(&floor)
             && context.settings.namespaces.covers(&pod.key.namespace)
-            && controls::check_annotations(context.cluster, Some(vpa), pod).is_ok();
+            && controls::check_not_paused(context.gate_inputs(), Some(vpa), pod).is_ok();
         let overcharged_pod = may_give_back.then_some(Self {
             pod,
             max_freed: 0,

@@ -11,8 +11,9 @@ fn burstable() -> Draft {
 }
 
 fn two_of(template: &Draft, mode: &str, cpu: &str, memory: &str) -> World {
-    let mut world = web(0, vpa("web").mode(mode).recommends("app", cpu, memory));
-    world.deployment_of("web", 2, template);
+    let mut world = World::default();
+    world.add(node("a", "64", "256Gi")).deployment_of("web", 2, template);
+    world.add(vpa("web").mode(mode).recommends("app", cpu, memory));
     world
 }
 
