@@ -61,7 +61,7 @@ fn every_page_tells_what_the_cluster_holds_and_a_follower_names_the_leader() {
     page_with(&daemon, "/explain?subject=vpa/default/starved", "plus a margin of 15%");
     page_with(&daemon, "/pending", "the pod requests cpu 40");
     page_with(&daemon, "/groups", "MachineDeployment/default/workers");
-    page_with(&daemon, "/actions", "EvictedByVPA");
+    page_with(&daemon, "/actions", "eviction");
     let status = |request: &str| {
         let stream = TcpStream::connect(("127.0.0.1", daemon.dashboard_port)).unwrap();
         Daemon::exchange(stream, &format!("{request}\r\nConnection: close\r\n\r\n")).unwrap().0
@@ -132,5 +132,5 @@ fn in_a_browser_the_links_lead_to_charts_and_cluster_text_stays_text() {
     let pending = visit("pending", &link(&front, "Pending pods"));
     assert!(visit("pod", &link(&pending, "default/whale")).contains("Every node group"));
     assert!(visit("groups", &link(&front, "Node groups")).contains("0 to 5"));
-    assert!(visit("actions", &link(&front, "Recent actions")).contains("below the lower bound"));
+    assert!(visit("actions", &link(&front, "Changes")).contains("below the lower bound"));
 }

@@ -9,14 +9,14 @@ use crate::{
         cgroups::{Cgroup, enforced_limits},
         node::Node,
         pods::{self, Size, requests, workload},
-        wait_for,
+        wait_at_most, wait_for,
     },
     testbed::objects::{Object, vpa},
 };
 
 #[test]
 #[ignore = "needs root, to run real nodes"]
-fn guaranteed_pods_only_grow() {
+fn guaranteed_pods_only_grow_while_their_history_is_short() {
     Cluster::test(|cluster| {
         cluster.add_nodes(&[
             Node::named("node-1"),
@@ -27,8 +27,8 @@ fn guaranteed_pods_only_grow() {
             cluster,
             [
                 a_limit_that_only_the_start_needs_stays,
-                a_limit_that_kills_a_child_process_does_not_fall,
-                a_limit_that_throttles_does_not_fall,
+                a_limit_that_kills_a_child_process_rises_until_the_kills_stop,
+                a_limit_that_throttles_rises_quickly,
                 memory_grows_alone_where_the_kubelet_refuses_a_change_of_cpu,
                 a_pinned_core_stays_whole_while_memory_grows,
             ]
@@ -52,7 +52,7 @@ fn a_limit_that_only_the_start_needs_stays(cluster: &Cluster) {
     keeps_its_limits(cluster, "starter", &pods, written);
 }
 
-fn a_limit_that_kills_a_child_process_does_not_fall(cluster: &Cluster) {
+fn a_limit_that_kills_a_child_process_rises_until_the_kills_stop(cluster: &Cluster) {
     let written = Size { millicores: 600, mebibytes: 400 };
     let pods = cluster.start(&guaranteed("parent", 1, written, "listen child=450"));
     wait_for("the child to be killed", || {
@@ -60,18 +60,28 @@ fn a_limit_that_kills_a_child_process_does_not_fall(cluster: &Cluster) {
         (kills > 0).then_some(()).ok_or(kills)
     });
     cluster.create(&vpa("parent", "InPlaceOrRecreate"));
-    // A sample may catch the child at the limit, so only the target for CPU is sure to be lower.
-    let target = cluster.wait_for_confident_target("parent");
-    assert!(target.millicores < written.millicores, "{target:?}");
-    keeps_its_limits(cluster, "parent", &pods, written);
+    let cgroup = Cgroup::of_container(&pods[0]);
+    wait_for("the child to live", || {
+        has_at_least(&cluster.undisturbed(&pods)[0], written);
+        let held = cgroup.memory_counter("memory.stat", "rss") >> 20;
+        (held >= 450).then_some(()).ok_or(held)
+    });
+    let kills = cgroup.memory_counter("memory.oom_control", "oom_kill");
+    cluster.during_passes(20, || assert_eq!(cgroup.memory_counter("memory.oom_control", "oom_kill"), kills));
+    assert!(cgroup.limits().unwrap().mebibytes < Some(800), "{:?}", cgroup.limits());
+    cluster.wait_for_event("ChildOomKilled", "counts as an OOM kill");
 }
 
-fn a_limit_that_throttles_does_not_fall(cluster: &Cluster) {
+fn a_limit_that_throttles_rises_quickly(cluster: &Cluster) {
     let written = Size { millicores: 50, mebibytes: 100 };
     let pods = cluster.start(&guaranteed("throttled", 1, written, "burn=250 listen"));
     cluster.create(&vpa("throttled", "InPlaceOrRecreate"));
-    cluster.wait_for_confident_target("throttled");
-    cluster.during_passes(20, || has_at_least(&cluster.undisturbed(&pods)[0], written));
+    wait_at_most(120, "a CPU limit of 250m", || {
+        let pod = cluster.undisturbed(&pods).remove(0);
+        has_at_least(&pod, written);
+        let limits = enforced_limits(&pod)?;
+        (limits.millicores >= Some(250)).then_some(()).ok_or(format!("{limits:?}"))
+    });
 }
 
 fn memory_grows_alone_where_the_kubelet_refuses_a_change_of_cpu(cluster: &Cluster) {
@@ -94,7 +104,7 @@ fn a_pinned_core_stays_whole_while_memory_grows(cluster: &Cluster) {
     assert_eq!((cores(&pod), requests(&pod).millicores), (core, written.millicores));
 }
 
-fn guaranteed(name: &str, replicas: u32, size: Size, steps: &str) -> Object {
+pub fn guaranteed(name: &str, replicas: u32, size: Size, steps: &str) -> Object {
     let size = format!("{{cpu: {}m, memory: {}Mi}}", size.millicores, size.mebibytes);
     workload(name, replicas, &format!("{{requests: {size}, limits: {size}}}"), steps)
 }

@@ -20,10 +20,11 @@ mod install;
 mod kills;
 mod node_first;
 mod resizes;
+mod shrinks;
 mod simulation;
 
 /// Settings that shorten waits from hours to seconds, and let a small workload get a small recommendation.
 const FAST: &str = "
-recommender: {interval: 1s, minHistory: 10s, memory: {podMinimum: 50Mi}}
-updater: {interval: 1s, minPodAge: 5s, resizeTimeouts: {deferred: 5s, inProgress: 20s}}
+recommender: {interval: 1s, minHistory: 10s, memory: {podMinimum: 50Mi}, kubelet: {insecureSkipVerify: true}}
+updater: {interval: 1s, canaryPeriod: 5s, minPodAge: 5s, resizeTimeouts: {deferred: 5s, inProgress: 20s}}
 ";

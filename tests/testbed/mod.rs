@@ -5,6 +5,7 @@
 //! brings real ones. The interface is blocking, and panics with a description of whatever went wrong.
 
 mod api;
+pub mod cadvisor;
 mod clouds;
 pub mod control_plane;
 mod daemon;
@@ -235,6 +236,14 @@ impl Testbed {
 
     pub fn vpa(&self, name: &str) -> Value {
         self.api.get(&format!("/apis/autoscaling.k8s.io/v1/namespaces/default/verticalpodautoscalers/{name}"))
+    }
+
+    /// The messages of the events with this reason about objects of a kind.
+    pub fn events_on(&self, kind: &str, reason: &str) -> Vec<String> {
+        let events = self
+            .api
+            .list(&format!("/api/v1/events?fieldSelector=reason%3D{reason},involvedObject.kind%3D{kind}"));
+        events.iter().map(|event| text(&event["message"]).to_owned()).collect()
     }
 
     /// The recommendation for a VPA's first container.

@@ -7,6 +7,9 @@ mod lessons;
 mod limits;
 mod node_first;
 mod quotas;
+mod shrinks;
+mod signals;
+mod undo;
 
 use serde_json::{Value, json};
 
@@ -41,6 +44,12 @@ impl Object {
     /// Sets a field of the pod template from YAML.
     fn having(self, field: &str, text: &str) -> Self {
         self.with(&format!("spec.template.{field}"), yaml(text))
+    }
+}
+
+impl Object {
+    fn limited(self, cpu: &str, memory: &str) -> Self {
+        self.with("spec.template.spec.containers.0.resources.limits", json!({"cpu": cpu, "memory": memory}))
     }
 }
 

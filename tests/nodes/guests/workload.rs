@@ -8,6 +8,7 @@
 //! | `listen` | Opens port 8080, for a readiness probe |
 //! | `cache=N` | Writes a file of N MiB, and keeps its pages in the cache |
 //! | `child=N` | Starts a child that holds N MiB, and another 10 s after each one dies |
+//! | `spike=N` | Whenever the file `/spike` appears, holds N MiB more for a moment |
 //! | `exit` | Ends with success |
 
 use std::{
@@ -49,6 +50,12 @@ fn main() -> io::Result<()> {
                 let ending = Command::new(env::current_exe()?).arg(format!("hold={amount}")).status()?;
                 println!("the child ended: {ending}");
                 thread::sleep(Duration::from_secs(10));
+            },
+            "spike" => loop {
+                if fs::remove_file("/spike").is_ok() {
+                    drop(std::hint::black_box(vec![1_u8; amount * MIB]));
+                }
+                thread::sleep(Duration::from_millis(200));
             },
             "exit" => return Ok(()),
             _ => return Err(io::Error::other(format!("unknown step {argument}"))),
