@@ -2,6 +2,7 @@
 //!
 //! `docs/performance.md` has the method and the figures.
 
+mod kubelets;
 mod meter;
 mod quota;
 mod real;
@@ -123,6 +124,11 @@ fn measure(bed: &Testbed, source: &impl Source, pods: usize) {
         rate("plimsoll_checkpoint_writes_total"),
         rate("plimsoll_status_writes_total"),
         rate("plimsoll_evictions_total")
+    );
+    println!(
+        "kubelets read: {:.0} a minute, of {:.0} asked",
+        rate("plimsoll_signal_reads_total{result=\"Read\"}"),
+        rate("plimsoll_signal_reads_total")
     );
     println!("computing in a pass: {}", after.decisions(&before, &ACTORS));
 

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Source,
+    kubelets::{self, PodOnNode},
     testbed::{PodState, Testbed, text, wait_for, wait_until},
     workload::{self, App, OLD_REVISIONS, PODS_PER_NODE, REPLICAS, RIGHT},
 };
@@ -24,7 +25,22 @@ pub struct Real<'a> {
 
 impl<'a> Real<'a> {
     pub fn new(bed: &'a Testbed, pods: usize) -> Self {
-        (0..pods / PODS_PER_NODE).for_each(|at| bed.register(workload::node(at)));
+        let cadvisor = bed.cadvisor(true);
+        for at in 0..pods / PODS_PER_NODE {
+            let (running, node) = (bed.kubelets.clone(), workload::node_name(at));
+            let kubelet = cadvisor.serve(move || {
+                kubelets::page(&running.map_running(|pod| {
+                    let [namespace, name, uid] =
+                        ["namespace", "name", "uid"].map(|key| text(&pod["metadata"][key]));
+                    (pod["spec"]["nodeName"] == node).then(|| PodOnNode {
+                        namespace: namespace.into(),
+                        name: name.into(),
+                        uid: uid.into(),
+                    })
+                }))
+            });
+            bed.register(workload::node(at, &kubelet));
+        }
         bed.metrics.use_source(|pod, now| {
             let (name, labels) = (text(&pod["metadata"]["name"]), pod["metadata"]["labels"].to_string());
             serde_json::from_str(&App::named(name)?.usage(name, &labels, now)).ok()

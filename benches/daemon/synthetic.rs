@@ -11,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use base64::prelude::*;
 use futures_util::stream;
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::{
@@ -24,6 +25,7 @@ use tokio::sync::mpsc;
 
 use crate::{
     Source,
+    kubelets::{self, PodOnNode},
     testbed::{Api, Testbed, control_plane::kubeconfig, objects::Object, server::Server},
     workload::{self, App, OLD_REVISIONS, PODS_PER_NODE, REPLICAS, RIGHT, UID, WRITTEN},
 };
@@ -42,6 +44,8 @@ struct State {
     /// The current revision, and the size of its pods.
     revision: Mutex<(usize, f64)>,
     statuses: Mutex<BTreeMap<usize, Value>>,
+    /// By node, the fields of its status that lead to its kubelet.
+    kubelets: Mutex<Vec<Value>>,
     watches: BTreeMap<&'static str, Watch>,
 }
 
@@ -62,16 +66,23 @@ impl Synthetic {
             started: Timestamp::from_second(Timestamp::now().as_second()).unwrap(),
             revision: Mutex::new((OLD_REVISIONS, RIGHT)),
             statuses: Mutex::default(),
+            kubelets: Mutex::default(),
             watches: ["pods", "nodes", "deployments", "replicasets", "verticalpodautoscalers"]
                 .map(watch)
                 .into(),
         });
+        let cadvisor = bed.cadvisor(true);
+        for node in 0..pods / PODS_PER_NODE {
+            let shared = state.clone();
+            let kubelet = cadvisor.serve(move || kubelets::page(&shared.pods_on(node)));
+            state.kubelets.lock().push(kubelet);
+        }
         let shared = state.clone();
         let server = Server::start(&bed.api.runtime, None, move |request| shared.clone().answer(request));
         let path = bed.scratch().join("synthetic.kubeconfig");
         fs::write(
             &path,
-            kubeconfig(json!({"server": format!("http://127.0.0.1:{}", server.port)}), "unused"),
+            kubeconfig(json!({"server": format!("http://127.0.0.1:{}", server.port), "certificate-authority-data": BASE64_STANDARD.encode(bed.server().1)}), "unused"),
         )
         .unwrap();
         eprintln!("{pods} synthetic pods of {} bytes", state.pods(App(0), (0, RIGHT))[0].len());
@@ -172,7 +183,7 @@ impl State {
     fn page(&self, plural: &str, from: usize, limit: usize) -> String {
         let revision = *self.revision.lock();
         let objects = |at| match plural {
-            "nodes" => vec![stored(workload::node(at))],
+            "nodes" => vec![stored(workload::node(at, &self.kubelets.lock()[at]))],
             "pods" => self.pods(App(at), revision),
             "deployments" => vec![stored(App(at).deployment(revision.0, WRITTEN))],
             "replicasets" => {
@@ -238,6 +249,19 @@ impl State {
         let node = |replica| workload::node_name((app.0 * REPLICAS + replica) % nodes);
         (0..REPLICAS)
             .map(|it| [head, &pod_name(app, revision, it), middle, &node(it), tail].concat())
+            .collect()
+    }
+
+    fn pods_on(&self, node: usize) -> Vec<PodOnNode> {
+        let (pods, revision) = (self.apps * REPLICAS, self.revision.lock().0);
+        let on_node =
+            (node..pods).step_by(pods / PODS_PER_NODE).map(|at| (App(at / REPLICAS), at % REPLICAS));
+        on_node
+            .map(|(app, replica)| PodOnNode {
+                namespace: app.namespace(),
+                name: pod_name(app, revision, replica),
+                uid: UID.into(),
+            })
             .collect()
     }
 

@@ -16,7 +16,7 @@ pub const RIGHT: f64 = 1.3;
 /// The share that the authors wrote.
 pub const WRITTEN: f64 = 3.0;
 pub static APPS_PER_NAMESPACE: AtomicUsize = AtomicUsize::new(25);
-const CONTAINERS: [&str; 2] = ["app", "proxy"];
+pub const CONTAINERS: [&str; 2] = ["app", "proxy"];
 
 #[derive(Clone, Copy)]
 pub struct App(pub usize);
@@ -213,9 +213,11 @@ pub fn node_name(at: usize) -> String {
     format!("node-{at:05}.compute.example.com")
 }
 
-pub fn node(at: usize) -> Object {
+/// `kubelet` holds the fields of the status that lead to the node's kubelet.
+pub fn node(at: usize, kubelet: &Value) -> Object {
     let mut node =
         objects::node(&node_name(at), "48", "192Gi").with("spec.providerID", format!("cloud://{at}"));
+    node.0["status"].as_object_mut().unwrap().extend(kubelet.as_object().unwrap().clone());
     let labels = &mut node.0["metadata"]["labels"];
     labels["topology.kubernetes.io/zone"] = format!("zone-{}", at % POOLS % 3).into();
     labels["node.kubernetes.io/instance-type"] = "m7.12xlarge".into();
