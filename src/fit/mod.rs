@@ -23,6 +23,7 @@ use std::{cell::OnceCell, sync::Arc};
 pub use host::{Host, exclusion_rules, exclusions};
 pub use layout::{HostId, Layout, NodeFilter, Search};
 pub use obstacle::{ClaimProblem, Obstacle, Unmodelled};
+pub use volumes::Storage;
 
 use self::{claims::VolumeNeeds, neighbours::TopologyRules};
 use crate::{

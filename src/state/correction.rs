@@ -40,6 +40,10 @@ impl Correction {
         template.taints.retain(|taint| !self.taints.contains(taint));
         template.taints.extend(self.taints.iter().cloned());
         template.labels = self.corrected_labels(&template.labels);
+        template.zones.retain(|zone| {
+            zone.iter()
+                .all(|(key, value)| self.labels.get(key).is_none_or(|real| real.as_ref() == Some(value)))
+        });
         for (name, quantity) in self.allocatable.iter() {
             template
                 .allocatable

@@ -23,6 +23,8 @@ pub struct GroupRejection {
     template_source: TemplateSource,
     /// How the group's real nodes differ from its declaration, in the ways that keep the pod off them.
     differences: Vec<String>,
+    /// Another group, whose nodes have room for the pod but do not suit it.
+    larger_group: Option<Name>,
 }
 
 /// Where the template of a group's next node came from.
@@ -79,7 +81,7 @@ pub fn refusal(
     }
     let mut checked = check_groups(node_filter, supplies, totals);
     let nearest = (0..checked.len()).min_by_key(|at| distance(&checked[*at]));
-    let Some(closest) = nearest.map(|at| GroupRejection::new(node_filter, checked.remove(at))) else {
+    let Some(mut closest) = nearest.map(|at| GroupRejection::new(node_filter, checked.remove(at))) else {
         return Refusal::NoGroup {
             closest: None,
             others: Vec::new(),
@@ -92,6 +94,11 @@ pub fn refusal(
         return Refusal::Claims(vec![claim.clone()]);
     }
 
+    let is_large_enough = |group: &&CheckedGroup| {
+        group.unknown.is_empty()
+            && !group.obstacles.iter().any(|it| matches!(it, Obstacle::Insufficient { .. }))
+    };
+    closest.larger_group = checked.iter().find(is_large_enough).map(|it| it.supply.group.id.clone());
     let mut others = Vec::<OtherGroups>::new();
     for CheckedGroup { obstacles, unknown, limits, .. } in checked {
         let cause = match (obstacles.into_iter().next(), limits.into_iter().next()) {
@@ -211,7 +218,15 @@ impl GroupRejection {
     ) -> Self {
         let template_source = template_source(node_filter, supply, &obstacles);
         let differences = obstacles.iter().flat_map(|obstacle| differences(supply, obstacle)).collect();
-        Self { group: supply.group.id.clone(), obstacles, unknown, limits, template_source, differences }
+        Self {
+            group: supply.group.id.clone(),
+            obstacles,
+            unknown,
+            limits,
+            template_source,
+            differences,
+            larger_group: None,
+        }
     }
 
     fn is_too_small(&self) -> bool {
@@ -325,6 +340,10 @@ impl fmt::Display for GroupRejection {
                     joined(gaps, " and ")
                 )?;
             }
+            _ if let Some(larger) = self.larger_group.as_ref().filter(|_| self.is_too_small()) => write!(
+                f,
+                " Lower the request, or let the pod use group {larger}, whose nodes are large enough."
+            )?,
             _ if obstacles.iter().any(lacks_a_device) => {
                 f.write_str(" Add a group whose nodes have that resource.")?
             }

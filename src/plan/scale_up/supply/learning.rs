@@ -49,6 +49,9 @@ pub fn learn<'a>(
         InstanceClassifier { cluster, settings, group, record, expected: expected.as_ref(), now }.members()
     };
 
+    if let Some((correction, expected)) = record.correction.as_mut().zip(expected.as_ref()) {
+        corrections::forget_old_zone(correction, &expected.zones, settings, now);
+    }
     let mut members = classify(record);
     let newest = members.newest_started(settings);
     record.correction =

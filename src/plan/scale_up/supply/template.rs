@@ -179,6 +179,10 @@ pub fn learnt(
     }
     if group.declared.is_mixed {
         labels = labels.filtered(|key, _| !key.ends_with("/instance-type"));
+        for (device, most) in allocatable.clone().iter().filter(|(name, _)| name.is_extended()) {
+            let counts = samples.iter().map(|node| node.allocatable.get(device)).filter(|count| *count > 0);
+            allocatable.set(device.clone(), counts.min().map_or(most, |least| device.quantity(least)));
+        }
     }
     Some(NodeTemplate {
         shape: group.shape.clone(),

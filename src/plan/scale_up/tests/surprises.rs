@@ -99,6 +99,62 @@ fn a_correction_outlasts_its_node_but_not_a_change_of_the_group() {
 }
 
 #[test]
+fn any_label_that_a_pod_or_its_volume_needs_is_corrected() {
+    for (key, by_volume) in
+        [(Node::ZONE, false), ("security-zone", false), ("storage", true), (Node::ZONE, true)]
+    {
+        let mut rig = Rig::new([group("g", small().labelled(key, "wanted"))]);
+        let terms = format!("[{{matchExpressions: [{{key: {key}, operator: In, values: [wanted]}}]}}]");
+        rig.bound_claim("data", &format!("{{nodeAffinity: {{required: {{nodeSelectorTerms: {terms}}}}}}}"));
+        let selecting = large().with_yaml("spec.nodeSelector", &format!("{{{key}: wanted}}"));
+        assert_eq!(
+            rig.pending(1, if by_volume { large().mounting("data") } else { selecting }).growth(),
+            ["g 0->1"]
+        );
+        let notices = rig.join("n", small().labelled(key, "other")).pass().notices;
+        assert!(notices[0].to_string().contains(&format!("has the label {key}=other")), "{notices:?}");
+        rig.world.advance("24h");
+        empty_the_group(&mut rig);
+        assert_eq!(rig.growth(), NOTHING);
+    }
+}
+
+#[test]
+fn a_zone_that_the_cloud_skips_is_not_ordered_for_until_the_back_off_resets() {
+    let mut rig = Rig::new([group("g", small())]);
+    rig.groups[0].declared.zones = ["a", "b"].map(|zone| [(Node::ZONE, zone)].into_iter().collect()).into();
+    rig.pending(1, large().with_yaml("spec.nodeSelector", &format!("{{{}: a}}", Node::ZONE)));
+    for (name, growth) in [("first", "g 0->1"), ("second", "g 1->2")] {
+        assert_eq!(rig.growth(), [growth]);
+        rig.world.advance("2m");
+        rig.join(name, small().in_zone("b"));
+    }
+    assert_eq!(rig.growth(), NOTHING);
+    ["first", "second"].into_iter().for_each(|name| remove_member(&mut rig, name));
+    rig.world.advance("179m");
+    assert_eq!(rig.growth(), NOTHING);
+    rig.world.advance("1m");
+    assert_eq!(rig.growth(), ["g 0->1"]);
+}
+
+#[test]
+fn a_group_of_mixed_types_promises_only_its_fewest_devices() {
+    let with_gpus = |count: u32| small().with("status.allocatable.nvidia/gpu", count);
+    let using = |count: u32| pod("").with("spec.containers.0.resources.requests.nvidia/gpu", count);
+    let mut rig = Rig::new([group("g", with_gpus(1))]);
+    rig.groups[0].declared.is_mixed = true;
+    rig.join("a", with_gpus(1)).join("b", with_gpus(4)).world.add(using(4).named("busy").running_on("b"));
+    assert_eq!(rig.pending(1, using(4)).growth(), NOTHING);
+}
+
+#[test]
+fn a_larger_group_is_not_advised_while_one_exists() {
+    let mut rig = Rig::new([group("small", small()), group("big", tainted(node("", "32", "64Gi")))]);
+    let answer = rig.pending(1, pod("").requests("12", "1Gi")).answer();
+    assert!(answer.contains("or let the pod use group big, whose nodes are large enough."), "{answer}");
+}
+
+#[test]
 fn a_group_of_mixed_types_promises_only_its_smallest() {
     let big = || node("", "16", "64Gi");
     for (declared, is_mixed, has_small_node, expected) in [
