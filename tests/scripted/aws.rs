@@ -415,7 +415,7 @@ async fn a_first_node_is_estimated_from_its_addresses_cpu_options_and_devices() 
 
 #[tokio::test]
 async fn a_tag_that_every_cluster_has_selects_only_the_groups_of_the_nodes_own_cluster() {
-    let (aws, _) = scripted("{tags: [k8s.io/cluster-autoscaler/enabled]}", |_, _| {
+    let reply = |_: &str, _| {
         let of =
             |cluster| tagged(&[("k8s.io/cluster-autoscaler/enabled", "true"), ("eks:cluster-name", cluster)]);
         groups(&[
@@ -423,8 +423,8 @@ async fn a_tag_that_every_cluster_has_selects_only_the_groups_of_the_nodes_own_c
             asg("b", 0, &of("prod")),
             asg("c", 0, &of("staging")),
         ])
-    })
-    .await;
+    };
+    let (aws, _) = scripted("{tags: [k8s.io/cluster-autoscaler/enabled]}", reply).await;
     let unclear = list(&aws).await.unwrap();
     assert!(
         unclear.usable.is_empty()
@@ -439,6 +439,9 @@ async fn a_tag_that_every_cluster_has_selects_only_the_groups_of_the_nodes_own_c
     let found = aws.groups(&cluster).await.unwrap();
     assert_eq!(joined(found.usable.iter().map(|group| &group.id), ","), "a,b");
     assert!(found.broken[0].problem.starts_with("it belongs to the cluster staging"));
+
+    let (aws, _) = scripted("{groups: [{name: a}, {name: b}, {name: c}]}", reply).await;
+    assert!(aws.groups(&cluster).await.unwrap().broken[0].problem.contains("narrow nodes.aws.groups"));
 }
 
 #[tokio::test]

@@ -41,12 +41,16 @@ impl<'a> OwnCluster<'a> {
         let is_named_in_settings = self.settings.groups.iter().any(|named| named.name == group.name);
         // EKS gives this tag to every managed group of every cluster.
         let has_own_tag = required().any(|(key, _)| key != "k8s.io/cluster-autoscaler/enabled");
-        if self.with_nodes.contains(&*group.name) || !names.is_disjoint(&self.names) || is_named_in_settings {
+        let names_another_cluster = !names.is_empty() && !self.names.is_empty();
+        let refusal = |setting| GroupError::OfAnotherCluster { name: joined(&names, " or "), setting };
+        if self.with_nodes.contains(&*group.name) || !names.is_disjoint(&self.names) {
             Ok(true)
+        } else if is_named_in_settings {
+            if names_another_cluster { Err(refusal("nodes.aws.groups")) } else { Ok(true) }
         } else if required().any(|(key, value)| cluster_name(key, value.unwrap_or_default()).is_some()) {
             Ok(false)
-        } else if !names.is_empty() && !self.names.is_empty() {
-            Err(GroupError::OfAnotherCluster { name: joined(names, " or "), setting: "nodes.aws.tags" })
+        } else if names_another_cluster {
+            Err(refusal("nodes.aws.tags"))
         } else if has_own_tag && !self.spans_clusters {
             Ok(false)
         } else {

@@ -19,7 +19,7 @@ use self::{
     own_cluster::OwnCluster,
 };
 use super::{GroupError, group_metadata::Expected};
-use super::{ListError, Provider, ResizeError, ResizeRequest, group_metadata::GroupMetadata};
+use super::{ListError, Provider, ResizeError, ResizeRequest, group_metadata::GroupMetadata, shape_of};
 use crate::{
     cluster::{Cluster, Kind},
     config::{ClusterApiSettings, Discovery},
@@ -160,18 +160,35 @@ fn group<'a>(
         .map(|template| &template.key.name)
         .chain([&revision.bootstrap])
         .chain(&revision.failure_domains);
+    let (declared, names) =
+        (declared(cluster, found)?, joined(parts.map(ToString::to_string).chain(declarations), " "));
+    let is_deleting = instances.iter().any(|instance| instance.holds_place_since.is_some());
+    let change = if is_deleting {
+        "is replacing a Machine that is still being deleted"
+    } else {
+        "is creating machines"
+    };
     Ok(NodeGroup {
         id: id(kind, &found.key),
         min,
         max,
         target: found.replicas,
         instances,
-        declared: declared(cluster, found)?,
-        shape: joined(parts.map(ToString::to_string).chain(declarations), " ").trim().into(),
+        shape: format!(
+            "{names} {}",
+            shape_of(&(
+                &found.machine_labels.filtered(|key, _| declared.labels.get(key).is_some()),
+                &found.taints
+            ))
+        )
+        .trim()
+        .into(),
+        version_1_shape: Some(names.trim().into()),
+        declared,
         version: found.resource_version.clone(),
         options,
         failure: found.failure.clone().map(|words| GroupFailure { words, at: None }),
-        unsettled: invalid_option.or_else(|| is_creating.then(|| "is creating machines".into())),
+        unsettled: invalid_option.or_else(|| is_creating.then(|| change.into())),
         cannot_shrink: cannot_shrink.into_iter().find(|(holds, _)| *holds).map(|(_, cause)| cause.into()),
         is_rolling_out,
         is_known_ours: !found.cluster_name.is_empty(),
