@@ -162,7 +162,8 @@ fn build(pods: usize, now: Timestamp) -> Cluster {
     let apps = || (0..pods / REPLICAS).map(App);
     let namespace = |app: App| Object(json!({"metadata": {"name": app.namespace()}}));
     let cluster = with(&Cluster::new("plimsoll".into()), Kind::Namespace, apps().map(namespace));
-    let cluster = with(&cluster, Kind::Node, (0..pods / PODS_PER_NODE).map(workload::node));
+    let cluster =
+        with(&cluster, Kind::Node, (0..pods / PODS_PER_NODE).map(|at| workload::node(at, &json!({}))));
     let cluster = with(&cluster, Kind::Deployment, apps().map(|app| app.deployment(0, RIGHT)));
     let cluster =
         with(&cluster, Kind::ReplicaSet, apps().map(|app| app.replica_set(0, RIGHT, REPLICAS, &json!(UID))));

@@ -7,7 +7,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::replacement_spec;
+use super::replacement;
 use crate::{
     cluster::Cluster,
     config::Settings,
@@ -119,7 +119,7 @@ impl<'a> Arrivals<'a> {
             };
             self.all.extend(pods.iter().filter(comes_back).take(missing).map(|pod| Arrival {
                 kind: ArrivalKind::Replacement(pod),
-                pod: Arc::new(pod.recreated_with(replacement_spec(cluster, sizer, pod))),
+                pod: Arc::new(replacement(cluster, sizer, pod)),
                 count: 1,
             }));
         }
@@ -137,9 +137,9 @@ impl<'a> Arrivals<'a> {
                 continue;
             }
             let example = cluster.example_pod(&workload.id).unwrap_or(&workload.template);
-            let spec = replacement_spec(cluster, sizer, example);
+
             // The example's claims may be its own, as in a StatefulSet, and would tie the pod to the wrong zone.
-            let pod = Pod { volumes: Box::default(), node: None, ..example.recreated_with(spec) };
+            let pod = Pod { volumes: Box::default(), node: None, ..replacement(cluster, sizer, example) };
             self.all.push(Arrival {
                 kind: ArrivalKind::MissingReplica(&workload.id),
                 pod: pod.into(),

@@ -17,7 +17,7 @@ mod tests;
 pub use self::{
     arrivals::{Arrival, ArrivalKind, Arrivals},
     daemon_sets::daemon_pods,
-    next_pod::{next_pod, replacement_spec},
+    next_pod::{next_pod, replacement},
     projection::{Move, Projection},
     reservations::{NotReserved, Reservations},
 };

@@ -12,6 +12,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::{
     Arrival, ArrivalKind, Arrivals, Projection,
     arrivals::is_past_scheduling_time,
+    next_pod,
     reservation::{NodeOption, Reservation, RoomChanges, may_select},
 };
 use crate::{
@@ -92,12 +93,11 @@ impl<'a> Reservations<'a> {
 
     /// Whether pods that wait for room could fill every other node that fits the replacement. A drain of the pod's
     /// node would then never finish.
-    pub fn is_contested(&mut self, pod: &Arc<Pod>, replacement: impl FnOnce() -> Arc<PodSpec>) -> bool {
+    pub fn is_contested(&mut self, pod: &Arc<Pod>, replacement: impl FnOnce() -> IncomingPod) -> bool {
         if self.waiting.is_empty() {
             return false;
         }
-        let mut reservation =
-            self.options_for(&IncomingPod::like(self.projection.cluster, pod, replacement()), &[pod]);
+        let mut reservation = self.options_for(&replacement(), &[pod]);
         reservation.options.retain(|option| Some(&option.node.name) != pod.node.as_ref());
         !reservation.options.is_empty()
             && !reservation.holds_against(self.waiting.iter().map(|it| &**it), &self.changes)
@@ -106,7 +106,7 @@ impl<'a> Reservations<'a> {
     /// Checks that some node will have room for the replacement of a pod that is about to be evicted, and counts the
     /// replacement for the rest of this pass.
     pub fn reserve(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> Result<(), NotReserved> {
-        let incoming = IncomingPod::like(self.projection.cluster, pod, replacement.clone());
+        let incoming = self.incoming(pod, replacement);
         let (reservation, node) =
             (Rc::new(self.options_for(&incoming, &[pod])), pod.node.clone().unwrap_or_default());
         let freed_before = self.changes.freed.get(&node).cloned().unwrap_or_default();
@@ -166,7 +166,7 @@ impl<'a> Reservations<'a> {
 
     /// Whether a replacement will fit once other pods have shrunk or gone.
     pub fn is_room_being_freed(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> bool {
-        let incoming = IncomingPod::like(self.projection.cluster, pod, replacement.clone());
+        let incoming = self.incoming(pod, replacement);
         let freeing = self.changes.freed.iter().filter(|(_, freed)| **freed != Amounts::default());
         let freeing: Vec<_> =
             freeing.filter_map(|(node, freed)| Some((self.projection.find(node)?, freed))).collect();
@@ -197,12 +197,17 @@ impl<'a> Reservations<'a> {
             node.allocatable
                 .add_amount(&name, resource.amount_down(largest[resource]) - own.allocatable.get(&name));
         }
-        let incoming = IncomingPod::like(cluster, pod, replacement.clone());
+        let incoming = self.incoming(pod, replacement);
         self.projection.what_if(|projection| {
             projection.remove(pod);
             let host = projection.add_node(Host::new(Arc::new(node), cluster.drivers_of(&own.name).cloned()));
             projection.node_filter(&incoming).obstacles(host).is_empty()
         })
+    }
+
+    fn incoming(&self, pod: &Pod, replacement: &Arc<PodSpec>) -> IncomingPod {
+        let cluster = self.projection.cluster;
+        IncomingPod::like(cluster, &next_pod(cluster, self.sizer, pod), replacement.clone())
     }
 
     /// Fails if any granted reservation for which `affects` is true no longer holds.

@@ -127,7 +127,12 @@ pub struct Toleration {
 }
 
 impl Toleration {
-    fn matches(&self, taint: &Taint) -> bool {
+    /// Whether it is for a taint that Kubernetes itself sets, such as `not-ready`.
+    pub fn is_for_a_node_condition(&self) -> bool {
+        self.key.starts_with("node.kubernetes.io/")
+    }
+
+    pub fn matches(&self, taint: &Taint) -> bool {
         (self.effect.is_empty() || &*self.effect == taint.effect.name())
             && (self.key.is_empty() || self.key == taint.key)
             && match &*self.operator {

@@ -151,13 +151,21 @@ impl Pod {
     /// Whether the pod belongs to its node: a static pod, or the pod of a DaemonSet or of a controller that acts like
     /// one.
     pub fn is_per_node(&self) -> bool {
-        let (placement, kind) = (&self.spec.placement, self.controller.as_ref().map(|owner| &owner.kind));
-        let is_pinned_like_a_daemon = || placement.only_node().is_some() && placement.tolerates_cordon();
+        self.is_declared_per_node() || self.is_pinned_like_a_daemon()
+    }
+
+    /// Whether the pod's controller or its annotation says that the pod belongs to its node.
+    pub fn is_declared_per_node(&self) -> bool {
         self.is_mirror()
-            || kind.is_some_and(|kind| {
-                kind.name().ends_with("DaemonSet") || (!kind.is_built_in() && is_pinned_like_a_daemon())
-            })
+            || self.controller.as_ref().is_some_and(|owner| owner.kind.name().ends_with("DaemonSet"))
             || self.annotations.get("cluster-autoscaler.kubernetes.io/daemonset-pod") == Some("true")
+    }
+
+    fn is_pinned_like_a_daemon(&self) -> bool {
+        self.controller.as_ref().is_some_and(|owner| !owner.kind.is_built_in())
+            && !self.spec.runs_to_completion
+            && self.spec.placement.only_node().is_some()
+            && self.spec.placement.tolerates_cordon()
     }
 
     pub fn is_mirror(&self) -> bool {

@@ -1,9 +1,6 @@
 //! The inputs of one planner step, and the values that its parts share so that each is computed only once.
 
-use std::{
-    cell::{OnceCell, RefCell},
-    sync::Arc,
-};
+use std::cell::{OnceCell, RefCell};
 
 use foldhash::HashMap;
 use jiff::Timestamp;
@@ -14,15 +11,16 @@ use super::{
 };
 use crate::{
     api::Vpa,
-    capacity::{Arrivals, Projection, Reservations, replacement_spec},
+    capacity::{Arrivals, Projection, Reservations, replacement},
     cluster::{Cluster, Switch, SwitchedOn},
     config::Settings,
+    fit::IncomingPod,
     gate::{
         self, Allowance, Gate, QuotaRefusals, Request,
         budget::{self, Budget},
         controls,
     },
-    model::{Owner, Pod, PodSpec},
+    model::{Owner, Pod},
     sizing::Sizer,
 };
 
@@ -95,9 +93,9 @@ impl<'a> PlanContext<'a> {
         Reservations::new(projection, at_admission, self.arrivals(), *now)
     }
 
-    /// The largest spec that the pod's replacement may be admitted with.
-    pub fn replacement_spec(&self, pod: &Pod) -> Arc<PodSpec> {
-        replacement_spec(self.cluster, &self.at_admission, pod)
+    /// The pod's replacement, at the largest size that it may be admitted with.
+    pub fn replacement(&self, pod: &Pod) -> IncomingPod {
+        IncomingPod::new(self.cluster, replacement(self.cluster, &self.at_admission, pod).into())
     }
 
     pub fn quota_refusals(&self) -> &QuotaRefusals<'a> {

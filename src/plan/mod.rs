@@ -165,7 +165,7 @@ impl Planner {
         Reviewer {
             cluster: self.cluster_with_own_writes(cluster, now),
             groups,
-            starting: self.last_scale_up.starting.clone(),
+            last_scale_up: self.last_scale_up.clone(),
             now,
         }
     }

@@ -52,7 +52,11 @@ impl PlanContext<'_> {
         };
         let is_expendable =
             self.settings.nodes.is_expendable(pod) && self.settings.namespaces.covers(&pod.key.namespace);
-        let ends_with_its_node = (pod.is_per_node() || is_expendable) && !is_marked();
+        // A PodDisruptionBudget is honoured even on an expendable pod, and on a pod that only looks like a daemon.
+        let has_a_budget = || self.cluster.pdbs_of(pod).next().is_some();
+        let needs_no_drain =
+            pod.is_declared_per_node() || ((pod.is_per_node() || is_expendable) && !has_a_budget());
+        let ends_with_its_node = needs_no_drain && !is_marked();
         !(ends_with_its_node || is_stuck || pod.node.is_none())
     }
 }

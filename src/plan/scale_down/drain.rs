@@ -97,7 +97,7 @@ fn reserve_eviction(
     let request = blocker::request(context.cluster, pod);
     gate.check(request)?;
     if pod.controller.is_some() {
-        let replacement = context.replacement_spec(pod);
+        let replacement = context.replacement(pod).pod.spec.clone();
         reservations.reserve(pod, &replacement).map_err(|cause| match cause {
             NotReserved::NoNode(_) if gate.has_disruptions_in_flight() => SkipReason::OthersFirst.into(),
             NotReserved::NoNode(_) if reservations.is_room_being_freed(pod, &replacement) => {

@@ -5,19 +5,22 @@ use std::sync::Arc;
 use super::{
     blocker::{self, DrainBlocker},
     candidates::NodeChecks,
-    decision::KeepReason,
+    decision::{KeepReason, RemovalDelay},
     rescheduling::Rescheduling,
     review::Reviewer,
+    settling,
 };
 use crate::{
     config::Settings,
-    model::{Node, Pod},
+    model::{Name, Node, Pod},
     plan::{Facts, Inputs, PlanContext, RateLimits},
 };
 
 pub struct Inspection {
     /// The obstacles that concern the node or its group, and none of its pods.
     pub obstacles: Vec<KeepReason>,
+    /// What a removal would have to wait for in the node's group.
+    pub group_delays: Vec<RemovalDelay>,
     pub pods: Vec<InspectedPod>,
 }
 
@@ -34,7 +37,7 @@ impl Reviewer {
         let (cluster, facts) = (&self.cluster, &Facts::default());
         let context =
             &PlanContext::new(Inputs { cluster, settings, facts, now: self.now }, RateLimits::UNLIMITED);
-        let checks = NodeChecks::new(context, &self.groups, &self.starting);
+        let checks = NodeChecks::new(context, &self.groups, &self.last_scale_up.starting);
         let is_ours = |node: &Node| cluster.state().removals.under_way.contains_key(&node.name);
         let (leaving, mut staying): (Vec<_>, Vec<_>) =
             cluster.nodes().partition(|other| is_ours(other) || checks.is_removed_by_others(other));
@@ -58,6 +61,18 @@ impl Reviewer {
             must_move: false,
             obstacles: Vec::new(),
         }));
-        Inspection { obstacles, pods }
+        let removals = &cluster.state().removals;
+        let will_go_too =
+            |other: &Name| removals.unneeded.contains_key(other) || removals.under_way.contains_key(other);
+        let group_delays =
+            checks.member(&node.name).filter(|_| !is_ours(node)).into_iter().flat_map(|member| {
+                let unsettled = settling::unsettled_reason(&self.last_scale_up, member, will_go_too);
+                [
+                    (!self.last_scale_up.is_healthy_for(member.group))
+                        .then_some(RemovalDelay::ClusterUnhealthy),
+                    unsettled.map(|state| RemovalDelay::Unsettled(member.group.id.clone(), state)),
+                ]
+            });
+        Inspection { obstacles, group_delays: group_delays.flatten().collect(), pods }
     }
 }

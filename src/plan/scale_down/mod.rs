@@ -41,7 +41,7 @@ pub use self::{
 };
 use super::{GroupResize, NodeEffects, PlanContext, Planner, scale_up};
 use crate::{
-    model::{Mark, Name, Node, NodeGroups},
+    model::{Mark, Name, Node, NodeGroup, NodeGroups},
     state::{Removal, RemovalCause, Removals, Step, Undo},
 };
 
@@ -64,7 +64,7 @@ pub struct NodeVerdict {
 }
 
 /// What scale-down needs to know about the last scale-up.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct ScaleUpSummary {
     pub is_cluster_healthy: bool,
     /// If the cluster is unhealthy only because of one group's nodes, that group.
@@ -79,6 +79,10 @@ pub(super) struct ScaleUpSummary {
 }
 
 impl ScaleUpSummary {
+    /// Whether the cluster is healthy enough for this group to shrink.
+    fn is_healthy_for(&self, group: &NodeGroup) -> bool {
+        self.is_cluster_healthy || self.unhealthy_only_in.as_ref().is_some_and(|id| *id != group.id)
+    }
     pub fn of(plan: &scale_up::Plan) -> Self {
         let resized = plan
             .scale_ups

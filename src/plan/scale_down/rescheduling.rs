@@ -98,7 +98,7 @@ impl<'a> Rescheduling<'a> {
         let context = self.context;
         for pod in context.pods_to_move(node).into_iter().filter(|pod| pod.controller.is_some()) {
             let needed_by = NeedsRoom::Displaced { pod: pod.key.clone(), from: node.name.clone() };
-            let replacement = Rc::new(IncomingPod::like(context.cluster, pod, context.replacement_spec(pod)));
+            let replacement = Rc::new(context.replacement(pod));
             let placed = self.projection.attempt(|projection| {
                 projection.remove_but_hold_room(pod);
                 projection.place_anywhere(&replacement).ok_or(())
@@ -119,7 +119,7 @@ impl<'a> Rescheduling<'a> {
     /// Reserves room for each pod's growth, to its target or back to its written size: on its own node if the pod can stay there, or else for a
     /// replacement.
     fn reserve_for_growth(&mut self) {
-        let PlanContext { cluster, settings, once_started, at_admission, .. } = self.context;
+        let PlanContext { cluster, settings, once_started, .. } = self.context;
         let updates_pods = |vpa: &Vpa| !matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial);
         for vpa in cluster.vpas().filter(|vpa| updates_pods(vpa) || self.context.may_restore(vpa)) {
             let replacement = cluster.state().replacements.get(&vpa.key);
@@ -148,8 +148,7 @@ impl<'a> Rescheduling<'a> {
                     self.projection.hold_room(host, growth);
                 } else if awaits_node || self.will_be_evicted(vpa, pod) {
                     self.projection.remove_but_hold_room(pod);
-                    let replacement =
-                        IncomingPod::like(cluster, pod, at_admission.largest_admitted_spec(pod));
+                    let replacement = self.context.replacement(pod);
                     if self.reserve(replacement.into(), 1, NeedsRoom::Growth(pod.key.clone())) {
                         self.already_placed.insert(pod.key.clone());
                     }
@@ -221,10 +220,7 @@ impl<'a> Rescheduling<'a> {
             .iter()
             .filter(|pod| pod.controller.is_some() && !self.already_placed.contains(&pod.key))
             .collect();
-        let moves = pods.iter().map(|pod| Move {
-            pod,
-            replacement: IncomingPod::like(context.cluster, pod, context.replacement_spec(pod)).into(),
-        });
+        let moves = pods.iter().map(|pod| Move { pod, replacement: context.replacement(pod).into() });
         let hosts = self.projection.attempt(|projection| {
             projection.set_closed(source, true);
             projection.move_all(moves)

@@ -9,6 +9,7 @@ use std::{
 use jiff::Timestamp;
 
 use super::{
+    ScaleUpSummary,
     blocker::{self, DrainBlocker},
     candidates::{Candidate, NodeChecks},
     decision::{KeepReason, RemovalDelay},
@@ -19,14 +20,14 @@ use crate::{
     cluster::Cluster,
     config::Settings,
     gate::Gate,
-    model::{Name, Node, NodeGroups, Pod},
+    model::{Name, Node, NodeGroup, NodeGroups, Pod},
     plan::{Facts, Inputs, PlanContext, RateLimits},
 };
 
 pub struct Reviewer {
     pub(in crate::plan) cluster: Cluster,
     pub(in crate::plan) groups: NodeGroups,
-    pub(in crate::plan) starting: BTreeSet<Name>,
+    pub(in crate::plan) last_scale_up: ScaleUpSummary,
     pub(in crate::plan) now: Timestamp,
 }
 
@@ -51,7 +52,7 @@ impl Reviewer {
         let (cluster, facts, removals) = (&self.cluster, &Facts::default(), &self.cluster.state().removals);
         let context =
             &PlanContext::new(Inputs { cluster, settings, facts, now: self.now }, RateLimits::UNLIMITED);
-        let mut candidates = NodeChecks::new(context, &self.groups, &self.starting);
+        let mut candidates = NodeChecks::new(context, &self.groups, &self.last_scale_up.starting);
         let removal_of =
             |node: &Node| removals.under_way.get(&node.name).filter(|removal| removal.target.uid == node.uid);
         let (mut leaving, others): (Vec<_>, Vec<_>) =
@@ -79,10 +80,24 @@ impl Reviewer {
         }
         // Empty nodes go first, then unready nodes, then the longest unneeded, and then the least utilized. The nodes of
         // a group that cannot lose a node now come last, so that they use up no other group's turn.
+        let is_held_up = |group: &&NodeGroup| {
+            group.is_rolling_out
+                || group.unsettled.is_some()
+                || group.present().any(|instance| instance.goes_first.is_some())
+                || self.last_scale_up.growing_groups.contains(&group.id)
+                || !self.last_scale_up.is_healthy_for(group)
+        };
+        let held_up: BTreeSet<_> =
+            self.groups.usable.iter().filter(is_held_up).map(|group| &group.id).collect();
         underutilized.sort_by_key(|Candidate { node, member, utilization, pods }| {
             let since = removals.unneeded.get(&node.name).copied().unwrap_or(Timestamp::MAX);
-            let is_unsettled = member.group.is_rolling_out || member.group.unsettled.is_some();
-            (is_unsettled, !pods.is_empty(), node.ready, since, utilization.ratio.to_bits())
+            (
+                held_up.contains(&member.group.id),
+                !pods.is_empty(),
+                node.ready,
+                since,
+                utilization.ratio.to_bits(),
+            )
         });
         // Pods move to the nodes that stay anyway, and then to the candidates that would be removed last.
         destinations.extend(underutilized.iter().rev().map(|candidate| candidate.node));
@@ -137,7 +152,7 @@ fn review_candidate(
     candidates.minimums.check(node, member.group)?;
     rescheduling.keep_reason(node).map_or(Ok(()), Err)?;
     let is_contested = |pod: &&&Arc<Pod>| {
-        pod.controller.is_some() && reservations.is_contested(pod, || context.replacement_spec(pod))
+        pod.controller.is_some() && reservations.is_contested(pod, || context.replacement(pod))
     };
     if let Some(pod) = pods.iter().find(is_contested) {
         return Err(KeepReason::Pod(pod.key.clone(), DrainBlocker::NoPlace.into()));

@@ -36,8 +36,7 @@ pub fn delays(
         ("delayAfterDelete", *last_removed, rules.delay_after_delete),
         ("delayAfterFailure", last_failed, rules.delay_after_failure),
     ];
-    let is_healthy = last_scale_up.is_cluster_healthy
-        || last_scale_up.unhealthy_only_in.as_ref().is_some_and(|it| *it != group.id);
+
     let earlier = &cluster.state().removals;
     let will_go_too =
         |other: &Name| earlier.unneeded.contains_key(other) || earlier.under_way.contains_key(other);
@@ -55,7 +54,7 @@ pub fn delays(
     let limit = limits.into_iter().find(|(_, max, count)| *count >= max.get() as usize);
     let delays = [
         end(since, time).map(|until| RemovalDelay::UnneededTime(setting, until)),
-        (!is_healthy).then_some(RemovalDelay::ClusterUnhealthy),
+        (!last_scale_up.is_healthy_for(group)).then_some(RemovalDelay::ClusterUnhealthy),
         cool_down.map(|(until, setting)| RemovalDelay::CoolDown(setting, until)),
         settling::unsettled_reason(last_scale_up, *member, will_go_too)
             .map(|state| RemovalDelay::Unsettled(group.id.clone(), state)),

@@ -152,7 +152,7 @@ impl Comparison<'_> {
             Symptom::LostReadiness => pod.ready_changed.is_some_and(|changed| {
                 changed > self.operation.began && changed.duration_since(fault.at).abs() <= TIME_FOR_SIBLINGS
             }),
-_ => {
+            _ => {
                 let faults = self.faults_since(pod, self.operation.began, Start::KeptRunning);
                 faults.iter().any(|other| other.symptom.label() == fault.symptom.label())
             }

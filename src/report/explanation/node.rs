@@ -50,7 +50,7 @@ impl NodeDetails {
         let inspection = forecast.inspect(node);
         let of_pods = inspection.pods.iter().flat_map(|pod| &pod.obstacles);
         let keep_reasons = inspection.obstacles.iter().chain(of_pods).cloned().map(NodeDecision::Stays);
-        let delays = further_delays.iter().cloned().map(NodeDecision::Waits);
+        let delays = further_delays.iter().chain(&inspection.group_delays).cloned().map(NodeDecision::Waits);
         let mut decisions =
             Vec::from_iter((!matches!(decision, NodeDecision::Goes(_))).then(|| decision.clone()));
         for other in keep_reasons.chain(delays) {
@@ -66,7 +66,7 @@ impl NodeDetails {
             allocatable: PerResource::from_fn(|resource| node.allocatable.get(&ResourceName::from(resource))),
             requested: sum(&Pod::demand),
             proposed: sum(&|pod| sizer.size(pod).map_or_else(|_| pod.demand(), |sized| sized.spec.demand())),
-            obstacles: decisions.iter().map(|decision| Reason::new(decision.label(), decision)).collect(),
+            obstacles: decisions.iter().map(describe_obstacle).collect(),
             pod_list: inspection.pods.into_iter().map(PodOnNode::new).collect(),
         }
     }
@@ -78,7 +78,7 @@ impl NodeDetails {
             .summary
             .group
             .as_ref()
-            .map_or("no group that plimsoll knows".into(), |name| format!("group {name}"));
+            .map_or("no group that plimsoll can scale".into(), |name| format!("group {name}"));
         let (states, pods) = (joined(states.into_iter().flatten(), " and "), counted(self.pods, "pod"));
         page.opening.push(format!("It is {states}, runs {pods}, and belongs to {group}."));
         let NodeSummary { action, why, tone, .. } = &self.summary;
@@ -96,6 +96,19 @@ impl NodeDetails {
             [&[resource.to_string()][..], &amounts].concat()
         });
         page.add("Room", &["Resource", "Allocatable", "Requested", "Once resized"], rows);
+    }
+}
+
+/// A delay's own sentence begins "it is not needed", which is untrue of a node that has other obstacles.
+fn describe_obstacle(decision: &NodeDecision) -> Reason {
+    match decision {
+        NodeDecision::Waits(RemovalDelay::Unsettled(group, state)) => {
+            Reason::new(decision.label(), format!("group {group} {state}"))
+        }
+        NodeDecision::Waits(RemovalDelay::ClusterUnhealthy) => {
+            Reason::new(decision.label(), "the cluster is unhealthy")
+        }
+        _ => Reason::new(decision.label(), decision),
     }
 }
 

@@ -98,8 +98,9 @@ fn outcomes(world: &World) -> Vec<&'static str> {
     next(world, &mut proven_planner(world))
 }
 
-/// The message about the first pod.
+/// The message about the first pod, whether or not that pod is a canary.
 fn message(world: &World, facts: &Facts) -> String {
     let verdicts = pass(world, &mut proven_planner(world), facts);
-    verdicts[0].decision.as_ref().map_or_else(ToString::to_string, ToString::to_string)
+    let message = verdicts[0].decision.as_ref().map_or_else(ToString::to_string, ToString::to_string);
+    message.replace(" It shrinks first, as the canary.", "")
 }

@@ -101,6 +101,37 @@ fn a_failure_or_dead_nodes_in_another_group_hold_up_no_removal() {
 }
 
 #[test]
+fn a_node_that_its_group_cannot_lose_now_takes_no_room_from_another_groups_drain() {
+    let troubles: [fn(&mut NodeGroup); 2] = [
+        |group| group.target += 1,
+        |group| {
+            group.instances.push(Instance {
+                id: "x".into(),
+                goes_first: Some("x is marked".into()),
+                ..Instance::default()
+            });
+            group.target += 1;
+        },
+    ];
+    for trouble in troubles {
+        let mut rig = Rig::new(&["a", "b"], "");
+        rig.app("web", "1", &["a"]).app("db", "1500m", &["b"]);
+        let instances = rig.group.instances.split_off(1);
+        rig.group.target = 1;
+        let mut groups =
+            [rig.group.clone(), NodeGroup { id: "other".into(), instances, ..rig.group.clone() }];
+        trouble(&mut groups[0]);
+        rig.planner.scale_up(&rig.world, &mut groups);
+        let review = rig
+            .planner
+            .reviewer(&rig.world.cluster, &listing_of(&groups), rig.world.now)
+            .review(&rig.world.settings);
+        let unneeded = review.findings.iter().filter(|(_, finding)| finding.is_ok());
+        assert_eq!(Vec::from_iter(unneeded.map(|(node, _)| &*node.name)), ["b"]);
+    }
+}
+
+#[test]
 fn a_group_whose_removals_are_reverted_twice_is_left_alone() {
     let mut rig = two_nodes("");
     for name in ["c", "d"] {

@@ -137,7 +137,7 @@ fn a_pod_needs_a_place_at_the_size_that_admission_will_give_it() {
     let message = rig.message("a");
     assert!(message.starts_with("the replacement of pod shop/web-0, with cpu 1.5 and memory 250Mi, would fit no node that stays (node b: "), "{message}");
     let mut rig = two_nodes("unneededTime: 1h");
-rig.app("web", "1500m", &["a"]).world.add(vpa("web").mode("Initial").recommends("app", "900m", "250Mi"));
+    rig.app("web", "1500m", &["a"]).world.add(vpa("web").mode("Initial").recommends("app", "900m", "250Mi"));
     assert_eq!(rig.labels()[0], "Unneeded");
 }
 

@@ -23,9 +23,14 @@ fn a_custom_controller_is_treated_by_what_it_does() {
         (custom("Thing"), true, "other nodes have room for its 1 pod"),
         (custom("Workflow").with("spec.restartPolicy", "Never"), true, "it runs to completion"),
         (custom("ExtendedDaemonSet"), false, "it has no pod to move"),
-        (daemon, false, "it has no pod to move"),
+        (daemon.clone(), false, "it has no pod to move"),
+        (daemon.clone().with("spec.restartPolicy", "Never"), false, "it runs to completion"),
+        (daemon.with("metadata.labels.app", "storage"), false, "without a scale subresource"),
     ] {
         let mut rig = two_nodes("");
+        rig.world.add(
+            object("policy/v1", "PodDisruptionBudget", "b").with("spec.selector.matchLabels.app", "storage"),
+        );
         let owner = rig.world.add(pod_on_a).pod("p").controller.clone().unwrap();
         rig.world.cluster.set_scale(
             &owner,
@@ -68,6 +73,55 @@ fn a_bare_replica_sets_edited_template_decides() {
         let mut rig = two_nodes("");
         rig.world.add(object("apps/v1", "ReplicaSet", "web").with("spec.template.spec", &template.0["spec"]));
         rig.world.add(small().named("web-0").owned_by("ReplicaSet", "web").running_on("a"));
+        assert_eq!(rig.labels()[0], expected);
+    }
+}
+
+#[test]
+fn an_expendable_pods_budget_keeps_its_node() {
+    let mut rig = two_nodes("");
+    rig.app_of("batch", small().with("spec.priority", -100), &["a"]);
+    rig.world
+        .add(object("policy/v1", "PodDisruptionBudget", "b").with("spec.selector.matchLabels.app", "batch"));
+    assert_eq!(rig.labels()[0], "PodDisruptionBudget");
+}
+
+#[test]
+fn a_new_templates_claims_and_labels_count() {
+    let against_web = "[{topologyKey: kubernetes.io/hostname, labelSelector: {matchLabels: {tier: web}}}]";
+    let with_claim = small().with_yaml("spec.volumes", "[{persistentVolumeClaim: {claimName: gone}}]");
+    for (template, expected) in [
+        (small(), "Draining"),
+        (with_claim, "NoPlace"),
+        (small().with("metadata.labels.tier", "web"), "NoPlace"),
+    ] {
+        let mut rig = two_nodes("");
+        let set = object("apps/v1", "StatefulSet", "db")
+            .with("spec.updateStrategy.type", "OnDelete")
+            .with("spec.template", &template.0)
+            .with("status", json!({"replicas": 1, "updateRevision": "2"}));
+        let outdated = small().with("metadata.labels.controller-revision-hash", "1");
+        rig.world.add(set).add(outdated.named("db-0").owned_by("StatefulSet", "db").running_on("a"));
+        let rule = "spec.affinity.podAntiAffinity.requiredDuringSchedulingIgnoredDuringExecution";
+        rig.world.add(pod("loner").with_yaml(rule, against_web).running_on("b"));
+        assert_eq!(rig.labels()[0], expected);
+    }
+}
+
+#[test]
+fn an_edit_of_the_running_pod_does_not_reach_its_replacement() {
+    let replica =
+        |name, template: Draft| template.named(name).owned_by("ReplicaSet", "web-1").running_on("a");
+    let mut rig = two_nodes("");
+    rig.app("web", "2", &["a"]).world.add(replica("web-0", small()));
+    assert_eq!(rig.labels()[0], "NoPlace");
+
+    let tolerant = || small().with_yaml("spec.tolerations", "[{key: spot, operator: Exists}]");
+    for (edited, expected) in [(&["web-0"][..], "NoPlace"), (&["web-0", "web-1"], "Draining")] {
+        let mut rig = two_nodes("");
+        rig.app_of("web", small(), &["a", "a"][..edited.len()]);
+        rig.world.add(member("b").with_yaml("spec.taints", "[{key: spot, effect: NoSchedule}]"));
+        edited.iter().for_each(|name| _ = rig.world.add(replica(name, tolerant())));
         assert_eq!(rig.labels()[0], expected);
     }
 }
