@@ -1,6 +1,7 @@
 //! Compression of a ConfigMap's text, for its `binaryData`.
 
-use std::io::{Read, Write};
+use std::io::Read;
+use std::io::Write;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};

@@ -75,11 +75,13 @@ impl Simulation {
             if self.now < STEADY_LOAD_BEGINS && self.rng.i64(..).rem_euclid(2 * HOUR) < step {
                 self.disturb();
             }
+            self.disturb_canaries();
             self.run_machines();
             self.run_kubelets();
             self.run_controllers();
             self.run_scheduler();
             self.judge_replacements();
+            self.note_proven_sizes();
             self.run_daemon();
             self.judge_canaries();
             self.act_on_defect();
@@ -130,6 +132,30 @@ impl Simulation {
             self.referee.note_change_of_demand(now);
         }
         self.log_event(kind, detail);
+    }
+
+    /// A trial is too short to meet many of the other disturbances by chance.
+    fn disturb_canaries(&mut self) {
+        for at in 0..self.model.apps.len() {
+            if self.now >= STEADY_LOAD_BEGINS || !self.has_a_new_canary(at) {
+                continue;
+            }
+            let app = &mut self.model.apps[at];
+            match self.rng.u8(..4) {
+                0 if app.replicas < 6 => {
+                    app.replicas += 1;
+                    let detail = format!("{} to {}", app.name, app.replicas);
+                    self.referee.note_app_change(at);
+                    self.referee.note_change_of_demand(self.now);
+                    self.log_event("scaling", detail);
+                }
+                1 => {
+                    self.daemon.restart();
+                    self.log_event("restart", "");
+                }
+                _ => {}
+            }
+        }
     }
 
     pub fn log_event(&mut self, kind: &'static str, detail: impl AsRef<str>) {

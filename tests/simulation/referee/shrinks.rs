@@ -100,6 +100,10 @@ impl Simulation {
             .then_some(canary)
     }
 
+    pub fn has_a_new_canary(&self, app: usize) -> bool {
+        self.canary_on_trial(app).is_some_and(|canary| self.now - canary.at == 1)
+    }
+
     /// The pod has just been OOM-killed, or has turned unready for lack of memory.
     pub fn note_hurt_pod(&mut self, pod: &Pod) {
         let is_canary = self.canary_on_trial(pod.app).is_some_and(|canary| canary.pod == pod.name);
@@ -127,10 +131,9 @@ impl Simulation {
         self.referee.shrinks.get(&app).is_some_and(|shrinks| shrinks.was_harmed)
     }
 
-    /// Called after the daemon's pass. The model's clock has whole minutes, so the first pass after the harm is the one
-    /// within a minute.
-    pub fn judge_canaries(&mut self) {
-        for pod in self.model.pods.clone().iter().filter(|pod| pod.is_live()) {
+    /// Called before the daemon's pass.
+    pub fn note_proven_sizes(&mut self) {
+        for pod in self.model.pods.iter().filter(|pod| pod.is_live()) {
             let shrinks = self.referee.shrinks.entry(pod.app).or_default();
             let canary = shrinks.canary.clone().filter(|canary| canary.pod == pod.name);
             let has_size_since =
@@ -141,6 +144,15 @@ impl Simulation {
             {
                 shrinks.proven.push(pod.applied);
             }
+        }
+    }
+
+    /// Called after the daemon's pass. The model's clock has whole minutes, so the first pass after the harm is the one
+    /// within a minute.
+    pub fn judge_canaries(&mut self) {
+        for pod in self.model.pods.clone().iter().filter(|pod| pod.is_live()) {
+            let canary = self.referee.shrinks.get(&pod.app).and_then(|shrinks| shrinks.canary.clone());
+            let canary = canary.filter(|canary| canary.pod == pod.name);
             let Some(canary) = canary.filter(|canary| canary.hurt_at.is_some_and(|at| self.now > at)) else {
                 continue;
             };
