@@ -16,7 +16,7 @@ pub struct Shrink {
     /// The canary's UID, while the canary is to be evicted. Its replacement then becomes the canary.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub evicted_uid: Option<Name>,
-    /// Only the pods of this template are compared, because new code has faults of its own.
+    /// Only an unshrunk pod of this template can excuse a fault, because other code has faults of its own.
     pub revision: Name,
     pub cuts: Vec<Cut>,
     /// Harm that waits a moment, in case the unshrunk pods turn out to share it.

@@ -46,6 +46,9 @@ pub struct UpdateRecord {
     pub under_way: Option<DisruptedPods>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shrink: Option<Arc<Operation<Shrink>>>,
+    /// The shrink that was being watched when `shrink` began, and that is still watched.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub earlier_shrink: Option<Arc<Operation<Shrink>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub put_back: Option<Arc<PutBack>>,
     /// The limits that a canary of a Guaranteed workload has passed with. New pods get none lower.

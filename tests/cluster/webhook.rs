@@ -107,6 +107,10 @@ fn a_burst_of_pods_costs_no_api_call_and_a_hung_webhook_stops_no_pod() {
     assert!(calls.len() < 250, "{} calls for 500 pods", calls.len());
     let probes = calls.extract_if(.., |call| call.contains("plimsoll-health-check")).count();
     assert!(probes as u64 <= 1 + began.elapsed().as_secs() / 3, "{probes} probes, at most one in 3 s");
+    // The new size is one entry in the history of changes, which is saved on a timer, and one event.
+    let saves = calls.extract_if(.., |call| call.contains("/plimsoll-history")).count();
+    assert!(saves as u64 <= 3 + began.elapsed().as_secs(), "{saves} writes of the history");
+    assert!(calls.extract_if(.., |call| call.contains("/events")).count() <= 2);
     calls.retain(|call| !background.iter().any(|it| call.contains(it)));
     assert_eq!(calls, [""; 0]);
     assert_eq!(bed.dry_run(&pod).unwrap()["spec"]["containers"][0]["resources"]["requests"]["cpu"], "587m");

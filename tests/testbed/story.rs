@@ -21,7 +21,7 @@ nodes: {interval: 2s, clusterApi: {enabled: true}}
 
 const SCALE_DOWN_SETTINGS: &str = "\
 recommender: {interval: 2s, minHistory: 0s}
-updater: {interval: 2s, minPodAge: 0s}
+updater: {interval: 2s, minPodAge: 0s, canaryPeriod: 2s}
 nodes:
   interval: 2s
   clusterApi: {enabled: true}

@@ -114,7 +114,9 @@ impl Reports {
             }
             ShrinkNotice::PutBack { vpa, began, put_back } => {
                 tracing::warn!(vpa = %vpa.key, "putting the size back: {put_back}");
-                let message = format!("The size is put back, because {put_back}.");
+                let message = format!(
+                    "Each pod that is not paused or blocked gets its earlier size back, because {put_back}."
+                );
                 events.warning_always(&**vpa, "ShrinkPutBack", &message);
                 cluster
                     .workload(&vpa.target)

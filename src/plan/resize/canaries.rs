@@ -40,6 +40,9 @@ impl<'a, 'c> Canaries<'a, 'c> {
         }
         let max = settings.updater.max_canaries;
         match (cluster.updates().shrink(&vpa.key), self.chosen.get(&vpa.key)) {
+            (Some(operation), _) if !operation.is_on_trial() && operation.target.suspicion.is_some() => {
+                Err(SkipReason::OthersFirst)
+            }
             (Some(operation), _) if has_proven(operation, pod, action) => Ok(false),
             (Some(operation), _)
                 if operation.step == Step::ShrinkCanary && operation.target.is_about_to_change(pod) =>

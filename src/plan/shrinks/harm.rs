@@ -20,16 +20,15 @@ pub fn judge(
 ) -> Option<Harm> {
     let (shrink, is_on_trial) = (&operation.target, operation.is_on_trial());
     // A pod on a node that has failed says nothing about its size.
-    let is_comparable = |pod: &&Pod| {
-        pod.revision() == &*shrink.revision
-            && pod.node.as_ref().and_then(|node| cluster.node(node)).is_some_and(|node| node.ready)
-    };
-    let (mut shrunk, siblings): (Vec<_>, Vec<_>) = pods
+    let is_comparable =
+        |pod: &&Pod| pod.node.as_ref().and_then(|node| cluster.node(node)).is_some_and(|node| node.ready);
+    let (mut shrunk, mut siblings): (Vec<_>, Vec<_>) = pods
         .iter()
         .map(|pod| &***pod)
         .filter(is_comparable)
         .partition(|pod| shrink.is_shown_by(pod.applied()));
     shrunk.retain(|pod| !is_on_trial || (pod.key.name == shrink.canary && shrink.evicted_uid.is_none()));
+    siblings.retain(|pod| pod.revision() == &*shrink.revision);
     let comparison = Comparison { cluster, operation, siblings, now };
 
     let faults: Vec<_> = shrunk.iter().map(|pod| comparison.faults(pod)).collect();

@@ -6,7 +6,7 @@ use crate::{
         Kind, Originals, Record,
         fixture::{Draft, RATIO, World, node, pod, vpa},
     },
-    model::{CgroupReading, Resource, Series, Values},
+    model::{CgroupReading, Field, Resource, Series, Values},
     plan::{Facts, Outcome, PodEffect, resize::SkipReason},
     state::Symptom,
 };
@@ -233,6 +233,37 @@ fn harm_after_the_canary_has_passed_is_put_back_unless_it_is_one_pod_among_many(
         rig.stop("web-2", "OOMKilled");
         rig.pass("1s");
         assert_eq!(rig.limits(), vec![limit; replicas as usize]);
+    }
+}
+
+#[test]
+fn a_killed_canary_is_put_back_even_if_a_rescue_has_replaced_it() {
+    let mut rig = Rig::with_canary(3);
+    rig.stop("web-0", "OOMKilled");
+    rig.pass("1s");
+    rig.world.cluster.remove(Kind::Pod, &Key::new("shop", "web-0"));
+    (0..12).for_each(|_| drop(rig.pass("2s")));
+    assert_eq!((rig.harm(), rig.limits()), (Some(Symptom::OomKill("app".into())), vec![2000; 2]));
+}
+
+#[test]
+fn neither_a_second_shrink_nor_a_rollout_ends_the_watch() {
+    let second_shrink: fn(&mut Rig) =
+        |rig| _ = rig.world.add(vpa("web").mode("InPlace").recommends("app", "50m", "250Mi"));
+    let rollout: fn(&mut Rig) = |rig| {
+        for name in ["web-0", "web-1", "web-2"] {
+            rig.edit(name, |pod| pod.labels = [("pod-template-hash", "new")].into_iter().collect());
+        }
+    };
+    for change in [second_shrink, rollout] {
+        let mut rig = Rig::with_canary(3);
+        rig.pass("10m");
+        change(&mut rig);
+        (0..3).for_each(|_| drop(rig.pass("2s")));
+        rig.change_leader();
+        ["web-0", "web-1", "web-2"].into_iter().for_each(|pod| rig.set_ready(pod, false));
+        (0..2).for_each(|_| drop(rig.pass("30s")));
+        assert_eq!(rig.limits(), [2000; 3]);
     }
 }
 

@@ -7,6 +7,8 @@ use crate::history::checkpoint;
 
 const RATIO: &str = "sizing: {limitPolicy: {cpu: ratio, memory: ratio}}\n";
 
+const FAST: &str = "recommender: {interval: 1s}\nupdater: {interval: 1s, canaryPeriod: 1s}\n";
+
 fn limited(name: &str, replicas: u32, memory: &str) -> Object {
     deployment(name, replicas, "100m", memory)
         .having("spec.containers.0.resources.limits", &format!("{{memory: {memory}}}"))
@@ -22,7 +24,7 @@ fn requests(bed: &Testbed, app: &str) -> Vec<Value> {
 
 #[test]
 fn no_pod_of_a_daemon_set_gets_a_limit_below_what_the_busiest_has_used() {
-    let settings = "recommender: {interval: 1s, minHistory: 2s, memory: {targetPercentile: 0.5}}\nupdater: {interval: 1s, minPodAge: 0s}\n";
+    let settings = "recommender: {interval: 1s, minHistory: 2s, memory: {targetPercentile: 0.5}}\nupdater: {interval: 1s, minPodAge: 0s, canaryPeriod: 1s}\n";
     let (daemon, bed) = start(&format!("{settings}{RATIO}"));
     ["node-2", "node-3"].iter().for_each(|name| bed.add_node(name, "8", "32Gi"));
     let mut agents = limited("agent", 0, "2Gi").using("50m", "250Mi").with("kind", "DaemonSet");
@@ -89,8 +91,9 @@ fn a_guaranteed_jvm_keeps_its_size_and_a_burstable_one_its_heap() {
 
 #[test]
 fn a_refused_part_of_a_resize_is_left_out_and_costs_no_eviction() {
-    let (daemon, bed) =
-        start(&format!("updater: {{interval: 1s, resizeTimeouts: {{deferred: 1s}}}}\n{RATIO}"));
+    let (daemon, bed) = start(&format!(
+        "updater: {{interval: 1s, canaryPeriod: 0s, resizeTimeouts: {{deferred: 1s}}}}\n{RATIO}"
+    ));
     let cached = "{sandbox/memory: 100Mi, sandbox/cache: 1500Mi}";
     let workload = limited("cache", 2, "2Gi").having("metadata.annotations", cached);
     run(&bed, &workload, vpa("cache", "InPlaceOrRecreate"), "{cpu: 200m, memory: 250Mi}");
@@ -109,6 +112,17 @@ fn a_refused_part_of_a_resize_is_left_out_and_costs_no_eviction() {
     wait_for_memory_limits(&bed, "pinned", &[2048]);
     bed.wait_for_event("NotResized", "CPU Manager policy");
     assert_eq!(requests(&bed, "pinned"), [json!({"cpu": "2", "memory": "2Gi"})]);
+}
+
+#[test]
+fn a_canary_whose_lower_limit_is_refused_still_goes_first_with_its_request() {
+    let (daemon, bed) = start(&format!("updater: {{interval: 1s}}\n{RATIO}"));
+    let workload = limited("cache", 2, "2Gi")
+        .having("metadata.annotations", "{sandbox/memory: 100Mi, sandbox/cache: 1500Mi}");
+    run(&bed, &workload, vpa("cache", "InPlaceOrRecreate"), "{memory: 250Mi}");
+    wait_until("the resizes", 2.0, || daemon.metric("plimsoll_resizes_total"));
+    daemon.wait_for_passes("updater", 5);
+    assert_eq!(requests(&bed, "cache").iter().filter(|it| it["memory"] == "250Mi").count(), 1);
 }
 
 #[test]

@@ -23,7 +23,9 @@ fn sorted_limits(bed: &Testbed, app: &str) -> Vec<u64> {
 fn the_others_follow_a_canary_through_a_change_of_leader_and_until_then_new_pods_keep_the_old_limit() {
     let (daemon, bed) = start(&with_updater("canaryPeriod: 1h"));
     for (app, mode) in [("resized", "InPlaceOrRecreate"), ("evicted", "Recreate")] {
-        run(&bed, &roomy(app, "{sandbox/memory: 50Mi}"), vpa(app, mode), "{cpu: 1, memory: 100Mi}");
+        let workload =
+            roomy(app, "{sandbox/memory: 50Mi}").having("spec.containers.0.resources.requests.cpu", "500m");
+        run(&bed, &workload, vpa(app, mode), "{cpu: 500m, memory: 100Mi}");
         wait_until("the limits", vec![200, 1000, 1000], || sorted_limits(&bed, app));
     }
     let steps =
@@ -41,8 +43,8 @@ fn the_others_follow_a_canary_through_a_change_of_leader_and_until_then_new_pods
     assert!(bed.plimsoll(&["explain", "deployment/resized"]).contains("has shrunk first"));
 
     // Growth does not wait.
-    bed.retarget(&vpa("resized", "InPlaceOrRecreate"), "app: {cpu: 1200m, memory: 100Mi}");
-    wait_for_cpu(&bed, "resized", &["1200m"; 4]);
+    bed.retarget(&vpa("resized", "InPlaceOrRecreate"), "app: {cpu: 700m, memory: 100Mi}");
+    wait_for_cpu(&bed, "resized", &["700m"; 4]);
     assert_eq!(sorted_limits(&bed, "resized"), [200, 1000, 1000, 1000]);
 
     bed.configure(&with_updater("canaryPeriod: 2s"));

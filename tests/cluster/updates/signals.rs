@@ -2,7 +2,8 @@
 
 use super::*;
 
-const SETTINGS: &str = "sizing: {lowerLimitsAfter: 3s}\nupdater: {interval: 1s, canaryPeriod: 2s}\n";
+const SETTINGS: &str =
+    "sizing: {lowerLimitsAfter: 3s}\nupdater: {interval: 1s, canaryPeriod: 2s, minPodAge: 0s}\n";
 
 fn with_recommender(more: &str) -> String {
     format!("{SETTINGS}recommender: {{interval: 1s, minHistory: 2s, {more}}}")
