@@ -117,8 +117,10 @@ fn a_shrink_that_kills_the_canary_is_put_back(cluster: &Cluster) {
     assert_eq!(killed.count(), 1);
     let explanation = cluster.plimsoll(&["explain", "deployment/spiky", "-o", "json"]);
     let changes = crate::testbed::objects::yaml(&explanation)["changes"].take();
-    let shrinks: Vec<_> =
-        crate::testbed::items(&changes).iter().filter(|change| change["isShrink"] == true).collect();
+    let cuts_the_limit = |change: &&Value| {
+        change["isShrink"] == true && change["change"].as_str().unwrap().contains("memory limit")
+    };
+    let shrinks: Vec<_> = crate::testbed::items(&changes).iter().filter(cuts_the_limit).collect();
     assert!(
         matches!(shrinks[..], [only] if only["pods"].as_array().unwrap().len() == 1 && only["outcome"] == "Undone"),
         "{changes}"

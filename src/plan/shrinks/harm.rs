@@ -19,9 +19,11 @@ pub fn judge(
     now: Timestamp,
 ) -> Option<Harm> {
     let (shrink, is_on_trial) = (&operation.target, operation.is_on_trial());
-    // A pod on a node that has failed says nothing about its size.
-    let is_comparable =
-        |pod: &&Pod| pod.node.as_ref().and_then(|node| cluster.node(node)).is_some_and(|node| node.ready);
+    // A pod says nothing about the shrink if its node has failed, or if it has been unready since before the shrink.
+    let is_comparable = |pod: &&Pod| {
+        pod.node.as_ref().and_then(|node| cluster.node(node)).is_some_and(|node| node.ready)
+            && (pod.ready || pod.ready_changed.is_none_or(|changed| changed.as_second() >= operation.began.as_second()))
+    };
     let (mut shrunk, mut siblings): (Vec<_>, Vec<_>) = pods
         .iter()
         .map(|pod| &***pod)

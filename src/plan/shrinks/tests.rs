@@ -237,6 +237,16 @@ fn harm_after_the_canary_has_passed_is_put_back_unless_it_is_one_pod_among_many(
 }
 
 #[test]
+fn a_pod_that_was_failing_before_the_shrink_excuses_no_fault() {
+    let mut rig = Rig::new(2);
+    rig.set_ready("web-1", false);
+    (0..3).for_each(|_| drop(rig.pass("2s")));
+    rig.set_ready("web-0", false);
+    rig.pass("30s");
+    assert_eq!(rig.harm(), Some(Symptom::LostReadiness));
+}
+
+#[test]
 fn a_killed_canary_is_put_back_even_if_a_rescue_has_replaced_it() {
     let mut rig = Rig::with_canary(3);
     rig.stop("web-0", "OOMKilled");

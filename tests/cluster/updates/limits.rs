@@ -49,11 +49,12 @@ fn no_pod_of_a_daemon_set_gets_a_limit_below_what_the_busiest_has_used() {
 
 #[test]
 fn limits_come_back_after_a_change_of_policy_a_kill_or_a_restart_loop() {
-    let (_daemon, bed) = start(&format!("{FAST}{RATIO}"));
+    let (daemon, bed) = start(&format!("{FAST}{RATIO}"));
     let modes = [("policy", "Recreate"), ("kill", "Recreate"), ("loop", "InPlace")];
-    for (app, mode) in modes {
-        run(&bed, &limited(app, 2, "2Gi").using("50m", "100Mi"), vpa(app, mode), "{memory: 250Mi}");
-    }
+    // The pods get their lower limits at admission, so there is no shrink to put back.
+    modes.into_iter().for_each(|(app, mode)| _ = bed.recommend(vpa(app, mode), "app: {memory: 250Mi}"));
+    daemon.wait_for_passes("updater", 1);
+    modes.into_iter().for_each(|(app, _)| drop(bed.create(&limited(app, 2, "2Gi").using("50m", "100Mi"))));
     let [_, killed, looping] = modes.map(|(app, _)| wait_for_memory_limits(&bed, app, &[250; 2]).remove(0));
 
     let policy = json!({"plimsoll.dev/memory-limit-policy": "floor"});

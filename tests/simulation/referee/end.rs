@@ -83,7 +83,8 @@ impl Simulation {
             .sum();
         let is_quota_short =
             model.cpu_quota.is_some_and(|hard| hard < wanted_by_all.max(model.cpu_charged() + target.cpu));
-        let only_cpu_is_off = pod.is_ready && is_near(pod.applied.memory, target.memory);
+        let keeps_memory = self.was_harmed(pod.app) && pod.applied.memory > target.memory;
+        let only_cpu_is_off = pod.is_ready && (is_near(pod.applied.memory, target.memory) || keeps_memory);
 
         // The API server evicts an unready pod only if its PodDisruptionBudget is met and requires
         // at least one healthy pod.
