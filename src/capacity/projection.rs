@@ -11,11 +11,12 @@ use std::{rc::Rc, sync::Arc};
 use jiff::{SignedDuration, Timestamp};
 
 use super::daemon_pods;
+use super::reservation::may_select;
 use crate::{
     cluster::Cluster,
     config::Settings,
     fit::{self, Host, HostId, IncomingPod, Layout, NodeFilter, Obstacle, Search},
-    model::{Amounts, Name, Node, NodeDrivers, Pod},
+    model::{Amounts, Name, Node, NodeDrivers, OwnerKind, Pod},
     sizing::Sizer,
 };
 
@@ -187,8 +188,14 @@ impl<'a> Projection<'a> {
     ) -> Result<Vec<HostId>, Unplaced> {
         self.attempt(|projection| {
             let move_one = |Move { pod, replacement }| {
-                projection.remove(pod);
+                let is_in_the_way = attracts_its_replacement(pod);
+                if !is_in_the_way {
+                    projection.remove(pod);
+                }
                 let host = projection.place_anywhere(&replacement);
+                if is_in_the_way {
+                    projection.remove(pod);
+                }
                 host.ok_or_else(|| Unplaced { nearest: projection.nearest_miss(&replacement), replacement })
             };
             moves.into_iter().map(move_one).collect()
@@ -287,3 +294,10 @@ fn is_preemptible(settings: &Settings, pod: &Pod) -> bool {
 const NEW_NODE_AGE: SignedDuration = SignedDuration::from_mins(15);
 /// Listing a node's obstacles costs more than a search does.
 const MAX_NODES_EXAMINED: usize = 16;
+
+/// A pod with affinity to its own kind still counts while it terminates, so its replacement is tied to its domain. The
+/// scheduler then retries only after five minutes. A StatefulSet's replacement comes once the pod has gone.
+fn attracts_its_replacement(pod: &Pod) -> bool {
+    pod.controller.as_ref().is_some_and(|owner| owner.kind != OwnerKind::StatefulSet)
+        && pod.spec.placement.pod_affinity.iter().any(|term| may_select(&term.filter(pod), pod))
+}

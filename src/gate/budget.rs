@@ -218,7 +218,15 @@ fn has_long_been_unchanged(cluster: &Cluster, pods: &[&Arc<Pod>], now: Timestamp
     }
     let drains = removals.values().filter(|removal| removal.is_draining());
     let drain_began = drains.map(|removal| removal.began).min().unwrap_or(Timestamp::MAX);
-    let of_pods = pods.iter().filter_map(|pod| pod.created).filter(|created| *created < drain_began);
+    let (earlier, later): (Vec<&Arc<Pod>>, Vec<_>) =
+        pods.iter().partition(|pod| pod.created < Some(drain_began));
+    let templates: BTreeSet<_> = earlier.iter().map(|pod| (&pod.controller, pod.revision())).collect();
+    let begins_a_rollout = |pod: &&Arc<Pod>| !templates.contains(&(&pod.controller, pod.revision()));
+    let of_pods = earlier
+        .iter()
+        .copied()
+        .chain(later.into_iter().filter(begins_a_rollout))
+        .filter_map(|pod| pod.created);
     let of_sets = pods.iter().filter_map(|pod| cluster.workload(pod.controller.as_ref()?)?.created);
     of_pods.chain(of_sets).max().is_some_and(|last| now.duration_since(last).as_mins() >= 15)
 }

@@ -78,6 +78,14 @@ fn a_bare_replica_sets_edited_template_decides() {
 }
 
 #[test]
+fn a_terminating_pod_ties_its_replacement_to_its_node_by_their_affinity() {
+    let mut rig = two_nodes("");
+    let near_web = "[{topologyKey: kubernetes.io/hostname, labelSelector: {matchLabels: {app: web}}}]";
+    let rule = "spec.affinity.podAffinity.requiredDuringSchedulingIgnoredDuringExecution";
+    assert_eq!(rig.app_of("web", small().with_yaml(rule, near_web), &["a"]).labels()[0], "NoPlace");
+}
+
+#[test]
 fn an_expendable_pods_budget_keeps_its_node() {
     let mut rig = two_nodes("");
     rig.app_of("batch", small().with("spec.priority", -100), &["a"]);

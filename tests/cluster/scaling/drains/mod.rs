@@ -11,7 +11,7 @@ use std::{
     thread,
 };
 
-use self::scenario::{FEATURES, FEATURES_LABEL, Scenario, scenario, shared_objects};
+use self::scenario::{FEATURES, FEATURES_ANNOTATION, Scenario, scenario, shared_objects};
 use super::*;
 use crate::{
     test_setting,
@@ -108,7 +108,9 @@ fn run(seeds: &[u64]) -> (Totals, Vec<String>) {
     for evicted in
         history.filter(|it| it.state == PodState::Gone && uids.contains(text(&it.pod["metadata"]["uid"])))
     {
-        for feature in text(&evicted.pod["metadata"]["labels"][FEATURES_LABEL]).split_terminator('.') {
+        for feature in
+            text(&evicted.pod["metadata"]["annotations"][FEATURES_ANNOTATION]).split_terminator('.')
+        {
             *counts.entry(format!("evicted pods with {feature}")).or_default() += 1;
         }
     }

@@ -4,8 +4,8 @@ use fastrand::Rng;
 
 use super::super::*;
 
-/// The label that lists, with dots between them, the features that a pod was given.
-pub const FEATURES_LABEL: &str = "features";
+/// The annotation that lists, with dots between them, the features that a pod was given.
+pub const FEATURES_ANNOTATION: &str = "features";
 pub const FEATURES: [&str; 10] = [
     "volume",
     "ephemeral",
@@ -82,8 +82,8 @@ impl Generator<'_> {
         for feature in &features {
             workload = self.with_feature(workload, feature, &app, replicas);
         }
-        let label = format!("spec.template.metadata.labels.{FEATURES_LABEL}");
-        self.scenario.workloads.push(workload.with(&label, features.join(".")));
+        let field = format!("spec.template.metadata.annotations.{FEATURES_ANNOTATION}");
+        self.scenario.workloads.push(workload.with(&field, features.join(".")));
     }
 
     fn with_feature(&mut self, workload: Object, feature: &str, app: &str, replicas: u32) -> Object {
