@@ -303,6 +303,7 @@ impl Simulation {
             let annotations = &mut self.model.pods.iter_mut().find(|it| it.name == name).unwrap().annotations;
             annotations
                 .extend(patch.originals.iter().map(|it| (Originals::ANNOTATION, json!(it).to_string())));
+            annotations.insert("plimsoll.dev/resized-at", time(self.now).to_string());
             for (key, value) in &patch.annotations_to_write {
                 match value {
                     Some(value) => drop(annotations.insert(key, value.clone())),

@@ -8,7 +8,7 @@ use crate::{
     api::Throttling,
     cluster::{Cluster, Strain},
     model::{Field, Name, Phase, Pod, Resource, RunState},
-    state::{Harm, Operation, Shrink, Symptom},
+    state::{Cut, Harm, Operation, Shrink, Symptom},
 };
 
 /// `pods` are the VPA's live pods. Updates the shrink's suspicion, and returns the harm once it is confirmed.
@@ -22,7 +22,8 @@ pub fn judge(
     // A pod says nothing about the shrink if its node has failed, or if it has been unready since before the shrink.
     let is_comparable = |pod: &&Pod| {
         pod.node.as_ref().and_then(|node| cluster.node(node)).is_some_and(|node| node.ready)
-            && (pod.ready || pod.ready_changed.is_none_or(|changed| changed.as_second() >= operation.began.as_second()))
+            && (pod.ready
+                || pod.ready_changed.is_none_or(|changed| changed.as_second() >= operation.began.as_second()))
     };
     let (mut shrunk, mut siblings): (Vec<_>, Vec<_>) = pods
         .iter()
@@ -80,14 +81,16 @@ impl Comparison<'_> {
         let Operation { target: shrink, began, .. } = self.operation;
         let resized = pod.resized_at().filter(|_| !self.operation.is_on_trial());
         let since = [resized, pod.created].into_iter().flatten().fold(*began, Timestamp::max);
-        let is_restarted = shrink
-            .cuts
-            .iter()
-            .any(|cut| pod.spec.container(&cut.container).is_some_and(|it| it.restarts_for[cut.resource]));
+        let restarts_for_a_cut =
+            |cut: &Cut| pod.spec.container(&cut.container).is_some_and(|it| it.restarts_for[cut.resource]);
+        // plimsoll may have restarted the pod since, to let it grow.
+        let can_restart = pod.spec.running().any(|it| it.restarts_for.cpu || it.restarts_for.memory);
+        let resized_again = pod.resized_at().filter(|at| can_restart && *at > self.operation.progressed);
+        let restarted = resized_again.or(shrink.cuts.iter().any(restarts_for_a_cut).then_some(since));
         let is_new =
             pod.created.is_some_and(|created| created.duration_since(*began) > -SignedDuration::from_secs(1));
-        let start = if is_restarted {
-            Start::Restarted
+        let start = if let Some(at) = restarted {
+            Start::Restarted(at)
         } else if is_new {
             Start::Created
         } else {
@@ -98,7 +101,7 @@ impl Comparison<'_> {
 
     fn faults_since(&self, pod: &Pod, since: Timestamp, start: Start) -> Vec<Harm> {
         let is_recent = |at: Timestamp| at > since && Some(at) > self.operation.target.excused_until;
-        let age = |at: Timestamp| at.duration_since(since);
+        let is_for_a_resize = |at: Timestamp| matches!(start, Start::Restarted(resized) if at.duration_since(resized) <= TIME_TO_STOP);
         let kills = pod.kills.iter().map(|kill| (kill.at, Symptom::OomKill(kill.container.clone())));
         let child_kills = pod.spec.running().filter_map(|container| {
             Some((
@@ -107,9 +110,7 @@ impl Comparison<'_> {
             ))
         });
         let restarts = pod.restarts.iter().filter(|restart| {
-            start != Start::Restarted
-                || restart.state == RunState::CrashLoopBackOff
-                || age(restart.last_stop) > TIME_TO_STOP
+            restart.state == RunState::CrashLoopBackOff || !is_for_a_resize(restart.last_stop)
         });
         let restarts =
             restarts.map(|restart| (restart.last_stop, Symptom::Restart(restart.container.clone())));
@@ -118,11 +119,8 @@ impl Comparison<'_> {
             Start::KeptRunning => {
                 !pod.ready || (self.operation.is_on_trial() && pod.key.name == self.operation.target.canary)
             }
-            Start::Created => {
-                !pod.ready
-                    && pod.started.is_some_and(|started| changed.duration_since(started) > TIME_TO_REPORT)
-            }
-            Start::Restarted => !pod.ready && age(*changed) > TIME_TO_STOP,
+            Start::Created => is_unready_after_its_start(pod),
+            Start::Restarted(_) => !pod.ready && !is_for_a_resize(*changed),
         });
         let faults = kills
             .chain(child_kills)
@@ -146,13 +144,14 @@ impl Comparison<'_> {
     /// Whether at least half of the unshrunk pods have had a fault of the same kind.
     fn is_shared(&self, fault: &Harm) -> bool {
         let has_it_too = |pod: &&&Pod| match fault.symptom {
-            Symptom::LostReadiness | Symptom::StaysUnready if !pod.ready && pod.phase == Phase::Running => {
-                true
-            }
-            // Pods that fail together also recover together.
-            Symptom::LostReadiness => pod.ready_changed.is_some_and(|changed| {
-                changed > self.operation.began && changed.duration_since(fault.at).abs() <= TIME_FOR_SIBLINGS
+            Symptom::StaysUnready if !pod.ready && pod.phase == Phase::Running => true,
+            // Pods that fail together also recover together. A pod that is only starting has lost nothing.
+            Symptom::LostReadiness if pod.ready => pod.ready_changed.is_some_and(|changed| {
+                pod.created < Some(self.operation.began)
+                    && changed > self.operation.began
+                    && changed.duration_since(fault.at).abs() <= TIME_FOR_SIBLINGS
             }),
+            Symptom::LostReadiness => is_unready_after_its_start(pod),
             _ => {
                 let faults = self.faults_since(pod, self.operation.began, Start::KeptRunning);
                 faults.iter().any(|other| other.symptom.label() == fault.symptom.label())
@@ -204,11 +203,17 @@ impl Comparison<'_> {
     }
 }
 
+fn is_unready_after_its_start(pod: &Pod) -> bool {
+    let times = pod.ready_changed.zip(pod.started);
+    !pod.ready && times.is_some_and(|(changed, started)| changed.duration_since(started) > TIME_TO_REPORT)
+}
+
 /// What the pod's containers had to do to get the new size.
 #[derive(Clone, Copy, PartialEq)]
 enum Start {
     KeptRunning,
-    Restarted,
+    /// By a resize at this time.
+    Restarted(Timestamp),
     Created,
 }
 

@@ -237,6 +237,20 @@ fn harm_after_the_canary_has_passed_is_put_back_unless_it_is_one_pod_among_many(
 }
 
 #[test]
+fn a_restart_that_plimsoll_causes_later_is_not_harm() {
+    let mut rig = Rig::with_canary(2);
+    let now = rig.world.advance("5m").now;
+    rig.edit("web-0", |pod| {
+        Arc::make_mut(&mut pod.spec).containers[0].restarts_for.memory = true;
+        pod.annotations = pod.annotations.with("plimsoll.dev/resized-at", now.to_string());
+    });
+    rig.stop("web-0", "Completed");
+    [false, true].into_iter().for_each(|ready| rig.set_ready("web-0", ready));
+    (0..2).for_each(|_| drop(rig.pass("30s")));
+    assert_eq!(rig.harm(), None);
+}
+
+#[test]
 fn a_pod_that_was_failing_before_the_shrink_excuses_no_fault() {
     let mut rig = Rig::new(2);
     rig.set_ready("web-1", false);

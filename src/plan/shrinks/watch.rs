@@ -29,7 +29,7 @@ struct Abandoned;
 impl Watch<'_> {
     pub fn advance_latest(&self, record: &mut UpdateRecord) -> Option<ShrinkNotice> {
         let mut operation = Operation::clone(record.shrink.as_ref()?);
-        self.find_shrunk_canary(&mut operation.target);
+        self.find_shrunk_canary(&mut operation.target, operation.began);
         self.drop_refused_limits(&mut operation);
         if let Some(harm) = harm::judge(self.cluster, &mut operation, &self.pods, self.now) {
             // The earlier shrink is blamed only for harm that outlasts this put-back.
@@ -69,11 +69,14 @@ impl Watch<'_> {
     }
 
     /// Once an evicted canary has a shrunk replacement, makes that the canary. The cuts become what the replacement got.
-    fn find_shrunk_canary(&self, shrink: &mut Shrink) {
+    fn find_shrunk_canary(&self, shrink: &mut Shrink, began: Timestamp) {
         if shrink.evicted_uid.as_ref().is_none_or(|uid| self.pods.iter().any(|pod| pod.uid == *uid)) {
             return;
         }
-        let shrunk = self.pods.iter().filter(|pod| shrink.is_shown_by(&pod.spec));
+        // The API server's clock may be a little behind the leader's.
+        let is_new =
+            |pod: &Pod| pod.created.is_some_and(|created| began.duration_since(created) < CLOCK_SKEW);
+        let shrunk = self.pods.iter().filter(|pod| is_new(pod) && shrink.is_shown_by(&pod.spec));
         let Some(replacement) = shrunk.max_by_key(|pod| pod.created) else { return };
         (shrink.canary, shrink.evicted_uid, shrink.revision) =
             (replacement.key.name.clone(), None, replacement.revision().into());
@@ -177,3 +180,4 @@ fn store(stored: &mut Option<Arc<Operation<Shrink>>>, operation: Option<Operatio
 const STEP_TIMEOUT: SignedDuration = SignedDuration::from_mins(30);
 /// The pods need this long to follow a canary, or to get their size back, even if the settings say 0s.
 const SHORTEST_WATCH: SignedDuration = SignedDuration::from_mins(5);
+const CLOCK_SKEW: SignedDuration = SignedDuration::from_secs(1);

@@ -52,7 +52,7 @@ fn limits_come_back_after_a_change_of_policy_a_kill_or_a_restart_loop() {
     let (daemon, bed) = start(&format!("{FAST}{RATIO}"));
     let modes = [("policy", "Recreate"), ("kill", "Recreate"), ("loop", "InPlace")];
     // The pods get their lower limits at admission, so there is no shrink to put back.
-    modes.into_iter().for_each(|(app, mode)| _ = bed.recommend(vpa(app, mode), "app: {memory: 250Mi}"));
+    modes.into_iter().for_each(|(app, mode)| bed.recommend(vpa(app, mode), "app: {memory: 250Mi}"));
     daemon.wait_for_passes("updater", 1);
     modes.into_iter().for_each(|(app, _)| drop(bed.create(&limited(app, 2, "2Gi").using("50m", "100Mi"))));
     let [_, killed, looping] = modes.map(|(app, _)| wait_for_memory_limits(&bed, app, &[250; 2]).remove(0));

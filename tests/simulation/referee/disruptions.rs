@@ -38,8 +38,9 @@ impl Simulation {
             && size.is_none_or(|size| size.cpu >= pod.applied.cpu && size.memory >= pod.applied.memory);
         // Exempt: the resize only reverts an earlier resize that the kubelet has not applied.
         let is_taken_back = size == Some(pod.applied);
-        // Exempt: a drain loses nothing by evicting an unready pod, and its node could otherwise never go.
-        let is_disruption = stops_the_pod && !is_rescue && (pod.is_ready || change != Change::Drain);
+        // Exempt: a drain or a put-back loses nothing by stopping an unready pod, and could otherwise never end.
+        let is_disruption =
+            stops_the_pod && !is_rescue && (pod.is_ready || !(change == Change::Drain || may_be_put_back));
         // Exempt: if a long-unready pod stalls a rollout, the app's nodes could otherwise never be drained.
         let drains_a_stalled_rollout =
             change == Change::Drain && model.live_pods(pod.app).any(|it| self.is_long_unready(it));

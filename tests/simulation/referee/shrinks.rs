@@ -119,9 +119,7 @@ impl Simulation {
         shrinks.was_harmed |= shrinks.last_change.is_some_and(|at| self.now - at <= 2 * HOUR);
         if let Some(canary) = shrinks.canary.as_mut().filter(|_| is_canary && !is_shared) {
             canary.hurt_at.get_or_insert(self.now);
-            shrinks.needed_limit = shrinks
-                .needed_limit
-                .max(canary.from.memory_limit.filter(|from| Some(*from) > canary.to.memory_limit));
+
             self.log_event("hurt canary", &pod.name);
         }
     }
@@ -169,7 +167,10 @@ impl Simulation {
             self.require(Rule::HarmIsPutBack, is_put_back || cannot_grow, || {
                 format!("{} stays at {:?}", pod.name, pod.desired)
             });
-            self.referee.shrinks.entry(pod.app).or_default().canary = None;
+            // Exempt: a canary that was deleted before the daemon could see its harm does not get this far.
+            let shrinks = self.referee.shrinks.entry(pod.app).or_default();
+            let cut_from = canary.from.memory_limit.filter(|from| Some(*from) > canary.to.memory_limit);
+            (shrinks.canary, shrinks.needed_limit) = (None, shrinks.needed_limit.max(cut_from));
         }
     }
 }
