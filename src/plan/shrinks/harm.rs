@@ -83,10 +83,10 @@ impl Comparison<'_> {
         let since = [resized, pod.created].into_iter().flatten().fold(*began, Timestamp::max);
         let restarts_for_a_cut =
             |cut: &Cut| pod.spec.container(&cut.container).is_some_and(|it| it.restarts_for[cut.resource]);
-        // plimsoll may have restarted the pod since, to let it grow.
+        // A value that grows, in the same resize or a later one, may restart the pod too.
         let can_restart = pod.spec.running().any(|it| it.restarts_for.cpu || it.restarts_for.memory);
-        let resized_again = pod.resized_at().filter(|at| can_restart && *at > self.operation.progressed);
-        let restarted = resized_again.or(shrink.cuts.iter().any(restarts_for_a_cut).then_some(since));
+        let last_resize = pod.resized_at().filter(|at| can_restart && at.as_second() >= began.as_second());
+        let restarted = last_resize.or(shrink.cuts.iter().any(restarts_for_a_cut).then_some(since));
         let is_new =
             pod.created.is_some_and(|created| created.duration_since(*began) > -SignedDuration::from_secs(1));
         let start = if let Some(at) = restarted {
