@@ -21,7 +21,8 @@ use strum::IntoEnumIterator;
 
 use self::{defects::Defect, referee::Rule, run::Simulation};
 
-const USUAL_CASES: u64 = 36;
+/// About one run in seventeen hurts a canary.
+const USUAL_CASES: u64 = 72;
 
 #[test]
 fn for_days_no_rule_is_broken_and_then_nothing_moves() {
