@@ -7,6 +7,7 @@
 
 mod arrivals;
 mod daemon_sets;
+mod ephemeral_claims;
 mod next_pod;
 mod projection;
 mod reservation;
@@ -17,6 +18,7 @@ mod tests;
 pub use self::{
     arrivals::{Arrival, ArrivalKind, Arrivals},
     daemon_sets::daemon_pods,
+    ephemeral_claims::unsettled_claim,
     next_pod::{next_pod, replacement},
     projection::{Move, Projection},
     reservations::{NotReserved, Reservations},

@@ -84,8 +84,9 @@ impl Reservation {
     /// Whether the eviction or the scheduling of either pod could rule out nodes for the other, beyond the one node
     /// that it leaves or lands on.
     pub fn depends_on(&self, other: &Self) -> bool {
-        let needs_a_new_volume =
-            |pod: &Pod| pod.volumes.iter().any(|it| matches!(it, Volume::RecreatedEphemeral(_)));
+        let needs_a_new_volume = |pod: &Pod| {
+            pod.volumes.iter().any(|it| matches!(it, Volume::Ephemeral(_) | Volume::RecreatedEphemeral(_)))
+        };
         has_rule_about(&self.pod, &other.pod)
             || has_rule_about(&other.pod, &self.pod)
             || (needs_a_new_volume(&self.pod) && needs_a_new_volume(&other.pod))

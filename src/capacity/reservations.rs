@@ -14,6 +14,7 @@ use super::{
     arrivals::is_past_scheduling_time,
     next_pod,
     reservation::{NodeOption, Reservation, RoomChanges, may_select},
+    unsettled_claim,
 };
 use crate::{
     fit::{Host, HostId, IncomingPod, Obstacle, Unmodelled},
@@ -33,6 +34,8 @@ pub struct Reservations<'a> {
     waiting: Vec<Rc<Reservation>>,
     /// The pods that are terminating, or are evicted in this pass.
     leaving: Vec<Arc<Pod>>,
+    /// Whether a pod is about to be scheduled whose nodes are not known yet, because of its ephemeral claim.
+    has_unsettled_arrival: bool,
     /// The last search for each controller's pods.
     searches: BTreeMap<Arc<Owner>, CachedSearch>,
 }
@@ -66,6 +69,8 @@ impl<'a> Reservations<'a> {
             granted: Vec::new(),
             waiting: Vec::new(),
             leaving: cluster.pods().filter(|pod| pod.is_stopping_in_time(now)).cloned().collect(),
+            has_unsettled_arrival: (arrivals.all.iter())
+                .any(|arrival| unsettled_claim(cluster, &arrival.pod, now).is_some()),
             searches: BTreeMap::new(),
         };
         for pod in cluster.pods().filter(|pod| !settings.nodes.is_expendable(pod)) {
@@ -141,7 +146,8 @@ impl<'a> Reservations<'a> {
             self.projection.host_of(pod).is_some_and(|host| self.projection.hosts()[host].is_closed());
         let mut affinity = reservation.pod.spec.placement.pod_affinity.iter().map(|term| term.filter(pod));
         is_drained
-            && (self.granted.iter().any(|other| reservation.depends_on(other))
+            && (self.has_unsettled_arrival
+                || self.granted.iter().any(|other| reservation.depends_on(other))
                 || affinity.any(|filter| self.leaving.iter().any(|other| may_select(&filter, other))))
     }
 

@@ -52,7 +52,10 @@ impl VolumeNeeds {
             if let Volume::RecreatedEphemeral(_) = volume
                 && let Some(delayed) = claim.and_then(|claim| next_claim(cluster, claim))
             {
-                needs.attach(Some(future_volume(&delayed.claim, &delayed.class)));
+                // A class without a provisioner does not name the driver, but the old volume does.
+                let (driver, handle) = future_volume(&delayed.claim, &delayed.class);
+                let old_volume = claim.and_then(|claim| cluster.volume(claim.volume.as_ref()?)?.csi.clone());
+                needs.attach(Some((old_volume.map_or(driver, |(driver, _)| driver), handle)));
                 needs.delayed.push(delayed);
                 continue;
             }

@@ -54,6 +54,10 @@ pub enum Refusal {
         until: Timestamp,
         by_annotation: bool,
     },
+    UnsettledClaim {
+        claim: Name,
+        until: Timestamp,
+    },
     Unmodelled(Unmodelled),
     Pinned(Vec<NodeTerm>),
     Claims(Vec<Obstacle>),
@@ -120,7 +124,7 @@ impl Answer {
                 Refusal::Gated(_) => "SchedulingGated",
                 Refusal::DaemonSetPod => "DaemonSetPod",
                 Refusal::Expendable { .. } => "Expendable",
-                Refusal::Delayed { .. } => "Delayed",
+                Refusal::Delayed { .. } | Refusal::UnsettledClaim { .. } => "Delayed",
                 Refusal::Unmodelled(Unmodelled::ResourceClaims) => "ResourceClaims",
                 Refusal::Unmodelled(Unmodelled::Scheduler(_)) => "OtherScheduler",
                 Refusal::Pinned(_) => "PinnedToNode",
@@ -180,6 +184,10 @@ impl fmt::Display for Refusal {
             Self::Expendable { priority, cutoff } => write!(
                 f,
                 "its priority, {priority}, is below nodes.expendablePriorityCutoff ({cutoff}), which makes it expendable."
+            ),
+            Self::UnsettledClaim { claim, until } => write!(
+                f,
+                "its ephemeral PersistentVolumeClaim {claim} is being created or bound, so scale-up waits for the scheduler until {until:.0}."
             ),
             Self::Delayed { until, by_annotation } => {
                 let source = if *by_annotation { DELAY_ANNOTATION } else { "nodes.newPodDelay" };

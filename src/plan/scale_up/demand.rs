@@ -7,6 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Answer, Notice, Plan, Refusal};
 use crate::{
+    capacity::unsettled_claim,
     cluster::Cluster,
     config::{NodeSettings, Period, ValueError},
     fit::{IncomingPod, Search, Unmodelled},
@@ -105,6 +106,8 @@ fn answer_without_packing(
         Refusal::Expendable { priority: pod.spec.priority, cutoff }
     } else if let Some(rule) = Unmodelled::of(placement, settings) {
         Refusal::Unmodelled(rule)
+    } else if let Some((claim, until)) = unsettled_claim(cluster, pod, now) {
+        Refusal::UnsettledClaim { claim, until }
     } else {
         Refusal::Delayed {
             until: due.filter(|due| now < *due)?,

@@ -191,6 +191,17 @@ fn an_ephemeral_volume_needs_a_new_claim_wherever_the_old_one_is() {
 }
 
 #[test]
+fn a_drain_waits_while_a_new_pod_awaits_its_ephemeral_claim() {
+    let mut rig = two_nodes("");
+    rig.app("web", "100m", &["a"]).pass();
+    let new = small().named("new").with_yaml("spec.volumes", "[{name: tmp, ephemeral: {}}]");
+    rig.world.add(new.with("metadata.creationTimestamp", rig.world.now));
+    assert_eq!(rig.evictions(), [""; 0]);
+    rig.world.advance("30s");
+    assert_eq!(rig.evictions(), ["web-0"]);
+}
+
+#[test]
 fn a_pod_with_affinity_follows_its_anchor_once_that_anchor_has_moved() {
     let mut rig = two_nodes("");
     let near_db = "[{topologyKey: kubernetes.io/hostname, labelSelector: {matchLabels: {app: db}}}]";

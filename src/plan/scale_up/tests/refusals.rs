@@ -103,6 +103,24 @@ fn a_problem_that_no_group_can_solve_is_reported_without_naming_a_group() {
 }
 
 #[test]
+fn no_node_is_added_for_a_new_pod_whose_ephemeral_claim_the_scheduler_has_just_bound() {
+    let mut rig = Rig::new([group("one", small())]);
+    rig.pending(1, pod("").with_yaml("spec.volumes", "[{name: tmp, ephemeral: {}}]"));
+    let name = rig.world.cluster.pods().next().unwrap().key.name.clone();
+    let global = |draft: Draft| draft.with("metadata.namespace", "");
+    let class = global(object("storage.k8s.io/v1", "StorageClass", "later")).with("provisioner", "disk");
+    let claim = object("v1", "PersistentVolumeClaim", &format!("{name}-tmp"))
+        .owned_by("Pod", &name)
+        .annotated("pv.kubernetes.io/bind-completed", "yes")
+        .with_yaml("spec", "{storageClassName: later, volumeName: free}");
+    rig.world.add(class.with("volumeBindingMode", "WaitForFirstConsumer")).add(claim);
+    rig.world.add(global(object("v1", "PersistentVolume", "free")));
+    assert!(rig.answer().starts_with("Delayed: its ephemeral PersistentVolumeClaim"));
+    rig.world.advance("30s");
+    assert_eq!(rig.growth(), ["one 0->1"]);
+}
+
+#[test]
 fn a_faulty_delay_is_reported_and_delays_nothing() {
     let mut rig = Rig::new([group("small", small())]);
     let plan = rig.pending(1, pod("").annotated(demand::DELAY_ANNOTATION, "soon")).pass();

@@ -85,7 +85,12 @@ fn run(seeds: &[u64]) -> (Totals, Vec<String>) {
             format!("{} is stranded: {}", pod["metadata"]["name"], pod["status"]["conditions"][0]["message"])
         })
         .collect();
-    faults.extend(bed.events("TriggeredScaleUp"));
+    for event in bed.api.list("/api/v1/events?fieldSelector=reason%3DTriggeredScaleUp") {
+        let pod = text(&event["involvedObject"]["name"]);
+        let (log, scenario) = (daemon.logged(), format!("{}-", scenario_of(pod)));
+        let story: Vec<_> = log.lines().filter(|line| line.contains(&scenario)).collect();
+        faults.push(format!("{pod}: {}\n{}", event["message"], story.join("\n")));
+    }
     let metric = |series: &str| daemon.metric(series) as usize;
 
     let mut counts = Totals::from([
