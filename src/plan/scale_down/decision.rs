@@ -132,6 +132,8 @@ pub enum RemovalDelay {
     Parallelism(&'static str, usize),
     /// This pod arrived on the node after the review.
     NewPod(Key),
+    /// This pod is due to be evicted for a larger size, and the node's pods could take the room that it needs.
+    GrowthFirst(Key),
     StandingBy(StandBy),
     StateNotSaved(Name),
 }
@@ -194,9 +196,10 @@ impl NodeDecision {
                 RemovalDelay::ClusterUnhealthy => "ClusterUnhealthy",
                 RemovalDelay::Unsettled(..) => "GroupUnsettled",
                 RemovalDelay::Window(_) => "OutsideWindow",
-                RemovalDelay::Pod(..) | RemovalDelay::NewPod(_) | RemovalDelay::Parallelism(..) => {
-                    "AwaitsTurn"
-                }
+                RemovalDelay::Pod(..)
+                | RemovalDelay::NewPod(_)
+                | RemovalDelay::GrowthFirst(_)
+                | RemovalDelay::Parallelism(..) => "AwaitsTurn",
                 RemovalDelay::StateNotSaved(_) => "StateNotSaved",
                 RemovalDelay::StandingBy(cause) => cause.label(),
             },
@@ -316,6 +319,10 @@ impl fmt::Display for RemovalDelay {
             }
             Self::Pod(pod, blocker) => write!(f, "but {}", describe_blocked_pod(pod, blocker)),
             Self::NewPod(pod) => write!(f, "but room has yet to be found for its new pod {pod}"),
+            Self::GrowthFirst(pod) => write!(
+                f,
+                "but its pods could take the room that pod {pod} needs to grow, so that pod goes first"
+            ),
             Self::StateNotSaved(cause) => write!(f, "but {NOT_SAVED}: {cause}"),
             Self::Parallelism(setting, most) => {
                 write!(f, "and waits its turn under nodes.scaleDown.{setting} ({most})")

@@ -35,6 +35,8 @@ pub struct Rescheduling<'a> {
     pub has_displaced_pods: bool,
     /// The pending pods, replacements and growing pods that fit no node that stays.
     unplaced: Vec<(Rc<IncomingPod>, NeedsRoom)>,
+    /// For each VPA that evicts, one pod that will grow.
+    growing: BTreeMap<&'a Key, (&'a Vpa, &'a Pod)>,
 }
 
 impl<'a> Rescheduling<'a> {
@@ -63,6 +65,7 @@ impl<'a> Rescheduling<'a> {
             already_placed: BTreeSet::new(),
             has_displaced_pods: false,
             unplaced: Vec::new(),
+            growing: BTreeMap::new(),
         };
         this.reserve_for_arrivals(context.arrivals());
         let is_ours = |node: &Node| {
@@ -144,7 +147,10 @@ impl<'a> Rescheduling<'a> {
                 let may_stay = !(is_deferred || awaits_node || cannot_come_back);
                 if may_stay && growth == Amounts::default() {
                     continue;
-                } else if may_stay && self.projection.room_for(pod, host).holds(&growth) {
+                } else if vpa.mode().evicts() {
+                    self.growing.entry(&vpa.key).or_insert((vpa, pod));
+                }
+                if may_stay && self.projection.room_for(pod, host).holds(&growth) {
                     self.projection.hold_room(host, growth);
                 } else if awaits_node || self.will_be_evicted(vpa, pod) {
                     self.projection.remove_but_hold_room(pod);
@@ -174,6 +180,23 @@ impl<'a> Rescheduling<'a> {
         };
         let eviction = Request { pod, vpa: Some(vpa), cause: Cause::Update, call: Call::Evict };
         vpa.mode().evicts() && !pod.is_per_node() && self.context.has_min_replicas(vpa, eviction) && is_due()
+    }
+
+    /// A pod that is due to be evicted for a larger size, and whose replacement has few nodes to spare. The scheduler
+    /// may put the `moved_pods` on other nodes than the simulation did, and each could fill one of those nodes.
+    pub fn pod_whose_growth_is_at_risk(&mut self, moved_pods: usize) -> Option<Key> {
+        let (context, needed) = (self.context, moved_pods.min(ENOUGH_SPARE_NODES));
+        let is_due = |(vpa, pod): &&(&Vpa, &Pod)| {
+            let action = choice::choose(context, vpa, pod, Direction::Any);
+            action.is_ok_and(|action| {
+                action.patch().is_none() && choice::is_allowed(context, vpa, pod, &action)
+            })
+        };
+        let mut due = self.growing.values().take(MAX_GROWING_EXAMINED).filter(is_due);
+        let at_risk = due.find(|(_, pod)| {
+            self.projection.node_filter(&context.replacement(pod)).fitting().take(needed).count() < needed
+        });
+        at_risk.map(|(_, pod)| pod.key.clone())
     }
 
     /// Places `count` copies of a pod. Returns whether all of them fit.
@@ -238,3 +261,6 @@ impl<'a> Rescheduling<'a> {
 }
 
 const MAX_UNPLACED: usize = 200;
+/// Limits how long a review takes.
+const MAX_GROWING_EXAMINED: usize = 200;
+const ENOUGH_SPARE_NODES: usize = 10;

@@ -20,7 +20,7 @@ use crate::{
     cluster::Cluster,
     config::Settings,
     gate::Gate,
-    model::{Name, Node, NodeGroup, NodeGroups, Pod},
+    model::{Key, Name, Node, NodeGroup, NodeGroups, Pod},
     plan::{Facts, Inputs, PlanContext, RateLimits},
 };
 
@@ -45,6 +45,8 @@ pub(super) struct Unneeded {
     pub pods: BTreeSet<Name>,
     /// Why one of those pods cannot be evicted yet.
     pub delay: Option<RemovalDelay>,
+    /// A growing pod whose room those pods could take.
+    pub growth_at_risk: Option<Key>,
 }
 
 impl Reviewer {
@@ -127,6 +129,13 @@ impl Reviewer {
             unneeded += usize::from(finding.is_ok());
             review.findings.push((candidate.node.clone(), finding));
         }
+        let drains = review.findings.iter_mut().filter_map(|(_, finding)| finding.as_mut().ok());
+        let drains: Vec<_> = drains.filter(|unneeded| !unneeded.pods.is_empty()).collect();
+        if !drains.is_empty() {
+            let at_risk =
+                rescheduling.pod_whose_growth_is_at_risk(drains.iter().map(|it| it.pods.len()).sum());
+            drains.into_iter().for_each(|unneeded| unneeded.growth_at_risk.clone_from(&at_risk));
+        }
         review
     }
 }
@@ -159,7 +168,7 @@ fn review_candidate(
     }
     rescheduling.simulate_drain(node, pods)?;
     candidates.minimums.count_as_removed(node, member.group);
-    Ok(Unneeded { pods: pods.iter().map(|pod| pod.uid.clone()).collect(), delay })
+    Ok(Unneeded { pods: pods.iter().map(|pod| pod.uid.clone()).collect(), delay, growth_at_risk: None })
 }
 
 /// Limits how long a review takes.

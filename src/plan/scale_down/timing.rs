@@ -64,6 +64,9 @@ pub fn delays(
             .filter(|_| !pods.is_empty())
             .map(|opens| RemovalDelay::Window(opens.into())),
         reviewed.delay.clone(),
+        end(since, time.saturating_add(MAX_WAIT_FOR_GROWTH))
+            .and(reviewed.growth_at_risk.clone())
+            .map(RemovalDelay::GrowthFirst),
         pods.iter()
             .find(|pod| !reviewed.pods.contains(&pod.uid))
             .map(|pod| RemovalDelay::NewPod(pod.key.clone())),
@@ -73,3 +76,6 @@ pub fn delays(
     ];
     delays.into_iter().flatten().collect()
 }
+
+/// A budget may hold a pod's growth up for ever, and that must not keep a node.
+const MAX_WAIT_FOR_GROWTH: SignedDuration = SignedDuration::from_mins(30);

@@ -158,6 +158,16 @@ fn room_is_kept_for_pods_that_will_grow_in_place_or_outgrow_their_node() {
 }
 
 #[test]
+fn a_drain_waits_up_to_half_an_hour_for_a_growing_pod_whose_room_it_could_take() {
+    let mut rig = Rig::new(&["a", "b", "c"], "");
+    rig.app("x", "900m", &["a"]).app("big", "2", &["b", "c"]).app("web", "1", &["b", "c"]);
+    rig.world.add(vpa("web").mode("Recreate").recommends("app", "1", "12Gi"));
+    assert!(rig.message("a").ends_with("the room that pod shop/web-0 needs to grow, so that pod goes first"));
+    rig.world.advance("30m");
+    assert_eq!(rig.labels()[0], "Draining");
+}
+
+#[test]
 fn moved_pods_add_up_and_the_node_that_receives_them_stays() {
     let mut rig = Rig::new(&["a", "b", "c"], "unneededTime: 1h");
     rig.app("x", "1500m", &["a"]).app("y", "1600m", &["b"]).app("z", "1700m", &["c"]);
