@@ -12,7 +12,7 @@ use crate::{
         wait_at_most, wait_for,
     },
     guaranteed::guaranteed,
-    testbed::objects::vpa,
+    testbed::objects::{vpa, yaml},
 };
 
 fn settings(kubelet: &str) -> String {
@@ -42,6 +42,7 @@ fn shrinks_stop_at_the_kernels_peak_and_are_put_back_if_they_hurt() {
                 a_guaranteed_pod_ends_above_what_it_needs_to_start,
                 a_limit_that_falls_by_ratio_stays_above_the_start_up_peak,
                 a_shrink_that_kills_the_canary_is_put_back,
+                a_canary_that_cannot_start_again_is_replaced_even_under_in_place,
                 page_cache_is_not_taken_for_a_killed_child,
             ]
         );
@@ -116,7 +117,7 @@ fn a_shrink_that_kills_the_canary_is_put_back(cluster: &Cluster) {
     let killed = now.iter().filter(|pod| pods::status(pod)["restartCount"] != 0);
     assert_eq!(killed.count(), 1);
     let explanation = cluster.plimsoll(&["explain", "deployment/spiky", "-o", "json"]);
-    let changes = crate::testbed::objects::yaml(&explanation)["changes"].take();
+    let changes = yaml(&explanation)["changes"].take();
     let cuts_the_limit = |change: &&Value| {
         change["isShrink"] == true && change["change"].as_str().unwrap().contains("memory limit")
     };
@@ -125,6 +126,27 @@ fn a_shrink_that_kills_the_canary_is_put_back(cluster: &Cluster) {
         matches!(shrinks[..], [only] if only["pods"].as_array().unwrap().len() == 1 && only["outcome"] == "Undone"),
         "{changes}"
     );
+}
+
+fn a_canary_that_cannot_start_again_is_replaced_even_under_in_place(cluster: &Cluster) {
+    let written = "{requests: {cpu: 20m, memory: 300Mi}, limits: {memory: 300Mi}}";
+    let volumes = "spec.template.spec.volumes";
+    let fragile = workload("fragile", 1, written, "hold=10 relapse=200 listen spike=200")
+        .with(volumes, yaml("[{name: state, emptyDir: {}}]"))
+        .with(&format!("{}.volumeMounts", pods::CONTAINER), yaml("[{name: state, mountPath: /state}]"));
+    let pod = cluster.start(&fragile).remove(0);
+    cluster.create(&vpa("fragile", "InPlace").annotated("plimsoll.dev/memory-limit-policy", "ratio"));
+    let limit = |pod: &Value| Ok::<_, String>(Cgroup::of_pod(pod).limits()?.mebibytes.unwrap());
+    wait_for("a canary", || limit(&pod).and_then(|it| (it < 200).then_some(()).ok_or(it.to_string())));
+    let process = Cgroup::of_container(&pod).read("memory", "cgroup.procs").unwrap();
+    for file in ["state/relapse", "spike"] {
+        fs::write(format!("/proc/{process}/root/{file}"), "").unwrap();
+    }
+    cluster.wait_for_message("fragile", Some("ShrinkPutBack"), &["app memory limit 300Mi ->"]);
+    wait_at_most(90, "a Ready pod with the earlier limit", || {
+        let limit = limit(&cluster.ready_pods("fragile", 1)?[0])?;
+        (limit >= 300).then_some(()).ok_or(limit.to_string())
+    });
 }
 
 fn page_cache_is_not_taken_for_a_killed_child(cluster: &Cluster) {

@@ -21,8 +21,8 @@ pub struct ContainerSignals {
     values: Values,
     /// Between the last two readings.
     pub recent: Strain,
-    /// Whether the pod was already Ready at the earlier of those readings.
-    pub is_after_start: bool,
+    /// For how many seconds, up to 255, the pod had been Ready at the earlier of those readings.
+    pub seconds_ready: u8,
     /// Over the container's life, until a shrink of its workload began.
     pub usual: Strain,
     /// When a process in the container was last seen to be killed.
@@ -169,7 +169,10 @@ impl ReadingInContext<'_> {
             at,
             values,
             recent: recent.unwrap_or_default(),
-            is_after_start: previous.is_some_and(|previous| pod.ready_changed <= Some(previous.at)),
+            seconds_ready: previous.filter(|_| pod.ready).map_or(0, |previous| {
+                let ready_for = previous.at.duration_since(pod.ready_changed.unwrap_or_default());
+                ready_for.as_secs().clamp(0, u8::MAX.into()) as u8
+            }),
             usual,
             child_kill,
             starved_readings,

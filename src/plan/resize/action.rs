@@ -110,7 +110,10 @@ pub enum UpdateReason {
     },
     /// A shrink of the pod's workload did harm.
     PutBack(Box<Harm>),
-    Restore(SwitchedOn),
+    Restore {
+        by: SwitchedOn,
+        is_down: bool,
+    },
     /// The pod is unschedulable at a size that plimsoll gave it and would no longer give.
     Stranded,
     /// A quota refuses the pods of the controller `refused`, and this pod has grown past its written size.
@@ -166,7 +169,7 @@ impl Action {
             UpdateReason::ResizeNeedless => Cause::CancelResize,
             UpdateReason::BoostOver => Cause::EndBoost,
             UpdateReason::PutBack(_) => Cause::PutBack,
-            UpdateReason::Restore(_) => Cause::Restore,
+            UpdateReason::Restore { .. } => Cause::Restore,
             _ => Cause::Update,
         };
         let call = self
@@ -265,7 +268,7 @@ impl UpdateReason {
             Self::LimitOffPolicy { .. } => "LimitOffPolicy",
             Self::Throttled { .. } => "Throttled",
             Self::PutBack(_) => "PutBack",
-            Self::Restore(_) => "Restore",
+            Self::Restore { .. } => "Restore",
             Self::Stranded => "Stranded",
             Self::GivesBack { .. } => "GivesBack",
             Self::BoostOver => "BoostOver",
@@ -276,7 +279,10 @@ impl UpdateReason {
     pub(super) fn is_rescue(&self) -> bool {
         matches!(
             self,
-            Self::Stranded | Self::QuickOom { is_down: true, .. } | Self::LimitTooLow { is_down: true, .. }
+            Self::Stranded
+                | Self::QuickOom { is_down: true, .. }
+                | Self::LimitTooLow { is_down: true, .. }
+                | Self::Restore { is_down: true, .. }
         )
     }
 
@@ -289,7 +295,7 @@ impl UpdateReason {
                 | Self::Stranded
                 | Self::GivesBack { .. }
                 | Self::PutBack(_)
-                | Self::Restore(_)
+                | Self::Restore { .. }
         )
     }
 }
@@ -337,7 +343,7 @@ impl fmt::Display for UpdateReason {
                 write!(f, "{container} was throttled in {percent}% of its CPU periods")
             }
             Self::PutBack(harm) => write!(f, "a shrink did harm and is put back: {harm}"),
-            Self::Restore(by) => write!(f, "it goes back to its written size, because {by}"),
+            Self::Restore { by, .. } => write!(f, "it goes back to its written size, because {by}"),
             Self::BoostOver => f.write_str("its start-up boost is over"),
             Self::ResizeNeedless => f.write_str("its blocked resize is no longer needed"),
         }

@@ -133,7 +133,9 @@ fn change_size(
         }
         Ok(_) => NotInPlace::NoRoom(pod.node.clone().unwrap_or_default()),
         Err(NoResize::SkipReason(skip_reason)) => return Err(skip_reason),
-        Err(NoResize::Impossible(cause)) if mode == UpdateMode::InPlace => {
+        Err(NoResize::Impossible(cause))
+            if mode == UpdateMode::InPlace && !is_down_after_a_harmful_shrink(context, vpa, pod, &cause) =>
+        {
             return Err(SkipReason::NotInPlace(cause));
         }
         Err(NoResize::Impossible(cause)) => cause,
@@ -145,6 +147,18 @@ fn change_size(
         Err(skip_reason @ SkipReason::Unmeasured(_)) => Err(skip_reason),
         forbidden => in_place::resize(context, vpa, pod, direction, true).or(forbidden),
     }
+}
+
+/// Such a pod is evicted even under `InPlace`. It serves nobody because of plimsoll, and nothing else brings it back.
+fn is_down_after_a_harmful_shrink(context: &PlanContext, vpa: &Vpa, pod: &Pod, cause: &NotInPlace) -> bool {
+    let mut cuts =
+        context.cluster.updates().put_back(&vpa.key).into_iter().flat_map(|put_back| &put_back.cuts);
+    cause.container_that_is_down().is_some_and(|container| {
+        cuts.any(|cut| {
+            (&cut.container, cut.field) == (container, Field::Limit)
+                && cut.value_in(pod.applied()).is_some_and(|limit| limit < cut.from)
+        })
+    })
 }
 
 /// `cause` is why the pod cannot be resized in place, if the update mode prefers a resize.

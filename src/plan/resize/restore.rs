@@ -1,5 +1,5 @@
 //! Takes a running pod back to its written size. That is done in place in every update mode, and by eviction only if
-//! a resize cannot do it and the mode evicts.
+//! a resize cannot do it, and the mode evicts or the pod is down.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -31,18 +31,21 @@ pub fn choose(context: &PlanContext, vpa: &Vpa, pod: &Pod, by: SwitchedOn) -> Re
         return Err(SkipReason::Resizing(resize.state));
     }
     let deciding_change = changes.first().cloned();
-    let eviction = Action::eviction(UpdateReason::Restore(by), changes, deciding_change);
+    let eviction =
+        Action::eviction(UpdateReason::Restore { by: by.clone(), is_down: false }, changes, deciding_change);
     match resize(context, vpa, pod, &written, &eviction) {
         Ok(action) => Ok(action),
         Err(NoResize::SkipReason(skip_reason)) => Err(skip_reason),
         Err(NoResize::Impossible(cause)) => {
+            let is_down = cause.container_that_is_down().is_some();
             if let Some(resize) = unfinished {
                 return Err(SkipReason::Resizing(resize.state));
-            } else if !vpa.mode().evicts() {
+            } else if !vpa.mode().evicts() && !is_down {
                 return Err(SkipReason::NotRestored(cause));
             }
             keep::check_replacement(context, pod, &written)?;
-            Ok(Action { method: UpdateMethod::Evict(Some(cause)), ..eviction })
+            let update_reason = UpdateReason::Restore { by, is_down };
+            Ok(Action { update_reason, method: UpdateMethod::Evict(Some(cause)), ..eviction })
         }
     }
 }

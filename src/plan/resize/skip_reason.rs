@@ -210,7 +210,7 @@ impl fmt::Display for SkipReason {
                 ResizeState::Failing => "its resize has met an error, and the kubelet is trying again",
                 _ => "its resize is under way",
             }),
-            Self::NotInPlace(cause) => write!(f, "{cause}, and updateMode InPlace never evicts"),
+            Self::NotInPlace(cause) => write!(f, "{cause}, and updateMode InPlace does not allow an eviction"),
             Self::Unmeasured(container) => {
                 write!(f, "the memory limit of {container} is not lowered while its use is unknown")
             }

@@ -8,7 +8,7 @@ use crate::{
     api::Throttling,
     cluster::{Cluster, Strain},
     model::{Field, Name, Phase, Pod, Resource, RunState},
-    state::{Cut, Harm, Operation, Shrink, Symptom},
+    state::{Cut, Harm, Operation, Shrink, Step, Symptom},
 };
 
 /// `pods` are the VPA's live pods. Updates the shrink's suspicion, and returns the harm once it is confirmed.
@@ -25,11 +25,13 @@ pub fn judge(
             && (pod.ready
                 || pod.ready_changed.is_none_or(|changed| changed.as_second() >= operation.began.as_second()))
     };
+    // A leader may have given the canary its size back, and then have died before it stored why.
+    let was_shrunk = |pod: &Pod| operation.step == Step::WatchCanary && pod.key.name == shrink.canary;
     let (mut shrunk, mut siblings): (Vec<_>, Vec<_>) = pods
         .iter()
         .map(|pod| &***pod)
         .filter(is_comparable)
-        .partition(|pod| shrink.is_shown_by(pod.applied()));
+        .partition(|pod| shrink.is_shown_by(pod.applied()) || was_shrunk(pod));
     shrunk.retain(|pod| !is_on_trial || (pod.key.name == shrink.canary && shrink.evicted_uid.is_none()));
     siblings.retain(|pod| pod.revision() == &*shrink.revision);
     let comparison = Comparison { cluster, operation, siblings, now };
@@ -100,7 +102,11 @@ impl Comparison<'_> {
     }
 
     fn faults_since(&self, pod: &Pod, since: Timestamp, start: Start) -> Vec<Harm> {
-        let is_recent = |at: Timestamp| at > since && Some(at) > self.operation.target.excused_until;
+        // A status gives whole seconds, and a kill can follow a shrink within one. A pod may also have turned Ready in
+        // that second, just before it became the canary.
+        let is_recent = |at: Timestamp| {
+            at.as_second() >= since.as_second() && Some(at) > self.operation.target.excused_until
+        };
         let is_for_a_resize = |at: Timestamp| matches!(start, Start::Restarted(resized) if at.duration_since(resized) <= TIME_TO_STOP);
         let kills = pod.kills.iter().map(|kill| (kill.at, Symptom::OomKill(kill.container.clone())));
         let child_kills = pod.spec.running().filter_map(|container| {
@@ -114,14 +120,16 @@ impl Comparison<'_> {
         });
         let restarts =
             restarts.map(|restart| (restart.last_stop, Symptom::Restart(restart.container.clone())));
-        let lost_readiness = pod.ready_changed.filter(|changed| match start {
-            // A canary was Ready when it shrank, so it has been unready even if it is Ready again.
-            Start::KeptRunning => {
-                !pod.ready || (self.operation.is_on_trial() && pod.key.name == self.operation.target.canary)
-            }
-            Start::Created => is_unready_after_its_start(pod),
-            Start::Restarted(_) => !pod.ready && !is_for_a_resize(*changed),
-        });
+        let lost_readiness =
+            pod.ready_changed.filter(|changed| *changed > since).filter(|changed| match start {
+                // A canary was Ready when it shrank, so it has been unready even if it is Ready again.
+                Start::KeptRunning => {
+                    !pod.ready
+                        || (self.operation.is_on_trial() && pod.key.name == self.operation.target.canary)
+                }
+                Start::Created => is_unready_after_its_start(pod),
+                Start::Restarted(_) => !pod.ready && !is_for_a_resize(*changed),
+            });
         let faults = kills
             .chain(child_kills)
             .chain(restarts)
@@ -186,9 +194,12 @@ impl Comparison<'_> {
         container: &Name,
         measure: impl Fn(Strain) -> Option<u8>,
     ) -> Option<(Timestamp, u8, u8)> {
-        // A start uses all the CPU that it can get.
-        let signals =
-            self.cluster.signals_of(pod, container).filter(|signals| pod.ready && signals.is_after_start)?;
+        // A start uses all the CPU that it can get, and may go on after the pod has turned Ready.
+        let warm_up = if pod.ready_changed >= Some(self.operation.began) { WARM_UP_SECONDS } else { 1 };
+        let signals = self
+            .cluster
+            .signals_of(pod, container)
+            .filter(|signals| pod.ready && signals.seconds_ready >= warm_up)?;
         let percent = measure(signals.recent)
             .filter(|percent| *percent >= Throttling::HEAVY_PERCENT && signals.at > self.operation.began)?;
         let is_well_above = |usual: &u8| u16::from(percent) >= 2 * u16::from(*usual) + 10;
@@ -218,6 +229,7 @@ enum Start {
 }
 
 const PODS_PER_TOLERATED_FAULT: usize = 10;
+const WARM_UP_SECONDS: u8 = 60;
 /// Probes run every 10 s by default, so pods that fail together are not reported together.
 const TIME_FOR_SIBLINGS: SignedDuration = SignedDuration::from_secs(20);
 /// How long a resize that restarts a container may take to stop that container.

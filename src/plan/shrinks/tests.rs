@@ -271,6 +271,60 @@ fn a_killed_canary_is_put_back_even_if_a_rescue_has_replaced_it() {
 }
 
 #[test]
+fn a_canary_that_is_killed_at_once_and_rescued_in_place_is_put_back() {
+    let mut rig = Rig::new(3);
+    (0..2).for_each(|_| drop(rig.pass("2s")));
+    assert_eq!((rig.limits()[0], rig.step()), (200, Some(Step::ShrinkCanary)));
+    rig.stop("web-0", "OOMKilled");
+    rig.pass("1s");
+    let unshrunk = rig.world.pod("web-1").spec.clone();
+    rig.edit("web-0", |pod| pod.spec = unshrunk);
+    rig.world.add(vpa("web").mode("InPlace").recommends("app", "1", "250Mi"));
+    (0..12).for_each(|_| drop(rig.pass("2s")));
+    assert_eq!(rig.harm(), Some(Symptom::OomKill("app".into())));
+}
+
+#[test]
+fn a_kill_in_the_second_in_which_the_shrink_began_is_harm() {
+    let mut rig = Rig::new(1);
+    let second = rig.world.now;
+    (0..2).for_each(|_| drop(rig.pass("100ms")));
+    rig.stop("web-0", "OOMKilled");
+    rig.edit("web-0", |pod| (pod.kills[0].at, pod.restarts[0].last_stop) = (second, second));
+    rig.pass("1s");
+    assert_eq!(rig.harm(), Some(Symptom::OomKill("app".into())));
+}
+
+#[test]
+fn a_put_back_that_its_leader_did_not_store_is_found_again() {
+    let mut rig = Rig::with_canary(1);
+    let stored = rig.planner.state().clone();
+    rig.stop("web-0", "OOMKilled");
+    rig.pass("1s");
+    assert_eq!(rig.limits(), [2000]);
+    rig.world.store(&stored);
+    rig.change_leader();
+    (0..3).for_each(|_| drop(rig.pass("2s")));
+    assert_eq!((rig.harm(), rig.limits()), (Some(Symptom::OomKill("app".into())), vec![2000]));
+}
+
+#[test]
+fn throttling_is_not_harm_while_a_pod_starts() {
+    let mut rig = Rig::with_canary(2);
+    rig.pass("10m");
+    rig.set_ready("web-1", false);
+    rig.strain(Series::ThrottledPeriods, &[0.0, 0.9]);
+    rig.set_ready("web-1", true);
+    rig.pass("1s");
+    rig.strain(Series::ThrottledPeriods, &[0.0, 0.9]);
+    rig.pass("1s");
+    assert_eq!(rig.harm(), None);
+    rig.strain(Series::ThrottledPeriods, &[0.0, 0.9]);
+    rig.pass("1s");
+    assert_eq!(rig.harm().as_ref().map(Symptom::label), Some("Throttled"));
+}
+
+#[test]
 fn neither_a_second_shrink_nor_a_rollout_ends_the_watch() {
     let second_shrink: fn(&mut Rig) =
         |rig| _ = rig.world.add(vpa("web").mode("InPlace").recommends("app", "50m", "250Mi"));

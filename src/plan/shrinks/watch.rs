@@ -38,7 +38,10 @@ impl Watch<'_> {
             }
             return Some(self.put_back(record, operation, harm));
         }
-        // A rescue may replace the hurt pod before the harm is confirmed, and that must not end the watch.
+        // A rescue may replace or resize the hurt pod before the harm is confirmed, and that must not end the watch.
+        if operation.step == Step::ShrinkCanary && operation.target.suspicion.is_some() {
+            (operation.step, operation.progressed) = (Step::WatchCanary, self.now);
+        }
         let was_on_trial = operation.is_on_trial();
         let goes_on = operation.target.suspicion.is_some()
             || matches!(advance(&mut operation, self.now, |step, it| self.check(step, it)), Ok(Some(())));

@@ -9,6 +9,7 @@
 //! | `cache=N` | Writes a file of N MiB, and keeps its pages in the cache |
 //! | `child=N` | Starts a child that holds N MiB, and another 10 s after each one dies |
 //! | `spike=N` | Whenever the file `/spike` appears, holds N MiB more for a moment |
+//! | `relapse=N` | If the file `/state/relapse` exists, holds N MiB more for a moment |
 //! | `exit` | Ends with success |
 
 use std::{
@@ -51,6 +52,10 @@ fn main() -> io::Result<()> {
                 println!("the child ended: {ending}");
                 thread::sleep(Duration::from_secs(10));
             },
+            "relapse" if fs::exists("/state/relapse")? => {
+                drop(std::hint::black_box(vec![1_u8; amount * MIB]))
+            }
+            "relapse" => {}
             "spike" => loop {
                 if fs::remove_file("/spike").is_ok() {
                     drop(std::hint::black_box(vec![1_u8; amount * MIB]));

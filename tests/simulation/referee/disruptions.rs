@@ -56,9 +56,13 @@ impl Simulation {
                     || may_be_put_back
                     || drains_a_stalled_rollout,
             ),
+            // Exempt: a pod that has never run, and a pod that only an eviction can get its earlier limit back.
             (
                 Rule::InPlaceNeverEvicts,
-                change != Change::Evict || app.mode != "InPlace" || pod.node.is_none(),
+                change != Change::Evict
+                    || app.mode != "InPlace"
+                    || pod.node.is_none()
+                    || self.is_down_after_a_shrink(pod),
             ),
             (
                 Rule::OnlyTaintedNodesAreDrained,
@@ -68,6 +72,10 @@ impl Simulation {
         let rules = rules.into_iter().chain(size.into_iter().flat_map(|size| self.resize_rules(pod, size)));
         for (rule, holds) in rules.collect::<Vec<_>>() {
             self.require(rule, holds, || format!("{change:?} of {}", pod.name));
+        }
+        // Exempt: CPU that a shrink frees in a quota lets other pods grow, which may take one node.
+        if self.model.cpu_quota.is_some() && size.is_some_and(|size| size.cpu < pod.desired.cpu) {
+            self.referee.note_need_of_one_node(self.now);
         }
         if is_disruption {
             self.judge_budgets(pod, change);

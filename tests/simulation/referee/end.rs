@@ -72,9 +72,12 @@ impl Simulation {
         // Another pending pod may take any free room, including the room that an eviction frees.
         let has_other_pending_pod =
             model.pods.iter().any(|other| other.node.is_none() && other.name != pod.name);
+        let replacement = Size { cpu: target.cpu.max(self.cpu_put_back(pod.app)), ..target };
+        let fits_a_node =
+            model.nodes(self.now).any(|node| model.fits(pod, replacement, node, reserved_by_scheduler));
         let lacks_room = !can_add_a_node
             && (needs_eviction || only_eviction_helps)
-            && (has_other_pending_pod || !model.nodes(self.now).any(fits));
+            && (has_other_pending_pod || !fits_a_node);
 
         let wanted_by_all: i64 = model
             .apps

@@ -20,6 +20,9 @@ pub struct Shrinks {
     was_harmed: bool,
     /// The memory limit from which a cut has hurt a canary.
     needed_limit: Option<i64>,
+    /// The largest CPU request and memory limit from which one of its pods was resized or evicted.
+    cpu_before: i64,
+    limit_before: Option<i64>,
 }
 
 /// The last pod that was resized to an unproven size.
@@ -51,6 +54,10 @@ impl Simulation {
         let may_give_back = self.model.apps.iter().any(|app| app.refused.is_some());
         let written = self.model.apps[pod.app].written;
         let shrinks = self.referee.shrinks.entry(pod.app).or_default();
+        if change != Change::Drain {
+            shrinks.cpu_before = shrinks.cpu_before.max(pod.applied.cpu);
+            shrinks.limit_before = shrinks.limit_before.max(pod.applied.memory_limit);
+        }
         let to = match change {
             Change::Resize(to)
                 if may_give_back
@@ -127,6 +134,17 @@ impl Simulation {
     /// A put-back keeps an app's size up for the rest of the run, and does not wait for a rollout.
     pub(super) fn was_harmed(&self, app: usize) -> bool {
         self.referee.shrinks.get(&app).is_some_and(|shrinks| shrinks.was_harmed)
+    }
+
+    /// The most CPU that a put-back may keep the app's pods at.
+    pub(super) fn cpu_put_back(&self, app: usize) -> i64 {
+        self.referee.shrinks.get(&app).filter(|shrinks| shrinks.was_harmed).map_or(0, |it| it.cpu_before)
+    }
+
+    /// Whether the pod is down under a memory limit that a harmful shrink has lowered.
+    pub(super) fn is_down_after_a_shrink(&self, pod: &Pod) -> bool {
+        let shrinks = self.referee.shrinks.get(&pod.app).filter(|shrinks| shrinks.was_harmed);
+        !pod.is_ready && pod.killed.is_some() && shrinks.is_some_and(|it| pod.cgroup_limit < it.limit_before)
     }
 
     /// Called before the daemon's pass.

@@ -66,7 +66,7 @@ fn no_resize_is_tried_that_is_certain_to_fail() {
         };
         let [fallback, refusal] = ["InPlaceOrRecreate", "InPlace"].map(message_of);
         assert!(fallback.contains("Its replacement should get") && fallback.contains(expected), "{fallback}");
-        assert!(refusal.ends_with("never evicts") && refusal.contains(expected), "{refusal}");
+        assert!(refusal.ends_with("does not allow an eviction") && refusal.contains(expected), "{refusal}");
     }
 }
 

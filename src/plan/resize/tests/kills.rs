@@ -3,7 +3,8 @@
 use super::*;
 use crate::{
     cluster::{MemoryBeforeResize, Originals},
-    model::Resize,
+    model::{Field, Resize, Resource},
+    state::{Cut, Harm, PutBack, Symptom},
 };
 
 /// A lone replica that was written at 64Mi, on a node of this version, with a target of 250Mi.
@@ -49,6 +50,38 @@ fn a_container_that_is_down_is_resized_only_by_a_kubelet_that_can_do_it() {
         );
     }
     assert_eq!(["InPlaceOrRecreate", "InPlace"].map(|mode| outcome(mode, "v1.37.0")), ["resize"; 2]);
+}
+
+#[test]
+fn a_pod_that_is_down_under_a_lowered_limit_is_evicted_for_a_put_back_or_a_restore_even_under_in_place() {
+    let written = r#"{"app": {"requests": {"memory": "250Mi"}, "limits": {"memory": "250Mi"}}}"#;
+    let mut world = undersized("InPlace", "v1.34.3");
+    world
+        .deployment_of("web", 1, &sized("250Mi"))
+        .add(crashing(sized("64Mi")).annotated(Originals::ANNOTATION, written));
+    assert_eq!(outcomes(&world), ["ContainerDown"]);
+
+    let (mut planner, at, from) = (proven_planner(&world), world.now, 250 << 20);
+    let cut = Cut {
+        container: "app".into(),
+        resource: Resource::Memory,
+        field: Field::Limit,
+        from,
+        to: 64 << 20,
+        written: Some(from),
+    };
+    let harm = Harm { at, pod: "web-0".into(), symptom: Symptom::OomKill("app".into()) };
+    let put_back = PutBack { at, until: jiff::Timestamp::MAX, cuts: vec![cut], harm };
+    planner
+        .state
+        .updates
+        .vpas
+        .values_mut()
+        .for_each(|record| record.put_back = Some(put_back.clone().into()));
+    assert_eq!(next(&world, &mut planner), ["evict"]);
+
+    world.configure("sizing: {restore: true}");
+    assert_eq!(outcomes(&world), ["evict"]);
 }
 
 #[test]
