@@ -69,6 +69,17 @@ impl Reservation {
         other.options.iter().any(|option| self.could_take(option, other, changes))
     }
 
+    /// Whether pods of which only the selectors and tolerations are known could fill every node that fits this pod.
+    pub fn could_lose_its_nodes_to(&self, others: &[Arc<Pod>]) -> bool {
+        let is_rival = |other: &&Arc<Pod>| {
+            self.options
+                .iter()
+                .any(|option| fit::exclusions(&other.spec.placement, &option.node).next().is_none())
+        };
+        others.iter().filter(is_rival).count() >= self.options.len()
+            || others.iter().any(|other| other.controller == self.pod.controller)
+    }
+
     pub fn counts_on(&self, node: &Name) -> bool {
         self.options.iter().any(|option| option.node.name == *node)
     }

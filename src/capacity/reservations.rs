@@ -34,8 +34,8 @@ pub struct Reservations<'a> {
     waiting: Vec<Rc<Reservation>>,
     /// The pods that are terminating, or are evicted in this pass.
     leaving: Vec<Arc<Pod>>,
-    /// Whether a pod is about to be scheduled whose nodes are not known yet, because of its ephemeral claim.
-    has_unsettled_arrival: bool,
+    /// The pods that are about to be scheduled, but whose nodes are not known yet because of an ephemeral claim.
+    unsettled: Vec<Arc<Pod>>,
     /// The last search for each controller's pods.
     searches: BTreeMap<Arc<Owner>, CachedSearch>,
 }
@@ -69,8 +69,11 @@ impl<'a> Reservations<'a> {
             granted: Vec::new(),
             waiting: Vec::new(),
             leaving: cluster.pods().filter(|pod| pod.is_stopping_in_time(now)).cloned().collect(),
-            has_unsettled_arrival: (arrivals.all.iter())
-                .any(|arrival| unsettled_claim(cluster, &arrival.pod, now).is_some()),
+            unsettled: (arrivals.all.iter())
+                .filter(|arrival| unsettled_claim(cluster, &arrival.pod, now).is_some())
+                .flat_map(|arrival| iter::repeat_n(arrival.pod.clone(), arrival.count))
+                .take(MAX_RESERVATIONS)
+                .collect(),
             searches: BTreeMap::new(),
         };
         for pod in cluster.pods().filter(|pod| !settings.nodes.is_expendable(pod)) {
@@ -146,7 +149,7 @@ impl<'a> Reservations<'a> {
             self.projection.host_of(pod).is_some_and(|host| self.projection.hosts()[host].is_closed());
         let mut affinity = reservation.pod.spec.placement.pod_affinity.iter().map(|term| term.filter(pod));
         is_drained
-            && (self.has_unsettled_arrival
+            && (reservation.could_lose_its_nodes_to(&self.unsettled)
                 || self.granted.iter().any(|other| reservation.depends_on(other))
                 || affinity.any(|filter| self.leaving.iter().any(|other| may_select(&filter, other))))
     }
