@@ -18,6 +18,8 @@ pub enum Cause {
     PutBack,
     /// The user has asked for the pod's written size.
     Restore,
+    /// A restore of a pod that is down under a limit which plimsoll has lowered.
+    RestoreAsRescue,
     /// The pod's node is being removed.
     Drain,
 }
@@ -87,6 +89,7 @@ impl Cause {
             Self::Update => UPDATE,
             Self::PutBack => UNDO,
             Self::Restore => CauseRules { needs_webhook: false, ..UNDO },
+            Self::RestoreAsRescue => CauseRules { needs_webhook: false, ..Self::Rescue.rules() },
             Self::OomKill => CauseRules { waits_for_a_window: false, ..UPDATE },
             Self::Rescue => CauseRules {
                 spends_budget: false,

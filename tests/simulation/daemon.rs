@@ -190,7 +190,9 @@ impl Simulation {
                 let target =
                     |vpa: &Vpa| Resource::ALL.map(|it| vpa.status.container("app")?.target.amount(it));
                 let (old, new) = (target(vpa), target(&next));
-                if old != new {
+                // Under a quota an app's demand is its share, which its condition states.
+                let share = |vpa: &Vpa| vpa.status.condition("Capped").map(|it| it.message.clone());
+                if old != new || (self.model.cpu_quota.is_some() && share(vpa) != share(&next)) {
                     self.referee.note_change_of_demand(self.now);
                 }
                 if new[0] > old[0] || new[1] > old[1] {

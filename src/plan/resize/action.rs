@@ -163,6 +163,7 @@ impl Action {
     /// The request that the gate must allow.
     pub fn request<'a>(&'a self, vpa: &'a Vpa, pod: &'a Pod) -> Request<'a> {
         let cause = match self.update_reason {
+            UpdateReason::Restore { is_down: true, .. } => Cause::RestoreAsRescue,
             _ if self.is_rescue() => Cause::Rescue,
             UpdateReason::QuickOom { .. } => Cause::OomKill,
             UpdateReason::GivesBack { .. } => Cause::GiveBack,

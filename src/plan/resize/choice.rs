@@ -153,7 +153,7 @@ fn change_size(
 fn is_down_after_a_harmful_shrink(context: &PlanContext, vpa: &Vpa, pod: &Pod, cause: &NotInPlace) -> bool {
     let mut cuts =
         context.cluster.updates().put_back(&vpa.key).into_iter().flat_map(|put_back| &put_back.cuts);
-    cause.container_that_is_down().is_some_and(|container| {
+    in_place::container_needing_a_new_pod(context, pod, cause).is_some_and(|container| {
         cuts.any(|cut| {
             (&cut.container, cut.field) == (container, Field::Limit)
                 && cut.value_in(pod.applied()).is_some_and(|limit| limit < cut.from)

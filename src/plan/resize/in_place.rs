@@ -17,8 +17,8 @@ use crate::{
     api::Vpa,
     cluster::{MemoryBeforeResize, MemorySize, Originals},
     model::{
-        Annotations, Field, Node, Owner, Phase, Pod, PodSpec, Resize, ResizeState, ResizeSupport, Resource,
-        Role, RunState,
+        Annotations, Field, Name, Node, Owner, Phase, Pod, PodSpec, Resize, ResizeState, ResizeSupport,
+        Resource, Role, RunState,
     },
     sizing::{self, Change, QuotaEntry, SizedPod, Untouched},
     state::PauseReason,
@@ -255,6 +255,20 @@ pub fn check_containers_run(
         }
     }
     Ok(())
+}
+
+/// The container that keeps failing, if `cause` means that only a new pod can give it a higher limit.
+pub fn container_needing_a_new_pod<'a>(
+    context: &PlanContext,
+    pod: &Pod,
+    cause: &'a NotInPlace,
+) -> Option<&'a Name> {
+    let (NotInPlace::ContainerDown(container) | NotInPlace::Blocked(ResizeState::DidNotHelp, container)) =
+        cause
+    else {
+        return None;
+    };
+    (kubelet_minor_version(context, pod) < Some(37)).then_some(container)
 }
 
 fn kubelet_minor_version(context: &PlanContext, pod: &Pod) -> Option<u16> {

@@ -47,16 +47,6 @@ impl NotInPlace {
         )
     }
 
-    /// The container that keeps failing, if its kubelet cannot give it more in place.
-    pub fn container_that_is_down(&self) -> Option<&Name> {
-        match self {
-            Self::ContainerDown(container) | Self::Blocked(ResizeState::DidNotHelp, container) => {
-                Some(container)
-            }
-            _ => None,
-        }
-    }
-
     pub fn label(&self) -> &'static str {
         match self {
             Self::LargerThanNode { .. } | Self::Infeasible(_) | Self::Blocked(ResizeState::Infeasible, _) => {

@@ -1,5 +1,5 @@
 //! Takes a running pod back to its written size. That is done in place in every update mode, and by eviction only if
-//! a resize cannot do it, and the mode evicts or the pod is down.
+//! a resize cannot do it, and the mode evicts or the pod is down under a lowered limit.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api::Vpa,
     cluster::{Originals, SwitchedOn},
-    model::{Phase, Pod, PodSpec},
+    model::{Field, Phase, Pod, PodSpec},
     sizing::{self, Untouched},
 };
 
@@ -37,7 +37,14 @@ pub fn choose(context: &PlanContext, vpa: &Vpa, pod: &Pod, by: SwitchedOn) -> Re
         Ok(action) => Ok(action),
         Err(NoResize::SkipReason(skip_reason)) => Err(skip_reason),
         Err(NoResize::Impossible(cause)) => {
-            let is_down = cause.container_that_is_down().is_some();
+            let is_down =
+                in_place::container_needing_a_new_pod(context, pod, &cause).is_some_and(|container| {
+                    let mut limits = eviction
+                        .changes
+                        .iter()
+                        .filter(|it| (&it.container, it.field) == (container, Field::Limit));
+                    limits.any(|limit| limit.from.is_some() && limit.to > limit.from)
+                });
             if let Some(resize) = unfinished {
                 return Err(SkipReason::Resizing(resize.state));
             } else if !vpa.mode().evicts() && !is_down {

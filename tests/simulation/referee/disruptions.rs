@@ -73,10 +73,6 @@ impl Simulation {
         for (rule, holds) in rules.collect::<Vec<_>>() {
             self.require(rule, holds, || format!("{change:?} of {}", pod.name));
         }
-        // Exempt: CPU that a shrink frees in a quota lets other pods grow, which may take one node.
-        if self.model.cpu_quota.is_some() && size.is_some_and(|size| size.cpu < pod.desired.cpu) {
-            self.referee.note_need_of_one_node(self.now);
-        }
         if is_disruption {
             self.judge_budgets(pod, change);
         }

@@ -5,9 +5,9 @@ use crate::run::Simulation;
 
 #[derive(Default)]
 pub struct Purchases {
-    /// When a recommendation or a replica count last changed, or a node was lost.
+    /// When a recommendation, a share of the quota or a replica count last changed, or a node was lost.
     demand_changed: i64,
-    /// The times of the rollout steps, failed machines and shrinks under a quota that have not yet been used to excuse the order of a node.
+    /// The times of the rollout steps and failed machines that have not yet been used to excuse the order of a node.
     extra_needs: Vec<i64>,
     /// The node that was removed last, and when it was tainted for removal.
     last_removal: Option<(String, i64)>,
@@ -45,7 +45,7 @@ impl Simulation {
         let Some((node, began)) = last_removal.clone().filter(|(_, began)| began > demand_changed) else {
             return;
         };
-        // Exempt: one node for each of those needs since then.
+        // Exempt: one node for each step of a rollout and each failed machine since then.
         let is_excused = extra_needs.pop_if(|step| *step >= began).is_some();
         self.require(Rule::RemovedNodesAreNotBoughtBack, is_excused, || format!("{node} went for nothing"));
     }

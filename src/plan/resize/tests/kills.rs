@@ -82,6 +82,10 @@ fn a_pod_that_is_down_under_a_lowered_limit_is_evicted_for_a_put_back_or_a_resto
 
     world.configure("sizing: {restore: true}");
     assert_eq!(outcomes(&world), ["evict"]);
+
+    let only_a_request = r#"{"app": {"requests": {"cpu": "500m"}}}"#;
+    world.add(crashing(sized("250Mi")).annotated(Originals::ANNOTATION, only_a_request));
+    assert_eq!(outcomes(&world), ["ContainerDown"]);
 }
 
 #[test]
