@@ -59,6 +59,40 @@ spec:
   policyName: plimsoll-confinement
   validationActions: [Deny]
 ---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: plimsoll-vpa-confinement
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - operations: [CREATE, UPDATE, DELETE]
+        apiGroups: [autoscaling.k8s.io]
+        apiVersions: ["*"]
+        resources: [verticalpodautoscalers]
+  matchConditions:
+    - name: plimsoll
+      expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:plimsoll$')
+  variables:
+    - name: generated
+      expression: >-
+        [object, oldObject].filter(vpa, vpa != null).map(vpa,
+          vpa.metadata.name.startsWith('plimsoll-') && 'plimsoll.dev/generated-from' in vpa.metadata.?annotations.orValue({}))
+  validations:
+    - message: plimsoll may create, edit and delete only the VPAs that it generates
+      expression: >-
+        !(false in variables.generated) ||
+        request.operation == 'UPDATE' && !(true in variables.generated) && object.spec == oldObject.spec
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: plimsoll-vpa-confinement
+spec:
+  policyName: plimsoll-vpa-confinement
+  validationActions: [Deny]
+---
 # Whoever could point the mutating webhook at another server could change any new pod.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

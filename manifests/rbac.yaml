@@ -58,6 +58,10 @@ rules:
   - apiGroups: [autoscaling.k8s.io]
     resources: [verticalpodautoscalers/status, verticalpodautoscalers]
     verbs: [patch]
+  # The label plimsoll.dev/mode and the setting rules generate VPAs. confinement.yaml protects every other VPA.
+  - apiGroups: [autoscaling.k8s.io]
+    resources: [verticalpodautoscalers]
+    verbs: [create, delete]
   # Events reveal node-pressure evictions, and pods that a controller could not create. This rule is optional.
   - apiGroups: [""]
     resources: [events]

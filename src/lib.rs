@@ -17,6 +17,7 @@ mod cluster;
 mod capacity;
 mod fit;
 mod gate;
+mod generate;
 mod plan;
 mod recommend;
 mod sizing;

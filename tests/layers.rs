@@ -10,6 +10,7 @@ use std::{
 const LAYERS: &[Layer] = &[
     Layer { modules: &["model", "api", "config", "state"], peers: true, pure: true },
     Layer { modules: &["cluster"], peers: false, pure: true },
+    Layer { modules: &["generate"], peers: false, pure: true },
     Layer { modules: &["recommend"], peers: false, pure: true },
     Layer { modules: &["fit"], peers: false, pure: true },
     Layer { modules: &["sizing"], peers: false, pure: true },

@@ -3,6 +3,7 @@
 //! `docs/performance.md` has the method and the figures.
 
 mod kubelets;
+mod label;
 mod meter;
 mod quota;
 mod real;
@@ -42,7 +43,8 @@ trait Source: Sync {
     fn strand_a_pod(&self, at: usize) -> Instant;
 }
 
-const MODES: [&str; 7] = ["real", "new-history", "quota", "synthetic", "soak", "scale-down", "webhook"];
+const MODES: [&str; 8] =
+    ["real", "new-history", "quota", "label", "synthetic", "soak", "scale-down", "webhook"];
 const SETTINGS: &str = "nodes: {clusterApi: {enabled: true}}";
 const ACTORS: [&str; 3] = ["recommender", "updater", "scaler"];
 const REVIEWS: u32 = 40_000;
@@ -52,7 +54,11 @@ fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
     let mode = arguments.first().map_or("real", String::as_str);
     let pods = arguments.get(1).map_or(
-        Ok(if matches!(mode, "synthetic" | "soak" | "scale-down") { 150_000 } else { 12_000 }),
+        Ok(match mode {
+            "synthetic" | "soak" | "scale-down" => 150_000,
+            "label" => 5000,
+            _ => 12_000,
+        }),
         |it| it.parse(),
     );
     let (Ok(pods @ 600..), true) = (pods, MODES.contains(&mode)) else {
@@ -61,6 +67,10 @@ fn main() -> ExitCode {
     };
     if mode == "quota" {
         [15, 1500].into_iter().for_each(quota::measure);
+        return ExitCode::SUCCESS;
+    }
+    if mode == "label" {
+        label::measure(pods);
         return ExitCode::SUCCESS;
     }
     let bed = empty_cluster(pods);

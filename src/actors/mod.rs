@@ -6,6 +6,7 @@ pub mod events;
 mod eviction;
 pub mod feeds;
 pub mod gauges;
+pub mod generator;
 pub mod held_lease;
 pub mod history;
 pub mod planner;

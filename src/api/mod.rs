@@ -2,6 +2,7 @@
 
 pub mod admission;
 mod checkpoint;
+mod generated;
 mod limit_evidence;
 mod limit_policy;
 mod list;
@@ -17,7 +18,9 @@ pub use limit_policy::LimitPolicy;
 pub use list::ListReader;
 pub use model::Model;
 pub use status::{Condition, ContainerRecommendation, LowConfidence, Recommendation, VpaStatus};
-pub use vpa::{ChangeRequirement, ContainerPolicy, CpuBoost, UpdateMode, Vpa};
+pub use vpa::{
+    ChangeRequirement, ContainerPolicy, ControlledValues, CpuBoost, UpdateMode, UpdatePolicy, Vpa,
+};
 
 /// Decodes JSON, and on failure names the field at fault.
 pub fn from_json<'a, T: serde::Deserialize<'a>>(json: &'a str) -> Result<T, FieldError> {

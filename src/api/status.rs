@@ -201,6 +201,7 @@ impl Condition {
     pub const METRICS_UNAVAILABLE: &str = "MetricsUnavailable";
     pub const SIGNALS_UNAVAILABLE: &str = "SignalsUnavailable";
     pub const FETCHING_HISTORY: &str = "FetchingHistory";
+    pub const UNMATCHED_POLICY: &str = "UnmatchedPolicy";
     pub const OVERLAP: &str = "Overlap";
     pub const UPDATE_BLOCKED: &str = "UpdateBlocked";
     pub const CAPPED: &str = "Capped";

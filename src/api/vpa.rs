@@ -4,7 +4,7 @@ use std::{fmt, hash::Hasher};
 
 use fnv::FnvHasher;
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::{Condition, FieldError, LimitEvidence, LimitPolicy, Model, VpaStatus, from_json};
@@ -261,7 +261,7 @@ pub enum ScalingMode {
     Off,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ControlledValues {
     RequestsAndLimits,
     RequestsOnly,

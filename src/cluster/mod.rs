@@ -80,6 +80,9 @@ pub struct Cluster {
     scales: OrdMap<Owner, Scale>,
     vpas: Table<Vpa>,
     vpas_by_target: Index<Owner, Vpa>,
+    /// By workload, the last VPA that was deleted while it targeted that workload.
+    deleted_vpas: OrdMap<Owner, Key>,
+    vpa_generation_changes: u64,
     hpas: Table<Hpa>,
     hpas_by_target: Index<Owner, Hpa>,
     infrastructure: OrdMap<Owner, Result<Infrastructure, InfrastructureError>>,
@@ -161,6 +164,11 @@ impl Cluster {
     /// A counter that rises when a pod starts to need a node, and when a node or a node group changes.
     pub fn capacity_changes(&self) -> u64 {
         self.capacity_changes
+    }
+
+    /// A counter that rises when a change may affect which VPAs should be generated.
+    pub fn vpa_generation_changes(&self) -> u64 {
+        self.vpa_generation_changes
     }
 
     /// A counter that rises when the API server refuses the pods of a VPA, perhaps because of their size.
@@ -264,6 +272,15 @@ impl Cluster {
 
     pub fn vpas(&self) -> impl Iterator<Item = &Arc<Vpa>> {
         self.vpas.values()
+    }
+
+    /// The last VPA of this target that this process has seen deleted.
+    pub fn deleted_vpa_of(&self, target: &Owner) -> Option<&Key> {
+        self.deleted_vpas.get(target)
+    }
+
+    pub fn deleted_vpas(&self) -> impl Iterator<Item = (&Owner, &Key)> {
+        self.deleted_vpas.iter()
     }
 
     pub fn vpas_in<'a>(&'a self, namespace: &Name) -> impl Iterator<Item = &'a Arc<Vpa>> + use<'a> {

@@ -7,7 +7,7 @@
 //! The exception is a custom resource that owns its pods through another custom resource. Reading that intermediate
 //! resource would need permission to read everything, so the selector in the target's `/scale` is used instead.
 
-use std::{iter, sync::Arc};
+use std::{collections::BTreeSet, iter, sync::Arc};
 
 use super::{Cluster, table::in_namespace};
 use crate::{
@@ -59,6 +59,16 @@ impl Cluster {
         self.workloads_by_controller.get(owner)
     }
 
+    /// The targets of the generated VPAs that would cover the pods of `target`.
+    pub fn generatable_targets(&self, target: &Owner) -> BTreeSet<Owner> {
+        let children = self.workloads_of(target).filter(|_| !target.kind.is_built_in());
+        self.workload(target)
+            .into_iter()
+            .chain(children)
+            .map(|workload| workload.vpa_target().clone())
+            .collect()
+    }
+
     /// The pods that lead to `target` by owner references alone.
     pub(super) fn descendants(&self, target: &Owner) -> Vec<&Arc<Pod>> {
         let mut pods = Vec::new();
@@ -72,10 +82,13 @@ impl Cluster {
         pods
     }
 
-    /// The VPA that governs a pod. The oldest VPA wins, except that a VPA that changes pods always wins over a VPA
-    /// that only recommends.
+    /// The VPA that governs a pod. A written VPA wins over a generated one, then a VPA that changes pods over one that
+    /// only recommends, and then the oldest.
     pub fn vpa_for(&self, pod: &Pod) -> Option<&Arc<Vpa>> {
-        self.vpas_claiming(pod).min_by_key(|vpa| (!vpa.changes_new_pods(), vpa.created, &vpa.key))
+        let rank =
+            |vpa: &&Arc<Vpa>| (vpa.is_generated(), !vpa.changes_new_pods(), vpa.created, vpa.key.clone());
+        // Most pods have one VPA, which then needs no rank.
+        self.vpas_claiming(pod).min_by(|a, b| rank(a).cmp(&rank(b)))
     }
 
     /// Every VPA that targets one of the pod's controllers.

@@ -32,7 +32,7 @@ impl Cluster {
 
     /// Most revisions of a workload differ only in an image. The cache does not hold images, so those revisions can
     /// share one template.
-    fn share_into_workload(&self, Workload { id, controller, template, .. }: &mut Workload) {
+    fn share_into_workload(&self, Workload { id, controller, top_level, template, .. }: &mut Workload) {
         self.share_namespace(
             [&mut id.key, &mut template.key]
                 .into_iter()
@@ -46,6 +46,7 @@ impl Cluster {
             template.share_with(&relative.template);
             share(controller, &relative.controller);
         }
+        top_level.iter_mut().for_each(|top_level| top_level.labels.share_with(&template.labels));
     }
 
     /// The keys must all be in the same namespace.

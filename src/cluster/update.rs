@@ -41,6 +41,8 @@ impl Cluster {
                 {
                     self.note_refusal(&id, message);
                 }
+                let earlier_top_level = earlier.as_ref().and_then(|earlier| earlier.top_level.as_ref());
+                self.vpa_generation_changes += u64::from(earlier_top_level != workload.top_level.as_ref());
                 if earlier.is_none_or(|earlier| earlier.controller != workload.controller) {
                     self.mark_owners_dirty(&id);
                 }
@@ -69,6 +71,10 @@ impl Cluster {
                     (&earlier.uid, earlier.spec_hash, &earlier.annotations)
                         != (&vpa.uid, vpa.spec_hash, &vpa.annotations)
                 };
+                let has_another_spec = |earlier: &Arc<Vpa>| {
+                    (earlier.spec_hash, earlier.is_generated()) != (vpa.spec_hash, vpa.is_generated())
+                };
+                self.vpa_generation_changes += u64::from(earlier.as_ref().is_none_or(has_another_spec));
                 if earlier.is_none_or(is_edited) {
                     self.mark_owners_dirty(&vpa.target);
                 }
@@ -100,6 +106,10 @@ impl Cluster {
             }
             Record::Plain(record) => {
                 self.capacity_changes += u64::from(kind.is_cluster_api() || kind == Kind::CsiNode);
+                if let Plain::Namespace(namespace) = &record {
+                    self.vpa_generation_changes +=
+                        u64::from(self.namespace_labels(&key.name) != Some(&namespace.labels));
+                }
                 match &record {
                     Plain::ConfigMap(map) if &*key.name == State::CONFIG_MAP => {
                         self.set_stored(map.stored.clone())
@@ -152,6 +162,10 @@ impl Cluster {
                 let Some(vpa) = self.vpas.remove(key) else { return };
                 self.vpas_by_target.remove(Some(&vpa.target), &vpa);
                 self.unpublished_raises.remove(&vpa.target);
+                self.vpa_generation_changes += 1;
+                for target in self.generatable_targets(&vpa.target) {
+                    self.deleted_vpas.insert(target, vpa.key.clone());
+                }
                 self.mark_owners_dirty(&vpa.target);
                 self.note_workload_for_quotas(&vpa.target);
                 self.forget_unused_scale(&vpa.target);
@@ -171,7 +185,14 @@ impl Cluster {
                 self.mark_owners_dirty(&id);
                 self.note_workload_for_quotas(&id);
                 let Some(workload) = self.workloads.remove(&id) else { return };
+                self.deleted_vpas.remove(&id);
+                self.vpa_generation_changes += u64::from(workload.top_level.is_some());
                 self.workloads_by_controller.remove(workload.controller.as_ref(), &workload);
+                let unused = workload
+                    .controller
+                    .as_ref()
+                    .filter(|it| !it.kind.is_built_in() && !self.is_named_as_controller(it));
+                unused.into_iter().for_each(|controller| _ = self.deleted_vpas.remove(controller));
             }
             _ => {
                 if kind == Kind::ConfigMap && &*key.name == State::CONFIG_MAP {

@@ -4,6 +4,7 @@ pub mod import;
 mod nodes;
 mod parse;
 mod providers;
+mod rules;
 mod sources;
 mod updater;
 mod values;
@@ -16,6 +17,7 @@ pub use crate::api::Model;
 pub use nodes::{Expander, NodeSettings, Priorities, ScaleDownSettings};
 pub use parse::SettingsError;
 pub use providers::{AwsSettings, ClusterApiSettings, Discovery, GrpcSettings};
+pub use rules::{LabelSelector, NamePattern, Rule};
 pub use sources::{ExternalMetrics, KubeletSettings, PrometheusSettings};
 pub use updater::{RateLimit, UpdaterSettings};
 pub use values::{Fraction, Interval, Period, ValueError};
@@ -36,6 +38,7 @@ pub struct Settings {
     pub dry_run: bool,
     pub yield_to_upstream: bool,
     pub namespaces: Namespaces,
+    pub rules: Vec<Rule>,
     pub recommender: RecommenderSettings,
     pub sizing: SizingSettings,
     pub updater: UpdaterSettings,
@@ -226,6 +229,9 @@ impl Settings {
         for (key, list) in [("include", &namespaces.include), ("exclude", &namespaces.exclude)] {
             let rule = "must list names of namespaces, one per item, without wildcards";
             require(list.iter().all(|name| is_dns_label(name)), &format!("namespaces.{key}"), rule);
+        }
+        for (at, problems) in self.rules.iter().map(Rule::contradictions).enumerate() {
+            problems.into_iter().for_each(|(key, rule)| require(false, &format!("rules[{at}].{key}"), rule));
         }
         require(sizing.max_cpu_boost >= Quantity::ZERO, "sizing.maxCpuBoost", "must not be negative");
         for (key, rule) in updater.contradictions() {

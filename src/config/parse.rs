@@ -39,6 +39,7 @@ impl Settings {
         let mut merged = defaults.clone();
         let (mut written, mut problems) = (single_document(text)?, Vec::new());
         find_blank_booleans(&written, &defaults, "", &mut problems);
+        find_blanks_in_rules(&written["rules"], "rules", &mut problems);
         yaml::drop_null_members(&mut written);
         overlay(&mut merged, written, "", &defaults, &mut problems);
         match api::from_json::<Self>(&merged.to_string()) {
@@ -107,6 +108,24 @@ fn find_blank_booleans(written: &Value, defaults: &Value, path: &str, problems: 
         defaults
             .get(key)
             .inspect(|default| find_blank_booleans(value, default, &child_path(path, key), problems));
+    }
+}
+
+/// A blank selector would select everything.
+fn find_blanks_in_rules(written: &Value, path: &str, problems: &mut Vec<String>) {
+    let members =
+        written.as_object().into_iter().flatten().map(|(key, value)| (child_path(path, key), value));
+    let items = written
+        .as_array()
+        .into_iter()
+        .flatten()
+        .enumerate()
+        .map(|(at, item)| (format!("{path}[{at}]"), item));
+    for (path, value) in members.chain(items) {
+        match value {
+            Value::Null => problems.push(format!("{path}: has no value; write one, or remove it")),
+            _ => find_blanks_in_rules(value, &path, problems),
+        }
     }
 }
 

@@ -21,6 +21,12 @@ pub enum ValueError {
     NotAFraction(f64),
     #[error("{0:?} is not a regular expression; .* matches anything")]
     NotAPattern(String),
+    #[error("{0} is not a name; write one lower-case name for each item, in which * matches anything")]
+    NotANamePattern(Value),
+    #[error(
+        "{0} is not a label selector; write it like {{matchLabels: {{tier: \"web\"}}}}, or with matchExpressions"
+    )]
+    NotASelector(Value),
     #[error("{0} is not a time of day; write it like \"22:30\"")]
     NotATimeOfDay(Value),
     #[error("{0:?} is not a time zone; write it like UTC or Europe/Berlin")]

@@ -115,6 +115,7 @@ impl Leadership {
                 histories.clone(),
                 observations.clone()
             )),
+            supervisor.run("generator", |heartbeat| actors::generator::run(leader_context(heartbeat))),
             supervisor.run("signals", |heartbeat| actors::signals::run(
                 leader_context(heartbeat),
                 self.root_certificates.clone(),

@@ -38,6 +38,7 @@ pub async fn check(client: &Client, namespace: &str) -> Result<(), PermissionErr
         |plural| permission("patch", "admissionregistration.k8s.io", plural, None, Some(registration::NAME));
     let others = [
         permission("patch", "autoscaling.k8s.io", "verticalpodautoscalers/status", None, None),
+        permission("create", "autoscaling.k8s.io", "verticalpodautoscalers", None, None),
         permission("update", "autoscaling.k8s.io", "verticalpodautoscalercheckpoints", None, None),
         permission("create", "", "pods/eviction", None, None),
         permission("patch", "", "pods/resize", None, None),

@@ -160,6 +160,10 @@ impl Metadata {
         Key::new(self.namespace.clone(), self.name.clone())
     }
 
+    pub fn controller_api_version(&self) -> Option<Name> {
+        Some(self.owner_references.iter().find(|reference| reference.controller)?.api_version.as_str().into())
+    }
+
     pub fn controller(&self) -> Option<Owner> {
         let reference = self.owner_references.iter().find(|reference| reference.controller)?;
         Some(Owner {

@@ -16,6 +16,14 @@ impl Selector {
         self.0.iter().all(|rule| rule.matches(labels.get(&rule.key)))
     }
 
+    /// Whether the API server would accept every expression.
+    pub fn is_valid(&self) -> bool {
+        self.0.iter().all(|rule| {
+            let operators = if rule.values.is_empty() { ["Exists", "DoesNotExist"] } else { ["In", "NotIn"] };
+            !rule.key.is_empty() && operators.contains(&&*rule.operator)
+        })
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

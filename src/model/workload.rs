@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Annotations, Key, Metadata, Name, Object, Owner, OwnerKind, Pod, PodSpec, meta::StatusCondition,
+    Annotations, Key, Labels, Metadata, Name, Object, Owner, OwnerKind, Pod, PodSpec, meta::StatusCondition,
     pod_wire::WirePodSpec,
 };
 
@@ -17,6 +17,8 @@ pub struct Workload {
     pub uid: Name,
     pub created: Option<Timestamp>,
     pub controller: Option<Owner>,
+    /// `None` if a built-in controller owns the workload, or the workload is being deleted.
+    pub top_level: Option<Box<TopLevel>>,
     /// How many pods the workload should run at once.
     pub replicas: u32,
     /// How many extra pods a rollout, or an overlapping run of a CronJob, may add.
@@ -43,6 +45,14 @@ pub struct Workload {
     pub refusal: Option<Name>,
     /// The pod that the controller would create now, before admission.
     pub template: Pod,
+}
+
+/// What is needed to generate a workload's VPA.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TopLevel {
+    pub labels: Labels,
+    /// The `apiVersion` of the custom resource that controls the workload.
+    pub controller_api_version: Option<Name>,
 }
 
 impl Workload {
@@ -101,9 +111,16 @@ impl Workload {
             spec: Arc::new(PodSpec::from(spec.template.spec).with_pod_level_defaults()),
             ..Pod::default()
         };
+        let controller = metadata.controller();
+        let is_top_level = controller.as_ref().is_none_or(|owner| !owner.kind.is_built_in());
+        let top_level = (is_top_level && metadata.deletion_timestamp.is_none()).then(|| {
+            let controller_api_version = metadata.controller_api_version();
+            Box::new(TopLevel { labels: metadata.labels.clone(), controller_api_version })
+        });
         Self {
             id,
-            controller: metadata.controller(),
+            controller,
+            top_level,
             uid: metadata.uid,
             created: metadata.creation_timestamp,
             refusal: status
@@ -127,6 +144,12 @@ impl Workload {
             available,
             template,
         }
+    }
+
+    /// The target of the workload's generated VPA. A ReplicaSet that has a controller, such as an Argo Rollout, lasts
+    /// for only one revision.
+    pub fn vpa_target(&self) -> &Owner {
+        self.controller.as_ref().filter(|_| self.id.kind == OwnerKind::ReplicaSet).unwrap_or(&self.id)
     }
 
     /// A StatefulSet's status never counts a terminating pod as updated, which looks like a rollout. So for a

@@ -15,7 +15,7 @@ use crate::{
     api::{ContainerRecommendation, LimitPolicy, Vpa},
     cluster::{Cluster, Originals},
     config::{Model, RecommenderSettings, Settings},
-    model::{Name, PerResource, Pod, Resource},
+    model::{Field, Name, PerResource, Pod, PodSpec, Resource},
 };
 
 pub(super) struct Containers<'a> {
@@ -84,6 +84,7 @@ impl<'a> Containers<'a> {
         let (policy, published) = (self.vpa.policy(name), self.vpa.status.container(name));
         let inputs = EstimateInputs {
             siblings: self.names().filter(|other| *other != name && self.history(other).is_some()).count(),
+            written: self.written_requests(name),
             controls_limits: policy.controls_limits(),
             share_of_limit: if settings.model == Model::Adaptive { self.share_of_limit(name) } else { 0.0 },
             kept_limit: self
@@ -130,6 +131,21 @@ impl<'a> Containers<'a> {
             },
             steps: adjustments.into_steps(),
         })
+    }
+
+    /// A live pod shows the requests that a LimitRange fills in, and those of injected containers.
+    fn written_requests(&self, name: &Name) -> PerResource<i64> {
+        let requests = |spec: &PodSpec| {
+            PerResource::from_fn(|resource| {
+                spec.container(name).and_then(|it| it.amount(Field::Request, resource))
+            })
+        };
+        let in_template = self.template.map(|template| requests(&template.spec)).unwrap_or_default();
+        let in_pod = |resource| {
+            let pod = self.live.iter().find(|pod| pod.spec.container(name).is_some())?;
+            requests(&Originals::of(self.cluster, pod).restore(&pod.spec))[resource]
+        };
+        PerResource::from_fn(|resource| in_template[resource].or_else(|| in_pod(resource)).unwrap_or(0))
     }
 
     fn starved_cpu(&self, name: &Name) -> Option<i64> {

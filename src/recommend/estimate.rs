@@ -24,6 +24,8 @@ pub struct Estimate {
 pub struct EstimateInputs {
     /// How many other containers share the pod's minimum.
     pub siblings: usize,
+    /// The written requests, or 0.
+    pub written: PerResource<i64>,
     /// Whether a new memory request brings a new limit.
     pub controls_limits: bool,
     /// The written memory request as a share of its limit. Only `adaptive` needs it.
@@ -110,7 +112,13 @@ impl ContainerHistory {
         adjustments: &mut AdjustmentLog,
     ) -> Option<Estimate> {
         let (profile, containers) = (self.profile_in_use(resource, settings), inputs.siblings + 1);
-        let minimum = scale(resource.amount(settings.of(resource).pod_minimum), 1.0 / containers as f64);
+        let share = scale(resource.amount(settings.of(resource).pod_minimum), 1.0 / containers as f64);
+        // The minimum must not make a container cost more than it was written to, if that is enough for it.
+        let written = inputs.written[resource];
+        let fraction = settings.of(resource).target_percentile.get();
+        let keeps_written =
+            (1..share).contains(&written) && self.histograms[resource].is_at_most(fraction, written);
+        let minimum = if keeps_written { written } else { share };
         let published = inputs.published[resource].filter(|_| inputs.is_fetching);
         let modelled = profile
             .and_then(|profile| profile.estimate(resource, minimum, adjustments))
@@ -121,7 +129,12 @@ impl ContainerHistory {
             adjustments.note(resource, adjustment, estimate.target);
         };
         if modelled.is_some() {
-            raise(Adjustment::PodMinimum { resource, containers }, Estimate::flat(minimum));
+            let adjustment = if keeps_written {
+                Adjustment::WrittenRequest(resource)
+            } else {
+                Adjustment::PodMinimum { resource, containers }
+            };
+            raise(adjustment, Estimate::flat(minimum));
         }
         if resource == Resource::Memory && inputs.controls_limits {
             // Usage above the request does little harm, but usage above the limit kills the container.

@@ -39,12 +39,26 @@ pub struct Bar {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Adjustment {
     Percentile(Resource, f64),
-    Cheapest { overrun: f64 },
-    Peak { days: usize },
-    Spread { usual_peak: i64, mean: i64 },
+    Cheapest {
+        overrun: f64,
+    },
+    Peak {
+        days: usize,
+    },
+    Spread {
+        usual_peak: i64,
+        mean: i64,
+    },
     Margin(f64),
-    PodMinimum { resource: Resource, containers: usize },
-    SafeLimit { margin: f64 },
+    PodMinimum {
+        resource: Resource,
+        containers: usize,
+    },
+    /// The written request, where that is below the pod minimum.
+    WrittenRequest(Resource),
+    SafeLimit {
+        margin: f64,
+    },
     Kill,
     Throttled,
     Fetching,
@@ -87,7 +101,7 @@ impl Adjustment {
             Self::Peak { .. } => "Peak",
             Self::Spread { .. } => "Spread",
             Self::Margin(_) => "Margin",
-            Self::PodMinimum { .. } => "PodMinimum",
+            Self::PodMinimum { .. } | Self::WrittenRequest(_) => "PodMinimum",
             Self::SafeLimit { .. } => "SafeLimit",
             Self::Kill => "OomKill",
             Self::Throttled => "Throttled",
@@ -129,6 +143,9 @@ impl fmt::Display for Adjustment {
             }
             Self::PodMinimum { resource, containers } => {
                 write!(f, "raised to recommender.{resource}.podMinimum, which {containers} containers share")
+            }
+            Self::WrittenRequest(resource) => {
+                write!(f, "raised toward recommender.{resource}.podMinimum, as far as the written request")
             }
             Self::SafeLimit { margin } => {
                 write!(

@@ -23,6 +23,11 @@ pub enum Finding {
     TargetMissing(Owner),
     NoPods(Owner),
     NothingControlled,
+    /// The container policies that name none of the workload's `containers`.
+    UnmatchedPolicies {
+        policies: Vec<Name>,
+        containers: Vec<Name>,
+    },
     /// Names the container, if it has no samples because it keeps being OOM-killed.
     NoSamples(Option<Name>),
     /// The VPA of this name governs some or all of the pods.
@@ -71,6 +76,7 @@ impl Finding {
             Self::NoPods(_) => "NoPodsMatched",
             Self::NothingControlled => "NothingControlled",
             Self::Overlap(_) => "AnotherVpaGoverns",
+            Self::UnmatchedPolicies { .. } => "NoSuchContainer",
             Self::NoSamples(_) => "NoSamples",
             Self::UpdateBlocked(blocked_update) => blocked_update.reason,
             Self::Webhook(fault) => fault.label(),
@@ -103,6 +109,7 @@ impl Finding {
             Self::MetricsUnavailable(_) | Self::NoRecentSample { .. } => Some(Condition::METRICS_UNAVAILABLE),
             Self::InitContainerKilled(_) => Some(INIT_CONTAINER_KILLED),
             Self::Overlap(_) => Some(Condition::OVERLAP),
+            Self::UnmatchedPolicies { .. } => Some(Condition::UNMATCHED_POLICY),
             Self::UpdateBlocked(_) => Some(Condition::UPDATE_BLOCKED),
             Self::Webhook(_) => Some(WEBHOOK_UNREACHABLE),
             Self::SignalsUnavailable(..) => Some(Condition::SIGNALS_UNAVAILABLE),
@@ -146,6 +153,13 @@ impl fmt::Display for Finding {
             Self::NothingControlled => {
                 f.write_str("spec.resourcePolicy leaves no container's cpu or memory to size")
             }
+            Self::UnmatchedPolicies { policies, containers } => write!(
+                f,
+                "spec.resourcePolicy names {}, but the workload has no such container, so that policy has no effect; \
+                 set containerName to one of {}, *",
+                joined(policies, " and "),
+                joined(containers, ", ")
+            ),
             Self::Overlap(winner) => write!(
                 f,
                 "the VPA {winner} governs these pods, so this one only recommends; delete one of the two"
@@ -276,7 +290,8 @@ const HPA_CONFLICT: &str = "HpaConflict";
 const WEBHOOK_UNREACHABLE: &str = "WebhookUnreachable";
 const SHRINK_PUT_BACK: &str = "ShrinkPutBack";
 /// The condition types that plimsoll replaces or removes at each pass.
-const OWN_CONDITIONS: [&str; 15] = [
+const OWN_CONDITIONS: [&str; 16] = [
+    Condition::UNMATCHED_POLICY,
     // Old releases of upstream leave this condition behind.
     "ConfigDeprecated",
     HPA_CONFLICT,

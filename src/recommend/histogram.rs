@@ -59,6 +59,11 @@ impl Histogram {
         Some(self.bucket_start((bucket + 1).min(LAST_BUCKET)))
     }
 
+    /// Whether the percentile is in the bucket of `amount`, or a lower one.
+    pub fn is_at_most(&self, fraction: f64, amount: i64) -> bool {
+        self.percentile(fraction) <= Some(self.bucket_start((self.bucket_of(amount) + 1).min(LAST_BUCKET)))
+    }
+
     /// Finds the highest bucket that outweighs a sample of weight 1 taken at `since`. Returns the bucket's end, and
     /// the time at which a single sample of weight 1 would weigh as much as the bucket.
     pub fn highest_since(&self, since: i64, half_life: i64) -> Option<(i64, i64)> {

@@ -17,10 +17,10 @@ use crate::{
 };
 
 /// All the evidence for one VPA, sorted by container. [`Histories::limit_evidence`] selects the part to publish.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct AllEvidence(Vec<Entry>);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Entry {
     pub evidence: ContainerEvidence,
     pub signals_seen: Option<Box<SignalsSeen>>,
@@ -115,6 +115,10 @@ impl AllEvidence {
                 *seen = (*seen).max(Some(restart.last_stop));
             }
         }
+    }
+
+    pub fn inherit(&mut self, earlier: Self) {
+        earlier.0.into_iter().for_each(|entry| self.merge(entry.evidence));
     }
 
     fn merge(&mut self, published: ContainerEvidence) {

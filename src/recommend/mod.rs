@@ -17,7 +17,9 @@ mod freshness;
 mod guaranteed;
 mod histogram;
 mod history;
+mod inheritance;
 mod limit_evidence;
+mod misconfiguration;
 mod publishing;
 mod raises;
 pub mod replay;
@@ -40,6 +42,7 @@ pub use evidence::{Bar, Evidence};
 pub use finding::without_own_conditions;
 pub use freshness::Freshness;
 pub use history::Unsaved;
+pub use misconfiguration::misconfigurations;
 pub use signal_reads::{QUICK_INTERVAL, nodes_to_read};
 
 use self::{history::ContainerHistory, limit_evidence::AllEvidence, publishing::Ages, tuning::tuned};

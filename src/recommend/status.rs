@@ -7,7 +7,7 @@ use super::{
     backfill::BackfillState,
     containers::Containers,
     finding::{self, Finding},
-    signals,
+    misconfiguration, signals,
 };
 use crate::{
     api::{Condition, ContainerRecommendation, Recommendation, UpdateMode, Vpa, VpaStatus},
@@ -54,6 +54,7 @@ impl Histories {
         }
         findings.extend(self.short_history(&settings.recommender, vpa, &recommendations));
         findings.extend(backfill_finding);
+        findings.extend(misconfiguration::unmatched_policies(cluster, vpa));
         let of_each_owner = live.chunk_by(|a, b| a.is_owned_like(b)).map(|pods| pods[0]).chain(*template);
         match of_each_owner.filter_map(|pod| cluster.vpa_for(pod)).find(|winner| winner.key != vpa.key) {
             Some(winner) => findings.push(Finding::Overlap(winner.key.name.clone())),

@@ -18,7 +18,7 @@ const CACHED_PODS: &str = "plimsoll_cache_objects{kind=\"Pod\"}";
 fn nothing_acts_before_every_kind_is_listed() {
     let bed = Testbed::new();
     bed.configure(FAST);
-    bed.create(&deployment("web", 2, "100m", "50Mi").using("500m", "40Mi"));
+    bed.create(&deployment("web", 2, "100m", "50Mi").using("500m", "60Mi"));
     bed.create(&vpa("web", "Recreate"));
     bed.wait_until_ready("web", 2);
 
@@ -82,7 +82,7 @@ fn an_undecodable_object_stops_no_other() {
     let bound = |max| json!([{"containerName": "*", "maxAllowed": {"cpu": max}}]);
     let odd = vpa("odd", "Off").with("spec.resourcePolicy.containerPolicies", bound("1e1.5"));
     bed.create(&odd);
-    bed.create(&deployment("web", 1, "100m", "50Mi").using("500m", "40Mi"));
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("500m", "60Mi"));
     bed.create(&vpa("web", "Off"));
     let daemon = bed.start_daemon();
     let unreadable = |kind| daemon.metric(&format!("plimsoll_cache_unreadable_objects{{kind=\"{kind}\"}}"));

@@ -29,7 +29,7 @@ fn cluster() -> (Daemon, Testbed) {
     for (app, cpu, mode) in
         [("evicted", "10m", "Recreate"), ("starved", "100m", "Off"), ("wasteful", "2", "Off")]
     {
-        bed.create(&deployment(app, 2, cpu, "250Mi").using("500m", "40Mi"));
+        bed.create(&deployment(app, 2, cpu, "250Mi").using("500m", "60Mi"));
         bed.create(&vpa(app, mode));
     }
     bed.create(&deployment("whale", 1, "40", "1Gi"));

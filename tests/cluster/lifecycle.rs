@@ -117,7 +117,7 @@ fn uninstalling_however_often_keeps_the_vpas_and_clean_up_takes_off_what_was_lef
     bed.configure("recommender: {interval: 1s, prometheus: {url: 'http://127.0.0.1:1'}}");
     let web = vpa("web", "Off");
     bed.create(&web);
-    bed.create(&deployment("web", 1, "100m", "50Mi").using("5m", "40Mi"));
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("5m", "60Mi"));
     let mut daemon = bed.start_daemon();
     bed.wait_for_condition("web", "RecommendationProvided", "True");
     bed.wait_for_condition("web", "FetchingHistory", "True");
@@ -245,7 +245,7 @@ fn it_runs_as_the_image_would_without_root_and_with_nothing_to_write_to() {
     assert!(
         fs::read_to_string(format!("/proc/{}/status", daemon.child.id())).unwrap().contains("Uid:\t65532")
     );
-    bed.create(&deployment("web", 1, "100m", "50Mi").using("500m", "40Mi"));
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("500m", "60Mi"));
     bed.create(&vpa("web", "InPlace"));
     bed.wait_for_event("InPlaceResizedByVPA", "100m -> 587m");
 }

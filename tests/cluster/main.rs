@@ -15,6 +15,7 @@ mod dashboard;
 mod differential;
 mod faults;
 mod filters;
+mod generated;
 mod harness;
 mod history;
 mod lifecycle;

@@ -92,7 +92,7 @@ fn an_old_crd_without_a_status_subresource_serves_and_causes_no_repeated_writes(
         use_an_old_crd(&bed, keeps_observed_generation);
         bed.configure("recommender: {interval: 1s}");
         bed.create(&vpa("web", "Off"));
-        bed.create(&deployment("web", 1, "100m", "50Mi").using("5m", "40Mi"));
+        bed.create(&deployment("web", 1, "100m", "50Mi").using("5m", "60Mi"));
         let daemon = bed.start_daemon();
         bed.wait_for_condition("web", "RecommendationProvided", "True");
         daemon.wait_for_passes("recommender", 1);

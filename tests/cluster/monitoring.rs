@@ -63,7 +63,7 @@ fn prometheus_scrapes_it_and_the_shipped_alerts_and_dashboard_work() {
     bed.create(&group);
     bed.create(&deployment("huge", 1, "100", "1Gi"));
     for (name, mode) in [("web", "Recreate"), ("still", "InPlace")] {
-        bed.create(&deployment(name, 2, "100m", "50Mi").using("500m", "40Mi"));
+        bed.create(&deployment(name, 2, "100m", "50Mi").using("500m", "60Mi"));
         bed.wait_until_ready(name, 2);
         bed.create(&vpa(name, mode));
     }

@@ -15,7 +15,7 @@ fn a_live_cluster_and_its_dump_give_the_same_plan_and_nothing_is_written() {
     bed.install_cluster_api(Duration::ZERO);
     bed.configure("nodes: {clusterApi: {enabled: true}}");
     bed.create(&machine_deployment("big", 5, "16", "64Gi"));
-    bed.create(&deployment("web", 2, "100m", "50Mi").using("500m", "40Mi"));
+    bed.create(&deployment("web", 2, "100m", "50Mi").using("500m", "60Mi"));
     bed.create(&vpa("web", "Recreate"));
     bed.create(&deployment("batch", 2, "12", "1Gi"));
     bed.wait_until_ready("web", 2);
@@ -73,7 +73,7 @@ fn the_plan_of_a_dump_is_what_the_daemon_then_does() {
     let apps =
         [("evicted", 2, "Recreate"), ("resized", 2, "InPlace"), ("lonely", 1, "Recreate"), ("off", 2, "Off")];
     for (app, replicas, mode) in apps {
-        bed.create(&deployment(app, replicas, "100m", "50Mi").using("500m", "40Mi"));
+        bed.create(&deployment(app, replicas, "100m", "50Mi").using("500m", "60Mi"));
         bed.create(&vpa(app, mode));
     }
     bed.create(&checkpoint("resized"));

@@ -17,7 +17,7 @@ fn an_edit_applies_without_a_restart_and_a_bad_one_keeps_the_last_good() {
     wait_until("the first pass", 1.0, || {
         daemon.metric("plimsoll_pass_duration_seconds_count{actor=\"recommender\"}")
     });
-    bed.create(&deployment("web", 1, "100m", "50Mi").using("500m", "40Mi"));
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("500m", "60Mi"));
     bed.create(&vpa("web", "Off"));
     let target =
         || bed.vpa("web")["status"]["recommendation"]["containerRecommendations"][0]["target"]["cpu"].clone();
@@ -118,7 +118,7 @@ fn settings_that_go_missing_stay_in_force_across_a_restart_until_they_are_reset(
             .to_string()
             .contains("dryRun")
     });
-    bed.create(&deployment("web", 2, "100m", "50Mi").using("500m", "40Mi"));
+    bed.create(&deployment("web", 2, "100m", "50Mi").using("500m", "60Mi"));
     bed.wait_until_ready("web", 2);
     bed.create(&vpa("web", "Recreate"));
 

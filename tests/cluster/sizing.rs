@@ -217,7 +217,7 @@ fn replicas_created_at_once_all_fit_their_quota_and_the_vpa_names_it() {
     let quota = object("v1", "ResourceQuota", "team").with("spec.hard.cpu", "3");
     bed.create(&quota);
     wait_until("the quota's status", true, || bed.api.get(&quota.path())["status"]["used"].is_object());
-    let web = deployment("web", 1, "100m", "50Mi").using("2", "40Mi");
+    let web = deployment("web", 1, "100m", "50Mi").using("2", "60Mi");
     bed.create(&web);
     let autoscaler = vpa("web", "Initial");
     bed.create(&autoscaler);
@@ -247,7 +247,7 @@ fn a_pod_grows_only_as_far_as_a_node_that_exists_or_can_be_added() {
     let agent = deployment("agent", 0, "500m", "50Mi").with("kind", "DaemonSet").with("spec.replicas", ());
     bed.create(&agent);
     bed.wait_until_ready("agent", 1);
-    let web = deployment("web", 1, "100m", "50Mi").using("20", "40Mi");
+    let web = deployment("web", 1, "100m", "50Mi").using("20", "60Mi");
     bed.create(&web);
     bed.create(&vpa("web", "Initial"));
     wait_for_cap(&bed, "web", "node-1, has 7500m after DaemonSets");

@@ -166,7 +166,7 @@ fn an_answer_that_is_partial_or_mixes_clusters_fails_the_load() {
         wait_until(words, true, || bed.wait_for_condition("web", "FetchingHistory", "True").contains(words));
     };
     configure(&partial.url(), "");
-    bed.create(&deployment("web", 1, "100m", "50Mi").using("5m", "40Mi"));
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("5m", "60Mi"));
     bed.create(&vpa("web", "Off"));
     let daemon = bed.start_daemon();
     fails_with("the answer is partial");
@@ -191,7 +191,7 @@ fn a_load_fails_too_if_only_another_cluster_has_run_the_workload() {
     }
     let source = json!({"url": prometheus.url, "caFile": prometheus.ca_file, "matchers": ""});
     bed.configure(&json!({"recommender": {"interval": "1s", "prometheus": source}}).to_string());
-    bed.create(&deployment("web", 1, "100m", "50Mi").using("5m", "40Mi"));
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("5m", "60Mi"));
     bed.create(&vpa("web", "Off"));
     let _daemon = bed.start_daemon();
     wait_until("the cause", true, || {

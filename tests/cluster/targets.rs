@@ -130,7 +130,7 @@ fn a_request_that_an_hpa_scales_on_is_reported_and_left_as_written() {
             )
     };
     bed.create(&hpa(json!({"type": "Utilization", "averageUtilization": 80})));
-    bed.create(&deployment("web", 1, "1", "50Mi").using("5m", "40Mi"));
+    bed.create(&deployment("web", 1, "1", "50Mi").using("5m", "60Mi"));
     bed.create(&vpa("web", "Initial"));
     let _daemon = bed.start_daemon();
     let wait_for_next_pod = |cpu: &str| {

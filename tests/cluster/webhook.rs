@@ -18,7 +18,7 @@ fn new_pods_are_sized_and_annotated_even_the_first_of_a_new_replica_set() {
     bed.configure(FAST);
     let daemon = bed.start_daemon();
     let web = deployment("web", 1, "100m", "50Mi")
-        .using("500m", "40Mi")
+        .using("500m", "60Mi")
         .with("spec.template.spec.containers.0.resources.limits.cpu", "1");
     bed.create(&web);
     bed.create(&vpa("web", "Initial"));

@@ -68,7 +68,7 @@ pub fn tell() -> (Daemon, Testbed) {
 
 fn right_size(bed: &Testbed, narrator: &Narrator) {
     println!("\nPods that ask for too little");
-    bed.create(&deployment("hamster", 2, "100m", "50Mi").using("500m", "40Mi"));
+    bed.create(&deployment("hamster", 2, "100m", "50Mi").using("500m", "60Mi"));
     bed.wait_until_ready("hamster", 2);
     let mut narrated = 0;
     let mut narrate_pods = || {
@@ -135,7 +135,7 @@ fn add_nodes(bed: &Testbed, daemon: &Daemon, narrator: &Narrator) {
 
 fn node_first(bed: &Testbed, narrator: &Narrator) {
     println!("\nPods that outgrow full nodes");
-    bed.create(&deployment("giraffe", 2, "200m", "50Mi").using("2500m", "40Mi"));
+    bed.create(&deployment("giraffe", 2, "200m", "50Mi").using("2500m", "60Mi"));
     bed.wait_until_ready("giraffe", 2);
     bed.create(&vpa("giraffe", "Recreate"));
     narrator.say(

@@ -29,7 +29,7 @@ use crate::{
     cluster::Cluster,
     config::{RecommenderSettings, Settings},
     model::{Key, PodUsage},
-    recommend::{Freshness, Histories},
+    recommend::{self, Freshness, Histories},
     sizing::Sizer,
     usage::Reading,
 };
@@ -231,6 +231,11 @@ impl Recommender {
                     // Another recommender owns this VPA's status, so the cap is reported in an event.
                     self.context.events.normal(&***vpa, Condition::CAPPED, capped.message);
                 }
+                if !settings.recommends_for(vpa) && has_had_time_for_a_status(vpa, settings, now) {
+                    for (reason, message) in recommend::misconfigurations(cluster, settings, vpa) {
+                        self.context.events.warning(&***vpa, reason, message);
+                    }
+                }
                 statuses::Write::between(vpa, &next, settings)
             });
         writes.collect()
@@ -272,7 +277,10 @@ impl Recommender {
         let mut checkpoints = Checkpoints::default();
         let present = own_vpas(&self.context.store.snapshot(), settings);
         match checkpoints.load(&self.context, &settings.recommender, histories, None).await {
-            Ok(()) => (self.checkpoints, self.loaded_for) = (Some(checkpoints), present),
+            Ok(()) => {
+                inherit(&self.context.store.snapshot(), settings, histories, &present);
+                (self.checkpoints, self.loaded_for) = (Some(checkpoints), present);
+            }
             Err(error) => {
                 let advice = if error.is(404) { "; run `kubectl apply -f manifests/crds/`" } else { "" };
                 tracing::error!("recommending nothing until the checkpoints can be read: {error}{advice}");
@@ -298,12 +306,21 @@ impl Recommender {
         };
         self.loaded_for.retain(is_ours);
         new_vpas.retain(|vpa| !self.loaded_for.contains(vpa));
+        // Any checkpoints of a generated VPA are this daemon's own, and are in memory. Labelling many namespaces would
+        // otherwise list all checkpoints again and again.
+        let mut generated =
+            new_vpas.extract_if(.., |key| cluster.vpa(key).is_some_and(|vpa| vpa.is_generated())).collect();
+        inherit(cluster, settings, histories, &generated);
+        self.loaded_for.append(&mut generated);
         if let (Some(checkpoints), Some(first), Some(last)) =
             (&mut self.checkpoints, new_vpas.first(), new_vpas.last())
         {
             let namespace = (first.namespace == last.namespace).then_some(&first.namespace);
             match checkpoints.load(&self.context, &settings.recommender, histories, namespace).await {
-                Ok(()) => self.loaded_for.append(&mut new_vpas),
+                Ok(()) => {
+                    inherit(cluster, settings, histories, &new_vpas);
+                    self.loaded_for.append(&mut new_vpas);
+                }
                 Err(error) => {
                     tracing::warn!(%error, "new VPAs get no status until the checkpoints can be read")
                 }
@@ -324,13 +341,26 @@ impl Recommender {
     }
 }
 
+fn inherit(cluster: &Cluster, settings: &Settings, histories: &mut Histories, vpas: &BTreeSet<Key>) {
+    let now = Timestamp::now();
+    vpas.iter()
+        .filter_map(|key| cluster.vpa(key))
+        .for_each(|vpa| histories.inherit(cluster, settings, vpa, now));
+}
+
 /// The VPAs for which plimsoll is the recommender.
 fn own_vpas(cluster: &Cluster, settings: &Settings) -> BTreeSet<Key> {
     cluster.vpas().filter(|vpa| settings.recommends_for(vpa)).map(|vpa| vpa.key.clone()).collect()
 }
 
+fn has_had_time_for_a_status(vpa: &Vpa, settings: &Settings, now: Timestamp) -> bool {
+    vpa.created.is_none_or(|created| {
+        now.duration_since(created).as_secs() >= 3 * settings.recommender.interval.seconds()
+    })
+}
+
 /// Yields the writes at the rate `writesPerSecond`, or without delay when the daemon is stopping.
-fn paced<T>(
+pub(super) fn paced<T>(
     context: &ActorContext,
     settings: &RecommenderSettings,
     writes: Vec<T>,

@@ -32,6 +32,7 @@ impl Snapshot {
     ) -> Result<(), CommandError> {
         vpas.retain(|vpa| self.settings.recommends_for(vpa));
         self.read_checkpoints(&vpas).await;
+        vpas.iter().for_each(|vpa| self.histories.inherit(&self.cluster, &self.settings, vpa, self.now));
         // The Prometheus URL in the ConfigMap is meant for the daemon, and may be unreachable from here. It is
         // tried only for workloads without a VPA, which have no checkpoints to take their history from.
         let has_stand_ins = vpas.iter().any(|vpa| vpa.is_stand_in());

@@ -18,6 +18,7 @@ use crate::{
     config::{CONFIG_MAP_NAME, Settings},
     credentials,
     feed::manifests::{self, Loaded},
+    generate,
     model::{Name, Owner, ResizeSupport, counted, joined},
     plan::Facts,
     recommend::Histories,
@@ -60,7 +61,18 @@ pub struct Snapshot {
 }
 
 impl SnapshotArguments {
+    /// The snapshot has the VPAs that the daemon would generate.
     pub async fn read(&self) -> Result<Snapshot, CommandError> {
+        let mut snapshot = self.read_as_it_is().await?;
+        let Snapshot { cluster, settings, now, .. } = &mut snapshot;
+        if cluster.upstream(settings, *now).is_none() {
+            let has_settings = self.config.is_some() || cluster.config_map(CONFIG_MAP_NAME).is_some();
+            *cluster = generate::applied_to(cluster, settings, has_settings || self.files.is_empty());
+        }
+        Ok(snapshot)
+    }
+
+    async fn read_as_it_is(&self) -> Result<Snapshot, CommandError> {
         // Someone else may have written the ConfigMap's settings, so they must not be able to send this machine's
         // files to a server.
         if self.config.is_none() {
@@ -82,11 +94,13 @@ impl SnapshotArguments {
                 ),
             );
         }
-        if cluster.pods().next().is_none() && cluster.vpas().next().is_none() && rejected.is_empty() {
+        let settings = self.settings(&cluster)?;
+        let has_vpas = cluster.vpas().next().is_some() || !generate::changes(&cluster, &settings).is_empty();
+        if cluster.pods().next().is_none() && !has_vpas && rejected.is_empty() {
             print_diagnostic("warning", "the files hold no pod and no VPA");
         }
         let mut snapshot = Snapshot {
-            settings: self.settings(&cluster)?,
+            settings,
             cluster,
             histories: Histories::default(),
             now: Timestamp::now(),

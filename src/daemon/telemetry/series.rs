@@ -24,6 +24,10 @@ const OWN: &[(&str, &str)] = &[
     ("plimsoll_dry_run", "1 while dryRun is on, and no pod, node or node group is changed."),
     ("plimsoll_events_dropped_total", "Kubernetes events that could not be written."),
     ("plimsoll_evictions_total", "Evictions requested, by outcome and reason."),
+    (
+        "plimsoll_generated_vpa_writes_total",
+        "Creations, updates and deletions of generated VPAs, by outcome.",
+    ),
     ("plimsoll_history_loads_total", "Loads of a container's earlier usage from Prometheus, by outcome."),
     ("plimsoll_leader", "1 on the replica that acts."),
     ("plimsoll_lists_total", "Complete lists: one at start, and one more whenever a watch cannot resume."),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::suspicions;
+use super::{handover, suspicions};
 use crate::{
     api::Vpa,
     cluster::Cluster,
@@ -16,9 +16,12 @@ use crate::{
 };
 
 pub fn learn(updates: &mut Updates, cluster: &Cluster, settings: &Settings, now: Timestamp) {
-    let sizer = Sizer::new(cluster, settings);
+    let (sizer, kept) =
+        (Sizer::new(cluster, settings), handover::hand_on_shrinks(updates, cluster, settings, now));
     updates.vpas.retain(|key, record| {
-        let Some(vpa) = cluster.vpa(key).filter(|vpa| record.is_about(vpa)) else { return false };
+        let Some(vpa) = cluster.vpa(key).filter(|vpa| record.is_about(vpa)) else {
+            return kept.contains(key);
+        };
         expire_record(record, vpa, now);
         check_trial(record, cluster, &sizer, vpa, now);
         record.under_way =

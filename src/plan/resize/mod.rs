@@ -11,6 +11,7 @@ mod boost;
 pub(super) mod canaries;
 pub(super) mod choice;
 mod give_back;
+mod handover;
 mod in_place;
 mod keep;
 mod last_result;

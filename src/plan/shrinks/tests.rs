@@ -296,6 +296,21 @@ fn a_kill_in_the_second_in_which_the_shrink_began_is_harm() {
 }
 
 #[test]
+fn a_put_back_carries_over_from_a_written_vpa_to_a_generated_one_and_back() {
+    let mut rig = Rig::with_canary(1);
+    rig.stop("web-0", "OOMKilled");
+    rig.pass("1s");
+    let generated = oversized("web").named("plimsoll-deployment-web").annotated(Vpa::GENERATED, "a label");
+    for (earlier, next) in [("web", generated), ("plimsoll-deployment-web", oversized("web"))] {
+        rig.world.cluster.remove(Kind::Vpa, &Key::new("shop", earlier));
+        rig.pass("2h");
+        rig.world.add(next);
+        (0..3).for_each(|_| drop(rig.pass("2s")));
+        assert_eq!((rig.limits(), rig.admitted()), (vec![2000], [1000, 2000]));
+    }
+}
+
+#[test]
 fn a_put_back_that_its_leader_did_not_store_is_found_again() {
     let mut rig = Rig::with_canary(1);
     let stored = rig.planner.state().clone();

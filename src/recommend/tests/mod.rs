@@ -70,6 +70,29 @@ impl Rig {
 }
 
 #[test]
+fn the_pod_minimum_raises_no_request_that_is_enough() {
+    for (usage, target) in [("20Mi", "180Mi"), ("160Mi", "203699302"), ("200Mi", "250Mi")] {
+        let mut rig = Rig::new();
+        rig.world.deployment("web", 1, "100m", "180Mi");
+        rig.run(5, "1m", usage);
+        assert_eq!([&rig.range(Resource::Cpu)[1], &rig.range(Resource::Memory)[1]], ["25m", target]);
+    }
+}
+
+#[test]
+fn a_written_vpa_inherits_the_history_of_the_generated_one_once() {
+    let mut rig = Rig::new();
+    rig.world.cluster.remove(Kind::Vpa, &Key::new("shop", "web"));
+    rig.world.add(vpa("web").named("plimsoll-deployment-web").annotated(Vpa::GENERATED, "a label"));
+    rig.run(90, "500m", "1Gi");
+    rig.world.add(vpa("web"));
+    let World { cluster, settings, now } = &rig.world;
+    (0..2).for_each(|_| rig.histories.inherit(cluster, settings, &rig.world.vpa("web"), *now));
+    assert_eq!(rig.histories.container(&Key::new("shop", "web"), "app").unwrap().samples, 90);
+    assert!(rig.range(Resource::Cpu)[1] == "587m" && !rig.status().holds(Condition::LOW_CONFIDENCE));
+}
+
+#[test]
 fn no_samples_means_no_recommendation() {
     let status = Rig::new().status();
     assert_eq!(status.recommendation, None);

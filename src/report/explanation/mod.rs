@@ -105,6 +105,10 @@ impl Explanation {
         let mut notes = Vec::from_iter(
             cluster.upstream(settings, *now).map(|message| Reason::new("UpstreamActive", message)),
         );
+        let source = vpa.filter(|vpa| vpa.is_generated()).and_then(|vpa| vpa.annotations.get(Vpa::GENERATED));
+        notes.extend(
+            source.map(|source| Reason::new("Generated", format!("its VPA is generated from {source}"))),
+        );
         let blocked = vpa.and_then(|vpa| vpa.status.condition(Condition::UPDATE_BLOCKED));
         notes.extend(blocked.map(|condition| {
             Reason::new(&condition.kind, format!("at the updater's last pass, {}", condition.message))

@@ -4,8 +4,10 @@ use serde::Serialize;
 
 use crate::{
     api::{Condition, UpdateMode, Vpa},
-    model::Name,
+    generate,
+    model::{Key, Name},
     plan::resize::{self, PodVerdict, Severity, SkipReason, UpdateMethod},
+    recommend,
     report::{Forecast, Reason, RequestTotals, Size, Sizers, Sizes, Tone, full_name},
     sizing::{self, Change},
 };
@@ -62,6 +64,9 @@ impl Workload {
         });
         let mut notes: Vec<_> =
             conditions.map(|condition| Reason::new(&condition.kind, &condition.message)).collect();
+        let misconfigurations = recommend::misconfigurations(cluster, &forecast.settings, vpa);
+        notes.extend(misconfigurations.into_iter().map(|(reason, message)| Reason::new(reason, message)));
+        notes.extend(note_on_mode(forecast, vpa));
         notes.sort_by(|a, b| a.message.cmp(&b.message));
         notes.dedup_by(|a, b| a.message == b.message);
 
@@ -104,6 +109,29 @@ impl Workload {
                 .map(|verdict| RunningPod::new(forecast, verdict))
                 .collect(),
         }
+    }
+}
+
+/// Says so if the VPA does not have the mode that a label or a rule was meant to give it.
+fn note_on_mode(Forecast { cluster, settings, now, .. }: &Forecast, vpa: &Vpa) -> Option<Reason> {
+    let choice = generate::choice_for(cluster, settings, &vpa.target)?;
+    let (source, mode) = (choice.source, choice.mode);
+    if let Some(problem) = choice.problem() {
+        Some(Reason::new("InvalidMode", problem))
+    } else if vpa.is_stand_in() {
+        let name = Vpa::generated_key(&vpa.target).name;
+        let obstacle = match cluster.vpa(&Key::new(vpa.key.namespace.clone(), name.clone())) {
+            Some(_) => format!("another VPA has the name {name}"),
+            None if cluster.upstream(settings, *now).is_some() => "the upstream VPA is active".into(),
+            None => "a VPA in its namespace cannot be read, and may be this workload's".into(),
+        };
+        Some(Reason::new("VpaNotGenerated", format!("{source} asks for a VPA, but {obstacle}")))
+    } else {
+        let message = format!(
+            "{source} asks for {mode}, but plimsoll yields to the VPA {}; change that VPA, or the program that writes it",
+            vpa.key.name
+        );
+        (mode != vpa.mode() && !vpa.is_generated()).then(|| Reason::new("WrittenVpaGoverns", message))
     }
 }
 

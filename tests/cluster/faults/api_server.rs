@@ -125,7 +125,7 @@ fn history_is_saved_at_the_end_though_the_api_server_throttles() {
 fn a_metrics_api_that_is_absent_or_talks_nonsense_changes_no_size() {
     let bed = Testbed::new();
     bed.configure(FAST);
-    bed.create(&deployment("web", 2, "587m", "250Mi").using("500m", "40Mi"));
+    bed.create(&deployment("web", 2, "587m", "250Mi").using("500m", "60Mi"));
     bed.wait_until_ready("web", 2);
     bed.create(&vpa("web", "Recreate"));
     let proxy = bed.proxy();

@@ -28,7 +28,7 @@ fn replica(bed: &Testbed, service: &Service) -> Daemon {
 
 /// Four pods of 100m that use 500m.
 fn starved(bed: &Testbed) {
-    bed.create(&deployment("web", 4, "100m", "50Mi").using("500m", "40Mi"));
+    bed.create(&deployment("web", 4, "100m", "50Mi").using("500m", "60Mi"));
     bed.wait_until_ready("web", 4);
 }
 

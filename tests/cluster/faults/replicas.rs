@@ -8,7 +8,7 @@ use super::*;
 fn a_rolling_restart_misses_no_pod_and_loses_no_sample() {
     let bed = Testbed::new();
     bed.configure("recommender: {interval: 1s}");
-    bed.create(&deployment("web", 1, "100m", "50Mi").using("500m", "40Mi"));
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("500m", "60Mi"));
     bed.wait_until_ready("web", 1);
     bed.create(&vpa("web", "Off"));
     let service = bed.service();

@@ -10,8 +10,8 @@ fn evictions_heed_a_disruption_budget_and_then_the_tolerance() {
     let budget = object("policy/v1", "PodDisruptionBudget", "web")
         .with("spec", json!({"minAvailable": 6, "selector": {"matchLabels": {"app": "web"}}}));
     bed.create(&budget);
-    bed.create(&small("web", 6).using("500m", "40Mi"));
-    bed.create(&small("single", 1).using("500m", "40Mi"));
+    bed.create(&small("web", 6).using("500m", "60Mi"));
+    bed.create(&small("single", 1).using("500m", "60Mi"));
     bed.wait_until_ready("web", 6);
     let daemon = bed.start_daemon();
     bed.create(&vpa("web", "Recreate"));

@@ -41,7 +41,7 @@ fn a_pod_that_the_webhooks_selectors_leave_out_is_not_evicted() {
         yaml("matchExpressions: [{key: app, operator: NotIn, values: [skipped]}]");
     bed.api.patch(registration, json!({"webhooks": webhooks}));
     for app in ["skipped", "web"] {
-        bed.create(&small(app, 2).using("500m", "40Mi"));
+        bed.create(&small(app, 2).using("500m", "60Mi"));
         bed.wait_until_ready(app, 2);
         bed.create(&vpa(app, "Recreate"));
     }
@@ -126,7 +126,7 @@ fn under_a_crd_without_a_status_subresource_a_pause_holds() {
     let (daemon, bed) = start(FAST);
     crate::migration::use_an_old_crd(&bed, true);
     bed.patch_every_pod("/spec/containers/0/resources/requests/cpu", "10m".into());
-    bed.create(&deployment("web", 4, "10m", "250Mi").using("500m", "40Mi"));
+    bed.create(&deployment("web", 4, "10m", "250Mi").using("500m", "60Mi"));
     bed.wait_until_ready("web", 4);
     bed.create(&vpa("web", "Recreate"));
     wait_until("the pause", true, || {
@@ -159,7 +159,7 @@ fn a_workload_whose_sized_pods_a_policy_refuses_is_left_alone_by_every_replica()
         .with("spec", &deployment("", 1, "2", "1Gi").0["spec"]["template"]["spec"]);
     let rule = "object.spec.containers.all(c, quantity(c.resources.requests.cpu).isLessThan(quantity('1')))";
     forbid(&bed, ("CREATE", "pods"), rule, || bed.dry_run(&large).is_err());
-    bed.create(&small("web", 4).using("2", "40Mi"));
+    bed.create(&small("web", 4).using("2", "60Mi"));
     bed.wait_until_ready("web", 4);
     bed.create(&vpa("web", "Recreate"));
     let set = small("db", 2).with("kind", "StatefulSet");

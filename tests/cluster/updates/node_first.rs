@@ -23,7 +23,7 @@ fn a_deferred_resize_gets_a_node_once_one_can_come_and_until_then_the_vpa_says_w
     bed.create(&group);
     bed.create(&deployment("lodger", 1, "6", "1Gi"));
     bed.wait_until_ready("lodger", 1);
-    bed.create(&small("web", 2).using("2500m", "40Mi"));
+    bed.create(&small("web", 2).using("2500m", "60Mi"));
     bed.wait_until_ready("web", 2);
     bed.create(&vpa("web", "InPlaceOrRecreate"));
     let blockage = bed.wait_for_condition("web", "UpdateBlocked", "True");
