@@ -20,6 +20,7 @@ use crate::{
 
 const SCENARIOS_PER_CLUSTER: usize = 40;
 const CLUSTERS_AT_ONCE: usize = 3;
+const MAX_RETRIES: usize = 5;
 const SETTINGS: &str = "
 updater: {interval: 1s, maxDisruptions: 0}
 nodes:
@@ -160,7 +161,7 @@ fn create(bed: &Testbed, scenarios: &[Scenario]) -> Vec<String> {
 /// Waits until the controllers and the scheduler have nothing left to do. Returns the pods that have no node.
 fn wait_until_quiet(bed: &Testbed) -> Vec<Value> {
     // Nothing shows whether the scheduler is about to retry a pod, so such a pod must stay as it is for a few polls.
-    let (mut last, mut unchanged) = (Vec::new(), 0);
+    let (mut last, mut unchanged, mut retries) = (Vec::new(), 0, 0);
     poll("the pods to settle", Duration::from_mins(10), Duration::from_millis(500), || {
         let pods = bed.kubelets.pods();
         let states: Vec<_> =
@@ -171,9 +172,10 @@ fn wait_until_quiet(bed: &Testbed) -> Vec<Value> {
         let is_moving = |pod: &Value| !matches!(PodState::of(pod), PodState::Ready | PodState::Unschedulable);
         unchanged = if states == last && !pods.iter().any(is_moving) { unchanged + 1 } else { 0 };
         last = states;
-        if unchanged >= 6 {
+        if unchanged >= 6 && retries < MAX_RETRIES {
             // After preempting a pod for that pod's anti-affinity, the scheduler retries only in five minutes. It
-            // tries a new pod at once.
+            // tries a new pod at once. A pod whose victim always comes back first counts as stranded.
+            retries += usize::from(pods.iter().any(|pod| is_nominated(&pod)));
             for pod in pods.iter().filter(is_nominated) {
                 let _ = bed.api.try_delete(&object("v1", "Pod", text(&pod["metadata"]["name"])).path());
                 unchanged = 0;
