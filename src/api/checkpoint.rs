@@ -18,6 +18,8 @@ pub struct Checkpoint {
     pub open_windows: Option<String>,
     /// JSON that only the `adaptive` model reads.
     pub profile: Option<String>,
+    /// JSON with the total usage of a workload that an HPA scales.
+    pub demand: Option<String>,
 }
 
 /// The VPA and container that a checkpoint belongs to. The checkpoint's name is ambiguous: VPA `a-b` with container
@@ -60,11 +62,16 @@ impl Checkpoint {
     pub const VERSION: &str = "v3";
     const OPEN_WINDOWS: &str = "plimsoll.dev/open-windows";
     const PROFILE: &str = "plimsoll.dev/adaptive-profile";
+    const DEMAND: &str = "plimsoll.dev/hpa-demand";
 
     /// The checkpoint as a Kubernetes object. If `version` is given, a write succeeds only while the stored object
     /// has that `resourceVersion`.
     pub fn to_object(&self, name: &str, version: Option<&str>) -> Value {
-        let annotations = [(Self::OPEN_WINDOWS, &self.open_windows), (Self::PROFILE, &self.profile)];
+        let annotations = [
+            (Self::OPEN_WINDOWS, &self.open_windows),
+            (Self::PROFILE, &self.profile),
+            (Self::DEMAND, &self.demand),
+        ];
         let annotations: BTreeMap<_, _> =
             annotations.into_iter().filter(|(_, json)| json.is_some()).collect();
         json!({
@@ -82,6 +89,7 @@ impl From<Object<Spec, CheckpointStatus>> for Checkpoint {
         Self {
             open_windows: metadata.annotations.get(Self::OPEN_WINDOWS).map(Into::into),
             profile: metadata.annotations.get(Self::PROFILE).map(Into::into),
+            demand: metadata.annotations.get(Self::DEMAND).map(Into::into),
             history_id: HistoryId {
                 vpa: Key::new(metadata.namespace, spec.vpa_object_name),
                 container: spec.container_name,

@@ -83,6 +83,13 @@ impl VpaStatus {
         self.condition(kind).is_some_and(|condition| condition.status == "True")
     }
 
+    /// Whether the target for a resource allows for the HPA that scales on that resource.
+    pub fn is_sized_for_hpa(&self, resource: Resource) -> bool {
+        let reasons = [Condition::sized_for_hpa(&[resource]), Condition::sized_for_hpa(&Resource::ALL)];
+        self.condition(Condition::SIZED_FOR_HPA)
+            .is_some_and(|it| it.status == "True" && reasons.contains(&&*it.reason))
+    }
+
     /// Why the recommendation for a resource is too uncertain to shrink a pod.
     pub fn low_confidence(&self, resource: Resource) -> Option<LowConfidence> {
         let other = if resource == Resource::Cpu { Resource::Memory } else { Resource::Cpu };
@@ -198,6 +205,16 @@ impl Condition {
         }
     }
 
+    /// The reason of `SizedForHpa` when these resources are sized.
+    pub fn sized_for_hpa(resources: &[Resource]) -> &'static str {
+        match resources {
+            [Resource::Cpu] => "CpuDemand",
+            [Resource::Memory] => "MemoryDemand",
+            _ => "CpuAndMemoryDemand",
+        }
+    }
+
+    pub const SIZED_FOR_HPA: &str = "SizedForHpa";
     pub const METRICS_UNAVAILABLE: &str = "MetricsUnavailable";
     pub const SIGNALS_UNAVAILABLE: &str = "SignalsUnavailable";
     pub const FETCHING_HISTORY: &str = "FetchingHistory";

@@ -73,11 +73,13 @@ impl Findings {
             self.reject(repeated, &field, format!("{name:?} has a policy already; merge the two"));
             self.check_container_policy(policy, &path);
         }
-        let is_option = |key: &str| key.starts_with("plimsoll.dev/") && key != LimitEvidence::ANNOTATION;
+        let is_option = |key: &str| {
+            key.starts_with("plimsoll.dev/") && ![LimitEvidence::ANNOTATION, Vpa::GENERATED].contains(&key)
+        };
         for (key, value) in vpa.annotations.iter().filter(|(key, _)| is_option(key)) {
             let field = format!("metadata.annotations[{key}]");
             let [cpu, memory] = Resource::ALL.map(LimitPolicy::annotation);
-            let known = [cpu, memory, Vpa::OVERRIDE_HPA, Vpa::PAUSED, Vpa::RESTORE, Model::ANNOTATION];
+            let known = [cpu, memory, Vpa::PAUSED, Vpa::RESTORE, Model::ANNOTATION];
             match value.parse::<LimitPolicy>() {
                 _ if **key == *Model::ANNOTATION => {
                     value
@@ -86,7 +88,7 @@ impl Findings {
                         .into_iter()
                         .for_each(|problem| self.reject(true, &field, problem));
                 }
-                _ if [Vpa::OVERRIDE_HPA, Vpa::PAUSED, Vpa::RESTORE].contains(&&**key) => self.reject(
+                _ if [Vpa::PAUSED, Vpa::RESTORE].contains(&&**key) => self.reject(
                     !matches!(&**value, "true" | "false"),
                     &field,
                     "must be \"true\" or \"false\"",

@@ -34,9 +34,6 @@ pub struct Vpa {
 }
 
 impl Vpa {
-    /// With the value `true`, a resource is sized even if an HPA scales on its utilisation.
-    pub const OVERRIDE_HPA: &str = "plimsoll.dev/size-despite-hpa";
-
     /// On a VPA, a workload or a namespace, this annotation tells the updater to leave the running pods alone.
     pub const PAUSED: &str = "plimsoll.dev/paused";
 
@@ -91,10 +88,6 @@ impl Vpa {
         let since = self.created.max(provided.and_then(|condition| condition.last_transition_time));
         let annotations = [Pod::SEEN_AT_ADMISSION, Pod::SIZED_AT_ADMISSION, Resize::ANNOTATION];
         pod.created > since && annotations.iter().all(|key| pod.annotations.get(key).is_none())
-    }
-
-    pub fn overrides_hpa(&self) -> bool {
-        self.annotations.get(Self::OVERRIDE_HPA) == Some("true")
     }
 
     pub fn model(&self) -> Option<Model> {

@@ -25,9 +25,10 @@ use crate::{
     model::{Name, PerResource, TracePoint, counted, joined, rough_duration},
     recommend::{
         Estimate,
+        hpa::{self, replay::WrittenService},
         replay::{self, ReplayTotals},
     },
-    report::{Backtest, ScoredTrace},
+    report::{Backtest, HpaBacktest, ScoredTrace},
     usage::prometheus,
 };
 
@@ -56,6 +57,9 @@ pub struct Arguments {
     /// Write DIR/NAME.csv for each trace, with the recommendation after each sample
     #[arg(long, value_name = "DIR")]
     emit: Option<PathBuf>,
+    /// Take each trace as the total usage of a service under this HPA, as in min=4,max=20,target=70,cpu=1,memory=1Gi
+    #[arg(long, value_name = "SPEC", value_parser = super::hpa_argument::parse, conflicts_with_all = ["prometheus", "models", "emit"])]
+    hpa: Option<WrittenService>,
     /// Use these settings instead of the defaults
     #[arg(long, env = "PLIMSOLL_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
@@ -68,6 +72,8 @@ struct Replay {
     settings: Vec<Settings>,
     emit: Option<PathBuf>,
     scored: Vec<ScoredTrace>,
+    hpa: Option<WrittenService>,
+    scored_under_hpa: HpaBacktest,
     /// The names of the traces that end within the warm-up, and so get no score.
     too_short: Vec<String>,
 }
@@ -84,17 +90,19 @@ pub async fn execute(arguments: Arguments) -> Result<(), CommandError> {
         None => replay.files(&arguments.paths)?,
     };
 
-    let Replay { scored, too_short, emit, .. } = replay;
+    let Replay { scored, scored_under_hpa, too_short, emit, .. } = replay;
     let unscored = too_short.first().map(|first| {
         let (count, warm_up) = (counted(too_short.len(), "trace"), rough_duration(replay::WARM_UP));
         format!("no score for {count} shorter than the warm-up of {warm_up}, such as {first}")
     });
     if !scored.is_empty() {
         arguments.output.print(&Backtest::new(&scored), Backtest::document)?;
+    } else if !scored_under_hpa.is_empty() {
+        arguments.output.print(&scored_under_hpa, HpaBacktest::document)?;
     }
     errors.iter().for_each(|error| print_diagnostic("error", error));
     match unscored {
-        Some(unscored) if scored.is_empty() && emit.is_none() => {
+        Some(unscored) if scored.is_empty() && scored_under_hpa.is_empty() && emit.is_none() => {
             return Err(CommandError::BadInput(unscored));
         }
         unscored => unscored.into_iter().for_each(|message| print_diagnostic("warning", message)),
@@ -106,7 +114,10 @@ pub async fn execute(arguments: Arguments) -> Result<(), CommandError> {
 }
 
 impl Replay {
-    fn new(Arguments { models, emit, .. }: &Arguments, settings: &Settings) -> Result<Self, CommandError> {
+    fn new(
+        Arguments { models, emit, hpa, .. }: &Arguments,
+        settings: &Settings,
+    ) -> Result<Self, CommandError> {
         let default_models =
             if emit.is_some() { vec![settings.recommender.model] } else { Model::ALL.into() };
         let is_wanted = |model: &Model| {
@@ -121,7 +132,14 @@ impl Replay {
         if emit.is_some() && settings.len() > 1 {
             return Err(CommandError::bad_input("--emit writes one model's figures; give one --model"));
         }
-        Ok(Self { settings, emit: emit.clone(), scored: Vec::new(), too_short: Vec::new() })
+        Ok(Self {
+            settings,
+            emit: emit.clone(),
+            scored: Vec::new(),
+            hpa: *hpa,
+            scored_under_hpa: HpaBacktest::default(),
+            too_short: Vec::new(),
+        })
     }
 
     /// Replays every trace under these paths. Returns an error message for each file that could not be read.
@@ -166,6 +184,13 @@ impl Replay {
     }
 
     fn add(&mut self, name: String, points: &[TracePoint]) -> Result<(), CommandError> {
+        if let Some((service, settings)) = self.hpa.zip(self.settings.first()) {
+            match hpa::replay::replay(points, service, settings) {
+                totals if totals[0].hours > 0.0 => self.scored_under_hpa.add(name, totals),
+                _ => self.too_short.push(name),
+            }
+            return Ok(());
+        }
         for settings in &self.settings {
             let estimates = replay::recommendations(points, settings);
             if let Some(folder) = &self.emit {

@@ -5,6 +5,7 @@ mod clean_up;
 mod completions;
 mod config;
 mod explain;
+mod hpa_argument;
 mod logging;
 mod output;
 mod plan;

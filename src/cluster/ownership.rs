@@ -114,9 +114,14 @@ impl Cluster {
 
     /// The HPA that scales a pod's workload by the utilisation of one of its requests.
     pub fn hpa_depending_on(&self, pod: &Pod, container: &Name, resource: Resource) -> Option<&Arc<Hpa>> {
-        in_namespace(&self.hpas, &pod.key.namespace).next()?;
-        let mut hpas = self.controllers(pod).flat_map(|owner| self.hpas_by_target.get(owner));
-        hpas.find(|hpa| hpa.depends_on(container, resource))
+        self.hpas_on_requests(pod).find(|hpa| hpa.depends_on(container, resource))
+    }
+
+    /// The HPAs that scale a pod's workload by the utilisation of any request.
+    pub fn hpas_on_requests<'a: 'b, 'b>(&'a self, pod: &'b Pod) -> impl Iterator<Item = &'a Arc<Hpa>> + 'b {
+        let has_hpas = in_namespace(&self.hpas, &pod.key.namespace).next().is_some();
+        let controllers = has_hpas.then(|| self.controllers(pod)).into_iter().flatten();
+        controllers.flat_map(|owner| self.hpas_by_target.get(owner)).filter(|hpa| hpa.depends_on_a_request())
     }
 
     /// Follows controller references upward from `first`, which is included. The last owner may not exist.

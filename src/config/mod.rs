@@ -167,6 +167,11 @@ impl Settings {
         vpa.status.low_confidence(resource).filter(|_| self.recommends_for(vpa))
     }
 
+    /// Whether a request that an HPA scales on may follow the VPA's target.
+    pub fn is_sized_for_hpa(&self, vpa: &Vpa, resource: Resource) -> bool {
+        vpa.status.is_sized_for_hpa(resource) && self.recommends_for(vpa)
+    }
+
     pub fn limit_policy(&self, vpa: &Vpa, resource: Resource) -> LimitPolicy {
         vpa.limit_policy(resource).unwrap_or(self.sizing.limit_policy[resource])
     }

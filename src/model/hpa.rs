@@ -9,25 +9,61 @@ use super::{Key, Name, Object, Owner, OwnerKind, Resource};
 pub struct Hpa {
     pub key: Key,
     pub target: Owner,
+    min_replicas: u32,
     pub max_replicas: u32,
     /// The metrics that divide usage by the request, and so change when the request does.
     utilizations: Vec<Utilization>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-struct Utilization {
+pub struct Utilization {
     resource: Name,
+    target_percent: u32,
     /// `None` means all the containers of the pod.
     container: Option<Name>,
+}
+
+/// How an HPA scales on one metric. Each number is at least 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Scaling {
+    pub min_replicas: u32,
+    pub max_replicas: u32,
+    pub target_percent: u32,
+}
+
+impl Scaling {
+    pub fn target(self) -> f64 {
+        f64::from(self.target_percent) / 100.0
+    }
+}
+
+impl Utilization {
+    pub fn covers(&self, container: &str) -> bool {
+        self.container.as_deref().is_none_or(|name| name == container)
+    }
 }
 
 impl Hpa {
     /// Whether changing this request would change the number of replicas.
     pub fn depends_on(&self, container: &str, resource: Resource) -> bool {
-        self.utilizations.iter().any(|metric| {
-            &*metric.resource == resource.name()
-                && metric.container.as_deref().is_none_or(|name| name == container)
-        })
+        self.metrics_on(resource).any(|metric| metric.covers(container))
+    }
+
+    pub fn depends_on_a_request(&self) -> bool {
+        !self.utilizations.is_empty()
+    }
+
+    pub fn metrics_on(&self, resource: Resource) -> impl Iterator<Item = &Utilization> {
+        self.utilizations.iter().filter(move |metric| &*metric.resource == resource.name())
+    }
+
+    pub fn scaling(&self, metric: &Utilization) -> Scaling {
+        let min_replicas = self.min_replicas.max(1);
+        Scaling {
+            min_replicas,
+            max_replicas: self.max_replicas.max(min_replicas),
+            target_percent: metric.target_percent.max(1),
+        }
     }
 }
 
@@ -35,6 +71,10 @@ impl Hpa {
 #[serde(default, rename_all = "camelCase")]
 struct Spec {
     scale_target_ref: Reference,
+    min_replicas: u32,
+    /// Only autoscaling/v1 has this.
+    #[serde(rename = "targetCPUUtilizationPercentage")]
+    cpu_percent: Option<u32>,
     max_replicas: u32,
     #[serde(rename = "metrics")]
     measures: Vec<Metric>,
@@ -66,27 +106,31 @@ struct ResourceMetric {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Target {
-    average_utilization: Option<i64>,
+    average_utilization: Option<u32>,
 }
 
 impl From<Object<Spec, serde::de::IgnoredAny>> for Hpa {
     fn from(Object { metadata, spec, .. }: Object<Spec, serde::de::IgnoredAny>) -> Self {
-        let Spec { scale_target_ref: target, max_replicas, measures } = spec;
+        let Spec { scale_target_ref: target, min_replicas, max_replicas, cpu_percent, measures } = spec;
         // An HPA without metrics, as in autoscaling/v1, scales on CPU utilisation.
-        let implied = measures
-            .is_empty()
-            .then(|| Utilization { resource: Resource::Cpu.name().into(), container: None });
+        let implied = measures.is_empty().then(|| Utilization {
+            resource: Resource::Cpu.name().into(),
+            target_percent: cpu_percent.unwrap_or(80),
+            container: None,
+        });
         let written = measures
             .into_iter()
             .filter_map(|metric| metric.resource.or(metric.container_resource))
-            .filter(|metric| metric.target.average_utilization.is_some())
-            .map(|metric| Utilization { resource: metric.name, container: metric.container });
+            .filter_map(|ResourceMetric { name, container, target }| {
+                Some(Utilization { resource: name, target_percent: target.average_utilization?, container })
+            });
         Self {
             key: metadata.key(),
             target: Owner {
                 kind: OwnerKind::new(&target.api_version, &target.kind),
                 key: Key::new(metadata.namespace, target.name),
             },
+            min_replicas,
             max_replicas,
             utilizations: written.chain(implied).collect(),
         }

@@ -51,7 +51,7 @@ pub use failed_create::{FailedCreate, may_concern_size, refusal_cause, refusing_
 pub use group::{
     BrokenGroup, Declared, GroupFailure, GroupOptions, Instance, NodeGroup, NodeGroups, ResizeError,
 };
-pub use hpa::Hpa;
+pub use hpa::{Hpa, Scaling, Utilization};
 pub use kill::{InitContainerKill, Kill, PressureEviction};
 pub use labels::{Annotations, Labels};
 pub use limit_range::{LimitRange, Limits};

@@ -15,6 +15,7 @@ use super::{
     coverage::Coverage,
     histogram::Histogram,
     history::{ContainerHistory, MemoryWindow, OomFloor, PodSamples, Unsaved},
+    hpa::Demand,
 };
 use crate::{
     api::{Checkpoint, CheckpointStatus, HistoryId},
@@ -122,6 +123,7 @@ impl ContainerHistory {
             })
             .ok(),
             profile: self.profile.as_ref().and_then(|profile| serde_json::to_string(profile).ok()),
+            demand: self.demand.as_ref().and_then(|demand| demand.save()),
             status: CheckpointStatus {
                 version: Checkpoint::VERSION.into(),
                 last_update_time: updated,
@@ -139,7 +141,7 @@ impl ContainerHistory {
         settings: &RecommenderSettings,
         now: Timestamp,
     ) -> Result<Self, CheckpointError> {
-        let Checkpoint { history_id: id, status, open_windows, profile } = checkpoint;
+        let Checkpoint { history_id: id, status, open_windows, profile, demand } = checkpoint;
         if status.version != Checkpoint::VERSION {
             return Err(CheckpointError::Version(status.version.to_string()));
         }
@@ -202,6 +204,10 @@ impl ContainerHistory {
                 .filter(|profile| sampled.is_some_and(|(_, last)| profile.is_valid(last.as_second()))),
             sampled,
             samples: status.total_samples_count,
+            demand: demand
+                .as_ref()
+                .and_then(|json| Demand::load(json, settings, latest_valid.as_second()))
+                .map(Box::new),
             coverage,
             pods: pods.collect(),
             oom_floor: floor,

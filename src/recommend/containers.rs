@@ -6,9 +6,10 @@ use jiff::Timestamp;
 
 use super::{
     Histories, bounds,
-    estimate::EstimateInputs,
-    evidence::{AdjustmentLog, Evidence},
+    estimate::{Estimate, EstimateInputs},
+    evidence::{Adjustment, AdjustmentLog, Evidence},
     history::ContainerHistory,
+    hpa::HpaSizes,
     tuning::tuned,
 };
 use crate::{
@@ -27,6 +28,7 @@ pub(super) struct Containers<'a> {
     /// The containers that exist and whose mode is not `Off`, each with its largest requests in any pod or the
     /// template.
     largest_requests: BTreeMap<&'a Name, PerResource<i64>>,
+    pub hpa_sizes: HpaSizes,
     is_fetching: bool,
     keeps_written_limits: bool,
 }
@@ -60,7 +62,18 @@ impl<'a> Containers<'a> {
         let mut largest_requests = largest_requests(live.iter().copied().chain(template));
         largest_requests.retain(|name, _| !vpa.policy(name).is_off());
         let keeps_written_limits = settings.limit_policy(vpa, Resource::Memory) == LimitPolicy::Floor;
-        Self { cluster, vpa, histories, live, template, largest_requests, is_fetching, keeps_written_limits }
+        let hpa_sizes = HpaSizes::of(cluster, settings, vpa, histories, &live);
+        Self {
+            cluster,
+            vpa,
+            histories,
+            live,
+            template,
+            largest_requests,
+            hpa_sizes,
+            is_fetching,
+            keeps_written_limits,
+        }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &'a Name> {
@@ -98,8 +111,29 @@ impl<'a> Containers<'a> {
             is_fetching: self.is_fetching,
         };
         let empty = ContainerHistory::default();
-        let estimates =
+        let mut estimates =
             self.history(name).unwrap_or(&empty).estimates(settings, &inputs, now.as_second(), adjustments);
+        for resource in Resource::ALL {
+            let Some(sized) = self.hpa_sizes.get(name, resource) else {
+                // A container that has no demand yet must not get the usual target, which ignores the HPA.
+                let pod = self.live.first().copied().or(self.template);
+                let is_scaled_on =
+                    pod.is_some_and(|pod| self.cluster.hpa_depending_on(pod, name, resource).is_some());
+                estimates[resource].take_if(|_| is_scaled_on && self.hpa_sizes.obstacle(resource).is_none());
+                continue;
+            };
+            // More replicas do not lower what each needs of memory, nor end its throttling.
+            let floor = match resource {
+                Resource::Cpu => Some(Estimate::flat(inputs.starved_cpu)).filter(|_| inputs.controls_limits),
+                Resource::Memory => estimates.memory.map(|usual| Estimate { upper: usual.target, ..usual }),
+            };
+            let estimate = floor.map_or(sized.estimate, |floor| sized.estimate.at_least(floor));
+            if resource == Resource::Cpu || estimate.target == sized.estimate.target {
+                adjustments.restart(resource, &sized.steps);
+                adjustments.note(resource, Adjustment::Throttled, estimate.target);
+            }
+            estimates[resource] = Some(estimate);
+        }
         bounds::to_status_entry(
             name,
             policy,

@@ -51,7 +51,7 @@ impl Estimate {
         Self { lower: change(self.lower), target: change(self.target), upper: change(self.upper) }
     }
 
-    fn at_least(self, floor: Self) -> Self {
+    pub(super) fn at_least(self, floor: Self) -> Self {
         let target = self.target.max(floor.target);
         Self {
             lower: self.lower.max(floor.lower).min(target),

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::{
     config::Model,
-    model::{Name, PerResource, Resource},
+    model::{Name, PerResource, Resource, Scaling},
 };
 
 /// The evidence for one container's recommendation.
@@ -67,6 +67,28 @@ pub enum Adjustment {
     MinAllowed,
     MaxAllowed,
     ContainerMaximum(Resource),
+    HpaPeak {
+        resource: Resource,
+        peak: i64,
+        scaling: Scaling,
+        headroom: f64,
+    },
+    HpaGrowthBound(i64),
+    HpaReserve,
+    HpaQuiet {
+        resource: Resource,
+        quiet: i64,
+        scaling: Scaling,
+    },
+    HpaShortHistory,
+    HpaCheapest,
+    HpaStep(f64),
+    HpaHeld,
+    /// Advice, which changes no target.
+    HpaHigherTarget {
+        percent: u32,
+        saving: f64,
+    },
 }
 
 /// Records adjustments for an explanation. The default log records nothing, so ordinary passes run the same code
@@ -82,10 +104,17 @@ impl AdjustmentLog {
     /// Records an adjustment, unless it leaves the target unchanged.
     pub fn note(&mut self, resource: Resource, adjustment: Adjustment, target: i64) {
         if let Some(steps) = &mut self.0
-            && steps[resource].last().is_none_or(|(_, before)| *before != target)
+            && (matches!(adjustment, Adjustment::HpaHigherTarget { .. })
+                || steps[resource].last().is_none_or(|(_, before)| *before != target))
         {
             steps[resource].push((adjustment, target));
         }
+    }
+
+    /// Replaces the adjustments of a resource so far.
+    pub fn restart(&mut self, resource: Resource, steps: &[(Adjustment, i64)]) {
+        self.0.iter_mut().for_each(|all| all[resource].clear());
+        steps.iter().for_each(|(adjustment, target)| self.note(resource, *adjustment, *target));
     }
 
     pub fn into_steps(self) -> PerResource<Vec<(Adjustment, i64)>> {
@@ -111,6 +140,15 @@ impl Adjustment {
             Self::MinAllowed => "MinAllowed",
             Self::MaxAllowed => "MaxAllowed",
             Self::ContainerMaximum(_) => "ContainerMaximum",
+            Self::HpaPeak { .. } => "HpaPeak",
+            Self::HpaGrowthBound(_) => "HpaGrowthBound",
+            Self::HpaReserve => "HpaReserve",
+            Self::HpaQuiet { .. } => "HpaQuiet",
+            Self::HpaShortHistory => "HpaShortHistory",
+            Self::HpaCheapest => "HpaCheapest",
+            Self::HpaStep(_) => "HpaStep",
+            Self::HpaHeld => "HpaHeld",
+            Self::HpaHigherTarget { .. } => "HpaHigherTarget",
         }
     }
 }
@@ -145,7 +183,10 @@ impl fmt::Display for Adjustment {
                 write!(f, "raised to recommender.{resource}.podMinimum, which {containers} containers share")
             }
             Self::WrittenRequest(resource) => {
-                write!(f, "raised toward recommender.{resource}.podMinimum, as far as the written request")
+                write!(
+                    f,
+                    "raised toward recommender.{resource}.podMinimum, but not above the written request"
+                )
             }
             Self::SafeLimit { margin } => {
                 write!(
@@ -161,6 +202,43 @@ impl fmt::Display for Adjustment {
             Self::Held => f.write_str("kept at the published target, which is still within the bounds"),
             Self::MinAllowed => f.write_str("raised to the VPA's minAllowed"),
             Self::MaxAllowed => f.write_str("lowered to the VPA's maxAllowed"),
+            Self::HpaPeak { resource, peak, scaling, headroom } => write!(
+                f,
+                "this container's share of the workload's peak of {} plus {}%, spread across the HPA's maxReplicas ({}) at its target of {}%",
+                resource.roughly(peak),
+                percent(headroom),
+                scaling.max_replicas,
+                scaling.target_percent
+            ),
+            Self::HpaGrowthBound(times) => {
+                write!(f, "lowered to {times} times the written request; set maxAllowed to allow more")
+            }
+            Self::HpaReserve => f.write_str(
+                "raised so that twice the highest sample would fit, but not above the written request",
+            ),
+            Self::HpaQuiet { resource, quiet, scaling } => write!(
+                f,
+                "raised so that minReplicas ({}) easily carry the quiet hours' {}, but not above the written request",
+                scaling.min_replicas,
+                resource.roughly(quiet)
+            ),
+            Self::HpaShortHistory => {
+                f.write_str("raised because less than a day of the workload's demand has been seen")
+            }
+            Self::HpaCheapest => {
+                f.write_str("raised because a lower request would add replicas, and save little or nothing")
+            }
+            Self::HpaStep(cut) => {
+                write!(f, "raised because the request falls by at most {}% at a time", percent(cut))
+            }
+            Self::HpaHeld => f.write_str("kept at the pods' request, which is near enough"),
+            Self::HpaHigherTarget { percent, saving } => {
+                write!(
+                    f,
+                    "an HPA target of {percent}% would save {:.0}% of what the replicas request",
+                    saving * 100.0
+                )
+            }
             Self::ContainerMaximum(resource) => {
                 write!(f, "lowered to recommender.{resource}.containerMaximum")
             }

@@ -4,8 +4,9 @@ use std::{fmt, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 
+use super::hpa::HpaObstacle;
 use crate::{
-    api::{Condition, Vpa},
+    api::Condition,
     cluster::{BlockedUpdate, WebhookFault},
     config::Period,
     model::{
@@ -53,7 +54,11 @@ pub enum Finding {
     HpaConflict {
         hpa: Name,
         resources: Vec<Resource>,
-        is_overridden: bool,
+        obstacle: HpaObstacle,
+    },
+    SizedForHpa {
+        hpa: Name,
+        resources: Vec<Resource>,
     },
     UpdateBlocked(BlockedUpdate),
     Webhook(WebhookFault),
@@ -70,8 +75,8 @@ impl Finding {
             Self::ScaleUnreadable(..) => "TargetUnreadable",
             Self::FetchingHistory => "Loading",
             Self::HistoryUnavailable(_) => "PrometheusUnavailable",
-            Self::HpaConflict { is_overridden: false, .. } => "LeftToHpa",
-            Self::HpaConflict { .. } => "SizedDespiteHpa",
+            Self::HpaConflict { .. } => "LeftToHpa",
+            Self::SizedForHpa { resources, .. } => Condition::sized_for_hpa(resources),
             Self::TargetMissing(_) => "TargetMissing",
             Self::NoPods(_) => "NoPodsMatched",
             Self::NothingControlled => "NothingControlled",
@@ -104,6 +109,7 @@ impl Finding {
             | Self::TargetMissing(_) => Some(Condition::CONFIG_UNSUPPORTED),
             Self::FetchingHistory | Self::HistoryUnavailable(_) => Some(Condition::FETCHING_HISTORY),
             Self::HpaConflict { .. } => Some(HPA_CONFLICT),
+            Self::SizedForHpa { .. } => Some(Condition::SIZED_FOR_HPA),
             Self::NoPods(_) => Some(Condition::NO_PODS_MATCHED),
             Self::ShortHistory { .. } => Some(Condition::LOW_CONFIDENCE),
             Self::MetricsUnavailable(_) | Self::NoRecentSample { .. } => Some(Condition::METRICS_UNAVAILABLE),
@@ -219,24 +225,16 @@ impl fmt::Display for Finding {
                 "earlier usage cannot be loaded from Prometheus ({cause}); plimsoll keeps trying, and nothing shrinks meanwhile. \
                  Check recommender.prometheus, or set its url to an empty string"
             ),
-            Self::HpaConflict { hpa, resources, is_overridden } => {
-                let resources = joined(resources, " and ");
-                write!(f, "HorizontalPodAutoscaler {hpa} scales on {resources} as a share of the request, ")?;
-                if *is_overridden {
-                    write!(
-                        f,
-                        "so each new size changes the replicas too; the annotation {} allows that",
-                        Vpa::OVERRIDE_HPA
-                    )
-                } else {
-                    write!(
-                        f,
-                        "so that request is left as written; give the HPA an AverageValue target, drop {resources} from \
-                         controlledResources, or annotate this VPA {}=true",
-                        Vpa::OVERRIDE_HPA
-                    )
-                }
-            }
+            Self::HpaConflict { hpa, resources, obstacle } => write!(
+                f,
+                "HorizontalPodAutoscaler {hpa} scales on {} as a share of the request, which is left as written because {obstacle}",
+                joined(resources, " and ")
+            ),
+            Self::SizedForHpa { hpa, resources } => write!(
+                f,
+                "HorizontalPodAutoscaler {hpa} scales on {}, so that request is sized from the workload's total demand",
+                joined(resources, " and ")
+            ),
         }
     }
 }
@@ -290,7 +288,8 @@ const HPA_CONFLICT: &str = "HpaConflict";
 const WEBHOOK_UNREACHABLE: &str = "WebhookUnreachable";
 const SHRINK_PUT_BACK: &str = "ShrinkPutBack";
 /// The condition types that plimsoll replaces or removes at each pass.
-const OWN_CONDITIONS: [&str; 16] = [
+const OWN_CONDITIONS: [&str; 17] = [
+    Condition::SIZED_FOR_HPA,
     Condition::UNMATCHED_POLICY,
     // Old releases of upstream leave this condition behind.
     "ConfigDeprecated",

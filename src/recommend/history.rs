@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     adaptive::Profile, backfill::BackfillState, classic::scale, coverage::Coverage, freshness,
-    histogram::Histogram,
+    histogram::Histogram, hpa::Demand,
 };
 use crate::{
     cluster::MemorySize,
@@ -20,6 +20,8 @@ pub struct ContainerHistory {
     pub(super) histograms: PerResource<Histogram>,
     /// The `adaptive` model's state. It is kept from the time that the model is first chosen.
     pub(super) profile: Option<Box<Profile>>,
+    /// Kept while an HPA scales the workload on a request.
+    pub(super) demand: Option<Box<Demand>>,
     /// The times of the first and the last sample.
     pub(super) sampled: Option<(Timestamp, Timestamp)>,
     pub(super) samples: u64,
@@ -81,6 +83,7 @@ impl Default for ContainerHistory {
         Self {
             histograms: PerResource::from_fn(Histogram::new),
             profile: None,
+            demand: None,
             sampled: None,
             samples: 0,
             coverage: PerResource::default(),
@@ -266,7 +269,8 @@ impl ContainerHistory {
 
     /// Merges a stored history of the same container. If the stored history ended before this history began, the
     /// two are added. Otherwise they overlap, and the history with more samples is kept.
-    pub fn reconcile(&mut self, stored: Self, settings: &RecommenderSettings) {
+    pub fn reconcile(&mut self, mut stored: Self, settings: &RecommenderSettings) {
+        let demand = Demand::merged(self.demand.take(), stored.demand.take());
         let stored_floor = stored.oom_floor;
         let floor = [self.oom_floor, stored_floor].into_iter().flatten().max_by_key(|floor| floor.since);
         match (self.sampled, stored.sampled) {
@@ -291,7 +295,7 @@ impl ContainerHistory {
         if floor != stored_floor {
             self.unsaved = Unsaved::Kill;
         }
-        self.oom_floor = floor;
+        (self.oom_floor, self.demand) = (floor, demand);
     }
 
     /// Carries a pod's open memory window into a history that was just loaded. Upstream's checkpoints leave open

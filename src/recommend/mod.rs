@@ -17,6 +17,7 @@ mod freshness;
 mod guaranteed;
 mod histogram;
 mod history;
+pub mod hpa;
 mod inheritance;
 mod limit_evidence;
 mod misconfiguration;
@@ -91,6 +92,7 @@ impl Histories {
                 }
             }
         }
+        self.observe_demand(cluster, settings, usage.iter().map(|(pod, sample)| (&***pod, *sample)), now);
     }
 
     /// Drops the state of deleted pods, and of containers and VPAs that have been gone for longer than their

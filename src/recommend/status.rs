@@ -7,6 +7,7 @@ use super::{
     backfill::BackfillState,
     containers::Containers,
     finding::{self, Finding},
+    hpa::HpaSizes,
     misconfiguration, signals,
 };
 use crate::{
@@ -58,7 +59,9 @@ impl Histories {
         let of_each_owner = live.chunk_by(|a, b| a.is_owned_like(b)).map(|pods| pods[0]).chain(*template);
         match of_each_owner.filter_map(|pod| cluster.vpa_for(pod)).find(|winner| winner.key != vpa.key) {
             Some(winner) => findings.push(Finding::Overlap(winner.key.name.clone())),
-            None => findings.extend(pods().next().and_then(|pod| hpa_conflict(cluster, vpa, pod))),
+            None => findings.extend(
+                pods().take(1).flat_map(|pod| hpa_findings(cluster, vpa, pod, &containers.hpa_sizes)),
+            ),
         }
 
         findings.extend(
@@ -169,15 +172,23 @@ fn target_problem(cluster: &Cluster, target: &Owner, has_pods: bool) -> Option<F
     Some(finding(target.clone()))
 }
 
-fn hpa_conflict(cluster: &Cluster, vpa: &Vpa, pod: &Pod) -> Option<Finding> {
+fn hpa_findings(cluster: &Cluster, vpa: &Vpa, pod: &Pod, sizes: &HpaSizes) -> Vec<Finding> {
     let hpa_for = |resource| {
         let mut sized = pod.spec.running().filter(|container| vpa.policy(&container.name).controls(resource));
         sized.find_map(|container| cluster.hpa_depending_on(pod, &container.name, resource))
     };
-    let hpa = Resource::ALL.into_iter().find_map(hpa_for).filter(|_| vpa.mode() != UpdateMode::Off)?;
-    Some(Finding::HpaConflict {
-        hpa: hpa.key.name.clone(),
-        resources: Resource::ALL.into_iter().filter(|resource| hpa_for(*resource).is_some()).collect(),
-        is_overridden: vpa.overrides_hpa(),
-    })
+    let scaled_on = |is_sized: bool| {
+        let resources = Resource::ALL
+            .into_iter()
+            .filter(|it| sizes.obstacle(*it).is_none() == is_sized && hpa_for(*it).is_some());
+        let resources: Vec<_> = resources.collect();
+        Some((hpa_for(*resources.first()?)?.key.name.clone(), resources))
+    };
+    let left = scaled_on(false).filter(|_| vpa.mode() != UpdateMode::Off);
+    let left = left.and_then(|(hpa, resources)| {
+        Some(Finding::HpaConflict { obstacle: sizes.obstacle(*resources.first()?)?.clone(), hpa, resources })
+    });
+    left.into_iter()
+        .chain(scaled_on(true).map(|(hpa, resources)| Finding::SizedForHpa { hpa, resources }))
+        .collect()
 }

@@ -97,8 +97,13 @@ fn classic_gives_upstreams_integers_live_and_from_its_checkpoints() {
 
             // Without memory samples, upstream recommends the minimum and plimsoll recommends nothing.
             let has_memory = !checkpoint.memory_histogram.bucket_weights.is_empty();
-            let theirs =
-                Checkpoint { history_id: id.clone(), status: checkpoint, open_windows: None, profile: None };
+            let theirs = Checkpoint {
+                history_id: id.clone(),
+                status: checkpoint,
+                open_windows: None,
+                profile: None,
+                demand: None,
+            };
             let loaded = ContainerHistory::from_checkpoint(&theirs, &settings, now).unwrap();
             assert_eq!(
                 amounts(&loaded),

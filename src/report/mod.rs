@@ -8,6 +8,7 @@ mod backtest;
 mod document;
 mod explanation;
 mod forecast;
+mod hpa_backtest;
 pub mod html;
 mod node;
 mod plan;
@@ -21,6 +22,7 @@ pub use self::{
     document::{Document, Section, Tone},
     explanation::{Explanation, Subject},
     forecast::Forecast,
+    hpa_backtest::HpaBacktest,
     plan::Plan,
     sizes::{RequestTotals, Size, Sizes},
     terminal::Terminal,

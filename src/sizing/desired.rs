@@ -252,8 +252,10 @@ impl DesiredSizeBuilder<'_, '_> {
         let Self { sizer, vpa, pod, policy, resource, container, .. } = *self;
         let name = &container.name;
         let target = sizer.target(vpa, name, resource).filter(|_| vpa.mode() != UpdateMode::Off)?;
-        if let Some(hpa) =
-            sizer.cluster.hpa_depending_on(pod, name, resource).filter(|_| !vpa.overrides_hpa())
+        if let Some(hpa) = sizer
+            .cluster
+            .hpa_depending_on(pod, name, resource)
+            .filter(|_| !sizer.settings.is_sized_for_hpa(vpa, resource))
         {
             self.record_cap(target, written_request, CapSource::Hpa(hpa.key.name.clone()));
             return None;

@@ -28,6 +28,24 @@ fn a_folder_is_scored_by_each_model_and_a_faulty_file_stops_no_other() {
 }
 
 #[test]
+fn under_an_hpa_a_service_with_quiet_nights_requests_less_and_never_reaches_its_maximum() {
+    let row = |at: u32| format!("{},{},1\n", 1_704_067_200 + 300 * at, if at % 288 < 96 { 3.0 } else { 0.6 });
+    let trace = format!("timestamp,cpu_cores,memory_bytes\n{}", (0..4 * 288).map(row).collect::<String>());
+    let outcome = with_file(&["backtest", "-o", "json", "--hpa", "min=4, max=20, target=70%, cpu=1"], &trace);
+    let score = &serde_json::from_str::<Value>(&outcome.stdout).unwrap()["traces"][0];
+    let [written, sized] = ["written", "sized"].map(|run| score[run]["coreHours"].as_f64().unwrap());
+    assert!((287.0..288.0).contains(&written) && sized < 0.7 * written, "{score}");
+    assert_eq!(score["sized"]["hoursAtMaxReplicas"], 0.0);
+
+    let outcome = with_file(&["backtest", "--hpa", "min=4,max=20,cpu=1"], &trace);
+    assert!(
+        outcome.code == 2 && outcome.stderr.contains("target must be a whole number"),
+        "{}",
+        outcome.stderr
+    );
+}
+
+#[test]
 fn emit_writes_the_recommendation_after_each_sample_and_never_over_its_input() {
     let folder = tempfile::tempdir().unwrap();
     let [input, out, own] =

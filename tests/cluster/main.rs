@@ -18,6 +18,7 @@ mod filters;
 mod generated;
 mod harness;
 mod history;
+mod hpas;
 mod lifecycle;
 mod migration;
 mod monitoring;

@@ -118,7 +118,7 @@ fn no_pods_matched_follows_the_target_through_deletions_and_a_restart() {
 }
 
 #[test]
-fn a_request_that_an_hpa_scales_on_is_reported_and_left_as_written() {
+fn a_request_that_an_hpa_scales_on_falls_by_one_step_but_follows_usage_under_an_average_value() {
     let bed = Testbed::new();
     bed.configure("recommender: {interval: 1h, minHistory: 0s}");
     let hpa = |target: Value| {
@@ -131,6 +131,7 @@ fn a_request_that_an_hpa_scales_on_is_reported_and_left_as_written() {
     };
     bed.create(&hpa(json!({"type": "Utilization", "averageUtilization": 80})));
     bed.create(&deployment("web", 1, "1", "50Mi").using("5m", "60Mi"));
+    bed.wait_until_ready("web", 1);
     bed.create(&vpa("web", "Initial"));
     let _daemon = bed.start_daemon();
     let wait_for_next_pod = |cpu: &str| {
@@ -144,11 +145,11 @@ fn a_request_that_an_hpa_scales_on_is_reported_and_left_as_written() {
             bed.dry_run(&next).unwrap()["spec"]["containers"][0]["resources"]["requests"].take()
         });
     };
-    assert!(bed.wait_for_condition("web", "HpaConflict", "True").contains("replicas scales on cpu"));
-    wait_for_next_pod("1");
+    assert!(bed.wait_for_condition("web", "SizedForHpa", "True").contains("replicas scales on cpu"));
+    wait_for_next_pod("700m");
 
     let by_value = hpa(json!({"type": "AverageValue", "averageValue": "500m"}));
     bed.api.patch(&by_value.path(), json!({"spec": by_value.0["spec"]}));
-    wait_until("the conflict", false, || bed.vpa("web")["status"].to_string().contains("HpaConflict"));
+    wait_until("the condition", false, || bed.vpa("web")["status"].to_string().contains("Hpa"));
     wait_for_next_pod("25m");
 }

@@ -81,7 +81,7 @@ impl Metrics {
     }
 
     /// Gets each pod's `PodMetrics` from `source` instead of from the pod's annotations.
-    #[allow(dead_code, reason = "for the benchmark and the real nodes")]
+    #[allow(dead_code, reason = "the sandbox does not use it")]
     pub fn use_source(&self, source: impl Fn(&Value, Timestamp) -> Option<Value> + Send + 'static) {
         self.state.lock().source = Some(Box::new(source));
     }

@@ -125,10 +125,10 @@ impl Testbed {
             .start();
     }
 
-    /// Starts a second kube-controller-manager, for controllers that most tests do without.
+    /// Starts a second kube-controller-manager, for controllers that most tests do without. Flags may follow their names.
     pub fn start_controllers(&self, names: &str) {
         let mut command = Command::new(programs::locate().join("kube-controller-manager"));
-        command.env_clear().current_dir(self.scratch()).arg(format!("--controllers={names}"));
+        command.env_clear().current_dir(self.scratch()).args(format!("--controllers={names}").split(' '));
         command.args(control_plane::CLIENT_FLAGS.split(' ')).arg("--flex-volume-plugin-dir=flex");
         self.processes.keep(&mut command, "more-controllers.log");
     }

@@ -92,7 +92,7 @@ spec:
             summary: "The ConfigMap plimsoll-state is full or cannot be written, so plimsoll does less."
             description: The log has the error, or what is left out.
         - alert: VpaMisconfigured
-          expr: plimsoll_vpa_condition{condition=~"ConfigUnsupported|Overlap|HpaConflict", status="True", reason!="SizedDespiteHpa"}
+          expr: plimsoll_vpa_condition{condition=~"ConfigUnsupported|Overlap|HpaConflict|UnmatchedPolicy", status="True"}
           for: 15m
           labels: {severity: warning}
           annotations:

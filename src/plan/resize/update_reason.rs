@@ -69,7 +69,8 @@ fn assess_uncached(
     let PlanContext { cluster, settings, once_started: sizer, .. } = context;
     let changes = sizing::changes(pod.applied(), next);
     let is_left_to_hpa = |change: &Change| {
-        !vpa.overrides_hpa() && cluster.hpa_depending_on(pod, &change.container, change.resource).is_some()
+        cluster.hpa_depending_on(pod, &change.container, change.resource).is_some()
+            && !settings.is_sized_for_hpa(vpa, change.resource)
     };
     let requests: Vec<&Change> =
         changes.iter().filter(|change| change.field == Field::Request && !is_left_to_hpa(change)).collect();

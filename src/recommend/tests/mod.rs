@@ -2,6 +2,7 @@ mod adaptive;
 mod backfills;
 mod checkpoints;
 mod confidence;
+mod hpas;
 mod kills;
 mod limit_evidence;
 mod orders;

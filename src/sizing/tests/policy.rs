@@ -128,7 +128,7 @@ fn under_low_confidence_a_pod_keeps_the_size_that_its_siblings_were_given() {
 }
 
 #[test]
-fn an_hpa_on_one_containers_utilisation_holds_only_that_request_unless_overridden() {
+fn an_hpa_on_one_containers_utilisation_holds_only_that_request_unless_the_target_allows_for_it() {
     let autoscaler = vpa("web").recommends("app", "25m", "2Gi").recommends("proxy", "25m", "2Gi");
     let mut world =
         web(containers("[{name: app, resources: {requests: {cpu: 1}}}, {name: proxy}]"), autoscaler.clone());
@@ -138,7 +138,13 @@ fn an_hpa_on_one_containers_utilisation_holds_only_that_request_unless_overridde
          metrics: [{containerResource: {name: cpu, container: app, target: {averageUtilization: 80}}}]}",
     ));
     assert_eq!([cpu(&world), memory(&world)], [["1/-", "25m/-"], ["2Gi/-", "2Gi/-"]]);
-    assert_eq!(cpu(world.add(autoscaler.annotated(Vpa::OVERRIDE_HPA, "true"))), ["25m/-", "25m/-"]);
+    let autoscaler =
+        autoscaler.with_yaml("status.conditions", "[{type: SizedForHpa, status: 'True', reason: CpuDemand}]");
+    assert_eq!(cpu(world.add(autoscaler.clone())), ["25m/-", "25m/-"]);
+    assert_eq!(
+        cpu(world.add(autoscaler.with_yaml("spec.recommenders", "[{name: other}]"))),
+        ["1/-", "25m/-"]
+    );
 }
 
 #[test]

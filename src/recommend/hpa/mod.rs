@@ -1,0 +1,119 @@
+//! Sizes the requests that an HPA scales on, from the workload's total demand.
+//!
+//! `demand` is the history, `service` chooses the sum of the requests for one metric, and `workload` shares that sum
+//! among the containers.
+
+mod demand;
+pub mod replay;
+mod service;
+mod workload;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+
+pub(super) use self::{demand::Demand, workload::HpaObstacle};
+use self::{
+    demand::LARGEST_TOTAL,
+    workload::{HpaEstimate, ScaledWorkload},
+};
+use super::{Histories, history::LARGEST_SAMPLE};
+use crate::{
+    api::Vpa,
+    cluster::{Cluster, Originals},
+    config::Settings,
+    model::{Key, Name, PerResource, Pod, PodUsage, Resource},
+};
+
+/// By resource, the containers whose requests are sized for an HPA.
+pub(super) struct HpaSizes(PerResource<Result<BTreeMap<Name, HpaEstimate>, HpaObstacle>>);
+
+impl Histories {
+    /// `usage` must have all the samples of a workload, or none.
+    pub(super) fn observe_demand<'a>(
+        &mut self,
+        cluster: &Cluster,
+        settings: &Settings,
+        usage: impl Iterator<Item = (&'a Pod, &'a PodUsage)>,
+        now: Timestamp,
+    ) {
+        let mut totals = BTreeMap::<(&Key, &Name), PerResource<Option<i64>>>::new();
+        let serving =
+            usage.filter(|(pod, sample)| has_started_serving(pod) && pod.is_live() && !sample.is_stale(now));
+        let (scaled, mut counted) =
+            (serving.filter(|(pod, _)| cluster.hpas_on_requests(pod).next().is_some()), BTreeSet::new());
+        for (pod, sample) in scaled.filter(|(pod, _)| counted.insert(&pod.key)) {
+            for vpa in cluster.vpas_claiming(pod).filter(|vpa| settings.recommends_for(vpa)) {
+                for container in &sample.containers {
+                    let total = totals.entry((&vpa.key, &container.name)).or_default();
+                    for resource in Resource::ALL {
+                        let amount = container.usage[resource]
+                            .filter(|it| (0..=LARGEST_SAMPLE[resource]).contains(it));
+                        let sum =
+                            amount.map(|amount| (amount + total[resource].unwrap_or(0)).min(LARGEST_TOTAL));
+                        total[resource] = sum.or(total[resource]);
+                    }
+                }
+            }
+        }
+        for ((vpa, container), total) in totals {
+            if let Some(history) =
+                self.0.get_mut(vpa).and_then(|history| history.containers.get_mut(container))
+            {
+                let demand = history.demand.get_or_insert_with(|| Demand::starting(now.as_second()).into());
+                demand.observe(now.as_second(), total, &settings.recommender);
+            }
+        }
+    }
+}
+
+impl HpaSizes {
+    pub fn of(
+        cluster: &Cluster,
+        settings: &Settings,
+        vpa: &Vpa,
+        histories: &Histories,
+        live: &[&Pod],
+    ) -> Self {
+        let any_pod = live.first().copied().or_else(|| Some(&cluster.workload(&vpa.target)?.template));
+        let hpas: Vec<_> = any_pod.into_iter().flat_map(|pod| cluster.hpas_on_requests(pod)).collect();
+        // A pod shows injected sidecars, which the HPA counts too.
+        let Some(example) = hpas.first().and_then(|_| cluster.example_pod(&vpa.target)) else {
+            return Self(PerResource::from_fn(|_| Ok(BTreeMap::new())));
+        };
+        if !live.iter().all(|pod| cluster.hpas_on_requests(pod).eq(hpas.iter().copied())) {
+            return Self(PerResource::from_fn(|_| Err(HpaObstacle::DifferentHpas)));
+        }
+        let workload = ScaledWorkload {
+            vpa,
+            histories,
+            live,
+            written: Originals::of(cluster, example).restore(&example.spec),
+        };
+        Self(PerResource::from_fn(|resource| {
+            let mut estimates = Vec::new();
+            for hpa in &hpas {
+                for metric in hpa.metrics_on(resource) {
+                    estimates.extend(workload.size(metric, hpa.scaling(metric), resource, settings)?);
+                }
+            }
+            // Of two estimates for one container, the larger comes last, and so wins.
+            estimates.sort_by_key(|(_, it)| it.estimate.target);
+            Ok(estimates.into_iter().collect())
+        }))
+    }
+
+    pub fn get(&self, container: &Name, resource: Resource) -> Option<&HpaEstimate> {
+        self.0[resource].as_ref().ok()?.get(container)
+    }
+
+    pub fn obstacle(&self, resource: Resource) -> Option<&HpaObstacle> {
+        self.0[resource].as_ref().err()
+    }
+}
+
+/// An overloaded pod may have turned unready, and its usage is still demand.
+fn has_started_serving(pod: &Pod) -> bool {
+    let times = pod.ready_changed.zip(pod.started);
+    pod.ready || times.is_some_and(|(changed, started)| changed.duration_since(started).as_secs() > 10)
+}
