@@ -20,7 +20,6 @@ use crate::{
 
 const SCENARIOS_PER_CLUSTER: usize = 40;
 const CLUSTERS_AT_ONCE: usize = 3;
-const MAX_RETRIES: usize = 5;
 const SETTINGS: &str = "
 updater: {interval: 1s, maxDisruptions: 0}
 nodes:
@@ -161,22 +160,31 @@ fn create(bed: &Testbed, scenarios: &[Scenario]) -> Vec<String> {
 /// Waits until the controllers and the scheduler have nothing left to do. Returns the pods that have no node.
 fn wait_until_quiet(bed: &Testbed) -> Vec<Value> {
     // Nothing shows whether the scheduler is about to retry a pod, so such a pod must stay as it is for a few polls.
-    let (mut last, mut unchanged, mut retries) = (Vec::new(), 0, 0);
+    let (mut last, mut unchanged, mut endless) = (Vec::new(), 0, BTreeSet::new());
     poll("the pods to settle", Duration::from_mins(10), Duration::from_millis(500), || {
         let pods = bed.kubelets.pods();
-        let states: Vec<_> =
-            pods.iter().map(|pod| (pod["metadata"]["uid"].clone(), PodState::of(pod))).collect();
         let is_nominated = |pod: &&Value| {
             pod["status"]["nominatedNodeName"].is_string() && pod["spec"]["nodeName"].is_null()
         };
-        let is_moving = |pod: &Value| !matches!(PodState::of(pod), PodState::Ready | PodState::Unschedulable);
-        unchanged = if states == last && !pods.iter().any(is_moving) { unchanged + 1 } else { 0 };
+        // The scheduler can preempt for ever, if each victim's replacement takes the room back. That scenario never
+        // settles, and its nominated pod is stranded.
+        let is_old = |pod: &&Value| {
+            let created = text(&pod["metadata"]["creationTimestamp"]).parse().unwrap();
+            jiff::Timestamp::now().duration_since(created).as_secs() > 60
+        };
+        let scenario = |pod: &Value| scenario_of(text(&pod["metadata"]["name"])).to_owned();
+        endless.extend(pods.iter().filter(is_nominated).filter(is_old).map(scenario));
+        let settling: Vec<_> = pods.iter().filter(|pod| !endless.contains(&scenario(pod))).collect();
+        let states: Vec<_> =
+            settling.iter().map(|pod| (pod["metadata"]["uid"].clone(), PodState::of(pod))).collect();
+        let is_moving =
+            |(_, state): &(Value, PodState)| !matches!(state, PodState::Ready | PodState::Unschedulable);
+        unchanged = if states == last && !states.iter().any(is_moving) { unchanged + 1 } else { 0 };
         last = states;
-        if unchanged >= 6 && retries < MAX_RETRIES {
+        if unchanged >= 6 {
             // After preempting a pod for that pod's anti-affinity, the scheduler retries only in five minutes. It
-            // tries a new pod at once. A pod whose victim always comes back first counts as stranded.
-            retries += usize::from(pods.iter().any(|pod| is_nominated(&pod)));
-            for pod in pods.iter().filter(is_nominated) {
+            // tries a new pod at once.
+            for pod in settling.into_iter().filter(is_nominated) {
                 let _ = bed.api.try_delete(&object("v1", "Pod", text(&pod["metadata"]["name"])).path());
                 unchanged = 0;
             }
