@@ -87,7 +87,7 @@ fn a_workload_that_prometheus_does_not_know_gets_plausible_bounds() {
     let _daemon = bed.start_daemon();
     bed.create(&vpa("web.v2", "Off"));
     bed.create(&vpa("quotes", "Off").with("spec.targetRef.name", "a\"}[(\\"));
-    bed.create(&deployment("web.v2", 1, "10m", "50Mi").using("15m", "130Mi"));
+    bed.create(&deployment("web.v2", 1, "5m", "50Mi").using("15m", "130Mi"));
     wait_for("the search to end", || {
         let message = bed.wait_for_condition("web.v2", "LowConfidence", "True");
         if message.contains("Prometheus has nothing earlier") { Ok(()) } else { Err(message) }

@@ -55,7 +55,7 @@ fn a_best_effort_pod_is_recreated_once_or_not_at_all_and_restarts_take_turns() {
     wait_for_cpu(&bed, "either", &["200m"; 2]);
     bed.wait_for_event(
         "NotResized",
-        "QoS class from BestEffort to Burstable, and updateMode InPlace never evicts",
+        "QoS class from BestEffort to Burstable, and updateMode InPlace does not allow an eviction",
     );
     assert_eq!(daemon.metric("plimsoll_resizes_total"), 0.0);
     bed.retarget(&vpa("either", "InPlace"), "app: {cpu: 300m}");
