@@ -101,6 +101,9 @@ fn page_cache_blocks_a_lower_memory_limit_and_the_rest_of_its_resize(bed: &Testb
         "hold=10 cache=192 listen",
     );
     let pod = bed.start(&simulated(cached, "sandbox/memory: 10Mi, sandbox/cache: 192Mi")).remove(0);
+    if !bed.kubelets.are_simulated() {
+        wait_until_the_kubelet_has_measured(bed, &pod, 40 << 20);
+    }
     resize(bed, &pod, "{requests: {cpu: 100m, memory: 30Mi}, limits: {memory: 40Mi}}");
     let (pod, message) = wait_for_obstacle(bed, "cached", "PodResizeInProgress", "Error");
     let prefix =
@@ -114,6 +117,19 @@ fn page_cache_blocks_a_lower_memory_limit_and_the_rest_of_its_resize(bed: &Testb
 
     resize(bed, &pod, "{requests: {cpu: 100m, memory: 30Mi}, limits: {memory: 160Mi}}");
     wait_until_applied(bed, "cached", Size { millicores: 100, mebibytes: 30 });
+}
+
+/// A real kubelet judges a lower limit by its last samples of the pod and of the container, which can be 15 s old.
+fn wait_until_the_kubelet_has_measured(bed: &Testbed, pod: &Value, bytes: u64) {
+    wait_for("the kubelet's samples to show the cache", || {
+        let summary = bed
+            .api
+            .try_get("/api/v1/nodes/node-1/proxy/stats/summary?only_cpu_and_memory=true")
+            .unwrap_or_default();
+        let stats = items(&summary["pods"]).iter().find(|it| it["podRef"]["uid"] == pod["metadata"]["uid"]);
+        let used = stats.map(|it| [it, &it["containers"][0]].map(|it| it["memory"]["usageBytes"].as_u64()));
+        used.is_some_and(|used| used.iter().all(|it| *it > Some(bytes))).then_some(()).ok_or(used)
+    });
 }
 
 fn the_static_cpu_policy_refuses_a_whole_resize_that_changes_cpu(bed: &Testbed) {

@@ -93,6 +93,11 @@ impl Kubelets {
         api.runtime.spawn(super::runtime::run(api.clone(), self.clone()));
     }
 
+    #[allow(dead_code, reason = "only the real-node tests use it")]
+    pub fn are_simulated(&self) -> bool {
+        *self.is_simulating.lock()
+    }
+
     /// Every pod, as the watch last showed it.
     pub fn pods(&self) -> Vec<Value> {
         self.pods.lock().values().cloned().collect()
