@@ -13,7 +13,7 @@ impl Authority {
         let mut parameters = CertificateParams::default();
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         parameters.distinguished_name.push(DnType::CommonName, "testbed");
-        Self(CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap())
+        Self(CertifiedIssuer::self_signed(parameters, key()).unwrap())
     }
 
     /// PEM in base64, as kubeconfigs and `caBundle` fields hold it.
@@ -30,7 +30,7 @@ impl Authority {
     }
 
     pub fn sign(&self, parameters: CertificateParams) -> (Certificate, KeyPair) {
-        let key = KeyPair::generate().unwrap();
+        let key = key();
         (parameters.signed_by(&key, &self.0).unwrap(), key)
     }
 
@@ -49,4 +49,9 @@ impl Authority {
 #[allow(deprecated, reason = "ring is the one provider in the build")]
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
+}
+
+/// The curve of a real kubelet's serving certificate.
+fn key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
 }
