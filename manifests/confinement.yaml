@@ -30,12 +30,31 @@ spec:
       expression: dyn(object.spec)
     - name: oldSpec
       expression: dyn(oldObject.spec)
-  validations:
-    - message: plimsoll may not change labels, owners or finalizers
+    - name: labels
+      expression: object.metadata.?labels.orValue({})
+    - name: oldLabels
+      expression: oldObject.metadata.?labels.orValue({})
+    - name: owners
+      expression: object.metadata.?ownerReferences.orValue([])
+    - name: oldOwners
+      expression: oldObject.metadata.?ownerReferences.orValue([])
+    # A surge takes a pod out of its ReplicaSet and puts it back. The ReplicaSet's name is its Deployment's name and the
+    # pod's hash. The pod's generateName, which the ReplicaSet has set, ties the pod to that name.
+    - name: releasedFrom
       expression: >-
-        object.metadata.?labels == oldObject.metadata.?labels &&
-        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
-        object.metadata.?finalizers == oldObject.metadata.?finalizers
+        variables.annotations[?'plimsoll.dev/released-from'].orValue(variables.oldAnnotations[?'plimsoll.dev/released-from'].orValue(''))
+    - name: isSurge
+      expression: >-
+        !variables.isNode && variables.releasedFrom != '' && oldObject.metadata.?generateName.orValue('') == variables.releasedFrom + '-'
+  validations:
+    - message: plimsoll may not change labels, owners or finalizers, except to take a pod out of its ReplicaSet and to put it back
+      expression: >-
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        variables.oldLabels.all(key, key in variables.labels || variables.isSurge && key == 'pod-template-hash') &&
+        variables.labels.all(key, key in variables.oldLabels ? variables.labels[key] == variables.oldLabels[key] :
+          variables.isSurge && key == 'pod-template-hash' && variables.releasedFrom.endsWith('-' + variables.labels[key])) &&
+        (variables.owners.filter(owner, !(owner in variables.oldOwners)) + variables.oldOwners.filter(owner, !(owner in variables.owners))).all(owner,
+          variables.isSurge && owner.kind == 'Deployment' && !owner.?controller.orValue(false) && !owner.?blockOwnerDeletion.orValue(false))
     - message: plimsoll may change only its own annotations
       expression: >-
         variables.annotations.all(key, key.matches(variables.ownAnnotations) ||

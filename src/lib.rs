@@ -55,8 +55,8 @@ pub mod internals {
             Series, Values, joined,
         },
         plan::{
-            Facts, GroupListing, Inputs, NodeEffects, Outcome, Plan, Planner, PodEffect, PodScope, Task,
-            Update,
+            Facts, GroupListing, Inputs, NodeEffects, Outcome, Plan, Planner, PodEffect, PodScope, StrayPod,
+            Task, Update,
             resize::{PodVerdict, Severity},
             scale_down::NodeReview,
             scale_up::{Answer, plan as plan_scale_up},

@@ -16,6 +16,7 @@ pub mod scaler;
 pub mod settings;
 pub mod signals;
 pub mod state;
+pub mod surge;
 pub mod updater;
 pub mod webhook;
 

@@ -21,5 +21,5 @@ pub use self::{
     ephemeral_claims::unsettled_claim,
     next_pod::{next_pod, replacement},
     projection::{Move, Projection},
-    reservations::{NotReserved, Reservations},
+    reservations::{NotReserved, OldPod, Reservations},
 };

@@ -10,8 +10,7 @@ use std::{rc::Rc, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::daemon_pods;
-use super::reservation::may_select;
+use super::{OldPod, daemon_pods, reservation::may_select};
 use crate::{
     cluster::Cluster,
     config::Settings,
@@ -47,6 +46,7 @@ enum Edit {
 pub struct Move<'a> {
     pub pod: &'a Arc<Pod>,
     pub replacement: Rc<IncomingPod>,
+    pub old_pod: OldPod,
 }
 
 /// The first replacement that fits no node.
@@ -187,8 +187,8 @@ impl<'a> Projection<'a> {
         moves: impl IntoIterator<Item = Move<'p>>,
     ) -> Result<Vec<HostId>, Unplaced> {
         self.attempt(|projection| {
-            let move_one = |Move { pod, replacement }| {
-                let is_in_the_way = attracts_its_replacement(pod);
+            let move_one = |Move { pod, replacement, old_pod }| {
+                let is_in_the_way = old_pod == OldPod::KeepsRunning || attracts_its_replacement(pod);
                 if !is_in_the_way {
                     projection.remove(pod);
                 }

@@ -47,6 +47,19 @@ struct CachedSearch {
     hosts: Vec<HostId>,
 }
 
+/// What becomes of a pod while its replacement is scheduled.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OldPod {
+    Stops,
+    KeepsRunning,
+}
+
+impl OldPod {
+    fn gone(self, pod: &Arc<Pod>) -> Option<&Arc<Pod>> {
+        (self == Self::Stops).then_some(pod)
+    }
+}
+
 pub enum NotReserved {
     /// No node is sure to have room. Holds the obstacles on the pod's own node.
     NoNode(Vec<Obstacle>),
@@ -111,14 +124,25 @@ impl<'a> Reservations<'a> {
             && !reservation.holds_against(self.waiting.iter().map(|it| &**it), &self.changes)
     }
 
+    /// Whether any node fits the replacement.
+    pub fn fits_a_node(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>, old_pod: OldPod) -> bool {
+        let incoming = self.incoming(pod, replacement);
+        !self.options_for(&incoming, old_pod.gone(pod).as_slice()).options.is_empty()
+    }
+
     /// Checks that some node will have room for the replacement of a pod that is about to be evicted, and counts the
     /// replacement for the rest of this pass.
-    pub fn reserve(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> Result<(), NotReserved> {
-        let incoming = self.incoming(pod, replacement);
+    pub fn reserve(
+        &mut self,
+        pod: &Arc<Pod>,
+        replacement: &Arc<PodSpec>,
+        old_pod: OldPod,
+    ) -> Result<(), NotReserved> {
+        let (incoming, gone) = (self.incoming(pod, replacement), old_pod.gone(pod));
         let (reservation, node) =
-            (Rc::new(self.options_for(&incoming, &[pod])), pod.node.clone().unwrap_or_default());
+            (Rc::new(self.options_for(&incoming, gone.as_slice())), pod.node.clone().unwrap_or_default());
         let freed_before = self.changes.freed.get(&node).cloned().unwrap_or_default();
-        self.record_freed(pod, &pod.demand());
+        gone.into_iter().for_each(|pod| self.record_freed(pod, &pod.demand()));
         // A pod without a node is being rescued. Its pending siblings are being rescued too, so they are not ahead
         // of it.
         let is_ahead = |other: &&Reservation| pod.node.is_some() || other.pod.controller != pod.controller;
@@ -126,7 +150,7 @@ impl<'a> Reservations<'a> {
         let outcome = if !reservation
             .holds_against(self.waiting.iter().map(|it| &**it).filter(is_ahead), &self.changes)
         {
-            Err(NotReserved::NoNode(self.obstacles_on_own_node(pod, &incoming)))
+            Err(NotReserved::NoNode(self.obstacles_on_own_node(pod, &incoming, old_pod)))
         } else if self.granted.len() >= MAX_RESERVATIONS
             || (follows_a_sibling && reservation.has_rules_across_nodes())
             || self.depends_on_moving_pods(pod, &reservation)
@@ -174,13 +198,18 @@ impl<'a> Reservations<'a> {
     }
 
     /// Whether a replacement will fit once other pods have shrunk or gone.
-    pub fn is_room_being_freed(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> bool {
+    pub fn is_room_being_freed(
+        &mut self,
+        pod: &Arc<Pod>,
+        replacement: &Arc<PodSpec>,
+        old_pod: OldPod,
+    ) -> bool {
         let incoming = self.incoming(pod, replacement);
         let freeing = self.changes.freed.iter().filter(|(_, freed)| **freed != Amounts::default());
         let freeing: Vec<_> =
             freeing.filter_map(|(node, freed)| Some((self.projection.find(node)?, freed))).collect();
         self.projection.what_if(|projection| {
-            projection.remove(pod);
+            old_pod.gone(pod).into_iter().for_each(|pod| projection.remove(pod));
             let node_filter = projection.node_filter(&incoming);
             freeing.into_iter().any(|(host, freed)| {
                 let mut room = node_filter.host(host).free();
@@ -281,8 +310,8 @@ impl<'a> Reservations<'a> {
             let hosts: BTreeSet<_> = match known {
                 None => node_filter.fitting().take(MAX_OPTIONS).map(|(host, _)| host).collect(),
                 Some(known) => {
-                    let vacated = vacated.into_iter().filter(|host| !must_stay || Some(*host) == own);
-                    vacated.filter(|host| node_filter.fits(*host)).chain(known).collect()
+                    let others = if must_stay { own.into_iter().collect() } else { vacated };
+                    others.into_iter().filter(|host| node_filter.fits(*host)).chain(known).collect()
                 }
             };
             hosts.into_iter().map(|host| (host, node_filter.host(host).free())).collect::<Vec<_>>()
@@ -331,11 +360,16 @@ impl<'a> Reservations<'a> {
         self.searches.get(&controller).map(|search| search.hosts.clone())
     }
 
-    fn obstacles_on_own_node(&mut self, pod: &Arc<Pod>, replacement: &IncomingPod) -> Vec<Obstacle> {
+    fn obstacles_on_own_node(
+        &mut self,
+        pod: &Arc<Pod>,
+        replacement: &IncomingPod,
+        old_pod: OldPod,
+    ) -> Vec<Obstacle> {
         let Some(host) = self.projection.host_of(pod) else { return Vec::new() };
         let cordon = self.projection.hosts()[host].is_closed().then_some(Obstacle::Cordoned);
         self.projection.what_if(|projection| {
-            projection.remove(pod);
+            old_pod.gone(pod).into_iter().for_each(|pod| projection.remove(pod));
             cordon.into_iter().chain(projection.node_filter(replacement).obstacles(host)).collect()
         })
     }

@@ -57,7 +57,11 @@ fn pods_move_all_together_or_not_at_all() {
     let moves = |count| {
         let replacement =
             |pod: &crate::model::Pod| IncomingPod::like(&world.cluster, pod, pod.spec.clone()).into();
-        pods.iter().take(count).map(move |pod| Move { pod, replacement: replacement(pod) })
+        pods.iter().take(count).map(move |pod| Move {
+            pod,
+            replacement: replacement(pod),
+            old_pod: OldPod::Stops,
+        })
     };
     let mut projection = project(&world);
     projection.set_closed(0, true);

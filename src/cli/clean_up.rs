@@ -1,5 +1,5 @@
 //! `plimsoll clean-up`: removes the taints, cordons and conditions that an uninstalled daemon left on nodes and
-//! VPAs.
+//! VPAs, and undoes its surges.
 
 use clap::Args;
 use jiff::{SignedDuration, Timestamp};
@@ -11,12 +11,14 @@ use crate::{
     actors::{
         recommender::statuses::{self, Write},
         scaler::marks,
+        surge,
     },
     api::VpaStatus,
     cluster::Kind,
     daemon::LEASE_NAME,
     feed::{self, ApiError, Connection, FeedState, Store},
     model::{Name, counted, printable},
+    plan::StrayPod,
     recommend::without_own_conditions,
 };
 
@@ -42,7 +44,7 @@ pub async fn execute(
         check_daemon_has_stopped(&connection, &namespace).await?;
     }
     let (store, client) = (Store::new(namespace), &connection.client);
-    for kind in [Kind::Node, Kind::Vpa] {
+    for kind in [Kind::Node, Kind::Vpa, Kind::Pod, Kind::ReplicaSet, Kind::Deployment] {
         if let Some(failure) =
             feed::list_into(&store, client, kind, None).await.err().filter(|error| !error.is(404))
         {
@@ -50,6 +52,26 @@ pub async fn execute(
         }
     }
     let (cluster, mut counts) = (store.snapshot(), CleanUpCounts { dry_run, done: 0, failed: 0 });
+    for (pod, stray) in cluster.pods().filter_map(|pod| Some((pod, StrayPod::of(&cluster, pod)?))) {
+        let what = match stray {
+            StrayPod::Evict => format!("pod {}, which a surge left behind", pod.key),
+            _ => format!("a surge's marks from pod {}, which returns to its ReplicaSet", pod.key),
+        };
+        let change = async {
+            surge::undo(client, pod, &stray).await?;
+            match stray {
+                // Its ReplicaSet may delete the pod as soon as it has the label.
+                StrayPod::Relabel(_) => {
+                    match surge::undo(client, pod, &StrayPod::unmark(&cluster, pod)).await {
+                        Err(gone) if gone.is(404) => Ok(()),
+                        outcome => outcome,
+                    }
+                }
+                _ => Ok(()),
+            }
+        };
+        counts.apply(&what, change).await?;
+    }
     for node in cluster.nodes().filter(|node| node.mark().is_some()) {
         let change = async { marks::set(client, node, None).await.map(drop) };
         counts.apply(&format!("scale-down's taint and cordon from node {}", node.name), change).await?;

@@ -34,6 +34,8 @@ pub enum Kind {
     /// The events of controllers that cannot create a pod.
     FailedCreate,
     Pdb,
+    /// Only the Services that select on `pod-template-hash` are kept.
+    Service,
     Vpa,
     Hpa,
     /// Only the Lease of the upstream VPA's admission controller.
@@ -98,6 +100,7 @@ impl Kind {
         Self::StorageCapacity,
         Self::VolumeAttachment,
         Self::Pdb,
+        Self::Service,
         Self::Vpa,
         Self::Hpa,
         Self::Lease,
@@ -163,6 +166,7 @@ impl Kind {
             Self::LimitRange => ("LimitRange", "", V1, "limitranges"),
             Self::ResourceQuota => ("ResourceQuota", "", V1, "resourcequotas"),
             Self::Namespace => ("Namespace", "", V1, "namespaces"),
+            Self::Service => ("Service", "", V1, "services"),
             Self::ServiceAccount => ("ServiceAccount", "", V1, "serviceaccounts"),
             Self::PriorityClass => ("PriorityClass", "scheduling.k8s.io", V1, "priorityclasses"),
             Self::Claim => ("PersistentVolumeClaim", "", V1, "persistentvolumeclaims"),

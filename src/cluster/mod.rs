@@ -50,7 +50,8 @@ use crate::{
     config::Settings,
     model::{
         ConfigMap, FailedCreate, Hpa, Infrastructure, InfrastructureError, Key, Kill, Labels, LimitRange,
-        Machine, MachineGroup, Name, Node, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, Workload,
+        Machine, MachineGroup, Name, Node, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, Service,
+        Workload,
     },
     state::{State, StoredState},
 };
@@ -260,6 +261,11 @@ impl Cluster {
 
     pub fn pdbs_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<Pdb>> {
         in_namespace(&self.plain.pdbs, &pod.key.namespace).filter(|pdb| pdb.selects(pod))
+    }
+
+    /// The Services that select the pod by its `pod-template-hash`.
+    pub fn services_of_one_replica_set<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<Service>> {
+        in_namespace(&self.plain.services, &pod.key.namespace).filter(|service| service.selects(pod))
     }
 
     pub fn failed_creates(&self) -> impl Iterator<Item = &Arc<FailedCreate>> {

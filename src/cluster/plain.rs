@@ -7,8 +7,8 @@ use crate::{
     api::{self, FieldError},
     model::{
         AutoscalerStatus, Claim, ConfigMap, CsiDriver, CsiNode, FailedCreate, Key, Lease, LimitRange,
-        Machine, MachineGroup, Named, Namespace, Pdb, PersistentVolume, ResourceQuota, StorageCapacity,
-        StorageClass, VolumeAttachment, WebhookConfiguration,
+        Machine, MachineGroup, Named, Namespace, Pdb, PersistentVolume, ResourceQuota, Service,
+        StorageCapacity, StorageClass, VolumeAttachment, WebhookConfiguration,
     },
 };
 
@@ -73,6 +73,7 @@ plain_tables! {
     AutoscalerStatus => autoscaler_statuses: AutoscalerStatus,
     FailedCreate => failed_creates: FailedCreate,
     Pdb => pdbs: Pdb,
+    Service => services: Service,
     MachineDeployment => machine_deployments: MachineGroup,
     MachineSet => machine_sets: MachineGroup,
     MachinePool => machine_pools: MachineGroup,

@@ -104,6 +104,9 @@ impl Cluster {
                 self.capacity_changes += u64::from(earlier.is_none_or(differs_beyond_volumes));
                 self.nodes.insert(key.name, Arc::new(node));
             }
+            Record::Plain(Plain::Service(service)) if !service.selects_one_replica_set() => {
+                self.plain.remove(kind, &key)
+            }
             Record::Plain(record) => {
                 self.capacity_changes += u64::from(kind.is_cluster_api() || kind == Kind::CsiNode);
                 if let Plain::Namespace(namespace) = &record {

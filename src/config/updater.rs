@@ -17,6 +17,7 @@ pub struct UpdaterSettings {
     pub watch_after_canary: Period,
     pub retry_shrink_after: Period,
     pub min_replicas: u32,
+    pub surge: SurgeSettings,
     pub eviction_tolerance: Fraction,
     pub min_pod_age: Period,
     pub change_threshold: f64,
@@ -42,6 +43,13 @@ pub struct RateLimit {
 pub struct ResizeTimeouts {
     pub deferred: Period,
     pub in_progress: Period,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct SurgeSettings {
+    pub enabled: bool,
+    pub min_ready_time: Period,
 }
 
 /// A maintenance window that opens on each of `days`. If `to` is not after `from`, it closes on the next day.

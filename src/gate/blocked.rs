@@ -4,12 +4,12 @@ use std::fmt;
 
 use jiff::Zoned;
 
-use super::{budget::ReplicaFloor, controls::PROTECTED, marks::NoEvictionMark};
+use super::{budget::ReplicaFloor, controls::PROTECTED, marks::NoEvictionMark, surge::NoSurge};
 use crate::{
     cluster::{SwitchedOn, Upstream, WebhookFault},
     model::{Name, PdbStatus, Quantity, ResourceName, counted, joined},
     sizing::Untouched,
-    state::{Pause, PauseReason},
+    state::{Pause, PauseReason, SurgeFailure, UndoneSurge},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,12 +31,19 @@ pub enum Blocked {
     OutsideWindow(Box<Zoned>),
     BackedOff(PauseReason, Pause),
     NodeLeaving(Name),
+    /// A surge is replacing the named pod, which is this pod or its predecessor.
+    Surging(Name),
+    SurgeUndone(Box<UndoneSurge>),
 
     Rollout,
     TooFewReplicas {
         replicas: u32,
         floor: ReplicaFloor,
+        /// Why the only replica is not replaced by a surge.
+        no_surge: Option<Box<NoSurge>>,
     },
+    /// A workload's only pod is replaced by a surge once it is Ready.
+    OnlyPodStarting,
     /// More replicas would be down than `updater.evictionTolerance` allows, or fewer than `minReplicas` pods exist.
     Tolerance {
         ready: u32,
@@ -125,6 +132,12 @@ impl Blocked {
             Self::BackedOff(PauseReason::ResizeRefused, _) => ("ResizeRefused", Blocked),
             Self::BackedOff(PauseReason::RoomTaken, _) => ("RoomTaken", Blocked),
             Self::NodeLeaving(_) => ("NodeLeaving", Waiting),
+            Self::Surging(_) => ("Surging", Waiting),
+            Self::SurgeUndone(undone) => (
+                "SurgeUndone",
+                if let SurgeFailure::Interrupted(_) = undone.cause { Waiting } else { Blocked },
+            ),
+            Self::OnlyPodStarting => ("Starting", Waiting),
             Self::Rollout => ("Rollout", Waiting),
             Self::TooFewReplicas { .. } => ("TooFewReplicas", Blocked),
             Self::Tolerance { .. } => ("Budget", Waiting),
@@ -221,9 +234,13 @@ impl fmt::Display for Blocked {
             }
             Self::WebhookSkips(fault) => write!(f, "its replacement would not be sized: {fault}"),
             Self::WebhookDown(cause) => write!(f, "its replacement would not be sized: {cause}"),
-            Self::TooFewReplicas { replicas, floor } => {
-                write!(f, "its workload has {}, {floor}", counted(*replicas as usize, "replica"))
+            Self::TooFewReplicas { replicas, floor, no_surge } => {
+                write!(f, "its workload has {}, {floor}", counted(*replicas as usize, "replica"))?;
+                no_surge.iter().try_for_each(|cause| write!(f, "; a new pod cannot start first: {cause}"))
             }
+            Self::OnlyPodStarting => f.write_str("it is its workload's only pod, and is replaced once it is Ready"),
+            Self::Surging(old) => write!(f, "a surge is replacing {old}, which runs until the new pod is available"),
+            Self::SurgeUndone(undone) => undone.fmt(f),
             Self::OneOrdinalAtATime => {
                 f.write_str("its StatefulSet recreates one pod at a time, and another pod goes first")
             }

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use jiff::Timestamp;
 
-use super::{Blocked, Severity, blocked::Stall, cause::MinReplicas};
+use super::{Blocked, Severity, blocked::Stall, cause::MinReplicas, marks::SAFE_TO_EVICT};
 use crate::{
     api::Vpa,
     cluster::Cluster,
@@ -46,14 +46,28 @@ impl ReplicaFloor {
             MinReplicas::OfUpdater => (from_vpa, settings.updater.min_replicas),
             MinReplicas::OfScaleDown => {
                 let min = settings.nodes.scale_down.min_replicas;
-                (from_vpa.filter(|from_vpa| *from_vpa > min), min)
+                (from_vpa.filter(|from_vpa| *from_vpa >= min), min)
             }
         };
         Self { min: from_vpa.unwrap_or(from_settings), setting, is_from_vpa: from_vpa.is_some() }
     }
 
     pub fn check(self, replicas: u32) -> Result<(), Blocked> {
-        if replicas < self.min { Err(Blocked::TooFewReplicas { replicas, floor: self }) } else { Ok(()) }
+        if replicas < self.min {
+            Err(Blocked::TooFewReplicas { replicas, floor: self, no_surge: None })
+        } else {
+            Ok(())
+        }
+    }
+
+    /// A surge's new pod counts as a replica.
+    pub fn allows_surge(self) -> bool {
+        self.min <= 2
+    }
+
+    /// Whether this is scale-down's default, which protects a workload's only pod and has exceptions.
+    pub fn has_exceptions(self) -> bool {
+        self.setting == MinReplicas::OfScaleDown && self.min == 2 && !self.is_from_vpa
     }
 
     /// How many live pods the workload needs. As in upstream's updater, an update waits until `minReplicas` pods
@@ -74,6 +88,10 @@ impl fmt::Display for ReplicaFloor {
             MinReplicas::OfScaleDown if self.is_from_vpa => {
                 write!(f, "fewer than its VPA's updatePolicy.minReplicas ({min})")
             }
+            MinReplicas::OfScaleDown if self.has_exceptions() => write!(
+                f,
+                "fewer than nodes.scaleDown.minReplicas ({min}); to accept the downtime, annotate the pod {SAFE_TO_EVICT}=true"
+            ),
             MinReplicas::OfScaleDown => write!(f, "fewer than nodes.scaleDown.minReplicas ({min})"),
         }
     }

@@ -22,6 +22,8 @@ pub enum Cause {
     RestoreAsRescue,
     /// The pod's node is being removed.
     Drain,
+    /// The pod is the old pod of a surge, whose new pod is available. The other checks were made when the surge began.
+    EndSurge,
 }
 
 #[derive(Clone, Copy)]
@@ -33,6 +35,8 @@ pub(super) struct CauseRules {
     /// Whether replicas that a quota refuses count as down.
     pub counts_refused_replicas: bool,
     pub min_replicas: Option<MinReplicas>,
+    /// Whether a workload's only pod is replaced by a surge.
+    pub may_surge: bool,
     pub during_rollouts: DuringRollouts,
     pub waits_for_a_window: bool,
     /// Whether a quota needs room only for the replacement's growth. The quota may then refuse the replacement
@@ -71,6 +75,7 @@ impl Cause {
             unready_pods_spend_budget: true,
             counts_refused_replicas: true,
             min_replicas: Some(MinReplicas::OfUpdater),
+            may_surge: true,
             during_rollouts: DuringRollouts::Waits,
             waits_for_a_window: true,
             charges_only_growth: false,
@@ -94,15 +99,22 @@ impl Cause {
             Self::Rescue => CauseRules {
                 spends_budget: false,
                 min_replicas: None,
+                may_surge: false,
                 waits_for_a_window: false,
                 charges_only_growth: true,
                 ..IGNORES_ROLLOUTS
             },
             // The quota is full, so the refused replicas cannot be created until this pod has shrunk.
-            Self::GiveBack => {
-                CauseRules { counts_refused_replicas: false, charges_only_growth: true, ..IGNORES_ROLLOUTS }
-            }
+            Self::GiveBack => CauseRules {
+                counts_refused_replicas: false,
+                may_surge: false,
+                charges_only_growth: true,
+                ..IGNORES_ROLLOUTS
+            },
             Self::CancelResize => IGNORES_ROLLOUTS,
+            Self::EndSurge => {
+                CauseRules { is_for_a_new_size: false, needs_webhook: false, ..Self::Rescue.rules() }
+            }
             // Admission still boosts the new pods of a paused workload, so those boosts must still end.
             Self::EndBoost => CauseRules { pause_forbids_resizes: false, ..IGNORES_ROLLOUTS },
             // Without these exceptions, an unready pod or a rollout at rest would block the node's removal for

@@ -5,6 +5,7 @@ use super::{
     Blocked, Inputs, Request,
     budget::is_long_unready,
     marks::{NoEvictionMark, SAFE_TO_EVICT},
+    surge,
 };
 use crate::{
     api::Vpa,
@@ -19,13 +20,14 @@ type Check = fn(Inputs, Request) -> Result<(), Blocked>;
 
 /// Every reason from this module that blocks the request. The checks run lazily.
 pub fn blocks(inputs: Inputs, request: Request) -> impl Iterator<Item = Blocked> {
-    let checks: [Check; 8] = [
+    let checks: [Check; 9] = [
         check_pause,
         check_marks,
         check_job,
         check_replacement,
         check_window,
         check_back_offs,
+        check_surges,
         check_webhook_works,
         check_node_stays,
     ];
@@ -68,7 +70,7 @@ fn check_job(Inputs { cluster, settings, .. }: Inputs, request: Request) -> Resu
 
 /// Whether the pod does work that an eviction would lose: it belongs to a Job, or to a custom controller that lets it
 /// run to completion.
-fn is_job_like(cluster: &Cluster, pod: &Pod) -> bool {
+pub(super) fn is_job_like(cluster: &Cluster, pod: &Pod) -> bool {
     let has_custom_controller = pod.controller.as_ref().is_some_and(|owner| !owner.kind.is_built_in());
     (has_custom_controller && pod.spec.runs_to_completion)
         || cluster.controllers(pod).any(|owner| owner.kind == OwnerKind::Job)
@@ -127,6 +129,18 @@ fn check_back_offs(Inputs { cluster, .. }: Inputs, request: Request) -> Result<(
         .iter()
         .find_map(|pause_reason| Some((*pause_reason, cluster.updates().pause(&vpa.key, *pause_reason)?)));
     pause.map_or(Ok(()), |(pause_reason, pause)| Err(Blocked::BackedOff(pause_reason, pause.clone())))
+}
+
+/// If a surge's new pod has failed, an eviction's replacement would fail too, and the old pod would be gone.
+fn check_surges(inputs: Inputs, request @ Request { pod, cause, .. }: Request) -> Result<(), Blocked> {
+    if !(request.disrupts() && cause.rules().may_surge) {
+        return Ok(());
+    } else if let Some(old) = surge::old_pod(inputs, pod) {
+        return Err(Blocked::Surging(old.clone()));
+    }
+    let undone = surge::back_off(inputs, pod)
+        .filter(|undone| request.is_eviction() && pod.ready && undone.blocks_evictions());
+    undone.map_or(Ok(()), |undone| Err(Blocked::SurgeUndone(undone.clone().into())))
 }
 
 fn check_webhook_works(inputs: Inputs, request: Request) -> Result<(), Blocked> {

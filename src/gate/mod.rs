@@ -13,6 +13,7 @@ pub mod marks;
 mod pdbs;
 mod quota_refusals;
 mod quotas;
+pub mod surge;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -28,10 +29,11 @@ use self::{
     cause::{CauseRules, DuringRollouts},
     pdbs::Pdbs,
     quotas::Quotas,
+    surge::NoSurge,
 };
 use crate::{
     api::Vpa,
-    capacity::Arrivals,
+    capacity::{Arrivals, OldPod},
     cluster::{Cluster, Upstream},
     config::Settings,
     model::{Owner, Phase, Pod, PodSpec},
@@ -59,7 +61,12 @@ pub struct Request<'a> {
 #[derive(Clone, Copy)]
 pub enum Call<'a> {
     Evict,
-    Resize { spec: &'a PodSpec, restarts: bool },
+    /// Start the replacement, and evict the pod once the replacement is available.
+    Surge,
+    Resize {
+        spec: &'a PodSpec,
+        restarts: bool,
+    },
 }
 
 /// How many calls `updater.rateLimit` allows in this pass.
@@ -116,6 +123,14 @@ impl<'a> Gate<'a> {
         self.blocks(request).next().map_or(Ok(()), Err)
     }
 
+    /// Turns an eviction into a surge, if a surge is possible and the eviction itself is not allowed.
+    pub fn surge_if_required<'r>(&mut self, eviction: Request<'r>) -> Request<'r> {
+        let preferred = self.inputs.prefer_surge(eviction);
+        let is_required = preferred.is_surge()
+            && (self.check_min_replicas(eviction).is_err() || self.check_pdbs(eviction).is_err());
+        if is_required { preferred } else { eviction }
+    }
+
     /// Every reason that blocks the request. The checks run lazily.
     pub fn blocks(&mut self, request: Request) -> impl Iterator<Item = Blocked> {
         controls::blocks(self.inputs, request).chain(self.shared_limits(request))
@@ -143,7 +158,7 @@ impl<'a> Gate<'a> {
         self.quotas.spend(request);
         match call {
             Call::Resize { .. } => self.allowance.resizes = self.allowance.resizes.saturating_sub(1),
-            Call::Evict => {
+            Call::Evict | Call::Surge => {
                 self.allowance.evictions = self.allowance.evictions.saturating_sub(1);
                 self.evicted_from.extend(pod.controller.as_deref().cloned());
             }
@@ -151,7 +166,9 @@ impl<'a> Gate<'a> {
         if request.spends_budget() {
             self.disrupted.extend(self.holder(request).cloned());
             self.budget(request).into_iter().for_each(|budget| budget.spend(pod));
-            self.pdbs.spend(pod);
+            if !request.is_surge() {
+                self.pdbs.spend(pod);
+            }
             self.under_way += u32::from(request.adds_a_disruption());
         }
     }
@@ -179,7 +196,39 @@ impl<'a> Gate<'a> {
 
     fn check_min_replicas(&mut self, request: Request) -> Result<(), Blocked> {
         let Some(floor) = request.replica_floor(self.inputs.settings) else { return Ok(()) };
-        self.budget_for_cause(request).map_or(Ok(()), |budget| floor.check(budget.replicas))
+        let Some(budget) = self.budget_for_cause(request) else { return Ok(()) };
+        let Err(too_few) = floor.check(budget.replicas) else { return Ok(()) };
+        if floor.has_exceptions() && (budget.replicas == 0 || self.may_drain_only_pod(request)?) {
+            return Ok(());
+        }
+        let may_be_replaced = request.is_eviction() || request.vpa.is_some_and(|vpa| vpa.mode().evicts());
+        let is_starting = !budget::is_long_unready(request.pod, self.inputs.now);
+        Err(
+            match surge::check(self.inputs, request).err().filter(|_| may_be_replaced && budget.replicas == 1)
+            {
+                None | Some(NoSurge::NotApplicable) => too_few,
+                Some(NoSurge::RollingOut) => budget.escalate_if_stalled(Blocked::Rollout),
+                Some(NoSurge::NotReady) if is_starting => Blocked::OnlyPodStarting,
+                Some(NoSurge::Undone(undone)) if undone.blocks_evictions() => Blocked::SurgeUndone(undone),
+                Some(cause) => Blocked::TooFewReplicas { replicas: 1, floor, no_surge: Some(cause.into()) },
+            },
+        )
+    }
+
+    /// Whether a workload's only pod serves nobody, or someone has accepted its downtime. `check_job` rules on a Job's
+    /// pod. Fails while the pod's PodDisruptionBudget is used up only for a moment.
+    fn may_drain_only_pod(&mut self, request @ Request { pod, .. }: Request) -> Result<bool, Blocked> {
+        let Inputs { cluster, now, .. } = self.inputs;
+        if pod.annotations.get(marks::SAFE_TO_EVICT) == Some("true")
+            || budget::is_long_unready(pod, now)
+            || controls::is_job_like(cluster, pod)
+        {
+            return Ok(true);
+        }
+        match self.pdbs.covers(pod).then(|| self.check_pdbs(request)) {
+            Some(Err(blocked)) if blocked.severity() == Severity::Waiting => Err(blocked),
+            checked => Ok(checked == Some(Ok(()))),
+        }
     }
 
     fn check_tolerance(&mut self, request: Request) -> Result<(), Blocked> {
@@ -223,9 +272,7 @@ impl<'a> Gate<'a> {
             return Ok(());
         }
         let is_recovering = self.replicas_down(request) > 0;
-        self.pdbs
-            .check(request.pod, is_recovering)
-            .map_err(|blocked| self.escalate_if_stalled(request, blocked))
+        self.pdbs.check(request, is_recovering).map_err(|blocked| self.escalate_if_stalled(request, blocked))
     }
 
     /// The upstream VPA would give the pod or its replacement a size of its own.
@@ -303,8 +350,17 @@ impl<'a> Gate<'a> {
 }
 
 impl Request<'_> {
+    /// Whether the pod is replaced, with or without a surge.
     pub fn is_eviction(&self) -> bool {
-        matches!(self.call, Call::Evict)
+        matches!(self.call, Call::Evict | Call::Surge)
+    }
+
+    pub fn is_surge(&self) -> bool {
+        matches!(self.call, Call::Surge)
+    }
+
+    pub fn old_pod(&self) -> OldPod {
+        if self.is_surge() { OldPod::KeepsRunning } else { OldPod::Stops }
     }
 
     /// Whether the change stops a container.
@@ -322,7 +378,7 @@ impl Request<'_> {
     pub fn replica_floor(&self, settings: &Settings) -> Option<budget::ReplicaFloor> {
         let CauseRules { min_replicas, .. } = self.cause.rules();
         min_replicas
-            .filter(|_| self.disrupts())
+            .filter(|_| self.disrupts() && !self.is_surge())
             .map(|source| budget::ReplicaFloor::of(source, settings, self.vpa))
     }
 

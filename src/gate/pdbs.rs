@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 
-use super::{Blocked, budget::will_restart};
+use super::{Blocked, Call, Request, budget::will_restart};
 use crate::{
     cluster::Cluster,
     model::{Name, Pdb, Pod},
@@ -41,7 +41,7 @@ impl<'a> Pdbs<'a> {
     }
 
     /// `is_recovering` says that the workload has pods on their way back.
-    pub fn check(&mut self, pod: &Pod, is_recovering: bool) -> Result<(), Blocked> {
+    pub fn check(&mut self, Request { pod, call, .. }: Request, is_recovering: bool) -> Result<(), Blocked> {
         let index = self.index_for(pod);
         match index.selecting(pod)[..] {
             [] => Ok(()),
@@ -53,12 +53,20 @@ impl<'a> Pdbs<'a> {
                 let is_temporary = not_in_status > 0 || (is_recovering && pod.ready);
                 let blocked =
                     || Blocked::Pdb { name: pdb.key.name.clone(), status: pdb.status, is_temporary };
-                pdb.allows(pod, not_in_status).then_some(()).ok_or_else(blocked)
+                let is_allowed = match call {
+                    Call::Surge => pdb.allows_surge(not_in_status),
+                    _ => pdb.allows(pod, not_in_status),
+                };
+                is_allowed.then_some(()).ok_or_else(blocked)
             }
             ref several => Err(Blocked::SeveralPdbs(
                 several.iter().map(|at| index.entries[*at].pdb.key.name.clone()).collect(),
             )),
         }
+    }
+
+    pub fn covers(&mut self, pod: &Pod) -> bool {
+        !self.index_for(pod).selecting(pod).is_empty()
     }
 
     pub fn spend(&mut self, pod: &Pod) {

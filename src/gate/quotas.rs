@@ -107,11 +107,11 @@ impl<'a> Quotas<'a> {
         match call {
             Call::Resize { spec, .. } => Charges::of_growth(cluster, pod, spec),
             // Nothing replaces a pod without a controller.
-            Call::Evict if pod.controller.is_none() || !has_quota => Charges::default(),
+            _ if pod.controller.is_none() || !has_quota => Charges::default(),
             Call::Evict if cause.rules().charges_only_growth => {
                 Charges::of_growth(cluster, pod, &sizer.admitted_spec(pod))
             }
-            Call::Evict => {
+            Call::Evict | Call::Surge => {
                 Charges::of_replacement(cluster, pod, &sizer.admitted_spec(&next_pod(cluster, sizer, pod)))
             }
         }

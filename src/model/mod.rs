@@ -33,6 +33,7 @@ mod resources;
 mod sample;
 mod scale;
 mod selector;
+mod service;
 mod signals;
 mod storage;
 mod text;
@@ -73,6 +74,7 @@ pub use resources::{Field, PerResource, Requirements, Resource, ResourceList, Re
 pub use sample::{ContainerUsage, PastSeries, PodUsage, TracePoint};
 pub use scale::Scale;
 pub use selector::Selector;
+pub use service::Service;
 pub use signals::{CgroupReading, CgroupReadings, Series, SeriesLabels, SignalsFailure, Values};
 pub use storage::{
     Claim, CsiDriver, CsiNode, NodeDrivers, PersistentVolume, StorageCapacity, StorageClass, VolumeAttachment,

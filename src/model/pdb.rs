@@ -27,6 +27,11 @@ impl Pdb {
         self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.labels))
     }
 
+    /// Whether the budget will allow an eviction once one more pod is Ready.
+    pub fn allows_surge(&self, already_disrupted: i32) -> bool {
+        self.status.current_healthy.saturating_sub(already_disrupted) >= self.status.desired_healthy
+    }
+
     /// Whether the budget allows this pod's eviction. `already_disrupted` is the number of other Ready pods whose
     /// disruption the status does not show yet.
     pub fn allows(&self, pod: &Pod, already_disrupted: i32) -> bool {

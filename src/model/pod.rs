@@ -65,13 +65,23 @@ impl Pod {
     /// The prefix of upstream's annotation on a pod whose CPU is boosted. The container's name follows it.
     pub const BOOSTED: &str = "vpaCpuStartupBoost/";
 
+    /// The label by which a Deployment's ReplicaSets tell their pods apart.
+    pub const TEMPLATE_HASH: &str = "pod-template-hash";
+    /// On a pod that a surge has taken out of its ReplicaSet. The value is the ReplicaSet's name.
+    pub const RELEASED_FROM: &str = "plimsoll.dev/released-from";
+
+    /// The ReplicaSet that a surge has taken the pod out of, until that ReplicaSet has adopted the pod again.
+    pub fn released_from(&self) -> Option<&Name> {
+        self.controller.is_none().then(|| self.annotations.value(Self::RELEASED_FROM))?
+    }
+
     pub fn is_boosted(&self, container: &str) -> bool {
         self.annotations.iter().any(|(key, _)| key.strip_prefix(Self::BOOSTED) == Some(container))
     }
 
     /// The hash of the template that the pod was made from. It is empty if the controller has no revisions.
     pub fn revision(&self) -> &str {
-        let keys = ["pod-template-hash", "controller-revision-hash", "rollouts-pod-template-hash"];
+        let keys = [Self::TEMPLATE_HASH, "controller-revision-hash", "rollouts-pod-template-hash"];
         keys.into_iter().find_map(|key| self.labels.get(key)).unwrap_or_default()
     }
 
@@ -232,9 +242,14 @@ impl From<Object<WirePodSpec, WireStatus>> for Pod {
         let grace_seconds = spec.grace_period.unwrap_or(30);
         let grace_period =
             SignedDuration::from_secs(if metadata.deletion_timestamp.is_some() { 0 } else { grace_seconds });
+        // The ReplicaSet takes a moment to remove its reference from a released pod.
+        let is_released = |owner: &Owner| {
+            metadata.annotations.value(Self::RELEASED_FROM) == Some(&owner.key.name)
+                && metadata.labels.get(Self::TEMPLATE_HASH).is_none()
+        };
         Self {
             key: metadata.key(),
-            controller: metadata.controller().map(Arc::new),
+            controller: metadata.controller().filter(|owner| !is_released(owner)).map(Arc::new),
             created: metadata.creation_timestamp,
             deleted: metadata.deletion_timestamp,
             resize: status.resize(&spec, &metadata).map(Box::new),

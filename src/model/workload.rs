@@ -23,6 +23,8 @@ pub struct Workload {
     pub replicas: u32,
     /// How many extra pods a rollout, or an overlapping run of a CronJob, may add.
     pub surge: u32,
+    /// A Deployment's `progressDeadlineSeconds`.
+    pub progress_deadline: u32,
     pub annotations: Annotations,
     /// Whether the status counts pods from an earlier template.
     pub has_outdated_pods: bool,
@@ -133,6 +135,7 @@ impl Workload {
                 .map(|condition| condition.message.as_str().into()),
             replicas,
             surge,
+            progress_deadline: spec.progress_deadline_seconds.unwrap_or(600),
             annotations: metadata.annotations,
             has_outdated_pods,
             is_replacing_pods: rolls_out && is_replacing_pods,
@@ -193,6 +196,7 @@ pub struct WireSpec {
     completions: Option<u32>,
     concurrency_policy: String,
     min_ready_seconds: u32,
+    progress_deadline_seconds: Option<u32>,
     paused: bool,
     suspend: bool,
     pod_management_policy: String,

@@ -125,9 +125,12 @@ impl<'a> PlanContext<'a> {
             .map_or(Ok(()), |blocked| Err(blocked.into()))
     }
 
+    /// Whether the workload has enough replicas for the request, or a surge is possible.
     pub fn has_min_replicas(&self, vpa: &Vpa, request: Request) -> bool {
         let Self { cluster, settings, now, .. } = *self;
-        let Some(floor) = request.replica_floor(settings) else { return true };
+        let Some(floor) = self.gate_inputs().prefer_surge(request).replica_floor(settings) else {
+            return true;
+        };
         let (owner, mut counts) = (
             budget::budget_owner(cluster, request.pod).unwrap_or(&vpa.target),
             self.replica_counts.borrow_mut(),

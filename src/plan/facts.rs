@@ -1,18 +1,19 @@
 //! Facts that the planner needs and the cache does not hold. Finding them out takes API calls, so the planner asks for
 //! a fact only when a decision depends on it.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use super::resize::{PodVerdict, SkipReason};
+use super::{
+    PodEffect, StrayPod,
+    resize::{PodVerdict, SkipReason},
+    scale_down::DrainedPod,
+};
 use crate::{
     cluster::Cluster,
     config::Settings,
-    model::{Key, Name, Pod, PodUsage, ResizeSupport},
+    model::{Key, Name, PodUsage, ResizeSupport},
 };
 
 /// The default is the best case, in which the planner asks for no checks.
@@ -88,19 +89,25 @@ impl MissingFacts {
         settings: &Settings,
         cluster: &Cluster,
         verdicts: &[PodVerdict],
-        drained: &[Arc<Pod>],
+        drained: &[DrainedPod],
+        surge_effects: &[PodEffect],
     ) -> Self {
         let unmeasured =
             verdicts.iter().filter(|verdict| matches!(verdict.decision, Err(SkipReason::Unmeasured(_))));
         let unmeasured = unmeasured.filter(|_| facts.memory_in_use.is_none());
-        let changes_pods = !drained.is_empty() || verdicts.iter().any(|it| it.decision.is_ok());
+        let ends_a_surge = surge_effects.iter().any(|effect| {
+            matches!(effect, PodEffect::EndSurge(..) | PodEffect::UndoSurge(_, StrayPod::Evict, _))
+        });
+        let changes_pods =
+            ends_a_surge || !drained.is_empty() || verdicts.iter().any(|it| it.decision.is_ok());
         // Without the webhook, a replacement gets its written size. So the webhook must work before a pod is evicted,
         // and also before a node is ordered for a replacement.
         let will_be_replaced = |verdict: &PodVerdict| {
             verdict.decision.as_ref().map_or_else(SkipReason::needs_a_node, |action| action.patch().is_none())
         };
         let needs_webhook = || {
-            verdicts.iter().any(will_be_replaced) || drained.iter().any(|pod| cluster.vpa_for(pod).is_some())
+            verdicts.iter().any(will_be_replaced)
+                || drained.iter().any(|drained| cluster.vpa_for(&drained.pod).is_some())
         };
         Self {
             usage: unmeasured.map(|verdict| verdict.pod.key.namespace.clone()).collect(),

@@ -8,7 +8,7 @@ use crate::{
     cluster::{Cluster, Originals},
     config::Settings,
     gate::budget::Budget,
-    model::{Key, Owner, OwnerKind, Pod, ResizeState, joined, rough_duration},
+    model::{Key, Name, Owner, OwnerKind, Pod, ResizeState, joined, rough_duration},
     sizing::{self, CAPS_ANNOTATION, Change},
     state::{ChangeKind, ChangeOutcome, Harm, History, PastChange},
 };
@@ -21,7 +21,11 @@ pub fn of_effect(
     now: Timestamp,
 ) -> Option<PastChange> {
     let change = match effect {
-        PodEffect::WakeController(_) => return None,
+        PodEffect::EndSurge(..) | PodEffect::UndoSurge(..) | PodEffect::WakeController(_) => return None,
+        PodEffect::BeginSurge(release) => {
+            let change = of_effect(cluster, &release.eviction(), None, now)?;
+            PastChange { message: format!("{}; the new pod starts first", change.message).into(), ..change }
+        }
         PodEffect::Update(Update { action, .. }) if action.changes.is_empty() => return None,
         PodEffect::Drain(pod) => PastChange {
             reason: "Drain".into(),
@@ -112,6 +116,14 @@ pub fn settle(history: &mut History, cluster: &Cluster, settings: &Settings, now
         change.outcome == ChangeOutcome::UnderWay && now.duration_since(change.at) >= CACHE_LAG
     };
     for change in history.0.iter_mut().filter(is_open) {
+        let undone = cluster.state().surges.undone.get(&change.key);
+        if let Some(undone) =
+            undone.filter(|undone| undone.at >= change.at && is_surge_of(change, &undone.pod))
+        {
+            (change.outcome, change.detail, is_changed) =
+                (ChangeOutcome::Undone, undone.cause.to_string().into(), true);
+            continue;
+        }
         let wait = match change.action {
             ChangeKind::Resize => resize_wait(cluster, change),
             _ => eviction_wait(cluster, settings, change, now).then_some(""),
@@ -149,9 +161,15 @@ fn resize_wait(cluster: &Cluster, change: &PastChange) -> Option<&'static str> {
 /// Whether the workload still lacks Ready replicas. A custom resource is not watched, so its evictions count as done.
 fn eviction_wait(cluster: &Cluster, settings: &Settings, change: &PastChange, now: Timestamp) -> bool {
     let kind = OwnerKind::BUILT_IN.into_iter().find(|kind| kind.name() == &*change.kind);
-    kind.is_some_and(|kind| {
-        Budget::new(cluster, settings, &Owner { kind, key: change.key.clone() }, now).down() > 0
-    })
+    let surge = cluster.state().surges.under_way.get(&change.key);
+    surge.is_some_and(|surge| is_surge_of(change, &surge.target.pod))
+        || kind.is_some_and(|kind| {
+            Budget::new(cluster, settings, &Owner { kind, key: change.key.clone() }, now).down() > 0
+        })
+}
+
+fn is_surge_of(change: &PastChange, pod: &Name) -> bool {
+    change.action == ChangeKind::Eviction && change.pods.contains(pod)
 }
 
 const MAX_ADMISSION_AGE: SignedDuration = SignedDuration::from_mins(10);

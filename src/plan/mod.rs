@@ -2,7 +2,7 @@
 //!
 //! [`Planner::step`] does one [`Task`], and returns effects for an actor to carry out. The actor reports the outcome of
 //! each effect back (`pod_effects`, `node_effects`). `scale_up`, `resize` and `scale_down` propose what to do. Work
-//! that spans several steps is a stored `Operation`: a `replacement`, one of the `shrinks`, or a
+//! that spans several steps is a stored `Operation`: a `replacement`, a `surge`, one of the `shrinks`, or a
 //! `scale_down::removal`.
 
 mod context;
@@ -11,12 +11,14 @@ pub mod history;
 mod node_effects;
 mod operation;
 mod pod_effects;
+mod pod_writes;
 mod rate_limit;
 mod replacement;
 pub mod resize;
 pub mod scale_down;
 pub mod scale_up;
 mod shrinks;
+mod surge;
 #[cfg(test)]
 mod tests;
 
@@ -30,7 +32,7 @@ use jiff::Timestamp;
 use self::{
     context::PlanContext,
     node_effects::GroupWrites,
-    pod_effects::PodWrites,
+    pod_writes::PodWrites,
     rate_limit::RateLimits,
     resize::{Approvals, LazyApprovals, PodVerdict},
     scale_down::{DrainWait, KeepReason, NodeReview, NodeVerdict, Reviewer, ScaleUpSummary},
@@ -39,8 +41,9 @@ use self::{
 pub use self::{
     facts::{Facts, MissingFacts, WebhookProbe},
     node_effects::{GroupListing, GroupResize, GroupResizeOutcome, NodeEffects, UnsavedEffects},
-    pod_effects::{Outcome, PodEffect, PodEffects, Update},
+    pod_effects::{Outcome, PodEffect, PodEffects, Release, Update},
     shrinks::ShrinkNotice,
+    surge::StrayPod,
 };
 use crate::{
     cluster::Cluster,
@@ -245,30 +248,39 @@ impl Planner {
         let Inputs { settings, facts, now, .. } = inputs;
         self.reconcile_earlier_effects(inputs);
         self.advance_replacements(inputs);
+        let surge_effects = self.advance_surges(inputs);
         self.advance_shrinks(inputs, scope);
         let (cluster, allowance) = (
             self.cluster_with_own_writes(inputs.cluster, inputs.now),
             self.rate_limits.allowance(settings, now),
         );
         let context = PlanContext::new(Inputs { cluster: &cluster, ..inputs }, allowance);
-        let new_approvals = || Approvals::new(&context, &self.replacement_fits);
+        let replacement_fits = self.replacement_fits.clone();
+        let new_approvals = || Approvals::new(&context, &replacement_fits);
         let mut approvals = LazyApprovals::new(&new_approvals);
         // Drains get the disruption budgets first, because a node costs money while its drain waits.
         let drains = scale_down::choose_evictions(&context, &mut approvals, &self.inherited_removals);
         let pods =
             resize::plan(&context, &mut approvals, scope, &drains.evictions, self.save_failure.as_ref());
         drop(approvals);
-        let missing_facts =
-            MissingFacts::before_changing_pods(facts, settings, &cluster, &pods, &drains.evictions);
+        let missing_facts = MissingFacts::before_changing_pods(
+            facts,
+            settings,
+            &cluster,
+            &pods,
+            &drains.evictions,
+            &surge_effects,
+        );
         if !missing_facts.is_empty() {
             return Plan { missing_facts, pods, ..Plan::default() };
         }
         if let PodScope::AllPods = scope {
-            self.begin_and_end_replacements(&pods, now);
+            self.begin_and_end_replacements(&context, &pods);
         }
         self.record_drain_waits(drains.waits, now);
         let pod_effects = match settings.dry_run {
-            true => PodEffects::default(),
+            // These can only be undos.
+            true => PodEffects::new(&context, surge_effects, Vec::new(), Vec::new(), Vec::new()),
             false => {
                 self.begin_and_end_shrinks(&cluster, settings, &pods, now);
                 let to_wake = self.pods_to_wake(&cluster, settings, now);
@@ -279,7 +291,7 @@ impl Planner {
                         .filter(|action| !self.awaits_stored_shrink(&cluster, settings, verdict, action))?;
                     Some(Update { pod: pod.clone(), vpa: vpa.clone(), action: action.clone() })
                 });
-                PodEffects::new(&cluster, drains.evictions, updates.collect(), to_wake, now)
+                PodEffects::new(&context, surge_effects, drains.evictions, updates.collect(), to_wake)
             }
         };
         Plan {

@@ -1,39 +1,70 @@
 //! The changes that the updater makes to pods for a plan, and how the planner records their outcomes.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
-};
+use std::{collections::VecDeque, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Inputs, Planner,
-    resize::{Action, Patch, UpdateReason, lessons},
+    Inputs, PlanContext, Planner, StrayPod,
+    pod_writes::Write,
+    resize::{Action, UpdateReason, lessons},
+    scale_down::DrainedPod,
 };
 use crate::{
     api::Vpa,
-    cluster::{Cluster, Kind, Originals, Record},
+    cluster::Cluster,
     config::Settings,
     gate::budget,
-    model::{Key, Pod, PodSpec, Resize, ResizeState, shortened},
+    model::{Name, Pod, Workload, shortened},
     sizing::Change,
-    state::{DisruptedPods, EvictionTrial, PauseReason, RefusedEviction},
+    state::{DisruptedPods, EvictionTrial, PauseReason, RefusedEviction, Surge, SurgeFailure},
 };
 
 pub enum PodEffect {
     /// Evict a pod, to empty its node.
     Drain(Arc<Pod>),
     Update(Update),
+    BeginSurge(Box<Release>),
+    /// Evict the old pod, whose replacement is available.
+    EndSurge(Arc<Pod>, Box<Surge>),
+    /// The cause is missing if the surge has been forgotten.
+    UndoSurge(Arc<Pod>, StrayPod, Option<SurgeFailure>),
     /// Annotate a pod, so that its controller retries creating its missing pods.
     WakeController(Arc<Pod>),
 }
 
 /// Resize or evict a pod, to give it a new size.
+#[derive(Clone)]
 pub struct Update {
     pub pod: Arc<Pod>,
     pub vpa: Arc<Vpa>,
     pub action: Box<Action>,
+}
+
+/// Take a pod out of its ReplicaSet, instead of evicting it.
+pub struct Release {
+    pub pod: Arc<Pod>,
+    pub replica_set: Name,
+    pub deployment: Arc<Workload>,
+    pub deadline: Timestamp,
+    /// `None` in a drain.
+    pub update: Option<Update>,
+}
+
+impl Release {
+    /// The eviction that the surge stands in for.
+    pub fn eviction(&self) -> PodEffect {
+        self.update.clone().map_or_else(|| PodEffect::Drain(self.pod.clone()), PodEffect::Update)
+    }
+}
+
+impl PodEffect {
+    fn is_part_of_a_drain(&self) -> bool {
+        match self {
+            Self::BeginSurge(release) => release.update.is_none(),
+            other => matches!(other, Self::Drain(_)),
+        }
+    }
 }
 
 /// The effects of one pass. Take each with [`Planner::next_pod_effect`], and then record its outcome.
@@ -72,17 +103,29 @@ impl<'a> Outcome<'a> {
 impl PodEffects {
     /// Queues the disruptive effects first, because they are carried out only while the plan is fresh.
     pub(super) fn new(
-        cluster: &Cluster,
-        drained: Vec<Arc<Pod>>,
+        context: &PlanContext,
+        surge_effects: Vec<PodEffect>,
+        drained: Vec<DrainedPod>,
         mut updates: Vec<Update>,
         to_wake: Vec<Arc<Pod>>,
-        now: Timestamp,
     ) -> Self {
         updates.sort_by_key(|update| !update.action.disrupts());
-        let queue = (drained.into_iter().map(PodEffect::Drain))
-            .chain(updates.into_iter().map(PodEffect::Update))
+        let surge =
+            |pod: &Arc<Pod>, update| Some(PodEffect::BeginSurge(Release::new(context, pod, update)?.into()));
+        let drained = drained.into_iter().filter_map(|DrainedPod { pod, is_surge }| match is_surge {
+            true => surge(&pod, None),
+            false => Some(PodEffect::Drain(pod)),
+        });
+        let updates = updates.into_iter().filter_map(|update| match update.action.is_surge {
+            true => surge(&update.pod.clone(), Some(update)),
+            false => Some(PodEffect::Update(update)),
+        });
+        let queue = surge_effects
+            .into_iter()
+            .chain(drained)
+            .chain(updates)
             .chain(to_wake.into_iter().map(PodEffect::WakeController));
-        Self { queue: queue.collect(), planned_on: cluster.clone(), planned_at: now }
+        Self { queue: queue.collect(), planned_on: context.cluster.clone(), planned_at: context.now }
     }
 }
 
@@ -95,7 +138,13 @@ impl Planner {
         now: Timestamp,
     ) -> Option<PodEffect> {
         let age = now.duration_since(effects.planned_at).unsigned_abs();
-        let is_current = |effect: &PodEffect| match effect {
+        std::iter::from_fn(|| effects.queue.pop_front()).find(|effect| self.is_current(effect, age, settings))
+    }
+
+    fn is_current(&self, effect: &PodEffect, age: std::time::Duration, settings: &Settings) -> bool {
+        match effect {
+            PodEffect::BeginSurge(release) => self.is_current(&release.eviction(), age, settings),
+            PodEffect::EndSurge(..) => age < MAX_PLAN_AGE,
             PodEffect::Drain(pod) => {
                 let removal = pod.node.as_ref().and_then(|node| self.state.removals.under_way.get(node));
                 age < MAX_PLAN_AGE && removal.is_some_and(|removal| removal.is_draining())
@@ -107,9 +156,8 @@ impl Planner {
                     && (age < MAX_PLAN_AGE
                         || !action.disrupts() && age < settings.updater.interval.duration())
             }
-            PodEffect::WakeController(_) => true,
-        };
-        std::iter::from_fn(|| effects.queue.pop_front()).find(is_current)
+            PodEffect::UndoSurge(..) | PodEffect::WakeController(_) => true,
+        }
     }
 
     pub fn record_pod_effect(
@@ -120,15 +168,33 @@ impl Planner {
         now: Timestamp,
     ) {
         match effect {
-            PodEffect::Drain(_) => self.rate_limits.evictions_spent += 1.0,
+            PodEffect::Drain(_) | PodEffect::BeginSurge(_) => self.rate_limits.evictions_spent += 1.0,
             PodEffect::Update(update) if update.action.patch().is_none() => {
                 self.rate_limits.evictions_spent += 1.0
             }
             PodEffect::Update(_) => self.rate_limits.resizes_spent += 1.0,
-            PodEffect::WakeController(_) => {}
+            PodEffect::EndSurge(..) | PodEffect::UndoSurge(..) | PodEffect::WakeController(_) => {}
         }
         match (effect, outcome) {
-            (PodEffect::WakeController(_), _) | (_, Outcome::PodGone) => {}
+            (PodEffect::UndoSurge(..) | PodEffect::WakeController(_), _) | (_, Outcome::PodGone) => {}
+            (PodEffect::BeginSurge(release), Outcome::Done | Outcome::Unknown) => {
+                match &release.update {
+                    Some(update) => self.note_update(&effects.planned_on, update, now),
+                    None => self.note_drain_eviction(&effects.planned_on, &release.pod, now),
+                }
+                self.pod_writes.note(&release.pod, Write::Release(release.replica_set.clone()), now);
+                self.begin_surge(release, now);
+            }
+            (PodEffect::BeginSurge(release), Outcome::Refused { message, .. }) => {
+                self.note_refused_release(release, message, now);
+                effects.queue.retain(|later| !(effect.is_part_of_a_drain() && later.is_part_of_a_drain()));
+            }
+            (PodEffect::EndSurge(pod, _), Outcome::Done) => self.pod_writes.note(pod, Write::Eviction, now),
+            // The operation must outlast an eviction that may not have been made.
+            (PodEffect::EndSurge(..), Outcome::Unknown) => {}
+            (PodEffect::EndSurge(pod, _), Outcome::Refused { message, .. }) => {
+                self.note_refused_end_of_surge(pod, message, now)
+            }
             (PodEffect::Drain(pod), Outcome::Done | Outcome::Unknown) => {
                 self.note_drain_eviction(&effects.planned_on, pod, now)
             }
@@ -140,7 +206,7 @@ impl Planner {
                     removal.target.refused_eviction = Some(RefusedEviction { pod, at: now, message });
                 }
                 // The other evictions of the drains were planned on the assumption that this pod leaves.
-                effects.queue.retain(|effect| !matches!(effect, PodEffect::Drain(_)));
+                effects.queue.retain(|effect| !effect.is_part_of_a_drain());
             }
             (PodEffect::Update(update), Outcome::Done | Outcome::Unknown) => {
                 self.note_update(&effects.planned_on, update, now);
@@ -164,14 +230,14 @@ impl Planner {
 
     /// Finds the outcome of earlier effects in the cluster, and updates the state.
     pub(super) fn reconcile_earlier_effects(&mut self, Inputs { cluster, settings, now, .. }: Inputs) {
-        self.pod_writes.0.retain(|_, write| write.is_unseen_in(cluster, now));
+        self.pod_writes.forget_those_seen_in(cluster, now);
         self.last_give_backs.retain(|_, at| now.duration_since(*at) < LONGEST_CONTROLLER_BACKOFF);
         let view = self.pod_writes.applied_to(cluster.with_state(self.state.clone()), now);
         lessons::learn(&mut self.state.updates, &view, settings, now);
     }
 
     fn note_drain_eviction(&mut self, cluster: &Cluster, pod: &Arc<Pod>, now: Timestamp) {
-        self.pod_writes.note(pod, None, now);
+        self.pod_writes.note(pod, Write::Eviction, now);
         if let Some(workload) = budget::budget_owner(cluster, pod).filter(|_| pod.ready) {
             let earlier = self.state.updates.moving.get(workload).copied();
             self.state.updates.moving.insert(workload.clone(), DisruptedPods::one_more_than(earlier, now));
@@ -182,7 +248,7 @@ impl Planner {
         if action.patch().is_some_and(|patch| patch.spec == pod.spec) {
             return;
         }
-        self.pod_writes.note(pod, action.patch(), now);
+        self.pod_writes.note(pod, action.patch().map_or(Write::Eviction, Write::resize), now);
         if matches!(action.update_reason, UpdateReason::GivesBack { .. }) {
             self.last_give_backs.insert(pod.key.namespace.clone(), now);
         }
@@ -203,8 +269,7 @@ impl Planner {
         let Change { container, resource, field, from: value, .. } = deciding_change.clone();
         let pods = cluster.pods_under(vpa).count().max(record.trial.as_ref().map_or(0, |trial| trial.pods));
         let mut trial = EvictionTrial { at: now, container, resource, field, value, pods, alike: 0 };
-        let stays =
-            |pod: &&Arc<Pod>| self.pod_writes.0.get(&pod.key).is_none_or(|write| write.spec.is_some());
+        let stays = |pod: &&Arc<Pod>| !self.pod_writes.replaces(pod);
         trial.alike =
             cluster.pods_under(vpa).filter(stays).filter(|pod| lessons::has_old_value(&trial, pod)).count();
         record.trial = Some(trial);
@@ -215,63 +280,7 @@ fn pause_reason_if_refused(action: &Action) -> PauseReason {
     if action.patch().is_some() { PauseReason::ResizeRefused } else { PauseReason::EvictionRefused }
 }
 
-/// The evictions and resizes that the cache does not show yet.
-#[derive(Default)]
-pub(super) struct PodWrites(BTreeMap<Key, PodWrite>);
-
-struct PodWrite {
-    at: Timestamp,
-    before: Arc<Pod>,
-    /// The spec after a resize, or `None` after an eviction.
-    spec: Option<Arc<PodSpec>>,
-    /// The new annotation of original resources, if the resize wrote one.
-    originals: Option<Arc<Originals>>,
-}
-
-impl PodWrite {
-    fn is_unseen_in(&self, cluster: &Cluster, now: Timestamp) -> bool {
-        now.duration_since(self.at) < MAX_CACHE_LAG
-            && cluster.pod(&self.before.key).is_some_and(|pod| {
-                pod.uid == self.before.uid
-                    && pod.is_live()
-                    && (self.spec.is_none() || pod.spec == self.before.spec)
-            })
-    }
-}
-
-impl PodWrites {
-    fn note(&mut self, pod: &Arc<Pod>, resize: Option<&Patch>, at: Timestamp) {
-        let (spec, originals) =
-            (resize.map(|patch| patch.spec.clone()), resize.and_then(|patch| patch.originals.clone()));
-        self.0.insert(pod.key.clone(), PodWrite { at, before: pod.clone(), spec, originals });
-    }
-
-    pub fn applied_to(&self, mut cluster: Cluster, now: Timestamp) -> Cluster {
-        for (key, write @ PodWrite { at, spec, originals, .. }) in &self.0 {
-            let Some(pod) = cluster.pod(key).filter(|_| write.is_unseen_in(&cluster, now)) else { continue };
-            let mut pod = Pod::clone(pod);
-            if let Some(originals) = originals {
-                pod.annotations = pod.annotations.with(Originals::ANNOTATION, originals.to_json());
-            }
-            match spec {
-                None => pod.deleted = Some(*at),
-                Some(spec) => {
-                    let mut demand = pod.demand();
-                    demand.add(&spec.demand().beyond(&demand));
-                    let (state, applied) = (ResizeState::Asked, pod.applied().clone());
-                    pod.resize =
-                        Some(Box::new(Resize { state, since: Some(*at), message: "".into(), applied }));
-                    (pod.spec, pod.resizing_demand) = (spec.clone(), Some(Box::new(demand)));
-                }
-            }
-            cluster.apply(Kind::Pod, Record::Pod(pod));
-        }
-        cluster
-    }
-}
-
 /// Evictions and restarts are dropped once their plan is this old.
 const MAX_PLAN_AGE: std::time::Duration = std::time::Duration::from_secs(10);
-/// A write that the cache does not show after this long did not take effect.
-const MAX_CACHE_LAG: SignedDuration = SignedDuration::from_mins(1);
+
 const LONGEST_CONTROLLER_BACKOFF: SignedDuration = SignedDuration::from_mins(17);

@@ -1,19 +1,20 @@
 //! The operation for a pod whose replacement would fit no node. A node is added first, and the pod keeps running until
 //! that node is ready.
 
-use std::collections::BTreeMap;
+use std::{cell::LazyCell, collections::BTreeMap};
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    Inputs, Planner,
+    Inputs, PlanContext, Planner,
     operation::{Overdue, Progress, Wait, advance},
     resize::{PodVerdict, Severity, SkipReason, lessons},
     scale_up::ReplacementFit,
 };
 use crate::{
-    gate::Blocked,
-    model::{Key, Name},
+    api::Vpa,
+    gate::{Blocked, Call, Cause, Request},
+    model::{Key, Name, Pod},
     state::{NodeOrder, Operation, PauseReason, Replacement, Step},
 };
 
@@ -65,7 +66,12 @@ impl Planner {
 
     /// Begins an operation for each VPA that has a pod whose replacement needs a node. The operation lasts while the
     /// pod waits for that node, or only for its turn to be evicted, so that only one node is ordered for the pod.
-    pub(super) fn begin_and_end_replacements(&mut self, verdicts: &[PodVerdict], now: Timestamp) {
+    pub(super) fn begin_and_end_replacements(&mut self, context: &PlanContext, verdicts: &[PodVerdict]) {
+        let mut gate = LazyCell::new(|| context.gate());
+        let mut is_surge = |vpa: &Vpa, pod: &Pod| {
+            gate.surge_if_required(Request { pod, vpa: Some(vpa), cause: Cause::Update, call: Call::Evict })
+                .is_surge()
+        };
         let (earlier, mut current) = (&self.state.replacements, BTreeMap::new());
         for PodVerdict { pod, vpa, decision, .. } in verdicts {
             let operation = earlier.get(&vpa.key);
@@ -79,13 +85,16 @@ impl Planner {
             );
             match operation.filter(|operation| operation.target.pod == pod.key.name) {
                 Some(operation) if needs_a_node || awaits_its_turn => {
-                    current.insert(vpa.key.clone(), operation.clone());
+                    let mut operation = operation.clone();
+                    operation.target.is_surge = is_surge(vpa, pod);
+                    current.insert(vpa.key.clone(), operation);
                 }
                 _ if needs_a_node && !current.contains_key(&vpa.key) => {
                     // A sibling can use the node that was ordered for a pod that no longer needs it.
                     let order = operation.and_then(|operation| operation.target.order.clone());
-                    current
-                        .insert(vpa.key.clone(), Replacement { pod: pod.key.name.clone(), order }.begin(now));
+                    let replacement =
+                        Replacement { pod: pod.key.name.clone(), order, is_surge: is_surge(vpa, pod) };
+                    current.insert(vpa.key.clone(), replacement.begin(context.now));
                 }
                 _ => {}
             }

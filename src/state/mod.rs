@@ -14,6 +14,7 @@ mod read;
 mod record;
 mod scale_down;
 mod shrink;
+mod surge;
 #[cfg(test)]
 mod tests;
 mod updates;
@@ -31,6 +32,7 @@ pub use self::{
     record::Omission,
     scale_down::{CoolDowns, RemovalFailure, Removals},
     shrink::{Cut, Harm, PutBack, Shrink, Symptom},
+    surge::{Surge, SurgeFailure, SurgeUpdate, Surges, UndoneSurge},
     updates::{DisruptedPods, EvictionTrial, Pause, PauseReason, SuspectedRefusal, UpdateRecord, Updates},
     write::Encoded,
 };
@@ -42,6 +44,7 @@ pub struct State {
     /// The pods that wait for a new node before their eviction. The key is the VPA, since a workload waits for one
     /// node at a time.
     pub replacements: BTreeMap<Key, Operation<Replacement>>,
+    pub surges: Surges,
     pub updates: Updates,
     pub groups: BTreeMap<Name, GroupRecord>,
     /// Sorted by group id.

@@ -27,6 +27,11 @@ pub enum Step {
     /// Evict the pod once the disruption checks in `gate` allow it.
     EvictPod,
 
+    /// Take a Deployment's only pod out of its ReplicaSet, which then creates a new pod.
+    ReleasePod,
+    AwaitNewPod,
+    EvictOldPod,
+
     /// Resize or evict one pod, the canary, and wait until a pod has the smaller size.
     ShrinkCanary,
     /// Watch the canary for harm, while the other pods keep their size.
@@ -59,6 +64,8 @@ pub enum Undo {
     /// used.
     Nothing,
     RemoveTaint,
+    /// Give the pod its label back, so that its ReplicaSet adopts it.
+    RelabelPod,
     /// Store a `PutBack`, which sizing then keeps every pod at or above.
     PutSizeBack,
     /// The provider may already have been told to remove the machine.
@@ -69,11 +76,14 @@ impl Step {
     pub fn undo(self) -> Undo {
         match self {
             Self::TaintNode => Undo::RemoveTaint,
+            Self::ReleasePod => Undo::RelabelPod,
             Self::ShrinkCanary | Self::WatchAll => Undo::PutSizeBack,
             Self::RemoveMachine | Self::AwaitDeletion => Undo::Impossible,
             Self::OrderNode
             | Self::AwaitNode
             | Self::EvictPod
+            | Self::AwaitNewPod
+            | Self::EvictOldPod
             | Self::WatchCanary
             | Self::DrainNode
             | Self::DetachVolumes
@@ -128,6 +138,9 @@ pub struct Replacement {
     pub pod: Name,
     /// The node that was ordered for the replacement. No second node is ordered unless this order fails.
     pub order: Option<NodeOrder>,
+    /// Whether the replacement has to start while the pod still runs.
+    #[serde(default, rename = "isSurge", skip_serializing_if = "std::ops::Not::not")]
+    pub is_surge: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

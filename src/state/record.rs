@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AddableNode, CoolDowns, DisruptedPods, GroupRecord, Operation, Removal, RemovalFailure, Replacement,
-    State, StoredState, UpdateRecord,
+    State, StoredState, Surge, UndoneSurge, UpdateRecord,
 };
 use crate::model::{Key, Name, NodeGroups, Owner};
 
@@ -16,6 +16,8 @@ use crate::model::{Key, Name, NodeGroups, Owner};
 pub(super) enum Record {
     Removal { node: Name, operation: Operation<Removal> },
     Replacement { vpa: Key, operation: Operation<Replacement> },
+    Surge { deployment: Key, operation: Operation<Surge> },
+    UndoneSurge { deployment: Key, undone: UndoneSurge },
     UnneededNode { node: Name, since: Timestamp },
     FailedRemoval { node: Name, failure: RemovalFailure },
     CoolDowns(CoolDowns),
@@ -43,7 +45,8 @@ pub enum Omission {
 
 impl State {
     pub(super) fn records(&self) -> impl Iterator<Item = Record> {
-        let Self { removals, replacements, updates, groups, addable_nodes, polled_groups } = self.clone();
+        let Self { removals, replacements, surges, updates, groups, addable_nodes, polled_groups } =
+            self.clone();
         let cool_downs = Some(removals.cool_downs).filter(|cool_downs| *cool_downs != CoolDowns::default());
         // A group's addable nodes repeat its template's labels. They are stored next to the template, because gzip
         // finds only repeats that are close together.
@@ -56,6 +59,18 @@ impl State {
 
         (removals.under_way.into_iter().map(|(node, operation)| Record::Removal { node, operation }))
             .chain(replacements.into_iter().map(|(vpa, operation)| Record::Replacement { vpa, operation }))
+            .chain(
+                surges
+                    .under_way
+                    .into_iter()
+                    .map(|(deployment, operation)| Record::Surge { deployment, operation }),
+            )
+            .chain(
+                surges
+                    .undone
+                    .into_iter()
+                    .map(|(deployment, undone)| Record::UndoneSurge { deployment, undone }),
+            )
             .chain(removals.unneeded.into_iter().map(|(node, since)| Record::UnneededNode { node, since }))
             .chain(
                 removals.failures.into_iter().map(|(node, failure)| Record::FailedRemoval { node, failure }),
@@ -89,11 +104,13 @@ impl State {
 
 impl StoredState {
     pub(super) fn add(&mut self, record: Record) {
-        let State { removals, replacements, updates, groups, addable_nodes, polled_groups } =
+        let State { removals, replacements, surges, updates, groups, addable_nodes, polled_groups } =
             Arc::make_mut(&mut self.state);
         match record {
             Record::Removal { node, operation } => _ = removals.under_way.insert(node, operation),
             Record::Replacement { vpa, operation } => _ = replacements.insert(vpa, operation),
+            Record::Surge { deployment, operation } => _ = surges.under_way.insert(deployment, operation),
+            Record::UndoneSurge { deployment, undone } => _ = surges.undone.insert(deployment, undone),
             Record::UnneededNode { node, since } => _ = removals.unneeded.insert(node, since),
             Record::FailedRemoval { node, failure } => _ = removals.failures.insert(node, failure),
             Record::CoolDowns(cool_downs) => removals.cool_downs = cool_downs,

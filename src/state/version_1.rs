@@ -80,7 +80,7 @@ fn replacement(vpa: &str, demand: &Value, reply: &Value) -> serde_json::Result<R
     let reply = if reply["since"] == demand["since"] { reply } else { &Value::Null };
     let order = Option::<(Name, Timestamp)>::deserialize(&reply["ordered"])?
         .map(|(group, at)| NodeOrder { group, at });
-    let mut operation = Replacement { pod: Name::deserialize(&demand["pod"])?, order }
+    let mut operation = Replacement { pod: Name::deserialize(&demand["pod"])?, order, is_surge: false }
         .begin(Timestamp::deserialize(&demand["since"])?);
     if reply["outlook"] == "Fits" {
         operation.step = Step::EvictPod;

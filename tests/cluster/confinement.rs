@@ -31,9 +31,18 @@ fn its_token_changes_only_its_own_fields_of_pods_nodes_and_webhooks() {
     let refusal = |path: &str, patch: &Value| {
         token.try_patch(&format!("{path}?dryRun=All"), patch.clone()).err().map(|refusal| refusal.message)
     };
+    let released = |mut metadata: Value| {
+        metadata["annotations"]["plimsoll.dev/released-from"] =
+            pod["metadata"]["ownerReferences"][0]["name"].clone();
+        json!({"metadata": metadata})
+    };
     for (path, patch, words) in [
         (&*pod_path, image.clone(), "only by a resize"),
         (&pod_path, yaml("metadata: {labels: {app: other}}"), "may not change labels"),
+        (&pod_path, yaml("metadata: {labels: {pod-template-hash: null}}"), "may not change labels"),
+        (&pod_path, released(json!({"labels": {"pod-template-hash": "other"}})), "may not change labels"),
+        (&pod_path, released(json!({"labels": {"app": null}})), "may not change labels"),
+        (&pod_path, released(json!({"ownerReferences": []})), "may not change labels"),
         (&pod_path, yaml("metadata: {finalizers: [example.com/keep]}"), "may not change labels"),
         (&pod_path, yaml("metadata: {annotations: {example.com/role: admin}}"), "only its own annotations"),
         (&pod_path, yaml("metadata: {annotations: {sandbox/cpu: null}}"), "only its own annotations"),
@@ -61,6 +70,7 @@ fn its_token_changes_only_its_own_fields_of_pods_nodes_and_webhooks() {
     assert!(resized.is_err() || bed.api.get(&pod_path)["spec"]["containers"][0]["image"] == "app");
 
     for (path, patch) in [
+        (&*pod_path, released(json!({"labels": {"pod-template-hash": null}}))),
         (&*pod_path, yaml("metadata: {annotations: {plimsoll.dev/caps: a, vpaInPlaceUpdated: 'true'}}")),
         (
             node,

@@ -22,6 +22,7 @@ mod node_first;
 mod resizes;
 mod shrinks;
 mod simulation;
+mod surge;
 
 /// Settings that shorten waits from hours to seconds, and let a small workload get a small recommendation.
 const FAST: &str = "

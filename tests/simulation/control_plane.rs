@@ -6,6 +6,8 @@ use crate::{
     run::Simulation,
 };
 
+pub const RELEASED_FROM: &str = "plimsoll.dev/released-from";
+
 impl Simulation {
     pub fn run_machines(&mut self) {
         for at in 0..self.model.groups.len() {
@@ -96,8 +98,9 @@ impl Simulation {
                 }
                 self.log_event("deletion", name);
             }
-            let is_counted =
-                |pod: &&Pod, model: &Model| pod.app == at && (pod.is_live() || model.apps[at].is_stateful);
+            let is_counted = |pod: &&Pod, model: &Model| {
+                pod.app == at && !pod.is_released && (pod.is_live() || model.apps[at].is_stateful)
+            };
             while self.model.pods.iter().filter(|it| is_counted(it, &self.model)).count()
                 < self.model.apps[at].replicas
                 && self.create(at)
@@ -116,6 +119,23 @@ impl Simulation {
             }
             Change::Evict | Change::Drain => self.delete(name),
         }
+    }
+
+    /// Takes the pod out of its ReplicaSet, instead of making the eviction `change`.
+    pub fn begin_surge(&mut self, name: &str, change: Change) {
+        let at = self.model.pods.iter().position(|pod| pod.name == name).unwrap();
+        self.model.pods[at].is_released = true;
+        let pod = self.model.pods[at].clone();
+        self.judge_change(&pod, change);
+        self.judge_shrink(&pod, change);
+        self.model.pods[at]
+            .annotations
+            .insert(RELEASED_FROM, format!("{}-r{}", self.model.apps[pod.app].name, pod.revision));
+    }
+
+    pub fn end_surge(&mut self, name: &str) {
+        self.judge_end_of_surge(name);
+        self.delete(name);
     }
 
     pub fn remove_node(&mut self, name: &str) {
@@ -139,6 +159,7 @@ impl Simulation {
             name: format!("{}-{:04}", spec.name, self.model.name_counter),
             app,
             revision: spec.revision,
+            is_released: false,
             desired: written,
             applied: written,
             was_limit_raised: false,

@@ -7,11 +7,13 @@ use jiff::Timestamp;
 use plimsoll::internals::{
     self as real, Cluster, ContainerUsage, Facts, GroupListing, Histories, Inputs, Key, Kind, Mark,
     NodeEffects, NodeReview, Originals, Outcome, Plan, Planner, PodEffect, PodScope, PodSpec, PodUsage,
-    PodVerdict, Record, Resource, ResourceList, Settings, Severity, Sizer, State, Task, Update, Vpa,
+    PodVerdict, Record, Resource, ResourceList, Settings, Severity, Sizer, State, StrayPod, Task, Update,
+    Vpa,
 };
 use serde_json::{Value, json};
 
 use crate::{
+    control_plane::RELEASED_FROM,
     defects::Defect,
     model::{Model, Pod, Size},
     objects::{Object, object},
@@ -287,12 +289,42 @@ impl Simulation {
                     self.log_event("move", &pod.key.name);
                 }
                 PodEffect::Update(update) => self.make_update(update),
+                PodEffect::BeginSurge(release) => {
+                    let (name, action) =
+                        (&release.pod.key.name, release.update.as_ref().map(|it| &it.action));
+                    self.begin_surge(name, if action.is_some() { Change::Evict } else { Change::Drain });
+                    self.log_event(
+                        "surge",
+                        format!("{name}: {}", action.map_or("a drain".into(), ToString::to_string)),
+                    );
+                    if self.has(Defect::EndsSurgesAtOnce) {
+                        self.end_surge(name);
+                    }
+                }
+                PodEffect::EndSurge(..) | PodEffect::UndoSurge(..) if self.has(Defect::NeverEndsSurges) => {
+                    continue;
+                }
+                PodEffect::EndSurge(pod, _) | PodEffect::UndoSurge(pod, StrayPod::Evict, _) => {
+                    self.end_surge(&pod.key.name);
+                    self.log_event("end of a surge", &pod.key.name);
+                }
+                PodEffect::UndoSurge(pod, stray, cause) => {
+                    let pod = self.model.pods.iter_mut().find(|it| *it.name == *pod.key.name).unwrap();
+                    let detail = format!("{}: {cause:?}", pod.name);
+                    if let StrayPod::Unmark(_) = stray {
+                        pod.annotations.remove(RELEASED_FROM);
+                    } else if std::mem::take(&mut pod.is_released) {
+                        self.referee.note_app_change(pod.app);
+                        self.referee.note_change_of_demand(self.now);
+                        self.log_event("undone surge", detail);
+                    }
+                }
                 // The model's controllers never back off.
                 PodEffect::WakeController(_) => {}
             }
             self.daemon.planner.record_pod_effect(&mut effects, &effect, Outcome::Done, now);
         }
-        if self.daemon.planner.has_urgent_shrinks(now) {
+        if self.daemon.planner.has_urgent_shrinks(now) || self.daemon.planner.has_surges(now) {
             self.last_event_at = self.now;
         }
         self.daemon.save();

@@ -30,6 +30,8 @@ pub enum Defect {
     RemovesNodesAtRandom,
     /// The webhook asks for more CPU than a quota has left.
     OverrunsQuotas,
+    EndsSurgesAtOnce,
+    NeverEndsSurges,
     NeverUpdatesPods,
     ReportsEveryPodAsBlocked,
 }
@@ -60,6 +62,8 @@ impl Defect {
             Rule::LimitsStayAboveUsage => Self::HalvesLimitsAtRandom,
             Rule::OnlyEmptyNodesAreRemoved | Rule::RemovedNodesAreNotBoughtBack => Self::RemovesNodesAtRandom,
             Rule::AllReplicasExistInTheEnd => Self::OverrunsQuotas,
+            Rule::OldPodServesUntilNewPodIsReady => Self::EndsSurgesAtOnce,
+            Rule::NoPodStaysReleased => Self::NeverEndsSurges,
             Rule::PodsEndOnTarget => Self::NeverUpdatesPods,
             Rule::PodsOnTargetAreReportedAsFine => Self::ReportsEveryPodAsBlocked,
         }

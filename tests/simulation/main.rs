@@ -71,6 +71,8 @@ fn assert_enough_was_tested(total: &BTreeMap<&str, u64>) {
         "canary",
         "put-back",
         "hurt canary",
+        "surge",
+        "end of a surge",
     ];
     for kind in expected {
         assert!(total.contains_key(kind), "no {kind} happened");

@@ -32,6 +32,8 @@ pub struct App {
     pub name: String,
     /// A StatefulSet, here a `Parallel` one, creates a replacement only when the old pod has gone.
     pub is_stateful: bool,
+    /// Otherwise a Deployment has the strategy `Recreate`.
+    pub may_run_twice: bool,
     pub mode: &'static str,
     pub replicas: usize,
     pub revision: u32,
@@ -65,6 +67,8 @@ pub struct Pod {
     /// An index into `Model::apps`.
     pub app: usize,
     pub revision: u32,
+    /// A surge has taken the pod out of its ReplicaSet.
+    pub is_released: bool,
     /// The size in the pod's spec.
     pub desired: Size,
     /// The size that the kubelet has applied, as the pod's status shows it.
@@ -126,6 +130,7 @@ impl App {
                 .choice(["Recreate", "Recreate", "InPlaceOrRecreate", "InPlaceOrRecreate", "InPlace"])
                 .unwrap(),
             replicas: rng.usize(1..=6),
+            may_run_twice: rng.u8(..4) > 0,
             revision: 1,
             written: Size {
                 cpu,
@@ -175,8 +180,9 @@ impl Group {
 }
 
 impl Model {
+    /// The pods that the app's controller counts.
     pub fn live_pods(&self, app: usize) -> impl Iterator<Item = &Pod> {
-        self.pods.iter().filter(move |pod| pod.app == app && pod.is_live())
+        self.pods.iter().filter(move |pod| pod.app == app && pod.is_live() && !pod.is_released)
     }
 
     /// The number of replicas that are Ready and are not about to be restarted by a resize.

@@ -153,6 +153,7 @@ fn show_app(
             json!({"replicas": live, "updatedReplicas": updated, "updateRevision": app.revision.to_string()});
         workload(kind, &app.name, replicas)
             .with("spec.podManagementPolicy", "Parallel")
+            .with("spec.strategy.type", if app.may_run_twice { "RollingUpdate" } else { "Recreate" })
             .with("status", status)
     });
     for revision in (1..=app.revision).filter(|_| !app.is_stateful) {
@@ -161,6 +162,7 @@ fn show_app(
             if revision == app.revision { (replicas - live + updated).max(0) } else { of_revision(revision) };
         show(Kind::ReplicaSet, &name, [wanted; 4], &|| {
             owned_by(workload(Kind::ReplicaSet, &name, wanted), "Deployment", &app.name)
+                .with("spec.template.metadata.labels.pod-template-hash", revision.to_string())
         });
     }
     show(Kind::Vpa, &app.name, [0; 4], &|| {
@@ -176,7 +178,8 @@ fn show_app(
         });
     }
     if app.has_pdb {
-        let healthy = model.live_pods(at).filter(|pod| pod.is_ready).count() as i64;
+        let healthy =
+            model.pods.iter().filter(|pod| pod.app == at && pod.is_live() && pod.is_ready).count() as i64;
         let allowed = (healthy - replicas + 1).max(0);
         let status =
             json!({"currentHealthy": healthy, "desiredHealthy": replicas - 1, "disruptionsAllowed": allowed});
@@ -236,15 +239,17 @@ fn template(app: &App, size: Size) -> Object {
 pub fn pod_manifest(app: &App, pod: &Pod) -> Object {
     let manifest = template(app, pod.desired)
         .with("metadata.name", &pod.name)
-        .with(
-            "metadata.labels",
-            json!({"app": app.name, "controller-revision-hash": pod.revision.to_string()}),
-        )
+        .with("metadata.labels.app", &app.name)
         .with("metadata.annotations", &pod.annotations)
         .with("metadata.creationTimestamp", time(pod.created))
         .with("metadata.deletionTimestamp", pod.gone_at.map(time));
     let (kind, name) = controller(app, pod.revision);
-    let manifest = owned_by(manifest, kind, &name);
+    let label = if app.is_stateful { "controller-revision-hash" } else { "pod-template-hash" };
+    let manifest = match pod.is_released {
+        true => manifest,
+        false => owned_by(manifest, kind, &name)
+            .with(&format!("metadata.labels.{label}"), pod.revision.to_string()),
+    };
     let Some(node) = &pod.node else {
         let refusal = json!([{"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}]);
         return manifest.with("status.conditions", refusal);

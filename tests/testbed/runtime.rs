@@ -1,5 +1,6 @@
 //! The status that a kubelet writes for a pod: at its start, as it is resized, and as its containers
-//! are killed. `resizes.rs` and `kills.rs` list the annotations that cause trouble.
+//! are killed. `resizes.rs` and `kills.rs` list the annotations that cause trouble. A pod with the annotation
+//! `sandbox/ready-only-with-cpu` never gets Ready if it starts with any other CPU request.
 //!
 //! A resize of a container that is not running looks applied, but leaves the pod's own cgroup at the old limit, so the
 //! kills continue. Only a node whose `status.nodeInfo.kubeletVersion` is 1.37 or later raises that cgroup too.
@@ -73,6 +74,11 @@ pub(super) fn first_status(pod: &Value) -> Value {
     started["status"] = all_running(pod);
     if let Some(at) = kills::failing_init_container(pod) {
         keep_pending(&mut started["status"], at);
+    }
+    let only_cpu = &pod["metadata"]["annotations"]["sandbox/ready-only-with-cpu"];
+    if only_cpu.is_string() && *only_cpu != pod["spec"]["containers"][0]["resources"]["requests"]["cpu"] {
+        let conditions = started["status"]["conditions"].as_array_mut().unwrap();
+        conditions.iter_mut().filter(|it| it["type"] == "Ready").for_each(|it| it["status"] = "False".into());
     }
     if kills::may_be_killed(pod) {
         PodSync::default().next_status(&started)

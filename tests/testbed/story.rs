@@ -6,6 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+mod namespace;
+
+use self::namespace::label_a_namespace;
 use super::{
     Daemon, PodState, Testbed,
     kubelet::Transition,
@@ -57,6 +60,7 @@ pub fn tell() -> (Daemon, Testbed) {
     add_nodes(&bed, &daemon, &narrator);
     node_first(&bed, &narrator);
     shrink_and_remove_nodes(&bed, &narrator);
+    label_a_namespace(&bed, &narrator);
     let port = daemon.dashboard_port;
     wait_until("the dashboard", true, || {
         daemon.get(port, "/").is_some_and(|(_, page)| page.contains("giraffe"))

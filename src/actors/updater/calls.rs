@@ -11,7 +11,7 @@ use kube::{
 use serde_json::{Map, Value, json};
 
 use crate::{
-    actors::eviction::evict,
+    actors::{eviction::evict, surge},
     cluster::Originals,
     config::Settings,
     feed::ApiError,
@@ -30,6 +30,12 @@ pub async fn apply(client: &Client, effect: &PodEffect, settings: &Settings) -> 
             Some(patch) => resize(client, pod, action, patch).await,
             None => evict(client, pod, None).await,
         },
+        PodEffect::BeginSurge(release) => surge::release(client, release).await,
+        PodEffect::EndSurge(pod, surge) => {
+            evict(client, pod, surge.update.is_none().then_some(settings.nodes.scale_down.max_grace_period))
+                .await
+        }
+        PodEffect::UndoSurge(pod, stray, _) => surge::undo(client, pod, stray).await,
         PodEffect::WakeController(pod) => {
             annotate(client, pod, json!({WAKE_UP_ANNOTATION: format!("{:.0}", Timestamp::now())})).await
         }

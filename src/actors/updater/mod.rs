@@ -4,6 +4,7 @@ mod calls;
 mod measurements;
 mod reports;
 mod rescues;
+mod surges;
 
 use std::{future, time::Duration};
 
@@ -120,6 +121,7 @@ impl Updater {
                 is_draining.then(|| (5 * last_pass_duration).clamp(MIN_DRAIN_PAUSE, MAX_DRAIN_PAUSE)),
                 planner.expects_wake_ups(Timestamp::now()).then_some(WAKE_UP_PAUSE),
                 planner.has_urgent_shrinks(Timestamp::now()).then_some(SHRINK_PAUSE),
+                planner.has_surges(Timestamp::now()).then_some(SURGE_PAUSE),
                 self.is_rate_limited.then_some(token_interval),
             ]
         });
@@ -127,7 +129,7 @@ impl Updater {
     }
 
     /// Considers all pods if the interval is over (`is_due`) or a waiting pod may be able to proceed. Otherwise it
-    /// handles only drains, crashing pods, canaries and put-backs.
+    /// handles only drains, surges, crashing pods, canaries and put-backs.
     async fn pass(&mut self, settings: &Settings, is_due: bool) -> Result<(), FeedState> {
         let (store, counters) = (self.context.store.clone(), self.planner.work_counters());
         let are_pods_waiting = std::mem::take(&mut self.is_rate_limited)
@@ -234,5 +236,6 @@ const DEBOUNCE: Duration = Duration::from_millis(500);
 const MIN_DRAIN_PAUSE: Duration = Duration::from_secs(1);
 const MAX_DRAIN_PAUSE: Duration = Duration::from_secs(10);
 const WAKE_UP_PAUSE: Duration = Duration::from_secs(3);
+const SURGE_PAUSE: Duration = Duration::from_secs(2);
 const SHRINK_PAUSE: Duration = Duration::from_secs(2);
 const DISCOVERY_INTERVAL: Duration = Duration::from_mins(10);

@@ -1,11 +1,13 @@
 //! Reports which pods were updated, and why others were not, in events, metrics, the log and each VPA's condition.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt::Display, sync::Arc};
 
 use jiff::Timestamp;
 
+use super::surges;
 use crate::{
     actors::{CountsByReason, LeaderContext, gauges::Labels},
+    api::Vpa,
     cluster::{BlockedUpdate, Cluster, StandBy},
     config::Settings,
     feed::ApiError,
@@ -24,6 +26,13 @@ pub struct Reports {
     /// The upstream VPA's counters, by metric name. Their labels name a VPA, so each series is dropped when its VPA is
     /// deleted.
     counts: BTreeMap<&'static str, BTreeMap<(Key, Labels), u32>>,
+}
+
+/// A resize, or an eviction for a new size.
+struct SizeChange<'a> {
+    is_resize: bool,
+    reason: &'a str,
+    text: &'a dyn Display,
 }
 
 impl Reports {
@@ -169,7 +178,33 @@ impl Reports {
         }
         match (effect, error) {
             (PodEffect::Drain(pod), _) => self.report_drain_eviction(pod, result, error),
-            (PodEffect::Update(update), _) => self.report_update(update, result, error),
+            (PodEffect::Update(Update { pod, vpa, action }), _) => {
+                let change = SizeChange {
+                    is_resize: action.patch().is_some(),
+                    reason: action.update_reason.label(),
+                    text: action,
+                };
+                if !(result == "resized" && action.changes.is_empty()) {
+                    self.report_update(pod, vpa, change, result, error);
+                }
+            }
+            (PodEffect::BeginSurge(release), _) => {
+                surges::report_release(&self.context, release, outcome, error)
+            }
+            (PodEffect::EndSurge(pod, surge), _) => {
+                surges::count(outcome == Outcome::Done, "finished");
+                let Some(update) = &surge.update else {
+                    return self.report_drain_eviction(pod, result, error);
+                };
+                if let Some(vpa) = self.context.store.snapshot().vpa(&update.vpa) {
+                    let change =
+                        SizeChange { is_resize: false, reason: &update.reason, text: &update.message };
+                    self.report_update(pod, vpa, change, result, error);
+                }
+            }
+            (PodEffect::UndoSurge(pod, stray, cause), _) => {
+                surges::report_undo(&self.context, pod, stray, cause.as_ref(), outcome, error)
+            }
             (PodEffect::WakeController(pod), Some(error)) => {
                 tracing::warn!(pod = %pod.key, %error, "cannot annotate the pod to wake its controller; the controller will retry after its own back-off");
             }
@@ -198,11 +233,13 @@ impl Reports {
 
     fn report_update(
         &mut self,
-        Update { pod, vpa, action }: &Update,
+        pod: &Arc<Pod>,
+        vpa: &Arc<Vpa>,
+        SizeChange { is_resize, reason, text: action }: SizeChange,
         result: &'static str,
         error: Option<&ApiError>,
     ) {
-        let (events, is_resize) = (&self.context.events, action.patch().is_some());
+        let events = &self.context.events;
         match (result, error) {
             (_, Some(error)) => {
                 let (reason, verb) =
@@ -214,7 +251,7 @@ impl Reports {
                     format!("Pod could not be {verb} to change its size: {error}"),
                 );
             }
-            ("resized", _) if action.changes.is_empty() => return,
+
             ("resized", _) => {
                 tracing::info!(pod = %pod.key, vpa = %vpa.key.name, "resized: {action}");
                 events.normal_always(
@@ -236,8 +273,7 @@ impl Reports {
             _ => {}
         }
         let own_metric = if is_resize { "plimsoll_resizes_total" } else { "plimsoll_evictions_total" };
-        metrics::counter!(own_metric, "result" => result, "reason" => action.update_reason.label())
-            .increment(1);
+        metrics::counter!(own_metric, "result" => result, "reason" => reason.to_owned()).increment(1);
 
         let Key { namespace, name } = &vpa.key;
         let mut labels = vec![("vpa_name", name.to_string()), ("vpa_namespace", namespace.to_string())];

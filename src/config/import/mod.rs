@@ -24,6 +24,8 @@ pub struct Imported {
     pub left_behind: Vec<String>,
     /// The flags that plimsoll does not need, each with the reason.
     needless: Vec<String>,
+    /// Where cluster-autoscaler's default and plimsoll's differ in a way that users notice, which of them applies.
+    choices: Vec<String>,
 }
 
 /// The flag that a setting was taken from.
@@ -111,7 +113,8 @@ impl Imported {
         widen_bounds(&mut settings);
         drop_invalid(&mut settings, sources, &mut left_behind)?;
         let tidied = yaml::documents(&settings.to_string())?.pop();
-        Ok(Self { yaml: yaml::to_string(&tidied)?, left_behind, needless })
+        let choices = autoscaler::choice_for_only_pods(&settings["nodes"]["scaleDown"]).into_iter().collect();
+        Ok(Self { yaml: yaml::to_string(&tidied)?, left_behind, needless, choices })
     }
 }
 
@@ -189,7 +192,11 @@ fn convert(value: Option<&str>, format: ValueFormat) -> Result<Value, &'static s
 impl fmt::Display for Imported {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.yaml.trim_end())?;
-        for (heading, flags) in [("Not carried over", &self.left_behind), ("Not needed", &self.needless)] {
+        for (heading, flags) in [
+            ("Not carried over", &self.left_behind),
+            ("Not needed", &self.needless),
+            ("Chosen", &self.choices),
+        ] {
             if !flags.is_empty() {
                 writeln!(f, "# {heading}:")?;
             }
@@ -210,6 +217,21 @@ mod tests {
     fn import(text: &str) -> (Settings, String) {
         let printed = Imported::from_flags(&flags_in(text).unwrap()).unwrap().to_string();
         (Settings::parse(&printed).unwrap(), printed)
+    }
+
+    #[test]
+    fn the_import_says_what_a_drain_does_with_an_only_pod() {
+        for (flags, min_replicas, words) in [
+            ("--cloud-provider=aws", 2, "is left at plimsoll's default of 2"),
+            ("--min-replica-count=0", 0, "only pod is evicted if a new pod cannot start first"),
+        ] {
+            let (settings, printed) = import(flags);
+            assert!(
+                settings.nodes.scale_down.min_replicas == min_replicas && printed.contains(words),
+                "{printed}"
+            );
+        }
+        assert!(!import("--min-replicas=1").1.contains("only pod"));
     }
 
     #[test]

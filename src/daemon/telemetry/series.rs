@@ -61,6 +61,10 @@ const OWN: &[(&str, &str)] = &[
     ("plimsoll_state_saved", "1 if the ConfigMap plimsoll-state holds all of the planner's records."),
     ("plimsoll_state_unreadable_records_total", "Stored records that could not be read, and were set aside."),
     ("plimsoll_status_writes_total", "Writes of a VPA's status, by outcome."),
+    (
+        "plimsoll_surges_total",
+        "Surges, in which a workload's only pod is replaced without downtime, by outcome.",
+    ),
     ("plimsoll_updater_pods", "Pods under a VPA, by the updater's action or its reason for taking none."),
     ("plimsoll_upstream_active", "1 while the upstream VPA runs, and plimsoll therefore only watches."),
     ("plimsoll_vpa_condition", "1 for each of a VPA's conditions."),

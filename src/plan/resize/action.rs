@@ -25,6 +25,8 @@ pub struct Action {
     pub method: UpdateMethod,
     /// Whether this is the first pod to get a shrink.
     pub is_canary: bool,
+    /// Whether the replacement starts before the pod is evicted.
+    pub is_surge: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -140,6 +142,7 @@ impl Action {
             difference: 0.0,
             method: UpdateMethod::Evict(None),
             is_canary: false,
+            is_surge: false,
         }
     }
 
@@ -219,7 +222,7 @@ impl Action {
             && self.deciding_change.as_ref().is_some_and(|change| change.to < change.from)
     }
 
-    fn grows(&self) -> bool {
+    pub(super) fn grows(&self) -> bool {
         matches!(
             self.update_reason,
             UpdateReason::LimitTooLow { .. } | UpdateReason::Throttled { .. } | UpdateReason::PutBack(_)

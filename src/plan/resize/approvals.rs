@@ -10,9 +10,9 @@ use jiff::SignedDuration;
 use super::{Action, Patch, PlanContext, SkipReason, UpdateReason, not_in_place::NotInPlace};
 use crate::{
     api::Vpa,
-    capacity::{NotReserved, Reservations},
+    capacity::{NotReserved, OldPod, Reservations},
     fit::Unmodelled,
-    gate::{Blocked, Cause, Gate},
+    gate::{Blocked, Cause, Gate, Request},
     model::{Key, Pod, PodSpec},
     plan::scale_up::ReplacementFit,
     state::{PauseReason, Step},
@@ -44,8 +44,10 @@ impl<'a> Approvals<'a> {
     }
 
     /// Reserves the budget and the room that an action needs, or reserves nothing and says why.
-    pub fn approve(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), SkipReason> {
-        let request = action.request(vpa, pod);
+    /// Marks an eviction that is to be made by a surge.
+    pub fn approve(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &mut Action) -> Result<(), SkipReason> {
+        let next = || self.context.at_admission.largest_admitted_spec(pod);
+        let request = self.choose_surge(action.request(vpa, pod), pod, next);
         self.gate.check(request)?;
         match action.patch() {
             // Other restores have taken the room in this pass, so the next pass finds another way.
@@ -53,10 +55,31 @@ impl<'a> Approvals<'a> {
                 self.resize(pod, patch).map_err(|_| SkipReason::OthersFirst)?
             }
             Some(patch) => self.resize(pod, patch)?,
-            None => self.evict(vpa, pod, action)?,
+            None => self.evict(vpa, pod, action, request)?,
         }
         self.gate.spend(request);
+        action.is_surge = request.is_surge();
         Ok(())
+    }
+
+    /// Turns an eviction into a surge, if a surge is possible. The eviction stays if it is allowed, and no node fits the
+    /// replacement while the pod runs.
+    pub fn choose_surge<'r>(
+        &mut self,
+        request: Request<'r>,
+        pod: &Arc<Pod>,
+        next: impl Fn() -> Arc<PodSpec>,
+    ) -> Request<'r> {
+        let preferred = self.context.gate_inputs().prefer_surge(request);
+        if !preferred.is_surge() || self.reservations.fits_a_node(pod, &next(), OldPod::KeepsRunning) {
+            return preferred;
+        }
+        // Another autoscaler adds a node for a Pending pod, and the old pod can serve until then.
+        let nodes = &self.context.settings.nodes;
+        let awaits_other_autoscaler = nodes.other_autoscaler.enabled
+            && !nodes.has_provider()
+            && !self.reservations.fits_a_node(pod, &next(), OldPod::Stops);
+        if awaits_other_autoscaler { preferred } else { self.gate.surge_if_required(request) }
     }
 
     fn resize(&mut self, pod: &Arc<Pod>, patch: &Patch) -> Result<(), SkipReason> {
@@ -68,7 +91,13 @@ impl<'a> Approvals<'a> {
         })
     }
 
-    fn evict(&mut self, vpa: &Vpa, pod: &Arc<Pod>, action: &Action) -> Result<(), SkipReason> {
+    fn evict(
+        &mut self,
+        vpa: &Vpa,
+        pod: &Arc<Pod>,
+        action: &Action,
+        request: Request,
+    ) -> Result<(), SkipReason> {
         let PlanContext { cluster, at_admission: sizer, .. } = self.context;
         let record = cluster.updates().vpas.get(&vpa.key);
         let is_replacing =
@@ -83,15 +112,19 @@ impl<'a> Approvals<'a> {
             if self.reservations.fits_as_it_is(pod) {
                 return Err(SkipReason::Unscheduled);
             }
-            match self.reserve(pod, &next) {
+            match self.reserve(pod, &next, OldPod::Stops) {
                 Err(SkipReason::NoPlace { .. }) if would_fit_some_node() => {}
                 Err(SkipReason::NoPlace { .. }) => return Err(SkipReason::Unscheduled),
                 reserved => reserved?,
             }
         } else {
-            let may_leave_pending =
-                action.is_rescue() || self.gate.replicas_down(action.request(vpa, pod)) == 0;
-            self.find_place(vpa, pod, &sizer.largest_admitted_spec(pod), is_replacing, may_leave_pending)?;
+            let may_leave_pending = action.is_rescue() || self.gate.replicas_down(request) == 0;
+            let (next, old_pod) = (sizer.largest_admitted_spec(pod), request.old_pod());
+            // A node would cost more than the shrink saves.
+            if request.is_surge() && !action.grows() && !self.reservations.fits_a_node(pod, &next, old_pod) {
+                return Err(SkipReason::NoRoomToSurge);
+            }
+            self.find_place(vpa, pod, &next, old_pod, is_replacing, may_leave_pending)?;
         }
         self.evicting.insert(vpa.key.clone());
         Ok(())
@@ -104,6 +137,7 @@ impl<'a> Approvals<'a> {
         vpa: &Vpa,
         pod: &Arc<Pod>,
         next: &Arc<PodSpec>,
+        old_pod: OldPod,
         is_replacing: bool,
         may_leave_pending: bool,
     ) -> Result<(), SkipReason> {
@@ -122,7 +156,7 @@ impl<'a> Approvals<'a> {
         if let Some(group) = awaited {
             return Err(self.request_node(vpa, SkipReason::AwaitsNode(Some(group.clone()))));
         }
-        let no_place = match self.reserve(pod, next) {
+        let no_place = match self.reserve(pod, next, old_pod) {
             Err(_) if self.needing_nodes.contains_key(&vpa.key) => {
                 return Err(self.needing_nodes[&vpa.key].clone());
             }
@@ -134,7 +168,7 @@ impl<'a> Approvals<'a> {
             && sizer.tied_node(pod).is_none();
         if is_replacing {
             return Err(SkipReason::OthersFirst);
-        } else if self.reservations.is_room_being_freed(pod, next) {
+        } else if self.reservations.is_room_being_freed(pod, next, old_pod) {
             return Err(SkipReason::RoomBeingFreed);
         } else if !can_move {
             return Err(no_place);
@@ -176,8 +210,13 @@ impl<'a> Approvals<'a> {
         })
     }
 
-    fn reserve(&mut self, pod: &Arc<Pod>, replacement: &Arc<PodSpec>) -> Result<(), SkipReason> {
-        self.reservations.reserve(pod, replacement).map_err(|cause| match cause {
+    fn reserve(
+        &mut self,
+        pod: &Arc<Pod>,
+        replacement: &Arc<PodSpec>,
+        old_pod: OldPod,
+    ) -> Result<(), SkipReason> {
+        self.reservations.reserve(pod, replacement, old_pod).map_err(|cause| match cause {
             NotReserved::NoNode(obstacles) => SkipReason::NoPlace {
                 node: pod.node.clone().unwrap_or_default(),
                 obstacles,

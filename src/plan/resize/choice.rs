@@ -12,7 +12,7 @@ use super::{
 use crate::{
     api::{UpdateMode, Vpa},
     cluster::Originals,
-    gate::{Blocked, controls},
+    gate::{Blocked, Call, Request, controls},
     model::{Field, Pod, PodSpec, Resize, ResizeState},
     sizing::{self, SizedPod, Untouched},
     state::PauseReason,
@@ -122,6 +122,12 @@ fn change_size(
             return Err(SkipReason::OnlyLowerLimit);
         }
         Ok(action)
+            if needs_a_surge(context, vpa, pod, &action)
+                && let Ok(surge) = eviction(Some(NotInPlace::RestartsOnlyPod)) =>
+        {
+            return Ok(surge);
+        }
+        Ok(action)
             if action
                 .patch()
                 .is_some_and(|patch| patch.must_fit || in_place::has_room(context, pod, &patch.spec)) =>
@@ -206,10 +212,20 @@ fn eviction(
 /// Whether an eviction or a restart is allowed, apart from blocks that are temporary.
 pub fn is_allowed(context: &PlanContext, vpa: &Vpa, pod: &Pod, action: &Action) -> bool {
     let request = action.request(vpa, pod);
-    let is_temporary = |blocked| matches!(blocked, Blocked::BackedOff(..) | Blocked::WebhookDown(_));
+    let is_temporary =
+        |blocked| matches!(blocked, Blocked::BackedOff(..) | Blocked::WebhookDown(_) | Blocked::Surging(_));
     action.meets_eviction_requirements(vpa)
         && controls::blocks(context.gate_inputs(), request).all(is_temporary)
         && context.has_min_replicas(vpa, request)
+}
+
+/// Whether a resize would restart a workload's only pod, which a surge can replace instead.
+pub(super) fn needs_a_surge(context: &PlanContext, vpa: &Vpa, pod: &Pod, resize: &Action) -> bool {
+    let request = resize.request(vpa, pod);
+    resize.disrupts()
+        && vpa.mode().evicts()
+        && !context.has_min_replicas(vpa, request)
+        && context.gate_inputs().prefer_surge(Request { call: Call::Evict, ..request }).is_surge()
 }
 
 /// Whether it is pointless to wait any longer for the kubelet to finish this resize.

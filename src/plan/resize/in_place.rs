@@ -344,6 +344,7 @@ pub fn action(
         difference: 0.0,
         method: UpdateMethod::Resize(Box::new(patch)),
         is_canary: false,
+        is_surge: false,
     })
 }
 

@@ -43,7 +43,7 @@ pub use self::{
     wake_ups::WAKE_UP_ANNOTATION,
 };
 use self::{canaries::Canaries, choice::Direction, last_result::LastResult};
-use super::{PlanContext, PodScope, shrinks};
+use super::{PlanContext, PodScope, scale_down::DrainedPod, shrinks};
 pub use crate::gate::Severity;
 use crate::{
     api::Vpa,
@@ -79,7 +79,7 @@ pub(super) fn plan(
     context: &PlanContext,
     approvals: &mut LazyApprovals,
     scope: PodScope,
-    drained: &[Arc<Pod>],
+    drained: &[DrainedPod],
     save_failure: Option<&Name>,
 ) -> Vec<PodVerdict> {
     let (cluster, mut verdicts) = (context.cluster, Vec::new());
@@ -103,7 +103,7 @@ pub(super) fn plan(
             add_urgent_shrink_work(context, &mut verdicts);
         }
     }
-    let drained: BTreeSet<_> = drained.iter().map(|pod| &pod.key).collect();
+    let drained: BTreeSet<_> = drained.iter().map(|drained| &drained.pod.key).collect();
     verdicts.retain(|verdict| !drained.contains(&verdict.pod.key));
     schedule_actions(context, approvals, Canaries::new(context, save_failure), verdicts)
 }

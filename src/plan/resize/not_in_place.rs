@@ -29,6 +29,8 @@ pub enum NotInPlace {
         allocatable: i64,
     },
     NoRoom(Name),
+    /// The resize would restart a container of the workload's only pod.
+    RestartsOnlyPod,
     /// The pod's resize is stuck in this state. The text is the kubelet's message, or for `DidNotHelp` the container.
     Blocked(ResizeState, Name),
     Refused(Name),
@@ -67,6 +69,7 @@ impl fmt::Display for NotInPlace {
         match self {
             Self::NotServed => f.write_str("this cluster does not serve pods/resize"),
             Self::OldKubelet => f.write_str("its node's kubelet cannot resize pods"),
+            Self::RestartsOnlyPod => f.write_str("a resize would restart its workload's only pod"),
             Self::Windows => f.write_str("a Windows pod cannot be resized"),
             Self::PodLevelResources => f.write_str("plimsoll resizes no pod with pod-level resources"),
             Self::Qos(from, to) => write!(f, "a resize cannot change its QoS class from {from:?} to {to:?}"),

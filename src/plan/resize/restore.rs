@@ -33,7 +33,14 @@ pub fn choose(context: &PlanContext, vpa: &Vpa, pod: &Pod, by: SwitchedOn) -> Re
     let deciding_change = changes.first().cloned();
     let eviction =
         Action::eviction(UpdateReason::Restore { by: by.clone(), is_down: false }, changes, deciding_change);
-    match resize(context, vpa, pod, &written, &eviction) {
+    let resize =
+        resize(context, vpa, pod, &written, &eviction).and_then(|action| {
+            match choice::needs_a_surge(context, vpa, pod, &action) {
+                true => Err(NotInPlace::RestartsOnlyPod.into()),
+                false => Ok(action),
+            }
+        });
+    match resize {
         Ok(action) => Ok(action),
         Err(NoResize::SkipReason(skip_reason)) => Err(skip_reason),
         Err(NoResize::Impossible(cause)) => {

@@ -79,6 +79,8 @@ pub enum SkipReason {
     AwaitsNode(Option<Name>),
     NoNodeCanCome(Arc<Refusal>),
     RoomContested,
+    /// The pod would shrink by a surge, and no node is added for that.
+    NoRoomToSurge,
     NoPlace {
         node: Name,
         obstacles: Vec<Obstacle>,
@@ -158,7 +160,7 @@ impl SkipReason {
             Self::RoomBeingFreed => ("RoomBeingFreed", Waiting),
             Self::AwaitsNode(_) => ("AwaitsNode", Waiting),
             Self::NoNodeCanCome(_) => ("NoNodeCanCome", Blocked),
-            Self::NoPlace { .. } | Self::RoomContested => ("NoPlace", Blocked),
+            Self::NoPlace { .. } | Self::RoomContested | Self::NoRoomToSurge => ("NoPlace", Blocked),
         }
     }
 }
@@ -243,7 +245,10 @@ impl fmt::Display for SkipReason {
                     refusal.to_string().trim_end_matches('.')
                 )
             }
-            Self::RoomContested => f.write_str(
+            Self::NoRoomToSurge => f.write_str(
+                "it is its workload's only pod, no node fits its replacement while it runs, and none is added for a shrink",
+            ),
+Self::RoomContested => f.write_str(
                 "a node has room for its replacement, but pods that have long been Pending could take that room first",
             ),
             Self::NoPlace { node, obstacles, unmodelled } => {

@@ -74,8 +74,10 @@ pub fn check(context: &PlanContext, gate: &mut Gate, pod: &Pod) -> Result<(), Dr
 
 /// Everything that blocks draining this pod, the most useful explanation first.
 pub fn all(context: &PlanContext, gate: &mut Gate, pod: &Pod) -> Vec<DrainBlocker> {
-    let request = request(context.cluster, pod);
-    if !context.settings.namespaces.covers(&pod.key.namespace) {
+    let request = context.gate_inputs().prefer_surge(request(context.cluster, pod));
+    if pod.released_from().is_some() {
+        return vec![Blocked::Surging(pod.key.name.clone()).into()];
+    } else if !context.settings.namespaces.covers(&pod.key.namespace) {
         return vec![SkipReason::Untouched(Untouched::NamespaceExcluded).into()];
     }
     let mut blockers: Vec<DrainBlocker> = controls::blocks(context.gate_inputs(), request)

@@ -24,9 +24,15 @@ use crate::{
 
 #[derive(Default)]
 pub struct Drains {
-    pub evictions: Vec<Arc<Pod>>,
+    pub evictions: Vec<DrainedPod>,
     /// By node, why its remaining pods are not evicted yet.
     pub waits: BTreeMap<Name, DrainWait>,
+}
+
+pub struct DrainedPod {
+    pub pod: Arc<Pod>,
+    /// Whether the replacement starts before the pod is evicted.
+    pub is_surge: bool,
 }
 
 pub(in crate::plan) fn choose_evictions(
@@ -58,7 +64,7 @@ fn drain_node(
     approvals: &mut Approvals,
     removal: &Removal,
     pods: &[&Arc<Pod>],
-    evictions: &mut Vec<Arc<Pod>>,
+    evictions: &mut Vec<DrainedPod>,
 ) -> Option<DrainWait> {
     // Evict nothing while any pod has a lasting blocker, or has just had its eviction refused.
     let refused = removal
@@ -81,7 +87,7 @@ fn drain_node(
         match reserve_eviction(context, approvals, pod)
             .map_err(|blocker| DrainWait::Blocked(pod.key.clone(), blocker))
         {
-            Ok(()) => evictions.push(Arc::clone(pod)),
+            Ok(drained) => evictions.push(drained),
             Err(temporary) if temporary.is_temporary() => wait = wait.or(Some(temporary)),
             Err(lasting) => return Some(lasting),
         }
@@ -91,16 +97,18 @@ fn drain_node(
 
 fn reserve_eviction(
     context: &PlanContext,
-    Approvals { gate, reservations, .. }: &mut Approvals,
+    approvals: &mut Approvals,
     pod: &Arc<Pod>,
-) -> Result<(), DrainBlocker> {
-    let request = blocker::request(context.cluster, pod);
+) -> Result<DrainedPod, DrainBlocker> {
+    let replacement = || context.replacement(pod).pod.spec.clone();
+    let request = approvals.choose_surge(blocker::request(context.cluster, pod), pod, replacement);
+    let Approvals { gate, reservations, .. } = approvals;
     gate.check(request)?;
     if pod.controller.is_some() {
-        let replacement = context.replacement(pod).pod.spec.clone();
-        reservations.reserve(pod, &replacement).map_err(|cause| match cause {
+        let (replacement, old_pod) = (replacement(), request.old_pod());
+        reservations.reserve(pod, &replacement, old_pod).map_err(|cause| match cause {
             NotReserved::NoNode(_) if gate.has_disruptions_in_flight() => SkipReason::OthersFirst.into(),
-            NotReserved::NoNode(_) if reservations.is_room_being_freed(pod, &replacement) => {
+            NotReserved::NoNode(_) if reservations.is_room_being_freed(pod, &replacement, old_pod) => {
                 SkipReason::RoomBeingFreed.into()
             }
             NotReserved::NoNode(_) => DrainBlocker::NoPlace,
@@ -108,7 +116,7 @@ fn reserve_eviction(
         })?;
     }
     gate.spend(request);
-    Ok(())
+    Ok(DrainedPod { pod: pod.clone(), is_surge: request.is_surge() })
 }
 
 impl Planner {

@@ -51,7 +51,7 @@ impl Reviewer {
             let blocked = |blocker: DrainBlocker| KeepReason::Pod(pod.key.clone(), blocker.into());
             let mut obstacles: Vec<_> =
                 blocker::all(context, &mut gate, pod).into_iter().map(blocked).collect();
-            obstacles.extend(rescheduling.simulate_drain(node, &[pod]).err());
+            obstacles.extend(rescheduling.simulate_drain(&mut gate, node, &[pod]).err());
             pods.push(InspectedPod { pod: Arc::clone(pod), must_move: true, obstacles });
         }
         let others =

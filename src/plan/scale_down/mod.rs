@@ -28,7 +28,7 @@ use std::{
 
 use jiff::SignedDuration;
 
-pub(super) use self::drain::choose_evictions;
+pub(super) use self::drain::{DrainedPod, choose_evictions};
 use self::{
     candidates::{Membership, NodeChecks},
     removal::{Ending, LeavingNode},

@@ -52,11 +52,14 @@ impl LeavingNode<'_, '_> {
         }
         if removal.can_be_undone() {
             self.check_for_early_end(removal)?;
-            let pods = self.context.pods_to_move(self.node).len();
-            if pods < removal.target.pods || self.stopping_pod().is_some() {
+            let pods = self.context.pods_to_move(self.node);
+            // A surge has a deadline of its own.
+            let mut surges = self.context.cluster.state().surges.under_way.values();
+            let is_surging = surges.any(|surge| pods.iter().any(|pod| pod.uid == surge.target.uid));
+            if pods.len() < removal.target.pods || is_surging || self.stopping_pod().is_some() {
                 removal.progressed = now;
             }
-            removal.target.pods = pods;
+            removal.target.pods = pods.len();
         }
         let status = operation::advance(removal, now, |step, removal| match step {
             Step::TaintNode => self.check_taint(&removal.target),
@@ -69,6 +72,9 @@ impl LeavingNode<'_, '_> {
             Step::OrderNode
             | Step::AwaitNode
             | Step::EvictPod
+            | Step::ReleasePod
+            | Step::AwaitNewPod
+            | Step::EvictOldPod
             | Step::ShrinkCanary
             | Step::WatchCanary
             | Step::WatchAll => Err(Ending::Undone(UndoCause::UnknownSteps)),

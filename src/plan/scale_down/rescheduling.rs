@@ -7,12 +7,15 @@ use std::{
     sync::Arc,
 };
 
-use super::decision::{KeepReason, NeedsRoom};
+use super::{
+    blocker,
+    decision::{KeepReason, NeedsRoom},
+};
 use crate::{
     api::{UpdateMode, Vpa},
     capacity::{Arrival, ArrivalKind, Arrivals, Move, Projection},
     fit::{HostId, IncomingPod, Search},
-    gate::{Blocked, Call, Cause, Request},
+    gate::{Blocked, Call, Cause, Gate, Request},
     model::{Amounts, Key, Mark, Name, Node, PerResource, Pod, ResizeState},
     plan::{
         PlanContext,
@@ -236,14 +239,23 @@ impl<'a> Rescheduling<'a> {
     }
 
     /// Closes a node and moves all its pods. Changes nothing if any of the pods fits no other node.
-    pub fn simulate_drain(&mut self, node: &Node, pods: &[&Arc<Pod>]) -> Result<(), KeepReason> {
+    pub fn simulate_drain(
+        &mut self,
+        gate: &mut Gate,
+        node: &Node,
+        pods: &[&Arc<Pod>],
+    ) -> Result<(), KeepReason> {
         let context = self.context;
         let Some(source) = self.projection.find(&node.name) else { return Ok(()) };
         let pods: Vec<_> = pods
             .iter()
             .filter(|pod| pod.controller.is_some() && !self.already_placed.contains(&pod.key))
             .collect();
-        let moves = pods.iter().map(|pod| Move { pod, replacement: context.replacement(pod).into() });
+        let moves = pods.iter().map(|pod| Move {
+            pod,
+            replacement: context.replacement(pod).into(),
+            old_pod: gate.surge_if_required(blocker::request(context.cluster, pod)).old_pod(),
+        });
         let hosts = self.projection.attempt(|projection| {
             projection.set_closed(source, true);
             projection.move_all(moves)

@@ -103,17 +103,19 @@ impl Reviewer {
         });
         // Pods move to the nodes that stay anyway, and then to the candidates that would be removed last.
         destinations.extend(underutilized.iter().rev().map(|candidate| candidate.node));
-        let mut rescheduling = Rescheduling::new(context, &destinations, &leaving);
+        let (mut rescheduling, mut gate) =
+            (Rescheduling::new(context, &destinations, &leaving), context.gate());
         for node in leaving.into_iter().filter(|node| removal_of(node).is_some_and(|it| it.can_be_undone())) {
             let reason = rescheduling.place_unplaced_pod_on(node).or_else(|| {
                 // If the node's pods no longer fit elsewhere, the drain finds that out and reports it. But the drain
                 // does not see the pods that someone else has yet to evict.
-                let no_place = rescheduling.simulate_drain(node, &context.pods_to_move(node)).err();
+                let no_place =
+                    rescheduling.simulate_drain(&mut gate, node, &context.pods_to_move(node)).err();
                 no_place.filter(|_| rescheduling.has_displaced_pods)
             });
             review.needed_again.extend(reason.map(|reason| (node.name.clone(), reason)));
         }
-        let (mut gate, mut reservations, mut unneeded) = (context.gate(), context.reservations(), 0);
+        let (mut reservations, mut unneeded) = (context.reservations(), 0);
         for candidate in underutilized {
             let finding = match unneeded {
                 MAX_UNNEEDED.. => Err(KeepReason::Unreviewed),
@@ -166,7 +168,7 @@ fn review_candidate(
     if let Some(pod) = pods.iter().find(is_contested) {
         return Err(KeepReason::Pod(pod.key.clone(), DrainBlocker::NoPlace.into()));
     }
-    rescheduling.simulate_drain(node, pods)?;
+    rescheduling.simulate_drain(gate, node, pods)?;
     candidates.minimums.count_as_removed(node, member.group);
     Ok(Unneeded { pods: pods.iter().map(|pod| pod.uid.clone()).collect(), delay, growth_at_risk: None })
 }

@@ -43,7 +43,9 @@ impl<'a> Packer<'a, '_> {
         for (vpa, operation) in &cluster.state().replacements {
             let key = Key::new(vpa.namespace.clone(), operation.target.pod.clone());
             let Some(pod) = cluster.pod(&key).filter(|pod| pod.is_live()) else { continue };
-            self.projection.remove_but_hold_room(pod);
+            if !operation.target.is_surge {
+                self.projection.remove_but_hold_room(pod);
+            }
             let order = operation.target.order.as_ref().filter(|order| !order.has_failed(records));
             let incoming = IncomingPod::like(cluster, pod, sizer.largest_admitted_spec(pod));
             classes.push(PodClass { pods: vec![pod], may_order: order.is_none(), ..PodClass::new(incoming) });

@@ -141,17 +141,17 @@ impl RunningPod {
         verdict @ PodVerdict { pod, vpa, decision, .. }: &PodVerdict,
     ) -> Self {
         let (action, why) = match decision.as_deref() {
-            Ok(resize::Action { update_reason, method, .. }) => match method {
-                UpdateMethod::Evict(None) => {
-                    (Action::Evict, Reason::new(update_reason.label(), update_reason))
-                }
-                UpdateMethod::Evict(Some(cause)) => {
-                    (Action::Evict, Reason::new(update_reason.label(), format!("{update_reason}; {cause}")))
-                }
-                UpdateMethod::Resize(_) => {
-                    (Action::Resize, Reason::new(update_reason.label(), update_reason))
-                }
-            },
+            Ok(resize::Action { update_reason, method, is_surge, .. }) => {
+                let order = if *is_surge { "; the new pod starts first" } else { "" };
+                let (action, why) = match method {
+                    UpdateMethod::Evict(None) => (Action::Evict, format!("{update_reason}{order}")),
+                    UpdateMethod::Evict(Some(cause)) => {
+                        (Action::Evict, format!("{update_reason}; {cause}{order}"))
+                    }
+                    UpdateMethod::Resize(_) => (Action::Resize, update_reason.to_string()),
+                };
+                (action, Reason::new(update_reason.label(), why))
+            }
             Err(SkipReason::Mode(UpdateMode::Off)) if vpa.is_stand_in() => {
                 (Action::Keep, Reason::new("NoVpa", "it has no VPA"))
             }

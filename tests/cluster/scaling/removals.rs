@@ -34,6 +34,26 @@ pub(super) fn marks(bed: &Testbed) -> String {
 }
 
 #[test]
+fn an_only_pod_moves_without_downtime_or_else_keeps_its_node() {
+    let (bed, workers) = lopsided();
+    let web = deployment("web", 1, "100m", "50Mi");
+    bed.api.patch(&web.path(), yaml("spec: {replicas: 1, strategy: {type: Recreate, rollingUpdate: null}}"));
+    bed.wait_until_ready("web", 1);
+    bed.create(&budget("web", 0));
+    bed.configure(&format!(
+        "updater: {{surge: {{minReadyTime: 1s}}}}\nnodes: {{interval: 1s, clusterApi: {{enabled: true}}, {PROMPT_SCALE_DOWN}}}"
+    ));
+    let _daemon = bed.start_daemon();
+    await_reason(&bed, "a new pod cannot start first: its Deployment has the strategy Recreate");
+
+    bed.api.patch(&web.path(), yaml("spec: {strategy: {type: RollingUpdate}}"));
+    wait_until("the group's size", 1, || size(&bed, &workers));
+    assert_eq!(bed.wait_until_ready("web", 1)[0]["spec"]["nodeName"], "workers-1");
+    assert_eq!(bed.kubelets.fewest_ready("web", 1), Some(1));
+    bed.wait_for_event("SurgeStarted", "node workers-2 is being removed");
+}
+
+#[test]
 fn a_pod_outside_the_chosen_namespaces_keeps_its_node() {
     let (bed, _) = lopsided();
     let nodes = format!("nodes: {{interval: 1s, clusterApi: {{enabled: true}}, {PROMPT_SCALE_DOWN}}}");

@@ -11,7 +11,7 @@ fn evictions_heed_a_disruption_budget_and_then_the_tolerance() {
         .with("spec", json!({"minAvailable": 6, "selector": {"matchLabels": {"app": "web"}}}));
     bed.create(&budget);
     bed.create(&small("web", 6).using("500m", "60Mi"));
-    bed.create(&small("single", 1).using("500m", "60Mi"));
+    bed.create(&small("single", 1).using("500m", "60Mi").with("spec.strategy.type", "Recreate"));
     bed.wait_until_ready("web", 6);
     let daemon = bed.start_daemon();
     bed.create(&vpa("web", "Recreate"));

@@ -9,6 +9,7 @@ mod node_first;
 mod quotas;
 mod shrinks;
 mod signals;
+mod surges;
 mod undo;
 
 use serde_json::{Value, json};

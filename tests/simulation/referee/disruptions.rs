@@ -24,7 +24,12 @@ pub struct DisruptedPods {
 }
 
 impl Simulation {
-    /// Called just before the change is made.
+    pub fn judge_end_of_surge(&mut self, name: &str) {
+        let app = self.model.pods.iter().find(|pod| pod.name == name).unwrap().app;
+        self.require(Rule::OldPodServesUntilNewPodIsReady, self.model.serving(app) > 0, || name.into());
+    }
+
+    /// Called just before the change is made. A pod that is released keeps running.
     pub fn judge_change(&mut self, pod: &Pod, change: Change) {
         let (model, app) = (&self.model, &self.model.apps[pod.app]);
         let size = if let Change::Resize(size) = change { Some(size) } else { None };
@@ -39,15 +44,23 @@ impl Simulation {
         // Exempt: the resize only reverts an earlier resize that the kubelet has not applied.
         let is_taken_back = size == Some(pod.applied);
         // Exempt: a drain or a put-back loses nothing by stopping an unready pod, and could otherwise never end.
-        let is_disruption =
-            stops_the_pod && !is_rescue && (pod.is_ready || !(change == Change::Drain || may_be_put_back));
+        let is_disruption = !pod.is_released
+            && stops_the_pod
+            && !is_rescue
+            && (pod.is_ready || !(change == Change::Drain || may_be_put_back));
         // Exempt: if a long-unready pod stalls a rollout, the app's nodes could otherwise never be drained.
         let drains_a_stalled_rollout =
             change == Change::Drain && model.live_pods(pod.app).any(|it| self.is_long_unready(it));
         let node = model.nodes(self.now).find(|(machine, _)| Some(&machine.name) == pod.node.as_ref());
         let rules = [
             (Rule::NothingMovesUnderASteadyLoad, self.now < SETTLED_BY),
-            (Rule::MinReplicasHolds, !is_disruption || change == Change::Drain || app.replicas >= 2),
+            (
+                Rule::MinReplicasHolds,
+                match pod.is_released {
+                    true => app.replicas == 1 && app.may_run_twice && !app.is_stateful,
+                    false => !is_disruption || app.replicas >= 2 || (change == Change::Drain && app.has_pdb),
+                },
+            ),
             (
                 Rule::RolloutsAreLeftAlone,
                 !model.is_rolling_out(pod.app)

@@ -2,6 +2,7 @@
 
 use super::Rule;
 use crate::{
+    control_plane::RELEASED_FROM,
     model::{Pod, Size, reserved_by_scheduler},
     run::Simulation,
 };
@@ -9,6 +10,10 @@ use crate::{
 impl Simulation {
     pub fn judge_the_end(&mut self) {
         self.judge_replica_counts();
+        let stray =
+            self.model.pods.iter().find(|pod| pod.is_live() && pod.annotations.contains_key(RELEASED_FROM));
+        let stray = stray.map(|pod| pod.name.clone());
+        self.require(Rule::NoPodStaysReleased, stray.is_none(), || format!("{stray:?}"));
         let reasons = self.reasons();
         for pod in self.model.pods.clone().iter().filter(|pod| pod.is_live()) {
             let target = self.daemon.target_of(&self.model, pod);
@@ -93,6 +98,18 @@ impl Simulation {
         // at least one healthy pod.
         let pdb_refuses = app.has_pdb && (down > 1 || app.replicas == 1);
 
+        let new_pod = Pod { name: String::new(), ..pod.clone() };
+        let has_room_to_surge = !has_other_pending_pod
+            && model
+                .nodes(self.now)
+                .any(|node| model.fits(&new_pod, replacement, node, reserved_by_scheduler));
+        let grows = target.cpu > pod.applied.cpu || target.memory > pod.applied.memory;
+        let can_surge = app.may_run_twice
+            && !app.is_stateful
+            && app.mode != "InPlace"
+            && !is_quota_short
+            && (has_room_to_surge || (grows && can_add_a_node));
+
         let excuses = [
             (
                 self.was_harmed(pod.app)
@@ -108,7 +125,10 @@ impl Simulation {
                 app.mode == "InPlace" && !fits_its_node && pod.node.is_some(),
                 "excused: InPlace on a full node",
             ),
-            (pod.is_ready && needs_disruption && app.replicas < 2, "excused: a lone replica"),
+            (
+                pod.is_ready && needs_disruption && app.replicas < 2 && !can_surge,
+                "excused: a lone replica that cannot surge",
+            ),
             // The app's unready or missing pods are judged too, and each needs its own excuse.
             (pod.is_ready && needs_disruption && down >= tolerated, "excused: siblings are down"),
             (pod.is_ready && model.is_rolling_out(pod.app) && down > 0, "excused: a stalled rollout"),

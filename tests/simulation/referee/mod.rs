@@ -25,6 +25,9 @@ pub enum Rule {
     MaxDisruptionsHolds,
     RolloutsAreLeftAlone,
     InPlaceNeverEvicts,
+
+    OldPodServesUntilNewPodIsReady,
+    NoPodStaysReleased,
     ResizesAreAdmitted,
     LimitsStayAboveUsage,
     WrittenLimitsAreKept,

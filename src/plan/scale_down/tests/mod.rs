@@ -40,7 +40,7 @@ struct Pass {
 
 impl Rig {
     /// `rules` are extra keys of `scaleDown`. By default the unneeded time and the delays after a taint or a failure
-    /// are 0.
+    /// are 0, and so is `minReplicas`, so that one pod is enough for a workload.
     fn new(nodes: &[&str], rules: &str) -> Self {
         let mut world = World::default();
         let instances = nodes.iter().map(|name| Instance {
@@ -72,7 +72,7 @@ impl Rig {
     }
 
     fn configure(&mut self, rules: &str, others: &str) -> &mut Self {
-        let mut all = json!({"enabled": true, "unneededTime": "0s", "delayAfterTaint": "0s", "delayAfterFailure": "0s"});
+        let mut all = json!({"enabled": true, "unneededTime": "0s", "delayAfterTaint": "0s", "delayAfterFailure": "0s", "minReplicas": 0});
         let rules = crate::api::yaml::documents(&format!("{{{rules}}}")).unwrap().remove(0);
         rules.as_object().into_iter().flatten().for_each(|(key, value)| all[key] = value.clone());
         self.world

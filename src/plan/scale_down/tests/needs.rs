@@ -74,6 +74,31 @@ fn a_system_pod_keeps_its_node_for_an_hour_and_its_other_protections_outlast_tha
 }
 
 #[test]
+fn by_default_an_only_pod_that_cannot_surge_keeps_its_node_unless_its_downtime_is_accepted() {
+    assert_eq!(crate::config::Settings::default().nodes.scale_down.min_replicas, 2);
+    let only = || {
+        small().named("db-0").with("metadata.labels.app", "db").owned_by("StatefulSet", "db").running_on("a")
+    };
+    let safe = || only().annotated("cluster-autoscaler.kubernetes.io/safe-to-evict", "true");
+    let strict =
+        vpa("db").with("spec.targetRef.kind", "StatefulSet").with("spec.updatePolicy.minReplicas", 2);
+    for (objects, expected) in [
+        (vec![only()], "a new pod cannot start first: its workload is a StatefulSet, and not a Deployment"),
+        (vec![only(), pdb("db", 0, 1)], "fewer than nodes.scaleDown.minReplicas (2)"),
+        (vec![safe(), strict], "fewer than its VPA's updatePolicy.minReplicas (2)"),
+        (vec![safe()], "it is not needed"),
+        (vec![only(), pdb("db", 1, 1)], "it is not needed"),
+        (vec![only().with("status.conditions.0.status", "False")], "it is not needed"),
+    ] {
+        let mut rig = two_nodes("minReplicas: 2, unneededTime: 1m");
+        rig.world.add(object("apps/v1", "StatefulSet", "db").with("spec.template", &small().0));
+        objects.into_iter().for_each(|object| _ = rig.world.add(object));
+        let message = rig.message("a");
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
 fn budgets_quotas_and_min_replicas_keep_a_node() {
     let full = json!({"hard": {"cpu": "3100m"}, "used": {"cpu": "3100m"}});
     for (object, rules, expected) in [

@@ -21,7 +21,7 @@ use crate::{
 const SCENARIOS_PER_CLUSTER: usize = 40;
 const CLUSTERS_AT_ONCE: usize = 3;
 const SETTINGS: &str = "
-updater: {interval: 1s, maxDisruptions: 0}
+updater: {interval: 1s, maxDisruptions: 0, surge: {minReadyTime: 0s}}
 nodes:
   interval: 1s
   clusterApi: {enabled: true}
@@ -101,6 +101,8 @@ fn run(seeds: &[u64]) -> (Totals, Vec<String>) {
             "nodes drained and removed".into(),
             metric("cluster_autoscaler_scaled_down_nodes_total{reason=\"underutilized\"}"),
         ),
+        ("surges finished".into(), metric("plimsoll_surges_total{result=\"finished\"}")),
+        ("surges undone".into(), metric("plimsoll_surges_total{result=\"undone\"}")),
         ("removals undone or failed".into(), metric("plimsoll_removals_undone_total")),
     ]);
     faults.extend(
