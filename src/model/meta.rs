@@ -1,6 +1,6 @@
 //! Metadata that all objects have in common, such as names and owners.
 
-use std::{fmt, sync::Arc};
+use std::{cmp::Ordering, fmt, sync::Arc};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ pub fn share<T: Clone + PartialEq>(value: &mut T, other: &T) {
 }
 
 /// Identifies an object within its kind. The namespace is empty for a cluster-scoped object.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", from = "String")]
 pub struct Key {
     pub namespace: Name,
@@ -33,6 +33,20 @@ impl Key {
 
     pub fn new(namespace: impl Into<Name>, name: impl Into<Name>) -> Self {
         Self { namespace: namespace.into(), name: name.into() }
+    }
+}
+
+/// By namespace, and then by name. Cached objects share their namespace's string, which then needs no comparison.
+impl Ord for Key {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let compare = |a: &Name, b: &Name| if Arc::ptr_eq(a, b) { Ordering::Equal } else { a.cmp(b) };
+        compare(&self.namespace, &other.namespace).then_with(|| compare(&self.name, &other.name))
+    }
+}
+
+impl PartialOrd for Key {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 

@@ -92,7 +92,7 @@ impl Histories {
                 }
             }
         }
-        self.observe_demand(cluster, settings, usage.iter().map(|(pod, sample)| (&***pod, *sample)), now);
+        self.observe_demand(cluster, settings, &usage, now);
     }
 
     /// Drops the state of deleted pods, and of containers and VPAs that have been gone for longer than their

@@ -83,7 +83,9 @@ impl Sizer<'_> {
         let existing = rooms.map(|NodeRoom { node, room }| {
             if pod.is_per_node() { &node.allocatable } else { &room }.get(&name)
         });
-        let addable = self.addable_nodes().iter().map(|next| next.as_node()).filter(is_allowed);
+        let addable =
+            self.next_nodes.get_or_init(|| self.addable_nodes().iter().map(AddableNode::as_node).collect());
+        let addable = addable.iter().filter(|node| is_allowed(node));
         let from_other_autoscaler = nodes
             .other_autoscaler
             .enabled

@@ -31,7 +31,11 @@ mod status;
 mod tests;
 mod untouched;
 
-use std::{cell::RefCell, collections::BTreeMap, sync::Arc};
+use std::{
+    cell::{OnceCell, RefCell},
+    collections::BTreeMap,
+    sync::Arc,
+};
 
 pub use cap::{Cap, CapSource};
 pub use change::{Change, changes, originals};
@@ -51,7 +55,7 @@ use crate::{
     cluster::{Cluster, Kind, Originals, Switch, SwitchedOn},
     config::Settings,
     model::{
-        Container, Field, LimitRange, Name, Owner, PerResource, Pod, PodSpec, Quantity, Resource,
+        Container, Field, LimitRange, Name, Node, Owner, PerResource, Pod, PodSpec, Quantity, Resource,
         ResourceName, ResourceQuota,
     },
     state::{Omission, PauseReason},
@@ -69,6 +73,8 @@ pub struct Sizer<'a> {
     stays_on_node: bool,
     ledgers: RefCell<Ledgers>,
     rooms: NodeRooms<'a>,
+    /// The node that each group would add.
+    next_nodes: OnceCell<Vec<Node>>,
     /// The last running pod that was sized, and its result. Its replicas usually come next and reuse the result.
     last_sized: RefCell<Option<(&'a Pod, Result<SizedPod, Untouched>)>>,
     sizes_given: RefCell<BTreeMap<Owner, SizesGiven>>,
@@ -108,6 +114,7 @@ impl<'a> Sizer<'a> {
             stays_on_node: false,
             ledgers: RefCell::default(),
             rooms: NodeRooms::default(),
+            next_nodes: OnceCell::new(),
             last_sized: RefCell::default(),
             sizes_given: RefCell::default(),
         }

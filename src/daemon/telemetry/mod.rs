@@ -106,11 +106,15 @@ fn write_line(lines: &mut String, name: &str, labels: &[(&str, &str)], value: f6
     lines.push_str(name);
     for (index, (key, text)) in labels.iter().enumerate() {
         lines.extend([if index == 0 { "{" } else { "," }, key, "=\""]);
-        match text.bytes().any(|byte| matches!(byte, b'\\' | b'"' | b'\n')) {
+        match memchr::memchr3(b'\\', b'"', b'\n', text.as_bytes()).is_some() {
             true => lines.push_str(&text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")),
             false => lines.push_str(text),
         }
         lines.push_str(if index + 1 == labels.len() { "\"}" } else { "\"" });
     }
-    let _ = writeln!(lines, " {value}");
+    // Most values are whole, and an integer is much faster to format.
+    let _ = match value as i64 {
+        whole if whole as f64 == value => writeln!(lines, " {whole}"),
+        _ => writeln!(lines, " {value}"),
+    };
 }

@@ -8,7 +8,10 @@ pub mod replay;
 mod service;
 mod workload;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 
@@ -30,19 +33,21 @@ pub(super) struct HpaSizes(PerResource<Result<BTreeMap<Name, HpaEstimate>, HpaOb
 
 impl Histories {
     /// `usage` must have all the samples of a workload, or none.
-    pub(super) fn observe_demand<'a>(
+    pub(super) fn observe_demand(
         &mut self,
         cluster: &Cluster,
         settings: &Settings,
-        usage: impl Iterator<Item = (&'a Pod, &'a PodUsage)>,
+        usage: &[(&Arc<Pod>, &PodUsage)],
         now: Timestamp,
     ) {
-        let mut totals = BTreeMap::<(&Key, &Name), PerResource<Option<i64>>>::new();
+        let (mut totals, mut counted) =
+            (BTreeMap::<(&Key, &Name), PerResource<Option<i64>>>::new(), BTreeSet::new());
+        let siblings = usage.chunk_by(|(a, _), (b, _)| a.is_owned_like(b));
+        let scaled =
+            siblings.filter(|siblings| cluster.hpas_on_requests(siblings[0].0).next().is_some()).flatten();
         let serving =
-            usage.filter(|(pod, sample)| has_started_serving(pod) && pod.is_live() && !sample.is_stale(now));
-        let (scaled, mut counted) =
-            (serving.filter(|(pod, _)| cluster.hpas_on_requests(pod).next().is_some()), BTreeSet::new());
-        for (pod, sample) in scaled.filter(|(pod, _)| counted.insert(&pod.key)) {
+            scaled.filter(|(pod, sample)| has_started_serving(pod) && pod.is_live() && !sample.is_stale(now));
+        for (pod, sample) in serving.filter(|(pod, _)| counted.insert(&pod.key)) {
             for vpa in cluster.vpas_claiming(pod).filter(|vpa| settings.recommends_for(vpa)) {
                 for container in &sample.containers {
                     let total = totals.entry((&vpa.key, &container.name)).or_default();
