@@ -69,6 +69,11 @@ pub(super) enum DuringRollouts {
 }
 
 impl Cause {
+    /// Whether a size that did harm, or that the user no longer wants, is taken back from a pod that still serves.
+    pub fn is_undo(self) -> bool {
+        matches!(self, Self::PutBack | Self::Restore)
+    }
+
     pub(super) fn rules(self) -> CauseRules {
         const UPDATE: CauseRules = CauseRules {
             spends_budget: true,

@@ -138,7 +138,7 @@ fn check_surges(inputs: Inputs, request @ Request { pod, cause, .. }: Request) -
     } else if let Some(old) = surge::old_pod(inputs, pod) {
         return Err(Blocked::Surging(old.clone()));
     }
-    let undone = surge::back_off(inputs, pod)
+    let undone = surge::back_off(inputs, request)
         .filter(|undone| request.is_eviction() && pod.ready && undone.blocks_evictions());
     undone.map_or(Ok(()), |undone| Err(Blocked::SurgeUndone(undone.clone().into())))
 }

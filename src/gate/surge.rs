@@ -20,6 +20,7 @@ pub enum NoSurge {
     /// Holds the name of a claim that only one node or one pod can mount.
     ExclusiveClaim(Name),
     InlineDisk(Name),
+    HostPath,
     ServiceSelectsHash(Name),
     Stalled,
     RollingOut,
@@ -62,6 +63,8 @@ pub fn check(inputs: Inputs, request @ Request { pod, cause, .. }: Request) -> R
         return Err(NoSurge::TurnedOff);
     } else if deployment.surge == 0 {
         return Err(NoSurge::Strategy);
+    } else if pod.spec.has_host_path {
+        return Err(NoSurge::HostPath);
     }
     pod.volumes.iter().try_for_each(|volume| check_volume(inputs, pod, volume))?;
     let pods = cluster.pods_of(&deployment.id);
@@ -69,7 +72,7 @@ pub fn check(inputs: Inputs, request @ Request { pod, cause, .. }: Request) -> R
         Err(NoSurge::ServiceSelectsHash(service.key.name.clone()))
     } else if deployment.is_stalled {
         Err(NoSurge::Stalled)
-    } else if let Some(undone) = back_off(inputs, pod) {
+    } else if let Some(undone) = back_off(inputs, request) {
         Err(NoSurge::Undone(undone.clone().into()))
     } else if deployment.is_rolling_out(&pods)
         || set.replicas != 1
@@ -100,12 +103,15 @@ fn check_volume(Inputs { cluster, .. }: Inputs, pod: &Pod, volume: &Volume) -> R
 }
 
 /// The last surge of the pod's ReplicaSet, if that was undone and may not be tried again yet.
-pub fn back_off<'a>(inputs: Inputs<'a>, pod: &Pod) -> Option<&'a UndoneSurge> {
+pub fn back_off<'a>(inputs: Inputs<'a>, Request { pod, cause, .. }: Request) -> Option<&'a UndoneSurge> {
     let undone = &inputs.cluster.state().surges.undone;
     let (set, deployment) = (!undone.is_empty()).then(|| owners(inputs, pod))??;
     undone
         .get(&deployment.id.key)
         .filter(|undone| undone.replica_set == set.id.key.name && inputs.now < undone.retry_at())
+        .filter(|undone| {
+            !cause.is_undo() || undone.was_undo || matches!(undone.cause, SurgeFailure::Interrupted(_))
+        })
 }
 
 /// The old pod of the surge that this pod is part of.
@@ -135,6 +141,7 @@ impl fmt::Display for NoSurge {
             Self::ExclusiveClaim(name) => {
                 write!(f, "its claim {name} is neither ReadWriteMany nor only ReadOnlyMany")
             }
+            Self::HostPath => f.write_str("it mounts a hostPath, which two pods on one node would both use"),
             Self::InlineDisk(id) => write!(f, "it mounts the disk {id}"),
             Self::ServiceSelectsHash(name) => {
                 write!(

@@ -27,6 +27,7 @@ pub struct PodSpec {
     pub grace_period: Option<i64>,
     /// The names of the volumes that are on the node's disk: `hostPath`, and `emptyDir` unless it is in memory.
     pub local_volumes: Box<[Name]>,
+    pub has_host_path: bool,
     /// Set if the pod seems to run one of the programs that plimsoll replaces.
     pub upstream: Option<Box<UpstreamProgram>>,
 }

@@ -101,6 +101,7 @@ impl From<WirePodSpec> for PodSpec {
             is_for_windows,
             grace_period: wire.termination_grace_period_seconds,
             local_volumes: wire.volumes.iter().filter_map(WireVolume::local_name).collect(),
+            has_host_path: wire.volumes.iter().any(|volume| volume.host_path.is_some()),
             placement: Placement {
                 node_selector: wire.node_selector,
                 node_terms,

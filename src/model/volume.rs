@@ -119,7 +119,7 @@ pub(super) struct WireVolume {
     name: String,
     persistent_volume_claim: Option<Box<Source>>,
     ephemeral: Option<IgnoredAny>,
-    host_path: Option<IgnoredAny>,
+    pub host_path: Option<IgnoredAny>,
     empty_dir: Option<EmptyDir>,
     #[serde(rename = "downwardAPI")]
     downward_api: Option<DownwardApi>,

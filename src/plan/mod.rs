@@ -248,8 +248,8 @@ impl Planner {
         let Inputs { settings, facts, now, .. } = inputs;
         self.reconcile_earlier_effects(inputs);
         self.advance_replacements(inputs);
-        let surge_effects = self.advance_surges(inputs);
         self.advance_shrinks(inputs, scope);
+        let surge_effects = self.advance_surges(inputs);
         let (cluster, allowance) = (
             self.cluster_with_own_writes(inputs.cluster, inputs.now),
             self.rate_limits.allowance(settings, now),

@@ -38,6 +38,9 @@ pub struct SurgeUpdate {
     pub vpa: Key,
     pub reason: Name,
     pub message: Name,
+    /// Whether this is a restore or a put-back.
+    #[serde(rename = "isUndo")]
+    pub is_undo: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,6 +52,8 @@ pub struct UndoneSurge {
     pub cause: SurgeFailure,
     /// How many surges of this ReplicaSet have failed in a row. An interruption is not counted.
     pub failures: u32,
+    /// Whether the surge was for a restore or a put-back. Those get one attempt, even soon after another failure.
+    pub was_undo: bool,
 }
 
 /// Each variant holds the evidence.
@@ -56,6 +61,8 @@ pub struct UndoneSurge {
 pub enum SurgeFailure {
     ReleaseRefused(Name),
     NewPodUnavailable(Name),
+    /// The new pod was a canary, and its shrink has been put back.
+    NewPodHarmed(Name),
     EvictionBlocked(Name),
     /// Nothing went wrong, but the surge is no longer wanted.
     Interrupted(Name),
@@ -72,8 +79,10 @@ impl Surges {
         let earlier = self.undone.get(deployment).filter(|earlier| earlier.replica_set == surge.replica_set);
         let is_failure = !matches!(cause, SurgeFailure::Interrupted(_));
         let failures = earlier.map_or(0, |earlier| earlier.failures).saturating_add(is_failure.into());
+        let was_undo = surge.update.as_ref().is_some_and(|update| update.is_undo);
         let (pod, replica_set) = (surge.pod.clone(), surge.replica_set.clone());
-        self.undone.insert(deployment.clone(), UndoneSurge { pod, replica_set, at, cause, failures });
+        self.undone
+            .insert(deployment.clone(), UndoneSurge { pod, replica_set, at, cause, failures, was_undo });
     }
 }
 
@@ -101,10 +110,11 @@ impl fmt::Display for SurgeFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::ReleaseRefused(message) => {
-                write!(f, "the API server refused to release the pod from its ReplicaSet: {message}")
+                write!(f, "the pod could not be released from its ReplicaSet: {message}")
             }
             Self::NewPodUnavailable(state) => write!(f, "the new pod was not available in time: {state}"),
             Self::EvictionBlocked(cause) => write!(f, "the old pod could not be evicted: {cause}"),
+            Self::NewPodHarmed(harm) => write!(f, "the new size did harm: {harm}"),
             Self::Interrupted(cause) => f.write_str(cause),
         }
     }

@@ -44,21 +44,22 @@ pub fn settings(
 
 /// Says what a drain will do with a workload's only pod, under the imported settings of scale-down.
 pub fn choice_for_only_pods(scale_down: &Value) -> Option<String> {
-    let choice = match scale_down["minReplicas"].as_u64() {
-        _ if scale_down["enabled"] != true => return None,
-        None => {
-            "is left at plimsoll's default of 2, so a workload's only pod keeps its node unless a new pod can start \
-             first; set it to 0 to evict such pods, as cluster-autoscaler does"
-        }
-        Some(0 | 1) => {
-            "is taken from --min-replica-count, so a workload's only pod is evicted if a new pod cannot start first"
-        }
-        Some(2) => {
-            "is taken from --min-replica-count, so a workload's only pod keeps its node unless a new pod can start first"
-        }
-        Some(_) => "is taken from --min-replica-count, so a workload's only pod keeps its node",
+    let min_replicas = scale_down["minReplicas"].as_u64();
+    let source = if min_replicas.is_some() {
+        "taken from --min-replica-count"
+    } else {
+        "left at plimsoll's default of 2"
     };
-    Some(format!("nodes.scaleDown.minReplicas {choice}"))
+    let effect = match min_replicas {
+        _ if scale_down["enabled"] != true => return None,
+        Some(0 | 1) => "is evicted if a new pod cannot start first",
+        None | Some(2) => {
+            "keeps its node unless a new pod can start first, the pod is marked safe to evict, or its \
+             PodDisruptionBudget allows the eviction; with 0 it is evicted, as under cluster-autoscaler"
+        }
+        Some(_) => "keeps its node",
+    };
+    Some(format!("nodes.scaleDown.minReplicas is {source}, so a workload's only pod {effect}"))
 }
 
 fn range(

@@ -106,6 +106,9 @@ fn remedy(skip_reason: &SkipReason) -> Option<&'static str> {
         SkipReason::EvictionRequirements => {
             "Relax the evictionRequirements, or use an in-place mode, to let it change."
         }
+        SkipReason::NoRoomToSurge => {
+            "It changes once a node has room for a second pod. To accept downtime instead, set the VPA's updatePolicy.minReplicas to 1."
+        }
         SkipReason::Gate(blocked) => return remedy_for_gate(blocked),
         SkipReason::NoPlace { .. } | SkipReason::NoNodeCanCome(_) => {
             "It changes once a node has room for it; with a lower maxAllowed it would need less room."

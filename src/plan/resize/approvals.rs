@@ -124,7 +124,16 @@ impl<'a> Approvals<'a> {
             if request.is_surge() && !action.grows() && !self.reservations.fits_a_node(pod, &next, old_pod) {
                 return Err(SkipReason::NoRoomToSurge);
             }
-            self.find_place(vpa, pod, &next, old_pod, is_replacing, may_leave_pending)?;
+            match self.find_place(vpa, pod, &next, old_pod, is_replacing, may_leave_pending) {
+                Err(SkipReason::NoPlace { .. } | SkipReason::Lasting(..))
+                    if request.is_surge()
+                        && !self.reservations.fits_a_node(pod, &next, old_pod)
+                        && self.reservations.fits_a_node(pod, &next, OldPod::Stops) =>
+                {
+                    return Err(SkipReason::NoRoomToSurge);
+                }
+                found => found?,
+            }
         }
         self.evicting.insert(vpa.key.clone());
         Ok(())

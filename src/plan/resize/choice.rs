@@ -219,13 +219,14 @@ pub fn is_allowed(context: &PlanContext, vpa: &Vpa, pod: &Pod, action: &Action) 
         && context.has_min_replicas(vpa, request)
 }
 
-/// Whether a resize would restart a workload's only pod, which a surge can replace instead.
+/// Whether a resize needs a restart that is not allowed, and a surge can replace the pod instead.
 pub(super) fn needs_a_surge(context: &PlanContext, vpa: &Vpa, pod: &Pod, resize: &Action) -> bool {
     let request = resize.request(vpa, pod);
     resize.disrupts()
         && vpa.mode().evicts()
-        && !context.has_min_replicas(vpa, request)
         && context.gate_inputs().prefer_surge(Request { call: Call::Evict, ..request }).is_surge()
+        && (!context.has_min_replicas(vpa, request)
+            || context.cluster.pdbs_of(pod).any(|pdb| !pdb.allows(pod, 0)))
 }
 
 /// Whether it is pointless to wait any longer for the kubelet to finish this resize.

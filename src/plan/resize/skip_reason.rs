@@ -79,7 +79,7 @@ pub enum SkipReason {
     AwaitsNode(Option<Name>),
     NoNodeCanCome(Arc<Refusal>),
     RoomContested,
-    /// The pod would shrink by a surge, and no node is added for that.
+    /// The replacement would have to start beside the pod, and no node is added for that.
     NoRoomToSurge,
     NoPlace {
         node: Name,
@@ -246,7 +246,7 @@ impl fmt::Display for SkipReason {
                 )
             }
             Self::NoRoomToSurge => f.write_str(
-                "it is its workload's only pod, no node fits its replacement while it runs, and none is added for a shrink",
+                "it is its workload's only pod, and no node fits its replacement while it runs",
             ),
 Self::RoomContested => f.write_str(
                 "a node has room for its replacement, but pods that have long been Pending could take that room first",

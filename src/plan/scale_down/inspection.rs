@@ -28,6 +28,8 @@ pub struct InspectedPod {
     pub pod: Arc<Pod>,
     /// Whether a drain would have to evict the pod. Any other pod ends with the node.
     pub must_move: bool,
+    /// Whether its replacement would start first.
+    pub is_surge: bool,
     pub obstacles: Vec<KeepReason>,
 }
 
@@ -52,13 +54,15 @@ impl Reviewer {
             let mut obstacles: Vec<_> =
                 blocker::all(context, &mut gate, pod).into_iter().map(blocked).collect();
             obstacles.extend(rescheduling.simulate_drain(&mut gate, node, &[pod]).err());
-            pods.push(InspectedPod { pod: Arc::clone(pod), must_move: true, obstacles });
+            let is_surge = context.gate_inputs().prefer_surge(blocker::request(cluster, pod)).is_surge();
+            pods.push(InspectedPod { pod: Arc::clone(pod), must_move: true, is_surge, obstacles });
         }
         let others =
             cluster.pods_on(&node.name).filter(|pod| !to_move.iter().any(|moved| Arc::ptr_eq(moved, pod)));
         pods.extend(others.map(|pod| InspectedPod {
             pod: pod.clone(),
             must_move: false,
+            is_surge: false,
             obstacles: Vec::new(),
         }));
         let removals = &cluster.state().removals;

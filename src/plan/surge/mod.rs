@@ -32,8 +32,14 @@ fn owner(kind: OwnerKind, pod: &Pod, name: &Name) -> Owner {
 impl Planner {
     /// Ends the surges that are over or have to be undone, and returns the calls that are due.
     pub(super) fn advance_surges(&mut self, inputs: Inputs) -> Vec<PodEffect> {
-        let (cluster, now, mut effects) =
-            (self.cluster_with_own_writes(inputs.cluster, inputs.now), inputs.now, Vec::new());
+        let (surges, now) = (&mut self.state.surges, inputs.now);
+        surges.undone.retain(|_, undone| now.duration_since(undone.retry_at()).as_hours() < 24);
+        if surges.under_way.is_empty()
+            && inputs.cluster.pods().all(|pod| pod.annotations.get(Pod::RELEASED_FROM).is_none())
+        {
+            return Vec::new();
+        }
+        let (cluster, mut effects) = (self.cluster_with_own_writes(inputs.cluster, now), Vec::new());
         let context = PlanContext::new(Inputs { cluster: &cluster, ..inputs }, RateLimits::UNLIMITED);
         let mut gate = LazyCell::new(|| context.gate());
         for (key, mut operation) in std::mem::take(&mut self.state.surges.under_way) {
@@ -54,10 +60,11 @@ impl Planner {
                 Err(cause) => self.undo_surge(&key, &operation.target, cause, now),
             }
         }
-        let surges = &mut self.state.surges;
-        surges.undone.retain(|_, undone| now.duration_since(undone.retry_at()).as_hours() < 24);
+        let surges = &self.state.surges;
         for pod in cluster.pods() {
-            let Some(stray) = StrayPod::of(&cluster, pod) else { continue };
+            let is_allowed =
+                |stray: &StrayPod| !(inputs.settings.dry_run && matches!(stray, StrayPod::Evict));
+            let Some(stray) = StrayPod::of(&cluster, pod).filter(is_allowed) else { continue };
             if surges.under_way.values().all(|operation| operation.target.uid != pod.uid) {
                 let mut undone = surges.undone.iter();
                 let undone =
@@ -120,7 +127,8 @@ impl Release {
     }
 
     fn surge(&self) -> Surge {
-        let update = self.update.as_ref().map(|Update { vpa, action, .. }| SurgeUpdate {
+        let update = self.update.as_ref().map(|Update { pod, vpa, action }| SurgeUpdate {
+            is_undo: action.request(vpa, pod).cause.is_undo(),
             vpa: vpa.key.clone(),
             reason: action.update_reason.label().into(),
             message: shortened(&action.to_string()).into(),
@@ -152,7 +160,15 @@ fn advance_surge<'a>(
 ) -> Result<bool, SurgeFailure> {
     let set = check_still_wanted(context, deployment, pod, &operation.target)
         .map_err(|cause| SurgeFailure::Interrupted(cause.into()))?;
-    let unavailable = check_new_pods(context, set, pod).err();
+    let record =
+        operation.target.update.as_ref().and_then(|update| context.cluster.updates().vpas.get(&update.vpa));
+    if let Some(put_back) =
+        record.and_then(|record| record.put_back.as_ref()).filter(|it| it.at > operation.began)
+    {
+        return Err(SurgeFailure::NewPodHarmed(put_back.harm.to_string().into()));
+    }
+    let suspicion = record.and_then(|record| record.shrink.as_ref()?.target.suspicion.as_ref());
+    let unavailable = suspicion.map(ToString::to_string).or_else(|| check_new_pods(context, set, pod).err());
     let refused = operation.target.refused_eviction.clone();
     let request = Request { pod, vpa: None, cause: Cause::EndSurge, call: Call::Evict };
     let blocked = unavailable.is_none().then(|| gate.check(request).err()).flatten();
@@ -161,7 +177,7 @@ fn advance_surge<'a>(
         match (step, &unavailable) {
             (Step::ReleasePod, _) if pod.released_from().is_none() => wait(
                 UNDO_TIME,
-                SurgeFailure::Interrupted("the pod did not stay released from its ReplicaSet".into()),
+                SurgeFailure::ReleaseRefused("the pod still has its label, or has been given it back".into()),
             ),
             (Step::AwaitNewPod, Some(state)) => wait(
                 operation.target.deadline.duration_since(operation.progressed),
@@ -216,7 +232,10 @@ fn check_still_wanted<'a>(
         let vpa = cluster.vpa_for(&owned).map(|vpa| &**vpa);
         controls::check_not_paused(context.gate_inputs(), vpa, &owned)
             .map_err(|paused| paused.to_string())?;
-        Ok(set)
+        let is_for_a_recommendation = surge.update.as_ref().is_some_and(|update| !update.is_undo);
+        let restore =
+            vpa.filter(|_| is_for_a_recommendation).and_then(|vpa| context.restored_by(vpa, &owned));
+        restore.map_or(Ok(set), |by| Err(by.to_string()))
     }
 }
 
@@ -233,6 +252,8 @@ fn check_new_pods(
         let name = &pod.key.name;
         if let Some(message) = pod.unschedulable.as_ref().filter(|_| pod.node.is_none()) {
             return Err(shortened(&format!("{name} is unschedulable: {message}")));
+        } else if old.kills.is_empty() && pod.kills.iter().any(|kill| pod.resized_at() < Some(kill.at)) {
+            return Err(format!("{name} has been OOM-killed"));
         } else if !pod.ready {
             return Err(format!("{name} is not Ready"));
         } else if pod.ready_changed.is_some_and(|since| now.duration_since(since) < min_ready_time.0) {

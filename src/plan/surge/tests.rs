@@ -163,6 +163,10 @@ fn where_two_copies_may_not_run_the_reason_says_why() {
         (vec![service("{app: web, pod-template-hash: '1'}")], "the Service web selects on pod-template-hash"),
         (vec![service("{app: web, pod-template-hash: '1'}"), service("{app: web}")], "release"),
         (vec![service("{pod-template-hash: '2'}")], "release"),
+        (
+            vec![old().with_yaml("spec.volumes", "[{name: data, hostPath: {path: /data}}]")],
+            "it mounts a hostPath",
+        ),
         (vec![quota], "ResourceQuota q is 1 short of pods"),
         (vec![budget(1, 2)], "the PodDisruptionBudget web needs 2 healthy and has 1"),
         (vec![autoscaler("200m").with("spec.updatePolicy.minReplicas", 3)], "fewer than minReplicas (3)"),
@@ -180,8 +184,13 @@ fn where_two_copies_may_not_run_the_reason_says_why() {
 
 #[test]
 fn a_resize_that_would_restart_the_pod_becomes_a_surge_unless_the_mode_never_evicts() {
-    for (mode, expected) in [("InPlaceOrRecreate", "release"), ("InPlace", "fewer than minReplicas (2)")] {
+    for (mode, min_replicas, expected) in [
+        ("InPlaceOrRecreate", 2, "release"),
+        ("InPlaceOrRecreate", 1, "release"),
+        ("InPlace", 2, "fewer than minReplicas (2)"),
+    ] {
         let mut rig = Rig::new();
+        rig.world.configure(&format!("updater: {{minReplicas: {min_replicas}}}")).add(budget(1, 1));
         let policy = "[{resourceName: cpu, restartPolicy: RestartContainer}]";
         rig.world
             .add(old().with_yaml("spec.containers.0.resizePolicy", policy))
@@ -207,7 +216,7 @@ fn without_room_for_both_pods_only_growth_asks_for_a_node_and_accepted_downtime_
         outcome(autoscaler("3500m")),
         ("its replacement would fit no node, so a node is requested first".into(), true)
     );
-    assert!(outcome(autoscaler("2")).0.ends_with("none is added for a shrink"));
+    assert!(outcome(autoscaler("2")).0.ends_with("no node fits its replacement while it runs"));
     assert_eq!(outcome(autoscaler("2").with("spec.updatePolicy.minReplicas", 1)).0, "evict");
     assert_eq!(outcome(autoscaler("1").with("spec.updatePolicy.minReplicas", 1)).0, "release");
 }
@@ -238,7 +247,8 @@ fn a_new_pod_that_never_gets_ready_ends_the_surge_and_holds_back_even_an_allowed
 #[test]
 fn a_surge_that_is_no_longer_wanted_is_undone_even_if_its_new_pod_is_ready() {
     type Change = fn(&mut World) -> &mut World;
-    let changes: [(Change, &str); 7] = [
+    let changes: [(Change, &str); 8] = [
+        (|it| it.add(deployment().annotated("plimsoll.dev/restore", "true")), "plimsoll.dev/restore"),
         (|it| it.add(deployment().with("spec.replicas", 0)), "scaled to zero"),
         (|it| it.add(replica_set().named("web-2")), "has begun a rollout"),
         (|it| it.add(deployment().annotated("plimsoll.dev/paused", "true")), "plimsoll.dev/paused"),
@@ -257,6 +267,50 @@ fn a_surge_that_is_no_longer_wanted_is_undone_even_if_its_new_pod_is_ready() {
 }
 
 #[test]
+fn the_old_pod_outlives_a_canary_that_is_killed_and_gets_ready_again() {
+    let mut rig = Rig::new();
+    let limited = |pod: Draft, memory| pod.requests("100m", memory).limits("1", memory);
+    rig.world.configure(crate::cluster::fixture::RATIO).add(limited(old(), "1Gi")).add(autoscaler("100m"));
+    assert_eq!([rig.pass(), rig.pass()], ["", "release"]);
+    let new = limited(replica("new"), "250Mi")
+        .running_on("a")
+        .with("status.conditions.0.lastTransitionTime", rig.world.now);
+    rig.world.add(limited(released(), "1Gi")).add(new.clone());
+    rig.pass();
+    let (started, killed) = (rig.world.now, rig.world.advance("20s").now);
+    let kill = json!({"reason": "OOMKilled", "exitCode": 137, "startedAt": started, "finishedAt": killed});
+    let status = json!([{"name": "app", "restartCount": 1, "state": {"running": {}}, "lastState": {"terminated": kill}}]);
+    rig.world.add(new.with("status.containerStatuses", status)).advance("40s");
+    let outcome = rig.pass();
+    assert!(
+        outcome.starts_with("relabel 1: the new size did harm: ") && !outcome.contains("evict the old"),
+        "{outcome}"
+    );
+}
+
+#[test]
+fn a_restore_gets_one_attempt_soon_after_a_failed_surge() {
+    let mut rig = Rig::surging();
+    for expected in ["release", "no surge is tried again before"] {
+        rig.pass();
+        rig.world.advance("11m");
+        assert!(rig.pass().starts_with("relabel 1: the new pod was not available"));
+        let resized = old().requests("150m", "250Mi").annotated(
+            crate::cluster::Originals::ANNOTATION,
+            r#"{"app":{"requests":{"cpu":"100m","memory":"250Mi"}}}"#,
+        );
+        rig.world.add(resized.with_yaml(
+            "spec.containers.0.resizePolicy",
+            "[{resourceName: cpu, restartPolicy: RestartContainer}]",
+        ));
+        rig.world.configure("sizing: {restore: true}");
+        let outcome = rig.pass();
+        assert!(outcome.starts_with(expected), "{outcome}");
+        rig.world.add(released());
+    }
+}
+
+#[test]
 fn a_released_pod_without_an_operation_is_put_back_or_else_evicted() {
     let mut rig = Rig::new();
     rig.world.add(released());
@@ -270,7 +324,7 @@ fn refusals_are_retried_later_and_then_end_the_surge() {
     const REFUSED: Outcome = Outcome::Refused { code: 403, message: "house rules" };
     let mut rig = Rig::new();
     assert_eq!(rig.pass_with(REFUSED), "release");
-    assert!(rig.pass().ends_with("refused to release the pod from its ReplicaSet: house rules"));
+    assert!(rig.pass().ends_with("could not be released from its ReplicaSet: house rules"));
     rig.world.add(autoscaler("200m").with("spec.updatePolicy.minReplicas", 1));
     assert_eq!(rig.pass(), "evict");
 

@@ -157,6 +157,12 @@ fn note_on(pod: &Pod, vpa: Option<&Vpa>) -> Option<Reason> {
         _ if !pod.is_live() => {
             Some(Reason::new("NotLive", "the pod has finished or is terminating, so it is left alone"))
         }
+        None if let Some(set) = pod.released_from() => Some(Reason::new(
+            "Surging",
+            format!(
+                "a surge has taken it out of the ReplicaSet {set}, and it runs until that ReplicaSet's new pod is available"
+            ),
+        )),
         None if !pod.needs_a_node() => {
             Some(Reason::new("NoVpa", "no VPA targets a controller of the pod, so it keeps its size"))
         }

@@ -34,6 +34,7 @@ struct PodOnNode {
     requested: PerResource<i64>,
     /// Whether a drain would have to evict the pod. Any other pod ends with the node.
     must_move: bool,
+    is_surge: bool,
     /// The reasons of the pod's entries in the node's `obstacles`.
     obstacles: Vec<String>,
 }
@@ -128,16 +129,17 @@ fn is_same_obstacle(a: &NodeDecision, b: &NodeDecision) -> bool {
 }
 
 impl PodOnNode {
-    fn new(InspectedPod { pod, must_move, obstacles }: InspectedPod) -> Self {
+    fn new(InspectedPod { pod, must_move, is_surge, obstacles }: InspectedPod) -> Self {
+        let mut obstacles: Vec<_> =
+            obstacles.into_iter().map(|reason| NodeDecision::Stays(reason).label().into()).collect();
+        obstacles.dedup();
         Self {
             namespace: pod.key.namespace.clone(),
             name: pod.key.name.clone(),
             requested: PerResource::from_fn(|resource| pod.demand().get(&resource.into())),
             must_move,
-            obstacles: obstacles
-                .into_iter()
-                .map(|reason| NodeDecision::Stays(reason).label().into())
-                .collect(),
+            is_surge,
+            obstacles,
         }
     }
 
@@ -145,6 +147,7 @@ impl PodOnNode {
         let [cpu, memory] = Resource::ALL.map(|resource| resource.roughly(self.requested[resource]));
         let fate = match (self.must_move, self.obstacles.is_empty()) {
             (false, _) => "ends with the node".into(),
+            (true, true) if self.is_surge => "can move by a surge".into(),
             (true, true) => "can be evicted".into(),
             (true, false) => format!("blocked: {}", joined(&self.obstacles, ", ")),
         };
