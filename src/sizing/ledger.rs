@@ -93,7 +93,8 @@ impl WorkloadPods {
         let (cluster, mut pods) = (sizer.cluster, Self::default());
         let hpa_maximum = cluster.hpa_maximum(holder);
         for pod in cluster.pods_held_by(holder) {
-            if pod.is_terminating() {
+            // A surge's old pod will go too, so it takes nothing from the shares.
+            if pod.is_terminating() || pod.released_from().is_some() {
                 pods.terminating.add(&pod.spec);
                 continue;
             }

@@ -345,6 +345,10 @@ impl Simulation {
                 }
             }
         }
+        // The room that a shrink had freed is needed again.
+        if action.update_reason.label() == "PutBack" {
+            self.referee.note_change_of_demand(self.now);
+        }
         if action.is_canary || action.update_reason.label() == "PutBack" {
             *self.tally.entry(if action.is_canary { "canary" } else { "put-back" }).or_default() += 1;
         }

@@ -10,7 +10,7 @@ use crate::{
     cluster::Cluster,
     config::Settings,
     gate::budget::{self, Budget},
-    model::{Name, Pod, PodSpec, ResizeState, Resource, exponential_backoff},
+    model::{Name, Pod, PodSpec, Quantity, ResizeState, Resource, exponential_backoff},
     sizing::Sizer,
     state::{DisruptedPods, EvictionTrial, Pause, PauseReason, UpdateRecord, Updates},
 };
@@ -67,10 +67,14 @@ pub fn has_old_value(trial: &EvictionTrial, pod: &Pod) -> bool {
     !is_boosted && !did_not_help && has_value(trial, pod.applied())
 }
 
+/// A difference of up to 1% is no change. A share of a quota can differ by that little from one pod to the next.
 fn has_value(trial: &EvictionTrial, spec: &PodSpec) -> bool {
+    let is_same = |value: Option<Quantity>| match value.zip(trial.value) {
+        Some((new, old)) => (new.millis() - old.millis()).abs() * 100 <= old.millis(),
+        None => value == trial.value,
+    };
     spec.running().any(|container| {
-        container.name == trial.container
-            && container.resources[trial.field].get(trial.resource) == trial.value
+        container.name == trial.container && is_same(container.resources[trial.field].get(trial.resource))
     })
 }
 

@@ -35,6 +35,14 @@ fn growth_leaves_room_for_every_replica_the_surge_and_other_pods() {
 }
 
 #[test]
+fn the_old_pod_of_a_surge_takes_nothing_from_the_new_pods_share() {
+    let mut world = wanting_nine_cores();
+    assert_eq!(cpu(world.add(quota("4", "100m"))), ["2/-"]);
+    let released = pod("old").requests("1", "1Gi").annotated(Pod::RELEASED_FROM, "web-1");
+    assert_eq!(cpu(world.add(released).add(quota("4", "1100m"))), ["2/-"]);
+}
+
+#[test]
 fn workloads_share_a_quota_and_an_unwanted_share_goes_to_the_other_workload() {
     let mut world = wanting_nine_cores();
     world.deployment("api", 1, "100m", "1Gi").add(quota("4", "200m"));

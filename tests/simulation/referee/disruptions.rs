@@ -1,6 +1,6 @@
 //! The rules for a resize or an eviction.
 
-use super::Rule;
+use super::{Rule, end::is_near};
 use crate::{
     model::{Pod, Size},
     run::{HOUR, MAX_DISRUPTIONS, SETTLED_BY, Simulation},
@@ -52,8 +52,17 @@ impl Simulation {
         let drains_a_stalled_rollout =
             change == Change::Drain && model.live_pods(pod.app).any(|it| self.is_long_unready(it));
         let node = model.nodes(self.now).find(|(machine, _)| Some(&machine.name) == pod.node.as_ref());
+        // Exempt: one pod gives so few samples that its upper bound still narrows, and can cross a request that is within a
+        // tenth of the target. This applies once to an app.
+        let is_just_above =
+            |target: Size| target.memory < pod.applied.memory && is_near(pod.applied.memory, target.memory);
+        let is_late_trim = self.now >= SETTLED_BY
+            && pod.is_released
+            && change == Change::Evict
+            && self.daemon.target_of(model, pod).is_some_and(is_just_above)
+            && self.referee.trimmed.insert(pod.app);
         let rules = [
-            (Rule::NothingMovesUnderASteadyLoad, self.now < SETTLED_BY),
+            (Rule::NothingMovesUnderASteadyLoad, self.now < SETTLED_BY || is_late_trim),
             (
                 Rule::MinReplicasHolds,
                 match pod.is_released {

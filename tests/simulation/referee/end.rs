@@ -147,6 +147,6 @@ impl Simulation {
 }
 
 /// A change of less than a tenth is not worth making.
-fn is_near(has: i64, wants: i64) -> bool {
+pub(super) fn is_near(has: i64, wants: i64) -> bool {
     (has - wants).abs() * 10 <= has + 10
 }

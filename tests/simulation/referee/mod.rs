@@ -10,7 +10,7 @@ mod nodes;
 mod replacements;
 mod shrinks;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::disruptions::Change;
 use self::{disruptions::DisruptedPods, nodes::Purchases, replacements::Replacement, shrinks::Shrinks};
@@ -56,6 +56,8 @@ pub struct Referee {
     /// The replacements of evicted pods that have no node yet.
     replacements: Vec<Replacement>,
     purchases: Purchases,
+    /// The apps, by index, whose only pod has had its one late change.
+    trimmed: BTreeSet<usize>,
     /// By the app's index.
     shrinks: BTreeMap<usize, Shrinks>,
 }
