@@ -73,7 +73,12 @@ fn the_plan_of_a_dump_is_what_the_daemon_then_does() {
     let apps =
         [("evicted", 2, "Recreate"), ("resized", 2, "InPlace"), ("lonely", 1, "Recreate"), ("off", 2, "Off")];
     for (app, replicas, mode) in apps {
-        bed.create(&deployment(app, replicas, "100m", "50Mi").using("500m", "60Mi"));
+        let strategy = if app == "lonely" { "Recreate" } else { "RollingUpdate" };
+        bed.create(
+            &deployment(app, replicas, "100m", "50Mi")
+                .using("500m", "60Mi")
+                .with("spec.strategy.type", strategy),
+        );
         bed.create(&vpa(app, mode));
     }
     bed.create(&checkpoint("resized"));

@@ -110,7 +110,7 @@ pub(super) fn outgrown(bed: &Testbed, nodes: &str) -> Object {
     ));
     let workers = group("workers", "").annotated("sandbox/real", "");
     bed.create(&workers);
-    bed.create(&deployment("web", 1, "100m", "50Mi"));
+    bed.create(&deployment("web", 1, "100m", "50Mi").with("spec.strategy.type", "Recreate"));
     bed.wait_until_ready("web", 1);
     bed.recommend(vpa("web", "Recreate"), "app: {cpu: 1500m}");
     workers

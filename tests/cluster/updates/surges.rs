@@ -85,6 +85,28 @@ fn the_new_pod_starts_first_under_any_budget_and_the_deployment_is_never_written
 }
 
 #[test]
+fn a_node_comes_first_if_both_pods_do_not_fit_and_the_new_pod_gets_its_share_of_a_quota() {
+    let bed = Testbed::empty();
+    bed.install();
+    bed.install_cluster_api(std::time::Duration::ZERO);
+    bed.add_node("node-1", "2", "16Gi");
+    bed.configure(&format!("{}\nnodes: {{interval: 1s, clusterApi: {{enabled: true}}}}", settings("1s")));
+    let workers = machine_deployment("workers", 5, "4", "16Gi");
+    bed.create(&workers);
+    bed.create(&object("v1", "ResourceQuota", "team").with("spec.hard.cpu", "3"));
+    let daemon = bed.start_daemon();
+    run(&bed, &deployment("web", 1, "1", "50Mi"), vpa("web", "Recreate"), "{cpu: 1800m}");
+    assert_eq!(wait_for_cpu(&bed, "web", &["1500m"])[0]["spec"]["nodeName"], "workers-1");
+    daemon.wait_for_passes("updater", 3);
+    assert_eq!(daemon.metric("plimsoll_surges_total{result=\"started\"}"), 1.0);
+    assert_eq!(
+        (bed.kubelets.fewest_ready("web", 1), bed.kubelets.was_ever("web", PodState::Unschedulable)),
+        (Some(1), false)
+    );
+    assert_eq!(bed.api.get(&workers.path())["spec"]["replicas"], 1);
+}
+
+#[test]
 fn the_old_pod_goes_on_serving_if_the_new_pod_never_gets_ready() {
     let (_daemon, bed) = start(&settings("1s"));
     let web = small("web", 1).having("metadata.annotations", "{sandbox/ready-only-with-cpu: 100m}");
