@@ -20,11 +20,13 @@ mod holds;
 mod ledger;
 mod limit_range;
 mod limits;
+mod preconditions;
 mod quota;
 mod rooms;
 mod rules;
 mod search;
 mod share;
+mod solution;
 mod solver;
 mod status;
 #[cfg(test)]
@@ -47,18 +49,19 @@ pub use untouched::Untouched;
 use self::{
     desired::{DesiredSize, LimitRule, SizesGiven},
     rooms::NodeRooms,
-    rules::{Bound, Rules},
+    rules::Bound,
     share::{PodToSize, ThreeSizes},
+    solution::{ResourceSizing, revert_to_written, solve},
 };
 use crate::{
     api::{UpdateMode, Vpa},
-    cluster::{Cluster, Kind, Originals, Switch, SwitchedOn},
+    cluster::{Cluster, Originals},
     config::Settings,
     model::{
         Container, Field, LimitRange, Name, Node, Owner, PerResource, Pod, PodSpec, Quantity, Resource,
         ResourceName, ResourceQuota,
     },
-    state::{Omission, PauseReason},
+    state::PauseReason,
 };
 
 /// Sizes pods against one snapshot of the cluster. Reuse it for a whole pass, because it caches each namespace's
@@ -95,14 +98,6 @@ pub struct SizedPod {
 
 /// The annotation that says why a sized pod did not get the VPA's target.
 pub const CAPS_ANNOTATION: &str = "plimsoll.dev/caps";
-
-/// The solver's inputs for one resource of one pod.
-struct ResourceSizing {
-    desired_sizes: Vec<DesiredSize>,
-    /// The caps that applied before the solver ran, such as `maxAllowed`.
-    policy_caps: Vec<Cap>,
-    rules: Rules,
-}
 
 impl<'a> Sizer<'a> {
     pub fn new(cluster: &'a Cluster, settings: &'a Settings) -> Self {
@@ -255,95 +250,6 @@ impl<'a> Sizer<'a> {
         Ok(SizedPod { written: Arc::new(written), spec: Arc::new(spec), caps, boosted, least_limits })
     }
 
-    /// Solves, checks the result as the API server will, and reverts each resource that would be refused.
-    fn checked_solution(
-        &self,
-        pod: &Pod,
-        written: &PodSpec,
-        sizings: &PerResource<ResourceSizing>,
-        allowances: &[(QuotaEntry, Bound)],
-    ) -> Result<(PodSpec, PerResource<Vec<Cap>>), Untouched> {
-        let ranges = self.limit_ranges(pod);
-        let refusal = |spec: &PodSpec, resource| {
-            let mut own = allowances.iter().filter(|(quota_entry, _)| quota_entry.resource == resource);
-            let exceeded = own.find(|(quota_entry, allowance)| quota_entry.charge(spec) > allowance.millis);
-            limit_range::violation(spec, resource, &ranges)
-                .or(exceeded.map(|(_, allowance)| allowance.source.clone()))
-        };
-        let (mut spec, mut caps) = solve(written, sizings);
-        // The solver cuts a limit below its heap only if the pod is refused as written too. Such a pod is left
-        // untouched, because sizing would get it admitted with too little memory for its heap.
-        if limits::cuts_into_a_heap(written, &spec)
-            && let Some(source) = refusal(written, Resource::Memory)
-        {
-            return Err(Untouched::NoValidSize(source));
-        }
-        for resource in Resource::ALL {
-            if let Some(source) = refusal(&spec, resource) {
-                if refusal(written, resource).is_some() {
-                    return Err(Untouched::NoValidSize(source));
-                }
-                caps[resource] = revert_to_written(&mut spec, written, resource, &sizings[resource], &source);
-            }
-        }
-        let mut quotas = self.cluster.quotas_in(&pod.key.namespace);
-        if let Some(source) = quotas.find_map(|quota| quota::refusal_on_entering_scope(quota, written, &spec))
-        {
-            caps = PerResource::from_fn(|resource| {
-                revert_to_written(&mut spec, written, resource, &sizings[resource], &source)
-            });
-        }
-        Ok((spec, caps))
-    }
-
-    fn check_preconditions(&self, vpa: &Vpa, pod: &Pod) -> Result<(), Untouched> {
-        let namespace = &pod.key.namespace;
-        let restricts_sizes = |kind| matches!(kind, Kind::LimitRange | Kind::ResourceQuota);
-        let mut unreadable = self
-            .cluster
-            .unreadable()
-            .filter(|(kind, key, _)| restricts_sizes(*kind) && key.namespace == *namespace);
-        if namespace == self.cluster.own_namespace() {
-            Err(Untouched::OwnNamespace)
-        } else if !self.settings.namespaces.covers(namespace) {
-            Err(Untouched::NamespaceExcluded)
-        } else if let Some(by) = self.restored_by(vpa, pod) {
-            Err(Untouched::Restored(by))
-        } else if !vpa.changes_new_pods() {
-            Err(Untouched::ModeOff)
-        } else if let Some(cause) = self.untouched_after_refusal(vpa, pod) {
-            Err(cause)
-        } else if let Some((kind, key, _)) = unreadable.next() {
-            Err(Untouched::UnreadableRule(kind, key.name.clone()))
-        } else {
-            Ok(())
-        }
-    }
-
-    fn restored_by(&self, vpa: &Vpa, pod: &Pod) -> Option<SwitchedOn> {
-        self.cluster.switched_on(Switch::Restore, self.settings, Some(vpa), pod)
-    }
-
-    /// Why a new pod is left as written after an admission policy refused, or may have refused, its workload's
-    /// sized pods. Such a policy says nothing about resizes, so they go ahead. A workload that is being OOM-killed
-    /// still has its memory sized, unless pods with only that change were refused too.
-    fn untouched_after_refusal(&self, vpa: &Vpa, pod: &Pod) -> Option<Untouched> {
-        let (updates, omissions) = (self.cluster.updates(), &self.cluster.stored().omissions);
-        if !self.is_in_place && omissions.contains(&Omission::Namespace(vpa.key.namespace.clone())) {
-            return Some(Untouched::StateFull);
-        }
-        let record = updates.vpas.get(&vpa.key).filter(|_| !self.is_in_place)?;
-        let suspicion =
-            pod.controller.as_ref().and_then(|controller| updates.suspicion(&vpa.key, controller));
-        let gets_memory = vpa.limit_evidence.has_kill() && !record.refuses_memory_alone;
-        match updates.pause(&vpa.key, PauseReason::PodsRefused) {
-            Some(pause) if !gets_memory => Some(Untouched::PodsRefused(pause.clone())),
-            _ => suspicion
-                .filter(|suspicion| suspicion.cleared.is_none())
-                .map(|suspicion| Untouched::TryingAsWritten(suspicion.words.clone())),
-        }
-    }
-
     /// The amount of a quota's entry that sizing keeps free for replicas that have not been created yet.
     pub fn kept_free(&self, quota: &ResourceQuota, entry: &ResourceName) -> Quantity {
         let Some(quota_entry) = QuotaEntry::all(quota).find(|quota_entry| quota_entry.entry == entry) else {
@@ -473,61 +379,8 @@ impl SizedPod {
     }
 }
 
-impl ResourceSizing {
-    /// Bounds the pod's total request or limit, unless a pod-level value already fixes that total. `bound` includes
-    /// the pod's overhead.
-    fn bound_whole_pod(&mut self, written: &PodSpec, field: Field, resource: Resource, bound: &Bound) {
-        if written.resources[field].get(resource).is_none() {
-            let has_overhead = field == Field::Request
-                || written.total(field, resource).is_some_and(|total| total.is_positive());
-            let overhead = written.overhead.get(resource).filter(|_| has_overhead).unwrap_or_default();
-            self.rules
-                .totals
-                .push((field, Bound { millis: bound.millis - overhead.millis(), ..bound.clone() }));
-            // The tightest bound is applied first, so that the caps name only that bound.
-            self.rules.totals.sort_by_key(|(_, bound)| bound.millis);
-        }
-    }
-}
-
 fn limits_of(spec: &PodSpec) -> Vec<PerResource<i64>> {
     let limits =
         |container: &Container| PerResource::from_fn(|resource| container.limit(resource).unwrap_or(0));
     spec.containers.iter().map(limits).collect()
-}
-
-fn solve(written: &PodSpec, sizings: &PerResource<ResourceSizing>) -> (PodSpec, PerResource<Vec<Cap>>) {
-    let mut spec = written.clone();
-    let caps = PerResource::from_fn(|resource| {
-        let ResourceSizing { desired_sizes, policy_caps, rules } = &sizings[resource];
-        [policy_caps.clone(), solver::solve(&mut spec, resource, desired_sizes, rules)].concat()
-    });
-    (spec, caps)
-}
-
-/// Reverts one resource to its written values, and returns the caps that say why.
-fn revert_to_written(
-    spec: &mut PodSpec,
-    written: &PodSpec,
-    resource: Resource,
-    sizing: &ResourceSizing,
-    source: &CapSource,
-) -> Vec<Cap> {
-    let mut caps = sizing.policy_caps.clone();
-    for desired in &sizing.desired_sizes {
-        let container = &written.containers[desired.index];
-        for field in Field::ALL {
-            spec.containers[desired.index].resources[field]
-                .set(resource, container.resources[field].get(resource));
-        }
-        caps.extend(Cap::between(
-            container,
-            resource,
-            Field::Request,
-            desired.request,
-            desired.written_request,
-            source.clone(),
-        ));
-    }
-    caps
 }

@@ -5,7 +5,10 @@ mod room;
 
 use super::*;
 use crate::{
-    cluster::fixture::{Draft, RATIO, World, node, object, pod, vpa},
+    cluster::{
+        Kind,
+        fixture::{Draft, RATIO, World, node, object, pod, vpa},
+    },
     model::{Quantity, joined},
 };
 
