@@ -64,6 +64,7 @@ pub struct Cluster {
     pods_by_node: Index<Name, Pod>,
     per_node_pods: Index<Name, Pod>,
     pods_needing_nodes: Table<Pod>,
+    pods_marked_by_surges: Table<Pod>,
     capacity_changes: u64,
     /// The running pods that look like a part of the upstream VPA, or like cluster-autoscaler.
     upstream_pods: Table<Pod>,
@@ -160,6 +161,11 @@ impl Cluster {
     /// The pods that are unschedulable or have scheduling gates.
     pub fn pods_needing_nodes(&self) -> impl Iterator<Item = &Arc<Pod>> {
         self.pods_needing_nodes.values()
+    }
+
+    /// The pods that have the annotation [`Pod::RELEASED_FROM`].
+    pub fn pods_marked_by_surges(&self) -> impl Iterator<Item = &Arc<Pod>> {
+        self.pods_marked_by_surges.values()
     }
 
     /// A counter that rises when a pod starts to need a node, and when a node or a node group changes.

@@ -298,6 +298,9 @@ impl Cluster {
             self.upstream_pod_changes += 1;
             self.upstream_pods.insert(pod.key.clone(), pod.clone());
         }
+        if pod.annotations.get(Pod::RELEASED_FROM).is_some() {
+            self.pods_marked_by_surges.insert(pod.key.clone(), pod.clone());
+        }
         self.pods_by_controller.insert(pod.controller.as_deref(), &pod);
         self.per_node_pods.insert(pod.occupied_node().filter(|_| pod.is_per_node()), &pod);
         self.pods_by_node.insert(pod.occupied_node(), &pod);
@@ -311,6 +314,7 @@ impl Cluster {
         self.per_node_pods.remove(pod.occupied_node().filter(|_| pod.is_per_node()), &pod);
         self.pods_needing_nodes.remove(key);
         self.upstream_pods.remove(key);
+        self.pods_marked_by_surges.remove(key);
         Some(pod)
     }
 

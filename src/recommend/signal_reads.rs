@@ -68,6 +68,7 @@ fn needs_signals(cluster: &Cluster, settings: &Settings, pod: &Pod) -> bool {
 }
 
 const MAX_URGENT_NODES: usize = 40;
-const FEWEST_NODES_PER_INTERVAL: usize = 18;
-const INTERVALS_PER_ROUND: usize = 20;
+const FEWEST_NODES_PER_INTERVAL: usize = 15;
+/// At the default interval, a round must end before its readings of page cache expire, after half an hour.
+const INTERVALS_PER_ROUND: usize = 27;
 const SIBLINGS_TO_COMPARE: usize = 2;

@@ -207,37 +207,38 @@ impl Recommender {
             own_vpas.for_each(|vpa| self.context.events.normal(&***vpa, "UpstreamActive", &upstream));
             return Vec::new();
         }
-        for vpa in vpas {
+        // All the work on a VPA is done together, while its pods are in the processor's cache.
+        let sizer = Sizer::new(cluster, settings);
+        let writes = vpas.iter().filter_map(|vpa| {
             histories.recall_kills(cluster, settings, vpa, now);
             histories.update_limit_evidence(cluster, settings, vpa, now);
-        }
-        for vpa in vpas.iter().filter(|vpa| settings.recommends_for(vpa)) {
-            self.backfills.start(cluster, settings, histories, vpa, now);
-            if histories.awaits_first_sample(cluster, vpa, now) {
-                self.to_recheck.insert(vpa.key.clone());
+            if settings.recommends_for(vpa) {
+                self.backfills.start(cluster, settings, histories, vpa, now);
+                if histories.awaits_first_sample(cluster, vpa, now) {
+                    self.to_recheck.insert(vpa.key.clone());
+                }
             }
-        }
-        let sizer = Sizer::new(cluster, settings);
-        let writes =
-            vpas.iter().filter(|vpa| settings.namespaces.covers(&vpa.key.namespace)).filter_map(|vpa| {
-                let limit_evidence = histories.limit_evidence(cluster, settings, vpa, now);
-                let mut next = Vpa { limit_evidence, ..Vpa::clone(vpa) };
-                if settings.recommends_for(vpa) {
-                    let failure = self.reading.failure_in(&vpa.key.namespace);
-                    let latest = histories.status(cluster, settings, vpa, failure, now);
-                    let status = histories.worth_publishing(cluster, settings, &next, latest, now);
-                    next = sizer.with_status(&next, status, now);
-                } else if let Some(capped) = sizer.capped(&next) {
-                    // Another recommender owns this VPA's status, so the cap is reported in an event.
-                    self.context.events.normal(&***vpa, Condition::CAPPED, capped.message);
+            if !settings.namespaces.covers(&vpa.key.namespace) {
+                return None;
+            }
+            let limit_evidence = histories.limit_evidence(cluster, settings, vpa, now);
+            let mut next = Vpa { limit_evidence, ..Vpa::clone(vpa) };
+            if settings.recommends_for(vpa) {
+                let failure = self.reading.failure_in(&vpa.key.namespace);
+                let latest = histories.status(cluster, settings, vpa, failure, now);
+                let status = histories.worth_publishing(cluster, settings, &next, latest, now);
+                next = sizer.with_status(&next, status, now);
+            } else if let Some(capped) = sizer.capped(&next) {
+                // Another recommender owns this VPA's status, so the cap is reported in an event.
+                self.context.events.normal(&***vpa, Condition::CAPPED, capped.message);
+            }
+            if !settings.recommends_for(vpa) && has_had_time_for_a_status(vpa, settings, now) {
+                for (reason, message) in recommend::misconfigurations(cluster, settings, vpa) {
+                    self.context.events.warning(&***vpa, reason, message);
                 }
-                if !settings.recommends_for(vpa) && has_had_time_for_a_status(vpa, settings, now) {
-                    for (reason, message) in recommend::misconfigurations(cluster, settings, vpa) {
-                        self.context.events.warning(&***vpa, reason, message);
-                    }
-                }
-                statuses::Write::between(vpa, &next, settings)
-            });
+            }
+            statuses::Write::between(vpa, &next, settings)
+        });
         writes.collect()
     }
 

@@ -34,9 +34,7 @@ impl Planner {
     pub(super) fn advance_surges(&mut self, inputs: Inputs) -> Vec<PodEffect> {
         let (surges, now) = (&mut self.state.surges, inputs.now);
         surges.undone.retain(|_, undone| now.duration_since(undone.retry_at()).as_hours() < 24);
-        if surges.under_way.is_empty()
-            && inputs.cluster.pods().all(|pod| pod.annotations.get(Pod::RELEASED_FROM).is_none())
-        {
+        if surges.under_way.is_empty() && inputs.cluster.pods_marked_by_surges().next().is_none() {
             return Vec::new();
         }
         let (cluster, mut effects) = (self.cluster_with_own_writes(inputs.cluster, now), Vec::new());
@@ -61,7 +59,7 @@ impl Planner {
             }
         }
         let surges = &self.state.surges;
-        for pod in cluster.pods() {
+        for pod in cluster.pods_marked_by_surges() {
             let is_allowed =
                 |stray: &StrayPod| !(inputs.settings.dry_run && matches!(stray, StrayPod::Evict));
             let Some(stray) = StrayPod::of(&cluster, pod).filter(is_allowed) else { continue };

@@ -184,10 +184,10 @@ fn a_large_cluster_is_read_in_turns_and_a_node_without_limited_pods_never() {
         world.add(node(&name, "8", "32Gi")).add(guaranteed("1", "1Gi").named(&name).running_on(&name));
     }
     let mut read = BTreeSet::new();
-    for _ in 0..60 {
+    for _ in 0..75 {
         let World { cluster, settings, now } = world.advance("20s");
         let nodes = nodes_to_read(cluster, settings, *now);
-        assert_eq!(nodes.len(), 10);
+        assert_eq!(nodes.len(), 8);
         nodes.iter().for_each(|node| drop(cluster.apply_readings(&node.name, Ok(Vec::new()), *now)));
         read.extend(nodes.iter().map(|node| node.name.clone()));
     }
