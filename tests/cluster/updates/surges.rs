@@ -93,10 +93,10 @@ fn a_node_comes_first_if_both_pods_do_not_fit_and_the_new_pod_gets_its_share_of_
     bed.configure(&format!("{}\nnodes: {{interval: 1s, clusterApi: {{enabled: true}}}}", settings("1s")));
     let workers = machine_deployment("workers", 5, "4", "16Gi");
     bed.create(&workers);
-    bed.create(&object("v1", "ResourceQuota", "team").with("spec.hard.cpu", "3"));
+    bed.create(&object("v1", "ResourceQuota", "team").with("spec.hard.cpu", "4"));
     let daemon = bed.start_daemon();
-    run(&bed, &deployment("web", 1, "1", "50Mi"), vpa("web", "Recreate"), "{cpu: 1800m}");
-    assert_eq!(wait_for_cpu(&bed, "web", &["1500m"])[0]["spec"]["nodeName"], "workers-1");
+    run(&bed, &deployment("web", 1, "1", "50Mi"), vpa("web", "Recreate"), "{cpu: 3}");
+    assert_eq!(wait_for_cpu(&bed, "web", &["2"])[0]["spec"]["nodeName"], "workers-1");
     daemon.wait_for_passes("updater", 3);
     assert_eq!(daemon.metric("plimsoll_surges_total{result=\"started\"}"), 1.0);
     assert_eq!(
