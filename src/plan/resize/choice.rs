@@ -134,7 +134,11 @@ fn change_size(
         {
             return Ok(action);
         }
-        Ok(action) if eviction(None).is_ok_and(|fallback| is_allowed(context, vpa, pod, &fallback)) => {
+        // A quota is charged for a deferred resize, and would then have no room for the fallback's replacement.
+        Ok(action)
+            if context.cluster.quotas_in(&pod.key.namespace).next().is_none()
+                && eviction(None).is_ok_and(|fallback| is_allowed(context, vpa, pod, &fallback)) =>
+        {
             return Ok(action);
         }
         Ok(_) => NotInPlace::NoRoom(pod.node.clone().unwrap_or_default()),

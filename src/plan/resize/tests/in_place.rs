@@ -129,6 +129,18 @@ fn a_little_growth_that_is_deferred_does_not_hold_up_a_shrink() {
 }
 
 #[test]
+fn under_a_quota_a_pod_without_room_is_evicted_instead_of_having_its_resize_deferred() {
+    let mut world = web(2, starved().mode("InPlaceOrRecreate"));
+    world
+        .add(node("a", "1", "4Gi"))
+        .add(node("b", "4", "4Gi"))
+        .add(pod("hog").requests("800m", "1Gi").running_on("a"));
+    assert_eq!(outcomes(&world), ["resize"; 2]);
+    world.add(object("v1", "ResourceQuota", "q").with_yaml("status", "{hard: {cpu: 9}, used: {cpu: 1}}"));
+    assert_eq!(outcomes(&world)[0], "evict");
+}
+
+#[test]
 fn a_resize_is_credited_with_its_own_share_of_the_quota() {
     let mut world = web(1, starved().mode("InPlace"));
     world.add(object("apps/v1", "Deployment", "web").with("spec.strategy.type", "Recreate"));
