@@ -147,7 +147,10 @@ impl<'a> Rescheduling<'a> {
                 let awaits_node = replacement.is_some_and(|operation| operation.target.pod == pod.key.name);
                 let cannot_come_back =
                     self.projection.hosts()[host].node.cordoned && !vpa.mode().resizes_in_place();
-                let may_stay = !(is_deferred || awaits_node || cannot_come_back);
+                let may_stay = !(is_deferred
+                    || awaits_node
+                    || cannot_come_back
+                    || self.grows_by_a_surge(vpa, pod, &growth));
                 if may_stay && growth == Amounts::default() {
                     continue;
                 } else if vpa.mode().evicts() {
@@ -164,6 +167,14 @@ impl<'a> Rescheduling<'a> {
                 }
             }
         }
+    }
+
+    /// Such a pod needs room for a whole second pod, and not only for its growth.
+    fn grows_by_a_surge(&self, vpa: &Vpa, pod: &Pod, growth: &Amounts) -> bool {
+        let eviction = Request { pod, vpa: Some(vpa), cause: Cause::Update, call: Call::Evict };
+        *growth != Amounts::default()
+            && !vpa.mode().resizes_in_place()
+            && self.context.gate_inputs().prefer_surge(eviction).is_surge()
     }
 
     /// Whether the updater will evict the pod. A pod that will never move must not keep a node for ever.
