@@ -9,6 +9,7 @@ mod config_map;
 mod container_status;
 mod failed_create;
 mod group;
+mod hash_selector;
 mod hpa;
 mod kill;
 mod labels;
@@ -33,7 +34,6 @@ mod resources;
 mod sample;
 mod scale;
 mod selector;
-mod service;
 mod signals;
 mod storage;
 mod text;
@@ -52,6 +52,7 @@ pub use failed_create::{FailedCreate, may_concern_size, refusal_cause, refusing_
 pub use group::{
     BrokenGroup, Declared, GroupFailure, GroupOptions, Instance, NodeGroup, NodeGroups, ResizeError,
 };
+pub use hash_selector::Service;
 pub use hpa::{Hpa, Scaling, Utilization};
 pub use kill::{InitContainerKill, Kill, PressureEviction};
 pub use labels::{Annotations, Labels};
@@ -74,7 +75,6 @@ pub use resources::{Field, PerResource, Requirements, Resource, ResourceList, Re
 pub use sample::{ContainerUsage, PastSeries, PodUsage, TracePoint};
 pub use scale::Scale;
 pub use selector::Selector;
-pub use service::Service;
 pub use signals::{CgroupReading, CgroupReadings, Series, SeriesLabels, SignalsFailure, Values};
 pub use storage::{
     Claim, CsiDriver, CsiNode, NodeDrivers, PersistentVolume, StorageCapacity, StorageClass, VolumeAttachment,
