@@ -22,8 +22,9 @@ pub struct Pod {
     /// replicas from sharing one spec.
     pub volumes: Box<[Volume]>,
     pub node: Option<Name>,
-    /// The node on which the scheduler is preempting other pods to make room for this pod.
-    pub nominated_node: Option<Name>,
+    /// The node on which the scheduler is preempting other pods to make room for this pod. The box keeps a pod within
+    /// `CACHED_POD_BYTES`.
+    pub nominated_node: Option<Box<Name>>,
     pub phase: Phase,
     pub created: Option<Timestamp>,
     pub started: Option<Timestamp>,
@@ -44,6 +45,10 @@ pub struct Pod {
     pub kills: Box<[Kill]>,
     pub restarts: Box<[Restart]>,
 }
+
+/// The allocator's next block size is 384 bytes, which would cost 9 MiB more for 150,000 pods.
+const CACHED_POD_BYTES: usize = 320;
+const _: () = assert!(size_of::<Pod>() + 2 * size_of::<usize>() <= CACHED_POD_BYTES);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 pub enum Phase {
@@ -200,7 +205,7 @@ impl Pod {
 
     /// The node that the pod is bound or nominated to. A pod occupies its node until it finishes or is gone.
     pub fn occupied_node(&self) -> Option<&Name> {
-        self.node.as_ref().or(self.nominated_node.as_ref()).filter(|_| !self.is_finished())
+        self.node.as_ref().or(self.nominated_node.as_deref()).filter(|_| !self.is_finished())
     }
 
     /// The pod that its controller would create in its place, with this spec.
@@ -268,7 +273,7 @@ impl From<Object<WirePodSpec, WireStatus>> for Pod {
             node,
             spec,
             volumes,
-            nominated_node: non_empty(&status.nominated_node_name),
+            nominated_node: non_empty(&status.nominated_node_name).map(Box::new),
             kills: status.containers().flat_map(|container| container.kills(grace_period)).collect(),
             restarts: status.containers().filter_map(ContainerStatus::restart).collect(),
             phase: status.phase,

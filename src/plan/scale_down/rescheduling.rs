@@ -56,7 +56,7 @@ impl<'a> Rescheduling<'a> {
             if pod.is_stopping_in_time(*now) {
                 projection.remove(pod);
             } else if let Some(node) =
-                pod.nominated_node.clone().filter(|_| pod.node.is_none() && pod.is_live())
+                pod.nominated_node.as_deref().cloned().filter(|_| pod.node.is_none() && pod.is_live())
             {
                 needed_nodes.insert(node, NeedsRoom::Pending(pod.key.clone()));
             }

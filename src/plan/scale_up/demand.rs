@@ -98,7 +98,9 @@ fn answer_without_packing(
     let due = pod.created.and_then(|created| created.checked_add(delay).ok()).filter(|_| delay.is_positive());
     let refusal = if !placement.gates.is_empty() {
         Refusal::Gated(placement.gates.clone())
-    } else if let Some(node) = pod.nominated_node.clone().filter(|node| cluster.node(node).is_some()) {
+    } else if let Some(node) =
+        pod.nominated_node.as_deref().cloned().filter(|node| cluster.node(node).is_some())
+    {
         return Some(Answer::Nominated(node));
     } else if pod.is_per_node() {
         Refusal::DaemonSetPod
