@@ -1,6 +1,6 @@
 //! Guaranteed pods, whose requests cannot fall without their limits.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     FAST,
@@ -59,7 +59,17 @@ fn a_limit_that_kills_a_child_process_rises_until_the_kills_stop(cluster: &Clust
         let kills = Cgroup::of_container(&pods[0]).memory_counter("memory.oom_control", "oom_kill");
         (kills > 0).then_some(()).ok_or(kills)
     });
-    cluster.create(&vpa("parent", "InPlaceOrRecreate"));
+    // A sample that catches the child just before a kill raises the limit too, and the kills would then end unseen.
+    let autoscaler = vpa("parent", "Off");
+    cluster.create(&autoscaler);
+    cluster.wait_for_event("ChildOomKilled", "counts as an OOM kill");
+    wait_for("a target above the child's need", || {
+        let target = cluster.wait_for_confident_target("parent");
+        (target.mebibytes > 500).then_some(()).ok_or(target)
+    });
+    cluster
+        .api
+        .patch(&autoscaler.path(), json!({"spec": {"updatePolicy": {"updateMode": "InPlaceOrRecreate"}}}));
     let cgroup = Cgroup::of_container(&pods[0]);
     wait_for("the child to live", || {
         has_at_least(&cluster.undisturbed(&pods)[0], written);
@@ -69,14 +79,14 @@ fn a_limit_that_kills_a_child_process_rises_until_the_kills_stop(cluster: &Clust
     let kills = cgroup.memory_counter("memory.oom_control", "oom_kill");
     cluster.during_passes(20, || assert_eq!(cgroup.memory_counter("memory.oom_control", "oom_kill"), kills));
     assert!(cgroup.limits().unwrap().mebibytes < Some(800), "{:?}", cgroup.limits());
-    cluster.wait_for_event("ChildOomKilled", "counts as an OOM kill");
 }
 
 fn a_limit_that_throttles_rises_quickly(cluster: &Cluster) {
     let written = Size { millicores: 50, mebibytes: 100 };
     let pods = cluster.start(&guaranteed("throttled", 1, written, "burn=250 listen"));
     cluster.create(&vpa("throttled", "InPlaceOrRecreate"));
-    wait_at_most(120, "a CPU limit of 250m", || {
+    // The limit must get there within four minutes. Each of its two steps takes four readings, 10 to 20 s apart.
+    wait_at_most(240, "a CPU limit of 250m", || {
         let pod = cluster.undisturbed(&pods).remove(0);
         has_at_least(&pod, written);
         let limits = enforced_limits(&pod)?;
