@@ -82,9 +82,12 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list, watch]
-  # A surge is not used if a Service selects the pod by its pod-template-hash.
+  # A surge is not used if a Service or a NetworkPolicy selects the pod by its pod-template-hash.
   - apiGroups: [""]
     resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
     verbs: [list, watch]
   # The updater resizes pods in place, records their original sizes in annotations, and in a surge takes a pod
   # out of its ReplicaSet. confinement.yaml allows no other change to a pod.

@@ -34,8 +34,9 @@ pub enum Kind {
     /// The events of controllers that cannot create a pod.
     FailedCreate,
     Pdb,
-    /// Only the Services that select on `pod-template-hash` are kept.
+    /// Only the Services and NetworkPolicies that select on `pod-template-hash` are kept.
     Service,
+    NetworkPolicy,
     Vpa,
     Hpa,
     /// Only the Lease of the upstream VPA's admission controller.
@@ -101,6 +102,7 @@ impl Kind {
         Self::VolumeAttachment,
         Self::Pdb,
         Self::Service,
+        Self::NetworkPolicy,
         Self::Vpa,
         Self::Hpa,
         Self::Lease,
@@ -167,6 +169,7 @@ impl Kind {
             Self::ResourceQuota => ("ResourceQuota", "", V1, "resourcequotas"),
             Self::Namespace => ("Namespace", "", V1, "namespaces"),
             Self::Service => ("Service", "", V1, "services"),
+            Self::NetworkPolicy => ("NetworkPolicy", "networking.k8s.io", V1, "networkpolicies"),
             Self::ServiceAccount => ("ServiceAccount", "", V1, "serviceaccounts"),
             Self::PriorityClass => ("PriorityClass", "scheduling.k8s.io", V1, "priorityclasses"),
             Self::Claim => ("PersistentVolumeClaim", "", V1, "persistentvolumeclaims"),

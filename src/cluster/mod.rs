@@ -50,8 +50,7 @@ use crate::{
     config::Settings,
     model::{
         ConfigMap, FailedCreate, Hpa, Infrastructure, InfrastructureError, Key, Kill, Labels, LimitRange,
-        Machine, MachineGroup, Name, Node, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, Service,
-        Workload,
+        Machine, MachineGroup, Name, Node, Owner, OwnerKind, Pdb, Pod, ResourceQuota, Scale, Workload,
     },
     state::{State, StoredState},
 };
@@ -269,9 +268,15 @@ impl Cluster {
         in_namespace(&self.plain.pdbs, &pod.key.namespace).filter(|pdb| pdb.selects(pod))
     }
 
-    /// The Services that select the pod by its `pod-template-hash`.
-    pub fn services_of_one_replica_set<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<Service>> {
-        in_namespace(&self.plain.services, &pod.key.namespace).filter(|service| service.selects(pod))
+    /// A Service or a NetworkPolicy that would treat the pod differently without its `pod-template-hash`.
+    pub fn selector_of_hash(&self, pod: &Pod) -> Option<(Kind, &Key)> {
+        let service =
+            in_namespace(&self.plain.services, &pod.key.namespace).find(|service| service.selects(pod));
+        service.map(|service| (Kind::Service, &service.key)).or_else(|| {
+            let policy =
+                self.plain.network_policies.values().find(|policy| policy.depends_on_hash_of(pod))?;
+            Some((Kind::NetworkPolicy, &policy.key))
+        })
     }
 
     pub fn failed_creates(&self) -> impl Iterator<Item = &Arc<FailedCreate>> {

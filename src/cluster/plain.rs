@@ -7,8 +7,8 @@ use crate::{
     api::{self, FieldError},
     model::{
         AutoscalerStatus, Claim, ConfigMap, CsiDriver, CsiNode, FailedCreate, Key, Lease, LimitRange,
-        Machine, MachineGroup, Named, Namespace, Pdb, PersistentVolume, ResourceQuota, Service,
-        StorageCapacity, StorageClass, VolumeAttachment, WebhookConfiguration,
+        Machine, MachineGroup, Named, Namespace, NetworkPolicy, Pdb, PersistentVolume, ResourceQuota,
+        Service, StorageCapacity, StorageClass, VolumeAttachment, WebhookConfiguration,
     },
 };
 
@@ -74,6 +74,7 @@ plain_tables! {
     FailedCreate => failed_creates: FailedCreate,
     Pdb => pdbs: Pdb,
     Service => services: Service,
+    NetworkPolicy => network_policies: NetworkPolicy,
     MachineDeployment => machine_deployments: MachineGroup,
     MachineSet => machine_sets: MachineGroup,
     MachinePool => machine_pools: MachineGroup,

@@ -104,7 +104,10 @@ impl Cluster {
                 self.capacity_changes += u64::from(earlier.is_none_or(differs_beyond_volumes));
                 self.nodes.insert(key.name, Arc::new(node));
             }
-            Record::Plain(Plain::Service(service)) if !service.selects_one_replica_set() => {
+            Record::Plain(Plain::Service(service)) if !service.selects_on_hash() => {
+                self.plain.remove(kind, &key)
+            }
+            Record::Plain(Plain::NetworkPolicy(policy)) if !policy.selects_on_hash() => {
                 self.plain.remove(kind, &key)
             }
             Record::Plain(record) => {

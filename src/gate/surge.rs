@@ -4,6 +4,7 @@ use std::{fmt, sync::Arc};
 
 use super::{Call, Inputs, Request};
 use crate::{
+    cluster::Kind,
     model::{Key, Name, OwnerKind, Pod, Volume, Workload},
     state::{SurgeFailure, UndoneSurge},
 };
@@ -21,7 +22,7 @@ pub enum NoSurge {
     ExclusiveClaim(Name),
     InlineDisk(Name),
     HostPath,
-    ServiceSelectsHash(Name),
+    SelectedByHash(Kind, Key),
     Stalled,
     RollingOut,
     Undone(Box<UndoneSurge>),
@@ -68,8 +69,8 @@ pub fn check(inputs: Inputs, request @ Request { pod, cause, .. }: Request) -> R
     }
     pod.volumes.iter().try_for_each(|volume| check_volume(inputs, pod, volume))?;
     let pods = cluster.pods_of(&deployment.id);
-    if let Some(service) = cluster.services_of_one_replica_set(pod).next() {
-        Err(NoSurge::ServiceSelectsHash(service.key.name.clone()))
+    if let Some((kind, key)) = cluster.selector_of_hash(pod) {
+        Err(NoSurge::SelectedByHash(kind, key.clone()))
     } else if deployment.is_stalled {
         Err(NoSurge::Stalled)
     } else if let Some(undone) = back_off(inputs, request) {
@@ -143,13 +144,12 @@ impl fmt::Display for NoSurge {
             }
             Self::HostPath => f.write_str("it mounts a hostPath, which two pods on one node would both use"),
             Self::InlineDisk(id) => write!(f, "it mounts the disk {id}"),
-            Self::ServiceSelectsHash(name) => {
-                write!(
-                    f,
-                    "the Service {name} selects on {}, and would drop the old pod at once",
-                    Pod::TEMPLATE_HASH
-                )
-            }
+            Self::SelectedByHash(kind, key) => write!(
+                f,
+                "the {} {key} selects on {}, which a surge removes from the old pod",
+                kind.address().kind,
+                Pod::TEMPLATE_HASH
+            ),
             Self::Stalled => f.write_str("its Deployment is paused or past its progress deadline"),
             Self::RollingOut => f.write_str("its Deployment is rolling out"),
             Self::Undone(undone) => undone.fmt(f),

@@ -52,7 +52,7 @@ pub use failed_create::{FailedCreate, may_concern_size, refusal_cause, refusing_
 pub use group::{
     BrokenGroup, Declared, GroupFailure, GroupOptions, Instance, NodeGroup, NodeGroups, ResizeError,
 };
-pub use hash_selector::Service;
+pub use hash_selector::{NetworkPolicy, Service};
 pub use hpa::{Hpa, Scaling, Utilization};
 pub use kill::{InitContainerKill, Kill, PressureEviction};
 pub use labels::{Annotations, Labels};

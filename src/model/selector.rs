@@ -16,6 +16,14 @@ impl Selector {
         self.0.iter().all(|rule| rule.matches(labels.get(&rule.key)))
     }
 
+    pub fn matches_without(&self, labels: &Labels, key: &str) -> bool {
+        self.0.iter().all(|rule| rule.matches(labels.get(&rule.key).filter(|_| *rule.key != *key)))
+    }
+
+    pub fn names(&self, key: &str) -> bool {
+        self.0.iter().any(|rule| *rule.key == *key)
+    }
+
     /// Whether the API server would accept every expression.
     pub fn is_valid(&self) -> bool {
         self.0.iter().all(|rule| {

@@ -29,7 +29,8 @@ use crate::{
     gate::Blocked,
     model::ResizeSupport,
     plan::{
-        Facts, Outcome, Plan, PodEffects, PodScope, Task, WebhookProbe, WorkCounters, resize::SkipReason,
+        Facts, Inputs, Outcome, Plan, PodEffect, PodEffects, PodScope, StrayPod, Task, WebhookProbe,
+        WorkCounters, resize::SkipReason,
     },
 };
 
@@ -82,6 +83,9 @@ pub async fn run(context: LeaderContext, planner: SharedPlanner, registration: R
         if is_due {
             record_pass("updater", began.elapsed());
         }
+    }
+    if let Some(settings) = context.settings() {
+        updater.abandon_surges(&settings).await;
     }
 }
 
@@ -219,16 +223,36 @@ impl Updater {
             && context.settings_are_current(settings)
         {
             let result = calls::apply(&context.client, &effect, settings).await;
-            let outcome = match &result {
-                Ok(()) => Outcome::Done,
-                Err(ApiError::Refused { code, message }) => Outcome::of_failure(*code, message),
-                Err(_) => Outcome::Unknown,
-            };
+            let outcome = outcome_of(&result);
             planner
                 .with(|planner| planner.record_pod_effect(&mut effects, &effect, outcome, Timestamp::now()))
                 .await;
             reports.report_outcome(&effect, outcome, result.as_ref().err());
         }
+    }
+
+    async fn abandon_surges(&mut self, settings: &Settings) {
+        let (cluster, facts) = (&self.context.store.snapshot(), &Facts::unchecked());
+        let inputs = Inputs { cluster, settings, facts, now: Timestamp::now() };
+        let effects = self.planner.with(|planner| planner.abandon_surges(inputs)).await;
+        // An eviction needs checks for which there is no time left.
+        for effect in
+            effects.iter().filter(|effect| matches!(effect, PodEffect::UndoSurge(_, StrayPod::Relabel(_), _)))
+        {
+            let result = calls::apply(&self.context.client, effect, settings).await;
+            self.reports.report_outcome(effect, outcome_of(&result), result.as_ref().err());
+        }
+        if !effects.is_empty() {
+            self.planner.save(&self.context).await;
+        }
+    }
+}
+
+fn outcome_of(result: &Result<(), ApiError>) -> Outcome<'_> {
+    match result {
+        Ok(()) => Outcome::Done,
+        Err(ApiError::Refused { code, message }) => Outcome::of_failure(*code, message),
+        Err(_) => Outcome::Unknown,
     }
 }
 

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     config::Settings,
-    gate::{Call, Cause, Gate, Request, controls, marks::NoEvictionMark},
+    gate::{Call, Cause, Gate, Request, controls, marks::NoEvictionMark, surge::NoSurge},
     model::{Key, Name, Owner, OwnerKind, Pod, Workload, shortened},
     state::{Operation, RefusedEviction, Step, Surge, SurgeFailure, SurgeUpdate},
 };
@@ -75,6 +75,23 @@ impl Planner {
             }
         }
         effects
+    }
+
+    /// Undoes every surge. A leader that stops cannot know that another will follow, and without a leader a released
+    /// pod would outlive a rollout.
+    pub fn abandon_surges(&mut self, inputs: Inputs) -> Vec<PodEffect> {
+        let cluster = self.cluster_with_own_writes(inputs.cluster, inputs.now);
+        for (key, Operation { target, .. }) in std::mem::take(&mut self.state.surges.under_way) {
+            if cluster.pods_marked_by_surges().any(|pod| pod.uid == target.uid && pod.is_live()) {
+                self.undo_surge(
+                    &key,
+                    &target,
+                    SurgeFailure::Interrupted("plimsoll has been stopped".into()),
+                    inputs.now,
+                );
+            }
+        }
+        self.advance_surges(inputs)
     }
 
     /// Whether a surge or its undo needs a pass soon.
@@ -224,6 +241,10 @@ fn check_still_wanted<'a>(
         Err("dryRun has been turned on".into())
     } else if !settings.updater.surge.enabled || !settings.namespaces.covers(&pod.key.namespace) {
         Err("the settings no longer allow it".into())
+    } else if let Some((kind, key)) =
+        cluster.selector_of_hash(&Pod { labels: set.template.labels.clone(), ..pod.clone() })
+    {
+        Err(NoSurge::SelectedByHash(kind, key.clone()).to_string())
     } else if let Some(mark) = NoEvictionMark::on(pod, now) {
         Err(format!("the old pod has the annotation {mark}"))
     } else {

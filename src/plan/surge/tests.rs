@@ -144,6 +144,9 @@ fn where_two_copies_may_not_run_the_reason_says_why() {
     let claim = |modes| object("v1", "PersistentVolumeClaim", "data").with_yaml("spec.accessModes", modes);
     let mounting =
         || old().with_yaml("spec.volumes", "[{name: data, persistentVolumeClaim: {claimName: data}}]");
+    let policy = |spec: &str| object("networking.k8s.io/v1", "NetworkPolicy", "web").with_yaml("spec", spec);
+    let from_elsewhere =
+        |peer| policy(&format!("{{ingress: [{{from: [{peer}]}}]}}")).with("metadata.namespace", "db");
     let service = |selector| object("v1", "Service", "web").with_yaml("spec.selector", selector);
     let quota = object("v1", "ResourceQuota", "q").with_yaml("status", "{hard: {pods: 1}, used: {pods: 1}}");
     for (objects, expected) in [
@@ -160,7 +163,28 @@ fn where_two_copies_may_not_run_the_reason_says_why() {
         (vec![mounting(), claim("[ReadWriteOnce]")], "its claim data is neither"),
         (vec![mounting(), claim("[ReadWriteOnce, ReadOnlyMany]")], "its claim data is neither"),
         (vec![mounting(), claim("[ReadWriteOncePod]")], "its claim data is neither"),
-        (vec![service("{app: web, pod-template-hash: '1'}")], "the Service web selects on pod-template-hash"),
+        (
+            vec![service("{app: web, pod-template-hash: '1'}")],
+            "the Service default/web selects on pod-template-hash",
+        ),
+        (
+            vec![policy("{podSelector: {matchLabels: {pod-template-hash: '1'}}}")],
+            "the NetworkPolicy default/web",
+        ),
+        (vec![policy("{podSelector: {matchLabels: {pod-template-hash: '2'}}, ingress: [{}]}")], "release"),
+        (
+            vec![policy(
+                "{egress: [{to: [{podSelector: {matchExpressions: [{key: pod-template-hash, operator: NotIn, values: ['1']}]}}]}]}",
+            )],
+            "NetworkPolicy",
+        ),
+        (vec![from_elsewhere("{podSelector: {matchLabels: {pod-template-hash: '1'}}}")], "release"),
+        (
+            vec![from_elsewhere(
+                "{podSelector: {matchLabels: {pod-template-hash: '1'}}, namespaceSelector: {}}",
+            )],
+            "NetworkPolicy db/web",
+        ),
         (vec![service("{app: web, pod-template-hash: '1'}"), service("{app: web}")], "release"),
         (vec![service("{pod-template-hash: '2'}")], "release"),
         (

@@ -57,9 +57,13 @@ fn the_new_pod_starts_first_under_any_budget_and_the_deployment_is_never_written
     let pinned = run(&bed, &small("pinned", 1), vpa("pinned", "Off"), "{cpu: 200m}").remove(0);
     let service = object("v1", "Service", "canary").with("spec.selector", &pinned["metadata"]["labels"]);
     bed.create(&service.with("spec.ports", yaml("[{port: 80}]")));
+    let guarded = run(&bed, &small("guarded", 1), vpa("guarded", "Off"), "{cpu: 200m}").remove(0);
+    let policy = object("networking.k8s.io/v1", "NetworkPolicy", "canary");
+    bed.create(&policy.with("spec.podSelector.matchLabels", &guarded["metadata"]["labels"]));
     daemon.wait_for_passes("updater", 1);
-    bed.api
-        .patch(&vpa("pinned", "Off").path(), json!({"spec": {"updatePolicy": {"updateMode": "Recreate"}}}));
+    for app in ["pinned", "guarded"] {
+        bed.api.patch(&vpa(app, "Off").path(), json!({"spec": {"updatePolicy": {"updateMode": "Recreate"}}}));
+    }
 
     for (workload, _) in &apps {
         let app = text(&workload.0["metadata"]["name"]);
@@ -72,8 +76,9 @@ fn the_new_pod_starts_first_under_any_budget_and_the_deployment_is_never_written
     bed.wait_for_event("EvictedByVPA", "app cpu request 100m -> 200m");
     bed.wait_for_event(
         "NotResized",
-        "a new pod cannot start first: the Service canary selects on pod-template-hash",
+        "a new pod cannot start first: the Service default/canary selects on pod-template-hash",
     );
+    bed.wait_for_event("NotResized", "the NetworkPolicy default/canary selects on pod-template-hash");
     assert_eq!(wait_for_one_ordinary_pod(&bed, "pinned")["metadata"]["uid"], pinned["metadata"]["uid"]);
     wait_until("the finished surges", 3.0, || daemon.metric("plimsoll_surges_total{result=\"finished\"}"));
     wait_until("the history", true, || {
@@ -149,7 +154,7 @@ fn no_pod_is_left_by_a_rollout_a_scale_to_zero_or_a_pause() {
 }
 
 #[test]
-fn no_pod_is_left_by_a_failover_a_lost_state_a_deleted_deployment_or_an_uninstall() {
+fn no_pod_is_left_by_a_failover_a_stop_a_lost_state_a_deleted_deployment_or_an_uninstall() {
     let (daemon, bed) = start(&settings("1h"));
     ["deleted", "resumed"].into_iter().for_each(|app| drop(begin(&bed, &small(app, 1))));
     wait_until("the stored surges", ["AwaitNewPod"; 2].map(String::from).to_vec(), || {
@@ -165,20 +170,26 @@ fn no_pod_is_left_by_a_failover_a_lost_state_a_deleted_deployment_or_an_uninstal
     assert_eq!(bed.kubelets.fewest_ready("resumed", 1), Some(1));
 
     let mut daemon = Some(daemon);
-    for app in ["forgotten", "uninstalled"] {
+    for app in ["stopped", "forgotten", "uninstalled"] {
         bed.configure(&settings("1h"));
         daemon.as_ref().unwrap().wait_for_passes("updater", 2);
-        begin(&bed, &small(app, 1));
+        let old = begin(&bed, &small(app, 1));
         bed.api.delete(&vpa(app, "").path());
         let mut stopping = daemon.take().unwrap();
-        stopping.signal("TERM");
+        stopping.signal(if app == "stopped" { "TERM" } else { "KILL" });
         stopping.wait_for_exit();
-        if app == "forgotten" {
-            bed.api.delete(STATE);
-            daemon = Some(bed.start_daemon());
-            bed.wait_for_event("SurgeUndone", "no surge is under way for it");
-        } else {
-            assert!(bed.plimsoll(&["clean-up"]).contains("which returns to its ReplicaSet"));
+        match app {
+            "stopped" => {
+                let uids = || Vec::from_iter(bed.pods(app).iter().map(|pod| pod["metadata"]["uid"].clone()));
+                wait_until("the pods while no replica runs", [old["metadata"]["uid"].clone()], uids);
+                daemon = Some(bed.start_daemon());
+            }
+            "forgotten" => {
+                bed.api.delete(STATE);
+                daemon = Some(bed.start_daemon());
+                bed.wait_for_event("SurgeUndone", "no surge is under way for it");
+            }
+            _ => assert!(bed.plimsoll(&["clean-up"]).contains("which returns to its ReplicaSet")),
         }
         wait_for_one_ordinary_pod(&bed, app);
         assert_eq!(bed.kubelets.fewest_ready(app, 1), Some(1));
