@@ -50,9 +50,9 @@ pub mod internals {
         feed::traces,
         fit::{Host, IncomingPod, Layout, Search},
         model::{
-            CgroupReading, ContainerUsage, Declared, Instance, Key, Mark, NodeGroup, NodeGroups, Owner,
-            OwnerKind, Pod, PodSpec, PodUsage, Qos, Quantity, ResizeError, Resource, ResourceList, Selector,
-            Series, Values, joined,
+            CgroupReading, ContainerUsage, Declared, GroupPrices, Instance, Key, Mark, NodeGroup, NodeGroups,
+            Owner, OwnerKind, Pod, PodSpec, PodUsage, Qos, Quantity, ResizeError, Resource, ResourceList,
+            Selector, Series, Values, joined,
         },
         plan::{
             Facts, GroupListing, Inputs, NodeEffects, Outcome, Plan, Planner, PodEffect, PodScope, StrayPod,

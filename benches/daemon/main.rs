@@ -2,6 +2,7 @@
 //!
 //! `docs/performance.md` has the method and the figures.
 
+mod bill;
 mod kubelets;
 mod label;
 mod meter;
@@ -53,6 +54,14 @@ const STEADY_MINUTES: u32 = 3;
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
     let mode = arguments.first().map_or("real", String::as_str);
+    if mode == "bill" {
+        let number = |at: usize, default| arguments.get(at).map_or(Ok(default), |it| it.parse());
+        let (Ok(first), Ok(count)) = (number(1, bill::FIRST_UNTUNED_SEED), number(2, 10)) else {
+            return usage();
+        };
+        bill::measure(first..first + count);
+        return ExitCode::SUCCESS;
+    }
     let pods = arguments.get(1).map_or(
         Ok(match mode {
             "synthetic" | "soak" | "scale-down" => 150_000,
@@ -62,8 +71,7 @@ fn main() -> ExitCode {
         |it| it.parse(),
     );
     let (Ok(pods @ 600..), true) = (pods, MODES.contains(&mode)) else {
-        eprintln!("usage: cargo bench --bench daemon -- [{}] [PODS, at least 600]", MODES.join("|"));
-        return ExitCode::from(2);
+        return usage();
     };
     if mode == "quota" {
         [15, 1500].into_iter().for_each(quota::measure);
@@ -86,6 +94,12 @@ fn main() -> ExitCode {
         }
     }
     ExitCode::SUCCESS
+}
+
+fn usage() -> ExitCode {
+    eprintln!("usage: cargo bench --bench daemon -- [{}] [PODS, at least 600]", MODES.join("|"));
+    eprintln!("       cargo bench --bench daemon -- bill [FIRST_SEED] [SEEDS]");
+    ExitCode::from(2)
 }
 
 /// With the namespaces and node groups for so many pods.
@@ -232,6 +246,18 @@ fn review_every_node(bed: &Testbed, source: &Synthetic, pods: usize) {
     println!(
         "unschedulable until resized, through two reviews: at most {longest:.2?} for {} pods",
         delays.len()
+    );
+
+    // Under `dryRun` no node goes, and so short an `unneededTime` makes every review search.
+    bed.configure("dryRun: true\nnodes: {clusterApi: {enabled: true}, scaleDown: {enabled: true, consolidate: true, unneededTime: 10s}}");
+    daemon.wait_for_log("dry_run=true");
+    let (before, cpu) = (Page::of(daemon), cpu_seconds(daemon));
+    sleep(Duration::from_mins(1));
+    println!(
+        "with consolidation: {}; {:.1} s of CPU a minute; peak memory {:.0} MiB",
+        Page::of(daemon).decisions(&before, &["scale-down", "scale-down_step"]),
+        cpu_seconds(daemon) - cpu,
+        mebibytes(daemon, "VmHWM")
     );
 }
 

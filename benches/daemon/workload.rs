@@ -1,6 +1,10 @@
 //! The objects of the benchmark: Deployments of ten two-container pods, on nodes of thirty.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::atomic::{AtomicUsize, Ordering},
+};
 
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
@@ -101,25 +105,9 @@ impl App {
     /// A day of what [`Self::usage`] gives.
     pub fn checkpoints(self, now: Timestamp) -> [Object; 2] {
         let (cpu, memory) = self.peak();
-        let bucket = |first_buckets: f64| ((first_buckets * 0.05 + 1.0).ln() / 1.05_f64.ln()) as usize;
-        let histogram = |buckets: Vec<usize>, total: usize| {
-            let mut counts = std::collections::BTreeMap::<_, usize>::new();
-            buckets
-                .iter()
-                .for_each(|bucket| *counts.entry(bucket.to_string()).or_default() += 10_000 / buckets.len());
-            json!({"referenceTimestamp": now, "bucketWeights": counts, "totalWeight": total})
-        };
-        let status = json!({
-            "version": "v3", "lastUpdateTime": now, "firstSampleStart": now - SignedDuration::from_hours(24),
-            "lastSampleStart": now, "totalSamplesCount": 1440 * REPLICAS,
-            "cpuHistogram": histogram((cpu / 2..cpu).map(|it| bucket(it as f64 / 10.0)).collect(), 104 * REPLICAS),
-            "memoryHistogram": histogram(vec![bucket((memory << 20) as f64 / 1e7)], 2 * REPLICAS),
-        });
         CONTAINERS.map(|container| {
-            let name = format!("{}-{container}", self.name());
-            self.object("autoscaling.k8s.io/v1", "VerticalPodAutoscalerCheckpoint", &name)
-                .with("spec", json!({"vpaObjectName": self.name(), "containerName": container}))
-                .with("status", &status)
+            checkpoint(&self.name(), container, cpu / 2..cpu, memory, REPLICAS, 1, now)
+                .with("metadata.namespace", self.namespace())
         })
     }
 
@@ -190,6 +178,35 @@ impl App {
 
             .with("status", status)
     }
+}
+
+/// The history of so many `days`, in millicores and mebibytes.
+pub fn checkpoint(
+    vpa: &str,
+    container: &str,
+    cpu: Range<u64>,
+    memory: u64,
+    replicas: usize,
+    days: usize,
+    now: Timestamp,
+) -> Object {
+    let bucket = |first_buckets: f64| ((first_buckets * 0.05 + 1.0).ln() / 1.05_f64.ln()) as usize;
+    let histogram = |buckets: Vec<usize>, total: usize| {
+        let mut counts = BTreeMap::<_, usize>::new();
+        buckets
+            .iter()
+            .for_each(|bucket| *counts.entry(bucket.to_string()).or_default() += 10_000 / buckets.len());
+        json!({"referenceTimestamp": now, "bucketWeights": counts, "totalWeight": total})
+    };
+    let status = json!({
+        "version": "v3", "lastUpdateTime": now, "firstSampleStart": now - SignedDuration::from_hours(24 * days as i64),
+        "lastSampleStart": now, "totalSamplesCount": 1440 * days * replicas,
+        "cpuHistogram": histogram(cpu.map(|it| bucket(it as f64 / 10.0)).collect(), 104 * replicas),
+        "memoryHistogram": histogram(vec![bucket((memory << 20) as f64 / 1e7)], 2 * replicas),
+    });
+    object("autoscaling.k8s.io/v1", "VerticalPodAutoscalerCheckpoint", &format!("{vpa}-{container}"))
+        .with("spec", json!({"vpaObjectName": vpa, "containerName": container}))
+        .with("status", status)
 }
 
 pub const UID: &str = "0b5d2a0e-7a53-4c1e-9d55-6a1f0c3e8b21";

@@ -1,14 +1,20 @@
 //! The leader's gauges. An actor replaces all series of a metric at once, so a series disappears with its object. All
 //! the gauges disappear when this replica stops leading.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use tokio::sync::watch;
+
+use crate::capacity::WorkloadCost;
 
 pub type Labels = Vec<(&'static str, String)>;
 
 #[derive(Clone, Default)]
-pub struct Gauges(watch::Sender<BTreeMap<&'static str, Vec<(Labels, f64)>>>);
+pub struct Gauges {
+    series: watch::Sender<BTreeMap<&'static str, Vec<(Labels, f64)>>>,
+    /// These are too many to keep as text.
+    workload_costs: watch::Sender<Arc<[WorkloadCost]>>,
+}
 
 impl Gauges {
     pub fn set(&self, name: &'static str, value: impl Into<f64>) {
@@ -17,11 +23,19 @@ impl Gauges {
 
     pub fn set_all(&self, name: &'static str, series: impl IntoIterator<Item = (Labels, f64)>) {
         let series = series.into_iter().collect();
-        self.0.send_modify(|all| drop(all.insert(name, series)));
+        self.series.send_modify(|all| drop(all.insert(name, series)));
     }
 
     pub fn read(&self) -> BTreeMap<&'static str, Vec<(Labels, f64)>> {
-        self.0.borrow().clone()
+        self.series.borrow().clone()
+    }
+
+    pub fn set_workload_costs(&self, costs: Arc<[WorkloadCost]>) {
+        self.workload_costs.send_replace(costs);
+    }
+
+    pub fn workload_costs(&self) -> Arc<[WorkloadCost]> {
+        self.workload_costs.borrow().clone()
     }
 }
 

@@ -4,11 +4,17 @@
 //! yet. Scale-up and scale-down ask only whether pods can fit, so they place those pods in the projection. An
 //! eviction needs a stronger guarantee, because the scheduler may place the arrivals in any order. [`Reservations`]
 //! checks that a node is left for the evicted pod's replacement in every such order.
+//!
+//! `prices` says what a node costs, `bill` what the cluster costs, and `packing` which nodes would cost less.
 
 mod arrivals;
+mod bill;
 mod daemon_sets;
 mod ephemeral_claims;
 mod next_pod;
+mod offer;
+pub mod packing;
+mod prices;
 mod projection;
 mod reservation;
 mod reservations;
@@ -17,9 +23,12 @@ mod tests;
 
 pub use self::{
     arrivals::{Arrival, ArrivalKind, Arrivals},
+    bill::{Bill, WorkloadCost},
     daemon_sets::daemon_pods,
     ephemeral_claims::unsettled_claim,
     next_pod::{next_pod, replacement},
-    projection::{Move, Projection},
+    offer::GroupOffer,
+    prices::{NodePrice, invalid_prices},
+    projection::{Move, Placing, Projection},
     reservations::{NotReserved, OldPod, Reservations},
 };

@@ -10,12 +10,16 @@ use std::{rc::Rc, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{OldPod, daemon_pods, reservation::may_select};
+use super::{
+    OldPod, daemon_pods,
+    packing::scheduler::{self, Choice},
+    reservation::may_select,
+};
 use crate::{
     cluster::Cluster,
     config::Settings,
     fit::{self, Host, HostId, IncomingPod, Layout, NodeFilter, Obstacle, Search},
-    model::{Amounts, Name, Node, NodeDrivers, OwnerKind, Pod},
+    model::{Amounts, Name, Node, NodeDrivers, OwnerKind, Pod, Resource},
     sizing::Sizer,
 };
 
@@ -47,6 +51,13 @@ pub struct Move<'a> {
     pub pod: &'a Arc<Pod>,
     pub replacement: Rc<IncomingPod>,
     pub old_pod: OldPod,
+}
+
+/// Which of the nodes that fit a pod is chosen.
+#[derive(Clone, Copy)]
+pub enum Placing {
+    FirstFit,
+    AsTheSchedulerWould,
 }
 
 /// The first replacement that fits no node.
@@ -159,6 +170,22 @@ impl<'a> Projection<'a> {
         Some(host)
     }
 
+    /// In a large cluster the scheduler, too, scores only some of the nodes that fit.
+    fn place_as_the_scheduler_would(&mut self, incoming: &Rc<IncomingPod>) -> Option<HostId> {
+        let choice = |(node, host): (HostId, &Host)| {
+            let [cpu, memory] = Resource::ALL.map(|resource| {
+                let name = resource.into();
+                host.taken().get(&name).saturating_add(incoming.demand.get(&name)) as f64
+                    / host.node.allocatable.get(&name).max(1) as f64
+            });
+            let siblings = host.pods().iter().filter(|pod| pod.controller == incoming.pod.controller).count();
+            Choice { node, siblings: siblings.try_into().unwrap_or(u16::MAX), fullness: cpu.max(memory) }
+        };
+        let choices: Vec<_> =
+            self.node_filter(incoming).fitting().take(MAX_NODES_SCORED).map(choice).collect();
+        scheduler::choose(&choices).inspect(|host| self.place(*host, incoming))
+    }
+
     /// Marks resources on a node as taken, without placing a real pod.
     pub fn hold_room(&mut self, host: HostId, amounts: Amounts) {
         self.place(host, &Rc::new(IncomingPod::placeholder(self.cluster, amounts)));
@@ -185,6 +212,7 @@ impl<'a> Projection<'a> {
     pub fn move_all<'p>(
         &mut self,
         moves: impl IntoIterator<Item = Move<'p>>,
+        placing: Placing,
     ) -> Result<Vec<HostId>, Unplaced> {
         self.attempt(|projection| {
             let move_one = |Move { pod, replacement, old_pod }| {
@@ -192,7 +220,10 @@ impl<'a> Projection<'a> {
                 if !is_in_the_way {
                     projection.remove(pod);
                 }
-                let host = projection.place_anywhere(&replacement);
+                let host = match placing {
+                    Placing::FirstFit => projection.place_anywhere(&replacement),
+                    Placing::AsTheSchedulerWould => projection.place_as_the_scheduler_would(&replacement),
+                };
                 if is_in_the_way {
                     projection.remove(pod);
                 }
@@ -294,6 +325,7 @@ fn is_preemptible(settings: &Settings, pod: &Pod) -> bool {
 const NEW_NODE_AGE: SignedDuration = SignedDuration::from_mins(15);
 /// Listing a node's obstacles costs more than a search does.
 const MAX_NODES_EXAMINED: usize = 16;
+const MAX_NODES_SCORED: usize = 100;
 
 /// A pod with affinity to its own kind still counts while it terminates, so its replacement is tied to its domain. The
 /// scheduler then retries only after five minutes. A StatefulSet's replacement comes once the pod has gone.

@@ -65,10 +65,10 @@ fn pods_move_all_together_or_not_at_all() {
     };
     let mut projection = project(&world);
     projection.set_closed(0, true);
-    let unplaced = projection.move_all(moves(2)).err().unwrap();
+    let unplaced = projection.move_all(moves(2), Placing::FirstFit).err().unwrap();
     assert_eq!((&*unplaced.replacement.pod.key.name, &*unplaced.nearest.unwrap().0), ("web-1", "b"));
     assert_eq!(projection.hosts().iter().map(|host| host.pods().len()).collect::<Vec<_>>(), [2, 0]);
-    assert_eq!(projection.move_all(moves(1)).ok(), Some(vec![1]));
+    assert_eq!(projection.move_all(moves(1), Placing::FirstFit).ok(), Some(vec![1]));
 }
 
 #[test]

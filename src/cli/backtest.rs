@@ -15,12 +15,12 @@ use jiff::Timestamp;
 use super::{
     CommandError,
     output::{Output, progress},
-    print_diagnostic, prometheus_failed, with_prometheus_url,
+    period, print_diagnostic, prometheus_failed, with_prometheus_url,
 };
 use crate::{
     actors,
     api::Model,
-    config::{Period, Settings, ValueError},
+    config::{Period, Settings},
     feed::traces,
     model::{Name, PerResource, TracePoint, counted, joined, rough_duration},
     recommend::{
@@ -234,8 +234,4 @@ fn emit(
         writeln!(file, "{}", joined(row, ","))?;
     }
     file.flush()
-}
-
-fn period(text: &str) -> Result<Period, ValueError> {
-    serde_json::Value::from(text).try_into()
 }

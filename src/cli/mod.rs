@@ -9,6 +9,7 @@ mod hpa_argument;
 mod logging;
 mod output;
 mod plan;
+mod report;
 mod run;
 mod snapshot;
 
@@ -23,7 +24,7 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::runtime::Builder;
 
 use crate::{
-    config::{PrometheusSettings, Settings},
+    config::{Period, PrometheusSettings, Settings, ValueError},
     credentials,
     model::{Name, is_dns_label, printable},
     usage::prometheus::PrometheusError,
@@ -47,6 +48,8 @@ enum Command {
     Explain(explain::Arguments),
     /// Replay recorded usage through the recommenders and score them
     Backtest(backtest::Arguments),
+    /// Print what a period cost, by namespace and workload, and what changed in it
+    Report(report::Arguments),
     /// Print, check or import settings
     #[command(subcommand)]
     Config(config::Command),
@@ -133,6 +136,7 @@ fn execute(command: Command) -> Result<(), CommandError> {
         Command::Plan(arguments) => runtime.block_on(plan::execute(arguments)),
         Command::Explain(arguments) => runtime.block_on(explain::execute(arguments)),
         Command::Backtest(arguments) => runtime.block_on(backtest::execute(arguments)),
+        Command::Report(arguments) => runtime.block_on(report::execute(arguments)),
         Command::Config(command) => config::execute(command),
         Command::CleanUp(arguments) => runtime.block_on(clean_up::execute(arguments)),
         Command::Completions { shell } => completions::script(shell, Cli::command()),
@@ -161,6 +165,10 @@ fn namespace(text: &str) -> Result<Name, &'static str> {
     } else {
         Err("a namespace has up to 63 lower-case letters, digits and inner dashes")
     }
+}
+
+fn period(text: &str) -> Result<Period, ValueError> {
+    serde_json::Value::from(text).try_into()
 }
 
 /// Overrides the Prometheus URL in the settings with the value of `--prometheus`, if that was given.

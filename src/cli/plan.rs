@@ -58,7 +58,10 @@ pub async fn execute(arguments: Arguments) -> Result<(), CommandError> {
         .upstream(&snapshot.settings, snapshot.now)
         .into_iter()
         .for_each(|warning| print_diagnostic("warning", warning));
-    output.print(&Plan::new(&snapshot.forecast(), is_shown), Plan::document)?;
+    output.print(
+        &Plan::new(&snapshot.forecast(), &snapshot.usage.samples, all_workloads, is_shown),
+        Plan::document,
+    )?;
     snapshot.report_rejected()
 }
 

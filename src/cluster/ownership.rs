@@ -22,6 +22,11 @@ impl Cluster {
         known.flat_map(|owner| iter::once(owner).chain(self.inferred_controller(owner, pod)))
     }
 
+    /// The last of the chain of owner references that begins with `controller`.
+    pub fn top_controller<'a>(&'a self, controller: &'a Owner) -> &'a Owner {
+        self.controller_references(Some(controller)).last().unwrap_or(controller)
+    }
+
     /// The first controller above the pod that the cache has not seen, or that is gone.
     pub fn missing_controller<'a>(&'a self, pod: &'a Pod) -> Option<&'a Owner> {
         self.controller_references(pod.controller.as_deref()).find(|owner| !self.has(owner))

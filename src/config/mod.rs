@@ -3,6 +3,7 @@
 pub mod import;
 mod nodes;
 mod parse;
+mod prices;
 mod providers;
 mod rules;
 mod sources;
@@ -16,6 +17,7 @@ use serde::Deserialize;
 pub use crate::api::Model;
 pub use nodes::{Expander, NodeSettings, Priorities, ScaleDownSettings};
 pub use parse::SettingsError;
+pub use prices::{PriceSettings, UnitPrices};
 pub use providers::{AwsSettings, ClusterApiSettings, Discovery, GrpcSettings};
 pub use rules::{LabelSelector, NamePattern, Rule};
 pub use sources::{ExternalMetrics, KubeletSettings, PrometheusSettings};

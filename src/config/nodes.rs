@@ -5,9 +5,10 @@ use std::{collections::BTreeMap, num::NonZeroU32};
 use serde::Deserialize;
 
 use super::{
-    AwsSettings, ClusterApiSettings, Fraction, GrpcSettings, Interval, Period, ValueError, providers::Rule,
+    AwsSettings, ClusterApiSettings, Fraction, GrpcSettings, Interval, Period, PriceSettings, ValueError,
+    providers::Rule,
 };
-use crate::model::{Name, PerResource, Quantity, Resource, ResourceList, is_dns_label};
+use crate::model::{Name, PerResource, Price, Quantity, Resource, ResourceList, is_dns_label};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -18,6 +19,7 @@ pub struct NodeSettings {
     pub max_memory_total: Quantity,
     pub max_gpus_total: ResourceList,
     pub expanders: Vec<Expander>,
+    pub prices: PriceSettings,
     pub priorities: Priorities,
     pub balance_similar_groups: bool,
     pub balancing_ignored_labels: Vec<Name>,
@@ -46,6 +48,7 @@ pub struct NodeSettings {
 #[serde(rename_all = "kebab-case")]
 pub enum Expander {
     Priority,
+    Price,
     LeastWaste,
     MostPods,
     LeastNodes,
@@ -88,6 +91,8 @@ pub struct OtherAutoscaler {
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct ScaleDownSettings {
     pub enabled: bool,
+    pub consolidate: bool,
+    pub consolidation: ConsolidationSettings,
     pub utilization_threshold: Fraction,
     pub gpu_utilization_threshold: Fraction,
     pub ignore_daemon_sets: bool,
@@ -111,6 +116,14 @@ pub struct ScaleDownSettings {
     pub max_grace_period: Interval,
     pub max_volume_detach_time: Period,
     pub max_deletion_delay: Period,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct ConsolidationSettings {
+    pub min_saving: Fraction,
+    pub max_nodes: NonZeroU32,
+    pub max_new_nodes: u32,
 }
 
 impl Priorities {
@@ -200,6 +213,16 @@ impl NodeSettings {
             self.max_gpus_total.iter().all(|(name, max)| name.is_extended() && max >= Quantity::ZERO),
             "maxGpusTotal",
             "must map resource names to counts, such as {nvidia.com/gpu: 16}",
+        );
+        let estimate = self.prices.estimate;
+        for (key, price) in [("core", estimate.core), ("gibibyte", estimate.gibibyte), ("gpu", estimate.gpu)]
+        {
+            require(price > Price::ZERO, &format!("prices.estimate.{key}"), "must be above 0");
+        }
+        require(
+            scale_down.consolidation.max_new_nodes <= 100,
+            "scaleDown.consolidation.maxNewNodes",
+            "must be at most 100",
         );
         let is_repeated = |at: usize| self.expanders[..at].contains(&self.expanders[at]);
         require(!(0..self.expanders.len()).any(is_repeated), "expanders", "must not list an expander twice");

@@ -30,6 +30,7 @@ pub struct AwsSettings {
     pub groups: Vec<NamedGroup>,
     /// Each is `key` or `key=value`.
     pub tags: Vec<String>,
+    pub prices: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -92,7 +93,7 @@ impl AwsSettings {
     }
 
     pub(super) fn rules(&self) -> Vec<Rule> {
-        let Self { enabled, region, groups, tags } = self;
+        let Self { enabled, region, groups, tags, .. } = self;
         let is_new = |at: usize| groups[..at].iter().all(|earlier| earlier.name != groups[at].name);
         vec![
             Rule::new(

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Amounts, Labels, Name, ResourceList, ResourceName, Taint};
+use super::{Amounts, GroupPrices, Labels, Name, ResourceList, ResourceName, Taint};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -26,6 +26,8 @@ pub struct NodeGroup {
     pub target: u32,
     pub instances: Vec<Instance>,
     pub declared: Declared,
+    #[serde(skip_serializing_if = "is_default")]
+    pub prices: GroupPrices,
     /// A fingerprint of the group's node configuration. It changes when new nodes would differ from earlier nodes,
     /// and the template that was learnt from the earlier nodes is then discarded.
     pub shape: Name,

@@ -49,6 +49,10 @@ impl Hpa {
         self.metrics_on(resource).any(|metric| metric.covers(container))
     }
 
+    pub fn min_replicas(&self) -> u32 {
+        self.min_replicas.max(1)
+    }
+
     pub fn depends_on_a_request(&self) -> bool {
         !self.utilizations.is_empty()
     }
@@ -58,7 +62,7 @@ impl Hpa {
     }
 
     pub fn scaling(&self, metric: &Utilization) -> Scaling {
-        let min_replicas = self.min_replicas.max(1);
+        let min_replicas = self.min_replicas();
         Scaling {
             min_replicas,
             max_replicas: self.max_replicas.max(min_replicas),

@@ -42,6 +42,15 @@ impl Node {
     /// The providers' labels for a node that has, or is about to have, a GPU.
     const GPU_LABELS: [&str; 2] = ["cluster-api/accelerator", "k8s.amazonaws.com/accelerator"];
 
+    /// A virtual kubelet's capacity is not real hardware.
+    pub fn is_virtual(&self) -> bool {
+        self.labels.get("type") == Some("virtual-kubelet")
+    }
+
+    pub fn is_control_plane(&self) -> bool {
+        self.labels.get("node-role.kubernetes.io/control-plane").is_some()
+    }
+
     pub fn is_windows(&self) -> bool {
         self.labels.get(Self::OS) == Some("windows")
     }

@@ -90,6 +90,13 @@ impl Pod {
         keys.into_iter().find_map(|key| self.labels.get(key)).unwrap_or_default()
     }
 
+    /// Whether its anti-affinity or a host port keeps the pod off every node that has one of its siblings.
+    pub fn runs_once_per_node(&self) -> bool {
+        let placement = &self.spec.placement;
+        let mut selectors = placement.pod_anti_affinity.iter().filter_map(|term| term.filter(self).selector);
+        !placement.host_ports.is_empty() || selectors.any(|selector| selector.matches(&self.labels))
+    }
+
     pub fn is_finished(&self) -> bool {
         matches!(self.phase, Phase::Succeeded | Phase::Failed)
     }

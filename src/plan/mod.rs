@@ -2,8 +2,8 @@
 //!
 //! [`Planner::step`] does one [`Task`], and returns effects for an actor to carry out. The actor reports the outcome of
 //! each effect back (`pod_effects`, `node_effects`). `scale_up`, `resize` and `scale_down` propose what to do. Work
-//! that spans several steps is a stored `Operation`: a `replacement`, a `surge`, one of the `shrinks`, or a
-//! `scale_down::removal`.
+//! that spans several steps is a stored `Operation`: a `replacement`, a `surge`, one of the `shrinks`, a
+//! `scale_down::removal` or a `scale_down::consolidation`.
 
 mod context;
 mod facts;
@@ -35,7 +35,10 @@ use self::{
     pod_writes::PodWrites,
     rate_limit::RateLimits,
     resize::{Approvals, LazyApprovals, PodVerdict},
-    scale_down::{DrainWait, KeepReason, NodeReview, NodeVerdict, Reviewer, ScaleUpSummary},
+    scale_down::{
+        ConsolidationNotice, DrainWait, KeepReason, NodeReview, NodeVerdict, Reviewer, ScaleUpSummary,
+        SearchLog,
+    },
     scale_up::ReplacementFit,
 };
 pub use self::{
@@ -60,6 +63,9 @@ pub struct Planner {
     inherited_removals: BTreeSet<Name>,
     /// By node, the step of its removal that has been saved to the ConfigMap.
     saved_removal_steps: BTreeMap<Name, Step>,
+    /// The `ordered_at` of the consolidation that has been saved to the ConfigMap.
+    saved_orders: Option<Timestamp>,
+    search_log: SearchLog,
     /// Why the last write of the ConfigMap failed, if it did.
     save_failure: Option<Name>,
     pod_writes: PodWrites,
@@ -119,6 +125,7 @@ pub struct Plan {
     pub nodes: BTreeMap<Name, NodeVerdict>,
     /// The nodes whose removal was undone or failed in this pass, each with the reason.
     pub ended_early: Vec<(Arc<Node>, KeepReason)>,
+    pub consolidation_notices: Vec<ConsolidationNotice>,
     pub pod_effects: PodEffects,
     pub node_effects: UnsavedEffects,
 }
@@ -156,9 +163,12 @@ impl Planner {
 
     /// Stays true after scale-down is turned off, until its records and node marks have been cleaned up.
     pub fn has_nodes_to_review(&self, cluster: &Cluster, settings: &Settings) -> bool {
-        let Removals { under_way, unneeded, failures, .. } = &self.state.removals;
+        let Removals { under_way, unneeded, failures, consolidation, .. } = &self.state.removals;
         settings.nodes.scale_down.enabled
-            || !(under_way.is_empty() && unneeded.is_empty() && failures.is_empty())
+            || !(under_way.is_empty()
+                && unneeded.is_empty()
+                && failures.is_empty()
+                && consolidation.is_none())
             || cluster.nodes().any(|node| node.mark().is_some())
     }
 
@@ -169,6 +179,7 @@ impl Planner {
             cluster: self.cluster_with_own_writes(cluster, now),
             groups,
             last_scale_up: self.last_scale_up.clone(),
+            search_log: self.search_log.clone(),
             now,
         }
     }
@@ -210,6 +221,8 @@ impl Planner {
     pub fn record_save(&mut self, outcome: Result<&State, Name>) {
         let removals = outcome.iter().flat_map(|state| &state.removals.under_way);
         self.saved_removal_steps = removals.map(|(node, removal)| (node.clone(), removal.step)).collect();
+        self.saved_orders =
+            outcome.as_ref().ok().and_then(|state| state.removals.consolidation.as_ref()?.target.ordered_at);
         self.save_failure = outcome.err();
     }
 
@@ -240,7 +253,8 @@ impl Planner {
         self.last_scale_up = ScaleUpSummary::of(&plan);
         self.set_replacement_fits(std::mem::take(&mut plan.replacement_fits));
         self.counters.scale_ups_planned += 1;
-        let node_effects = UnsavedEffects(NodeEffects { resizes, ..NodeEffects::default() });
+        let node_effects =
+            UnsavedEffects { effects: NodeEffects { resizes, ..NodeEffects::default() }, orders: Vec::new() };
         Plan { scale_up: Some(plan), node_effects, ..Plan::default() }
     }
 
@@ -306,9 +320,18 @@ impl Planner {
         let (cluster, groups) =
             (self.cluster_with_own_writes(inputs.cluster, inputs.now), self.group_writes.applied_to(listing));
         let context = PlanContext::new(Inputs { cluster: &cluster, ..inputs }, RateLimits::UNLIMITED);
-        let scale_down::Plan { removals, verdicts, ended_early, effects, begun } =
-            scale_down::plan(&context, self, &groups, review);
-        let acts = begun > 0 || !effects.resizes.is_empty() || !effects.last_pods.is_empty();
+        let scale_down::Plan {
+            removals,
+            verdicts,
+            ended_early,
+            effects,
+            orders,
+            begun,
+            consolidation_notices,
+            has_ended_consolidation,
+        } = scale_down::plan(&context, self, &groups, review);
+        let acts =
+            begun > 0 || !orders.is_empty() || !effects.resizes.is_empty() || !effects.last_pods.is_empty();
         if acts && !inputs.facts.are_watches_checked {
             return Plan { missing_facts: MissingFacts::WATCHES, ..Plan::default() };
         }
@@ -318,6 +341,9 @@ impl Planner {
         self.inherited_removals.retain(|node| removals.under_way.contains_key(node));
         self.state.removals = removals;
         self.counters.removals_begun += begun;
-        Plan { nodes: verdicts, ended_early, node_effects: UnsavedEffects(effects), ..Plan::default() }
+        review.search_log.iter().for_each(|log| self.search_log.clone_from(log));
+        self.search_log.last.take_if(|_| has_ended_consolidation);
+        let node_effects = UnsavedEffects { effects, orders };
+        Plan { nodes: verdicts, ended_early, consolidation_notices, node_effects, ..Plan::default() }
     }
 }

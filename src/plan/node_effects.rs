@@ -33,7 +33,11 @@ pub struct NodeEffects {
 
 /// Effects that may have to wait until the state is saved. Only [`Planner::release`] gives access to them.
 #[derive(Default)]
-pub struct UnsavedEffects(pub(super) NodeEffects);
+pub struct UnsavedEffects {
+    pub(super) effects: NodeEffects,
+    /// The orders of a consolidation.
+    pub(super) orders: Vec<GroupResize>,
+}
 
 pub struct GroupResize {
     pub group: NodeGroup,
@@ -119,8 +123,12 @@ impl GroupWrites {
 impl Planner {
     /// Returns the effects that may be carried out now. An effect of a removal is dropped, and planned again in
     /// the next pass, unless the ConfigMap has its step. So a new leader can always finish or undo the removal. An order
-    /// for nodes needs no such record, because the group's target size shows the order.
-    pub fn effects_safe_to_run(&mut self, UnsavedEffects(mut effects): UnsavedEffects) -> NodeEffects {
+    /// for nodes needs no such record, because the group's target size shows the order. A consolidation's order does, since
+    /// no pending pod would show that it has been placed.
+    pub fn effects_safe_to_run(
+        &mut self,
+        UnsavedEffects { mut effects, orders }: UnsavedEffects,
+    ) -> NodeEffects {
         let is_saved = |node: &Name| {
             let removal = self.state.removals.under_way.get(node);
             removal.is_some_and(|removal| self.saved_removal_steps.get(node) == Some(&removal.step))
@@ -128,6 +136,10 @@ impl Planner {
         effects.marks.retain(|(node, mark)| *mark != Some(Mark::Leaving) || is_saved(&node.name));
         effects.last_pods.retain(|pod| pod.node.as_ref().is_some_and(is_saved));
         effects.resizes.retain(|resize| resize.nodes.iter().all(|node| is_saved(&node.name)));
+        let consolidation = self.state.removals.consolidation.as_ref();
+        if consolidation.and_then(|it| it.target.ordered_at).is_some_and(|at| self.saved_orders == Some(at)) {
+            effects.resizes.extend(orders);
+        }
         let nodes = effects.last_pods.iter().filter_map(|pod| pod.node.as_ref());
         self.last_pods_evicted
             .extend(nodes.filter_map(|node| Some((node.clone(), *self.saved_removal_steps.get(node)?))));

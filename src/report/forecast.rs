@@ -5,13 +5,14 @@ use std::{collections::BTreeMap, sync::Arc};
 use jiff::Timestamp;
 
 use crate::{
+    capacity::Bill,
     cluster::{Cluster, StandBy},
     config::Settings,
-    model::{Key, Name, Node, NodeGroups, Pod, counted},
+    model::{Key, Name, Node, NodeGroups, Pod, PodUsage, counted},
     plan::{
         Facts, GroupListing, Inputs, MissingFacts, Plan, Planner, PodScope, Task,
         resize::PodVerdict,
-        scale_down::{Inspection, NodeVerdict, Reviewer},
+        scale_down::{Inspection, NodeVerdict, Outlook, Reviewer},
         scale_up,
     },
     providers,
@@ -30,7 +31,7 @@ pub struct Forecast {
     pub growth: Option<scale_up::Plan>,
     /// The scale-down verdict on every node, by the node's name.
     pub nodes: BTreeMap<Name, NodeVerdict>,
-    groups: NodeGroups,
+    pub(super) groups: NodeGroups,
     reviewer: Reviewer,
 }
 
@@ -88,6 +89,16 @@ impl Forecast {
             format!("This leaves out {count} of the ConfigMap plimsoll-state that cannot be read. The first: {first}")
         });
         [dry_run, autoscaler, unreadable, defaults].into_iter().flatten().collect()
+    }
+
+    pub fn bill(&self) -> Bill {
+        let offers = self.growth.as_ref().map_or(&[][..], |growth| &growth.offers);
+        Bill::of(&self.cluster, &self.settings.nodes.prices, &self.groups, offers)
+    }
+
+    /// This takes much longer than the rest of the forecast.
+    pub fn outlook(&self, usage: &[PodUsage], sizes_all: bool) -> Outlook {
+        Outlook::of(&self.cluster, &self.settings, &self.groups, usage, sizes_all, self.now)
     }
 
     pub fn verdicts_of(&self, vpa: &Key) -> &[PodVerdict] {

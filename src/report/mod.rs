@@ -5,6 +5,7 @@
 //! serialised or turned into a [`Document`], which both the terminal and the dashboard can show.
 
 mod backtest;
+mod costs;
 mod document;
 mod explanation;
 mod forecast;
@@ -19,6 +20,7 @@ use serde::Serialize;
 
 pub use self::{
     backtest::{Backtest, ScoredTrace},
+    costs::Costs,
     document::{Document, Section, Tone},
     explanation::{Explanation, Subject},
     forecast::Forecast,

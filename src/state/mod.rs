@@ -5,6 +5,7 @@
 //! those records and the ConfigMap's data, and `version_1` reads the earlier format. `history` is a ConfigMap of its
 //! own, which no decision reads.
 
+mod consolidation;
 mod correction;
 mod groups;
 mod gzip;
@@ -24,6 +25,7 @@ mod write;
 use std::{collections::BTreeMap, sync::Arc};
 
 pub use self::{
+    consolidation::{Consolidation, ConsolidationOrder, OldNode},
     correction::Correction,
     groups::{AddableNode, Backoff, BackoffReason, GroupRecord, NodeTemplate, Order, OwnResize},
     history::{ChangeKind, ChangeOutcome, History, PastChange},

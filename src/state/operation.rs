@@ -39,6 +39,13 @@ pub enum Step {
     /// Let the other pods follow, and keep watching all of them.
     WatchAll,
 
+    /// Wait until a consolidation has been worthwhile for as long as a node must be unneeded.
+    ConfirmSaving,
+    OrderNodes,
+    AwaitNodes,
+    /// Begin a removal for each old node in turn.
+    RemoveNodes,
+
     /// Taint and cordon the node, and give the scheduler time to see that.
     TaintNode,
     /// Evict the pods that have to move.
@@ -85,6 +92,10 @@ impl Step {
             | Self::AwaitNewPod
             | Self::EvictOldPod
             | Self::WatchCanary
+            | Self::ConfirmSaving
+            | Self::OrderNodes
+            | Self::AwaitNodes
+            | Self::RemoveNodes
             | Self::DrainNode
             | Self::DetachVolumes
             | Self::StopLastPods
@@ -99,6 +110,9 @@ impl Step {
             self,
             Self::ShrinkCanary
                 | Self::WatchCanary
+                | Self::ConfirmSaving
+                | Self::OrderNodes
+                | Self::AwaitNodes
                 | Self::DetachVolumes
                 | Self::StopLastPods
                 | Self::AwaitAnnotations
@@ -184,6 +198,7 @@ pub enum RemovalCause {
     Empty,
     Underutilized,
     Unready,
+    Consolidated,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -223,11 +238,15 @@ impl Operation<Removal> {
 
 impl RemovalCause {
     /// The label value that cluster-autoscaler's metric uses for this cause.
+    pub fn upstream_label(self) -> &'static str {
+        if self == Self::Consolidated { Self::Underutilized } else { self }.label()
+    }
     pub fn label(self) -> &'static str {
         match self {
             Self::Empty => "empty",
             Self::Underutilized => "underutilized",
             Self::Unready => "unready",
+            Self::Consolidated => "consolidated",
         }
     }
 }

@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AddableNode, CoolDowns, DisruptedPods, GroupRecord, Operation, Removal, RemovalFailure, Replacement,
-    State, StoredState, Surge, UndoneSurge, UpdateRecord,
+    AddableNode, Consolidation, CoolDowns, DisruptedPods, GroupRecord, Operation, Removal, RemovalFailure,
+    Replacement, State, StoredState, Surge, UndoneSurge, UpdateRecord,
 };
 use crate::model::{Key, Name, NodeGroups, Owner};
 
@@ -15,6 +15,7 @@ use crate::model::{Key, Name, NodeGroups, Owner};
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub(super) enum Record {
     Removal { node: Name, operation: Operation<Removal> },
+    Consolidation(Box<Operation<Consolidation>>),
     Replacement { vpa: Key, operation: Operation<Replacement> },
     Surge { deployment: Key, operation: Operation<Surge> },
     UndoneSurge { deployment: Key, undone: UndoneSurge },
@@ -58,6 +59,7 @@ impl State {
         by_group.sort_by(|(a, _), (b, _)| a.cmp(b));
 
         (removals.under_way.into_iter().map(|(node, operation)| Record::Removal { node, operation }))
+            .chain(removals.consolidation.map(|operation| Record::Consolidation(operation.into())))
             .chain(replacements.into_iter().map(|(vpa, operation)| Record::Replacement { vpa, operation }))
             .chain(
                 surges
@@ -108,6 +110,7 @@ impl StoredState {
             Arc::make_mut(&mut self.state);
         match record {
             Record::Removal { node, operation } => _ = removals.under_way.insert(node, operation),
+            Record::Consolidation(operation) => removals.consolidation = Some(*operation),
             Record::Replacement { vpa, operation } => _ = replacements.insert(vpa, operation),
             Record::Surge { deployment, operation } => _ = surges.under_way.insert(deployment, operation),
             Record::UndoneSurge { deployment, undone } => _ = surges.undone.insert(deployment, undone),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Operation, Removal};
+use super::{Consolidation, Operation, Removal, Step};
 use crate::model::{Mark, Name, Node, exponential_backoff};
 
 /// The state of scale-down. Each map's key is a node's name.
@@ -17,6 +17,7 @@ pub struct Removals {
     /// A failure stays listed for a while after its pause, so that the next pause is longer.
     pub failures: BTreeMap<Name, RemovalFailure>,
     pub cool_downs: CoolDowns,
+    pub consolidation: Option<Operation<Consolidation>>,
 }
 
 /// The times from which `delayAfterAdd`, `delayAfterDelete` and `delayAfterFailure` count.
@@ -29,6 +30,12 @@ pub struct CoolDowns {
     /// The group whose removal failed at `last_failed`. If it is not known, the delay applies to every group.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failed_group: Option<Name>,
+    /// When the last consolidation ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_consolidated: Option<Timestamp>,
+    /// Set if the last consolidation that bought nodes saved nothing. No consolidation buys a node during its pause.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failed_consolidation: Option<RemovalFailure>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,9 +55,10 @@ impl Removals {
             && self.under_way.get(&node.name).is_none_or(Operation::can_be_undone)
     }
 
-    /// Whether any removal has steps left for plimsoll to take.
+    /// Whether any removal, or a consolidation that has begun, has steps left for plimsoll to take.
     pub fn has_steps_left(&self) -> bool {
         self.under_way.values().any(|removal| !removal.awaits_deletion())
+            || self.consolidation.as_ref().is_some_and(|operation| operation.step != Step::ConfirmSaving)
     }
 
     /// Ends a removal as failed. The node is then left alone for 5 minutes, which doubles with each further

@@ -63,7 +63,7 @@ fn version_1_is_read_completely_and_survives_being_written_again() {
     let (documents, time) = (version_1(), TIME.parse::<Timestamp>().unwrap());
     let StoredState { state, unreadable, .. } = read_version_1(&documents);
     assert_eq!(unreadable, []);
-    let Removals { under_way, unneeded, failures, cool_downs } = &state.removals;
+    let Removals { under_way, unneeded, failures, cool_downs, .. } = &state.removals;
     let steps: Vec<_> = under_way.values().map(|removal| removal.step).collect();
     assert_eq!(steps, [Step::DrainNode, Step::StopLastPods, Step::RemoveMachine, Step::AwaitDeletion]);
     let Operation { target, began, progressed, .. } = &under_way["a"];

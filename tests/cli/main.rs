@@ -2,6 +2,7 @@
 
 mod backtest;
 mod explain;
+mod forecast;
 mod manual;
 
 use std::{fs, net::TcpListener, path::Path, process::Command};

@@ -11,6 +11,7 @@ mod placement;
 
 mod cache;
 mod confinement;
+mod costs;
 mod dashboard;
 mod differential;
 mod faults;

@@ -95,7 +95,7 @@ fn decide(sound: &[Value], objects: &[Value], settings: &Settings) -> (String, b
         }
     }
     let forecast = Forecast::new(&cluster, settings.clone().into(), &Default::default(), now);
-    let mut plan = Terminal::FILE.show(&PlanReport::new(&forecast, |_| true).document());
+    let mut plan = Terminal::FILE.show(&PlanReport::new(&forecast, &[], true, |_| true).document());
     let subjects = cluster.vpas().map(|it| Subject::Vpa(it.key.clone()));
     let subjects = subjects.chain(cluster.pods_needing_nodes().map(|it| Subject::Pod(it.key.clone())));
     for subject in subjects.chain(cluster.nodes().take(1).map(|it| Subject::Node(it.name.clone()))) {

@@ -11,10 +11,10 @@ use plimsoll::internals::*;
 use crate::server::serve;
 
 /// The path or the form of each call, decoded.
-type Calls = Arc<Lock<Vec<String>>>;
+pub type Calls = Arc<Lock<Vec<String>>>;
 
-/// `script` is given each call, and how many like it came before.
-async fn scripted(
+/// `script` is given each call, and how many like it came before. Prices are off unless `settings` names them.
+pub async fn scripted(
     settings: &str,
     script: impl Fn(&str, usize) -> (u16, String) + Send + Sync + 'static,
 ) -> (Aws, Calls) {
@@ -26,12 +26,16 @@ async fn scripted(
         reply
     })
     .await;
-    let settings = Settings::parse(&format!("nodes: {{aws: {settings}}}")).unwrap().nodes.aws;
+    let (has_prices, mut settings) = (
+        settings.contains("prices"),
+        Settings::parse(&format!("nodes: {{aws: {settings}}}")).unwrap().nodes.aws,
+    );
+    settings.prices &= has_prices;
     let credentials = Credentials::new("id", "secret", Some("token".into()), None, "test");
     (Aws::at_endpoint(settings, "eu-west-1".into(), credentials, endpoint), calls)
 }
 
-async fn list(aws: &Aws) -> Result<NodeGroups, impl std::error::Error> {
+pub async fn list(aws: &Aws) -> Result<NodeGroups, impl std::error::Error> {
     aws.groups(&Cluster::new("plimsoll".into())).await
 }
 
@@ -45,11 +49,11 @@ fn page(action: &str, list: &str, members: &[String], token: &str) -> (u16, Stri
     )
 }
 
-fn groups(members: &[String]) -> (u16, String) {
+pub fn groups(members: &[String]) -> (u16, String) {
     page("DescribeAutoScalingGroups", "AutoScalingGroups", members, "")
 }
 
-fn asg(name: &str, desired: u32, more: &str) -> String {
+pub fn asg(name: &str, desired: u32, more: &str) -> String {
     format!(
         "<AutoScalingGroupName>{name}</AutoScalingGroupName><MinSize>0</MinSize><MaxSize>9</MaxSize>\
          <DesiredCapacity>{desired}</DesiredCapacity>{more}"
@@ -69,7 +73,7 @@ fn tagged(tags: &[(&str, &str)]) -> String {
     format!("<Tags>{}</Tags>", joined(tags, ""))
 }
 
-fn mixed(overrides: &[&str]) -> String {
+pub fn mixed(overrides: &[&str]) -> String {
     format!(
         "<MixedInstancesPolicy><LaunchTemplate><LaunchTemplateSpecification><LaunchTemplateId>lt-1</LaunchTemplateId>\
          </LaunchTemplateSpecification><Overrides>{}</Overrides></LaunchTemplate></MixedInstancesPolicy>",
@@ -77,7 +81,7 @@ fn mixed(overrides: &[&str]) -> String {
     )
 }
 
-fn error(status: u16, code: &str, message: &str) -> (u16, String) {
+pub fn error(status: u16, code: &str, message: &str) -> (u16, String) {
     (
         status,
         format!(

@@ -22,6 +22,7 @@ impl Simulation {
                     created: self.now,
                     ready_at,
                     tainted: None,
+                    is_avoided: false,
                 });
                 if ready_at.is_none() {
                     self.referee.note_need_of_one_node(self.now);
@@ -219,7 +220,13 @@ impl Simulation {
             let fitting = model.nodes(self.now).filter(|node| {
                 node.0.tainted.is_none() && model.fits(pod, pod.desired, *node, reserved_by_scheduler)
             });
-            if let Some(node) = self.rng.choice(fitting.map(|(it, _)| it.name.clone()).collect::<Vec<_>>()) {
+            let (avoided, preferred): (Vec<_>, Vec<_>) =
+                fitting.map(|(it, _)| it).partition(|it| it.is_avoided);
+            if let Some(node) = self
+                .rng
+                .choice(if preferred.is_empty() { avoided } else { preferred })
+                .map(|it| it.name.clone())
+            {
                 self.log_event("binding", format!("{} to {node}", self.model.pods[at].name));
                 self.model.pods[at].node = Some(node);
             }

@@ -45,15 +45,15 @@ pub struct Reason {
 }
 
 impl Daemon {
-    pub fn new(scales_down: bool, lowers_limits: bool, defect: Option<Defect>) -> Self {
+    pub fn new(scales_down: bool, model: &Model, defect: Option<Defect>) -> Self {
         // History decays within hours, so that a few simulated days contain many changes of size.
         let decay = json!({"halfLife": "1h", "confidenceInterval": "30m"});
-        let policy = if lowers_limits { "ratio" } else { "floor" };
+        let policy = if model.lowers_limits { "ratio" } else { "floor" };
         let mut settings = Object(json!({
             "recommender": {"memoryWindow": "1h", "cpu": decay, "memory": decay},
             "sizing": {"limitPolicy": {"cpu": policy, "memory": policy}},
             "updater": {"minPodAge": "3h", "maxDisruptions": MAX_DISRUPTIONS, "watchAfterCanary": "1h"},
-            "nodes": {"clusterApi": {"enabled": true}, "scaleDown": {"enabled": scales_down}},
+            "nodes": {"clusterApi": {"enabled": true}, "scaleDown": {"enabled": scales_down, "consolidate": model.consolidates}},
         }));
         if let Some(Defect::WrongSetting(path, value)) = defect {
             settings = settings.with(path, value.parse::<Value>().unwrap());
@@ -251,13 +251,25 @@ impl Simulation {
             *slow_review = Some(review);
             return;
         }
-        let Plan { nodes, ended_early, node_effects, .. } =
+        let Plan { nodes, ended_early, node_effects, consolidation_notices, .. } =
             self.daemon.step(Task::RemoveNodes(&listing, &review), &[]);
         self.daemon.save();
         let NodeEffects { marks, resizes, .. } = self.daemon.planner.effects_safe_to_run(node_effects);
         ended_early
             .iter()
             .for_each(|(node, reason)| self.log_event("undoing", format!("{}: {reason}", node.name)));
+        for notice in consolidation_notices {
+            let kind = match notice.labels().1 {
+                "started" => "consolidation",
+                "finished" => "finished consolidation",
+                _ => "abandoned consolidation",
+            };
+            self.log_event(kind, notice.to_string());
+        }
+        for machine in self.model.groups.iter_mut().flat_map(|it| &mut it.machines) {
+            machine.is_avoided = self.model.consolidates
+                && marks.iter().any(|(node, mark)| *node.name == *machine.name && mark.is_some());
+        }
         for (node, mark) in
             marks.iter().filter(|(node, mark)| [node.mark(), *mark].contains(&Some(Mark::Leaving)))
         {
@@ -267,7 +279,15 @@ impl Simulation {
             self.log_event("taint", format!("{}: {}", node.name, nodes[&node.name].decision));
         }
         for resize in resizes {
-            self.remove_node(&resize.instances[0]);
+            match resize.instances.first() {
+                Some(machine) => self.remove_node(machine),
+                None => {
+                    self.judge_consolidation_order(&resize.group.id);
+                    self.model.groups.iter_mut().find(|it| *it.id == *resize.group.id).unwrap().target =
+                        resize.to;
+                    self.log_event("consolidation order", format!("{} to {}", resize.group.id, resize.to));
+                }
+            }
             let Daemon { planner, settings, now, .. } = &mut self.daemon;
             planner.record_group_resize(&resize, &Ok(()), settings, *now);
         }

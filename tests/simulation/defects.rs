@@ -24,6 +24,8 @@ pub enum Defect {
     /// The daemon sees a group's current number of machines as its target size.
     ForgetsOrders,
     OrdersThreeTimesTooMany,
+    /// The dearer a group is, the lower the price that the daemon sees.
+    MistakesDearForCheap,
     EvictsAtRandom,
     DrainsAtRandom,
     HalvesLimitsAtRandom,
@@ -58,7 +60,8 @@ impl Defect {
             Rule::NothingMovesUnderASteadyLoad | Rule::RolloutsAreLeftAlone | Rule::InPlaceNeverEvicts => {
                 Self::EvictsAtRandom
             }
-            Rule::OnlyTaintedNodesAreDrained => Self::DrainsAtRandom,
+            Rule::PurchasesLowerTheBill => Self::MistakesDearForCheap,
+            Rule::OnlyTaintedNodesAreDrained | Rule::PodsAreNotMovedAgainAndAgain => Self::DrainsAtRandom,
             Rule::LimitsStayAboveUsage => Self::HalvesLimitsAtRandom,
             Rule::OnlyEmptyNodesAreRemoved | Rule::RemovedNodesAreNotBoughtBack => Self::RemovesNodesAtRandom,
             Rule::AllReplicasExistInTheEnd => Self::OverrunsQuotas,

@@ -73,6 +73,9 @@ fn assert_enough_was_tested(total: &BTreeMap<&str, u64>) {
         "hurt canary",
         "surge",
         "end of a surge",
+        "consolidation order",
+        "finished consolidation",
+        "abandoned consolidation",
     ];
     for kind in expected {
         assert!(total.contains_key(kind), "no {kind} happened");

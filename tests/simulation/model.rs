@@ -18,6 +18,8 @@ pub struct Model {
     pub lowers_limits: bool,
     /// The kubelets are version 1.37, and so raise a pod's cgroup limit even while its container is down.
     pub has_new_kubelets: bool,
+    /// The groups have prices, and consolidation is on.
+    pub consolidates: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -101,6 +103,8 @@ pub struct Group {
     pub target: u32,
     pub machines: Vec<Machine>,
     pub out_of_stock_until: i64,
+    /// In thousandths.
+    pub price: i64,
 }
 
 pub struct Machine {
@@ -110,6 +114,8 @@ pub struct Machine {
     pub ready_at: Option<i64>,
     /// When it was tainted for removal.
     pub tainted: Option<i64>,
+    /// It has the soft taint of a candidate for removal.
+    pub is_avoided: bool,
 }
 
 const MIB: i64 = 1 << 20;
@@ -171,7 +177,15 @@ impl Model {
 
 impl Group {
     pub fn new(id: &'static str, cores: i64, max: u32) -> Self {
-        Self { id, cpu: cores * 1000, max, target: 0, machines: Vec::new(), out_of_stock_until: 0 }
+        Self {
+            id,
+            cpu: cores * 1000,
+            max,
+            target: 0,
+            machines: Vec::new(),
+            out_of_stock_until: 0,
+            price: cores * 50,
+        }
     }
 
     pub fn memory(&self) -> i64 {
@@ -201,6 +215,10 @@ impl Model {
 
     pub fn is_rolling_out(&self, app: usize) -> bool {
         self.live_pods(app).any(|pod| pod.revision != self.apps[app].revision)
+    }
+
+    pub fn bill(&self) -> i64 {
+        self.groups.iter().map(|group| group.price * i64::from(group.target)).sum()
     }
 
     pub fn cpu_charged(&self) -> i64 {

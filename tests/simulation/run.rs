@@ -1,6 +1,7 @@
 //! One seed's run. It generates a cluster, disturbs it at random for two days, and then leaves it alone for two days.
 //!
-//! Two runs in three have scale-down enabled. Half have the limit policy `ratio`, and half have 1.34 kubelets.
+//! Two runs in three have scale-down enabled, and half of those have consolidation and changing prices too. Half of all
+//! runs have the limit policy `ratio`, and half have 1.34 kubelets.
 
 use std::collections::BTreeMap;
 
@@ -42,19 +43,22 @@ impl Simulation {
         let mut rng = Rng::with_seed(seed);
         let apps: Vec<_> = (0..rng.usize(2..=4)).map(|at| App::generate(&mut rng, at)).collect();
         let max = if rng.u8(..5) == 0 { rng.u32(2..5) } else { 60 };
-        let groups = [("small", 4), ("large", 8)].map(|(id, cores)| Group::new(id, cores, max));
+        let consolidates = seed % 3 == 2;
+        let sizes = [("small", 4), ("large", 8), ("spot", 8)].into_iter().take(2 + usize::from(consolidates));
+        let groups = sizes.map(|(id, cores)| Group::new(id, cores, max)).collect();
         let written: i64 = apps.iter().map(|app| app.written.cpu * (app.replicas as i64 + 1)).sum();
         let model = Model {
             cpu_quota: (rng.u8(..3) == 0).then(|| written + rng.i64(1000..30_000)),
             max_container_cpu: (rng.u8(..3) == 0).then(|| rng.i64(1000..3000)),
             apps,
-            groups: groups.into(),
+            groups,
+            consolidates,
             lowers_limits: seed % 4 >= 2,
             has_new_kubelets: seed % 2 == 1,
             ..Model::default()
         };
         Self {
-            daemon: Daemon::new(!seed.is_multiple_of(3), model.lowers_limits, defect),
+            daemon: Daemon::new(!seed.is_multiple_of(3), &model, defect),
             rng,
             now: 0,
             model,
@@ -84,6 +88,7 @@ impl Simulation {
             self.note_proven_sizes();
             self.run_daemon();
             self.judge_canaries();
+            self.judge_bill();
             self.act_on_defect();
             if self.referee.faults.iter().any(|(rule, _)| stops_at(*rule)) {
                 return self;
@@ -97,7 +102,7 @@ impl Simulation {
         let (rng, now) = (&mut self.rng, self.now);
         let (at, group) = (rng.usize(..self.model.apps.len()), rng.usize(..self.model.groups.len()));
         let app = &mut self.model.apps[at];
-        let (kind, detail) = match rng.u8(..10) {
+        let (kind, detail) = match rng.u8(..if self.model.consolidates { 13 } else { 10 }) {
             0..4 => {
                 app.load = Size::of_load(rng);
                 ("load", format!("{} now uses {:?}", app.name, app.load))
@@ -123,12 +128,17 @@ impl Simulation {
                 self.model.groups[group].out_of_stock_until = now + rng.i64(10..5 * HOUR);
                 ("provider outage", self.model.groups[group].id.into())
             }
-            _ => {
+            8 | 9 => {
                 self.daemon.restart();
                 ("restart", String::new())
             }
+            _ => {
+                let group = &mut self.model.groups[group];
+                group.price = group.cpu * rng.i64(15..80) / 1000;
+                ("price", format!("{} costs {}", group.id, group.price))
+            }
         };
-        if matches!(kind, "scaling" | "node loss") {
+        if matches!(kind, "scaling" | "node loss" | "price") {
             self.referee.note_change_of_demand(now);
         }
         self.log_event(kind, detail);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use plimsoll::internals::{Cluster, Declared, Instance, Key, Kind, NodeGroup, NodeGroups};
+use plimsoll::internals::{Cluster, Declared, GroupPrices, Instance, Key, Kind, NodeGroup, NodeGroups};
 
 use crate::{
     defects::Defect,
@@ -94,6 +94,8 @@ impl Simulation {
                 ..Instance::default()
             });
             let capacity = json!({"cpu": format!("{}m", group.cpu), "memory": group.memory(), "pods": 110});
+            let price =
+                if self.has(Defect::MistakesDearForCheap) { 100_000 / group.price } else { group.price };
             NodeGroup {
                 id: group.id.into(),
                 max: group.max,
@@ -107,6 +109,10 @@ impl Simulation {
                 declared: Declared {
                     capacity: serde_json::from_value(capacity).unwrap(),
                     ..Declared::default()
+                },
+                prices: GroupPrices {
+                    annotated: self.model.consolidates.then(|| (price as f64 / 1000.0).to_string().into()),
+                    ..GroupPrices::default()
                 },
                 ..NodeGroup::default()
             }

@@ -6,9 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+mod bill;
 mod namespace;
 
-use self::namespace::label_a_namespace;
+use self::{bill::lower_the_bill, namespace::label_a_namespace};
 use super::{
     Daemon, PodState, Testbed,
     kubelet::Transition,
@@ -61,6 +62,7 @@ pub fn tell() -> (Daemon, Testbed) {
     node_first(&bed, &narrator);
     shrink_and_remove_nodes(&bed, &narrator);
     label_a_namespace(&bed, &narrator);
+    lower_the_bill(&bed, &daemon, &narrator);
     let port = daemon.dashboard_port;
     wait_until("the dashboard", true, || {
         daemon.get(port, "/").is_some_and(|(_, page)| page.contains("giraffe"))

@@ -3,6 +3,7 @@
 
 mod answers;
 mod calls;
+mod costs;
 mod gauges;
 pub mod marks;
 mod poller;
@@ -22,6 +23,7 @@ use tokio::{
 pub use self::removals::remove_nodes;
 use self::{
     answers::Answers,
+    costs::Costs,
     provider_set::{Inventory, ProviderSet},
     status::Status,
 };
@@ -87,6 +89,7 @@ struct ScaleUpLoop {
     replacements_seen: u64,
     retries_soon: bool,
     answers: Answers,
+    costs: Costs,
     status: Status,
     saw_cluster_autoscaler: bool,
 }
@@ -101,6 +104,7 @@ pub async fn add_nodes(context: LeaderContext, scaler: Arc<Scaler>) {
         replacements_seen: 0,
         retries_soon: false,
         answers: Answers::default(),
+        costs: Costs::default(),
         saw_cluster_autoscaler: false,
     };
     let mut last = None;
@@ -143,7 +147,7 @@ impl ScaleUpLoop {
 
     async fn pass(&mut self, settings: &Settings) {
         self.report_cluster_autoscaler(settings);
-        let Self { context, scaler, answers, status, .. } = self;
+        let Self { context, scaler, answers, costs, status, .. } = self;
         self.changes_seen = context.store.snapshot().capacity_changes();
         self.replacements_seen = scaler.planner.work_counters().replacements_begun;
         let planned = scaler.plan(context, settings, None).await;
@@ -152,6 +156,7 @@ impl ScaleUpLoop {
         // Without a provider, pending pods are left to another autoscaler.
         let Some(plan) = scale_up else {
             answers.report(context, &[], &BTreeMap::new());
+            costs.publish(&context.gauges, settings, &inventory, &[]);
             return gauges::measure(&context.gauges, None);
         };
         let (NodeEffects { resizes, .. }, is_removing) = {
@@ -170,6 +175,7 @@ impl ScaleUpLoop {
         scaler.planner.save(context).await;
         block_in_place(|| answers.report(context, &plan.answers, &outcomes));
         status.publish(context, settings, &plan, &outcomes).await;
+        costs.publish(&context.gauges, settings, &inventory, &plan.offers);
     }
 
     fn report_cluster_autoscaler(&mut self, settings: &Settings) {

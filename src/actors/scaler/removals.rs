@@ -9,12 +9,11 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::{Scaler, calls::Resized, marks};
 use crate::{
     actors::{CountsByReason, LeaderContext, decide, eviction::evict, record_pass},
-    cluster::StandBy,
     config::Settings,
     model::{Mark, Node, Pod, ResizeError},
     plan::{
         GroupResizeOutcome, NodeEffects, Plan,
-        scale_down::{KeepReason, NodeDecision, NodeVerdict, RemovalDelay, RemovalStatus},
+        scale_down::{ConsolidationNotice, KeepReason, NodeDecision, NodeVerdict, RemovalStatus},
     },
     state::RemovalCause,
 };
@@ -184,33 +183,45 @@ impl RemovalLoop {
                     .clone()
                     .map(|subject| events.normal_always(subject, reason, message));
                 metrics::counter!("plimsoll_nodes_removed_total", "group" => group.to_string(), "reason" => cause.label()).increment(1);
-                metrics::counter!("cluster_autoscaler_scaled_down_nodes_total", "reason" => cause.label())
+                metrics::counter!("cluster_autoscaler_scaled_down_nodes_total", "reason" => cause.upstream_label())
                     .increment(1);
             }
         }
     }
 
-    fn report(&mut self, Plan { nodes, ended_early, .. }: &Plan, unneeded: usize) {
+    fn report(&mut self, Plan { nodes, ended_early, consolidation_notices, .. }: &Plan, unneeded: usize) {
         let LeaderContext { context, gauges, .. } = &self.context;
         let reviewed = nodes
             .values()
             .filter(|verdict| verdict.decision != NodeDecision::Stays(KeepReason::ScaleDownOff));
         self.counts_by_reason.publish(gauges, reviewed.map(|verdict| verdict.decision.label()));
         gauges.set("cluster_autoscaler_unneeded_nodes_count", unneeded as f64);
-        for NodeVerdict { node, decision, .. } in nodes.values() {
+        for verdict @ NodeVerdict { node, decision, .. } in nodes.values() {
             match decision {
                 NodeDecision::Goes(RemovalStatus::Overdue(_)) => context.events.warning(
                     &**node,
                     "ScaleDownFailed",
                     format!("Node removal is overdue: {decision}"),
                 ),
-                NodeDecision::Waits(RemovalDelay::StandingBy(StandBy::DryRun)) => {
+                _ if verdict.is_held_by_dry_run() => {
                     context.events.normal(&**node, "DryRunScaleDown", format!("Node stays: {decision}."))
                 }
                 _ => {}
             }
         }
         ended_early.iter().for_each(|(node, reason)| self.report_undone_removal(node, reason));
+        consolidation_notices.iter().for_each(|notice| self.report_consolidation(notice));
+    }
+
+    fn report_consolidation(&self, notice: &ConsolidationNotice) {
+        let ((reason, result), events) = (notice.labels(), &self.context.events);
+        tracing::info!("{notice}");
+        metrics::counter!("plimsoll_consolidations_total", "result" => result).increment(1);
+        match (self.scaler.status_config_map.borrow().clone(), notice) {
+            (Some(subject), ConsolidationNotice::Abandoned(..)) => events.warning(subject, reason, notice),
+            (Some(subject), _) => _ = events.normal_always(subject, reason, notice.to_string()),
+            (None, _) => {}
+        }
     }
 
     fn report_undone_removal(&self, node: &Node, reason: &KeepReason) {

@@ -93,6 +93,7 @@ impl Status {
             Notice::WithdrawalHeld(..) => {
                 self.warning_event(context, "FailedToRevertScaleUp", notice.to_string())
             }
+            Notice::InvalidPrice(..) => self.warning_event(context, "InvalidPrice", notice.to_string()),
             Notice::InvalidDelay(pod, _) => events.warning(&**pod, "InvalidScaleUpDelay", notice),
             Notice::InvalidPriorities(map, _) => {
                 let subject =

@@ -53,7 +53,7 @@ pub struct Snapshot {
     pub now: Timestamp,
     /// `None` if the snapshot was read from files.
     client: Option<Client>,
-    usage: Reading,
+    pub usage: Reading,
     resizing: ResizeSupport,
     /// A message for each invalid object in the files. The report is printed without those objects, and the command
     /// then fails.

@@ -4,6 +4,7 @@
 mod process;
 mod series;
 mod vpas;
+mod workloads;
 
 use std::{collections::BTreeMap, fmt::Write, iter, time::Duration};
 
@@ -68,7 +69,7 @@ pub fn render(
         per_vpa = context
             .settings()
             .filter(|settings| settings.metrics.per_vpa)
-            .map(|_| vpas::per_vpa_chunks(totals));
+            .map(|_| vpas::per_vpa_chunks(totals).chain(workloads::chunks(gauges.workload_costs())));
     }
     iter::once(page.append_to(handle.render())).chain(per_vpa.into_iter().flatten())
 }

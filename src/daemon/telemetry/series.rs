@@ -18,6 +18,17 @@ const OWN: &[(&str, &str)] = &[
         "1 while cluster-autoscaler runs, and plimsoll therefore changes no node.",
     ),
     (
+        "plimsoll_cluster_bound_hourly_cost",
+        "Price of the cheapest nodes whose summed room holds the summed requests.",
+    ),
+    (
+        "plimsoll_cluster_estimated_hourly_cost",
+        "The part of the nodes' cost that is estimated from their capacity.",
+    ),
+    ("plimsoll_cluster_hourly_cost", "What all nodes cost for an hour."),
+    ("plimsoll_cluster_nodes", "The nodes that the cost is for."),
+    ("plimsoll_consolidations_total", "Consolidations that started, finished or were abandoned."),
+    (
         "plimsoll_decision_duration_seconds",
         "Time that an actor's pass spends computing, without its API calls.",
     ),
@@ -33,6 +44,10 @@ const OWN: &[(&str, &str)] = &[
     ("plimsoll_lists_total", "Complete lists: one at start, and one more whenever a watch cannot resume."),
     ("plimsoll_metrics_api_up", "1 if the last read of live usage succeeded."),
     ("plimsoll_node_group_backoff", "1 while a node group is in back-off after a failure."),
+    (
+        "plimsoll_node_group_hourly_price",
+        "The most that a group's next node costs for an hour, by the price's source.",
+    ),
     ("plimsoll_node_group_size", "A group's bounds and target, and its nodes by state."),
     ("plimsoll_nodes_added_total", "Nodes ordered from a group."),
     ("plimsoll_nodes_removed_total", "Nodes removed from a group, by why they were not needed."),
@@ -96,6 +111,8 @@ const OWN: &[(&str, &str)] = &[
         "plimsoll_webhook_registered",
         "1 if the webhook configurations trusted this replica's certificate at the last check.",
     ),
+    ("plimsoll_workload_hourly_cost", "The share of the nodes' cost that a workload's pods request."),
+    ("plimsoll_workload_pods", "A workload's live pods that have a node."),
 ];
 
 /// The metrics of the upstream VPA and cluster-autoscaler that alerts commonly use, under their upstream names.

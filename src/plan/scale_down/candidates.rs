@@ -15,7 +15,7 @@ use crate::{
         ResourceName,
     },
     plan::PlanContext,
-    state::{Operation, Removal},
+    state::{Consolidation, Operation, Removal},
 };
 
 pub const DISABLED: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
@@ -45,12 +45,18 @@ pub struct NodeChecks<'a, 'c> {
     context: &'a PlanContext<'c>,
     pub groups: &'a NodeGroups,
     starting: &'a BTreeSet<Name>,
+    consolidation: Option<&'a Consolidation>,
     members: BTreeMap<&'a Name, Membership<'a>>,
     pub minimums: Minimums<'a>,
 }
 
 impl<'a, 'c> NodeChecks<'a, 'c> {
-    pub fn new(context: &'a PlanContext<'c>, groups: &'a NodeGroups, starting: &'a BTreeSet<Name>) -> Self {
+    pub fn new(
+        context: &'a PlanContext<'c>,
+        groups: &'a NodeGroups,
+        starting: &'a BTreeSet<Name>,
+        consolidation: Option<&'a Consolidation>,
+    ) -> Self {
         let instances = groups
             .usable
             .iter()
@@ -61,7 +67,7 @@ impl<'a, 'c> NodeChecks<'a, 'c> {
             removed_by_group: BTreeMap::new(),
             capacity: PerResource::default(),
         };
-        let mut this = Self { context, groups, starting, members, minimums };
+        let mut this = Self { context, groups, starting, consolidation, members, minimums };
         let removals = &context.cluster.state().removals.under_way;
         let stays = |node: &&Arc<Node>| {
             !this.is_terminating(node) && !removals.get(&node.name).is_some_and(Operation::awaits_deletion)
@@ -75,6 +81,19 @@ impl<'a, 'c> NodeChecks<'a, 'c> {
 
     pub fn member(&self, node: &Name) -> Option<Membership<'a>> {
         self.members.get(node).copied()
+    }
+
+    /// The node's place in the order of drains, if the consolidation removes it.
+    pub fn turn_of(&self, node: &Node) -> Option<usize> {
+        self.consolidation?.turn_of(node)
+    }
+
+    fn is_kept_for_consolidation(&self, node: &Node, member: Option<Membership>) -> bool {
+        self.consolidation.is_some_and(|Consolidation { kept_nodes, orders, .. }| {
+            node.ready
+                && (kept_nodes.contains(&node.name)
+                    || member.is_some_and(|it| orders.contains_key(&it.group.id)))
+        })
     }
 
     pub fn is_terminating(&self, node: &Node) -> bool {
@@ -113,7 +132,13 @@ impl<'a, 'c> NodeChecks<'a, 'c> {
         let utilized = iter::once_with(move || {
             let utilization =
                 utilization(self.context, node, member.map(|it| it.group.options).unwrap_or_default());
-            (utilization.ratio > utilization.threshold).then_some(KeepReason::Utilized(utilization))
+            match self.turn_of(node) {
+                Some(_) => None,
+                None if utilization.ratio > utilization.threshold => Some(KeepReason::Utilized(utilization)),
+                None => {
+                    self.is_kept_for_consolidation(node, member).then_some(KeepReason::KeptForConsolidation)
+                }
+            }
         });
         let minimum = member.into_iter().map(|member| self.minimums.check(node, member.group).err());
         let failure =
@@ -174,6 +199,7 @@ fn utilization(
 }
 
 /// Checks the minimum sizes of the groups and the cluster, after subtracting the nodes that are to be removed.
+#[derive(Clone)]
 pub struct Minimums<'a> {
     settings: &'a Settings,
     /// By group, how many nodes are to be removed that its target size still includes.
@@ -184,9 +210,7 @@ pub struct Minimums<'a> {
 impl Minimums<'_> {
     pub fn check(&self, node: &Node, group: &NodeGroup) -> Result<(), KeepReason> {
         let rules = &self.settings.nodes.scale_down;
-        if group.target.saturating_sub(self.removed_by_group.get(&group.id).copied().unwrap_or(0))
-            <= group.min
-        {
+        if self.removable(group) == 0 {
             return Err(KeepReason::GroupMinimum { group: group.id.clone(), min: group.min });
         }
         for (resource, minimum) in
@@ -198,6 +222,14 @@ impl Minimums<'_> {
             }
         }
         Ok(())
+    }
+
+    /// How many more nodes the group's own minimum lets go.
+    pub fn removable(&self, group: &NodeGroup) -> u32 {
+        group
+            .target
+            .saturating_sub(self.removed_by_group.get(&group.id).copied().unwrap_or(0))
+            .saturating_sub(group.min)
     }
 
     /// Counts the node as removed.

@@ -4,7 +4,11 @@ use std::fmt;
 
 use jiff::{SignedDuration, Timestamp, Zoned};
 
-use super::blocker::DrainBlocker;
+use super::{
+    NodeVerdict,
+    blocker::DrainBlocker,
+    consolidation::{ConsolidationWait, NotConsolidated},
+};
 use crate::{
     cluster::StandBy,
     fit::Obstacle,
@@ -12,7 +16,7 @@ use crate::{
         Key, Name, Owner, PerResource, Quantity, Resource, ResourceName, counted, joined, rough_duration,
     },
     plan::resize::action::percent,
-    state::{RemovalCause, RemovalFailure},
+    state::{Consolidation, RemovalCause, RemovalFailure},
 };
 
 /// Displays as a sentence about the node.
@@ -42,6 +46,10 @@ pub enum KeepReason {
     /// Something else has undone this group's last removals, so none is tried before this time.
     RemovalsReverted(Name, Timestamp),
     Utilized(Utilization),
+    /// As `Utilized`, while consolidation is on.
+    NotConsolidated(Utilization, NotConsolidated),
+    /// A consolidation counts on the node's room.
+    KeptForConsolidation,
     GroupMinimum {
         group: Name,
         min: u32,
@@ -70,6 +78,7 @@ pub enum UndoCause {
     NewLeader,
     StandingBy(StandBy),
     TurnedOff,
+    ConsolidationOff,
     Annotated(&'static str),
     GroupGone(Name),
     LeftGroup(Name),
@@ -134,6 +143,10 @@ pub enum RemovalDelay {
     NewPod(Key),
     /// This pod is due to be evicted for a larger size, and the node's pods could take the room that it needs.
     GrowthFirst(Key),
+    /// A consolidation would move the node's pods at most once, and is waiting for right-sizing.
+    RightSizingFirst,
+    /// The node is an old node of the consolidation that the text describes.
+    Consolidation(Name, Box<ConsolidationWait>),
     StandingBy(StandBy),
     StateNotSaved(Name),
 }
@@ -167,6 +180,24 @@ pub enum RemovalStatus {
     Overdue(SignedDuration),
 }
 
+impl RemovalDelay {
+    pub(super) fn consolidation(consolidation: &Consolidation, wait: ConsolidationWait) -> Self {
+        Self::Consolidation(consolidation.to_string().into(), wait.into())
+    }
+}
+
+impl NodeVerdict {
+    /// Whether the node would be removed now but for `dryRun`.
+    pub fn is_held_by_dry_run(&self) -> bool {
+        let NodeDecision::Waits(delay) = &self.decision else { return false };
+        let dry_run = RemovalDelay::StandingBy(StandBy::DryRun);
+        match delay {
+            RemovalDelay::Consolidation(_, wait) => **wait == ConsolidationWait::Delay(dry_run),
+            delay => *delay == dry_run,
+        }
+    }
+}
+
 impl NodeDecision {
     pub fn label(&self) -> &'static str {
         match self {
@@ -180,14 +211,14 @@ impl NodeDecision {
                 KeepReason::ScaleInProtected => "ScaleInProtected",
                 KeepReason::GroupCannotShrink(..) => "GroupCannotShrink",
                 KeepReason::RemovalsReverted(..) => "ResizeReverted",
-                KeepReason::Utilized(_) => "Utilized",
+                KeepReason::Utilized(_) | KeepReason::NotConsolidated(..) => "Utilized",
                 KeepReason::GroupMinimum { .. } => "GroupAtMinimum",
                 KeepReason::ClusterMinimum { .. } => "ClusterAtMinimum",
                 KeepReason::Failed(_) => "RemovalFailed",
                 KeepReason::Undone(_) => "RemovalUndone",
                 KeepReason::Pod(_, blocker) => blocker.label(),
                 KeepReason::NoPlace { .. } => "NoPlace",
-                KeepReason::KeptFor(..) => "KeptForOthers",
+                KeepReason::KeptFor(..) | KeepReason::KeptForConsolidation => "KeptForOthers",
                 KeepReason::Unreviewed => "Unreviewed",
             },
             Self::Waits(delay) => match delay {
@@ -199,7 +230,9 @@ impl NodeDecision {
                 RemovalDelay::Pod(..)
                 | RemovalDelay::NewPod(_)
                 | RemovalDelay::GrowthFirst(_)
+                | RemovalDelay::RightSizingFirst
                 | RemovalDelay::Parallelism(..) => "AwaitsTurn",
+                RemovalDelay::Consolidation(..) => "Consolidating",
                 RemovalDelay::StateNotSaved(_) => "StateNotSaved",
                 RemovalDelay::StandingBy(cause) => cause.label(),
             },
@@ -213,6 +246,7 @@ impl fmt::Display for NodeDecision {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Stays(reason) => reason.fmt(f),
+            Self::Waits(delay @ RemovalDelay::Consolidation(..)) => write!(f, "it {delay}"),
             Self::Waits(delay) => write!(f, "it is not needed, {delay}"),
             Self::Goes(status) => status.fmt(f),
         }
@@ -243,6 +277,12 @@ impl fmt::Display for KeepReason {
             ),
             Self::Utilized(utilization) => {
                 write!(f, "{utilization}, more than the threshold of {}", percent(utilization.threshold))
+            }
+            Self::NotConsolidated(utilization, cause) => {
+                write!(f, "{}, and {cause}", Self::Utilized(utilization.clone()))
+            }
+            Self::KeptForConsolidation => {
+                f.write_str("a consolidation needs its room for the pods of other nodes")
             }
             Self::GroupMinimum { group, min } => {
                 write!(f, "group {group} would fall below its minimum size ({min})")
@@ -323,6 +363,10 @@ impl fmt::Display for RemovalDelay {
                 f,
                 "but its pods could take the room that pod {pod} needs to grow, so that pod goes first"
             ),
+            Self::RightSizingFirst => write!(f, "but {}", NotConsolidated::RightSizing),
+            Self::Consolidation(consolidation, wait) => {
+                write!(f, "is part of a consolidation that {consolidation}, {wait}")
+            }
             Self::StateNotSaved(cause) => write!(f, "but {NOT_SAVED}: {cause}"),
             Self::Parallelism(setting, most) => {
                 write!(f, "and waits its turn under nodes.scaleDown.{setting} ({most})")
@@ -338,7 +382,10 @@ impl fmt::Display for RemovalStatus {
         match self {
             Self::Begins { cause: RemovalCause::Empty, .. } => f.write_str("it has no pod to move"),
             Self::Begins { cause: RemovalCause::Unready, pods: 0, .. } => f.write_str("it is not Ready, and has no pod to move"),
-Self::Begins { cause, pods, utilization } => {
+            Self::Begins { cause: RemovalCause::Consolidated, pods, .. } => {
+                write!(f, "a consolidation moves its {} to cheaper room", counted(*pods, "pod"))
+            }
+            Self::Begins { cause, pods, utilization } => {
                 let state = if *cause == RemovalCause::Unready { "it is not Ready, " } else { "" };
                 write!(f, "{state}{utilization}, and other nodes have room for its {}", counted(*pods, "pod"))
             }
@@ -382,6 +429,7 @@ impl fmt::Display for UndoCause {
             Self::NewLeader => f.write_str("a restart or a change of leader interrupted it"),
             Self::StandingBy(cause) => cause.fmt(f),
             Self::TurnedOff => f.write_str("nodes.scaleDown was turned off"),
+            Self::ConsolidationOff => f.write_str("nodes.scaleDown.consolidate was turned off"),
             Self::Annotated(key) => write!(f, "it was given the annotation {key}"),
             Self::GroupGone(group) => write!(f, "group {group} is no longer listed or usable"),
             Self::LeftGroup(group) => write!(f, "it has left group {group}"),

@@ -39,12 +39,18 @@ impl Reviewer {
         let (cluster, facts) = (&self.cluster, &Facts::default());
         let context =
             &PlanContext::new(Inputs { cluster, settings, facts, now: self.now }, RateLimits::UNLIMITED);
-        let checks = NodeChecks::new(context, &self.groups, &self.last_scale_up.starting);
+        let consolidation =
+            cluster.state().removals.consolidation.as_ref().map(|operation| &operation.target);
+        let checks = NodeChecks::new(context, &self.groups, &self.last_scale_up.starting, consolidation);
         let is_ours = |node: &Node| cluster.state().removals.under_way.contains_key(&node.name);
         let (leaving, mut staying): (Vec<_>, Vec<_>) =
             cluster.nodes().partition(|other| is_ours(other) || checks.is_removed_by_others(other));
         staying.sort_by_key(|other| other.name == node.name);
         let mut rescheduling = Rescheduling::new(context, &staying, &leaving);
+        consolidation
+            .filter(|it| it.turn_of(node).is_some())
+            .into_iter()
+            .for_each(|it| rescheduling.add_new_nodes(it, &self.last_scale_up.offers));
         let mut obstacles = if is_ours(node) { Vec::new() } else { checks.obstacles(node).collect() };
         obstacles.extend(rescheduling.keep_reason(node));
 

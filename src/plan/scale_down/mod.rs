@@ -5,13 +5,17 @@
 //! - `timing` says when the removal of an unneeded node may begin, and [`plan`] begins it.
 //! - `removal` takes a removal through its steps, which wait for `volumes` and for the group's `settling`.
 //! - `drain` chooses the pods to evict for the removals.
+//! - `consolidation` chooses nodes to replace by cheaper ones, whose removals are then like any other.
 //! - `inspection` lists every obstacle of one node, for `explain`.
+//! - `outlook` says which nodes will be left in the end, and what they will cost.
 
 mod blocker;
 mod candidates;
+mod consolidation;
 mod decision;
 mod drain;
 mod inspection;
+mod outlook;
 mod removal;
 mod rescheduling;
 mod review;
@@ -35,12 +39,15 @@ use self::{
     review::Unneeded,
 };
 pub use self::{
-    decision::{DrainWait, KeepReason, NodeDecision, RemovalDelay, RemovalStatus},
+    consolidation::{ConsolidationNotice, SearchLog},
+    decision::{DrainWait, KeepReason, NodeDecision, RemovalDelay, RemovalStatus, UndoCause},
     inspection::{InspectedPod, Inspection},
+    outlook::{CostlyObstacle, Outlook, Total},
     review::{NodeReview, Reviewer},
 };
 use super::{GroupResize, NodeEffects, PlanContext, Planner, scale_up};
 use crate::{
+    capacity::GroupOffer,
     model::{Mark, Name, Node, NodeGroup, NodeGroups},
     state::{Removal, RemovalCause, Removals, Step, Undo},
 };
@@ -51,8 +58,12 @@ pub(super) struct Plan {
     pub verdicts: BTreeMap<Name, NodeVerdict>,
     pub ended_early: Vec<(Arc<Node>, KeepReason)>,
     pub effects: NodeEffects,
+    /// The orders of the consolidation.
+    pub orders: Vec<GroupResize>,
     /// How many of the removals are new.
     pub begun: u64,
+    pub consolidation_notices: Vec<ConsolidationNotice>,
+    pub has_ended_consolidation: bool,
 }
 
 pub struct NodeVerdict {
@@ -76,6 +87,8 @@ pub(super) struct ScaleUpSummary {
     pub resized_groups: BTreeSet<Name>,
     /// The existing nodes that pending pods were placed on, instead of ordering nodes for those pods.
     pub nodes_needed_by_pending_pods: BTreeSet<Name>,
+    pub offers: Arc<[GroupOffer]>,
+    pub max_new_nodes: u32,
 }
 
 impl ScaleUpSummary {
@@ -83,6 +96,15 @@ impl ScaleUpSummary {
     fn is_healthy_for(&self, group: &NodeGroup) -> bool {
         self.is_cluster_healthy || self.unhealthy_only_in.as_ref().is_some_and(|id| *id != group.id)
     }
+    /// Whether the group cannot lose a node now.
+    fn holds_up(&self, group: &NodeGroup) -> bool {
+        group.is_rolling_out
+            || group.unsettled.is_some()
+            || group.present().any(|instance| instance.goes_first.is_some())
+            || self.growing_groups.contains(&group.id)
+            || !self.is_healthy_for(group)
+    }
+
     pub fn of(plan: &scale_up::Plan) -> Self {
         let resized = plan
             .scale_ups
@@ -99,6 +121,8 @@ impl ScaleUpSummary {
                 .map(|it| it.id.clone())
                 .collect(),
             starting: plan.starting.clone(),
+            offers: plan.offers.clone(),
+            max_new_nodes: plan.max_new_nodes,
             resized_groups: resized.cloned().collect(),
             nodes_needed_by_pending_pods: plan
                 .answers
@@ -125,9 +149,12 @@ pub(super) fn plan(
     groups: &NodeGroups,
     review: &NodeReview,
 ) -> Plan {
-    let (cluster, candidates) =
-        (context.cluster, NodeChecks::new(context, groups, &planner.last_scale_up.starting));
-    let mut removals = cluster.state().removals.clone();
+    let (cluster, mut removals) = (context.cluster, context.cluster.state().removals.clone());
+    removals.consolidation =
+        removals.consolidation.or_else(|| Some(review.proposal.clone()?.begin(context.now)));
+    let consolidation = removals.consolidation.clone().map(|operation| operation.target);
+    let candidates =
+        NodeChecks::new(context, groups, &planner.last_scale_up.starting, consolidation.as_ref());
     // Clear the unneeded timers, which `begin_or_delay_removal` restores. Keep the timer of a node whose provider
     // cannot be listed.
     let is_unlisted =
@@ -150,6 +177,7 @@ pub(super) fn plan(
             }
         }
     }
+    this.advance_consolidation(review);
     this.update_marks();
     this.plan
 }
@@ -228,8 +256,14 @@ impl<'a> ScaleDown<'a, '_> {
         let since =
             earlier.filter(|since| node.created.is_none_or(|created| created <= *since)).unwrap_or(*now);
         let removals = &mut self.plan.removals;
-        let mut delays =
-            timing::delays(self.context, self.planner, removals, &candidate, reviewed, since).into_iter();
+        let delays = timing::delays(self.context, self.planner, removals, &candidate, reviewed, since);
+        let consolidation = removals.consolidation.as_ref().filter(|it| it.target.turn_of(node).is_some());
+        let is_consolidated = consolidation.is_some();
+        let mut delays = match consolidation {
+            Some(operation) => Self::delays_of_old_node(operation, delays),
+            None => delays,
+        }
+        .into_iter();
         if let Some(delay) = delays.next() {
             removals.unneeded.insert(node.name.clone(), since);
             let verdict = NodeVerdict {
@@ -241,6 +275,7 @@ impl<'a> ScaleDown<'a, '_> {
         }
         let cause = match pods {
             0 if node.ready => RemovalCause::Empty,
+            _ if node.ready && is_consolidated => RemovalCause::Consolidated,
             _ if node.ready => RemovalCause::Underutilized,
             _ => RemovalCause::Unready,
         };
@@ -267,11 +302,18 @@ impl<'a> ScaleDown<'a, '_> {
                 {
                     Some(Mark::Leaving)
                 }
+                NodeDecision::Waits(RemovalDelay::Consolidation(..))
+                    if self.plan.removals.consolidation.is_none() =>
+                {
+                    None
+                }
                 NodeDecision::Waits(_) if !is_standing_by => Some(Mark::Unneeded),
                 _ if self.candidates.is_terminating(node) => node.mark(),
                 _ => None,
             };
-            let is_soft = ![wanted, node.mark()].contains(&Some(Mark::Leaving));
+            // All of a consolidation's old nodes must turn pods away before the first of them is drained.
+            let is_soft = ![wanted, node.mark()].contains(&Some(Mark::Leaving))
+                && self.candidates.turn_of(node).is_none();
             let has_lost_its_taint = wanted == Some(Mark::Leaving) && node.tainted_for_removal_at().is_none();
             if (wanted != node.mark() || has_lost_its_taint)
                 && (!is_soft || soft_taint_changes < MAX_SOFT_TAINT_CHANGES)

@@ -77,7 +77,11 @@ impl LeavingNode<'_, '_> {
             | Step::EvictOldPod
             | Step::ShrinkCanary
             | Step::WatchCanary
-            | Step::WatchAll => Err(Ending::Undone(UndoCause::UnknownSteps)),
+            | Step::WatchAll
+            | Step::ConfirmSaving
+            | Step::OrderNodes
+            | Step::AwaitNodes
+            | Step::RemoveNodes => Err(Ending::Undone(UndoCause::UnknownSteps)),
         });
         // `AwaitDeletion` is never done, so an operation that runs out of steps had an unknown list of steps.
         status?.ok_or(Ending::Undone(UndoCause::UnknownSteps))
@@ -103,6 +107,8 @@ impl LeavingNode<'_, '_> {
             return Err(UndoCause::StandingBy(cause));
         } else if !settings.nodes.scale_down.enabled {
             return Err(UndoCause::TurnedOff);
+        } else if removal.cause == RemovalCause::Consolidated && !settings.nodes.scale_down.consolidate {
+            return Err(UndoCause::ConsolidationOff);
         } else if let Some(key) = protecting_annotation(self.node) {
             return Err(UndoCause::Annotated(key));
         }
@@ -306,7 +312,7 @@ pub fn last_pods(context: &PlanContext, node: &Node, step: Step, cause: RemovalC
         _ if !context.settings.namespaces.covers(&pod.key.namespace) => false,
         _ if !pod.is_per_node() => true,
         Some(value) => value == "true",
-        None => cause == RemovalCause::Underutilized,
+        None => matches!(cause, RemovalCause::Underutilized | RemovalCause::Consolidated),
     };
     context.cluster.pods_on(&node.name).filter(is_evicted).cloned().collect()
 }

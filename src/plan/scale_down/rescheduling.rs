@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     api::{UpdateMode, Vpa},
-    capacity::{Arrival, ArrivalKind, Arrivals, Move, Projection},
+    capacity::{Arrival, ArrivalKind, Arrivals, GroupOffer, Move, Placing, Projection},
     fit::{HostId, IncomingPod, Search},
     gate::{Blocked, Call, Cause, Gate, Request},
     model::{Amounts, Key, Mark, Name, Node, PerResource, Pod, ResizeState},
@@ -25,11 +25,16 @@ use crate::{
         },
     },
     sizing::Untouched,
+    state::Consolidation,
 };
 
 pub struct Rescheduling<'a> {
     context: &'a PlanContext<'a>,
-    projection: Projection<'a>,
+    pub projection: Projection<'a>,
+    /// A consolidation packs too tightly to count on more than the scheduler will do.
+    placing: Placing,
+    /// The nodes of a consolidation that have yet to come.
+    new_nodes: Vec<HostId>,
     /// By node, the first pod that was given room on that node.
     needed_nodes: BTreeMap<Name, NeedsRoom>,
     /// The running pods that will leave their node anyway, and whose replacements already have room on another node.
@@ -64,6 +69,8 @@ impl<'a> Rescheduling<'a> {
         let mut this = Self {
             context,
             projection,
+            placing: Placing::FirstFit,
+            new_nodes: Vec::new(),
             needed_nodes,
             already_placed: BTreeSet::new(),
             has_displaced_pods: false,
@@ -249,6 +256,48 @@ impl<'a> Rescheduling<'a> {
         self.needed_nodes.get(&node.name).cloned().map(KeepReason::KeptFor)
     }
 
+    /// From now on, pods are placed as the scheduler would place them, and not on the consolidation's old nodes.
+    pub fn begin_consolidation(&mut self, consolidation: &Consolidation) {
+        self.placing = Placing::AsTheSchedulerWould;
+        close_old_nodes(&mut self.projection, consolidation);
+    }
+
+    pub fn add_new_nodes(&mut self, consolidation: &Consolidation, offers: &[GroupOffer]) {
+        self.new_nodes = add_new_nodes(&mut self.projection, consolidation, offers);
+    }
+
+    /// No other removal may count on a node that has yet to come.
+    pub fn end_consolidation(&mut self) {
+        self.placing = Placing::FirstFit;
+        self.new_nodes.drain(..).for_each(|host| self.projection.set_closed(host, true));
+    }
+
+    /// Tries a consolidation, and changes nothing. Returns the turn of the first old node whose pods find no place.
+    pub fn first_node_without_room(
+        &mut self,
+        gate: &mut Gate,
+        consolidation: &Consolidation,
+        offers: &[GroupOffer],
+    ) -> Option<usize> {
+        let Self { context, projection, already_placed, .. } = self;
+        projection.what_if(|projection| {
+            close_old_nodes(projection, consolidation);
+            add_new_nodes(projection, consolidation, offers);
+            consolidation.old_nodes.iter().position(|old| {
+                let pods = context
+                    .cluster
+                    .node(&old.name)
+                    .map(|node| context.pods_to_move(node))
+                    .unwrap_or_default();
+                let moves = pods
+                    .iter()
+                    .filter(|pod| needs_room(pod, already_placed))
+                    .map(|pod| move_of(context, gate, pod));
+                projection.move_all(moves, Placing::AsTheSchedulerWould).is_err()
+            })
+        })
+    }
+
     /// Closes a node and moves all its pods. Changes nothing if any of the pods fits no other node.
     pub fn simulate_drain(
         &mut self,
@@ -258,18 +307,11 @@ impl<'a> Rescheduling<'a> {
     ) -> Result<(), KeepReason> {
         let context = self.context;
         let Some(source) = self.projection.find(&node.name) else { return Ok(()) };
-        let pods: Vec<_> = pods
-            .iter()
-            .filter(|pod| pod.controller.is_some() && !self.already_placed.contains(&pod.key))
-            .collect();
-        let moves = pods.iter().map(|pod| Move {
-            pod,
-            replacement: context.replacement(pod).into(),
-            old_pod: gate.surge_if_required(blocker::request(context.cluster, pod)).old_pod(),
-        });
+        let pods: Vec<_> = pods.iter().filter(|pod| needs_room(pod, &self.already_placed)).collect();
+        let moves = pods.iter().map(|pod| move_of(context, gate, pod));
         let hosts = self.projection.attempt(|projection| {
             projection.set_closed(source, true);
-            projection.move_all(moves)
+            projection.move_all(moves, self.placing)
         });
         let hosts = hosts.map_err(|unplaced| KeepReason::NoPlace {
             pod: unplaced.replacement.pod.key.clone(),
@@ -281,6 +323,32 @@ impl<'a> Rescheduling<'a> {
         }
         Ok(())
     }
+}
+
+fn needs_room(pod: &Pod, already_placed: &BTreeSet<Key>) -> bool {
+    pod.controller.is_some() && !already_placed.contains(&pod.key)
+}
+
+fn move_of<'p>(context: &PlanContext, gate: &mut Gate, pod: &'p Arc<Pod>) -> Move<'p> {
+    let old_pod = gate.surge_if_required(blocker::request(context.cluster, pod)).old_pod();
+    Move { pod, replacement: context.replacement(pod).into(), old_pod }
+}
+
+fn close_old_nodes(projection: &mut Projection, consolidation: &Consolidation) {
+    for old in &consolidation.old_nodes {
+        projection.find(&old.name).into_iter().for_each(|host| projection.set_closed(host, true));
+    }
+}
+
+fn add_new_nodes(
+    projection: &mut Projection,
+    consolidation: &Consolidation,
+    offers: &[GroupOffer],
+) -> Vec<HostId> {
+    let ordered =
+        offers.iter().filter_map(|offer| Some((offer, consolidation.orders.get(&offer.group)?.count)));
+    let hosts = ordered.flat_map(|(offer, count)| (0..count as usize).map(|number| offer.host(number)));
+    hosts.map(|host| projection.add_node(host)).collect()
 }
 
 const MAX_UNPLACED: usize = 200;

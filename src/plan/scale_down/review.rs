@@ -12,6 +12,7 @@ use super::{
     ScaleUpSummary,
     blocker::{self, DrainBlocker},
     candidates::{Candidate, NodeChecks},
+    consolidation::{self, NotConsolidated, Search, SearchLog},
     decision::{KeepReason, RemovalDelay},
     rescheduling::Rescheduling,
 };
@@ -20,14 +21,16 @@ use crate::{
     cluster::Cluster,
     config::Settings,
     gate::Gate,
-    model::{Key, Name, Node, NodeGroup, NodeGroups, Pod},
+    model::{Key, Name, Node, NodeGroups, Pod},
     plan::{Facts, Inputs, PlanContext, RateLimits},
+    state::{Consolidation, Step},
 };
 
 pub struct Reviewer {
     pub(in crate::plan) cluster: Cluster,
     pub(in crate::plan) groups: NodeGroups,
     pub(in crate::plan) last_scale_up: ScaleUpSummary,
+    pub(in crate::plan) search_log: SearchLog,
     pub(in crate::plan) now: Timestamp,
 }
 
@@ -38,6 +41,12 @@ pub struct NodeReview {
     pub(super) findings: Vec<(Arc<Node>, Result<Unneeded, KeepReason>)>,
     /// The nodes that are being removed, but that a pod now needs.
     pub(super) needed_again: BTreeMap<Name, KeepReason>,
+    /// A new consolidation. The findings are as if it were under way.
+    pub(super) proposal: Option<Consolidation>,
+    /// Whether right-sizing has begun on the nodes of a consolidation that has done nothing yet.
+    pub(super) is_consolidation_early: bool,
+    /// `None` if this review did not search for a consolidation.
+    pub(in crate::plan) search_log: Option<SearchLog>,
 }
 
 pub(super) struct Unneeded {
@@ -47,14 +56,52 @@ pub(super) struct Unneeded {
     pub delay: Option<RemovalDelay>,
     /// A growing pod whose room those pods could take.
     pub growth_at_risk: Option<Key>,
+    /// `None` unless consolidation is on.
+    pub not_consolidated: Option<NotConsolidated>,
 }
 
 impl Reviewer {
     pub fn review(&self, settings: &Settings) -> NodeReview {
-        let (cluster, facts, removals) = (&self.cluster, &Facts::default(), &self.cluster.state().removals);
+        let (cluster, facts) = (&self.cluster, &Facts::default());
         let context =
             &PlanContext::new(Inputs { cluster, settings, facts, now: self.now }, RateLimits::UNLIMITED);
-        let mut candidates = NodeChecks::new(context, &self.groups, &self.last_scale_up.starting);
+        let (proposal, search_log) =
+            self.search(context).map(|Search { proposal, log }| (proposal, Some(log))).unwrap_or_default();
+        let under_way = cluster.state().removals.consolidation.as_ref();
+        let (consolidation, step) =
+            under_way.map_or((proposal.as_ref(), Step::ConfirmSaving), |it| (Some(&it.target), it.step));
+        let mut review = self.find_unneeded(context, consolidation, step);
+        if let Some(Consolidation { old_nodes, kept_nodes, .. }) =
+            consolidation.filter(|_| step == Step::ConfirmSaving)
+        {
+            let names = old_nodes.iter().map(|old| &old.name).chain(kept_nodes);
+            let nodes: Vec<_> = names.filter_map(|name| cluster.node(name)).collect();
+            review.is_consolidation_early = consolidation::is_being_right_sized(context, &nodes);
+        }
+        let last_outcome = &search_log.as_ref().unwrap_or(&self.search_log).outcome;
+        let cause = if consolidation.is_some() { &NotConsolidated::AnotherUnderWay } else { last_outcome };
+        for (_, finding) in review.findings.iter_mut().filter(|_| settings.nodes.scale_down.consolidate) {
+            match finding {
+                Ok(unneeded) => unneeded.not_consolidated = Some(cause.clone()),
+                Err(KeepReason::Utilized(utilization)) => {
+                    *finding = Err(KeepReason::NotConsolidated(utilization.clone(), cause.clone()))
+                }
+                Err(_) => {}
+            }
+        }
+        NodeReview { proposal, search_log, ..review }
+    }
+
+    /// `step` is how far the consolidation has come.
+    fn find_unneeded<'c>(
+        &self,
+        context: &'c PlanContext<'c>,
+        consolidation: Option<&Consolidation>,
+        step: Step,
+    ) -> NodeReview {
+        let (cluster, removals) = (&self.cluster, &self.cluster.state().removals);
+        let mut candidates =
+            NodeChecks::new(context, &self.groups, &self.last_scale_up.starting, consolidation);
         let removal_of =
             |node: &Node| removals.under_way.get(&node.name).filter(|removal| removal.target.uid == node.uid);
         let (mut leaving, others): (Vec<_>, Vec<_>) =
@@ -80,31 +127,17 @@ impl Reviewer {
         if underutilized.is_empty() && !removals.has_steps_left() {
             return review;
         }
-        // Empty nodes go first, then unready nodes, then the longest unneeded, and then the least utilized. The nodes of
-        // a group that cannot lose a node now come last, so that they use up no other group's turn.
-        let is_held_up = |group: &&NodeGroup| {
-            group.is_rolling_out
-                || group.unsettled.is_some()
-                || group.present().any(|instance| instance.goes_first.is_some())
-                || self.last_scale_up.growing_groups.contains(&group.id)
-                || !self.last_scale_up.is_healthy_for(group)
-        };
-        let held_up: BTreeSet<_> =
-            self.groups.usable.iter().filter(is_held_up).map(|group| &group.id).collect();
-        underutilized.sort_by_key(|Candidate { node, member, utilization, pods }| {
-            let since = removals.unneeded.get(&node.name).copied().unwrap_or(Timestamp::MAX);
-            (
-                held_up.contains(&member.group.id),
-                !pods.is_empty(),
-                node.ready,
-                since,
-                utilization.ratio.to_bits(),
-            )
-        });
+        self.sort(context, &candidates, &mut underutilized);
         // Pods move to the nodes that stay anyway, and then to the candidates that would be removed last.
         destinations.extend(underutilized.iter().rev().map(|candidate| candidate.node));
         let (mut rescheduling, mut gate) =
             (Rescheduling::new(context, &destinations, &leaving), context.gate());
+        if let Some(consolidation) = consolidation {
+            rescheduling.begin_consolidation(consolidation);
+            if step != Step::RemoveNodes {
+                rescheduling.add_new_nodes(consolidation, &self.last_scale_up.offers);
+            }
+        }
         for node in leaving.into_iter().filter(|node| removal_of(node).is_some_and(|it| it.can_be_undone())) {
             let reason = rescheduling.place_unplaced_pod_on(node).or_else(|| {
                 // If the node's pods no longer fit elsewhere, the drain finds that out and reports it. But the drain
@@ -117,6 +150,9 @@ impl Reviewer {
         }
         let (mut reservations, mut unneeded) = (context.reservations(), 0);
         for candidate in underutilized {
+            if candidates.turn_of(candidate.node).is_none() {
+                rescheduling.end_consolidation();
+            }
             let finding = match unneeded {
                 MAX_UNNEEDED.. => Err(KeepReason::Unreviewed),
                 _ => review_candidate(
@@ -139,6 +175,39 @@ impl Reviewer {
             drains.into_iter().for_each(|unneeded| unneeded.growth_at_risk.clone_from(&at_risk));
         }
         review
+    }
+
+    /// A consolidation's old nodes go first. Then come empty nodes, unready nodes, the longest unneeded, those whose
+    /// removal saves the most, and the least utilized. The nodes of a group that cannot lose a node now come last, so that
+    /// they use up no other group's turn.
+    fn sort<'a, 'c>(
+        &self,
+        context: &PlanContext<'c>,
+        checks: &NodeChecks<'a, 'c>,
+        candidates: &mut [Candidate<'a>],
+    ) {
+        let held_up = self.groups.usable.iter().filter(|group| self.last_scale_up.holds_up(group));
+        let held_up: BTreeSet<_> = held_up.map(|group| &group.id).collect();
+        let best = match context.settings.nodes.scale_down.consolidate {
+            true => BTreeMap::new(),
+            false => consolidation::best_to_remove(context, checks, candidates),
+        };
+        candidates.sort_by_cached_key(|Candidate { node, member, utilization, pods }| {
+            let since =
+                self.cluster.state().removals.unneeded.get(&node.name).copied().unwrap_or(Timestamp::MAX);
+            let rank = best.get(&node.name).copied().unwrap_or(usize::MAX);
+            (
+                checks.turn_of(node).unwrap_or(usize::MAX),
+                held_up.contains(&member.group.id),
+                !pods.is_empty(),
+                node.ready,
+                // If only a node or two can go, the choice may keep changing, and must not keep resetting their time.
+                best.len() > 2 && rank == usize::MAX,
+                since,
+                rank,
+                utilization.ratio.to_bits(),
+            )
+        });
     }
 }
 
@@ -170,7 +239,12 @@ fn review_candidate(
     }
     rescheduling.simulate_drain(gate, node, pods)?;
     candidates.minimums.count_as_removed(node, member.group);
-    Ok(Unneeded { pods: pods.iter().map(|pod| pod.uid.clone()).collect(), delay, growth_at_risk: None })
+    Ok(Unneeded {
+        pods: pods.iter().map(|pod| pod.uid.clone()).collect(),
+        delay,
+        growth_at_risk: None,
+        not_consolidated: None,
+    })
 }
 
 /// Limits how long a review takes.

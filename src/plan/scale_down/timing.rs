@@ -2,7 +2,9 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{candidates::Candidate, decision::RemovalDelay, review::Unneeded, settling};
+use super::{
+    candidates::Candidate, consolidation::NotConsolidated, decision::RemovalDelay, review::Unneeded, settling,
+};
 use crate::{
     model::Name,
     plan::{PlanContext, Planner},
@@ -27,7 +29,7 @@ pub fn delays(
         false => (group.options.unready_time, "nodes.scaleDown.unreadyTime", rules.unready_time),
     };
     let (setting, time) = group_option.map_or((setting, time.0), |time| ("its group's option", time));
-    let CoolDowns { last_added, last_removed, last_failed, failed_group } = &removals.cool_downs;
+    let CoolDowns { last_added, last_removed, last_failed, failed_group, .. } = &removals.cool_downs;
     // An open order, or a failure, holds up only its own group.
     let last_added = if last_scale_up.growing_groups.contains(&group.id) { Some(*now) } else { *last_added };
     let last_failed = last_failed.filter(|_| failed_group.as_ref().is_none_or(|failed| *failed == group.id));
@@ -67,6 +69,13 @@ pub fn delays(
         end(since, time.saturating_add(MAX_WAIT_FOR_GROWTH))
             .and(reviewed.growth_at_risk.clone())
             .map(RemovalDelay::GrowthFirst),
+        end(since, time.saturating_add(MAX_WAIT_FOR_GROWTH))
+            .filter(|_| {
+                node.ready
+                    && !pods.is_empty()
+                    && reviewed.not_consolidated == Some(NotConsolidated::RightSizing)
+            })
+            .map(|_| RemovalDelay::RightSizingFirst),
         pods.iter()
             .find(|pod| !reviewed.pods.contains(&pod.uid))
             .map(|pod| RemovalDelay::NewPod(pod.key.clone())),

@@ -13,7 +13,7 @@ use crate::{
     cluster::StandBy,
     config::ValueError,
     fit::{Obstacle, Unmodelled},
-    model::{BrokenGroup, ConfigMap, Name, NodeTerm, Pod, Workload, counted, joined},
+    model::{BrokenGroup, ConfigMap, Name, NodeTerm, NotAPrice, Pod, Price, Workload, counted, joined},
     state::{Backoff, Correction},
 };
 
@@ -84,6 +84,8 @@ pub enum Notice {
     },
     InvalidDelay(Arc<Pod>, ValueError),
     InvalidPriorities(Arc<ConfigMap>, String),
+    /// Holds the group or the node.
+    InvalidPrice(String, NotAPrice),
     /// The API server refuses to create this workload's pods, so no pending pod can trigger a scale-up.
     PodsRefused(Arc<Workload>),
 }
@@ -279,6 +281,9 @@ impl fmt::Display for Notice {
             }
             Self::InvalidDelay(_, problem) => {
                 write!(f, "the annotation {DELAY_ANNOTATION} is ignored: {problem}")
+            }
+            Self::InvalidPrice(subject, problem) => {
+                write!(f, "{} on {subject} is ignored: {problem}", Price::ANNOTATION)
             }
             Self::InvalidPriorities(_, problem) => {
                 write!(f, "the priorities of groups are ignored: {problem}")

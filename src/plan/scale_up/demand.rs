@@ -41,6 +41,11 @@ impl PodClass<'_> {
         self.pods.len() - self.placed
     }
 
+    /// Whether the pods' sizes and their candidate groups say enough about where the pods fit.
+    pub fn packs_by_size(&self) -> bool {
+        !self.incoming.pod.spec.placement.depends_on_other_nodes()
+    }
+
     /// Whether placing other pods can make a node suitable, because of pod affinity or a topology spread.
     pub fn depends_on_other_pods(&self) -> bool {
         let placement = &self.incoming.pod.spec.placement;

@@ -98,13 +98,12 @@ fn max_per_node(pod: &Pod) -> i64 {
     let placement = &pod.spec.placement;
     let selects_itself =
         |selector: Option<crate::model::Selector>| selector.is_some_and(|it| it.matches(&pod.labels));
-    let avoids_its_siblings =
-        placement.pod_anti_affinity.iter().any(|term| selects_itself(term.filter(pod).selector));
+
     let by_host = placement.spreads.iter().filter(|spread| {
         &*spread.topology_key == Node::HOSTNAME && selects_itself(spread.filter(pod).selector)
     });
     let skew = by_host.map(|spread| i64::from(spread.max_skew.max(1))).min();
-    if avoids_its_siblings || !placement.host_ports.is_empty() { 1 } else { skew.unwrap_or(i64::MAX) }
+    if pod.runs_once_per_node() { 1 } else { skew.unwrap_or(i64::MAX) }
 }
 
 const MAX_SAMPLED_CLASSES: usize = 128;

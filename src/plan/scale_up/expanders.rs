@@ -12,12 +12,13 @@ use crate::{
     api::{self, yaml},
     cluster::Cluster,
     config::{Expander, NodeSettings, Priorities},
+    model::Node,
 };
 
 pub struct Expanders<'a> {
     settings: &'a NodeSettings,
     /// By supply. A group that no pattern matches comes last.
-    priorities: Vec<Option<i64>>,
+    pub priorities: Vec<Option<i64>>,
     /// By supply, the index of the first supply that is similar to it.
     families: Vec<usize>,
 }
@@ -50,12 +51,51 @@ impl<'a> Expanders<'a> {
                 let pair = supplies[*other].next().zip(supply.next());
                 families[*other] == *other
                     && priorities[*other] == priorities[at]
-                    && pair.is_some_and(|(a, b)| is_similar(a, b, settings))
+                    && pair.is_some_and(|(a, b)| {
+                        // Balancing zones is worth a small difference in price, as spot prices have.
+                        let is_same_zone = a.node.labels.get(Node::ZONE) == b.node.labels.get(Node::ZONE);
+                        let [first, second] = [&supplies[*other], supply].map(GroupSupply::highest_price);
+                        let tolerance = if is_same_zone { SAME_PRICE } else { PRICE_OF_BALANCE };
+                        (!settings.expanders.contains(&Expander::Price)
+                            || first.max(second) <= first.min(second).times(1.0 + tolerance))
+                            && is_similar(a, b, settings)
+                    })
             };
             let family = (0..at).filter(|_| settings.balance_similar_groups).find(is_same_family);
             families.push(family.unwrap_or(at));
         }
         Self { settings, priorities, families }
+    }
+
+    /// Whether price decides among the groups of one tier.
+    pub fn go_by_price(&self) -> bool {
+        matches!(
+            self.settings.expanders[..],
+            [Expander::Price, ..] | [Expander::Priority, Expander::Price, ..]
+        )
+    }
+
+    /// The supplies that are similar to this one, and this one.
+    pub fn family(&self, supply: usize) -> impl Iterator<Item = usize> {
+        (0..self.families.len()).filter(move |other| self.families[*other] == self.families[supply])
+    }
+
+    /// See [`Rank::tier`]. `oldest` is when the oldest of the pods was created.
+    pub fn tier(
+        &self,
+        at: usize,
+        supply: &GroupSupply,
+        oldest: Option<Timestamp>,
+    ) -> (Option<Timestamp>, i64) {
+        // A lack of capacity can take longer to show than a back-off lasts. If failed groups did not rank last, two
+        // groups without capacity could alternate for ever, and a third would never be tried.
+        let failed = supply.record.backoff.as_ref().map(|backoff| backoff.failed);
+        let leads = self.settings.expanders.first() == Some(&Expander::Priority);
+        (failed.filter(|failed| oldest <= Some(*failed)), if leads { self.negated_priority(at) } else { 0 })
+    }
+
+    fn negated_priority(&self, at: usize) -> i64 {
+        self.priorities[at].map_or(i64::MAX, i64::saturating_neg)
     }
 
     /// Ranks each of `candidates` for the pods that are not placed yet. `pods_placed` counts, by supply, the pods that
@@ -77,7 +117,6 @@ impl<'a> Expanders<'a> {
         let sample = PodSample::of(classes, &open.iter().map(|(_, host)| *host).collect::<Vec<_>>());
         let oldest =
             classes.iter().filter_map(|class| class.pods.get(class.placed)).min_by_key(|pod| pod.created);
-        let priority = |at: usize| self.priorities[at].map_or(i64::MAX, i64::saturating_neg);
 
         let mut scored: Vec<_> = open
             .iter()
@@ -85,7 +124,11 @@ impl<'a> Expanders<'a> {
                 let estimate =
                     if open.len() > 1 { sample.pack_onto(host, room(at)) } else { Default::default() };
                 let scores = self.settings.expanders.iter().map(|expander| match expander {
-                    Expander::Priority => priority(at).into(),
+                    Expander::Priority => self.negated_priority(at).into(),
+                    Expander::Price => {
+                        let per_pod = estimate.nodes as f64 / estimate.pods.max(1) as f64;
+                        (supplies[at].highest_price().get() * per_pod * 1e9) as i128
+                    }
                     Expander::LeastWaste => estimate.waste,
                     Expander::MostPods => -i128::from(estimate.pods + pods_placed[at]),
                     Expander::LeastNodes => {
@@ -100,15 +143,9 @@ impl<'a> Expanders<'a> {
         scored.sort();
 
         let ranks = scored.iter().map(|&(_, at)| {
-            // A lack of capacity can take longer to show than a back-off lasts. If failed groups did not rank last, two
-            // groups without capacity could alternate for ever, and a third would never be tried.
-            let failed = supplies[at].record.backoff.as_ref().map(|backoff| backoff.failed);
-            let failed = failed.filter(|failed| oldest.is_some_and(|pod| pod.created <= Some(*failed)));
-            let leading_priority =
-                if self.settings.expanders.first() == Some(&Expander::Priority) { priority(at) } else { 0 };
             let place =
                 scored.iter().position(|(_, other)| self.families[*other] == self.families[at]).unwrap_or(0);
-            (at, Rank { tier: (failed, leading_priority), place })
+            (at, Rank { tier: self.tier(at, &supplies[at], oldest.and_then(|pod| pod.created)), place })
         });
         ranks.collect()
     }
@@ -141,3 +178,7 @@ fn hash_of(seed: &impl Hash) -> u64 {
     seed.hash(&mut hasher);
     hasher.finish()
 }
+
+const PRICE_OF_BALANCE: f64 = 0.1;
+/// An estimate follows the small differences in memory between similar groups.
+const SAME_PRICE: f64 = 0.006;

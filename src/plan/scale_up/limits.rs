@@ -62,9 +62,7 @@ impl ClusterTotals {
         let nodes = (settings.max_nodes_total > 0).then_some(nodes);
         let mut totals = Self { caps: nodes.into_iter().chain(caps).collect(), unhealthy };
         for node in cluster.nodes() {
-            // A virtual kubelet's capacity is not real hardware, so it counts only as a node.
-            let is_virtual = node.labels.get("type") == Some("virtual-kubelet");
-            totals.add(&if is_virtual { Amounts::default() } else { node.capacity.clone() }, 1);
+            totals.add(&if node.is_virtual() { Amounts::default() } else { node.capacity.clone() }, 1);
         }
         totals
     }

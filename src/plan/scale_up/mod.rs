@@ -2,7 +2,7 @@
 //! every one of those pods.
 //!
 //! `supply` says which nodes each group has and could add, and `demand` which pods a node could help. `pack` places
-//! those pods, in the groups that `expanders` prefers and `limits` allows. `rejection` explains why the other pods get
+//! those pods, in the groups that `mix` or `expanders` prefers and `limits` allows. `rejection` explains why the other pods get
 //! no node. `replacements` then finds nodes for the replacements of running pods.
 
 mod answer;
@@ -12,6 +12,7 @@ mod estimate;
 mod expanders;
 mod health;
 mod limits;
+mod mix;
 mod pack;
 mod rejection;
 mod replacements;
@@ -43,7 +44,7 @@ use self::{
     supply::{GroupSupply, Origin},
 };
 use crate::{
-    capacity::{Projection, daemon_pods},
+    capacity::{GroupOffer, Projection, daemon_pods, invalid_prices},
     cluster::{Cluster, StandBy},
     config::{NodeSettings, Settings},
     model::{BrokenGroup, Key, Name, NodeGroups, OwnerKind, Pod},
@@ -62,6 +63,10 @@ pub struct Plan {
     /// Each group's record, before any of this plan is carried out.
     pub records: BTreeMap<Name, GroupRecord>,
     pub addable_nodes: Vec<AddableNode>,
+    /// What each group with a template could add, once this plan is carried out.
+    pub offers: Arc<[GroupOffer]>,
+    /// How many more nodes the cluster's limits allow, whichever of the `offers` they come from.
+    pub max_new_nodes: u32,
     /// By VPA, where the replacement that waits for a node can run.
     pub replacement_fits: BTreeMap<Key, ReplacementFit>,
     pub health: Health,
@@ -183,6 +188,12 @@ fn plan_and_survey(
         plan.notices.extend(supply.held_withdrawal());
     }
     plan.scale_ups = supplies.iter().filter_map(GroupSupply::scale_up).collect();
+    let offers = supplies.iter().zip(&expanders.priorities);
+    plan.offers = offers.filter_map(|(supply, priority)| supply.offer(&totals, *priority)).collect();
+    let open = plan.offers.iter().filter(|offer| offer.room > 0);
+    plan.max_new_nodes = open.map(|offer| totals.room(&offer.hosts[0].node.capacity)).min().unwrap_or(0);
+    let invalid = invalid_prices(cluster, &groups.usable).take(MAX_INVALID_PRICES);
+    plan.notices.extend(invalid.map(|(subject, problem)| Notice::InvalidPrice(subject, problem)));
     let mut shared = BTreeMap::new();
     for PodOnNewNode { pod, supply, is_ordered } in on_new_nodes {
         let answer = shared.entry((supply, is_ordered)).or_insert_with(|| {
@@ -272,7 +283,7 @@ fn place<'a>(
         origins: &mut origins,
         opening_unusable_domain: Default::default(),
     };
-    let batches = packer.pack(classes, expanders);
+    let batches = packer.pack(classes, expanders, expanders.go_by_price());
     let Packer { projection, supplies, totals, origins, .. } = &mut packer;
 
     let is_growing = origins.iter().any(Option::is_some);
@@ -348,3 +359,5 @@ fn record_groups(
     let records = records.filter(|(_, record)| **record != GroupRecord::default());
     plan.records = records.map(|(id, record)| (id.clone(), record.clone())).collect();
 }
+
+const MAX_INVALID_PRICES: usize = 5;

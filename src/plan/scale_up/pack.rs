@@ -1,7 +1,8 @@
 //! Places each pending pod on an existing node, on a node that is on its way, or on a node to order.
 //!
 //! Pods of one priority that suit the same groups form a batch, and the expanders rank those groups for each batch. The
-//! batches with the fewest groups go first, so that the other pods fill the gaps on their nodes.
+//! batches with the fewest groups go first, so that the other pods fill the gaps on their nodes. If price decides, `mix` first
+//! chooses the nodes for all the batches of one priority.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
@@ -30,7 +31,7 @@ pub struct Packer<'a, 'b> {
 
 pub struct PodBatch<'a> {
     /// The supplies that could take these pods.
-    candidates: Vec<usize>,
+    pub candidates: Vec<usize>,
     pub classes: Vec<PodClass<'a>>,
     /// The host of each placed pod, by class.
     pub places: Vec<Vec<HostId>>,
@@ -47,13 +48,34 @@ struct BatchKey {
 }
 
 impl<'a> Packer<'a, '_> {
-    pub fn pack(&mut self, classes: Vec<PodClass<'a>>, expanders: &Expanders) -> Vec<PodBatch<'a>> {
+    pub fn pack(
+        &mut self,
+        classes: Vec<PodClass<'a>>,
+        expanders: &Expanders,
+        buys_a_mix: bool,
+    ) -> Vec<PodBatch<'a>> {
         let mut batches = self.batches(classes);
         let mut pods_placed = vec![0; self.supplies.len()];
         let depends_on_others = |class: &PodClass| class.waiting() > 0 && class.depends_on_other_pods();
-        for _ in 0..MAX_ROUNDS {
-            let placed: usize =
-                batches.iter_mut().map(|batch| self.pack_batch(batch, expanders, &mut pods_placed)).sum();
+        let priority = |batch: &PodBatch| batch.classes.first().map(|class| class.incoming.pod.spec.priority);
+        let waiting = |batches: &[PodBatch]| {
+            batches.iter().flat_map(|batch| &batch.classes).map(PodClass::waiting).sum::<usize>()
+        };
+        for round in 0..MAX_ROUNDS {
+            let before = waiting(&batches);
+            for peers in batches.chunk_by_mut(|a, b| priority(a) == priority(b)) {
+                if buys_a_mix && round == 0 {
+                    // The mix knows nothing of zones and affinities, and so cannot leave room for the pods that have them.
+                    for batch in &mut *peers {
+                        self.pack_batch(batch, |class| !class.packs_by_size(), expanders, &mut pods_placed);
+                    }
+                    self.buy_cheapest_mix(peers, expanders);
+                }
+                peers
+                    .iter_mut()
+                    .for_each(|batch| self.pack_batch(batch, |_| true, expanders, &mut pods_placed));
+            }
+            let placed = before - waiting(&batches);
             if placed == 0 || !batches.iter().flat_map(|batch| &batch.classes).any(depends_on_others) {
                 break;
             }
@@ -119,16 +141,29 @@ impl<'a> Packer<'a, '_> {
         batches
     }
 
-    /// Returns how many pods were placed.
+    /// Adds the node at this index of the supply's `next_nodes` to the projection.
+    pub fn add_node(&mut self, supply: usize, next_node: usize) -> HostId {
+        let (host, origin) = self.supplies[supply].take(next_node, self.totals);
+        self.origins.push(Some((supply, origin)));
+        self.projection.add_node(host)
+    }
+
+    pub fn place(&mut self, class: &mut PodClass, places: &mut Vec<HostId>, host: HostId) {
+        self.projection.place(host, &class.incoming);
+        places.push(host);
+        class.placed += 1;
+    }
+
     fn pack_batch(
         &mut self,
         PodBatch { candidates, classes, places }: &mut PodBatch,
+        includes: fn(&PodClass) -> bool,
         expanders: &Expanders,
         pods_placed: &mut [u64],
-    ) -> usize {
-        let (mut ranks, mut placed) = (None, 0);
+    ) {
+        let mut ranks = None;
         for at in 0..classes.len() {
-            while classes[at].waiting() > 0 {
+            while classes[at].waiting() > 0 && includes(&classes[at]) {
                 let mut search = std::mem::take(&mut classes[at].search);
                 let node_filter = self.projection.node_filter(&classes[at].incoming);
                 let found = node_filter.first_fit(&mut search).ok_or_else(|| {
@@ -152,23 +187,20 @@ impl<'a> Packer<'a, '_> {
                     Ok(host) => host,
                     Err(None) => break,
                     Err(Some((supply, next_node))) => {
-                        let (host, origin) = self.supplies[supply].take(next_node, self.totals);
-                        self.origins.push(Some((supply, origin)));
-                        let supply = &self.supplies[supply];
-                        if supply.unused() == 0 && supply.room(self.totals) == 0 {
+                        let (host, supply) = (self.add_node(supply, next_node), &self.supplies[supply]);
+                        // The last few pods may be cheaper on a smaller node.
+                        let waiting = classes[at..].iter().take(FEW_PODS).map(PodClass::waiting);
+                        let are_few_left = expanders.go_by_price() && waiting.sum::<usize>() < FEW_PODS;
+                        if are_few_left || (supply.unused() == 0 && supply.room(self.totals) == 0) {
                             ranks = None;
                         }
-                        self.projection.add_node(host)
+                        host
                     }
                 };
-                self.projection.place(host, &classes[at].incoming);
                 self.origins[host].inspect(|(supply, _)| pods_placed[*supply] += 1);
-                places[at].push(host);
-                classes[at].placed += 1;
-                placed += 1;
+                self.place(&mut classes[at], &mut places[at], host);
             }
         }
-        placed
     }
 }
 
@@ -203,3 +235,4 @@ fn best_next_node(
 }
 
 const MAX_ROUNDS: usize = 8;
+const FEW_PODS: usize = 64;

@@ -52,7 +52,7 @@ impl<'a> Packer<'a, '_> {
             by_pod.insert(&pod.key, (vpa, order));
         }
 
-        let (batches, mut replacement_fits) = (self.pack(classes, expanders), BTreeMap::new());
+        let (batches, mut replacement_fits) = (self.pack(classes, expanders, false), BTreeMap::new());
         for (class, hosts) in batches.iter().flat_map(|batch| batch.classes.iter().zip(&batch.places)) {
             let Some((vpa, order)) = by_pod.remove(&class.incoming.pod.key) else { continue };
             let replacement_fit = match (hosts.first().map(|host| self.origins[*host]), order) {

@@ -165,11 +165,11 @@ fn where_two_copies_may_not_run_the_reason_says_why() {
         (vec![mounting(), claim("[ReadWriteOncePod]")], "its claim data is neither"),
         (
             vec![service("{app: web, pod-template-hash: '1'}")],
-            "the Service default/web selects on pod-template-hash",
+            "the Service shop/web selects on pod-template-hash",
         ),
         (
             vec![policy("{podSelector: {matchLabels: {pod-template-hash: '1'}}}")],
-            "the NetworkPolicy default/web",
+            "the NetworkPolicy shop/web",
         ),
         (vec![policy("{podSelector: {matchLabels: {pod-template-hash: '2'}}, ingress: [{}]}")], "release"),
         (

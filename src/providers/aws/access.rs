@@ -37,6 +37,7 @@ pub enum Service {
     AutoScaling,
     Ec2,
     Eks,
+    Pricing,
 }
 
 impl Access {
@@ -73,19 +74,26 @@ impl Access {
         }
     }
 
+    pub fn region_of(&self, service: Service) -> &str {
+        endpoints::pricing_region(&self.region)
+            .filter(|_| service == Service::Pricing)
+            .unwrap_or(&self.region)
+    }
+
     pub fn endpoint(&self, service: Service) -> String {
         let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let service_variable = match service {
             Service::AutoScaling => "AWS_ENDPOINT_URL_AUTO_SCALING",
             Service::Ec2 => "AWS_ENDPOINT_URL_EC2",
             Service::Eks => "AWS_ENDPOINT_URL_EKS",
+            Service::Pricing => "AWS_ENDPOINT_URL_PRICING",
         };
         let given = self
             .endpoint
             .clone()
             .or_else(|| variable(service_variable))
             .or_else(|| variable("AWS_ENDPOINT_URL"));
-        given.map_or(endpoints::url(service, &self.region, self.variant), |url| {
+        given.map_or(endpoints::url(service, self.region_of(service), self.variant), |url| {
             url.trim_end_matches('/').into()
         })
     }
@@ -138,6 +146,7 @@ impl Service {
             Self::AutoScaling => "autoscaling",
             Self::Ec2 => "ec2",
             Self::Eks => "eks",
+            Self::Pricing => "pricing",
         }
     }
 }

@@ -7,6 +7,7 @@ use super::{
     client::Client,
     look_ups::ExpiringCache,
     numbered, parameters,
+    prices::Market,
     wire::{
         CpuOptions, Device, Group, Image, InstanceType, Launch, Network, Nodegroup, NodegroupReply, Page,
         Reply, Requirements, TemplateName, TemplateVersion,
@@ -78,6 +79,25 @@ impl Catalog {
             minimums.map(|requirements| Hardware { architecture, ..Hardware::required(requirements) }),
             types,
         )
+    }
+
+    /// Empty if the launch template cannot be read, and so the market is unknown.
+    pub async fn markets(&self, client: &Client, group: &Group) -> Vec<Market> {
+        if let Some(mix) = &group.mixed_instances_policy.instances_distribution {
+            let percent = mix.on_demand_percentage_above_base_capacity.unwrap_or(100);
+            let markets = [
+                (Market::OnDemand, percent > 0 || mix.on_demand_base_capacity > 0),
+                (Market::Spot, percent < 100),
+            ];
+            return markets.into_iter().filter(|(_, is_used)| *is_used).map(|(market, _)| market).collect();
+        }
+        let is_spot =
+            |launch: Launch| launch.market_options.market_type == "spot" || !launch.spot_price.is_empty();
+        let launch = self.launch(client, group).await.ok();
+        launch
+            .map(|launch| if is_spot(launch) { Market::Spot } else { Market::OnDemand })
+            .into_iter()
+            .collect()
     }
 
     /// `None` for a group that EKS does not manage.

@@ -10,7 +10,7 @@ use aws_sigv4::{
 use aws_smithy_runtime_api::client::{http::HttpConnector, orchestrator::HttpRequest};
 use backon::{ExponentialBuilder, Retryable};
 use http_body_util::{BodyExt, Limited};
-use hyper::{Request, Response, body::Bytes, header::CONTENT_TYPE};
+use hyper::{Request, Response, body::Bytes};
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::time::timeout;
 use tower::BoxError;
@@ -29,12 +29,13 @@ pub struct Client {
 
 pub type Parameters = Vec<(String, String)>;
 
-/// One API call. It is a POST of `form` if there is one, and otherwise a GET of `path`.
+/// One API call. It is a POST of `body` if there is one, and otherwise a GET of `path`.
 struct Call<'a> {
     service: Service,
     action: &'a str,
     path: &'a str,
-    form: Option<String>,
+    headers: Vec<(&'static str, &'a str)>,
+    body: Option<String>,
 }
 
 impl Client {
@@ -78,7 +79,22 @@ impl Client {
         action: &str,
         path: &str,
     ) -> Result<T, CallError> {
-        let call = Call { service, action, path, form: None };
+        self.call_json(Call { service, action, path, headers: Vec::new(), body: None }).await
+    }
+
+    /// For a service that speaks AWS's JSON 1.1 protocol, in which `target` names the action.
+    pub async fn post_json<T: DeserializeOwned>(
+        &self,
+        service: Service,
+        action: &str,
+        target: &str,
+        request: &serde_json::Value,
+    ) -> Result<T, CallError> {
+        let headers = vec![("content-type", "application/x-amz-json-1.1"), ("x-amz-target", target)];
+        self.call_json(Call { service, action, path: "/", headers, body: Some(request.to_string()) }).await
+    }
+
+    async fn call_json<T: DeserializeOwned>(&self, call: Call<'_>) -> Result<T, CallError> {
         let body = retried(|| self.send(&call), |error| error.kind != CallErrorKind::Refused).await?;
         serde_json::from_slice(&body).map_err(|error| call.malformed(error))
     }
@@ -118,25 +134,26 @@ impl Client {
 
     fn signed(
         &self,
-        Call { service, path, form, .. }: &Call<'_>,
+        Call { service, path, headers, body, .. }: &Call<'_>,
         credentials: Credentials,
     ) -> Result<Request<Vec<u8>>, BoxError> {
         let (identity, url) = (credentials.into(), self.access.endpoint(*service) + path);
         let parameters = SigningParams::builder()
             .identity(&identity)
-            .region(&self.access.region)
+            .region(self.access.region_of(*service))
             .name(service.name())
             .time(SystemTime::now())
             .settings(SigningSettings::default())
             .build()?;
-        let (method, body) = form.as_ref().map_or(("GET", &[][..]), |form| ("POST", form.as_bytes()));
-        let signable = SignableRequest::new(method, &url, [].into_iter(), SignableBody::Bytes(body))?;
+        let (method, body) = body.as_ref().map_or(("GET", &[][..]), |body| ("POST", body.as_bytes()));
+        let signable =
+            SignableRequest::new(method, &url, headers.iter().copied(), SignableBody::Bytes(body))?;
         let (signature, _) = sign(signable, &parameters.into())?.into_parts();
-        let mut request = Request::builder().method(method).uri(url);
-        if form.is_some() {
-            request = request.header(CONTENT_TYPE, "application/x-www-form-urlencoded; charset=utf-8");
-        }
-        let mut request = request.body(body.to_vec())?;
+        let request = Request::builder().method(method).uri(url);
+        let mut request = headers
+            .iter()
+            .fold(request, |request, (name, value)| request.header(*name, *value))
+            .body(body.to_vec())?;
         signature.apply_to_request_http1x(&mut request);
         Ok(request)
     }
@@ -147,7 +164,8 @@ impl<'a> Call<'a> {
         let version = if service == Service::Ec2 { "2016-11-15" } else { "2011-01-01" };
         let mut form = form_urlencoded::Serializer::new(String::new());
         form.extend_pairs([("Action", action), ("Version", version)]).extend_pairs(parameters);
-        Self { service, action, path: "/", form: Some(form.finish()) }
+        let headers = vec![("content-type", "application/x-www-form-urlencoded; charset=utf-8")];
+        Self { service, action, path: "/", headers, body: Some(form.finish()) }
     }
 
     fn error(&self, kind: CallErrorKind, cause: String) -> CallError {
@@ -204,6 +222,7 @@ struct ErrorList {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct ErrorDetail {
+    #[serde(alias = "__type")]
     code: String,
     #[serde(alias = "message")]
     message: String,

@@ -8,12 +8,15 @@ use super::{
     client::Client,
     declared::{Sources, TEMPLATE, declared},
     own_cluster::OwnCluster,
+    prices::Purchase,
     wire::Group,
 };
 use crate::{
     cluster::Cluster,
     config::AwsSettings,
-    model::{Instance, Key, Labels, Node, NodeGroup, Owner, OwnerKind, ResourceName, shortened},
+    model::{
+        GroupPrices, Instance, Key, Labels, Node, NodeGroup, Owner, OwnerKind, Price, ResourceName, shortened,
+    },
     providers::{NodeIds, group_metadata::GroupMetadata, shape_of},
 };
 
@@ -54,8 +57,8 @@ impl<'a> GroupReader<'a> {
         }
     }
 
-    /// Also returns the problems that do not make the group unusable.
-    pub async fn read(&self, found: &Group) -> Result<(NodeGroup, Vec<String>), GroupError> {
+    /// Also returns what to look up the group's prices by, and the problems that do not make the group unusable.
+    pub async fn read(&self, found: &Group) -> Result<(NodeGroup, Purchase, Vec<String>), GroupError> {
         let Self { client, catalog, .. } = self;
         let is_known_ours = self.own_cluster.check(found)?;
         check_scalable(found)?;
@@ -77,6 +80,11 @@ impl<'a> GroupReader<'a> {
         });
         let types = hardware.as_ref().map(|hardware| &hardware.types[..]).unwrap_or_default();
         let rebalances = zones.len() > 1 && !found.has_suspended("AZRebalance");
+        // Only the prices for Linux are looked up.
+        let has_prices =
+            self.settings.prices && !types.is_empty() && declared.labels.get(Node::OS) != Some("windows");
+        let markets = if has_prices { catalog.markets(client, found).await } else { Vec::new() };
+        let purchase = Purchase { types: types.into(), zones, markets };
         let mut group = NodeGroup {
             id: (*found.name).into(),
             min,
@@ -92,6 +100,10 @@ impl<'a> GroupReader<'a> {
                 &declared.taints,
             )),
             declared,
+            prices: GroupPrices {
+                annotated: tags.value(Price::ANNOTATION).cloned(),
+                ..GroupPrices::default()
+            },
             version: found.desired_capacity.to_string().into(),
             options,
             unsettled,
@@ -116,7 +128,7 @@ impl<'a> GroupReader<'a> {
         }
         problems.extend(nodegroup.and_then(Result::err).map(|error| error.message));
         problems.extend(hardware.err().map(|error| error.to_string()));
-        Ok((group, problems))
+        Ok((group, purchase, problems))
     }
 
     fn is_marked_for_removal(&self, instance: &Instance) -> bool {

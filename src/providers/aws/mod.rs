@@ -9,9 +9,13 @@ mod endpoints;
 mod group;
 mod look_ups;
 mod own_cluster;
+mod prices;
 mod wire;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use aws_credential_types::Credentials;
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
@@ -22,6 +26,7 @@ use self::{
     catalog::Catalog,
     client::{Client, Parameters},
     group::{GroupReader, instances},
+    prices::PriceList,
     wire::{Group, Reply},
 };
 use super::{
@@ -36,8 +41,9 @@ use crate::{
 
 pub struct Aws {
     settings: AwsSettings,
-    client: OnceCell<Client>,
+    client: OnceCell<Arc<Client>>,
     catalog: Catalog,
+    prices: PriceList,
     /// The previous listing's warnings, which are kept so that a lasting problem is logged only once.
     warned: Mutex<BTreeSet<String>>,
 }
@@ -58,7 +64,13 @@ impl Provider for Aws {
 
 impl Aws {
     pub fn new(settings: AwsSettings) -> Self {
-        Self { settings, client: OnceCell::new(), catalog: Catalog::default(), warned: Mutex::default() }
+        Self {
+            settings,
+            client: OnceCell::new(),
+            catalog: Catalog::default(),
+            prices: PriceList::default(),
+            warned: Mutex::default(),
+        }
     }
 
     /// Sends every call to one endpoint, and looks up neither a region nor credentials.
@@ -69,12 +81,14 @@ impl Aws {
         endpoint: String,
     ) -> Self {
         let client = Client::new(Access::new(region, credentials, Some(endpoint)));
-        Self { client: client.into(), ..Self::new(settings) }
+        Self { client: Arc::new(client).into(), ..Self::new(settings) }
     }
 
-    async fn client(&self) -> Result<&Client, CallError> {
+    async fn client(&self) -> Result<&Arc<Client>, CallError> {
         self.client
-            .get_or_try_init(async || Access::standard(&self.settings.region).await.map(Client::new))
+            .get_or_try_init(async || {
+                Access::standard(&self.settings.region).await.map(Client::new).map(Arc::new)
+            })
             .await
     }
 
@@ -86,9 +100,12 @@ impl Aws {
         let reader = GroupReader::new(client, &self.catalog, &self.settings, cluster, &all);
         let reads: Vec<_> = all.iter().map(|group| reader.read(group)).collect();
         let read: Vec<_> = stream::iter(reads).buffered(CONCURRENT_GROUPS).collect().await;
+        self.prices.refresh(client, read.iter().flatten().map(|(_, purchase, _)| purchase).collect()).await;
+        warnings.extend(self.prices.warnings());
         for (name, read) in found.keys().zip(read) {
             match read {
-                Ok((group, problems)) => {
+                Ok((mut group, purchase, problems)) => {
+                    group.prices.types = self.prices.of(&purchase);
                     warnings.extend(problems.iter().map(|problem| format!("group {name}: {problem}")));
                     groups.usable.push(group);
                 }

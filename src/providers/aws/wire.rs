@@ -41,7 +41,8 @@ pub struct Page<T> {
         alias = "LaunchConfigurations",
         alias = "launchTemplateVersionSet",
         alias = "instanceTypeSet",
-        alias = "imagesSet"
+        alias = "imagesSet",
+        alias = "spotPriceHistorySet"
     )]
     list: List<T>,
     #[serde(default, rename = "NextToken", alias = "nextToken")]
@@ -147,6 +148,30 @@ pub struct TemplateName {
 #[serde(default, rename_all = "PascalCase")]
 pub struct MixedPolicy {
     pub launch_template: MixedTemplate,
+    pub instances_distribution: Option<Distribution>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Distribution {
+    pub on_demand_base_capacity: u32,
+    /// `None` means 100.
+    pub on_demand_percentage_above_base_capacity: Option<u32>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MarketOptions {
+    pub market_type: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SpotPrice {
+    pub instance_type: String,
+    pub availability_zone: String,
+    pub spot_price: String,
+    pub timestamp: Option<Timestamp>,
 }
 
 #[derive(Default, Deserialize)]
@@ -169,6 +194,10 @@ pub struct Launch {
     pub weighted_capacity: String,
     #[serde(rename = "cpuOptions")]
     pub cpu_options: CpuOptions,
+    #[serde(rename = "instanceMarketOptions")]
+    pub market_options: MarketOptions,
+    /// A launch configuration has this only if it asks for spot instances.
+    pub spot_price: String,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]

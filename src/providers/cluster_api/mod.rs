@@ -23,7 +23,10 @@ use super::{ListError, Provider, ResizeError, ResizeRequest, group_metadata::Gro
 use crate::{
     cluster::{Cluster, Kind},
     config::{ClusterApiSettings, Discovery},
-    model::{BrokenGroup, GroupFailure, Key, MachineGroup, Name, NodeGroup, NodeGroups, Owner, joined},
+    model::{
+        BrokenGroup, GroupFailure, GroupPrices, Key, MachineGroup, Name, NodeGroup, NodeGroups, Owner, Price,
+        joined,
+    },
 };
 
 pub struct ClusterApi {
@@ -185,6 +188,10 @@ fn group<'a>(
         .into(),
         version_1_shape: Some(names.trim().into()),
         declared,
+        prices: GroupPrices {
+            annotated: annotations.value(Price::ANNOTATION).cloned(),
+            ..GroupPrices::default()
+        },
         version: found.resource_version.clone(),
         options,
         failure: found.failure.clone().map(|words| GroupFailure { words, at: None }),

@@ -1,8 +1,8 @@
-//! Converts the replies to the two optional calls: a group's template node, and its autoscaling options.
+//! The requests and replies of the optional calls: a group's template node, its autoscaling options and its price.
 
 use std::collections::BTreeMap;
 
-use jiff::SignedDuration;
+use jiff::{SignedDuration, Timestamp};
 
 use super::wire::{self, Count, Options};
 use crate::{
@@ -45,6 +45,19 @@ fn resources(listed: BTreeMap<String, wire::Quantity>) -> Result<ResourceList, G
         list.set(ResourceName::named(&name), Some(amount).filter(|amount| amount.is_positive()));
     }
     Ok(list)
+}
+
+/// Asks what a new node of the group would cost for the next hour, as cluster-autoscaler does.
+pub fn price_request(group: &str, declared: &Declared) -> wire::PriceRequest {
+    let labels = declared.labels.iter().map(|(key, value)| (key.to_string(), value.to_string()));
+    let node = wire::NamedNode {
+        name: format!("template-node-for-{group}"),
+        labels: labels.collect(),
+        ..Default::default()
+    };
+    let now = Timestamp::now().as_second();
+    let [start, end] = [now, now + 3600].map(|count| Some(Count { count }));
+    wire::PriceRequest { node: Some(node), start_before_1_35: start, end_before_1_35: end, start, end }
 }
 
 /// The default options that are sent to the server, which may return them unchanged.

@@ -23,7 +23,9 @@ use super::{
 use crate::{
     cluster::Cluster,
     config::NodeSettings,
-    model::{Declared, Instance, Labels, Name, NodeGroup, NodeGroups, root_cause, shortened},
+    model::{
+        Declared, GroupPrices, Instance, Labels, Name, NodeGroup, NodeGroups, Price, root_cause, shortened,
+    },
 };
 
 pub struct ExternalGrpc {
@@ -32,6 +34,8 @@ pub struct ExternalGrpc {
     default_options: wire::Options,
     /// The cached details of each group, by its id.
     details: Mutex<BTreeMap<String, Details>>,
+    /// Set after a call for a price has gone unanswered, since each such call delays a listing.
+    no_prices_until: Mutex<Option<Instant>>,
 }
 
 /// The results of the optional calls, which are cached for `DETAILS_TTL`.
@@ -40,6 +44,7 @@ struct Details {
     fetched_at: Instant,
     template: Result<Declared, GroupError>,
     options: Result<Option<wire::Options>, CallError>,
+    price: Option<Price>,
 }
 
 /// By method, the error of the optional call that got no answer.
@@ -66,6 +71,7 @@ impl ExternalGrpc {
             nodes: kube::Api::all(client),
             default_options: details::defaults(settings),
             details: Mutex::default(),
+            no_prices_until: Mutex::default(),
         }
     }
 
@@ -95,7 +101,7 @@ impl ExternalGrpc {
             u32::try_from(*min_size).ok().zip(u32::try_from(*max_size).ok()).filter(|(min, max)| min <= max);
         let (min, max) = bounds.ok_or(GroupError::InvalidSizes { min: *min_size, max: *max_size })?;
         let (target, instances) = (self.target(id).await?, self.instances(id).await?);
-        let Details { template, options, .. } = self.details(id, unanswered).await;
+        let Details { template, options, price, .. } = self.details(id, unanswered).await;
         if matches!(options, Ok(Some(options)) if options.is_zero_or_max) {
             return Err(GroupError::ZeroOrMax);
         }
@@ -121,6 +127,10 @@ impl ExternalGrpc {
             version_1_shape: Some(shape_with_zone).filter(|with_zone| *with_zone != shape),
             shape,
             declared,
+            prices: GroupPrices {
+                annotated: None,
+                types: price.map(|price| (Name::default(), Some(price.into()))).into_iter().collect(),
+            },
             version: target.to_string().into(),
             options: options
                 .clone()
@@ -149,9 +159,10 @@ impl ExternalGrpc {
             Err(error) if error.kind == CallErrorKind::Unimplemented => Ok(None),
             Err(error) => Err(error),
         };
-        let earlier = earlier.as_ref();
+        let (earlier, price) = (earlier.as_ref(), self.price(id, template.as_ref().ok()).await);
         let latest = Details {
             fetched_at: Instant::now(),
+            price: price.or(earlier.and_then(|details| details.price)),
             template: template
                 .or_else(|cause| earlier.and_then(|details| details.template.clone().ok()).ok_or(cause)),
             options: options
@@ -159,6 +170,24 @@ impl ExternalGrpc {
         };
         self.details.lock().await.insert(id.into(), latest.clone());
         latest
+    }
+
+    /// A server that leaves the price unset sends 0, which is no price.
+    async fn price(&self, id: &str, template: Option<&Declared>) -> Option<Price> {
+        let (mut paused_until, request) =
+            (self.no_prices_until.lock().await, details::price_request(id, template?));
+        if paused_until.is_some_and(|until| Instant::now() < until) {
+            return None;
+        }
+        match self.client.call("PricingNodePrice", request).await {
+            Ok(wire::PriceReply { price }) => {
+                Price::try_from(price).ok().filter(|price| *price > Price::ZERO)
+            }
+            Err(error) => {
+                *paused_until = (error.kind != CallErrorKind::Refused).then(|| Instant::now() + PRICE_PAUSE);
+                None
+            }
+        }
     }
 
     /// Once a method has gone unanswered, it is not called again in the same listing. Otherwise each group would add a
@@ -276,4 +305,5 @@ impl ExternalGrpc {
     }
 }
 
+const PRICE_PAUSE: Duration = Duration::from_mins(30);
 const DETAILS_TTL: Duration = Duration::from_mins(1);

@@ -64,6 +64,27 @@ pub struct NamedNode {
     pub annotations: BTreeMap<String, String>,
 }
 
+/// Each time is in seconds, in both forms.
+#[derive(Clone, PartialEq, Message)]
+pub struct PriceRequest {
+    #[prost(message, optional, tag = 1)]
+    pub node: Option<NamedNode>,
+    #[prost(message, optional, tag = 2)]
+    pub start_before_1_35: Option<Count>,
+    #[prost(message, optional, tag = 3)]
+    pub end_before_1_35: Option<Count>,
+    #[prost(message, optional, tag = 4)]
+    pub start: Option<Count>,
+    #[prost(message, optional, tag = 5)]
+    pub end: Option<Count>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct PriceReply {
+    #[prost(double, tag = 1)]
+    pub price: f64,
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub struct Instances {
     #[prost(message, repeated, tag = 1)]

@@ -4,10 +4,15 @@ use maud::html;
 
 use super::{Page, TableQuery, chart, explain, section, table};
 use crate::{
+    capacity::{Bill, GroupOffer, NodePrice},
     config::NodeSettings,
-    model::{Resource, rough_duration},
+    model::{Price, Resource, counted, rough_duration},
     plan::scale_up::GroupHealth,
-    report::{Document, Explanation, Forecast, Tone, node::NodeSummary, plan::PendingPodStatus},
+    report::{
+        Document, Explanation, Forecast, Tone,
+        node::NodeSummary,
+        plan::{PendingPodStatus, marked},
+    },
     state::{History, PastChange},
 };
 
@@ -60,12 +65,15 @@ impl Page {
                 tr {
                     td { a href=(explain(&format!("node/{name}"))) { (name) } }
                     td { (group.as_deref().unwrap_or_default()) }
+                    td.number { @if let Some(node) = forecast.cluster.node(name) {
+                        (shown_price(NodePrice::of_node(&forecast.settings.nodes.prices, node, group.as_ref().and_then(|id| forecast.groups.get(id)))))
+                    } }
                     td { (action) }
                     td { (why.message) }
                 }
             }
         };
-        let body = html! { h1 { "Nodes" } (controls) (table(&["Node", "Group", "Action", "Why"], rows)) };
+        let body = html! { h1 { "Nodes" } p { (cost_in_words(&forecast.bill())) } (controls) (table(&["Node", "Group", "An hour", "Action", "Why"], rows)) };
         Self { title: "Nodes".into(), body }
     }
 
@@ -87,10 +95,16 @@ impl Page {
             let coming = health.not_started + health.unregistered as usize;
             let counts =
                 [*target as usize, health.ready, coming, health.unready].map(|count| count.to_string());
-            (tone, [&[id.to_string(), format!("{min} to {max}")][..], &counts, &[state]].concat())
+            let offer = growth.offers.iter().find(|offer| offer.group == *id);
+            let price = offer.map(|GroupOffer { price, .. }| shown_price(*price)).unwrap_or_default();
+            (tone, [&[id.to_string(), price, format!("{min} to {max}")][..], &counts, &[state]].concat())
         });
         let mut page = Document::default();
-        page.add_toned("Groups", &["Group", "Bounds", "Size", "Ready", "Coming", "Unready", "State"], usable);
+        page.add_toned(
+            "Groups",
+            &["Group", "A node, an hour", "Bounds", "Size", "Ready", "Coming", "Unready", "State"],
+            usable,
+        );
         let unusable = growth
             .unusable
             .iter()
@@ -135,4 +149,24 @@ impl Page {
         };
         Self { title: "Changes".into(), body }
     }
+}
+
+fn shown_price(price: NodePrice) -> String {
+    marked(price.range.highest.to_string(), price.is_estimate())
+}
+
+fn cost_in_words(Bill { nodes, cost, estimated, bound, .. }: &Bill) -> String {
+    let hourly = marked(format!("{cost} an hour"), *estimated > Price::ZERO);
+    let distance = match *bound > Price::ZERO {
+        true => format!(
+            " That is {:.0}% above the bound of {bound}, the price of the cheapest nodes that hold the sum of the requests.",
+            (cost.get() / bound.get() - 1.0) * 100.0
+        ),
+        false => String::new(),
+    };
+    format!(
+        "The bill for {} is {hourly}, or {:.0} a month.{distance}",
+        counted(*nodes, "node"),
+        cost.monthly()
+    )
 }

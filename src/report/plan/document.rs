@@ -71,7 +71,11 @@ impl Plan {
             totals.into_iter().filter(|_| !self.workloads.is_empty()),
         );
 
-        page.closing.extend([self.summary()].into_iter().chain(self.caveats.iter().cloned()));
+        self.forecast.add_tables(&mut page);
+
+        page.closing.extend(
+            [self.summary()].into_iter().chain(self.forecast.summary()).chain(self.caveats.iter().cloned()),
+        );
         page
     }
 
@@ -91,7 +95,8 @@ impl Plan {
         };
         let (resizes, evictions) = (counted(count(Action::Resize), "pod"), count(Action::Evict));
         let unneeded = self.nodes.iter().filter(|node| node.summary.action != "keep").count();
-        let unneeded = if self.scales_down { format!(" and {unneeded} to remove") } else { String::new() };
+        let unneeded =
+            if self.scales_down { format!(" and {unneeded} to remove now") } else { String::new() };
         format!(
             "{}{others}; {resizes} to resize and {evictions} to evict; {nodes} to add{unneeded}.",
             counted(vpas, "VPA")

@@ -1,17 +1,19 @@
 //! What the daemon would do now, and why.
 
 mod document;
+mod money;
 mod workload;
 
 use std::fmt::Display;
 
 use serde::Serialize;
 
-pub(super) use self::workload::Workload;
+use self::money::Money;
+pub(super) use self::{money::marked, workload::Workload};
 use super::{Forecast, Reason, RequestTotals, Sizers, node::NodeSummary};
 use crate::{
     config::NodeSettings,
-    model::{Name, Pod},
+    model::{Name, Pod, PodUsage},
     plan::scale_up::{Notice, ScaleUp, Withdrawal},
 };
 
@@ -22,6 +24,7 @@ pub struct Plan {
     caveats: Vec<String>,
     workloads: Vec<Workload>,
     totals: RequestTotals,
+    forecast: Money,
     scale_ups: Vec<ScaleUp>,
     withdrawals: Vec<Withdrawal>,
     node_notes: Vec<String>,
@@ -62,7 +65,13 @@ pub struct PendingPodStatus<'a> {
 
 impl Plan {
     /// `is_shown` selects the namespaces to report on. Nodes serve every namespace, so they are always listed.
-    pub fn new(forecast: &Forecast, is_shown: impl Fn(&Name) -> bool) -> Self {
+    /// With `sizes_all`, the cost is forecast as if the VPAs in mode `Off` were on.
+    pub fn new(
+        forecast: &Forecast,
+        usage: &[PodUsage],
+        sizes_all: bool,
+        is_shown: impl Fn(&Name) -> bool,
+    ) -> Self {
         let Forecast { cluster, settings, growth, .. } = forecast;
         let sizers = Sizers::new(cluster, settings);
         let vpas = cluster.vpas().filter(|vpa| is_shown(&vpa.key.namespace));
@@ -78,6 +87,7 @@ impl Plan {
         Self {
             dry_run: settings.dry_run,
             caveats: forecast.caveats(),
+            forecast: Money::new(&forecast.outlook(usage, sizes_all), settings, sizes_all),
             totals: workloads.iter().map(|workload| workload.totals).sum(),
             workloads,
             scale_ups: growth.iter().flat_map(|plan| plan.scale_ups.clone()).collect(),

@@ -1,6 +1,7 @@
 //! Reads usage history from Prometheus, in queries of bounded size.
 
 mod client;
+pub mod costs;
 mod pod_names;
 pub mod signals;
 pub mod traces;
@@ -70,7 +71,7 @@ impl<'a> WorkloadQueries<'a> {
             match self.client.call::<Matrix>("query_range", &form).await {
                 Ok(Matrix { result }) => {
                     let known_labels = self.clusters.len();
-                    result.iter().try_for_each(|series| self.check_cluster(&series.metric))?;
+                    result.iter().try_for_each(|series| check_cluster(&mut self.clusters, &series.metric))?;
                     if self.clusters.len() > known_labels {
                         self.rule_out_other_clusters().await?;
                     }
@@ -106,22 +107,7 @@ impl<'a> WorkloadQueries<'a> {
                 format!("{}{{{}=~{namespaces},{others},{matchers}}}", series.memory, labels.namespace);
             let query = format!("count by ({label}) (count_over_time({selector}[1h]))");
             let Matrix { result } = self.client.call("query", &[("query", query)]).await?;
-            result.iter().try_for_each(|series| self.check_cluster(&series.metric))?;
-        }
-        Ok(())
-    }
-
-    /// Fails if a series is from a different cluster than the earlier ones. Otherwise, workloads with the same name
-    /// in several clusters would be mixed together.
-    fn check_cluster(&mut self, labels: &Labels) -> Result<(), PrometheusError> {
-        for (label, value) in
-            CLUSTER_LABELS.into_iter().filter_map(|label| Some((label, labels.value(label)?)))
-        {
-            let first = self.clusters.entry(label).or_insert_with(|| value.clone());
-            if first != value {
-                let [first, second] = [&*first, value].map(|value| quoted(&shortened(value)));
-                return Err(PrometheusError::SeveralClusters { label, first, second });
-            }
+            result.iter().try_for_each(|series| check_cluster(&mut self.clusters, &series.metric))?;
         }
         Ok(())
     }
@@ -176,6 +162,22 @@ struct Series {
     metric: Labels,
     #[serde(default)]
     values: Vec<(f64, String)>,
+}
+
+/// Fails if a series is from a different cluster than the earlier ones. Otherwise, workloads with the same name
+/// in several clusters would be mixed together.
+fn check_cluster(
+    clusters: &mut BTreeMap<&'static str, Name>,
+    labels: &Labels,
+) -> Result<(), PrometheusError> {
+    for (label, value) in CLUSTER_LABELS.into_iter().filter_map(|label| Some((label, labels.value(label)?))) {
+        let first = clusters.entry(label).or_insert_with(|| value.clone());
+        if first != value {
+            let [first, second] = [&*first, value].map(|value| quoted(&shortened(value)));
+            return Err(PrometheusError::SeveralClusters { label, first, second });
+        }
+    }
+    Ok(())
 }
 
 /// Quotes text as a PromQL string. PromQL uses Go's escapes, which include every escape that JSON writes.

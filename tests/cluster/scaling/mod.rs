@@ -1,6 +1,7 @@
 //! The scaler, with the real scheduler putting pods on the nodes that it adds.
 
 mod cluster_api;
+mod consolidations;
 mod drains;
 mod failovers;
 mod generated;

@@ -256,6 +256,22 @@ fn an_older_grpc_server_works_and_an_increase_without_an_answer_is_not_repeated(
     assert_eq!(bed.stored("addableNode").len(), 2);
 }
 
+#[test]
+fn a_grpc_servers_prices_choose_the_group_and_a_missing_price_is_not_zero() {
+    let bed = without_nodes();
+    let cloud = bed.start_external_grpc();
+    for (name, price) in [("dear", 0.15), ("cheap", 0.1), ("unpriced", 0.0)] {
+        cloud.ask("add_group", json!({"name": name, "most": 5, "stock_out": null, "price": price}));
+    }
+    bed.configure(&format!("nodes: {{interval: 1s, {}}}", cloud.settings));
+    let daemon = bed.start_daemon_for(&cloud);
+    bed.create(&large_pods("web", 1));
+    bed.wait_until_ready("web", 1);
+    assert_eq!(["dear", "cheap", "unpriced"].map(|name| cloud.target(name)), [0, 1, 0]);
+    wait_until("the bill", 0.1, || daemon.metric("plimsoll_cluster_hourly_cost"));
+    assert!(daemon.metric("plimsoll_node_group_hourly_price{group=\"unpriced\",source=\"Estimate\"}") > 0.15);
+}
+
 impl Backend for Testbed {
     fn add_group(&self, name: &str, most: u32, stock_out: Option<&str>, real_cores: u32) {
         let node = format!("status: {{capacity: {{cpu: {real_cores}}}, allocatable: {{cpu: {real_cores}}}}}");

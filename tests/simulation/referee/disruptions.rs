@@ -98,6 +98,9 @@ impl Simulation {
         if is_disruption {
             self.judge_budgets(pod, change);
         }
+        if change == Change::Drain {
+            self.judge_move(pod.app);
+        }
         if size.is_none() && pod.node.is_some() {
             self.referee.expect_replacement(pod, is_rescue);
         }

@@ -4,6 +4,7 @@
 //! a run, the reason reported for each pod. Neither can excuse a disruption. Every exemption from a rule is written
 //! next to that rule, with its reason and its bound.
 
+mod consolidations;
 mod disruptions;
 mod end;
 mod nodes;
@@ -13,7 +14,10 @@ mod shrinks;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::disruptions::Change;
-use self::{disruptions::DisruptedPods, nodes::Purchases, replacements::Replacement, shrinks::Shrinks};
+use self::{
+    consolidations::Consolidations, disruptions::DisruptedPods, nodes::Purchases, replacements::Replacement,
+    shrinks::Shrinks,
+};
 use crate::run::Simulation;
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::EnumIter)]
@@ -41,6 +45,8 @@ pub enum Rule {
     RemovedNodesAreNotBoughtBack,
     NoNodeIsOrderedTwice,
     EachOrderedNodeHasAPod,
+    PurchasesLowerTheBill,
+    PodsAreNotMovedAgainAndAgain,
     NewPodsAreAdmitted,
     ReplacementsHaveANode,
     AllReplicasExistInTheEnd,
@@ -56,6 +62,7 @@ pub struct Referee {
     /// The replacements of evicted pods that have no node yet.
     replacements: Vec<Replacement>,
     purchases: Purchases,
+    consolidations: Consolidations,
     /// The apps, by index, whose only pod has had its one late change.
     trimmed: BTreeSet<usize>,
     /// By the app's index.

@@ -1,11 +1,11 @@
 //! The rules for adding and removing nodes.
 
 use super::{Referee, Rule};
-use crate::run::Simulation;
+use crate::run::{HOUR, Simulation};
 
 #[derive(Default)]
 pub struct Purchases {
-    /// When a recommendation, a share of the quota or a replica count last changed, or a node was lost.
+    /// When a recommendation, a share of the quota, a price or a replica count last changed, or a node was lost.
     demand_changed: i64,
     /// The times of the rollout steps and failed machines that have not yet been used to excuse the order of a node.
     extra_needs: Vec<i64>,
@@ -16,6 +16,7 @@ pub struct Purchases {
 impl Referee {
     pub fn note_change_of_demand(&mut self, now: i64) {
         self.purchases.demand_changed = now;
+        self.note_upset();
     }
 
     /// Excuses the order of one node. A rollout step creates its new pod before the old pod has gone, and a failed
@@ -38,7 +39,20 @@ impl Simulation {
         self.referee.purchases.last_removal = Some((node.into(), tainted));
     }
 
-    /// Called for each node that is ordered.
+    /// A consolidation may buy from any group but the one that has just lost a node.
+    pub(super) fn judge_buying_back(&mut self, group: &str) {
+        if self
+            .referee
+            .purchases
+            .last_removal
+            .as_ref()
+            .is_some_and(|(node, began)| node.starts_with(group) && self.now - began < HOUR)
+        {
+            self.judge_purchase();
+        }
+    }
+
+    /// Called for each node that is ordered for a pod.
     pub fn judge_purchase(&mut self) {
         let Purchases { demand_changed, extra_needs, last_removal } = &mut self.referee.purchases;
         // Exempt: demand has changed since the removal began.

@@ -31,6 +31,7 @@ impl Referee {
     /// ones that were planned for. Replacements that exist, and those of other apps, are still judged.
     pub fn note_app_change(&mut self, app: usize) {
         self.replacements.retain(|it| it.app != app || it.name.is_some());
+        self.note_upset();
     }
 
     /// Exempt: scaling an app down raises the other apps' shares of the quota, and so the size of the

@@ -25,7 +25,7 @@ class Cloud(services.CloudProviderServicer):
     def environment(self):
         return {}
 
-    def add_group(self, name, most, stock_out, real_cores=4, layout="1.35", hangs=False, unneeded=None):
+    def add_group(self, name, most, stock_out, real_cores=4, layout="1.35", hangs=False, unneeded=None, price=0):
         """With `layout=None`, the optional calls are unimplemented. With `hangs`, no increase is answered in time."""
         self.all[name] = {
             "most": most,
@@ -34,6 +34,7 @@ class Cloud(services.CloudProviderServicer):
             "hangs": hangs,
             "unneeded": unneeded,
             "cores": real_cores,
+            "price": price,
             "machines": [],
             "deleting": {},
         }
@@ -128,6 +129,10 @@ class Cloud(services.CloudProviderServicer):
         else:
             options.scaleDownUnneededDuration.seconds = seconds or given.scaleDownUnneededDuration.seconds
         return pb.OptionsReply(nodeGroupAutoscalingOptions=options)
+
+    def PricingNodePrice(self, request, context):
+        hours = (request.endTimestamp.seconds - request.startTimestamp.seconds) / 3600
+        return pb.Price(price=self.all[request.node.labels["pool"]]["price"] * hours)
 
     def is_old(self, request, context):
         return (self.all[request.id]["layout"] or context.abort(grpc.StatusCode.UNIMPLEMENTED, "no")) == "1.34"

@@ -1,3 +1,4 @@
+mod consolidations;
 mod drains;
 mod failovers;
 mod groups;
@@ -21,6 +22,8 @@ use crate::{
 struct Rig {
     world: World,
     group: NodeGroup,
+    /// Groups that a consolidation can buy from.
+    other_groups: Vec<NodeGroup>,
     planner: Planner,
     facts: Facts,
     can_save: bool,
@@ -61,6 +64,7 @@ impl Rig {
             planner: Planner::new(&world.cluster),
             world,
             group,
+            other_groups: Vec::new(),
             facts: Facts::default(),
             can_save: true,
             provider_answers: true,
@@ -95,9 +99,13 @@ impl Rig {
         self
     }
 
+    fn groups(&self) -> Vec<NodeGroup> {
+        [std::slice::from_ref(&self.group), &self.other_groups].concat()
+    }
+
     fn listing(&self) -> GroupListing {
         match self.can_list {
-            true => listing_of(std::slice::from_ref(&self.group)),
+            true => listing_of(&self.groups()),
             false => GroupListing {
                 groups: NodeGroups { is_partial: true, ..NodeGroups::default() },
                 ..GroupListing::default()
@@ -106,7 +114,9 @@ impl Rig {
     }
 
     fn review(&mut self) -> NodeReview {
-        self.planner.scale_up(&self.world, std::slice::from_mut(&mut self.group));
+        let mut groups = self.groups();
+        self.planner.scale_up(&self.world, &mut groups);
+        (self.group, self.other_groups) = (groups.remove(0), groups);
         self.planner
             .reviewer(&self.world.cluster, &self.listing(), self.world.now)
             .review(&self.world.settings)
@@ -139,9 +149,10 @@ impl Rig {
             self.world.cluster.apply(Kind::Node, crate::cluster::Record::Node(node));
         }
         for deletion in &pass.deletions {
-            self.removed.push(deletion.instances[0].to_string());
+            self.removed.extend(deletion.instances.first().map(ToString::to_string));
             if self.provider_answers {
-                self.planner.resize(&self.world, &mut self.group, deletion);
+                let other = self.other_groups.iter_mut().find(|it| it.id == deletion.group.id);
+                self.planner.resize(&self.world, other.unwrap_or(&mut self.group), deletion);
             }
         }
         self.save();

@@ -23,11 +23,12 @@ use super::{
     limits::{ClusterTotals, ScaleUpLimit},
 };
 use crate::{
+    capacity::{GroupOffer, NodePrice},
     cluster::Cluster,
     config::NodeSettings,
     fit::{self, Host, IncomingPod},
     model::{
-        Container, Declared, Instance, Labels, Name, Node, NodeGroup, Pod, PodSpec, Requirements,
+        Container, Declared, Instance, Labels, Name, Node, NodeGroup, Pod, PodSpec, Price, Requirements,
         ResourceName, Role,
     },
     state::{AddableNode, GroupRecord, NodeTemplate},
@@ -45,6 +46,8 @@ pub struct GroupSupply<'a> {
     /// Why the group is unusable, if it is. It then has no template.
     pub problem: Option<String>,
     pub template: Option<NodeTemplate>,
+    /// `None` without a template.
+    price: Option<NodePrice>,
     /// Has one entry if the group does not span zones, and none if the group has no template.
     zones: Vec<Zone>,
     /// The starting nodes that run only per-node pods, as they will be once started. Like an unregistered node, each
@@ -116,6 +119,7 @@ impl<'a> GroupSupply<'a> {
                 .chain(notice)
                 .collect(),
             problem: None,
+            price: None,
             group,
             members,
             record,
@@ -130,6 +134,8 @@ impl<'a> GroupSupply<'a> {
         this.update_record(settings, now);
         this.add_per_node_pods(cluster, settings, daemons);
         this.refresh_next_nodes();
+        this.price =
+            this.next().map(|next| NodePrice::of_next_node(&settings.prices, cluster, group, &next.node));
         this
     }
 
@@ -282,6 +288,24 @@ impl<'a> GroupSupply<'a> {
     /// The new node that would follow those that the plan uses.
     pub fn next(&self) -> Option<&Host> {
         self.next_nodes.last().map(|next_node| &next_node.host)
+    }
+
+    /// The most that a new node can cost. Zero if the group cannot add one.
+    pub fn highest_price(&self) -> Price {
+        self.price.map(|price| price.range.highest).unwrap_or_default()
+    }
+
+    pub fn offer(&self, totals: &ClusterTotals, priority: Option<i64>) -> Option<GroupOffer> {
+        let mut zones: Vec<_> = self.zones.iter().collect();
+        zones.sort_by_key(|zone| zone.members);
+        let hosts = zones.into_iter().map(|zone| zone.host.clone()).collect();
+        Some(GroupOffer {
+            group: self.group.id.clone(),
+            hosts,
+            price: self.price?,
+            room: self.room(totals),
+            priority,
+        })
     }
 
     /// Uses the node at this index of `next_nodes`.

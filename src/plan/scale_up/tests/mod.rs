@@ -1,5 +1,6 @@
 mod backoffs;
 mod choices;
+mod prices;
 mod refusals;
 mod surprises;
 mod templates;

@@ -1,0 +1,198 @@
+//! A pool is a few dozen nodes, among which pods are moved in one search.
+
+use std::{collections::BTreeMap, hash::BuildHasher, rc::Rc, sync::Arc};
+
+use foldhash::{HashMap, fast::FixedState};
+
+use crate::{
+    capacity::{
+        GroupOffer, NodePrice, Projection,
+        packing::{Axes, Bin, Fleet, FleetNode, Offer, PodKind},
+    },
+    fit::{self, IncomingPod, Obstacle},
+    model::{Name, Node, NodeGroup, Pod},
+    plan::{PlanContext, scale_down::candidates::NodeChecks},
+};
+
+pub struct PoolNode<'a> {
+    pub node: &'a Arc<Node>,
+    pub group: Option<&'a NodeGroup>,
+    pub price: NodePrice,
+    /// The pods that a drain would move. They may be left out if the node may not go.
+    pub pods: Vec<&'a Arc<Pod>>,
+    pub may_go: bool,
+}
+
+pub struct Pool<'a> {
+    pub nodes: Vec<PoolNode<'a>>,
+    pub offers: Vec<&'a GroupOffer>,
+    /// Pods that have no node in the pool, and need one.
+    pub arrivals: Vec<&'a Arc<Pod>>,
+}
+
+/// In even rounds each pool is a sample of the whole cluster, and in odd rounds a pool has the nodes of few groups.
+/// Each round shuffles the nodes anew, so that any two nodes meet in time.
+pub fn divide<'a>(mut nodes: Vec<&'a Arc<Node>>, checks: &NodeChecks, round: u64) -> Vec<Vec<&'a Arc<Node>>> {
+    let count = pool_count(nodes.len());
+    if count == 1 {
+        return vec![nodes];
+    }
+    let group = |node: &Node| checks.member(&node.name).map(|member| member.group.id.clone());
+    nodes.sort_by_cached_key(|node| (group(node), FixedState::with_seed(round).hash_one(&node.name)));
+    let pool_of = |at: usize| if round.is_multiple_of(2) { at % count } else { at * count / nodes.len() };
+    let mut pools = vec![Vec::new(); count];
+    nodes.iter().enumerate().for_each(|(at, node)| pools[pool_of(at)].push(*node));
+    pools
+}
+
+pub fn pool_count(nodes: usize) -> usize {
+    nodes.div_ceil(MAX_POOL_SIZE).max(1)
+}
+
+/// The groups that a consolidation may buy from. An estimate cannot be compared with a real price, and says nothing
+/// about a mixed group's dearest type.
+pub fn trusted_offers<'a>(offers: &'a [GroupOffer], checks: &NodeChecks) -> Vec<&'a GroupOffer> {
+    let has_real_prices = offers.iter().any(|offer| !offer.price.is_estimate());
+    let is_mixed =
+        |offer: &GroupOffer| checks.groups.get(&offer.group).is_none_or(|group| group.declared.is_mixed);
+    let is_trusted =
+        |offer: &&GroupOffer| !(offer.price.is_estimate() && (has_real_prices || is_mixed(offer)));
+    offers.iter().filter(is_trusted).collect()
+}
+
+impl<'a> PoolNode<'a> {
+    /// The node may not go, until the caller says so.
+    pub fn new(context: &PlanContext, checks: &NodeChecks<'a, '_>, node: &'a Arc<Node>) -> Self {
+        let group = checks.member(&node.name).map(|member| member.group);
+        let price = NodePrice::of_node(&context.settings.nodes.prices, node, group);
+        Self { node, group, price, pods: Vec::new(), may_go: false }
+    }
+}
+
+impl Pool<'_> {
+    /// The fleet has the pool's nodes and offers in the same order. Also returns the kind of each arrival.
+    pub fn fleet(
+        &self,
+        projection: &mut Projection,
+        checks: &NodeChecks,
+        priorities: &[GroupOffer],
+        replacement: impl Fn(&Pod) -> IncomingPod,
+    ) -> (Fleet, Vec<usize>) {
+        let priority = |group: &NodeGroup| priorities.iter().find(|offer| offer.group == group.id)?.priority;
+        let (mut examples, mut known) = (Vec::new(), HashMap::default());
+        let mut kind_of = |pod: &Arc<Pod>, group: Option<&NodeGroup>| {
+            let (incoming, priority) = (replacement(pod), group.and_then(priority));
+            let own_volumes = (!pod.volumes.is_empty() || pod.controller.is_none()).then(|| pod.key.clone());
+            *known
+                .entry((pod.controller.clone(), incoming.demand.clone(), own_volumes, priority))
+                .or_insert_with(|| {
+                    examples.push((pod.clone(), incoming, priority));
+                    examples.len() - 1
+                })
+        };
+        let pods: Vec<Vec<_>> = (self.nodes.iter())
+            .map(|it| {
+                it.pods
+                    .iter()
+                    .filter(|pod| pod.controller.is_some())
+                    .map(|pod| kind_of(pod, it.group))
+                    .collect()
+            })
+            .collect();
+        let arrivals = self.arrivals.iter().map(|pod| kind_of(pod, None)).collect();
+
+        let axes = Axes::of(examples.iter().map(|(_, incoming, _)| &incoming.demand));
+        let kinds = examples.iter().map(|(pod, incoming, priority)| PodKind {
+            size: axes.size(&incoming.demand),
+            max_per_node: if incoming.pod.runs_once_per_node() { 1 } else { u16::MAX },
+            suits: self.columns_that_suit(projection, pod, incoming, *priority),
+        });
+        let kinds: Vec<_> = kinds.collect();
+        let offers = self.offers.iter().map(|offer @ GroupOffer { hosts, price, room, .. }| Offer {
+            room: axes.size(&hosts[0].free()),
+            allocatable: axes.size(&offer.hosts[0].node.allocatable),
+            price: price.range.highest,
+            available: *room,
+        });
+
+        let mut by_controller = HashMap::<_, Vec<_>>::default();
+        for (kind, (pod, ..)) in examples.iter().enumerate().filter(|(_, (pod, ..))| pod.controller.is_some())
+        {
+            by_controller.entry(&pod.controller).or_default().push(kind);
+        }
+        let mut groups: Vec<Option<&Name>> = self.offers.iter().map(|offer| Some(&offer.group)).collect();
+        let mut indexes: BTreeMap<_, _> = groups.iter().copied().zip(0..).collect();
+        let mut nodes = Vec::new();
+        for (PoolNode { node, group, price, may_go, .. }, pods) in self.nodes.iter().zip(pods) {
+            let (allocatable, mut counts) = (axes.size(&node.allocatable), vec![0_u16; kinds.len()]);
+            let host = projection.find(&node.name).map(|host| &projection.hosts()[host]);
+            for pod in host.into_iter().flat_map(|host| host.pods()) {
+                by_controller
+                    .get(&pod.controller)
+                    .into_iter()
+                    .flatten()
+                    .for_each(|kind| counts[*kind] = counts[*kind].saturating_add(1));
+            }
+            let free = host.map(|host| allocatable - axes.size(host.taken())).unwrap_or_default();
+            let id = group.map(|group| &group.id);
+            let group = *indexes.entry(id).or_insert_with(|| {
+                groups.push(id);
+                groups.len() - 1
+            });
+            let bin = Bin { column: self.offers.len() + nodes.len(), free, allocatable, counts };
+            nodes.push(FleetNode { bin, price: price.range.lowest, group, pods, may_go: *may_go });
+        }
+        let removable = groups
+            .iter()
+            .map(|id| id.and_then(|id| checks.groups.get(id)).map_or(0, |it| checks.minimums.removable(it)));
+        (Fleet { kinds, offers: offers.collect(), nodes, removable: removable.collect() }, arrivals)
+    }
+
+    /// No pod moves to a new node of a group whose priority is below that of its present group.
+    fn columns_that_suit(
+        &self,
+        projection: &mut Projection,
+        pod: &Arc<Pod>,
+        incoming: &IncomingPod,
+        priority: Option<i64>,
+    ) -> Rc<[bool]> {
+        let placement = &incoming.pod.spec.placement;
+        let offers = |suits: &dyn Fn(&fit::Host) -> bool| -> Vec<_> {
+            self.offers
+                .iter()
+                .map(|offer| offer.priority >= priority && offer.hosts.iter().all(suits))
+                .collect()
+        };
+        if incoming.pod.volumes.is_empty()
+            && !placement.depends_on_other_nodes()
+            && placement.pod_anti_affinity.is_empty()
+            && placement.host_ports.is_empty()
+        {
+            let suits = |node: &Node| node.ready && fit::exclusions(placement, node).next().is_none();
+            return offers(&|host| suits(&host.node))
+                .into_iter()
+                .chain(self.nodes.iter().map(|it| suits(it.node)))
+                .collect();
+        }
+        // The scheduler's spreading is part of the search, and so is room.
+        let is_left_to_the_search = |obstacle: &Obstacle| match obstacle {
+            Obstacle::Spread { constraint, .. } => &*constraint.topology_key == Node::HOSTNAME,
+            other => matches!(other, Obstacle::Insufficient { .. }),
+        };
+        let hosts: Vec<_> =
+            self.nodes.iter().map(|it| projection.find(&it.node.name).filter(|_| it.node.ready)).collect();
+        projection.what_if(|projection| {
+            projection.remove(pod);
+            let node_filter = projection.node_filter(incoming);
+            let existing = hosts.iter().map(|host| {
+                host.is_some_and(|host| node_filter.obstacles(host).iter().all(is_left_to_the_search))
+            });
+            offers(&|host| node_filter.obstacles_on_new(host).iter().all(is_left_to_the_search))
+                .into_iter()
+                .chain(existing)
+                .collect()
+        })
+    }
+}
+
+const MAX_POOL_SIZE: usize = 48;

@@ -1,0 +1,235 @@
+//! Which nodes will be left once sizing, scale-down and consolidation have settled, and what they will cost.
+//!
+//! It gives the pods their final sizes in a copy of the cluster (`future`), and then runs consolidation's own search on
+//! each pool until nothing changes. It assumes that plimsoll is installed, and that whatever is temporary has passed.
+//! `obstacles` prices what keeps the rest of the nodes.
+
+mod future;
+mod inferred_groups;
+mod obstacles;
+
+use std::iter;
+
+use jiff::Timestamp;
+
+pub use self::obstacles::CostlyObstacle;
+use self::{future::Future, obstacles::Obstacles};
+use super::{
+    KeepReason,
+    candidates::NodeChecks,
+    consolidation::pool::{self, Pool, PoolNode},
+};
+use crate::{
+    capacity::{
+        Bill, Projection,
+        packing::{Fleet, SwapRules},
+    },
+    cluster::Cluster,
+    config::Settings,
+    fit::IncomingPod,
+    model::{NodeGroups, Pod, PodUsage, Price},
+    plan::{Facts, Inputs, PlanContext, RateLimits, scale_up},
+};
+
+pub struct Outlook {
+    pub now: Bill,
+    pub after_scale_down: Total,
+    pub after_consolidation: Total,
+    /// Whether the groups were made up from the nodes, since no provider is enabled.
+    pub has_inferred_groups: bool,
+    /// What each obstacle adds to [`Self::after`], the dearest first.
+    pub obstacles: Vec<CostlyObstacle>,
+    /// Whether [`Self::after`] includes consolidation. It does unless scale-down runs without it.
+    pub consolidates: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Total {
+    pub nodes: usize,
+    pub cost: Price,
+    pub is_estimate: bool,
+}
+
+/// A pool with its fleet. A column's index less the number of offers is an index into the pool's nodes.
+struct Model<'a> {
+    pool: Pool<'a>,
+    fleet: Fleet,
+    /// By node of the pool, whether it is under its utilisation threshold.
+    is_underutilized: Vec<bool>,
+}
+
+impl Outlook {
+    /// With `sizes_all`, VPAs in mode `Off` count as if they were on.
+    pub fn of(
+        cluster: &Cluster,
+        settings: &Settings,
+        groups: &NodeGroups,
+        usage: &[PodUsage],
+        sizes_all: bool,
+        now: Timestamp,
+    ) -> Self {
+        let (has_inferred_groups, rules) = (!settings.nodes.has_provider(), &settings.nodes.scale_down);
+        let consolidates = rules.consolidate || !rules.enabled;
+        let groups = &if has_inferred_groups { inferred_groups::of(cluster) } else { groups.clone() };
+        let mut assumed = Settings { dry_run: false, ..settings.clone() };
+        assumed.nodes.scale_down.enabled = true;
+        let (settings, facts) = (&assumed, &Facts::default());
+        let context_of =
+            |cluster| PlanContext::new(Inputs { cluster, settings, facts, now }, RateLimits::UNLIMITED);
+        let offers_in = |cluster| scale_up::plan(cluster, settings, groups, now);
+        let bill = Bill::of(cluster, &settings.nodes.prices, groups, &offers_in(cluster).offers);
+
+        let future = Future::of(&context_of(cluster), usage, sizes_all);
+        let (context, scale_up) = (&context_of(&future.cluster), offers_in(&future.cluster));
+        let checks = NodeChecks::new(context, groups, &scale_up.starting, None);
+        let mut obstacles = Obstacles::default();
+        let models = models(context, &checks, &future, &scale_up, &mut obstacles);
+
+        let limits = &settings.nodes.scale_down.consolidation;
+        let effort = (TOTAL_EFFORT / models.len()).min(MAX_EFFORT);
+        let scale_down = SwapRules { min_saving: 0.0, max_removed: usize::MAX, max_bought: 0, effort };
+        let consolidation = SwapRules {
+            min_saving: limits.min_saving.get(),
+            max_removed: limits.max_nodes.get() as usize,
+            max_bought: limits.max_new_nodes.min(scale_up.max_new_nodes) as usize,
+            effort,
+        };
+        let settled = |consolidates: bool| -> Vec<_> {
+            let settle = |model: &Model| {
+                model.settle(model.fleet.clone(), consolidates.then_some(consolidation), scale_down)
+            };
+            models.iter().map(settle).collect()
+        };
+        let fleets = [settled(false), settled(true)];
+        let [after_scale_down, after_consolidation] = fleets.each_ref().map(|fleets| {
+            let totals = iter::zip(&models, fleets).map(|(model, fleet)| model.total(fleet));
+            totals.fold(Total::default(), |a, b| Total {
+                nodes: a.nodes + b.nodes,
+                cost: a.cost + b.cost,
+                is_estimate: a.is_estimate || b.is_estimate,
+            })
+        });
+        let [scale_down, consolidation] =
+            [scale_down, consolidation].map(|rules| SwapRules { effort: effort / 8, ..rules });
+        let settle =
+            |model: &Model, fleet| model.settle(fleet, consolidates.then_some(consolidation), scale_down);
+        let mut obstacles = obstacles.priced(&models, &fleets[usize::from(consolidates)], settle);
+        obstacles.extend(future.idle_replicas.iter().map(|idle| idle.priced(&bill)));
+        obstacles.retain(|obstacle| obstacle.cost > Price::ZERO);
+        obstacles.sort_by_key(|obstacle| std::cmp::Reverse(obstacle.cost));
+        Self {
+            now: bill,
+            after_scale_down,
+            after_consolidation,
+            has_inferred_groups,
+            obstacles,
+            consolidates,
+        }
+    }
+
+    pub fn after(&self) -> Total {
+        if self.consolidates { self.after_consolidation } else { self.after_scale_down }
+    }
+}
+
+/// The pods of the nodes that are leaving or down count as arrivals. Each pool gets its share of the arrivals, and of
+/// each group's room to grow and to shrink.
+fn models<'a>(
+    context: &'a PlanContext<'a>,
+    checks: &NodeChecks<'a, 'a>,
+    future: &'a Future,
+    scale_up: &'a scale_up::Plan,
+    obstacles: &mut Obstacles,
+) -> Vec<Model<'a>> {
+    let PlanContext { cluster, settings, at_admission, now, .. } = context;
+    let (gone, staying): (Vec<_>, Vec<_>) =
+        cluster.nodes().filter(|node| !node.is_virtual()).partition(|node| {
+            let is_down =
+                !node.ready && !scale_up.starting.contains(&node.name) && checks.member(&node.name).is_some();
+            is_down
+                || cluster.state().removals.under_way.contains_key(&node.name)
+                || checks.is_removed_by_others(node)
+        });
+    let displaced =
+        gone.iter().flat_map(|node| context.pods_to_move(node)).filter(|pod| pod.controller.is_some());
+    let pending =
+        cluster.pods_needing_nodes().filter(|pod| !pod.is_per_node() && !settings.nodes.is_expendable(pod));
+    let arrivals: Vec<_> = displaced.chain(pending).chain(&future.added_replicas).collect();
+    let mut projection = Projection::new(cluster, settings, at_admission, cluster.nodes().cloned(), *now);
+    cluster.pods().filter(|pod| pod.is_terminating()).for_each(|pod| projection.remove(pod));
+    let replacement = |pod: &Pod| match future.resized.contains(&pod.key) {
+        true => IncomingPod::like(cluster, pod, pod.spec.clone()),
+        false => context.replacement(pod),
+    };
+    let mut offers = pool::trusted_offers(&scale_up.offers, checks);
+    offers.sort_by_key(|offer| offer.price.range.highest);
+    offers.truncate(MAX_OFFERS);
+
+    let (pools, mut gate) = (pool::divide(staying, checks, 0), context.gate());
+    let count = pools.len();
+    let model = |(index, members): (usize, Vec<_>)| {
+        let (mut nodes, mut is_underutilized) = (Vec::new(), Vec::new());
+        for (at, node) in members.into_iter().enumerate() {
+            let mut it = PoolNode::new(context, checks, node);
+            it.pods = context.pods_to_move(node);
+            it.may_go = !obstacles.note(context, checks, &mut gate, (index, at), &it);
+            is_underutilized
+                .push(checks.obstacles(node).all(|reason| !matches!(reason, KeepReason::Utilized(_))));
+            nodes.push(it);
+        }
+        let pool = Pool {
+            nodes,
+            offers: offers.clone(),
+            arrivals: arrivals.iter().copied().skip(index).step_by(count).collect(),
+        };
+        let (mut fleet, arrivals) = pool.fleet(&mut projection, checks, &scale_up.offers, replacement);
+        let share = |whole: u32| (u64::from(whole) + (count - 1 - index) as u64) as usize / count;
+        fleet.offers.iter_mut().for_each(|offer| offer.available = share(offer.available) as u32);
+        fleet.removable.iter_mut().for_each(|removable| *removable = share(*removable) as u32);
+        let outgrown = fleet.take_excess_pods();
+        fleet.add_pods(outgrown.into_iter().chain(arrivals).collect());
+        Model { pool, fleet, is_underutilized }
+    };
+    pools.into_iter().enumerate().map(model).collect()
+}
+
+impl Model<'_> {
+    /// Which of the pool's nodes this is. `None` for a node that the forecast has bought.
+    fn node_at(&self, column: usize) -> Option<usize> {
+        column.checked_sub(self.pool.offers.len())
+    }
+
+    fn settle(&self, mut fleet: Fleet, consolidation: Option<SwapRules>, scale_down: SwapRules) -> Fleet {
+        if let Some(rules) = consolidation {
+            for _ in 0..MAX_CONSOLIDATIONS {
+                let Some(swap) = fleet.cheapest_swap(rules) else { break };
+                fleet.apply(&swap);
+            }
+            return fleet;
+        }
+        let mut candidates = fleet.clone();
+        for node in &mut candidates.nodes {
+            node.may_go &= self.node_at(node.bin.column).is_some_and(|at| self.is_underutilized[at]);
+        }
+        candidates.cheapest_swap(scale_down).into_iter().for_each(|swap| fleet.apply(&swap));
+        fleet
+    }
+
+    fn total(&self, fleet: &Fleet) -> Total {
+        let prices = fleet.nodes.iter().map(|node| match self.node_at(node.bin.column) {
+            Some(at) => self.pool.nodes[at].price,
+            None => self.pool.offers[node.bin.column].price,
+        });
+        Total {
+            nodes: fleet.nodes.len(),
+            cost: prices.clone().map(|price| price.range.highest).sum(),
+            is_estimate: prices.clone().any(|price| price.is_estimate()),
+        }
+    }
+}
+
+// These bound the time that a forecast takes.
+const TOTAL_EFFORT: usize = 200_000_000;
+const MAX_EFFORT: usize = 20_000_000;
+const MAX_CONSOLIDATIONS: usize = 4;
+const MAX_OFFERS: usize = 64;

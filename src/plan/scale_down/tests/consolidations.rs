@@ -1,0 +1,88 @@
+//! Replacing nodes by cheaper ones.
+
+use super::*;
+use crate::model::Declared;
+
+/// Two busy nodes that cost 1 each, and an empty group of the same nodes at `price`.
+fn with_cheaper_group(price: &str, rules: &str) -> Rig {
+    let mut rig = Rig::new(&["a", "b"], &format!("consolidate: true, delayAfterAdd: 0s, {rules}"));
+    rig.app("web", "3", &["a", "b"]);
+    rig.group.prices.annotated = Some("1".into());
+    let capacity = serde_json::from_value(json!({"cpu": 4, "memory": "16Gi"})).unwrap();
+    let mut cheap = NodeGroup {
+        id: "cheap".into(),
+        max: 9,
+        declared: Declared { capacity, ..Default::default() },
+        ..Default::default()
+    };
+    cheap.prices.annotated = Some(price.into());
+    rig.other_groups.push(cheap);
+    rig
+}
+
+impl Rig {
+    /// The size of the cheaper group after a few passes.
+    fn ordered(&mut self) -> u32 {
+        (0..3).for_each(|_| drop(self.pass()));
+        self.other_groups[0].target
+    }
+
+    fn deliver(&mut self) {
+        for name in (0..self.other_groups[0].target).map(|at| format!("new-{at}")) {
+            self.world.add(member(&name).with("metadata.creationTimestamp", self.world.now));
+            let name = Name::from(name);
+            self.other_groups[0].instances.push(Instance {
+                id: name.clone(),
+                node: Some(name),
+                ..Default::default()
+            });
+        }
+    }
+}
+
+#[test]
+fn busy_nodes_are_drained_only_once_their_cheaper_successors_are_ready() {
+    let mut rig = with_cheaper_group("0.4", "");
+    assert_eq!(rig.ordered(), 2);
+    assert!(rig.message("a").contains("waits for the new nodes"), "{}", rig.message("a"));
+    rig.change_leader();
+    assert_eq!((rig.ordered(), rig.is_tainted("a") || rig.is_tainted("b")), (2, false));
+    rig.deliver();
+    assert_eq!((rig.ordered(), rig.evictions().len()), (2, 1));
+    assert!(rig.removed.is_empty(), "a new node went: {:?}", rig.removed);
+}
+
+#[test]
+fn nothing_is_bought_for_a_small_saving_under_dry_run_or_before_the_order_is_saved() {
+    assert_eq!(with_cheaper_group("0.96", "").ordered(), 0);
+    assert_eq!(with_cheaper_group("0.4", "").configure("consolidate: true", "dryRun: true").ordered(), 0);
+    assert_eq!(with_cheaper_group("0.4", "consolidation: {maxNewNodes: 1}").ordered(), 1);
+    let mut rig = with_cheaper_group("0.4", "");
+    rig.can_save = false;
+    assert_eq!(rig.ordered(), 0);
+}
+
+#[test]
+fn a_saving_has_to_last_for_the_unneeded_time() {
+    for (later_price, expected) in [("0.4", 2), ("1.1", 0)] {
+        let mut rig = with_cheaper_group("0.4", "unneededTime: 10m");
+        assert_eq!(rig.ordered(), 0);
+        rig.other_groups[0].prices.annotated = Some(later_price.into());
+        rig.world.advance("11m");
+        assert_eq!(rig.ordered(), expected);
+    }
+}
+
+#[test]
+fn no_node_is_bought_for_pods_that_may_not_move() {
+    let mut rig = with_cheaper_group("0.4", "");
+    rig.world.add(pdb("web", 0, 2));
+    assert_eq!(rig.ordered(), 0);
+}
+
+#[test]
+fn an_estimate_is_never_weighed_against_a_real_price() {
+    let mut rig = with_cheaper_group("", "");
+    rig.other_groups[0].prices.annotated = None;
+    assert_eq!(rig.ordered(), 0);
+}

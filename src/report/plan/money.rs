@@ -1,0 +1,132 @@
+//! The plan in money: what the nodes cost now and in the end, and what each obstacle costs.
+
+use serde::Serialize;
+
+use crate::{
+    config::Settings,
+    model::{Price, counted},
+    plan::scale_down::{CostlyObstacle, Outlook, Total},
+    report::{Document, Reason},
+};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Money {
+    now: Nodes,
+    after: Nodes,
+    after_scale_down: Nodes,
+    after_consolidation: Nodes,
+    /// For the present requests.
+    bound: Price,
+    /// What would have to be done for `after` to come true.
+    assumptions: Vec<&'static str>,
+    obstacles: Vec<Obstacle>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Nodes {
+    nodes: usize,
+    hourly_cost: Price,
+    monthly_cost: f64,
+    estimated: bool,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Obstacle {
+    subject: String,
+    #[serde(flatten)]
+    why: Reason,
+    monthly_cost: f64,
+    estimated: bool,
+    shared: bool,
+}
+
+impl Money {
+    pub fn new(outlook: &Outlook, settings: &Settings, sizes_all: bool) -> Self {
+        let (bill, after) = (&outlook.now, outlook.after());
+        let now = Total { nodes: bill.nodes, cost: bill.cost, is_estimate: bill.estimated > Price::ZERO };
+        let assumptions = [
+            (sizes_all, "every workload gets its proposed size"),
+            (
+                outlook.has_inferred_groups,
+                "each kind of node that the cluster has is a group that can grow and shrink",
+            ),
+            (!settings.nodes.scale_down.enabled, "nodes.scaleDown is enabled, with consolidate"),
+            (settings.dry_run, "dryRun is off"),
+        ];
+        let obstacle =
+            |CostlyObstacle { subject, reason, message, cost, is_shared }: &CostlyObstacle| Obstacle {
+                subject: subject.clone(),
+                why: Reason::new(reason, message),
+                monthly_cost: cost.monthly(),
+                estimated: now.is_estimate || after.is_estimate,
+                shared: *is_shared,
+            };
+        Self {
+            now: now.into(),
+            after: after.into(),
+            after_scale_down: outlook.after_scale_down.into(),
+            after_consolidation: outlook.after_consolidation.into(),
+            bound: bill.bound,
+            assumptions: assumptions.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text).collect(),
+            obstacles: outlook.obstacles.iter().map(obstacle).collect(),
+        }
+    }
+
+    pub fn add_tables(&self, page: &mut Document) {
+        let stages = [
+            ("now", self.now),
+            ("after sizing and scale-down", self.after_scale_down),
+            ("with consolidation too", self.after_consolidation),
+        ];
+        let rows = stages.into_iter().filter(|_| self.has_nodes()).map(|(when, it)| {
+            let [hourly, monthly] = [it.hourly_cost.to_string(), format!("{:.0}", it.monthly_cost)]
+                .map(|amount| marked(amount, it.estimated));
+            vec![when.into(), it.nodes.to_string(), hourly, monthly]
+        });
+        page.add("Cost of the nodes", &["When", "Nodes", "An hour", "A month"], rows);
+        let obstacles =
+            self.obstacles.iter().map(|Obstacle { subject, why, monthly_cost, estimated, shared }| {
+                let others = if *shared { ". Its nodes have another obstacle too" } else { "" };
+                vec![
+                    subject.clone(),
+                    marked(format!("{monthly_cost:.0}"), *estimated),
+                    format!("{}{others}", why.message),
+                ]
+            });
+        page.add("What keeps the cost up", &["Obstacle", "A month", "Why, and what to change"], obstacles);
+    }
+
+    pub fn summary(&self) -> Option<String> {
+        let Self { now, after, assumptions, .. } = self;
+        let [before, later] =
+            [now, after].map(|it| format!("{} at {:.0} a month", counted(it.nodes, "node"), it.monthly_cost));
+        let assuming = match assumptions.is_empty() {
+            true => String::new(),
+            false => format!(", if {}", assumptions.join(", and ")),
+        };
+        let estimate = match now.estimated || after.estimated {
+            true => {
+                " Some prices are estimates; set plimsoll.dev/hourly-price or nodes.prices to correct them."
+            }
+            false => "",
+        };
+        self.has_nodes().then(|| format!("Forecast: from {before} to {later}{assuming}.{estimate}"))
+    }
+
+    fn has_nodes(&self) -> bool {
+        self.now.nodes + self.after.nodes > 0
+    }
+}
+
+impl From<Total> for Nodes {
+    fn from(Total { nodes, cost, is_estimate }: Total) -> Self {
+        Self { nodes, hourly_cost: cost, monthly_cost: cost.monthly(), estimated: is_estimate }
+    }
+}
+
+pub fn marked(amount: String, is_estimate: bool) -> String {
+    if is_estimate { format!("{amount} (estimate)") } else { amount }
+}

@@ -1,0 +1,163 @@
+//! Reads the daemon's own series of costs back from Prometheus.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::{CLUSTER_LABELS, Client, Matrix, PrometheusError, check_cluster};
+use crate::{
+    config::PrometheusSettings,
+    model::{Labels, Name},
+};
+
+/// Times are Unix seconds.
+pub struct RecordedCosts {
+    /// The first and the last time at which the cluster's cost is known.
+    pub first: i64,
+    pub last: i64,
+    /// For how long it is known. That is less than the whole time if plimsoll or Prometheus was down.
+    pub seconds: i64,
+    /// The length of the windows at the start and at the end, over which the means are taken.
+    pub window: i64,
+    pub cluster: Recorded,
+    pub is_estimate: bool,
+    /// By namespace, kind and name.
+    pub workloads: BTreeMap<[Name; 3], Recorded>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Recorded {
+    pub total: f64,
+    /// At the start and at the end.
+    pub hourly: [f64; 2],
+    /// Nodes or pods, at the start and at the end.
+    pub count: [f64; 2],
+}
+
+#[derive(Deserialize)]
+struct Vector {
+    result: Vec<Sample>,
+}
+
+#[derive(Deserialize)]
+struct Sample {
+    metric: Labels,
+    value: (f64, String),
+}
+
+struct Queries<'a> {
+    client: Client,
+    matchers: &'a str,
+    step: i64,
+    /// The times at which the cluster's cost is known.
+    times: Vec<i64>,
+}
+
+/// `None` if Prometheus has no cost for that period.
+pub async fn read(
+    settings: &PrometheusSettings,
+    from: i64,
+    until: i64,
+) -> Result<Option<RecordedCosts>, PrometheusError> {
+    let client = tokio::task::block_in_place(|| Client::new(settings))?;
+    let mut queries = Queries { client, matchers: &settings.matchers, step: 1, times: Vec::new() };
+    queries.find_times(from, until).await?;
+    // If the series cover only a part of the period, look at that part more closely.
+    if let Some((first, last)) = queries.times.first().copied().zip(queries.times.last().copied())
+        && last - first < (until - from) / 2
+    {
+        queries.find_times((first - queries.step).max(from), (last + queries.step).min(until)).await?;
+    }
+    let Some((&first, &last)) = queries.times.first().zip(queries.times.last()) else { return Ok(None) };
+    let window = (((last - first) / 4).min(DAY) / queries.step + 1) * queries.step;
+    let cluster = queries.recorded("plimsoll_cluster_hourly_cost", "plimsoll_cluster_nodes", window).await?;
+    let estimated = queries.sums("plimsoll_cluster_estimated_hourly_cost", first, last).await?;
+    Ok(Some(RecordedCosts {
+        first,
+        last,
+        seconds: queries.times.len() as i64 * queries.step,
+        window,
+        cluster: cluster.into_values().next().unwrap_or_default(),
+        is_estimate: estimated.into_values().any(|sum| sum > 0.0),
+        workloads: queries
+            .recorded("plimsoll_workload_hourly_cost", "plimsoll_workload_pods", window)
+            .await?,
+    }))
+}
+
+impl Queries<'_> {
+    /// A subquery is evaluated at multiples of its step, so these times are such multiples too.
+    async fn find_times(&mut self, from: i64, until: i64) -> Result<(), PrometheusError> {
+        // An odd step keeps the samples from always hitting, or always missing, a job that runs every hour.
+        self.step = ((until - from) / POINTS) | 1;
+        let query = format!(
+            "max by ({}) (plimsoll_cluster_hourly_cost{{{}}})",
+            CLUSTER_LABELS.join(", "),
+            self.matchers
+        );
+        let start = ((from + self.step - 1) / self.step * self.step).min(until);
+        let range = [("start", start), ("end", until), ("step", self.step)]
+            .map(|(key, value)| (key, value.to_string()));
+        let form: Vec<_> = range.into_iter().chain([("query", query)]).collect();
+        let (Matrix { result }, mut clusters) =
+            (self.client.call("query_range", &form).await?, BTreeMap::new());
+        result.iter().try_for_each(|series| check_cluster(&mut clusters, &series.metric))?;
+        self.times = result.iter().flat_map(|series| &series.values).map(|(time, _)| *time as i64).collect();
+        self.times.retain(|time| (from..=until).contains(time));
+        self.times.sort_unstable();
+        self.times.dedup();
+        Ok(())
+    }
+
+    async fn recorded(
+        &self,
+        cost: &str,
+        count: &str,
+        window: i64,
+    ) -> Result<BTreeMap<[Name; 3], Recorded>, PrometheusError> {
+        let (mut all, first, last) =
+            (BTreeMap::<_, Recorded>::new(), self.times[0], self.times[self.times.len() - 1]);
+        for (key, sum) in self.sums(cost, first, last).await? {
+            all.entry(key).or_default().total = sum * self.step as f64 / 3600.0;
+        }
+        for (end, (from, until)) in
+            [(first, first + window - self.step), (last - window + self.step, last)].into_iter().enumerate()
+        {
+            // A workload that is absent for a part of the window costs nothing in that part.
+            let points = self.times.iter().filter(|time| (from..=until).contains(time)).count().max(1) as f64;
+            for (key, sum) in self.sums(cost, from, until).await? {
+                all.entry(key).or_default().hourly[end] = sum / points;
+            }
+            for (key, sum) in self.sums(count, from, until).await? {
+                all.entry(key).or_default().count[end] = sum / points;
+            }
+        }
+        Ok(all)
+    }
+
+    /// By workload, the sum of a series at the steps from `from` to `until`, both included. `max` merges the series of
+    /// two leaders. The range begins between two steps, since Prometheus 2 and 3 differ on whether it includes its start.
+    async fn sums(
+        &self,
+        series: &str,
+        from: i64,
+        until: i64,
+    ) -> Result<BTreeMap<[Name; 3], f64>, PrometheusError> {
+        let (labels, matchers, step) = (WORKLOAD_LABELS.join(", "), self.matchers, self.step);
+        let query = format!(
+            "sum_over_time((max by ({labels}) ({series}{{{matchers}}}))[{}ms:{step}s])",
+            (until - from) * 1000 + 500
+        );
+        let Vector { result } =
+            self.client.call("query", &[("query", query), ("time", until.to_string())]).await?;
+        let decode = |Sample { metric, value: (_, text) }| {
+            let key = WORKLOAD_LABELS.map(|label| metric.value(label).cloned().unwrap_or_default());
+            Some((key, text.parse::<f64>().ok().filter(|sum| sum.is_finite())?))
+        };
+        Ok(result.into_iter().filter_map(decode).collect())
+    }
+}
+
+const WORKLOAD_LABELS: [&str; 3] = ["workload_namespace", "workload_kind", "workload_name"];
+const POINTS: i64 = 1009;
+const DAY: i64 = 86_400;
