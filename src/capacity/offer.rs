@@ -15,6 +15,8 @@ pub struct GroupOffer {
     /// How many nodes could be ordered now.
     pub room: u32,
     pub priority: Option<i64>,
+    /// Similar groups, over which orders are balanced, have the same number here.
+    pub family: usize,
 }
 
 impl GroupOffer {

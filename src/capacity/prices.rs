@@ -31,16 +31,17 @@ impl NodePrice {
             .unwrap_or_else(|| Self::estimated(settings.estimate, &node.capacity))
     }
 
-    /// One member's annotation may be a bargain of its own, so the members count only if nothing else is known.
+    /// If every member has a price of its own, the next node is likely to get one too. A member's price may be a bargain,
+    /// so it replaces the group's price only if that is unknown.
     pub fn of_next_node(settings: &PriceSettings, cluster: &Cluster, group: &NodeGroup, next: &Node) -> Self {
-        let of_members = || {
-            let members = group.present().filter_map(|instance| cluster.node(instance.node.as_ref()?));
-            Self::widest(members.map(|node| Self::annotated(node.annotations.value(Price::ANNOTATION))))
-        };
+        let members = group.present().filter_map(|instance| cluster.node(instance.node.as_ref()?));
+        let of_members =
+            Self::widest(members.map(|node| Self::annotated(node.annotations.value(Price::ANNOTATION))));
         Self::stated(settings, group)
             .or_else(|| Self::of_type(settings, Some(group), next.labels.get(Node::INSTANCE_TYPE)?))
             .or_else(|| Self::of_all_types(settings, group))
-            .or_else(of_members)
+            .map(|price| Self { range: price.range.widened(of_members.unwrap_or(price).range), ..price })
+            .or(of_members)
             .unwrap_or_else(|| Self::estimated(settings.estimate, &next.capacity))
     }
 

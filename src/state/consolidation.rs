@@ -20,6 +20,8 @@ pub struct Consolidation {
     pub ordered_at: Option<Timestamp>,
     /// Whether the prices are estimates.
     pub is_estimate: bool,
+    /// For each old node that was taken off the list after the start, why it stays.
+    pub setbacks: Vec<Name>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -36,6 +36,12 @@ pub struct CoolDowns {
     /// Set if the last consolidation that bought nodes saved nothing. No consolidation buys a node during its pause.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failed_consolidation: Option<RemovalFailure>,
+    /// The groups that made that consolidation fail. The first searches after the pause leave them out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub groups_to_avoid: Vec<Name>,
+    /// By group, when it last lost a node while consolidation was on.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub shrunk_groups: BTreeMap<Name, Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

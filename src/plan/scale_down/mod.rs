@@ -227,6 +227,7 @@ impl<'a> ScaleDown<'a, '_> {
                 .iter()
                 .for_each(|(node, _)| self.record_verdict(node, NodeDecision::Goes(status.clone())));
         }
+        self.note_shrinking(&group.id);
         self.plan.effects.resizes.push(GroupResize {
             group: (*group).clone(),
             to: group.target.saturating_sub(nodes.len() as u32),
@@ -260,7 +261,7 @@ impl<'a> ScaleDown<'a, '_> {
         let consolidation = removals.consolidation.as_ref().filter(|it| it.target.turn_of(node).is_some());
         let is_consolidated = consolidation.is_some();
         let mut delays = match consolidation {
-            Some(operation) => Self::delays_of_old_node(operation, delays),
+            Some(operation) => Self::delays_of_old_node(self.context, operation, delays),
             None => delays,
         }
         .into_iter();

@@ -43,7 +43,7 @@ impl PodClass<'_> {
 
     /// Whether the pods' sizes and their candidate groups say enough about where the pods fit.
     pub fn packs_by_size(&self) -> bool {
-        !self.incoming.pod.spec.placement.depends_on_other_nodes()
+        !(self.incoming.pod.spec.placement.depends_on_other_nodes() || self.incoming.pod.runs_once_per_node())
     }
 
     /// Whether placing other pods can make a node suitable, because of pod affinity or a topology spread.

@@ -20,7 +20,7 @@ pub struct Expanders<'a> {
     /// By supply. A group that no pattern matches comes last.
     pub priorities: Vec<Option<i64>>,
     /// By supply, the index of the first supply that is similar to it.
-    families: Vec<usize>,
+    pub families: Vec<usize>,
 }
 
 /// How much a group is preferred. Lower is better.

@@ -114,8 +114,7 @@ impl Packer<'_, '_> {
                     ]
                 })
                 .clone();
-            let max_per_node = if class.incoming.pod.runs_once_per_node() { 1 } else { u16::MAX };
-            let size = axes.size(&class.incoming.demand);
+            let (size, max_per_node) = (axes.size(&class.incoming.demand), u16::MAX);
             demand.to_order.push(PodKind { size, max_per_node, suits: to_order });
             demand.to_place.push(PodKind { size, max_per_node, suits: to_place });
             queue.extend(waiting.iter().map(|pod| (pod.created, kind)));

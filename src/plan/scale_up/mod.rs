@@ -188,8 +188,10 @@ fn plan_and_survey(
         plan.notices.extend(supply.held_withdrawal());
     }
     plan.scale_ups = supplies.iter().filter_map(GroupSupply::scale_up).collect();
-    let offers = supplies.iter().zip(&expanders.priorities);
-    plan.offers = offers.filter_map(|(supply, priority)| supply.offer(&totals, *priority)).collect();
+    let offer = |(at, supply): (usize, &GroupSupply)| {
+        supply.offer(&totals, expanders.priorities[at], expanders.families[at])
+    };
+    plan.offers = supplies.iter().enumerate().filter_map(offer).collect();
     let open = plan.offers.iter().filter(|offer| offer.room > 0);
     plan.max_new_nodes = open.map(|offer| totals.room(&offer.hosts[0].node.capacity)).min().unwrap_or(0);
     let invalid = invalid_prices(cluster, &groups.usable).take(MAX_INVALID_PRICES);

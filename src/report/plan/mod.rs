@@ -92,7 +92,12 @@ impl Plan {
             workloads,
             scale_ups: growth.iter().flat_map(|plan| plan.scale_ups.clone()).collect(),
             withdrawals: growth.iter().flat_map(|plan| plan.withdrawals.clone()).collect(),
-            node_notes: growth.iter().flat_map(|plan| &plan.notices).map(note).collect(),
+            node_notes: growth
+                .iter()
+                .flat_map(|plan| &plan.notices)
+                .map(note)
+                .chain(money::unused_prices(forecast))
+                .collect(),
             pending_pods: pending.collect(),
             nodes: forecast
                 .nodes

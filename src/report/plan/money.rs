@@ -3,10 +3,14 @@
 use serde::Serialize;
 
 use crate::{
+    capacity::invalid_prices,
     config::Settings,
-    model::{Price, counted},
-    plan::scale_down::{CostlyObstacle, Outlook, Total},
-    report::{Document, Reason},
+    model::{Name, Price, counted},
+    plan::{
+        scale_down::{CostlyObstacle, Outlook, Total},
+        scale_up::Notice,
+    },
+    report::{Document, Forecast, Reason},
 };
 
 #[derive(Serialize)]
@@ -96,7 +100,11 @@ impl Money {
                     format!("{}{others}", why.message),
                 ]
             });
-        page.add("What keeps the cost up", &["Obstacle", "A month", "Why, and what to change"], obstacles);
+        page.add(
+            "What keeps the cost up, each obstacle on its own",
+            &["Obstacle", "A month", "Why, and what to change"],
+            obstacles,
+        );
     }
 
     pub fn summary(&self) -> Option<String> {
@@ -126,6 +134,27 @@ impl From<Total> for Nodes {
         Self { nodes, hourly_cost: cost, monthly_cost: cost.monthly(), estimated: is_estimate }
     }
 }
+
+/// Prices that the user has stated and that are not used. With a provider, the scaler reports invalid annotations.
+pub fn unused_prices(Forecast { cluster, settings, growth, .. }: &Forecast) -> Vec<String> {
+    let Some(growth) = growth else {
+        let invalid = invalid_prices(cluster, &[]).take(MAX_NOTES);
+        return invalid
+            .map(|(subject, problem)| Notice::InvalidPrice(subject, problem).to_string())
+            .collect();
+    };
+    let is_known = |id: &Name| {
+        growth.offers.iter().any(|it| it.group == *id) || growth.unusable.iter().any(|it| it.id == *id)
+    };
+    let unknown = settings.nodes.prices.groups.keys().filter(|id| !is_known(id)).take(MAX_NOTES);
+    let example =
+        growth.offers.first().map(|it| format!("; a group's id reads like {}", it.group)).unwrap_or_default();
+    unknown
+        .map(|id| format!("nodes.prices.groups has {id}, but no such group can add a node{example}"))
+        .collect()
+}
+
+const MAX_NOTES: usize = 10;
 
 pub fn marked(amount: String, is_estimate: bool) -> String {
     if is_estimate { format!("{amount} (estimate)") } else { amount }

@@ -57,8 +57,8 @@ impl Simulation {
         let is_just_above =
             |target: Size| target.memory < pod.applied.memory && is_near(pod.applied.memory, target.memory);
         let is_late_trim = self.now >= SETTLED_BY
-            && pod.is_released
-            && change == Change::Evict
+            && app.replicas == 1
+            && change != Change::Drain
             && self.daemon.target_of(model, pod).is_some_and(is_just_above)
             && self.referee.trimmed.insert(pod.app);
         let rules = [

@@ -15,6 +15,8 @@ pub enum ConsolidationWait {
     /// The consolidation's other old nodes have not waited long enough yet.
     OtherNodes,
     NewNodes,
+    /// An evicted pod's replacement may need this node, if the scheduler gives its planned room to another pod.
+    Replacements,
     /// Pods have not landed where the plan put them.
     Room(KeepReason),
 }
@@ -25,6 +27,7 @@ pub enum NotConsolidated {
     #[default]
     NoSaving,
     RightSizing,
+    OutsideWindow,
     /// Holds the failure of the last consolidation that bought nodes.
     BackedOff(RemovalFailure),
     AnotherUnderWay,
@@ -68,6 +71,7 @@ impl fmt::Display for ConsolidationWait {
             Self::Delay(delay) => delay.fmt(f),
             Self::OtherNodes => f.write_str("and waits for the other old nodes"),
             Self::NewNodes => f.write_str("and waits for the new nodes"),
+            Self::Replacements => f.write_str("and waits until the pods that have moved are scheduled"),
             Self::Room(reason) => write!(f, "but for now {reason}"),
         }
     }
@@ -83,6 +87,7 @@ impl fmt::Display for NotConsolidated {
             Self::BackedOff(RemovalFailure { until, cause, .. }) => {
                 write!(f, "consolidation buys no node before {until:.0}, since the last one failed: {cause}")
             }
+            Self::OutsideWindow => f.write_str("consolidation waits for one of updater.windows to open"),
             Self::AnotherUnderWay => f.write_str("a consolidation of other nodes is under way"),
         }
     }

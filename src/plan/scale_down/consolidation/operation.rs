@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use jiff::SignedDuration;
 
-use super::{ConsolidationNotice, ConsolidationWait};
+use super::{ConsolidationNotice, ConsolidationWait, search::rest};
 use crate::{
-    capacity::NodePrice,
+    capacity::{Arrival, ArrivalKind, NodePrice},
     model::{Name, Node, Price, exponential_backoff, rough_duration},
     plan::{
         GroupResize, PlanContext,
@@ -23,6 +23,7 @@ use crate::{
 impl<'a> ScaleDown<'a, '_> {
     /// What an old node has to wait for, given the `delays` of an ordinary removal.
     pub(in crate::plan::scale_down) fn delays_of_old_node(
+        context: &PlanContext,
         operation: &Operation<Consolidation>,
         mut delays: Vec<RemovalDelay>,
     ) -> Vec<RemovalDelay> {
@@ -36,7 +37,18 @@ impl<'a> ScaleDown<'a, '_> {
         });
         let wait = match operation.step {
             Step::OrderNodes | Step::AwaitNodes => ConsolidationWait::NewNodes,
-            Step::RemoveNodes if delays.is_empty() => return delays,
+            Step::RemoveNodes if delays.is_empty() => {
+                let is_recent = context.now.duration_since(operation.progressed) < MAX_WAIT_FOR_REPLACEMENTS;
+                let is_on_its_way = |it: &Arrival| {
+                    !matches!(it.kind, ArrivalKind::Unscheduled)
+                        || context.now.duration_since(it.pod.created.unwrap_or_default())
+                            < MAX_WAIT_FOR_REPLACEMENTS
+                };
+                if !(is_recent && context.arrivals().all.iter().any(is_on_its_way)) {
+                    return delays;
+                }
+                ConsolidationWait::Replacements
+            }
             _ if delays.is_empty() => ConsolidationWait::OtherNodes,
             _ => ConsolidationWait::Delay(delays.remove(0)),
         };
@@ -47,8 +59,8 @@ impl<'a> ScaleDown<'a, '_> {
     /// Call this once every node has its verdict.
     pub(in crate::plan::scale_down) fn advance_consolidation(&mut self, review: &NodeReview) {
         let Some(mut operation) = self.plan.removals.consolidation.take() else { return };
-        let (now, planned, step) = (self.context.now, operation.target.old_nodes.len(), operation.step);
-        let dropped_because = self.drop_nodes_that_stay(&mut operation);
+        let (now, step) = (self.context.now, operation.step);
+        self.drop_nodes_that_stay(&mut operation);
         if self.old_nodes(&operation.target).any(|node| self.plan.removals.under_way.contains_key(&node.name))
         {
             operation.progressed = now;
@@ -68,8 +80,8 @@ impl<'a> ScaleDown<'a, '_> {
         if step == Step::ConfirmSaving && operation.step != step && outcome.is_ok() {
             self.plan.consolidation_notices.push(ConsolidationNotice::Started(operation.target.clone()));
         }
-        let left = self.old_nodes(&operation.target).count() + planned - operation.target.old_nodes.len();
-        match (outcome, dropped_because) {
+        let left = self.old_nodes(&operation.target).count() + operation.target.setbacks.len();
+        match (outcome, operation.target.setbacks.last().map(ToString::to_string)) {
             (Ok(Some(())), _) => {
                 self.order_nodes(&mut operation);
                 self.plan.removals.consolidation = Some(operation);
@@ -79,6 +91,14 @@ impl<'a> ScaleDown<'a, '_> {
             (Ok(None), None) => self.end(&operation.target, None),
             (Ok(None), Some(cause)) | (Err(cause), _) => self.end(&operation.target, Some((left, cause))),
         }
+    }
+
+    /// Call this when a group is asked to remove a node.
+    pub(in crate::plan::scale_down) fn note_shrinking(&mut self, group: &Name) {
+        let (PlanContext { settings, now, .. }, shrunk) =
+            (self.context, &mut self.plan.removals.cool_downs.shrunk_groups);
+        shrunk.retain(|_, at| now.duration_since(*at) < rest(settings));
+        shrunk.extend(settings.nodes.scale_down.consolidate.then(|| (group.clone(), *now)));
     }
 
     /// The old nodes that have yet to go.
@@ -91,10 +111,9 @@ impl<'a> ScaleDown<'a, '_> {
         self.context.cluster.node(name).filter(|node| node.uid == *uid && !is_gone)
     }
 
-    /// Returns why the last of them stays. Once the drains are due, a lack of room is waited out, because it may only
-    /// be the room of a pod that is on its way.
-    fn drop_nodes_that_stay(&mut self, operation: &mut Operation<Consolidation>) -> Option<String> {
-        let (has_begun, mut cause) = (operation.step != Step::ConfirmSaving, None);
+    /// Once the drains are due, a lack of room is waited out, because it may only be the room of a pod that is on its way.
+    fn drop_nodes_that_stay(&mut self, operation: &mut Operation<Consolidation>) {
+        let has_begun = operation.step != Step::ConfirmSaving;
         for old @ OldNode { name, .. } in &operation.target.old_nodes.clone() {
             let verdict = self.remaining_node(old).and_then(|_| self.plan.verdicts.get_mut(name));
             let stays = match verdict.map(|verdict| &mut verdict.decision) {
@@ -112,7 +131,10 @@ impl<'a> ScaleDown<'a, '_> {
                                 ConsolidationWait::Room(reason),
                             ))
                         }
-                        false => cause = Some(format!("node {name} stays, because {reason}")),
+                        false => {
+                            let setback = || format!("node {name} stays, because {reason}").into();
+                            operation.target.setbacks.extend(has_begun.then(setback))
+                        }
                     }
                     !lacks_room
                 }
@@ -120,7 +142,6 @@ impl<'a> ScaleDown<'a, '_> {
             };
             operation.target.old_nodes.retain(|other| !stays || other.name != *name);
         }
-        cause
     }
 
     fn update_prices(&self, Consolidation { old_nodes, orders, .. }: &mut Consolidation) {
@@ -159,7 +180,8 @@ impl<'a> ScaleDown<'a, '_> {
                 let offers = super::pool::trusted_offers(&last_scale_up.offers, &self.candidates);
                 offers.iter().any(|offer| offer.group == *group && offer.room >= order.count)
             });
-        if !is_worth_it || !can_order || review.is_consolidation_early {
+        let is_outside_window = self.context.settings.updater.closed_until(self.context.now).is_some();
+        if !is_worth_it || !can_order || is_outside_window || review.is_consolidation_early {
             return Err(String::new());
         }
         let is_about_the_drain =
@@ -181,8 +203,13 @@ impl<'a> ScaleDown<'a, '_> {
             .max(longest_option.unwrap_or_default())
             .saturating_add(rules.delay_after_add.0)
             .saturating_add(STALL_TIMEOUT);
-        let is_growing = orders.keys().any(|group| last_scale_up.growing_groups.contains(group));
-        Ok((is_growing || !self.old_nodes(consolidation).all(is_ready)).then(|| wait(timeout, String::new())))
+        let is_resizing = |group: &Name| {
+            let mut removals = self.plan.removals.under_way.values();
+            last_scale_up.growing_groups.contains(group)
+                || removals.any(|it| it.target.group == *group && !it.awaits_deletion())
+        };
+        Ok((orders.keys().any(is_resizing) || !self.old_nodes(consolidation).all(is_ready))
+            .then(|| wait(timeout, String::new())))
     }
 
     fn check_orders(&self, consolidation: &Consolidation) -> Progress<(), String> {
@@ -249,7 +276,12 @@ impl<'a> ScaleDown<'a, '_> {
     fn check_old_nodes(&self, consolidation: &Consolidation) -> Progress<(), String> {
         let verdicts: Vec<_> =
             self.old_nodes(consolidation).filter_map(|node| self.plan.verdicts.get(&node.name)).collect();
-        let lacks_room = |decision: &NodeDecision| matches!(decision, NodeDecision::Waits(RemovalDelay::Consolidation(_, wait)) if matches!(**wait, ConsolidationWait::Room(_)));
+        let lacks_room = |decision: &NodeDecision| match decision {
+            NodeDecision::Waits(RemovalDelay::Consolidation(_, wait)) => {
+                matches!(**wait, ConsolidationWait::Room(_))
+            }
+            _ => false,
+        };
         let rules = &self.context.settings.nodes.scale_down;
         let timeout = match verdicts.iter().all(|verdict| lacks_room(&verdict.decision)) {
             true => rules.max_eviction_time.0.min(rules.unneeded_time.0),
@@ -280,11 +312,34 @@ impl<'a> ScaleDown<'a, '_> {
         }
     }
 
+    /// What the ordered nodes cost now that they have come, and the groups that failed or cost more than was planned.
+    fn outcome_of_orders(&self, consolidation: &Consolidation) -> (Price, Vec<Name>) {
+        let (PlanContext { cluster, settings, .. }, mut spent, mut culprits) =
+            (self.context, Price::ZERO, Vec::new());
+        for (id, order) in &consolidation.orders {
+            let group = self.candidates.groups.get(id);
+            let members = group
+                .into_iter()
+                .flat_map(|group| group.present())
+                .filter_map(|it| cluster.node(it.node.as_ref()?));
+            let newest = members.max_by_key(|node| node.created);
+            let price = newest.map_or(order.price, |node| {
+                NodePrice::of_node(&settings.nodes.prices, node, group).range.highest
+            });
+            spent = spent + price.max(order.price).times(order.count.into());
+            culprits.extend(
+                (price > order.price || self.target_of(id, consolidation).is_err()).then(|| id.clone()),
+            );
+        }
+        (spent, culprits)
+    }
+
     /// `failure` has the number of old nodes that stay, and the cause.
     fn end(&mut self, consolidation: &Consolidation, failure: Option<(usize, String)>) {
         let (now, unneeded_time) = (self.context.now, self.context.settings.nodes.scale_down.unneeded_time.0);
         let gone = consolidation.old_nodes.iter().filter(|old| self.remaining_node(old).is_none());
         let saved: Price = gone.map(|old| old.price).sum();
+        let (spent, culprits) = self.outcome_of_orders(consolidation);
         let cool_downs = &mut self.plan.removals.cool_downs;
         cool_downs.last_consolidated = Some(now);
         if consolidation.ordered_at.is_some() {
@@ -298,12 +353,13 @@ impl<'a> ScaleDown<'a, '_> {
                 count,
                 LONGEST_BACKOFF,
             );
-            cool_downs.failed_consolidation = (saved <= consolidation.new_price()).then(|| RemovalFailure {
+            cool_downs.groups_to_avoid = culprits;
+            cool_downs.failed_consolidation = (saved <= spent).then(|| RemovalFailure {
                 until: now.checked_add(pause).unwrap_or(now),
                 count: count.saturating_add(1),
                 cause: failure
                     .as_ref()
-                    .map_or("some of its old nodes had to stay", |(_, cause)| cause)
+                    .map_or("its new nodes cost as much as the old ones", |(_, cause)| cause)
                     .into(),
             });
         }
@@ -319,6 +375,8 @@ fn wait(timeout: SignedDuration, failure: String) -> Wait<(), String> {
     Wait { status: (), timeout, when_overdue: Overdue::End(failure) }
 }
 
+/// Counts from the end of the last removal, since a busy cluster always has some pod on its way.
+const MAX_WAIT_FOR_REPLACEMENTS: SignedDuration = SignedDuration::from_mins(2);
 const ORDER_TIMEOUT: SignedDuration = SignedDuration::from_mins(5);
 /// How long to wait for something that should end by itself, such as a rollout.
 const STALL_TIMEOUT: SignedDuration = SignedDuration::from_mins(15);

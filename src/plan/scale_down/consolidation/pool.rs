@@ -80,11 +80,15 @@ impl Pool<'_> {
     ) -> (Fleet, Vec<usize>) {
         let priority = |group: &NodeGroup| priorities.iter().find(|offer| offer.group == group.id)?.priority;
         let (mut examples, mut known) = (Vec::new(), HashMap::default());
-        let mut kind_of = |pod: &Arc<Pod>, group: Option<&NodeGroup>| {
-            let (incoming, priority) = (replacement(pod), group.and_then(priority));
+        let mut kind_of = |pod: &Arc<Pod>, on: Option<&PoolNode>| {
+            let (incoming, priority) = (replacement(pod), on.and_then(|it| priority(it.group?)));
+            // Where such a pod may go depends on the zone that it leaves.
+            let zone = on
+                .filter(|_| pod.spec.placement.depends_on_other_nodes())
+                .and_then(|it| it.node.labels.value(Node::ZONE).cloned());
             let own_volumes = (!pod.volumes.is_empty() || pod.controller.is_none()).then(|| pod.key.clone());
             *known
-                .entry((pod.controller.clone(), incoming.demand.clone(), own_volumes, priority))
+                .entry((pod.controller.clone(), incoming.demand.clone(), own_volumes, priority, zone))
                 .or_insert_with(|| {
                     examples.push((pod.clone(), incoming, priority));
                     examples.len() - 1
@@ -95,7 +99,7 @@ impl Pool<'_> {
                 it.pods
                     .iter()
                     .filter(|pod| pod.controller.is_some())
-                    .map(|pod| kind_of(pod, it.group))
+                    .map(|pod| kind_of(pod, Some(it)))
                     .collect()
             })
             .collect();
@@ -108,10 +112,14 @@ impl Pool<'_> {
             suits: self.columns_that_suit(projection, pod, incoming, *priority),
         });
         let kinds: Vec<_> = kinds.collect();
-        let offers = self.offers.iter().map(|offer @ GroupOffer { hosts, price, room, .. }| Offer {
+        // An order is balanced over similar groups, so the dearest of them counts.
+        let dearest = |family: usize| {
+            self.offers.iter().filter(move |it| it.family == family).map(|it| it.price.range.highest).max()
+        };
+        let offers = self.offers.iter().map(|offer @ GroupOffer { hosts, family, room, .. }| Offer {
             room: axes.size(&hosts[0].free()),
             allocatable: axes.size(&offer.hosts[0].node.allocatable),
-            price: price.range.highest,
+            price: dearest(*family).unwrap_or_default(),
             available: *room,
         });
 

@@ -14,9 +14,10 @@ use super::{
 use crate::{
     api::UpdateMode,
     capacity::{
-        Projection,
-        packing::{Swap, SwapRules},
+        GroupOffer, Projection,
+        packing::{Fleet, Swap, SwapRules},
     },
+    config::Settings,
     gate::Gate,
     model::{Name, Node, Pod},
     plan::{
@@ -31,7 +32,7 @@ use crate::{
             rescheduling::Rescheduling,
         },
     },
-    state::{Consolidation, ConsolidationOrder, OldNode},
+    state::{Consolidation, ConsolidationOrder, CoolDowns, OldNode},
 };
 
 /// What the leader remembers of its searches.
@@ -61,6 +62,13 @@ impl Reviewer {
         let is_due = log.last.is_none_or(|last| now.duration_since(last).abs() >= pause);
         if !(rules.enabled && rules.consolidate && is_due && removals.consolidation.is_none()) {
             return None;
+        }
+        // A consolidation that waited for a window would keep even empty nodes from going.
+        if settings.updater.closed_until(*now).is_some() {
+            return Some(Search {
+                proposal: None,
+                log: SearchLog { outcome: NotConsolidated::OutsideWindow, last: None, ..log },
+            });
         }
         let mut checks = NodeChecks::new(context, &self.groups, &self.last_scale_up.starting, None);
         let (leaving, staying): (Vec<_>, Vec<_>) = cluster.nodes().partition(|node| {
@@ -118,10 +126,22 @@ impl Reviewer {
         members: Vec<&'a Arc<Node>>,
     ) -> Pool<'a> {
         let mut offers = pool::trusted_offers(&self.last_scale_up.offers, checks);
-        let has_real_prices = offers.iter().any(|offer| !offer.price.is_estimate());
-        offers.retain(|offer| offer.room > 0 && !self.last_scale_up.growing_groups.contains(&offer.group));
-        let describe = |node: &'a Arc<Node>| {
-            let mut it = PoolNode::new(context, checks, node);
+        let members: Vec<_> = members.into_iter().map(|node| PoolNode::new(context, checks, node)).collect();
+        let mut prices = offers
+            .iter()
+            .map(|it| it.price)
+            .chain(members.iter().filter(|it| it.group.is_some()).map(|it| it.price));
+        let has_real_prices = prices.any(|price| !price.is_estimate());
+        offers.retain(|GroupOffer { group, price, room, .. }| {
+            let is_comparable = !(has_real_prices && price.is_estimate());
+            *room > 0
+                && is_comparable
+                && !self.last_scale_up.growing_groups.contains(group)
+                && !has_just_failed(context, group)
+                && !has_just_shrunk(context, group)
+        });
+        let describe = |mut it: PoolNode<'a>| {
+            let node = it.node;
             it.pods = context.pods_to_move(node);
             it.may_go = checks.obstacles(node).all(|obstacle| matches!(obstacle, KeepReason::Utilized(_)))
                 && (it.pods.is_empty() || !(has_real_prices && it.price.is_estimate()))
@@ -161,7 +181,7 @@ impl Reviewer {
             });
         for attempt in 1..=MAX_ATTEMPTS {
             let swap = fleet.cheapest_swap(SwapRules { effort: EFFORT / attempt, ..rules })?;
-            let (proposal, mut minimums) = (consolidation(pool, &swap), checks.minimums.clone());
+            let mut minimums = checks.minimums.clone();
             let old = || swap.removed.iter().map(|at| &pool.nodes[*at]);
             // Scale-down removes empty nodes by itself.
             if swap.bought.is_empty() && old().all(|node| node.pods.is_empty()) {
@@ -172,18 +192,46 @@ impl Reviewer {
                     minimums.check(node, group).inspect(|()| minimums.count_as_removed(node, group)).is_err()
                 })
             });
-            match below_minimum
-                .or_else(|| rescheduling.first_node_without_room(gate, &proposal, &self.last_scale_up.offers))
-            {
-                None => return Some(proposal),
-                Some(turn) => fleet.nodes[swap.removed[turn]].may_go = false,
+            let mut refuted = below_minimum;
+            let candidates =
+                [balanced(pool, checks, &swap), swap.clone()].map(|swap| consolidation(pool, &fleet, &swap));
+            for proposal in candidates.into_iter().filter(|_| below_minimum.is_none()) {
+                refuted = rescheduling.first_node_without_room(gate, &proposal, &self.last_scale_up.offers);
+                if refuted.is_none() {
+                    return Some(proposal);
+                }
             }
+            fleet.nodes[swap.removed[refuted?]].may_go = false;
         }
         None
     }
 }
 
-fn consolidation(Pool { nodes, offers, .. }: &Pool, Swap { removed, bought }: &Swap) -> Consolidation {
+/// Buys each node from the smallest of the similar groups, such as one for each zone. No group both loses and gains a node.
+fn balanced(Pool { nodes, offers, .. }: &Pool, checks: &NodeChecks, swap: &Swap) -> Swap {
+    let is_shrinking =
+        |id: &Name| swap.removed.iter().any(|at| nodes[*at].group.is_some_and(|group| group.id == *id));
+    let mut bought = Vec::new();
+    for chosen in swap.bought.iter().copied() {
+        let ordered = |at: usize| bought.iter().filter(|other| **other == at).count() as u32;
+        let similar = (0..offers.len()).filter(|at| {
+            offers[*at].family == offers[chosen].family
+                && ordered(*at) < offers[*at].room
+                && !is_shrinking(&offers[*at].group)
+        });
+        let size = |at: &usize| {
+            checks.groups.get(&offers[*at].group).map_or(0, |group| group.target).saturating_add(ordered(*at))
+        };
+        bought.push(similar.min_by_key(size).unwrap_or(chosen));
+    }
+    Swap { bought, ..swap.clone() }
+}
+
+fn consolidation(
+    Pool { nodes, offers, .. }: &Pool,
+    fleet: &Fleet,
+    Swap { removed, bought }: &Swap,
+) -> Consolidation {
     let old = || removed.iter().map(|at| &nodes[*at]);
     let mut orders = BTreeMap::new();
     for offer in bought.iter().map(|at| offers[*at]) {
@@ -195,21 +243,47 @@ fn consolidation(Pool { nodes, offers, .. }: &Pool, Swap { removed, bought }: &S
         uid: node.uid.clone(),
         price: price.range.lowest,
     });
-    let kept = (0..nodes.len()).filter(|at| !removed.contains(at));
+    let moving = BTreeSet::from_iter(removed.iter().flat_map(|at| &fleet.nodes[*at].pods));
+    let could_take_a_pod =
+        |at: usize| moving.iter().any(|kind| fleet.kinds[**kind].suits[fleet.nodes[at].bin.column]);
+    let kept = (0..nodes.len()).filter(|at| !removed.contains(at) && could_take_a_pod(*at));
     Consolidation {
         old_nodes: old_nodes.collect(),
         kept_nodes: kept.map(|at| nodes[at].node.name.clone()).collect(),
         orders,
         ordered_at: None,
         is_estimate: old().any(|node| node.price.is_estimate()),
+        setbacks: Vec::new(),
     }
+}
+
+/// For how long consolidation moves no pod that it has moved, and buys from no group that has lost a node.
+pub fn rest(settings: &Settings) -> SignedDuration {
+    settings.nodes.scale_down.unneeded_time.0.saturating_mul(6)
+}
+
+fn has_just_shrunk(PlanContext { cluster, settings, now, .. }: &PlanContext, group: &Name) -> bool {
+    let removals = &cluster.state().removals;
+    removals.under_way.values().any(|removal| removal.target.group == *group)
+        || removals
+            .cool_downs
+            .shrunk_groups
+            .get(group)
+            .is_some_and(|at| now.duration_since(*at) < rest(settings))
+}
+
+/// Otherwise a cheapest group that is out of stock would be chosen after every pause, and no other group ever.
+fn has_just_failed(PlanContext { cluster, settings, now, .. }: &PlanContext, group: &Name) -> bool {
+    let CoolDowns { failed_consolidation, groups_to_avoid, .. } = &cluster.state().removals.cool_downs;
+    let rest = rest(settings).max(LONGEST_PAUSE);
+    groups_to_avoid.contains(group)
+        && failed_consolidation.as_ref().is_some_and(|it| now.duration_since(it.until) < rest)
 }
 
 /// Whether an earlier consolidation may have created the pod, not long ago.
 fn was_just_moved(PlanContext { cluster, settings, now, .. }: &PlanContext, pod: &Pod) -> bool {
-    let rest = settings.nodes.scale_down.unneeded_time.0.saturating_mul(RESTS_PER_UNNEEDED_TIME);
     let last = cluster.state().removals.cool_downs.last_consolidated;
-    pod.created.is_some_and(|created| Some(created) <= last && now.duration_since(created) < rest)
+    pod.created.is_some_and(|created| Some(created) <= last && now.duration_since(created) < rest(settings))
 }
 
 /// Whether so many of the nodes' pods are about to get a new size or template that the best nodes for them will change.
@@ -239,13 +313,13 @@ pub fn is_being_right_sized(context: &PlanContext, nodes: &[&Arc<Node>]) -> bool
     let (mut all, mut changing) = (0, 0);
     for pod in pods {
         all += 1;
-        changing += usize::from(is_rolling_out(pod) || (!context.settings.dry_run && is_due(pod)));
+        changing += usize::from(is_rolling_out(pod) || is_due(pod));
     }
     changing * 100 > all * MAX_CHANGING_PERCENT
 }
 
-/// Of the candidates of an ordinary scale-down, those whose removal together saves the most, each with its turn. Empty if all are of one
-/// group, since the emptiest are then the best. In a large cluster, only the first pools are searched.
+/// The candidates of an ordinary scale-down whose removal together saves the most, each with its turn. Empty if all are
+/// of one group, since the emptiest are then the best. In a large cluster, only the first pools are searched.
 pub fn best_to_remove<'a, 'c>(
     context: &PlanContext<'c>,
     checks: &NodeChecks<'a, 'c>,
@@ -308,8 +382,6 @@ pub fn best_to_remove<'a, 'c>(
     best.into_iter().zip(0..).collect()
 }
 
-/// A pod that a consolidation has moved stays for this many times `unneededTime`.
-const RESTS_PER_UNNEEDED_TIME: i32 = 6;
 const MAX_CHANGING_PERCENT: usize = 5;
 const URGENT_PAUSE: SignedDuration = SignedDuration::from_mins(1);
 const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(10);

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     capacity::{
-        Bill, Projection,
+        Bill, GroupOffer, Projection,
         packing::{Fleet, SwapRules},
     },
     cluster::Cluster,
@@ -165,14 +165,24 @@ fn models<'a>(
     offers.sort_by_key(|offer| offer.price.range.highest);
     offers.truncate(MAX_OFFERS);
 
-    let (pools, mut gate) = (pool::divide(staying, checks, 0), context.gate());
+    // The fleets hold no node that has yet to come, and buy such nodes anew.
+    let yet_to_come = |offer: &GroupOffer| {
+        let ordered = scale_up.scale_ups.iter().find(|it| it.group == offer.group).map(|it| it.to);
+        checks.groups.get(&offer.group).map_or(0, |group| {
+            ordered
+                .unwrap_or(group.target)
+                .saturating_sub(group.present().filter(|it| it.node.is_some()).count() as u32)
+        })
+    };
+    let (pools, mut gate, mut minimums) =
+        (pool::divide(staying, checks, 0), context.gate(), checks.minimums.clone());
     let count = pools.len();
     let model = |(index, members): (usize, Vec<_>)| {
         let (mut nodes, mut is_underutilized) = (Vec::new(), Vec::new());
         for (at, node) in members.into_iter().enumerate() {
             let mut it = PoolNode::new(context, checks, node);
             it.pods = context.pods_to_move(node);
-            it.may_go = !obstacles.note(context, checks, &mut gate, (index, at), &it);
+            it.may_go = !obstacles.note(context, checks, &mut gate, &mut minimums, (index, at), &it);
             is_underutilized
                 .push(checks.obstacles(node).all(|reason| !matches!(reason, KeepReason::Utilized(_))));
             nodes.push(it);
@@ -184,7 +194,11 @@ fn models<'a>(
         };
         let (mut fleet, arrivals) = pool.fleet(&mut projection, checks, &scale_up.offers, replacement);
         let share = |whole: u32| (u64::from(whole) + (count - 1 - index) as u64) as usize / count;
-        fleet.offers.iter_mut().for_each(|offer| offer.available = share(offer.available) as u32);
+        for (it, offer) in iter::zip(&mut fleet.offers, &offers) {
+            it.available = share(it.available.saturating_add(yet_to_come(offer))) as u32;
+        }
+        // Scale-down also removes a node that costs nothing.
+        fleet.nodes.iter_mut().for_each(|node| node.price = node.price.max(Price::rounded(1e-6)));
         fleet.removable.iter_mut().for_each(|removable| *removable = share(*removable) as u32);
         let outgrown = fleet.take_excess_pods();
         fleet.add_pods(outgrown.into_iter().chain(arrivals).collect());
@@ -201,7 +215,7 @@ impl Model<'_> {
 
     fn settle(&self, mut fleet: Fleet, consolidation: Option<SwapRules>, scale_down: SwapRules) -> Fleet {
         if let Some(rules) = consolidation {
-            for _ in 0..MAX_CONSOLIDATIONS {
+            for _ in 0..MAX_CONSOLIDATIONS + fleet.nodes.len() / rules.max_removed {
                 let Some(swap) = fleet.cheapest_swap(rules) else { break };
                 fleet.apply(&swap);
             }
@@ -231,5 +245,6 @@ impl Model<'_> {
 // These bound the time that a forecast takes.
 const TOTAL_EFFORT: usize = 200_000_000;
 const MAX_EFFORT: usize = 20_000_000;
+/// Beyond those that it takes to replace every node once.
 const MAX_CONSOLIDATIONS: usize = 4;
 const MAX_OFFERS: usize = 64;

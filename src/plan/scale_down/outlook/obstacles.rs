@@ -17,7 +17,7 @@ use crate::{
         scale_down::{
             KeepReason, NodeDecision,
             blocker::{self, DrainBlocker},
-            candidates::NodeChecks,
+            candidates::{Minimums, NodeChecks},
             consolidation::pool::PoolNode,
         },
     },
@@ -59,12 +59,14 @@ struct Found {
 }
 
 impl Obstacles {
-    /// Records what keeps the node, and returns whether anything does apart from a group's minimum.
+    /// Records what keeps the node, and returns whether anything does apart from a group's minimum. `minimums` has counted
+    /// the earlier nodes that may go.
     pub fn note(
         &mut self,
         context: &PlanContext,
         checks: &NodeChecks,
         gate: &mut Gate,
+        minimums: &mut Minimums,
         place: Place,
         PoolNode { node, group, pods, .. }: &PoolNode,
     ) -> bool {
@@ -86,7 +88,7 @@ impl Obstacles {
             };
             add(format!("Group/{}", group.id), "GroupAtMinimum", &message, Some(&group.id));
         }
-        for reason in checks.obstacles(node) {
+        for reason in checks.obstacles(node).chain(minimums.check(node, group).err()) {
             let subject = match reason {
                 KeepReason::Annotated(_) | KeepReason::ScaleInProtected => format!("Node/{}", node.name),
                 KeepReason::NotRemovable(_) | KeepReason::GroupCannotShrink(..) => {
@@ -102,7 +104,11 @@ impl Obstacles {
                 add(subject(context, pod, &blocker), blocker.label(), &|| advice(pod, &blocker), None);
             }
         }
-        self.counts.contains_key(&place)
+        let is_kept = self.counts.contains_key(&place);
+        if !is_kept && minimums.removable(group) > 0 {
+            minimums.count_as_removed(node, group);
+        }
+        is_kept
     }
 
     /// Lifts each obstacle in the `settled` fleets, and lets them settle again. If every node of an obstacle has another
@@ -128,7 +134,7 @@ impl Obstacles {
             |((subject, reason), Found { message, nodes, minimum_of }): (&(String, &'static str), &Found)| {
                 let alone: BTreeSet<_> =
                     nodes.iter().filter(|place| minimum_of.is_some() || self.counts[place] == 1).collect();
-                let (is_shared, lifted) =
+                let (mut is_shared, lifted) =
                     if alone.is_empty() { (true, nodes.iter().collect()) } else { (false, alone) };
                 let pools = BTreeSet::from_iter(lifted.iter().map(|(pool, _)| *pool));
                 let savings = pools.iter().take(MAX_POOLS).map(|pool| {
@@ -138,9 +144,11 @@ impl Obstacles {
                     for node in fleet.nodes.iter_mut().filter(|node| {
                         model.node_at(node.bin.column).is_some_and(|at| lifted.contains(&(*pool, at)))
                     }) {
-                        match minimum_of {
-                            Some(_) => fleet.removable[node.group] = u32::MAX,
-                            None => node.may_go = true,
+                        let is_at_minimum = settled[*pool].removable[node.group] == 0;
+                        is_shared |= is_at_minimum && minimum_of.is_none();
+                        node.may_go |= minimum_of.is_none();
+                        if is_at_minimum || minimum_of.is_some() {
+                            fleet.removable[node.group] = u32::MAX;
                         }
                     }
                     let is_unchanged = fleet.removable == settled[*pool].removable && minimum_of.is_some();
@@ -161,7 +169,7 @@ impl IdleReplicas {
             subject: format!("HorizontalPodAutoscaler/{}", self.hpa.key),
             reason: "MinReplicas",
             message: format!(
-                "its minReplicas is {min}, and the present usage needs {}; lower minReplicas",
+                "its minReplicas is {min}, and the present usage needs {}; lower minReplicas. This is what the idle replicas request, and is saved only as nodes go",
                 counted(needed, "replica")
             ),
             cost: bill.share_of(&self.demand).times((min - needed) as f64),
@@ -192,13 +200,13 @@ fn subject(context: &PlanContext, pod: &Pod, blocker: &DrainBlocker) -> String {
 fn advice(pod: &Pod, blocker: &DrainBlocker) -> String {
     let remedy = match blocker {
         DrainBlocker::Skipped(SkipReason::Gate(Blocked::Pdb { .. })) => {
-            "; let the budget allow one disruption, or add a replica"
+            "; let the budget allow one disruption"
         }
         DrainBlocker::Skipped(SkipReason::Gate(
             Blocked::Protected | Blocked::Marked(_) | Blocked::Paused(_),
         )) => "; remove that annotation",
         DrainBlocker::Skipped(SkipReason::Gate(Blocked::TooFewReplicas { .. })) => {
-            "; add a replica, or mark the pod as safe to evict"
+            ". A further replica would also free the node"
         }
         _ => "",
     };

@@ -74,6 +74,27 @@ fn a_saving_has_to_last_for_the_unneeded_time() {
 }
 
 #[test]
+fn the_order_is_balanced_over_similar_groups() {
+    let mut rig = with_cheaper_group("0.4", "");
+    rig.other_groups.push(NodeGroup { id: "twin".into(), ..rig.other_groups[0].clone() });
+    assert_eq!((rig.ordered(), rig.other_groups[1].target), (1, 1));
+}
+
+#[test]
+fn outside_the_windows_nothing_is_bought_and_an_empty_node_still_goes() {
+    let mut rig = with_cheaper_group("0.4", "");
+    let [start, end] = [2, 3]
+        .map(|hours| (rig.world.now + jiff::SignedDuration::from_hours(hours)).strftime("%H:%M").to_string());
+    rig.configure(
+        "consolidate: true",
+        &format!("updater: {{windows: [{{start: '{start}', end: '{end}'}}]}}"),
+    );
+    rig.remove_pod("web-0");
+    rig.world.deployment_of("web", 1, &small());
+    assert_eq!((rig.ordered(), rig.is_tainted("a")), (0, true));
+}
+
+#[test]
 fn no_node_is_bought_for_pods_that_may_not_move() {
     let mut rig = with_cheaper_group("0.4", "");
     rig.world.add(pdb("web", 0, 2));
@@ -84,5 +105,9 @@ fn no_node_is_bought_for_pods_that_may_not_move() {
 fn an_estimate_is_never_weighed_against_a_real_price() {
     let mut rig = with_cheaper_group("", "");
     rig.other_groups[0].prices.annotated = None;
+    assert_eq!(rig.ordered(), 0);
+    rig.group.prices.annotated = None;
+    rig.world.add(member("a").annotated("plimsoll.dev/hourly-price", "30"));
+    rig.world.advance("1h");
     assert_eq!(rig.ordered(), 0);
 }

@@ -295,7 +295,7 @@ impl<'a> GroupSupply<'a> {
         self.price.map(|price| price.range.highest).unwrap_or_default()
     }
 
-    pub fn offer(&self, totals: &ClusterTotals, priority: Option<i64>) -> Option<GroupOffer> {
+    pub fn offer(&self, totals: &ClusterTotals, priority: Option<i64>, family: usize) -> Option<GroupOffer> {
         let mut zones: Vec<_> = self.zones.iter().collect();
         zones.sort_by_key(|zone| zone.members);
         let hosts = zones.into_iter().map(|zone| zone.host.clone()).collect();
@@ -305,6 +305,7 @@ impl<'a> GroupSupply<'a> {
             price: self.price?,
             room: self.room(totals),
             priority,
+            family,
         })
     }
 

@@ -62,6 +62,17 @@ fn the_cheapest_mix_of_groups_is_bought_and_not_one_group_for_all_pods() {
 }
 
 #[test]
+fn pods_that_cannot_share_a_node_get_small_nodes() {
+    let mut rig = Rig::new([priced("large", node("", "16", "64Gi"), "0.6"), priced("small", small(), "0.2")]);
+    for ordinal in 0..5 {
+        let member =
+            pod("").requests("3", "1Gi").labelled("app", "db").labelled("ordinal", &ordinal.to_string());
+        rig.pending(1, member.with_term("podAntiAffinity", "db", Node::HOSTNAME));
+    }
+    assert_eq!(rig.growth(), ["small 0->5"]);
+}
+
+#[test]
 fn a_higher_priority_wins_over_a_lower_price() {
     for (priorities, expected) in [("{}", "cheap 0->1"), ("{9: [dear], 1: [cheap]}", "dear 0->1")] {
         let mut rig =
