@@ -134,11 +134,7 @@ fn run(bed: &Testbed, apps: &[App], consolidate: bool) -> Outcome {
     wait_until_settled(bed, pods, QUIET);
     let started = apps.iter().flat_map(|app| bed.kubelets.history(&app.name));
     let started: BTreeSet<_> = started.map(|it| text(&it.pod["metadata"]["uid"]).to_owned()).collect();
-    if let Some(folder) = std::env::var_os("PLIMSOLL_BENCH_LOGS") {
-        let name = format!("{pods}-pods-consolidate-{consolidate}.log");
-        std::fs::write(std::path::Path::new(&folder).join(name), daemon.logged() + &bed.plimsoll(&["plan"]))
-            .unwrap();
-    }
+
     let restarts = (started.len() - pods) as f64 / pods as f64;
     Outcome { first, settled: bill(bed) / bound(bed), forecast: forecast / bill(bed), restarts }
 }

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use foldhash::HashMap;
+
 use super::demand::PodClass;
 use crate::{
     fit::Host,
-    model::{Amounts, Name, Node, Pod, ResourceName},
+    model::{Amounts, Name, Node, Placement, Pod, ResourceName},
 };
 
 #[derive(Default)]
@@ -27,6 +29,8 @@ struct SampledPods<'a> {
     demand: &'a Amounts,
     count: i64,
     max_per_node: i64,
+    /// Set if the pods keep off the nodes of all pods that have the same rules, as a StatefulSet's pods may.
+    exclusive: Option<&'a Placement>,
 }
 
 impl<'a> PodSample<'a> {
@@ -43,7 +47,9 @@ impl<'a> PodSample<'a> {
             let spreads = class.incoming.pod.spec.placement.spreads.iter();
             let keys = spreads.map(|spread| &spread.topology_key).filter(|key| &***key != Node::HOSTNAME);
             let count = count.div_ceil(keys.map(domains).max().unwrap_or(1).max(1));
-            SampledPods { demand: &class.incoming.demand, count: count as i64, max_per_node }
+            let exclusive =
+                class.incoming.pod.runs_once_per_node().then_some(&class.incoming.pod.spec.placement);
+            SampledPods { demand: &class.incoming.demand, count: count as i64, max_per_node, exclusive }
         });
         Self { sampled: sampled.collect(), stride }
     }
@@ -54,9 +60,11 @@ impl<'a> PodSample<'a> {
             host.free().iter().map(|(name, free)| (name.clone(), free)).unzip();
         let max_nodes = (room as usize).div_ceil(self.stride);
         let (mut nodes, mut pods) = (Vec::<Vec<i64>>::new(), 0);
-        for SampledPods { demand, count, max_per_node } in &self.sampled {
+        let mut first_open_node = HashMap::default();
+        for SampledPods { demand, count, max_per_node, exclusive } in &self.sampled {
             let needs: Vec<_> = names.iter().map(|name| demand.get(name)).collect();
-            let (mut left, mut at) = (*count, 0);
+            let (mut left, mut at) =
+                (*count, exclusive.and_then(|rules| first_open_node.get(rules).copied()).unwrap_or(0));
             let fits_one_pod = |free: &[i64]| free.iter().zip(&needs).all(|(free, need)| free >= need);
             while left > 0 && (at < nodes.len() || (at < max_nodes && fits_one_pod(&empty))) {
                 if at == nodes.len() {
@@ -77,6 +85,7 @@ impl<'a> PodSample<'a> {
                 at += 1;
             }
             pods += count - left;
+            first_open_node.extend(exclusive.map(|rules| (rules, at)));
         }
         let is_paid_for = |name: &ResourceName| {
             matches!(name, ResourceName::Cpu | ResourceName::Memory) || name.is_accelerator()

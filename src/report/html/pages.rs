@@ -6,7 +6,7 @@ use super::{Page, TableQuery, chart, explain, section, table};
 use crate::{
     capacity::{Bill, GroupOffer, NodePrice},
     config::NodeSettings,
-    model::{Price, Resource, counted, rough_duration},
+    model::{Name, Price, Resource, counted, rough_duration},
     plan::scale_up::GroupHealth,
     report::{
         Document, Explanation, Forecast, Tone,
@@ -60,20 +60,27 @@ impl Page {
         let mut nodes: Vec<_> = nodes.filter(|(name, _)| table_query.matches_filter(name)).collect();
         nodes.sort_by_key(|(_, summary)| summary.tone);
         let (shown, controls) = table_query.show(&nodes);
+        let price = |name: &Name, group: Option<&Name>| {
+            let group = group.and_then(|id| forecast.groups.get(id));
+            Some(shown_price(NodePrice::of_node(
+                &forecast.settings.nodes.prices,
+                forecast.cluster.node(name)?,
+                group,
+            )))
+        };
         let rows = html! {
             @for (name, NodeSummary { group, action, why, .. }) in shown {
                 tr {
                     td { a href=(explain(&format!("node/{name}"))) { (name) } }
                     td { (group.as_deref().unwrap_or_default()) }
-                    td.number { @if let Some(node) = forecast.cluster.node(name) {
-                        (shown_price(NodePrice::of_node(&forecast.settings.nodes.prices, node, group.as_ref().and_then(|id| forecast.groups.get(id)))))
-                    } }
+                    td.number { (price(name, group.as_ref()).unwrap_or_default()) }
                     td { (action) }
                     td { (why.message) }
                 }
             }
         };
-        let body = html! { h1 { "Nodes" } p { (cost_in_words(&forecast.bill())) } (controls) (table(&["Node", "Group", "An hour", "Action", "Why"], rows)) };
+        let table = table(&["Node", "Group", "An hour", "Action", "Why"], rows);
+        let body = html! { h1 { "Nodes" } p { (cost_in_words(&forecast.bill())) } (controls) (table) };
         Self { title: "Nodes".into(), body }
     }
 

@@ -189,7 +189,10 @@ fn no_pod_is_left_by_a_failover_a_stop_a_lost_state_a_deleted_deployment_or_an_u
                 daemon = Some(bed.start_daemon());
                 bed.wait_for_event("SurgeUndone", "no surge is under way for it");
             }
-            _ => assert!(bed.plimsoll(&["clean-up"]).contains("which returns to its ReplicaSet")),
+            _ => {
+                bed.api.delete(crate::testbed::LEASE);
+                assert!(bed.plimsoll(&["clean-up"]).contains("which returns to its ReplicaSet"));
+            }
         }
         wait_for_one_ordinary_pod(&bed, app);
         assert_eq!(bed.kubelets.fewest_ready(app, 1), Some(1));

@@ -85,13 +85,11 @@ fn outside_the_windows_nothing_is_bought_and_an_empty_node_still_goes() {
     let mut rig = with_cheaper_group("0.4", "");
     let [start, end] = [2, 3]
         .map(|hours| (rig.world.now + jiff::SignedDuration::from_hours(hours)).strftime("%H:%M").to_string());
-    rig.configure(
-        "consolidate: true",
-        &format!("updater: {{windows: [{{start: '{start}', end: '{end}'}}]}}"),
-    );
-    rig.remove_pod("web-0");
+    rig.configure("consolidate: true", &format!("updater: {{windows: [{{from: '{start}', to: '{end}'}}]}}"));
     rig.world.deployment_of("web", 1, &small());
-    assert_eq!((rig.ordered(), rig.is_tainted("a")), (0, true));
+    rig.remove_pod("web-0");
+    assert_eq!((rig.ordered(), rig.message("b").contains("updater.windows")), (0, true));
+    assert_eq!(rig.removed, ["a"]);
 }
 
 #[test]
