@@ -49,5 +49,5 @@ impl Costs {
     }
 }
 
-const PAUSE_PER_POD: Duration = Duration::from_millis(5);
+const PAUSE_PER_POD: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_mins(5);

@@ -39,6 +39,8 @@ fn one_node_gives_way_to_two_cheaper_ones_as_forecast_although_the_leader_change
     assert_eq!(settled_sizes(&bed, &daemon, [&large, &small]), [1, 2]);
     assert!(!bed.kubelets.was_ever("web", PodState::Terminating));
 
+    // The pods may have been unschedulable before the first node came.
+    let earlier = bed.kubelets.history("web").len();
     for name in ["small-1", "small-2"] {
         bed.register(
             crate::testbed::objects::node(name, "4", "16Gi")
@@ -48,10 +50,8 @@ fn one_node_gives_way_to_two_cheaper_ones_as_forecast_although_the_leader_change
     bed.wait_for_event("ConsolidationFinished", "");
     wait_until("the bill", 0.4, || daemon.metric("plimsoll_cluster_hourly_cost"));
     assert_eq!(settled_sizes(&bed, &daemon, [&large, &small]), [0, 2]);
-    assert_eq!(
-        (bed.kubelets.fewest_ready("web", 2), bed.kubelets.was_ever("web", PodState::Unschedulable)),
-        (Some(1), false)
-    );
+    assert_eq!(bed.kubelets.fewest_ready("web", 2), Some(1));
+    assert!(bed.kubelets.history("web")[earlier..].iter().all(|it| it.state != PodState::Unschedulable));
     assert_eq!(daemon.metric("plimsoll_cluster_bound_hourly_cost"), 0.4);
 }
 
