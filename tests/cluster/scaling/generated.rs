@@ -1,7 +1,10 @@
 //! Generated scale-ups, many at once: each scenario's pods select only its own groups.
 //!
-//! The groups of an even seed are alike but for their zone, and none of their nodes may stay empty. The groups
-//! of an odd seed differ, and there the scheduler can put a small pod on the large node that was meant for
+//! The groups of an even seed are alike but for their zone, and their nodes may not stay empty. The one exception
+//! is pods of several sizes, which the scheduler can pack onto the first nodes more tightly than the plan did,
+//! since the simulated kubelets reserve no memory. That may leave two nodes empty in one cluster.
+//!
+//! The groups of an odd seed differ, and there the scheduler can put a small pod on the large node that was meant for
 //! another pod. The other pod then gets a further node, and the small pod's node stays empty. So such a group may
 //! have one empty node for each pod that was promised a node of it and runs in another group, and at most a tenth
 //! of all added nodes may be empty.
@@ -65,7 +68,12 @@ fn every_pod_that_is_promised_a_node_runs_and_only_the_scheduler_leaves_nodes_em
             batch.iter().any(|seed| seed % 2 == 1 && text(node).starts_with(&format!("s{seed}-")))
         };
         let (mixed, alike): (Vec<_>, Vec<_>) = empty.partition(is_mixed);
-        faults.extend(alike.iter().map(|node| format!("{node} is empty")));
+        let has_several_sizes = |node: &Value| {
+            let second_workload = format!("{}-w1-", text(node).split('-').next().unwrap());
+            pods.iter().any(|pod| text(&pod["metadata"]["name"]).starts_with(&second_workload))
+        };
+        let unexcused = alike.iter().filter(|node| alike.len() > 2 || !has_several_sizes(node));
+        faults.extend(unexcused.map(|node| format!("{node} is empty")));
         let group_of = |node: &Value| text(node).split('-').take(2).collect::<Vec<_>>().join("-");
         for group in mixed.iter().map(|node| group_of(node)).collect::<BTreeSet<_>>() {
             let was_promised = |pod: &&Value| {
