@@ -1,38 +1,23 @@
 //! Searches the pools for a consolidation, a few at a time and each in its turn.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    NotConsolidated,
+    NotConsolidated, is_being_right_sized,
     pool::{self, Pool, PoolNode},
 };
 use crate::{
-    api::UpdateMode,
-    capacity::{
-        GroupOffer, Projection,
-        packing::{Fleet, Swap, SwapRules},
-    },
+    capacity::GroupOffer,
     config::Settings,
     gate::Gate,
     model::{Name, Node, Pod},
     plan::{
         PlanContext,
-        resize::{
-            SkipReason,
-            choice::{self, Direction},
-        },
-        scale_down::{
-            KeepReason, Reviewer, blocker,
-            candidates::{Candidate, NodeChecks},
-            rescheduling::Rescheduling,
-        },
+        scale_down::{KeepReason, Reviewer, blocker, candidates::NodeChecks, rescheduling::Rescheduling},
     },
-    state::{Consolidation, ConsolidationOrder, CoolDowns, OldNode},
+    state::{Consolidation, CoolDowns},
 };
 
 /// What the leader remembers of its searches.
@@ -156,105 +141,6 @@ impl Reviewer {
         };
         Pool { nodes: members.into_iter().map(describe).collect(), offers, arrivals: Vec::new() }
     }
-
-    /// The search knows sizes only. If the scheduler's filters refute its result, it runs again without the node whose
-    /// pods found no place.
-    fn propose(
-        &self,
-        context: &PlanContext,
-        checks: &NodeChecks,
-        gate: &mut Gate,
-        rescheduling: &mut Rescheduling,
-        pool: &Pool,
-        max_bought: u32,
-    ) -> Option<Consolidation> {
-        let limits = &context.settings.nodes.scale_down.consolidation;
-        let rules = SwapRules {
-            min_saving: limits.min_saving.get(),
-            max_removed: limits.max_nodes.get() as usize,
-            max_bought: max_bought as usize,
-            effort: EFFORT,
-        };
-        let (mut fleet, _) =
-            pool.fleet(&mut rescheduling.projection, checks, &self.last_scale_up.offers, |pod| {
-                context.replacement(pod)
-            });
-        for attempt in 1..=MAX_ATTEMPTS {
-            let swap = fleet.cheapest_swap(SwapRules { effort: EFFORT / attempt, ..rules })?;
-            let mut minimums = checks.minimums.clone();
-            let old = || swap.removed.iter().map(|at| &pool.nodes[*at]);
-            // Scale-down removes empty nodes by itself.
-            if swap.bought.is_empty() && old().all(|node| node.pods.is_empty()) {
-                return None;
-            }
-            let below_minimum = old().position(|PoolNode { node, group, .. }| {
-                group.is_none_or(|group| {
-                    minimums.check(node, group).inspect(|()| minimums.count_as_removed(node, group)).is_err()
-                })
-            });
-            let mut refuted = below_minimum;
-            let candidates =
-                [balanced(pool, checks, &swap), swap.clone()].map(|swap| consolidation(pool, &fleet, &swap));
-            for proposal in candidates.into_iter().filter(|_| below_minimum.is_none()) {
-                refuted = rescheduling.first_node_without_room(gate, &proposal, &self.last_scale_up.offers);
-                if refuted.is_none() {
-                    return Some(proposal);
-                }
-            }
-            fleet.nodes[swap.removed[refuted?]].may_go = false;
-        }
-        None
-    }
-}
-
-/// Buys each node from the smallest of the similar groups, such as one for each zone. No group both loses and gains a node.
-fn balanced(Pool { nodes, offers, .. }: &Pool, checks: &NodeChecks, swap: &Swap) -> Swap {
-    let is_shrinking =
-        |id: &Name| swap.removed.iter().any(|at| nodes[*at].group.is_some_and(|group| group.id == *id));
-    let mut bought = Vec::new();
-    for chosen in swap.bought.iter().copied() {
-        let ordered = |at: usize| bought.iter().filter(|other| **other == at).count() as u32;
-        let similar = (0..offers.len()).filter(|at| {
-            offers[*at].family == offers[chosen].family
-                && ordered(*at) < offers[*at].room
-                && !is_shrinking(&offers[*at].group)
-        });
-        let size = |at: &usize| {
-            checks.groups.get(&offers[*at].group).map_or(0, |group| group.target).saturating_add(ordered(*at))
-        };
-        bought.push(similar.min_by_key(size).unwrap_or(chosen));
-    }
-    Swap { bought, ..swap.clone() }
-}
-
-fn consolidation(
-    Pool { nodes, offers, .. }: &Pool,
-    fleet: &Fleet,
-    Swap { removed, bought }: &Swap,
-) -> Consolidation {
-    let old = || removed.iter().map(|at| &nodes[*at]);
-    let mut orders = BTreeMap::new();
-    for offer in bought.iter().map(|at| offers[*at]) {
-        let none = ConsolidationOrder { count: 0, price: offer.price.range.highest, to: None };
-        orders.entry(offer.group.clone()).or_insert(none).count += 1;
-    }
-    let old_nodes = old().map(|PoolNode { node, price, .. }| OldNode {
-        name: node.name.clone(),
-        uid: node.uid.clone(),
-        price: price.range.lowest,
-    });
-    let moving = BTreeSet::from_iter(removed.iter().flat_map(|at| &fleet.nodes[*at].pods));
-    let could_take_a_pod =
-        |at: usize| moving.iter().any(|kind| fleet.kinds[**kind].suits[fleet.nodes[at].bin.column]);
-    let kept = (0..nodes.len()).filter(|at| !removed.contains(at) && could_take_a_pod(*at));
-    Consolidation {
-        old_nodes: old_nodes.collect(),
-        kept_nodes: kept.map(|at| nodes[at].node.name.clone()).collect(),
-        orders,
-        ordered_at: None,
-        is_estimate: old().any(|node| node.price.is_estimate()),
-        setbacks: Vec::new(),
-    }
 }
 
 /// For how long consolidation moves no pod that it has moved, and buys from no group that has lost a node.
@@ -286,108 +172,8 @@ fn was_just_moved(PlanContext { cluster, settings, now, .. }: &PlanContext, pod:
     pod.created.is_some_and(|created| Some(created) <= last && now.duration_since(created) < rest(settings))
 }
 
-/// Whether so many of the nodes' pods are about to get a new size or template that the best nodes for them will change.
-pub fn is_being_right_sized(context: &PlanContext, nodes: &[&Arc<Node>]) -> bool {
-    let cluster = context.cluster;
-    let mut rollouts = BTreeMap::new();
-    let mut is_rolling_out = |pod: &Pod| {
-        let Some(top) = cluster.controllers(pod).last().and_then(|owner| cluster.workload(owner)) else {
-            return false;
-        };
-        *rollouts
-            .entry(&top.id)
-            .or_insert_with(|| !top.is_stalled && top.is_rolling_out(&cluster.pods_of(&top.id)))
-    };
-    let is_due = |pod: &Pod| {
-        let vpa =
-            cluster.vpa_for(pod).filter(|vpa| !matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial));
-        vpa.is_some_and(|vpa| match choice::choose(context, vpa, pod, Direction::Any) {
-            Ok(action) => choice::is_allowed(context, vpa, pod, &action),
-            Err(reason) => matches!(reason, SkipReason::Resizing(_)),
-        })
-    };
-    let pods = nodes
-        .iter()
-        .flat_map(|node| cluster.pods_on(&node.name))
-        .filter(|pod| pod.is_live() && !pod.is_per_node());
-    let (mut all, mut changing) = (0, 0);
-    for pod in pods {
-        all += 1;
-        changing += usize::from(is_rolling_out(pod) || is_due(pod));
-    }
-    changing * 100 > all * MAX_CHANGING_PERCENT
-}
-
-/// The candidates of an ordinary scale-down whose removal together saves the most, each with its turn. Empty if all are
-/// of one group, since the emptiest are then the best. In a large cluster, only the first pools are searched.
-pub fn best_to_remove<'a, 'c>(
-    context: &PlanContext<'c>,
-    checks: &NodeChecks<'a, 'c>,
-    candidates: &[Candidate<'a>],
-) -> BTreeMap<&'a Name, usize> {
-    let PlanContext { cluster, settings, at_admission, now, .. } = context;
-    let is_of_first_group = |it: &Candidate| it.member.group.id == candidates[0].member.group.id;
-    if candidates.iter().all(is_of_first_group) || candidates.iter().all(|it| it.pods.is_empty()) {
-        return BTreeMap::new();
-    }
-    let (mut gate, names) = (context.gate(), BTreeSet::from_iter(candidates.iter().map(|it| &it.node.name)));
-    let is_staying = |node: &&Arc<Node>| {
-        node.ready
-            && !cluster.state().removals.under_way.contains_key(&node.name)
-            && !checks.is_removed_by_others(node)
-    };
-    let mut best = Vec::new();
-    for members in
-        pool::divide(cluster.nodes().filter(is_staying).collect(), checks, 0).into_iter().take(POOLS_TO_ORDER)
-    {
-        let mut projection = Projection::new(
-            cluster,
-            settings,
-            at_admission,
-            members.iter().map(|node| Arc::clone(node)),
-            *now,
-        );
-        for pod in members
-            .iter()
-            .flat_map(|node| cluster.pods_on(&node.name))
-            .filter(|pod| pod.is_stopping_in_time(*now))
-        {
-            projection.remove(pod);
-        }
-        let describe = |node: &'a Arc<Node>| {
-            let pods = if names.contains(&node.name) { context.pods_to_move(node) } else { Vec::new() };
-            let may_move = |pod: &&Arc<Pod>| {
-                blocker::check(context, &mut gate, pod).err().is_none_or(|it| it.is_temporary())
-            };
-            let may_go = names.contains(&node.name) && pods.iter().all(may_move);
-            PoolNode { pods, may_go, ..PoolNode::new(context, checks, node) }
-        };
-        let pool = Pool {
-            nodes: members.into_iter().map(describe).collect(),
-            offers: Vec::new(),
-            arrivals: Vec::new(),
-        };
-        let (fleet, _) = pool.fleet(&mut projection, checks, &[], |pod| context.replacement(pod));
-        let rules =
-            SwapRules { min_saving: 0.0, max_removed: usize::MAX, max_bought: 0, effort: EFFORT / 10 };
-        best.extend(
-            fleet
-                .cheapest_swap(rules)
-                .unwrap_or_default()
-                .removed
-                .into_iter()
-                .map(|at| &pool.nodes[at].node.name),
-        );
-    }
-    best.into_iter().zip(0..).collect()
-}
-
-const MAX_CHANGING_PERCENT: usize = 5;
 const URGENT_PAUSE: SignedDuration = SignedDuration::from_mins(1);
 const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(10);
 
-// These bound the time that a review takes.
+/// Bounds the time that a review takes.
 const POOLS_PER_SEARCH: u64 = 4;
-const POOLS_TO_ORDER: usize = 2;
-const MAX_ATTEMPTS: usize = 4;
-const EFFORT: usize = 20_000_000;

@@ -1,0 +1,49 @@
+//! Whether it is too early to choose the nodes that stay.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use crate::{
+    api::UpdateMode,
+    model::{Node, Pod},
+    plan::{
+        PlanContext,
+        resize::{
+            SkipReason,
+            choice::{self, Direction},
+        },
+    },
+};
+
+/// Whether so many of the nodes' pods are about to get a new size or template that the best nodes for them will change.
+pub fn is_being_right_sized(context: &PlanContext, nodes: &[&Arc<Node>]) -> bool {
+    let cluster = context.cluster;
+    let mut rollouts = BTreeMap::new();
+    let mut is_rolling_out = |pod: &Pod| {
+        let Some(top) = cluster.controllers(pod).last().and_then(|owner| cluster.workload(owner)) else {
+            return false;
+        };
+        *rollouts
+            .entry(&top.id)
+            .or_insert_with(|| !top.is_stalled && top.is_rolling_out(&cluster.pods_of(&top.id)))
+    };
+    let is_due = |pod: &Pod| {
+        let vpa =
+            cluster.vpa_for(pod).filter(|vpa| !matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial));
+        vpa.is_some_and(|vpa| match choice::choose(context, vpa, pod, Direction::Any) {
+            Ok(action) => choice::is_allowed(context, vpa, pod, &action),
+            Err(reason) => matches!(reason, SkipReason::Resizing(_)),
+        })
+    };
+    let pods = nodes
+        .iter()
+        .flat_map(|node| cluster.pods_on(&node.name))
+        .filter(|pod| pod.is_live() && !pod.is_per_node());
+    let (mut all, mut changing) = (0, 0);
+    for pod in pods {
+        all += 1;
+        changing += usize::from(is_rolling_out(pod) || is_due(pod));
+    }
+    changing * 100 > all * MAX_CHANGING_PERCENT
+}
+
+const MAX_CHANGING_PERCENT: usize = 5;
