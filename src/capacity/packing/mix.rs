@@ -2,15 +2,11 @@
 //!
 //! Nodes are chosen one at a time. Each offer is filled, beginning with the pod that is hardest to place, and the offer
 //! that holds the most for its price wins. The scheduler will not follow that packing, so a small order also compares a
-//! few mixes by what they cost once the scheduler has spread the pods, and more nodes have been bought for the rest.
+//! few mixes by their `expected_price`.
 
 use std::{cmp::Reverse, collections::BTreeSet, rc::Rc};
 
-use super::{
-    Offer, PodKind, Size,
-    bound::FractionalPrice,
-    scheduler::{Bin, schedule},
-};
+use super::{Offer, PodKind, Size, bound::FractionalPrice};
 
 pub struct Mix<'a> {
     pub kinds: &'a [PodKind],
@@ -80,29 +76,16 @@ impl Mix<'_> {
         self.offers[offer].allocatable.0[0]
     }
 
-    fn price(&self, loads: &[Load]) -> f64 {
+    pub(super) fn price(&self, loads: &[Load]) -> f64 {
         loads.iter().map(|load| self.offers[load.offer].price.get()).sum()
     }
 
-    /// The mean over three ways in which the nodes could arrive: together, and one by one in either order.
-    fn expected_price(&self, loads: &[Load], queue: &[usize]) -> f64 {
-        let bins: Vec<_> =
-            loads.iter().map(|load| Bin::bought(self.offers, load.offer, self.kinds.len())).collect();
-        let stranded = |mut bins: Vec<Bin>, together: usize| {
-            bins.chunks_mut(together).fold(queue.to_vec(), |pending, arrived| {
-                schedule(arrived, self.kinds, pending)
-                    .filter(|(_, bin)| bin.is_none())
-                    .map(|(kind, _)| kind)
-                    .collect()
-            })
-        };
-        let reversed = bins.iter().rev().cloned().collect();
-        let orders = [stranded(bins.clone(), bins.len().max(1)), stranded(bins, 1), stranded(reversed, 1)];
-        let late: f64 = orders.iter().map(|pods| self.price(&self.pack(pods, |_| true, false))).sum();
-        self.price(loads) + LATE_NODE_FACTOR * late / orders.len() as f64
-    }
-
-    fn pack(&self, queue: &[usize], is_allowed: impl Fn(usize) -> bool, looks_ahead: bool) -> Vec<Load> {
+    pub(super) fn pack(
+        &self,
+        queue: &[usize],
+        is_allowed: impl Fn(usize) -> bool,
+        looks_ahead: bool,
+    ) -> Vec<Load> {
         let offers = self.offers.iter().enumerate();
         let available: Vec<_> =
             offers.map(|(at, offer)| if is_allowed(at) { offer.available } else { 0 }).collect();
@@ -236,8 +219,6 @@ impl Mix<'_> {
     }
 }
 
-/// A second order costs more than its price, since its pods wait twice and a few pods pack badly.
-const LATE_NODE_FACTOR: f64 = 1.5;
 /// How much evenness counts against fullness. What is left of one resource is wasted once the other is used up.
 const EVENNESS: f64 = 3.0;
 /// The last nodes of an order are chosen by the price of the whole rest, as they will not be full.

@@ -4,7 +4,7 @@
 //!
 //! - `bound` gives the price that no packing can beat.
 //! - `scheduler` chooses a node as kube-scheduler's default profile would.
-//! - `mix` chooses the nodes to buy for pending pods.
+//! - `mix` chooses the nodes to buy for pending pods, and `spreading` judges each choice.
 //! - `fleet` holds running nodes, and `swap` searches for cheaper ones.
 
 mod axes;
@@ -12,6 +12,7 @@ mod bound;
 mod fleet;
 mod mix;
 pub(super) mod scheduler;
+mod spreading;
 mod swap;
 #[cfg(test)]
 mod tests;

@@ -143,7 +143,7 @@ pub enum RemovalDelay {
     NewPod(Key),
     /// This pod is due to be evicted for a larger size, and the node's pods could take the room that it needs.
     GrowthFirst(Key),
-    /// A consolidation would move the node's pods at most once, and is waiting for right-sizing.
+    /// The best nodes to remove depend on the sizes that many pods are about to get.
     RightSizingFirst,
     /// The node is an old node of the consolidation that the text describes.
     Consolidation(Name, Box<ConsolidationWait>),
@@ -363,7 +363,7 @@ impl fmt::Display for RemovalDelay {
                 f,
                 "but its pods could take the room that pod {pod} needs to grow, so that pod goes first"
             ),
-            Self::RightSizingFirst => write!(f, "but {}", NotConsolidated::RightSizing),
+            Self::RightSizingFirst => f.write_str("but many pods are being resized or rolled out, and their new sizes decide which nodes are best kept"),
             Self::Consolidation(consolidation, wait) => {
                 write!(f, "is part of a consolidation that {consolidation}, {wait}")
             }

@@ -56,8 +56,8 @@ pub(super) struct Unneeded {
     pub delay: Option<RemovalDelay>,
     /// A growing pod whose room those pods could take.
     pub growth_at_risk: Option<Key>,
-    /// `None` unless consolidation is on.
-    pub not_consolidated: Option<NotConsolidated>,
+    /// Whether so many pods are changing their size that other nodes may soon be the best to remove.
+    pub awaits_right_sizing: bool,
 }
 
 impl Reviewer {
@@ -82,7 +82,7 @@ impl Reviewer {
         let cause = if consolidation.is_some() { &NotConsolidated::AnotherUnderWay } else { last_outcome };
         for (_, finding) in review.findings.iter_mut().filter(|_| settings.nodes.scale_down.consolidate) {
             match finding {
-                Ok(unneeded) => unneeded.not_consolidated = Some(cause.clone()),
+                Ok(unneeded) => unneeded.awaits_right_sizing = *cause == NotConsolidated::RightSizing,
                 Err(KeepReason::Utilized(utilization)) => {
                     *finding = Err(KeepReason::NotConsolidated(utilization.clone(), cause.clone()))
                 }
@@ -172,7 +172,11 @@ impl Reviewer {
         if !drains.is_empty() {
             let at_risk =
                 rescheduling.pod_whose_growth_is_at_risk(drains.iter().map(|it| it.pods.len()).sum());
-            drains.into_iter().for_each(|unneeded| unneeded.growth_at_risk.clone_from(&at_risk));
+            let is_early = !context.settings.nodes.scale_down.consolidate
+                && consolidation::is_too_early_to_choose(context, &candidates);
+            for unneeded in drains {
+                (unneeded.growth_at_risk, unneeded.awaits_right_sizing) = (at_risk.clone(), is_early);
+            }
         }
         review
     }
@@ -243,7 +247,7 @@ fn review_candidate(
         pods: pods.iter().map(|pod| pod.uid.clone()).collect(),
         delay,
         growth_at_risk: None,
-        not_consolidated: None,
+        awaits_right_sizing: false,
     })
 }
 

@@ -2,9 +2,7 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{
-    candidates::Candidate, consolidation::NotConsolidated, decision::RemovalDelay, review::Unneeded, settling,
-};
+use super::{candidates::Candidate, decision::RemovalDelay, review::Unneeded, settling};
 use crate::{
     model::Name,
     plan::{PlanContext, Planner},
@@ -70,11 +68,7 @@ pub fn delays(
             .and(reviewed.growth_at_risk.clone())
             .map(RemovalDelay::GrowthFirst),
         end(since, time.saturating_add(MAX_WAIT_FOR_GROWTH))
-            .filter(|_| {
-                node.ready
-                    && !pods.is_empty()
-                    && reviewed.not_consolidated == Some(NotConsolidated::RightSizing)
-            })
+            .filter(|_| node.ready && !pods.is_empty() && reviewed.awaits_right_sizing)
             .map(|_| RemovalDelay::RightSizingFirst),
         pods.iter()
             .find(|pod| !reviewed.pods.contains(&pod.uid))

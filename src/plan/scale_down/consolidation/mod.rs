@@ -18,4 +18,8 @@ pub use self::{
     notice::{ConsolidationNotice, ConsolidationWait, NotConsolidated},
     search::SearchLog,
 };
-pub(super) use self::{ordering::best_to_remove, right_sizing::is_being_right_sized, search::Search};
+pub(super) use self::{
+    ordering::best_to_remove,
+    right_sizing::{is_being_right_sized, is_too_early_to_choose},
+    search::Search,
+};

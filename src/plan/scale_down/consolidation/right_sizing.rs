@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use super::pool;
 use crate::{
     api::UpdateMode,
     model::{Node, Pod},
@@ -11,6 +12,7 @@ use crate::{
             SkipReason,
             choice::{self, Direction},
         },
+        scale_down::candidates::NodeChecks,
     },
 };
 
@@ -44,6 +46,14 @@ pub fn is_being_right_sized(context: &PlanContext, nodes: &[&Arc<Node>]) -> bool
         changing += usize::from(is_rolling_out(pod) || is_due(pod));
     }
     changing * 100 > all * MAX_CHANGING_PERCENT
+}
+
+/// Whether an ordinary scale-down should wait. Among the nodes of one group there is little to choose, so waiting would
+/// only cost money. The first pool is a sample of the whole cluster.
+pub fn is_too_early_to_choose(context: &PlanContext, checks: &NodeChecks) -> bool {
+    let in_use = checks.groups.usable.iter().filter(|group| group.target > 0);
+    in_use.count() > 1
+        && is_being_right_sized(context, &pool::divide(context.cluster.nodes().collect(), checks, 0)[0])
 }
 
 const MAX_CHANGING_PERCENT: usize = 5;

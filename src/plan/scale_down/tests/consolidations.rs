@@ -93,6 +93,29 @@ fn outside_the_windows_nothing_is_bought_and_an_empty_node_still_goes() {
 }
 
 #[test]
+fn after_a_stock_out_the_next_cheapest_group_is_tried() {
+    let mut rig = with_cheaper_group("0.4", "");
+    let mut dearer = NodeGroup { id: "dearer".into(), ..rig.other_groups[0].clone() };
+    dearer.prices.annotated = Some("0.7".into());
+    rig.other_groups.push(dearer);
+    assert_eq!((rig.ordered(), rig.other_groups[1].target), (2, 0));
+    rig.world.advance("16m");
+    assert_eq!((rig.ordered(), rig.other_groups[1].target), (0, 0), "the order is withdrawn");
+    rig.world.advance("6m");
+    assert_eq!((rig.ordered(), rig.other_groups[1].target), (0, 2));
+}
+
+#[test]
+fn an_old_node_that_has_to_stay_does_not_keep_the_other_old_nodes() {
+    let mut rig = with_cheaper_group("0.4", "");
+    assert_eq!(rig.ordered(), 2);
+    rig.world.add(member("a").annotated(candidates::DISABLED, "true"));
+    rig.deliver();
+    rig.ordered();
+    assert_eq!(rig.evictions(), ["web-1"]);
+}
+
+#[test]
 fn no_node_is_bought_for_pods_that_may_not_move() {
     let mut rig = with_cheaper_group("0.4", "");
     rig.world.add(pdb("web", 0, 2));

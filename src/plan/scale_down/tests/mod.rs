@@ -3,6 +3,7 @@ mod drains;
 mod failovers;
 mod groups;
 mod needs;
+mod outlook;
 mod replacements;
 
 use jiff::Timestamp;

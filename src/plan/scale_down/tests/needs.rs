@@ -193,6 +193,31 @@ fn a_drain_waits_up_to_half_an_hour_for_a_growing_pod_whose_room_it_could_take()
 }
 
 #[test]
+fn among_several_groups_a_drain_waits_up_to_half_an_hour_for_right_sizing() {
+    let shrinking = |size_of_other_group| {
+        let mut rig = two_nodes("");
+        rig.app("x", "100m", &["a"]).app("web", "400m", &["b", "b"]);
+        rig.world.add(vpa("web").mode("InPlace").recommends("app", "100m", "250Mi"));
+        rig.other_groups.push(NodeGroup {
+            id: "other".into(),
+            max: 9,
+            target: size_of_other_group,
+            ..Default::default()
+        });
+        rig
+    };
+    assert_eq!(shrinking(0).labels()[0], "Draining");
+    let mut rig = shrinking(1);
+    assert!(
+        rig.message("a").ends_with("their new sizes decide which nodes are best kept"),
+        "{}",
+        rig.message("a")
+    );
+    rig.world.advance("30m");
+    assert_eq!(rig.labels()[0], "Draining");
+}
+
+#[test]
 fn moved_pods_add_up_and_the_node_that_receives_them_stays() {
     let mut rig = Rig::new(&["a", "b", "c"], "unneededTime: 1h");
     rig.app("x", "1500m", &["a"]).app("y", "1600m", &["b"]).app("z", "1700m", &["c"]);
