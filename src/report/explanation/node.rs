@@ -3,7 +3,8 @@
 use serde::Serialize;
 
 use crate::{
-    model::{Amounts, Name, PerResource, Pod, Resource, ResourceName, counted, joined},
+    capacity::NodePrice,
+    model::{Amounts, Name, PerResource, Pod, Price, Resource, ResourceName, counted, joined},
     plan::scale_down::{InspectedPod, KeepReason, NodeDecision, NodeVerdict, RemovalDelay},
     report::{Document, Forecast, Reason, node::NodeSummary},
     sizing::Sizer,
@@ -14,6 +15,9 @@ use crate::{
 pub struct NodeDetails {
     #[serde(flatten)]
     summary: NodeSummary,
+    /// The highest price that the node may have.
+    hourly_cost: Price,
+    price_source: &'static str,
     ready: bool,
     cordoned: bool,
     pods: usize,
@@ -59,8 +63,12 @@ impl NodeDetails {
                 decisions.push(other);
             }
         }
+        let group = verdict.group.as_ref().and_then(|id| forecast.groups.get(id));
+        let price = NodePrice::of_node(&forecast.settings.nodes.prices, node, group);
         Self {
             summary: NodeSummary::new(verdict),
+            hourly_cost: price.range.highest,
+            price_source: price.source.label(),
             ready: node.ready,
             cordoned: node.cordoned,
             pods: inspection.pods.len(),
@@ -82,6 +90,8 @@ impl NodeDetails {
             .map_or("no group that plimsoll can scale".into(), |name| format!("group {name}"));
         let (states, pods) = (joined(states.into_iter().flatten(), " and "), counted(self.pods, "pod"));
         page.opening.push(format!("It is {states}, runs {pods}, and belongs to {group}."));
+        let (cost, source) = (self.hourly_cost, self.price_source);
+        page.opening.push(format!("It costs {cost} an hour (price source: {source})."));
         let NodeSummary { action, why, tone, .. } = &self.summary;
         page.add_toned(
             "What happens next",
