@@ -123,6 +123,8 @@ fn answer(uri: &Uri, kubelets: &Kubelets, state: &mut State) -> (u16, Value) {
     let now = state.stopped_at.unwrap_or_else(Timestamp::now);
     let source = state.source.as_deref().unwrap_or(&usage);
     let mut usage = kubelets.map_running(|pod| is_in_scope(pod).then(|| source(pod, now)).flatten());
+    // As metrics-server does.
+    usage.sort_by_cached_key(|pod| ["namespace", "name"].map(|key| text(&pod["metadata"][key]).to_owned()));
     state.times_served.extend(usage.first().map(|pod| text(&pod["timestamp"]).to_owned()));
     match (group, resource) {
         ("metrics.k8s.io", "pods") => {

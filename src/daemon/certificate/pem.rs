@@ -35,7 +35,10 @@ impl PartialEq for Certificate {
 /// Uses ring, as kube and rcgen do, so that the binary contains only one crypto library.
 #[allow(deprecated, reason = "rustls deprecates ring only for its lack of post-quantum key exchange")]
 pub fn crypto_provider() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
+    use rustls::crypto::ring::{default_provider, kx_group};
+    // The default begins with P-384, whose handshake takes over a millisecond. Each read of a kubelet makes a handshake.
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    CryptoProvider { kx_groups, ..default_provider() }
 }
 
 type SecretData = BTreeMap<String, ByteString>;

@@ -106,8 +106,10 @@ fn heading(name: &str) -> String {
 fn write_line(lines: &mut String, name: &str, labels: &[(&str, &str)], value: f64) {
     lines.push_str(name);
     for (index, (key, text)) in labels.iter().enumerate() {
-        lines.extend([if index == 0 { "{" } else { "," }, key, "=\""]);
-        match memchr::memchr3(b'\\', b'"', b'\n', text.as_bytes()).is_some() {
+        lines.push(if index == 0 { '{' } else { ',' });
+        lines.push_str(key);
+        lines.push_str("=\"");
+        match text.bytes().any(|byte| matches!(byte, b'\\' | b'"' | b'\n')) {
             true => lines.push_str(&text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")),
             false => lines.push_str(text),
         }
