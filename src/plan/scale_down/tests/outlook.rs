@@ -39,7 +39,8 @@ fn pending_pods_get_nodes_up_to_the_maximum_of_the_group() {
         let mut rig = Rig::new(&["a"], "");
         (rig.group.max, rig.group.prices.annotated) = (max, Some("1".into()));
         rig.app("big", "3", &["a"]);
-        (0..6).for_each(|at| _ = rig.world.add(pod(&format!("new-{at}")).requests("3", "1Gi").unschedulable()));
+        (0..6)
+            .for_each(|at| _ = rig.world.add(pod(&format!("new-{at}")).requests("3", "1Gi").unschedulable()));
         assert_eq!(rig.outlook(), (expected, expected as f64));
     }
 }
@@ -48,6 +49,9 @@ fn pending_pods_get_nodes_up_to_the_maximum_of_the_group() {
 fn pods_that_may_not_share_a_node_keep_their_nodes() {
     let mut rig = Rig::new(&["a", "b", "c", "d"], "");
     rig.group.prices.annotated = Some("1".into());
-    rig.app_of("db", small().with_term("podAntiAffinity", "db", Node::HOSTNAME), &["a", "b", "c"]);
+    let term = json!({"topologyKey": Node::HOSTNAME, "labelSelector": {"matchLabels": {"app": "db"}}});
+    let apart =
+        small().with("spec.affinity.podAntiAffinity.requiredDuringSchedulingIgnoredDuringExecution", [term]);
+    rig.app_of("db", apart, &["a", "b", "c"]);
     assert_eq!(rig.outlook(), (3, 3.0));
 }
