@@ -157,7 +157,16 @@ impl Replay {
         }
         for (name, path) in progress("Replaying", found.len()).wrap_iter(found.into_iter()) {
             match traces::read(&path) {
-                Ok(points) => self.add(name, &points)?,
+                Ok(traces::Trace { points, gaps }) => {
+                    if let Some(first) = gaps.first() {
+                        let (path, rows) = (path.display(), counted(gaps.len(), "row"));
+                        print_diagnostic(
+                            "warning",
+                            format!("{path}: leaving out {rows} with a missing value, first at line {first}"),
+                        );
+                    }
+                    self.add(name, &points)?
+                }
                 Err(error) => errors.push(error.to_string()),
             }
         }

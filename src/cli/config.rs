@@ -54,20 +54,21 @@ fn import(mut inputs: Vec<String>) -> Result<(), CommandError> {
     inputs.retain(|word| word != "-f" && word != "--filename");
     let (paths, words) =
         inputs.split_at(inputs.iter().take_while(|input| *input == "-" || !input.starts_with('-')).count());
-    let mut flags = Vec::new();
+    let mut found = config::import::Found::default();
     for path in paths {
         let text = files::read_text(Path::new(path), MAX_INPUT_BYTES).map_err(CommandError::bad_input)?;
-        let found = config::import::flags_in(&text)
-            .map_err(|problem| CommandError::BadInput(format!("{path}: {problem}")))?;
-        flags.extend(found);
+        found.add(
+            config::import::read(&text)
+                .map_err(|problem| CommandError::BadInput(format!("{path}: {problem}")))?,
+        );
     }
-    flags.extend(Flag::parse_all(words));
-    if paths.is_empty() && flags.is_empty() {
+    found.flags.extend(Flag::parse_all(words));
+    if paths.is_empty() && found.flags.is_empty() {
         return Err(CommandError::bad_input(
             "nothing to import; try `kubectl get deployments -A -o yaml | plimsoll config import -`",
         ));
     }
-    let imported = Imported::from_flags(&flags).map_err(CommandError::bad_input)?;
+    let imported = Imported::new(&found).map_err(CommandError::bad_input)?;
     print(&printable(&imported.to_string()))?;
     // The output lists these flags too, but nobody would see them there when it is redirected to a file.
     if !io::stdout().is_terminal() {
@@ -75,7 +76,9 @@ fn import(mut inputs: Vec<String>) -> Result<(), CommandError> {
             .left_behind
             .iter()
             .for_each(|flag| print_diagnostic("warning", format!("not carried over: {flag}")));
+        imported.choices.iter().for_each(|choice| print_diagnostic("note", choice));
     }
+    imported.notes.iter().for_each(|note| print_diagnostic("note", note));
     Ok(())
 }
 

@@ -38,6 +38,11 @@ impl Settings {
         let defaults = single_document(DEFAULTS)?;
         let mut merged = defaults.clone();
         let (mut written, mut problems) = (single_document(text)?, Vec::new());
+        if written["kind"] == "ConfigMap" {
+            return Err(SettingsError::new(format!(
+                "this is a ConfigMap; give the text under its data key {CONFIG_MAP_KEY}"
+            )));
+        }
         find_blank_booleans(&written, &defaults, "", &mut problems);
         find_blanks_in_rules(&written["rules"], "rules", &mut problems);
         yaml::drop_null_members(&mut written);
@@ -143,9 +148,15 @@ fn overlay(base: &mut Value, written: Value, path: &str, defaults: &Value, probl
                 }
             }
         }
-        (Value::Object(known), _) => {
+        (Value::Object(known), written) => {
             let place = if path.is_empty() { "settings" } else { path };
-            problems.push(format!("{place}: must be a map, with keys among {}", joined(known.keys(), ", ")));
+            let advice = match written {
+                Value::String(text) if yaml::lacks_a_space(&text) => "write a space after each colon".into(),
+                Value::String(text) if text.contains('=') => "write key: value, and not key = value".into(),
+                Value::Array(_) => "write its keys without dashes".into(),
+                _ => format!("its keys are {}", joined(known.keys(), ", ")),
+            };
+            problems.push(format!("{place}: must be a map; {advice}"));
         }
         (base @ Value::Bool(_), Value::String(word)) => *base = yaml_1_1_boolean(word),
         (base @ Value::Number(_), Value::String(word)) => {
@@ -169,6 +180,11 @@ fn unknown_key(path: &str, defaults: &Value) -> String {
     let path: String = truncated(path, 100).to_owned();
     let mut known = Vec::new();
     collect_paths(defaults, "", &mut known);
+    if path.contains('\u{a0}') {
+        return format!("{path}: the key holds no-break spaces, as from a web page; use plain spaces");
+    } else if path == "settings" {
+        return format!("{path}: unknown key; only the chart's values have it, so give what is under it");
+    }
     if known.contains(&path) {
         return format!("{path}: unknown key; nest its parts instead of joining them with dots");
     }
@@ -215,6 +231,11 @@ fn without_rust_terms(message: &str) -> String {
         .replace("expected i32", "expected a whole number")
         .replace("expected f64", "expected a number")
         .replace("unknown variant", "unknown value")
+        .replace("expected a boolean", "expected a boolean, which is true or false")
+        .replace("invalid type: string", "found the text")
+        .replace("invalid type: sequence", "found a list")
+        .replace("invalid type: map", "found a map")
+        .replace("invalid type:", "found the")
 }
 
 /// Keeps the message short enough for an event.
@@ -274,10 +295,12 @@ mod tests {
                 "recommender: {cpu: {targetPercentile: 0.99}}",
                 "recommender.cpu.targetPercentile: must lie between",
             ),
-            (
-                "nodes: {clusterApi: true}",
-                "nodes.clusterApi: must be a map, with keys among discovery, enabled",
-            ),
+            ("nodes: {clusterApi: true}", "nodes.clusterApi: must be a map; its keys are discovery, enabled"),
+            ("updater:\n  interval:1m", "updater: must be a map; write a space after each colon"),
+            ("updater:\n- interval: 1m", "write its keys without dashes"),
+            ("dryRun: ${DRY}", "dryRun: found the text \"${DRY}\", expected a boolean"),
+            ("updater:\n\u{a0}\u{a0}interval: 1m", "no-break spaces"),
+            ("kind: ConfigMap\ndata: {}", "this is a ConfigMap"),
             ("nodes: {aws: {enabled: true}}", "nodes.aws.enabled: needs nodes.aws.groups or"),
             (
                 "nodes: {aws: {groups: [{name: a, min: 2, max: 1}]}}",

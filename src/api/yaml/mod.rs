@@ -1,5 +1,6 @@
 //! Reads users' YAML files into JSON values, and writes YAML. No other module uses a YAML crate.
 
+mod causes;
 mod limits;
 mod lines;
 mod value;
@@ -7,14 +8,14 @@ mod value;
 use serde::{Serialize, de::DeserializeSeed};
 use serde_json::Value;
 
+pub use self::{causes::lacks_a_space, limits::TooLarge, lines::line_of};
 use self::{limits::Budget, value::ValueReader};
-pub use self::{limits::TooLarge, lines::line_of};
 
 #[derive(Debug, thiserror::Error)]
 pub enum YamlError {
     #[error("not UTF-8 text, nor UTF-16 with a byte order mark")]
     Encoding,
-    #[error("cannot be read as YAML or JSON: {0}")]
+    #[error("{0}")]
     Syntax(String),
     #[error(transparent)]
     TooLarge(#[from] TooLarge),
@@ -46,7 +47,8 @@ pub fn documents_with_blank_keys(text: &str) -> Result<Vec<Value>, YamlError> {
             let budget = Budget::for_text(text);
             let read = serde_yaml::Deserializer::from_str(text)
                 .map(|document| ValueReader(&budget).deserialize(document));
-            read.collect::<Result<_, _>>().map_err(|error| YamlError::Syntax(error.to_string()))?
+            read.collect::<Result<_, _>>()
+                .map_err(|error| YamlError::Syntax(causes::describe(text, &error)))?
         }
     };
     documents.retain(|document| !document.is_null());
@@ -94,7 +96,7 @@ mod tests {
     fn a_key_may_override_a_merged_one_and_may_not_be_repeated() {
         let merged = documents("{<<: [{x: 1, y: 1}, {y: 2, 10: 2}], x: 0}").unwrap();
         assert_eq!(merged, [json!({"x": 0, "y": 1, "10": 2})]);
-        assert!(documents("a: 1\na: 2").unwrap_err().to_string().contains("duplicate entry with key \"a\""));
+        assert!(documents("a: 1\na: 2").unwrap_err().to_string().contains("appears twice"));
     }
 
     #[test]

@@ -2,9 +2,10 @@
 
 use serde_json::Value;
 
+use super::programs::{Found, Program};
 use crate::{
     api::yaml,
-    model::{Component, Flag, Name, joined},
+    model::{Component, Flag, Key},
 };
 
 /// Each message is printed after the file's name, which is the subject of the sentence.
@@ -15,11 +16,15 @@ pub enum ImportError {
     #[error("holds neither Kubernetes objects nor flags")]
     NoFlags,
     #[error(
-        "holds no container with the image vpa-recommender, vpa-updater, vpa-admission-controller or cluster-autoscaler"
+        "holds no container that runs the VPA's recommender, updater or admission controller, or cluster-autoscaler. {RENDER}"
     )]
     NoAutoscaler,
-    #[error("holds the recommenders {}; give only the one that plimsoll replaces", joined(.0, ", "))]
-    SeveralRecommenders(Vec<Name>),
+    #[error("looks like Helm values, which leave out the chart's defaults. {RENDER}")]
+    HelmValues,
+    #[error("{1} and {2} each run a {0}, with different flags; give only the one that plimsoll replaces")]
+    Several(Component, String, String),
+    #[error("{0} has --kubeconfig, so it scales another cluster than {1} sizes; import each on its own")]
+    OtherCluster(String, String),
     #[error("holds no Kubernetes objects, and is longer than the limit of {} MiB for flags", LONGEST_FLAGS >> 20)]
     TooLong,
     #[error("has a quote that is not closed")]
@@ -28,50 +33,56 @@ pub enum ImportError {
     InvalidSettings(String),
 }
 
-pub fn flags_in(text: &str) -> Result<Vec<Flag>, ImportError> {
-    let has_objects = ["apiVersion", "kind", "containers"]
-        .iter()
-        .any(|key| text.contains(&format!("{key}:")) || text.contains(&format!("\"{key}\"")));
+const RENDER: &str = "For a chart, pipe in `helm template CHART -f VALUES`, or `helm get manifest RELEASE`";
+
+pub fn read(text: &str) -> Result<Found, ImportError> {
+    let has_key = |key: &&str| text.contains(&format!("{key}:")) || text.contains(&format!("\"{key}\""));
+    let may_be_values = HELM_KEYS.iter().any(has_key);
+    let has_objects = ["apiVersion", "kind", "containers"].iter().any(has_key);
+    let documents = if has_objects {
+        yaml::documents(text)?
+    } else if may_be_values {
+        yaml::documents(text).unwrap_or_default()
+    } else {
+        Vec::new()
+    };
+    if documents.iter().any(|document| HELM_KEYS.iter().any(|key| document.get(key).is_some())) {
+        return Err(ImportError::HelmValues);
+    }
+    let mut found = Found::default();
     if !has_objects {
-        let flags = Flag::parse_all(&words(text)?);
-        return if flags.is_empty() { Err(ImportError::NoFlags) } else { Ok(flags) };
+        found.flags = Flag::parse_all(&words(text)?);
+        return if found.flags.is_empty() { Err(ImportError::NoFlags) } else { Ok(found) };
     }
-    let mut programs = Vec::new();
-    yaml::documents(text)?.iter().for_each(|document| collect_programs(document, &mut programs));
-    let mut recommenders: Vec<_> = programs
-        .iter()
-        .filter_map(|program| match &program.vpa_component {
-            Some(Component::Recommender(name)) => Some(name.clone()),
-            _ => None,
-        })
-        .collect();
-    recommenders.sort();
-    recommenders.dedup();
-    match &recommenders[..] {
-        _ if programs.is_empty() => Err(ImportError::NoAutoscaler),
-        [_, _, ..] => Err(ImportError::SeveralRecommenders(recommenders)),
-        _ => Ok(programs.into_iter().flat_map(|program| Flag::parse_all(&program.arguments)).collect()),
-    }
+    documents.iter().for_each(|document| collect_programs(document, &mut found));
+    if found.programs.is_empty() { Err(ImportError::NoAutoscaler) } else { Ok(found) }
 }
 
-/// A container that runs one of the programs that plimsoll replaces.
-struct Program {
-    /// `None` for cluster-autoscaler.
-    vpa_component: Option<Component>,
-    arguments: Vec<String>,
-}
+/// Top-level keys of the values of the common charts.
+const HELM_KEYS: [&str; 7] = [
+    "recommender",
+    "updater",
+    "admissionController",
+    "extraArgs",
+    "autoDiscovery",
+    "autoscalingGroups",
+    "cloudProvider",
+];
 
-fn collect_programs(object: &Value, programs: &mut Vec<Program>) {
-    items(object).iter().chain(items(&object["items"])).for_each(|item| collect_programs(item, programs));
+fn collect_programs(object: &Value, found: &mut Found) {
+    items(object).iter().chain(items(&object["items"])).for_each(|item| collect_programs(item, found));
+    let (metadata, spec) = (&object["metadata"], &object["spec"]);
+    found.objects += usize::from(spec.is_object() || metadata["name"].is_string());
+    let pod = [&spec["jobTemplate"]["spec"]["template"]["spec"], &spec["template"]["spec"], spec];
     // ReplicaSets are skipped, because those of earlier rollouts hold outdated flags.
-    if object["kind"] == "ReplicaSet" {
-        return;
-    }
-    let containers = items(&object["spec"]["template"]["spec"]["containers"])
-        .iter()
-        .chain(items(&object["spec"]["containers"]));
-    let names = [text(&object["metadata"]["name"])].into_iter().chain(std::iter::repeat(String::new()));
-    for (container, name) in containers.zip(names) {
+    let containers =
+        pod.into_iter().flat_map(|pod| items(&pod["containers"])).filter(|_| object["kind"] != "ReplicaSet");
+    let (containers, name, known) =
+        (Vec::from_iter(containers), text(&metadata["name"]), found.programs.len());
+    let source = format!("{} {}", text(&object["kind"]), Key::new(text(&metadata["namespace"]), &*name));
+    let has_controller = !items(&metadata["ownerReferences"]).is_empty() && object["kind"] == "Pod";
+    let mut named_like_one = None;
+    for container in &containers {
         let variables = items(&container["env"]);
         let expand = |word: &Value| {
             let known = variables.iter().filter_map(|variable| match &variable["valueFrom"] {
@@ -105,18 +116,66 @@ fn collect_programs(object: &Value, programs: &mut Vec<Program>) {
             arguments = words(script).unwrap_or_default();
         }
         arguments.extend(from_variables);
-        let component = Component::recognise(&text(&container["image"]), &name, || arguments.clone());
-        let is_autoscaler = text(&container["image"])
-            .rsplit('/')
-            .next()
-            .is_some_and(|image| image.starts_with("cluster-autoscaler"));
-        if is_autoscaler && Flag::parse_all(&arguments).iter().all(|flag| flag.name != "scale-down-enabled") {
-            arguments.push("--scale-down-enabled=true".into());
+        let mut flags = Flag::parse_all(&arguments);
+        let component = recognise(&text(&container["image"]), arguments.first(), &name);
+        if component == Some(Component::ClusterAutoscaler)
+            && flags.iter().all(|flag| flag.name != "scale-down-enabled")
+        {
+            flags.push(Flag { name: "scale-down-enabled".into(), value: Some("true".into()) });
         }
-        if component.is_some() || is_autoscaler {
-            programs.push(Program { vpa_component: component, arguments });
+        let is_running = spec["replicas"] != 0 && spec["jobTemplate"].is_null();
+        let program = |component| Program {
+            component,
+            source: source.trim().into(),
+            is_running,
+            has_controller,
+            flags,
+        };
+        match component {
+            Some(component) => found.programs.push(program(component)),
+            None => named_like_one = named_like_one.or(component_named(&name).map(program)),
         }
     }
+    // Only the object's name is left to go by, and that tells nothing about one container among several.
+    if found.programs.len() == known {
+        match named_like_one.filter(|_| containers.len() == 1) {
+            Some(program) => found.programs.push(program),
+            None if !containers.is_empty()
+                && !has_controller
+                && ["vpa", "autoscaler"].iter().any(|it| name.contains(it)) =>
+            {
+                found.unrecognised.push(source)
+            }
+            None => {}
+        }
+    }
+}
+
+/// By the image's name, or by the command. The VPA's commands have common names, so they count only in an object that is
+/// named after the VPA.
+fn recognise(image: &str, command: Option<&String>, object: &str) -> Option<Component> {
+    let image = image.split('@').next().unwrap_or_default();
+    let path = image.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(image, |(path, _)| path);
+    let program = command.filter(|word| !word.starts_with('-')).and_then(|path| path.rsplit('/').next());
+    let prefix =
+        if object.contains("vpa") || object.contains("vertical-pod-autoscaler") { "vpa-" } else { "" };
+    component_named(&path.replace('/', "-")).or_else(|| component_named(&format!("{prefix}{}", program?)))
+}
+
+/// A company may put its own words before a component's name, and an architecture or `fips` after it.
+fn component_named(name: &str) -> Option<Component> {
+    let name = ["-amd64", "-arm64", "-fips"].iter().fold(name, |name, suffix| name.trim_end_matches(suffix));
+    let is_vpa = |role: &str| {
+        name.strip_suffix(role)
+            .is_some_and(|rest| rest.ends_with("vpa-") || rest.ends_with("vertical-pod-autoscaler-"))
+    };
+    let known = [
+        (is_vpa("recommender"), Component::Recommender("".into())),
+        (is_vpa("updater"), Component::Updater),
+        (is_vpa("admission-controller") || is_vpa("admission"), Component::AdmissionController),
+        (name.ends_with("cluster-autoscaler"), Component::ClusterAutoscaler),
+    ];
+    known.into_iter().find(|(is_it, _)| *is_it).map(|(_, component)| component)
 }
 
 /// Splits text into words as a shell does. It also reads a JSON or YAML list of arguments, and drops the dashes

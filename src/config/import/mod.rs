@@ -3,18 +3,20 @@
 mod autoscaler;
 mod flags;
 mod input;
+mod programs;
 
 use std::{collections::BTreeMap, fmt};
 
 use input::ImportError;
-pub use input::flags_in;
+pub use input::read;
+pub use programs::Found;
 use serde_json::{Value, json};
 
 use self::flags::{FlagMapping, ValueFormat};
 use super::Settings;
 use crate::{
     api::yaml,
-    model::{Flag, Resource, joined},
+    model::{Resource, joined},
 };
 
 pub struct Imported {
@@ -24,8 +26,10 @@ pub struct Imported {
     pub left_behind: Vec<String>,
     /// The flags that plimsoll does not need, each with the reason.
     needless: Vec<String>,
-    /// Where cluster-autoscaler's default and plimsoll's differ in a way that users notice, which of them applies.
-    choices: Vec<String>,
+    /// The settings that no flag gives, or leaves at a default that users notice, each with the reason.
+    pub choices: Vec<String>,
+    /// Which programs were read, and which were not.
+    pub notes: Vec<String>,
 }
 
 /// The flag that a setting was taken from.
@@ -37,7 +41,8 @@ struct SettingSource<'a> {
 impl Imported {
     /// As in Go, the last value of a repeated flag wins. Lists are concatenated instead, so a namespace that any of
     /// the programs ignored stays excluded.
-    pub fn from_flags(flags: &[Flag]) -> Result<Self, ImportError> {
+    pub fn new(found: &Found) -> Result<Self, ImportError> {
+        let programs::Chosen { flags, switches, notes } = &found.choose()?;
         let mut given: BTreeMap<_, _> =
             flags.iter().map(|flag| (&*flag.name, flag.value.as_deref())).collect();
         let values =
@@ -112,9 +117,13 @@ impl Imported {
         }
         widen_bounds(&mut settings);
         drop_invalid(&mut settings, sources, &mut left_behind)?;
+        switches.iter().for_each(|(key, _)| *value_at(&mut settings, key) = true.into());
         let tidied = yaml::documents(&settings.to_string())?.pop();
-        let choices = autoscaler::choice_for_only_pods(&settings["nodes"]["scaleDown"]).into_iter().collect();
-        Ok(Self { yaml: yaml::to_string(&tidied)?, left_behind, needless, choices })
+        let switched =
+            switches.iter().map(|(key, reason)| format!("{key} is on: {reason}. Remove it to change that"));
+        let choices =
+            switched.chain(autoscaler::choice_for_only_pods(&settings["nodes"]["scaleDown"])).collect();
+        Ok(Self { yaml: yaml::to_string(&tidied)?, left_behind, needless, choices, notes: notes.clone() })
     }
 }
 
@@ -215,7 +224,7 @@ mod tests {
     use super::*;
 
     fn import(text: &str) -> (Settings, String) {
-        let printed = Imported::from_flags(&flags_in(text).unwrap()).unwrap().to_string();
+        let printed = Imported::new(&read(text).unwrap()).unwrap().to_string();
         (Settings::parse(&printed).unwrap(), printed)
     }
 
@@ -317,10 +326,11 @@ mod tests {
                     args: [--storage={storage}, '--prometheus-address=$(P)']}}]}}}}}}}}"
             )
         };
-        assert_eq!(import(&manifests("checkpoint")).0, Settings::default());
+        let only_recommends = "updater: {paused: true}\nsizing: {restore: true}";
+        assert_eq!(Ok(import(&manifests("checkpoint")).0), Settings::parse(only_recommends));
         assert_eq!(
             Ok(import(&manifests("prometheus")).0),
-            Settings::parse("recommender: {prometheus: {url: 'http://p'}}")
+            Settings::parse(&format!("{only_recommends}\nrecommender: {{prometheus: {{url: 'http://p'}}}}"))
         );
     }
 }

@@ -15,7 +15,8 @@ pub fn read(
         let read = |&(line, cell): &(usize, &str)| {
             let amount = number(cell, decimal)
                 .map(|number| (number * unit).round())
-                .or_else(|| with_suffix(cell, resource));
+                .or_else(|| with_suffix(cell, resource))
+                .or_else(|| with_unit(cell, resource, decimal));
             match amount {
                 Some(amount) if (0.0..=MAX_AMOUNT[resource as usize]).contains(&amount) => Ok(amount as i64),
                 Some(_) => Err(CellError::new(
@@ -23,7 +24,7 @@ pub fn read(
                     format!("{} is negative, or more than any machine has", quoted(cell)),
                 )),
                 None if cell.is_empty() => {
-                    Err(CellError::new(line, "is empty; fill it in, or delete the row"))
+                    Err(CellError::new(line, "is missing, as if the row were cut short"))
                 }
                 None => Err(CellError::new(line, format!("{} is not a number", quoted(cell)))),
             }
@@ -75,6 +76,34 @@ fn with_suffix(cell: &str, resource: Resource) -> Option<f64> {
     let has_unit =
         cell.ends_with(if resource == Resource::Cpu { &['n', 'u', 'm'][..] } else { &['i', 'k', 'M', 'G'] });
     cell.parse::<Quantity>().ok().filter(|_| has_unit).map(|quantity| resource.amount(quantity) as f64)
+}
+
+/// Parses a number with a unit, as a dashboard writes them: `0.41 cores`, `500 MiB`.
+fn with_unit(cell: &str, resource: Resource, decimal: char) -> Option<f64> {
+    let digits = cell.trim_end_matches(char::is_alphabetic);
+    let factor = match (resource, &*cell[digits.len()..].to_lowercase().into_bytes()) {
+        (Resource::Cpu, b"core" | b"cores" | b"cpu" | b"vcpu") => 1000.0,
+        (Resource::Cpu, b"mcpu" | b"mcore" | b"mcores" | b"millicores") => 1.0,
+        (Resource::Cpu, _) if cell[digits.len()..] == *"m" => 1.0,
+        (Resource::Memory, b"b" | b"bytes") => 1.0,
+        (Resource::Memory, [prefix, rest @ ..]) => {
+            let base = match rest {
+                b"ib" | b"i" => 1024_f64,
+                b"b" => 1000.0,
+                _ => return None,
+            };
+            base.powi(b"kmgt".iter().position(|it| it == prefix)? as i32 + 1)
+        }
+        _ => return None,
+    };
+    Some((number(digits.trim_end(), decimal)? * factor).round())
+}
+
+/// What dashboards and spreadsheets write where a series has no sample.
+pub fn is_gap(cell: &str) -> bool {
+    ["", "-", "undefined", "null", "none", "nan", "n/a", "#n/a", "na", "no data"]
+        .iter()
+        .any(|gap| cell.eq_ignore_ascii_case(gap))
 }
 
 /// A cell's text for an error message, shortened and in quotes.

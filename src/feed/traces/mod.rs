@@ -1,6 +1,7 @@
 //! Reads recorded usage from CSV, as programs and spreadsheets save it.
 
 mod amounts;
+mod mixing;
 #[cfg(test)]
 mod tests;
 mod times;
@@ -25,7 +26,7 @@ pub enum TraceError {
     MissingColumn { line: usize, what: &'static str },
     #[error("line {line}: more than one column gives {what}; keep one")]
     RepeatedColumn { line: usize, what: &'static str },
-    #[error("has no row below its header")]
+    #[error("has no row below its header with both CPU and memory")]
     NoRows,
     #[error("line {line}: has more fields than the header; quote numbers that hold the separator")]
     TooManyFields { line: usize },
@@ -35,6 +36,22 @@ pub enum TraceError {
         "line {second}: has the same time as line {first} but different usage; put each container in its own file"
     )]
     RepeatedTime { first: usize, second: usize },
+    #[error(
+        "line {line}: the column {column} changes from {from} to {to}; put each container in its own file"
+    )]
+    SeveralSources { line: usize, column: String, from: String, to: String },
+    #[error(
+        "line {line}: rows come in bursts, as the samples of several pods would; put each container in its own file"
+    )]
+    Bursts { line: usize },
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Trace {
+    /// In order of time.
+    pub points: Vec<TracePoint>,
+    /// The lines that were left out, because they lack CPU or memory.
+    pub gaps: Vec<usize>,
 }
 
 /// Finds the trace files under these paths. Returns each trace's name, which is its file's stem, and its path.
@@ -59,12 +76,11 @@ pub fn find(paths: &[PathBuf]) -> Result<Vec<(String, PathBuf)>, FileError> {
     Ok(found.into_iter().collect())
 }
 
-pub fn read(path: &Path) -> Result<Vec<TracePoint>, FileError> {
+pub fn read(path: &Path) -> Result<Trace, FileError> {
     parse(&files::read_text(path, MAX_TRACE_BYTES)?).map_err(|problem| FileError::new(path, problem))
 }
 
-/// Parses one trace, and returns its points in order of time.
-pub fn parse(text: &str) -> Result<Vec<TracePoint>, TraceError> {
+pub fn parse(text: &str) -> Result<Trace, TraceError> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     check_size(&text)?;
     let (layout, body) = Layout::find(&text)?;
@@ -87,6 +103,10 @@ pub fn parse(text: &str) -> Result<Vec<TracePoint>, TraceError> {
     {
         return Err(TraceError::TooManyFields { line: *line });
     }
+    let has_a_gap = |row: &StringRecord| {
+        Resource::ALL.iter().any(|it| row.get(layout.amounts[*it].index).is_some_and(amounts::is_gap))
+    };
+    let gaps = rows.extract_if(.., |(_, row)| has_a_gap(row)).map(|(line, _)| line).collect();
     let column = |index: usize| {
         Vec::from_iter(rows.iter().map(|(line, row)| (*line, row.get(index).unwrap_or_default())))
     };
@@ -94,6 +114,11 @@ pub fn parse(text: &str) -> Result<Vec<TracePoint>, TraceError> {
         let name = &layout.header[index];
         move |CellError { line, problem }| TraceError::InvalidCell { line, column: name.into(), problem }
     };
+    layout
+        .header
+        .iter()
+        .enumerate()
+        .try_for_each(|(index, name)| mixing::check_column(name, || column(index)))?;
     let times = times::read(&column(layout.time)).map_err(in_column(layout.time))?;
     let [cpu, memory] = Resource::ALL.map(|resource| {
         let Column { index, unit } = layout.amounts[resource];
@@ -101,7 +126,7 @@ pub fn parse(text: &str) -> Result<Vec<TracePoint>, TraceError> {
     });
     let usage = cpu?.into_iter().zip(memory?).map(|(cpu, memory)| PerResource { cpu, memory });
     let points = times.into_iter().zip(usage).map(|(time, usage)| TracePoint { time, usage });
-    in_order(points.zip(rows.iter().map(|(line, _)| *line)).collect())
+    Ok(Trace { points: in_order(points.zip(rows.iter().map(|(line, _)| *line)).collect())?, gaps })
 }
 
 /// Limits lines and fields as well as bytes, because a parsed row takes many times the memory of a short line.
@@ -121,7 +146,7 @@ fn in_order(mut points: Vec<(TracePoint, usize)>) -> Result<Vec<TracePoint>, Tra
     match points.windows(2).find(|pair| pair[0].0.time == pair[1].0.time) {
         Some(&[(_, first), (_, second)]) => Err(TraceError::RepeatedTime { first, second }),
         _ if points.is_empty() => Err(TraceError::NoRows),
-        _ => Ok(points.into_iter().map(|(point, _)| point).collect()),
+        _ => mixing::check_spacing(&points).map(|()| points.into_iter().map(|(point, _)| point).collect()),
     }
 }
 
@@ -176,8 +201,6 @@ impl Layout {
 
     /// Returns `None` if the row does not look like a header, and an error if it is an invalid header.
     fn new(header: StringRecord, separator: u8, line: usize) -> Option<Result<Self, TraceError>> {
-        let plain =
-            |name: &str| name.chars().filter(char::is_ascii_alphanumeric).collect::<String>().to_lowercase();
         let names: Vec<_> = header.iter().map(plain).collect();
         let find_column = |what: &'static str, units: &[(&str, f64)]| {
             let unit_of =
@@ -209,6 +232,11 @@ impl Layout {
             })
         })
     }
+}
+
+/// A column's name without case, spaces and punctuation.
+fn plain(name: &str) -> String {
+    name.chars().filter(char::is_ascii_alphanumeric).collect::<String>().to_lowercase()
 }
 
 fn records(text: &str, separator: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {

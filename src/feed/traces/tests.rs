@@ -1,4 +1,39 @@
-use super::parse;
+use super::{TraceError, TracePoint};
+
+fn parse(text: &str) -> Result<Vec<TracePoint>, TraceError> {
+    super::parse(text).map(|trace| trace.points)
+}
+
+#[test]
+fn a_dashboards_units_are_read_and_its_gaps_are_left_out() {
+    let rows = "1000,,1 MiB\n2000,0.41 cores,1.5 GiB\n3000,undefined,1 B\n4000,410 m,512 MB\n5000,1,NaN";
+    let trace = super::parse(&format!("\"Time\",\"cpu_cores\",\"memory_bytes\"\n{rows}")).unwrap();
+    let usage = Vec::from_iter(trace.points.iter().map(|it| (it.usage.cpu, it.usage.memory)));
+    assert_eq!((usage, trace.gaps), (vec![(410, 3 << 29), (410, 512_000_000)], vec![2, 4, 6]));
+}
+
+#[test]
+fn several_pods_are_never_mixed_into_one_trace() {
+    let rows = |column: &str, names: [&str; 2], offset: f64| {
+        let row = |at: u32| {
+            format!(
+                "{},{},1,1\n",
+                1.8e9 + f64::from(at / 2 * 600) + f64::from(at % 2) * offset,
+                names[at as usize % 2]
+            )
+        };
+        parse(&format!("time,{column},cpu_cores,memory_bytes\n{}", String::from_iter((0..40).map(row))))
+    };
+    for (column, names, offset, cause) in [
+        ("Pod name", ["a", "b"], 300.0, "line 3: the column Pod name changes from \"a\" to \"b\""),
+        ("k8s.container.name", ["a", "b"], 300.0, "changes from"),
+        ("whatever", ["web-0", "web-1"], 300.0, "changes from"),
+        ("remark", ["", ""], 0.04, "line 3: rows come in bursts"),
+    ] {
+        assert!(rows(column, names, offset).unwrap_err().to_string().contains(cause), "{column}");
+    }
+    assert!(rows("pod", ["a", "a"], 300.0).is_ok() && rows("restarts", ["1", "2"], 300.0).is_ok());
+}
 
 #[test]
 fn every_supported_csv_dialect_gives_the_same_points() {
@@ -30,9 +65,9 @@ fn ambiguous_or_invalid_input_is_rejected_with_its_line_number() {
         ("46037.02,1,1", "line 3: timestamp: \"46037.02\" may be a spreadsheet's day number"),
         ("1,\"1,250\",1", "line 3: cpu_cores: \"1,250\" may have decimals or thousands"),
         ("1,0,5,1", "line 3: has more fields than the header"),
-        ("1,1,1\n\n2,NaN,1", "line 5: cpu_cores: \"NaN\" is not a number"),
+        ("1,1,1\n\n2,lots,1", "line 5: cpu_cores: \"lots\" is not a number"),
         ("1,1,-1", "line 3: memory_bytes: \"-1\" is negative"),
-        ("1,1", "line 3: memory_bytes: is empty"),
+        ("1,1", "line 3: memory_bytes: is missing"),
         ("1,1,1\n1,2,1", "line 4: has the same time as line 3"),
         ("", "has no row below its header"),
     ] {
