@@ -1,9 +1,13 @@
+# kustomize's `namespace:` renames this object, perhaps to a namespace that holds other things. So it has no label
+# that would affect other pods, no GitOps controller prunes it, and under another name keep-history.yaml protects it.
 apiVersion: v1
 kind: Namespace
 metadata:
   name: plimsoll
-  labels:
-    pod-security.kubernetes.io/enforce: restricted
+  annotations:
+    plimsoll.dev/keep-if-renamed: "true"
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 ---
 # Your settings go under the data key config.yaml; `plimsoll config defaults` prints them all.
 # The ConfigMap ships without data, so that applying the manifests again never resets your settings.
@@ -108,6 +112,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.namespace
+            - name: PLIMSOLL_POD_IP
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.podIP
             # A private GKE cluster lets its control plane reach only 443 and 10250. On Fargate, or on the
             # host's network, the kubelet has this port: change it here and in the next lines.
             - name: PLIMSOLL_WEBHOOK_LISTEN

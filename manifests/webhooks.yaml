@@ -12,9 +12,9 @@ webhooks:
     rules:
       - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
     # The daemon's own pods must never wait for the daemon.
-    namespaceSelector:
+    objectSelector:
       matchExpressions:
-        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [plimsoll]}
+        - {key: app.kubernetes.io/name, operator: NotIn, values: [plimsoll]}
     # The webhook is called again if a later webhook changes the pod, so that injected sidecars are sized and counted.
     reinvocationPolicy: IfNeeded
     failurePolicy: Ignore

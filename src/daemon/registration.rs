@@ -88,9 +88,9 @@ impl Registration {
     }
 
     async fn ensure_all(&self, context: &ActorContext) -> Result<(), WebhookError> {
-        for shipped in SHIPPED.iter().cloned() {
+        for shipped in SHIPPED.iter() {
             let kind = shipped["kind"].as_str().unwrap_or_default().to_owned();
-            let mut outcome = self.ensure(context, &kind, shipped.clone()).await;
+            let mut outcome = self.ensure(context, &kind, shipped).await;
             // Another replica wrote the configuration first, so it is read again.
             if outcome.as_ref().is_err_and(|failure| failure.is(409)) {
                 outcome = self.ensure(context, &kind, shipped).await;
@@ -105,14 +105,14 @@ impl Registration {
 
     /// Corrects one webhook configuration, or creates it if it is missing and `--webhook-url` is set. Selectors and
     /// rules are never changed, so that an operator's edits to them survive.
-    async fn ensure(&self, context: &ActorContext, kind: &str, mut shipped: Value) -> Result<(), ApiError> {
+    async fn ensure(&self, context: &ActorContext, kind: &str, shipped: &Value) -> Result<(), ApiError> {
         let collection =
             Request::new(format!("/apis/admissionregistration.k8s.io/v1/{}s", kind.to_lowercase()));
         let found = context.client.request::<Value>(collection.get(NAME, &Default::default())?).await;
         let request = match found.map_err(ApiError::from) {
             Ok(found) => {
                 let mut wanted = found.clone();
-                self.set_client_configs(&mut wanted, &shipped);
+                self.set_client_configs(&mut wanted, shipped);
                 if wanted == found {
                     return Ok(());
                 }
@@ -121,13 +121,8 @@ impl Registration {
                 collection.patch(NAME, &PatchParams::default(), &Patch::Merge(patch))?
             }
             Err(failure) if failure.is(404) && self.url.is_some() => {
-                if let Some(skipped) =
-                    shipped.pointer_mut("/webhooks/0/namespaceSelector/matchExpressions/0/values")
-                {
-                    *skipped = json!([context.store.snapshot().own_namespace()]);
-                }
                 let mut created = shipped.clone();
-                self.set_client_configs(&mut created, &shipped);
+                self.set_client_configs(&mut created, shipped);
                 collection.create(&Default::default(), created.to_string().into_bytes())?
             }
             Err(failure) => return Err(failure),

@@ -18,7 +18,6 @@ fn one_apply_installs_everything_and_a_second_resets_nothing() {
     let bed = Testbed::empty();
     bed.add_node("node-1", "1", "1Gi");
     bed.kubectl(&["apply", "-k", "manifests"]);
-    // The namespace enforces the restricted Pod Security level, so the pod has passed that too.
     bed.kubectl(&["-n", "plimsoll", "rollout", "status", "deployment/plimsoll", "--timeout=90s"]);
 
     assert_eq!(bed.kubectl(&["-n", "plimsoll", "get", "deployment", "-o=jsonpath={..readyReplicas}"]), "2");
@@ -94,8 +93,7 @@ fn from_a_laptop_it_says_what_is_missing_and_then_registers_itself() {
     bed.kubectl(&["apply", "-f", "manifests/crds/"]);
     daemon.wait_until_ready();
     bed.wait_for_admission(&daemon);
-    let webhook = &bed.api.get(MUTATING)["webhooks"][0];
-    assert_eq!(webhook["namespaceSelector"]["matchExpressions"][0]["values"], json!(["mine"]));
+
     let odd = vpa("web", "Off")
         .with("spec.resourcePolicy.containerPolicies", json!([{"minAllowed": {"cpu": "1e1.5"}}]));
     let refusal = bed.api.post(&odd.collection(), &odd.0).unwrap_err();

@@ -20,6 +20,7 @@ mod generated;
 mod harness;
 mod history;
 mod hpas;
+mod install;
 mod lifecycle;
 mod migration;
 mod monitoring;

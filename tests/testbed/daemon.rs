@@ -38,6 +38,14 @@ impl Testbed {
         daemon
     }
 
+    /// As [`Self::start_daemon`], for an install in another namespace.
+    pub fn start_daemon_in(&self, namespace: &str) -> Daemon {
+        let daemon =
+            self.launch_beside(&self.kubeconfig_of(namespace, "plimsoll"), &["--namespace", namespace]);
+        self.connect(&daemon);
+        daemon
+    }
+
     /// Starts a daemon and returns at once. The Lease is deleted first, so that the daemon need not wait for a killed
     /// predecessor's Lease to expire. `{webhook}` and `{dashboard}` in an argument are replaced with those ports.
     pub fn launch(&self, kubeconfig: &Path, arguments: &[&str]) -> Daemon {
@@ -91,10 +99,12 @@ impl Testbed {
 
     pub(super) fn route_service_to(&self, port: u16) {
         let external = json!({"spec": {"type": "ExternalName", "externalName": "127.0.0.1"}});
-        self.api.patch("/api/v1/namespaces/plimsoll/services/plimsoll", external);
+
         for kind in ["mutating", "validating"] {
             let path = format!("/apis/admissionregistration.k8s.io/v1/{kind}webhookconfigurations/plimsoll");
             let mut webhooks = self.api.get(&path)["webhooks"].take();
+            let namespace = text(&webhooks[0]["clientConfig"]["service"]["namespace"]);
+            self.api.patch(&format!("/api/v1/namespaces/{namespace}/services/plimsoll"), external.clone());
             for webhook in webhooks.as_array_mut().unwrap() {
                 webhook["clientConfig"]["service"]["port"] = port.into();
             }

@@ -48,7 +48,10 @@ impl Authority {
 
 #[allow(deprecated, reason = "ring is the one provider in the build")]
 pub fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    use rustls::crypto::ring::{default_provider, kx_group};
+    // The order of Go, in which kubelets are written.
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    Arc::new(CryptoProvider { kx_groups, ..default_provider() })
 }
 
 /// The curve of a real kubelet's serving certificate.

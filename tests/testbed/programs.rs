@@ -16,6 +16,8 @@ const ETCD_FROM_CONDA: &str = "3.4.16";
 pub const ETCD_FROM_RELEASES: &str = "3.6.4";
 /// The newest version on conda-forge.
 const PROMETHEUS: &str = "2.34.0";
+const HELM: &str = "4.2.0";
+const ACTIONLINT: &str = "1.7.12";
 const PYTHON_PACKAGES: [&str; 3] = ["moto[server]==5.2.7", "grpcio==1.86.1", "grpcio-tools==1.86.0"];
 pub const KUBERNETES_PROGRAMS: [&str; 4] =
     ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl"];
@@ -62,18 +64,55 @@ pub fn cached(name: &str, install: impl Fn(&Path) -> Result<(), String>) -> Resu
 }
 
 pub fn prometheus() -> PathBuf {
+    tool("prometheus", "prometheus", PROMETHEUS, |prefix, platform| {
+        let release = format!("https://github.com/prometheus/prometheus/releases/download/v{PROMETHEUS}");
+        let name = format!("prometheus-{PROMETHEUS}.linux-{platform}");
+        unpack(prefix, &release, "sha256sums.txt", &name, &format!("{name}/prometheus"))
+    })
+}
+
+pub fn helm() -> PathBuf {
+    tool("helm", "kubernetes-helm", HELM, |prefix, platform| {
+        let name = format!("helm-v{HELM}-linux-{platform}");
+        unpack(
+            prefix,
+            "https://get.helm.sh",
+            &format!("{name}.tar.gz.sha256sum"),
+            &name,
+            &format!("linux-{platform}/helm"),
+        )
+    })
+}
+
+pub fn actionlint() -> PathBuf {
+    tool("actionlint", "actionlint", ACTIONLINT, |prefix, platform| {
+        let release = format!("https://github.com/rhysd/actionlint/releases/download/v{ACTIONLINT}");
+        let checksums = format!("actionlint_{ACTIONLINT}_checksums.txt");
+        unpack(
+            prefix,
+            &release,
+            &checksums,
+            &format!("actionlint_{ACTIONLINT}_linux_{platform}"),
+            "actionlint",
+        )
+    })
+}
+
+/// A program from `PLIMSOLL_TEST_BIN_DIR`, from this package of conda-forge, or else from its makers' release.
+fn tool(
+    program: &str,
+    package: &str,
+    version: &str,
+    download: impl Fn(&Path, &str) -> Result<(), String>,
+) -> PathBuf {
     let folder = match env::var_os("PLIMSOLL_TEST_BIN_DIR") {
         Some(_) => Ok(locate().into()),
-        None => cached(&format!("prometheus-{PROMETHEUS}"), |prefix| {
-            from_conda(prefix, &[format!("prometheus={PROMETHEUS}")]).unwrap_or_else(|| {
-                let release =
-                    format!("https://github.com/prometheus/prometheus/releases/download/v{PROMETHEUS}");
-                let archive = format!("prometheus-{PROMETHEUS}.linux-{}", release_platform()?);
-                unpack(prefix, &release, "sha256sums.txt", &archive, "prometheus")
-            })
+        None => cached(&format!("{program}-{version}"), |prefix| {
+            from_conda(prefix, &[format!("{package}={version}")])
+                .unwrap_or_else(|| download(prefix, release_platform()?))
         }),
     };
-    folder.unwrap_or_else(|error| panic!("Prometheus is not available: {error}")).join("prometheus")
+    folder.unwrap_or_else(|error| panic!("{program} is not available: {error}")).join(program)
 }
 
 /// The interpreter of a virtual environment that has the packages for the simulated AWS and externalgrpc providers.
@@ -115,15 +154,21 @@ pub fn download(prefix: &Path, kubernetes_releases: &str, etcd_releases: &str) -
             .map_err(|error| error.to_string())?;
     }
     let archive = format!("etcd-v{ETCD_FROM_RELEASES}-linux-{platform}");
-    unpack(prefix, &format!("{etcd_releases}/v{ETCD_FROM_RELEASES}"), "SHA256SUMS", &archive, "etcd")
+    unpack(
+        prefix,
+        &format!("{etcd_releases}/v{ETCD_FROM_RELEASES}"),
+        "SHA256SUMS",
+        &archive,
+        &format!("{archive}/etcd"),
+    )
 }
 
-/// Downloads a release's archive and extracts one program from it.
+/// Downloads a release's archive and extracts the program that has this path in it.
 fn unpack(prefix: &Path, release: &str, checksums: &str, name: &str, program: &str) -> Result<(), String> {
     let (archive, bin) = (prefix.join(format!("{name}.tar.gz")), prefix.join("bin"));
     fs::create_dir_all(&bin).map_err(|error| error.to_string())?;
     fetch_verified(&format!("{release}/{name}.tar.gz"), &format!("{release}/{checksums}"), &archive)?;
-    let member = ["--strip-components=1", &format!("{name}/{program}")];
+    let member = [&format!("--strip-components={}", program.matches('/').count()), program];
     run(Command::new("tar").arg("-xzf").arg(&archive).arg("-C").arg(&bin).args(member))
 }
 

@@ -1,0 +1,1 @@
+{{ include "plimsoll.file" (list . "webhooks.yaml") }}
