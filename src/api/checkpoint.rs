@@ -64,9 +64,16 @@ impl Checkpoint {
     const PROFILE: &str = "plimsoll.dev/adaptive-profile";
     const DEMAND: &str = "plimsoll.dev/hpa-demand";
 
-    /// The checkpoint as a Kubernetes object. If `version` is given, a write succeeds only while the stored object
+    /// The checkpoint as a Kubernetes object in JSON. If `version` is given, a write succeeds only while the stored object
     /// has that `resourceVersion`.
-    pub fn to_object(&self, name: &str, version: Option<&str>) -> Value {
+    pub fn to_json(&self, name: &str, version: Option<&str>) -> String {
+        /// The status is most of the object, and is not worth building as a `Value` first.
+        #[derive(Serialize)]
+        struct Written<'a> {
+            #[serde(flatten)]
+            rest: Value,
+            status: &'a CheckpointStatus,
+        }
         let annotations = [
             (Self::OPEN_WINDOWS, &self.open_windows),
             (Self::PROFILE, &self.profile),
@@ -74,13 +81,13 @@ impl Checkpoint {
         ];
         let annotations: BTreeMap<_, _> =
             annotations.into_iter().filter(|(_, json)| json.is_some()).collect();
-        json!({
-            "apiVersion": "autoscaling.k8s.io/v1",
-            "kind": "VerticalPodAutoscalerCheckpoint",
-            "metadata": {"name": name, "resourceVersion": version, "annotations": annotations},
-            "spec": {"vpaObjectName": self.history_id.vpa.name, "containerName": self.history_id.container},
-            "status": self.status,
-        })
+        let rest = json!({
+        "apiVersion": "autoscaling.k8s.io/v1",
+        "kind": "VerticalPodAutoscalerCheckpoint",
+        "metadata": {"name": name, "resourceVersion": version, "annotations": annotations},
+        "spec": {"vpaObjectName": self.history_id.vpa.name, "containerName": self.history_id.container},
+        });
+        serde_json::to_string(&Written { rest, status: &self.status }).unwrap_or_default()
     }
 }
 

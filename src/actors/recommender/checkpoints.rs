@@ -254,7 +254,7 @@ async fn write(
     WriteTarget { name, version }: WriteTarget,
 ) -> Result<WriteOutcome, ApiError> {
     let collection = checkpoints_in(Some(&checkpoint.history_id.vpa.namespace));
-    let body = checkpoint.to_object(&name, version.as_deref()).to_string().into_bytes();
+    let body = checkpoint.to_json(&name, version.as_deref()).into_bytes();
     let request = match version {
         Some(_) => collection.replace(&name, &Default::default(), body)?,
         None => collection.create(&Default::default(), body)?,

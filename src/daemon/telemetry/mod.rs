@@ -105,16 +105,25 @@ fn heading(name: &str) -> String {
 
 fn write_line(lines: &mut String, name: &str, labels: &[(&str, &str)], value: f64) {
     lines.push_str(name);
+    write_labels(lines, '{', labels);
+    lines.extend((!labels.is_empty()).then_some('}'));
+    write_value(lines, value);
+}
+
+fn write_labels(lines: &mut String, before: char, labels: &[(&str, &str)]) {
     for (index, (key, text)) in labels.iter().enumerate() {
-        lines.push(if index == 0 { '{' } else { ',' });
+        lines.push(if index == 0 { before } else { ',' });
         lines.push_str(key);
         lines.push_str("=\"");
         match text.bytes().any(|byte| matches!(byte, b'\\' | b'"' | b'\n')) {
             true => lines.push_str(&text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")),
             false => lines.push_str(text),
         }
-        lines.push_str(if index + 1 == labels.len() { "\"}" } else { "\"" });
+        lines.push('"');
     }
+}
+
+fn write_value(lines: &mut String, value: f64) {
     // Most values are whole, and an integer is much faster to format.
     let _ = match value as i64 {
         whole if whole as f64 == value => writeln!(lines, " {whole}"),

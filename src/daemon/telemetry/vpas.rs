@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Page, heading, write_line};
+use super::{Page, heading, write_labels, write_value};
 use crate::{
     api::{Condition, UpdateMode, Vpa},
     cluster::{Cluster, Originals},
@@ -93,12 +93,14 @@ pub fn per_vpa_chunks(vpa_totals: Vec<VpaTotals>) -> impl Iterator<Item = String
     };
     let families =
         [Family::Pods, Family::Conditions].into_iter().chain(Resource::ALL.into_iter().flat_map(families_of));
-    let count = vpa_totals.len();
+    let (count, mut last_length) = (vpa_totals.len(), 0);
     let chunks =
         families.flat_map(move |family| (0..count).step_by(VPAS_PER_CHUNK).map(move |from| (family, from)));
     chunks.map(move |(family, from)| {
         let mut lines = if from == 0 { heading(family.name()) } else { String::new() };
+        lines.reserve(last_length);
         vpa_totals[from..].iter().take(VPAS_PER_CHUNK).for_each(|totals| totals.write(family, &mut lines));
+        last_length = lines.len();
         lines
     })
 }
@@ -144,24 +146,36 @@ impl VpaTotals {
 
     fn write(&self, family: Family, lines: &mut String) {
         let Self { vpa, pods, sums } = self;
-        let [namespace, name] = [("vpa_namespace", &*vpa.key.namespace), ("vpa_name", &*vpa.key.name)];
-        let mut line = |labels: &[(&str, &str)], value| write_line(lines, family.name(), labels, value);
+        // The name and the labels that all of these lines share are written once, and then copied.
+        let mut shared = None;
+        let mut line = |labels: &[(&str, &str)], value| {
+            match shared.clone() {
+                Some(range) => lines.extend_from_within(range),
+                None => {
+                    let start = lines.len();
+                    lines.push_str(family.name());
+                    write_labels(
+                        lines,
+                        '{',
+                        &[("vpa_namespace", &vpa.key.namespace), ("vpa_name", &vpa.key.name)],
+                    );
+                    shared = Some(start..lines.len());
+                }
+            }
+            write_labels(lines, ',', labels);
+            lines.push('}');
+            write_value(lines, value);
+        };
         match family {
-            Family::Pods => line(&[namespace, name, ("update_mode", &vpa.mode().to_string())], *pods as f64),
+            Family::Pods => line(&[("update_mode", &vpa.mode().to_string())], *pods as f64),
             Family::Conditions => {
                 for Condition { kind, status, reason, .. } in &vpa.status.conditions {
-                    line(
-                        &[namespace, name, ("condition", kind), ("status", status), ("reason", reason)],
-                        1.0,
-                    );
+                    line(&[("condition", kind), ("status", status), ("reason", reason)], 1.0);
                 }
             }
             Family::Sum(resource, index) => {
                 for (container, sums) in sums {
-                    line(
-                        &[namespace, name, ("container", container)],
-                        sums[resource][index] / AMOUNTS_PER_UNIT[resource],
-                    );
+                    line(&[("container", container)], sums[resource][index] / AMOUNTS_PER_UNIT[resource]);
                 }
             }
             Family::Recommendation(resource) => {
@@ -174,8 +188,7 @@ impl VpaTotals {
                     ];
                     for (bound, list) in ["lower", "target", "upper", "uncapped"].into_iter().zip(lists) {
                         let Some(amount) = list.amount(resource) else { continue };
-                        let labels =
-                            [namespace, name, ("container", &recommended.container_name), ("bound", bound)];
+                        let labels = [("container", &*recommended.container_name), ("bound", bound)];
                         line(&labels, amount as f64 / AMOUNTS_PER_UNIT[resource]);
                     }
                 }

@@ -227,7 +227,10 @@ fn the_demand_and_its_peak_survive_a_restart_and_the_steps_end_at_the_target() {
     let (Rig { world: World { cluster, settings, now }, histories }, mut restarted) =
         (&service.rig, Histories::default());
     for id in histories.unsaved(Unsaved::Samples) {
-        let object = histories.checkpoint(&id, *now).unwrap().to_object("name", None);
+        let object = serde_json::from_str::<serde_json::Value>(
+            &histories.checkpoint(&id, *now).unwrap().to_json("name", None),
+        )
+        .unwrap();
         let object = Draft(object).with("metadata.namespace", "shop").with("metadata.resourceVersion", "1");
         restarted.restore(&serde_json::from_value(object.0).unwrap(), &settings.recommender, *now).unwrap();
     }

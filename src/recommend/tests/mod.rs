@@ -199,8 +199,10 @@ fn a_misspelt_kind_is_reported_rather_than_missing_pods() {
 impl Rig {
     fn checkpoint(&self) -> Checkpoint {
         let subject = HistoryId { vpa: Key::new("shop", "web"), container: "app".into() };
-        let mut object =
-            self.histories.checkpoint(&subject, self.world.now).unwrap().to_object("web-app", Some("1"));
+        let mut object = serde_json::from_str::<serde_json::Value>(
+            &self.histories.checkpoint(&subject, self.world.now).unwrap().to_json("web-app", Some("1")),
+        )
+        .unwrap();
         object["metadata"]["namespace"] = "shop".into();
         serde_json::from_value(object).unwrap()
     }
