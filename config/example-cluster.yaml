@@ -18,6 +18,7 @@ status:
 apiVersion: cluster.x-k8s.io/v1beta1
 kind: MachineDeployment
 metadata:
+  namespace: default
   name: workers
   annotations:
     cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size: "5"
@@ -31,7 +32,7 @@ kind: List
 items:
   - apiVersion: apps/v1
     kind: Deployment
-    metadata: {name: hamster}
+    metadata: {namespace: default, name: hamster}
     spec: &replicas
       replicas: 2
       template:
@@ -44,6 +45,7 @@ items:
   - apiVersion: apps/v1
     kind: ReplicaSet
     metadata:
+      namespace: default
       name: hamster-6d4
       ownerReferences: [{apiVersion: apps/v1, kind: Deployment, name: hamster, controller: true}]
     spec: *replicas
@@ -51,6 +53,7 @@ items:
     apiVersion: v1
     kind: Pod
     metadata:
+      namespace: default
       name: hamster-6d4-a
       ownerReferences: &owner [{apiVersion: apps/v1, kind: ReplicaSet, name: hamster-6d4, controller: true}]
     spec: {<<: *hamster, nodeName: node-1}
@@ -58,10 +61,10 @@ items:
       phase: Running
       conditions: [{type: Ready, status: "True"}]
   - <<: *pod
-    metadata: {name: hamster-6d4-b, ownerReferences: *owner}
+    metadata: {namespace: default, name: hamster-6d4-b, ownerReferences: *owner}
   - apiVersion: autoscaling.k8s.io/v1
     kind: VerticalPodAutoscaler
-    metadata: {name: hamster}
+    metadata: {namespace: default, name: hamster}
     spec:
       targetRef: {apiVersion: apps/v1, kind: Deployment, name: hamster}
       updatePolicy: {updateMode: Recreate}
@@ -80,14 +83,14 @@ items:
   - &pending
     apiVersion: v1
     kind: Pod
-    metadata: {name: elephant-a}
+    metadata: {namespace: default, name: elephant-a}
     spec:
       containers: [{name: app, resources: {requests: {cpu: 3, memory: 12Gi}}}]
     status:
       conditions: [{type: PodScheduled, status: "False", reason: Unschedulable}]
   - <<: *pending
-    metadata: {name: elephant-b}
+    metadata: {namespace: default, name: elephant-b}
   - <<: *pending
-    metadata: {name: whale}
+    metadata: {namespace: default, name: whale}
     spec:
       containers: [{name: app, resources: {requests: {cpu: 1, memory: 64Gi}}}]

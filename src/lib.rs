@@ -63,7 +63,7 @@ pub mod internals {
         },
         providers::{Provider, ResizeRequest, aws::Aws, cluster_api::groups},
         recommend::{Histories, Unsaved, nodes_to_read, replay},
-        report::{Explanation, Forecast, Plan as PlanReport, Subject, Terminal},
+        report::{Explanation, Forecast, Plan as PlanReport, Subject, Terminal, Usage},
         sizing::{Change, Ledgers, SizedPod, Sizer, changes, originals},
         state::{State, Step},
         usage::{

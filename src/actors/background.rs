@@ -41,10 +41,6 @@ impl<T: Send + 'static> Background<T> {
         }
     }
 
-    pub fn has_call(&self) -> bool {
-        self.0.is_some()
-    }
-
     /// Takes the result, if the call has finished. A panic in the call is resumed here.
     pub async fn collect(&mut self) -> Option<T> {
         let call = self.0.take_if(|call| call.finished.is_cancelled())?;

@@ -30,6 +30,11 @@ impl Gauges {
         self.series.borrow().clone()
     }
 
+    /// The value of a metric that has no labels.
+    pub fn value(&self, name: &str) -> Option<f64> {
+        Some(self.series.borrow().get(name)?.first()?.1)
+    }
+
     pub fn set_workload_costs(&self, costs: Arc<[WorkloadCost]>) {
         self.workload_costs.send_replace(costs);
     }

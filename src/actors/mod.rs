@@ -2,6 +2,7 @@
 //! timers and I/O, but no decision rules.
 
 mod background;
+pub mod decisions;
 pub mod events;
 mod eviction;
 pub mod feeds;
@@ -31,6 +32,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use self::{
+    decisions::Decisions,
     events::Events,
     gauges::{CountsByReason, Gauges},
     held_lease::{Heartbeat, HeldLease},
@@ -47,6 +49,8 @@ pub struct ActorContext {
     pub store: Store,
     /// `None` until valid settings have been read. No actor changes anything before then.
     pub settings: watch::Sender<Option<Arc<Settings>>>,
+    /// Why the latest settings were refused, and what is in force instead.
+    pub settings_fault: watch::Sender<Option<String>>,
     pub events: Events,
     /// Cancelled when the actor should finish its work and return.
     pub stopping: CancellationToken,
@@ -59,6 +63,7 @@ pub struct LeaderContext {
     pub context: ActorContext,
     pub held_lease: HeldLease,
     pub gauges: Gauges,
+    pub decisions: Decisions,
 }
 
 impl std::ops::Deref for LeaderContext {

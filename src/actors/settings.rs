@@ -123,6 +123,7 @@ fn apply(context: &ActorContext, read: Result<Settings, SettingsError>, subject:
         Ok(settings) => {
             tracing::info!(dry_run = settings.dry_run, "settings applied");
             context.settings.send_replace(Some(Arc::new(settings)));
+            context.settings_fault.send_replace(None);
         }
         Err(error) => {
             let consequence = match context.settings() {
@@ -132,6 +133,7 @@ fn apply(context: &ActorContext, read: Result<Settings, SettingsError>, subject:
                 Some(_) => "The last good settings stay in force",
                 None => "Until this is fixed, pods pass untouched and nothing acts",
             };
+            context.settings_fault.send_replace(Some(format!("{error}. {consequence}.")));
             let message = format!("invalid settings: {error} ({consequence}.)");
             tracing::error!("{}", printable(&message));
             subject

@@ -32,7 +32,7 @@ pub async fn execute(
     let written = subject.join("/");
     // Reject a malformed name before the slow read of the cluster.
     Subject::split(&written, &Name::default()).map_err(CommandError::bad_input)?;
-    let mut snapshot = source.read().await?;
+    let mut snapshot = source.read(namespace.as_ref()).await?;
     let namespace = namespace.unwrap_or_else(|| snapshot.default_namespace());
     let subject = Subject::find(&snapshot.cluster, &written, &namespace).map_err(|problem| {
         let _ = snapshot.report_rejected();

@@ -5,12 +5,14 @@ mod clean_up;
 mod completions;
 mod config;
 mod explain;
+mod export;
 mod hpa_argument;
 mod logging;
 mod output;
 mod plan;
 mod report;
 mod run;
+mod selection;
 mod snapshot;
 
 use std::{
@@ -46,6 +48,8 @@ enum Command {
     Plan(plan::Arguments),
     /// Explain one workload, pod or node: evidence, size, caps, and what happens next
     Explain(explain::Arguments),
+    /// Write the proposed sizes as files for Git: patches, Helm values or VPAs
+    Export(export::Arguments),
     /// Replay recorded usage through the recommenders and score them
     Backtest(backtest::Arguments),
     /// Print what a period cost, by namespace and workload, and what changed in it
@@ -135,6 +139,7 @@ fn execute(command: Command) -> Result<(), CommandError> {
         Command::Run(arguments) => runtime.block_on(run::execute(arguments)),
         Command::Plan(arguments) => runtime.block_on(plan::execute(arguments)),
         Command::Explain(arguments) => runtime.block_on(explain::execute(arguments)),
+        Command::Export(arguments) => runtime.block_on(export::execute(arguments)),
         Command::Backtest(arguments) => runtime.block_on(backtest::execute(arguments)),
         Command::Report(arguments) => runtime.block_on(report::execute(arguments)),
         Command::Config(command) => config::execute(command),

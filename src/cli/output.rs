@@ -18,6 +18,7 @@ pub enum Output {
     Table,
     Json,
     Yaml,
+    Markdown,
 }
 
 impl Output {
@@ -25,6 +26,7 @@ impl Output {
     pub fn print<R: Serialize>(self, report: &R, document: fn(&R) -> Document) -> Result<(), CommandError> {
         print(&match self {
             Self::Table => terminal().show(&document(report)),
+            Self::Markdown => document(report).markdown(),
             Self::Json => serde_json::to_string_pretty(report).map_err(CommandError::at_run_time)?,
             Self::Yaml => yaml::to_string(report).map_err(CommandError::at_run_time)?,
         })

@@ -1,6 +1,6 @@
 //! `plimsoll run`: starts the daemon.
 
-use std::path::PathBuf;
+use std::{net::IpAddr, path::PathBuf};
 
 use clap::Args;
 
@@ -30,6 +30,9 @@ pub struct Arguments {
     /// Outside the cluster: register the webhooks at this base URL, such as https://127.0.0.1:8443
     #[arg(long, env = "PLIMSOLL_WEBHOOK_URL", value_name = "URL")]
     webhook_url: Option<WebhookUrl>,
+    /// The address at which the other replicas reach this one, if --webhook-listen names none
+    #[arg(long, env = "PLIMSOLL_POD_IP", value_name = "IP", default_value = "127.0.0.1")]
+    pod_ip: IpAddr,
     /// Where to serve /metrics, /healthz and /readyz
     #[arg(long, env = "PLIMSOLL_HTTP_LISTEN", value_name = "ADDR", default_value = ":8080")]
     http_listen: ListenAddress,
@@ -50,6 +53,7 @@ pub async fn execute(arguments: Arguments) -> Result<(), CommandError> {
         webhook_listen,
         webhook_url,
         http_listen,
+        pod_ip,
         dashboard_listen,
         ..
     } = arguments;
@@ -74,6 +78,7 @@ pub async fn execute(arguments: Arguments) -> Result<(), CommandError> {
         webhook_listen: webhook_listen.unwrap_or_else(|| ListenAddress::new("", 8443)),
         webhook_url,
         http_listen,
+        pod_ip,
         dashboard_listen,
     };
     daemon::run(options).await.map_err(CommandError::at_run_time)

@@ -45,6 +45,18 @@ impl Cluster {
         newest.or(self.workload(target).map(|workload| &workload.template))
     }
 
+    /// How many pods a workload would have, if it was read from a manifest that has not been applied. A DaemonSet counts
+    /// one pod for each known node.
+    pub fn planned_replicas(&self, target: &Owner) -> Option<u32> {
+        let workload =
+            self.workload(target).filter(|it| it.uid.is_empty() && self.pods_of(target).is_empty())?;
+        Some(if target.kind == OwnerKind::DaemonSet {
+            self.nodes.len().max(1) as u32
+        } else {
+            workload.replicas
+        })
+    }
+
     /// Whether an owner exists. Custom resources are not watched, and are assumed to exist.
     pub fn has(&self, owner: &Owner) -> bool {
         !owner.kind.is_built_in() || self.workloads.contains_key(owner)

@@ -57,6 +57,10 @@ impl Cluster {
         self.webhook_skips(pod).or_else(|| self.probe_failure.clone().map(WebhookFault::ProbeFailed))
     }
 
+    pub fn probe_failure(&self) -> Option<&Name> {
+        self.probe_failure.as_ref()
+    }
+
     pub fn set_probe_failure(&mut self, cause: Option<Name>) {
         if self.probe_failure != cause {
             self.probe_failure = cause;

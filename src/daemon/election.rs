@@ -3,7 +3,7 @@
 //! Every write is conditional, and the clocks of different replicas are never compared. A replica treats the Lease as
 //! expired once it has seen no change to it for the Lease's duration. The holder stops acting well before then.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::{
@@ -17,7 +17,28 @@ use crate::{actors::held_lease::HeldLease, feed::ApiError};
 
 pub const LEASE_NAME: &str = "plimsoll";
 
+/// The replica that holds the Lease.
+#[derive(Clone, PartialEq)]
+pub struct Holder {
+    pub identity: String,
+    /// Where its webhook listens.
+    pub address: Option<SocketAddr>,
+}
+
+impl Holder {
+    pub fn own_pod() -> String {
+        std::env::var("HOSTNAME").unwrap_or_else(|_| "plimsoll".into())
+    }
+
+    pub fn pod(&self) -> &str {
+        self.identity.rsplit_once('_').map_or(&self.identity, |(pod, _)| pod)
+    }
+}
+
+const ADDRESS_ANNOTATION: &str = "plimsoll.dev/address";
+
 pub struct Election {
+    address: SocketAddr,
     leases: Api<Lease>,
     identity: String,
     /// The Lease as it was last read or written.
@@ -25,19 +46,20 @@ pub struct Election {
 }
 
 impl Election {
-    pub fn new(client: Client, namespace: &str) -> Self {
-        let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "plimsoll".into());
+    pub fn new(client: Client, namespace: &str, address: SocketAddr) -> Self {
+        let host = Holder::own_pod();
         let mut random = [0; 4];
         let _ = super::crypto_provider().secure_random.fill(&mut random);
         Self {
             leases: Api::namespaced(client, namespace),
             identity: format!("{host}_{:08x}", u32::from_le_bytes(random)),
+            address,
             lease: None,
         }
     }
 
-    /// Waits until this replica holds the Lease. Meanwhile, `follow` is called with the identity of the current holder.
-    pub async fn acquire(&mut self, mut follow: impl FnMut(&str)) -> HeldLease {
+    /// Waits until this replica holds the Lease. Meanwhile, `follow` is called with the current holder.
+    pub async fn acquire(&mut self, mut follow: impl FnMut(Holder)) -> HeldLease {
         // The Lease's resource version, and when that version was first seen.
         let mut last_seen: Option<(Option<String>, Instant)> = None;
         let (mut was_held, mut last_failure) = (false, None);
@@ -59,7 +81,10 @@ impl Election {
                     holder == self.identity || (holder.is_empty() && !(was_held && self.lease.is_none()));
                 if !is_free && since.elapsed() < duration {
                     was_held = true;
-                    follow(holder);
+                    let annotations =
+                        self.lease.as_ref().and_then(|lease| lease.metadata.annotations.as_ref());
+                    let address = annotations.and_then(|all| all.get(ADDRESS_ANNOTATION)?.parse().ok());
+                    follow(Holder { identity: holder.into(), address });
                     return Ok(None);
                 }
                 let began = Instant::now();
@@ -156,8 +181,13 @@ impl Election {
         let transitions =
             before.lease_transitions.map_or(0, |count| count.checked_add(is_new_holder.into()).unwrap_or(0));
         let new_metadata = || ObjectMeta { name: Some(LEASE_NAME.into()), ..ObjectMeta::default() };
+        let mut metadata = self.lease.as_ref().map_or_else(new_metadata, |lease| lease.metadata.clone());
+        metadata
+            .annotations
+            .get_or_insert_default()
+            .insert(ADDRESS_ANNOTATION.into(), self.address.to_string());
         let lease = Lease {
-            metadata: self.lease.as_ref().map_or_else(new_metadata, |lease| lease.metadata.clone()),
+            metadata,
             spec: Some(LeaseSpec {
                 holder_identity: holds.then(|| self.identity.clone()),
                 lease_duration_seconds: Some(LEASE_DURATION_SECONDS),

@@ -24,7 +24,14 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{dashboard::Views, leadership::Role, server::Reply, supervisor::Supervisor, telemetry};
+use super::{
+    certificate::PeerTrust,
+    dashboard::{self, Views},
+    leadership::Role,
+    server::Reply,
+    supervisor::Supervisor,
+    telemetry,
+};
 use crate::{
     actors::probe::{RegistrationStatus, WebhookError},
     actors::{ActorContext, webhook},
@@ -43,6 +50,9 @@ pub struct Endpoints {
     pub role: watch::Receiver<Role>,
     pub shutting_down: CancellationToken,
     pub views: Views,
+    pub peer_trust: watch::Receiver<PeerTrust>,
+    /// The webhook has a runtime of its own.
+    pub main_runtime: tokio::runtime::Handle,
     pub ledgers: webhook::LedgerCache,
 }
 
@@ -80,6 +90,9 @@ impl Endpoints {
             (&Method::POST, "/validate") => "validate",
             (_, "/mutate" | "/validate") => {
                 return text(StatusCode::METHOD_NOT_ALLOWED, "POST an AdmissionReview");
+            }
+            (&Method::GET, path) if path.starts_with(dashboard::FORWARDED) => {
+                return self.dashboard_for_follower(request).await;
             }
             _ => return text(StatusCode::NOT_FOUND, "this port serves /mutate and /validate"),
         };

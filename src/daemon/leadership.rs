@@ -1,16 +1,20 @@
 //! Runs the actors that change the cluster, for as long as this replica holds the Lease.
 
-use std::{path::PathBuf, pin::pin, sync::Arc};
+use std::{net::SocketAddr, path::PathBuf, pin::pin, sync::Arc};
 
 use kube::Client;
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::{election::Election, supervisor::Supervisor};
+use super::{
+    election::{Election, Holder},
+    supervisor::Supervisor,
+};
 use crate::{
     actors::probe::RegistrationStatus,
     actors::{
         self, ActorContext, LeaderContext,
+        decisions::Decisions,
         gauges::Gauges,
         held_lease::{Heartbeat, HeldLease},
         history::HistoryWriter,
@@ -28,9 +32,9 @@ pub enum Role {
     /// Not leading, and no leader is known.
     #[default]
     Candidate,
-    /// Holds the leader's identity from the Lease.
-    Follower(String),
+    Follower(Holder),
     Leader {
+        decisions: Decisions,
         gauges: Gauges,
         histories: Arc<Mutex<Histories>>,
     },
@@ -43,6 +47,8 @@ pub struct Leadership {
     pub registration: RegistrationStatus,
     /// A client for Cluster API's management cluster, while that provider is enabled.
     pub management: watch::Receiver<Option<Client>>,
+    /// Where the other replicas reach this one's webhook port.
+    pub address: SocketAddr,
     pub config_file: Option<PathBuf>,
     /// The cluster's CA, which the kubelets' certificates are checked against.
     pub root_certificates: Arc<[Vec<u8>]>,
@@ -52,26 +58,33 @@ impl Leadership {
     /// Takes part in the election until `draining` is cancelled. A leader then keeps renewing the Lease while its
     /// actors finish, and releases the Lease afterwards.
     pub async fn run(self, shutting_down: CancellationToken) {
-        let mut election =
-            Election::new(self.context.client.clone(), self.context.store.snapshot().own_namespace());
+        let mut election = Election::new(
+            self.context.client.clone(),
+            self.context.store.snapshot().own_namespace(),
+            self.address,
+        );
         let mut histories = Arc::default();
         loop {
-            let follow = |leader: &str| {
-                if !matches!(&*self.role.borrow(), Role::Follower(known) if known == leader) {
-                    tracing::info!(leader, "following");
+            let follow = |leader: Holder| {
+                if !matches!(&*self.role.borrow(), Role::Follower(known) if *known == leader) {
+                    tracing::info!(leader = leader.identity, "following");
                     histories = Arc::default();
                 }
-                self.role.send_replace(Role::Follower(leader.into()));
+                self.role.send_replace(Role::Follower(leader));
             };
             let Some(held_lease) = shutting_down.run_until_cancelled(election.acquire(follow)).await else {
                 return;
             };
             tracing::info!("leading");
-            let gauges = Gauges::default();
-            self.role
-                .send_replace(Role::Leader { gauges: gauges.clone(), histories: Arc::clone(&histories) });
+            let (gauges, decisions) = (Gauges::default(), Decisions::default());
+            self.role.send_replace(Role::Leader {
+                gauges: gauges.clone(),
+                decisions: decisions.clone(),
+                histories: Arc::clone(&histories),
+            });
             let lost = {
-                let acting = pin!(self.run_actors(&held_lease, &gauges, &histories, &shutting_down));
+                let acting =
+                    pin!(self.run_actors(&held_lease, &gauges, &decisions, &histories, &shutting_down));
                 tokio::select! {
                     biased;
                     cause = election.keep_renewing(&held_lease) => Some(cause),
@@ -94,6 +107,7 @@ impl Leadership {
         &self,
         held_lease: &HeldLease,
         gauges: &Gauges,
+        decisions: &Decisions,
         histories: &Arc<Mutex<Histories>>,
         shutting_down: &CancellationToken,
     ) {
@@ -101,10 +115,16 @@ impl Leadership {
             let client = held_lease.guard(self.context.client.clone(), &heartbeat);
             let context =
                 ActorContext { client, heartbeat, stopping: shutting_down.clone(), ..self.context.clone() };
-            LeaderContext { context, held_lease: held_lease.clone(), gauges: gauges.clone() }
+            LeaderContext {
+                context,
+                held_lease: held_lease.clone(),
+                gauges: gauges.clone(),
+                decisions: decisions.clone(),
+            }
         };
         let Self { supervisor, registration, management, .. } = self;
         let planner = SharedPlanner::new(&actors::state::with_latest(&self.context, State::CONFIG_MAP).await);
+        decisions.record(|decided| decided.planner = Some(planner.clone()));
         let history = Arc::new(Mutex::new(HistoryWriter::load(&self.context).await));
         let observations = Observations::default();
         let clients = Clients { own: self.context.client.clone(), management: management.clone() };

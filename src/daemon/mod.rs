@@ -12,7 +12,7 @@ mod server;
 mod supervisor;
 mod telemetry;
 
-use std::{io, path::PathBuf, sync::Arc, time::Duration};
+use std::{io, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::{
@@ -47,6 +47,7 @@ pub struct Options {
     pub config: Option<PathBuf>,
     pub webhook_listen: ListenAddress,
     pub webhook_url: Option<WebhookUrl>,
+    pub pod_ip: IpAddr,
     pub http_listen: ListenAddress,
     pub dashboard_listen: ListenAddress,
 }
@@ -123,6 +124,10 @@ impl Daemon {
         permissions::check(&client, &options.namespace).await?;
         let http = options.http_listen.bind("--http-listen").await?;
         let webhook = options.webhook_listen.bind("--webhook-listen").await?;
+        let mut address = webhook
+            .local_addr()
+            .map_err(|error| DaemonError::SetUp(format!("the webhook's port: {error}")))?;
+        address.set_ip(if address.ip().is_unspecified() { options.pod_ip } else { address.ip() });
         let certificates =
             Certificates::obtain(&client, &options.namespace, options.webhook_url.as_ref()).await?;
 
@@ -132,6 +137,7 @@ impl Daemon {
             client,
             store: Store::new(options.namespace.clone()),
             settings: watch::Sender::default(),
+            settings_fault: watch::Sender::default(),
             events,
             stopping: self.stopping.clone(),
             heartbeat: Default::default(),
@@ -157,6 +163,8 @@ impl Daemon {
             role: role.subscribe(),
             shutting_down: self.shutting_down.clone(),
             views: Default::default(),
+            peer_trust: certificates.peer_trust(),
+            main_runtime: tokio::runtime::Handle::current(),
             ledgers: Default::default(),
         });
         self.spawn(
@@ -198,6 +206,7 @@ impl Daemon {
             role,
             registration,
             management,
+            address,
             config_file: options.config,
             root_certificates,
         };

@@ -24,6 +24,8 @@ pub struct Loaded {
     pub checkpoints: Vec<Checkpoint>,
     /// A message for each invalid object that was left out, with its file, its line and the cause.
     pub rejected: Vec<String>,
+    /// The namespace of the objects that name none. `None` means `default`.
+    namespace: Option<Name>,
     /// The invalid objects of the part being read. They move to `rejected` once their lines have been looked up.
     invalid_objects: Vec<InvalidObject>,
     /// ConfigMaps that have the name of one of plimsoll's. They wait here until the daemon's namespace is known.
@@ -38,8 +40,12 @@ struct InvalidObject {
 
 /// Each path is a file, a folder, or `-` for standard input. Without `own_namespace`, the daemon's namespace is
 /// inferred from the files.
-pub fn load(paths: &[PathBuf], own_namespace: Option<Name>) -> Result<Loaded, FileError> {
-    let mut loaded = Loaded::default();
+pub fn load(
+    paths: &[PathBuf],
+    namespace: Option<Name>,
+    own_namespace: Option<Name>,
+) -> Result<Loaded, FileError> {
+    let mut loaded = Loaded { namespace, ..Loaded::default() };
     for path in paths {
         let (mut objects, rejected_before) = (0, loaded.rejected.len());
         for file in files::under(path, &["yaml", "yml", "json"])? {
@@ -133,9 +139,7 @@ impl Loaded {
                 problem: "a name in quotes is required".into(),
             });
         };
-        // Fill in the namespace as `kubectl apply` would.
-        let namespace =
-            metadata["namespace"].as_str().filter(|namespace| !namespace.is_empty()).unwrap_or("default");
+        let namespace = self.namespace_of(object);
         let key = Key::new(if kind.is_none_or(Kind::is_namespaced) { namespace } else { "" }, name);
         object["metadata"]["namespace"] = (*key.namespace).into();
         object["metadata"]["name"] = (*key.name).into();
@@ -163,15 +167,20 @@ impl Loaded {
     }
 
     fn add_infrastructure(&mut self, kind: OwnerKind, object: &Value) {
-        let [namespace, name] = ["namespace", "name"].map(|field| object["metadata"][field].as_str());
-        let template =
-            Owner { kind, key: Key::new(namespace.unwrap_or("default"), name.unwrap_or_default()) };
+        let name = object["metadata"]["name"].as_str().unwrap_or_default();
+        let template = Owner { kind, key: Key::new(self.namespace_of(object), name) };
         let status =
             object.get("status").map_or(Ok(Default::default()), |status| api::from_json(&status.to_string()));
         self.cluster.set_infrastructure(
             &template,
             Some(status.map_err(|error| InfrastructureError::Unreadable(error.to_string()))),
         );
+    }
+
+    /// As `kubectl apply` would fill it in.
+    fn namespace_of<'a>(&'a self, object: &'a Value) -> &'a str {
+        let stated = object["metadata"]["namespace"].as_str().filter(|namespace| !namespace.is_empty());
+        stated.or(self.namespace.as_deref()).unwrap_or("default")
     }
 
     fn reject(&mut self, path: &str, kind: &str, object: &Value, cause: impl std::fmt::Display) {

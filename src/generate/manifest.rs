@@ -5,7 +5,6 @@ use serde_json::{Value, json};
 use super::Choice;
 use crate::{
     api::{LimitPolicy, Vpa, yaml},
-    cluster::Kind,
     config::Settings,
     model::{Name, Owner, Resource, Workload},
 };
@@ -77,8 +76,6 @@ impl Wanted<'_> {
         if *self.target != self.workload.id {
             return self.workload.top_level.as_ref()?.controller_api_version.clone();
         }
-        let kind = Kind::all().find(|kind| kind.is_workload() && kind.owner_kind() == self.target.kind)?;
-        let group = kind.address().group;
-        Some(if group.is_empty() { "v1".into() } else { format!("{group}/v1").into() })
+        self.target.kind.built_in_api_version().map(Name::from)
     }
 }

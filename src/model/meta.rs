@@ -99,6 +99,16 @@ pub enum OwnerKind {
 }
 
 impl OwnerKind {
+    /// `None` for a custom resource.
+    pub fn built_in_api_version(&self) -> Option<&'static str> {
+        match self {
+            Self::Deployment | Self::ReplicaSet | Self::StatefulSet | Self::DaemonSet => Some("apps/v1"),
+            Self::Job | Self::CronJob => Some("batch/v1"),
+            Self::ReplicationController => Some("v1"),
+            Self::Custom { .. } => None,
+        }
+    }
+
     pub const BUILT_IN: [Self; 7] = [
         Self::Deployment,
         Self::ReplicaSet,

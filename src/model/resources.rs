@@ -47,6 +47,19 @@ impl Resource {
         ResourceName::from(self).quantity(amount)
     }
 
+    /// The next amount that a person would write, such as `600m`, `250Mi` or `1536Mi`. It is less than 10% more, or less
+    /// than 5m or 5Mi more.
+    pub fn rounded_up(self, amount: i64) -> i64 {
+        let unit = if self == Self::Cpu { 1 } else { 1 << 20 };
+        let units = amount.unsigned_abs().div_ceil(unit);
+        let decade = 10_u64.pow(units.max(1).ilog10());
+        let decimal_step = (decade / if units < 5 * decade / 2 { 10 } else { 4 }).max(5);
+        let binary_step = (self == Self::Memory).then(|| (units.next_power_of_two() / 16).max(1));
+        let steps = binary_step.into_iter().chain([decimal_step]);
+        let rounded = steps.map(|step| units.next_multiple_of(step)).min().unwrap_or(units);
+        i64::try_from(rounded.saturating_mul(unit)).unwrap_or(amount)
+    }
+
     /// Formats an amount for people, such as `587m`, `12.5` or `1.15Gi`. It is rounded to three digits, but no
     /// digit before the decimal point is dropped.
     pub fn roughly(self, amount: i64) -> String {

@@ -29,6 +29,7 @@ mod signals;
 mod status;
 #[cfg(test)]
 mod tests;
+mod timeline;
 mod tuning;
 #[cfg(test)]
 mod vectors;
@@ -45,6 +46,7 @@ pub use freshness::Freshness;
 pub use history::Unsaved;
 pub use misconfiguration::misconfigurations;
 pub use signal_reads::{QUICK_INTERVAL, nodes_to_read};
+pub use timeline::Timeline;
 
 use self::{history::ContainerHistory, limit_evidence::AllEvidence, publishing::Ages, tuning::tuned};
 use crate::{
@@ -61,6 +63,7 @@ pub struct Histories(BTreeMap<Key, VpaHistory>);
 struct VpaHistory {
     /// The histories are boxed because each node of a `BTreeMap` allocates room for eleven values.
     containers: BTreeMap<Name, Box<ContainerHistory>>,
+    timelines: Vec<(Name, Timeline)>,
     limit_evidence: AllEvidence,
     /// The pods for which the metrics API serves a stale sample, each with that sample's time.
     stale_samples: BTreeMap<Name, Timestamp>,
@@ -102,9 +105,15 @@ impl Histories {
             self.entry(key, now);
         }
         for vpa in cluster.vpas() {
-            let VpaHistory { containers, stale_samples, .. } = self.entry(&vpa.key, now);
+            let VpaHistory { containers, stale_samples, timelines, .. } = self.entry(&vpa.key, now);
             // With its target missing, nothing is known about which containers exist.
-            if let Some(example) = cluster.example_pod(&vpa.target).filter(|_| settings.recommends_for(vpa)) {
+            let example = cluster.example_pod(&vpa.target);
+            if let Some(example) = example {
+                timelines.retain_mut(|(name, timeline)| {
+                    example.applied().container(name).map(|it| timeline.note_size(it, now)).is_some()
+                });
+            }
+            if let Some(example) = example.filter(|_| settings.recommends_for(vpa)) {
                 containers.retain(|name, history| {
                     let retention = tuned(&settings.recommender, vpa, name).retention_seconds();
                     example.spec.running().any(|container| container.name == *name)
@@ -208,9 +217,15 @@ impl Histories {
             .is_some_and(|history| history.containers.values().any(|container| container.samples > 0))
     }
 
+    /// By container.
+    pub fn timelines(&self, vpa: &Key) -> Vec<(Name, Timeline)> {
+        self.0.get(vpa).map(|history| history.timelines.clone()).unwrap_or_default()
+    }
+
     fn entry(&mut self, vpa: &Key, now: Timestamp) -> &mut VpaHistory {
         let history = self.0.entry(vpa.clone()).or_insert_with(|| VpaHistory {
             containers: BTreeMap::new(),
+            timelines: Vec::new(),
             limit_evidence: AllEvidence::default(),
             stale_samples: BTreeMap::new(),
             ages: Ages::default(),
@@ -237,6 +252,16 @@ impl VpaHistory {
                 .memory
                 .map(|bytes| signals::without_excess_cache(cluster, pod, name, sample.time, bytes));
             let usage = &PerResource { memory, ..*usage };
+            let known = self.timelines.iter().position(|(known, _)| known == name).unwrap_or_else(|| {
+                self.timelines.reserve_exact(1);
+                self.timelines
+                    .push((name.clone(), Timeline::starting(sample.time, tuned.interval.seconds())));
+                self.timelines.len() - 1
+            });
+            self.timelines[known].1.observe(
+                sample.time,
+                PerResource::from_fn(|it| usage[it].filter(|amount| *amount <= history::LARGEST_SAMPLE[it])),
+            );
             if let Some(bytes) = usage.memory.filter(|bytes| *bytes <= history::LARGEST_SAMPLE.memory) {
                 self.limit_evidence.note_usage(cluster, &tuned, pod, name, sample.time, bytes);
             }

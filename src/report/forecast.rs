@@ -1,18 +1,20 @@
-//! Runs the planner once to find what it would do now, without carrying anything out.
+//! The decisions that reports show. A command runs the planner once, and carries nothing out. The dashboard takes over
+//! the decisions that the leader has made.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 
 use crate::{
+    actors::decisions::Decided,
     capacity::Bill,
     cluster::{Cluster, StandBy},
     config::Settings,
     model::{Key, Name, Node, NodeGroups, Pod, PodUsage, counted},
     plan::{
-        Facts, GroupListing, Inputs, MissingFacts, Plan, Planner, PodScope, Task,
+        Facts, GroupListing, Inputs, Plan, Planner, PodScope, Task,
         resize::PodVerdict,
-        scale_down::{Inspection, NodeVerdict, Outlook, Reviewer},
+        scale_down::{Inspection, KeepReason, NodeDecision, NodeVerdict, Outlook, Reviewer},
         scale_up,
     },
     providers,
@@ -23,12 +25,12 @@ pub struct Forecast {
     pub cluster: Cluster,
     pub settings: Arc<Settings>,
     pub now: Timestamp,
-    /// The checks that the daemon would still make before it acts on the verdicts.
-    pub missing_facts: MissingFacts,
+    /// When the leader reached the `verdicts`. `None` if they are a prediction, or if there are none yet.
+    pub decided_at: Option<Timestamp>,
     /// The verdict on each pod, by VPA and sorted by the pod's name.
     pub verdicts: BTreeMap<Key, Vec<PodVerdict>>,
     /// The scale-up plan. `None` if no provider is enabled.
-    pub growth: Option<scale_up::Plan>,
+    pub growth: Option<Arc<scale_up::Plan>>,
     /// The scale-down verdict on every node, by the node's name.
     pub nodes: BTreeMap<Name, NodeVerdict>,
     pub(super) groups: NodeGroups,
@@ -57,22 +59,68 @@ impl Forecast {
         let review = reviewer.review(&settings);
         let nodes = planner.step(inputs, Task::RemoveNodes(&listing, &review)).nodes;
 
-        let mut verdicts = BTreeMap::<_, Vec<PodVerdict>>::new();
-        plan.pods
-            .into_iter()
-            .for_each(|verdict| verdicts.entry(verdict.vpa.key.clone()).or_default().push(verdict));
-        verdicts.values_mut().for_each(|pods| pods.sort_by(|a, b| a.pod.key.name.cmp(&b.pod.key.name)));
+        let (verdicts, growth) = (by_vpa(plan.pods.into_iter()), plan.scale_up.map(Arc::new));
         Self {
             cluster,
             settings,
             now,
-            missing_facts: plan.missing_facts,
+            decided_at: None,
             verdicts,
-            growth: plan.scale_up,
+            growth,
             nodes,
             groups: listing.groups,
             reviewer,
         }
+    }
+
+    /// The cluster as the leader's planner sees it. [`Self::take_over`] adds the decisions.
+    pub fn undecided(planner: &Planner, cluster: &Cluster, settings: Arc<Settings>, now: Timestamp) -> Self {
+        let own_view = planner.cluster_with_own_writes(cluster, now);
+        let listing = GroupListing {
+            groups: providers::known_groups(&own_view, &settings.nodes),
+            ..GroupListing::default()
+        };
+        let (reviewer, (verdicts, nodes)) = (planner.reviewer(cluster, &listing, now), Default::default());
+        Self {
+            cluster: own_view,
+            settings,
+            now,
+            decided_at: None,
+            verdicts,
+            growth: None,
+            nodes,
+            groups: listing.groups,
+            reviewer,
+        }
+    }
+
+    /// Leaves out the decisions on pods and nodes that have gone since.
+    pub fn take_over(&mut self, Decided { pods, growth, nodes, .. }: &Decided) {
+        let Self { cluster, settings, groups, .. } = self;
+        let is_there = |verdict: &PodVerdict| {
+            cluster.pod(&verdict.pod.key).is_some_and(|it| it.uid == verdict.pod.uid && it.is_live())
+        };
+        self.verdicts = by_vpa(pods.iter().flat_map(|pods| pods.verdicts()).filter(is_there));
+        (self.decided_at, self.growth) = (pods.as_ref().map(|pods| pods.at), growth.clone());
+        let members = groups
+            .usable
+            .iter()
+            .flat_map(|group| group.instances.iter().map(move |it| (&it.node, &group.id)));
+        let members: BTreeMap<_, _> =
+            members.filter_map(|(node, group)| Some((node.as_ref()?, group))).collect();
+        let reason =
+            if settings.nodes.scale_down.enabled { KeepReason::Unreviewed } else { KeepReason::ScaleDownOff };
+        let verdict = |node: &Arc<Node>| {
+            nodes.get(&node.name).filter(|it| it.node.uid == node.uid).cloned().unwrap_or_else(|| {
+                NodeVerdict {
+                    node: node.clone(),
+                    group: members.get(&node.name).copied().cloned(),
+                    decision: NodeDecision::Stays(reason.clone()),
+                    further_delays: Vec::new(),
+                }
+            })
+        };
+        self.nodes = cluster.nodes().map(|node| (node.name.clone(), verdict(node))).collect();
     }
 
     /// The closing lines of a report: why the daemon would not carry it out, which stored records it leaves out,
@@ -113,4 +161,11 @@ impl Forecast {
     pub(super) fn survey(&self, pod: &Pod) -> Vec<scale_up::GroupRejection> {
         scale_up::survey(&self.cluster, &self.settings, &self.groups, &pod.key, self.now)
     }
+}
+
+fn by_vpa(verdicts: impl Iterator<Item = PodVerdict>) -> BTreeMap<Key, Vec<PodVerdict>> {
+    let mut by_vpa = BTreeMap::<_, Vec<PodVerdict>>::new();
+    verdicts.for_each(|verdict| by_vpa.entry(verdict.vpa.key.clone()).or_default().push(verdict));
+    by_vpa.values_mut().for_each(|pods| pods.sort_by(|a, b| a.pod.key.name.cmp(&b.pod.key.name)));
+    by_vpa
 }

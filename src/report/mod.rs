@@ -8,13 +8,17 @@ mod backtest;
 mod costs;
 mod document;
 mod explanation;
+pub mod export;
 mod forecast;
 mod hpa_backtest;
 pub mod html;
+mod markdown;
 mod node;
+mod pending;
 mod plan;
 mod sizes;
 mod terminal;
+mod usage;
 
 use serde::Serialize;
 
@@ -28,6 +32,7 @@ pub use self::{
     plan::Plan,
     sizes::{RequestTotals, Size, Sizes},
     terminal::Terminal,
+    usage::Usage,
 };
 use crate::{cluster::Cluster, config::Settings, model::Owner, sizing::Sizer};
 

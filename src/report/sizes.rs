@@ -4,10 +4,12 @@ use std::{borrow::Cow, sync::Arc};
 
 use serde::Serialize;
 
+use super::usage::Used;
 use crate::{
     api::{UpdateMode, Vpa},
+    capacity::packing,
     cluster::Cluster,
-    model::{Container, Name, PerResource, Pod, PodSpec, Quantity, Resource},
+    model::{Amounts, Container, Name, PerResource, Pod, PodSpec, Quantity, Resource},
     sizing::{Cap, Sizer, Untouched},
 };
 
@@ -26,6 +28,7 @@ pub struct Sizes {
 pub struct Size {
     pub container: Name,
     pub resource: Resource,
+    pub usage: Used,
     pub written: Values,
     pub current: Values,
     pub proposed: Values,
@@ -59,17 +62,22 @@ impl Sizes {
     /// For a VPA in mode `Off`, proposes the sizes that it would give in mode `Initial`. `sizer` must not apply
     /// start-up boosts.
     pub fn new(cluster: &Cluster, sizer: &Sizer, vpa: &Vpa) -> Self {
+        Self::of_pods(cluster, sizer, vpa, cluster.pods_under(vpa).map(|pod| &**pod).collect())
+    }
+
+    pub fn of_pods<'a>(cluster: &'a Cluster, sizer: &Sizer, vpa: &Vpa, mut pods: Vec<&'a Pod>) -> Self {
         let mut acting = Cow::Borrowed(vpa);
         if vpa.mode() == UpdateMode::Off {
             acting.to_mut().update_policy.get_or_insert_default().update_mode = Some(UpdateMode::Initial);
         }
-        let mut pods: Vec<&Pod> = cluster.pods_under(vpa).map(|pod| &**pod).collect();
         pods.sort_by_key(|pod| Arc::as_ptr(&pod.spec));
         let mut size_classes: Vec<_> =
             pods.chunk_by(|a, b| a.is_sized_like(b)).map(|class| (class[0], class.len())).collect();
         let is_governed = |pod: &&Pod| cluster.vpa_for(pod).is_some_and(|winner| winner.key == vpa.key);
+        let planned = cluster.planned_replicas(&vpa.target).unwrap_or(0) as usize;
         if size_classes.is_empty() {
-            size_classes.extend(cluster.example_pod(&vpa.target).filter(is_governed).map(|pod| (pod, 0)));
+            size_classes
+                .extend(cluster.example_pod(&vpa.target).filter(is_governed).map(|pod| (pod, planned)));
         }
         // The largest class comes last, so that the loop below leaves its rows and caps in the result.
         size_classes.sort_by_key(|(pod, count)| (*count, &pod.key));
@@ -78,7 +86,7 @@ impl Sizes {
         let mut sizes = Self {
             rows,
             caps,
-            pods: pods.len(),
+            pods: size_classes.iter().map(|(_, count)| count).sum(),
             totals: RequestTotals::default(),
             shortfall: PerResource::default(),
         };
@@ -92,22 +100,29 @@ impl Sizes {
                 Err(_) => pod.applied(),
             };
             sizes.rows = compare(&written, pod.applied(), proposed);
+            sizes.add_to_totals(count, [pod.applied().demand(), proposed.demand()]);
             sizes.caps = sized.map(|sized| sized.caps);
-            sizes.add_to_totals(count);
         }
         sizes
     }
 
-    /// Adds `pods` pods of the size in `rows` to the totals and the shortfall.
-    fn add_to_totals(&mut self, pods: usize) {
-        for Size { resource, current, proposed, .. } in self.rows.iter().filter(|_| pods > 0) {
-            let [current, proposed] = [current, proposed].map(|values| {
-                resource.amount(values.request.unwrap_or_default()).max(0).saturating_mul(pods as i64)
-            });
-            let (reclaimed, needed) = ((current - proposed).max(0), (proposed - current).max(0));
-            self.totals.of_mut(*resource).add(Total { current, proposed, reclaimed, needed });
-            let share = needed as f64 / proposed.max(1) as f64;
-            self.shortfall[*resource] = self.shortfall[*resource].max(share);
+    /// Adds `pods` pods of the size in `rows` to the totals and the shortfall. `reserved` is what such a pod reserves on its
+    /// node, now and as proposed. Pod-level requests, an init container or overhead can make that differ from the rows.
+    fn add_to_totals(&mut self, pods: usize, reserved: [Amounts; 2]) {
+        for resource in Resource::ALL.into_iter().filter(|_| pods > 0) {
+            let request = |values: &Values| resource.amount(values.request.unwrap_or_default()).max(0);
+            let rows = self.rows.iter().filter(|size| size.resource == resource);
+            let mut of_containers = Total::default();
+            for total in rows.map(|size| Total::of([&size.current, &size.proposed].map(request), pods)) {
+                of_containers.add(total);
+                self.shortfall[resource] =
+                    self.shortfall[resource].max(total.needed as f64 / total.proposed.max(1) as f64);
+            }
+            let of_pods =
+                Total::of(reserved.each_ref().map(|amounts| amounts.get(&resource.into()).max(0)), pods);
+            let is_the_same =
+                (of_pods.current, of_pods.proposed) == (of_containers.current, of_containers.proposed);
+            self.totals.of_mut(resource).add(if is_the_same { of_containers } else { of_pods });
         }
     }
 }
@@ -123,6 +138,7 @@ fn compare(written: &PodSpec, current: &PodSpec, proposed: &PodSpec) -> Vec<Size
                 Size {
                     container: current.name.clone(),
                     resource,
+                    usage: Used::default(),
                     written: values(written),
                     current: values(current),
                     proposed: values(proposed),
@@ -151,7 +167,7 @@ impl Size {
         format!("{} / {}", self.show(self.written.request), self.show(self.written.limit))
     }
 
-    fn show(&self, value: Option<Quantity>) -> String {
+    pub fn show(&self, value: Option<Quantity>) -> String {
         value.map_or("none".into(), |value| self.resource.roughly(self.resource.amount(value)))
     }
 }
@@ -159,6 +175,12 @@ impl Size {
 impl RequestTotals {
     pub fn of(&self, resource: Resource) -> Total {
         PerResource { cpu: self.cpu_millicores, memory: self.memory_bytes }[resource]
+    }
+
+    /// The net fall of the requests, as one number to sort by.
+    pub fn saving(&self) -> i64 {
+        let [cpu, memory] = Resource::ALL.map(|it| self.of(it).current.saturating_sub(self.of(it).proposed));
+        packing::Size([cpu, memory, 0, 0, 0, 0]).weight()
     }
 
     fn of_mut(&mut self, resource: Resource) -> &mut Total {
@@ -176,6 +198,15 @@ impl std::iter::Sum for RequestTotals {
 }
 
 impl Total {
+    fn of(current_and_proposed: [i64; 2], pods: usize) -> Self {
+        let [current, proposed] = current_and_proposed.map(|amount| amount.saturating_mul(pods as i64));
+        Self {
+            current,
+            proposed,
+            reclaimed: (current - proposed).max(0),
+            needed: (proposed - current).max(0),
+        }
+    }
     fn add(&mut self, more: Self) {
         self.current = self.current.saturating_add(more.current);
         self.proposed = self.proposed.saturating_add(more.proposed);

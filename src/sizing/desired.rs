@@ -160,6 +160,12 @@ impl DesiredSizeBuilder<'_, '_> {
         if keeps_whole_cores {
             target = self.in_whole_cores(target, policy.bound(resource, i64::MAX).max(written_request));
         }
+        // `plimsoll export` writes such a request, and there is then nothing left to change.
+        if written_request == resource.rounded_up(target)
+            && written_request <= policy.bound(resource, i64::MAX)
+        {
+            target = written_request;
+        }
         let request = self.boosted(target);
         if recommended.is_none() && request == target {
             return None;

@@ -62,6 +62,12 @@ pub enum ChangeOutcome {
 impl History {
     pub const CONFIG_MAP: &str = "plimsoll-history";
 
+    pub fn what_is_kept() -> String {
+        format!(
+            "The last {MAX_CHANGES} changes are kept, and at most {MAX_CHANGES_PER_SUBJECT} of one workload. The same change to several pods is one row."
+        )
+    }
+
     /// A line that cannot be read is skipped.
     pub fn read(config_map: &ConfigMap) -> Self {
         let mut text = config_map.data.get(KEY).unwrap_or_default().as_bytes().to_vec();

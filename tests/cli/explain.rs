@@ -58,7 +58,7 @@ fn under_kubectls_names_it_is_a_plugin_with_completion() {
         folder.path().join(name)
     });
     assert!(run(&plugin, &[], &["explain", "--help"]).stdout.contains("Usage: kubectl plimsoll explain"));
-    assert_eq!(run(&completer, &[], &["ex"]).stdout, "explain\n:4\n");
+    assert_eq!(run(&completer, &[], &["expl"]).stdout, "explain\n:4\n");
     assert_eq!(run(&completer, &[], &["plan", "-o", "j"]).stdout, "json\n:4\n");
     assert!(plimsoll(&["completions", "bash"]).stdout.contains("--all-workloads"));
 }

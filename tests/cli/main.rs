@@ -2,7 +2,9 @@
 
 mod backtest;
 mod explain;
+mod export;
 mod forecast;
+mod import;
 mod manual;
 
 use std::{fs, net::TcpListener, path::Path, process::Command};

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use plimsoll::internals::{
     Checkpoint, Cluster, DEFAULT_SETTINGS, Explanation, Forecast, Histories, Kind, KubeletPage, LimitPolicy,
     ListReader, ListenAddress, PlanReport, Pod, Quantity, Selector, Series, Settings, Sizer, Subject,
-    Terminal, Unsaved, WebhookUrl, from_json, import, patch, replay, traces, validation, yaml,
+    Terminal, Unsaved, Usage, WebhookUrl, from_json, import, patch, replay, traces, validation, yaml,
 };
 
 const CLUSTER: &str = include_str!("cluster.yaml");
@@ -95,7 +95,10 @@ fn decide(sound: &[Value], objects: &[Value], settings: &Settings) -> (String, b
         }
     }
     let forecast = Forecast::new(&cluster, settings.clone().into(), &Default::default(), now);
-    let mut plan = Terminal::FILE.show(&PlanReport::new(&forecast, &[], true, |_| true).document());
+    let mut plan = Terminal::FILE.show(
+        &PlanReport::new(&forecast, Usage { samples: &[], histories: &Histories::default() }, true, |_| true)
+            .document(),
+    );
     let subjects = cluster.vpas().map(|it| Subject::Vpa(it.key.clone()));
     let subjects = subjects.chain(cluster.pods_needing_nodes().map(|it| Subject::Pod(it.key.clone())));
     for subject in subjects.chain(cluster.nodes().take(1).map(|it| Subject::Node(it.name.clone()))) {
@@ -180,8 +183,7 @@ fn flags_of_upstream() {
     ];
     try_seeds(1500, |rng| {
         let flags = rng.choice(sound).unwrap();
-        let imported =
-            import::flags_in(&damage::text(rng, flags)).and_then(|it| import::Imported::from_flags(&it));
+        let imported = import::read(&damage::text(rng, flags)).and_then(|it| import::Imported::new(&it));
         imported.map(|it| Settings::parse(&it.to_string()).expect("what is imported is valid")).is_ok()
     });
 }
@@ -252,7 +254,7 @@ fn traces_and_their_replay() {
         let sound = rng.choice(sound).unwrap();
         let score =
             |points: Vec<_>| replay::score(&points, &replay::recommendations(&points, &settings), &settings);
-        traces::parse(&damage::text(rng, sound)).map(score).is_ok()
+        traces::parse(&damage::text(rng, sound)).map(|trace| score(trace.points)).is_ok()
     });
 }
 

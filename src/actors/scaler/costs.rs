@@ -6,7 +6,7 @@ use tokio::{task::block_in_place, time::Instant};
 
 use super::provider_set::Inventory;
 use crate::{
-    actors::gauges::Gauges,
+    actors::LeaderContext,
     capacity::{Bill, GroupOffer},
     config::Settings,
 };
@@ -21,7 +21,7 @@ impl Costs {
     /// The bill takes a pass over all pods, so in a large cluster it is computed less often than this is called.
     pub fn publish(
         &mut self,
-        gauges: &Gauges,
+        LeaderContext { gauges, decisions, .. }: &LeaderContext,
         settings: &Settings,
         inventory: &Inventory,
         offers: &[GroupOffer],
@@ -43,6 +43,7 @@ impl Costs {
         gauges.set("plimsoll_cluster_hourly_cost", bill.cost);
         gauges.set("plimsoll_cluster_estimated_hourly_cost", bill.estimated);
         gauges.set("plimsoll_cluster_bound_hourly_cost", bill.bound);
+        decisions.record_bill(&bill);
         gauges.set_workload_costs(bill.workloads);
         let pods = cluster.count(crate::cluster::Kind::Pod).try_into().unwrap_or(u32::MAX);
         self.due = Some(began + PAUSE_PER_POD.saturating_mul(pods).min(LONGEST_PAUSE));

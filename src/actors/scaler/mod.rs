@@ -154,9 +154,11 @@ impl ScaleUpLoop {
         self.retries_soon = planned.is_none() && settings.nodes.has_provider();
         let Some((mut inventory, Plan { scale_up, node_effects, .. })) = planned else { return };
         // Without a provider, pending pods are left to another autoscaler.
+        let scale_up = scale_up.map(Arc::new);
+        context.decisions.record(|decided| decided.growth.clone_from(&scale_up));
         let Some(plan) = scale_up else {
             answers.report(context, &[], &BTreeMap::new());
-            costs.publish(&context.gauges, settings, &inventory, &[]);
+            costs.publish(context, settings, &inventory, &[]);
             return gauges::measure(&context.gauges, None);
         };
         let (NodeEffects { resizes, .. }, is_removing) = {
@@ -175,7 +177,7 @@ impl ScaleUpLoop {
         scaler.planner.save(context).await;
         block_in_place(|| answers.report(context, &plan.answers, &outcomes));
         status.publish(context, settings, &plan, &outcomes).await;
-        costs.publish(&context.gauges, settings, &inventory, &plan.offers);
+        costs.publish(context, settings, &inventory, &plan.offers);
     }
 
     fn report_cluster_autoscaler(&mut self, settings: &Settings) {

@@ -71,6 +71,7 @@ impl RemovalLoop {
             .await
         {
             self.report(&Plan::default(), 0);
+            context.decisions.record(|decided| decided.nodes = Arc::default());
             return Some(false);
         }
         let review = {
@@ -91,12 +92,14 @@ impl RemovalLoop {
             .with(|planner| (planner.effects_safe_to_run(effects), planner.state().removals.unneeded.len()))
             .await;
         self.report(&plan, unneeded);
+        let verdicts = Arc::new(plan.nodes);
+        context.decisions.record(|decided| decided.nodes = verdicts.clone());
 
         let mut must_retry = false;
         for (node, mark) in marks.into_iter().filter(|_| context.settings_are_current(settings)) {
             // A soft taint can wait for the next pass, and is not worth an early review.
             let is_urgent = [mark, node.mark()].contains(&Some(Mark::Leaving));
-            must_retry |= !self.mark(&plan.nodes[&node.name], mark).await && is_urgent;
+            must_retry |= !self.mark(&verdicts[&node.name], mark).await && is_urgent;
         }
         stream::iter(last_pods)
             .for_each_concurrent(CONCURRENT_EVICTIONS, |pod| evict_last_pod(context, settings, pod))

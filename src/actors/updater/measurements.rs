@@ -1,9 +1,7 @@
 //! Reads current memory usage before a memory limit is lowered. The read runs in the background, so a slow metrics API
 //! delays only the pods that need the answer.
 
-use std::{collections::BTreeSet, time::Duration};
-
-use tokio::time::timeout;
+use std::collections::BTreeSet;
 
 use crate::{
     actors::{ActorContext, background::Background},
@@ -53,13 +51,6 @@ impl Measurements {
             Measurement { namespaces, samples }
         };
         self.call.start(read).await;
-        Some(self.call.collect().await?.samples)
-    }
-
-    /// Waits up to `max_wait` for a read that is still running.
-    pub async fn late_answer(&mut self, max_wait: Duration) -> Option<Vec<PodUsage>> {
-        self.call.has_call().then_some(())?;
-        timeout(max_wait, self.call.until_finished()).await.ok()?;
         Some(self.call.collect().await?.samples)
     }
 }

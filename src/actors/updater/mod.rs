@@ -14,8 +14,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-pub use self::measurements::Measurements;
-use self::{reports::Reports, rescues::Rescues};
+use self::{measurements::Measurements, reports::Reports, rescues::Rescues};
 use super::{
     LeaderContext,
     planner::SharedPlanner,
@@ -158,7 +157,10 @@ impl Updater {
             && pods
                 .iter()
                 .any(|verdict| matches!(verdict.decision, Err(SkipReason::Gate(Blocked::RateLimit))));
-        drop(pods);
+        match scope {
+            PodScope::AllPods => self.context.decisions.record_pods(pods),
+            PodScope::CrashingPods(_) => drop(pods),
+        }
         self.carry_out(settings, pod_effects).await;
         self.reports.publish_counts(&store.snapshot(), settings);
         self.planner

@@ -19,7 +19,7 @@ use crate::{
 
 impl Snapshot {
     /// Whether a VPA's recommendation must be computed here: it has none, or `--config` tries other settings.
-    pub fn needs_new_status(&self, source: &SnapshotArguments, vpa: &Vpa) -> bool {
+    fn needs_new_status(&self, source: &SnapshotArguments, vpa: &Vpa) -> bool {
         vpa.status.containers().is_empty() || source.config.is_some()
     }
 

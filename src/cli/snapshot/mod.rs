@@ -19,7 +19,7 @@ use crate::{
     credentials,
     feed::manifests::{self, Loaded},
     generate,
-    model::{Name, Owner, ResizeSupport, counted, joined},
+    model::{Name, Owner, OwnerKind, ResizeSupport, counted, joined},
     plan::Facts,
     recommend::Histories,
     report::Forecast,
@@ -61,9 +61,9 @@ pub struct Snapshot {
 }
 
 impl SnapshotArguments {
-    /// The snapshot has the VPAs that the daemon would generate.
-    pub async fn read(&self) -> Result<Snapshot, CommandError> {
-        let mut snapshot = self.read_as_it_is().await?;
+    /// The snapshot has the VPAs that the daemon would generate. An object in a file gets `namespace` if it has none.
+    pub async fn read(&self, namespace: Option<&Name>) -> Result<Snapshot, CommandError> {
+        let mut snapshot = self.read_as_it_is(namespace).await?;
         let Snapshot { cluster, settings, now, .. } = &mut snapshot;
         if cluster.upstream(settings, *now).is_none() {
             let has_settings = self.config.is_some() || cluster.config_map(CONFIG_MAP_NAME).is_some();
@@ -72,7 +72,7 @@ impl SnapshotArguments {
         Ok(snapshot)
     }
 
-    async fn read_as_it_is(&self) -> Result<Snapshot, CommandError> {
+    async fn read_as_it_is(&self, namespace: Option<&Name>) -> Result<Snapshot, CommandError> {
         // Someone else may have written the ConfigMap's settings, so they must not be able to send this machine's
         // files to a server.
         if self.config.is_none() {
@@ -82,7 +82,8 @@ impl SnapshotArguments {
             return live::read(self).await;
         }
         let Loaded { cluster, usage, checkpoints, rejected, .. } =
-            manifests::load(&self.files, self.plimsoll_namespace.clone()).map_err(CommandError::bad_input)?;
+            manifests::load(&self.files, namespace.cloned(), self.plimsoll_namespace.clone())
+                .map_err(CommandError::bad_input)?;
         let missing: BTreeSet<_> = cluster.pods().filter_map(|pod| cluster.missing_controller(pod)).collect();
         if !missing.is_empty() {
             let examples = joined(missing.iter().take(3), ", ");
@@ -95,9 +96,14 @@ impl SnapshotArguments {
             );
         }
         let settings = self.settings(&cluster)?;
-        let has_vpas = cluster.vpas().next().is_some() || !generate::changes(&cluster, &settings).is_empty();
-        if cluster.pods().next().is_none() && !has_vpas && rejected.is_empty() {
-            print_diagnostic("warning", "the files hold no pod and no VPA");
+        let has_workloads =
+            OwnerKind::BUILT_IN.into_iter().any(|kind| cluster.workloads(kind).next().is_some());
+        if cluster.pods().next().is_none()
+            && cluster.vpas().next().is_none()
+            && !has_workloads
+            && rejected.is_empty()
+        {
+            print_diagnostic("warning", "the files hold no pod, no workload and no VPA");
         }
         let mut snapshot = Snapshot {
             settings,

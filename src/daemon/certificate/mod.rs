@@ -42,7 +42,16 @@ pub enum CertificateError {
     Issue(String),
 }
 
+/// What replicas need to recognise each other. It follows the certificate that is served.
+#[derive(Clone, Default)]
+pub struct PeerTrust {
+    pub name: String,
+    pub authorities: Vec<Vec<u8>>,
+    pub token: String,
+}
+
 pub struct Certificates {
+    peer_trust: watch::Sender<PeerTrust>,
     store: SecretStore,
     served: Certificate,
     resolver: Arc<Resolver>,
@@ -88,6 +97,7 @@ impl Certificates {
         let resolver = Arc::new(Resolver(watch::Sender::new(latest.key.clone())));
         let mut certificates = Self {
             store,
+            peer_trust: watch::Sender::default(),
             served: latest.clone(),
             resolver,
             latest,
@@ -96,6 +106,10 @@ impl Certificates {
         };
         certificates.serve_latest();
         Ok(certificates)
+    }
+
+    pub fn peer_trust(&self) -> watch::Receiver<PeerTrust> {
+        self.peer_trust.subscribe()
     }
 
     pub fn acceptor(&self) -> Result<TlsAcceptor, CertificateError> {
@@ -142,6 +156,11 @@ impl Certificates {
     fn serve_latest(&mut self) {
         self.served = self.latest.clone();
         self.resolver.0.send_replace(self.served.key.clone());
+        self.peer_trust.send_replace(PeerTrust {
+            name: self.store.names[0].clone(),
+            authorities: self.served.authorities.iter().map(|authority| authority.to_vec()).collect(),
+            token: self.served.token.clone(),
+        });
         tracing::info!(expires = %self.served.expires, "serving a certificate");
         metrics::gauge!("plimsoll_certificate_expiry_timestamp_seconds")
             .set(self.served.expires.as_second() as f64);

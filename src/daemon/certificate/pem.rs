@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use base64::prelude::*;
 use jiff::{SignedDuration, Timestamp, tz::Offset};
 use k8s_openapi::ByteString;
 use pem::{EncodeConfig, LineEnding, Pem};
@@ -23,6 +24,8 @@ pub struct Certificate {
     /// The CA certificates that the API server must trust.
     pub authorities: Vec<CertificateDer<'static>>,
     pub expires: Timestamp,
+    /// Only a holder of the private key can compute this.
+    pub token: String,
 }
 
 /// The CAs are compared too, because a CA can be renewed while the leaf certificate stays the same.
@@ -98,8 +101,10 @@ pub fn load(data: Option<&SecretData>, names: &[String], now: Timestamp) -> Resu
         // Expired certificates in the chain are ignored, because verification succeeded without them.
         expires = chain.iter().map(expiry).filter(|end| *end >= now).fold(trusted_until, Timestamp::min);
     }
+    let secret = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, key.secret_der());
+    let token = format!("Bearer {}", BASE64_STANDARD.encode(ring::hmac::sign(&secret, b"plimsoll replica")));
     let key = CertifiedKey::from_der(chain, key, &provider).map_err(|_| Unusable::WrongKey)?;
-    Ok(Certificate { key: Arc::new(key), authorities, expires })
+    Ok(Certificate { key: Arc::new(key), authorities, expires, token })
 }
 
 fn expiry(certificate: &CertificateDer) -> Timestamp {

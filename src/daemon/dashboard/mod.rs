@@ -1,33 +1,30 @@
 //! The read-only dashboard's routes, and the fetching of each page's data. `report::html` renders the pages.
 
+mod forwarding;
+mod notices;
 mod view;
 
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 
 use http_body_util::Full;
 use hyper::{
     Method, Request, StatusCode,
-    body::Incoming,
+    body::{Bytes, Incoming},
     header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, HOST, HeaderValue},
     http::uri::Authority,
 };
-use tokio::{task::block_in_place, time::timeout};
+use tokio::task::block_in_place;
 
-pub use self::view::Views;
+pub use self::{forwarding::PREFIX as FORWARDED, view::Views};
 use super::{
+    election::Holder,
     endpoints::{Endpoints, reply, text},
     leadership::Role,
     server::Reply,
 };
-use crate::{
-    api::{self, Checkpoint, Vpa},
-    cluster::{Kind, StandBy},
-    feed,
-    recommend::{Evidence, Histories},
-    report::{
-        Explanation, Forecast, Subject,
-        html::{self, Page, TableQuery},
-    },
+use crate::report::{
+    Explanation, Forecast, Subject,
+    html::{self, Page, TableQuery},
 };
 
 impl Endpoints {
@@ -49,124 +46,127 @@ impl Endpoints {
     }
 
     pub async fn dashboard(self: Arc<Self>, request: Request<Incoming>) -> Reply {
+        let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
         if !matches!(*request.method(), Method::GET | Method::HEAD) {
             return text(StatusCode::METHOD_NOT_ALLOWED, "the dashboard is read-only");
-        } else if request.uri().path() == "/style.css" {
+        } else if path == "/style.css" {
             return reply(StatusCode::OK, "text/css; charset=utf-8", Full::from(html::STYLE));
         }
-        let query = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes())
-            .into_owned()
-            .collect();
         let role = self.role.borrow().clone();
-        let (status, page) = match self.page(request.uri().path(), &query, &role).await {
-            Ok(page) => (StatusCode::OK, page),
-            Err((status, cause)) => {
-                (status, Page::problem(status.canonical_reason().unwrap_or_default(), &cause))
+        let without_leader = match &role {
+            Role::Follower(holder @ Holder { address, .. }) if PAGES.contains(&path) => {
+                let (trust, page) = (self.peer_trust.borrow().clone(), format!("{path}?{query}"));
+                let cause = match address {
+                    None => "its Lease gives no address".into(),
+                    Some(address) => match forwarding::fetch(&trust, *address, &page).await {
+                        Ok((status, page)) => return html_reply(status, page),
+                        Err(cause) => cause,
+                    },
+                };
+                let (pod, namespace) = (holder.pod(), self.context.store.snapshot().own_namespace().clone());
+                format!(
+                    "This replica follows the leader, {pod}, and cannot reach it: {cause}. Try: kubectl -n {namespace} port-forward pod/{pod} 8081"
+                )
             }
+            _ => self
+                .readiness()
+                .err()
+                .map_or(NO_LEADER.into(), |cause| format!("This replica is not ready: {cause}.")),
         };
-        let mut reply =
-            reply(status, "text/html; charset=utf-8", Full::from(page.render(&self.notices(&role))));
-        let policy =
-            "default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; frame-ancestors 'none'";
-        reply.headers_mut().insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static(policy));
-        reply.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-        reply
+        self.render(path, query, &without_leader, None).await
     }
 
+    /// Answers a follower, on the webhook's port. The page is made on the main runtime, so that no admission waits for it.
+    pub async fn dashboard_for_follower(self: Arc<Self>, request: Request<Incoming>) -> Reply {
+        if !forwarding::is_from_a_replica(&self.peer_trust.borrow(), request.headers()) {
+            return text(
+                StatusCode::FORBIDDEN,
+                "only plimsoll's own replicas may read the dashboard on this port",
+            );
+        }
+        let (uri, runtime) = (request.uri().clone(), self.main_runtime.clone());
+        let rendering = runtime.spawn(async move {
+            let (path, query) =
+                (uri.path().strip_prefix(FORWARDED).unwrap_or_default(), uri.query().unwrap_or_default());
+            let notice = format!(
+                "This replica follows the leader, {}, and shows the leader's pages.",
+                Holder::own_pod()
+            );
+            self.render(path, query, NO_LEADER, Some(notice)).await
+        });
+        rendering.await.unwrap_or_else(|error| text(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
+    }
+
+    /// `without_leader` is what to say if this replica does not lead.
+    async fn render(&self, path: &str, query: &str, without_leader: &str, notice: Option<String>) -> Reply {
+        let (query, role) =
+            (form_urlencoded::parse(query.as_bytes()).into_owned().collect(), self.role.borrow().clone());
+        let (status, page) = match self.page(path, &query, &role).await {
+            Ok(Some(page)) => (StatusCode::OK, page),
+            Ok(None) => {
+                (StatusCode::SERVICE_UNAVAILABLE, Page::problem("No decisions to show", without_leader))
+            }
+            Err(cause) => (StatusCode::NOT_FOUND, Page::problem("Not found", &cause)),
+        };
+        let notices: Vec<_> = self.notices(&role).into_iter().chain(notice).collect();
+        html_reply(status, page.render(path, &notices).into())
+    }
+
+    /// `None` if only the leader can make the page. An error says what was not found.
     async fn page(
         &self,
         path: &str,
         query: &BTreeMap<String, String>,
         role: &Role,
-    ) -> Result<Page, (StatusCode, String)> {
-        if !["/", "/explain", "/pending", "/nodes", "/groups", "/actions"].contains(&path) {
-            return Err((StatusCode::NOT_FOUND, "There is no such page.".into()));
+    ) -> Result<Option<Page>, String> {
+        let table_query = TableQuery::from(query);
+        if !PAGES.contains(&path) {
+            return Err("There is no such page.".into());
         } else if path == "/actions" {
-            return Ok(block_in_place(|| {
-                Page::actions(&self.context.store.snapshot().history(), &query.into())
-            }));
+            return Ok(Some(block_in_place(|| Page::actions(&self.context.store.snapshot(), &table_query))));
         }
-        let unready = || {
-            (
-                StatusCode::SERVICE_UNAVAILABLE,
-                self.readiness().err().map(|cause| cause.to_string()).unwrap_or_default(),
-            )
-        };
-        let view = self.views.current(&self.context).await.ok_or_else(unready)?;
-        let (forecast, table_query) = (&view.forecast, TableQuery::from(query));
-        Ok(match path {
-            "/" => block_in_place(|| Page::workloads(forecast, &view.rows, &table_query)),
+        let Role::Leader { histories, decisions, .. } = role else { return Ok(None) };
+        let Some(view) = self.views.current(&self.context, decisions).await else { return Ok(None) };
+        let forecast @ Forecast { cluster, settings, now, .. } = &view.forecast;
+        Ok(Some(match path {
+            "/" => block_in_place(|| Page::workloads(forecast, &view.rows, &view.bills, &table_query)),
             "/pending" => block_in_place(|| Page::pending(forecast, &table_query)),
             "/nodes" => block_in_place(|| Page::nodes(forecast, &table_query)),
             "/groups" => Page::groups(forecast),
             _ => {
-                let subject_text = query.get("subject").map_or("", String::as_str);
-                let subject = Subject::find(&forecast.cluster, subject_text, &"default".into());
-                let subject = subject.map_err(|cause| (StatusCode::NOT_FOUND, cause.to_string()))?;
-                let evidence = match subject.vpa(&forecast.cluster) {
-                    Some(vpa) => self.evidence(forecast, vpa, role).await,
-                    None => Vec::new(),
-                };
-                block_in_place(|| Page::explanation(&Explanation::new(forecast, &subject, &evidence)))
+                let subject = query.get("subject").map_or("", String::as_str);
+                let subject =
+                    Subject::find(cluster, subject, &"default".into()).map_err(|cause| cause.to_string())?;
+                let (mut evidence, mut timelines) = Default::default();
+                if let Some(vpa) = subject.vpa(cluster)
+                    && let Ok(histories) = tokio::time::timeout(HISTORY_LOCK_TIMEOUT, histories.lock()).await
+                {
+                    (evidence, timelines) =
+                        (histories.evidence(cluster, settings, vpa, *now), histories.timelines(&vpa.key));
+                }
+                block_in_place(|| {
+                    Page::explanation(
+                        forecast,
+                        &subject,
+                        &Explanation::new(forecast, &subject, &evidence),
+                        &timelines,
+                    )
+                })
             }
-        })
-    }
-
-    /// Uses the recommender's in-memory history if this replica leads and the history is not locked for long. Otherwise
-    /// it reads the checkpoints.
-    async fn evidence(
-        &self,
-        Forecast { cluster, settings, now, .. }: &Forecast,
-        vpa: &Vpa,
-        role: &Role,
-    ) -> Vec<Evidence> {
-        if let Role::Leader { histories, .. } = role
-            && let Ok(histories) = timeout(HISTORY_LOCK_TIMEOUT, histories.lock()).await
-        {
-            return histories.evidence(cluster, settings, vpa, *now);
-        }
-        let mut histories = Histories::default();
-        let restore_own = |json: &str| {
-            let own = api::from_json::<Checkpoint>(json)
-                .ok()
-                .filter(|checkpoint| checkpoint.history_id.vpa == vpa.key);
-            own.iter().for_each(|checkpoint| _ = histories.restore(checkpoint, &settings.recommender, *now));
-        };
-        if let Err(error) =
-            feed::read_checkpoints(&self.context.client, Some(&vpa.key.namespace), restore_own).await
-        {
-            tracing::warn!(%error, "the dashboard cannot read checkpoints");
-        }
-        histories.evidence(cluster, settings, vpa, *now)
-    }
-
-    /// The banners shown on every page.
-    fn notices(&self, role: &Role) -> Vec<String> {
-        let namespace = self.context.store.snapshot().own_namespace().clone();
-        let leader = match role {
-            Role::Leader { .. } => None,
-            Role::Candidate => Some("This replica does not lead, and knows of no leader.".into()),
-            Role::Follower(holder) => {
-                let pod = holder.rsplit_once('_').map_or(&**holder, |(pod, _)| pod);
-                Some(format!(
-                    "This replica follows the leader, {pod}, which has the latest usage: \
-                     kubectl -n {namespace} port-forward pod/{pod} 8081"
-                ))
-            }
-        };
-        let stale = self.context.store.live(Kind::CORE).err();
-        let stale = stale.map(|cause| format!("What is shown may be out of date: {cause}."));
-        let now = jiff::Timestamp::now();
-        let stand_by = self
-            .context
-            .settings()
-            .and_then(|settings| self.context.store.snapshot().reason_not_to_change_nodes(&settings, now));
-        let stand_by = stand_by.map(|cause| match cause {
-            StandBy::DryRun => format!("{cause}, so nothing shown here is carried out."),
-            StandBy::ClusterAutoscaler(_) => format!("{cause}, so plimsoll adds and removes no node."),
-        });
-        [leader, stale, stand_by].into_iter().flatten().collect()
+        }))
     }
 }
 
-const HISTORY_LOCK_TIMEOUT: Duration = Duration::from_secs(1);
+fn html_reply(status: StatusCode, page: Bytes) -> Reply {
+    let mut reply = reply(status, "text/html; charset=utf-8", Full::from(page));
+    let policy =
+        "default-src 'none'; style-src 'self'; img-src data:; form-action 'self'; frame-ancestors 'none'";
+    reply.headers_mut().insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static(policy));
+    reply.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    reply
+}
+
+const PAGES: [&str; 6] = ["/", "/explain", "/pending", "/nodes", "/groups", "/actions"];
+const NO_LEADER: &str = "No replica leads yet. Try again in a few seconds.";
+/// The recommender holds the history while it saves checkpoints, which takes 15 s of each minute at 15,000 VPAs.
+const HISTORY_LOCK_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(25);

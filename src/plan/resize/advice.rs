@@ -65,6 +65,7 @@ impl PodVerdict {
 
 fn remedy(skip_reason: &SkipReason) -> Option<&'static str> {
     Some(match skip_reason {
+        SkipReason::Unscheduled => "If the proposed size is smaller, delete the pod to get one of that size.",
         SkipReason::Mode(UpdateMode::Off) => {
             "Set updateMode to InPlaceOrRecreate, Recreate or Initial to apply the recommendation."
         }

@@ -52,6 +52,7 @@ use crate::{
     model::{Amounts, Name, Pod},
 };
 
+#[derive(Clone)]
 pub struct PodVerdict {
     pub pod: Arc<Pod>,
     pub vpa: Arc<Vpa>,

@@ -203,7 +203,7 @@ impl fmt::Display for SkipReason {
             Self::OnlyLowerLimit => f.write_str("only a limit would fall, which is not worth a restart"),
             Self::InitContainerKilled(kill) => kill.fmt(f),
             Self::ShrinkRefused(cause) => write!(f, "{cause}, and a pod is not evicted for a shrink that was refused"),
-            Self::Unscheduled => f.write_str("it has no node yet, and a replacement would fare no better"),
+            Self::Unscheduled => f.write_str("it has no node yet; such a pod is replaced only if a size from plimsoll keeps it Pending, and a new pod would fit"),
             Self::Starting => f.write_str("it is resized once it has started"),
             Self::Boosted => f.write_str("it holds a start-up boost"),
             Self::BoostStuck(cause) => write!(f, "its start-up boost cannot be taken back: {cause}"),

@@ -337,7 +337,7 @@ impl fmt::Display for KeepReason {
                 }
             },
             Self::Unreviewed => f.write_str(
-                "it was not examined, because the review stops once it has found 500 unneeded nodes",
+                "it has not been examined yet; a review stops once it has found 500 unneeded nodes",
             ),
         }
     }

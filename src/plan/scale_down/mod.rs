@@ -66,6 +66,7 @@ pub(super) struct Plan {
     pub has_ended_consolidation: bool,
 }
 
+#[derive(Clone)]
 pub struct NodeVerdict {
     pub node: Arc<Node>,
     pub group: Option<Name>,

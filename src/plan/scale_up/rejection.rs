@@ -261,7 +261,8 @@ impl GroupRejection {
         }
         causes.extend(self.describe_differences().map(|message| ("NodeDiffers", format!("its {message}"))));
         let describe = |limit: &ScaleUpLimit| {
-            joined([format!("the group {limit}")].into_iter().chain(limit.advice().map(Into::into)), "; ")
+            let advice = limit.advice().filter(|_| self.obstacles.is_empty());
+            joined([format!("the group {limit}")].into_iter().chain(advice.map(Into::into)), "; ")
         };
         causes.extend(self.limits.iter().map(|limit| (limit.label(), describe(limit))));
         causes

@@ -12,7 +12,14 @@ impl Explanation {
         page.opening.push(self.heading());
         self.pending_pod.iter().for_each(|pod| pod.describe(&mut page));
         self.containers.iter().for_each(|container| container.describe(&mut page));
-        if let Some(workload) = &self.workload {
+        let rows = self.pods_by_size.iter().flat_map(|(pods, sizes)| {
+            sizes.rows.iter().map(|size| {
+                [pods.clone()].into_iter().chain(size.cells()).chain([size.written_cell()]).collect()
+            })
+        });
+        let header = [&["Pod"][..], &Size::HEADER, &["Written request / limit"]].concat();
+        page.add("The pods differ in size, current -> proposed", &header, rows);
+        if let Some(workload) = self.workload.as_ref().filter(|_| self.pods_by_size.is_empty()) {
             let rows = workload
                 .sizes
                 .iter()
@@ -40,6 +47,9 @@ impl Explanation {
     fn heading(&self) -> String {
         let subject = &self.subject;
         match &self.workload {
+            Some(Workload { vpa: Some(vpa), full_name, .. }) if self.is_target_missing => {
+                format!("The VPA {vpa} targets {full_name}, which does not exist.")
+            }
             Some(Workload { vpa: Some(vpa), update_mode: Some(mode), full_name, .. }) => {
                 let is_whole_workload = full_name == subject || subject.starts_with("VerticalPodAutoscaler/");
                 let of = if is_whole_workload { String::new() } else { format!("{subject} of ") };

@@ -5,15 +5,14 @@ mod node;
 mod past;
 mod subject;
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use serde::Serialize;
 
 pub use self::subject::Subject;
 use self::{node::NodeDetails, past::Past};
-use super::{
-    Forecast, Reason, Sizers, full_name,
-    plan::{PendingPodStatus, Workload},
-};
+use super::{Forecast, Reason, Sizers, Sizes, full_name, pending::PendingPodStatus, plan::Workload};
 use crate::{
     api::{Condition, Model, Vpa},
     model::{Name, PerResource, Pod, Resource},
@@ -32,8 +31,13 @@ pub struct Explanation {
     pending_pod: Option<PendingPod>,
     node: Option<NodeDetails>,
     notes: Vec<Reason>,
+    /// The live pods of a workload, if they differ in size.
+    #[serde(skip)]
+    pods_by_size: Vec<(String, Sizes)>,
+    #[serde(skip)]
+    is_target_missing: bool,
     #[serde(flatten)]
-    past: Past,
+    pub(super) past: Past,
 }
 
 #[derive(Serialize)]
@@ -126,14 +130,18 @@ impl Explanation {
             ),
             Subject::Node(name) => (format!("Node/{name}"), Vec::new()),
             Subject::Pod(key) => {
-                workload.iter_mut().for_each(|workload| workload.pods.retain(|pod| pod.name == key.name));
                 let pod = cluster.pod(key);
+                if let Some(((workload, vpa), pod)) = workload.as_mut().zip(vpa).zip(pod) {
+                    workload.pods.retain(|pod| pod.name == key.name);
+                    workload.sizes = Sizes::of_pods(cluster, &sizers.once_started, vpa, vec![pod]).rows;
+                }
                 notes.extend(pod.and_then(|pod| note_on(pod, vpa)));
                 (format!("Pod/{key}"), Vec::from_iter(pod))
             }
         };
         let past = Past::new(cluster, subject, vpa, &pods);
-        let waiting = pods.into_iter().filter(|pod| pod.needs_a_node()).min_by_key(|pod| &pod.key);
+        let pods_by_size = vpa.map(|vpa| by_size(forecast, &sizers, vpa, &pods)).unwrap_or_default();
+        let waiting = pods.into_iter().filter(|pod| forecast.is_pending(pod)).min_by_key(|pod| &pod.key);
         let node = if let Subject::Node(name) = subject { forecast.nodes.get(name) } else { None };
         Self {
             subject: name,
@@ -146,11 +154,42 @@ impl Explanation {
             workload,
             pending_pod: waiting.and_then(|pod| PendingPod::new(forecast, pod)),
             node: node.map(|node| NodeDetails::new(forecast, &sizers.once_started, node)),
+            pods_by_size,
+            is_target_missing: vpa.is_some_and(|vpa| !cluster.has(&vpa.target)),
             notes,
             past,
         }
     }
 }
+
+/// Each size with the names of its pods. Empty if all the pods have one size.
+fn by_size(
+    Forecast { cluster, .. }: &Forecast,
+    sizers: &Sizers,
+    vpa: &Vpa,
+    pods: &[&Arc<Pod>],
+) -> Vec<(String, Sizes)> {
+    let mut classes = Vec::<Vec<&Pod>>::new();
+    let has_same_size = |a: &Pod, b: &Pod| {
+        a.applied().running().map(|it| &it.resources).eq(b.applied().running().map(|it| &it.resources))
+    };
+    for pod in pods.iter().filter(|pod| pod.is_live()) {
+        match classes.iter().position(|class| has_same_size(class[0], pod)) {
+            Some(at) => classes[at].push(pod),
+            None => classes.extend((classes.len() < MAX_SIZES).then(|| vec![&***pod])),
+        }
+    }
+    let describe = |class: &Vec<&Pod>| {
+        let more = if class.len() > 1 { format!(" +{} more", class.len() - 1) } else { String::new() };
+        (
+            format!("{}{more}", class[0].key.name),
+            Sizes::of_pods(cluster, &sizers.once_started, vpa, vec![class[0]]),
+        )
+    };
+    classes.iter().filter(|_| classes.len() > 1).map(describe).collect()
+}
+
+const MAX_SIZES: usize = 50;
 
 fn note_on(pod: &Pod, vpa: Option<&Vpa>) -> Option<Reason> {
     match vpa {
@@ -163,7 +202,7 @@ fn note_on(pod: &Pod, vpa: Option<&Vpa>) -> Option<Reason> {
                 "a surge has taken it out of the ReplicaSet {set}, and it runs until that ReplicaSet's new pod is available"
             ),
         )),
-        None if !pod.needs_a_node() => {
+        None if pod.node.is_some() => {
             Some(Reason::new("NoVpa", "no VPA targets a controller of the pod, so it keeps its size"))
         }
         _ => None,
@@ -231,14 +270,15 @@ impl PendingPod {
     fn new(forecast: &Forecast, pod: &Pod) -> Option<Self> {
         let PendingPodStatus { reason, message, .. } =
             forecast.pending_pods().into_iter().find(|status| status.pod.key == pod.key)?;
-        let usable = forecast.survey(pod).into_iter().map(|rejection| Group {
-            obstacles: rejection
-                .causes()
-                .into_iter()
-                .map(|(label, message)| Reason::new(label, message))
-                .collect(),
-            group: rejection.group,
-        });
+        let usable =
+            pod.needs_a_node().then(|| forecast.survey(pod)).into_iter().flatten().map(|rejection| Group {
+                obstacles: rejection
+                    .causes()
+                    .into_iter()
+                    .map(|(label, message)| Reason::new(label, message))
+                    .collect(),
+                group: rejection.group,
+            });
         let unusable = forecast.growth.iter().flat_map(|plan| &*plan.unusable);
         let unusable = unusable.map(|group| Group {
             group: group.id.clone(),

@@ -16,7 +16,7 @@ use crate::{
 
 /// Both lists have the newest entry first.
 #[derive(Serialize)]
-pub(super) struct Past {
+pub struct Past {
     kills: Vec<PastKill>,
     changes: Vec<PastChange>,
 }
@@ -32,7 +32,7 @@ struct PastKill {
 }
 
 impl Past {
-    pub fn new(cluster: &Cluster, subject: &Subject, vpa: Option<&Vpa>, pods: &[&Arc<Pod>]) -> Self {
+    pub(super) fn new(cluster: &Cluster, subject: &Subject, vpa: Option<&Vpa>, pods: &[&Arc<Pod>]) -> Self {
         let in_statuses = pods.iter().flat_map(|pod| {
             pod.kills.iter().map(|kill| PastKill {
                 at: kill.at,
@@ -58,6 +58,16 @@ impl Past {
             _ => vpa.is_some_and(|vpa| change.is_about(&vpa.target)),
         };
         Self { kills, changes: cluster.history().0.into_iter().rev().filter(is_relevant).collect() }
+    }
+
+    /// Each kill of this container and each change: when, whether it is a kill, and what happened.
+    pub fn marks(&self, container: &Name) -> impl Iterator<Item = (Timestamp, bool, String)> {
+        let kills = self.kills.iter().filter(move |kill| kill.container == *container);
+        let changes = self
+            .changes
+            .iter()
+            .map(|it| (it.at, false, format!("{} {} ({})", it.action, it.change, it.how_it_ended())));
+        kills.map(|kill| (kill.at, true, "OOM kill".into())).chain(changes)
     }
 
     pub fn describe(&self, page: &mut Document) {

@@ -1,56 +1,34 @@
-//! Every dashboard page except the front page.
+//! The dashboard's lists of pending pods, nodes, groups and changes.
 
 use maud::html;
 
-use super::{Page, TableQuery, chart, explain, section, table};
+use super::{Page, TableQuery, link, plain, section, table};
 use crate::{
     capacity::{Bill, GroupOffer, NodePrice},
+    cluster::Cluster,
     config::NodeSettings,
-    model::{Name, Price, Resource, counted, rough_duration},
+    model::{Key, Name, Price, counted, rough_duration},
     plan::scale_up::GroupHealth,
-    report::{
-        Document, Explanation, Forecast, Tone,
-        node::NodeSummary,
-        plan::{PendingPodStatus, marked},
-    },
+    report::{Document, Forecast, Subject, Tone, node::NodeSummary, pending::PendingPodStatus, plan::marked},
     state::{History, PastChange},
 };
 
 impl Page {
-    pub fn explanation(explanation: &Explanation) -> Self {
-        let Document { opening, sections, .. } = explanation.document();
-        let body = html! {
-            @for (index, line) in opening.iter().enumerate() { @if index == 0 { h1 { (line) } } @else { p { (line) } } }
-            div.charts {
-                @for container in &explanation.containers {
-                    @for resource in Resource::ALL {
-                        @if let Some(derivation) = &container.resources[resource] {
-                            (chart::usage(&container.name, resource, derivation))
-                        }
-                    }
-                }
-            }
-            @for part in &sections { (section(part)) }
-        };
-        Self { title: explanation.subject.clone(), body }
-    }
-
     pub fn pending(forecast: &Forecast, table_query: &TableQuery) -> Self {
         let mut pods = forecast.pending_pods();
         pods.retain(|status| table_query.matches_filter(&status.pod.key.to_string()));
         let (shown, controls) = table_query.show(&pods);
-        let rows = html! {
-            @for PendingPodStatus { pod, reason, message } in shown {
-                tr {
-                    td { a href=(explain(&format!("pod/{}", pod.key))) { (pod.key) } }
-                    td { @if let Some(created) = pod.created { (rough_duration(forecast.now.duration_since(created))) } }
-                    td { (reason) }
-                    td { (message.to_string()) }
-                }
-            }
-        };
-        let body =
-            html! { h1 { "Pending pods" } (controls) (table(&["Pod", "Age", "Reason", "Answer"], rows)) };
+        let rows = shown.iter().map(|PendingPodStatus { pod, reason, message }| {
+            let age = pod.created.map(|created| rough_duration(forecast.now.duration_since(created)));
+            let name = link(Some(format!("pod/{}", pod.key)), &pod.key.to_string());
+            (Tone::Plain, vec![name, plain(age.unwrap_or_default()), plain(reason), plain(message)])
+        });
+        let table = table(
+            &["Pod", "Age", "Reason", "Answer"],
+            rows,
+            table_query.if_empty("No pod is waiting for a node."),
+        );
+        let body = html! { h1 { "Pending pods" } (controls) (table) };
         Self { title: "Pending pods".into(), body }
     }
 
@@ -68,25 +46,29 @@ impl Page {
                 group,
             )))
         };
-        let rows = html! {
-            @for (name, NodeSummary { group, action, why, .. }) in shown {
-                tr {
-                    td { a href=(explain(&format!("node/{name}"))) { (name) } }
-                    td { (group.as_deref().unwrap_or_default()) }
-                    td.number { (price(name, group.as_ref()).unwrap_or_default()) }
-                    td { (action) }
-                    td { (why.message) }
-                }
-            }
-        };
-        let table = table(&["Node", "Group", "An hour", "Action", "Why"], rows);
+        let rows = shown.iter().map(|(name, NodeSummary { group, action, why, tone })| {
+            let (price, group) =
+                (price(name, group.as_ref()).unwrap_or_default(), group.as_deref().unwrap_or_default());
+            let cells = [group, &price, action, &why.message].map(plain);
+            (*tone, [link(Some(format!("node/{name}")), name)].into_iter().chain(cells).collect())
+        });
+        let table = table(
+            &["Node", "Group", "An hour", "Action", "Why"],
+            rows,
+            table_query.if_empty("The cluster has no node."),
+        );
         let body = html! { h1 { "Nodes" } p { (cost_in_words(&forecast.bill())) } (controls) (table) };
         Self { title: "Nodes".into(), body }
     }
 
-    pub fn groups(Forecast { growth, .. }: &Forecast) -> Self {
+    pub fn groups(Forecast { growth, settings, .. }: &Forecast) -> Self {
         let Some(growth) = growth else {
-            return Self::problem("Node groups", &format!("There are none: {}.", NodeSettings::NO_PROVIDER));
+            let cause = if settings.nodes.has_provider() {
+                "the scaler has not listed them yet"
+            } else {
+                NodeSettings::NO_PROVIDER
+            };
+            return Self::problem("Node groups", &format!("There are none: {cause}."));
         };
         let usable = growth.groups.iter().map(|GroupHealth { id, min, max, target, health, backoff }| {
             let (tone, state) = match (backoff, growth.scale_ups.iter().find(|up| up.group == *id)) {
@@ -120,13 +102,14 @@ impl Page {
         let body = html! {
             h1 { "Node groups" }
             @if page.sections.is_empty() { p { "The enabled providers have no node group; give one a maximum size." } }
-            @for part in &page.sections { (section(part)) }
+            @for part in &page.sections { (section(part, &|_, _| None)) }
         };
         Self { title: "Node groups".into(), body }
     }
 
     /// The filter matches the workload or node, a pod, the action or the reason.
-    pub fn actions(history: &History, table_query: &TableQuery) -> Self {
+    pub fn actions(cluster: &Cluster, table_query: &TableQuery) -> Self {
+        let history = cluster.history();
         let matches = |change: &&PastChange| {
             let own = [change.subject(), change.action.to_string(), change.reason.to_string()];
             let pods = change.pods.iter().map(|pod| &**pod);
@@ -134,25 +117,36 @@ impl Page {
         };
         let changes: Vec<_> = history.0.iter().rev().filter(matches).collect();
         let (shown, controls) = table_query.show(&changes);
-        let rows = html! {
-            @for change in shown {
-                tr {
-                    td { (format!("{:.0}", change.at)) }
-                    td {
-                        @if change.key.namespace.is_empty() { (change.subject()) }
-                        @else { a href=(explain(&change.subject())) { (change.subject()) } }
-                    }
-                    td { (change.action) " " (change.pods_in_brief()) }
-                    td { (change.change) }
-                    td { (change.message) }
-                    td { (change.how_it_ended()) }
-                }
-            }
+        let if_there = |subject: String| {
+            Subject::split(&subject, &Name::default())
+                .is_ok_and(|(kind, key)| match kind {
+                    "Node" => cluster.node(&key.name).is_some(),
+                    "pod" => cluster.pod(&key).is_some(),
+                    _ => !key.namespace.is_empty(),
+                })
+                .then_some(subject)
         };
+        let rows = shown.iter().map(|change| {
+            let pod = change
+                .pods
+                .first()
+                .map(|pod| format!("pod/{}", Key::new(change.key.namespace.clone(), pod.clone())));
+            let cells = vec![
+                plain(format!("{:.0}", change.at)),
+                link(if_there(change.subject()), &change.subject()),
+                html! { (change.action) " " (link(pod.and_then(if_there), &change.pods_in_brief())) },
+                plain(&change.change),
+                plain(&change.message),
+                plain(change.how_it_ended()),
+            ];
+            (Tone::Plain, cells)
+        });
+        let header = ["Time", "Workload or node", "Action", "From and to", "Why", "Outcome"];
         let body = html! {
             h1 { "Changes" }
+            p.quiet { (History::what_is_kept()) }
             (controls)
-            (table(&["Time", "Workload or node", "Action", "From and to", "Why", "Outcome"], rows))
+            (table(&header, rows, table_query.if_empty("plimsoll has changed nothing yet.")))
         };
         Self { title: "Changes".into(), body }
     }
@@ -162,7 +156,7 @@ fn shown_price(price: NodePrice) -> String {
     marked(price.range.highest.to_string(), price.is_estimate())
 }
 
-fn cost_in_words(Bill { nodes, cost, estimated, bound, .. }: &Bill) -> String {
+pub(super) fn cost_in_words(Bill { nodes, cost, estimated, bound, .. }: &Bill) -> String {
     let hourly = marked(format!("{cost} an hour"), *estimated > Price::ZERO);
     let distance = match *bound > Price::ZERO {
         true => format!(

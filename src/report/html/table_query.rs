@@ -29,6 +29,11 @@ impl TableQuery {
         self.filter.is_empty() || name.to_lowercase().contains(&self.filter.to_lowercase())
     }
 
+    /// What to say in place of an empty table.
+    pub(super) fn if_empty<'a>(&self, without_a_filter: &'a str) -> &'a str {
+        if self.filter.is_empty() { without_a_filter } else { "Nothing matches the filter." }
+    }
+
     /// Returns the items on the current page, and the filter and paging controls that go above them.
     pub(super) fn show<'a, T>(&self, items: &'a [T]) -> (&'a [T], Markup) {
         let page = self.page.min(items.len().saturating_sub(1) / PAGE_LENGTH);
@@ -39,7 +44,7 @@ impl TableQuery {
                 input type="search" name="q" value=(self.filter) placeholder="Filter by name" aria-label="Filter by name";
                 input type="hidden" name="sort" value=(self.sort);
                 button { "Filter" }
-                span.quiet { @if items.is_empty() { "None" } @else { (from + 1) "–" (to) " of " (items.len()) } }
+                span.quiet { @if !items.is_empty() { (from + 1) "–" (to) " of " (items.len()) } }
                 @if page > 0 { a rel="prev" href=(link_to(page - 1)) { "Previous" } }
                 @if to < items.len() { a rel="next" href=(link_to(page + 1)) { "Next" } }
             }

@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use maud::{Markup, html};
 
-use super::{Page, TableQuery, class, explain};
+use super::{Page, TableQuery, link, pages::cost_in_words, plain, table_under, time_chart};
 use crate::{
+    actors::decisions::PastBill,
     api::{Condition, UpdateMode, Vpa},
     cluster::Kind,
     model::{PerResource, Resource, counted, joined},
-    plan::resize::{PodVerdict, Severity},
+    plan::resize::Severity,
+    recommend::misconfigurations,
     report::{Forecast, RequestTotals, Sizes, Tone, full_name},
-    sizing::Sizer,
+    sizing::{CapSource, Sizer},
 };
 
 /// One workload's row on the front page. This is all that is cached about a workload between HTTP requests.
@@ -20,21 +22,27 @@ pub struct Row {
     pods: usize,
     totals: RequestTotals,
     shortfall: PerResource<f64>,
-    /// How many of the workload's pods were OOM-killed in the last 24 hours.
-    killed: usize,
+    /// Whether one of the workload's pods was OOM-killed in the last 24 hours. That pod may have gone.
+    was_killed: bool,
+    /// A cap at `maxAllowed` that is far below what is needed.
+    tight_cap: Option<Box<str>>,
 }
 
 impl Row {
     pub fn all(forecast: &Forecast) -> Vec<Self> {
         let Forecast { cluster, settings, now, .. } = forecast;
         let sizer = Sizer::new(cluster, settings).without_boosts();
-        let was_killed = |verdict: &&PodVerdict| {
-            verdict.pod.kills.iter().any(|kill| now.duration_since(kill.at).as_hours() < 24)
-        };
         let rows = cluster.vpas().map(|vpa| {
-            let Sizes { pods, totals, shortfall, .. } = Sizes::new(cluster, &sizer, vpa);
-            let killed = forecast.verdicts_of(&vpa.key).iter().filter(was_killed).count();
-            Self { vpa: vpa.clone(), pods, totals, shortfall, killed }
+            let Sizes { pods, totals, shortfall, caps, .. } = Sizes::new(cluster, &sizer, vpa);
+            let of_pods =
+                cluster.pods_of(&vpa.target).into_iter().flat_map(|pod| &pod.kills).map(|kill| kill.at);
+            let published = vpa.limit_evidence.0.iter().filter_map(|it| Some(it.oom_kill?.at));
+            let was_killed = of_pods.chain(published).any(|at| now.duration_since(at).as_hours() < 24);
+            let tight_cap = caps.iter().flatten().find(|cap| {
+                cap.source == CapSource::MaxAllowed && cap.wanted.millis() * 2 > cap.given.millis() * 3
+            });
+            let tight_cap = tight_cap.map(|cap| format!("{cap}; raise maxAllowed").into());
+            Self { vpa: vpa.clone(), pods, totals, shortfall, was_killed, tight_cap }
         });
         rows.collect()
     }
@@ -53,7 +61,22 @@ impl Row {
     /// to kills.
     fn risk(&self) -> f64 {
         let short = self.shortfall.cpu.max(2.0 * self.shortfall.memory);
-        short + if self.killed > 0 { 2.0 } else { 0.0 }
+        short + if self.was_killed || self.tight_cap.is_some() { 2.0 } else { 0.0 }
+    }
+
+    /// What is wrong with the VPA, as a reason and a message that says what to do.
+    fn fault(&self, Forecast { cluster, settings, .. }: &Forecast) -> Option<(String, String)> {
+        let status = &self.vpa.status;
+        let unprovided =
+            status.condition(Condition::RECOMMENDATION_PROVIDED).filter(|it| it.status != "True");
+        let faults = [Condition::OVERLAP, Condition::CONFIG_UNSUPPORTED, Condition::METRICS_UNAVAILABLE];
+        let holding =
+            faults.into_iter().filter(|kind| status.holds(kind)).find_map(|kind| status.condition(kind));
+        let misconfiguration = misconfigurations(cluster, settings, &self.vpa).into_iter().next();
+        (misconfiguration.map(|(reason, message)| (reason.into(), message)))
+            .or(unprovided.map(|it| (it.reason.clone(), it.message.clone())))
+            .or(holding.map(|it| (it.kind.clone(), it.message.clone())))
+            .or(self.tight_cap.as_deref().map(|cap| ("MaxAllowed".into(), cap.into())))
     }
 
     fn state(&self, forecast: &Forecast) -> (Tone, String) {
@@ -65,15 +88,14 @@ impl Row {
         };
         let changing =
             verdicts.iter().filter(|verdict| verdict.decision.is_ok() || verdict.postponed.is_some()).count();
-        let status = &self.vpa.status;
-        let unprovided = status
-            .condition(Condition::RECOMMENDATION_PROVIDED)
-            .filter(|condition| condition.status != "True");
-        let blocked = status.condition(Condition::UPDATE_BLOCKED).map(|condition| &*condition.reason);
+        let blocked =
+            self.vpa.status.condition(Condition::UPDATE_BLOCKED).map(|condition| &*condition.reason);
         if let Some(reason) = skip_reason(Severity::Blocked).map(|reason| reason.label()).or(blocked) {
             (Tone::Blocked, format!("Blocked: {reason}"))
-        } else if let Some(condition) = unprovided.or(status.condition(Condition::OVERLAP)) {
-            (Tone::Blocked, condition.reason.clone())
+        } else if let Some(reason) = skip_reason(Severity::Waiting)
+            .filter(|_| verdicts.iter().all(|it| it.decision.is_err()) && changing > 0)
+        {
+            (Tone::Active, format!("{} to change, held by {}", counted(changing, "pod"), reason.label()))
         } else if changing > 0 {
             (Tone::Active, format!("{} to change", counted(changing, "pod")))
         } else if self.vpa.mode() == UpdateMode::Off {
@@ -85,62 +107,93 @@ impl Row {
                 Tone::Plain,
                 skip_reason(Severity::Waiting)
                     .or(skip_reason(Severity::NothingToDo))
-                    .map_or("No pods", |reason| reason.label())
+                    .map_or(
+                        if self.pods == 0 { "No pods" } else { "Awaits the updater's next pass" },
+                        |reason| reason.label(),
+                    )
                     .into(),
             )
         }
     }
 
-    fn markup(&self, forecast: &Forecast) -> Markup {
-        let ((tone, state), vpa) = (self.state(forecast), &self.vpa);
-        html! {
-            tr class=[class(tone)] {
-                td { a href=(explain(&format!("vpa/{}", vpa.key))) { (vpa.target.key) } " " span.quiet { (vpa.target.kind.name()) } }
-                td { (vpa.mode()) }
-                td.number { (self.pods) }
-                @for resource in Resource::ALL { td.number { (current_to_proposed(&self.totals, resource)) } }
-                td.number { (amounts(|resource| self.totals.of(resource).reclaimed)) }
-                td {
-                    @if self.killed > 0 { strong { (counted(self.killed, "pod")) " OOM-killed" } " " }
-                    @for resource in Resource::ALL.into_iter().filter(|resource| self.shortfall[*resource] >= 0.005) {
-                        div { (resource) (format!(" {:.0}% short", self.shortfall[resource] * 100.0)) }
-                    }
-                }
-                td { (state) }
+    fn cells(&self, forecast: &Forecast) -> (Tone, Vec<Markup>) {
+        let ((tone, state), fault, vpa) = (self.state(forecast), self.fault(forecast), &self.vpa);
+        let name = html! {
+            (link(Some(format!("vpa/{}", vpa.key)), &vpa.target.key.to_string())) " "
+            span.quiet {
+                (vpa.target.kind.name())
+                @if vpa.key.name != vpa.target.key.name && !vpa.is_generated() { ", VPA " (vpa.key.name) }
             }
-        }
+        };
+        let risk = html! {
+            @if self.was_killed { strong { "OOM-killed" } " " }
+            @for resource in Resource::ALL.into_iter().filter(|resource| self.shortfall[*resource] >= 0.005) {
+                div { (resource) (format!(" {:.0}% short", self.shortfall[resource] * 100.0)) }
+            }
+        };
+        // A VPA that has a fault is never said to be fine.
+        let state = html! {
+            @if fault.is_none() || tone != Tone::Plain { div { (state) } }
+            @if let Some((reason, message)) = &fault { strong { (reason) } ": " (message) }
+        };
+        let [cpu, memory] = Resource::ALL.map(|resource| plain(current_to_proposed(&self.totals, resource)));
+        let waste = plain(amounts(|resource| self.totals.of(resource).reclaimed));
+        (
+            if fault.is_some() { Tone::Blocked } else { tone },
+            vec![name, plain(vpa.mode()), plain(self.pods), cpu, memory, waste, risk, state],
+        )
     }
 }
 
 impl Page {
-    pub fn workloads(forecast: &Forecast, rows: &[Row], table_query: &TableQuery) -> Self {
+    pub fn workloads(
+        forecast: &Forecast,
+        rows: &[Row],
+        bills: &[PastBill],
+        table_query: &TableQuery,
+    ) -> Self {
         let all: RequestTotals = rows.iter().map(|row| row.totals).sum();
         let sort = ["risk", "name"].into_iter().find(|order| *order == table_query.sort).unwrap_or("waste");
-        let mut shown: Vec<_> =
-            rows.iter().filter(|row| table_query.matches_filter(&full_name(&row.vpa.target))).collect();
+        let mut shown: Vec<_> = rows
+            .iter()
+            .filter(|Row { vpa, .. }| {
+                table_query.matches_filter(&full_name(&vpa.target))
+                    || table_query.matches_filter(&vpa.key.name)
+            })
+            .collect();
         match sort {
             "waste" => shown.sort_by(|a, b| b.waste(&all).total_cmp(&a.waste(&all))),
             "risk" => shown.sort_by(|a, b| b.risk().total_cmp(&a.risk())),
             _ => shown.sort_by_key(|row| &row.vpa.target.key),
         }
         let (shown, controls) = table_query.show(&shown);
-        let sortable = |title: &str, by: &str| {
-            let order = if by == "name" { "ascending" } else { "descending" };
-            html! { th.number[by == "waste"] aria-sort=[(by == sort).then_some(order)] { a href=(table_query.sorted_by(by)) { (title) } } }
+        let header =
+            ["Workload", "Mode", "Pods", "CPU requests", "Memory requests", "Waste", "Risk", "State"];
+        let orders = [
+            ("Workload", "name", "ascending"),
+            ("Waste", "waste", "descending"),
+            ("Risk", "risk", "descending"),
+        ];
+        let heading = html! {
+            @for title in header {
+                @if let Some((_, by, order)) = orders.iter().find(|(sortable, ..)| *sortable == title) {
+                    th.sortable aria-sort=[(*by == sort).then_some(order)] { a href=(table_query.sorted_by(by)) { (title) } }
+                } @else { th { (title) } }
+            }
         };
+        let (bill, no_vpa) = (
+            forecast.bill(),
+            "No workload has a VPA yet. Give a namespace the label plimsoll.dev/mode=Off to get recommendations.",
+        );
+        let decided = forecast.decided_at.map_or("The updater has made no pass yet.".into(), |at| {
+            format!("States are from the updater's pass at {at:.0}.")
+        });
         let body = html! {
             (cards(forecast, rows, &all))
+            (time_chart::bill(bills, forecast.now, &cost_in_words(&bill)))
             (controls)
-            div.sheet { table {
-                thead { tr {
-                    (sortable("Workload", "name")) th { "Mode" } th.number { "Pods" }
-                    th.number { "CPU requests" } th.number { "Memory requests" }
-                    (sortable("Waste", "waste")) (sortable("Risk", "risk")) th { "State" }
-                } }
-                tbody { @for row in shown { (row.markup(forecast)) } }
-            } }
-            @if rows.is_empty() { p { "No workload has a VPA yet. " code { "plimsoll plan --all-workloads" } " shows what they would be given." } }
-            p.quiet { (format!("As of {:.0}. Requests are summed over a workload's pods, current → proposed.", forecast.now)) }
+            (table_under(heading, &header, shown.iter().map(|row| row.cells(forecast)), table_query.if_empty(no_vpa)))
+            p.quiet { (decided) " Requests are what a workload's pods reserve together, current → proposed." }
         };
         Self { title: "Workloads".into(), body }
     }
@@ -151,7 +204,7 @@ fn cards(forecast: &Forecast, rows: &[Row], all: &RequestTotals) -> Markup {
     let ordered: u32 = growth.iter().flat_map(|plan| &plan.scale_ups).map(|up| up.to - up.from).sum();
     html! {
         div.cards {
-            @for (resource, title) in [(Resource::Cpu, "Cores requested"), (Resource::Memory, "Memory requested")] {
+            @for (resource, title) in [(Resource::Cpu, "Cores that pods under a VPA request"), (Resource::Memory, "Memory that pods under a VPA request")] {
                 @let (total, name) = (all.of(resource), resource.into());
                 @let allocatable = cluster.nodes().fold(0, |sum: i64, node| sum.saturating_add(node.allocatable.get(&name)));
                 div {
@@ -168,7 +221,7 @@ fn cards(forecast: &Forecast, rows: &[Row], all: &RequestTotals) -> Markup {
             div {
                 h2 { "Nodes" }
                 strong { (cluster.nodes().len()) }
-                p { (ordered) " to add; " a href="pending" { (counted(cluster.pods_needing_nodes().count(), "pending pod")) } }
+                p { (ordered) " to add; " a href="pending" { (counted(forecast.pending_pods().len(), "pending pod")) } }
             }
         }
     }

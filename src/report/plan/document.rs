@@ -11,10 +11,7 @@ use crate::{
 impl Plan {
     pub fn document(&self) -> Document {
         let mut page = Document::default();
-        let sizes = self.workloads.iter().flat_map(|workload| {
-            workload.sizes.iter().map(|size| [&[workload.full_name.clone()][..], &size.cells()].concat())
-        });
-        page.add("Sizes, current -> proposed", &[&["Workload"][..], &Size::HEADER].concat(), sizes);
+        self.add_sizes(&mut page);
 
         let notes = self.workloads.iter().flat_map(|workload| {
             workload.notes.iter().map(|note| vec![workload.full_name.clone(), note.message.clone()])
@@ -59,6 +56,16 @@ impl Plan {
             self.unusable_groups.iter().map(|group| vec![group.group.to_string(), group.message.clone()]);
         page.add("Unusable node groups", &["Group", "Why"], unusable);
 
+        let namespaces = self.namespaces.iter().filter(|_| self.namespaces.len() > 1).map(|it| {
+            let changes = Resource::ALL.map(|resource| {
+                let [from, to] = [it.totals.of(resource).current, it.totals.of(resource).proposed]
+                    .map(|it| resource.roughly(it));
+                if from == to { from } else { format!("{from} -> {to}") }
+            });
+            [[it.name.to_string(), it.workloads.to_string()], changes].concat()
+        });
+        page.add("Requests by namespace", &["Namespace", "Workloads", "CPU", "Memory"], namespaces);
+
         let totals = Resource::ALL.map(|resource| {
             let total = self.totals.of(resource);
             let amounts = [total.current, total.proposed, total.reclaimed, total.needed];
@@ -77,6 +84,32 @@ impl Plan {
             [self.summary()].into_iter().chain(self.forecast.summary()).chain(self.caveats.iter().cloned()),
         );
         page
+    }
+
+    /// A column of usage is left out if it would be empty.
+    fn add_sizes(&self, page: &mut Document) {
+        let sizes = || {
+            self.workloads.iter().flat_map(|workload| workload.sizes.iter().map(move |size| (workload, size)))
+        };
+        let columns: [(_, fn(&Size) -> _); 2] =
+            [("Used now", |it| it.usage.now), ("Used p95", |it| it.usage.p95)];
+        let used: Vec<_> =
+            columns.into_iter().filter(|(_, value)| sizes().any(|(_, size)| value(size).is_some())).collect();
+        let rows = sizes().map(|(workload, size)| {
+            let [container, resource, request, limit] = size.cells();
+            let used =
+                used.iter().map(|(_, value)| value(size).map_or("unknown".into(), |it| size.show(Some(it))));
+            let names = [workload.full_name.clone(), workload.replicas.to_string(), container, resource];
+            names.into_iter().chain(used).chain([request, limit]).collect()
+        });
+        let header = ["Workload", "Pods", "Container", "Resource"]
+            .into_iter()
+            .chain(used.iter().map(|(title, _)| *title));
+        page.add(
+            "Sizes, current -> proposed, the largest saving first",
+            &Vec::from_iter(header.chain(["Request", "Limit"])),
+            rows,
+        );
     }
 
     fn summary(&self) -> String {

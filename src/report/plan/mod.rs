@@ -1,19 +1,19 @@
 //! What the daemon would do now, and why.
 
+mod csv;
 mod document;
 mod money;
 mod workload;
 
-use std::fmt::Display;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use serde::Serialize;
 
 use self::money::Money;
 pub(super) use self::{money::marked, workload::Workload};
-use super::{Forecast, Reason, RequestTotals, Sizers, node::NodeSummary};
+use super::{Forecast, Reason, RequestTotals, Sizers, Usage, node::NodeSummary, pending::PendingPodStatus};
 use crate::{
-    config::NodeSettings,
-    model::{Name, Pod, PodUsage},
+    model::Name,
     plan::scale_up::{Notice, ScaleUp, Withdrawal},
 };
 
@@ -22,7 +22,9 @@ use crate::{
 pub struct Plan {
     dry_run: bool,
     caveats: Vec<String>,
+    /// The largest saving first, as are the namespaces.
     workloads: Vec<Workload>,
+    namespaces: Vec<Namespace>,
     totals: RequestTotals,
     forecast: Money,
     scale_ups: Vec<ScaleUp>,
@@ -33,6 +35,13 @@ pub struct Plan {
     nodes: Vec<Node>,
     #[serde(skip)]
     scales_down: bool,
+}
+
+#[derive(Serialize)]
+struct Namespace {
+    name: Name,
+    workloads: usize,
+    totals: RequestTotals,
 }
 
 #[derive(Serialize)]
@@ -56,26 +65,20 @@ struct UnusableGroup {
     message: String,
 }
 
-/// A pod that needs a node, with what plimsoll does about it.
-pub struct PendingPodStatus<'a> {
-    pub pod: &'a Pod,
-    pub reason: &'static str,
-    pub message: &'a (dyn Display + Sync),
-}
-
 impl Plan {
     /// `is_shown` selects the namespaces to report on. Nodes serve every namespace, so they are always listed.
     /// With `sizes_all`, the cost is forecast as if the VPAs in mode `Off` were on.
-    pub fn new(
-        forecast: &Forecast,
-        usage: &[PodUsage],
-        sizes_all: bool,
-        is_shown: impl Fn(&Name) -> bool,
-    ) -> Self {
+    pub fn new(forecast: &Forecast, usage: Usage, sizes_all: bool, is_shown: impl Fn(&Name) -> bool) -> Self {
         let Forecast { cluster, settings, growth, .. } = forecast;
         let sizers = Sizers::new(cluster, settings);
         let vpas = cluster.vpas().filter(|vpa| is_shown(&vpa.key.namespace));
-        let workloads: Vec<_> = vpas.map(|vpa| Workload::new(forecast, &sizers, vpa)).collect();
+        let (fill_in_usage, mut workloads) = (usage.filler(forecast), Vec::new());
+        for vpa in vpas {
+            let mut workload = Workload::new(forecast, &sizers, vpa);
+            fill_in_usage(vpa, &mut workload.sizes);
+            workloads.push(workload);
+        }
+        workloads.sort_by_key(|workload| Reverse(workload.totals.saving()));
         let pending =
             forecast.pending_pods().into_iter().filter(|status| is_shown(&status.pod.key.namespace));
         let pending = pending.map(|PendingPodStatus { pod, reason, message }| PendingPod {
@@ -87,8 +90,9 @@ impl Plan {
         Self {
             dry_run: settings.dry_run,
             caveats: forecast.caveats(),
-            forecast: Money::new(&forecast.outlook(usage, sizes_all), settings, sizes_all),
+            forecast: Money::new(&forecast.outlook(usage.samples, sizes_all), settings, sizes_all),
             totals: workloads.iter().map(|workload| workload.totals).sum(),
+            namespaces: by_namespace(&workloads),
             workloads,
             scale_ups: growth.iter().flat_map(|plan| plan.scale_ups.clone()).collect(),
             withdrawals: growth.iter().flat_map(|plan| plan.withdrawals.clone()).collect(),
@@ -112,28 +116,17 @@ impl Plan {
     }
 }
 
-impl Forecast {
-    /// The pods that need a node, sorted by namespace and name.
-    pub fn pending_pods(&self) -> Vec<PendingPodStatus<'_>> {
-        let mut pods: Vec<_> = match &self.growth {
-            Some(growth) => growth
-                .answers
-                .iter()
-                .map(|(pod, answer)| PendingPodStatus { pod, reason: answer.label(), message: &**answer })
-                .collect(),
-            None => self
-                .cluster
-                .pods_needing_nodes()
-                .map(|pod| PendingPodStatus {
-                    pod,
-                    reason: "NoProvider",
-                    message: &NodeSettings::NO_PROVIDER,
-                })
-                .collect(),
-        };
-        pods.sort_by_key(|status| &status.pod.key);
-        pods
-    }
+fn by_namespace(workloads: &[Workload]) -> Vec<Namespace> {
+    let mut totals = BTreeMap::<_, Vec<_>>::new();
+    workloads.iter().for_each(|it| totals.entry(it.namespace.clone()).or_default().push(it.totals));
+    let sums = totals.into_iter().map(|(name, all)| Namespace {
+        name,
+        workloads: all.len(),
+        totals: all.into_iter().sum(),
+    });
+    let mut namespaces: Vec<_> = sums.collect();
+    namespaces.sort_by_key(|namespace| Reverse(namespace.totals.saving()));
+    namespaces
 }
 
 fn note(notice: &Notice) -> String {

@@ -20,8 +20,10 @@ pub(in crate::report) struct Workload {
     pub namespace: Name,
     /// The VPA's name, or `None` if the workload has no VPA.
     pub vpa: Option<Name>,
-    target: String,
+    pub target: String,
     pub update_mode: Option<String>,
+    /// How many pods the totals count.
+    pub replicas: usize,
     pub sizes: Vec<Size>,
     pub totals: RequestTotals,
     /// The differences between the size in the pod template and the size that a new pod gets.
@@ -62,11 +64,16 @@ impl Workload {
                 && ![Condition::CAPPED, Condition::OVERLAP, Condition::UPDATE_BLOCKED]
                     .contains(&&*condition.kind)
         });
-        let mut notes: Vec<_> =
-            conditions.map(|condition| Reason::new(&condition.kind, &condition.message)).collect();
+        let note = |Condition { kind, status, reason, message, .. }: &Condition| {
+            Reason::new(if status == "True" { kind } else { reason }, message)
+        };
+        let mut notes: Vec<_> = conditions.map(note).collect();
         let misconfigurations = recommend::misconfigurations(cluster, &forecast.settings, vpa);
         notes.extend(misconfigurations.into_iter().map(|(reason, message)| Reason::new(reason, message)));
         notes.extend(note_on_mode(forecast, vpa));
+        notes.retain(|it| {
+            it.reason != Condition::NO_PODS_MATCHED || cluster.planned_replicas(&vpa.target).is_none()
+        });
         notes.sort_by(|a, b| a.message.cmp(&b.message));
         notes.dedup_by(|a, b| a.message == b.message);
 
@@ -99,6 +106,7 @@ impl Workload {
             vpa: (!vpa.is_stand_in()).then(|| vpa.key.name.clone()),
             target: format!("{}/{}", vpa.target.kind.name(), vpa.target.key.name),
             update_mode: (!vpa.is_stand_in()).then(|| vpa.mode().to_string()),
+            replicas: sizes.pods,
             sizes: sizes.rows,
             totals: sizes.totals,
             changes,
@@ -137,7 +145,7 @@ fn note_on_mode(Forecast { cluster, settings, now, .. }: &Forecast, vpa: &Vpa) -
 
 impl RunningPod {
     fn new(
-        Forecast { settings, .. }: &Forecast,
+        Forecast { settings, decided_at, .. }: &Forecast,
         verdict @ PodVerdict { pod, vpa, decision, .. }: &PodVerdict,
     ) -> Self {
         let (action, why) = match decision.as_deref() {
@@ -162,7 +170,11 @@ impl RunningPod {
             Err(skip_reason) if skip_reason.severity() == Severity::Blocked => Tone::Blocked,
             Err(_) => Tone::Plain,
         };
-        Self { name: pod.key.name.clone(), action, why, next: verdict.advice(settings), tone }
+        let decided = decided_at.filter(|_| decision.is_ok() && !settings.dry_run);
+        let next = decided
+            .map(|at| format!("The updater decided that at {at:.0}."))
+            .or_else(|| verdict.advice(settings));
+        Self { name: pod.key.name.clone(), action, why, next, tone }
     }
 }
 

@@ -1,18 +1,19 @@
 //! The dashboard, as a client and as a browser see it.
 
+mod browser;
+mod truth;
+
 use std::{
-    fs,
     net::{TcpListener, TcpStream},
-    os::unix::fs::MetadataExt,
-    path::Path,
-    process::Command,
     time::Duration,
 };
 
+use serde_json::json;
+
 use crate::testbed::{
     Daemon, LEASE, Testbed,
-    objects::{deployment, machine_deployment, vpa},
-    wait_for, wait_until,
+    objects::{deployment, machine_deployment, object, vpa},
+    text, wait_for, wait_until,
 };
 
 const MARKUP: &str = "<img src=x id=injected>";
@@ -76,61 +77,19 @@ fn every_page_tells_what_the_cluster_holds_and_a_follower_names_the_leader() {
     let leader = holder.as_str().unwrap().rsplit_once('_').unwrap().0;
     page_with(&follower, "/", &format!("follows the leader, {leader},"));
     page_with(&follower, "/explain?subject=deploy/default/starved", "plus a margin of 15%");
+    for token in ["", "\r\nAuthorization: Bearer guess"] {
+        let request = format!("GET /dashboard/ HTTP/1.1\r\nHost: a\r\nConnection: close{token}\r\n\r\n");
+        assert_eq!(Daemon::exchange(bed.dial_webhook(&daemon), &request).unwrap().0, 403);
+    }
 
     let busy = TcpListener::bind("127.0.0.1:0").unwrap();
     let third =
         bed.launch_beside(&kubeconfig, &[&format!("--dashboard-listen={}", busy.local_addr().unwrap())]);
     third.wait_for_log("running without the dashboard");
     third.wait_until_ready();
-}
 
-#[test]
-#[ignore = "needs chromium on PATH"]
-fn in_a_browser_the_links_lead_to_charts_and_cluster_text_stays_text() {
-    let (daemon, bed) = cluster();
-    page_with(&daemon, "/pending", "whale");
-    let shots = Path::new(env!("CARGO_TARGET_TMPDIR")).join("dashboard");
-    fs::create_dir_all(&shots).unwrap();
-    let visit = |name: &str, address: &str| {
-        let (mut chromium, shot) = (Command::new("chromium"), shots.join(format!("{name}.png")));
-        let _ = fs::remove_file(&shot);
-        chromium
-            .args(["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"])
-            .args(["--disable-background-networking", "--disable-component-update", "--window-size=1280,900"])
-            .args(["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"])
-            .args((fs::metadata("/proc/self").unwrap().uid() == 0).then_some("--no-sandbox"))
-            .arg(format!("--user-data-dir={}", bed.scratch().join(name).display()))
-            .args(["--enable-logging=stderr", "--dump-dom", &format!("--screenshot={}", shot.display())]);
-        let output = chromium
-            .arg(format!("http://127.0.0.1:{}/{address}", daemon.dashboard_port))
-            .output()
-            .expect("chromium");
-        let [dom, log] = [output.stdout, output.stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
-        assert!(!log.contains("CONSOLE"), "the page breaks its own content policy: {log}");
-        assert!(
-            fs::read(shot).unwrap().starts_with(b"\x89PNG")
-                && !dom.contains("<img")
-                && !dom.contains("<script"),
-            "{dom}"
-        );
-        dom
-    };
-    let link = |dom: &str, text: &str| {
-        let before = dom.split_once(&format!(">{text}")).unwrap_or_else(|| panic!("no {text} in {dom}")).0;
-        before.rsplit_once("href=\"").unwrap().1.split('"').next().unwrap().replace("&amp;", "&")
-    };
-
-    let front = visit("workloads", "");
-    assert!(front.contains("&lt;img src=x id=injected&gt;"), "{front}");
-    assert_eq!(first_workload(&visit("by-risk", &link(&front, "Risk"))), "starved");
-    let workload = visit("workload", &link(&front, "default/wasteful"));
-    assert_eq!(
-        [r#"<rect class="usage""#, r#"<line class="request""#].map(|it| workload.matches(it).count()),
-        [2, 2]
-    );
-    assert!(visit("stray", &link(&front, "default/&lt;img")).contains("does not exist"));
-    let pending = visit("pending", &link(&front, "Pending pods"));
-    assert!(visit("pod", &link(&pending, "default/whale")).contains("Every node group"));
-    assert!(visit("groups", &link(&front, "Node groups")).contains("0 to 5"));
-    assert!(visit("actions", &link(&front, "Changes")).contains("below the lower bound"));
+    // A follower that cannot reach the leader makes up no plan.
+    drop(daemon);
+    let (status, page) = follower.get(follower.dashboard_port, "/").unwrap();
+    assert!(status == 503 && page.contains("and cannot reach it") && !page.contains("wasteful"), "{page}");
 }

@@ -165,7 +165,7 @@ fn explain_lists_every_obstacle_and_a_pod_stays_if_its_replacement_would_be_refu
     ];
     assert_eq!((reasons, items(&node["podList"]).len()), (expected.concat(), 4));
     assert!(node["hourlyCost"].as_f64() > Some(0.0) && node["priceSource"] == "Estimate", "{node}");
-let table = bed.plimsoll(&["explain", "node/workers-2"]);
+    let table = bed.plimsoll(&["explain", "node/workers-2"]);
     assert!(
         table.contains("PriorityClass gold") && table.contains("blocked: PodDisruptionBudget"),
         "{table}"

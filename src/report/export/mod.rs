@@ -1,0 +1,113 @@
+//! The proposed sizes as files for Git. `rounding` chooses the values, and `files` writes them.
+
+mod files;
+mod rounding;
+
+use std::{collections::BTreeMap, fmt};
+
+pub use self::files::{Format, HEADER};
+use self::rounding::ContainerSize;
+use super::full_name;
+use crate::{
+    api::{LowConfidence, Vpa},
+    cluster::Cluster,
+    config::Settings,
+    model::{Name, Owner, Resource, is_dns_label},
+    sizing::{Sizer, Untouched},
+};
+
+#[derive(Default)]
+pub struct Export {
+    /// Each file's text, by its name.
+    pub files: BTreeMap<String, String>,
+    /// What was left out, and why.
+    pub omissions: Vec<String>,
+}
+
+enum Omission {
+    CustomResource,
+    Missing,
+    InvalidName,
+    Untouched(Untouched),
+    LowConfidence(LowConfidence),
+    HasVpa(Name),
+}
+
+impl Export {
+    pub fn new(
+        cluster: &Cluster,
+        settings: &Settings,
+        format: Format,
+        is_shown: impl Fn(&Name) -> bool,
+    ) -> Self {
+        let (mut export, sizer) = (Self::default(), Sizer::new(cluster, settings).without_boosts());
+        let governs = |vpa: &Vpa| {
+            let winner = cluster.example_pod(&vpa.target).and_then(|pod| cluster.vpa_for(pod));
+            winner.is_none_or(|winner| winner.key == vpa.key)
+        };
+        for vpa in cluster.vpas().filter(|vpa| is_shown(&vpa.key.namespace) && governs(vpa)) {
+            let sizes = check_target(cluster, &vpa.target, format).and_then(|()| match format {
+                Format::Vpas(_) if !(vpa.is_stand_in() || vpa.is_generated() || files::is_exported(vpa)) => {
+                    Err(Omission::HasVpa(vpa.key.name.clone()))
+                }
+                _ => rounding::sizes(cluster, settings, &sizer, vpa),
+            });
+            match sizes {
+                Ok(sizes) => export.add(settings, format, vpa, &sizes),
+                Err(omission) => {
+                    export.omissions.push(format!("{} is left out: {omission}", full_name(&vpa.target)))
+                }
+            }
+        }
+        export
+    }
+
+    fn add(&mut self, settings: &Settings, format: Format, vpa: &Vpa, sizes: &[ContainerSize]) {
+        for resource in Resource::ALL {
+            let omission = settings.low_confidence(vpa, resource).map(Omission::LowConfidence);
+            self.omissions.extend(
+                omission.map(|it| format!("the {resource} of {} is left out: {it}", full_name(&vpa.target))),
+            );
+        }
+        let Owner { kind, key } = &vpa.target;
+        let name = format!("{}.{}.{}.yaml", key.namespace, kind.name().to_lowercase(), key.name);
+        self.files.insert(name, format.text(vpa, sizes));
+    }
+}
+
+/// The target's names become a file's name, and the cluster may have been read from files that no API server has checked.
+fn check_target(
+    cluster: &Cluster,
+    target @ Owner { kind, key }: &Owner,
+    format: Format,
+) -> Result<(), Omission> {
+    let kind_name = kind.name().to_lowercase();
+    let mut labels = key.name.split('.').chain([&*key.namespace, &kind_name]);
+    if !kind.is_built_in() && !matches!(format, Format::Values) {
+        Err(Omission::CustomResource)
+    } else if !cluster.has(target) {
+        Err(Omission::Missing)
+    } else if !labels.all(is_dns_label) || key.name.len() > MAX_NAME_BYTES {
+        Err(Omission::InvalidName)
+    } else {
+        Ok(())
+    }
+}
+
+impl fmt::Display for Omission {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::CustomResource => {
+                f.write_str("it is a custom resource, whose fields plimsoll does not know; use -o values")
+            }
+            Self::Missing => f.write_str("it was not found, or has no pod"),
+            Self::InvalidName => f.write_str("its name cannot be a part of a file's name"),
+            Self::Untouched(cause) => cause.fmt(f),
+            Self::LowConfidence(cause) => cause.fmt(f),
+            Self::HasVpa(name) => write!(f, "it has the VPA {name} already"),
+        }
+    }
+}
+
+/// A file's name may have 255 bytes, and holds the namespace and the kind too.
+const MAX_NAME_BYTES: usize = 150;
