@@ -155,7 +155,9 @@ impl ScaleUpLoop {
         let Some((mut inventory, Plan { scale_up, node_effects, .. })) = planned else { return };
         // Without a provider, pending pods are left to another autoscaler.
         let scale_up = scale_up.map(Arc::new);
-        context.decisions.record(|decided| decided.growth.clone_from(&scale_up));
+        context.decisions.record(|decided| {
+            (decided.growth, decided.growth_at) = (scale_up.clone(), Some(Timestamp::now()))
+        });
         let Some(plan) = scale_up else {
             answers.report(context, &[], &BTreeMap::new());
             costs.publish(context, settings, &inventory, &[]);

@@ -78,6 +78,23 @@ impl Fleet {
     }
 }
 
+impl Fleet {
+    /// The removal of exactly these nodes, if the other nodes have room for their pods.
+    pub fn removal_of(&self, removed: Vec<usize>) -> Option<Swap> {
+        let swap = self.in_order_of_drains(Swap { removed, bought: Vec::new() });
+        let rules = SwapRules { min_saving: 0.0, max_removed: usize::MAX, max_bought: 0, effort: 0 };
+        (!swap.removed.is_empty() && Search::new(self, rules).has_room(&swap)).then_some(swap)
+    }
+
+    /// The nodes with the largest pods are drained first, while there is most room.
+    fn in_order_of_drains(&self, mut swap: Swap) -> Swap {
+        let largest =
+            |at: &usize| self.nodes[*at].pods.iter().map(|kind| self.kinds[*kind].size.weight()).max();
+        swap.removed.sort_by_cached_key(|at| Reverse(largest(at).unwrap_or(i64::MAX)));
+        swap
+    }
+}
+
 impl<'a> Search<'a> {
     fn new(fleet: &'a Fleet, rules: SwapRules) -> Self {
         let Fleet { kinds, offers, nodes, removable } = fleet;
@@ -262,18 +279,15 @@ impl<'a> Search<'a> {
             && sum(false, None) <= self.rules.max_bought
     }
 
-    /// The nodes with the largest pods are drained first, while there is most room.
     fn swap(&self, counts: &Counts) -> Swap {
-        let (Fleet { nodes, kinds, .. }, mut swap) = (self.fleet, Swap::default());
+        let mut swap = Swap::default();
         for (lever, count) in iter::zip(&self.levers, counts) {
             match lever.nodes.is_empty() {
                 true => swap.bought.extend(iter::repeat_n(lever.group, *count as usize)),
                 false => swap.removed.extend(&lever.nodes[..*count as usize]),
             }
         }
-        let largest = |at: &usize| nodes[*at].pods.iter().map(|kind| kinds[*kind].size.weight()).max();
-        swap.removed.sort_by_cached_key(|at| Reverse(largest(at).unwrap_or(i64::MAX)));
-        swap
+        self.fleet.in_order_of_drains(swap)
     }
 
     /// Replacements are not scheduled in exactly the order of eviction, so the swap must work in other orders too.

@@ -145,6 +145,8 @@ pub enum RemovalDelay {
     GrowthFirst(Key),
     /// The best nodes to remove depend on the sizes that many pods are about to get.
     RightSizingFirst,
+    /// The pods of other nodes, whose removal saves more, may need this node's room.
+    BetterNodesFirst,
     /// The node is an old node of the consolidation that the text describes.
     Consolidation(Name, Box<ConsolidationWait>),
     StandingBy(StandBy),
@@ -231,6 +233,7 @@ impl NodeDecision {
                 | RemovalDelay::NewPod(_)
                 | RemovalDelay::GrowthFirst(_)
                 | RemovalDelay::RightSizingFirst
+                | RemovalDelay::BetterNodesFirst
                 | RemovalDelay::Parallelism(..) => "AwaitsTurn",
                 RemovalDelay::Consolidation(..) => "Consolidating",
                 RemovalDelay::StateNotSaved(_) => "StateNotSaved",
@@ -364,7 +367,8 @@ impl fmt::Display for RemovalDelay {
                 "but its pods could take the room that pod {pod} needs to grow, so that pod goes first"
             ),
             Self::RightSizingFirst => f.write_str("but many pods are being resized or rolled out, and their new sizes decide which nodes are best kept"),
-            Self::Consolidation(consolidation, wait) => {
+            Self::BetterNodesFirst => f.write_str("but other nodes go first, because their removal saves more"),
+Self::Consolidation(consolidation, wait) => {
                 write!(f, "is part of a consolidation that {consolidation}, {wait}")
             }
             Self::StateNotSaved(cause) => write!(f, "but {NOT_SAVED}: {cause}"),

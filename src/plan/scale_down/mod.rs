@@ -296,7 +296,7 @@ impl<'a> ScaleDown<'a, '_> {
         let PlanContext { cluster, settings, now, .. } = self.context;
         let (is_standing_by, mut soft_taint_changes) =
             (cluster.reason_not_to_change_nodes(settings, *now).is_some(), 0);
-        for NodeVerdict { node, decision, .. } in self.plan.verdicts.values() {
+        for NodeVerdict { node, decision, further_delays, .. } in self.plan.verdicts.values() {
             let removal = self.plan.removals.under_way.get(&node.name);
             let wanted = match decision {
                 _ if removal
@@ -306,6 +306,15 @@ impl<'a> ScaleDown<'a, '_> {
                 }
                 NodeDecision::Waits(RemovalDelay::Consolidation(..))
                     if self.plan.removals.consolidation.is_none() =>
+                {
+                    None
+                }
+                // The pods of the better nodes must not be turned away.
+                NodeDecision::Waits(delay)
+                    if further_delays
+                        .iter()
+                        .chain([delay])
+                        .any(|it| *it == RemovalDelay::BetterNodesFirst) =>
                 {
                     None
                 }

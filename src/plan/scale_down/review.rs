@@ -58,6 +58,8 @@ pub(super) struct Unneeded {
     pub growth_at_risk: Option<Key>,
     /// Whether so many pods are changing their size that other nodes may soon be the best to remove.
     pub awaits_right_sizing: bool,
+    /// Whether other nodes save more together, and their pods may need this node's room.
+    pub is_second_choice: bool,
 }
 
 impl Reviewer {
@@ -127,7 +129,11 @@ impl Reviewer {
         if underutilized.is_empty() && !removals.has_steps_left() {
             return review;
         }
-        self.sort(context, &candidates, &mut underutilized);
+        let best = match context.settings.nodes.scale_down.consolidate {
+            true => BTreeMap::new(),
+            false => consolidation::best_to_remove(context, &candidates, &underutilized),
+        };
+        self.sort(&best, &candidates, &mut underutilized);
         // Pods move to the nodes that stay anyway, and then to the candidates that would be removed last.
         destinations.extend(underutilized.iter().rev().map(|candidate| candidate.node));
         let (mut rescheduling, mut gate) =
@@ -167,6 +173,7 @@ impl Reviewer {
             unneeded += usize::from(finding.is_ok());
             review.findings.push((candidate.node.clone(), finding));
         }
+        self.mark_second_choices(&best, &candidates, &mut review);
         let drains = review.findings.iter_mut().filter_map(|(_, finding)| finding.as_mut().ok());
         let drains: Vec<_> = drains.filter(|unneeded| !unneeded.pods.is_empty()).collect();
         if !drains.is_empty() {
@@ -181,32 +188,47 @@ impl Reviewer {
         review
     }
 
+    /// Only while one of the best nodes can really be drained.
+    fn mark_second_choices(
+        &self,
+        best: &BTreeMap<&Name, Option<usize>>,
+        checks: &NodeChecks,
+        review: &mut NodeReview,
+    ) {
+        let can_go = |(node, finding): &(Arc<Node>, Result<Unneeded, KeepReason>)| {
+            matches!(best.get(&node.name), Some(Some(_)))
+                && finding.as_ref().is_ok_and(|it| it.delay.is_none() && !it.pods.is_empty())
+                && checks.member(&node.name).is_some_and(|member| !self.last_scale_up.holds_up(member.group))
+        };
+        if review.findings.iter().any(can_go) {
+            let others = review.findings.iter_mut().filter(|(node, _)| best.get(&node.name) == Some(&None));
+            others.flat_map(|(_, finding)| finding).for_each(|unneeded| unneeded.is_second_choice = true);
+        }
+    }
+
     /// A consolidation's old nodes go first. Then come empty nodes, unready nodes, the longest unneeded, those whose
     /// removal saves the most, and the least utilized. The nodes of a group that cannot lose a node now come last, so that
     /// they use up no other group's turn.
     fn sort<'a, 'c>(
         &self,
-        context: &PlanContext<'c>,
+        best: &BTreeMap<&Name, Option<usize>>,
         checks: &NodeChecks<'a, 'c>,
         candidates: &mut [Candidate<'a>],
     ) {
         let held_up = self.groups.usable.iter().filter(|group| self.last_scale_up.holds_up(group));
         let held_up: BTreeSet<_> = held_up.map(|group| &group.id).collect();
-        let best = match context.settings.nodes.scale_down.consolidate {
-            true => BTreeMap::new(),
-            false => consolidation::best_to_remove(context, checks, candidates),
-        };
+        // If only a node or two can go, the choice may keep changing, and must not keep resetting their time.
+        let follows_the_search = best.values().flatten().count() > 2;
         candidates.sort_by_cached_key(|Candidate { node, member, utilization, pods }| {
             let since =
                 self.cluster.state().removals.unneeded.get(&node.name).copied().unwrap_or(Timestamp::MAX);
-            let rank = best.get(&node.name).copied().unwrap_or(usize::MAX);
+            let rank = best.get(&node.name).copied().flatten().unwrap_or(usize::MAX);
             (
                 checks.turn_of(node).unwrap_or(usize::MAX),
                 held_up.contains(&member.group.id),
                 !pods.is_empty(),
                 node.ready,
-                // If only a node or two can go, the choice may keep changing, and must not keep resetting their time.
-                best.len() > 2 && rank == usize::MAX,
+                follows_the_search.then_some(rank),
                 since,
                 rank,
                 utilization.ratio.to_bits(),
@@ -248,6 +270,7 @@ fn review_candidate(
         delay,
         growth_at_risk: None,
         awaits_right_sizing: false,
+        is_second_choice: false,
     })
 }
 

@@ -70,6 +70,9 @@ pub fn delays(
         end(since, time.saturating_add(MAX_WAIT_FOR_GROWTH))
             .filter(|_| node.ready && !pods.is_empty() && reviewed.awaits_right_sizing)
             .map(|_| RemovalDelay::RightSizingFirst),
+        end(since, time.saturating_add(MAX_WAIT_FOR_GROWTH))
+            .filter(|_| !pods.is_empty() && reviewed.is_second_choice)
+            .map(|_| RemovalDelay::BetterNodesFirst),
         pods.iter()
             .find(|pod| !reviewed.pods.contains(&pod.uid))
             .map(|pod| RemovalDelay::NewPod(pod.key.clone())),

@@ -7,8 +7,11 @@ use std::{
 
 use super::pool::{self, Pool, PoolNode};
 use crate::{
-    capacity::{Projection, packing::SwapRules},
-    model::{Name, Node, Pod},
+    capacity::{
+        Projection,
+        packing::{Swap, SwapRules},
+    },
+    model::{Mark, Name, Node, Pod, Price},
     plan::{
         PlanContext,
         scale_down::{
@@ -18,15 +21,21 @@ use crate::{
     },
 };
 
-/// The candidates of an ordinary scale-down whose removal together saves the most, each with its turn. Empty if all are
-/// of one group, since the emptiest are then the best. In a large cluster, only the first pools are searched.
+/// Each node that was searched, with its turn if it is among the candidates whose removal together saves the most. Empty
+/// if all candidates are of one group, since the emptiest are then the best. In a large cluster, only the first pools are
+/// searched.
+///
+/// A search may miss the set that an earlier search has found. So the nodes that have the soft taint stay the choice,
+/// unless a better one is found. During a drain none is looked for, because the room of its pods would seem free.
 pub fn best_to_remove<'a, 'c>(
     context: &PlanContext<'c>,
     checks: &NodeChecks<'a, 'c>,
     candidates: &[Candidate<'a>],
-) -> BTreeMap<&'a Name, usize> {
+) -> BTreeMap<&'a Name, Option<usize>> {
     let PlanContext { cluster, settings, at_admission, now, .. } = context;
     let is_of_first_group = |it: &Candidate| it.member.group.id == candidates[0].member.group.id;
+    let is_marked = |node: &Node| node.mark() == Some(Mark::Unneeded);
+    let is_draining = cluster.state().removals.under_way.values().any(|removal| removal.is_draining());
     if candidates.iter().all(is_of_first_group) || candidates.iter().all(|it| it.pods.is_empty()) {
         return BTreeMap::new();
     }
@@ -36,7 +45,7 @@ pub fn best_to_remove<'a, 'c>(
             && !cluster.state().removals.under_way.contains_key(&node.name)
             && !checks.is_removed_by_others(node)
     };
-    let mut best = Vec::new();
+    let (mut best, mut searched) = (Vec::new(), BTreeMap::new());
     for members in
         pool::divide(cluster.nodes().filter(is_staying).collect(), checks, 0).into_iter().take(POOLS_TO_ORDER)
     {
@@ -69,16 +78,17 @@ pub fn best_to_remove<'a, 'c>(
         };
         let (fleet, _) = pool.fleet(&mut projection, checks, &[], |pod| context.replacement(pod));
         let rules = SwapRules { min_saving: 0.0, max_removed: usize::MAX, max_bought: 0, effort: EFFORT };
-        best.extend(
-            fleet
-                .cheapest_swap(rules)
-                .unwrap_or_default()
-                .removed
-                .into_iter()
-                .map(|at| &pool.nodes[at].node.name),
-        );
+        let marked =
+            (0..pool.nodes.len()).filter(|at| pool.nodes[*at].may_go && is_marked(pool.nodes[*at].node));
+        let earlier = fleet.removal_of(marked.collect());
+        let found = (earlier.is_none() || !is_draining).then(|| fleet.cheapest_swap(rules)).flatten();
+        let saving = |swap: &Swap| swap.removed.iter().map(|at| fleet.nodes[*at].price).sum::<Price>();
+        let chosen = found.into_iter().chain(earlier).max_by_key(saving).unwrap_or_default();
+        best.extend(chosen.removed.into_iter().map(|at| &pool.nodes[at].node.name));
+        searched.extend(pool.nodes.iter().map(|it| (&it.node.name, None)));
     }
-    best.into_iter().zip(0..).collect()
+    searched.extend(best.into_iter().zip((0..).map(Some)));
+    searched
 }
 
 // These bound the time that a review takes.

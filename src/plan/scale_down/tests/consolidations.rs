@@ -116,6 +116,20 @@ fn an_old_node_that_has_to_stay_does_not_keep_the_other_old_nodes() {
 }
 
 #[test]
+fn without_consolidation_the_nodes_that_save_most_go_first_and_only_they_turn_pods_away() {
+    let mut rig = with_cheaper_group("0.4", "");
+    rig.configure("unneededTime: 10m, delayAfterAdd: 0s", "");
+    rig.other_groups[0].target = 2;
+    rig.deliver();
+    rig.app("web", "1", &["a", "b"]).app("api", "900m", &["new-0", "new-1"]);
+    let marked = |pass: Pass| {
+        Vec::from_iter(pass.marks.iter().filter(|it| it.1.is_some()).map(|it| it.0.name.to_string()))
+    };
+    let first = marked(rig.pass());
+    assert!(first.len() == 3 && first[..2] == ["a", "b"], "{first:?}");
+}
+
+#[test]
 fn no_node_is_bought_for_pods_that_may_not_move() {
     let mut rig = with_cheaper_group("0.4", "");
     rig.world.add(pdb("web", 0, 2));
