@@ -56,15 +56,19 @@ pub async fn execute(
     };
     let export = Export::new(&snapshot.cluster, &snapshot.settings, format, |name| selection.shows(name));
     export.omissions.iter().for_each(|omission| print_diagnostic("warning", omission));
+    if let Some([first, second]) = export.namesakes.as_ref().filter(|_| without_namespace) {
+        return Err(CommandError::BadInput(format!(
+            "without a namespace, the patches of {first} and {second} would be mixed up; choose one with -n"
+        )));
+    }
     match dir {
-        _ if export.files.is_empty() => {
-            let hint = if selection.all_workloads {
-                ""
-            } else {
-                "; --all-workloads adds the workloads that have no VPA"
-            };
-            print_diagnostic("warning", format!("there is no size to export{hint}"));
+        _ if export.files.is_empty() && export.omissions.is_empty() => {
+            let hint =
+                if selection.all_workloads { "" } else { "; --all-workloads adds those that have no VPA" };
+            snapshot.report_rejected()?;
+            return Err(CommandError::BadInput(format!("there is no workload to export{hint}")));
         }
+        _ if export.files.is_empty() => {}
         Some(folder) => write(&export, &folder)?,
         None => print(&joined(export.files.values(), "---\n"))?,
     }

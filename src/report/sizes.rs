@@ -94,13 +94,15 @@ impl Sizes {
             let sized = sizer.size_under(&acting, pod);
             let written =
                 sized.as_ref().map_or_else(|_| sizer.written(pod).into(), |sized| sized.written.clone());
+            // A template lacks the defaults that a LimitRange gives its pods.
+            let current = if pod.key.name.is_empty() { &written } else { pod.applied() };
             let proposed = match &sized {
                 Ok(sized) => &sized.spec,
                 Err(Untouched::Restored(_)) => &written,
-                Err(_) => pod.applied(),
+                Err(_) => current,
             };
-            sizes.rows = compare(&written, pod.applied(), proposed);
-            sizes.add_to_totals(count, [pod.applied().demand(), proposed.demand()]);
+            sizes.rows = compare(&written, current, proposed);
+            sizes.add_to_totals(count, [current.demand(), proposed.demand()]);
             sizes.caps = sized.map(|sized| sized.caps);
         }
         sizes

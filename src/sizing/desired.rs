@@ -162,6 +162,7 @@ impl DesiredSizeBuilder<'_, '_> {
         }
         // `plimsoll export` writes such a request, and there is then nothing left to change.
         if written_request == resource.rounded_up(target)
+            && is_locked == is_guaranteed
             && written_request <= policy.bound(resource, i64::MAX)
         {
             target = written_request;

@@ -88,6 +88,35 @@ fn patches_hold_rounded_values_within_the_caps_and_say_what_they_leave_out() {
 }
 
 #[test]
+fn an_export_keeps_the_qos_class_and_a_block_of_values_is_whole() {
+    let fixed = APPS
+        .replace("resources: {requests: {cpu: 500m, memory: 1Gi}}", "resources: {requests: {cpu: 1, memory: 1Gi}, limits: {cpu: 1200m, memory: 1Gi}}")
+        .replace("kind: CronJob, name: nightly}}", "kind: CronJob, name: nightly}, resourcePolicy: {containerPolicies: [{containerName: job, controlledValues: RequestsOnly}]}}");
+    let values = documents(&with_file(&["export", "-o", "values", "-f"], &fixed).stdout);
+    let expected =
+        json!({"requests": {"cpu": "1168m", "memory": "1Gi"}, "limits": {"cpu": "1200m", "memory": "1Gi"}});
+    assert_eq!(values[0]["job"]["resources"], expected);
+}
+
+#[test]
+fn an_export_that_would_mix_namespaces_or_finds_no_workload_fails() {
+    let twice = format!("{APPS}---{}", APPS.replace("metadata: {", "metadata: {namespace: staging, "));
+    for (flag, cause) in [
+        ("--without-namespace", "choose one with -n"),
+        ("--exclude-namespace=default,staging", "no workload to export"),
+    ] {
+        let outcome = with_file(&["export", flag, "-f"], &twice);
+        assert!(
+            outcome.code == 2 && outcome.stdout.is_empty() && outcome.stderr.contains(cause),
+            "{}",
+            outcome.stderr
+        );
+    }
+    let repeated = format!("{APPS}---{}", APPS.replace("replicas: 3", "replicas: 4"));
+    assert!(with_file(&["plan", "-f"], &repeated).stderr.contains("Deployment default/web more than once"));
+}
+
+#[test]
 fn a_folder_gets_a_file_for_each_workload_and_no_other_file_is_overwritten() {
     let folder = tempfile::tempdir().unwrap();
     let export =

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::rounding::ContainerSize;
 use crate::{
     api::{LimitPolicy, UpdateMode, Vpa, yaml},
-    model::{Owner, OwnerKind, Resource, ResourceList, Role},
+    model::{Owner, OwnerKind, Requirements, Resource, ResourceList, Role},
     report::full_name,
 };
 
@@ -24,11 +24,19 @@ pub enum Format {
 }
 
 impl Format {
+    pub(super) fn file_suffix(self) -> &'static str {
+        match self {
+            Self::Patches { .. } => ".yaml",
+            Self::Values => "_values.yaml",
+            Self::Vpas(_) => "_vpa.yaml",
+        }
+    }
+
     pub(super) fn text(self, vpa: &Vpa, sizes: &[ContainerSize]) -> String {
         let mut document = match self {
             Self::Patches { with_namespace } => patch(&vpa.target, sizes, with_namespace),
             Self::Values => sized(sizes)
-                .map(|size| (size.name.to_string(), json!({"resources": resources(size)})))
+                .map(|size| (size.name.to_string(), json!({"resources": block(&size.whole)})))
                 .collect(),
             Self::Vpas(mode) => exported_vpa(vpa, sizes, mode),
         };
@@ -53,7 +61,7 @@ fn non_empty(list: &ResourceList) -> Value {
     json!((!list.is_empty()).then_some(list))
 }
 
-fn resources(ContainerSize { resources, .. }: &ContainerSize) -> Value {
+fn block(resources: &Requirements) -> Value {
     json!({"requests": non_empty(&resources.requests), "limits": non_empty(&resources.limits)})
 }
 
@@ -62,7 +70,7 @@ fn patch(Owner { kind, key }: &Owner, sizes: &[ContainerSize], with_namespace: b
     let list = |is_main: bool| {
         let members = sizes.iter().filter(|size| (size.role == Role::Main) == is_main);
         let is_sized = |size: &ContainerSize| !size.resources.requests.is_empty();
-        let entry = |size| json!({"resources": is_sized(size).then(|| resources(size)), "name": size.name});
+        let entry = |size: &ContainerSize| json!({"resources": is_sized(size).then(|| block(&size.resources)), "name": size.name});
         members.clone().any(is_sized).then(|| members.map(entry).collect::<Value>())
     };
     let mut spec = json!({"template": {"spec": {"containers": list(true), "initContainers": list(false)}}});

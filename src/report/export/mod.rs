@@ -22,6 +22,8 @@ pub struct Export {
     pub files: BTreeMap<String, String>,
     /// What was left out, and why.
     pub omissions: Vec<String>,
+    /// Two workloads that only their namespace tells apart, if there are any.
+    pub namesakes: Option<[String; 2]>,
 }
 
 enum Omission {
@@ -45,6 +47,7 @@ impl Export {
             let winner = cluster.example_pod(&vpa.target).and_then(|pod| cluster.vpa_for(pod));
             winner.is_none_or(|winner| winner.key == vpa.key)
         };
+        let mut by_name = BTreeMap::new();
         for vpa in cluster.vpas().filter(|vpa| is_shown(&vpa.key.namespace) && governs(vpa)) {
             let sizes = check_target(cluster, &vpa.target, format).and_then(|()| match format {
                 Format::Vpas(_) if !(vpa.is_stand_in() || vpa.is_generated() || files::is_exported(vpa)) => {
@@ -53,7 +56,13 @@ impl Export {
                 _ => rounding::sizes(cluster, settings, &sizer, vpa),
             });
             match sizes {
-                Ok(sizes) => export.add(settings, format, vpa, &sizes),
+                Ok(sizes) => {
+                    if let Some(other) = by_name.insert((&vpa.target.kind, &vpa.target.key.name), &vpa.target)
+                    {
+                        export.namesakes = Some([other, &vpa.target].map(full_name));
+                    }
+                    export.add(settings, format, vpa, &sizes)
+                }
                 Err(omission) => {
                     export.omissions.push(format!("{} is left out: {omission}", full_name(&vpa.target)))
                 }
@@ -70,7 +79,8 @@ impl Export {
             );
         }
         let Owner { kind, key } = &vpa.target;
-        let name = format!("{}.{}.{}.yaml", key.namespace, kind.name().to_lowercase(), key.name);
+        let name =
+            format!("{}.{}.{}{}", key.namespace, kind.name().to_lowercase(), key.name, format.file_suffix());
         self.files.insert(name, format.text(vpa, sizes));
     }
 }
@@ -100,7 +110,7 @@ impl fmt::Display for Omission {
             Self::CustomResource => {
                 f.write_str("it is a custom resource, whose fields plimsoll does not know; use -o values")
             }
-            Self::Missing => f.write_str("it was not found, or has no pod"),
+            Self::Missing => f.write_str("it was not found; a custom resource is known only by its pods"),
             Self::InvalidName => f.write_str("its name cannot be a part of a file's name"),
             Self::Untouched(cause) => cause.fmt(f),
             Self::LowConfidence(cause) => cause.fmt(f),

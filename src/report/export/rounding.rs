@@ -11,11 +11,14 @@ use crate::{
     sizing::{SizedPod, Sizer},
 };
 
-/// One container of the template. It has no values if it is not sized.
+/// One container of the template.
 pub struct ContainerSize {
     pub name: Name,
     pub role: Role,
+    /// The values that are sized.
     pub resources: Requirements,
+    /// Those, and the template's other values.
+    pub whole: Requirements,
 }
 
 /// In the order of the template. A sidecar that is injected at admission is in no template, and is left out.
@@ -42,12 +45,14 @@ pub fn sizes(
         }
     }
     let sized = sizer.size_under(&vpa, pod).map_err(Omission::Untouched)?;
-    let rounded = with_rounded_limits(&sized);
+    // A request that is rounded up to its limit could make the pod Guaranteed, and it could then not shrink again.
+    let sized = if sized.spec.qos() == proposed.spec.qos() { sized } else { proposed };
+    let rounded = with_the_rest_rounded(&sized);
     let spec = if sizer.violated_limit_range(pod, &rounded).is_none() { &rounded } else { &*sized.spec };
 
     let template = cluster.workload(&vpa.target).map_or(&sized.written, |workload| &workload.template.spec);
     let size = |Container { name, role, resources: in_template, .. }: &Container| {
-        let mut resources = Requirements::default();
+        let (mut resources, mut whole) = (Requirements::default(), in_template.clone());
         let is_sized = |resource: &Resource| {
             *role != Role::Init
                 && sizer.target(&vpa, name, *resource).is_some()
@@ -63,8 +68,9 @@ pub fn sizes(
                 field == Field::Request || in_template[field].get(resource).is_some() || value != written;
             let value = value.filter(|_| is_stated).map(|it| resource.quantity(resource.amount(it)));
             resources[field].set(resource, value);
+            whole[field].set(resource, value);
         }
-        ContainerSize { name: name.clone(), role: *role, resources }
+        ContainerSize { name: name.clone(), role: *role, resources, whole }
     };
     Ok(template.containers.iter().map(size).collect())
 }
@@ -84,8 +90,9 @@ fn acting(vpa: &Vpa) -> Vpa {
     acting
 }
 
-/// A limit that is unchanged, or equal to its request, stays as it is.
-fn with_rounded_limits(SizedPod { written, spec, .. }: &SizedPod) -> PodSpec {
+/// A limit that has changed is rounded up, unless it equals its request. Memory that a cap has left at an odd number of
+/// bytes is rounded down to whole MiB.
+fn with_the_rest_rounded(SizedPod { written, spec, .. }: &SizedPod) -> PodSpec {
     let mut spec = PodSpec::clone(spec);
     for (container, written) in spec.containers.iter_mut().zip(&written.containers) {
         for resource in Resource::ALL {
@@ -94,6 +101,17 @@ fn with_rounded_limits(SizedPod { written, spec, .. }: &SizedPod) -> PodSpec {
                 container.resources.limits.set(resource, Some(resource.quantity(resource.rounded_up(limit))));
             }
         }
+        let request = container.amount(Field::Request, Resource::Memory);
+        let odd = request
+            .filter(|bytes| *bytes > MEBIBYTE && request != written.amount(Field::Request, Resource::Memory));
+        for (field, bytes) in Field::ALL.into_iter().zip(odd.into_iter().cycle()) {
+            if container.amount(field, Resource::Memory) == Some(bytes) {
+                container.resources[field]
+                    .set(Resource::Memory, Some(Resource::Memory.quantity(bytes / MEBIBYTE * MEBIBYTE)));
+            }
+        }
     }
     spec
 }
+
+const MEBIBYTE: i64 = 1 << 20;
