@@ -151,7 +151,10 @@ fn overlay(base: &mut Value, written: Value, path: &str, defaults: &Value, probl
         (Value::Object(known), written) => {
             let place = if path.is_empty() { "settings" } else { path };
             let advice = match written {
-                Value::String(text) if yaml::lacks_a_space(&text) => "write a space after each colon".into(),
+                Value::String(text) if yaml::lacks_a_space(&text) => format!(
+                    "write a space after each colon, as after {}",
+                    truncated(text.split(':').next().unwrap_or_default(), 40)
+                ),
                 Value::String(text) if text.contains('=') => "write key: value, and not key = value".into(),
                 Value::Array(_) => "write its keys without dashes".into(),
                 _ => format!("its keys are {}", joined(known.keys(), ", ")),

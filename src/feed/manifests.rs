@@ -24,6 +24,8 @@ pub struct Loaded {
     pub checkpoints: Vec<Checkpoint>,
     /// A message for each invalid object that was left out, with its file, its line and the cause.
     pub rejected: Vec<String>,
+    /// The workloads that the files hold twice, in different forms. The last one counts.
+    pub repeated: BTreeSet<Owner>,
     /// The namespace of the objects that name none. `None` means `default`.
     namespace: Option<Name>,
     /// The invalid objects of the part being read. They move to `rejected` once their lines have been looked up.
@@ -156,7 +158,14 @@ impl Loaded {
             }
             Some(Kind::ConfigMap) => {}
             Some(kind) => match kind.decode(&json) {
-                Ok(record) => self.cluster.apply(kind, record),
+                Ok(record) => {
+                    if let Record::Workload(workload) = &record
+                        && self.cluster.workload(&workload.id).is_some_and(|known| **known != *workload)
+                    {
+                        self.repeated.insert(workload.id.clone());
+                    }
+                    self.cluster.apply(kind, record)
+                }
                 Err(error) => {
                     self.cluster.set_aside(kind, key, error.clone());
                     return Err(error);

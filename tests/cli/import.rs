@@ -67,6 +67,7 @@ fn what_was_off_stays_off() {
     for (objects, expected) in [
         (vec![recommender.clone(), updater.clone(), admission.clone()], json!({})),
         (vec![recommender.clone(), stopped(updater.clone())], json!({"updater": {"paused": true}})),
+        (vec![recommender.clone()], json!({"updater": {"paused": true}, "sizing": {"restore": true}})),
         (vec![recommender, admission.clone()], json!({"updater": {"paused": true}})),
         (vec![updater, stopped(admission)], json!({"sizing": {"restore": true}})),
         (vec![stopped(autoscaler)], json!({"nodes": {"scaleDown": {"enabled": false}}})),

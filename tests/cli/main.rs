@@ -136,7 +136,7 @@ fn bad_input_exits_with_2_and_names_the_cause() {
             with_file(&["config", "check"], "dryRun: true\nupdater: {intervl: 1m}"),
             "line 2: updater.intervl: unknown key; did you mean updater.interval?",
         ),
-        (with_file(&["run", "--config"], "dryRun: 3"), "dryRun: invalid type"),
+        (with_file(&["run", "--config"], "dryRun: 3"), "dryRun: found the integer `3`, expected a boolean"),
         (with_file(&["run", "--config"], ""), "to go back to the defaults, write {}"),
         (with_file(&["config", "check"], "dryRun:\nupdater:\n"), "line 1: dryRun: has no value"),
         (with_file(&["config", "check"], "# nothing"), "to go back to the defaults, write {}"),

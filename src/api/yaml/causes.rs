@@ -28,7 +28,9 @@ pub fn describe(text: &str, error: &serde_yaml::Error) -> String {
         (reported, "it is indented with no-break spaces, as from a web page; use plain spaces")
     } else if let Some(key) = message.split("duplicate entry with key ").nth(1) {
         let key = key.split(" at line ").next().unwrap_or(key);
-        return format!("the key {key} appears twice in one map; keep one, or put --- between two objects");
+        return format!(
+            "the key {key} appears twice in one map; merge the two. If a second Kubernetes object begins there, put --- before it"
+        );
     } else if says("while scanning an alias") || says("unknown anchor") {
         (reported, "a value begins with *, but no anchor has that name; put the value in quotes")
     } else if says("unknown escape character") {

@@ -81,9 +81,15 @@ impl SnapshotArguments {
         if self.files.is_empty() {
             return live::read(self).await;
         }
-        let Loaded { cluster, usage, checkpoints, rejected, .. } =
+        let Loaded { cluster, usage, checkpoints, rejected, repeated, .. } =
             manifests::load(&self.files, namespace.cloned(), self.plimsoll_namespace.clone())
                 .map_err(CommandError::bad_input)?;
+        for Owner { kind, key } in repeated {
+            print_diagnostic(
+                "warning",
+                format!("the files hold {} {key} more than once, and only the last counts", kind.name()),
+            );
+        }
         let missing: BTreeSet<_> = cluster.pods().filter_map(|pod| cluster.missing_controller(pod)).collect();
         if !missing.is_empty() {
             let examples = joined(missing.iter().take(3), ", ");

@@ -72,7 +72,8 @@ const HELM_KEYS: [&str; 7] = [
 fn collect_programs(object: &Value, found: &mut Found) {
     items(object).iter().chain(items(&object["items"])).for_each(|item| collect_programs(item, found));
     let (metadata, spec) = (&object["metadata"], &object["spec"]);
-    found.objects += usize::from(spec.is_object() || metadata["name"].is_string());
+    found.objects +=
+        usize::from(spec.is_object() || metadata["name"].is_string() || object["items"].is_array());
     let pod = [&spec["jobTemplate"]["spec"]["template"]["spec"], &spec["template"]["spec"], spec];
     // ReplicaSets are skipped, because those of earlier rollouts hold outdated flags.
     let containers =

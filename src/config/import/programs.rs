@@ -22,7 +22,7 @@ pub struct Found {
     pub programs: Vec<Program>,
     /// The flags that were given as text, and so belong to no known program.
     pub flags: Vec<Flag>,
-    /// How many objects were looked at.
+    /// How many objects and lists were looked at.
     pub objects: usize,
     /// The objects that are named like an autoscaler, but have no container that was recognised.
     pub unrecognised: Vec<String>,
@@ -88,7 +88,7 @@ impl Found {
         }
         chosen.flags.extend(self.flags.iter().cloned());
 
-        // One object alone says nothing about the components that are missing.
+        // One object that is in no list says nothing about the components that are missing.
         let is_whole = vpa.is_some() && self.objects > 1;
         let why_off = |program: Option<&Program>, is_missed: bool, name: &str| match program {
             Some(program) => (!program.is_running).then(|| format!("{} does not run", program.source)),

@@ -43,6 +43,25 @@ pub fn check_spacing(points: &[(TracePoint, usize)]) -> Result<(), TraceError> {
     }
 }
 
+/// The file may hold one series after another. Sorted by time, as `points` are, their rows then alternate.
+pub fn check_overlap(points: &[(TracePoint, usize)]) -> Result<(), TraceError> {
+    let mut in_file = Vec::from_iter(points.iter().map(|(point, line)| (*line, point.time)));
+    in_file.sort_unstable();
+    let starts =
+        Vec::from_iter(in_file.array_windows().filter(|[a, b]| b.1 < a.1).map(|[_, (line, _)]| *line));
+    let series_of = |line: &usize| starts.partition_point(|start| start <= line);
+    let alternations = points.array_windows().filter(|[(_, a), (_, b)]| series_of(a) != series_of(b)).count();
+    match starts.first() {
+        // Rows in any other order, such as newest first, make many short series.
+        Some(line)
+            if starts.len() * MIN_ROWS < points.len() && alternations > 2 * starts.len() + MIN_ROWS =>
+        {
+            Err(TraceError::SecondSeries { line: *line })
+        }
+        _ => Ok(()),
+    }
+}
+
 const SOURCES: [&str; 10] =
     ["pod", "container", "namespace", "workload", "deployment", "app", "service", "instance", "series", "vm"];
 /// Fewer rows show no pattern.

@@ -44,6 +44,10 @@ pub enum TraceError {
         "line {line}: rows come in bursts, as the samples of several pods would; put each container in its own file"
     )]
     Bursts { line: usize },
+    #[error(
+        "line {line}: time goes back, and the same period begins again; put each container in its own file"
+    )]
+    SecondSeries { line: usize },
 }
 
 #[derive(Debug, PartialEq)]
@@ -146,7 +150,9 @@ fn in_order(mut points: Vec<(TracePoint, usize)>) -> Result<Vec<TracePoint>, Tra
     match points.windows(2).find(|pair| pair[0].0.time == pair[1].0.time) {
         Some(&[(_, first), (_, second)]) => Err(TraceError::RepeatedTime { first, second }),
         _ if points.is_empty() => Err(TraceError::NoRows),
-        _ => mixing::check_spacing(&points).map(|()| points.into_iter().map(|(point, _)| point).collect()),
+        _ => mixing::check_spacing(&points)
+            .and_then(|()| mixing::check_overlap(&points))
+            .map(|()| points.into_iter().map(|(point, _)| point).collect()),
     }
 }
 

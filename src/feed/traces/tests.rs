@@ -32,6 +32,23 @@ fn several_pods_are_never_mixed_into_one_trace() {
     ] {
         assert!(rows(column, names, offset).unwrap_err().to_string().contains(cause), "{column}");
     }
+    let in_order = |seconds: Vec<u32>| {
+        parse(&format!(
+            "time,cpu_cores,memory_bytes\n{}",
+            String::from_iter(seconds.iter().map(|it| format!("{it},1,1\n")))
+        ))
+    };
+    let series = |from: u32| (from..from + 6000).step_by(300);
+    assert!(
+        in_order(series(0).chain(series(7)).collect())
+            .unwrap_err()
+            .to_string()
+            .starts_with("line 22: time goes back")
+    );
+    assert!(
+        in_order(series(6000).chain(series(0)).collect()).is_ok()
+            && in_order(series(0).rev().collect()).is_ok()
+    );
     assert!(rows("pod", ["a", "a"], 300.0).is_ok() && rows("restarts", ["1", "2"], 300.0).is_ok());
 }
 
@@ -64,6 +81,7 @@ fn ambiguous_or_invalid_input_is_rejected_with_its_line_number() {
         ),
         ("46037.02,1,1", "line 3: timestamp: \"46037.02\" may be a spreadsheet's day number"),
         ("1,\"1,250\",1", "line 3: cpu_cores: \"1,250\" may have decimals or thousands"),
+        ("1.76792E+12,1,1", "line 3: timestamp: \"1.76792E+12\" has lost digits"),
         ("1,0,5,1", "line 3: has more fields than the header"),
         ("1,1,1\n\n2,lots,1", "line 5: cpu_cores: \"lots\" is not a number"),
         ("1,1,-1", "line 3: memory_bytes: \"-1\" is negative"),

@@ -37,6 +37,14 @@ pub fn read(cells: &[(usize, &str)]) -> Result<Vec<Timestamp>, CellError> {
                 format!("{} may be a spreadsheet's day number; format the column as a date", quoted(cell)),
             ));
         }
+        if let Some((line, cell)) =
+            cells.iter().find(|(_, cell)| cell.find("E+").is_some_and(|digits| digits < 10))
+        {
+            return Err(CellError::new(
+                *line,
+                format!("{} has lost digits in a spreadsheet; export the file again", quoted(cell)),
+            ));
+        }
         // The unit may be seconds, milliseconds, microseconds or nanoseconds. Take the first that gives a plausible
         // date.
         let per_second = [1.0, 1e3, 1e6].into_iter().find(|scale| largest / scale < 1e11).unwrap_or(1e9);
