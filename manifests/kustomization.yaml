@@ -2,7 +2,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
 resources:
-  # To keep CRDs that something else owns, take out these three lines.
+  # To keep CRDs that something else owns, take out the next two lines.
   - crds/verticalpodautoscalers.yaml
   - crds/verticalpodautoscalercheckpoints.yaml
   - keep-history.yaml

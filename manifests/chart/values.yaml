@@ -32,6 +32,8 @@ credentialsSecret: plimsoll-credentials
 # A private GKE cluster lets its control plane reach only 443 and 10250. On Fargate, or on the host's network, the
 # kubelet has that port, so choose another.
 webhookPort: 10250
+# For metrics and probes.
+httpPort: 8080
 # For a cluster whose control plane cannot reach the pods' network.
 hostNetwork: false
 

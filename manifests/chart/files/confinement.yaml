@@ -22,7 +22,7 @@ spec:
     - name: oldAnnotations
       expression: oldObject.metadata.?annotations.orValue({})
     - name: ownAnnotations
-      expression: >-
+      expression: |-
         variables.isNode ? '^plimsoll[.]dev/scale-down$' : '^(plimsoll[.]dev/|vpaCpuStartupBoost/|vpaInPlaceUpdated$)'
     - name: ownTaints
       expression: "['DeletionCandidateOfClusterAutoscaler:PreferNoSchedule', 'ToBeDeletedByClusterAutoscaler:NoSchedule']"
@@ -41,14 +41,14 @@ spec:
     # A surge takes a pod out of its ReplicaSet and puts it back. The ReplicaSet's name is its Deployment's name and the
     # pod's hash. The pod's generateName, which the ReplicaSet has set, ties the pod to that name.
     - name: releasedFrom
-      expression: >-
+      expression: |-
         variables.annotations[?'plimsoll.dev/released-from'].orValue(variables.oldAnnotations[?'plimsoll.dev/released-from'].orValue(''))
     - name: isSurge
-      expression: >-
+      expression: |-
         !variables.isNode && variables.releasedFrom != '' && oldObject.metadata.?generateName.orValue('') == variables.releasedFrom + '-'
   validations:
     - message: plimsoll may not change labels, owners or finalizers, except to take a pod out of its ReplicaSet and to put it back
-      expression: >-
+      expression: |-
         object.metadata.?finalizers == oldObject.metadata.?finalizers &&
         variables.oldLabels.all(key, key in variables.labels || variables.isSurge && key == 'pod-template-hash') &&
         variables.labels.all(key, key in variables.oldLabels ? variables.labels[key] == variables.oldLabels[key] :
@@ -56,14 +56,14 @@ spec:
         (variables.owners.filter(owner, !(owner in variables.oldOwners)) + variables.oldOwners.filter(owner, !(owner in variables.owners))).all(owner,
           variables.isSurge && owner.kind == 'Deployment' && !owner.?controller.orValue(false) && !owner.?blockOwnerDeletion.orValue(false))
     - message: plimsoll may change only its own annotations
-      expression: >-
+      expression: |-
         variables.annotations.all(key, key.matches(variables.ownAnnotations) ||
           key in variables.oldAnnotations && variables.oldAnnotations[key] == variables.annotations[key]) &&
         variables.oldAnnotations.all(key, key.matches(variables.ownAnnotations) || key in variables.annotations)
     - message: plimsoll may change a pod's spec only by a resize
       expression: variables.isNode || object.spec == oldObject.spec
     - message: in a node's spec, plimsoll may change only the cordon and scale-down's two taints
-      expression: >-
+      expression: |-
         !variables.isNode ||
         variables.spec.?providerID == variables.oldSpec.?providerID &&
         variables.spec.?podCIDRs == variables.oldSpec.?podCIDRs &&
@@ -95,12 +95,12 @@ spec:
       expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:plimsoll$')
   variables:
     - name: generated
-      expression: >-
+      expression: |-
         [object, oldObject].filter(vpa, vpa != null).map(vpa,
           vpa.metadata.name.startsWith('plimsoll-') && 'plimsoll.dev/generated-from' in vpa.metadata.?annotations.orValue({}))
   validations:
     - message: plimsoll may create, edit and delete only the VPAs that it generates
-      expression: >-
+      expression: |-
         !(false in variables.generated) ||
         request.operation == 'UPDATE' && !(true in variables.generated) && object.spec == oldObject.spec
 ---
@@ -135,16 +135,16 @@ spec:
       expression: oldObject.?webhooks.orValue([])
   validations:
     - message: plimsoll may not change a webhook configuration's labels, annotations, owners or finalizers
-      expression: >-
+      expression: |-
         object.metadata.?labels == oldObject.metadata.?labels &&
         object.metadata.?annotations == oldObject.metadata.?annotations &&
         object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
         object.metadata.?finalizers == oldObject.metadata.?finalizers
     - message: plimsoll may remove no webhook but its probe
-      expression: >-
+      expression: |-
         variables.oldWebhooks.all(old, old.name == 'probe.plimsoll.dev' || variables.webhooks.exists(new, new.name == old.name))
     - message: plimsoll may not change which requests its webhooks get, or what happens if they fail
-      expression: >-
+      expression: |-
         variables.webhooks.all(new, variables.oldWebhooks.exists(old, old.name == new.name &&
           old.?rules == new.?rules && old.?matchConditions == new.?matchConditions && old.matchPolicy == new.matchPolicy &&
           old.?namespaceSelector == new.?namespaceSelector && old.?objectSelector == new.?objectSelector &&
@@ -152,7 +152,7 @@ spec:
           old.admissionReviewVersions == new.admissionReviewVersions &&
           old.failurePolicy == new.failurePolicy && old.timeoutSeconds == new.timeoutSeconds))
     - message: plimsoll may not point its webhooks elsewhere, except at the API server's own loopback address
-      expression: >-
+      expression: |-
         variables.webhooks.all(new,
           new.clientConfig.?url.orValue('').matches('^https://(127[.]0[.]0[.]1|localhost|\\[::1\\]):[0-9]+/(mutate|validate)$') ||
           variables.oldWebhooks.exists(old,

@@ -52,7 +52,7 @@ spec:
       labels:
         {{- merge (dict "app.kubernetes.io/name" "plimsoll") .Values.podLabels | toYaml | nindent 8 }}
       annotations:
-        {{- merge (dict) .Values.podAnnotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" "8080") | toYaml | nindent 8 }}
+        {{- merge (dict) .Values.podAnnotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString .Values.httpPort)) | toYaml | nindent 8 }}
     spec:
       serviceAccountName: plimsoll
       priorityClassName: plimsoll
@@ -104,12 +104,15 @@ spec:
                   fieldPath: status.podIP
             - name: PLIMSOLL_WEBHOOK_LISTEN
               value: ":{{ .Values.webhookPort }}"
+            {{- if ne (int .Values.httpPort) 8080 }}
+            - {name: PLIMSOLL_HTTP_LISTEN, value: ":{{ .Values.httpPort }}"}
+            {{- end }}
             {{- range .Values.env }}
             - {{ toJson . }}
             {{- end }}
           ports:
             - {name: webhook, containerPort: {{ .Values.webhookPort }}}
-            - {name: http, containerPort: 8080}
+            - {name: http, containerPort: {{ .Values.httpPort }}}
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 2

@@ -101,7 +101,7 @@ fn each_value_reaches_its_field() {
         "image": {"repository": "example.com/p", "digest": digest}, "imagePullSecrets": [{"name": "pull"}], "replicas": 3,
         "tolerations": [{"operator": "Exists"}], "podLabels": {"team": "a"}, "podAnnotations": {"prometheus.io/scrape": "false"},
         "env": [{"name": "A", "value": "b: c"}], "serviceAccount": {"annotations": {"role": "x"}},
-        "credentialsSecret": "mine", "hostNetwork": true, "webhookPort": 9443,
+        "credentialsSecret": "mine", "hostNetwork": true, "webhookPort": 9443, "httpPort": 9080,
         "alerts": {"enabled": true, "labels": {"release": "prometheus"}}, "settings": {"nodes": {"maxMemoryTotal": 2_000_000_000}},
     });
     let objects = render(&values.to_string()).unwrap();
@@ -116,7 +116,9 @@ fn each_value_reaches_its_field() {
         (deployment, "/spec/template/metadata/annotations/prometheus.io~1scrape".into(), json!("false")),
         (deployment, format!("{pod}/containers/0/image"), json!(format!("example.com/p@{digest}"))),
         (deployment, format!("{pod}/containers/0/env/2/value"), json!(":9443")),
-        (deployment, format!("{pod}/containers/0/env/3"), values["env"][0].clone()),
+        (deployment, format!("{pod}/containers/0/env/3/value"), json!(":9080")),
+        (deployment, format!("{pod}/containers/0/ports/1/containerPort"), json!(9080)),
+        (deployment, format!("{pod}/containers/0/env/4"), values["env"][0].clone()),
         (deployment, format!("{pod}/containers/0/ports/0/containerPort"), json!(9443)),
         (deployment, format!("{pod}/imagePullSecrets"), values["imagePullSecrets"].clone()),
         (deployment, format!("{pod}/tolerations"), values["tolerations"].clone()),

@@ -26,7 +26,13 @@ fn shared_namespace() -> (Testbed, String) {
 fn the_daemon_and_a_gitops_controller_share_no_field() {
     let (bed, overlay) = shared_namespace();
     let daemon = bed.start_daemon_in("monitoring");
-    let app = json!({"apiVersion": "v1", "kind": "List", "items": [deployment("web", 1, "100m", "50Mi").using("500m", "60Mi").0, vpa("web", "InPlace").0]});
+    // Usage close to the memory limit makes the daemon annotate the VPA.
+    let resources = json!({"requests": {"cpu": "100m", "memory": "50Mi"}, "limits": {"memory": "62Mi"}});
+    let web = deployment("web", 1, "100m", "50Mi").using("500m", "60Mi").with(
+        "spec.template.spec.containers",
+        [json!({"name": "app", "image": "app", "resources": resources})],
+    );
+    let app = json!({"apiVersion": "v1", "kind": "List", "items": [web.0, vpa("web", "InPlace").0]});
     let file = bed.scratch().join("app.json");
     fs::write(&file, app.to_string()).unwrap();
     let sources = [["-k", &overlay], ["-f", file.to_str().unwrap()]];
@@ -85,6 +91,16 @@ fn a_shared_namespace_gets_no_label_and_outlasts_an_uninstall_and_the_daemons_po
 }
 
 #[test]
+fn with_the_component_existing_namespace_no_namespace_is_applied() {
+    let folder = tempfile::tempdir().unwrap();
+    let overlay =
+        overlay(folder.path(), &format!("{OVERLAY}components: [base/components/existing-namespace]"));
+    let objects =
+        run(Command::new(programs::locate().join("kubectl")).args(["kustomize", &overlay])).unwrap();
+    assert!(objects.contains("namespace: monitoring") && !objects.contains("\nkind: Namespace"), "{objects}");
+}
+
+#[test]
 fn once_an_export_is_applied_the_plan_changes_nothing_and_the_next_export_is_the_same() {
     for format in ["patches", "vpas"] {
         let bed = Testbed::new();
@@ -96,7 +112,7 @@ fn once_an_export_is_applied_the_plan_changes_nothing_and_the_next_export_is_the
             .using("500m", "1200Mi")
             .with("metadata.labels", json!({"plimsoll.dev/mode": "Off"}));
         bed.create(&web);
-        let export = || bed.plimsoll(&["export", "-o", format]);
+        let export = || String::from_utf8(bed.try_plimsoll(&["export", "-o", format]).stdout).unwrap();
         let sizes = wait_for("a size", || Some(export()).filter(|it| it.contains("600m")).ok_or(()));
 
         let files = [
@@ -120,7 +136,10 @@ fn once_an_export_is_applied_the_plan_changes_nothing_and_the_next_export_is_the
             bed.pods("web").iter().map(requests).collect::<Vec<_>>()
         });
 
-        let plan = yaml(&bed.plimsoll(&["plan", "-o", "json"]));
+        let plan = wait_for("the end of the resizes", || {
+            Some(bed.plimsoll(&["plan", "-o", "json"])).filter(|it| !it.contains("Resizing")).ok_or(())
+        });
+        let plan = yaml(&plan);
         for workload in plan["workloads"].as_array().unwrap() {
             assert!(
                 workload["sizes"].as_array().unwrap().iter().all(|it| it["current"] == it["proposed"]),
