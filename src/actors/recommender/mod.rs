@@ -372,8 +372,9 @@ pub(super) fn paced<T>(
         Duration::from_secs(1) / settings.writes_per_second.get()
     };
     let mut next = Instant::now();
-    // Waking up for each write would cost as much CPU as the write, so a tenth of a second's writes go together.
-    let together = (settings.writes_per_second.get() as usize / 10).max(1);
+    // Waking up for each write would cost as much CPU as the write, so a few writes go together. Each of those takes a
+    // connection, and so memory.
+    let together = (settings.writes_per_second.get() as usize / 50).clamp(1, 4);
     stream::iter(writes).enumerate().then(move |(at, write)| {
         // After a slow response, at most one second's worth of writes is sent in a burst.
         let due = next.max(Instant::now().checked_sub(Duration::from_secs(1)).unwrap_or(next));
