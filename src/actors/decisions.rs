@@ -21,6 +21,7 @@ pub struct Decided {
     pub pods: Option<Arc<PodDecisions>>,
     /// `None` without a provider, and before the first pass.
     pub growth: Option<Arc<scale_up::Plan>>,
+    pub growth_at: Option<Timestamp>,
     pub nodes: Arc<BTreeMap<Name, NodeVerdict>>,
     /// Each change of the bill, oldest first.
     pub bills: Vec<PastBill>,

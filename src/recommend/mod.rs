@@ -108,7 +108,8 @@ impl Histories {
             let VpaHistory { containers, stale_samples, timelines, .. } = self.entry(&vpa.key, now);
             // With its target missing, nothing is known about which containers exist.
             let example = cluster.example_pod(&vpa.target);
-            if let Some(example) = example {
+            // Without a pod, the example is the template, whose size no pod may ever have had.
+            if let Some(example) = example.filter(|pod| !pod.key.name.is_empty()) {
                 timelines.retain_mut(|(name, timeline)| {
                     example.applied().container(name).map(|it| timeline.note_size(it, now)).is_some()
                 });
@@ -190,6 +191,8 @@ impl Histories {
             && now.duration_since(kill.at).as_secs() < tuned.retention_seconds()
         {
             history.limit_evidence.note_kill(&tuned, &kill.container, kill.at, killed_at);
+            let timelines = history.timelines.iter_mut().filter(|(name, _)| *name == kill.container);
+            timelines.for_each(|(_, timeline)| timeline.note_kill(kill.at));
         }
         settings.recommends_for(vpa) && {
             let history = history.containers.entry(kill.container.clone()).or_default();

@@ -15,6 +15,8 @@ pub struct Timeline {
     usage: PerResource<Levels>,
     /// Oldest first.
     sizes: Box<[SizeSince]>,
+    /// The seconds of the latest OOM kills.
+    kills: Box<[i64]>,
 }
 
 /// A sample's level is its logarithm, in steps of about 2%.
@@ -36,7 +38,7 @@ impl Timeline {
     pub fn starting(time: Timestamp, interval_seconds: i64) -> Self {
         let usage = PerResource::from_fn(|_| Levels { highest: 0, below: [NO_SAMPLE; SLOTS] });
         let slot_seconds = interval_seconds.clamp(1, LONGEST_SLOT.into()) as u32;
-        Self { start: time.as_second(), slot_seconds, usage, sizes: Box::default() }
+        Self { start: time.as_second(), slot_seconds, usage, sizes: Box::default(), kills: Box::default() }
     }
 
     pub fn observe(&mut self, time: Timestamp, usage: PerResource<Option<i64>>) {
@@ -70,6 +72,19 @@ impl Timeline {
             self.sizes =
                 kept.iter().copied().chain([SizeSince { second: now.as_second(), amounts }]).collect();
         }
+    }
+
+    /// A pod's status keeps showing a kill, which is noted once.
+    pub fn note_kill(&mut self, at: Timestamp) {
+        if !self.kills.contains(&at.as_second()) {
+            let mut kills = [&self.kills[..], &[at.as_second()]].concat();
+            kills.sort_unstable();
+            self.kills = kills[kills.len().saturating_sub(MAX_KILLS)..].into();
+        }
+    }
+
+    pub fn kills(&self) -> &[i64] {
+        &self.kills
     }
 
     pub fn start(&self) -> i64 {
@@ -108,7 +123,8 @@ impl Levels {
 
 const SLOTS: usize = 48;
 const LONGEST_SLOT: u32 = 1800;
-const MAX_SIZES: usize = 16;
+const MAX_SIZES: usize = 48;
+const MAX_KILLS: usize = 48;
 const NO_SAMPLE: u8 = u8::MAX;
 const LEVELS_PER_DOUBLING: f64 = 32.0;
 

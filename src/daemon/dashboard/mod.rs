@@ -84,6 +84,9 @@ impl Endpoints {
                 "only plimsoll's own replicas may read the dashboard on this port",
             );
         }
+        if !matches!(*self.role.borrow(), Role::Leader { .. }) {
+            return text(StatusCode::SERVICE_UNAVAILABLE, "this replica does not lead");
+        }
         let (uri, runtime) = (request.uri().clone(), self.main_runtime.clone());
         let rendering = runtime.spawn(async move {
             let (path, query) =
@@ -129,18 +132,23 @@ impl Endpoints {
         let Some(view) = self.views.current(&self.context, decisions).await else { return Ok(None) };
         let forecast @ Forecast { cluster, settings, now, .. } = &view.forecast;
         Ok(Some(match path {
-            "/" => block_in_place(|| Page::workloads(forecast, &view.rows, &view.bills, &table_query)),
+            "/" => block_in_place(|| Page::workloads(forecast, &view.overview, &table_query)),
             "/pending" => block_in_place(|| Page::pending(forecast, &table_query)),
-            "/nodes" => block_in_place(|| Page::nodes(forecast, &table_query)),
+            "/nodes" => block_in_place(|| Page::nodes(forecast, &view.overview, &table_query)),
             "/groups" => Page::groups(forecast),
             _ => {
                 let subject = query.get("subject").map_or("", String::as_str);
                 let subject =
                     Subject::find(cluster, subject, &"default".into()).map_err(|cause| cause.to_string())?;
                 let (mut evidence, mut timelines) = Default::default();
-                if let Some(vpa) = subject.vpa(cluster)
-                    && let Ok(histories) = tokio::time::timeout(HISTORY_LOCK_TIMEOUT, histories.lock()).await
-                {
+                if let Some(vpa) = subject.vpa(cluster) {
+                    let Ok(histories) = tokio::time::timeout(HISTORY_LOCK_TIMEOUT, histories.lock()).await
+                    else {
+                        return Ok(Some(Page::problem(
+                            "Busy",
+                            "The recommender is using the history. Try again in a moment.",
+                        )));
+                    };
                     (evidence, timelines) =
                         (histories.evidence(cluster, settings, vpa, *now), histories.timelines(&vpa.key));
                 }

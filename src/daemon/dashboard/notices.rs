@@ -17,7 +17,26 @@ impl Endpoints {
             settings.as_ref().and_then(|settings| cluster.reason_not_to_change_nodes(settings, now));
         let registration = self.registration.borrow().as_ref().err().map(ToString::to_string);
         let webhook = registration.or(cluster.probe_failure().map(ToString::to_string));
+        let decided =
+            if let Role::Leader { decisions, .. } = role { decisions.latest() } else { Default::default() };
+        let unusable =
+            decided.growth.iter().flat_map(|plan| &*plan.unusable).filter(|it| !it.is_of_another_cluster);
+        let outage = unusable
+            .clone()
+            .next()
+            .filter(|_| decided.growth.iter().all(|plan| plan.groups.len() <= unusable.clone().count()));
+        let stalled = decided.growth_at.filter(|at| {
+            settings
+                .as_ref()
+                .is_some_and(|it| now.duration_since(*at).as_secs() > 3 * it.nodes.interval.seconds() + 60)
+        });
         let faults = [
+            outage.map(|it| format!("Node groups cannot be scaled. {}: {}.", it.id, it.problem)),
+            stalled.map(|at| {
+                format!(
+                    "The scaler has made no pass since {at:.0}, so no node is added. The log has the cause."
+                )
+            }),
             self.context
                 .store
                 .live(Kind::CORE)

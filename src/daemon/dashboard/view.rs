@@ -14,17 +14,13 @@ use tokio::{
 };
 
 use crate::{
-    actors::{
-        ActorContext,
-        decisions::{Decisions, PastBill},
-    },
-    report::{Forecast, html::Row},
+    actors::{ActorContext, decisions::Decisions},
+    report::{Forecast, html::Overview},
 };
 
 pub struct View {
     pub forecast: Forecast,
-    pub rows: Vec<Row>,
-    pub bills: Vec<PastBill>,
+    pub overview: Overview,
 }
 
 #[derive(Default)]
@@ -45,11 +41,11 @@ impl Views {
         let mut forecast =
             planner.with(|planner| Forecast::undecided(planner, &cluster, settings, Timestamp::now())).await;
         let began = Instant::now();
-        let rows = block_in_place(|| {
+        let overview = block_in_place(|| {
             forecast.take_over(&decided);
-            Row::all(&forecast)
+            Overview::new(&forecast, decided.bills.clone())
         });
-        let view = Arc::new(View { forecast, rows, bills: decided.bills });
+        let view = Arc::new(View { forecast, overview });
         *latest = Arc::downgrade(&view);
 
         // Keeping a view for ten times as long as it took to compute limits the dashboard to about a tenth of a core,

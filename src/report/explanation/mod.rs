@@ -236,7 +236,7 @@ fn containers(forecast: &Forecast, vpa: &Vpa, workload: &Workload, evidence: &[E
                 )),
                 None if is_ours => Some(Reason::new(
                     "Published",
-                    "the published target; until a checkpoint is saved, only the dashboard shows its steps",
+                    "the published target; its steps need the container's history, which is not at hand",
                 )),
                 None => Some(Reason::new("Published", "the target that another recommender has published")),
             };

@@ -42,7 +42,9 @@ impl Past {
             })
         });
         let mut kills: Vec<_> = in_statuses.collect();
-        for evidence in vpa.iter().flat_map(|vpa| &vpa.limit_evidence.0) {
+        for evidence in
+            vpa.iter().filter(|_| !matches!(subject, Subject::Pod(_))).flat_map(|vpa| &vpa.limit_evidence.0)
+        {
             let Some(kill) = evidence.oom_kill.filter(|kill| kills.iter().all(|known| known.at != kill.at))
             else {
                 continue;
@@ -60,20 +62,20 @@ impl Past {
         Self { kills, changes: cluster.history().0.into_iter().rev().filter(is_relevant).collect() }
     }
 
-    /// Each kill of this container and each change: when, whether it is a kill, and what happened.
-    pub fn marks(&self, container: &Name) -> impl Iterator<Item = (Timestamp, bool, String)> {
-        let kills = self.kills.iter().filter(move |kill| kill.container == *container);
-        let changes = self
-            .changes
-            .iter()
-            .map(|it| (it.at, false, format!("{} {} ({})", it.action, it.change, it.how_it_ended())));
-        kills.map(|kill| (kill.at, true, "OOM kill".into())).chain(changes)
+    /// When each change was made, and what it was.
+    pub fn changes(&self) -> impl Iterator<Item = (Timestamp, String)> {
+        self.changes.iter().map(|it| (it.at, format!("{} {} ({})", it.action, it.change, it.how_it_ended())))
     }
 
     pub fn describe(&self, page: &mut Document) {
         let kills = self.kills.iter().take(MOST_ROWS).map(|PastKill { at, pod, container, limit }| {
             let limit = limit.map_or("none".into(), |bytes| Resource::Memory.roughly(bytes));
-            vec![format!("{at:.0}"), pod.as_deref().unwrap_or_default().into(), container.to_string(), limit]
+            vec![
+                format!("{at:.0}"),
+                pod.as_deref().unwrap_or("an earlier pod").into(),
+                container.to_string(),
+                limit,
+            ]
         });
         page.add("OOM kills", &["Time", "Pod", "Container", "Memory limit"], kills);
         let changes = self.changes.iter().take(MOST_ROWS).map(|change| {

@@ -48,7 +48,7 @@ impl Page {
             div.charts {
                 @for (container, timeline) in timelines {
                     @for resource in Resource::ALL {
-                        (time_chart::usage(container, resource, timeline, explanation.past.marks(container), *now))
+                        (time_chart::usage(container, resource, timeline, explanation.past.changes(), *now))
                     }
                 }
                 @for container in &explanation.containers {

@@ -9,7 +9,7 @@ mod workloads;
 
 use maud::{DOCTYPE, Markup, html};
 
-pub use self::{table_query::TableQuery, workloads::Row};
+pub use self::{table_query::TableQuery, workloads::Overview};
 use super::{Section, Tone};
 
 pub const STYLE: &str = include_str!("style.css");
@@ -72,7 +72,7 @@ fn section(
     html! {
         h2 { (title) }
         (table(header, shown, ""))
-        @if rows.len() > MAX_ROWS { p.quiet { (rows.len() - MAX_ROWS) " more; plimsoll explain shows them all." } }
+        @if rows.len() > MAX_ROWS { p.quiet { (rows.len() - MAX_ROWS) " more rows are not shown." } }
     }
 }
 

@@ -33,7 +33,7 @@ impl Page {
     }
 
     /// Nodes that are due for removal come first, then the nodes whose removal the user could unblock.
-    pub fn nodes(forecast: &Forecast, table_query: &TableQuery) -> Self {
+    pub fn nodes(forecast: &Forecast, overview: &super::Overview, table_query: &TableQuery) -> Self {
         let nodes = forecast.nodes.iter().map(|(name, verdict)| (name, NodeSummary::new(verdict)));
         let mut nodes: Vec<_> = nodes.filter(|(name, _)| table_query.matches_filter(name)).collect();
         nodes.sort_by_key(|(_, summary)| summary.tone);
@@ -57,7 +57,7 @@ impl Page {
             rows,
             table_query.if_empty("The cluster has no node."),
         );
-        let body = html! { h1 { "Nodes" } p { (cost_in_words(&forecast.bill())) } (controls) (table) };
+        let body = html! { h1 { "Nodes" } p { (overview.cost_in_words()) } (controls) (table) };
         Self { title: "Nodes".into(), body }
     }
 

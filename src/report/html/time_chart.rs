@@ -17,12 +17,11 @@ struct Frame {
     highest: f64,
 }
 
-/// `marks` has the time of each change or kill, whether it is a kill, and its description.
 pub fn usage(
     container: &str,
     resource: Resource,
     timeline: &Timeline,
-    marks: impl Iterator<Item = (Timestamp, bool, String)>,
+    changes: impl Iterator<Item = (Timestamp, String)>,
     now: Timestamp,
 ) -> Markup {
     let [requests, limits] =
@@ -32,7 +31,14 @@ pub fn usage(
         Frame::new(timeline.start(), now, timeline.usage(resource).map(|(_, amount)| amount).chain(sizes));
     let title =
         format!("{container}: {} over time", if resource == Resource::Cpu { "CPU" } else { "memory" });
-    let shown = marks.filter(|(at, ..)| at.as_second() >= timeline.start());
+    let kills = timeline
+        .kills()
+        .iter()
+        .filter_map(|at| Some((Timestamp::from_second(*at).ok()?, true, "OOM kill".into())));
+    let shown = changes
+        .map(|(at, text)| (at, false, text))
+        .chain(kills)
+        .filter(|(at, ..)| at.as_second() >= timeline.start());
     html! {
         figure {
             figcaption { (title) }

@@ -16,8 +16,8 @@ use crate::{
     sizing::{CapSource, Sizer},
 };
 
-/// One workload's row on the front page. This is all that is cached about a workload between HTTP requests.
-pub struct Row {
+/// One workload's row on the front page.
+struct Row {
     vpa: Arc<Vpa>,
     pods: usize,
     totals: RequestTotals,
@@ -28,8 +28,27 @@ pub struct Row {
     tight_cap: Option<Box<str>>,
 }
 
+/// What the front page shows. It takes several passes over all pods, so it is kept between requests.
+pub struct Overview {
+    rows: Vec<Row>,
+    cost_in_words: String,
+    bills: Vec<PastBill>,
+    pending_pods: usize,
+}
+
+impl Overview {
+    pub fn new(forecast: &Forecast, bills: Vec<PastBill>) -> Self {
+        let (rows, pending_pods) = (Row::all(forecast), forecast.pending_pods().len());
+        Self { rows, cost_in_words: cost_in_words(&forecast.bill()), bills, pending_pods }
+    }
+
+    pub fn cost_in_words(&self) -> &str {
+        &self.cost_in_words
+    }
+}
+
 impl Row {
-    pub fn all(forecast: &Forecast) -> Vec<Self> {
+    fn all(forecast: &Forecast) -> Vec<Self> {
         let Forecast { cluster, settings, now, .. } = forecast;
         let sizer = Sizer::new(cluster, settings).without_boosts();
         let rows = cluster.vpas().map(|vpa| {
@@ -146,12 +165,8 @@ impl Row {
 }
 
 impl Page {
-    pub fn workloads(
-        forecast: &Forecast,
-        rows: &[Row],
-        bills: &[PastBill],
-        table_query: &TableQuery,
-    ) -> Self {
+    pub fn workloads(forecast: &Forecast, overview: &Overview, table_query: &TableQuery) -> Self {
+        let Overview { rows, cost_in_words, bills, .. } = overview;
         let all: RequestTotals = rows.iter().map(|row| row.totals).sum();
         let sort = ["risk", "name"].into_iter().find(|order| *order == table_query.sort).unwrap_or("waste");
         let mut shown: Vec<_> = rows
@@ -181,16 +196,13 @@ impl Page {
                 } @else { th { (title) } }
             }
         };
-        let (bill, no_vpa) = (
-            forecast.bill(),
-            "No workload has a VPA yet. Give a namespace the label plimsoll.dev/mode=Off to get recommendations.",
-        );
+        let no_vpa = "No workload has a VPA yet. Give a namespace the label plimsoll.dev/mode=Off to get recommendations.";
         let decided = forecast.decided_at.map_or("The updater has made no pass yet.".into(), |at| {
             format!("States are from the updater's pass at {at:.0}.")
         });
         let body = html! {
-            (cards(forecast, rows, &all))
-            (time_chart::bill(bills, forecast.now, &cost_in_words(&bill)))
+            (cards(forecast, overview, &all))
+            (time_chart::bill(bills, forecast.now, cost_in_words))
             (controls)
             (table_under(heading, &header, shown.iter().map(|row| row.cells(forecast)), table_query.if_empty(no_vpa)))
             p.quiet { (decided) " Requests are what a workload's pods reserve together, current → proposed." }
@@ -199,7 +211,7 @@ impl Page {
     }
 }
 
-fn cards(forecast: &Forecast, rows: &[Row], all: &RequestTotals) -> Markup {
+fn cards(forecast: &Forecast, Overview { rows, pending_pods, .. }: &Overview, all: &RequestTotals) -> Markup {
     let Forecast { cluster, growth, .. } = forecast;
     let ordered: u32 = growth.iter().flat_map(|plan| &plan.scale_ups).map(|up| up.to - up.from).sum();
     html! {
@@ -221,7 +233,7 @@ fn cards(forecast: &Forecast, rows: &[Row], all: &RequestTotals) -> Markup {
             div {
                 h2 { "Nodes" }
                 strong { (cluster.nodes().len()) }
-                p { (ordered) " to add; " a href="pending" { (counted(forecast.pending_pods().len(), "pending pod")) } }
+                p { (ordered) " to add; " a href="pending" { (counted(*pending_pods, "pending pod")) } }
             }
         }
     }

@@ -87,7 +87,7 @@ fn each_pod_shows_its_own_size_and_a_kill_outlasts_its_pod() {
     let hungry = deployment("hungry", 1, "1m", "1Mi")
         .using("5m", "60Mi")
         .with("spec.template.spec.containers", [container]);
-    bed.create(&vpa("hungry", "Off"));
+    bed.create(&vpa("hungry", "Initial"));
     bed.create(&hungry);
     let pod = text(&bed.wait_until_ready("hungry", 1)[0]["metadata"]["name"]).to_owned();
     page_with(&daemon, "/explain?subject=deployment/default/hungry", "memory over time");
