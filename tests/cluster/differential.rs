@@ -298,6 +298,12 @@ fn plain_target(case: &Case, written: &Value) -> Vec<DesiredSize> {
             }
             false => target,
         });
+        let keeps_written = |target: &i128| {
+            had == rounded_up(plain.resource, *target)
+                && had <= bound("maxAllowed").unwrap_or(i128::MAX)
+                && only_grows == is_guaranteed
+        };
+        let target = target.map(|target| if keeps_written(&target) { had } else { target });
         let is_boosted = is_on && name == "cpu" && vpa["spec"]["startupBoost"].is_object();
         let request = if is_boosted { Some(2 * target.unwrap_or(had)).filter(|it| *it > 0) } else { target };
 
@@ -331,6 +337,17 @@ fn plain_target(case: &Case, written: &Value) -> Vec<DesiredSize> {
         DesiredSize { plain, is_controlled: request.is_some(), moves_limit, need, least_limit, step }
     };
     values(written).into_iter().map(desired).collect()
+}
+
+/// The request that `export` writes for a target: the next round number of millicores or of MiB.
+fn rounded_up(resource: usize, target: i128) -> i128 {
+    let unit = [1, 1000 << 20][resource];
+    let is_round = |units: &i128| {
+        let decade = 10_i128.pow(units.ilog10());
+        let decimal = if 2 * units <= 5 * decade { decade / 10 } else { decade / 4 };
+        units % decimal.max(5) == 0 || resource == 1 && units >> units.trailing_zeros() < 16
+    };
+    (((target + unit - 1) / unit).max(1)..).find(is_round).unwrap() * unit
 }
 
 /// What the scheduler would charge for the pod with these values.
