@@ -114,9 +114,10 @@ fn the_plan_of_a_dump_is_what_the_daemon_then_does() {
         assert_eq!(is_still_there, first["action"] != "evict", "{app}");
         foretold.push(format!("{app} {} {}", text(&first["action"]), text(&first["reason"])));
     }
+    // The workload that grows least comes first.
     let expected = [
-        "evicted evict BelowLowerBound",
         "lonely keep TooFewReplicas",
+        "evicted evict BelowLowerBound",
         "off keep UpdateMode",
         "resized resize BelowLowerBound",
     ];
