@@ -86,3 +86,10 @@ fn helm_values_are_refused_with_the_way_to_render_them() {
         assert!(outcome.code == 2 && outcome.stderr.contains("`helm template CHART"), "{}", outcome.stderr);
     }
 }
+
+#[test]
+fn an_updater_with_a_quoted_zero_for_its_replicas_does_not_run() {
+    let mut updater = deployment("vpa-updater", "mirror", &["/updater"]);
+    updater["spec"]["replicas"] = "0".into();
+    assert_eq!(import(&[updater]).0["updater"]["paused"], true);
+}

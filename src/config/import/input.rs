@@ -124,7 +124,7 @@ fn collect_programs(object: &Value, found: &mut Found) {
         {
             flags.push(Flag { name: "scale-down-enabled".into(), value: Some("true".into()) });
         }
-        let is_running = spec["replicas"] != 0 && spec["jobTemplate"].is_null();
+        let is_running = text(&spec["replicas"]) != "0" && spec["jobTemplate"].is_null();
         let program = |component| Program {
             component,
             source: source.trim().into(),

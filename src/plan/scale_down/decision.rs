@@ -368,7 +368,7 @@ impl fmt::Display for RemovalDelay {
             ),
             Self::RightSizingFirst => f.write_str("but many pods are being resized or rolled out, and their new sizes decide which nodes are best kept"),
             Self::BetterNodesFirst => f.write_str("but other nodes go first, because their removal saves more"),
-Self::Consolidation(consolidation, wait) => {
+            Self::Consolidation(consolidation, wait) => {
                 write!(f, "is part of a consolidation that {consolidation}, {wait}")
             }
             Self::StateNotSaved(cause) => write!(f, "but {NOT_SAVED}: {cause}"),
