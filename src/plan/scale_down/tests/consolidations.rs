@@ -116,7 +116,7 @@ fn an_old_node_that_has_to_stay_does_not_keep_the_other_old_nodes() {
 }
 
 #[test]
-fn without_consolidation_the_nodes_that_save_most_go_first_and_only_they_turn_pods_away() {
+fn without_consolidation_the_nodes_that_save_most_go_first() {
     let mut rig = with_cheaper_group("0.4", "");
     rig.configure("unneededTime: 10m, delayAfterAdd: 0s", "");
     rig.other_groups[0].target = 2;
