@@ -69,7 +69,7 @@ fn measure(pods: usize) {
     time("recommender: take in a sample of every pod", 1, || {
         samples.iter_mut().for_each(|sample| sample.time += SignedDuration::from_secs(60));
         histories.observe(&cluster, settings, &samples, now);
-        histories.expire(&cluster, settings, now);
+        cluster.vpas().for_each(|vpa| histories.expire(&cluster, settings, vpa, now));
     });
     time("recommender: derive every status", 1, || {
         let sizer = Sizer::new(&cluster, settings);

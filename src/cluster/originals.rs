@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Cluster;
-use crate::model::{Field, Name, Pod, PodSpec, Quantity, Resource};
+use crate::model::{Container, Field, Name, Pod, PodSpec, Quantity, Resource};
 
 /// The written values of each container. Only the values that plimsoll changed are listed, and `null` means that
 /// the author wrote no value.
@@ -55,6 +55,14 @@ impl Originals {
 
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).unwrap_or_default()
+    }
+
+    /// The request that the author wrote for this container, or 0.
+    pub fn request(&self, container: &Container, resource: Resource) -> i64 {
+        let recorded =
+            self.0.get(&container.name).and_then(|written| written.requests.get(&resource).copied());
+        let request = recorded.unwrap_or_else(|| container.resources.requests.get(resource));
+        request.map_or(0, |quantity| resource.amount(quantity).max(0))
     }
 
     /// A copy of `spec` with the written values put back.

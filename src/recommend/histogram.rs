@@ -2,11 +2,9 @@
 //!
 //! The floating-point operations are in upstream's order, because the results must match upstream's to the byte.
 
-use std::collections::BTreeMap;
-
 use jiff::Timestamp;
 
-use super::evidence::Bar;
+use super::{evidence::Bar, weights::Weights};
 use crate::{api::SavedHistogram, model::Resource};
 
 /// Times are Unix seconds, and the half-life is in seconds.
@@ -16,19 +14,19 @@ use crate::{api::SavedHistogram, model::Resource};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Histogram {
     resource: Resource,
-    weights: BTreeMap<u8, f64>,
+    weights: Weights,
     total: f64,
     reference: i64,
 }
 
 impl Histogram {
     pub fn new(resource: Resource) -> Self {
-        Self { resource, weights: BTreeMap::new(), total: 0.0, reference: YEAR_ONE }
+        Self { resource, weights: Weights::default(), total: 0.0, reference: YEAR_ONE }
     }
 
     pub fn add(&mut self, amount: i64, weight: f64, time: i64, half_life: i64) {
         let weight = weight * self.decay_factor(time, half_life);
-        *self.weights.entry(self.bucket_of(amount)).or_default() += weight;
+        self.weights.add(self.bucket_of(amount), weight);
         self.total += weight;
     }
 
@@ -36,26 +34,24 @@ impl Histogram {
     pub fn subtract(&mut self, amount: i64, weight: f64, time: i64, half_life: i64) {
         let bucket = self.bucket_of(amount);
         // A checkpoint rounds weights, so the bucket may hold a little less than was added.
-        let weight = (weight * self.decay_factor(time, half_life))
-            .min(self.weights.get(&bucket).copied().unwrap_or(0.0));
-        let less = |before: f64| Some(before - weight).filter(|left| *left >= NEGLIGIBLE);
-        if let Some(left) = self.weights.remove(&bucket).and_then(less) {
-            self.weights.insert(bucket, left);
-        }
-        self.total = less(self.total).unwrap_or(0.0);
+        let weight = (weight * self.decay_factor(time, half_life)).min(self.weights.get(bucket));
+        let less = |before: f64| Some(before - weight).filter(|left| *left >= NEGLIGIBLE).unwrap_or(0.0);
+        self.weights.set(bucket, less(self.weights.get(bucket)));
+        self.total = less(self.total);
     }
 
     /// The end of the bucket that holds the percentile, or `None` without samples.
     pub fn percentile(&self, fraction: f64) -> Option<i64> {
-        let mut significant = self.weights.iter().filter(|(_, weight)| **weight >= NEGLIGIBLE);
-        let lowest = *significant.next()?.0;
-        let highest = significant.next_back().map_or(lowest, |(bucket, _)| *bucket);
+        let mut significant = self.weights.iter().filter(|(_, weight)| *weight >= NEGLIGIBLE);
+        let (lowest, _) = significant.next()?;
+        let highest = significant.next_back().map_or(lowest, |(bucket, _)| bucket);
         let mut sum = 0.0;
-        let reached = self.weights.range(lowest..highest).find(|(_, weight)| {
-            sum += **weight;
+        let mut below_highest = self.weights.iter().filter(|(bucket, _)| (lowest..highest).contains(bucket));
+        let reached = below_highest.find(|(_, weight)| {
+            sum += weight;
             sum >= fraction * self.total
         });
-        let bucket = reached.map_or(highest, |(bucket, _)| *bucket);
+        let bucket = reached.map_or(highest, |(bucket, _)| bucket);
         Some(self.bucket_start((bucket + 1).min(LAST_BUCKET)))
     }
 
@@ -68,14 +64,14 @@ impl Histogram {
     /// the time at which a single sample of weight 1 would weigh as much as the bucket.
     pub fn highest_since(&self, since: i64, half_life: i64) -> Option<(i64, i64)> {
         let time_of = |weight: f64| self.reference.saturating_add((weight.log2() * half_life as f64) as i64);
-        let mut buckets = self.weights.iter().rev().map(|(bucket, weight)| (*bucket, time_of(*weight)));
+        let mut buckets = self.weights.iter().rev().map(|(bucket, weight)| (bucket, time_of(weight)));
         let (bucket, time) = buckets.find(|(_, time)| *time > since)?;
         Some((self.bucket_start((bucket + 1).min(LAST_BUCKET)), time))
     }
 
     pub fn bars(&self) -> Vec<Bar> {
         let bars = self.weights.iter().map(|(bucket, weight)| Bar {
-            from: self.bucket_start(*bucket),
+            from: self.bucket_start(bucket),
             to: self.bucket_start((bucket + 1).min(LAST_BUCKET)),
             share: weight / self.total,
         });
@@ -86,16 +82,13 @@ impl Histogram {
         let (mut other, reference) = (other.clone(), self.reference.max(other.reference));
         self.move_reference(reference, half_life);
         other.move_reference(reference, half_life);
-        other
-            .weights
-            .into_iter()
-            .for_each(|(bucket, weight)| *self.weights.entry(bucket).or_default() += weight);
+        other.weights.iter().for_each(|(bucket, weight)| self.weights.add(bucket, weight));
         self.total += other.total;
     }
 
     pub fn save(&self) -> SavedHistogram {
-        let scale = 10_000.0 / self.weights.values().copied().fold(NEGLIGIBLE, f64::max);
-        let scaled = self.weights.iter().map(|(bucket, weight)| (*bucket, (weight * scale + 0.5) as u32));
+        let scale = 10_000.0 / self.weights.iter().map(|(_, weight)| weight).fold(NEGLIGIBLE, f64::max);
+        let scaled = self.weights.iter().map(|(bucket, weight)| (bucket, (weight * scale + 0.5) as u32));
         SavedHistogram {
             reference_timestamp: Timestamp::from_second(self.reference)
                 .ok()
@@ -119,12 +112,10 @@ impl Histogram {
         }
         let stored = saved.bucket_weights.iter().filter(|(_, weight)| **weight > 0);
         let scale = saved.total_weight / stored.clone().map(|(_, weight)| f64::from(*weight)).sum::<f64>();
-        let weights: BTreeMap<_, _> =
-            stored.map(|(bucket, weight)| (*bucket, f64::from(*weight) * scale)).collect();
         Ok(Self {
             resource,
-            total: if weights.is_empty() { 0.0 } else { saved.total_weight },
-            weights,
+            total: if stored.clone().next().is_none() { 0.0 } else { saved.total_weight },
+            weights: stored.map(|(bucket, weight)| (*bucket, f64::from(*weight) * scale)).collect(),
             reference,
         })
     }
@@ -140,10 +131,7 @@ impl Histogram {
 
     fn move_reference(&mut self, reference: i64, half_life: i64) {
         let shrink = ((self.reference - reference) as f64 / half_life as f64).round().exp2();
-        self.weights.retain(|_, weight| {
-            *weight *= shrink;
-            *weight > 0.0
-        });
+        self.weights = self.weights.iter().map(|(bucket, weight)| (bucket, weight * shrink)).collect();
         self.total *= shrink;
         self.reference = reference;
     }

@@ -33,6 +33,7 @@ mod timeline;
 mod tuning;
 #[cfg(test)]
 mod vectors;
+mod weights;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -98,39 +99,38 @@ impl Histories {
         self.observe_demand(cluster, settings, &usage, now);
     }
 
-    /// Drops the state of deleted pods, and of containers and VPAs that have been gone for longer than their
-    /// retention.
-    pub fn expire(&mut self, cluster: &Cluster, settings: &Settings, now: Timestamp) {
+    /// Drops the state of a VPA's deleted pods, and of containers that have been gone for longer than their retention.
+    pub fn expire(&mut self, cluster: &Cluster, settings: &Settings, vpa: &Vpa, now: Timestamp) {
+        let VpaHistory { containers, stale_samples, timelines, .. } = self.entry(&vpa.key, now);
+        // With its target missing, nothing is known about which containers exist.
+        let example = cluster.example_pod(&vpa.target);
+        // Without a pod, the example is the template, whose size no pod may ever have had.
+        if let Some(example) = example.filter(|pod| !pod.key.name.is_empty()) {
+            timelines.retain_mut(|(name, timeline)| {
+                example.applied().container(name).map(|it| timeline.note_size(it, now)).is_some()
+            });
+        }
+        if let Some(example) = example.filter(|_| settings.recommends_for(vpa)) {
+            containers.retain(|name, history| {
+                let retention = tuned(&settings.recommender, vpa, name).retention_seconds();
+                example.spec.running().any(|container| container.name == *name)
+                    || history.sampled.is_none_or(|(_, last)| now.duration_since(last).as_secs() < retention)
+            });
+        }
+        let target_pods: BTreeSet<_> =
+            cluster.pods_of(&vpa.target).into_iter().map(|pod| &pod.key.name).collect();
+        let exists = |pod: &Name| {
+            target_pods.contains(pod)
+                || cluster.pod(&Key::new(vpa.key.namespace.clone(), pod.clone())).is_some()
+        };
+        containers.values_mut().for_each(|history| history.pods.retain(|pod, _| exists(pod)));
+        stale_samples.retain(|pod, _| exists(pod));
+    }
+
+    /// Drops the history of VPAs that have been gone for too long. Call [`Self::expire`] for every other VPA first.
+    pub fn expire_orphans(&mut self, cluster: &Cluster, settings: &Settings, now: Timestamp) {
         for (_, key, _) in cluster.unreadable().filter(|(kind, ..)| *kind == Kind::Vpa) {
             self.entry(key, now);
-        }
-        for vpa in cluster.vpas() {
-            let VpaHistory { containers, stale_samples, timelines, .. } = self.entry(&vpa.key, now);
-            // With its target missing, nothing is known about which containers exist.
-            let example = cluster.example_pod(&vpa.target);
-            // Without a pod, the example is the template, whose size no pod may ever have had.
-            if let Some(example) = example.filter(|pod| !pod.key.name.is_empty()) {
-                timelines.retain_mut(|(name, timeline)| {
-                    example.applied().container(name).map(|it| timeline.note_size(it, now)).is_some()
-                });
-            }
-            if let Some(example) = example.filter(|_| settings.recommends_for(vpa)) {
-                containers.retain(|name, history| {
-                    let retention = tuned(&settings.recommender, vpa, name).retention_seconds();
-                    example.spec.running().any(|container| container.name == *name)
-                        || history
-                            .sampled
-                            .is_none_or(|(_, last)| now.duration_since(last).as_secs() < retention)
-                });
-            }
-            let target_pods: BTreeSet<_> =
-                cluster.pods_of(&vpa.target).into_iter().map(|pod| &pod.key.name).collect();
-            let exists = |pod: &Name| {
-                target_pods.contains(pod)
-                    || cluster.pod(&Key::new(vpa.key.namespace.clone(), pod.clone())).is_some()
-            };
-            containers.values_mut().for_each(|history| history.pods.retain(|pod, _| exists(pod)));
-            stale_samples.retain(|pod, _| exists(pod));
         }
         self.0.retain(|vpa, history| {
             history.last_seen == now

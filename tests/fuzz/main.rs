@@ -81,7 +81,8 @@ fn decide(sound: &[Value], objects: &[Value], settings: &Settings) -> (String, b
     }
     histories.observe_kills(&cluster, settings, 0, now);
     histories.observe(&cluster, settings, &usage, now);
-    histories.expire(&cluster, settings, now);
+    cluster.vpas().for_each(|vpa| histories.expire(&cluster, settings, vpa, now));
+    histories.expire_orphans(&cluster, settings, now);
     histories.unsaved(Unsaved::Samples).iter().for_each(|subject| drop(histories.checkpoint(subject, now)));
     let sizer = Sizer::new(&cluster, settings);
     for vpa in cluster.vpas() {

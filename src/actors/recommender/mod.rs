@@ -167,10 +167,10 @@ impl Recommender {
             histories.observe(&cluster, settings, &samples, now);
             dirty.extend(histories.observe_signals(&cluster, settings, &self.observations.take(), now));
             dirty.extend(self.backfills.collect(settings, histories, now));
-            let mut vpas: Vec<_> = if is_full {
-                histories.expire(&cluster, settings, now);
+            let (sizer, upstream) = (Sizer::new(&cluster, settings), cluster.upstream(settings, now));
+            self.is_standing_by |= upstream.is_some();
+            let vpas: Vec<_> = if is_full {
                 self.backfills.allow_retries();
-                self.count_sampled_pods(&cluster, settings, histories, now);
                 cluster.vpas().collect()
             } else {
                 let vpas = dirty.iter().filter_map(|vpa| cluster.vpa(vpa));
@@ -178,8 +178,37 @@ impl Recommender {
                 // is urgent enough to publish that early.
                 vpas.filter(|vpa| self.has_read_all || killed.contains(&vpa.key)).collect()
             };
-            vpas.retain(|vpa| !not_loaded.contains(&vpa.key));
-            self.plan_status_writes(&cluster, settings, histories, &vpas, now)
+            let (mut writes, mut sampled_pods) =
+                (Vec::new(), BTreeMap::from(Freshness::NAMES.map(|name| (name, 0.0))));
+            // All the work on a VPA is done together, while its pods are in the processor's cache.
+            for vpa in vpas {
+                let is_ours = settings.recommends_for(vpa);
+                if is_full {
+                    histories.expire(&cluster, settings, vpa, now);
+                }
+                if is_full && is_ours {
+                    for (_, freshness) in histories.freshness(&cluster, settings, vpa, now) {
+                        *sampled_pods.entry(freshness.name()).or_default() += 1.0;
+                    }
+                }
+                match &upstream {
+                    _ if not_loaded.contains(&vpa.key) => {}
+                    Some(upstream) if is_ours => {
+                        self.context.events.normal(&**vpa, "UpstreamActive", upstream)
+                    }
+                    Some(_) => {}
+                    None => {
+                        writes.extend(self.plan_status_write(&cluster, settings, &sizer, histories, vpa, now))
+                    }
+                }
+            }
+            if is_full {
+                histories.expire_orphans(&cluster, settings, now);
+                let series =
+                    sampled_pods.into_iter().map(|(name, count)| (vec![("sample", name.into())], count));
+                self.context.gauges.set_all("plimsoll_sampled_pods", series);
+            }
+            writes
         });
         drop((cluster, samples));
         self.to_recheck.extend(not_loaded);
@@ -192,71 +221,44 @@ impl Recommender {
         }
     }
 
-    /// Returns the writes that would bring these VPAs up to date.
-    fn plan_status_writes(
+    /// The write that would bring the VPA up to date, if it needs one.
+    fn plan_status_write(
         &mut self,
         cluster: &Cluster,
         settings: &Arc<Settings>,
+        sizer: &Sizer,
         histories: &mut Histories,
-        vpas: &[&Arc<Vpa>],
+        vpa: &Arc<Vpa>,
         now: Timestamp,
-    ) -> Vec<statuses::Write> {
-        if let Some(upstream) = cluster.upstream(settings, now) {
-            self.is_standing_by = true;
-            let own_vpas = vpas.iter().filter(|vpa| settings.recommends_for(vpa));
-            own_vpas.for_each(|vpa| self.context.events.normal(&***vpa, "UpstreamActive", &upstream));
-            return Vec::new();
-        }
-        // All the work on a VPA is done together, while its pods are in the processor's cache.
-        let sizer = Sizer::new(cluster, settings);
-        let writes = vpas.iter().filter_map(|vpa| {
-            histories.recall_kills(cluster, settings, vpa, now);
-            histories.update_limit_evidence(cluster, settings, vpa, now);
-            if settings.recommends_for(vpa) {
-                self.backfills.start(cluster, settings, histories, vpa, now);
-                if histories.awaits_first_sample(cluster, vpa, now) {
-                    self.to_recheck.insert(vpa.key.clone());
-                }
-            }
-            if !settings.namespaces.covers(&vpa.key.namespace) {
-                return None;
-            }
-            let limit_evidence = histories.limit_evidence(cluster, settings, vpa, now);
-            let mut next = Vpa { limit_evidence, ..Vpa::clone(vpa) };
-            if settings.recommends_for(vpa) {
-                let failure = self.reading.failure_in(&vpa.key.namespace);
-                let latest = histories.status(cluster, settings, vpa, failure, now);
-                let status = histories.worth_publishing(cluster, settings, &next, latest, now);
-                next = sizer.with_status(&next, status, now);
-            } else if let Some(capped) = sizer.capped(&next) {
-                // Another recommender owns this VPA's status, so the cap is reported in an event.
-                self.context.events.normal(&***vpa, Condition::CAPPED, capped.message);
-            }
-            if !settings.recommends_for(vpa) && has_had_time_for_a_status(vpa, settings, now) {
-                for (reason, message) in recommend::misconfigurations(cluster, settings, vpa) {
-                    self.context.events.warning(&***vpa, reason, message);
-                }
-            }
-            statuses::Write::between(vpa, &next, settings)
-        });
-        writes.collect()
-    }
-
-    fn count_sampled_pods(
-        &self,
-        cluster: &Cluster,
-        settings: &Settings,
-        histories: &Histories,
-        now: Timestamp,
-    ) {
-        let mut counts = BTreeMap::from(Freshness::NAMES.map(|name| (name, 0.0)));
-        for vpa in cluster.vpas().filter(|vpa| settings.recommends_for(vpa)) {
-            for (_, freshness) in histories.freshness(cluster, settings, vpa, now) {
-                *counts.entry(freshness.name()).or_default() += 1.0;
+    ) -> Option<statuses::Write> {
+        histories.recall_kills(cluster, settings, vpa, now);
+        histories.update_limit_evidence(cluster, settings, vpa, now);
+        if settings.recommends_for(vpa) {
+            self.backfills.start(cluster, settings, histories, vpa, now);
+            if histories.awaits_first_sample(cluster, vpa, now) {
+                self.to_recheck.insert(vpa.key.clone());
             }
         }
-        let series = counts.into_iter().map(|(name, count)| (vec![("sample", name.into())], count));
-        self.context.gauges.set_all("plimsoll_sampled_pods", series);
+        if !settings.namespaces.covers(&vpa.key.namespace) {
+            return None;
+        }
+        let limit_evidence = histories.limit_evidence(cluster, settings, vpa, now);
+        let mut next = Vpa { limit_evidence, ..Vpa::clone(vpa) };
+        if settings.recommends_for(vpa) {
+            let failure = self.reading.failure_in(&vpa.key.namespace);
+            let latest = histories.status(cluster, settings, vpa, failure, now);
+            let status = histories.worth_publishing(cluster, settings, &next, latest, now);
+            next = sizer.with_status(&next, status, now);
+        } else if let Some(capped) = sizer.capped(&next) {
+            // Another recommender owns this VPA's status, so the cap is reported in an event.
+            self.context.events.normal(&**vpa, Condition::CAPPED, capped.message);
+        }
+        if !settings.recommends_for(vpa) && has_had_time_for_a_status(vpa, settings, now) {
+            for (reason, message) in recommend::misconfigurations(cluster, settings, vpa) {
+                self.context.events.warning(&**vpa, reason, message);
+            }
+        }
+        statuses::Write::between(vpa, &next, settings)
     }
 
     /// Stands by while the upstream VPA runs, although sampling continues. When the upstream VPA is gone, the

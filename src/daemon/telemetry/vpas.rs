@@ -120,11 +120,11 @@ impl VpaTotals {
     fn new(cluster: &Cluster, vpa: &Arc<Vpa>) -> Self {
         let (pods, mut sums) = (Vec::from_iter(cluster.pods_under(vpa)), BTreeMap::<_, Sums>::new());
         for same_size in pods.chunk_by(|a, b| a.is_sized_like(b)) {
-            let written = Originals::of(cluster, same_size[0]).restore(&same_size[0].spec);
-            for (container, written) in same_size[0].applied().running().zip(written.running()) {
+            let (pod, originals) = (same_size[0], Originals::of(cluster, same_size[0]));
+            for (container, in_spec) in pod.applied().running().zip(pod.spec.running()) {
                 for resource in Resource::ALL {
-                    let [request, written_request] = [container, written]
-                        .map(|container| container.resources.requests.amount(resource).unwrap_or(0) as f64);
+                    let request = container.resources.requests.amount(resource).unwrap_or(0) as f64;
+                    let written_request = originals.request(in_spec, resource) as f64;
                     let target = vpa
                         .status
                         .container(&container.name)

@@ -46,7 +46,8 @@ impl Rig {
         });
         let World { cluster, settings, now } = &self.world;
         self.histories.observe(cluster, settings, &[serde_json::from_value(sample).unwrap()], *now);
-        self.histories.expire(cluster, settings, *now);
+        cluster.vpas().for_each(|vpa| self.histories.expire(cluster, settings, vpa, *now));
+        self.histories.expire_orphans(cluster, settings, *now);
     }
 
     /// One sample a minute.
