@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// The search was tuned on lower seeds.
-pub const FIRST_UNTUNED_SEED: u64 = 101;
+pub const FIRST_UNTUNED_SEED: u64 = 201;
 const APPS: usize = 36;
 /// GiB for each core, and the price of a core for an hour.
 const FAMILIES: [(u32, f64); 3] = [(2, 0.0425), (4, 0.048), (8, 0.063)];
@@ -33,6 +33,7 @@ const QUIET: Duration = Duration::from_secs(30);
 fn settings(consolidate: bool, dry_run: bool) -> String {
     let scale_down = json!({
         "enabled": true, "consolidate": consolidate, "unneededTime": "3s", "delayAfterAdd": "3s", "delayAfterTaint": "1s",
+        "maxEvictionTime": "10s", "delayAfterFailure": "3s",
     });
     let settings = json!({
         "dryRun": dry_run,
@@ -162,7 +163,7 @@ fn app_pods(bed: &Testbed) -> Vec<Value> {
     pods
 }
 
-/// Waits until all pods are Ready, and no pod or node has changed for `quiet`.
+/// Waits until all pods are Ready, no node is tainted for removal, and no pod or node has changed for `quiet`.
 fn wait_until_settled(bed: &Testbed, replicas: usize, quiet: Duration) {
     let (mut last, mut since) = (Vec::new(), Instant::now());
     until(|| {
@@ -173,7 +174,11 @@ fn wait_until_settled(bed: &Testbed, replicas: usize, quiet: Duration) {
             (last, since) = (specs, Instant::now());
         }
         let is_ready = |pod| PodState::of(pod) == PodState::Ready;
-        since.elapsed() > quiet && pods.len() == replicas && pods.iter().all(is_ready)
+        let is_untainted = |node: &Value| node["spec"]["taints"].is_null();
+        since.elapsed() > quiet
+            && nodes.iter().all(is_untainted)
+            && pods.len() == replicas
+            && pods.iter().all(is_ready)
     });
 }
 

@@ -60,6 +60,14 @@ impl Size {
         self.0.iter().zip(demand.0).fold(true, |holds, (free, needed)| holds & (needed <= (*free).max(0)))
     }
 
+    /// With this much more CPU and memory.
+    pub fn with_margin(mut self, percent: i64) -> Self {
+        self.0[..2]
+            .iter_mut()
+            .for_each(|amount| *amount = amount.saturating_add(amount.saturating_mul(percent) / 100));
+        self
+    }
+
     fn times(self, count: i64) -> Self {
         Self(self.0.map(|amount| amount.saturating_mul(count)))
     }

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     capacity::{
         Bill, GroupOffer, Projection,
-        packing::{Fleet, SwapRules},
+        packing::{Fleet, Swap, SwapRules},
     },
     cluster::Cluster,
     config::Settings,
@@ -225,7 +225,16 @@ impl Model<'_> {
         for node in &mut candidates.nodes {
             node.may_go &= self.node_at(node.bin.column).is_some_and(|at| self.is_underutilized[at]);
         }
-        candidates.cheapest_swap(scale_down).into_iter().for_each(|swap| fleet.apply(&swap));
+        let Some(mut swap) = candidates.cheapest_swap(scale_down) else { return fleet };
+        // Over many drains, pods stray from the plan. The last node's pods then find no room, or the node fills up past
+        // its threshold. So a long plan must work with room to spare.
+        if swap.removed.len() > MAX_DRAINS_AS_PLANNED {
+            candidates.kinds.iter_mut().for_each(|kind| kind.size = kind.size.with_margin(MARGIN_PERCENT));
+            // If the margin changes much of the plan, large pods only just fit. Such pods have no room to stray.
+            let is_similar = |careful: &Swap| 4 * careful.removed.len() >= 3 * swap.removed.len();
+            swap = candidates.cheapest_swap(scale_down).filter(is_similar).unwrap_or(swap);
+        }
+        fleet.apply(&swap);
         fleet
     }
 
@@ -241,6 +250,10 @@ impl Model<'_> {
         }
     }
 }
+
+// These were tuned on the bill benchmark.
+const MAX_DRAINS_AS_PLANNED: usize = 4;
+const MARGIN_PERCENT: i64 = 8;
 
 // These bound the time that a forecast takes.
 const TOTAL_EFFORT: usize = 200_000_000;

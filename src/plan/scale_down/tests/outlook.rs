@@ -29,6 +29,17 @@ fn the_minimums_of_the_group_and_of_the_cluster_hold() {
 }
 
 #[test]
+fn a_long_plan_for_small_pods_leaves_room_to_spare() {
+    for (count, pods_each, cpu, left) in [(4, 4, "250m", 1), (16, 4, "250m", 5), (16, 1, "2", 8)] {
+        let names = Vec::from_iter((0..count).map(|at| format!("n{at}")));
+        let names = Vec::from_iter(names.iter().map(String::as_str));
+        let mut rig = Rig::new(&names, "");
+        rig.app("web", cpu, &names.repeat(pods_each));
+        assert_eq!(rig.outlook().0, left);
+    }
+}
+
+#[test]
 fn a_node_that_costs_nothing_goes_too() {
     assert_eq!(idle_nodes("0", "").outlook(), (1, 0.0));
 }
