@@ -12,6 +12,14 @@ fn limits_keep_their_ratio_and_what_is_not_controlled_is_not_written() {
 }
 
 #[test]
+fn a_written_request_stays_only_if_it_is_the_target_rounded_up() {
+    for (written, expected) in [("600m", "600m/-"), ("625m", "587m/-")] {
+        let world = web(pod("").requests(written, "1Gi"), vpa("web").recommends("app", "587m", "2Gi"));
+        assert_eq!(cpu(&world), [expected]);
+    }
+}
+
+#[test]
 fn the_policy_is_applied_whatever_the_status_holds_and_the_fallback_is_not_merged() {
     let policies = "[{containerName: '*', maxAllowed: {cpu: 200m}}, {containerName: b, minAllowed: {cpu: 2}},
                      {containerName: c, mode: Off}]";

@@ -130,6 +130,20 @@ fn without_consolidation_the_nodes_that_save_most_go_first() {
 }
 
 #[test]
+fn a_cheap_node_waits_untainted_while_a_dearer_node_can_be_drained() {
+    let mut rig = with_cheaper_group("0.4", "");
+    rig.configure("unneededTime: 10m, delayAfterAdd: 0s", "");
+    rig.other_groups[0].target = 2;
+    rig.deliver();
+    // The pods of `a` and `new-0` fit on the two busy nodes if they are packed, but not if they are spread.
+    rig.app("web", "1200m", &["a", "b"]).app("db", "1600m", &["b"]).app("cache", "2100m", &["new-1"]);
+    rig.app("api", "950m", &["new-0", "new-0"]);
+    let pass = rig.pass();
+    assert!(pass.verdicts["new-0"].further_delays == [RemovalDelay::BetterNodesFirst]);
+    assert_eq!(Vec::from_iter(pass.marks.iter().map(|it| &*it.0.name)), ["a"]);
+}
+
+#[test]
 fn no_node_is_bought_for_pods_that_may_not_move() {
     let mut rig = with_cheaper_group("0.4", "");
     rig.world.add(pdb("web", 0, 2));
