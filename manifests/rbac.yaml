@@ -101,6 +101,10 @@ rules:
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses, csinodes, csidrivers, csistoragecapacities, volumeattachments]
     verbs: [list, watch]
+  # Without this rule, plimsoll moves no pod that has resource claims, and adds no node for such a pod.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceslices, resourceclaims, resourceclaimtemplates]
+    verbs: [list, watch]
   # The scaler reads Cluster API's groups and their templates, and changes their size.
   - apiGroups: [cluster.x-k8s.io]
     resources: [machinedeployments, machinesets, machinepools, machines]

@@ -31,7 +31,7 @@ pub async fn core(context: ActorContext, connection: Connection) {
         context.store.until_synced(Kind::CORE).await;
         follow(Kind::EVENTS).await
     };
-    context.stopping.run_until_cancelled(join(follow(Kind::CORE), events)).await;
+    context.stopping.run_until_cancelled(join3(follow(Kind::CORE), follow(Kind::DEVICES), events)).await;
 }
 
 /// Checks whether each pod that looks like another autoscaler has an autoscaler's RBAC permissions. The check runs when

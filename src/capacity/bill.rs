@@ -52,8 +52,8 @@ impl Bill {
     ) -> Self {
         let (groups, axes) = (groups_by_node(groups), Axes::of([]));
         let offer = |room: Size, price: Price| Offer { room, allocatable: room, price, available: u32::MAX };
-        let can_be_swapped = |node: &Node| units(&node.capacity)[2] == 0.0 && !node.is_control_plane();
-        let offers = offers.iter().filter(|it| can_be_swapped(&it.hosts[0].node));
+        let can_be_swapped = |node: &Node, capacity: &Amounts| units(capacity)[2] == 0.0 && !node.is_control_plane();
+        let offers = offers.iter().filter(|it| can_be_swapped(&it.hosts[0].node, &it.hosts[0].capacity_with_devices()));
         let mut offers: Vec<_> =
             offers.map(|it| offer(axes.size(&it.hosts[0].free()), it.price.range.highest)).collect();
         let (mut nodes, [mut cost, mut estimated, mut fixed]) = (0, [Price::ZERO; 3]);
@@ -61,7 +61,7 @@ impl Bill {
         let mut requested = HashMap::<_, (u32, [f64; 3])>::default();
         for node in cluster.nodes().filter(|node| !node.is_virtual()) {
             let group = groups.get(&node.name).copied();
-            let known = NodePrice::of_node(settings, node, group);
+            let known = NodePrice::of_node(settings, cluster, node, group);
             let price = known.range.highest;
             (nodes, cost) = (nodes + 1, cost + price);
             estimated = estimated + if known.is_estimate() { price } else { Price::ZERO };
@@ -82,7 +82,7 @@ impl Bill {
                 *pods += 1;
                 add(sum, units(&amounts));
             }
-            if can_be_swapped(node) && (group.is_some() || groups.is_empty()) {
+            if can_be_swapped(node, &cluster.capacity_with_devices(node)) && (group.is_some() || groups.is_empty()) {
                 demand = demand + taken;
                 offers.push(offer(room, price));
             } else {

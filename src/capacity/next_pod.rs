@@ -139,7 +139,8 @@ fn was_edited(workload: &Workload, sizer: &Sizer, pod: &Pod) -> bool {
         || pod_affinity.len() > running.pod_affinity.len()
         || pod_anti_affinity.len() > running.pod_anti_affinity.len()
         || spreads.len() > running.spreads.len()
-        || host_ports.iter().any(|port| !running.host_ports.contains(port))
+        || template.placement.resource_claims.iter().any(|claim| !running.resource_claims.contains(claim))
+|| host_ports.iter().any(|port| !running.host_ports.contains(port))
         || (!template.priority_class.is_empty() && template.priority_class != written.priority_class)
 }
 

@@ -3,7 +3,8 @@
 use crate::{
     cluster::Cluster,
     config::{PriceSettings, UnitPrices},
-    model::{Amounts, Name, Node, NodeGroup, NotAPrice, Price, PriceRange, ResourceName},
+    fit::Host,
+model::{Amounts, Name, Node, NodeGroup, NotAPrice, Price, PriceRange, ResourceName},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,27 +23,27 @@ pub enum PriceSource {
 }
 
 impl NodePrice {
-    pub fn of_node(settings: &PriceSettings, node: &Node, group: Option<&NodeGroup>) -> Self {
+    pub fn of_node(settings: &PriceSettings, cluster: &Cluster, node: &Node, group: Option<&NodeGroup>) -> Self {
         let of_type = || Self::of_type(settings, group, node.labels.get(Node::INSTANCE_TYPE)?);
         (Self::annotated(node.annotations.value(Price::ANNOTATION)))
             .or_else(|| Self::stated(settings, group?))
             .or_else(of_type)
             .or_else(|| Self::of_all_types(settings, group?))
-            .unwrap_or_else(|| Self::estimated(settings.estimate, &node.capacity))
+            .unwrap_or_else(|| Self::estimated(settings.estimate, &cluster.capacity_with_devices(node)))
     }
 
     /// If every member has a price of its own, the next node is likely to get one too. A member's price may be a bargain,
     /// so it replaces the group's price only if that is unknown.
-    pub fn of_next_node(settings: &PriceSettings, cluster: &Cluster, group: &NodeGroup, next: &Node) -> Self {
+    pub fn of_next_node(settings: &PriceSettings, cluster: &Cluster, group: &NodeGroup, next: &Host) -> Self {
         let members = group.present().filter_map(|instance| cluster.node(instance.node.as_ref()?));
         let of_members =
             Self::widest(members.map(|node| Self::annotated(node.annotations.value(Price::ANNOTATION))));
         Self::stated(settings, group)
-            .or_else(|| Self::of_type(settings, Some(group), next.labels.get(Node::INSTANCE_TYPE)?))
+            .or_else(|| Self::of_type(settings, Some(group), next.node.labels.get(Node::INSTANCE_TYPE)?))
             .or_else(|| Self::of_all_types(settings, group))
             .map(|price| Self { range: price.range.widened(of_members.unwrap_or(price).range), ..price })
             .or(of_members)
-            .unwrap_or_else(|| Self::estimated(settings.estimate, &next.capacity))
+            .unwrap_or_else(|| Self::estimated(settings.estimate, &next.capacity_with_devices()))
     }
 
     pub fn is_estimate(self) -> bool {

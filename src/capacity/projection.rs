@@ -19,7 +19,7 @@ use crate::{
     cluster::Cluster,
     config::Settings,
     fit::{self, Host, HostId, IncomingPod, Layout, NodeFilter, Obstacle, Search},
-    model::{Amounts, Name, Node, NodeDrivers, OwnerKind, Pod, Resource},
+    model::{Amounts, Name, Node, NodeDevices, NodeDrivers, OwnerKind, Pod, Resource},
     sizing::Sizer,
 };
 
@@ -158,7 +158,16 @@ impl<'a> Projection<'a> {
         self.layouts().for_each(|layout| layout.expect_drivers(node, drivers));
     }
 
-    pub fn place(&mut self, host: HostId, incoming: &Rc<IncomingPod>) {
+    pub fn expect_devices(&mut self, node: &str, devices: &Arc<NodeDevices>) {
+        self.layouts().for_each(|layout| layout.expect_devices(node, devices));
+    }
+
+    /// How many of the devices that a host can reach are free. The host need not be in the projection.
+    pub fn free_devices(&self, host: &Host) -> i64 {
+        self.layout.free_devices(host)
+    }
+
+pub fn place(&mut self, host: HostId, incoming: &Rc<IncomingPod>) {
         self.layouts().for_each(|layout| layout.place(host, incoming));
         self.log(Edit::Placed(PlacedPod { host, incoming: incoming.clone() }));
     }

@@ -285,7 +285,7 @@ impl<'a> Reservations<'a> {
             let node_filter = self.projection.node_filter(&incoming);
             let is_excluded = |host: &HostId| {
                 let obstacles = node_filter.obstacles(*host);
-                !obstacles.iter().all(is_insufficient_resource) || (is_held_back && obstacles.is_empty())
+                !obstacles.iter().all(Obstacle::is_lack_of_room) || (is_held_back && obstacles.is_empty())
             };
             reservation.excluded_nodes =
                 (0..hosts).filter(is_excluded).map(|host| node_filter.host(host).node.name.clone()).collect();
@@ -324,7 +324,8 @@ impl<'a> Reservations<'a> {
         Reservation {
             pod: pod.clone(),
             demand: incoming.demand.clone(),
-            options: options.collect(),
+            may_take_shared_devices: !incoming.resource_claims().is_empty() && self.projection.cluster.shared_slices().next().is_some(),
+options: options.collect(),
             excluded_nodes: BTreeSet::new(),
         }
     }
@@ -336,6 +337,7 @@ impl<'a> Reservations<'a> {
         let Pod { controller, labels, spec, volumes, .. } = &*incoming.pod;
         let placement = &spec.placement;
         let has_only_rules_within_a_node = volumes.is_empty()
+            && placement.resource_claims.is_empty()
             && placement.pod_affinity.is_empty()
             && placement.spreads.is_empty()
             && placement.pod_anti_affinity.iter().all(|term| &*term.topology_key == Node::HOSTNAME);

@@ -55,6 +55,10 @@ pub enum Kind {
     AutoscalerStatus,
     PriorityClass,
     ServiceAccount,
+    DeviceClass,
+    ResourceSlice,
+    ResourceClaim,
+    ResourceClaimTemplate,
 }
 
 /// Where the API server keeps a kind.
@@ -114,11 +118,14 @@ impl Kind {
     /// cannot list them during an event storm.
     pub const EVENTS: &[Self] = &[Self::Event, Self::FailedCreate];
 
-    /// The kinds that are watched while the Cluster API provider is enabled.
+    /// The kinds of dynamic resource allocation, which are watched whenever the API server has them.
+    pub const DEVICES: &[Self] = &[Self::DeviceClass, Self::ResourceSlice, Self::ResourceClaim, Self::ResourceClaimTemplate];
+
+/// The kinds that are watched while the Cluster API provider is enabled.
     pub const CLUSTER_API: &[Self] = &[Self::MachineDeployment, Self::MachineSet, Self::Machine];
 
     /// The kinds that are watched for a provider, but that not every installation needs.
-    pub const OPTIONAL: &[Self] = &[
+    const OPTIONAL: &[Self] = &[
         Self::MachinePool,
         Self::Priorities,
         Self::AutoscalerLease,
@@ -128,7 +135,17 @@ impl Kind {
     ];
 
     pub fn all() -> impl Iterator<Item = Self> {
-        Self::CORE.iter().chain(Self::EVENTS).chain(Self::CLUSTER_API).chain(Self::OPTIONAL).copied()
+        Self::CORE.iter().chain(Self::EVENTS).chain(Self::DEVICES).chain(Self::CLUSTER_API).chain(Self::OPTIONAL).copied()
+    }
+
+    /// Whether plimsoll goes on if the API server lacks this kind, or does not let plimsoll read it.
+    pub fn is_optional(self) -> bool {
+        Self::OPTIONAL.contains(&self) || Self::DEVICES.contains(&self)
+    }
+
+    /// Whether a change to an object of this kind is worth a pass of the scaler.
+    pub fn affects_capacity(self) -> bool {
+        self.is_cluster_api() || matches!(self, Self::Node | Self::CsiNode | Self::ResourceSlice)
     }
 
     /// The kinds that the enabled providers need in addition to [`Self::CORE`].
@@ -155,6 +172,7 @@ impl Kind {
     pub fn address(self) -> Address {
         const V1: Option<&str> = Some("v1");
         const STORAGE: &str = "storage.k8s.io";
+        const RESOURCE: &str = "resource.k8s.io";
         let (kind, group, version, plural) = match self {
             Self::Pod => ("Pod", "", V1, "pods"),
             Self::Node => ("Node", "", V1, "nodes"),
@@ -179,7 +197,11 @@ impl Kind {
             Self::CsiDriver => ("CSIDriver", STORAGE, V1, "csidrivers"),
             Self::StorageCapacity => ("CSIStorageCapacity", STORAGE, V1, "csistoragecapacities"),
             Self::VolumeAttachment => ("VolumeAttachment", STORAGE, V1, "volumeattachments"),
-            Self::MachinePool => ("MachinePool", "cluster.x-k8s.io", None, "machinepools"),
+            Self::DeviceClass => ("DeviceClass", RESOURCE, V1, "deviceclasses"),
+            Self::ResourceSlice => ("ResourceSlice", RESOURCE, V1, "resourceslices"),
+            Self::ResourceClaim => ("ResourceClaim", RESOURCE, V1, "resourceclaims"),
+            Self::ResourceClaimTemplate => ("ResourceClaimTemplate", RESOURCE, V1, "resourceclaimtemplates"),
+Self::MachinePool => ("MachinePool", "cluster.x-k8s.io", None, "machinepools"),
             Self::Event | Self::FailedCreate => ("Event", "", V1, "events"),
             Self::Pdb => ("PodDisruptionBudget", "policy", V1, "poddisruptionbudgets"),
             Self::Vpa => ("VerticalPodAutoscaler", "autoscaling.k8s.io", V1, "verticalpodautoscalers"),
@@ -209,7 +231,7 @@ impl Kind {
 
     pub fn is_namespaced(self) -> bool {
         use Kind::{
-            CsiDriver, CsiNode, Namespace, Node, PersistentVolume, PriorityClass, StorageClass,
+            CsiDriver, CsiNode, DeviceClass, ResourceSlice, Namespace, Node, PersistentVolume, PriorityClass, StorageClass,
             VolumeAttachment, WebhookConfiguration,
         };
         !matches!(
@@ -221,6 +243,8 @@ impl Kind {
                 | CsiNode
                 | CsiDriver
                 | VolumeAttachment
+                | DeviceClass
+                | ResourceSlice
                 | WebhookConfiguration
         )
     }

@@ -4,6 +4,9 @@
 //! so a planning pass holds no lock and delays neither the watches nor an admission.
 
 #[cfg(test)]
+mod device_fixture;
+mod devices;
+#[cfg(test)]
 pub mod fixture;
 mod journal;
 mod killed_size;
@@ -88,6 +91,7 @@ pub struct Cluster {
     hpas_by_target: Index<Owner, Hpa>,
     infrastructure: OrdMap<Owner, Result<Infrastructure, InfrastructureError>>,
     plain: plain::Tables,
+    devices: devices::DeviceIndexes,
     state: Arc<State>,
     stored: Arc<StoredState>,
     refusal_count: u64,

@@ -111,7 +111,9 @@ impl Cluster {
                 self.plain.remove(kind, &key)
             }
             Record::Plain(record) => {
-                self.capacity_changes += u64::from(kind.is_cluster_api() || kind == Kind::CsiNode);
+                self.capacity_changes += u64::from(kind.affects_capacity());
+                self.unindex_device_object(kind, &key);
+                self.index_device_object(&record);
                 if let Plain::Namespace(namespace) = &record {
                     self.vpa_generation_changes +=
                         u64::from(self.namespace_labels(&key.name) != Some(&namespace.labels));
@@ -156,7 +158,7 @@ impl Cluster {
     pub fn remove(&mut self, kind: Kind, key: &Key) {
         self.unreadable.remove(&(kind, key.clone()));
         self.capacity_changes +=
-            u64::from(kind.is_cluster_api() || matches!(kind, Kind::Node | Kind::CsiNode));
+            u64::from(kind.affects_capacity());
         match kind {
             Kind::Pod => {
                 let Some(pod) = self.take_pod(key) else { return };
@@ -207,6 +209,7 @@ impl Cluster {
                 if matches!(kind, Kind::LimitRange | Kind::ResourceQuota) {
                     self.note_namespace_for_quotas(&key.namespace);
                 }
+                self.unindex_device_object(kind, key);
                 self.plain.remove(kind, key);
             }
         }

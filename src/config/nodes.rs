@@ -8,7 +8,7 @@ use super::{
     AwsSettings, ClusterApiSettings, Fraction, GrpcSettings, Interval, Period, PriceSettings, ValueError,
     providers::Rule,
 };
-use crate::model::{Name, PerResource, Price, Quantity, Resource, ResourceList, is_dns_label};
+use crate::model::{DeclaredDevices, Name, PerResource, Price, Quantity, Resource, ResourceList, is_dns_label};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -28,6 +28,8 @@ pub struct NodeSettings {
     pub new_pod_delay: Period,
     pub other_schedulers: Vec<Name>,
     pub reserved: PerResource<Quantity>,
+    /// By the group's id.
+    pub devices: BTreeMap<Name, Vec<DeclaredDevices>>,
     pub startup_taints: Vec<Name>,
     pub status_taints: Vec<Name>,
     pub max_provision_time: Period,

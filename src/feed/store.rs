@@ -207,7 +207,15 @@ impl Store {
             .for_each(|key| self.remove(kind, &key));
     }
 
-    /// Records that a kind's list and watch are working (`None`) or failing. Returns whether that is a change.
+    /// Nothing waits for the kinds of devices, so decisions must see in the cache that those kinds are incomplete.
+    pub(super) fn report_unlisted(&self, kind: Kind) {
+        if Kind::DEVICES.contains(&kind) {
+            let cause = format!("plimsoll is {}", FeedState::Listing(kind));
+            self.cluster.send_modify(|cluster| cluster.set_watch_failure(kind, Some(cause.into())));
+        }
+    }
+
+/// Records that a kind's list and watch are working (`None`) or failing. Returns whether that is a change.
     pub fn report(&self, kind: Kind, failure: Option<ApiError>) -> bool {
         let cause = failure.as_ref().map(|failure| failure_message(kind, failure).into());
         if self.cluster.borrow().watch_failure(kind) != cause.as_ref() {

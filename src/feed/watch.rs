@@ -30,7 +30,8 @@ pub async fn follow(store: Store, connection: Connection, kind: Kind, namespace:
         .with_max_delay(max_backoff)
         .with_jitter()
         .without_max_times();
-    let mut delays = backoff.build();
+    store.report_unlisted(kind);
+let mut delays = backoff.build();
     let (mut cursor, mut start) = (None, Start::List);
     loop {
         let began = Instant::now();
@@ -41,7 +42,7 @@ pub async fn follow(store: Store, connection: Connection, kind: Kind, namespace:
         if is_events {
             start = Start::Now;
         }
-        if Kind::OPTIONAL.contains(&kind) && outcome.as_ref().is_err_and(|failure| failure.is(404)) {
+        if kind.is_optional() && outcome.as_ref().is_err_and(|failure| failure.is(404)) {
             store.retain(kind, &Default::default());
             store.report(kind, None);
             cursor = None;

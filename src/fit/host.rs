@@ -3,14 +3,18 @@
 use std::sync::Arc;
 
 use super::{IncomingPod, Obstacle, claims::Attachment};
-use crate::model::{Amounts, HostPort, Node, NodeDrivers, Owner, Placement, Pod};
+use crate::model::{Amounts, HostPort, Name, Node, NodeDevices, NodeDrivers, Owner, Placement, Pod};
 
 #[derive(Clone)]
 pub struct Host {
     pub node: Arc<Node>,
     pub(super) is_closed: bool,
     pub(super) drivers: Option<Arc<NodeDrivers>>,
-    pub(super) pods: Vec<Arc<Pod>>,
+    /// The devices that a new node has yet to publish.
+    pub(super) expected_devices: Option<Arc<NodeDevices>>,
+    /// The driver and the name of each expected device that a DaemonSet's pod will take.
+    pub(super) devices_set_aside: Vec<(Name, Name)>,
+pub(super) pods: Vec<Arc<Pod>>,
     taken: Amounts,
     /// The host ports in use, each with the controller of the pod that holds it.
     ports: Vec<(HostPort, Option<Arc<Owner>>)>,
@@ -26,7 +30,9 @@ impl Host {
             node,
             is_closed: false,
             drivers: drivers.map(Arc::new),
-            pods: Vec::new(),
+            expected_devices: None,
+            devices_set_aside: Vec::new(),
+pods: Vec::new(),
             taken: Amounts::default(),
             ports: Vec::new(),
             attached: Vec::new(),
@@ -34,7 +40,28 @@ impl Host {
         }
     }
 
-    /// A copy of the host with the same pods on another node.
+    pub fn expect_devices(&mut self, devices: &Arc<NodeDevices>) {
+        self.expected_devices = (!devices.is_empty()).then(|| devices.clone());
+    }
+
+    /// The node's capacity, with the count of each driver's expected devices.
+    pub fn capacity_with_devices(&self) -> Amounts {
+        let mut capacity = self.node.capacity.clone();
+        self.expected_devices.iter().flat_map(|it| it.counts()).for_each(|(name, count)| capacity.add_amount(&name, count));
+        capacity
+    }
+
+    /// The room on a new node for a packing by size, in which its expected devices count as one resource.
+    pub fn free_with_devices(&self) -> Amounts {
+        let mut free = self.free();
+        if let Some(devices) = &self.expected_devices {
+            let count: i64 = devices.counts().map(|(_, count)| count).sum();
+            free.add_amount(&super::any_device(), count - self.devices_set_aside.len() as i64);
+        }
+        free
+    }
+
+/// A copy of the host with the same pods on another node.
     pub fn moved_to(&self, node: Node) -> Self {
         Self { node: Arc::new(node), ..self.clone() }
     }

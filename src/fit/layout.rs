@@ -5,7 +5,7 @@ use std::{cmp::Reverse, sync::Arc};
 use foldhash::HashMap;
 
 use super::{
-    Host, IncomingPod, Obstacle,
+    Devices, Host, IncomingPod, Obstacle,
     claims::Attachment,
     neighbours::{HostToCheck, Neighbours, TopologyRules},
     tallies::Tallies,
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     cluster::Cluster,
-    model::{Amounts, Name, Node, NodeDrivers, Pod, ResourceName},
+    model::{Amounts, Name, Node, NodeDevices, NodeDrivers, Pod, ResourceName},
 };
 
 pub type HostId = usize;
@@ -25,6 +25,7 @@ pub struct Layout<'a> {
     by_name: HashMap<Name, HostId>,
     tallies: Tallies<'a>,
     storage: Storage<'a>,
+    devices: Devices<'a>,
 }
 
 /// The amounts that a search compares before it runs the full filters.
@@ -48,6 +49,7 @@ impl<'a> Layout<'a> {
             by_name: HashMap::default(),
             tallies: Tallies::new(cluster),
             storage: Storage::new(cluster),
+            devices: Devices::new(cluster),
         };
         for node in nodes {
             let id = layout.add_host(Host::new(node.clone(), cluster.drivers_of(&node.name).cloned()));
@@ -78,7 +80,17 @@ impl<'a> Layout<'a> {
         }
     }
 
-    pub fn hosts(&self) -> &[Host] {
+    /// Gives a node that is still starting the devices that it will publish.
+    pub fn expect_devices(&mut self, node: &str, devices: &Arc<NodeDevices>) {
+        self.find(node).into_iter().for_each(|id| self.hosts[id].expect_devices(devices));
+    }
+
+    /// How many of the devices that a host can reach are free. The host need not be in the layout.
+    pub fn free_devices(&self, host: &Host) -> i64 {
+        self.devices.free_on(host)
+    }
+
+pub fn hosts(&self) -> &[Host] {
         &self.hosts
     }
 
@@ -98,6 +110,7 @@ impl<'a> Layout<'a> {
 
     pub fn place(&mut self, id: HostId, incoming: &IncomingPod) {
         self.storage.bind(incoming, &self.hosts[id]);
+        self.devices.allocate(incoming, &self.hosts[id]);
         self.add_pod(id, incoming);
     }
 
@@ -117,6 +130,7 @@ impl<'a> Layout<'a> {
         if was_there {
             self.tallies.count(id, &host.node, &incoming.pod, -1);
             self.storage.release(incoming);
+            self.devices.release(incoming, host);
             self.free_resources[id] = FreeResources::of(host);
         }
         was_there
@@ -141,11 +155,12 @@ impl<'a> Layout<'a> {
             rules,
             others_anti_affinity: self.tallies.anti_affinity_against(&incoming.pod),
         };
-        let blockers = self.storage.blockers(incoming);
+        let blockers = [self.storage.blockers(incoming), self.devices.blockers(incoming)].concat();
         NodeFilter {
             hosts: &self.hosts,
             free_resources: &self.free_resources,
             storage: &self.storage,
+            devices: &self.devices,
             incoming,
             neighbours,
             blockers,
@@ -166,6 +181,7 @@ pub struct NodeFilter<'a> {
     hosts: &'a [Host],
     free_resources: &'a [FreeResources],
     storage: &'a dyn StorageRules,
+    devices: &'a Devices<'a>,
     incoming: &'a IncomingPod,
     neighbours: Neighbours<'a>,
     /// The obstacles that rule out every node, existing or new.
@@ -203,7 +219,7 @@ impl NodeFilter<'_> {
 
     /// Whether the host is Ready, is not closed, and has no obstacle for the pod.
     pub fn fits(&self, id: HostId) -> bool {
-        self.hosts[id].node.ready && !self.hosts[id].is_closed && self.obstacles(id).is_empty()
+        self.free_resources[id].holds(FreeResources::for_demand(&self.incoming.demand)) && self.hosts[id].node.ready && !self.hosts[id].is_closed && self.obstacles(id).is_empty()
     }
 
     /// Every obstacle on a host of the layout.
@@ -291,6 +307,7 @@ impl NodeFilter<'_> {
         candidate.host.admits(self.incoming)
             && self.neighbours.anti_affinity_conflicts(candidate).next().is_none()
             && self.storage.obstacles(self.incoming, candidate.host).is_empty()
+            && self.devices.obstacle(self.incoming, candidate.host).is_none()
     }
 
     fn obstacles_at(&self, candidate: HostToCheck) -> Vec<Obstacle> {
@@ -306,7 +323,10 @@ impl NodeFilter<'_> {
                 .obstacles(self.incoming)
                 .chain(self.storage.obstacles(self.incoming, candidate.host)),
         );
-        for conflict in conflicts {
+        if !obstacles.iter().any(|blocker| matches!(blocker, Obstacle::Devices { .. })) {
+            obstacles.extend(self.devices.obstacle(self.incoming, candidate.host));
+        }
+for conflict in conflicts {
             // Replicas exclude each other by the same anti-affinity term, which is reported only once.
             let is_mutual = obstacles.iter().any(|earlier| match (earlier, &conflict) {
                 (Obstacle::PodAntiAffinity { term: own, .. }, Obstacle::OthersAntiAffinity { term, .. }) => {

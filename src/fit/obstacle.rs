@@ -2,6 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
+use super::DeviceProblem;
 use crate::{
     config::NodeSettings,
     model::{
@@ -94,6 +95,10 @@ pub enum Obstacle {
         disk: Name,
         pod: Key,
     },
+    Devices {
+        claim: Name,
+        problem: DeviceProblem,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -116,14 +121,13 @@ pub enum ClaimProblem {
 /// A scheduling rule that applies to a pod, and that `fit` cannot evaluate.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Unmodelled {
-    ResourceClaims,
+    
     Scheduler(Name),
 }
 
 impl Unmodelled {
     pub fn of(placement: &Placement, settings: &NodeSettings) -> Option<Self> {
-        let scheduler = placement.scheduler.clone().filter(|name| !settings.other_schedulers.contains(name));
-        placement.has_resource_claims.then_some(Self::ResourceClaims).or(scheduler.map(Self::Scheduler))
+        placement.scheduler.clone().filter(|name| !settings.other_schedulers.contains(name)).map(Self::Scheduler)
     }
 }
 
@@ -158,7 +162,13 @@ impl Obstacle {
             Self::MissingDriver(_) => "MissingDriver",
             Self::AttachLimit { .. } => "AttachLimit",
             Self::DiskInUse { .. } => "DiskInUse",
+            Self::Devices { problem, .. } => problem.label(),
         }
+    }
+
+    /// Whether the obstacle would go if other pods left the node.
+    pub fn is_lack_of_room(&self) -> bool {
+        matches!(self, Self::Insufficient { .. } | Self::Devices { problem: DeviceProblem::InUse, .. })
     }
 
     /// The kind of scheduling rule that causes the obstacle, by its name in Kubernetes.
@@ -182,6 +192,7 @@ impl Obstacle {
             | Self::MissingDriver(_)
             | Self::AttachLimit { .. }
             | Self::DiskInUse { .. } => "its volumes",
+            Self::Devices { .. } => "its resource claims",
         }
     }
 
@@ -286,6 +297,7 @@ impl Obstacle {
                 if *attached > 0 { write!(f, ", with {attached} already attached") } else { Ok(()) }
             }
             Self::DiskInUse { disk, pod } => write!(f, "pod {pod} has disk {disk} mounted"),
+            Self::Devices { claim, problem } => write!(f, "resource claim {claim} {problem}"),
         })
     }
 }
@@ -317,7 +329,7 @@ impl fmt::Display for ClaimProblem {
 impl fmt::Display for Unmodelled {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::ResourceClaims => f.write_str("dynamic resource claims"),
+            
             Self::Scheduler(name) => write!(f, "the scheduler {name}"),
         }
     }

@@ -143,7 +143,9 @@ pub struct Declared {
     pub taints: Vec<Taint>,
     /// By CSI driver, how many volumes a node can attach. `None` means no limit.
     pub attach_limits: BTreeMap<Name, Option<u32>>,
-    /// Tells the user how to declare the missing values to this provider.
+    #[serde(skip_serializing_if = "is_default")]
+    pub devices: Vec<super::DeclaredDevices>,
+/// Tells the user how to declare the missing values to this provider.
     pub advice: String,
 }
 

@@ -24,7 +24,7 @@ pub struct Placement {
     pub scheduler: Option<Name>,
     /// The names of the pod's scheduling gates.
     pub gates: Vec<Name>,
-    pub has_resource_claims: bool,
+    pub resource_claims: Box<[super::PodClaim]>,
     pub never_preempts: bool,
 }
 

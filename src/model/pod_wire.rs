@@ -1,13 +1,10 @@
 //! Decodes a pod's spec, keeping only what [`PodSpec`] holds.
 
-use serde::{
-    Deserialize,
-    de::{DeserializeOwned, IgnoredAny},
-};
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
 use super::{
-    Component, Container, HostPort, Labels, Name, Node, NodeTerm, PerResource, Placement, PodSpec, PodTerm,
+    Component, Container, HostPort, Labels, Name, Node, NodeTerm, PerResource, Placement, PodClaim, PodSpec, PodTerm,
     Program, Requirements, Resource, ResourceList, Role, Spread, Toleration, UpstreamProgram, Volume,
     placement::NodeSelector, program::Variable, volume::WireVolume,
 };
@@ -36,7 +33,7 @@ pub struct WirePodSpec {
     scheduling_gates: Vec<Named>,
     preemption_policy: String,
     restart_policy: String,
-    resource_claims: Vec<IgnoredAny>,
+    resource_claims: Vec<PodClaim>,
 }
 
 impl From<WirePodSpec> for PodSpec {
@@ -113,7 +110,7 @@ impl From<WirePodSpec> for PodSpec {
                 scheduler: (!matches!(&*wire.scheduler_name, "" | "default-scheduler"))
                     .then(|| wire.scheduler_name.into()),
                 gates: wire.scheduling_gates.into_iter().map(|gate| gate.name).collect(),
-                has_resource_claims: !wire.resource_claims.is_empty(),
+                resource_claims: wire.resource_claims.into(),
                 never_preempts: wire.preemption_policy == "Never",
             },
             upstream: None,

@@ -1,12 +1,12 @@
 //! What scale-up remembers about each node group.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{collections::{BTreeMap, BTreeSet}, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::Correction;
-use crate::model::{Labels, Name, Node, NodeDrivers, ResourceList, Taint};
+use crate::model::{Labels, Name, Node, NodeDevices, NodeDrivers, ResourceList, Taint};
 
 /// The next node of a group that is below its maximum.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -98,6 +98,8 @@ pub struct NodeTemplate {
     pub capacity: ResourceList,
     pub allocatable: ResourceList,
     pub drivers: Option<NodeDrivers>,
+    #[serde(skip_serializing_if = "NodeDevices::is_empty")]
+    pub devices: Arc<NodeDevices>,
     /// The requests of the pods that every node of the group runs without a DaemonSet.
     pub static_pods: Vec<ResourceList>,
 }

@@ -151,7 +151,7 @@ fn obstacles(cluster: &Cluster, pod: &Value) -> BTreeMap<String, BTreeSet<&'stat
     by_node
 }
 
-fn cache<'a>(objects: impl Iterator<Item = &'a Value>) -> Cluster {
+pub fn cache<'a>(objects: impl Iterator<Item = &'a Value>) -> Cluster {
     let mut cluster = Cluster::default();
     for object in objects {
         let kind = Kind::named(text(&object["apiVersion"]), text(&object["kind"])).unwrap();

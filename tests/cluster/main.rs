@@ -9,10 +9,14 @@ mod generator;
 #[path = "../generators/placement.rs"]
 mod placement;
 
+#[path = "../generators/devices.rs"]
+mod devices;
+
 mod cache;
 mod confinement;
 mod costs;
 mod dashboard;
+mod device_filter;
 mod differential;
 mod faults;
 mod filters;

@@ -31,7 +31,8 @@ pub async fn read(source: &SnapshotArguments) -> Result<Snapshot, CommandError> 
         Kind::CORE.iter().map(async |kind| list(&store, &connection, *kind, None).await.map(|()| bar.inc(1))),
     )
     .await?;
-    // The next two steps may fail. The report then lacks only node-pressure evictions, refused pods, and any other
+    try_join_all(Kind::DEVICES.iter().map(|kind| list(&store, &connection, *kind, None))).await?;
+// The next two steps may fail. The report then lacks only node-pressure evictions, refused pods, and any other
     // autoscaler that runs outside kube-system.
     let events = Kind::EVENTS.iter().map(|kind| feed::list_into(&store, &connection.client, *kind, None));
     drop(timeout(EVENT_LIST_TIMEOUT, join_all(events)).await);
@@ -143,11 +144,12 @@ async fn list(
     kind: Kind,
     namespace: Option<&Name>,
 ) -> Result<(), CommandError> {
-    let is_optional = Kind::OPTIONAL.contains(&kind);
+    let is_optional = kind.is_optional();
     match feed::list_into(store, &connection.client, kind, namespace).await {
         // A plan is useful even before any CRD is installed.
         Err(failure) if failure.is(404) && (kind == Kind::Vpa || is_optional) => Ok(()),
         Err(failure) if failure.is(403) && (kind == Kind::WebhookConfiguration || is_optional) => {
+            store.report(kind, Some(failure.clone()).filter(|_| Kind::DEVICES.contains(&kind)));
             print_diagnostic(
                 "warning",
                 format!("{}. Going on without these objects", FeedState::Failing(kind, failure)),

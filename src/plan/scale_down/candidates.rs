@@ -6,13 +6,12 @@ use std::{
     sync::Arc,
 };
 
-use super::decision::{KeepReason, Utilization};
+use super::{decision::{KeepReason, Utilization}, utilization::utilization};
 use crate::{
     config::Settings,
     gate::marks::DO_NOT_DISRUPT,
     model::{
-        Amounts, GroupOptions, Instance, Mark, Name, Node, NodeGroup, NodeGroups, PerResource, Pod, Resource,
-        ResourceName,
+        Instance, Mark, Name, Node, NodeGroup, NodeGroups, PerResource, Pod, Resource,
     },
     plan::PlanContext,
     state::{Consolidation, Operation, Removal},
@@ -165,37 +164,6 @@ impl<'a, 'c> NodeChecks<'a, 'c> {
         ];
         obstacles.into_iter().flatten()
     }
-}
-
-fn utilization(
-    PlanContext { cluster, settings, now, .. }: &PlanContext,
-    node: &Node,
-    options: GroupOptions,
-) -> Utilization {
-    let rules = &settings.nodes.scale_down;
-    let (mut requested, mut ignored) = (Amounts::default(), Amounts::default());
-    for pod in cluster.pods_on(&node.name).filter(|pod| pod.is_live() || pod.is_stopping_in_time(*now)) {
-        let is_ignored = match pod.is_mirror() {
-            true => rules.ignore_mirror_pods,
-            false => pod.is_per_node() && options.ignore_daemon_sets.unwrap_or(rules.ignore_daemon_sets),
-        };
-        if is_ignored { &mut ignored } else { &mut requested }.add(&pod.demand());
-    }
-    let of = |resource: ResourceName, threshold| {
-        let whole = node.allocatable.get(&resource).saturating_sub(ignored.get(&resource)).max(1);
-        Utilization { ratio: requested.get(&resource) as f64 / whole as f64, resource, threshold }
-    };
-    if let Some((gpu, _)) =
-        node.allocatable.iter().find(|(name, count)| *count > 0 && name.as_str().ends_with("/gpu"))
-    {
-        return of(
-            gpu.clone(),
-            options.gpu_utilization_threshold.unwrap_or(rules.gpu_utilization_threshold.get()),
-        );
-    }
-    let threshold = options.utilization_threshold.unwrap_or(rules.utilization_threshold.get());
-    let [cpu, memory] = Resource::ALL.map(|resource| of(resource.into(), threshold));
-    if memory.ratio > cpu.ratio { memory } else { cpu }
 }
 
 /// Checks the minimum sizes of the groups and the cluster, after subtracting the nodes that are to be removed.

@@ -23,6 +23,7 @@ mod settling;
 #[cfg(test)]
 mod tests;
 mod timing;
+mod utilization;
 mod volumes;
 
 use std::{

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     cluster::StandBy,
     config::ValueError,
-    fit::{Obstacle, Unmodelled},
+    fit::{DeviceProblem, Obstacle, Unmodelled},
     model::{BrokenGroup, ConfigMap, Name, NodeTerm, NotAPrice, Pod, Price, Workload, counted, joined},
     state::{Backoff, Correction},
 };
@@ -127,7 +127,7 @@ impl Answer {
                 Refusal::DaemonSetPod => "DaemonSetPod",
                 Refusal::Expendable { .. } => "Expendable",
                 Refusal::Delayed { .. } | Refusal::UnsettledClaim { .. } => "Delayed",
-                Refusal::Unmodelled(Unmodelled::ResourceClaims) => "ResourceClaims",
+                
                 Refusal::Unmodelled(Unmodelled::Scheduler(_)) => "OtherScheduler",
                 Refusal::Pinned(_) => "PinnedToNode",
                 Refusal::Claims(obstacles) => obstacles.first().map_or("ClaimUnbound", Obstacle::label),
@@ -196,13 +196,7 @@ impl fmt::Display for Refusal {
                 write!(f, "{source} delays scale-up until {until:.0}.")
             }
             Self::Unmodelled(rule) => {
-                write!(f, "it uses {rule}, whose rules plimsoll cannot judge on a new node")?;
-                let is_scheduler = matches!(rule, Unmodelled::Scheduler(_));
-                f.write_str(if is_scheduler {
-                    "; if they are the default scheduler's, list it in nodes.otherSchedulers."
-                } else {
-                    "."
-                })
+                write!(f, "it uses {rule}, whose rules plimsoll cannot judge on a new node; if they are the default scheduler's, list it in nodes.otherSchedulers.")
             }
             Self::Pinned(terms) => write!(
                 f,
@@ -210,10 +204,9 @@ impl fmt::Display for Refusal {
                 joined(terms, " or ")
             ),
             Self::Claims(obstacles) => {
-                write!(
-                    f,
-                    "{}, so a new node would not help.",
-                    joined(obstacles.iter().map(|obstacle| obstacle.describe("")), "; ")
+                let is_unjudged = |it: &Obstacle| matches!(it, Obstacle::Devices { problem: DeviceProblem::Unjudged(_), .. });
+                let outcome = if obstacles.iter().all(is_unjudged) { ". No node is added on a guess" } else { ", so a new node would not help" };
+                write!(f, "{}{outcome}.", joined(obstacles.iter().map(|obstacle| obstacle.describe("")), "; ")).map(|obstacle| obstacle.describe("")), "; ")
                 )
             }
             Self::NoGroup { closest: None, broken, .. } if broken.is_empty() => {

@@ -43,7 +43,8 @@ impl PodClass<'_> {
 
     /// Whether the pods' sizes and their candidate groups say enough about where the pods fit.
     pub fn packs_by_size(&self) -> bool {
-        !(self.incoming.pod.spec.placement.depends_on_other_nodes() || self.incoming.pod.runs_once_per_node())
+        let (pod, placement) = (&self.incoming.pod, &self.incoming.pod.spec.placement);
+        !(placement.depends_on_other_nodes() || pod.runs_once_per_node()) && placement.resource_claims.is_empty()
     }
 
     /// Whether placing other pods can make a node suitable, because of pod affinity or a topology spread.
@@ -73,7 +74,9 @@ pub fn classes<'a>(
         }
         // The claim of an ephemeral volume is named after its pod.
         let name = pod.volumes.iter().any(|it| matches!(it, Volume::Ephemeral(_))).then_some(&pod.key.name);
-        let traits = (
+        let has_claims = !pod.spec.placement.resource_claims.is_empty();
+        let claims = has_claims.then(|| IncomingPod::new(cluster, pod.clone()).resource_claims().to_vec());
+let traits = (
             &pod.key.namespace,
             &pod.labels,
             &pod.spec.placement,
@@ -81,6 +84,7 @@ pub fn classes<'a>(
             pod.demand(),
             &pod.volumes,
             name,
+            claims,
         );
         let at = *by_traits.entry(traits).or_insert_with(|| {
             classes.push(PodClass::new(IncomingPod::new(cluster, pod.clone())));

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::demand::PodClass;
 use crate::{
-    fit::Host,
+    fit::{self, Host},
     model::{Amounts, Name, Node, Placement, Pod, ResourceName},
 };
 
@@ -26,7 +26,7 @@ pub struct PodSample<'a> {
 }
 
 struct SampledPods<'a> {
-    demand: &'a Amounts,
+    demand: Amounts,
     count: i64,
     max_per_node: i64,
     /// Set if the pods keep off the nodes of all pods that have the same rules, as a StatefulSet's pods may.
@@ -49,7 +49,7 @@ impl<'a> PodSample<'a> {
             let count = count.div_ceil(keys.map(domains).max().unwrap_or(1).max(1));
             let exclusive =
                 class.incoming.pod.runs_once_per_node().then_some(&class.incoming.pod.spec.placement);
-            SampledPods { demand: &class.incoming.demand, count: count as i64, max_per_node, exclusive }
+            SampledPods { demand: class.incoming.demand_with_devices(), count: count as i64, max_per_node, exclusive }
         });
         Self { sampled: sampled.collect(), stride }
     }
@@ -57,7 +57,7 @@ impl<'a> PodSample<'a> {
     /// Packs the sample first-fit onto at most `room` copies of `host`.
     pub fn pack_onto(&self, host: &Host, room: u32) -> NodeEstimate {
         let (names, empty): (Vec<_>, Vec<_>) =
-            host.free().iter().map(|(name, free)| (name.clone(), free)).unzip();
+            host.free_with_devices().iter().map(|(name, free)| (name.clone(), free)).unzip();
         let max_nodes = (room as usize).div_ceil(self.stride);
         let (mut nodes, mut pods) = (Vec::<Vec<i64>>::new(), 0);
         let mut first_open_node = HashMap::default();
@@ -88,7 +88,7 @@ impl<'a> PodSample<'a> {
             first_open_node.extend(exclusive.map(|rules| (rules, at)));
         }
         let is_paid_for = |name: &ResourceName| {
-            matches!(name, ResourceName::Cpu | ResourceName::Memory) || name.is_accelerator()
+            matches!(name, ResourceName::Cpu | ResourceName::Memory) || name.is_accelerator() || *name == fit::any_device()
         };
         let waste = names.iter().enumerate().filter(|(_, name)| is_paid_for(name)).map(|(at, name)| {
             let used: i128 = nodes.iter().map(|free| i128::from(empty[at]) - i128::from(free[at])).sum();

@@ -265,10 +265,9 @@ fn place<'a>(
     let siblings = waiting.iter().flat_map(|controller| cluster.pods_of(controller));
     siblings.filter(|pod| is_predecessor(pod)).for_each(|pod| projection.remove(pod));
     for (node, at) in &starting {
-        if let Some(drivers) = supplies[*at].template.as_ref().and_then(|template| template.drivers.as_ref())
-        {
-            projection.expect_drivers(node, drivers);
-        }
+        let Some(template) = &supplies[*at].template else { continue };
+        template.drivers.iter().for_each(|drivers| projection.expect_drivers(node, drivers));
+        projection.expect_devices(node, &template.devices);
     }
     let origin =
         |host: &crate::fit::Host| starting.get(&host.node.name).map(|at| (*at, Origin::Unregistered));

@@ -9,7 +9,7 @@ use super::{
     supply::GroupSupply,
 };
 use crate::{
-    fit::{NodeFilter, Obstacle},
+    fit::{DeviceProblem, NodeFilter, Obstacle},
     model::{BrokenGroup, Labels, Name, Node, Pod, ResourceName, joined},
 };
 
@@ -89,8 +89,8 @@ pub fn refusal(
             might_fit: None,
         };
     };
-    if let Some(claim) = closest.obstacles.iter().find(|obstacle| matches!(obstacle, Obstacle::Claim { .. }))
-    {
+    let is_tied = |it: &&Obstacle| matches!(it, Obstacle::Claim { .. });
+    if let Some(claim) = closest.obstacles.iter().find(is_tied) {
         return Refusal::Claims(vec![claim.clone()]);
     }
 
@@ -163,7 +163,8 @@ fn distance(CheckedGroup { obstacles, unknown, limits, .. }: &CheckedGroup) -> i
         _ => None,
     });
     // Almost every node has some ephemeral storage, and almost none has a device that it does not declare.
-    let devices = unknown.iter().filter(|name| name.is_extended()).count();
+    let lacks_the_class = |it: &&Obstacle| matches!(it, Obstacle::Devices { problem: DeviceProblem::TooFew { matching: 0, selector: None, .. }, .. });
+    let devices = unknown.iter().filter(|name| name.is_extended()).count() + obstacles.iter().filter(lacks_the_class).count();
     let failed = limits.iter().find_map(|limit| {
         if let ScaleUpLimit::Backoff(backoff) = limit { Some(backoff.failed) } else { None }
     });
@@ -341,7 +342,13 @@ impl fmt::Display for GroupRejection {
                     joined(gaps, " and ")
                 )?;
             }
-            _ if let Some(larger) = self.larger_group.as_ref().filter(|_| self.is_too_small()) => write!(
+            _ if obstacles.iter().any(|it| matches!(it, Obstacle::Devices { problem: DeviceProblem::AllocatedElsewhere, .. })) => {
+                f.write_str(" All pods that share a claim must run where its devices are.")?
+            }
+            TemplateSource::Declaration { .. } if obstacles.iter().any(|it| matches!(it, Obstacle::Devices { .. })) => {
+                f.write_str(" No node of the group has been seen; if its nodes have such devices, describe them in nodes.devices.")?
+            }
+_ if let Some(larger) = self.larger_group.as_ref().filter(|_| self.is_too_small()) => write!(
                 f,
                 " Lower the request, or let the pod use group {larger}, whose nodes are large enough."
             )?,

@@ -15,8 +15,8 @@ pub fn is_similar(a: &Host, b: &Host, settings: &NodeSettings) -> bool {
         })
     };
     is_within(
-        &a.node.capacity,
-        &b.node.capacity,
+        &a.capacity_with_devices(),
+        &b.capacity_with_devices(),
         |name| if *name == ResourceName::Memory { 0.015 } else { 0.0 },
     ) && is_within(&a.node.allocatable, &b.node.allocatable, |_| 0.05)
         && is_within(&a.free(), &b.free(), |_| 0.05)

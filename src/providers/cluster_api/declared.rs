@@ -2,7 +2,7 @@
 
 use crate::{
     cluster::Cluster,
-    model::{Declared, Infrastructure, Labels, MachineGroup, Node, ResourceName, Taint, TaintEffect},
+    model::{Attribute, Declared, DeclaredDevices, Infrastructure, Labels, MachineGroup, Node, ResourceName, Taint, TaintEffect},
     providers::group_metadata::{Expected, GroupMetadata, InvalidMetadata, quantity},
 };
 
@@ -55,12 +55,22 @@ pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, Inv
     };
     let limits =
         annotations.parsed(&key("csi-driver"), |text| list(text, "a list of driver=limit", limit))?;
-    let mut advice = format!("declare it in the group's {CAPACITY}* annotations");
+    let count = |text: &str| text.trim().parse().map_err(|_| Expected("a number of devices up to 255"));
+    let devices = match group.annotations.get(&key("dra-driver")) {
+        Some(driver) => annotations.parsed(&key("gpu-count"), count)?.map(|count| DeclaredDevices {
+            driver: driver.trim().into(),
+            count,
+            attributes: [("type".into(), Attribute::String("gpu".into()))].into(),
+            capacity: Default::default(),
+        }),
+        None => None,
+    };
+let mut advice = format!("declare it in the group's {CAPACITY}* annotations");
     if let Some((template, Err(cause))) = template {
         advice += &format!(" ({template} cannot be read: {cause})");
     }
     let attach_limits = limits.into_iter().flatten().collect();
-    Ok(Declared { capacity, labels, taints, attach_limits, advice, ..Declared::default() })
+    Ok(Declared { capacity, labels, taints, attach_limits, devices: devices.into_iter().collect(), advice, ..Declared::default() })
 }
 
 /// Whether nodes have this failure domain as their zone label. Azure's failure domains are numbers, and Hetzner's

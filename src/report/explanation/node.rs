@@ -64,7 +64,7 @@ impl NodeDetails {
             }
         }
         let group = verdict.group.as_ref().and_then(|id| forecast.groups.get(id));
-        let price = NodePrice::of_node(&forecast.settings.nodes.prices, node, group);
+        let price = NodePrice::of_node(&forecast.settings.nodes.prices, cluster, node, group);
         Self {
             summary: NodeSummary::new(verdict),
             hourly_cost: price.range.highest,

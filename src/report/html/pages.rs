@@ -42,6 +42,7 @@ impl Page {
             let group = group.and_then(|id| forecast.groups.get(id));
             Some(shown_price(NodePrice::of_node(
                 &forecast.settings.nodes.prices,
+                &forecast.cluster,
                 forecast.cluster.node(name)?,
                 group,
             )))

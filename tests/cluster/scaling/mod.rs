@@ -2,6 +2,7 @@
 
 mod cluster_api;
 mod consolidations;
+mod devices;
 mod drains;
 mod failovers;
 mod generated;

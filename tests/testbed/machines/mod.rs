@@ -1,7 +1,8 @@
 //! Stands in for Cluster API's controllers and for a cloud: each replica of a group becomes a
 //! machine, and after a boot time a Node.
 //!
-//! The Node matches the group's `capacity.…` annotations. These annotations on the group change the outcome:
+//! The Node matches the group's `capacity.…` annotations. With `dra-driver`, its devices are published 3 s after it is
+//! Ready. These annotations on the group change the outcome:
 //!
 //! | Annotation | Effect |
 //! |---|---|
@@ -176,7 +177,16 @@ impl Cloud {
             let path = self.path(&group, &format!("machines/{name}/status"));
             self.management.call("PATCH", &path, &json!({"status": status})).await?;
         }
-        if let Some(labels) = annotation("sandbox/late-labels") {
+        let declared = |key: &str| annotation(&format!("{}{key}", objects::CAPACITY));
+        if let Some((driver, count)) = declared("dra-driver").zip(declared("gpu-count")) {
+            tokio::time::sleep(Duration::from_secs(3)).await;
+            let device = |at| json!({"name": format!("gpu-{at}"), "attributes": {"type": {"string": "gpu"}}});
+            let devices = Vec::from_iter((0..count.parse::<u32>().unwrap()).map(device));
+            let pool = json!({"name": name, "generation": 1, "resourceSliceCount": 1});
+            let slice = json!({"metadata": {"name": name}, "spec": {"driver": driver, "nodeName": name, "pool": pool, "devices": devices}});
+            self.workload.call("POST", "/apis/resource.k8s.io/v1/resourceslices", &slice).await?;
+        }
+if let Some(labels) = annotation("sandbox/late-labels") {
             tokio::time::sleep(Duration::from_secs(6)).await;
             let patch = json!({"metadata": {"labels": objects::yaml(labels)}});
             self.workload.call("PATCH", &format!("/api/v1/nodes/{name}"), &patch).await?;

@@ -149,7 +149,7 @@ impl<'a> ScaleDown<'a, '_> {
         for OldNode { name, price, .. } in old_nodes {
             let group = self.candidates.member(name).map(|member| member.group);
             *price = cluster.node(name).map_or(Price::ZERO, |node| {
-                NodePrice::of_node(&settings.nodes.prices, node, group).range.lowest
+                NodePrice::of_node(&settings.nodes.prices, cluster, node, group).range.lowest
             });
         }
         for offer in self.planner.last_scale_up.offers.iter() {
@@ -324,7 +324,7 @@ impl<'a> ScaleDown<'a, '_> {
                 .filter_map(|it| cluster.node(it.node.as_ref()?));
             let newest = members.max_by_key(|node| node.created);
             let price = newest.map_or(order.price, |node| {
-                NodePrice::of_node(&settings.nodes.prices, node, group).range.highest
+                NodePrice::of_node(&settings.nodes.prices, cluster, node, group).range.highest
             });
             spent = spent + price.max(order.price).times(order.count.into());
             culprits.extend(

@@ -7,7 +7,7 @@ use foldhash::{HashMap, fast::FixedState};
 use crate::{
     capacity::{
         GroupOffer, NodePrice, Projection,
-        packing::{Axes, Bin, Fleet, FleetNode, Offer, PodKind},
+        packing::{Axes, Bin, Fleet, FleetNode, Offer, PodKind, Size},
     },
     fit::{self, IncomingPod, Obstacle},
     model::{Name, Node, NodeGroup, Pod},
@@ -64,7 +64,7 @@ impl<'a> PoolNode<'a> {
     /// The node may not go, until the caller says so.
     pub fn new(context: &PlanContext, checks: &NodeChecks<'a, '_>, node: &'a Arc<Node>) -> Self {
         let group = checks.member(&node.name).map(|member| member.group);
-        let price = NodePrice::of_node(&context.settings.nodes.prices, node, group);
+        let price = NodePrice::of_node(&context.settings.nodes.prices, context.cluster, node, group);
         Self { node, group, price, pods: Vec::new(), may_go: false }
     }
 }
@@ -86,7 +86,8 @@ impl Pool<'_> {
             let zone = on
                 .filter(|_| pod.spec.placement.depends_on_other_nodes())
                 .and_then(|it| it.node.labels.value(Node::ZONE).cloned());
-            let own_volumes = (!pod.volumes.is_empty() || pod.controller.is_none()).then(|| pod.key.clone());
+            let shares_a_claim = incoming.resource_claims().iter().any(|claim| claim.key.is_some());
+            let own_volumes = (!pod.volumes.is_empty() || shares_a_claim || pod.controller.is_none()).then(|| pod.key.clone());
             *known
                 .entry((pod.controller.clone(), incoming.demand.clone(), own_volumes, priority, zone))
                 .or_insert_with(|| {
@@ -105,9 +106,18 @@ impl Pool<'_> {
             .collect();
         let arrivals = self.arrivals.iter().map(|pod| kind_of(pod, None)).collect();
 
-        let axes = Axes::of(examples.iter().map(|(_, incoming, _)| &incoming.demand));
-        let kinds = examples.iter().map(|(pod, incoming, priority)| PodKind {
-            size: axes.size(&incoming.demand),
+        let demands = Vec::from_iter(examples.iter().map(|(_, incoming, _)| incoming.demand_with_devices()));
+        let (axes, counts_devices) = (Axes::of(&demands), demands.iter().any(|it| it.get(&fit::any_device()) > 0));
+        let free_on = |projection: &Projection, host: &fit::Host| {
+            let mut free = host.node.allocatable.clone();
+            free.subtract(host.taken());
+            if counts_devices {
+                free.add_amount(&fit::any_device(), projection.free_devices(host));
+            }
+            axes.size(&free)
+        };
+        let kinds = examples.iter().zip(&demands).map(|((pod, incoming, priority), demand)| PodKind {
+            size: axes.size(demand),
             max_per_node: if incoming.pod.runs_once_per_node() { 1 } else { u16::MAX },
             suits: self.columns_that_suit(projection, pod, incoming, *priority),
         });
@@ -117,7 +127,7 @@ impl Pool<'_> {
             self.offers.iter().filter(move |it| it.family == family).map(|it| it.price.range.highest).max()
         };
         let offers = self.offers.iter().map(|offer @ GroupOffer { hosts, family, room, .. }| Offer {
-            room: axes.size(&hosts[0].free()),
+            room: Size(free_on(projection, &hosts[0]).0.map(|free| free.max(0))),
             allocatable: axes.size(&offer.hosts[0].node.allocatable),
             price: dearest(*family).unwrap_or_default(),
             available: *room,
@@ -141,7 +151,7 @@ impl Pool<'_> {
                     .flatten()
                     .for_each(|kind| counts[*kind] = counts[*kind].saturating_add(1));
             }
-            let free = host.map(|host| allocatable - axes.size(host.taken())).unwrap_or_default();
+            let free = host.map(|host| free_on(projection, host)).unwrap_or_default();
             let id = group.map(|group| &group.id);
             let group = *indexes.entry(id).or_insert_with(|| {
                 groups.push(id);
@@ -175,6 +185,7 @@ impl Pool<'_> {
             && !placement.depends_on_other_nodes()
             && placement.pod_anti_affinity.is_empty()
             && placement.host_ports.is_empty()
+            && placement.resource_claims.is_empty()
         {
             let suits = |node: &Node| node.ready && fit::exclusions(placement, node).next().is_none();
             return offers(&|host| suits(&host.node))
@@ -185,7 +196,7 @@ impl Pool<'_> {
         // The scheduler's spreading is part of the search, and so is room.
         let is_left_to_the_search = |obstacle: &Obstacle| match obstacle {
             Obstacle::Spread { constraint, .. } => &*constraint.topology_key == Node::HOSTNAME,
-            other => matches!(other, Obstacle::Insufficient { .. }),
+            other => other.is_lack_of_room(),
         };
         let hosts: Vec<_> =
             self.nodes.iter().map(|it| projection.find(&it.node.name).filter(|_| it.node.ready)).collect();

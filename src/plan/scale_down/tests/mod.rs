@@ -1,4 +1,5 @@
 mod consolidations;
+mod devices;
 mod drains;
 mod failovers;
 mod groups;

@@ -4,7 +4,7 @@ use super::*;
 
 impl Rig {
     /// How many nodes are left in the end, and what they cost.
-    fn outlook(&self) -> (usize, f64) {
+    pub(super) fn outlook(&self) -> (usize, f64) {
         let World { cluster, settings, now, .. } = &self.world;
         let after = Outlook::of(cluster, settings, &self.listing().groups, &[], false, *now).after();
         (after.nodes, after.cost.get())

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use super::{
-    back_off, corrections,
+    back_off, corrections, devices,
     members::{GroupMembers, InstanceClassifier},
     template,
 };
@@ -43,7 +43,11 @@ pub fn learn<'a>(
     if record.learnt.take_if(|learnt| learnt.shape != group.shape).is_some() {
         (record.correction, record.own_order) = (None, None);
     }
-    let expected = record.learnt.clone().or_else(|| template::declared(cluster, settings, group));
+    // The template may have been learnt from a node whose driver never ran.
+    if let Some(learnt) = record.learnt.as_mut().filter(|it| it.devices.is_empty() && group.present().next().is_none()) {
+        learnt.devices = devices::declared(settings, group).into();
+    }
+let expected = record.learnt.clone().or_else(|| template::declared(cluster, settings, group));
     let classify = |record: &GroupRecord| {
         let expected = corrected(expected.clone(), record);
         InstanceClassifier { cluster, settings, group, record, expected: expected.as_ref(), now }.members()

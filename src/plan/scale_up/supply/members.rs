@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::taints;
+use super::{devices, taints};
 use crate::{
     cluster::Cluster,
     config::NodeSettings,
@@ -203,10 +203,14 @@ impl<'a> InstanceClassifier<'a, '_> {
         let member = Member { node, is_outdated: instance.is_outdated, is_launching: instance.is_launching };
         let startup_time = self.startup_time();
         let created = node.created.unwrap_or(Timestamp::UNIX_EPOCH);
-        let (deadline, unready_reason) = (after(created, startup_time), self.unready_reason(member));
+        let deadline = after(created, startup_time);
         let was_ordered =
             self.record.order.is_some_and(|order| created.as_second() >= order.opened.as_second());
-        let awaited = unready_reason
+        let unready_reason = self.unready_reason(member).or_else(|| {
+            let driver = devices::awaited_driver(self.cluster, node, &self.expected.filter(|_| was_ordered)?.devices)?;
+            Some(format!("has no ResourceSlice from the driver {driver}"))
+        });
+let awaited = unready_reason
             .clone()
             .or_else(|| self.difference_from_template(node, created).filter(|_| was_ordered));
         if let Some(awaited) = awaited.filter(|_| self.now < deadline && !node.unreachable) {

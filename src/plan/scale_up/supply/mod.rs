@@ -1,6 +1,7 @@
 //! The nodes that one group can supply: those that are on their way, and those that could be ordered.
 
 mod corrections;
+mod devices;
 mod learning;
 mod members;
 mod record;
@@ -135,7 +136,7 @@ impl<'a> GroupSupply<'a> {
         this.add_per_node_pods(cluster, settings, daemons);
         this.refresh_next_nodes();
         this.price =
-            this.next().map(|next| NodePrice::of_next_node(&settings.prices, cluster, group, &next.node));
+            this.next().map(|next| NodePrice::of_next_node(&settings.prices, cluster, group, next));
         this
     }
 
@@ -223,14 +224,19 @@ impl<'a> GroupSupply<'a> {
             .iter()
             .map(|requests| IncomingPod::new(cluster, static_pod(requests.clone())))
             .collect();
-        let with_per_node_pods = |node: Node| {
+        let devices = fit::Devices::new(cluster);
+let with_per_node_pods = |node: Node| {
             let mut host = Host::new(Arc::new(node), template.drivers.clone());
             let node = host.node.clone();
+            host.expect_devices(&template.devices);
             let runs_here = |daemon: &&IncomingPod| {
                 daemon.pod.node.is_none()
                     && fit::exclusions(&daemon.pod.spec.placement, &node).next().is_none()
             };
-            daemons.iter().filter(runs_here).chain(&statics).for_each(|incoming| host.add(incoming));
+            for incoming in daemons.iter().filter(runs_here).chain(&statics) {
+                host.add(incoming);
+                devices.set_aside(incoming, &mut host);
+            }
             host
         };
         let members = || self.members.all();

@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 
 use super::{
-    members::{GroupMembers, Member},
+    devices,
+members::{GroupMembers, Member},
     taints,
 };
 use crate::{
@@ -79,7 +80,8 @@ pub fn declared(cluster: &Cluster, settings: &NodeSettings, group: &NodeGroup) -
         taints: permanent_taints(taints, settings).collect(),
         capacity,
         allocatable,
-        drivers,
+        devices: devices::declared(settings, group).into(),
+drivers,
         ..NodeTemplate::default()
     })
 }
@@ -184,9 +186,12 @@ pub fn learnt(
             allocatable.set(device.clone(), counts.min().map_or(most, |least| device.quantity(least)));
         }
     }
-    Some(NodeTemplate {
+    let has_devices = |node: &&&Node| cluster.slices_of(&node.name).next().is_some();
+    let other = has_devices(&&model).then(|| samples.iter().filter(|node| node.name != model.name).filter(has_devices).max_by_key(|node| (node.created, &node.name)));
+Some(NodeTemplate {
         shape: group.shape.clone(),
         model: Some(model.name.clone()),
+        devices: devices::learnt(cluster, model, other.flatten().copied(), expected.map(|it| &*it.devices)).into(),
         labels,
         name_labels: model
             .labels

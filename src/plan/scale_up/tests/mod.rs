@@ -1,5 +1,6 @@
 mod backoffs;
 mod choices;
+mod devices;
 mod prices;
 mod refusals;
 mod surprises;

@@ -71,7 +71,7 @@ fn a_problem_that_no_group_can_solve_is_reported_without_naming_a_group() {
         (pod("").with("spec.schedulerName", "volcano"), "OtherScheduler: it uses the scheduler volcano"),
         (
             pod("").with_yaml("spec.resourceClaims", "[{name: gpu}]"),
-            "ResourceClaims: it uses dynamic resource claims",
+            "ResourceClaims: resource claim gpu cannot be judged, because there is no DeviceClass",
         ),
         (
             pod("").annotated(demand::DELAY_ANNOTATION, "10m"),
