@@ -18,6 +18,7 @@ mod prices;
 mod projection;
 mod reservation;
 mod reservations;
+mod spare_room;
 #[cfg(test)]
 mod tests;
 
@@ -31,4 +32,5 @@ pub use self::{
     prices::{NodePrice, invalid_prices},
     projection::{Move, Placing, Projection},
     reservations::{NotReserved, OldPod, Reservations},
+    spare_room::{BufferProblem, BufferSize, Placeholders, SpareRoom, all_placeholders, booked_until, buffer_sizes, placeholders_of_request},
 };

@@ -118,7 +118,12 @@ impl<'a> Projection<'a> {
             .node_filter(incoming)
     }
 
-    /// The resources on a node that this pod's replacement could use.
+    /// Quicker than [`Self::node_filter`] for a host that is full.
+    pub fn fits(&mut self, host: HostId, incoming: &IncomingPod) -> bool {
+        self.layout.may_have_room(host, incoming) && self.node_filter(incoming).fits(host)
+    }
+
+/// The resources on a node that this pod's replacement could use.
     pub fn room_for(&self, pod: &Pod, host: HostId) -> Amounts {
         let layout = self.with_expendable_pods.as_ref().filter(|_| !self.may_preempt(pod));
         layout.unwrap_or(&self.layout).hosts()[host].free()

@@ -59,6 +59,9 @@ pub enum Kind {
     ResourceSlice,
     ResourceClaim,
     ResourceClaimTemplate,
+    PodTemplate,
+    CapacityBuffer,
+    ProvisioningRequest,
 }
 
 /// Where the API server keeps a kind.
@@ -132,6 +135,9 @@ impl Kind {
         Self::AutoscalerStatus,
         Self::PriorityClass,
         Self::ServiceAccount,
+        Self::PodTemplate,
+        Self::CapacityBuffer,
+        Self::ProvisioningRequest,
     ];
 
     pub fn all() -> impl Iterator<Item = Self> {
@@ -145,7 +151,7 @@ impl Kind {
 
     /// Whether a change to an object of this kind is worth a pass of the scaler.
     pub fn affects_capacity(self) -> bool {
-        self.is_cluster_api() || matches!(self, Self::Node | Self::CsiNode | Self::ResourceSlice)
+        self.is_cluster_api() || matches!(self, Self::Node | Self::CsiNode | Self::ResourceSlice | Self::PodTemplate | Self::CapacityBuffer | Self::ProvisioningRequest)
     }
 
     /// The kinds that the enabled providers need in addition to [`Self::CORE`].
@@ -201,6 +207,9 @@ impl Kind {
             Self::ResourceSlice => ("ResourceSlice", RESOURCE, V1, "resourceslices"),
             Self::ResourceClaim => ("ResourceClaim", RESOURCE, V1, "resourceclaims"),
             Self::ResourceClaimTemplate => ("ResourceClaimTemplate", RESOURCE, V1, "resourceclaimtemplates"),
+Self::PodTemplate => ("PodTemplate", "", V1, "podtemplates"),
+            Self::CapacityBuffer => ("CapacityBuffer", "autoscaling.x-k8s.io", Some("v1beta1"), "capacitybuffers"),
+            Self::ProvisioningRequest => ("ProvisioningRequest", "autoscaling.x-k8s.io", V1, "provisioningrequests"),
 Self::MachinePool => ("MachinePool", "cluster.x-k8s.io", None, "machinepools"),
             Self::Event | Self::FailedCreate => ("Event", "", V1, "events"),
             Self::Pdb => ("PodDisruptionBudget", "policy", V1, "poddisruptionbudgets"),

@@ -19,6 +19,7 @@ mod quota_changes;
 mod raises;
 mod sharing;
 mod signals;
+mod spare_room;
 mod storage;
 mod switches;
 mod table;

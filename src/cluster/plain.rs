@@ -6,7 +6,7 @@ use super::{Kind, table::Table};
 use crate::{
     api::{self, FieldError},
     model::{
-        AutoscalerStatus, Claim, ConfigMap, CsiDriver, CsiNode, DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice, FailedCreate, Key, Lease, LimitRange,
+        AutoscalerStatus, CapacityBuffer, PodTemplate, ProvisioningRequest, Claim, ConfigMap, CsiDriver, CsiNode, DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice, FailedCreate, Key, Lease, LimitRange,
         Machine, MachineGroup, Named, Namespace, NetworkPolicy, Pdb, PersistentVolume, ResourceQuota,
         Service, StorageCapacity, StorageClass, VolumeAttachment, WebhookConfiguration,
     },
@@ -90,7 +90,10 @@ plain_tables! {
     CsiDriver => csi_drivers: CsiDriver,
     StorageCapacity => storage_capacities: StorageCapacity,
     VolumeAttachment => attachments: VolumeAttachment,
-    DeviceClass => device_classes: DeviceClass,
+    PodTemplate => pod_templates: PodTemplate,
+    CapacityBuffer => capacity_buffers: CapacityBuffer,
+    ProvisioningRequest => provisioning_requests: ProvisioningRequest,
+DeviceClass => device_classes: DeviceClass,
     ResourceSlice => resource_slices: ResourceSlice,
     ResourceClaim => resource_claims: ResourceClaim,
     ResourceClaimTemplate => resource_claim_templates: ResourceClaimTemplate,

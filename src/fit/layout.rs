@@ -145,7 +145,12 @@ pub fn hosts(&self) -> &[Host] {
         self.free_resources[id] = FreeResources::of(&self.hosts[id]);
     }
 
-    pub fn node_filter<'b>(&'b mut self, incoming: &'b IncomingPod) -> NodeFilter<'b> {
+    /// Looks only at pod slots, CPU and memory.
+    pub fn may_have_room(&self, id: HostId, incoming: &IncomingPod) -> bool {
+        self.free_resources[id].holds(FreeResources::for_demand(&incoming.demand))
+    }
+
+pub fn node_filter<'b>(&'b mut self, incoming: &'b IncomingPod) -> NodeFilter<'b> {
         let rules = incoming
             .topology_rules
             .get_or_init(|| TopologyRules::of(&incoming.pod, &mut self.tallies, &self.hosts));
@@ -219,7 +224,7 @@ impl NodeFilter<'_> {
 
     /// Whether the host is Ready, is not closed, and has no obstacle for the pod.
     pub fn fits(&self, id: HostId) -> bool {
-        self.free_resources[id].holds(FreeResources::for_demand(&self.incoming.demand)) && self.hosts[id].node.ready && !self.hosts[id].is_closed && self.obstacles(id).is_empty()
+        self.hosts[id].node.ready && !self.hosts[id].is_closed && self.obstacles(id).is_empty()
     }
 
     /// Every obstacle on a host of the layout.

@@ -69,7 +69,8 @@ impl<K: Into<Name>, V: Into<Name>> FromIterator<(K, V)> for Labels {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations(Labels);
 
-const READ_PREFIXES: [&str; 16] = [
+const READ_PREFIXES: [&str; 17] = [
+    "autoscaling.x-k8s.io/consume-",
     "karpenter.sh/do-not-",
     "descheduler.alpha.kubernetes.io/prefer-no-eviction",
     "delay-deletion.cluster-autoscaler.kubernetes.io/",

@@ -38,6 +38,7 @@ mod sample;
 mod scale;
 mod selector;
 mod signals;
+mod spare_room;
 mod storage;
 mod text;
 mod topology;
@@ -82,6 +83,7 @@ pub use sample::{ContainerUsage, PastSeries, PodUsage, TracePoint};
 pub use scale::Scale;
 pub use selector::Selector;
 pub use signals::{CgroupReading, CgroupReadings, Series, SeriesLabels, SignalsFailure, Values};
+pub use spare_room::{BufferStatus, CapacityBuffer, PodTemplate, ProvisioningRequest, TemplateReference};
 pub use storage::{
     Claim, CsiDriver, CsiNode, NodeDrivers, PersistentVolume, StorageCapacity, StorageClass, VolumeAttachment,
 };

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     api::Vpa,
-    capacity::{Arrivals, Projection, Reservations, replacement},
+    capacity::{Arrivals, Placeholders, Projection, Reservations, all_placeholders, replacement},
     cluster::{Cluster, Switch, SwitchedOn},
     config::Settings,
     fit::IncomingPod,
@@ -42,7 +42,8 @@ pub struct PlanContext<'a> {
     quota_refusals: OnceCell<QuotaRefusals<'a>>,
     replica_counts: RefCell<HashMap<Owner, u32>>,
     arrivals: OnceCell<Arrivals<'a>>,
-    restores_any_workload: OnceCell<bool>,
+    placeholders: OnceCell<Vec<Placeholders>>,
+restores_any_workload: OnceCell<bool>,
 }
 
 impl<'a> PlanContext<'a> {
@@ -62,6 +63,7 @@ impl<'a> PlanContext<'a> {
             quota_refusals: OnceCell::new(),
             replica_counts: RefCell::default(),
             arrivals: OnceCell::new(),
+            placeholders: OnceCell::new(),
             restores_any_workload: OnceCell::new(),
         }
     }
@@ -70,7 +72,11 @@ impl<'a> PlanContext<'a> {
         self.arrivals.get_or_init(|| Arrivals::of(self.cluster, self.settings, &self.at_admission, self.now))
     }
 
-    pub fn restores_any_workload(&self) -> bool {
+    pub fn placeholders(&self) -> &[Placeholders] {
+        self.placeholders.get_or_init(|| all_placeholders(self.cluster, &self.at_admission, self.now))
+    }
+
+pub fn restores_any_workload(&self) -> bool {
         *self.restores_any_workload.get_or_init(|| self.cluster.restores_any_workload(self.settings))
     }
 

@@ -169,7 +169,8 @@ impl Planner {
                 && unneeded.is_empty()
                 && failures.is_empty()
                 && consolidation.is_none())
-            || cluster.nodes().any(|node| node.mark().is_some())
+            || self.state.groups.values().any(|group| group.take_back.is_some())
+|| cluster.nodes().any(|node| node.mark().is_some())
     }
 
     /// Takes a snapshot for a review of the nodes. The review is slow, so it runs without holding the planner.
@@ -246,6 +247,7 @@ impl Planner {
         plan.notices.append(&mut self.group_writes.notices);
         self.state.groups.clone_from(&plan.records);
         self.state.addable_nodes.clone_from(&plan.addable_nodes);
+        self.state.provisionings.clone_from(&plan.provisionings);
         if settings.nodes.scale_down.enabled {
             let last_added = &mut self.state.removals.cool_downs.last_added;
             *last_added = plan.last_added.map(|added| added.min(now)).max(*last_added);

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     config::Settings,
     model::{Mark, Name, Node, NodeGroup, NodeGroups, Pod, ResizeError},
-    state::{BackoffReason, OwnResize, RemovalFailure, Step},
+    state::{BackoffReason, OwnResize, RemovalCause, RemovalFailure, Step},
 };
 
 /// The groups of every provider.
@@ -214,6 +214,10 @@ impl Planner {
             if let Some(removal) = self.state.removals.under_way.get_mut(&node.name) {
                 removal.go_to(Step::AwaitDeletion, now);
                 self.state.removals.cool_downs.last_removed = Some(now);
+                if removal.target.cause == RemovalCause::TakenBack {
+                    let record = self.state.groups.get_mut(&group.id).and_then(|it| it.take_back.as_mut());
+                    record.into_iter().for_each(|it| it.nodes = it.nodes.saturating_sub(1));
+                }
             }
         }
         if resize.nodes_added() > 0 {

@@ -17,6 +17,7 @@ mod node;
 mod pending;
 mod plan;
 mod sizes;
+mod spare_room;
 mod terminal;
 mod usage;
 

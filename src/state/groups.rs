@@ -5,7 +5,7 @@ use std::{collections::{BTreeMap, BTreeSet}, sync::Arc};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::Correction;
+use super::{Correction, TakeBack};
 use crate::model::{Labels, Name, Node, NodeDevices, NodeDrivers, ResourceList, Taint};
 
 /// The next node of a group that is below its maximum.
@@ -64,6 +64,8 @@ pub struct GroupRecord {
     /// Set after removals have been reverted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub no_removals_until: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub take_back: Option<TakeBack>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

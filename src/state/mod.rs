@@ -11,6 +11,7 @@ mod groups;
 mod gzip;
 mod history;
 mod operation;
+mod provisioning;
 mod read;
 mod record;
 mod scale_down;
@@ -30,7 +31,8 @@ pub use self::{
     groups::{AddableNode, Backoff, BackoffReason, GroupRecord, NodeTemplate, Order, OwnResize},
     history::{ChangeKind, ChangeOutcome, History, PastChange},
     operation::{NodeOrder, Operation, RefusedEviction, Removal, RemovalCause, Replacement, Step, Undo},
-    read::{StoredState, Unreadable},
+    provisioning::{Provisioning, ProvisioningAttempt, TakeBack},
+read::{StoredState, Unreadable},
     record::Omission,
     scale_down::{CoolDowns, RemovalFailure, Removals},
     shrink::{Cut, Harm, PutBack, Shrink, Symptom},
@@ -49,7 +51,9 @@ pub struct State {
     pub surges: Surges,
     pub updates: Updates,
     pub groups: BTreeMap<Name, GroupRecord>,
-    /// Sorted by group id.
+    /// By ProvisioningRequest.
+    pub provisionings: BTreeMap<Key, Provisioning>,
+/// Sorted by group id.
     pub addable_nodes: Vec<AddableNode>,
     /// The groups of the providers that only the leader polls. They are stored so that `plan` and the dashboards of
     /// other replicas can show them.

@@ -199,6 +199,8 @@ pub enum RemovalCause {
     Underutilized,
     Unready,
     Consolidated,
+    /// The node was ordered for a ProvisioningRequest that has not got all of its nodes.
+    TakenBack,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -239,7 +241,11 @@ impl Operation<Removal> {
 impl RemovalCause {
     /// The label value that cluster-autoscaler's metric uses for this cause.
     pub fn upstream_label(self) -> &'static str {
-        if self == Self::Consolidated { Self::Underutilized } else { self }.label()
+        match self {
+            Self::Consolidated => Self::Underutilized.label(),
+            Self::TakenBack => Self::Empty.label(),
+            other => other.label(),
+        }
     }
     pub fn label(self) -> &'static str {
         match self {
@@ -247,6 +253,7 @@ impl RemovalCause {
             Self::Underutilized => "underutilized",
             Self::Unready => "unready",
             Self::Consolidated => "consolidated",
+            Self::TakenBack => "taken-back",
         }
     }
 }

@@ -115,6 +115,16 @@ rules:
   - apiGroups: [cluster.x-k8s.io]
     resources: [machinedeployments/scale, machinesets/scale, machinepools/scale]
     verbs: [patch]
+  # The scaler keeps room for CapacityBuffers and ProvisioningRequests. These three rules are optional.
+  - apiGroups: [autoscaling.x-k8s.io]
+    resources: [capacitybuffers, provisioningrequests]
+    verbs: [list, watch]
+  - apiGroups: [autoscaling.x-k8s.io]
+    resources: [capacitybuffers/status, provisioningrequests/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [podtemplates]
+    verbs: [list, watch]
   # The scaler annotates the Machine that Cluster API is to delete, in a scale-down or after a failed scale-up.
   - apiGroups: [cluster.x-k8s.io]
     resources: [machines]

@@ -9,6 +9,7 @@ pub mod marks;
 mod poller;
 mod provider_set;
 mod removals;
+mod spare_room;
 mod status;
 
 use std::{collections::BTreeMap, mem, sync::Arc, time::Duration};
@@ -178,7 +179,8 @@ impl ScaleUpLoop {
         self.retries_soon = outcomes.values().any(|outcome| *outcome == GroupResizeOutcome::PlanAgain);
         scaler.planner.save(context).await;
         block_in_place(|| answers.report(context, &plan.answers, &outcomes));
-        status.publish(context, settings, &plan, &outcomes).await;
+        spare_room::write_statuses(context, &plan).await;
+status.publish(context, settings, &plan, &outcomes).await;
         costs.publish(context, settings, &inventory, &plan.offers);
     }
 

@@ -175,7 +175,7 @@ impl RemovalLoop {
                 tracing::info!(node = %name, %group, cause = cause.label(), "removed");
                 events.normal_always(node, "ScaleDown", format!("node removed from group {group}"));
                 let (reason, message) = match cause {
-                    RemovalCause::Empty => {
+                    RemovalCause::Empty | RemovalCause::TakenBack => {
                         ("ScaleDownEmpty", format!("Scale-down: empty node {name} removed"))
                     }
                     _ => ("ScaleDown", format!("Scale-down: node {name} removed with drain")),

@@ -8,7 +8,8 @@ use std::{
 
 use super::{decision::{KeepReason, Utilization}, utilization::utilization};
 use crate::{
-    config::Settings,
+    cluster::Cluster,
+config::Settings,
     gate::marks::DO_NOT_DISRUPT,
     model::{
         Instance, Mark, Name, Node, NodeGroup, NodeGroups, PerResource, Pod, Resource,
@@ -46,7 +47,8 @@ pub struct NodeChecks<'a, 'c> {
     starting: &'a BTreeSet<Name>,
     consolidation: Option<&'a Consolidation>,
     members: BTreeMap<&'a Name, Membership<'a>>,
-    pub minimums: Minimums<'a>,
+    taken_back: BTreeSet<&'a Name>,
+pub minimums: Minimums<'a>,
 }
 
 impl<'a, 'c> NodeChecks<'a, 'c> {
@@ -61,12 +63,13 @@ impl<'a, 'c> NodeChecks<'a, 'c> {
             .iter()
             .flat_map(|group| group.instances.iter().map(move |instance| Membership { group, instance }));
         let members = instances.filter_map(|member| Some((member.instance.node.as_ref()?, member))).collect();
-        let minimums = Minimums {
+        let taken_back = groups.usable.iter().flat_map(|group| nodes_to_take_back(context.cluster, group)).collect();
+let minimums = Minimums {
             settings: context.settings,
             removed_by_group: BTreeMap::new(),
             capacity: PerResource::default(),
         };
-        let mut this = Self { context, groups, starting, consolidation, members, minimums };
+        let mut this = Self { context, groups, starting, consolidation, members, taken_back, minimums };
         let removals = &context.cluster.state().removals.under_way;
         let stays = |node: &&Arc<Node>| {
             !this.is_terminating(node) && !removals.get(&node.name).is_some_and(Operation::awaits_deletion)
@@ -95,7 +98,12 @@ impl<'a, 'c> NodeChecks<'a, 'c> {
         })
     }
 
-    pub fn is_terminating(&self, node: &Node) -> bool {
+    /// Such a node goes without waiting, and even if scale-down is off.
+    pub fn is_taken_back(&self, node: &Node) -> bool {
+        self.taken_back.contains(&node.name)
+    }
+
+pub fn is_terminating(&self, node: &Node) -> bool {
         self.member(&node.name).is_some_and(|member| member.instance.terminating)
     }
 
@@ -122,7 +130,7 @@ impl<'a, 'c> NodeChecks<'a, 'c> {
     pub fn obstacles<'s>(&'s self, node: &'s Node) -> impl Iterator<Item = KeepReason> + 's {
         let (PlanContext { cluster, settings, now, .. }, member) = (self.context, self.member(&node.name));
         let of_node = [
-            (!settings.nodes.scale_down.enabled).then_some(KeepReason::ScaleDownOff),
+            (!settings.nodes.scale_down.enabled && !self.is_taken_back(node)).then_some(KeepReason::ScaleDownOff),
             member.is_none().then_some(KeepReason::NoGroup { is_partial: self.groups.is_partial }),
             self.is_removed_by_others(node).then_some(KeepReason::RemovedByOthers),
             self.starting.contains(&node.name).then_some(KeepReason::Starting),
@@ -133,6 +141,7 @@ impl<'a, 'c> NodeChecks<'a, 'c> {
                 utilization(self.context, node, member.map(|it| it.group.options).unwrap_or_default());
             match self.turn_of(node) {
                 Some(_) => None,
+                None if self.is_taken_back(node) => None,
                 None if utilization.ratio > utilization.threshold => Some(KeepReason::Utilized(utilization)),
                 None => {
                     self.is_kept_for_consolidation(node, member).then_some(KeepReason::KeptForConsolidation)
@@ -164,6 +173,16 @@ impl<'a, 'c> NodeChecks<'a, 'c> {
         ];
         obstacles.into_iter().flatten()
     }
+}
+
+/// The group's nodes that came after a request's order and have no pod of their own, up to the number that was ordered.
+fn nodes_to_take_back<'a>(cluster: &Cluster, group: &'a NodeGroup) -> Vec<&'a Name> {
+    let Some(take_back) = cluster.state().groups.get(&group.id).and_then(|record| record.take_back) else { return Vec::new() };
+    let is_unused = |name: &&Name| {
+        let created = cluster.node(name).and_then(|node| node.created);
+        created.is_some_and(|created| created.as_second() >= take_back.since.as_second()) && cluster.pods_on(name).all(|pod| pod.is_per_node())
+    };
+    group.present().filter_map(|instance| instance.node.as_ref()).filter(is_unused).take(take_back.nodes as usize).collect()
 }
 
 /// Checks the minimum sizes of the groups and the cluster, after subtracting the nodes that are to be removed.

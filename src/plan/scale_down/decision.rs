@@ -108,6 +108,8 @@ pub enum NeedsRoom {
     Pending(Key),
     Replacement(Key),
     MissingReplica(Owner),
+    /// Holds a CapacityBuffer or a ProvisioningRequest.
+    Placeholder(Owner),
     Growth(Key),
     Move {
         pod: Key,
@@ -323,7 +325,8 @@ impl fmt::Display for KeepReason {
                 NeedsRoom::MissingReplica(owner) => {
                     write!(f, "its room is needed by a pod that {owner} has yet to create")
                 }
-                NeedsRoom::Replacement(pod) => {
+                NeedsRoom::Placeholder(owner) => write!(f, "its room is needed by the {} {}", owner.kind.name(), owner.key),
+NeedsRoom::Replacement(pod) => {
                     write!(f, "its room is needed by the replacement of pod {pod}")
                 }
                 NeedsRoom::Growth(pod) => {
@@ -384,7 +387,8 @@ impl fmt::Display for RemovalDelay {
 impl fmt::Display for RemovalStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Begins { cause: RemovalCause::Empty, .. } => f.write_str("it has no pod to move"),
+            Self::Begins { cause: RemovalCause::TakenBack, .. } => f.write_str("it was ordered for a ProvisioningRequest that has not got all of its nodes"),
+Self::Begins { cause: RemovalCause::Empty, .. } => f.write_str("it has no pod to move"),
             Self::Begins { cause: RemovalCause::Unready, pods: 0, .. } => f.write_str("it is not Ready, and has no pod to move"),
             Self::Begins { cause: RemovalCause::Consolidated, pods, .. } => {
                 write!(f, "a consolidation moves its {} to cheaper room", counted(*pods, "pod"))

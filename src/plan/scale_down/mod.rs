@@ -259,7 +259,9 @@ impl<'a> ScaleDown<'a, '_> {
         let since =
             earlier.filter(|since| node.created.is_none_or(|created| created <= *since)).unwrap_or(*now);
         let removals = &mut self.plan.removals;
-        let delays = timing::delays(self.context, self.planner, removals, &candidate, reviewed, since);
+        let mut delays = timing::delays(self.context, self.planner, removals, &candidate, reviewed, since);
+        let is_taken_back = self.candidates.is_taken_back(node);
+        delays.retain(|it| !(is_taken_back && matches!(it, RemovalDelay::UnneededTime(..) | RemovalDelay::CoolDown(..))));
         let consolidation = removals.consolidation.as_ref().filter(|it| it.target.turn_of(node).is_some());
         let is_consolidated = consolidation.is_some();
         let mut delays = match consolidation {
@@ -277,7 +279,8 @@ impl<'a> ScaleDown<'a, '_> {
             return Ok(());
         }
         let cause = match pods {
-            0 if node.ready => RemovalCause::Empty,
+            _ if is_taken_back => RemovalCause::TakenBack,
+0 if node.ready => RemovalCause::Empty,
             _ if node.ready && is_consolidated => RemovalCause::Consolidated,
             _ if node.ready => RemovalCause::Underutilized,
             _ => RemovalCause::Unready,

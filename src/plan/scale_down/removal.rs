@@ -105,7 +105,7 @@ impl LeavingNode<'_, '_> {
         let PlanContext { cluster, settings, now, .. } = self.context;
         if let Some(cause) = cluster.reason_not_to_change_nodes(settings, *now) {
             return Err(UndoCause::StandingBy(cause));
-        } else if !settings.nodes.scale_down.enabled {
+        } else if !settings.nodes.scale_down.enabled && !self.candidates.is_taken_back(self.node) {
             return Err(UndoCause::TurnedOff);
         } else if removal.cause == RemovalCause::Consolidated && !settings.nodes.scale_down.consolidate {
             return Err(UndoCause::ConsolidationOff);

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     api::{UpdateMode, Vpa},
-    capacity::{Arrival, ArrivalKind, Arrivals, GroupOffer, Move, Placing, Projection},
+    capacity::{Arrival, ArrivalKind, Arrivals, GroupOffer, Move, Placing, Projection, SpareRoom},
     fit::{HostId, IncomingPod, Search},
     gate::{Blocked, Call, Cause, Gate, Request},
     model::{Amounts, Key, Mark, Name, Node, PerResource, Pod, ResizeState},
@@ -45,6 +45,9 @@ pub struct Rescheduling<'a> {
     unplaced: Vec<(Rc<IncomingPod>, NeedsRoom)>,
     /// For each VPA that evicts, one pod that will grow.
     growing: BTreeMap<&'a Key, (&'a Vpa, &'a Pod)>,
+    spare_room: SpareRoom,
+    /// By set, how many placeholders fit before any node is removed.
+    placeholders_to_keep: Vec<usize>,
 }
 
 impl<'a> Rescheduling<'a> {
@@ -88,6 +91,10 @@ impl<'a> Rescheduling<'a> {
             .filter(|node| !is_ours(node))
             .for_each(|node| this.reserve_for_displaced_pods(node));
         this.reserve_for_growth();
+        this.placeholders_to_keep = this.spare_room.count(&mut this.projection);
+        for (set, _) in context.placeholders().iter().zip(&this.placeholders_to_keep).filter(|(set, fit)| **fit < set.count) {
+            this.unplaced.push((IncomingPod::new(cluster, set.pod.clone()).into(), NeedsRoom::Placeholder(set.owner.clone())));
+        }
         this
     }
 
@@ -279,11 +286,11 @@ impl<'a> Rescheduling<'a> {
         consolidation: &Consolidation,
         offers: &[GroupOffer],
     ) -> Option<usize> {
-        let Self { context, projection, already_placed, .. } = self;
+        let Self { context, projection, already_placed, spare_room, placeholders_to_keep, .. } = self;
         projection.what_if(|projection| {
             close_old_nodes(projection, consolidation);
             add_new_nodes(projection, consolidation, offers);
-            consolidation.old_nodes.iter().position(|old| {
+            let without_room = consolidation.old_nodes.iter().position(|old| {
                 let pods = context
                     .cluster
                     .node(&old.name)
@@ -294,35 +301,49 @@ impl<'a> Rescheduling<'a> {
                     .filter(|pod| needs_room(pod, already_placed))
                     .map(|pod| move_of(context, gate, pod));
                 projection.move_all(moves, Placing::AsTheSchedulerWould).is_err()
-            })
+            });
+            let last = consolidation.old_nodes.len().checked_sub(1);
+            without_room.or_else(|| displaced_set(spare_room, placeholders_to_keep, projection).and(last))
         })
     }
 
     /// Closes a node and moves all its pods. Changes nothing if any of the pods fits no other node.
-    pub fn simulate_drain(
-        &mut self,
-        gate: &mut Gate,
-        node: &Node,
-        pods: &[&Arc<Pod>],
-    ) -> Result<(), KeepReason> {
+    pub fn simulate_drain(&mut self, gate: &mut Gate, node: &Node, pods: &[&Arc<Pod>]) -> Result<(), KeepReason> {
+        self.simulate(gate, node, pods, false)
+    }
+
+    /// As [`Self::simulate_drain`], but the placeholders must still fit afterwards. They keep no particular node.
+    pub fn simulate_removal(&mut self, gate: &mut Gate, node: &Node, pods: &[&Arc<Pod>]) -> Result<(), KeepReason> {
+        self.simulate(gate, node, pods, true)
+    }
+
+    fn simulate(&mut self, gate: &mut Gate, node: &Node, pods: &[&Arc<Pod>], keeps_spare_room: bool) -> Result<(), KeepReason> {
         let context = self.context;
         let Some(source) = self.projection.find(&node.name) else { return Ok(()) };
         let pods: Vec<_> = pods.iter().filter(|pod| needs_room(pod, &self.already_placed)).collect();
         let moves = pods.iter().map(|pod| move_of(context, gate, pod));
         let hosts = self.projection.attempt(|projection| {
             projection.set_closed(source, true);
-            projection.move_all(moves, self.placing)
-        });
-        let hosts = hosts.map_err(|unplaced| KeepReason::NoPlace {
-            pod: unplaced.replacement.pod.key.clone(),
-            demand: PerResource::from_fn(|resource| unplaced.replacement.demand.get(&resource.into())),
-            nearest: unplaced.nearest,
+            let hosts = projection.move_all(moves, self.placing).map_err(|unplaced| KeepReason::NoPlace {
+                pod: unplaced.replacement.pod.key.clone(),
+                demand: PerResource::from_fn(|resource| unplaced.replacement.demand.get(&resource.into())),
+                nearest: unplaced.nearest,
+            })?;
+            match keeps_spare_room.then(|| displaced_set(&self.spare_room, &self.placeholders_to_keep, projection)).flatten() {
+                Some(set) => Err(KeepReason::KeptFor(NeedsRoom::Placeholder(context.placeholders()[set].owner.clone()))),
+                None => Ok(hosts),
+            }
         })?;
         for (host, pod) in hosts.into_iter().zip(pods) {
             self.mark_needed(host, &NeedsRoom::Move { pod: pod.key.clone(), from: node.name.clone() });
         }
         Ok(())
     }
+}
+
+/// The first set of which fewer placeholders fit than before.
+fn displaced_set(spare_room: &SpareRoom, before: &[usize], projection: &mut Projection) -> Option<usize> {
+    spare_room.count(projection).iter().zip(before).position(|(now, before)| now < before)
 }
 
 fn needs_room(pod: &Pod, already_placed: &BTreeSet<Key>) -> bool {

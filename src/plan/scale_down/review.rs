@@ -263,7 +263,7 @@ fn review_candidate(
     if let Some(pod) = pods.iter().find(is_contested) {
         return Err(KeepReason::Pod(pod.key.clone(), DrainBlocker::NoPlace.into()));
     }
-    rescheduling.simulate_drain(gate, node, pods)?;
+    rescheduling.simulate_removal(gate, node, pods)?;
     candidates.minimums.count_as_removed(node, member.group);
     Ok(Unneeded {
         pods: pods.iter().map(|pod| pod.uid.clone()).collect(),

@@ -46,6 +46,8 @@ pub enum Refusal {
     StandingBy(ScaleUp, StandBy),
     Gated(Vec<Name>),
     DaemonSetPod,
+    /// Holds the name of the request that the pod belongs to.
+    ProvisioningRequest(Name),
     Expendable {
         priority: i32,
         cutoff: i32,
@@ -125,6 +127,7 @@ impl Answer {
                 Refusal::StandingBy(_, cause) => cause.label(),
                 Refusal::Gated(_) => "SchedulingGated",
                 Refusal::DaemonSetPod => "DaemonSetPod",
+                Refusal::ProvisioningRequest(_) => "ProvisioningRequest",
                 Refusal::Expendable { .. } => "Expendable",
                 Refusal::Delayed { .. } | Refusal::UnsettledClaim { .. } => "Delayed",
                 
@@ -183,7 +186,10 @@ impl fmt::Display for Refusal {
             Self::DaemonSetPod => {
                 f.write_str("a DaemonSet's pod is tied to its node, so another would not help.")
             }
-            Self::Expendable { priority, cutoff } => write!(
+            Self::ProvisioningRequest(request) => {
+                write!(f, "it belongs to the ProvisioningRequest {request}, and gets nodes only through that request.")
+            }
+Self::Expendable { priority, cutoff } => write!(
                 f,
                 "its priority, {priority}, is below nodes.expendablePriorityCutoff ({cutoff}), which makes it expendable."
             ),

@@ -11,7 +11,7 @@ use crate::{
     cluster::Cluster,
     config::{NodeSettings, Period, ValueError},
     fit::{IncomingPod, Search, Unmodelled},
-    model::{Pod, Volume},
+    model::{Pod, ProvisioningRequest, Volume},
 };
 
 /// Pods that every scheduler filter treats alike.
@@ -113,7 +113,9 @@ fn answer_without_packing(
         return Some(Answer::Nominated(node));
     } else if pod.is_per_node() {
         Refusal::DaemonSetPod
-    } else if settings.is_expendable(pod) {
+    } else if let Some(request) = ProvisioningRequest::consumed_by(pod) {
+        Refusal::ProvisioningRequest(request.clone())
+} else if settings.is_expendable(pod) {
         Refusal::Expendable { priority: pod.spec.priority, cutoff }
     } else if let Some(rule) = Unmodelled::of(placement, settings) {
         Refusal::Unmodelled(rule)

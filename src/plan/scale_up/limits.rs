@@ -33,12 +33,14 @@ pub enum ScaleUpLimit {
 }
 
 /// The cluster's size, including the nodes on their way and those that the plan orders.
+#[derive(Clone)]
 pub struct ClusterTotals {
     caps: Vec<Total>,
     unhealthy: Option<ScaleUpLimit>,
 }
 
 /// A cluster-wide total that a setting limits.
+#[derive(Clone)]
 struct Total {
     /// `None` stands for the number of nodes.
     resource: Option<ResourceName>,

@@ -3,7 +3,8 @@
 //!
 //! `supply` says which nodes each group has and could add, and `demand` which pods a node could help. `pack` places
 //! those pods, in the groups that `mix` or `expanders` prefers and `limits` allows. `rejection` explains why the other pods get
-//! no node. `replacements` then finds nodes for the replacements of running pods.
+//! no node. `replacements` then finds nodes for the replacements of running pods, and `spare_room` for pods that do not
+//! exist yet.
 
 mod answer;
 mod demand;
@@ -17,6 +18,7 @@ mod pack;
 mod rejection;
 mod replacements;
 mod similar;
+mod spare_room;
 mod supply;
 #[cfg(test)]
 mod tests;
@@ -34,13 +36,15 @@ pub use self::{
     health::{GroupHealth, Health},
     rejection::GroupRejection,
     replacements::ReplacementFit,
-    supply::{back_off, note_resize},
+    spare_room::{RoomVerdict, StatusWrite},
+supply::{back_off, note_resize},
 };
 use self::{
     demand::PodClass,
     expanders::Expanders,
     limits::{ClusterTotals, ScaleUpLimit},
     pack::Packer,
+    spare_room::Wanted,
     supply::{GroupSupply, Origin},
 };
 use crate::{
@@ -49,7 +53,7 @@ use crate::{
     config::{NodeSettings, Settings},
     model::{BrokenGroup, Key, Name, NodeGroups, OwnerKind, Pod},
     sizing::Sizer,
-    state::{AddableNode, GroupRecord},
+    state::{AddableNode, GroupRecord, Provisioning},
 };
 
 #[derive(Default)]
@@ -69,7 +73,10 @@ pub struct Plan {
     pub max_new_nodes: u32,
     /// By VPA, where the replacement that waits for a node can run.
     pub replacement_fits: BTreeMap<Key, ReplacementFit>,
-    pub health: Health,
+    pub spare_room: Vec<RoomVerdict>,
+    /// By ProvisioningRequest, what to remember.
+    pub provisionings: BTreeMap<Key, Provisioning>,
+pub health: Health,
     pub groups: Vec<GroupHealth>,
     pub unusable: Arc<[BrokenGroup]>,
     /// The nodes that have registered but not finished starting.
@@ -102,6 +109,7 @@ struct Inputs<'a, 'b> {
     cluster: &'a Cluster,
     settings: &'a Settings,
     sizer: &'b Sizer<'b>,
+    groups: &'a NodeGroups,
     now: Timestamp,
 }
 
@@ -141,7 +149,7 @@ fn plan_and_survey(
     now: Timestamp,
 ) -> Plan {
     let stand_by = cluster.reason_not_to_change_nodes(settings, now);
-    let inputs = Inputs { cluster, settings, sizer: &Sizer::new(cluster, settings), now };
+    let inputs = Inputs { cluster, settings, sizer: &Sizer::new(cluster, settings), groups, now };
     let (sizer, settings) = (inputs.sizer, &settings.nodes);
     let daemons = daemon_pods(cluster, sizer);
     let mut supplies: Vec<_> =
@@ -171,7 +179,14 @@ fn plan_and_survey(
     record_groups(cluster, groups, &supplies, &totals, &mut plan);
     let classes = demand::classes(cluster, settings, now, &mut plan);
     let expanders = Expanders::new(cluster, settings, &supplies, &mut plan.notices);
-    let on_new_nodes = place(inputs, classes, &mut supplies, &mut totals, &expanders, &mut plan);
+    let wanted = Wanted::of(cluster, settings, sizer, now, &mut plan);
+    let on_new_nodes = place(inputs, classes, &wanted, &mut supplies, &mut totals, &expanders, &mut plan);
+    // While plimsoll stands by, no attempt begins or fails.
+    if plan.stand_by.is_some() {
+        plan.provisionings.clone_from(&cluster.state().provisionings);
+        let earlier = |group: &Name| cluster.state().groups.get(group)?.take_back;
+        plan.records.iter_mut().for_each(|(group, record)| record.take_back = record.take_back.and(earlier(group)));
+    }
 
     for supply in &mut supplies {
         let group = supply.group;
@@ -223,14 +238,15 @@ fn plan_and_survey(
 /// Packs the pending pods, and answers those that fit an existing node or get no node. Returns the other pods, whose
 /// answers depend on the final size of each scale-up.
 fn place<'a>(
-    Inputs { cluster, settings, sizer, now }: Inputs<'a, '_>,
+    Inputs { cluster, settings, sizer, groups, now }: Inputs<'a, '_>,
     classes: Vec<PodClass<'a>>,
+    wanted: &'a Wanted<'a>,
     supplies: &mut [GroupSupply<'a>],
     totals: &mut ClusterTotals,
     expanders: &Expanders,
     plan: &mut Plan,
 ) -> Vec<PodOnNewNode<'a>> {
-    if classes.is_empty() && cluster.state().replacements.is_empty() {
+    if classes.is_empty() && cluster.state().replacements.is_empty() && wanted.is_empty() {
         return Vec::new();
     }
     let starting: BTreeMap<_, _> = supplies
@@ -319,6 +335,7 @@ fn place<'a>(
         }
     }
     plan.replacement_fits = packer.place_replacements(cluster, sizer, expanders, plan);
+    wanted.place(&mut packer, expanders, !groups.is_partial, plan);
     on_new_nodes
 }
 

@@ -83,7 +83,21 @@ impl<'a> Packer<'a, '_> {
         batches
     }
 
-    fn batches(&mut self, classes: Vec<PodClass<'a>>) -> Vec<PodBatch<'a>> {
+    /// Keeps the placements and the orders that `trial` makes if it succeeds, and takes them back if it fails.
+    pub fn attempt<T, E>(&mut self, trial: impl FnOnce(&mut Packer<'a, '_>) -> Result<T, E>) -> Result<T, E> {
+        let Self { projection, supplies, totals, origins, opening_unusable_domain } = self;
+        let before = (supplies.to_vec(), totals.clone(), origins.len());
+        let opening_unusable_domain = opening_unusable_domain.clone();
+        let outcome = projection.attempt(|projection| trial(&mut Packer { projection, supplies, totals, origins, opening_unusable_domain }));
+        if outcome.is_err() {
+            supplies.clone_from_slice(&before.0);
+            **totals = before.1;
+            origins.truncate(before.2);
+        }
+        outcome
+    }
+
+fn batches(&mut self, classes: Vec<PodClass<'a>>) -> Vec<PodBatch<'a>> {
         let mut keyed: Vec<_> = classes
             .into_iter()
             .map(|class| {

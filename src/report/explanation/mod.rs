@@ -129,6 +129,10 @@ impl Explanation {
                 vpa.map(|vpa| cluster.pods_of(&vpa.target)).unwrap_or_default(),
             ),
             Subject::Node(name) => (format!("Node/{name}"), Vec::new()),
+            Subject::SpareRoom(id) => {
+                notes.extend(forecast.spare_room().into_iter().filter(|(object, _)| object == id).map(|(_, why)| why));
+                (full_name(id), Vec::new())
+            }
             Subject::Pod(key) => {
                 let pod = cluster.pod(key);
                 if let Some(((workload, vpa), pod)) = workload.as_mut().zip(vpa).zip(pod) {

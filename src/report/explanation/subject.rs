@@ -2,8 +2,9 @@
 
 use crate::{
     api::Vpa,
-    cluster::Cluster,
+    cluster::{Cluster, Kind},
     model::{Key, Name, Owner, OwnerKind, is_dns_label, joined},
+    report::spare_room,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -12,6 +13,8 @@ pub enum Subject {
     Vpa(Key),
     Pod(Key),
     Node(Name),
+    /// A CapacityBuffer or a ProvisioningRequest.
+    SpareRoom(Owner),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -19,7 +22,7 @@ pub enum SubjectError {
     #[error("{0:?} should read KIND/NAME, as in deployment/web or pod/web-0")]
     Malformed(String),
     #[error(
-        "the kind {0:?} is unknown; write pod, node, vpa, {built_in}, or a custom kind that a VPA targets",
+        "the kind {0:?} is unknown; write pod, node, vpa, capacitybuffer, provisioningrequest, {built_in}, or a custom kind that a VPA targets",
         built_in = joined(OwnerKind::BUILT_IN.map(|kind| kind.name().to_lowercase()), ", ")
     )]
     UnknownKind(String),
@@ -49,13 +52,16 @@ impl Subject {
             .into_iter()
             .zip(SHORT_NAMES)
             .find(|(known, short)| names_kind(known.name(), short));
-        let in_namespace = |namespace: &Name| {
+        let spare_room = [(Kind::CapacityBuffer, "cb"), (Kind::ProvisioningRequest, "provreq")];
+        let spare_room = spare_room.into_iter().find(|(kind, short)| names_kind(kind.address().kind, short));
+let in_namespace = |namespace: &Name| {
             let key = Key::new(namespace.clone(), key.name.clone());
             Ok(match built_in.as_ref().map(|(kind, _)| kind).or(custom) {
                 _ if names_kind("Pod", "po") => Self::Pod(key),
                 _ if names_kind("Node", "no") => Self::Node(key.name),
                 _ if names_kind("VerticalPodAutoscaler", "vpa") => Self::Vpa(key),
-                Some(kind) => Self::Workload(Owner { kind: kind.clone(), key }),
+                _ if let Some((kind, _)) = spare_room => Self::SpareRoom(Owner { kind: kind.owner_kind(), key }),
+Some(kind) => Self::Workload(Owner { kind: kind.clone(), key }),
                 None => return Err(SubjectError::UnknownKind(kind.into())),
             })
         };
@@ -95,7 +101,7 @@ impl Subject {
                 .example_pod(owner)
                 .and_then(|pod| cluster.vpa_for(pod))
                 .or_else(|| cluster.vpas_above(owner).next()),
-            Self::Node(_) => None,
+            Self::Node(_) | Self::SpareRoom(_) => None,
         };
         vpa.map(|vpa| &**vpa)
     }
@@ -105,6 +111,7 @@ impl Subject {
             Self::Workload(owner) => cluster.workload(owner).is_some() || self.vpa(cluster).is_some(),
             Self::Vpa(key) => cluster.vpa(key).is_some(),
             Self::Pod(key) => cluster.pod(key).is_some(),
+            Self::SpareRoom(id) => spare_room::objects(cluster).any(|object| object == *id),
             Self::Node(name) => cluster.node(name).is_some(),
         }
     }

@@ -21,7 +21,7 @@ impl Page {
             Subject::Workload(owner) => (Some(owner), &owner.key.namespace),
             Subject::Vpa(key) => (cluster.vpa(key).map(|vpa| &vpa.target), &key.namespace),
             Subject::Pod(key) => (None, &key.namespace),
-            Subject::Node(_) => (None, &Name::default()),
+            Subject::Node(_) | Subject::SpareRoom(_) => (None, &Name::default()),
         };
         let pods = target.into_iter().flat_map(|target| cluster.pods_of(target)).filter(|pod| pod.is_live());
         document.add(

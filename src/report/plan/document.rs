@@ -52,7 +52,10 @@ impl Plan {
             merge_rows(pending).map(|(message, pods)| vec![pods, message.clone()]),
         );
 
-        let unusable =
+        let spare_room = self.spare_room.iter().map(|it| vec![format!("{}/{}/{}", it.kind, it.namespace, it.name), it.why.message.clone()]);
+        page.add("Room for pods that do not exist yet", &["Object", "Answer"], spare_room);
+
+let unusable =
             self.unusable_groups.iter().map(|group| vec![group.group.to_string(), group.message.clone()]);
         page.add("Unusable node groups", &["Group", "Why"], unusable);
 

@@ -13,7 +13,7 @@ use self::money::Money;
 pub(super) use self::{money::marked, workload::Workload};
 use super::{Forecast, Reason, RequestTotals, Sizers, Usage, node::NodeSummary, pending::PendingPodStatus};
 use crate::{
-    model::Name,
+    model::{Name, Owner},
     plan::scale_up::{Notice, ScaleUp, Withdrawal},
 };
 
@@ -31,7 +31,8 @@ pub struct Plan {
     withdrawals: Vec<Withdrawal>,
     node_notes: Vec<String>,
     pending_pods: Vec<PendingPod>,
-    unusable_groups: Vec<UnusableGroup>,
+    spare_room: Vec<SpareRoom>,
+unusable_groups: Vec<UnusableGroup>,
     nodes: Vec<Node>,
     #[serde(skip)]
     scales_down: bool,
@@ -53,6 +54,16 @@ struct Node {
 
 #[derive(Serialize)]
 struct PendingPod {
+    namespace: Name,
+    name: Name,
+    #[serde(flatten)]
+    why: Reason,
+}
+
+/// A CapacityBuffer or a ProvisioningRequest.
+#[derive(Serialize)]
+struct SpareRoom {
+    kind: String,
     namespace: Name,
     name: Name,
     #[serde(flatten)]
@@ -103,6 +114,10 @@ impl Plan {
                 .chain(money::unused_prices(forecast))
                 .collect(),
             pending_pods: pending.collect(),
+            spare_room: (forecast.spare_room().into_iter())
+                .filter(|(object, _)| is_shown(&object.key.namespace))
+                .map(|(Owner { kind, key }, why)| SpareRoom { kind: kind.name().into(), namespace: key.namespace, name: key.name, why })
+                .collect(),
             nodes: forecast
                 .nodes
                 .iter()

@@ -12,7 +12,7 @@ use crate::{
     state::{BackoffReason, GroupRecord, NodeTemplate},
 };
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct GroupMembers<'a> {
     pub ready: Vec<Member<'a>>,
     /// The nodes that have registered, but are not Ready yet or still lack something that the template has.
@@ -46,6 +46,7 @@ pub struct Member<'a> {
     is_launching: bool,
 }
 
+#[derive(Clone)]
 pub struct FailedInstance {
     /// Identifies the failure, so that each failure backs the group off only once.
     pub id: Name,

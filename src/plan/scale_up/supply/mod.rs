@@ -36,6 +36,7 @@ use crate::{
 };
 
 /// A group as a source of nodes for the packer. Other modules refer to a supply by its index in the list of supplies.
+#[derive(Clone)]
 pub struct GroupSupply<'a> {
     pub group: &'a NodeGroup,
     pub members: GroupMembers<'a>,
@@ -64,6 +65,7 @@ pub struct GroupSupply<'a> {
     pub next_nodes: Vec<NextNode>,
 }
 
+#[derive(Clone)]
 struct Zone {
     /// A new node in this zone, with its DaemonSet and static pods.
     host: Host,
@@ -72,6 +74,7 @@ struct Zone {
 }
 
 /// A node that the packer could add to the projection next.
+#[derive(Clone)]
 pub struct NextNode {
     pub host: Host,
     pub origin: Origin,
@@ -98,7 +101,8 @@ impl<'a> GroupSupply<'a> {
         record.backoff.take_if(|backoff| {
             now >= backoff.until && now.duration_since(backoff.failed) >= settings.backoff.reset_after.0
         });
-        let reverted = reverts::check(&mut record, group, settings, now);
+        record.take_back.take_if(|it| it.nodes == 0 || now >= it.until);
+let reverted = reverts::check(&mut record, group, settings, now);
         let Learnt { members, template, notice } =
             learning::learn(cluster, settings, group, &mut record, now);
         let is_ordered = |created: &Timestamp| {
