@@ -76,7 +76,11 @@ impl Cluster {
 }
 
 impl SwitchedOn {
-    /// How to turn the switch off, as the start of a sentence.
+    pub fn is_for_whole_cluster(&self) -> bool {
+        self.object.is_none()
+    }
+
+/// How to turn the switch off, as the start of a sentence.
     pub fn remedy(&self) -> String {
         match self.object {
             Some(_) => format!("Remove {}", self.switch.annotation()),

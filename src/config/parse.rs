@@ -45,7 +45,8 @@ impl Settings {
         }
         find_blank_booleans(&written, &defaults, "", &mut problems);
         find_blanks_in_rules(&written["rules"], "rules", &mut problems);
-        yaml::drop_null_members(&mut written);
+        find_decimal_commas(&written, "", &mut problems);
+yaml::drop_null_members(&mut written);
         overlay(&mut merged, written, "", &defaults, &mut problems);
         match api::from_json::<Self>(&merged.to_string()) {
             Ok(settings) => {
@@ -113,6 +114,17 @@ fn find_blank_booleans(written: &Value, defaults: &Value, path: &str, problems: 
         defaults
             .get(key)
             .inspect(|default| find_blank_booleans(value, default, &child_path(path, key), problems));
+    }
+}
+
+/// YAML reads `{m5.xlarge: 0,192}` as a price of 0, and a key `192` without a value.
+fn find_decimal_commas(written: &Value, path: &str, problems: &mut Vec<String>) {
+    for (key, value) in written.as_object().into_iter().flatten() {
+        if value.is_null() && key.starts_with(|first: char| first.is_ascii_digit()) {
+            let key = truncated(key, 40);
+            problems.push(format!("{path}: the key {key} has no value; if it is the rest of a number, write a point and not a comma"));
+        }
+        find_decimal_commas(value, &child_path(path, key), problems);
     }
 }
 
@@ -253,6 +265,13 @@ mod tests {
     }
 
     #[test]
+    fn a_decimal_comma_is_refused() {
+        for text in ["nodes: {prices: {instanceTypes: {m5.xlarge: 0,192}}}", "nodes: {reserved: {memory: 1,5Gi}}"] {
+            assert!(problem(text).ends_with("write a point and not a comma"), "{}", problem(text));
+        }
+    }
+
+#[test]
     fn the_documented_defaults_are_the_defaults() {
         assert_eq!(Settings::parse(DEFAULTS), Ok(Settings::default()));
         assert_eq!(Settings::parse("# nothing\nupdater:\n"), Ok(Settings::default()));

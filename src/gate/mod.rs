@@ -152,7 +152,13 @@ impl<'a> Gate<'a> {
         checks.into_iter().filter_map(move |check| check(self, request).err())
     }
 
-    /// Counts a change against every budget and limit, so that later requests in this pass see it.
+    /// Whether a PodDisruptionBudget forbids the change, and will still do so once other pods are back.
+    pub fn is_kept_by_a_pdb(&mut self, request: Request) -> bool {
+        let request = self.inputs.prefer_surge(request);
+        self.check_pdbs(request).is_err_and(|blocked| blocked.severity() == Severity::Blocked)
+    }
+
+/// Counts a change against every budget and limit, so that later requests in this pass see it.
     pub fn spend(&mut self, request: Request) {
         let Request { pod, call, .. } = request;
         self.quotas.spend(request);

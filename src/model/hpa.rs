@@ -13,6 +13,8 @@ pub struct Hpa {
     pub max_replicas: u32,
     /// The metrics that divide usage by the request, and so change when the request does.
     utilizations: Vec<Utilization>,
+    /// Whether any other metric, such as the length of a queue, also decides the number of replicas.
+    pub has_other_metrics: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -122,21 +124,24 @@ impl From<Object<Spec, serde::de::IgnoredAny>> for Hpa {
             target_percent: cpu_percent.unwrap_or(80),
             container: None,
         });
-        let written = measures
+        let count = measures.len();
+let written = measures
             .into_iter()
             .filter_map(|metric| metric.resource.or(metric.container_resource))
             .filter_map(|ResourceMetric { name, container, target }| {
                 Some(Utilization { resource: name, target_percent: target.average_utilization?, container })
             });
-        Self {
+        let utilizations: Vec<_> = written.chain(implied).collect();
+Self {
             key: metadata.key(),
+            has_other_metrics: utilizations.len() < count,
             target: Owner {
                 kind: OwnerKind::new(&target.api_version, &target.kind),
                 key: Key::new(metadata.namespace, target.name),
             },
             min_replicas,
             max_replicas,
-            utilizations: written.chain(implied).collect(),
+            utilizations,
         }
     }
 }

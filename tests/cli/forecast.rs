@@ -50,6 +50,18 @@ fn before_anything_is_installed_the_forecast_counts_the_nodes_that_would_go() {
 }
 
 #[test]
+fn a_pause_of_the_whole_cluster_is_one_obstacle() {
+    let metadata = json!({"namespace": "plimsoll", "name": "plimsoll-config"});
+    let settings = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"config.yaml": "updater: {paused: true}"}});
+    let alone = forecast(&[("web", json!([])), ("api", json!([]))], std::slice::from_ref(&settings));
+    let [obstacle] = &alone["obstacles"].as_array().unwrap()[..] else { panic!("{alone}") };
+    assert_eq!(json!([obstacle["subject"], obstacle["shared"]]), json!(["Cluster", false]));
+    assert!(obstacle["message"].as_str().unwrap().ends_with("updater.paused is true; set it to false"));
+    let shared = forecast(&[("web", json!([{"name": "tmp", "emptyDir": {}}]))], &[settings]);
+    assert!(shared["obstacles"][0]["shared"] == true && shared["obstacles"][1]["shared"] == true, "{shared}");
+}
+
+#[test]
 fn each_obstacle_has_its_monthly_cost_and_what_to_change() {
     let budget = json!({
         "apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "strict"},

@@ -47,8 +47,8 @@ impl Fleet {
         taken
     }
 
-    /// Schedules more pods, and buys nodes for those that find no room.
-    pub fn add_pods(&mut self, pods: Vec<usize>) {
+    /// Schedules more pods, and buys nodes for those that find no room. Returns the pods that no available node holds.
+    pub fn add_pods(&mut self, pods: Vec<usize>) -> Vec<usize> {
         let mut bins: Vec<_> = self.nodes.iter().map(|node| node.bin.clone()).collect();
         let mut pending = Vec::new();
         for (kind, bin) in schedule(&mut bins, &self.kinds, pods).collect::<Vec<_>>() {
@@ -60,8 +60,12 @@ impl Fleet {
         let mix = Mix { kinds: &self.kinds, offers: &self.offers, max_nodes: usize::MAX };
         for load in mix.cheapest(&pending) {
             self.buy(load.offer);
-            load.pods.into_iter().for_each(|kind| self.place(self.nodes.len() - 1, kind));
+            for kind in load.pods {
+                self.place(self.nodes.len() - 1, kind);
+                pending.iter().rposition(|other| *other == kind).map(|at| pending.swap_remove(at));
+            }
         }
+        pending
     }
 
     pub fn apply(&mut self, Swap { removed, bought }: &Swap) {

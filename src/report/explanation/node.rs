@@ -126,12 +126,12 @@ fn describe_obstacle(decision: &NodeDecision) -> Reason {
 /// The review and the inspection may name different nearest nodes for the same pod.
 fn is_same_obstacle(a: &NodeDecision, b: &NodeDecision) -> bool {
     use {
-        KeepReason::{KeptFor, NoPlace, Pod},
+        KeepReason::{KeptFor, NoPlace, NotConsolidated, Pod, Utilized},
         NodeDecision::{Stays, Waits},
     };
     match (a, b) {
         (Stays(NoPlace { pod: a, .. }), Stays(NoPlace { pod: b, .. })) => a == b,
-        (Stays(KeptFor(_)), Stays(KeptFor(_))) => true,
+        (Stays(KeptFor(_)), Stays(KeptFor(_))) | (Stays(NotConsolidated(..)), Stays(Utilized(_))) => true,
         (Waits(RemovalDelay::Pod(a, first)), Stays(Pod(b, second)))
         | (Stays(Pod(b, second)), Waits(RemovalDelay::Pod(a, first))) => a == b && *first == **second,
         _ => a == b,

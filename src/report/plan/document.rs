@@ -130,9 +130,12 @@ let unusable =
             others => format!(", and {} without a VPA", counted(others, "workload")),
         };
         let (resizes, evictions) = (counted(count(Action::Resize), "pod"), count(Action::Evict));
-        let unneeded = self.nodes.iter().filter(|node| node.summary.action != "keep").count();
-        let unneeded =
-            if self.scales_down { format!(" and {unneeded} to remove now") } else { String::new() };
+        let [now, later] = ["remove", "wait"].map(|action| self.nodes.iter().filter(|it| it.summary.action == action).count());
+        let unneeded = match later {
+            _ if !self.scales_down => String::new(),
+            0 => format!(" and {now} to remove now"),
+            _ => format!(", {now} to remove now and {later} after a wait"),
+        };
         format!(
             "{}{others}; {resizes} to resize and {evictions} to evict; {nodes} to add{unneeded}.",
             counted(vpas, "VPA")

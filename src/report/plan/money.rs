@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::{
     capacity::invalid_prices,
     config::Settings,
-    model::{Name, Price, counted},
+    model::{Name, Node, Price, counted},
     plan::{
         scale_down::{CostlyObstacle, Outlook, Total},
         scale_up::Notice,
@@ -45,6 +45,8 @@ struct Obstacle {
     monthly_cost: f64,
     estimated: bool,
     shared: bool,
+    #[serde(skip)]
+    shared_with: Vec<String>,
 }
 
 impl Money {
@@ -61,12 +63,13 @@ impl Money {
             (settings.dry_run, "dryRun is off"),
         ];
         let obstacle =
-            |CostlyObstacle { subject, reason, message, cost, is_shared }: &CostlyObstacle| Obstacle {
+            |CostlyObstacle { subject, reason, message, cost, shared_with }: &CostlyObstacle| Obstacle {
                 subject: subject.clone(),
                 why: Reason::new(reason, message),
                 monthly_cost: cost.monthly(),
                 estimated: now.is_estimate || after.is_estimate,
-                shared: *is_shared,
+                shared: !shared_with.is_empty(),
+shared_with: shared_with.clone(),
             };
         Self {
             now: now.into(),
@@ -92,8 +95,12 @@ impl Money {
         });
         page.add("Cost of the nodes", &["When", "Nodes", "An hour", "A month"], rows);
         let obstacles =
-            self.obstacles.iter().map(|Obstacle { subject, why, monthly_cost, estimated, shared }| {
-                let others = if *shared { ". Its nodes have another obstacle too" } else { "" };
+            self.obstacles.iter().map(|Obstacle { subject, why, monthly_cost, estimated, shared_with, .. }| {
+                let others = match &shared_with[..] {
+                    [] => String::new(),
+                    [other] => format!(". This saves nothing unless {other} goes too"),
+                    [first, ..] => format!(". This saves nothing unless other obstacles go too, such as {first}"),
+                };
                 vec![
                     subject.clone(),
                     marked(format!("{monthly_cost:.0}"), *estimated),
@@ -101,7 +108,7 @@ impl Money {
                 ]
             });
         page.add(
-            "What keeps the cost up, each obstacle on its own",
+            "What keeps the cost up",
             &["Obstacle", "A month", "Why, and what to change"],
             obstacles,
         );
@@ -136,11 +143,21 @@ impl From<Total> for Nodes {
 }
 
 /// Prices that the user has stated and that are not used. With a provider, the scaler reports invalid annotations.
-pub fn unused_prices(Forecast { cluster, settings, growth, .. }: &Forecast) -> Vec<String> {
+pub fn unused_prices(Forecast { cluster, settings, growth, groups, .. }: &Forecast) -> Vec<String> {
+    let is_used = |name: &&Name| {
+        let new_nodes = growth.iter().flat_map(|plan| &*plan.offers).map(|offer| &offer.hosts[0].node);
+        cluster.nodes().chain(new_nodes).any(|node| node.labels.value(Node::INSTANCE_TYPE) == Some(name))
+            || groups.usable.iter().any(|group| group.prices.types.contains_key(*name))
+    };
+    // A list of prices may well have more types than the cluster, but not only other types.
+    let types = &settings.nodes.prices.instance_types;
+    let unknown_types = types.keys().next().filter(|_| cluster.nodes().len() > 0 && !types.keys().any(|name| is_used(&name)));
+    let unknown_types = unknown_types.map(|name| format!("no node has an instance type of nodes.prices.instanceTypes, such as {name}"));
     let Some(growth) = growth else {
         let invalid = invalid_prices(cluster, &[]).take(MAX_NOTES);
         return invalid
             .map(|(subject, problem)| Notice::InvalidPrice(subject, problem).to_string())
+            .chain(unknown_types)
             .collect();
     };
     let is_known = |id: &Name| {
@@ -149,9 +166,8 @@ pub fn unused_prices(Forecast { cluster, settings, growth, .. }: &Forecast) -> V
     let unknown = settings.nodes.prices.groups.keys().filter(|id| !is_known(id)).take(MAX_NOTES);
     let example =
         growth.offers.first().map(|it| format!("; a group's id reads like {}", it.group)).unwrap_or_default();
-    unknown
-        .map(|id| format!("nodes.prices.groups has {id}, but no such group can add a node{example}"))
-        .collect()
+    let unknown = unknown.map(|id| format!("nodes.prices.groups has {id}, but no such group can add a node{example}"));
+    unknown.chain(unknown_types).collect()
 }
 
 const MAX_NOTES: usize = 10;

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::{
-    model::{Name, counted},
+    model::{Key, Name, counted},
     plan::scale_down::{KeepReason, RemovalDelay},
     state::{Consolidation, RemovalFailure},
 };
@@ -27,6 +27,10 @@ pub enum NotConsolidated {
     #[default]
     NoSaving,
     RightSizing,
+    /// Holds the pod, and why it cannot move.
+    Pod(Key, Name),
+    JustMoved(Key),
+    EstimatedPrice,
     OutsideWindow,
     /// Holds the failure of the last consolidation that bought nodes.
     BackedOff(RemovalFailure),
@@ -81,7 +85,10 @@ impl fmt::Display for NotConsolidated {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NoSaving => f.write_str("no cheaper nodes for its pods have been found"),
-            Self::RightSizing => {
+            Self::Pod(pod, cause) => write!(f, "consolidation cannot move pod {pod}: {cause}"),
+            Self::JustMoved(pod) => write!(f, "consolidation does not yet move pod {pod} again"),
+            Self::EstimatedPrice => f.write_str("consolidation does not compare its estimated price with real prices; give it a price"),
+Self::RightSizing => {
                 f.write_str("consolidation waits for the pods that are being resized or rolled out")
             }
             Self::BackedOff(RemovalFailure { until, cause, .. }) => {

@@ -60,6 +60,12 @@ pub fn trusted_offers<'a>(offers: &'a [GroupOffer], checks: &NodeChecks) -> Vec<
     offers.iter().filter(is_trusted).collect()
 }
 
+/// If so, a node at an estimated price is neither bought nor consolidated.
+pub fn has_real_prices(offers: &[&GroupOffer], nodes: &[PoolNode]) -> bool {
+    let members = nodes.iter().filter(|it| it.group.is_some());
+    offers.iter().map(|it| it.price).chain(members.map(|it| it.price)).any(|price| !price.is_estimate())
+}
+
 impl<'a> PoolNode<'a> {
     /// The node may not go, until the caller says so.
     pub fn new(context: &PlanContext, checks: &NodeChecks<'a, '_>, node: &'a Arc<Node>) -> Self {

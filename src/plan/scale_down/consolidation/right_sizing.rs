@@ -18,7 +18,7 @@ use crate::{
 
 /// Whether so many of the nodes' pods are about to get a new size or template that the best nodes for them will change.
 pub fn is_being_right_sized(context: &PlanContext, nodes: &[&Arc<Node>]) -> bool {
-    let cluster = context.cluster;
+    let (cluster, mut gate) = (context.cluster, context.gate());
     let mut rollouts = BTreeMap::new();
     let mut is_rolling_out = |pod: &Pod| {
         let Some(top) = cluster.controllers(pod).last().and_then(|owner| cluster.workload(owner)) else {
@@ -28,11 +28,12 @@ pub fn is_being_right_sized(context: &PlanContext, nodes: &[&Arc<Node>]) -> bool
             .entry(&top.id)
             .or_insert_with(|| !top.is_stalled && top.is_rolling_out(&cluster.pods_of(&top.id)))
     };
-    let is_due = |pod: &Pod| {
+    let mut is_due = |pod: &Pod| {
         let vpa =
             cluster.vpa_for(pod).filter(|vpa| !matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial));
         vpa.is_some_and(|vpa| match choice::choose(context, vpa, pod, Direction::Any) {
-            Ok(action) => choice::is_allowed(context, vpa, pod, &action),
+            Ok(action) => choice::is_allowed(context, vpa, pod, &action)
+                && !gate.is_kept_by_a_pdb(action.request(vpa, pod)),
             Err(reason) => matches!(reason, SkipReason::Resizing(_)),
         })
     };

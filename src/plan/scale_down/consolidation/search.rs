@@ -1,6 +1,6 @@
 //! Searches the pools for a consolidation, a few at a time and each in its turn.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -28,6 +28,21 @@ pub struct SearchLog {
     /// How many pools have been searched.
     turn: u64,
     pub(in crate::plan::scale_down) outcome: NotConsolidated,
+    /// Since when every search has met pods that are about to change.
+    waits_since: Option<Timestamp>,
+    /// By node, why its last search left it out.
+    left_out: Arc<BTreeMap<Name, NotConsolidated>>,
+}
+
+impl SearchLog {
+    /// A resize can be held up for ever, and that must not keep the nodes.
+    pub(in crate::plan::scale_down) fn waits_for_right_sizing(&self, now: Timestamp) -> bool {
+        self.waits_since.is_none_or(|since| now.duration_since(since) < MAX_WAIT_FOR_RIGHT_SIZING)
+    }
+
+    pub(in crate::plan::scale_down) fn outcome_for(&self, node: &Name) -> &NotConsolidated {
+        self.left_out.get(node).filter(|_| self.outcome == NotConsolidated::NoSaving).unwrap_or(&self.outcome)
+    }
 }
 
 pub struct Search {
@@ -73,12 +88,17 @@ impl Reviewer {
             (pool::pool_count(nodes.len()) as u64, context.gate(), None);
         let failure = removals.cool_downs.failed_consolidation.clone().filter(|failure| *now < failure.until);
         (log.last, log.outcome) = (Some(*now), NotConsolidated::RightSizing);
-        for _ in 0..pools.min(POOLS_PER_SEARCH) {
+        let waits_since = log.waits_since.take().unwrap_or(*now);
+        Arc::make_mut(&mut log.left_out).retain(|node, _| cluster.node(node).is_some());
+for _ in 0..pools.min(POOLS_PER_SEARCH) {
             let members = pool::divide(nodes.clone(), &checks, log.turn / pools)
                 .swap_remove((log.turn % pools) as usize);
             log.turn += 1;
             if is_being_right_sized(context, &members) {
-                continue;
+                log.waits_since = Some(waits_since);
+                if log.waits_for_right_sizing(*now) {
+                    continue;
+                }
             }
             log.outcome = failure.clone().map_or(NotConsolidated::NoSaving, NotConsolidated::BackedOff);
             let rescheduling = rescheduling.get_or_insert_with(|| {
@@ -93,7 +113,7 @@ impl Reviewer {
             } else {
                 rules.consolidation.max_new_nodes.min(self.last_scale_up.max_new_nodes)
             };
-            let pool = self.pool(context, &checks, &mut gate, rescheduling, members);
+            let pool = self.pool(context, &checks, &mut gate, rescheduling, members, Arc::make_mut(&mut log.left_out));
             if let Some(proposal) = self.propose(context, &checks, &mut gate, rescheduling, &pool, max_bought)
             {
                 return Some(Search { proposal: Some(proposal), log });
@@ -109,14 +129,11 @@ impl Reviewer {
         gate: &mut Gate,
         rescheduling: &Rescheduling,
         members: Vec<&'a Arc<Node>>,
+        left_out: &mut BTreeMap<Name, NotConsolidated>,
     ) -> Pool<'a> {
         let mut offers = pool::trusted_offers(&self.last_scale_up.offers, checks);
         let members: Vec<_> = members.into_iter().map(|node| PoolNode::new(context, checks, node)).collect();
-        let mut prices = offers
-            .iter()
-            .map(|it| it.price)
-            .chain(members.iter().filter(|it| it.group.is_some()).map(|it| it.price));
-        let has_real_prices = prices.any(|price| !price.is_estimate());
+        let has_real_prices = pool::has_real_prices(&offers, &members);
         offers.retain(|GroupOffer { group, price, room, .. }| {
             let is_comparable = !(has_real_prices && price.is_estimate());
             *room > 0
@@ -128,14 +145,18 @@ impl Reviewer {
         let describe = |mut it: PoolNode<'a>| {
             let node = it.node;
             it.pods = context.pods_to_move(node);
-            it.may_go = checks.obstacles(node).all(|obstacle| matches!(obstacle, KeepReason::Utilized(_)))
-                && (it.pods.is_empty() || !(has_real_prices && it.price.is_estimate()))
+            let held_pod = it.pods.iter().find_map(|pod| match blocker::check(context, gate, pod) {
+                Err(blocker) => Some(NotConsolidated::Pod(pod.key.clone(), blocker.to_string().into())),
+                Ok(()) => was_just_moved(context, pod).then(|| NotConsolidated::JustMoved(pod.key.clone())),
+            });
+            let is_estimate = has_real_prices && it.price.is_estimate() && !it.pods.is_empty();
+            let cause = is_estimate.then_some(NotConsolidated::EstimatedPrice).or(held_pod);
+            it.may_go = cause.is_none()
+                && checks.obstacles(node).all(|obstacle| matches!(obstacle, KeepReason::Utilized(_)))
                 && it.group.is_some_and(|group| !self.last_scale_up.holds_up(group))
-                && rescheduling.keep_reason(node).is_none()
-                && it
-                    .pods
-                    .iter()
-                    .all(|pod| !was_just_moved(context, pod) && blocker::check(context, gate, pod).is_ok());
+                && rescheduling.keep_reason(node).is_none();
+            left_out.remove(&node.name);
+            left_out.extend(cause.map(|cause| (node.name.clone(), cause)));
             it.pods.retain(|_| it.may_go);
             it
         };
@@ -172,6 +193,7 @@ fn was_just_moved(PlanContext { cluster, settings, now, .. }: &PlanContext, pod:
     pod.created.is_some_and(|created| Some(created) <= last && now.duration_since(created) < rest(settings))
 }
 
+const MAX_WAIT_FOR_RIGHT_SIZING: SignedDuration = SignedDuration::from_hours(1);
 const URGENT_PAUSE: SignedDuration = SignedDuration::from_mins(1);
 const LONGEST_PAUSE: SignedDuration = SignedDuration::from_mins(10);
 

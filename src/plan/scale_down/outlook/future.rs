@@ -11,7 +11,7 @@ use super::obstacles::IdleReplicas;
 use crate::{
     api::{UpdateMode, Vpa},
     cluster::{Cluster, Kind, Record},
-    gate::Blocked,
+    gate::{Blocked, Gate},
     model::{Field, Hpa, Key, Pod, PodSpec, PodUsage, Resource},
     plan::{
         PlanContext,
@@ -33,9 +33,10 @@ pub struct Future {
 impl Future {
     pub fn of(context: &PlanContext, usage: &[PodUsage], sizes_all: bool) -> Self {
         let (mut cluster, mut resized) = (context.cluster.clone(), BTreeSet::new());
-        for vpa in context.cluster.vpas() {
+        let mut gate = context.gate();
+for vpa in context.cluster.vpas() {
             for pod in context.cluster.pods_under(vpa) {
-                let Some(spec) = final_spec(context, vpa, pod, sizes_all) else { continue };
+                let Some(spec) = final_spec(context, &mut gate, vpa, pod, sizes_all) else { continue };
                 cluster.apply(
                     Kind::Pod,
                     Record::Pod(Pod { spec, resize: None, resizing_demand: None, ..Pod::clone(pod) }),
@@ -57,7 +58,7 @@ impl Future {
             let more = needed.min(hpa.max_replicas as usize).saturating_sub(pods.len());
             added_replicas
                 .extend(iter::repeat_n(pods[0].clone(), if is_resized { more.min(MAX_ADDED) } else { 0 }));
-            if needed < hpa.min_replicas() as usize && pods.len() == hpa.min_replicas() as usize {
+            if needed < pods.len() && pods.len() == hpa.min_replicas() as usize && !hpa.has_other_metrics {
                 idle_replicas.push(IdleReplicas { hpa: hpa.clone(), needed, demand: pods[0].demand() });
             }
         }
@@ -66,7 +67,7 @@ impl Future {
 }
 
 /// `None` if the pod keeps its size.
-fn final_spec(context: &PlanContext, vpa: &Vpa, pod: &Pod, sizes_all: bool) -> Option<Arc<PodSpec>> {
+fn final_spec(context: &PlanContext, gate: &mut Gate, vpa: &Vpa, pod: &Pod, sizes_all: bool) -> Option<Arc<PodSpec>> {
     let mut acting = Cow::Borrowed(vpa);
     let will_change = match vpa.mode() {
         UpdateMode::Off | UpdateMode::Initial => {
@@ -79,6 +80,7 @@ fn final_spec(context: &PlanContext, vpa: &Vpa, pod: &Pod, sizes_all: bool) -> O
                     |reason| matches!(reason, SkipReason::Gate(blocked) if passes_in_time(&blocked));
                 context.check_controls(vpa, pod, &action).err().is_none_or(will_pass)
                     && context.has_min_replicas(vpa, action.request(vpa, pod))
+                    && !gate.is_kept_by_a_pdb(action.request(vpa, pod))
             }
             Err(
                 SkipReason::Young { .. }

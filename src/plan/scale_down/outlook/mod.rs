@@ -8,7 +8,7 @@ mod future;
 mod inferred_groups;
 mod obstacles;
 
-use std::iter;
+use std::{cmp::Reverse, collections::BTreeSet, iter, rc::Rc};
 
 use jiff::Timestamp;
 
@@ -21,11 +21,11 @@ use super::{
 };
 use crate::{
     capacity::{
-        Bill, GroupOffer, Projection,
-        packing::{Fleet, Swap, SwapRules},
+        Bill, GroupOffer, NodePrice, Projection,
+        packing::{Fleet, FleetNode, Swap, SwapRules},
     },
     cluster::Cluster,
-    config::Settings,
+    config::{Expander, Settings},
     fit::IncomingPod,
     model::{NodeGroups, Pod, PodUsage, Price},
     plan::{Facts, Inputs, PlanContext, RateLimits, scale_up},
@@ -37,7 +37,7 @@ pub struct Outlook {
     pub after_consolidation: Total,
     /// Whether the groups were made up from the nodes, since no provider is enabled.
     pub has_inferred_groups: bool,
-    /// What each obstacle adds to [`Self::after`], the dearest first.
+    /// What each obstacle adds to [`Self::after`]. The dearest come first, and those that share their nodes come last.
     pub obstacles: Vec<CostlyObstacle>,
     /// Whether [`Self::after`] includes consolidation. It does unless scale-down runs without it.
     pub consolidates: bool,
@@ -56,6 +56,8 @@ struct Model<'a> {
     fleet: Fleet,
     /// By node of the pool, whether it is under its utilisation threshold.
     is_underutilized: Vec<bool>,
+    /// Whether nodes at an estimated price can go only by an ordinary scale-down.
+    has_real_prices: bool,
 }
 
 impl Outlook {
@@ -116,7 +118,7 @@ impl Outlook {
         let mut obstacles = obstacles.priced(&models, &fleets[usize::from(consolidates)], settle);
         obstacles.extend(future.idle_replicas.iter().map(|idle| idle.priced(&bill)));
         obstacles.retain(|obstacle| obstacle.cost > Price::ZERO);
-        obstacles.sort_by_key(|obstacle| std::cmp::Reverse(obstacle.cost));
+        obstacles.sort_by_key(|obstacle| (!obstacle.shared_with.is_empty(), Reverse(obstacle.cost)));
         Self {
             now: bill,
             after_scale_down,
@@ -161,8 +163,9 @@ fn models<'a>(
         true => IncomingPod::like(cluster, pod, pod.spec.clone()),
         false => context.replacement(pod),
     };
-    let mut offers = pool::trusted_offers(&scale_up.offers, checks);
-    offers.sort_by_key(|offer| offer.price.range.highest);
+    let (trusted, mut offers) = (pool::trusted_offers(&scale_up.offers, checks), Vec::from_iter(&*scale_up.offers));
+    let is_ordered = |offer: &GroupOffer| scale_up.scale_ups.iter().any(|it| it.group == offer.group);
+    offers.sort_by_key(|offer| (!is_ordered(offer), offer.price.range.highest));
     offers.truncate(MAX_OFFERS);
 
     // The fleets hold no node that has yet to come, and buy such nodes anew.
@@ -201,10 +204,37 @@ fn models<'a>(
         fleet.nodes.iter_mut().for_each(|node| node.price = node.price.max(Price::rounded(1e-6)));
         fleet.removable.iter_mut().for_each(|removable| *removable = share(*removable) as u32);
         let outgrown = fleet.take_excess_pods();
-        fleet.add_pods(outgrown.into_iter().chain(arrivals).collect());
-        Model { pool, fleet, is_underutilized }
+        let heeds_priorities = settings.nodes.expanders.first() == Some(&Expander::Priority);
+        let priorities = Vec::from_iter(offers.iter().map(|offer| offer.priority.filter(|_| heeds_priorities)));
+        add_by_priority(&mut fleet, &priorities, outgrown.into_iter().chain(arrivals).collect());
+        // Scale-up buys at any price, and consolidation only at a price that it can compare.
+        let has_real_prices = pool::has_real_prices(&trusted, &pool.nodes);
+        for (it, offer) in iter::zip(&mut fleet.offers, &offers) {
+            if !trusted.iter().any(|it| it.group == offer.group) || (has_real_prices && offer.price.is_estimate()) {
+                it.available = 0;
+            }
+        }
+        Model { pool, fleet, is_underutilized, has_real_prices }
     };
     pools.into_iter().enumerate().map(model).collect()
+}
+
+/// Buys from the offers of the highest priority first, as scale-up does. Consolidation moves no pod to a lower priority, so
+/// the pods then no longer suit the offers that they did not need.
+fn add_by_priority(fleet: &mut Fleet, priorities: &[Option<i64>], mut pods: Vec<usize>) {
+    let (kinds, mut tiers) = (fleet.kinds.clone(), BTreeSet::from_iter(priorities.iter().copied()));
+    let mut tier = tiers.pop_last();
+    loop {
+        for kind in BTreeSet::from_iter(&pods) {
+            let is_allowed = |column: usize| priorities.get(column).is_none_or(|priority| Some(*priority) >= tier);
+            let suits = kinds[*kind].suits.iter().enumerate().map(|(column, suits)| *suits && is_allowed(column));
+            fleet.kinds[*kind].suits = Rc::from_iter(suits);
+        }
+        (pods, tier) = (fleet.add_pods(pods), tiers.pop_last());
+        if tier.is_none() {
+            return;
+        }
+    }
 }
 
 impl Model<'_> {
@@ -215,11 +245,16 @@ impl Model<'_> {
 
     fn settle(&self, mut fleet: Fleet, consolidation: Option<SwapRules>, scale_down: SwapRules) -> Fleet {
         if let Some(rules) = consolidation {
+            let is_left_out = |node: &FleetNode| self.has_real_prices && self.price_of(node).is_estimate();
             for _ in 0..MAX_CONSOLIDATIONS + fleet.nodes.len() / rules.max_removed {
-                let Some(swap) = fleet.cheapest_swap(rules) else { break };
+                let mut candidates = fleet.clone();
+                candidates.nodes.iter_mut().for_each(|node| node.may_go &= !is_left_out(node));
+                let Some(swap) = candidates.cheapest_swap(rules) else { break };
                 fleet.apply(&swap);
             }
-            return fleet;
+            if !fleet.nodes.iter().any(is_left_out) {
+                return fleet;
+            }
         }
         let mut candidates = fleet.clone();
         for node in &mut candidates.nodes {
@@ -238,11 +273,15 @@ impl Model<'_> {
         fleet
     }
 
-    fn total(&self, fleet: &Fleet) -> Total {
-        let prices = fleet.nodes.iter().map(|node| match self.node_at(node.bin.column) {
+    fn price_of(&self, node: &FleetNode) -> NodePrice {
+        match self.node_at(node.bin.column) {
             Some(at) => self.pool.nodes[at].price,
             None => self.pool.offers[node.bin.column].price,
-        });
+        }
+    }
+
+    fn total(&self, fleet: &Fleet) -> Total {
+        let prices = fleet.nodes.iter().map(|node| self.price_of(node));
         Total {
             nodes: fleet.nodes.len(),
             cost: prices.clone().map(|price| price.range.highest).sum(),

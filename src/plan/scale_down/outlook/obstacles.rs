@@ -29,8 +29,8 @@ pub struct CostlyObstacle {
     pub reason: &'static str,
     pub message: String,
     pub cost: Price,
-    /// Whether the cost goes only together with another obstacle on the same nodes.
-    pub is_shared: bool,
+    /// The subjects of the other obstacles that must go too before the cost does.
+    pub shared_with: Vec<String>,
 }
 
 /// An HPA whose minimum is above what its workload needs now.
@@ -156,7 +156,11 @@ impl Obstacles {
                 });
                 let cost =
                     savings.sum::<Price>().times(pools.len() as f64 / pools.len().min(MAX_POOLS) as f64);
-                CostlyObstacle { subject: subject.clone(), reason, message: message.clone(), cost, is_shared }
+                let others = self.found.iter().filter(|(other, found)| {
+                    is_shared && (&other.0, &other.1) != (subject, reason) && lifted.iter().any(|place| found.nodes.contains(place))
+                });
+                let shared_with = others.map(|((subject, reason), _)| format!("{subject} ({reason})")).collect();
+                CostlyObstacle { subject: subject.clone(), reason, message: message.clone(), cost, shared_with }
             };
         found.into_iter().take(MAX_PRICED).map(price).collect()
     }
@@ -173,7 +177,7 @@ impl IdleReplicas {
                 counted(needed, "replica")
             ),
             cost: bill.share_of(&self.demand).times((min - needed) as f64),
-            is_shared: false,
+            shared_with: Vec::new(),
         }
     }
 }
@@ -191,7 +195,8 @@ fn subject(context: &PlanContext, pod: &Pod, blocker: &DrainBlocker) -> String {
         (DrainBlocker::Skipped(SkipReason::Gate(Blocked::Pdb { name, .. })), _) => {
             format!("PodDisruptionBudget/{}/{name}", pod.key.namespace)
         }
-        (_, Some(workload)) => format!("{}/{}", workload.kind.name(), workload.key),
+        (DrainBlocker::Skipped(SkipReason::Gate(Blocked::Paused(switch))), _) if switch.is_for_whole_cluster() => "Cluster".into(),
+(_, Some(workload)) => format!("{}/{}", workload.kind.name(), workload.key),
         (_, None) => format!("Pod/{}", pod.key),
     }
 }
@@ -202,7 +207,8 @@ fn advice(pod: &Pod, blocker: &DrainBlocker) -> String {
         DrainBlocker::Skipped(SkipReason::Gate(Blocked::Pdb { .. })) => {
             "; let the budget allow one disruption"
         }
-        DrainBlocker::Skipped(SkipReason::Gate(
+        DrainBlocker::Skipped(SkipReason::Gate(Blocked::Paused(switch))) if switch.is_for_whole_cluster() => "; set it to false",
+DrainBlocker::Skipped(SkipReason::Gate(
             Blocked::Protected | Blocked::Marked(_) | Blocked::Paused(_),
         )) => "; remove that annotation",
         DrainBlocker::Skipped(SkipReason::Gate(Blocked::TooFewReplicas { .. })) => {

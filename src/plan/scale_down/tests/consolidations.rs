@@ -4,7 +4,7 @@ use super::*;
 use crate::model::Declared;
 
 /// Two busy nodes that cost 1 each, and an empty group of the same nodes at `price`.
-fn with_cheaper_group(price: &str, rules: &str) -> Rig {
+pub(super) fn with_cheaper_group(price: &str, rules: &str) -> Rig {
     let mut rig = Rig::new(&["a", "b"], &format!("consolidate: true, delayAfterAdd: 0s, {rules}"));
     rig.app("web", "3", &["a", "b"]);
     rig.group.prices.annotated = Some("1".into());
@@ -148,6 +148,24 @@ fn no_node_is_bought_for_pods_that_may_not_move() {
     let mut rig = with_cheaper_group("0.4", "");
     rig.world.add(pdb("web", 0, 2));
     assert_eq!(rig.ordered(), 0);
+    assert!(rig.message("a").contains("cannot move pod shop/web-0: the PodDisruptionBudget web"));
+}
+
+#[test]
+fn a_resize_that_cannot_happen_holds_up_no_consolidation_for_ever() {
+    let with_resize_due = || {
+        let mut rig = with_cheaper_group("0.4", "");
+        rig.app("db", "500m", &["b", "b"]).world.add(vpa("db").mode("Recreate").recommends("app", "100m", "1Gi"));
+        rig
+    };
+    let mut rig = with_resize_due();
+    rig.world.add(pdb("db", 0, 2));
+    assert_eq!(rig.ordered(), 1, "only the node of the pods under the budget stays");
+
+    let mut rig = with_resize_due();
+    assert_eq!(rig.ordered(), 0);
+    rig.world.advance("61m");
+    assert_eq!(rig.ordered(), 2);
 }
 
 #[test]
@@ -155,6 +173,9 @@ fn an_estimate_is_never_weighed_against_a_real_price() {
     let mut rig = with_cheaper_group("", "");
     rig.other_groups[0].prices.annotated = None;
     assert_eq!(rig.ordered(), 0);
+    let mut unpriced = with_cheaper_group("0.01", "");
+    unpriced.group.prices.annotated = None;
+    assert!(unpriced.message("a").ends_with("its estimated price with real prices; give it a price"));
     rig.group.prices.annotated = None;
     rig.world.add(member("a").annotated("plimsoll.dev/hourly-price", "30"));
     rig.world.advance("1h");

@@ -1,6 +1,6 @@
 //! The forecast keeps to the limits that the daemon keeps to.
 
-use super::*;
+use super::{consolidations::with_cheaper_group, *};
 
 impl Rig {
     /// How many nodes are left in the end, and what they cost.
@@ -53,6 +53,61 @@ fn pending_pods_get_nodes_up_to_the_maximum_of_the_group() {
         (0..6)
             .for_each(|at| _ = rig.world.add(pod(&format!("new-{at}")).requests("3", "1Gi").unschedulable()));
         assert_eq!(rig.outlook(), (expected, expected as f64));
+    }
+}
+
+#[test]
+fn pending_pods_get_the_nodes_that_scale_up_would_buy_whatever_they_cost() {
+    let with_pending_pods = |cheap_price: Option<&str>, settings: &str, max: u32| {
+        let mut rig = with_cheaper_group("", "");
+        (rig.other_groups[0].prices.annotated, rig.group.max) = (cheap_price.map(Into::into), max);
+        rig.world.configure(&format!("nodes: {{clusterApi: {{enabled: true}}, {settings}}}"));
+        rig.world.add(pdb("web", 0, 2));
+        for name in ["new-0", "new-1"] {
+            rig.world.add(pod(name).requests("3", "1Gi").owned_by("Job", "batch").unschedulable());
+        }
+        rig.outlook()
+    };
+    assert_eq!(with_pending_pods(Some("0.25"), "", 9), (4, 2.5));
+    assert_eq!(with_pending_pods(Some("0.25"), "priorities: {50: [g]}", 9), (4, 4.0));
+    assert_eq!(with_pending_pods(Some("0.25"), "priorities: {50: [g]}", 3), (4, 3.25));
+    assert_eq!(with_pending_pods(None, "prices: {estimate: {core: 1, gibibyte: 0}}", 2), (4, 10.0));
+}
+
+#[test]
+fn a_node_at_an_estimated_price_is_not_swapped_for_one_at_a_real_price() {
+    let mut rig = with_cheaper_group("0.01", "");
+    assert_eq!(rig.outlook(), (2, 0.02));
+    rig.group.prices.annotated = None;
+    assert!(rig.outlook().1 > 0.3);
+}
+
+#[test]
+fn a_pod_that_a_budget_never_lets_go_keeps_its_size() {
+    for (allowed, nodes) in [(1, 1), (0, 2)] {
+        let mut rig = Rig::new(&["a", "b"], "");
+        rig.app("db", "1500m", &["a", "a"]).app("web", "1500m", &["b"]);
+        rig.world.add(vpa("db").mode("Recreate").recommends("app", "500m", "1Gi")).add(pdb("db", allowed, 2));
+        assert_eq!(rig.outlook().0, nodes);
+    }
+}
+
+#[test]
+fn an_hpas_minimum_is_not_blamed_if_another_metric_may_need_the_replicas() {
+    let cpu = json!({"resource": {"name": "cpu", "target": {"averageUtilization": 80}}});
+    for (metrics, blamed) in [(json!([cpu]), 1), (json!([cpu, {"external": {}}]), 0)] {
+        let mut rig = idle_nodes("1", "");
+        let target = json!({"kind": "Deployment", "name": "web"});
+        let spec = json!({"scaleTargetRef": target, "minReplicas": 4, "maxReplicas": 9, "metrics": metrics});
+        rig.world.add(object("autoscaling/v2", "HorizontalPodAutoscaler", "web").with("spec", spec));
+        let World { cluster, settings, now, .. } = &rig.world;
+        let sample = |pod: &Arc<Pod>| {
+            let metadata = json!({"namespace": "shop", "name": pod.key.name});
+            let containers = json!([{"name": "app", "usage": {"cpu": "10m"}}]);
+            serde_json::from_value(json!({"metadata": metadata, "timestamp": now, "containers": containers})).unwrap()
+        };
+        let usage = Vec::from_iter(cluster.pods().map(sample));
+        assert_eq!(Outlook::of(cluster, settings, &rig.listing().groups, &usage, false, *now).obstacles.len(), blamed);
     }
 }
 
