@@ -52,8 +52,11 @@ impl Bill {
     ) -> Self {
         let (groups, axes) = (groups_by_node(groups), Axes::of([]));
         let offer = |room: Size, price: Price| Offer { room, allocatable: room, price, available: u32::MAX };
-        let can_be_swapped = |node: &Node, capacity: &Amounts| units(capacity)[2] == 0.0 && !node.is_control_plane();
-        let offers = offers.iter().filter(|it| can_be_swapped(&it.hosts[0].node, &it.hosts[0].capacity_with_devices()));
+        let can_be_swapped =
+            |node: &Node, capacity: &Amounts| units(capacity)[2] == 0.0 && !node.is_control_plane();
+        let offers = offers
+            .iter()
+            .filter(|it| can_be_swapped(&it.hosts[0].node, &it.hosts[0].capacity_with_devices()));
         let mut offers: Vec<_> =
             offers.map(|it| offer(axes.size(&it.hosts[0].free()), it.price.range.highest)).collect();
         let (mut nodes, [mut cost, mut estimated, mut fixed]) = (0, [Price::ZERO; 3]);
@@ -82,7 +85,9 @@ impl Bill {
                 *pods += 1;
                 add(sum, units(&amounts));
             }
-            if can_be_swapped(node, &cluster.capacity_with_devices(node)) && (group.is_some() || groups.is_empty()) {
+            if can_be_swapped(node, &cluster.capacity_with_devices(node))
+                && (group.is_some() || groups.is_empty())
+            {
                 demand = demand + taken;
                 offers.push(offer(room, price));
             } else {

@@ -29,8 +29,11 @@ pub use self::{
     ephemeral_claims::unsettled_claim,
     next_pod::{next_pod, replacement},
     offer::GroupOffer,
-    prices::{NodePrice, invalid_prices},
+    prices::{NodePrice, estimate, invalid_prices},
     projection::{Move, Placing, Projection},
     reservations::{NotReserved, OldPod, Reservations},
-    spare_room::{BufferProblem, BufferSize, Placeholders, SpareRoom, all_placeholders, booked_until, buffer_sizes, placeholders_of_request},
+    spare_room::{
+        BufferProblem, BufferSize, Placeholders, SpareRoom, all_placeholders, booked_until, buffer_sizes,
+        placeholders_of_request,
+    },
 };

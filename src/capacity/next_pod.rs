@@ -140,7 +140,7 @@ fn was_edited(workload: &Workload, sizer: &Sizer, pod: &Pod) -> bool {
         || pod_anti_affinity.len() > running.pod_anti_affinity.len()
         || spreads.len() > running.spreads.len()
         || template.placement.resource_claims.iter().any(|claim| !running.resource_claims.contains(claim))
-|| host_ports.iter().any(|port| !running.host_ports.contains(port))
+        || host_ports.iter().any(|port| !running.host_ports.contains(port))
         || (!template.priority_class.is_empty() && template.priority_class != written.priority_class)
 }
 

@@ -4,7 +4,7 @@ use crate::{
     cluster::Cluster,
     config::{PriceSettings, UnitPrices},
     fit::Host,
-model::{Amounts, Name, Node, NodeGroup, NotAPrice, Price, PriceRange, ResourceName},
+    model::{Amounts, Name, Node, NodeGroup, NotAPrice, Price, PriceRange, ResourceName},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,7 +23,12 @@ pub enum PriceSource {
 }
 
 impl NodePrice {
-    pub fn of_node(settings: &PriceSettings, cluster: &Cluster, node: &Node, group: Option<&NodeGroup>) -> Self {
+    pub fn of_node(
+        settings: &PriceSettings,
+        cluster: &Cluster,
+        node: &Node,
+        group: Option<&NodeGroup>,
+    ) -> Self {
         let of_type = || Self::of_type(settings, group, node.labels.get(Node::INSTANCE_TYPE)?);
         (Self::annotated(node.annotations.value(Price::ANNOTATION)))
             .or_else(|| Self::stated(settings, group?))
@@ -110,7 +115,7 @@ pub(super) fn units(amounts: &Amounts) -> [f64; 3] {
 }
 
 /// The estimated price of each of the [`units`].
-pub(super) fn estimate(UnitPrices { core, gibibyte, gpu }: UnitPrices, amounts: &Amounts) -> [Price; 3] {
+pub fn estimate(UnitPrices { core, gibibyte, gpu }: UnitPrices, amounts: &Amounts) -> [Price; 3] {
     let [cores, gibibytes, gpus] = units(amounts);
     [core.times(cores), gibibyte.times(gibibytes), gpu.times(gpus)]
 }

@@ -123,7 +123,7 @@ impl<'a> Projection<'a> {
         self.layout.may_have_room(host, incoming) && self.node_filter(incoming).fits(host)
     }
 
-/// The resources on a node that this pod's replacement could use.
+    /// The resources on a node that this pod's replacement could use.
     pub fn room_for(&self, pod: &Pod, host: HostId) -> Amounts {
         let layout = self.with_expendable_pods.as_ref().filter(|_| !self.may_preempt(pod));
         layout.unwrap_or(&self.layout).hosts()[host].free()
@@ -172,7 +172,7 @@ impl<'a> Projection<'a> {
         self.layout.free_devices(host)
     }
 
-pub fn place(&mut self, host: HostId, incoming: &Rc<IncomingPod>) {
+    pub fn place(&mut self, host: HostId, incoming: &Rc<IncomingPod>) {
         self.layouts().for_each(|layout| layout.place(host, incoming));
         self.log(Edit::Placed(PlacedPod { host, incoming: incoming.clone() }));
     }

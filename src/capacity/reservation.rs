@@ -18,7 +18,7 @@ pub struct Reservation {
     pub demand: Amounts,
     /// Whether the pod has resource claims, in a cluster with devices that several nodes share.
     pub may_take_shared_devices: bool,
-/// Some or all of the nodes that could take the pod. If the list is empty, the pod matters only as a rival.
+    /// Some or all of the nodes that could take the pod. If the list is empty, the pod matters only as a rival.
     pub options: Vec<NodeOption>,
     /// The nodes that the pod could not use even with more free resources, unless a sibling leaves them.
     pub excluded_nodes: BTreeSet<Name>,
@@ -55,17 +55,19 @@ impl Reservation {
         let options = || self.options.iter().filter(|option| holds(option, &self.demand));
         let has_more_options_than = |rivals: usize| options().nth(rivals).is_some();
         // One rival can take a shared device from all of those nodes.
-        if self.may_take_shared_devices && others.clone().any(|other| other.may_take_shared_devices && other.is_rival_of(self, changes)) {
+        if self.may_take_shared_devices
+            && others.clone().any(|other| other.may_take_shared_devices && other.is_rival_of(self, changes))
+        {
             return false;
         }
-has_more_options_than(others.clone().count())
+        has_more_options_than(others.clone().count())
             || has_more_options_than(others.clone().filter(|other| other.is_rival_of(self, changes)).count())
             || options().any(|option| {
                 let (mut total, mut may_conflict) = (self.demand.clone(), false);
                 for rival in others.clone().filter(|other| other.could_take(option, self, changes)) {
                     total.add(&rival.demand);
-                    may_conflict |=
-                        self.may_conflict_with_neighbours() || rival.may_conflict_with_neighbours()
+                    may_conflict |= self.may_conflict_with_neighbours()
+                        || rival.may_conflict_with_neighbours()
                         || [self, rival].iter().all(|it| !it.pod.spec.placement.resource_claims.is_empty());
                 }
                 !may_conflict && holds(option, &total)

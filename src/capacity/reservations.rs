@@ -324,8 +324,9 @@ impl<'a> Reservations<'a> {
         Reservation {
             pod: pod.clone(),
             demand: incoming.demand.clone(),
-            may_take_shared_devices: !incoming.resource_claims().is_empty() && self.projection.cluster.shared_slices().next().is_some(),
-options: options.collect(),
+            may_take_shared_devices: !incoming.resource_claims().is_empty()
+                && self.projection.cluster.shared_slices().next().is_some(),
+            options: options.collect(),
             excluded_nodes: BTreeSet::new(),
         }
     }

@@ -10,8 +10,12 @@ impl World {
     /// Also adds the DeviceClass.
     pub fn claim_template(&mut self, name: &str, devices: &str) -> &mut Self {
         let selectors = json!([{"cel": {"expression": "device.driver == 'gpu.io'"}}]);
-        self.add(object(VERSION, "DeviceClass", "gpu").with("metadata.namespace", "").with("spec.selectors", selectors))
-            .add(object(VERSION, "ResourceClaimTemplate", name).with_yaml("spec.spec.devices", devices))
+        self.add(
+            object(VERSION, "DeviceClass", "gpu")
+                .with("metadata.namespace", "")
+                .with("spec.selectors", selectors),
+        )
+        .add(object(VERSION, "ResourceClaimTemplate", name).with_yaml("spec.spec.devices", devices))
     }
 
     pub fn gpus(&mut self, node: &str, count: usize, model: &str) -> &mut Self {
@@ -42,6 +46,9 @@ impl Draft {
     pub fn allocated(self, node: &str, gpu: usize) -> Self {
         let result = json!({"driver": "gpu.io", "pool": node, "device": format!("gpu-{gpu}")});
         let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
-        self.with("status.allocation", json!({"devices": {"results": [result]}, "nodeSelector": {"nodeSelectorTerms": [term]}}))
+        self.with(
+            "status.allocation",
+            json!({"devices": {"results": [result]}, "nodeSelector": {"nodeSelectorTerms": [term]}}),
+        )
     }
 }

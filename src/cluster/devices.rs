@@ -8,7 +8,8 @@ use super::{
     table::{Index, Keyed},
 };
 use crate::model::{
-    Amounts, DeviceClass, Key, Name, Node, NodeDevices, Pod, ResourceClaim, ResourceClaimTemplate, ResourceSlice,
+    Amounts, DeviceClass, Key, Name, Node, NodeDevices, Pod, ResourceClaim, ResourceClaimTemplate,
+    ResourceSlice,
 };
 
 #[derive(Clone, Default)]
@@ -44,7 +45,12 @@ impl Cluster {
     /// Why the cache cannot tell which devices exist and which are free.
     pub fn why_devices_are_unknown(&self) -> Option<Name> {
         let failure = Kind::DEVICES.iter().find_map(|kind| self.watch_failure(*kind).cloned());
-        failure.or_else(|| self.plain.device_classes.is_empty().then(|| "there is no DeviceClass of resource.k8s.io/v1".into()))
+        failure.or_else(|| {
+            self.plain
+                .device_classes
+                .is_empty()
+                .then(|| "there is no DeviceClass of resource.k8s.io/v1".into())
+        })
     }
 
     /// The slices of the newest generation of each pool.
@@ -71,7 +77,9 @@ impl Cluster {
     /// The devices in the node's complete pools.
     pub fn devices_of(&self, node: &Name) -> NodeDevices {
         let mut devices = NodeDevices::default();
-        for slice in self.slices_of(node).filter(|slice| !slice.devices.is_empty() && self.is_pool_complete(slice)) {
+        for slice in
+            self.slices_of(node).filter(|slice| !slice.devices.is_empty() && self.is_pool_complete(slice))
+        {
             devices.0.entry(slice.pool.0.clone()).or_default().extend(slice.devices.iter().cloned());
         }
         devices
@@ -80,7 +88,9 @@ impl Cluster {
     /// The node's capacity, with the count of each driver's devices.
     pub fn capacity_with_devices<'a>(&self, node: &'a Node) -> Cow<'a, Amounts> {
         let mut capacity = Cow::Borrowed(&node.capacity);
-        self.devices_of(&node.name).counts().for_each(|(name, count)| capacity.to_mut().add_amount(&name, count));
+        self.devices_of(&node.name)
+            .counts()
+            .for_each(|(name, count)| capacity.to_mut().add_amount(&name, count));
         capacity
     }
 
@@ -106,7 +116,9 @@ impl Cluster {
         if let Some(slice) = self.plain.resource_slices.get(key).filter(|_| kind == Kind::ResourceSlice) {
             self.devices.slices_by_node.remove(Some(&slice.node), slice);
             self.devices.slices_by_pool.remove(Some(&slice.pool), slice);
-        } else if let Some(claim) = self.plain.resource_claims.get(key).filter(|_| kind == Kind::ResourceClaim) {
+        } else if let Some(claim) =
+            self.plain.resource_claims.get(key).filter(|_| kind == Kind::ResourceClaim)
+        {
             self.devices.claims_by_pod.remove(claim.made_for.as_ref().map(|it| &it.pod), claim);
         }
     }

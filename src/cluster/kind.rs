@@ -122,9 +122,10 @@ impl Kind {
     pub const EVENTS: &[Self] = &[Self::Event, Self::FailedCreate];
 
     /// The kinds of dynamic resource allocation, which are watched whenever the API server has them.
-    pub const DEVICES: &[Self] = &[Self::DeviceClass, Self::ResourceSlice, Self::ResourceClaim, Self::ResourceClaimTemplate];
+    pub const DEVICES: &[Self] =
+        &[Self::DeviceClass, Self::ResourceSlice, Self::ResourceClaim, Self::ResourceClaimTemplate];
 
-/// The kinds that are watched while the Cluster API provider is enabled.
+    /// The kinds that are watched while the Cluster API provider is enabled.
     pub const CLUSTER_API: &[Self] = &[Self::MachineDeployment, Self::MachineSet, Self::Machine];
 
     /// The kinds that are watched for a provider, but that not every installation needs.
@@ -141,7 +142,13 @@ impl Kind {
     ];
 
     pub fn all() -> impl Iterator<Item = Self> {
-        Self::CORE.iter().chain(Self::EVENTS).chain(Self::DEVICES).chain(Self::CLUSTER_API).chain(Self::OPTIONAL).copied()
+        Self::CORE
+            .iter()
+            .chain(Self::EVENTS)
+            .chain(Self::DEVICES)
+            .chain(Self::CLUSTER_API)
+            .chain(Self::OPTIONAL)
+            .copied()
     }
 
     /// Whether plimsoll goes on if the API server lacks this kind, or does not let plimsoll read it.
@@ -151,7 +158,16 @@ impl Kind {
 
     /// Whether a change to an object of this kind is worth a pass of the scaler.
     pub fn affects_capacity(self) -> bool {
-        self.is_cluster_api() || matches!(self, Self::Node | Self::CsiNode | Self::ResourceSlice | Self::PodTemplate | Self::CapacityBuffer | Self::ProvisioningRequest)
+        self.is_cluster_api()
+            || matches!(
+                self,
+                Self::Node
+                    | Self::CsiNode
+                    | Self::ResourceSlice
+                    | Self::PodTemplate
+                    | Self::CapacityBuffer
+                    | Self::ProvisioningRequest
+            )
     }
 
     /// The kinds that the enabled providers need in addition to [`Self::CORE`].
@@ -207,10 +223,14 @@ impl Kind {
             Self::ResourceSlice => ("ResourceSlice", RESOURCE, V1, "resourceslices"),
             Self::ResourceClaim => ("ResourceClaim", RESOURCE, V1, "resourceclaims"),
             Self::ResourceClaimTemplate => ("ResourceClaimTemplate", RESOURCE, V1, "resourceclaimtemplates"),
-Self::PodTemplate => ("PodTemplate", "", V1, "podtemplates"),
-            Self::CapacityBuffer => ("CapacityBuffer", "autoscaling.x-k8s.io", Some("v1beta1"), "capacitybuffers"),
-            Self::ProvisioningRequest => ("ProvisioningRequest", "autoscaling.x-k8s.io", V1, "provisioningrequests"),
-Self::MachinePool => ("MachinePool", "cluster.x-k8s.io", None, "machinepools"),
+            Self::PodTemplate => ("PodTemplate", "", V1, "podtemplates"),
+            Self::CapacityBuffer => {
+                ("CapacityBuffer", "autoscaling.x-k8s.io", Some("v1beta1"), "capacitybuffers")
+            }
+            Self::ProvisioningRequest => {
+                ("ProvisioningRequest", "autoscaling.x-k8s.io", V1, "provisioningrequests")
+            }
+            Self::MachinePool => ("MachinePool", "cluster.x-k8s.io", None, "machinepools"),
             Self::Event | Self::FailedCreate => ("Event", "", V1, "events"),
             Self::Pdb => ("PodDisruptionBudget", "policy", V1, "poddisruptionbudgets"),
             Self::Vpa => ("VerticalPodAutoscaler", "autoscaling.k8s.io", V1, "verticalpodautoscalers"),
@@ -240,8 +260,8 @@ Self::MachinePool => ("MachinePool", "cluster.x-k8s.io", None, "machinepools"),
 
     pub fn is_namespaced(self) -> bool {
         use Kind::{
-            CsiDriver, CsiNode, DeviceClass, ResourceSlice, Namespace, Node, PersistentVolume, PriorityClass, StorageClass,
-            VolumeAttachment, WebhookConfiguration,
+            CsiDriver, CsiNode, DeviceClass, Namespace, Node, PersistentVolume, PriorityClass, ResourceSlice,
+            StorageClass, VolumeAttachment, WebhookConfiguration,
         };
         !matches!(
             self,

@@ -20,6 +20,8 @@ mod raises;
 mod sharing;
 mod signals;
 mod spare_room;
+#[cfg(test)]
+pub mod spare_room_fixture;
 mod storage;
 mod switches;
 mod table;

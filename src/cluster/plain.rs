@@ -6,9 +6,11 @@ use super::{Kind, table::Table};
 use crate::{
     api::{self, FieldError},
     model::{
-        AutoscalerStatus, CapacityBuffer, PodTemplate, ProvisioningRequest, Claim, ConfigMap, CsiDriver, CsiNode, DeviceClass, ResourceClaim, ResourceClaimTemplate, ResourceSlice, FailedCreate, Key, Lease, LimitRange,
-        Machine, MachineGroup, Named, Namespace, NetworkPolicy, Pdb, PersistentVolume, ResourceQuota,
-        Service, StorageCapacity, StorageClass, VolumeAttachment, WebhookConfiguration,
+        AutoscalerStatus, CapacityBuffer, Claim, ConfigMap, CsiDriver, CsiNode, DeviceClass, FailedCreate,
+        Key, Lease, LimitRange, Machine, MachineGroup, Named, Namespace, NetworkPolicy, Pdb,
+        PersistentVolume, PodTemplate, ProvisioningRequest, ResourceClaim, ResourceClaimTemplate,
+        ResourceQuota, ResourceSlice, Service, StorageCapacity, StorageClass, VolumeAttachment,
+        WebhookConfiguration,
     },
 };
 

@@ -80,7 +80,7 @@ impl SwitchedOn {
         self.object.is_none()
     }
 
-/// How to turn the switch off, as the start of a sentence.
+    /// How to turn the switch off, as the start of a sentence.
     pub fn remedy(&self) -> String {
         match self.object {
             Some(_) => format!("Remove {}", self.switch.annotation()),

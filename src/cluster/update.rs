@@ -157,8 +157,7 @@ impl Cluster {
 
     pub fn remove(&mut self, kind: Kind, key: &Key) {
         self.unreadable.remove(&(kind, key.clone()));
-        self.capacity_changes +=
-            u64::from(kind.affects_capacity());
+        self.capacity_changes += u64::from(kind.affects_capacity());
         match kind {
             Kind::Pod => {
                 let Some(pod) = self.take_pod(key) else { return };

@@ -8,7 +8,9 @@ use super::{
     AwsSettings, ClusterApiSettings, Fraction, GrpcSettings, Interval, Period, PriceSettings, ValueError,
     providers::Rule,
 };
-use crate::model::{DeclaredDevices, Name, PerResource, Price, Quantity, Resource, ResourceList, is_dns_label};
+use crate::model::{
+    DeclaredDevices, Name, PerResource, Price, Quantity, Resource, ResourceList, is_dns_label,
+};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]

@@ -46,7 +46,7 @@ impl Settings {
         find_blank_booleans(&written, &defaults, "", &mut problems);
         find_blanks_in_rules(&written["rules"], "rules", &mut problems);
         find_decimal_commas(&written, "", &mut problems);
-yaml::drop_null_members(&mut written);
+        yaml::drop_null_members(&mut written);
         overlay(&mut merged, written, "", &defaults, &mut problems);
         match api::from_json::<Self>(&merged.to_string()) {
             Ok(settings) => {
@@ -266,12 +266,14 @@ mod tests {
 
     #[test]
     fn a_decimal_comma_is_refused() {
-        for text in ["nodes: {prices: {instanceTypes: {m5.xlarge: 0,192}}}", "nodes: {reserved: {memory: 1,5Gi}}"] {
+        for text in
+            ["nodes: {prices: {instanceTypes: {m5.xlarge: 0,192}}}", "nodes: {reserved: {memory: 1,5Gi}}"]
+        {
             assert!(problem(text).ends_with("write a point and not a comma"), "{}", problem(text));
         }
     }
 
-#[test]
+    #[test]
     fn the_documented_defaults_are_the_defaults() {
         assert_eq!(Settings::parse(DEFAULTS), Ok(Settings::default()));
         assert_eq!(Settings::parse("# nothing\nupdater:\n"), Ok(Settings::default()));

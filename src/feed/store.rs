@@ -215,7 +215,7 @@ impl Store {
         }
     }
 
-/// Records that a kind's list and watch are working (`None`) or failing. Returns whether that is a change.
+    /// Records that a kind's list and watch are working (`None`) or failing. Returns whether that is a change.
     pub fn report(&self, kind: Kind, failure: Option<ApiError>) -> bool {
         let cause = failure.as_ref().map(|failure| failure_message(kind, failure).into());
         if self.cluster.borrow().watch_failure(kind) != cause.as_ref() {

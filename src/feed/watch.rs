@@ -31,7 +31,7 @@ pub async fn follow(store: Store, connection: Connection, kind: Kind, namespace:
         .with_jitter()
         .without_max_times();
     store.report_unlisted(kind);
-let mut delays = backoff.build();
+    let mut delays = backoff.build();
     let (mut cursor, mut start) = (None, Start::List);
     loop {
         let began = Instant::now();

@@ -14,7 +14,7 @@ pub struct Host {
     pub(super) expected_devices: Option<Arc<NodeDevices>>,
     /// The driver and the name of each expected device that a DaemonSet's pod will take.
     pub(super) devices_set_aside: Vec<(Name, Name)>,
-pub(super) pods: Vec<Arc<Pod>>,
+    pub(super) pods: Vec<Arc<Pod>>,
     taken: Amounts,
     /// The host ports in use, each with the controller of the pod that holds it.
     ports: Vec<(HostPort, Option<Arc<Owner>>)>,
@@ -32,7 +32,7 @@ impl Host {
             drivers: drivers.map(Arc::new),
             expected_devices: None,
             devices_set_aside: Vec::new(),
-pods: Vec::new(),
+            pods: Vec::new(),
             taken: Amounts::default(),
             ports: Vec::new(),
             attached: Vec::new(),
@@ -47,7 +47,10 @@ pods: Vec::new(),
     /// The node's capacity, with the count of each driver's expected devices.
     pub fn capacity_with_devices(&self) -> Amounts {
         let mut capacity = self.node.capacity.clone();
-        self.expected_devices.iter().flat_map(|it| it.counts()).for_each(|(name, count)| capacity.add_amount(&name, count));
+        self.expected_devices
+            .iter()
+            .flat_map(|it| it.counts())
+            .for_each(|(name, count)| capacity.add_amount(&name, count));
         capacity
     }
 
@@ -61,7 +64,7 @@ pods: Vec::new(),
         free
     }
 
-/// A copy of the host with the same pods on another node.
+    /// A copy of the host with the same pods on another node.
     pub fn moved_to(&self, node: Node) -> Self {
         Self { node: Arc::new(node), ..self.clone() }
     }

@@ -90,7 +90,7 @@ impl<'a> Layout<'a> {
         self.devices.free_on(host)
     }
 
-pub fn hosts(&self) -> &[Host] {
+    pub fn hosts(&self) -> &[Host] {
         &self.hosts
     }
 
@@ -150,7 +150,7 @@ pub fn hosts(&self) -> &[Host] {
         self.free_resources[id].holds(FreeResources::for_demand(&incoming.demand))
     }
 
-pub fn node_filter<'b>(&'b mut self, incoming: &'b IncomingPod) -> NodeFilter<'b> {
+    pub fn node_filter<'b>(&'b mut self, incoming: &'b IncomingPod) -> NodeFilter<'b> {
         let rules = incoming
             .topology_rules
             .get_or_init(|| TopologyRules::of(&incoming.pod, &mut self.tallies, &self.hosts));
@@ -331,7 +331,7 @@ impl NodeFilter<'_> {
         if !obstacles.iter().any(|blocker| matches!(blocker, Obstacle::Devices { .. })) {
             obstacles.extend(self.devices.obstacle(self.incoming, candidate.host));
         }
-for conflict in conflicts {
+        for conflict in conflicts {
             // Replicas exclude each other by the same anti-affinity term, which is reported only once.
             let is_mutual = obstacles.iter().any(|earlier| match (earlier, &conflict) {
                 (Obstacle::PodAntiAffinity { term: own, .. }, Obstacle::OthersAntiAffinity { term, .. }) => {

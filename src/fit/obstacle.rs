@@ -121,13 +121,16 @@ pub enum ClaimProblem {
 /// A scheduling rule that applies to a pod, and that `fit` cannot evaluate.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Unmodelled {
-    
     Scheduler(Name),
 }
 
 impl Unmodelled {
     pub fn of(placement: &Placement, settings: &NodeSettings) -> Option<Self> {
-        placement.scheduler.clone().filter(|name| !settings.other_schedulers.contains(name)).map(Self::Scheduler)
+        placement
+            .scheduler
+            .clone()
+            .filter(|name| !settings.other_schedulers.contains(name))
+            .map(Self::Scheduler)
     }
 }
 
@@ -329,7 +332,6 @@ impl fmt::Display for ClaimProblem {
 impl fmt::Display for Unmodelled {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            
             Self::Scheduler(name) => write!(f, "the scheduler {name}"),
         }
     }

@@ -158,7 +158,7 @@ impl<'a> Gate<'a> {
         self.check_pdbs(request).is_err_and(|blocked| blocked.severity() == Severity::Blocked)
     }
 
-/// Counts a change against every budget and limit, so that later requests in this pass see it.
+    /// Counts a change against every budget and limit, so that later requests in this pass see it.
     pub fn spend(&mut self, request: Request) {
         let Request { pod, call, .. } = request;
         self.quotas.spend(request);

@@ -84,7 +84,9 @@ pub struct ResourceSlice {
 impl Device {
     /// `name` is qualified, as in `gpu.example.com/model`. A driver may leave out its own domain.
     pub fn attribute(&self, driver: &str, name: &str) -> Option<&Attribute> {
-        self.attributes.get(name).or_else(|| self.attributes.get(name.strip_prefix(driver)?.strip_prefix('/')?))
+        self.attributes
+            .get(name)
+            .or_else(|| self.attributes.get(name.strip_prefix(driver)?.strip_prefix('/')?))
     }
 }
 
@@ -167,10 +169,17 @@ impl From<Object<SliceSpec, IgnoredAny>> for ResourceSlice {
     fn from(Object { metadata, spec, .. }: Object<SliceSpec, IgnoredAny>) -> Self {
         let device = |wire: WireDevice| {
             let count = wire.attributes.len();
-            let attributes = wire.attributes.into_iter().filter_map(|(name, WireAttribute { bool, int, string, version })| {
-                let values = [bool.map(Attribute::Bool), int.map(Attribute::Int), string.map(Attribute::String), version.map(Attribute::Version)];
-                Some((name, values.into_iter().flatten().next()?))
-            });
+            let attributes = wire.attributes.into_iter().filter_map(
+                |(name, WireAttribute { bool, int, string, version })| {
+                    let values = [
+                        bool.map(Attribute::Bool),
+                        int.map(Attribute::Int),
+                        string.map(Attribute::String),
+                        version.map(Attribute::Version),
+                    ];
+                    Some((name, values.into_iter().flatten().next()?))
+                },
+            );
             let attributes: BTreeMap<_, _> = attributes.collect();
             let unjudged = [
                 ("consumesCounters", !wire.consumes_counters.is_empty()),
@@ -183,8 +192,15 @@ impl From<Object<SliceSpec, IgnoredAny>> for ResourceSlice {
                 name: wire.name,
                 attributes,
                 capacity: wire.capacity,
-                taints: wire.taints.into_iter().filter(|it| matches!(&*it.effect, "NoSchedule" | "NoExecute")).collect(),
-                unjudged_field: unjudged.into_iter().find(|(_, is_set)| *is_set).map(|(field, _)| field.into()),
+                taints: wire
+                    .taints
+                    .into_iter()
+                    .filter(|it| matches!(&*it.effect, "NoSchedule" | "NoExecute"))
+                    .collect(),
+                unjudged_field: unjudged
+                    .into_iter()
+                    .find(|(_, is_set)| *is_set)
+                    .map(|(field, _)| field.into()),
             })
         };
         Self {

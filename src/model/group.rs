@@ -145,7 +145,7 @@ pub struct Declared {
     pub attach_limits: BTreeMap<Name, Option<u32>>,
     #[serde(skip_serializing_if = "is_default")]
     pub devices: Vec<super::DeclaredDevices>,
-/// Tells the user how to declare the missing values to this provider.
+    /// Tells the user how to declare the missing values to this provider.
     pub advice: String,
 }
 

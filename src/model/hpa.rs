@@ -125,14 +125,14 @@ impl From<Object<Spec, serde::de::IgnoredAny>> for Hpa {
             container: None,
         });
         let count = measures.len();
-let written = measures
+        let written = measures
             .into_iter()
             .filter_map(|metric| metric.resource.or(metric.container_resource))
             .filter_map(|ResourceMetric { name, container, target }| {
                 Some(Utilization { resource: name, target_percent: target.average_utilization?, container })
             });
         let utilizations: Vec<_> = written.chain(implied).collect();
-Self {
+        Self {
             key: metadata.key(),
             has_other_metrics: utilizations.len() < count,
             target: Owner {

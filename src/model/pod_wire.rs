@@ -4,9 +4,9 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
 use super::{
-    Component, Container, HostPort, Labels, Name, Node, NodeTerm, PerResource, Placement, PodClaim, PodSpec, PodTerm,
-    Program, Requirements, Resource, ResourceList, Role, Spread, Toleration, UpstreamProgram, Volume,
-    placement::NodeSelector, program::Variable, volume::WireVolume,
+    Component, Container, HostPort, Labels, Name, Node, NodeTerm, PerResource, Placement, PodClaim, PodSpec,
+    PodTerm, Program, Requirements, Resource, ResourceList, Role, Spread, Toleration, UpstreamProgram,
+    Volume, placement::NodeSelector, program::Variable, volume::WireVolume,
 };
 
 #[derive(Default, Deserialize)]

@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, sync::Arc};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Key, Metadata, Name, Object, Owner, OwnerKind, Pod, PodSpec, ResourceList, pod_wire::WirePodSpec};
+use super::{
+    Key, Metadata, Name, Object, Owner, OwnerKind, Pod, PodSpec, ResourceList, pod_wire::WirePodSpec,
+};
 use crate::api::Condition;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -80,7 +82,10 @@ impl ProvisioningRequest {
 
     /// The name of the request that a pod belongs to.
     pub fn consumed_by(pod: &Pod) -> Option<&Name> {
-        let keys = ["autoscaling.x-k8s.io/consume-provisioning-request", "cluster-autoscaler.kubernetes.io/consume-provisioning-request"];
+        let keys = [
+            "autoscaling.x-k8s.io/consume-provisioning-request",
+            "cluster-autoscaler.kubernetes.io/consume-provisioning-request",
+        ];
         keys.into_iter().find_map(|key| pod.annotations.value(key))
     }
 

@@ -43,7 +43,7 @@ pub struct PlanContext<'a> {
     replica_counts: RefCell<HashMap<Owner, u32>>,
     arrivals: OnceCell<Arrivals<'a>>,
     placeholders: OnceCell<Vec<Placeholders>>,
-restores_any_workload: OnceCell<bool>,
+    restores_any_workload: OnceCell<bool>,
 }
 
 impl<'a> PlanContext<'a> {
@@ -76,7 +76,7 @@ impl<'a> PlanContext<'a> {
         self.placeholders.get_or_init(|| all_placeholders(self.cluster, &self.at_admission, self.now))
     }
 
-pub fn restores_any_workload(&self) -> bool {
+    pub fn restores_any_workload(&self) -> bool {
         *self.restores_any_workload.get_or_init(|| self.cluster.restores_any_workload(self.settings))
     }
 

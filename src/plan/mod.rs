@@ -170,7 +170,7 @@ impl Planner {
                 && failures.is_empty()
                 && consolidation.is_none())
             || self.state.groups.values().any(|group| group.take_back.is_some())
-|| cluster.nodes().any(|node| node.mark().is_some())
+            || cluster.nodes().any(|node| node.mark().is_some())
     }
 
     /// Takes a snapshot for a review of the nodes. The review is slow, so it runs without holding the planner.

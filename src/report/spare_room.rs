@@ -16,6 +16,9 @@ impl Forecast {
             };
             return objects(&self.cluster).map(|object| (object, reason())).collect();
         };
-        plan.spare_room.iter().map(|it| (it.object.clone(), Reason::new(it.outcome.label(), &it.outcome))).collect()
+        plan.spare_room
+            .iter()
+            .map(|it| (it.object.clone(), Reason::new(it.outcome.label(), &it.outcome)))
+            .collect()
     }
 }

@@ -32,7 +32,7 @@ pub use self::{
     history::{ChangeKind, ChangeOutcome, History, PastChange},
     operation::{NodeOrder, Operation, RefusedEviction, Removal, RemovalCause, Replacement, Step, Undo},
     provisioning::{Provisioning, ProvisioningAttempt, TakeBack},
-read::{StoredState, Unreadable},
+    read::{StoredState, Unreadable},
     record::Omission,
     scale_down::{CoolDowns, RemovalFailure, Removals},
     shrink::{Cut, Harm, PutBack, Shrink, Symptom},
@@ -53,7 +53,7 @@ pub struct State {
     pub groups: BTreeMap<Name, GroupRecord>,
     /// By ProvisioningRequest.
     pub provisionings: BTreeMap<Key, Provisioning>,
-/// Sorted by group id.
+    /// Sorted by group id.
     pub addable_nodes: Vec<AddableNode>,
     /// The groups of the providers that only the leader polls. They are stored so that `plan` and the dashboards of
     /// other replicas can show them.

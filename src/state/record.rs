@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AddableNode, Consolidation, CoolDowns, DisruptedPods, GroupRecord, Operation, Provisioning, Removal, RemovalFailure,
-    Replacement, State, StoredState, Surge, UndoneSurge, UpdateRecord,
+    AddableNode, Consolidation, CoolDowns, DisruptedPods, GroupRecord, Operation, Provisioning, Removal,
+    RemovalFailure, Replacement, State, StoredState, Surge, UndoneSurge, UpdateRecord,
 };
 use crate::model::{Key, Name, NodeGroups, Owner};
 
@@ -26,7 +26,7 @@ pub(super) enum Record {
     Vpa { vpa: Key, record: Box<UpdateRecord> },
     Group { group: Name, record: Box<GroupRecord> },
     Provisioning { request: Key, record: Provisioning },
-AddableNode(AddableNode),
+    AddableNode(AddableNode),
     PolledGroups(Arc<NodeGroups>),
     Omitted(Omission),
 }
@@ -47,7 +47,16 @@ pub enum Omission {
 
 impl State {
     pub(super) fn records(&self) -> impl Iterator<Item = Record> {
-        let Self { removals, replacements, surges, updates, groups, provisionings, addable_nodes, polled_groups } = self.clone();
+        let Self {
+            removals,
+            replacements,
+            surges,
+            updates,
+            groups,
+            provisionings,
+            addable_nodes,
+            polled_groups,
+        } = self.clone();
         let cool_downs = Some(removals.cool_downs).filter(|cool_downs| *cool_downs != CoolDowns::default());
         // A group's addable nodes repeat its template's labels. They are stored next to the template, because gzip
         // finds only repeats that are close together.
@@ -85,8 +94,10 @@ impl State {
                     .map(|(workload, under_way)| Record::MovedPods { workload, under_way }),
             )
             .chain(updates.vpas.into_iter().map(|(vpa, record)| Record::Vpa { vpa, record: record.into() }))
-            .chain(provisionings.into_iter().map(|(request, record)| Record::Provisioning { request, record }))
-.chain(by_group.into_iter().map(|(_, record)| record))
+            .chain(
+                provisionings.into_iter().map(|(request, record)| Record::Provisioning { request, record }),
+            )
+            .chain(by_group.into_iter().map(|(_, record)| record))
             .chain(polled_groups.map(Record::PolledGroups))
     }
 
@@ -107,7 +118,16 @@ impl State {
 
 impl StoredState {
     pub(super) fn add(&mut self, record: Record) {
-        let State { removals, replacements, surges, updates, groups, provisionings, addable_nodes, polled_groups } = Arc::make_mut(&mut self.state);
+        let State {
+            removals,
+            replacements,
+            surges,
+            updates,
+            groups,
+            provisionings,
+            addable_nodes,
+            polled_groups,
+        } = Arc::make_mut(&mut self.state);
         match record {
             Record::Removal { node, operation } => _ = removals.under_way.insert(node, operation),
             Record::Consolidation(operation) => removals.consolidation = Some(*operation),
@@ -121,7 +141,7 @@ impl StoredState {
             Record::Vpa { vpa, record } => _ = updates.vpas.insert(vpa, *record),
             Record::Group { group, record } => _ = groups.insert(group, *record),
             Record::Provisioning { request, record } => _ = provisionings.insert(request, record),
-Record::AddableNode(mut node) => {
+            Record::AddableNode(mut node) => {
                 addable_nodes.last().inspect(|previous| node.labels.share_with(&previous.labels));
                 addable_nodes.push(node);
             }

@@ -6,6 +6,7 @@ mod export;
 mod forecast;
 mod import;
 mod manual;
+mod spare_room;
 
 use std::{fs, net::TcpListener, path::Path, process::Command};
 

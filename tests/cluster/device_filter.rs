@@ -32,16 +32,23 @@ fn fit_meets_a_claim_on_exactly_the_nodes_on_which_the_scheduler_does() {
         let verdicts = jury.verdicts();
         for cluster in worlds.iter().map(|objects| cache(objects.iter())) {
             for pod in cluster.pods() {
-                let (mut layout, incoming) = (Layout::whole(&cluster), IncomingPod::new(&cluster, pod.clone()));
-                let (node_filter, (passed, words)) = (layout.node_filter(&incoming), &verdicts[&*pod.key.name]);
+                let (mut layout, incoming) =
+                    (Layout::whole(&cluster), IncomingPod::new(&cluster, pod.clone()));
+                let (node_filter, (passed, words)) =
+                    (layout.node_filter(&incoming), &verdicts[&*pod.key.name]);
                 let ours = Vec::from_iter((0..cluster.nodes().len()).map(|at| node_filter.obstacles(at)));
                 for (node, obstacles) in cluster.nodes().zip(&ours) {
                     let label = obstacles.first().map_or("Passes", |it| it.label());
                     // An error on one node ends the scheduler's attempt, and it then passes no node.
-                    let is_aborted = words.contains("being updated") && ours.iter().flatten().any(|it| it.label() == UNJUDGED);
+                    let is_aborted = words.contains("being updated")
+                        && ours.iter().flatten().any(|it| it.label() == UNJUDGED);
                     *seen.entry(if is_aborted { UNJUDGED } else { label }).or_default() += 1;
                     if label == UNJUDGED {
-                        assert!(format!("{obstacles:?}").contains("still publishing"), "{}: {obstacles:?}", pod.key);
+                        assert!(
+                            format!("{obstacles:?}").contains("still publishing"),
+                            "{}: {obstacles:?}",
+                            pod.key
+                        );
                     } else if !is_aborted && obstacles.is_empty() != passed.contains(&*node.name) {
                         disagreements.push(format!("{} on {}: the scheduler passes {passed:?} ({words}), and fit finds {obstacles:?}", pod.key, node.name));
                     }
@@ -53,8 +60,16 @@ fn fit_meets_a_claim_on_exactly_the_nodes_on_which_the_scheduler_does() {
     assert!(disagreements.is_empty(), "{}", disagreements.join("\n"));
     if cases >= 400 {
         let verdicts: u64 = seen.values().sum();
-        assert!(seen.get(UNJUDGED).is_none_or(|count| 20 * count < verdicts) && 5 * seen["Passes"] > verdicts);
-        for label in ["TooFewDevices", "DevicesInUse", "DeviceConstraint", "ResourceClaimAllocated", "ResourceClaimMissing"] {
+        assert!(
+            seen.get(UNJUDGED).is_none_or(|count| 20 * count < verdicts) && 5 * seen["Passes"] > verdicts
+        );
+        for label in [
+            "TooFewDevices",
+            "DevicesInUse",
+            "DeviceConstraint",
+            "ResourceClaimAllocated",
+            "ResourceClaimMissing",
+        ] {
             assert!(seen.contains_key(label), "{label}");
         }
     }
@@ -64,7 +79,9 @@ fn fit_meets_a_claim_on_exactly_the_nodes_on_which_the_scheduler_does() {
 fn create(api: &Api, objects: Vec<Value>) -> Vec<Value> {
     let create = |object: Value| {
         let object = Object(object);
-        let created = api.post(&object.collection(), &object.0).unwrap_or_else(|refusal| panic!("{}: {refusal:?}", object.0));
+        let created = api
+            .post(&object.collection(), &object.0)
+            .unwrap_or_else(|refusal| panic!("{}: {refusal:?}", object.0));
         match object.0.get("status") {
             Some(status) => api.patch(&format!("{}/status", object.path()), json!({"status": status})),
             None => created,

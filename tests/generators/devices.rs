@@ -10,9 +10,15 @@ const VERSION: &str = "resource.k8s.io/v1";
 
 /// The objects in the order of their creation. An object's `status` is to be written after it.
 pub fn world(seed: u64, scheduler: &str) -> Vec<Value> {
-    let mut world = World { random: Rng::with_seed(seed), name: format!("w{seed}"), objects: Vec::new(), devices: Vec::new() };
+    let mut world = World {
+        random: Rng::with_seed(seed),
+        name: format!("w{seed}"),
+        objects: Vec::new(),
+        devices: Vec::new(),
+    };
     world.add_nodes_and_classes();
-    let allocated = Vec::from_iter((0..world.random.usize(0..5)).filter_map(|at| world.add_allocated_claim(at)));
+    let allocated =
+        Vec::from_iter((0..world.random.usize(0..5)).filter_map(|at| world.add_allocated_claim(at)));
     (0..CANDIDATES_PER_WORLD).for_each(|at| world.add_candidate(at, &allocated, scheduler));
     world.objects
 }
@@ -39,7 +45,8 @@ impl World {
     }
 
     fn add(&mut self, api_version: &str, kind: &str, name: &str, mut object: Value) {
-        (object["apiVersion"], object["kind"], object["metadata"]["name"]) = (api_version.into(), kind.into(), name.into());
+        (object["apiVersion"], object["kind"], object["metadata"]["name"]) =
+            (api_version.into(), kind.into(), name.into());
         if ["Pod", "ResourceClaim"].contains(&kind) {
             object["metadata"]["namespace"] = "default".into();
         }
@@ -48,7 +55,8 @@ impl World {
 
     fn add_nodes_and_classes(&mut self) {
         for at in 0..3 {
-            let (name, size) = (format!("{}-n{at}", self.name), json!({"cpu": "4", "memory": "16Gi", "pods": "110"}));
+            let (name, size) =
+                (format!("{}-n{at}", self.name), json!({"cpu": "4", "memory": "16Gi", "pods": "110"}));
             let labels = json!({"world": self.name, "rack": format!("{}-{}", self.name, at % 2)});
             let status = json!({"capacity": size, "allocatable": size, "conditions": [{"type": "Ready", "status": "True"}]});
             self.add("v1", "Node", &name, json!({"metadata": {"labels": labels}, "status": status}));
@@ -70,7 +78,12 @@ impl World {
         }
         for kind in ["gpu", "nic"] {
             let expression = format!("device.driver == '{}'", self.driver(kind));
-            self.add(VERSION, "DeviceClass", &self.driver(kind), json!({"spec": {"selectors": [{"cel": {"expression": expression}}]}}));
+            self.add(
+                VERSION,
+                "DeviceClass",
+                &self.driver(kind),
+                json!({"spec": {"selectors": [{"cel": {"expression": expression}}]}}),
+            );
         }
     }
 
@@ -80,14 +93,24 @@ impl World {
         let is_incomplete = pool != "everywhere" && self.chance(3);
         for at in 0..slices + usize::from(self.chance(15)) {
             let is_old = at == slices;
-            let devices = Vec::from_iter((0..self.random.usize(1..=3)).map(|number| self.device(format!("d{at}-{number}"))));
-            let ids = devices.iter().map(|it| (json!({"driver": driver, "pool": pool, "device": it["name"]}), selector.clone()));
+            let devices = Vec::from_iter(
+                (0..self.random.usize(1..=3)).map(|number| self.device(format!("d{at}-{number}"))),
+            );
+            let ids = devices
+                .iter()
+                .map(|it| (json!({"driver": driver, "pool": pool, "device": it["name"]}), selector.clone()));
             self.devices.extend(ids.filter(|_| !is_old));
             let count = if is_old { 1 } else { slices + usize::from(is_incomplete) };
             let mut spec = reach.clone();
-            spec["pool"] = json!({"name": pool, "generation": if is_old { 1 } else { 2 }, "resourceSliceCount": count});
+            spec["pool"] =
+                json!({"name": pool, "generation": if is_old { 1 } else { 2 }, "resourceSliceCount": count});
             (spec["driver"], spec["devices"]) = (driver.clone().into(), devices.into());
-            self.add(VERSION, "ResourceSlice", &format!("{}-{kind}-{pool}-{at}", self.name), json!({"spec": spec}));
+            self.add(
+                VERSION,
+                "ResourceSlice",
+                &format!("{}-{kind}-{pool}-{at}", self.name),
+                json!({"spec": spec}),
+            );
         }
     }
 
@@ -126,7 +149,10 @@ impl World {
         ];
         let in_domain = |field: &str| format!("device.{field}['{}']", self.driver(kind));
         let (attributes, capacity) = (in_domain("attributes"), in_domain("capacity"));
-        let text = self.pick(&selectors).replace("A.", &format!("{attributes}.")).replace(" A,", &format!(" {attributes},"));
+        let text = self
+            .pick(&selectors)
+            .replace("A.", &format!("{attributes}."))
+            .replace(" A,", &format!(" {attributes},"));
         json!({"cel": {"expression": text.replace("C.", &format!("{capacity}."))}})
     }
 
@@ -150,7 +176,12 @@ impl World {
                 for sub in &["s0", "s1", "s2"][..self.random.usize(1..=3)] {
                     let mut alternative = self.exact_request();
                     alternative["name"] = (*sub).into();
-                    request["firstAvailable"] = [request["firstAvailable"].as_array().cloned().unwrap_or_default(), vec![alternative]].concat().into();
+                    request["firstAvailable"] = [
+                        request["firstAvailable"].as_array().cloned().unwrap_or_default(),
+                        vec![alternative],
+                    ]
+                    .concat()
+                    .into();
                     names.push(format!("{name}/{sub}"));
                 }
             } else {
@@ -162,7 +193,11 @@ impl World {
             requests.push(request);
         }
         let constraints = Vec::from_iter((0..self.pick(&[0, 0, 1, 1, 2])).map(|_| {
-            let attributes = ["topology.example.com/numa".to_owned(), self.driver("gpu") + "/model", self.driver("gpu") + "/firmware"];
+            let attributes = [
+                "topology.example.com/numa".to_owned(),
+                self.driver("gpu") + "/model",
+                self.driver("gpu") + "/firmware",
+            ];
             let applies_to = Vec::from_iter(names.iter().filter(|_| self.chance(40)));
             json!({"matchAttribute": self.pick(&attributes), "requests": applies_to})
         }));
@@ -172,15 +207,22 @@ impl World {
     /// Something other than a pod has the claim, so that it stays allocated.
     fn add_allocated_claim(&mut self, at: usize) -> Option<String> {
         let index = self.random.choice(0..self.devices.len())?;
-        let ((mut result, selector), name) = (self.devices.swap_remove(index), format!("{}-taken{at}", self.name));
+        let ((mut result, selector), name) =
+            (self.devices.swap_remove(index), format!("{}-taken{at}", self.name));
         let is_admin = self.chance(15).then_some(true);
         (result["request"], result["adminAccess"]) = ("r".into(), is_admin.into());
-        let request = json!({"name": "r", "exactly": {"deviceClassName": result["driver"], "adminAccess": is_admin}});
+        let request =
+            json!({"name": "r", "exactly": {"deviceClassName": result["driver"], "adminAccess": is_admin}});
         let status = json!({
             "allocation": {"devices": {"results": [result]}, "nodeSelector": selector},
             "reservedFor": [{"apiGroup": "example.com", "resource": "holders", "name": "holder", "uid": "holder"}],
         });
-        self.add(VERSION, "ResourceClaim", &name, json!({"spec": {"devices": {"requests": [request]}}, "status": status}));
+        self.add(
+            VERSION,
+            "ResourceClaim",
+            &name,
+            json!({"spec": {"devices": {"requests": [request]}}, "status": status}),
+        );
         Some(name)
     }
 

@@ -180,7 +180,7 @@ impl ScaleUpLoop {
         scaler.planner.save(context).await;
         block_in_place(|| answers.report(context, &plan.answers, &outcomes));
         spare_room::write_statuses(context, &plan).await;
-status.publish(context, settings, &plan, &outcomes).await;
+        status.publish(context, settings, &plan, &outcomes).await;
         costs.publish(context, settings, &inventory, &plan.offers);
     }
 

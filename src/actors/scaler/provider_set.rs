@@ -104,8 +104,7 @@ fn has_caught_up(store: &Store, settings: &NodeSettings) -> bool {
         |state: &FeedState| !matches!(state, FeedState::Failing(_, failure) if !failure.is(410));
     let kinds = Kind::of_providers(settings).into_iter().chain(Kind::DEVICES.iter().copied());
     let states: Vec<_> = kinds.filter_map(|kind| store.live(&[kind]).err()).collect();
-    let has_outage =
-        |state: &FeedState| matches!(state, FeedState::Failing(kind, _) if !kind.is_optional());
+    let has_outage = |state: &FeedState| matches!(state, FeedState::Failing(kind, _) if !kind.is_optional());
     store.live(Kind::CORE).and(store.live(Kind::of_cluster_autoscaler(settings))).is_ok()
         && (!states.iter().any(is_temporary)
             || states.iter().any(|state| has_outage(state) && !is_temporary(state)))

@@ -22,7 +22,9 @@ pub async fn write_statuses(context: &LeaderContext, plan: &Plan) {
         .for_each_concurrent(CONCURRENT_WRITES, |(verdict, status)| async move {
             let (kind, object) = (verdict.object.kind.name(), &verdict.object.key);
             match write(context, object, status).await {
-                Ok(()) => tracing::info!(kind, %object, reason = verdict.outcome.label(), "{}", verdict.outcome),
+                Ok(()) => {
+                    tracing::info!(kind, %object, reason = verdict.outcome.label(), "{}", verdict.outcome)
+                }
                 // The object has changed or gone, and the next pass will see that.
                 Err(failure) if failure.is(409) || failure.is(404) => {}
                 Err(error) => tracing::warn!(kind, %object, %error, "cannot write the status"),
@@ -31,10 +33,18 @@ pub async fn write_statuses(context: &LeaderContext, plan: &Plan) {
         .await;
 }
 
-async fn write(context: &LeaderContext, Key { namespace, name }: &Key, StatusWrite { kind, patch }: &StatusWrite) -> Result<(), ApiError> {
+async fn write(
+    context: &LeaderContext,
+    Key { namespace, name }: &Key,
+    StatusWrite { kind, patch }: &StatusWrite,
+) -> Result<(), ApiError> {
     let Address { group, version, plural, .. } = kind.address();
-    let collection = Request::new(format!("/apis/{group}/{}/namespaces/{namespace}/{plural}", version.unwrap_or_default()));
-    let request = collection.patch_subresource("status", name, &PatchParams::default(), &Patch::Merge(patch))?;
+    let collection = Request::new(format!(
+        "/apis/{group}/{}/namespaces/{namespace}/{plural}",
+        version.unwrap_or_default()
+    ));
+    let request =
+        collection.patch_subresource("status", name, &PatchParams::default(), &Patch::Merge(patch))?;
     Ok(context.client.request_text(request).await.map(drop)?)
 }
 

@@ -94,7 +94,7 @@ impl Fleet {
         self.nodes.push(FleetNode { bin, price, group: offer, pods: Vec::new(), may_go: true });
     }
 
-    fn place(&mut self, node: usize, kind: usize) {
+    pub fn place(&mut self, node: usize, kind: usize) {
         let FleetNode { bin, pods, .. } = &mut self.nodes[node];
         bin.add(&self.kinds, kind);
         pods.push(kind);

@@ -27,10 +27,17 @@ pub enum BufferProblem {
 }
 
 /// The buffers of a namespace share what its quotas have left, in the order of their names.
-pub fn buffer_sizes<'a>(cluster: &'a Cluster, sizer: &Sizer) -> Vec<(&'a Arc<CapacityBuffer>, Result<BufferSize, BufferProblem>)> {
+pub fn buffer_sizes<'a>(
+    cluster: &'a Cluster,
+    sizer: &Sizer,
+) -> Vec<(&'a Arc<CapacityBuffer>, Result<BufferSize, BufferProblem>)> {
     let mut charged = BTreeMap::new();
     let size = |buffer: &'a Arc<CapacityBuffer>| {
-        (buffer, wanted(cluster, sizer, buffer).map(|placeholders| within_quotas(cluster, placeholders, &mut charged)))
+        (
+            buffer,
+            wanted(cluster, sizer, buffer)
+                .map(|placeholders| within_quotas(cluster, placeholders, &mut charged)),
+        )
     };
     cluster.capacity_buffers().map(size).collect()
 }
@@ -41,40 +48,73 @@ fn wanted(cluster: &Cluster, sizer: &Sizer, buffer: &CapacityBuffer) -> Result<P
             return Err(BufferProblem::OtherStrategy(buffer.strategy.clone()));
         }
         (Some(name), None) => {
-            let template = cluster.pod_template(&buffer.key.namespace, name).ok_or_else(|| BufferProblem::TemplateMissing(name.clone()))?;
-            (Pod { controller: Some(buffer.id().into()), ..template.pod.recreated_with(sizer.admitted_spec(&template.pod)) }, None)
+            let template = cluster
+                .pod_template(&buffer.key.namespace, name)
+                .ok_or_else(|| BufferProblem::TemplateMissing(name.clone()))?;
+            (
+                Pod {
+                    controller: Some(buffer.id().into()),
+                    ..template.pod.recreated_with(sizer.admitted_spec(&template.pod))
+                },
+                None,
+            )
         }
         (None, Some(target)) => {
-            let example = cluster.example_pod(target).ok_or_else(|| BufferProblem::TargetMissing(target.clone()))?;
+            let example =
+                cluster.example_pod(target).ok_or_else(|| BufferProblem::TargetMissing(target.clone()))?;
             let live = || cluster.pods_of(target).into_iter().filter(|pod| pod.is_live()).count() as u32;
             // The example's volumes may be its own, as in a StatefulSet, and would tie the placeholders to one zone.
-            let pod = Pod { volumes: Box::default(), node: None, nominated_node: None, ..replacement(cluster, sizer, example) };
+            let pod = Pod {
+                volumes: Box::default(),
+                node: None,
+                nominated_node: None,
+                ..replacement(cluster, sizer, example)
+            };
             (pod, Some(cluster.workload(target).map_or_else(live, |workload| workload.replicas)))
         }
         _ => return Err(BufferProblem::UnclearPod),
     };
-    let share = buffer.percentage.zip(target_replicas).map(|(percent, replicas)| (u64::from(percent) * u64::from(replicas)).div_ceil(100));
+    let share = buffer
+        .percentage
+        .zip(target_replicas)
+        .map(|(percent, replicas)| (u64::from(percent) * u64::from(replicas)).div_ceil(100));
     let stated = buffer.replicas.map(u64::from).max(share);
     let demand = pod.demand();
-    let limited = buffer.limits.iter().filter_map(|(name, limit)| name.amount(limit).max(0).checked_div(demand.get(name)));
+    let limited = buffer
+        .limits
+        .iter()
+        .filter_map(|(name, limit)| name.amount(limit).max(0).checked_div(demand.get(name)));
     let count = limited.map(i64::unsigned_abs).chain(stated).min().ok_or(BufferProblem::NoCount)?;
     Ok(Placeholders { owner: buffer.id(), pod: pod.into(), count: count.min(MAX_PLACEHOLDERS) as usize })
 }
 
 /// Room for pods that a quota would refuse is of no use. `charged` holds what earlier buffers have taken of each entry.
-fn within_quotas(cluster: &Cluster, mut placeholders: Placeholders, charged: &mut BTreeMap<(Key, ResourceName), i128>) -> BufferSize {
+fn within_quotas(
+    cluster: &Cluster,
+    mut placeholders: Placeholders,
+    charged: &mut BTreeMap<(Key, ResourceName), i128>,
+) -> BufferSize {
     let (spec, wanted, mut limiting) = (placeholders.pod.spec.clone(), placeholders.count, None);
     let quotas = cluster.quotas_in(&placeholders.owner.key.namespace).filter(|quota| quota.covers(&spec));
     let entries = quotas.flat_map(|quota| quota.hard.iter().map(move |(entry, hard)| (quota, entry, hard)));
     let charges = Vec::from_iter(entries.map(|(quota, entry, hard)| {
         let (key, each) = ((quota.key.clone(), entry.clone()), quota_charge(entry, &spec).millis());
-        let free = hard.millis_down() - quota.used.get(entry.clone()).unwrap_or_default().millis() - charged.get(&key).unwrap_or(&0);
-        if let Some(most) = free.max(0).checked_div(each).and_then(|it| usize::try_from(it).ok()).filter(|most| *most < placeholders.count) {
+        let free = hard.millis_down()
+            - quota.used.get(entry.clone()).unwrap_or_default().millis()
+            - charged.get(&key).unwrap_or(&0);
+        if let Some(most) = free
+            .max(0)
+            .checked_div(each)
+            .and_then(|it| usize::try_from(it).ok())
+            .filter(|most| *most < placeholders.count)
+        {
             (placeholders.count, limiting) = (most, Some((quota.key.name.clone(), wanted)));
         }
         (key, each)
     }));
-    charges.into_iter().for_each(|(key, each)| *charged.entry(key).or_default() += each * placeholders.count as i128);
+    charges
+        .into_iter()
+        .for_each(|(key, each)| *charged.entry(key).or_default() += each * placeholders.count as i128);
     BufferSize { placeholders, quota: limiting }
 }
 

@@ -10,14 +10,23 @@ use crate::{
 };
 
 /// One placeholder for each pod of the request that has not been scheduled. Fails with the name of a missing PodTemplate.
-pub fn placeholders_of_request(cluster: &Cluster, sizer: &Sizer, request: &ProvisioningRequest) -> Result<Vec<Placeholders>, Name> {
+pub fn placeholders_of_request(
+    cluster: &Cluster,
+    sizer: &Sizer,
+    request: &ProvisioningRequest,
+) -> Result<Vec<Placeholders>, Name> {
     let set = |(name, count): &(Name, u32)| {
         let template = &cluster.pod_template(&request.key.namespace, name).ok_or_else(|| name.clone())?.pod;
-        let pod = Pod { controller: Some(request.id().into()), ..template.recreated_with(sizer.admitted_spec(template)) };
+        let pod = Pod {
+            controller: Some(request.id().into()),
+            ..template.recreated_with(sizer.admitted_spec(template))
+        };
         Ok(Placeholders { owner: request.id(), pod: pod.into(), count: (*count).min(MAX_COUNT) as usize })
     };
-    let mut sets: Vec<_> = request.pod_sets.iter().take(MAX_POD_SETS).map(set).collect::<Result<_, Name>>()?;
-    let is_scheduled = |pod: &Pod| pod.node.is_some() && ProvisioningRequest::consumed_by(pod) == Some(&request.key.name);
+    let mut sets: Vec<_> =
+        request.pod_sets.iter().take(MAX_POD_SETS).map(set).collect::<Result<_, Name>>()?;
+    let is_scheduled =
+        |pod: &Pod| pod.node.is_some() && ProvisioningRequest::consumed_by(pod) == Some(&request.key.name);
     for pod in cluster.pods_in(&request.key.namespace).filter(|pod| is_scheduled(pod)) {
         // Nothing says which set a pod belongs to, so its size decides.
         let open = sets.iter_mut().filter(|set| set.count > 0);

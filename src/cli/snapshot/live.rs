@@ -32,7 +32,7 @@ pub async fn read(source: &SnapshotArguments) -> Result<Snapshot, CommandError> 
     )
     .await?;
     try_join_all(Kind::DEVICES.iter().map(|kind| list(&store, &connection, *kind, None))).await?;
-// The next two steps may fail. The report then lacks only node-pressure evictions, refused pods, and any other
+    // The next two steps may fail. The report then lacks only node-pressure evictions, refused pods, and any other
     // autoscaler that runs outside kube-system.
     let events = Kind::EVENTS.iter().map(|kind| feed::list_into(&store, &connection.client, *kind, None));
     drop(timeout(EVENT_LIST_TIMEOUT, join_all(events)).await);

@@ -33,7 +33,11 @@ impl Allocated {
     /// `None` if the claim has no devices.
     pub fn of(claim: &ResourceClaim) -> Option<Self> {
         let allocation = claim.allocation.clone()?;
-        Some(Self { devices: allocation.devices, node_terms: allocation.node_terms.into_iter().collect(), ..Self::default() })
+        Some(Self {
+            devices: allocation.devices,
+            node_terms: allocation.node_terms.into_iter().collect(),
+            ..Self::default()
+        })
     }
 
     pub fn reaches(&self, node: &Node) -> bool {

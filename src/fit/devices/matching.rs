@@ -36,9 +36,17 @@ impl<'a> Matcher<'a> {
         Self { cluster, selectors: RefCell::default() }
     }
 
-    pub fn check<'r>(&self, request: &'r ExactRequest, driver: &str, device: &Arc<Device>) -> Result<Match<'r>, DeviceProblem> {
+    pub fn check<'r>(
+        &self,
+        request: &'r ExactRequest,
+        driver: &str,
+        device: &Arc<Device>,
+    ) -> Result<Match<'r>, DeviceProblem> {
         let name = &request.device_class_name;
-        let class = self.cluster.device_class(name).ok_or_else(|| DeviceProblem::Missing("DeviceClass", name.clone()))?;
+        let class = self
+            .cluster
+            .device_class(name)
+            .ok_or_else(|| DeviceProblem::Missing("DeviceClass", name.clone()))?;
         Ok(if self.first_failed(&class.selectors, driver, device)?.is_some() {
             Match::OtherClass
         } else if let Some(selector) = self.first_failed(&request.selectors, driver, device)? {
@@ -50,10 +58,18 @@ impl<'a> Matcher<'a> {
         })
     }
 
-    fn first_failed<'s>(&self, selectors: &'s [DeviceSelector], driver: &str, device: &Arc<Device>) -> Result<Option<&'s Name>, DeviceProblem> {
+    fn first_failed<'s>(
+        &self,
+        selectors: &'s [DeviceSelector],
+        driver: &str,
+        device: &Arc<Device>,
+    ) -> Result<Option<&'s Name>, DeviceProblem> {
         let mut known = self.selectors.borrow_mut();
         for text in selectors.iter().map(DeviceSelector::expression) {
-            let Results { selector, by_device } = known.entry(text.clone()).or_insert_with(|| Results { selector: Selector::compile(text), by_device: HashMap::default() });
+            let Results { selector, by_device } = known.entry(text.clone()).or_insert_with(|| Results {
+                selector: Selector::compile(text),
+                by_device: HashMap::default(),
+            });
             let evaluate = || selector.as_ref().map_err(Clone::clone)?.matches(driver, device);
             match &by_device.entry(Arc::as_ptr(device)).or_insert_with(|| (device.clone(), evaluate())).1 {
                 Ok(true) => {}

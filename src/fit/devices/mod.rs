@@ -62,7 +62,12 @@ struct SelectorFailure {
 
 impl<'a> Devices<'a> {
     pub fn new(cluster: &'a Cluster) -> Self {
-        Self { cluster, matcher: Matcher::new(cluster), allocations: OnceCell::new(), failures: RefCell::default() }
+        Self {
+            cluster,
+            matcher: Matcher::new(cluster),
+            allocations: OnceCell::new(),
+            failures: RefCell::default(),
+        }
     }
 
     /// The obstacles that rule out every node.
@@ -114,7 +119,10 @@ impl<'a> Devices<'a> {
         let claims = &incoming.device_needs.claims;
         if !claims.is_empty() {
             let allocations = self.allocations_mut();
-            claims.iter().flat_map(|need| &need.key).for_each(|key| allocations.remove_user(key, &incoming.pod));
+            claims
+                .iter()
+                .flat_map(|need| &need.key)
+                .for_each(|key| allocations.remove_user(key, &incoming.pod));
             allocations.take_from_pod(&host.node.name, &incoming.pod);
         }
     }
@@ -123,7 +131,8 @@ impl<'a> Devices<'a> {
     pub fn set_aside(&self, daemon: &IncomingPod, host: &mut Host) {
         let chosen = self.choose(&Vec::from_iter(self.unallocated(daemon)), host).unwrap_or_default();
         let devices = chosen.into_iter().flat_map(|allocated| allocated.devices);
-        host.devices_set_aside.extend(devices.filter(|id| id.pool == host.node.name).map(|id| (id.driver, id.device)));
+        host.devices_set_aside
+            .extend(devices.filter(|id| id.pool == host.node.name).map(|id| (id.driver, id.device)));
     }
 
     /// How many of the devices that the host can reach are free, whatever their kind.
@@ -163,10 +172,14 @@ impl<'a> Devices<'a> {
     /// If a selector fails on any device that the scheduler tries, the scheduler places the pod nowhere.
     fn selector_failure(&self, incoming: &IncomingPod, claim: &Arc<DeviceClaim>) -> Option<DeviceProblem> {
         let find_all = || {
-            let devices = self.cluster.resource_slices().flat_map(|slice| slice.devices.iter().map(move |it| (slice, it)));
+            let devices = self
+                .cluster
+                .resource_slices()
+                .flat_map(|slice| slice.devices.iter().map(move |it| (slice, it)));
             let failures = devices.filter_map(|(slice, device)| {
                 let mut alternatives = claim.requests.iter().flat_map(|request| request.alternatives());
-                let problem = alternatives.find_map(|it| self.matcher.check(it, &slice.pool.0, device).err())?;
+                let problem =
+                    alternatives.find_map(|it| self.matcher.check(it, &slice.pool.0, device).err())?;
                 Some(SelectorFailure { node: slice.node.clone(), device: id_of(slice, device), problem })
             });
             failures.collect()
@@ -174,7 +187,8 @@ impl<'a> Devices<'a> {
         let failures = self.failures.borrow_mut().entry(claim.clone()).or_insert_with(find_all).clone();
         let is_tried = |SelectorFailure { node, device, .. }: &&SelectorFailure| {
             let is_allowed = |node: &_| exclusions(&incoming.pod.spec.placement, node).next().is_none();
-            !self.allocations().is_taken(device) && (node.is_empty() || self.cluster.node(node).is_some_and(|it| is_allowed(it)))
+            !self.allocations().is_taken(device)
+                && (node.is_empty() || self.cluster.node(node).is_some_and(|it| is_allowed(it)))
         };
         failures.iter().find(is_tried).map(|failure| failure.problem.clone())
     }
@@ -182,17 +196,37 @@ impl<'a> Devices<'a> {
     /// A driver's expected devices stand in until the driver has published a complete pool for the node.
     fn candidates<'h>(&'h self, host: &'h Host) -> Vec<Candidate<'h>> {
         let (cluster, node) = (self.cluster, &host.node);
-        let has_published = |driver: &Name| cluster.slices_of(&node.name).any(|slice| slice.pool.0 == *driver && cluster.is_pool_complete(slice));
-        let expected = Vec::from_iter(host.expected_devices.iter().flat_map(|it| &it.0).filter(|(driver, _)| !has_published(driver)));
-        let own = cluster.slices_of(&node.name).filter(|slice| expected.iter().all(|(driver, _)| **driver != slice.pool.0));
-        let shared = cluster.shared_slices().filter(|slice| slice.node_terms.as_ref().is_none_or(|terms| terms.iter().any(|term| term.matches(node))));
-        let published = own.chain(shared).flat_map(|slice| slice.devices.iter().map(move |device| (id_of(slice, device), device, Some(&**slice))));
+        let has_published = |driver: &Name| {
+            cluster
+                .slices_of(&node.name)
+                .any(|slice| slice.pool.0 == *driver && cluster.is_pool_complete(slice))
+        };
+        let expected = Vec::from_iter(
+            host.expected_devices.iter().flat_map(|it| &it.0).filter(|(driver, _)| !has_published(driver)),
+        );
+        let own = cluster
+            .slices_of(&node.name)
+            .filter(|slice| expected.iter().all(|(driver, _)| **driver != slice.pool.0));
+        let shared = cluster.shared_slices().filter(|slice| {
+            slice.node_terms.as_ref().is_none_or(|terms| terms.iter().any(|term| term.matches(node)))
+        });
+        let published = own.chain(shared).flat_map(|slice| {
+            slice.devices.iter().map(move |device| (id_of(slice, device), device, Some(&**slice)))
+        });
         let expected = expected.iter().flat_map(|(driver, devices)| {
-            let id = |device: &Device| DeviceId { driver: (*driver).clone(), pool: node.name.clone(), device: device.name.clone() };
+            let id = |device: &Device| DeviceId {
+                driver: (*driver).clone(),
+                pool: node.name.clone(),
+                device: device.name.clone(),
+            };
             devices.iter().map(move |device| (id(device), device, None))
         });
         let candidate = |(id, device, slice): (DeviceId, _, Option<_>)| {
-            let is_set_aside = slice.is_none() && host.devices_set_aside.iter().any(|(driver, name)| *driver == id.driver && *name == id.device);
+            let is_set_aside = slice.is_none()
+                && host
+                    .devices_set_aside
+                    .iter()
+                    .any(|(driver, name)| *driver == id.driver && *name == id.device);
             Candidate { is_taken: is_set_aside || self.allocations().is_taken(&id), id, device, slice }
         };
         published.chain(expected).map(candidate).collect()
@@ -206,29 +240,49 @@ impl<'a> Devices<'a> {
             for request in &spec.requests {
                 let (mut alternatives, mut shortage) = (Vec::new(), None);
                 for alternative in request.alternatives() {
-                    let Matching { usable, selector, doubt: cause } = self.matching(alternative, &devices).map_err(|it| it.of(name))?;
+                    let Matching { usable, selector, doubt: cause } =
+                        self.matching(alternative, &devices).map_err(|it| it.of(name))?;
                     doubt = doubt.or(cause.map(|cause| DeviceProblem::Unjudged(cause).of(name)));
-                    let (wanted, class) = (alternative.count().unwrap_or(1), alternative.device_class_name.clone());
+                    let (wanted, class) =
+                        (alternative.count().unwrap_or(1), alternative.device_class_name.clone());
                     match usable.len() {
-                        matching if matching < wanted => _ = shortage.get_or_insert(DeviceProblem::TooFew { request: request.name.clone(), class, wanted, matching, selector }),
+                        matching if matching < wanted => {
+                            _ = shortage.get_or_insert(DeviceProblem::TooFew {
+                                request: request.name.clone(),
+                                class,
+                                wanted,
+                                matching,
+                                selector,
+                            })
+                        }
                         _ => alternatives.push((alternative, usable)),
                     }
                 }
                 if alternatives.is_empty() {
-                    let unknown = || DeviceProblem::Unjudged("a request has neither exactly nor firstAvailable".into());
+                    let unknown =
+                        || DeviceProblem::Unjudged("a request has neither exactly nor firstAvailable".into());
                     return Err(doubt.unwrap_or_else(|| shortage.unwrap_or_else(unknown).of(name)));
                 }
                 requests.push(Request { claim, spec, request, alternatives });
             }
         }
         let search = |heeds_other_claims, heeds_constraints| {
-            search::choose(&requests, &devices, Rules { heeds_other_claims, heeds_constraints })
-                .map_err(|_| DeviceProblem::Unjudged("its requests can be met in too many ways to try".into()).of(&first.name))
+            search::choose(&requests, &devices, Rules { heeds_other_claims, heeds_constraints }).map_err(
+                |_| {
+                    DeviceProblem::Unjudged("its requests can be met in too many ways to try".into())
+                        .of(&first.name)
+                },
+            )
         };
         let Some(choices) = search(true, true)? else {
             let constrained = needs.iter().find_map(|need| {
                 let constraint = need.devices.constraints.first()?;
-                Some(DeviceProblem::Constraint(constraint.match_attribute.clone().or(constraint.distinct_attribute.clone())?).of(&need.name))
+                Some(
+                    DeviceProblem::Constraint(
+                        constraint.match_attribute.clone().or(constraint.distinct_attribute.clone())?,
+                    )
+                    .of(&need.name),
+                )
             });
             return Err(match (doubt, constrained) {
                 (Some(doubt), _) => doubt,
@@ -253,7 +307,8 @@ impl<'a> Devices<'a> {
         let (mut it, wants_all) = (Matching::default(), request.count().is_none());
         for (at, Candidate { id, device, slice, is_taken }) in devices.iter().enumerate() {
             let is_complete = slice.is_none_or(|slice| self.cluster.is_pool_complete(slice));
-            let incomplete = || Name::from(format!("the driver {} is still publishing its pool {}", id.driver, id.pool));
+            let incomplete =
+                || Name::from(format!("the driver {} is still publishing its pool {}", id.driver, id.pool));
             let outcome = match self.matcher.check(request, &id.driver, device) {
                 _ if wants_all && !is_complete => return Err(DeviceProblem::Unjudged(incomplete())),
                 // The scheduler does not try a selector on a device that is taken.
@@ -265,7 +320,9 @@ impl<'a> Devices<'a> {
                     it.selector.get_or_insert_with(|| selector.clone());
                     continue;
                 }
-                (Match::Tainted, _) if wants_all => format!("its request for all devices includes the tainted device {}", id.device).into(),
+                (Match::Tainted, _) if wants_all => {
+                    format!("its request for all devices includes the tainted device {}", id.device).into()
+                }
                 (Match::OtherClass | Match::Tainted, _) => continue,
                 (Match::Yes, Some(field)) => format!("a device of {} has {field}", id.driver).into(),
                 // From Kubernetes 1.35 the scheduler uses no device of such a pool.

@@ -55,7 +55,11 @@ impl DeviceNeeds {
     pub fn fewest_devices(&self) -> i64 {
         let requests = self.claims.iter().flat_map(|claim| &claim.devices.requests);
         let counts = requests.filter_map(|request| {
-            request.alternatives().iter().map(|it| if it.admin_access { 0 } else { it.count().unwrap_or(1) }).min()
+            request
+                .alternatives()
+                .iter()
+                .map(|it| if it.admin_access { 0 } else { it.count().unwrap_or(1) })
+                .min()
         });
         counts.fold(0_usize, usize::saturating_add).try_into().unwrap_or(i64::MAX)
     }
@@ -65,16 +69,26 @@ impl ClaimNeed {
     fn of(cluster: &Cluster, pod: &Pod, entry: &PodClaim, exists: bool) -> Result<Self, DeviceProblem> {
         let key = |name: &Name| Key::new(pod.key.namespace.clone(), name.clone());
         if let Some(name) = &entry.claim {
-            let claim = cluster.resource_claim(&key(name)).ok_or_else(|| DeviceProblem::Missing("ResourceClaim", name.clone()))?;
+            let claim = cluster
+                .resource_claim(&key(name))
+                .ok_or_else(|| DeviceProblem::Missing("ResourceClaim", name.clone()))?;
             return match claim.is_terminating && !(exists && pod.node.is_some()) {
                 true => Err(DeviceProblem::Terminating),
-                false => Ok(Self { name: name.clone(), key: Some(claim.key.clone()), devices: claim.devices.clone() }),
+                false => Ok(Self {
+                    name: name.clone(),
+                    key: Some(claim.key.clone()),
+                    devices: claim.devices.clone(),
+                }),
             };
         }
         let name = entry.name.clone();
         match exists.then(|| cluster.claim_made_for(pod, &name)).flatten() {
             // Without a key, pods whose claims are alike can be packed together.
-            Some(claim) => Ok(Self { name, key: claim.allocation.as_ref().map(|_| claim.key.clone()), devices: claim.devices.clone() }),
+            Some(claim) => Ok(Self {
+                name,
+                key: claim.allocation.as_ref().map(|_| claim.key.clone()),
+                devices: claim.devices.clone(),
+            }),
             None => match cluster.resource_claim_template(&key(&entry.template)) {
                 Some(template) => Ok(Self { name, key: None, devices: template.devices.clone() }),
                 None => Err(DeviceProblem::Missing("ResourceClaimTemplate", entry.template.clone())),

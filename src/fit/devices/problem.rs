@@ -61,11 +61,19 @@ impl fmt::Display for DeviceProblem {
             Self::TooFew { request, class, wanted, matching, selector } => {
                 write!(f, "needs {} of class {class} for its request {request}", counted(*wanted, "device"))?;
                 selector.iter().try_for_each(|selector| write!(f, " with {}", quoted(selector)))?;
-                if *matching == 0 { f.write_str(", and the node has none") } else { write!(f, ", and the node has {matching}") }
+                if *matching == 0 {
+                    f.write_str(", and the node has none")
+                } else {
+                    write!(f, ", and the node has {matching}")
+                }
             }
             Self::InUse => f.write_str("needs devices that other claims have there"),
-            Self::Constraint(attribute) => write!(f, "finds no free devices there that meet its constraint on {attribute}"),
-            Self::TooMany => f.write_str("needs more devices for all requests together than it can have there"),
+            Self::Constraint(attribute) => {
+                write!(f, "finds no free devices there that meet its constraint on {attribute}")
+            }
+            Self::TooMany => {
+                f.write_str("needs more devices for all requests together than it can have there")
+            }
             Self::Unjudged(cause) => write!(f, "cannot be judged, because {cause}"),
         }
     }

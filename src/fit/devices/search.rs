@@ -37,7 +37,11 @@ struct Search<'a, 'b> {
 }
 
 /// `None` if no choice works.
-pub fn choose<'a>(requests: &[Request<'a>], devices: &[Candidate], rules: Rules) -> Result<Option<Vec<Choice<'a>>>, TooManySteps> {
+pub fn choose<'a>(
+    requests: &[Request<'a>],
+    devices: &[Candidate],
+    rules: Rules,
+) -> Result<Option<Vec<Choice<'a>>>, TooManySteps> {
     let mut search = Search { devices, rules, chosen: Vec::new(), steps_left: MAX_STEPS };
     if requests.len() > MAX_REQUESTS {
         return Err(TooManySteps);
@@ -49,10 +53,15 @@ impl<'a> Search<'a, '_> {
     /// Without this, a node that lacks one device would be given up only after every combination of the others.
     fn has_enough_in_total(&self, requests: &[Request]) -> bool {
         let (mut is_usable, mut needed) = (vec![false; self.devices.len()], 0_usize);
-        for Request { alternatives, .. } in requests.iter().filter(|it| it.alternatives.iter().all(|(it, _)| !it.admin_access)) {
+        for Request { alternatives, .. } in
+            requests.iter().filter(|it| it.alternatives.iter().all(|(it, _)| !it.admin_access))
+        {
             let counts = alternatives.iter().map(|(it, matching)| it.count().unwrap_or(matching.len()));
             needed = needed.saturating_add(counts.min().unwrap_or(0));
-            alternatives.iter().flat_map(|(_, matching)| matching).for_each(|at| is_usable[*at] = self.is_free(*at));
+            alternatives
+                .iter()
+                .flat_map(|(_, matching)| matching)
+                .for_each(|at| is_usable[*at] = self.is_free(*at));
         }
         needed <= is_usable.into_iter().filter(|it| *it).count()
     }
@@ -66,8 +75,12 @@ impl<'a> Search<'a, '_> {
         for (alternative, matching) in &request.alternatives {
             let count = alternative.count().unwrap_or(matching.len());
             let in_claim = self.chosen.iter().filter(|choice| choice.claim == request.claim).count();
-            let usable = Vec::from_iter(matching.iter().copied().filter(|at| alternative.admin_access || self.is_free(*at)));
-            if (1..=MAX_DEVICES_IN_A_CLAIM - in_claim).contains(&count) && self.pick(request, alternative, &usable, count, later)? {
+            let usable = Vec::from_iter(
+                matching.iter().copied().filter(|at| alternative.admin_access || self.is_free(*at)),
+            );
+            if (1..=MAX_DEVICES_IN_A_CLAIM - in_claim).contains(&count)
+                && self.pick(request, alternative, &usable, count, later)?
+            {
                 return Ok(true);
             }
         }
@@ -75,7 +88,14 @@ impl<'a> Search<'a, '_> {
     }
 
     /// Picks `count` of the `usable` devices in such a way that the `later` requests can be met too.
-    fn pick(&mut self, request: &Request<'a>, alternative: &'a ExactRequest, usable: &[usize], count: usize, later: &[Request<'a>]) -> Result<bool, TooManySteps> {
+    fn pick(
+        &mut self,
+        request: &Request<'a>,
+        alternative: &'a ExactRequest,
+        usable: &[usize],
+        count: usize,
+        later: &[Request<'a>],
+    ) -> Result<bool, TooManySteps> {
         if count == 0 {
             return self.meet_all(later);
         } else if self.chosen.len() >= MAX_DEVICES {
@@ -83,7 +103,8 @@ impl<'a> Search<'a, '_> {
         }
         for at in 0..(usable.len() + 1).saturating_sub(count) {
             self.steps_left = self.steps_left.checked_sub(1).ok_or(TooManySteps)?;
-            let choice = Choice { claim: request.claim, device: usable[at], request: request.request, alternative };
+            let choice =
+                Choice { claim: request.claim, device: usable[at], request: request.request, alternative };
             if self.allows(request.spec, &choice) {
                 self.chosen.push(choice);
                 if self.pick(request, alternative, &usable[at + 1..], count - 1, later)? {
@@ -96,18 +117,31 @@ impl<'a> Search<'a, '_> {
     }
 
     fn allows(&self, spec: &DeviceClaim, next: &Choice) -> bool {
-        let has_it = |other: &Choice| other.device == next.device && (other.claim == next.claim || !next.alternative.admin_access);
+        let has_it = |other: &Choice| {
+            other.device == next.device && (other.claim == next.claim || !next.alternative.admin_access)
+        };
         let value = |choice: &Choice, name: &str| -> Option<&Attribute> {
             let Candidate { id, device, .. } = &self.devices[choice.device];
             device.attribute(&id.driver, name)
         };
-        let mut constraints = spec.constraints.iter().filter(|it| self.rules.heeds_constraints && it.applies_to(next.request, next.alternative));
+        let mut constraints = spec
+            .constraints
+            .iter()
+            .filter(|it| self.rules.heeds_constraints && it.applies_to(next.request, next.alternative));
         !self.chosen.iter().any(has_it)
             && constraints.all(|constraint| {
                 let must_match = constraint.match_attribute.is_some();
-                let name = constraint.match_attribute.as_deref().or(constraint.distinct_attribute.as_deref()).unwrap_or_default();
-                let mut others = self.chosen.iter().filter(|it| it.claim == next.claim && constraint.applies_to(it.request, it.alternative));
-                value(next, name).is_some_and(|own| others.all(|other| (value(other, name) == Some(own)) == must_match))
+                let name = constraint
+                    .match_attribute
+                    .as_deref()
+                    .or(constraint.distinct_attribute.as_deref())
+                    .unwrap_or_default();
+                let mut others = self
+                    .chosen
+                    .iter()
+                    .filter(|it| it.claim == next.claim && constraint.applies_to(it.request, it.alternative));
+                value(next, name)
+                    .is_some_and(|own| others.all(|other| (value(other, name) == Some(own)) == must_match))
             })
     }
 }

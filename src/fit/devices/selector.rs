@@ -21,14 +21,19 @@ pub struct Selector(IdedExpr);
 impl Selector {
     pub fn compile(text: &str) -> Result<Self, Name> {
         // Parsing and evaluation recurse once for each operator in a chain.
-        if text.len() > MAX_BYTES || text.bytes().filter(|byte| b"+-*/%.[?<>=!".contains(byte)).count() > MAX_OPERATORS {
+        if text.len() > MAX_BYTES
+            || text.bytes().filter(|byte| b"+-*/%.[?<>=!".contains(byte)).count() > MAX_OPERATORS
+        {
             return Err("it is too long".into());
         } else if text.matches("bind").count() > MAX_BINDINGS {
             return Err("it has too many bindings".into());
         }
         let (environment, _) = LIBRARY.as_ref().map_err(|error| error.to_string())?;
         let mut tree = environment.parser().parse(text).map_err(|errors| {
-            errors.errors.first().map_or("it is not valid CEL".into(), |error| Name::from(shortened(&error.msg)))
+            errors
+                .errors
+                .first()
+                .map_or("it is not valid CEL".into(), |error| Name::from(shortened(&error.msg)))
         })?;
         let_any_domain_exist(&mut tree);
         Ok(Self(tree))
@@ -57,9 +62,11 @@ fn let_any_domain_exist(IdedExpr { expr, .. }: &mut IdedExpr) {
             }
             call.target.as_deref_mut().into_iter().chain(&mut call.args).for_each(let_any_domain_exist);
         }
-        Expr::Comprehension(it) => [&mut it.iter_range, &mut it.accu_init, &mut it.loop_cond, &mut it.loop_step, &mut it.result]
-            .into_iter()
-            .for_each(let_any_domain_exist),
+        Expr::Comprehension(it) => {
+            [&mut it.iter_range, &mut it.accu_init, &mut it.loop_cond, &mut it.loop_step, &mut it.result]
+                .into_iter()
+                .for_each(let_any_domain_exist)
+        }
         Expr::List(list) => list.elements.iter_mut().for_each(let_any_domain_exist),
         Expr::Map(map) => {
             for entry in &mut map.entries {
@@ -92,7 +99,10 @@ fn as_value(driver: &str, device: &Device) -> Value {
         ("driver", driver.into()),
         ("attributes", by_domain(driver, &device.attributes, attribute)),
         ("capacity", by_domain(driver, &device.capacity, |it| Ordered::Quantity(it.value).into())),
-        ("allowMultipleAllocations", Value::Bool(device.unjudged_field.as_deref() == Some("allowMultipleAllocations"))),
+        (
+            "allowMultipleAllocations",
+            Value::Bool(device.unjudged_field.as_deref() == Some("allowMultipleAllocations")),
+        ),
     ];
     HashMap::from(fields).into()
 }
@@ -146,7 +156,9 @@ type Library = (Arc<Env>, Context<'static, 'static>);
 
 static LIBRARY: LazyLock<Result<Library, DeclarationError>> = LazyLock::new(|| {
     let mut environment = Env::stdlib();
-    for extension in [extensions::bindings, extensions::strings, extensions::sets, extensions::two_var_comprehensions] {
+    for extension in
+        [extensions::bindings, extensions::strings, extensions::sets, extensions::two_var_comprehensions]
+    {
         environment.add_extension(extension)?;
     }
     environment.set_options(RuntimeOptions::default().with_max_iterations(MAX_ITERATIONS));
@@ -155,25 +167,37 @@ static LIBRARY: LazyLock<Result<Library, DeclarationError>> = LazyLock::new(|| {
     let invalid = |function: &str| ExecutionError::function_error(function, "the argument is not valid");
 
     functions.add_function(IN_DOMAIN, move |domains: Value, domain: Arc<String>| match domains {
-        Value::Map(domains) => Ok(domains.map.get(&Key::String(domain)).cloned().unwrap_or_else(|| HashMap::<Key, Value>::new().into())),
+        Value::Map(domains) => Ok(domains
+            .map
+            .get(&Key::String(domain))
+            .cloned()
+            .unwrap_or_else(|| HashMap::<Key, Value>::new().into())),
         _ => Err(invalid("[]")),
     })?;
-    let parsers: [(_, _, fn(&str) -> _); 2] = [("quantity", "isQuantity", Ordered::quantity), ("semver", "isSemver", Ordered::version)];
+    let parsers: [(_, _, fn(&str) -> _); 2] =
+        [("quantity", "isQuantity", Ordered::quantity), ("semver", "isSemver", Ordered::version)];
     for (name, test, parse) in parsers {
-        functions.add_function(name, move |text: Arc<String>| parse(&text).map(Value::from).ok_or_else(|| invalid(name)))?;
+        functions.add_function(name, move |text: Arc<String>| {
+            parse(&text).map(Value::from).ok_or_else(|| invalid(name))
+        })?;
         functions.add_function(test, move |text: Arc<String>| parse(&text).is_some())?;
     }
-    let comparisons: [(_, fn(Ordering) -> Value); 3] = [
+    type Outcome = fn(Ordering) -> Value;
+    let comparisons: [(_, Outcome); 3] = [
         ("compareTo", |order| Value::Int(order as i64)),
         ("isGreaterThan", |order| Value::Bool(order.is_gt())),
         ("isLessThan", |order| Value::Bool(order.is_lt())),
     ];
     for (name, result) in comparisons {
-        functions.add_function(name, move |This(a): This<Value>, b: Value| Ordered::compare(&a, &b).map(result).ok_or_else(|| invalid(name)))?;
+        functions.add_function(name, move |This(a): This<Value>, b: Value| {
+            Ordered::compare(&a, &b).map(result).ok_or_else(|| invalid(name))
+        })?;
     }
     for (at, name) in ["major", "minor", "patch"].into_iter().enumerate() {
         functions.add_function(name, move |This(value): This<Value>| match Ordered::of(&value) {
-            Some(Ordered::Version(it)) => Ok(Value::Int([it.major, it.minor, it.patch][at].try_into().unwrap_or(i64::MAX))),
+            Some(Ordered::Version(it)) => {
+                Ok(Value::Int([it.major, it.minor, it.patch][at].try_into().unwrap_or(i64::MAX)))
+            }
             _ => Err(invalid(name)),
         })?;
     }

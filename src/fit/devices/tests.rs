@@ -32,7 +32,10 @@ const TRUE_SELECTORS: [&str; 8] = [
 #[test]
 fn selectors_have_the_functions_of_kubernetes() {
     for selector in TRUE_SELECTORS {
-        assert_eq!((selector, evaluate(selector), evaluate(&format!("!({selector})"))), (selector, Ok(true), Ok(false)));
+        assert_eq!(
+            (selector, evaluate(selector), evaluate(&format!("!({selector})"))),
+            (selector, Ok(true), Ok(false))
+        );
     }
     assert_eq!(evaluate("device.attributes['gpu.io'].size == 1"), Err("the device has no size".into()));
 }
@@ -44,7 +47,9 @@ fn a_damaged_or_costly_selector_is_an_error() {
     }
     let ten = "[0,1,2,3,4,5,6,7,8,9]";
     let nested = (0..8).fold("true".to_owned(), |inner, at| format!("{ten}.all(v{at}, {inner})"));
-    for selector in [nested, format!("{}true{}", "(".repeat(4000), ")".repeat(4000)), "1+".repeat(4000) + "1 > 0"] {
+    for selector in
+        [nested, format!("{}true{}", "(".repeat(4000), ")".repeat(4000)), "1+".repeat(4000) + "1 > 0"]
+    {
         assert!(evaluate(&selector).is_err());
     }
     assert_eq!(evaluate(&("1+".repeat(90) + "1 > 0")), Ok(true));
@@ -67,11 +72,16 @@ fn obstacles(world: &World) -> String {
 
 #[test]
 fn each_problem_names_the_claim_and_what_is_in_the_way() {
-    let request = |fields: &str| format!("{{requests: [{{name: r, exactly: {{deviceClassName: gpu, {fields}}}}}]}}");
-    let selecting = |expression: &str| request(&format!("selectors: [{{cel: {{expression: \"{expression}\"}}}}]"));
+    let request =
+        |fields: &str| format!("{{requests: [{{name: r, exactly: {{deviceClassName: gpu, {fields}}}}}]}}");
+    let selecting =
+        |expression: &str| request(&format!("selectors: [{{cel: {{expression: \"{expression}\"}}}}]"));
     let cases = [
         (request("count: 2"), ""),
-        (request("count: 3"), "resource claim gpu needs 3 devices of class gpu for its request r, and the node has 2"),
+        (
+            request("count: 3"),
+            "resource claim gpu needs 3 devices of class gpu for its request r, and the node has 2",
+        ),
         (
             selecting("device.attributes['gpu.io'].model == 'h100'"),
             "resource claim gpu needs 1 device of class gpu for its request r with the selector `device.attributes['gpu.io'].model == 'h100'`, and the node has none",
@@ -80,8 +90,14 @@ fn each_problem_names_the_claim_and_what_is_in_the_way() {
             selecting("device.attributes['gpu.io'].size == 1"),
             "resource claim gpu cannot be judged, because the selector `device.attributes['gpu.io'].size == 1` fails on a device of gpu.io: the device has no size",
         ),
-        (request("capacity: {requests: {memory: 1Gi}}"), "resource claim gpu cannot be judged, because a request sets capacity"),
-        (request("").replace("gpu", "tpu"), "resource claim gpu needs the DeviceClass tpu, which does not exist"),
+        (
+            request("capacity: {requests: {memory: 1Gi}}"),
+            "resource claim gpu cannot be judged, because a request sets capacity",
+        ),
+        (
+            request("").replace("gpu", "tpu"),
+            "resource claim gpu needs the DeviceClass tpu, which does not exist",
+        ),
         (request("count: 2").replace("]}", "], constraints: [{distinctAttribute: gpu.io/uuid}]}"), ""),
         (
             request("count: 2").replace("]}", "], constraints: [{distinctAttribute: gpu.io/model}]}"),
@@ -96,9 +112,16 @@ fn each_problem_names_the_claim_and_what_is_in_the_way() {
 #[test]
 fn a_device_with_a_taint_needs_a_toleration_and_one_with_counters_is_not_judged() {
     let with_device = |fields: &str, request: &str| {
-        let mut world = world(&format!("{{requests: [{{name: r, exactly: {{deviceClassName: gpu, {request}}}}}]}}"));
-        let spec = format!("{{driver: gpu.io, nodeName: a, pool: {{name: a, resourceSliceCount: 1}}, devices: [{{name: d, {fields}}}]}}");
-        world.add(object("resource.k8s.io/v1", "ResourceSlice", "a").with("metadata.namespace", "").with_yaml("spec", &spec));
+        let mut world =
+            world(&format!("{{requests: [{{name: r, exactly: {{deviceClassName: gpu, {request}}}}}]}}"));
+        let spec = format!(
+            "{{driver: gpu.io, nodeName: a, pool: {{name: a, resourceSliceCount: 1}}, devices: [{{name: d, {fields}}}]}}"
+        );
+        world.add(
+            object("resource.k8s.io/v1", "ResourceSlice", "a")
+                .with("metadata.namespace", "")
+                .with_yaml("spec", &spec),
+        );
         obstacles(&world)
     };
     let taint = "taints: [{key: hot, effect: NoSchedule}]";

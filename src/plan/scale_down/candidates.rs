@@ -6,14 +6,15 @@ use std::{
     sync::Arc,
 };
 
-use super::{decision::{KeepReason, Utilization}, utilization::utilization};
+use super::{
+    decision::{KeepReason, Utilization},
+    utilization::utilization,
+};
 use crate::{
     cluster::Cluster,
-config::Settings,
+    config::Settings,
     gate::marks::DO_NOT_DISRUPT,
-    model::{
-        Instance, Mark, Name, Node, NodeGroup, NodeGroups, PerResource, Pod, Resource,
-    },
+    model::{Instance, Mark, Name, Node, NodeGroup, NodeGroups, PerResource, Pod, Resource},
     plan::PlanContext,
     state::{Consolidation, Operation, Removal},
 };
@@ -48,7 +49,7 @@ pub struct NodeChecks<'a, 'c> {
     consolidation: Option<&'a Consolidation>,
     members: BTreeMap<&'a Name, Membership<'a>>,
     taken_back: BTreeSet<&'a Name>,
-pub minimums: Minimums<'a>,
+    pub minimums: Minimums<'a>,
 }
 
 impl<'a, 'c> NodeChecks<'a, 'c> {
@@ -63,8 +64,9 @@ impl<'a, 'c> NodeChecks<'a, 'c> {
             .iter()
             .flat_map(|group| group.instances.iter().map(move |instance| Membership { group, instance }));
         let members = instances.filter_map(|member| Some((member.instance.node.as_ref()?, member))).collect();
-        let taken_back = groups.usable.iter().flat_map(|group| nodes_to_take_back(context.cluster, group)).collect();
-let minimums = Minimums {
+        let taken_back =
+            groups.usable.iter().flat_map(|group| nodes_to_take_back(context.cluster, group)).collect();
+        let minimums = Minimums {
             settings: context.settings,
             removed_by_group: BTreeMap::new(),
             capacity: PerResource::default(),
@@ -103,7 +105,7 @@ let minimums = Minimums {
         self.taken_back.contains(&node.name)
     }
 
-pub fn is_terminating(&self, node: &Node) -> bool {
+    pub fn is_terminating(&self, node: &Node) -> bool {
         self.member(&node.name).is_some_and(|member| member.instance.terminating)
     }
 
@@ -130,7 +132,8 @@ pub fn is_terminating(&self, node: &Node) -> bool {
     pub fn obstacles<'s>(&'s self, node: &'s Node) -> impl Iterator<Item = KeepReason> + 's {
         let (PlanContext { cluster, settings, now, .. }, member) = (self.context, self.member(&node.name));
         let of_node = [
-            (!settings.nodes.scale_down.enabled && !self.is_taken_back(node)).then_some(KeepReason::ScaleDownOff),
+            (!settings.nodes.scale_down.enabled && !self.is_taken_back(node))
+                .then_some(KeepReason::ScaleDownOff),
             member.is_none().then_some(KeepReason::NoGroup { is_partial: self.groups.is_partial }),
             self.is_removed_by_others(node).then_some(KeepReason::RemovedByOthers),
             self.starting.contains(&node.name).then_some(KeepReason::Starting),
@@ -177,12 +180,20 @@ pub fn is_terminating(&self, node: &Node) -> bool {
 
 /// The group's nodes that came after a request's order and have no pod of their own, up to the number that was ordered.
 fn nodes_to_take_back<'a>(cluster: &Cluster, group: &'a NodeGroup) -> Vec<&'a Name> {
-    let Some(take_back) = cluster.state().groups.get(&group.id).and_then(|record| record.take_back) else { return Vec::new() };
+    let Some(take_back) = cluster.state().groups.get(&group.id).and_then(|record| record.take_back) else {
+        return Vec::new();
+    };
     let is_unused = |name: &&Name| {
         let created = cluster.node(name).and_then(|node| node.created);
-        created.is_some_and(|created| created.as_second() >= take_back.since.as_second()) && cluster.pods_on(name).all(|pod| pod.is_per_node())
+        created.is_some_and(|created| created.as_second() >= take_back.since.as_second())
+            && cluster.pods_on(name).all(|pod| pod.is_per_node())
     };
-    group.present().filter_map(|instance| instance.node.as_ref()).filter(is_unused).take(take_back.nodes as usize).collect()
+    group
+        .present()
+        .filter_map(|instance| instance.node.as_ref())
+        .filter(is_unused)
+        .take(take_back.nodes as usize)
+        .collect()
 }
 
 /// Checks the minimum sizes of the groups and the cluster, after subtracting the nodes that are to be removed.

@@ -325,8 +325,10 @@ impl fmt::Display for KeepReason {
                 NeedsRoom::MissingReplica(owner) => {
                     write!(f, "its room is needed by a pod that {owner} has yet to create")
                 }
-                NeedsRoom::Placeholder(owner) => write!(f, "its room is needed by the {} {}", owner.kind.name(), owner.key),
-NeedsRoom::Replacement(pod) => {
+                NeedsRoom::Placeholder(owner) => {
+                    write!(f, "its room is needed by the {} {}", owner.kind.name(), owner.key)
+                }
+                NeedsRoom::Replacement(pod) => {
                     write!(f, "its room is needed by the replacement of pod {pod}")
                 }
                 NeedsRoom::Growth(pod) => {

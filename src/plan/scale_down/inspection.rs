@@ -63,6 +63,7 @@ impl Reviewer {
             let is_surge = context.gate_inputs().prefer_surge(blocker::request(cluster, pod)).is_surge();
             pods.push(InspectedPod { pod: Arc::clone(pod), must_move: true, is_surge, obstacles });
         }
+        obstacles.extend(rescheduling.simulate_removal(&mut gate, node, &[]).err());
         let others =
             cluster.pods_on(&node.name).filter(|pod| !to_move.iter().any(|moved| Arc::ptr_eq(moved, pod)));
         pods.extend(others.map(|pod| InspectedPod {

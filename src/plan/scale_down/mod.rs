@@ -261,7 +261,9 @@ impl<'a> ScaleDown<'a, '_> {
         let removals = &mut self.plan.removals;
         let mut delays = timing::delays(self.context, self.planner, removals, &candidate, reviewed, since);
         let is_taken_back = self.candidates.is_taken_back(node);
-        delays.retain(|it| !(is_taken_back && matches!(it, RemovalDelay::UnneededTime(..) | RemovalDelay::CoolDown(..))));
+        delays.retain(|it| {
+            !(is_taken_back && matches!(it, RemovalDelay::UnneededTime(..) | RemovalDelay::CoolDown(..)))
+        });
         let consolidation = removals.consolidation.as_ref().filter(|it| it.target.turn_of(node).is_some());
         let is_consolidated = consolidation.is_some();
         let mut delays = match consolidation {
@@ -280,7 +282,7 @@ impl<'a> ScaleDown<'a, '_> {
         }
         let cause = match pods {
             _ if is_taken_back => RemovalCause::TakenBack,
-0 if node.ready => RemovalCause::Empty,
+            0 if node.ready => RemovalCause::Empty,
             _ if node.ready && is_consolidated => RemovalCause::Consolidated,
             _ if node.ready => RemovalCause::Underutilized,
             _ => RemovalCause::Unready,

@@ -46,8 +46,8 @@ pub struct Rescheduling<'a> {
     /// For each VPA that evicts, one pod that will grow.
     growing: BTreeMap<&'a Key, (&'a Vpa, &'a Pod)>,
     spare_room: SpareRoom,
-    /// By set, how many placeholders fit before any node is removed.
-    placeholders_to_keep: Vec<usize>,
+    /// By set, where the placeholders go before any node is removed.
+    placeholders_to_keep: Vec<Vec<HostId>>,
 }
 
 impl<'a> Rescheduling<'a> {
@@ -71,6 +71,8 @@ impl<'a> Rescheduling<'a> {
         }
         let mut this = Self {
             context,
+            spare_room: SpareRoom::new(&projection, context.placeholders()),
+            placeholders_to_keep: Vec::new(),
             projection,
             placing: Placing::FirstFit,
             new_nodes: Vec::new(),
@@ -91,11 +93,22 @@ impl<'a> Rescheduling<'a> {
             .filter(|node| !is_ours(node))
             .for_each(|node| this.reserve_for_displaced_pods(node));
         this.reserve_for_growth();
-        this.placeholders_to_keep = this.spare_room.count(&mut this.projection);
-        for (set, _) in context.placeholders().iter().zip(&this.placeholders_to_keep).filter(|(set, fit)| **fit < set.count) {
-            this.unplaced.push((IncomingPod::new(cluster, set.pod.clone()).into(), NeedsRoom::Placeholder(set.owner.clone())));
+        this.placeholders_to_keep = this.projection.what_if(|projection| this.spare_room.place(projection));
+        for (set, hosts) in context.placeholders().iter().zip(&this.placeholders_to_keep) {
+            if hosts.len() < set.count {
+                let incoming = IncomingPod::new(cluster, set.pod.clone());
+                this.unplaced.push((incoming.into(), NeedsRoom::Placeholder(set.owner.clone())));
+            }
         }
         this
+    }
+
+    /// Each placeholder that has room, with the name of its node.
+    pub fn placeholders(&self) -> impl Iterator<Item = (&'a Arc<Pod>, &Name)> {
+        let sets = self.context.placeholders().iter().zip(&self.placeholders_to_keep);
+        sets.flat_map(move |(set, hosts)| {
+            hosts.iter().map(move |host| (&set.pod, &self.projection.hosts()[*host].node.name))
+        })
     }
 
     fn reserve_for_arrivals(&mut self, arrivals: &Arrivals) {
@@ -308,16 +321,32 @@ impl<'a> Rescheduling<'a> {
     }
 
     /// Closes a node and moves all its pods. Changes nothing if any of the pods fits no other node.
-    pub fn simulate_drain(&mut self, gate: &mut Gate, node: &Node, pods: &[&Arc<Pod>]) -> Result<(), KeepReason> {
+    pub fn simulate_drain(
+        &mut self,
+        gate: &mut Gate,
+        node: &Node,
+        pods: &[&Arc<Pod>],
+    ) -> Result<(), KeepReason> {
         self.simulate(gate, node, pods, false)
     }
 
     /// As [`Self::simulate_drain`], but the placeholders must still fit afterwards. They keep no particular node.
-    pub fn simulate_removal(&mut self, gate: &mut Gate, node: &Node, pods: &[&Arc<Pod>]) -> Result<(), KeepReason> {
+    pub fn simulate_removal(
+        &mut self,
+        gate: &mut Gate,
+        node: &Node,
+        pods: &[&Arc<Pod>],
+    ) -> Result<(), KeepReason> {
         self.simulate(gate, node, pods, true)
     }
 
-    fn simulate(&mut self, gate: &mut Gate, node: &Node, pods: &[&Arc<Pod>], keeps_spare_room: bool) -> Result<(), KeepReason> {
+    fn simulate(
+        &mut self,
+        gate: &mut Gate,
+        node: &Node,
+        pods: &[&Arc<Pod>],
+        keeps_spare_room: bool,
+    ) -> Result<(), KeepReason> {
         let context = self.context;
         let Some(source) = self.projection.find(&node.name) else { return Ok(()) };
         let pods: Vec<_> = pods.iter().filter(|pod| needs_room(pod, &self.already_placed)).collect();
@@ -329,8 +358,13 @@ impl<'a> Rescheduling<'a> {
                 demand: PerResource::from_fn(|resource| unplaced.replacement.demand.get(&resource.into())),
                 nearest: unplaced.nearest,
             })?;
-            match keeps_spare_room.then(|| displaced_set(&self.spare_room, &self.placeholders_to_keep, projection)).flatten() {
-                Some(set) => Err(KeepReason::KeptFor(NeedsRoom::Placeholder(context.placeholders()[set].owner.clone()))),
+            match keeps_spare_room
+                .then(|| displaced_set(&self.spare_room, &self.placeholders_to_keep, projection))
+                .flatten()
+            {
+                Some(set) => Err(KeepReason::KeptFor(NeedsRoom::Placeholder(
+                    context.placeholders()[set].owner.clone(),
+                ))),
                 None => Ok(hosts),
             }
         })?;
@@ -342,8 +376,13 @@ impl<'a> Rescheduling<'a> {
 }
 
 /// The first set of which fewer placeholders fit than before.
-fn displaced_set(spare_room: &SpareRoom, before: &[usize], projection: &mut Projection) -> Option<usize> {
-    spare_room.count(projection).iter().zip(before).position(|(now, before)| now < before)
+fn displaced_set(
+    spare_room: &SpareRoom,
+    before: &[Vec<HostId>],
+    projection: &mut Projection,
+) -> Option<usize> {
+    let after = projection.what_if(|projection| spare_room.place(projection));
+    after.iter().zip(before).position(|(after, before)| after.len() < before.len())
 }
 
 fn needs_room(pod: &Pod, already_placed: &BTreeSet<Key>) -> bool {

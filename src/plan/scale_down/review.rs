@@ -72,16 +72,24 @@ impl Reviewer {
         let under_way = cluster.state().removals.consolidation.as_ref();
         let (consolidation, step) =
             under_way.map_or((proposal.as_ref(), Step::ConfirmSaving), |it| (Some(&it.target), it.step));
-        let (mut review, log) = (self.find_unneeded(context, consolidation, step), search_log.as_ref().unwrap_or(&self.search_log));
+        let (mut review, log) = (
+            self.find_unneeded(context, consolidation, step),
+            search_log.as_ref().unwrap_or(&self.search_log),
+        );
         if let Some(Consolidation { old_nodes, kept_nodes, .. }) =
             consolidation.filter(|_| step == Step::ConfirmSaving)
         {
             let names = old_nodes.iter().map(|old| &old.name).chain(kept_nodes);
             let nodes: Vec<_> = names.filter_map(|name| cluster.node(name)).collect();
-            review.is_consolidation_early = log.waits_for_right_sizing(self.now) && consolidation::is_being_right_sized(context, &nodes);
+            review.is_consolidation_early =
+                log.waits_for_right_sizing(self.now) && consolidation::is_being_right_sized(context, &nodes);
         }
         for (node, finding) in review.findings.iter_mut().filter(|_| settings.nodes.scale_down.consolidate) {
-            let cause = if consolidation.is_some() { &NotConsolidated::AnotherUnderWay } else { log.outcome_for(&node.name) };
+            let cause = if consolidation.is_some() {
+                &NotConsolidated::AnotherUnderWay
+            } else {
+                log.outcome_for(&node.name)
+            };
             match finding {
                 Ok(unneeded) => unneeded.awaits_right_sizing = *cause == NotConsolidated::RightSizing,
                 Err(KeepReason::Utilized(utilization)) => {

@@ -26,7 +26,9 @@ pub fn utilization(context: &PlanContext, node: &Node, options: GroupOptions) ->
         Utilization { ratio: requested.get(&resource) as f64 / whole as f64, resource, threshold }
     };
     let gpu_threshold = options.gpu_utilization_threshold.unwrap_or(rules.gpu_utilization_threshold.get());
-    if let Some((gpu, _)) = node.allocatable.iter().find(|(name, count)| *count > 0 && name.as_str().ends_with("/gpu")) {
+    if let Some((gpu, _)) =
+        node.allocatable.iter().find(|(name, count)| *count > 0 && name.as_str().ends_with("/gpu"))
+    {
         return of(gpu.clone(), gpu_threshold);
     }
     let threshold = options.utilization_threshold.unwrap_or(rules.utilization_threshold.get());
@@ -37,14 +39,24 @@ pub fn utilization(context: &PlanContext, node: &Node, options: GroupOptions) ->
 
 /// For each driver, the share of the node's devices that pods have claimed. A DaemonSet's claims go with the node, and
 /// so do not count.
-fn of_devices<'a>(cluster: &'a Cluster, node: &Node, pods: impl Iterator<Item = &'a Arc<Pod>>, threshold: f64) -> impl Iterator<Item = Utilization> {
+fn of_devices<'a>(
+    cluster: &'a Cluster,
+    node: &Node,
+    pods: impl Iterator<Item = &'a Arc<Pod>>,
+    threshold: f64,
+) -> impl Iterator<Item = Utilization> {
     let claim = |pod: &Pod, entry: &PodClaim| match &entry.claim {
         Some(name) => cluster.resource_claim(&Key::new(pod.key.namespace.clone(), name.clone())),
         None => cluster.claim_made_for(pod, &entry.name),
     };
-    let entries = pods.flat_map(|pod| pod.spec.placement.resource_claims.iter().map(move |entry| (pod, entry)));
-    let allocations = entries.filter(|(pod, _)| !pod.is_per_node()).filter_map(|(pod, entry)| claim(pod, entry)?.allocation.as_ref());
-    let is_own = |driver, pool| cluster.slices_of(&node.name).any(|slice| (&slice.pool.0, &slice.pool.1) == (driver, pool));
+    let entries =
+        pods.flat_map(|pod| pod.spec.placement.resource_claims.iter().map(move |entry| (pod, entry)));
+    let allocations = entries
+        .filter(|(pod, _)| !pod.is_per_node())
+        .filter_map(|(pod, entry)| claim(pod, entry)?.allocation.as_ref());
+    let is_own = |driver, pool| {
+        cluster.slices_of(&node.name).any(|slice| (&slice.pool.0, &slice.pool.1) == (driver, pool))
+    };
     let claimed = allocations.flat_map(|it| &it.devices).filter(|id| is_own(&id.driver, &id.pool));
     let claimed = BTreeSet::from_iter(claimed.map(|id| (&id.driver, &id.pool, &id.device)));
     let devices = if claimed.is_empty() { NodeDevices::default() } else { cluster.devices_of(&node.name) };

@@ -130,7 +130,7 @@ impl Answer {
                 Refusal::ProvisioningRequest(_) => "ProvisioningRequest",
                 Refusal::Expendable { .. } => "Expendable",
                 Refusal::Delayed { .. } | Refusal::UnsettledClaim { .. } => "Delayed",
-                
+
                 Refusal::Unmodelled(Unmodelled::Scheduler(_)) => "OtherScheduler",
                 Refusal::Pinned(_) => "PinnedToNode",
                 Refusal::Claims(obstacles) => obstacles.first().map_or("ClaimUnbound", Obstacle::label),
@@ -187,9 +187,12 @@ impl fmt::Display for Refusal {
                 f.write_str("a DaemonSet's pod is tied to its node, so another would not help.")
             }
             Self::ProvisioningRequest(request) => {
-                write!(f, "it belongs to the ProvisioningRequest {request}, and gets nodes only through that request.")
+                write!(
+                    f,
+                    "it belongs to the ProvisioningRequest {request}, and gets nodes only through that request."
+                )
             }
-Self::Expendable { priority, cutoff } => write!(
+            Self::Expendable { priority, cutoff } => write!(
                 f,
                 "its priority, {priority}, is below nodes.expendablePriorityCutoff ({cutoff}), which makes it expendable."
             ),
@@ -202,7 +205,10 @@ Self::Expendable { priority, cutoff } => write!(
                 write!(f, "{source} delays scale-up until {until:.0}.")
             }
             Self::Unmodelled(rule) => {
-                write!(f, "it uses {rule}, whose rules plimsoll cannot judge on a new node; if they are the default scheduler's, list it in nodes.otherSchedulers.")
+                write!(
+                    f,
+                    "it uses {rule}, whose rules plimsoll cannot judge on a new node; if they are the default scheduler's, list it in nodes.otherSchedulers."
+                )
             }
             Self::Pinned(terms) => write!(
                 f,
@@ -210,9 +216,18 @@ Self::Expendable { priority, cutoff } => write!(
                 joined(terms, " or ")
             ),
             Self::Claims(obstacles) => {
-                let is_unjudged = |it: &Obstacle| matches!(it, Obstacle::Devices { problem: DeviceProblem::Unjudged(_), .. });
-                let outcome = if obstacles.iter().all(is_unjudged) { ". No node is added on a guess" } else { ", so a new node would not help" };
-                write!(f, "{}{outcome}.", joined(obstacles.iter().map(|obstacle| obstacle.describe("")), "; ")).map(|obstacle| obstacle.describe("")), "; ")
+                let is_unjudged = |it: &Obstacle| {
+                    matches!(it, Obstacle::Devices { problem: DeviceProblem::Unjudged(_), .. })
+                };
+                let outcome = if obstacles.iter().all(is_unjudged) {
+                    ". No node is added on a guess"
+                } else {
+                    ", so a new node would not help"
+                };
+                write!(
+                    f,
+                    "{}{outcome}.",
+                    joined(obstacles.iter().map(|obstacle| obstacle.describe("")), "; ")
                 )
             }
             Self::NoGroup { closest: None, broken, .. } if broken.is_empty() => {

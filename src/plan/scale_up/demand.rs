@@ -44,7 +44,8 @@ impl PodClass<'_> {
     /// Whether the pods' sizes and their candidate groups say enough about where the pods fit.
     pub fn packs_by_size(&self) -> bool {
         let (pod, placement) = (&self.incoming.pod, &self.incoming.pod.spec.placement);
-        !(placement.depends_on_other_nodes() || pod.runs_once_per_node()) && placement.resource_claims.is_empty()
+        !(placement.depends_on_other_nodes() || pod.runs_once_per_node())
+            && placement.resource_claims.is_empty()
     }
 
     /// Whether placing other pods can make a node suitable, because of pod affinity or a topology spread.
@@ -76,7 +77,7 @@ pub fn classes<'a>(
         let name = pod.volumes.iter().any(|it| matches!(it, Volume::Ephemeral(_))).then_some(&pod.key.name);
         let has_claims = !pod.spec.placement.resource_claims.is_empty();
         let claims = has_claims.then(|| IncomingPod::new(cluster, pod.clone()).resource_claims().to_vec());
-let traits = (
+        let traits = (
             &pod.key.namespace,
             &pod.labels,
             &pod.spec.placement,
@@ -115,7 +116,7 @@ fn answer_without_packing(
         Refusal::DaemonSetPod
     } else if let Some(request) = ProvisioningRequest::consumed_by(pod) {
         Refusal::ProvisioningRequest(request.clone())
-} else if settings.is_expendable(pod) {
+    } else if settings.is_expendable(pod) {
         Refusal::Expendable { priority: pod.spec.priority, cutoff }
     } else if let Some(rule) = Unmodelled::of(placement, settings) {
         Refusal::Unmodelled(rule)

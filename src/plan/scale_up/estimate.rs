@@ -49,7 +49,12 @@ impl<'a> PodSample<'a> {
             let count = count.div_ceil(keys.map(domains).max().unwrap_or(1).max(1));
             let exclusive =
                 class.incoming.pod.runs_once_per_node().then_some(&class.incoming.pod.spec.placement);
-            SampledPods { demand: class.incoming.demand_with_devices(), count: count as i64, max_per_node, exclusive }
+            SampledPods {
+                demand: class.incoming.demand_with_devices(),
+                count: count as i64,
+                max_per_node,
+                exclusive,
+            }
         });
         Self { sampled: sampled.collect(), stride }
     }
@@ -88,7 +93,9 @@ impl<'a> PodSample<'a> {
             first_open_node.extend(exclusive.map(|rules| (rules, at)));
         }
         let is_paid_for = |name: &ResourceName| {
-            matches!(name, ResourceName::Cpu | ResourceName::Memory) || name.is_accelerator() || *name == fit::any_device()
+            matches!(name, ResourceName::Cpu | ResourceName::Memory)
+                || name.is_accelerator()
+                || *name == fit::any_device()
         };
         let waste = names.iter().enumerate().filter(|(_, name)| is_paid_for(name)).map(|(at, name)| {
             let used: i128 = nodes.iter().map(|free| i128::from(empty[at]) - i128::from(free[at])).sum();

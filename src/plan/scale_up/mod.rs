@@ -37,7 +37,7 @@ pub use self::{
     rejection::GroupRejection,
     replacements::ReplacementFit,
     spare_room::{RoomVerdict, StatusWrite},
-supply::{back_off, note_resize},
+    supply::{back_off, note_resize},
 };
 use self::{
     demand::PodClass,
@@ -76,7 +76,7 @@ pub struct Plan {
     pub spare_room: Vec<RoomVerdict>,
     /// By ProvisioningRequest, what to remember.
     pub provisionings: BTreeMap<Key, Provisioning>,
-pub health: Health,
+    pub health: Health,
     pub groups: Vec<GroupHealth>,
     pub unusable: Arc<[BrokenGroup]>,
     /// The nodes that have registered but not finished starting.
@@ -185,7 +185,9 @@ fn plan_and_survey(
     if plan.stand_by.is_some() {
         plan.provisionings.clone_from(&cluster.state().provisionings);
         let earlier = |group: &Name| cluster.state().groups.get(group)?.take_back;
-        plan.records.iter_mut().for_each(|(group, record)| record.take_back = record.take_back.and(earlier(group)));
+        plan.records
+            .iter_mut()
+            .for_each(|(group, record)| record.take_back = record.take_back.and(earlier(group)));
     }
 
     for supply in &mut supplies {

@@ -88,7 +88,9 @@ impl<'a> Packer<'a, '_> {
         let Self { projection, supplies, totals, origins, opening_unusable_domain } = self;
         let before = (supplies.to_vec(), totals.clone(), origins.len());
         let opening_unusable_domain = opening_unusable_domain.clone();
-        let outcome = projection.attempt(|projection| trial(&mut Packer { projection, supplies, totals, origins, opening_unusable_domain }));
+        let outcome = projection.attempt(|projection| {
+            trial(&mut Packer { projection, supplies, totals, origins, opening_unusable_domain })
+        });
         if outcome.is_err() {
             supplies.clone_from_slice(&before.0);
             **totals = before.1;
@@ -97,7 +99,7 @@ impl<'a> Packer<'a, '_> {
         outcome
     }
 
-fn batches(&mut self, classes: Vec<PodClass<'a>>) -> Vec<PodBatch<'a>> {
+    fn batches(&mut self, classes: Vec<PodClass<'a>>) -> Vec<PodBatch<'a>> {
         let mut keyed: Vec<_> = classes
             .into_iter()
             .map(|class| {

@@ -163,8 +163,14 @@ fn distance(CheckedGroup { obstacles, unknown, limits, .. }: &CheckedGroup) -> i
         _ => None,
     });
     // Almost every node has some ephemeral storage, and almost none has a device that it does not declare.
-    let lacks_the_class = |it: &&Obstacle| matches!(it, Obstacle::Devices { problem: DeviceProblem::TooFew { matching: 0, selector: None, .. }, .. });
-    let devices = unknown.iter().filter(|name| name.is_extended()).count() + obstacles.iter().filter(lacks_the_class).count();
+    let lacks_the_class = |it: &&Obstacle| {
+        matches!(
+            it,
+            Obstacle::Devices { problem: DeviceProblem::TooFew { matching: 0, selector: None, .. }, .. }
+        )
+    };
+    let devices = unknown.iter().filter(|name| name.is_extended()).count()
+        + obstacles.iter().filter(lacks_the_class).count();
     let failed = limits.iter().find_map(|limit| {
         if let ScaleUpLimit::Backoff(backoff) = limit { Some(backoff.failed) } else { None }
     });

@@ -14,11 +14,9 @@ pub fn is_similar(a: &Host, b: &Host, settings: &NodeSettings) -> bool {
                 && !settings.balancing_ignored_labels.contains(key)
         })
     };
-    is_within(
-        &a.capacity_with_devices(),
-        &b.capacity_with_devices(),
-        |name| if *name == ResourceName::Memory { 0.015 } else { 0.0 },
-    ) && is_within(&a.node.allocatable, &b.node.allocatable, |_| 0.05)
+    is_within(&a.capacity_with_devices(), &b.capacity_with_devices(), |name| {
+        if *name == ResourceName::Memory { 0.015 } else { 0.0 }
+    }) && is_within(&a.node.allocatable, &b.node.allocatable, |_| 0.05)
         && is_within(&a.free(), &b.free(), |_| 0.05)
         && labels(a) == labels(b)
 }

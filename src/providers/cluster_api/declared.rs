@@ -2,7 +2,10 @@
 
 use crate::{
     cluster::Cluster,
-    model::{Attribute, Declared, DeclaredDevices, Infrastructure, Labels, MachineGroup, Node, ResourceName, Taint, TaintEffect},
+    model::{
+        Attribute, Declared, DeclaredDevices, Infrastructure, Labels, MachineGroup, Node, ResourceName,
+        Taint, TaintEffect,
+    },
     providers::group_metadata::{Expected, GroupMetadata, InvalidMetadata, quantity},
 };
 
@@ -65,12 +68,20 @@ pub fn declared(cluster: &Cluster, group: &MachineGroup) -> Result<Declared, Inv
         }),
         None => None,
     };
-let mut advice = format!("declare it in the group's {CAPACITY}* annotations");
+    let mut advice = format!("declare it in the group's {CAPACITY}* annotations");
     if let Some((template, Err(cause))) = template {
         advice += &format!(" ({template} cannot be read: {cause})");
     }
     let attach_limits = limits.into_iter().flatten().collect();
-    Ok(Declared { capacity, labels, taints, attach_limits, devices: devices.into_iter().collect(), advice, ..Declared::default() })
+    Ok(Declared {
+        capacity,
+        labels,
+        taints,
+        attach_limits,
+        devices: devices.into_iter().collect(),
+        advice,
+        ..Declared::default()
+    })
 }
 
 /// Whether nodes have this failure domain as their zone label. Azure's failure domains are numbers, and Hetzner's

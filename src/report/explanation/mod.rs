@@ -130,7 +130,9 @@ impl Explanation {
             ),
             Subject::Node(name) => (format!("Node/{name}"), Vec::new()),
             Subject::SpareRoom(id) => {
-                notes.extend(forecast.spare_room().into_iter().filter(|(object, _)| object == id).map(|(_, why)| why));
+                notes.extend(
+                    forecast.spare_room().into_iter().filter(|(object, _)| object == id).map(|(_, why)| why),
+                );
                 (full_name(id), Vec::new())
             }
             Subject::Pod(key) => {

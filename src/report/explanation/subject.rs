@@ -54,14 +54,16 @@ impl Subject {
             .find(|(known, short)| names_kind(known.name(), short));
         let spare_room = [(Kind::CapacityBuffer, "cb"), (Kind::ProvisioningRequest, "provreq")];
         let spare_room = spare_room.into_iter().find(|(kind, short)| names_kind(kind.address().kind, short));
-let in_namespace = |namespace: &Name| {
+        let in_namespace = |namespace: &Name| {
             let key = Key::new(namespace.clone(), key.name.clone());
             Ok(match built_in.as_ref().map(|(kind, _)| kind).or(custom) {
                 _ if names_kind("Pod", "po") => Self::Pod(key),
                 _ if names_kind("Node", "no") => Self::Node(key.name),
                 _ if names_kind("VerticalPodAutoscaler", "vpa") => Self::Vpa(key),
-                _ if let Some((kind, _)) = spare_room => Self::SpareRoom(Owner { kind: kind.owner_kind(), key }),
-Some(kind) => Self::Workload(Owner { kind: kind.clone(), key }),
+                _ if let Some((kind, _)) = spare_room => {
+                    Self::SpareRoom(Owner { kind: kind.owner_kind(), key })
+                }
+                Some(kind) => Self::Workload(Owner { kind: kind.clone(), key }),
                 None => return Err(SubjectError::UnknownKind(kind.into())),
             })
         };

@@ -52,10 +52,13 @@ impl Plan {
             merge_rows(pending).map(|(message, pods)| vec![pods, message.clone()]),
         );
 
-        let spare_room = self.spare_room.iter().map(|it| vec![format!("{}/{}/{}", it.kind, it.namespace, it.name), it.why.message.clone()]);
+        let spare_room = self
+            .spare_room
+            .iter()
+            .map(|it| vec![format!("{}/{}/{}", it.kind, it.namespace, it.name), it.why.message.clone()]);
         page.add("Room for pods that do not exist yet", &["Object", "Answer"], spare_room);
 
-let unusable =
+        let unusable =
             self.unusable_groups.iter().map(|group| vec![group.group.to_string(), group.message.clone()]);
         page.add("Unusable node groups", &["Group", "Why"], unusable);
 
@@ -130,7 +133,8 @@ let unusable =
             others => format!(", and {} without a VPA", counted(others, "workload")),
         };
         let (resizes, evictions) = (counted(count(Action::Resize), "pod"), count(Action::Evict));
-        let [now, later] = ["remove", "wait"].map(|action| self.nodes.iter().filter(|it| it.summary.action == action).count());
+        let [now, later] = ["remove", "wait"]
+            .map(|action| self.nodes.iter().filter(|it| it.summary.action == action).count());
         let unneeded = match later {
             _ if !self.scales_down => String::new(),
             0 => format!(" and {now} to remove now"),

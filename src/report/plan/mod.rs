@@ -32,7 +32,7 @@ pub struct Plan {
     node_notes: Vec<String>,
     pending_pods: Vec<PendingPod>,
     spare_room: Vec<SpareRoom>,
-unusable_groups: Vec<UnusableGroup>,
+    unusable_groups: Vec<UnusableGroup>,
     nodes: Vec<Node>,
     #[serde(skip)]
     scales_down: bool,
@@ -116,7 +116,12 @@ impl Plan {
             pending_pods: pending.collect(),
             spare_room: (forecast.spare_room().into_iter())
                 .filter(|(object, _)| is_shown(&object.key.namespace))
-                .map(|(Owner { kind, key }, why)| SpareRoom { kind: kind.name().into(), namespace: key.namespace, name: key.name, why })
+                .map(|(Owner { kind, key }, why)| SpareRoom {
+                    kind: kind.name().into(),
+                    namespace: key.namespace,
+                    name: key.name,
+                    why,
+                })
                 .collect(),
             nodes: forecast
                 .nodes

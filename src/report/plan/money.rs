@@ -69,7 +69,7 @@ impl Money {
                 monthly_cost: cost.monthly(),
                 estimated: now.is_estimate || after.is_estimate,
                 shared: !shared_with.is_empty(),
-shared_with: shared_with.clone(),
+                shared_with: shared_with.clone(),
             };
         Self {
             now: now.into(),
@@ -94,24 +94,23 @@ shared_with: shared_with.clone(),
             vec![when.into(), it.nodes.to_string(), hourly, monthly]
         });
         page.add("Cost of the nodes", &["When", "Nodes", "An hour", "A month"], rows);
-        let obstacles =
-            self.obstacles.iter().map(|Obstacle { subject, why, monthly_cost, estimated, shared_with, .. }| {
+        let obstacles = self.obstacles.iter().map(
+            |Obstacle { subject, why, monthly_cost, estimated, shared_with, .. }| {
                 let others = match &shared_with[..] {
                     [] => String::new(),
                     [other] => format!(". This saves nothing unless {other} goes too"),
-                    [first, ..] => format!(". This saves nothing unless other obstacles go too, such as {first}"),
+                    [first, ..] => {
+                        format!(". This saves nothing unless other obstacles go too, such as {first}")
+                    }
                 };
                 vec![
                     subject.clone(),
                     marked(format!("{monthly_cost:.0}"), *estimated),
                     format!("{}{others}", why.message),
                 ]
-            });
-        page.add(
-            "What keeps the cost up",
-            &["Obstacle", "A month", "Why, and what to change"],
-            obstacles,
+            },
         );
+        page.add("What keeps the cost up", &["Obstacle", "A month", "Why, and what to change"], obstacles);
     }
 
     pub fn summary(&self) -> Option<String> {
@@ -151,8 +150,10 @@ pub fn unused_prices(Forecast { cluster, settings, growth, groups, .. }: &Foreca
     };
     // A list of prices may well have more types than the cluster, but not only other types.
     let types = &settings.nodes.prices.instance_types;
-    let unknown_types = types.keys().next().filter(|_| cluster.nodes().len() > 0 && !types.keys().any(|name| is_used(&name)));
-    let unknown_types = unknown_types.map(|name| format!("no node has an instance type of nodes.prices.instanceTypes, such as {name}"));
+    let unknown_types =
+        types.keys().next().filter(|_| cluster.nodes().len() > 0 && !types.keys().any(|name| is_used(&name)));
+    let unknown_types = unknown_types
+        .map(|name| format!("no node has an instance type of nodes.prices.instanceTypes, such as {name}"));
     let Some(growth) = growth else {
         let invalid = invalid_prices(cluster, &[]).take(MAX_NOTES);
         return invalid
@@ -166,7 +167,8 @@ pub fn unused_prices(Forecast { cluster, settings, growth, groups, .. }: &Foreca
     let unknown = settings.nodes.prices.groups.keys().filter(|id| !is_known(id)).take(MAX_NOTES);
     let example =
         growth.offers.first().map(|it| format!("; a group's id reads like {}", it.group)).unwrap_or_default();
-    let unknown = unknown.map(|id| format!("nodes.prices.groups has {id}, but no such group can add a node{example}"));
+    let unknown =
+        unknown.map(|id| format!("nodes.prices.groups has {id}, but no such group can add a node{example}"));
     unknown.chain(unknown_types).collect()
 }
 

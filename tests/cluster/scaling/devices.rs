@@ -11,7 +11,8 @@ fn claim_template(bed: &Testbed, name: &str, selector: &str) {
 }
 
 fn claiming(name: &str, replicas: u32, template: &str) -> Object {
-    deployment(name, replicas, "100m", "100Mi").whose("resourceClaims", &format!("[{{name: gpu, resourceClaimTemplateName: {template}}}]"))
+    deployment(name, replicas, "100m", "100Mi")
+        .whose("resourceClaims", &format!("[{{name: gpu, resourceClaimTemplateName: {template}}}]"))
 }
 
 #[test]
@@ -20,7 +21,9 @@ fn pods_with_claims_get_nodes_from_zero_are_moved_together_and_leave_no_node_beh
     bed.start_controllers("resourceclaim");
     let gpus = group("gpus", "").declaring("dra-driver", "gpu.example.com").declaring("gpu-count", "2");
     let plain = group("plain", "");
-    [&gpus, &plain].map(|group| bed.create(group));
+    for group in [&gpus, &plain] {
+        bed.create(group);
+    }
     let class = json!([{"cel": {"expression": "device.driver == 'gpu.example.com'"}}]);
     bed.create(&object(VERSION, "DeviceClass", "gpu").global().with("spec.selectors", class));
     claim_template(&bed, "any", "device.attributes['gpu.example.com'].type == 'gpu'");
@@ -32,11 +35,18 @@ fn pods_with_claims_get_nodes_from_zero_are_moved_together_and_leave_no_node_beh
     // The nodes are Ready some seconds before their devices are published.
     bed.wait_until_ready("train", 3);
     assert_eq!(settled_sizes(&bed, &daemon, [&gpus, &plain]), [2, 0]);
-    refusal(&bed, "rare", "with the selector `device.attributes['gpu.example.com'].type == 'tpu'`, and the node has none");
+    refusal(
+        &bed,
+        "rare",
+        "with the selector `device.attributes['gpu.example.com'].type == 'tpu'`, and the node has none",
+    );
 
     configure(&bed, PROMPT_SCALE_DOWN);
-    let on_node = |node: &str| Vec::from_iter(bed.pods("train").into_iter().filter(|pod| pod["spec"]["nodeName"] == node));
-    let [lighter, fuller] = if on_node("gpus-1").len() == 1 { ["gpus-1", "gpus-2"] } else { ["gpus-2", "gpus-1"] };
+    let on_node = |node: &str| {
+        Vec::from_iter(bed.pods("train").into_iter().filter(|pod| pod["spec"]["nodeName"] == node))
+    };
+    let [lighter, fuller] =
+        if on_node("gpus-1").len() == 1 { ["gpus-1", "gpus-2"] } else { ["gpus-2", "gpus-1"] };
     await_node_reason(&bed, lighter, "resource claim gpu needs devices that other claims have there");
     await_node_reason(&bed, fuller, "pods request 100% of its gpu.example.com/devices");
 
@@ -49,5 +59,8 @@ fn pods_with_claims_get_nodes_from_zero_are_moved_together_and_leave_no_node_beh
 
     bed.api.patch(&train.path(), json!({"spec": {"replicas": 0}}));
     wait_until("no node", 0, || node_names(&bed).len());
-    assert_eq!((settled_sizes(&bed, &daemon, [&gpus, &plain]), daemon.metric("plimsoll_nodes_added_total")), ([0, 0], 2.0));
+    assert_eq!(
+        (settled_sizes(&bed, &daemon, [&gpus, &plain]), daemon.metric("plimsoll_nodes_added_total")),
+        ([0, 0], 2.0)
+    );
 }

@@ -13,6 +13,7 @@ mod purchases;
 mod refusals;
 mod removals;
 mod setbacks;
+mod spare_room;
 mod state;
 
 use std::time::Duration;

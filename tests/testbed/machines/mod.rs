@@ -186,7 +186,7 @@ impl Cloud {
             let slice = json!({"metadata": {"name": name}, "spec": {"driver": driver, "nodeName": name, "pool": pool, "devices": devices}});
             self.workload.call("POST", "/apis/resource.k8s.io/v1/resourceslices", &slice).await?;
         }
-if let Some(labels) = annotation("sandbox/late-labels") {
+        if let Some(labels) = annotation("sandbox/late-labels") {
             tokio::time::sleep(Duration::from_secs(6)).await;
             let patch = json!({"metadata": {"labels": objects::yaml(labels)}});
             self.workload.call("PATCH", &format!("/api/v1/nodes/{name}"), &patch).await?;

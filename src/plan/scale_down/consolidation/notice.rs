@@ -87,8 +87,10 @@ impl fmt::Display for NotConsolidated {
             Self::NoSaving => f.write_str("no cheaper nodes for its pods have been found"),
             Self::Pod(pod, cause) => write!(f, "consolidation cannot move pod {pod}: {cause}"),
             Self::JustMoved(pod) => write!(f, "consolidation does not yet move pod {pod} again"),
-            Self::EstimatedPrice => f.write_str("consolidation does not compare its estimated price with real prices; give it a price"),
-Self::RightSizing => {
+            Self::EstimatedPrice => f.write_str(
+                "consolidation does not compare its estimated price with real prices; give it a price",
+            ),
+            Self::RightSizing => {
                 f.write_str("consolidation waits for the pods that are being resized or rolled out")
             }
             Self::BackedOff(RemovalFailure { until, cause, .. }) => {

@@ -75,6 +75,7 @@ pub fn best_to_remove<'a, 'c>(
             nodes: members.into_iter().map(describe).collect(),
             offers: Vec::new(),
             arrivals: Vec::new(),
+            placeholders: Vec::new(),
         };
         let (fleet, _) = pool.fleet(&mut projection, checks, &[], |pod| context.replacement(pod));
         let rules = SwapRules { min_saving: 0.0, max_removed: usize::MAX, max_bought: 0, effort: EFFORT };

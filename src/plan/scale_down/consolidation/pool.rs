@@ -28,6 +28,8 @@ pub struct Pool<'a> {
     pub offers: Vec<&'a GroupOffer>,
     /// Pods that have no node in the pool, and need one.
     pub arrivals: Vec<&'a Arc<Pod>>,
+    /// Each placeholder that has room in the pool, with the index of its node.
+    pub placeholders: Vec<(&'a Arc<Pod>, usize)>,
 }
 
 /// In even rounds each pool is a sample of the whole cluster, and in odd rounds a pool has the nodes of few groups.
@@ -93,7 +95,8 @@ impl Pool<'_> {
                 .filter(|_| pod.spec.placement.depends_on_other_nodes())
                 .and_then(|it| it.node.labels.value(Node::ZONE).cloned());
             let shares_a_claim = incoming.resource_claims().iter().any(|claim| claim.key.is_some());
-            let own_volumes = (!pod.volumes.is_empty() || shares_a_claim || pod.controller.is_none()).then(|| pod.key.clone());
+            let own_volumes = (!pod.volumes.is_empty() || shares_a_claim || pod.controller.is_none())
+                .then(|| pod.key.clone());
             *known
                 .entry((pod.controller.clone(), incoming.demand.clone(), own_volumes, priority, zone))
                 .or_insert_with(|| {
@@ -111,9 +114,12 @@ impl Pool<'_> {
             })
             .collect();
         let arrivals = self.arrivals.iter().map(|pod| kind_of(pod, None)).collect();
+        let placeholders =
+            Vec::from_iter(self.placeholders.iter().map(|(pod, at)| (*at, kind_of(pod, None))));
 
         let demands = Vec::from_iter(examples.iter().map(|(_, incoming, _)| incoming.demand_with_devices()));
-        let (axes, counts_devices) = (Axes::of(&demands), demands.iter().any(|it| it.get(&fit::any_device()) > 0));
+        let (axes, counts_devices) =
+            (Axes::of(&demands), demands.iter().any(|it| it.get(&fit::any_device()) > 0));
         let free_on = |projection: &Projection, host: &fit::Host| {
             let mut free = host.node.allocatable.clone();
             free.subtract(host.taken());
@@ -169,7 +175,9 @@ impl Pool<'_> {
         let removable = groups
             .iter()
             .map(|id| id.and_then(|id| checks.groups.get(id)).map_or(0, |it| checks.minimums.removable(it)));
-        (Fleet { kinds, offers: offers.collect(), nodes, removable: removable.collect() }, arrivals)
+        let mut fleet = Fleet { kinds, offers: offers.collect(), nodes, removable: removable.collect() };
+        placeholders.into_iter().for_each(|(node, kind)| fleet.place(node, kind));
+        (fleet, arrivals)
     }
 
     /// No pod moves to a new node of a group whose priority is below that of its present group.

@@ -32,8 +32,10 @@ pub fn is_being_right_sized(context: &PlanContext, nodes: &[&Arc<Node>]) -> bool
         let vpa =
             cluster.vpa_for(pod).filter(|vpa| !matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial));
         vpa.is_some_and(|vpa| match choice::choose(context, vpa, pod, Direction::Any) {
-            Ok(action) => choice::is_allowed(context, vpa, pod, &action)
-                && !gate.is_kept_by_a_pdb(action.request(vpa, pod)),
+            Ok(action) => {
+                choice::is_allowed(context, vpa, pod, &action)
+                    && !gate.is_kept_by_a_pdb(action.request(vpa, pod))
+            }
             Err(reason) => matches!(reason, SkipReason::Resizing(_)),
         })
     };

@@ -90,7 +90,7 @@ impl Reviewer {
         (log.last, log.outcome) = (Some(*now), NotConsolidated::RightSizing);
         let waits_since = log.waits_since.take().unwrap_or(*now);
         Arc::make_mut(&mut log.left_out).retain(|node, _| cluster.node(node).is_some());
-for _ in 0..pools.min(POOLS_PER_SEARCH) {
+        for _ in 0..pools.min(POOLS_PER_SEARCH) {
             let members = pool::divide(nodes.clone(), &checks, log.turn / pools)
                 .swap_remove((log.turn % pools) as usize);
             log.turn += 1;
@@ -113,7 +113,14 @@ for _ in 0..pools.min(POOLS_PER_SEARCH) {
             } else {
                 rules.consolidation.max_new_nodes.min(self.last_scale_up.max_new_nodes)
             };
-            let pool = self.pool(context, &checks, &mut gate, rescheduling, members, Arc::make_mut(&mut log.left_out));
+            let pool = self.pool(
+                context,
+                &checks,
+                &mut gate,
+                rescheduling,
+                members,
+                Arc::make_mut(&mut log.left_out),
+            );
             if let Some(proposal) = self.propose(context, &checks, &mut gate, rescheduling, &pool, max_bought)
             {
                 return Some(Search { proposal: Some(proposal), log });
@@ -127,7 +134,7 @@ for _ in 0..pools.min(POOLS_PER_SEARCH) {
         context: &PlanContext<'c>,
         checks: &NodeChecks<'a, 'c>,
         gate: &mut Gate,
-        rescheduling: &Rescheduling,
+        rescheduling: &Rescheduling<'c>,
         members: Vec<&'a Arc<Node>>,
         left_out: &mut BTreeMap<Name, NotConsolidated>,
     ) -> Pool<'a> {
@@ -160,7 +167,11 @@ for _ in 0..pools.min(POOLS_PER_SEARCH) {
             it.pods.retain(|_| it.may_go);
             it
         };
-        Pool { nodes: members.into_iter().map(describe).collect(), offers, arrivals: Vec::new() }
+        let nodes: Vec<_> = members.into_iter().map(describe).collect();
+        let indexes: BTreeMap<_, _> = nodes.iter().map(|it| &it.node.name).zip(0..).collect();
+        let placeholders =
+            rescheduling.placeholders().filter_map(|(pod, node)| Some((pod, *indexes.get(node)?)));
+        Pool { placeholders: placeholders.collect(), nodes, offers, arrivals: Vec::new() }
     }
 }
 

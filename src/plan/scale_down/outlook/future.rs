@@ -34,7 +34,7 @@ impl Future {
     pub fn of(context: &PlanContext, usage: &[PodUsage], sizes_all: bool) -> Self {
         let (mut cluster, mut resized) = (context.cluster.clone(), BTreeSet::new());
         let mut gate = context.gate();
-for vpa in context.cluster.vpas() {
+        for vpa in context.cluster.vpas() {
             for pod in context.cluster.pods_under(vpa) {
                 let Some(spec) = final_spec(context, &mut gate, vpa, pod, sizes_all) else { continue };
                 cluster.apply(
@@ -67,7 +67,13 @@ for vpa in context.cluster.vpas() {
 }
 
 /// `None` if the pod keeps its size.
-fn final_spec(context: &PlanContext, gate: &mut Gate, vpa: &Vpa, pod: &Pod, sizes_all: bool) -> Option<Arc<PodSpec>> {
+fn final_spec(
+    context: &PlanContext,
+    gate: &mut Gate,
+    vpa: &Vpa,
+    pod: &Pod,
+    sizes_all: bool,
+) -> Option<Arc<PodSpec>> {
     let mut acting = Cow::Borrowed(vpa);
     let will_change = match vpa.mode() {
         UpdateMode::Off | UpdateMode::Initial => {

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     capacity::{
-        Bill, GroupOffer, NodePrice, Projection,
+        Bill, GroupOffer, NodePrice, Placeholders, Projection,
         packing::{Fleet, FleetNode, Swap, SwapRules},
     },
     cluster::Cluster,
@@ -85,7 +85,11 @@ impl Outlook {
         let (context, scale_up) = (&context_of(&future.cluster), offers_in(&future.cluster));
         let checks = NodeChecks::new(context, groups, &scale_up.starting, None);
         let mut obstacles = Obstacles::default();
-        let models = models(context, &checks, &future, &scale_up, &mut obstacles);
+        // A booking ends within minutes, so only the buffers count.
+        let buffers = Vec::from_iter(context.placeholders().iter().filter(|set| set.is_of_a_buffer()));
+        let without_buffers = (!buffers.is_empty())
+            .then(|| models(context, &checks, &future, &[], &scale_up, &mut Obstacles::default()));
+        let models = models(context, &checks, &future, &buffers, &scale_up, &mut obstacles);
 
         let limits = &settings.nodes.scale_down.consolidation;
         let effort = (TOTAL_EFFORT / models.len()).min(MAX_EFFORT);
@@ -96,27 +100,25 @@ impl Outlook {
             max_bought: limits.max_new_nodes.min(scale_up.max_new_nodes) as usize,
             effort,
         };
-        let settled = |consolidates: bool| -> Vec<_> {
+        let settled = |models: &[Model], consolidates: bool| -> Vec<_> {
             let settle = |model: &Model| {
                 model.settle(model.fleet.clone(), consolidates.then_some(consolidation), scale_down)
             };
             models.iter().map(settle).collect()
         };
-        let fleets = [settled(false), settled(true)];
-        let [after_scale_down, after_consolidation] = fleets.each_ref().map(|fleets| {
-            let totals = iter::zip(&models, fleets).map(|(model, fleet)| model.total(fleet));
-            totals.fold(Total::default(), |a, b| Total {
-                nodes: a.nodes + b.nodes,
-                cost: a.cost + b.cost,
-                is_estimate: a.is_estimate || b.is_estimate,
-            })
+        let fleets = [settled(&models, false), settled(&models, true)];
+        let totals = fleets.each_ref().map(|fleets| total(&models, fleets));
+        let cost_of_buffers = without_buffers.map_or(Price::ZERO, |models| {
+            totals[usize::from(consolidates)].cost - total(&models, &settled(&models, consolidates)).cost
         });
+        let [after_scale_down, after_consolidation] = totals;
         let [scale_down, consolidation] =
             [scale_down, consolidation].map(|rules| SwapRules { effort: effort / 8, ..rules });
         let settle =
             |model: &Model, fleet| model.settle(fleet, consolidates.then_some(consolidation), scale_down);
         let mut obstacles = obstacles.priced(&models, &fleets[usize::from(consolidates)], settle);
         obstacles.extend(future.idle_replicas.iter().map(|idle| idle.priced(&bill)));
+        obstacles.extend(obstacles::of_buffers(&buffers, cost_of_buffers, settings.nodes.prices.estimate));
         obstacles.retain(|obstacle| obstacle.cost > Price::ZERO);
         obstacles.sort_by_key(|obstacle| (!obstacle.shared_with.is_empty(), Reverse(obstacle.cost)));
         Self {
@@ -134,12 +136,23 @@ impl Outlook {
     }
 }
 
+fn total(models: &[Model], fleets: &[Fleet]) -> Total {
+    let prices = iter::zip(models, fleets)
+        .flat_map(|(model, fleet)| fleet.nodes.iter().map(|node| model.price_of(node)));
+    Total {
+        nodes: prices.clone().count(),
+        cost: prices.clone().map(|price| price.range.highest).sum(),
+        is_estimate: prices.clone().any(|price| price.is_estimate()),
+    }
+}
+
 /// The pods of the nodes that are leaving or down count as arrivals. Each pool gets its share of the arrivals, and of
 /// each group's room to grow and to shrink.
 fn models<'a>(
     context: &'a PlanContext<'a>,
     checks: &NodeChecks<'a, 'a>,
     future: &'a Future,
+    buffers: &[&'a Placeholders],
     scale_up: &'a scale_up::Plan,
     obstacles: &mut Obstacles,
 ) -> Vec<Model<'a>> {
@@ -156,14 +169,17 @@ fn models<'a>(
         gone.iter().flat_map(|node| context.pods_to_move(node)).filter(|pod| pod.controller.is_some());
     let pending =
         cluster.pods_needing_nodes().filter(|pod| !pod.is_per_node() && !settings.nodes.is_expendable(pod));
-    let arrivals: Vec<_> = displaced.chain(pending).chain(&future.added_replicas).collect();
+    let placeholders = buffers.iter().flat_map(|set| iter::repeat_n(&set.pod, set.count));
+    let arrivals: Vec<_> =
+        displaced.chain(pending).chain(&future.added_replicas).chain(placeholders).collect();
     let mut projection = Projection::new(cluster, settings, at_admission, cluster.nodes().cloned(), *now);
     cluster.pods().filter(|pod| pod.is_terminating()).for_each(|pod| projection.remove(pod));
     let replacement = |pod: &Pod| match future.resized.contains(&pod.key) {
         true => IncomingPod::like(cluster, pod, pod.spec.clone()),
         false => context.replacement(pod),
     };
-    let (trusted, mut offers) = (pool::trusted_offers(&scale_up.offers, checks), Vec::from_iter(&*scale_up.offers));
+    let (trusted, mut offers) =
+        (pool::trusted_offers(&scale_up.offers, checks), Vec::from_iter(&*scale_up.offers));
     let is_ordered = |offer: &GroupOffer| scale_up.scale_ups.iter().any(|it| it.group == offer.group);
     offers.sort_by_key(|offer| (!is_ordered(offer), offer.price.range.highest));
     offers.truncate(MAX_OFFERS);
@@ -193,6 +209,7 @@ fn models<'a>(
         let pool = Pool {
             nodes,
             offers: offers.clone(),
+            placeholders: Vec::new(),
             arrivals: arrivals.iter().copied().skip(index).step_by(count).collect(),
         };
         let (mut fleet, arrivals) = pool.fleet(&mut projection, checks, &scale_up.offers, replacement);
@@ -205,12 +222,15 @@ fn models<'a>(
         fleet.removable.iter_mut().for_each(|removable| *removable = share(*removable) as u32);
         let outgrown = fleet.take_excess_pods();
         let heeds_priorities = settings.nodes.expanders.first() == Some(&Expander::Priority);
-        let priorities = Vec::from_iter(offers.iter().map(|offer| offer.priority.filter(|_| heeds_priorities)));
+        let priorities =
+            Vec::from_iter(offers.iter().map(|offer| offer.priority.filter(|_| heeds_priorities)));
         add_by_priority(&mut fleet, &priorities, outgrown.into_iter().chain(arrivals).collect());
         // Scale-up buys at any price, and consolidation only at a price that it can compare.
         let has_real_prices = pool::has_real_prices(&trusted, &pool.nodes);
         for (it, offer) in iter::zip(&mut fleet.offers, &offers) {
-            if !trusted.iter().any(|it| it.group == offer.group) || (has_real_prices && offer.price.is_estimate()) {
+            if !trusted.iter().any(|it| it.group == offer.group)
+                || (has_real_prices && offer.price.is_estimate())
+            {
                 it.available = 0;
             }
         }
@@ -226,8 +246,10 @@ fn add_by_priority(fleet: &mut Fleet, priorities: &[Option<i64>], mut pods: Vec<
     let mut tier = tiers.pop_last();
     loop {
         for kind in BTreeSet::from_iter(&pods) {
-            let is_allowed = |column: usize| priorities.get(column).is_none_or(|priority| Some(*priority) >= tier);
-            let suits = kinds[*kind].suits.iter().enumerate().map(|(column, suits)| *suits && is_allowed(column));
+            let is_allowed =
+                |column: usize| priorities.get(column).is_none_or(|priority| Some(*priority) >= tier);
+            let suits =
+                kinds[*kind].suits.iter().enumerate().map(|(column, suits)| *suits && is_allowed(column));
             fleet.kinds[*kind].suits = Rc::from_iter(suits);
         }
         (pods, tier) = (fleet.add_pods(pods), tiers.pop_last());
@@ -277,15 +299,6 @@ impl Model<'_> {
         match self.node_at(node.bin.column) {
             Some(at) => self.pool.nodes[at].price,
             None => self.pool.offers[node.bin.column].price,
-        }
-    }
-
-    fn total(&self, fleet: &Fleet) -> Total {
-        let prices = fleet.nodes.iter().map(|node| self.price_of(node));
-        Total {
-            nodes: fleet.nodes.len(),
-            cost: prices.clone().map(|price| price.range.highest).sum(),
-            is_estimate: prices.clone().any(|price| price.is_estimate()),
         }
     }
 }

@@ -8,7 +8,8 @@ use std::{
 
 use super::{Model, future::passes_in_time};
 use crate::{
-    capacity::{Bill, packing::Fleet},
+    capacity::{Bill, Placeholders, estimate, packing::Fleet},
+    config::UnitPrices,
     gate::{Blocked, Gate},
     model::{Amounts, Hpa, Name, Pod, Price, counted},
     plan::{
@@ -157,10 +158,19 @@ impl Obstacles {
                 let cost =
                     savings.sum::<Price>().times(pools.len() as f64 / pools.len().min(MAX_POOLS) as f64);
                 let others = self.found.iter().filter(|(other, found)| {
-                    is_shared && (&other.0, &other.1) != (subject, reason) && lifted.iter().any(|place| found.nodes.contains(place))
+                    is_shared
+                        && (&other.0, &other.1) != (subject, reason)
+                        && lifted.iter().any(|place| found.nodes.contains(place))
                 });
-                let shared_with = others.map(|((subject, reason), _)| format!("{subject} ({reason})")).collect();
-                CostlyObstacle { subject: subject.clone(), reason, message: message.clone(), cost, shared_with }
+                let shared_with =
+                    others.map(|((subject, reason), _)| format!("{subject} ({reason})")).collect();
+                CostlyObstacle {
+                    subject: subject.clone(),
+                    reason,
+                    message: message.clone(),
+                    cost,
+                    shared_with,
+                }
             };
         found.into_iter().take(MAX_PRICED).map(price).collect()
     }
@@ -182,6 +192,25 @@ impl IdleReplicas {
     }
 }
 
+/// Divides the cost of the nodes that all buffers keep among them, by their requests.
+pub fn of_buffers(buffers: &[&Placeholders], cost: Price, rates: UnitPrices) -> Vec<CostlyObstacle> {
+    let weight = |set: &Placeholders| {
+        estimate(rates, &set.pod.demand()).into_iter().sum::<Price>().get().max(1e-6) * set.count as f64
+    };
+    let whole: f64 = buffers.iter().map(|set| weight(set)).sum();
+    let obstacle = |set: &&Placeholders| CostlyObstacle {
+        subject: format!("CapacityBuffer/{}", set.owner.key),
+        reason: "SpareRoom",
+        message: format!(
+            "it keeps room for {}; lower its replicas, percentage or limits",
+            counted(set.count, "pod")
+        ),
+        cost: cost.times(weight(set) / whole),
+        shared_with: Vec::new(),
+    };
+    buffers.iter().map(obstacle).collect()
+}
+
 fn is_lasting(blocker: &DrainBlocker) -> bool {
     match blocker {
         DrainBlocker::Skipped(SkipReason::Gate(blocked)) => !passes_in_time(blocked),
@@ -195,8 +224,12 @@ fn subject(context: &PlanContext, pod: &Pod, blocker: &DrainBlocker) -> String {
         (DrainBlocker::Skipped(SkipReason::Gate(Blocked::Pdb { name, .. })), _) => {
             format!("PodDisruptionBudget/{}/{name}", pod.key.namespace)
         }
-        (DrainBlocker::Skipped(SkipReason::Gate(Blocked::Paused(switch))), _) if switch.is_for_whole_cluster() => "Cluster".into(),
-(_, Some(workload)) => format!("{}/{}", workload.kind.name(), workload.key),
+        (DrainBlocker::Skipped(SkipReason::Gate(Blocked::Paused(switch))), _)
+            if switch.is_for_whole_cluster() =>
+        {
+            "Cluster".into()
+        }
+        (_, Some(workload)) => format!("{}/{}", workload.kind.name(), workload.key),
         (_, None) => format!("Pod/{}", pod.key),
     }
 }
@@ -207,8 +240,10 @@ fn advice(pod: &Pod, blocker: &DrainBlocker) -> String {
         DrainBlocker::Skipped(SkipReason::Gate(Blocked::Pdb { .. })) => {
             "; let the budget allow one disruption"
         }
-        DrainBlocker::Skipped(SkipReason::Gate(Blocked::Paused(switch))) if switch.is_for_whole_cluster() => "; set it to false",
-DrainBlocker::Skipped(SkipReason::Gate(
+        DrainBlocker::Skipped(SkipReason::Gate(Blocked::Paused(switch))) if switch.is_for_whole_cluster() => {
+            "; set it to false"
+        }
+        DrainBlocker::Skipped(SkipReason::Gate(
             Blocked::Protected | Blocked::Marked(_) | Blocked::Paused(_),
         )) => "; remove that annotation",
         DrainBlocker::Skipped(SkipReason::Gate(Blocked::TooFewReplicas { .. })) => {

@@ -22,7 +22,7 @@ pub(super) fn with_cheaper_group(price: &str, rules: &str) -> Rig {
 
 impl Rig {
     /// The size of the cheaper group after a few passes.
-    fn ordered(&mut self) -> u32 {
+    pub(super) fn ordered(&mut self) -> u32 {
         (0..3).for_each(|_| drop(self.pass()));
         self.other_groups[0].target
     }
@@ -155,7 +155,9 @@ fn no_node_is_bought_for_pods_that_may_not_move() {
 fn a_resize_that_cannot_happen_holds_up_no_consolidation_for_ever() {
     let with_resize_due = || {
         let mut rig = with_cheaper_group("0.4", "");
-        rig.app("db", "500m", &["b", "b"]).world.add(vpa("db").mode("Recreate").recommends("app", "100m", "1Gi"));
+        rig.app("db", "500m", &["b", "b"])
+            .world
+            .add(vpa("db").mode("Recreate").recommends("app", "100m", "1Gi"));
         rig
     };
     let mut rig = with_resize_due();

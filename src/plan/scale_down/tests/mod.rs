@@ -6,6 +6,7 @@ mod groups;
 mod needs;
 mod outlook;
 mod replacements;
+mod spare_room;
 
 use jiff::Timestamp;
 use serde_json::json;

@@ -104,10 +104,14 @@ fn an_hpas_minimum_is_not_blamed_if_another_metric_may_need_the_replicas() {
         let sample = |pod: &Arc<Pod>| {
             let metadata = json!({"namespace": "shop", "name": pod.key.name});
             let containers = json!([{"name": "app", "usage": {"cpu": "10m"}}]);
-            serde_json::from_value(json!({"metadata": metadata, "timestamp": now, "containers": containers})).unwrap()
+            serde_json::from_value(json!({"metadata": metadata, "timestamp": now, "containers": containers}))
+                .unwrap()
         };
         let usage = Vec::from_iter(cluster.pods().map(sample));
-        assert_eq!(Outlook::of(cluster, settings, &rig.listing().groups, &usage, false, *now).obstacles.len(), blamed);
+        assert_eq!(
+            Outlook::of(cluster, settings, &rig.listing().groups, &usage, false, *now).obstacles.len(),
+            blamed
+        );
     }
 }
 

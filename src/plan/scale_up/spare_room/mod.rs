@@ -10,8 +10,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 
-use self::requests::OpenRequest;
 pub use self::outcome::{RoomOutcome, RoomVerdict, StatusWrite};
+use self::requests::OpenRequest;
 use super::{Plan, Refusal, demand::PodClass, expanders::Expanders, pack::Packer, rejection};
 use crate::{
     capacity::{BufferProblem, BufferSize, Placeholders, SpareRoom, buffer_sizes},
@@ -40,13 +40,20 @@ pub struct Room {
     pub coming: usize,
     pub missing: usize,
     /// Why no node can be added for those that are missing. `None` if no node may be.
-    pub refusal: Option<Refusal>,
+    pub refusal: Option<Box<Refusal>>,
 }
 
 impl<'a> Wanted<'a> {
     /// Gives the plan the verdict on each request that needs no packing.
-    pub fn of(cluster: &'a Cluster, settings: &'a NodeSettings, sizer: &Sizer, now: Timestamp, plan: &mut Plan) -> Self {
-        let mut this = Self { cluster, settings, now, requests: Vec::new(), buffers: buffer_sizes(cluster, sizer) };
+    pub fn of(
+        cluster: &'a Cluster,
+        settings: &'a NodeSettings,
+        sizer: &Sizer,
+        now: Timestamp,
+        plan: &mut Plan,
+    ) -> Self {
+        let mut this =
+            Self { cluster, settings, now, requests: Vec::new(), buffers: buffer_sizes(cluster, sizer) };
         this.requests = this.open_requests(sizer, plan);
         this
     }
@@ -56,39 +63,72 @@ impl<'a> Wanted<'a> {
     }
 
     /// `has_all_groups` is false while a provider cannot be listed.
-    pub fn place(&'a self, packer: &mut Packer<'a, '_>, expanders: &Expanders, has_all_groups: bool, plan: &mut Plan) {
+    pub fn place(
+        &'a self,
+        packer: &mut Packer<'a, '_>,
+        expanders: &Expanders,
+        has_all_groups: bool,
+        plan: &mut Plan,
+    ) {
         // The room of a terminating pod is as good as free. Otherwise every rollout would order a node.
         for pod in self.cluster.pods().filter(|pod| !self.is_empty() && pod.is_stopping_in_time(self.now)) {
             packer.projection.remove(pod);
         }
-        self.requests.iter().for_each(|request| self.place_request(request, packer, expanders, has_all_groups, plan));
+        self.requests
+            .iter()
+            .for_each(|request| self.place_request(request, packer, expanders, has_all_groups, plan));
         self.place_buffers(packer, expanders, plan);
     }
 
     /// Returns the room of each set.
-    fn find_room(&self, sets: &[&'a Placeholders], may_order: bool, packer: &mut Packer<'a, '_>, expanders: &Expanders, unusable: &Arc<[BrokenGroup]>) -> Vec<Room> {
+    fn find_room(
+        &self,
+        sets: &[&'a Placeholders],
+        may_order: bool,
+        packer: &mut Packer<'a, '_>,
+        expanders: &Expanders,
+        unusable: &Arc<[BrokenGroup]>,
+    ) -> Vec<Room> {
         let unmodelled = |set: &Placeholders| Unmodelled::of(&set.pod.spec.placement, self.settings);
-        let judged = sets.iter().map(|set| Placeholders { count: if unmodelled(set).is_some() { 0 } else { set.count }, ..(*set).clone() });
+        let judged = sets.iter().map(|set| Placeholders {
+            count: if unmodelled(set).is_some() { 0 } else { set.count },
+            ..(*set).clone()
+        });
         let judged = Vec::from_iter(judged);
         let mut places = SpareRoom::new(packer.projection, &judged).place(packer.projection);
-        let classes = (0..sets.len()).filter(|at| may_order && places[*at].len() < judged[*at].count).map(|at| PodClass {
-            pods: vec![&sets[at].pod; sets[at].count - places[at].len()],
-            ..PodClass::new(IncomingPod::new(self.cluster, sets[at].pod.clone()))
-        });
+        let classes =
+            (0..sets.len()).filter(|at| may_order && places[*at].len() < judged[*at].count).map(|at| {
+                PodClass {
+                    pods: vec![&sets[at].pod; sets[at].count - places[at].len()],
+                    ..PodClass::new(IncomingPod::new(self.cluster, sets[at].pod.clone()))
+                }
+            });
         let mut refusals = BTreeMap::new();
         for batch in packer.pack(classes.collect(), expanders, false) {
             for (class, hosts) in batch.classes.into_iter().zip(batch.places) {
-                let Some(at) = sets.iter().position(|set| Arc::ptr_eq(&set.pod, &class.incoming.pod)) else { continue };
+                let Some(at) = sets.iter().position(|set| Arc::ptr_eq(&set.pod, &class.incoming.pod)) else {
+                    continue;
+                };
                 places[at].extend(hosts);
                 if class.waiting() > 0 {
                     let node_filter = packer.projection.node_filter(&class.incoming);
-                    refusals.insert(at, rejection::refusal(&node_filter, &class.incoming.pod, packer.supplies, packer.totals, unusable));
+                    refusals.insert(
+                        at,
+                        rejection::refusal(
+                            &node_filter,
+                            &class.incoming.pod,
+                            packer.supplies,
+                            packer.totals,
+                            unusable,
+                        ),
+                    );
                 }
             }
         }
         let room = |(at, hosts): (usize, Vec<usize>)| {
             let free = hosts.iter().filter(|host| packer.origins[**host].is_none()).count();
-            let refusal = refusals.remove(&at).or_else(|| unmodelled(sets[at]).map(Refusal::Unmodelled));
+            let refusal =
+                refusals.remove(&at).or_else(|| unmodelled(sets[at]).map(Refusal::Unmodelled)).map(Box::new);
             Room { free, coming: hosts.len() - free, missing: sets[at].count - hosts.len(), refusal }
         };
         places.into_iter().enumerate().map(room).collect()
@@ -109,6 +149,10 @@ impl Room {
 impl Packer<'_, '_> {
     /// By group, how many nodes the plan orders so far.
     fn orders(&self) -> BTreeMap<Name, u32> {
-        self.supplies.iter().filter_map(|supply| supply.scale_up()).map(|up| (up.group, up.to - up.from)).collect()
+        self.supplies
+            .iter()
+            .filter_map(|supply| supply.scale_up())
+            .map(|up| (up.group, up.to - up.from))
+            .collect()
     }
 }

@@ -37,14 +37,30 @@ pub enum RoomOutcome {
     },
     InvalidBuffer(BufferProblem),
     OtherClass(Name),
-    TemplateMissing { name: Name, is_final: bool },
+    TemplateMissing {
+        name: Name,
+        is_final: bool,
+    },
     /// `at` is `None` if other requests come first. `earlier` is the message of the last attempt.
-    AwaitsAttempt { at: Option<Timestamp>, earlier: Option<String> },
+    AwaitsAttempt {
+        at: Option<Timestamp>,
+        earlier: Option<String>,
+    },
     GroupsUnknown,
-    NotFound { room: Room, adds_nodes: bool, is_final: bool },
+    NotFound {
+        room: Room,
+        adds_nodes: bool,
+        is_final: bool,
+    },
     AwaitsNodes(Room),
-    Provisioned { room: Room, adds_nodes: bool },
-    Booked { until: Timestamp, room: Room },
+    Provisioned {
+        room: Room,
+        adds_nodes: bool,
+    },
+    Booked {
+        until: Timestamp,
+        room: Room,
+    },
     BookingUsed,
     BookingExpired,
     Expired,
@@ -83,8 +99,13 @@ impl RoomOutcome {
     /// The type of the condition that this outcome sets on a request, and whether the condition is true.
     pub(super) fn condition(&self) -> Option<(&'static str, bool)> {
         match self {
-            Self::TemplateMissing { is_final: true, .. } | Self::NotFound { is_final: true, .. } | Self::Expired => Some((ProvisioningRequest::FAILED, true)),
-            Self::TemplateMissing { .. } | Self::NotFound { .. } | Self::GroupsUnknown | Self::AwaitsNodes(_) => Some((ProvisioningRequest::PROVISIONED, false)),
+            Self::TemplateMissing { is_final: true, .. }
+            | Self::NotFound { is_final: true, .. }
+            | Self::Expired => Some((ProvisioningRequest::FAILED, true)),
+            Self::TemplateMissing { .. }
+            | Self::NotFound { .. }
+            | Self::GroupsUnknown
+            | Self::AwaitsNodes(_) => Some((ProvisioningRequest::PROVISIONED, false)),
             Self::Provisioned { .. } => Some((ProvisioningRequest::PROVISIONED, true)),
             Self::BookingUsed | Self::BookingExpired => Some((ProvisioningRequest::BOOKING_EXPIRED, true)),
             _ => None,
@@ -97,7 +118,9 @@ impl fmt::Display for RoomOutcome {
         match self {
             Self::Buffered { room, quota } => {
                 write!(f, "{room}")?;
-                quota.iter().try_for_each(|(quota, wanted)| write!(f, "; it asks for {wanted}, but the ResourceQuota {quota} has no room for more"))?;
+                quota.iter().try_for_each(|(quota, wanted)| {
+                    write!(f, "; it asks for {wanted}, but the ResourceQuota {quota} has no room for more")
+                })?;
                 room.write_refusal(f)
             }
             Self::InvalidBuffer(problem) => write!(f, "{problem}"),
@@ -110,9 +133,16 @@ impl fmt::Display for RoomOutcome {
                 }?;
                 earlier.iter().try_for_each(|message| write!(f, ". At the last attempt, {message}"))
             }
-            Self::GroupsUnknown => f.write_str("its pods do not all fit, and a provider's node groups cannot be listed"),
+            Self::GroupsUnknown => {
+                f.write_str("its pods do not all fit, and a provider's node groups cannot be listed")
+            }
             Self::NotFound { room, adds_nodes: true, .. } => {
-                write!(f, "no node is added, because {} of its {} would have none", room.missing, counted(room.total(), "pod"))?;
+                write!(
+                    f,
+                    "no node is added, because {} of its {} would have none",
+                    room.missing,
+                    counted(room.total(), "pod")
+                )?;
                 room.write_refusal(f)
             }
             Self::NotFound { room, .. } => {
@@ -127,7 +157,9 @@ impl fmt::Display for RoomOutcome {
             Self::BookingUsed => f.write_str("all of its pods have been scheduled"),
             Self::BookingExpired => f.write_str("its room was kept for 10 minutes"),
             Self::Expired => f.write_str("no room was found for it in 7 days"),
-            Self::Ended(Condition { kind, message, .. }) => write!(f, "it has the condition {kind}: {message}"),
+            Self::Ended(Condition { kind, message, .. }) => {
+                write!(f, "it has the condition {kind}: {message}")
+            }
         }
     }
 }

@@ -15,19 +15,30 @@ pub fn declared(settings: &NodeSettings, group: &NodeGroup) -> NodeDevices {
 
 /// The devices of `model`, without what only that node has. `other` is another node of the group, and `expected` is what
 /// the template had so far.
-pub fn learnt(cluster: &Cluster, model: &Node, other: Option<&Node>, expected: Option<&NodeDevices>) -> NodeDevices {
+pub fn learnt(
+    cluster: &Cluster,
+    model: &Node,
+    other: Option<&Node>,
+    expected: Option<&NodeDevices>,
+) -> NodeDevices {
     let mut devices = cluster.devices_of(&model.name);
-    let others = other.filter(|_| !devices.is_empty()).map(|node| cluster.devices_of(&node.name)).unwrap_or_default();
+    let others =
+        other.filter(|_| !devices.is_empty()).map(|node| cluster.devices_of(&node.name)).unwrap_or_default();
     for (driver, devices) in &mut devices.0 {
         let [on_other_node, expected] = [Some(&others), expected].map(|it| it?.0.get(driver));
         devices.truncate(on_other_node.map_or(MAX_DEVICES, |others| others.len().min(MAX_DEVICES)));
         let generalise = |(at, device): (usize, &Arc<Device>)| {
-            let mut general = Device { name: format!("device-{at}").into(), taints: Vec::new(), ..Device::clone(device) };
-            for (name, value) in general.attributes.iter_mut().filter(|(_, value)| matches!(value, Attribute::String(_))) {
+            let mut general =
+                Device { name: format!("device-{at}").into(), taints: Vec::new(), ..Device::clone(device) };
+            for (name, value) in
+                general.attributes.iter_mut().filter(|(_, value)| matches!(value, Attribute::String(_)))
+            {
                 let value_in = |devices: &'_ Vec<Arc<Device>>| devices.get(at)?.attributes.get(name).cloned();
                 let is_nodes_own = match on_other_node {
                     Some(others) => value_in(others).as_ref() != Some(value),
-                    None => matches!(expected.and_then(value_in), Some(Attribute::String(text)) if text.starts_with(UNKNOWN)),
+                    None => {
+                        matches!(expected.and_then(value_in), Some(Attribute::String(text)) if text.starts_with(UNKNOWN))
+                    }
                 };
                 if is_nodes_own || is_serial_number(name) {
                     // Devices that had the same value still do, which a constraint may need.

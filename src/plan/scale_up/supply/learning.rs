@@ -44,10 +44,12 @@ pub fn learn<'a>(
         (record.correction, record.own_order) = (None, None);
     }
     // The template may have been learnt from a node whose driver never ran.
-    if let Some(learnt) = record.learnt.as_mut().filter(|it| it.devices.is_empty() && group.present().next().is_none()) {
+    if let Some(learnt) =
+        record.learnt.as_mut().filter(|it| it.devices.is_empty() && group.present().next().is_none())
+    {
         learnt.devices = devices::declared(settings, group).into();
     }
-let expected = record.learnt.clone().or_else(|| template::declared(cluster, settings, group));
+    let expected = record.learnt.clone().or_else(|| template::declared(cluster, settings, group));
     let classify = |record: &GroupRecord| {
         let expected = corrected(expected.clone(), record);
         InstanceClassifier { cluster, settings, group, record, expected: expected.as_ref(), now }.members()

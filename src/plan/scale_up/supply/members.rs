@@ -208,10 +208,11 @@ impl<'a> InstanceClassifier<'a, '_> {
         let was_ordered =
             self.record.order.is_some_and(|order| created.as_second() >= order.opened.as_second());
         let unready_reason = self.unready_reason(member).or_else(|| {
-            let driver = devices::awaited_driver(self.cluster, node, &self.expected.filter(|_| was_ordered)?.devices)?;
+            let driver =
+                devices::awaited_driver(self.cluster, node, &self.expected.filter(|_| was_ordered)?.devices)?;
             Some(format!("has no ResourceSlice from the driver {driver}"))
         });
-let awaited = unready_reason
+        let awaited = unready_reason
             .clone()
             .or_else(|| self.difference_from_template(node, created).filter(|_| was_ordered));
         if let Some(awaited) = awaited.filter(|_| self.now < deadline && !node.unreachable) {

@@ -102,7 +102,7 @@ impl<'a> GroupSupply<'a> {
             now >= backoff.until && now.duration_since(backoff.failed) >= settings.backoff.reset_after.0
         });
         record.take_back.take_if(|it| it.nodes == 0 || now >= it.until);
-let reverted = reverts::check(&mut record, group, settings, now);
+        let reverted = reverts::check(&mut record, group, settings, now);
         let Learnt { members, template, notice } =
             learning::learn(cluster, settings, group, &mut record, now);
         let is_ordered = |created: &Timestamp| {
@@ -139,8 +139,7 @@ let reverted = reverts::check(&mut record, group, settings, now);
         this.update_record(settings, now);
         this.add_per_node_pods(cluster, settings, daemons);
         this.refresh_next_nodes();
-        this.price =
-            this.next().map(|next| NodePrice::of_next_node(&settings.prices, cluster, group, next));
+        this.price = this.next().map(|next| NodePrice::of_next_node(&settings.prices, cluster, group, next));
         this
     }
 
@@ -229,7 +228,7 @@ let reverted = reverts::check(&mut record, group, settings, now);
             .map(|requests| IncomingPod::new(cluster, static_pod(requests.clone())))
             .collect();
         let devices = fit::Devices::new(cluster);
-let with_per_node_pods = |node: Node| {
+        let with_per_node_pods = |node: Node| {
             let mut host = Host::new(Arc::new(node), template.drivers.clone());
             let node = host.node.clone();
             host.expect_devices(&template.devices);

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::{
     devices,
-members::{GroupMembers, Member},
+    members::{GroupMembers, Member},
     taints,
 };
 use crate::{
@@ -81,7 +81,7 @@ pub fn declared(cluster: &Cluster, settings: &NodeSettings, group: &NodeGroup) -
         capacity,
         allocatable,
         devices: devices::declared(settings, group).into(),
-drivers,
+        drivers,
         ..NodeTemplate::default()
     })
 }
@@ -187,11 +187,18 @@ pub fn learnt(
         }
     }
     let has_devices = |node: &&&Node| cluster.slices_of(&node.name).next().is_some();
-    let other = has_devices(&&model).then(|| samples.iter().filter(|node| node.name != model.name).filter(has_devices).max_by_key(|node| (node.created, &node.name)));
-Some(NodeTemplate {
+    let other = has_devices(&&model).then(|| {
+        samples
+            .iter()
+            .filter(|node| node.name != model.name)
+            .filter(has_devices)
+            .max_by_key(|node| (node.created, &node.name))
+    });
+    Some(NodeTemplate {
         shape: group.shape.clone(),
         model: Some(model.name.clone()),
-        devices: devices::learnt(cluster, model, other.flatten().copied(), expected.map(|it| &*it.devices)).into(),
+        devices: devices::learnt(cluster, model, other.flatten().copied(), expected.map(|it| &*it.devices))
+            .into(),
         labels,
         name_labels: model
             .labels

@@ -11,7 +11,9 @@ fn selecting(expression: &str) -> String {
 /// The first group declares two GPUs of the model a100, and the second none.
 fn with_pods(count: u32, claim: &str) -> Rig {
     let mut rig = Rig::new([group("gpus", small()), group("plain", small())]);
-    rig.world.configure("nodes: {devices: {gpus: [{driver: gpu.io, count: 2, attributes: {model: {string: a100}}}]}}");
+    rig.world.configure(
+        "nodes: {devices: {gpus: [{driver: gpu.io, count: 2, attributes: {model: {string: a100}}}]}}",
+    );
     rig.world.claim_template("gpu", claim);
     rig.pending(count, pod("").requests("100m", "1Mi").claiming("gpu"));
     rig
@@ -37,7 +39,8 @@ fn the_cheapest_group_for_all_the_devices_is_chosen() {
         let mut rig = with_pods(pods, ONE_GPU);
         rig.groups = vec![group("one", small()), group("eight", small())];
         let devices = "{one: [{driver: gpu.io, count: 1}], eight: [{driver: gpu.io, count: 8}]}";
-        rig.world.configure(&format!("nodes: {{devices: {devices}, prices: {{groups: {{one: 1, eight: 6}}}}}}"));
+        rig.world
+            .configure(&format!("nodes: {{devices: {devices}, prices: {{groups: {{one: 1, eight: 6}}}}}}"));
         assert_eq!(rig.growth(), [expected]);
     }
 }
@@ -47,7 +50,11 @@ fn a_new_node_is_starting_until_its_driver_has_published_its_devices() {
     let mut rig = with_pods(2, ONE_GPU);
     assert_eq!(rig.growth(), ["gpus 0->1"]);
     assert_eq!(rig.join("a", small()).growth(), NOTHING);
-    assert!(rig.answer().ends_with("node a still has no ResourceSlice from the driver gpu.io"), "{}", rig.answer());
+    assert!(
+        rig.answer().ends_with("node a still has no ResourceSlice from the driver gpu.io"),
+        "{}",
+        rig.answer()
+    );
     rig.world.gpus("a", 2, "a100");
     assert!(rig.answer().starts_with("FitsExistingNode"));
 }
@@ -59,7 +66,9 @@ fn a_driver_that_never_comes_backs_the_group_off() {
     rig.join("a", small()).growth();
     rig.world.advance("16m");
     assert_eq!(rig.growth(), NOTHING);
-    assert!(rig.world.cluster.state().groups["gpus"].backoff.as_ref().unwrap().cause.contains("no ResourceSlice"));
+    assert!(
+        rig.world.cluster.state().groups["gpus"].backoff.as_ref().unwrap().cause.contains("no ResourceSlice")
+    );
 }
 
 #[test]

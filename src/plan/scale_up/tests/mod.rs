@@ -1,8 +1,10 @@
 mod backoffs;
+mod buffers;
 mod choices;
 mod devices;
 mod prices;
 mod refusals;
+mod requests;
 mod surprises;
 mod templates;
 
