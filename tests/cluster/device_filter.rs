@@ -15,9 +15,11 @@ use crate::{
 };
 
 const WORLDS_PER_CLUSTER: usize = 50;
-/// The label of the obstacle by which `fit` says that it cannot tell. Here that has one cause, an incomplete pool: the
-/// scheduler uses such a pool before Kubernetes 1.35, and not after.
+/// The label of the obstacle by which `fit` says that it cannot tell. Fewer than 5% of the verdicts may have it, and only
+/// for the causes that follow: the scheduler's answer to those depends on its version or on the order of its search.
 const UNJUDGED: &str = "ResourceClaims";
+const CAUSES: [&str; 3] =
+    ["still publishing", "later entry of firstAvailable", "constraint applies to a request for all"];
 
 #[test]
 fn fit_meets_a_claim_on_exactly_the_nodes_on_which_the_scheduler_does() {
@@ -45,7 +47,7 @@ fn fit_meets_a_claim_on_exactly_the_nodes_on_which_the_scheduler_does() {
                     *seen.entry(if is_aborted { UNJUDGED } else { label }).or_default() += 1;
                     if label == UNJUDGED {
                         assert!(
-                            format!("{obstacles:?}").contains("still publishing"),
+                            CAUSES.iter().any(|cause| format!("{obstacles:?}").contains(cause)),
                             "{}: {obstacles:?}",
                             pod.key
                         );

@@ -156,11 +156,11 @@ impl World {
         json!({"cel": {"expression": text.replace("C.", &format!("{capacity}."))}})
     }
 
-    fn exact_request(&mut self) -> Value {
+    fn exact_request(&mut self, percent_for_all: u32) -> Value {
         let kind = if self.chance(1) { "missing" } else { self.pick(&["gpu", "gpu", "gpu", "nic"]) };
         let selectors = Vec::from_iter((0..self.pick(&[0, 0, 1, 1, 2])).map(|_| self.selector(kind)));
         let mut request = json!({"deviceClassName": self.driver(kind), "selectors": selectors});
-        match self.chance(12) {
+        match self.chance(percent_for_all) {
             true => request["allocationMode"] = "All".into(),
             false => request["count"] = self.pick(&[1, 1, 1, 1, 2, 3]).into(),
         }
@@ -174,7 +174,7 @@ impl World {
             let mut request = json!({"name": name});
             if self.chance(25) {
                 for sub in &["s0", "s1", "s2"][..self.random.usize(1..=3)] {
-                    let mut alternative = self.exact_request();
+                    let mut alternative = self.exact_request(if *sub == "s0" { 12 } else { 1 });
                     alternative["name"] = (*sub).into();
                     request["firstAvailable"] = [
                         request["firstAvailable"].as_array().cloned().unwrap_or_default(),
@@ -185,14 +185,17 @@ impl World {
                     names.push(format!("{name}/{sub}"));
                 }
             } else {
-                request["exactly"] = self.exact_request();
+                request["exactly"] = self.exact_request(12);
                 if self.chance(6) {
                     request["exactly"]["adminAccess"] = true.into();
                 }
             }
             requests.push(request);
         }
-        let constraints = Vec::from_iter((0..self.pick(&[0, 0, 1, 1, 2])).map(|_| {
+        // `fit` does not judge a request for all devices that is a later alternative or has a constraint, so those are rare.
+        let may_constrain = !json!(requests).to_string().contains(r#""All""#) || self.chance(3);
+        let count = if may_constrain { self.pick(&[0, 0, 1, 1, 2]) } else { 0 };
+        let constraints = Vec::from_iter((0..count).map(|_| {
             let attributes = [
                 "topology.example.com/numa".to_owned(),
                 self.driver("gpu") + "/model",

@@ -1,6 +1,6 @@
 //! Running nodes with their pods, and what a drain would do to them.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, rc::Rc};
 
 use super::{
     Mix, Offer, PodKind, Size, Swap,
@@ -33,6 +33,13 @@ impl Fleet {
         self.nodes.iter().map(|node| node.price).sum()
     }
 
+    /// Adds a kind that suits other columns than this kind, and returns its index.
+    pub fn copy_kind(&mut self, kind: usize, suits: Rc<[bool]>) -> usize {
+        self.kinds.push(PodKind { suits, ..self.kinds[kind].clone() });
+        self.nodes.iter_mut().for_each(|node| node.bin.counts.push(node.bin.counts[kind]));
+        self.kinds.len() - 1
+    }
+
     /// Takes pods off the nodes that they have outgrown, and returns their kinds.
     pub fn take_excess_pods(&mut self) -> Vec<usize> {
         let mut taken = Vec::new();
@@ -48,7 +55,8 @@ impl Fleet {
     }
 
     /// Schedules more pods, and buys nodes for those that find no room. Returns the pods that no available node holds.
-    pub fn add_pods(&mut self, pods: Vec<usize>) -> Vec<usize> {
+    pub fn add_pods(&mut self, mut pods: Vec<usize>) -> Vec<usize> {
+        pods.sort_by_key(|kind| self.kinds[*kind].is_placeholder);
         let mut bins: Vec<_> = self.nodes.iter().map(|node| node.bin.clone()).collect();
         let mut pending = Vec::new();
         for (kind, bin) in schedule(&mut bins, &self.kinds, pods).collect::<Vec<_>>() {

@@ -38,6 +38,8 @@ const AXES: usize = 6;
 /// Identical pods of one workload.
 #[derive(Clone)]
 pub struct PodKind {
+    /// The scheduler never sees a placeholder, so it is packed into the room that real pods leave.
+    pub is_placeholder: bool,
     pub size: Size,
     pub max_per_node: u16,
     /// By column, whether the pod may run there if it has room. The offers are the first columns.

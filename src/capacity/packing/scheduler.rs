@@ -55,7 +55,7 @@ pub(super) fn schedule(
 ) -> impl Iterator<Item = (usize, Option<usize>)> {
     let mut choices = Vec::with_capacity(bins.len());
     pods.into_iter().map(move |kind| {
-        let PodKind { size, max_per_node, suits } = &kinds[kind];
+        let PodKind { size, max_per_node, suits, is_placeholder } = &kinds[kind];
         choices.clear();
         for (node, bin) in bins.iter().enumerate() {
             if bin.free.holds(size) && suits[bin.column] && bin.counts[kind] < *max_per_node {
@@ -65,7 +65,9 @@ pub(super) fn schedule(
                 choices.push(Choice { node, siblings: bin.counts[kind], fullness });
             }
         }
-        (kind, choose(&choices).inspect(|node| bins[*node].add(kinds, kind)))
+        let chosen =
+            if *is_placeholder { choices.first().map(|choice| choice.node) } else { choose(&choices) };
+        (kind, chosen.inspect(|node| bins[*node].add(kinds, kind)))
     })
 }
 

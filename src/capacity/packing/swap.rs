@@ -296,10 +296,16 @@ impl<'a> Search<'a> {
         let staying = (0..nodes.len()).filter(|at| !removed.contains(at)).map(|at| nodes[at].bin.clone());
         let bins: Vec<_> =
             staying.chain(bought.iter().map(|offer| Bin::bought(offers, *offer, kinds.len()))).collect();
+        let is_real = |kind: &&usize| !kinds[**kind].is_placeholder;
+        let mut placeholders =
+            Vec::from_iter(removed.iter().flat_map(|at| &nodes[*at].pods).filter(|kind| !is_real(kind)));
+        placeholders.sort_by_key(|kind| Reverse(kinds[**kind].size.weight()));
         (1..=ORDERS).all(|run| {
             let pods = removed
                 .iter()
                 .flat_map(|at| nodes[*at].pods.chunks(run).flat_map(|run| run.iter().rev()))
+                .filter(is_real)
+                .chain(placeholders.iter().copied())
                 .copied();
             let work = pods.clone().count() * bins.len() + MIN_WORK;
             self.rules.effort = self.rules.effort.saturating_sub(work);

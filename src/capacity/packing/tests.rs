@@ -12,7 +12,12 @@ fn offer(cores: i64, gibibytes: i64, price: f64) -> Offer {
 }
 
 fn kind(cores: i64, gibibytes: i64) -> PodKind {
-    PodKind { size: size(cores, gibibytes, 1), max_per_node: u16::MAX, suits: [true; 64].into() }
+    PodKind {
+        size: size(cores, gibibytes, 1),
+        max_per_node: u16::MAX,
+        suits: [true; 64].into(),
+        is_placeholder: false,
+    }
 }
 
 /// Each node is the index of its offer, with the kind of each of its pods.
@@ -92,7 +97,7 @@ proptest! {
         }));
         let loads = Mix { kinds: &kinds, offers: &offers, max_nodes: 100 }.cheapest(&queue);
         let count = |pods: &[usize], kind| pods.iter().filter(|it| **it == kind).count();
-        for (at, PodKind { size, max_per_node, suits }) in kinds.iter().enumerate() {
+        for (at, PodKind { size, max_per_node, suits, .. }) in kinds.iter().enumerate() {
             let has_an_offer = offers.iter().zip(&**suits).any(|(offer, suits)| *suits && offer.room.holds(size));
             let placed: usize = loads.iter().map(|load| count(&load.pods, at)).sum();
             prop_assert_eq!(placed, count(&queue, at) * usize::from(has_an_offer));

@@ -107,6 +107,8 @@ impl SnapshotArguments {
         if cluster.pods().next().is_none()
             && cluster.vpas().next().is_none()
             && !has_workloads
+            && cluster.capacity_buffers().next().is_none()
+            && cluster.provisioning_requests().next().is_none()
             && rejected.is_empty()
         {
             print_diagnostic("warning", "the files hold no pod, no workload and no VPA");

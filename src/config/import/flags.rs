@@ -147,6 +147,7 @@ pub const FLAGS: &[(&[&str], FlagMapping)] = &[
     (&["in-place-skip-disruption-budget"], Needless("a resize counts as a disruption only if it restarts a container")),
     (&["memory-saver"], Needless("only pods under a VPA are tracked")),
     (&["feature-gates"], Needless("every field of the API is always enabled")),
+    (&["enable-dynamic-resource-allocation", "enable-provisioning-requests", "capacity-buffer-*"], Needless("each of these APIs is used if the cluster serves it")),
     (&["use-admission-controller-status", "status-lease-*", "admission-controller-status-*", "leader-elect*"], Needless("plimsoll is a single program with its own leader election")),
     (&["client-ca-file", "tls-cert-file", "tls-private-key", "reload-cert", "register-*", "webhook-service", "webhook-address", "webhook-port"], Needless("plimsoll creates its own certificate and maintains its webhook registration")),
     (&["address", "port", "kubeconfig", "profiling"], Needless("plimsoll runs in the cluster that it scales; see the flags of plimsoll run")),

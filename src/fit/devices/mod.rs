@@ -75,7 +75,12 @@ impl<'a> Devices<'a> {
         let of_claim = |need: &ClaimNeed| {
             let mut alternatives = need.devices.requests.iter().flat_map(|request| request.alternatives());
             let problem = alternatives.find_map(|it| self.problem_of_request(it));
-            Some(problem.or_else(|| self.selector_failure(incoming, &need.devices))?.of(&need.name))
+            Some(
+                problem
+                    .or_else(|| unpredictable(&need.devices))
+                    .or_else(|| self.selector_failure(incoming, &need.devices))?
+                    .of(&need.name),
+            )
         };
         let of_claims = self.unallocated(incoming).filter_map(of_claim);
         incoming.device_needs.blockers.iter().cloned().chain(of_claims).collect()
@@ -349,6 +354,27 @@ struct Matching {
     selector: Option<Name>,
     /// Why the scheduler might also use a device that is not in `usable`.
     doubt: Option<Name>,
+}
+
+/// Two uses of `allocationMode: All` have no outcome that could be relied on.
+fn unpredictable(claim: &DeviceClaim) -> Option<DeviceProblem> {
+    let all = claim
+        .requests
+        .iter()
+        .flat_map(|request| request.alternatives().iter().enumerate().map(move |it| (request, it)));
+    let cause = all.filter(|(_, (_, alternative))| alternative.count().is_none()).find_map(
+        |(request, (at, alternative))| {
+            if at > 0 {
+                // After the first device, the scheduler of Kubernetes 1.34 goes on with the first alternative.
+                Some("a later entry of firstAvailable asks for all devices")
+            } else {
+                // If such a constraint fails on one node, the scheduler places the pod on no node.
+                let is_constrained = claim.constraints.iter().any(|it| it.applies_to(request, alternative));
+                is_constrained.then_some("a constraint applies to a request for all devices")
+            }
+        },
+    );
+    cause.map(|cause| DeviceProblem::Unjudged(cause.into()))
 }
 
 fn id_of(slice: &ResourceSlice, device: &Device) -> DeviceId {

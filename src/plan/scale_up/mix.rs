@@ -115,8 +115,8 @@ impl Packer<'_, '_> {
                 })
                 .clone();
             let (size, max_per_node) = (axes.size(&class.incoming.demand), u16::MAX);
-            demand.to_order.push(PodKind { size, max_per_node, suits: to_order });
-            demand.to_place.push(PodKind { size, max_per_node, suits: to_place });
+            demand.to_order.push(PodKind { size, max_per_node, suits: to_order, is_placeholder: false });
+            demand.to_place.push(PodKind { size, max_per_node, suits: to_place, is_placeholder: false });
             queue.extend(waiting.iter().map(|pod| (pod.created, kind)));
         }
         queue.sort_unstable();

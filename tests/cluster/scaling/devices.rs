@@ -18,7 +18,7 @@ fn claiming(name: &str, replicas: u32, template: &str) -> Object {
 #[test]
 fn pods_with_claims_get_nodes_from_zero_are_moved_together_and_leave_no_node_behind() {
     let bed = cluster();
-    bed.start_controllers("resourceclaim");
+    bed.start_controllers("resourceclaim-controller");
     let gpus = group("gpus", "").declaring("dra-driver", "gpu.example.com").declaring("gpu-count", "2");
     let plain = group("plain", "");
     for group in [&gpus, &plain] {

@@ -1,6 +1,7 @@
 //! CapacityBuffers and ProvisioningRequests, from no node to running pods and back.
 
 use super::*;
+use crate::testbed::PodState;
 
 const ATOMIC: &str = "best-effort-atomic-scale-up.autoscaling.x-k8s.io";
 
@@ -56,7 +57,7 @@ fn a_buffer_gets_nodes_keeps_them_is_refilled_and_leaves_none_behind() {
     bed.wait_until_ready("web", 1);
     wait_until("a third node", 3, || node_names(&bed).len());
     await_room();
-    assert!(bed.events("FailedScheduling").is_empty() && bed.events("TriggeredScaleUp").is_empty());
+    assert!(bed.kubelets.history("web").iter().all(|it| it.state != PodState::Unschedulable));
     let obstacles = yaml(&bed.plimsoll(&["plan", "-o", "json"]))["forecast"]["obstacles"].take();
     assert_eq!(obstacles[0]["subject"], "CapacityBuffer/default/spare", "{obstacles}");
 

@@ -177,11 +177,12 @@ fn a_node_is_ordered_for_a_replacement_that_may_not_preempt_the_pods_in_its_way(
 }
 
 #[test]
-fn a_pod_that_is_unschedulable_for_its_resource_claims_does_not_compete_for_free_room() {
-    let trainer = pod("trainer").requests("100m", "250Mi").with_yaml("spec.resourceClaims", "[{name: gpu}]");
-    for (trainer, expected) in [(trainer.clone().unschedulable(), "evict"), (trainer, "AwaitsNode")] {
+fn a_pending_pod_competes_for_free_room_only_where_its_resource_claims_can_be_met() {
+    for (gpus, expected) in [(0, "evict"), (1, "OthersFirst")] {
         let mut rig = Rig::new("Recreate");
-        rig.world.add(node("b", "3", "16Gi")).add(trainer);
+        rig.world.claim_template("gpu", "{requests: [{name: r, exactly: {deviceClassName: gpu}}]}");
+        rig.world.add(node("b", "3", "16Gi")).gpus("b", gpus, "a100");
+        rig.world.add(pod("trainer").requests("100m", "250Mi").claiming("gpu").unschedulable());
         assert_eq!(rig.round(), (0, expected));
     }
 }

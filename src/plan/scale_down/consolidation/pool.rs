@@ -28,8 +28,8 @@ pub struct Pool<'a> {
     pub offers: Vec<&'a GroupOffer>,
     /// Pods that have no node in the pool, and need one.
     pub arrivals: Vec<&'a Arc<Pod>>,
-    /// Each placeholder that has room in the pool, with the index of its node.
-    pub placeholders: Vec<(&'a Arc<Pod>, usize)>,
+    /// Each placeholder with the index of its node. One without a node counts as an arrival.
+    pub placeholders: Vec<(&'a Arc<Pod>, Option<usize>)>,
 }
 
 /// In even rounds each pool is a sample of the whole cluster, and in odd rounds a pool has the nodes of few groups.
@@ -88,7 +88,7 @@ impl Pool<'_> {
     ) -> (Fleet, Vec<usize>) {
         let priority = |group: &NodeGroup| priorities.iter().find(|offer| offer.group == group.id)?.priority;
         let (mut examples, mut known) = (Vec::new(), HashMap::default());
-        let mut kind_of = |pod: &Arc<Pod>, on: Option<&PoolNode>| {
+        let mut kind_of = |pod: &Arc<Pod>, on: Option<&PoolNode>, is_placeholder: bool| {
             let (incoming, priority) = (replacement(pod), on.and_then(|it| priority(it.group?)));
             // Where such a pod may go depends on the zone that it leaves.
             let zone = on
@@ -98,9 +98,16 @@ impl Pool<'_> {
             let own_volumes = (!pod.volumes.is_empty() || shares_a_claim || pod.controller.is_none())
                 .then(|| pod.key.clone());
             *known
-                .entry((pod.controller.clone(), incoming.demand.clone(), own_volumes, priority, zone))
+                .entry((
+                    pod.controller.clone(),
+                    incoming.demand.clone(),
+                    own_volumes,
+                    priority,
+                    zone,
+                    is_placeholder,
+                ))
                 .or_insert_with(|| {
-                    examples.push((pod.clone(), incoming, priority));
+                    examples.push((pod.clone(), incoming, priority, is_placeholder));
                     examples.len() - 1
                 })
         };
@@ -109,15 +116,15 @@ impl Pool<'_> {
                 it.pods
                     .iter()
                     .filter(|pod| pod.controller.is_some())
-                    .map(|pod| kind_of(pod, Some(it)))
+                    .map(|pod| kind_of(pod, Some(it), false))
                     .collect()
             })
             .collect();
-        let arrivals = self.arrivals.iter().map(|pod| kind_of(pod, None)).collect();
+        let mut arrivals = Vec::from_iter(self.arrivals.iter().map(|pod| kind_of(pod, None, false)));
         let placeholders =
-            Vec::from_iter(self.placeholders.iter().map(|(pod, at)| (*at, kind_of(pod, None))));
+            Vec::from_iter(self.placeholders.iter().map(|(pod, at)| (*at, kind_of(pod, None, true))));
 
-        let demands = Vec::from_iter(examples.iter().map(|(_, incoming, _)| incoming.demand_with_devices()));
+        let demands = Vec::from_iter(examples.iter().map(|(_, incoming, ..)| incoming.demand_with_devices()));
         let (axes, counts_devices) =
             (Axes::of(&demands), demands.iter().any(|it| it.get(&fit::any_device()) > 0));
         let free_on = |projection: &Projection, host: &fit::Host| {
@@ -128,11 +135,15 @@ impl Pool<'_> {
             }
             axes.size(&free)
         };
-        let kinds = examples.iter().zip(&demands).map(|((pod, incoming, priority), demand)| PodKind {
-            size: axes.size(demand),
-            max_per_node: if incoming.pod.runs_once_per_node() { 1 } else { u16::MAX },
-            suits: self.columns_that_suit(projection, pod, incoming, *priority),
-        });
+        let kinds =
+            examples.iter().zip(&demands).map(|((pod, incoming, priority, is_placeholder), demand)| {
+                PodKind {
+                    is_placeholder: *is_placeholder,
+                    size: axes.size(demand),
+                    max_per_node: if incoming.pod.runs_once_per_node() { 1 } else { u16::MAX },
+                    suits: self.columns_that_suit(projection, pod, incoming, *priority),
+                }
+            });
         let kinds: Vec<_> = kinds.collect();
         // An order is balanced over similar groups, so the dearest of them counts.
         let dearest = |family: usize| {
@@ -176,7 +187,12 @@ impl Pool<'_> {
             .iter()
             .map(|id| id.and_then(|id| checks.groups.get(id)).map_or(0, |it| checks.minimums.removable(it)));
         let mut fleet = Fleet { kinds, offers: offers.collect(), nodes, removable: removable.collect() };
-        placeholders.into_iter().for_each(|(node, kind)| fleet.place(node, kind));
+        for (node, kind) in placeholders {
+            match node {
+                Some(node) => fleet.place(node, kind),
+                None => arrivals.push(kind),
+            }
+        }
         (fleet, arrivals)
     }
 

@@ -170,7 +170,7 @@ impl Reviewer {
         let nodes: Vec<_> = members.into_iter().map(describe).collect();
         let indexes: BTreeMap<_, _> = nodes.iter().map(|it| &it.node.name).zip(0..).collect();
         let placeholders =
-            rescheduling.placeholders().filter_map(|(pod, node)| Some((pod, *indexes.get(node)?)));
+            rescheduling.placeholders().filter_map(|(pod, node)| Some((pod, Some(*indexes.get(node)?))));
         Pool { placeholders: placeholders.collect(), nodes, offers, arrivals: Vec::new() }
     }
 }

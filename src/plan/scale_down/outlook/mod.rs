@@ -8,7 +8,12 @@ mod future;
 mod inferred_groups;
 mod obstacles;
 
-use std::{cmp::Reverse, collections::BTreeSet, iter, rc::Rc};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    iter,
+    rc::Rc,
+};
 
 use jiff::Timestamp;
 
@@ -170,8 +175,7 @@ fn models<'a>(
     let pending =
         cluster.pods_needing_nodes().filter(|pod| !pod.is_per_node() && !settings.nodes.is_expendable(pod));
     let placeholders = buffers.iter().flat_map(|set| iter::repeat_n(&set.pod, set.count));
-    let arrivals: Vec<_> =
-        displaced.chain(pending).chain(&future.added_replicas).chain(placeholders).collect();
+    let arrivals: Vec<_> = displaced.chain(pending).chain(&future.added_replicas).collect();
     let mut projection = Projection::new(cluster, settings, at_admission, cluster.nodes().cloned(), *now);
     cluster.pods().filter(|pod| pod.is_terminating()).for_each(|pod| projection.remove(pod));
     let replacement = |pod: &Pod| match future.resized.contains(&pod.key) {
@@ -209,7 +213,7 @@ fn models<'a>(
         let pool = Pool {
             nodes,
             offers: offers.clone(),
-            placeholders: Vec::new(),
+            placeholders: placeholders.clone().skip(index).step_by(count).map(|pod| (pod, None)).collect(),
             arrivals: arrivals.iter().copied().skip(index).step_by(count).collect(),
         };
         let (mut fleet, arrivals) = pool.fleet(&mut projection, checks, &scale_up.offers, replacement);
@@ -242,20 +246,26 @@ fn models<'a>(
 /// Buys from the offers of the highest priority first, as scale-up does. Consolidation moves no pod to a lower priority, so
 /// the pods then no longer suit the offers that they did not need.
 fn add_by_priority(fleet: &mut Fleet, priorities: &[Option<i64>], mut pods: Vec<usize>) {
-    let (kinds, mut tiers) = (fleet.kinds.clone(), BTreeSet::from_iter(priorities.iter().copied()));
-    let mut tier = tiers.pop_last();
-    loop {
-        for kind in BTreeSet::from_iter(&pods) {
-            let is_allowed =
-                |column: usize| priorities.get(column).is_none_or(|priority| Some(*priority) >= tier);
-            let suits =
-                kinds[*kind].suits.iter().enumerate().map(|(column, suits)| *suits && is_allowed(column));
-            fleet.kinds[*kind].suits = Rc::from_iter(suits);
+    let mut originals = Vec::from_iter(0..fleet.kinds.len());
+    for tier in BTreeSet::from_iter(priorities).into_iter().rev() {
+        let is_allowed = |column: usize| priorities.get(column).is_none_or(|priority| priority >= tier);
+        let mut copies = BTreeMap::new();
+        for kind in &mut pods {
+            let original = originals[*kind];
+            let suits = fleet.kinds[original].suits.iter().enumerate();
+            let suits: Rc<[bool]> = suits.map(|(column, suits)| *suits && is_allowed(column)).collect();
+            *kind = match suits == fleet.kinds[original].suits {
+                true => original,
+                false => *copies.entry(original).or_insert_with(|| {
+                    originals.push(original);
+                    fleet.copy_kind(original, suits)
+                }),
+            };
         }
-        (pods, tier) = (fleet.add_pods(pods), tiers.pop_last());
-        if tier.is_none() {
-            return;
-        }
+        pods = fleet.add_pods(pods);
+    }
+    if priorities.is_empty() {
+        fleet.add_pods(pods);
     }
 }
 

@@ -167,7 +167,9 @@ fn a_resize_that_cannot_happen_holds_up_no_consolidation_for_ever() {
     let mut rig = with_resize_due();
     assert_eq!(rig.ordered(), 0);
     rig.world.advance("61m");
-    assert_eq!(rig.ordered(), 2);
+    assert_eq!(rig.ordered(), 0, "the drains have a wait of their own");
+    rig.world.advance("31m");
+    assert_eq!(rig.ordered(), 2, "{}", rig.message("a"));
 }
 
 #[test]

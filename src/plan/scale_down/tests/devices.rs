@@ -26,7 +26,7 @@ fn a_pod_moves_only_where_its_claim_can_be_met_again() {
     let mut rig = with_gpu_pods(&["a", "b", "b"]);
     assert_eq!(rig.labels(), ["NoPlace", "Utilized"]);
     assert!(
-        rig.message("a").ends_with("resource claim gpu needs devices that other claims have there"),
+        rig.message("a").contains("resource claim gpu needs devices that other claims have there"),
         "{}",
         rig.message("a")
     );

@@ -71,7 +71,7 @@ fn pending_pods_get_the_nodes_that_scale_up_would_buy_whatever_they_cost() {
     assert_eq!(with_pending_pods(Some("0.25"), "", 9), (4, 2.5));
     assert_eq!(with_pending_pods(Some("0.25"), "priorities: {50: [g]}", 9), (4, 4.0));
     assert_eq!(with_pending_pods(Some("0.25"), "priorities: {50: [g]}", 3), (4, 3.25));
-    assert_eq!(with_pending_pods(None, "prices: {estimate: {core: 1, gibibyte: 0}}", 2), (4, 10.0));
+    assert_eq!(with_pending_pods(None, "prices: {estimate: {core: 0.5, gibibyte: 0.125}}", 2), (4, 10.0));
 }
 
 #[test]
@@ -95,10 +95,11 @@ fn a_pod_that_a_budget_never_lets_go_keeps_its_size() {
 #[test]
 fn an_hpas_minimum_is_not_blamed_if_another_metric_may_need_the_replicas() {
     let cpu = json!({"resource": {"name": "cpu", "target": {"averageUtilization": 80}}});
-    for (metrics, blamed) in [(json!([cpu]), 1), (json!([cpu, {"external": {}}]), 0)] {
+    for (scaled_on, blamed) in [(json!([cpu]), 1), (json!([cpu, {"external": {}}]), 0)] {
         let mut rig = idle_nodes("1", "");
         let target = json!({"kind": "Deployment", "name": "web"});
-        let spec = json!({"scaleTargetRef": target, "minReplicas": 4, "maxReplicas": 9, "metrics": metrics});
+        let spec =
+            json!({"scaleTargetRef": target, "minReplicas": 4, "maxReplicas": 9, "metrics": scaled_on});
         rig.world.add(object("autoscaling/v2", "HorizontalPodAutoscaler", "web").with("spec", spec));
         let World { cluster, settings, now, .. } = &rig.world;
         let sample = |pod: &Arc<Pod>| {
