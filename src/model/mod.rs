@@ -78,8 +78,8 @@ pub use quantity::Quantity;
 pub use quota::ResourceQuota;
 pub use resize::{Resize, ResizeState, ResizeSupport};
 pub use resource_claim::{
-    Consumer, DeviceClaim, DeviceClass, DeviceRequest, DeviceSelector, ExactRequest, PodClaim, ResourceClaim,
-    ResourceClaimTemplate,
+    Consumer, DeviceClaim, DeviceClass, DeviceConstraint, DeviceRequest, DeviceSelector, ExactRequest,
+    PodClaim, ResourceClaim, ResourceClaimTemplate,
 };
 pub use resources::{Field, PerResource, Requirements, Resource, ResourceList, ResourceName};
 pub use sample::{ContainerUsage, PastSeries, PodUsage, TracePoint};

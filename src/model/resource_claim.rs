@@ -156,6 +156,10 @@ impl ExactRequest {
 }
 
 impl DeviceConstraint {
+    pub fn attribute(&self) -> &str {
+        self.match_attribute.as_deref().or(self.distinct_attribute.as_deref()).unwrap_or_default()
+    }
+
     pub fn applies_to(&self, request: &DeviceRequest, alternative: &ExactRequest) -> bool {
         let names_it = |name: &Name| match name.split_once('/') {
             Some((main, sub)) => *main == *request.name && *sub == *alternative.name,

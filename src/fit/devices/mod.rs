@@ -281,18 +281,15 @@ impl<'a> Devices<'a> {
         };
         let Some(choices) = search(true, true)? else {
             let constrained = needs.iter().find_map(|need| {
-                let constraint = need.devices.constraints.first()?;
                 Some(
-                    DeviceProblem::Constraint(
-                        constraint.match_attribute.clone().or(constraint.distinct_attribute.clone())?,
-                    )
-                    .of(&need.name),
+                    DeviceProblem::Constraint(need.devices.constraints.first()?.attribute().into())
+                        .of(&need.name),
                 )
             });
             return Err(match (doubt, constrained) {
                 (Some(doubt), _) => doubt,
                 _ if !matches!(search(false, true), Ok(None)) => DeviceProblem::InUse.of(&first.name),
-                (_, Some(constraint)) if search(false, false)?.is_some() => constraint,
+                (_, Some(constraint)) if !matches!(search(false, false), Ok(None)) => constraint,
                 _ => DeviceProblem::TooMany.of(&first.name),
             });
         };

@@ -1,7 +1,11 @@
 //! Chooses devices for all of a pod's claims together. Like the scheduler, it tries every choice until one works.
 
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+
 use super::Candidate;
-use crate::model::{Attribute, DeviceClaim, DeviceRequest, ExactRequest};
+use crate::model::{Attribute, DeviceClaim, DeviceConstraint, DeviceRequest, ExactRequest};
 
 /// One request of one claim.
 pub struct Request<'a> {
@@ -32,6 +36,8 @@ pub struct TooManySteps;
 struct Search<'a, 'b> {
     devices: &'b [Candidate<'b>],
     rules: Rules,
+    /// By device, a number that is the same for devices which no request and no constraint can tell apart.
+    classes: Vec<usize>,
     chosen: Vec<Choice<'a>>,
     steps_left: usize,
 }
@@ -42,11 +48,35 @@ pub fn choose<'a>(
     devices: &[Candidate],
     rules: Rules,
 ) -> Result<Option<Vec<Choice<'a>>>, TooManySteps> {
-    let mut search = Search { devices, rules, chosen: Vec::new(), steps_left: MAX_STEPS };
     if requests.len() > MAX_REQUESTS {
         return Err(TooManySteps);
     }
-    Ok((search.has_enough_in_total(requests) && search.meet_all(requests)?).then_some(search.chosen))
+    let classes = classes(requests, devices);
+    let mut search = Search { devices, rules, classes, chosen: Vec::new(), steps_left: MAX_STEPS };
+    // If the last requests cannot be met even alone, no choice for the earlier ones needs to be tried.
+    for first in (0..requests.len()).rev() {
+        search.chosen.clear();
+        if !(search.has_enough_in_total(&requests[first..]) && search.meet_all(&requests[first..])?) {
+            return Ok(None);
+        }
+    }
+    Ok(Some(search.chosen))
+}
+
+fn classes(requests: &[Request], devices: &[Candidate]) -> Vec<usize> {
+    let mut suited = vec![Vec::new(); devices.len()];
+    for (number, (_, matching)) in requests.iter().flat_map(|request| &request.alternatives).enumerate() {
+        matching.iter().for_each(|at| suited[*at].push(number));
+    }
+    let constraints = requests.iter().flat_map(|request| &request.spec.constraints);
+    let names = BTreeSet::from_iter(constraints.map(DeviceConstraint::attribute));
+    let mut known = HashMap::default();
+    let class = |(Candidate { id, device, is_taken, .. }, suited): (&Candidate, _)| {
+        let values = Vec::from_iter(names.iter().map(|name| device.attribute(&id.driver, name).cloned()));
+        let next = known.len();
+        *known.entry((suited, *is_taken, values)).or_insert(next)
+    };
+    devices.iter().zip(suited).map(class).collect()
 }
 
 impl<'a> Search<'a, '_> {
@@ -101,7 +131,15 @@ impl<'a> Search<'a, '_> {
         } else if self.chosen.len() >= MAX_DEVICES {
             return Err(TooManySteps);
         }
+        let mut tried = Vec::new();
         for at in 0..(usable.len() + 1).saturating_sub(count) {
+            // An unused device fails if another of its class has.
+            let is_unused = self.chosen.iter().all(|choice| choice.device != usable[at]);
+            let class = is_unused.then_some(self.classes[usable[at]]);
+            if class.is_some_and(|class| tried.contains(&class)) {
+                continue;
+            }
+            tried.extend(class);
             self.steps_left = self.steps_left.checked_sub(1).ok_or(TooManySteps)?;
             let choice =
                 Choice { claim: request.claim, device: usable[at], request: request.request, alternative };
@@ -131,11 +169,7 @@ impl<'a> Search<'a, '_> {
         !self.chosen.iter().any(has_it)
             && constraints.all(|constraint| {
                 let must_match = constraint.match_attribute.is_some();
-                let name = constraint
-                    .match_attribute
-                    .as_deref()
-                    .or(constraint.distinct_attribute.as_deref())
-                    .unwrap_or_default();
+                let name = constraint.attribute();
                 let mut others = self
                     .chosen
                     .iter()

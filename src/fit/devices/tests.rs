@@ -110,6 +110,16 @@ fn each_problem_names_the_claim_and_what_is_in_the_way() {
 }
 
 #[test]
+fn many_devices_that_are_alike_do_not_exhaust_the_search() {
+    let requests = "[{name: many, exactly: {deviceClassName: gpu, count: 12}}, {name: pair, exactly: {deviceClassName: gpu, count: 2}}]";
+    let mut world = world(&format!(
+        "{{requests: {requests}, constraints: [{{requests: [pair], distinctAttribute: gpu.io/model}}]}}"
+    ));
+    world.gpus("a", 32, "a100");
+    assert!(obstacles(&world).ends_with("its constraint on gpu.io/model"), "{}", obstacles(&world));
+}
+
+#[test]
 fn a_device_with_a_taint_needs_a_toleration_and_one_with_counters_is_not_judged() {
     let with_device = |fields: &str, request: &str| {
         let mut world =
