@@ -115,7 +115,7 @@ rules:
   - apiGroups: [cluster.x-k8s.io]
     resources: [machinedeployments/scale, machinesets/scale, machinepools/scale]
     verbs: [patch]
-  # The scaler keeps room for CapacityBuffers and ProvisioningRequests. These three rules are optional.
+  # The scaler keeps room for CapacityBuffers and ProvisioningRequests. These four rules are optional.
   - apiGroups: [autoscaling.x-k8s.io]
     resources: [capacitybuffers, provisioningrequests]
     verbs: [list, watch]
@@ -124,6 +124,9 @@ rules:
     verbs: [patch]
   - apiGroups: [""]
     resources: [podtemplates]
+    verbs: [list, watch]
+  - apiGroups: [node.k8s.io]
+    resources: [runtimeclasses]
     verbs: [list, watch]
   # The scaler annotates the Machine that Cluster API is to delete, in a scale-down or after a failed scale-up.
   - apiGroups: [cluster.x-k8s.io]

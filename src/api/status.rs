@@ -172,6 +172,9 @@ pub struct Condition {
     pub reason: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub message: String,
+    /// Set only by other controllers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
 }
 
 impl Condition {
@@ -194,6 +197,7 @@ impl Condition {
             last_transition_time: since,
             reason: reason.into(),
             message,
+            observed_generation: None,
         }
     }
 

@@ -60,6 +60,7 @@ pub enum Kind {
     ResourceClaim,
     ResourceClaimTemplate,
     PodTemplate,
+    RuntimeClass,
     CapacityBuffer,
     ProvisioningRequest,
 }
@@ -137,6 +138,7 @@ impl Kind {
         Self::PriorityClass,
         Self::ServiceAccount,
         Self::PodTemplate,
+        Self::RuntimeClass,
         Self::CapacityBuffer,
         Self::ProvisioningRequest,
     ];
@@ -224,6 +226,7 @@ impl Kind {
             Self::ResourceClaim => ("ResourceClaim", RESOURCE, V1, "resourceclaims"),
             Self::ResourceClaimTemplate => ("ResourceClaimTemplate", RESOURCE, V1, "resourceclaimtemplates"),
             Self::PodTemplate => ("PodTemplate", "", V1, "podtemplates"),
+            Self::RuntimeClass => ("RuntimeClass", "node.k8s.io", V1, "runtimeclasses"),
             Self::CapacityBuffer => {
                 ("CapacityBuffer", "autoscaling.x-k8s.io", Some("v1beta1"), "capacitybuffers")
             }

@@ -9,7 +9,7 @@ use crate::{
         AutoscalerStatus, CapacityBuffer, Claim, ConfigMap, CsiDriver, CsiNode, DeviceClass, FailedCreate,
         Key, Lease, LimitRange, Machine, MachineGroup, Named, Namespace, NetworkPolicy, Pdb,
         PersistentVolume, PodTemplate, ProvisioningRequest, ResourceClaim, ResourceClaimTemplate,
-        ResourceQuota, ResourceSlice, Service, StorageCapacity, StorageClass, VolumeAttachment,
+        ResourceQuota, ResourceSlice, RuntimeClass, Service, StorageCapacity, StorageClass, VolumeAttachment,
         WebhookConfiguration,
     },
 };
@@ -93,6 +93,7 @@ plain_tables! {
     StorageCapacity => storage_capacities: StorageCapacity,
     VolumeAttachment => attachments: VolumeAttachment,
     PodTemplate => pod_templates: PodTemplate,
+    RuntimeClass => runtime_classes: RuntimeClass,
     CapacityBuffer => capacity_buffers: CapacityBuffer,
     ProvisioningRequest => provisioning_requests: ProvisioningRequest,
 DeviceClass => device_classes: DeviceClass,

@@ -135,6 +135,11 @@ impl Unmodelled {
 }
 
 impl Obstacle {
+    /// Whether this only says that plimsoll cannot tell.
+    pub fn is_unjudged(&self) -> bool {
+        matches!(self, Self::Devices { problem: DeviceProblem::Unjudged(_), .. })
+    }
+
     pub fn label(&self) -> &'static str {
         match self {
             Self::Cordoned => "Cordoned",

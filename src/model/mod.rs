@@ -86,7 +86,9 @@ pub use sample::{ContainerUsage, PastSeries, PodUsage, TracePoint};
 pub use scale::Scale;
 pub use selector::Selector;
 pub use signals::{CgroupReading, CgroupReadings, Series, SeriesLabels, SignalsFailure, Values};
-pub use spare_room::{BufferStatus, CapacityBuffer, PodTemplate, ProvisioningRequest, TemplateReference};
+pub use spare_room::{
+    BufferStatus, CapacityBuffer, PodTemplate, ProvisioningRequest, RuntimeClass, TemplateReference,
+};
 pub use storage::{
     Claim, CsiDriver, CsiNode, NodeDrivers, PersistentVolume, StorageCapacity, StorageClass, VolumeAttachment,
 };

@@ -13,6 +13,7 @@ use super::{
 #[serde(default, rename_all = "camelCase")]
 pub struct WirePodSpec {
     pub(super) node_name: Name,
+    pub(super) runtime_class_name: Name,
     containers: Vec<WireContainer>,
     init_containers: Vec<WireContainer>,
     resources: Requirements,

@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Key, Metadata, Name, Object, Owner, OwnerKind, Pod, PodSpec, ResourceList, pod_wire::WirePodSpec,
+    Key, Labels, Metadata, Name, Object, Owner, OwnerKind, Pod, PodSpec, ResourceList, Toleration,
+    pod_wire::WirePodSpec,
 };
 use crate::api::Condition;
 
@@ -15,7 +16,17 @@ use crate::api::Condition;
 pub struct PodTemplate {
     pub key: Key,
     pub generation: i64,
+    pub runtime_class: Name,
     pub pod: Pod,
+}
+
+/// What admission adds to a pod that names this class. A running pod has all of it already.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(from = "WireRuntimeClass")]
+pub struct RuntimeClass {
+    pub key: Key,
+    overhead: ResourceList,
+    scheduling: Scheduling,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -62,6 +73,14 @@ pub struct ProvisioningRequest {
     /// False under the parameter `noRetry`.
     pub retries: bool,
     pub conditions: Vec<Condition>,
+}
+
+impl RuntimeClass {
+    pub fn apply_to(&self, spec: &mut PodSpec) {
+        spec.overhead.clone_from(&self.overhead);
+        spec.placement.node_selector = spec.placement.node_selector.overlaid(&self.scheduling.node_selector);
+        spec.placement.tolerations.extend_from_slice(&self.scheduling.tolerations);
+    }
 }
 
 impl CapacityBuffer {
@@ -124,6 +143,27 @@ struct WireTemplate {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
+struct WireRuntimeClass {
+    metadata: Metadata,
+    overhead: Overhead,
+    scheduling: Scheduling,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Overhead {
+    pod_fixed: ResourceList,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Scheduling {
+    node_selector: Labels,
+    tolerations: Vec<Toleration>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct WirePod {
     metadata: Metadata,
     spec: WirePodSpec,
@@ -171,6 +211,7 @@ struct RequestStatus {
 
 impl From<WireTemplate> for PodTemplate {
     fn from(WireTemplate { metadata, mut template }: WireTemplate) -> Self {
+        let runtime_class = template.spec.runtime_class_name.clone();
         let pod = Pod {
             key: Key::new(metadata.namespace.clone(), ""),
             labels: template.metadata.labels,
@@ -178,7 +219,13 @@ impl From<WireTemplate> for PodTemplate {
             spec: Arc::new(PodSpec::from(template.spec).with_pod_level_defaults()),
             ..Pod::default()
         };
-        Self { key: metadata.key(), generation: metadata.generation, pod }
+        Self { key: metadata.key(), generation: metadata.generation, runtime_class, pod }
+    }
+}
+
+impl From<WireRuntimeClass> for RuntimeClass {
+    fn from(WireRuntimeClass { metadata, overhead, scheduling }: WireRuntimeClass) -> Self {
+        Self { key: Key::global(&metadata.name), overhead: overhead.pod_fixed, scheduling }
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::model::Name;
+use crate::model::{Name, Node};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -33,4 +33,16 @@ pub struct TakeBack {
     pub until: Timestamp,
     /// The most nodes that are left to remove.
     pub nodes: u32,
+}
+
+impl TakeBack {
+    /// The first of a group's nodes to register after the order, up to the number that is left to remove.
+    pub fn delivered<'a>(&self, nodes: impl Iterator<Item = &'a Node>) -> Vec<&'a Node> {
+        let is_new =
+            |node: &&Node| node.created.is_some_and(|created| created.as_second() >= self.since.as_second());
+        let mut nodes = Vec::from_iter(nodes.filter(is_new));
+        nodes.sort_by_key(|node| (node.created, &node.name));
+        nodes.truncate(self.nodes as usize);
+        nodes
+    }
 }

@@ -90,7 +90,7 @@ impl World {
     /// A pool may have several slices, a slice of an older generation, or a slice that is missing.
     fn add_pool(&mut self, kind: &str, pool: &str, reach: Value, selector: &Value) {
         let (driver, slices) = (self.driver(kind), self.random.usize(1..=2));
-        let is_incomplete = pool != "everywhere" && self.chance(3);
+        let is_incomplete = pool != "everywhere" && self.chance(1);
         for at in 0..slices + usize::from(self.chance(15)) {
             let is_old = at == slices;
             let devices = Vec::from_iter(

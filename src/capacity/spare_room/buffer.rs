@@ -51,13 +51,7 @@ fn wanted(cluster: &Cluster, sizer: &Sizer, buffer: &CapacityBuffer) -> Result<P
             let template = cluster
                 .pod_template(&buffer.key.namespace, name)
                 .ok_or_else(|| BufferProblem::TemplateMissing(name.clone()))?;
-            (
-                Pod {
-                    controller: Some(buffer.id().into()),
-                    ..template.pod.recreated_with(sizer.admitted_spec(&template.pod))
-                },
-                None,
-            )
+            (super::admitted(cluster, sizer, template, buffer.id()), None)
         }
         (None, Some(target)) => {
             let example =
@@ -80,11 +74,16 @@ fn wanted(cluster: &Cluster, sizer: &Sizer, buffer: &CapacityBuffer) -> Result<P
         .map(|(percent, replicas)| (u64::from(percent) * u64::from(replicas)).div_ceil(100));
     let stated = buffer.replicas.map(u64::from).max(share);
     let demand = pod.demand();
-    let limited = buffer
-        .limits
-        .iter()
-        .filter_map(|(name, limit)| name.amount(limit).max(0).checked_div(demand.get(name)));
-    let count = limited.map(i64::unsigned_abs).chain(stated).min().ok_or(BufferProblem::NoCount)?;
+    // A limit may also be named as in a ResourceQuota, such as `requests.cpu`.
+    let limited = buffer.limits.iter().filter_map(|(name, limit)| {
+        let each = name.quantity(demand.get(name)).max(quota_charge(name, &pod.spec));
+        limit.millis_down().max(0).checked_div(each.millis())
+    });
+    let count = limited
+        .map(|most| u64::try_from(most).unwrap_or(u64::MAX))
+        .chain(stated)
+        .min()
+        .ok_or(BufferProblem::NoCount)?;
     Ok(Placeholders { owner: buffer.id(), pod: pod.into(), count: count.min(MAX_PLACEHOLDERS) as usize })
 }
 

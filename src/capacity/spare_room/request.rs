@@ -16,11 +16,8 @@ pub fn placeholders_of_request(
     request: &ProvisioningRequest,
 ) -> Result<Vec<Placeholders>, Name> {
     let set = |(name, count): &(Name, u32)| {
-        let template = &cluster.pod_template(&request.key.namespace, name).ok_or_else(|| name.clone())?.pod;
-        let pod = Pod {
-            controller: Some(request.id().into()),
-            ..template.recreated_with(sizer.admitted_spec(template))
-        };
+        let template = cluster.pod_template(&request.key.namespace, name).ok_or_else(|| name.clone())?;
+        let pod = super::admitted(cluster, sizer, template, request.id());
         Ok(Placeholders { owner: request.id(), pod: pod.into(), count: (*count).min(MAX_COUNT) as usize })
     };
     let mut sets: Vec<_> =

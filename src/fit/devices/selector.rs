@@ -8,7 +8,10 @@ use std::{
 
 use cel::{
     Context, DeclarationError, Env, ExecutionError, IdedExpr, RuntimeOptions, Value,
-    common::ast::{EntryExpr, Expr, operators::INDEX},
+    common::ast::{
+        CallExpr, EntryExpr, Expr,
+        operators::{ADD, INDEX},
+    },
     extensions,
     extractors::This,
     objects::{Key, Opaque},
@@ -25,8 +28,6 @@ impl Selector {
             || text.bytes().filter(|byte| b"+-*/%.[?<>=!".contains(byte)).count() > MAX_OPERATORS
         {
             return Err("it is too long".into());
-        } else if text.matches("bind").count() > MAX_BINDINGS {
-            return Err("it has too many bindings".into());
         }
         let (environment, _) = LIBRARY.as_ref().map_err(|error| error.to_string())?;
         let mut tree = environment.parser().parse(text).map_err(|errors| {
@@ -35,7 +36,7 @@ impl Selector {
                 .first()
                 .map_or("it is not valid CEL".into(), |error| Name::from(shortened(&error.msg)))
         })?;
-        let_any_domain_exist(&mut tree);
+        rewrite(&mut tree);
         Ok(Self(tree))
     }
 
@@ -47,36 +48,61 @@ impl Selector {
             Ok(Value::Bool(matches)) => Ok(matches),
             Ok(_) => Err("its result is not true or false".into()),
             Err(ExecutionError::NoSuchKey(key)) => Err(format!("the device has no {key}").into()),
+            Err(ExecutionError::UndeclaredReference(name)) => {
+                Err(format!("plimsoll does not know {name}").into())
+            }
             Err(error) => Err(shortened(&error.to_string()).into()),
         }
     }
 }
 
-/// In Kubernetes, `device.attributes["unknown.example.com"]` is an empty map, and so is the same of `device.capacity`.
-fn let_any_domain_exist(IdedExpr { expr, .. }: &mut IdedExpr) {
+/// Makes two changes. As in Kubernetes, `device.attributes["unknown.example.com"]` is an empty map, and so is the same of
+/// `device.capacity`. And every value that could be larger than its parts has its size checked.
+fn rewrite(tree: &mut IdedExpr) {
+    let expr = &mut tree.expr;
     let is_field_of_device = |operand: &IdedExpr| matches!(&operand.expr, Expr::Select(select) if matches!(&select.operand.expr, Expr::Ident(name) if name == "device"));
     match expr {
         Expr::Call(call) => {
             if call.func_name == INDEX && call.args.first().is_some_and(is_field_of_device) {
                 call.func_name = IN_DOMAIN.into();
             }
-            call.target.as_deref_mut().into_iter().chain(&mut call.args).for_each(let_any_domain_exist);
+            call.target.as_deref_mut().into_iter().chain(&mut call.args).for_each(rewrite);
         }
         Expr::Comprehension(it) => {
             [&mut it.iter_range, &mut it.accu_init, &mut it.loop_cond, &mut it.loop_step, &mut it.result]
                 .into_iter()
-                .for_each(let_any_domain_exist)
+                .for_each(rewrite)
         }
-        Expr::List(list) => list.elements.iter_mut().for_each(let_any_domain_exist),
+        Expr::List(list) => list.elements.iter_mut().for_each(rewrite),
         Expr::Map(map) => {
             for entry in &mut map.entries {
                 if let EntryExpr::MapEntry(entry) = &mut entry.expr {
-                    [&mut entry.key, &mut entry.value].into_iter().for_each(let_any_domain_exist);
+                    [&mut entry.key, &mut entry.value].into_iter().for_each(rewrite);
                 }
             }
         }
-        Expr::Select(select) => let_any_domain_exist(&mut select.operand),
+        Expr::Select(select) => rewrite(&mut select.operand),
         _ => {}
+    }
+    let may_grow = match &tree.expr {
+        Expr::Call(call) => [ADD, "replace", "join", "format", "quote"].contains(&&*call.func_name),
+        other => matches!(other, Expr::List(_) | Expr::Map(_)),
+    };
+    if may_grow {
+        let args = vec![tree.clone()];
+        tree.expr = Expr::Call(CallExpr { func_name: BOUNDED.into(), target: None, args });
+    }
+}
+
+/// Counts bytes and elements. An optional counts as half of the limit, since it hides what it holds.
+fn size(value: &Value) -> usize {
+    1 + match value {
+        Value::String(text) => text.len(),
+        Value::Bytes(bytes) => bytes.len(),
+        Value::List(list) => list.iter().map(size).sum(),
+        Value::Map(map) => map.map.values().map(size).sum(),
+        Value::Opaque(_) if Ordered::of(value).is_none() => MAX_VALUE_SIZE / 2,
+        _ => 0,
     }
 }
 
@@ -174,6 +200,10 @@ static LIBRARY: LazyLock<Result<Library, DeclarationError>> = LazyLock::new(|| {
             .unwrap_or_else(|| HashMap::<Key, Value>::new().into())),
         _ => Err(invalid("[]")),
     })?;
+    functions.add_function(BOUNDED, |value: Value| match size(&value) {
+        ..=MAX_VALUE_SIZE => Ok(value),
+        _ => Err(ExecutionError::function_error(BOUNDED, "the selector builds too large a value")),
+    })?;
     let parsers: [(_, _, fn(&str) -> _); 2] =
         [("quantity", "isQuantity", Ordered::quantity), ("semver", "isSemver", Ordered::version)];
     for (name, test, parse) in parsers {
@@ -205,14 +235,25 @@ static LIBRARY: LazyLock<Result<Library, DeclarationError>> = LazyLock::new(|| {
         Some(Ordered::Quantity(it)) if *it == Quantity::from_count(it.units()) => Ok(Value::Int(it.units())),
         _ => Err(invalid("asInteger")),
     })?;
+    functions.add_function("isInteger", move |This(value): This<Value>| match Ordered::of(&value) {
+        Some(Ordered::Quantity(it)) => Ok(*it == Quantity::from_count(it.units())),
+        _ => Err(invalid("isInteger")),
+    })?;
+    functions.add_function("asApproximateFloat", move |This(value): This<Value>| {
+        match Ordered::of(&value) {
+            Some(Ordered::Quantity(it)) => Ok(it.millis() as f64 / 1000.0),
+            _ => Err(invalid("asApproximateFloat")),
+        }
+    })?;
     Ok((environment, functions))
 });
 
-/// No selector can name this function itself.
+// No selector can name these functions itself.
 const IN_DOMAIN: &str = "in domain";
+const BOUNDED: &str = "check size";
 
 // These bound the cost of a selector. The first is the API server's limit.
 const MAX_BYTES: usize = 10 << 10;
 const MAX_OPERATORS: usize = 200;
-const MAX_BINDINGS: usize = 4;
+const MAX_VALUE_SIZE: usize = 4 << 10;
 const MAX_ITERATIONS: u64 = 10_000;

@@ -21,7 +21,7 @@ fn evaluate(selector: &str) -> Result<bool, String> {
 const TRUE_SELECTORS: [&str; 8] = [
     "device.driver == 'gpu.io' && device.attributes['gpu.io'].model.matches('^a[0-9]+$')",
     "device.capacity['gpu.io'].memory.compareTo(quantity('40960Mi')) == 0",
-    "device.capacity['gpu.io'].memory.isGreaterThan(quantity('40G')) && quantity('1k').asInteger() == 1000",
+    "device.capacity['gpu.io'].memory.isGreaterThan(quantity('40G')) && quantity('1k').asInteger() == 1000 && !quantity('1m').isInteger() && quantity('1500m').asApproximateFloat() == 1.5",
     "device.attributes['gpu.io'].driver == semver('1.2.3') && device.attributes['gpu.io'].driver.minor() == 2",
     "cel.bind(gpu, device.attributes['gpu.io'], gpu.cores > 4 && gpu.model.upperAscii() in ['A100'])",
     "device.attributes['pci.io'].root && !has(device.attributes['other.io'].root)",
@@ -52,6 +52,11 @@ fn a_damaged_or_costly_selector_is_an_error() {
     {
         assert!(evaluate(&selector).is_err());
     }
+    for step in [".map(x, x + x)", ".map(x, [x, x])", ".map(x, x.replace('a', 'aaaa'))"] {
+        let outcome = evaluate(&format!("['a']{}.size() == 1", step.repeat(40)));
+        assert!(outcome.as_ref().is_err_and(|cause| cause.contains("too large a value")), "{outcome:?}");
+    }
+    assert_eq!(evaluate("'a'.find('a') == 'a'"), Err("plimsoll does not know find".into()));
     assert_eq!(evaluate(&("1+".repeat(90) + "1 > 0")), Ok(true));
     assert_eq!(evaluate(&("true||".repeat(1500) + "true")), Ok(true));
 }

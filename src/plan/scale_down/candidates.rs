@@ -178,22 +178,14 @@ impl<'a, 'c> NodeChecks<'a, 'c> {
     }
 }
 
-/// The group's nodes that came after a request's order and have no pod of their own, up to the number that was ordered.
-fn nodes_to_take_back<'a>(cluster: &Cluster, group: &'a NodeGroup) -> Vec<&'a Name> {
+/// The nodes of a partial delivery that have no pod of their own.
+fn nodes_to_take_back<'a>(cluster: &'a Cluster, group: &NodeGroup) -> Vec<&'a Name> {
     let Some(take_back) = cluster.state().groups.get(&group.id).and_then(|record| record.take_back) else {
         return Vec::new();
     };
-    let is_unused = |name: &&Name| {
-        let created = cluster.node(name).and_then(|node| node.created);
-        created.is_some_and(|created| created.as_second() >= take_back.since.as_second())
-            && cluster.pods_on(name).all(|pod| pod.is_per_node())
-    };
-    group
-        .present()
-        .filter_map(|instance| instance.node.as_ref())
-        .filter(is_unused)
-        .take(take_back.nodes as usize)
-        .collect()
+    let nodes = group.present().filter_map(|instance| Some(&**cluster.node(instance.node.as_ref()?)?));
+    let names = take_back.delivered(nodes).into_iter().map(|node| &node.name);
+    names.filter(|name| cluster.pods_on(name).all(|pod| pod.is_per_node())).collect()
 }
 
 /// Checks the minimum sizes of the groups and the cluster, after subtracting the nodes that are to be removed.

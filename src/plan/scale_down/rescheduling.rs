@@ -14,7 +14,7 @@ use super::{
 use crate::{
     api::{UpdateMode, Vpa},
     capacity::{Arrival, ArrivalKind, Arrivals, GroupOffer, Move, Placing, Projection, SpareRoom},
-    fit::{HostId, IncomingPod, Search},
+    fit::{Host, HostId, IncomingPod, Search},
     gate::{Blocked, Call, Cause, Gate, Request},
     model::{Amounts, Key, Mark, Name, Node, PerResource, Pod, ResizeState},
     plan::{
@@ -94,13 +94,30 @@ impl<'a> Rescheduling<'a> {
             .for_each(|node| this.reserve_for_displaced_pods(node));
         this.reserve_for_growth();
         this.placeholders_to_keep = this.projection.what_if(|projection| this.spare_room.place(projection));
-        for (set, hosts) in context.placeholders().iter().zip(&this.placeholders_to_keep) {
+        for (set, hosts) in context.placeholders().iter().zip(this.placeholders_to_keep.clone()) {
             if hosts.len() < set.count {
-                let incoming = IncomingPod::new(cluster, set.pod.clone());
-                this.unplaced.push((incoming.into(), NeedsRoom::Placeholder(set.owner.clone())));
+                let (incoming, needed_by) =
+                    (IncomingPod::new(cluster, set.pod.clone()), NeedsRoom::Placeholder(set.owner.clone()));
+                this.keep_nodes_that_may_fit(&incoming, set.count, &needed_by);
+                this.unplaced.push((incoming.into(), needed_by));
             }
         }
         this
+    }
+
+    /// For pods that have found no room: keeps the nodes that they lost only to other placeholders, and the nodes with devices
+    /// on which their claims cannot be judged.
+    fn keep_nodes_that_may_fit(&mut self, incoming: &IncomingPod, count: usize, needed_by: &NeedsRoom) {
+        let is_open = |host: &&Host| host.node.ready && !host.is_closed();
+        let has_devices = |host: &Host| self.context.cluster.slices_of(&host.node.name).next().is_some();
+        let hosts = self.projection.hosts().iter().enumerate().filter(|(_, host)| is_open(host));
+        let hosts = Vec::from_iter(hosts.map(|(at, host)| (at, has_devices(host))));
+        let node_filter = self.projection.node_filter(incoming);
+        let may_fit = |(host, has_devices): &(HostId, bool)| {
+            node_filter.obstacles(*host).iter().all(|it| *has_devices && it.is_unjudged())
+        };
+        let kept = Vec::from_iter(hosts.into_iter().filter(may_fit).take(count));
+        kept.into_iter().for_each(|(host, _)| self.mark_needed(host, needed_by));
     }
 
     /// Each placeholder that has room, with the name of its node.
@@ -245,7 +262,12 @@ impl<'a> Rescheduling<'a> {
         let mut search = Search::default();
         for _ in 0..count {
             let Some(host) = self.projection.node_filter(&incoming).first_fit(&mut search) else {
-                self.unplaced.extend((self.unplaced.len() < MAX_UNPLACED).then_some((incoming, needed_by)));
+                if self.unplaced.len() < MAX_UNPLACED {
+                    if !incoming.pod.spec.placement.resource_claims.is_empty() {
+                        self.keep_nodes_that_may_fit(&incoming, count, &needed_by);
+                    }
+                    self.unplaced.push((incoming, needed_by));
+                }
                 return false;
             };
             self.projection.place(host, &incoming);

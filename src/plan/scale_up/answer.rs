@@ -12,7 +12,7 @@ use super::{
 use crate::{
     cluster::StandBy,
     config::ValueError,
-    fit::{DeviceProblem, Obstacle, Unmodelled},
+    fit::{Obstacle, Unmodelled},
     model::{BrokenGroup, ConfigMap, Name, NodeTerm, NotAPrice, Pod, Price, Workload, counted, joined},
     state::{Backoff, Correction},
 };
@@ -46,8 +46,11 @@ pub enum Refusal {
     StandingBy(ScaleUp, StandBy),
     Gated(Vec<Name>),
     DaemonSetPod,
-    /// Holds the name of the request that the pod belongs to.
-    ProvisioningRequest(Name),
+    ProvisioningRequest {
+        name: Name,
+        /// False if the request has ended or does not exist.
+        is_open: bool,
+    },
     Expendable {
         priority: i32,
         cutoff: i32,
@@ -127,7 +130,7 @@ impl Answer {
                 Refusal::StandingBy(_, cause) => cause.label(),
                 Refusal::Gated(_) => "SchedulingGated",
                 Refusal::DaemonSetPod => "DaemonSetPod",
-                Refusal::ProvisioningRequest(_) => "ProvisioningRequest",
+                Refusal::ProvisioningRequest { .. } => "ProvisioningRequest",
                 Refusal::Expendable { .. } => "Expendable",
                 Refusal::Delayed { .. } | Refusal::UnsettledClaim { .. } => "Delayed",
 
@@ -186,11 +189,13 @@ impl fmt::Display for Refusal {
             Self::DaemonSetPod => {
                 f.write_str("a DaemonSet's pod is tied to its node, so another would not help.")
             }
-            Self::ProvisioningRequest(request) => {
+            Self::ProvisioningRequest { name, is_open } => {
                 write!(
                     f,
-                    "it belongs to the ProvisioningRequest {request}, and gets nodes only through that request."
-                )
+                    "it belongs to the ProvisioningRequest {name}, and gets nodes only through that request."
+                )?;
+                let advice = " That request has ended or does not exist; create a new one, or remove the pod's annotation.";
+                f.write_str(if *is_open { "" } else { advice })
             }
             Self::Expendable { priority, cutoff } => write!(
                 f,
@@ -216,10 +221,7 @@ impl fmt::Display for Refusal {
                 joined(terms, " or ")
             ),
             Self::Claims(obstacles) => {
-                let is_unjudged = |it: &Obstacle| {
-                    matches!(it, Obstacle::Devices { problem: DeviceProblem::Unjudged(_), .. })
-                };
-                let outcome = if obstacles.iter().all(is_unjudged) {
+                let outcome = if obstacles.iter().all(Obstacle::is_unjudged) {
                     ". No node is added on a guess"
                 } else {
                     ", so a new node would not help"

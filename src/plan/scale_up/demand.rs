@@ -11,7 +11,7 @@ use crate::{
     cluster::Cluster,
     config::{NodeSettings, Period, ValueError},
     fit::{IncomingPod, Search, Unmodelled},
-    model::{Pod, ProvisioningRequest, Volume},
+    model::{Key, Pod, ProvisioningRequest, Volume},
 };
 
 /// Pods that every scheduler filter treats alike.
@@ -114,8 +114,12 @@ fn answer_without_packing(
         return Some(Answer::Nominated(node));
     } else if pod.is_per_node() {
         Refusal::DaemonSetPod
-    } else if let Some(request) = ProvisioningRequest::consumed_by(pod) {
-        Refusal::ProvisioningRequest(request.clone())
+    } else if let Some(name) = ProvisioningRequest::consumed_by(pod) {
+        let request = cluster.provisioning_request(&Key::new(pod.key.namespace.clone(), name.clone()));
+        Refusal::ProvisioningRequest {
+            name: name.clone(),
+            is_open: request.is_some_and(|it| it.ending().is_none()),
+        }
     } else if settings.is_expendable(pod) {
         Refusal::Expendable { priority: pod.spec.priority, cutoff }
     } else if let Some(rule) = Unmodelled::of(placement, settings) {

@@ -128,7 +128,8 @@ impl Plan {
                 .iter()
                 .map(|(name, verdict)| Node { name: name.clone(), summary: NodeSummary::new(verdict) })
                 .collect(),
-            scales_down: settings.nodes.scale_down.enabled,
+            scales_down: settings.nodes.scale_down.enabled
+                || cluster.state().groups.values().any(|group| group.take_back.is_some()),
             unusable_groups: unusable
                 .map(|group| UnusableGroup { group: group.id, message: group.problem })
                 .collect(),

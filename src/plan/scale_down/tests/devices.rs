@@ -61,6 +61,18 @@ fn a_claim_that_another_pod_shares_stays_where_it_is() {
 }
 
 #[test]
+fn a_node_with_devices_stays_for_a_pending_pod_whose_claim_cannot_be_judged() {
+    let mut rig = Rig::new(&["a", "b"], "");
+    rig.world.claim_template(
+        "gpu",
+        "{requests: [{name: r, exactly: {deviceClassName: gpu, capacity: {requests: {memory: 1Gi}}}}]}",
+    );
+    rig.world.gpus("b", 1, "a100").add(small().named("train").claiming("gpu").unschedulable());
+    assert_eq!(rig.labels()[0], "Draining");
+    assert!(rig.message("b").contains("shop/train"), "{}", rig.message("b"));
+}
+
+#[test]
 fn the_forecast_counts_devices() {
     assert_eq!(with_gpu_pods(&["a", "b"]).outlook().0, 1);
     assert_eq!(with_gpu_pods(&["a", "b", "b"]).outlook().0, 2);

@@ -48,6 +48,20 @@ fn no_pod_is_moved_into_the_buffers_room() {
 }
 
 #[test]
+fn large_placeholders_that_follow_a_small_one_keep_their_nodes() {
+    let mut rig = Rig::new(&["a", "b", "c"], "");
+    ["a", "b", "c"].iter().for_each(|name| _ = rig.world.add(member(name).with("metadata.labels.zone", "z")));
+    let term = "[{topologyKey: zone, labelSelector: {matchLabels: {role: leader}}}]";
+    let follower = pod("")
+        .requests("3", "1Gi")
+        .with_yaml("spec.affinity.podAffinity.requiredDuringSchedulingIgnoredDuringExecution", term);
+    rig.keep_room(2, "3").world.add(pod_template("worker", &follower));
+    rig.world.add(pod_template("leader", &small().with("metadata.labels.role", "leader")));
+    rig.world.add(buffer("lead", "{podTemplateRef: {name: leader}, replicas: 1}"));
+    assert_eq!(rig.nodes_left(), 2);
+}
+
+#[test]
 fn a_consolidation_buys_room_for_the_buffer_too() {
     let mut rig = with_cheaper_group("0.4", "");
     rig.other_groups[0].declared.capacity =
@@ -98,6 +112,14 @@ fn only_the_unused_nodes_of_a_partial_delivery_are_taken_back_even_with_scale_do
     }
     rig.app("web", "100m", &["used"]).pass();
     rig.world.advance("16m");
+    rig.nodes_left();
+    rig.world.add(member("by-hand").with("metadata.creationTimestamp", rig.world.now));
+    rig.group.instances.push(Instance {
+        id: "by-hand".into(),
+        node: Some("by-hand".into()),
+        ..Instance::default()
+    });
+    rig.group.target += 1;
     rig.nodes_left();
     assert_eq!(rig.removed, ["unused"]);
 }

@@ -8,7 +8,7 @@ mod requests;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 pub use self::outcome::{RoomOutcome, RoomVerdict, StatusWrite};
 use self::requests::OpenRequest;
@@ -70,13 +70,19 @@ impl<'a> Wanted<'a> {
         has_all_groups: bool,
         plan: &mut Plan,
     ) {
-        // The room of a terminating pod is as good as free. Otherwise every rollout would order a node.
-        for pod in self.cluster.pods().filter(|pod| !self.is_empty() && pod.is_stopping_in_time(self.now)) {
-            packer.projection.remove(pod);
+        if self.is_empty() {
+            return;
         }
+        // The room of a terminating pod is as good as free, or every rollout would order a node. But a request's pods
+        // cannot wait long for that room.
+        let stopping = self.cluster.pods().filter(|pod| pod.is_stopping_in_time(self.now));
+        let (soon, later): (Vec<_>, Vec<_>) =
+            stopping.partition(|pod| pod.deleted.is_some_and(|due| due.duration_since(self.now) <= SOON));
+        soon.into_iter().for_each(|pod| packer.projection.remove(pod));
         self.requests
             .iter()
             .for_each(|request| self.place_request(request, packer, expanders, has_all_groups, plan));
+        later.into_iter().for_each(|pod| packer.projection.remove(pod));
         self.place_buffers(packer, expanders, plan);
     }
 
@@ -134,6 +140,8 @@ impl<'a> Wanted<'a> {
         places.into_iter().enumerate().map(room).collect()
     }
 }
+
+const SOON: SignedDuration = SignedDuration::from_mins(1);
 
 impl Room {
     fn sum(rooms: Vec<Self>) -> Self {

@@ -69,6 +69,13 @@ pub enum RoomOutcome {
 
 impl StatusWrite {
     pub(super) fn new(kind: Kind, resource_version: &Name, status: &impl Serialize) -> Self {
+        let mut status = json!(status);
+        // The schema requires a message, even an empty one of another controller's.
+        for condition in
+            status["conditions"].as_array_mut().into_iter().flatten().filter(|it| it["message"].is_null())
+        {
+            condition["message"] = "".into();
+        }
         Self { kind, patch: json!({"metadata": {"resourceVersion": resource_version}, "status": status}) }
     }
 }

@@ -245,8 +245,10 @@ impl<'a> InstanceClassifier<'a, '_> {
             .filter(|(name, count)| name.is_extended() && count.is_positive() && !is_ruled_out(name));
         let devices: Vec<_> =
             declared.map(|(name, _)| name).filter(|name| !is_outdated && !advertises(node, name)).collect();
-        let has_no_device =
-            || !node.allocatable.iter().any(|(name, count)| name.is_accelerator() && count > 0);
+        let has_no_device = || {
+            !node.allocatable.iter().any(|(name, count)| name.is_accelerator() && count > 0)
+                && self.cluster.devices_of(&node.name).is_empty()
+        };
         match node.taints.iter().find(|taint| taints::is_start_up(taint, self.settings)) {
             _ if !node.ready => Some("is not Ready".into()),
             Some(taint) => Some(format!("has the taint {taint}")),

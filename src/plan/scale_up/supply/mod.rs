@@ -101,10 +101,15 @@ impl<'a> GroupSupply<'a> {
         record.backoff.take_if(|backoff| {
             now >= backoff.until && now.duration_since(backoff.failed) >= settings.backoff.reset_after.0
         });
-        record.take_back.take_if(|it| it.nodes == 0 || now >= it.until);
         let reverted = reverts::check(&mut record, group, settings, now);
         let Learnt { members, template, notice } =
             learning::learn(cluster, settings, group, &mut record, now);
+        // An order that was refused or withdrawn brings no node to take back.
+        if let Some(take_back) = &mut record.take_back {
+            let delivered = take_back.delivered(members.all().map(|member| &**member.node)).len() as u32;
+            take_back.nodes = take_back.nodes.min(delivered + members.unregistered);
+        }
+        record.take_back.take_if(|it| it.nodes == 0 || now >= it.until);
         let is_ordered = |created: &Timestamp| {
             record.order.is_some_and(|order| created.as_second() >= order.opened.as_second())
         };

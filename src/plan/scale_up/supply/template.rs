@@ -186,18 +186,10 @@ pub fn learnt(
             allocatable.set(device.clone(), counts.min().map_or(most, |least| device.quantity(least)));
         }
     }
-    let has_devices = |node: &&&Node| cluster.slices_of(&node.name).next().is_some();
-    let other = has_devices(&&model).then(|| {
-        samples
-            .iter()
-            .filter(|node| node.name != model.name)
-            .filter(has_devices)
-            .max_by_key(|node| (node.created, &node.name))
-    });
     Some(NodeTemplate {
         shape: group.shape.clone(),
         model: Some(model.name.clone()),
-        devices: devices::learnt(cluster, model, other.flatten().copied(), expected.map(|it| &*it.devices))
+        devices: devices::learnt(cluster, settings, group, &samples, expected.map(|it| &*it.devices), now)
             .into(),
         labels,
         name_labels: model

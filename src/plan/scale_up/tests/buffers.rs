@@ -34,6 +34,7 @@ fn the_count_is_the_greater_of_replicas_and_percentage_within_the_limits() {
     for (spec, count) in [
         (format!("{WORKER}, replicas: 3"), 3),
         (format!("{WORKER}, limits: {{cpu: 9}}"), 4),
+        (format!("{WORKER}, replicas: 9, limits: {{requests.cpu: 5}}"), 2),
         (format!("{WORKER}, replicas: 9, limits: {{cpu: 100, memory: 2Gi}}"), 2),
         (format!("{WEB}, percentage: 21"), 2),
         (format!("{WEB}, percentage: 21, replicas: 1"), 2),
@@ -81,6 +82,27 @@ fn placeholders_have_the_size_that_admission_would_give() {
         .with_yaml("spec.limits", "[{type: Container, defaultRequest: {cpu: 3}}]");
     rig.world.add(pod_template("bare", &pod(""))).add(limits);
     assert_eq!(rig.growth(), ["g 1->3"]);
+}
+
+#[test]
+fn a_runtime_class_adds_its_overhead_and_its_nodes() {
+    let mut rig = with_buffer("podTemplateRef: {name: kata}, replicas: 2");
+    rig.groups.push(group("metal", small().labelled("runtime", "kata")));
+    let class = object("node.k8s.io/v1", "RuntimeClass", "kata")
+        .with("overhead.podFixed.cpu", "250m")
+        .with("scheduling.nodeSelector.runtime", "kata");
+    rig.world
+        .add(class)
+        .add(pod_template("kata", &pod("").requests("2", "1Gi").with("spec.runtimeClassName", "kata")));
+    assert_eq!(rig.growth(), ["metal 0->2"]);
+}
+
+#[test]
+fn another_controllers_condition_is_written_back_whole() {
+    let other = json!({"type": "Audited", "status": "True", "reason": "Done", "message": "", "observedGeneration": 3});
+    let mut rig = with_buffer("");
+    rig.world.add(buffer("spare", &format!("{{{WORKER}, replicas: 1}}")).with("status.conditions", [&other]));
+    assert_eq!(rig.buffer_status()["conditions"][2], other);
 }
 
 #[test]

@@ -81,6 +81,37 @@ fn devices_are_learnt_from_a_member_without_its_serial_numbers() {
     }
 }
 
+/// Each node is full, has the label of a GPU node, and is an hour older than the next. `true` gives a node one GPU.
+fn with_members(have_gpus: &[bool]) -> Rig {
+    let mut rig = with_pods(1, ONE_GPU);
+    rig.world.configure("{}");
+    for (at, has_gpu) in have_gpus.iter().enumerate() {
+        let name = format!("n{at}");
+        let node = if *has_gpu { small().labelled("cluster-api/accelerator", "a100") } else { small() };
+        rig.join(&name, node).fill(&name).world.gpus(&name, usize::from(*has_gpu), "a100").advance("1h");
+    }
+    rig
+}
+
+#[test]
+fn published_devices_make_a_labelled_node_ready_and_one_node_without_them_does_not_erase_them() {
+    assert_eq!(with_members(&[true; 4]).growth(), ["gpus 4->5"]);
+    assert_eq!(with_members(&[true, true, false]).growth(), ["gpus 3->4"]);
+}
+
+#[test]
+fn a_driver_is_forgotten_once_two_settled_nodes_lack_it() {
+    for (count, is_kept) in [(1, true), (2, false)] {
+        let mut rig = with_members(&vec![true; count]);
+        rig.groups[0].max = count as u32;
+        rig.pass();
+        for name in (0..count).map(|at| format!("n{at}")) {
+            rig.world.add(small().named(&name)).gpus(&name, 0, "");
+        }
+        assert_eq!(rig.answer().starts_with("GroupAtMaximum"), is_kept, "{}", rig.answer());
+    }
+}
+
 #[test]
 fn a_pod_is_told_which_claim_and_selector_no_group_meets() {
     assert_eq!(

@@ -110,7 +110,9 @@ fn its_pods_order_no_node_and_end_the_booking_once_they_are_scheduled() {
     for key in ["autoscaling.x-k8s.io", "cluster-autoscaler.kubernetes.io"] {
         let mut rig = with_workers();
         rig.pending(1, worker().annotated(&format!("{key}/consume-provisioning-request"), "batch"));
-        assert!(rig.answer().starts_with("ProvisioningRequest: it belongs to") && rig.groups[0].target == 0);
+        assert!(
+            rig.answer().contains("That request has ended or does not exist") && rig.groups[0].target == 0
+        );
     }
     let (mut rig, batch) = (with_workers(), &mut request("batch", ATOMIC, 2));
     rig.join("a", small()).join("b", small()).advance_request(batch);
@@ -142,6 +144,31 @@ fn a_missing_machine_is_ordered_from_another_group_or_else_the_delivery_is_taken
         assert_eq!([rig.groups[0].target, rig.groups[1].target], [1, other_max]);
         assert_eq!(rig.world.cluster.state().groups["g"].take_back.map(|it| it.nodes), taken_back);
     }
+}
+
+#[test]
+fn the_room_of_a_pod_that_is_slow_to_stop_does_not_count() {
+    for (seconds, expected) in [(30, "True CapacityIsFound"), (3000, "False CapacityIsNotFound")] {
+        let mut rig = with_workers();
+        let due = rig.world.now + jiff::SignedDuration::from_secs(seconds);
+        rig.join("a", small())
+            .world
+            .add(worker().named("old").running_on("a").with("metadata.deletionTimestamp", due));
+        assert_eq!(rig.advance_request(&mut request("batch", CHECK, 1)), format!("Provisioned {expected}"));
+    }
+}
+
+#[test]
+fn a_pod_that_suits_one_node_gets_it_before_a_larger_pod_that_suits_any() {
+    let mut rig = with_workers();
+    rig.join("a", small().labelled("disk", "ssd")).join("b", small());
+    rig.world
+        .add(pod_template("pinned", &pod("").requests("2", "1Gi").with("spec.nodeSelector.disk", "ssd")));
+    let sets = "[{podTemplateRef: {name: worker}, count: 1}, {podTemplateRef: {name: pinned}, count: 1}]";
+    assert_eq!(
+        rig.advance_request(&mut request("batch", CHECK, 1).with_yaml("spec.podSets", sets)),
+        "Provisioned True CapacityIsFound"
+    );
 }
 
 #[test]
