@@ -54,7 +54,9 @@ pub async fn execute(
         Output::Values => Format::Values,
         Output::Vpas => Format::Vpas(mode),
     };
-    let export = Export::new(&snapshot.cluster, &snapshot.settings, format, |name| selection.shows(name));
+    let export = Export::new(&snapshot.cluster, &snapshot.settings, &snapshot.histories, format, |name| {
+        selection.shows(name)
+    });
     export.omissions.iter().for_each(|omission| print_diagnostic("warning", omission));
     if let Some([first, second]) = export.namesakes.as_ref().filter(|_| without_namespace) {
         return Err(CommandError::BadInput(format!(

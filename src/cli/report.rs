@@ -25,8 +25,8 @@ pub struct Arguments {
     /// The length of the period
     #[arg(long, value_name = "DURATION", value_parser = period, default_value = "30d")]
     since: Period,
-    /// The end of the period, as in 2027-01-01T00:00:00Z [default: now]
-    #[arg(long, value_name = "TIME")]
+    /// The end of the period, as in 2027-01-01T12:00:00Z. A date means its start, in UTC [default: now]
+    #[arg(long, value_name = "TIME", value_parser = time_or_date)]
     until: Option<Timestamp>,
     /// List only these namespaces [default: all]
     #[arg(short, long = "namespace", value_name = "NAMESPACE", value_delimiter = ',', value_parser = super::namespace)]
@@ -36,6 +36,11 @@ pub struct Arguments {
     config: Option<PathBuf>,
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: Output,
+}
+
+fn time_or_date(text: &str) -> Result<Timestamp, &'static str> {
+    (text.parse().or_else(|_| format!("{text}T00:00:00Z").parse()))
+        .map_err(|_| "expected a date such as 2027-01-01, or a time such as 2027-01-01T12:00:00Z")
 }
 
 pub async fn execute(

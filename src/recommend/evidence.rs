@@ -202,6 +202,9 @@ impl fmt::Display for Adjustment {
             Self::Held => f.write_str("kept at the published target, which is still within the bounds"),
             Self::MinAllowed => f.write_str("raised to the VPA's minAllowed"),
             Self::MaxAllowed => f.write_str("lowered to the VPA's maxAllowed"),
+            Self::HpaPeak { peak: 0, .. } => {
+                f.write_str("the lowest request allowed, as no two samples in a row have shown any demand")
+            }
             Self::HpaPeak { resource, peak, scaling, headroom } => write!(
                 f,
                 "this container's share of the workload's peak of {} plus {}%, spread across the HPA's maxReplicas ({}) at its target of {}%",
@@ -223,7 +226,7 @@ impl fmt::Display for Adjustment {
                 resource.roughly(quiet)
             ),
             Self::HpaShortHistory => {
-                f.write_str("raised because less than a day of the workload's demand has been seen")
+                f.write_str("the lowest request until more of the workload's demand has been seen")
             }
             Self::HpaCheapest => {
                 f.write_str("raised because a lower request would add replicas, and save little or nothing")

@@ -59,6 +59,7 @@ pub enum Finding {
     SizedForHpa {
         hpa: Name,
         resources: Vec<Resource>,
+        has_short_demand: bool,
     },
     UpdateBlocked(BlockedUpdate),
     Webhook(WebhookFault),
@@ -230,10 +231,15 @@ impl fmt::Display for Finding {
                 "HorizontalPodAutoscaler {hpa} scales on {} as a share of the request, which is left as written because {obstacle}",
                 joined(resources, " and ")
             ),
-            Self::SizedForHpa { hpa, resources } => write!(
+            Self::SizedForHpa { hpa, resources, has_short_demand } => write!(
                 f,
-                "HorizontalPodAutoscaler {hpa} scales on {}, so that request is sized from the workload's total demand",
-                joined(resources, " and ")
+                "HorizontalPodAutoscaler {hpa} scales on {}, so that request is sized from the workload's total demand{}",
+                joined(resources, " and "),
+                if *has_short_demand {
+                    "; the full saving waits until the daemon has seen a day of that demand"
+                } else {
+                    ""
+                }
             ),
         }
     }

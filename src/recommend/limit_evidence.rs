@@ -148,6 +148,13 @@ impl AllEvidence {
     }
 }
 
+/// Which of a container's samples its history holds.
+#[derive(Clone, Copy)]
+enum Samples {
+    All,
+    Latest,
+}
+
 impl Histories {
     /// Merges the evidence from a VPA's annotation and from its pods' restarts, and drops expired evidence.
     pub fn update_limit_evidence(
@@ -184,6 +191,29 @@ impl Histories {
         vpa: &Vpa,
         now: Timestamp,
     ) -> LimitEvidence {
+        self.evidence_to_publish(cluster, settings, vpa, Samples::All, now)
+    }
+
+    /// The same, for histories that hold only the latest samples. Those cannot judge the days of history that let a
+    /// Guaranteed container shrink, so the published judgement stands.
+    pub fn latest_limit_evidence(
+        &self,
+        cluster: &Cluster,
+        settings: &Settings,
+        vpa: &Vpa,
+        now: Timestamp,
+    ) -> LimitEvidence {
+        self.evidence_to_publish(cluster, settings, vpa, Samples::Latest, now)
+    }
+
+    fn evidence_to_publish(
+        &self,
+        cluster: &Cluster,
+        settings: &Settings,
+        vpa: &Vpa,
+        samples: Samples,
+        now: Timestamp,
+    ) -> LimitEvidence {
         // With its target missing, nothing is known about which containers exist.
         let (Some(history), Some(example)) = (self.0.get(&vpa.key), cluster.example_pod(&vpa.target)) else {
             return vpa.limit_evidence.clone();
@@ -207,14 +237,18 @@ impl Histories {
                 add_peak(&mut entry.peak, MemoryPeak { at, least_limit });
             }
             if is_guaranteed {
+                let published = vpa.limit_evidence.of(&container.name).and_then(|it| it.lowest.as_deref());
                 let proof = seen.filter(|_| limit.is_some()).map(|seen| Proof {
                     entry: seen,
                     history: usage.filter(|_| settings.recommends_for(vpa)),
-                    published: vpa.limit_evidence.of(&container.name).and_then(|it| it.lowest.as_deref()),
+                    published,
                     peak: entry.peak.map(|peak| peak.least_limit),
                 });
-                entry.lowest =
-                    proof.and_then(|proof| proof.lowest(container, settings, &tuned, now)).map(Box::new);
+                let lowest = match samples {
+                    Samples::All => proof.and_then(|proof| proof.lowest(container, settings, &tuned, now)),
+                    Samples::Latest => published.copied(),
+                };
+                entry.lowest = lowest.map(Box::new);
                 limits_fall = entry.lowest.as_ref().is_some_and(|lowest| lowest.limits.memory.is_some());
             }
             // A peak is published only if the limit could otherwise end up below it, or if the bound on OOM kills

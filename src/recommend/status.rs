@@ -59,9 +59,9 @@ impl Histories {
         let of_each_owner = live.chunk_by(|a, b| a.is_owned_like(b)).map(|pods| pods[0]).chain(*template);
         match of_each_owner.filter_map(|pod| cluster.vpa_for(pod)).find(|winner| winner.key != vpa.key) {
             Some(winner) => findings.push(Finding::Overlap(winner.key.name.clone())),
-            None => findings.extend(
-                pods().take(1).flat_map(|pod| hpa_findings(cluster, vpa, pod, &containers.hpa_sizes)),
-            ),
+            None => findings.extend(pods().take(1).flat_map(|pod| {
+                hpa_findings(cluster, vpa, pod, &containers.hpa_sizes, self.has_short_demand(&vpa.key))
+            })),
         }
 
         findings.extend(
@@ -172,7 +172,13 @@ fn target_problem(cluster: &Cluster, target: &Owner, has_pods: bool) -> Option<F
     Some(finding(target.clone()))
 }
 
-fn hpa_findings(cluster: &Cluster, vpa: &Vpa, pod: &Pod, sizes: &HpaSizes) -> Vec<Finding> {
+fn hpa_findings(
+    cluster: &Cluster,
+    vpa: &Vpa,
+    pod: &Pod,
+    sizes: &HpaSizes,
+    has_short_demand: bool,
+) -> Vec<Finding> {
     let hpa_for = |resource| {
         let mut sized = pod.spec.running().filter(|container| vpa.policy(&container.name).controls(resource));
         sized.find_map(|container| cluster.hpa_depending_on(pod, &container.name, resource))
@@ -188,7 +194,7 @@ fn hpa_findings(cluster: &Cluster, vpa: &Vpa, pod: &Pod, sizes: &HpaSizes) -> Ve
     let left = left.and_then(|(hpa, resources)| {
         Some(Finding::HpaConflict { obstacle: sizes.obstacle(*resources.first()?)?.clone(), hpa, resources })
     });
-    left.into_iter()
-        .chain(scaled_on(true).map(|(hpa, resources)| Finding::SizedForHpa { hpa, resources }))
-        .collect()
+    let sized =
+        scaled_on(true).map(|(hpa, resources)| Finding::SizedForHpa { hpa, resources, has_short_demand });
+    left.into_iter().chain(sized).collect()
 }

@@ -96,11 +96,17 @@ impl Costs {
         let duration =
             |hours: f64| rough_duration(SignedDuration::from_secs((hours * 3600.0).round() as i64));
         let mut page = Document::default();
+        let period = self.to.duration_since(self.from).as_secs_f64() / 3600.0;
+        let gaps = match period - self.hours {
+            missing if missing > period / 100.0 => {
+                format!(", apart from {} for which Prometheus has no data", duration(missing))
+            }
+            _ => String::new(),
+        };
         page.opening.push(format!(
-            "From {:.0} to {:.0}, with costs for {}, the nodes cost {}. The bill has changed by {} a month.",
+            "From {:.0} to {:.0} the nodes cost {}{gaps}. The bill has changed by {} a month.",
             self.from,
             self.to,
-            duration(self.hours),
             marked(format!("{:.2}", self.cluster.cost), self.estimated),
             signed(self.cluster.monthly_change),
         ));

@@ -151,6 +151,22 @@ impl CapSource {
     }
 }
 
+impl CapSource {
+    /// Whether the cap rests on evidence that expires or is still being gathered, and not on something to edit.
+    pub fn ends_by_itself(&self) -> bool {
+        matches!(
+            self,
+            Self::KnownNeed
+                | Self::Throttled
+                | Self::RaisedInTemplate
+                | Self::PutBack(_)
+                | Self::Unproven
+                | Self::OomKill
+                | Self::RestartLoop
+        )
+    }
+}
+
 impl fmt::Display for Cap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { container, resource, field, wanted, given, source } = self;
@@ -187,7 +203,7 @@ impl fmt::Display for CapSource {
             Self::Throttled => f.write_str("the container has been throttled"),
             Self::RaisedInTemplate => f.write_str("the size was raised in the pod template, and the history is older than that"),
             Self::PutBack(until) => write!(f, "a smaller size did harm, and is not tried again before {until:.0}"),
-            Self::Unproven => f.write_str("no canary has passed with a lower limit yet"),
+            Self::Unproven => f.write_str("a new pod gets a lower limit only after a running pod has passed with it as the canary"),
             Self::WholeCores => f.write_str("a Guaranteed container that was written with whole cores keeps whole cores"),
             Self::DeclaredHeap(Some(heap)) => {
                 write!(f, "the container declares a heap of {heap}, and the rest of its process needs room too")

@@ -62,3 +62,52 @@ fn under_kubectls_names_it_is_a_plugin_with_completion() {
     assert_eq!(run(&completer, &[], &["plan", "-o", "j"]).stdout, "json\n:4\n");
     assert!(plimsoll(&["completions", "bash"]).stdout.contains("--all-workloads"));
 }
+
+/// A Guaranteed pod that was written with 8Gi, and that the daemon has shrunk on proof.
+fn shrunk_guaranteed_pod(vpa_annotations: Value) -> Value {
+    let (now, size) = (jiff::Timestamp::now(), |memory| {
+        let size = json!({"cpu": "1", "memory": memory});
+        json!([{"name": "app", "resources": {"requests": size, "limits": size}}])
+    });
+    let mut annotations = vpa_annotations;
+    annotations["plimsoll.dev/limit-evidence"] = json!([{
+        "container": "app",
+        "peak": {"at": now, "leastLimit": 1_i64 << 30},
+        "lowest": {"at": now, "limits": {"cpu": null, "memory": 1_i64 << 30}},
+    }])
+    .to_string()
+    .into();
+    let labels = json!({"app": "db"});
+    let objects = json!({"apiVersion": "v1", "kind": "List", "items": [
+        {"apiVersion": "apps/v1", "kind": "StatefulSet", "metadata": {"name": "db", "uid": "1"},
+         "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": {"containers": size("8Gi")}}}},
+        {"apiVersion": "v1", "kind": "Pod",
+         "metadata": {"name": "db-0", "labels": labels,
+                      "annotations": {"plimsoll.dev/original-resources": json!({"app": size("8Gi")[0]["resources"]}).to_string()},
+                      "ownerReferences": [{"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "db", "uid": "1", "controller": true}]},
+         "spec": {"nodeName": "node-1", "containers": size("2Gi")},
+         "status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}},
+        {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node-1"},
+         "status": {"allocatable": {"cpu": "8", "memory": "32Gi", "pods": "110"}, "conditions": [{"type": "Ready", "status": "True"}]}},
+        {"apiVersion": "metrics.k8s.io/v1beta1", "kind": "PodMetrics", "metadata": {"name": "db-0"}, "timestamp": now, "window": "30s",
+         "containers": [{"name": "app", "usage": {"cpu": "800m", "memory": "800Mi"}}]},
+        {"apiVersion": "autoscaling.k8s.io/v1", "kind": "VerticalPodAutoscaler", "metadata": {"name": "db", "annotations": annotations},
+         "spec": {"targetRef": {"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "db"}, "updatePolicy": {"updateMode": "InPlaceOrRecreate"}},
+         "status": {"recommendation": {"containerRecommendations": [{"containerName": "app", "target": {"cpu": "1", "memory": "2Gi"}}]}}},
+    ]});
+    let outcome = with_file(&["explain", "statefulset/db", "-o", "json", "-f"], &objects.to_string());
+    assert_eq!(outcome.code, 0, "{}", outcome.stderr);
+    serde_json::from_str::<Value>(&outcome.stdout).unwrap()["workload"]["pods"][0].take()
+}
+
+#[test]
+fn the_latest_sample_does_not_take_back_the_proof_on_which_a_guaranteed_pod_shrank() {
+    let pod = shrunk_guaranteed_pod(json!({}));
+    assert_eq!([&pod["action"], &pod["reason"]], ["keep", "RightSize"], "{pod}");
+}
+
+#[test]
+fn a_pause_shows_even_if_no_change_is_due() {
+    let pod = shrunk_guaranteed_pod(json!({"plimsoll.dev/paused": "true"}));
+    assert_eq!(pod["next"], "It is also paused: the VPA db has the annotation plimsoll.dev/paused.");
+}

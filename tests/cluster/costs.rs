@@ -56,4 +56,9 @@ fn a_report_keeps_a_saving_counts_added_replicas_against_it_and_merges_two_leade
     assert_eq!([&web["start"]["count"], &web["end"]["count"]], [4.0, 8.0]);
     let table = bed.plimsoll(&command);
     assert!(table.contains("-1460 a month") && table.contains("Deployment/shop/web"), "{table}");
+
+    // The ten hours lie between two steps of so long a period.
+    let mut over_years = command;
+    over_years[4] = "3650d";
+    assert!(bed.plimsoll(&over_years).contains("Deployment/shop/web"));
 }

@@ -53,6 +53,10 @@ fn a_quiet_service_requests_less_and_then_keeps_up_with_a_peak() {
     };
     wait_until("smaller pods", vec![500; 4], requests);
     assert!(bed.wait_for_condition("web", "SizedForHpa", "True").contains("total demand"));
+    wait_for("an export to leave out a request that could be halved again", || {
+        let stderr = String::from_utf8_lossy(&bed.try_plimsoll(&["export"]).stderr).into_owned();
+        stderr.contains("has not seen a day of its demand").then_some(()).ok_or(stderr)
+    });
 
     // The second peak is too much for 20 replicas of the smaller size.
     for (peak, most_replicas) in [(5000, 19), (12_000, 20)] {

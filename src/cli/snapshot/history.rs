@@ -102,7 +102,7 @@ impl Snapshot {
         for vpa in before.vpas().filter(|vpa| settings.namespaces.covers(&vpa.key.namespace)) {
             latest.update_limit_evidence(&before, settings, vpa, *now);
             let mut next = Vpa {
-                limit_evidence: latest.limit_evidence(&before, settings, vpa, *now),
+                limit_evidence: latest.latest_limit_evidence(&before, settings, vpa, *now),
                 ..Vpa::clone(vpa)
             };
             if settings.recommends_for(vpa) {
@@ -128,7 +128,10 @@ impl Snapshot {
         let take = |json: &str| {
             api::from_json::<Checkpoint>(json).iter().for_each(|checkpoint| self.restore(checkpoint))
         };
-        if let Err(failure) = feed::read_checkpoints(&client, only, take).await {
+        // Before plimsoll is installed, the cluster does not serve checkpoints.
+        if let Err(failure) = feed::read_checkpoints(&client, only, take).await
+            && !failure.is(404)
+        {
             print_diagnostic(
                 "warning",
                 format!("going on without the checkpoints, which cannot be read: {failure}"),

@@ -347,7 +347,7 @@ impl fmt::Display for UpdateReason {
                 write!(f, "{container} was throttled in {percent}% of its CPU periods")
             }
             Self::PutBack(harm) => write!(f, "a shrink did harm and is put back: {harm}"),
-            Self::Restore { by, .. } => write!(f, "it goes back to its written size, because {by}"),
+            Self::Restore { by, .. } => write!(f, "it is restored to its written size: {by}"),
             Self::BoostOver => f.write_str("its start-up boost is over"),
             Self::ResizeNeedless => f.write_str("its blocked resize is no longer needed"),
         }

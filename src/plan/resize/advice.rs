@@ -89,8 +89,11 @@ fn remedy(skip_reason: &SkipReason) -> Option<&'static str> {
         SkipReason::NotInPlace(
             NotInPlace::ContainerDown(_) | NotInPlace::Blocked(ResizeState::DidNotHelp, _),
         ) => "Delete the pod, or set updateMode to InPlaceOrRecreate. Its replacement gets more memory.",
+        SkipReason::Capped(cap) if cap.source.ends_by_itself() => {
+            "It may shrink further once that no longer holds."
+        }
         SkipReason::Capped(_) | SkipReason::WouldStarve { .. } => {
-            "To let the pod reach its target, change the rule that the reason names."
+            "To let the pod reach its target, change what holds it back."
         }
         SkipReason::Throttled(_) => {
             "Raise its CPU limit in the pod template, or remove that limit, to end the throttling."

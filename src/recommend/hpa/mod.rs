@@ -17,7 +17,7 @@ use jiff::Timestamp;
 
 pub(super) use self::{demand::Demand, workload::HpaObstacle};
 use self::{
-    demand::LARGEST_TOTAL,
+    demand::{DAY, LARGEST_TOTAL},
     workload::{HpaEstimate, ScaledWorkload},
 };
 use super::{Histories, history::LARGEST_SAMPLE};
@@ -32,6 +32,13 @@ use crate::{
 pub(super) struct HpaSizes(PerResource<Result<BTreeMap<Name, HpaEstimate>, HpaObstacle>>);
 
 impl Histories {
+    /// Whether the VPA's pods are scaled by an HPA, and less than a day of their demand has been seen.
+    pub fn has_short_demand(&self, vpa: &Key) -> bool {
+        let containers = self.0.get(vpa).into_iter().flat_map(|history| history.containers.values());
+        let longest = containers.filter_map(|history| Some(history.demand.as_ref()?.seconds)).max();
+        longest.is_some_and(|seconds| seconds < DAY)
+    }
+
     /// `usage` must have all the samples of a workload, or none.
     pub(super) fn observe_demand(
         &mut self,

@@ -242,7 +242,7 @@ fn containers(forecast: &Forecast, vpa: &Vpa, workload: &Workload, evidence: &[E
                 )),
                 None if is_ours => Some(Reason::new(
                     "Published",
-                    "the published target; its steps need the container's history, which is not at hand",
+                    "the published target; no checkpoint was found to show how it was computed",
                 )),
                 None => Some(Reason::new("Published", "the target that another recommender has published")),
             };

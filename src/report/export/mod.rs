@@ -12,7 +12,8 @@ use crate::{
     api::{LowConfidence, Vpa},
     cluster::Cluster,
     config::Settings,
-    model::{Name, Owner, Resource, is_dns_label},
+    model::{Name, Owner, PerResource, Resource, is_dns_label},
+    recommend::Histories,
     sizing::{Sizer, Untouched},
 };
 
@@ -26,19 +27,37 @@ pub struct Export {
     pub namesakes: Option<[String; 2]>,
 }
 
+#[derive(Clone)]
 enum Omission {
     CustomResource,
     Missing,
     InvalidName,
     Untouched(Untouched),
     LowConfidence(LowConfidence),
+    ShortDemand,
     HasVpa(Name),
+}
+
+/// Why each resource's size is not sure enough to be written down.
+type Doubts = PerResource<Option<Omission>>;
+
+/// An exported request becomes the written one, from which a request under an HPA may fall by half again. So that
+/// request is not exported before a whole day of demand is known.
+fn doubts(settings: &Settings, histories: &Histories, vpa: &Vpa) -> Doubts {
+    PerResource::from_fn(|resource| {
+        let is_short = settings.is_sized_for_hpa(vpa, resource) && histories.has_short_demand(&vpa.key);
+        settings
+            .low_confidence(vpa, resource)
+            .map(Omission::LowConfidence)
+            .or(is_short.then_some(Omission::ShortDemand))
+    })
 }
 
 impl Export {
     pub fn new(
         cluster: &Cluster,
         settings: &Settings,
+        histories: &Histories,
         format: Format,
         is_shown: impl Fn(&Name) -> bool,
     ) -> Self {
@@ -49,11 +68,13 @@ impl Export {
         };
         let mut by_name = BTreeMap::new();
         for vpa in cluster.vpas().filter(|vpa| is_shown(&vpa.key.namespace) && governs(vpa)) {
+            let doubts = doubts(settings, histories, vpa);
             let sizes = check_target(cluster, &vpa.target, format).and_then(|()| match format {
                 Format::Vpas(_) if !(vpa.is_stand_in() || vpa.is_generated() || files::is_exported(vpa)) => {
                     Err(Omission::HasVpa(vpa.key.name.clone()))
                 }
-                _ => rounding::sizes(cluster, settings, &sizer, vpa),
+                _ if let (Some(cause), Some(_)) = (&doubts.cpu, &doubts.memory) => Err(cause.clone()),
+                _ => rounding::sizes(cluster, &sizer, vpa, &doubts),
             });
             match sizes {
                 Ok(sizes) => {
@@ -61,7 +82,7 @@ impl Export {
                     {
                         export.namesakes = Some([other, &vpa.target].map(full_name));
                     }
-                    export.add(settings, format, vpa, &sizes)
+                    export.add(format, vpa, &sizes, &doubts)
                 }
                 Err(omission) => {
                     export.omissions.push(format!("{} is left out: {omission}", full_name(&vpa.target)))
@@ -71,11 +92,12 @@ impl Export {
         export
     }
 
-    fn add(&mut self, settings: &Settings, format: Format, vpa: &Vpa, sizes: &[ContainerSize]) {
+    fn add(&mut self, format: Format, vpa: &Vpa, sizes: &[ContainerSize], doubts: &Doubts) {
         for resource in Resource::ALL {
-            let omission = settings.low_confidence(vpa, resource).map(Omission::LowConfidence);
             self.omissions.extend(
-                omission.map(|it| format!("the {resource} of {} is left out: {it}", full_name(&vpa.target))),
+                doubts[resource]
+                    .as_ref()
+                    .map(|it| format!("the {resource} of {} is left out: {it}", full_name(&vpa.target))),
             );
         }
         let Owner { kind, key } = &vpa.target;
@@ -114,6 +136,9 @@ impl fmt::Display for Omission {
             Self::InvalidName => f.write_str("its name cannot be a part of a file's name"),
             Self::Untouched(cause) => cause.fmt(f),
             Self::LowConfidence(cause) => cause.fmt(f),
+            Self::ShortDemand => {
+                f.write_str("an HPA scales on it, and the daemon has not seen a day of its demand yet")
+            }
             Self::HasVpa(name) => write!(f, "it has the VPA {name} already"),
         }
     }

@@ -2,11 +2,10 @@
 //!
 //! The rounded requests go through sizing once more as targets, so that every cap holds for them too.
 
-use super::Omission;
+use super::{Doubts, Omission};
 use crate::{
     api::{UpdateMode, Vpa},
     cluster::Cluster,
-    config::Settings,
     model::{Container, Field, Name, PodSpec, Requirements, Resource, Role},
     sizing::{SizedPod, Sizer},
 };
@@ -24,14 +23,11 @@ pub struct ContainerSize {
 /// In the order of the template. A sidecar that is injected at admission is in no template, and is left out.
 pub fn sizes(
     cluster: &Cluster,
-    settings: &Settings,
     sizer: &Sizer,
     vpa: &Vpa,
+    doubts: &Doubts,
 ) -> Result<Vec<ContainerSize>, Omission> {
     let pod = cluster.example_pod(&vpa.target).ok_or(Omission::Missing)?;
-    if let [Some(cause), Some(_)] = Resource::ALL.map(|resource| settings.low_confidence(vpa, resource)) {
-        return Err(Omission::LowConfidence(cause));
-    }
     let mut vpa = acting(vpa);
     let proposed = sizer.size_under(&vpa, pod).map_err(Omission::Untouched)?;
     let recommendations =
@@ -56,7 +52,7 @@ pub fn sizes(
         let is_sized = |resource: &Resource| {
             *role != Role::Init
                 && sizer.target(&vpa, name, *resource).is_some()
-                && settings.low_confidence(&vpa, *resource).is_none()
+                && doubts[*resource].is_none()
         };
         for (resource, field) in
             Resource::ALL.into_iter().filter(is_sized).flat_map(|it| Field::ALL.map(|field| (it, field)))

@@ -4,6 +4,8 @@ use serde::Serialize;
 
 use crate::{
     api::{Condition, UpdateMode, Vpa},
+    cluster::Switch,
+    gate::Blocked,
     generate,
     model::{Key, Name},
     plan::resize::{self, PodVerdict, Severity, SkipReason, UpdateMethod},
@@ -145,7 +147,7 @@ fn note_on_mode(Forecast { cluster, settings, now, .. }: &Forecast, vpa: &Vpa) -
 
 impl RunningPod {
     fn new(
-        Forecast { settings, decided_at, .. }: &Forecast,
+        Forecast { cluster, settings, decided_at, .. }: &Forecast,
         verdict @ PodVerdict { pod, vpa, decision, .. }: &PodVerdict,
     ) -> Self {
         let (action, why) = match decision.as_deref() {
@@ -171,9 +173,12 @@ impl RunningPod {
             Err(_) => Tone::Plain,
         };
         let decided = decided_at.filter(|_| decision.is_ok() && !settings.dry_run);
-        let next = decided
-            .map(|at| format!("The updater decided that at {at:.0}."))
-            .or_else(|| verdict.advice(settings));
+        let next = decided.map(|at| format!("The updater decided that at {at:.0}.")).or_else(|| {
+            let pause = cluster.switched_on(Switch::Paused, settings, Some(vpa), pod);
+            let is_the_reason = matches!(decision, Err(SkipReason::Gate(Blocked::Paused(_))));
+            let pause = pause.filter(|_| decision.is_err() && !is_the_reason);
+            pause.map(|by| format!("It is also paused: {by}.")).or_else(|| verdict.advice(settings))
+        });
         Self { name: pod.key.name.clone(), action, why, next, tone }
     }
 }

@@ -1,6 +1,6 @@
 //! Reads the daemon's own series of costs back from Prometheus.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 
@@ -61,13 +61,13 @@ pub async fn read(
 ) -> Result<Option<RecordedCosts>, PrometheusError> {
     let client = tokio::task::block_in_place(|| Client::new(settings))?;
     let mut queries = Queries { client, matchers: &settings.matchers, step: 1, times: Vec::new() };
-    queries.find_times(from, until).await?;
-    // If the series cover only a part of the period, look at that part more closely.
-    if let Some((first, last)) = queries.times.first().copied().zip(queries.times.last().copied())
-        && last - first < (until - from) / 2
-    {
-        queries.find_times((first - queries.step).max(from), (last + queries.step).min(until)).await?;
-    }
+    // The series may cover only a small part of the period, so first find that part.
+    let step = step_for(until - from);
+    let recent =
+        format!("max_over_time(plimsoll_cluster_hourly_cost{{{}}}[{}s])", settings.matchers, step + 1);
+    let known = queries.times_with_a_value(&recent, from + step, until + step, step).await?;
+    let Some((first, last)) = known.first().zip(known.last()) else { return Ok(None) };
+    queries.find_times((first - step).max(from), (last + step).min(until)).await?;
     let Some((&first, &last)) = queries.times.first().zip(queries.times.last()) else { return Ok(None) };
     let window = (((last - first) / 4).min(DAY) / queries.step + 1) * queries.step;
     let cluster = queries.recorded("plimsoll_cluster_hourly_cost", "plimsoll_cluster_nodes", window).await?;
@@ -88,25 +88,30 @@ pub async fn read(
 impl Queries<'_> {
     /// A subquery is evaluated at multiples of its step, so these times are such multiples too.
     async fn find_times(&mut self, from: i64, until: i64) -> Result<(), PrometheusError> {
-        // An odd step keeps the samples from always hitting, or always missing, a job that runs every hour.
-        self.step = ((until - from) / POINTS) | 1;
-        let query = format!(
-            "max by ({}) (plimsoll_cluster_hourly_cost{{{}}})",
-            CLUSTER_LABELS.join(", "),
-            self.matchers
-        );
+        self.step = step_for(until - from);
         let start = ((from + self.step - 1) / self.step * self.step).min(until);
-        let range = [("start", start), ("end", until), ("step", self.step)]
-            .map(|(key, value)| (key, value.to_string()));
+        let series = format!("plimsoll_cluster_hourly_cost{{{}}}", self.matchers);
+        self.times = self.times_with_a_value(&series, start, until, self.step).await?;
+        Ok(())
+    }
+
+    /// In ascending order. Fails if the series are of several clusters.
+    async fn times_with_a_value(
+        &self,
+        series: &str,
+        start: i64,
+        end: i64,
+        step: i64,
+    ) -> Result<Vec<i64>, PrometheusError> {
+        let query = format!("max by ({}) ({series})", CLUSTER_LABELS.join(", "));
+        let range =
+            [("start", start), ("end", end), ("step", step)].map(|(key, value)| (key, value.to_string()));
         let form: Vec<_> = range.into_iter().chain([("query", query)]).collect();
         let (Matrix { result }, mut clusters) =
             (self.client.call("query_range", &form).await?, BTreeMap::new());
         result.iter().try_for_each(|series| check_cluster(&mut clusters, &series.metric))?;
-        self.times = result.iter().flat_map(|series| &series.values).map(|(time, _)| *time as i64).collect();
-        self.times.retain(|time| (from..=until).contains(time));
-        self.times.sort_unstable();
-        self.times.dedup();
-        Ok(())
+        let times = result.iter().flat_map(|series| &series.values).map(|(time, _)| *time as i64);
+        Ok(BTreeSet::from_iter(times.filter(|time| (start..=end).contains(time))).into_iter().collect())
     }
 
     async fn recorded(
@@ -156,6 +161,11 @@ impl Queries<'_> {
         };
         Ok(result.into_iter().filter_map(decode).collect())
     }
+}
+
+/// An odd step keeps the samples from always hitting, or always missing, a job that runs every hour.
+fn step_for(seconds: i64) -> i64 {
+    (seconds / POINTS) | 1
 }
 
 const WORKLOAD_LABELS: [&str; 3] = ["workload_namespace", "workload_kind", "workload_name"];

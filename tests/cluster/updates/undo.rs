@@ -42,7 +42,7 @@ fn a_restore_after_scale_down_gets_its_nodes_first_and_every_pod_ends_at_its_wri
     }
     wait_for("the history", || {
         let page = daemon.get(daemon.dashboard_port, "/actions").unwrap().1;
-        ["scale-up", "scale-down", "is being removed", "goes back to its written size"]
+        ["scale-up", "scale-down", "is being removed", "is restored to its written size"]
             .iter()
             .all(|it| page.contains(it))
             .then_some(())

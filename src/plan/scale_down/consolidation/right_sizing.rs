@@ -29,8 +29,10 @@ pub fn is_being_right_sized(context: &PlanContext, nodes: &[&Arc<Node>]) -> bool
             .or_insert_with(|| !top.is_stalled && top.is_rolling_out(&cluster.pods_of(&top.id)))
     };
     let mut is_due = |pod: &Pod| {
-        let vpa =
-            cluster.vpa_for(pod).filter(|vpa| !matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial));
+        let vpa = cluster.vpa_for(pod).filter(|vpa| {
+            !matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial)
+                || context.restored_by(vpa, pod).is_some()
+        });
         vpa.is_some_and(|vpa| match choice::choose(context, vpa, pod, Direction::Any) {
             Ok(action) => {
                 choice::is_allowed(context, vpa, pod, &action)

@@ -64,7 +64,7 @@ pub enum RoomOutcome {
     BookingUsed,
     BookingExpired,
     Expired,
-    Ended(Condition),
+    Ended(Box<Condition>),
 }
 
 impl StatusWrite {
@@ -164,7 +164,8 @@ impl fmt::Display for RoomOutcome {
             Self::BookingUsed => f.write_str("all of its pods have been scheduled"),
             Self::BookingExpired => f.write_str("its room was kept for 10 minutes"),
             Self::Expired => f.write_str("no room was found for it in 7 days"),
-            Self::Ended(Condition { kind, message, .. }) => {
+            Self::Ended(condition) => {
+                let Condition { kind, message, .. } = &**condition;
                 write!(f, "it has the condition {kind}: {message}")
             }
         }

@@ -89,7 +89,7 @@ impl<'a> Wanted<'a> {
             _ if !request.is_of_a_known_class() => {
                 return Err(RoomOutcome::OtherClass(request.class.clone()));
             }
-            (Some(condition), _) => return Err(RoomOutcome::Ended(condition.clone())),
+            (Some(condition), _) => return Err(RoomOutcome::Ended(condition.clone().into())),
             (None, Some(until)) if until <= self.now => return Err(RoomOutcome::BookingExpired),
             (None, Some(_)) => {}
             (None, None) if age > MAX_AGE => return Err(RoomOutcome::Expired),
