@@ -14,12 +14,17 @@ use crate::{
 
 impl Cluster {
     /// Adds an object, or replaces its earlier version.
+    ///
+    /// A relist brings every object again. An unchanged pod, workload or node keeps its cached copy, so that a snapshot
+    /// which is held meanwhile does not keep a second copy of the cluster.
     pub fn apply(&mut self, kind: Kind, mut record: Record) {
         self.share_into(&mut record);
         let key = record.key();
         self.unreadable.remove(&(kind, key.clone()));
         match record {
             Record::Pod(pod) => self.apply_pod(pod),
+            Record::Workload(workload)
+                if self.workloads.get(&workload.id).is_some_and(|earlier| **earlier == workload) => {}
             Record::Workload(workload) => {
                 let (id, workload) = (workload.id.clone(), Arc::new(workload));
                 let wants_other_pods =
@@ -255,6 +260,9 @@ impl Cluster {
         if pod.resize.is_none() {
             pod.resize = self.resize_that_did_not_help(&pod).map(Box::new);
         }
+        if self.pods.get(&pod.key).is_some_and(|earlier| **earlier == pod) {
+            return;
+        }
         let pod = Arc::new(pod);
         let earlier = self.take_pod(&pod.key);
         let has_the_same_quota_charge = |earlier: &Pod| {
@@ -387,6 +395,20 @@ mod tests {
         let snapshot = world.cluster.clone();
         world.cluster.remove(Kind::Pod, &Key::new("shop", "p"));
         assert_eq!((snapshot.pods_on(&"a".into()).count(), world.cluster.pods().count()), (1, 0));
+    }
+
+    #[test]
+    fn a_relist_shares_unchanged_objects_with_an_earlier_snapshot() {
+        let mut world = World::default();
+        world.deployment("web", 2, "100m", "50Mi");
+        let snapshot = world.cluster.clone();
+        world.deployment("web", 2, "100m", "50Mi");
+        let addresses = |cluster: &Cluster| {
+            let pods: Vec<_> = cluster.pods.values().map(Arc::as_ptr).collect();
+            (pods, cluster.workloads.values().map(Arc::as_ptr).collect::<Vec<_>>())
+        };
+        assert_eq!(snapshot.pods().count(), 2);
+        assert_eq!(addresses(&snapshot), addresses(&world.cluster));
     }
 
     #[test]
