@@ -81,14 +81,17 @@ fn devices_are_learnt_from_a_member_without_its_serial_numbers() {
     }
 }
 
-/// Each node is full, has the label of a GPU node, and is an hour older than the next. `true` gives a node one GPU.
+/// Each node is an hour older than the next. `true` gives a node the label of a GPU node, and one GPU that is in use.
 fn with_members(have_gpus: &[bool]) -> Rig {
     let mut rig = with_pods(1, ONE_GPU);
     rig.world.configure("{}");
     for (at, has_gpu) in have_gpus.iter().enumerate() {
         let name = format!("n{at}");
         let node = if *has_gpu { small().labelled("cluster-api/accelerator", "a100") } else { small() };
-        rig.join(&name, node).fill(&name).world.gpus(&name, usize::from(*has_gpu), "a100").advance("1h");
+        rig.join(&name, node).world.gpus(&name, usize::from(*has_gpu), "a100").advance("1h");
+        if *has_gpu {
+            rig.world.add(pod(&name).claiming("gpu").running_on(&name)).allocate(&name, "gpu", &name, 0);
+        }
     }
     rig
 }
