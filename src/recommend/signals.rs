@@ -175,5 +175,5 @@ pub(super) struct NotAsked;
 
 /// Without a `maxAllowed`, throttling raises a limit to at most this many times the written one.
 const MOST_GROWTH: i64 = 8;
-/// In the largest clusters, each node is read every 20 intervals.
+/// Longer than a round of reads of all nodes takes at the default interval.
 const MAX_CACHE_AGE: SignedDuration = SignedDuration::from_mins(30);

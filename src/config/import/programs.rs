@@ -94,8 +94,9 @@ impl Found {
             Some(program) => (!program.is_running).then(|| format!("{} does not run", program.source)),
             None => is_missed.then(|| format!("no {name} was found")),
         };
-        let paused = why_off(updater, is_whole, "updater")
-            .map(|cause| ("updater.paused", format!("{cause}, so running pods are left alone")));
+        let paused = why_off(updater, is_whole, "updater").map(|cause| {
+            ("updater.paused", format!("{cause}, so running pods are left alone, and no node is drained"))
+        });
         let restore = why_off(admission, is_whole && updater.is_none(), "admission controller")
             .map(|cause| ("sizing.restore", format!("{cause}, so new pods keep their written size")));
         chosen.switches.extend(paused.into_iter().chain(restore));
