@@ -115,7 +115,7 @@ impl Histories {
     pub fn retry_backfills(&mut self) {
         self.0
             .values_mut()
-            .flat_map(|vpa| vpa.containers.values_mut())
+            .flat_map(|vpa| vpa.containers.iter_mut().map(|(_, history)| history))
             .for_each(|history| history.backfill_state = BackfillState::Due);
     }
 }
@@ -148,7 +148,7 @@ impl ContainerHistory {
         // A pod's open memory window must hold one peak, not one from Prometheus and another from live samples.
         let mut open_peaks = BTreeMap::new();
         for (pod, past) in std::mem::take(&mut found.pods) {
-            match (past.window, self.pods.get(&pod).and_then(|live| live.last)) {
+            match (past.window, self.pods.get(&pod).and_then(|live| live.last())) {
                 (Some(window), Some(latest)) if window.end > latest.as_second() => {
                     window.remove_from(&mut found.histograms.memory, &settings);
                     open_peaks.insert(pod, (latest, window.peak));

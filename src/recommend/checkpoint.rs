@@ -193,9 +193,7 @@ impl ContainerHistory {
         });
         let open = open.into_iter().flat_map(|open| open.pods);
         let open = open.filter(|(_, window)| (0..=latest_window_end).contains(&window.end));
-        let pods = open.map(|(pod, window)| {
-            (pod, PodSamples { last: sampled.map(|(_, last)| last), window: Some(window) })
-        });
+        let pods = open.map(|(pod, window)| (pod, PodSamples::new(sampled.map(|(_, last)| last), window)));
         // If the profile is missing or invalid, `adaptive` starts learning again, and `classic` is used meanwhile.
         let profile = profile.as_deref().and_then(|json| serde_json::from_str::<Box<Profile>>(json).ok());
         Ok(Self {

@@ -81,7 +81,7 @@ impl VpaHistory {
             return Some(Freshness::Stale(*time));
         }
         let latest_of_pod =
-            self.containers.values().filter_map(|history| history.pods.get(&pod.key.name)?.last).max();
+            self.containers.values().filter_map(|history| history.pods.get(&pod.key.name)?.last()).max();
         if latest_of_pod >= Some(cutoff) {
             return Some(Freshness::Recent);
         }

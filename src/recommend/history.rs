@@ -1,6 +1,6 @@
 //! The usage history of one container name, across all of a workload's pods.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, num::NonZeroI64, ops::Range};
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -55,7 +55,8 @@ pub(super) struct OomFloor {
 /// The samples of one pod.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct PodSamples {
-    pub last: Option<Timestamp>,
+    /// The Unix millisecond of the last sample. An `Option<Timestamp>` takes three times the room, for every container.
+    last: Option<NonZeroI64>,
     pub window: Option<MemoryWindow>,
 }
 
@@ -107,10 +108,11 @@ impl ContainerHistory {
         settings: &RecommenderSettings,
     ) {
         let pod_samples = self.pods.entry(pod.clone()).or_default();
-        if pod_samples.last >= Some(time) {
+        let millisecond = NonZeroI64::new(time.as_millisecond());
+        if pod_samples.last.is_some() && pod_samples.last >= millisecond {
             return;
         }
-        pod_samples.last = Some(time);
+        pod_samples.last = millisecond;
         let measured = |resource: Resource| {
             usage[resource].filter(|amount| (0..=LARGEST_SAMPLE[resource]).contains(amount))
         };
@@ -327,6 +329,14 @@ impl MemoryWindow {
 }
 
 impl PodSamples {
+    pub fn new(last: Option<Timestamp>, window: MemoryWindow) -> Self {
+        Self { last: last.and_then(|time| NonZeroI64::new(time.as_millisecond())), window: Some(window) }
+    }
+
+    pub fn last(&self) -> Option<Timestamp> {
+        Timestamp::from_millisecond(self.last?.get()).ok()
+    }
+
     /// Raises the current window's peak to `bytes`, or starts a new window if `time` is past the end of the current
     /// window.
     fn raise_peak(

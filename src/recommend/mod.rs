@@ -38,6 +38,7 @@ mod weights;
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::{SignedDuration, Timestamp};
+use litemap::LiteMap;
 
 pub use backfill::Backfill;
 pub use estimate::Estimate;
@@ -58,12 +59,13 @@ use crate::{
 };
 
 /// The usage history of every VPA. It is keyed by the VPA's name, so that it survives a change of target.
+/// The values are boxed because about half of the room in a `BTreeMap` stays unused.
 #[derive(Default)]
-pub struct Histories(BTreeMap<Key, VpaHistory>);
+pub struct Histories(BTreeMap<Key, Box<VpaHistory>>);
 
 struct VpaHistory {
-    /// The histories are boxed because each node of a `BTreeMap` allocates room for eleven values.
-    containers: BTreeMap<Name, Box<ContainerHistory>>,
+    /// A pod has few containers, and a `BTreeMap` would allocate room for eleven.
+    containers: LiteMap<Name, Box<ContainerHistory>>,
     timelines: Vec<(Name, Timeline)>,
     limit_evidence: AllEvidence,
     /// The pods for which the metrics API serves a stale sample, each with that sample's time.
@@ -123,7 +125,7 @@ impl Histories {
             target_pods.contains(pod)
                 || cluster.pod(&Key::new(vpa.key.namespace.clone(), pod.clone())).is_some()
         };
-        containers.values_mut().for_each(|history| history.pods.retain(|pod, _| exists(pod)));
+        containers.iter_mut().for_each(|(_, history)| history.pods.retain(|pod, _| exists(pod)));
         stale_samples.retain(|pod, _| exists(pod));
     }
 
@@ -226,14 +228,16 @@ impl Histories {
     }
 
     fn entry(&mut self, vpa: &Key, now: Timestamp) -> &mut VpaHistory {
-        let history = self.0.entry(vpa.clone()).or_insert_with(|| VpaHistory {
-            containers: BTreeMap::new(),
-            timelines: Vec::new(),
-            limit_evidence: AllEvidence::default(),
-            stale_samples: BTreeMap::new(),
-            ages: Ages::default(),
-            first_seen: now,
-            last_seen: now,
+        let history = self.0.entry(vpa.clone()).or_insert_with(|| {
+            Box::new(VpaHistory {
+                containers: LiteMap::new(),
+                timelines: Vec::new(),
+                limit_evidence: AllEvidence::default(),
+                stale_samples: BTreeMap::new(),
+                ages: Ages::default(),
+                first_seen: now,
+                last_seen: now,
+            })
         });
         history.last_seen = now;
         history
