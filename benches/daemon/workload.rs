@@ -246,10 +246,11 @@ pub fn pool(at: usize, nodes: usize) -> Object {
     let members: Vec<_> = (at..nodes).step_by(POOLS).map(|node| format!("cloud://{node}")).collect();
     object("cluster.x-k8s.io/v1beta1", "MachinePool", &format!("pool-{at}"))
         .annotated("cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size", "1000")
+        .annotated("plimsoll.dev/deletes-marked-machine", "true")
         .with("spec", json!({"replicas": members.len(), "providerIDList": members}))
 }
 
-/// A pool's node can be removed only if it has one.
+/// A pool's node can be removed only if the node has a Machine.
 pub fn machine(at: usize, pool: &Value) -> Object {
     let owner = json!({
         "apiVersion": pool["apiVersion"], "kind": pool["kind"], "name": pool["metadata"]["name"],
