@@ -111,10 +111,12 @@ spec:
             - name: PLIMSOLL_NAMESPACE
               valueFrom:
                 fieldRef:
+                  apiVersion: v1
                   fieldPath: metadata.namespace
             - name: PLIMSOLL_POD_IP
               valueFrom:
                 fieldRef:
+                  apiVersion: v1
                   fieldPath: status.podIP
             # A private GKE cluster lets its control plane reach only 443 and 10250. On Fargate, or on the
             # host's network, the kubelet has this port: change it here and in the next lines.

@@ -12,13 +12,17 @@ metadata:
 spec:
   failurePolicy: Ignore
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - operations: [DELETE]
         apiGroups: [apiextensions.k8s.io]
         apiVersions: ["*"]
         resources: [customresourcedefinitions]
+        scope: "*"
         resourceNames: [verticalpodautoscalers.autoscaling.k8s.io, verticalpodautoscalercheckpoints.autoscaling.k8s.io]
-      - {operations: [DELETE], apiGroups: [""], apiVersions: [v1], resources: [namespaces]}
+      - {operations: [DELETE], apiGroups: [""], apiVersions: [v1], resources: [namespaces], scope: "*"}
   validations:
     - expression: >-
         request.resource.resource != 'namespaces' || request.name == 'plimsoll' ||

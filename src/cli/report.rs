@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use jiff::Timestamp;
 
-use super::{CommandError, output::Output, period, prometheus_failed, with_prometheus_url};
+use super::{CommandError, output::Output, period, print_diagnostic, prometheus_failed, with_prometheus_url};
 use crate::{
     actors,
     config::{Period, Settings},
@@ -58,8 +58,14 @@ pub async fn execute(
             source.url
         ))
     })?;
+    for name in namespaces.iter().filter(|name| recorded.workloads.keys().all(|[known, ..]| known != *name)) {
+        print_diagnostic(
+            "warning",
+            format!("Prometheus has no costs of the namespace {name} in that period"),
+        );
+    }
     output.print(
-        &Costs::new(&recorded, |name| namespaces.is_empty() || namespaces.contains(name)),
+        &Costs::new(&recorded, since.0, |name| namespaces.is_empty() || namespaces.contains(name)),
         Costs::document,
     )
 }

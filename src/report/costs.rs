@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::{Document, plan::marked};
 use crate::{
-    model::{Name, Price, rough_duration},
-    usage::prometheus::costs::{Recorded, RecordedCosts},
+    model::{Name, Price, counted, rough_duration},
+    usage::prometheus::costs::{Actions, Recorded, RecordedCosts},
 };
 
 #[derive(Serialize)]
@@ -19,6 +19,10 @@ pub struct Costs {
     hours: f64,
     /// The length of the windows over which `start` and `end` are means.
     window_hours: f64,
+    /// The length of the period that was asked for.
+    #[serde(skip)]
+    asked: SignedDuration,
+    actions: Actions,
     estimated: bool,
     /// The bill. Its counts are nodes.
     cluster: Cost,
@@ -57,7 +61,7 @@ struct Moment {
 }
 
 impl Costs {
-    pub fn new(recorded: &RecordedCosts, is_shown: impl Fn(&Name) -> bool) -> Self {
+    pub fn new(recorded: &RecordedCosts, asked: SignedDuration, is_shown: impl Fn(&Name) -> bool) -> Self {
         let (mut namespaces, mut unrequested) = (BTreeMap::<_, Recorded>::new(), recorded.cluster);
         for ([namespace, ..], workload) in &recorded.workloads {
             add(namespaces.entry(namespace).or_default(), workload, 1.0);
@@ -74,6 +78,8 @@ impl Costs {
             to: time(recorded.last),
             hours: recorded.seconds as f64 / 3600.0,
             window_hours: recorded.window as f64 / 3600.0,
+            asked,
+            actions: recorded.actions,
             estimated: recorded.is_estimate,
             cluster: recorded.cluster.into(),
             unrequested: (!namespaces.is_empty()).then(|| Recorded { count: [0.0; 2], ..unrequested }.into()),
@@ -110,6 +116,17 @@ impl Costs {
             marked(format!("{:.2}", self.cluster.cost), self.estimated),
             signed(self.cluster.monthly_change),
         ));
+        if period < 0.9 * self.asked.as_secs_f64() / 3600.0 {
+            let [known, asked] = [duration(self.hours), rough_duration(self.asked)];
+            page.opening
+                .push(format!("Prometheus has costs for only {known} of the {asked} that you asked for."));
+        }
+        let Actions { pods_resized, pods_evicted, nodes_added, nodes_removed } = self.actions;
+        page.opening.push(format!(
+            "In that time plimsoll resized {} in place and evicted {pods_evicted}. It added {} and removed {nodes_removed}.",
+            counted(pods_resized, "pod"),
+            counted(nodes_added, "node"),
+        ));
         let header = |subject, counted| [subject, "Cost", "An hour, start -> end", counted, "Change a month"];
         let unrequested = self.unrequested.iter().map(|cost| cost.row("room that no pod requests".into()));
         page.add(
@@ -121,7 +138,7 @@ impl Costs {
         page.add(
             "Dearest workloads",
             &header("Workload", "Pods"),
-            self.workloads.iter().take(MAX_ROWS).map(Named::row),
+            self.workloads.iter().filter(|it| !it.cost.is_negligible()).take(MAX_ROWS).map(Named::row),
         );
         let mut changed: Vec<_> =
             self.workloads.iter().filter(|it| it.cost.monthly_change.abs() >= 0.5).collect();
@@ -159,10 +176,15 @@ impl Named {
 }
 
 impl Cost {
+    fn is_negligible(&self) -> bool {
+        self.cost < 0.005 && self.start.count.max(self.end.count) < 0.5
+    }
     fn row(&self, subject: String) -> Vec<String> {
         let Self { cost, start, end, monthly_change } = self;
+        // A mean of 0.2 pods tells of a CronJob, while the fraction of 14.1 pods tells nothing.
+        let count = |mean: f64| if mean < 1.0 { mean } else { mean.round() };
         let counts = if start.count + end.count > 0.0 {
-            format!("{} -> {}", start.count, end.count)
+            format!("{} -> {}", count(start.count), count(end.count))
         } else {
             String::new()
         };

@@ -145,6 +145,10 @@ impl PastChange {
         *self.kind == *workload.kind.name() && self.key == workload.key
     }
 
+    pub fn is_about_node(&self, name: &Name) -> bool {
+        &*self.kind == "Node" && self.key.name == *name
+    }
+
     pub fn has_the_subject_of(&self, other: &Self) -> bool {
         (&self.key, &self.kind) == (&other.key, &other.kind)
     }

@@ -111,3 +111,15 @@ fn a_pause_shows_even_if_no_change_is_due() {
     let pod = shrunk_guaranteed_pod(json!({"plimsoll.dev/paused": "true"}));
     assert_eq!(pod["next"], "It is also paused: the VPA db has the annotation plimsoll.dev/paused.");
 }
+
+#[test]
+fn a_node_that_has_been_removed_still_has_its_changes() {
+    let change = json!({"at": "2027-01-01T12:00:00Z", "action": "ScaleDown", "kind": "Node", "name": "node-9", "change": "",
+        "reason": "Empty", "message": "it runs no pod", "outcome": "Done"});
+    let history = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"namespace": "plimsoll", "name": "plimsoll-history"},
+        "data": {"changes.jsonl": change.to_string()}});
+    let explain = |node| with_file(&["explain", node, "-f", EXAMPLE, "-f"], &history.to_string());
+    let Outcome { stdout, stderr, .. } = explain("node/node-9");
+    assert!(stdout.contains("no longer exists") && stdout.contains("it runs no pod"), "{stdout}{stderr}");
+    assert!(explain("node/node-8").stderr.contains("there is no node node-8"));
+}

@@ -163,3 +163,24 @@ fn a_name_stays_text_in_csv_and_markdown() {
     let markdown = with_file(&["plan", "-o", "markdown", "-f"], &manifests).stdout;
     assert!(markdown.contains(r#"| 3 | =A1,"\|\<b>\[x\](y) | cpu | 2 -> 587m | none |"#), "{markdown}");
 }
+
+#[test]
+fn a_request_under_an_hpa_is_left_out_while_no_checkpoint_has_its_demand() {
+    let hpa = "{apiVersion: autoscaling/v2, kind: HorizontalPodAutoscaler, metadata: {name: web}, spec: {maxReplicas: 9,
+        scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: web},
+        metrics: [{type: Resource, resource: {name: cpu, target: {type: Utilization, averageUtilization: 70}}}]}}";
+    let condition = "status:\n  conditions: [{type: SizedForHpa, status: \"True\", reason: CpuDemand}]\n";
+    let apps = APPS.replacen("status:\n", condition, 1);
+    let outcome = with_file(&["export", "-f"], &format!("{apps}---\n{hpa}"));
+    assert!(outcome.stderr.contains("no checkpoint has a day of its demand"), "{}", outcome.stderr);
+    assert!(outcome.stdout.contains("1408Mi") && !outcome.stdout.contains("600m"), "{}", outcome.stdout);
+}
+
+#[test]
+fn a_request_that_falls_below_a_declared_heap_has_a_note() {
+    for (heap, has_note) in [("2g", true), ("1g", false)] {
+        let apps = APPS.replace("image: a,", &format!("image: a, command: [java, -Xmx{heap}],"));
+        let notes = plan(&apps)["workloads"][0]["notes"].to_string();
+        assert_eq!(notes.contains("app declares a heap of"), has_note, "{notes}");
+    }
+}

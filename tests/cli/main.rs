@@ -91,6 +91,8 @@ fn a_vpa_that_is_off_still_proposes_and_the_totals_count_every_pod() {
     );
     assert_eq!(plan["totals"]["memoryBytes"]["needed"], 400 << 20);
     assert_eq!(plan["workloads"][0]["pods"][0]["action"], "keep");
+    let has_hint = |arguments: &[&str]| with_file(arguments, &off).stdout.contains("1 workload in mode Off");
+    assert!(has_hint(&["plan", "-f"]) && !has_hint(&["plan", "--all-workloads", "-f"]));
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! `plimsoll report`, against a real Prometheus.
 
+use std::process::Output;
+
 use crate::testbed::{Testbed, items, objects::yaml};
 
 #[test]
@@ -37,7 +39,14 @@ fn a_report_keeps_a_saving_counts_added_replicas_against_it_and_merges_two_leade
         record("plimsoll_workload_hourly_cost", Some("web"), [4.0, 2.0]);
         record("plimsoll_workload_pods", Some("web"), [4.0, 8.0]);
         record("plimsoll_workload_hourly_cost", Some("db"), [5.0, 5.0]);
+        // Each leader's counter appears within the period, and is reset by a restart.
+        let (labels, part) =
+            ([("instance", instance), ("result", "resized")], hours_ago.start + 1..hours_ago.end - 1);
+        prometheus.record("plimsoll_resizes_total", &labels, &part, |seconds| {
+            [3.0, 5.0, 1.0, 1.0, 1.0][seconds as usize / 3600]
+        });
     }
+    prometheus.record("plimsoll_nodes_removed_total", &[("instance", "second")], &(0..3), |_| 1.0);
     let report = yaml(&bed.plimsoll(&[&command[..], &["-o", "json"]].concat()));
     let [db, web] = items(&report["workloads"]) else { panic!("{report}") };
     let parts = [
@@ -54,11 +63,22 @@ fn a_report_keeps_a_saving_counts_added_replicas_against_it_and_merges_two_leade
         );
     }
     assert_eq!([&web["start"]["count"], &web["end"]["count"]], [4.0, 8.0]);
+    assert_eq!(report["actions"], yaml("{podsResized: 12, podsEvicted: 0, nodesAdded: 0, nodesRemoved: 1}"));
+    let later = [&command[..3], &["--since", "2h", "-o", "json", "-n", "nosuch"], &command[5..]].concat();
+    let [json, warning] = [|it: Output| it.stdout, |it: Output| it.stderr]
+        .map(|part| String::from_utf8(part(bed.try_plimsoll(&later))).unwrap());
+    assert_eq!(
+        yaml(&json)["actions"],
+        yaml("{podsResized: 0, podsEvicted: 0, nodesAdded: 0, nodesRemoved: 0}")
+    );
+    assert!(warning.contains("no costs of the namespace nosuch"), "{warning}");
     let table = bed.plimsoll(&command);
+    assert!(table.contains("resized 12 pods") && !table.contains("that you asked for"), "{table}");
     assert!(table.contains("-1460 a month") && table.contains("Deployment/shop/web"), "{table}");
 
     // The ten hours lie between two steps of so long a period.
     let mut over_years = command;
     over_years[4] = "3650d";
-    assert!(bed.plimsoll(&over_years).contains("Deployment/shop/web"));
+    let table = bed.plimsoll(&over_years);
+    assert!(table.contains("Deployment/shop/web") && table.contains("that you asked for"), "{table}");
 }

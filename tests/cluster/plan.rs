@@ -136,6 +136,23 @@ fn with_nothing_installed_prometheus_gives_a_plan_an_explanation_and_a_backtest(
     prometheus.record_usage("web-5d8f7c9b64-x7k2p", 24..72, 2.0, 2 << 30);
     prometheus.record_usage("web-6d8f7c9b64-b7k2p", 0..24, 2.0, 2 << 30);
     prometheus.record_usage("web-api-0", 0..48, 7.0, 20 << 30);
+    // Each of these pods ran for a minute, at one core.
+    bed.create(&deployment("brief", 1, "4", "8Gi"));
+    for run in 1..=24 {
+        let labels = [("container", "app"), ("job", "kubelet"), ("metrics_path", "/metrics/cadvisor")];
+        let pod = format!(
+            "brief-5d8f7c9b64-x7k{}{}",
+            ["b", "c", "d", "f"][run % 4],
+            ["b", "c", "d", "f", "g", "h"][run / 4 % 6]
+        );
+        let (labels, start) = ([&labels[..], &[("pod", &pod)]].concat(), run as i64 * 1810);
+        prometheus.record_seconds(
+            "container_cpu_usage_seconds_total",
+            &labels,
+            start..start + 60,
+            |seconds| seconds as f64,
+        );
+    }
     let config = bed.scratch().join("settings.yaml");
     let with = |model: &str, arguments: &[&str]| {
         fs::write(
@@ -154,7 +171,8 @@ fn with_nothing_installed_prometheus_gives_a_plan_an_explanation_and_a_backtest(
         [&plan["workloads"][0]["target"], &plan["workloads"][0]["vpa"]],
         [&json!("Deployment/web"), &Value::Null]
     );
-    assert_eq!(plan["totals"]["cpuMillicores"]["reclaimed"], 2 * (4000 - 2406));
+    let proposed = [0, 1].map(|at| &plan["workloads"][at]["totals"]["cpuMillicores"]["proposed"]);
+    assert_eq!(proposed, [2 * 2406, 1168]);
     let story = with("adaptive", &["explain", "deploy/web", &kubeconfig]);
     let app = &story["containers"][0];
     assert_eq!(

@@ -99,13 +99,23 @@ impl Prometheus {
         self.record("container_memory_working_set_bytes", &labels, &hours_ago, |_| bytes as f64);
     }
 
-    /// Records a series in the namespace `default`, with a sample every 30 s. `value` gets the
-    /// seconds since the first sample.
     pub fn record(
         &self,
         name: &str,
         labels: &[(&str, &str)],
         hours_ago: &Range<i64>,
+        value: impl Fn(i64) -> f64,
+    ) {
+        self.record_seconds(name, labels, hours_ago.start * 3600..hours_ago.end * 3600, value);
+    }
+
+    /// Records a series in the namespace `default`, with a sample every 30 s. `value` gets the
+    /// seconds since the first sample.
+    pub fn record_seconds(
+        &self,
+        name: &str,
+        labels: &[(&str, &str)],
+        seconds_ago: Range<i64>,
         value: impl Fn(i64) -> f64,
     ) {
         let labels: BTreeMap<_, _> =
@@ -114,8 +124,8 @@ impl Prometheus {
         for (name, value) in labels {
             series.extend(field(1, &[field(1, name.as_bytes()), field(2, value.as_bytes())].concat()));
         }
-        let start = Timestamp::now().as_second() - hours_ago.end * 3600;
-        for seconds in (0..=(hours_ago.end - hours_ago.start) * 3600).step_by(30) {
+        let start = Timestamp::now().as_second() - seconds_ago.end;
+        for seconds in (0..=seconds_ago.end - seconds_ago.start).step_by(30) {
             let time = varint((start + seconds) as usize * 1000);
             series.extend(field(2, &[&[0x09][..], &value(seconds).to_le_bytes(), &[0x10], &time].concat()));
         }

@@ -8,9 +8,12 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     # A resize is a write to pods/resize, on which the API server itself allows no other change.
     resourceRules:
-      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods, nodes]}
+      - {operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods, nodes], scope: "*"}
   matchConditions:
     - name: plimsoll
       expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:plimsoll$')
@@ -85,11 +88,15 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - operations: [CREATE, UPDATE, DELETE]
         apiGroups: [autoscaling.k8s.io]
         apiVersions: ["*"]
         resources: [verticalpodautoscalers]
+        scope: "*"
   matchConditions:
     - name: plimsoll
       expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:plimsoll$')
@@ -120,11 +127,15 @@ metadata:
 spec:
   failurePolicy: Fail
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
       - operations: [UPDATE]
         apiGroups: [admissionregistration.k8s.io]
         apiVersions: [v1]
         resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+        scope: "*"
   matchConditions:
     - name: plimsoll
       expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:plimsoll$')

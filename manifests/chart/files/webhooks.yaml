@@ -1,4 +1,5 @@
 # The webhooks fail open: while plimsoll is down or slow, objects are admitted as they are.
+# Rules spell out their default scope, or a server-side apply would conflict with an earlier plain one.
 # The daemon fills in caBundle. `url: null` clears the address that `--webhook-url` registers.
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
@@ -10,7 +11,7 @@ webhooks:
       service: {namespace: plimsoll, name: plimsoll, path: /mutate}
       url: null
     rules:
-      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}
+      - {operations: [CREATE], apiGroups: [""], apiVersions: [v1], resources: [pods], scope: "*"}
     # The daemon's own pods must never wait for the daemon.
     objectSelector:
       matchExpressions:
@@ -28,7 +29,7 @@ webhooks:
       service: {namespace: plimsoll, name: plimsoll, path: /mutate}
       url: null
     rules:
-      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [configmaps]}
+      - {operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [configmaps], scope: "*"}
     objectSelector:
       matchLabels: {plimsoll.dev/probe: asked}
     failurePolicy: Ignore
@@ -50,6 +51,7 @@ webhooks:
         apiGroups: [autoscaling.k8s.io]
         apiVersions: [v1]
         resources: [verticalpodautoscalers]
+        scope: "*"
     failurePolicy: Ignore
     timeoutSeconds: 3
     sideEffects: None

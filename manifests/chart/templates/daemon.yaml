@@ -97,10 +97,12 @@ spec:
             - name: PLIMSOLL_NAMESPACE
               valueFrom:
                 fieldRef:
+                  apiVersion: v1
                   fieldPath: metadata.namespace
             - name: PLIMSOLL_POD_IP
               valueFrom:
                 fieldRef:
+                  apiVersion: v1
                   fieldPath: status.podIP
             - name: PLIMSOLL_WEBHOOK_LISTEN
               value: ":{{ .Values.webhookPort }}"

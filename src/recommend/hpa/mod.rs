@@ -32,11 +32,11 @@ use crate::{
 pub(super) struct HpaSizes(PerResource<Result<BTreeMap<Name, HpaEstimate>, HpaObstacle>>);
 
 impl Histories {
-    /// Whether the VPA's pods are scaled by an HPA, and less than a day of their demand has been seen.
+    /// Whether less than a day of the demand of the VPA's pods is known. That includes none at all.
     pub fn has_short_demand(&self, vpa: &Key) -> bool {
         let containers = self.0.get(vpa).into_iter().flat_map(|history| history.containers.values());
         let longest = containers.filter_map(|history| Some(history.demand.as_ref()?.seconds)).max();
-        longest.is_some_and(|seconds| seconds < DAY)
+        longest.is_none_or(|seconds| seconds < DAY)
     }
 
     /// `usage` must have all the samples of a workload, or none.

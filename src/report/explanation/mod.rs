@@ -128,7 +128,12 @@ impl Explanation {
                 format!("VerticalPodAutoscaler/{key}"),
                 vpa.map(|vpa| cluster.pods_of(&vpa.target)).unwrap_or_default(),
             ),
-            Subject::Node(name) => (format!("Node/{name}"), Vec::new()),
+            Subject::Node(name) => {
+                notes.extend(
+                    cluster.node(name).is_none().then(|| Reason::new("Gone", "the node no longer exists")),
+                );
+                (format!("Node/{name}"), Vec::new())
+            }
             Subject::SpareRoom(id) => {
                 notes.extend(
                     forecast.spare_room().into_iter().filter(|(object, _)| object == id).map(|(_, why)| why),
@@ -242,7 +247,7 @@ fn containers(forecast: &Forecast, vpa: &Vpa, workload: &Workload, evidence: &[E
                 )),
                 None if is_ours => Some(Reason::new(
                     "Published",
-                    "the published target; no checkpoint was found to show how it was computed",
+                    "the published target; its steps show on the dashboard, and here once the VPA has a checkpoint",
                 )),
                 None => Some(Reason::new("Published", "the target that another recommender has published")),
             };

@@ -55,7 +55,7 @@ impl Past {
         kills.sort_by_key(|kill| Reverse(kill.at));
 
         let is_relevant = |change: &PastChange| match subject {
-            Subject::Node(name) => &*change.kind == "Node" && change.key.name == *name,
+            Subject::Node(name) => change.is_about_node(name),
             Subject::Workload(owner) if change.is_about(owner) => true,
             _ => vpa.is_some_and(|vpa| change.is_about(&vpa.target)),
         };

@@ -26,7 +26,7 @@ pub enum SubjectError {
         built_in = joined(OwnerKind::BUILT_IN.map(|kind| kind.name().to_lowercase()), ", ")
     )]
     UnknownKind(String),
-    #[error("there is no node {0}")]
+    #[error("there is no node {0}, and plimsoll's history has no change to it")]
     NoNode(Name),
     #[error(
         "there is no {kind} {} in namespace {}{}", .key.name, .key.namespace,
@@ -114,7 +114,9 @@ impl Subject {
             Self::Vpa(key) => cluster.vpa(key).is_some(),
             Self::Pod(key) => cluster.pod(key).is_some(),
             Self::SpareRoom(id) => spare_room::objects(cluster).any(|object| object == *id),
-            Self::Node(name) => cluster.node(name).is_some(),
+            Self::Node(name) => {
+                cluster.node(name).is_some() || cluster.history().0.iter().any(|it| it.is_about_node(name))
+            }
         }
     }
 }

@@ -137,7 +137,7 @@ impl fmt::Display for Omission {
             Self::Untouched(cause) => cause.fmt(f),
             Self::LowConfidence(cause) => cause.fmt(f),
             Self::ShortDemand => {
-                f.write_str("an HPA scales on it, and the daemon has not seen a day of its demand yet")
+                f.write_str("an HPA scales on it, and no checkpoint has a day of its demand yet")
             }
             Self::HasVpa(name) => write!(f, "it has the VPA {name} already"),
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Node, Plan, Workload, workload::Action};
 use crate::{
+    api::UpdateMode,
     model::{Key, Resource, counted},
     report::{Document, Size, Tone},
 };
@@ -86,10 +87,31 @@ impl Plan {
 
         self.forecast.add_tables(&mut page);
 
-        page.closing.extend(
-            [self.summary()].into_iter().chain(self.forecast.summary()).chain(self.caveats.iter().cloned()),
-        );
+        page.closing.push(self.summary());
+        page.closing.extend(self.forecast.summary().into_iter().chain(self.left_out()));
+        page.closing.extend(self.caveats.iter().cloned());
         page
+    }
+
+    /// What `--all-workloads` would add.
+    fn left_out(&self) -> Option<String> {
+        let idle_modes = [UpdateMode::Off, UpdateMode::Initial].map(|mode| Some(mode.to_string()));
+        let idle = self
+            .workloads
+            .iter()
+            .filter(|it| idle_modes.contains(&it.update_mode) && it.totals.saving() != 0);
+        match idle.count() {
+            _ if self.sizes_all => None,
+            0 => self
+                .workloads
+                .is_empty()
+                .then(|| "--all-workloads proposes sizes for workloads without a VPA.".into()),
+            count => Some(format!(
+                "The forecast keeps the present size of {} in mode Off or Initial. Add --all-workloads to see what \
+                 the proposed sizes would save.",
+                counted(count, "workload")
+            )),
+        }
     }
 
     /// A column of usage is left out if it would be empty.

@@ -36,6 +36,9 @@ pub struct Plan {
     nodes: Vec<Node>,
     #[serde(skip)]
     scales_down: bool,
+    /// Whether the forecast gives every workload its proposed size, whatever its VPA's mode.
+    #[serde(skip)]
+    sizes_all: bool,
 }
 
 #[derive(Serialize)]
@@ -100,6 +103,7 @@ impl Plan {
         let unusable = growth.iter().flat_map(|plan| plan.unusable.iter().cloned());
         Self {
             dry_run: settings.dry_run,
+            sizes_all,
             caveats: forecast.caveats(),
             forecast: Money::new(&forecast.outlook(usage.samples, sizes_all), settings, sizes_all),
             totals: workloads.iter().map(|workload| workload.totals).sum(),

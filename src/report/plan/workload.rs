@@ -7,11 +7,11 @@ use crate::{
     cluster::Switch,
     gate::Blocked,
     generate,
-    model::{Key, Name},
+    model::{Field, Heap, Key, Name, Pod, Resource},
     plan::resize::{self, PodVerdict, Severity, SkipReason, UpdateMethod},
     recommend,
     report::{Forecast, Reason, RequestTotals, Size, Sizers, Sizes, Tone, full_name},
-    sizing::{self, Change},
+    sizing::{self, Cap, CapSource, Change},
 };
 
 #[derive(Serialize)]
@@ -91,17 +91,16 @@ impl Workload {
             }
             (_, Some(Ok(sized)), _) => {
                 changes = sizing::changes(&sized.written, &sized.spec);
-                notes.extend(sized.caps.iter().map(|cap| Reason::new(cap.source.label(), cap)));
+                notes.extend(sized.caps.iter().map(|cap| note_on_cap(cap, &sizes.rows)));
             }
-            (_, Some(Err(_)), Ok(caps)) => {
-                notes.extend(caps.iter().map(|cap| Reason::new(cap.source.label(), cap)))
-            }
+            (_, Some(Err(_)), Ok(caps)) => notes.extend(caps.iter().map(|cap| note_on_cap(cap, &sizes.rows))),
             (_, Some(Err(_)), Err(untouched)) => notes.push(Reason::new(untouched.label(), untouched)),
             (_, None, _) if notes.is_empty() => {
                 notes.push(Reason::new("NoPods", format!("{} was not found", vpa.target)))
             }
             (_, None, _) => {}
         }
+        notes.extend(sizes.rows.iter().filter_map(|size| note_on_heap(example?, size)));
         Self {
             full_name: full_name(&vpa.target),
             namespace: vpa.key.namespace.clone(),
@@ -120,6 +119,34 @@ impl Workload {
                 .collect(),
         }
     }
+}
+
+/// Low confidence gives a new pod its written size, but takes no running pod back to that size.
+fn note_on_cap(cap: &Cap, sizes: &[Size]) -> Reason {
+    let is_smaller = |size: &Size| {
+        (&size.container, size.resource, Field::Request) == (&cap.container, cap.resource, cap.field)
+            && size.current.request < Some(cap.given)
+    };
+    match cap.source {
+        CapSource::LowConfidence(_) if sizes.iter().any(is_smaller) => {
+            Reason::new(cap.source.label(), format!("a new pod gets {cap}"))
+        }
+        _ => Reason::new(cap.source.label(), cap),
+    }
+}
+
+/// Says so if a memory request is lowered to less than the container's heap.
+fn note_on_heap(pod: &Pod, Size { container, resource, written, proposed, .. }: &Size) -> Option<Reason> {
+    let Heap::Bytes(heap) = pod.spec.container(container)?.program.heap? else { return None };
+    let is_below = resource.amount(proposed.request?) < heap && proposed.request < written.request;
+    (*resource == Resource::Memory && is_below).then(|| {
+        let message = format!(
+            "{container} declares a heap of {}. Its memory request follows its usage, which is less, and no limit is \
+             lowered below the heap. To reserve the whole heap, set the VPA's minAllowed",
+            resource.roughly(heap)
+        );
+        Reason::new("RequestBelowHeap", message)
+    })
 }
 
 /// Says so if the VPA does not have the mode that a label or a rule was meant to give it.

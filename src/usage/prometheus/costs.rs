@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{CLUSTER_LABELS, Client, Matrix, PrometheusError, check_cluster};
 use crate::{
@@ -23,6 +23,17 @@ pub struct RecordedCosts {
     pub is_estimate: bool,
     /// By namespace, kind and name.
     pub workloads: BTreeMap<[Name; 3], Recorded>,
+    pub actions: Actions,
+}
+
+/// What the daemon did between the first and the last time, in the whole cluster.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Actions {
+    pub pods_resized: usize,
+    pub pods_evicted: usize,
+    pub nodes_added: usize,
+    pub nodes_removed: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -82,6 +93,16 @@ pub async fn read(
         workloads: queries
             .recorded("plimsoll_workload_hourly_cost", "plimsoll_workload_pods", window)
             .await?,
+        actions: Actions {
+            pods_resized: queries
+                .increase("plimsoll_resizes_total", r#"result="resized","#, first, last)
+                .await?,
+            pods_evicted: queries
+                .increase("plimsoll_evictions_total", r#"result="evicted","#, first, last)
+                .await?,
+            nodes_added: queries.increase("plimsoll_nodes_added_total", "", first, last).await?,
+            nodes_removed: queries.increase("plimsoll_nodes_removed_total", "", first, last).await?,
+        },
     }))
 }
 
@@ -104,14 +125,42 @@ impl Queries<'_> {
         step: i64,
     ) -> Result<Vec<i64>, PrometheusError> {
         let query = format!("max by ({}) ({series})", CLUSTER_LABELS.join(", "));
-        let range =
-            [("start", start), ("end", end), ("step", step)].map(|(key, value)| (key, value.to_string()));
-        let form: Vec<_> = range.into_iter().chain([("query", query)]).collect();
-        let (Matrix { result }, mut clusters) =
-            (self.client.call("query_range", &form).await?, BTreeMap::new());
+        let (Matrix { result }, mut clusters) = (self.range(query, start, end, step).await?, BTreeMap::new());
         result.iter().try_for_each(|series| check_cluster(&mut clusters, &series.metric))?;
         let times = result.iter().flat_map(|series| &series.values).map(|(time, _)| *time as i64);
         Ok(BTreeSet::from_iter(times.filter(|time| (start..=end).contains(time))).into_iter().collect())
+    }
+
+    async fn range(&self, query: String, start: i64, end: i64, step: i64) -> Result<Matrix, PrometheusError> {
+        let range =
+            [("start", start), ("end", end), ("step", step)].map(|(key, value)| (key, value.to_string()));
+        self.client.call("query_range", &Vec::from_iter(range.into_iter().chain([("query", query)]))).await
+    }
+
+    /// By how much a counter rose, over all replicas. PromQL's `increase` would miss the first increment, at which the
+    /// daemon's counters appear.
+    async fn increase(
+        &self,
+        counter: &str,
+        filter: &str,
+        from: i64,
+        until: i64,
+    ) -> Result<usize, PrometheusError> {
+        let latest =
+            format!("max_over_time({counter}{{{filter}{}}}[{}s])", self.matchers, self.step.max(LOOKBACK));
+        let query = format!("max by (instance, pod) (sum without (result, reason, group) ({latest}))");
+        let mut total = 0.0;
+        for series in self.range(query, from - self.step, until, self.step).await?.result {
+            let mut earlier = 0.0;
+            for (time, value) in series.values.iter().filter_map(|(time, text)| Some((*time, finite(text)?)))
+            {
+                if time as i64 >= from {
+                    total += if value < earlier { value } else { value - earlier };
+                }
+                earlier = value;
+            }
+        }
+        Ok(total as usize)
     }
 
     async fn recorded(
@@ -157,10 +206,14 @@ impl Queries<'_> {
             self.client.call("query", &[("query", query), ("time", until.to_string())]).await?;
         let decode = |Sample { metric, value: (_, text) }| {
             let key = WORKLOAD_LABELS.map(|label| metric.value(label).cloned().unwrap_or_default());
-            Some((key, text.parse::<f64>().ok().filter(|sum| sum.is_finite())?))
+            Some((key, finite(&text)?))
         };
         Ok(result.into_iter().filter_map(decode).collect())
     }
+}
+
+fn finite(text: &str) -> Option<f64> {
+    text.parse::<f64>().ok().filter(|number| number.is_finite())
 }
 
 /// An odd step keeps the samples from always hitting, or always missing, a job that runs every hour.
@@ -171,3 +224,5 @@ fn step_for(seconds: i64) -> i64 {
 const WORKLOAD_LABELS: [&str; 3] = ["workload_namespace", "workload_kind", "workload_name"];
 const POINTS: i64 = 1009;
 const DAY: i64 = 86_400;
+/// As in Prometheus, a sample counts for this many seconds.
+const LOOKBACK: i64 = 300;

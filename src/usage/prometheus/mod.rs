@@ -114,6 +114,11 @@ impl<'a> WorkloadQueries<'a> {
 
     /// Builds the PromQL query. `max` merges a container's restarts, and duplicate scrapes of a kubelet, into one
     /// series.
+    ///
+    /// `rate` spreads a container's CPU over the whole window, even if the container ran for a part of it, so a job
+    /// of one minute would seem to use a fifth of what it does. `deriv` covers only the time that has samples, but is
+    /// too low across a reset of the counter. So the higher of the two counts. The added label keeps `or` from
+    /// dropping one of them.
     fn query(&self, pods: &str, container: &str, resource: Resource) -> String {
         let PrometheusSettings { series, labels, matchers, step, .. } = self.settings;
         let selector = format!(
@@ -126,11 +131,16 @@ impl<'a> WorkloadQueries<'a> {
             labels.container,
             quoted(container),
         );
-        let (function, window) = match resource {
-            Resource::Cpu => ("rate", step.seconds().max(MIN_RATE_WINDOW_SECONDS)),
-            Resource::Memory => ("max_over_time", step.seconds()),
+        let usage = match resource {
+            Resource::Cpu => {
+                let range = format!("{selector}[{}s]", step.seconds().max(MIN_RATE_WINDOW_SECONDS));
+                format!(
+                    r#"rate({range}) or label_replace(deriv({range}), "plimsoll_function", "deriv", "", "")"#
+                )
+            }
+            Resource::Memory => format!("max_over_time({selector}[{}s])", step.seconds()),
         };
-        format!("max by ({}, {}) ({function}({selector}[{window}s]))", labels.pod, CLUSTER_LABELS.join(", "))
+        format!("max by ({}, {}) ({usage})", labels.pod, CLUSTER_LABELS.join(", "))
     }
 
     fn decode(

@@ -59,6 +59,15 @@ fn the_daemon_and_a_gitops_controller_share_no_field() {
 }
 
 #[test]
+fn a_gitops_controller_takes_over_a_plain_install_without_a_conflict() {
+    let bed = Testbed::empty();
+    bed.kubectl(&["apply", "-k", "manifests"]);
+    bed.kubectl(&["apply", "--server-side", "--field-manager=gitops", "-k", "manifests"]);
+    let webhooks = bed.api.get("/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations");
+    assert!(webhooks.to_string().contains(r#""manager":"gitops""#), "{webhooks}");
+}
+
+#[test]
 fn a_shared_namespace_gets_no_label_and_outlasts_an_uninstall_and_the_daemons_pods_skip_the_webhook() {
     let (bed, overlay) = shared_namespace();
     let namespace = || bed.api.get("/api/v1/namespaces/monitoring")["metadata"].take();

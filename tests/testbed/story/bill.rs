@@ -10,7 +10,7 @@ use crate::testbed::{
 };
 
 const SETTINGS: &str = "\
-recommender: {interval: 2s}
+recommender: {interval: 2s, minHistory: 3s}
 updater: {interval: 2s}
 nodes:
   interval: 1s
