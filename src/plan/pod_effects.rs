@@ -1,6 +1,9 @@
 //! The changes that the updater makes to pods for a plan, and how the planner records their outcomes.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -15,9 +18,9 @@ use crate::{
     cluster::Cluster,
     config::Settings,
     gate::budget,
-    model::{Name, Pod, Workload, shortened},
+    model::{Key, Name, OwnerKind, PerResource, Pod, Workload, shortened},
     sizing::Change,
-    state::{DisruptedPods, EvictionTrial, PauseReason, RefusedEviction, Surge, SurgeFailure},
+    state::{DisruptedPods, EvictionTrial, PauseReason, RefusedEviction, ReservedRoom, Surge, SurgeFailure},
 };
 
 pub enum PodEffect {
@@ -59,6 +62,13 @@ impl Release {
 }
 
 impl PodEffect {
+    fn evicted_pod(&self) -> Option<&Arc<Pod>> {
+        match self {
+            Self::Drain(pod) => Some(pod),
+            Self::Update(Update { pod, action, .. }) if action.patch().is_none() => Some(pod),
+            _ => None,
+        }
+    }
     fn is_part_of_a_drain(&self) -> bool {
         match self {
             Self::BeginSurge(release) => release.update.is_none(),
@@ -73,6 +83,8 @@ pub struct PodEffects {
     queue: VecDeque<PodEffect>,
     planned_on: Cluster,
     planned_at: Timestamp,
+    /// For each pod of a StatefulSet that is to be evicted, the most that its replacement was expected to request.
+    replacements: BTreeMap<Key, PerResource<i64>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -120,12 +132,24 @@ impl PodEffects {
             true => surge(&update.pod.clone(), Some(update)),
             false => Some(PodEffect::Update(update)),
         });
-        let queue = surge_effects
+        let queue: VecDeque<_> = surge_effects
             .into_iter()
             .chain(drained)
             .chain(updates)
-            .chain(to_wake.into_iter().map(PodEffect::WakeController));
-        Self { queue: queue.collect(), planned_on: context.cluster.clone(), planned_at: context.now }
+            .chain(to_wake.into_iter().map(PodEffect::WakeController))
+            .collect();
+        let is_stateful =
+            |pod: &&Arc<Pod>| pod.controller.as_ref().is_some_and(|it| it.kind == OwnerKind::StatefulSet);
+        let replacements = queue.iter().filter_map(PodEffect::evicted_pod).filter(is_stateful).map(|pod| {
+            let demand = context.at_admission.largest_admitted_spec(pod).demand();
+            (pod.key.clone(), PerResource::from_fn(|resource| demand.get(&resource.into())))
+        });
+        Self {
+            replacements: replacements.collect(),
+            queue,
+            planned_on: context.cluster.clone(),
+            planned_at: context.now,
+        }
     }
 }
 
@@ -174,6 +198,14 @@ impl Planner {
             }
             PodEffect::Update(_) => self.rate_limits.resizes_spent += 1.0,
             PodEffect::EndSurge(..) | PodEffect::UndoSurge(..) | PodEffect::WakeController(_) => {}
+        }
+        if let Some(pod) =
+            effect.evicted_pod().filter(|_| matches!(outcome, Outcome::Done | Outcome::Unknown))
+            && let Some((vpa, &requests)) =
+                effects.planned_on.vpa_for(pod).zip(effects.replacements.get(&pod.key))
+        {
+            let room = ReservedRoom { at: now, requests };
+            self.state.updates.record_of(vpa).reserved_room.insert(pod.key.name.clone(), room);
         }
         match (effect, outcome) {
             (PodEffect::UndoSurge(..) | PodEffect::WakeController(_), _) | (_, Outcome::PodGone) => {}

@@ -93,6 +93,7 @@ pub enum CapSource {
         room: Quantity,
     },
     NoNode,
+    ReservedRoom,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -147,6 +148,7 @@ impl CapSource {
             Self::PodLevel { .. } => "PodLevelResources",
             Self::QuotaFree { .. } | Self::QuotaShare { .. } | Self::QuotaScope { .. } => "ResourceQuota",
             Self::Node { .. } | Self::NoNode => "NodeSize",
+            Self::ReservedRoom => "ReservedRoom",
         }
     }
 }
@@ -163,6 +165,7 @@ impl CapSource {
                 | Self::Unproven
                 | Self::OomKill
                 | Self::RestartLoop
+                | Self::ReservedRoom
         )
     }
 }
@@ -183,7 +186,8 @@ impl fmt::Display for CapSource {
             Self::LowConfidence(low_confidence) => low_confidence.fmt(f),
             Self::Hpa(name) => write!(f, "HorizontalPodAutoscaler {name} scales on the utilisation of this request"),
             Self::BoostRestarts => f.write_str("removing a boost would restart the container, because of its resizePolicy"),
-            Self::MaxBoost => f.write_str("the setting sizing.maxCpuBoost"),
+            Self::ReservedRoom => f.write_str("the pod replaces an evicted one, and a node was found for no more than this"),
+Self::MaxBoost => f.write_str("the setting sizing.maxCpuBoost"),
             Self::LimitPolicy(policy) => write!(f, "the limit policy {policy}"),
             Self::KnownNeed => f.write_str("a lower limit would be less than the container is known to need"),
             Self::FixedLimit(limit) if limit.is_positive() => {

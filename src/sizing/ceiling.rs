@@ -7,12 +7,30 @@ use super::{
     rules::Bound,
 };
 use crate::{
+    api::Vpa,
     fit,
     model::{Amounts, Name, Node, PerResource, Pod, PodSpec, Resource, ResourceName},
     state::AddableNode,
 };
 
 impl Sizer<'_> {
+    /// The most that the replacement of an evicted pod may request and still be sure of a node. It is never below the
+    /// written size.
+    pub(super) fn reserved_room(
+        &self,
+        vpa: &Vpa,
+        pod: &Pod,
+        written: &PodSpec,
+    ) -> Option<PerResource<Bound>> {
+        let room = self.cluster.updates().reserved_room(&vpa.key, &pod.key.name)?;
+        let is_back = self.cluster.pod(&pod.key).is_some_and(|it| it.is_live());
+        (!is_back).then(|| {
+            PerResource::from_fn(|resource| {
+                let most = room.requests[resource].max(written.demand().get(&resource.into()));
+                Bound::new(resource.quantity(most), CapSource::ReservedRoom)
+            })
+        })
+    }
     /// The most that the whole pod may request, overhead included, or `None` if nodes do not limit `wanted`. The
     /// result is never below the written size, because plimsoll does not shrink a pod to make it fit.
     pub(super) fn node_ceiling(

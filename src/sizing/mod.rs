@@ -219,7 +219,11 @@ impl<'a> Sizer<'a> {
                 allowance,
             );
         }
-        if let Some(ceiling) = self.node_ceiling(pod, &written, &solve(&written, &sizings).0) {
+        let ceilings = [
+            self.node_ceiling(pod, &written, &solve(&written, &sizings).0),
+            self.reserved_room(vpa, pod, &written),
+        ];
+        for ceiling in ceilings.into_iter().flatten() {
             for resource in Resource::ALL {
                 sizings[resource].bound_whole_pod(&written, Field::Request, resource, &ceiling[resource]);
             }

@@ -37,7 +37,10 @@ pub use self::{
     scale_down::{CoolDowns, RemovalFailure, Removals},
     shrink::{Cut, Harm, PutBack, Shrink, Symptom},
     surge::{Surge, SurgeFailure, SurgeUpdate, Surges, UndoneSurge},
-    updates::{DisruptedPods, EvictionTrial, Pause, PauseReason, SuspectedRefusal, UpdateRecord, Updates},
+    updates::{
+        DisruptedPods, EvictionTrial, Pause, PauseReason, ReservedRoom, SuspectedRefusal, UpdateRecord,
+        Updates,
+    },
     write::Encoded,
 };
 use crate::model::{Key, Name, NodeGroups};

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cut, Operation, PutBack, Shrink};
 use crate::api::Vpa;
-use crate::model::{Field, Key, Name, Owner, Quantity, Resource};
+use crate::model::{Field, Key, Name, Owner, PerResource, Quantity, Resource};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Updates {
@@ -44,6 +44,9 @@ pub struct UpdateRecord {
     pub proven: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub under_way: Option<DisruptedPods>,
+    /// By name, the evicted pods of a StatefulSet that have not been created again yet.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub reserved_room: BTreeMap<Name, ReservedRoom>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shrink: Option<Arc<Operation<Shrink>>>,
     /// The shrink that was being watched when `shrink` began, and that is still watched.
@@ -128,6 +131,14 @@ pub struct DisruptedPods {
     pub pods: u32,
 }
 
+/// The requests for which a node had room when a pod was evicted. A StatefulSet creates the replacement only once the
+/// pod has terminated, and by then the target or the share of a quota may have risen.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ReservedRoom {
+    pub at: Timestamp,
+    pub requests: PerResource<i64>,
+}
+
 impl DisruptedPods {
     pub fn one_more_than(earlier: Option<Self>, now: Timestamp) -> Self {
         Self { at: now, pods: earlier.map_or(0, |disrupted| disrupted.pods).saturating_add(1) }
@@ -178,6 +189,10 @@ impl Updates {
 
     pub fn shrinks(&self) -> impl Iterator<Item = (&Key, &Operation<Shrink>)> {
         self.vpas.iter().filter_map(|(vpa, record)| Some((vpa, record.shrink.as_deref()?)))
+    }
+
+    pub fn reserved_room(&self, vpa: &Key, pod: &Name) -> Option<&ReservedRoom> {
+        self.vpas.get(vpa)?.reserved_room.get(pod)
     }
 
     pub fn put_back(&self, vpa: &Key) -> Option<&Arc<PutBack>> {

@@ -95,7 +95,7 @@ impl Simulation {
                 if !is_surplus {
                     self.referee.note_need_of_one_node(self.now);
                 } else if self.model.cpu_quota.is_some() {
-                    self.referee.note_larger_quota_shares();
+                    self.referee.note_larger_quota_shares(&self.model);
                 }
                 self.log_event("deletion", name);
             }
@@ -156,8 +156,15 @@ impl Simulation {
         self.model.name_counter += 1;
         let spec = &self.model.apps[app];
         let written = Size { cpu_limit: self.model.max_container_cpu, ..spec.written };
+        let name = |number| format!("{}-{number:04}", spec.name);
+        let is_free = |name: &String| self.model.pods.iter().all(|pod| pod.name != *name);
         let mut pod = Pod {
-            name: format!("{}-{:04}", spec.name, self.model.name_counter),
+            name: if spec.is_stateful {
+                (0..).map(name).find(is_free).unwrap()
+            } else {
+                name(self.model.name_counter)
+            },
+            uid: self.model.name_counter.to_string(),
             app,
             revision: spec.revision,
             is_released: false,

@@ -198,7 +198,8 @@ impl Simulation {
                     self.referee.note_change_of_demand(self.now);
                 }
                 if new[0] > old[0] || new[1] > old[1] {
-                    self.referee.note_app_change(
+                    self.referee.note_larger_target(
+                        &self.model,
                         self.model.apps.iter().position(|it| it.name == *vpa.key.name).unwrap(),
                     );
                 }

@@ -65,7 +65,9 @@ pub enum Weakness {
 
 #[derive(Clone, PartialEq)]
 pub struct Pod {
+    /// A StatefulSet gives a replacement the name of the old pod.
     pub name: String,
+    pub uid: String,
     /// An index into `Model::apps`.
     pub app: usize,
     pub revision: u32,

@@ -17,7 +17,8 @@ use crate::{
 pub const NAMESPACE: &str = "default";
 
 pub fn apply(cluster: &mut Cluster, kind: Kind, object: Object) {
-    let uid = format!("uid-{}", crate::text(&object.0["metadata"]["name"]));
+    let metadata = &object.0["metadata"];
+    let uid = format!("uid-{}", crate::text(metadata.get("uid").unwrap_or(&metadata["name"])));
     cluster.apply(kind, kind.decode(&object.with("metadata.uid", uid).0.to_string()).unwrap());
 }
 
@@ -245,6 +246,7 @@ fn template(app: &App, size: Size) -> Object {
 pub fn pod_manifest(app: &App, pod: &Pod) -> Object {
     let manifest = template(app, pod.desired)
         .with("metadata.name", &pod.name)
+        .with("metadata.uid", &pod.uid)
         .with("metadata.labels.app", &app.name)
         .with("metadata.annotations", &pod.annotations)
         .with("metadata.creationTimestamp", time(pod.created))

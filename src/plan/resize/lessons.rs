@@ -10,7 +10,7 @@ use crate::{
     cluster::Cluster,
     config::Settings,
     gate::budget::{self, Budget},
-    model::{Name, Pod, PodSpec, Quantity, ResizeState, Resource, exponential_backoff},
+    model::{Key, Name, Pod, PodSpec, Quantity, ResizeState, Resource, exponential_backoff},
     sizing::Sizer,
     state::{DisruptedPods, EvictionTrial, Pause, PauseReason, UpdateRecord, Updates},
 };
@@ -26,6 +26,10 @@ pub fn learn(updates: &mut Updates, cluster: &Cluster, settings: &Settings, now:
         check_trial(record, cluster, &sizer, vpa, now);
         record.under_way =
             record.under_way.and_then(|pods| still_under_way(pods, cluster, settings, vpa, now));
+        record.reserved_room.retain(|name, room| {
+            let pod = cluster.pod(&Key::new(key.namespace.clone(), name.clone()));
+            pod.is_none_or(|pod| !pod.is_live()) && now.duration_since(room.at) < MAX_WAIT
+        });
         !record.is_empty()
     });
     updates.moving.retain(|workload, DisruptedPods { at, pods }| {

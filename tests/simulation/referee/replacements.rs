@@ -27,17 +27,23 @@ impl Referee {
         });
     }
 
-    /// Exempt: after a rollout, a scaling or a rise of the recommendation, the app's next pods are not the
+    /// Exempt: after a rollout or a scaling, the app's next pods are not the
     /// ones that were planned for. Replacements that exist, and those of other apps, are still judged.
     pub fn note_app_change(&mut self, app: usize) {
         self.replacements.retain(|it| it.app != app || it.name.is_some());
         self.note_upset();
     }
 
-    /// Exempt: scaling an app down raises the other apps' shares of the quota, and so the size of the
-    /// replacements that have not been created yet.
-    pub fn note_larger_quota_shares(&mut self) {
-        self.replacements.retain(|it| it.name.is_some());
+    /// Exempt: a ReplicaSet's replacement that has not been created yet, when its recommendation rises. A real
+    /// ReplicaSet takes milliseconds to create it, and the model a minute.
+    pub fn note_larger_target(&mut self, model: &Model, app: usize) {
+        self.replacements.retain(|it| it.app != app || it.name.is_some() || model.apps[app].is_stateful);
+        self.note_upset();
+    }
+
+    /// Exempt, for the same reason: scaling an app down raises the other apps' shares of the quota.
+    pub fn note_larger_quota_shares(&mut self, model: &Model) {
+        self.replacements.retain(|it| it.name.is_some() || model.apps[it.app].is_stateful);
     }
 
     /// Exempt: replacements that plimsoll may have planned to run on the lost node.
@@ -45,7 +51,7 @@ impl Referee {
         let Some(node) = model.nodes(now).find(|(machine, _)| machine.name == lost) else { return };
         self.replacements.retain(|replacement| {
             let pod = model.pods.iter().find(|pod| Some(&pod.name) == replacement.name.as_ref());
-            let holds_room = |other: &Pod| other.is_live() && !replacement.latecomers.contains(&other.name);
+            let holds_room = |other: &Pod| other.is_live() && !replacement.latecomers.contains(&other.uid);
             pod.is_some_and(|pod| {
                 !model.fits_among(pod, pod.desired, node, reserved_by_scheduler, holds_room)
             })
@@ -63,7 +69,7 @@ impl Simulation {
         let may_be_refused = self.refusal(written, 0).is_some()
             && at.map(|at| &self.referee.replacements[at]).is_none_or(|replacement| {
                 let is_excuse = |it: &&Pod| {
-                    replacement.latecomers.contains(&it.name)
+                    replacement.latecomers.contains(&it.uid)
                         || (replacement.is_rescue && it.app == pod.app && !it.is_live())
                 };
                 let held: i64 = model.pods.iter().filter(is_excuse).map(|it| it.desired.cpu).sum();
@@ -79,7 +85,7 @@ impl Simulation {
         let replacements = &mut self.referee.replacements;
         match (at, refusal) {
             (Some(at), None) => replacements[at].name = Some(pod.name.clone()),
-            (None, None) => replacements.iter_mut().for_each(|it| it.latecomers.push(pod.name.clone())),
+            (None, None) => replacements.iter_mut().for_each(|it| it.latecomers.push(pod.uid.clone())),
             (_, Some(_)) => {}
         }
     }
@@ -96,7 +102,7 @@ impl Simulation {
                 return true;
             }
             // Exempt: a replacement that would fit a node if the latecomers were not there.
-            let was_foreseen = |other: &Pod| !replacement.latecomers.contains(&other.name);
+            let was_foreseen = |other: &Pod| !replacement.latecomers.contains(&other.uid);
             let mut open = model.nodes(now).filter(|(machine, _)| machine.tainted.is_none());
             if !open.any(|node| model.fits_among(pod, pod.desired, node, reserved_by_scheduler, was_foreseen))
             {

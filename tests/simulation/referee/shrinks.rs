@@ -80,9 +80,9 @@ impl Simulation {
         let is_proven = shrinks.proven.iter().any(|proven| covers(*proven, pod.applied, to));
         if !is_proven {
             shrinks.canary =
-                Some(Canary { pod: pod.name.clone(), at: now, from: pod.applied, to, hurt_at: None });
+                Some(Canary { pod: pod.uid.clone(), at: now, from: pod.applied, to, hurt_at: None });
         }
-        let is_first = is_proven || canary.is_none_or(|canary| canary.pod == pod.name);
+        let is_first = is_proven || canary.is_none_or(|canary| canary.pod == pod.uid);
         for (rule, holds) in
             [(Rule::OnePodShrinksFirst, is_first), (Rule::HarmfulCutsAreNotRetried, !is_retried)]
         {
@@ -102,7 +102,7 @@ impl Simulation {
     /// The app's canary, while it still has the size that it was cut to and its period has not passed.
     fn canary_on_trial(&self, app: usize) -> Option<Canary> {
         let canary = self.referee.shrinks.get(&app)?.canary.clone()?;
-        let pod = self.model.live_pods(app).find(|pod| pod.name == canary.pod)?;
+        let pod = self.model.live_pods(app).find(|pod| pod.uid == canary.pod)?;
         (self.now - canary.at < CANARY_PERIOD && pod.desired == canary.to && pod.pending_resize.is_none())
             .then_some(canary)
     }
@@ -113,7 +113,7 @@ impl Simulation {
 
     /// The pod has just been OOM-killed, or has turned unready for lack of memory.
     pub fn note_hurt_pod(&mut self, pod: &Pod) {
-        let is_canary = self.canary_on_trial(pod.app).is_some_and(|canary| canary.pod == pod.name);
+        let is_canary = self.canary_on_trial(pod.app).is_some_and(|canary| canary.pod == pod.uid);
         // Exempt: a fault that other pods may share.
         let others = || self.model.live_pods(pod.app).filter(|other| other.name != pod.name);
         let is_failing = |other: &&Pod| {
@@ -151,7 +151,7 @@ impl Simulation {
     pub fn note_proven_sizes(&mut self) {
         for pod in self.model.pods.iter().filter(|pod| pod.is_live()) {
             let shrinks = self.referee.shrinks.entry(pod.app).or_default();
-            let canary = shrinks.canary.clone().filter(|canary| canary.pod == pod.name);
+            let canary = shrinks.canary.clone().filter(|canary| canary.pod == pod.uid);
             let has_size_since =
                 canary.as_ref().map_or(pod.ready_changed, |canary| canary.at.max(pod.ready_changed));
             if pod.is_ready
@@ -168,7 +168,7 @@ impl Simulation {
     pub fn judge_canaries(&mut self) {
         for pod in self.model.pods.clone().iter().filter(|pod| pod.is_live()) {
             let canary = self.referee.shrinks.get(&pod.app).and_then(|shrinks| shrinks.canary.clone());
-            let canary = canary.filter(|canary| canary.pod == pod.name);
+            let canary = canary.filter(|canary| canary.pod == pod.uid);
             let Some(canary) = canary.filter(|canary| canary.hurt_at.is_some_and(|at| self.now > at)) else {
                 continue;
             };

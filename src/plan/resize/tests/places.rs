@@ -270,3 +270,28 @@ fn an_order_outlasts_an_outage_of_its_provider() {
     assert_eq!(next(&rig.world, &mut rig.planner)[0], "AwaitsNode");
     assert_eq!(rig.round(), (1, "AwaitsNode"));
 }
+
+#[test]
+fn a_stateful_sets_replacement_gets_no_more_than_was_planned_although_its_target_has_risen() {
+    let of_the_set = |autoscaler: Draft| autoscaler.with("spec.targetRef.kind", "StatefulSet");
+    let member = |name| replica(name, "100m").owned_by("StatefulSet", "web");
+    let mut world = web(0, of_the_set(starved()));
+    world.add(object("apps/v1", "StatefulSet", "web").with("spec.replicas", 2));
+    world.add(member("web-0")).add(member("web-1"));
+    let mut planner = planner_of(&world);
+    assert_eq!(next(&world, &mut planner)[0], "evict");
+
+    world.add(member("web-0").with("metadata.deletionTimestamp", world.now)).store(&planner.state);
+    world.add(of_the_set(vpa("web").recommends("app", "3", "250Mi")));
+    let cpu_of = |world: &World, name| {
+        let spec = crate::sizing::Sizer::new(&world.cluster, &world.settings).admitted_spec(&world.pod(name));
+        spec.demand().get(&crate::model::Resource::Cpu.into())
+    };
+    assert_eq!([cpu_of(&world, "web-0"), cpu_of(&world, "web-1")], [587, 3000]);
+
+    let mut planner = restarted(&world, &planner);
+    world.add(member("web-0").requests("587m", "250Mi").with("metadata.uid", "new"));
+    assert_eq!(cpu_of(&world, "web-0"), 3000);
+    pass(&world, &mut planner, &Facts::default());
+    assert_eq!(planner.state.updates.reserved_room(&world.vpa("web").key, &"web-0".into()), None);
+}

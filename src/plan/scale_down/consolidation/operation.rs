@@ -206,6 +206,7 @@ impl<'a> ScaleDown<'a, '_> {
         let is_resizing = |group: &Name| {
             let mut removals = self.plan.removals.under_way.values();
             last_scale_up.growing_groups.contains(group)
+                || last_scale_up.resized_groups.contains(group)
                 || removals.any(|it| it.target.group == *group && !it.awaits_deletion())
         };
         Ok((orders.keys().any(is_resizing) || !self.old_nodes(consolidation).all(is_ready))
