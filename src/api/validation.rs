@@ -25,7 +25,20 @@ pub fn validate(new: &str, old: Option<&str>) -> Findings {
         at.map(|at| inherited.swap_remove(at)).is_some()
     };
     findings.warnings.extend(findings.errors.extract_if(.., is_inherited));
+    findings.warn(
+        old.is_some_and(|old| edits_what_is_generated(new, old)),
+        "spec",
+        "is generated, so plimsoll reverts this edit; set the mode by the label plimsoll.dev/mode, and bounds by a rule \
+         in its settings",
+    );
     findings
+}
+
+fn edits_what_is_generated(new: &str, old: &str) -> bool {
+    let [Ok(new), Ok(old)] = [new, old].map(super::from_json::<Vpa>) else { return false };
+    new.is_generated()
+        && (new.mode(), &new.container_policies, &new.recommenders)
+            != (old.mode(), &old.container_policies, &old.recommenders)
 }
 
 impl Findings {
@@ -249,6 +262,27 @@ mod tests {
         let mut spec: Value = yaml::documents(&format!("{{{spec}}}")).unwrap().remove(0);
         spec["targetRef"] = json!({"kind": "Deployment", "name": "web"});
         json!({"spec": spec}).to_string()
+    }
+
+    #[test]
+    fn an_edit_that_plimsoll_would_revert_gets_a_warning() {
+        let named = |name: &str, spec: &str| {
+            let mut vpa: Value = serde_json::from_str(&vpa(spec)).unwrap();
+            vpa["metadata"] = json!({"name": name, "annotations": {Vpa::GENERATED: "a label"}});
+            vpa.to_string()
+        };
+        let floor = "resourcePolicy: {containerPolicies: [{containerName: app, minAllowed: {memory: 3Gi}}]}";
+        for (name, edit, warnings) in [
+            ("plimsoll-deployment-web", floor, 1),
+            ("plimsoll-deployment-web", "updatePolicy: {minReplicas: 1}", 0),
+            ("web", floor, 0),
+        ] {
+            assert_eq!(
+                validate(&named(name, edit), Some(&named(name, ""))).warnings.len(),
+                warnings,
+                "{name}: {edit}"
+            );
+        }
     }
 
     fn policies(list: &str) -> String {

@@ -57,7 +57,7 @@ pub async fn execute(
     let export = Export::new(&snapshot.cluster, &snapshot.settings, &snapshot.histories, format, |name| {
         selection.shows(name)
     });
-    export.omissions.iter().for_each(|omission| print_diagnostic("warning", omission));
+    export.omissions.iter().chain(&export.warnings).for_each(|warning| print_diagnostic("warning", warning));
     if let Some([first, second]) = export.namesakes.as_ref().filter(|_| without_namespace) {
         return Err(CommandError::BadInput(format!(
             "without a namespace, the patches of {first} and {second} would be mixed up; choose one with -n"

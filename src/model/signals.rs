@@ -174,9 +174,7 @@ impl fmt::Display for SignalsFailure {
         let account = Self::ACCOUNT;
         match self {
             Self::Disabled => f.write_str("set recommender.kubelet.enabled, or recommender.prometheus.url"),
-            Self::NoAddress => {
-                f.write_str("its status has no address for its kubelet; set recommender.prometheus.url")
-            }
+            Self::NoAddress => write!(f, "{NO_ADDRESS}; set recommender.prometheus.url"),
             Self::NoToken(cause) => {
                 write!(
                     f,
@@ -195,19 +193,28 @@ impl fmt::Display for SignalsFailure {
             ),
             Self::Unreachable(cause) => write!(
                 f,
-                "its kubelet cannot be read ({cause}); let plimsoll's pods reach the kubelet's port, or set \
-                 recommender.prometheus.url"
+                "its kubelet cannot be read ({cause}); {OPEN_THE_PORT}, or set recommender.prometheus.url"
             ),
             Self::NoSeries => {
                 f.write_str("cAdvisor's series of its containers are missing; check its /metrics/cadvisor")
             }
             Self::Prometheus { cause, kubelet } => {
-                kubelet.iter().try_for_each(|kubelet| write!(f, "{kubelet}. "))?;
+                match kubelet.as_deref() {
+                    Some(Self::NoAddress) => write!(f, "{NO_ADDRESS}. ")?,
+                    Some(Self::Unreachable(cause)) => {
+                        write!(f, "its kubelet cannot be read ({cause}); {OPEN_THE_PORT}. ")?
+                    }
+                    Some(other) => write!(f, "{other}. ")?,
+                    None => {}
+                }
                 write!(f, "Prometheus does not supply them ({cause}); check recommender.prometheus")
             }
         }
     }
 }
+
+const NO_ADDRESS: &str = "its status has no address for its kubelet";
+const OPEN_THE_PORT: &str = "let plimsoll's pods reach the kubelet's port";
 
 /// Far more than a node runs, so these only bound the memory that a faulty kubelet can take.
 const MAX_CONTAINERS: usize = 4000;

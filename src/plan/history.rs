@@ -126,9 +126,9 @@ pub fn settle(history: &mut History, cluster: &Cluster, settings: &Settings, now
         }
         let wait = match change.action {
             ChangeKind::Resize => resize_wait(cluster, change),
-            _ => eviction_wait(cluster, settings, change, now).then_some(""),
+            _ => eviction_wait(cluster, settings, change, now).then(String::new),
         };
-        let (outcome, detail) = match wait {
+        let (outcome, detail) = match wait.as_deref() {
             None => (ChangeOutcome::Done, String::new()),
             Some("") if now.duration_since(change.at) >= MAX_WAIT => {
                 (ChangeOutcome::Failed, format!("it had not finished after {}", rough_duration(MAX_WAIT)))
@@ -143,19 +143,25 @@ pub fn settle(history: &mut History, cluster: &Cluster, settings: &Settings, now
 }
 
 /// What a resize is stuck on, which is empty if it is simply in progress. `None` once it has been applied.
-fn resize_wait(cluster: &Cluster, change: &PastChange) -> Option<&'static str> {
+fn resize_wait(cluster: &Cluster, change: &PastChange) -> Option<String> {
     let pods = change
         .pods
         .iter()
         .filter_map(|name| cluster.pod(&Key::new(change.key.namespace.clone(), name.clone())));
-    let waits = pods.filter_map(|pod| pod.resize.as_ref()).map(|resize| match resize.state {
+    let cause = |state| match state {
         ResizeState::Asked | ResizeState::InProgress => "",
         ResizeState::Deferred => "the node had no room",
         ResizeState::Infeasible => "the kubelet found it infeasible",
         ResizeState::Failing => "the kubelet met an error",
         ResizeState::DidNotHelp => "the container was still OOM-killed",
-    });
-    waits.max()
+    };
+    let (cause, pod) =
+        pods.filter_map(|pod| Some((cause(pod.resize.as_ref()?.state), &pod.key.name))).max()?;
+    Some(if change.pods.len() > 1 && !cause.is_empty() {
+        format!("for pod {pod}, {cause}")
+    } else {
+        cause.into()
+    })
 }
 
 /// Whether the workload still lacks Ready replicas. A custom resource is not watched, so its evictions count as done.

@@ -9,7 +9,7 @@ use crate::{
     api::{UpdateMode, Vpa},
     capacity::packing,
     cluster::Cluster,
-    model::{Amounts, Container, Name, PerResource, Pod, PodSpec, Quantity, Resource},
+    model::{Amounts, Container, Heap, Name, PerResource, Pod, PodSpec, Quantity, Resource},
     sizing::{Cap, Sizer, Untouched},
 };
 
@@ -127,6 +127,24 @@ impl Sizes {
             self.totals.of_mut(resource).add(if is_the_same { of_containers } else { of_pods });
         }
     }
+}
+
+/// A warning, if a container's memory is sized and its request is less than the heap that it declares.
+pub(super) fn request_below_heap(
+    vpa: &Vpa,
+    pod: &Pod,
+    container: &Name,
+    request: Quantity,
+) -> Option<String> {
+    let Heap::Bytes(heap) = pod.spec.container(container)?.program.heap? else { return None };
+    let place = if vpa.is_generated() || vpa.is_stand_in() { "a rule in the settings" } else { "the VPA" };
+    (vpa.policy(container).controls(Resource::Memory) && request.units() < heap).then(|| {
+        format!(
+            "{container} declares a heap of {}, and its memory request follows its usage, which is less. No limit is \
+             lowered below the heap. To reserve the whole heap, set minAllowed in {place}",
+            Resource::Memory.roughly(heap)
+        )
+    })
 }
 
 fn compare(written: &PodSpec, current: &PodSpec, proposed: &PodSpec) -> Vec<Size> {

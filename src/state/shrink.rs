@@ -175,6 +175,11 @@ impl fmt::Display for PutBack {
             f,
             "a shrink did harm: {harm}. The shrink ({}) is not tried again before {until:.0}",
             joined(cuts, ", ")
-        )
+        )?;
+        let ran_out_of_memory = matches!(harm.symptom, Symptom::OomKill(_) | Symptom::ChildKill(_));
+        if ran_out_of_memory && cuts.iter().all(|cut| cut.resource != Resource::Memory) {
+            f.write_str(". That shrink did not lower any memory, so it may not be the cause")?;
+        }
+        Ok(())
     }
 }

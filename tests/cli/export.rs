@@ -182,5 +182,6 @@ fn a_request_that_falls_below_a_declared_heap_has_a_note() {
         let apps = APPS.replace("image: a,", &format!("image: a, command: [java, -Xmx{heap}],"));
         let notes = plan(&apps)["workloads"][0]["notes"].to_string();
         assert_eq!(notes.contains("app declares a heap of"), has_note, "{notes}");
+        assert_eq!(with_file(&["export", "-f"], &apps).stderr.contains("app declares a heap of"), has_note);
     }
 }

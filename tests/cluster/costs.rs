@@ -46,6 +46,8 @@ fn a_report_keeps_a_saving_counts_added_replicas_against_it_and_merges_two_leade
             [3.0, 5.0, 1.0, 1.0, 1.0][seconds as usize / 3600]
         });
     }
+    // This counter is older than anything that Prometheus has kept.
+    prometheus.record("plimsoll_nodes_added_total", &[("instance", "first")], &(4..10), |_| 70.0);
     prometheus.record("plimsoll_nodes_removed_total", &[("instance", "second")], &(0..3), |_| 1.0);
     let report = yaml(&bed.plimsoll(&[&command[..], &["-o", "json"]].concat()));
     let [db, web] = items(&report["workloads"]) else { panic!("{report}") };

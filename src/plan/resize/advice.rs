@@ -31,7 +31,10 @@ impl PodVerdict {
             (SkipReason::Mode(_), _) if self.vpa.is_stand_in() => {
                 Some("Create a VPA for its workload to have it sized.".into())
             }
-            (SkipReason::Gate(Blocked::Paused(by)) | SkipReason::Untouched(Untouched::Restored(by)), _) => {
+            (SkipReason::Mode(UpdateMode::Off), _) if self.vpa.is_generated() => Some(
+                "To apply the recommendation, give its workload the label plimsoll.dev/mode=InPlaceOrRecreate.".into(),
+            ),
+(SkipReason::Gate(Blocked::Paused(by)) | SkipReason::Untouched(Untouched::Restored(by)), _) => {
                 Some(format!("{} to let it change.", by.remedy()))
             }
             (SkipReason::Gate(Blocked::OutsideWindow(_)), _) if settings.updater.windows_cover_resizes => {
@@ -115,7 +118,7 @@ fn remedy(skip_reason: &SkipReason) -> Option<&'static str> {
         }
         SkipReason::Gate(blocked) => return remedy_for_gate(blocked),
         SkipReason::NoPlace { .. } | SkipReason::NoNodeCanCome(_) => {
-            "It changes once a node has room for it; with a lower maxAllowed it would need less room."
+            "It changes once a node can take it. If it grows toward its target, a lower maxAllowed would help."
         }
         _ => return None,
     })

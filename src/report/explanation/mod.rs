@@ -111,7 +111,7 @@ impl Explanation {
         );
         let source = vpa.filter(|vpa| vpa.is_generated()).and_then(|vpa| vpa.annotations.get(Vpa::GENERATED));
         notes.extend(
-            source.map(|source| Reason::new("Generated", format!("its VPA is generated from {source}"))),
+            source.map(|source| Reason::new("Generated", format!("its VPA is generated from {source}. Edits of the VPA are reverted, so set its mode by a label, and minAllowed or maxAllowed by a rule in the settings"))),
         );
         let blocked = vpa.and_then(|vpa| vpa.status.condition(Condition::UPDATE_BLOCKED));
         notes.extend(blocked.map(|condition| {

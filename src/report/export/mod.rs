@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, fmt};
 
 pub use self::files::{Format, HEADER};
 use self::rounding::ContainerSize;
-use super::full_name;
+use super::{full_name, sizes::request_below_heap};
 use crate::{
     api::{LowConfidence, Vpa},
     cluster::Cluster,
@@ -23,6 +23,8 @@ pub struct Export {
     pub files: BTreeMap<String, String>,
     /// What was left out, and why.
     pub omissions: Vec<String>,
+    /// What a reviewer of the files should know.
+    pub warnings: Vec<String>,
     /// Two workloads that only their namespace tells apart, if there are any.
     pub namesakes: Option<[String; 2]>,
 }
@@ -82,6 +84,18 @@ impl Export {
                     {
                         export.namesakes = Some([other, &vpa.target].map(full_name));
                     }
+                    let warning = |size: &ContainerSize| {
+                        let (pod, request) = (
+                            cluster.example_pod(&vpa.target)?,
+                            size.resources.requests.get(Resource::Memory)?,
+                        );
+                        Some(format!(
+                            "{}: {}",
+                            full_name(&vpa.target),
+                            request_below_heap(vpa, pod, &size.name, request)?
+                        ))
+                    };
+                    export.warnings.extend(sizes.iter().filter_map(warning));
                     export.add(format, vpa, &sizes, &doubts)
                 }
                 Err(omission) => {

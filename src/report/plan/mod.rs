@@ -115,7 +115,7 @@ impl Plan {
                 .iter()
                 .flat_map(|plan| &plan.notices)
                 .map(note)
-                .chain(money::unused_prices(forecast))
+                .chain(money::unused_settings(forecast))
                 .collect(),
             pending_pods: pending.collect(),
             spare_room: (forecast.spare_room().into_iter())

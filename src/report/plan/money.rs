@@ -141,8 +141,8 @@ impl From<Total> for Nodes {
     }
 }
 
-/// Prices that the user has stated and that are not used. With a provider, the scaler reports invalid annotations.
-pub fn unused_prices(Forecast { cluster, settings, growth, groups, .. }: &Forecast) -> Vec<String> {
+/// Prices and devices that the user has stated and that are not used. With a provider, the scaler reports invalid annotations.
+pub fn unused_settings(Forecast { cluster, settings, growth, groups, .. }: &Forecast) -> Vec<String> {
     let is_used = |name: &&Name| {
         let new_nodes = growth.iter().flat_map(|plan| &*plan.offers).map(|offer| &offer.hosts[0].node);
         cluster.nodes().chain(new_nodes).any(|node| node.labels.value(Node::INSTANCE_TYPE) == Some(name))
@@ -164,11 +164,13 @@ pub fn unused_prices(Forecast { cluster, settings, growth, groups, .. }: &Foreca
     let is_known = |id: &Name| {
         growth.offers.iter().any(|it| it.group == *id) || growth.unusable.iter().any(|it| it.id == *id)
     };
-    let unknown = settings.nodes.prices.groups.keys().filter(|id| !is_known(id)).take(MAX_NOTES);
+    let priced = settings.nodes.prices.groups.keys().map(|id| ("nodes.prices.groups", id));
+    let unknown = priced.chain(settings.nodes.devices.keys().map(|id| ("nodes.devices", id)));
+    let unknown = unknown.filter(|(_, id)| !is_known(id)).take(MAX_NOTES);
     let example =
         growth.offers.first().map(|it| format!("; a group's id reads like {}", it.group)).unwrap_or_default();
     let unknown =
-        unknown.map(|id| format!("nodes.prices.groups has {id}, but no such group can add a node{example}"));
+        unknown.map(|(setting, id)| format!("{setting} has {id}, but no such group can add a node{example}"));
     unknown.chain(unknown_types).collect()
 }
 

@@ -7,10 +7,12 @@ use crate::{
     cluster::Switch,
     gate::Blocked,
     generate,
-    model::{Field, Heap, Key, Name, Pod, Resource},
+    model::{Field, Key, Name, Pod, Resource},
     plan::resize::{self, PodVerdict, Severity, SkipReason, UpdateMethod},
     recommend,
-    report::{Forecast, Reason, RequestTotals, Size, Sizers, Sizes, Tone, full_name},
+    report::{
+        Forecast, Reason, RequestTotals, Size, Sizers, Sizes, Tone, full_name, sizes::request_below_heap,
+    },
     sizing::{self, Cap, CapSource, Change},
 };
 
@@ -100,7 +102,7 @@ impl Workload {
             }
             (_, None, _) => {}
         }
-        notes.extend(sizes.rows.iter().filter_map(|size| note_on_heap(example?, size)));
+        notes.extend(sizes.rows.iter().filter_map(|size| note_on_heap(vpa, example?, size)));
         Self {
             full_name: full_name(&vpa.target),
             namespace: vpa.key.namespace.clone(),
@@ -135,18 +137,9 @@ fn note_on_cap(cap: &Cap, sizes: &[Size]) -> Reason {
     }
 }
 
-/// Says so if a memory request is lowered to less than the container's heap.
-fn note_on_heap(pod: &Pod, Size { container, resource, written, proposed, .. }: &Size) -> Option<Reason> {
-    let Heap::Bytes(heap) = pod.spec.container(container)?.program.heap? else { return None };
-    let is_below = resource.amount(proposed.request?) < heap && proposed.request < written.request;
-    (*resource == Resource::Memory && is_below).then(|| {
-        let message = format!(
-            "{container} declares a heap of {}. Its memory request follows its usage, which is less, and no limit is \
-             lowered below the heap. To reserve the whole heap, set the VPA's minAllowed",
-            resource.roughly(heap)
-        );
-        Reason::new("RequestBelowHeap", message)
-    })
+fn note_on_heap(vpa: &Vpa, pod: &Pod, Size { container, resource, proposed, .. }: &Size) -> Option<Reason> {
+    let request = proposed.request.filter(|_| *resource == Resource::Memory)?;
+    Some(Reason::new("RequestBelowHeap", request_below_heap(vpa, pod, container, request)?))
 }
 
 /// Says so if the VPA does not have the mode that a label or a rule was meant to give it.

@@ -138,7 +138,7 @@ impl Queries<'_> {
     }
 
     /// By how much a counter rose, over all replicas. PromQL's `increase` would miss the first increment, at which the
-    /// daemon's counters appear.
+    /// daemon's counters appear. What a counter has at `from` is from before the period.
     async fn increase(
         &self,
         counter: &str,
@@ -150,11 +150,11 @@ impl Queries<'_> {
             format!("max_over_time({counter}{{{filter}{}}}[{}s])", self.matchers, self.step.max(LOOKBACK));
         let query = format!("max by (instance, pod) (sum without (result, reason, group) ({latest}))");
         let mut total = 0.0;
-        for series in self.range(query, from - self.step, until, self.step).await?.result {
+        for series in self.range(query, from, until, self.step).await?.result {
             let mut earlier = 0.0;
             for (time, value) in series.values.iter().filter_map(|(time, text)| Some((*time, finite(text)?)))
             {
-                if time as i64 >= from {
+                if time as i64 > from {
                     total += if value < earlier { value } else { value - earlier };
                 }
                 earlier = value;

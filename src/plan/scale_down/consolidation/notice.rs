@@ -86,7 +86,10 @@ impl fmt::Display for NotConsolidated {
         match self {
             Self::NoSaving => f.write_str("no cheaper nodes for its pods have been found"),
             Self::Pod(pod, cause) => write!(f, "consolidation cannot move pod {pod}: {cause}"),
-            Self::JustMoved(pod) => write!(f, "consolidation does not yet move pod {pod} again"),
+            Self::JustMoved(pod) => write!(
+                f,
+                "a consolidation has just moved pod {pod}, and the next one waits six times unneededTime"
+            ),
             Self::EstimatedPrice => f.write_str(
                 "consolidation does not compare its estimated price with real prices; give it a price",
             ),
