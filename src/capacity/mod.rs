@@ -33,7 +33,7 @@ pub use self::{
     projection::{Move, Placing, Projection},
     reservations::{NotReserved, OldPod, Reservations},
     spare_room::{
-        BufferProblem, BufferSize, Placeholders, SpareRoom, all_placeholders, booked_until, buffer_sizes,
-        placeholders_of_request,
+        BufferProblem, BufferSize, Placeholders, SpareRoom, TemplateProblem, all_placeholders, booked_until,
+        buffer_sizes, placeholders_of_request,
     },
 };

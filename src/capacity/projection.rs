@@ -96,6 +96,10 @@ impl<'a> Projection<'a> {
         projection
     }
 
+    pub fn cluster(&self) -> &'a Cluster {
+        self.cluster
+    }
+
     pub fn hosts(&self) -> &[Host] {
         self.layout.hosts()
     }

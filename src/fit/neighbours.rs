@@ -73,6 +73,8 @@ fn eligibility(placement: &Placement, spread: &Spread) -> Eligibility {
         required_keys: placement.spreads.iter().map(|other| other.topology_key.clone()).collect(),
         placement: honoured,
         honours_taints: spread.honours_taints(),
+        leaves_out_closed: spread.ignores_leaving_nodes
+            || spread.honours_taints() && !placement.tolerates_drain(),
     }
 }
 

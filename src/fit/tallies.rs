@@ -73,6 +73,8 @@ pub struct Eligibility {
     /// Only the node selector, node affinity and tolerations are set.
     pub placement: Placement,
     pub honours_taints: bool,
+    /// A closed host stands for a node with a drain's taints.
+    pub leaves_out_closed: bool,
 }
 
 /// The nodes and domains that one [`Eligibility`] selects.
@@ -138,9 +140,9 @@ impl<'a> Tallies<'a> {
         self.scopes.iter_mut().for_each(|scope| scope.add(host));
     }
 
-    /// Takes a host that has just been closed out of the scopes that honour taints, or puts a reopened host back.
+    /// Takes a host that has just been closed out of the scopes that leave out closed hosts, or puts a reopened host back.
     pub fn update_scopes(&mut self, id: HostId, host: &Host) {
-        if self.scopes.iter().any(|scope| scope.eligibility.honours_taints) {
+        if self.scopes.iter().any(|scope| scope.eligibility.leaves_out_closed) {
             host.pods.iter().for_each(|pod| self.count_matches(id, &host.node, pod, -1));
             self.scopes.iter_mut().for_each(|scope| scope.set_included(id, &host.node, scope.includes(host)));
             host.pods.iter().for_each(|pod| self.count_matches(id, &host.node, pod, 1));
@@ -302,18 +304,15 @@ impl Tally {
 impl SpreadScope {
     /// The node's domain, if the constraint looks at the node.
     pub fn domain_of<'a>(&self, node: &'a Node) -> Option<&'a Name> {
-        let Eligibility { topology_key, required_keys, placement, honours_taints } = &self.eligibility;
+        let Eligibility { topology_key, required_keys, placement, honours_taints, .. } = &self.eligibility;
         let is_eligible = required_keys.iter().all(|key| node.labels.get(key).is_some())
             && placement.selects(node)
             && !(*honours_taints && placement.untolerated_taints(node).next().is_some());
         node.labels.value(topology_key).filter(|_| is_eligible)
     }
 
-    /// A closed host stands for a node with a drain's taints.
     fn includes(&self, host: &Host) -> bool {
-        let Eligibility { placement, honours_taints, .. } = &self.eligibility;
-        self.domain_of(&host.node).is_some()
-            && !(host.is_closed && *honours_taints && !placement.tolerates_drain())
+        self.domain_of(&host.node).is_some() && !(host.is_closed && self.eligibility.leaves_out_closed)
     }
 
     fn add(&mut self, host: &Host) {

@@ -31,6 +31,9 @@ pub struct Spread {
     pub min_domains: Option<u32>,
     node_affinity_policy: Name,
     node_taints_policy: Name,
+    /// Set for a placeholder, whose pod comes only once the nodes that are being removed have gone.
+    #[serde(skip)]
+    pub ignores_leaving_nodes: bool,
 }
 
 /// The pods that an affinity term or a spread constraint selects, resolved for the pod that carries the rule.

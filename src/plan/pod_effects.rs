@@ -83,8 +83,8 @@ pub struct PodEffects {
     queue: VecDeque<PodEffect>,
     planned_on: Cluster,
     planned_at: Timestamp,
-    /// For each pod of a StatefulSet that is to be evicted, the most that its replacement was expected to request.
-    replacements: BTreeMap<Key, PerResource<i64>>,
+    /// For each pod of a StatefulSet that is to be evicted, the room that was found for its replacement.
+    replacements: BTreeMap<Key, ReservedRoom>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -141,8 +141,11 @@ impl PodEffects {
         let is_stateful =
             |pod: &&Arc<Pod>| pod.controller.as_ref().is_some_and(|it| it.kind == OwnerKind::StatefulSet);
         let replacements = queue.iter().filter_map(PodEffect::evicted_pod).filter(is_stateful).map(|pod| {
-            let demand = context.at_admission.largest_admitted_spec(pod).demand();
-            (pod.key.clone(), PerResource::from_fn(|resource| demand.get(&resource.into())))
+            let sizer = &context.at_admission;
+            let [requests, written] =
+                [sizer.largest_admitted_spec(pod).demand(), sizer.written(pod).demand()]
+                    .map(|demand| PerResource::from_fn(|resource| demand.get(&resource.into())));
+            (pod.key.clone(), ReservedRoom { at: context.now, requests, written })
         });
         Self {
             replacements: replacements.collect(),
@@ -201,10 +204,9 @@ impl Planner {
         }
         if let Some(pod) =
             effect.evicted_pod().filter(|_| matches!(outcome, Outcome::Done | Outcome::Unknown))
-            && let Some((vpa, &requests)) =
+            && let Some((vpa, &room)) =
                 effects.planned_on.vpa_for(pod).zip(effects.replacements.get(&pod.key))
         {
-            let room = ReservedRoom { at: now, requests };
             self.state.updates.record_of(vpa).reserved_room.insert(pod.key.name.clone(), room);
         }
         match (effect, outcome) {

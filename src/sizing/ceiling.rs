@@ -14,8 +14,8 @@ use crate::{
 };
 
 impl Sizer<'_> {
-    /// The most that the replacement of an evicted pod may request and still be sure of a node. It is never below the
-    /// written size.
+    /// The most that the replacement of an evicted pod may request and still be sure of a node. A template
+    /// that has been raised since, and a shrink that has been put back, count for more.
     pub(super) fn reserved_room(
         &self,
         vpa: &Vpa,
@@ -24,9 +24,11 @@ impl Sizer<'_> {
     ) -> Option<PerResource<Bound>> {
         let room = self.cluster.updates().reserved_room(&vpa.key, &pod.key.name)?;
         let is_back = self.cluster.pod(&pod.key).is_some_and(|it| it.is_live());
-        (!is_back).then(|| {
+        (!is_back && self.cluster.updates().put_back(&vpa.key).is_none()).then(|| {
             PerResource::from_fn(|resource| {
-                let most = room.requests[resource].max(written.demand().get(&resource.into()));
+                let written = written.demand().get(&resource.into());
+                let most =
+                    room.requests[resource].max(if written > room.written[resource] { written } else { 0 });
                 Bound::new(resource.quantity(most), CapSource::ReservedRoom)
             })
         })

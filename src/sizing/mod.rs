@@ -284,6 +284,12 @@ impl<'a> Sizer<'a> {
         Resource::ALL.into_iter().find_map(|resource| {
             match limit_range::violation(&spec, resource, &ranges)? {
                 CapSource::LimitRange { name, .. } => Some(name),
+                // A request above its limit passes validation only while a LimitRange has yet to supply that limit.
+                CapSource::FixedLimit(limit) => {
+                    let source =
+                        ranges.iter().find(|range| range.containers.default.get(resource) == Some(limit));
+                    source.map(|range| range.key.name.clone())
+                }
                 _ => None,
             }
         })

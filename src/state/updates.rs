@@ -137,6 +137,8 @@ pub struct DisruptedPods {
 pub struct ReservedRoom {
     pub at: Timestamp,
     pub requests: PerResource<i64>,
+    /// The pod's written requests at the time. If a new template has raised those, the pod gets them.
+    pub written: PerResource<i64>,
 }
 
 impl DisruptedPods {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
-use super::Placeholders;
+use super::{Placeholders, TemplateProblem};
 use crate::{
     capacity::replacement,
     cluster::Cluster,
@@ -21,7 +21,7 @@ pub enum BufferProblem {
     OtherStrategy(Name),
     /// The buffer has both references, or neither.
     UnclearPod,
-    TemplateMissing(Name),
+    Template(TemplateProblem),
     TargetMissing(Owner),
     NoCount,
 }
@@ -48,10 +48,7 @@ fn wanted(cluster: &Cluster, sizer: &Sizer, buffer: &CapacityBuffer) -> Result<P
             return Err(BufferProblem::OtherStrategy(buffer.strategy.clone()));
         }
         (Some(name), None) => {
-            let template = cluster
-                .pod_template(&buffer.key.namespace, name)
-                .ok_or_else(|| BufferProblem::TemplateMissing(name.clone()))?;
-            (super::admitted(cluster, sizer, template, buffer.id()), None)
+            (super::admitted(cluster, sizer, name, buffer.id()).map_err(BufferProblem::Template)?, None)
         }
         (None, Some(target)) => {
             let example =
@@ -84,7 +81,7 @@ fn wanted(cluster: &Cluster, sizer: &Sizer, buffer: &CapacityBuffer) -> Result<P
         .chain(stated)
         .min()
         .ok_or(BufferProblem::NoCount)?;
-    Ok(Placeholders { owner: buffer.id(), pod: pod.into(), count: count.min(MAX_PLACEHOLDERS) as usize })
+    Ok(Placeholders::new(buffer.id(), pod, count.min(MAX_PLACEHOLDERS) as usize))
 }
 
 /// Room for pods that a quota would refuse is of no use. `charged` holds what earlier buffers have taken of each entry.
@@ -121,8 +118,10 @@ impl BufferProblem {
     pub fn label(&self) -> &'static str {
         match self {
             Self::OtherStrategy(_) => "OtherStrategy",
-            Self::UnclearPod | Self::NoCount => "InvalidSpec",
-            Self::TemplateMissing(_) => "FailedToGetPodTemplate",
+            Self::UnclearPod | Self::NoCount | Self::Template(TemplateProblem::Refused { .. }) => {
+                "InvalidSpec"
+            }
+            Self::Template(TemplateProblem::Missing(_)) => "FailedToGetPodTemplate",
             Self::TargetMissing(_) => "TargetMissing",
         }
     }
@@ -133,7 +132,7 @@ impl fmt::Display for BufferProblem {
         match self {
             Self::OtherStrategy(strategy) => write!(f, "its provisioningStrategy {strategy} is left to another controller"),
             Self::UnclearPod => f.write_str("it must have either podTemplateRef or scalableRef"),
-            Self::TemplateMissing(name) => write!(f, "the PodTemplate {name} does not exist"),
+            Self::Template(problem) => problem.fmt(f),
             Self::TargetMissing(target) if target.kind.is_built_in() => write!(f, "{target} does not exist"),
             Self::TargetMissing(target) => write!(f, "{target} has no pod whose size plimsoll could copy"),
             Self::NoCount => f.write_str("it must have replicas, a percentage of a scalableRef, or a limit on a resource that its pod requests"),

@@ -17,7 +17,7 @@ pub use self::{
 };
 use crate::{
     cluster::Cluster,
-    model::{Owner, Pod, PodTemplate, ProvisioningRequest},
+    model::{Name, Owner, Pod, ProvisioningRequest},
     sizing::Sizer,
 };
 
@@ -30,19 +30,42 @@ pub struct Placeholders {
     pub count: usize,
 }
 
+/// Why no pod can be made from a PodTemplate.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum TemplateProblem {
+    #[error("the PodTemplate {0} does not exist")]
+    Missing(Name),
+    #[error("the LimitRange {limit_range} would refuse the pods of the PodTemplate {template}")]
+    Refused { template: Name, limit_range: Name },
+}
+
 impl Placeholders {
+    fn new(owner: Owner, mut pod: Pod, count: usize) -> Self {
+        if !pod.spec.placement.spreads.is_empty() {
+            let placement = &mut Arc::make_mut(&mut pod.spec).placement;
+            placement.spreads.iter_mut().for_each(|spread| spread.ignores_leaving_nodes = true);
+        }
+        Self { owner, pod: pod.into(), count }
+    }
     pub fn is_of_a_buffer(&self) -> bool {
         self.owner.kind.name() == "CapacityBuffer"
     }
 }
 
 /// The template's pod as admission would leave it.
-fn admitted(cluster: &Cluster, sizer: &Sizer, template: &PodTemplate, owner: Owner) -> Pod {
+fn admitted(cluster: &Cluster, sizer: &Sizer, name: &Name, owner: Owner) -> Result<Pod, TemplateProblem> {
+    let template = cluster
+        .pod_template(&owner.key.namespace, name)
+        .ok_or_else(|| TemplateProblem::Missing(name.clone()))?;
     let mut pod = template.pod.clone();
     if let Some(class) = cluster.runtime_class(&template.runtime_class) {
         class.apply_to(Arc::make_mut(&mut pod.spec));
     }
-    Pod { controller: Some(owner.into()), ..pod.recreated_with(sizer.admitted_spec(&pod)) }
+    let spec = sizer.admitted_spec(&pod);
+    match sizer.refusing_limit_range(&pod, || spec.clone()) {
+        Some(limit_range) => Err(TemplateProblem::Refused { template: name.clone(), limit_range }),
+        None => Ok(Pod { controller: Some(owner.into()), ..pod.recreated_with(spec) }),
+    }
 }
 
 /// The placeholders of each request that is booked or has nodes on their way, and then those of each buffer. That is

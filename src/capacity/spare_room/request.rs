@@ -2,34 +2,44 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::Placeholders;
+use super::{Placeholders, TemplateProblem};
 use crate::{
     cluster::Cluster,
-    model::{Name, Pod, ProvisioningRequest},
+    model::{Amounts, Name, Pod, ProvisioningRequest},
     sizing::Sizer,
 };
 
-/// One placeholder for each pod of the request that has not been scheduled. Fails with the name of a missing PodTemplate.
+/// One placeholder for each pod of the request that has not been scheduled.
 pub fn placeholders_of_request(
     cluster: &Cluster,
     sizer: &Sizer,
     request: &ProvisioningRequest,
-) -> Result<Vec<Placeholders>, Name> {
+) -> Result<Vec<Placeholders>, TemplateProblem> {
     let set = |(name, count): &(Name, u32)| {
-        let template = cluster.pod_template(&request.key.namespace, name).ok_or_else(|| name.clone())?;
-        let pod = super::admitted(cluster, sizer, template, request.id());
-        Ok(Placeholders { owner: request.id(), pod: pod.into(), count: (*count).min(MAX_COUNT) as usize })
+        let pod = super::admitted(cluster, sizer, name, request.id())?;
+        Ok(Placeholders::new(request.id(), pod, (*count).min(MAX_COUNT) as usize))
     };
     let mut sets: Vec<_> =
-        request.pod_sets.iter().take(MAX_POD_SETS).map(set).collect::<Result<_, Name>>()?;
+        request.pod_sets.iter().take(MAX_POD_SETS).map(set).collect::<Result<_, TemplateProblem>>()?;
     let is_scheduled =
         |pod: &Pod| pod.node.is_some() && ProvisioningRequest::consumed_by(pod) == Some(&request.key.name);
     for pod in cluster.pods_in(&request.key.namespace).filter(|pod| is_scheduled(pod)) {
-        // Nothing says which set a pod belongs to, so its size decides.
+        // Nothing says which set a pod belongs to, so the nearest size decides. An injected sidecar changes the size.
         let open = sets.iter_mut().filter(|set| set.count > 0);
-        open.min_by_key(|set| set.pod.demand() != pod.demand()).into_iter().for_each(|set| set.count -= 1);
+        open.min_by_key(|set| distance(&set.pod.demand(), &pod.demand()))
+            .into_iter()
+            .for_each(|set| set.count -= 1);
     }
     Ok(sets)
+}
+
+/// The sum of the differences, each in thousandths of the larger amount.
+fn distance(a: &Amounts, b: &Amounts) -> i128 {
+    let difference = |name| {
+        let [a, b] = [a, b].map(|amounts| i128::from(amounts.get(name)));
+        (a - b).abs() * 1000 / a.max(b).max(1)
+    };
+    a.iter().chain(b.iter().filter(|(name, _)| a.get(name) == 0)).map(|(name, _)| difference(name)).sum()
 }
 
 /// `None` if the request has not been provisioned. The time comes from the request's status, so every leader knows it.

@@ -16,7 +16,7 @@ use crate::{
     capacity::{Arrival, ArrivalKind, Arrivals, GroupOffer, Move, Placing, Projection, SpareRoom},
     fit::{Host, HostId, IncomingPod, Search},
     gate::{Blocked, Call, Cause, Gate, Request},
-    model::{Amounts, Key, Mark, Name, Node, PerResource, Pod, ResizeState},
+    model::{Amounts, Key, Mark, Name, Node, PerResource, Pod, ProvisioningRequest, ResizeState},
     plan::{
         PlanContext,
         resize::{
@@ -129,9 +129,16 @@ impl<'a> Rescheduling<'a> {
     }
 
     fn reserve_for_arrivals(&mut self, arrivals: &Arrivals) {
-        let PlanContext { settings, now, .. } = self.context;
+        let context @ PlanContext { settings, now, .. } = self.context;
+        let has_a_placeholder = |pod: &Pod| {
+            let request = ProvisioningRequest::consumed_by(pod)
+                .map(|name| Key::new(pod.key.namespace.clone(), name.clone()));
+            let mut sets = request.iter().flat_map(|_| context.placeholders());
+            sets.any(|set| !set.is_of_a_buffer() && Some(&set.owner.key) == request.as_ref())
+        };
         let could_use_room = |arrival: &&Arrival| {
             !settings.nodes.is_expendable(&arrival.pod)
+                && !has_a_placeholder(&arrival.pod)
                 && !arrival.is_held_back_by_unmodelled_rule(settings, *now)
         };
         for Arrival { kind, pod, count } in arrivals.all.iter().filter(could_use_room) {

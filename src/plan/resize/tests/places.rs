@@ -289,6 +289,13 @@ fn a_stateful_sets_replacement_gets_no_more_than_was_planned_although_its_target
     };
     assert_eq!([cpu_of(&world, "web-0"), cpu_of(&world, "web-1")], [587, 3000]);
 
+    let written_with =
+        |cpu| member("web-0").with("metadata.deletionTimestamp", World::default().now).sized_from(cpu);
+    assert_eq!(cpu_of(world.add(written_with("4")), "web-0"), 3000, "the template has been raised");
+    let mut state = planner.state.clone();
+    state.updates.record_of(&world.vpa("web")).reserved_room.get_mut("web-0").unwrap().written.cpu = 4000;
+    assert_eq!(cpu_of(world.store(&state), "web-0"), 587, "the pod was written that large all along");
+
     let mut planner = restarted(&world, &planner);
     world.add(member("web-0").requests("587m", "250Mi").with("metadata.uid", "new"));
     assert_eq!(cpu_of(&world, "web-0"), 3000);

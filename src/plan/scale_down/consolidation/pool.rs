@@ -1,6 +1,11 @@
 //! A pool is a few dozen nodes, among which pods are moved in one search.
 
-use std::{collections::BTreeMap, hash::BuildHasher, rc::Rc, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hash::BuildHasher,
+    rc::Rc,
+    sync::Arc,
+};
 
 use foldhash::{HashMap, fast::FixedState};
 
@@ -9,8 +14,8 @@ use crate::{
         GroupOffer, NodePrice, Projection,
         packing::{Axes, Bin, Fleet, FleetNode, Offer, PodKind, Size},
     },
-    fit::{self, IncomingPod, Obstacle},
-    model::{Name, Node, NodeGroup, Pod},
+    fit::{self, HostId, IncomingPod, Obstacle},
+    model::{Amounts, Key, Name, Node, NodeGroup, Pod},
     plan::{PlanContext, scale_down::candidates::NodeChecks},
 };
 
@@ -124,7 +129,11 @@ impl Pool<'_> {
         let placeholders =
             Vec::from_iter(self.placeholders.iter().map(|(pod, at)| (*at, kind_of(pod, None, true))));
 
-        let demands = Vec::from_iter(examples.iter().map(|(_, incoming, ..)| incoming.demand_with_devices()));
+        let mut counted_claims = BTreeSet::new();
+        let demands = examples
+            .iter()
+            .map(|(pod, incoming, ..)| self.demand_of(projection, pod, incoming, &mut counted_claims));
+        let demands = Vec::from_iter(demands);
         let (axes, counts_devices) =
             (Axes::of(&demands), demands.iter().any(|it| it.get(&fit::any_device()) > 0));
         let free_on = |projection: &Projection, host: &fit::Host| {
@@ -194,6 +203,47 @@ impl Pool<'_> {
             }
         }
         (fleet, arrivals)
+    }
+
+    /// All devices count as one resource. Under `All` or `firstAvailable` their number depends on the node, so it is what
+    /// the pod has now, or else the fewest that it would take on a new node. Pending pods that share a claim count it once.
+    fn demand_of(
+        &self,
+        projection: &mut Projection,
+        pod: &Arc<Pod>,
+        incoming: &IncomingPod,
+        counted_claims: &mut BTreeSet<Key>,
+    ) -> Amounts {
+        let (mut demand, claims) = (incoming.demand_with_devices(), incoming.resource_claims());
+        let new_claims =
+            claims.iter().filter(|it| it.key.clone().is_none_or(|key| counted_claims.insert(key)));
+        if new_claims.count() == 0 && (claims.is_empty() || pod.node.is_none()) {
+            return incoming.demand.clone();
+        }
+        let free = |projection: &Projection, host: HostId| projection.free_devices(&projection.hosts()[host]);
+        let taken = match projection.host_of(pod) {
+            Some(host) => projection.what_if(|projection| {
+                let before = free(projection, host);
+                projection.remove(pod);
+                Some(free(projection, host) - before)
+            }),
+            None => {
+                let copy = Rc::new(IncomingPod::new(projection.cluster(), incoming.pod.clone()));
+                let on_new_node = |offer: &&GroupOffer| {
+                    projection.what_if(|projection| {
+                        let host = projection.add_node(offer.host(0));
+                        let before = free(projection, host);
+                        projection.fits(host, &copy).then(|| {
+                            projection.place(host, &copy);
+                            before - free(projection, host)
+                        })
+                    })
+                };
+                self.offers.iter().filter_map(on_new_node).min()
+            }
+        };
+        demand.add_amount(&fit::any_device(), (taken.unwrap_or(0) - demand.get(&fit::any_device())).max(0));
+        demand
     }
 
     /// No pod moves to a new node of a group whose priority is below that of its present group.

@@ -32,7 +32,7 @@ use crate::{
     cluster::Cluster,
     config::{Expander, Settings},
     fit::IncomingPod,
-    model::{NodeGroups, Pod, PodUsage, Price},
+    model::{Key, NodeGroups, Pod, PodUsage, Price, ProvisioningRequest},
     plan::{Facts, Inputs, PlanContext, RateLimits, scale_up},
 };
 
@@ -172,8 +172,15 @@ fn models<'a>(
         });
     let displaced =
         gone.iter().flat_map(|node| context.pods_to_move(node)).filter(|pod| pod.controller.is_some());
-    let pending =
-        cluster.pods_needing_nodes().filter(|pod| !pod.is_per_node() && !settings.nodes.is_expendable(pod));
+    let has_lost_its_request = |pod: &Pod| {
+        ProvisioningRequest::consumed_by(pod).is_some_and(|name| {
+            let request = cluster.provisioning_request(&Key::new(pod.key.namespace.clone(), name.clone()));
+            request.is_none_or(|request| request.ending().is_some())
+        })
+    };
+    let pending = cluster
+        .pods_needing_nodes()
+        .filter(|pod| !pod.is_per_node() && !settings.nodes.is_expendable(pod) && !has_lost_its_request(pod));
     let placeholders = buffers.iter().flat_map(|set| iter::repeat_n(&set.pod, set.count));
     let arrivals: Vec<_> = displaced.chain(pending).chain(&future.added_replicas).collect();
     let mut projection = Projection::new(cluster, settings, at_admission, cluster.nodes().cloned(), *now);

@@ -202,7 +202,7 @@ pub fn of_buffers(buffers: &[&Placeholders], cost: Price, rates: UnitPrices) -> 
         subject: format!("CapacityBuffer/{}", set.owner.key),
         reason: "SpareRoom",
         message: format!(
-            "it keeps room for {}; lower its replicas, percentage or limits",
+            "it asks for room for {}; lower its replicas, percentage or limits",
             counted(set.count, "pod")
         ),
         cost: cost.times(weight(set) / whole),

@@ -77,3 +77,16 @@ fn the_forecast_counts_devices() {
     assert_eq!(with_gpu_pods(&["a", "b"]).outlook().0, 1);
     assert_eq!(with_gpu_pods(&["a", "b", "b"]).outlook().0, 2);
 }
+
+#[test]
+fn the_forecast_counts_every_device_of_a_pod_that_claims_all() {
+    let mut rig = with_gpu_pods(&[]);
+    rig.world.claim_template(
+        "gpu",
+        "{requests: [{name: r, exactly: {deviceClassName: gpu, allocationMode: All}}]}",
+    );
+    for name in ["x", "y"] {
+        rig.world.add(small().named(name).claiming("gpu").owned_by("Job", name).unschedulable());
+    }
+    assert_eq!(rig.outlook().0, 2);
+}

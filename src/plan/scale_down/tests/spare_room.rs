@@ -123,3 +123,27 @@ fn only_the_unused_nodes_of_a_partial_delivery_are_taken_back_even_with_scale_do
     rig.nodes_left();
     assert_eq!(rig.removed, ["unused"]);
 }
+
+#[test]
+fn a_buffer_that_spreads_over_hosts_keeps_only_the_nodes_that_it_fills() {
+    let spread = "[{maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: DoNotSchedule, labelSelector: {matchLabels: {app: w}}}]";
+    let worker = small().with("metadata.labels.app", "w").with_yaml("spec.topologySpreadConstraints", spread);
+    let mut rig = Rig::new(&["a", "b", "c"], "");
+    for name in ["a", "b", "c"] {
+        rig.world.add(member(name).with("metadata.labels", json!({"kubernetes.io/hostname": name})));
+    }
+    rig.keep_room(3, "100m").world.add(pod_template("worker", &worker));
+    assert_eq!(rig.nodes_left(), 1);
+}
+
+#[test]
+fn a_bookings_pending_pods_keep_no_more_nodes_than_the_booking() {
+    let mut rig = Rig::new(&["a", "b", "c"], "");
+    let provisioned = json!([{"type": "Provisioned", "status": "True", "lastTransitionTime": rig.world.now}]);
+    let worker = pod("").requests("3", "1Gi");
+    rig.world
+        .add(request("batch", ProvisioningRequest::CHECK_CAPACITY, 1).with("status.conditions", provisioned));
+    rig.world.add(pod_template("worker", &worker));
+    rig.world.add(worker.named("w").annotated("autoscaling.x-k8s.io/consume-provisioning-request", "batch"));
+    assert_eq!(rig.nodes_left(), 1);
+}

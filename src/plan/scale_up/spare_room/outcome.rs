@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::Room;
 use crate::{
     api::Condition,
-    capacity::BufferProblem,
+    capacity::{BufferProblem, TemplateProblem},
     cluster::Kind,
     model::{Name, Owner, ProvisioningRequest, counted},
 };
@@ -37,8 +37,8 @@ pub enum RoomOutcome {
     },
     InvalidBuffer(BufferProblem),
     OtherClass(Name),
-    TemplateMissing {
-        name: Name,
+    BadTemplate {
+        problem: TemplateProblem,
         is_final: bool,
     },
     /// `at` is `None` if other requests come first. `earlier` is the message of the last attempt.
@@ -63,6 +63,8 @@ pub enum RoomOutcome {
     },
     BookingUsed,
     BookingExpired,
+    /// The size of the booked pods is no longer known.
+    BookingLost(TemplateProblem),
     Expired,
     Ended(Box<Condition>),
 }
@@ -88,7 +90,7 @@ impl RoomOutcome {
             Self::Buffered { .. } => "FakePodsInjected",
             Self::InvalidBuffer(problem) => problem.label(),
             Self::OtherClass(_) => "OtherClass",
-            Self::TemplateMissing { .. } => "FailedToCreatePods",
+            Self::BadTemplate { .. } | Self::BookingLost(_) => "FailedToCreatePods",
             Self::AwaitsAttempt { .. } => "AwaitsAttempt",
             Self::GroupsUnknown => "GroupsUnknown",
             Self::NotFound { .. } => "CapacityIsNotFound",
@@ -106,15 +108,16 @@ impl RoomOutcome {
     /// The type of the condition that this outcome sets on a request, and whether the condition is true.
     pub(super) fn condition(&self) -> Option<(&'static str, bool)> {
         match self {
-            Self::TemplateMissing { is_final: true, .. }
+            Self::BadTemplate { is_final: true, .. }
             | Self::NotFound { is_final: true, .. }
             | Self::Expired => Some((ProvisioningRequest::FAILED, true)),
-            Self::TemplateMissing { .. }
-            | Self::NotFound { .. }
-            | Self::GroupsUnknown
-            | Self::AwaitsNodes(_) => Some((ProvisioningRequest::PROVISIONED, false)),
+            Self::BadTemplate { .. } | Self::NotFound { .. } | Self::GroupsUnknown | Self::AwaitsNodes(_) => {
+                Some((ProvisioningRequest::PROVISIONED, false))
+            }
             Self::Provisioned { .. } => Some((ProvisioningRequest::PROVISIONED, true)),
-            Self::BookingUsed | Self::BookingExpired => Some((ProvisioningRequest::BOOKING_EXPIRED, true)),
+            Self::BookingUsed | Self::BookingExpired | Self::BookingLost(_) => {
+                Some((ProvisioningRequest::BOOKING_EXPIRED, true))
+            }
             _ => None,
         }
     }
@@ -132,7 +135,8 @@ impl fmt::Display for RoomOutcome {
             }
             Self::InvalidBuffer(problem) => write!(f, "{problem}"),
             Self::OtherClass(class) => write!(f, "its class {class} is left to another controller"),
-            Self::TemplateMissing { name, .. } => write!(f, "the PodTemplate {name} does not exist"),
+            Self::BadTemplate { problem, .. } => write!(f, "{problem}"),
+            Self::BookingLost(problem) => write!(f, "its room is no longer kept, because {problem}"),
             Self::AwaitsAttempt { at, earlier } => {
                 match at {
                     Some(at) => write!(f, "it is tried again at {at:.0}"),

@@ -61,9 +61,7 @@ impl<'a> Wanted<'a> {
                     open.push(OpenRequest { request, sets, record });
                 }
                 Err(outcome) => {
-                    if let RoomOutcome::Expired | RoomOutcome::TemplateMissing { is_final: true, .. } =
-                        outcome
-                    {
+                    if let RoomOutcome::Expired | RoomOutcome::BadTemplate { is_final: true, .. } = outcome {
                         self.take_back(record.attempt.take().as_ref(), plan);
                     }
                     self.decide(request, record, outcome, plan)
@@ -101,11 +99,12 @@ impl<'a> Wanted<'a> {
             }
             (None, None) => {}
         }
-        let sets = placeholders_of_request(self.cluster, sizer, request).map_err(|name| {
-            let is_watched = self.cluster.watch_failure(Kind::PodTemplate).is_none();
-            RoomOutcome::TemplateMissing {
-                name,
-                is_final: is_watched && age > TIME_FOR_TEMPLATES && booked_until(request).is_none(),
+        let sets = placeholders_of_request(self.cluster, sizer, request).map_err(|problem| {
+            let is_final =
+                self.cluster.watch_failure(Kind::PodTemplate).is_none() && age > TIME_FOR_TEMPLATES;
+            match booked_until(request) {
+                Some(_) if is_final => RoomOutcome::BookingLost(problem),
+                _ => RoomOutcome::BadTemplate { problem, is_final },
             }
         })?;
         match booked_until(request).is_some() && sets.iter().all(|set| set.count == 0) {
@@ -199,7 +198,7 @@ impl<'a> Wanted<'a> {
         let accepted = ("Accepted", true, ("Accepted", "plimsoll has accepted the request".to_owned()));
         let latest =
             outcome.condition().map(|(kind, holds)| (kind, holds, (outcome.label(), outcome.to_string())));
-        // A booking stays, whatever has become of the request's templates since.
+        // `Provisioned` stays true, whatever has become of the request's templates since.
         let latest = latest.filter(|(kind, ..)| is_open || *kind == ProvisioningRequest::BOOKING_EXPIRED);
         for (kind, holds, why) in latest.into_iter().flat_map(|latest| [accepted.clone(), latest]) {
             let condition = Condition::new(kind, holds, why, &request.conditions, self.now);

@@ -36,17 +36,26 @@ pub fn learnt(
         !node.cordoned
             && node.created.is_none_or(|created| now.duration_since(created) > settings.max_startup_time.0)
     };
-    let mut devices = declared(settings, group);
+    let declared = declared(settings, group);
+    let mut devices = declared.clone();
     let kept = expected.filter(|_| nodes.iter().filter(is_settled).nth(1).is_none());
     devices.0.extend(kept.into_iter().flat_map(|it| it.0.clone()));
     for driver in BTreeSet::from_iter(published.iter().flat_map(|it| it.0.keys())) {
-        let mut on_nodes = published.iter().filter_map(|it| it.0.get(driver));
-        let (newest, other) = (on_nodes.next().map_or(&[][..], Vec::as_slice), on_nodes.next());
-        devices
-            .0
-            .insert(driver.clone(), generalised(newest, other, expected.and_then(|it| it.0.get(driver))));
+        let on_nodes = Vec::from_iter(published.iter().filter_map(|it| it.0.get(driver)));
+        let count = usual_count(on_nodes.iter().copied().chain(declared.0.get(driver)).map(Vec::len));
+        let mut complete = on_nodes.iter().copied().filter(|it| it.len() >= count);
+        let (Some(newest), other) = (complete.next(), complete.next()) else { continue };
+        let general = generalised(&newest[..count], other, expected.and_then(|it| it.0.get(driver)));
+        devices.0.insert(driver.clone(), general);
     }
     devices
+}
+
+/// The median of the first three counts, so that one node with a failed device changes nothing. Of only two, the lower.
+fn usual_count(counts: impl Iterator<Item = usize>) -> usize {
+    let mut counts = Vec::from_iter(counts.take(3));
+    counts.sort_unstable();
+    counts.get(counts.len().saturating_sub(1) / 2).map_or(0, |count| MAX_DEVICES.min(*count))
 }
 
 /// One driver's devices on one node, without what only that node has.
@@ -73,8 +82,7 @@ fn generalised(
         }
         Arc::new(general)
     };
-    let count = on_other_node.map_or(MAX_DEVICES, |others| others.len().min(MAX_DEVICES));
-    devices.iter().take(count).enumerate().map(generalise).collect()
+    devices.iter().enumerate().map(generalise).collect()
 }
 
 /// A driver whose devices the template has, and that has not published any for this node.

@@ -207,9 +207,14 @@ impl<'a> InstanceClassifier<'a, '_> {
         let deadline = after(created, startup_time);
         let was_ordered =
             self.record.order.is_some_and(|order| created.as_second() >= order.opened.as_second());
+        // A group also gets nodes that plimsoll has not ordered, such as the replacement of a spot instance.
+        let awaits_drivers = was_ordered || self.now < deadline && !instance.is_outdated;
         let unready_reason = self.unready_reason(member).or_else(|| {
-            let driver =
-                devices::awaited_driver(self.cluster, node, &self.expected.filter(|_| was_ordered)?.devices)?;
+            let driver = devices::awaited_driver(
+                self.cluster,
+                node,
+                &self.expected.filter(|_| awaits_drivers)?.devices,
+            )?;
             Some(format!("has no ResourceSlice from the driver {driver}"))
         });
         let awaited = unready_reason

@@ -126,3 +126,28 @@ fn a_pod_is_told_which_claim_and_selector_no_group_meets() {
     );
     assert_eq!(with_pods(1, &selecting("device.attributes['gpu.io'].size > 1")).growth(), NOTHING);
 }
+
+#[test]
+fn a_new_node_that_plimsoll_did_not_order_is_awaited_too() {
+    let mut rig = with_pods(1, ONE_GPU);
+    rig.join("a", small()).world.advance("2m");
+    assert_eq!(rig.growth(), NOTHING);
+    assert!(rig.answer().contains("no ResourceSlice"), "{}", rig.answer());
+    rig.world.advance("16m");
+    assert_eq!(rig.growth(), ["gpus 1->2"]);
+}
+
+#[test]
+fn one_node_with_a_failed_device_does_not_lower_the_groups_count() {
+    let both = ONE_GPU.replace("gpu}", "gpu, count: 2}");
+    for (counts, grows) in [(&[2, 2, 1][..], true), (&[2, 1, 2], true), (&[2, 1], true), (&[2, 1, 1], false)]
+    {
+        let mut rig = with_pods(1, &both);
+        for (at, count) in counts.iter().enumerate() {
+            let name = format!("n{at}");
+            rig.join(&name, small()).world.gpus(&name, *count, "a100").advance("1h");
+            rig.world.add(pod(&name).requests("4", "1Gi").running_on(&name));
+        }
+        assert_eq!(!rig.growth().is_empty(), grows, "{counts:?}");
+    }
+}

@@ -179,3 +179,35 @@ fn a_request_of_another_class_is_left_alone() {
         ("", 0)
     );
 }
+
+#[test]
+fn a_scheduled_pod_with_a_sidecar_counts_against_the_set_of_the_nearest_size() {
+    let sets = "[{podTemplateRef: {name: launcher}, count: 1}, {podTemplateRef: {name: worker}, count: 2}]";
+    let (mut rig, batch) = (with_workers(), &mut request("batch", ATOMIC, 0).with_yaml("spec.podSets", sets));
+    rig.world.add(pod_template("launcher", &pod("").requests("500m", "1Gi")));
+    rig.advance_request(batch);
+    assert_eq!(
+        rig.join("a", small()).join("b", small()).advance_request(batch),
+        "Provisioned True CapacityIsProvisioned"
+    );
+    rig.world.add(consumer().named("worker-0").requests("3100m", "1Gi").running_on("a"));
+    assert_eq!(rig.growth(), NOTHING);
+}
+
+#[test]
+fn no_node_is_ordered_for_pods_that_a_limit_range_would_refuse_and_a_booking_for_them_ends() {
+    let range =
+        || object("v1", "LimitRange", "small").with_yaml("spec.limits", "[{type: Container, max: {cpu: 2}}]");
+    let (mut rig, batch) = (with_workers(), &mut request("batch", ATOMIC, 1));
+    rig.world.add(range());
+    assert_eq!(
+        (&*rig.advance_request(batch), rig.groups[0].target),
+        ("Provisioned False FailedToCreatePods", 0)
+    );
+
+    let (mut rig, batch) = (with_workers(), &mut request("batch", ATOMIC, 1));
+    rig.advance_request(batch);
+    rig.join("a", small()).advance_request(batch);
+    rig.world.add(range()).advance("2m");
+    assert_eq!(rig.advance_request(batch), "BookingExpired True FailedToCreatePods");
+}
