@@ -55,7 +55,7 @@ fn a_quiet_service_requests_less_and_then_keeps_up_with_a_peak() {
     assert!(bed.wait_for_condition("web", "SizedForHpa", "True").contains("total demand"));
     wait_for("an export to leave out a request that could be halved again", || {
         let stderr = String::from_utf8_lossy(&bed.try_plimsoll(&["export"]).stderr).into_owned();
-        stderr.contains("has not seen a day of its demand").then_some(()).ok_or(stderr)
+        stderr.contains("no checkpoint has a day of its demand").then_some(()).ok_or(stderr)
     });
 
     // The second peak is too much for 20 replicas of the smaller size.

@@ -15,7 +15,7 @@ mod referee;
 mod run;
 mod watch;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use strum::IntoEnumIterator;
 
@@ -23,6 +23,8 @@ use self::{defects::Defect, referee::Rule, run::Simulation};
 
 /// About one run in seventeen hurts a canary.
 const USUAL_CASES: u64 = 72;
+/// These run too, since only they hurt a canary in a way that one of the rules needs.
+const RARE_SEEDS: [u64; 2] = [39, 116];
 
 #[test]
 fn for_days_no_rule_is_broken_and_then_nothing_moves() {
@@ -37,9 +39,11 @@ fn for_days_no_rule_is_broken_and_then_nothing_moves() {
         let fault = referee.faults.first().map(|(rule, fault)| format!("seed {seed}: {rule:?}: {fault}"));
         (fault, tally)
     };
+    let rare = RARE_SEEDS.into_iter().filter(|_| cases >= USUAL_CASES);
+    let seeds = &BTreeSet::from_iter((first..first + cases).chain(rare));
     let outcomes = std::thread::scope(|scope| {
         let half = |skip| {
-            scope.spawn(move || (first..first + cases).skip(skip).step_by(2).map(run).collect::<Vec<_>>())
+            scope.spawn(move || seeds.iter().copied().skip(skip).step_by(2).map(run).collect::<Vec<_>>())
         };
         [half(0), half(1)].map(|thread| thread.join().unwrap())
     });
@@ -92,7 +96,10 @@ fn the_referee_catches_a_planner_that_breaks_any_one_rule() {
             let run = Simulation::new(seed, Some(Defect::that_breaks(rule))).run(|broken| broken == rule);
             run.referee.faults.iter().any(|(broken, _)| *broken == rule)
         };
-        assert!((0..USUAL_CASES).any(is_caught), "no run was caught breaking {rule:?}");
+        assert!(
+            RARE_SEEDS.into_iter().chain(0..USUAL_CASES).any(is_caught),
+            "no run was caught breaking {rule:?}"
+        );
     }
 }
 

@@ -25,6 +25,7 @@ mod resizes;
 mod runtime;
 pub mod server;
 mod service;
+pub mod slots;
 mod state;
 pub mod story;
 pub mod waiting;

@@ -8,7 +8,9 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
+
+use super::slots::{Slot, Slots};
 
 /// Every child joins the process group of a keeper: a shell that waits for its standard input to
 /// close, then removes the folder and kills the group. The kernel closes that pipe however the
@@ -18,17 +20,15 @@ pub struct Processes {
     keeper: Child,
     children: Mutex<Vec<Child>>,
     ports: Mutex<Vec<UdpSocket>>,
+    _slot: Slot,
 }
 
-static RUNNING: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
 /// A control plane takes half a gigabyte, and a machine may run many tests at once.
-const MAX_CLUSTERS: usize = 4;
+static CLUSTERS: Slots = Slots::new(6);
 
 impl Processes {
     pub(super) fn new() -> Self {
-        let mut running = RUNNING.0.lock();
-        RUNNING.1.wait_while(&mut running, |running| *running >= MAX_CLUSTERS);
-        *running += 1;
+        let _slot = CLUSTERS.take();
 
         let folder = tempfile::Builder::new().prefix("plimsoll-").tempdir().unwrap().keep();
         let keeper = Command::new("sh")
@@ -39,7 +39,7 @@ impl Processes {
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn();
-        Self { folder, keeper: keeper.unwrap(), children: Mutex::default(), ports: Mutex::default() }
+        Self { folder, keeper: keeper.unwrap(), children: Mutex::default(), ports: Mutex::default(), _slot }
     }
 
     pub(super) fn folder(&self) -> &Path {
@@ -111,8 +111,6 @@ impl Drop for Processes {
         }
         // `wait` closes the keeper's standard input, which makes the keeper clean up.
         let _ = self.keeper.wait();
-        *RUNNING.0.lock() -= 1;
-        RUNNING.1.notify_one();
     }
 }
 

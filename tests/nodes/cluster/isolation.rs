@@ -10,12 +10,14 @@ use std::{
 };
 
 use super::{cgroups, script, tools};
-use crate::testbed::programs;
+use crate::testbed::{programs, slots::Slots};
 
 /// The environment variable with the test's folder. It is set only in the isolated process.
 const FOLDER_VARIABLE: &str = "PLIMSOLL_TEST_ISOLATED_IN";
 const MEMORY_LIMIT: &str = "8G";
 const TIMEOUT_SECONDS: &str = "420";
+/// Real containers use real CPU, and some of the tests measure it.
+static TESTS: Slots = Slots::new(4);
 
 /// Starts the calling test again in a new process, with no route out, and runs `test` only there.
 pub fn isolated(test: impl FnOnce()) {
@@ -32,6 +34,7 @@ pub fn isolated(test: impl FnOnce()) {
     tools::node_programs();
     tools::java_runtime();
 
+    let _slot = TESTS.take();
     let keeper = Keeper::start();
     let log = File::create(keeper.folder.join("output")).unwrap();
     let status = cgroups::command_in(&keeper.cgroups)
