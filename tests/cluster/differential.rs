@@ -254,7 +254,20 @@ fn values(pod: &Value) -> Vec<Values> {
 }
 
 fn with_values(mut pod: Value, written: &Value, values: &[Values]) -> Value {
+    let submitted = pod["spec"].clone();
     pod["spec"]["resources"] = written["spec"]["resources"].clone();
+    // A pod-level request that only a LimitRange's defaults give rise to is set after the webhook, from its values.
+    for name in RESOURCES {
+        let parts = ["initContainers", "containers"]
+            .iter()
+            .flat_map(|list| items(&submitted[list]))
+            .chain([&submitted]);
+        let mut amounts =
+            parts.flat_map(|part| ["requests", "limits"].map(|list| &part["resources"][list][name]));
+        if amounts.all(Value::is_null) && !written["spec"]["resources"]["requests"][name].is_null() {
+            pod["spec"]["resources"]["requests"].as_object_mut().unwrap().remove(name);
+        }
+    }
     for list in ["initContainers", "containers"] {
         for container in pod["spec"][list].as_array_mut().unwrap() {
             let name = text(&container["name"]).to_owned();
