@@ -45,6 +45,9 @@ pub struct Backfill {
 }
 
 impl Backfill {
+    pub fn has_only_memory(&self) -> bool {
+        self.points.memory > 0 && self.points.cpu == 0
+    }
     /// Each pod's points must arrive in order of time.
     pub fn add(&mut self, resource: Resource, PastSeries { pod, points }: &PastSeries) {
         let Self { found, settings, .. } = self;

@@ -109,12 +109,15 @@ impl Costs {
             }
             _ => String::new(),
         };
+        let change = match self.hours < 1.0 {
+            true => "That is too short to tell a change of the bill.".into(),
+            false => format!("The bill has changed by {} a month.", signed(self.cluster.monthly_change)),
+        };
         page.opening.push(format!(
-            "From {:.0} to {:.0} the nodes cost {}{gaps}. The bill has changed by {} a month.",
+            "From {:.0} to {:.0} the nodes cost {}{gaps}. {change}",
             self.from,
             self.to,
             marked(format!("{:.2}", self.cluster.cost), self.estimated),
-            signed(self.cluster.monthly_change),
         ));
         if period < 0.9 * self.asked.as_secs_f64() / 3600.0 {
             let [known, asked] = [duration(self.hours), rough_duration(self.asked)];

@@ -51,7 +51,7 @@ impl fmt::Display for Untouched {
             Self::NoVpa => f.write_str("no VPA targets a controller of the pod"),
             Self::OwnNamespace => f.write_str("pods in plimsoll's own namespace are never sized"),
             Self::NamespaceExcluded => f.write_str("the setting `namespaces` excludes this namespace"),
-            Self::Restored(by) => write!(f, "pods keep their written size, because {by}"),
+            Self::Restored(by) => write!(f, "pods are to have their written size, because {by}"),
 Self::ModeOff => f.write_str("updateMode is Off"),
             Self::NoRecommendation => {
                 f.write_str("there is no recommendation yet for any of the pod's containers")

@@ -185,6 +185,18 @@ fn with_nothing_installed_prometheus_gives_a_plan_an_explanation_and_a_backtest(
         items(&scores["traces"]).iter().map(|it| (text(&it["name"]), it["days"].as_u64())).collect();
     assert_eq!(traces, [("default_web-api_app", Some(1)), ("default_web_app", Some(2))]);
 
+    bed.create(&deployment("sparse", 1, "1", "1Gi"));
+    let labels = [
+        ("container", "app"),
+        ("job", "kubelet"),
+        ("metrics_path", "/metrics/cadvisor"),
+        ("pod", "sparse-5d8f7c9b64-x7k2p"),
+    ];
+    prometheus.record("container_memory_working_set_bytes", &labels, &(0..2), |_| 1e8);
+    let source = ["--prometheus", &prometheus.url, "--config", config.to_str().unwrap()];
+    let stderr = bed.try_plimsoll(&[&["explain", "deploy/sparse"][..], &source].concat()).stderr;
+    assert!(String::from_utf8_lossy(&stderr).contains("memory but no CPU usage of 1 container"));
+
     // As a kubectl plugin, in the namespace of the context.
     let (own, plugin) = (bed.scratch().join("own.kubeconfig"), bed.scratch().join("kubectl-plimsoll"));
     fs::copy(bed.kubeconfig(), &own).unwrap();

@@ -149,12 +149,23 @@ impl Snapshot {
             (vpa, backfills::load(prometheus, WorkloadPodNames::of(cluster, &vpa.target), missing, now).await)
         });
         let mut loads = loads.buffer_unordered(CONCURRENT_LOADS);
+        let mut without_cpu = 0;
         while let Some((vpa, outcomes)) = loads.next().await {
             for load in outcomes {
                 load.outcome.map_err(|cause| prometheus_failed(prometheus, &cause))?;
+                without_cpu += usize::from(load.backfill.has_only_memory());
                 histories.finish_backfill(&vpa.key, load.backfill, now);
             }
             bar.inc(1);
+        }
+        if without_cpu > 0 {
+            let containers = counted(without_cpu, "container");
+            let advice = "CPU needs two scrapes within 5 minutes, or within recommender.prometheus.step; also check \
+                          recommender.prometheus.series";
+            print_diagnostic(
+                "warning",
+                format!("Prometheus has memory but no CPU usage of {containers}. {advice}"),
+            );
         }
         Ok(())
     }

@@ -247,7 +247,7 @@ fn containers(forecast: &Forecast, vpa: &Vpa, workload: &Workload, evidence: &[E
                 )),
                 None if is_ours => Some(Reason::new(
                     "Published",
-                    "the published target; its steps show on the dashboard, and here once the VPA has a checkpoint",
+                    "the published target; its steps show on the dashboard, and here within one checkpointInterval",
                 )),
                 None => Some(Reason::new("Published", "the target that another recommender has published")),
             };

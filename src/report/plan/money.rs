@@ -25,6 +25,8 @@ pub struct Money {
     /// What would have to be done for `after` to come true.
     assumptions: Vec<&'static str>,
     obstacles: Vec<Obstacle>,
+    /// The nodes whose saving the forecast does not look for.
+    left_out: Vec<String>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -71,7 +73,18 @@ impl Money {
                 shared: !shared_with.is_empty(),
                 shared_with: shared_with.clone(),
             };
+        let left_out = [
+            (outlook.ungrouped, "in no node group that plimsoll can scale"),
+            (
+                outlook.incomparable,
+                "whose price is an estimate, which consolidation does not compare with real prices",
+            ),
+        ];
+        let left_out = left_out.into_iter().filter(|(total, _)| total.nodes > 0).map(|(total, why)| {
+            format!("{} at {:.0} a month, {why}", counted(total.nodes, "node"), total.cost.monthly())
+        });
         Self {
+            left_out: left_out.collect(),
             now: now.into(),
             after: after.into(),
             after_scale_down: outlook.after_scale_down.into(),
@@ -127,7 +140,8 @@ impl Money {
             }
             false => "",
         };
-        self.has_nodes().then(|| format!("Forecast: from {before} to {later}{assuming}.{estimate}"))
+        let kept: String = self.left_out.iter().map(|nodes| format!(" Not replaced: {nodes}.")).collect();
+        self.has_nodes().then(|| format!("Forecast: from {before} to {later}{assuming}.{kept}{estimate}"))
     }
 
     fn has_nodes(&self) -> bool {

@@ -93,9 +93,11 @@ impl Workload {
             }
             (_, Some(Ok(sized)), _) => {
                 changes = sizing::changes(&sized.written, &sized.spec);
-                notes.extend(sized.caps.iter().map(|cap| note_on_cap(cap, &sizes.rows)));
+                notes.extend(sized.caps.iter().map(|cap| note_on_cap(vpa, cap, &sizes.rows)));
             }
-            (_, Some(Err(_)), Ok(caps)) => notes.extend(caps.iter().map(|cap| note_on_cap(cap, &sizes.rows))),
+            (_, Some(Err(_)), Ok(caps)) => {
+                notes.extend(caps.iter().map(|cap| note_on_cap(vpa, cap, &sizes.rows)))
+            }
             (_, Some(Err(_)), Err(untouched)) => notes.push(Reason::new(untouched.label(), untouched)),
             (_, None, _) if notes.is_empty() => {
                 notes.push(Reason::new("NoPods", format!("{} was not found", vpa.target)))
@@ -124,7 +126,7 @@ impl Workload {
 }
 
 /// Low confidence gives a new pod its written size, but takes no running pod back to that size.
-fn note_on_cap(cap: &Cap, sizes: &[Size]) -> Reason {
+fn note_on_cap(vpa: &Vpa, cap: &Cap, sizes: &[Size]) -> Reason {
     let is_smaller = |size: &Size| {
         (&size.container, size.resource, Field::Request) == (&cap.container, cap.resource, cap.field)
             && size.current.request < Some(cap.given)
@@ -133,6 +135,10 @@ fn note_on_cap(cap: &Cap, sizes: &[Size]) -> Reason {
         CapSource::LowConfidence(_) if sizes.iter().any(is_smaller) => {
             Reason::new(cap.source.label(), format!("a new pod gets {cap}"))
         }
+        CapSource::Hpa(_) if vpa.is_stand_in() => Reason::new(
+            cap.source.label(),
+            format!("{cap}. The daemon would size it by the total demand of the pods"),
+        ),
         _ => Reason::new(cap.source.label(), cap),
     }
 }

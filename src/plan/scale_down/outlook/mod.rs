@@ -46,6 +46,10 @@ pub struct Outlook {
     pub obstacles: Vec<CostlyObstacle>,
     /// Whether [`Self::after`] includes consolidation. It does unless scale-down runs without it.
     pub consolidates: bool,
+    /// The nodes that stay because they are in no group.
+    pub ungrouped: Total,
+    /// The nodes that consolidation leaves out, because their price is an estimate while others are real.
+    pub incomparable: Total,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -126,7 +130,15 @@ impl Outlook {
         obstacles.extend(obstacles::of_buffers(&buffers, cost_of_buffers, settings.nodes.prices.estimate));
         obstacles.retain(|obstacle| obstacle.cost > Price::ZERO);
         obstacles.sort_by_key(|obstacle| (!obstacle.shared_with.is_empty(), Reverse(obstacle.cost)));
+        let nodes = || models.iter().flat_map(|model| model.pool.nodes.iter().map(move |node| (model, node)));
+        let is_incomparable = |(model, node): &(&Model, &PoolNode)| {
+            consolidates && model.has_real_prices && node.group.is_some() && node.price.is_estimate()
+        };
         Self {
+            ungrouped: Total::of(
+                nodes().filter(|(_, node)| node.group.is_none()).map(|(_, node)| node.price),
+            ),
+            incomparable: Total::of(nodes().filter(is_incomparable).map(|(_, node)| node.price)),
             now: bill,
             after_scale_down,
             after_consolidation,
@@ -142,12 +154,19 @@ impl Outlook {
 }
 
 fn total(models: &[Model], fleets: &[Fleet]) -> Total {
-    let prices = iter::zip(models, fleets)
-        .flat_map(|(model, fleet)| fleet.nodes.iter().map(|node| model.price_of(node)));
-    Total {
-        nodes: prices.clone().count(),
-        cost: prices.clone().map(|price| price.range.highest).sum(),
-        is_estimate: prices.clone().any(|price| price.is_estimate()),
+    Total::of(
+        iter::zip(models, fleets)
+            .flat_map(|(model, fleet)| fleet.nodes.iter().map(|node| model.price_of(node))),
+    )
+}
+
+impl Total {
+    fn of(prices: impl Iterator<Item = NodePrice>) -> Self {
+        prices.fold(Self::default(), |sum, price| Self {
+            nodes: sum.nodes + 1,
+            cost: sum.cost + price.range.highest,
+            is_estimate: sum.is_estimate || price.is_estimate(),
+        })
     }
 }
 
