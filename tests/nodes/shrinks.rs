@@ -116,16 +116,18 @@ fn a_shrink_that_kills_the_canary_is_put_back(cluster: &Cluster) {
     let now = cluster.same_pods(&pods);
     let killed = now.iter().filter(|pod| pods::status(pod)["restartCount"] != 0);
     assert_eq!(killed.count(), 1);
-    let explanation = cluster.plimsoll(&["explain", "deployment/spiky", "-o", "json"]);
-    let changes = yaml(&explanation)["changes"].take();
     let cuts_the_limit = |change: &&Value| {
         change["isShrink"] == true && change["change"].as_str().unwrap().contains("memory limit")
     };
-    let shrinks: Vec<_> = crate::testbed::items(&changes).iter().filter(cuts_the_limit).collect();
-    assert!(
-        matches!(shrinks[..], [only] if only["pods"].as_array().unwrap().len() == 1 && only["outcome"] == "Undone"),
-        "{changes}"
-    );
+    // The history is saved once a second, so it can be behind the VPA's condition.
+    wait_for("the history to show one shrink of one pod, undone", || {
+        let explanation = cluster.plimsoll(&["explain", "deployment/spiky", "-o", "json"]);
+        let changes = yaml(&explanation)["changes"].take();
+        let shrinks: Vec<_> = crate::testbed::items(&changes).iter().filter(cuts_the_limit).collect();
+        matches!(shrinks[..], [only] if only["pods"].as_array().unwrap().len() == 1 && only["outcome"] == "Undone")
+            .then_some(())
+            .ok_or(changes.to_string())
+    });
 }
 
 fn a_canary_that_cannot_start_again_is_replaced_even_under_in_place(cluster: &Cluster) {
