@@ -49,6 +49,7 @@ pub(super) struct CauseRules {
     pub honours_safe_to_evict: bool,
     /// Whether the purpose of the eviction is a new size.
     pub is_for_a_new_size: bool,
+    pub newer_template: NewerTemplate,
     /// Whether a replacement would get the wrong size without the webhook.
     pub needs_webhook: bool,
 }
@@ -66,6 +67,15 @@ pub(super) enum DuringRollouts {
     /// A rollout is at rest if it is paused, has stalled, or has long made no step.
     WaitsUnlessAtRest,
     GoesAhead,
+}
+
+/// Whether a pod may be evicted although its replacement would come from a newer template.
+#[derive(Clone, Copy)]
+pub(super) enum NewerTemplate {
+    Refused,
+    /// Only if the controller means to replace the pod too, which is not so under `OnDelete`.
+    AcceptedInARollout,
+    Accepted,
 }
 
 impl Cause {
@@ -87,6 +97,7 @@ impl Cause {
             pause_forbids_resizes: true,
             honours_safe_to_evict: false,
             is_for_a_new_size: true,
+            newer_template: NewerTemplate::Refused,
             needs_webhook: true,
         };
         // Undoing plimsoll's own change cannot wait for a rollout, which that change may be holding up.
@@ -107,6 +118,8 @@ impl Cause {
                 may_surge: false,
                 waits_for_a_window: false,
                 charges_only_growth: true,
+                // A StatefulSet's rollout waits for ever for a pod that is down.
+                newer_template: NewerTemplate::AcceptedInARollout,
                 ..IGNORES_ROLLOUTS
             },
             // The quota is full, so the refused replicas cannot be created until this pod has shrunk.
@@ -117,9 +130,12 @@ impl Cause {
                 ..IGNORES_ROLLOUTS
             },
             Self::CancelResize => IGNORES_ROLLOUTS,
-            Self::EndSurge => {
-                CauseRules { is_for_a_new_size: false, needs_webhook: false, ..Self::Rescue.rules() }
-            }
+            Self::EndSurge => CauseRules {
+                is_for_a_new_size: false,
+                newer_template: NewerTemplate::Accepted,
+                needs_webhook: false,
+                ..Self::Rescue.rules()
+            },
             // Admission still boosts the new pods of a paused workload, so those boosts must still end.
             Self::EndBoost => CauseRules { pause_forbids_resizes: false, ..IGNORES_ROLLOUTS },
             // Without these exceptions, an unready pod or a rollout at rest would block the node's removal for
@@ -130,6 +146,7 @@ impl Cause {
                 during_rollouts: DuringRollouts::WaitsUnlessAtRest,
                 honours_safe_to_evict: true,
                 is_for_a_new_size: false,
+                newer_template: NewerTemplate::Accepted,
                 ..UPDATE
             },
         }

@@ -4,6 +4,7 @@
 use super::{
     Blocked, Inputs, Request,
     budget::is_long_unready,
+    cause::NewerTemplate,
     marks::{NoEvictionMark, SAFE_TO_EVICT},
     surge,
 };
@@ -76,8 +77,8 @@ pub(super) fn is_job_like(cluster: &Cluster, pod: &Pod) -> bool {
         || cluster.controllers(pod).any(|owner| owner.kind == OwnerKind::Job)
 }
 
-/// Fails if the replacement would come from a newer template, be refused, or miss the webhook. A drain does accept a
-/// newer template, unless that template's pods fail.
+/// Fails if the replacement would come from a newer template, be refused, or miss the webhook. A drain or a rescue can
+/// accept a newer template, unless that template's pods fail.
 fn check_replacement(Inputs { cluster, now, .. }: Inputs, request: Request) -> Result<(), Blocked> {
     let pod = request.pod;
     let Some(controller) = pod.controller.as_deref().filter(|_| request.is_eviction()) else { return Ok(()) };
@@ -85,7 +86,12 @@ fn check_replacement(Inputs { cluster, now, .. }: Inputs, request: Request) -> R
         let is_failing = |pod: &Pod| is_long_unready(pod, now) || (!pod.ready && !pod.restarts.is_empty());
         let mut current =
             cluster.replicas_of(pod).filter(|sibling| sibling.is_live() && workload.pod_is_current(sibling));
-        if request.cause.rules().is_for_a_new_size {
+        let is_accepted = match request.cause.rules().newer_template {
+            NewerTemplate::Refused => false,
+            NewerTemplate::AcceptedInARollout => workload.is_replacing_pods,
+            NewerTemplate::Accepted => true,
+        };
+        if !is_accepted {
             return Err(Blocked::OutdatedRevision);
         } else if let Some(failing) = current.find(|sibling| is_failing(sibling)) {
             return Err(Blocked::NewRevisionFails(failing.key.name.clone()));

@@ -104,16 +104,15 @@ impl<'a> Quotas<'a> {
     fn charges(&self, Request { pod, cause, call, .. }: Request) -> Charges<'a> {
         let Self { cluster, sizer, .. } = self;
         let has_quota = cluster.quotas_in(&pod.key.namespace).next().is_some();
+        let replacement = || sizer.admitted_spec(&next_pod(cluster, sizer, pod));
         match call {
             Call::Resize { spec, .. } => Charges::of_growth(cluster, pod, spec),
             // Nothing replaces a pod without a controller.
             _ if pod.controller.is_none() || !has_quota => Charges::default(),
             Call::Evict if cause.rules().charges_only_growth => {
-                Charges::of_growth(cluster, pod, &sizer.admitted_spec(pod))
+                Charges::of_growth(cluster, pod, &replacement())
             }
-            Call::Evict | Call::Surge => {
-                Charges::of_replacement(cluster, pod, &sizer.admitted_spec(&next_pod(cluster, sizer, pod)))
-            }
+            Call::Evict | Call::Surge => Charges::of_replacement(cluster, pod, &replacement()),
         }
     }
 

@@ -30,7 +30,7 @@ pub struct Workload {
     pub has_outdated_pods: bool,
     /// Whether the status shows outdated pods that the controller will replace. It replaces none under `OnDelete`,
     /// and none below a partition.
-    is_replacing_pods: bool,
+    pub is_replacing_pods: bool,
     /// Whether the controller has yet to observe the latest generation of the spec.
     has_unobserved_edit: bool,
     /// The key and value of the label on pods from a StatefulSet's or a DaemonSet's current template.

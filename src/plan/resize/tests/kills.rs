@@ -53,6 +53,32 @@ fn a_container_that_is_down_is_resized_only_by_a_kubelet_that_can_do_it() {
 }
 
 #[test]
+fn an_outdated_pod_that_is_down_is_rescued_if_its_rollout_would_replace_it_with_a_pod_that_works() {
+    let outcome = |strategy: &str, updated: Draft, quota: &str| {
+        let autoscaler = vpa("web").recommends("app", "100m", "250Mi");
+        let mut world = web(0, autoscaler.with("spec.targetRef.kind", "StatefulSet"));
+        let set = object("apps/v1", "StatefulSet", "web")
+            .with_yaml("spec", &format!("{{replicas: 2, updateStrategy: {{type: {strategy}}}}}"));
+        world.add(set.with_yaml("status", "{replicas: 2, updatedReplicas: 1, updateRevision: new}"));
+        let updated =
+            updated.with("metadata.name", "web-1").with("spec.containers.0.resources.limits.cpu", 3);
+        let outdated = crashing(sized("64Mi").with("spec.containers.0.resources.limits.cpu", 1));
+        for (pod, revision) in [(outdated, "old"), (updated, "new")] {
+            world.add(
+                pod.owned_by("StatefulSet", "web").with("metadata.labels.controller-revision-hash", revision),
+            );
+        }
+        let status = format!("{{hard: {{limits.cpu: {quota}}}, used: {{limits.cpu: 4}}}}");
+        outcomes(world.add(object("v1", "ResourceQuota", "team").with_yaml("status", &status)))[0]
+    };
+    
+    assert_eq!(outcome("RollingUpdate", sized("250Mi"), "6"), "evict");
+    assert_eq!(outcome("RollingUpdate", sized("250Mi"), "5"), "QuotaFull");
+    assert_eq!(outcome("RollingUpdate", crashing(sized("250Mi")), "6"), "OutdatedRevision");
+    assert_eq!(outcome("OnDelete", sized("250Mi"), "6"), "OutdatedRevision");
+}
+
+#[test]
 fn a_pod_that_is_down_under_a_lowered_limit_is_evicted_for_a_put_back_or_a_restore_even_under_in_place() {
     let written = r#"{"app": {"requests": {"memory": "250Mi"}, "limits": {"memory": "250Mi"}}}"#;
     let mut world = undersized("InPlace", "v1.34.3");
