@@ -29,11 +29,9 @@ pub async fn run(context: ActorContext, file: Option<PathBuf>) {
     context.stopping.run_until_cancelled(following).await;
 }
 
-/// An empty file is refused, because it is probably the output of a command that failed.
 pub fn read_file(path: &Path) -> Result<Settings, SettingsError> {
     let text = files::read_text(path, MAX_FILE_BYTES).map_err(SettingsError::new)?;
-    Settings::parse_edit(&text, true)
-        .map_err(|error| SettingsError::new(format!("{}: {}", path.display(), error.with_lines(&text))))
+    Settings::parse_file(&text).map_err(|error| SettingsError::new(format!("{}: {error}", path.display())))
 }
 
 /// Whether settings other than the defaults are in force.

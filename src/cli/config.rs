@@ -20,7 +20,7 @@ use crate::{
 pub enum Command {
     /// Print every setting with its default and its meaning
     Defaults,
-    /// Check a settings file, or with - standard input
+    /// Check a settings file, the chart's values, or manifests that hold the ConfigMap plimsoll-config; - is standard input
     Check { file: PathBuf },
     /// Turn the Deployments or flags of the upstream VPA and of cluster-autoscaler into settings, and list what cannot
     /// be carried over

@@ -1,5 +1,6 @@
 //! Settings. `config/default.yaml` is their one source of keys, defaults and documentation.
 
+mod file;
 pub mod import;
 mod nodes;
 mod parse;

@@ -22,8 +22,12 @@ impl SettingsError {
         Self(vec![problem.to_string()])
     }
 
+    pub(super) fn prefixed(self, prefix: &str) -> Self {
+        Self(self.0.into_iter().map(|problem| format!("{prefix}{problem}")).collect())
+    }
+
     /// Prefixes each problem that starts with a key with that key's line number in `text`.
-    pub fn with_lines(self, text: &str) -> Self {
+    pub(super) fn with_lines(self, text: &str) -> Self {
         let locate = |problem: String| {
             let key = problem.split_once(": ").map(|(key, _)| key).filter(|key| !key.contains(' '));
             key.and_then(|key| yaml::line_of(text, 0, key))
@@ -55,7 +59,11 @@ impl Settings {
                     return Ok(settings);
                 }
             }
-            Err(error) => problems.push(without_rust_terms(&error.to_string())),
+            // That is all that serde_json says of a boolean or a number in the place of an enum.
+            Err(error) => problems.push(without_rust_terms(&error.to_string()).replace(
+                ": expected value",
+                ": must be a word; put Off in quotes, or Helm reads it as false",
+            )),
         }
         problems.truncate(MOST_PROBLEMS);
         Err(SettingsError(problems))
@@ -198,7 +206,9 @@ fn unknown_key(path: &str, defaults: &Value) -> String {
     if path.contains('\u{a0}') {
         return format!("{path}: the key holds no-break spaces, as from a web page; use plain spaces");
     } else if path == "settings" {
-        return format!("{path}: unknown key; only the chart's values have it, so give what is under it");
+        return format!(
+            "{path}: unknown key; only the chart's values have it, and they keep every setting under it"
+        );
     }
     if known.contains(&path) {
         return format!("{path}: unknown key; nest its parts instead of joining them with dots");

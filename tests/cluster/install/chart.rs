@@ -159,6 +159,16 @@ fn helm_installs_upgrades_rolls_back_and_uninstalls_and_the_history_stays() {
     bed.wait_for_admission(&daemon);
     helm("rollback first --wait --timeout=2m");
     wait_until("dryRun", 1.0, || daemon.metric("plimsoll_dry_run"));
+    for switch in ["updater.paused", "sizing.restore"] {
+        let notes =
+            helm(&format!("upgrade first manifests/chart --dry-run=client --set=settings.{switch}=true"));
+        assert!(notes.contains(&format!("{switch} is on")) && !notes.contains("now acts"), "{notes}");
+    }
+    let manifests = bed.scratch().join("rendered.yaml");
+    fs::write(&manifests, helm("get manifest first")).unwrap();
+    for file in [manifests.to_str().unwrap(), &format!("{ROOT}/manifests/chart/values.yaml")] {
+        assert!(bed.plimsoll(&["config", "check", file]).ends_with(": valid\n"));
+    }
 
     daemon.signal("TERM");
     assert!(daemon.wait_for_exit().success());
