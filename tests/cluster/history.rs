@@ -66,6 +66,18 @@ fn upstreams_history_outlasts_a_missing_target_and_what_is_damaged_or_foreign_is
 }
 
 #[test]
+fn explain_shows_the_steps_of_a_new_vpa_long_before_the_checkpoint_interval_is_over() {
+    let bed = Testbed::new();
+    bed.configure("recommender: {interval: 1s, checkpointInterval: 100d}");
+    bed.create(&deployment("web", 1, "100m", "50Mi").using("500m", "500Mi"));
+    bed.create(&vpa("web", "Off"));
+    let _daemon = bed.start_daemon();
+    wait_until("a checkpoint", true, || bed.samples_saved("web-app") > 0);
+    let explanation = bed.plimsoll(&["explain", "deployment/web"]);
+    assert!(explanation.contains("percentile") && !explanation.contains("none was found"), "{explanation}");
+}
+
+#[test]
 fn sigterm_saves_everything_and_never_over_a_longer_history() {
     let bed = Testbed::new();
     bed.configure(&FAST.replace("recommender: {", "recommender: {checkpointInterval: 3000d, "));
@@ -78,12 +90,24 @@ fn sigterm_saves_everything_and_never_over_a_longer_history() {
         bed.wait_for_condition(name, "RecommendationProvided", "True");
     }
     assert_eq!(bed.target("early")["cpu"], "2406m", "a new VPA's first status rests on its checkpoint");
-    // Restored from a backup, say, after the daemon has read the checkpoints.
+    // These are restored from a backup, say, after the daemon has read the checkpoints. One comes before the daemon's first
+    // save, and one after it.
+    bed.create(&vpa("unsaved", "Off"));
+    bed.wait_for_condition("unsaved", "ConfigUnsupported", "True");
+    bed.create(&checkpoint("unsaved"));
+    bed.create(&deployment("unsaved", 1, "100m", "50Mi").using("500m", "1Gi"));
+    wait_until("the merged history", true, || bed.samples_saved("unsaved-app") > 20_160);
+    wait_until("the first saves", true, || {
+        bed.samples_saved("web-app").min(bed.samples_saved("late-app")) > 0
+    });
+    bed.api.delete(&checkpoint("late").path());
     bed.create(&checkpoint("late"));
-    let before = bed.target("web");
+    daemon.wait_for_passes("recommender", 3);
+    let (before, saved) = (bed.target("web"), bed.samples_saved("web-app"));
     daemon.signal("TERM");
     assert!(daemon.wait_for_exit().success());
     assert!(bed.api.get(&checkpoint("late").path())["status"]["totalSamplesCount"].as_u64() > Some(20_160));
+    assert!(bed.samples_saved("web-app") > saved);
 
     bed.metrics.set_broken(true);
     let _daemon = bed.start_daemon();

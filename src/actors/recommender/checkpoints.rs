@@ -6,6 +6,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
     time::Duration,
 };
 
@@ -18,7 +19,7 @@ use tokio::time::{Instant, sleep};
 use super::paced;
 use crate::{
     actors::{ActorContext, LeaderContext},
-    api::{self, Checkpoint, HistoryId},
+    api::{self, Checkpoint, Condition, HistoryId, Vpa},
     cluster::Kind,
     config::{RecommenderSettings, Settings},
     feed::{ApiError, checkpoints_in, read_checkpoints},
@@ -85,13 +86,24 @@ impl Checkpoints {
             return;
         }
         let mut due = histories.unsaved(Unsaved::Samples);
+        // `explain` shows no steps without a checkpoint, so some new histories are saved at once.
+        let cluster = context.store.snapshot();
+        let has_a_target = |vpa: &Arc<Vpa>| {
+            !vpa.status.containers().is_empty() && !vpa.status.holds(Condition::FETCHING_HISTORY)
+        };
+        let is_new =
+            |id: &&HistoryId| !self.stored.contains_key(id) && cluster.vpa(&id.vpa).is_some_and(has_a_target);
+        let new: BTreeSet<_> = due.iter().filter(is_new).take(MAX_EARLY_SAVES_PER_PASS).cloned().collect();
+        drop(cluster);
         due.retain(|id| {
             // Each history's first save gets its own offset within the interval, which also spreads out all later
             // saves.
             let first = || now + interval.mul_f64(fingerprint(id) as f64 / f64::from(u32::MAX));
             let next = self.next_save.entry(id.clone()).or_insert_with(first);
             *next = (*next).min(now + interval);
-            *next < now + settings.recommender.interval.duration() || histories.has_unsaved_kill(id)
+            *next < now + settings.recommender.interval.duration()
+                || histories.has_unsaved_kill(id)
+                || new.contains(id)
         });
         self.save(context, settings, histories, due).await;
         self.next_save.retain(|id, _| histories.holds(id));
@@ -295,5 +307,6 @@ fn fingerprint(value: &impl Hash) -> u32 {
 
 const CONCURRENT_WRITES: usize = 16;
 const MAX_ATTEMPTS: u32 = 3;
+const MAX_EARLY_SAVES_PER_PASS: usize = 50;
 const MAX_DELETIONS_PER_PASS: usize = 200;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);

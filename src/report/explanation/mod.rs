@@ -247,7 +247,7 @@ fn containers(forecast: &Forecast, vpa: &Vpa, workload: &Workload, evidence: &[E
                 )),
                 None if is_ours => Some(Reason::new(
                     "Published",
-                    "the published target; its steps show on the dashboard, and here within one checkpointInterval",
+                    "the published target; its steps need the VPA's checkpoint, and none was found",
                 )),
                 None => Some(Reason::new("Published", "the target that another recommender has published")),
             };
