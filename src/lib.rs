@@ -1,4 +1,4 @@
-//! plimsoll sizes Kubernetes pods and adds the nodes they need.
+//! plimsoll sizes Kubernetes pods, adds the nodes they need and removes the rest.
 //!
 //! This library exists for the `plimsoll` binary. It is an internal detail, not a supported API.
 //! The modules below are listed in layer order: each may import only from earlier layers

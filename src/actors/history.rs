@@ -19,7 +19,7 @@ use crate::{
     cluster::Cluster,
     model::Owner,
     plan::history,
-    state::{ChangeKind, ChangeOutcome, Harm, History, PastChange},
+    state::{ChangeKind, ChangeOutcome, History, PastChange, PutBack},
 };
 
 /// The queue on which the other actors report their changes. When it is full, new changes are dropped.
@@ -31,7 +31,7 @@ pub struct Changes {
 
 enum Report {
     Change(Box<PastChange>, Option<Arc<Vpa>>),
-    PutBack { workload: Owner, began: Timestamp, harm: Box<Harm> },
+    PutBack { workload: Owner, began: Timestamp, put_back: Arc<PutBack> },
 }
 
 impl Default for Changes {
@@ -46,8 +46,8 @@ impl Changes {
         let _ = self.sender.try_send(Report::Change(change.into(), vpa));
     }
 
-    pub fn record_put_back(&self, workload: Owner, began: Timestamp, harm: Harm) {
-        let _ = self.sender.try_send(Report::PutBack { workload, began, harm: harm.into() });
+    pub fn record_put_back(&self, workload: Owner, began: Timestamp, put_back: Arc<PutBack>) {
+        let _ = self.sender.try_send(Report::PutBack { workload, began, put_back });
     }
 }
 
@@ -93,8 +93,8 @@ impl HistoryWriter {
         while let Ok(report) = reports.try_recv() {
             match report {
                 Report::Change(change, vpa) => self.add(context, &cluster, *change, vpa.as_deref()),
-                Report::PutBack { workload, began, harm } => {
-                    history::note_put_back(&mut self.history, &workload, began, &harm)
+                Report::PutBack { workload, began, put_back } => {
+                    history::note_put_back(&mut self.history, &workload, began, &put_back)
                 }
             }
             self.is_unsaved = true;

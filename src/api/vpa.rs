@@ -1,6 +1,6 @@
 //! The spec of an `autoscaling.k8s.io/v1` VerticalPodAutoscaler.
 
-use std::{fmt, hash::Hasher};
+use std::{borrow::Cow, fmt, hash::Hasher};
 
 use fnv::FnvHasher;
 use jiff::Timestamp;
@@ -96,6 +96,15 @@ impl Vpa {
 
     pub fn mode(&self) -> UpdateMode {
         self.update_policy.as_ref().and_then(|policy| policy.update_mode).unwrap_or(UpdateMode::Recreate)
+    }
+
+    /// The VPA in mode `Initial` if it is in mode `Off`, to ask which sizes it would give.
+    pub fn turned_on(&self) -> Cow<'_, Self> {
+        let mut vpa = Cow::Borrowed(self);
+        if self.mode() == UpdateMode::Off {
+            vpa.to_mut().update_policy.get_or_insert_default().update_mode = Some(UpdateMode::Initial);
+        }
+        vpa
     }
 
     /// Whether the VPA changes new pods. In mode `Off` it still applies a start-up boost.

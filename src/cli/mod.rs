@@ -32,7 +32,7 @@ use crate::{
     usage::prometheus::PrometheusError,
 };
 
-/// Sizes Kubernetes pods and adds the nodes they need.
+/// Sizes Kubernetes pods, adds the nodes they need and removes the rest.
 #[derive(Parser)]
 #[command(version)]
 struct Cli {

@@ -96,7 +96,7 @@ plain_tables! {
     RuntimeClass => runtime_classes: RuntimeClass,
     CapacityBuffer => capacity_buffers: CapacityBuffer,
     ProvisioningRequest => provisioning_requests: ProvisioningRequest,
-DeviceClass => device_classes: DeviceClass,
+    DeviceClass => device_classes: DeviceClass,
     ResourceSlice => resource_slices: ResourceSlice,
     ResourceClaim => resource_claims: ResourceClaim,
     ResourceClaimTemplate => resource_claim_templates: ResourceClaimTemplate,

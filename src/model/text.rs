@@ -13,12 +13,14 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// A duration in at most two units, such as `45s`, `12m` or `1h30m`.
+/// A duration in at most two units, such as `45s`, `12m`, `1h30m` or `8d`.
 pub fn rough_duration(duration: SignedDuration) -> String {
     let (hours, minutes) = (duration.as_hours(), duration.as_mins() % 60);
     match (hours, minutes) {
         (0, 0) => format!("{}s", duration.as_secs()),
         (0, _) => format!("{minutes}m"),
+        (48.., _) if hours % 24 == 0 => format!("{}d", hours / 24),
+        (48.., _) => format!("{}d{}h", hours / 24, hours % 24),
         (_, 0) => format!("{hours}h"),
         _ => format!("{hours}h{minutes}m"),
     }

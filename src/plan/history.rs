@@ -10,7 +10,7 @@ use crate::{
     gate::budget::Budget,
     model::{Key, Name, Owner, OwnerKind, Pod, ResizeState, joined, rough_duration},
     sizing::{self, CAPS_ANNOTATION, Change},
-    state::{ChangeKind, ChangeOutcome, Harm, History, PastChange},
+    state::{ChangeKind, ChangeOutcome, History, PastChange, PutBack},
 };
 
 /// `failure` is the API server's error. `None` if the effect changes no size and evicts no pod.
@@ -87,13 +87,14 @@ fn of_pod(workload: &Owner, pod: &Pod, action: ChangeKind, changes: &[Change], a
 }
 
 /// Marks the shrinks of a workload since `began` as undone.
-pub fn note_put_back(history: &mut History, workload: &Owner, began: Timestamp, harm: &Harm) {
+pub fn note_put_back(history: &mut History, workload: &Owner, began: Timestamp, put_back: &PutBack) {
     let shrinks = history
         .0
         .iter_mut()
         .filter(|change| change.is_shrink && change.at >= began && change.is_about(workload));
     for change in shrinks.filter(|change| change.outcome != ChangeOutcome::Failed) {
-        (change.outcome, change.detail) = (ChangeOutcome::Undone, format!("it did harm: {harm}").into());
+        (change.outcome, change.detail) =
+            (ChangeOutcome::Undone, format!("a fault followed it: {}", put_back.cause()).into());
     }
 }
 

@@ -194,7 +194,7 @@ impl fmt::Display for Finding {
             Self::InitContainerKilled(kill) => kill.fmt(f),
             Self::PutBack(put_back) => put_back.fmt(f),
             Self::SignalsUnavailable(node, failure) => {
-                f.write_str("throttling, memory peaks and killed child processes are not seen, so no Guaranteed pod shrinks. ")?;
+                f.write_str("throttling, memory peaks and killed child processes are not seen. ")?;
                 match failure {
                     SignalsFailure::Disabled => write!(f, "To see them, {failure}"),
                     _ => write!(f, "Node {node}: {failure}"),

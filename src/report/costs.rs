@@ -24,6 +24,8 @@ pub struct Costs {
     asked: SignedDuration,
     actions: Actions,
     estimated: bool,
+    /// How much less the nodes cost than they would have at the hourly cost of the start.
+    saved: f64,
     /// The bill. Its counts are nodes.
     cluster: Cost,
     /// The part of the bill that no pod requested. `None` if the daemon serves no series of workloads.
@@ -81,6 +83,8 @@ impl Costs {
             asked,
             actions: recorded.actions,
             estimated: recorded.is_estimate,
+            saved: Price::rounded(recorded.cluster.hourly[0] * recorded.seconds as f64 / 3600.0).get()
+                - Price::rounded(recorded.cluster.total).get(),
             cluster: recorded.cluster.into(),
             unrequested: (!namespaces.is_empty()).then(|| Recorded { count: [0.0; 2], ..unrequested }.into()),
             namespaces: sorted(&mut namespaces.into_iter().map(|(namespace, sum)| Named {
@@ -111,7 +115,12 @@ impl Costs {
         };
         let change = match self.hours < 1.0 {
             true => "That is too short to tell a change of the bill.".into(),
-            false => format!("The bill has changed by {} a month.", signed(self.cluster.monthly_change)),
+            false => format!(
+                "That is {:.2} {} than at the hourly cost of the start. From the start to the end, the bill has changed by {} a month.",
+                self.saved.abs(),
+                if self.saved < -0.005 { "more" } else { "less" },
+                signed(self.cluster.monthly_change)
+            ),
         };
         page.opening.push(format!(
             "From {:.0} to {:.0} the nodes cost {}{gaps}. {change}",
@@ -152,7 +161,7 @@ impl Costs {
             changed.into_iter().take(MAX_ROWS).map(Named::row),
         );
         page.closing.push(format!(
-            "Start and end are means over {}. A workload is charged for its requests, so only the change of the bill is money saved.",
+            "Amounts are in the currency of the nodes' prices. Start and end are means over {}. A workload is charged for its requests, so only the change of the bill is money saved.",
             duration(self.window_hours)
         ));
         let more = (self.workloads.len() > MAX_ROWS)

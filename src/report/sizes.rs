@@ -1,16 +1,16 @@
 //! Compares the current sizes of a workload's pods with the sizes that they would be given.
 
-use std::{borrow::Cow, sync::Arc};
+use std::sync::Arc;
 
 use serde::Serialize;
 
 use super::usage::Used;
 use crate::{
-    api::{UpdateMode, Vpa},
+    api::Vpa,
     capacity::packing,
     cluster::Cluster,
     model::{Amounts, Container, Heap, Name, PerResource, Pod, PodSpec, Quantity, Resource},
-    sizing::{Cap, Sizer, Untouched},
+    sizing::{self, Cap, CapSource, Change, SizedPod, Sizer, Untouched},
 };
 
 pub struct Sizes {
@@ -66,10 +66,7 @@ impl Sizes {
     }
 
     pub fn of_pods<'a>(cluster: &'a Cluster, sizer: &Sizer, vpa: &Vpa, mut pods: Vec<&'a Pod>) -> Self {
-        let mut acting = Cow::Borrowed(vpa);
-        if vpa.mode() == UpdateMode::Off {
-            acting.to_mut().update_policy.get_or_insert_default().update_mode = Some(UpdateMode::Initial);
-        }
+        let acting = vpa.turned_on();
         pods.sort_by_key(|pod| Arc::as_ptr(&pod.spec));
         let mut size_classes: Vec<_> =
             pods.chunk_by(|a, b| a.is_sized_like(b)).map(|class| (class[0], class.len())).collect();
@@ -97,6 +94,7 @@ impl Sizes {
             // A template lacks the defaults that a LimitRange gives its pods.
             let current = if pod.key.name.is_empty() { &written } else { pod.applied() };
             let proposed = match &sized {
+                Ok(sized) if is_only_for_new_pods(sized, current) => current,
                 Ok(sized) => &sized.spec,
                 Err(Untouched::Restored(_)) => &written,
                 Err(_) => current,
@@ -127,6 +125,20 @@ impl Sizes {
             self.totals.of_mut(resource).add(if is_the_same { of_containers } else { of_pods });
         }
     }
+}
+
+/// Low confidence gives a new pod its written size, but takes no running pod back to that size unless the pod has to grow.
+fn is_only_for_new_pods(sized: &SizedPod, running: &PodSpec) -> bool {
+    let is_a_return = |change: &Change| {
+        sized.caps.iter().any(|cap| {
+            (&cap.container, cap.resource) == (&change.container, change.resource)
+                && matches!(cap.source, CapSource::LowConfidence(_))
+                && cap
+                    .request_below_it(running)
+                    .is_some_and(|it| it + it / 10 >= cap.resource.amount(cap.wanted))
+        })
+    };
+    sizing::changes(running, &sized.spec).iter().all(is_a_return)
 }
 
 /// A warning, if a container's memory is sized and its request is less than the heap that it declares.

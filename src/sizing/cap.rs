@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use super::limits::KILL_GROWTH_FACTOR;
 use crate::{
     api::{LimitPolicy, LowConfidence},
-    model::{Container, Field, Name, Quantity, Resource, ResourceName, counted},
+    config::Period,
+    model::{Container, Field, Name, PodSpec, Quantity, Resource, ResourceName, counted},
 };
 
 /// One step by which a container's request or limit was moved, up or down.
@@ -35,10 +36,8 @@ pub enum CapSource {
     KnownNeed,
     /// The limit is zero, or the VPA does not control it, so the request cannot exceed it.
     FixedLimit(Quantity),
-    /// The pod is Guaranteed, and either the VPA is `RequestsOnly` or the request would shrink.
-    Guaranteed {
-        controls_limits: bool,
-    },
+    /// The pod is Guaranteed, so its request falls only with its limit.
+    Guaranteed(LimitStays),
     /// A Guaranteed container's CPU has shrunk as far as it may.
     GuaranteedCpu,
     WholeCores,
@@ -96,6 +95,15 @@ pub enum CapSource {
     ReservedRoom,
 }
 
+/// Why the limit of a Guaranteed container cannot follow its request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LimitStays {
+    RequestsOnly,
+    NoSignals,
+    /// With the setting `sizing.lowerLimitsAfter`.
+    NoProofYet(Period),
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
     Container,
@@ -131,7 +139,7 @@ impl CapSource {
             Self::LimitPolicy(_) => "LimitPolicy",
             Self::KnownNeed => "KnownNeed",
             Self::FixedLimit(_) => "FixedLimit",
-            Self::Guaranteed { .. } | Self::GuaranteedCpu => "Guaranteed",
+            Self::Guaranteed(_) | Self::GuaranteedCpu => "Guaranteed",
             Self::Throttled => "Throttled",
             Self::RaisedInTemplate => "RaisedInTemplate",
             Self::PutBack(_) => "PutBack",
@@ -187,26 +195,30 @@ impl fmt::Display for CapSource {
             Self::Hpa(name) => write!(f, "HorizontalPodAutoscaler {name} scales on the utilisation of this request"),
             Self::BoostRestarts => f.write_str("removing a boost would restart the container, because of its resizePolicy"),
             Self::ReservedRoom => f.write_str("the pod replaces an evicted one, and a node was found for no more than this"),
-Self::MaxBoost => f.write_str("the setting sizing.maxCpuBoost"),
+            Self::MaxBoost => f.write_str("the setting sizing.maxCpuBoost"),
             Self::LimitPolicy(policy) => write!(f, "the limit policy {policy}"),
             Self::KnownNeed => f.write_str("a lower limit would be less than the container is known to need"),
             Self::FixedLimit(limit) if limit.is_positive() => {
                 write!(f, "its limit of {limit} stays as written under RequestsOnly")
             }
             Self::FixedLimit(_) => f.write_str("its limit is written as 0, which no request may exceed (remove that limit)"),
-            Self::Guaranteed { controls_limits: false } => {
+            Self::Guaranteed(LimitStays::RequestsOnly) => {
                 f.write_str("the pod stays Guaranteed, and under RequestsOnly its limit cannot follow")
             }
-            Self::Guaranteed { controls_limits: true } => f.write_str(
-                "the pod stays Guaranteed, so its limit would fall too, which takes the kubelets' signals and \
-                 sizing.lowerLimitsAfter of history",
+            Self::Guaranteed(LimitStays::NoSignals) => {
+                f.write_str("the pod stays Guaranteed, and its limit is not lowered while the kubelets' signals cannot be read")
+            }
+            Self::Guaranteed(LimitStays::NoProofYet(history)) => write!(
+                f,
+                "the pod stays Guaranteed, and its limit is lowered only with {history} of history \
+                 (sizing.lowerLimitsAfter) and the kubelets' signals"
             ),
             Self::GuaranteedCpu => f.write_str(
                 "the pod stays Guaranteed, and its CPU limit stays above its highest sample and a quarter of the written limit",
             ),
             Self::Throttled => f.write_str("the container has been throttled"),
             Self::RaisedInTemplate => f.write_str("the size was raised in the pod template, and the history is older than that"),
-            Self::PutBack(until) => write!(f, "a smaller size did harm, and is not tried again before {until:.0}"),
+            Self::PutBack(until) => write!(f, "a smaller size was put back after a fault, and is not tried again before {until:.0}"),
             Self::Unproven => f.write_str("a new pod gets a lower limit only after a running pod has passed with it as the canary"),
             Self::WholeCores => f.write_str("a Guaranteed container that was written with whole cores keeps whole cores"),
             Self::DeclaredHeap(Some(heap)) => {
@@ -273,6 +285,11 @@ Self::MaxBoost => f.write_str("the setting sizing.maxCpuBoost"),
 }
 
 impl Cap {
+    /// The request that this cap is about, if a running pod has less than the cap gives a new one.
+    pub fn request_below_it(&self, running: &PodSpec) -> Option<i64> {
+        let request = running.container(&self.container)?.amount(Field::Request, self.resource)?;
+        (self.field == Field::Request && request < self.resource.amount(self.given)).then_some(request)
+    }
     /// Returns `None` if `given` equals `wanted`.
     pub(super) fn between(
         container: &Container,

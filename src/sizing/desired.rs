@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use super::{
     Sizer,
-    cap::{Cap, CapSource},
+    cap::{Cap, CapSource, LimitStays},
     limits::{LimitBound, LimitBounds},
 };
 use crate::{
-    api::{ContainerPolicy, CpuBoost, LimitPolicy, LowConfidence, UpdateMode, Vpa},
+    api::{Condition, ContainerPolicy, CpuBoost, LimitPolicy, LowConfidence, UpdateMode, Vpa},
     cluster::Originals,
     model::{Container, Field, Name, Owner, PerResource, Pod, PodSpec, Quantity, Resource, Role},
 };
@@ -180,7 +180,7 @@ impl DesiredSizeBuilder<'_, '_> {
             Some(limit) if is_guaranteed && !policy.controls_limits() => {
                 let source = match target > written_request {
                     true => CapSource::FixedLimit(limit),
-                    false => CapSource::Guaranteed { controls_limits: false },
+                    false => CapSource::Guaranteed(LimitStays::RequestsOnly),
                 };
                 return self
                     .leave_as_written(if target == written_request { request } else { target }, source);
@@ -237,7 +237,12 @@ impl DesiredSizeBuilder<'_, '_> {
         bounds: &LimitBounds,
     ) -> i64 {
         let source = match (lowest, self.resource) {
-            (None, _) => CapSource::Guaranteed { controls_limits: true },
+            (None, _) if self.vpa.status.holds(Condition::SIGNALS_UNAVAILABLE) => {
+                CapSource::Guaranteed(LimitStays::NoSignals)
+            }
+            (None, _) => {
+                CapSource::Guaranteed(LimitStays::NoProofYet(self.sizer.settings.sizing.lower_limits_after))
+            }
             (Some(_), Resource::Cpu) => CapSource::GuaranteedCpu,
             (Some(_), Resource::Memory) => CapSource::KnownNeed,
         };

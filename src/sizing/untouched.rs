@@ -52,7 +52,7 @@ impl fmt::Display for Untouched {
             Self::OwnNamespace => f.write_str("pods in plimsoll's own namespace are never sized"),
             Self::NamespaceExcluded => f.write_str("the setting `namespaces` excludes this namespace"),
             Self::Restored(by) => write!(f, "pods are to have their written size, because {by}"),
-Self::ModeOff => f.write_str("updateMode is Off"),
+            Self::ModeOff => f.write_str("updateMode is Off"),
             Self::NoRecommendation => {
                 f.write_str("there is no recommendation yet for any of the pod's containers")
             }

@@ -117,6 +117,27 @@ impl Cut {
     }
 }
 
+impl PutBack {
+    /// What happened after the shrink. A container that is killed under a limit which was not lowered may well have been
+    /// killed without the shrink, although a lower request does make a kill likelier on a node that runs out of memory.
+    pub fn cause(&self) -> String {
+        let keeps_its_limit = |container: &Name| {
+            !self.cuts.iter().any(|cut| {
+                (&cut.container, cut.resource, cut.field) == (container, Resource::Memory, Field::Limit)
+            })
+        };
+        match &self.harm.symptom {
+            Symptom::OomKill(container) | Symptom::ChildKill(container) if keeps_its_limit(container) => {
+                format!(
+                    "{}. The shrink had not lowered its memory limit, so it may not be the cause",
+                    self.harm
+                )
+            }
+            _ => self.harm.to_string(),
+        }
+    }
+}
+
 impl Symptom {
     pub fn label(&self) -> &'static str {
         match self {
@@ -170,16 +191,10 @@ impl fmt::Display for Harm {
 
 impl fmt::Display for PutBack {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { until, cuts, harm, .. } = self;
+        let (cause, cuts, until) = (self.cause(), joined(&self.cuts, ", "), self.until);
         write!(
             f,
-            "a shrink did harm: {harm}. The shrink ({}) is not tried again before {until:.0}",
-            joined(cuts, ", ")
-        )?;
-        let ran_out_of_memory = matches!(harm.symptom, Symptom::OomKill(_) | Symptom::ChildKill(_));
-        if ran_out_of_memory && cuts.iter().all(|cut| cut.resource != Resource::Memory) {
-            f.write_str(". That shrink did not lower any memory, so it may not be the cause")?;
-        }
-        Ok(())
+            "a fault followed a shrink: {cause}. The shrink ({cuts}) is not tried again before {until:.0}"
+        )
     }
 }

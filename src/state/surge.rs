@@ -114,7 +114,7 @@ impl fmt::Display for SurgeFailure {
             }
             Self::NewPodUnavailable(state) => write!(f, "the new pod was not available in time: {state}"),
             Self::EvictionBlocked(cause) => write!(f, "the old pod could not be evicted: {cause}"),
-            Self::NewPodHarmed(harm) => write!(f, "the new size did harm: {harm}"),
+            Self::NewPodHarmed(harm) => write!(f, "the new pod did not run well: {harm}"),
             Self::Interrupted(cause) => f.write_str(cause),
         }
     }

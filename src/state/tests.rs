@@ -285,3 +285,19 @@ fn the_history_merges_replicas_is_bounded_for_each_workload_and_skips_a_damaged_
     let kept = stored(&history, str::to_owned).0;
     assert!(history.0.len() == 2000 && kept.len() > 500 && history.0.ends_with(&kept));
 }
+
+#[test]
+fn a_kill_under_a_limit_that_was_not_lowered_is_not_blamed_on_the_shrink() {
+    let is_in_doubt = |container: &str, field: &str| {
+        let cut = json!({"container": container, "resource": "memory", "field": field, "from": 2, "to": 1});
+        let (at, symptom) = ("2025-01-01T00:00:00Z", json!({"OomKill": "app"}));
+        let harm = json!({"at": at, "pod": "web-0", "symptom": symptom});
+        let put_back: PutBack =
+            serde_json::from_value(json!({"at": at, "until": at, "cuts": [cut], "harm": harm})).unwrap();
+        put_back.to_string().contains("may not be the cause")
+    };
+    assert_eq!(
+        [is_in_doubt("app", "limit"), is_in_doubt("app", "request"), is_in_doubt("proxy", "limit")],
+        [false, true, true]
+    );
+}

@@ -89,3 +89,53 @@ fn each_obstacle_has_its_monthly_cost_and_what_to_change() {
         assert!(obstacle["message"].as_str().unwrap().contains(advice), "{obstacle}");
     }
 }
+
+/// One pod that has `resources`, under a VPA whose target is 100m and 1Gi.
+fn plan_of_one_pod(resources: Value, annotations: Value, conditions: Value) -> Value {
+    let (size, target) =
+        (json!({"cpu": "4", "memory": "16Gi", "pods": "110"}), json!({"cpu": "100m", "memory": "1Gi"}));
+    let ready = json!([{"type": "Ready", "status": "True"}]);
+    let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web", "uid": "web", "controller": true});
+    let containers = json!([{"name": "app", "resources": resources}]);
+    let objects = json!([
+        {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "a", "annotations": {"plimsoll.dev/hourly-price": "0.2"}},
+            "status": {"capacity": size, "allocatable": size, "conditions": ready}},
+        {"apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": {"name": "web", "uid": "web"},
+            "spec": {"template": {"spec": {"containers": containers}}}},
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "web-0", "annotations": annotations, "ownerReferences": [owner]},
+            "spec": {"nodeName": "a", "containers": containers}, "status": {"phase": "Running", "conditions": ready}},
+        {"apiVersion": "autoscaling.k8s.io/v1", "kind": "VerticalPodAutoscaler", "metadata": {"name": "web"},
+            "spec": {"targetRef": {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web"}, "updatePolicy": {"updateMode": "InPlace"}},
+            "status": {"conditions": conditions, "recommendation": {"containerRecommendations": [{"containerName": "app", "target": target}]}}},
+    ]);
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+    serde_json::from_str(&with_file(&["plan", "-o", "json", "-f"], &list.to_string()).stdout).unwrap()
+}
+
+#[test]
+fn what_a_guaranteed_pod_keeps_above_its_target_is_priced_and_the_message_says_what_is_missing() {
+    let size = json!({"cpu": "2", "memory": "8Gi"});
+    let no_signals = json!([{"type": "SignalsUnavailable", "status": "True"}]);
+    for (conditions, missing) in [(json!([]), "8d of history"), (no_signals, "signals cannot be read")] {
+        let plan = plan_of_one_pod(json!({"requests": size, "limits": size}), json!({}), conditions);
+        let obstacle = &plan["forecast"]["obstacles"][0];
+        let (message, cost) =
+            (obstacle["message"].as_str().unwrap(), obstacle["monthlyCost"].as_f64().unwrap());
+        assert!(message.contains("cpu 1.9 and memory 7Gi") && message.contains(missing), "{message}");
+        // The node costs 146 a month, and the excess is 47.5% of its CPU and 43.75% of its memory.
+        assert!(obstacle["reason"] == "Guaranteed" && (64.0..70.0).contains(&cost), "{obstacle}");
+    }
+}
+
+#[test]
+fn low_confidence_proposes_no_growth_for_a_pod_that_has_already_shrunk() {
+    let written = json!({"plimsoll.dev/original-resources": r#"{"app": {"requests": {"cpu": "1"}}}"#});
+    let conditions = json!([{"type": "LowConfidence", "status": "True"}]);
+    let plan = plan_of_one_pod(json!({"requests": {"cpu": "100m", "memory": "1Gi"}}), written, conditions);
+    assert_eq!(plan["totals"]["cpuMillicores"]["proposed"], 100, "{plan}");
+    assert!(
+        plan["workloads"][0]["notes"]
+            .to_string()
+            .contains("a new pod gets app cpu request 1 instead of 100m")
+    );
+}

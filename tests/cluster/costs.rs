@@ -64,6 +64,7 @@ fn a_report_keeps_a_saving_counts_added_replicas_against_it_and_merges_two_leade
             "{part}"
         );
     }
+    assert!((report["saved"].as_f64().unwrap() - 10.0).abs() < 0.2, "{report}");
     assert_eq!([&web["start"]["count"], &web["end"]["count"]], [4.0, 8.0]);
     assert_eq!(report["actions"], yaml("{podsResized: 12, podsEvicted: 0, nodesAdded: 0, nodesRemoved: 1}"));
     let later = [&command[..3], &["--since", "2h", "-o", "json", "-n", "nosuch"], &command[5..]].concat();
@@ -76,6 +77,7 @@ fn a_report_keeps_a_saving_counts_added_replicas_against_it_and_merges_two_leade
     assert!(warning.contains("no costs of the namespace nosuch"), "{warning}");
     let table = bed.plimsoll(&command);
     assert!(table.contains("resized 12 pods") && !table.contains("that you asked for"), "{table}");
+    assert!(table.contains(" less than "), "{table}");
     assert!(table.contains("-1460 a month") && table.contains("Deployment/shop/web"), "{table}");
 
     // The ten hours lie between two steps of so long a period.

@@ -53,6 +53,12 @@ fn one_label_sizes_a_namespace_and_the_history_follows_the_workload_from_vpa_to_
     let generated = bed.vpa("plimsoll-deployment-web");
     assert_eq!(generated["metadata"]["labels"], json!({"app.kubernetes.io/managed-by": "plimsoll"}));
 
+    let edit = r#"--patch={"spec": {"updatePolicy": {"updateMode": "Off"}}}"#;
+    let outcome =
+        bed.try_kubectl(&["patch", "vpa/plimsoll-deployment-web", "--type=merge", "--dry-run=server", edit]);
+    let warning = String::from_utf8(outcome.stderr).unwrap();
+    assert!(warning.contains("plimsoll reverts this edit"), "{warning}");
+
     let (checkpoint, saved) =
         ("plimsoll-deployment-web-app", || bed.samples_saved("plimsoll-deployment-web-app"));
     wait_for("a checkpoint", || (saved() >= 10).then_some(()).ok_or(saved()));

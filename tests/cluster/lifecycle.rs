@@ -134,12 +134,7 @@ fn uninstalling_however_often_keeps_the_vpas_and_clean_up_takes_off_what_was_lef
     let node = || bed.api.get("/api/v1/nodes/node-1")["spec"].to_string();
     bed.api.patch("/api/v1/nodes/node-1", yaml(left));
     for _ in 0..3 {
-        let mut kubectl = Command::new(bed.kubectl_path());
-        kubectl
-            .current_dir(env!("CARGO_MANIFEST_DIR"))
-            .env("KUBECONFIG", bed.kubeconfig())
-            .env("KUBECACHEDIR", bed.scratch());
-        let output = kubectl.args(["delete", "-k", "manifests", "--ignore-not-found"]).output().unwrap();
+        let output = bed.try_kubectl(&["delete", "-k", "manifests", "--ignore-not-found"]);
         assert_eq!(
             String::from_utf8(output.stderr).unwrap().matches("this would delete every VPA").count(),
             2

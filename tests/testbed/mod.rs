@@ -276,15 +276,19 @@ impl Testbed {
 
     /// Runs kubectl as an administrator from the repository's root, and returns what it prints.
     pub fn kubectl(&self, arguments: &[&str]) -> String {
-        let output = Command::new(self.kubectl_path())
+        let Output { status, stdout, stderr } = self.try_kubectl(arguments);
+        assert!(status.success(), "kubectl {arguments:?}: {}", String::from_utf8_lossy(&stderr));
+        String::from_utf8(stdout).unwrap()
+    }
+
+    pub fn try_kubectl(&self, arguments: &[&str]) -> Output {
+        Command::new(self.kubectl_path())
             .current_dir(env!("CARGO_MANIFEST_DIR"))
             .env("KUBECONFIG", self.kubeconfig())
             .env("KUBECACHEDIR", self.scratch().join("kubectl-cache"))
             .args(arguments)
-            .output();
-        let Output { status, stdout, stderr } = output.unwrap();
-        assert!(status.success(), "kubectl {arguments:?}: {}", String::from_utf8_lossy(&stderr));
-        String::from_utf8(stdout).unwrap()
+            .output()
+            .unwrap()
     }
 
     pub fn kubectl_path(&self) -> PathBuf {

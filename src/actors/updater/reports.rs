@@ -131,7 +131,7 @@ impl Reports {
                     .workload(&vpa.target)
                     .into_iter()
                     .for_each(|it| events.warning_always(&**it, "ShrinkPutBack", &message));
-                events.changes.record_put_back(vpa.target.clone(), *began, put_back.harm.clone());
+                events.changes.record_put_back(vpa.target.clone(), *began, put_back.clone());
                 "put_back"
             }
         };

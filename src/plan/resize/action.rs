@@ -10,7 +10,7 @@ use crate::{
     gate::{Call, Cause, Request},
     model::{Field, Name, Pod, PodSpec, Quantity, Resource, joined, rough_duration},
     sizing::{Cap, Change},
-    state::Harm,
+    state::PutBack,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -111,7 +111,7 @@ pub enum UpdateReason {
         percent: u8,
     },
     /// A shrink of the pod's workload did harm.
-    PutBack(Box<Harm>),
+    PutBack(Arc<PutBack>),
     Restore {
         by: SwitchedOn,
         is_down: bool,
@@ -346,7 +346,7 @@ impl fmt::Display for UpdateReason {
             Self::Throttled { container, percent } => {
                 write!(f, "{container} was throttled in {percent}% of its CPU periods")
             }
-            Self::PutBack(harm) => write!(f, "a shrink did harm and is put back: {harm}"),
+            Self::PutBack(put_back) => write!(f, "a shrink is put back after a fault: {}", put_back.cause()),
             Self::Restore { by, .. } => write!(f, "it is restored to its written size: {by}"),
             Self::BoostOver => f.write_str("its start-up boost is over"),
             Self::ResizeNeedless => f.write_str("its blocked resize is no longer needed"),

@@ -34,7 +34,7 @@ impl PodVerdict {
             (SkipReason::Mode(UpdateMode::Off), _) if self.vpa.is_generated() => Some(
                 "To apply the recommendation, give its workload the label plimsoll.dev/mode=InPlaceOrRecreate.".into(),
             ),
-(SkipReason::Gate(Blocked::Paused(by)) | SkipReason::Untouched(Untouched::Restored(by)), _) => {
+            (SkipReason::Gate(Blocked::Paused(by)) | SkipReason::Untouched(Untouched::Restored(by)), _) => {
                 Some(format!("{} to let it change.", by.remedy()))
             }
             (SkipReason::Gate(Blocked::OutsideWindow(_)), _) if settings.updater.windows_cover_resizes => {
@@ -77,7 +77,7 @@ fn remedy(skip_reason: &SkipReason) -> Option<&'static str> {
         SkipReason::RightSize | SkipReason::SmallChange { .. } => {
             "It changes once the recommendation has moved further."
         }
-        SkipReason::Capped(cap) if matches!(cap.source, CapSource::Guaranteed { .. }) => {
+        SkipReason::Capped(cap) if matches!(cap.source, CapSource::Guaranteed(_)) => {
             "To let it shrink sooner, lower its size in the pod template, or write a request that is below its limit."
         }
         SkipReason::Capped(cap) if matches!(cap.source, CapSource::LowConfidence(_)) => {
@@ -92,6 +92,10 @@ fn remedy(skip_reason: &SkipReason) -> Option<&'static str> {
         SkipReason::NotInPlace(
             NotInPlace::ContainerDown(_) | NotInPlace::Blocked(ResizeState::DidNotHelp, _),
         ) => "Delete the pod, or set updateMode to InPlaceOrRecreate. Its replacement gets more memory.",
+        // The user has asked for these.
+        SkipReason::Capped(cap) if matches!(cap.source, CapSource::MinAllowed | CapSource::MaxAllowed) => {
+            return None;
+        }
         SkipReason::Capped(cap) if cap.source.ends_by_itself() => {
             "It may shrink further once that no longer holds."
         }

@@ -118,8 +118,11 @@ fn change_size(
         return eviction(None);
     }
     let cause = match in_place::resize(context, vpa, pod, direction, mode == UpdateMode::InPlace) {
-        Ok(action) if action.only_lowers_a_limit() && action.disrupts() => {
-            return Err(SkipReason::OnlyLowerLimit);
+        Ok(action)
+            if action.disrupts()
+                && let Err(skip_reason) = check_worth_a_disruption(context, &action) =>
+        {
+            return Err(skip_reason);
         }
         Ok(action)
             if needs_a_surge(context, vpa, pod, &action)
@@ -199,9 +202,7 @@ fn eviction(
             min_age: context.settings.updater.min_pod_age,
         });
     }
-    if action.only_lowers_a_limit() {
-        return Err(SkipReason::OnlyLowerLimit);
-    }
+    check_worth_a_disruption(context, &action)?;
     if let Some(refusal) = cause.clone().filter(NotInPlace::is_refusal) {
         // A user who chose an in-place mode does not want an eviction just to shrink, so the growth alone must justify
         // it.
@@ -211,6 +212,20 @@ fn eviction(
     }
     keep::check_replacement(context, pod, &replacement.spec)?;
     Ok(Action { method: UpdateMethod::Evict(cause), ..action })
+}
+
+fn check_worth_a_disruption(context: &PlanContext, action: &Action) -> Result<(), SkipReason> {
+    let (difference, threshold) = (action.difference, context.settings.updater.change_threshold);
+    match action.update_reason {
+        _ if action.only_lowers_a_limit() => Err(SkipReason::OnlyLowerLimit),
+        // The upper bound of a steady workload narrows for days, until it crosses a request that is nearly right.
+        UpdateReason::AboveUpperBound { .. }
+            if difference < threshold && action.changes.iter().all(|it| it.to < it.from) =>
+        {
+            Err(SkipReason::SmallChange { difference, threshold })
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Whether an eviction or a restart is allowed, apart from blocks that are temporary.

@@ -169,6 +169,7 @@ impl fmt::Display for SkipReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Mode(mode) => write!(f, "updateMode is {mode}"),
+            Self::Untouched(Untouched::Restored(by)) => write!(f, "it has its written size, and keeps that size because {by}"),
             Self::Untouched(cause) => cause.fmt(f),
             Self::RightSize => f.write_str("it has the right size"),
             Self::Capped(cap) => write!(f, "it is as close to the target as it can come: {cap}"),
@@ -248,7 +249,7 @@ impl fmt::Display for SkipReason {
             Self::NoRoomToSurge => f.write_str(
                 "it is its workload's only pod, and no node fits its replacement while it runs",
             ),
-Self::RoomContested => f.write_str(
+            Self::RoomContested => f.write_str(
                 "a node has room for its replacement, but pods that have long been Pending could take that room first",
             ),
             Self::NoPlace { node, obstacles, unmodelled } => {

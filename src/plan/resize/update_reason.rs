@@ -8,7 +8,7 @@ use super::{Action, PlanContext, SkipReason, UpdateReason, limit_change, throttl
 use crate::{
     api::Vpa,
     model::{Field, Kill, Labels, Owner, PerResource, Pod, PodSpec, Quantity, Resource, Restart},
-    sizing::{self, Cap, Change, SizedPod},
+    sizing::{self, Cap, CapSource, Change, SizedPod},
 };
 
 /// Returns the eviction that would take the pod from its applied size to `next`, if that change is worthwhile. `next`
@@ -154,6 +154,13 @@ fn assess_uncached(
             }
             _ if largest.is_some() => SkipReason::SmallChange { difference, threshold },
             _ if !withheld.is_empty() => SkipReason::Guaranteed,
+            // Low confidence gives a new pod its written size, but takes no running pod back to that size.
+            Some(cap @ Cap { source: CapSource::LowConfidence(low_confidence), .. })
+                if let Some(request) = cap.request_below_it(pod.applied()) =>
+            {
+                let is_near = request as f64 <= cap.resource.amount(cap.wanted) as f64 * (1.0 + threshold);
+                if is_near { SkipReason::RightSize } else { SkipReason::LowConfidence(*low_confidence) }
+            }
             Some(cap) => SkipReason::Capped(Box::new(cap.clone())),
             None => SkipReason::RightSize,
         });
@@ -189,7 +196,7 @@ fn change_to_put_back<'a>(
         };
         cut.is_some_and(|cut| is_worth_it(Some(resource.quantity(cut.from))))
     };
-    Some((UpdateReason::PutBack(put_back.harm.clone().into()), changes.iter().find(was_cut)?))
+    Some((UpdateReason::PutBack(put_back.clone()), changes.iter().find(was_cut)?))
 }
 
 /// Finds the change that gives more memory to a container which was OOM-killed soon after it started. If the container

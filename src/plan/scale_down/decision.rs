@@ -127,6 +127,8 @@ pub struct Utilization {
     pub resource: ResourceName,
     pub ratio: f64,
     pub threshold: f64,
+    /// Whether a pod counts at a size that it has yet to get. The ratio can then be above 1.
+    pub counts_a_deferred_resize: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -390,10 +392,10 @@ impl fmt::Display for RemovalStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Begins { cause: RemovalCause::TakenBack, .. } => f.write_str("it was ordered for a ProvisioningRequest that has not got all of its nodes"),
-Self::Begins { cause: RemovalCause::Empty, .. } => f.write_str("it has no pod to move"),
+            Self::Begins { cause: RemovalCause::Empty, .. } => f.write_str("it has no pod to move"),
             Self::Begins { cause: RemovalCause::Unready, pods: 0, .. } => f.write_str("it is not Ready, and has no pod to move"),
             Self::Begins { cause: RemovalCause::Consolidated, pods, .. } => {
-                write!(f, "a consolidation moves its {} to cheaper room", counted(*pods, "pod"))
+                write!(f, "a consolidation moves its {} to other nodes", counted(*pods, "pod"))
             }
             Self::Begins { cause, pods, utilization } => {
                 let state = if *cause == RemovalCause::Unready { "it is not Ready, " } else { "" };
@@ -462,7 +464,8 @@ impl fmt::Display for DrainWait {
 
 impl fmt::Display for Utilization {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "pods request {} of its {}", percent(self.ratio), self.resource)
+        let note = if self.counts_a_deferred_resize { " (with a resize that waits for room)" } else { "" };
+        write!(f, "pods request {} of its {}{note}", percent(self.ratio), self.resource)
     }
 }
 

@@ -5,7 +5,9 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::decision::Utilization;
 use crate::{
     cluster::Cluster,
-    model::{Amounts, GroupOptions, Key, Node, NodeDevices, Pod, PodClaim, Resource, ResourceName},
+    model::{
+        Amounts, GroupOptions, Key, Node, NodeDevices, Pod, PodClaim, ResizeState, Resource, ResourceName,
+    },
     plan::PlanContext,
 };
 
@@ -21,9 +23,16 @@ pub fn utilization(context: &PlanContext, node: &Node, options: GroupOptions) ->
         };
         if is_ignored { &mut ignored } else { &mut requested }.add(&pod.demand());
     }
+    let counts_a_deferred_resize =
+        pods().any(|pod| pod.resize.as_ref().is_some_and(|it| it.state == ResizeState::Deferred));
     let of = |resource: ResourceName, threshold| {
         let whole = node.allocatable.get(&resource).saturating_sub(ignored.get(&resource)).max(1);
-        Utilization { ratio: requested.get(&resource) as f64 / whole as f64, resource, threshold }
+        Utilization {
+            ratio: requested.get(&resource) as f64 / whole as f64,
+            resource,
+            threshold,
+            counts_a_deferred_resize,
+        }
     };
     let gpu_threshold = options.gpu_utilization_threshold.unwrap_or(rules.gpu_utilization_threshold.get());
     if let Some((gpu, _)) =
@@ -63,6 +72,7 @@ fn of_devices<'a>(
     devices.0.into_iter().map(move |(driver, devices)| Utilization {
         ratio: claimed.iter().filter(|(of, ..)| **of == driver).count() as f64 / devices.len() as f64,
         resource: NodeDevices::resource_of(&driver),
+        counts_a_deferred_resize: false,
         threshold,
     })
 }

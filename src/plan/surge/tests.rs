@@ -307,7 +307,8 @@ fn the_old_pod_outlives_a_canary_that_is_killed_and_gets_ready_again() {
     rig.world.add(new.with("status.containerStatuses", status)).advance("40s");
     let outcome = rig.pass();
     assert!(
-        outcome.starts_with("relabel 1: the new size did harm: ") && !outcome.contains("evict the old"),
+        outcome.starts_with("relabel 1: the new pod did not run well: ")
+            && !outcome.contains("evict the old"),
         "{outcome}"
     );
 }

@@ -88,7 +88,7 @@ impl Plan {
         self.forecast.add_tables(&mut page);
 
         page.closing.push(self.summary());
-        page.closing.extend(self.forecast.summary().into_iter().chain(self.left_out()));
+        page.closing.extend(self.forecast.summary().chain(self.left_out()));
         page.closing.extend(self.caveats.iter().cloned());
         page
     }

@@ -74,14 +74,14 @@ impl Money {
                 shared_with: shared_with.clone(),
             };
         let left_out = [
-            (outlook.ungrouped, "in no node group that plimsoll can scale"),
+            (outlook.ungrouped, "A node stays if it is in no node group that plimsoll can scale"),
             (
                 outlook.incomparable,
-                "whose price is an estimate, which consolidation does not compare with real prices",
+                "Consolidation replaces no node whose price is only an estimate while others are real",
             ),
         ];
         let left_out = left_out.into_iter().filter(|(total, _)| total.nodes > 0).map(|(total, why)| {
-            format!("{} at {:.0} a month, {why}", counted(total.nodes, "node"), total.cost.monthly())
+            format!("{why}: {} at {:.0} a month.", counted(total.nodes, "node"), total.cost.monthly())
         });
         Self {
             left_out: left_out.collect(),
@@ -126,7 +126,8 @@ impl Money {
         page.add("What keeps the cost up", &["Obstacle", "A month", "Why, and what to change"], obstacles);
     }
 
-    pub fn summary(&self) -> Option<String> {
+    /// One paragraph each.
+    pub fn summary(&self) -> impl Iterator<Item = String> {
         let Self { now, after, assumptions, .. } = self;
         let [before, later] =
             [now, after].map(|it| format!("{} at {:.0} a month", counted(it.nodes, "node"), it.monthly_cost));
@@ -140,8 +141,9 @@ impl Money {
             }
             false => "",
         };
-        let kept: String = self.left_out.iter().map(|nodes| format!(" Not replaced: {nodes}.")).collect();
-        self.has_nodes().then(|| format!("Forecast: from {before} to {later}{assuming}.{kept}{estimate}"))
+        let forecast =
+            self.has_nodes().then(|| format!("Forecast: from {before} to {later}{assuming}.{estimate}"));
+        forecast.into_iter().chain(self.left_out.iter().cloned())
     }
 
     fn has_nodes(&self) -> bool {

@@ -108,5 +108,7 @@ fn a_shrink_that_hurts_is_put_back_outside_the_windows_and_is_not_tried_again_af
         .filter(|pod| pod["metadata"]["annotations"]["vpaInPlaceUpdated"].is_string());
     assert_eq!((touched.count(), outcomes().len()), (1, 2));
     let page = |filter| daemon.get(daemon.dashboard_port, &format!("/actions?q={filter}")).unwrap().1;
-    assert!(page("default/web").contains("undone: it did harm") && !page("another").contains("undone"));
+    assert!(
+        page("default/web").contains("undone: a fault followed it") && !page("another").contains("undone")
+    );
 }

@@ -71,7 +71,7 @@ fn an_outdated_pod_that_is_down_is_rescued_if_its_rollout_would_replace_it_with_
         let status = format!("{{hard: {{limits.cpu: {quota}}}, used: {{limits.cpu: 4}}}}");
         outcomes(world.add(object("v1", "ResourceQuota", "team").with_yaml("status", &status)))[0]
     };
-    
+
     assert_eq!(outcome("RollingUpdate", sized("250Mi"), "6"), "evict");
     assert_eq!(outcome("RollingUpdate", sized("250Mi"), "5"), "QuotaFull");
     assert_eq!(outcome("RollingUpdate", crashing(sized("250Mi")), "6"), "OutdatedRevision");

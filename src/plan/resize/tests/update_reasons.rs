@@ -10,6 +10,32 @@ fn a_pod_within_bounds_is_evicted_only_when_old_and_far_from_its_target() {
 }
 
 #[test]
+fn a_pod_just_above_its_upper_bound_is_resized_but_not_evicted() {
+    let outcome = |mode, cpu| {
+        outcomes(&web(
+            2,
+            vpa("web")
+                .mode(mode)
+                .recommends("app", cpu, "250Mi")
+                .with(&format!("{BOUNDS}.upperBound.cpu"), cpu),
+        ))[0]
+    };
+    assert_eq!([outcome("Recreate", "93m"), outcome("InPlace", "93m")], ["SmallChange", "resize"]);
+    assert_eq!(outcome("Recreate", "89m"), "evict");
+}
+
+#[test]
+fn low_confidence_is_not_said_to_hold_a_shrunk_pod_at_its_written_size() {
+    let outcome = |cpu| {
+        let conditions = "[{type: LowConfidence, status: 'True'}]";
+        let mut world =
+            web(1, vpa("web").recommends("app", "100m", "250Mi").with_yaml("status.conditions", conditions));
+        outcomes(world.add(replica("web-0", cpu).sized_from("1")))[0]
+    };
+    assert_eq!(["100m", "500m", "1"].map(outcome), ["RightSize", "LowConfidence", "Capped"]);
+}
+
+#[test]
 fn a_pod_is_not_evicted_for_a_size_that_admission_cannot_give() {
     let mut world =
         web(2, vpa("web").policy("controlledValues: RequestsOnly").recommends("app", "10350m", "1Gi"));

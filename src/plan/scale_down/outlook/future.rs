@@ -1,18 +1,17 @@
 //! The cluster once every pod has the size that it is going to get.
 
 use std::{
-    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     iter,
     sync::Arc,
 };
 
-use super::obstacles::IdleReplicas;
+use super::obstacles::{HeldRequests, IdleReplicas};
 use crate::{
     api::{UpdateMode, Vpa},
     cluster::{Cluster, Kind, Record},
     gate::{Blocked, Gate},
-    model::{Field, Hpa, Key, Pod, PodSpec, PodUsage, Resource},
+    model::{Field, Hpa, Key, Owner, Pod, PodSpec, PodUsage, Resource},
     plan::{
         PlanContext,
         resize::{
@@ -20,6 +19,7 @@ use crate::{
             choice::{self, Direction},
         },
     },
+    sizing::CapSource,
 };
 
 pub struct Future {
@@ -28,6 +28,7 @@ pub struct Future {
     /// One pod for each replica that an HPA will add because of the smaller requests.
     pub added_replicas: Vec<Arc<Pod>>,
     pub idle_replicas: Vec<IdleReplicas>,
+    pub held_requests: BTreeMap<Owner, HeldRequests>,
 }
 
 impl Future {
@@ -62,8 +63,39 @@ impl Future {
                 idle_replicas.push(IdleReplicas { hpa: hpa.clone(), needed, demand: pods[0].demand() });
             }
         }
-        Self { cluster, resized, added_replicas, idle_replicas }
+        Self {
+            cluster,
+            resized,
+            added_replicas,
+            idle_replicas,
+            held_requests: held_requests(context, sizes_all),
+        }
     }
+}
+
+fn held_requests(context: &PlanContext, sizes_all: bool) -> BTreeMap<Owner, HeldRequests> {
+    let mut held = BTreeMap::new();
+    for vpa in context.cluster.vpas().filter(|vpa| sizes_all || !is_idle(vpa)) {
+        let acting = vpa.turned_on();
+        for pod in context.cluster.pods_under(vpa).filter(|pod| pod.spec.is_guaranteed_by_containers()) {
+            let caps = context.once_started.size_under(&acting, pod).into_iter().flat_map(|sized| sized.caps);
+            for cap in caps
+                .filter(|cap| cap.field == Field::Request && matches!(cap.source, CapSource::Guaranteed(_)))
+            {
+                let [given, wanted] = [cap.given, cap.wanted].map(|it| cap.resource.amount(it));
+                let new = || HeldRequests { why: cap.source.clone(), excess: Default::default() };
+                let HeldRequests { excess, .. } = held.entry(vpa.target.clone()).or_insert_with(new);
+                let request = cap.request_below_it(pod.applied()).unwrap_or(given);
+                excess.add_amount(&cap.resource.into(), request.saturating_sub(wanted).max(0));
+            }
+        }
+    }
+    held
+}
+
+/// Whether the VPA leaves running pods as they are.
+fn is_idle(vpa: &Vpa) -> bool {
+    matches!(vpa.mode(), UpdateMode::Off | UpdateMode::Initial)
 }
 
 /// `None` if the pod keeps its size.
@@ -74,13 +106,9 @@ fn final_spec(
     pod: &Pod,
     sizes_all: bool,
 ) -> Option<Arc<PodSpec>> {
-    let mut acting = Cow::Borrowed(vpa);
-    let will_change = match vpa.mode() {
-        UpdateMode::Off | UpdateMode::Initial => {
-            acting.to_mut().update_policy.get_or_insert_default().update_mode = Some(UpdateMode::Initial);
-            sizes_all
-        }
-        _ => match choice::choose(context, vpa, pod, Direction::Any) {
+    let will_change = match is_idle(vpa) {
+        true => sizes_all,
+        false => match choice::choose(context, vpa, pod, Direction::Any) {
             Ok(action) => {
                 let will_pass =
                     |reason| matches!(reason, SkipReason::Gate(blocked) if passes_in_time(&blocked));
@@ -97,7 +125,7 @@ fn final_spec(
             Err(reason) => reason.severity() == Severity::Waiting,
         },
     };
-    will_change.then(|| context.once_started.size_under(&acting, pod).ok())?.map(|sized| sized.spec)
+    will_change.then(|| context.once_started.size_under(&vpa.turned_on(), pod).ok())?.map(|sized| sized.spec)
 }
 
 /// Whether this ends by itself, or once plimsoll is installed in place of the upstream VPA.

@@ -127,6 +127,7 @@ impl Outlook {
             |model: &Model, fleet| model.settle(fleet, consolidates.then_some(consolidation), scale_down);
         let mut obstacles = obstacles.priced(&models, &fleets[usize::from(consolidates)], settle);
         obstacles.extend(future.idle_replicas.iter().map(|idle| idle.priced(&bill)));
+        obstacles.extend(future.held_requests.iter().map(|(workload, held)| held.priced(workload, &bill)));
         obstacles.extend(obstacles::of_buffers(&buffers, cost_of_buffers, settings.nodes.prices.estimate));
         obstacles.retain(|obstacle| obstacle.cost > Price::ZERO);
         obstacles.sort_by_key(|obstacle| (!obstacle.shared_with.is_empty(), Reverse(obstacle.cost)));

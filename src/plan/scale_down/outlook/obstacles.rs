@@ -11,7 +11,7 @@ use crate::{
     capacity::{Bill, Placeholders, estimate, packing::Fleet},
     config::UnitPrices,
     gate::{Blocked, Gate},
-    model::{Amounts, Hpa, Name, Pod, Price, counted},
+    model::{Amounts, Hpa, Name, Owner, Pod, Price, Resource, counted, joined},
     plan::{
         PlanContext,
         resize::SkipReason,
@@ -22,6 +22,7 @@ use crate::{
             consolidation::pool::PoolNode,
         },
     },
+    sizing::CapSource,
 };
 
 pub struct CostlyObstacle {
@@ -39,6 +40,12 @@ pub struct IdleReplicas {
     pub hpa: Arc<Hpa>,
     pub needed: usize,
     pub demand: Amounts,
+}
+
+/// What a workload's pods request above their target, because they are Guaranteed.
+pub struct HeldRequests {
+    pub why: CapSource,
+    pub excess: Amounts,
 }
 
 /// The index of a pool, and of a node in that pool.
@@ -187,6 +194,27 @@ impl IdleReplicas {
                 counted(needed, "replica")
             ),
             cost: bill.share_of(&self.demand).times((min - needed) as f64),
+            shared_with: Vec::new(),
+        }
+    }
+}
+
+impl HeldRequests {
+    pub fn priced(&self, workload: &Owner, bill: &Bill) -> CostlyObstacle {
+        let excess = Resource::ALL.into_iter().filter_map(|resource| {
+            let amount = self.excess.get(&resource.into());
+            (amount > 0).then(|| format!("{resource} {}", resource.roughly(amount)))
+        });
+        CostlyObstacle {
+            subject: format!("{}/{}", workload.kind.name(), workload.key),
+            reason: self.why.label(),
+            message: format!(
+                "its pods together request {} above their target: {}. To free that, write requests below the limits. \
+                 The money is saved only as nodes go",
+                joined(excess, " and "),
+                self.why
+            ),
+            cost: bill.share_of(&self.excess),
             shared_with: Vec::new(),
         }
     }

@@ -144,6 +144,17 @@ fn utilization_is_the_larger_share_or_that_of_the_gpus() {
         message_after("", &|rig| (memory_heavy(rig), rig.group.options.utilization_threshold = Some(0.8)).0)
             .contains("have room")
     );
+    let deferred = pod("big").requests("5", "1Gi").running_on("a").with_yaml(
+        "status.conditions",
+        "[{type: Ready, status: 'True'}, {type: PodResizePending, status: 'True', reason: Deferred}]",
+    );
+    let deferred = deferred
+        .with_yaml("status.containerStatuses", "[{name: app, resources: {requests: {cpu: 3, memory: 1Gi}}}]");
+    let message = message_after("", &|rig| _ = rig.world.add(deferred.clone()));
+    assert!(
+        message.starts_with("pods request 125% of its cpu (with a resize that waits for room)"),
+        "{message}"
+    );
     let with_daemon = |rig: &mut Rig| _ = rig.app("web", "500m", &["a"]).world.add(daemon.clone());
     assert!(message_after("", &with_daemon).contains("more than the threshold"));
     assert!(message_after("ignoreDaemonSets: true", &with_daemon).starts_with("pods request 25% of its cpu"));
