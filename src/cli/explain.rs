@@ -52,7 +52,12 @@ pub async fn execute(
     let evidence =
         vpa.map(|vpa| snapshot.histories.evidence(&snapshot.cluster, &snapshot.settings, vpa, snapshot.now));
     output.print(
-        &Explanation::new(&snapshot.forecast(), &subject, &evidence.unwrap_or_default()),
+        &Explanation::new(
+            &snapshot.forecast(),
+            &subject,
+            &evidence.unwrap_or_default(),
+            &snapshot.usage.samples,
+        ),
         Explanation::document,
     )?;
     snapshot.report_rejected()

@@ -13,7 +13,7 @@ use crate::{
 
 #[derive(Args)]
 pub struct Selection {
-    /// Show only these namespaces. With one, objects in files that have no namespace get it [default: all]
+    /// Show only the workloads of these namespaces; nodes and costs are still the whole cluster's. With one, objects in files that have no namespace get it [default: all]
     #[arg(short, long = "namespace", value_name = "NAMESPACE", value_delimiter = ',', value_parser = super::namespace)]
     namespaces: Vec<Name>,
     /// Leave these namespaces out

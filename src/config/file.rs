@@ -11,6 +11,11 @@ impl Settings {
         let plain = |text| Self::parse_edit(text, true).map_err(|error| error.with_lines(text));
         let documents = yaml::documents_with_blank_keys(text).map_err(SettingsError::new)?;
         match &documents[..] {
+            [values] if are_chart_values(values) && !values[VALUE].is_object() => {
+                Err(SettingsError::new(format!(
+                    "these look like the chart's values, but they have no map under the key {VALUE}; for the defaults, write {VALUE}: {{}}"
+                )))
+            }
             [values] if are_chart_values(values) => Self::parse_edit(&values[VALUE].to_string(), true)
                 .map_err(|error| error.prefixed(&format!("{VALUE}.")).with_lines(text)),
             objects if objects.iter().any(|object| object["kind"].is_string()) => {
@@ -25,7 +30,8 @@ impl Settings {
 fn are_chart_values(document: &Value) -> bool {
     let defaults = yaml::documents(DEFAULTS).unwrap_or_default();
     let is_a_setting = |key: &String| defaults.iter().any(|settings| settings.get(key).is_some());
-    document[VALUE].is_object() && document.as_object().is_some_and(|values| !values.keys().any(is_a_setting))
+    [VALUE, "image"].iter().any(|key| document.get(key).is_some())
+        && document.as_object().is_some_and(|values| !values.keys().any(is_a_setting))
 }
 
 fn in_config_map(documents: &[Value]) -> Result<&str, SettingsError> {
@@ -78,6 +84,10 @@ mod tests {
             (
                 "replicas: 1\nsettings:\n  updater:\n    canaryPeriod: banana".to_owned(),
                 "line 4: settings.updater.canaryPeriod: ",
+            ),
+            (
+                "image: {}\nsetings: {}".into(),
+                "these look like the chart's values, but they have no map under the key settings",
             ),
             ("settings:\n  dryRun:".into(), "line 2: settings.dryRun: has no value"),
             ("dryRun: true\nsettings: {}".into(), "line 2: settings: unknown key"),

@@ -102,6 +102,19 @@ impl Costs {
         }
     }
 
+    fn saving(&self) -> String {
+        let (amount, monthly) = (self.saved.abs(), self.cluster.monthly_change);
+        let rate = match monthly {
+            ..=-0.5 => format!("fell by {:.0}", -monthly),
+            0.5.. => format!("rose by {monthly:.0}"),
+            _ => "stayed the same".into(),
+        };
+        let total = if self.saved < -0.005 { "an extra cost" } else { "a saving" };
+        format!(
+            "The monthly bill {rate}. Against keeping the nodes of the period's start, that is {total} of {amount:.2} so far."
+        )
+    }
+
     pub fn document(&self) -> Document {
         let duration =
             |hours: f64| rough_duration(SignedDuration::from_secs((hours * 3600.0).round() as i64));
@@ -114,16 +127,14 @@ impl Costs {
             _ => String::new(),
         };
         let change = match self.hours < 1.0 {
-            true => "That is too short to tell a change of the bill.".into(),
-            false => format!(
-                "That is {:.2} {} than at the hourly cost of the start. From the start to the end, the bill has changed by {} a month.",
-                self.saved.abs(),
-                if self.saved < -0.005 { "more" } else { "less" },
-                signed(self.cluster.monthly_change)
-            ),
+            true => {
+                "That is too short to tell a change of the bill, so the monthly changes below mean little."
+                    .into()
+            }
+            false => self.saving(),
         };
         page.opening.push(format!(
-            "From {:.0} to {:.0} the nodes cost {}{gaps}. {change}",
+            "From {:.0} to {:.0} the cluster's nodes cost {}{gaps}. {change}",
             self.from,
             self.to,
             marked(format!("{:.2}", self.cluster.cost), self.estimated),
@@ -135,7 +146,7 @@ impl Costs {
         }
         let Actions { pods_resized, pods_evicted, nodes_added, nodes_removed } = self.actions;
         page.opening.push(format!(
-            "In that time plimsoll resized {} in place and evicted {pods_evicted}. It added {} and removed {nodes_removed}.",
+            "In the whole cluster, plimsoll resized {} in place and evicted {pods_evicted}. It added {} and removed {nodes_removed}.",
             counted(pods_resized, "pod"),
             counted(nodes_added, "node"),
         ));

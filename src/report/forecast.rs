@@ -128,6 +128,7 @@ impl Forecast {
     pub fn caveats(&self) -> Vec<String> {
         let Self { cluster, settings, now, .. } = self;
         let dry_run = settings.dry_run.then(|| "dryRun is on, so nothing shown here is carried out.".into());
+        let switches = note_on_switches(settings);
         let autoscaler = cluster.cluster_autoscaler(settings, *now).map(StandBy::ClusterAutoscaler);
         let autoscaler = autoscaler.map(|cause| format!("{cause}, so plimsoll adds and removes no node."));
         let defaults = settings.is_default().then(|| "This uses the default settings.".into());
@@ -136,7 +137,7 @@ impl Forecast {
             let count = counted(unreadable.len(), "record");
             format!("This leaves out {count} of the ConfigMap plimsoll-state that cannot be read. The first: {first}")
         });
-        [dry_run, autoscaler, unreadable, defaults].into_iter().flatten().collect()
+        [dry_run, switches.map(Into::into), autoscaler, unreadable, defaults].into_iter().flatten().collect()
     }
 
     pub fn bill(&self) -> Bill {
@@ -160,6 +161,18 @@ impl Forecast {
     /// For each group, why its next node would not take this pending pod.
     pub(super) fn survey(&self, pod: &Pod) -> Vec<scale_up::GroupRejection> {
         scale_up::survey(&self.cluster, &self.settings, &self.groups, &pod.key, self.now)
+    }
+}
+
+/// What a pause or a restore of the whole cluster does, if either is on.
+pub fn note_on_switches(settings: &Settings) -> Option<&'static str> {
+    match (settings.updater.paused, settings.sizing.restore) {
+        (true, true) => Some(
+            "updater.paused is on, so running pods are left alone, and sizing.restore reaches only new pods.",
+        ),
+        (true, false) => Some("updater.paused is on, so running pods are left alone."),
+        (false, true) => Some("sizing.restore is on, so every pod goes back to its written size."),
+        (false, false) => None,
     }
 }
 

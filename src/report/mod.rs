@@ -28,7 +28,7 @@ pub use self::{
     costs::Costs,
     document::{Document, Section, Tone},
     explanation::{Explanation, Subject},
-    forecast::Forecast,
+    forecast::{Forecast, note_on_switches},
     hpa_backtest::HpaBacktest,
     plan::Plan,
     sizes::{RequestTotals, Size, Sizes},

@@ -139,3 +139,28 @@ fn low_confidence_proposes_no_growth_for_a_pod_that_has_already_shrunk() {
             .contains("a new pod gets app cpu request 1 instead of 100m")
     );
 }
+
+#[test]
+fn the_plan_names_a_pause_a_restore_and_the_generated_vpas_that_it_leaves_out() {
+    let plan = |settings: &str| {
+        let objects = format!(
+            "{{apiVersion: v1, kind: ConfigMap, metadata: {{namespace: plimsoll, name: plimsoll-config}}, data: {{config.yaml: '{settings}'}}}}
+---
+{{apiVersion: v1, kind: Namespace, metadata: {{name: default}}}}
+---
+apiVersion: autoscaling.k8s.io/v1
+kind: VerticalPodAutoscaler
+metadata: {{name: plimsoll-deployment-web, annotations: {{plimsoll.dev/generated-from: a rule}}}}
+spec: {{targetRef: {{apiVersion: apps/v1, kind: Deployment, name: web}}}}"
+        );
+        with_file(&["plan", "-f"], &objects)
+    };
+    for (settings, line) in [
+        ("updater: {paused: true}", "updater.paused is on, so running pods are left alone."),
+        ("sizing: {restore: true}", "sizing.restore is on"),
+        ("{updater: {paused: true}, sizing: {restore: true}}", "sizing.restore reaches only new pods"),
+    ] {
+        let Outcome { stdout, stderr, .. } = plan(settings);
+        assert!(stdout.contains(line) && stderr.contains("leaves out 1 generated VPA"), "{stdout}{stderr}");
+    }
+}

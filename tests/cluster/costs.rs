@@ -77,8 +77,11 @@ fn a_report_keeps_a_saving_counts_added_replicas_against_it_and_merges_two_leade
     assert!(warning.contains("no costs of the namespace nosuch"), "{warning}");
     let table = bed.plimsoll(&command);
     assert!(table.contains("resized 12 pods") && !table.contains("that you asked for"), "{table}");
-    assert!(table.contains(" less than "), "{table}");
-    assert!(table.contains("-1460 a month") && table.contains("Deployment/shop/web"), "{table}");
+    assert!(table.contains(" saving "), "{table}");
+    assert!(
+        table.replace('\n', " ").contains("bill fell by 1460") && table.contains("Deployment/shop/web"),
+        "{table}"
+    );
 
     // The ten hours lie between two steps of so long a period.
     let mut over_years = command;

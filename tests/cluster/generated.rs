@@ -92,6 +92,11 @@ fn one_label_sizes_a_namespace_and_the_history_follows_the_workload_from_vpa_to_
     wait_for_vpas(&bed, &[others[1]]);
     daemon.wait_for_passes("recommender", 2);
     assert!(saved() >= longer);
+    let explanation = yaml(&bed.plimsoll(&["explain", "deployment/web", "-o", "json"]));
+    assert!(
+        explanation["containers"][0]["history"]["samples"].as_u64() >= Some(longer as u64),
+        "{explanation}"
+    );
     assert_eq!(daemon.metric("plimsoll_generated_vpa_writes_total{result=\"written\"}"), 8.0);
 }
 

@@ -74,6 +74,7 @@ fn explain_shows_the_steps_of_a_new_vpa_long_before_the_checkpoint_interval_is_o
     let _daemon = bed.start_daemon();
     wait_until("a checkpoint", true, || bed.samples_saved("web-app") > 0);
     let explanation = bed.plimsoll(&["explain", "deployment/web"]);
+    assert!(explanation.contains("500m    is the most that one pod uses now"), "{explanation}");
     assert!(
         explanation.contains("plus a margin") && !explanation.contains("none was found"),
         "{explanation}"

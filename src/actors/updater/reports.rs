@@ -117,7 +117,7 @@ impl Reports {
                 events.normal_always(
                     &**vpa,
                     "CanaryPassed",
-                    format!("Pod {canary} runs well at the smaller size, so the other pods may follow."),
+                    format!("Pod {canary} runs well at the smaller size, so any other pods may follow."),
                 );
                 "passed"
             }
@@ -262,7 +262,12 @@ impl Reports {
             }
             ("evicted", _) => {
                 tracing::info!(pod = %pod.key, vpa = %vpa.key.name, "evicted: {action}");
-                let why = format!("to apply resource recommendation: {action}");
+                let why = match reason {
+                    "Restore" | "PutBack" => {
+                        format!("to give it an earlier size: {action}")
+                    }
+                    _ => format!("to apply resource recommendation: {action}"),
+                };
                 events.normal_always(&**pod, "EvictedByVPA", format!("Pod was evicted by VPA Updater {why}"));
                 events.normal_always(
                     &**vpa,

@@ -34,14 +34,15 @@ impl Snapshot {
         self.read_checkpoints(&vpas).await;
         vpas.iter().for_each(|vpa| self.histories.inherit(&self.cluster, &self.settings, vpa, self.now));
         // The Prometheus URL in the ConfigMap is meant for the daemon, and may be unreachable from here. It is
-        // tried only for workloads without a VPA, which have no checkpoints to take their history from.
+        // tried only for workloads without a VPA, which have checkpoints only if they once had a generated VPA.
         let has_stand_ins = vpas.iter().any(|vpa| vpa.is_stand_in());
         if source.prometheus.is_some() || source.config.is_some() || has_stand_ins && self.client.is_some() {
             self.backfill(&vpas).await?;
         } else {
             self.settings.recommender.prometheus.url.clear();
         }
-        if has_stand_ins && !self.settings.recommender.prometheus.is_enabled() {
+        let lacks_history = vpas.iter().any(|vpa| vpa.is_stand_in() && !self.histories.has_samples(&vpa.key));
+        if lacks_history && !self.settings.recommender.prometheus.is_enabled() {
             print_diagnostic(
                 "warning",
                 "a workload without a VPA is sized from a single sample, so it cannot shrink; add --prometheus URL",
@@ -122,7 +123,7 @@ impl Snapshot {
     }
 
     async fn read_checkpoints(&mut self, vpas: &[Arc<Vpa>]) {
-        let mut namespaces = vpas.iter().filter(|vpa| !vpa.is_stand_in()).map(|vpa| &*vpa.key.namespace);
+        let mut namespaces = vpas.iter().map(|vpa| &*vpa.key.namespace);
         let Some((client, first)) = self.client.clone().zip(namespaces.next()) else { return };
         let only = namespaces.all(|namespace| namespace == first).then_some(first);
         let take = |json: &str| {

@@ -67,7 +67,17 @@ impl SnapshotArguments {
         let Snapshot { cluster, settings, now, .. } = &mut snapshot;
         if cluster.upstream(settings, *now).is_none() {
             let has_settings = self.config.is_some() || cluster.config_map(CONFIG_MAP_NAME).is_some();
-            *cluster = generate::applied_to(cluster, settings, has_settings || self.files.is_empty());
+            let next = generate::applied_to(cluster, settings, has_settings || self.files.is_empty());
+            if let deleted @ 1.. = cluster.vpas().filter(|vpa| next.vpa(&vpa.key).is_none()).count() {
+                let vpas = counted(deleted, "generated VPA");
+                print_diagnostic(
+                    "note",
+                    format!(
+                        "this leaves out {vpas}, which plimsoll would delete under these settings and labels"
+                    ),
+                );
+            }
+            *cluster = next;
         }
         Ok(snapshot)
     }

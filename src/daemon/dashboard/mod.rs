@@ -156,7 +156,8 @@ impl Endpoints {
                     Page::explanation(
                         forecast,
                         &subject,
-                        &Explanation::new(forecast, &subject, &evidence),
+                        // The page draws the usage, so it needs no latest sample.
+                        &Explanation::new(forecast, &subject, &evidence, &[]),
                         &timelines,
                     )
                 })

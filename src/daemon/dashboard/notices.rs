@@ -5,6 +5,7 @@ use jiff::Timestamp;
 use crate::{
     cluster::{Kind, StandBy},
     daemon::{endpoints::Endpoints, leadership::Role},
+    report::note_on_switches,
 };
 
 impl Endpoints {
@@ -66,19 +67,12 @@ impl Endpoints {
                 is_down("plimsoll_state_saved"),
                 "The ConfigMap plimsoll-state is full or cannot be written, so plimsoll does less. The log has the cause.",
             ),
-            (
-                settings.as_ref().is_some_and(|it| it.updater.paused),
-                "updater.paused is on, so running pods are left alone.",
-            ),
-            (
-                settings.as_ref().is_some_and(|it| it.sizing.restore),
-                "sizing.restore is on, so every pod goes back to its written size.",
-            ),
         ];
         faults
             .into_iter()
             .flatten()
             .chain(switches.into_iter().filter(|(is_on, _)| *is_on).map(|(_, text)| text.into()))
+            .chain(settings.as_deref().and_then(note_on_switches).map(Into::into))
             .collect()
     }
 }

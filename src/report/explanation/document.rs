@@ -102,6 +102,9 @@ impl Derivation {
             format!(", with bounds of {lower} and {upper}")
         });
         rows.push((resource.roughly(self.target), format!("is the target{}", bounds.unwrap_or_default())));
+        rows.extend(
+            self.used_now.map(|used| (resource.roughly(used), "is the most that one pod uses now".into())),
+        );
         rows
     }
 }

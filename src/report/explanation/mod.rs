@@ -5,7 +5,7 @@ mod node;
 mod past;
 mod subject;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use jiff::Timestamp;
 use serde::Serialize;
@@ -15,7 +15,7 @@ use self::{node::NodeDetails, past::Past};
 use super::{Forecast, Reason, Sizers, Sizes, full_name, pending::PendingPodStatus, plan::Workload};
 use crate::{
     api::{Condition, Model, Vpa},
-    model::{Name, PerResource, Pod, Resource},
+    model::{Name, PerResource, Pod, PodUsage, Resource},
     recommend::{Bar, Evidence},
 };
 
@@ -73,6 +73,8 @@ pub struct Derivation {
     pub target: i64,
     pub upper_bound: Option<i64>,
     pub current_request: Option<i64>,
+    /// The latest sample of the pod that uses the most.
+    pub used_now: Option<i64>,
 }
 
 #[derive(Serialize)]
@@ -101,7 +103,7 @@ struct Group {
 
 impl Explanation {
     /// `evidence` holds the evidence for each container of the subject's VPA.
-    pub fn new(forecast: &Forecast, subject: &Subject, evidence: &[Evidence]) -> Self {
+    pub fn new(forecast: &Forecast, subject: &Subject, evidence: &[Evidence], samples: &[PodUsage]) -> Self {
         let Forecast { cluster, settings, now, .. } = forecast;
         let sizers = Sizers::new(cluster, settings);
         let vpa = subject.vpa(cluster);
@@ -152,6 +154,9 @@ impl Explanation {
         };
         let past = Past::new(cluster, subject, vpa, &pods);
         let pods_by_size = vpa.map(|vpa| by_size(forecast, &sizers, vpa, &pods)).unwrap_or_default();
+        let keys = BTreeSet::from_iter(pods.iter().map(|pod| &pod.key));
+        let samples =
+            Vec::from_iter(samples.iter().filter(|it| keys.contains(&it.pod) && !it.is_stale(*now)));
         let waiting = pods.into_iter().filter(|pod| forecast.is_pending(pod)).min_by_key(|pod| &pod.key);
         let node = if let Subject::Node(name) = subject { forecast.nodes.get(name) } else { None };
         Self {
@@ -160,7 +165,7 @@ impl Explanation {
             caveats: forecast.caveats(),
             containers: vpa
                 .zip(workload.as_ref())
-                .map(|(vpa, workload)| containers(forecast, vpa, workload, evidence))
+                .map(|(vpa, workload)| containers(forecast, vpa, workload, evidence, &samples))
                 .unwrap_or_default(),
             workload,
             pending_pod: waiting.and_then(|pod| PendingPod::new(forecast, pod)),
@@ -220,7 +225,13 @@ fn note_on(pod: &Pod, vpa: Option<&Vpa>) -> Option<Reason> {
     }
 }
 
-fn containers(forecast: &Forecast, vpa: &Vpa, workload: &Workload, evidence: &[Evidence]) -> Vec<Container> {
+fn containers(
+    forecast: &Forecast,
+    vpa: &Vpa,
+    workload: &Workload,
+    evidence: &[Evidence],
+    samples: &[&PodUsage],
+) -> Vec<Container> {
     let is_ours = forecast.settings.recommends_for(vpa);
     let containers = vpa.status.containers().iter().map(|published| {
         let name = &published.container_name;
@@ -263,6 +274,10 @@ fn containers(forecast: &Forecast, vpa: &Vpa, workload: &Workload, evidence: &[E
                 current_request: size
                     .and_then(|size| size.current.request)
                     .map(|request| resource.amount(request)),
+                used_now: (samples.iter().flat_map(|sample| &sample.containers))
+                    .filter(|container| container.name == *name)
+                    .filter_map(|container| container.usage[resource])
+                    .max(),
             })
         };
         let history = evidence.map(|evidence| History {

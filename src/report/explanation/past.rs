@@ -50,7 +50,9 @@ impl Past {
                 continue;
             };
             let limit = Some(kill.limit).filter(|limit| *limit > 0);
-            kills.push(PastKill { at: kill.at, pod: None, container: evidence.container.clone(), limit });
+            let put_back = vpa.and_then(|vpa| cluster.updates().put_back(&vpa.key));
+            let pod = put_back.filter(|it| it.harm.at == kill.at).map(|it| it.harm.pod.clone());
+            kills.push(PastKill { at: kill.at, pod, container: evidence.container.clone(), limit });
         }
         kills.sort_by_key(|kill| Reverse(kill.at));
 
@@ -59,7 +61,10 @@ impl Past {
             Subject::Workload(owner) if change.is_about(owner) => true,
             _ => vpa.is_some_and(|vpa| change.is_about(&vpa.target)),
         };
-        Self { kills, changes: cluster.history().0.into_iter().rev().filter(is_relevant).collect() }
+        let mut changes: Vec<_> = cluster.history().0.into_iter().rev().filter(is_relevant).collect();
+        // An admission is recorded a moment after its time.
+        changes.sort_by_key(|change| Reverse(change.at));
+        Self { kills, changes }
     }
 
     /// When each change was made, and what it was.

@@ -14,10 +14,7 @@ impl Plan {
         let mut page = Document::default();
         self.add_sizes(&mut page);
 
-        let notes = self.workloads.iter().flat_map(|workload| {
-            workload.notes.iter().map(|note| vec![workload.full_name.clone(), note.message.clone()])
-        });
-        page.add("Notes", &["Workload", "Note"], notes);
+        self.add_notes(&mut page);
 
         let pods = self
             .workloads
@@ -91,6 +88,24 @@ impl Plan {
         page.closing.extend(self.forecast.summary().chain(self.left_out()));
         page.closing.extend(self.caveats.iter().cloned());
         page
+    }
+
+    /// A note that many workloads share is one row, and comes last.
+    fn add_notes(&self, page: &mut Document) {
+        let notes = self
+            .workloads
+            .iter()
+            .flat_map(|it| it.notes.iter().map(|note| (&note.message, it.full_name.clone())));
+        let mut counts = BTreeMap::<_, usize>::new();
+        notes.clone().for_each(|(message, _)| *counts.entry(message).or_default() += 1);
+        let (own, shared): (Vec<_>, Vec<_>) =
+            notes.partition(|(message, _)| counts[message] <= MAX_REPEATS_OF_A_NOTE);
+        let rows = own.into_iter().chain(merge_rows(shared.into_iter()));
+        page.add(
+            "Notes",
+            &["Workload", "Note"],
+            rows.map(|(message, workloads)| vec![workloads, message.clone()]),
+        );
     }
 
     /// What `--all-workloads` would add.
@@ -185,7 +200,9 @@ impl Workload {
     }
 }
 
-/// Merges the names of the pods or nodes that have the same key into one cell, such as `web-0 +2 more`.
+const MAX_REPEATS_OF_A_NOTE: usize = 3;
+
+/// Merges the names of the objects that have the same key into one cell, such as `web-0 +2 more`.
 fn merge_rows<K: Ord>(names: impl Iterator<Item = (K, String)>) -> impl Iterator<Item = (K, String)> {
     let mut groups = BTreeMap::<K, (String, usize)>::new();
     for (key, name) in names {

@@ -27,6 +27,8 @@ pub struct Money {
     obstacles: Vec<Obstacle>,
     /// The nodes whose saving the forecast does not look for.
     left_out: Vec<String>,
+    #[serde(skip)]
+    has_provider: bool,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -85,6 +87,7 @@ impl Money {
         });
         Self {
             left_out: left_out.collect(),
+            has_provider: settings.nodes.has_provider(),
             now: now.into(),
             after: after.into(),
             after_scale_down: outlook.after_scale_down.into(),
@@ -106,7 +109,7 @@ impl Money {
                 .map(|amount| marked(amount, it.estimated));
             vec![when.into(), it.nodes.to_string(), hourly, monthly]
         });
-        page.add("Cost of the nodes", &["When", "Nodes", "An hour", "A month"], rows);
+        page.add("Cost of the cluster's nodes", &["When", "Nodes", "An hour", "A month"], rows);
         let obstacles = self.obstacles.iter().map(
             |Obstacle { subject, why, monthly_cost, estimated, shared_with, .. }| {
                 let others = match &shared_with[..] {
@@ -123,7 +126,11 @@ impl Money {
                 ]
             },
         );
-        page.add("What keeps the cost up", &["Obstacle", "A month", "Why, and what to change"], obstacles);
+        page.add(
+            "What keeps the cluster's cost up",
+            &["Obstacle", "A month", "Why, and what to change"],
+            obstacles,
+        );
     }
 
     /// One paragraph each.
@@ -136,6 +143,10 @@ impl Money {
             false => format!(", if {}", assumptions.join(", and ")),
         };
         let estimate = match now.estimated || after.estimated {
+            true if !self.has_provider => {
+                " Some prices are estimates; set nodes.prices.instanceTypes to correct them. A node group's price is read \
+                 only if its provider is enabled, as with --config."
+            }
             true => {
                 " Some prices are estimates; set plimsoll.dev/hourly-price or nodes.prices to correct them."
             }

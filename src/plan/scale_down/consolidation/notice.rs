@@ -88,7 +88,7 @@ impl fmt::Display for NotConsolidated {
             Self::Pod(pod, cause) => write!(f, "consolidation cannot move pod {pod}: {cause}"),
             Self::JustMoved(pod) => write!(
                 f,
-                "a consolidation has just moved pod {pod}, and the next one waits six times unneededTime"
+                "a consolidation has just moved pod {pod}, and does not move it again for six times unneededTime (an hour by default)"
             ),
             Self::EstimatedPrice => f.write_str(
                 "consolidation does not compare its estimated price with real prices; give it a price",
