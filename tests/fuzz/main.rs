@@ -105,7 +105,7 @@ fn decide(sound: &[Value], objects: &[Value], settings: &Settings) -> (String, b
     for subject in subjects.chain(cluster.nodes().take(1).map(|it| Subject::Node(it.name.clone()))) {
         let evidence = subject.vpa(&cluster).map(|vpa| histories.evidence(&cluster, settings, vpa, now));
         plan += &Terminal::FILE
-            .show(&Explanation::new(&forecast, &subject, &evidence.unwrap_or_default()).document());
+            .show(&Explanation::new(&forecast, &subject, &evidence.unwrap_or_default(), &[]).document());
     }
     assert!(!plan.contains(['\u{1b}', '\u{0}']), "a control character would reach the terminal");
     (plan, all_decoded)
