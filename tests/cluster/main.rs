@@ -6,7 +6,7 @@ mod testbed;
 #[path = "../generators/sizing.rs"]
 mod generator;
 
-#[path = "../generators/placement.rs"]
+#[path = "../generators/placement/mod.rs"]
 mod placement;
 
 #[path = "../generators/devices.rs"]
