@@ -33,6 +33,25 @@ fn a_rescue_does_not_wait_for_the_updaters_next_pass() {
 }
 
 #[test]
+fn a_pod_that_holds_up_its_stateful_sets_rollout_is_rescued() {
+    let (_daemon, bed) = start(FAST);
+    let set = hungry("db", "120Mi").with("kind", "StatefulSet").with("spec.replicas", 1);
+    bed.create(&set);
+    let old = wait_for_cpu(&bed, "db", &["Unready"]).remove(0);
+    bed.api.patch(&set.path(), json!({"spec": {"template": {"metadata": {"labels": {"version": "2"}}}}}));
+    wait_until("the rollout", json!(2), || bed.api.get(&set.path())["status"]["observedGeneration"].take());
+    assert_eq!(
+        bed.pods("db")[0]["metadata"]["uid"],
+        old["metadata"]["uid"],
+        "the controller waits for the pod"
+    );
+
+    bed.create(&vpa("db", "Recreate").with("spec.targetRef.kind", "StatefulSet"));
+    bed.wait_for_event("EvictedByVPA", "OOM-killed");
+    assert_eq!(wait_for_memory_limits(&bed, "db", &[250])[0]["metadata"]["labels"]["version"], "2");
+}
+
+#[test]
 fn mode_in_place_rescues_on_a_kubelet_that_can_do_it_and_otherwise_says_why_not() {
     let (daemon, bed) = start(FAST);
     start_crashing(&bed, &hungry("old", "120Mi"), &vpa("old", "InPlace"));
